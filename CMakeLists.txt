@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.25)
+project(rollmesh LANGUAGES CXX)
+
+option(ROLLMESH_BINDINGS "Build the Python extension" ON)
+option(ROLLMESH_DEVELOP "Build the C++ tests and benchmarks too, with warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# Only the SIMD variants gain from -O3, and they ask for it.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE} sloppiness=pch_defines,time_macros)
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
+find_package(Threads REQUIRED)
+find_package(OpenMP REQUIRED)
+include(cmake/torch.cmake)
+include(cmake/layers.cmake)
+
+add_subdirectory(src)
+if(ROLLMESH_DEVELOP)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+  add_subdirectory(benchmarks)
+endif()

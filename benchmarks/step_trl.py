@@ -1,0 +1,69 @@
+"""Runs the benchmark step with TRL's GRPOTrainer and prints each step's seconds as JSON."""
+
+import argparse
+import json
+import tempfile
+import time
+from typing import Any
+
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+import workload
+
+
+class StepTimer(TrainerCallback):
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+        self._start = 0.0
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._start = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.seconds.append(time.perf_counter() - self._start)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--micro-batch", type=int, required=True, help="samples per backward pass")
+    parser.add_argument("--cache", help="transformers' cache_implementation")
+    args = parser.parse_args()
+
+    samples = len(workload.PROMPT_TOKENS) * workload.SAMPLES
+    timer = StepTimer()
+    with tempfile.TemporaryDirectory() as output:
+        config = GRPOConfig(
+            output_dir=output,
+            max_steps=args.steps,
+            per_device_train_batch_size=args.micro_batch,
+            gradient_accumulation_steps=samples // args.micro_batch,
+            num_generations=workload.SAMPLES,
+            max_completion_length=workload.NEW_TOKENS,
+            generation_kwargs={"min_new_tokens": workload.NEW_TOKENS},
+            cache_implementation=args.cache,
+            pad_to_multiple_of=None,
+            model_init_kwargs={"dtype": "float32"},
+            gradient_checkpointing=False,
+            bf16=False,
+            use_cpu=True,
+            beta=0.0,
+            optim="adamw_torch_fused",
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        GRPOTrainer(
+            model=workload.MODEL,
+            reward_funcs=workload.reward,
+            args=config,
+            train_dataset=Dataset.from_dict({"prompt": workload.prompts()}),
+            callbacks=[timer],
+        ).train()
+    print(json.dumps({"step_seconds": timer.seconds}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${ROLLMESH_DEVELOP}>:-Werror>)
+
+# add_layer(<folder> [USES <layer>...]): a library of the folder's sources. tests/test_layers.py reads
+# these lines, and checks every include against them.
+function(add_layer name)
+  cmake_parse_arguments(PARSE_ARGV 1 layer "" "" USES)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "/cpu/simd/")
+  add_library(rollmesh_${name} STATIC ${sources})
+  target_include_directories(rollmesh_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
+  list(TRANSFORM layer_USES PREPEND rollmesh_)
+  target_link_libraries(rollmesh_${name} PUBLIC ${layer_USES})
+endfunction()
+
+# add_variant(<name> <lanes> <has bfloat16 pairs> [<flag>...]): the SIMD source for one instruction set.
+function(add_variant name lanes pairs)
+  set(target rollmesh_simd_${name})
+  add_library(${target} OBJECT ${PROJECT_SOURCE_DIR}/src/kernels/cpu/simd/variant.cpp)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_compile_definitions(${target} PRIVATE ROLLMESH_VARIANT=${name} ROLLMESH_VARIANT_NAME="${name}"
+                                               ROLLMESH_LANES=${lanes} ROLLMESH_PAIRS=${pairs})
+  target_compile_options(${target} PRIVATE -O3 -ffp-contract=off -fno-math-errno ${ARGN})
+endfunction()

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "algorithms/front.h"
+#include "generate/generator.h"
+
+namespace rollmesh::algorithms {
+
+// rows -> generate -> reward -> record. Groups reach `observe` in the order in which they finish.
+void evaluate(const model::Decoder& policy, const spec::Plan& plan,
+              const generate::Sampling& sampling, const Front& front,
+              const std::function<void(spec::Group)>& observe);
+
+}  // namespace rollmesh::algorithms

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+
+namespace rollmesh {
+
+using std::int64_t;
+
+constexpr int64_t divide_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
+
+constexpr int64_t round_up(int64_t value, int64_t unit) { return divide_up(value, unit) * unit; }
+
+struct Range {
+  int64_t first = 0;
+  int64_t size = 0;
+
+  [[nodiscard]] constexpr int64_t end() const { return first + size; }
+  bool operator==(const Range&) const = default;
+};
+
+// Part `index` of `total` items cut into `parts` as evenly as whole `unit`s allow.
+constexpr Range share(int64_t total, int64_t parts, int64_t index, int64_t unit = 1) {
+  const auto boundary = [&](int64_t part) {
+    const int64_t items = divide_up(divide_up(total, unit) * part, parts) * unit;
+    return items < total ? items : total;
+  };
+  return {boundary(index), boundary(index + 1) - boundary(index)};
+}
+
+}  // namespace rollmesh

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <pybind11/functional.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+namespace rollmesh::bindings {
+
+namespace py = pybind11;
+
+// Plain values, which need no torch header.
+void bind_spec(py::module_& module);
+void bind_plan(py::module_& module);
+
+void bind_engine(py::module_& module);
+
+}  // namespace rollmesh::bindings

@@ -1,0 +1,80 @@
+#include "base/error.h"
+#include "bindings/bindings.h"
+#include "plan/fit.h"
+#include "spec/family.h"
+#include "spec/rollout.h"
+
+namespace rollmesh::bindings {
+
+using namespace py::literals;
+
+void bind_spec(py::module_& module) {
+  py::class_<spec::Model>(module, "Model")
+      .def_readonly("vocabulary", &spec::Model::vocabulary)
+      .def_readonly("max_positions", &spec::Model::max_positions);
+  module.def(
+      "check_family", [](const std::string& model_type) { spec::find_family(model_type); },
+      "model_type"_a);
+  module.def(
+      "describe",
+      [](spec::Config::Values config) { return spec::describe(spec::Config(std::move(config))); },
+      "config"_a);
+
+  py::class_<spec::Prompt>(module, "Prompt")
+      .def(py::init<int64_t, std::vector<spec::Token>>(), "row"_a, "tokens"_a)
+      .def_readonly("row", &spec::Prompt::row)
+      .def_readonly("tokens", &spec::Prompt::tokens);
+  py::class_<spec::Batch>(module, "Batch")
+      .def(py::init<int64_t, std::vector<spec::Prompt>>(), "step"_a, "prompts"_a);
+  py::enum_<spec::Finish>(module, "Finish")
+      .value("stop", spec::Finish::stop)
+      .value("length", spec::Finish::length);
+  py::class_<spec::Sample>(module, "Sample")
+      .def_readonly("tokens", &spec::Sample::tokens)
+      .def_readonly("log_probs", &spec::Sample::log_probs)
+      .def_readonly("finish", &spec::Sample::finish)
+      .def_readonly("reward", &spec::Sample::reward)
+      .def_readonly("advantage", &spec::Sample::advantage);
+  py::class_<spec::Group>(module, "Group")
+      .def_readonly("prompt", &spec::Group::prompt)
+      .def_readonly("samples", &spec::Group::samples);
+  py::class_<spec::Record>(module, "Record")
+      .def_readonly("step", &spec::Record::step)
+      .def_readonly("groups", &spec::Record::groups)
+      .def_readonly("metrics", &spec::Record::metrics);
+}
+
+void bind_plan(py::module_& module) {
+  using std::optional;
+  py::class_<spec::Layout>(module, "Layout")
+      .def_readonly("micro_batch_tokens", &spec::Layout::micro_batch_tokens)
+      .def_readonly("recompute", &spec::Layout::recompute)
+      .def_readonly("cache_tokens", &spec::Layout::cache_tokens);
+  py::class_<spec::Placement>(module, "Placement")
+      .def_readonly("mesh", &spec::Placement::mesh)
+      .def_readonly("layout", &spec::Placement::layout);
+  py::class_<spec::Plan>(module, "Plan")
+      .def_readonly("calls", &spec::Plan::calls)
+      .def_readonly("peak_bytes", &spec::Plan::peak_bytes);
+  py::class_<plan::Workload>(module, "Workload")
+      .def(py::init<int64_t, int64_t, int64_t, int64_t, bool, bool, bool, int64_t>(), "rows"_a,
+           "samples"_a, "prompt_tokens"_a, "completion_tokens"_a, "bfloat16"_a, "trains"_a,
+           "has_reference"_a, "optimizer_moments"_a);
+  py::class_<plan::Device>(module, "Device")
+      .def(py::init<int64_t, int64_t>(), "free_bytes"_a, "efficient_tokens"_a);
+  py::class_<plan::Pins>(module, "Pins")
+      .def(py::init<optional<int64_t>, optional<bool>, optional<int64_t>>(),
+           "micro_batch_tokens"_a = py::none(), "recompute"_a = py::none(),
+           "cache_tokens"_a = py::none());
+  module.def("fit", plan::fit, "model"_a, "workload"_a, "device"_a, "pins"_a);
+}
+
+}  // namespace rollmesh::bindings
+
+PYBIND11_MODULE(_core, module) {
+  module.doc() = "Rollmesh's engine. Private: the names and meanings are those of the C++ headers.";
+  pybind11::register_exception<rollmesh::InputError>(module, "InputError");
+  rollmesh::bindings::bind_spec(module);
+  rollmesh::bindings::bind_plan(module);
+  rollmesh::bindings::bind_engine(module);
+}

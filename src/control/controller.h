@@ -1,0 +1,24 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "flow/task.h"
+#include "spec/graph.h"
+#include "spec/plan.h"
+
+namespace rollmesh::control {
+
+// What the layers above implement for each call of their graphs.
+using Call = flow::Task;
+using Calls = std::map<std::string, std::unique_ptr<Call>>;
+
+// Runs a graph to its end: calls that use a model on the worker that the plan gives them, and the
+// others on this thread. A failure on a worker names the worker and the call. `poll` is called on
+// this thread several times a second, and may throw to cancel the run.
+void run(const spec::Graph& graph, const spec::Plan& plan, const Calls& calls,
+         const std::function<void()>& poll = {});
+
+}  // namespace rollmesh::control

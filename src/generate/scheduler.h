@@ -1,0 +1,78 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <vector>
+
+#include "generate/pages.h"
+#include "spec/plan.h"
+
+namespace rollmesh::generate {
+
+// A prompt and the samples that continue it.
+struct Request {
+  int64_t id = 0;
+  int64_t prompt_tokens = 0;
+  int64_t samples = 0;
+  int64_t max_new_tokens = 0;
+};
+
+inline constexpr int64_t the_prompt = -1;
+
+// Tokens of one sequence to feed to the model.
+struct Work {
+  int64_t request = 0;
+  int64_t sample = the_prompt;
+  Range tokens;             // of the prompt, or of the sample's own
+  std::vector<Range> keys;  // slots from position 0 to the last of those tokens
+  Range draws;              // the samples whose next token follows that last token
+};
+
+// Continuous batching: decides which tokens each pass feeds, and where their keys go.
+//
+// Sequences queue in order, each prompt before its samples, and the front of the queue holds pages.
+// When those run out, the youngest sequence gives its pages back and is fed again later. So the
+// oldest always advances, and groups finish in about the order in which they came.
+class Scheduler {
+ public:
+  explicit Scheduler(const spec::Layout& layout);
+
+  // Throws InputError if the prompt and one sample could outgrow the cache.
+  void add(const Request& request);
+  [[nodiscard]] bool is_idle() const { return requests_.empty(); }
+  [[nodiscard]] int64_t pages_in_use() const { return pool_.in_use(); }
+
+  // The work of one pass. The caller draws each token that it lists, and reports the samples that
+  // end, before the next call.
+  std::vector<Work> next();
+  // Returns whether that was the request's last open sample.
+  bool finish(int64_t request, int64_t sample);
+
+ private:
+  struct Sequence {
+    int64_t request = 0;
+    int64_t sample = the_prompt;
+    int64_t length = 0;  // of the tokens that are known
+    int64_t limit = 0;   // the most that it will ever feed
+    int64_t cached = 0;
+    PageTable pages = {};
+  };
+
+  struct Family {
+    Sequence prompt;
+    std::vector<Sequence> samples;
+    int64_t open = 0;
+    bool has_drawn = false;
+  };
+
+  void rebalance();
+  Work feed(Sequence& sequence, int64_t tokens);
+
+  int64_t pass_tokens_;
+  PagePool pool_;
+  std::map<int64_t, Family> requests_;
+  std::deque<Sequence*> running_;
+  std::deque<Sequence*> waiting_;
+};
+
+}  // namespace rollmesh::generate

@@ -1,0 +1,218 @@
+#include "kernels/cpu/gemm.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "kernels/cpu/parallel.h"
+
+namespace rollmesh::kernels::cpu {
+namespace {
+
+// The packed block of `b` stays in a 512 KiB L2 cache beside two chunks of `a`.
+constexpr int64_t packed_floats = 72 * int64_t{1024};
+// Rows of `a` per product: whole tiles for every variant, and whole cache lines of the output.
+constexpr int64_t chunk_rows = 48;
+// Depth blocks start on a cache line, and never split a pair of bfloat16.
+constexpr int64_t depth_unit = 32;
+// A task this tall repays its own packing of `b` a hundredfold. More tasks even out the threads.
+constexpr int64_t ample_rows = 32 * chunk_rows;
+
+struct Buffers {
+  Scratch<float> packed;
+  Scratch<float> encoded;
+  Scratch<float> staged;
+  Scratch<float> sums;
+  Scratch<Bfloat16> narrowed;
+};
+
+// Where a block of a factor lies: `lines` runs of `length` values.
+struct Block {
+  const std::byte* data;
+  int64_t value_bytes;
+  int64_t lines;
+  int64_t length;
+  int64_t stride;
+
+  Block(const Factor& factor, Range outer, Range depth)
+      : value_bytes(factor.is_bfloat16 ? 2 : 4), stride(factor.stride) {
+    const auto [across, along] =
+        factor.depth_is_contiguous ? std::pair(outer, depth) : std::pair(depth, outer);
+    data = static_cast<const std::byte*>(factor.data) +
+           (((across.first * stride) + along.first) * value_bytes);
+    lines = across.size;
+    length = along.size;
+  }
+
+  template <class T>
+  [[nodiscard]] const T* line(int64_t index) const {
+    return reinterpret_cast<const T*>(data) + (index * stride);
+  }
+
+  [[nodiscard]] Prefetch prefetch() const {
+    return {data, lines, length * value_bytes, stride * value_bytes};
+  }
+};
+
+// One thread's part of a product. It works on 32-bit words: floats, or for a variant with a dot
+// instruction, pairs of bfloat16 that are neighbours in depth.
+class Task {
+ public:
+  Task(const Variant& variant, const Gemm& problem, Buffers& buffers)
+      : variant_(variant),
+        problem_(problem),
+        buffers_(buffers),
+        pairs_(problem.bfloat16 && variant.multiply_pairs != nullptr) {}
+
+  void run(Range rows, Range columns, int64_t depth_blocks) {
+    const auto chunk_at = [&](int64_t row) {
+      return Range{row, std::min(chunk_rows, rows.end() - row)};
+    };
+    const auto depth_at = [&](int64_t block) {
+      return share(problem_.depth, depth_blocks, block, depth_unit);
+    };
+    for (int64_t block = 0; block < depth_blocks; ++block) {
+      const Range depth = depth_at(block);
+      Product product = pack(columns, depth);
+      for (int64_t row = rows.first; row < rows.end(); row += chunk_rows) {
+        const bool is_last = row + chunk_rows >= rows.end();
+        product.next = is_last
+                           ? Block(problem_.a, chunk_at(rows.first), depth_at(block + 1)).prefetch()
+                           : Block(problem_.a, chunk_at(row + chunk_rows), depth).prefetch();
+        multiply(product, chunk_at(row), columns, depth);
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] int64_t words(Range depth) const {
+    return pairs_ ? divide_up(depth.size, 2) : depth.size;
+  }
+
+  // A line of the block in bfloat16. Two results, in different `slot`s, are valid at a time.
+  const Bfloat16* narrowed(const Block& block, int64_t line, int64_t slot) {
+    if (block.value_bytes == 2) return block.line<Bfloat16>(line);
+    Bfloat16* to = buffers_.narrowed.get(2 * block.length) + (slot * block.length);
+    variant_.narrow(block.line<float>(line), block.length, to);
+    return to;
+  }
+
+  // The block as words, with the same axis contiguous.
+  Rows<const float> encode(const Factor& factor, Range outer, Range depth) {
+    const Block block(factor, outer, depth);
+    if (!problem_.bfloat16) return {block.line<float>(0), block.stride};
+    const bool pairs_in_line = pairs_ && factor.depth_is_contiguous;
+    if (pairs_in_line && factor.is_bfloat16 && block.stride % 2 == 0 && block.length % 2 == 0) {
+      return {reinterpret_cast<const float*>(block.data), block.stride / 2};
+    }
+    const int64_t stride = pairs_in_line ? words(depth) : block.length;
+    float* const encoded = buffers_.encoded.get(block.lines * stride);
+    for (int64_t line = 0; line < block.lines; ++line) {
+      if (!pairs_) {
+        variant_.widen(narrowed(block, line, 0), block.length, encoded + (line * stride));
+      } else if (pairs_in_line) {
+        float* to = encoded + (line * stride);
+        to[stride - 1] = 0;  // the second half of an odd line's last word
+        std::memcpy(to, narrowed(block, line, 0), block.length * sizeof(Bfloat16));
+      } else if (line % 2 == 0) {
+        const Bfloat16* high = line + 1 < block.lines ? narrowed(block, line + 1, 1) : nullptr;
+        variant_.interleave(narrowed(block, line, 0), high, block.length,
+                            encoded + (line / 2 * stride));
+      }
+    }
+    return {encoded, stride};
+  }
+
+  // Packs a block of `b`, and returns a product that lacks only `a` and `c`.
+  Product pack(Range columns, Range depth) {
+    const int64_t steps = words(depth);
+    const int64_t width = std::min(variant_.panel, round_up(columns.size, variant_.lanes));
+    float* const packed = buffers_.packed.get(round_up(columns.size, width) * steps);
+    const Rows<const float> from = encode(problem_.b, columns, depth);
+    if (columns.size % width != 0) {
+      // Spare lanes are computed and thrown away, but stale denormals in them could be slow.
+      std::fill_n(packed + (columns.size / width * width * steps), width * steps, 0.0F);
+    }
+    // A few steps of all panels at a time, so that a source with long lines is read along them.
+    const int64_t band = problem_.b.depth_is_contiguous ? steps : 4;
+    for (int64_t step = 0; step < steps; step += band) {
+      for (int64_t column = 0; column < columns.size; column += width) {
+        const int64_t count = std::min(width, columns.size - column);
+        const Rows<float> to = {packed + (column * steps) + (step * width), width};
+        if (problem_.b.depth_is_contiguous) {
+          variant_.transpose({from.data + (column * from.stride), from.stride}, count, steps, {},
+                             to);
+        } else {
+          variant_.copy({from.data + (step * from.stride) + column, from.stride},
+                        std::min(band, steps - step), count, to);
+        }
+      }
+    }
+    return {.b = packed,
+            .b_step = width,
+            .b_panel = width * steps,
+            .c = {},
+            .columns = columns.size,
+            .depth = steps};
+  }
+
+  void multiply(Product product, Range rows, Range columns, Range depth) {
+    Rows<const float> a = encode(problem_.a, rows, depth);
+    if (!problem_.a.depth_is_contiguous) {
+      // The spare line keeps the rows of a tile in different cache sets.
+      const int64_t stride = round_up(product.depth, 16) + 16;
+      float* const staged = buffers_.staged.get(rows.size * stride);
+      variant_.transpose(a, product.depth, rows.size, {}, {staged, stride});
+      a = {staged, stride};
+    }
+    product.a = a.data;
+    product.a_row = a.stride;
+    product.rows = rows.size;
+
+    const auto run = pairs_ ? variant_.multiply_pairs : variant_.multiply;
+    const Rows<float> out = problem_.out;
+    Rows<const float> addend =
+        depth.first == 0 ? problem_.addend : Rows<const float>{out.data, out.stride};
+    if (!problem_.transposed) {
+      product.c = {out.data + (rows.first * out.stride) + columns.first, out.stride};
+      product.into = addend.data != nullptr ? Into::add : Into::assign;
+      run(product);
+      return;
+    }
+    product.columns = round_up(columns.size, variant_.lanes);
+    product.c = {buffers_.sums.get(rows.size * product.columns), product.columns};
+    run(product);
+    if (addend.data != nullptr) addend.data += (columns.first * addend.stride) + rows.first;
+    variant_.transpose({product.c.data, product.c.stride}, rows.size, columns.size, addend,
+                       {out.data + (columns.first * out.stride) + rows.first, out.stride});
+  }
+
+  const Variant& variant_;
+  const Gemm& problem_;
+  Buffers& buffers_;
+  bool pairs_;
+};
+
+}  // namespace
+
+void gemm(const Variant& variant, const Gemm& problem) {
+  const int64_t rows = problem.a.outer;
+  const int64_t columns = problem.b.outer;
+  const int64_t depth_blocks = divide_up(problem.depth, problem.max_depth_block);
+  const int64_t block_depth = share(problem.depth, depth_blocks, 0, depth_unit).size;
+  const int64_t panels_per_block =
+      std::max<int64_t>(1, packed_floats / block_depth / variant.panel);
+  const int64_t column_blocks = divide_up(columns, panels_per_block * variant.panel);
+  // Enough cuts of the rows for every thread to get as many tasks.
+  const int64_t even = thread_count() / std::gcd(column_blocks, thread_count());
+  const int64_t row_blocks =
+      std::min(even * divide_up(rows, even * ample_rows), divide_up(rows, chunk_rows));
+  parallel_for(column_blocks * row_blocks, [&](int64_t task) {
+    thread_local Buffers buffers;
+    Task(variant, problem, buffers)
+        .run(share(rows, row_blocks, task / column_blocks, chunk_rows),
+             share(columns, column_blocks, task % column_blocks, variant.panel), depth_blocks);
+  });
+}
+
+}  // namespace rollmesh::kernels::cpu

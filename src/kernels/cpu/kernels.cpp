@@ -1,0 +1,201 @@
+#include "kernels/cpu/kernels.h"
+
+#include <numeric>
+
+#include "kernels/cpu/gemm.h"
+#include "kernels/cpu/parallel.h"
+#include "kernels/cpu/token_rows.h"
+
+namespace rollmesh::kernels::cpu {
+namespace {
+
+// Deep blocks spare the forward pass transposing its sums again and again. Shallow ones let the
+// backward passes pack wider blocks, whose source they then read in long runs.
+constexpr int64_t forward_depth_block = 768;
+constexpr int64_t backward_depth_block = 256;
+
+// Values per task of the optimiser, and per float32 partial sum of squares.
+constexpr int64_t optimizer_block = 16384;
+
+Factor summed_over(const Tensor& matrix, int64_t axis) {
+  TORCH_CHECK(matrix.size(1) == 1 || matrix.stride(1) == 1, "rows must be contiguous");
+  return {.data = matrix.const_data_ptr(),
+          .is_bfloat16 = matrix.scalar_type() == at::kBFloat16,
+          .depth_is_contiguous = axis == 1,
+          .stride = matrix.stride(0),
+          .outer = matrix.size(1 - axis)};
+}
+
+template <class Body>
+void for_each_row(const TokenRows& rows, const Body& body) {
+  parallel_blocks(rows.count(), rows.block(), [&](Range block) {
+    for (int64_t row = block.first; row < block.end(); ++row) body(row);
+  });
+}
+
+// Adds the rows to `sums`, if that is defined, in order.
+void add_rows(const TokenRows& rows, const Tensor& sums) {
+  float* const first = optional_floats(sums);
+  if (first == nullptr) return;
+  parallel_blocks(rows.size(), 256, [&](Range columns) {
+    for (int64_t row = 0; row < rows.count(); ++row) {
+      add_to(first + columns.first, rows[row] + columns.first, columns.size);
+    }
+  });
+}
+
+}  // namespace
+
+std::string Kernels::name() const { return variant_.name; }
+
+at::Device Kernels::device() const { return at::kCPU; }
+
+bool Kernels::bfloat16_is_faster() const { return cpu::bfloat16_is_faster(variant_); }
+
+int64_t Kernels::efficient_tokens() const { return 1024; }
+
+Tensor Kernels::empty(at::IntArrayRef shape, at::ScalarType dtype) const {
+  const std::span<std::byte> block =
+      arena_->take(c10::multiply_integers(shape) * at::elementSize(dtype));
+  return at::from_blob(
+      block.data(), shape, [arena = arena_, block](void*) { arena->give_back(block); },
+      at::dtype(dtype));
+}
+
+Tensor Kernels::linear(const Tensor& x, const Affine& affine, const Tensor& skip) const {
+  const Tensor& weight = affine.weight.value;
+  Tensor y = empty({x.size(0), weight.size(0)}, at::kFloat);
+  const Tensor& bias = affine.bias.value;
+  Tensor addend = skip;
+  if (bias.defined()) addend = skip.defined() ? at::add_out(y, skip, bias) : bias.expand_as(y);
+  gemm(variant_, {.a = summed_over(weight, 1),
+                  .b = summed_over(x, 1),
+                  .depth = x.size(1),
+                  .max_depth_block = forward_depth_block,
+                  .bfloat16 = weight.scalar_type() == at::kBFloat16,
+                  .out = {y.data_ptr<float>(), y.stride(0)},
+                  .transposed = true,
+                  .addend = {optional_floats(addend), addend.defined() ? addend.stride(0) : 0}});
+  return y;
+}
+
+Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x, const Affine& affine) const {
+  const Tensor& weight = affine.weight.value;
+  const bool bfloat16 = weight.scalar_type() == at::kBFloat16;
+  const Tensor dx = empty(x.sizes(), at::kFloat);
+  gemm(variant_, {.a = summed_over(dy, 1),
+                  .b = summed_over(weight, 0),
+                  .depth = dy.size(1),
+                  .max_depth_block = backward_depth_block,
+                  .bfloat16 = bfloat16,
+                  .out = {dx.data_ptr<float>(), dx.stride(0)}});
+  const Rows<float> grad = {affine.weight.grad.data_ptr<float>(), weight.size(1)};
+  gemm(variant_, {.a = summed_over(dy, 0),
+                  .b = summed_over(x, 0),
+                  .depth = dy.size(0),
+                  .max_depth_block = backward_depth_block,
+                  .bfloat16 = bfloat16,
+                  .out = grad,
+                  .addend = {grad.data, grad.stride}});
+  add_rows(TokenRows(dy), affine.bias.grad);
+  return dx;
+}
+
+Tensor Kernels::norm(const Tensor& x, const Affine& affine, Norm kind) const {
+  const Tensor y = empty(x.sizes(), at::kFloat);
+  const TokenRows inputs(x);
+  const TokenRows outputs(y);
+  const float* weight = affine.weight.value.data_ptr<float>();
+  const float* bias = optional_floats(affine.bias.value);
+  for_each_row(inputs, [&](int64_t row) {
+    variant_.norm({inputs[row], weight, inputs.size(), kind}, bias, outputs[row]);
+  });
+  return y;
+}
+
+Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const Affine& affine, Norm kind,
+                              const Tensor& skip) const {
+  const Tensor dx = empty(x.sizes(), at::kFloat);
+  const TokenRows inputs(x);
+  const TokenRows grads(dy);
+  const TokenRows skips(skip);
+  const TokenRows outputs(dx);
+  const float* weight = affine.weight.value.data_ptr<float>();
+  const Tensor partial =
+      empty({divide_up(inputs.count(), inputs.block()), inputs.size()}, at::kFloat).zero_();
+  const TokenRows block_grads(partial);
+  for_each_row(inputs, [&](int64_t row) {
+    variant_.norm_backward({inputs[row], weight, inputs.size(), kind}, grads[row], skips[row],
+                           outputs[row], block_grads[row / inputs.block()]);
+  });
+  add_rows(block_grads, affine.weight.grad);
+  add_rows(grads, affine.bias.grad);
+  return dx;
+}
+
+Tensor Kernels::activate(const Tensor& x, Activation kind) const {
+  const Tensor y = empty({x.size(0), x.size(1) / (kind.gated ? 2 : 1)}, at::kFloat);
+  const TokenRows inputs(x);
+  const TokenRows outputs(y);
+  for_each_row(outputs, [&](int64_t row) {
+    variant_.activate(inputs[row], outputs.size(), kind, outputs[row]);
+  });
+  return y;
+}
+
+Tensor Kernels::activate_backward(const Tensor& dy, const Tensor& x, Activation kind) const {
+  const Tensor dx = empty(x.sizes(), at::kFloat);
+  const TokenRows grads(dy);
+  const TokenRows inputs(x);
+  const TokenRows outputs(dx);
+  for_each_row(grads, [&](int64_t row) {
+    variant_.activate_backward(grads[row], inputs[row], grads.size(), kind, outputs[row]);
+  });
+  return dx;
+}
+
+Tensor Kernels::rotate(const Tensor& x, const Tensor& cos, const Tensor& sin) const {
+  const Tensor y = empty(x.sizes(), at::kFloat);
+  const TokenRows inputs(x);
+  const TokenRows outputs(y);
+  const TokenRows cosines(cos);
+  const TokenRows sines(sin);
+  const int64_t heads = x.size(1);
+  parallel_blocks(x.size(0), divide_up(4 * inputs.block(), heads), [&](Range tokens) {
+    for (int64_t token = tokens.first; token < tokens.end(); ++token) {
+      for (int64_t head = 0; head < heads; ++head) {
+        variant_.rotate(inputs.at(token, head), cosines.at(token, 0), sines.at(token, 0),
+                        sines.size(), outputs.at(token, head));
+      }
+    }
+  });
+  return y;
+}
+
+Tensor Kernels::sum_squares(const Tensor& x) const {
+  const Tensor flat = x.view(-1);
+  const float* values = flat.data_ptr<float>();
+  std::vector<double> sums(divide_up(flat.numel(), optimizer_block));
+  parallel_blocks(flat.numel(), optimizer_block, [&](Range block) {
+    sums[block.first / optimizer_block] = variant_.sum_squares(values + block.first, block.size);
+  });
+  return at::scalar_tensor(std::accumulate(sums.begin(), sums.end(), 0.0), at::kDouble);
+}
+
+void Kernels::optimize(const Parameter& parameter, const Moments& moments, const Step& step) const {
+  const bool is_rounded = !parameter.value.is_same(parameter.master);
+  parallel_blocks(parameter.master.numel(), optimizer_block, [&](Range block) {
+    const auto part = [&](const Tensor& tensor) {
+      return tensor.defined() ? tensor.data_ptr<float>() + block.first : nullptr;
+    };
+    variant_.optimize({part(parameter.master), part(parameter.grad), part(moments.mean),
+                       part(moments.square), block.size},
+                      step);
+    if (is_rounded) {
+      variant_.narrow(part(parameter.master), block.size,
+                      static_cast<Bfloat16*>(parameter.value.data_ptr()) + block.first);
+    }
+  });
+}
+
+}  // namespace rollmesh::kernels::cpu

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <memory>
+
+#include "kernels/cpu/arena.h"
+#include "kernels/cpu/variant.h"
+#include "kernels/kernels.h"
+
+namespace rollmesh::kernels::cpu {
+
+// Tuned, multi-threaded kernels with float32 activations. This class cuts work into blocks and
+// spreads them over threads; the variant does the arithmetic.
+//
+// Every output has one order of summation. So a token's forward results are the same bits whatever
+// else is in the batch and wherever its keys are stored, and no result depends on the threads.
+class Kernels final : public kernels::Kernels {
+ public:
+  explicit Kernels(const Variant& variant) : variant_(variant) {}
+
+  [[nodiscard]] std::string name() const override;
+  [[nodiscard]] at::Device device() const override;
+  [[nodiscard]] bool bfloat16_is_faster() const override;
+  [[nodiscard]] int64_t efficient_tokens() const override;
+  [[nodiscard]] Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) const override;
+
+  [[nodiscard]] Tensor linear(const Tensor& x, const Affine& affine,
+                              const Tensor& skip) const override;
+  [[nodiscard]] Tensor linear_backward(const Tensor& dy, const Tensor& x,
+                                       const Affine& affine) const override;
+  [[nodiscard]] Tensor norm(const Tensor& x, const Affine& affine, Norm kind) const override;
+  [[nodiscard]] Tensor norm_backward(const Tensor& dy, const Tensor& x, const Affine& affine,
+                                     Norm kind, const Tensor& skip) const override;
+  [[nodiscard]] Tensor activate(const Tensor& x, Activation kind) const override;
+  [[nodiscard]] Tensor activate_backward(const Tensor& dy, const Tensor& x,
+                                         Activation kind) const override;
+  [[nodiscard]] Tensor rotate(const Tensor& x, const Tensor& cos, const Tensor& sin) const override;
+  void store(const Tensor& x, const Tensor& slots, const Tensor& cache) const override;
+  [[nodiscard]] Tensor attend(const Tensor& queries, const KeyValues& kv,
+                              std::span<const Segment> segments, int64_t window) const override;
+  [[nodiscard]] AttentionGrads attend_backward(const Tensor& dy, const Tensor& queries,
+                                               const KeyValues& kv,
+                                               std::span<const Segment> segments,
+                                               int64_t window) const override;
+  void truncate(const Tensor& logits, float temperature, Truncation truncation) const override;
+  [[nodiscard]] Tensor draw(const Tensor& logits, float temperature,
+                            const Tensor& uniforms) const override;
+  [[nodiscard]] Tensor log_probs(const Tensor& logits, float temperature,
+                                 const Tensor& ids) const override;
+  [[nodiscard]] Tensor log_probs_backward(const Tensor& dy, const Tensor& logits, float temperature,
+                                          const Tensor& ids) const override;
+  [[nodiscard]] Tensor sum_squares(const Tensor& x) const override;
+  void optimize(const Parameter& parameter, const Moments& moments,
+                const Step& step) const override;
+
+ private:
+  const Variant& variant_;
+  std::shared_ptr<Arena> arena_ = std::make_shared<Arena>();
+};
+
+}  // namespace rollmesh::kernels::cpu

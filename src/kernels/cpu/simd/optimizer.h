@@ -1,0 +1,39 @@
+#pragma once
+
+#include "kernels/cpu/simd/vector.h"
+
+namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT {
+
+inline float sum_squares(const float* x, int64_t size) {
+  Vec sum = {};
+  for_each_vector(size, [&](int64_t at, int64_t count) {
+    const Vec values = load(x + at, count);
+    sum = multiply_add(values, values, sum);
+  });
+  return sum_lanes(sum);
+}
+
+// Plain loops: each operation is correctly rounded, so it does not matter how they are vectorised.
+inline void optimize(const OptimizerBlock& block, const Step& shared_step) {
+  const Step step = shared_step;  // a copy, which the stores below cannot alias
+  const auto [master, grad, mean, square, size] = block;
+  if (mean == nullptr) {
+    for (int64_t at = 0; at < size; ++at) {
+      master[at] = (master[at] * step.decay) - (step.rate * (grad[at] * step.gradient_scale));
+      grad[at] = 0;
+    }
+    return;
+  }
+  for (int64_t at = 0; at < size; ++at) {
+    const float g = grad[at] * step.gradient_scale;
+    const float m = mean[at] + (step.mean_weight * (g - mean[at]));
+    const float v = (square[at] * (1 - step.square_weight)) + (step.square_weight * g * g);
+    const float direction = m / ((__builtin_sqrtf(v) * step.square_scale) + step.epsilon);
+    master[at] = (master[at] * step.decay) - (step.rate * direction);
+    mean[at] = m;
+    square[at] = v;
+    grad[at] = 0;
+  }
+}
+
+}  // namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT

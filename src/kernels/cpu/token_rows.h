@@ -1,0 +1,51 @@
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/kernels.h"
+
+namespace rollmesh::kernels::cpu {
+
+// The last-dimension rows of a float32 tensor [tokens, size] or [tokens, heads, size], which may be
+// a view. Every row of an undefined tensor is null.
+class TokenRows {
+ public:
+  explicit TokenRows(const Tensor& tensor) {
+    if (!tensor.defined()) return;
+    TORCH_CHECK(tensor.size(-1) == 1 || tensor.stride(-1) == 1, "rows must be contiguous");
+    data_ = tensor.data_ptr<float>();
+    size_ = tensor.size(-1);
+    heads_ = tensor.dim() == 3 ? tensor.size(1) : 1;
+    count_ = tensor.size(0) * heads_;
+    token_stride_ = tensor.stride(0);
+    head_stride_ = tensor.stride(1);
+  }
+
+  [[nodiscard]] int64_t count() const { return count_; }
+  [[nodiscard]] int64_t size() const { return size_; }
+  // Rows per task: enough work to be worth waking a thread for.
+  [[nodiscard]] int64_t block() const { return std::max<int64_t>(1, 8192 / size_); }
+
+  [[nodiscard]] float* at(int64_t token, int64_t head) const {
+    return data_ + (token * token_stride_) + (head * head_stride_);
+  }
+  float* operator[](int64_t row) const { return at(row / heads_, row % heads_); }
+
+ private:
+  float* data_ = nullptr;
+  int64_t size_ = 0;
+  int64_t heads_ = 1;
+  int64_t count_ = 0;
+  int64_t token_stride_ = 0;
+  int64_t head_stride_ = 0;
+};
+
+inline float* optional_floats(const Tensor& tensor) {
+  return tensor.defined() ? tensor.data_ptr<float>() : nullptr;
+}
+
+inline void add_to(float* sums, const float* values, int64_t size) {
+  for (int64_t at = 0; at < size; ++at) sums[at] += values[at];
+}
+
+}  // namespace rollmesh::kernels::cpu

@@ -1,0 +1,44 @@
+#include "kernels/cpu/variant.h"
+
+namespace rollmesh::kernels::cpu {
+
+// CMake compiles simd/variant.cpp once into each of these namespaces.
+namespace portable {
+extern const Variant variant;
+}
+namespace avx2 {
+extern const Variant variant;
+}
+namespace avx512 {
+extern const Variant variant;
+}
+namespace avx512_bf16 {
+extern const Variant variant;
+}
+
+std::vector<const Variant*> supported_variants() {
+  std::vector<const Variant*> variants;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512bf16")) variants.push_back(&avx512_bf16::variant);
+    variants.push_back(&avx512::variant);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    variants.push_back(&avx2::variant);
+  }
+#endif
+  variants.push_back(&portable::variant);
+  return variants;
+}
+
+bool bfloat16_is_faster([[maybe_unused]] const Variant& variant) {
+#ifdef __x86_64__
+  // The dot instruction doubles float32's rate on AMD's cores and halves it on Intel's.
+  return variant.multiply_pairs != nullptr && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+}  // namespace rollmesh::kernels::cpu

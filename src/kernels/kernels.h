@@ -1,0 +1,127 @@
+#pragma once
+
+#include <ATen/ATen.h>
+
+#include <span>
+#include <string>
+
+#include "kernels/settings.h"
+
+namespace rollmesh::kernels {
+
+using at::Tensor;
+
+// A weight and its gradient. Backward kernels add to `grad`. All are undefined for an absent bias.
+struct Parameter {
+  Tensor value;   // what kernels read: bfloat16 or float32 for a matrix, float32 for a vector
+  Tensor master;  // float32; the same tensor as `value` unless that is rounded
+  Tensor grad;    // float32
+};
+
+struct Affine {
+  Parameter weight;
+  Parameter bias;
+};
+
+// Keys and values of one layer, each [kv heads, slots, head size].
+struct KeyValues {
+  Tensor keys;
+  Tensor values;
+};
+
+// Each [tokens, heads, head size].
+struct AttentionGrads {
+  Tensor queries;
+  Tensor keys;
+  Tensor values;
+};
+
+// Undefined for SGD.
+struct Moments {
+  Tensor mean;
+  Tensor square;
+};
+
+// All arithmetic of a model, and the only code that knows which device it runs on.
+// `reference::Kernels` defines what each operation means.
+//
+// Activations are [tokens, ...] with a contiguous last dimension. The kernels choose their dtype.
+// A matrix in bfloat16 rounds the other factor of its products too; sums are in float32.
+// Optional tensors are undefined when absent.
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  [[nodiscard]] virtual std::string name() const = 0;
+  [[nodiscard]] virtual at::Device device() const = 0;
+  [[nodiscard]] virtual bool bfloat16_is_faster() const = 0;
+  // The number of tokens beyond which a larger batch is no faster.
+  [[nodiscard]] virtual int64_t efficient_tokens() const = 0;
+  [[nodiscard]] virtual Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) const = 0;
+
+  // x * weight^T + bias + skip
+  [[nodiscard]] virtual Tensor linear(const Tensor& x, const Affine& affine,
+                                      const Tensor& skip) const = 0;
+  [[nodiscard]] virtual Tensor linear_backward(const Tensor& dy, const Tensor& x,
+                                               const Affine& affine) const = 0;
+
+  // Over the last dimension. The backward pass adds `skip` to its result.
+  [[nodiscard]] virtual Tensor norm(const Tensor& x, const Affine& affine, Norm kind) const = 0;
+  [[nodiscard]] virtual Tensor norm_backward(const Tensor& dy, const Tensor& x,
+                                             const Affine& affine, Norm kind,
+                                             const Tensor& skip) const = 0;
+
+  [[nodiscard]] virtual Tensor activate(const Tensor& x, Activation kind) const = 0;
+  [[nodiscard]] virtual Tensor activate_backward(const Tensor& dy, const Tensor& x,
+                                                 Activation kind) const = 0;
+
+  // Turns value i of each head of x [tokens, heads, size] with value i + size / 2, by the angles
+  // in [tokens, size / 2]. Its backward pass is the turn by -sin.
+  [[nodiscard]] virtual Tensor rotate(const Tensor& x, const Tensor& cos,
+                                      const Tensor& sin) const = 0;
+
+  // Writes each token of x [tokens, heads, size] to its slot of `cache` [heads, slots, size].
+  virtual void store(const Tensor& x, const Tensor& slots, const Tensor& cache) const = 0;
+
+  // Causal attention of queries [tokens, heads, size] over the last `window` positions (0: all).
+  // The segments cover the tokens in order. In the backward pass a token's slot is its row.
+  [[nodiscard]] virtual Tensor attend(const Tensor& queries, const KeyValues& kv,
+                                      std::span<const Segment> segments, int64_t window) const = 0;
+  [[nodiscard]] virtual AttentionGrads attend_backward(const Tensor& dy, const Tensor& queries,
+                                                       const KeyValues& kv,
+                                                       std::span<const Segment> segments,
+                                                       int64_t window) const = 0;
+
+  // These four work on softmax(logits / temperature), for logits [tokens, vocabulary].
+  // Sets the logits that top-k and then top-p leave out to -infinity. Ties go to the lower id.
+  virtual void truncate(const Tensor& logits, float temperature, Truncation truncation) const = 0;
+  // The first id whose cumulative probability exceeds the row's float64 number in [0, 1).
+  [[nodiscard]] virtual Tensor draw(const Tensor& logits, float temperature,
+                                    const Tensor& uniforms) const = 0;
+  [[nodiscard]] virtual Tensor log_probs(const Tensor& logits, float temperature,
+                                         const Tensor& ids) const = 0;
+  // May reuse the memory of `logits` for its result.
+  [[nodiscard]] virtual Tensor log_probs_backward(const Tensor& dy, const Tensor& logits,
+                                                  float temperature, const Tensor& ids) const = 0;
+
+  // A float64 scalar.
+  [[nodiscard]] virtual Tensor sum_squares(const Tensor& x) const = 0;
+  // Updates `master` and the moments, refreshes `value` and zeroes `grad`.
+  virtual void optimize(const Parameter& parameter, const Moments& moments,
+                        const Step& step) const = 0;
+
+  // Host values as a tensor on this device.
+  template <class T>
+  [[nodiscard]] Tensor upload(const std::vector<T>& values) const {
+    return at::tensor(values, at::dtype<T>()).to(device());
+  }
+};
+
+template <class T>
+std::vector<T> download(const Tensor& tensor) {
+  const Tensor host = tensor.to(at::kCPU, c10::CppTypeToScalarType<T>::value).contiguous();
+  const T* first = host.const_data_ptr<T>();
+  return {first, first + host.numel()};
+}
+
+}  // namespace rollmesh::kernels

@@ -1,0 +1,102 @@
+#include "kernels/reference/kernels.h"
+
+#include "kernels/reference/differentiate.h"
+
+namespace rollmesh::kernels::reference {
+namespace {
+
+Tensor plus(const Tensor& x, const Tensor& optional) {
+  return optional.defined() ? x + optional : x;
+}
+
+Tensor scaled_norm(const Tensor& x, const Tensor& weight, Norm kind) {
+  const Tensor centered = kind.centered ? x - x.mean(-1, true) : x;
+  return centered * at::rsqrt(centered.square().mean(-1, true) + kind.epsilon) * weight;
+}
+
+void add_bias_grad(const Affine& affine, const Tensor& dy) {
+  if (!affine.bias.value.defined()) return;
+  affine.bias.grad.add_(dy.flatten(0, -2).sum(0, false, at::kFloat));
+}
+
+}  // namespace
+
+std::string Kernels::name() const { return "reference"; }
+
+at::Device Kernels::device() const { return device_; }
+
+bool Kernels::bfloat16_is_faster() const { return device_.is_cuda(); }
+
+int64_t Kernels::efficient_tokens() const { return device_.is_cpu() ? 1024 : 16384; }
+
+Tensor Kernels::empty(at::IntArrayRef shape, at::ScalarType dtype) const {
+  return at::empty(shape, at::device(device_).dtype(dtype));
+}
+
+Tensor Kernels::linear(const Tensor& x, const Affine& affine, const Tensor& skip) const {
+  const Tensor& weight = affine.weight.value;
+  return plus(plus(at::linear(x.to(weight.dtype()), weight), affine.bias.value), skip);
+}
+
+Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x, const Affine& affine) const {
+  const Tensor& weight = affine.weight.value;
+  const Tensor rounded = dy.to(weight.dtype());
+  affine.weight.grad.add_(rounded.t().mm(x.to(weight.dtype())));
+  add_bias_grad(affine, dy);
+  return rounded.mm(weight);
+}
+
+Tensor Kernels::norm(const Tensor& x, const Affine& affine, Norm kind) const {
+  return plus(scaled_norm(x.to(at::kFloat), affine.weight.value, kind), affine.bias.value);
+}
+
+Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const Affine& affine, Norm kind,
+                              const Tensor& skip) const {
+  const auto grads = differentiate(dy, {x, affine.weight.value}, [&](const auto& inputs) {
+    return scaled_norm(inputs[0], inputs[1], kind);
+  });
+  affine.weight.grad.add_(grads[1]);
+  add_bias_grad(affine, dy);
+  return plus(grads[0], skip);
+}
+
+Tensor Kernels::activate(const Tensor& x, Activation kind) const {
+  const std::vector<Tensor> halves = x.to(at::kFloat).chunk(kind.gated ? 2 : 1, -1);
+  const Tensor& input = halves.front();
+  const Tensor y = input * at::sigmoid(input * (kind.linear + kind.cubic * input.square()));
+  return kind.gated ? y * halves.back() : y;
+}
+
+Tensor Kernels::activate_backward(const Tensor& dy, const Tensor& x, Activation kind) const {
+  return differentiate(dy, {x}, [&](const auto& inputs) { return activate(inputs[0], kind); })[0];
+}
+
+Tensor Kernels::rotate(const Tensor& x, const Tensor& cos, const Tensor& sin) const {
+  const std::vector<Tensor> halves = x.chunk(2, -1);
+  const Tensor c = cos.unsqueeze(1);
+  const Tensor s = sin.unsqueeze(1);
+  return at::cat({halves[0] * c - halves[1] * s, halves[1] * c + halves[0] * s}, -1);
+}
+
+Tensor Kernels::sum_squares(const Tensor& x) const {
+  // By rows, because a float64 copy of a whole matrix would be large.
+  return at::linalg_vector_norm(x, 2, -1).to(at::kDouble).square().sum();
+}
+
+void Kernels::optimize(const Parameter& parameter, const Moments& moments, const Step& step) const {
+  const Tensor& grad = parameter.grad.mul_(step.gradient_scale);
+  parameter.master.mul_(step.decay);
+  if (moments.mean.defined()) {
+    moments.mean.lerp_(grad, step.mean_weight);
+    moments.square.mul_(1 - step.square_weight).addcmul_(grad, grad, step.square_weight);
+    // The gradient is spent, so its memory holds the denominator.
+    grad.copy_(moments.square).sqrt_().mul_(step.square_scale).add_(step.epsilon);
+    parameter.master.addcdiv_(moments.mean, grad, -step.rate);
+  } else {
+    parameter.master.add_(grad, -step.rate);
+  }
+  grad.zero_();
+  if (!parameter.value.is_same(parameter.master)) parameter.value.copy_(parameter.master);
+}
+
+}  // namespace rollmesh::kernels::reference

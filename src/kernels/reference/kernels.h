@@ -1,0 +1,53 @@
+#pragma once
+
+#include "kernels/kernels.h"
+
+namespace rollmesh::kernels::reference {
+
+// Plain ATen, on any device. Products with a matrix come out in the matrix's dtype, as under
+// autocast; norms, softmax and the residual stream are float32. Results depend on the batch in
+// their last bits.
+class Kernels final : public kernels::Kernels {
+ public:
+  explicit Kernels(at::Device device) : device_(device) {}
+
+  [[nodiscard]] std::string name() const override;
+  [[nodiscard]] at::Device device() const override;
+  [[nodiscard]] bool bfloat16_is_faster() const override;
+  [[nodiscard]] int64_t efficient_tokens() const override;
+  [[nodiscard]] Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) const override;
+
+  [[nodiscard]] Tensor linear(const Tensor& x, const Affine& affine,
+                              const Tensor& skip) const override;
+  [[nodiscard]] Tensor linear_backward(const Tensor& dy, const Tensor& x,
+                                       const Affine& affine) const override;
+  [[nodiscard]] Tensor norm(const Tensor& x, const Affine& affine, Norm kind) const override;
+  [[nodiscard]] Tensor norm_backward(const Tensor& dy, const Tensor& x, const Affine& affine,
+                                     Norm kind, const Tensor& skip) const override;
+  [[nodiscard]] Tensor activate(const Tensor& x, Activation kind) const override;
+  [[nodiscard]] Tensor activate_backward(const Tensor& dy, const Tensor& x,
+                                         Activation kind) const override;
+  [[nodiscard]] Tensor rotate(const Tensor& x, const Tensor& cos, const Tensor& sin) const override;
+  void store(const Tensor& x, const Tensor& slots, const Tensor& cache) const override;
+  [[nodiscard]] Tensor attend(const Tensor& queries, const KeyValues& kv,
+                              std::span<const Segment> segments, int64_t window) const override;
+  [[nodiscard]] AttentionGrads attend_backward(const Tensor& dy, const Tensor& queries,
+                                               const KeyValues& kv,
+                                               std::span<const Segment> segments,
+                                               int64_t window) const override;
+  void truncate(const Tensor& logits, float temperature, Truncation truncation) const override;
+  [[nodiscard]] Tensor draw(const Tensor& logits, float temperature,
+                            const Tensor& uniforms) const override;
+  [[nodiscard]] Tensor log_probs(const Tensor& logits, float temperature,
+                                 const Tensor& ids) const override;
+  [[nodiscard]] Tensor log_probs_backward(const Tensor& dy, const Tensor& logits, float temperature,
+                                          const Tensor& ids) const override;
+  [[nodiscard]] Tensor sum_squares(const Tensor& x) const override;
+  void optimize(const Parameter& parameter, const Moments& moments,
+                const Step& step) const override;
+
+ private:
+  at::Device device_;
+};
+
+}  // namespace rollmesh::kernels::reference

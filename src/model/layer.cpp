@@ -1,0 +1,105 @@
+#include "model/layer.h"
+
+#include <numbers>
+
+namespace rollmesh::model {
+namespace {
+
+using spec::Role;
+
+kernels::Activation activation_of(const spec::Model& model) {
+  if (model.activation == spec::Activation::silu) return {.gated = model.gated};
+  // (1 + tanh(u)) / 2 is sigmoid(2u), and GELU's u is sqrt(2 / pi) * (x + 0.044715 x^3).
+  constexpr double linear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  return {.linear = static_cast<float>(linear),
+          .cubic = static_cast<float>(0.044715 * linear),
+          .gated = model.gated};
+}
+
+}  // namespace
+
+kernels::Norm norm_of(const spec::Model& model) {
+  return {.centered = model.layer_norm, .epsilon = static_cast<float>(model.norm_epsilon)};
+}
+
+Layer::Layer(const spec::Model& model, const kernels::Kernels& kernels, const Weights& weights,
+             int64_t index)
+    : model_(model),
+      kernels_(kernels),
+      window_(model.windows[index]),
+      norm_(norm_of(model)),
+      activation_(activation_of(model)),
+      attention_norm_(weights.at(Role::attention_norm, index)),
+      qkv_(weights.at(Role::qkv, index)),
+      query_norm_(weights.at(Role::query_norm, index)),
+      key_norm_(weights.at(Role::key_norm, index)),
+      attention_out_(weights.at(Role::attention_out, index)),
+      mlp_norm_(weights.at(Role::mlp_norm, index)),
+      mlp_in_(weights.at(Role::mlp_in, index)),
+      mlp_out_(weights.at(Role::mlp_out, index)) {}
+
+Layer::Heads Layer::split(const Tensor& projected) const {
+  const std::vector<Tensor> parts =
+      projected.view({projected.size(0), -1, model_.head_size})
+          .split_with_sizes({model_.heads, model_.kv_heads, model_.kv_heads}, 1);
+  return {parts[0], parts[1], parts[2]};
+}
+
+Tensor Layer::forward(const Tensor& x, const Pass& pass, const kernels::KeyValues& kv,
+                      Saved& saved) const {
+  const Tensor projected = kernels_.linear(kernels_.norm(x, attention_norm_, norm_), qkv_, {});
+  auto [queries, keys, values] = split(projected);
+  if (model_.head_norms) {
+    saved.projected = projected;
+    queries = kernels_.norm(queries, query_norm_, norm_);
+    keys = kernels_.norm(keys, key_norm_, norm_);
+  }
+  if (model_.has_rope()) {
+    queries = kernels_.rotate(queries, pass.cos, pass.sin);
+    keys = kernels_.rotate(keys, pass.cos, pass.sin);
+  }
+  kernels_.store(keys, pass.slots, kv.keys);
+  kernels_.store(values, pass.slots, kv.values);
+
+  saved.input = x;
+  saved.queries = queries;
+  saved.kv = kv;
+  saved.attended = kernels_.attend(queries, kv, pass.segments, window_).flatten(1);
+  saved.middle = kernels_.linear(saved.attended, attention_out_, x);
+  saved.mlp_in = kernels_.linear(kernels_.norm(saved.middle, mlp_norm_, norm_), mlp_in_, {});
+  return kernels_.linear(kernels_.activate(saved.mlp_in, activation_), mlp_out_, saved.middle);
+}
+
+Tensor Layer::backward(const Tensor& dy, const Pass& pass, const Saved& saved) const {
+  return attention_backward(mlp_backward(dy, saved), pass, saved);
+}
+
+Tensor Layer::mlp_backward(const Tensor& dy, const Saved& saved) const {
+  Tensor grad =
+      kernels_.linear_backward(dy, kernels_.activate(saved.mlp_in, activation_), mlp_out_);
+  grad = kernels_.activate_backward(grad, saved.mlp_in, activation_);
+  grad = kernels_.linear_backward(grad, kernels_.norm(saved.middle, mlp_norm_, norm_), mlp_in_);
+  return kernels_.norm_backward(grad, saved.middle, mlp_norm_, norm_, dy);
+}
+
+Tensor Layer::attention_backward(const Tensor& dy, const Pass& pass, const Saved& saved) const {
+  Tensor grad = kernels_.linear_backward(dy, saved.attended, attention_out_);
+  auto [queries, keys, values] = kernels_.attend_backward(
+      grad.view(saved.queries.sizes()), saved.queries, saved.kv, pass.segments, window_);
+  if (model_.has_rope()) {
+    const Tensor back = -pass.sin;
+    queries = kernels_.rotate(queries, pass.cos, back);
+    keys = kernels_.rotate(keys, pass.cos, back);
+  }
+  if (model_.head_norms) {
+    const Heads inputs = split(saved.projected);
+    queries = kernels_.norm_backward(queries, inputs.queries, query_norm_, norm_, {});
+    keys = kernels_.norm_backward(keys, inputs.keys, key_norm_, norm_, {});
+  }
+  grad = kernels_.empty({dy.size(0), model_.qkv_width()}, at::kFloat);
+  at::cat_out(grad, {queries.flatten(1), keys.flatten(1), values.flatten(1)}, 1);
+  grad = kernels_.linear_backward(grad, kernels_.norm(saved.input, attention_norm_, norm_), qkv_);
+  return kernels_.norm_backward(grad, saved.input, attention_norm_, norm_, dy);
+}
+
+}  // namespace rollmesh::model

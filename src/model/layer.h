@@ -1,0 +1,59 @@
+#pragma once
+
+#include "model/pass.h"
+#include "model/weights.h"
+
+namespace rollmesh::model {
+
+kernels::Norm norm_of(const spec::Model& model);
+
+// Attention and then an MLP, each after a norm and added to the residual stream.
+class Layer {
+ public:
+  // What the backward pass needs. Norms and the activation are cheaper to repeat than to keep.
+  struct Saved {
+    Tensor input;
+    Tensor projected;  // queries, keys and values before their norms; only if there are such norms
+    Tensor queries;
+    kernels::KeyValues kv;
+    Tensor attended;
+    Tensor middle;  // the stream between attention and the MLP
+    Tensor mlp_in;
+  };
+
+  Layer(const spec::Model& model, const kernels::Kernels& kernels, const Weights& weights,
+        int64_t index);
+
+  // Stores the tokens' keys and values in `kv`, and fills `saved` in.
+  [[nodiscard]] Tensor forward(const Tensor& x, const Pass& pass, const kernels::KeyValues& kv,
+                               Saved& saved) const;
+  [[nodiscard]] Tensor backward(const Tensor& dy, const Pass& pass, const Saved& saved) const;
+
+ private:
+  struct Heads {
+    Tensor queries;
+    Tensor keys;
+    Tensor values;
+  };
+
+  [[nodiscard]] Heads split(const Tensor& projected) const;
+  [[nodiscard]] Tensor mlp_backward(const Tensor& dy, const Saved& saved) const;
+  [[nodiscard]] Tensor attention_backward(const Tensor& dy, const Pass& pass,
+                                          const Saved& saved) const;
+
+  const spec::Model& model_;
+  const kernels::Kernels& kernels_;
+  int64_t window_;
+  kernels::Norm norm_;
+  kernels::Activation activation_;
+  kernels::Affine attention_norm_;
+  kernels::Affine qkv_;
+  kernels::Affine query_norm_;
+  kernels::Affine key_norm_;
+  kernels::Affine attention_out_;
+  kernels::Affine mlp_norm_;
+  kernels::Affine mlp_in_;
+  kernels::Affine mlp_out_;
+};
+
+}  // namespace rollmesh::model

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "spec/model.h"
+
+namespace rollmesh::model {
+
+using kernels::Tensor;
+
+// Pieces of sequences, laid end to end with no padding.
+struct Packed {
+  std::vector<int64_t> ids;
+  std::vector<kernels::Segment> segments;
+};
+
+// What every layer needs to know about the tokens of one pass, on the device.
+struct Pass {
+  Pass(const spec::Model& model, const kernels::Kernels& kernels, const Packed& packed);
+
+  std::vector<kernels::Segment> segments;
+  // Each with a row per token.
+  Tensor ids;
+  Tensor positions;
+  Tensor slots;  // where its key and value go
+  Tensor cos;    // undefined without rope
+  Tensor sin;
+};
+
+}  // namespace rollmesh::model

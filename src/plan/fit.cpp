@@ -1,0 +1,171 @@
+#include "plan/fit.h"
+
+#include <algorithm>
+#include <iomanip>
+
+#include "base/error.h"
+
+namespace rollmesh::plan {
+namespace {
+
+using spec::Layout;
+using spec::page_tokens;
+
+// The rest is left for fragmentation, the tokenizer and reward functions.
+constexpr double usable_share = 0.9;
+
+std::string show_bytes(double bytes) {
+  return concat(std::fixed, std::setprecision(2), bytes / (1U << 30U), " GiB");
+}
+
+// The largest value in [least, most] that passes, or `least` if none does.
+template <class Test>
+int64_t largest(int64_t least, int64_t most, const Test& passes) {
+  while (least < most) {
+    const int64_t middle = least + divide_up(most - least, 2);
+    if (passes(middle)) {
+      least = middle;
+    } else {
+      most = middle - 1;
+    }
+  }
+  return least;
+}
+
+int64_t pinned_at_least(int64_t pinned, int64_t least, const std::string& key) {
+  if (pinned < least) {
+    throw InputError(concat("placement.", key, " is ", pinned, ", but the longest prompt and one ",
+                            "sample need ", least, ". Raise it, or remove it to have it chosen."));
+  }
+  return pinned;
+}
+
+class Fitter {
+ public:
+  Fitter(const spec::Model& model, const Workload& workload, const Device& device)
+      : workload_(workload),
+        device_(device),
+        memory_(model, workload),
+        room_(static_cast<int64_t>(static_cast<double>(device.free_bytes) * usable_share) -
+              memory_.resident()) {}
+
+  [[nodiscard]] const Memory& memory() const { return memory_; }
+  [[nodiscard]] bool fits(int64_t bytes) const { return bytes <= room_; }
+
+  [[nodiscard]] Layout generate(const Pins& pins) const {
+    const int64_t prompt = round_up(workload_.prompt_tokens, page_tokens);
+    const int64_t sample = round_up(workload_.completion_tokens - 1, page_tokens);
+    const int64_t least = prompt + sample;
+    const int64_t whole = workload_.rows * (prompt + (workload_.samples * sample));
+    const int64_t busiest = workload_.rows * std::max(workload_.prompt_tokens, workload_.samples);
+    Layout layout;
+    layout.cache_tokens =
+        pinned_at_least(pins.cache_tokens.value_or(least), least, "generate.cache_tokens");
+    // Half of the spare memory at most: the cache decides how many samples advance together.
+    layout.micro_batch_tokens = pins.micro_batch_tokens.value_or(
+        largest(1, std::min(busiest, device_.efficient_tokens), [&](int64_t tokens) {
+          const Layout trial = {.micro_batch_tokens = tokens, .cache_tokens = layout.cache_tokens};
+          return fits(memory_.generate(trial) + memory_.score(trial));
+        }));
+    if (!pins.cache_tokens) {
+      layout.cache_tokens =
+          page_tokens * largest(least / page_tokens, whole / page_tokens, [&](int64_t pages) {
+            return fits(memory_.generate({.micro_batch_tokens = layout.micro_batch_tokens,
+                                          .cache_tokens = pages * page_tokens}));
+          });
+    }
+    return layout;
+  }
+
+  [[nodiscard]] Layout reference(const Pins& pins) const {
+    return {.micro_batch_tokens = micro_batch("reference", pins, [&](int64_t tokens) {
+              return fits(memory_.score({.micro_batch_tokens = tokens}));
+            })};
+  }
+
+  [[nodiscard]] Layout train(const Pins& pins) const {
+    const auto widest = [&](bool recompute) {
+      const int64_t tokens = micro_batch("train", pins, [&](int64_t trial) {
+        return fits(memory_.train({.micro_batch_tokens = trial, .recompute = recompute}));
+      });
+      return Layout{.micro_batch_tokens = tokens, .recompute = recompute};
+    };
+    if (pins.recompute) return widest(*pins.recompute);
+    const Layout stored = widest(false);
+    const Layout recomputed = widest(true);
+    return fits(memory_.train(stored)) && cost(stored) <= cost(recomputed) ? stored : recomputed;
+  }
+
+ private:
+  // Whole groups if they fit, and beyond that only as many tokens as make the kernels faster.
+  template <class Test>
+  int64_t micro_batch(const std::string& call, const Pins& pins, const Test& passes) const {
+    const int64_t least = workload_.packed_tokens(1);
+    if (pins.micro_batch_tokens) {
+      return pinned_at_least(*pins.micro_batch_tokens, least, call + ".micro_batch_tokens");
+    }
+    const int64_t group = workload_.packed_tokens(workload_.samples);
+    return largest(least, std::clamp(device_.efficient_tokens, group, workload_.rows * group),
+                   passes);
+  }
+
+  // A group's arithmetic, in forward passes over one token. A backward pass costs two, and a group
+  // that is cut over micro-batches computes its prompt in each.
+  [[nodiscard]] int64_t cost(const Layout& layout) const {
+    const int64_t together = largest(1, workload_.samples, [&](int64_t samples) {
+      return workload_.packed_tokens(samples) <= layout.micro_batch_tokens;
+    });
+    const int64_t repeats = divide_up(workload_.samples, together) - 1;
+    return (workload_.packed_tokens(workload_.samples) + (repeats * workload_.prompt_tokens)) *
+           (layout.recompute ? 4 : 3);
+  }
+
+  Workload workload_;
+  Device device_;
+  Memory memory_;
+  int64_t room_;
+};
+
+std::string remedies(const Workload& workload, bool weights_fit, bool has_pins) {
+  std::vector<std::string> ways;
+  if (weights_fit) {
+    if (has_pins) ways.emplace_back("placement: auto");
+    ways.emplace_back("a lower sampling.max_new_tokens or data.max_prompt_tokens");
+  }
+  if (workload.trains && workload.optimizer_moments > 0) ways.emplace_back("optimizer.name: sgd");
+  if (workload.has_reference) ways.emplace_back("loss.kl: 0");
+  if (!workload.trains && !workload.bfloat16) ways.emplace_back("dtype: bfloat16");
+  ways.emplace_back("a smaller model");
+  return join(ways);
+}
+
+}  // namespace
+
+spec::Plan fit(const spec::Model& model, const Workload& workload, const Device& device,
+               const std::map<std::string, Pins>& pins) {
+  const Fitter fitter(model, workload, device);
+  const Memory& memory = fitter.memory();
+  spec::Plan plan;
+  int64_t passing = 0;  // the calls take turns, so the largest counts
+  const auto place = [&](const std::string& call, auto choose, auto bytes) {
+    const Layout layout = (fitter.*choose)(pins.contains(call) ? pins.at(call) : Pins{});
+    plan.calls[call].layout = layout;
+    passing = std::max(passing, (memory.*bytes)(layout));
+  };
+  place("generate", &Fitter::generate, &Memory::generate);
+  if (workload.has_reference) place("reference", &Fitter::reference, &Memory::score);
+  if (workload.trains) place("train", &Fitter::train, &Memory::train);
+  plan.peak_bytes = memory.resident() + passing;
+
+  if (!fitter.fits(passing)) {
+    throw InputError(
+        concat("this run needs ", show_bytes(static_cast<double>(plan.peak_bytes) / usable_share),
+               " of free memory (", show_bytes(static_cast<double>(memory.resident())),
+               " of it for weights and their training state), but the device has ",
+               show_bytes(static_cast<double>(device.free_bytes)),
+               ". These need less: ", remedies(workload, fitter.fits(0), !pins.empty()), "."));
+  }
+  return plan;
+}
+
+}  // namespace rollmesh::plan

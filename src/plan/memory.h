@@ -1,0 +1,52 @@
+#pragma once
+
+#include "spec/model.h"
+#include "spec/plan.h"
+
+namespace rollmesh::plan {
+
+// The largest step that a run will take.
+struct Workload {
+  int64_t rows = 0;
+  int64_t samples = 0;
+  int64_t prompt_tokens = 0;
+  int64_t completion_tokens = 0;
+  bool bfloat16 = false;
+  bool trains = false;
+  bool has_reference = false;
+  int64_t optimizer_moments = 0;  // float32 values per weight
+
+  // A completion's last token is scored but never fed to the model.
+  [[nodiscard]] int64_t packed_tokens(int64_t sample_count) const {
+    return prompt_tokens + (sample_count * (completion_tokens - 1));
+  }
+};
+
+// Upper bounds on the bytes of tensors that a worker holds.
+class Memory {
+ public:
+  Memory(const spec::Model& model, const Workload& workload);
+
+  // Weights, gradients and optimiser state, held from start to end.
+  [[nodiscard]] int64_t resident() const { return resident_; }
+
+  // What each call holds on top of that while it runs.
+  [[nodiscard]] int64_t generate(const spec::Layout& layout) const;
+  [[nodiscard]] int64_t score(const spec::Layout& layout) const;
+  [[nodiscard]] int64_t train(const spec::Layout& layout) const;
+
+ private:
+  [[nodiscard]] int64_t head(int64_t tokens) const;
+
+  int64_t layers_;
+  int64_t resident_;
+  int64_t attention_;  // scores of one block of queries, on kernels that store them
+  // Each per token:
+  int64_t logits_;
+  int64_t stream_;
+  int64_t cache_;
+  int64_t saved_;      // by one layer for its backward pass
+  int64_t temporary_;  // inside one layer
+};
+
+}  // namespace rollmesh::plan

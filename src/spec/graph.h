@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/integers.h"
+
+namespace rollmesh::spec {
+
+struct Call {
+  std::string name;
+  std::string model;  // empty for a call that needs none, and so runs on the controller
+};
+
+// `to` receives what `from` emits under the name `item`.
+struct Edge {
+  std::string from;
+  std::string to;
+  std::string item;
+  int64_t credits = 2;  // how many items may wait on the edge
+  int64_t primed = 0;   // how many empty items wait there at the start, which lets a cycle begin
+};
+
+struct Graph {
+  std::vector<Call> calls;  // where several could run on one worker, the earliest does
+  std::vector<Edge> edges;
+};
+
+}  // namespace rollmesh::spec

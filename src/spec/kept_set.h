@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace rollmesh::spec {
+
+// The ids that top-k and top-p left when a token was drawn. Stored as a list or as a bitmap,
+// whichever is smaller, since top-p may keep two ids or nearly all.
+class KeptSet {
+ public:
+  explicit KeptSet(std::span<const bool> kept);
+
+  // Sets the entries of the kept ids to true.
+  void mark(std::span<bool> kept) const;
+
+ private:
+  bool is_bitmap_;
+  std::vector<std::uint32_t> words_;
+};
+
+}  // namespace rollmesh::spec

@@ -1,0 +1,148 @@
+#include "spec/weights.h"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+#include <set>
+
+#include "base/error.h"
+
+namespace rollmesh::spec {
+namespace {
+
+constexpr int64_t vector_only = 0;
+
+struct Module {
+  Role role;
+  std::vector<int64_t> outputs;  // of each stacked part
+  int64_t inputs;
+  bool has_bias;
+};
+
+Module norm(const Model& model, Role role, int64_t width) {
+  return {role, {width}, vector_only, model.layer_norm};
+}
+
+std::vector<Module> layer_modules(const Model& model) {
+  const std::vector<int64_t> mlp_in(model.gated ? 2 : 1, model.intermediate);
+  const std::vector<int64_t> qkv = {model.query_width(), model.kv_width(), model.kv_width()};
+  std::vector<Module> modules = {
+      norm(model, Role::attention_norm, model.hidden),
+      {Role::qkv, qkv, model.hidden, model.qkv_bias},
+      {Role::attention_out, {model.hidden}, model.query_width(), model.attention_out_bias},
+      norm(model, Role::mlp_norm, model.hidden),
+      {Role::mlp_in, mlp_in, model.hidden, model.mlp_bias},
+      {Role::mlp_out, {model.hidden}, model.intermediate, model.mlp_bias}};
+  if (model.head_norms) {
+    modules.push_back(norm(model, Role::query_norm, model.head_size));
+    modules.push_back(norm(model, Role::key_norm, model.head_size));
+  }
+  return modules;
+}
+
+std::vector<Module> outer_modules(const Model& model) {
+  std::vector<Module> modules = {{Role::embedding, {model.vocabulary}, model.hidden, false},
+                                 norm(model, Role::final_norm, model.hidden)};
+  if (!model.has_rope()) {
+    modules.push_back({Role::positions, {model.max_positions}, model.hidden, false});
+  }
+  if (!model.tied) modules.push_back({Role::head, {model.vocabulary}, model.hidden, false});
+  return modules;
+}
+
+Weight make_weight(const Names& names, const Module& module, int64_t layer, bool is_bias) {
+  std::string prefix = module.role == Role::head ? "" : names.body;
+  if (layer != no_layer) prefix += concat(names.layers, layer, ".");
+  const int64_t rows = std::reduce(module.outputs.begin(), module.outputs.end());
+  const bool is_matrix = !is_bias && module.inputs != vector_only;
+  Weight weight{.role = module.role,
+                .layer = layer,
+                .is_bias = is_bias,
+                .shape = is_matrix ? Shape{rows, module.inputs} : Shape{rows},
+                .parts = {},
+                .transposed = is_matrix && layer != no_layer && names.transposed};
+  const std::vector<std::string>& stored = names.modules.at(module.role);
+  int64_t first = 0;
+  for (int64_t index = 0; index < std::ssize(stored); ++index) {
+    const int64_t size = stored.size() == 1 ? rows : module.outputs[index];
+    weight.parts.push_back(
+        {prefix + stored[index] + (is_bias ? ".bias" : ".weight"), {first, size}});
+    first += size;
+  }
+  return weight;
+}
+
+Shape stored_shape(const Weight& weight, const Part& part) {
+  Shape shape = weight.shape;
+  shape.front() = part.rows.size;
+  if (weight.transposed) std::ranges::reverse(shape);
+  return shape;
+}
+
+std::string show(const Shape& shape) {
+  std::vector<std::string> sizes;
+  for (const int64_t size : shape) sizes.push_back(std::to_string(size));
+  return concat("[", join(sizes), "]");
+}
+
+[[noreturn]] void refuse_checkpoint(const std::string& fault) {
+  throw InputError(fault + ". Use the config.json and weights that were saved together.");
+}
+
+}  // namespace
+
+std::vector<Weight> list_weights(const Model& model) {
+  const Names& names = find_family(model.family).names;
+  std::vector<Weight> weights;
+  for (int64_t layer = no_layer; layer < model.layers(); ++layer) {
+    for (const Module& module : layer == no_layer ? outer_modules(model) : layer_modules(model)) {
+      weights.push_back(make_weight(names, module, layer, false));
+      if (module.has_bias) weights.push_back(make_weight(names, module, layer, true));
+    }
+  }
+  return weights;
+}
+
+int64_t count_parameters(const Model& model) {
+  int64_t count = 0;
+  for (const Weight& weight : list_weights(model)) {
+    count += std::reduce(weight.shape.begin(), weight.shape.end(), int64_t{1}, std::multiplies{});
+  }
+  return count;
+}
+
+std::string head_name(const Model& model) {
+  return find_family(model.family).names.modules.at(Role::head).front() + ".weight";
+}
+
+std::map<std::string, std::string> match_checkpoint(const Model& model,
+                                                    const std::map<std::string, Shape>& stored) {
+  const Names& names = find_family(model.family).names;
+  std::map<std::string, std::string> matches;
+  std::set<std::string> used = {head_name(model)};
+  for (const Weight& weight : list_weights(model)) {
+    for (const Part& part : weight.parts) {
+      auto found = stored.find(part.name);
+      if (found == stored.end() && part.name.starts_with(names.body)) {
+        found = stored.find(part.name.substr(names.body.size()));
+      }
+      if (found == stored.end()) refuse_checkpoint("the weights lack " + part.name);
+      if (found->second != stored_shape(weight, part)) {
+        refuse_checkpoint(concat(found->first, " has shape ", show(found->second),
+                                 ", but config.json implies ", show(stored_shape(weight, part))));
+      }
+      matches[part.name] = found->first;
+      used.insert(found->first);
+    }
+  }
+  for (const auto& entry : stored) {
+    const auto is_buffer = [&](const std::string& end) { return entry.first.ends_with(end); };
+    if (!used.contains(entry.first) && std::ranges::none_of(names.buffers, is_buffer)) {
+      refuse_checkpoint(concat("the weights hold ", entry.first, ", which config.json's ",
+                               model.family, " model has no place for"));
+    }
+  }
+  return matches;
+}
+
+}  // namespace rollmesh::spec

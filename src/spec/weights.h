@@ -1,0 +1,45 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "spec/family.h"
+#include "spec/model.h"
+
+namespace rollmesh::spec {
+
+using Shape = std::vector<int64_t>;
+
+inline constexpr int64_t no_layer = -1;
+
+// Rows of a weight that a checkpoint stores as one tensor.
+struct Part {
+  std::string name;
+  Range rows;
+};
+
+// One tensor of the decoder. Matrices are [outputs, inputs].
+struct Weight {
+  Role role = Role::embedding;
+  int64_t layer = no_layer;
+  bool is_bias = false;
+  Shape shape;
+  std::vector<Part> parts;
+  bool transposed = false;  // in the checkpoint
+};
+
+// A tied head has no entry of its own.
+std::vector<Weight> list_weights(const Model& model);
+
+int64_t count_parameters(const Model& model);
+
+// The name of the head's matrix, which checkpoints of tied models may or may not hold.
+std::string head_name(const Model& model);
+
+// Maps each part's name to its name in a checkpoint that holds the `stored` tensors. Throws
+// InputError for a tensor that is missing, has another shape, or would go unused.
+std::map<std::string, std::string> match_checkpoint(const Model& model,
+                                                    const std::map<std::string, Shape>& stored);
+
+}  // namespace rollmesh::spec

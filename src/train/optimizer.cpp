@@ -1,0 +1,70 @@
+#include "train/optimizer.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace rollmesh::train {
+namespace {
+
+constexpr double beta1 = 0.9;
+constexpr double beta2 = 0.999;
+constexpr float adam_epsilon = 1e-8F;
+constexpr double clip_epsilon = 1e-6;  // as in torch's clip_grad_norm_
+
+}  // namespace
+
+Optimizer::Optimizer(model::Decoder& decoder, const Optimization& settings)
+    : decoder_(decoder), settings_(settings) {
+  for (const kernels::Parameter& parameter : decoder.weights().parameters()) {
+    const auto zeros = [&] {
+      return decoder.kernels().empty(parameter.master.sizes(), at::kFloat).zero_();
+    };
+    moments_.push_back(settings.method == Method::adamw ? kernels::Moments{zeros(), zeros()}
+                                                        : kernels::Moments{});
+  }
+}
+
+double Optimizer::gradient_norm() const {
+  std::vector<model::Tensor> sums;
+  for (const kernels::Parameter& parameter : decoder_.weights().parameters()) {
+    sums.push_back(decoder_.kernels().sum_squares(parameter.grad));
+  }
+  return std::sqrt(at::stack(sums).sum().item<double>());
+}
+
+kernels::Step Optimizer::make_step(int64_t step, double gradient_scale) const {
+  const double rate = settings_.schedule.rate(step);
+  const auto bias = [&](double beta) {
+    return settings_.method == Method::adamw ? 1 - std::pow(beta, static_cast<double>(updates_))
+                                             : 1;
+  };
+  return {.gradient_scale = static_cast<float>(gradient_scale),
+          .decay = static_cast<float>(1 - (rate * settings_.weight_decay)),
+          .rate = static_cast<float>(rate / bias(beta1)),
+          .mean_weight = static_cast<float>(1 - beta1),
+          .square_weight = static_cast<float>(1 - beta2),
+          .square_scale = static_cast<float>(1 / std::sqrt(bias(beta2))),
+          .epsilon = adam_epsilon};
+}
+
+double Optimizer::update(int64_t step, double denominator) {
+  const std::vector<kernels::Parameter>& parameters = decoder_.weights().parameters();
+  double scale = denominator > 0 ? 1 / denominator : 0;
+  const double norm = gradient_norm() * scale;
+  if (!std::isfinite(norm)) {
+    for (const kernels::Parameter& parameter : parameters) parameter.grad.zero_();
+    return norm;
+  }
+  if (settings_.max_grad_norm > 0)
+    scale *= std::min(1.0, settings_.max_grad_norm / (norm + clip_epsilon));
+
+  ++updates_;
+  const kernels::Step change = make_step(step, scale);
+  for (std::size_t index = 0; index < parameters.size(); ++index) {
+    decoder_.kernels().optimize(parameters[index], moments_[index], change);
+  }
+  decoder_.weights().count_update();
+  return norm;
+}
+
+}  // namespace rollmesh::train
