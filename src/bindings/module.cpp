@@ -73,7 +73,8 @@ void bind_plan(py::module_& module) {
 
 PYBIND11_MODULE(_core, module) {
   module.doc() = "Rollmesh's engine. Private: the names and meanings are those of the C++ headers.";
-  pybind11::register_exception<rollmesh::InputError>(module, "InputError");
+  pybind11::register_exception<rollmesh::InputError>(
+      module, "InputError", pybind11::module_::import("rollmesh.errors").attr("InputError"));
   rollmesh::bindings::bind_spec(module);
   rollmesh::bindings::bind_plan(module);
   rollmesh::bindings::bind_engine(module);

@@ -1,0 +1,25 @@
+"""Loads the C++ engine, once it is known to match the installed torch."""
+
+from importlib.resources import files
+
+import torch
+
+from rollmesh.errors import InputError
+
+
+def check_torch(built_with: str, installed: str) -> None:
+    """A build for another device, after the `+`, has the same C++ interface."""
+    wanted = built_with.partition("+")[0]
+    if installed.partition("+")[0] != wanted:
+        raise InputError(
+            f"Rollmesh was built with torch {built_with}, but torch {installed} is installed. Run "
+            f"`pip install torch=={wanted}`, or rebuild from Rollmesh's source with `pip install "
+            "scikit-build-core && pip install --no-build-isolation --no-cache-dir .`"
+        )
+
+
+check_torch((files("rollmesh") / "_torch_version.txt").read_text().strip(), torch.__version__)
+
+from rollmesh import _core as core  # noqa: E402
+
+__all__ = ["core"]

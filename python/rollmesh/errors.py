@@ -1,0 +1,19 @@
+"""The error for faults that the user can mend."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """Wrong input. The message names the file, row or key, and the remedy."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of the known words."""
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0)
+    return f"The nearest is `{nearest[0]}`." if nearest else "There are none."
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, to quote inside one of ours."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".:")

@@ -1,0 +1,55 @@
+"""Reading and writing JSON Lines."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from rollmesh.errors import InputError
+
+MAX_LINE_CHARACTERS = 2**24
+
+
+def read_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yields the number of each line that is not blank, from 1, and its object."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), "")
+            for number, line in enumerate(lines, 1):
+                if not line.isspace():
+                    yield number, _parse(line, f"{path}, line {number}")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Give the path of a JSON Lines file.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as JSON Lines in UTF-8.") from None
+
+
+def _parse(line: str, place: str) -> dict[str, Any]:
+    if len(line) > MAX_LINE_CHARACTERS:
+        raise InputError(f"{place} is over {MAX_LINE_CHARACTERS:,} characters. Shorten the row.")
+    remedy = 'Write one object per line, such as {"prompt": "..."}.'
+    try:
+        value = json.loads(line)
+    except json.JSONDecodeError as error:
+        fault = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
+        raise InputError(f"{place} is not JSON: {fault}. {remedy}") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{place} is nested too deeply, or has a huge number. {remedy}") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{place} is not a JSON object. {remedy}")
+    return value
+
+
+def to_json(entry: Mapping[str, object]) -> str:
+    """One line. JSON has no NaN or infinity, so those become null."""
+    finite = {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in entry.items()
+    }
+    return json.dumps(finite, allow_nan=False)
+
+
+def append_objects(path: Path, entries: Iterable[Mapping[str, object]]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write("".join(f"{to_json(entry)}\n" for entry in entries))

@@ -1,0 +1,180 @@
+"""Reads a Hugging Face model from the hub or a folder, and writes one."""
+
+import contextlib
+import copy
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub.errors
+import safetensors.torch
+import torch
+import transformers
+
+from rollmesh.engine import core
+from rollmesh.errors import InputError, first_line
+
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_GENERATION_CONFIG = "generation_config.json"
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+# Saving copies at most this much at a time.
+_SHARD_BYTES = 2 * 10**9
+
+
+class Pretrained:
+    """Making one checks the config, but fetches no weights."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._is_local = Path(name).is_absolute()
+        with self._naming_model():
+            stored = self._read_json("config.json")
+            if stored is None:
+                raise InputError("there is no config.json. Give a model's folder or its hub name.")
+            core.check_family(str(stored.get("model_type", "missing")))
+            try:
+                self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            except Exception as error:  # transformers' validators raise many kinds
+                fault = " ".join(str(error).split())
+                raise InputError(f"transformers refuses config.json: {fault}") from None
+            self.model = core.describe(dict(_flatten(self.config.to_dict())))
+
+    def end_ids(self) -> list[int]:
+        with self._naming_model():
+            settings = self._read_json(_GENERATION_CONFIG)
+        ids = self.config.eos_token_id if settings is None else settings.get("eos_token_id")
+        return [ids] if isinstance(ids, int) else list(ids or [])
+
+    def load_tokenizer(self) -> Any:
+        remedy = "Save the model's tokenizer beside it with `save_pretrained`."
+        with self._naming_model():
+            try:
+                tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    self.name, trust_remote_code=False
+                )
+            except Exception as error:  # tokenizers raises the base class
+                raise InputError(
+                    f"its tokenizer does not load: {first_line(error)}. {remedy}"
+                ) from None
+            # Without files, transformers may make up a tokenizer that has only special tokens.
+            if len(tokenizer) <= len(tokenizer.all_special_ids):
+                raise InputError(f"it has no tokenizer. {remedy}")
+        return tokenizer
+
+    def load_decoder(self, kernels: core.Kernels, storage: core.Storage) -> core.Decoder:
+        with self._naming_model(), contextlib.ExitStack() as open_files:
+            homes: dict[str, Any] = {}
+            for path in self._weight_files():
+                file = open_files.enter_context(_open_weights(path))
+                homes.update(dict.fromkeys(file.keys(), file))
+
+            def read(name: str) -> torch.Tensor:
+                if (dtype := homes[name].get_slice(name).get_dtype()) not in _FLOAT_TYPES:
+                    raise InputError(f"{name} is stored as {dtype}. Use unquantised weights.")
+                tensor: torch.Tensor = homes[name].get_tensor(name)
+                return tensor
+
+            shapes = {name: file.get_slice(name).get_shape() for name, file in homes.items()}
+            return core.Decoder(self.model, kernels, core.Source(shapes, read), storage)
+
+    def save(self, decoder: core.Decoder, dtype: str, folder: Path) -> None:
+        """Writes the decoder's weights with this model's configs."""
+        _save_weights(decoder.tensors(), getattr(torch, dtype), folder)
+        config = copy.deepcopy(self.config)
+        config.dtype = dtype
+        config.save_pretrained(folder)
+        if generation_config := self._find(_GENERATION_CONFIG):
+            shutil.copyfile(generation_config, folder / _GENERATION_CONFIG)
+
+    @contextlib.contextmanager
+    def _naming_model(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"model {self.name}: {error}") from None
+
+    def _find(self, filename: str) -> Path | None:
+        if self._is_local:
+            path = Path(self.name, filename)
+            return path if path.is_file() else None
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.name, filename))
+        except huggingface_hub.errors.RemoteEntryNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            # Offline, a file that the model never had looks the same as a model never fetched.
+            if filename != "config.json" and isinstance(error, FileNotFoundError):
+                return None
+            raise InputError(
+                f"it is no folder, and the hub has no {filename} for it ({first_line(error)}). "
+                "Check the name and the network, and run `hf auth login` if the model is gated."
+            ) from None
+
+    def _read_json(self, filename: str) -> dict[str, Any] | None:
+        path = self._find(filename)
+        if path is None:
+            return None
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{filename} is not a JSON object: {error}. Correct it.") from None
+
+    def _weight_files(self) -> Iterator[Path]:
+        if single := self._find(_WEIGHTS):
+            yield single
+            return
+        index = self._read_json(_INDEX)
+        if index is None:
+            raise InputError(
+                f"there is no {_WEIGHTS} or {_INDEX}. Pickled weights are not read: load them "
+                "with transformers and call `save_pretrained`."
+            )
+        for filename in sorted(set(index.get("weight_map", {}).values())):
+            if not (path := self._find(filename)):
+                raise InputError(f"{_INDEX} lists {filename}, which is missing. Copy it in.")
+            yield path
+
+
+def _flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        elif isinstance(value, int | float | str) or (
+            isinstance(value, list) and all(isinstance(item, str) for item in value)
+        ):
+            yield f"{prefix}{key}", value
+
+
+def _open_weights(path: Path) -> Any:
+    try:
+        return safetensors.safe_open(path, "pt")
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"{path.name} is damaged ({first_line(error)}). Fetch it again.") from None
+
+
+def _save_weights(tensors: Mapping[str, torch.Tensor], dtype: torch.dtype, folder: Path) -> None:
+    shards: list[list[str]] = []
+    room = 0
+    for name, tensor in tensors.items():
+        size = tensor.numel() * dtype.itemsize
+        if size > room:
+            shards.append([])
+            room = _SHARD_BYTES
+        shards[-1].append(name)
+        room -= size
+
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(shards, 1):
+        filename = (
+            _WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+        )
+        shard = {name: tensors[name].to("cpu", dtype).contiguous() for name in names}
+        safetensors.torch.save_file(shard, folder / filename, metadata={"format": "pt"})
+        weight_map.update(dict.fromkeys(names, filename))
+    if len(shards) > 1:
+        total = sum(tensor.numel() for tensor in tensors.values()) * dtype.itemsize
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (folder / _INDEX).write_text(json.dumps(index, indent=2))

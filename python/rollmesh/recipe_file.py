@@ -1,0 +1,197 @@
+"""Reads a recipe from YAML and `key=value` overrides, and says what is wrong with it."""
+
+from collections.abc import Iterator, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, ClassVar, get_args
+
+import pydantic
+import yaml
+from pydantic_core import ErrorDetails
+
+from rollmesh.errors import InputError, suggest
+from rollmesh.recipe import Recipe, Section
+
+MAX_BYTES = 2**20
+MAX_VALUES = 10_000
+
+Tree = dict[str, Any]
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves scalars as text, for the schema to convert: YAML's guesses misread `1e-6` and `no`."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [entry for entry in resolvers if entry[0].endswith(":null")]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode) or key.value in seen:
+                problem = (
+                    f"`{key.value}` is set twice"
+                    if key.value in list(seen)
+                    else "a key is not a word"
+                )
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def load_recipe(file: str | PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
+    """Paths in the file are relative to it, and those in overrides to the working directory."""
+    path = Path(file)
+    tree = _read(path)
+    tree.setdefault("output", f"runs/{path.stem}")
+    _anchor_paths(tree, path.resolve().parent)
+    for override in overrides:
+        change = _parse_override(override)
+        _anchor_paths(change, Path.cwd())
+        if change.keys() & {"steps", "epochs"} and None not in change.values():
+            tree.update(steps=None, epochs=None)
+        _merge(tree, change)
+    try:
+        return Recipe.model_validate(_without_nulls(tree))
+    except pydantic.ValidationError as error:
+        raise InputError(
+            "\n".join(f"{path}: {_explain(fault)}" for fault in error.errors())
+        ) from None
+
+
+def _read(path: Path) -> Tree:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Give the path of a YAML recipe.") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES:,} bytes. Give the path of a YAML recipe.")
+    tree = _parse_yaml(content, str(path))
+    if not isinstance(tree, dict):
+        raise InputError(
+            f"{path} holds no settings. Write `key: value` lines, such as `model: ...`."
+        )
+    return tree
+
+
+def _parse_yaml(content: bytes | str, place: str) -> Any:
+    try:
+        return _expand(yaml.load(content, _Loader), iter(range(MAX_VALUES)))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{place}{line}: {error.problem}. Correct the YAML there.") from None
+    except yaml.reader.ReaderError as error:
+        raise InputError(f"{place} is not UTF-8 text: {error.reason}. Save it as UTF-8.") from None
+    except (RecursionError, StopIteration):
+        raise InputError(
+            f"{place} has over {MAX_VALUES:,} values, or nests too deeply. Simplify it."
+        ) from None
+
+
+def _expand(value: Any, allowance: Iterator[int]) -> Any:
+    """Copies what YAML's aliases share, so that an override changes one place only."""
+    next(allowance)
+    if isinstance(value, dict):
+        return {str(key): _expand(item, allowance) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_expand(item, allowance) for item in value]
+    return value
+
+
+def _parse_override(override: str) -> Tree:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise InputError(
+            f"`{override}` is not a setting. Write key=value, such as optimizer.lr=1e-5."
+        )
+    # Only a list, a mapping, a quoted string or null is YAML. The rest stays as typed, `#` and all.
+    is_yaml = text.startswith(("[", "{", '"', "'")) or text in ("", "null")
+    change = _parse_yaml(text, f"`{override}`") if is_yaml else text
+    for part in reversed(key.split(".")):
+        change = {part: change}
+    return dict(change)
+
+
+def _merge(tree: Tree, change: Tree) -> None:
+    for key, value in change.items():
+        if isinstance(value, dict) and isinstance(tree.get(key), dict):
+            _merge(tree[key], value)
+        else:
+            tree[key] = value
+
+
+def _without_nulls(tree: Tree) -> Tree:
+    """A key with no value, such as a section that is commented out, takes its default."""
+    return {
+        key: _without_nulls(value) if isinstance(value, dict) else value
+        for key, value in tree.items()
+        if value is not None
+    }
+
+
+def _anchor_paths(tree: Tree, base: Path) -> None:
+    def anchor(text: str) -> str:
+        return str((base / Path(text).expanduser()).resolve())
+
+    for section, key in ((tree, "output"), (tree.get("data"), "train"), (tree.get("data"), "eval")):
+        if isinstance(section, dict) and isinstance(section.get(key), str):
+            section[key] = anchor(section[key])
+    model = tree.get("model")
+    if (
+        isinstance(model, str)
+        and model
+        and (model.startswith((".", "~")) or (base / model).exists())
+    ):
+        tree["model"] = anchor(model)
+    if isinstance(tree.get("reward"), str):
+        source, _, function = tree["reward"].rpartition(":")
+        if source.endswith(".py"):
+            tree["reward"] = f"{anchor(source)}:{function}"
+
+
+def _known_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for kind in get_args(field.annotation) or [field.annotation]:
+            if isinstance(kind, type) and issubclass(kind, Section):
+                yield from _known_keys(kind, f"{prefix}{name}.")
+
+
+def _explain_unknown(key: str) -> str:
+    known = list(_known_keys())
+    if key in known:
+        return f"`{key}` is not a key. Nest its parts, each under the one before."
+    namesakes = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
+    return f"`{key}` is not a known key. {suggest(key, namesakes or known)}"
+
+
+def _explain(fault: ErrorDetails) -> str:
+    key = ".".join(str(part) for part in fault["loc"])
+    match fault["type"]:
+        case "extra_forbidden":
+            return _explain_unknown(key)
+        case "missing":
+            return f"`{'data.train' if key == 'data' else key}` is required. Add it."
+        case "value_error":
+            return str(fault["ctx"]["error"])
+        case "model_type":
+            keys = [
+                other.removeprefix(f"{key}.")
+                for other in _known_keys()
+                if other.rpartition(".")[0] == key
+            ]
+            demand = f"should hold the keys {', '.join(keys)}"
+        case "path_type":
+            demand = "should be one path"
+        case _:
+            demand = fault["msg"].partition(" ")[2].partition(", unable")[0]
+    return f"`{key}` is {str(fault['input'])[:80] or 'empty'}, but it {demand}."
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    """YAML with every default filled in, which `load_recipe` reads back to an equal recipe."""
+    tree = recipe.model_dump(mode="json")
+    tree["placement"] = _without_nulls(tree["placement"]) or "auto"
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
