@@ -21,3 +21,13 @@ function(add_variant name lanes pairs)
                                                ROLLMESH_LANES=${lanes} ROLLMESH_PAIRS=${pairs})
   target_compile_options(${target} PRIVATE -O3 -ffp-contract=off -fno-math-errno ${ARGN})
 endfunction()
+
+# add_engine_program(<name> <source>...): a test or benchmark that uses tensors.
+function(add_engine_program name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE rollmesh_kernels)
+  target_precompile_headers(${name} REUSE_FROM rollmesh_kernels)
+  # The precompiled header was made with -fPIC, and a program would get -fPIE.
+  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+  target_compile_options(${name} PRIVATE -fPIC)
+endfunction()

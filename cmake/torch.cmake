@@ -13,4 +13,7 @@ add_compile_definitions(_GLIBCXX_USE_CXX11_ABI=${torch_abi})
 
 add_library(torch INTERFACE IMPORTED)
 target_include_directories(torch INTERFACE "${TORCH_ROOT}/include" "${TORCH_ROOT}/include/torch/csrc/api/include")
-target_link_libraries(torch INTERFACE "${TORCH_ROOT}/lib/libtorch_cpu.so" "${TORCH_ROOT}/lib/libc10.so" OpenMP::OpenMP_CXX)
+target_link_libraries(torch INTERFACE "${TORCH_ROOT}/lib/libtorch_cpu.so" "${TORCH_ROOT}/lib/libc10.so")
+# As a flag: given the library by path, CMake warns that torch brings its own, which is the one we want.
+target_compile_options(torch INTERFACE ${OpenMP_CXX_FLAGS})
+target_link_options(torch INTERFACE ${OpenMP_CXX_FLAGS})
