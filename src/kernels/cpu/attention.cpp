@@ -6,9 +6,9 @@
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/token_rows.h"
 
-// Queries lie across the lanes, and keys and values are read a value at a time from their slots.
-// A score is one chain of sums over the head; the softmax and the output are chains over positions
-// in order. None of that depends on which queries share a vector, or on how the keys are paged.
+// Keys and values are read from their slots, and the scores have a lane per query. A score is one
+// chain of sums over the head; the softmax and the output are chains over positions in order. None
+// of that depends on which queries share a vector, or on how the keys are paged.
 namespace rollmesh::kernels::cpu {
 namespace {
 
@@ -75,8 +75,9 @@ struct Slots {
     TORCH_CHECK(tensor.is_contiguous(), "keys and values must be contiguous");
   }
 
-  [[nodiscard]] Prefetch find(int64_t head, Range slots) const {
-    return {data + (head * head_bytes) + (slots.first * slot_bytes), 1, slots.size * slot_bytes, 0};
+  [[nodiscard]] std::span<const std::byte> find(int64_t head, Range slots) const {
+    return {data + (head * head_bytes) + (slots.first * slot_bytes),
+            static_cast<std::size_t>(slots.size * slot_bytes)};
   }
 
   const std::byte* data;
@@ -106,8 +107,7 @@ struct Buffers {
   Scratch<float> probs;
   Scratch<float> score_grads;
   Scratch<float> mixed;
-  Scratch<float> unmixed;
-  Scratch<float> widened;
+  Scratch<float> copied;
   std::vector<std::int32_t> first;
   std::vector<std::int32_t> last;
   std::vector<Run> runs;
@@ -137,7 +137,7 @@ class Panel {
                        float* key_grads, float* value_grads) {
     const Scores probs = probabilities();
     float* const score_grads = buffers_.score_grads.get(keys_.size * width_);
-    compare(problem_.values, gather(dy, buffers_.grads), score_grads, problem_.keys);
+    compare(problem_.values, gather(dy, buffers_.grads), score_grads);
     variant_.softmax_columns_backward(probs, score_grads);
     mix(score_grads, problem_.keys, query_grads);
     const int64_t offset = (keys_.first - origin) * size_;
@@ -168,17 +168,22 @@ class Panel {
     return by_value;
   }
 
-  const float* read(const Slots& tensor, Range slots) const {
-    const std::byte* data = tensor.find(task_.kv_head, slots).data;
-    if (!tensor.is_bfloat16) return reinterpret_cast<const float*>(data);
-    float* const widened = buffers_.widened.get(slots.size * size_);
-    variant_.widen(reinterpret_cast<const Bfloat16*>(data), slots.size * size_, widened);
-    return widened;
+  // The slots' vectors, each readable to a whole number of lanes.
+  [[nodiscard]] const float* read(const Slots& tensor, Range slots) const {
+    const std::byte* data = tensor.find(task_.kv_head, slots).data();
+    const auto* floats = reinterpret_cast<const float*>(data);
+    if (!tensor.is_bfloat16 && size_ == padded_size_) return floats;
+    float* const copy = buffers_.copied.get((slots.size * size_) + variant_.lanes);
+    if (tensor.is_bfloat16) {
+      variant_.widen(reinterpret_cast<const Bfloat16*>(data), slots.size * size_, copy);
+    } else {
+      std::copy_n(floats, slots.size * size_, copy);
+    }
+    return copy;
   }
 
   // scores(key, column) = the key's vector in `tensor` . the column's vector
-  // Meanwhile it fetches the same slots of the tensor that is read `next`.
-  void compare(const Slots& tensor, const float* vectors, float* scores, const Slots& next) const {
+  void compare(const Slots& tensor, const float* vectors, float* scores) const {
     for (const Run& run : buffers_.runs) {
       variant_.multiply({.a = read(tensor, run.slots),
                          .a_row = size_,
@@ -187,16 +192,14 @@ class Panel {
                          .c = {scores + (run.offset * width_), width_},
                          .rows = run.slots.size,
                          .columns = width_,
-                         .depth = size_,
-                         .next = next.find(task_.kv_head, run.slots)});
+                         .depth = size_});
     }
   }
 
   Scores probabilities() {
     const Scores scores = {buffers_.probs.get(keys_.size * width_), keys_.size, width_,
                            1 / std::sqrt(static_cast<float>(size_))};
-    compare(problem_.keys, gather(problem_.queries, buffers_.queries), scores.data,
-            problem_.values);
+    compare(problem_.keys, gather(problem_.queries, buffers_.queries), scores.data);
     buffers_.first.assign(width_, 0);
     buffers_.last.assign(width_, 0);
     for (int64_t column = 0; column < columns_.size; ++column) {
@@ -210,23 +213,22 @@ class Panel {
 
   // Each column's output = the sum over keys of weights(key, column) * the key's vector in `tensor`
   void mix(const float* weights, const Slots& tensor, const TokenRows& outputs) const {
-    float* const mixed = buffers_.mixed.get(size_ * width_);
+    float* const mixed = buffers_.mixed.get(columns_.size * size_);
     for (const Run& run : buffers_.runs) {
-      variant_.multiply({.a = read(tensor, run.slots),
+      variant_.multiply({.a = weights + (run.offset * width_),
                          .a_row = 1,
-                         .a_step = size_,
-                         .b = weights + (run.offset * width_),
-                         .b_step = width_,
-                         .c = {mixed, width_},
-                         .rows = size_,
-                         .columns = width_,
+                         .a_step = width_,
+                         .b = read(tensor, run.slots),
+                         .b_step = size_,
+                         .b_panel = variant_.panel,
+                         .c = {mixed, size_},
+                         .rows = columns_.size,
+                         .columns = size_,
                          .depth = run.slots.size,
                          .into = run.offset == 0 ? Into::assign : Into::resume});
     }
-    float* const unmixed = buffers_.unmixed.get(width_ * size_);
-    variant_.transpose({mixed, width_}, size_, round_up(columns_.size, 4), {}, {unmixed, size_});
     for (int64_t column = 0; column < columns_.size; ++column) {
-      std::copy_n(unmixed + (column * size_), size_, vector_of(outputs, column));
+      std::copy_n(mixed + (column * size_), size_, vector_of(outputs, column));
     }
   }
 

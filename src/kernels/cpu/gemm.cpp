@@ -9,14 +9,12 @@
 namespace rollmesh::kernels::cpu {
 namespace {
 
-// The packed block of `b` stays in a 512 KiB L2 cache beside two chunks of `a`.
-constexpr int64_t packed_floats = 72 * int64_t{1024};
-// Rows of `a` per product: whole tiles for every variant, and whole cache lines of the output.
-constexpr int64_t chunk_rows = 48;
+// Rows of `a` that are whole tiles for every variant, and whole cache lines of the output.
+constexpr int64_t row_unit = 48;
 // Depth blocks start on a cache line, and never split a pair of bfloat16.
 constexpr int64_t depth_unit = 32;
 // A task this tall repays its own packing of `b` a hundredfold. More tasks even out the threads.
-constexpr int64_t ample_rows = 32 * chunk_rows;
+constexpr int64_t ample_rows = 32 * row_unit;
 
 struct Buffers {
   Scratch<float> packed;
@@ -48,10 +46,6 @@ struct Block {
   [[nodiscard]] const T* line(int64_t index) const {
     return reinterpret_cast<const T*>(data) + (index * stride);
   }
-
-  [[nodiscard]] Prefetch prefetch() const {
-    return {data, lines, length * value_bytes, stride * value_bytes};
-  }
 };
 
 // One thread's part of a product. It works on 32-bit words: floats, or for a variant with a dot
@@ -65,21 +59,15 @@ class Task {
         pairs_(problem.bfloat16 && variant.multiply_pairs != nullptr) {}
 
   void run(Range rows, Range columns, int64_t depth_blocks) {
-    const auto chunk_at = [&](int64_t row) {
-      return Range{row, std::min(chunk_rows, rows.end() - row)};
-    };
-    const auto depth_at = [&](int64_t block) {
-      return share(problem_.depth, depth_blocks, block, depth_unit);
-    };
+    // A chunk that is copied must stay in the cache. One that is read in place gains from length.
+    const bool is_copied = problem_.bfloat16 || !problem_.a.depth_is_contiguous;
+    const int64_t chunks = divide_up(rows.size, is_copied ? row_unit : 6 * row_unit);
     for (int64_t block = 0; block < depth_blocks; ++block) {
-      const Range depth = depth_at(block);
-      Product product = pack(columns, depth);
-      for (int64_t row = rows.first; row < rows.end(); row += chunk_rows) {
-        const bool is_last = row + chunk_rows >= rows.end();
-        product.next = is_last
-                           ? Block(problem_.a, chunk_at(rows.first), depth_at(block + 1)).prefetch()
-                           : Block(problem_.a, chunk_at(row + chunk_rows), depth).prefetch();
-        multiply(product, chunk_at(row), columns, depth);
+      const Range depth = share(problem_.depth, depth_blocks, block, depth_unit);
+      const Product product = pack(columns, depth);
+      for (int64_t index = 0; index < chunks; ++index) {
+        const Range chunk = share(rows.size, chunks, index, row_unit);
+        multiply(product, {rows.first + chunk.first, chunk.size}, columns, depth);
       }
     }
   }
@@ -198,19 +186,19 @@ class Task {
 void gemm(const Variant& variant, const Gemm& problem) {
   const int64_t rows = problem.a.outer;
   const int64_t columns = problem.b.outer;
-  const int64_t depth_blocks = divide_up(problem.depth, problem.max_depth_block);
+  const int64_t depth_blocks = divide_up(problem.depth, problem.blocking.depth);
   const int64_t block_depth = share(problem.depth, depth_blocks, 0, depth_unit).size;
   const int64_t panels_per_block =
-      std::max<int64_t>(1, packed_floats / block_depth / variant.panel);
+      std::max<int64_t>(1, problem.blocking.packed_floats / block_depth / variant.panel);
   const int64_t column_blocks = divide_up(columns, panels_per_block * variant.panel);
   // Enough cuts of the rows for every thread to get as many tasks.
   const int64_t even = thread_count() / std::gcd(column_blocks, thread_count());
   const int64_t row_blocks =
-      std::min(even * divide_up(rows, even * ample_rows), divide_up(rows, chunk_rows));
+      std::min(even * divide_up(rows, even * ample_rows), divide_up(rows, row_unit));
   parallel_for(column_blocks * row_blocks, [&](int64_t task) {
     thread_local Buffers buffers;
     Task(variant, problem, buffers)
-        .run(share(rows, row_blocks, task / column_blocks, chunk_rows),
+        .run(share(rows, row_blocks, task / column_blocks, row_unit),
              share(columns, column_blocks, task % column_blocks, variant.panel), depth_blocks);
   });
 }

@@ -14,19 +14,25 @@ struct Factor {
   int64_t outer;
 };
 
+// The most that a packed block of `b` spans and holds. It should stay in the L2 cache.
+struct Blocking {
+  int64_t depth;
+  int64_t packed_floats;
+};
+
 // out(i, j) = the sum over k of a(i, k) * b(j, k)
 //
 // `b` is packed into panels a block at a time. `a` is read a value at a time, from where it lies
 // if its depth is contiguous. So a forward pass takes the weights as `a` and packs the tokens:
 // weights need no second, packed copy that goes stale with each update.
 //
-// The depth is cut into blocks by `depth` and `max_depth_block` alone. A block is summed in order,
+// The depth is cut into blocks by `depth` and `blocking` alone. A block is summed in order,
 // and the blocks' sums are added to the output in order.
 struct Gemm {
   Factor a;
   Factor b;
   int64_t depth;
-  int64_t max_depth_block;
+  Blocking blocking;
   bool bfloat16;  // round both factors
   Rows<float> out;
   bool transposed = false;  // `out` has a row per j

@@ -10,9 +10,14 @@ namespace rollmesh::kernels::cpu {
 namespace {
 
 // Deep blocks spare the forward pass transposing its sums again and again. Shallow ones let the
-// backward passes pack wider blocks, whose source they then read in long runs.
-constexpr int64_t forward_depth_block = 768;
-constexpr int64_t backward_depth_block = 256;
+// backward passes pack wider blocks, whose source they then read in long runs. Processors with
+// wider vectors have larger L2 caches: 512 KiB is usual with AVX2, and 1 MiB or more with AVX-512.
+Blocking forward_blocking(const Variant& variant) {
+  return {96 * variant.lanes, int64_t{72} * 1024};
+}
+Blocking backward_blocking(const Variant& variant) {
+  return {32 * variant.lanes, 9 * variant.lanes * 1024};
+}
 
 // Values per task of the optimiser, and per float32 partial sum of squares.
 constexpr int64_t optimizer_block = 16384;
@@ -71,7 +76,7 @@ Tensor Kernels::linear(const Tensor& x, const Affine& affine, const Tensor& skip
   gemm(variant_, {.a = summed_over(weight, 1),
                   .b = summed_over(x, 1),
                   .depth = x.size(1),
-                  .max_depth_block = forward_depth_block,
+                  .blocking = forward_blocking(variant_),
                   .bfloat16 = weight.scalar_type() == at::kBFloat16,
                   .out = {y.data_ptr<float>(), y.stride(0)},
                   .transposed = true,
@@ -86,14 +91,14 @@ Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x, const Affine&
   gemm(variant_, {.a = summed_over(dy, 1),
                   .b = summed_over(weight, 0),
                   .depth = dy.size(1),
-                  .max_depth_block = backward_depth_block,
+                  .blocking = backward_blocking(variant_),
                   .bfloat16 = bfloat16,
                   .out = {dx.data_ptr<float>(), dx.stride(0)}});
   const Rows<float> grad = {affine.weight.grad.data_ptr<float>(), weight.size(1)};
   gemm(variant_, {.a = summed_over(dy, 0),
                   .b = summed_over(x, 0),
                   .depth = dy.size(0),
-                  .max_depth_block = backward_depth_block,
+                  .blocking = backward_blocking(variant_),
                   .bfloat16 = bfloat16,
                   .out = grad,
                   .addend = {grad.data, grad.stride}});

@@ -16,14 +16,6 @@ struct Rows {
   int64_t stride = 0;
 };
 
-// Memory that the caller reads next, which a product fetches while it computes.
-struct Prefetch {
-  const std::byte* data = nullptr;
-  int64_t rows = 0;
-  int64_t row_bytes = 0;
-  int64_t stride = 0;
-};
-
 enum class Into {
   assign,  // c = sum
   add,     // c = c + sum
@@ -44,7 +36,6 @@ struct Product {
   int64_t columns = 0;
   int64_t depth = 0;
   Into into = Into::assign;
-  Prefetch next = {};
 };
 
 // Attention scores with a row per key and a column per query.

@@ -1,60 +1,65 @@
 #pragma once
 
+#include <utility>
+
 #include "kernels/cpu/simd/vector.h"
 
 namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT {
 
-using Quad [[gnu::vector_size(16)]] = float;
-
-template <int... Lanes>
-Quad shuffle(Quad a, Quad b) {
+// Lanes from the low or the high halves of a and b, in turn.
+template <bool High, std::size_t... Lane>
+[[gnu::always_inline]] inline Vec zip(Vec a, Vec b, std::index_sequence<Lane...> /*all*/) {
+  constexpr int first = High ? lanes / 2 : 0;
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, Lanes...);
+  return __builtin_shufflevector(a, b, (first + (Lane / 2) + (Lane % 2 * lanes))...);
 #else
-  using Order [[gnu::vector_size(16)]] = int;
-  return __builtin_shuffle(a, b, Order{Lanes...});
+  return __builtin_shuffle(a, b, Ints{(first + (Lane / 2) + (Lane % 2 * lanes))...});
 #endif
 }
 
-template <bool Adds>
-void transpose_with(Rows<const float> from, int64_t rows, int64_t columns, Rows<const float> addend,
-                    Rows<float> to) {
-  const auto put = [&]<class V>(int64_t row, int64_t column, V value) {
-    if constexpr (Adds) value += load<V>(addend.data + (column * addend.stride) + row);
-    store(to.data + (column * to.stride) + row, value);
-  };
-  const auto get = [&](int64_t row, int64_t column) {
-    return from.data + (row * from.stride) + column;
-  };
-  const int64_t whole_rows = rows / 4 * 4;
-  const int64_t whole_columns = columns / 4 * 4;
-  for (int64_t column = 0; column < whole_columns; column += 4) {
-    for (int64_t row = 0; row < whole_rows; row += 4) {
-      const auto a = load<Quad>(get(row, column));
-      const auto b = load<Quad>(get(row + 1, column));
-      const auto c = load<Quad>(get(row + 2, column));
-      const auto d = load<Quad>(get(row + 3, column));
-      const Quad ab_low = shuffle<0, 4, 1, 5>(a, b);
-      const Quad cd_low = shuffle<0, 4, 1, 5>(c, d);
-      const Quad ab_high = shuffle<2, 6, 3, 7>(a, b);
-      const Quad cd_high = shuffle<2, 6, 3, 7>(c, d);
-      put(row, column, shuffle<0, 1, 4, 5>(ab_low, cd_low));
-      put(row, column + 1, shuffle<2, 3, 6, 7>(ab_low, cd_low));
-      put(row, column + 2, shuffle<0, 1, 4, 5>(ab_high, cd_high));
-      put(row, column + 3, shuffle<2, 3, 6, 7>(ab_high, cd_high));
-    }
+// NOLINTBEGIN(*-avoid-c-arrays): std::array drops a vector type's attributes.
+// A square of at most `lanes` each way, in registers. Each round of zips moves one bit of the
+// index.
+[[gnu::always_inline]] inline void transpose_square(Rows<const float> from, int64_t rows,
+                                                    int64_t columns, Rows<const float> addend,
+                                                    Rows<float> to) {
+  constexpr auto all = std::make_index_sequence<lanes>();
+  Vec square[lanes];
+#pragma GCC unroll 16
+  for (int64_t row = 0; row < lanes; ++row) {
+    square[row] = row < rows ? load(from.data + (row * from.stride), columns) : Vec{};
   }
-  for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t column = row < whole_rows ? whole_columns : 0; column < columns; ++column) {
-      put(row, column, load<float>(get(row, column)));
+#pragma GCC unroll 4
+  for (int64_t bit = 1; bit < lanes; bit *= 2) {
+    Vec zipped[lanes];
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < lanes / 2; ++row) {
+      zipped[2 * row] = zip<false>(square[row], square[row + (lanes / 2)], all);
+      zipped[(2 * row) + 1] = zip<true>(square[row], square[row + (lanes / 2)], all);
     }
+#pragma GCC unroll 16
+    for (int64_t row = 0; row < lanes; ++row) square[row] = zipped[row];
+  }
+#pragma GCC unroll 16
+  for (int64_t column = 0; column < lanes; ++column) {
+    if (column >= columns) break;
+    if (addend.data != nullptr)
+      square[column] += load(addend.data + (column * addend.stride), rows);
+    store(to.data + (column * to.stride), square[column], rows);
   }
 }
+// NOLINTEND(*-avoid-c-arrays)
 
 inline void transpose(Rows<const float> from, int64_t rows, int64_t columns,
                       Rows<const float> addend, Rows<float> to) {
-  (addend.data != nullptr ? transpose_with<true> : transpose_with<false>)(from, rows, columns,
-                                                                          addend, to);
+  for_each_vector(columns, [&](int64_t column, int64_t width) __attribute__((always_inline)) {
+    for_each_vector(rows, [&](int64_t row, int64_t height) __attribute__((always_inline)) {
+      const float* added =
+          addend.data != nullptr ? addend.data + (column * addend.stride) + row : nullptr;
+      transpose_square({from.data + (row * from.stride) + column, from.stride}, height, width,
+                       {added, addend.stride}, {to.data + (column * to.stride) + row, to.stride});
+    });
+  });
 }
 
 inline void copy(Rows<const float> from, int64_t rows, int64_t columns, Rows<float> to) {

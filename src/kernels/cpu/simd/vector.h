@@ -44,19 +44,28 @@ void store(T* to, V vector) {
   std::memcpy(to, &vector, sizeof vector);
 }
 
+// These two touch only the first `count` floats.
 inline Vec load(const float* from, int64_t count, float fill = 0) {
   if (count >= lanes) return load(from);
+#if defined(__AVX512F__) && ROLLMESH_LANES == 16
+  return _mm512_mask_loadu_ps(splat(fill), (1U << count) - 1, from);
+#else
   Vec vector = splat(fill);
   for (int64_t lane = 0; lane < count; ++lane) vector[lane] = from[lane];
   return vector;
+#endif
 }
 
 inline void store(float* to, Vec vector, int64_t count) {
   if (count >= lanes) {
     store(to, vector);
-  } else {
-    for (int64_t lane = 0; lane < count; ++lane) to[lane] = vector[lane];
+    return;
   }
+#if defined(__AVX512F__) && ROLLMESH_LANES == 16
+  _mm512_mask_storeu_ps(to, (1U << count) - 1, vector);
+#else
+  for (int64_t lane = 0; lane < count; ++lane) to[lane] = vector[lane];
+#endif
 }
 
 // Calls body(offset, count) for each vector. A tail is computed as a whole vector too, so a value's
