@@ -1,9 +1,9 @@
 """Reads a recipe from YAML and `key=value` overrides, and says what is wrong with it."""
 
+import os
 from collections.abc import Iterator, Sequence
-from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, get_args
+from typing import Any, get_args
 
 import pydantic
 import yaml
@@ -18,29 +18,7 @@ MAX_VALUES = 10_000
 Tree = dict[str, Any]
 
 
-class _Loader(yaml.SafeLoader):
-    """Leaves scalars as text, for the schema to convert: YAML's guesses misread `1e-6` and `no`."""
-
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
-        first: [entry for entry in resolvers if entry[0].endswith(":null")]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if not isinstance(key, yaml.ScalarNode) or key.value in seen:
-                problem = (
-                    f"`{key.value}` is set twice"
-                    if key.value in list(seen)
-                    else "a key is not a word"
-                )
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-def load_recipe(file: str | PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(file: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
     """Paths in the file are relative to it, and those in overrides to the working directory."""
     path = Path(file)
     tree = _read(path)
@@ -78,7 +56,7 @@ def _read(path: Path) -> Tree:
 
 def _parse_yaml(content: bytes | str, place: str) -> Any:
     try:
-        return _expand(yaml.load(content, _Loader), iter(range(MAX_VALUES)))
+        return _convert(yaml.compose(content, yaml.SafeLoader), iter(range(MAX_VALUES)))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{place}{line}: {error.problem}. Correct the YAML there.") from None
@@ -90,14 +68,25 @@ def _parse_yaml(content: bytes | str, place: str) -> Any:
         ) from None
 
 
-def _expand(value: Any, allowance: Iterator[int]) -> Any:
-    """Copies what YAML's aliases share, so that an override changes one place only."""
-    next(allowance)
-    if isinstance(value, dict):
-        return {str(key): _expand(item, allowance) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_expand(item, allowance) for item in value]
-    return value
+def _convert(node: yaml.Node | None, allowance: Iterator[int]) -> Any:
+    """Leaves scalars as text, for the schema to convert: YAML's guesses misread `1e-6` and `no`."""
+    next(allowance)  # aliases can multiply a small file
+    if node is None or node.tag.endswith(":null"):
+        return None
+    if isinstance(node, yaml.SequenceNode):
+        return [_convert(item, allowance) for item in node.value]
+    if isinstance(node, yaml.ScalarNode):
+        return node.value
+    tree: Tree = {}
+    for key, value in node.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise yaml.MarkedYAMLError(problem="a key is not a word", problem_mark=key.start_mark)
+        if key.value in tree:
+            raise yaml.MarkedYAMLError(
+                problem=f"`{key.value}` is set twice", problem_mark=key.start_mark
+            )
+        tree[key.value] = _convert(value, allowance)
+    return tree
 
 
 def _parse_override(override: str) -> Tree:
@@ -133,7 +122,7 @@ def _without_nulls(tree: Tree) -> Tree:
 
 def _anchor_paths(tree: Tree, base: Path) -> None:
     def anchor(text: str) -> str:
-        return str((base / Path(text).expanduser()).resolve())
+        return os.path.realpath(base / os.path.expanduser(text))
 
     for section, key in ((tree, "output"), (tree.get("data"), "train"), (tree.get("data"), "eval")):
         if isinstance(section, dict) and isinstance(section.get(key), str):
@@ -142,7 +131,7 @@ def _anchor_paths(tree: Tree, base: Path) -> None:
     if (
         isinstance(model, str)
         and model
-        and (model.startswith((".", "~")) or (base / model).exists())
+        and (model.startswith((".", "~")) or os.path.isdir(base / model))
     ):
         tree["model"] = anchor(model)
     if isinstance(tree.get("reward"), str):

@@ -44,12 +44,13 @@ bool is_ready(const Vertex& vertex) {
          std::ranges::all_of(vertex.outputs, has_room);
 }
 
-// It can never fire again: an input has run dry, or nobody is left to receive from it.
+// An input has run dry, or it is a source that nobody is left to receive from.
 bool is_spent(const Vertex& vertex) {
   const auto is_dry = [](const Channel* input) { return input->from->ended && !has_item(input); };
   const auto is_unheard = [](const Channel* output) { return output->to->ended; };
   return std::ranges::any_of(vertex.inputs, is_dry) ||
-         (!vertex.outputs.empty() && std::ranges::all_of(vertex.outputs, is_unheard));
+         (vertex.inputs.empty() && !vertex.outputs.empty() &&
+          std::ranges::all_of(vertex.outputs, is_unheard));
 }
 
 class Execution {

@@ -1,0 +1,26 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  include(FetchContent)
+  set(INSTALL_GTEST OFF)
+  FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest GIT_TAG v1.15.2 GIT_SHALLOW ON)
+  FetchContent_MakeAvailable(googletest)
+endif()
+
+add_executable(rollmesh_plain_tests flow/executor_test.cpp generate/scheduler_test.cpp plan/fit_test.cpp spec/kept_set_test.cpp)
+target_link_libraries(rollmesh_plain_tests PRIVATE rollmesh_control rollmesh_generate rollmesh_plan GTest::gmock GTest::gtest_main)
+
+# AVX-512's tiles and bfloat16 pairs in plain arithmetic, so that every machine tests their logic.
+add_variant(emulated 16 1 -O1 -Wno-psabi)
+add_engine_program(rollmesh_engine_tests
+  fixtures.cpp algorithms/grpo_test.cpp generate/generator_test.cpp kernels/attention_test.cpp kernels/kernels_test.cpp
+  kernels/softmax_test.cpp train/accumulator_test.cpp train/optimizer_test.cpp)
+target_include_directories(rollmesh_engine_tests PRIVATE .)
+target_link_libraries(rollmesh_engine_tests PRIVATE rollmesh_algorithms rollmesh_simd_emulated GTest::gmock GTest::gtest_main)
+
+add_test(NAME plain COMMAND rollmesh_plain_tests)
+add_test(NAME engine COMMAND rollmesh_engine_tests)
+get_directory_property(variants DIRECTORY ${PROJECT_SOURCE_DIR}/src DEFINITION variants)
+foreach(variant ${variants})
+  add_test(NAME ${variant}_keeps_to_its_namespace
+           COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/kernels/check_symbols.sh ${CMAKE_NM} ${variant} $<TARGET_OBJECTS:rollmesh_simd_${variant}>)
+endforeach()

@@ -1,0 +1,47 @@
+# Everything is set up on first use, inside .venv and build.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+BUILD := build/dev
+export PATH := $(BIN):$(PATH)
+# With a shell of its own, make looks commands up in that PATH.
+SHELL := /usr/bin/env sh
+
+CXX_FILES = $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp')
+# --no-build-isolation builds against the torch in .venv, and keeps rebuilds incremental.
+INSTALL = pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD)
+
+.PHONY: quickstart test lint format benchmark install develop
+
+quickstart: install
+	python examples/quickstart/task.py
+	rollmesh train examples/quickstart/recipe.yaml output=runs/quickstart-$$(date +%Y%m%d-%H%M%S) $(ARGS)
+
+test: develop
+	ctest --test-dir $(BUILD) --output-on-failure
+	pytest -q
+
+lint: develop
+	clang-format --dry-run --Werror $(CXX_FILES)
+	ruff format --check .
+	ruff check .
+	mypy
+	python .ci/tidy.py $(BUILD)
+
+format: develop
+	clang-format -i $(CXX_FILES)
+	ruff format .
+
+benchmark: develop
+	pip install --quiet gguf trl
+	python benchmarks/compare.py --build $(BUILD) $(ARGS)
+
+install: .venv/ready
+	$(INSTALL) --editable .
+
+develop: .venv/ready
+	$(INSTALL) --editable '.[develop]' -Ccmake.define.ROLLMESH_DEVELOP=ON
+
+.venv/ready:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install 'pip>=23.1' 'scikit-build-core>=1.2' 'torch>=2.11' cmake ninja numpy
+	touch $@

@@ -1,0 +1,106 @@
+#include "algorithms/grpo.h"
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+
+#include "fixtures.h"
+
+namespace rollmesh::algorithms {
+namespace {
+
+using ::testing::DoubleNear;
+using ::testing::Each;
+using ::testing::ElementsAre;
+using Rewards = std::vector<std::optional<double>>;
+
+std::vector<double> advantages(const Rewards& rewards) {
+  spec::Group group;
+  for (const std::optional<double>& reward : rewards) group.samples.push_back({.reward = reward});
+  assign_advantages(group);
+  std::vector<double> values;
+  for (const spec::Sample& sample : group.samples) values.push_back(sample.advantage);
+  return values;
+}
+
+TEST(AdvantageTest, M5AMissingRewardIsLeftOut) {
+  EXPECT_THAT(advantages({1, 0, std::nullopt}),
+              ElementsAre(DoubleNear(0.707106, 1e-6), DoubleNear(-0.707106, 1e-6), 0));
+  EXPECT_EQ(GrpoLoss({}).part_of({}), train::Part::none);
+}
+
+TEST(AdvantageTest, M6EqualRewardsGiveExactlyZero) {
+  EXPECT_THAT(advantages(Rewards(8, 0.7)), Each(0));
+  EXPECT_THAT(advantages(Rewards(3, 1e9 + 0.1)), Each(0));
+  EXPECT_THAT(advantages({5}), Each(0));
+}
+
+TEST(AdvantageTest, M7UsesTheSampleDeviation) {
+  EXPECT_NEAR(advantages({1, 0, 0, 0})[0], 1.499997, 1e-6);
+}
+
+TEST(GrpoLossTest, ClipsOnlyWhereTheRatioHasAlreadyGained) {
+  const GrpoLoss loss({.clip_low = 0.2, .clip_high = 0.3});
+  const auto at = [&](double advantage, double ratio) {
+    const train::TokenLoss token =
+        loss.at({.log_probs = {0}, .advantage = advantage}, 0, std::log(ratio));
+    return std::vector{token.value, token.slope};
+  };
+  const auto is = [](double value, double slope) {
+    return ElementsAre(DoubleNear(value, 1e-9), DoubleNear(slope, 1e-9));
+  };
+  EXPECT_THAT(at(1, 1.5), is(-1.3, 0));
+  EXPECT_THAT(at(1, 0.5), is(-0.5, -0.5));
+  EXPECT_THAT(at(-1, 1.5), is(1.5, 1.5));
+  EXPECT_THAT(at(-1, 0.5), is(0.8, 0));
+}
+
+TEST(GrpoLossTest, M12K3) { EXPECT_NEAR(k3(-1, -1.5).value, 0.106531, 1e-6); }
+
+class GrpoTest : public ::testing::Test {
+ protected:
+  std::vector<spec::Record> run(const std::function<Rewards(const spec::Group&)>& reward) {
+    spec::Plan plan;
+    plan.calls["generate"].layout = {.micro_batch_tokens = 64, .cache_tokens = 512};
+    plan.calls["train"].layout = {.micro_batch_tokens = 64};
+    int64_t step = 0;
+    const Front front = {.next_batch = [&]() -> std::optional<spec::Batch> {
+                           if (++step > 3) return std::nullopt;
+                           return spec::Batch{
+                               step, {testing::make_prompt(0, 5), testing::make_prompt(1, 9)}};
+                         },
+                         .reward = reward};
+    const Grpo settings = {.rows = 2,
+                           .updates = 2,
+                           .sampling = {.samples = 2, .max_new_tokens = 4},
+                           .optimization = {.schedule = {.peak = 0.05}}};
+    std::vector<spec::Record> records;
+    run_grpo(*policy_, nullptr, plan, settings, front,
+             [&](spec::Record record) { records.push_back(std::move(record)); });
+    return records;
+  }
+
+  std::unique_ptr<model::Decoder> policy_ =
+      testing::tiny_decoder(testing::kernels_named("auto"), /*bfloat16=*/true);
+};
+
+TEST_F(GrpoTest, W1EachStepSamplesFromTheWeightsThatItTrains) {
+  const std::vector records = run([](const spec::Group&) { return Rewards{0, 1}; });
+  ASSERT_EQ(records.size(), 3);
+  for (const spec::Record& record : records) {
+    EXPECT_EQ(record.metrics.at("logprob_gap"), 0);
+    for (const spec::Group& group : record.groups)
+      EXPECT_THAT(group.samples[1].versions, Each(2 * (record.step - 1)));
+  }
+}
+
+TEST_F(GrpoTest, FlatGroupsAreNotComputedButTheOptimizerSteps) {
+  for (const spec::Record& record : run([](const spec::Group&) { return Rewards{0.7, 0.7}; })) {
+    EXPECT_EQ(record.metrics.at("trained_tokens"), 0);
+    EXPECT_EQ(record.metrics.at("loss"), 0);
+  }
+  EXPECT_EQ(policy_->weights().version(), 6);
+}
+
+}  // namespace
+}  // namespace rollmesh::algorithms

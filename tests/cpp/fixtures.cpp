@@ -1,0 +1,105 @@
+#include "fixtures.h"
+
+#include <ATen/Parallel.h>
+
+#include "base/random.h"
+#include "kernels/cpu/kernels.h"
+#include "kernels/select.h"
+
+namespace rollmesh::kernels::cpu::emulated {
+extern const Variant variant;
+}
+
+namespace rollmesh::testing {
+
+KernelsPointer kernels_named(const std::string& name) {
+  if (name == "emulated")
+    return std::make_shared<kernels::cpu::Kernels>(kernels::cpu::emulated::variant);
+  return kernels::select(at::kCPU, name);
+}
+
+std::vector<std::string> EachVariant::names() {
+  std::vector<std::string> names = kernels::available(at::kCPU);
+  names.back() = "emulated";
+  return names;
+}
+
+EachVariant::EachVariant() { at::manual_seed(0); }
+
+Threads::Threads(int count) : previous_(at::get_num_threads()) { at::set_num_threads(count); }
+
+Threads::~Threads() { at::set_num_threads(previous_); }
+
+::testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected,
+                                    double tolerance) {
+  if (actual.sizes() != expected.sizes()) {
+    return ::testing::AssertionFailure()
+           << "shape " << actual.sizes() << " is not " << expected.sizes();
+  }
+  const auto error = (actual.to(at::kDouble) - expected.to(at::kDouble)).abs().max().item<double>();
+  const auto scale = expected.abs().max().item<double>();
+  if (error <= tolerance * scale) return ::testing::AssertionSuccess();
+  return ::testing::AssertionFailure() << "off by " << error << " in " << scale;
+}
+
+std::unique_ptr<model::Decoder> tiny_decoder(const KernelsPointer& kernels, bool bfloat16) {
+  const spec::Model model = {.family = "qwen3",
+                             .vocabulary = tiny_vocabulary,
+                             .hidden = 37,
+                             .intermediate = 53,
+                             .heads = 6,
+                             .kv_heads = 2,
+                             .head_size = 6,
+                             .max_positions = 512,
+                             .windows = {0, 21},
+                             .rope_frequencies = {1, 0.1F, 0.01F},
+                             .norm_epsilon = 1e-6,
+                             .head_norms = true,
+                             .qkv_bias = true,
+                             .tied = true};
+  at::manual_seed(0);
+  model::Source source;
+  std::map<std::string, Tensor> tensors;
+  for (const spec::Weight& weight : spec::list_weights(model)) {
+    for (const spec::Part& part : weight.parts) {
+      spec::Shape& shape = source.shapes[part.name] = weight.shape;
+      shape.front() = part.rows.size;
+      tensors[part.name] = at::randn(shape) * 0.2 + (shape.size() == 1 && !weight.is_bias ? 1 : 0);
+    }
+  }
+  source.read = [&](const std::string& name) { return tensors.at(name); };
+  return std::make_unique<model::Decoder>(model, kernels, source,
+                                          model::Storage{.bfloat16 = bfloat16, .trainable = true});
+}
+
+spec::Prompt make_prompt(int64_t row, int64_t tokens) {
+  spec::Prompt prompt = {.row = row};
+  for (int64_t index = 0; index < tokens; ++index) {
+    prompt.tokens.push_back(static_cast<spec::Token>(uniform({row, index}) * tiny_vocabulary));
+  }
+  return prompt;
+}
+
+std::vector<spec::Group> sample_groups(const model::Decoder& decoder, const spec::Layout& layout,
+                                       const generate::Sampling& sampling,
+                                       const std::vector<spec::Prompt>& prompts) {
+  generate::Generator generator(decoder, layout, sampling, /*keep_sets=*/true);
+  for (int64_t index = 0; index < std::ssize(prompts); ++index) {
+    generator.add(
+        {.step = 1, .index = index, .batch_size = std::ssize(prompts), .prompt = prompts[index]});
+  }
+  std::vector<spec::Group> groups(prompts.size());
+  while (!generator.is_idle()) {
+    for (spec::Group& group : generator.advance()) groups[group.index] = std::move(group);
+  }
+  return groups;
+}
+
+Tensor flatten(const model::Decoder& decoder, Tensor kernels::Parameter::* field) {
+  std::vector<Tensor> parts;
+  for (const kernels::Parameter& parameter : decoder.weights().parameters())
+    parts.push_back((parameter.*field).flatten());
+  return at::cat(parts);
+}
+
+}  // namespace rollmesh::testing

@@ -1,0 +1,109 @@
+#include <gmock/gmock.h>
+
+#include "base/error.h"
+#include "fixtures.h"
+
+namespace rollmesh::generate {
+namespace {
+
+using testing::make_prompt;
+using testing::sample_groups;
+
+constexpr spec::Layout roomy = {.micro_batch_tokens = 512, .cache_tokens = 2048};
+
+class GeneratorTest : public testing::EachVariant {};
+ROLLMESH_ON_EACH_VARIANT(GeneratorTest);
+
+Sampling truncated_sampling() {
+  return {.seed = 5,
+          .samples = 3,
+          .max_new_tokens = 40,
+          .distribution = {.temperature = 1.3F, .truncation = {.top_k = 60, .top_p = 0.95}},
+          .end_ids = {2, 7}};
+}
+
+auto bits_of(const spec::Group& group) {
+  std::vector<std::pair<std::vector<spec::Token>, std::vector<float>>> bits;
+  for (const spec::Sample& sample : group.samples)
+    bits.emplace_back(sample.tokens, sample.log_probs);
+  return bits;
+}
+
+TEST_P(GeneratorTest, ASampleHasTheSameBitsAloneAndInAnyBatchOnAnyThreads) {
+  const std::vector prompts = {make_prompt(0, 1), make_prompt(1, 16), make_prompt(2, 45),
+                               make_prompt(3, 7)};
+  for (const bool bfloat16 : {false, true}) {
+    const auto decoder = testing::tiny_decoder(tuned_, bfloat16);
+    const std::vector together = sample_groups(*decoder, roomy, truncated_sampling(), prompts);
+
+    const testing::Threads threads(3);
+    // So small that prompts are fed in pieces, and samples are evicted and fed again.
+    const spec::Layout cramped = {.micro_batch_tokens = 5, .cache_tokens = 96};
+    const std::vector squeezed =
+        sample_groups(*decoder, cramped, truncated_sampling(), {prompts.rbegin(), prompts.rend()});
+    Sampling single = truncated_sampling();
+    single.samples = 1;
+    for (std::size_t index = 0; index < prompts.size(); ++index) {
+      EXPECT_EQ(bits_of(squeezed[prompts.size() - 1 - index]), bits_of(together[index]));
+      EXPECT_EQ(bits_of(sample_groups(*decoder, roomy, single, {prompts[index]})[0])[0],
+                bits_of(together[index])[0]);
+    }
+  }
+}
+
+class SamplingTest : public ::testing::Test {
+ protected:
+  [[nodiscard]] spec::Group sample(const Sampling& sampling, int64_t row = 0) const {
+    return sample_groups(*decoder_, roomy, sampling, {{.row = row, .tokens = {4, 5, 6}}})[0];
+  }
+
+  std::unique_ptr<model::Decoder> decoder_ = testing::tiny_decoder(testing::kernels_named("auto"));
+};
+
+TEST_F(SamplingTest, NoiseDependsOnSeedRowAndSample) {
+  Sampling sampling = {.samples = 2, .max_new_tokens = 20};
+  const auto first = bits_of(sample(sampling));
+  EXPECT_NE(first[0], first[1]);
+  EXPECT_NE(bits_of(sample(sampling, 1)), first);
+  sampling.seed = 1;
+  EXPECT_NE(bits_of(sample(sampling)), first);
+}
+
+TEST_F(SamplingTest, AnEndIdIsTheSamplesLastToken) {
+  Sampling sampling = truncated_sampling();
+  sampling.samples = 40;
+  int stopped = 0;
+  for (const spec::Sample& drawn : sample(sampling).samples) {
+    const auto end = std::ranges::find_first_of(drawn.tokens, sampling.end_ids);
+    const bool has_stopped = drawn.finish == spec::Finish::stop;
+    EXPECT_EQ(end - drawn.tokens.begin(),
+              has_stopped ? std::ssize(drawn.tokens) - 1 : sampling.max_new_tokens);
+    stopped += has_stopped ? 1 : 0;
+  }
+  EXPECT_THAT(stopped, ::testing::AllOf(::testing::Gt(0), ::testing::Lt(40)));
+}
+
+TEST_F(SamplingTest, BannedIdsAreNeverDrawn) {
+  Sampling sampling = {.max_new_tokens = 100};
+  for (int64_t id = 2; id < testing::tiny_vocabulary; ++id)
+    sampling.distribution.banned.push_back(id);
+  EXPECT_THAT(sample(sampling).samples[0].tokens, ::testing::Each(::testing::Lt(2)));
+}
+
+TEST_F(SamplingTest, TemperatureZeroIsGreedy) {
+  const spec::Group group = sample({.max_new_tokens = 10, .distribution = {.temperature = 0}});
+  std::vector<int64_t> ids = {4, 5, 6};
+  for (const spec::Token token : group.samples[0].tokens) {
+    EXPECT_EQ(token, model::sequence_logits(*decoder_, ids)[-1].argmax().item<int64_t>());
+    ids.push_back(token);
+  }
+}
+
+TEST_F(SamplingTest, LogitsThatAreNotFiniteAreAnError) {
+  decoder_->weights().at(spec::Role::final_norm).weight.value.fill_(NAN);
+  EXPECT_THROW(std::ignore = sample({}), InputError);
+  EXPECT_THROW(std::ignore = sample(truncated_sampling()), InputError);
+}
+
+}  // namespace
+}  // namespace rollmesh::generate

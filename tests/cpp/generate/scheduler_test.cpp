@@ -1,0 +1,112 @@
+#include "generate/scheduler.h"
+
+#include <gtest/gtest.h>
+
+#include <random>
+#include <tuple>
+
+#include "base/error.h"
+
+namespace rollmesh::generate {
+namespace {
+
+// Runs requests to their end, and checks that each pass reads the keys that its sequences wrote.
+class Simulation {
+ public:
+  Simulation(const spec::Layout& layout, std::vector<Request> requests, int end_one_in)
+      : layout_(layout),
+        scheduler_(layout),
+        requests_(std::move(requests)),
+        slots_(layout.cache_tokens),
+        end_one_in_(end_one_in) {
+    for (const Request& request : requests_) scheduler_.add(request);
+    while (!scheduler_.is_idle() && !::testing::Test::HasFailure()) run_pass();
+    EXPECT_EQ(scheduler_.pages_in_use(), 0);
+    EXPECT_EQ(finished_, std::ssize(requests_));
+  }
+
+  [[nodiscard]] int64_t fed() const { return fed_; }
+  [[nodiscard]] int64_t passes() const { return passes_; }
+
+ private:
+  using Key = std::tuple<int64_t, int64_t, int64_t>;  // request, sample, token
+
+  void run_pass() {
+    const std::vector<Work> pass = scheduler_.next();
+    ASSERT_FALSE(pass.empty());
+    const int64_t before = fed_;
+    for (const Work& work : pass) feed(work);
+    EXPECT_LE(fed_ - before, layout_.micro_batch_tokens);
+    for (const Work& work : pass) {
+      for (int64_t sample = work.draws.first; sample < work.draws.end(); ++sample) {
+        int64_t& length = lengths_[{work.request, sample}];
+        EXPECT_EQ(length, work.sample == the_prompt ? 0 : work.tokens.end());
+        const bool ends = ++length == requests_[work.request].max_new_tokens ||
+                          (end_one_in_ > 0 && random_() % end_one_in_ == 0);
+        if (ends && scheduler_.finish(work.request, sample)) ++finished_;
+      }
+    }
+    ++passes_;
+  }
+
+  void feed(const Work& work) {
+    const int64_t prefix = work.sample == the_prompt ? 0 : requests_[work.request].prompt_tokens;
+    int64_t position = 0;
+    for (const Range& run : work.keys) {
+      for (int64_t slot = run.first; slot < run.end(); ++slot, ++position) {
+        const Key key = position < prefix ? Key{work.request, the_prompt, position}
+                                          : Key{work.request, work.sample, position - prefix};
+        if (position >= prefix + work.tokens.first) slots_.at(slot) = key;
+        ASSERT_EQ(slots_.at(slot), key);
+      }
+    }
+    EXPECT_EQ(position, prefix + work.tokens.end());
+    fed_ += work.tokens.size;
+  }
+
+  spec::Layout layout_;
+  Scheduler scheduler_;
+  std::vector<Request> requests_;
+  std::vector<Key> slots_;
+  int end_one_in_;
+  std::map<std::pair<int64_t, int64_t>, int64_t> lengths_;
+  std::mt19937 random_{1};
+  int64_t fed_ = 0;
+  int64_t passes_ = 0;
+  int64_t finished_ = 0;
+};
+
+TEST(SchedulerTest, FeedsAndStoresEachPromptOnce) {
+  // Exactly the pages of two prompts and sixteen samples.
+  const Simulation run({.micro_batch_tokens = 1000, .cache_tokens = 80 + 96 + (16 * 64)},
+                       {{0, 70, 8, 64}, {1, 90, 8, 64}}, 0);
+  EXPECT_EQ(run.fed(), 70 + 90 + (16 * 63));
+  EXPECT_EQ(run.passes(), 64);
+}
+
+TEST(SchedulerTest, FinishesAnyRequestsInAnyCacheThatHoldsOneSample) {
+  std::mt19937 random(0);
+  const auto up_to = [&](int64_t most) { return 1 + static_cast<int64_t>(random() % most); };
+  for (int trial = 0; trial < 300; ++trial) {
+    std::vector<Request> requests;
+    int64_t pages = 0;
+    for (int64_t id = 0, count = up_to(6); id < count; ++id) {
+      const Request& request = requests.emplace_back(Request{id, up_to(70), up_to(5), up_to(70)});
+      pages =
+          std::max(pages, pages_for(request.prompt_tokens) + pages_for(request.max_new_tokens - 1));
+    }
+    const spec::Layout layout = {.micro_batch_tokens = up_to(80),
+                                 .cache_tokens = (pages + up_to(12) - 1) * spec::page_tokens};
+    EXPECT_GT(Simulation(layout, requests, trial % 2 * 30).fed(), 0);
+  }
+}
+
+TEST(SchedulerTest, RefusesWhatCouldNeverFit) {
+  Scheduler scheduler({.micro_batch_tokens = 8, .cache_tokens = 32});
+  EXPECT_THROW(scheduler.add({0, 17, 1, 2}), InputError);
+  EXPECT_THROW(scheduler.add({0, 0, 1, 2}), InputError);
+  EXPECT_TRUE(scheduler.is_idle());
+}
+
+}  // namespace
+}  // namespace rollmesh::generate

@@ -1,0 +1,90 @@
+#include "fixtures.h"
+
+namespace rollmesh::kernels {
+namespace {
+
+using testing::is_close;
+
+class AttentionTest : public testing::EachVariant {
+ protected:
+  // Stores x [2, tokens, heads, size] with the tuned kernels.
+  [[nodiscard]] KeyValues stored(const Tensor& x, const Tensor& slots, at::ScalarType dtype) const {
+    const Tensor cache =
+        at::full({2, x.size(2), slots.max().item<int64_t>() + 1, x.size(3)}, NAN, dtype);
+    tuned_->store(x[0], slots, cache[0]);
+    tuned_->store(x[1], slots, cache[1]);
+    return {cache[0], cache[1]};
+  }
+};
+ROLLMESH_ON_EACH_VARIANT(AttentionTest);
+
+// A prompt with two samples, and a sequence of one token.
+constexpr int64_t tokens = 301;
+std::vector<Segment> packed_segments() {
+  return {{{0, 140}, {{0, 140}}},
+          {{140, 150}, {{0, 140}, {140, 150}}},
+          {{290, 10}, {{0, 140}, {290, 10}}},
+          {{300, 1}, {{300, 1}}}};
+}
+
+TEST_P(AttentionTest, MatchesTheReference) {
+  for (const auto& [group, size, window] :
+       {std::tuple{3, 64, 0}, {1, 6, 0}, {4, 20, 33}, {2, 16, 1}}) {
+    for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
+      SCOPED_TRACE(::testing::Message() << "size " << size << " in " << dtype);
+      const Tensor queries = at::randn({tokens, int64_t{2} * group, size});
+      const Tensor dy = at::randn(queries.sizes());
+      const Tensor x = at::randn({2, tokens, 2, size});
+      const KeyValues kv = stored(x, at::arange(tokens), dtype);
+      const KeyValues exact = {at::empty(kv.keys.sizes()), at::empty(kv.keys.sizes())};
+      reference_->store(x[0].to(dtype), at::arange(tokens), exact.keys);
+      reference_->store(x[1].to(dtype), at::arange(tokens), exact.values);
+      const std::vector<Segment> segments = packed_segments();
+
+      EXPECT_TRUE(is_close(tuned_->attend(queries, kv, segments, window),
+                           reference_->attend(queries, exact, segments, window)));
+      const AttentionGrads ours = tuned_->attend_backward(dy, queries, kv, segments, window);
+      const AttentionGrads theirs =
+          reference_->attend_backward(dy, queries, exact, segments, window);
+      // Together, since with a window of one the queries' gradient is zero.
+      EXPECT_TRUE(is_close(at::cat({ours.queries, ours.keys, ours.values}, 1),
+                           at::cat({theirs.queries, theirs.keys, theirs.values}, 1)));
+    }
+  }
+}
+
+TEST_P(AttentionTest, DecodingFromScatteredPagesHasTheBitsOfOnePass) {
+  for (const int64_t window : {0, 40}) {
+    const Tensor queries = at::randn({150, 6, 24});
+    const Tensor x = at::randn({2, 150, 2, 24});
+    const std::vector<Segment> whole = {{{0, 150}, {{0, 150}}}};
+    const Tensor expected =
+        tuned_->attend(queries, stored(x, at::arange(150), at::kFloat), whole, window);
+
+    // Pages of 10 in reverse order, with NaN between them.
+    const Tensor page = at::arange(150).floor_divide(10);
+    const KeyValues paged = stored(x, (14 - page) * 13 + at::arange(150) % 10, at::kFloat);
+    std::vector<Segment> step = {{{0, 1}, {}}};
+    for (int64_t position = 0; position < 150; ++position) {
+      if (position % 10 == 0) step[0].keys.push_back({(14 - (position / 10)) * 13, 0});
+      ++step[0].keys.back().size;
+      ASSERT_TRUE(tuned_->attend(queries.narrow(0, position, 1), paged, step, window)[0].equal(
+          expected[position]));
+    }
+  }
+}
+
+TEST_P(AttentionTest, BackwardHasTheSameBitsOnAnyThreads) {
+  const Tensor queries = at::randn({tokens, 6, 16});
+  const Tensor dy = at::randn(queries.sizes());
+  const KeyValues kv = stored(at::randn({2, tokens, 2, 16}), at::arange(tokens), at::kFloat);
+  const auto run = [&](int count) {
+    const testing::Threads threads(count);
+    const AttentionGrads grads = tuned_->attend_backward(dy, queries, kv, packed_segments(), 0);
+    return at::cat({grads.queries, grads.keys, grads.values}, 1);
+  };
+  EXPECT_TRUE(run(1).equal(run(5)));
+}
+
+}  // namespace
+}  // namespace rollmesh::kernels

@@ -1,0 +1,86 @@
+#include <cmath>
+
+#include "fixtures.h"
+
+namespace rollmesh::kernels {
+namespace {
+
+using testing::is_close;
+
+class SoftmaxTest : public testing::EachVariant {};
+ROLLMESH_ON_EACH_VARIANT(SoftmaxTest);
+
+Tensor row_of(const std::vector<float>& values) { return at::tensor(values).unsqueeze(0); }
+
+Tensor kept(const Kernels& kernels, const Tensor& logits, float temperature,
+            Truncation truncation) {
+  const Tensor copy = logits.clone();
+  kernels.truncate(copy, temperature, truncation);
+  return copy.isfinite();
+}
+
+TEST_P(SoftmaxTest, LogProbsMatchTheReference) {
+  Tensor logits = at::randn({9, 1301}) * 5;
+  logits.narrow(1, 400, 700).fill_(-INFINITY);
+  const Tensor ids = at::randint(400, {9}, at::kLong);
+  const Tensor dy = at::randn({9});
+  EXPECT_TRUE(is_close(tuned_->log_probs(logits, 0.7F, ids),
+                       reference_->log_probs(logits, 0.7F, ids), 1e-6));
+  EXPECT_TRUE(is_close(tuned_->log_probs_backward(dy, logits.clone(), 0.7F, ids),
+                       reference_->log_probs_backward(dy, logits, 0.7F, ids)));
+}
+
+TEST_P(SoftmaxTest, M3TemperatureIsInTheLogProbability) {
+  for (const auto& kernels : {tuned_, reference_}) {
+    EXPECT_NEAR(kernels->log_probs(row_of({1, 0}), 0.5F, at::zeros({1}, at::kLong)).item<float>(),
+                -0.126928, 1e-6);
+  }
+}
+
+TEST_P(SoftmaxTest, M4TopKRenormalises) {
+  for (const auto& kernels : {tuned_, reference_}) {
+    const Tensor logits = row_of({0.5F, 0.3F, 0.2F}).log();
+    kernels->truncate(logits, 1, {.top_k = 2});
+    EXPECT_NEAR(kernels->log_probs(logits, 1, at::zeros({1}, at::kLong)).exp().item<float>(),
+                0.5 / 0.8, 1e-6);
+  }
+}
+
+TEST_P(SoftmaxTest, TruncationMatchesTheReference) {
+  // The second has many ties.
+  for (const Tensor& logits : {at::randn({20, 1301}) * 3, (at::randn({20, 1301}) * 3).round()}) {
+    for (const Truncation truncation :
+         {Truncation{1, 1}, {40, 1}, {5000, 1}, {0, 1e-9}, {0, 0.6}, {0, 0.95}, {50, 0.8}}) {
+      EXPECT_TRUE(kept(*tuned_, logits, 0.8F, truncation)
+                      .equal(kept(*reference_, logits, 0.8F, truncation)))
+          << truncation.top_k << ", " << truncation.top_p;
+    }
+  }
+}
+
+TEST_P(SoftmaxTest, TiesGoToTheLowerId) {
+  for (const auto& kernels : {tuned_, reference_}) {
+    for (const Truncation truncation : {Truncation{.top_k = 2}, {.top_p = 0.5}}) {
+      EXPECT_TRUE(
+          kept(*kernels, row_of({-9, 1, 1, 1}), 1, truncation).equal(row_of({0, 1, 1, 0}) > 0));
+    }
+  }
+}
+
+TEST_P(SoftmaxTest, EvenlySpreadNumbersDrawEachIdInProportion) {
+  constexpr int64_t draws = 4000;
+  Tensor logits = at::randn({1, 1100}) * 3;
+  logits.narrow(1, 0, 3).fill_(-INFINITY);
+  logits.narrow(1, 1000, 100).fill_(-INFINITY);
+  const Tensor uniforms = at::linspace(0, std::nextafter(1.0, 0.0), draws, at::kDouble);
+  const Tensor probs = (logits[0] / 1.3).softmax(0);
+  for (const auto& kernels : {tuned_, reference_}) {
+    const Tensor counts =
+        kernels->draw(logits.repeat({draws, 1}), 1.3F, uniforms).bincount({}, 1100);
+    EXPECT_LT((counts - probs * draws).abs().max().item<float>(), 1.1);
+    EXPECT_EQ(counts.masked_select(probs == 0).sum().item<int64_t>(), 0);
+  }
+}
+
+}  // namespace
+}  // namespace rollmesh::kernels

@@ -1,0 +1,64 @@
+#include "plan/fit.h"
+
+#include <gmock/gmock.h>
+
+#include "base/error.h"
+
+namespace rollmesh::plan {
+namespace {
+
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
+
+constexpr int64_t gib = int64_t{1} << 30U;
+constexpr Workload workload = {.rows = 8,
+                               .samples = 8,
+                               .prompt_tokens = 1000,
+                               .completion_tokens = 1000,
+                               .trains = true,
+                               .optimizer_moments = 2};
+
+spec::Plan fit_in(int64_t bytes, const std::map<std::string, Pins>& pins = {}) {
+  const spec::Model smol = {.family = "llama",
+                            .vocabulary = 49152,
+                            .hidden = 576,
+                            .intermediate = 1536,
+                            .heads = 9,
+                            .kv_heads = 3,
+                            .head_size = 64,
+                            .windows = std::vector<int64_t>(30),
+                            .rope_frequencies = {1},
+                            .tied = true};
+  return fit(smol, workload, {.free_bytes = bytes, .efficient_tokens = 1024}, pins);
+}
+
+TEST(FitTest, WithRoomNothingIsComputedTwice) {
+  const spec::Plan plan = fit_in(64 * gib);
+  EXPECT_EQ(plan.calls.at("train").layout.micro_batch_tokens, workload.packed_tokens(8));
+  EXPECT_FALSE(plan.calls.at("train").layout.recompute);
+  EXPECT_GE(plan.calls.at("generate").layout.cache_tokens, 8 * workload.packed_tokens(8));
+}
+
+TEST(FitTest, EveryPlanFitsAndTheTightestRecomputes) {
+  for (int64_t bytes = 3 * gib; bytes < 12 * gib; bytes += gib / 4)
+    EXPECT_LE(fit_in(bytes).peak_bytes, bytes);
+  EXPECT_TRUE(fit_in(3 * gib).calls.at("train").layout.recompute);
+}
+
+TEST(FitTest, SaysWhatWouldFit) {
+  EXPECT_THAT([] { fit_in(2 * gib); }, ThrowsMessage<InputError>(HasSubstr("optimizer.name: sgd")));
+  EXPECT_THAT([] { fit_in(3 * gib, {{"train", {.recompute = false}}}); },
+              ThrowsMessage<InputError>(HasSubstr("placement: auto")));
+}
+
+TEST(FitTest, KeepsPinsThatHoldASample) {
+  EXPECT_EQ(fit_in(64 * gib, {{"train", {.micro_batch_tokens = 2222}}})
+                .calls.at("train")
+                .layout.micro_batch_tokens,
+            2222);
+  EXPECT_THAT([] { fit_in(64 * gib, {{"generate", {.cache_tokens = 100}}}); },
+              ThrowsMessage<InputError>(HasSubstr("placement.generate.cache_tokens is 100")));
+}
+
+}  // namespace
+}  // namespace rollmesh::plan

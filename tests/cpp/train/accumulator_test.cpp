@@ -1,0 +1,145 @@
+#include "train/accumulator.h"
+
+#include <cmath>
+
+#include "fixtures.h"
+
+namespace rollmesh::train {
+namespace {
+
+using testing::flatten;
+using testing::is_close;
+
+// A token's loss is the number stored as its reference log-probability. It notes what it is asked.
+class ListedLoss final : public Loss {
+ public:
+  explicit ListedLoss(Aggregation aggregation = Aggregation::token_mean)
+      : aggregation_(aggregation) {}
+
+  [[nodiscard]] Aggregation aggregation() const override { return aggregation_; }
+  [[nodiscard]] Part part_of(const spec::Sample& /*sample*/) const override {
+    return Part::trained;
+  }
+  [[nodiscard]] TokenLoss at(const spec::Sample& sample, int64_t index,
+                             double log_prob) const override {
+    seen.emplace_back(sample.tokens[index], log_prob);
+    return {.value = sample.reference_log_probs.empty() ? 0 : sample.reference_log_probs[index],
+            .slope = 1};
+  }
+
+  mutable std::vector<std::pair<spec::Token, double>> seen;
+
+ private:
+  Aggregation aggregation_;
+};
+
+spec::Sample sample_of(std::vector<spec::Token> tokens, std::vector<float> losses = {}) {
+  std::vector mask(tokens.size(), true);
+  return {.tokens = std::move(tokens),
+          .mask = std::move(mask),
+          .reference_log_probs = std::move(losses)};
+}
+
+Sums accumulate(const model::Decoder& decoder, const spec::Layout& layout, const Loss& loss,
+                std::vector<spec::Group> groups, const model::Distribution& distribution = {}) {
+  Accumulator accumulator(decoder, layout, distribution, loss);
+  for (spec::Group& group : groups) accumulator.add(group, [] {});
+  return accumulator.finish([] {});
+}
+
+class AccumulatorTest : public ::testing::Test {
+ protected:
+  Sums run(std::vector<spec::Sample> samples, const Loss& loss, int64_t tokens = 100) {
+    return accumulate(*decoder_, {.micro_batch_tokens = tokens}, loss,
+                      {{.prompt = {.tokens = {9, 8}}, .samples = std::move(samples)}});
+  }
+
+  std::unique_ptr<model::Decoder> decoder_ = testing::tiny_decoder(testing::kernels_named("auto"));
+};
+
+TEST_F(AccumulatorTest, T1EndTokensAreTrainedOn) {
+  const ListedLoss loss;
+  EXPECT_EQ(run({sample_of({5, 6, 2}), sample_of({5, 2})}, loss).denominator, 5);
+  EXPECT_EQ(std::ranges::count(loss.seen, 2, [](const auto& entry) { return entry.first; }), 2);
+}
+
+TEST_F(AccumulatorTest, T5PackedSamplesScoreAsUnpackedOnes) {
+  const ListedLoss loss;
+  EXPECT_EQ(run({sample_of({1, 2, 3}), sample_of({4, 5, 6})}, loss).fed_tokens, 2 + 2 + 2);
+  ASSERT_EQ(loss.seen.size(), 6);
+  for (const int64_t first : {1, 4}) {
+    const model::Tensor alone =
+        model::sequence_logits(*decoder_, {9, 8, first, first + 1}).log_softmax(-1);
+    for (int64_t index = 0; index < 3; ++index) {
+      EXPECT_NEAR(loss.seen[first - 1 + index].second,
+                  alone[1 + index][first + index].item<double>(), 1e-6);
+    }
+  }
+}
+
+TEST_F(AccumulatorTest, T11AnEmptyCompletionAddsNothing) {
+  const ListedLoss loss(Aggregation::seq_mean_token_mean);
+  EXPECT_EQ(run({sample_of({})}, loss).denominator, 0);
+  EXPECT_FALSE(flatten(*decoder_, &kernels::Parameter::grad).any().item<bool>());
+  const Sums sums = run({sample_of({}), sample_of({5}, {3})}, loss);
+  EXPECT_EQ(sums.loss / sums.denominator, 3);
+}
+
+TEST_F(AccumulatorTest, M1AggregationIsOverTheWholeUpdate) {
+  for (const auto& [aggregation, expected] : {std::pair{Aggregation::token_mean, 2.5},
+                                              {Aggregation::seq_mean_token_mean, 2},
+                                              {Aggregation::seq_mean_token_sum, 5}}) {
+    for (const int64_t tokens : {1, 100}) {
+      const Sums sums = run({sample_of({5}, {1}), sample_of({5, 6, 7}, {3, 3, 3})},
+                            ListedLoss(aggregation), tokens);
+      EXPECT_DOUBLE_EQ(sums.loss / sums.denominator, expected);
+    }
+  }
+}
+
+TEST_F(AccumulatorTest, M8MaskedValuesAreNeverRead) {
+  spec::Sample sample = sample_of({5, 6, 7, 8}, {1, 2, NAN, 4});
+  sample.mask = {true, false, false, true};
+  const Sums sums = run({sample}, ListedLoss());
+  EXPECT_EQ(sums.loss / sums.denominator, 2.5);
+}
+
+TEST_F(AccumulatorTest, MeasuresTheGapToTheSampler) {
+  spec::Sample sample = sample_of({5});
+  sample.log_probs = {1};
+  const ListedLoss loss;
+  const Sums sums = run({sample}, loss);
+  EXPECT_EQ(sums.log_prob_gap, 1 - loss.seen.at(0).second);
+}
+
+class PackingTest : public testing::EachVariant {};
+ROLLMESH_ON_EACH_VARIANT(PackingTest);
+
+TEST_P(PackingTest, AnyLayoutHasNoGapAndTheSameGradient) {
+  const generate::Sampling sampling = {.samples = 4,
+                                       .max_new_tokens = 30,
+                                       .distribution = {.temperature = 0.8F,
+                                                        .truncation = {.top_k = 50, .top_p = 0.9},
+                                                        .banned = {0, 80}},
+                                       .end_ids = {2, 3, 4}};
+  for (const bool bfloat16 : {false, true}) {
+    const std::vector groups = testing::sample_groups(
+        *testing::tiny_decoder(tuned_, bfloat16), {.micro_batch_tokens = 64, .cache_tokens = 1024},
+        sampling,
+        {testing::make_prompt(0, 1), testing::make_prompt(1, 35), testing::make_prompt(2, 9)});
+    const auto gradient = [&](const spec::Layout& layout, int count) {
+      const testing::Threads threads(count);
+      const auto decoder = testing::tiny_decoder(tuned_, bfloat16);
+      EXPECT_EQ(
+          accumulate(*decoder, layout, ListedLoss(), groups, sampling.distribution).log_prob_gap,
+          0);
+      return flatten(*decoder, &kernels::Parameter::grad);
+    };
+    const model::Tensor whole = gradient({.micro_batch_tokens = 1000}, 1);
+    EXPECT_TRUE(gradient({.micro_batch_tokens = 1000, .recompute = true}, 3).equal(whole));
+    EXPECT_TRUE(is_close(gradient({.micro_batch_tokens = 64}, 2), whole, bfloat16 ? 1e-2 : 1e-5));
+  }
+}
+
+}  // namespace
+}  // namespace rollmesh::train

@@ -1,0 +1,66 @@
+#include "train/optimizer.h"
+
+#include <cmath>
+
+#include "fixtures.h"
+
+namespace rollmesh::train {
+namespace {
+
+using kernels::Parameter;
+using testing::flatten;
+
+void fill(const model::Decoder& decoder, model::Tensor Parameter::* field, double value) {
+  for (const Parameter& parameter : decoder.weights().parameters()) (parameter.*field).fill_(value);
+}
+
+TEST(OptimizerTest, M9SmallStepsAddUpUnderBfloat16) {
+  for (const char* name : {"auto", "reference"}) {
+    const auto decoder = testing::tiny_decoder(testing::kernels_named(name), /*bfloat16=*/true);
+    Optimizer optimizer(*decoder, {.schedule = {.peak = 1e-6}});
+    fill(*decoder, &Parameter::master, 1);
+    for (int64_t step = 1; step <= 1000; ++step) {
+      fill(*decoder, &Parameter::grad, 1);
+      optimizer.update(step, 1);
+    }
+    EXPECT_LT((flatten(*decoder, &Parameter::master) - 0.999).abs().max().item<float>(), 2e-5);
+  }
+}
+
+TEST(OptimizerTest, AGradientThatIsNotFiniteLeavesNoTrace) {
+  const auto train = [](const std::vector<double>& gradients) {
+    const auto decoder = testing::tiny_decoder(testing::kernels_named("auto"));
+    Optimizer optimizer(*decoder, {.schedule = {.peak = 0.1}, .weight_decay = 0.1});
+    for (const double gradient : gradients) {
+      decoder->weights().parameters().back().grad.add_(gradient);
+      EXPECT_EQ(std::isfinite(optimizer.update(1, 1)), std::isfinite(gradient));
+    }
+    EXPECT_EQ(decoder->weights().version(), 2);
+    return flatten(*decoder, &Parameter::master);
+  };
+  EXPECT_TRUE(train({1, NAN, INFINITY, 2}).equal(train({1, 2})));
+}
+
+TEST(OptimizerTest, ReportsTheNormBeforeClipping) {
+  const auto decoder = testing::tiny_decoder(testing::kernels_named("auto"));
+  const model::Tensor before = flatten(*decoder, &Parameter::master);
+  fill(*decoder, &Parameter::grad, 6);
+  Optimizer optimizer(*decoder,
+                      {.method = Method::sgd, .schedule = {.peak = 1}, .max_grad_norm = 0.5});
+  EXPECT_NEAR(optimizer.update(1, 2), 3 * std::sqrt(before.numel()), 1e-3);
+  EXPECT_NEAR((flatten(*decoder, &Parameter::master) - before).norm().item<double>(), 0.5, 1e-4);
+}
+
+TEST(ScheduleTest, WarmsUpAndDecays) {
+  const auto expect_rates = [](Decay decay, const std::vector<double>& rates) {
+    const Schedule schedule = {.peak = 12, .decay = decay, .warmup_steps = 2, .steps = 5};
+    for (int64_t step = 1; step <= 5; ++step)
+      EXPECT_NEAR(schedule.rate(step), rates[step - 1], 1e-12);
+  };
+  expect_rates(Decay::constant, {6, 12, 12, 12, 12});
+  expect_rates(Decay::linear, {6, 12, 12, 8, 4});
+  expect_rates(Decay::cosine, {6, 12, 12, 9, 3});
+}
+
+}  // namespace
+}  // namespace rollmesh::train

@@ -1,0 +1,93 @@
+import itertools
+import json
+import subprocess
+import sys
+
+import pytest
+import transformers
+import yaml
+
+import rollmesh
+import tiny
+
+PROMPTS = ["a", "count to 20:", "the quick brown fox jumps over it", "1 2 3", "zebra"]
+REWARD = """
+def score(completion_ids, **_):
+    return [sum(ids) % 7 for ids in completion_ids]
+"""
+
+
+class Run:
+    def __init__(self, path, result):
+        self.path = path
+        self.result = result
+        self.metrics = self.read("metrics.jsonl")
+        self.samples = self.read("samples.jsonl")
+
+    def read(self, name):
+        return [json.loads(line) for line in (self.path / name).read_text().splitlines()]
+
+    def model(self):
+        return transformers.AutoModelForCausalLM.from_pretrained(self.path / "model")
+
+
+class Project:
+    """A user's folder: a model, data, a reward and a recipe that trains for a step."""
+
+    def __init__(self, path):
+        self.path = path
+        self.recipe = path / "recipe.yaml"
+        self._numbers = itertools.count()
+        self.set_model("llama")
+        self.set_rows([{"prompt": prompt} for prompt in PROMPTS])
+        self.set_reward(REWARD)
+        settings = {
+            "model": "model",
+            "steps": 1,
+            "data": {"train": "rows.jsonl"},
+            "reward": "reward.py:score",
+            "batch": {"rows": 4, "samples": 4},
+            "sampling": {"max_new_tokens": 12},
+            "dtype": "float32",
+        }
+        self.recipe.write_text(yaml.safe_dump(settings))
+
+    def set_model(self, family, **tokenizer):
+        self.model = tiny.make_model(family)
+        self.model.save_pretrained(self.path / "model")
+        tiny.make_tokenizer(**tokenizer).save_pretrained(self.path / "model")
+
+    def edit_json(self, name, **changes):
+        path = self.path / "model" / name
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+    def set_rows(self, rows):
+        (self.path / "rows.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+
+    def set_reward(self, source):
+        (self.path / "reward.py").write_text(source)
+
+    def train(self, *overrides):
+        output = self.path / f"run{next(self._numbers)}"
+        return Run(
+            output, rollmesh.train(self.recipe, [f"output={output}", "device=cpu", *overrides])
+        )
+
+    def refusal(self, *overrides):
+        with pytest.raises(rollmesh.InputError) as caught:
+            self.train(*overrides)
+        return str(caught.value)
+
+    def command(self, *arguments):
+        return subprocess.Popen(
+            [sys.executable, "-m", "rollmesh", *arguments],
+            cwd=self.path,
+            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)

@@ -1,0 +1,98 @@
+"""The command in a real process, and the folder that it leaves."""
+
+import json
+import signal
+
+import pytest
+
+import rollmesh
+from rollmesh import InputError, engine
+
+
+def finish(process):
+    out, err = process.communicate(timeout=120)
+    return process.returncode, out, err
+
+
+def test_train_and_then_eval(project):
+    project.set_reward(
+        "def score(completions):\n    print('[/noise]')\n    return map(len, completions)"
+    )
+    status, out, err = finish(
+        project.command("train", "recipe.yaml", "steps=2", "data.eval=rows.jsonl")
+    )
+    assert status == 0, err
+    assert "step 2/2" in err
+    result = json.loads(out)
+    folder = project.path / "runs/recipe"
+    assert result["model"] == str(folder / "model")
+
+    metrics = json.loads((folder / "metrics.jsonl").read_text().splitlines()[0])
+    assert metrics["step"] == 1
+    assert 0 < metrics["generate_seconds"] + metrics["train_seconds"] <= metrics["step_seconds"]
+    sample = json.loads((folder / "samples.jsonl").read_text().splitlines()[0])
+    assert sample["reward"] == len(sample["completion"])
+
+    status, out, err = finish(
+        project.command("eval", str(folder / "recipe.yaml"), f"model={result['model']}")
+    )
+    assert status == 0, err
+    assert json.loads(out)["reward"] == result["eval_reward_after"]
+
+
+def test_wrong_input_is_exit_2_without_a_traceback(project):
+    status, out, err = finish(project.command("train", "recipe.yaml", "stpes=2"))
+    assert (status, out) == (2, "")
+    assert err == "error: recipe.yaml: `stpes` is not a known key. The nearest is `steps`.\n"
+
+
+def test_ctrl_c_ends_a_run_at_once(project):
+    process = project.command("train", "recipe.yaml", "steps=1000000")
+    assert any(line.startswith("step") for line in process.stderr)
+    process.send_signal(signal.SIGINT)
+    status, _, err = finish(process)
+    assert status == 1
+    assert err.endswith("interrupted\n")
+
+
+def test_a_plan_can_be_pasted_into_a_recipe(project):
+    def placement(*overrides):
+        plan = json.loads((project.train("loss.kl=0.1", *overrides).path / "plan.json").read_text())
+        assert plan["format_version"] == 1
+        return plan["placement"]
+
+    chosen = placement()
+    assert chosen.keys() == {"generate", "reference", "train"}
+    assert placement(f"placement={json.dumps(chosen)}") == chosen
+
+
+def test_nothing_is_overwritten(project):
+    run = project.train()
+    assert "already holds metrics.jsonl" in project.refusal(f"output={run.path}")
+    assert "already holds" in project.refusal(f"output={project.path}")
+
+
+def test_a_run_that_took_no_step_can_be_tried_again(project):
+    output = project.path / "again"
+    project.set_reward("def score(completions): raise ValueError")
+    project.refusal(f"output={output}")
+    assert (output / "plan.json").exists()
+    project.set_reward("def score(completions): return [0, 1, 2, 3]")
+    assert rollmesh.train(project.recipe, [f"output={output}"])["steps"] == 1
+
+
+def test_what_cannot_work_is_refused_before_weights_load(project, monkeypatch):
+    (project.path / "model/model.safetensors").unlink()
+    assert "nothing would be learnt" in project.refusal("sampling.temperature=0")
+    assert "this machine runs" in project.refusal("kernels=neon")
+    assert "micro_batch_tokens is 4" in project.refusal("placement.train.micro_batch_tokens=4")
+    project.edit_json("config.json", hidden_size=2**20, intermediate_size=2**20)
+    assert "These need less" in project.refusal()
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "Start one process" in project.refusal()
+
+
+def test_another_torch_is_answered_with_the_command_that_mends_it():
+    engine.check_torch("2.11.0+cu128", "2.11.0+cpu")
+    with pytest.raises(InputError, match=r"pip install torch==2\.11\.0`"):
+        engine.check_torch("2.11.0+cu128", "2.12.0")

@@ -1,0 +1,76 @@
+import collections
+
+import pytest
+
+from rollmesh import json_lines
+from tiny import BOS, encode
+
+
+def rows_by_step(run):
+    steps = collections.defaultdict(list)
+    for sample in run.samples:
+        if sample["sample"] == 0:
+            steps[sample["step"]].append(sample["row"])
+    return list(steps.values())
+
+
+def test_an_epoch_has_each_row_once_and_may_end_short(project):
+    assert rows_by_step(project.train("epochs=1", "data.shuffle=false")) == [[0, 1, 2, 3], [4]]
+    first, second = rows_by_step(project.train("epochs=2", "batch.rows=8", "batch.updates=8"))
+    assert first != second
+    assert sorted(first) == sorted(second) == [0, 1, 2, 3, 4]
+
+
+def test_a_file_as_people_save_it(project):
+    content = '\ufeff{"q": "a"}\r\n\r\n  \r\n{"q": "b", "note": "é\u2028"}'
+    (project.path / "rows.jsonl").write_bytes(content.encode())
+    samples = project.train("data.columns.prompt=q").samples
+    assert {s["row"]: s["prompt_ids"] for s in samples} == {
+        0: [BOS, *encode("a")],
+        1: [BOS, *encode("b")],
+    }
+
+
+def test_long_prompts_are_dropped_and_counted(project, capsys):
+    project.set_rows([{"prompt": "a" * length} for length in (116, 115, 3)])
+    assert rows_by_step(project.train("data.shuffle=false")) == [[1, 2]]
+    assert "dropped 1 more, with prompts over 116 tokens" in capsys.readouterr().err
+    assert "every prompt is over the limit of 2 tokens" in project.refusal(
+        "data.max_prompt_tokens=2"
+    )
+    assert "128 positions" in project.refusal("sampling.max_new_tokens=128")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b"{'prompt': 'a'}", "line 3 is not JSON"),
+        (b'["a"]', "line 3 is not a JSON object"),
+        (b"[" * 100_000, "line 3 is nested too deeply"),
+        (b'{"question": "a"}', "line 3: there is no `prompt` column, only question"),
+        (b'{"prompt": ""}', "line 3: `prompt` is empty"),
+        (b'{"prompt": 7}', "line 3: `prompt` is neither text nor a list of messages"),
+        (b'{"prompt": [{"role": "user"}]}', "line 3: `prompt` is neither"),
+        (b'{"prompt": "\\ud83d"}', "line 3: `prompt` holds half"),
+        (b'{"prompt": "caf\xe9"}', "is not UTF-8"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_row_is_named(project, line, message):
+    (project.path / "rows.jsonl").write_bytes(b'{"prompt": "a"}\n\n' + line)
+    assert message in project.refusal()
+
+
+def test_a_bad_file_is_named(project, monkeypatch):
+    assert "nothing.jsonl: No such file" in project.refusal("data.train=nothing.jsonl")
+    monkeypatch.setattr(json_lines, "MAX_LINE_CHARACTERS", 20)
+    assert "line 2 is over 20 characters" in project.refusal()
+    project.set_rows([])
+    assert "has no rows" in project.refusal()
+
+
+def test_a_chat_needs_a_template(project):
+    (project.path / "model/chat_template.jinja").unlink()
+    assert "line 1: the prompt is a chat, but the model has no chat template" in project.refusal(
+        "data.chat=true"
+    )

@@ -1,0 +1,117 @@
+import hypothesis
+import hypothesis.strategies as st
+import pytest
+
+from rollmesh import InputError
+from rollmesh.recipe_file import dump_recipe, load_recipe
+
+LEAST = "model: org/name\ndata: {train: rows.jsonl}\nreward: r.py:score\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def write_and_load(content=LEAST, *overrides):
+        path = tmp_path / "first.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_recipe(path, overrides)
+
+    return write_and_load
+
+
+def test_paths_are_relative_to_where_they_were_written(load, tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    recipe = load(LEAST, "data.eval=test.jsonl")
+    assert recipe.model == "org/name"
+    assert recipe.output == tmp_path / "runs/first"
+    assert recipe.data.train == tmp_path / "rows.jsonl"
+    assert recipe.data.eval == tmp_path / "here/test.jsonl"
+    assert recipe.reward == f"{tmp_path}/r.py:score"
+
+
+def test_scalars_mean_what_was_typed(load):
+    recipe = load(
+        LEAST + "optimizer: {lr: 1e-5}\nseed: 010\nsampling: {stop: no}\noutput: 2024\nloss:\n"
+    )
+    assert (recipe.optimizer.lr, recipe.seed, recipe.sampling.stop) == (1e-5, 10, ["no"])
+    assert recipe.output.name == "2024"
+    assert load(LEAST, "sampling.stop=#### a: b").sampling.stop == ["#### a: b"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows(load, encoding):
+    assert load(LEAST.replace("\n", "\r\n").encode(encoding)) == load()
+
+
+def test_steps_and_epochs_replace_each_other_on_the_command_line(load):
+    assert load().steps == 100
+    recipe = load(LEAST + "steps: 5", "epochs=2")
+    assert (recipe.steps, recipe.epochs) == (None, 2)
+
+
+def test_a_dumped_recipe_reads_back(load):
+    for recipe in (
+        load(),
+        load(
+            LEAST,
+            "epochs=1",
+            "workers=1",
+            'sampling.stop=["\\n", "null"]',
+            "placement.train.recompute=true",
+        ),
+    ):
+        assert load(dump_recipe(recipe)) == recipe
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("optimiser: {lr: 1}", "`optimiser` is not a known key. The nearest is `optimizer`."),
+        ("sampling: {temprature: 1}", "The nearest is `sampling.temperature`."),
+        ("lr: 1", "The nearest is `optimizer.lr`."),
+        ("optimizer.lr: 1", "Nest its parts"),
+        ("optimizer: sgd", "`optimizer` is sgd, but it should hold the keys name, lr"),
+        ("optimizer: {lr: fast}", "`optimizer.lr` is fast, but it should be a valid number."),
+        ("optimizer: {lr: nan}", "should be a finite number"),
+        ("steps: 0", "`steps` is 0, but it should be greater than or equal to 1."),
+        ("steps: 1\nepochs: 1", "steps and epochs are both set"),
+        ("batch: {rows: 2, updates: 3}", "batch.updates is 3"),
+        ("algorithm: ppo", "`algorithm` is ppo, but it should be 'grpo'."),
+        ("seed: 1\nseed: 2", "line 5: `seed` is set twice"),
+        ("loss:\n\tkl: 1", "line 5"),
+        ("a: &a [*a]", "nests too deeply"),
+    ],
+)
+def test_a_fault_is_named(load, extra, message):
+    with pytest.raises(InputError, match=r"first\.yaml") as caught:
+        load(LEAST + extra)
+    assert message in str(caught.value)
+
+
+def test_required_keys(load):
+    with pytest.raises(InputError, match=r"`data\.train` is required"):
+        load("model: a\nreward: b")
+
+
+WORDS = st.sampled_from(
+    ["model", "data", "train", "reward", "steps", "placement", "output", "~x", "1"]
+)
+NOISE = st.lists(WORDS | st.sampled_from([*".=:[]{},'\n &*!", ": ", "!!int ", "!!set "])).map(
+    "".join
+)
+
+
+@hypothesis.settings(
+    derandomize=True,
+    deadline=None,
+    max_examples=400,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+@hypothesis.given(NOISE, WORDS, NOISE)
+def test_any_text_is_a_recipe_or_an_input_error(load, text, key, value):
+    for arguments in ([text], [LEAST + text], [LEAST, text], [LEAST, f"{key}={value}"]):
+        try:
+            recipe = load(*arguments)
+        except InputError:
+            continue
+        assert recipe.data.train.is_absolute()

@@ -1,0 +1,183 @@
+"""Whole runs against torch's optimisers, and the promise to train on the policy that sampled."""
+
+import copy
+import math
+
+import pytest
+import torch
+
+import tiny
+import truth
+from rollmesh.engine import core
+
+TUNED_KERNELS = core.Kernels.available(torch.device("cpu"))[:-1]
+TRUNCATED = {"temperature": 0.8, "top_k": 20, "top_p": 0.9}
+
+
+def replay(run, model, optimizer, *, updates=1, max_norm=1.0, sampling=None, **loss):
+    """Trains `model` on the run's samples, and checks the run's logs on the way."""
+    sampling = sampling or {}
+    temperature = sampling.get("temperature", 1.0)
+    reference = copy.deepcopy(model)
+    for metrics in run.metrics:
+        samples = [sample for sample in run.samples if sample["step"] == metrics["step"]]
+        kept = {id(s): truth.kept_ids(model, s, tiny.KNOWN_IDS, **sampling) for s in samples}
+        for sample in samples:
+            expected = truth.log_probs(model, sample, kept[id(sample)], temperature).tolist()
+            assert sample["logprobs"] == pytest.approx(expected, abs=2e-4)
+        groups = truth.split_groups(samples)
+        size = math.ceil(len(groups) / updates)
+        losses = []
+        optimizer.param_groups[0]["lr"] = metrics["lr"]
+        for first in range(0, len(groups), size):
+            optimizer.zero_grad()
+            part = groups[first : first + size]
+            value = truth.grpo_loss(
+                model, part, kept, temperature=temperature, reference=reference, **loss
+            )
+            value.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+            optimizer.step()
+            losses.append(value.item())
+        assert metrics["loss"] == pytest.approx(sum(losses) / len(losses), abs=1e-4)
+
+    def change(trained):
+        pairs = zip(trained.parameters(), reference.parameters(), strict=True)
+        return torch.cat([(after - before).flatten() for after, before in pairs])
+
+    assert (change(run.model()) - change(model)).norm() < 1e-3 * change(model).norm()
+
+
+def overrides(section, settings):
+    return [f"{section}.{key}={value}" for key, value in settings.items()]
+
+
+def test_adamw_with_decay_clipping_and_a_schedule(project):
+    settings = {"lr": 1e-3, "weight_decay": 0.5, "max_grad_norm": 0.2, "warmup_steps": 2}
+    run = project.train("steps=5", "optimizer.schedule=cosine", *overrides("optimizer", settings))
+    assert [step["lr"] for step in run.metrics] == pytest.approx([5e-4, 1e-3, 1e-3, 7.5e-4, 2.5e-4])
+    assert all(step["grad_norm"] > 0.2 for step in run.metrics)
+    replay(
+        run,
+        project.model,
+        torch.optim.AdamW(project.model.parameters(), weight_decay=0.5),
+        max_norm=0.2,
+    )
+
+
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+def test_kl_over_the_samplers_kept_set(project, kernels):
+    run = project.train(
+        "steps=3",
+        "loss.kl=0.5",
+        "optimizer={name: sgd, lr: 0.1}",
+        f"kernels={kernels}",
+        *overrides("sampling", TRUNCATED),
+    )
+    assert run.metrics[0]["kl"] == pytest.approx(0, abs=1e-9)
+    assert run.metrics[-1]["kl"] > 1e-4
+    replay(
+        run, project.model, torch.optim.SGD(project.model.parameters()), sampling=TRUNCATED, kl=0.5
+    )
+
+
+@pytest.mark.parametrize("aggregation", ["token-mean", "seq-mean-token-mean", "seq-mean-token-sum"])
+def test_m1_m2_each_update_has_its_own_denominator_in_any_split(project, aggregation):
+    run = project.train(
+        "steps=2",
+        "batch.updates=2",
+        "sampling.max_new_tokens=30",
+        f"loss.aggregation={aggregation}",
+        "optimizer={name: sgd, lr: 0.2}",
+        "placement.train={micro_batch_tokens: 64, recompute: true}",
+    )
+    assert len({len(sample["completion_ids"]) for sample in run.samples}) > 3
+    replay(
+        run,
+        project.model,
+        torch.optim.SGD(project.model.parameters()),
+        updates=2,
+        aggregation=aggregation,
+    )
+
+
+def test_flat_groups_stay_in_the_denominator_and_unscored_samples_do_not(project):
+    project.set_reward(
+        "def score(prompts, **_):\n"
+        "    return [0.7] * 4 if len(prompts[0]) == 5 else [1, 0, None, float('nan')]"
+    )
+    run = project.train("batch.rows=5", "optimizer={name: sgd, lr: 0.2}")
+    assert run.metrics[0]["unscored_samples"] == 6
+    assert {round(sample["advantage"], 6) for sample in run.samples} == {0, 0.707106, -0.707106}
+    replay(run, project.model, torch.optim.SGD(project.model.parameters()))
+
+
+@pytest.mark.parametrize("kernels", TUNED_KERNELS)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3", "gpt2"])
+def test_the_gap_is_exactly_zero(project, family, dtype, kernels):
+    project.set_model(family)
+    run = project.train(
+        "steps=3",
+        "optimizer.lr=1e-2",
+        "sampling.max_new_tokens=40",
+        f"dtype={dtype}",
+        f"kernels={kernels}",
+        *overrides("sampling", TRUNCATED),
+    )
+    assert [step["logprob_gap"] for step in run.metrics] == [0, 0, 0]
+    assert all(step["trained_tokens"] > 0 for step in run.metrics)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_w1_the_sampler_uses_the_new_weights(project, dtype):
+    settings = ("batch.rows=5", "optimizer.lr=0.05", f"dtype={dtype}")
+    updated = project.train(*settings).model()
+    second_step = [
+        sample for sample in project.train(*settings, "steps=2").samples if sample["step"] == 2
+    ]
+
+    def distance(model):
+        return max(
+            (
+                truth.log_probs(model, s, truth.kept_ids(model, s, tiny.KNOWN_IDS))
+                - torch.tensor(s["logprobs"])
+            )
+            .abs()
+            .max()
+            for s in second_step
+        )
+
+    assert distance(updated) < 0.05 < 1 < distance(project.model)
+
+
+def test_samples_do_not_depend_on_batch_order_layout_or_threads(project):
+    def bits(*settings):
+        run = project.train("batch.rows=5", *overrides("sampling", TRUNCATED), *settings)
+        return {(s["row"], s["sample"]): (s["completion_ids"], s["logprobs"]) for s in run.samples}
+
+    together = bits()
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads + 1)
+    try:
+        assert (
+            bits(
+                "placement.generate={micro_batch_tokens: 3, cache_tokens: 64}", "data.shuffle=false"
+            )
+            == together
+        )
+    finally:
+        torch.set_num_threads(threads)
+    alone = bits("batch={rows: 1, samples: 1}")
+    assert len(alone) == 1
+    assert alone.items() <= together.items()
+    assert bits("seed=1") != together
+
+
+def test_it_learns(project):
+    project.set_reward(
+        "def score(completions):\n    return [c.count('a') / 12 for c in completions]"
+    )
+    run = project.train("steps=30", "optimizer.lr=1e-2", f"data.eval={project.path / 'rows.jsonl'}")
+    assert run.result["eval_reward_before"] < 0.2 < 0.8 < run.result["eval_reward_after"]
+    assert [entry["step"] for entry in run.read("eval.jsonl")] == [0, 30]

@@ -1,0 +1,94 @@
+"""Tiny seeded models and tokenizers."""
+
+import tokenizers
+import torch
+import transformers
+
+PAD, BOS, EOS = range(3)
+SPECIAL = ["<pad>", "<s>", "</s>"]
+ALPHABET = "abcdefghijklmnopqrstuvwxyz 0123456789:\n"
+KNOWN_IDS = len(SPECIAL) + len(ALPHABET)
+VOCABULARY = KNOWN_IDS + 5  # padded, as real models' are
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+_SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 40,
+    "intermediate_size": 52,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 100.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+_WINDOWS = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
+FAMILIES = {
+    "llama": ("llama", {**_SIZES, "tie_word_embeddings": True}),
+    "llama3": ("llama", {**_SIZES, "rope_parameters": _LLAMA3_ROPE}),
+    "llama-biased": (
+        "llama",
+        {
+            **_SIZES,
+            "attention_bias": True,
+            "mlp_bias": True,
+            "hidden_act": "gelu_pytorch_tanh",
+            "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0},
+        },
+    ),
+    "mistral": ("mistral", {**_SIZES, "sliding_window": 5, "head_dim": 16}),
+    "qwen2": ("qwen2", {**_SIZES, **_WINDOWS}),
+    "qwen3": ("qwen3", {**_SIZES, "head_dim": 18, "tie_word_embeddings": True}),
+    "gpt2": (
+        "gpt2",
+        {"vocab_size": VOCABULARY, "n_embd": 40, "n_layer": 2, "n_head": 4, "n_positions": 128},
+    ),
+}
+
+
+def make_model(family):
+    model_type, settings = FAMILIES[family]
+    config = transformers.AutoConfig.for_model(
+        model_type, bos_token_id=BOS, eos_token_id=EOS, **settings
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    # The default initial values, with norms of 1 and biases of 0, would hide mistakes.
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        parameter.data = torch.randn(parameter.shape, generator=generator) * 0.15 + is_gain
+    return model
+
+
+def make_tokenizer(*, bos=True, pad="<pad>", template=TEMPLATE):
+    """A token per character, in the byte-level form that every family's tokenizer class reads."""
+    characters = ALPHABET.replace(" ", "Ġ").replace("\n", "Ċ")
+    vocabulary = {token: index for index, token in enumerate([*SPECIAL, *characters])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    if bos:
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            "<s> $A", special_tokens=[("<s>", BOS)]
+        )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<s>" if bos else None,
+        eos_token="</s>",
+        unk_token=None,
+        pad_token=pad,
+        chat_template=template,
+    )
+
+
+def encode(text):
+    return [len(SPECIAL) + ALPHABET.index(character) for character in text]
