@@ -97,7 +97,7 @@ def _parse_override(override: str) -> Tree:
         )
     # Only a list, a mapping, a quoted string or null is YAML. The rest stays as typed, `#` and all.
     is_yaml = text.startswith(("[", "{", '"', "'")) or text in ("", "null")
-    change = _parse_yaml(text, f"`{override}`") if is_yaml else text
+    change: Any = _parse_yaml(text, f"`{override}`") if is_yaml else text
     for part in reversed(key.split(".")):
         change = {part: change}
     return dict(change)

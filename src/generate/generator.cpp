@@ -51,7 +51,7 @@ std::vector<spec::Group> Generator::advance() {
     }
   }
   if (cache_.empty()) cache_ = decoder_.make_cache(cache_tokens_);
-  append(owners, head_.draw(decoder_.extend(packed, cache_), draws, keep_sets_));
+  append(owners, head_.draw(decoder_.forward(packed, cache_), draws, keep_sets_));
 
   std::vector<spec::Group> done;
   const std::vector<bool> stops = find_stops(owners);

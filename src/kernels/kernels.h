@@ -29,7 +29,7 @@ struct KeyValues {
   Tensor values;
 };
 
-// Each [tokens, heads, head size].
+// Each [tokens or slots, heads, head size].
 struct AttentionGrads {
   Tensor queries;
   Tensor keys;
@@ -84,7 +84,7 @@ class Kernels {
   virtual void store(const Tensor& x, const Tensor& slots, const Tensor& cache) const = 0;
 
   // Causal attention of queries [tokens, heads, size] over the last `window` positions (0: all).
-  // The segments cover the tokens in order. In the backward pass a token's slot is its row.
+  // The segments cover the tokens in order.
   [[nodiscard]] virtual Tensor attend(const Tensor& queries, const KeyValues& kv,
                                       std::span<const Segment> segments, int64_t window) const = 0;
   [[nodiscard]] virtual AttentionGrads attend_backward(const Tensor& dy, const Tensor& queries,

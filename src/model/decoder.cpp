@@ -28,50 +28,56 @@ Cache Decoder::make_cache(int64_t slots) const {
   return cache;
 }
 
+SharedKeys Decoder::make_shared_keys(int64_t slots) const {
+  const auto zeros = [&] {
+    return kernels_->empty({slots, model_.kv_heads, model_.head_size}, at::kFloat).zero_();
+  };
+  SharedKeys shared = {.cache = make_cache(slots)};
+  for (int64_t index = 0; index < model_.layers(); ++index)
+    shared.grads.push_back({zeros(), zeros()});
+  return shared;
+}
+
 Tensor Decoder::embed(const Pass& pass) const {
   const Tensor x = embedding_.value.index_select(0, pass.ids).to(at::kFloat);
   return model_.has_rope() ? x : x.add_(positions_.value.index_select(0, pass.positions));
 }
 
-Tensor Decoder::extend(const Packed& packed, const Cache& cache) const {
+Tensor Decoder::run_layer(std::size_t index, const Tensor& x, const Pass& pass, const Cache& cache,
+                          Layer::Saved& saved) const {
+  return layers_[index].forward(x, pass, cache.empty() ? make_key_values(x.size(0)) : cache[index],
+                                saved);
+}
+
+Tensor Decoder::forward(const Packed& packed, const Cache& cache) const {
   const Pass pass(model_, *kernels_, packed);
   Tensor x = embed(pass);
   for (std::size_t index = 0; index < layers_.size(); ++index) {
     Layer::Saved unused;
-    x = layers_[index].forward(x, pass, cache[index], unused);
+    x = run_layer(index, x, pass, cache, unused);
   }
   return x;
 }
 
-Tensor Decoder::forward(const Packed& packed) const {
-  // Nothing reads a layer's keys after it, so all layers share one pair of tensors.
-  return extend(packed, Cache(layers_.size(), make_key_values(std::ssize(packed.ids))));
-}
-
-Tape Decoder::record(const Packed& packed, bool recompute) const {
-  Tape tape = {Pass(model_, *kernels_, packed), recompute, {}, {}};
+Tape Decoder::record(const Packed& packed, bool recompute, const SharedKeys& shared) const {
+  Tape tape = {.pass = Pass(model_, *kernels_, packed), .shared = shared, .recompute = recompute};
   tape.output = embed(tape.pass);
-  for (const Layer& layer : layers_) {
-    Layer::Saved saved;
-    tape.output =
-        layer.forward(tape.output, tape.pass, make_key_values(std::ssize(packed.ids)), saved);
-    if (recompute) {
-      tape.layers.emplace_back().input = saved.input;
-    } else {
-      tape.layers.push_back(std::move(saved));
-    }
+  for (std::size_t index = 0; index < layers_.size(); ++index) {
+    Layer::Saved& saved = tape.layers.emplace_back();
+    tape.output = run_layer(index, tape.output, tape.pass, shared.cache, saved);
+    if (recompute) saved = {.input = saved.input};
   }
   return tape;
 }
 
 void Decoder::backward(Tape tape, Tensor grad) const {
+  const auto& [cache, shared_grads] = tape.shared;
   for (; !tape.layers.empty(); tape.layers.pop_back()) {
-    const Layer& layer = layers_[tape.layers.size() - 1];
+    const std::size_t index = tape.layers.size() - 1;
     Layer::Saved& saved = tape.layers.back();
-    if (tape.recompute) {
-      std::ignore = layer.forward(saved.input, tape.pass, make_key_values(grad.size(0)), saved);
-    }
-    grad = layer.backward(grad, tape.pass, saved);
+    if (tape.recompute) std::ignore = run_layer(index, saved.input, tape.pass, cache, saved);
+    grad = layers_[index].backward(grad, tape.pass, saved,
+                                   cache.empty() ? nullptr : &shared_grads[index]);
   }
   embedding_.grad.index_add_(0, tape.pass.ids, grad);
   if (!model_.has_rope()) positions_.grad.index_add_(0, tape.pass.positions, grad);

@@ -10,9 +10,17 @@ namespace rollmesh::model {
 // Keys and values, for each layer.
 using Cache = std::vector<kernels::KeyValues>;
 
+// Lets passes read the keys of an earlier one, whose backward pass must then come after theirs.
+// Each vector has an entry per layer, or none for a pass that stands alone.
+struct SharedKeys {
+  Cache cache;
+  std::vector<KeyValueGrads> grads;
+};
+
 // What a forward pass leaves for its backward pass.
 struct Tape {
   Pass pass;
+  SharedKeys shared;
   bool recompute;  // each layer has kept its input alone
   std::vector<Layer::Saved> layers;
   Tensor output;
@@ -33,19 +41,19 @@ class Decoder {
   Weights& weights() { return weights_; }
 
   [[nodiscard]] Cache make_cache(int64_t slots) const;
+  [[nodiscard]] SharedKeys make_shared_keys(int64_t slots) const;
 
-  // Continues sequences whose earlier keys are in `cache`.
-  [[nodiscard]] Tensor extend(const Packed& packed, const Cache& cache) const;
-
-  // In these two, `packed` holds whole sequences, and a token's slot is its row.
-  [[nodiscard]] Tensor forward(const Packed& packed) const;
-  [[nodiscard]] Tape record(const Packed& packed, bool recompute) const;
+  // With no cache, `packed` holds whole sequences, and a token's slot is its row.
+  [[nodiscard]] Tensor forward(const Packed& packed, const Cache& cache = {}) const;
+  [[nodiscard]] Tape record(const Packed& packed, bool recompute, const SharedKeys& shared) const;
 
   // Adds to the weights' gradients, given that of the tape's output.
   void backward(Tape tape, Tensor grad) const;
 
  private:
   [[nodiscard]] kernels::KeyValues make_key_values(int64_t slots) const;
+  [[nodiscard]] Tensor run_layer(std::size_t index, const Tensor& x, const Pass& pass,
+                                 const Cache& cache, Layer::Saved& saved) const;
   [[nodiscard]] Tensor embed(const Pass& pass) const;
 
   spec::Model model_;

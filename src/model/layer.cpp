@@ -16,6 +16,14 @@ kernels::Activation activation_of(const spec::Model& model) {
           .gated = model.gated};
 }
 
+// Adds a pass's gradients to the total, and takes those of its own slots out, now that they are
+// whole.
+Tensor settle(const Tensor& total, const Tensor& grads, const Tensor& slots) {
+  Tensor own = total.add_(grads).index_select(0, slots);
+  total.index_fill_(0, slots, 0);
+  return own;
+}
+
 }  // namespace
 
 kernels::Norm norm_of(const spec::Model& model) {
@@ -70,8 +78,9 @@ Tensor Layer::forward(const Tensor& x, const Pass& pass, const kernels::KeyValue
   return kernels_.linear(kernels_.activate(saved.mlp_in, activation_), mlp_out_, saved.middle);
 }
 
-Tensor Layer::backward(const Tensor& dy, const Pass& pass, const Saved& saved) const {
-  return attention_backward(mlp_backward(dy, saved), pass, saved);
+Tensor Layer::backward(const Tensor& dy, const Pass& pass, const Saved& saved,
+                       const KeyValueGrads* shared) const {
+  return attention_backward(mlp_backward(dy, saved), pass, saved, shared);
 }
 
 Tensor Layer::mlp_backward(const Tensor& dy, const Saved& saved) const {
@@ -82,10 +91,15 @@ Tensor Layer::mlp_backward(const Tensor& dy, const Saved& saved) const {
   return kernels_.norm_backward(grad, saved.middle, mlp_norm_, norm_, dy);
 }
 
-Tensor Layer::attention_backward(const Tensor& dy, const Pass& pass, const Saved& saved) const {
+Tensor Layer::attention_backward(const Tensor& dy, const Pass& pass, const Saved& saved,
+                                 const KeyValueGrads* shared) const {
   Tensor grad = kernels_.linear_backward(dy, saved.attended, attention_out_);
   auto [queries, keys, values] = kernels_.attend_backward(
       grad.view(saved.queries.sizes()), saved.queries, saved.kv, pass.segments, window_);
+  if (shared != nullptr) {
+    keys = settle(shared->keys, keys, pass.slots);
+    values = settle(shared->values, values, pass.slots);
+  }
   if (model_.has_rope()) {
     const Tensor back = -pass.sin;
     queries = kernels_.rotate(queries, pass.cos, back);

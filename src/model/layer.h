@@ -7,6 +7,12 @@ namespace rollmesh::model {
 
 kernels::Norm norm_of(const spec::Model& model);
 
+// The gradients, so far, of keys and values that several passes read. Each [slots, heads, size].
+struct KeyValueGrads {
+  Tensor keys;
+  Tensor values;
+};
+
 // Attention and then an MLP, each after a norm and added to the residual stream.
 class Layer {
  public:
@@ -27,7 +33,9 @@ class Layer {
   // Stores the tokens' keys and values in `kv`, and fills `saved` in.
   [[nodiscard]] Tensor forward(const Tensor& x, const Pass& pass, const kernels::KeyValues& kv,
                                Saved& saved) const;
-  [[nodiscard]] Tensor backward(const Tensor& dy, const Pass& pass, const Saved& saved) const;
+  // `shared` is null if no other pass reads or wrote `saved.kv`.
+  [[nodiscard]] Tensor backward(const Tensor& dy, const Pass& pass, const Saved& saved,
+                                const KeyValueGrads* shared) const;
 
  private:
   struct Heads {
@@ -38,8 +46,8 @@ class Layer {
 
   [[nodiscard]] Heads split(const Tensor& projected) const;
   [[nodiscard]] Tensor mlp_backward(const Tensor& dy, const Saved& saved) const;
-  [[nodiscard]] Tensor attention_backward(const Tensor& dy, const Pass& pass,
-                                          const Saved& saved) const;
+  [[nodiscard]] Tensor attention_backward(const Tensor& dy, const Pass& pass, const Saved& saved,
+                                          const KeyValueGrads* shared) const;
 
   const spec::Model& model_;
   const kernels::Kernels& kernels_;

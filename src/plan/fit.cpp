@@ -65,7 +65,7 @@ class Fitter {
     layout.micro_batch_tokens = pins.micro_batch_tokens.value_or(
         largest(1, std::min(busiest, device_.efficient_tokens), [&](int64_t tokens) {
           const Layout trial = {.micro_batch_tokens = tokens, .cache_tokens = layout.cache_tokens};
-          return fits(memory_.generate(trial) + memory_.score(trial));
+          return fits(memory_.generate(trial) + memory_.pass(tokens));
         }));
     if (!pins.cache_tokens) {
       layout.cache_tokens =
@@ -92,32 +92,20 @@ class Fitter {
     };
     if (pins.recompute) return widest(*pins.recompute);
     const Layout stored = widest(false);
-    const Layout recomputed = widest(true);
-    return fits(memory_.train(stored)) && cost(stored) <= cost(recomputed) ? stored : recomputed;
+    return fits(memory_.train(stored)) ? stored : widest(true);
   }
 
  private:
-  // Whole groups if they fit, and beyond that only as many tokens as make the kernels faster.
+  // As many tokens as fit and make the kernels faster. Cutting a group costs no arithmetic.
   template <class Test>
   int64_t micro_batch(const std::string& call, const Pins& pins, const Test& passes) const {
     const int64_t least = workload_.packed_tokens(1);
     if (pins.micro_batch_tokens) {
       return pinned_at_least(*pins.micro_batch_tokens, least, call + ".micro_batch_tokens");
     }
-    const int64_t group = workload_.packed_tokens(workload_.samples);
-    return largest(least, std::clamp(device_.efficient_tokens, group, workload_.rows * group),
+    const int64_t step = workload_.rows * workload_.packed_tokens(workload_.samples);
+    return largest(least, std::min(workload_.prompt_tokens + device_.efficient_tokens, step),
                    passes);
-  }
-
-  // A group's arithmetic, in forward passes over one token. A backward pass costs two, and a group
-  // that is cut over micro-batches computes its prompt in each.
-  [[nodiscard]] int64_t cost(const Layout& layout) const {
-    const int64_t together = largest(1, workload_.samples, [&](int64_t samples) {
-      return workload_.packed_tokens(samples) <= layout.micro_batch_tokens;
-    });
-    const int64_t repeats = divide_up(workload_.samples, together) - 1;
-    return (workload_.packed_tokens(workload_.samples) + (repeats * workload_.prompt_tokens)) *
-           (layout.recompute ? 4 : 3);
   }
 
   Workload workload_;

@@ -39,25 +39,26 @@ Memory::Memory(const spec::Model& model, const Workload& workload)
       logits_(softmax_copies * model.vocabulary * float32),
       stream_(model.hidden * float32),
       cache_(model.layers() * 2 * model.kv_width() * compute_bytes(workload)),
+      shared_keys_(cache_ + (model.layers() * 2 * model.kv_width() * float32)),
       saved_(saved_floats(model) * float32),
       temporary_(((2 * model.mlp_in_width()) + (4 * model.hidden)) * float32) {}
 
-int64_t Memory::head(int64_t tokens) const {
-  return std::min(tokens, spec::head_chunk_tokens) * logits_;
-}
-
-int64_t Memory::score(const spec::Layout& layout) const {
-  const int64_t tokens = layout.micro_batch_tokens;
-  return (tokens * (saved_ + temporary_)) + attention_ + head(tokens);
+int64_t Memory::pass(int64_t tokens) const {
+  return (tokens * (saved_ + temporary_)) + attention_ +
+         (std::min(tokens, spec::head_chunk_tokens) * logits_);
 }
 
 int64_t Memory::generate(const spec::Layout& layout) const {
-  return (layout.cache_tokens * cache_) + score(layout);
+  return (layout.cache_tokens * cache_) + pass(layout.micro_batch_tokens);
+}
+
+int64_t Memory::score(const spec::Layout& layout) const {
+  return (layout.micro_batch_tokens * cache_) + pass(layout.micro_batch_tokens);
 }
 
 int64_t Memory::train(const spec::Layout& layout) const {
-  return (layout.micro_batch_tokens * layers_ * (layout.recompute ? stream_ : saved_)) +
-         score(layout);
+  const int64_t tape = layers_ * (layout.recompute ? stream_ : saved_);
+  return (layout.micro_batch_tokens * (tape + shared_keys_)) + pass(layout.micro_batch_tokens);
 }
 
 }  // namespace rollmesh::plan

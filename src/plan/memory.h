@@ -30,14 +30,15 @@ class Memory {
   // Weights, gradients and optimiser state, held from start to end.
   [[nodiscard]] int64_t resident() const { return resident_; }
 
+  // What a pass of this many tokens holds inside one layer and the head.
+  [[nodiscard]] int64_t pass(int64_t tokens) const;
+
   // What each call holds on top of that while it runs.
   [[nodiscard]] int64_t generate(const spec::Layout& layout) const;
   [[nodiscard]] int64_t score(const spec::Layout& layout) const;
   [[nodiscard]] int64_t train(const spec::Layout& layout) const;
 
  private:
-  [[nodiscard]] int64_t head(int64_t tokens) const;
-
   int64_t layers_;
   int64_t resident_;
   int64_t attention_;  // scores of one block of queries, on kernels that store them
@@ -45,8 +46,9 @@ class Memory {
   int64_t logits_;
   int64_t stream_;
   int64_t cache_;
-  int64_t saved_;      // by one layer for its backward pass
-  int64_t temporary_;  // inside one layer
+  int64_t shared_keys_;  // with their gradients, when a group is cut
+  int64_t saved_;        // by one layer for its backward pass
+  int64_t temporary_;    // inside one layer
 };
 
 }  // namespace rollmesh::plan

@@ -27,34 +27,42 @@ void Accumulator::add(spec::Group& group, const Check& check) {
     token_weights_[&sample] = aggregation == Aggregation::seq_mean_token_mean ? 1 / tokens : 1;
     trained.push_back(&sample);
   }
-  run(packer_.add(group.prompt, trained), check);
+  for (const MicroBatch& batch : packer_.add(group.prompt, trained)) run(batch, check);
 }
 
 Sums Accumulator::finish(const Check& check) {
-  run(packer_.flush(), check);
+  for (const MicroBatch& batch : packer_.flush()) run(batch, check);
   token_weights_.clear();
   return std::exchange(sums_, {});
 }
 
-void Accumulator::run(const std::vector<MicroBatch>& batches, const Check& check) {
-  for (const MicroBatch& batch : batches) {
+void Accumulator::run(const MicroBatch& batch, const Check& check) {
+  check();
+  const model::SharedKeys shared =
+      batch.branches.empty() ? model::SharedKeys() : decoder_.make_shared_keys(batch.slots());
+  model::Tape trunk = decoder_.record(batch.trunk.packed, recompute_, shared);
+  for (const Piece& branch : batch.branches) {
     check();
-    const auto slope = [&](int64_t target, float log_prob) {
-      const auto [sample, index] = batch.origins[target];
-      const double weight = token_weights_.at(sample);
-      const TokenLoss loss = loss_.at(*sample, index, log_prob);
-      sums_.loss += weight * loss.value;
-      if (!sample->log_probs.empty()) {
-        const double gap = std::abs(double{log_prob} - sample->log_probs[index]);
-        if (gap > sums_.log_prob_gap || std::isnan(gap)) sums_.log_prob_gap = gap;
-      }
-      return static_cast<float>(weight * loss.slope);
-    };
-    model::Tape tape = decoder_.record(batch.packed, recompute_);
-    model::Tensor grad = head_.backward(tape.output, batch.targets, slope);
-    decoder_.backward(std::move(tape), std::move(grad));
-    sums_.fed_tokens += std::ssize(batch.packed.ids);
+    backward(branch, decoder_.record(branch.packed, recompute_, shared));
   }
+  backward(batch.trunk, std::move(trunk));
+}
+
+void Accumulator::backward(const Piece& piece, model::Tape tape) {
+  const auto slope = [&](int64_t target, float log_prob) {
+    const auto [sample, index] = piece.origins[target];
+    const double weight = token_weights_.at(sample);
+    const TokenLoss loss = loss_.at(*sample, index, log_prob);
+    sums_.loss += weight * loss.value;
+    if (!sample->log_probs.empty()) {
+      const double gap = std::abs(double{log_prob} - sample->log_probs[index]);
+      if (gap > sums_.log_prob_gap || std::isnan(gap)) sums_.log_prob_gap = gap;
+    }
+    return static_cast<float>(weight * loss.slope);
+  };
+  model::Tensor grad = head_.backward(tape.output, piece.targets, slope);
+  decoder_.backward(std::move(tape), std::move(grad));
+  sums_.fed_tokens += piece.size();
 }
 
 }  // namespace rollmesh::train

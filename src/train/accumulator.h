@@ -21,7 +21,7 @@ struct Sums {
 // divided yet, so it can start before the update's size is known.
 class Accumulator {
  public:
-  // Called before each micro-batch; it may throw to cancel.
+  // Called before each pass; it may throw to cancel.
   using Check = std::function<void()>;
 
   Accumulator(const model::Decoder& decoder, const spec::Layout& layout,
@@ -32,7 +32,8 @@ class Accumulator {
   Sums finish(const Check& check);
 
  private:
-  void run(const std::vector<MicroBatch>& batches, const Check& check);
+  void run(const MicroBatch& batch, const Check& check);
+  void backward(const Piece& piece, model::Tape tape);
 
   const model::Decoder& decoder_;
   model::Head head_;

@@ -1,63 +1,73 @@
 #include "train/packer.h"
 
 #include <algorithm>
-#include <optional>
 #include <utility>
 
 namespace rollmesh::train {
 namespace {
 
-// -1 if none is scored.
-int64_t last_scored(const spec::Sample& sample) {
-  return std::find(sample.mask.rbegin(), sample.mask.rend(), true).base() - sample.mask.begin() - 1;
+// The tokens before the last scored one.
+std::span<const spec::Token> fed_tokens(const spec::Sample& sample) {
+  const auto end = std::find(sample.mask.rbegin(), sample.mask.rend(), true).base();
+  return std::span(sample.tokens).first(std::max<int64_t>(0, end - sample.mask.begin() - 1));
+}
+
+// Adds a sequence that continues `keys`, and returns its rows. The piece's slots start at `offset`.
+Range feed(Piece& piece, int64_t offset, std::span<const spec::Token> tokens,
+           std::vector<Range> keys) {
+  const Range rows = {piece.size(), std::ssize(tokens)};
+  keys.push_back({offset + rows.first, rows.size});
+  piece.packed.ids.insert(piece.packed.ids.end(), tokens.begin(), tokens.end());
+  piece.packed.segments.push_back({rows, std::move(keys)});
+  return rows;
+}
+
+void score(Piece& piece, int64_t row, spec::Sample& sample, int64_t index) {
+  if (index >= std::ssize(sample.mask) || !sample.mask[index]) return;
+  piece.targets.push_back({.row = row,
+                           .id = sample.tokens[index],
+                           .kept = sample.kept.empty() ? nullptr : &sample.kept[index]});
+  piece.origins.push_back({&sample, index});
 }
 
 }  // namespace
 
-bool Packer::has_room(int64_t tokens) const {
-  return open_.packed.ids.empty() || std::ssize(open_.packed.ids) + tokens <= max_tokens_;
-}
-
-Range Packer::feed(std::span<const spec::Token> tokens, const Range* prefix) {
-  model::Packed& packed = open_.packed;
-  const Range rows = {std::ssize(packed.ids), std::ssize(tokens)};
-  if (tokens.empty()) return rows;
-  packed.ids.insert(packed.ids.end(), tokens.begin(), tokens.end());
-  packed.segments.push_back(
-      {rows, prefix != nullptr ? std::vector{*prefix, rows} : std::vector{rows}});
-  return rows;
+int64_t MicroBatch::slots() const {
+  int64_t widest = 0;
+  for (const Piece& branch : branches) widest = std::max(widest, branch.size());
+  return trunk.size() + widest;
 }
 
 std::vector<MicroBatch> Packer::add(const spec::Prompt& prompt,
                                     std::span<spec::Sample* const> samples) {
+  if (samples.empty()) return {};
   int64_t whole = std::ssize(prompt.tokens);
-  for (const spec::Sample* sample : samples) whole += std::max<int64_t>(0, last_scored(*sample));
+  for (const spec::Sample* sample : samples) whole += std::ssize(fed_tokens(*sample));
+  std::vector<MicroBatch> complete;
+  if (open_.trunk.size() + whole > max_tokens_) complete = flush();
 
-  std::vector<MicroBatch> full;
-  std::optional<Range> prefix;
+  const bool is_cut = whole > max_tokens_;
+  auto& [trunk, branches] = open_;
+  const Range prefix = feed(trunk, 0, prompt.tokens, {});
   for (spec::Sample* sample : samples) {
-    const int64_t last = last_scored(*sample);
-    if (last < 0) continue;
-    if (!has_room(prefix ? last : whole)) {
-      full.push_back(std::exchange(open_, {}));
-      prefix.reset();
+    score(trunk, prefix.end() - 1, *sample, 0);
+    const std::span<const spec::Token> tokens = fed_tokens(*sample);
+    if (tokens.empty()) continue;
+    if (is_cut && (branches.empty() ||
+                   prefix.size + branches.back().size() + std::ssize(tokens) > max_tokens_)) {
+      branches.emplace_back();
     }
-    if (!prefix) prefix = feed(prompt.tokens, nullptr);
-    const Range rows = feed(std::span(sample->tokens).first(last), &*prefix);
-    for (int64_t index = 0; index <= last; ++index) {
-      if (!sample->mask[index]) continue;
-      open_.targets.push_back({.row = index == 0 ? prefix->end() - 1 : rows.first + index - 1,
-                               .id = sample->tokens[index],
-                               .kept = sample->kept.empty() ? nullptr : &sample->kept[index]});
-      open_.origins.push_back({sample, index});
-    }
+    Piece& piece = is_cut ? branches.back() : trunk;
+    const Range rows = feed(piece, is_cut ? prefix.size : 0, tokens, {prefix});
+    for (int64_t row = 0; row < rows.size; ++row) score(piece, rows.first + row, *sample, row + 1);
   }
-  return full;
+  if (is_cut) complete.push_back(std::exchange(open_, {}));
+  return complete;
 }
 
 std::vector<MicroBatch> Packer::flush() {
   std::vector<MicroBatch> rest;
-  if (!open_.targets.empty()) rest.push_back(std::exchange(open_, {}));
+  if (open_.trunk.size() > 0) rest.push_back(std::exchange(open_, {}));
   return rest;
 }
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "flow/task.h"
-#include "model/head.h"
 #include "spec/plan.h"
+#include "train/packer.h"
 
 namespace rollmesh::train {
 
@@ -16,6 +16,8 @@ class ReferenceCall final : public flow::Task {
   void fire(flow::Ports& ports) override;
 
  private:
+  void score(const MicroBatch& batch, const flow::Ports& ports) const;
+
   const model::Decoder& decoder_;
   model::Head head_;
   spec::Layout layout_;

@@ -72,6 +72,7 @@ def test_kl_over_the_samplers_kept_set(project, kernels):
         "loss.kl=0.5",
         "optimizer={name: sgd, lr: 0.1}",
         f"kernels={kernels}",
+        "placement={train: {micro_batch_tokens: 45}, reference: {micro_batch_tokens: 45}}",
         *overrides("sampling", TRUNCATED),
     )
     assert run.metrics[0]["kl"] == pytest.approx(0, abs=1e-9)

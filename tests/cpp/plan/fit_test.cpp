@@ -34,7 +34,7 @@ spec::Plan fit_in(int64_t bytes, const std::map<std::string, Pins>& pins = {}) {
 
 TEST(FitTest, WithRoomNothingIsComputedTwice) {
   const spec::Plan plan = fit_in(64 * gib);
-  EXPECT_EQ(plan.calls.at("train").layout.micro_batch_tokens, workload.packed_tokens(8));
+  EXPECT_EQ(plan.calls.at("train").layout.micro_batch_tokens, 1000 + 1024);
   EXPECT_FALSE(plan.calls.at("train").layout.recompute);
   EXPECT_GE(plan.calls.at("generate").layout.cache_tokens, 8 * workload.packed_tokens(8));
 }

@@ -77,6 +77,12 @@ TEST_F(AccumulatorTest, T5PackedSamplesScoreAsUnpackedOnes) {
   }
 }
 
+TEST_F(AccumulatorTest, APromptIsFedOnceEvenIfItsGroupIsCut) {
+  EXPECT_EQ(
+      run({sample_of({1, 2, 3}), sample_of({4}), sample_of({4, 5, 6})}, ListedLoss(), 4).fed_tokens,
+      2 + 2 + 2);
+}
+
 TEST_F(AccumulatorTest, T11AnEmptyCompletionAddsNothing) {
   const ListedLoss loss(Aggregation::seq_mean_token_mean);
   EXPECT_EQ(run({sample_of({})}, loss).denominator, 0);
@@ -137,7 +143,9 @@ TEST_P(PackingTest, AnyLayoutHasNoGapAndTheSameGradient) {
     };
     const model::Tensor whole = gradient({.micro_batch_tokens = 1000}, 1);
     EXPECT_TRUE(gradient({.micro_batch_tokens = 1000, .recompute = true}, 3).equal(whole));
-    EXPECT_TRUE(is_close(gradient({.micro_batch_tokens = 64}, 2), whole, bfloat16 ? 1e-2 : 1e-5));
+    const model::Tensor cut = gradient({.micro_batch_tokens = 40}, 2);
+    EXPECT_TRUE(is_close(cut, whole, bfloat16 ? 1e-2 : 1e-5));
+    EXPECT_TRUE(gradient({.micro_batch_tokens = 40, .recompute = true}, 1).equal(cut));
   }
 }
 
