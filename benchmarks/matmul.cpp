@@ -1,5 +1,5 @@
-// Prints the GFLOP/s of each set of kernels on SmolLM2-135M's matrices. Every product has weights of
-// its own, which come from main memory as in a real pass.
+// Prints the GFLOP/s of each set of kernels on SmolLM2-135M's matrices. Every product has weights
+// of its own, which come from main memory as in a real pass.
 #include <algorithm>
 #include <cstdio>
 
@@ -23,17 +23,23 @@ double rate(const std::vector<Affine>& layers, double flops, const Product& prod
 }
 
 void measure(const Kernels& kernels, int64_t outputs, int64_t inputs) {
-  const auto filled = [&](int64_t rows, int64_t columns) { return kernels.empty({rows, columns}, at::kFloat).fill_(0.01); };
+  const auto filled = [&](int64_t rows, int64_t columns) {
+    return kernels.empty({rows, columns}, at::kFloat).fill_(0.01);
+  };
   std::vector<Affine> layers(divide_up(weight_floats, outputs * inputs));
-  for (Affine& layer : layers) layer.weight = {.value = filled(outputs, inputs), .grad = filled(outputs, inputs)};
+  for (Affine& layer : layers)
+    layer.weight = {.value = filled(outputs, inputs), .grad = filled(outputs, inputs)};
   std::printf("%-12s %6ld x %4ld", kernels.name().c_str(), outputs, inputs);
   for (const int64_t tokens : {8, 32, 128, 600}) {
     const Tensor x = filled(tokens, inputs);
     const auto flops = static_cast<double>(2 * tokens * outputs * inputs);
-    std::printf(" %9.0f", rate(layers, flops, [&](const Affine& layer) { return kernels.linear(x, layer, {}); }));
+    std::printf(" %9.0f", rate(layers, flops,
+                               [&](const Affine& layer) { return kernels.linear(x, layer, {}); }));
     if (tokens < 600) continue;
     const Tensor dy = filled(tokens, outputs);
-    std::printf(" %12.0f\n", rate(layers, 2 * flops, [&](const Affine& layer) { return kernels.linear_backward(dy, x, layer); }));
+    std::printf(" %12.0f\n", rate(layers, 2 * flops, [&](const Affine& layer) {
+                  return kernels.linear_backward(dy, x, layer);
+                }));
   }
 }
 
@@ -45,7 +51,9 @@ int main(int argc, char** argv) {
   std::vector<std::string> names(argv + 1, argv + argc);
   if (names.empty()) names = {"auto", "reference"};
   std::puts("kernels      outputs x inputs 8 tokens       32       128       600 600 backward");
-  for (const auto& [outputs, inputs] : {std::pair{960, 576}, {576, 576}, {3072, 576}, {576, 1536}, {49152, 576}}) {
-    for (const std::string& name : names) kernels::measure(*kernels::select(at::kCPU, name), outputs, inputs);
+  for (const auto& [outputs, inputs] :
+       {std::pair{960, 576}, {576, 576}, {3072, 576}, {576, 1536}, {49152, 576}}) {
+    for (const std::string& name : names)
+      kernels::measure(*kernels::select(at::kCPU, name), outputs, inputs);
   }
 }
