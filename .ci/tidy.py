@@ -11,12 +11,14 @@ from pathlib import Path
 
 
 def read_commands(build: Path, pattern: str) -> list[dict[str, str]]:
+    # The clang-tidy wheel has no omp.h, so it reads the compiler's.
+    omp_folder = subprocess.check_output(["c++", "-print-file-name=include"], text=True).strip()
     commands = []
     for entry in json.loads((build / "compile_commands.json").read_text()):
         if not Path(entry["file"]).is_relative_to(build) and re.search(pattern, entry["file"]):
             # clang cannot read GCC's precompiled header.
             command = re.sub(r" -include \S+cmake_pch\S+", "", entry["command"])
-            commands.append(entry | {"command": command})
+            commands.append(entry | {"command": f"{command} -idirafter {omp_folder}"})
     return commands
 
 

@@ -107,15 +107,14 @@ def main() -> None:
     llama = time_llama(args.llama)
     generation_gflop, step_gflop = count_gflop()
 
-    print(
-        f"Peak {peak:.0f} GFLOP/s. A step is {step_gflop:.0f} GFLOP. Ratios are to the fastest peer.\n"
-    )
+    print(f"Peak {peak:.0f} GFLOP/s; a step is {step_gflop:.0f} GFLOP. Ratios: to the best peer.\n")
     best = min(trl, key=lambda result: result.seconds)
     print_table(
         "Step | Seconds | Speed | Peak memory, GiB | Memory | Share of peak",
         [
             f"{name} `{r.settings}` | {r.seconds:.1f} | {best.seconds / r.seconds:.2f}x | "
-            f"{r.peak_gib:.2f} | {r.peak_gib / best.peak_gib:.2f} | {step_gflop / r.seconds / peak:.0%}"
+            f"{r.peak_gib:.2f} | {r.peak_gib / best.peak_gib:.2f} | "
+            f"{step_gflop / r.seconds / peak:.0%}"
             for name, results in (("Rollmesh", ours), ("TRL", trl))
             for r in results
         ],
@@ -127,7 +126,8 @@ def main() -> None:
     print_table(
         "Generation | Seconds | Speed | Share of peak",
         [
-            f"{name} | {seconds:.1f} | {fastest / seconds:.2f}x | {generation_gflop / seconds / peak:.0%}"
+            f"{name} | {seconds:.1f} | {fastest / seconds:.2f}x | "
+            f"{generation_gflop / seconds / peak:.0%}"
             for name, seconds in times.items()
         ],
     )

@@ -65,7 +65,7 @@ class Workload:
     ) -> None: ...
 
 class Device:
-    def __init__(self, free_bytes: int, efficient_tokens: int) -> None: ...
+    def __init__(self, free_bytes: int, efficient_tokens: int, is_fused: bool) -> None: ...
 
 class Pins:
     def __init__(
@@ -82,6 +82,7 @@ class Kernels:
     device: torch.device
     bfloat16_is_faster: bool
     efficient_tokens: int
+    is_fused: bool
     def __init__(self, device: torch.device, name: str) -> None: ...
     @staticmethod
     def available(device: torch.device) -> list[str]: ...

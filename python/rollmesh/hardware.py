@@ -29,8 +29,14 @@ def find_device(name: str) -> torch.device:
     return torch.device("cpu")
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """GPUs before Ampere only emulate it."""
+    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
+        torch.cuda.empty_cache()  # what an earlier run in this process left
         return torch.cuda.mem_get_info(device)[0]
     limits = [path.read_text().strip() for path in map(Path, _LIMIT_FILES) if path.is_file()]
     used = psutil.Process().memory_info().rss

@@ -25,11 +25,8 @@ class Job:
         self.recipe = recipe
         self.reward = Reward(recipe.reward)
         self.kernels = core.Kernels(hardware.find_device(recipe.device), recipe.kernels)
-        self.bfloat16 = (
-            self.kernels.bfloat16_is_faster
-            if recipe.dtype == "auto"
-            else recipe.dtype == "bfloat16"
-        )
+        is_faster = self.kernels.bfloat16_is_faster and hardware.has_bfloat16(self.kernels.device)
+        self.bfloat16 = is_faster if recipe.dtype == "auto" else recipe.dtype == "bfloat16"
         self.pretrained = Pretrained(recipe.model)
         self.tokenizer = Tokenizer(self.pretrained)
         self.train_data = self._load_data(recipe.data.train) if trains else None
@@ -131,8 +128,9 @@ class Job:
             has_reference=self.has_reference,
             optimizer_moments=2 if recipe.optimizer.name == "adamw" else 0,
         )
+        kernels = self.kernels
         device = core.Device(
-            hardware.free_bytes(self.kernels.device), self.kernels.efficient_tokens
+            hardware.free_bytes(kernels.device), kernels.efficient_tokens, kernels.is_fused
         )
         pins = {
             call: core.Pins(**placement.model_dump(include=_PIN_KEYS))

@@ -23,6 +23,7 @@ class Reward:
         self.name = name
         self._function = _load(name)
         self._parameters = inspect.signature(self._function).parameters
+        self._runner = asyncio.Runner()  # one loop for the run: clients and semaphores bind to it
 
     def check_columns(self, dataset: Dataset) -> None:
         offered = [*_GIVEN, *dataset.columns]
@@ -62,7 +63,7 @@ class Reward:
         try:
             result = self._function(**arguments)
             if inspect.iscoroutine(result):
-                result = asyncio.run(result)
+                result = self._runner.run(result)
             is_sequence = isinstance(result, Iterable) and not isinstance(
                 result, str | bytes | dict
             )

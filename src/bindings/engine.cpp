@@ -27,7 +27,8 @@ void bind_model(py::module_& module) {
       .def_property_readonly("name", &Kernels::name)
       .def_property_readonly("device", &Kernels::device)
       .def_property_readonly("bfloat16_is_faster", &Kernels::bfloat16_is_faster)
-      .def_property_readonly("efficient_tokens", &Kernels::efficient_tokens);
+      .def_property_readonly("efficient_tokens", &Kernels::efficient_tokens)
+      .def_property_readonly("is_fused", &Kernels::is_fused);
   py::class_<model::Source>(module, "Source")
       .def(py::init<decltype(model::Source::shapes), decltype(model::Source::read)>(), "shapes"_a,
            "read"_a);
@@ -40,7 +41,7 @@ void bind_model(py::module_& module) {
   module.def("sequence_logits", model::sequence_logits, "decoder"_a, "ids"_a, WithoutGil());
 }
 
-void bind_settings(py::module_& module) {
+void bind_settings(const py::module_& module) {
   py::class_<kernels::Truncation>(module, "Truncation")
       .def(py::init<int64_t, double>(), "top_k"_a, "top_p"_a);
   py::class_<model::Distribution>(module, "Distribution")

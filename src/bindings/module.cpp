@@ -61,7 +61,7 @@ void bind_plan(py::module_& module) {
            "samples"_a, "prompt_tokens"_a, "completion_tokens"_a, "bfloat16"_a, "trains"_a,
            "has_reference"_a, "optimizer_moments"_a);
   py::class_<plan::Device>(module, "Device")
-      .def(py::init<int64_t, int64_t>(), "free_bytes"_a, "efficient_tokens"_a);
+      .def(py::init<int64_t, int64_t, bool>(), "free_bytes"_a, "efficient_tokens"_a, "is_fused"_a);
   py::class_<plan::Pins>(module, "Pins")
       .def(py::init<optional<int64_t>, optional<bool>, optional<int64_t>>(),
            "micro_batch_tokens"_a = py::none(), "recompute"_a = py::none(),

@@ -117,13 +117,14 @@ class Execution {
       if (execution_.failure_) throw std::runtime_error("cancelled");
     }
 
-   private:
+   protected:
     // The reference stays valid without the lock: producers only append to the deque.
     std::any& front(std::string_view item) override {
       const std::scoped_lock lock(execution_.mutex_);
       return input(item).front();
     }
 
+   private:
     std::deque<std::any>& input(std::string_view item) {
       for (Channel* channel : vertex_.inputs) {
         if (channel->edge->item == item && has_item(channel)) return channel->items;

@@ -46,7 +46,7 @@ struct Moments {
 // `reference::Kernels` defines what each operation means.
 //
 // Activations are [tokens, ...] with a contiguous last dimension. The kernels choose their dtype.
-// A matrix in bfloat16 rounds the other factor of its products too; sums are in float32.
+// A matrix in bfloat16 rounds the other factor of its products too.
 // Optional tensors are undefined when absent.
 class Kernels {
  public:
@@ -57,6 +57,8 @@ class Kernels {
   [[nodiscard]] virtual bool bfloat16_is_faster() const = 0;
   // The number of tokens beyond which a larger batch is no faster.
   [[nodiscard]] virtual int64_t efficient_tokens() const = 0;
+  // Whether operations hold next to nothing but their inputs and outputs.
+  [[nodiscard]] virtual bool is_fused() const = 0;
   [[nodiscard]] virtual Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) const = 0;
 
   // x * weight^T + bias + skip
@@ -113,7 +115,7 @@ class Kernels {
   // Host values as a tensor on this device.
   template <class T>
   [[nodiscard]] Tensor upload(const std::vector<T>& values) const {
-    return at::tensor(values, at::dtype<T>()).to(device());
+    return at::tensor(values, at::dtype<T>()).to(at::device(device()), /*non_blocking=*/true);
   }
 };
 

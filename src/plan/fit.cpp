@@ -45,7 +45,7 @@ class Fitter {
   Fitter(const spec::Model& model, const Workload& workload, const Device& device)
       : workload_(workload),
         device_(device),
-        memory_(model, workload),
+        memory_(model, workload, device),
         room_(static_cast<int64_t>(static_cast<double>(device.free_bytes) * usable_share) -
               memory_.resident()) {}
 
@@ -98,7 +98,8 @@ class Fitter {
  private:
   // As many tokens as fit and make the kernels faster. Cutting a group costs no arithmetic.
   template <class Test>
-  int64_t micro_batch(const std::string& call, const Pins& pins, const Test& passes) const {
+  [[nodiscard]] int64_t micro_batch(const std::string& call, const Pins& pins,
+                                    const Test& passes) const {
     const int64_t least = workload_.packed_tokens(1);
     if (pins.micro_batch_tokens) {
       return pinned_at_least(*pins.micro_batch_tokens, least, call + ".micro_batch_tokens");

@@ -7,11 +7,6 @@
 
 namespace rollmesh::plan {
 
-struct Device {
-  int64_t free_bytes = 0;
-  int64_t efficient_tokens = 0;  // a larger micro-batch is no faster
-};
-
 // The parts of a call's layout that the user has chosen.
 struct Pins {
   std::optional<int64_t> micro_batch_tokens;

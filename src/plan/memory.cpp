@@ -10,9 +10,11 @@ namespace {
 constexpr int64_t float32 = 4;
 constexpr int64_t bfloat16 = 2;
 
-// The reference kernels hold a few copies of the logits, and of a block of attention scores.
-constexpr int64_t softmax_copies = 3;
-constexpr int64_t query_block = 256;
+// Plain ATen holds copies of its input: sorted logits with their ids and float64 sums, what
+// autograd records of an activation, and the scores of up to 256 queries with their gradients.
+constexpr int64_t unfused_logit_bytes = 40;
+constexpr int64_t unfused_activation_copies = 6;
+constexpr int64_t score_rows = int64_t{3} * 256;
 
 int64_t compute_bytes(const Workload& workload) { return workload.bfloat16 ? bfloat16 : float32; }
 
@@ -32,16 +34,21 @@ int64_t saved_floats(const spec::Model& model) {
 
 }  // namespace
 
-Memory::Memory(const spec::Model& model, const Workload& workload)
+Memory::Memory(const spec::Model& model, const Workload& workload, const Device& device)
     : layers_(model.layers()),
       resident_(spec::count_parameters(model) * bytes_per_weight(workload)),
-      attention_(softmax_copies * query_block * model.heads * workload.packed_tokens(1) * float32),
-      logits_(softmax_copies * model.vocabulary * float32),
+      attention_(score_rows * model.heads * workload.packed_tokens(1) * float32),
+      weight_grad_(device.is_fused ? 0
+                                   : std::max(model.vocabulary, model.mlp_in_width()) *
+                                         model.hidden * compute_bytes(workload)),
+      logits_(model.vocabulary * (device.is_fused ? float32 + 1 : unfused_logit_bytes)),
       stream_(model.hidden * float32),
       cache_(model.layers() * 2 * model.kv_width() * compute_bytes(workload)),
       shared_keys_(cache_ + (model.layers() * 2 * model.kv_width() * float32)),
       saved_(saved_floats(model) * float32),
-      temporary_(((2 * model.mlp_in_width()) + (4 * model.hidden)) * float32) {}
+      temporary_((((device.is_fused ? 2 : unfused_activation_copies) * model.mlp_in_width()) +
+                  (4 * model.hidden)) *
+                 float32) {}
 
 int64_t Memory::pass(int64_t tokens) const {
   return (tokens * (saved_ + temporary_)) + attention_ +
@@ -58,7 +65,8 @@ int64_t Memory::score(const spec::Layout& layout) const {
 
 int64_t Memory::train(const spec::Layout& layout) const {
   const int64_t tape = layers_ * (layout.recompute ? stream_ : saved_);
-  return (layout.micro_batch_tokens * (tape + shared_keys_)) + pass(layout.micro_batch_tokens);
+  return (layout.micro_batch_tokens * (tape + shared_keys_)) + weight_grad_ +
+         pass(layout.micro_batch_tokens);
 }
 
 }  // namespace rollmesh::plan

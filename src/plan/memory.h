@@ -22,10 +22,17 @@ struct Workload {
   }
 };
 
-// Upper bounds on the bytes of tensors that a worker holds.
+// A device and its kernels.
+struct Device {
+  int64_t free_bytes = 0;
+  int64_t efficient_tokens = 0;  // a larger micro-batch is no faster
+  bool is_fused = false;         // operations hold little but their inputs and outputs
+};
+
+// Estimates, on the high side, of the bytes of tensors that a worker holds.
 class Memory {
  public:
-  Memory(const spec::Model& model, const Workload& workload);
+  Memory(const spec::Model& model, const Workload& workload, const Device& device);
 
   // Weights, gradients and optimiser state, held from start to end.
   [[nodiscard]] int64_t resident() const { return resident_; }
@@ -41,7 +48,8 @@ class Memory {
  private:
   int64_t layers_;
   int64_t resident_;
-  int64_t attention_;  // scores of one block of queries, on kernels that store them
+  int64_t attention_;    // scores of one block of queries, on kernels that store them
+  int64_t weight_grad_;  // of the largest matrix, before it is added
   // Each per token:
   int64_t logits_;
   int64_t stream_;

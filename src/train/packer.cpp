@@ -8,8 +8,9 @@ namespace {
 
 // The tokens before the last scored one.
 std::span<const spec::Token> fed_tokens(const spec::Sample& sample) {
-  const auto end = std::find(sample.mask.rbegin(), sample.mask.rend(), true).base();
-  return std::span(sample.tokens).first(std::max<int64_t>(0, end - sample.mask.begin() - 1));
+  int64_t last = std::ssize(sample.mask) - 1;
+  while (last > 0 && !sample.mask[last]) --last;
+  return std::span(sample.tokens).first(std::max<int64_t>(0, last));
 }
 
 // Adds a sequence that continues `keys`, and returns its rows. The piece's slots start at `offset`.

@@ -42,6 +42,9 @@ def test_it_is_called_as_trl_calls_it(project):
         "import numpy\ndef score(completions): return numpy.array([1, 0, 1, 0])",
         "import torch\ndef score(completions): return torch.tensor([1.0, 0, 1, 0])",
         "async def score(completions, scale=1): return (scale, 0, 1, 0)",
+        "import asyncio\nlimit = asyncio.Semaphore(1)\n"
+        "async def one(value):\n    async with limit: return await asyncio.sleep(0, value)\n"
+        "async def score(completions): return await asyncio.gather(*map(one, [1, 0, 1, 0]))",
         "from beside import score",
     ],
 )

@@ -15,6 +15,8 @@ namespace {
 constexpr int64_t task_queries = 128;
 // This many keys of a head stay in the L1 cache while every tile of rows passes over them.
 constexpr int64_t run_keys = 64;
+// For the sums of the backward pass's tasks, unless that would leave a thread without one.
+constexpr int64_t wave_floats = int64_t{4} * 1024 * 1024;
 
 // Some of a segment's queries, for the heads that share one KV head.
 struct Task {
@@ -343,7 +345,8 @@ AttentionGrads Kernels::attend_backward(const Tensor& dy, const Tensor& queries,
 
   // Many tasks add to a shared prompt's keys. So each sums into rows of its own, and those are
   // added up in the tasks' order. Waves bound the memory for them, and do not change that order.
-  const int64_t wave_size = std::min(std::ssize(tasks), 8 * thread_count());
+  const int64_t affordable = std::max(thread_count(), wave_floats / (2 * longest * size));
+  const int64_t wave_size = std::min({std::ssize(tasks), 8 * thread_count(), affordable});
   const Tensor partial = empty({2, wave_size, longest, size}, at::kFloat);
   const std::array partials = {TokenRows(partial[0]), TokenRows(partial[1])};
   const std::array totals = {TokenRows(grads.keys), TokenRows(grads.values)};

@@ -57,7 +57,9 @@ at::Device Kernels::device() const { return at::kCPU; }
 
 bool Kernels::bfloat16_is_faster() const { return cpu::bfloat16_is_faster(variant_); }
 
-int64_t Kernels::efficient_tokens() const { return 1024; }
+int64_t Kernels::efficient_tokens() const { return 512; }
+
+bool Kernels::is_fused() const { return true; }
 
 Tensor Kernels::empty(at::IntArrayRef shape, at::ScalarType dtype) const {
   const std::span<std::byte> block =

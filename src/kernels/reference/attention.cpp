@@ -56,23 +56,45 @@ std::vector<int64_t> key_slots(const Block& block) {
   return slots;
 }
 
-// `inputs` are the block's queries, and its gathered keys and values.
+// Recent GPUs prefer cuDNN's attention, which compiles a graph for each shape that it meets.
+class WithoutCudnn {
+ public:
+  WithoutCudnn() { at::globalContext().setSDPUseCuDNN(false); }
+  WithoutCudnn(const WithoutCudnn&) = delete;
+  WithoutCudnn& operator=(const WithoutCudnn&) = delete;
+  ~WithoutCudnn() { at::globalContext().setSDPUseCuDNN(was_on_); }
+
+ private:
+  bool was_on_ = at::globalContext().userEnabledCuDNNSDP();
+};
+
+// `inputs` are the block's queries, and its gathered keys and values. The heads that share a KV
+// head become more queries of it: with a mask, ATen would otherwise copy the keys for each.
 Tensor attend_block(const Block& block, const std::vector<Tensor>& inputs, int64_t window) {
   const int64_t pieces = std::ssize(block.segments);
-  const Tensor queries = inputs[0].to(inputs[1].dtype()).unflatten(0, {pieces, -1}).transpose(1, 2);
+  const int64_t kv_heads = inputs[1].size(0);
+  const int64_t group = inputs[0].size(1) / kv_heads;
+  const int64_t size = inputs[0].size(2);
+  const Tensor queries = inputs[0]
+                             .to(inputs[1].dtype())
+                             .reshape({pieces, -1, kv_heads, group, size})
+                             .transpose(1, 2)
+                             .flatten(2, 3);
   const auto by_piece = [&](const Tensor& x) {
     return x.unflatten(1, {pieces, -1}).transpose(0, 1);
   };
-  const Tensor positions = at::tensor(block.positions).to(queries.device());
+  const Tensor positions = at::tensor(block.positions)
+                               .repeat_interleave(group)
+                               .to(queries.device(), at::kLong, /*non_blocking=*/true);
   const Tensor age =
       positions.view({pieces, 1, -1, 1}) - at::arange(block.keys, positions.options());
   const Tensor visible = window > 0 ? (age >= 0).logical_and(age < window) : age >= 0;
+  const WithoutCudnn without_cudnn;
   return at::scaled_dot_product_attention(queries, by_piece(inputs[1]), by_piece(inputs[2]),
-                                          visible,
-                                          /*dropout_p=*/0, /*is_causal=*/false,
-                                          /*scale=*/std::nullopt, /*enable_gqa=*/true)
+                                          visible)
+      .unflatten(2, {-1, group})
       .transpose(1, 2)
-      .flatten(0, 1);
+      .reshape(inputs[0].sizes());
 }
 
 Tensor rows_of(const Tensor& x, const Block& block) {

@@ -29,6 +29,8 @@ bool Kernels::bfloat16_is_faster() const { return device_.is_cuda(); }
 
 int64_t Kernels::efficient_tokens() const { return device_.is_cpu() ? 1024 : 16384; }
 
+bool Kernels::is_fused() const { return false; }
+
 Tensor Kernels::empty(at::IntArrayRef shape, at::ScalarType dtype) const {
   return at::empty(shape, at::device(device_).dtype(dtype));
 }

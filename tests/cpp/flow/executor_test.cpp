@@ -46,12 +46,12 @@ TEST(ExecutorTest, APrimedCycleTakesTurnsAndAnUnprimedOneIsADeadlock) {
   std::string turns;
   const auto source = count_to(3, sent);
   const auto first = make_task([&](Ports& ports) {
-    turns += "a";
+    turns += 'a';
     ports.drop("leave");
     ports.emit("m", ports.take<int>("n"));
   });
   const auto second = make_task([&](Ports& ports) {
-    turns += "b";
+    turns += 'b';
     ports.drop("m");
     ports.emit("leave", {});
   });

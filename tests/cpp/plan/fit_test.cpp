@@ -10,7 +10,7 @@ namespace {
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
-constexpr int64_t gib = int64_t{1} << 30U;
+constexpr int64_t gib = int64_t{1024} * 1024 * 1024;
 constexpr Workload workload = {.rows = 8,
                                .samples = 8,
                                .prompt_tokens = 1000,
@@ -29,7 +29,8 @@ spec::Plan fit_in(int64_t bytes, const std::map<std::string, Pins>& pins = {}) {
                             .windows = std::vector<int64_t>(30),
                             .rope_frequencies = {1},
                             .tied = true};
-  return fit(smol, workload, {.free_bytes = bytes, .efficient_tokens = 1024}, pins);
+  return fit(smol, workload, {.free_bytes = bytes, .efficient_tokens = 1024, .is_fused = true},
+             pins);
 }
 
 TEST(FitTest, WithRoomNothingIsComputedTwice) {

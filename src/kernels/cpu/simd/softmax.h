@@ -18,8 +18,8 @@ inline void softmax_columns(const Scores& scores, const std::int32_t* first,
     Vec largest = splat(minus_infinity);
     Ints position = {};
     for (int64_t key = 0; key < keys; ++key, position += 1) {
-      const Vec score = (position >= from) & (position <= to) ? load(top + (key * stride))
-                                                              : splat(minus_infinity);
+      const Vec score = ((position >= from) & (position <= to)) ? load(top + (key * stride))
+                                                                : splat(minus_infinity);
       store(top + (key * stride), score);
       largest = greater(largest, score);
     }

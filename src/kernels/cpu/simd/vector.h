@@ -44,11 +44,13 @@ void store(T* to, V vector) {
   std::memcpy(to, &vector, sizeof vector);
 }
 
+constexpr unsigned first_lanes(int64_t count) { return (1U << static_cast<unsigned>(count)) - 1; }
+
 // These two touch only the first `count` floats.
 inline Vec load(const float* from, int64_t count, float fill = 0) {
   if (count >= lanes) return load(from);
 #if defined(__AVX512F__) && ROLLMESH_LANES == 16
-  return _mm512_mask_loadu_ps(splat(fill), (1U << count) - 1, from);
+  return _mm512_mask_loadu_ps(splat(fill), first_lanes(count), from);
 #else
   Vec vector = splat(fill);
   for (int64_t lane = 0; lane < count; ++lane) vector[lane] = from[lane];
@@ -62,7 +64,7 @@ inline void store(float* to, Vec vector, int64_t count) {
     return;
   }
 #if defined(__AVX512F__) && ROLLMESH_LANES == 16
-  _mm512_mask_storeu_ps(to, (1U << count) - 1, vector);
+  _mm512_mask_storeu_ps(to, first_lanes(count), vector);
 #else
   for (int64_t lane = 0; lane < count; ++lane) to[lane] = vector[lane];
 #endif
