@@ -40,7 +40,7 @@ template <bool Pairs, int Height, int Width>
 
   const float* a = tile.a.data;
   const float* b = tile.b;
-#pragma GCC unroll 1
+#pragma GCC unroll 4
   for (int64_t left = product.depth; left > 0; --left, a += product.a_step, b += product.b_step) {
     Vec columns[Width];
 #pragma GCC unroll 4
