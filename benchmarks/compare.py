@@ -17,7 +17,11 @@ import psutil
 import workload
 
 HERE = Path(__file__).parent
-ROLLMESH_SETTINGS = ("placement=auto", "placement.train.recompute=true")
+ROLLMESH_SETTINGS = (
+    "placement=auto",
+    "placement.train.micro_batch_tokens=330",
+    "placement.train.recompute=true",
+)
 TRL_SETTINGS = ("--micro-batch 2", "--micro-batch 4", "--micro-batch 8")
 LLAMA_SETTINGS = ("-fa on -kvu", "-fa on -no-kvu", "-fa off -no-kvu")
 
@@ -102,8 +106,11 @@ def main() -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
     peak = float(run(args.build / "benchmarks/rollmesh_peak")[0])
-    ours = [time_steps("step_rollmesh.py", each, args.steps) for each in ROLLMESH_SETTINGS]
-    trl = [time_steps("step_trl.py", each, args.steps) for each in TRL_SETTINGS]
+    # In turns, so that a busy spell on the machine falls on both.
+    ours, trl = [], []
+    for our_settings, trl_settings in zip(ROLLMESH_SETTINGS, TRL_SETTINGS, strict=True):
+        ours.append(time_steps("step_rollmesh.py", our_settings, args.steps))
+        trl.append(time_steps("step_trl.py", trl_settings, args.steps))
     llama = time_llama(args.llama)
     generation_gflop, step_gflop = count_gflop()
 

@@ -23,12 +23,15 @@ def run_training(recipe: Recipe) -> dict[str, object]:
             "`sampling.temperature` is 0, so a group's samples would all be the same and nothing "
             "would be learnt. Raise it; `eval.temperature: 0` makes evaluation alone greedy."
         )
-    folder = RunFolder(recipe.output)
-    job = Job(recipe, trains=True)
+    with RunFolder(recipe.output) as folder:
+        return _run_job(Job(recipe, trains=True), folder)
+
+
+def _run_job(job: Job, folder: RunFolder) -> dict[str, object]:
     assert job.train_data
     progress = Progress(job)
     progress.show_job()
-    if recipe.batch.samples == 1:
+    if job.recipe.batch.samples == 1:
         progress.warn("`batch.samples` is 1, so every advantage is 0. GRPO needs 2 or more.")
     folder.start(job)
     policy = job.load_decoder(trainable=True)

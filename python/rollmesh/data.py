@@ -91,7 +91,9 @@ class Dataset:
         if isinstance(prompt, str) and self._settings.chat:
             prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt, list) and all(map(_is_message, prompt)):
-            prompt = self._tokenizer.render(prompt)
+            prompt = self._tokenizer.render(
+                prompt, values.get("tools"), values.get("chat_template_kwargs")
+            )
         if not isinstance(prompt, str):
             raise InputError(
                 f"`{column}` is neither text nor a list of messages. Write a string, or "

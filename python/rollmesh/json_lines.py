@@ -8,29 +8,29 @@ from typing import Any
 
 from rollmesh.errors import InputError
 
-MAX_LINE_CHARACTERS = 2**24
+MAX_LINE_BYTES = 2**24
 
 
 def read_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yields the number of each line that is not blank, from 1, and its object."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), "")
+        with path.open("rb") as file:
+            lines = iter(lambda: file.readline(MAX_LINE_BYTES + 1), b"")
             for number, line in enumerate(lines, 1):
                 if not line.isspace():
                     yield number, _parse(line, f"{path}, line {number}")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Give the path of a JSON Lines file.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as JSON Lines in UTF-8.") from None
 
 
-def _parse(line: str, place: str) -> dict[str, Any]:
-    if len(line) > MAX_LINE_CHARACTERS:
-        raise InputError(f"{place} is over {MAX_LINE_CHARACTERS:,} characters. Shorten the row.")
+def _parse(line: bytes, place: str) -> dict[str, Any]:
+    if len(line) > MAX_LINE_BYTES:
+        raise InputError(f"{place} is over {MAX_LINE_BYTES:,} bytes. Shorten the row.")
     remedy = 'Write one object per line, such as {"prompt": "..."}.'
     try:
-        value = json.loads(line)
+        value = json.loads(line.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{place} is not UTF-8 text. Save the file as UTF-8.") from None
     except json.JSONDecodeError as error:
         fault = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
         raise InputError(f"{place} is not JSON: {fault}. {remedy}") from None

@@ -33,7 +33,9 @@ class Pretrained:
         with self._naming_model():
             stored = self._read_json("config.json")
             if stored is None:
-                raise InputError("there is no config.json. Give a model's folder or its hub name.")
+                inner = Path(name, "model")
+                remedy = f"Use {inner}." if inner.is_dir() else "Give a model's folder or hub name."
+                raise InputError(f"there is no config.json. {remedy}")
             core.check_family(str(stored.get("model_type", "missing")))
             try:
                 self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -56,9 +58,7 @@ class Pretrained:
                     self.name, trust_remote_code=False
                 )
             except Exception as error:  # tokenizers raises the base class
-                raise InputError(
-                    f"its tokenizer does not load: {first_line(error)}. {remedy}"
-                ) from None
+                raise InputError(f"its tokenizer is missing or damaged. {remedy}") from error
             # Without files, transformers may make up a tokenizer that has only special tokens.
             if len(tokenizer) <= len(tokenizer.all_special_ids):
                 raise InputError(f"it has no tokenizer. {remedy}")
@@ -81,11 +81,17 @@ class Pretrained:
             return core.Decoder(self.model, kernels, core.Source(shapes, read), storage)
 
     def save(self, decoder: core.Decoder, dtype: str, folder: Path) -> None:
-        """Writes the decoder's weights with this model's configs."""
-        _save_weights(decoder.tensors(), getattr(torch, dtype), folder)
+        """Writes the decoder's weights with this model's configs, in float32 if `dtype` overflows."""
+        tensors = decoder.tensors()
+        largest = max(
+            float(torch.linalg.vector_norm(tensor, torch.inf)) for tensor in tensors.values()
+        )
+        if largest > torch.finfo(getattr(torch, dtype)).max:
+            dtype = "float32"
         config = copy.deepcopy(self.config)
         config.dtype = dtype
         config.save_pretrained(folder)
+        _save_weights(tensors, getattr(torch, dtype), folder)
         if generation_config := self._find(_GENERATION_CONFIG):
             shutil.copyfile(generation_config, folder / _GENERATION_CONFIG)
 
@@ -173,6 +179,7 @@ def _save_weights(tensors: Mapping[str, torch.Tensor], dtype: torch.dtype, folde
         )
         shard = {name: tensors[name].to("cpu", dtype).contiguous() for name in names}
         safetensors.torch.save_file(shard, folder / filename, metadata={"format": "pt"})
+        shutil.copymode(folder / "config.json", folder / filename)  # safetensors leaves it private
         weight_map.update(dict.fromkeys(names, filename))
     if len(shards) > 1:
         total = sum(tensor.numel() for tensor in tensors.values()) * dtype.itemsize

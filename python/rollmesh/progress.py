@@ -51,6 +51,8 @@ class Progress:
             f"{job.recipe.model} in {job.dtype} on {job.kernels.device.type} ({job.kernels.name} "
             f"kernels), with at most {job.plan.peak_bytes / 2**30:.1f} GiB of tensors"
         )
+        if any("\\n" in stop for stop in job.recipe.sampling.stop):
+            self.warn('`sampling.stop` holds a backslash and an n. A newline is written "\\n".')
         for data in job.datasets:
             self.say(f"{data.path}: {len(data.rows):,} rows")
             if data.dropped:

@@ -1,9 +1,11 @@
 """The recipe's keys, with their types and defaults."""
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic.fields import FieldInfo
 
 # The upper limits keep the engine's products of sizes within 64 bits.
 Count = Annotated[int, Field(ge=1, le=2**24)]
@@ -136,3 +138,12 @@ class Recipe(Section):
         if values.get("steps") is not None:
             raise ValueError("steps and epochs are both set. Remove one of them.")
         return values
+
+
+def list_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every dotted key, each section before its own keys."""
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        for kind in get_args(field.annotation) or [field.annotation]:
+            if isinstance(kind, type) and issubclass(kind, Section):
+                yield from list_keys(kind, f"{prefix}{name}.")

@@ -3,19 +3,45 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import pydantic
 import yaml
 from pydantic_core import ErrorDetails
 
 from rollmesh.errors import InputError, suggest
-from rollmesh.recipe import Recipe, Section
+from rollmesh.recipe import Recipe, list_keys
 
 MAX_BYTES = 2**20
 MAX_VALUES = 10_000
 
 Tree = dict[str, Any]
+
+_KEYS = tuple(key for key, _ in list_keys())
+# What TRL and verl call our keys, where spelling would not find them.
+_PEERS_KEYS = {
+    "beta": "loss.kl",
+    "bf16": "dtype",
+    "epsilon": "loss.clip_low",
+    "epsilon_high": "loss.clip_high",
+    "kl_loss_coef": "loss.kl",
+    "learning_rate": "optimizer.lr",
+    "loss_agg_mode": "loss.aggregation",
+    "lr_scheduler_type": "optimizer.schedule",
+    "max_completion_length": "sampling.max_new_tokens",
+    "max_prompt_length": "data.max_prompt_tokens",
+    "max_response_length": "sampling.max_new_tokens",
+    "max_steps": "steps",
+    "n": "batch.samples",
+    "num_generations": "batch.samples",
+    "num_train_epochs": "epochs",
+    "output_dir": "output",
+    "per_device_train_batch_size": "batch.rows",
+    "reward_funcs": "reward",
+    "train_batch_size": "batch.rows",
+    "train_files": "data.train",
+    "val_files": "data.eval",
+}
 
 
 def load_recipe(file: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
@@ -111,12 +137,12 @@ def _merge(tree: Tree, change: Tree) -> None:
             tree[key] = value
 
 
-def _without_nulls(tree: Tree) -> Tree:
-    """A key with no value, such as a section that is commented out, takes its default."""
+def _without_nulls(tree: Tree, prefix: str = "") -> Tree:
+    """A known key with no value, such as a section that is commented out, takes its default."""
     return {
-        key: _without_nulls(value) if isinstance(value, dict) else value
+        key: _without_nulls(value, f"{prefix}{key}.") if isinstance(value, dict) else value
         for key, value in tree.items()
-        if value is not None
+        if value is not None or prefix + key not in _KEYS
     }
 
 
@@ -131,7 +157,7 @@ def _anchor_paths(tree: Tree, base: Path) -> None:
     if (
         isinstance(model, str)
         and model
-        and (model.startswith((".", "~")) or os.path.isdir(base / model))
+        and (model.startswith((".", "~")) or model.count("/") > 1 or os.path.isdir(base / model))
     ):
         tree["model"] = anchor(model)
     if isinstance(tree.get("reward"), str):
@@ -140,20 +166,20 @@ def _anchor_paths(tree: Tree, base: Path) -> None:
             tree["reward"] = f"{anchor(source)}:{function}"
 
 
-def _known_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[str]:
-    for name, field in section.model_fields.items():
-        yield prefix + name
-        for kind in get_args(field.annotation) or [field.annotation]:
-            if isinstance(kind, type) and issubclass(kind, Section):
-                yield from _known_keys(kind, f"{prefix}{name}.")
-
-
 def _explain_unknown(key: str) -> str:
-    known = list(_known_keys())
-    if key in known:
+    name = key.rpartition(".")[2]
+    if key in _KEYS:
         return f"`{key}` is not a key. Nest its parts, each under the one before."
-    namesakes = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
-    return f"`{key}` is not a known key. {suggest(key, namesakes or known)}"
+    if ":" in key or "=" in key:
+        return f"`{key}` is not a key. Write `key: value`, with a space after the colon."
+    if key == "lora":
+        return "`lora` is not supported: all weights train. Remove it."
+    namesakes = (
+        [_PEERS_KEYS[name]]
+        if name in _PEERS_KEYS
+        else [other for other in _KEYS if other.rpartition(".")[2] == name]
+    )
+    return f"`{key}` is not a known key. {suggest(key, namesakes or _KEYS)}"
 
 
 def _explain(fault: ErrorDetails) -> str:
@@ -167,11 +193,11 @@ def _explain(fault: ErrorDetails) -> str:
             return str(fault["ctx"]["error"])
         case "model_type":
             keys = [
-                other.removeprefix(f"{key}.")
-                for other in _known_keys()
-                if other.rpartition(".")[0] == key
+                other.removeprefix(f"{key}.") for other in _KEYS if other.rpartition(".")[0] == key
             ]
             demand = f"should hold the keys {', '.join(keys)}"
+        case "string_type" if isinstance(fault["input"], list):
+            demand = "should be one name, not a list"
         case "path_type":
             demand = "should be one path"
         case _:
@@ -182,5 +208,5 @@ def _explain(fault: ErrorDetails) -> str:
 def dump_recipe(recipe: Recipe) -> str:
     """YAML with every default filled in, which `load_recipe` reads back to an equal recipe."""
     tree = recipe.model_dump(mode="json")
-    tree["placement"] = _without_nulls(tree["placement"]) or "auto"
+    tree["placement"] = _without_nulls(tree["placement"], "placement.") or "auto"
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)

@@ -2,9 +2,12 @@
 
 import asyncio
 import copy
+import decimal
 import importlib
 import importlib.util
 import inspect
+import math
+import numbers
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
@@ -69,17 +72,24 @@ class Reward:
             )
             values = list(result) if is_sequence else None
         except (Exception, SystemExit) as error:
-            raise InputError(f"{place} raised:\n{_users_traceback(error)}") from None
+            form = "lists of messages" if is_chat else "strings"
+            given = f"It was given completions as {form}, like the row's prompt."
+            hint = f"\n{given}" if isinstance(error, TypeError | AttributeError) else ""
+            raise InputError(f"{place} raised:\n{_users_traceback(error)}{hint}") from None
         if values is None or len(values) != len(texts) or not all(map(_is_reward, values)):
             raise InputError(
                 f"{place} returned {repr(result)[:200]}. Return a list with a number or None for "
                 f"each of the {len(texts)} completions."
             )
-        return [None if value is None else float(value) for value in values]
+        return [None if value is None else float(_scalar(value)) for value in values]
+
+
+def _scalar(value: Any) -> Any:
+    return value.item() if hasattr(value, "shape") and math.prod(value.shape) == 1 else value
 
 
 def _is_reward(value: Any) -> bool:
-    return value is None or (hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0)
+    return value is None or isinstance(_scalar(value), numbers.Real | decimal.Decimal)
 
 
 def _users_traceback(error: BaseException) -> str:

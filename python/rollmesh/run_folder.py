@@ -1,9 +1,13 @@
 """The files that a run leaves in `output`."""
 
+import contextlib
+import fcntl
 import json
+import os
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Self
 
 from rollmesh.engine import core
 from rollmesh.errors import InputError
@@ -19,20 +23,47 @@ _PRELIMINARIES = ("recipe.yaml", "plan.json", "samples.jsonl", "eval.jsonl", "mo
 
 
 class RunFolder:
+    """A context manager: no other run can use the folder meanwhile."""
+
     def __init__(self, path: Path) -> None:
-        """Refuses a folder where something would be overwritten, unless that run took no step."""
         self.path = path
         self.model = path / "model"
-        is_ours = (path / "plan.json").is_file()
+
+    def __enter__(self) -> Self:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise InputError(f"{self.path}: {error.strerror}. Choose another `output`.") from None
+        try:
+            self._claim()
+        except BaseException:
+            os.close(self._lock)
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(OSError):
+            self.path.rmdir()  # if the run was refused before it wrote anything
+        os.close(self._lock)
+
+    def _claim(self) -> None:
+        """Refuses a folder where something would be overwritten, unless that run took no step."""
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"another run is using {self.path}. Choose another `output`."
+            ) from None
+        is_ours = (self.path / "plan.json").is_file()
         for name in _RESULTS if is_ours else _RESULTS + _PRELIMINARIES:
-            if (path / name).exists():
+            if (self.path / name).exists():
                 raise InputError(
-                    f"{path} already holds {name}. Choose another `output`, or move it away."
+                    f"{self.path} already holds {name}. Choose another `output`, or move it away."
                 )
 
     def start(self, job: Job) -> None:
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
             (self.path / "plan.json").write_text(json.dumps(_describe_plan(job), indent=2) + "\n")
             (self.path / "recipe.yaml").write_text(dump_recipe(job.recipe), encoding="utf-8")
             for name in ("samples.jsonl", "eval.jsonl"):

@@ -24,7 +24,7 @@ class Tokenizer:
         bos = tokenizer.bos_token_id
         self._bos = bos if tokenizer("").input_ids[:1] == [bos] else None
 
-    def render(self, messages: Messages) -> str:
+    def render(self, messages: Messages, tools: Any, variables: Any) -> str:
         """The text that precedes the assistant's reply, or the rest of it if it has begun."""
         if not self._tokenizer.chat_template:
             raise InputError(
@@ -35,6 +35,8 @@ class Tokenizer:
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
+                tools=tools,
+                **(variables or {}),
                 tokenize=False,
                 add_generation_prompt=not has_begun,
                 continue_final_message=has_begun,

@@ -46,9 +46,10 @@ def test_wrong_input_is_exit_2_without_a_traceback(project):
     assert err == "error: recipe.yaml: `stpes` is not a known key. The nearest is `steps`.\n"
 
 
-def test_ctrl_c_ends_a_run_at_once(project):
+def test_a_run_holds_its_folder_until_ctrl_c(project):
     process = project.command("train", "recipe.yaml", "steps=1000000")
     assert any(line.startswith("step") for line in process.stderr)
+    assert "another run is using" in project.refusal(f"output={project.path / 'runs/recipe'}")
     process.send_signal(signal.SIGINT)
     status, _, err = finish(process)
     assert status == 1

@@ -52,7 +52,7 @@ def test_long_prompts_are_dropped_and_counted(project, capsys):
         (b'{"prompt": 7}', "line 3: `prompt` is neither text nor a list of messages"),
         (b'{"prompt": [{"role": "user"}]}', "line 3: `prompt` is neither"),
         (b'{"prompt": "\\ud83d"}', "line 3: `prompt` holds half"),
-        (b'{"prompt": "caf\xe9"}', "is not UTF-8"),
+        (b'{"prompt": "caf\xe9"}', "line 3 is not UTF-8"),
     ],
     ids=range(9),
 )
@@ -63,8 +63,8 @@ def test_a_bad_row_is_named(project, line, message):
 
 def test_a_bad_file_is_named(project, monkeypatch):
     assert "nothing.jsonl: No such file" in project.refusal("data.train=nothing.jsonl")
-    monkeypatch.setattr(json_lines, "MAX_LINE_CHARACTERS", 20)
-    assert "line 2 is over 20 characters" in project.refusal()
+    monkeypatch.setattr(json_lines, "MAX_LINE_BYTES", 20)
+    assert "line 2 is over 20 bytes" in project.refusal()
     project.set_rows([])
     assert "has no rows" in project.refusal()
 

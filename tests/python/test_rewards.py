@@ -40,7 +40,7 @@ def test_it_is_called_as_trl_calls_it(project):
     [
         "def score(completions): return [True, False, 1, 0]",
         "import numpy\ndef score(completions): return numpy.array([1, 0, 1, 0])",
-        "import torch\ndef score(completions): return torch.tensor([1.0, 0, 1, 0])",
+        "import torch\ndef score(completions): return torch.tensor([[1.0], [0], [1], [0]])",
         "async def score(completions, scale=1): return (scale, 0, 1, 0)",
         "import asyncio\nlimit = asyncio.Semaphore(1)\n"
         "async def one(value):\n    async with limit: return await asyncio.sleep(0, value)\n"

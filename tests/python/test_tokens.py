@@ -53,6 +53,14 @@ def test_t11_completions_that_end_at_once(project):
     assert None not in run.metrics[0].values()
 
 
+def test_a_rows_tools_and_variables_reach_the_template(project):
+    project.set_model("llama", template="{{ tools[0].name }}{% if not think %}no{% endif %}")
+    project.set_rows(
+        [{"prompt": CHAT, "tools": [{"name": "add"}], "chat_template_kwargs": {"think": True}}]
+    )
+    assert project.train().samples[0]["prompt_ids"] == [BOS, *encode("add")]
+
+
 def test_a_reply_that_has_begun_is_continued(project):
     chat = [*CHAT, {"role": "assistant", "content": "so"}]
     assert prompt_ids(project, chat) == [BOS, *encode(RENDERED + "so")]
