@@ -19,7 +19,7 @@ import workload
 HERE = Path(__file__).parent
 ROLLMESH_SETTINGS = (
     "placement=auto",
-    "placement.train.micro_batch_tokens=330",
+    "placement.train.micro_batch_tokens=256",
     "placement.train.recompute=true",
 )
 TRL_SETTINGS = ("--micro-batch 2", "--micro-batch 4", "--micro-batch 8")

@@ -1,13 +1,12 @@
 """Post-training of Hugging Face language models. The names in `__all__` are the public ones."""
 
 from collections.abc import Sequence
-from importlib.metadata import version
 from os import PathLike
 
 from rollmesh.errors import InputError
 
 __all__ = ["InputError", "__version__", "evaluate", "train"]
-__version__ = version("rollmesh")
+__version__ = "0.1.0"
 
 # Each function imports the engine only once the recipe has passed: torch takes seconds to load.
 
@@ -17,7 +16,7 @@ def train(recipe: str | PathLike[str], overrides: Sequence[str] = ()) -> dict[st
     from rollmesh.recipe_file import load_recipe
 
     settings = load_recipe(recipe, overrides)
-    from rollmesh.commands import run_training
+    from rollmesh.training import run_training
 
     return run_training(settings)
 
@@ -27,6 +26,6 @@ def evaluate(recipe: str | PathLike[str], overrides: Sequence[str] = ()) -> dict
     from rollmesh.recipe_file import load_recipe
 
     settings = load_recipe(recipe, overrides)
-    from rollmesh.commands import run_evaluation
+    from rollmesh.evaluation import run_evaluation
 
     return run_evaluation(settings)

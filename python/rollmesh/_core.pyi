@@ -89,13 +89,14 @@ class Kernels:
 
 class Source:
     def __init__(
-        self, shapes: Mapping[str, Sequence[int]], read: Callable[[str], torch.Tensor]
+        self, shapes: Mapping[str, Sequence[int]], read: Callable[[str], torch.Tensor], version: int
     ) -> None: ...
 
 class Storage:
     def __init__(self, bfloat16: bool, trainable: bool) -> None: ...
 
 class Decoder:
+    version: int
     def __init__(
         self, model: Model, kernels: Kernels, source: Source, storage: Storage
     ) -> None: ...
@@ -147,9 +148,31 @@ class Optimization:
         self, method: Method, schedule: Schedule, weight_decay: float, max_grad_norm: float
     ) -> None: ...
 
+class Optimizer:
+    def __init__(self, decoder: Decoder, settings: Optimization) -> None: ...
+    def tensors(self) -> dict[str, torch.Tensor]: ...
+
+class Span:
+    name: str
+    lane: int
+    start: float
+    end: float
+
+class Trace:
+    def now(self) -> float: ...
+    def add(self, name: str, lane: int, start: float) -> None: ...
+    def take(self) -> list[Span]: ...
+
+class Monitor:
+    def __init__(self, poll: Callable[[], None], trace: Trace | None) -> None: ...
+
 class Front:
     def __init__(
-        self, next_batch: Callable[[], Batch | None], reward: Callable[[Group], list[float | None]]
+        self,
+        next_batch: Callable[[], Batch | None],
+        request_rewards: Callable[[Group], None],
+        receive_rewards: Callable[[], list[float | None] | None],
+        monitor: Monitor,
     ) -> None: ...
 
 class GrpoObjective:
@@ -159,16 +182,12 @@ class GrpoObjective:
 
 class Grpo:
     def __init__(
-        self,
-        rows: int,
-        updates: int,
-        sampling: Sampling,
-        objective: GrpoObjective,
-        optimization: Optimization,
+        self, rows: int, updates: int, sampling: Sampling, objective: GrpoObjective
     ) -> None: ...
 
 def run_grpo(
     policy: Decoder,
+    optimizer: Optimizer,
     reference: Decoder | None,
     plan: Plan,
     settings: Grpo,

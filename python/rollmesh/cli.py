@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +10,7 @@ import typer
 
 import rollmesh
 from rollmesh.json_lines import to_json
+from rollmesh.report.page import write_report
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -35,34 +36,51 @@ def _options(
     """Post-train Hugging Face language models."""
 
 
-def _run(
-    command: Callable[[Path, Sequence[str]], dict[str, object]],
-    recipe: Path,
-    overrides: list[str] | None,
-) -> None:
+@contextlib.contextmanager
+def _exit_on_faults() -> Iterator[None]:
     try:
-        # Whatever a reward function prints is progress; stdout holds the result alone.
+        # Whatever a library prints is progress; stdout holds the result alone.
         with contextlib.redirect_stdout(sys.stderr):
-            result = command(recipe, overrides or [])
-    except rollmesh.InputError as error:
+            yield
+    except (rollmesh.InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(2) from None
+        raise typer.Exit(2 if isinstance(error, rollmesh.InputError) else 1) from None
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         raise typer.Exit(1) from None
-    print(to_json(result))
 
 
 @app.command()
 def train(recipe: RecipePath, overrides: Overrides = None) -> None:
-    """Train the recipe's model, and save it with its logs in `output`."""
-    _run(rollmesh.train, recipe, overrides)
+    """Train the recipe's model, or resume if `output` holds a checkpoint."""
+    with _exit_on_faults():
+        result = rollmesh.train(recipe, overrides or [])
+    print(to_json(result))
 
 
 @app.command("eval")
 def evaluate(recipe: RecipePath, overrides: Overrides = None) -> None:
     """Sample and score `data.eval`. Nothing is trained or written."""
-    _run(rollmesh.evaluate, recipe, overrides)
+    with _exit_on_faults():
+        result = rollmesh.evaluate(recipe, overrides or [])
+    print(to_json(result))
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs' folders.")],
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            help="Unless set, report.html: in the folder of one run, or here for several."
+        ),
+    ] = None,
+) -> None:
+    """Write one self-contained HTML page, and print its path."""
+    path = output or (runs[0] if len(runs) == 1 else Path()) / "report.html"
+    with _exit_on_faults():
+        write_report(runs, path)
+    print(path)
 
 
 def main() -> None:

@@ -8,6 +8,10 @@ class InputError(Exception):
     """Wrong input. The message names the file, row or key, and the remedy."""
 
 
+class RewardError(InputError):
+    """A reward function that has stopped working."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest of the known words."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0)

@@ -1,17 +1,20 @@
 """Turns a recipe into the engine's settings and a plan, before any weight is loaded."""
 
-import math
+import contextlib
+import gc
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rollmesh import hardware
-from rollmesh.data import Dataset, Row
+from rollmesh.dataset import Dataset, Row
 from rollmesh.engine import core
 from rollmesh.errors import InputError
 from rollmesh.pretrained import Pretrained
+from rollmesh.progress import Progress
 from rollmesh.recipe import Recipe
-from rollmesh.rewards import Reward
+from rollmesh.rewards.pool import Pool
+from rollmesh.rewards.scorer import Scorer
 from rollmesh.tokens import Tokenizer
 
 _PIN_KEYS = {"micro_batch_tokens", "recompute", "cache_tokens"}
@@ -20,17 +23,18 @@ _PIN_KEYS = {"micro_batch_tokens", "recompute", "cache_tokens"}
 class Job:
     """Everything that can be wrong with the input, but for the weights, is found in making one."""
 
-    def __init__(self, recipe: Recipe, *, trains: bool) -> None:
-        hardware.check_single_process()
+    def __init__(self, recipe: Recipe, pool: Pool, *, trains: bool) -> None:
         self.recipe = recipe
-        self.reward = Reward(recipe.reward)
+        self.progress = Progress()
         self.kernels = core.Kernels(hardware.find_device(recipe.device), recipe.kernels)
         is_faster = self.kernels.bfloat16_is_faster and hardware.has_bfloat16(self.kernels.device)
         self.bfloat16 = is_faster if recipe.dtype == "auto" else recipe.dtype == "bfloat16"
         self.pretrained = Pretrained(recipe.model)
         self.tokenizer = Tokenizer(self.pretrained)
-        self.train_data = self._load_data(recipe.data.train) if trains else None
-        self.eval_data = self._load_data(recipe.data.eval) if recipe.data.eval else None
+        self.scorer = Scorer(recipe, pool, self.progress.warn)
+        data = recipe.data
+        self.train_data = self._load_data(data.train, data.train_split) if trains else None
+        self.eval_data = self._load_data(data.eval, data.eval_split) if data.eval else None
         self.datasets = [data for data in (self.train_data, self.eval_data) if data]
         self.has_reference = trains and recipe.loss.kl > 0
         start = time.perf_counter()
@@ -41,13 +45,32 @@ class Job:
     def dtype(self) -> str:
         return "bfloat16" if self.bfloat16 else "float32"
 
-    def load_decoder(self, *, trainable: bool) -> core.Decoder:
-        return self.pretrained.load_decoder(self.kernels, core.Storage(self.bfloat16, trainable))
+    def load_decoder(
+        self, *, trainable: bool, checkpoint: Path | None = None, version: int = 0
+    ) -> core.Decoder:
+        source = Pretrained(str(checkpoint)) if checkpoint else self.pretrained
+        return source.load_decoder(self.kernels, core.Storage(self.bfloat16, trainable), version)
 
-    def count_steps(self, data: Dataset) -> int:
-        return self.recipe.steps or (self.recipe.epochs or 0) * math.ceil(
-            len(data.rows) / self.recipe.batch.rows
+    def save_model(self, decoder: core.Decoder, dtype: str, folder: Path) -> None:
+        self.pretrained.save(decoder, dtype, folder)
+        self.tokenizer.save(folder)
+
+    def announce(self) -> None:
+        recipe, progress = self.recipe, self.progress
+        progress.say(
+            f"{recipe.model} in {self.dtype} on {self.kernels.device.type} ({self.kernels.name} "
+            f"kernels), with up to {self.plan.peak_bytes / 2**30:.1f} GiB of tensors"
         )
+        for data in self.datasets:
+            progress.say(f"{data.name}: {len(data.rows):,} rows")
+            if data.dropped:
+                progress.warn(
+                    f"dropped {data.dropped:,} more, with prompts over {data.max_tokens} tokens"
+                )
+        if any("\\n" in stop for stop in recipe.sampling.stop):
+            progress.warn('`sampling.stop` holds a backslash and an n. A newline is written "\\n".')
+        if self.train_data and recipe.batch.samples == 1:
+            progress.warn("`batch.samples` is 1, so every advantage is 0. GRPO needs 2 or more.")
 
     def sampling(self, samples: int, temperature: float) -> core.Sampling:
         settings = self.recipe.sampling
@@ -68,42 +91,47 @@ class Job:
             stop=core.StopText(window, has_stop),
         )
 
-    def grpo(self, steps: int) -> core.Grpo:
-        batch, loss, optimizer = self.recipe.batch, self.recipe.loss, self.recipe.optimizer
+    def grpo(self) -> core.Grpo:
+        batch, loss = self.recipe.batch, self.recipe.loss
         aggregation = getattr(core.Aggregation, loss.aggregation.replace("-", "_"))
-        decay = getattr(core.Decay, optimizer.schedule)
         return core.Grpo(
             rows=batch.rows,
             updates=batch.updates,
             sampling=self.sampling(batch.samples, self.recipe.sampling.temperature),
             objective=core.GrpoObjective(aggregation, loss.clip_low, loss.clip_high, loss.kl),
-            optimization=core.Optimization(
-                method=getattr(core.Method, optimizer.name),
-                schedule=core.Schedule(optimizer.lr, decay, optimizer.warmup_steps, steps),
-                weight_decay=optimizer.weight_decay,
-                max_grad_norm=optimizer.max_grad_norm,
-            ),
         )
 
-    def front(self, data: Dataset, batches: Iterator[tuple[int, Sequence[Row]]]) -> core.Front:
+    def optimization(self, steps: int) -> core.Optimization:
+        settings = self.recipe.optimizer
+        decay = getattr(core.Decay, settings.schedule)
+        return core.Optimization(
+            method=getattr(core.Method, settings.name),
+            schedule=core.Schedule(settings.lr, decay, settings.warmup_steps, steps),
+            weight_decay=settings.weight_decay,
+            max_grad_norm=settings.max_grad_norm,
+        )
+
+    def front(
+        self, data: Dataset, batches: Iterator[tuple[int, Sequence[Row]]], monitor: core.Monitor
+    ) -> core.Front:
         """Feeds the engine `batches`, each with its step, and scores what it samples."""
 
         def next_batch() -> core.Batch | None:
             step, rows = next(batches, (0, ()))
-            return (
-                core.Batch(step, [core.Prompt(row.index, row.ids) for row in rows])
-                if rows
-                else None
-            )
+            prompts = [
+                core.Prompt(row.number, ids)
+                for row, ids in zip(rows, data.encode(rows), strict=True)
+            ]
+            return core.Batch(step, prompts) if prompts else None
 
-        def reward(group: core.Group) -> list[float | None]:
+        def request_rewards(group: core.Group) -> None:
             ids = [sample.tokens for sample in group.samples]
             texts = [self.tokenizer.decode(tokens) for tokens in ids]
-            return self.reward.score(data, data.rows[group.prompt.row], texts, ids)
+            self.scorer.request(data, data.find(group.prompt.row), texts, ids)
 
-        return core.Front(next_batch, reward)
+        return core.Front(next_batch, request_rewards, self.scorer.receive, monitor)
 
-    def _load_data(self, path: Path) -> Dataset:
+    def _load_data(self, names: Sequence[str], split: str) -> Dataset:
         positions = self.pretrained.model.max_positions
         new_tokens = self.recipe.sampling.max_new_tokens
         if new_tokens >= positions:
@@ -112,8 +140,9 @@ class Job:
                 "positions for prompt and completion together. Lower it."
             )
         limit = min(positions - new_tokens, self.recipe.data.max_prompt_tokens or positions)
-        data = Dataset(path, self.recipe.data, self.tokenizer, limit)
-        self.reward.check_columns(data)
+        with _without_gc():
+            data = Dataset(names, split, self.recipe.data, self.tokenizer, limit)
+        self.scorer.check(data)
         return data
 
     def _fit(self, trains: bool) -> core.Plan:
@@ -138,3 +167,25 @@ class Job:
             if placement
         }
         return core.fit(self.pretrained.model, workload, device, pins)
+
+
+@contextlib.contextmanager
+def open_job(recipe: Recipe, *, trains: bool) -> Iterator[Job]:
+    hardware.check_single_process()
+    names = [reward.function for reward in recipe.reward]
+    with contextlib.closing(Pool(names, recipe.reward_processes)) as pool:
+        job = Job(recipe, pool, trains=trains)
+        job.announce()
+        yield job
+
+
+@contextlib.contextmanager
+def _without_gc() -> Iterator[None]:
+    """The collector would walk the rows again and again as they pile up, and free none."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,5 +1,6 @@
 """Reading and writing JSON Lines."""
 
+import codecs
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,15 +18,17 @@ def read_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         with path.open("rb") as file:
             lines = iter(lambda: file.readline(MAX_LINE_BYTES + 1), b"")
             for number, line in enumerate(lines, 1):
-                if not line.isspace():
+                if len(line) > MAX_LINE_BYTES:
+                    raise InputError(
+                        f"{path}, line {number} is over {MAX_LINE_BYTES:,} bytes. Shorten the row."
+                    )
+                if line.removeprefix(codecs.BOM_UTF8).strip():
                     yield number, _parse(line, f"{path}, line {number}")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Give the path of a JSON Lines file.") from None
 
 
 def _parse(line: bytes, place: str) -> dict[str, Any]:
-    if len(line) > MAX_LINE_BYTES:
-        raise InputError(f"{place} is over {MAX_LINE_BYTES:,} bytes. Shorten the row.")
     remedy = 'Write one object per line, such as {"prompt": "..."}.'
     try:
         value = json.loads(line.decode("utf-8-sig"))
@@ -48,6 +51,16 @@ def to_json(entry: Mapping[str, object]) -> str:
         for key, value in entry.items()
     }
     return json.dumps(finite, allow_nan=False)
+
+
+def read_log(path: Path) -> Iterator[dict[str, Any]]:
+    """A log of ours, which may be absent, or end in half a line after a crash."""
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if line.endswith(b"\n"):
+                yield _parse(line, f"{path}, line {number}")
 
 
 def append_objects(path: Path, entries: Iterable[Mapping[str, object]]) -> None:

@@ -9,19 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub.errors
-import safetensors.torch
 import torch
 import transformers
 
 from rollmesh.engine import core
 from rollmesh.errors import InputError, first_line
+from rollmesh.tensor_files import open_tensors, save_tensors
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _GENERATION_CONFIG = "generation_config.json"
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
-# Saving copies at most this much at a time.
-_SHARD_BYTES = 2 * 10**9
 
 
 class Pretrained:
@@ -64,11 +62,13 @@ class Pretrained:
                 raise InputError(f"it has no tokenizer. {remedy}")
         return tokenizer
 
-    def load_decoder(self, kernels: core.Kernels, storage: core.Storage) -> core.Decoder:
+    def load_decoder(
+        self, kernels: core.Kernels, storage: core.Storage, version: int = 0
+    ) -> core.Decoder:
         with self._naming_model(), contextlib.ExitStack() as open_files:
             homes: dict[str, Any] = {}
             for path in self._weight_files():
-                file = open_files.enter_context(_open_weights(path))
+                file = open_files.enter_context(open_tensors(path))
                 homes.update(dict.fromkeys(file.keys(), file))
 
             def read(name: str) -> torch.Tensor:
@@ -78,10 +78,10 @@ class Pretrained:
                 return tensor
 
             shapes = {name: file.get_slice(name).get_shape() for name, file in homes.items()}
-            return core.Decoder(self.model, kernels, core.Source(shapes, read), storage)
+            return core.Decoder(self.model, kernels, core.Source(shapes, read, version), storage)
 
     def save(self, decoder: core.Decoder, dtype: str, folder: Path) -> None:
-        """Writes the decoder's weights with this model's configs, in float32 if `dtype` overflows."""
+        """Writes the decoder's weights, in float32 if `dtype` overflows, and our configs."""
         tensors = decoder.tensors()
         largest = max(
             float(torch.linalg.vector_norm(tensor, torch.inf)) for tensor in tensors.values()
@@ -91,7 +91,7 @@ class Pretrained:
         config = copy.deepcopy(self.config)
         config.dtype = dtype
         config.save_pretrained(folder)
-        _save_weights(tensors, getattr(torch, dtype), folder)
+        save_tensors(tensors, getattr(torch, dtype), folder, "model")
         if generation_config := self._find(_GENERATION_CONFIG):
             shutil.copyfile(generation_config, folder / _GENERATION_CONFIG)
 
@@ -152,36 +152,3 @@ def _flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
             isinstance(value, list) and all(isinstance(item, str) for item in value)
         ):
             yield f"{prefix}{key}", value
-
-
-def _open_weights(path: Path) -> Any:
-    try:
-        return safetensors.safe_open(path, "pt")
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"{path.name} is damaged ({first_line(error)}). Fetch it again.") from None
-
-
-def _save_weights(tensors: Mapping[str, torch.Tensor], dtype: torch.dtype, folder: Path) -> None:
-    shards: list[list[str]] = []
-    room = 0
-    for name, tensor in tensors.items():
-        size = tensor.numel() * dtype.itemsize
-        if size > room:
-            shards.append([])
-            room = _SHARD_BYTES
-        shards[-1].append(name)
-        room -= size
-
-    weight_map: dict[str, str] = {}
-    for number, names in enumerate(shards, 1):
-        filename = (
-            _WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        )
-        shard = {name: tensors[name].to("cpu", dtype).contiguous() for name in names}
-        safetensors.torch.save_file(shard, folder / filename, metadata={"format": "pt"})
-        shutil.copymode(folder / "config.json", folder / filename)  # safetensors leaves it private
-        weight_map.update(dict.fromkeys(names, filename))
-    if len(shards) > 1:
-        total = sum(tensor.numel() for tensor in tensors.values()) * dtype.itemsize
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        (folder / _INDEX).write_text(json.dumps(index, indent=2))

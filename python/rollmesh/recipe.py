@@ -1,4 +1,4 @@
-"""The recipe's keys, with their types and defaults."""
+"""The recipe's keys, with their types, defaults and meanings. docs/keys.md is made from these."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,42 +7,84 @@ from typing import Annotated, Literal, Self, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.fields import FieldInfo
 
-# The upper limits keep the engine's products of sizes within 64 bits.
-Count = Annotated[int, Field(ge=1, le=2**24)]
-Amount = Annotated[float, Field(ge=0)]
-Text = Annotated[str, Field(min_length=1)]
-One = Annotated[int, Field(ge=1, le=1)]
-
 
 def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+    return value if isinstance(value, list) else [value]
 
 
 def _auto_as_empty(value: object) -> object:
     return {} if value == "auto" else value
 
 
+# The upper limits keep the engine's products of sizes within 64 bits.
+Count = Annotated[int, Field(ge=1, le=2**24)]
+CountOrZero = Annotated[int, Field(ge=0, le=2**24)]
+Samples = Annotated[int, Field(ge=1, le=2**12)]
+Amount = Annotated[float, Field(ge=0)]
+Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[list[Text], BeforeValidator(_as_list)]
+One = Annotated[int, Field(ge=1, le=1)]
+
+
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
 
 class Columns(Section):
-    prompt: Text = "prompt"
+    prompt: Text | None = None
+    """Unless set, the first of `prompt`, `question` and `problem`. Dots reach inside a column."""
+    answer: Text | None = None
+    """Unless set, the first of `reward_model.ground_truth`, `ground_truth`, `answer` and
+    `solution`."""
 
 
 class Data(Section):
-    train: Path
-    eval: Path | None = None
+    train: Annotated[Texts, Field(min_length=1)]
+    """A file, a pattern such as `parts/*.parquet`, a hub data set, or a list of these."""
+    eval: Texts = []
+    """Held-out rows, in the same forms."""
+    subset: Text | None = None
+    """A hub data set's configuration, such as `main`."""
+    train_split: Text = "train"
+    """Of a hub data set."""
+    eval_split: Text = "test"
+    """Of a hub data set."""
     columns: Columns = Columns()
     shuffle: bool = True
+    """A new order in each epoch."""
     chat: bool = False
+    """Wrap a string prompt as a user message."""
+    system: Text | None = None
+    """A system message for each prompt that has none. It implies `chat`."""
     max_prompt_tokens: Count | None = None
+    """Longer prompts are dropped, as are those that leave the model no room for a whole sample."""
+
+
+class Reward(Section):
+    function: Text
+    """`file.py:function`, `module:function` or a built-in's name."""
+    weight: float = 1.0
+    """Its factor in the sum, when `reward` is a list."""
+    timeout: Annotated[float, Field(gt=0)] = 60.0
+    """Seconds for one call."""
+    args: dict[str, str] = {}
+    """More keyword arguments, as text."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: object) -> object:
+        return {"function": value} if isinstance(value, str) else value
 
 
 class Batch(Section):
     rows: Annotated[int, Field(ge=1, le=2**16)] = 4
-    samples: Annotated[int, Field(ge=1, le=2**12)] = 8
+    """Data rows per step, at most 65,536. An epoch's last batch may be short."""
+    samples: Samples = 8
+    """Completions per row, at most 4,096."""
     updates: Count = 1
+    """Optimiser updates per step, each on its own part of the rows."""
 
     @model_validator(mode="after")
     def _has_a_row_per_update(self) -> Self:
@@ -56,32 +98,61 @@ class Batch(Section):
 
 class Sampling(Section):
     max_new_tokens: Count = 256
+    """The longest completion."""
     temperature: Amount = 1.0
-    top_k: Annotated[int, Field(ge=0, le=2**24)] = 0
+    """0 is greedy, which only evaluation accepts."""
+    top_k: CountOrZero = 0
+    """0 is off."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """1 is off."""
     ignore_eos: bool = False
-    stop: Annotated[list[Text], BeforeValidator(_as_list)] = []
+    """End tokens do not end a sample."""
+    stop: Texts = []
+    """A string or a list. A sample ends with the token that completes one, and keeps it."""
 
 
 class Evaluation(Section):
-    samples: Annotated[int, Field(ge=1, le=2**12)] | None = None
+    every: CountOrZero = 0
+    """Steps between evaluations, besides those before and after training. 0 is none."""
+    samples: Samples | None = None
+    """Completions per held-out row. Unless set, `batch.samples`, or 1 if greedy."""
     temperature: Amount | None = None
+    """Unless set, `sampling.temperature`."""
+    pass_reward: float = 1.0
+    """The least reward that counts as a pass in pass@k."""
 
 
 class Loss(Section):
     aggregation: Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum"] = "token-mean"
+    """How an update's token losses become one number."""
     clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
+    """The ratio is clipped below at 1 less this."""
     clip_high: Amount = 0.2
+    """The ratio is clipped above at 1 plus this."""
     kl: Amount = 0.0
+    """The weight of the KL to the starting model. Above 0, a second copy of it is loaded."""
 
 
 class Optimizer(Section):
     name: Literal["adamw", "sgd"] = "adamw"
+    """SGD has no momentum."""
     lr: Amount = 1e-6
+    """The peak learning rate."""
     weight_decay: Amount = 0.0
+    """Decoupled, on every weight."""
     max_grad_norm: Amount = 1.0
+    """0 is off."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    warmup_steps: Annotated[int, Field(ge=0, le=2**24)] = 0
+    """The decay after the warm-up."""
+    warmup_steps: CountOrZero = 0
+    """Steps over which the rate rises."""
+
+
+class Checkpoint(Section):
+    every: CountOrZero = 20
+    """Steps between checkpoints. The last step is always saved; 0 saves no other."""
+    keep: Count = 2
+    """How many of the newest stay."""
 
 
 class CallPlacement(Section):
@@ -110,24 +181,43 @@ class Placement(Section):
 
 class Recipe(Section):
     model: Text
+    """A hub name or a folder."""
     algorithm: Literal["grpo"] = "grpo"
+    """What to learn."""
     output: Path
+    """The run's folder. Unless set, `runs/` and the recipe's name, beside the recipe."""
     steps: Count | None = None
+    """The run's length. 100, unless this or `epochs` is set."""
     epochs: Count | None = None
+    """The run's length in passes over the data."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """For the order of rows and for sampling."""
     data: Data
-    reward: Text
+    reward: Annotated[list[Reward], BeforeValidator(_as_list), Field(min_length=1)]
+    reward_processes: Annotated[int, Field(ge=1, le=1024)] = 8
+    """The most processes that run rewards. Beyond the first, they start only if calls queue."""
     batch: Batch = Batch()
     sampling: Sampling = Sampling()
     eval: Evaluation = Evaluation()
     loss: Loss = Loss()
     optimizer: Optimizer = Optimizer()
+    checkpoint: Checkpoint = Checkpoint()
+    loggers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_as_list)] = []
+    """Where else metrics go: `tensorboard`, `wandb` or both."""
+    trace: bool = False
+    """Write `trace.json`, a timeline for Perfetto."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """For compute. `auto` is bfloat16 on GPUs from Ampere on and on AMD's AVX-512 BF16."""
     save_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """Of `model/`. Weights too large for it are saved in float32."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is the GPU if torch finds one."""
     kernels: Text = "auto"
+    """`avx512_bf16`, `avx512`, `avx2`, `portable` or `reference`. `auto` is the first that runs."""
     workers: Literal["auto", "1"] = "auto"
+    """A run has one worker."""
     launcher: Literal["auto", "local"] = "auto"
+    """The worker is in the run's own process."""
     placement: Annotated[Placement, BeforeValidator(_auto_as_empty)] = Placement()
 
     @model_validator(mode="before")

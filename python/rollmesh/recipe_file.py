@@ -1,7 +1,7 @@
 """Reads a recipe from YAML and `key=value` overrides, and says what is wrong with it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ MAX_VALUES = 10_000
 
 Tree = dict[str, Any]
 
+_DATA_ENDINGS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt", ".gz")
 _KEYS = tuple(key for key, _ in list_keys())
 # What TRL and verl call our keys, where spelling would not find them.
 _PEERS_KEYS = {
@@ -131,6 +132,8 @@ def _parse_override(override: str) -> Tree:
 
 def _merge(tree: Tree, change: Tree) -> None:
     for key, value in change.items():
+        if key == "reward" and isinstance(value, dict) and isinstance(tree.get(key), str):
+            tree[key] = {"function": tree[key]}  # so that reward.timeout=5 keeps the function
         if isinstance(value, dict) and isinstance(tree.get(key), dict):
             _merge(tree[key], value)
         else:
@@ -148,22 +151,39 @@ def _without_nulls(tree: Tree, prefix: str = "") -> Tree:
 
 def _anchor_paths(tree: Tree, base: Path) -> None:
     def anchor(text: str) -> str:
-        return os.path.realpath(base / os.path.expanduser(text))
+        # Not the real path: the files of a hub cache are links to names with no ending.
+        return os.path.abspath(base / os.path.expanduser(text))
 
-    for section, key in ((tree, "output"), (tree.get("data"), "train"), (tree.get("data"), "eval")):
-        if isinstance(section, dict) and isinstance(section.get(key), str):
-            section[key] = anchor(section[key])
-    model = tree.get("model")
-    if (
-        isinstance(model, str)
-        and model
-        and (model.startswith((".", "~")) or model.count("/") > 1 or os.path.isdir(base / model))
-    ):
-        tree["model"] = anchor(model)
-    if isinstance(tree.get("reward"), str):
-        source, _, function = tree["reward"].rpartition(":")
-        if source.endswith(".py"):
-            tree["reward"] = f"{anchor(source)}:{function}"
+    def anchor_unless_on_hub(name: str) -> str:
+        is_path = (
+            name.startswith((".", "~"))
+            or name.count("/") > 1
+            or name.lower().endswith(_DATA_ENDINGS)
+        )
+        return (
+            anchor(name)
+            if name and (is_path or "*" in name or os.path.exists(base / name))
+            else name
+        )
+
+    def anchor_function(name: str) -> str:
+        source, colon, function = (name, "", "") if name.endswith(".py") else name.rpartition(":")
+        return f"{anchor(source)}{colon}{function}" if source.endswith(".py") else name
+
+    _edit(tree, ["output"], anchor)
+    for key in (["model"], ["data", "train"], ["data", "eval"]):
+        _edit(tree, key, anchor_unless_on_hub)
+    for key in (["reward"], ["reward", "function"]):
+        _edit(tree, key, anchor_function)
+
+
+def _edit(value: Any, key: Sequence[str], change: Callable[[str], str]) -> Any:
+    """Changes each string under the key, in lists too. The schema refuses other shapes later."""
+    if isinstance(value, list):
+        return [_edit(item, key, change) for item in value]
+    if isinstance(value, dict) and key and key[0] in value:
+        value[key[0]] = _edit(value[key[0]], key[1:], change)
+    return change(value) if isinstance(value, str) and not key else value
 
 
 def _explain_unknown(key: str) -> str:
@@ -183,7 +203,7 @@ def _explain_unknown(key: str) -> str:
 
 
 def _explain(fault: ErrorDetails) -> str:
-    key = ".".join(str(part) for part in fault["loc"])
+    key = ".".join(str(part) for part in fault["loc"] if isinstance(part, str))
     match fault["type"]:
         case "extra_forbidden":
             return _explain_unknown(key)

@@ -1,33 +1,50 @@
-"""The files that a run leaves in `output`."""
+"""The files that a run leaves in `output`, and whether another may go on from them."""
 
 import contextlib
 import fcntl
+import functools
 import json
 import os
-import shutil
+import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+from rollmesh import files
+from rollmesh.checkpoints import Checkpoints
 from rollmesh.engine import core
 from rollmesh.errors import InputError
 from rollmesh.job import Job
-from rollmesh.json_lines import append_objects
-from rollmesh.recipe_file import dump_recipe
+from rollmesh.json_lines import append_objects, read_log, to_json
+from rollmesh.recipe import Recipe
+from rollmesh.recipe_file import dump_recipe, load_recipe
 
-# Of the whole folder. plan.json holds it.
+# Of the whole folder but for its checkpoints. plan.json holds it.
 FORMAT_VERSION = 1
 
-_RESULTS = ("metrics.jsonl", "model")
-_PRELIMINARIES = ("recipe.yaml", "plan.json", "samples.jsonl", "eval.jsonl", "model.partial")
+_STEP_LOGS = ("samples.jsonl", "metrics.jsonl")
+_OUR_NAMES = (
+    *_STEP_LOGS,
+    "eval.jsonl",
+    "recipe.yaml",
+    "model",
+    "checkpoints",
+    "report.html",
+    "trace.json",
+)
+_FREE_ON_RESUME = (
+    "steps", "epochs", "output", "workers", "launcher", "placement", "reward_processes",
+    "checkpoint", "eval", "data.eval", "data.eval_split", "loggers", "trace", "save_dtype",
+)  # fmt: skip
 
 
 class RunFolder:
     """A context manager: no other run can use the folder meanwhile."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.model = path / "model"
+    def __init__(self, recipe: Recipe) -> None:
+        self.path = recipe.output
+        self.model = self.path / "model"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self._recipe = recipe
 
     def __enter__(self) -> Self:
         try:
@@ -47,47 +64,98 @@ class RunFolder:
             self.path.rmdir()  # if the run was refused before it wrote anything
         os.close(self._lock)
 
+    def start(self, job: Job, step: int, log_bytes: Mapping[str, int]) -> None:
+        """Cuts the logs back to `step`, so that each step appears once."""
+        for name, size in log_bytes.items():
+            if not (self.path / name).is_file() or (self.path / name).stat().st_size < size:
+                raise InputError(
+                    f"{self.path / name} has lost lines since step {step}. Put it back, or "
+                    "choose another `output`."
+                )
+        try:
+            files.write_whole(
+                self.path / "plan.json", json.dumps(_describe_plan(job), indent=2) + "\n"
+            )
+        except PermissionError as error:
+            raise InputError(f"{self.path}: {error.strerror}. Choose another `output`.") from None
+        for name in _STEP_LOGS:
+            with (self.path / name).open("ab") as log:
+                log.truncate(log_bytes.get(name, 0))
+        files.write_whole(self.path / "recipe.yaml", dump_recipe(job.recipe))
+        if evaluations := self.evaluations():
+            kept = [f"{to_json(entry)}\n" for at, entry in evaluations.items() if 0 < step >= at]
+            files.write_whole(self.path / "eval.jsonl", "".join(kept))
+        else:
+            (self.path / "eval.jsonl").unlink(missing_ok=True)
+        files.remove_leftovers(self.path)
+
+    def add_step(self, job: Job, record: core.Record, metrics: Mapping[str, float]) -> None:
+        append_objects(self.path / "samples.jsonl", _describe_samples(job, record))
+        append_objects(self.path / "metrics.jsonl", [metrics])
+
+    def add_evaluation(self, step: int, result: Mapping[str, object]) -> None:
+        append_objects(self.path / "eval.jsonl", [{"step": step, **result}])
+
+    def evaluations(self) -> dict[int, dict[str, Any]]:
+        return {entry["step"]: entry for entry in read_log(self.path / "eval.jsonl")}
+
+    def sync_logs(self) -> dict[str, int]:
+        """Puts them on the disk, and returns their sizes."""
+        for name in _STEP_LOGS:
+            files.sync(self.path / name)
+        return {name: (self.path / name).stat().st_size for name in _STEP_LOGS}
+
     def _claim(self) -> None:
-        """Refuses a folder where something would be overwritten, unless that run took no step."""
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(
                 f"another run is using {self.path}. Choose another `output`."
             ) from None
-        is_ours = (self.path / "plan.json").is_file()
-        for name in _RESULTS if is_ours else _RESULTS + _PRELIMINARIES:
+        has_checkpoint = self.checkpoints.newest() is not None
+        in_the_way: tuple[str, ...] = _OUR_NAMES
+        if (self.path / "plan.json").is_file():
+            in_the_way = () if has_checkpoint else ("model",)
+        for name in in_the_way:
             if (self.path / name).exists():
                 raise InputError(
-                    f"{self.path} already holds {name}. Choose another `output`, or move it away."
+                    f"{self.path} already holds {name}, and no run to resume. Choose another "
+                    "`output`, or move it away."
                 )
+        if has_checkpoint or next(read_log(self.path / "metrics.jsonl"), None):
+            self._check_same_recipe()
 
-    def start(self, job: Job) -> None:
-        try:
-            (self.path / "plan.json").write_text(json.dumps(_describe_plan(job), indent=2) + "\n")
-            (self.path / "recipe.yaml").write_text(dump_recipe(job.recipe), encoding="utf-8")
-            for name in ("samples.jsonl", "eval.jsonl"):
-                (self.path / name).unlink(missing_ok=True)
-        except OSError as error:
+    def _check_same_recipe(self) -> None:
+        before = dict(
+            _fixed_settings(load_recipe(self.path / "recipe.yaml").model_dump(mode="json"))
+        )
+        now = dict(_fixed_settings(self._recipe.model_dump(mode="json")))
+        changes = [
+            f"`{key}` was {before[key]} and is now {now[key]}"
+            for key in now
+            if before[key] != now[key]
+        ]
+        if changes:
             raise InputError(
-                f"{error.filename}: {error.strerror}. Choose another `output`."
-            ) from None
+                f"{self.path} holds a run to resume, but {'; '.join(changes)}. Undo that, or "
+                "choose another `output`."
+            )
 
-    def add_step(self, job: Job, record: core.Record, metrics: Mapping[str, float]) -> None:
-        append_objects(self.path / "samples.jsonl", _describe_samples(job, record))
-        append_objects(self.path / "metrics.jsonl", [metrics])
 
-    def add_evaluation(self, step: int, result: Mapping[str, float]) -> None:
-        append_objects(self.path / "eval.jsonl", [{"step": step, **result}])
-
-    def save_model(self, job: Job, policy: core.Decoder) -> None:
-        """`model/` appears whole or not at all."""
-        partial = self.path / "model.partial"
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
-        job.pretrained.save(policy, job.recipe.save_dtype, partial)
-        job.tokenizer.save(partial)
-        partial.rename(self.model)
+def _fixed_settings(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Paths count by their last part alone, so that a project can be moved."""
+    without_folders = functools.partial(re.sub, r'"/[^"]*/', '"')
+    for name, value in tree.items():
+        key = prefix + name
+        if key in _FREE_ON_RESUME:
+            continue
+        if isinstance(value, dict):
+            yield from _fixed_settings(value, f"{key}.")
+        else:
+            if key == "reward":
+                value = [{k: v for k, v in entry.items() if k != "timeout"} for entry in value]
+            text = json.dumps(value)
+            yield key, without_folders(text) if key in ("model", "data.train", "reward") else text
 
 
 def _describe_plan(job: Job) -> dict[str, object]:
@@ -112,6 +180,7 @@ def _describe_plan(job: Job) -> dict[str, object]:
 
 def _describe_samples(job: Job, record: core.Record) -> Iterator[dict[str, object]]:
     for group in record.groups:
+        prompt = job.tokenizer.decode(group.prompt.tokens, with_special=True)
         for index, sample in enumerate(group.samples):
             yield {
                 "step": record.step,
@@ -120,6 +189,7 @@ def _describe_samples(job: Job, record: core.Record) -> Iterator[dict[str, objec
                 "prompt_ids": group.prompt.tokens,
                 "completion_ids": sample.tokens,
                 "logprobs": sample.log_probs,
+                "prompt": prompt,
                 "completion": job.tokenizer.decode(sample.tokens),
                 "finish": sample.finish.name,
                 "reward": sample.reward,

@@ -5,7 +5,7 @@
 
 namespace rollmesh::algorithms {
 
-// rows -> generate -> reward -> record. Groups reach `observe` in the order in which they finish.
+// Samples and scores. Groups reach `observe` in the order in which they finish.
 void evaluate(const model::Decoder& policy, const spec::Plan& plan,
               const generate::Sampling& sampling, const Front& front,
               const std::function<void(spec::Group)>& observe);

@@ -9,25 +9,26 @@
 
 namespace rollmesh::algorithms {
 
+using Rewards = std::vector<std::optional<double>>;  // one per sample
+
 // What a run asks of the program around it. All of it is called on the thread that started the run.
 struct Front {
   std::function<std::optional<spec::Batch>()> next_batch;
-  std::function<std::vector<std::optional<double>>(const spec::Group&)> reward;  // per sample
-  std::function<void()> poll;  // may throw to cancel the run
+  // Several groups may be out at a time. `receive_rewards` answers for the oldest, after a short
+  // wait at most, with nothing if it is not done.
+  std::function<void(const spec::Group&)> request_rewards;
+  std::function<std::optional<Rewards>()> receive_rewards;
+  flow::Monitor monitor;
 };
 
-// The calls `rows`, which sends each `batch`, and `reward`, which scores each `group`.
+// rows -> generate -> reward -> collect, and then each group through the calls of `rest`. Every
+// link has room for `groups`, so that generation need not pause while it holds the KV cache.
+spec::Graph sampling_graph(const std::vector<spec::Call>& rest, int64_t groups);
+
+// That graph's `rows`, `reward` and `collect`.
 control::Calls front_calls(const Front& front);
 
 // A call that edits each `group` and passes it on.
 std::unique_ptr<control::Call> edit_groups(std::function<void(spec::Group&)> edit);
-
-// A call that hands each item of a name to `observe`.
-template <class Item>
-std::unique_ptr<control::Call> sink(const char* item, std::function<void(Item)> observe) {
-  return flow::make_task([item, observe = std::move(observe)](flow::Ports& ports) {
-    observe(ports.take<Item>(item));
-  });
-}
 
 }  // namespace rollmesh::algorithms

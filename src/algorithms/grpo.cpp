@@ -1,6 +1,7 @@
 #include "algorithms/grpo.h"
 
 #include "algorithms/metrics.h"
+#include "base/stopwatch.h"
 #include "generate/call.h"
 #include "train/reference_call.h"
 #include "train/train_call.h"
@@ -8,32 +9,24 @@
 namespace rollmesh::algorithms {
 
 spec::Graph grpo_graph(int64_t rows, bool has_reference) {
-  std::vector<spec::Call> chain = {{"generate", "policy"}, {"reward", ""}, {"advantage", ""}};
-  if (has_reference) chain.push_back({"reference", "reference"});
-  chain.push_back({"train", "policy"});
-
-  spec::Graph graph = {.calls = {{"rows", ""}, {"record", ""}},
-                       .edges = {{.from = "rows", .to = "generate", .item = spec::items::batch},
-                                 {.from = "train",
-                                  .to = "generate",
-                                  .item = spec::items::weights,
-                                  .credits = 1,
-                                  .primed = 1},
-                                 {.from = "train", .to = "record", .item = spec::items::record}}};
-  graph.calls.insert(graph.calls.end(), chain.begin(), chain.end());
-  // Room for a whole batch, so that generation never pauses while it holds the KV cache.
-  for (std::size_t link = 1; link < chain.size(); ++link) {
-    graph.edges.push_back({.from = chain[link - 1].name,
-                           .to = chain[link].name,
-                           .item = spec::items::group,
-                           .credits = rows});
-  }
+  std::vector<spec::Call> rest = {{"advantage", ""}};
+  if (has_reference) rest.push_back({"reference", "reference"});
+  rest.push_back({"train", "policy"});
+  spec::Graph graph = sampling_graph(rest, rows);
+  graph.calls.push_back({"record", ""});
+  graph.edges.push_back(
+      {.from = "train", .to = "record", .item = spec::items::record, .outlives_failure = true});
+  graph.edges.push_back({.from = "record",
+                         .to = "generate",
+                         .item = spec::items::weights,
+                         .credits = 1,
+                         .primed = 1});
   return graph;
 }
 
-void run_grpo(model::Decoder& policy, const model::Decoder* reference, const spec::Plan& plan,
-              const Grpo& settings, const Front& front,
-              const std::function<void(spec::Record)>& observe) {
+void run_grpo(const model::Decoder& policy, train::Optimizer& optimizer,
+              const model::Decoder* reference, const spec::Plan& plan, const Grpo& settings,
+              const Front& front, const std::function<void(spec::Record)>& observe) {
   if ((reference != nullptr) != (settings.objective.kl > 0)) {
     throw std::invalid_argument("GRPO takes a reference model if and only if kl is above 0");
   }
@@ -48,14 +41,18 @@ void run_grpo(model::Decoder& policy, const model::Decoder* reference, const spe
         std::make_unique<train::ReferenceCall>(*reference, layout("reference"), distribution);
   }
   calls["train"] = std::make_unique<train::TrainCall>(
-      policy, layout("train"),
-      train::Training{settings.updates, distribution, settings.optimization},
+      policy, optimizer, layout("train"), train::Training{settings.updates, distribution},
       std::make_unique<GrpoLoss>(settings.objective));
-  calls["record"] = sink<spec::Record>(spec::items::record, [&](spec::Record record) {
+  Stopwatch step_watch;
+  calls["record"] = flow::make_task([&](flow::Ports& ports) {
+    auto record = ports.take<spec::Record>(spec::items::record);
+    record.metrics["step_seconds"] = step_watch.seconds();
     measure_samples(record);
     observe(std::move(record));
+    step_watch = {};
+    ports.emit(spec::items::weights, {});
   });
-  control::run(grpo_graph(settings.rows, reference != nullptr), plan, calls, front.poll);
+  control::run(grpo_graph(settings.rows, reference != nullptr), plan, calls, front.monitor);
 }
 
 }  // namespace rollmesh::algorithms

@@ -13,16 +13,17 @@ struct Grpo {
   int64_t updates = 1;
   generate::Sampling sampling;
   GrpoObjective objective;
-  train::Optimization optimization;
 };
 
-// rows -> generate -> reward -> advantage -> [reference] -> train -> record, and one credit from
-// train back to generate, which keeps every step on-policy.
+// The sampling graph -> advantage -> [reference] -> train -> record, and one credit from record
+// back to generate, which keeps every step on-policy.
 spec::Graph grpo_graph(int64_t rows, bool has_reference);
 
 // Trains `policy` until the front has no more batches. `reference` is null if `kl` is 0.
-void run_grpo(model::Decoder& policy, const model::Decoder* reference, const spec::Plan& plan,
-              const Grpo& settings, const Front& front,
-              const std::function<void(spec::Record)>& observe);
+// While `observe` runs, the policy and its optimiser rest at the end of that step. It sees every
+// step that changed them, even if the run is being cancelled.
+void run_grpo(const model::Decoder& policy, train::Optimizer& optimizer,
+              const model::Decoder* reference, const spec::Plan& plan, const Grpo& settings,
+              const Front& front, const std::function<void(spec::Record)>& observe);
 
 }  // namespace rollmesh::algorithms

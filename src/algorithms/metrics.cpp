@@ -1,5 +1,7 @@
 #include "algorithms/metrics.h"
 
+#include <algorithm>
+
 #include "algorithms/grpo_loss.h"
 
 namespace rollmesh::algorithms {
@@ -23,12 +25,17 @@ void measure_samples(spec::Record& record) {
   Mean length;
   Mean cut_off;
   Mean divergence;
+  Mean surprise;
+  Mean flat;
   for (const spec::Group& group : record.groups) {
     record.metrics["generate_seconds"] += group.generate_seconds;
+    const auto has_advantage = [](const spec::Sample& sample) { return sample.advantage != 0; };
+    flat.add(std::ranges::any_of(group.samples, has_advantage) ? 0 : 1);
     for (const spec::Sample& sample : group.samples) {
       if (sample.reward) reward.add(*sample.reward);
       length.add(static_cast<double>(sample.tokens.size()));
       cut_off.add(sample.finish == spec::Finish::length ? 1 : 0);
+      for (const float log_prob : sample.log_probs) surprise.add(-log_prob);
       for (std::size_t index = 0; index < sample.reference_log_probs.size(); ++index) {
         if (sample.mask[index])
           divergence.add(k3(sample.log_probs[index], sample.reference_log_probs[index]).value);
@@ -39,6 +46,8 @@ void measure_samples(spec::Record& record) {
   record.metrics["unscored_samples"] = length.count - reward.count;
   record.metrics["completion_tokens"] = length.value();
   record.metrics["cut_off"] = cut_off.value();
+  record.metrics["entropy"] = surprise.value();
+  record.metrics["flat_groups"] = flat.value();
   if (divergence.count > 0) record.metrics["kl"] = divergence.value();
 }
 

@@ -11,6 +11,7 @@ namespace py = pybind11;
 // Plain values, which need no torch header.
 void bind_spec(py::module_& module);
 void bind_plan(py::module_& module);
+void bind_flow(const py::module_& module);
 
 void bind_engine(py::module_& module);
 

@@ -11,11 +11,6 @@ namespace {
 using namespace py::literals;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
-void check_signals() {
-  const py::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-}
-
 void bind_model(py::module_& module) {
   using kernels::Kernels;
   py::class_<Kernels, std::shared_ptr<Kernels>>(module, "Kernels")
@@ -30,13 +25,15 @@ void bind_model(py::module_& module) {
       .def_property_readonly("efficient_tokens", &Kernels::efficient_tokens)
       .def_property_readonly("is_fused", &Kernels::is_fused);
   py::class_<model::Source>(module, "Source")
-      .def(py::init<decltype(model::Source::shapes), decltype(model::Source::read)>(), "shapes"_a,
-           "read"_a);
+      .def(py::init<decltype(model::Source::shapes), decltype(model::Source::read), int64_t>(),
+           "shapes"_a, "read"_a, "version"_a);
   py::class_<model::Storage>(module, "Storage")
       .def(py::init<bool, bool>(), "bfloat16"_a, "trainable"_a);
   py::class_<model::Decoder>(module, "Decoder")
       .def(py::init<spec::Model, std::shared_ptr<Kernels>, const model::Source&, model::Storage>(),
            "model"_a, "kernels"_a, "source"_a, "storage"_a)
+      .def_property_readonly(
+          "version", [](const model::Decoder& decoder) { return decoder.weights().version(); })
       .def("tensors", [](const model::Decoder& decoder) { return decoder.weights().tensors(); });
   module.def("sequence_logits", model::sequence_logits, "decoder"_a, "ids"_a, WithoutGil());
 }
@@ -76,19 +73,22 @@ void bind_settings(const py::module_& module) {
 void bind_algorithms(py::module_& module) {
   using algorithms::Front;
   py::class_<Front>(module, "Front")
-      .def(py::init([](decltype(Front::next_batch) next_batch, decltype(Front::reward) reward) {
-             return Front{std::move(next_batch), std::move(reward), check_signals};
-           }),
-           "next_batch"_a, "reward"_a);
+      .def(py::init<decltype(Front::next_batch), decltype(Front::request_rewards),
+                    decltype(Front::receive_rewards), flow::Monitor>(),
+           "next_batch"_a, "request_rewards"_a, "receive_rewards"_a, "monitor"_a,
+           py::keep_alive<1, 5>());
+  py::class_<train::Optimizer>(module, "Optimizer")
+      .def(py::init<model::Decoder&, const train::Optimization&>(), "decoder"_a, "settings"_a,
+           py::keep_alive<1, 2>())
+      .def("tensors", &train::Optimizer::tensors);
   py::class_<algorithms::GrpoObjective>(module, "GrpoObjective")
       .def(py::init<train::Aggregation, double, double, double>(), "aggregation"_a, "clip_low"_a,
            "clip_high"_a, "kl"_a);
   py::class_<algorithms::Grpo>(module, "Grpo")
-      .def(py::init<int64_t, int64_t, generate::Sampling, algorithms::GrpoObjective,
-                    train::Optimization>(),
-           "rows"_a, "updates"_a, "sampling"_a, "objective"_a, "optimization"_a);
-  module.def("run_grpo", algorithms::run_grpo, "policy"_a, "reference"_a, "plan"_a, "settings"_a,
-             "front"_a, "observe"_a, WithoutGil());
+      .def(py::init<int64_t, int64_t, generate::Sampling, algorithms::GrpoObjective>(), "rows"_a,
+           "updates"_a, "sampling"_a, "objective"_a);
+  module.def("run_grpo", algorithms::run_grpo, "policy"_a, "optimizer"_a, "reference"_a, "plan"_a,
+             "settings"_a, "front"_a, "observe"_a, WithoutGil());
   module.def("evaluate", algorithms::evaluate, "policy"_a, "plan"_a, "sampling"_a, "front"_a,
              "observe"_a, WithoutGil());
 }

@@ -1,5 +1,6 @@
 #include "base/error.h"
 #include "bindings/bindings.h"
+#include "flow/executor.h"
 #include "plan/fit.h"
 #include "spec/family.h"
 #include "spec/rollout.h"
@@ -69,6 +70,21 @@ void bind_plan(py::module_& module) {
   module.def("fit", plan::fit, "model"_a, "workload"_a, "device"_a, "pins"_a);
 }
 
+void bind_flow(const py::module_& module) {
+  py::class_<Span>(module, "Span")
+      .def_readonly("name", &Span::name)
+      .def_readonly("lane", &Span::lane)
+      .def_readonly("start", &Span::start)
+      .def_readonly("end", &Span::end);
+  py::class_<Trace>(module, "Trace")
+      .def(py::init())
+      .def("now", &Trace::now)
+      .def("add", &Trace::add, "name"_a, "lane"_a, "start"_a)
+      .def("take", &Trace::take);
+  py::class_<flow::Monitor>(module, "Monitor")
+      .def(py::init<std::function<void()>, Trace*>(), "poll"_a, "trace"_a, py::keep_alive<1, 3>());
+}
+
 }  // namespace rollmesh::bindings
 
 PYBIND11_MODULE(_core, module) {
@@ -77,5 +93,6 @@ PYBIND11_MODULE(_core, module) {
       module, "InputError", pybind11::module_::import("rollmesh.errors").attr("InputError"));
   rollmesh::bindings::bind_spec(module);
   rollmesh::bindings::bind_plan(module);
+  rollmesh::bindings::bind_flow(module);
   rollmesh::bindings::bind_engine(module);
 }

@@ -3,7 +3,6 @@
 #include <deque>
 
 #include "base/error.h"
-#include "flow/executor.h"
 
 namespace rollmesh::control {
 namespace {
@@ -31,7 +30,7 @@ class WorkerCall final : public flow::Task {
 }  // namespace
 
 void run(const spec::Graph& graph, const spec::Plan& plan, const Calls& calls,
-         const std::function<void()>& poll) {
+         const flow::Monitor& monitor) {
   std::deque<WorkerCall> placed;
   std::vector<flow::Node> nodes;
   for (const spec::Call& call : graph.calls) {
@@ -49,7 +48,7 @@ void run(const spec::Graph& graph, const spec::Plan& plan, const Calls& calls,
                      .task = &placed.emplace_back(task, call.name, mesh.front()),
                      .lane = 1 + mesh.front()});
   }
-  flow::execute(nodes, graph.edges, poll);
+  flow::execute(nodes, graph.edges, monitor);
 }
 
 }  // namespace rollmesh::control

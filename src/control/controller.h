@@ -1,11 +1,10 @@
 #pragma once
 
-#include <functional>
 #include <map>
 #include <memory>
 #include <string>
 
-#include "flow/task.h"
+#include "flow/executor.h"
 #include "spec/graph.h"
 #include "spec/plan.h"
 
@@ -16,9 +15,8 @@ using Call = flow::Task;
 using Calls = std::map<std::string, std::unique_ptr<Call>>;
 
 // Runs a graph to its end: calls that use a model on the worker that the plan gives them, and the
-// others on this thread. A failure on a worker names the worker and the call. `poll` is called on
-// this thread several times a second, and may throw to cancel the run.
+// others on this thread. A failure on a worker names the worker and the call.
 void run(const spec::Graph& graph, const spec::Plan& plan, const Calls& calls,
-         const std::function<void()>& poll = {});
+         const flow::Monitor& monitor = {});
 
 }  // namespace rollmesh::control

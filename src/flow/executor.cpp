@@ -55,7 +55,8 @@ bool is_spent(const Vertex& vertex) {
 
 class Execution {
  public:
-  Execution(const std::vector<Node>& nodes, const std::vector<spec::Edge>& edges) {
+  Execution(const std::vector<Node>& nodes, const std::vector<spec::Edge>& edges, Trace* trace)
+      : trace_(trace) {
     for (const Node& node : nodes) vertices_.emplace_back().node = &node;
     for (const spec::Edge& edge : edges) {
       Channel& channel = channels_.emplace_back(
@@ -77,7 +78,12 @@ class Execution {
       serve(0, poll);
     });
     threads.clear();
-    if (failure_) std::rethrow_exception(failure_);
+    if (!failure_) return;
+    for (const Channel& channel : channels_) {
+      if (channel.edge->outlives_failure && is_ready(*channel.to))
+        guard([&] { fire(*channel.to); });
+    }
+    std::rethrow_exception(failure_);
   }
 
  private:
@@ -158,6 +164,13 @@ class Execution {
     }
   }
 
+  void fire(Vertex& vertex) {
+    const double start = trace_ != nullptr ? trace_->now() : 0;
+    Firing firing(*this, vertex);
+    vertex.node->task->fire(firing);
+    if (trace_ != nullptr) trace_->add(vertex.node->name, vertex.node->lane, start);
+  }
+
   void serve(int64_t lane, const std::function<void()>& poll) {
     while (true) {
       if (poll) poll();
@@ -174,8 +187,7 @@ class Execution {
       }
       next->firing = true;
       lock.unlock();
-      Firing firing(*this, *next);
-      next->node->task->fire(firing);
+      fire(*next);
       lock.lock();
       next->firing = false;
       if (next->ended) changed_.notify_all();
@@ -209,6 +221,7 @@ class Execution {
     throw std::logic_error("deadlock: " + join(waits));
   }
 
+  Trace* trace_;
   std::deque<Vertex> vertices_;
   std::deque<Channel> channels_;
   std::mutex mutex_;
@@ -219,8 +232,8 @@ class Execution {
 }  // namespace
 
 void execute(const std::vector<Node>& nodes, const std::vector<spec::Edge>& edges,
-             const std::function<void()>& poll) {
-  Execution(nodes, edges).run(poll);
+             const Monitor& monitor) {
+  Execution(nodes, edges, monitor.trace).run(monitor.poll);
 }
 
 }  // namespace rollmesh::flow

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "base/trace.h"
 #include "flow/task.h"
 #include "spec/graph.h"
 
@@ -16,10 +17,15 @@ struct Node {
   int64_t lane = 0;
 };
 
+struct Monitor {
+  // Runs on the caller's thread between its firings, and several times a second while it is idle.
+  std::function<void()> poll;
+  Trace* trace = nullptr;  // gets a span per firing
+};
+
 // Runs until every node has ended. The first exception from a task or from `poll` cancels the rest
-// and is thrown here; so is a deadlock, with who waits for what. `poll` runs on the caller's thread
-// between its firings and several times a second while it is idle.
+// and is thrown here; so is a deadlock, with who waits for what.
 void execute(const std::vector<Node>& nodes, const std::vector<spec::Edge>& edges,
-             const std::function<void()>& poll = {});
+             const Monitor& monitor = {});
 
 }  // namespace rollmesh::flow

@@ -39,7 +39,7 @@ void check_tied_head(const spec::Model& model, const Source& source, const std::
 
 Weights::Weights(const spec::Model& model, const kernels::Kernels& kernels, const Source& source,
                  Storage storage)
-    : specs_(spec::list_weights(model)) {
+    : specs_(spec::list_weights(model)), version_(source.version) {
   const std::map<std::string, std::string> names = spec::match_checkpoint(model, source.shapes);
   for (const spec::Weight& weight : specs_) {
     const kernels::Parameter& parameter =
@@ -63,10 +63,16 @@ kernels::Affine Weights::at(spec::Role role, int64_t layer) const {
 }
 
 std::map<std::string, Tensor> Weights::tensors() const {
+  std::vector<Tensor> wholes;
+  for (const kernels::Parameter& parameter : parameters_) wholes.push_back(most_exact(parameter));
+  return named(wholes);
+}
+
+std::map<std::string, Tensor> Weights::named(const std::vector<Tensor>& wholes) const {
   std::map<std::string, Tensor> tensors;
   for (std::size_t index = 0; index < specs_.size(); ++index) {
     for (const spec::Part& part : specs_[index].parts) {
-      tensors[part.name] = stored_view(most_exact(parameters_[index]), specs_[index], part);
+      tensors[part.name] = stored_view(wholes[index], specs_[index], part);
     }
   }
   return tensors;

@@ -16,6 +16,7 @@ using kernels::Tensor;
 struct Source {
   std::map<std::string, spec::Shape> shapes;
   std::function<Tensor(const std::string& name)> read;
+  int64_t version = 0;  // how many updates they have had
 };
 
 struct Storage {
@@ -36,6 +37,8 @@ class Weights {
 
   // Views of the most exact copy, named and shaped as in a checkpoint.
   [[nodiscard]] std::map<std::string, Tensor> tensors() const;
+  // The same for other tensors, one per parameter and of its shape.
+  [[nodiscard]] std::map<std::string, Tensor> named(const std::vector<Tensor>& wholes) const;
 
   // How many updates the weights have had.
   [[nodiscard]] int64_t version() const { return version_; }
@@ -44,7 +47,7 @@ class Weights {
  private:
   std::vector<spec::Weight> specs_;
   std::vector<kernels::Parameter> parameters_;  // one per spec
-  int64_t version_ = 0;
+  int64_t version_;
 };
 
 }  // namespace rollmesh::model

@@ -19,6 +19,7 @@ struct Edge {
   std::string item;
   int64_t credits = 2;  // how many items may wait on the edge
   int64_t primed = 0;   // how many empty items wait there at the start, which lets a cycle begin
+  bool outlives_failure = false;  // an item that waits there when the run fails is still received
 };
 
 struct Graph {

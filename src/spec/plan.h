@@ -12,7 +12,7 @@ namespace rollmesh::spec {
 inline constexpr int64_t page_tokens = 16;
 
 // The head holds logits for at most this many tokens at a time.
-inline constexpr int64_t head_chunk_tokens = 256;
+inline constexpr int64_t head_chunk_tokens = 192;
 
 struct Layout {
   int64_t micro_batch_tokens = 0;

@@ -24,6 +24,18 @@ Optimizer::Optimizer(model::Decoder& decoder, const Optimization& settings)
   }
 }
 
+std::map<std::string, model::Tensor> Optimizer::tensors() const {
+  std::map<std::string, model::Tensor> tensors;
+  if (settings_.method == Method::sgd) return tensors;
+  for (const auto& [prefix, field] :
+       {std::pair{"mean.", &kernels::Moments::mean}, {"square.", &kernels::Moments::square}}) {
+    std::vector<model::Tensor> wholes;
+    for (const kernels::Moments& moments : moments_) wholes.push_back(moments.*field);
+    for (const auto& [name, view] : decoder_.weights().named(wholes)) tensors[prefix + name] = view;
+  }
+  return tensors;
+}
+
 double Optimizer::gradient_norm() const {
   std::vector<model::Tensor> sums;
   for (const kernels::Parameter& parameter : decoder_.weights().parameters()) {
@@ -34,9 +46,9 @@ double Optimizer::gradient_norm() const {
 
 kernels::Step Optimizer::make_step(int64_t step, double gradient_scale) const {
   const double rate = settings_.schedule.rate(step);
+  const auto updates = static_cast<double>(decoder_.weights().version());
   const auto bias = [&](double beta) {
-    return settings_.method == Method::adamw ? 1 - std::pow(beta, static_cast<double>(updates_))
-                                             : 1;
+    return settings_.method == Method::adamw ? 1 - std::pow(beta, updates) : 1;
   };
   return {.gradient_scale = static_cast<float>(gradient_scale),
           .decay = static_cast<float>(1 - (rate * settings_.weight_decay)),
@@ -58,12 +70,11 @@ double Optimizer::update(int64_t step, double denominator) {
   if (settings_.max_grad_norm > 0)
     scale *= std::min(1.0, settings_.max_grad_norm / (norm + clip_epsilon));
 
-  ++updates_;
+  decoder_.weights().count_update();
   const kernels::Step change = make_step(step, scale);
   for (std::size_t index = 0; index < parameters.size(); ++index) {
     decoder_.kernels().optimize(parameters[index], moments_[index], change);
   }
-  decoder_.weights().count_update();
   return norm;
 }
 

@@ -25,6 +25,10 @@ class Optimizer {
   // before clipping. If that is not finite, weights and moments stay as they were.
   double update(int64_t step, double denominator);
 
+  [[nodiscard]] const Schedule& schedule() const { return settings_.schedule; }
+  // Views of the moments, to save or to fill: "mean." or "square." and then a weight's name.
+  [[nodiscard]] std::map<std::string, model::Tensor> tensors() const;
+
  private:
   [[nodiscard]] double gradient_norm() const;
   [[nodiscard]] kernels::Step make_step(int64_t step, double gradient_scale) const;
@@ -32,7 +36,6 @@ class Optimizer {
   model::Decoder& decoder_;
   Optimization settings_;
   std::vector<kernels::Moments> moments_;  // one per parameter
-  int64_t updates_ = 0;
 };
 
 }  // namespace rollmesh::train

@@ -4,14 +4,17 @@
 #include <cmath>
 #include <utility>
 
+#include "base/stopwatch.h"
+
 namespace rollmesh::train {
 
-TrainCall::TrainCall(model::Decoder& decoder, const spec::Layout& layout, const Training& training,
+TrainCall::TrainCall(const model::Decoder& decoder, Optimizer& optimizer,
+                     const spec::Layout& layout, const Training& training,
                      std::unique_ptr<const Loss> loss)
     : training_(training),
       loss_(std::move(loss)),
       accumulator_(decoder, layout, training.distribution, *loss_),
-      optimizer_(decoder, training.optimization) {}
+      optimizer_(optimizer) {}
 
 void TrainCall::fire(flow::Ports& ports) {
   const Stopwatch watch;
@@ -35,9 +38,7 @@ void TrainCall::fire(flow::Ports& ports) {
   if (in_order < size) return;
 
   record.metrics["train_seconds"] = step_.train_seconds;
-  record.metrics["step_seconds"] = std::exchange(step_watch_, {}).seconds();
   ports.emit(spec::items::record, std::exchange(step_, {}).record);
-  ports.emit(spec::items::weights, {});
 }
 
 void TrainCall::add_groups(int64_t end, const Accumulator::Check& check) {
@@ -47,8 +48,11 @@ void TrainCall::add_groups(int64_t end, const Accumulator::Check& check) {
 void TrainCall::run_updates(int64_t updates, const Accumulator::Check& check) {
   auto& [step, groups, metrics] = step_.record;
   for (int64_t update = 0; update < updates; ++update) {
-    add_groups(share(std::ssize(groups), updates, update).end(), check);
-    const Sums sums = accumulator_.finish(check);
+    const Accumulator::Check while_unchanged = [&] {
+      if (update == 0) check();
+    };
+    add_groups(share(std::ssize(groups), updates, update).end(), while_unchanged);
+    const Sums sums = accumulator_.finish(while_unchanged);
     const double norm = optimizer_.update(step, sums.denominator);
     const double loss = sums.denominator > 0 ? sums.loss / sums.denominator : 0;
     metrics["loss"] += loss / static_cast<double>(updates);
@@ -57,7 +61,7 @@ void TrainCall::run_updates(int64_t updates, const Accumulator::Check& check) {
     metrics["trained_tokens"] += static_cast<double>(sums.fed_tokens);
     if (update == 0) metrics["logprob_gap"] = sums.log_prob_gap;
   }
-  metrics["lr"] = training_.optimization.schedule.rate(step);
+  metrics["lr"] = optimizer_.schedule().rate(step);
 }
 
 }  // namespace rollmesh::train

@@ -3,7 +3,6 @@
 #include <memory>
 #include <vector>
 
-#include "base/stopwatch.h"
 #include "flow/task.h"
 #include "train/accumulator.h"
 #include "train/optimizer.h"
@@ -13,18 +12,17 @@ namespace rollmesh::train {
 struct Training {
   int64_t updates = 1;  // per step, on disjoint parts of its groups
   model::Distribution distribution;
-  Optimization optimization;
 };
 
-// The training loop of every algorithm. It takes each `group` of a step, and then sends `weights`
-// and the step's `record`.
+// The training loop of every algorithm. It takes each `group` of a step, and sends its `record`.
 //
 // Gradients are added as groups arrive, but in the batch's order, so timing never changes a bit.
 // No weight changes until the whole batch is in, since other calls may still be reading them.
+// Once one has changed, the step is completed even if the run is cancelled.
 class TrainCall final : public flow::Task {
  public:
-  TrainCall(model::Decoder& decoder, const spec::Layout& layout, const Training& training,
-            std::unique_ptr<const Loss> loss);
+  TrainCall(const model::Decoder& decoder, Optimizer& optimizer, const spec::Layout& layout,
+            const Training& training, std::unique_ptr<const Loss> loss);
 
   void fire(flow::Ports& ports) override;
 
@@ -42,9 +40,8 @@ class TrainCall final : public flow::Task {
   Training training_;
   std::unique_ptr<const Loss> loss_;
   Accumulator accumulator_;
-  Optimizer optimizer_;
+  Optimizer& optimizer_;
   Step step_;
-  Stopwatch step_watch_;
 };
 
 }  // namespace rollmesh::train

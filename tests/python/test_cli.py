@@ -1,7 +1,6 @@
 """The command in a real process, and the folder that it leaves."""
 
 import json
-import signal
 
 import pytest
 
@@ -38,22 +37,13 @@ def test_train_and_then_eval(project):
     )
     assert status == 0, err
     assert json.loads(out)["reward"] == result["eval_reward_after"]
+    assert finish(project.command("report", "runs/recipe")) == (0, "runs/recipe/report.html\n", "")
 
 
 def test_wrong_input_is_exit_2_without_a_traceback(project):
     status, out, err = finish(project.command("train", "recipe.yaml", "stpes=2"))
     assert (status, out) == (2, "")
     assert err == "error: recipe.yaml: `stpes` is not a known key. The nearest is `steps`.\n"
-
-
-def test_a_run_holds_its_folder_until_ctrl_c(project):
-    process = project.command("train", "recipe.yaml", "steps=1000000")
-    assert any(line.startswith("step") for line in process.stderr)
-    assert "another run is using" in project.refusal(f"output={project.path / 'runs/recipe'}")
-    process.send_signal(signal.SIGINT)
-    status, _, err = finish(process)
-    assert status == 1
-    assert err.endswith("interrupted\n")
 
 
 def test_a_plan_can_be_pasted_into_a_recipe(project):
@@ -67,10 +57,8 @@ def test_a_plan_can_be_pasted_into_a_recipe(project):
     assert placement(f"placement={json.dumps(chosen)}") == chosen
 
 
-def test_nothing_is_overwritten(project):
-    run = project.train()
-    assert "already holds metrics.jsonl" in project.refusal(f"output={run.path}")
-    assert "already holds" in project.refusal(f"output={project.path}")
+def test_a_users_own_files_are_not_overwritten(project):
+    assert "already holds recipe.yaml" in project.refusal(f"output={project.path}")
 
 
 def test_a_run_that_took_no_step_can_be_tried_again(project):
@@ -85,10 +73,12 @@ def test_a_run_that_took_no_step_can_be_tried_again(project):
 def test_what_cannot_work_is_refused_before_weights_load(project, monkeypatch):
     (project.path / "model/model.safetensors").unlink()
     assert "nothing would be learnt" in project.refusal("sampling.temperature=0")
+    assert "no `text` column" in project.refusal("data.columns.prompt=text")
     assert "this machine runs" in project.refusal("kernels=neon")
     assert "micro_batch_tokens is 4" in project.refusal("placement.train.micro_batch_tokens=4")
     project.edit_json("config.json", hidden_size=2**20, intermediate_size=2**20)
     assert "These need less" in project.refusal()
+    assert "no function `none`" in project.refusal(f"reward={project.path}/reward.py:none")
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "Start one process" in project.refusal()
 

@@ -1,8 +1,12 @@
 import collections
+import json
 
+import datasets
 import pytest
 
-from rollmesh import json_lines
+import tiny
+from rollmesh import InputError, dataset, json_lines
+from rollmesh.data_files import open_sources
 from tiny import BOS, encode
 
 
@@ -51,7 +55,7 @@ def test_long_prompts_are_dropped_and_counted(project, capsys):
         (b'{"prompt": ""}', "line 3: `prompt` is empty"),
         (b'{"prompt": 7}', "line 3: `prompt` is neither text nor a list of messages"),
         (b'{"prompt": [{"role": "user"}]}', "line 3: `prompt` is neither"),
-        (b'{"prompt": "\\ud83d"}', "line 3: `prompt` holds half"),
+        (b'{"prompt": "\\ud83d"}', "line 3: the prompt holds half"),
         (b'{"prompt": "caf\xe9"}', "line 3 is not UTF-8"),
     ],
     ids=range(9),
@@ -74,3 +78,73 @@ def test_a_chat_needs_a_template(project):
     assert "line 1: the prompt is a chat, but the model has no chat template" in project.refusal(
         "data.chat=true"
     )
+
+
+ROWS = [
+    {"question": 'a, b; "c"\né', "answer": 12, "code": "007"},
+    {"question": "d", "answer": -3, "code": "1"},
+]
+TABLE = 'question,answer,code\n"a, b; ""c""\né",12,007\nd,-3,1\n'
+SEMICOLONS = 'question;answer;code\n"a, b; ""c""\né";12;007\nd;-3;1\n'
+
+
+def read(*names):
+    sources = open_sources([str(name) for name in names], None, "train", ["question"])
+    return [values for source in sources for _, values in source.rows]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("rows.csv", TABLE),
+        ("rows.csv", "\ufeff" + TABLE.replace("\n", "\r\n") + "\r\n,,\r\n"),
+        ("ROWS.CSV", "My sums;;\n\n" + SEMICOLONS),
+        ("rows.tsv", SEMICOLONS.replace(";", "\t").replace("b\t", "b;")),
+        ("rows.json", "\ufeff" + json.dumps(ROWS, indent=2)),
+        ("rows.json", "\n".join(map(json.dumps, ROWS))),
+    ],
+    ids=range(6),
+)
+def test_each_form_gives_the_same_rows(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    assert read(tmp_path / name) == ROWS
+
+
+def test_several_files_and_data_sets(tmp_path):
+    for index, row in enumerate(ROWS):
+        datasets.Dataset.from_list([row]).to_parquet(tmp_path / f"hub/train-{index}.parquet")
+    datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk(tmp_path / "saved")
+    assert read(tmp_path / "hub/*.parquet") == read(tmp_path / "hub") == ROWS
+    assert read(tmp_path / "saved", tmp_path / "hub/train-0.parquet") == [*ROWS, ROWS[0]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "question,answer\none, two,3\n", "line 2: 3 cells, but the header has 2"),
+        ("a.csv", 'question,answer\nx,1\n"open,3\ny,4\n', "line 3: unexpected end of data"),
+        ("a.csv", "question,a,a\nx,1,2\n", "two columns are called `a`"),
+        ("a.csv", "text,kind\nx,question\n", "no header with a `question` column"),
+        ("a.json", '[{"question": "a"},]', "is not JSON"),
+        ("a.parquet", "text", "is not Parquet"),
+        ("a.xlsx", "", "is not a .jsonl"),
+    ],
+)
+def test_an_ambiguous_file_is_refused(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        read(tmp_path / name)
+
+
+@pytest.mark.parametrize("measured_exactly", [0, 100])
+def test_t8_a_prompt_is_measured_with_its_system_message_and_tools(
+    project, monkeypatch, measured_exactly
+):
+    monkeypatch.setattr(dataset, "_ROWS_MEASURED_EXACTLY", measured_exactly)
+    project.set_model("llama", template="{{ tools[0].name if tools }}" + tiny.TEMPLATE)
+    project.set_rows(
+        [{"prompt": "ab"}, {"prompt": "abc"}, {"prompt": "ab", "tools": [{"name": "x"}]}]
+    )
+    ids = [BOS, *encode("system:be brief\nuser:ab\nassistant:")]
+    run = project.train("data.system=be brief", f"data.max_prompt_tokens={len(ids)}")
+    assert {sample["row"]: sample["prompt_ids"] for sample in run.samples} == {0: ids}

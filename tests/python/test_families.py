@@ -9,7 +9,7 @@ import transformers
 
 import tiny
 import truth
-from rollmesh import pretrained
+from rollmesh import pretrained, tensor_files
 from rollmesh.engine import core
 
 KERNELS = core.Kernels.available(torch.device("cpu"))
@@ -78,7 +78,7 @@ def test_sharded_weights_load_and_save(project, family, monkeypatch):
     project.set_model(family)
     (project.path / "model/model.safetensors").unlink()
     project.model.save_pretrained(project.path / "model", max_shard_size="20KB")
-    monkeypatch.setattr(pretrained, "_SHARD_BYTES", 30_000)
+    monkeypatch.setattr(tensor_files, "_SHARD_BYTES", 30_000)
     run = project.train("optimizer.lr=0")
     assert len(list((run.path / "model").glob("model-*.safetensors"))) > 2
     torch.testing.assert_close(run.model().state_dict(), project.model.state_dict(), rtol=0, atol=0)

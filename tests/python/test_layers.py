@@ -38,12 +38,12 @@ def test_includes_point_down():
 
 def test_imports_have_no_cycle():
     imports = {
-        f"rollmesh.{path.stem}": {
+        ".".join(path.relative_to(ROOT / "python").with_suffix("").parts): {
             node.module
             for node in ast.walk(ast.parse(path.read_text()))
             if isinstance(node, ast.ImportFrom)
         }
-        for path in (ROOT / "python/rollmesh").glob("*.py")
+        for path in (ROOT / "python/rollmesh").rglob("*.py")
     }
     order = list(graphlib.TopologicalSorter(imports).static_order())
-    assert order.index("rollmesh.engine") < order.index("rollmesh.commands")
+    assert order.index("rollmesh.engine") < order.index("rollmesh.training")

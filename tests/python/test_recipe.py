@@ -24,9 +24,9 @@ def test_paths_are_relative_to_where_they_were_written(load, tmp_path, monkeypat
     recipe = load(LEAST, "data.eval=test.jsonl")
     assert recipe.model == "org/name"
     assert recipe.output == tmp_path / "runs/first"
-    assert recipe.data.train == tmp_path / "rows.jsonl"
-    assert recipe.data.eval == tmp_path / "here/test.jsonl"
-    assert recipe.reward == f"{tmp_path}/r.py:score"
+    assert recipe.data.train == [f"{tmp_path}/rows.jsonl"]
+    assert recipe.data.eval == [f"{tmp_path}/here/test.jsonl"]
+    assert recipe.reward[0].function == f"{tmp_path}/r.py:score"
 
 
 def test_scalars_mean_what_was_typed(load):
@@ -117,4 +117,4 @@ def test_any_text_is_a_recipe_or_an_input_error(load, text, key, value):
             recipe = load(*arguments)
         except InputError:
             continue
-        assert recipe.data.train.is_absolute()
+        assert recipe.output.is_absolute()

@@ -1,5 +1,7 @@
 import json
 
+import psutil
+import pyarrow.parquet
 import pytest
 
 
@@ -13,7 +15,7 @@ def test_it_is_called_as_trl_calls_it(project):
         "        print(json.dumps(arguments), file=file)\n"
         "    return [0, 1]"
     )
-    samples = project.train("batch.samples=2", "data.shuffle=false").samples
+    samples = project.train("batch.samples=2", "data.shuffle=false", "reward_processes=1").samples
     calls = [json.loads(line) for line in (project.path / "calls").read_text().splitlines()]
     assert sorted(calls, key=lambda call: call["level"][0] or 0) == [
         {
@@ -58,7 +60,7 @@ def test_a_step_with_no_reward_at_all_warns_and_changes_nothing(project, capsys)
     project.set_reward("def score(completions): return [None] * 4")
     metrics = project.train().metrics[0]
     assert (metrics["reward"], metrics["loss"], metrics["grad_norm"]) == (None, 0, 0)
-    assert "16 samples got no reward" in capsys.readouterr().err
+    assert "100% of recent samples got no reward" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -69,7 +71,7 @@ def test_a_step_with_no_reward_at_all_warns_and_changes_nothing(project, capsys)
         ("def score(completions, answer): pass", "takes `answer`"),
         ("def score(completions): return 1.0", "returned 1.0. Return a list"),
         ("def score(completions): return [1]", "each of the 4 completions"),
-        ("def score(completions): return ['1'] * 4", "Return a list with a number"),
+        ("def score(completions): return ['1'] * 4", "Give a number, None"),
         ("def score(completions): return 1 / 0", "line 1, in score"),
         ("def score(completions): raise SystemExit(0)", "SystemExit"),
     ],
@@ -77,3 +79,90 @@ def test_a_step_with_no_reward_at_all_warns_and_changes_nothing(project, capsys)
 def test_faults_are_the_users_to_mend(project, source, message):
     project.set_reward(source)
     assert message in project.refusal()
+
+
+def test_a_verl_file_works_on_verls_parquet(project):
+    row = {
+        "data_source": "sums",
+        "prompt": [{"role": "user", "content": "hi"}],
+        "reward_model": {"style": "rule", "ground_truth": "42"},
+        "extra_info": {"index": 3},
+    }
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), project.path / "verl.parquet")
+    project.set_reward(
+        "def compute_score(data_source, solution_str, ground_truth, extra_info=None):\n"
+        "    assert (data_source, ground_truth, extra_info) == ('sums', '42', {'index': 3})\n"
+        "    return {'score': len(solution_str), 'acc': True, 'pred': 'text'}"
+    )
+    run = project.train(
+        f"data.train={project.path / 'verl.parquet'}", f"reward={project.path / 'reward.py'}"
+    )
+    assert [s["reward"] for s in run.samples] == [len(s["completion"]) for s in run.samples]
+    assert run.metrics[0]["reward/acc"] == 1
+
+
+def test_m5_several_rewards_are_weighed_and_none_is_left_out(project):
+    project.set_rows([{"prompt": "a"}])
+    project.set_reward("def a(**_): return [1, 0, None]\ndef b(**_): return [None, 0, None]")
+    names = [f"{project.path / 'reward.py'}:{name}" for name in "ab"]
+    run = project.train(
+        "batch.samples=3", f"reward={json.dumps([{'function': names[0], 'weight': 2}, names[1]])}"
+    )
+    assert [sample["reward"] for sample in run.samples] == [2, 0, None]
+    assert [s["advantage"] for s in run.samples] == pytest.approx(
+        [0.707106, -0.707106, 0], abs=1e-6
+    )
+    assert (run.metrics[0]["reward/a"], run.metrics[0]["reward/b"]) == (0.5, 0)
+
+
+def test_a_built_in_takes_its_arguments_and_needs_its_answers(project):
+    run = project.train("reward={function: regex, args: {pattern: '[a-e]'}}")
+    assert [s["reward"] for s in run.samples] == [
+        bool({*"abcde"} & {*s["completion"]}) for s in run.samples
+    ]
+    assert "takes `pattern`" in project.refusal("reward=regex")
+    assert "line 1 has no `answer`" in project.refusal("reward=gsm8k")
+
+
+@pytest.mark.parametrize(
+    "fault", ["while True: pass", "os._exit(1)", "os.kill(os.getpid(), 11)", "1 / 0"]
+)
+def test_w6_a_row_that_hangs_or_kills_its_process_is_counted(project, fault, capsys):
+    project.set_reward(
+        "import os, signal\n"
+        "def score(prompts, **_):\n"
+        "    signal.signal(signal.SIGALRM, signal.SIG_IGN)  # works on a main thread only\n"
+        f"    if prompts[0] == 'a':\n        {fault}\n"
+        "    return [0, 1, 2, 3]"
+    )
+    before = psutil.Process().children(recursive=True)
+    run = project.train("steps=2", "batch.rows=5", "reward.timeout=1.5")
+    assert [(step["failed_rewards"], step["unscored_samples"]) for step in run.metrics] == [
+        (4, 4)
+    ] * 2
+    assert {sample["row"] for sample in run.samples if sample["reward"] is None} == {0}
+    assert "rows.jsonl, line 1" in capsys.readouterr().err
+    assert psutil.Process().children(recursive=True) == before
+
+
+@pytest.mark.parametrize("settings", [["steps=50"], ["steps=1", "batch.rows=1"]])
+def test_w7_a_reward_that_always_raises_ends_the_run(project, settings):
+    project.set_reward("def score(solution_str):\n    return {}['missing']")
+    message = project.refusal(*settings)
+    assert "line 2, in score" in message
+    assert "KeyError: 'missing'" in message
+    assert not (project.path / "run0/metrics.jsonl").read_text()
+
+
+def test_slow_calls_run_side_by_side(project):
+    # No call can return until three processes are in one.
+    project.set_reward(
+        "import os, pathlib, time\n"
+        "def score(**_):\n"
+        "    folder = pathlib.Path(__file__).parent\n"
+        "    (folder / f'{os.getpid()}.pid').touch()\n"
+        "    while len(list(folder.glob('*.pid'))) < 3: time.sleep(0.01)\n"
+        "    return [0, 1, 2, 3]"
+    )
+    assert project.train("reward_processes=3").metrics[0]["failed_rewards"] == 0
+    assert len(list(project.path.glob("*.pid"))) == 3

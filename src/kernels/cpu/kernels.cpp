@@ -57,7 +57,8 @@ at::Device Kernels::device() const { return at::kCPU; }
 
 bool Kernels::bfloat16_is_faster() const { return cpu::bfloat16_is_faster(variant_); }
 
-int64_t Kernels::efficient_tokens() const { return 512; }
+// Matrix products of this many tokens are within 3% of the rate of long ones.
+int64_t Kernels::efficient_tokens() const { return 192; }
 
 bool Kernels::is_fused() const { return true; }
 

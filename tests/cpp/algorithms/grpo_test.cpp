@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
+#include <thread>
 
 #include "fixtures.h"
 
@@ -12,7 +13,6 @@ namespace {
 using ::testing::DoubleNear;
 using ::testing::Each;
 using ::testing::ElementsAre;
-using Rewards = std::vector<std::optional<double>>;
 
 std::vector<double> advantages(const Rewards& rewards) {
   spec::Group group;
@@ -59,35 +59,31 @@ TEST(GrpoLossTest, M12K3) { EXPECT_NEAR(k3(-1, -1.5).value, 0.106531, 1e-6); }
 
 class GrpoTest : public ::testing::Test {
  protected:
-  std::vector<spec::Record> run(const std::function<Rewards(const spec::Group&)>& reward) {
+  void run(const Rewards& rewards, const std::function<void()>& poll = {}) {
     spec::Plan plan;
     plan.calls["generate"].layout = {.micro_batch_tokens = 64, .cache_tokens = 512};
     plan.calls["train"].layout = {.micro_batch_tokens = 64};
     int64_t step = 0;
-    const Front front = {.next_batch = [&]() -> std::optional<spec::Batch> {
-                           if (++step > 3) return std::nullopt;
-                           return spec::Batch{
-                               step, {testing::make_prompt(0, 5), testing::make_prompt(1, 9)}};
-                         },
-                         .reward = reward};
-    const Grpo settings = {.rows = 2,
-                           .updates = 2,
-                           .sampling = {.samples = 2, .max_new_tokens = 4},
-                           .optimization = {.schedule = {.peak = 0.05}}};
-    std::vector<spec::Record> records;
-    run_grpo(*policy_, nullptr, plan, settings, front,
-             [&](spec::Record record) { records.push_back(std::move(record)); });
-    return records;
+    const auto next_batch = [&]() -> std::optional<spec::Batch> {
+      if (++step > 3) return std::nullopt;
+      return spec::Batch{step, {testing::make_prompt(0, 5), testing::make_prompt(1, 9)}};
+    };
+    const Front front = {next_batch, [](const spec::Group&) {}, [&] { return rewards; }, {poll}};
+    train::Optimizer optimizer(*policy_, {.schedule = {.peak = 0.05}});
+    run_grpo(*policy_, optimizer, nullptr, plan,
+             {.rows = 2, .updates = 2, .sampling = {.samples = 2, .max_new_tokens = 4}}, front,
+             [&](spec::Record record) { records_.push_back(std::move(record)); });
   }
 
+  std::vector<spec::Record> records_;
   std::unique_ptr<model::Decoder> policy_ =
       testing::tiny_decoder(testing::kernels_named("auto"), /*bfloat16=*/true);
 };
 
 TEST_F(GrpoTest, W1EachStepSamplesFromTheWeightsThatItTrains) {
-  const std::vector records = run([](const spec::Group&) { return Rewards{0, 1}; });
-  ASSERT_EQ(records.size(), 3);
-  for (const spec::Record& record : records) {
+  run({0, 1});
+  ASSERT_EQ(records_.size(), 3);
+  for (const spec::Record& record : records_) {
     EXPECT_EQ(record.metrics.at("logprob_gap"), 0);
     for (const spec::Group& group : record.groups)
       EXPECT_THAT(group.samples[1].versions, Each(2 * (record.step - 1)));
@@ -95,11 +91,26 @@ TEST_F(GrpoTest, W1EachStepSamplesFromTheWeightsThatItTrains) {
 }
 
 TEST_F(GrpoTest, FlatGroupsAreNotComputedButTheOptimizerSteps) {
-  for (const spec::Record& record : run([](const spec::Group&) { return Rewards{0.7, 0.7}; })) {
+  run({0.7, 0.7});
+  for (const spec::Record& record : records_) {
     EXPECT_EQ(record.metrics.at("trained_tokens"), 0);
     EXPECT_EQ(record.metrics.at("loss"), 0);
   }
   EXPECT_EQ(policy_->weights().version(), 6);
+}
+
+TEST_F(GrpoTest, ACancelledRunEndsOnAStepThatWasObserved) {
+  for (int polls = 1; polls < 25; ++polls) {
+    int left = polls;
+    const auto poll = [&] {
+      if (--left > 0) return;
+      // Lets the worker get ahead, as it would during a slow reward.
+      std::this_thread::sleep_for(std::chrono::milliseconds(polls % 4));
+      throw std::runtime_error("stop");
+    };
+    EXPECT_THROW(run({0, 1}, poll), std::runtime_error);
+    EXPECT_EQ(policy_->weights().version(), 2 * std::ssize(records_));
+  }
 }
 
 }  // namespace

@@ -74,7 +74,7 @@ TEST(ExecutorTest, APollThatThrowsCancelsALongFiring) {
   const auto poll = [&] {
     if (has_started) throw std::runtime_error("interrupted");
   };
-  const auto run = [&] { execute({{"endless", endless.get(), 1}}, {}, poll); };
+  const auto run = [&] { execute({{"endless", endless.get(), 1}}, {}, {poll}); };
   EXPECT_THAT(run, ThrowsMessage<std::runtime_error>(HasSubstr("interrupted")));
 }
 

@@ -1,0 +1,87 @@
+"""Plain warnings when learning is in trouble."""
+
+import collections
+import statistics
+from collections.abc import Iterator, Mapping
+
+_WINDOW_STEPS = 5
+_QUIET_STEPS = 50  # before a warning is repeated
+# Rounding alone keeps the sampler and the trainer well within these.
+_ALARMING_GAP = {"float32": 0.01, "bfloat16": 1.0}
+
+
+class Health:
+    def __init__(self, dtype: str, samples_per_step: int, last_step: int) -> None:
+        self._alarming_gap = _ALARMING_GAP[dtype]
+        self._samples_per_step = samples_per_step
+        self._last_step = last_step
+        self._recent: collections.deque[Mapping[str, float]] = collections.deque(
+            maxlen=_WINDOW_STEPS
+        )
+        self._highest_entropy = 0.0
+        self._warned_at: dict[str, float] = {}
+
+    def review(self, metrics: Mapping[str, float]) -> Iterator[str]:
+        """The warnings that a step calls for."""
+        self._recent.append(metrics)
+        step = metrics["step"]
+        has_trend = len(self._recent) == _WINDOW_STEPS or step == self._last_step
+        for kind, text in (*self._faults(metrics), *(self._trends() if has_trend else ())):
+            if step - self._warned_at.get(kind, -_QUIET_STEPS) >= _QUIET_STEPS:
+                self._warned_at[kind] = step
+                yield text
+
+    def _faults(self, metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:
+        if metrics["skipped_updates"]:
+            yield "gradient", "a gradient was not finite, and was not applied. Lower optimizer.lr."
+        if not metrics["logprob_gap"] <= self._alarming_gap:
+            yield (
+                "gap",
+                (
+                    "the trainer's log-probabilities differ from the sampler's by up to "
+                    f"{metrics['logprob_gap']:.3g}, so training is off-policy. Try `dtype: "
+                    "float32`."
+                ),
+            )
+
+    def _trends(self) -> Iterator[tuple[str, str]]:
+        def mean(key: str) -> float:
+            return statistics.fmean(metrics[key] for metrics in self._recent)
+
+        if (share := mean("unscored_samples") / self._samples_per_step) >= 0.1:
+            yield (
+                "rewards",
+                (
+                    f"{share:.0%} of recent samples got no reward, and were left out. The "
+                    "reward gave "
+                    "None, raised or timed out: see `failed_rewards` in metrics.jsonl."
+                ),
+            )
+        if (share := mean("flat_groups")) >= 0.75:
+            yield (
+                "flat",
+                (
+                    f"in {share:.0%} of recent groups all samples got the same reward, so they "
+                    "teach "
+                    "nothing. Check the reward, and that the task is neither too hard nor too easy."
+                ),
+            )
+        if (share := mean("cut_off")) > 0.5:
+            yield (
+                "cut off",
+                (
+                    f"{share:.0%} of recent samples were cut off before they ended. Raise "
+                    "sampling.max_new_tokens, or set sampling.stop."
+                ),
+            )
+        entropy = mean("entropy")
+        self._highest_entropy = max(self._highest_entropy, entropy)
+        if entropy < 0.1 * self._highest_entropy:
+            yield (
+                "entropy",
+                (
+                    f"entropy has fallen from {self._highest_entropy:.2f} to {entropy:.2f}, so "
+                    "the model "
+                    "hardly explores. Unless the task is solved, lower optimizer.lr or set loss.kl."
+                ),
+            )

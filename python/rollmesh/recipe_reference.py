@@ -1,0 +1,37 @@
+"""Prints docs/keys.md from the schema: python -m rollmesh.recipe_reference"""
+
+import json
+from typing import Literal, get_args, get_origin
+
+from rollmesh.recipe import list_keys
+
+
+def reference_page() -> str:
+    lines = [
+        "# Recipe keys",
+        "",
+        "Made from the schema by `python -m rollmesh.recipe_reference`. [Recipes](recipe.md) "
+        "has `placement`.",
+        "",
+        "| Key | Default | Meaning |",
+        "|---|---|---|",
+    ]
+    for key, field in list_keys():
+        if not field.description:
+            continue
+        default = (
+            ""
+            if field.is_required() or field.default in (None, [], {})
+            else f"`{json.dumps(field.default)}`"
+        )
+        choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+        among = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices[1:] else ""
+        lines.append(
+            f"| `{key}` | {default.replace(chr(34), '')} | "
+            f"{' '.join(field.description.split())}{among} |"
+        )
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(reference_page())

@@ -1,0 +1,28 @@
+"""What passes between the pool and its processes, over a socket pair that only they hold."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Signature:
+    names: list[str]
+    required: list[str]
+    takes_any: bool
+
+
+@dataclass(frozen=True)
+class Request:
+    function: int
+    arguments: dict[str, object]
+    samples: int | None  # how many scores its list must hold; None if it scores one sample
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float | None
+    extras: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Failure:
+    text: str
