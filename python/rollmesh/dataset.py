@@ -18,7 +18,7 @@ _PROMPT_COLUMNS = ("prompt", "question", "problem")
 _ANSWER_COLUMNS = ("reward_model.ground_truth", "ground_truth", "answer", "solution")
 _ROWS_AT_A_TIME = 1024
 # Past this many rows, a prompt is encoded at load only if its size says that it could be too long.
-_ROWS_MEASURED_EXACTLY = 20_000
+_ROWS_MEASURED_EXACTLY = 10_000
 
 
 class Row(NamedTuple):
@@ -159,22 +159,33 @@ class Dataset:
 
     def _render(self, rows: Sequence[Row]) -> list[str]:
         wraps = self._settings.chat or self._settings.system is not None
-        texts = []
-        for row in rows:
+
+        def template_arguments(row: Row) -> tuple[Any, Any, bool] | None:
             if isinstance(row.prompt, str) and not wraps:
-                texts.append(row.prompt)
-                continue
-            try:
-                texts.append(
-                    self._tokenizer.render(
-                        self._messages(row.prompt),
-                        row.values.get("tools"),
-                        row.values.get("chat_template_kwargs"),
-                    )
-                )
-            except InputError as error:
-                raise InputError(f"{self.place(row)}: {error}") from None
+                return None
+            has_begun = not isinstance(row.prompt, str) and row.prompt[-1]["role"] == "assistant"
+            return row.values.get("tools"), row.values.get("chat_template_kwargs"), has_begun
+
+        # Many at a time, since a call costs several times what a rendering does.
+        texts: list[str] = []
+        for arguments, alike in itertools.groupby(rows, template_arguments):
+            if arguments is None:
+                texts.extend(str(row.prompt) for row in alike)
+            else:
+                texts.extend(self._render_chats(list(alike), *arguments))
         return texts
+
+    def _render_chats(
+        self, rows: Sequence[Row], tools: Any, variables: Any, has_begun: bool
+    ) -> list[str]:
+        try:
+            return self._tokenizer.render(
+                [self._messages(row.prompt) for row in rows], tools, variables, has_begun
+            )
+        except InputError as error:
+            for row in rows[:-1]:  # to find which
+                self._render_chats([row], tools, variables, has_begun)
+            raise InputError(f"{self.place(rows[-1])}: {error}") from None
 
     def _encode(self, rows: Sequence[Row], texts: Sequence[str]) -> list[list[int]]:
         encoded = self._tokenizer.encode(texts) if texts else []

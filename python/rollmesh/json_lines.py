@@ -23,25 +23,26 @@ def read_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                         f"{path}, line {number} is over {MAX_LINE_BYTES:,} bytes. Shorten the row."
                     )
                 if line.removeprefix(codecs.BOM_UTF8).strip():
-                    yield number, _parse(line, f"{path}, line {number}")
+                    yield number, _parse(line, path, number)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Give the path of a JSON Lines file.") from None
 
 
-def _parse(line: bytes, place: str) -> dict[str, Any]:
+def _parse(line: bytes, path: Path, number: int) -> dict[str, Any]:
     remedy = 'Write one object per line, such as {"prompt": "..."}.'
     try:
-        value = json.loads(line.decode("utf-8-sig"))
+        value = json.loads(line.removeprefix(codecs.BOM_UTF8).decode())
     except UnicodeDecodeError:
-        raise InputError(f"{place} is not UTF-8 text. Save the file as UTF-8.") from None
+        fault, remedy = "is not UTF-8 text", "Save the file as UTF-8."
     except json.JSONDecodeError as error:
-        fault = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
-        raise InputError(f"{place} is not JSON: {fault}. {remedy}") from None
+        fault = f"is not JSON: {error.msg.removesuffix(' at')} at column {error.pos + 1}"
     except (RecursionError, ValueError):
-        raise InputError(f"{place} is nested too deeply, or has a huge number. {remedy}") from None
-    if not isinstance(value, dict):
-        raise InputError(f"{place} is not a JSON object. {remedy}")
-    return value
+        fault = "is nested too deeply, or has a huge number"
+    else:
+        if isinstance(value, dict):
+            return value
+        fault = "is not a JSON object"
+    raise InputError(f"{path}, line {number} {fault}. {remedy}")
 
 
 def to_json(entry: Mapping[str, object]) -> str:
@@ -60,7 +61,7 @@ def read_log(path: Path) -> Iterator[dict[str, Any]]:
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             if line.endswith(b"\n"):
-                yield _parse(line, f"{path}, line {number}")
+                yield _parse(line, path, number)
 
 
 def append_objects(path: Path, entries: Iterable[Mapping[str, object]]) -> None:

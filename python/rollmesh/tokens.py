@@ -24,17 +24,18 @@ class Tokenizer:
         bos = tokenizer.bos_token_id
         self._bos = bos if tokenizer("").input_ids[:1] == [bos] else None
 
-    def render(self, messages: Messages, tools: Any, variables: Any) -> str:
-        """The text that precedes the assistant's reply, or the rest of it if it has begun."""
+    def render(
+        self, chats: list[Messages], tools: Any, variables: Any, has_begun: bool
+    ) -> list[str]:
+        """The texts that precede the assistant's replies, or the rest of them if begun."""
         if not self._tokenizer.chat_template:
             raise InputError(
                 "the prompt is a chat, but the model has no chat template. Use plain strings "
                 "without `data.chat`, or an instruction-tuned model."
             )
-        has_begun = messages[-1]["role"] == "assistant"
         try:
-            text: str = self._tokenizer.apply_chat_template(
-                messages,
+            texts: list[str] = self._tokenizer.apply_chat_template(
+                chats,
                 tools=tools,
                 **(variables or {}),
                 tokenize=False,
@@ -45,7 +46,7 @@ class Tokenizer:
             raise InputError(
                 f"the model's chat template refuses the messages: {first_line(error)}. Change them."
             ) from None
-        return text
+        return texts
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """With exactly one BOS where the tokenizer uses one, whether or not the text has it."""

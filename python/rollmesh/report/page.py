@@ -13,7 +13,7 @@ from rollmesh.files import write_whole
 from rollmesh.json_lines import read_log
 
 # The page shows this much of a long run. Its logs keep everything.
-_POINTS = 2000
+_POINTS = 400
 _SAMPLED_STEPS = 20
 _GROUPS_PER_STEP = 8
 _SAMPLES_PER_GROUP = 32
