@@ -3,7 +3,8 @@
 import csv
 import glob
 import json
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,10 @@ def _read_text(path: Path) -> str:
 def _open_json(path: Path) -> Source:
     """An array of objects, or JSON Lines, which `datasets` also writes under this ending."""
     text = _read_text(path)
+    if re.match(r"\s*\{\s*\n", text):
+        raise InputError(
+            f"{path} is one indented object. Save the rows as an array, or one per line."
+        )
     if not text.lstrip().startswith("["):
         return Source(str(path), "line", read_objects(path))
     try:
@@ -87,16 +92,20 @@ def _read_table(path: Path, prompt_columns: Sequence[str]) -> Numbered:
     csv.field_size_limit(MAX_LINE_BYTES)
     lines = [f"{line}\n" for line in _read_text(path).split("\n")]
     start, delimiter = _find_header(path, lines, prompt_columns)
-    reader = csv.reader(lines[start:], delimiter=delimiter, strict=True)
+    is_spaced = f"{delimiter} " in lines[start]
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     rows: dict[int, Values] = {}
     number = start + 1
     try:
         header = [name.strip() for name in next(reader)]
+        if not set(header) & set(prompt_columns):
+            header = [name.lower() for name in header]
         if repeated := [name for name in header if name and header.count(name) > 1]:
-            raise csv.Error(f"two columns are called `{repeated[0]}`")
+            raise InputError(f"{path}: two columns are called `{repeated[0]}`. Rename one.")
         number = start + reader.line_num + 1
         for cells in reader:
-            if any(map(str.strip, cells)):
+            # Files that were joined repeat their header.
+            if any(map(str.strip, cells)) and cells != header:
                 if (len(cells) < len(header) and any(header[len(cells) :])) or any(
                     cells[len(header) :]
                 ):
@@ -107,7 +116,8 @@ def _read_table(path: Path, prompt_columns: Sequence[str]) -> Numbered:
             number = start + reader.line_num + 1
     except csv.Error as error:
         raise InputError(
-            f"{path}, line {number}: {error}. Put double quotes around a cell that holds "
+            f"{path}, line {number}: {error}. Give each row a cell per column, put double "
+            "quotes around one that holds "
             f"{delimiter!r}, and double any quote inside it."
         ) from None
     for name in set(header) - {"", *prompt_columns}:
@@ -125,7 +135,9 @@ def _find_header(
             # What stands above it must be a title, and not rows that would be lost.
             above = csv.reader(lines[:index], delimiter=delimiter)
             is_first = all(sum(map(bool, row)) < max(2, len(cells)) for row in above)
-            if is_first and any(cell.strip() in prompt_columns for cell in cells):
+            if is_first and any(
+                {cell.strip(), cell.strip().lower()} & set(prompt_columns) for cell in cells
+            ):
                 return index, delimiter
     top = next((line.strip() for line in lines if line.strip()), "")
     raise InputError(
@@ -134,19 +146,21 @@ def _find_header(
     )
 
 
+def _read_number(cell: str) -> int | float:
+    number = int(cell) if cell.lstrip("-").isdigit() else float(cell)
+    if str(number) != cell or cell[-1].isalpha():
+        raise ValueError(cell)
+    return number
+
+
 def _convert_numbers(rows: Sequence[Values], name: str) -> None:
     """Only if each cell prints back as it was written, so 007 and 1,234 stay text."""
-    cells = [row[name] for row in rows if row[name] is not None]
-    kinds: tuple[Callable[[str], object], ...] = (int, float)
-    for kind in kinds:
-        try:
-            if any(str(kind(cell)) != cell for cell in cells):
-                continue
-        except ValueError:
-            continue
-        for row in rows:
-            row[name] = None if row[name] is None else kind(row[name])
+    try:
+        numbers = [row[name] and _read_number(row[name]) for row in rows]
+    except ValueError:
         return
+    for row, number in zip(rows, numbers, strict=True):
+        row[name] = number
 
 
 def _read_parquet(path: Path) -> Numbered:

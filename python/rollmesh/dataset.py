@@ -4,6 +4,7 @@ import bisect
 import hashlib
 import itertools
 import random
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ MAX_ROWS = 5_000_000
 
 _PROMPT_COLUMNS = ("prompt", "question", "problem")
 _ANSWER_COLUMNS = ("reward_model.ground_truth", "ground_truth", "answer", "solution")
+_PRINTED_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
 _ROWS_AT_A_TIME = 1024
 # Past this many rows, a prompt is encoded at load only if its size says that it could be too long.
 _ROWS_MEASURED_EXACTLY = 10_000
@@ -62,6 +64,8 @@ class Dataset:
         if not self.rows:
             raise InputError(f"{self.name} has no rows. Add some.")
         self.columns = [name for name in self._columns if name != "prompt"]
+        if settings.columns.answer:
+            self.require_answers("the recipe")
 
     @property
     def fingerprint(self) -> str:
@@ -222,20 +226,34 @@ def _read_prompt(values: Values, column: str) -> str | Messages:
     if not prompt:
         raise InputError(f"`{column}` is empty. Fill it in, or remove the row.")
     if isinstance(prompt, str):
+        if _PRINTED_MESSAGES.match(prompt):
+            raise InputError(
+                f"`{column}` is a list of messages printed as text. Save the rows as JSON "
+                "Lines or Parquet, which keep lists."
+            )
         return prompt
-    if isinstance(prompt, list) and all(map(_is_message, prompt)):
-        # Parquet gives every message every key that any has.
-        return [
-            {key: value for key, value in message.items() if value is not None}
-            for message in prompt
-        ]
+    if isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt):
+        messages = [_plain_message(message) for message in prompt]
+        if all(map(_is_message, messages)):
+            return messages
     raise InputError(
         f"`{column}` is neither text nor a list of messages. Write a string, or "
         '[{"role": "user", "content": "..."}].'
     )
 
 
-def _is_message(value: object) -> bool:
-    if not isinstance(value, dict) or not isinstance(value.get("role"), str):
+def _plain_message(message: dict[str, Any]) -> dict[str, Any]:
+    # Parquet gives every message every key that any has.
+    plain = {key: value for key, value in message.items() if value is not None}
+    parts = plain.get("content")
+    if isinstance(parts, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts
+    ):
+        plain["content"] = "".join(part["text"] for part in parts)
+    return plain
+
+
+def _is_message(value: dict[str, Any]) -> bool:
+    if not isinstance(value.get("role"), str):
         return False
     return isinstance(value.get("content"), str) or bool(value.get("tool_calls"))

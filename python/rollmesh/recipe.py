@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 from pydantic.fields import FieldInfo
 
 
@@ -69,8 +69,8 @@ class Reward(Section):
     """Its factor in the sum, when `reward` is a list."""
     timeout: Annotated[float, Field(gt=0)] = 60.0
     """Seconds for one call."""
-    args: dict[str, str] = {}
-    """More keyword arguments, as text."""
+    args: dict[str, JsonValue] = {}
+    """More keyword arguments. Numbers, `true` and `false` arrive as such, unless quoted."""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,5 +1,6 @@
 """Reads a recipe from YAML and `key=value` overrides, and says what is wrong with it."""
 
+import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -81,9 +82,9 @@ def _read(path: Path) -> Tree:
     return tree
 
 
-def _parse_yaml(content: bytes | str, place: str) -> Any:
+def _parse_yaml(content: bytes | str, place: str, *, in_args: bool = False) -> Any:
     try:
-        return _convert(yaml.compose(content, yaml.SafeLoader), iter(range(MAX_VALUES)))
+        return _convert(yaml.compose(content, yaml.SafeLoader), iter(range(MAX_VALUES)), in_args)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{place}{line}: {error.problem}. Correct the YAML there.") from None
@@ -95,15 +96,15 @@ def _parse_yaml(content: bytes | str, place: str) -> Any:
         ) from None
 
 
-def _convert(node: yaml.Node | None, allowance: Iterator[int]) -> Any:
+def _convert(node: yaml.Node | None, allowance: Iterator[int], in_args: bool = False) -> Any:
     """Leaves scalars as text, for the schema to convert: YAML's guesses misread `1e-6` and `no`."""
     next(allowance)  # aliases can multiply a small file
     if node is None or node.tag.endswith(":null"):
         return None
     if isinstance(node, yaml.SequenceNode):
-        return [_convert(item, allowance) for item in node.value]
+        return [_convert(item, allowance, in_args) for item in node.value]
     if isinstance(node, yaml.ScalarNode):
-        return node.value
+        return _guess_type(node.value) if in_args and not node.style else node.value
     tree: Tree = {}
     for key, value in node.value:
         if not isinstance(key, yaml.ScalarNode):
@@ -112,8 +113,16 @@ def _convert(node: yaml.Node | None, allowance: Iterator[int]) -> Any:
             raise yaml.MarkedYAMLError(
                 problem=f"`{key.value}` is set twice", problem_mark=key.start_mark
             )
-        tree[key.value] = _convert(value, allowance)
+        tree[key.value] = _convert(value, allowance, in_args or key.value == "args")
     return tree
+
+
+def _guess_type(text: str) -> Any:
+    """For a reward's `args`, which have no schema."""
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return text
 
 
 def _parse_override(override: str) -> Tree:
@@ -124,7 +133,9 @@ def _parse_override(override: str) -> Tree:
         )
     # Only a list, a mapping, a quoted string or null is YAML. The rest stays as typed, `#` and all.
     is_yaml = text.startswith(("[", "{", '"', "'")) or text in ("", "null")
-    change: Any = _parse_yaml(text, f"`{override}`") if is_yaml else text
+    change: Any = _parse_yaml(text, f"`{override}`", in_args="args" in key) if is_yaml else text
+    if "args" in key.split(".") and not is_yaml:
+        change = _guess_type(text)
     for part in reversed(key.split(".")):
         change = {part: change}
     return dict(change)

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import functools
 import json
 import os
 import re
@@ -33,7 +32,7 @@ _OUR_NAMES = (
 )
 _FREE_ON_RESUME = (
     "steps", "epochs", "output", "workers", "launcher", "placement", "reward_processes",
-    "checkpoint", "eval", "data.eval", "data.eval_split", "loggers", "trace", "save_dtype",
+    "checkpoint", "eval.every", "loggers", "trace", "save_dtype",
 )  # fmt: skip
 
 
@@ -126,14 +125,18 @@ class RunFolder:
             self._check_same_recipe()
 
     def _check_same_recipe(self) -> None:
-        before = dict(
-            _fixed_settings(load_recipe(self.path / "recipe.yaml").model_dump(mode="json"))
+        earlier = load_recipe(self.path / "recipe.yaml")
+        before, now = _fixed_settings(earlier), _fixed_settings(self._recipe)
+        # A path may also have moved together with the folder.
+        moved = (
+            _fixed_settings(earlier, relative=True).items()
+            & _fixed_settings(self._recipe, relative=True).items()
         )
-        now = dict(_fixed_settings(self._recipe.model_dump(mode="json")))
+        same = {key for key, _ in moved} | {key for key in now if before[key] == now[key]}
+        if not earlier.data.eval:
+            same |= {key for key in now if "eval" in key}
         changes = [
-            f"`{key}` was {before[key]} and is now {now[key]}"
-            for key in now
-            if before[key] != now[key]
+            f"`{key}` was {before[key]} and is now {now[key]}" for key in now if key not in same
         ]
         if changes:
             raise InputError(
@@ -142,20 +145,25 @@ class RunFolder:
             )
 
 
-def _fixed_settings(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Paths count by their last part alone, so that a project can be moved."""
-    without_folders = functools.partial(re.sub, r'"/[^"]*/', '"')
+def _fixed_settings(recipe: Recipe, *, relative: bool = False) -> dict[str, str]:
+    """What a resumed run must keep, as text. Paths are absolute, or relative to `output`."""
+    tree = recipe.model_dump(mode="json", exclude={"reward": {"__all__": {"timeout"}}})
+    settings = {key: json.dumps(value) for key, value in _leaves(tree)}
+    for key in ("model", "data.train", "data.eval", "reward") if relative else ():
+        settings[key] = re.sub(
+            r'(?<=")/[^"]*', lambda path: os.path.relpath(path[0], recipe.output), settings[key]
+        )
+    return settings
+
+
+def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
     for name, value in tree.items():
-        key = prefix + name
-        if key in _FREE_ON_RESUME:
+        if prefix + name in _FREE_ON_RESUME:
             continue
         if isinstance(value, dict):
-            yield from _fixed_settings(value, f"{key}.")
+            yield from _leaves(value, f"{prefix}{name}.")
         else:
-            if key == "reward":
-                value = [{k: v for k, v in entry.items() if k != "timeout"} for entry in value]
-            text = json.dumps(value)
-            yield key, without_folders(text) if key in ("model", "data.train", "reward") else text
+            yield prefix + name, value
 
 
 def _describe_plan(job: Job) -> dict[str, object]:

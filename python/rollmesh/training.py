@@ -29,6 +29,8 @@ def run_training(recipe: Recipe) -> dict[str, Any]:
             "`sampling.temperature` is 0, so a group's samples would all be the same and nothing "
             "would be learnt. Raise it; `eval.temperature: 0` makes evaluation alone greedy."
         )
+    if recipe.eval.every and not recipe.data.eval:
+        raise InputError("`eval.every` is set, but `data.eval` is not. Give it the held-out rows.")
     check_loggers(recipe)
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(RunFolder(recipe))

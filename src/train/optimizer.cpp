@@ -61,7 +61,8 @@ kernels::Step Optimizer::make_step(int64_t step, double gradient_scale) const {
 
 double Optimizer::update(int64_t step, double denominator) {
   const std::vector<kernels::Parameter>& parameters = decoder_.weights().parameters();
-  double scale = denominator > 0 ? 1 / denominator : 0;
+  if (denominator == 0) return 0;  // nothing was scored, so momentum must not move the weights
+  double scale = 1 / denominator;
   const double norm = gradient_norm() * scale;
   if (!std::isfinite(norm)) {
     for (const kernels::Parameter& parameter : parameters) parameter.grad.zero_();

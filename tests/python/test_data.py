@@ -53,12 +53,13 @@ def test_long_prompts_are_dropped_and_counted(project, capsys):
         (b"[" * 100_000, "line 3 is nested too deeply"),
         (b'{"question": "a"}', "line 3: there is no `prompt` column, only question"),
         (b'{"prompt": ""}', "line 3: `prompt` is empty"),
+        (b"""{"prompt": "[{'role': 'user', 'content': 'a'}]"}""", "messages printed as text"),
         (b'{"prompt": 7}', "line 3: `prompt` is neither text nor a list of messages"),
         (b'{"prompt": [{"role": "user"}]}', "line 3: `prompt` is neither"),
         (b'{"prompt": "\\ud83d"}', "line 3: the prompt holds half"),
         (b'{"prompt": "caf\xe9"}', "line 3 is not UTF-8"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_row_is_named(project, line, message):
     (project.path / "rows.jsonl").write_bytes(b'{"prompt": "a"}\n\n' + line)
@@ -97,13 +98,14 @@ def read(*names):
     ("name", "content"),
     [
         ("rows.csv", TABLE),
+        ("rows.csv", 'Question, Answer, Code\n"a, b; ""c""\né", 12, 007\nd, -3, 1'),
         ("rows.csv", "\ufeff" + TABLE.replace("\n", "\r\n") + "\r\n,,\r\n"),
         ("ROWS.CSV", "My sums;;\n\n" + SEMICOLONS),
         ("rows.tsv", SEMICOLONS.replace(";", "\t").replace("b\t", "b;")),
         ("rows.json", "\ufeff" + json.dumps(ROWS, indent=2)),
         ("rows.json", "\n".join(map(json.dumps, ROWS))),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_each_form_gives_the_same_rows(tmp_path, name, content):
     (tmp_path / name).write_bytes(content.encode())

@@ -43,6 +43,13 @@ def test_a_file_saved_on_windows(load, encoding):
     assert load(LEAST.replace("\n", "\r\n").encode(encoding)) == load()
 
 
+def test_a_rewards_arguments_keep_their_types(load):
+    content = LEAST.replace("r.py:score", "{function: f, args: {a: false, b: 1e-3, c: '7', d: no}}")
+    recipe = load(content, "reward.args.e=20")
+    assert recipe.reward[0].args == {"a": False, "b": 0.001, "c": "7", "d": "no", "e": 20}
+    assert load(dump_recipe(recipe)) == recipe
+
+
 def test_steps_and_epochs_replace_each_other_on_the_command_line(load):
     assert load().steps == 100
     recipe = load(LEAST + "steps: 5", "epochs=2")

@@ -159,6 +159,8 @@ def test_what_would_change_the_run_is_refused_by_name(project):
     path = project.train("steps=2").path
     again = (f"output={path}", "steps=3")
     assert "`optimizer.lr` was 1e-06 and is now 0.1" in project.refusal(*again, "optimizer.lr=0.1")
+    other = shutil.copytree(project.path / "model", project.path / "other/model")
+    assert "`model` was" in project.refusal(*again, f"model={other}")
     assert "is at step 2, past this run's 1" in project.refusal(*again, "steps=1")
 
     state = path / "checkpoints/step-00000002/state.json"
@@ -174,3 +176,9 @@ def test_what_would_change_the_run_is_refused_by_name(project):
     assert "`data.train` have changed" in project.refusal(*again)
     shutil.rmtree(path / "checkpoints")
     assert "already holds model" in project.refusal(*again)
+
+
+def test_a_project_can_move_with_its_runs(project, tmp_path_factory):
+    rollmesh.train(project.recipe)
+    moved = shutil.copytree(project.path, tmp_path_factory.mktemp("elsewhere") / "project")
+    assert rollmesh.train(moved / "recipe.yaml", ["steps=2"])["steps"] == 2

@@ -30,6 +30,8 @@ def test_t1_end_tokens_are_trained_on_when_they_are_also_padding(project):
 
 def test_t2_a_template_and_a_tokenizer_that_both_write_bos(project):
     assert prompt_ids(project, CHAT) == [BOS, *encode(RENDERED)]
+    in_parts = [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]
+    assert prompt_ids(project, in_parts) == [BOS, *encode(RENDERED)]
     assert prompt_ids(project, "hi", "data.chat=true") == [BOS, *encode(RENDERED)]
 
 

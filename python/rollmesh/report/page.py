@@ -23,6 +23,8 @@ _CHARACTERS = 4000
 def write_report(runs: Sequence[Path], path: Path) -> None:
     from plotly.offline import get_plotlyjs
 
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"{path} cannot be written. Name a file in a folder that exists.")
     names = [run.resolve().name for run in runs]
     labels = names if len(set(names)) == len(names) else map(str, runs)
     data = [_read_run(run, label) for run, label in zip(runs, labels, strict=True)]

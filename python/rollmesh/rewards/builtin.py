@@ -10,12 +10,14 @@ _NUMBER = r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d
 
 
 def exact_match(solution_str: str, ground_truth: object) -> float:
+    if isinstance(ground_truth, float) and ground_truth.is_integer():
+        ground_truth = int(ground_truth)  # a column with one fraction makes all its numbers floats
     return float(solution_str.strip() == str(ground_truth).strip())
 
 
 def regex(solution_str: str, pattern: str, ground_truth: object = None) -> float:
     """With a group, the last match's must be the answer. Without one, any match will do."""
-    matches = list(re.finditer(pattern, solution_str, re.DOTALL))
+    matches = list(re.finditer(str(pattern), solution_str, re.DOTALL))
     if not matches or not matches[-1].groups():
         return float(bool(matches))
     if ground_truth is None:
