@@ -83,7 +83,7 @@ def wait_for(condition):
 
 def test_thirty_kills_change_no_bit(project, forks):
     output = project.path / "killed"
-    settings = arguments(project, "steps=150", "checkpoint.every=2", "eval.every=10")
+    settings = arguments(project, "steps=1000000", "checkpoint.every=2", "eval.every=10")
     chance = random.Random(0)
     kills_while_saving = 0
     for kill in range(30):
@@ -104,6 +104,7 @@ def test_thirty_kills_change_no_bit(project, forks):
         assert process.exitcode == -signal.SIGKILL
         kills_while_saving += any(output.glob("checkpoints/.*"))
     assert kills_while_saving > 0
+    settings.append(f"steps={count_steps(output) + 3}")
     rollmesh.train(project.recipe, [*settings, f"output={output}"])
     assert outcome(output) == outcome(project.train(*settings).path)
 
