@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include <vector>
@@ -13,7 +14,7 @@ namespace rollmesh::kernels::reference {
 template <class Forward>
 std::vector<Tensor> differentiate(const Tensor& dy, std::vector<Tensor> inputs,
                                   const Forward& forward) {
-  const at::AutoGradMode record(true);
+  const c10::AutoGradMode record(true);
   for (Tensor& input : inputs) input = input.detach().to(at::kFloat).requires_grad_();
   const Tensor y = forward(inputs);
   return torch::autograd::grad({y}, inputs, {dy.to(y.scalar_type())});
