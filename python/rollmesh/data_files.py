@@ -117,8 +117,7 @@ def _read_table(path: Path, prompt_columns: Sequence[str]) -> Numbered:
     except csv.Error as error:
         raise InputError(
             f"{path}, line {number}: {error}. Give each row a cell per column, put double "
-            "quotes around one that holds "
-            f"{delimiter!r}, and double any quote inside it."
+            f"quotes around one that holds {delimiter!r}, and double any quote inside it."
         ) from None
     for name in set(header) - {"", *prompt_columns}:
         _convert_numbers(list(rows.values()), name)

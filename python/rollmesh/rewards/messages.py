@@ -9,6 +9,11 @@ class Signature:
     required: list[str]
     takes_any: bool
 
+    @property
+    def is_per_sample(self) -> bool:
+        """verl's form. Any other is TRL's, with a call per group."""
+        return "solution_str" in self.names
+
 
 @dataclass(frozen=True)
 class Request:

@@ -53,14 +53,14 @@ class Scorer:
                 if name not in offered:
                     raise InputError(
                         f"reward {reward.function} takes `{name}`, but with {data.name} it can "
-                        "take "
-                        f"{', '.join(offered)}. Rename it, add the column, or set it in `args`."
+                        f"take {', '.join(offered)}. Rename it, add the column, or set it in "
+                        "`args`."
                     )
             if not signature.takes_any and (unknown := reward.args.keys() - signature.names):
                 raise InputError(
                     f"reward {reward.function} takes no `{unknown.pop()}`. Remove it from `args`."
                 )
-            if "solution_str" in signature.names and "ground_truth" in signature.required:
+            if signature.is_per_sample and "ground_truth" in signature.required:
                 data.require_answers(f"reward {reward.function}")
 
     def request(self, data: Dataset, row: Row, texts: list[str], ids: list[list[int]]) -> None:
@@ -68,7 +68,7 @@ class Scorer:
         for index, (reward, signature) in enumerate(
             zip(self._rewards, self._signatures, strict=True)
         ):
-            samples = None if "solution_str" in signature.names else len(texts)
+            samples = None if signature.is_per_sample else len(texts)
             group.tasks.append([])
             for offered in _arguments(signature, data, row, texts, ids):
                 taken = {
@@ -158,7 +158,7 @@ def _arguments(
     signature: Signature, data: Dataset, row: Row, texts: list[str], ids: list[list[int]]
 ) -> Iterator[dict[str, object]]:
     """What each call for one group could take: verl's form has a call per sample, TRL's one."""
-    if "solution_str" in signature.names:
+    if signature.is_per_sample:
         for text in texts:
             yield {
                 "data_source": row.values.get("data_source"),
