@@ -21,7 +21,13 @@ struct Tile {
 
 // NOLINTBEGIN(*-avoid-c-arrays): std::array drops a vector type's attributes.
 template <bool Pairs, int Height, int Width>
-[[gnu::noinline]] void multiply_tile(const Product& product, const Tile tile) {
+[[gnu::noinline]] void multiply_tile(const Product& product, const Tile& place) {
+  // Field by field: a wider read of what the caller has just written would wait for the last
+  // tile's stores to reach the cache.
+  const Tile tile = {.a = {place.a.data, place.a.stride},
+                     .b = place.b,
+                     .c = {place.c.data, place.c.stride},
+                     .columns = place.columns};
   const auto each = [&](const auto& body) __attribute__((always_inline)) {
 #pragma GCC unroll 32
     for (int64_t cell = 0; cell < int64_t{Height} * Width; ++cell) {
@@ -81,9 +87,12 @@ void multiply(const Product& product) {
   // successors. Memory then sees a few long streams, which the hardware fetches ahead of time.
   const bool is_spread = product.a_step == 1;
   const int64_t gap = is_spread ? tiles : 1;
+  const int64_t shortest = product.rows / tiles;
+  const int64_t taller = product.rows % tiles;
   for (int64_t index = 0; index < tiles; ++index) {
     const int64_t row = is_spread ? index : index * height;
-    const int64_t rows = lesser(height, (product.rows - row + gap - 1) / gap);
+    const int64_t rows =
+        is_spread ? shortest + (index < taller ? 1 : 0) : lesser(height, product.rows - row);
     const float* b = product.b;
     for (int64_t column = 0; column < product.columns; column += panel, b += product.b_panel) {
       const Tile tile = {
