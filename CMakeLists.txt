@@ -26,6 +26,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Developm
 find_package(Threads REQUIRED)
 find_package(OpenMP REQUIRED)
 include(cmake/torch.cmake)
+include(cmake/libraries.cmake)
 include(cmake/layers.cmake)
 
 add_subdirectory(src)

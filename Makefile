@@ -41,7 +41,7 @@ install: .venv/ready
 develop: .venv/ready
 	$(INSTALL) --editable '.[develop]' -Ccmake.define.ROLLMESH_DEVELOP=ON
 
-.venv/ready:
+.venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install 'pip>=23.1' 'scikit-build-core>=1.2' 'torch>=2.11' cmake ninja numpy
+	$(BIN)/pip install 'pip>=23.1' 'scikit-build-core>=1.2' 'torch>=2.11' cmake ninja numpy libucx-cu12 nlohmann-json==3.12.0
 	touch $@

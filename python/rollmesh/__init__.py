@@ -3,29 +3,37 @@
 from collections.abc import Sequence
 from os import PathLike
 
-from rollmesh.errors import InputError
+from rollmesh.errors import InputError, WorkerError
 
-__all__ = ["InputError", "__version__", "evaluate", "train"]
+__all__ = ["InputError", "WorkerError", "__version__", "evaluate", "train"]
 __version__ = "0.1.0"
-
-# Each function imports the engine only once the recipe has passed: torch takes seconds to load.
 
 
 def train(recipe: str | PathLike[str], overrides: Sequence[str] = ()) -> dict[str, object]:
     """Does what `rollmesh train RECIPE key=value ...` does, and returns what it prints."""
-    from rollmesh.recipe_file import load_recipe
-
-    settings = load_recipe(recipe, overrides)
-    from rollmesh.training import run_training
-
-    return run_training(settings)
+    return _run(recipe, overrides, trains=True)
 
 
 def evaluate(recipe: str | PathLike[str], overrides: Sequence[str] = ()) -> dict[str, object]:
     """Does what `rollmesh eval RECIPE key=value ...` does, and returns what it prints."""
+    return _run(recipe, overrides, trains=False)
+
+
+def _run(path: str | PathLike[str], overrides: Sequence[str], *, trains: bool) -> dict[str, object]:
+    # The engine is imported only once the recipe has passed: torch takes seconds to load.
     from rollmesh.recipe_file import load_recipe
+    from rollmesh.workers.processes import follow
+    from rollmesh.workers.seats import find_seat
 
-    settings = load_recipe(recipe, overrides)
-    from rollmesh.evaluation import run_evaluation
+    recipe = load_recipe(path, overrides)
+    seat = find_seat(recipe)
+    if seat and not seat.leads:
+        follow(seat.ticket)
+        return {}
+    from rollmesh.workers.launch import open_workers
 
-    return run_evaluation(settings)
+    with open_workers(recipe, seat) as workers:
+        from rollmesh.evaluation import run_evaluation
+        from rollmesh.training import run_training
+
+        return (run_training if trains else run_evaluation)(recipe, workers)

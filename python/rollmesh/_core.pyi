@@ -1,5 +1,6 @@
 import enum
 from collections.abc import Callable, Mapping, Sequence
+from typing import overload
 
 import torch
 
@@ -39,6 +40,8 @@ class Record:
     metrics: dict[str, float]
 
 class Layout:
+    dp: int
+    shard_gradients: bool
     micro_batch_tokens: int
     recompute: bool
     cache_tokens: int
@@ -70,39 +73,131 @@ class Device:
 class Pins:
     def __init__(
         self,
+        workers: Sequence[int] | None = None,
         micro_batch_tokens: int | None = None,
         recompute: bool | None = None,
+        shard_gradients: bool | None = None,
         cache_tokens: int | None = None,
     ) -> None: ...
 
-def fit(model: Model, workload: Workload, device: Device, pins: Mapping[str, Pins]) -> Plan: ...
+def fit(
+    model: Model, workload: Workload, device: Device, workers: int, pins: Mapping[str, Pins]
+) -> Plan: ...
 
-class Kernels:
-    name: str
-    device: torch.device
+class Server:
+    port: int
+    def __init__(self, address: str, port: int) -> None: ...
+    def close(self) -> None: ...
+
+class Rendezvous:
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        workers: int,
+        token: str,
+        version: str,
+        interface: str,
+        join_timeout: float,
+        timeout: float,
+    ) -> None: ...
+
+class Candidate:
+    def __init__(self, ranks: Sequence[int], generation: int, notes: Mapping[str, str]) -> None: ...
+
+class Member:
+    host: str
+    address: str
+    local_rank: int
+    notes: dict[str, str]
+
+CONTROLLER: int
+
+class Membership:
+    rank: int
+    members: dict[int, Member]
+    interface: str
+    @staticmethod
+    def lead(rendezvous: Rendezvous, check: Callable[[], None]) -> Membership: ...
+    @staticmethod
+    def join(
+        rendezvous: Rendezvous, candidate: Candidate, check: Callable[[], None]
+    ) -> Membership: ...
+    def name(self, rank: int) -> str: ...
+    def sign(self, text: str) -> str: ...
+    def set(self, key: str, value: int) -> None: ...
+    def get(self, key: str) -> int: ...
+
+class Mailbox: ...
+
+def make_local_mailboxes(workers: int) -> list[Mailbox]: ...
+def open_network_mailbox(membership: Membership) -> Mailbox: ...
+
+class Pool:
+    size: int
+    def __init__(self, mailbox: Mailbox) -> None: ...
+    def stop_request(self) -> str | None: ...
+    def trace_into(self, trace: Trace) -> None: ...
+    def close(self, reason: str) -> None: ...
+
+class Worker:
+    @overload
+    def __init__(self, mailbox: Mailbox) -> None: ...
+    @overload
+    def __init__(
+        self,
+        mailbox: Mailbox,
+        membership: Membership,
+        make_backend: Callable[[object, int, int], object],
+    ) -> None: ...
+    def await_end(self, timeout: float) -> str | None: ...
+    def ask_to_stop(self, reason: str) -> None: ...
+
+class Hardware:
+    def __init__(self, device: torch.device, free_bytes: int, has_bfloat16: bool) -> None: ...
+
+def serve(
+    worker: Worker,
+    open_device: Callable[[str], Hardware],
+    open_tokenizer: Callable[[str], Callable[[list[list[int]]], list[str]]],
+) -> None: ...
+def available_kernels(device: torch.device) -> list[str]: ...
+
+class Devices:
+    type: str
+    kernels: str
     bfloat16_is_faster: bool
+    free_bytes: int
     efficient_tokens: int
     is_fused: bool
-    def __init__(self, device: torch.device, name: str) -> None: ...
-    @staticmethod
-    def available(device: torch.device) -> list[str]: ...
+
+def open_devices(pool: Pool, device: str, kernels: str) -> Devices: ...
 
 class Source:
+    shapes: dict[str, list[int]]
     def __init__(
-        self, shapes: Mapping[str, Sequence[int]], read: Callable[[str], torch.Tensor], version: int
+        self, shapes: Mapping[str, Sequence[int]], read: Callable[[str], torch.Tensor]
     ) -> None: ...
+    def read(self, name: str) -> torch.Tensor: ...
 
-class Storage:
-    def __init__(self, bfloat16: bool, trainable: bool) -> None: ...
-
-class Decoder:
+class HostedModel:
     version: int
     def __init__(
-        self, model: Model, kernels: Kernels, source: Source, storage: Storage
+        self,
+        pool: Pool,
+        name: str,
+        model: Model,
+        placement: Placement,
+        bfloat16: bool,
+        trainable: bool,
     ) -> None: ...
-    def tensors(self) -> dict[str, torch.Tensor]: ...
-
-def sequence_logits(decoder: Decoder, ids: Sequence[int]) -> torch.Tensor: ...
+    def load(self, weights: Source, version: int) -> None: ...
+    def add_optimizer(self, settings: Optimization) -> None: ...
+    def add_tokenizer(self, tokenizer: str) -> None: ...
+    def weights(self) -> Source: ...
+    def moments(self) -> Source: ...
+    def load_moments(self, read: Callable[[str], torch.Tensor]) -> None: ...
+    def logits(self, ids: Sequence[int]) -> torch.Tensor: ...
 
 class Truncation:
     def __init__(self, top_k: int, top_p: float) -> None: ...
@@ -112,9 +207,6 @@ class Distribution:
         self, temperature: float, truncation: Truncation, banned: Sequence[int]
     ) -> None: ...
 
-class StopText:
-    def __init__(self, window: int, is_in: Callable[[list[list[int]]], list[bool]]) -> None: ...
-
 class Sampling:
     def __init__(
         self,
@@ -123,7 +215,7 @@ class Sampling:
         max_new_tokens: int,
         distribution: Distribution,
         end_ids: Sequence[int],
-        stop: StopText,
+        stops: Sequence[str],
     ) -> None: ...
 
 class Decay(enum.Enum):
@@ -147,10 +239,6 @@ class Optimization:
     def __init__(
         self, method: Method, schedule: Schedule, weight_decay: float, max_grad_norm: float
     ) -> None: ...
-
-class Optimizer:
-    def __init__(self, decoder: Decoder, settings: Optimization) -> None: ...
-    def tensors(self) -> dict[str, torch.Tensor]: ...
 
 class Span:
     name: str
@@ -186,14 +274,17 @@ class Grpo:
     ) -> None: ...
 
 def run_grpo(
-    policy: Decoder,
-    optimizer: Optimizer,
-    reference: Decoder | None,
+    policy: HostedModel,
+    reference: HostedModel | None,
     plan: Plan,
     settings: Grpo,
     front: Front,
     observe: Callable[[Record], None],
 ) -> None: ...
 def evaluate(
-    policy: Decoder, plan: Plan, sampling: Sampling, front: Front, observe: Callable[[Group], None]
+    policy: HostedModel,
+    plan: Plan,
+    sampling: Sampling,
+    front: Front,
+    observe: Callable[[Group], None],
 ) -> None: ...

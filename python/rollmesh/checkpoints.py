@@ -1,5 +1,6 @@
 """The state that a run resumes from: a model folder, with the optimiser's moments beside it."""
 
+import contextlib
 import dataclasses
 import json
 from pathlib import Path
@@ -30,12 +31,12 @@ class Checkpoints:
     def newest(self) -> Path | None:
         return max(self._all(), default=None)
 
-    def save(self, state: State, job: Job, policy: core.Decoder, optimizer: core.Optimizer) -> None:
+    def save(self, state: State, job: Job, policy: core.HostedModel) -> None:
         """Older ones go only once this one is whole and on the disk."""
         files.remove_leftovers(self._folder)
         with files.whole_folder(self._folder / f"step-{state.step:08}") as folder:
             job.save_model(policy, "float32", folder)
-            save_tensors(optimizer.tensors(), torch.float32, folder, "optimizer")
+            save_tensors(policy.moments(), torch.float32, folder, "optimizer")
             content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(state)}
             (folder / "state.json").write_text(json.dumps(content, indent=2) + "\n")
         self.prune(job.recipe.checkpoint.keep)
@@ -68,14 +69,16 @@ def read_state(checkpoint: Path) -> State:
         raise _damaged(checkpoint, f"state.json: {error}") from None
 
 
-def restore_optimizer(checkpoint: Path, optimizer: core.Optimizer) -> None:
-    missing = optimizer.tensors()
-    for path in checkpoint.glob("optimizer*.safetensors"):
-        try:
-            with open_tensors(path) as file:
-                for name in file.offset_keys():
-                    missing.pop(name).copy_(file.get_tensor(name))
-        except (InputError, KeyError, RuntimeError):
-            raise _damaged(checkpoint, path.name) from None
-    if missing:
-        raise _damaged(checkpoint, f"it lacks {next(iter(missing))}")
+def restore_optimizer(checkpoint: Path, policy: core.HostedModel) -> None:
+    with contextlib.ExitStack() as stack:
+        homes = {}
+        for path in checkpoint.glob("optimizer*.safetensors"):
+            try:
+                file = stack.enter_context(open_tensors(path))
+            except InputError:
+                raise _damaged(checkpoint, path.name) from None
+            homes.update(dict.fromkeys(file.keys(), file))
+        for name, shape in policy.moments().shapes.items():
+            if name not in homes or homes[name].get_slice(name).get_shape() != shape:
+                raise _damaged(checkpoint, f"it lacks {name}")
+        policy.load_moments(lambda name: homes[name].get_tensor(name))

@@ -42,12 +42,17 @@ def _exit_on_faults() -> Iterator[None]:
         # Whatever a library prints is progress; stdout holds the result alone.
         with contextlib.redirect_stdout(sys.stderr):
             yield
-    except (rollmesh.InputError, OSError) as error:
+    except (rollmesh.InputError, rollmesh.WorkerError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, rollmesh.InputError) else 1) from None
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+    except KeyboardInterrupt as stop:
+        print(str(stop) or "interrupted", file=sys.stderr)
         raise typer.Exit(1) from None
+
+
+def _print_result(result: dict[str, object]) -> None:
+    if result:  # of a job's processes, only rank 0 has one
+        print(to_json(result))
 
 
 @app.command()
@@ -55,7 +60,7 @@ def train(recipe: RecipePath, overrides: Overrides = None) -> None:
     """Train the recipe's model, or resume if `output` holds a checkpoint."""
     with _exit_on_faults():
         result = rollmesh.train(recipe, overrides or [])
-    print(to_json(result))
+    _print_result(result)
 
 
 @app.command("eval")
@@ -63,7 +68,7 @@ def evaluate(recipe: RecipePath, overrides: Overrides = None) -> None:
     """Sample and score `data.eval`. Nothing is trained or written."""
     with _exit_on_faults():
         result = rollmesh.evaluate(recipe, overrides or [])
-    print(to_json(result))
+    _print_result(result)
 
 
 @app.command()

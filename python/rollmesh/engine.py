@@ -1,5 +1,6 @@
 """Loads the C++ engine, once it is known to match the installed torch."""
 
+import os
 from importlib.resources import files
 
 import torch
@@ -14,11 +15,16 @@ def check_torch(built_with: str, installed: str) -> None:
         raise InputError(
             f"Rollmesh was built with torch {built_with}, but torch {installed} is installed. Run "
             f"`pip install torch=={wanted}`, or rebuild from Rollmesh's source with `pip install "
-            "scikit-build-core && pip install --no-build-isolation --no-cache-dir .`"
+            "scikit-build-core libucx-cu12 nlohmann-json && pip install --no-build-isolation "
+            "--no-cache-dir .`"
         )
 
 
 check_torch((files("rollmesh") / "_torch_version.txt").read_text().strip(), torch.__version__)
+
+# As it loads, UCX would take over SIGHUP and crashes, and patch this process's mmap.
+for _name, _value in (("DEBUG_SIGNO", "0"), ("ERROR_SIGNALS", ""), ("MEM_EVENTS", "n")):
+    os.environ.setdefault(f"UCX_{_name}", _value)
 
 from rollmesh import _core as core  # noqa: E402
 

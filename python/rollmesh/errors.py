@@ -1,4 +1,4 @@
-"""The error for faults that the user can mend."""
+"""The errors that reach the user as a message, with no traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class InputError(Exception):
     """Wrong input. The message names the file, row or key, and the remedy."""
+
+
+class WorkerError(RuntimeError):
+    """A worker has failed, died or frozen. The message names it."""
 
 
 class RewardError(InputError):

@@ -10,25 +10,30 @@ from rollmesh.engine import core
 from rollmesh.errors import InputError
 from rollmesh.job import Job, open_job
 from rollmesh.recipe import Recipe
+from rollmesh.stopping import check_workers
+from rollmesh.workers.launch import Workers
 
 # The engine admits as many of these as its cache holds, and the next as each one ends.
 _BATCH_ROWS = 1024
 _Z_95 = statistics.NormalDist().inv_cdf(0.975)
 
 
-def run_evaluation(recipe: Recipe) -> dict[str, Any]:
+def run_evaluation(recipe: Recipe, workers: Workers) -> dict[str, Any]:
     if not recipe.data.eval:
         raise InputError("`data.eval` is not set. Give it the rows to evaluate on.")
-    with open_job(recipe, trains=False) as job:
+    workers.collect_logs(None)
+    with open_job(recipe, workers.pool, trains=False) as job:
         assert job.eval_data
-        policy = job.load_decoder(trainable=False)
-        result = evaluate(job, job.eval_data, policy, core.Monitor(lambda: None, None))
+        policy = job.load_model("generate")
+        result = evaluate(
+            job, job.eval_data, policy, core.Monitor(lambda: check_workers(job.pool), None)
+        )
         job.scorer.require_success()
     return result
 
 
 def evaluate(
-    job: Job, data: Dataset, policy: core.Decoder, monitor: core.Monitor
+    job: Job, data: Dataset, policy: core.HostedModel, monitor: core.Monitor
 ) -> dict[str, Any]:
     recipe = job.recipe
     settings = recipe.eval

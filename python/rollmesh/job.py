@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rollmesh import hardware
 from rollmesh.dataset import Dataset, Row
 from rollmesh.engine import core
 from rollmesh.errors import InputError
@@ -17,26 +16,27 @@ from rollmesh.rewards.pool import Pool
 from rollmesh.rewards.scorer import Scorer
 from rollmesh.tokens import Tokenizer
 
-_PIN_KEYS = {"micro_batch_tokens", "recompute", "cache_tokens"}
+_PIN_KEYS = {"micro_batch_tokens", "recompute", "shard_gradients", "cache_tokens"}
 
 
 class Job:
     """Everything that can be wrong with the input, but for the weights, is found in making one."""
 
-    def __init__(self, recipe: Recipe, pool: Pool, *, trains: bool) -> None:
+    def __init__(self, recipe: Recipe, pool: core.Pool, rewards: Pool, *, trains: bool) -> None:
         self.recipe = recipe
+        self.pool = pool
         self.progress = Progress()
-        self.kernels = core.Kernels(hardware.find_device(recipe.device), recipe.kernels)
-        is_faster = self.kernels.bfloat16_is_faster and hardware.has_bfloat16(self.kernels.device)
-        self.bfloat16 = is_faster if recipe.dtype == "auto" else recipe.dtype == "bfloat16"
         self.pretrained = Pretrained(recipe.model)
         self.tokenizer = Tokenizer(self.pretrained)
-        self.scorer = Scorer(recipe, pool, self.progress.warn)
+        self.scorer = Scorer(recipe, rewards, self.progress.warn)
         data = recipe.data
         self.train_data = self._load_data(data.train, data.train_split) if trains else None
         self.eval_data = self._load_data(data.eval, data.eval_split) if data.eval else None
         self.datasets = [data for data in (self.train_data, self.eval_data) if data]
         self.has_reference = trains and recipe.loss.kl > 0
+        self.devices = core.open_devices(pool, recipe.device, recipe.kernels)
+        is_faster = self.devices.bfloat16_is_faster
+        self.bfloat16 = is_faster if recipe.dtype == "auto" else recipe.dtype == "bfloat16"
         start = time.perf_counter()
         self.plan = self._fit(trains)
         self.search_seconds = time.perf_counter() - start
@@ -45,22 +45,37 @@ class Job:
     def dtype(self) -> str:
         return "bfloat16" if self.bfloat16 else "float32"
 
-    def load_decoder(
-        self, *, trainable: bool, checkpoint: Path | None = None, version: int = 0
-    ) -> core.Decoder:
-        source = Pretrained(str(checkpoint)) if checkpoint else self.pretrained
-        return source.load_decoder(self.kernels, core.Storage(self.bfloat16, trainable), version)
+    def load_model(
+        self, call: str, *, checkpoint: Path | None = None, version: int = 0
+    ) -> core.HostedModel:
+        """On the workers of that call. Only `train`'s can be trained."""
+        name = "reference" if call == "reference" else "policy"
+        placement = self.plan.calls[call]
+        model = core.HostedModel(
+            self.pool, name, self.pretrained.model, placement, self.bfloat16, call == "train"
+        )
+        if name == "policy" and self.recipe.sampling.stop:
+            model.add_tokenizer(self.tokenizer.to_json())
+        (Pretrained(str(checkpoint)) if checkpoint else self.pretrained).load_into(model, version)
+        return model
 
-    def save_model(self, decoder: core.Decoder, dtype: str, folder: Path) -> None:
-        self.pretrained.save(decoder, dtype, folder)
+    def save_model(self, model: core.HostedModel, dtype: str, folder: Path) -> None:
+        self.pretrained.save(model.weights(), dtype, folder)
         self.tokenizer.save(folder)
 
     def announce(self) -> None:
         recipe, progress = self.recipe, self.progress
+        count = self.pool.size
         progress.say(
-            f"{recipe.model} in {self.dtype} on {self.kernels.device.type} ({self.kernels.name} "
+            f"{recipe.model} in {self.dtype} on {self.devices.type} ({self.devices.kernels} "
             f"kernels), with up to {self.plan.peak_bytes / 2**30:.1f} GiB of tensors"
+            + (f" on each of {count} workers" if count > 1 else "")
         )
+        if self.train_data and recipe.batch.rows < self.plan.calls["train"].layout.dp:
+            progress.warn(
+                f"`batch.rows` is {recipe.batch.rows}, and a row's samples stay together, so some "
+                "workers will be idle. Raise it."
+            )
         for data in self.datasets:
             progress.say(f"{data.name}: {len(data.rows):,} rows")
             if data.dropped:
@@ -74,13 +89,6 @@ class Job:
 
     def sampling(self, samples: int, temperature: float) -> core.Sampling:
         settings = self.recipe.sampling
-
-        def has_stop(tails: list[list[int]]) -> list[bool]:
-            texts = (self.tokenizer.decode(tail, with_special=True) for tail in tails)
-            return [any(stop in text for stop in settings.stop) for text in texts]
-
-        # A token is at least a byte. One more keeps a leading space, which decoding may strip.
-        window = max((len(stop.encode()) + 1 for stop in settings.stop), default=0)
         truncation = core.Truncation(settings.top_k, settings.top_p)
         return core.Sampling(
             seed=self.recipe.seed,
@@ -88,7 +96,7 @@ class Job:
             max_new_tokens=settings.max_new_tokens,
             distribution=core.Distribution(temperature, truncation, self.tokenizer.unknown_ids),
             end_ids=[] if settings.ignore_eos else self.tokenizer.end_ids,
-            stop=core.StopText(window, has_stop),
+            stops=settings.stop,
         )
 
     def grpo(self) -> core.Grpo:
@@ -157,24 +165,21 @@ class Job:
             has_reference=self.has_reference,
             optimizer_moments=2 if recipe.optimizer.name == "adamw" else 0,
         )
-        kernels = self.kernels
-        device = core.Device(
-            hardware.free_bytes(kernels.device), kernels.efficient_tokens, kernels.is_fused
-        )
+        devices = self.devices
+        device = core.Device(devices.free_bytes, devices.efficient_tokens, devices.is_fused)
         pins = {
-            call: core.Pins(**placement.model_dump(include=_PIN_KEYS))
+            call: core.Pins(placement.ranks, **placement.model_dump(include=_PIN_KEYS))
             for call, placement in recipe.placement
             if placement
         }
-        return core.fit(self.pretrained.model, workload, device, pins)
+        return core.fit(self.pretrained.model, workload, device, self.pool.size, pins)
 
 
 @contextlib.contextmanager
-def open_job(recipe: Recipe, *, trains: bool) -> Iterator[Job]:
-    hardware.check_single_process()
+def open_job(recipe: Recipe, pool: core.Pool, *, trains: bool) -> Iterator[Job]:
     names = [reward.function for reward in recipe.reward]
-    with contextlib.closing(Pool(names, recipe.reward_processes)) as pool:
-        job = Job(recipe, pool, trains=trains)
+    with contextlib.closing(Pool(names, recipe.reward_processes)) as rewards:
+        job = Job(recipe, pool, rewards, trains=trains)
         job.announce()
         yield job
 

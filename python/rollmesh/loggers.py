@@ -81,12 +81,14 @@ def _open_wandb(recipe: Recipe, resumed_step: int) -> Iterator[Log]:
 class Timeline:
     """trace.json, written as the run goes. Perfetto opens it even if the run is killed."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, pool: core.Pool) -> None:
         self.trace = core.Trace()
+        pool.trace_into(self.trace)
+        names = ["controller", *(f"worker {rank}" for rank in range(pool.size))]
         self._file = path.open("w", encoding="utf-8")
         lanes = (
             {"ph": "M", "pid": 0, "tid": lane, "name": "thread_name", "args": {"name": name}}
-            for lane, name in enumerate(("controller", "worker 0"))
+            for lane, name in enumerate(names)
         )
         self._file.write("[" + ",\n".join(map(json.dumps, lanes)))
 

@@ -62,9 +62,7 @@ class Pretrained:
                 raise InputError(f"it has no tokenizer. {remedy}")
         return tokenizer
 
-    def load_decoder(
-        self, kernels: core.Kernels, storage: core.Storage, version: int = 0
-    ) -> core.Decoder:
+    def load_into(self, model: core.HostedModel, version: int = 0) -> None:
         with self._naming_model(), contextlib.ExitStack() as open_files:
             homes: dict[str, Any] = {}
             for path in self._weight_files():
@@ -78,15 +76,15 @@ class Pretrained:
                 return tensor
 
             shapes = {name: file.get_slice(name).get_shape() for name, file in homes.items()}
-            return core.Decoder(self.model, kernels, core.Source(shapes, read, version), storage)
+            model.load(core.Source(shapes, read), version)
 
-    def save(self, decoder: core.Decoder, dtype: str, folder: Path) -> None:
-        """Writes the decoder's weights, in float32 if `dtype` overflows, and our configs."""
-        tensors = decoder.tensors()
-        largest = max(
-            float(torch.linalg.vector_norm(tensor, torch.inf)) for tensor in tensors.values()
-        )
-        if largest > torch.finfo(getattr(torch, dtype)).max:
+    def save(self, tensors: core.Source, dtype: str, folder: Path) -> None:
+        """Writes the weights, in float32 if `dtype` overflows, and our configs."""
+        if dtype != "float32" and any(
+            torch.linalg.vector_norm(tensors.read(name), torch.inf)
+            > torch.finfo(getattr(torch, dtype)).max
+            for name in tensors.shapes
+        ):
             dtype = "float32"
         config = copy.deepcopy(self.config)
         config.dtype = dtype

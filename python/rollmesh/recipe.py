@@ -16,6 +16,10 @@ def _auto_as_empty(value: object) -> object:
     return {} if value == "auto" else value
 
 
+def _auto_as_none(value: object) -> object:
+    return None if value == "auto" else value
+
+
 # The upper limits keep the engine's products of sizes within 64 bits.
 Count = Annotated[int, Field(ge=1, le=2**24)]
 CountOrZero = Annotated[int, Field(ge=0, le=2**24)]
@@ -23,6 +27,9 @@ Samples = Annotated[int, Field(ge=1, le=2**12)]
 Amount = Annotated[float, Field(ge=0)]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(_as_list)]
+MAX_WORKERS = 4096
+WorkerCount = Annotated[int, Field(ge=1, le=MAX_WORKERS)]
+Rank = Annotated[int, Field(ge=0, lt=MAX_WORKERS)]
 One = Annotated[int, Field(ge=1, le=1)]
 
 
@@ -155,14 +162,36 @@ class Checkpoint(Section):
     """How many of the newest stay."""
 
 
+class Cluster(Section):
+    timeout: Annotated[float, Field(ge=1, le=2**24)] = 60.0
+    """Seconds of silence after which a worker, or the controller, counts as frozen."""
+    join_timeout: Annotated[float, Field(ge=1, le=2**24)] = 300.0
+    """Seconds for all workers to start and join."""
+    interface: Text | None = None
+    """The network interface for Gloo, NCCL and UCX. Unless set, the one that leads to rank 0."""
+    ray_address: Text | None = None
+    """Of the Ray cluster's head. Unless set, `RAY_ADDRESS`, or the cluster that this host is in."""
+
+
 class CallPlacement(Section):
-    workers: Annotated[
-        list[Annotated[int, Field(ge=0, le=0)]], Field(min_length=1, max_length=1)
-    ] = [0]
-    dp: One = 1
+    workers: Annotated[list[Rank], Field(min_length=1)] | None = None
+    dp: WorkerCount | None = None
     tp: One = 1
     pp: One = 1
     micro_batch_tokens: Count | None = None
+
+    @property
+    def ranks(self) -> list[int] | None:
+        return self.workers or (list(range(self.dp)) if self.dp else None)
+
+    @model_validator(mode="after")
+    def _has_a_replica_per_worker(self) -> Self:
+        if self.workers and self.dp not in (None, len(self.workers)):
+            raise ValueError(
+                f"a placement has dp {self.dp} on workers {self.workers}, but each worker holds "
+                f"one replica. Set dp to {len(self.workers)}, or remove it."
+            )
+        return self
 
 
 class GeneratePlacement(CallPlacement):
@@ -171,6 +200,7 @@ class GeneratePlacement(CallPlacement):
 
 class TrainPlacement(CallPlacement):
     recompute: bool | None = None
+    shard_gradients: bool | None = None
 
 
 class Placement(Section):
@@ -214,10 +244,11 @@ class Recipe(Section):
     """`auto` is the GPU if torch finds one."""
     kernels: Text = "auto"
     """`avx512_bf16`, `avx512`, `avx2`, `portable` or `reference`. `auto` is the first that runs."""
-    workers: Literal["auto", "1"] = "auto"
-    """A run has one worker."""
-    launcher: Literal["auto", "local"] = "auto"
-    """The worker is in the run's own process."""
+    workers: Annotated[WorkerCount | None, BeforeValidator(_auto_as_none)] = None
+    """`auto` or a number. `auto` is one per GPU, or else one, or what torchrun or srun started."""
+    launcher: Literal["auto", "local", "ray"] = "auto"
+    """`auto` is `local`, unless torchrun, srun or you have started several processes."""
+    cluster: Cluster = Cluster()
     placement: Annotated[Placement, BeforeValidator(_auto_as_empty)] = Placement()
 
     @model_validator(mode="before")

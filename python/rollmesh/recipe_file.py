@@ -239,5 +239,6 @@ def _explain(fault: ErrorDetails) -> str:
 def dump_recipe(recipe: Recipe) -> str:
     """YAML with every default filled in, which `load_recipe` reads back to an equal recipe."""
     tree = recipe.model_dump(mode="json")
+    tree["workers"] = tree["workers"] or "auto"
     tree["placement"] = _without_nulls(tree["placement"], "placement.") or "auto"
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)

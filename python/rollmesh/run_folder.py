@@ -31,8 +31,8 @@ _OUR_NAMES = (
     "trace.json",
 )
 _FREE_ON_RESUME = (
-    "steps", "epochs", "output", "workers", "launcher", "placement", "reward_processes",
-    "checkpoint", "eval.every", "loggers", "trace", "save_dtype",
+    "steps", "epochs", "output", "workers", "launcher", "cluster", "placement",
+    "reward_processes", "checkpoint", "eval.every", "loggers", "trace", "save_dtype",
 )  # fmt: skip
 
 
@@ -169,16 +169,22 @@ def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, ob
 def _describe_plan(job: Job) -> dict[str, object]:
     placement = {}
     for name, call in job.plan.calls.items():
-        entry = {"workers": call.mesh, "micro_batch_tokens": call.layout.micro_batch_tokens}
+        entry = {
+            "workers": call.mesh,
+            "dp": call.layout.dp,
+            "micro_batch_tokens": call.layout.micro_batch_tokens,
+        }
         if name == "generate":
             entry["cache_tokens"] = call.layout.cache_tokens
         if name == "train":
             entry["recompute"] = call.layout.recompute
+            entry["shard_gradients"] = call.layout.shard_gradients
         placement[name] = entry
     return {
         "format_version": FORMAT_VERSION,
-        "device": job.kernels.device.type,
-        "kernels": job.kernels.name,
+        "device": job.devices.type,
+        "kernels": job.devices.kernels,
+        "workers": job.pool.size,
         "dtype": job.dtype,
         "peak_memory_gib": job.plan.peak_bytes / 2**30,
         "search_seconds": job.search_seconds,

@@ -5,13 +5,21 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 
+from rollmesh.engine import core
+
 
 class Stopped(KeyboardInterrupt):
     pass
 
 
+def check_workers(pool: core.Pool) -> None:
+    """A scheduler may send its SIGTERM to any of a job's processes."""
+    if request := pool.stop_request():
+        raise Stopped(request)
+
+
 @contextlib.contextmanager
-def deferred_signals() -> Iterator[Callable[[], None]]:
+def deferred_signals(pool: core.Pool) -> Iterator[Callable[[], None]]:
     """Yields a function that raises Stopped after a signal. A second Ctrl-C is not put off."""
     received: list[int] = []
 
@@ -22,7 +30,8 @@ def deferred_signals() -> Iterator[Callable[[], None]]:
 
     def check() -> None:
         if received:
-            raise Stopped
+            raise Stopped("interrupted")
+        check_workers(pool)
 
     is_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()

@@ -63,5 +63,14 @@ class Tokenizer:
         )
         return text
 
+    def to_json(self) -> str:
+        """For the workers, which find stop strings without loading transformers."""
+        if not hasattr(self._tokenizer, "backend_tokenizer"):
+            raise InputError(
+                "`sampling.stop` needs a tokenizer.json, and this model's tokenizer "
+                f"({type(self._tokenizer).__name__}) has none. Remove it."
+            )
+        return str(self._tokenizer.backend_tokenizer.to_str())
+
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)

@@ -19,11 +19,12 @@ from rollmesh.recipe import Recipe
 from rollmesh.report.page import write_report
 from rollmesh.run_folder import RunFolder
 from rollmesh.stopping import Stopped, deferred_signals
+from rollmesh.workers.launch import Workers
 
 _COUNTS = ("skipped_updates", "trained_tokens", "unscored_samples")
 
 
-def run_training(recipe: Recipe) -> dict[str, Any]:
+def run_training(recipe: Recipe, workers: Workers) -> dict[str, Any]:
     if recipe.sampling.temperature == 0:
         raise InputError(
             "`sampling.temperature` is 0, so a group's samples would all be the same and nothing "
@@ -34,7 +35,8 @@ def run_training(recipe: Recipe) -> dict[str, Any]:
     check_loggers(recipe)
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(RunFolder(recipe))
-        job = stack.enter_context(open_job(recipe, trains=True))
+        workers.collect_logs(folder.path / "logs")
+        job = stack.enter_context(open_job(recipe, workers.pool, trains=True))
         return _Training(job, folder, stack).run()
 
 
@@ -56,12 +58,10 @@ class _Training:
         checkpoint = folder.checkpoints.newest()
         state = read_state(checkpoint) if checkpoint else State(0, 0, self._data.fingerprint, {})
         self._check_resumable(state)
-        self._policy = job.load_decoder(
-            trainable=True, checkpoint=checkpoint, version=state.updates
-        )
-        self._optimizer = core.Optimizer(self._policy, job.optimization(self._steps))
+        self._policy = job.load_model("train", checkpoint=checkpoint, version=state.updates)
+        self._policy.add_optimizer(job.optimization(self._steps))
         if checkpoint:
-            restore_optimizer(checkpoint, self._optimizer)
+            restore_optimizer(checkpoint, self._policy)
             folder.checkpoints.prune(recipe.checkpoint.keep)
             job.progress.say(f"resuming from step {state.step} of {self._steps}")
         folder.start(job, state.step, state.log_bytes)
@@ -69,10 +69,10 @@ class _Training:
         self._updates = state.updates  # at the end of that step
 
         self._log = stack.enter_context(open_loggers(recipe, state.step))
-        self._timeline = Timeline(folder.path / "trace.json") if recipe.trace else None
+        self._timeline = Timeline(folder.path / "trace.json", job.pool) if recipe.trace else None
         if self._timeline:
             stack.callback(self._timeline.close)
-        check_signals = stack.enter_context(deferred_signals())
+        check_signals = stack.enter_context(deferred_signals(job.pool))
         self._monitor = core.Monitor(
             check_signals, self._timeline.trace if self._timeline else None
         )
@@ -134,12 +134,11 @@ class _Training:
 
     def _train(self) -> None:
         job = self._job
-        reference = job.load_decoder(trainable=False) if job.has_reference else None
+        reference = job.load_model("reference") if job.has_reference else None
         front = job.front(self._data, self._batches(), self._monitor)
         with job.progress.bar("training", self._steps, done=self._step) as advance:
             core.run_grpo(
                 self._policy,
-                self._optimizer,
                 reference,
                 job.plan,
                 job.grpo(),
@@ -172,7 +171,7 @@ class _Training:
     def _save(self) -> None:
         start = self._timeline.trace.now() if self._timeline else 0
         state = State(self._step, self._updates, self._data.fingerprint, self._folder.sync_logs())
-        self._folder.checkpoints.save(state, self._job, self._policy, self._optimizer)
+        self._folder.checkpoints.save(state, self._job, self._policy)
         self._saved_step = self._step
         if self._timeline:
             self._timeline.trace.add("checkpoint", 0, start)

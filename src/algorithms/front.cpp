@@ -19,7 +19,7 @@ spec::Graph sampling_graph(const std::vector<spec::Call>& rest, int64_t groups) 
   return graph;
 }
 
-std::unique_ptr<control::Call> edit_groups(std::function<void(spec::Group&)> edit) {
+std::unique_ptr<flow::Task> edit_groups(std::function<void(spec::Group&)> edit) {
   return flow::make_task([edit = std::move(edit)](flow::Ports& ports) {
     auto group = ports.take<spec::Group>(spec::items::group);
     edit(group);
@@ -27,17 +27,17 @@ std::unique_ptr<control::Call> edit_groups(std::function<void(spec::Group&)> edi
   });
 }
 
-control::Calls front_calls(const Front& front) {
-  control::Calls calls;
-  calls["rows"] = flow::make_task([&front](flow::Ports& ports) {
+control::Tasks front_tasks(const Front& front) {
+  control::Tasks tasks;
+  tasks["rows"] = flow::make_task([&front](flow::Ports& ports) {
     if (std::optional<spec::Batch> batch = front.next_batch()) {
       ports.emit(spec::items::batch, std::move(*batch));
     } else {
       ports.finish();
     }
   });
-  calls["reward"] = edit_groups(front.request_rewards);
-  calls["collect"] = flow::make_task([&front](flow::Ports& ports) {
+  tasks["reward"] = edit_groups(front.request_rewards);
+  tasks["collect"] = flow::make_task([&front](flow::Ports& ports) {
     const std::optional<Rewards> rewards = front.receive_rewards();
     if (!rewards) return;
     auto group = ports.take<spec::Group>(spec::items::group);
@@ -47,7 +47,7 @@ control::Calls front_calls(const Front& front) {
     }
     ports.emit(spec::items::group, std::move(group));
   });
-  return calls;
+  return tasks;
 }
 
 }  // namespace rollmesh::algorithms

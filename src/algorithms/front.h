@@ -22,13 +22,13 @@ struct Front {
 };
 
 // rows -> generate -> reward -> collect, and then each group through the calls of `rest`. Every
-// link has room for `groups`, so that generation need not pause while it holds the KV cache.
+// link has room for `groups`, so that a slow call holds up none before it.
 spec::Graph sampling_graph(const std::vector<spec::Call>& rest, int64_t groups);
 
 // That graph's `rows`, `reward` and `collect`.
-control::Calls front_calls(const Front& front);
+control::Tasks front_tasks(const Front& front);
 
 // A call that edits each `group` and passes it on.
-std::unique_ptr<control::Call> edit_groups(std::function<void(spec::Group&)> edit);
+std::unique_ptr<flow::Task> edit_groups(std::function<void(spec::Group&)> edit);
 
 }  // namespace rollmesh::algorithms

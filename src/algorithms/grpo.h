@@ -2,9 +2,9 @@
 
 #include "algorithms/front.h"
 #include "algorithms/grpo_loss.h"
+#include "calls/hosted_model.h"
 #include "generate/generator.h"
 #include "spec/graph.h"
-#include "train/optimizer.h"
 
 namespace rollmesh::algorithms {
 
@@ -15,15 +15,15 @@ struct Grpo {
   GrpoObjective objective;
 };
 
-// The sampling graph -> advantage -> [reference] -> train -> record, and one credit from record
-// back to generate, which keeps every step on-policy.
+// The sampling graph -> advantage -> [reference -> scored] -> train -> record, and one credit from
+// record back to generate, which keeps every step on-policy.
 spec::Graph grpo_graph(int64_t rows, bool has_reference);
 
-// Trains `policy` until the front has no more batches. `reference` is null if `kl` is 0.
-// While `observe` runs, the policy and its optimiser rest at the end of that step. It sees every
-// step that changed them, even if the run is being cancelled.
-void run_grpo(const model::Decoder& policy, train::Optimizer& optimizer,
-              const model::Decoder* reference, const spec::Plan& plan, const Grpo& settings,
-              const Front& front, const std::function<void(spec::Record)>& observe);
+// Trains `policy`, which has an optimiser, until the front has no more batches. `reference` is null
+// if `kl` is 0. While `observe` runs, the policy and its optimiser rest at the end of that step. It
+// sees every step that changed them, even if the run is being cancelled.
+void run_grpo(calls::HostedModel& policy, const calls::HostedModel* reference,
+              const spec::Plan& plan, const Grpo& settings, const Front& front,
+              const std::function<void(spec::Record)>& observe);
 
 }  // namespace rollmesh::algorithms

@@ -26,9 +26,12 @@ void assign_advantages(spec::Group& group) {
   }
 }
 
-train::TokenLoss k3(double log_prob, double reference) {
-  const double difference = reference - log_prob;
-  return {.value = std::expm1(difference) - difference, .slope = -std::expm1(difference)};
+ROLLMESH_JSON(GrpoObjective, aggregation, clip_low, clip_high, kl)
+
+Json GrpoLoss::describe() const { return objective_; }
+
+std::unique_ptr<train::Loss> make_loss(const Json& description) {
+  return std::make_unique<GrpoLoss>(description.get<GrpoObjective>());
 }
 
 train::Part GrpoLoss::part_of(const spec::Sample& sample) const {
@@ -44,7 +47,7 @@ train::TokenLoss GrpoLoss::at(const spec::Sample& sample, int64_t index, double 
   train::TokenLoss loss =
       clipped > plain ? train::TokenLoss{clipped, 0} : train::TokenLoss{plain, plain};
   if (objective_.kl > 0) {
-    const train::TokenLoss divergence = k3(log_prob, sample.reference_log_probs[index]);
+    const train::TokenLoss divergence = train::k3(log_prob, sample.reference_log_probs[index]);
     loss.value += objective_.kl * divergence.value;
     loss.slope += objective_.kl * divergence.slope;
   }

@@ -20,6 +20,7 @@ class GrpoLoss final : public train::Loss {
  public:
   explicit GrpoLoss(const GrpoObjective& objective) : objective_(objective) {}
 
+  [[nodiscard]] Json describe() const override;
   [[nodiscard]] train::Aggregation aggregation() const override { return objective_.aggregation; }
   [[nodiscard]] train::Part part_of(const spec::Sample& sample) const override;
   [[nodiscard]] train::TokenLoss at(const spec::Sample& sample, int64_t index,
@@ -29,7 +30,7 @@ class GrpoLoss final : public train::Loss {
   GrpoObjective objective_;
 };
 
-// exp(d) - d - 1, for d = reference - log_prob.
-train::TokenLoss k3(double log_prob, double reference);
+// The loss that described itself so.
+std::unique_ptr<train::Loss> make_loss(const Json& description);
 
 }  // namespace rollmesh::algorithms

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -26,5 +27,14 @@ class InputError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
+
+// A worker, or the way to one, has failed. Its message names the worker.
+class WorkerError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// Called now and then during long work or a wait. It throws to end it.
+using Check = std::function<void()>;
 
 }  // namespace rollmesh

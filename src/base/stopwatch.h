@@ -4,11 +4,12 @@
 
 namespace rollmesh {
 
+using Seconds = std::chrono::duration<double>;
+
 class Stopwatch {
  public:
-  [[nodiscard]] double seconds() const {
-    return std::chrono::duration<double>(Clock::now() - start_).count();
-  }
+  [[nodiscard]] Seconds elapsed() const { return Clock::now() - start_; }
+  [[nodiscard]] double seconds() const { return elapsed().count(); }
 
  private:
   using Clock = std::chrono::steady_clock;

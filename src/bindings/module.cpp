@@ -48,10 +48,13 @@ void bind_spec(py::module_& module) {
 void bind_plan(py::module_& module) {
   using std::optional;
   py::class_<spec::Layout>(module, "Layout")
+      .def_readonly("dp", &spec::Layout::dp)
+      .def_readonly("shard_gradients", &spec::Layout::shard_gradients)
       .def_readonly("micro_batch_tokens", &spec::Layout::micro_batch_tokens)
       .def_readonly("recompute", &spec::Layout::recompute)
       .def_readonly("cache_tokens", &spec::Layout::cache_tokens);
   py::class_<spec::Placement>(module, "Placement")
+      .def(py::init())
       .def_readonly("mesh", &spec::Placement::mesh)
       .def_readonly("layout", &spec::Placement::layout);
   py::class_<spec::Plan>(module, "Plan")
@@ -64,10 +67,12 @@ void bind_plan(py::module_& module) {
   py::class_<plan::Device>(module, "Device")
       .def(py::init<int64_t, int64_t, bool>(), "free_bytes"_a, "efficient_tokens"_a, "is_fused"_a);
   py::class_<plan::Pins>(module, "Pins")
-      .def(py::init<optional<int64_t>, optional<bool>, optional<int64_t>>(),
-           "micro_batch_tokens"_a = py::none(), "recompute"_a = py::none(),
+      .def(py::init<optional<std::vector<int64_t>>, optional<int64_t>, optional<bool>,
+                    optional<bool>, optional<int64_t>>(),
+           "workers"_a = py::none(), "micro_batch_tokens"_a = py::none(),
+           "recompute"_a = py::none(), "shard_gradients"_a = py::none(),
            "cache_tokens"_a = py::none());
-  module.def("fit", plan::fit, "model"_a, "workload"_a, "device"_a, "pins"_a);
+  module.def("fit", plan::fit, "model"_a, "workload"_a, "device"_a, "workers"_a, "pins"_a);
 }
 
 void bind_flow(const py::module_& module) {
@@ -76,7 +81,7 @@ void bind_flow(const py::module_& module) {
       .def_readonly("lane", &Span::lane)
       .def_readonly("start", &Span::start)
       .def_readonly("end", &Span::end);
-  py::class_<Trace>(module, "Trace")
+  py::class_<Trace, std::shared_ptr<Trace>>(module, "Trace")
       .def(py::init())
       .def("now", &Trace::now)
       .def("add", &Trace::add, "name"_a, "lane"_a, "start"_a)
@@ -89,10 +94,14 @@ void bind_flow(const py::module_& module) {
 
 PYBIND11_MODULE(_core, module) {
   module.doc() = "Rollmesh's engine. Private: the names and meanings are those of the C++ headers.";
-  pybind11::register_exception<rollmesh::InputError>(
-      module, "InputError", pybind11::module_::import("rollmesh.errors").attr("InputError"));
+  const auto errors = pybind11::module_::import("rollmesh.errors");
+  pybind11::register_exception<rollmesh::InputError>(module, "InputError",
+                                                     errors.attr("InputError"));
+  pybind11::register_exception<rollmesh::WorkerError>(module, "WorkerError",
+                                                      errors.attr("WorkerError"));
   rollmesh::bindings::bind_spec(module);
   rollmesh::bindings::bind_plan(module);
   rollmesh::bindings::bind_flow(module);
+  rollmesh::bindings::bind_cluster(module);
   rollmesh::bindings::bind_engine(module);
 }

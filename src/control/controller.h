@@ -4,19 +4,18 @@
 #include <memory>
 #include <string>
 
+#include "control/pool.h"
 #include "flow/executor.h"
 #include "spec/graph.h"
-#include "spec/plan.h"
 
 namespace rollmesh::control {
 
-// What the layers above implement for each call of their graphs.
-using Call = flow::Task;
-using Calls = std::map<std::string, std::unique_ptr<Call>>;
+// The controller's end of each call of a graph.
+using Tasks = std::map<std::string, std::unique_ptr<flow::Task>>;
 
-// Runs a graph to its end: calls that use a model on the worker that the plan gives them, and the
-// others on this thread. A failure on a worker names the worker and the call.
-void run(const spec::Graph& graph, const spec::Plan& plan, const Calls& calls,
+// Runs a graph to its end, or to the pool's failure. A call that uses a model waits for workers, so
+// it has a thread of its own. The others run on this one.
+void run(const spec::Graph& graph, const Tasks& tasks, const Pool& pool,
          const flow::Monitor& monitor = {});
 
 }  // namespace rollmesh::control

@@ -168,7 +168,7 @@ class Execution {
     const double start = trace_ != nullptr ? trace_->now() : 0;
     Firing firing(*this, vertex);
     vertex.node->task->fire(firing);
-    if (trace_ != nullptr) trace_->add(vertex.node->name, vertex.node->lane, start);
+    if (trace_ != nullptr && vertex.node->lane == 0) trace_->add(vertex.node->name, 0, start);
   }
 
   void serve(int64_t lane, const std::function<void()>& poll) {

@@ -20,7 +20,7 @@ struct Node {
 struct Monitor {
   // Runs on the caller's thread between its firings, and several times a second while it is idle.
   std::function<void()> poll;
-  Trace* trace = nullptr;  // gets a span per firing
+  Trace* trace = nullptr;  // gets a span per firing on the caller's thread
 };
 
 // Runs until every node has ended. The first exception from a task or from `poll` cancels the rest

@@ -10,11 +10,12 @@
 namespace rollmesh::generate {
 
 Generator::Generator(const model::Decoder& decoder, const spec::Layout& layout, Sampling sampling,
-                     bool keep_sets)
+                     bool keep_sets, Decode decode)
     : decoder_(decoder),
       head_(decoder, sampling.distribution),
       sampling_(std::move(sampling)),
       keep_sets_(keep_sets),
+      decode_(std::move(decode)),
       cache_tokens_(layout.cache_tokens),
       scheduler_(layout) {}
 
@@ -86,14 +87,21 @@ void Generator::append(const std::vector<Owner>& owners, model::Drawn drawn) {
 
 std::vector<bool> Generator::find_stops(const std::vector<Owner>& owners) {
   std::vector<bool> stops(owners.size());
-  if (sampling_.stop.window > 0 && !owners.empty()) {
+  if (!sampling_.stops.empty() && !owners.empty()) {
+    // A token is at least a byte. One more keeps a leading space, which decoding may strip.
+    const int64_t window =
+        1 + std::ssize(std::ranges::max(sampling_.stops, {}, &std::string::size));
     std::vector<std::vector<spec::Token>> tails;
     for (const Owner& owner : owners) {
       const std::vector<spec::Token>& tokens = sample_of(owner).tokens;
-      tails.emplace_back(tokens.end() - std::min(std::ssize(tokens), sampling_.stop.window),
-                         tokens.end());
+      tails.emplace_back(tokens.end() - std::min(std::ssize(tokens), window), tokens.end());
     }
-    stops = sampling_.stop.is_in(tails);
+    const std::vector<std::string> texts = decode_(tails);
+    std::transform(texts.begin(), texts.end(), stops.begin(), [&](const std::string& text) {
+      return std::ranges::any_of(sampling_.stops, [&](const std::string& stop) {
+        return text.find(stop) != std::string::npos;
+      });
+    });
   }
   for (std::size_t index = 0; index < owners.size(); ++index) {
     if (std::ranges::count(sampling_.end_ids, sample_of(owners[index]).tokens.back()) > 0)

@@ -10,11 +10,9 @@
 
 namespace rollmesh::generate {
 
-// Stop strings, which only the tokenizer can see.
-struct StopText {
-  int64_t window = 0;  // how many of a sample's last tokens could hold one; 0 if there are none
-  std::function<std::vector<bool>(const std::vector<std::vector<spec::Token>>& tails)> is_in;
-};
+// The text of each list of tokens, special ones included.
+using Decode =
+    std::function<std::vector<std::string>(const std::vector<std::vector<spec::Token>>&)>;
 
 struct Sampling {
   int64_t seed = 0;
@@ -22,15 +20,16 @@ struct Sampling {
   int64_t max_new_tokens = 1;
   model::Distribution distribution;
   std::vector<spec::Token> end_ids;
-  StopText stop;
+  std::vector<std::string> stops;
 };
 
 // Fills groups with samples. A token's noise depends on (seed, step, row, sample, position) alone.
 class Generator {
  public:
-  // `keep_sets` records what truncation left at each token, which training needs.
+  // `keep_sets` records what truncation left at each token, which training needs. Only stop
+  // strings need `decode`.
   Generator(const model::Decoder& decoder, const spec::Layout& layout, Sampling sampling,
-            bool keep_sets);
+            bool keep_sets, Decode decode = {});
 
   void add(spec::Group group);
   [[nodiscard]] bool is_idle() const { return scheduler_.is_idle(); }
@@ -53,6 +52,7 @@ class Generator {
   model::Head head_;
   Sampling sampling_;
   bool keep_sets_;
+  Decode decode_;
   int64_t cache_tokens_;
   Scheduler scheduler_;
   model::Cache cache_;

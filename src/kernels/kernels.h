@@ -14,7 +14,7 @@ using at::Tensor;
 // A weight and its gradient. Backward kernels add to `grad`. All are undefined for an absent bias.
 struct Parameter {
   Tensor value;   // what kernels read: bfloat16 or float32 for a matrix, float32 for a vector
-  Tensor master;  // float32; the same tensor as `value` unless that is rounded
+  Tensor master;  // float32, for the optimiser; the same tensor as `value` unless that is rounded
   Tensor grad;    // float32
 };
 

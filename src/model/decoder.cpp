@@ -5,10 +5,10 @@
 namespace rollmesh::model {
 
 Decoder::Decoder(spec::Model model, std::shared_ptr<const kernels::Kernels> kernels,
-                 const Source& source, Storage storage)
+                 Storage storage, comm::Collectives replicas)
     : model_(std::move(model)),
       kernels_(std::move(kernels)),
-      weights_(model_, *kernels_, source, storage),
+      weights_(model_, *kernels_, storage, std::move(replicas)),
       embedding_(weights_.at(spec::Role::embedding).weight),
       positions_(weights_.at(spec::Role::positions).weight) {
   for (int64_t index = 0; index < model_.layers(); ++index) {
@@ -70,7 +70,7 @@ Tape Decoder::record(const Packed& packed, bool recompute, const SharedKeys& sha
   return tape;
 }
 
-void Decoder::backward(Tape tape, Tensor grad) const {
+void Decoder::backward(Tape tape, Tensor grad, const AfterLayer& after_layer) const {
   const auto& [cache, shared_grads] = tape.shared;
   for (; !tape.layers.empty(); tape.layers.pop_back()) {
     const std::size_t index = tape.layers.size() - 1;
@@ -78,6 +78,7 @@ void Decoder::backward(Tape tape, Tensor grad) const {
     if (tape.recompute) std::ignore = run_layer(index, saved.input, tape.pass, cache, saved);
     grad = layers_[index].backward(grad, tape.pass, saved,
                                    cache.empty() ? nullptr : &shared_grads[index]);
+    if (after_layer) after_layer(static_cast<int64_t>(index));
   }
   embedding_.grad.index_add_(0, tape.pass.ids, grad);
   if (!model_.has_rope()) positions_.grad.index_add_(0, tape.pass.positions, grad);

@@ -26,12 +26,15 @@ struct Tape {
   Tensor output;
 };
 
+// Told of each layer, from the last, once a backward pass has added its matrices' gradients.
+using AfterLayer = std::function<void(int64_t layer)>;
+
 // The one model definition, for sampling, scoring and training: from token ids to the residual
 // stream after the last layer, [tokens, hidden]. `Head` takes it from there.
 class Decoder {
  public:
-  Decoder(spec::Model model, std::shared_ptr<const kernels::Kernels> kernels, const Source& source,
-          Storage storage);
+  Decoder(spec::Model model, std::shared_ptr<const kernels::Kernels> kernels, Storage storage,
+          comm::Collectives replicas = {});
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;
 
@@ -48,7 +51,7 @@ class Decoder {
   [[nodiscard]] Tape record(const Packed& packed, bool recompute, const SharedKeys& shared) const;
 
   // Adds to the weights' gradients, given that of the tape's output.
-  void backward(Tape tape, Tensor grad) const;
+  void backward(Tape tape, Tensor grad, const AfterLayer& after_layer) const;
 
  private:
   [[nodiscard]] kernels::KeyValues make_key_values(int64_t slots) const;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "spec/weights.h"
+#include "spec/partition.h"
 
 namespace rollmesh::plan {
 namespace {
@@ -18,12 +18,16 @@ constexpr int64_t score_rows = int64_t{3} * 256;
 
 int64_t compute_bytes(const Workload& workload) { return workload.bfloat16 ? bfloat16 : float32; }
 
-int64_t bytes_per_weight(const Workload& workload) {
-  if (!workload.trains) return compute_bytes(workload);
-  const int64_t master_and_gradient = 2 * float32;
-  return master_and_gradient + (workload.optimizer_moments * float32) +
-         (workload.bfloat16 ? bfloat16 : 0) +
-         (workload.has_reference ? compute_bytes(workload) : 0);
+// The gradient is whole. Moments, and master weights where they are a copy, are sharded.
+int64_t training_state(const spec::Model& model, const Workload& workload, int64_t replicas) {
+  if (!workload.trains) return 0;
+  const int64_t count = spec::count_parameters(model);
+  const int64_t sharded = workload.optimizer_moments + (workload.bfloat16 ? 1 : 0);
+  return (count + (sharded * divide_up(count, replicas))) * float32;
+}
+
+int64_t layer_bytes(const spec::Model& model) {
+  return spec::Partition(model, 1).blocks().front().size * float32;
 }
 
 // Mirrors model::Layer::Saved.
@@ -34,9 +38,16 @@ int64_t saved_floats(const spec::Model& model) {
 
 }  // namespace
 
-Memory::Memory(const spec::Model& model, const Workload& workload, const Device& device)
+Memory::Memory(const spec::Model& model, const Workload& workload, const Device& device,
+               int64_t replicas)
     : layers_(model.layers()),
-      resident_(spec::count_parameters(model) * bytes_per_weight(workload)),
+      values_(spec::count_parameters(model) * compute_bytes(workload)),
+      training_state_(training_state(model, workload, replicas)),
+      shardable_((std::max<int64_t>(0, layers_ - 2) - divide_up(layers_, replicas)) *
+                 layer_bytes(model)),
+      reduction_(replicas == 1 ? 0
+                               : 3 * std::max(layer_bytes(model),
+                                              std::min(values_, spec::bucket_values * float32))),
       attention_(score_rows * model.heads * workload.packed_tokens(1) * float32),
       weight_grad_(device.is_fused ? 0
                                    : std::max(model.vocabulary, model.mlp_in_width()) *
@@ -49,6 +60,10 @@ Memory::Memory(const spec::Model& model, const Workload& workload, const Device&
       temporary_((((device.is_fused ? 2 : unfused_activation_copies) * model.mlp_in_width()) +
                   (4 * model.hidden)) *
                  float32) {}
+
+int64_t Memory::policy(bool shard_gradients) const {
+  return values_ + training_state_ - (shard_gradients && training_state_ > 0 ? shardable_ : 0);
+}
 
 int64_t Memory::pass(int64_t tokens) const {
   return (tokens * (saved_ + temporary_)) + attention_ +
@@ -65,7 +80,7 @@ int64_t Memory::score(const spec::Layout& layout) const {
 
 int64_t Memory::train(const spec::Layout& layout) const {
   const int64_t tape = layers_ * (layout.recompute ? stream_ : saved_);
-  return (layout.micro_batch_tokens * (tape + shared_keys_)) + weight_grad_ +
+  return (layout.micro_batch_tokens * (tape + shared_keys_)) + weight_grad_ + reduction_ +
          pass(layout.micro_batch_tokens);
 }
 

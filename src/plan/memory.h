@@ -32,10 +32,13 @@ struct Device {
 // Estimates, on the high side, of the bytes of tensors that a worker holds.
 class Memory {
  public:
-  Memory(const spec::Model& model, const Workload& workload, const Device& device);
+  // For one of the policy's `replicas`.
+  Memory(const spec::Model& model, const Workload& workload, const Device& device,
+         int64_t replicas);
 
-  // Weights, gradients and optimiser state, held from start to end.
-  [[nodiscard]] int64_t resident() const { return resident_; }
+  // Held from start to end: the policy with its gradients and optimiser state, and the reference.
+  [[nodiscard]] int64_t policy(bool shard_gradients) const;
+  [[nodiscard]] int64_t reference() const { return values_; }
 
   // What a pass of this many tokens holds inside one layer and the head.
   [[nodiscard]] int64_t pass(int64_t tokens) const;
@@ -47,7 +50,10 @@ class Memory {
 
  private:
   int64_t layers_;
-  int64_t resident_;
+  int64_t values_;
+  int64_t training_state_;
+  int64_t shardable_;    // what sharding the gradients saves of that
+  int64_t reduction_;    // copies of the gradients that are travelling
   int64_t attention_;    // scores of one block of queries, on kernels that store them
   int64_t weight_grad_;  // of the largest matrix, before it is added
   // Each per token:

@@ -23,7 +23,7 @@ struct Edge {
 };
 
 struct Graph {
-  std::vector<Call> calls;  // where several could run on one worker, the earliest does
+  std::vector<Call> calls;  // where several could run on one thread, the earliest does
   std::vector<Edge> edges;
 };
 

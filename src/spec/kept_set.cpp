@@ -1,6 +1,7 @@
 #include "spec/kept_set.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/integers.h"
 
@@ -22,6 +23,22 @@ KeptSet::KeptSet(std::span<const bool> kept)
       words_.push_back(id);
     }
   }
+}
+
+KeptSet KeptSet::from_bytes(std::span<const std::uint8_t> bytes) {
+  KeptSet set;
+  set.words_.resize(bytes.size() / sizeof(std::uint32_t));
+  if (set.words_.empty()) return set;
+  std::memcpy(set.words_.data(), bytes.data(), std::span(set.words_).size_bytes());
+  set.is_bitmap_ = bytes.back() != 0;
+  return set;
+}
+
+std::vector<std::uint8_t> KeptSet::to_bytes() const {
+  const auto* first = reinterpret_cast<const std::uint8_t*>(words_.data());
+  std::vector<std::uint8_t> bytes(first, first + std::span(words_).size_bytes());
+  bytes.push_back(is_bitmap_ ? 1 : 0);
+  return bytes;
 }
 
 void KeptSet::mark(std::span<bool> kept) const {

@@ -10,13 +10,17 @@ namespace rollmesh::spec {
 // whichever is smaller, since top-p may keep two ids or nearly all.
 class KeptSet {
  public:
+  KeptSet() = default;
   explicit KeptSet(std::span<const bool> kept);
+
+  static KeptSet from_bytes(std::span<const std::uint8_t> bytes);
+  [[nodiscard]] std::vector<std::uint8_t> to_bytes() const;
 
   // Sets the entries of the kept ids to true.
   void mark(std::span<bool> kept) const;
 
  private:
-  bool is_bitmap_;
+  bool is_bitmap_ = false;
   std::vector<std::uint32_t> words_;
 };
 

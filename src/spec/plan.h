@@ -14,15 +14,27 @@ inline constexpr int64_t page_tokens = 16;
 // The head holds logits for at most this many tokens at a time.
 inline constexpr int64_t head_chunk_tokens = 192;
 
+// Data, pipeline and tensor parallelism. Along the last, neighbours in a mesh work together.
+enum class Axis { dp, pp, tp };
+
 struct Layout {
+  int64_t dp = 1;
+  int64_t pp = 1;
+  int64_t tp = 1;
   int64_t micro_batch_tokens = 0;
-  bool recompute = false;    // training keeps only each layer's input, and runs the layer again
-  int64_t cache_tokens = 0;  // the size of generation's KV cache
+  bool recompute = false;        // training keeps only each layer's input, and runs the layer again
+  bool shard_gradients = false;  // a layer's gradient goes to its owners after every pass
+  int64_t cache_tokens = 0;      // the size of generation's KV cache
 };
 
 struct Placement {
-  std::vector<int64_t> mesh = {0};
+  std::vector<int64_t> mesh = {0};  // the ranks of dp * pp * tp workers
   Layout layout;
+
+  // Where a worker of the mesh is along an axis.
+  [[nodiscard]] int64_t coordinate(int64_t worker, Axis axis) const;
+  // The workers that differ from it along that axis alone, itself included, in order.
+  [[nodiscard]] std::vector<int64_t> line(int64_t worker, Axis axis) const;
 };
 
 struct Plan {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -38,14 +39,26 @@ struct Sample {
   double advantage = 0;
 };
 
-// One prompt's samples.
+// Names a result that a worker holds.
+struct Handle {
+  int64_t worker = 0;
+  int64_t id = 0;
+};
+
+// The worker keeps the result while a copy of this lives.
+using Held = std::shared_ptr<const Handle>;
+
+// One prompt's samples. On the controller they have only what rewards and logs read: `tokens`,
+// `log_probs`, `finish`, `reward` and `advantage`. The rest stays on the workers.
 struct Group {
   int64_t step = 0;
   int64_t index = 0;       // of the prompt in its batch
   int64_t batch_size = 0;  // so that a consumer knows when the step is complete
   Prompt prompt;
   std::vector<Sample> samples;
-  double generate_seconds = 0;  // since the batch's previous group was done
+  double generate_seconds = 0;       // since the batch's previous group was done
+  std::optional<double> divergence;  // from the reference, summed over the tokens
+  Held whole;
 };
 
 // All that a step did.

@@ -72,13 +72,6 @@ Weight make_weight(const Names& names, const Module& module, int64_t layer, bool
   return weight;
 }
 
-Shape stored_shape(const Weight& weight, const Part& part) {
-  Shape shape = weight.shape;
-  shape.front() = part.rows.size;
-  if (weight.transposed) std::ranges::reverse(shape);
-  return shape;
-}
-
 std::string show(const Shape& shape) {
   std::vector<std::string> sizes;
   for (const int64_t size : shape) sizes.push_back(std::to_string(size));
@@ -101,6 +94,13 @@ std::vector<Weight> list_weights(const Model& model) {
     }
   }
   return weights;
+}
+
+Shape stored_shape(const Weight& weight, const Part& part) {
+  Shape shape = weight.shape;
+  shape.front() = part.rows.size;
+  if (weight.transposed) std::ranges::reverse(shape);
+  return shape;
 }
 
 int64_t count_parameters(const Model& model) {

@@ -32,6 +32,8 @@ struct Weight {
 // A tied head has no entry of its own.
 std::vector<Weight> list_weights(const Model& model);
 
+Shape stored_shape(const Weight& weight, const Part& part);
+
 int64_t count_parameters(const Model& model);
 
 // The name of the head's matrix, which checkpoints of tied models may or may not hold.

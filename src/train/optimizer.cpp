@@ -15,38 +15,34 @@ constexpr double clip_epsilon = 1e-6;  // as in torch's clip_grad_norm_
 
 Optimizer::Optimizer(model::Decoder& decoder, const Optimization& settings)
     : decoder_(decoder), settings_(settings) {
-  for (const kernels::Parameter& parameter : decoder.weights().parameters()) {
+  for (const model::Bucket& bucket : decoder.weights().buckets()) {
     const auto zeros = [&] {
-      return decoder.kernels().empty(parameter.master.sizes(), at::kFloat).zero_();
+      return decoder.kernels().empty(bucket.own.master.sizes(), at::kFloat).zero_();
     };
     moments_.push_back(settings.method == Method::adamw ? kernels::Moments{zeros(), zeros()}
                                                         : kernels::Moments{});
   }
 }
 
-std::map<std::string, model::Tensor> Optimizer::tensors() const {
-  std::map<std::string, model::Tensor> tensors;
-  if (settings_.method == Method::sgd) return tensors;
-  for (const auto& [prefix, field] :
-       {std::pair{"mean.", &kernels::Moments::mean}, {"square.", &kernels::Moments::square}}) {
-    std::vector<model::Tensor> wholes;
-    for (const kernels::Moments& moments : moments_) wholes.push_back(moments.*field);
-    for (const auto& [name, view] : decoder_.weights().named(wholes)) tensors[prefix + name] = view;
-  }
+std::vector<model::Tensor> Optimizer::slices(model::Tensor kernels::Moments::* moment) const {
+  std::vector<model::Tensor> tensors;
+  for (const kernels::Moments& moments : moments_) tensors.push_back(moments.*moment);
   return tensors;
 }
 
 double Optimizer::gradient_norm() const {
   std::vector<model::Tensor> sums;
-  for (const kernels::Parameter& parameter : decoder_.weights().parameters()) {
-    sums.push_back(decoder_.kernels().sum_squares(parameter.grad));
+  for (const model::Bucket& bucket : decoder_.weights().buckets()) {
+    sums.push_back(decoder_.kernels().sum_squares(bucket.own.grad));
   }
-  return std::sqrt(at::stack(sums).sum().item<double>());
+  const model::Tensor total = at::stack(sums).sum().view(1);
+  decoder_.weights().replicas().sum(total);
+  return std::sqrt(total.item<double>());
 }
 
 kernels::Step Optimizer::make_step(int64_t step, double gradient_scale) const {
   const double rate = settings_.schedule.rate(step);
-  const auto updates = static_cast<double>(decoder_.weights().version());
+  const auto updates = static_cast<double>(decoder_.weights().version() + 1);
   const auto bias = [&](double beta) {
     return settings_.method == Method::adamw ? 1 - std::pow(beta, updates) : 1;
   };
@@ -60,22 +56,21 @@ kernels::Step Optimizer::make_step(int64_t step, double gradient_scale) const {
 }
 
 double Optimizer::update(int64_t step, double denominator) {
-  const std::vector<kernels::Parameter>& parameters = decoder_.weights().parameters();
+  const std::vector<model::Bucket>& buckets = decoder_.weights().buckets();
   if (denominator == 0) return 0;  // nothing was scored, so momentum must not move the weights
   double scale = 1 / denominator;
   const double norm = gradient_norm() * scale;
   if (!std::isfinite(norm)) {
-    for (const kernels::Parameter& parameter : parameters) parameter.grad.zero_();
+    for (const model::Bucket& bucket : buckets) bucket.own.grad.zero_();
     return norm;
   }
   if (settings_.max_grad_norm > 0)
     scale *= std::min(1.0, settings_.max_grad_norm / (norm + clip_epsilon));
 
-  decoder_.weights().count_update();
   const kernels::Step change = make_step(step, scale);
-  for (std::size_t index = 0; index < parameters.size(); ++index) {
-    decoder_.kernels().optimize(parameters[index], moments_[index], change);
-  }
+  decoder_.weights().update([&](std::size_t index) {
+    decoder_.kernels().optimize(buckets[index].own, moments_[index], change);
+  });
   return norm;
 }
 

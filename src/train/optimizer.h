@@ -16,18 +16,19 @@ struct Optimization {
   double max_grad_norm = 0;  // 0 is off
 };
 
-// Updates a decoder's float32 master weights, in one pass over each.
+// Updates the float32 master weights that a replica owns, in one pass over each. It holds moments
+// for those alone.
 class Optimizer {
  public:
   Optimizer(model::Decoder& decoder, const Optimization& settings);
 
+  // All replicas call it, once their gradients are reduced.
   // Divides the gradient by `denominator`, clips it, applies it and clears it. Returns its norm
   // before clipping. If that is not finite, weights and moments stay as they were.
   double update(int64_t step, double denominator);
 
-  [[nodiscard]] const Schedule& schedule() const { return settings_.schedule; }
-  // Views of the moments, to save or to fill: "mean." or "square." and then a weight's name.
-  [[nodiscard]] std::map<std::string, model::Tensor> tensors() const;
+  // One of the moments, with a tensor per bucket.
+  [[nodiscard]] std::vector<model::Tensor> slices(model::Tensor kernels::Moments::* moment) const;
 
  private:
   [[nodiscard]] double gradient_norm() const;
@@ -35,7 +36,7 @@ class Optimizer {
 
   model::Decoder& decoder_;
   Optimization settings_;
-  std::vector<kernels::Moments> moments_;  // one per parameter
+  std::vector<kernels::Moments> moments_;  // one per bucket
 };
 
 }  // namespace rollmesh::train

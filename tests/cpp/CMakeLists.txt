@@ -6,8 +6,9 @@ if(NOT GTest_FOUND)
   FetchContent_MakeAvailable(googletest)
 endif()
 
-add_executable(rollmesh_plain_tests flow/executor_test.cpp generate/scheduler_test.cpp plan/fit_test.cpp spec/kept_set_test.cpp)
-target_link_libraries(rollmesh_plain_tests PRIVATE rollmesh_control rollmesh_generate rollmesh_plan GTest::gmock GTest::gtest_main)
+add_executable(rollmesh_plain_tests flow/executor_test.cpp generate/scheduler_test.cpp plan/fit_test.cpp spec/kept_set_test.cpp
+                                    spec/partition_test.cpp)
+target_link_libraries(rollmesh_plain_tests PRIVATE rollmesh_flow rollmesh_generate rollmesh_plan GTest::gmock GTest::gtest_main)
 
 # AVX-512's tiles and bfloat16 pairs in plain arithmetic, so that every machine tests their logic.
 add_variant(emulated 16 1 -O1 -Wno-psabi)
@@ -17,8 +18,14 @@ add_engine_program(rollmesh_engine_tests
 target_include_directories(rollmesh_engine_tests PRIVATE .)
 target_link_libraries(rollmesh_engine_tests PRIVATE rollmesh_algorithms rollmesh_simd_emulated GTest::gmock GTest::gtest_main)
 
+add_engine_program(rollmesh_job_tests cluster/membership_test.cpp comm/mailbox_test.cpp control/pool_test.cpp)
+target_include_directories(rollmesh_job_tests PRIVATE .)
+target_link_libraries(rollmesh_job_tests PRIVATE rollmesh_control GTest::gmock GTest::gtest_main)
+
 add_test(NAME plain COMMAND rollmesh_plain_tests)
 add_test(NAME engine COMMAND rollmesh_engine_tests)
+add_test(NAME job COMMAND rollmesh_job_tests)
+set_tests_properties(plain engine job PROPERTIES TIMEOUT 300)
 get_directory_property(variants DIRECTORY ${PROJECT_SOURCE_DIR}/src DEFINITION variants)
 foreach(variant ${variants})
   add_test(NAME ${variant}_keeps_to_its_namespace

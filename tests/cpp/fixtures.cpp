@@ -42,34 +42,48 @@ Threads::~Threads() { at::set_num_threads(previous_); }
   return ::testing::AssertionFailure() << "off by " << error << " in " << scale;
 }
 
-std::unique_ptr<model::Decoder> tiny_decoder(const KernelsPointer& kernels, bool bfloat16) {
-  const spec::Model model = {.family = "qwen3",
-                             .vocabulary = tiny_vocabulary,
-                             .hidden = 37,
-                             .intermediate = 53,
-                             .heads = 6,
-                             .kv_heads = 2,
-                             .head_size = 6,
-                             .max_positions = 512,
-                             .windows = {0, 21},
-                             .rope_frequencies = {1, 0.1F, 0.01F},
-                             .norm_epsilon = 1e-6,
-                             .head_norms = true,
-                             .qkv_bias = true,
-                             .tied = true};
+spec::Model tiny_model() {
+  return {.family = "qwen3",
+          .vocabulary = tiny_vocabulary,
+          .hidden = 37,
+          .intermediate = 53,
+          .heads = 6,
+          .kv_heads = 2,
+          .head_size = 6,
+          .max_positions = 512,
+          .windows = {0, 21},
+          .rope_frequencies = {1, 0.1F, 0.01F},
+          .norm_epsilon = 1e-6,
+          .head_norms = true,
+          .qkv_bias = true,
+          .tied = true};
+}
+
+model::Source tiny_weights() {
   at::manual_seed(0);
   model::Source source;
   std::map<std::string, Tensor> tensors;
-  for (const spec::Weight& weight : spec::list_weights(model)) {
+  for (const spec::Weight& weight : spec::list_weights(tiny_model())) {
     for (const spec::Part& part : weight.parts) {
       spec::Shape& shape = source.shapes[part.name] = weight.shape;
       shape.front() = part.rows.size;
       tensors[part.name] = at::randn(shape) * 0.2 + (shape.size() == 1 && !weight.is_bias ? 1 : 0);
     }
   }
-  source.read = [&](const std::string& name) { return tensors.at(name); };
-  return std::make_unique<model::Decoder>(model, kernels, source,
-                                          model::Storage{.bfloat16 = bfloat16, .trainable = true});
+  source.read = [tensors](const std::string& name) { return tensors.at(name); };
+  return source;
+}
+
+std::unique_ptr<model::Decoder> tiny_decoder(const KernelsPointer& kernels, bool bfloat16,
+                                             bool shard_gradients) {
+  auto decoder = std::make_unique<model::Decoder>(tiny_model(), kernels,
+                                                  model::Storage{bfloat16, true, shard_gradients});
+  model::unpack(tiny_model(), spec::Partition(tiny_model(), 1), tiny_weights(),
+                [&](const spec::Place& place, const Tensor& values) {
+                  decoder->weights().owned(place).at(0).copy_(values);
+                });
+  decoder->weights().finish_loading(0);
+  return decoder;
 }
 
 spec::Prompt make_prompt(int64_t row, int64_t tokens) {
@@ -97,8 +111,8 @@ std::vector<spec::Group> sample_groups(const model::Decoder& decoder, const spec
 
 Tensor flatten(const model::Decoder& decoder, Tensor kernels::Parameter::* field) {
   std::vector<Tensor> parts;
-  for (const kernels::Parameter& parameter : decoder.weights().parameters())
-    parts.push_back((parameter.*field).flatten());
+  for (const model::Bucket& bucket : decoder.weights().buckets())
+    parts.push_back(bucket.own.*field);
   return at::cat(parts);
 }
 

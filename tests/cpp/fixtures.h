@@ -8,6 +8,7 @@
 
 #include "generate/generator.h"
 #include "model/decoder.h"
+#include "model/source.h"
 
 namespace rollmesh::testing {
 
@@ -48,8 +49,11 @@ class Threads {
 ::testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected,
                                     double tolerance = 2e-5);
 
-// A seeded decoder whose sizes divide into no vector. Its second layer has a sliding window.
-std::unique_ptr<model::Decoder> tiny_decoder(const KernelsPointer& kernels, bool bfloat16 = false);
+// A seeded model whose sizes divide into no vector. Its second layer has a sliding window.
+spec::Model tiny_model();
+model::Source tiny_weights();
+std::unique_ptr<model::Decoder> tiny_decoder(const KernelsPointer& kernels, bool bfloat16 = false,
+                                             bool shard_gradients = false);
 inline constexpr int64_t tiny_vocabulary = 83;
 
 spec::Prompt make_prompt(int64_t row, int64_t tokens);

@@ -2,6 +2,7 @@ import itertools
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 import transformers
@@ -9,6 +10,7 @@ import yaml
 
 import rollmesh
 import tiny
+import truth
 
 PROMPTS = ["a", "count to 20:", "the quick brown fox jumps over it", "1 2 3", "zebra"]
 REWARD = """
@@ -29,6 +31,26 @@ class Run:
 
     def model(self):
         return transformers.AutoModelForCausalLM.from_pretrained(self.path / "model")
+
+    def change(self, start):
+        return truth.flatten(self.model()) - truth.flatten(start)
+
+
+def assert_same_step(run, expected, start):
+    assert run.samples == expected.samples
+    assert run.metrics[0]["logprob_gap"] == 0
+    for name in ("loss", "grad_norm", "trained_tokens"):
+        assert run.metrics[0][name] == pytest.approx(expected.metrics[0][name], rel=1e-5, abs=1e-9)
+    change = expected.change(start)
+    assert (run.change(start) - change).abs().max() < 1e-5 * change.abs().max()
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.0005)
+    return result
 
 
 class Project:

@@ -80,7 +80,7 @@ def test_what_cannot_work_is_refused_before_weights_load(project, monkeypatch):
     assert "These need less" in project.refusal()
     assert "no function `none`" in project.refusal(f"reward={project.path}/reward.py:none")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert "Start one process" in project.refusal()
+    assert "RANK is not" in project.refusal()
 
 
 def test_another_torch_is_answered_with_the_command_that_mends_it():

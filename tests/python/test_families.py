@@ -11,17 +11,22 @@ import tiny
 import truth
 from rollmesh import pretrained, tensor_files
 from rollmesh.engine import core
+from rollmesh.workers.launch import open_thread
 
-KERNELS = core.Kernels.available(torch.device("cpu"))
+KERNELS = core.available_kernels(torch.device("cpu"))
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 BACK_ENDS = [*(("cpu", name) for name in KERNELS), pytest.param("cuda", "auto", marks=NEEDS_GPU)]
 
 
 def our_logits(model, ids, device="cpu", kernels="auto", bfloat16=False):
-    decoder = pretrained.Pretrained(str(model)).load_decoder(
-        core.Kernels(torch.device(device), kernels), core.Storage(bfloat16, trainable=False)
-    )
-    return core.sequence_logits(decoder, ids).float().cpu()
+    source = pretrained.Pretrained(str(model))
+    with open_thread() as workers:
+        core.open_devices(workers.pool, device, kernels)
+        hosted = core.HostedModel(
+            workers.pool, "policy", source.model, core.Placement(), bfloat16, trainable=False
+        )
+        source.load_into(hosted)
+        return hosted.logits(ids).float().cpu()
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-WITHOUT_TENSORS = {"base", "spec", "plan", "flow", "control"}
+WITHOUT_TENSORS = {"base", "spec", "plan", "flow"}
 
 
 def layers_below():

@@ -91,7 +91,9 @@ def test_loggers_and_the_timeline(project, monkeypatch):
         event for event in json.loads((run.path / "trace.json").read_text()) if event["ph"] == "X"
     ]
     assert {"generate", "reward", "train", "checkpoint"} <= {span["name"] for span in spans}
-    traced = sum(span["dur"] for span in spans if span["name"] == "train") / 1e6
+    traced = (
+        sum(span["dur"] for span in spans if span["name"] in ("train", "reduce", "update")) / 1e6
+    )
     assert traced >= 0.99 * sum(step["train_seconds"] for step in run.metrics)
 
 

@@ -11,7 +11,7 @@ import time
 import pytest
 
 import rollmesh
-from conftest import Run
+from conftest import Run, wait_for
 
 SETTINGS = ("batch={rows: 2, updates: 2}", "optimizer.lr=1e-2", "loss.kl=0.1", "sampling.top_k=20")
 
@@ -72,13 +72,6 @@ def forks():
 def count_steps(path):
     log = path / "metrics.jsonl"
     return log.read_bytes().count(b"\n") if log.exists() else 0
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.0005)
 
 
 def test_thirty_kills_change_no_bit(project, forks):

@@ -1,8 +1,5 @@
 """Whole runs against torch's optimisers, and the promise to train on the policy that sampled."""
 
-import copy
-import math
-
 import pytest
 import torch
 
@@ -10,42 +7,8 @@ import tiny
 import truth
 from rollmesh.engine import core
 
-TUNED_KERNELS = core.Kernels.available(torch.device("cpu"))[:-1]
+TUNED_KERNELS = core.available_kernels(torch.device("cpu"))[:-1]
 TRUNCATED = {"temperature": 0.8, "top_k": 20, "top_p": 0.9}
-
-
-def replay(run, model, optimizer, *, updates=1, max_norm=1.0, sampling=None, **loss):
-    """Trains `model` on the run's samples, and checks the run's logs on the way."""
-    sampling = sampling or {}
-    temperature = sampling.get("temperature", 1.0)
-    reference = copy.deepcopy(model)
-    for metrics in run.metrics:
-        samples = [sample for sample in run.samples if sample["step"] == metrics["step"]]
-        kept = {id(s): truth.kept_ids(model, s, tiny.KNOWN_IDS, **sampling) for s in samples}
-        for sample in samples:
-            expected = truth.log_probs(model, sample, kept[id(sample)], temperature).tolist()
-            assert sample["logprobs"] == pytest.approx(expected, abs=2e-4)
-        groups = truth.split_groups(samples)
-        size = math.ceil(len(groups) / updates)
-        losses = []
-        optimizer.param_groups[0]["lr"] = metrics["lr"]
-        for first in range(0, len(groups), size):
-            optimizer.zero_grad()
-            part = groups[first : first + size]
-            value = truth.grpo_loss(
-                model, part, kept, temperature=temperature, reference=reference, **loss
-            )
-            value.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
-            optimizer.step()
-            losses.append(value.item())
-        assert metrics["loss"] == pytest.approx(sum(losses) / len(losses), abs=1e-4)
-
-    def change(trained):
-        pairs = zip(trained.parameters(), reference.parameters(), strict=True)
-        return torch.cat([(after - before).flatten() for after, before in pairs])
-
-    assert (change(run.model()) - change(model)).norm() < 1e-3 * change(model).norm()
 
 
 def overrides(section, settings):
@@ -57,7 +20,7 @@ def test_adamw_with_decay_clipping_and_a_schedule(project):
     run = project.train("steps=5", "optimizer.schedule=cosine", *overrides("optimizer", settings))
     assert [step["lr"] for step in run.metrics] == pytest.approx([5e-4, 1e-3, 1e-3, 7.5e-4, 2.5e-4])
     assert all(step["grad_norm"] > 0.2 for step in run.metrics)
-    replay(
+    truth.replay(
         run,
         project.model,
         torch.optim.AdamW(project.model.parameters(), weight_decay=0.5),
@@ -77,7 +40,7 @@ def test_kl_over_the_samplers_kept_set(project, kernels):
     )
     assert run.metrics[0]["kl"] == pytest.approx(0, abs=1e-9)
     assert run.metrics[-1]["kl"] > 1e-4
-    replay(
+    truth.replay(
         run, project.model, torch.optim.SGD(project.model.parameters()), sampling=TRUNCATED, kl=0.5
     )
 
@@ -93,7 +56,7 @@ def test_m1_m2_each_update_has_its_own_denominator_in_any_split(project, aggrega
         "placement.train={micro_batch_tokens: 64, recompute: true}",
     )
     assert len({len(sample["completion_ids"]) for sample in run.samples}) > 3
-    replay(
+    truth.replay(
         run,
         project.model,
         torch.optim.SGD(project.model.parameters()),
@@ -110,7 +73,7 @@ def test_flat_groups_stay_in_the_denominator_and_unscored_samples_do_not(project
     run = project.train("batch.rows=5", "optimizer={name: sgd, lr: 0.2}")
     assert run.metrics[0]["unscored_samples"] == 6
     assert {round(sample["advantage"], 6) for sample in run.samples} == {0, 0.707106, -0.707106}
-    replay(run, project.model, torch.optim.SGD(project.model.parameters()))
+    truth.replay(run, project.model, torch.optim.SGD(project.model.parameters()))
 
 
 @pytest.mark.parametrize("kernels", TUNED_KERNELS)

@@ -50,7 +50,7 @@ FAMILIES = {
     "qwen3": ("qwen3", {**_SIZES, "head_dim": 18, "tie_word_embeddings": True}),
     "gpt2": (
         "gpt2",
-        {"vocab_size": VOCABULARY, "n_embd": 40, "n_layer": 2, "n_head": 4, "n_positions": 128},
+        {"vocab_size": VOCABULARY, "n_embd": 40, "n_layer": 3, "n_head": 4, "n_positions": 128},
     ),
 }
 

@@ -1,9 +1,14 @@
 """GRPO written plainly with transformers and autograd, one unpacked sample at a time."""
 
+import copy
 import itertools
+import math
 
+import pytest
 import torch
 from transformers.generation import TopKLogitsWarper, TopPLogitsWarper
+
+import tiny
 
 
 def relative_error(actual, expected):
@@ -57,3 +62,38 @@ def grpo_loss(
         return torch.cat(losses).mean()
     reduce = torch.mean if aggregation == "seq-mean-token-mean" else torch.sum
     return torch.stack([reduce(loss) for loss in losses]).mean()
+
+
+def flatten(model):
+    return torch.cat([weight.detach().flatten() for weight in model.parameters()])
+
+
+def replay(run, model, optimizer, *, updates=1, max_norm=1.0, sampling=None, **loss):
+    """Trains `model` on the run's samples, and checks the run's logs on the way."""
+    sampling = sampling or {}
+    temperature = sampling.get("temperature", 1.0)
+    reference = copy.deepcopy(model)
+    for metrics in run.metrics:
+        samples = [sample for sample in run.samples if sample["step"] == metrics["step"]]
+        kept = {id(s): kept_ids(model, s, tiny.KNOWN_IDS, **sampling) for s in samples}
+        for sample in samples:
+            expected = log_probs(model, sample, kept[id(sample)], temperature).tolist()
+            assert sample["logprobs"] == pytest.approx(expected, abs=2e-4)
+        groups = split_groups(samples)
+        size = math.ceil(len(groups) / updates)
+        losses = []
+        optimizer.param_groups[0]["lr"] = metrics["lr"]
+        for first in range(0, len(groups), size):
+            optimizer.zero_grad()
+            part = groups[first : first + size]
+            value = grpo_loss(
+                model, part, kept, temperature=temperature, reference=reference, **loss
+            )
+            value.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+            optimizer.step()
+            losses.append(value.item())
+        assert metrics["loss"] == pytest.approx(sum(losses) / len(losses), abs=1e-4)
+
+    expected = flatten(model) - flatten(reference)
+    assert (run.change(reference) - expected).norm() < 1e-3 * expected.norm()

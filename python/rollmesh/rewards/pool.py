@@ -39,7 +39,7 @@ class _Process:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self.connection.send(([*sys.path, os.getcwd()], list(names)))
+        self.connection.send((os.getpid(), [*sys.path, os.getcwd()], list(names)))
         self.is_ready = False
         self.task: Task | None = None
         self.deadline = time.monotonic() + _IMPORT_SECONDS

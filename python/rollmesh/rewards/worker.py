@@ -2,14 +2,12 @@
 
 import asyncio
 import contextlib
-import ctypes
 import decimal
 import importlib
 import importlib.util
 import inspect
 import math
 import numbers
-import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
@@ -18,18 +16,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from rollmesh import linux
 from rollmesh.errors import InputError, suggest
 from rollmesh.rewards import builtin
 from rollmesh.rewards.messages import Failure, Request, Score, Signature
 
-_PR_SET_PDEATHSIG = 1
-
 
 def serve(connection: Connection) -> None:
     """Answers its set-up with a Signature per function, and then each Request with Scores."""
+    parent, sys.path[:], names = connection.recv()
     # A function that never returns would not notice that the run has died.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    sys.path[:], names = connection.recv()
+    linux.die_with_parent(parent)
     try:
         functions = [_load(name) for name in names]
     except InputError as error:

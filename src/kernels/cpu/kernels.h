@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "kernels/cpu/arena.h"
+#include "base/arena.h"
 #include "kernels/cpu/variant.h"
 #include "kernels/kernels.h"
 

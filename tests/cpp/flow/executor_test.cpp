@@ -6,8 +6,6 @@
 #include <numeric>
 #include <thread>
 
-#include "control/controller.h"
-
 namespace rollmesh::flow {
 namespace {
 
@@ -76,17 +74,6 @@ TEST(ExecutorTest, APollThatThrowsCancelsALongFiring) {
   };
   const auto run = [&] { execute({{"endless", endless.get(), 1}}, {}, {poll}); };
   EXPECT_THAT(run, ThrowsMessage<std::runtime_error>(HasSubstr("interrupted")));
-}
-
-TEST(ControllerTest, AFailureNamesTheCallAndTheWorker) {
-  std::atomic<int> sent = 0;
-  control::Calls calls;
-  calls["rows"] = count_to(100, sent);
-  calls["train"] = make_task([](Ports&) { throw std::runtime_error("no memory"); });
-  const spec::Graph graph = {{{"rows", ""}, {"train", "policy"}}, {{"rows", "train", "n"}}};
-  const auto run = [&] { control::run(graph, {.calls = {{"train", {}}}}, calls); };
-  EXPECT_THAT(
-      run, ThrowsMessage<std::runtime_error>(HasSubstr("`train` failed on worker 0: no memory")));
 }
 
 }  // namespace

@@ -18,7 +18,8 @@ constexpr Workload workload = {.rows = 8,
                                .trains = true,
                                .optimizer_moments = 2};
 
-spec::Plan fit_in(int64_t bytes, const std::map<std::string, Pins>& pins = {}) {
+spec::Plan fit_in(int64_t bytes, const std::map<std::string, Pins>& pins = {},
+                  int64_t workers = 1) {
   const spec::Model smol = {.family = "llama",
                             .vocabulary = 49152,
                             .hidden = 576,
@@ -30,7 +31,7 @@ spec::Plan fit_in(int64_t bytes, const std::map<std::string, Pins>& pins = {}) {
                             .rope_frequencies = {1},
                             .tied = true};
   return fit(smol, workload, {.free_bytes = bytes, .efficient_tokens = 1024, .is_fused = true},
-             pins);
+             workers, pins);
 }
 
 TEST(FitTest, WithRoomNothingIsComputedTwice) {
@@ -50,6 +51,25 @@ TEST(FitTest, SaysWhatWouldFit) {
   EXPECT_THAT([] { fit_in(2 * gib); }, ThrowsMessage<InputError>(HasSubstr("optimizer.name: sgd")));
   EXPECT_THAT([] { fit_in(3 * gib, {{"train", {.recompute = false}}}); },
               ThrowsMessage<InputError>(HasSubstr("placement: auto")));
+}
+
+TEST(FitTest, WorkersShareOptimizerStateAndAsALastResortGradients) {
+  const auto train = [](const spec::Plan& plan) { return plan.calls.at("train").layout; };
+  const spec::Plan roomy = fit_in(64 * gib, {}, 8);
+  EXPECT_EQ(train(roomy).dp, 8);
+  EXPECT_FALSE(train(roomy).shard_gradients);
+  EXPECT_LT(roomy.peak_bytes, fit_in(64 * gib).peak_bytes - (gib / 2));
+  EXPECT_FALSE(train(fit_in(2 * gib, {}, 8)).shard_gradients);
+  EXPECT_TRUE(train(fit_in(gib * 7 / 4, {}, 8)).shard_gradients);
+}
+
+TEST(FitTest, RefusesMeshesThatCannotRun) {
+  const auto refusal = [](std::vector<int64_t> generate, std::vector<int64_t> train) {
+    return [=] { fit_in(64 * gib, {{"generate", {generate}}, {"train", {train}}}, 3); };
+  };
+  EXPECT_THAT(refusal({0}, {0, 3}), ThrowsMessage<InputError>(HasSubstr("the run has 3")));
+  EXPECT_THAT(refusal({1, 1}, {1}), ThrowsMessage<InputError>(HasSubstr("worker 1 twice")));
+  EXPECT_THAT(refusal({2}, {0, 1}), ThrowsMessage<InputError>(HasSubstr("generate has worker 2")));
 }
 
 TEST(FitTest, KeepsPinsThatHoldASample) {

@@ -16,6 +16,7 @@ class ListedLoss final : public Loss {
   explicit ListedLoss(Aggregation aggregation = Aggregation::token_mean)
       : aggregation_(aggregation) {}
 
+  [[nodiscard]] Json describe() const override { return {}; }
   [[nodiscard]] Aggregation aggregation() const override { return aggregation_; }
   [[nodiscard]] Part part_of(const spec::Sample& /*sample*/) const override {
     return Part::trained;
@@ -135,7 +136,7 @@ TEST_P(PackingTest, AnyLayoutHasNoGapAndTheSameGradient) {
         {testing::make_prompt(0, 1), testing::make_prompt(1, 35), testing::make_prompt(2, 9)});
     const auto gradient = [&](const spec::Layout& layout, int count) {
       const testing::Threads threads(count);
-      const auto decoder = testing::tiny_decoder(tuned_, bfloat16);
+      const auto decoder = testing::tiny_decoder(tuned_, bfloat16, layout.shard_gradients);
       EXPECT_EQ(
           accumulate(*decoder, layout, ListedLoss(), groups, sampling.distribution).log_prob_gap,
           0);
@@ -146,6 +147,7 @@ TEST_P(PackingTest, AnyLayoutHasNoGapAndTheSameGradient) {
     const model::Tensor cut = gradient({.micro_batch_tokens = 40}, 2);
     EXPECT_TRUE(is_close(cut, whole, bfloat16 ? 1e-2 : 1e-5));
     EXPECT_TRUE(gradient({.micro_batch_tokens = 40, .recompute = true}, 1).equal(cut));
+    EXPECT_TRUE(is_close(gradient({.micro_batch_tokens = 40, .shard_gradients = true}, 2), cut));
   }
 }
 

@@ -11,7 +11,7 @@ using kernels::Parameter;
 using testing::flatten;
 
 void fill(const model::Decoder& decoder, model::Tensor Parameter::* field, double value) {
-  for (const Parameter& parameter : decoder.weights().parameters()) (parameter.*field).fill_(value);
+  for (const model::Bucket& bucket : decoder.weights().buckets()) (bucket.own.*field).fill_(value);
 }
 
 TEST(OptimizerTest, M9SmallStepsAddUpUnderBfloat16) {
@@ -32,7 +32,7 @@ TEST(OptimizerTest, AGradientThatIsNotFiniteLeavesNoTrace) {
     const auto decoder = testing::tiny_decoder(testing::kernels_named("auto"));
     Optimizer optimizer(*decoder, {.schedule = {.peak = 0.1}, .weight_decay = 0.1});
     for (const double gradient : gradients) {
-      decoder->weights().parameters().back().grad.add_(gradient);
+      decoder->weights().buckets().back().own.grad.add_(gradient);
       EXPECT_EQ(std::isfinite(optimizer.update(1, 1)), std::isfinite(gradient));
     }
     EXPECT_EQ(decoder->weights().version(), 2);

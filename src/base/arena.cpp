@@ -1,11 +1,11 @@
-#include "kernels/cpu/arena.h"
+#include "base/arena.h"
 
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <new>
 
-namespace rollmesh::kernels::cpu {
+namespace rollmesh {
 namespace {
 
 constexpr std::size_t alignment = 64;
@@ -63,4 +63,4 @@ void Arena::give_back(std::span<std::byte> block) {
   if (hole != holes.begin()) merge_with_next(std::prev(hole));
 }
 
-}  // namespace rollmesh::kernels::cpu
+}  // namespace rollmesh

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-namespace rollmesh::kernels::cpu {
+namespace rollmesh {
 
 // Memory for tensors, in huge pages that stay mapped. malloc gives large blocks back to the system,
 // and faulting them in again would be paid in every pass. The lowest free address is used first,
@@ -32,4 +32,4 @@ class Arena {
   std::vector<Region> regions_;
 };
 
-}  // namespace rollmesh::kernels::cpu
+}  // namespace rollmesh

@@ -1,0 +1,1 @@
+"""Starts a run's workers, and is the program that they run."""

@@ -1,0 +1,104 @@
+"""A worker's share of its host: cores, a GPU and memory."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+import psutil
+import torch
+
+from rollmesh.engine import core
+from rollmesh.errors import InputError
+
+# A container's limit, which /proc/meminfo does not show: cgroup v2, then v1.
+_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclasses.dataclass(frozen=True)
+class Turn:
+    """Which one this is of the workers that can use the same things."""
+
+    index: int = 0
+    count: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Share:
+    cores: Turn = Turn()
+    gpus: Turn = Turn()
+    memory: Turn = Turn()
+
+
+def notes() -> dict[str, str]:
+    """What this process can use. Slurm and Ray may already have given each worker its own."""
+    return {
+        "cores": f"{sum(1 << cpu for cpu in os.sched_getaffinity(0)):x}",
+        "gpus": os.environ.get("CUDA_VISIBLE_DEVICES", "all"),
+    }
+
+
+def find_share(membership: core.Membership) -> Share:
+    members = membership.members
+    me = members[membership.rank]
+
+    def turn(note: str) -> Turn:
+        rivals = [
+            rank
+            for rank, member in sorted(members.items())
+            if rank != core.CONTROLLER
+            and (member.address, member.notes.get(note)) == (me.address, me.notes.get(note))
+        ]
+        return Turn(rivals.index(membership.rank), len(rivals))
+
+    return Share(turn("cores"), turn("gpus"), turn("memory"))
+
+
+def pin_to_cores(share: Share) -> list[int]:
+    """Returns the processors' numbers. Workers that outnumber the cores take turns on them."""
+    by_core: dict[str, list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        by_core.setdefault(siblings.read_text() if siblings.exists() else str(cpu), []).append(cpu)
+    cores = list(by_core.values())
+    index, count = share.cores.index, share.cores.count
+    first = index * len(cores) // count
+    mine = cores[first : max(first + 1, (index + 1) * len(cores) // count)]
+    cpus = [cpu for each in mine for cpu in each]
+    os.sched_setaffinity(0, cpus)
+    # torchrun sets it to 1 unless the user has.
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    if not threads or (threads == "1" and "TORCHELASTIC_RUN_ID" in os.environ):
+        torch.set_num_threads(len(mine))
+    return cpus
+
+
+def take_device(name: str, share: Share) -> torch.device:
+    if name == "cpu" or not torch.cuda.is_available():
+        if name == "cuda":
+            raise InputError(
+                "`device` is cuda, but torch finds no GPU. Use `device: cpu` or `auto`."
+            )
+        return torch.device("cpu")
+    if share.gpus.count > torch.cuda.device_count():
+        raise InputError(
+            f"{share.gpus.count} workers share {torch.cuda.device_count()} GPUs, but each needs "
+            "its own. Start fewer, or set `device: cpu`."
+        )
+    torch.cuda.set_device(share.gpus.index)
+    return torch.device("cuda", share.gpus.index)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """GPUs before Ampere only emulate it."""
+    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def free_bytes(device: torch.device, share: Share) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()  # what an earlier run in this process left
+        return torch.cuda.mem_get_info(device)[0]
+    count = share.memory.count
+    limits = [path.read_text().strip() for path in map(Path, _LIMIT_FILES) if path.is_file()]
+    used = psutil.Process().memory_info().rss
+    rooms = [int(limit) // count - used for limit in limits if limit.isdigit()]
+    return max(0, min([psutil.virtual_memory().available // count, *rooms]))

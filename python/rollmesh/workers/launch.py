@@ -1,0 +1,112 @@
+"""Gives the controller its pool of workers, and ends them with it."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from rollmesh.engine import core
+from rollmesh.errors import InputError, WorkerError, first_line
+from rollmesh.recipe import Recipe
+from rollmesh.workers import hardware, logs
+from rollmesh.workers.member import rendezvous
+from rollmesh.workers.on_ray import RayCluster
+from rollmesh.workers.platform import Platform
+from rollmesh.workers.processes import Processes
+from rollmesh.workers.seats import Seat
+from rollmesh.workers.ticket import Ticket, new_token
+
+
+@dataclasses.dataclass(frozen=True)
+class Workers:
+    pool: core.Pool
+    _logs: logs.Collector | None = None
+
+    def collect_logs(self, folder: Path | None) -> None:
+        if self._logs:
+            self._logs.start(folder)
+
+
+@contextlib.contextmanager
+def open_workers(recipe: Recipe, seat: Seat | None) -> Iterator[Workers]:
+    with contextlib.ExitStack() as stack:
+        launcher: Processes | RayCluster
+        if seat:
+            ticket = seat.ticket
+            if seat.store_address:
+                _serve_store(stack, seat.store_address, ticket.port)
+            launcher = stack.enter_context(contextlib.closing(Processes([ticket])))
+        elif recipe.launcher == "ray":
+            launcher = stack.enter_context(contextlib.closing(RayCluster(recipe)))
+            count = _count_workers(recipe, launcher.natural_workers)
+            ticket = _open_job(stack, recipe, launcher.address, count)
+            launcher.start(_for_each_rank(ticket))
+        else:
+            count = _count_workers(
+                recipe, 0 if recipe.device == "cpu" else torch.cuda.device_count()
+            )
+            if count == 1:
+                yield stack.enter_context(open_thread())
+                return
+            ticket = _open_job(stack, recipe, "127.0.0.1", count)
+            launcher = stack.enter_context(contextlib.closing(Processes(_for_each_rank(ticket))))
+        yield stack.enter_context(_lead(ticket, launcher))
+
+
+@contextlib.contextmanager
+def open_thread() -> Iterator[Workers]:
+    """One worker needs no process, no port and no second copy of torch."""
+    theirs, ours = core.make_local_mailboxes(1)
+    pool = core.Pool(ours)
+    thread = threading.Thread(target=Platform(hardware.Share()).serve, args=(core.Worker(theirs),))
+    thread.start()
+    try:
+        yield Workers(pool)
+    finally:
+        pool.close("")
+        thread.join()
+
+
+def _count_workers(recipe: Recipe, natural: int) -> int:
+    placed = [rank for _, call in recipe.placement if call for rank in call.ranks or ()]
+    return recipe.workers or max(1, natural, 1 + max(placed, default=0))
+
+
+def _serve_store(stack: contextlib.ExitStack, address: str, port: int) -> int:
+    try:
+        server = core.Server(address, port)
+    except InputError as error:
+        raise InputError(
+            f"{error} Start one process as rank 0, on the master's host, with a free MASTER_PORT."
+        ) from None
+    return stack.enter_context(contextlib.closing(server)).port
+
+
+def _open_job(stack: contextlib.ExitStack, recipe: Recipe, address: str, count: int) -> Ticket:
+    cluster = recipe.cluster
+    if recipe.launcher != "ray":
+        cluster = cluster.model_copy(update={"interface": None})  # loopback only
+    return Ticket(address, _serve_store(stack, address, 0), count, new_token(), cluster)
+
+
+def _for_each_rank(ticket: Ticket) -> list[Ticket]:
+    return [dataclasses.replace(ticket, ranks=(rank,)) for rank in range(ticket.workers)]
+
+
+@contextlib.contextmanager
+def _lead(ticket: Ticket, launcher: Processes | RayCluster) -> Iterator[Workers]:
+    membership = core.Membership.lead(rendezvous(ticket), launcher.check)
+    with contextlib.closing(logs.Collector(membership)) as collector:
+        pool = core.Pool(core.open_network_mailbox(membership))
+        try:
+            yield Workers(pool, collector)
+        except BaseException as error:
+            pool.close(f"{first_line(error)}.")
+            if not isinstance(error, WorkerError):
+                raise
+            hint = [f"Workers' logs are in {collector.folder}."] if collector.folder else []
+            raise WorkerError(" ".join([str(error), *launcher.deaths(), *hint])) from None
+        pool.close("")

@@ -1,0 +1,95 @@
+"""Brings what workers print to the controller.
+
+A worker's stdout and stderr are a socket, so the kernel delivers even the last words of a crash.
+"""
+
+import contextlib
+import os
+import selectors
+import socket
+import sys
+import threading
+from pathlib import Path
+
+from rollmesh.engine import core
+
+_PORT_KEY = "log port"
+_GREETING_BYTES = 128
+
+
+def _greeting(membership: core.Membership, rank: int) -> bytes:
+    return f"{rank} {membership.sign(f'{rank} logs')}".ljust(_GREETING_BYTES).encode()
+
+
+def send_output(membership: core.Membership) -> None:
+    address = membership.members[core.CONTROLLER].address
+    with socket.create_connection((address, membership.get(_PORT_KEY))) as connection:
+        connection.sendall(_greeting(membership, membership.rank))
+        for descriptor in (1, 2):
+            os.dup2(connection.fileno(), descriptor)
+
+
+class Collector:
+    """Output waits in the sockets until `start`."""
+
+    def __init__(self, membership: core.Membership) -> None:
+        address = membership.members[core.CONTROLLER].address
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self._listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+        self._ranks = {_greeting(membership, rank): rank for rank in membership.members}
+        self._is_closing = False
+        self._thread: threading.Thread | None = None
+        self.folder: Path | None = None
+        membership.set(_PORT_KEY, self._listener.getsockname()[1])
+
+    def start(self, folder: Path | None) -> None:
+        """With no folder, lines go to stderr after their worker's rank."""
+        self.folder = folder
+        self._thread = threading.Thread(target=self._collect, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._is_closing = True
+        if self._thread:
+            self._thread.join(5)
+        self._listener.close()
+
+    def _collect(self) -> None:
+        greetings: dict[socket.socket, bytes] = {}
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._listener, selectors.EVENT_READ)
+            while (events := selector.select(0.1)) or not self._is_closing:
+                for key, _ in events:
+                    if key.data is None:
+                        connection = self._listener.accept()[0]
+                        selector.register(connection, selectors.EVENT_READ, connection)
+                        greetings[connection] = b""
+                    elif not self._read(key.data, greetings):
+                        selector.unregister(key.data)
+                        key.data.close()
+                        del greetings[key.data]
+        for connection in greetings:
+            connection.close()
+
+    def _read(self, connection: socket.socket, greetings: dict[socket.socket, bytes]) -> bool:
+        """Returns whether the connection goes on."""
+        greeting = greetings[connection]
+        try:
+            data = connection.recv(_GREETING_BYTES - len(greeting) or 2**16)
+        except OSError:
+            return False
+        if len(greeting) < _GREETING_BYTES:
+            greetings[connection] = greeting = greeting + data
+            return bool(data) and (len(greeting) < _GREETING_BYTES or greeting in self._ranks)
+        with contextlib.suppress(OSError):  # a full disk must not block the workers
+            self._write(self._ranks[greeting], data)
+        return bool(data)
+
+    def _write(self, rank: int, data: bytes) -> None:
+        if self.folder is None:
+            for line in filter(None, data.decode(errors="replace").splitlines()):
+                print(f"[worker {rank}] {line}", file=sys.stderr)
+            return
+        self.folder.mkdir(exist_ok=True)
+        with (self.folder / f"worker-{rank}.log").open("ab") as log:
+            log.write(data)

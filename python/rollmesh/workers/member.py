@@ -1,0 +1,64 @@
+"""The life of a worker that has a process of its own."""
+
+import faulthandler
+import os
+import signal
+import threading
+import traceback
+
+import torch
+
+import rollmesh
+from rollmesh.engine import core
+from rollmesh.errors import WorkerError
+from rollmesh.workers import hardware, logs
+from rollmesh.workers.platform import Platform
+from rollmesh.workers.ticket import Ticket
+
+_SIGNAL_SECONDS = 0.25  # Python's handlers run only between calls into the engine
+
+
+def rendezvous(ticket: Ticket) -> core.Rendezvous:
+    return core.Rendezvous(
+        host=ticket.host,
+        port=ticket.port,
+        workers=ticket.workers,
+        token=ticket.token,
+        version=f"Rollmesh {rollmesh.__version__} on torch {torch.__version__.partition('+')[0]}",
+        interface=ticket.cluster.interface or "",
+        join_timeout=ticket.cluster.join_timeout,
+        timeout=ticket.cluster.timeout,
+    )
+
+
+def run_member(ticket: Ticket) -> None:
+    """Raises unless the job ends well. The process must then exit without cleaning up."""
+    candidate = core.Candidate(ticket.ranks, ticket.generation, hardware.notes())
+    membership = core.Membership.join(rendezvous(ticket), candidate, lambda: None)
+    logs.send_output(membership)
+    faulthandler.enable()
+    share = hardware.find_share(membership)
+    cores = hardware.pin_to_cores(share)
+    me = membership.members[membership.rank]
+    print(f"{membership.name(membership.rank)} joined from {me.address}, on cores {cores}")
+
+    platform = Platform(share)
+    worker = core.Worker(
+        core.open_network_mailbox(membership),
+        membership,
+        lambda store, index, size: platform.make_backend(membership, store, index, size),
+    )
+    signal.signal(signal.SIGTERM, lambda *_: worker.ask_to_stop("received SIGTERM"))
+    threading.Thread(target=_serve, args=(worker, platform), daemon=True).start()
+    while (reason := worker.await_end(_SIGNAL_SECONDS)) is None:
+        pass
+    if reason:
+        raise WorkerError(f"the job has ended: {reason}")
+
+
+def _serve(worker: core.Worker, platform: Platform) -> None:
+    try:
+        platform.serve(worker)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)  # its heartbeats would go on, and the controller would wait for ever

@@ -1,0 +1,106 @@
+"""Has a Ray cluster place and start the workers. Ray carries nothing once they have joined."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from rollmesh.errors import InputError, WorkerError, first_line
+from rollmesh.recipe import Recipe
+from rollmesh.workers.processes import follow
+from rollmesh.workers.ticket import Ticket
+
+
+class RayCluster:
+    def __init__(self, recipe: Recipe) -> None:
+        try:
+            import ray
+        except ImportError:
+            raise InputError(
+                "`launcher` is ray, but Ray is missing. Run `pip install ray`."
+            ) from None
+        self._ray: Any = ray
+        self._recipe = recipe
+        self._group: Any = None
+        self._tasks: list[Any] = []
+        self._was_connected = self._ray.is_initialized()
+        if not self._was_connected:
+            address = recipe.cluster.ray_address or os.environ.get("RAY_ADDRESS", "auto")
+            try:
+                self._ray.init(address, logging_level="error")
+            except (ConnectionError, ValueError) as error:
+                raise InputError(
+                    f"there is no Ray cluster at {address} ({first_line(error)}). Start one with "
+                    "`ray start --head`, or name it in `cluster.ray_address`."
+                ) from None
+        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        self._has_gpus = recipe.device == "cuda" or (
+            recipe.device == "auto" and any(node.get("GPU") for node in nodes)
+        )
+        self._nodes = [node for node in nodes if node.get("GPU" if self._has_gpus else "CPU")]
+
+    @property
+    def address(self) -> str:
+        """This host's, as the cluster knows it."""
+        return str(self._ray.util.get_node_ip_address())
+
+    @property
+    def natural_workers(self) -> int:
+        """One for each GPU, or else for each node."""
+        return max(1, sum(int(node["GPU"]) if self._has_gpus else 1 for node in self._nodes))
+
+    def start(self, tickets: Sequence[Ticket]) -> None:
+        ray = self._ray
+        bundle = self._bundle(len(tickets))
+        # GPUs talk fastest within a node. Cores do best with a node's memory to themselves.
+        strategy = "PACK" if self._has_gpus else "SPREAD"
+        self._group = ray.util.placement_group([bundle] * len(tickets), strategy)
+        seconds = self._recipe.cluster.join_timeout
+        if not ray.wait([self._group.ready()], timeout=seconds)[0]:
+            raise WorkerError(
+                f"Ray found no room for {len(tickets)} workers of {bundle} within {seconds:g} s. "
+                "See `ray status`. Lower `workers`, or raise `cluster.join_timeout`."
+            )
+        task = ray.remote(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0), max_retries=0)
+        place = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
+        self._tasks = [
+            task(follow).options(scheduling_strategy=place(self._group, index)).remote(ticket)
+            for index, ticket in enumerate(tickets)
+        ]
+
+    def check(self) -> None:
+        """Raises the failure of a worker that has ended."""
+        for rank, error in self._errors(timeout=0):
+            kind = InputError if isinstance(error, InputError) else WorkerError
+            raise kind(f"worker {rank}: {error}")
+
+    def deaths(self) -> list[str]:
+        texts = (first_line(error) for _, error in self._errors(timeout=0.5))
+        return [f"{text}." for text in texts if not text.startswith("the job has ended")]
+
+    def close(self) -> None:
+        if self._group:
+            self._errors(timeout=2)
+            self._ray.util.remove_placement_group(self._group)
+        if not self._was_connected:
+            self._ray.shutdown()
+
+    def _bundle(self, workers: int) -> dict[str, int]:
+        """The workers have the nodes' cores between them."""
+        per_node = math.ceil(workers / max(1, len(self._nodes)))
+        shares = [
+            node.get("CPU", 0) // (node["GPU"] if self._has_gpus else per_node)
+            for node in self._nodes
+        ]
+        return {"CPU": max(1, int(min(shares, default=1)))} | ({"GPU": 1} if self._has_gpus else {})
+
+    def _errors(self, timeout: float) -> list[tuple[int, BaseException]]:
+        errors: list[tuple[int, BaseException]] = []
+        if not self._tasks:
+            return errors
+        for task in self._ray.wait(self._tasks, num_returns=len(self._tasks), timeout=timeout)[0]:
+            try:
+                self._ray.get(task)
+            except self._ray.exceptions.RayError as error:
+                errors.append((self._tasks.index(task), getattr(error, "cause", error)))
+        return errors

@@ -1,0 +1,119 @@
+#include <pybind11/chrono.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/utils/pybind.h>
+
+#include "algorithms/serve.h"
+#include "bindings/bindings.h"
+#include "control/pool.h"
+
+namespace rollmesh::bindings {
+namespace {
+
+using namespace py::literals;
+using cluster::Membership;
+using MailboxPointer = std::shared_ptr<comm::Mailbox>;
+
+// A Python function whose InputError is one in C++ too, and so reaches the controller as such.
+template <class Result>
+std::function<Result(const std::string&)> keeping_input_errors(
+    std::function<Result(const std::string&)> function) {
+  return [function = std::move(function)](const std::string& argument) {
+    try {
+      return function(argument);
+    } catch (const py::error_already_set& error) {
+      const py::gil_scoped_acquire gil;
+      if (!error.matches(py::module_::import("rollmesh.errors").attr("InputError"))) throw;
+      throw InputError(py::str(error.value()).cast<std::string>());
+    }
+  };
+}
+
+void bind_membership(py::module_& module) {
+  using std::string;
+  using Notes = std::map<string, string>;
+  py::class_<cluster::Server>(module, "Server")
+      .def(py::init<const string&, int>(), "address"_a, "port"_a, WithoutGil())
+      .def_property_readonly("port", &cluster::Server::port)
+      .def("close", &cluster::Server::close, WithoutGil());
+  py::class_<cluster::Rendezvous>(module, "Rendezvous")
+      .def(py::init<string, int, int64_t, string, string, string, Seconds, Seconds>(), "host"_a,
+           "port"_a, "workers"_a, "token"_a, "version"_a, "interface"_a, "join_timeout"_a,
+           "timeout"_a);
+  py::class_<cluster::Candidate>(module, "Candidate")
+      .def(py::init<std::vector<int64_t>, int64_t, Notes>(), "ranks"_a, "generation"_a, "notes"_a);
+  py::class_<cluster::Member>(module, "Member")
+      .def_readonly("host", &cluster::Member::host)
+      .def_readonly("address", &cluster::Member::address)
+      .def_readonly("local_rank", &cluster::Member::local_rank)
+      .def_readonly("notes", &cluster::Member::notes);
+  py::class_<Membership>(module, "Membership")
+      .def_static("lead", &Membership::lead, "rendezvous"_a, "check"_a, WithoutGil())
+      .def_static("join", &Membership::join, "rendezvous"_a, "candidate"_a, "check"_a, WithoutGil())
+      .def_property_readonly("rank", &Membership::rank)
+      .def_property_readonly("members", &Membership::members)
+      .def_property_readonly(
+          "interface", [](const Membership& self) { return self.address(self.rank()).interface(); })
+      .def("name", &Membership::name, "rank"_a)
+      .def(
+          "sign",
+          [](const Membership& self, const string& text) { return self.store().sign(text); },
+          "text"_a)
+      .def(
+          "set",
+          [](const Membership& self, const string& key, int64_t value) {
+            self.store().set(key, value);
+          },
+          "key"_a, "value"_a, WithoutGil())
+      .def(
+          "get",
+          [](const Membership& self, const string& key) {
+            return self.store().get(key, {self.timeout()}).get<int64_t>();
+          },
+          "key"_a, WithoutGil());
+  module.attr("CONTROLLER") = cluster::controller_rank;
+}
+
+void bind_control(py::module_& module) {
+  using control::Pool;
+  using control::Worker;
+  const py::class_<comm::Mailbox, MailboxPointer> mailbox(module, "Mailbox");
+  module.def("make_local_mailboxes", comm::make_local_mailboxes, "workers"_a);
+  module.def("open_network_mailbox", comm::open_network_mailbox, "membership"_a, WithoutGil());
+  py::class_<Pool>(module, "Pool")
+      .def(py::init<MailboxPointer>(), "mailbox"_a, WithoutGil())
+      .def_property_readonly("size", &Pool::size)
+      .def("stop_request", &Pool::stop_request, WithoutGil())
+      .def("trace_into", &Pool::trace_into, "trace"_a, WithoutGil())
+      .def("close", &Pool::close, "reason"_a, WithoutGil());
+  py::class_<Worker>(module, "Worker")
+      .def(py::init<MailboxPointer>(), "mailbox"_a)
+      .def(py::init([](MailboxPointer mailbox, const Membership& membership,
+                       const comm::MakeBackend& make_backend) {
+             return std::make_unique<Worker>(
+                 std::move(mailbox), [membership, make_backend](const auto& ranks) {
+                   return comm::Collectives(membership, ranks, make_backend);
+                 });
+           }),
+           "mailbox"_a, "membership"_a, "make_backend"_a)
+      .def("await_end", &Worker::await_end, "timeout"_a, WithoutGil())
+      .def("ask_to_stop", &Worker::ask_to_stop, "reason"_a, WithoutGil());
+
+  py::class_<calls::Hardware>(module, "Hardware")
+      .def(py::init<at::Device, int64_t, bool>(), "device"_a, "free_bytes"_a, "has_bfloat16"_a);
+  module.def(
+      "serve",
+      [](Worker& worker, const decltype(calls::Platform::open_device)& open_device,
+         const decltype(calls::Platform::open_tokenizer)& open_tokenizer) {
+        algorithms::serve(worker, {keeping_input_errors(open_device), open_tokenizer});
+      },
+      "worker"_a, "open_device"_a, "open_tokenizer"_a, WithoutGil());
+}
+
+}  // namespace
+
+void bind_cluster(py::module_& module) {
+  bind_membership(module);
+  bind_control(module);
+}
+
+}  // namespace rollmesh::bindings

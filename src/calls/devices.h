@@ -1,0 +1,24 @@
+#pragma once
+
+#include "calls/host.h"
+#include "control/pool.h"
+
+namespace rollmesh::calls {
+
+// What holds for all of a pool's workers.
+struct Devices {
+  std::string type;  // cpu or cuda
+  std::string kernels;
+  bool bfloat16_is_faster = false;
+  int64_t free_bytes = 0;  // the least
+  int64_t efficient_tokens = 0;
+  bool is_fused = false;
+};
+
+// Has every worker take its device, and the same kernels: for `auto`, the fastest that they all
+// run. Other kernels round otherwise, so a sample would depend on the worker that drew it.
+Devices open_devices(control::Pool& pool, const std::string& device, const std::string& kernels);
+
+control::Calls device_calls(Host& host);
+
+}  // namespace rollmesh::calls

@@ -1,0 +1,51 @@
+#pragma once
+
+#include "base/json.h"
+#include "generate/generator.h"
+#include "spec/partition.h"
+#include "train/accumulator.h"
+#include "train/optimizer.h"
+
+// The values that travel in commands and results.
+
+namespace rollmesh {
+ROLLMESH_JSON(Range, first, size)
+}
+
+namespace rollmesh::spec {
+
+inline void to_json(Json& to, const KeptSet& from) { to = Json::binary(from.to_bytes()); }
+inline void from_json(const Json& from, KeptSet& to) {
+  to = KeptSet::from_bytes(from.get_binary());
+}
+
+ROLLMESH_JSON(Model, family, vocabulary, hidden, intermediate, heads, kv_heads, head_size,
+              max_positions, windows, rope_frequencies, activation, gated, layer_norm, norm_epsilon,
+              head_norms, qkv_bias, attention_out_bias, mlp_bias, tied)
+ROLLMESH_JSON(Layout, dp, pp, tp, micro_batch_tokens, recompute, shard_gradients, cache_tokens)
+ROLLMESH_JSON(Placement, mesh, layout)
+ROLLMESH_JSON(Place, block, values)
+ROLLMESH_JSON(Prompt, row, tokens)
+ROLLMESH_JSON(Sample, tokens, mask, log_probs, versions, kept, reference_log_probs, finish)
+ROLLMESH_JSON(Group, prompt, samples)
+
+}  // namespace rollmesh::spec
+
+namespace rollmesh::kernels {
+ROLLMESH_JSON(Truncation, top_k, top_p)
+}
+
+namespace rollmesh::model {
+ROLLMESH_JSON(Storage, bfloat16, trainable, shard_gradients)
+ROLLMESH_JSON(Distribution, temperature, truncation, banned)
+}  // namespace rollmesh::model
+
+namespace rollmesh::generate {
+ROLLMESH_JSON(Sampling, seed, samples, max_new_tokens, distribution, end_ids, stops)
+}
+
+namespace rollmesh::train {
+ROLLMESH_JSON(Schedule, peak, decay, warmup_steps, steps)
+ROLLMESH_JSON(Optimization, method, schedule, weight_decay, max_grad_norm)
+ROLLMESH_JSON(Sums, loss, denominator, log_prob_gap, fed_tokens)
+}  // namespace rollmesh::train

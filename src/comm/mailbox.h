@@ -1,0 +1,65 @@
+#pragma once
+
+#include <ATen/ATen.h>
+#include <c10/util/FunctionRef.h>
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "base/stopwatch.h"
+#include "cluster/membership.h"
+
+namespace rollmesh::comm {
+
+using at::Tensor;
+using cluster::controller_rank;
+
+struct Message {
+  Json body;
+  std::vector<Tensor> tensors;
+};
+
+// One member's end of a job's messages. Those between two members arrive in order.
+//
+// It is a monitor. The reader's functions and the conditions of `wait` run under its lock, on any
+// thread, so the reader guards its own state with that lock too.
+class Mailbox {
+ public:
+  class Reader {
+   public:
+    virtual void read(int64_t sender, Message message) = 0;
+    // The member has died, or has been silent for too long. `report` is a sentence that names it.
+    virtual void lose(int64_t member, const std::string& report) = 0;
+
+   protected:
+    ~Reader() = default;
+  };
+
+  virtual ~Mailbox() = default;
+
+  [[nodiscard]] virtual int64_t rank() const = 0;
+  [[nodiscard]] virtual int64_t workers() const = 0;
+  [[nodiscard]] virtual std::string name(int64_t rank) const = 0;
+
+  // Messages wait while the reader is null.
+  virtual void set_reader(Reader* reader) = 0;
+  [[nodiscard]] virtual std::unique_lock<std::recursive_mutex> lock() = 0;
+
+  // Never blocks. The tensors are the mailbox's from now on: nobody may change them until the
+  // receiver has answered.
+  virtual void send(int64_t receiver, Message message) = 0;
+  // Sleeps until the condition holds or the time is up, and returns which. Only a message or a
+  // loss may change the condition. The caller must not hold the lock.
+  virtual bool wait(c10::function_ref<bool()> condition, Seconds timeout) = 0;
+};
+
+// For threads of one process: a mailbox for each worker, and last the controller's.
+std::vector<std::shared_ptr<Mailbox>> make_local_mailboxes(int64_t workers);
+
+// For a process of a job, over UCX. Every member must open one at about the same time.
+std::shared_ptr<Mailbox> open_network_mailbox(const cluster::Membership& membership);
+
+}  // namespace rollmesh::comm

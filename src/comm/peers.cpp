@@ -1,0 +1,145 @@
+#include "comm/peers.h"
+
+#include <charconv>
+
+#include "cluster/signature.h"
+
+namespace rollmesh::comm {
+namespace {
+
+Tensor to_bytes(std::string text) {
+  const auto owner = std::make_shared<std::string>(std::move(text));
+  return at::from_blob(
+      owner->data(), {std::ssize(*owner)}, [owner](void*) {}, at::dtype(at::kByte));
+}
+
+std::string_view to_text(const Tensor& bytes) {
+  return {static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()};
+}
+
+// It says that the sender is alive, or that it has accepted a greeting.
+Ucx::Packet empty_packet() { return {to_bytes("")}; }
+
+// The first part is MessagePack: the body, and the type and shape of each further part.
+Ucx::Packet encode(Message message) {
+  Ucx::Packet packet(1);
+  Json outline = Json::array({std::move(message.body)});
+  for (const Tensor& tensor : message.tensors) {
+    outline.push_back(Json::array({tensor.scalar_type(), tensor.sizes().vec()}));
+    packet.push_back(tensor.cpu().contiguous());
+  }
+  std::string text;
+  Json::to_msgpack(outline, text);
+  packet.front() = to_bytes(std::move(text));
+  return packet;
+}
+
+Message decode(const Ucx::Packet& packet) {
+  Json outline = Json::from_msgpack(to_text(packet.front()));
+  Message message = {std::move(outline.at(0)), {}};
+  for (std::size_t part = 1; part < packet.size(); ++part) {
+    const Json& form = outline.at(part);
+    message.tensors.push_back(packet[part]
+                                  .view(form.at(0).get<at::ScalarType>())
+                                  .view(form.at(1).get<std::vector<int64_t>>()));
+  }
+  return message;
+}
+
+}  // namespace
+
+Peers::Peers(const cluster::Membership& membership)
+    : membership_(membership),
+      liveness_(membership),
+      ucx_(membership.address(membership.rank())),
+      ports_(membership.gather("ports", ucx_.port())) {}
+
+std::string Peers::greeting(int64_t sender, int64_t receiver) const {
+  return concat(sender, " ", membership_.store().sign(concat(sender, " greets ", receiver)));
+}
+
+bool Peers::send(int64_t receiver, Message message) {
+  return send(receiver, encode(std::move(message)));
+}
+
+bool Peers::send(int64_t receiver, Ucx::Packet packet) {
+  if (lost_.contains(receiver)) return true;
+  if (!links_.contains(receiver)) {
+    const auto connection = ucx_.connect(membership_.address(receiver, ports_.at(receiver)));
+    links_[receiver] = {connection, std::vector<Ucx::Packet>()};
+    senders_[connection] = receiver;
+    ucx_.send(connection, {to_bytes(greeting(membership_.rank(), receiver))});
+  }
+  auto& [connection, held] = links_.at(receiver);
+  if (!held) return ucx_.send(connection, packet);
+  held->push_back(std::move(packet));
+  return false;
+}
+
+void Peers::progress(Mailbox::Reader& reader) {
+  while (const std::optional<Ucx::Event> event = ucx_.progress()) {
+    if (const auto sender = senders_.find(event->connection); sender != senders_.end()) {
+      receive(sender->second, *event, reader);
+    } else if (!event->packet.empty()) {
+      admit(event->connection, event->packet);
+    } else {
+      ucx_.close(event->connection);
+    }
+  }
+}
+
+void Peers::admit(Ucx::ConnectionId connection, const Ucx::Packet& packet) {
+  const std::string_view text = to_text(packet.front());
+  int64_t sender = 0;
+  std::from_chars(text.data(), text.data() + text.size(), sender);
+  if (!cluster::signatures_match(text, greeting(sender, membership_.rank())) ||
+      lost_.contains(sender)) {
+    ucx_.close(connection);
+    return;
+  }
+  ucx_.trust(connection);
+  senders_[connection] = sender;
+  links_.try_emplace(sender, Link{connection, std::nullopt});
+  ucx_.send(connection, empty_packet());
+}
+
+void Peers::receive(int64_t sender, const Ucx::Event& event, Mailbox::Reader& reader) {
+  if (event.packet.empty()) {
+    lose(sender, "has ended, or its connection has broken", reader);
+    return;
+  }
+  liveness_.hear(sender);
+  if (auto& [connection, held] = links_.at(sender); held && connection == event.connection) {
+    for (const Ucx::Packet& packet : *held) ucx_.send(connection, packet);
+    held.reset();
+  }
+  if (event.packet.front().numel() == 0) return;
+  try {
+    reader.read(sender, decode(event.packet));
+  } catch (const std::exception& error) {
+    lose(sender, concat("sent a message that makes no sense (", error.what(), ")"), reader);
+  }
+}
+
+void Peers::beat(Mailbox::Reader& reader) {
+  const auto [alive, lost] = liveness_.beat();
+  for (const int64_t member : alive) send(member, empty_packet());
+  for (const int64_t member : lost) {
+    lose(member,
+         concat("has not answered for ", membership_.timeout().count(),
+                " s: it is frozen or cut off. cluster.timeout sets that limit"),
+         reader);
+  }
+}
+
+void Peers::lose(int64_t member, const std::string& cause, Mailbox::Reader& reader) {
+  if (!lost_.insert(member).second) return;
+  links_.erase(member);
+  std::erase_if(senders_, [&](const auto& entry) {
+    if (entry.second == member) ucx_.close(entry.first);
+    return entry.second == member;
+  });
+  reader.lose(member, concat(membership_.name(member), " ", cause, "."));
+}
+
+}  // namespace rollmesh::comm

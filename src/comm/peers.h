@@ -1,0 +1,52 @@
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "cluster/liveness.h"
+#include "comm/mailbox.h"
+#include "comm/ucx.h"
+
+namespace rollmesh::comm {
+
+// Messages to and from the other members of a job. It connects on first use, lets in only those
+// who prove that they hold the job's token, and keeps up heartbeats. It is for one thread at a
+// time.
+class Peers {
+ public:
+  explicit Peers(const cluster::Membership& membership);
+
+  // Returns whether it is done. If not, it needs `progress`.
+  bool send(int64_t receiver, Message message);
+  // Hands the reader all that has come. Then `descriptor` is readable once there is more.
+  void progress(Mailbox::Reader& reader);
+  // To be called once per `beat_interval`. It needs `progress` afterwards.
+  void beat(Mailbox::Reader& reader);
+
+  [[nodiscard]] Seconds beat_interval() const { return liveness_.interval(); }
+  [[nodiscard]] int descriptor() const { return ucx_.descriptor(); }
+  void wake() { ucx_.wake(); }
+
+ private:
+  struct Link {
+    Ucx::ConnectionId connection;
+    // What waits until the other side has accepted our greeting.
+    std::optional<std::vector<Ucx::Packet>> held;
+  };
+
+  bool send(int64_t receiver, Ucx::Packet packet);
+  [[nodiscard]] std::string greeting(int64_t sender, int64_t receiver) const;
+  void admit(Ucx::ConnectionId connection, const Ucx::Packet& packet);
+  void receive(int64_t sender, const Ucx::Event& event, Mailbox::Reader& reader);
+  void lose(int64_t member, const std::string& cause, Mailbox::Reader& reader);
+
+  cluster::Membership membership_;
+  cluster::Liveness liveness_;
+  Ucx ucx_;
+  std::map<int64_t, Json> ports_;
+  std::map<int64_t, Link> links_;  // to send on; two who connect at once have two connections
+  std::map<Ucx::ConnectionId, int64_t> senders_;
+  std::set<int64_t> lost_;
+};
+
+}  // namespace rollmesh::comm

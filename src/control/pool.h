@@ -1,0 +1,99 @@
+#pragma once
+
+#include <deque>
+#include <exception>
+#include <map>
+#include <set>
+
+#include "base/trace.h"
+#include "control/protocol.h"
+
+namespace rollmesh::control {
+
+class Pool;
+
+struct Answer {
+  int64_t slot = 0;  // which item or worker of the command it is for
+  int64_t worker = 0;
+  Message value;
+  spec::Held kept;     // null unless the worker kept a result
+  double seconds = 0;  // of the worker's time
+};
+
+// The answers to a command. Dropping the last copy before they have all come cancels it.
+// Waits throw the pool's failure, and call `check` several times a second.
+class Future {
+ public:
+  // The next to come. There must be one left.
+  Answer next(const Check& check = {});
+  // All that `next` has not taken, in the order of their slots.
+  std::vector<Answer> get(const Check& check = {});
+
+ private:
+  friend Pool;
+  struct State;
+
+  Future(Pool& pool, std::shared_ptr<State> state) : pool_(&pool), state_(std::move(state)) {}
+  void wait(c10::function_ref<bool()> condition, const Check& check) const;
+
+  Pool* pool_;
+  std::shared_ptr<State> state_;
+};
+
+// One worker's part of a command.
+struct Order {
+  int64_t worker = 0;
+  Message arguments;
+  Json items;
+  std::vector<int64_t> slots;  // of the answers that it owes
+};
+
+// The controller's end of all of a job's workers. Any thread may use it.
+//
+// There is one way to fail: the first worker that is lost, or that throws in a command which is
+// still wanted, fails every wait from then on, with its rank and its call.
+class Pool final : comm::Mailbox::Reader {
+ public:
+  explicit Pool(std::shared_ptr<comm::Mailbox> mailbox);
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+  ~Pool();
+
+  [[nodiscard]] int64_t size() const { return size_; }
+
+  // All workers see commands in one order, so their collectives match. `inputs` are kept until the
+  // command is answered.
+  Future submit(const std::string& call, std::vector<Order> orders,
+                std::vector<spec::Held> inputs = {});
+
+  // Throws the failure, if there is one.
+  void check() const;
+  // Why a worker has asked for the run to stop, if one has.
+  [[nodiscard]] std::optional<std::string> stop_request() const;
+  // It gets a span per answer, in the lane after the worker's rank.
+  void trace_into(std::shared_ptr<Trace> trace);
+
+  // Ends the workers, and tells them why; "" means that the job is done. Nothing works afterwards.
+  void close(const std::string& reason);
+
+ private:
+  friend Future;
+
+  void read(int64_t sender, Message message) override;
+  void lose(int64_t member, const std::string& report) override;
+  void add_answer(int64_t sender, Message message);
+  [[nodiscard]] std::shared_ptr<Future::State> find(int64_t id) const;
+
+  std::shared_ptr<comm::Mailbox> mailbox_;
+  int64_t size_;
+
+  // Under the mailbox's lock:
+  int64_t next_id_ = 0;
+  std::map<int64_t, std::weak_ptr<Future::State>> open_;
+  std::exception_ptr failure_;
+  std::optional<std::string> stop_request_;
+  std::set<int64_t> gone_;
+  std::shared_ptr<Trace> trace_;
+};
+
+}  // namespace rollmesh::control

@@ -1,0 +1,158 @@
+#include "control/worker.h"
+
+#include <thread>
+
+namespace rollmesh::control {
+namespace {
+
+using comm::controller_rank;
+
+// Lets the failure that caused this one reach the controller first.
+constexpr Seconds echo_delay{0.5};
+
+}  // namespace
+
+void Request::answer(Message value, int64_t item, std::optional<Message> kept) {
+  if (slots().empty()) return;  // another worker of this replica answers
+  const int64_t slot = std::exchange(slots().at(item), nullptr);
+  const auto held = worker_.mailbox_->lock();
+  std::optional<int64_t> result;
+  if (kept) {
+    result = worker_.next_result_++;
+    worker_.results_[*result] = std::move(*kept);
+  }
+  Message reply = make_message(Kind::answer, id(), slot, std::move(value.body), result,
+                               std::exchange(since_answer_, {}).seconds());
+  reply.tensors = std::move(value.tensors);
+  worker_.mailbox_->send(controller_rank, std::move(reply));
+}
+
+void Request::check() const {
+  const auto held = worker_.mailbox_->lock();
+  if (!worker_.wanted_.contains(id())) throw std::runtime_error("cancelled");
+}
+
+Worker::Worker(std::shared_ptr<comm::Mailbox> mailbox, Connect connect)
+    : mailbox_(std::move(mailbox)), connect_(std::move(connect)) {
+  mailbox_->set_reader(this);
+}
+
+Worker::~Worker() { mailbox_->set_reader(nullptr); }
+
+void Worker::serve(const Calls& calls) {
+  while (true) {
+    if (!mailbox_->wait([&] { return has_ended_ || !commands_.empty(); }, std::chrono::hours(1))) {
+      continue;
+    }
+    auto held = mailbox_->lock();
+    if (has_ended_) return;
+    Message command = std::move(commands_.front());
+    commands_.pop_front();
+    held.unlock();
+    run(calls, {*this, std::move(command)});
+  }
+}
+
+void Worker::run(const Calls& calls, Request request) {
+  const auto report = [&](const char* text, bool is_input) {
+    mailbox_->send(controller_rank, make_message(Kind::failure, request.id(), text, is_input));
+  };
+  try {
+    const auto call = calls.find(request.command_.body[2]);
+    if (call == calls.end()) throw std::logic_error("it has no such call");
+    call->second(request);
+    for (int64_t item = 0; item < std::ssize(request.slots()); ++item) {
+      if (!request.slots()[item].is_null()) request.answer({}, item);
+    }
+  } catch (const comm::PeerError& error) {
+    std::this_thread::sleep_for(echo_delay);
+    report(error.what(), false);
+  } catch (const InputError& error) {
+    report(error.what(), true);
+  } catch (const std::exception& error) {
+    report(error.what(), false);
+  }
+  const auto held = mailbox_->lock();
+  wanted_.erase(request.id());
+}
+
+std::optional<std::string> Worker::await_end(Seconds timeout) const {
+  if (end_.wait_for(timeout) != std::future_status::ready) return {};
+  return end_.get();
+}
+
+void Worker::ask_to_stop(const std::string& reason) {
+  mailbox_->send(controller_rank, make_message(Kind::ask_to_stop, reason));
+}
+
+Message Worker::fetch(const spec::Handle& handle) {
+  // Heartbeats cover the holder's death. This covers a broken path between two live workers.
+  constexpr std::chrono::minutes timeout{10};
+  if (const auto held = mailbox_->lock(); handle.worker == rank()) {
+    fetched_ = hand_over(handle.id);
+  } else {
+    mailbox_->send(handle.worker, make_message(Kind::fetch, handle.id));
+  }
+  mailbox_->wait([&] { return fetched_ || has_ended_ || lost_.contains(handle.worker); }, timeout);
+  const auto held = mailbox_->lock();
+  std::optional<Message> reply = std::exchange(fetched_, {});
+  if (reply && reply->body.size() > 1)
+    return {std::move(reply->body[1]), std::move(reply->tensors)};
+  throw comm::PeerError(lost_.contains(handle.worker)
+                            ? lost_.at(handle.worker)
+                            : mailbox_->name(handle.worker) + " did not hand over a result.");
+}
+
+Message Worker::hand_over(int64_t result) const {
+  const auto found = results_.find(result);
+  if (found == results_.end()) return make_message(Kind::fetched);
+  return {make_message(Kind::fetched, found->second.body).body, found->second.tensors};
+}
+
+comm::Collectives Worker::collectives(const spec::Placement& placement, spec::Axis axis) {
+  const std::vector<int64_t> ranks = placement.line(rank(), axis);
+  if (ranks.size() == 1) return {};
+  if (!collectives_.contains(ranks)) collectives_[ranks] = connect_(ranks);
+  return collectives_.at(ranks);
+}
+
+void Worker::read(int64_t sender, Message message) {
+  const Json& body = message.body;
+  switch (body.at(0).get<Kind>()) {
+    case Kind::command:
+      if (!body.at(5).is_array()) throw std::invalid_argument("a command has no slots");
+      wanted_.insert(body.at(1).get<int64_t>());
+      commands_.push_back(std::move(message));
+      break;
+    case Kind::cancel:
+      wanted_.erase(body.at(1).get<int64_t>());
+      break;
+    case Kind::release:
+      results_.erase(body.at(1).get<int64_t>());
+      break;
+    case Kind::stop:
+      mailbox_->send(controller_rank, make_message(Kind::stopped));
+      end(body.at(1));
+      break;
+    case Kind::fetch:
+      mailbox_->send(sender, hand_over(body.at(1)));
+      break;
+    case Kind::fetched:
+      fetched_ = std::move(message);
+      break;
+    default:
+      throw std::invalid_argument("it is not meant for a worker");
+  }
+}
+
+void Worker::lose(int64_t member, const std::string& report) {
+  lost_[member] = report;
+  if (member == controller_rank) end(report);
+}
+
+void Worker::end(const std::string& reason) {
+  wanted_.clear();
+  if (!std::exchange(has_ended_, true)) ending_.set_value(reason);
+}
+
+}  // namespace rollmesh::control

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <deque>
+#include <future>
+#include <map>
+#include <set>
+
+#include "comm/collectives.h"
+#include "control/protocol.h"
+#include "spec/plan.h"
+
+namespace rollmesh::control {
+
+class Worker;
+
+// One command, as the call that runs it sees it.
+class Request {
+ public:
+  [[nodiscard]] const Json& arguments() const { return command_.body[3]; }
+  // This worker's share of a command that was split.
+  [[nodiscard]] const Json& items() const { return command_.body[4]; }
+  [[nodiscard]] const std::vector<comm::Tensor>& tensors() const { return command_.tensors; }
+
+  // Answers at once, for one of the items or else for the command. `kept` stays on this worker, and
+  // the controller gets a handle to it. Whatever a call leaves unanswered gets an empty answer.
+  void answer(Message value, int64_t item = 0, std::optional<Message> kept = {});
+
+  // Throws if nobody wants the answer any more. A call that never checks always runs to its end.
+  void check() const;
+
+ private:
+  friend Worker;
+  Request(Worker& worker, Message command) : worker_(worker), command_(std::move(command)) {}
+
+  [[nodiscard]] int64_t id() const { return command_.body[1]; }
+  Json& slots() { return command_.body[5]; }
+
+  Worker& worker_;
+  Message command_;
+  Stopwatch since_answer_;
+};
+
+// What the layers above implement.
+using Call = std::function<void(Request&)>;
+using Calls = std::map<std::string, Call>;
+
+// Runs the controller's commands one at a time, in the order in which they were sent.
+class Worker final : comm::Mailbox::Reader {
+ public:
+  // Joins the collectives of some workers, this one among them.
+  using Connect = std::function<comm::Collectives(const std::vector<int64_t>& ranks)>;
+
+  explicit Worker(std::shared_ptr<comm::Mailbox> mailbox, Connect connect = {});
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+  ~Worker();
+
+  // Returns when the job has ended and no call is running.
+  void serve(const Calls& calls);
+
+  // For any thread. The job's end is known even while a call is stuck: why, or "" if it is done.
+  [[nodiscard]] std::optional<std::string> await_end(Seconds timeout) const;
+  void ask_to_stop(const std::string& reason);
+
+  // For calls.
+  [[nodiscard]] int64_t rank() const { return mailbox_->rank(); }
+  // Straight from the worker that holds it, which need not be idle.
+  Message fetch(const spec::Handle& handle);
+  // Made on first use, when all the workers along the axis must ask for it.
+  comm::Collectives collectives(const spec::Placement& placement, spec::Axis axis);
+
+ private:
+  friend Request;
+
+  void read(int64_t sender, Message message) override;
+  void lose(int64_t member, const std::string& report) override;
+  void end(const std::string& reason);
+  void run(const Calls& calls, Request request);
+  [[nodiscard]] Message hand_over(int64_t result) const;
+
+  std::shared_ptr<comm::Mailbox> mailbox_;
+  Connect connect_;
+  std::map<std::vector<int64_t>, comm::Collectives> collectives_;
+  std::promise<std::string> ending_;
+  std::shared_future<std::string> end_ = ending_.get_future();
+
+  // Under the mailbox's lock:
+  bool has_ended_ = false;
+  std::deque<Message> commands_;
+  std::set<int64_t> wanted_;  // commands that are neither done nor cancelled
+  std::map<int64_t, Message> results_;
+  int64_t next_result_ = 0;
+  std::optional<Message> fetched_;
+  std::map<int64_t, std::string> lost_;
+};
+
+}  // namespace rollmesh::control

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "control/pool.h"
+#include "spec/plan.h"
+
+namespace rollmesh::control {
+
+// Some of a pool's workers, as a mesh of dp replicas that have pp * tp workers each. Groups split a
+// pool where their meshes are apart, and share it where they overlap.
+//
+// A command for a replica goes to all its workers, and the first of its last stage answers.
+class WorkerGroup {
+ public:
+  WorkerGroup(Pool& pool, spec::Placement placement);
+  // All of the pool, with a replica on each worker.
+  explicit WorkerGroup(Pool& pool);
+
+  [[nodiscard]] Pool& pool() const { return *pool_; }
+  [[nodiscard]] const spec::Placement& placement() const { return placement_; }
+  [[nodiscard]] int64_t replicas() const { return placement_.layout.dp; }
+
+  // Every worker answers, in the slot of its place in the mesh.
+  [[nodiscard]] Future all(const std::string& call, const Message& arguments) const;
+  [[nodiscard]] Future one(int64_t replica, const std::string& call, const Message& arguments,
+                           std::vector<spec::Held> inputs = {}) const;
+
+  struct Item {
+    Json value;
+    int64_t tokens;
+  };
+  // Gives the replicas about equal tokens. Each item gets an answer, in the slot of its index.
+  [[nodiscard]] Future split(const std::string& call, const Message& arguments,
+                             std::vector<Item> items) const;
+
+ private:
+  void add_orders(std::vector<Order>& orders, int64_t replica, Order order) const;
+
+  Pool* pool_;
+  spec::Placement placement_;
+};
+
+}  // namespace rollmesh::control

@@ -1,0 +1,59 @@
+#include "model/source.h"
+
+#include "base/error.h"
+
+namespace rollmesh::model {
+namespace {
+
+// transformers unties such a model when it loads it, so tying here would compute another one.
+void check_tied_head(const spec::Model& model, const Source& source, const std::string& embedding) {
+  const std::string head = spec::head_name(model);
+  if (!model.tied || !source.shapes.contains(head)) return;
+  if (source.read(head).to(at::kFloat).equal(source.read(embedding).to(at::kFloat))) return;
+  throw InputError(concat("config.json: tie_word_embeddings is true, but ", head, " differs from ",
+                          embedding, ". Set it to false."));
+}
+
+}  // namespace
+
+void unpack(const spec::Model& model, const spec::Partition& partition, const Source& source,
+            const std::function<void(const spec::Place&, Tensor)>& write) {
+  const std::map<std::string, std::string> names = spec::match_checkpoint(model, source.shapes);
+  for (int64_t index = 0; index < std::ssize(partition.weights()); ++index) {
+    const spec::Weight& weight = partition.weights()[index];
+    for (const spec::Part& part : weight.parts) {
+      const std::string& name = names.at(part.name);
+      if (weight.role == spec::Role::embedding) check_tied_head(model, source, name);
+      const Tensor stored = source.read(name);
+      write(partition.place(index, part),
+            (weight.transposed ? stored.t() : stored).clone(at::MemoryFormat::Contiguous).view(-1));
+    }
+  }
+}
+
+Source pack(const spec::Partition& partition, std::function<Tensor(const spec::Place&)> read) {
+  struct Entry {
+    spec::Place place;
+    int64_t rows;
+    bool is_matrix;
+    bool transposed;
+  };
+  Source source;
+  std::map<std::string, Entry> entries;
+  for (int64_t index = 0; index < std::ssize(partition.weights()); ++index) {
+    const spec::Weight& weight = partition.weights()[index];
+    for (const spec::Part& part : weight.parts) {
+      source.shapes[part.name] = spec::stored_shape(weight, part);
+      entries[part.name] = {partition.place(index, part), part.rows.size, weight.shape.size() == 2,
+                            weight.transposed};
+    }
+  }
+  source.read = [entries, read = std::move(read)](const std::string& name) {
+    const auto& [place, rows, is_matrix, transposed] = entries.at(name);
+    const Tensor values = is_matrix ? read(place).view({rows, -1}) : read(place);
+    return transposed ? values.t() : values;
+  };
+  return source;
+}
+
+}  // namespace rollmesh::model

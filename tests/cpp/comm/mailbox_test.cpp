@@ -1,0 +1,146 @@
+#include "comm/mailbox.h"
+
+#include <gmock/gmock.h>
+
+#include "comm/ucx.h"
+#include "job_fixtures.h"
+
+namespace rollmesh::comm {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+
+constexpr Seconds patience{20};
+
+class Inbox final : public Mailbox::Reader {
+ public:
+  explicit Inbox(std::shared_ptr<Mailbox> mailbox) : mailbox_(std::move(mailbox)) {
+    mailbox_->set_reader(this);
+  }
+  Inbox(const Inbox&) = delete;
+  Inbox& operator=(const Inbox&) = delete;
+  ~Inbox() { mailbox_->set_reader(nullptr); }
+
+  Message take() {
+    EXPECT_TRUE(mailbox_->wait([&] { return !messages_.empty(); }, patience));
+    const auto held = mailbox_->lock();
+    Message message = std::move(messages_.at(0));
+    messages_.pop_front();
+    return message;
+  }
+
+  std::vector<std::string> losses(Seconds timeout = patience) {
+    mailbox_->wait([&] { return !losses_.empty(); }, timeout);
+    const auto held = mailbox_->lock();
+    return losses_;
+  }
+
+  void read(int64_t /*sender*/, Message message) override {
+    messages_.push_back(std::move(message));
+  }
+  void lose(int64_t /*member*/, const std::string& report) override { losses_.push_back(report); }
+
+ private:
+  std::shared_ptr<Mailbox> mailbox_;
+  std::deque<Message> messages_;
+  std::vector<std::string> losses_;
+};
+
+class MailboxTest : public ::testing::Test {
+ protected:
+  void open(int64_t workers, Seconds timeout = patience) {
+    cluster::Rendezvous rendezvous = testing::rendezvous_at(server_, workers);
+    rendezvous.timeout = timeout;
+    members_ = testing::form_job(rendezvous);
+    mailboxes_ = testing::open_mailboxes(members_);
+  }
+
+  cluster::Server server_{"127.0.0.1", 0};
+  std::vector<cluster::Membership> members_;
+  std::vector<std::shared_ptr<Mailbox>> mailboxes_;
+};
+
+TEST_F(MailboxTest, BothMaySendFirstAndLargeMessagesKeepTheirPlace) {
+  open(2);
+  Inbox first(mailboxes_[0]);
+  Inbox second(mailboxes_[1]);
+  const Inbox controller(mailboxes_[2]);
+  at::manual_seed(0);
+  const std::vector<Message> messages = {
+      {"large", {at::randn({2000, 1000}), at::arange(7)}},
+      {{{"small", 1}}},
+      {std::string(1000000, 'x'), {at::randn({5, 3}).to(at::kBFloat16).t()}},
+      {nullptr, {at::empty({0, 4}), at::scalar_tensor(2, at::kDouble)}}};
+  for (const Message& message : messages) {
+    mailboxes_[0]->send(1, message);
+    mailboxes_[1]->send(0, message);
+  }
+  for (const Message& sent : messages) {
+    for (const Message& received : {first.take(), second.take()}) {
+      EXPECT_TRUE(received.body == sent.body);
+      EXPECT_TRUE(std::ranges::equal(received.tensors, sent.tensors, &Tensor::equal));
+    }
+  }
+}
+
+TEST_F(MailboxTest, ABufferIsReusedOnlyOnceItsReaderHasDroppedIt) {
+  open(1);
+  Inbox worker(mailboxes_[0]);
+  const Inbox controller(mailboxes_[1]);
+  const auto pass = [&](float value) {
+    mailboxes_[1]->send(0, {.tensors = {at::full({1000000}, value)}});
+    return worker.take().tensors.at(0);
+  };
+  const Tensor kept = pass(1);
+  std::set<const void*> addresses;
+  for (int count = 0; count < 50; ++count) addresses.insert(pass(2).data_ptr());
+  EXPECT_TRUE(kept.eq(1).all().item<bool>());
+  EXPECT_LT(addresses.size(), 10);
+}
+
+TEST_F(MailboxTest, AMemberThatEndsIsNamed) {
+  open(2);
+  Inbox controller(mailboxes_[2]);
+  const Inbox first(mailboxes_[0]);
+  mailboxes_[1].reset();
+  EXPECT_THAT(controller.losses(), ElementsAre(HasSubstr("worker 1 (process")));
+}
+
+TEST_F(MailboxTest, OnlyTheSilentMemberIsNamedAtTheDeadline) {
+  open(2, Seconds(1));
+  Inbox controller(mailboxes_[2]);
+  Inbox first(mailboxes_[0]);
+  EXPECT_THAT(controller.losses(),
+              ElementsAre(::testing::ContainsRegex("worker 1 .* not answered")));
+  EXPECT_THAT(first.losses(Seconds(1)), ::testing::IsEmpty());
+}
+
+TEST_F(MailboxTest, C8AStrangerCannotSendACommand) {
+  open(1);
+  Inbox worker(mailboxes_[0]);
+  const Inbox controller(mailboxes_[1]);
+  const int port = members_[0].store().get("ports", {patience}).at(0);
+  const auto bytes = [](const std::string& text) {
+    return at::tensor(std::vector<std::uint8_t>(text.begin(), text.end()), at::kByte);
+  };
+  const std::vector<Ucx::Packet> openings = {
+      {bytes("-1 " + std::string(40, '0'))}, {at::zeros({1000000})}, {bytes(""), bytes("")}};
+  Ucx stranger(members_[0].address(0));
+  for (const Ucx::Packet& opening : openings) {
+    const Ucx::ConnectionId connection = stranger.connect(members_[0].address(0, port));
+    stranger.send(connection, opening);
+    stranger.send(connection, {bytes("\x91\x01")});
+    std::optional<Ucx::Event> event;
+    ASSERT_TRUE(
+        cluster::poll_until([&] { return (event = stranger.progress()).has_value(); }, {patience}));
+    EXPECT_TRUE(event && event->packet.empty());
+    stranger.close(connection);
+  }
+  mailboxes_[1]->send(0, {"genuine"});
+  EXPECT_EQ(worker.take().body, "genuine");
+  EXPECT_THAT(worker.losses(Seconds(0)), ::testing::IsEmpty());
+}
+
+}  // namespace
+}  // namespace rollmesh::comm

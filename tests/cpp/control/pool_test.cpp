@@ -1,0 +1,103 @@
+#include <gmock/gmock.h>
+
+#include <atomic>
+
+#include "control/worker_group.h"
+#include "job_fixtures.h"
+
+namespace rollmesh::control {
+namespace {
+
+using ::testing::ContainsRegex;
+using ::testing::ElementsAre;
+using ::testing::ThrowsMessage;
+
+std::vector<int64_t> values(Future future) {
+  std::vector<int64_t> numbers;
+  for (const Answer& answer : future.get()) numbers.push_back(answer.value.body);
+  return numbers;
+}
+
+// The parameter is whether messages go over UCX.
+class PoolTest : public ::testing::TestWithParam<bool> {
+ protected:
+  Calls calls(Worker& worker) {
+    Calls all;
+    all["rank"] = [&](Request& request) {
+      ++runs_;
+      request.answer({worker.rank()});
+    };
+    all["backwards"] = [&](Request& request) {
+      for (int64_t item = std::ssize(request.items()) - 1; item >= 0; --item) {
+        request.answer({(request.items()[item].get<int64_t>() * 10) + worker.rank()}, item);
+      }
+    };
+    all["keep"] = [](Request& request) {
+      request.answer({}, 0, Message{.tensors = {at::ones(100000)}});
+    };
+    all["sum"] = [&](Request& request) {
+      request.answer({worker.fetch(request.arguments()).tensors.at(0).sum().item<int64_t>()});
+    };
+    all["loop"] = [](Request& request) {
+      cluster::poll_until([] { return false; }, {Seconds(60), [&] { request.check(); }});
+    };
+    all["refuse"] = [](Request&) { throw InputError("bad input"); };
+    return all;
+  }
+
+  std::atomic<int> runs_ = 0;
+  cluster::Server server_{"127.0.0.1", 0};
+  testing::LocalJob job_{
+      GetParam() ? testing::open_mailboxes(testing::form_job(testing::rendezvous_at(server_, 4)))
+                 : comm::make_local_mailboxes(4),
+      [this](Worker& worker) { worker.serve(calls(worker)); }};
+  WorkerGroup everyone_{job_.pool()};
+};
+INSTANTIATE_TEST_SUITE_P(, PoolTest, ::testing::Bool());
+
+TEST_P(PoolTest, GroupsSplitAndShareAPool) {
+  const WorkerGroup part(job_.pool(), {.mesh = {3, 1}, .layout = {.dp = 2}});
+  const Future first = part.all("rank", {});
+  EXPECT_THAT(values(everyone_.all("rank", {})), ElementsAre(0, 1, 2, 3));
+  EXPECT_THAT(values(first), ElementsAre(3, 1));
+  EXPECT_THAT(values(part.one(1, "rank", {})), ElementsAre(1));
+  EXPECT_THROW(WorkerGroup(job_.pool(), {.mesh = {4}}), std::invalid_argument);
+}
+
+TEST_P(PoolTest, ASplitIsByTokensAndGatheredInOrder) {
+  const WorkerGroup pair(job_.pool(), {.mesh = {0, 1}, .layout = {.dp = 2}});
+  EXPECT_THAT(values(pair.split("backwards", {}, {{1, 3}, {2, 3}, {3, 9}, {4, 3}})),
+              ElementsAre(11, 21, 30, 41));
+  EXPECT_THAT(values(everyone_.split("backwards", {}, {{1, 5}})), ElementsAre(10));
+  EXPECT_THAT(values(everyone_.split("backwards", {}, {})), ElementsAre());
+}
+
+TEST_P(PoolTest, AllOfAReplicaRunsACommandAndOneAnswers) {
+  const WorkerGroup staged(job_.pool(), {.mesh = {0, 1, 2, 3}, .layout = {.pp = 2, .tp = 2}});
+  EXPECT_THAT(values(staged.one(0, "rank", {})), ElementsAre(2));
+  everyone_.all("backwards", {}).get();
+  EXPECT_EQ(runs_, 4);
+}
+
+TEST_P(PoolTest, AResultComesFromItsBusyHolderUntilItsHandleIsDropped) {
+  spec::Held held = everyone_.one(1, "keep", {}).next().kept;
+  const Json handle = *held;
+  EXPECT_THAT(values(everyone_.all("sum", {handle})), ::testing::Each(100000));
+  {
+    const Future busy = everyone_.one(1, "loop", {});
+    EXPECT_THAT(values(everyone_.one(2, "sum", {handle})), ElementsAre(100000));
+  }
+  held.reset();
+  everyone_.one(1, "rank", {}).get();  // so the loop was cancelled
+  EXPECT_THROW(everyone_.one(2, "sum", {handle}).get(), WorkerError);
+}
+
+TEST_P(PoolTest, AnExceptionEndsEveryWaitWithItsRankAndCall) {
+  Future stuck = everyone_.one(0, "loop", {});
+  const Future failing = everyone_.one(2, "refuse", {});
+  EXPECT_THAT([&] { stuck.get(); },
+              ThrowsMessage<InputError>(ContainsRegex("`refuse` failed on worker 2.*: bad input")));
+}
+
+}  // namespace
+}  // namespace rollmesh::control

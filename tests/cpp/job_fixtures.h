@@ -1,0 +1,76 @@
+#pragma once
+
+#include <future>
+#include <thread>
+
+#include "control/pool.h"
+#include "control/worker.h"
+
+namespace rollmesh::testing {
+
+inline cluster::Rendezvous rendezvous_at(const cluster::Server& server, int64_t workers) {
+  return {.host = "127.0.0.1",
+          .port = server.port(),
+          .workers = workers,
+          .token = "secret",
+          .version = "1",
+          .join_timeout = Seconds(20),
+          .timeout = Seconds(20)};
+}
+
+inline std::future<cluster::Membership> start_joining(const cluster::Rendezvous& rendezvous,
+                                                      const cluster::Candidate& candidate) {
+  return std::async(std::launch::async,
+                    [=] { return cluster::Membership::join(rendezvous, candidate, [] {}); });
+}
+
+// A membership for each worker, and last the controller's.
+inline std::vector<cluster::Membership> form_job(const cluster::Rendezvous& rendezvous) {
+  std::vector<std::future<cluster::Membership>> joining;
+  for (int64_t rank = 0; rank < rendezvous.workers; ++rank) {
+    joining.push_back(start_joining(rendezvous, {.ranks = {rank}}));
+  }
+  const cluster::Membership controller = cluster::Membership::lead(rendezvous, [] {});
+  std::vector<cluster::Membership> members;
+  for (auto& member : joining) members.push_back(member.get());
+  members.push_back(controller);
+  return members;
+}
+
+inline std::vector<std::shared_ptr<comm::Mailbox>> open_mailboxes(
+    const std::vector<cluster::Membership>& members) {
+  std::vector<std::future<std::shared_ptr<comm::Mailbox>>> opening;
+  for (const cluster::Membership& member : members) {
+    opening.push_back(std::async(std::launch::async, comm::open_network_mailbox, member));
+  }
+  std::vector<std::shared_ptr<comm::Mailbox>> mailboxes;
+  for (auto& mailbox : opening) mailboxes.push_back(mailbox.get());
+  return mailboxes;
+}
+
+// A pool whose workers are threads.
+class LocalJob {
+ public:
+  using Serve = std::function<void(control::Worker&)>;
+
+  LocalJob(int64_t workers, const Serve& serve)
+      : LocalJob(comm::make_local_mailboxes(workers), serve) {}
+
+  LocalJob(const std::vector<std::shared_ptr<comm::Mailbox>>& mailboxes, const Serve& serve)
+      : pool_(mailboxes.back()) {
+    for (int64_t rank = 0; rank < pool_.size(); ++rank) {
+      threads_.emplace_back([mailbox = mailboxes[rank], serve] {
+        control::Worker worker(mailbox);
+        serve(worker);
+      });
+    }
+  }
+
+  control::Pool& pool() { return pool_; }
+
+ private:
+  std::vector<std::jthread> threads_;  // joined after the pool has stopped them
+  control::Pool pool_;
+};
+
+}  // namespace rollmesh::testing

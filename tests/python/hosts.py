@@ -1,0 +1,81 @@
+"""Test hosts: Linux namespaces joined by a cable, with no way out to the machine's own network."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+# UCX reads its devices from /sys, and would use shared memory across a common IPC namespace.
+_SET_UP = """
+mount -t sysfs sysfs /sys && mount -t tmpfs tmpfs /dev/shm && mount --bind "$2" /etc/hosts &&
+hostname "$1" && ip link set lo up && echo ready && { sleep infinity & wait; }
+"""
+
+
+def require(is_there, what):
+    """CI installs all that these tests need, so there they never skip."""
+    if not is_there:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+class Host:
+    """Closing it ends every process on it."""
+
+    def __init__(self, name, address, folder, hosts_file):
+        require(os.geteuid() == 0 and shutil.which("ip"), "root and iproute2")
+        self.name, self.address, self._folder = name, address, folder
+        (folder / f"{name}.hosts").write_text(f"127.0.0.1 localhost\n{hosts_file}")
+        kinds = ("--net", "--ipc", "--uts", "--mount", "--pid", "--mount-proc", "--kill-child")
+        self._init = subprocess.Popen(
+            ["setpriv", "--pdeathsig", "KILL", "unshare", *kinds, "bash", "-c", _SET_UP, "-", name,
+             folder / f"{name}.hosts"],
+            stdout=subprocess.PIPE,
+        )  # fmt: skip
+        require(self._init.stdout.readline() == b"ready\n", "the right to make namespaces")
+        self._started = []
+
+    def connect(self, other):
+        ends = ("wire0", "netns", self._init.pid, "type", "veth", "peer", "wire1", "netns")
+        subprocess.run(["ip", "link", "add", *map(str, (*ends, other._init.pid))], check=True)
+        for host, device in ((self, "wire0"), (other, "wire1")):
+            host.run("ip", "address", "add", f"{host.address}/24", "dev", device)
+            host.run("ip", "link", "set", device, "up")
+
+    def start(self, *command, **variables):
+        pid = self._init.pid
+        enter = ("nsenter", f"--target={pid}", "--net", "--ipc", "--uts", "--mount")
+        environment = os.environ | {
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "XDG_CONFIG_HOME": str(self._folder / "config"),
+            "HF_HUB_OFFLINE": "1",
+            "RAY_USAGE_STATS_ENABLED": "0",
+        }
+        process = subprocess.Popen(
+            [*enter, f"--pid=/proc/{pid}/ns/pid_for_children", "env", "-C", self._folder, *command],
+            env=environment | {name: str(value) for name, value in variables.items()},
+            text=True,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+        self._started.append(process)
+        return process
+
+    def run(self, *command, **variables):
+        return finish(self.start(*command, **variables))
+
+    def close(self):
+        self._init.kill()
+        for process in (self._init, *self._started):
+            with process:
+                process.kill()
+
+
+def finish(process, status=0):
+    """Its stdout if it is to succeed, and otherwise its stderr."""
+    out, err = process.communicate(timeout=180)
+    assert process.returncode == status, err
+    return err if status else out
