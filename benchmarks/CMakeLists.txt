@@ -3,3 +3,6 @@ add_engine_program(rollmesh_matmul matmul.cpp)
 add_executable(rollmesh_peak peak.cpp)
 target_link_libraries(rollmesh_peak PRIVATE rollmesh_base OpenMP::OpenMP_CXX)
 target_compile_options(rollmesh_peak PRIVATE -O3 -march=native -ffp-contract=fast)
+
+add_engine_program(rollmesh_messages messages.cpp)
+target_link_libraries(rollmesh_messages PRIVATE rollmesh_control)

@@ -1,7 +1,5 @@
 #include "cluster/membership.h"
 
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
-
 #include <array>
 #include <climits>
 #include <numeric>
@@ -75,11 +73,7 @@ Connection connect(const Rendezvous& rendezvous, const Patience& patience) {
                              " within ", patience.timeout.count(),
                              " s. Check that address, and that rank 0 runs there."));
   }
-  c10d::TCPStoreOptions options;
-  options.port = rendezvous.port;
-  options.waitWorkers = false;
-  options.timeout = std::chrono::ceil<std::chrono::milliseconds>(patience.timeout);
-  return {c10::make_intrusive<c10d::TCPStore>(server->host(), options),
+  return {connect_to_store(*server, patience.timeout),
           {.member = {.host = host_name(),
                       .address = chosen.value_or(*own).host(),
                       .process = getpid()},
@@ -153,19 +147,6 @@ int64_t take_rank(const Rendezvous& rendezvous, const Candidate& candidate, cons
 }
 
 }  // namespace
-
-Server::Server(const std::string& address, int port) {
-  const std::optional<Address> resolved = Address::resolve(address, port);
-  if (!resolved) throw InputError(concat(address, " does not resolve to an address."));
-  Descriptor listener = listen_at(*resolved);
-  port_ = local_address(listener).port();
-  c10d::TCPStoreOptions options;
-  options.port = port_;
-  options.isServer = true;
-  options.waitWorkers = false;
-  options.masterListenFd = listener.release();  // or it would listen on every address
-  store_ = c10::make_intrusive<c10d::TCPStore>(resolved->host(), options);
-}
 
 Membership::Membership(Store store, int64_t rank, const Json& table, Seconds timeout)
     : store_(std::move(store)), rank_(rank), members_(table), timeout_(timeout) {}

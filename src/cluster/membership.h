@@ -4,26 +4,12 @@
 #include <string>
 #include <vector>
 
-#include "cluster/address.h"
-#include "cluster/store.h"
+#include "cluster/tcp_store.h"
 
 namespace rollmesh::cluster {
 
 // Workers' ranks count from 0.
 inline constexpr int64_t controller_rank = -1;
-
-// Serves a store. It listens from the moment that it exists, so its port is safe to advertise.
-class Server {
- public:
-  Server(const std::string& address, int port);
-
-  [[nodiscard]] int port() const { return port_; }
-  void close() { store_.reset(); }
-
- private:
-  int port_;
-  StorePointer store_;
-};
 
 // What every process of a job is told.
 struct Rendezvous {
