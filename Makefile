@@ -10,7 +10,7 @@ CXX_FILES = $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp')
 # --no-build-isolation builds against the torch in .venv, and keeps rebuilds incremental.
 INSTALL = pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD)
 
-.PHONY: quickstart test lint format benchmark install develop
+.PHONY: quickstart test lint format benchmark benchmark-ray install develop
 
 quickstart: install
 	python examples/quickstart/task.py
@@ -34,6 +34,9 @@ format: develop
 benchmark: develop
 	pip install --quiet gguf trl
 	python benchmarks/compare.py --build $(BUILD) $(ARGS)
+
+benchmark-ray: develop
+	python benchmarks/compare_ray.py --build $(BUILD) $(ARGS)
 
 install: .venv/ready
 	$(INSTALL) --editable .

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
 import rollmesh
 import truth
@@ -26,6 +27,14 @@ def test_w4_any_number_of_workers_takes_the_step_of_one(project, rows):
         )
         logs = [(run.path / f"logs/worker-{rank}.log").read_text() for rank in range(workers)]
         assert all(log.startswith(f"worker {rank} ") for rank, log in enumerate(logs))
+
+
+def test_a_real_model_whose_weights_span_several_buckets(project):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    settings = (PLAIN_STEP, f"model={name}", "batch.rows=3", "sampling.max_new_tokens=4")
+    run = project.train(*settings, "workers=2", "placement.train.shard_gradients=true")
+    start = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    assert_same_step(run, project.train(*settings), start)
 
 
 def test_w3_the_same_prompt_on_two_replicas_has_independent_samples(project):
