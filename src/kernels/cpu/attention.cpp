@@ -2,6 +2,7 @@
 #include <array>
 #include <cmath>
 
+#include "kernels/cpu/attention_tasks.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/token_rows.h"
@@ -12,60 +13,10 @@
 namespace rollmesh::kernels::cpu {
 namespace {
 
-constexpr int64_t task_queries = 128;
-// This many keys of a head stay in the L1 cache while every tile of rows passes over them.
-constexpr int64_t run_keys = 64;
+using namespace attention;
+
 // For the sums of the backward pass's tasks, unless that would leave a thread without one.
 constexpr int64_t wave_floats = int64_t{4} * 1024 * 1024;
-
-// Some of a segment's queries, for the heads that share one KV head.
-struct Task {
-  const Segment* segment;
-  int64_t kv_head;
-  Range rows;
-  int64_t first_position;
-};
-
-std::vector<Task> cut_into_tasks(std::span<const Segment> segments, int64_t kv_heads) {
-  std::vector<Task> tasks;
-  // By head first, so that the samples of a group find their prompt's keys in the cache.
-  for (int64_t kv_head = 0; kv_head < kv_heads; ++kv_head) {
-    for (const Segment& segment : segments) {
-      const int64_t position = segment.first_position();
-      for (int64_t done = 0; done < segment.queries.size; done += task_queries) {
-        const Range rows = {segment.queries.first + done,
-                            std::min(task_queries, segment.queries.size - done)};
-        tasks.push_back({&segment, kv_head, rows, position + done});
-      }
-    }
-  }
-  return tasks;
-}
-
-// The positions that the queries at `positions` see between them.
-Range visible(Range positions, int64_t window) {
-  const int64_t first = window > 0 ? std::max<int64_t>(0, positions.first - window + 1) : 0;
-  return {first, positions.end() - first};
-}
-
-// Neighbouring slots, and how far into the wanted positions they start.
-struct Run {
-  Range slots;
-  int64_t offset;
-};
-
-void find_runs(const Segment& segment, Range positions, std::vector<Run>& runs) {
-  runs.clear();
-  int64_t start = 0;
-  for (const Range& slots : segment.keys) {
-    const int64_t end = std::min(start + slots.size, positions.end());
-    for (int64_t at = std::max(start, positions.first); at < end; at += run_keys) {
-      runs.push_back(
-          {{slots.first + at - start, std::min(run_keys, end - at)}, at - positions.first});
-    }
-    start += slots.size;
-  }
-}
 
 // One of the KV tensors.
 struct Slots {
@@ -127,9 +78,15 @@ class Panel {
         width_(round_up(columns.size, variant_.lanes)),
         size_(problem.queries.size()),
         padded_size_(round_up(size_, variant_.lanes)),
-        keys_(
-            visible({position(0), position(columns.size - 1) + 1 - position(0)}, problem.window)) {
-    find_runs(*task.segment, keys_, buffers.runs);
+        keys_(find_keys()) {
+    const int64_t split = std::clamp(shared_positions(task.segments), keys_.first, keys_.end());
+    buffers.runs.clear();
+    add_runs(task.segments.front(), {keys_.first, split - keys_.first}, {0, columns.size},
+             buffers.runs);
+    for (int64_t index = 0; index < std::ssize(task.segments); ++index) {
+      add_runs(task.segments[index], {split, keys_.end() - split},
+               {index * problem.group, problem.group}, buffers.runs);
+    }
   }
 
   void attend(const TokenRows& outputs) { mix(probabilities().data, problem_.values, outputs); }
@@ -149,7 +106,22 @@ class Panel {
 
  private:
   [[nodiscard]] int64_t position(int64_t column) const {
-    return task_.first_position + ((columns_.first + column) / problem_.group);
+    return task_.position((columns_.first + column) / problem_.group);
+  }
+
+  [[nodiscard]] Range find_keys() const {
+    int64_t least = position(0);
+    int64_t most = position(columns_.size - 1);
+    for (int64_t column = 0; column < columns_.size; column += problem_.group) {
+      least = std::min(least, position(column));
+      most = std::max(most, position(column));
+    }
+    return visible({least, most + 1 - least}, problem_.window);
+  }
+
+  // Where a run's first key meets its first column, among the scores.
+  [[nodiscard]] int64_t corner(const Run& run) const {
+    return ((run.position - keys_.first) * width_) + run.columns.first;
   }
 
   [[nodiscard]] float* vector_of(const TokenRows& rows, int64_t column) const {
@@ -165,7 +137,8 @@ class Panel {
     }
     std::fill(by_column + (columns_.size * padded_size_), by_column + (width_ * padded_size_),
               0.0F);
-    float* const by_value = into.by_value.get(size_ * width_);
+    float* const by_value = into.by_value.get((size_ * width_) + variant_.lanes);
+    std::fill_n(by_value + (size_ * width_), variant_.lanes, 0.0F);  // read, and thrown away
     variant_.transpose({by_column, padded_size_}, width_, size_, {}, {by_value, width_});
     return by_value;
   }
@@ -189,11 +162,11 @@ class Panel {
     for (const Run& run : buffers_.runs) {
       variant_.multiply({.a = read(tensor, run.slots),
                          .a_row = size_,
-                         .b = vectors,
+                         .b = vectors + run.columns.first,
                          .b_step = width_,
-                         .c = {scores + (run.offset * width_), width_},
+                         .c = {scores + corner(run), width_},
                          .rows = run.slots.size,
-                         .columns = width_,
+                         .columns = run.columns.size == columns_.size ? width_ : run.columns.size,
                          .depth = size_});
     }
   }
@@ -217,17 +190,17 @@ class Panel {
   void mix(const float* weights, const Slots& tensor, const TokenRows& outputs) const {
     float* const mixed = buffers_.mixed.get(columns_.size * size_);
     for (const Run& run : buffers_.runs) {
-      variant_.multiply({.a = weights + (run.offset * width_),
+      variant_.multiply({.a = weights + corner(run),
                          .a_row = 1,
                          .a_step = width_,
                          .b = read(tensor, run.slots),
                          .b_step = size_,
                          .b_panel = variant_.panel,
-                         .c = {mixed, size_},
-                         .rows = columns_.size,
+                         .c = {mixed + (run.columns.first * size_), size_},
+                         .rows = run.columns.size,
                          .columns = size_,
                          .depth = run.slots.size,
-                         .into = run.offset == 0 ? Into::assign : Into::resume});
+                         .into = run.position == keys_.first ? Into::assign : Into::resume});
     }
     for (int64_t column = 0; column < columns_.size; ++column) {
       std::copy_n(mixed + (column * size_), size_, vector_of(outputs, column));
@@ -288,11 +261,13 @@ void add_to_slots(std::span<const Task> tasks, int64_t window, int64_t kv_head,
   std::vector<Run> runs;
   for (int64_t index = 0; index < std::ssize(tasks); ++index) {
     if (tasks[index].kv_head != kv_head) continue;
-    find_runs(*tasks[index].segment, keys_of(tasks[index], window), runs);
+    const Range keys = keys_of(tasks[index], window);
+    runs.clear();
+    add_runs(tasks[index].segments.front(), keys, {}, runs);
     for (const Run& run : runs) {
       for (int64_t key = 0; key < run.slots.size; ++key) {
-        add_to(total.at(run.slots.first + key, kv_head), partial.at(index, run.offset + key),
-               total.size());
+        add_to(total.at(run.slots.first + key, kv_head),
+               partial.at(index, run.position - keys.first + key), total.size());
       }
     }
   }
@@ -324,7 +299,11 @@ Tensor Kernels::attend(const Tensor& queries, const KeyValues& kv,
   const Tensor y = empty(queries.sizes(), at::kFloat);
   const TokenRows outputs(y);
   const Problem problem = describe(variant_, queries, kv, window);
-  const std::vector<Task> tasks = cut_into_tasks(segments, kv.keys.size(0));
+  // Siblings fill one panel at most, and leave every thread a few tasks.
+  const int64_t kv_heads = kv.keys.size(0);
+  const int64_t per_task = divide_up(std::ssize(segments) * kv_heads, 2 * thread_count());
+  const std::vector<Task> tasks =
+      cut_into_tasks(segments, kv_heads, std::min(variant_.panel / problem.group, per_task));
   parallel_for(std::ssize(tasks), [&](int64_t index) {
     for_each_panel(problem, tasks[index], [&](Panel panel) { panel.attend(outputs); });
   });
@@ -339,7 +318,7 @@ AttentionGrads Kernels::attend_backward(const Tensor& dy, const Tensor& queries,
   const auto zeros = [&] { return empty({kv.keys.size(1), kv_heads, size}, at::kFloat).zero_(); };
   AttentionGrads grads = {empty(queries.sizes(), at::kFloat), zeros(), zeros()};
   const Problem problem = describe(variant_, queries, kv, window);
-  const std::vector<Task> tasks = cut_into_tasks(segments, kv_heads);
+  const std::vector<Task> tasks = cut_into_tasks(segments, kv_heads, 1);
   int64_t longest = 0;
   for (const Task& task : tasks) longest = std::max(longest, keys_of(task, window).size);
 

@@ -74,6 +74,25 @@ TEST_P(AttentionTest, DecodingFromScatteredPagesHasTheBitsOfOnePass) {
   }
 }
 
+TEST_P(AttentionTest, SamplesThatReadTheirPromptTogetherHaveTheBitsOfEachAlone) {
+  const testing::Threads threads(1);
+  const KeyValues kv = stored(at::randn({2, 900, 2, 24}), at::arange(900), at::kFloat);
+  std::vector<Segment> step;
+  for (int64_t row = 0; row < 20; ++row) {
+    step.push_back(
+        {{row, 1}, {{0, 70}, {row < 15 ? 80 : 90, 5}, {100 + (row * 40), 1 + (row * 17 % 39)}}});
+  }
+  for (const auto& [group, window] : {std::pair{3, 0}, {1, 0}, {2, 30}, {3, 1}, {50, 0}}) {
+    const Tensor queries = at::randn({20, int64_t{2} * group, 24});
+    const Tensor together = tuned_->attend(queries, kv, step, window);
+    for (int64_t row = 0; row < 20; ++row) {
+      const std::vector<Segment> alone = {{{0, 1}, step[row].keys}};
+      ASSERT_TRUE(
+          tuned_->attend(queries.narrow(0, row, 1), kv, alone, window)[0].equal(together[row]));
+    }
+  }
+}
+
 TEST_P(AttentionTest, BackwardHasTheSameBitsOnAnyThreads) {
   const Tensor queries = at::randn({tokens, 6, 16});
   const Tensor dy = at::randn(queries.sizes());
