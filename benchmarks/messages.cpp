@@ -112,7 +112,7 @@ void run(const std::string& mode, int64_t workers) {
 }  // namespace
 }  // namespace rollmesh
 
-int main(int count, char** arguments) {  // NOLINT(bugprone-exception-escape)
+int main(int count, char** arguments) {  // NOLINT(*-exception-escape, *-const-correctness)
   if (count != 3) {
     std::cerr << "usage: rollmesh_messages calls|tensor|join WORKERS\n";
     return 2;

@@ -28,7 +28,7 @@ std::function<Result(const std::string&)> keeping_input_errors(
   };
 }
 
-void bind_membership(py::module_& module) {
+void bind_membership(const py::module_& module) {
   using std::string;
   using Notes = std::map<string, string>;
   py::class_<cluster::Server>(module, "Server")

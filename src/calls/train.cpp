@@ -98,7 +98,7 @@ void Train::update(int64_t index, int64_t count, const Check& check) {
   const control::WorkerGroup& workers = model_.group();
   add_groups(share(std::ssize(groups), count, index).end());
   // Replicas wait here and not in a collective, where a long wait would count as a failure.
-  for (control::Future& addition : std::exchange(additions_, {})) await(addition, check);
+  for (const control::Future& addition : std::exchange(additions_, {})) await(addition, check);
   balancer_ = spec::Balancer(workers.replicas());
 
   Json arguments = {{"model", model_.name()}, {"step", step}};

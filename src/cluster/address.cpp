@@ -30,7 +30,7 @@ std::vector<Interface> list_interfaces() {
   if (getifaddrs(&first) != 0) throw std::system_error(errno, std::generic_category());
   const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(first, freeifaddrs);
   std::vector<Interface> interfaces;
-  for (const int family : {AF_INET, AF_INET6}) {
+  for (const sa_family_t family : {AF_INET, AF_INET6}) {
     for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
       if (entry->ifa_addr != nullptr && entry->ifa_addr->sa_family == family) {
         interfaces.push_back({entry->ifa_name, Address(*entry->ifa_addr)});

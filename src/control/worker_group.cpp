@@ -50,7 +50,7 @@ Future WorkerGroup::split(const std::string& call, const Message& arguments,
                           std::vector<Item> items) const {
   // The largest are placed first, which leaves the small ones to even things out.
   std::vector<int64_t> by_size = count_to(std::ssize(items));
-  std::ranges::stable_sort(by_size, std::greater(), [&](int64_t at) { return items[at].tokens; });
+  std::ranges::sort(by_size, {}, [&](int64_t at) { return std::pair(-items[at].tokens, at); });
   spec::Balancer balancer(replicas());
   std::map<int64_t, std::vector<int64_t>> shares;
   for (const int64_t index : by_size) shares[balancer.assign(items[index].tokens)].push_back(index);

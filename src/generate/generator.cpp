@@ -97,11 +97,11 @@ std::vector<bool> Generator::find_stops(const std::vector<Owner>& owners) {
       tails.emplace_back(tokens.end() - std::min(std::ssize(tokens), window), tokens.end());
     }
     const std::vector<std::string> texts = decode_(tails);
-    std::transform(texts.begin(), texts.end(), stops.begin(), [&](const std::string& text) {
-      return std::ranges::any_of(sampling_.stops, [&](const std::string& stop) {
-        return text.find(stop) != std::string::npos;
+    for (std::size_t index = 0; index < texts.size(); ++index) {
+      stops[index] = std::ranges::any_of(sampling_.stops, [&](const std::string& stop) {
+        return texts[index].find(stop) != std::string::npos;
       });
-    });
+    }
   }
   for (std::size_t index = 0; index < owners.size(); ++index) {
     if (std::ranges::count(sampling_.end_ids, sample_of(owners[index]).tokens.back()) > 0)

@@ -89,11 +89,12 @@ TEST_F(MembershipTest, KeysCountersAndRunOnce) {
 }
 
 TEST_F(MembershipTest, TheJoinNamesWhoIsMissing) {
-  const auto present = start_joining(job_, {.ranks = {1}, .generation = 1});
+  auto present = start_joining(job_, {.ranks = {1}, .generation = 1});
   job_.join_timeout = Seconds(1);
   EXPECT_THAT([&] { start_leading().get(); },
               fails_with<WorkerError>("workers 0 and 2 did not reach"));
   server_.close();
+  EXPECT_THAT([&] { present.get(); }, fails_with<WorkerError>("ended before all had joined"));
 }
 
 TEST_F(MembershipTest, C1AStaleMemberIsRefusedAndOldKeysAreNotSeen) {
