@@ -1,5 +1,6 @@
 """Post-training of Hugging Face language models. The names in `__all__` are the public ones."""
 
+import time
 from collections.abc import Sequence
 from os import PathLike
 
@@ -7,6 +8,9 @@ from rollmesh.errors import InputError, WorkerError
 
 __all__ = ["InputError", "WorkerError", "__version__", "evaluate", "train"]
 __version__ = "0.1.0"
+
+# torchrun ends all ranks when one fails, and blames that one. Rank 0 knows the cause.
+_GRACE_SECONDS = 3
 
 
 def train(recipe: str | PathLike[str], overrides: Sequence[str] = ()) -> dict[str, object]:
@@ -28,7 +32,11 @@ def _run(path: str | PathLike[str], overrides: Sequence[str], *, trains: bool) -
     recipe = load_recipe(path, overrides)
     seat = find_seat(recipe)
     if seat and not seat.leads:
-        follow(seat.ticket)
+        try:
+            follow(seat.ticket)
+        except WorkerError:
+            time.sleep(_GRACE_SECONDS)
+            raise
         return {}
     from rollmesh.workers.launch import open_workers
 

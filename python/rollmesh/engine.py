@@ -23,9 +23,13 @@ def check_torch(built_with: str, installed: str) -> None:
 check_torch((files("rollmesh") / "_torch_version.txt").read_text().strip(), torch.__version__)
 
 # As it loads, UCX would take over SIGHUP and crashes, and patch this process's mmap.
-for _name, _value in (("DEBUG_SIGNO", "0"), ("ERROR_SIGNALS", ""), ("MEM_EVENTS", "n")):
-    os.environ.setdefault(f"UCX_{_name}", _value)
+_UCX_SETTINGS = {"UCX_DEBUG_SIGNO": "0", "UCX_ERROR_SIGNALS": "", "UCX_MEM_EVENTS": "n"}
+_added = {name: value for name, value in _UCX_SETTINGS.items() if name not in os.environ}
+os.environ.update(_added)
 
 from rollmesh import _core as core  # noqa: E402
+
+for _name in _added:
+    del os.environ[_name]
 
 __all__ = ["core"]

@@ -229,6 +229,8 @@ def _explain(fault: ErrorDetails) -> str:
             demand = f"should hold the keys {', '.join(keys)}"
         case "string_type" if isinstance(fault["input"], list):
             demand = "should be one name, not a list"
+        case "int_parsing" if key == "workers":
+            demand = "should be auto or a number"
         case "path_type":
             demand = "should be one path"
         case _:

@@ -2,10 +2,13 @@
 
 import contextlib
 import signal
+import socket
 import threading
 from collections.abc import Callable, Iterator
 
 from rollmesh.engine import core
+
+_TWICE = "interrupted twice, so nothing more is saved."
 
 
 class Stopped(KeyboardInterrupt):
@@ -25,7 +28,7 @@ def deferred_signals(pool: core.Pool) -> Iterator[Callable[[], None]]:
 
     def note(number: int, _: object) -> None:
         if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt(_TWICE)
         received.append(number)
 
     def check() -> None:
@@ -33,11 +36,35 @@ def deferred_signals(pool: core.Pool) -> Iterator[Callable[[], None]]:
             raise Stopped("interrupted")
         check_workers(pool)
 
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-    previous = {number: signal.signal(number, note) for number in numbers}
-    try:
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, note))
+            stack.enter_context(_abandoning_at_second_ctrl_c(pool))
         yield check
+
+
+@contextlib.contextmanager
+def _abandoning_at_second_ctrl_c(pool: core.Pool) -> Iterator[None]:
+    """Python's handlers cannot run while the main thread waits for a worker that is frozen."""
+    reader, writer = socket.socketpair()
+
+    def watch() -> None:
+        count = 0
+        while numbers := reader.recv(64):
+            count += numbers.count(signal.SIGINT)
+            if count >= 2:
+                pool.abandon(_TWICE)
+
+    writer.setblocking(False)
+    previous = signal.set_wakeup_fd(writer.fileno())
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        signal.set_wakeup_fd(previous)
+        writer.shutdown(socket.SHUT_WR)
+        watcher.join()
+        reader.close()
+        writer.close()

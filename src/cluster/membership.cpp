@@ -164,10 +164,9 @@ Membership Membership::lead(const Rendezvous& rendezvous, const Check& check) {
     store.await("join", ranks, patience);
   } catch (const WorkerError& error) {
     const int64_t refused = store.add("refused", 0);
-    if (refused == 0) throw;
-    throw WorkerError(concat(error.what(), " ", refused,
-                             " more tried, with another token, version ",
-                             "or size: see their output."));
+    throw WorkerError(concat(
+        error.what(), refused > 0 ? " Some that tried had another token, version or size." : "",
+        " See their output. If they are only slow, raise cluster.join_timeout."));
   }
   const Json table = make_table(application, store.values("join", ranks));
   store.set("table", table);

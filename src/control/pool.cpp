@@ -93,6 +93,11 @@ void Pool::check() const {
   if (failure_) std::rethrow_exception(failure_);
 }
 
+void Pool::abandon(const std::string& reason) {
+  const auto held = mailbox_->lock();
+  if (!failure_) failure_ = std::make_exception_ptr(WorkerError(reason));
+}
+
 std::optional<std::string> Pool::stop_request() const {
   const auto held = mailbox_->lock();
   return stop_request_;

@@ -68,6 +68,8 @@ class Pool final : comm::Mailbox::Reader {
 
   // Throws the failure, if there is one.
   void check() const;
+  // Makes this the failure, unless there is one.
+  void abandon(const std::string& reason);
   // Why a worker has asked for the run to stop, if one has.
   [[nodiscard]] std::optional<std::string> stop_request() const;
   // It gets a span per answer, in the lane after the worker's rank.

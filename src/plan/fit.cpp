@@ -137,12 +137,15 @@ bool has(const Mesh& mesh, int64_t worker) { return std::ranges::count(mesh, wor
 
 Mesh check_mesh(const std::string& call, Mesh mesh, int64_t workers) {
   for (const int64_t worker : mesh) {
-    if (worker >= 0 && worker < workers && std::ranges::count(mesh, worker) == 1) continue;
-    throw InputError(concat("placement.", call, ".workers names worker ", worker,
-                            worker < workers
-                                ? " twice. Name it once."
-                                : concat(", but the run has ", workers,
-                                         ", counted from 0. Remove it, or raise `workers`.")));
+    if (worker < 0 || worker >= workers) {
+      throw InputError(concat(
+          "placement.", call, " needs worker ", worker, ", but the run's last is worker ",
+          workers - 1, ". Raise `workers`, change that placement, or set `placement: auto`."));
+    }
+    if (std::ranges::count(mesh, worker) > 1) {
+      throw InputError(
+          concat("placement.", call, ".workers names worker ", worker, " twice. Name it once."));
+    }
   }
   return mesh;
 }
@@ -150,6 +153,7 @@ Mesh check_mesh(const std::string& call, Mesh mesh, int64_t workers) {
 // Unless pinned, training has all workers, and the other calls have those of training.
 std::map<std::string, Mesh> choose_meshes(const Workload& workload, int64_t workers,
                                           std::map<std::string, Pins>& pins) {
+  if (!workload.trains) pins.erase("train");
   Mesh all(workers);
   std::iota(all.begin(), all.end(), 0);
   const Mesh trainers = check_mesh("train", pins["train"].workers.value_or(all), workers);

@@ -98,6 +98,17 @@ def test_a_frozen_worker_is_named_by_its_deadline(start):
     job.assert_nothing_is_left()
 
 
+def test_a_second_ctrl_c_does_not_wait_for_a_frozen_worker(start):
+    job = start("cluster.timeout=600")
+    job.read_until("step       3")
+    job.worker(1).suspend()
+    for _ in range(2):
+        time.sleep(0.5)
+        job.process.send_signal(signal.SIGINT)
+    assert "interrupted twice" in job.process.communicate(timeout=30)[1]
+    job.assert_nothing_is_left()
+
+
 def test_workers_leave_a_frozen_controller(start):
     job = start("cluster.timeout=3")
     job.read_until("step       3")

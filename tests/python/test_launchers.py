@@ -100,9 +100,10 @@ def test_ray_on_two_nodes(project, hosts, monkeypatch):
         "--disable-usage-stats",
         "--temp-dir=/dev/shm/ray",
     )
+    on_ray = (*TRAIN, "launcher=ray", f"cluster.ray_address={alpha.address}:6379")
+    assert "no Ray cluster answers" in finish(alpha.start(*on_ray), 2)
     alpha.run(*node, *head, f"--node-ip-address={alpha.address}")
     beta.run(*node, f"--address={alpha.address}:6379", f"--node-ip-address={beta.address}")
-    on_ray = (*TRAIN, "launcher=ray", f"cluster.ray_address={alpha.address}:6379")
     check_run(project, alpha.run(*on_ray), [ALPHA, BETA])
     crowd = alpha.start(*on_ray, "workers=3", "cluster.join_timeout=2")
     assert "Ray found no room for 3 workers" in finish(crowd, 1)

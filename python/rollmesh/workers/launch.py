@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from rollmesh.engine import core
-from rollmesh.errors import InputError, WorkerError, first_line
+from rollmesh.errors import InputError, WorkerError
 from rollmesh.recipe import Recipe
 from rollmesh.workers import hardware, logs
 from rollmesh.workers.member import rendezvous
@@ -104,7 +104,7 @@ def _lead(ticket: Ticket, launcher: Processes | RayCluster) -> Iterator[Workers]
         try:
             yield Workers(pool, collector)
         except BaseException as error:
-            pool.close(f"{first_line(error)}.")
+            pool.close(str(error) or type(error).__name__)
             if not isinstance(error, WorkerError):
                 raise
             hint = [f"Workers' logs are in {collector.folder}."] if collector.folder else []

@@ -2,6 +2,9 @@
 
 import math
 import os
+import socket
+import sys
+import urllib.parse
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +12,8 @@ from rollmesh.errors import InputError, WorkerError, first_line
 from rollmesh.recipe import Recipe
 from rollmesh.workers.processes import follow
 from rollmesh.workers.ticket import Ticket
+
+_CONNECT_SECONDS = 10
 
 
 class RayCluster:
@@ -25,14 +30,7 @@ class RayCluster:
         self._tasks: list[Any] = []
         self._was_connected = self._ray.is_initialized()
         if not self._was_connected:
-            address = recipe.cluster.ray_address or os.environ.get("RAY_ADDRESS", "auto")
-            try:
-                self._ray.init(address, logging_level="error")
-            except (ConnectionError, ValueError) as error:
-                raise InputError(
-                    f"there is no Ray cluster at {address} ({first_line(error)}). Start one with "
-                    "`ray start --head`, or name it in `cluster.ray_address`."
-                ) from None
+            self._connect(recipe.cluster.ray_address or os.environ.get("RAY_ADDRESS", "auto"))
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
         self._has_gpus = recipe.device == "cuda" or (
             recipe.device == "auto" and any(node.get("GPU") for node in nodes)
@@ -56,10 +54,14 @@ class RayCluster:
         strategy = "PACK" if self._has_gpus else "SPREAD"
         self._group = ray.util.placement_group([bundle] * len(tickets), strategy)
         seconds = self._recipe.cluster.join_timeout
+        need = f"{len(tickets)} workers with " + " and ".join(
+            f"{count} {kind}" for kind, count in bundle.items()
+        )
+        print(f"asking Ray for {need} each", file=sys.stderr)
         if not ray.wait([self._group.ready()], timeout=seconds)[0]:
             raise WorkerError(
-                f"Ray found no room for {len(tickets)} workers of {bundle} within {seconds:g} s. "
-                "See `ray status`. Lower `workers`, or raise `cluster.join_timeout`."
+                f"Ray found no room for {need} each within {seconds:g} s. See `ray status`. Lower "
+                "`workers`, or raise `cluster.join_timeout`."
             )
         task = ray.remote(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0), max_retries=0)
         place = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
@@ -84,6 +86,19 @@ class RayCluster:
             self._ray.util.remove_placement_group(self._group)
         if not self._was_connected:
             self._ray.shutdown()
+
+    def _connect(self, address: str) -> None:
+        try:
+            place = urllib.parse.urlsplit(f"//{address}")
+            if place.port:  # Ray would try for minutes, deaf to signals
+                socket.create_connection((place.hostname, place.port), _CONNECT_SECONDS).close()
+            self._ray.init(address, logging_level="error")
+        except (OSError, ValueError) as error:
+            fault = "on this host" if address == "auto" else f"at {address} ({first_line(error)})"
+            raise InputError(
+                f"no Ray cluster answers {fault}. Start one with `ray start --head`, or give its "
+                "host:port in `cluster.ray_address`."
+            ) from None
 
     def _bundle(self, workers: int) -> dict[str, int]:
         """The workers have the nodes' cores between them."""

@@ -54,7 +54,7 @@ def find_seat(recipe: Recipe) -> Seat | None:
 def _number(variable: str, default: int | None = None, below: int = 2**16) -> int:
     text = os.environ.get(variable, "" if default is None else str(default)).strip()
     if not text.isdecimal() or int(text) >= below:
-        raise InputError(f"{variable} is {text or 'not set'}. Set it to a number below {below}.")
+        raise InputError(f"{variable} is {text or 'not set'}. Give it a number, 0 to {below - 1}.")
     return int(text)
 
 

@@ -67,7 +67,7 @@ TEST(FitTest, RefusesMeshesThatCannotRun) {
   const auto refusal = [](std::vector<int64_t> generate, std::vector<int64_t> train) {
     return [=] { fit_in(64 * gib, {{"generate", {generate}}, {"train", {train}}}, 3); };
   };
-  EXPECT_THAT(refusal({0}, {0, 3}), ThrowsMessage<InputError>(HasSubstr("the run has 3")));
+  EXPECT_THAT(refusal({0}, {0, 3}), ThrowsMessage<InputError>(HasSubstr("needs worker 3")));
   EXPECT_THAT(refusal({1, 1}, {1}), ThrowsMessage<InputError>(HasSubstr("worker 1 twice")));
   EXPECT_THAT(refusal({2}, {0, 1}), ThrowsMessage<InputError>(HasSubstr("generate has worker 2")));
 }
