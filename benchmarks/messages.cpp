@@ -24,7 +24,7 @@ cluster::Rendezvous rendezvous(int port, int64_t workers) {
 
 void serve(int port, int64_t workers, int64_t rank) {
   control::Worker worker(comm::open_network_mailbox(
-      cluster::Membership::join(rendezvous(port, workers), {{rank}, 1}, [] {})));
+      cluster::Membership::join(rendezvous(port, workers), {{rank}, 1}, [] {}), [] {}));
   const comm::Buffers buffers;
   control::Calls calls;
   calls["nothing"] = [](control::Request&) {};
@@ -85,7 +85,7 @@ Json lead(const std::string& mode, int64_t workers, int ports) {
   TORCH_CHECK(write(ports, port.data(), std::span(port).size_bytes()) > 0);
   const auto membership = cluster::Membership::lead(rendezvous(server.port(), workers), [] {});
   const double joined = watch.seconds();
-  control::Pool pool(comm::open_network_mailbox(membership));
+  control::Pool pool(comm::open_network_mailbox(membership, [] {}));
   const control::WorkerGroup group(pool);
   group.all("nothing", {}).get();
   Json result = {{"joined", joined}, {"answered", watch.seconds()}};

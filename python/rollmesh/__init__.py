@@ -38,10 +38,6 @@ def _run(path: str | PathLike[str], overrides: Sequence[str], *, trains: bool) -
             time.sleep(_GRACE_SECONDS)
             raise
         return {}
-    from rollmesh.workers.launch import open_workers
+    from rollmesh.recovery import run_with_restarts
 
-    with open_workers(recipe, seat) as workers:
-        from rollmesh.evaluation import run_evaluation
-        from rollmesh.training import run_training
-
-        return (run_training if trains else run_evaluation)(recipe, workers)
+    return run_with_restarts(recipe, seat, trains=trains)

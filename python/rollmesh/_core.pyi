@@ -41,7 +41,11 @@ class Record:
 
 class Layout:
     dp: int
+    pp: int
+    tp: int
     shard_gradients: bool
+    shard_weights: bool
+    offload: bool
     micro_batch_tokens: int
     recompute: bool
     cache_tokens: int
@@ -74,9 +78,13 @@ class Pins:
     def __init__(
         self,
         workers: Sequence[int] | None = None,
+        tp: int | None = None,
+        pp: int | None = None,
         micro_batch_tokens: int | None = None,
         recompute: bool | None = None,
         shard_gradients: bool | None = None,
+        shard_weights: bool | None = None,
+        offload: bool | None = None,
         cache_tokens: int | None = None,
     ) -> None: ...
 
@@ -131,7 +139,7 @@ class Membership:
 class Mailbox: ...
 
 def make_local_mailboxes(workers: int) -> list[Mailbox]: ...
-def open_network_mailbox(membership: Membership) -> Mailbox: ...
+def open_network_mailbox(membership: Membership, check: Callable[[], None]) -> Mailbox: ...
 
 class Pool:
     size: int
@@ -194,11 +202,15 @@ class HostedModel:
     ) -> None: ...
     def load(self, weights: Source, version: int) -> None: ...
     def add_optimizer(self, settings: Optimization) -> None: ...
-    def add_tokenizer(self, tokenizer: str) -> None: ...
+    def offload(self, keep_weights: Sequence[int]) -> None: ...
     def weights(self) -> Source: ...
     def moments(self) -> Source: ...
     def load_moments(self, read: Callable[[str], torch.Tensor]) -> None: ...
     def logits(self, ids: Sequence[int]) -> torch.Tensor: ...
+
+class Sampler:
+    def __init__(self, model: HostedModel, placement: Placement) -> None: ...
+    def add_tokenizer(self, tokenizer: str) -> None: ...
 
 class Truncation:
     def __init__(self, top_k: int, top_p: float) -> None: ...
@@ -276,6 +288,7 @@ class Grpo:
 
 def run_grpo(
     policy: HostedModel,
+    sampler: Sampler,
     reference: HostedModel | None,
     plan: Plan,
     settings: Grpo,
@@ -283,8 +296,7 @@ def run_grpo(
     observe: Callable[[Record], None],
 ) -> None: ...
 def evaluate(
-    policy: HostedModel,
-    plan: Plan,
+    sampler: Sampler,
     sampling: Sampling,
     front: Front,
     observe: Callable[[Group], None],

@@ -25,8 +25,8 @@ class State:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, run: Path) -> None:
+        self._folder = run / "checkpoints"
 
     def newest(self) -> Path | None:
         return max(self._all(), default=None)

@@ -12,6 +12,10 @@ class WorkerError(RuntimeError):
     """A worker has failed, died or frozen. The message names it."""
 
 
+class LostWorkerError(WorkerError):
+    """A worker has died, frozen or been cut off, so new workers may well succeed."""
+
+
 class RewardError(InputError):
     """A reward function that has stopped working."""
 

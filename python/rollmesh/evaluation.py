@@ -24,16 +24,16 @@ def run_evaluation(recipe: Recipe, workers: Workers) -> dict[str, Any]:
     workers.collect_logs(None)
     with open_job(recipe, workers.pool, trains=False) as job:
         assert job.eval_data
-        policy = job.load_model("generate")
+        sampler = job.open_sampler(job.load_model("generate"))
         result = evaluate(
-            job, job.eval_data, policy, core.Monitor(lambda: check_workers(job.pool), None)
+            job, job.eval_data, sampler, core.Monitor(lambda: check_workers(job.pool), None)
         )
         job.scorer.require_success()
     return result
 
 
 def evaluate(
-    job: Job, data: Dataset, policy: core.HostedModel, monitor: core.Monitor
+    job: Job, data: Dataset, sampler: core.Sampler, monitor: core.Monitor
 ) -> dict[str, Any]:
     recipe = job.recipe
     settings = recipe.eval
@@ -50,7 +50,7 @@ def evaluate(
             rewards.append([sample.reward for sample in group.samples])
             advance()
 
-        core.evaluate(policy, job.plan, job.sampling(samples, temperature), front, observe)
+        core.evaluate(sampler, job.sampling(samples, temperature), front, observe)
     result = summarise(rewards, settings.pass_reward) | job.scorer.take_metrics()
     job.progress.show_evaluation(result)
     return result

@@ -11,12 +11,10 @@ from rollmesh.engine import core
 from rollmesh.errors import InputError
 from rollmesh.pretrained import Pretrained
 from rollmesh.progress import Progress
-from rollmesh.recipe import Recipe
+from rollmesh.recipe import Recipe, list_pins
 from rollmesh.rewards.pool import Pool
 from rollmesh.rewards.scorer import Scorer
 from rollmesh.tokens import Tokenizer
-
-_PIN_KEYS = {"micro_batch_tokens", "recompute", "shard_gradients", "cache_tokens"}
 
 
 class Job:
@@ -54,10 +52,14 @@ class Job:
         model = core.HostedModel(
             self.pool, name, self.pretrained.model, placement, self.bfloat16, call == "train"
         )
-        if name == "policy" and self.recipe.sampling.stop:
-            model.add_tokenizer(self.tokenizer.to_json())
         (Pretrained(str(checkpoint)) if checkpoint else self.pretrained).load_into(model, version)
         return model
+
+    def open_sampler(self, policy: core.HostedModel) -> core.Sampler:
+        sampler = core.Sampler(policy, self.plan.calls["generate"])
+        if self.recipe.sampling.stop:
+            sampler.add_tokenizer(self.tokenizer.to_json())
+        return sampler
 
     def save_model(self, model: core.HostedModel, dtype: str, folder: Path) -> None:
         self.pretrained.save(model.weights(), dtype, folder)
@@ -71,6 +73,12 @@ class Job:
             f"kernels), with up to {self.plan.peak_bytes / 2**30:.1f} GiB of tensors"
             + (f" on each of {count} workers" if count > 1 else "")
         )
+        for name, call in self.plan.calls.items() if count > 1 else ():
+            layout = call.layout
+            progress.say(
+                f"{name}: dp {layout.dp}, pp {layout.pp}, tp {layout.tp} on "
+                + ("all workers" if len(call.mesh) == count else f"workers {call.mesh}")
+            )
         if self.train_data and recipe.batch.rows < self.plan.calls["train"].layout.dp:
             progress.warn(
                 f"`batch.rows` is {recipe.batch.rows}, and a row's samples stay together, so some "
@@ -168,7 +176,7 @@ class Job:
         devices = self.devices
         device = core.Device(devices.free_bytes, devices.efficient_tokens, devices.is_fused)
         pins = {
-            call: core.Pins(placement.ranks, **placement.model_dump(include=_PIN_KEYS))
+            call: core.Pins(placement.ranks, **placement.model_dump(include=set(list_pins(call))))
             for call, placement in recipe.placement
             if placement
         }

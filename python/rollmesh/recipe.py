@@ -30,7 +30,6 @@ Texts = Annotated[list[Text], BeforeValidator(_as_list)]
 MAX_WORKERS = 4096
 WorkerCount = Annotated[int, Field(ge=1, le=MAX_WORKERS)]
 Rank = Annotated[int, Field(ge=0, lt=MAX_WORKERS)]
-One = Annotated[int, Field(ge=1, le=1)]
 
 
 class Section(BaseModel):
@@ -167,6 +166,8 @@ class Cluster(Section):
     """Seconds of silence after which a worker, or the controller, counts as frozen."""
     join_timeout: Annotated[float, Field(ge=1, le=2**24)] = 300.0
     """Seconds for all workers to start and join."""
+    restarts: CountOrZero = 5
+    """How often lost workers are replaced between one checkpoint and the next. 0 is never."""
     interface: Text | None = None
     """The network interface for Gloo, NCCL and UCX. Unless set, the one that leads to rank 0."""
     ray_address: Text | None = None
@@ -176,20 +177,29 @@ class Cluster(Section):
 class CallPlacement(Section):
     workers: Annotated[list[Rank], Field(min_length=1)] | None = None
     dp: WorkerCount | None = None
-    tp: One = 1
-    pp: One = 1
+    tp: WorkerCount | None = None
+    pp: WorkerCount | None = None
     micro_batch_tokens: Count | None = None
+    offload: bool | None = None
+
+    @property
+    def replica_size(self) -> int:
+        return (self.tp or 1) * (self.pp or 1)
 
     @property
     def ranks(self) -> list[int] | None:
-        return self.workers or (list(range(self.dp)) if self.dp else None)
+        return self.workers or (list(range(self.dp * self.replica_size)) if self.dp else None)
 
     @model_validator(mode="after")
-    def _has_a_replica_per_worker(self) -> Self:
-        if self.workers and self.dp not in (None, len(self.workers)):
+    def _has_a_worker_per_shard(self) -> Self:
+        needed = (self.dp or 1) * self.replica_size
+        sizes = f"dp {self.dp or 1}, tp {self.tp or 1} and pp {self.pp or 1} take {needed} workers"
+        if needed > MAX_WORKERS:
+            raise ValueError(f"a placement's {sizes}, but a run has at most {MAX_WORKERS}.")
+        if self.workers and self.dp and len(self.workers) != needed:
             raise ValueError(
-                f"a placement has dp {self.dp} on workers {self.workers}, but each worker holds "
-                f"one replica. Set dp to {len(self.workers)}, or remove it."
+                f"a placement names workers {self.workers}, but its {sizes}. Make them agree, or "
+                "remove dp."
             )
         return self
 
@@ -201,12 +211,19 @@ class GeneratePlacement(CallPlacement):
 class TrainPlacement(CallPlacement):
     recompute: bool | None = None
     shard_gradients: bool | None = None
+    shard_weights: bool | None = None
 
 
 class Placement(Section):
     generate: GeneratePlacement | None = None
     reference: CallPlacement | None = None
     train: TrainPlacement | None = None
+
+
+def list_pins(call: str) -> list[str]:
+    """The keys of a call's placement that have the same name and meaning in the engine's layout."""
+    section: type[Section] = get_args(Placement.model_fields[call].annotation)[0]
+    return [key for key in section.model_fields if key not in ("workers", "dp")]
 
 
 class Recipe(Section):

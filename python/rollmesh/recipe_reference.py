@@ -10,7 +10,7 @@ def reference_page() -> str:
     lines = [
         "# Recipe keys",
         "",
-        "Made from the schema by `python -m rollmesh.recipe_reference`. [Recipes](recipe.md) "
+        "Made from the schema by `python -m rollmesh.recipe_reference`. [Placement](placement.md) "
         "has `placement`.",
         "",
         "| Key | Default | Meaning |",

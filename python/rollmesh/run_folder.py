@@ -14,7 +14,7 @@ from rollmesh.engine import core
 from rollmesh.errors import InputError
 from rollmesh.job import Job
 from rollmesh.json_lines import append_objects, read_log, to_json
-from rollmesh.recipe import Recipe
+from rollmesh.recipe import Recipe, list_pins
 from rollmesh.recipe_file import dump_recipe, load_recipe
 
 # Of the whole folder but for its checkpoints. plan.json holds it.
@@ -42,7 +42,7 @@ class RunFolder:
     def __init__(self, recipe: Recipe) -> None:
         self.path = recipe.output
         self.model = self.path / "model"
-        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.checkpoints = Checkpoints(self.path)
         self._recipe = recipe
 
     def __enter__(self) -> Self:
@@ -167,19 +167,11 @@ def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, ob
 
 
 def _describe_plan(job: Job) -> dict[str, object]:
-    placement = {}
-    for name, call in job.plan.calls.items():
-        entry = {
-            "workers": call.mesh,
-            "dp": call.layout.dp,
-            "micro_batch_tokens": call.layout.micro_batch_tokens,
-        }
-        if name == "generate":
-            entry["cache_tokens"] = call.layout.cache_tokens
-        if name == "train":
-            entry["recompute"] = call.layout.recompute
-            entry["shard_gradients"] = call.layout.shard_gradients
-        placement[name] = entry
+    placement = {
+        name: {"workers": call.mesh, "dp": call.layout.dp}
+        | {key: getattr(call.layout, key) for key in list_pins(name)}
+        for name, call in job.plan.calls.items()
+    }
     return {
         "format_version": FORMAT_VERSION,
         "device": job.devices.type,

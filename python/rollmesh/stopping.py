@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from rollmesh.engine import core
+from rollmesh.errors import WorkerError
 
 _TWICE = "interrupted twice, so nothing more is saved."
 
@@ -41,7 +42,13 @@ def deferred_signals(pool: core.Pool) -> Iterator[Callable[[], None]]:
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, note))
             stack.enter_context(_abandoning_at_second_ctrl_c(pool))
-        yield check
+        try:
+            yield check
+        except WorkerError as error:
+            # New workers must not take up a run that was told to stop.
+            if received or pool.stop_request():
+                raise Stopped(f"the run was stopped, and then failed: {error}") from None
+            raise
 
 
 @contextlib.contextmanager

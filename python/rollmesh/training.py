@@ -58,12 +58,17 @@ class _Training:
         checkpoint = folder.checkpoints.newest()
         state = read_state(checkpoint) if checkpoint else State(0, 0, self._data.fingerprint, {})
         self._check_resumable(state)
+        self._reference = None
+        if job.has_reference and state.step < self._steps:
+            self._reference = job.load_model("reference")
+            self._reference.offload([])  # before the policy needs its room
         self._policy = job.load_model("train", checkpoint=checkpoint, version=state.updates)
         self._policy.add_optimizer(job.optimization(self._steps))
         if checkpoint:
             restore_optimizer(checkpoint, self._policy)
             folder.checkpoints.prune(recipe.checkpoint.keep)
             job.progress.say(f"resuming from step {state.step} of {self._steps}")
+        self._sampler = job.open_sampler(self._policy)
         folder.start(job, state.step, state.log_bytes)
         self._step = self._saved_step = state.step
         self._updates = state.updates  # at the end of that step
@@ -134,12 +139,12 @@ class _Training:
 
     def _train(self) -> None:
         job = self._job
-        reference = job.load_model("reference") if job.has_reference else None
         front = job.front(self._data, self._batches(), self._monitor)
         with job.progress.bar("training", self._steps, done=self._step) as advance:
             core.run_grpo(
                 self._policy,
-                reference,
+                self._sampler,
+                self._reference,
                 job.plan,
                 job.grpo(),
                 front,
@@ -180,6 +185,6 @@ class _Training:
         job = self._job
         is_due = self._step == 0 or self._is_due(job.recipe.eval.every)
         if job.eval_data and is_due and self._step not in self._folder.evaluations():
-            result = evaluate(job, job.eval_data, self._policy, self._monitor)
+            result = evaluate(job, job.eval_data, self._sampler, self._monitor)
             self._folder.add_evaluation(self._step, result)
             self._log(self._step, {f"eval/{key}": value for key, value in result.items()})

@@ -14,6 +14,7 @@ void serve(control::Worker& worker, calls::Platform platform) {
   control::Calls all;
   all.merge(calls::device_calls(host));
   all.merge(calls::model_calls(host));
+  all.merge(calls::sampler_calls(host));
   all.merge(calls::generate_calls(host));
   all.merge(calls::reference_calls(host));
   all.merge(calls::train_calls(host, make_loss));

@@ -34,6 +34,12 @@ class WorkerError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// A worker has died, frozen or been cut off, so new workers may well succeed.
+class LostWorkerError : public WorkerError {
+ public:
+  using WorkerError::WorkerError;
+};
+
 // Called now and then during long work or a wait. It throws to end it.
 using Check = std::function<void()>;
 

@@ -18,6 +18,13 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
+// Its size is 0 if they share nothing.
+constexpr Range overlap(Range a, Range b) {
+  const int64_t first = a.first > b.first ? a.first : b.first;
+  const int64_t end = a.end() < b.end() ? a.end() : b.end();
+  return {first, end > first ? end - first : 0};
+}
+
 // Part `index` of `total` items cut into `parts` as evenly as whole `unit`s allow.
 constexpr Range share(int64_t total, int64_t parts, int64_t index, int64_t unit = 1) {
   const auto boundary = [&](int64_t part) {

@@ -22,10 +22,14 @@ class Trace {
  public:
   [[nodiscard]] double now() const { return watch_.seconds(); }
 
+  void add(Span span) {
+    const std::scoped_lock lock(mutex_);
+    spans_.push_back(std::move(span));
+  }
+
   // A span that ends now.
   void add(std::string name, int64_t lane, double start) {
-    const std::scoped_lock lock(mutex_);
-    spans_.push_back({std::move(name), lane, start, now()});
+    add({std::move(name), lane, start, now()});
   }
 
   std::vector<Span> take() {

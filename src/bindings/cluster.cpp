@@ -78,7 +78,8 @@ void bind_control(py::module_& module) {
   using control::Worker;
   const py::class_<comm::Mailbox, MailboxPointer> mailbox(module, "Mailbox");
   module.def("make_local_mailboxes", comm::make_local_mailboxes, "workers"_a);
-  module.def("open_network_mailbox", comm::open_network_mailbox, "membership"_a, WithoutGil());
+  module.def("open_network_mailbox", comm::open_network_mailbox, "membership"_a, "check"_a,
+             WithoutGil());
   py::class_<Pool>(module, "Pool")
       .def(py::init<MailboxPointer>(), "mailbox"_a, WithoutGil())
       .def_property_readonly("size", &Pool::size)
@@ -92,7 +93,7 @@ void bind_control(py::module_& module) {
                        const comm::MakeBackend& make_backend) {
              return std::make_unique<Worker>(
                  std::move(mailbox), [membership, make_backend](const auto& ranks) {
-                   return comm::Collectives(membership, ranks, make_backend);
+                   return comm::open_backend(membership, ranks, make_backend);
                  });
            }),
            "mailbox"_a, "membership"_a, "make_backend"_a)

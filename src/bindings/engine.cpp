@@ -37,12 +37,16 @@ void bind_model(py::module_& module) {
            py::keep_alive<1, 2>(), WithoutGil())
       .def("load", &HostedModel::load, "weights"_a, "version"_a, WithoutGil())
       .def("add_optimizer", &HostedModel::add_optimizer, "settings"_a, WithoutGil())
-      .def("add_tokenizer", &HostedModel::add_tokenizer, "tokenizer"_a, WithoutGil())
+      .def("offload", &HostedModel::offload, "keep_weights"_a, WithoutGil())
       .def("weights", &HostedModel::weights, py::keep_alive<0, 1>())
       .def("moments", &HostedModel::moments, py::keep_alive<0, 1>())
       .def("load_moments", &HostedModel::load_moments, "read"_a, WithoutGil())
       .def("logits", &HostedModel::logits, "ids"_a, WithoutGil())
       .def_property_readonly("version", &HostedModel::version);
+  py::class_<calls::Sampler>(module, "Sampler")
+      .def(py::init<const HostedModel&, const spec::Placement&>(), "model"_a, "placement"_a,
+           py::keep_alive<1, 2>(), WithoutGil())
+      .def("add_tokenizer", &calls::Sampler::add_tokenizer, "tokenizer"_a, WithoutGil());
 }
 
 void bind_settings(const py::module_& module) {
@@ -88,10 +92,10 @@ void bind_algorithms(py::module_& module) {
   py::class_<algorithms::Grpo>(module, "Grpo")
       .def(py::init<int64_t, int64_t, generate::Sampling, algorithms::GrpoObjective>(), "rows"_a,
            "updates"_a, "sampling"_a, "objective"_a);
-  module.def("run_grpo", algorithms::run_grpo, "policy"_a, "reference"_a, "plan"_a, "settings"_a,
-             "front"_a, "observe"_a, WithoutGil());
-  module.def("evaluate", algorithms::evaluate, "policy"_a, "plan"_a, "sampling"_a, "front"_a,
-             "observe"_a, WithoutGil());
+  module.def("run_grpo", algorithms::run_grpo, "policy"_a, "sampler"_a, "reference"_a, "plan"_a,
+             "settings"_a, "front"_a, "observe"_a, WithoutGil());
+  module.def("evaluate", algorithms::evaluate, "sampler"_a, "sampling"_a, "front"_a, "observe"_a,
+             WithoutGil());
 }
 
 }  // namespace

@@ -49,6 +49,10 @@ void bind_plan(py::module_& module) {
   using std::optional;
   py::class_<spec::Layout>(module, "Layout")
       .def_readonly("dp", &spec::Layout::dp)
+      .def_readonly("pp", &spec::Layout::pp)
+      .def_readonly("tp", &spec::Layout::tp)
+      .def_readonly("shard_weights", &spec::Layout::shard_weights)
+      .def_readonly("offload", &spec::Layout::offload)
       .def_readonly("shard_gradients", &spec::Layout::shard_gradients)
       .def_readonly("micro_batch_tokens", &spec::Layout::micro_batch_tokens)
       .def_readonly("recompute", &spec::Layout::recompute)
@@ -67,11 +71,13 @@ void bind_plan(py::module_& module) {
   py::class_<plan::Device>(module, "Device")
       .def(py::init<int64_t, int64_t, bool>(), "free_bytes"_a, "efficient_tokens"_a, "is_fused"_a);
   py::class_<plan::Pins>(module, "Pins")
-      .def(py::init<optional<std::vector<int64_t>>, optional<int64_t>, optional<bool>,
+      .def(py::init<optional<std::vector<int64_t>>, optional<int64_t>, optional<int64_t>,
+                    optional<int64_t>, optional<bool>, optional<bool>, optional<bool>,
                     optional<bool>, optional<int64_t>>(),
-           "workers"_a = py::none(), "micro_batch_tokens"_a = py::none(),
-           "recompute"_a = py::none(), "shard_gradients"_a = py::none(),
-           "cache_tokens"_a = py::none());
+           "workers"_a = py::none(), "tp"_a = py::none(), "pp"_a = py::none(),
+           "micro_batch_tokens"_a = py::none(), "recompute"_a = py::none(),
+           "shard_gradients"_a = py::none(), "shard_weights"_a = py::none(),
+           "offload"_a = py::none(), "cache_tokens"_a = py::none());
   module.def("fit", plan::fit, "model"_a, "workload"_a, "device"_a, "workers"_a, "pins"_a);
 }
 
@@ -84,7 +90,8 @@ void bind_flow(const py::module_& module) {
   py::class_<Trace, std::shared_ptr<Trace>>(module, "Trace")
       .def(py::init())
       .def("now", &Trace::now)
-      .def("add", &Trace::add, "name"_a, "lane"_a, "start"_a)
+      .def("add", py::overload_cast<std::string, int64_t, double>(&Trace::add), "name"_a, "lane"_a,
+           "start"_a)
       .def("take", &Trace::take);
   py::class_<flow::Monitor>(module, "Monitor")
       .def(py::init<std::function<void()>, Trace*>(), "poll"_a, "trace"_a, py::keep_alive<1, 3>());
@@ -99,6 +106,8 @@ PYBIND11_MODULE(_core, module) {
                                                      errors.attr("InputError"));
   pybind11::register_exception<rollmesh::WorkerError>(module, "WorkerError",
                                                       errors.attr("WorkerError"));
+  pybind11::register_exception<rollmesh::LostWorkerError>(module, "LostWorkerError",
+                                                          errors.attr("LostWorkerError"));
   rollmesh::bindings::bind_spec(module);
   rollmesh::bindings::bind_plan(module);
   rollmesh::bindings::bind_flow(module);

@@ -15,31 +15,28 @@ Json summarise(const spec::Group& group) {
   return samples;
 }
 
-void sample_groups(const Replica& replica, control::Request& request) {
+void sample_groups(Host& host, control::Request& request) {
   const Json& arguments = request.arguments();
+  const model::Decoder& decoder = host.decoder(request);
+  if (decoder.weights().version() != arguments.at("version")) {
+    throw std::logic_error(concat("its weights are not those of update ", arguments.at("version")));
+  }
   const bool for_training = arguments.at("for_training");
-  generate::Generator generator(*replica.decoder, arguments.at("layout"), arguments.at("sampling"),
-                                for_training, replica.decode);
+  generate::Generator generator(decoder, arguments.at("layout"), arguments.at("sampling"),
+                                for_training, host.decode);
   for (int64_t item = 0; item < std::ssize(request.items()); ++item) {
     generator.add({.step = arguments.at("step"), .index = item, .prompt = request.items()[item]});
   }
-  while (!generator.is_idle()) {
-    request.check();
-    for (const spec::Group& group : generator.advance()) {
-      request.answer({summarise(group)}, group.index,
-                     for_training ? std::optional(control::Message{group}) : std::nullopt);
-    }
-  }
+  generator.run([&](const spec::Group& group) {
+    request.answer({summarise(group)}, group.index,
+                   for_training ? std::optional(control::Message{group}) : std::nullopt);
+  });
 }
 
 }  // namespace
 
-Generate::Generate(const HostedModel& model, const spec::Placement& placement,
-                   generate::Sampling sampling, bool for_training)
-    : model_(model.name()),
-      group_(model.group().pool(), placement),
-      sampling_(std::move(sampling)),
-      for_training_(for_training) {}
+Generate::Generate(const Sampler& sampler, generate::Sampling sampling, bool for_training)
+    : sampler_(sampler), sampling_(std::move(sampling)), for_training_(for_training) {}
 
 control::Future Generate::start(const spec::Batch& batch) const {
   std::vector<control::WorkerGroup::Item> items;
@@ -47,12 +44,13 @@ control::Future Generate::start(const spec::Batch& batch) const {
     items.push_back(
         {prompt, std::ssize(prompt.tokens) + (sampling_.samples * sampling_.max_new_tokens)});
   }
-  const Json arguments = {{"model", model_},
-                          {"layout", group_.placement().layout},
+  const Json arguments = {{"model", sampler_.name()},
+                          {"version", sampler_.model().version()},
+                          {"layout", sampler_.group().placement().layout},
                           {"sampling", sampling_},
                           {"step", batch.step},
                           {"for_training", for_training_}};
-  return group_.split("generate", {arguments}, std::move(items));
+  return sampler_.group().split("generate", {arguments}, std::move(items));
 }
 
 void Generate::fire(flow::Ports& ports) {
@@ -78,8 +76,7 @@ void Generate::fire(flow::Ports& ports) {
 }
 
 control::Calls generate_calls(Host& host) {
-  return {{"generate",
-           [&](control::Request& request) { sample_groups(host.replica(request), request); }}};
+  return {{"generate", [&](control::Request& request) { sample_groups(host, request); }}};
 }
 
 }  // namespace rollmesh::calls

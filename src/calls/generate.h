@@ -1,6 +1,6 @@
 #pragma once
 
-#include "calls/hosted_model.h"
+#include "calls/sampler.h"
 #include "flow/task.h"
 
 namespace rollmesh::calls {
@@ -9,17 +9,15 @@ namespace rollmesh::calls {
 // In training it spends a `weights` credit on each batch, and the replicas keep the whole groups.
 class Generate final : public flow::Task {
  public:
-  // The placement's workers must be among the model's.
-  Generate(const HostedModel& model, const spec::Placement& placement, generate::Sampling sampling,
-           bool for_training);
+  // The sampler must be fresh whenever a batch begins.
+  Generate(const Sampler& sampler, generate::Sampling sampling, bool for_training);
 
   void fire(flow::Ports& ports) override;
 
  private:
   [[nodiscard]] control::Future start(const spec::Batch& batch) const;
 
-  std::string model_;
-  control::WorkerGroup group_;
+  const Sampler& sampler_;
   generate::Sampling sampling_;
   bool for_training_;
   std::optional<control::Future> groups_;  // of the current batch

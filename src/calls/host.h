@@ -6,6 +6,7 @@
 
 #include "control/worker.h"
 #include "generate/generator.h"
+#include "model/offload.h"
 #include "train/optimizer.h"
 
 // Each file of this folder holds both ends of some commands: a class or function for the
@@ -27,10 +28,10 @@ struct Platform {
 };
 
 // One worker's part of a model.
-struct Replica {
-  std::unique_ptr<model::Decoder> decoder;
+struct Hosted {
+  std::unique_ptr<model::Decoder> decoder;  // null while a copy is released
   std::unique_ptr<train::Optimizer> optimizer;
-  generate::Decode decode;
+  model::Offload offload;
 };
 
 // What a worker holds between commands.
@@ -39,11 +40,32 @@ struct Host {
   Platform platform;
   Hardware hardware;
   std::shared_ptr<const kernels::Kernels> kernels;  // one for all models, so they share its memory
-  std::map<std::string, Replica> models;
+  std::map<std::string, Hosted> models;
+  generate::Decode decode;
 
   // The one that the command's argument `model` names.
-  Replica& replica(const control::Request& request) {
+  Hosted& model(const control::Request& request) {
     return models.at(request.arguments().at("model"));
+  }
+
+  // Its decoder, to compute with.
+  model::Decoder& decoder(const control::Request& request) {
+    const Hosted& hosted = model(request);
+    if (!hosted.decoder ||
+        model::Offload::is_away(hosted.decoder->weights().buckets().front().values)) {
+      throw std::logic_error("its model is not in memory");
+    }
+    return *hosted.decoder;
+  }
+
+  // All the placement's workers must ask for it. A replica that `is_alone` knows of no others.
+  model::Team join(const spec::Placement& placement, bool is_alone) {
+    using spec::Axis;
+    return {.exchange = &worker,
+            .dp = is_alone ? comm::Collectives() : worker.collectives(placement, Axis::dp, true),
+            .tp = worker.collectives(placement, Axis::tp, !kernels->is_on_host()),
+            .stages = placement.line(worker.rank(), Axis::pp),
+            .stage = placement.coordinate(worker.rank(), Axis::pp)};
   }
 };
 

@@ -10,14 +10,43 @@ using model::Tensor;
 
 constexpr const char* weights_state = "weights";
 
-// Views of what a replica owns of the command's `state` and `place`.
+// Views of the command's `patches`, in what the worker owns of its `state`.
 std::vector<Tensor> find_owned(Host& host, const control::Request& request) {
-  const Replica& replica = host.replica(request);
+  const auto& [decoder, optimizer, offload] = host.model(request);
   const std::string state = request.arguments().at("state");
-  const spec::Place place = request.arguments().at("place");
-  if (state == weights_state) return replica.decoder->weights().owned(place);
   const auto moment = state == "mean" ? &kernels::Moments::mean : &kernels::Moments::square;
-  return replica.decoder->weights().owned(place, replica.optimizer->slices(moment));
+  const std::vector<Tensor> slices = offload.readable(
+      state == weights_state ? decoder->weights().owned() : optimizer->slices(moment));
+  std::vector<Tensor> views;
+  for (const Json& patch : request.arguments().at("patches")) {
+    views.push_back(model::view_patch(slices, patch));
+  }
+  return views;
+}
+
+// `inner` of a matrix that holds `outer`.
+Tensor view_box(const Tensor& matrix, const spec::Box& outer, const spec::Box& inner) {
+  return matrix.narrow(0, inner.rows.first - outer.rows.first, inner.rows.size)
+      .narrow(1, inner.columns.first - outer.columns.first, inner.columns.size);
+}
+
+void offload_model(Hosted& hosted, bool keeps_weights) {
+  using Content = model::Offload::Content;
+  auto& [decoder, optimizer, offload] = hosted;
+  const Content weights =
+      decoder->weights().storage().trainable ? Content::changing : Content::frozen;
+  for (const auto& [layer, values, grads, own] : decoder->weights().buckets()) {
+    for (const Tensor& tensor : {values, own.value, own.master}) {
+      if (tensor.defined() && !(keeps_weights && tensor.is_alias_of(values)))
+        offload.remove(tensor, weights);
+    }
+    for (const Tensor& tensor : {grads, own.grad}) offload.remove(tensor, Content::zeros);
+  }
+  if (!optimizer) return;
+  for (const auto moment : {&kernels::Moments::mean, &kernels::Moments::square}) {
+    for (const Tensor& tensor : optimizer->slices(moment))
+      offload.remove(tensor, Content::changing);
+  }
 }
 
 }  // namespace
@@ -27,8 +56,13 @@ HostedModel::HostedModel(control::Pool& pool, std::string name, spec::Model mode
     : name_(std::move(name)),
       model_(std::move(model)),
       group_(pool, placement),
-      partition_(model_, group_.replicas()) {
-  const model::Storage storage = {bfloat16, trainable, placement.layout.shard_gradients};
+      bfloat16_(bfloat16) {
+  const std::vector<spec::Patches> owned = spec::list_owned(model_, placement);
+  for (int64_t slot = 0; slot < std::ssize(owned); ++slot) {
+    for (const spec::Patch& patch : owned[slot]) owners_.insert({patch.weight, {slot, patch}});
+  }
+  const model::Storage storage = {bfloat16, trainable, placement.layout.shard_gradients,
+                                  placement.layout.shard_weights};
   const Json arguments = {
       {"model", name_}, {"spec", model_}, {"placement", placement}, {"storage", storage}};
   group_.all("create", {arguments}).get();
@@ -45,8 +79,13 @@ void HostedModel::add_optimizer(const train::Optimization& settings) {
   optimization_ = settings;
 }
 
-void HostedModel::add_tokenizer(const std::string& tokenizer) {
-  group_.all("add_tokenizer", {{{"model", name_}, {"tokenizer", tokenizer}}}).get();
+void HostedModel::offload(const std::vector<int64_t>& keep_weights) const {
+  if (!group_.placement().layout.offload) return;
+  std::ignore = group_.all("offload", {{{"model", name_}, {"keep_weights", keep_weights}}});
+}
+
+void HostedModel::restore() const {
+  if (group_.placement().layout.offload) std::ignore = group_.all("restore", {{{"model", name_}}});
 }
 
 model::Source HostedModel::weights() const { return gather(weights_state); }
@@ -82,48 +121,67 @@ Tensor HostedModel::logits(const std::vector<int64_t>& ids) const {
   return group_.one(0, "logits", {{{"model", name_}, {"ids", ids}}}).next().value.tensors.at(0);
 }
 
+std::map<int64_t, spec::Patches> HostedModel::find_owners(const model::Stored& stored,
+                                                          bool with_copies) const {
+  std::map<int64_t, spec::Patches> found;
+  for (auto [at, end] = owners_.equal_range(stored.weight); at != end; ++at) {
+    const auto& [slot, patch] = at->second;
+    const spec::Box box = overlap(patch.box, stored.box);
+    if (box.size() > 0 && (with_copies || !patch.is_copy)) found[slot].push_back(patch.cut(box));
+  }
+  return found;
+}
+
 model::Source HostedModel::gather(const std::string& state) const {
-  return model::pack(partition_, [this, state](const spec::Place& place) {
-    const Json arguments = {{"model", name_}, {"state", state}, {"place", place}};
-    std::map<int64_t, Tensor> by_offset;
-    for (const control::Answer& answer : group_.all("read", {arguments}).get()) {
-      const auto pieces = partition_.pieces(place, answer.slot);
-      for (std::size_t index = 0; index < pieces.size(); ++index) {
-        by_offset[pieces[index].in_place.first] = answer.value.tensors.at(index);
+  return model::pack(model_, [this, state](const model::Stored& stored) {
+    const auto owners = find_owners(stored, false);
+    std::map<int64_t, control::Message> reads;
+    for (const auto& [slot, patches] : owners) {
+      reads[slot] = {{{"model", name_}, {"state", state}, {"patches", patches}}};
+    }
+    const std::vector<control::Answer> answers = group_.each("read", std::move(reads)).get();
+    const Tensor& first = answers.at(0).value.tensors.at(0);
+    if (first.numel() == stored.box.size()) return first;
+    const Tensor whole = at::empty({stored.box.rows.size, stored.box.columns.size}, at::kFloat);
+    for (const control::Answer& answer : answers) {
+      const spec::Patches& patches = owners.at(answer.slot);
+      for (std::size_t index = 0; index < patches.size(); ++index) {
+        view_box(whole, stored.box, patches[index].box).copy_(answer.value.tensors.at(index));
       }
     }
-    std::vector<Tensor> pieces;
-    for (const auto& [offset, piece] : by_offset) pieces.push_back(piece);
-    return pieces.size() == 1 ? pieces.front() : at::cat(pieces);
+    return whole;
   });
 }
 
 void HostedModel::scatter(const std::string& state, const model::Source& source) {
   // One tensor travels while the next is read.
-  std::vector<control::Future> writes;
-  const auto await_writes = [&] {
-    for (control::Future& write : std::exchange(writes, {})) write.get();
-  };
-  model::unpack(model_, partition_, source, [&](const spec::Place& place, const Tensor& values) {
-    await_writes();
-    for (int64_t replica = 0; replica < group_.replicas(); ++replica) {
-      control::Message arguments = {{{"model", name_}, {"state", state}, {"place", place}}};
-      for (const spec::Partition::Piece& piece : partition_.pieces(place, replica)) {
-        arguments.tensors.push_back(values.narrow(0, piece.in_place.first, piece.in_place.size));
+  std::optional<control::Future> written;
+  model::unpack(model_, source, [&](const model::Stored& stored, const Tensor& matrix) {
+    std::map<int64_t, control::Message> writes;
+    for (const auto& [slot, patches] : find_owners(stored, true)) {
+      writes[slot] = {{{"model", name_}, {"state", state}, {"patches", patches}}};
+      for (const spec::Patch& patch : patches) {
+        // A copy, since the source's memory may be an interpreter's to free.
+        writes[slot].tensors.push_back(
+            view_box(matrix, stored.box, patch.box).clone(at::MemoryFormat::Contiguous));
       }
-      if (!arguments.tensors.empty()) writes.push_back(group_.one(replica, "write", arguments));
     }
+    if (written) written->get();
+    written = group_.each("write", std::move(writes));
   });
-  await_writes();
+  if (written) written->get();
 }
 
 control::Calls model_calls(Host& host) {
   control::Calls calls;
   calls["create"] = [&](control::Request& request) {
     const Json& arguments = request.arguments();
-    host.models[arguments.at("model")] = {std::make_unique<model::Decoder>(
-        arguments.at("spec"), host.kernels, arguments.at("storage"),
-        host.worker.collectives(arguments.at("placement"), spec::Axis::dp))};
+    const std::string name = arguments.at("model");
+    host.models.erase(name);
+    auto decoder = std::make_unique<model::Decoder>(arguments.at("spec"), host.kernels,
+                                                    arguments.at("storage"),
+                                                    host.join(arguments.at("placement"), false));
+    host.models.emplace(name, Hosted{std::move(decoder), nullptr, model::Offload(host.kernels)});
   };
   calls["write"] = [&](control::Request& request) {
     const std::vector<Tensor> views = find_owned(host, request);
@@ -135,20 +193,20 @@ control::Calls model_calls(Host& host) {
     request.answer({.tensors = find_owned(host, request)});
   };
   calls["finish_loading"] = [&](control::Request& request) {
-    host.replica(request).decoder->weights().finish_loading(request.arguments().at("version"));
+    host.decoder(request).weights().finish_loading(request.arguments().at("version"));
   };
   calls["add_optimizer"] = [&](control::Request& request) {
-    Replica& replica = host.replica(request);
-    replica.optimizer =
-        std::make_unique<train::Optimizer>(*replica.decoder, request.arguments().at("settings"));
+    host.model(request).optimizer = std::make_unique<train::Optimizer>(
+        host.decoder(request), request.arguments().at("settings"));
   };
-  calls["add_tokenizer"] = [&](control::Request& request) {
-    host.replica(request).decode =
-        host.platform.open_tokenizer(request.arguments().at("tokenizer"));
+  calls["offload"] = [&](control::Request& request) {
+    const std::vector<int64_t> keepers = request.arguments().at("keep_weights");
+    offload_model(host.model(request), std::ranges::count(keepers, host.worker.rank()) > 0);
   };
+  calls["restore"] = [&](control::Request& request) { host.model(request).offload.restore(); };
   calls["logits"] = [&](control::Request& request) {
-    const model::Decoder& decoder = *host.replica(request).decoder;
-    request.answer({.tensors = {model::sequence_logits(decoder, request.arguments().at("ids"))}});
+    request.answer({.tensors = {model::sequence_logits(host.decoder(request),
+                                                       request.arguments().at("ids"))}});
   };
   return calls;
 }

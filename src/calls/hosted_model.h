@@ -6,10 +6,10 @@
 
 namespace rollmesh::calls {
 
-// A model with a replica on each worker of a group.
+// A model whose shards are on the workers of a group.
 //
-// Only the controller touches files, so workers need no shared disk. It sends each value to the one
-// replica that owns it, and they pass it on among themselves.
+// Only the controller touches files, so workers need no shared disk. It holds a tensor at a time,
+// and sends each worker what that owns of it. Replicas pass it on among themselves.
 class HostedModel {
  public:
   HostedModel(control::Pool& pool, std::string name, spec::Model model,
@@ -18,8 +18,12 @@ class HostedModel {
   // `version` is how many updates the weights have had.
   void load(const model::Source& weights, int64_t version);
   void add_optimizer(const train::Optimization& settings);
-  // The text of a tokenizer.json, which stop strings need.
-  void add_tokenizer(const std::string& tokenizer);
+
+  // Neither waits, nor does anything unless the layout has `offload`. All that the model holds
+  // leaves the workers' devices, but for the weights on those that `keep_weights`. It can still be
+  // read.
+  void offload(const std::vector<int64_t>& keep_weights = {}) const;
+  void restore() const;
 
   // Each tensor is gathered when it is read, and may be a view that the next update changes.
   [[nodiscard]] model::Source weights() const;
@@ -28,10 +32,13 @@ class HostedModel {
   // `read` must have all the tensors of `moments`.
   void load_moments(const std::function<model::Tensor(const std::string&)>& read);
 
-  // After each token of one sequence, [tokens, vocabulary], for comparison with a peer.
+  // After each token of one sequence, [tokens, vocabulary], for comparison with a peer. A
+  // replica must be one worker.
   [[nodiscard]] model::Tensor logits(const std::vector<int64_t>& ids) const;
 
   [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] const spec::Model& model() const { return model_; }
+  [[nodiscard]] bool is_bfloat16() const { return bfloat16_; }
   [[nodiscard]] const control::WorkerGroup& group() const { return group_; }
   [[nodiscard]] const train::Optimization& optimization() const { return optimization_; }
   [[nodiscard]] int64_t version() const { return version_; }
@@ -39,13 +46,17 @@ class HostedModel {
 
  private:
   [[nodiscard]] std::vector<std::string> moment_names() const;
+  // What each worker owns of a tensor, by its place in the mesh.
+  [[nodiscard]] std::map<int64_t, spec::Patches> find_owners(const model::Stored& stored,
+                                                             bool with_copies) const;
   [[nodiscard]] model::Source gather(const std::string& state) const;
   void scatter(const std::string& state, const model::Source& source);
 
   std::string name_;
   spec::Model model_;
   control::WorkerGroup group_;
-  spec::Partition partition_;
+  bool bfloat16_;
+  std::multimap<int64_t, std::pair<int64_t, spec::Patch>> owners_;  // by weight
   train::Optimization optimization_ = {.method = train::Method::sgd};
   std::atomic<int64_t> version_ = 0;
 };

@@ -56,11 +56,10 @@ std::unique_ptr<flow::Task> receive_from_reference() {
 
 control::Calls reference_calls(Host& host) {
   const auto score = [&](control::Request& request) {
-    request.check();
     const Json& arguments = request.arguments();
     spec::Group group = host.worker.fetch(arguments.at("group")).body;
-    train::score_reference(*host.replica(request).decoder, arguments.at("layout"),
-                           arguments.at("distribution"), group, [&] { request.check(); });
+    train::score_reference(host.decoder(request), arguments.at("layout"),
+                           arguments.at("distribution"), group);
     request.answer({sum_divergence(group)}, 0, control::Message{group});
   };
   return {{"reference", score}};

@@ -8,16 +8,11 @@
 namespace rollmesh::calls {
 namespace {
 
-// A replica's state within an update.
+// A worker's state within an update.
 struct Trainer {
   Trainer(const model::Decoder& decoder, const Json& settings, const MakeLoss& make_loss)
       : loss(make_loss(settings.at("loss"))),
-        accumulator(decoder, settings.at("layout"), settings.at("distribution"), *loss) {
-    for (const model::Bucket& bucket : decoder.weights().buckets()) {
-      bucket.grads.zero_();  // a cancelled run may have left some
-      bucket.own.grad.zero_();
-    }
-  }
+        accumulator(decoder, settings.at("layout"), settings.at("distribution"), *loss) {}
 
   std::unique_ptr<const train::Loss> loss;
   train::Accumulator accumulator;
@@ -103,11 +98,14 @@ void Train::update(int64_t index, int64_t count, const Check& check) {
 
   Json arguments = {{"model", model_.name()}, {"step", step}};
   train::Sums sums;
+  double squares = 0;
   for (const control::Answer& answer : await(workers.all("reduce", {arguments}), check)) {
-    sums.add(answer.value.body);
+    sums.add(answer.value.body.at("sums"));
+    squares += answer.value.body.at("squares").get<double>();
   }
   check();
   arguments["denominator"] = sums.denominator;
+  arguments["squares"] = squares;
   const Json result = await(workers.all("update", {arguments}), {}).front().value.body;
   model_.set_version(result.at("version"));
 
@@ -122,37 +120,45 @@ void Train::update(int64_t index, int64_t count, const Check& check) {
 
 control::Calls train_calls(Host& host, MakeLoss make_loss) {
   const auto trainers = std::make_shared<std::map<std::string, std::unique_ptr<Trainer>>>();
-  const auto trainer_of = [trainers](const control::Request& request) -> auto& {
-    return (*trainers)[request.arguments().at("model")];
+  const auto trainer_of = [&host, trainers](const control::Request& request) -> Trainer& {
+    if (model::Offload::is_away(host.decoder(request).weights().buckets().front().grads)) {
+      throw std::logic_error("its training state is not in memory");
+    }
+    return *trainers->at(request.arguments().at("model"));
   };
   control::Calls calls;
-  calls["start_training"] = [&host, trainer_of,
+  calls["start_training"] = [&host, trainers,
                              make_loss = std::move(make_loss)](control::Request& request) {
-    trainer_of(request) =
-        std::make_unique<Trainer>(*host.replica(request).decoder, request.arguments(), make_loss);
+    const auto& [decoder, optimizer, offload] = host.model(request);
+    (*trainers)[request.arguments().at("model")] =
+        std::make_unique<Trainer>(*decoder, request.arguments(), make_loss);
+    for (const model::Bucket& bucket : decoder->weights().buckets()) {
+      if (model::Offload::is_away(bucket.grads)) continue;
+      bucket.grads.zero_();  // a cancelled run may have left some
+      bucket.own.grad.zero_();
+    }
   };
   calls["train"] = [&host, trainer_of](control::Request& request) {
-    request.check();
     const Json& arguments = request.arguments();
-    Trainer& trainer = *trainer_of(request);
+    Trainer& trainer = trainer_of(request);
     spec::Group& group = trainer.groups.emplace_back(host.worker.fetch(arguments.at("group")).body);
     for (std::size_t index = 0; index < group.samples.size(); ++index) {
       arguments.at("rewards").at(index).get_to(group.samples[index].reward);
       arguments.at("advantages").at(index).get_to(group.samples[index].advantage);
     }
-    trainer.accumulator.add(group, [&] { request.check(); });
+    trainer.accumulator.add(group);
   };
-  calls["reduce"] = [trainer_of](control::Request& request) {
-    Trainer& trainer = *trainer_of(request);
-    request.answer({trainer.accumulator.finish([&] { request.check(); })});
+  calls["reduce"] = [&host, trainer_of](control::Request& request) {
+    Trainer& trainer = trainer_of(request);
+    const train::Sums sums = trainer.accumulator.finish();
+    request.answer({{{"sums", sums}, {"squares", host.model(request).optimizer->sum_squares()}}});
     trainer.groups.clear();
   };
   calls["update"] = [&host](control::Request& request) {
-    const Replica& replica = host.replica(request);
     const Json& arguments = request.arguments();
-    const double norm =
-        replica.optimizer->update(arguments.at("step"), arguments.at("denominator"));
-    request.answer({{{"norm", norm}, {"version", replica.decoder->weights().version()}}});
+    const double norm = host.model(request).optimizer->update(
+        arguments.at("step"), arguments.at("denominator"), arguments.at("squares"));
+    request.answer({{{"norm", norm}, {"version", host.decoder(request).weights().version()}}});
   };
   return calls;
 }

@@ -2,7 +2,7 @@
 
 #include "base/json.h"
 #include "generate/generator.h"
-#include "spec/partition.h"
+#include "spec/transfers.h"
 #include "train/accumulator.h"
 #include "train/optimizer.h"
 
@@ -14,17 +14,16 @@ ROLLMESH_JSON(Range, first, size)
 
 namespace rollmesh::spec {
 
-inline void to_json(Json& to, const KeptSet& from) { to = Json::binary(from.to_bytes()); }
-inline void from_json(const Json& from, KeptSet& to) {
-  to = KeptSet::from_bytes(from.get_binary());
-}
-
 ROLLMESH_JSON(Model, family, vocabulary, hidden, intermediate, heads, kv_heads, head_size,
               max_positions, windows, rope_frequencies, activation, gated, layer_norm, norm_epsilon,
               head_norms, qkv_bias, attention_out_bias, mlp_bias, tied)
-ROLLMESH_JSON(Layout, dp, pp, tp, micro_batch_tokens, recompute, shard_gradients, cache_tokens)
+ROLLMESH_JSON(Layout, dp, pp, tp, micro_batch_tokens, recompute, shard_gradients, shard_weights,
+              offload, cache_tokens)
 ROLLMESH_JSON(Placement, mesh, layout)
-ROLLMESH_JSON(Place, block, values)
+ROLLMESH_JSON(Box, rows, columns)
+ROLLMESH_JSON(Patch, box, tensor, offset, stride)
+ROLLMESH_JSON(Transfer, from, to)
+ROLLMESH_JSON(Route, sender, receiver, parcels)
 ROLLMESH_JSON(Prompt, row, tokens)
 ROLLMESH_JSON(Sample, tokens, mask, log_probs, versions, kept, reference_log_probs, finish)
 ROLLMESH_JSON(Group, prompt, samples)
@@ -36,7 +35,7 @@ ROLLMESH_JSON(Truncation, top_k, top_p)
 }
 
 namespace rollmesh::model {
-ROLLMESH_JSON(Storage, bfloat16, trainable, shard_gradients)
+ROLLMESH_JSON(Storage, bfloat16, trainable, shard_gradients, shard_weights)
 ROLLMESH_JSON(Distribution, temperature, truncation, banned)
 }  // namespace rollmesh::model
 

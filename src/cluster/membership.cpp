@@ -215,14 +215,15 @@ void Membership::barrier(const std::string& name, const std::vector<int64_t>& ra
   store_.await(name, ranks, {timeout_});
 }
 
-std::map<int64_t, Json> Membership::gather(const std::string& name, const Json& value) const {
+std::map<int64_t, Json> Membership::gather(const std::string& name, const Json& value,
+                                           const Check& check) const {
   std::vector<int64_t> ranks = workers();
   ranks.push_back(controller_rank);
   store_.arrive(name, rank_, value);
-  store_.await(name, ranks, {timeout_});
+  store_.await(name, ranks, {timeout_, check});
   // One member reads every key, and the others read one.
   const Json values =
-      store_.once(name, [&] { return Json(store_.values(name, ranks)); }, {timeout_});
+      store_.once(name, [&] { return Json(store_.values(name, ranks)); }, {timeout_, check});
   std::map<int64_t, Json> by_rank;
   for (std::size_t index = 0; index < ranks.size(); ++index)
     by_rank[ranks[index]] = values.at(index);

@@ -61,7 +61,8 @@ class Membership {
   // Each waits for at most `timeout`, and then names the workers that are missing.
   void barrier(const std::string& name, const std::vector<int64_t>& ranks) const;
   // Every member's value, the controller's too.
-  [[nodiscard]] std::map<int64_t, Json> gather(const std::string& name, const Json& value) const;
+  [[nodiscard]] std::map<int64_t, Json> gather(
+      const std::string& name, const Json& value, const Check& check = [] {}) const;
 
  private:
   Membership(Store store, int64_t rank, const Json& table, Seconds timeout);

@@ -8,15 +8,23 @@
 
 namespace rollmesh::comm {
 
-// Host memory that messages are received into. A buffer belongs to the transport until its message
-// is whole, then to the reader, and returns to the pool with the last tensor that views it.
+// Host memory that messages are packed and received into. A buffer belongs to the transport until
+// its message is whole, then to the reader, and returns to the pool with the last tensor that views
+// it.
 class Buffers {
  public:
-  [[nodiscard]] at::Tensor take(int64_t bytes) const {
-    const std::span<std::byte> block = arena_->take(bytes);
+  [[nodiscard]] at::Tensor take(at::IntArrayRef shape, at::ScalarType dtype = at::kByte) const {
+    const std::span<std::byte> block =
+        arena_->take(c10::multiply_integers(shape) * at::elementSize(dtype));
     return at::from_blob(
-        block.data(), {bytes}, [arena = arena_, block](void*) { arena->give_back(block); },
-        at::dtype(at::kByte));
+        block.data(), shape, [arena = arena_, block](void*) { arena->give_back(block); },
+        at::dtype(dtype));
+  }
+
+  // The tensor itself if it is contiguous and in host memory, or else a copy that is.
+  [[nodiscard]] at::Tensor pack(const at::Tensor& tensor) const {
+    if (tensor.is_contiguous()) return tensor.cpu();
+    return take(tensor.sizes(), tensor.scalar_type()).copy_(tensor);
   }
 
  private:

@@ -24,35 +24,92 @@ Collectives::Wait start(const Tensor& tensor, const Start& action) {
 
 }  // namespace
 
-Collectives::Collectives(const cluster::Membership& membership, const std::vector<int64_t>& ranks,
-                         const MakeBackend& make_backend)
-    : index_(std::ranges::find(ranks, membership.rank()) - ranks.begin()),
-      size_(std::ssize(ranks)) {
-  if (size_ == 1) return;
+Backend open_backend(const cluster::Membership& membership, const std::vector<int64_t>& ranks,
+                     const MakeBackend& make_backend) {
   const std::string name = "the group of " + cluster::name_workers(ranks);
   membership.barrier(name, ranks);
-  const auto backend = blaming_peers(
-      [&] { return make_backend(membership.store().branch("c10d/" + name), index_, size_); });
-  backend_ = {backend.get(), [backend](c10d::Backend*) {}};
+  const auto backend = blaming_peers([&] {
+    return make_backend(membership.store().branch("c10d/" + name),
+                        std::ranges::find(ranks, membership.rank()) - ranks.begin(),
+                        std::ssize(ranks));
+  });
+  return {backend.get(), [backend](c10d::Backend*) {}};
 }
 
-void Collectives::sum(const Tensor& values) const {
-  if (size_ == 1) return;
-  std::vector<Tensor> tensors = {values};
-  start(values, [&] { return backend_->allreduce(tensors); })();
+Collectives::Collectives(Exchange& exchange, std::vector<int64_t> ranks, Backend backend)
+    : exchange_(&exchange),
+      ranks_(std::move(ranks)),
+      index_(std::ranges::find(ranks_, exchange.rank()) - ranks_.begin()),
+      backend_(std::move(backend)) {}
+
+c10d::Backend& Collectives::backend() const {
+  if (!backend_) throw std::logic_error("these workers have no backend for collectives");
+  return *backend_;
+}
+
+std::vector<Message> Collectives::trade(std::vector<Message> messages) const {
+  const std::string topic = "collective";
+  for (int64_t other = 0; other < size(); ++other) {
+    if (other != index_) exchange_->send(ranks_[other], topic, std::move(messages[other]));
+  }
+  for (int64_t other = 0; other < size(); ++other) {
+    if (other == index_) continue;
+    std::optional<Exchange::Note> note = exchange_->receive(topic, ranks_[other], peer_patience);
+    if (!note) throw PeerError(concat("worker ", ranks_[other], " never joined a collective."));
+    messages[other] = std::move(note->message);
+  }
+  return messages;
+}
+
+std::vector<Json> Collectives::gather(Json value) const {
+  std::vector<Json> values;
+  for (Message& message : trade(std::vector(size(), Message{std::move(value)}))) {
+    values.push_back(std::move(message.body));
+  }
+  return values;
+}
+
+Tensor Collectives::sum(Tensor values) const {
+  if (size() == 1) return values;
+  if (backend_) {
+    std::vector<Tensor> tensors = {values};
+    start(values, [&] { return backend_->allreduce(tensors); })();
+    return values;
+  }
+  const std::vector<Message> terms = trade(std::vector(size(), Message{.tensors = {values}}));
+  Tensor total = buffers_.take(values.sizes(), values.scalar_type());
+  at::add_out(total, terms[0].tensors.at(0), terms[1].tensors.at(0));
+  for (int64_t other = 2; other < size(); ++other) total.add_(terms[other].tensors.at(0));
+  return total;
+}
+
+std::vector<Tensor> Collectives::swap(std::vector<Tensor> parts,
+                                      const std::vector<std::vector<int64_t>>& shapes) const {
+  std::vector<Tensor> received;
+  if (backend_) {
+    for (const auto& shape : shapes) received.push_back(parts.front().new_empty(shape));
+    for (Tensor& part : parts) part = part.contiguous();
+    start(parts.front(), [&] { return backend_->alltoall(received, parts); })();
+    return received;
+  }
+  std::vector<Message> messages;
+  for (Tensor& part : parts) messages.push_back({.tensors = {std::move(part)}});
+  for (const Message& message : trade(std::move(messages)))
+    received.push_back(message.tensors.at(0));
+  return received;
 }
 
 Collectives::Wait Collectives::reduce_scatter(Tensor slice, Tensor whole) const {
-  if (size_ == 1) return [slice, whole] { slice.copy_(whole); };
+  if (size() == 1) return [slice, whole] { slice.copy_(whole); };
   TORCH_CHECK(slice.is_contiguous(), "a collective's tensors must be contiguous");
-  return start(whole, [&] { return backend_->_reduce_scatter_base(slice, whole); });
+  return start(whole, [&] { return backend()._reduce_scatter_base(slice, whole); });
 }
 
 Collectives::Wait Collectives::all_gather(Tensor whole) const {
-  if (size_ == 1) return [] {};
+  if (size() == 1) return [] {};
   return start(whole, [&] {
-    Tensor slice = whole.view({size_, -1})[index_];
-    return backend_->_allgather_base(whole, slice);
+    Tensor slice = whole.view({size(), -1})[index_];
+    return backend()._allgather_base(whole, slice);
   });
 }
 

@@ -1,13 +1,11 @@
 #pragma once
 
-#include <ATen/ATen.h>
-
 #include <functional>
 #include <memory>
 #include <vector>
 
-#include "base/error.h"
-#include "cluster/membership.h"
+#include "comm/buffers.h"
+#include "comm/exchange.h"
 
 namespace c10d {
 class Backend;
@@ -15,20 +13,20 @@ class Backend;
 
 namespace rollmesh::comm {
 
-using at::Tensor;
-
-// A failure that most likely follows from another worker's.
-class PeerError : public WorkerError {
- public:
-  using WorkerError::WorkerError;
-};
-
 // Makes Gloo's or NCCL's backend, whose headers the torch wheel does not ship whole.
 using MakeBackend = std::function<c10::intrusive_ptr<c10d::Backend>(cluster::StorePointer store,
                                                                     int64_t index, int64_t size)>;
+using Backend = std::shared_ptr<c10d::Backend>;
+
+// Meets the other `ranks` first, so that one who never comes is named.
+Backend open_backend(const cluster::Membership& membership, const std::vector<int64_t>& ranks,
+                     const MakeBackend& make_backend);
 
 // Collectives among the workers along one axis of a mesh. They must all start the same ones in the
 // same order. Tensors must be contiguous, since c10d would silently write outside a view.
+//
+// With no backend, `sum` and `swap` go as messages. On CPUs those are several times as quick as
+// Gloo, and each value is summed in the workers' order wherever it lies in its tensor.
 class Collectives {
  public:
   // Waits for an operation to end. Throws PeerError.
@@ -36,24 +34,34 @@ class Collectives {
 
   // Of one worker alone.
   Collectives() = default;
-  // Meets the other `ranks` first, so that one who never comes is named.
-  Collectives(const cluster::Membership& membership, const std::vector<int64_t>& ranks,
-              const MakeBackend& make_backend);
+  Collectives(Exchange& exchange, std::vector<int64_t> ranks, Backend backend);
 
   [[nodiscard]] int64_t index() const { return index_; }
-  [[nodiscard]] int64_t size() const { return size_; }
+  [[nodiscard]] int64_t size() const { return std::ssize(ranks_); }
 
-  // In place, and the same bits on every worker.
-  void sum(const Tensor& values) const;
+  // Everyone's, in order.
+  [[nodiscard]] std::vector<Json> gather(Json value) const;
+  // The same bits on every worker. `values` must not be used again.
+  [[nodiscard]] Tensor sum(Tensor values) const;
+  // Gives each worker its entry, and returns what each gave this one, which has those `shapes`.
+  [[nodiscard]] std::vector<Tensor> swap(std::vector<Tensor> parts,
+                                         const std::vector<std::vector<int64_t>>& shapes) const;
+
+  // These need a backend.
   // `slice` becomes the sum of this worker's slice of everyone's `whole`.
   [[nodiscard]] Wait reduce_scatter(Tensor slice, Tensor whole) const;
   // Each worker's slice of `whole` is copied to the others.
   [[nodiscard]] Wait all_gather(Tensor whole) const;
 
  private:
-  std::shared_ptr<c10d::Backend> backend_;
+  [[nodiscard]] std::vector<Message> trade(std::vector<Message> messages) const;
+  [[nodiscard]] c10d::Backend& backend() const;
+
+  Exchange* exchange_ = nullptr;
+  std::vector<int64_t> ranks_ = {0};
   int64_t index_ = 0;
-  int64_t size_ = 1;
+  Backend backend_;
+  Buffers buffers_;
 };
 
 }  // namespace rollmesh::comm

@@ -39,6 +39,8 @@ class LocalMailbox final : public Mailbox {
     return cluster::name_workers({rank});
   }
 
+  [[nodiscard]] std::string host(int64_t /*rank*/) const override { return {}; }
+
   void set_reader(Reader* reader) override {
     const auto held = lock();
     hub_->slots[rank_].reader = reader;

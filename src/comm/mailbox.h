@@ -43,6 +43,8 @@ class Mailbox {
   [[nodiscard]] virtual int64_t rank() const = 0;
   [[nodiscard]] virtual int64_t workers() const = 0;
   [[nodiscard]] virtual std::string name(int64_t rank) const = 0;
+  // The same for members that share a machine.
+  [[nodiscard]] virtual std::string host(int64_t rank) const = 0;
 
   // Messages wait while the reader is null.
   virtual void set_reader(Reader* reader) = 0;
@@ -60,6 +62,7 @@ class Mailbox {
 std::vector<std::shared_ptr<Mailbox>> make_local_mailboxes(int64_t workers);
 
 // For a process of a job, over UCX. Every member must open one at about the same time.
-std::shared_ptr<Mailbox> open_network_mailbox(const cluster::Membership& membership);
+std::shared_ptr<Mailbox> open_network_mailbox(const cluster::Membership& membership,
+                                              const Check& check);
 
 }  // namespace rollmesh::comm

@@ -20,8 +20,8 @@ int milliseconds(Seconds time) {
 // keeps transfers and heartbeats going while the others compute.
 class NetworkMailbox final : public Mailbox {
  public:
-  explicit NetworkMailbox(const cluster::Membership& membership)
-      : membership_(membership), peers_(membership), epoll_(epoll_create1(EPOLL_CLOEXEC)) {
+  NetworkMailbox(const cluster::Membership& membership, const Check& check)
+      : membership_(membership), peers_(membership, check), epoll_(epoll_create1(EPOLL_CLOEXEC)) {
     epoll_event none = {};
     epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, peers_.descriptor(), &none);
   }
@@ -31,6 +31,9 @@ class NetworkMailbox final : public Mailbox {
   [[nodiscard]] int64_t rank() const override { return membership_.rank(); }
   [[nodiscard]] int64_t workers() const override { return std::ssize(membership_.workers()); }
   [[nodiscard]] std::string name(int64_t rank) const override { return membership_.name(rank); }
+  [[nodiscard]] std::string host(int64_t rank) const override {
+    return membership_.members().at(rank).address;
+  }
 
   void set_reader(Reader* reader) override {
     stop();
@@ -121,8 +124,9 @@ class NetworkMailbox final : public Mailbox {
 
 }  // namespace
 
-std::shared_ptr<Mailbox> open_network_mailbox(const cluster::Membership& membership) {
-  return std::make_shared<NetworkMailbox>(membership);
+std::shared_ptr<Mailbox> open_network_mailbox(const cluster::Membership& membership,
+                                              const Check& check) {
+  return std::make_shared<NetworkMailbox>(membership, check);
 }
 
 }  // namespace rollmesh::comm

@@ -21,12 +21,12 @@ std::string_view to_text(const Tensor& bytes) {
 Ucx::Packet empty_packet() { return {to_bytes("")}; }
 
 // The first part is MessagePack: the body, and the type and shape of each further part.
-Ucx::Packet encode(Message message) {
+Ucx::Packet encode(Message message, const Buffers& buffers) {
   Ucx::Packet packet(1);
   Json outline = Json::array({std::move(message.body)});
   for (const Tensor& tensor : message.tensors) {
     outline.push_back(Json::array({tensor.scalar_type(), tensor.sizes().vec()}));
-    packet.push_back(tensor.cpu().contiguous());
+    packet.push_back(buffers.pack(tensor));
   }
   std::string text;
   Json::to_msgpack(outline, text);
@@ -48,18 +48,18 @@ Message decode(const Ucx::Packet& packet) {
 
 }  // namespace
 
-Peers::Peers(const cluster::Membership& membership)
+Peers::Peers(const cluster::Membership& membership, const Check& check)
     : membership_(membership),
       liveness_(membership),
       ucx_(membership.address(membership.rank())),
-      ports_(membership.gather("ports", ucx_.port())) {}
+      ports_(membership.gather("ports", ucx_.port(), check)) {}
 
 std::string Peers::greeting(int64_t sender, int64_t receiver) const {
   return concat(sender, " ", membership_.store().sign(concat(sender, " greets ", receiver)));
 }
 
 bool Peers::send(int64_t receiver, Message message) {
-  return send(receiver, encode(std::move(message)));
+  return send(receiver, encode(std::move(message), ucx_.buffers()));
 }
 
 bool Peers::send(int64_t receiver, Ucx::Packet packet) {

@@ -14,7 +14,7 @@ namespace rollmesh::comm {
 // time.
 class Peers {
  public:
-  explicit Peers(const cluster::Membership& membership);
+  Peers(const cluster::Membership& membership, const Check& check);
 
   // Returns whether it is done. If not, it needs `progress`.
   bool send(int64_t receiver, Message message);

@@ -33,6 +33,7 @@ class Ucx {
   ~Ucx();
 
   [[nodiscard]] int port() const;
+  [[nodiscard]] const Buffers& buffers() const { return buffers_; }
   ConnectionId connect(const cluster::Address& peer);
   // An accepted connection may send one short packet of one part. It breaks if it sends more
   // before it is trusted, so that a stranger can make this process allocate nothing.

@@ -8,30 +8,31 @@ namespace {
 constexpr Seconds check_interval{0.1};
 constexpr Seconds farewell{2};
 
-// Results and commands may outlive the pool.
-void send_if_open(const std::weak_ptr<comm::Mailbox>& mailbox, int64_t worker, Message message) {
-  if (const auto open = mailbox.lock()) open->send(worker, std::move(message));
-}
-
 }  // namespace
 
 struct Future::State {
-  State() = default;
-  State(const State&) = delete;
-  State& operator=(const State&) = delete;
-  ~State() {  // NOLINT(bugprone-exception-escape): only when out of memory
-    for (const auto& [worker, count] : owed) {
-      send_if_open(mailbox, worker, make_message(Kind::cancel, id));
-    }
-  }
-
-  std::weak_ptr<comm::Mailbox> mailbox;
   int64_t id = 0;
   std::string call;
   std::vector<spec::Held> inputs;
   std::map<int64_t, int64_t> owed;  // answers, by worker
   std::deque<Answer> answers;
+  bool is_wanted = true;
 };
+
+Future::Future(Pool& pool, std::shared_ptr<State> state) : pool_(&pool) {
+  State* const pointer = state.get();
+  const auto cancel = [state = std::move(state), mailbox = std::weak_ptr(pool.mailbox_)](State*) {
+    const auto open = mailbox.lock();
+    if (!open) return;
+    const auto held = open->lock();
+    state->is_wanted = false;
+    state->answers.clear();
+    for (const auto& [worker, count] : state->owed) {
+      open->send(worker, make_message(Kind::cancel, state->id));
+    }
+  };
+  state_ = {pointer, cancel};
+}
 
 void Future::wait(c10::function_ref<bool()> condition, const Check& check) const {
   const auto is_over = [&] { return pool_->failure_ || condition(); };
@@ -65,22 +66,26 @@ Pool::Pool(std::shared_ptr<comm::Mailbox> mailbox)
 // NOLINTNEXTLINE(bugprone-exception-escape): only when out of memory
 Pool::~Pool() { close("the controller has ended."); }
 
+std::vector<std::string> Pool::hosts() const {
+  check();
+  std::vector<std::string> hosts;
+  for (int64_t worker = 0; worker < size_; ++worker) hosts.push_back(mailbox_->host(worker));
+  return hosts;
+}
+
 Future Pool::submit(const std::string& call, std::vector<Order> orders,
                     std::vector<spec::Held> inputs) {
   check();
   const auto held = mailbox_->lock();
-  // Cancelled commands may never be answered.
-  while (!open_.empty() && open_.begin()->second.expired()) open_.erase(open_.begin());
   const auto state = std::make_shared<Future::State>();
-  state->mailbox = mailbox_;
   state->id = next_id_++;
   state->call = call;
   state->inputs = std::move(inputs);
-  open_[state->id] = state;
+  if (!orders.empty()) open_[state->id] = state;
   for (Order& order : orders) {
-    if (!order.slots.empty()) state->owed[order.worker] = std::ssize(order.slots);
+    state->owed[order.worker] = std::ssize(order.slots);
     Message command = make_message(Kind::command, state->id, call, std::move(order.arguments.body),
-                                   std::move(order.items), order.slots);
+                                   std::move(order.items), order.slots, trace_ != nullptr);
     command.tensors = std::move(order.arguments.tensors);
     mailbox_->send(order.worker, std::move(command));
   }
@@ -118,11 +123,6 @@ void Pool::close(const std::string& reason) {
   mailbox_.reset();
 }
 
-std::shared_ptr<Future::State> Pool::find(int64_t id) const {
-  const auto found = open_.find(id);
-  return found == open_.end() ? nullptr : found->second.lock();
-}
-
 void Pool::read(int64_t sender, Message message) {
   const Json& body = message.body;
   switch (body.at(0).get<Kind>()) {
@@ -130,9 +130,10 @@ void Pool::read(int64_t sender, Message message) {
       add_answer(sender, std::move(message));
       break;
     case Kind::failure:
-      if (const auto state = find(body.at(1)); state && !failure_) {
-        const std::string text = concat("`", state->call, "` failed on ", mailbox_->name(sender),
-                                        ": ", body.at(2).get<std::string>());
+      if (!failure_) {
+        const std::string text =
+            concat("`", body.at(1).get<std::string>(), "` failed on ", mailbox_->name(sender), ": ",
+                   body.at(2).get<std::string>());
         failure_ = body.at(3) ? std::make_exception_ptr(InputError(text))
                               : std::make_exception_ptr(WorkerError(text));
       }
@@ -157,31 +158,42 @@ void Pool::add_answer(int64_t sender, Message message) {
   if (!body.at(4).is_null()) {
     const auto release = [mailbox = std::weak_ptr(mailbox_)](const spec::Handle* handle) {
       const std::unique_ptr<const spec::Handle> owner(handle);
-      send_if_open(mailbox, handle->worker, make_message(Kind::release, handle->id));
+      // A result may outlive the pool.
+      if (const auto open = mailbox.lock()) {
+        open->send(handle->worker, make_message(Kind::release, handle->id));
+      }
     };
     answer.kept = {new spec::Handle{sender, body.at(4)}, release};
   }
-  const std::shared_ptr<Future::State> state = find(body.at(1));
-  if (!state) return;
-  if (trace_) trace_->add(state->call, 1 + sender, trace_->now() - answer.seconds);
+  const std::shared_ptr<Future::State> state = open_.at(body.at(1));
+  if (trace_) add_spans(state->call, sender, answer.seconds, body.at(6));
   if (--state->owed.at(sender) == 0) state->owed.erase(sender);
-  state->answers.push_back(std::move(answer));
+  if (state->is_wanted && answer.slot != no_slot) state->answers.push_back(std::move(answer));
   if (!state->owed.empty()) return;
   open_.erase(state->id);
   state->inputs.clear();
+}
+
+void Pool::add_spans(const std::string& call, int64_t worker, double seconds, const Json& spans) {
+  const double now = trace_->now();
+  trace_->add({call, 1 + worker, now - seconds, now});
+  for (const Json& span : spans) {
+    trace_->add(
+        {span.at(0), 1 + worker, now - span.at(1).get<double>(), now - span.at(2).get<double>()});
+  }
 }
 
 void Pool::lose(int64_t member, const std::string& report) {
   gone_.insert(member);
   if (failure_) return;
   std::string text = report;
-  for (const auto& [id, command] : open_) {
-    if (const auto state = command.lock(); state && state->owed.contains(member)) {
+  for (const auto& [id, state] : open_) {
+    if (state->owed.contains(member)) {
       text += concat(" It was running `", state->call, "`.");
       break;
     }
   }
-  failure_ = std::make_exception_ptr(WorkerError(text));
+  failure_ = std::make_exception_ptr(LostWorkerError(text));
 }
 
 }  // namespace rollmesh::control

@@ -33,11 +33,11 @@ class Future {
   friend Pool;
   struct State;
 
-  Future(Pool& pool, std::shared_ptr<State> state) : pool_(&pool), state_(std::move(state)) {}
+  Future(Pool& pool, std::shared_ptr<State> state);
   void wait(c10::function_ref<bool()> condition, const Check& check) const;
 
   Pool* pool_;
-  std::shared_ptr<State> state_;
+  std::shared_ptr<State> state_;  // with a deleter that cancels
 };
 
 // One worker's part of a command.
@@ -50,8 +50,8 @@ struct Order {
 
 // The controller's end of all of a job's workers. Any thread may use it.
 //
-// There is one way to fail: the first worker that is lost, or that throws in a command which is
-// still wanted, fails every wait from then on, with its rank and its call.
+// There is one way to fail: the first worker that is lost, or that throws in a command, fails every
+// wait from then on, with its rank and its call.
 class Pool final : comm::Mailbox::Reader {
  public:
   explicit Pool(std::shared_ptr<comm::Mailbox> mailbox);
@@ -60,9 +60,11 @@ class Pool final : comm::Mailbox::Reader {
   ~Pool();
 
   [[nodiscard]] int64_t size() const { return size_; }
+  // By rank.
+  [[nodiscard]] std::vector<std::string> hosts() const;
 
-  // All workers see commands in one order, so their collectives match. `inputs` are kept until the
-  // command is answered.
+  // All workers see commands in one order, so their collectives match. `inputs` are kept until all
+  // its workers are done, even if it is cancelled.
   Future submit(const std::string& call, std::vector<Order> orders,
                 std::vector<spec::Held> inputs = {});
 
@@ -84,14 +86,14 @@ class Pool final : comm::Mailbox::Reader {
   void read(int64_t sender, Message message) override;
   void lose(int64_t member, const std::string& report) override;
   void add_answer(int64_t sender, Message message);
-  [[nodiscard]] std::shared_ptr<Future::State> find(int64_t id) const;
+  void add_spans(const std::string& call, int64_t worker, double seconds, const Json& spans);
 
   std::shared_ptr<comm::Mailbox> mailbox_;
   int64_t size_;
 
   // Under the mailbox's lock:
   int64_t next_id_ = 0;
-  std::map<int64_t, std::weak_ptr<Future::State>> open_;
+  std::map<int64_t, std::shared_ptr<Future::State>> open_;
   std::exception_ptr failure_;
   std::optional<std::string> stop_request_;
   std::set<int64_t> gone_;

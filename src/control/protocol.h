@@ -11,21 +11,26 @@ namespace rollmesh::control {
 
 using comm::Message;
 
+// The slot of a worker that says only that it is done, while another of its replica answers.
+inline constexpr int64_t no_slot = -1;
+
 // A message's body is an array: its kind, and then the fields listed here.
 enum class Kind {
   // From the controller:
-  command,  // id, call, arguments, items, the slot of each answer
+  command,  // id, call, arguments, items, the slot of each answer, whether spans are wanted
   cancel,   // id
   release,  // a result's id
   stop,     // why, or "" if the job is done
   // From a worker:
-  answer,       // id, slot, value, the id of a result that it keeps or null, seconds of work
-  failure,      // id, text, whether the user's input is at fault
+  answer,       // id, slot, value, the id of a result that it keeps or null, seconds of work, and
+                // spans as [name, seconds since its start, seconds since its end]
+  failure,      // call, text, whether the user's input is at fault
   ask_to_stop,  // why
   stopped,
   // Between workers:
   fetch,    // a result's id
   fetched,  // its body, or nothing if there is no such result
+  note,     // a command's id, topic, body
 };
 
 template <class... Fields>

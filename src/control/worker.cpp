@@ -13,7 +13,15 @@ constexpr Seconds echo_delay{0.5};
 }  // namespace
 
 void Request::answer(Message value, int64_t item, std::optional<Message> kept) {
-  if (slots().empty()) return;  // another worker of this replica answers
+  if (slots().front() != no_slot) send_answer(std::move(value), item, std::move(kept));
+}
+
+void Request::send_answer(Message value, int64_t item, std::optional<Message> kept) {
+  Json spans = Json::array();
+  const double now = worker_.trace_.now();
+  for (const Span& span : worker_.trace_.take()) {
+    spans.push_back({span.name, now - span.start, now - span.end});
+  }
   const int64_t slot = std::exchange(slots().at(item), nullptr);
   const auto held = worker_.mailbox_->lock();
   std::optional<int64_t> result;
@@ -22,14 +30,9 @@ void Request::answer(Message value, int64_t item, std::optional<Message> kept) {
     worker_.results_[*result] = std::move(*kept);
   }
   Message reply = make_message(Kind::answer, id(), slot, std::move(value.body), result,
-                               std::exchange(since_answer_, {}).seconds());
+                               std::exchange(since_answer_, {}).seconds(), std::move(spans));
   reply.tensors = std::move(value.tensors);
   worker_.mailbox_->send(controller_rank, std::move(reply));
-}
-
-void Request::check() const {
-  const auto held = worker_.mailbox_->lock();
-  if (!worker_.wanted_.contains(id())) throw std::runtime_error("cancelled");
 }
 
 Worker::Worker(std::shared_ptr<comm::Mailbox> mailbox, Connect connect)
@@ -48,6 +51,9 @@ void Worker::serve(const Calls& calls) {
     if (has_ended_) return;
     Message command = std::move(commands_.front());
     commands_.pop_front();
+    running_ = command.body[1];
+    is_tracing_ = command.body[6];
+    notes_.erase(notes_.begin(), notes_.lower_bound({running_, ""}));
     held.unlock();
     run(calls, {*this, std::move(command)});
   }
@@ -55,14 +61,14 @@ void Worker::serve(const Calls& calls) {
 
 void Worker::run(const Calls& calls, Request request) {
   const auto report = [&](const char* text, bool is_input) {
-    mailbox_->send(controller_rank, make_message(Kind::failure, request.id(), text, is_input));
+    mailbox_->send(controller_rank, make_message(Kind::failure, request.call(), text, is_input));
   };
   try {
-    const auto call = calls.find(request.command_.body[2]);
+    const auto call = calls.find(request.call());
     if (call == calls.end()) throw std::logic_error("it has no such call");
     call->second(request);
     for (int64_t item = 0; item < std::ssize(request.slots()); ++item) {
-      if (!request.slots()[item].is_null()) request.answer({}, item);
+      if (!request.slots()[item].is_null()) request.send_answer({}, item, {});
     }
   } catch (const comm::PeerError& error) {
     std::this_thread::sleep_for(echo_delay);
@@ -109,18 +115,49 @@ Message Worker::hand_over(int64_t result) const {
   return {make_message(Kind::fetched, found->second.body).body, found->second.tensors};
 }
 
-comm::Collectives Worker::collectives(const spec::Placement& placement, spec::Axis axis) {
+comm::Collectives Worker::collectives(const spec::Placement& placement, spec::Axis axis,
+                                      bool has_backend) {
   const std::vector<int64_t> ranks = placement.line(rank(), axis);
-  if (ranks.size() == 1) return {};
-  if (!collectives_.contains(ranks)) collectives_[ranks] = connect_(ranks);
-  return collectives_.at(ranks);
+  if (ranks.size() == 1 || !has_backend || !connect_) return {*this, ranks, nullptr};
+  if (!backends_.contains(ranks)) backends_[ranks] = connect_(ranks);
+  return {*this, ranks, backends_.at(ranks)};
+}
+
+void Worker::send(int64_t receiver, const std::string& topic, Message message) {
+  message.body = make_message(Kind::note, running_, topic, std::move(message.body)).body;
+  mailbox_->send(receiver, std::move(message));
+}
+
+std::optional<Worker::Note> Worker::receive(const std::string& topic, std::optional<int64_t> sender,
+                                            Seconds timeout) {
+  auto held = mailbox_->lock();
+  std::deque<Note>& notes = notes_[{running_, topic}];
+  held.unlock();
+  const auto find = [&] {
+    return sender ? std::ranges::find(notes, *sender, &Note::sender) : notes.begin();
+  };
+  mailbox_->wait([&] { return find() != notes.end() || has_ended_ || !lost_.empty(); }, timeout);
+  held.lock();
+  if (!lost_.empty()) throw comm::PeerError(lost_.begin()->second);
+  if (has_ended_) throw comm::PeerError("the job has ended.");
+  const auto found = find();
+  if (found == notes.end()) return std::nullopt;
+  Note note = std::move(*found);
+  notes.erase(found);
+  return note;
+}
+
+bool Worker::is_cancelled() const {
+  const auto held = mailbox_->lock();
+  return !wanted_.contains(running_);
 }
 
 void Worker::read(int64_t sender, Message message) {
   const Json& body = message.body;
   switch (body.at(0).get<Kind>()) {
     case Kind::command:
-      if (!body.at(5).is_array()) throw std::invalid_argument("a command has no slots");
+      if (!body.at(5).is_array() || body.at(5).empty() || !body.at(6).is_boolean())
+        throw std::invalid_argument("a command has no slots");
       wanted_.insert(body.at(1).get<int64_t>());
       commands_.push_back(std::move(message));
       break;
@@ -139,6 +176,10 @@ void Worker::read(int64_t sender, Message message) {
       break;
     case Kind::fetched:
       fetched_ = std::move(message);
+      break;
+    case Kind::note:
+      notes_[{body.at(1), body.at(2)}].push_back(
+          {sender, {std::move(message.body.at(3)), std::move(message.tensors)}});
       break;
     default:
       throw std::invalid_argument("it is not meant for a worker");

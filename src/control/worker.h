@@ -25,15 +25,14 @@ class Request {
   // the controller gets a handle to it. Whatever a call leaves unanswered gets an empty answer.
   void answer(Message value, int64_t item = 0, std::optional<Message> kept = {});
 
-  // Throws if nobody wants the answer any more. A call that never checks always runs to its end.
-  void check() const;
-
  private:
   friend Worker;
   Request(Worker& worker, Message command) : worker_(worker), command_(std::move(command)) {}
 
   [[nodiscard]] int64_t id() const { return command_.body[1]; }
+  [[nodiscard]] std::string call() const { return command_.body[2]; }
   Json& slots() { return command_.body[5]; }
+  void send_answer(Message value, int64_t item, std::optional<Message> kept);
 
   Worker& worker_;
   Message command_;
@@ -44,11 +43,13 @@ class Request {
 using Call = std::function<void(Request&)>;
 using Calls = std::map<std::string, Call>;
 
-// Runs the controller's commands one at a time, in the order in which they were sent.
-class Worker final : comm::Mailbox::Reader {
+// Runs the controller's commands one at a time, in the order in which they were sent. It is the
+// exchange of the one that is running. A call that never asks whether it is cancelled runs to its
+// end.
+class Worker final : public comm::Exchange, comm::Mailbox::Reader {
  public:
-  // Joins the collectives of some workers, this one among them.
-  using Connect = std::function<comm::Collectives(const std::vector<int64_t>& ranks)>;
+  // Opens the backend of some workers, this one among them.
+  using Connect = std::function<comm::Backend(const std::vector<int64_t>& ranks)>;
 
   explicit Worker(std::shared_ptr<comm::Mailbox> mailbox, Connect connect = {});
   Worker(const Worker&) = delete;
@@ -63,11 +64,17 @@ class Worker final : comm::Mailbox::Reader {
   void ask_to_stop(const std::string& reason);
 
   // For calls.
-  [[nodiscard]] int64_t rank() const { return mailbox_->rank(); }
+  [[nodiscard]] int64_t rank() const override { return mailbox_->rank(); }
+  void send(int64_t receiver, const std::string& topic, Message message) override;
+  std::optional<Note> receive(const std::string& topic, std::optional<int64_t> sender,
+                              Seconds timeout) override;
+  [[nodiscard]] bool is_cancelled() const override;
+  [[nodiscard]] Trace* trace() override { return is_tracing_ ? &trace_ : nullptr; }
   // Straight from the worker that holds it, which need not be idle.
   Message fetch(const spec::Handle& handle);
-  // Made on first use, when all the workers along the axis must ask for it.
-  comm::Collectives collectives(const spec::Placement& placement, spec::Axis axis);
+  // A backend is made on first use, when all the workers along the axis must ask for it.
+  comm::Collectives collectives(const spec::Placement& placement, spec::Axis axis,
+                                bool has_backend);
 
  private:
   friend Request;
@@ -80,7 +87,9 @@ class Worker final : comm::Mailbox::Reader {
 
   std::shared_ptr<comm::Mailbox> mailbox_;
   Connect connect_;
-  std::map<std::vector<int64_t>, comm::Collectives> collectives_;
+  std::map<std::vector<int64_t>, comm::Backend> backends_;
+  Trace trace_;
+  bool is_tracing_ = false;
   std::promise<std::string> ending_;
   std::shared_future<std::string> end_ = ending_.get_future();
 
@@ -88,6 +97,8 @@ class Worker final : comm::Mailbox::Reader {
   bool has_ended_ = false;
   std::deque<Message> commands_;
   std::set<int64_t> wanted_;  // commands that are neither done nor cancelled
+  int64_t running_ = -1;      // the newest that has begun
+  std::map<std::pair<int64_t, std::string>, std::deque<Note>> notes_;  // by command and topic
   std::map<int64_t, Message> results_;
   int64_t next_result_ = 0;
   std::optional<Message> fetched_;

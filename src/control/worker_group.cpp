@@ -39,6 +39,15 @@ Future WorkerGroup::all(const std::string& call, const Message& arguments) const
   return pool_->submit(call, std::move(orders));
 }
 
+Future WorkerGroup::each(const std::string& call, std::map<int64_t, Message> arguments) const {
+  std::vector<Order> orders;
+  for (auto& [slot, own] : arguments) {
+    orders.push_back(
+        {.worker = placement_.mesh.at(slot), .arguments = std::move(own), .slots = {slot}});
+  }
+  return pool_->submit(call, std::move(orders));
+}
+
 Future WorkerGroup::one(int64_t replica, const std::string& call, const Message& arguments,
                         std::vector<spec::Held> inputs) const {
   std::vector<Order> orders;
@@ -71,7 +80,8 @@ void WorkerGroup::add_orders(std::vector<Order>& orders, int64_t replica, Order 
   const std::vector<int64_t> stages = placement_.line(first, Axis::pp);
   for (const int64_t stage : stages) {
     for (const int64_t worker : placement_.line(stage, Axis::tp)) {
-      if (worker != stages.back()) orders.push_back({worker, order.arguments, order.items, {}});
+      if (worker != stages.back())
+        orders.push_back({worker, order.arguments, order.items, {no_slot}});
     }
   }
   order.worker = stages.back();

@@ -21,6 +21,8 @@ class WorkerGroup {
 
   // Every worker answers, in the slot of its place in the mesh.
   [[nodiscard]] Future all(const std::string& call, const Message& arguments) const;
+  // The same for those places alone, each with arguments of its own.
+  [[nodiscard]] Future each(const std::string& call, std::map<int64_t, Message> arguments) const;
   [[nodiscard]] Future one(int64_t replica, const std::string& call, const Message& arguments,
                            std::vector<spec::Held> inputs = {}) const;
 

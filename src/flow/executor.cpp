@@ -1,86 +1,43 @@
 #include "flow/executor.h"
 
 #include <algorithm>
-#include <chrono>
 #include <condition_variable>
-#include <deque>
 #include <exception>
 #include <mutex>
 #include <set>
 #include <thread>
 
 #include "base/error.h"
+#include "flow/relay.h"
 
 namespace rollmesh::flow {
 namespace {
 
-constexpr std::chrono::milliseconds poll_interval{100};
-
-struct Vertex;
-
-struct Channel {
-  const spec::Edge* edge;
-  Vertex* from;
-  Vertex* to;
-  std::deque<std::any> items;
-};
-
-struct Vertex {
-  const Node* node = nullptr;
-  std::vector<Channel*> inputs;
-  std::vector<Channel*> outputs;
-  bool firing = false;
-  bool ended = false;
-};
-
-bool has_item(const Channel* input) { return !input->items.empty(); }
-
-bool has_room(const Channel* output) {
-  return output->to->ended || std::ssize(output->items) < output->edge->credits;
-}
-
-bool is_ready(const Vertex& vertex) {
-  return !vertex.ended && std::ranges::all_of(vertex.inputs, has_item) &&
-         std::ranges::all_of(vertex.outputs, has_room);
-}
-
-// An input has run dry, or it is a source that nobody is left to receive from.
-bool is_spent(const Vertex& vertex) {
-  const auto is_dry = [](const Channel* input) { return input->from->ended && !has_item(input); };
-  const auto is_unheard = [](const Channel* output) { return output->to->ended; };
-  return std::ranges::any_of(vertex.inputs, is_dry) ||
-         (vertex.inputs.empty() && !vertex.outputs.empty() &&
-          std::ranges::all_of(vertex.outputs, is_unheard));
-}
+constexpr Seconds poll_interval{0.1};
 
 class Execution {
  public:
-  Execution(const std::vector<Node>& nodes, const std::vector<spec::Edge>& edges, Trace* trace)
-      : trace_(trace) {
-    for (const Node& node : nodes) vertices_.emplace_back().node = &node;
-    for (const spec::Edge& edge : edges) {
-      Channel& channel = channels_.emplace_back(
-          Channel{&edge, &find(edge.from), &find(edge.to), std::deque<std::any>(edge.primed)});
-      channel.from->outputs.push_back(&channel);
-      channel.to->inputs.push_back(&channel);
-    }
-  }
+  // `relay` is null if all lanes are threads of this process.
+  Execution(Network& network, Relay* relay, int64_t own_lane, Trace* trace)
+      : network_(network), relay_(relay), own_lane_(own_lane), trace_(trace) {}
 
   void run(const std::function<void()>& poll) {
     std::set<int64_t> lanes;
-    for (const Vertex& vertex : vertices_) lanes.insert(vertex.node->lane);
-    lanes.erase(0);
+    for (const Vertex& vertex : network_.vertices()) {
+      if (vertex.is_here) lanes.insert(vertex.node->lane);
+    }
+    lanes.erase(own_lane_);
     std::vector<std::jthread> threads;
     guard([&] {
       for (const int64_t lane : lanes) {
         threads.emplace_back([this, lane] { guard([&] { serve(lane, {}); }); });
       }
-      serve(0, poll);
+      serve(own_lane_, poll);
     });
     threads.clear();
     if (!failure_) return;
-    for (const Channel& channel : channels_) {
-      if (channel.edge->outlives_failure && is_ready(*channel.to))
+    for (const Channel& channel : network_.channels()) {
+      if (channel.edge->outlives_failure && channel.to->is_ready())
         guard([&] { fire(*channel.to); });
     }
     std::rethrow_exception(failure_);
@@ -93,7 +50,10 @@ class Execution {
 
     void drop(std::string_view item) override {
       const std::scoped_lock lock(execution_.mutex_);
-      input(item).pop_front();
+      Channel& channel = input(item);
+      channel.items.pop_front();
+      chosen_.erase(channel.edge->item);
+      if (!channel.from->is_here) execution_.relay_->send_credit(channel);
       execution_.changed_.notify_all();
     }
 
@@ -102,40 +62,49 @@ class Execution {
       std::vector<Channel*> receivers;
       for (Channel* output : vertex_.outputs) {
         if (output->edge->item != item || output->to->ended) continue;
-        if (!has_room(output)) misuse("has no credit left for", item);
+        if (!output->has_room()) misuse("has no credit left for", item);
         receivers.push_back(output);
       }
       if (receivers.empty()) return;
-      for (auto copy = receivers.begin() + 1; copy != receivers.end(); ++copy) {
-        (*copy)->items.push_back(value);
-      }
-      receivers.front()->items.push_back(std::move(value));
+      for (auto copy = receivers.begin() + 1; copy != receivers.end(); ++copy) push(**copy, value);
+      push(*receivers.front(), std::move(value));
       execution_.changed_.notify_all();
     }
 
-    void finish() override {
-      const std::scoped_lock lock(execution_.mutex_);
-      vertex_.ended = true;
-    }
+    void finish() override { has_finished_ = true; }
 
     void check_cancelled() const override {
       const std::scoped_lock lock(execution_.mutex_);
       if (execution_.failure_) throw std::runtime_error("cancelled");
     }
 
+    [[nodiscard]] bool has_finished() const { return has_finished_; }
+
    protected:
     // The reference stays valid without the lock: producers only append to the deque.
     std::any& front(std::string_view item) override {
       const std::scoped_lock lock(execution_.mutex_);
-      return input(item).front();
+      return input(item).items.front();
     }
 
    private:
-    std::deque<std::any>& input(std::string_view item) {
-      for (Channel* channel : vertex_.inputs) {
-        if (channel->edge->item == item && has_item(channel)) return channel->items;
+    // Of several edges, the fullest. The choice holds until its item is taken.
+    Channel& input(std::string_view item) {
+      const auto found = vertex_.inputs.find(item);
+      if (found == vertex_.inputs.end()) misuse("has no input", item);
+      Channel*& chosen = chosen_[found->first];
+      if (chosen == nullptr) {
+        chosen = std::ranges::max(found->second, {}, [](const Channel* channel) {
+          return channel->has_item() ? channel->items.size() : 0;
+        });
       }
-      misuse("has no input", item);
+      if (chosen->items.empty()) misuse("has already taken", item);
+      return *chosen;
+    }
+
+    void push(Channel& channel, std::any value) const {
+      if (!channel.to->is_here) execution_.relay_->send_item(channel, std::exchange(value, {}));
+      channel.items.push_back(std::move(value));
     }
 
     [[noreturn]] void misuse(const char* fault, std::string_view item) const {
@@ -144,14 +113,9 @@ class Execution {
 
     Execution& execution_;
     Vertex& vertex_;
+    std::map<std::string_view, Channel*> chosen_;
+    bool has_finished_ = false;
   };
-
-  Vertex& find(const std::string& name) {
-    for (Vertex& vertex : vertices_) {
-      if (vertex.node->name == name) return vertex;
-    }
-    throw std::logic_error(concat("an edge names `", name, "`, which is no node"));
-  }
 
   template <class Work>
   void guard(const Work& work) {
@@ -164,66 +128,73 @@ class Execution {
     }
   }
 
-  void fire(Vertex& vertex) {
+  // Returns whether the task has finished.
+  bool fire(Vertex& vertex) {
     const double start = trace_ != nullptr ? trace_->now() : 0;
     Firing firing(*this, vertex);
     vertex.node->task->fire(firing);
-    if (trace_ != nullptr && vertex.node->lane == 0) trace_->add(vertex.node->name, 0, start);
+    if (trace_ != nullptr && vertex.node->lane == own_lane_)
+      trace_->add(vertex.node->name, 0, start);
+    return firing.has_finished();
   }
 
   void serve(int64_t lane, const std::function<void()>& poll) {
+    std::deque<Vertex>& vertices = network_.vertices();
+    const auto is_open = [](const Vertex& vertex) { return vertex.is_here && !vertex.ended; };
     while (true) {
       if (poll) poll();
       std::unique_lock lock(mutex_);
       end_spent_nodes();
-      if (failure_ || std::ranges::all_of(vertices_, &Vertex::ended)) return;
-      const auto next = std::ranges::find_if(vertices_, [&](const Vertex& vertex) {
-        return vertex.node->lane == lane && is_ready(vertex);
+      if (failure_ || std::ranges::none_of(vertices, is_open)) return;
+      const auto next = std::ranges::find_if(vertices, [&](const Vertex& vertex) {
+        return vertex.node->lane == lane && vertex.is_ready();
       });
-      if (next == vertices_.end()) {
-        check_deadlock();
-        changed_.wait_for(lock, poll_interval);
+      if (next == vertices.end()) {
+        wait(lock);
         continue;
       }
       next->firing = true;
       lock.unlock();
-      fire(*next);
+      const bool has_finished = fire(*next);
       lock.lock();
       next->firing = false;
-      if (next->ended) changed_.notify_all();
+      if (has_finished) end(*next);
+      if (relay_ != nullptr) relay_->receive(Seconds(0));
     }
+  }
+
+  void wait(std::unique_lock<std::mutex>& lock) {
+    if (relay_ != nullptr) {
+      if (relay_->receive(comm::peer_patience)) return;
+      throw WorkerError("the other workers have gone quiet: " + network_.describe_waits());
+    }
+    const auto is_live = [](const Vertex& vertex) { return vertex.firing || vertex.is_ready(); };
+    if (std::ranges::none_of(network_.vertices(), is_live)) {
+      throw std::logic_error("deadlock: " + network_.describe_waits());
+    }
+    changed_.wait_for(lock, poll_interval);
+  }
+
+  void end(Vertex& vertex) {
+    vertex.ended = true;
+    if (relay_ != nullptr) relay_->send_end(vertex);
+    changed_.notify_all();
   }
 
   void end_spent_nodes() {
-    const auto should_end = [](const Vertex& vertex) {
-      return !vertex.ended && !vertex.firing && is_spent(vertex);
-    };
-    for (auto spent = std::ranges::find_if(vertices_, should_end); spent != vertices_.end();
-         spent = std::ranges::find_if(vertices_, should_end)) {
-      spent->ended = true;
-      changed_.notify_all();
-    }
-  }
-
-  void check_deadlock() const {
-    const auto is_live = [](const Vertex& vertex) { return vertex.firing || is_ready(vertex); };
-    if (std::ranges::any_of(vertices_, is_live)) return;
-    std::vector<std::string> waits;
-    for (const Channel& channel : channels_) {
-      const spec::Edge& edge = *channel.edge;
-      if (!channel.to->ended && !has_item(&channel)) {
-        waits.push_back(
-            concat("`", edge.to, "` waits for `", edge.item, "` from `", edge.from, "`"));
-      } else if (!channel.from->ended && !has_room(&channel)) {
-        waits.push_back(concat("`", edge.from, "` waits for room at `", edge.to, "`"));
+    for (bool has_changed = true; std::exchange(has_changed, false);) {
+      for (Vertex& vertex : network_.vertices()) {
+        if (!vertex.is_here || vertex.ended || vertex.firing || !vertex.is_spent()) continue;
+        end(vertex);
+        has_changed = true;
       }
     }
-    throw std::logic_error("deadlock: " + join(waits));
   }
 
+  Network& network_;
+  Relay* relay_;
+  int64_t own_lane_;
   Trace* trace_;
-  std::deque<Vertex> vertices_;
-  std::deque<Channel> channels_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::exception_ptr failure_;
@@ -233,7 +204,21 @@ class Execution {
 
 void execute(const std::vector<Node>& nodes, const std::vector<spec::Edge>& edges,
              const Monitor& monitor) {
-  Execution(nodes, edges, monitor.trace).run(monitor.poll);
+  Network network(nodes, edges);
+  Execution(network, nullptr, 0, monitor.trace).run(monitor.poll);
+}
+
+void execute(const std::vector<Node>& nodes, const std::vector<spec::Edge>& edges,
+             comm::Exchange& exchange) {
+  Network network(nodes, edges);
+  Relay relay(network, exchange);
+  try {
+    Execution(network, relay.has_peers() ? &relay : nullptr, exchange.rank(), exchange.trace())
+        .run({});
+  } catch (const std::exception& error) {
+    relay.send_failure(error.what());
+    throw;
+  }
 }
 
 }  // namespace rollmesh::flow

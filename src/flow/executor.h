@@ -8,6 +8,10 @@
 #include "flow/task.h"
 #include "spec/graph.h"
 
+namespace rollmesh::comm {
+class Exchange;
+}
+
 namespace rollmesh::flow {
 
 struct Node {
@@ -24,8 +28,16 @@ struct Monitor {
 };
 
 // Runs until every node has ended. The first exception from a task or from `poll` cancels the rest
-// and is thrown here; so is a deadlock, with who waits for what.
+// and is thrown here; so is a deadlock, with who waits for what. A cycle that could never begin
+// is refused before anything runs.
 void execute(const std::vector<Node>& nodes, const std::vector<spec::Edge>& edges,
              const Monitor& monitor = {});
+
+// The same across the workers of a command, each of which calls this once. A node's lane is its
+// worker's rank, and only that worker needs its task. Each may leave out the edges that do not
+// touch its own nodes. It returns when those have ended, and a failure anywhere is thrown
+// everywhere.
+void execute(const std::vector<Node>& nodes, const std::vector<spec::Edge>& edges,
+             comm::Exchange& exchange);
 
 }  // namespace rollmesh::flow

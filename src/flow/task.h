@@ -24,13 +24,22 @@ class Ports {
     return value;
   }
 
+  // The same where the item may be an empty one.
+  template <class T>
+  T take_or_default(std::string_view item) {
+    if (!front(item).has_value()) front(item) = T();
+    return take<T>(item);
+  }
+
   // Takes an item for its credit alone.
   virtual void drop(std::string_view item) = 0;
 
-  // Sends to every output of that name. There is room for one item per firing.
+  // Sends to every output of that name. There is room for one item per firing. An item for another
+  // worker must be a comm::Message, or empty.
   virtual void emit(std::string_view item, std::any value) = 0;
 
-  // Ends a source. Other tasks end when one of their inputs has ended and is empty.
+  // Ends a source, or a loop. Other tasks end when one of their inputs has ended and is empty, so
+  // all that was emitted is still received.
   virtual void finish() = 0;
 
   // A long firing calls this now and then: it throws once another task has failed.

@@ -8,6 +8,33 @@
 #include "base/random.h"
 
 namespace rollmesh::generate {
+namespace {
+
+// A pass's message has these numbers, and then its stream if it has been embedded.
+model::Tensor encode(const model::Packed& packed) {
+  std::vector<int64_t> numbers = {std::ssize(packed.ids)};
+  numbers.insert(numbers.end(), packed.ids.begin(), packed.ids.end());
+  for (const auto& [queries, keys] : packed.segments) {
+    numbers.insert(numbers.end(), {queries.first, queries.size, std::ssize(keys)});
+    for (const Range& run : keys) numbers.insert(numbers.end(), {run.first, run.size});
+  }
+  return at::tensor(numbers);
+}
+
+model::Packed decode(const model::Tensor& tensor) {
+  const std::vector<int64_t> numbers = kernels::download<int64_t>(tensor);
+  std::size_t at = 0;
+  const auto next = [&] { return numbers.at(at++); };
+  model::Packed packed = {.ids = std::vector<int64_t>(next())};
+  std::ranges::generate(packed.ids, next);
+  while (at < numbers.size()) {
+    kernels::Segment& segment = packed.segments.emplace_back(kernels::Segment{{next(), next()}});
+    for (int64_t runs = next(); runs > 0; --runs) segment.keys.push_back({next(), next()});
+  }
+  return packed;
+}
+
+}  // namespace
 
 Generator::Generator(const model::Decoder& decoder, const spec::Layout& layout, Sampling sampling,
                      bool keep_sets, Decode decode)
@@ -32,7 +59,39 @@ spec::Sample& Generator::sample_of(const Owner& owner) {
   return groups_.at(owner.request).samples[owner.sample];
 }
 
-std::vector<spec::Group> Generator::advance() {
+void Generator::run(const Deliver& deliver) {
+  constexpr const char* item = "pass";
+  const model::Team& team = decoder_.team();
+  const model::Cache cache = decoder_.make_cache(cache_tokens_);
+  const auto task = flow::make_task([&](flow::Ports& ports) {
+    auto message = ports.take_or_default<comm::Message>(item);
+    if (!team.is_last()) {
+      ports.emit(item, carry(std::move(message), cache));
+      return;
+    }
+    land(message, cache, deliver);
+    if (scheduler_.is_idle() || team.is_cancelled()) {
+      ports.finish();
+    } else {
+      ports.emit(item, launch());
+    }
+  });
+  std::vector<flow::Node> nodes;
+  std::vector<spec::Edge> edges;
+  const auto name = [&](int64_t stage) { return concat("sample ", stage % team.pp()); };
+  for (int64_t stage = 0; stage < team.pp(); ++stage) {
+    nodes.push_back({name(stage), task.get(), team.stages[stage]});
+    // The last stage begins with an empty item for each pass that it may launch.
+    edges.push_back({.from = name(stage),
+                     .to = name(stage + 1),
+                     .item = item,
+                     .credits = team.pp() + 1,
+                     .primed = (stage + 2) % team.pp() == 0 ? team.pp() : 0});
+  }
+  team.run(nodes, edges);
+}
+
+comm::Message Generator::launch() {
   model::Packed packed;
   std::vector<model::Draw> draws;
   std::vector<Owner> owners;
@@ -51,22 +110,41 @@ std::vector<spec::Group> Generator::advance() {
       owners.push_back({work.request, sample});
     }
   }
-  if (cache_.empty()) cache_ = decoder_.make_cache(cache_tokens_);
-  append(owners, head_.draw(decoder_.forward(packed, cache_), draws, keep_sets_));
+  if (packed.ids.empty()) return {};
+  flights_.push_back({decoder_.make_pass(packed), std::move(draws), std::move(owners)});
+  comm::Message message = {.tensors = {encode(packed)}};
+  if (decoder_.shard().has_embedding)
+    message.tensors.push_back(decoder_.embed(flights_.back().pass));
+  return message;
+}
 
-  std::vector<spec::Group> done;
+comm::Message Generator::carry(comm::Message message, const model::Cache& cache) const {
+  std::vector<model::Tensor>& tensors = message.tensors;
+  if (tensors.empty()) return message;
+  const model::Pass pass = decoder_.make_pass(decode(tensors[0]));
+  if (tensors.size() == 1) tensors.push_back(decoder_.embed(pass));
+  tensors[1] = decoder_.forward(pass, tensors[1].to(decoder_.kernels().device()), cache);
+  return message;
+}
+
+void Generator::land(const comm::Message& message, const model::Cache& cache,
+                     const Deliver& deliver) {
+  if (message.tensors.empty()) return;
+  const auto [pass, draws, owners] = std::move(flights_.front());
+  flights_.pop_front();
+  const model::Tensor stream = message.tensors.at(1).to(decoder_.kernels().device());
+  append(owners, head_.draw(decoder_.forward(pass, stream, cache), draws, keep_sets_));
+
   const std::vector<bool> stops = find_stops(owners);
   for (std::size_t index = 0; index < owners.size(); ++index) {
     const Owner& owner = owners[index];
     spec::Sample& sample = sample_of(owner);
-    if (!stops[index] && std::ssize(sample.tokens) < sampling_.max_new_tokens) continue;
     sample.finish = stops[index] ? spec::Finish::stop : spec::Finish::length;
-    if (scheduler_.finish(owner.request, owner.sample)) {
-      done.push_back(std::move(groups_.extract(owner.request).mapped()));
+    const bool ends = stops[index] || std::ssize(sample.tokens) == sampling_.max_new_tokens;
+    if (scheduler_.report(owner.request, owner.sample, ends)) {
+      deliver(std::move(groups_.extract(owner.request).mapped()));
     }
   }
-  if (is_idle()) cache_.clear();
-  return done;
 }
 
 void Generator::append(const std::vector<Owner>& owners, model::Drawn drawn) {

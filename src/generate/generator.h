@@ -24,6 +24,9 @@ struct Sampling {
 };
 
 // Fills groups with samples. A token's noise depends on (seed, step, row, sample, position) alone.
+//
+// The stages form a ring, round which as many passes go as there are stages. The last one
+// schedules: it draws a pass's tokens, and sends a new pass to the first in its place.
 class Generator {
  public:
   // `keep_sets` records what truncation left at each token, which training needs. Only stop
@@ -31,18 +34,31 @@ class Generator {
   Generator(const model::Decoder& decoder, const spec::Layout& layout, Sampling sampling,
             bool keep_sets, Decode decode = {});
 
-  void add(spec::Group group);
-  [[nodiscard]] bool is_idle() const { return scheduler_.is_idle(); }
+  using Deliver = std::function<void(spec::Group)>;
 
-  // Runs one pass of the model, and returns the groups that it completed. The KV cache exists only
-  // while there is work, so that other calls have its memory in between.
-  std::vector<spec::Group> advance();
+  void add(spec::Group group);
+  // All of a replica's workers call it, with the same groups. It ends when those are done or the
+  // command is cancelled, and the last stage delivers each as it is completed. The KV cache exists
+  // only meanwhile, so that other calls have its memory in between.
+  void run(const Deliver& deliver);
 
  private:
   struct Owner {
     int64_t request;
     int64_t sample;
   };
+
+  // A pass that is on its way through the stages.
+  struct Flight {
+    model::Pass pass;
+    std::vector<model::Draw> draws;
+    std::vector<Owner> owners;
+  };
+
+  // Each takes or returns what goes round the stages.
+  [[nodiscard]] comm::Message launch();
+  [[nodiscard]] comm::Message carry(comm::Message message, const model::Cache& cache) const;
+  void land(const comm::Message& message, const model::Cache& cache, const Deliver& deliver);
 
   spec::Sample& sample_of(const Owner& owner);
   void append(const std::vector<Owner>& owners, model::Drawn drawn);
@@ -55,7 +71,7 @@ class Generator {
   Decode decode_;
   int64_t cache_tokens_;
   Scheduler scheduler_;
-  model::Cache cache_;
+  std::deque<Flight> flights_;
   std::map<int64_t, spec::Group> groups_;  // by request
   int64_t requests_ = 0;
 };

@@ -7,7 +7,9 @@
 namespace rollmesh::generate {
 
 Scheduler::Scheduler(const spec::Layout& layout)
-    : pass_tokens_(layout.micro_batch_tokens), pool_(layout.cache_tokens / spec::page_tokens) {}
+    : pass_tokens_(layout.micro_batch_tokens),
+      in_flight_(layout.pp),
+      pool_(layout.cache_tokens / spec::page_tokens) {}
 
 void Scheduler::add(const Request& request) {
   // A sample's last token is never fed.
@@ -77,28 +79,36 @@ Work Scheduler::feed(Sequence& sequence, int64_t tokens) {
 std::vector<Work> Scheduler::next() {
   rebalance();
   std::vector<Work> pass;
-  int64_t room = pass_tokens_;
+  const auto unfed = [](const Sequence* sequence) {
+    return sequence->is_drawing ? 0 : sequence->length - sequence->cached;
+  };
+  int64_t load = 0;
+  for (const Sequence* sequence : running_) load += sequence->is_drawing ? 1 : unfed(sequence);
+  int64_t room = std::min(pass_tokens_, divide_up(load, in_flight_));
   // In order, so a sample is reached only once its prompt is whole.
   for (Sequence* sequence : running_) {
-    const int64_t tokens = std::min(room, sequence->length - sequence->cached);
+    const int64_t tokens = std::min(room, unfed(sequence));
     if (tokens > 0) pass.push_back(feed(*sequence, tokens));
     room -= tokens;
   }
   for (const Work& work : pass) {
     for (int64_t sample = work.draws.first; sample < work.draws.end(); ++sample) {
-      ++requests_.at(work.request).samples[sample].length;
+      requests_.at(work.request).samples[sample].is_drawing = true;
     }
   }
   return pass;
 }
 
-bool Scheduler::finish(int64_t request, int64_t sample) {
+bool Scheduler::report(int64_t request, int64_t sample, bool ends) {
   const auto remove = [&](Sequence& sequence) {
     pool_.release(sequence.pages);
     if (std::erase(running_, &sequence) == 0)
       waiting_.erase(std::ranges::find(waiting_, &sequence));
   };
   Family& family = requests_.at(request);
+  family.samples[sample].is_drawing = false;
+  ++family.samples[sample].length;
+  if (!ends) return false;
   remove(family.samples[sample]);
   if (--family.open > 0) return false;
   remove(family.prompt);

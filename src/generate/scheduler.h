@@ -42,11 +42,11 @@ class Scheduler {
   [[nodiscard]] bool is_idle() const { return requests_.empty(); }
   [[nodiscard]] int64_t pages_in_use() const { return pool_.in_use(); }
 
-  // The work of one pass. The caller draws each token that it lists, and reports the samples that
-  // end, before the next call.
+  // The work of one pass, which may be none while others are in flight. Up to `pp` may be, and the
+  // work is spread over that many. Each stage must run them in order.
   std::vector<Work> next();
-  // Returns whether that was the request's last open sample.
-  bool finish(int64_t request, int64_t sample);
+  // For each token that a pass drew. Returns whether it ended the request's last open sample.
+  bool report(int64_t request, int64_t sample, bool ends);
 
  private:
   struct Sequence {
@@ -55,6 +55,7 @@ class Scheduler {
     int64_t length = 0;  // of the tokens that are known
     int64_t limit = 0;   // the most that it will ever feed
     int64_t cached = 0;
+    bool is_drawing = false;
     PageTable pages = {};
   };
 
@@ -69,6 +70,7 @@ class Scheduler {
   Work feed(Sequence& sequence, int64_t tokens);
 
   int64_t pass_tokens_;
+  int64_t in_flight_;
   PagePool pool_;
   std::map<int64_t, Family> requests_;
   std::deque<Sequence*> running_;

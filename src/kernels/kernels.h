@@ -54,6 +54,8 @@ class Kernels {
 
   [[nodiscard]] virtual std::string name() const = 0;
   [[nodiscard]] virtual at::Device device() const = 0;
+  // Whether its tensors are in the memory that messages are sent from.
+  [[nodiscard]] bool is_on_host() const { return device().is_cpu(); }
   [[nodiscard]] virtual bool bfloat16_is_faster() const = 0;
   // The number of tokens beyond which a larger batch is no faster.
   [[nodiscard]] virtual int64_t efficient_tokens() const = 0;

@@ -4,84 +4,121 @@
 
 namespace rollmesh::model {
 
-Decoder::Decoder(spec::Model model, std::shared_ptr<const kernels::Kernels> kernels,
-                 Storage storage, comm::Collectives replicas)
-    : model_(std::move(model)),
+Decoder::Decoder(const spec::Model& model, std::shared_ptr<const kernels::Kernels> kernels,
+                 Storage storage, Team team)
+    : model_(model),
+      team_(std::move(team)),
+      shard_(spec::find_shard(model, {.pp = team_.pp(), .tp = team_.tp.size()}, team_.stage,
+                              team_.tp.index())),
+      part_(spec::narrow(model, shard_)),
       kernels_(std::move(kernels)),
-      weights_(model_, *kernels_, storage, std::move(replicas)),
+      weights_(model, shard_, *kernels_, storage, team_),
       embedding_(weights_.at(spec::Role::embedding).weight),
       positions_(weights_.at(spec::Role::positions).weight) {
-  for (int64_t index = 0; index < model_.layers(); ++index) {
-    layers_.emplace_back(model_, *kernels_, weights_, index);
+  for (int64_t index = 0; index < part_.layers(); ++index) {
+    layers_.emplace_back(part_, *kernels_, weights_, team_.tp, index);
   }
 }
 
 kernels::KeyValues Decoder::make_key_values(int64_t slots) const {
-  const spec::Shape shape = {model_.kv_heads, slots, model_.head_size};
-  const at::ScalarType dtype = embedding_.value.scalar_type();
+  const spec::Shape shape = {part_.kv_heads, slots, part_.head_size};
+  const at::ScalarType dtype = weights_.storage().bfloat16 ? at::kBFloat16 : at::kFloat;
   return {kernels_->empty(shape, dtype), kernels_->empty(shape, dtype)};
 }
 
 Cache Decoder::make_cache(int64_t slots) const {
   Cache cache;
-  for (int64_t index = 0; index < model_.layers(); ++index) cache.push_back(make_key_values(slots));
+  for (int64_t index = 0; index < part_.layers(); ++index) cache.push_back(make_key_values(slots));
   return cache;
 }
 
 SharedKeys Decoder::make_shared_keys(int64_t slots) const {
   const auto zeros = [&] {
-    return kernels_->empty({slots, model_.kv_heads, model_.head_size}, at::kFloat).zero_();
+    return kernels_->empty({slots, part_.kv_heads, part_.head_size}, at::kFloat).zero_();
   };
   SharedKeys shared = {.cache = make_cache(slots)};
-  for (int64_t index = 0; index < model_.layers(); ++index)
+  for (int64_t index = 0; index < part_.layers(); ++index)
     shared.grads.push_back({zeros(), zeros()});
   return shared;
 }
 
-Tensor Decoder::embed(const Pass& pass) const {
-  const Tensor x = embedding_.value.index_select(0, pass.ids).to(at::kFloat);
-  return model_.has_rope() ? x : x.add_(positions_.value.index_select(0, pass.positions));
+Pass Decoder::make_pass(const Packed& packed) const {
+  if (weights_.version() == no_version) throw std::logic_error("its weights are not whole");
+  return {part_, *kernels_, packed};
 }
 
-Tensor Decoder::run_layer(std::size_t index, const Tensor& x, const Pass& pass, const Cache& cache,
+std::pair<Tensor, Tensor> Decoder::find_own_ids(const Pass& pass) const {
+  const Tensor ids = pass.ids - shard_.vocabulary.first;
+  const Tensor rows = ids.ge(0).logical_and_(ids.lt(shard_.vocabulary.size)).nonzero().view(-1);
+  return {rows, ids.index_select(0, rows)};
+}
+
+Tensor Decoder::embed(const Pass& pass) const {
+  const auto look_up = [](const kernels::Parameter& table, const Tensor& ids) {
+    return table.value.index_select(0, ids).to(at::kFloat);
+  };
+  Tensor x;
+  if (shard_.is_split) {
+    const auto [rows, ids] = find_own_ids(pass);
+    x = kernels_->empty({pass.ids.size(0), part_.hidden}, at::kFloat).zero_();
+    x.index_copy_(0, rows, look_up(embedding_, ids));
+  } else {
+    x = look_up(embedding_, pass.ids);
+  }
+  if (positions_.value.defined()) x.add_(look_up(positions_, pass.positions));
+  return team_.tp.sum(std::move(x));
+}
+
+void Decoder::embed_backward(const Pass& pass, const Tensor& grad) const {
+  if (shard_.is_split) {
+    const auto [rows, ids] = find_own_ids(pass);
+    embedding_.grad.index_add_(0, ids, grad.index_select(0, rows));
+  } else {
+    embedding_.grad.index_add_(0, pass.ids, grad);
+  }
+  if (positions_.grad.defined()) positions_.grad.index_add_(0, pass.positions, grad);
+}
+
+Tensor Decoder::run_layer(int64_t index, const Tensor& x, const Pass& pass, const Cache& cache,
                           Layer::Saved& saved) const {
   return layers_[index].forward(x, pass, cache.empty() ? make_key_values(x.size(0)) : cache[index],
                                 saved);
 }
 
-Tensor Decoder::forward(const Packed& packed, const Cache& cache) const {
-  const Pass pass(model_, *kernels_, packed);
-  Tensor x = embed(pass);
-  for (std::size_t index = 0; index < layers_.size(); ++index) {
+Tensor Decoder::forward(const Pass& pass, Tensor stream, const Cache& cache) const {
+  for (int64_t index = 0; index < part_.layers(); ++index) {
+    weights_.fetch(index, index + 1);
     Layer::Saved unused;
-    x = run_layer(index, x, pass, cache, unused);
+    stream = run_layer(index, stream, pass, cache, unused);
   }
-  return x;
+  return stream;
 }
 
-Tape Decoder::record(const Packed& packed, bool recompute, const SharedKeys& shared) const {
-  Tape tape = {.pass = Pass(model_, *kernels_, packed), .shared = shared, .recompute = recompute};
-  tape.output = embed(tape.pass);
-  for (std::size_t index = 0; index < layers_.size(); ++index) {
-    Layer::Saved& saved = tape.layers.emplace_back();
-    tape.output = run_layer(index, tape.output, tape.pass, shared.cache, saved);
-    if (recompute) saved = {.input = saved.input};
+void Decoder::record(std::span<Tape> tapes, bool recompute) const {
+  for (int64_t index = 0; index < part_.layers(); ++index) {
+    weights_.fetch(index, index + 1);
+    for (Tape& tape : tapes) {
+      Layer::Saved& saved = tape.layers.emplace_back();
+      tape.stream = run_layer(index, tape.stream, tape.pass, tape.shared.cache, saved);
+      if (recompute) saved = {.input = saved.input};
+    }
   }
-  return tape;
 }
 
-void Decoder::backward(Tape tape, Tensor grad, const AfterLayer& after_layer) const {
-  const auto& [cache, shared_grads] = tape.shared;
-  for (; !tape.layers.empty(); tape.layers.pop_back()) {
-    const std::size_t index = tape.layers.size() - 1;
-    Layer::Saved& saved = tape.layers.back();
-    if (tape.recompute) std::ignore = run_layer(index, saved.input, tape.pass, cache, saved);
-    grad = layers_[index].backward(grad, tape.pass, saved,
-                                   cache.empty() ? nullptr : &shared_grads[index]);
-    if (after_layer) after_layer(static_cast<int64_t>(index));
+void Decoder::backward(std::span<Tape> tapes, const AfterLayer& after_layer) const {
+  for (int64_t index = part_.layers() - 1; index >= 0; --index) {
+    weights_.fetch(index, index - 1);
+    for (auto& [pass, shared, grad, layers] : tapes) {
+      Layer::Saved& saved = layers.back();
+      if (!saved.middle.defined()) {
+        std::ignore = run_layer(index, saved.input, pass, shared.cache, saved);
+      }
+      grad = layers_[index].backward(grad, pass, saved,
+                                     shared.cache.empty() ? nullptr : &shared.grads[index]);
+      layers.pop_back();
+    }
+    if (after_layer) after_layer(index);
   }
-  embedding_.grad.index_add_(0, tape.pass.ids, grad);
-  if (!model_.has_rope()) positions_.grad.index_add_(0, tape.pass.positions, grad);
 }
 
 }  // namespace rollmesh::model

@@ -21,45 +21,61 @@ struct SharedKeys {
 struct Tape {
   Pass pass;
   SharedKeys shared;
-  bool recompute;  // each layer has kept its input alone
+  Tensor stream;  // the residual stream on the way forward, and its gradient on the way back
   std::vector<Layer::Saved> layers;
-  Tensor output;
 };
 
 // Told of each layer, from the last, once a backward pass has added its matrices' gradients.
 using AfterLayer = std::function<void(int64_t layer)>;
 
-// The one model definition, for sampling, scoring and training: from token ids to the residual
-// stream after the last layer, [tokens, hidden]. `Head` takes it from there.
+// The one model definition, for sampling, scoring and training, or one worker's shard of it. It
+// carries the residual stream, [tokens, hidden], through its layers. `Head` takes it from there.
+// All the workers of a stage make the same calls, and hold the same stream.
 class Decoder {
  public:
-  Decoder(spec::Model model, std::shared_ptr<const kernels::Kernels> kernels, Storage storage,
-          comm::Collectives replicas = {});
+  Decoder(const spec::Model& model, std::shared_ptr<const kernels::Kernels> kernels,
+          Storage storage, Team team = {});
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;
 
+  // The whole one.
   [[nodiscard]] const spec::Model& model() const { return model_; }
+  [[nodiscard]] const spec::Shard& shard() const { return shard_; }
+  [[nodiscard]] const Team& team() const { return team_; }
   [[nodiscard]] const kernels::Kernels& kernels() const { return *kernels_; }
   [[nodiscard]] const Weights& weights() const { return weights_; }
   Weights& weights() { return weights_; }
 
   [[nodiscard]] Cache make_cache(int64_t slots) const;
   [[nodiscard]] SharedKeys make_shared_keys(int64_t slots) const;
+  // Throws if the weights are not whole.
+  [[nodiscard]] Pass make_pass(const Packed& packed) const;
 
-  // With no cache, `packed` holds whole sequences, and a token's slot is its row.
-  [[nodiscard]] Tensor forward(const Packed& packed, const Cache& cache = {}) const;
-  [[nodiscard]] Tape record(const Packed& packed, bool recompute, const SharedKeys& shared) const;
+  // For a shard that has the embedding.
+  [[nodiscard]] Tensor embed(const Pass& pass) const;
+  void embed_backward(const Pass& pass, const Tensor& grad) const;
 
-  // Adds to the weights' gradients, given that of the tape's output.
-  void backward(Tape tape, Tensor grad, const AfterLayer& after_layer) const;
+  // With no cache, the pass holds whole sequences, and a token's slot is its row.
+  [[nodiscard]] Tensor forward(const Pass& pass, Tensor stream, const Cache& cache = {}) const;
+
+  // Each takes the tapes through a layer, in order, before the next layer. So replicas that shard
+  // their weights or gradients keep in step however many tapes they have, even none.
+  // With `recompute`, a layer keeps its input alone.
+  void record(std::span<Tape> tapes, bool recompute) const;
+  // Adds to the weights' gradients.
+  void backward(std::span<Tape> tapes, const AfterLayer& after_layer) const;
 
  private:
   [[nodiscard]] kernels::KeyValues make_key_values(int64_t slots) const;
-  [[nodiscard]] Tensor run_layer(std::size_t index, const Tensor& x, const Pass& pass,
+  [[nodiscard]] Tensor run_layer(int64_t index, const Tensor& x, const Pass& pass,
                                  const Cache& cache, Layer::Saved& saved) const;
-  [[nodiscard]] Tensor embed(const Pass& pass) const;
+  // The rows of the tokens whose ids are in the shard, and those ids, counted from its first.
+  [[nodiscard]] std::pair<Tensor, Tensor> find_own_ids(const Pass& pass) const;
 
   spec::Model model_;
+  Team team_;
+  spec::Shard shard_;
+  spec::Model part_;
   std::shared_ptr<const kernels::Kernels> kernels_;
   Weights weights_;
   kernels::Parameter embedding_;

@@ -28,11 +28,6 @@ Tensor upload_field(const kernels::Kernels& kernels, std::span<const Item> items
   return kernels.upload(values);
 }
 
-template <class T>
-void append(std::vector<T>& values, const Tensor& more) {
-  std::ranges::copy(kernels::download<T>(more), std::back_inserter(values));
-}
-
 std::span<bool> flags_of(const Tensor& mask, int64_t row) {
   return {mask.data_ptr<bool>() + (row * mask.size(1)), static_cast<std::size_t>(mask.size(1))};
 }
@@ -51,19 +46,37 @@ void restrict_to_kept(const Tensor& logits, std::span<const Target> targets) {
   logits.masked_fill_(kept.to(logits.device()).logical_not_(), impossible);
 }
 
+// Puts the workers' shares of a list end to end.
+template <class T>
+void append_shares(std::vector<T>& values, const std::vector<Json>& shares, std::size_t field) {
+  for (const Json& share : shares) {
+    for (const Json& value : share.at(field)) values.push_back(value);
+  }
+}
+
+Tensor join(const kernels::Kernels& kernels, const std::vector<Tensor>& parts, int64_t axis) {
+  std::vector<int64_t> shape = parts.front().sizes().vec();
+  shape[axis] = 0;
+  for (const Tensor& part : parts) shape[axis] += part.size(axis);
+  Tensor whole = kernels.empty(shape, parts.front().scalar_type());
+  return at::cat_out(whole, parts, axis);
+}
+
 }  // namespace
 
+// The first three have all of a chunk's rows, and the others this worker's share.
 struct Head::Scored {
   Tensor rows;
-  Tensor ids;
   Tensor hidden;
   Tensor normed;
+  Tensor ids;
   Tensor logits;
   std::vector<float> log_probs;
 };
 
 Head::Head(const Decoder& decoder, const Distribution& distribution)
     : kernels_(decoder.kernels()),
+      tp_(decoder.team().tp),
       norm_(norm_of(decoder.model())),
       final_norm_(decoder.weights().at(spec::Role::final_norm)),
       projection_(
@@ -71,28 +84,66 @@ Head::Head(const Decoder& decoder, const Distribution& distribution)
       temperature_(distribution.temperature > 0 ? distribution.temperature : 1),
       truncation_(distribution.temperature > 0 ? distribution.truncation
                                                : kernels::Truncation{.top_k = 1}),
-      banned_(kernels_.upload(distribution.banned)) {}
+      banned_(kernels_.upload(distribution.banned)) {
+  for (int64_t index = 0; index < tp_.size(); ++index) {
+    widths_.push_back(
+        spec::find_shard(decoder.model(), {.tp = tp_.size()}, 0, index).vocabulary.size);
+  }
+}
 
 Tensor Head::project(const Tensor& normed) const {
-  return kernels_.linear(normed, projection_, {}).index_fill_(1, banned_, impossible);
+  Tensor logits = kernels_.linear(normed, projection_, {});
+  if (tp_.size() > 1) {
+    std::vector<Tensor> parts;
+    std::vector<spec::Shape> shapes;
+    for (int64_t index = 0; index < tp_.size(); ++index) {
+      const Range rows = share(normed.size(0), tp_.size(), index);
+      parts.push_back(logits.narrow(0, rows.first, rows.size));
+      shapes.push_back({own_rows(normed.size(0)).size, widths_[index]});
+    }
+    logits = join(kernels_, tp_.swap(std::move(parts), shapes), 1);
+  }
+  return logits.index_fill_(1, banned_, impossible);
+}
+
+Tensor Head::project_backward(const Tensor& grad, const Tensor& normed) const {
+  if (tp_.size() == 1) return kernels_.linear_backward(grad, normed, projection_);
+  std::vector<spec::Shape> shapes;
+  for (int64_t index = 0; index < tp_.size(); ++index) {
+    shapes.push_back({share(normed.size(0), tp_.size(), index).size, widths_[tp_.index()]});
+  }
+  return kernels_.linear_backward(
+      join(kernels_, tp_.swap(grad.split_with_sizes(widths_, 1), shapes), 0), normed, projection_);
 }
 
 Tensor Head::logits(const Tensor& hidden) const {
   return project(kernels_.norm(hidden, final_norm_, norm_));
 }
 
+Drawn Head::draw_rows(const Tensor& scores, std::span<const Draw> draws, bool keep_sets) const {
+  if (draws.empty()) return {};
+  if (truncation_.is_on()) kernels_.truncate(scores, temperature_, truncation_);
+  const Tensor ids =
+      kernels_.draw(scores, temperature_, upload_field(kernels_, draws, &Draw::uniform));
+  Drawn drawn = {kernels::download<int64_t>(ids),
+                 kernels::download<float>(kernels_.log_probs(scores, temperature_, ids))};
+  if (!keep_sets || !truncation_.is_on()) return drawn;
+  const Tensor kept = scores.gt(impossible).cpu();
+  for (int64_t row = 0; row < kept.size(0); ++row) drawn.kept.emplace_back(flags_of(kept, row));
+  return drawn;
+}
+
 Drawn Head::draw(const Tensor& hidden, std::span<const Draw> draws, bool keep_sets) const {
   Drawn drawn;
   for_each_chunk(draws, [&](std::span<const Draw> chunk, int64_t) {
-    const Tensor scores = logits(hidden.index_select(0, upload_field(kernels_, chunk, &Draw::row)));
-    if (truncation_.is_on()) kernels_.truncate(scores, temperature_, truncation_);
-    const Tensor ids =
-        kernels_.draw(scores, temperature_, upload_field(kernels_, chunk, &Draw::uniform));
-    append(drawn.log_probs, kernels_.log_probs(scores, temperature_, ids));
-    append(drawn.ids, ids);
-    if (!keep_sets || !truncation_.is_on()) return;
-    const Tensor kept = scores.gt(impossible).cpu();
-    for (int64_t row = 0; row < kept.size(0); ++row) drawn.kept.emplace_back(flags_of(kept, row));
+    const Range rows = own_rows(std::ssize(chunk));
+    const auto [ids, log_probs, kept] =
+        draw_rows(logits(hidden.index_select(0, upload_field(kernels_, chunk, &Draw::row))),
+                  chunk.subspan(rows.first, rows.size), keep_sets);
+    const std::vector<Json> shares = tp_.gather(Json::array({ids, log_probs, kept}));
+    append_shares(drawn.ids, shares, 0);
+    append_shares(drawn.log_probs, shares, 1);
+    append_shares(drawn.kept, shares, 2);
   });
   return drawn;
 }
@@ -100,19 +151,23 @@ Drawn Head::draw(const Tensor& hidden, std::span<const Draw> draws, bool keep_se
 Head::Scored Head::score_chunk(const Tensor& hidden, std::span<const Target> targets) const {
   Scored scored;
   scored.rows = upload_field(kernels_, targets, &Target::row);
-  scored.ids = upload_field(kernels_, targets, &Target::id);
   scored.hidden = hidden.index_select(0, scored.rows);
   scored.normed = kernels_.norm(scored.hidden, final_norm_, norm_);
   scored.logits = project(scored.normed);
-  restrict_to_kept(scored.logits, targets);
-  append(scored.log_probs, kernels_.log_probs(scored.logits, temperature_, scored.ids));
+  const Range rows = own_rows(std::ssize(targets));
+  if (rows.size == 0) return scored;
+  const std::span<const Target> own = targets.subspan(rows.first, rows.size);
+  scored.ids = upload_field(kernels_, own, &Target::id);
+  restrict_to_kept(scored.logits, own);
+  scored.log_probs =
+      kernels::download<float>(kernels_.log_probs(scored.logits, temperature_, scored.ids));
   return scored;
 }
 
 std::vector<float> Head::score(const Tensor& hidden, std::span<const Target> targets) const {
   std::vector<float> log_probs;
   for_each_chunk(targets, [&](std::span<const Target> chunk, int64_t) {
-    std::ranges::copy(score_chunk(hidden, chunk).log_probs, std::back_inserter(log_probs));
+    append_shares(log_probs, tp_.gather(Json::array({score_chunk(hidden, chunk).log_probs})), 0);
   });
   return log_probs;
 }
@@ -122,21 +177,25 @@ Tensor Head::backward(const Tensor& hidden, std::span<const Target> targets,
   const Tensor hidden_grad = kernels_.empty(hidden.sizes(), at::kFloat).zero_();
   for_each_chunk(targets, [&](std::span<const Target> chunk, int64_t first) {
     const Scored scored = score_chunk(hidden, chunk);
+    first += own_rows(std::ssize(chunk)).first;
     std::vector<float> slopes;
     for (const float log_prob : scored.log_probs)
       slopes.push_back(slope(first + std::ssize(slopes), log_prob));
-    Tensor grad = kernels_.log_probs_backward(kernels_.upload(slopes), scored.logits, temperature_,
-                                              scored.ids);
-    grad = kernels_.linear_backward(grad, scored.normed, projection_);
+    Tensor grad = slopes.empty()
+                      ? scored.logits.to(at::kFloat)
+                      : kernels_.log_probs_backward(kernels_.upload(slopes), scored.logits,
+                                                    temperature_, scored.ids);
+    grad = project_backward(grad, scored.normed);
     hidden_grad.index_add_(0, scored.rows,
                            kernels_.norm_backward(grad, scored.hidden, final_norm_, norm_, {}));
   });
-  return hidden_grad;
+  return tp_.sum(hidden_grad);
 }
 
 Tensor sequence_logits(const Decoder& decoder, const std::vector<int64_t>& ids) {
   const Range all = {0, std::ssize(ids)};
-  return Head(decoder, {}).logits(decoder.forward({ids, {{all, {all}}}}));
+  const Pass pass = decoder.make_pass({ids, {{all, {all}}}});
+  return Head(decoder, {}).logits(decoder.forward(pass, decoder.embed(pass)));
 }
 
 }  // namespace rollmesh::model

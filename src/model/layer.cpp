@@ -31,9 +31,10 @@ kernels::Norm norm_of(const spec::Model& model) {
 }
 
 Layer::Layer(const spec::Model& model, const kernels::Kernels& kernels, const Weights& weights,
-             int64_t index)
+             const comm::Collectives& tp, int64_t index)
     : model_(model),
       kernels_(kernels),
+      tp_(tp),
       window_(model.windows[index]),
       norm_(norm_of(model)),
       activation_(activation_of(model)),
@@ -73,9 +74,10 @@ Tensor Layer::forward(const Tensor& x, const Pass& pass, const kernels::KeyValue
   saved.queries = queries;
   saved.kv = kv;
   saved.attended = kernels_.attend(queries, kv, pass.segments, window_).flatten(1);
-  saved.middle = kernels_.linear(saved.attended, attention_out_, x);
+  saved.middle = sum(kernels_.linear(saved.attended, attention_out_, once(x)));
   saved.mlp_in = kernels_.linear(kernels_.norm(saved.middle, mlp_norm_, norm_), mlp_in_, {});
-  return kernels_.linear(kernels_.activate(saved.mlp_in, activation_), mlp_out_, saved.middle);
+  return sum(
+      kernels_.linear(kernels_.activate(saved.mlp_in, activation_), mlp_out_, once(saved.middle)));
 }
 
 Tensor Layer::backward(const Tensor& dy, const Pass& pass, const Saved& saved,
@@ -88,7 +90,7 @@ Tensor Layer::mlp_backward(const Tensor& dy, const Saved& saved) const {
       kernels_.linear_backward(dy, kernels_.activate(saved.mlp_in, activation_), mlp_out_);
   grad = kernels_.activate_backward(grad, saved.mlp_in, activation_);
   grad = kernels_.linear_backward(grad, kernels_.norm(saved.middle, mlp_norm_, norm_), mlp_in_);
-  return kernels_.norm_backward(grad, saved.middle, mlp_norm_, norm_, dy);
+  return sum(kernels_.norm_backward(grad, saved.middle, mlp_norm_, norm_, once(dy)));
 }
 
 Tensor Layer::attention_backward(const Tensor& dy, const Pass& pass, const Saved& saved,
@@ -113,7 +115,7 @@ Tensor Layer::attention_backward(const Tensor& dy, const Pass& pass, const Saved
   grad = kernels_.empty({dy.size(0), model_.qkv_width()}, at::kFloat);
   at::cat_out(grad, {queries.flatten(1), keys.flatten(1), values.flatten(1)}, 1);
   grad = kernels_.linear_backward(grad, kernels_.norm(saved.input, attention_norm_, norm_), qkv_);
-  return kernels_.norm_backward(grad, saved.input, attention_norm_, norm_, dy);
+  return sum(kernels_.norm_backward(grad, saved.input, attention_norm_, norm_, once(dy)));
 }
 
 }  // namespace rollmesh::model

@@ -14,6 +14,9 @@ struct KeyValueGrads {
 };
 
 // Attention and then an MLP, each after a norm and added to the residual stream.
+//
+// Where a stage has several workers, each half yields a part of the stream, or of its gradient, and
+// the parts are summed. The first worker's has what went round the half.
 class Layer {
  public:
   // What the backward pass needs. Norms and the activation are cheaper to repeat than to keep.
@@ -27,8 +30,9 @@ class Layer {
     Tensor mlp_in;
   };
 
+  // `model` is the shard's.
   Layer(const spec::Model& model, const kernels::Kernels& kernels, const Weights& weights,
-        int64_t index);
+        const comm::Collectives& tp, int64_t index);
 
   // Stores the tokens' keys and values in `kv`, and fills `saved` in.
   [[nodiscard]] Tensor forward(const Tensor& x, const Pass& pass, const kernels::KeyValues& kv,
@@ -44,6 +48,8 @@ class Layer {
     Tensor values;
   };
 
+  [[nodiscard]] Tensor once(const Tensor& skip) const { return tp_.index() == 0 ? skip : Tensor(); }
+  [[nodiscard]] Tensor sum(const Tensor& part) const { return tp_.sum(part.to(at::kFloat)); }
   [[nodiscard]] Heads split(const Tensor& projected) const;
   [[nodiscard]] Tensor mlp_backward(const Tensor& dy, const Saved& saved) const;
   [[nodiscard]] Tensor attention_backward(const Tensor& dy, const Pass& pass, const Saved& saved,
@@ -51,6 +57,7 @@ class Layer {
 
   const spec::Model& model_;
   const kernels::Kernels& kernels_;
+  const comm::Collectives& tp_;
   int64_t window_;
   kernels::Norm norm_;
   kernels::Activation activation_;

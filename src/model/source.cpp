@@ -16,41 +16,42 @@ void check_tied_head(const spec::Model& model, const Source& source, const std::
 
 }  // namespace
 
-void unpack(const spec::Model& model, const spec::Partition& partition, const Source& source,
-            const std::function<void(const spec::Place&, Tensor)>& write) {
+void unpack(const spec::Model& model, const Source& source,
+            const std::function<void(const Stored&, const Tensor&)>& write) {
   const std::map<std::string, std::string> names = spec::match_checkpoint(model, source.shapes);
-  for (int64_t index = 0; index < std::ssize(partition.weights()); ++index) {
-    const spec::Weight& weight = partition.weights()[index];
+  const std::vector<spec::Weight> weights = spec::list_weights(model);
+  for (int64_t index = 0; index < std::ssize(weights); ++index) {
+    const spec::Weight& weight = weights[index];
     for (const spec::Part& part : weight.parts) {
       const std::string& name = names.at(part.name);
       if (weight.role == spec::Role::embedding) check_tied_head(model, source, name);
       const Tensor stored = source.read(name);
-      write(partition.place(index, part),
-            (weight.transposed ? stored.t() : stored).clone(at::MemoryFormat::Contiguous).view(-1));
+      write({index, {part.rows, weight.box().columns}},
+            weight.transposed ? stored.t() : stored.view({part.rows.size, -1}));
     }
   }
 }
 
-Source pack(const spec::Partition& partition, std::function<Tensor(const spec::Place&)> read) {
+Source pack(const spec::Model& model, std::function<Tensor(const Stored&)> read) {
   struct Entry {
-    spec::Place place;
-    int64_t rows;
+    Stored stored;
     bool is_matrix;
     bool transposed;
   };
   Source source;
   std::map<std::string, Entry> entries;
-  for (int64_t index = 0; index < std::ssize(partition.weights()); ++index) {
-    const spec::Weight& weight = partition.weights()[index];
+  const std::vector<spec::Weight> weights = spec::list_weights(model);
+  for (int64_t index = 0; index < std::ssize(weights); ++index) {
+    const spec::Weight& weight = weights[index];
     for (const spec::Part& part : weight.parts) {
       source.shapes[part.name] = spec::stored_shape(weight, part);
-      entries[part.name] = {partition.place(index, part), part.rows.size, weight.shape.size() == 2,
-                            weight.transposed};
+      entries[part.name] = {
+          {index, {part.rows, weight.box().columns}}, weight.shape.size() == 2, weight.transposed};
     }
   }
   source.read = [entries, read = std::move(read)](const std::string& name) {
-    const auto& [place, rows, is_matrix, transposed] = entries.at(name);
-    const Tensor values = is_matrix ? read(place).view({rows, -1}) : read(place);
+    const auto& [stored, is_matrix, transposed] = entries.at(name);
+    const Tensor values = is_matrix ? read(stored) : read(stored).squeeze(1);
     return transposed ? values.t() : values;
   };
   return source;

@@ -5,9 +5,9 @@
 #include <string>
 
 #include "kernels/kernels.h"
-#include "spec/partition.h"
+#include "spec/weights.h"
 
-// Between a checkpoint's named tensors and the flat values of a partition.
+// Between a checkpoint's named tensors and the decoder's weights.
 namespace rollmesh::model {
 
 using kernels::Tensor;
@@ -18,12 +18,18 @@ struct Source {
   std::function<Tensor(const std::string& name)> read;
 };
 
-// Calls `write` for each tensor in turn, with a flat copy of its own. Throws InputError if the
-// source does not hold exactly this model.
-void unpack(const spec::Model& model, const spec::Partition& partition, const Source& source,
-            const std::function<void(const spec::Place&, Tensor)>& write);
+// A tensor of a checkpoint, as a box of one of `spec::list_weights`.
+struct Stored {
+  int64_t weight;
+  spec::Box box;
+};
+
+// Calls `write` for each tensor in turn, with a matrix of that box's shape. It may be a view of
+// what the source returned. Throws InputError if the source does not hold exactly this model.
+void unpack(const spec::Model& model, const Source& source,
+            const std::function<void(const Stored&, const Tensor&)>& write);
 
 // The other way round. Its tensors may be views of what `read` returns.
-Source pack(const spec::Partition& partition, std::function<Tensor(const spec::Place&)> read);
+Source pack(const spec::Model& model, std::function<Tensor(const Stored&)> read);
 
 }  // namespace rollmesh::model

@@ -9,33 +9,49 @@ Tensor part_of(const Tensor& flat, Range range) {
 
 }  // namespace
 
-Weights::Weights(const spec::Model& model, const kernels::Kernels& kernels, Storage storage,
-                 comm::Collectives replicas)
-    : partition_(model, replicas.size()), storage_(storage), replicas_(std::move(replicas)) {
-  const auto zeros = [&](int64_t size, at::ScalarType dtype = at::kFloat) {
-    return kernels.empty({size}, dtype).zero_();
+Tensor view_patch(const std::vector<Tensor>& tensors, const spec::Patch& patch) {
+  const auto [rows, columns] = patch.box;
+  const Range span = {patch.offset, ((rows.size - 1) * patch.stride) + columns.size};
+  return part_of(tensors.at(patch.tensor), span)
+      .as_strided({rows.size, columns.size}, {patch.stride, 1});
+}
+
+Weights::Weights(const spec::Model& model, const spec::Shard& shard,
+                 const kernels::Kernels& kernels, Storage storage, const Team& team)
+    : kernels_(kernels),
+      team_(team),
+      layers_(shard.layers.size),
+      partition_(model, shard, team.dp.size()),
+      storage_(storage) {
+  // Only the optimiser reads the padding.
+  const auto allocate = [&](int64_t size, at::ScalarType dtype = at::kFloat) {
+    const Tensor tensor = kernels.empty({size}, dtype);
+    return storage.trainable ? tensor.zero_() : tensor;
   };
-  const auto is_borrowed = [&](const spec::Block& block) {
+  const auto lends_grad = [&](const spec::Block& block) {
     return storage.shard_gradients && block.layer != spec::no_layer;
   };
   for (const spec::Block& block : partition_.blocks()) {
     kernels::Parameter whole;
-    whole.value =
-        zeros(block.size, storage.bfloat16 && block.holds_matrices ? at::kBFloat16 : at::kFloat);
+    const auto dtype = storage.bfloat16 && block.holds_matrices ? at::kBFloat16 : at::kFloat;
+    whole.value = is_gathered(block.layer) && block.layer >= 2 ? blocks_[block.layer - 2].value
+                                                               : allocate(block.size, dtype);
     if (storage.trainable) {
-      whole.grad = is_borrowed(block) && block.layer >= 2 ? blocks_[block.layer - 2].grad
-                                                          : zeros(block.size);
+      whole.grad = lends_grad(block) && block.layer >= 2 ? blocks_[block.layer - 2].grad
+                                                         : allocate(block.size);
     }
     blocks_.push_back(whole);
   }
   for (const spec::Place& bucket : partition_.buckets()) {
     const spec::Block& block = partition_.blocks()[bucket.block];
     const kernels::Parameter& whole = blocks_[bucket.block];
-    const Range slice = partition_.slice(bucket, replicas_.index());
-    kernels::Parameter own = {.value = part_of(whole.value, slice)};
+    const Range slice = partition_.slice(bucket, team.dp.index());
+    kernels::Parameter own = {.value = is_gathered(block.layer)
+                                           ? allocate(slice.size, whole.value.scalar_type())
+                                           : part_of(whole.value, slice)};
     if (storage.trainable) {
-      own.master = own.value.scalar_type() == at::kFloat ? own.value : zeros(slice.size);
-      own.grad = is_borrowed(block) ? zeros(slice.size) : part_of(whole.grad, slice);
+      own.master = own.value.scalar_type() == at::kFloat ? own.value : allocate(slice.size);
+      own.grad = lends_grad(block) ? allocate(slice.size) : part_of(whole.grad, slice);
     }
     buckets_.push_back({block.layer, part_of(whole.value, bucket.values),
                         part_of(whole.grad, bucket.values), own});
@@ -43,45 +59,90 @@ Weights::Weights(const spec::Model& model, const kernels::Kernels& kernels, Stor
 }
 
 kernels::Affine Weights::at(spec::Role role, int64_t layer) const {
-  kernels::Affine affine;
-  for (int64_t index = 0; index < std::ssize(partition_.weights()); ++index) {
-    const spec::Weight& weight = partition_.weights()[index];
-    if (weight.role != role || weight.layer != layer) continue;
-    const spec::Place place = partition_.place(index);
-    const kernels::Parameter& whole = blocks_[place.block];
-    kernels::Parameter& parameter = weight.is_bias ? affine.bias : affine.weight;
-    parameter.value = part_of(whole.value, place.values).view(weight.shape);
-    if (storage_.trainable) parameter.grad = part_of(whole.grad, place.values).view(weight.shape);
-  }
-  return affine;
+  const auto find = [&](bool is_bias) {
+    kernels::Parameter parameter;
+    if (const std::optional<spec::Local> local = partition_.find(role, layer, is_bias)) {
+      const auto& [place, shape] = *local;
+      const kernels::Parameter& whole = blocks_[place.block];
+      parameter.value = part_of(whole.value, place.values).view(shape);
+      if (storage_.trainable) parameter.grad = part_of(whole.grad, place.values).view(shape);
+    }
+    return parameter;
+  };
+  return {find(false), find(true)};
 }
 
-std::vector<Tensor> Weights::owned(const spec::Place& place) const {
+std::vector<Tensor> Weights::kept() const {
+  std::vector<Tensor> tensors;
+  if (storage_.shard_weights) {
+    for (const Bucket& bucket : buckets_) tensors.push_back(bucket.own.value);
+  } else {
+    for (const kernels::Parameter& block : blocks_) tensors.push_back(block.value);
+  }
+  return tensors;
+}
+
+std::vector<Tensor> Weights::owned() const {
   std::vector<Tensor> slices;
   for (const Bucket& bucket : buckets_) {
     slices.push_back(storage_.trainable ? bucket.own.master : bucket.own.value);
   }
-  return owned(place, slices);
+  return slices;
 }
 
-std::vector<Tensor> Weights::owned(const spec::Place& place,
-                                   const std::vector<Tensor>& slices) const {
-  std::vector<Tensor> views;
-  for (const spec::Partition::Piece& piece : partition_.pieces(place, replicas_.index())) {
-    views.push_back(part_of(slices.at(piece.bucket), piece.in_slice));
+std::vector<Tensor> Weights::distinct_grads() const {
+  std::vector<Tensor> slices;
+  for (const Bucket& bucket : buckets_) slices.push_back(bucket.own.grad);
+  if (std::ranges::none_of(partition_.whole(), &spec::Patch::is_copy)) return slices;
+  std::vector<Tensor> distinct;
+  for (const spec::Patch& patch : partition_.owned(team_.dp.index())) {
+    if (!patch.is_copy) distinct.push_back(view_patch(slices, patch));
   }
-  return views;
+  return distinct;
+}
+
+void Weights::send_for(int64_t layer) const {
+  Turn& turn = turns_.at(layer % 2);
+  if (std::exchange(turn.layer, layer) == layer) return;
+  for (const Bucket& bucket : buckets_) {
+    if (bucket.layer != layer) continue;
+    bucket.values.view({team_.dp.size(), -1})[team_.dp.index()].copy_(bucket.own.value);
+    turn.arrivals.push_back(team_.dp.all_gather(bucket.values));
+  }
+}
+
+void Weights::fetch(int64_t layer, int64_t next) const {
+  if (!is_gathered(layer)) return;
+  send_for(layer);
+  if (next >= 0 && next < layers_) send_for(next);
+  for (const auto& arrive : std::exchange(turns_.at(layer % 2).arrivals, {})) arrive();
+}
+
+void Weights::sum_shared_grads(int64_t layer) const {
+  const int64_t block = layer == spec::no_layer ? std::ssize(blocks_) - 1 : layer;
+  if (partition_.blocks()[block].shared.empty()) return;
+  const std::vector<spec::Shared>& shared = partition_.blocks()[block].shared;
+  const Tensor& grads = blocks_[block].grad;
+  Tensor sum = kernels_.empty({partition_.blocks()[block].sum_size}, at::kFloat).zero_();
+  for (const auto& [in_block, in_sum] : shared)
+    part_of(sum, in_sum).copy_(part_of(grads, in_block));
+  sum = team_.tp.sum(std::move(sum));
+  for (const auto& [in_block, in_sum] : shared)
+    part_of(grads, in_block).copy_(part_of(sum, in_sum));
 }
 
 void Weights::update(const std::function<void(std::size_t bucket)>& change) {
-  ++version_;
+  const int64_t version = std::exchange(version_, no_version);
+  turns_ = {};
   // A bucket travels while the next one changes.
   comm::Collectives::Wait previous = [] {};
   for (std::size_t index = 0; index < buckets_.size(); ++index) {
     change(index);
-    std::exchange(previous, replicas_.all_gather(buckets_[index].values))();
+    if (is_gathered(buckets_[index].layer)) continue;
+    std::exchange(previous, team_.dp.all_gather(buckets_[index].values))();
   }
   previous();
+  version_ = version + 1;
 }
 
 void Weights::finish_loading(int64_t version) {

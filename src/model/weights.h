@@ -1,9 +1,10 @@
 #pragma once
 
+#include <array>
 #include <vector>
 
-#include "comm/collectives.h"
 #include "kernels/kernels.h"
+#include "model/team.h"
 #include "spec/partition.h"
 
 namespace rollmesh::model {
@@ -15,6 +16,7 @@ struct Storage {
   bool trainable = false;  // with float32 master weights and gradients
   // Layers take turns in two buffers, so each one's gradient must leave before the next but one.
   bool shard_gradients = false;
+  bool shard_weights = false;  // likewise for their values, which come from their owners
 };
 
 // Flat views of one of the partition's buckets.
@@ -25,23 +27,36 @@ struct Bucket {
   kernels::Parameter own;  // the slice that this replica updates; only it has master weights
 };
 
-// The tensors of one replica of a model. They start as zeros.
+// That of weights which are not whole, and so must not be used.
+inline constexpr int64_t no_version = -1;
+
+// A patch of these flat tensors, as a matrix.
+Tensor view_patch(const std::vector<Tensor>& tensors, const spec::Patch& patch);
+
+// The tensors of one worker's shard of a model. Layers count from the shard's first.
 class Weights {
  public:
-  Weights(const spec::Model& model, const kernels::Kernels& kernels, Storage storage,
-          comm::Collectives replicas);
+  Weights(const spec::Model& model, const spec::Shard& shard, const kernels::Kernels& kernels,
+          Storage storage, const Team& team);
 
-  // Its parameters are undefined for a role that the model lacks.
+  // Its parameters are undefined for a role that the shard lacks.
   [[nodiscard]] kernels::Affine at(spec::Role role, int64_t layer = spec::no_layer) const;
   [[nodiscard]] const std::vector<Bucket>& buckets() const { return buckets_; }
-  [[nodiscard]] const comm::Collectives& replicas() const { return replicas_; }
   [[nodiscard]] const Storage& storage() const { return storage_; }
 
-  // Views of what this replica owns of a place, in the most exact copy. To read, or to fill.
-  [[nodiscard]] std::vector<Tensor> owned(const spec::Place& place) const;
-  // The same in other tensors, one per bucket and shaped as its slice.
-  [[nodiscard]] std::vector<Tensor> owned(const spec::Place& place,
-                                          const std::vector<Tensor>& slices) const;
+  // What the patches of `spec::list_kept` lie in.
+  [[nodiscard]] std::vector<Tensor> kept() const;
+  // And those of `spec::list_owned`, in the most exact copy.
+  [[nodiscard]] std::vector<Tensor> owned() const;
+  // The gradients that this worker owns, but for those of which another has a copy that counts.
+  [[nodiscard]] std::vector<Tensor> distinct_grads() const;
+
+  // To be called before a layer is used. With sharded weights all replicas call it, and the layer
+  // that is to come `next`, if there is such a one, sets out too.
+  void fetch(int64_t layer, int64_t next) const;
+  // A stage's workers all call it, once for each time that the gradients are reduced. It adds up
+  // the parts that they have of the gradient of values which they share.
+  void sum_shared_grads(int64_t layer) const;
 
   // All replicas call one of these. Each calls `change` on the slices that it owns, a bucket at a
   // time, and gives the others the result.
@@ -50,14 +65,29 @@ class Weights {
 
   // How many updates the weights have had.
   [[nodiscard]] int64_t version() const { return version_; }
+  void begin_loading() { version_ = no_version; }
 
  private:
+  // One of the two buffers in which layers take turns.
+  struct Turn {
+    int64_t layer = spec::no_layer;
+    std::vector<comm::Collectives::Wait> arrivals;
+  };
+
+  [[nodiscard]] bool is_gathered(int64_t layer) const {
+    return storage_.shard_weights && layer != spec::no_layer;
+  }
+  void send_for(int64_t layer) const;
+
+  const kernels::Kernels& kernels_;
+  const Team& team_;
+  int64_t layers_;
   spec::Partition partition_;
   Storage storage_;
-  comm::Collectives replicas_;
   std::vector<kernels::Parameter> blocks_;  // with no master weights
   std::vector<Bucket> buckets_;
-  int64_t version_ = 0;
+  mutable std::array<Turn, 2> turns_;
+  int64_t version_ = no_version;
 };
 
 }  // namespace rollmesh::model

@@ -41,80 +41,179 @@ int64_t pinned_at_least(int64_t pinned, int64_t least, const std::string& key) {
   return pinned;
 }
 
+int64_t usable_bytes(const Device& device) {
+  return static_cast<int64_t>(static_cast<double>(device.free_bytes) * usable_share);
+}
+
+// Chooses one call's token counts.
 class Fitter {
  public:
-  // For a worker that holds `resident` bytes throughout.
-  Fitter(const Memory& memory, const Workload& workload, const Device& device, int64_t resident)
-      : workload_(workload),
-        device_(device),
-        memory_(memory),
-        room_(static_cast<int64_t>(static_cast<double>(device.free_bytes) * usable_share) -
-              resident) {}
+  // For each shard of its layout, `resident` has the most that a worker with that shard holds
+  // throughout the call.
+  Fitter(const std::vector<Memory>& shards, std::vector<int64_t> resident, const Workload& workload,
+         const Device& device)
+      : shards_(shards), resident_(std::move(resident)), workload_(workload), device_(device) {}
 
-  [[nodiscard]] bool fits(int64_t bytes) const { return bytes <= room_; }
+  // On the fullest worker. `passing` is a function of a shard's Memory and the layout.
+  template <class Passing>
+  [[nodiscard]] int64_t peak(const Passing& passing, const Layout& layout) const {
+    int64_t most = 0;
+    for (std::size_t index = 0; index < shards_.size(); ++index) {
+      most = std::max(most, resident_[index] + std::invoke(passing, shards_[index], layout));
+    }
+    return most;
+  }
 
-  [[nodiscard]] Layout generate(const Pins& pins, int64_t replicas) const {
-    const int64_t rows = divide_up(workload_.rows, replicas);
+  [[nodiscard]] Layout generate(const Pins& pins, Layout layout) const {
+    const int64_t rows = divide_up(workload_.rows, layout.dp);
     const int64_t prompt = round_up(workload_.prompt_tokens, page_tokens);
     const int64_t sample = round_up(workload_.completion_tokens - 1, page_tokens);
     const int64_t least = prompt + sample;
     const int64_t whole = rows * (prompt + (workload_.samples * sample));
     const int64_t busiest = rows * std::max(workload_.prompt_tokens, workload_.samples);
-    Layout layout;
     layout.cache_tokens =
         pinned_at_least(pins.cache_tokens.value_or(least), least, "generate.cache_tokens");
     // Half of the spare memory at most: the cache decides how many samples advance together.
+    const auto with_two_passes = [](const Memory& memory, const Layout& trial) {
+      return memory.generate(trial) + memory.pass(trial.micro_batch_tokens);
+    };
     layout.micro_batch_tokens = pins.micro_batch_tokens.value_or(
-        largest(1, std::min(busiest, device_.efficient_tokens), [&](int64_t tokens) {
-          const Layout trial = {.micro_batch_tokens = tokens, .cache_tokens = layout.cache_tokens};
-          return fits(memory_.generate(trial) + memory_.pass(tokens));
-        }));
-    if (!pins.cache_tokens) {
-      layout.cache_tokens =
-          page_tokens * largest(least / page_tokens, whole / page_tokens, [&](int64_t pages) {
-            return fits(memory_.generate({.micro_batch_tokens = layout.micro_batch_tokens,
-                                          .cache_tokens = pages * page_tokens}));
-          });
-    }
+        widest(1, std::min(busiest, device_.efficient_tokens), with_two_passes, layout));
+    if (pins.cache_tokens) return layout;
+    const int64_t pages = largest(least / page_tokens, whole / page_tokens, [&](int64_t trial) {
+      layout.cache_tokens = trial * page_tokens;
+      return fits(&Memory::generate, layout);
+    });
+    layout.cache_tokens = pages * page_tokens;
     return layout;
   }
 
-  [[nodiscard]] Layout reference(const Pins& pins) const {
-    return {.micro_batch_tokens = micro_batch("reference", pins, [&](int64_t tokens) {
-              return fits(memory_.score({.micro_batch_tokens = tokens}));
-            })};
+  [[nodiscard]] Layout reference(const Pins& pins, const Layout& layout) const {
+    return with_micro_batch("reference", pins, &Memory::score, layout);
   }
 
-  [[nodiscard]] Layout train(const Pins& pins) const {
-    const auto widest = [&](bool recompute) {
-      const int64_t tokens = micro_batch("train", pins, [&](int64_t trial) {
-        return fits(memory_.train({.micro_batch_tokens = trial, .recompute = recompute}));
-      });
-      return Layout{.micro_batch_tokens = tokens, .recompute = recompute};
-    };
-    if (pins.recompute) return widest(*pins.recompute);
-    const Layout stored = widest(false);
-    return fits(memory_.train(stored)) ? stored : widest(true);
+  [[nodiscard]] Layout train(const Pins& pins, Layout layout) const {
+    layout.recompute = pins.recompute.value_or(false);
+    const Layout first = with_micro_batch("train", pins, &Memory::train, layout);
+    if (pins.recompute || fits(&Memory::train, first)) return first;
+    layout.recompute = true;
+    return with_micro_batch("train", pins, &Memory::train, layout);
   }
 
  private:
+  template <class Passing>
+  [[nodiscard]] bool fits(const Passing& passing, const Layout& layout) const {
+    return peak(passing, layout) <= usable_bytes(device_);
+  }
+
+  template <class Passing>
+  [[nodiscard]] int64_t widest(int64_t least, int64_t most, const Passing& passing,
+                               Layout layout) const {
+    return largest(least, most, [&](int64_t tokens) {
+      layout.micro_batch_tokens = tokens;
+      return fits(passing, layout);
+    });
+  }
+
   // As many tokens as fit and make the kernels faster. Cutting a group costs no arithmetic.
-  template <class Test>
-  [[nodiscard]] int64_t micro_batch(const std::string& call, const Pins& pins,
-                                    const Test& passes) const {
+  template <class Passing>
+  [[nodiscard]] Layout with_micro_batch(const std::string& call, const Pins& pins,
+                                        const Passing& passing, Layout layout) const {
     const int64_t least = workload_.packed_tokens(1);
-    if (pins.micro_batch_tokens) {
-      return pinned_at_least(*pins.micro_batch_tokens, least, call + ".micro_batch_tokens");
+    int64_t most = workload_.rows * workload_.packed_tokens(workload_.samples);
+    // With four micro-batches for each stage but one, a pipeline idles for a fifth of its time.
+    if (layout.pp > 1) most /= layout.dp * 4 * (layout.pp - 1);
+    most = std::min(most, workload_.prompt_tokens + device_.efficient_tokens);
+    layout.micro_batch_tokens =
+        pins.micro_batch_tokens
+            ? pinned_at_least(*pins.micro_batch_tokens, least, call + ".micro_batch_tokens")
+            : widest(least, most, passing, layout);
+    return layout;
+  }
+
+  const std::vector<Memory>& shards_;
+  std::vector<int64_t> resident_;
+  Workload workload_;
+  Device device_;
+};
+
+struct Attempt {
+  spec::Plan plan;
+  int64_t resident = 0;  // the most that a worker holds throughout a call
+};
+
+// Completes the layouts of a plan whose meshes and ways of saving memory are chosen.
+class Layouts {
+ public:
+  Layouts(const spec::Model& model, const Workload& workload, const Device& device, int64_t workers,
+          spec::Plan plan)
+      : workload_(workload), device_(device), workers_(workers), plan_(std::move(plan)) {
+    for (const auto& [call, placement] : plan_.calls) {
+      const Layout& layout = placement.layout;
+      for (int64_t shard = 0; shard < layout.pp * layout.tp; ++shard) {
+        shards_[call].emplace_back(model, workload, device, layout, shard / layout.tp,
+                                   shard % layout.tp);
+      }
     }
-    const int64_t step = workload_.rows * workload_.packed_tokens(workload_.samples);
-    return largest(least, std::min(workload_.prompt_tokens + device_.efficient_tokens, step),
-                   passes);
+  }
+
+  [[nodiscard]] Attempt complete(const std::map<std::string, Pins>& pins) const {
+    Attempt attempt = {plan_};
+    const auto place = [&](const std::string& call, auto choose, auto passing) {
+      if (!plan_.calls.contains(call)) return;
+      const std::vector<int64_t> resident = resident_during(call);
+      const Fitter fitter(shards_.at(call), resident, workload_, device_);
+      Layout& layout = attempt.plan.calls.at(call).layout;
+      layout = (fitter.*choose)(pins.at(call), layout);
+      attempt.resident = std::max(attempt.resident, std::ranges::max(resident));
+      // The calls take turns, so the largest counts.
+      attempt.plan.peak_bytes = std::max(attempt.plan.peak_bytes, fitter.peak(passing, layout));
+    };
+    place("generate", &Fitter::generate, &Memory::generate);
+    place("reference", &Fitter::reference, &Memory::score);
+    place("train", &Fitter::train, &Memory::train);
+    return attempt;
+  }
+
+ private:
+  // By shard of the call.
+  [[nodiscard]] std::vector<int64_t> resident_during(const std::string& call) const {
+    std::vector<int64_t> by_worker(workers_);
+    const auto add = [&](const std::string& holder, int64_t (Memory::*bytes)() const) {
+      const std::vector<int64_t>& mesh = plan_.calls.at(holder).mesh;
+      const std::vector<Memory>& shards = shards_.at(holder);
+      for (std::size_t slot = 0; slot < mesh.size(); ++slot) {
+        by_worker[mesh[slot]] += (shards[slot % shards.size()].*bytes)();
+      }
+    };
+    const auto is_present = [&](const std::string& holder) {
+      return plan_.calls.contains(holder) &&
+             (holder == call || !plan_.calls.at(holder).layout.offload);
+    };
+    // Training begins while groups are still being scored, unless it waits for the reference to
+    // leave.
+    const bool overlaps = call == "reference" && !plan_.calls.at(call).layout.offload;
+    const bool has_state = is_present("train") || (workload_.trains && overlaps);
+    const bool shares = workload_.trains && spec::can_share_weights(plan_.calls.at("generate"),
+                                                                    plan_.calls.at("train"));
+    if (has_state) add("train", &Memory::trained);
+    if (shares ? !has_state : is_present("generate")) add("generate", &Memory::weights);
+    if (is_present("reference")) add("reference", &Memory::weights);
+
+    const std::vector<int64_t>& mesh = plan_.calls.at(call).mesh;
+    std::vector<int64_t> by_shard(shards_.at(call).size());
+    for (std::size_t slot = 0; slot < mesh.size(); ++slot) {
+      int64_t& most = by_shard[slot % by_shard.size()];
+      most = std::max(most, by_worker[mesh[slot]]);
+    }
+    return by_shard;
   }
 
   Workload workload_;
   Device device_;
-  Memory memory_;
-  int64_t room_;
+  int64_t workers_;
+  spec::Plan plan_;
+  std::map<std::string, std::vector<Memory>> shards_;
 };
 
 std::string remedies(const Workload& workload, bool weights_fit, bool has_pins) {
@@ -124,94 +223,58 @@ std::string remedies(const Workload& workload, bool weights_fit, bool has_pins) 
     ways.emplace_back("a lower sampling.max_new_tokens or data.max_prompt_tokens");
   }
   if (workload.trains && workload.optimizer_moments > 0) ways.emplace_back("optimizer.name: sgd");
-  if (workload.trains) ways.emplace_back("more workers, each with memory of its own");
-  if (workload.has_reference) ways.emplace_back("loss.kl: 0");
+  ways.push_back(concat("more workers, each with memory of its own, and a higher placement.",
+                        workload.trains ? "train" : "generate", ".pp or tp"));
+  if (workload.has_reference)
+    ways.emplace_back("loss.kl: 0, or `offload: true` for reference and train");
   if (!workload.trains && !workload.bfloat16) ways.emplace_back("dtype: bfloat16");
   ways.emplace_back("a smaller model");
   return join(ways);
 }
 
-using Mesh = std::vector<int64_t>;
-
-bool has(const Mesh& mesh, int64_t worker) { return std::ranges::count(mesh, worker) > 0; }
-
-Mesh check_mesh(const std::string& call, Mesh mesh, int64_t workers) {
-  for (const int64_t worker : mesh) {
-    if (worker < 0 || worker >= workers) {
-      throw InputError(concat(
-          "placement.", call, " needs worker ", worker, ", but the run's last is worker ",
-          workers - 1, ". Raise `workers`, change that placement, or set `placement: auto`."));
-    }
-    if (std::ranges::count(mesh, worker) > 1) {
-      throw InputError(
-          concat("placement.", call, ".workers names worker ", worker, " twice. Name it once."));
-    }
-  }
-  return mesh;
-}
-
-// Unless pinned, training has all workers, and the other calls have those of training.
-std::map<std::string, Mesh> choose_meshes(const Workload& workload, int64_t workers,
-                                          std::map<std::string, Pins>& pins) {
-  if (!workload.trains) pins.erase("train");
-  Mesh all(workers);
-  std::iota(all.begin(), all.end(), 0);
-  const Mesh trainers = check_mesh("train", pins["train"].workers.value_or(all), workers);
-  std::map<std::string, Mesh> meshes;
-  meshes["generate"] = check_mesh("generate", pins["generate"].workers.value_or(trainers), workers);
-  if (!workload.trains) return meshes;
-  meshes["train"] = trainers;
-  if (workload.has_reference) {
-    meshes["reference"] =
-        check_mesh("reference", pins["reference"].workers.value_or(trainers), workers);
-  }
-  for (const int64_t worker : meshes["generate"]) {
-    if (has(trainers, worker)) continue;
-    throw InputError(
-        concat("placement.generate has worker ", worker, ", but placement.train does ",
-               "not, and generation reads the weights that training holds. Add it there."));
-  }
-  return meshes;
-}
-
-struct Attempt {
+// Unless pinned, training has all workers, and the other calls are placed as it is.
+spec::Plan place_calls(const spec::Model& model, const Workload& workload, int64_t workers,
+                       std::map<std::string, Pins>& pins) {
+  spec::Placement fallback = {.mesh = std::vector<int64_t>(workers)};
+  std::iota(fallback.mesh.begin(), fallback.mesh.end(), 0);
   spec::Plan plan;
-  int64_t resident = 0;
-  bool fits = false;
-  bool weights_fit = false;
-};
-
-// Every worker is taken to be as full as the fullest.
-Attempt lay_out(const spec::Model& model, const Workload& workload, const Device& device,
-                const std::map<std::string, Mesh>& meshes, std::map<std::string, Pins>& pins,
-                bool shard_gradients) {
-  const Mesh& policy = meshes.at(workload.trains ? "train" : "generate");
-  const Memory memory(model, workload, device, std::ssize(policy));
-  Attempt attempt = {.resident = memory.policy(shard_gradients)};
-  if (workload.has_reference &&
-      std::ranges::find_first_of(policy, meshes.at("reference")) != policy.end()) {
-    attempt.resident += memory.reference();
-  }
-  const Fitter fitter(memory, workload, device, attempt.resident);
-  int64_t passing = 0;  // the calls take turns, so the largest counts
-  const auto place = [&](const std::string& call, Layout layout, auto bytes) {
-    layout.dp = std::ssize(meshes.at(call));
-    attempt.plan.calls[call] = {meshes.at(call), layout};
-    passing = std::max(passing, (memory.*bytes)(layout));
+  const auto place = [&](const std::string& call) -> spec::Placement& {
+    spec::Placement& placement = plan.calls[call] =
+        choose_mesh(model, workers, call, pins[call], fallback);
+    placement.layout.offload = pins[call].offload.value_or(false);
+    return placement;
   };
-  place("generate", fitter.generate(pins["generate"], std::ssize(meshes.at("generate"))),
-        &Memory::generate);
-  if (workload.has_reference)
-    place("reference", fitter.reference(pins["reference"]), &Memory::score);
   if (workload.trains) {
-    Layout layout = fitter.train(pins["train"]);
-    layout.shard_gradients = shard_gradients;
-    place("train", layout, &Memory::train);
+    fallback = place("train");
+    const Pins& pinned = pins["train"];
+    Layout& layout = plan.calls["train"].layout;
+    layout.shard_weights = pinned.shard_weights.value_or(false);
+    layout.shard_gradients = pinned.shard_gradients.value_or(layout.shard_weights);
+    if (layout.shard_weights && !layout.shard_gradients) {
+      throw InputError(
+          "placement.train.shard_weights is true, but shard_gradients is false, and the first "
+          "needs the second. Remove shard_gradients.");
+    }
   }
-  attempt.plan.peak_bytes = attempt.resident + passing;
-  attempt.fits = fitter.fits(passing);
-  attempt.weights_fit = fitter.fits(0);
-  return attempt;
+  place("generate");
+  if (workload.has_reference) place("reference");
+  return plan;
+}
+
+// Ways to save memory that the user has left open, each slower than the one before. Returns whether
+// there is a `step`-th.
+bool economise(spec::Plan& plan, const std::map<std::string, Pins>& pins, int step) {
+  if (!plan.calls.contains("train")) return false;
+  Layout& train = plan.calls.at("train").layout;
+  const Pins& pinned = pins.at("train");
+  if (step == 0) {
+    plan.calls.at("generate").layout.offload = pins.at("generate").offload.value_or(true);
+  } else if (step == 1) {
+    train.shard_gradients = pinned.shard_gradients.value_or(true);
+  } else {
+    train.shard_weights = pinned.shard_weights.value_or(train.shard_gradients);
+  }
+  return step <= 2;
 }
 
 }  // namespace
@@ -219,15 +282,14 @@ Attempt lay_out(const spec::Model& model, const Workload& workload, const Device
 spec::Plan fit(const spec::Model& model, const Workload& workload, const Device& device,
                int64_t workers, std::map<std::string, Pins> pins) {
   const bool has_pins = !pins.empty();
-  const std::map<std::string, Mesh> meshes = choose_meshes(workload, workers, pins);
-  const std::optional<bool> pinned = pins["train"].shard_gradients;
-  Attempt best = lay_out(model, workload, device, meshes, pins, pinned.value_or(false));
-  // Sharded gradients travel after every pass, so they are the last resort.
-  if (!best.fits && !pinned) {
-    const Attempt sharded = lay_out(model, workload, device, meshes, pins, true);
-    if (sharded.resident < best.resident) best = sharded;
+  spec::Plan plan = place_calls(model, workload, workers, pins);
+  Attempt best = Layouts(model, workload, device, workers, plan).complete(pins);
+  const int64_t room = usable_bytes(device);
+  for (int step = 0; best.plan.peak_bytes > room && economise(plan, pins, step); ++step) {
+    Attempt attempt = Layouts(model, workload, device, workers, plan).complete(pins);
+    if (attempt.plan.peak_bytes < best.plan.peak_bytes) best = std::move(attempt);
   }
-  if (!best.fits) {
+  if (best.plan.peak_bytes > room) {
     throw InputError(concat(
         "this run needs ", show_bytes(static_cast<double>(best.plan.peak_bytes) / usable_share),
         " of free memory", workers > 1 ? " per worker (" : " (",
@@ -235,7 +297,7 @@ spec::Plan fit(const spec::Model& model, const Workload& workload, const Device&
         " of it for weights and their training state), but ",
         workers > 1 ? "one has " : "the device has ",
         show_bytes(static_cast<double>(device.free_bytes)),
-        ". These need less: ", remedies(workload, best.weights_fit, has_pins), "."));
+        ". These need less: ", remedies(workload, best.resident <= room, has_pins), "."));
   }
   return best.plan;
 }

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "spec/partition.h"
-
 namespace rollmesh::plan {
 namespace {
 
@@ -18,18 +16,6 @@ constexpr int64_t score_rows = int64_t{3} * 256;
 
 int64_t compute_bytes(const Workload& workload) { return workload.bfloat16 ? bfloat16 : float32; }
 
-// The gradient is whole. Moments, and master weights where they are a copy, are sharded.
-int64_t training_state(const spec::Model& model, const Workload& workload, int64_t replicas) {
-  if (!workload.trains) return 0;
-  const int64_t count = spec::count_parameters(model);
-  const int64_t sharded = workload.optimizer_moments + (workload.bfloat16 ? 1 : 0);
-  return (count + (sharded * divide_up(count, replicas))) * float32;
-}
-
-int64_t layer_bytes(const spec::Model& model) {
-  return spec::Partition(model, 1).blocks().front().size * float32;
-}
-
 // Mirrors model::Layer::Saved.
 int64_t saved_floats(const spec::Model& model) {
   return (2 * model.hidden) + (2 * model.query_width()) + (2 * model.kv_width()) +
@@ -39,30 +25,50 @@ int64_t saved_floats(const spec::Model& model) {
 }  // namespace
 
 Memory::Memory(const spec::Model& model, const Workload& workload, const Device& device,
-               int64_t replicas)
-    : layers_(model.layers()),
-      values_(spec::count_parameters(model) * compute_bytes(workload)),
-      training_state_(training_state(model, workload, replicas)),
-      shardable_((std::max<int64_t>(0, layers_ - 2) - divide_up(layers_, replicas)) *
-                 layer_bytes(model)),
-      reduction_(replicas == 1 ? 0
-                               : 3 * std::max(layer_bytes(model),
-                                              std::min(values_, spec::bucket_values * float32))),
-      attention_(score_rows * model.heads * workload.packed_tokens(1) * float32),
-      weight_grad_(device.is_fused ? 0
-                                   : std::max(model.vocabulary, model.mlp_in_width()) *
-                                         model.hidden * compute_bytes(workload)),
-      logits_(model.vocabulary * (device.is_fused ? float32 + 1 : unfused_logit_bytes)),
-      stream_(model.hidden * float32),
-      cache_(model.layers() * 2 * model.kv_width() * compute_bytes(workload)),
-      shared_keys_(cache_ + (model.layers() * 2 * model.kv_width() * float32)),
-      saved_(saved_floats(model) * float32),
-      temporary_((((device.is_fused ? 2 : unfused_activation_copies) * model.mlp_in_width()) +
-                  (4 * model.hidden)) *
-                 float32) {}
+               const spec::Layout& layout, int64_t stage, int64_t index)
+    : in_flight_(layout.pp - stage) {
+  const spec::Shard shard = spec::find_shard(model, layout, stage, index);
+  const spec::Model part = spec::narrow(model, shard);
+  count_weights(spec::Partition(model, shard, layout.dp), workload, layout);
+  layers_ = part.layers();
+  attention_ = score_rows * part.heads * workload.packed_tokens(1) * float32;
+  const int64_t vocabulary = shard.has_head ? part.vocabulary : 0;
+  if (!device.is_fused) {
+    weight_grad_ =
+        std::max(vocabulary, part.mlp_in_width()) * part.hidden * compute_bytes(workload);
+  }
+  // Split logits are packed, received and joined.
+  logits_ = vocabulary * ((device.is_fused ? float32 + 1 : unfused_logit_bytes) +
+                          (shard.is_split ? 3 * float32 : 0));
+  stream_ = part.hidden * float32;
+  cache_ = layers_ * 2 * part.kv_width() * compute_bytes(workload);
+  shared_keys_ = cache_ + (layers_ * 2 * part.kv_width() * float32);
+  saved_ = saved_floats(part) * float32;
+  // Four of the stream within a layer, the other workers' parts of it, and those between stages.
+  const int64_t streams = 4 + (2 * (layout.tp - 1)) + (4 * (layout.pp - 1));
+  temporary_ = ((device.is_fused ? 2 : unfused_activation_copies) * part.mlp_in_width() * float32) +
+               (streams * stream_);
+}
 
-int64_t Memory::policy(bool shard_gradients) const {
-  return values_ + training_state_ - (shard_gradients && training_state_ > 0 ? shardable_ : 0);
+// Mirrors model::Weights and train::Optimizer.
+void Memory::count_weights(const spec::Partition& partition, const Workload& workload,
+                           const spec::Layout& layout) {
+  for (const spec::Block& block : partition.blocks()) {
+    const int64_t width = block.holds_matrices ? compute_bytes(workload) : float32;
+    const int64_t own = block.size / layout.dp;
+    const auto values = [&](bool is_sharded) {
+      if (!is_sharded || block.layer == spec::no_layer) return block.size;
+      return own + (block.layer < 2 ? block.size : 0);
+    };
+    const int64_t copies = workload.optimizer_moments + (width == float32 ? 0 : 1);
+    weights_ += block.size * width;
+    trained_ += (values(layout.shard_weights) * width) +
+                ((values(layout.shard_gradients) + (copies * own)) * float32);
+    if (layout.dp == 1) continue;
+    const int64_t travelling =
+        block.layer == spec::no_layer ? std::min(block.size, spec::bucket_values) : block.size;
+    reduction_ = std::max(reduction_, 3 * travelling * float32);
+  }
 }
 
 int64_t Memory::pass(int64_t tokens) const {
@@ -80,7 +86,9 @@ int64_t Memory::score(const spec::Layout& layout) const {
 
 int64_t Memory::train(const spec::Layout& layout) const {
   const int64_t tape = layers_ * (layout.recompute ? stream_ : saved_);
-  return (layout.micro_batch_tokens * (tape + shared_keys_)) + weight_grad_ + reduction_ +
+  // The oldest and the newest group in flight have slots for micro-batches that are not.
+  const int64_t keys = ((3 * in_flight_) - 2) * shared_keys_;
+  return (layout.micro_batch_tokens * ((in_flight_ * tape) + keys)) + weight_grad_ + reduction_ +
          pass(layout.micro_batch_tokens);
 }
 

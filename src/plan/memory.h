@@ -1,7 +1,6 @@
 #pragma once
 
-#include "spec/model.h"
-#include "spec/plan.h"
+#include "spec/partition.h"
 
 namespace rollmesh::plan {
 
@@ -29,16 +28,16 @@ struct Device {
   bool is_fused = false;         // operations hold little but their inputs and outputs
 };
 
-// Estimates, on the high side, of the bytes of tensors that a worker holds.
+// Estimates, on the high side, of the bytes of tensors that a worker holds for one shard.
 class Memory {
  public:
-  // For one of the policy's `replicas`.
+  // For the worker at `index` along tp of that stage. The layout's token counts are not read.
   Memory(const spec::Model& model, const Workload& workload, const Device& device,
-         int64_t replicas);
+         const spec::Layout& layout, int64_t stage, int64_t index);
 
-  // Held from start to end: the policy with its gradients and optimiser state, and the reference.
-  [[nodiscard]] int64_t policy(bool shard_gradients) const;
-  [[nodiscard]] int64_t reference() const { return values_; }
+  // Held between calls: the weights that passes read, and those with their training state.
+  [[nodiscard]] int64_t weights() const { return weights_; }
+  [[nodiscard]] int64_t trained() const { return trained_; }
 
   // What a pass of this many tokens holds inside one layer and the head.
   [[nodiscard]] int64_t pass(int64_t tokens) const;
@@ -49,20 +48,23 @@ class Memory {
   [[nodiscard]] int64_t train(const spec::Layout& layout) const;
 
  private:
-  int64_t layers_;
-  int64_t values_;
-  int64_t training_state_;
-  int64_t shardable_;    // what sharding the gradients saves of that
-  int64_t reduction_;    // copies of the gradients that are travelling
-  int64_t attention_;    // scores of one block of queries, on kernels that store them
-  int64_t weight_grad_;  // of the largest matrix, before it is added
+  void count_weights(const spec::Partition& partition, const Workload& workload,
+                     const spec::Layout& layout);
+
+  int64_t layers_ = 0;
+  int64_t in_flight_;  // micro-batches whose activations it keeps
+  int64_t weights_ = 0;
+  int64_t trained_ = 0;
+  int64_t reduction_ = 0;    // copies of the gradients that are travelling
+  int64_t attention_ = 0;    // scores of one block of queries, on kernels that store them
+  int64_t weight_grad_ = 0;  // of the largest matrix, before it is added
   // Each per token:
-  int64_t logits_;
-  int64_t stream_;
-  int64_t cache_;
-  int64_t shared_keys_;  // with their gradients, when a group is cut
-  int64_t saved_;        // by one layer for its backward pass
-  int64_t temporary_;    // inside one layer
+  int64_t logits_ = 0;
+  int64_t stream_ = 0;
+  int64_t cache_ = 0;
+  int64_t shared_keys_ = 0;  // with their gradients, when a group is cut
+  int64_t saved_ = 0;        // by one layer for its backward pass
+  int64_t temporary_ = 0;    // inside one layer
 };
 
 }  // namespace rollmesh::plan

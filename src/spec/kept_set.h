@@ -4,6 +4,8 @@
 #include <span>
 #include <vector>
 
+#include "base/json.h"
+
 namespace rollmesh::spec {
 
 // The ids that top-k and top-p left when a token was drawn. Stored as a list or as a bitmap,
@@ -23,5 +25,10 @@ class KeptSet {
   bool is_bitmap_ = false;
   std::vector<std::uint32_t> words_;
 };
+
+inline void to_json(Json& to, const KeptSet& from) { to = Json::binary(from.to_bytes()); }
+inline void from_json(const Json& from, KeptSet& to) {
+  to = KeptSet::from_bytes(from.get_binary());
+}
 
 }  // namespace rollmesh::spec

@@ -8,39 +8,135 @@ namespace {
 // Every weight and slice starts on a whole cache line, in bfloat16 too.
 constexpr int64_t alignment = 64;
 
-int64_t row_size(const Weight& weight) { return weight.shape.size() == 2 ? weight.shape[1] : 1; }
+struct Cut {
+  Box box;
+  Range shared_rows = {};  // if the stage's workers share some rows: those that any of them may
+  bool is_copy = false;
+};
+
+// The rules of tensor parallelism. A layer's first matrices are cut by outputs and its second by
+// inputs, so that the workers need only add their results up.
+std::vector<Cut> cut_weight(const Model& model, const Shard& shard, const Weight& weight) {
+  const Box all = weight.box();
+  const auto rows = [&](int64_t start, Range range, int64_t unit = 1) {
+    return Box{{start + (range.first * unit), range.size * unit}, all.columns};
+  };
+  const auto only_if = [](bool is_held, const Cut& cut) {
+    return is_held ? std::vector{cut} : std::vector<Cut>();
+  };
+  const auto by_inputs = [&](Range range, int64_t unit) {
+    return weight.is_bias ? only_if(shard.leads, {all})
+                          : only_if(true, {{all.rows, rows(0, range, unit).rows}});
+  };
+  const auto kv = [&](int64_t start) {
+    return Cut{rows(start, shard.kv_heads, model.head_size),
+               {start, shard.shares_kv ? model.kv_width() : 0},
+               !shard.leads_kv};
+  };
+  const Cut norm = {all, {0, shard.is_split ? all.rows.size : 0}, !shard.leads};
+  if (weight.layer != no_layer && overlap(shard.layers, {weight.layer, 1}).size == 0) return {};
+  switch (weight.role) {
+    case Role::embedding:
+      return only_if(shard.has_embedding, {rows(0, shard.vocabulary)});
+    case Role::positions:
+      return only_if(shard.has_embedding && shard.leads, {all});
+    case Role::head:
+      return only_if(shard.has_head, {rows(0, shard.vocabulary)});
+    case Role::final_norm:
+      return only_if(shard.has_head, norm);
+    case Role::qkv:
+      return {{rows(0, shard.heads, model.head_size)},
+              kv(model.query_width()),
+              kv(model.query_width() + model.kv_width())};
+    case Role::attention_out:
+      return by_inputs(shard.heads, model.head_size);
+    case Role::mlp_in:
+      if (!model.gated) return {{rows(0, shard.intermediate)}};
+      return {{rows(0, shard.intermediate)}, {rows(model.intermediate, shard.intermediate)}};
+    case Role::mlp_out:
+      return by_inputs(shard.intermediate, 1);
+    default:
+      return {norm};
+  }
+}
+
+// Consecutive values of a box are the end of a row, some whole rows, and the start of a row.
+std::vector<Box> boxes_of(const Box& box, Range values) {
+  const int64_t width = box.columns.size;
+  std::vector<Box> boxes;
+  for (int64_t at = values.first; at < values.end(); at += boxes.back().size()) {
+    const int64_t left = values.end() - at;
+    const int64_t columns = std::min(left, width - (at % width));
+    boxes.push_back({{box.rows.first + (at / width), columns == width ? left / width : 1},
+                     {box.columns.first + (at % width), columns}});
+  }
+  return boxes;
+}
+
+std::vector<Patches> list_patches(const Model& model, const Placement& placement, bool is_owned) {
+  const Layout& layout = placement.layout;
+  const int64_t shards = layout.pp * layout.tp;
+  std::vector<Patches> patches(placement.mesh.size());
+  for (int64_t index = 0; index < shards; ++index) {
+    const Partition partition(model, find_shard(model, placement, placement.mesh[index]),
+                              layout.dp);
+    for (int64_t replica = 0; replica < layout.dp; ++replica) {
+      patches[(replica * shards) + index] = is_owned ? partition.owned(replica) : partition.whole();
+    }
+  }
+  return patches;
+}
 
 }  // namespace
 
-Partition::Partition(const Model& model, int64_t replicas)
-    : replicas_(replicas), weights_(list_weights(model)) {
-  for (int64_t layer = 0; layer < model.layers(); ++layer) blocks_.push_back({.layer = layer});
-  const int64_t other_matrices = std::ssize(blocks_);
-  const int64_t vectors = other_matrices + 1;
+Partition::Partition(const Model& model, const Shard& shard, int64_t replicas)
+    : replicas_(replicas) {
+  for (int64_t layer = 0; layer < shard.layers.size; ++layer) blocks_.push_back({.layer = layer});
   blocks_.insert(blocks_.end(), {{}, {.holds_matrices = false}});
-
-  for (const Weight& weight : weights_) {
-    const int64_t matrices = weight.layer == no_layer ? other_matrices : weight.layer;
-    const int64_t block = weight.shape.size() == 2 ? matrices : vectors;
-    const Range values = {blocks_[block].size, weight.shape[0] * row_size(weight)};
-    places_.push_back({block, values});
-    blocks_[block].size = round_up(values.end(), alignment);
+  const std::vector<Weight> weights = list_weights(model);
+  for (int64_t index = 0; index < std::ssize(weights); ++index) {
+    add_weight(model, shard, weights[index], index);
   }
   const int64_t unit = replicas * alignment;
   for (int64_t block = 0; block < std::ssize(blocks_); ++block) {
     int64_t& size = blocks_[block].size;
     size = round_up(size, unit);
-    const int64_t count = replicas == 1 ? 1 : divide_up(size, bucket_values);
+    const int64_t count = divide_up(size, replicas == 1 ? size + 1 : bucket_values);
     for (int64_t index = 0; index < count; ++index) {
       buckets_.push_back({block, share(size, count, index, unit)});
     }
   }
 }
 
-Place Partition::place(int64_t weight, const Part& part) const {
-  const auto [block, whole] = places_[weight];
-  const int64_t row = row_size(weights_[weight]);
-  return {block, {whole.first + (part.rows.first * row), part.rows.size * row}};
+void Partition::add_weight(const Model& model, const Shard& shard, const Weight& weight,
+                           int64_t index) {
+  const std::vector<Cut> cuts = cut_weight(model, shard, weight);
+  if (cuts.empty()) return;
+  const bool is_matrix = weight.shape.size() == 2;
+  const int64_t layer = weight.layer == no_layer ? no_layer : weight.layer - shard.layers.first;
+  const int64_t matrices = layer == no_layer ? shard.layers.size : layer;
+  const int64_t block = is_matrix ? matrices : shard.layers.size + 1;
+  const int64_t width = cuts.front().box.columns.size;
+
+  Range values = {blocks_[block].size, 0};
+  for (const auto& [box, shared_rows, is_copy] : cuts) {
+    whole_.push_back({index, box, block, values.end(), width, is_copy});
+    if (shared_rows.size > 0) {
+      const int64_t start =
+          blocks_[block].sum_size + ((box.rows.first - shared_rows.first) * width);
+      blocks_[block].shared.push_back({{values.end(), box.size()}, {start, box.size()}});
+      blocks_[block].sum_size += shared_rows.size * width;
+    }
+    values.size += box.size();
+  }
+  locals_[{weight.role, layer, weight.is_bias}] = {
+      {block, values}, is_matrix ? Shape{values.size / width, width} : Shape{values.size}};
+  blocks_[block].size = round_up(values.end(), alignment);
+}
+
+std::optional<Local> Partition::find(Role role, int64_t layer, bool is_bias) const {
+  const auto found = locals_.find({role, layer, is_bias});
+  return found == locals_.end() ? std::nullopt : std::optional(found->second);
 }
 
 Range Partition::slice(const Place& bucket, int64_t replica) const {
@@ -48,18 +144,29 @@ Range Partition::slice(const Place& bucket, int64_t replica) const {
   return {bucket.values.first + (replica * size), size};
 }
 
-std::vector<Partition::Piece> Partition::pieces(const Place& place, int64_t replica) const {
-  std::vector<Piece> found;
-  for (int64_t bucket = 0; bucket < std::ssize(buckets_); ++bucket) {
-    if (buckets_[bucket].block != place.block) continue;
-    const Range owned = slice(buckets_[bucket], replica);
-    const int64_t first = std::max(owned.first, place.values.first);
-    const int64_t size = std::min(owned.end(), place.values.end()) - first;
-    if (size > 0) {
-      found.push_back({bucket, {first - place.values.first, size}, {first - owned.first, size}});
+Patches Partition::owned(int64_t replica) const {
+  Patches patches;
+  for (const Patch& patch : whole_) {
+    for (const Place& bucket :
+         std::ranges::equal_range(buckets_, patch.tensor, {}, &Place::block)) {
+      const Range own = slice(bucket, replica);
+      const Range values = overlap(own, {patch.offset, patch.box.size()});
+      for (const Box& box : boxes_of(patch.box, {values.first - patch.offset, values.size})) {
+        Patch& part = patches.emplace_back(patch.cut(box));
+        part.tensor = &bucket - buckets_.data();
+        part.offset -= own.first;
+      }
     }
   }
-  return found;
+  return patches;
+}
+
+std::vector<Patches> list_owned(const Model& model, const Placement& placement) {
+  return list_patches(model, placement, true);
+}
+
+std::vector<Patches> list_kept(const Model& model, const Placement& placement) {
+  return list_patches(model, placement, placement.layout.shard_weights);
 }
 
 }  // namespace rollmesh::spec

@@ -1,17 +1,28 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
+#include "spec/patch.h"
+#include "spec/shard.h"
 #include "spec/weights.h"
 
 namespace rollmesh::spec {
 
+// Rows that several workers of a stage hold. Each computes a part of their gradient.
+struct Shared {
+  Range in_block;
+  Range in_sum;  // where they lie among all such values of the block, on any of those workers
+};
+
 // Weights that lie end to end in one flat tensor: a layer's matrices, the other matrices, or all
 // the vectors.
 struct Block {
-  int64_t layer = no_layer;
+  int64_t layer = no_layer;  // counted from the shard's first
   bool holds_matrices = true;
   int64_t size = 0;
+  std::vector<Shared> shared;
+  int64_t sum_size = 0;
 };
 
 // Consecutive values of a block.
@@ -20,41 +31,47 @@ struct Place {
   Range values;
 };
 
-// How a model's values are laid out, and which of its data-parallel replicas owns each. Blocks are
+// What a shard has of a weight: its patches, one below the other.
+struct Local {
+  Place place;
+  Shape shape;
+};
+
+// How a shard's values are laid out, and which of its data-parallel replicas owns each. Blocks are
 // cut into buckets, the units of collectives, and every replica owns an equal slice of every
 // bucket. Zeros pad them, so nothing has to divide evenly.
 class Partition {
  public:
-  Partition(const Model& model, int64_t replicas);
+  Partition(const Model& model, const Shard& shard, int64_t replicas);
 
-  [[nodiscard]] const std::vector<Weight>& weights() const { return weights_; }
   [[nodiscard]] const std::vector<Block>& blocks() const { return blocks_; }
   [[nodiscard]] const std::vector<Place>& buckets() const { return buckets_; }
+  // `layer` is counted from the shard's first.
+  [[nodiscard]] std::optional<Local> find(Role role, int64_t layer, bool is_bias) const;
 
-  // `weight` is an index into `weights()`.
-  [[nodiscard]] Place place(int64_t weight) const { return places_[weight]; }
-  [[nodiscard]] Place place(int64_t weight, const Part& part) const;
-
-  // What a replica owns of a place: a piece of each bucket, if any, in order.
-  struct Piece {
-    int64_t bucket;
-    Range in_place;
-    Range in_slice;
-  };
-  [[nodiscard]] std::vector<Piece> pieces(const Place& place, int64_t replica) const;
-  // The same of a whole bucket, counted from its block's start.
+  // All of the shard, in its blocks.
+  [[nodiscard]] const Patches& whole() const { return whole_; }
+  // What a replica owns of that, in its slices of the buckets.
+  [[nodiscard]] Patches owned(int64_t replica) const;
+  // A replica's slice of a bucket, counted from its block's start.
   [[nodiscard]] Range slice(const Place& bucket, int64_t replica) const;
 
  private:
+  void add_weight(const Model& model, const Shard& shard, const Weight& weight, int64_t index);
+
   int64_t replicas_;
-  std::vector<Weight> weights_;
-  std::vector<Place> places_;
   std::vector<Block> blocks_;
   std::vector<Place> buckets_;
+  std::map<std::tuple<Role, int64_t, bool>, Local> locals_;
+  Patches whole_;
 };
 
 // The most values in a bucket, give or take padding, where there are several replicas. Collectives
 // copy a bucket at a time.
 inline constexpr int64_t bucket_values = int64_t{8} * 1024 * 1024;
+
+// For each worker of a mesh, in its order: what it owns, or else all that it keeps between passes.
+std::vector<Patches> list_owned(const Model& model, const Placement& placement);
+std::vector<Patches> list_kept(const Model& model, const Placement& placement);
 
 }  // namespace rollmesh::spec

@@ -29,6 +29,8 @@ int64_t position(const Placement& placement, int64_t worker) {
 
 }  // namespace
 
+bool Placement::has(int64_t worker) const { return std::ranges::find(mesh, worker) != mesh.end(); }
+
 int64_t Placement::coordinate(int64_t worker, Axis axis) const {
   const auto [count, stride] = steps_along(layout, axis);
   return position(*this, worker) / stride % count;
@@ -40,6 +42,14 @@ std::vector<int64_t> Placement::line(int64_t worker, Axis axis) const {
   std::vector<int64_t> workers;
   for (int64_t step = 0; step < count; ++step) workers.push_back(mesh[first + (step * stride)]);
   return workers;
+}
+
+bool can_share_weights(const Placement& reader, const Placement& holder) {
+  // A replica's workers talk through its decoders, so it must be one of the holder's, in order.
+  return !holder.layout.shard_weights && std::ranges::all_of(reader.mesh, [&](int64_t worker) {
+    return holder.has(worker) && reader.line(worker, Axis::pp) == holder.line(worker, Axis::pp) &&
+           reader.line(worker, Axis::tp) == holder.line(worker, Axis::tp);
+  });
 }
 
 }  // namespace rollmesh::spec

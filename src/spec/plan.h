@@ -24,6 +24,8 @@ struct Layout {
   int64_t micro_batch_tokens = 0;
   bool recompute = false;        // training keeps only each layer's input, and runs the layer again
   bool shard_gradients = false;  // a layer's gradient goes to its owners after every pass
+  bool shard_weights = false;    // and its weights are gathered for each pass
+  bool offload = false;          // what the call holds leaves the device between its turns
   int64_t cache_tokens = 0;      // the size of generation's KV cache
 };
 
@@ -31,11 +33,15 @@ struct Placement {
   std::vector<int64_t> mesh = {0};  // the ranks of dp * pp * tp workers
   Layout layout;
 
+  [[nodiscard]] bool has(int64_t worker) const;
   // Where a worker of the mesh is along an axis.
   [[nodiscard]] int64_t coordinate(int64_t worker, Axis axis) const;
   // The workers that differ from it along that axis alone, itself included, in order.
   [[nodiscard]] std::vector<int64_t> line(int64_t worker, Axis axis) const;
 };
+
+// Whether each worker of `reader` already holds its shard whole as a worker of `holder`.
+bool can_share_weights(const Placement& reader, const Placement& holder);
 
 struct Plan {
   std::map<std::string, Placement> calls;  // those that use a model

@@ -1,7 +1,6 @@
 #include "spec/weights.h"
 
 #include <algorithm>
-#include <functional>
 #include <numeric>
 #include <set>
 
@@ -101,14 +100,6 @@ Shape stored_shape(const Weight& weight, const Part& part) {
   shape.front() = part.rows.size;
   if (weight.transposed) std::ranges::reverse(shape);
   return shape;
-}
-
-int64_t count_parameters(const Model& model) {
-  int64_t count = 0;
-  for (const Weight& weight : list_weights(model)) {
-    count += std::reduce(weight.shape.begin(), weight.shape.end(), int64_t{1}, std::multiplies{});
-  }
-  return count;
 }
 
 std::string head_name(const Model& model) {

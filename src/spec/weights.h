@@ -6,6 +6,7 @@
 
 #include "spec/family.h"
 #include "spec/model.h"
+#include "spec/patch.h"
 
 namespace rollmesh::spec {
 
@@ -27,14 +28,14 @@ struct Weight {
   Shape shape;
   std::vector<Part> parts;
   bool transposed = false;  // in the checkpoint
+
+  [[nodiscard]] Box box() const { return {{0, shape[0]}, {0, shape.size() == 2 ? shape[1] : 1}}; }
 };
 
 // A tied head has no entry of its own.
 std::vector<Weight> list_weights(const Model& model);
 
 Shape stored_shape(const Weight& weight, const Part& part);
-
-int64_t count_parameters(const Model& model);
 
 // The name of the head's matrix, which checkpoints of tied models may or may not hold.
 std::string head_name(const Model& model);

@@ -21,10 +21,10 @@ Accumulator::Accumulator(const model::Decoder& decoder, const spec::Layout& layo
       head_(decoder, distribution),
       loss_(loss),
       recompute_(layout.recompute),
-      packer_(layout.micro_batch_tokens),
+      packer_(layout.micro_batch_tokens, count_in_flight(decoder.team())),
       reducer_(decoder) {}
 
-void Accumulator::add(spec::Group& group, const Check& check) {
+void Accumulator::add(spec::Group& group) {
   const Aggregation aggregation = loss_.aggregation();
   std::vector<spec::Sample*> trained;
   for (spec::Sample& sample : group.samples) {
@@ -37,44 +37,87 @@ void Accumulator::add(spec::Group& group, const Check& check) {
     token_weights_[&sample] = aggregation == Aggregation::seq_mean_token_mean ? 1 / tokens : 1;
     trained.push_back(&sample);
   }
-  std::ranges::move(packer_.add(group.prompt, trained), std::back_inserter(waiting_));
-  // One stays behind, so that there is a last pass for the reduction to hide in.
-  while (waiting_.size() > 1 && !reducer_.reduces_every_pass()) run_next(false, check);
+  std::vector<MicroBatch> complete = packer_.add(group.prompt, trained);
+  // The newest stay behind, so that there is a last pass for the reduction to hide in. A pipeline
+  // waits for all, so that it fills and drains once.
+  if (!complete.empty() && decoder_.team().pp() == 1 && !reducer_.reduces_every_pass()) {
+    run_waiting(false);
+  }
+  std::ranges::move(complete, std::back_inserter(waiting_));
 }
 
-Sums Accumulator::finish(const Check& check) {
-  const Check check_together = [&] {
-    try {
-      check();
-    } catch (...) {
-      reducer_.give_up();
-      throw;
-    }
-  };
+Sums Accumulator::finish() {
   std::ranges::move(packer_.flush(), std::back_inserter(waiting_));
-  while (!waiting_.empty()) run_next(waiting_.size() == 1, check_together);
+  run_waiting(true);
   reducer_.finish();
   token_weights_.clear();
-  return std::exchange(sums_, {});
+  const Sums sums = std::exchange(sums_, {});
+  // All of a replica's workers have the same counts, so only one gives them.
+  if (decoder_.shard().has_head && decoder_.shard().leads) return sums;
+  return {.loss = sums.loss, .log_prob_gap = sums.log_prob_gap};
 }
 
-void Accumulator::run_next(bool is_last, const Check& check) {
-  check();
-  const MicroBatch batch = std::move(waiting_.front());
-  waiting_.pop_front();
-  const bool always = reducer_.reduces_every_pass();
-  const model::SharedKeys shared =
-      batch.branches.empty() ? model::SharedKeys() : decoder_.make_shared_keys(batch.slots());
-  model::Tape trunk = decoder_.record(batch.trunk.packed, recompute_, shared);
-  for (const Piece& branch : batch.branches) {
-    check();
-    backward(branch, decoder_.record(branch.packed, recompute_, shared), always);
+void Accumulator::run_waiting(bool ends_update) {
+  const auto go_forward = [&](int64_t index, Streams streams) {
+    forward(batch(index), streams);
+    return streams;
+  };
+  const auto go_backward = [&](int64_t index, const Streams& grads) {
+    const bool is_last = ends_update && index + 1 == std::ssize(waiting_);
+    return backward(batch(index), grads, is_last || reducer_.reduces_every_pass());
+  };
+  run_pipeline(decoder_, {std::bind_front(&Accumulator::has_batch, this),
+                          std::bind_front(&Accumulator::batch, this), go_forward, go_backward});
+  waiting_.clear();
+  // What a cancelled group has left.
+  shared_keys_ = {};
+  tapes_.clear();
+}
+
+bool Accumulator::has_batch(int64_t index) const {
+  const model::Team& team = decoder_.team();
+  std::vector<int64_t> votes = {index < std::ssize(waiting_) ? 1 : 0, team.is_cancelled() ? 1 : 0};
+  if (reducer_.reduces_every_pass()) {
+    votes = kernels::download<int64_t>(team.dp.sum(decoder_.kernels().upload(votes)));
   }
-  backward(batch.trunk, std::move(trunk), always || is_last);
+  return votes[0] > 0 && votes[1] == 0;
 }
 
-void Accumulator::backward(const Piece& piece, model::Tape tape, bool reduces) {
-  const auto slope = [&](int64_t target, float log_prob) {
+const MicroBatch& Accumulator::batch(int64_t index) const {
+  return index < std::ssize(waiting_) ? waiting_[index] : idle_;
+}
+
+void Accumulator::forward(const MicroBatch& batch, Streams& streams) {
+  if (batch.has_prompt()) shared_keys_ = decoder_.make_shared_keys(batch.shared_slots);
+  std::vector<model::Tape> tapes;
+  for (std::size_t at = 0; at < streams.size(); ++at) {
+    tapes.push_back({decoder_.make_pass(batch.forward.at(at)->packed), shared_keys_, streams[at]});
+  }
+  if (batch.backward.size() > 1) shared_keys_ = {};
+  decoder_.record(tapes, recompute_);
+  for (std::size_t at = 0; at < streams.size(); ++at) {
+    streams[at] = tapes[at].stream;
+    tapes_.emplace(batch.forward[at].get(), std::move(tapes[at]));
+  }
+}
+
+Streams Accumulator::backward(const MicroBatch& batch, const Streams& grads, bool reduces) {
+  std::vector<model::Tape> tapes;
+  for (const auto& piece : batch.backward) {
+    model::Tape tape = std::move(tapes_.extract(piece.get()).mapped());
+    tape.stream =
+        decoder_.shard().has_head ? differentiate(*piece, tape.stream) : grads.at(tapes.size());
+    tapes.push_back(std::move(tape));
+    sums_.fed_tokens += piece->size();
+  }
+  decoder_.backward(tapes, reduces ? reducer_.begin_pass() : nullptr);
+  Streams results;
+  for (const model::Tape& tape : tapes) results.push_back(tape.stream);
+  return results;
+}
+
+model::Tensor Accumulator::differentiate(const Piece& piece, const model::Tensor& output) {
+  return head_.backward(output, piece.targets, [&](int64_t target, float log_prob) {
     const auto [sample, index] = piece.origins[target];
     const double weight = token_weights_.at(sample);
     const TokenLoss loss = loss_.at(*sample, index, log_prob);
@@ -82,10 +125,7 @@ void Accumulator::backward(const Piece& piece, model::Tape tape, bool reduces) {
         sample->log_probs.empty() ? 0 : std::abs(double{log_prob} - sample->log_probs[index]);
     sums_.add({.loss = weight * loss.value, .log_prob_gap = gap});
     return static_cast<float>(weight * loss.slope);
-  };
-  model::Tensor grad = head_.backward(tape.output, piece.targets, slope);
-  decoder_.backward(std::move(tape), std::move(grad), reduces ? reducer_.begin_pass() : nullptr);
-  sums_.fed_tokens += piece.size();
+  });
 }
 
 }  // namespace rollmesh::train

@@ -30,14 +30,12 @@ std::vector<model::Tensor> Optimizer::slices(model::Tensor kernels::Moments::* m
   return tensors;
 }
 
-double Optimizer::gradient_norm() const {
+double Optimizer::sum_squares() const {
   std::vector<model::Tensor> sums;
-  for (const model::Bucket& bucket : decoder_.weights().buckets()) {
-    sums.push_back(decoder_.kernels().sum_squares(bucket.own.grad));
+  for (const model::Tensor& grad : decoder_.weights().distinct_grads()) {
+    sums.push_back(decoder_.kernels().sum_squares(grad));
   }
-  const model::Tensor total = at::stack(sums).sum().view(1);
-  decoder_.weights().replicas().sum(total);
-  return std::sqrt(total.item<double>());
+  return sums.empty() ? 0 : at::stack(sums).sum().item<double>();
 }
 
 kernels::Step Optimizer::make_step(int64_t step, double gradient_scale) const {
@@ -55,11 +53,11 @@ kernels::Step Optimizer::make_step(int64_t step, double gradient_scale) const {
           .epsilon = adam_epsilon};
 }
 
-double Optimizer::update(int64_t step, double denominator) {
+double Optimizer::update(int64_t step, double denominator, double squares) {
   const std::vector<model::Bucket>& buckets = decoder_.weights().buckets();
   if (denominator == 0) return 0;  // nothing was scored, so momentum must not move the weights
   double scale = 1 / denominator;
-  const double norm = gradient_norm() * scale;
+  const double norm = std::sqrt(squares) * scale;
   if (!std::isfinite(norm)) {
     for (const model::Bucket& bucket : buckets) bucket.own.grad.zero_();
     return norm;

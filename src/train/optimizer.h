@@ -22,16 +22,17 @@ class Optimizer {
  public:
   Optimizer(model::Decoder& decoder, const Optimization& settings);
 
-  // All replicas call it, once their gradients are reduced.
+  // This worker's part of the gradient's squared norm, once it is reduced.
+  [[nodiscard]] double sum_squares() const;
+  // All workers call it, with the sum of those.
   // Divides the gradient by `denominator`, clips it, applies it and clears it. Returns its norm
   // before clipping. If that is not finite, weights and moments stay as they were.
-  double update(int64_t step, double denominator);
+  double update(int64_t step, double denominator, double squares);
 
   // One of the moments, with a tensor per bucket.
   [[nodiscard]] std::vector<model::Tensor> slices(model::Tensor kernels::Moments::* moment) const;
 
  private:
-  [[nodiscard]] double gradient_norm() const;
   [[nodiscard]] kernels::Step make_step(int64_t step, double gradient_scale) const;
 
   model::Decoder& decoder_;

@@ -31,44 +31,77 @@ void score(Piece& piece, int64_t row, spec::Sample& sample, int64_t index) {
   piece.origins.push_back({&sample, index});
 }
 
-}  // namespace
-
-int64_t MicroBatch::slots() const {
-  int64_t widest = 0;
-  for (const Piece& branch : branches) widest = std::max(widest, branch.size());
-  return trunk.size() + widest;
+// Adds a sample but for its first token's score, which follows the prompt.
+void feed_sample(Piece& piece, int64_t offset, Range prefix, spec::Sample& sample) {
+  const std::span<const spec::Token> tokens = fed_tokens(sample);
+  if (tokens.empty()) return;
+  const Range rows = feed(piece, offset, tokens, {prefix});
+  for (int64_t row = 0; row < rows.size; ++row) score(piece, rows.first + row, sample, row + 1);
 }
+
+MicroBatch alone(Piece piece, int64_t shared_slots = 0) {
+  const Pieces pieces = {std::make_shared<const Piece>(std::move(piece))};
+  return {pieces, pieces, shared_slots};
+}
+
+}  // namespace
 
 std::vector<MicroBatch> Packer::add(const spec::Prompt& prompt,
                                     std::span<spec::Sample* const> samples) {
   if (samples.empty()) return {};
-  int64_t whole = std::ssize(prompt.tokens);
-  for (const spec::Sample* sample : samples) whole += std::ssize(fed_tokens(*sample));
+  int64_t fed = 0;
+  for (const spec::Sample* sample : samples) fed += std::ssize(fed_tokens(*sample));
+  const int64_t whole = std::ssize(prompt.tokens) + fed;
   std::vector<MicroBatch> complete;
-  if (open_.trunk.size() + whole > max_tokens_) complete = flush();
-
-  const bool is_cut = whole > max_tokens_;
-  auto& [trunk, branches] = open_;
-  const Range prefix = feed(trunk, 0, prompt.tokens, {});
-  for (spec::Sample* sample : samples) {
-    score(trunk, prefix.end() - 1, *sample, 0);
-    const std::span<const spec::Token> tokens = fed_tokens(*sample);
-    if (tokens.empty()) continue;
-    if (is_cut && (branches.empty() ||
-                   prefix.size + branches.back().size() + std::ssize(tokens) > max_tokens_)) {
-      branches.emplace_back();
-    }
-    Piece& piece = is_cut ? branches.back() : trunk;
-    const Range rows = feed(piece, is_cut ? prefix.size : 0, tokens, {prefix});
-    for (int64_t row = 0; row < rows.size; ++row) score(piece, rows.first + row, *sample, row + 1);
+  if (open_.size() + whole > max_tokens_) complete = flush();
+  if (whole > max_tokens_ && fed > 0) {
+    cut(prompt, samples, complete);
+    return complete;
   }
-  if (is_cut) complete.push_back(std::exchange(open_, {}));
+  const Range prefix = feed(open_, 0, prompt.tokens, {});
+  for (spec::Sample* sample : samples) {
+    score(open_, prefix.end() - 1, *sample, 0);
+    feed_sample(open_, 0, prefix, *sample);
+  }
   return complete;
+}
+
+void Packer::cut(const spec::Prompt& prompt, std::span<spec::Sample* const> samples,
+                 std::vector<MicroBatch>& complete) const {
+  const auto trunk = std::make_shared<Piece>();
+  const Range prefix = feed(*trunk, 0, prompt.tokens, {});
+  std::vector<std::vector<spec::Sample*>> branches;
+  int64_t size = 0;
+  int64_t widest = 0;
+  for (spec::Sample* sample : samples) {
+    score(*trunk, prefix.end() - 1, *sample, 0);
+    const int64_t tokens = std::ssize(fed_tokens(*sample));
+    if (tokens == 0) continue;
+    if (branches.empty() || prefix.size + size + tokens > max_tokens_) {
+      branches.emplace_back();
+      size = 0;
+    }
+    branches.back().push_back(sample);
+    size += tokens;
+    widest = std::max(widest, size);
+  }
+
+  const std::size_t first = complete.size();
+  const int64_t turns = std::min(in_flight_, std::ssize(branches));
+  for (int64_t index = 0; index < std::ssize(branches); ++index) {
+    Piece piece;
+    for (spec::Sample* sample : branches[index]) {
+      feed_sample(piece, prefix.size + (index % turns * widest), prefix, *sample);
+    }
+    complete.push_back(alone(std::move(piece), prefix.size + (turns * widest)));
+  }
+  complete[first].forward.insert(complete[first].forward.begin(), trunk);
+  complete.back().backward.push_back(trunk);
 }
 
 std::vector<MicroBatch> Packer::flush() {
   std::vector<MicroBatch> rest;
-  if (open_.trunk.size() > 0) rest.push_back(std::exchange(open_, {}));
+  if (open_.size() > 0) rest.push_back(alone(std::exchange(open_, {})));
   return rest;
 }
 

@@ -22,29 +22,40 @@ struct Piece {
   [[nodiscard]] int64_t size() const { return std::ssize(packed.ids); }
 };
 
-// Whole groups in one pass, or one group that is too large for that. Then the trunk is its prompt,
-// and its samples pass in branches, which take turns in the slots after the prompt's.
-struct MicroBatch {
-  Piece trunk;
-  std::vector<Piece> branches;
+using Pieces = std::vector<std::shared_ptr<const Piece>>;
 
-  [[nodiscard]] int64_t slots() const;
+// What goes forward through the stages together, and later back. Most are one piece of whole
+// groups.
+//
+// A group that is too large for that is cut: its samples pass in a piece per micro-batch, and read
+// its prompt's keys. The prompt goes forward before the first of them, and back after the last.
+struct MicroBatch {
+  Pieces forward;
+  Pieces backward;
+  int64_t shared_slots = 0;  // for the keys of a cut group
+
+  [[nodiscard]] bool has_prompt() const { return forward.size() > 1; }
 };
 
 // Lays groups end to end, each prompt once and its samples after it. Tokens after a sample's last
 // scored one are not fed, and nor is that one.
 class Packer {
  public:
-  // A micro-batch takes more slots than this only if one sample and its prompt do.
-  explicit Packer(int64_t max_tokens) : max_tokens_(max_tokens) {}
+  // A piece and its prompt have more than `max_tokens` only if one sample and its prompt do. Any
+  // `in_flight` micro-batches in a row have slots of their own.
+  Packer(int64_t max_tokens, int64_t in_flight) : max_tokens_(max_tokens), in_flight_(in_flight) {}
 
   // Each returns the micro-batches that are now complete.
   std::vector<MicroBatch> add(const spec::Prompt& prompt, std::span<spec::Sample* const> samples);
   std::vector<MicroBatch> flush();
 
  private:
+  void cut(const spec::Prompt& prompt, std::span<spec::Sample* const> samples,
+           std::vector<MicroBatch>& complete) const;
+
   int64_t max_tokens_;
-  MicroBatch open_;
+  int64_t in_flight_;
+  Piece open_;
 };
 
 }  // namespace rollmesh::train

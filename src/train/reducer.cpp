@@ -1,43 +1,19 @@
 #include "train/reducer.h"
 
 namespace rollmesh::train {
-namespace {
-
-// How many replicas have a pass, and how many have given up.
-std::vector<int64_t> count_votes(const model::Decoder& decoder, bool has_pass, bool gives_up) {
-  const model::Tensor votes =
-      decoder.kernels().upload(std::vector<int64_t>{has_pass ? 1 : 0, gives_up ? 1 : 0});
-  decoder.weights().replicas().sum(votes);
-  return kernels::download<int64_t>(votes);
-}
-
-}  // namespace
-
-bool Reducer::is_alone() const {
-  return decoder_.weights().replicas().size() == 1 && !reduces_every_pass();
-}
 
 bool Reducer::reduces_every_pass() const { return decoder_.weights().storage().shard_gradients; }
 
-bool Reducer::vote(bool has_pass) const {
-  const std::vector<int64_t> counts = count_votes(decoder_, has_pass, false);
-  if (counts[1] > 0) throw std::runtime_error("cancelled");
-  return counts[0] > 0;
-}
-
-void Reducer::give_up() const { count_votes(decoder_, false, true); }
-
 model::AfterLayer Reducer::begin_pass() {
-  if (is_alone()) return {};
-  vote(true);
+  has_begun_ = true;
   return [this](int64_t layer) { after_layer(layer); };
 }
 
 void Reducer::finish() {
-  if (is_alone()) return;
-  while (vote(false)) {
-    for (int64_t layer = decoder_.model().layers() - 1; layer >= 0; --layer) after_layer(layer);
+  if (!std::exchange(has_begun_, false) && !reduces_every_pass()) {
+    for (int64_t layer = decoder_.shard().layers.size - 1; layer >= 0; --layer) after_layer(layer);
   }
+  decoder_.weights().sum_shared_grads(spec::no_layer);
   for (const model::Bucket& bucket : decoder_.weights().buckets()) {
     if (bucket.layer != spec::no_layer) continue;
     launch(bucket);
@@ -47,6 +23,7 @@ void Reducer::finish() {
 }
 
 void Reducer::after_layer(int64_t layer) {
+  decoder_.weights().sum_shared_grads(layer);
   const std::size_t earlier = flights_.size();
   for (const model::Bucket& bucket : decoder_.weights().buckets()) {
     if (bucket.layer == layer) launch(bucket);
@@ -56,9 +33,9 @@ void Reducer::after_layer(int64_t layer) {
 }
 
 void Reducer::launch(const model::Bucket& bucket) {
+  if (bucket.own.grad.is_set_to(bucket.grads)) return;  // a lone replica, which adds to its own
   const model::Tensor sum = decoder_.kernels().empty(bucket.own.grad.sizes(), at::kFloat);
-  flights_.push_back(
-      {&bucket, sum, decoder_.weights().replicas().reduce_scatter(sum, bucket.grads)});
+  flights_.push_back({&bucket, sum, decoder_.team().dp.reduce_scatter(sum, bucket.grads)});
 }
 
 void Reducer::land(std::size_t keep) {

@@ -78,9 +78,13 @@ std::unique_ptr<model::Decoder> tiny_decoder(const KernelsPointer& kernels, bool
                                              bool shard_gradients) {
   auto decoder = std::make_unique<model::Decoder>(tiny_model(), kernels,
                                                   model::Storage{bfloat16, true, shard_gradients});
-  model::unpack(tiny_model(), spec::Partition(tiny_model(), 1), tiny_weights(),
-                [&](const spec::Place& place, const Tensor& values) {
-                  decoder->weights().owned(place).at(0).copy_(values);
+  const spec::Patches patches = spec::list_owned(tiny_model(), {}).at(0);
+  model::unpack(tiny_model(), tiny_weights(),
+                [&](const model::Stored& stored, const Tensor& values) {
+                  for (const spec::Patch& patch : patches) {
+                    if (patch.weight != stored.weight || patch.box != stored.box) continue;
+                    model::view_patch(decoder->weights().owned(), patch).copy_(values);
+                  }
                 });
   decoder->weights().finish_loading(0);
   return decoder;
@@ -103,9 +107,7 @@ std::vector<spec::Group> sample_groups(const model::Decoder& decoder, const spec
         {.step = 1, .index = index, .batch_size = std::ssize(prompts), .prompt = prompts[index]});
   }
   std::vector<spec::Group> groups(prompts.size());
-  while (!generator.is_idle()) {
-    for (spec::Group& group : generator.advance()) groups[group.index] = std::move(group);
-  }
+  generator.run([&](spec::Group group) { groups[group.index] = std::move(group); });
   return groups;
 }
 

@@ -11,8 +11,12 @@ import yaml
 import rollmesh
 import tiny
 import truth
+from rollmesh.recipe_file import load_recipe
+from rollmesh.training import run_training
 
 PROMPTS = ["a", "count to 20:", "the quick brown fox jumps over it", "1 2 3", "zebra"]
+# With this optimiser, a weight's change is its gradient.
+PLAIN_STEP = "optimizer={name: sgd, lr: 1, max_grad_norm: 0}"
 REWARD = """
 def score(completion_ids, **_):
     return [sum(ids) % 7 for ids in completion_ids]
@@ -29,11 +33,18 @@ class Run:
     def read(self, name):
         return [json.loads(line) for line in (self.path / name).read_text().splitlines()]
 
-    def model(self):
-        return transformers.AutoModelForCausalLM.from_pretrained(self.path / "model")
+    def model(self, step=None):
+        folder = f"checkpoints/step-{step:08}" if step else "model"
+        return transformers.AutoModelForCausalLM.from_pretrained(self.path / folder)
 
-    def change(self, start):
-        return truth.flatten(self.model()) - truth.flatten(start)
+    def change(self, start, step=None):
+        return truth.flatten(self.model(step)) - truth.flatten(start)
+
+    def column(self, name, step=None):
+        return [sample[name] for sample in self.samples if step in (None, sample["step"])]
+
+    def spans(self):
+        return [span for span in json.loads((self.path / "trace.json").read_text()) if "ts" in span]
 
 
 def assert_same_step(run, expected, start):
@@ -74,8 +85,8 @@ class Project:
         }
         self.recipe.write_text(yaml.safe_dump(settings))
 
-    def set_model(self, family, **tokenizer):
-        self.model = tiny.make_model(family)
+    def set_model(self, family, sizes=None, **tokenizer):
+        self.model = tiny.make_model(family, **sizes or {})
         self.model.save_pretrained(self.path / "model")
         tiny.make_tokenizer(**tokenizer).save_pretrained(self.path / "model")
 
@@ -89,11 +100,13 @@ class Project:
     def set_reward(self, source):
         (self.path / "reward.py").write_text(source)
 
-    def train(self, *overrides):
+    def train(self, *overrides, on=None):
+        """`on` is workers that are already running."""
         output = self.path / f"run{next(self._numbers)}"
-        return Run(
-            output, rollmesh.train(self.recipe, [f"output={output}", "device=cpu", *overrides])
-        )
+        overrides = [f"output={output}", "device=cpu", *overrides]
+        if on:
+            return Run(output, run_training(load_recipe(self.recipe, overrides), on))
+        return Run(output, rollmesh.train(self.recipe, overrides))
 
     def refusal(self, *overrides):
         with pytest.raises(rollmesh.InputError) as caught:

@@ -9,10 +9,7 @@ import transformers
 
 import rollmesh
 import truth
-from conftest import Run, assert_same_step
-
-# With this optimiser, a weight's change is its gradient.
-PLAIN_STEP = "optimizer={name: sgd, lr: 1, max_grad_norm: 0}"
+from conftest import PLAIN_STEP, Run, assert_same_step
 
 
 @pytest.mark.parametrize("rows", [5, 1])
@@ -41,8 +38,7 @@ def test_w3_the_same_prompt_on_two_replicas_has_independent_samples(project):
     project.set_rows([{"prompt": "same"}] * 2)
     run = project.train("workers=2", "trace=true")
     assert len({tuple(sample["completion_ids"]) for sample in run.samples}) == 8
-    spans = json.loads((run.path / "trace.json").read_text())
-    assert {span["tid"] for span in spans if span["name"] == "generate"} == {1, 2}
+    assert {span["tid"] for span in run.spans() if span["name"] == "generate"} == {1, 2}
 
 
 @pytest.mark.parametrize(
@@ -51,6 +47,9 @@ def test_w3_the_same_prompt_on_two_replicas_has_independent_samples(project):
         "train: {shard_gradients: true, micro_batch_tokens: 48, recompute: true}",
         "train: {workers: [2, 0], micro_batch_tokens: 48}, generate: {dp: 1}, "
         "reference: {workers: [1, 2]}",
+        "train: {shard_weights: true, micro_batch_tokens: 48, offload: true}, "
+        "generate: {tp: 1, pp: 3, offload: true}, reference: {tp: 3, offload: true}",
+        "train: {pp: 3, micro_batch_tokens: 48, recompute: true, offload: true}",
     ],
 )
 def test_adamw_and_kl_follow_torch_in_any_placement(project, placement):

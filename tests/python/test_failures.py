@@ -4,66 +4,21 @@ import contextlib
 import os
 import re
 import signal
-import subprocess
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 
 from conftest import wait_for
-
-
-def is_gone(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
-
-
-def shared_memory():
-    return set(Path("/dev/shm").iterdir()), Path("/proc/sysvipc/shm").read_text()
-
-
-class Job:
-    """`rollmesh train` on two workers, for ever."""
-
-    def __init__(self, project, *settings):
-        self.output = project.path / "run"
-        self._memory = shared_memory()
-        self.process = project.command(
-            "train", "recipe.yaml", "workers=2", "steps=1000000", "device=cpu", "output=run",
-            "checkpoint.every=0", *settings,
-        )  # fmt: skip
-        self.family = []
-
-    def read_until(self, start):
-        assert any(line.startswith(start) for line in self.process.stderr)
-        self.family = psutil.Process(self.process.pid).children(recursive=True)
-
-    def worker(self, rank):
-        log = (self.output / f"logs/worker-{rank}.log").read_text()
-        return psutil.Process(int(re.search(r"process (\d+)", log)[1]))
-
-    def assert_nothing_is_left(self):
-        self.process.communicate(timeout=30)
-        assert self.family
-        wait_for(lambda: all(map(is_gone, self.family)), seconds=5)
-        assert shared_memory() == self._memory
+from jobs import Job, is_gone
 
 
 @pytest.fixture
 def start(project):
-    jobs = []
-
-    def start_job(*settings):
-        jobs.append(Job(project, *settings))
-        return jobs[-1]
-
-    yield start_job
-    for job in jobs:
-        job.process.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired, ValueError):
-            job.process.communicate(timeout=30)
+    """A run on two workers that goes on until something fails."""
+    endless = ("workers=2", "steps=1000000", "checkpoint.every=0", "cluster.restarts=0")
+    with contextlib.ExitStack() as stack:
+        yield lambda *settings: stack.enter_context(Job(project, *endless, *settings))
 
 
 def wait_in_reward(project):

@@ -10,13 +10,13 @@ import sys
 
 import pytest
 
-from conftest import Run, assert_same_step, wait_for
+from conftest import PLAIN_STEP, REWARD, Run, assert_same_step, wait_for
 from hosts import Host, finish, require
 from rollmesh import InputError
 from rollmesh.recipe_file import load_recipe
 from rollmesh.workers.seats import find_seat
 
-SETTINGS = ("device=cpu", "batch.rows=5", "optimizer={name: sgd, lr: 1, max_grad_norm: 0}")
+SETTINGS = ("device=cpu", "batch.rows=5", PLAIN_STEP)
 ARGUMENTS = ("-m", "rollmesh", "train", "recipe.yaml", "output=shared", *SETTINGS)
 TRAIN = (sys.executable, *ARGUMENTS)
 
@@ -47,6 +47,37 @@ ALPHA, BETA = ("alpha", "10.77.0.1"), ("beta", "10.77.0.2")
 def test_torchrun(project, hosts):
     out = hosts[0].run("torchrun", "--nproc-per-node", "2", *ARGUMENTS)
     check_run(project, out, [("alpha", "127.0.0.1")] * 2)
+
+
+KILL_ONCE = """
+import pathlib, psutil
+def score_and_kill(completion_ids, **_):
+    run = pathlib.Path("shared")
+    if (run / "checkpoints/step-00000001").exists() and not (run / "killed").exists():
+        (run / "killed").touch()
+        next(p for p in psutil.process_iter() if p.name() == "rollmesh-worker").kill()
+    return score(completion_ids)
+"""
+TWO_STAGES = ("steps=3", "checkpoint.every=1", "placement.train.pp=2")
+
+
+def check_recovery(project, host, *command):
+    """The reward kills a worker of `host`, which sees no other host's processes."""
+    project.set_reward(REWARD + KILL_ONCE)
+    shutil.rmtree(project.path / "shared", ignore_errors=True)
+    process = host.start(*command, *TWO_STAGES, "reward=reward.py:score_and_kill")
+    _, err = process.communicate(timeout=180)
+    assert process.returncode == 0, err
+    assert "resuming from step 1 of 3" in err
+    run, unbroken = Run(project.path / "shared", None), project.train(*SETTINGS, *TWO_STAGES)
+    assert run.samples == unbroken.samples
+    assert run.change(unbroken.model()).count_nonzero() == 0
+
+
+def test_torchruns_restart_resumes_the_run(project, hosts):
+    check_recovery(
+        project, hosts[0], "torchrun", "--nproc-per-node=2", "--max-restarts=1", *ARGUMENTS
+    )
 
 
 def test_torchrun_on_nodes_of_different_sizes(project, hosts):
@@ -105,6 +136,7 @@ def test_ray_on_two_nodes(project, hosts, monkeypatch):
     alpha.run(*node, *head, f"--node-ip-address={alpha.address}")
     beta.run(*node, f"--address={alpha.address}:6379", f"--node-ip-address={beta.address}")
     check_run(project, alpha.run(*on_ray), [ALPHA, BETA])
+    check_recovery(project, alpha, *on_ray)
     crowd = alpha.start(*on_ray, "workers=3", "cluster.join_timeout=2")
     assert "Ray found no room for 3 workers" in finish(crowd, 1)
 
@@ -142,6 +174,8 @@ def test_slurm(project, hosts, tmp_path_factory):
     wait_for(lambda: "idle" in alpha.start("sinfo", SLURM_CONF=conf).communicate()[0])
     out = alpha.run("srun", "--ntasks=2", *TRAIN, SLURM_CONF=conf)
     check_run(project, out, [("alpha", "127.0.0.1")] * 2)
+    retry = ("bash", "-c", 'srun --ntasks=2 "$@" || srun --ntasks=2 "$@"', "-")
+    check_recovery(project, alpha, "env", f"SLURM_CONF={conf}", *retry, *TRAIN)
 
 
 @pytest.fixture

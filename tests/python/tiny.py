@@ -50,13 +50,20 @@ FAMILIES = {
     "qwen3": ("qwen3", {**_SIZES, "head_dim": 18, "tie_word_embeddings": True}),
     "gpt2": (
         "gpt2",
-        {"vocab_size": VOCABULARY, "n_embd": 40, "n_layer": 3, "n_head": 4, "n_positions": 128},
+        {
+            "vocab_size": VOCABULARY,
+            "hidden_size": 40,
+            "num_hidden_layers": 3,
+            "num_attention_heads": 4,
+            "n_positions": 128,
+        },
     ),
 }
 
 
-def make_model(family):
+def make_model(family, **sizes):
     model_type, settings = FAMILIES[family]
+    settings = settings | sizes
     config = transformers.AutoConfig.for_model(
         model_type, bos_token_id=BOS, eos_token_id=EOS, **settings
     )

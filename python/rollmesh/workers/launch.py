@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from rollmesh.engine import core
-from rollmesh.errors import InputError, WorkerError
+from rollmesh.errors import InputError, LostWorkerError, WorkerError
 from rollmesh.recipe import Recipe
 from rollmesh.workers import hardware, logs
 from rollmesh.workers.member import rendezvous
@@ -71,8 +71,12 @@ def open_thread() -> Iterator[Workers]:
 
 
 def _count_workers(recipe: Recipe, natural: int) -> int:
-    placed = [rank for _, call in recipe.placement if call for rank in call.ranks or ()]
-    return recipe.workers or max(1, natural, 1 + max(placed, default=0))
+    needs = [
+        1 + max(call.ranks) if call.ranks else call.replica_size
+        for _, call in recipe.placement
+        if call
+    ]
+    return recipe.workers or max(1, natural, *needs)
 
 
 def _serve_store(stack: contextlib.ExitStack, address: str, port: int) -> int:
@@ -100,7 +104,7 @@ def _for_each_rank(ticket: Ticket) -> list[Ticket]:
 def _lead(ticket: Ticket, launcher: Processes | RayCluster) -> Iterator[Workers]:
     membership = core.Membership.lead(rendezvous(ticket), launcher.check)
     with contextlib.closing(logs.Collector(membership)) as collector:
-        pool = core.Pool(core.open_network_mailbox(membership))
+        pool = core.Pool(core.open_network_mailbox(membership, launcher.check))
         try:
             yield Workers(pool, collector)
         except BaseException as error:
@@ -108,5 +112,7 @@ def _lead(ticket: Ticket, launcher: Processes | RayCluster) -> Iterator[Workers]
             if not isinstance(error, WorkerError):
                 raise
             hint = [f"Workers' logs are in {collector.folder}."] if collector.folder else []
-            raise WorkerError(" ".join([str(error), *launcher.deaths(), *hint])) from None
+            deaths = launcher.deaths()
+            kind = LostWorkerError if deaths or isinstance(error, LostWorkerError) else WorkerError
+            raise kind(" ".join([str(error), *deaths, *hint])) from None
         pool.close("")

@@ -44,7 +44,7 @@ def run_member(ticket: Ticket) -> None:
 
     platform = Platform(share)
     worker = core.Worker(
-        core.open_network_mailbox(membership),
+        core.open_network_mailbox(membership, lambda: None),
         membership,
         lambda store, index, size: platform.make_backend(membership, store, index, size),
     )

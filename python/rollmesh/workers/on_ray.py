@@ -8,7 +8,7 @@ import urllib.parse
 from collections.abc import Sequence
 from typing import Any
 
-from rollmesh.errors import InputError, WorkerError, first_line
+from rollmesh.errors import InputError, LostWorkerError, WorkerError, first_line
 from rollmesh.recipe import Recipe
 from rollmesh.workers.processes import follow
 from rollmesh.workers.ticket import Ticket
@@ -73,12 +73,13 @@ class RayCluster:
     def check(self) -> None:
         """Raises the failure of a worker that has ended."""
         for rank, error in self._errors(timeout=0):
-            kind = InputError if isinstance(error, InputError) else WorkerError
-            raise kind(f"worker {rank}: {error}")
+            raise type(error)(f"worker {rank}: {error}")
 
     def deaths(self) -> list[str]:
-        texts = (first_line(error) for _, error in self._errors(timeout=0.5))
-        return [f"{text}." for text in texts if not text.startswith("the job has ended")]
+        errors = self._errors(timeout=0.5)
+        return [
+            f"{first_line(error)}." for _, error in errors if isinstance(error, LostWorkerError)
+        ]
 
     def close(self) -> None:
         if self._group:
@@ -109,13 +110,17 @@ class RayCluster:
         ]
         return {"CPU": max(1, int(min(shares, default=1)))} | ({"GPU": 1} if self._has_gpus else {})
 
-    def _errors(self, timeout: float) -> list[tuple[int, BaseException]]:
-        errors: list[tuple[int, BaseException]] = []
+    def _errors(self, timeout: float) -> list[tuple[int, InputError | WorkerError]]:
+        errors: list[tuple[int, InputError | WorkerError]] = []
         if not self._tasks:
             return errors
         for task in self._ray.wait(self._tasks, num_returns=len(self._tasks), timeout=timeout)[0]:
+            rank = self._tasks.index(task)
             try:
                 self._ray.get(task)
-            except self._ray.exceptions.RayError as error:
-                errors.append((self._tasks.index(task), getattr(error, "cause", error)))
+            except self._ray.exceptions.RayTaskError as error:
+                is_ours = isinstance(error.cause, InputError | WorkerError)
+                errors.append((rank, error.cause if is_ours else WorkerError(repr(error.cause))))
+            except self._ray.exceptions.RayError as error:  # its process or its node has gone
+                errors.append((rank, LostWorkerError(first_line(error))))
         return errors

@@ -11,11 +11,12 @@ from collections.abc import Sequence
 
 import pydantic
 
-from rollmesh.errors import InputError, WorkerError
+from rollmesh.errors import InputError, LostWorkerError, WorkerError
 from rollmesh.workers.ticket import Ticket
 
 TICKETS = pydantic.TypeAdapter(list[Ticket])
 KILL_WORKERS = signal.SIGUSR1
+_ERRORS = {"input": InputError, "failure": WorkerError, "death": LostWorkerError}
 
 
 class Processes:
@@ -42,9 +43,10 @@ class Processes:
         """Raises the first failure."""
         if self._reports:
             report = self._reports[0]
-            raise (InputError if report["kind"] == "input" else WorkerError)(report["text"])
+            raise _ERRORS[report["kind"]](report["text"])
         if status := self._parent.poll():
-            raise WorkerError(f"the workers' parent process ended with status {status}.")
+            kind = LostWorkerError if status < 0 else WorkerError
+            raise kind(f"the workers' parent process ended with status {status}.")
 
     def deaths(self) -> list[str]:
         """What is known of workers that ended without a word."""

@@ -60,7 +60,17 @@ TEST(GrpoLossTest, ClipsOnlyWhereTheRatioHasAlreadyGained) {
 
 TEST(GrpoLossTest, M12K3) { EXPECT_NEAR(train::k3(-1, -1.5).value, 0.106531, 1e-6); }
 
-class GrpoTest : public ::testing::Test {
+struct Placements {
+  spec::Placement train;
+  spec::Placement generate;
+};
+
+spec::Placement place(std::vector<int64_t> mesh, int64_t pp, int64_t tp, bool offload = false) {
+  return {std::move(mesh),
+          {.pp = pp, .tp = tp, .micro_batch_tokens = 12, .offload = offload, .cache_tokens = 512}};
+}
+
+class GrpoTest : public ::testing::TestWithParam<Placements> {
  protected:
   static control::Pool& with_devices(control::Pool& pool) {
     calls::open_devices(pool, "cpu", "auto");
@@ -74,29 +84,37 @@ class GrpoTest : public ::testing::Test {
 
   void run(const Rewards& rewards, const std::function<void()>& poll = {}) {
     spec::Plan plan;
-    plan.calls["generate"].layout = {.micro_batch_tokens = 64, .cache_tokens = 512};
+    plan.calls = {{"generate", sampler_.group().placement()},
+                  {"train", policy_.group().placement()}};
     int64_t step = 0;
     const auto next_batch = [&]() -> std::optional<spec::Batch> {
       if (++step > 3) return std::nullopt;
       return spec::Batch{step, {testing::make_prompt(0, 5), testing::make_prompt(1, 9)}};
     };
     const Front front = {next_batch, [](const spec::Group&) {}, [&] { return rewards; }, {poll}};
-    run_grpo(policy_, nullptr, plan,
+    run_grpo(policy_, sampler_, nullptr, plan,
              {.rows = 2, .updates = 2, .sampling = {.samples = 2, .max_new_tokens = 4}}, front,
              [&](spec::Record record) { records_.push_back(std::move(record)); });
   }
 
   std::vector<spec::Record> records_;
   testing::LocalJob job_{
-      1, [](control::Worker& worker) {
+      4, [](control::Worker& worker) {
         serve(worker, {.open_device = [](const std::string&) { return calls::Hardware(); }});
       }};
   calls::HostedModel policy_{with_devices(job_.pool()), "policy",
-                             testing::tiny_model(),     {.layout = {.micro_batch_tokens = 64}},
+                             testing::tiny_model(),     GetParam().train,
                              /*bfloat16=*/true,         /*trainable=*/true};
+  calls::Sampler sampler_{policy_, GetParam().generate};
 };
+INSTANTIATE_TEST_SUITE_P(
+    , GrpoTest,
+    ::testing::Values(Placements{place({0}, 1, 1), place({0}, 1, 1)},
+                      Placements{place({0}, 1, 1), place({1, 2}, 2, 1)},
+                      Placements{place({0, 1, 2, 3}, 2, 2, true), place({0, 1, 2, 3}, 2, 2)},
+                      Placements{place({0, 1, 2}, 1, 3, true), place({3, 1, 0}, 1, 3, true)}));
 
-TEST_F(GrpoTest, W1EachStepSamplesFromTheWeightsThatItTrains) {
+TEST_P(GrpoTest, W1EachStepSamplesFromTheWeightsThatItTrains) {
   run({0, 1});
   ASSERT_EQ(records_.size(), 3);
   for (const spec::Record& record : records_) {
@@ -105,7 +123,7 @@ TEST_F(GrpoTest, W1EachStepSamplesFromTheWeightsThatItTrains) {
   }
 }
 
-TEST_F(GrpoTest, FlatGroupsAreNotComputedButTheOptimizerSteps) {
+TEST_P(GrpoTest, FlatGroupsAreNotComputedButTheOptimizerSteps) {
   run({0.7, 0.7});
   for (const spec::Record& record : records_) {
     EXPECT_EQ(record.metrics.at("trained_tokens"), 0);
@@ -114,7 +132,7 @@ TEST_F(GrpoTest, FlatGroupsAreNotComputedButTheOptimizerSteps) {
   EXPECT_EQ(policy_.version(), 6);
 }
 
-TEST_F(GrpoTest, ACancelledRunEndsOnAStepThatWasObserved) {
+TEST_P(GrpoTest, ACancelledRunEndsOnAStepThatWasObserved) {
   for (int polls = 1; polls < 25; ++polls) {
     int left = polls;
     const auto poll = [&] {

@@ -139,7 +139,7 @@ TEST_F(MembershipTest, C3ASubgroupNamesTheRankThatNeverComes) {
   job_.timeout = Seconds(0.3);
   const std::vector<Membership> members = form_job(job_);
   const auto connect = [&](int64_t rank) {
-    return [&, rank] { comm::Collectives(members[rank], {0, 1, 2}, {}); };
+    return [&, rank] { comm::open_backend(members[rank], {0, 1, 2}, {}); };
   };
   auto other = std::async(std::launch::async, connect(2));
   EXPECT_THAT(connect(0), fails_with<WorkerError>("worker 1 did not reach"));

@@ -38,10 +38,15 @@ class PoolTest : public ::testing::TestWithParam<bool> {
     all["sum"] = [&](Request& request) {
       request.answer({worker.fetch(request.arguments()).tensors.at(0).sum().item<int64_t>()});
     };
-    all["loop"] = [](Request& request) {
-      cluster::poll_until([] { return false; }, {Seconds(60), [&] { request.check(); }});
+    all["loop"] = [&](Request&) {
+      cluster::poll_until([&] { return worker.is_cancelled(); }, {Seconds(60)});
     };
     all["refuse"] = [](Request&) { throw InputError("bad input"); };
+    all["refuse late on 0"] = [&](Request&) {
+      if (worker.rank() != 0) return;
+      std::this_thread::sleep_for(Seconds(0.05));
+      throw InputError("bad input");
+    };
     return all;
   }
 
@@ -90,6 +95,12 @@ TEST_P(PoolTest, AResultComesFromItsBusyHolderUntilItsHandleIsDropped) {
   held.reset();
   everyone_.one(1, "rank", {}).get();  // so the loop was cancelled
   EXPECT_THROW(everyone_.one(2, "sum", {handle}).get(), WorkerError);
+}
+
+TEST_P(PoolTest, AWorkerThatDoesNotAnswerIsStillWaitedForAndHeard) {
+  const WorkerGroup staged(job_.pool(), {.mesh = {0, 1}, .layout = {.pp = 2}});
+  EXPECT_THAT([&] { staged.one(0, "refuse late on 0", {}).get(); },
+              ThrowsMessage<InputError>(ContainsRegex("failed on worker 0")));
 }
 
 TEST_P(PoolTest, AnExceptionEndsEveryWaitWithItsRankAndCall) {

@@ -39,7 +39,7 @@ TEST(ExecutorTest, DeliversInOrderWithinTheCredits) {
   }
 }
 
-TEST(ExecutorTest, APrimedCycleTakesTurnsAndAnUnprimedOneIsADeadlock) {
+TEST(ExecutorTest, APrimedCycleTakesTurnsAndAnUnprimedOneIsRefused) {
   std::atomic<int> sent = 0;
   std::string turns;
   const auto source = count_to(3, sent);
@@ -62,6 +62,34 @@ TEST(ExecutorTest, APrimedCycleTakesTurnsAndAnUnprimedOneIsADeadlock) {
   EXPECT_EQ(turns, "ababab");
   EXPECT_THAT([&] { run(0); },
               ThrowsMessage<std::logic_error>(HasSubstr("`a` waits for `leave` from `b`")));
+}
+
+TEST(ExecutorTest, ANodeThatKeepsAnotherWaitingForEverIsADeadlock) {
+  std::atomic<int> sent = 0;
+  const auto source = count_to(9, sent);
+  const auto miser = make_task([](Ports& ports) { ports.drop("n"); });
+  const auto sink = make_task([](Ports&) {});
+  const auto run = [&] {
+    execute({{"source", source.get()}, {"miser", miser.get()}, {"sink", sink.get()}},
+            {{"source", "miser", "n"}, {"source", "sink", "n"}, {"miser", "sink", "m"}});
+  };
+  EXPECT_THAT(run, ThrowsMessage<std::logic_error>(HasSubstr("`source` waits for room at `sink`")));
+}
+
+TEST(ExecutorTest, AnEdgeThatDelaysMakesOneForwardOneBackward) {
+  std::string turns;
+  const auto forward = make_task([&, left = 5](Ports& ports) mutable {
+    turns += 'F';
+    ports.emit("tape", {});
+    if (--left == 0) ports.finish();
+  });
+  const auto backward = make_task([&](Ports& ports) {
+    turns += 'B';
+    ports.drop("tape");
+  });
+  execute({{"backward", backward.get()}, {"forward", forward.get()}},
+          {{.from = "forward", .to = "backward", .item = "tape", .credits = 3, .delays = true}});
+  EXPECT_EQ(turns, "FFFBFBFBBB");
 }
 
 TEST(ExecutorTest, APollThatThrowsCancelsALongFiring) {

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <random>
 #include <tuple>
 
@@ -33,20 +34,26 @@ class Simulation {
 
   void run_pass() {
     const std::vector<Work> pass = scheduler_.next();
-    ASSERT_FALSE(pass.empty());
     const int64_t before = fed_;
     for (const Work& work : pass) feed(work);
     EXPECT_LE(fed_ - before, layout_.micro_batch_tokens);
-    for (const Work& work : pass) {
+    flights_.push_back(pass);
+    if (std::ssize(flights_) == layout_.pp) land();
+    passes_ += pass.empty() ? 0 : 1;
+  }
+
+  void land() {
+    ASSERT_FALSE(std::ranges::all_of(flights_, &std::vector<Work>::empty));
+    for (const Work& work : flights_.front()) {
       for (int64_t sample = work.draws.first; sample < work.draws.end(); ++sample) {
         int64_t& length = lengths_[{work.request, sample}];
         EXPECT_EQ(length, work.sample == the_prompt ? 0 : work.tokens.end());
         const bool ends = ++length == requests_[work.request].max_new_tokens ||
                           (end_one_in_ > 0 && random_() % end_one_in_ == 0);
-        if (ends && scheduler_.finish(work.request, sample)) ++finished_;
+        if (scheduler_.report(work.request, sample, ends)) ++finished_;
       }
     }
-    ++passes_;
+    flights_.pop_front();
   }
 
   void feed(const Work& work) {
@@ -71,6 +78,7 @@ class Simulation {
   int end_one_in_;
   std::map<std::pair<int64_t, int64_t>, int64_t> lengths_;
   std::mt19937 random_{1};
+  std::deque<std::vector<Work>> flights_;
   int64_t fed_ = 0;
   int64_t passes_ = 0;
   int64_t finished_ = 0;
@@ -84,6 +92,13 @@ TEST(SchedulerTest, FeedsAndStoresEachPromptOnce) {
   EXPECT_EQ(run.passes(), 64);
 }
 
+TEST(SchedulerTest, EveryStageHasAPassToWorkOn) {
+  const Simulation run({.pp = 4, .micro_batch_tokens = 1000, .cache_tokens = 4096},
+                       {{0, 70, 8, 64}, {1, 90, 8, 64}}, 0);
+  EXPECT_EQ(run.fed(), 70 + 90 + (16 * 63));
+  EXPECT_NEAR(run.passes(), 4 * 64, 16);
+}
+
 TEST(SchedulerTest, FinishesAnyRequestsInAnyCacheThatHoldsOneSample) {
   std::mt19937 random(0);
   const auto up_to = [&](int64_t most) { return 1 + static_cast<int64_t>(random() % most); };
@@ -95,7 +110,8 @@ TEST(SchedulerTest, FinishesAnyRequestsInAnyCacheThatHoldsOneSample) {
       pages =
           std::max(pages, pages_for(request.prompt_tokens) + pages_for(request.max_new_tokens - 1));
     }
-    const spec::Layout layout = {.micro_batch_tokens = up_to(80),
+    const spec::Layout layout = {.pp = up_to(4),
+                                 .micro_batch_tokens = up_to(80),
                                  .cache_tokens = (pages + up_to(12) - 1) * spec::page_tokens};
     EXPECT_GT(Simulation(layout, requests, trial % 2 * 30).fed(), 0);
   }

@@ -69,7 +69,39 @@ TEST(FitTest, RefusesMeshesThatCannotRun) {
   };
   EXPECT_THAT(refusal({0}, {0, 3}), ThrowsMessage<InputError>(HasSubstr("needs worker 3")));
   EXPECT_THAT(refusal({1, 1}, {1}), ThrowsMessage<InputError>(HasSubstr("worker 1 twice")));
-  EXPECT_THAT(refusal({2}, {0, 1}), ThrowsMessage<InputError>(HasSubstr("generate has worker 2")));
+}
+
+TEST(FitTest, W5RefusesSplitsThatTheModelOrTheWorkersLack) {
+  const auto refusal = [](const Pins& pins) {
+    return [=] { fit_in(64 * gib, {{"train", pins}}, 40); };
+  };
+  EXPECT_THAT(refusal({.tp = 10}), ThrowsMessage<InputError>(HasSubstr("at most 9 workers")));
+  EXPECT_THAT(refusal({.pp = 40}), ThrowsMessage<InputError>(HasSubstr("has 30 layers")));
+  EXPECT_THAT(refusal({.tp = 3}), ThrowsMessage<InputError>(HasSubstr("a multiple of 3")));
+}
+
+TEST(FitTest, OtherCallsFollowTrainingUnlessPinned) {
+  const auto generate = [](const Pins& pins) {
+    const spec::Layout layout =
+        fit_in(64 * gib, {{"train", {.tp = 2, .pp = 2}}, {"generate", pins}}, 8)
+            .calls.at("generate")
+            .layout;
+    return std::vector{layout.dp, layout.pp, layout.tp};
+  };
+  EXPECT_THAT(generate({.cache_tokens = 4096}), ::testing::ElementsAre(2, 2, 2));
+  EXPECT_THAT(generate({.tp = 2}), ::testing::ElementsAre(4, 1, 2));
+  EXPECT_THAT(generate({.workers = {{7}}}), ::testing::ElementsAre(1, 1, 1));
+}
+
+TEST(FitTest, SplittingAndOffloadingLowerThePeak) {
+  const auto peak = [](const Pins& train, const Pins& generate = {}) {
+    return fit_in(64 * gib, {{"train", train}, {"generate", generate}}, 2).peak_bytes;
+  };
+  const int64_t alone = peak({.workers = {{0}}});
+  EXPECT_LT(peak({.tp = 2}), alone * 3 / 4);
+  EXPECT_LT(peak({.pp = 2}), alone * 3 / 4);
+  EXPECT_LT(peak({.tp = 2, .offload = true}, {.tp = 1, .offload = true}),
+            peak({.tp = 2}, {.tp = 1}));
 }
 
 TEST(FitTest, KeepsPinsThatHoldASample) {

@@ -2,51 +2,69 @@
 
 #include <gmock/gmock.h>
 
-#include "base/random.h"
-#include "spec/plan.h"
+#include <set>
+
+#include "drawn.h"
 
 namespace rollmesh::spec {
 namespace {
 
 using ::testing::ElementsAre;
 
-Model draw_model(int64_t seed) {
-  const auto size = [&](int64_t index, int64_t most) {
-    return 1 + static_cast<int64_t>(uniform({seed, index}) * static_cast<double>(most));
-  };
-  return {.family = "llama",
-          .vocabulary = size(0, 60000),
-          .hidden = size(1, 900),
-          .intermediate = size(2, 9000),
-          .heads = 6,
-          .kv_heads = 2,
-          .head_size = 2 * size(3, 20),
-          .windows = std::vector<int64_t>(size(4, 3)),
-          .rope_frequencies = {1},
-          .tied = seed % 2 == 0};
+TEST(PartitionTest, EveryValueHasOneOwnerAndAPlaceOfItsOwn) {
+  for (int64_t seed = 0; seed < 200; ++seed) {
+    testing::Drawn drawn(seed);
+    const Model model = drawn.model();
+    std::set<int64_t> values;
+    for (const Patches& patches : list_owned(model, drawn.placement(model, false))) {
+      std::set<std::pair<int64_t, int64_t>> places;
+      for (const Patch& patch : patches) {
+        testing::for_each_value(patch, [&](int64_t value, int64_t offset) {
+          ASSERT_TRUE(places.emplace(patch.tensor, offset).second);
+          ASSERT_TRUE(patch.is_copy || values.insert(value).second);
+        });
+      }
+    }
+    int64_t count = 0;
+    for (const Weight& weight : list_weights(model)) count += weight.box().size();
+    ASSERT_EQ(values.size(), count);
+  }
 }
 
-TEST(PartitionTest, EveryValueHasOneOwner) {
-  for (int64_t seed = 0; seed < 200; ++seed) {
-    const int64_t replicas = 1 + (seed % 7);
-    const Partition partition(draw_model(seed), replicas);
-    std::vector<int64_t> ends(partition.blocks().size());
-    for (int64_t weight = 0; weight < std::ssize(partition.weights()); ++weight) {
-      const Place place = partition.place(weight);
-      ASSERT_GE(place.values.first, std::exchange(ends[place.block], place.values.end()));
-      std::map<int64_t, int64_t> sizes;
-      for (int64_t replica = 0; replica < replicas; ++replica) {
-        for (const Partition::Piece& piece : partition.pieces(place, replica)) {
-          ASSERT_LE(piece.in_slice.end() * replicas, partition.buckets()[piece.bucket].values.size);
-          ASSERT_TRUE(sizes.emplace(piece.in_place.first, piece.in_place.size).second);
-        }
-      }
-      int64_t covered = 0;
-      for (const auto& [first, size] : sizes)
-        ASSERT_EQ(first, std::exchange(covered, first + size));
-      ASSERT_EQ(covered, place.values.size);
+constexpr auto large_model = [](int64_t heads, int64_t kv_heads) {
+  return Model{.family = "qwen2",
+               .vocabulary = 152064,
+               .hidden = 3584,
+               .intermediate = 18944,
+               .heads = heads,
+               .kv_heads = kv_heads,
+               .head_size = 128,
+               .windows = std::vector<int64_t>(28),
+               .rope_frequencies = {1}};
+};
+
+TEST(ShardTest, W5EveryQueryHeadHasItsKvHead) {
+  const auto split = [](const Model& model, int64_t tp) {
+    std::vector<int64_t> sizes;
+    for (int64_t index = 0; index < tp; ++index) {
+      const Shard shard = find_shard(model, {.tp = tp}, 0, index);
+      const int64_t group = model.heads / model.kv_heads;
+      EXPECT_EQ(shard.heads.first / group, shard.kv_heads.first);
+      EXPECT_EQ(divide_up(shard.heads.end(), group), shard.kv_heads.end());
+      sizes.push_back(shard.heads.size);
     }
-  }
+    return sizes;
+  };
+  EXPECT_THAT(split(large_model(28, 4), 8), ElementsAre(4, 3, 4, 3, 4, 3, 4, 3));
+  EXPECT_THAT(split(large_model(14, 2), 4), ElementsAre(4, 3, 4, 3));
+  EXPECT_THAT(split(large_model(9, 3), 2), ElementsAre(6, 3));
+}
+
+TEST(ShardTest, TheHeadCountsAsLayers) {
+  std::vector<int64_t> sizes;
+  for (int64_t stage = 0; stage < 4; ++stage)
+    sizes.push_back(stage_layers(large_model(28, 4), 4, stage).size);
+  EXPECT_THAT(sizes, ElementsAre(7, 8, 8, 5));
 }
 
 TEST(PlacementTest, KnowsEachWorkersCoordinates) {

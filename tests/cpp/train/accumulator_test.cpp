@@ -44,8 +44,8 @@ spec::Sample sample_of(std::vector<spec::Token> tokens, std::vector<float> losse
 Sums accumulate(const model::Decoder& decoder, const spec::Layout& layout, const Loss& loss,
                 std::vector<spec::Group> groups, const model::Distribution& distribution = {}) {
   Accumulator accumulator(decoder, layout, distribution, loss);
-  for (spec::Group& group : groups) accumulator.add(group, [] {});
-  return accumulator.finish([] {});
+  for (spec::Group& group : groups) accumulator.add(group);
+  return accumulator.finish();
 }
 
 class AccumulatorTest : public ::testing::Test {

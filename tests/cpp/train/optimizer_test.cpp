@@ -21,7 +21,7 @@ TEST(OptimizerTest, M9SmallStepsAddUpUnderBfloat16) {
     fill(*decoder, &Parameter::master, 1);
     for (int64_t step = 1; step <= 1000; ++step) {
       fill(*decoder, &Parameter::grad, 1);
-      optimizer.update(step, 1);
+      optimizer.update(step, 1, optimizer.sum_squares());
     }
     EXPECT_LT((flatten(*decoder, &Parameter::master) - 0.999).abs().max().item<float>(), 2e-5);
   }
@@ -33,7 +33,8 @@ TEST(OptimizerTest, AGradientThatIsNotFiniteLeavesNoTrace) {
     Optimizer optimizer(*decoder, {.schedule = {.peak = 0.1}, .weight_decay = 0.1});
     for (const double gradient : gradients) {
       decoder->weights().buckets().back().own.grad.add_(gradient);
-      EXPECT_EQ(std::isfinite(optimizer.update(1, 1)), std::isfinite(gradient));
+      EXPECT_EQ(std::isfinite(optimizer.update(1, 1, optimizer.sum_squares())),
+                std::isfinite(gradient));
     }
     EXPECT_EQ(decoder->weights().version(), 2);
     return flatten(*decoder, &Parameter::master);
@@ -47,7 +48,7 @@ TEST(OptimizerTest, ReportsTheNormBeforeClipping) {
   fill(*decoder, &Parameter::grad, 6);
   Optimizer optimizer(*decoder,
                       {.method = Method::sgd, .schedule = {.peak = 1}, .max_grad_norm = 0.5});
-  EXPECT_NEAR(optimizer.update(1, 2), 3 * std::sqrt(before.numel()), 1e-3);
+  EXPECT_NEAR(optimizer.update(1, 2, optimizer.sum_squares()), 3 * std::sqrt(before.numel()), 1e-3);
   EXPECT_NEAR((flatten(*decoder, &Parameter::master) - before).norm().item<double>(), 0.5, 1e-4);
 }
 

@@ -1,0 +1,43 @@
+"""Runs a job on its workers, and goes on from the last checkpoint with new ones if one is lost."""
+
+from typing import Any
+
+from rollmesh.errors import LostWorkerError, WorkerError
+from rollmesh.progress import Progress
+from rollmesh.recipe import Recipe
+from rollmesh.workers.launch import open_workers
+from rollmesh.workers.seats import Seat
+
+
+def run_with_restarts(recipe: Recipe, seat: Seat | None, *, trains: bool) -> dict[str, Any]:
+    """All workers are replaced: the survivors are past the checkpoint, and one that waits for the
+    lost worker in a collective cannot be called back. A seat's launcher does that itself."""
+    allowed = 0 if seat else recipe.cluster.restarts
+    restarts, restarted_from = 0, None
+    while True:
+        try:
+            return _run_once(recipe, seat, trains=trains)
+        except LostWorkerError as error:
+            if not allowed:
+                raise
+            from rollmesh.checkpoints import Checkpoints
+
+            newest = Checkpoints(recipe.output).newest()
+            restarts = 1 + (restarts if newest == restarted_from else 0)
+            restarted_from = newest
+            if restarts > allowed:
+                raise WorkerError(
+                    f"{error} Workers have been lost {restarts} times with no checkpoint in "
+                    f"between, and `cluster.restarts` is {allowed}. Mend the cause, or lower "
+                    "`checkpoint.every`, and run the command again."
+                ) from None
+            Progress().warn(f"{error} Starting new workers (try {restarts} of {allowed}).")
+
+
+def _run_once(recipe: Recipe, seat: Seat | None, *, trains: bool) -> dict[str, Any]:
+    with open_workers(recipe, seat) as workers:
+        # Only now, so that workers are not kept waiting for transformers to load.
+        from rollmesh.evaluation import run_evaluation
+        from rollmesh.training import run_training
+
+        return (run_training if trains else run_evaluation)(recipe, workers)

@@ -1,0 +1,85 @@
+#include "flow/relay.h"
+
+namespace rollmesh::flow {
+namespace {
+
+constexpr const char* topic = "flow";
+
+std::string name_of(const Channel& channel) {
+  return channel.edge->from + "\n" + channel.edge->to + "\n" + channel.edge->item;
+}
+
+}  // namespace
+
+Relay::Relay(Network& network, comm::Exchange& exchange) : network_(network), exchange_(exchange) {
+  for (Vertex& vertex : network.vertices()) {
+    vertex.is_here = vertex.node->lane == exchange.rank();
+    if (!vertex.is_here) peers_.insert(vertex.node->lane);
+  }
+  for (Channel& channel : network.channels()) by_name_[name_of(channel)] = &channel;
+}
+
+void Relay::send(int64_t worker, Kind kind, const std::string& name, comm::Message message) {
+  message.body = Json::array({kind, name, std::move(message.body)});
+  exchange_.send(worker, topic, std::move(message));
+}
+
+void Relay::send_item(const Channel& channel, std::any item) {
+  if (item.has_value()) {
+    send(channel.to->node->lane, Kind::item, name_of(channel),
+         std::any_cast<comm::Message>(std::move(item)));
+  } else {
+    send(channel.to->node->lane, Kind::empty_item, name_of(channel));
+  }
+}
+
+void Relay::send_credit(const Channel& channel) {
+  send(channel.from->node->lane, Kind::credit, name_of(channel));
+}
+
+void Relay::send_end(const Vertex& vertex) {
+  std::set<int64_t> neighbours;
+  for (const Channel* output : vertex.outputs) neighbours.insert(output->to->node->lane);
+  for (const auto& [item, channels] : vertex.inputs) {
+    for (const Channel* input : channels) neighbours.insert(input->from->node->lane);
+  }
+  neighbours.erase(exchange_.rank());
+  for (const int64_t worker : neighbours) send(worker, Kind::end, vertex.node->name);
+}
+
+void Relay::send_failure(const std::string& text) {
+  for (const int64_t worker : peers_) send(worker, Kind::failure, text);
+}
+
+bool Relay::receive(Seconds timeout) {
+  bool has_any = false;
+  while (auto note = exchange_.receive(topic, std::nullopt, has_any ? Seconds(0) : timeout)) {
+    apply(std::move(*note));
+    has_any = true;
+  }
+  return has_any;
+}
+
+void Relay::apply(comm::Exchange::Note note) {
+  auto& [body, tensors] = note.message;
+  const std::string name = body.at(1);
+  switch (body.at(0).get<Kind>()) {
+    case Kind::item:
+      by_name_.at(name)->items.emplace_back(
+          comm::Message{std::move(body.at(2)), std::move(tensors)});
+      break;
+    case Kind::empty_item:
+      by_name_.at(name)->items.emplace_back();
+      break;
+    case Kind::credit:
+      by_name_.at(name)->items.pop_front();
+      break;
+    case Kind::end:
+      network_.find(name).ended = true;
+      break;
+    case Kind::failure:
+      throw comm::PeerError(concat("worker ", note.sender, " failed: ", name));
+  }
+}
+
+}  // namespace rollmesh::flow

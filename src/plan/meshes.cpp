@@ -1,0 +1,61 @@
+#include "plan/meshes.h"
+
+#include <set>
+
+#include "base/error.h"
+#include "spec/shard.h"
+
+namespace rollmesh::plan {
+namespace {
+
+void check_workers(const std::string& key, const std::vector<int64_t>& mesh, int64_t workers) {
+  std::set<int64_t> seen;
+  for (const int64_t worker : mesh) {
+    if (worker < 0 || worker >= workers) {
+      throw InputError(
+          concat(key, " needs worker ", worker, ", but the run's last is worker ", workers - 1,
+                 ". Raise `workers`, change that placement, or set `placement: auto`."));
+    }
+    if (!seen.insert(worker).second) {
+      throw InputError(concat(key, ".workers names worker ", worker, " twice. Name it once."));
+    }
+  }
+}
+
+void check_split(const std::string& key, const spec::Model& model, const spec::Layout& layout) {
+  if (layout.tp > spec::largest_tp(model)) {
+    throw InputError(concat(key, ".tp is ", layout.tp, ", but this model, with ", model.heads,
+                            " attention heads, splits over at most ", spec::largest_tp(model),
+                            " workers. Lower it, and use pp or dp for the rest."));
+  }
+  if (layout.pp > model.layers()) {
+    throw InputError(concat(key, ".pp is ", layout.pp, ", but this model has ", model.layers(),
+                            " layers. Lower it, and use tp or dp for the rest."));
+  }
+}
+
+}  // namespace
+
+spec::Placement choose_mesh(const spec::Model& model, int64_t workers, const std::string& call,
+                            const Pins& pins, const spec::Placement& fallback) {
+  const std::string key = "placement." + call;
+  const bool follows = !pins.workers && !pins.tp && !pins.pp;
+  spec::Placement placement = {
+      .mesh = pins.workers.value_or(fallback.mesh),
+      .layout = {.pp = follows ? fallback.layout.pp : pins.pp.value_or(1),
+                 .tp = follows ? fallback.layout.tp : pins.tp.value_or(1)}};
+  auto& [mesh, layout] = placement;
+  check_split(key, model, layout);
+  check_workers(key, mesh, workers);
+  const int64_t replica = layout.pp * layout.tp;
+  if (std::ssize(mesh) % replica != 0) {
+    throw InputError(concat(key, " has tp ", layout.tp, " and pp ", layout.pp,
+                            ", so a replica takes ", replica, " workers, but the call has ",
+                            mesh.size(), ". Give it a multiple of ", replica,
+                            ", with `workers` or ", key, ".workers."));
+  }
+  layout.dp = std::ssize(mesh) / replica;
+  return placement;
+}
+
+}  // namespace rollmesh::plan

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "spec/model.h"
+#include "spec/plan.h"
+
+namespace rollmesh::spec {
+
+// The part of a model that one worker of a replica holds and computes.
+struct Shard {
+  Range layers;
+  Range heads;
+  Range kv_heads;
+  Range intermediate;
+  Range vocabulary;
+  // A tied embedding stays with the head, on the last stage, so there is only one of it.
+  bool has_embedding = true;
+  bool has_head = true;
+  bool is_split = false;   // its stage has other workers
+  bool leads = true;       // it is the first of them, and alone holds what is added only once
+  bool shares_kv = false;  // its stage has more workers than KV heads
+  bool leads_kv = true;    // it is the first that holds its KV heads
+};
+
+// The most workers that a stage can have.
+int64_t largest_tp(const Model& model);
+
+// The layers of a stage. The slowest stage is as fast as it can be, with the head counted as the
+// layers that it costs, so the last may have none. `pp` is at most the number of layers.
+Range stage_layers(const Model& model, int64_t pp, int64_t stage);
+
+// That of the worker at `index` along tp. Nothing has to divide evenly.
+Shard find_shard(const Model& model, const Layout& layout, int64_t stage, int64_t index);
+Shard find_shard(const Model& model, const Placement& placement, int64_t worker);
+
+// The smaller model that a shard computes.
+Model narrow(const Model& model, const Shard& shard);
+
+}  // namespace rollmesh::spec
