@@ -10,7 +10,7 @@ CXX_FILES = $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp')
 # --no-build-isolation builds against the torch in .venv, and keeps rebuilds incremental.
 INSTALL = pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD)
 
-.PHONY: quickstart test lint format benchmark benchmark-ray install develop
+.PHONY: quickstart test lint format benchmark benchmark-ray benchmark-layouts install develop
 
 quickstart: install
 	python examples/quickstart/task.py
@@ -37,6 +37,9 @@ benchmark: develop
 
 benchmark-ray: develop
 	python benchmarks/compare_ray.py --build $(BUILD) $(ARGS)
+
+benchmark-layouts: develop
+	python benchmarks/compare_layouts.py --build $(BUILD) $(ARGS)
 
 install: .venv/ready
 	$(INSTALL) --editable .

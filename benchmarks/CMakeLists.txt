@@ -6,3 +6,6 @@ target_compile_options(rollmesh_peak PRIVATE -O3 -march=native -ffp-contract=fas
 
 add_engine_program(rollmesh_messages messages.cpp)
 target_link_libraries(rollmesh_messages PRIVATE rollmesh_control)
+
+add_engine_program(rollmesh_reshard reshard.cpp)
+target_link_libraries(rollmesh_reshard PRIVATE rollmesh_calls)

@@ -1,30 +1,16 @@
 // Times commands, tensor hand-off or joining between real processes on loopback, and prints JSON.
 // Usage: rollmesh_messages calls|tensor|join WORKERS
-#include <sys/prctl.h>
-#include <sys/wait.h>
-
-#include <algorithm>
-#include <array>
-#include <csignal>
 #include <cstring>
-#include <iostream>
 
 #include "comm/buffers.h"
-#include "control/worker.h"
-#include "control/worker_group.h"
+#include "processes.h"
 
-namespace rollmesh {
+namespace rollmesh::benchmarks {
 namespace {
 
 constexpr int64_t tensor_bytes = int64_t{256} * 1024 * 1024;
 
-cluster::Rendezvous rendezvous(int port, int64_t workers) {
-  return {"127.0.0.1", port, workers, "benchmark", "", "", Seconds(120), Seconds(120)};
-}
-
-void serve(int port, int64_t workers, int64_t rank) {
-  control::Worker worker(comm::open_network_mailbox(
-      cluster::Membership::join(rendezvous(port, workers), {{rank}, 1}, [] {}), [] {}));
+void serve(control::Worker& worker) {
   const comm::Buffers buffers;
   control::Calls calls;
   calls["nothing"] = [](control::Request&) {};
@@ -39,18 +25,6 @@ void serve(int port, int64_t workers, int64_t rank) {
     TORCH_CHECK(tensor[0].item<int>() == 7 && tensor[tensor_bytes - 1].item<int>() == 7);
   };
   worker.serve(calls);
-}
-
-template <class Action>
-double seconds(const Action& action) {
-  const Stopwatch watch;
-  action();
-  return watch.seconds();
-}
-
-double median(std::vector<double> times) {
-  std::ranges::sort(times);
-  return times[times.size() / 2];
 }
 
 Json time_calls(const control::WorkerGroup& group) {
@@ -78,44 +52,21 @@ Json time_tensor(const control::WorkerGroup& group) {
   return result;
 }
 
-Json lead(const std::string& mode, int64_t workers, int ports) {
-  const Stopwatch watch;
-  const cluster::Server server("127.0.0.1", 0);
-  const std::vector<int> port(workers, server.port());
-  TORCH_CHECK(write(ports, port.data(), std::span(port).size_bytes()) > 0);
-  const auto membership = cluster::Membership::lead(rendezvous(server.port(), workers), [] {});
-  const double joined = watch.seconds();
-  control::Pool pool(comm::open_network_mailbox(membership, [] {}));
-  const control::WorkerGroup group(pool);
-  group.all("nothing", {}).get();
-  Json result = {{"joined", joined}, {"answered", watch.seconds()}};
-  if (mode != "join") result = mode == "calls" ? time_calls(group) : time_tensor(group);
-  pool.close("");
-  return result;
-}
-
-// The workers exist before the clock starts, and wait to be told the port.
 void run(const std::string& mode, int64_t workers) {
-  std::array<int, 2> ports = {};
-  TORCH_CHECK(pipe(ports.data()) == 0);
-  for (int64_t rank = 0; rank < workers; ++rank) {
-    if (fork() != 0) continue;
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    if (int port = 0; read(ports[0], &port, sizeof port) > 0) serve(port, workers, rank);
-    _exit(0);
-  }
-  std::cout << lead(mode, workers, ports[1]) << '\n';
-  while (wait(nullptr) > 0) {
-  }
+  run_job(workers, serve, [&](control::Pool& pool, const Json& start) {
+    const control::WorkerGroup group(pool);
+    if (mode == "join") return start;
+    return mode == "calls" ? time_calls(group) : time_tensor(group);
+  });
 }
 
 }  // namespace
-}  // namespace rollmesh
+}  // namespace rollmesh::benchmarks
 
 int main(int count, char** arguments) {  // NOLINT(*-exception-escape, *-const-correctness)
   if (count != 3) {
     std::cerr << "usage: rollmesh_messages calls|tensor|join WORKERS\n";
     return 2;
   }
-  rollmesh::run(arguments[1], std::stoll(arguments[2]));
+  rollmesh::benchmarks::run(arguments[1], std::stoll(arguments[2]));
 }

@@ -9,6 +9,24 @@ import rollmesh
 import workload
 
 
+def write_recipe(folder: Path, steps: int) -> Path:
+    rows = [json.dumps({"prompt": prompt}) for prompt in workload.prompts()]
+    (folder / "rows.jsonl").write_text("\n".join(rows))
+    recipe = {
+        "model": workload.MODEL,
+        "output": "run",
+        "steps": steps,
+        "data": {"train": "rows.jsonl"},
+        "reward": f"{workload.__file__}:reward",
+        "batch": {"rows": len(rows), "samples": workload.SAMPLES},
+        "sampling": {"max_new_tokens": workload.NEW_TOKENS, "ignore_eos": True},
+        "dtype": "float32",
+        "device": "cpu",
+    }
+    (folder / "recipe.yaml").write_text(json.dumps(recipe))
+    return folder / "recipe.yaml"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, required=True)
@@ -16,23 +34,8 @@ def main() -> None:
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        rows = [json.dumps({"prompt": prompt}) for prompt in workload.prompts()]
-        (folder / "rows.jsonl").write_text("\n".join(rows))
-        recipe = {
-            "model": workload.MODEL,
-            "output": "run",
-            "steps": args.steps,
-            "data": {"train": "rows.jsonl"},
-            "reward": f"{workload.__file__}:reward",
-            "batch": {"rows": len(rows), "samples": workload.SAMPLES},
-            "sampling": {"max_new_tokens": workload.NEW_TOKENS, "ignore_eos": True},
-            "dtype": "float32",
-            "device": "cpu",
-        }
-        (folder / "recipe.yaml").write_text(json.dumps(recipe))
-        rollmesh.train(folder / "recipe.yaml", args.overrides)
-        steps = [json.loads(line) for line in (folder / "run/metrics.jsonl").open()]
+        rollmesh.train(write_recipe(Path(name), args.steps), args.overrides)
+        steps = [json.loads(line) for line in Path(name, "run/metrics.jsonl").open()]
     keys = ("step_seconds", "generate_seconds", "logprob_gap")
     print(json.dumps({key: [step[key] for step in steps] for key in keys}))
 

@@ -21,9 +21,18 @@ class Buffers {
         at::dtype(dtype));
   }
 
-  // The tensor itself if it is contiguous and in host memory, or else a copy that is.
+  // Whether the transport can read and write it where it is: in host memory, and in one run of
+  // bytes or in rows that are long enough to be worth listing.
+  static bool is_packed(const at::Tensor& tensor) {
+    constexpr int64_t shortest_row = 64;
+    const bool has_rows =
+        tensor.dim() == 2 && tensor.stride(1) == 1 && tensor.size(1) >= shortest_row;
+    return tensor.device() == at::kCPU && (tensor.is_contiguous() || has_rows);
+  }
+
+  // The tensor itself if so, or else a copy that is.
   [[nodiscard]] at::Tensor pack(const at::Tensor& tensor) const {
-    if (tensor.is_contiguous()) return tensor.cpu();
+    if (is_packed(tensor)) return tensor;
     return take(tensor.sizes(), tensor.scalar_type()).copy_(tensor);
   }
 

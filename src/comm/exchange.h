@@ -33,6 +33,9 @@ class Exchange {
   virtual std::optional<Note> receive(const std::string& topic, std::optional<int64_t> sender,
                                       Seconds timeout) = 0;
 
+  // They hold until the command ends.
+  virtual void set_places(Places places) = 0;
+
   // Whether nobody wants the answer any more. Workers learn that at different times, so those that
   // work in step must agree on it before they act.
   [[nodiscard]] virtual bool is_cancelled() const = 0;

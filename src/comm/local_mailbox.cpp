@@ -55,6 +55,8 @@ class LocalMailbox final : public Mailbox {
     hub_->deliver(hub_->slots[receiver]);
   }
 
+  void set_places(Places /*places*/) override {}  // nothing is copied on the way
+
   bool wait(c10::function_ref<bool()> condition, Seconds timeout) override {
     auto held = lock();
     return hub_->changed.wait_for(held, timeout, condition);

@@ -3,8 +3,10 @@
 #include <ATen/ATen.h>
 #include <c10/util/FunctionRef.h>
 
+#include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,7 +22,14 @@ using cluster::controller_rank;
 struct Message {
   Json body;
   std::vector<Tensor> tensors;
+  // The first of the receiver's `Places` that its tensors are for, if they are for any.
+  std::optional<std::uint32_t> place;
 };
+
+// For each sender, where its tensors are to end up. One that arrives right there is a view of its
+// place, and needs no copy. That is never certain: it may be small or early, or the place be on a
+// GPU.
+using Places = std::map<int64_t, std::vector<Tensor>>;
 
 // One member's end of a job's messages. Those between two members arrive in order.
 //
@@ -53,6 +62,8 @@ class Mailbox {
   // Never blocks. The tensors are the mailbox's from now on: nobody may change them until the
   // receiver has answered.
   virtual void send(int64_t receiver, Message message) = 0;
+  virtual void set_places(Places places) = 0;
+
   // Sleeps until the condition holds or the time is up, and returns which. Only a message or a
   // loss may change the condition. The caller must not hold the lock.
   virtual bool wait(c10::function_ref<bool()> condition, Seconds timeout) = 0;

@@ -53,6 +53,11 @@ class NetworkMailbox final : public Mailbox {
     if (!peers_.send(receiver, std::move(message))) peers_.wake();
   }
 
+  void set_places(Places places) override {
+    const auto held = lock();
+    peers_.set_places(std::move(places));
+  }
+
   bool wait(c10::function_ref<bool()> condition, Seconds timeout) override {
     const Stopwatch watch;
     auto held = lock();

@@ -51,7 +51,7 @@ Message decode(const Ucx::Packet& packet) {
 Peers::Peers(const cluster::Membership& membership, const Check& check)
     : membership_(membership),
       liveness_(membership),
-      ucx_(membership.address(membership.rank())),
+      ucx_(membership.address(membership.rank()), std::bind_front(&Peers::find_place, this)),
       ports_(membership.gather("ports", ucx_.port(), check)) {}
 
 std::string Peers::greeting(int64_t sender, int64_t receiver) const {
@@ -59,10 +59,20 @@ std::string Peers::greeting(int64_t sender, int64_t receiver) const {
 }
 
 bool Peers::send(int64_t receiver, Message message) {
-  return send(receiver, encode(std::move(message), ucx_.buffers()));
+  const std::optional<std::uint32_t> place = message.place;
+  return send(receiver, encode(std::move(message), ucx_.buffers()), place);
 }
 
-bool Peers::send(int64_t receiver, Ucx::Packet packet) {
+Tensor Peers::find_place(Ucx::ConnectionId connection, std::size_t place) const {
+  const auto sender = senders_.find(connection);
+  const auto found = sender == senders_.end() ? places_.end() : places_.find(sender->second);
+  if (found == places_.end() || place >= found->second.size()) return {};
+  const Tensor& tensor = found->second[place];
+  if (!Buffers::is_packed(tensor)) return {};
+  return (tensor.is_contiguous() ? tensor.view(-1) : tensor).view(at::kByte);
+}
+
+bool Peers::send(int64_t receiver, Ucx::Packet packet, std::optional<std::uint32_t> place) {
   if (lost_.contains(receiver)) return true;
   if (!links_.contains(receiver)) {
     const auto connection = ucx_.connect(membership_.address(receiver, ports_.at(receiver)));
@@ -71,7 +81,7 @@ bool Peers::send(int64_t receiver, Ucx::Packet packet) {
     ucx_.send(connection, {to_bytes(greeting(membership_.rank(), receiver))});
   }
   auto& [connection, held] = links_.at(receiver);
-  if (!held) return ucx_.send(connection, packet);
+  if (!held) return ucx_.send(connection, packet, place);
   held->push_back(std::move(packet));
   return false;
 }

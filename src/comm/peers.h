@@ -18,6 +18,8 @@ class Peers {
 
   // Returns whether it is done. If not, it needs `progress`.
   bool send(int64_t receiver, Message message);
+  void set_places(Places places) { places_ = std::move(places); }
+
   // Hands the reader all that has come. Then `descriptor` is readable once there is more.
   void progress(Mailbox::Reader& reader);
   // To be called once per `beat_interval`. It needs `progress` afterwards.
@@ -34,7 +36,8 @@ class Peers {
     std::optional<std::vector<Ucx::Packet>> held;
   };
 
-  bool send(int64_t receiver, Ucx::Packet packet);
+  bool send(int64_t receiver, Ucx::Packet packet, std::optional<std::uint32_t> place = {});
+  [[nodiscard]] Tensor find_place(Ucx::ConnectionId connection, std::size_t place) const;
   [[nodiscard]] std::string greeting(int64_t sender, int64_t receiver) const;
   void admit(Ucx::ConnectionId connection, const Ucx::Packet& packet);
   void receive(int64_t sender, const Ucx::Event& event, Mailbox::Reader& reader);
@@ -47,6 +50,7 @@ class Peers {
   std::map<int64_t, Link> links_;  // to send on; two who connect at once have two connections
   std::map<Ucx::ConnectionId, int64_t> senders_;
   std::set<int64_t> lost_;
+  Places places_;
 };
 
 }  // namespace rollmesh::comm

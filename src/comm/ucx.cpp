@@ -19,12 +19,25 @@ struct Header {
   std::uint64_t sequence;
   std::uint32_t part;
   std::uint32_t parts;
+  std::int64_t place;  // of the second part, or -1
 };
 
 void require(ucs_status_t status, const char* action) {
   if (status != UCS_OK) {
     throw WorkerError(concat("UCX could not ", action, ": ", ucs_status_string(status), "."));
   }
+}
+
+// Nothing for a contiguous tensor.
+std::vector<ucp_dt_iov_t> list_rows(const at::Tensor& tensor) {
+  std::vector<ucp_dt_iov_t> rows;
+  if (tensor.is_contiguous()) return rows;
+  auto* const first = static_cast<std::byte*>(tensor.data_ptr());
+  for (int64_t row = 0; row < tensor.size(0); ++row) {
+    rows.push_back({first + (row * tensor.stride(0) * tensor.element_size()),
+                    tensor.nbytes() / tensor.size(0)});
+  }
+  return rows;
 }
 
 ucp_context_h make_context(const std::string& interface) {
@@ -79,6 +92,13 @@ struct Ucx::Transfer {
   Header header;
   at::Tensor tensor;
   bool is_incoming;
+  std::vector<ucp_dt_iov_t> rows = list_rows(tensor);
+
+  [[nodiscard]] ucp_datatype_t type() const {
+    return rows.empty() ? ucp_dt_make_contig(1) : ucp_dt_make_iov();
+  }
+  [[nodiscard]] void* data() { return rows.empty() ? tensor.data_ptr() : rows.data(); }
+  [[nodiscard]] std::size_t count() const { return rows.empty() ? tensor.nbytes() : rows.size(); }
 
   static void on_done(void* request, ucs_status_t status, void* pointer) {
     const auto* transfer = static_cast<const Transfer*>(pointer);
@@ -89,8 +109,9 @@ struct Ucx::Transfer {
   }
 };
 
-Ucx::Ucx(const cluster::Address& address)
-    : context_(make_context(address.interface()), ucp_cleanup),
+Ucx::Ucx(const cluster::Address& address, FindPlace find_place)
+    : find_place_(std::move(find_place)),
+      context_(make_context(address.interface()), ucp_cleanup),
       worker_(make_worker(context_.get()), ucp_worker_destroy),
       listener_(nullptr, ucp_listener_destroy) {
   const ucp_am_handler_param_t handler = {
@@ -183,22 +204,24 @@ void Ucx::close(ConnectionId id) {
   if (UCS_PTR_IS_PTR(request)) ucp_request_free(request);
 }
 
-bool Ucx::send(ConnectionId id, const Packet& packet) {
+bool Ucx::send(ConnectionId id, const Packet& packet, std::optional<std::uint32_t> place) {
   const std::shared_ptr<Connection>& connection = connections_.at(id);
-  Header header = {connection->sent++, 0, static_cast<std::uint32_t>(packet.size())};
+  Header header = {connection->sent++, 0, static_cast<std::uint32_t>(packet.size()),
+                   place ? std::int64_t{*place} : -1};
   bool is_done = true;
   for (; header.part < header.parts && !connection->is_broken; ++header.part) {
     const at::Tensor& tensor = packet[header.part];
     auto transfer = std::make_unique<Transfer>(Transfer{connection, header, tensor, false});
     const ucp_request_param_t parameters = {
-        .op_attr_mask =
-            UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_FLAGS,
+        .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
+                        UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_DATATYPE,
         .flags = UCP_AM_SEND_FLAG_REPLY,  // which tells the receiver the connection
         .cb = {.send = Transfer::on_done},
+        .datatype = transfer->type(),
         .user_data = transfer.get()};
     ucs_status_ptr_t request =
         ucp_am_send_nbx(connection->endpoint, message_id, &transfer->header, sizeof header,
-                        tensor.const_data_ptr(), tensor.nbytes(), &parameters);
+                        transfer->data(), transfer->count(), &parameters);
     is_done &= track(std::move(transfer), request);
   }
   return is_done && !connection->is_broken;
@@ -238,8 +261,13 @@ ucs_status_t Ucx::receive(std::span<const std::byte> header_bytes, std::span<std
 
   Packet& parts = connection->incoming[header.sequence].parts;
   parts.resize(header.parts);
-  const at::Tensor& buffer = parts[header.part] = buffers_.take(std::ssize(data));
-  if ((parameters.recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) == 0) {
+  at::Tensor& buffer = parts[header.part];
+  const bool is_here = (parameters.recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) == 0;
+  if (!is_here && header.place >= 0 && header.part > 0 && find_place_) {
+    buffer = find_place_(connection->id, header.place + header.part - 1);
+  }
+  if (!buffer.defined() || buffer.nbytes() != data.size()) buffer = buffers_.take(std::ssize(data));
+  if (is_here) {
     std::ranges::copy(data, static_cast<std::byte*>(buffer.data_ptr()));
     count_part(*connection, header.sequence);
     return UCS_OK;
@@ -247,12 +275,14 @@ ucs_status_t Ucx::receive(std::span<const std::byte> header_bytes, std::span<std
   // The data is still with the sender, and goes straight into the buffer.
   auto transfer = std::make_unique<Transfer>(Transfer{connection, header, buffer, true});
   const ucp_request_param_t receipt = {
-      .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
+      .op_attr_mask =
+          UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_DATATYPE,
       .cb = {.recv_am = [](void* request, ucs_status_t status, std::size_t,
                            void* pointer) { Transfer::on_done(request, status, pointer); }},
+      .datatype = transfer->type(),
       .user_data = transfer.get()};
-  ucs_status_ptr_t request =
-      ucp_am_recv_data_nbx(worker_.get(), data.data(), buffer.data_ptr(), data.size(), &receipt);
+  ucs_status_ptr_t request = ucp_am_recv_data_nbx(worker_.get(), data.data(), transfer->data(),
+                                                  transfer->count(), &receipt);
   track(std::move(transfer), request);
   return UCS_INPROGRESS;
 }

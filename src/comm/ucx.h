@@ -3,6 +3,7 @@
 #include <ucp/api/ucp.h>
 
 #include <deque>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -17,7 +18,7 @@ namespace rollmesh::comm {
 // TCP. It is for one thread at a time, and does nothing between calls.
 class Ucx {
  public:
-  // Contiguous tensors in host memory. They arrive as bytes.
+  // Tensors that `Buffers::is_packed`. They arrive as bytes.
   using Packet = std::vector<at::Tensor>;
   using ConnectionId = int64_t;
 
@@ -26,8 +27,11 @@ class Ucx {
     Packet packet;  // empty if the connection has broken, which is its last event
   };
 
+  // The bytes that a part is meant for, or an undefined tensor.
+  using FindPlace = std::function<at::Tensor(ConnectionId, std::size_t place)>;
+
   // Listens on a free port of that address, and uses no other network interface.
-  explicit Ucx(const cluster::Address& address);
+  explicit Ucx(const cluster::Address& address, FindPlace find_place = {});
   Ucx(const Ucx&) = delete;
   Ucx& operator=(const Ucx&) = delete;
   ~Ucx();
@@ -40,8 +44,9 @@ class Ucx {
   void trust(ConnectionId id);
   void close(ConnectionId id);
 
-  // Returns whether it is done. If not, it needs `progress`.
-  bool send(ConnectionId id, const Packet& packet);
+  // Returns whether it is done. If not, it needs `progress`. The parts after the first are meant
+  // for the receiver's places from `place` on.
+  bool send(ConnectionId id, const Packet& packet, std::optional<std::uint32_t> place = {});
 
   // Works until there is an event or nothing to do. After the latter, and only then, `descriptor`
   // becomes readable when there is something again.
@@ -63,6 +68,7 @@ class Ucx {
   void complete(const Transfer& transfer, ucs_status_t status);
 
   Buffers buffers_;
+  FindPlace find_place_;
   std::deque<Event> events_;
   std::map<ConnectionId, std::shared_ptr<Connection>> connections_;
   std::map<ucp_ep_h, ConnectionId> by_endpoint_;

@@ -67,6 +67,7 @@ void Worker::run(const Calls& calls, Request request) {
     const auto call = calls.find(request.call());
     if (call == calls.end()) throw std::logic_error("it has no such call");
     call->second(request);
+    set_places({});
     for (int64_t item = 0; item < std::ssize(request.slots()); ++item) {
       if (!request.slots()[item].is_null()) request.send_answer({}, item, {});
     }

@@ -68,6 +68,7 @@ class Worker final : public comm::Exchange, comm::Mailbox::Reader {
   void send(int64_t receiver, const std::string& topic, Message message) override;
   std::optional<Note> receive(const std::string& topic, std::optional<int64_t> sender,
                               Seconds timeout) override;
+  void set_places(comm::Places places) override { mailbox_->set_places(std::move(places)); }
   [[nodiscard]] bool is_cancelled() const override;
   [[nodiscard]] Trace* trace() override { return is_tracing_ ? &trace_ : nullptr; }
   // Straight from the worker that holds it, which need not be idle.

@@ -61,7 +61,7 @@ bool Relay::receive(Seconds timeout) {
 }
 
 void Relay::apply(comm::Exchange::Note note) {
-  auto& [body, tensors] = note.message;
+  auto& [body, tensors, place] = note.message;
   const std::string name = body.at(1);
   switch (body.at(0).get<Kind>()) {
     case Kind::item:

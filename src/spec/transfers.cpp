@@ -7,9 +7,6 @@
 namespace rollmesh::spec {
 namespace {
 
-// A parcel of this size is still in the processor's cache when it is unpacked.
-constexpr int64_t largest_parcel = bucket_values / 16;
-
 struct Offer {
   int64_t worker;
   Patch patch;
@@ -117,9 +114,7 @@ std::vector<Route> list_routes(const Model& model, const Placement& from, const 
   for (const auto& [ends, transfers] : matcher.transfers()) {
     const auto [sender, receiver] = ends;
     const int64_t on_their_way = route_credits * std::max(outgoing[sender], incoming[receiver]);
-    routes.push_back(
-        {sender, receiver,
-         cut_parcels(transfers, std::min(largest_parcel, bucket_values / on_their_way))});
+    routes.push_back({sender, receiver, cut_parcels(transfers, bucket_values / on_their_way)});
   }
   return routes;
 }

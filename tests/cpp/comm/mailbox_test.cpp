@@ -61,6 +61,26 @@ class MailboxTest : public ::testing::Test {
   std::vector<std::shared_ptr<Mailbox>> mailboxes_;
 };
 
+TEST_F(MailboxTest, ATensorArrivesInItsPlaceOnlyIfItFits) {
+  open(2);
+  Inbox sender(mailboxes_[0]);
+  Inbox receiver(mailboxes_[1]);
+  const Inbox controller(mailboxes_[2]);
+  mailboxes_[0]->send(1, {"connect"});
+  receiver.take();
+
+  const auto make = [](int64_t columns) { return at::zeros({2000, columns}); };
+  const std::vector<Tensor> places = {make(500), make(500), make(700).narrow(1, 100, 500),
+                                      make(500).t(), make(499)};
+  mailboxes_[1]->set_places({{0, places}});
+  const Tensor sent = (at::rand({2000, 600}) + 1).narrow(1, 3, 500);
+  mailboxes_[0]->send(1, {.tensors = std::vector(5, sent), .place = 1});
+  for (const Tensor& tensor : receiver.take().tensors) EXPECT_TRUE(tensor.equal(sent));
+  std::vector<int64_t> written;
+  for (const Tensor& place : places) written.push_back(place.count_nonzero().item<int64_t>());
+  EXPECT_THAT(written, ElementsAre(0, sent.numel(), sent.numel(), 0, 0));
+}
+
 TEST_F(MailboxTest, BothMaySendFirstAndLargeMessagesKeepTheirPlace) {
   open(2);
   Inbox first(mailboxes_[0]);

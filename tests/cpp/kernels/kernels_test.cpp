@@ -3,6 +3,7 @@
 #include <array>
 
 #include "fixtures.h"
+#include "kernels/copy.h"
 
 namespace rollmesh::kernels {
 namespace {
@@ -151,6 +152,17 @@ TEST_P(KernelsTest, OptimizerMatchesTheReference) {
       return state;
     };
     EXPECT_TRUE(is_close(run(*tuned_), run(*reference_)));
+  }
+}
+
+TEST(CopyTest, WritesItsRowsAndNothingElseAtAnyAlignment) {
+  const Tensor from = at::randn({300, 190}).to(at::kBFloat16);
+  for (const int64_t columns : {1, 31, 32, 150}) {
+    const Tensor actual = at::zeros({300, 171}, at::kBFloat16);
+    const Tensor expected = actual.clone();
+    expected.narrow(1, 5, columns).copy_(from.narrow(1, 2, columns));
+    copy_cold(actual.narrow(1, 5, columns), from.narrow(1, 2, columns));
+    EXPECT_TRUE(actual.equal(expected));
   }
 }
 

@@ -1,0 +1,152 @@
+// Times resharding between real processes, in turns with the bare transport, and prints JSON.
+// Usage: rollmesh_reshard FROM TO, each as {"mesh": [0, 1], "layout": {"tp": 2}}
+#include <ATen/Parallel.h>
+
+#include <cstring>
+#include <fstream>
+
+#include "calls/devices.h"
+#include "calls/sampler.h"
+#include "calls/wire.h"
+#include "processes.h"
+
+namespace rollmesh::benchmarks {
+namespace {
+
+// The sizes of Qwen2.5-0.5B, in float32.
+spec::Model make_model() {
+  return {.family = "qwen2",
+          .vocabulary = 151936,
+          .hidden = 896,
+          .intermediate = 4864,
+          .heads = 14,
+          .kv_heads = 2,
+          .head_size = 64,
+          .max_positions = 1,
+          .windows = std::vector<int64_t>(24),
+          .rope_frequencies = std::vector<float>(32),
+          .gated = true,
+          .qkv_bias = true,
+          .tied = true};
+}
+
+int64_t read_status_bytes(const std::string& key) {
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word && word != key;) {
+  }
+  int64_t kibibytes = 0;
+  status >> kibibytes;
+  return kibibytes * 1024;
+}
+
+// The same bytes between the same workers, but each route as one message from one warm block into
+// another, or as one memcpy.
+void move_bare(control::Worker& worker, const Json& routes, std::map<int64_t, at::Tensor>& blocks) {
+  const int64_t rank = worker.rank();
+  int64_t expected = 0;
+  for (const auto& [sender, receiver, bytes] : routes.get<std::vector<std::array<int64_t, 3>>>()) {
+    if (sender != rank) {
+      expected += receiver == rank ? 1 : 0;
+      continue;
+    }
+    at::Tensor& block = blocks[receiver];
+    if (!block.defined()) block = comm::Buffers().take({receiver == rank ? 2 : 1, bytes}).fill_(1);
+    if (receiver != rank) worker.send(receiver, "bare", {.tensors = {block}});
+  }
+  if (const auto own = blocks.find(rank); own != blocks.end()) {
+    std::memcpy(own->second[0].data_ptr(), own->second[1].data_ptr(), own->second.size(1));
+  }
+  for (; expected > 0; --expected) TORCH_CHECK(worker.receive("bare", {}, Seconds(60)));
+}
+
+void serve(control::Worker& worker) {
+  at::set_num_threads(1);
+  calls::Host host = {worker,
+                      {.open_device = [](const std::string&) { return calls::Hardware(); }}};
+  control::Calls all = calls::device_calls(host);
+  all.merge(calls::model_calls(host));
+  all.merge(calls::sampler_calls(host));
+  all["nothing"] = [](control::Request&) {};
+  // Answers with the most that it has held besides weights, once it has touched them all.
+  all["weigh"] = [&](control::Request& request) {
+    int64_t weights = 0;
+    for (const auto& [name, hosted] : host.models) {
+      for (const at::Tensor& tensor :
+           hosted.decoder ? hosted.decoder->weights().kept() : std::vector<at::Tensor>()) {
+        weights += static_cast<int64_t>(tensor.fill_(1).nbytes());
+      }
+    }
+    request.answer({read_status_bytes("VmHWM:") - weights});
+  };
+  all["bare"] = [&, blocks = std::map<int64_t, at::Tensor>()](control::Request& request) mutable {
+    move_bare(worker, request.arguments(), blocks);
+  };
+  worker.serve(all);
+}
+
+Json list_bytes(const std::vector<spec::Route>& routes) {
+  Json listed;
+  for (const auto& [sender, receiver, parcels] : routes) {
+    int64_t values = 0;
+    for (const auto& parcel : parcels) {
+      for (const spec::Transfer& transfer : parcel) values += transfer.to.box.size();
+    }
+    listed.push_back({sender, receiver, values * sizeof(float)});
+  }
+  return listed;
+}
+
+Json measure(control::Pool& pool, const spec::Placement& from, const spec::Placement& to) {
+  const control::WorkerGroup everyone(pool);
+  calls::open_devices(pool, "cpu", "auto");
+  calls::HostedModel model(pool, "model", make_model(), from, false, false);
+  calls::Sampler sampler(model, to);
+  const auto reshard = [&] {
+    model.set_version(model.version() + 1);
+    sampler.refresh();
+  };
+
+  const std::vector<control::Answer> before = everyone.all("weigh", {}).get();
+  for (int round = 0; round < 3; ++round) reshard();
+  int64_t extra = 0;
+  for (const control::Answer& after : everyone.all("weigh", {}).get()) {
+    extra = std::max(
+        extra, after.value.body.get<int64_t>() - before[after.slot].value.body.get<int64_t>());
+  }
+
+  const Json routes = list_bytes(spec::list_routes(model.model(), from, to, pool.hosts()));
+  std::vector<double> bare;
+  std::vector<double> ours;
+  std::vector<double> shares;
+  for (int round = 0; round < 21; ++round) {
+    bare.push_back(seconds([&] { everyone.all("bare", {routes}).get(); }));
+    ours.push_back(seconds(reshard));
+    shares.push_back(bare.back() / ours.back());
+  }
+  return {{"routes", routes},        {"bare", median(bare)},
+          {"reshard", median(ours)}, {"share", median(shares)},
+          {"extra_bytes", extra},    {"bucket_bytes", spec::bucket_values * sizeof(float)}};
+}
+
+spec::Placement parse(const char* text) {
+  Json placement = spec::Placement();
+  placement.merge_patch(Json::parse(text));
+  return placement;
+}
+
+void run(const spec::Placement& from, const spec::Placement& to) {
+  run_job(1 + std::max(std::ranges::max(from.mesh), std::ranges::max(to.mesh)), serve,
+          [&](control::Pool& pool, const Json&) { return measure(pool, from, to); });
+}
+
+}  // namespace
+}  // namespace rollmesh::benchmarks
+
+int main(int count, char** arguments) {  // NOLINT(*-exception-escape, *-const-correctness)
+  if (count != 3) {
+    std::cerr << "usage: rollmesh_reshard FROM TO\n";
+    return 2;
+  }
+  using rollmesh::benchmarks::parse;
+  rollmesh::benchmarks::run(parse(arguments[1]), parse(arguments[2]));
+}
