@@ -27,7 +27,7 @@ RESHARDS = {
     "tp 2 to pp 2, on other workers": (([0, 1], {"tp": 2}), ([2, 3], {"pp": 2})),
 }
 # The first has one worker, in a process like the others and with as many cores as each of them.
-LAYOUTS = ("dp: 1", "pp: 2", "tp: 2", "dp: 2", "dp: 2, shard_weights: true")
+LAYOUTS = ("dp: 1", "pp: 2", "tp: 2", "dp: 2")
 
 
 def time_reshard(build: Path, name: str) -> str:
@@ -37,8 +37,8 @@ def time_reshard(build: Path, name: str) -> str:
     )
     sent = sum(size for sender, receiver, size in result["routes"] if sender != receiver)
     return (
-        f"{name} | {sent / 2**20:.0f} | {result['reshard'] * 1e3:.0f} | {result['bare'] * 1e3:.0f} | "
-        f"{result['share']:.0%} | "
+        f"{name} | {sent / 2**20:.0f} | {result['reshard'] * 1e3:.0f} | "
+        f"{result['bare'] * 1e3:.0f} | {result['share']:.0%} | "
         f"{result['extra_bytes'] / result['bucket_bytes']:.2f}"
     )
 
@@ -93,7 +93,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.only != "step":
         print_table(
-            "Resharding | Sent, MiB | Milliseconds | Bare transport | Share of its rate | Extra memory, buckets",
+            "Resharding | Sent, MiB | Milliseconds | Bare transport | Share of its rate | "
+            "Extra memory, buckets",
             [time_reshard(args.build, name) for name in RESHARDS],
         )
     if args.only != "reshard":

@@ -35,7 +35,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         rollmesh.train(write_recipe(Path(name), args.steps), args.overrides)
-        steps = [json.loads(line) for line in Path(name, "run/metrics.jsonl").open()]
+        steps = list(map(json.loads, Path(name, "run/metrics.jsonl").read_text().splitlines()))
     keys = ("step_seconds", "generate_seconds", "logprob_gap")
     print(json.dumps({key: [step[key] for step in steps] for key in keys}))
 

@@ -167,7 +167,9 @@ def test_a_checkpoint_from_four_workers_resumes_on_three(project):
 
 def test_a_real_model_in_two_stages_and_in_two_halves(project, workers):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    settings = (PLAIN_STEP, f"model={name}", "batch.rows=3", "sampling.max_new_tokens=4")
+    # Among the unlikely tokens of a large vocabulary, rounding would soon change a draw.
+    sampling = "sampling={max_new_tokens: 4, top_k: 8}"
+    settings = (PLAIN_STEP, f"model={name}", "batch.rows=3", sampling)
     start = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     alone = project.train(*settings)
     for axis in ("pp", "tp"):
