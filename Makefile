@@ -6,11 +6,11 @@ export PATH := $(BIN):$(PATH)
 # With a shell of its own, make looks commands up in that PATH.
 SHELL := /usr/bin/env sh
 
-CXX_FILES = $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp')
+CXX_FILES = $(shell find src tests benchmarks examples/cpp/*.cpp -name '*.h' -o -name '*.cpp')
 # --no-build-isolation builds against the torch in .venv, and keeps rebuilds incremental.
 INSTALL = pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD)
 
-.PHONY: quickstart test lint format benchmark benchmark-ray benchmark-layouts install develop
+.PHONY: quickstart test lint format benchmark benchmark-ray benchmark-layouts benchmark-offline benchmark-overlap install develop
 
 quickstart: install
 	python examples/quickstart/task.py
@@ -40,6 +40,13 @@ benchmark-ray: develop
 
 benchmark-layouts: develop
 	python benchmarks/compare_layouts.py --build $(BUILD) $(ARGS)
+
+benchmark-offline: develop
+	pip install --quiet trl
+	python benchmarks/compare_offline.py $(ARGS)
+
+benchmark-overlap: develop
+	python benchmarks/compare_overlap.py $(ARGS)
 
 install: .venv/ready
 	$(INSTALL) --editable .

@@ -6,7 +6,7 @@
 #include <fstream>
 
 #include "calls/devices.h"
-#include "calls/sampler.h"
+#include "calls/mirror.h"
 #include "calls/wire.h"
 #include "processes.h"
 
@@ -65,7 +65,7 @@ void serve(control::Worker& worker) {
                       {.open_device = [](const std::string&) { return calls::Hardware(); }}};
   control::Calls all = calls::device_calls(host);
   all.merge(calls::model_calls(host));
-  all.merge(calls::sampler_calls(host));
+  all.merge(calls::mirror_calls(host));
   all["nothing"] = [](control::Request&) {};
   // Answers with the most that it has held besides weights, once it has touched them all.
   all["weigh"] = [&](control::Request& request) {
@@ -100,7 +100,7 @@ Json measure(control::Pool& pool, const spec::Placement& from, const spec::Place
   const control::WorkerGroup everyone(pool);
   calls::open_devices(pool, "cpu", "auto");
   calls::HostedModel model(pool, "model", make_model(), from, false, false);
-  calls::Sampler sampler(model, to);
+  calls::Mirror sampler(model, "generate", to);
   const auto reshard = [&] {
     model.set_version(model.version() + 1);
     sampler.refresh();

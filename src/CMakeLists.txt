@@ -11,6 +11,7 @@ add_layer(train USES model)
 add_layer(generate USES model)
 add_layer(calls USES control generate train)
 add_layer(algorithms USES calls)
+add_layer(api USES algorithms plan)
 
 target_link_libraries(rollmesh_base PUBLIC Threads::Threads json)
 target_link_libraries(rollmesh_kernels PUBLIC torch)
@@ -19,7 +20,7 @@ target_link_libraries(rollmesh_comm PUBLIC ucx)
 
 # Parsing ATen takes five times as long as the rest of a typical file.
 target_precompile_headers(rollmesh_kernels PRIVATE <ATen/ATen.h> <nlohmann/json.hpp>)
-foreach(layer cluster comm flow control model train generate calls algorithms)
+foreach(layer cluster comm flow control model train generate calls algorithms api)
   target_precompile_headers(rollmesh_${layer} REUSE_FROM rollmesh_kernels)
 endforeach()
 
@@ -35,6 +36,16 @@ endif()
 foreach(variant ${variants})
   target_sources(rollmesh_kernels PRIVATE $<TARGET_OBJECTS:rollmesh_simd_${variant}>)
 endforeach()
+
+# The C++ package lies inside the Python one, which brings torch and UCX.
+add_library(rollmesh SHARED $<TARGET_OBJECTS:rollmesh_api>)
+target_link_libraries(rollmesh PRIVATE rollmesh_algorithms rollmesh_plan)
+target_link_options(rollmesh PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+target_compile_features(rollmesh INTERFACE cxx_std_20)
+set_target_properties(rollmesh PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib;${UCX_INSTALL_RPATH}")
+install(TARGETS rollmesh EXPORT rollmesh LIBRARY DESTINATION rollmesh INCLUDES DESTINATION rollmesh/include)
+install(FILES api/rollmesh.h DESTINATION rollmesh/include/rollmesh)
+install(EXPORT rollmesh NAMESPACE rollmesh:: FILE rollmesh-config.cmake DESTINATION rollmesh/cmake)
 
 if(ROLLMESH_BINDINGS)
   file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)

@@ -1,16 +1,29 @@
 """Post-training of Hugging Face language models. The names in `__all__` are the public ones."""
 
+import importlib
 import time
 from collections.abc import Sequence
 from os import PathLike
+from typing import TYPE_CHECKING
 
 from rollmesh.errors import InputError, WorkerError
 
-__all__ = ["InputError", "WorkerError", "__version__", "evaluate", "train"]
+if TYPE_CHECKING:
+    from rollmesh.policy import Policy
+    from rollmesh.sample import Sample
+
+__all__ = ["InputError", "Policy", "Sample", "WorkerError", "__version__", "evaluate", "train"]
 __version__ = "0.1.0"
 
 # torchrun ends all ranks when one fails, and blames that one. Rank 0 knows the cause.
 _GRACE_SECONDS = 3
+
+
+def __getattr__(name: str) -> object:
+    """These two load torch, which takes seconds."""
+    if name in ("Policy", "Sample"):
+        return getattr(importlib.import_module(f"rollmesh.{name.lower()}"), name)
+    raise AttributeError(f"module 'rollmesh' has no attribute {name!r}")
 
 
 def train(recipe: str | PathLike[str], overrides: Sequence[str] = ()) -> dict[str, object]:

@@ -7,7 +7,10 @@ import torch
 class Model:
     vocabulary: int
     max_positions: int
+    scalar_head: bool
 
+def with_scalar_head(model: Model) -> Model: ...
+def with_lora(model: Model, rank: int, alpha: float) -> Model: ...
 def check_family(model_type: str) -> None: ...
 def describe(config: Mapping[str, bool | int | float | str | list[str]]) -> Model: ...
 
@@ -16,23 +19,42 @@ class Prompt:
     tokens: list[int]
     def __init__(self, row: int, tokens: Sequence[int]) -> None: ...
 
-class Batch:
-    def __init__(self, step: int, prompts: Sequence[Prompt]) -> None: ...
-
 class Finish(enum.Enum):
     stop = ...
     length = ...
 
 class Sample:
     tokens: list[int]
+    mask: list[bool]
     log_probs: list[float]
+    versions: list[int]
     finish: Finish
     reward: float | None
+    reference_log_probs: list[float]
+    reference_sum: float
+    values: list[float]
+    advantages: list[float]
     advantage: float
+    def __init__(self, tokens: Sequence[int], mask: Sequence[bool]) -> None: ...
+    def copy(self) -> Sample: ...
 
 class Group:
+    step: int
     prompt: Prompt
-    samples: list[Sample]
+    samples: list[Sample]  # changing one changes the group
+    is_spare: bool
+    def __init__(self, prompt: Prompt, samples: Sequence[Sample]) -> None: ...
+    def count_tokens(self) -> int: ...
+
+class Batch:
+    def __init__(self, step: int, groups: Sequence[Group]) -> None: ...
+
+class Turn:
+    step: int
+    row: int
+    sample: int
+    tokens: list[int]
+    def __init__(self, step: int, row: int, sample: int, tokens: Sequence[int]) -> None: ...
 
 class Record:
     step: int
@@ -66,9 +88,9 @@ class Workload:
         prompt_tokens: int,
         completion_tokens: int,
         bfloat16: bool,
-        trains: bool,
-        has_reference: bool,
         optimizer_moments: int,
+        has_pairs: bool,
+        reads_entropy: bool,
     ) -> None: ...
 
 class Device:
@@ -88,9 +110,25 @@ class Pins:
         cache_tokens: int | None = None,
     ) -> None: ...
 
-def fit(
-    model: Model, workload: Workload, device: Device, workers: int, pins: Mapping[str, Pins]
-) -> Plan: ...
+class Work(enum.Enum):
+    generate = ...
+    score = ...
+    train = ...
+
+class Call:
+    def __init__(
+        self,
+        name: str,
+        work: Work,
+        model: Model,
+        pins: Pins,
+        holder: str,
+        lags: bool,
+        is_early: bool,
+        foreign_bytes: int,
+    ) -> None: ...
+
+def fit(calls: Sequence[Call], workload: Workload, device: Device, workers: int) -> Plan: ...
 
 class Server:
     port: int
@@ -169,6 +207,7 @@ def serve(
     worker: Worker,
     open_device: Callable[[str], Hardware],
     open_tokenizer: Callable[[str], Callable[[list[list[int]]], list[str]]],
+    open_classifier: Callable[[str], Callable[[list[list[int]]], list[list[float]]]],
 ) -> None: ...
 def available_kernels(device: torch.device) -> list[str]: ...
 
@@ -189,6 +228,10 @@ class Source:
     ) -> None: ...
     def read(self, name: str) -> torch.Tensor: ...
 
+def add_scalar_head(model: Model, source: Source) -> Source: ...
+def draw_adapters(model: Model, base: Source, seed: int) -> Source: ...
+def merge_adapters(model: Model, base: Source, adapters: Source) -> Source: ...
+
 class HostedModel:
     version: int
     def __init__(
@@ -199,23 +242,42 @@ class HostedModel:
         placement: Placement,
         bfloat16: bool,
         trainable: bool,
+        base: HostedModel | None = None,
     ) -> None: ...
     def load(self, weights: Source, version: int) -> None: ...
     def add_optimizer(self, settings: Optimization) -> None: ...
     def offload(self, keep_weights: Sequence[int]) -> None: ...
+    def restore(self) -> None: ...
+    def unload(self) -> None: ...
     def weights(self) -> Source: ...
     def moments(self) -> Source: ...
     def load_moments(self, read: Callable[[str], torch.Tensor]) -> None: ...
     def logits(self, ids: Sequence[int]) -> torch.Tensor: ...
 
-class Sampler:
-    def __init__(self, model: HostedModel, placement: Placement) -> None: ...
+class Mirror:
+    def __init__(
+        self, model: HostedModel, call: str, placement: Placement, lags: bool = False
+    ) -> None: ...
     def add_tokenizer(self, tokenizer: str) -> None: ...
+    def release(self) -> None: ...
+
+class Scoring:
+    def poll(self, timeout: float) -> list[list[float]] | None: ...
+
+class Scorer:
+    @overload
+    def __init__(self, mirror: Mirror, distribution: Distribution) -> None: ...
+    @overload
+    def __init__(self, pool: Pool, classifier: str, placement: Placement) -> None: ...
+    def submit(self, group: Group) -> Scoring: ...
 
 class Truncation:
     def __init__(self, top_k: int, top_p: float) -> None: ...
 
 class Distribution:
+    @overload
+    def __init__(self) -> None: ...
+    @overload
     def __init__(
         self, temperature: float, truncation: Truncation, banned: Sequence[int]
     ) -> None: ...
@@ -229,6 +291,7 @@ class Sampling:
         distribution: Distribution,
         end_ids: Sequence[int],
         stops: Sequence[str],
+        has_turns: bool,
     ) -> None: ...
 
 class Decay(enum.Enum):
@@ -265,39 +328,133 @@ class Trace:
     def take(self) -> list[Span]: ...
 
 class Monitor:
+    poll: Callable[[], None]
     def __init__(self, poll: Callable[[], None], trace: Trace | None) -> None: ...
 
 class Front:
+    request_rewards: Callable[[Group], None]
+    receive_rewards: Callable[[], list[float | None] | None]
+    request_reply: Callable[[Turn], None]
+    receive_reply: Callable[[], Turn | None]
+    def __init__(self, next_batch: Callable[[], Batch | None], monitor: Monitor) -> None: ...
+
+class Divergence(enum.Enum):
+    k1 = ...
+    k2 = ...
+    k3 = ...
+
+class LossKind(enum.Enum):
+    clipped = ...
+    gspo = ...
+    cispo = ...
+    likelihood = ...
+    weighted = ...
+    sigmoid = ...
+    ipo = ...
+    ranking = ...
+
+class Baseline(enum.Enum):
+    group = ...
+    leave_one_out = ...
+    none = ...
+    critic = ...
+
+class Scale(enum.Enum):
+    group = ...
+    batch = ...
+    none = ...
+
+class Objective:
     def __init__(
         self,
-        next_batch: Callable[[], Batch | None],
-        request_rewards: Callable[[Group], None],
-        receive_rewards: Callable[[], list[float | None] | None],
-        monitor: Monitor,
+        kind: LossKind,
+        aggregation: Aggregation,
+        scale: float,
+        clip_low: float,
+        clip_high: float,
+        clip_dual: float,
+        max_weight: float,
+        kl: float,
+        divergence: Divergence,
+        entropy: float,
+        beta: float,
     ) -> None: ...
 
-class GrpoObjective:
+class Range:
+    def __init__(self, first: int, size: int) -> None: ...
+
+class Estimator:
     def __init__(
-        self, aggregation: Aggregation, clip_low: float, clip_high: float, kl: float
+        self,
+        baseline: Baseline,
+        scale: Scale,
+        epsilon: float,
+        gamma: float,
+        gae_lambda: float,
+        kl: float,
+        divergence: Divergence,
+        overlong: Range,
+        overlong_penalty: float,
     ) -> None: ...
 
-class Grpo:
+class Sums:
+    loss: float
+    denominator: float
+    marks: int
+    true_marks: int
+
+class Online:
     def __init__(
-        self, rows: int, updates: int, sampling: Sampling, objective: GrpoObjective
+        self,
+        steps: Range,
+        rows: int,
+        updates: int,
+        sampling: Sampling,
+        estimator: Estimator,
+        objective: Objective,
+        value_clip: float,
+        streams: bool,
+        max_staleness: int,
+        resample: int,
     ) -> None: ...
 
-def run_grpo(
-    policy: HostedModel,
-    sampler: Sampler,
-    reference: HostedModel | None,
-    plan: Plan,
-    settings: Grpo,
+class OnlineModels:
+    def __init__(
+        self,
+        policy: HostedModel,
+        sampler: Mirror,
+        reference: Mirror | None,
+        critic: HostedModel | None,
+        values: Mirror | None,
+    ) -> None: ...
+
+def run_online(
+    models: OnlineModels, settings: Online, front: Front, observe: Callable[[Record], None]
+) -> None: ...
+def run_offline(
+    model: HostedModel,
+    objective: Objective,
+    updates: int,
     front: Front,
     observe: Callable[[Record], None],
 ) -> None: ...
 def evaluate(
-    sampler: Sampler,
-    sampling: Sampling,
-    front: Front,
-    observe: Callable[[Group], None],
+    sampler: Mirror, sampling: Sampling, front: Front, observe: Callable[[Group], None]
 ) -> None: ...
+def measure_losses(
+    mirror: Mirror, objective: Objective, groups: Sequence[Group], check: Callable[[], None]
+) -> list[Sums]: ...
+def sample(
+    sampler: Mirror, sampling: Sampling, batch: Batch, check: Callable[[], None]
+) -> list[Group]: ...
+def score(
+    mirror: Mirror, distribution: Distribution, groups: Sequence[Group], check: Callable[[], None]
+) -> list[list[list[float]]]: ...
+def train(
+    model: HostedModel,
+    distribution: Distribution,
+    objective: Objective,
+    groups: Sequence[Group],
+    step: int,
+    check: Callable[[], None],
+) -> dict[str, float]: ...

@@ -1,27 +1,27 @@
-"""The state that a run resumes from: a model folder, with the optimiser's moments beside it."""
+"""The state that a run resumes from: each model that trains, with its optimiser's moments."""
 
-import contextlib
 import dataclasses
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
-import torch
-
 from rollmesh import files
-from rollmesh.engine import core
 from rollmesh.errors import InputError
-from rollmesh.job import Job
-from rollmesh.tensor_files import open_tensors, save_tensors
+from rollmesh.learner import Learner, damaged
 
 FORMAT_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True)
 class State:
-    step: int  # the order of rows and the sampling noise follow from it
+    step: int
     updates: int
     data_fingerprint: str
     log_bytes: dict[str, int]
+    critic_updates: int = 0
+    # Those that `batch.resample` has added. The order of rows and the sampling noise follow from
+    # the sum of these and the steps.
+    extra_batches: int = 0
 
 
 class Checkpoints:
@@ -31,15 +31,16 @@ class Checkpoints:
     def newest(self) -> Path | None:
         return max(self._all(), default=None)
 
-    def save(self, state: State, job: Job, policy: core.HostedModel) -> None:
-        """Older ones go only once this one is whole and on the disk."""
+    def save(self, state: State, learners: Mapping[str, Learner], keep: int) -> None:
+        """A learner's key is its folder. Older checkpoints go once this one is on the disk."""
         files.remove_leftovers(self._folder)
         with files.whole_folder(self._folder / f"step-{state.step:08}") as folder:
-            job.save_model(policy, "float32", folder)
-            save_tensors(policy.moments(), torch.float32, folder, "optimizer")
+            for name, learner in learners.items():
+                (folder / name).mkdir(exist_ok=True)
+                learner.save_state(folder / name)
             content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(state)}
             (folder / "state.json").write_text(json.dumps(content, indent=2) + "\n")
-        self.prune(job.recipe.checkpoint.keep)
+        self.prune(keep)
 
     def prune(self, keep: int) -> None:
         for old in self._all()[:-keep]:
@@ -48,12 +49,6 @@ class Checkpoints:
 
     def _all(self) -> list[Path]:
         return sorted(self._folder.glob(f"step-{'[0-9]' * 8}"))
-
-
-def _damaged(checkpoint: Path, fault: object) -> InputError:
-    return InputError(
-        f"{checkpoint} is damaged ({fault}). Remove it, to resume from the one before."
-    )
 
 
 def read_state(checkpoint: Path) -> State:
@@ -66,19 +61,4 @@ def read_state(checkpoint: Path) -> State:
             )
         return State(**content)
     except (KeyError, OSError, TypeError, ValueError) as error:
-        raise _damaged(checkpoint, f"state.json: {error}") from None
-
-
-def restore_optimizer(checkpoint: Path, policy: core.HostedModel) -> None:
-    with contextlib.ExitStack() as stack:
-        homes = {}
-        for path in checkpoint.glob("optimizer*.safetensors"):
-            try:
-                file = stack.enter_context(open_tensors(path))
-            except InputError:
-                raise _damaged(checkpoint, path.name) from None
-            homes.update(dict.fromkeys(file.keys(), file))
-        for name, shape in policy.moments().shapes.items():
-            if name not in homes or homes[name].get_slice(name).get_shape() != shape:
-                raise _damaged(checkpoint, f"it lacks {name}")
-        policy.load_moments(lambda name: homes[name].get_tensor(name))
+        raise damaged(checkpoint, f"state.json: {error}") from None

@@ -65,7 +65,7 @@ def train(recipe: RecipePath, overrides: Overrides = None) -> None:
 
 @app.command("eval")
 def evaluate(recipe: RecipePath, overrides: Overrides = None) -> None:
-    """Sample and score `data.eval`. Nothing is trained or written."""
+    """Evaluate on `data.eval`. Nothing is trained or written."""
     with _exit_on_faults():
         result = rollmesh.evaluate(recipe, overrides or [])
     _print_result(result)

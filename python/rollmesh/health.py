@@ -25,7 +25,9 @@ class Health:
         """The warnings that a step calls for."""
         self._recent.append(metrics)
         step = metrics["step"]
-        has_trend = len(self._recent) == _WINDOW_STEPS or step == self._last_step
+        has_trend = "entropy" in metrics and (
+            len(self._recent) == _WINDOW_STEPS or step == self._last_step
+        )
         for kind, text in (*self._faults(metrics), *(self._trends() if has_trend else ())):
             if step - self._warned_at.get(kind, -_QUIET_STEPS) >= _QUIET_STEPS:
                 self._warned_at[kind] = step
@@ -34,7 +36,9 @@ class Health:
     def _faults(self, metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:
         if metrics["skipped_updates"]:
             yield "gradient", "a gradient was not finite, and was not applied. Lower optimizer.lr."
-        if not metrics["logprob_gap"] <= self._alarming_gap:
+        if metrics.get("critic/skipped_updates"):
+            yield "critic", "a gradient of the critic's was not finite. Lower critic.lr."
+        if not metrics.get("logprob_gap", 0) <= self._alarming_gap:
             yield (
                 "gap",
                 (
@@ -46,7 +50,7 @@ class Health:
 
     def _trends(self) -> Iterator[tuple[str, str]]:
         def mean(key: str) -> float:
-            return statistics.fmean(metrics[key] for metrics in self._recent)
+            return statistics.fmean(metrics.get(key, 0) for metrics in self._recent)
 
         if (share := mean("unscored_samples") / self._samples_per_step) >= 0.1:
             yield (

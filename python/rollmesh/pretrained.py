@@ -19,7 +19,6 @@ from rollmesh.tensor_files import open_tensors, save_tensors
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _GENERATION_CONFIG = "generation_config.json"
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 
 class Pretrained:
@@ -33,6 +32,8 @@ class Pretrained:
             if stored is None:
                 inner = Path(name, "model")
                 remedy = f"Use {inner}." if inner.is_dir() else "Give a model's folder or hub name."
+                if Path(name, "adapter_config.json").is_file():
+                    remedy = "It is an adapter. Use a merged model, such as a run's model/."
                 raise InputError(f"there is no config.json. {remedy}")
             core.check_family(str(stored.get("model_type", "missing")))
             try:
@@ -62,23 +63,17 @@ class Pretrained:
                 raise InputError(f"it has no tokenizer. {remedy}")
         return tokenizer
 
-    def load_into(self, model: core.HostedModel, version: int = 0) -> None:
-        with self._naming_model(), contextlib.ExitStack() as open_files:
-            homes: dict[str, Any] = {}
-            for path in self._weight_files():
-                file = open_files.enter_context(open_tensors(path))
-                homes.update(dict.fromkeys(file.keys(), file))
+    @contextlib.contextmanager
+    def open_weights(self, *, scalar_head: bool = False) -> Iterator[core.Source]:
+        """A scalar head that the files lack is zero."""
+        with self._naming_model(), open_tensors(self._weight_files()) as weights:
+            yield (
+                core.add_scalar_head(self.model, weights)
+                if scalar_head and not self.model.scalar_head
+                else weights
+            )
 
-            def read(name: str) -> torch.Tensor:
-                if (dtype := homes[name].get_slice(name).get_dtype()) not in _FLOAT_TYPES:
-                    raise InputError(f"{name} is stored as {dtype}. Use unquantised weights.")
-                tensor: torch.Tensor = homes[name].get_tensor(name)
-                return tensor
-
-            shapes = {name: file.get_slice(name).get_shape() for name, file in homes.items()}
-            model.load(core.Source(shapes, read), version)
-
-    def save(self, tensors: core.Source, dtype: str, folder: Path) -> None:
+    def save(self, tensors: core.Source, dtype: str, folder: Path, *, scalar_head: bool) -> None:
         """Writes the weights, in float32 if `dtype` overflows, and our configs."""
         if dtype != "float32" and any(
             torch.linalg.vector_norm(tensors.read(name), torch.inf)
@@ -88,9 +83,14 @@ class Pretrained:
             dtype = "float32"
         config = copy.deepcopy(self.config)
         config.dtype = dtype
+        if scalar_head:
+            family = type(config).__name__.removesuffix("Config")
+            config.architectures, config.num_labels = [f"{family}ForSequenceClassification"], 1
+            if config.pad_token_id in self.end_ids():
+                config.pad_token_id = None  # or transformers would score the token before the end
         config.save_pretrained(folder)
         save_tensors(tensors, getattr(torch, dtype), folder, "model")
-        if generation_config := self._find(_GENERATION_CONFIG):
+        if not scalar_head and (generation_config := self._find(_GENERATION_CONFIG)):
             shutil.copyfile(generation_config, folder / _GENERATION_CONFIG)
 
     @contextlib.contextmanager

@@ -7,6 +7,16 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
+_STEP_PARTS = {
+    "reward": "reward {:.3f}",
+    "loss": "loss {:+.4f}",
+    "accuracy": "accuracy {:.2f}",
+    "critic/loss": "value loss {:.3g}",
+    "grad_norm": "grad norm {:.3g}",
+    "completion_tokens": "length {:.1f}",
+    "step_seconds": "{:.1f} s",
+}
+
 
 class Progress:
     """A line for each event, and on a terminal a bar under them."""
@@ -35,27 +45,27 @@ class Progress:
         self._console.print(f"warning: {text}", style="yellow")
 
     @contextlib.contextmanager
-    def bar(self, title: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
-        """Yields the function that advances it by one. Bars may nest."""
+    def bar(self, title: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+        """Yields the function that advances it. Bars may nest."""
         task = self._display.add_task(title, total=total, completed=done)
         self._display.start()
         try:
-            yield lambda: self._display.advance(task)
+            yield lambda count: self._display.advance(task, count)
         finally:
             self._display.remove_task(task)
             if not self._display.tasks and not self._display.disable:
                 self._display.stop()
 
     def show_step(self, metrics: Mapping[str, float], steps: int) -> None:
-        self.say(
-            f"step {metrics['step']:>{len(str(steps))}}/{steps}  reward {metrics['reward']:.3f}  "
-            f"loss {metrics['loss']:+.4f}  grad norm {metrics['grad_norm']:.3g}  "
-            f"length {metrics['completion_tokens']:.1f}  {metrics['step_seconds']:.1f} s"
-        )
+        parts = [form.format(metrics[key]) for key, form in _STEP_PARTS.items() if key in metrics]
+        self.say("  ".join([f"step {metrics['step']:>{len(str(steps))}}/{steps}", *parts]))
 
     def show_evaluation(self, result: Mapping[str, Any]) -> None:
-        interval = result["reward_interval"]
+        parts = [
+            f"{key} {result[key]:.3f}" for key in ("reward", "loss", "accuracy") if key in result
+        ]
+        interval = result.get("reward_interval")
         spread = f" ({interval[0]:.3f} to {interval[1]:.3f})" if interval else ""
-        self.say(f"held-out reward {result['reward']:.3f}{spread}, over {result['rows']:,} rows")
-        if result["unscored_samples"]:
+        self.say(f"held-out {', '.join(parts)}{spread}, over {result['rows']:,} rows")
+        if result.get("unscored_samples"):
             self.warn(f"{result['unscored_samples']:,} held-out samples got no reward.")

@@ -7,6 +7,8 @@ from typing import Annotated, Literal, Self, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 from pydantic.fields import FieldInfo
 
+from rollmesh.presets import with_defaults
+
 
 def _as_list(value: object) -> object:
     return value if isinstance(value, list) else [value]
@@ -25,6 +27,8 @@ Count = Annotated[int, Field(ge=1, le=2**24)]
 CountOrZero = Annotated[int, Field(ge=0, le=2**24)]
 Samples = Annotated[int, Field(ge=1, le=2**12)]
 Amount = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(_as_list)]
 MAX_WORKERS = 4096
@@ -38,12 +42,30 @@ class Section(BaseModel):
     )
 
 
+class Named(Section):
+    """A section whose `function` may stand in its place."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: object) -> object:
+        return {"function": value} if isinstance(value, str) else value
+
+
 class Columns(Section):
     prompt: Text | None = None
     """Unless set, the first of `prompt`, `question` and `problem`. Dots reach inside a column."""
     answer: Text | None = None
     """Unless set, the first of `reward_model.ground_truth`, `ground_truth`, `answer` and
     `solution`."""
+    completion: Text | None = None
+    """For SFT. Unless set, the first of `completion`, `response`, `answer`, `solution` and
+    `output`."""
+    messages: Text | None = None
+    """For SFT on whole conversations or texts. Unless set, `messages` or `text`."""
+    chosen: Text = "chosen"
+    """A pair's preferred answer."""
+    rejected: Text = "rejected"
+    """Its other answer."""
 
 
 class Data(Section):
@@ -66,22 +88,53 @@ class Data(Section):
     """A system message for each prompt that has none. It implies `chat`."""
     max_prompt_tokens: Count | None = None
     """Longer prompts are dropped, as are those that leave the model no room for a whole sample."""
+    max_tokens: Count | None = None
+    """For SFT and pairs: a prompt and one answer are cut to this. Unless set, the model's limit."""
 
 
-class Reward(Section):
-    function: Text
+class Reward(Named):
+    function: Text | None = None
     """`file.py:function`, `module:function` or a built-in's name."""
+    model: Text | None = None
+    """In place of a function, a sequence classifier's hub name or folder."""
+    label: Text | None = None
+    """The classifier's label whose logit is the reward. Of one or two, the last unless set."""
     weight: float = 1.0
     """Its factor in the sum, when `reward` is a list."""
-    timeout: Annotated[float, Field(gt=0)] = 60.0
-    """Seconds for one call."""
+    timeout: Positive = 60.0
+    """Seconds for one call of a function."""
     args: dict[str, JsonValue] = {}
     """More keyword arguments. Numbers, `true` and `false` arrive as such, unless quoted."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: object) -> object:
-        return {"function": value} if isinstance(value, str) else value
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if bool(self.function) == bool(self.model):
+            raise ValueError("each reward needs either `function` or `model`. Give it one of them.")
+        if self.label if self.function else self.args:
+            raise ValueError(
+                f"reward {self.name}: `label` is for a model, and `args` for a function. Remove it."
+            )
+        return self
+
+    @property
+    def name(self) -> str:
+        return self.function or self.model or ""
+
+
+class Tool(Named):
+    function: Text
+    """`file.py:function` or `module:function`, with type hints and a docstring."""
+    timeout: Positive = 60.0
+    """Seconds for one call."""
+
+
+class Environment(Named):
+    function: Text
+    """`file.py:Class` or `module:Class`, with `reset` and `step`."""
+    timeout: Positive = 60.0
+    """Seconds for one call of either."""
+    args: dict[str, JsonValue] = {}
+    """Keyword arguments for making it."""
 
 
 class Batch(Section):
@@ -91,6 +144,8 @@ class Batch(Section):
     """Completions per row, at most 4,096."""
     updates: Count = 1
     """Optimiser updates per step, each on its own part of the rows."""
+    resample: Annotated[int, Field(ge=0, le=255)] = 0
+    """The most further batches that a step draws to replace groups whose rewards are equal."""
 
     @model_validator(mode="after")
     def _has_a_row_per_update(self) -> Self:
@@ -104,7 +159,7 @@ class Batch(Section):
 
 class Sampling(Section):
     max_new_tokens: Count = 256
-    """The longest completion."""
+    """The longest completion, with all its turns and their replies."""
     temperature: Amount = 1.0
     """0 is greedy, which only evaluation accepts."""
     top_k: CountOrZero = 0
@@ -115,6 +170,8 @@ class Sampling(Section):
     """End tokens do not end a sample."""
     stop: Texts = []
     """A string or a list. A sample ends with the token that completes one, and keeps it."""
+    max_turns: Count = 8
+    """With tools or an environment, how often the model may speak in one sample."""
 
 
 class Evaluation(Section):
@@ -128,15 +185,75 @@ class Evaluation(Section):
     """The least reward that counts as a pass in pass@k."""
 
 
+class Advantage(Section):
+    baseline: Literal["group", "leave-one-out", "none", "critic"] = "group"
+    """What is taken from the reward. `critic` is PPO's."""
+    scale: Literal["group", "batch", "none"] = "group"
+    """`group` divides by the group's deviation, and `batch` whitens the step's tokens."""
+    epsilon: Positive = 1e-6
+    """Added to the group's deviation."""
+    gamma: Share = 1.0
+    """The discount per token, with the baselines `none` and `critic`."""
+    gae_lambda: Share = 0.95
+    """GAE's lambda, with `critic`."""
+    overlong_share: Share = 0.0
+    """Over this last share of `sampling.max_new_tokens`, a penalty grows. 0 is off."""
+    overlong_penalty: Amount = 1.0
+    """What it takes from the reward at the limit."""
+
+    @model_validator(mode="after")
+    def _has_a_group_to_scale_by(self) -> Self:
+        if self.scale == "group" and not self.compares_samples:
+            raise ValueError(
+                f"advantage.baseline is {self.baseline}, which compares no group. Set "
+                "advantage.scale to batch or none."
+            )
+        return self
+
+    @property
+    def compares_samples(self) -> bool:
+        return self.baseline in ("group", "leave-one-out")
+
+
 class Loss(Section):
-    aggregation: Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum"] = "token-mean"
+    kind: Literal["clipped", "gspo", "cispo", "sigmoid", "ipo"] = "clipped"
+    """The first three are for GRPO and PPO, and the others for DPO."""
+    aggregation: Literal[
+        "token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"
+    ] = "token-mean"
     """How an update's token losses become one number."""
-    clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
+    clip_low: Share = 0.2
     """The ratio is clipped below at 1 less this."""
     clip_high: Amount = 0.2
     """The ratio is clipped above at 1 plus this."""
+    clip_dual: Annotated[float, Field(gt=1)] | None = None
+    """Where the advantage is negative, the ratio is clipped above at this."""
     kl: Amount = 0.0
-    """The weight of the KL to the starting model. Above 0, a second copy of it is loaded."""
+    """The weight of the KL to the starting model. Without LoRA, that loads a second copy of it."""
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    """How a sampled token estimates it."""
+    kl_in: Literal["loss", "reward"] = "loss"
+    """Where it is added."""
+    entropy: float = 0.0
+    """The weight of a bonus for each token's entropy."""
+    max_weight: Annotated[float, Field(ge=1)] = 2.0
+    """With `max_staleness`, importance weights are cut off here."""
+    beta: Positive = 0.1
+    """DPO's."""
+
+
+class Critic(Section):
+    lr: Amount = 1e-5
+    """PPO's critic has this learning rate, and the rest of `optimizer`."""
+    clip: Amount = 0.2
+    """How far a value may move within a step before its loss is clipped."""
+
+
+class Lora(Section):
+    rank: Annotated[int, Field(ge=1, le=4096)] = 16
+    """Of the adapters on every linear layer but the head. Without `lora`, all weights train."""
+    alpha: Positive = 32.0
+    """They are scaled by alpha / rank."""
 
 
 class Optimizer(Section):
@@ -180,7 +297,6 @@ class CallPlacement(Section):
     tp: WorkerCount | None = None
     pp: WorkerCount | None = None
     micro_batch_tokens: Count | None = None
-    offload: bool | None = None
 
     @property
     def replica_size(self) -> int:
@@ -204,11 +320,15 @@ class CallPlacement(Section):
         return self
 
 
-class GeneratePlacement(CallPlacement):
+class ScorePlacement(CallPlacement):
+    offload: bool | None = None
+
+
+class GeneratePlacement(ScorePlacement):
     cache_tokens: Annotated[int, Field(ge=1, le=2**32)] | None = None
 
 
-class TrainPlacement(CallPlacement):
+class TrainPlacement(ScorePlacement):
     recompute: bool | None = None
     shard_gradients: bool | None = None
     shard_weights: bool | None = None
@@ -216,8 +336,12 @@ class TrainPlacement(CallPlacement):
 
 class Placement(Section):
     generate: GeneratePlacement | None = None
-    reference: CallPlacement | None = None
+    reference: ScorePlacement | None = None
+    reward: CallPlacement | None = None
+    values: ScorePlacement | None = None
+    score: ScorePlacement | None = None
     train: TrainPlacement | None = None
+    train_critic: TrainPlacement | None = None
 
 
 def list_pins(call: str) -> list[str]:
@@ -226,33 +350,17 @@ def list_pins(call: str) -> list[str]:
     return [key for key in section.model_fields if key not in ("workers", "dp")]
 
 
-class Recipe(Section):
+class Settings(Section):
+    """What a recipe and a `Policy` both have."""
+
     model: Text
     """A hub name or a folder."""
-    algorithm: Literal["grpo"] = "grpo"
-    """What to learn."""
-    output: Path
-    """The run's folder. Unless set, `runs/` and the recipe's name, beside the recipe."""
-    steps: Count | None = None
-    """The run's length. 100, unless this or `epochs` is set."""
-    epochs: Count | None = None
-    """The run's length in passes over the data."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """For the order of rows and for sampling."""
-    data: Data
-    reward: Annotated[list[Reward], BeforeValidator(_as_list), Field(min_length=1)]
-    reward_processes: Annotated[int, Field(ge=1, le=1024)] = 8
-    """The most processes that run rewards. Beyond the first, they start only if calls queue."""
-    batch: Batch = Batch()
+    """For the order of rows, sampling and new adapters."""
     sampling: Sampling = Sampling()
-    eval: Evaluation = Evaluation()
     loss: Loss = Loss()
     optimizer: Optimizer = Optimizer()
-    checkpoint: Checkpoint = Checkpoint()
-    loggers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_as_list)] = []
-    """Where else metrics go: `tensorboard`, `wandb` or both."""
-    trace: bool = False
-    """Write `trace.json`, a timeline for Perfetto."""
+    lora: Lora | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """For compute. `auto` is bfloat16 on GPUs from Ampere on and on AMD's AVX-512 BF16."""
     save_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
@@ -268,9 +376,78 @@ class Recipe(Section):
     cluster: Cluster = Cluster()
     placement: Annotated[Placement, BeforeValidator(_auto_as_empty)] = Placement()
 
+
+class Recipe(Settings):
+    algorithm: Literal["grpo", "ppo", "dpo", "sft", "reward"] = "grpo"
+    """What to learn. PPO and DPO have [defaults of their own](algorithms.md)."""
+    preset: (
+        Literal["rloo", "reinforce++", "dr-grpo", "dapo", "gspo", "cispo", "verl", "trl"] | None
+    ) = None
+    """The [defaults of a relative of GRPO](algorithms.md#presets)."""
+    output: Path
+    """The run's folder. Unless set, `runs/` and the recipe's name, beside the recipe."""
+    steps: Count | None = None
+    """The run's length. 100, unless this or `epochs` is set."""
+    epochs: Count | None = None
+    """The run's length in passes over the data."""
+    data: Data
+    reward: Annotated[list[Reward], BeforeValidator(_as_list)] = []
+    reward_processes: Annotated[int, Field(ge=1, le=1024)] = 8
+    """The most processes for rewards, and as many for tools. Beyond the first, they start only if
+    calls queue."""
+    tools: Annotated[list[Tool], BeforeValidator(_as_list)] = []
+    environment: Environment | None = None
+    batch: Batch = Batch()
+    advantage: Advantage = Advantage()
+    critic: Critic = Critic()
+    stream: bool = True
+    """Rewards, scoring and training begin on a group while others are still being sampled."""
+    max_staleness: Annotated[int, Field(ge=0, le=1024)] = 0
+    """How many steps generation may run ahead of training."""
+    eval: Evaluation = Evaluation()
+    checkpoint: Checkpoint = Checkpoint()
+    loggers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_as_list)] = []
+    """Where else metrics go. It may be a list."""
+    trace: bool = False
+    """Write `trace.json`, a timeline for Perfetto."""
+
+    @property
+    def is_online(self) -> bool:
+        return self.algorithm in ("grpo", "ppo")
+
+    @model_validator(mode="after")
+    def _fits_its_algorithm(self) -> Self:
+        if self.is_online and not self.reward and not self.environment:
+            raise ValueError(
+                "`reward` is required. Add it, or set `algorithm` to sft, dpo or reward."
+            )
+        if self.preset and self.algorithm != "grpo":
+            raise ValueError(
+                f"`preset` is for GRPO, but `algorithm` is {self.algorithm}. Remove one."
+            )
+        if (self.advantage.baseline == "critic") != (self.algorithm == "ppo"):
+            raise ValueError("`advantage.baseline` is critic in PPO, and only there. Remove it.")
+        if (self.loss.kind in ("sigmoid", "ipo")) != (self.algorithm == "dpo"):
+            raise ValueError(
+                f"`loss.kind` is {self.loss.kind}, which {self.algorithm} does not have. Remove it."
+            )
+        if self.batch.resample and (self.max_staleness or self.batch.samples < 2):
+            raise ValueError(
+                "`batch.resample` needs `max_staleness: 0`, and 2 or more `batch.samples`. Set it "
+                "to 0."
+            )
+        for name in ("generate", "train", "train_critic") if self.max_staleness else ():
+            if (call := getattr(self.placement, name)) and call.offload:
+                raise ValueError(
+                    f"with `max_staleness`, {name} is never idle. Remove "
+                    f"`placement.{name}.offload`."
+                )
+        return self
+
     @model_validator(mode="before")
     @classmethod
-    def _has_one_length(cls, values: dict[str, object]) -> dict[str, object]:
+    def _fill_in(cls, values: dict[str, object]) -> dict[str, object]:
+        values = with_defaults(values)
         if values.get("epochs") is None:
             return values if values.get("steps") is not None else {**values, "steps": 100}
         if values.get("steps") is not None:

@@ -4,21 +4,23 @@ import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pydantic
 import yaml
 from pydantic_core import ErrorDetails
 
 from rollmesh.errors import InputError, suggest
-from rollmesh.recipe import Recipe, list_keys
+from rollmesh.recipe import Recipe, Settings, list_keys
 
 MAX_BYTES = 2**20
 MAX_VALUES = 10_000
 
 Tree = dict[str, Any]
+_Kind = TypeVar("_Kind", bound=Settings)
 
 _DATA_ENDINGS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt", ".gz")
+_FUNCTIONS = ("reward", "tools", "environment")
 _KEYS = tuple(key for key, _ in list_keys())
 # What TRL and verl call our keys, where spelling would not find them.
 _PEERS_KEYS = {
@@ -28,7 +30,13 @@ _PEERS_KEYS = {
     "epsilon_high": "loss.clip_high",
     "kl_loss_coef": "loss.kl",
     "learning_rate": "optimizer.lr",
+    "lora_alpha": "lora.alpha",
+    "lora_rank": "lora.rank",
+    "loss_type": "loss.kind",
+    "max_length": "data.max_tokens",
+    "r": "lora.rank",
     "loss_agg_mode": "loss.aggregation",
+    "lr": "optimizer.lr",
     "lr_scheduler_type": "optimizer.schedule",
     "max_completion_length": "sampling.max_new_tokens",
     "max_prompt_length": "data.max_prompt_tokens",
@@ -58,11 +66,21 @@ def load_recipe(file: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
         if change.keys() & {"steps", "epochs"} and None not in change.values():
             tree.update(steps=None, epochs=None)
         _merge(tree, change)
+    return _validate(Recipe, tree, str(path))
+
+
+def read_settings(tree: Tree, place: str) -> Settings:
+    """From a program's own values. Paths are relative to the working directory."""
+    _anchor_paths(tree, Path.cwd())
+    return _validate(Settings, tree, place)
+
+
+def _validate(kind: type[_Kind], tree: Tree, place: str) -> _Kind:
     try:
-        return Recipe.model_validate(_without_nulls(tree))
+        return kind.model_validate(_without_nulls(tree))
     except pydantic.ValidationError as error:
         raise InputError(
-            "\n".join(f"{path}: {_explain(fault)}" for fault in error.errors())
+            "\n".join(f"{place}: {_explain(fault, kind)}" for fault in error.errors())
         ) from None
 
 
@@ -143,8 +161,10 @@ def _parse_override(override: str) -> Tree:
 
 def _merge(tree: Tree, change: Tree) -> None:
     for key, value in change.items():
-        if key == "reward" and isinstance(value, dict) and isinstance(tree.get(key), str):
+        if key in _FUNCTIONS and isinstance(value, dict) and isinstance(tree.get(key), str):
             tree[key] = {"function": tree[key]}  # so that reward.timeout=5 keeps the function
+        if key == "reward" and isinstance(value, dict) and "model" in value:
+            value = {"function": None} | value
         if isinstance(value, dict) and isinstance(tree.get(key), dict):
             _merge(tree[key], value)
         else:
@@ -182,10 +202,11 @@ def _anchor_paths(tree: Tree, base: Path) -> None:
         return f"{anchor(source)}{colon}{function}" if source.endswith(".py") else name
 
     _edit(tree, ["output"], anchor)
-    for key in (["model"], ["data", "train"], ["data", "eval"]):
+    for key in (["model"], ["reward", "model"], ["data", "train"], ["data", "eval"]):
         _edit(tree, key, anchor_unless_on_hub)
-    for key in (["reward"], ["reward", "function"]):
-        _edit(tree, key, anchor_function)
+    for name in _FUNCTIONS:
+        _edit(tree, [name], anchor_function)
+        _edit(tree, [name, "function"], anchor_function)
 
 
 def _edit(value: Any, key: Sequence[str], change: Callable[[str], str]) -> Any:
@@ -203,8 +224,6 @@ def _explain_unknown(key: str) -> str:
         return f"`{key}` is not a key. Nest its parts, each under the one before."
     if ":" in key or "=" in key:
         return f"`{key}` is not a key. Write `key: value`, with a space after the colon."
-    if key == "lora":
-        return "`lora` is not supported: all weights train. Remove it."
     namesakes = (
         [_PEERS_KEYS[name]]
         if name in _PEERS_KEYS
@@ -213,9 +232,11 @@ def _explain_unknown(key: str) -> str:
     return f"`{key}` is not a known key. {suggest(key, namesakes or _KEYS)}"
 
 
-def _explain(fault: ErrorDetails) -> str:
+def _explain(fault: ErrorDetails, kind: type[Settings]) -> str:
     key = ".".join(str(part) for part in fault["loc"] if isinstance(part, str))
     match fault["type"]:
+        case "extra_forbidden" if key in Recipe.model_fields and kind is not Recipe:
+            return f"`{key}` is for recipes alone. Remove it."
         case "extra_forbidden":
             return _explain_unknown(key)
         case "missing":

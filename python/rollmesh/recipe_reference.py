@@ -24,7 +24,8 @@ def reference_page() -> str:
             if field.is_required() or field.default in (None, [], {})
             else f"`{json.dumps(field.default)}`"
         )
-        choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+        kinds = (field.annotation, *get_args(field.annotation))
+        choices = next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
         among = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices[1:] else ""
         lines.append(
             f"| `{key}` | {default.replace(chr(34), '')} | "

@@ -5,16 +5,15 @@ import fcntl
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from rollmesh import files
 from rollmesh.checkpoints import Checkpoints
-from rollmesh.engine import core
 from rollmesh.errors import InputError
 from rollmesh.job import Job
 from rollmesh.json_lines import append_objects, read_log, to_json
-from rollmesh.recipe import Recipe, list_pins
+from rollmesh.recipe import Placement, Recipe, list_pins
 from rollmesh.recipe_file import dump_recipe, load_recipe
 
 # Of the whole folder but for its checkpoints. plan.json holds it.
@@ -25,15 +24,20 @@ _OUR_NAMES = (
     *_STEP_LOGS,
     "eval.jsonl",
     "recipe.yaml",
+    "reference.jsonl",
     "model",
+    "adapter",
     "checkpoints",
     "report.html",
     "trace.json",
 )
 _FREE_ON_RESUME = (
     "steps", "epochs", "output", "workers", "launcher", "cluster", "placement",
-    "reward_processes", "checkpoint", "eval.every", "loggers", "trace", "save_dtype",
+    "reward_processes", "checkpoint", "eval.every", "loggers", "trace", "save_dtype", "stream",
+    "environment.timeout",
 )  # fmt: skip
+
+_PATHS = ("model", "data.train", "data.eval", "reward", "tools", "environment.function")
 
 
 class RunFolder:
@@ -42,6 +46,7 @@ class RunFolder:
     def __init__(self, recipe: Recipe) -> None:
         self.path = recipe.output
         self.model = self.path / "model"
+        self.adapter = self.path / "adapter"
         self.checkpoints = Checkpoints(self.path)
         self._recipe = recipe
 
@@ -63,7 +68,16 @@ class RunFolder:
             self.path.rmdir()  # if the run was refused before it wrote anything
         os.close(self._lock)
 
-    def start(self, job: Job, step: int, log_bytes: Mapping[str, int]) -> None:
+    def describe(self, job: Job) -> None:
+        try:
+            files.write_whole(
+                self.path / "plan.json", json.dumps(_describe_plan(job), indent=2) + "\n"
+            )
+        except PermissionError as error:
+            raise InputError(f"{self.path}: {error.strerror}. Choose another `output`.") from None
+        files.write_whole(self.path / "recipe.yaml", dump_recipe(self._recipe))
+
+    def rewind(self, step: int, log_bytes: Mapping[str, int]) -> None:
         """Cuts the logs back to `step`, so that each step appears once."""
         for name, size in log_bytes.items():
             if not (self.path / name).is_file() or (self.path / name).stat().st_size < size:
@@ -71,16 +85,9 @@ class RunFolder:
                     f"{self.path / name} has lost lines since step {step}. Put it back, or "
                     "choose another `output`."
                 )
-        try:
-            files.write_whole(
-                self.path / "plan.json", json.dumps(_describe_plan(job), indent=2) + "\n"
-            )
-        except PermissionError as error:
-            raise InputError(f"{self.path}: {error.strerror}. Choose another `output`.") from None
         for name in _STEP_LOGS:
             with (self.path / name).open("ab") as log:
                 log.truncate(log_bytes.get(name, 0))
-        files.write_whole(self.path / "recipe.yaml", dump_recipe(job.recipe))
         if evaluations := self.evaluations():
             kept = [f"{to_json(entry)}\n" for at, entry in evaluations.items() if 0 < step >= at]
             files.write_whole(self.path / "eval.jsonl", "".join(kept))
@@ -88,8 +95,10 @@ class RunFolder:
             (self.path / "eval.jsonl").unlink(missing_ok=True)
         files.remove_leftovers(self.path)
 
-    def add_step(self, job: Job, record: core.Record, metrics: Mapping[str, float]) -> None:
-        append_objects(self.path / "samples.jsonl", _describe_samples(job, record))
+    def add_step(
+        self, samples: Iterable[Mapping[str, object]], metrics: Mapping[str, float]
+    ) -> None:
+        append_objects(self.path / "samples.jsonl", samples)
         append_objects(self.path / "metrics.jsonl", [metrics])
 
     def add_evaluation(self, step: int, result: Mapping[str, object]) -> None:
@@ -121,7 +130,8 @@ class RunFolder:
                     f"{self.path} already holds {name}, and no run to resume. Choose another "
                     "`output`, or move it away."
                 )
-        if has_checkpoint or next(read_log(self.path / "metrics.jsonl"), None):
+        logs = (read_log(self.path / name) for name in ("metrics.jsonl", "reference.jsonl"))
+        if has_checkpoint or any(next(log, None) for log in logs):
             self._check_same_recipe()
 
     def _check_same_recipe(self) -> None:
@@ -132,11 +142,13 @@ class RunFolder:
             _fixed_settings(earlier, relative=True).items()
             & _fixed_settings(self._recipe, relative=True).items()
         )
-        same = {key for key, _ in moved} | {key for key in now if before[key] == now[key]}
+        same = {key for key, _ in moved} | {key for key in now if before.get(key) == now[key]}
         if not earlier.data.eval:
             same |= {key for key in now if "eval" in key}
         changes = [
-            f"`{key}` was {before[key]} and is now {now[key]}" for key in now if key not in same
+            f"`{key}` was {before.get(key, 'something else')} and is now {now[key]}"
+            for key in now
+            if key not in same
         ]
         if changes:
             raise InputError(
@@ -147,9 +159,11 @@ class RunFolder:
 
 def _fixed_settings(recipe: Recipe, *, relative: bool = False) -> dict[str, str]:
     """What a resumed run must keep, as text. Paths are absolute, or relative to `output`."""
-    tree = recipe.model_dump(mode="json", exclude={"reward": {"__all__": {"timeout"}}})
+    tree = recipe.model_dump(
+        mode="json", exclude={key: {"__all__": {"timeout"}} for key in ("reward", "tools")}
+    )
     settings = {key: json.dumps(value) for key, value in _leaves(tree)}
-    for key in ("model", "data.train", "data.eval", "reward") if relative else ():
+    for key in settings.keys() & _PATHS if relative else ():
         settings[key] = re.sub(
             r'(?<=")/[^"]*', lambda path: os.path.relpath(path[0], recipe.output), settings[key]
         )
@@ -171,6 +185,7 @@ def _describe_plan(job: Job) -> dict[str, object]:
         name: {"workers": call.mesh, "dp": call.layout.dp}
         | {key: getattr(call.layout, key) for key in list_pins(name)}
         for name, call in job.plan.calls.items()
+        if name in Placement.model_fields
     }
     return {
         "format_version": FORMAT_VERSION,
@@ -182,22 +197,3 @@ def _describe_plan(job: Job) -> dict[str, object]:
         "search_seconds": job.search_seconds,
         "placement": placement,
     }
-
-
-def _describe_samples(job: Job, record: core.Record) -> Iterator[dict[str, object]]:
-    for group in record.groups:
-        prompt = job.tokenizer.decode(group.prompt.tokens, with_special=True)
-        for index, sample in enumerate(group.samples):
-            yield {
-                "step": record.step,
-                "row": group.prompt.row,
-                "sample": index,
-                "prompt_ids": group.prompt.tokens,
-                "completion_ids": sample.tokens,
-                "logprobs": sample.log_probs,
-                "prompt": prompt,
-                "completion": job.tokenizer.decode(sample.tokens),
-                "finish": sample.finish.name,
-                "reward": sample.reward,
-                "advantage": sample.advantage,
-            }

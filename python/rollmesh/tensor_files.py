@@ -1,7 +1,9 @@
 """Named tensors in safetensors files, sharded as Hugging Face shards them."""
 
+import contextlib
 import json
 import math
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +15,47 @@ from rollmesh.errors import InputError, first_line
 
 # Saving copies at most this much at a time.
 _SHARD_BYTES = 10**9
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 
-def open_tensors(path: Path) -> Any:
-    try:
-        return safetensors.safe_open(path, "pt")
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"{path.name} is damaged ({first_line(error)}). Fetch it again.") from None
+class DamagedFileError(InputError):
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(f"{name} is damaged ({cause}). Fetch it again.")
+        self.name = name
 
 
-def save_tensors(tensors: core.Source, dtype: torch.dtype, folder: Path, stem: str) -> None:
+@contextlib.contextmanager
+def open_tensors(paths: Iterable[Path]) -> Iterator[core.Source]:
+    homes: dict[str, Any] = {}
+
+    def read(name: str) -> torch.Tensor:
+        if (dtype := homes[name].get_slice(name).get_dtype()) not in _FLOAT_TYPES:
+            raise InputError(f"{name} is stored as {dtype}. Use unquantised weights.")
+        tensor: torch.Tensor = homes[name].get_tensor(name)
+        return tensor
+
+    with contextlib.ExitStack() as stack:
+        for path in paths:
+            try:
+                file = stack.enter_context(safetensors.safe_open(path, "pt"))
+            except (OSError, safetensors.SafetensorError) as error:
+                raise DamagedFileError(path.name, first_line(error)) from None
+            homes.update(dict.fromkeys(file.keys(), file))
+        yield core.Source(
+            {name: file.get_slice(name).get_shape() for name, file in homes.items()}, read
+        )
+
+
+def save_tensors(
+    tensors: core.Source, dtype: torch.dtype, folder: Path, stem: str, *, in_shards: bool = True
+) -> None:
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in tensors.shapes.items()}
     shards: list[list[str]] = []
     room = 0
     for name, size in sizes.items():
         if size > room:
             shards.append([])
-            room = _SHARD_BYTES
+            room = _SHARD_BYTES if in_shards else sum(sizes.values())
         shards[-1].append(name)
         room -= size
 

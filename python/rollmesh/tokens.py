@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jinja2
 
@@ -11,6 +11,13 @@ from rollmesh.errors import InputError, first_line
 from rollmesh.pretrained import Pretrained
 
 Messages = list[dict[str, Any]]
+
+
+class Form(NamedTuple):
+    """What a chat template takes beside the messages."""
+
+    tools: Any = None
+    variables: Any = None
 
 
 class Tokenizer:
@@ -21,14 +28,21 @@ class Tokenizer:
         # Models pad their vocabulary with rows that no text stands for.
         known = {*tokenizer.get_vocab().values(), *self.end_ids}
         self.unknown_ids = [token for token in range(self.vocabulary) if token not in known]
+        self._special_tokens = [
+            token.content for token in tokenizer.added_tokens_decoder.values() if token.special
+        ]
         bos = tokenizer.bos_token_id
         self._bos = bos if tokenizer("").input_ids[:1] == [bos] else None
 
+    @property
+    def has_template(self) -> bool:
+        return bool(self._tokenizer.chat_template)
+
     def render(
-        self, chats: list[Messages], tools: Any, variables: Any, has_begun: bool
+        self, chats: list[Messages], form: Form, ending: Literal["reply", "continue", "closed"]
     ) -> list[str]:
-        """The texts that precede the assistant's replies, or the rest of them if begun."""
-        if not self._tokenizer.chat_template:
+        """A text ends where the assistant is to reply, or inside the last message, or after it."""
+        if not self.has_template:
             raise InputError(
                 "the prompt is a chat, but the model has no chat template. Use plain strings "
                 "without `data.chat`, or an instruction-tuned model."
@@ -36,11 +50,11 @@ class Tokenizer:
         try:
             texts: list[str] = self._tokenizer.apply_chat_template(
                 chats,
-                tools=tools,
-                **(variables or {}),
+                tools=form.tools,
+                **(form.variables or {}),
                 tokenize=False,
-                add_generation_prompt=not has_begun,
-                continue_final_message=has_begun,
+                add_generation_prompt=ending == "reply",
+                continue_final_message=ending == "continue",
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise InputError(
@@ -50,12 +64,40 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """With exactly one BOS where the tokenizer uses one, whether or not the text has it."""
-        encoded: list[list[int]] = self._tokenizer(
-            list(texts), add_special_tokens=False, verbose=False
-        ).input_ids
+        encoded = self.encode_pieces(texts)
         if self._bos is None:
             return encoded
         return [[self._bos, *itertools.dropwhile(self._bos.__eq__, ids)] for ids in encoded]
+
+    def encode_pieces(self, texts: Sequence[str]) -> list[list[int]]:
+        """For texts that follow others."""
+        try:
+            encoded: list[list[int]] = self._tokenizer(
+                list(texts), add_special_tokens=False, verbose=False
+            ).input_ids
+        except TypeError:
+            raise InputError("its text holds half of a \\u escape pair. Remove it.") from None
+        return encoded
+
+    def encode_answer(self, text: str) -> list[int]:
+        """With exactly one end token, where the tokenizer has one."""
+        ids = self.encode_pieces([text])[0]
+        end = self._tokenizer.eos_token_id
+        return ids if end is None or (ids and ids[-1] in self.end_ids) else [*ids, end]
+
+    def check_ids(self, ids: Sequence[int]) -> None:
+        if max(ids, default=0) >= self.vocabulary:
+            raise InputError(
+                f"the tokenizer gives id {max(ids)}, but the model has {self.vocabulary} ids. Use "
+                "the model's own tokenizer."
+            )
+
+    def as_plain_text(self, text: str) -> str:
+        """A space breaks each special token in it, so that it cannot pose as the template's."""
+        text = text.encode(errors="replace").decode()
+        for token in self._special_tokens:
+            text = text.replace(token, f"{token[0]} {token[1:]}")
+        return text
 
     def decode(self, ids: Sequence[int], *, with_special: bool = False) -> str:
         text: str = self._tokenizer.decode(

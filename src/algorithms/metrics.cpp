@@ -16,34 +16,53 @@ struct Mean {
   [[nodiscard]] double value() const { return sum / count; }
 };
 
-}  // namespace
-
-void measure_samples(spec::Record& record) {
+struct Tally {
   Mean reward;
   Mean length;
   Mean cut_off;
-  std::optional<double> divergence;
   Mean surprise;
-  Mean flat;
-  for (const spec::Group& group : record.groups) {
-    record.metrics["generate_seconds"] += group.generate_seconds;
-    if (group.divergence) divergence = divergence.value_or(0) + *group.divergence;
-    const auto has_advantage = [](const spec::Sample& sample) { return sample.advantage != 0; };
-    flat.add(std::ranges::any_of(group.samples, has_advantage) ? 0 : 1);
-    for (const spec::Sample& sample : group.samples) {
-      if (sample.reward) reward.add(*sample.reward);
-      length.add(static_cast<double>(sample.tokens.size()));
-      cut_off.add(sample.finish == spec::Finish::length ? 1 : 0);
-      for (const float log_prob : sample.log_probs) surprise.add(-log_prob);
+  Mean divergence;
+  Mean version;
+
+  void add(const spec::Sample& sample) {
+    if (sample.reward) reward.add(*sample.reward);
+    length.add(static_cast<double>(sample.tokens.size()));
+    cut_off.add(sample.finish == spec::Finish::length ? 1 : 0);
+    for (std::size_t index = 0; index < sample.mask.size(); ++index) {
+      if (!sample.mask[index]) continue;
+      surprise.add(-sample.log_probs[index]);
+      version.add(static_cast<double>(sample.versions[index]));
+      if (sample.reference_log_probs.empty()) continue;
+      divergence.add(
+          estimate(Divergence::k3, sample.log_probs[index], sample.reference_log_probs[index])
+              .value);
     }
   }
-  record.metrics["reward"] = reward.value();
-  record.metrics["unscored_samples"] = length.count - reward.count;
-  record.metrics["completion_tokens"] = length.value();
-  record.metrics["cut_off"] = cut_off.value();
-  record.metrics["entropy"] = surprise.value();
-  record.metrics["flat_groups"] = flat.value();
-  if (divergence) record.metrics["kl"] = *divergence / length.sum;
+};
+
+}  // namespace
+
+void measure_samples(const Online& settings, int64_t version, spec::Record& record) {
+  spec::Metrics& metrics = record.metrics;
+  Tally tally;
+  Mean flat;
+  for (const spec::Group& group : record.groups) {
+    metrics["generate_seconds"] += group.generate_seconds;
+    flat.add(is_flat(group) ? 1 : 0);
+    for (const spec::Sample& sample : group.samples) tally.add(sample);
+  }
+  metrics["reward"] = tally.reward.value();
+  metrics["unscored_samples"] = tally.length.count - tally.reward.count;
+  metrics["completion_tokens"] = tally.length.value();
+  metrics["cut_off"] = tally.cut_off.value();
+  metrics["entropy"] = tally.surprise.value();
+  if (settings.estimator.compares_samples()) metrics["flat_groups"] = flat.value();
+  if (settings.objective.kl > 0 || settings.estimator.kl > 0)
+    metrics["kl"] = tally.divergence.value();
+  if (settings.resample > 0)
+    metrics["spare_groups"] = static_cast<double>(record.groups.front().spare);
+  if (settings.max_staleness > 0)
+    metrics["staleness"] = static_cast<double>(version) - tally.version.value();
 }
 
 }  // namespace rollmesh::algorithms

@@ -1,10 +1,11 @@
 #pragma once
 
-#include "spec/rollout.h"
+#include "algorithms/online.h"
 
 namespace rollmesh::algorithms {
 
-// Adds what a step's samples say to its metrics. A mean over no sample is NaN.
-void measure_samples(spec::Record& record);
+// Adds what a step's samples say to its metrics. `version` is that of the weights that it began
+// with. A mean over no sample is NaN.
+void measure_samples(const Online& settings, int64_t version, spec::Record& record);
 
 }  // namespace rollmesh::algorithms

@@ -1,11 +1,11 @@
 #include "algorithms/serve.h"
 
-#include "algorithms/grpo_loss.h"
+#include "algorithms/losses.h"
 #include "calls/devices.h"
 #include "calls/generate.h"
 #include "calls/hosted_model.h"
-#include "calls/reference.h"
-#include "calls/train.h"
+#include "calls/scorer.h"
+#include "calls/trainer.h"
 
 namespace rollmesh::algorithms {
 
@@ -14,10 +14,10 @@ void serve(control::Worker& worker, calls::Platform platform) {
   control::Calls all;
   all.merge(calls::device_calls(host));
   all.merge(calls::model_calls(host));
-  all.merge(calls::sampler_calls(host));
+  all.merge(calls::mirror_calls(host));
   all.merge(calls::generate_calls(host));
-  all.merge(calls::reference_calls(host));
-  all.merge(calls::train_calls(host, make_loss));
+  all.merge(calls::scorer_calls(host));
+  all.merge(calls::trainer_calls(host, make_loss));
   worker.serve(all);
 }
 

@@ -12,6 +12,7 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 // Plain values, which need no torch header.
 void bind_spec(py::module_& module);
+void bind_rollout(const py::module_& module);
 void bind_plan(py::module_& module);
 void bind_flow(const py::module_& module);
 

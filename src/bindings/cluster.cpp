@@ -105,10 +105,12 @@ void bind_control(py::module_& module) {
   module.def(
       "serve",
       [](Worker& worker, const decltype(calls::Platform::open_device)& open_device,
-         const decltype(calls::Platform::open_tokenizer)& open_tokenizer) {
-        algorithms::serve(worker, {keeping_input_errors(open_device), open_tokenizer});
+         const decltype(calls::Platform::open_tokenizer)& open_tokenizer,
+         const decltype(calls::Platform::open_classifier)& open_classifier) {
+        algorithms::serve(worker, {keeping_input_errors(open_device), open_tokenizer,
+                                   keeping_input_errors(open_classifier)});
       },
-      "worker"_a, "open_device"_a, "open_tokenizer"_a, WithoutGil());
+      "worker"_a, "open_device"_a, "open_tokenizer"_a, "open_classifier"_a, WithoutGil());
 }
 
 }  // namespace

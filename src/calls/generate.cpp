@@ -5,51 +5,62 @@
 namespace rollmesh::calls {
 namespace {
 
-// What rewards and logs read of the samples.
-Json summarise(const spec::Group& group) {
-  std::vector<spec::Sample> samples;
-  for (const spec::Sample& sample : group.samples) {
-    samples.push_back(
-        {.tokens = sample.tokens, .log_probs = sample.log_probs, .finish = sample.finish});
-  }
-  return samples;
+generate::Partner make_partner(control::Request& request) {
+  return {
+      .ask = [&](int64_t number,
+                 const spec::Turn& turn) { request.ask({{"request", number}, {"turn", turn}}); },
+      .listen =
+          [&](Seconds timeout) {
+            return Json(request.listen(timeout)).get<std::vector<generate::Reply>>();
+          }};
+}
+
+Question make_question(const control::Future& future, const control::Answer& answer) {
+  const spec::Turn turn = answer.value.body.at("turn");
+  const int64_t number = answer.value.body.at("request");
+  return {turn, [future, number, worker = answer.worker,
+                 sample = turn.sample](std::vector<spec::Token> tokens) {
+            future.reply(worker, generate::Reply{number, sample, std::move(tokens)});
+          }};
 }
 
 void sample_groups(Host& host, control::Request& request) {
   const Json& arguments = request.arguments();
   const model::Decoder& decoder = host.decoder(request);
-  if (decoder.weights().version() != arguments.at("version")) {
-    throw std::logic_error(concat("its weights are not those of update ", arguments.at("version")));
+  if (const int64_t version = arguments.at("version"); decoder.weights().version() != version) {
+    throw std::logic_error(concat("its weights are not those of update ", version));
   }
-  const bool for_training = arguments.at("for_training");
+  const Keep keep = arguments.at("keep");
   generate::Generator generator(decoder, arguments.at("layout"), arguments.at("sampling"),
-                                for_training, host.decode);
+                                keep != Keep::nowhere, host.decode);
   for (int64_t item = 0; item < std::ssize(request.items()); ++item) {
     generator.add({.step = arguments.at("step"), .index = item, .prompt = request.items()[item]});
   }
-  generator.run([&](const spec::Group& group) {
-    request.answer({summarise(group)}, group.index,
-                   for_training ? std::optional(control::Message{group}) : std::nullopt);
-  });
+  const auto deliver = [&](spec::Group group) {
+    std::optional<control::Message> whole;
+    if (keep == Keep::on_workers) {
+      whole = {group};
+      for (spec::Sample& sample : group.samples) sample.kept.clear();
+    }
+    request.answer({group.samples}, group.index, std::move(whole));
+  };
+  generator.run(deliver, make_partner(request));
 }
 
 }  // namespace
 
-Generate::Generate(const Sampler& sampler, generate::Sampling sampling, bool for_training)
-    : sampler_(sampler), sampling_(std::move(sampling)), for_training_(for_training) {}
+Generate::Generate(const Mirror& sampler, generate::Sampling sampling, Keep keep)
+    : sampler_(sampler), sampling_(std::move(sampling)), keep_(keep) {}
 
 control::Future Generate::start(const spec::Batch& batch) const {
   std::vector<control::WorkerGroup::Item> items;
-  for (const spec::Prompt& prompt : batch.prompts) {
+  for (const spec::Group& group : batch.groups) {
     items.push_back(
-        {prompt, std::ssize(prompt.tokens) + (sampling_.samples * sampling_.max_new_tokens)});
+        {group.prompt, group.count_tokens() + (sampling_.samples * sampling_.max_new_tokens)});
   }
-  const Json arguments = {{"model", sampler_.name()},
-                          {"version", sampler_.model().version()},
-                          {"layout", sampler_.group().placement().layout},
-                          {"sampling", sampling_},
-                          {"step", batch.step},
-                          {"for_training", for_training_}};
+  const Json arguments = {{"model", sampler_.name()},    {"version", sampler_.version()},
+                          {"layout", sampler_.layout()}, {"sampling", sampling_},
+                          {"step", batch.step},          {"keep", keep_}};
   return sampler_.group().split("generate", {arguments}, std::move(items));
 }
 
@@ -60,19 +71,24 @@ void Generate::fire(flow::Ports& ports) {
     groups_ = start(batch);
   }
   const control::Answer answer = groups_->next([&] { ports.check_cancelled(); });
+  if (answer.slot == control::question_slot) {
+    ports.emit(spec::items::turn, make_question(*groups_, answer));
+    return;
+  }
   ports.emit(spec::items::group,
              spec::Group{.step = batch.step,
                          .index = answer.slot,
-                         .batch_size = std::ssize(batch.prompts),
-                         .prompt = std::move(batch.prompts[answer.slot]),
+                         .batch_size = std::ssize(batch.groups),
+                         .prompt = std::move(batch.groups[answer.slot].prompt),
                          .samples = answer.value.body,
                          .generate_seconds = std::exchange(since_sent_, {}).seconds(),
                          .whole = answer.kept});
-  if (++sent_ < std::ssize(batch.prompts)) return;
+  if (++sent_ < std::ssize(batch.groups)) return;
   sent_ = 0;
   groups_.reset();
   ports.drop(spec::items::batch);
-  if (for_training_) ports.drop(spec::items::weights);
+  if (keep_ == Keep::on_workers) ports.drop(spec::items::weights);
+  ports.emit(spec::items::sampled, {});
 }
 
 control::Calls generate_calls(Host& host) {

@@ -19,19 +19,29 @@ struct Hardware {
   bool has_bfloat16 = true;
 };
 
+// Each sequence's logits, from a model that the program around the worker computes.
+using Classify = std::function<spec::Scores(const std::vector<std::vector<spec::Token>>&)>;
+
 // What a worker asks of the program around it, on the thread that serves.
 struct Platform {
   // For `auto`, `cpu` or `cuda`.
   std::function<Hardware(const std::string& device)> open_device;
   // From the text of a tokenizer.json.
   std::function<generate::Decode(const std::string& tokenizer)> open_tokenizer;
+  // From a hub name or a folder.
+  std::function<Classify(const std::string& name)> open_classifier;
 };
 
 // One worker's part of a model.
 struct Hosted {
-  std::unique_ptr<model::Decoder> decoder;  // null while a copy is released
+  std::shared_ptr<model::Decoder> decoder;  // null while a copy is released
   std::unique_ptr<train::Optimizer> optimizer;
   model::Offload offload;
+
+  [[nodiscard]] bool is_away(model::Tensor model::Bucket::* part) const {
+    const std::vector<model::Bucket>& buckets = decoder->weights().buckets();
+    return !buckets.empty() && model::Offload::is_away(buckets.front().*part);
+  }
 };
 
 // What a worker holds between commands.
@@ -51,11 +61,15 @@ struct Host {
   // Its decoder, to compute with.
   model::Decoder& decoder(const control::Request& request) {
     const Hosted& hosted = model(request);
-    if (!hosted.decoder ||
-        model::Offload::is_away(hosted.decoder->weights().buckets().front().values)) {
+    if (!hosted.decoder || hosted.is_away(&model::Bucket::values)) {
       throw std::logic_error("its model is not in memory");
     }
     return *hosted.decoder;
+  }
+
+  // The decoder that a command's argument `base` names, if it has one.
+  std::shared_ptr<const model::Decoder> base(const Json& arguments) {
+    return arguments.contains("base") ? models.at(arguments.at("base")).decoder : nullptr;
   }
 
   // All the placement's workers must ask for it. A replica that `is_alone` knows of no others.

@@ -52,21 +52,26 @@ void offload_model(Hosted& hosted, bool keeps_weights) {
 }  // namespace
 
 HostedModel::HostedModel(control::Pool& pool, std::string name, spec::Model model,
-                         const spec::Placement& placement, bool bfloat16, bool trainable)
+                         const spec::Placement& placement, bool bfloat16, bool trainable,
+                         const HostedModel* base)
     : name_(std::move(name)),
       model_(std::move(model)),
       group_(pool, placement),
-      bfloat16_(bfloat16) {
+      bfloat16_(bfloat16),
+      base_(base) {
   const std::vector<spec::Patches> owned = spec::list_owned(model_, placement);
   for (int64_t slot = 0; slot < std::ssize(owned); ++slot) {
     for (const spec::Patch& patch : owned[slot]) owners_.insert({patch.weight, {slot, patch}});
   }
   const model::Storage storage = {bfloat16, trainable, placement.layout.shard_gradients,
                                   placement.layout.shard_weights};
-  const Json arguments = {
+  Json arguments = {
       {"model", name_}, {"spec", model_}, {"placement", placement}, {"storage", storage}};
+  if (base != nullptr) arguments["base"] = base->name();
   group_.all("create", {arguments}).get();
 }
+
+void HostedModel::unload() const { group_.all("unload", {{{"model", name_}}}).get(); }
 
 void HostedModel::load(const model::Source& weights, int64_t version) {
   scatter(weights_state, weights);
@@ -178,11 +183,12 @@ control::Calls model_calls(Host& host) {
     const Json& arguments = request.arguments();
     const std::string name = arguments.at("model");
     host.models.erase(name);
-    auto decoder = std::make_unique<model::Decoder>(arguments.at("spec"), host.kernels,
-                                                    arguments.at("storage"),
-                                                    host.join(arguments.at("placement"), false));
+    auto decoder = std::make_shared<model::Decoder>(
+        arguments.at("spec"), host.kernels, arguments.at("storage"),
+        host.join(arguments.at("placement"), false), host.base(arguments));
     host.models.emplace(name, Hosted{std::move(decoder), nullptr, model::Offload(host.kernels)});
   };
+  calls["unload"] = [&](control::Request& request) { host.model(request).decoder.reset(); };
   calls["write"] = [&](control::Request& request) {
     const std::vector<Tensor> views = find_owned(host, request);
     for (std::size_t index = 0; index < views.size(); ++index) {

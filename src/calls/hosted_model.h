@@ -12,8 +12,13 @@ namespace rollmesh::calls {
 // and sends each worker what that owns of it. Replicas pass it on among themselves.
 class HostedModel {
  public:
+  // With LoRA it holds the adapters alone, and `base` has the rest in the same placement.
   HostedModel(control::Pool& pool, std::string name, spec::Model model,
-              const spec::Placement& placement, bool bfloat16, bool trainable);
+              const spec::Placement& placement, bool bfloat16, bool trainable,
+              const HostedModel* base = nullptr);
+
+  // Frees it on the workers. Nothing works afterwards.
+  void unload() const;
 
   // `version` is how many updates the weights have had.
   void load(const model::Source& weights, int64_t version);
@@ -38,6 +43,7 @@ class HostedModel {
 
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] const spec::Model& model() const { return model_; }
+  [[nodiscard]] const HostedModel* base() const { return base_; }
   [[nodiscard]] bool is_bfloat16() const { return bfloat16_; }
   [[nodiscard]] const control::WorkerGroup& group() const { return group_; }
   [[nodiscard]] const train::Optimization& optimization() const { return optimization_; }
@@ -56,6 +62,7 @@ class HostedModel {
   spec::Model model_;
   control::WorkerGroup group_;
   bool bfloat16_;
+  const HostedModel* base_;
   std::multimap<int64_t, std::pair<int64_t, spec::Patch>> owners_;  // by weight
   train::Optimization optimization_ = {.method = train::Method::sgd};
   std::atomic<int64_t> version_ = 0;

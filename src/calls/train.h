@@ -1,12 +1,7 @@
 #pragma once
 
-#include <memory>
-#include <vector>
-
-#include "calls/hosted_model.h"
+#include "calls/trainer.h"
 #include "flow/task.h"
-#include "spec/balancer.h"
-#include "train/loss.h"
 
 namespace rollmesh::calls {
 
@@ -17,9 +12,10 @@ namespace rollmesh::calls {
 // Once one has changed, the step is completed even if the run is cancelled.
 class Train final : public flow::Task {
  public:
-  // `updates` per step, on disjoint parts of its groups.
-  Train(HostedModel& model, int64_t updates, const model::Distribution& distribution,
-        std::unique_ptr<const train::Loss> loss);
+  // `updates` per step, on disjoint parts of its groups. Every trainer gets them all, and the
+  // metrics of those after the first begin with their model's name.
+  Train(std::vector<Trainer> trainers, int64_t updates)
+      : trainers_(std::move(trainers)), updates_(updates) {}
 
   void fire(flow::Ports& ports) override;
 
@@ -27,25 +23,16 @@ class Train final : public flow::Task {
   struct Step {
     spec::Record record;
     std::vector<bool> arrived;
-    int64_t added = 0;                  // groups, from the first
-    std::map<int64_t, double> seconds;  // by worker
+    int64_t added = 0;  // groups, from the first
   };
 
   void add_groups(int64_t end);
-  std::vector<control::Answer> await(control::Future future, const Check& check);
   void update(int64_t index, int64_t count, const Check& check);
+  [[nodiscard]] double take_seconds();
 
-  HostedModel& model_;
+  std::vector<Trainer> trainers_;
   int64_t updates_;
-  std::unique_ptr<const train::Loss> loss_;
   Step step_;
-  // Of the current update:
-  spec::Balancer balancer_;
-  std::vector<control::Future> additions_;
 };
-
-using MakeLoss = std::function<std::unique_ptr<train::Loss>(const Json& description)>;
-
-control::Calls train_calls(Host& host, MakeLoss make_loss);
 
 }  // namespace rollmesh::calls

@@ -16,7 +16,8 @@ namespace rollmesh::spec {
 
 ROLLMESH_JSON(Model, family, vocabulary, hidden, intermediate, heads, kv_heads, head_size,
               max_positions, windows, rope_frequencies, activation, gated, layer_norm, norm_epsilon,
-              head_norms, qkv_bias, attention_out_bias, mlp_bias, tied)
+              head_norms, qkv_bias, attention_out_bias, mlp_bias, tied, scalar_head, lora_rank,
+              lora_scale)
 ROLLMESH_JSON(Layout, dp, pp, tp, micro_batch_tokens, recompute, shard_gradients, shard_weights,
               offload, cache_tokens)
 ROLLMESH_JSON(Placement, mesh, layout)
@@ -25,8 +26,10 @@ ROLLMESH_JSON(Patch, box, tensor, offset, stride)
 ROLLMESH_JSON(Transfer, from, to)
 ROLLMESH_JSON(Route, sender, receiver, parcels)
 ROLLMESH_JSON(Prompt, row, tokens)
-ROLLMESH_JSON(Sample, tokens, mask, log_probs, versions, kept, reference_log_probs, finish)
+ROLLMESH_JSON(Sample, tokens, mask, log_probs, versions, kept, finish, reward, reference_log_probs,
+              reference_sum, values, returns, advantages, advantage)
 ROLLMESH_JSON(Group, prompt, samples)
+ROLLMESH_JSON(Turn, step, row, sample, tokens)
 
 }  // namespace rollmesh::spec
 
@@ -40,11 +43,11 @@ ROLLMESH_JSON(Distribution, temperature, truncation, banned)
 }  // namespace rollmesh::model
 
 namespace rollmesh::generate {
-ROLLMESH_JSON(Sampling, seed, samples, max_new_tokens, distribution, end_ids, stops)
+ROLLMESH_JSON(Sampling, seed, samples, max_new_tokens, distribution, end_ids, stops, has_turns)
 }
 
 namespace rollmesh::train {
 ROLLMESH_JSON(Schedule, peak, decay, warmup_steps, steps)
 ROLLMESH_JSON(Optimization, method, schedule, weight_decay, max_grad_norm)
-ROLLMESH_JSON(Sums, loss, denominator, log_prob_gap, fed_tokens)
+ROLLMESH_JSON(Sums, loss, denominator, log_prob_gap, fed_tokens, marks, true_marks)
 }  // namespace rollmesh::train

@@ -58,6 +58,16 @@ std::vector<Answer> Future::get(const Check& check) {
   return answers;
 }
 
+bool Future::is_done(Seconds timeout) const {
+  pool_->check();
+  return pool_->mailbox_->wait([&] { return pool_->failure_ || state_->owed.empty(); }, timeout);
+}
+
+void Future::reply(int64_t worker, Json value) const {
+  pool_->mailbox_->send(worker,
+                        make_message(Kind::note, state_->id, reply_topic, std::move(value)));
+}
+
 Pool::Pool(std::shared_ptr<comm::Mailbox> mailbox)
     : mailbox_(std::move(mailbox)), size_(mailbox_->workers()) {
   mailbox_->set_reader(this);
@@ -128,6 +138,9 @@ void Pool::read(int64_t sender, Message message) {
   switch (body.at(0).get<Kind>()) {
     case Kind::answer:
       add_answer(sender, std::move(message));
+      break;
+    case Kind::question:
+      open_.at(body.at(1))->answers.push_back({question_slot, sender, {body.at(2)}});
       break;
     case Kind::failure:
       if (!failure_) {

@@ -28,6 +28,11 @@ class Future {
   Answer next(const Check& check = {});
   // All that `next` has not taken, in the order of their slots.
   std::vector<Answer> get(const Check& check = {});
+  // Whether `get` would return at once, after waiting at most that long.
+  [[nodiscard]] bool is_done(Seconds timeout) const;
+
+  // To a worker whose question `next` has returned.
+  void reply(int64_t worker, Json value) const;
 
  private:
   friend Pool;

@@ -13,6 +13,9 @@ using comm::Message;
 
 // The slot of a worker that says only that it is done, while another of its replica answers.
 inline constexpr int64_t no_slot = -1;
+// That of a question, which a worker asks in the middle of a command.
+inline constexpr int64_t question_slot = -2;
+inline constexpr const char* reply_topic = "reply";
 
 // A message's body is an array: its kind, and then the fields listed here.
 enum class Kind {
@@ -24,13 +27,14 @@ enum class Kind {
   // From a worker:
   answer,       // id, slot, value, the id of a result that it keeps or null, seconds of work, and
                 // spans as [name, seconds since its start, seconds since its end]
+  question,     // id, value
   failure,      // call, text, whether the user's input is at fault
   ask_to_stop,  // why
   stopped,
   // Between workers:
   fetch,    // a result's id
   fetched,  // its body, or nothing if there is no such result
-  note,     // a command's id, topic, body
+  note,     // a command's id, topic, body; the controller's replies too
 };
 
 template <class... Fields>

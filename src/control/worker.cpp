@@ -16,6 +16,20 @@ void Request::answer(Message value, int64_t item, std::optional<Message> kept) {
   if (slots().front() != no_slot) send_answer(std::move(value), item, std::move(kept));
 }
 
+void Request::ask(Json question) {
+  if (slots().front() == no_slot) return;
+  worker_.mailbox_->send(controller_rank, make_message(Kind::question, id(), std::move(question)));
+}
+
+std::vector<Json> Request::listen(Seconds timeout) {
+  std::vector<Json> replies;
+  if (slots().front() == no_slot) return replies;
+  while (auto note = worker_.receive(reply_topic, controller_rank, std::exchange(timeout, {}))) {
+    replies.push_back(std::move(note->message.body));
+  }
+  return replies;
+}
+
 void Request::send_answer(Message value, int64_t item, std::optional<Message> kept) {
   Json spans = Json::array();
   const double now = worker_.trace_.now();

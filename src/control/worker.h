@@ -25,6 +25,11 @@ class Request {
   // the controller gets a handle to it. Whatever a call leaves unanswered gets an empty answer.
   void answer(Message value, int64_t item = 0, std::optional<Message> kept = {});
 
+  // Only the worker that answers for a replica asks, and so only it gets replies. `listen` returns
+  // those that have come, after waiting at most that long for the first.
+  void ask(Json question);
+  [[nodiscard]] std::vector<Json> listen(Seconds timeout);
+
  private:
   friend Worker;
   Request(Worker& worker, Message command) : worker_(worker), command_(std::move(command)) {}

@@ -52,6 +52,7 @@ class Execution {
       const std::scoped_lock lock(execution_.mutex_);
       Channel& channel = input(item);
       channel.items.pop_front();
+      vertex_.stalled = 0;
       chosen_.erase(channel.edge->item);
       if (!channel.from->is_here) execution_.relay_->send_credit(channel);
       execution_.changed_.notify_all();
@@ -59,6 +60,7 @@ class Execution {
 
     void emit(std::string_view item, std::any value) override {
       const std::scoped_lock lock(execution_.mutex_);
+      vertex_.stalled = 0;
       std::vector<Channel*> receivers;
       for (Channel* output : vertex_.outputs) {
         if (output->edge->item != item || output->to->ended) continue;
@@ -138,6 +140,16 @@ class Execution {
     return firing.has_finished();
   }
 
+  Vertex* choose(int64_t lane) {
+    Vertex* best = nullptr;
+    for (Vertex& vertex : network_.vertices()) {
+      if (vertex.node->lane != lane || (best != nullptr && best->stalled <= vertex.stalled))
+        continue;
+      if (vertex.is_ready()) best = &vertex;
+    }
+    return best;
+  }
+
   void serve(int64_t lane, const std::function<void()>& poll) {
     std::deque<Vertex>& vertices = network_.vertices();
     const auto is_open = [](const Vertex& vertex) { return vertex.is_here && !vertex.ended; };
@@ -146,14 +158,13 @@ class Execution {
       std::unique_lock lock(mutex_);
       end_spent_nodes();
       if (failure_ || std::ranges::none_of(vertices, is_open)) return;
-      const auto next = std::ranges::find_if(vertices, [&](const Vertex& vertex) {
-        return vertex.node->lane == lane && vertex.is_ready();
-      });
-      if (next == vertices.end()) {
+      Vertex* const next = choose(lane);
+      if (next == nullptr) {
         wait(lock);
         continue;
       }
       next->firing = true;
+      next->stalled = ++firings_;
       lock.unlock();
       const bool has_finished = fire(*next);
       lock.lock();
@@ -198,6 +209,7 @@ class Execution {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::exception_ptr failure_;
+  int64_t firings_ = 0;
 };
 
 }  // namespace

@@ -17,7 +17,8 @@ namespace rollmesh::flow {
 struct Node {
   std::string name;
   Task* task = nullptr;
-  // Nodes of a lane take turns on one thread, the earliest ready one first. Lane 0 is the caller's.
+  // Nodes of a lane take turns on one thread, the earliest ready one first. One that only polled
+  // goes last, so it starves no other. Lane 0 is the caller's.
   int64_t lane = 0;
 };
 

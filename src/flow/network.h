@@ -29,6 +29,7 @@ struct Vertex {
   bool is_here = true;
   bool firing = false;
   bool ended = false;
+  int64_t stalled = 0;  // when its last firing was, if that neither took nor emitted anything
 
   [[nodiscard]] bool is_ready() const;
   // An input has run dry, or it is a source that nobody is left to receive from.

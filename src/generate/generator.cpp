@@ -34,6 +34,13 @@ model::Packed decode(const model::Tensor& tensor) {
   return packed;
 }
 
+// The tokens that a sample has drawn since it was last answered, but at most `limit`.
+std::vector<spec::Token> newest_turn(const spec::Sample& sample, int64_t limit) {
+  const auto end = sample.mask.rbegin() + std::min(limit, std::ssize(sample.mask));
+  const int64_t size = std::find(sample.mask.rbegin(), end, false) - sample.mask.rbegin();
+  return {sample.tokens.end() - size, sample.tokens.end()};
+}
+
 }  // namespace
 
 Generator::Generator(const model::Decoder& decoder, const spec::Layout& layout, Sampling sampling,
@@ -59,7 +66,9 @@ spec::Sample& Generator::sample_of(const Owner& owner) {
   return groups_.at(owner.request).samples[owner.sample];
 }
 
-void Generator::run(const Deliver& deliver) {
+void Generator::run(Deliver deliver, Partner partner) {
+  deliver_ = std::move(deliver);
+  partner_ = std::move(partner);
   constexpr const char* item = "pass";
   const model::Team& team = decoder_.team();
   const model::Cache cache = decoder_.make_cache(cache_tokens_);
@@ -69,7 +78,8 @@ void Generator::run(const Deliver& deliver) {
       ports.emit(item, carry(std::move(message), cache));
       return;
     }
-    land(message, cache, deliver);
+    land(message, cache);
+    if (unanswered_ > 0) hear_replies();
     if (scheduler_.is_idle() || team.is_cancelled()) {
       ports.finish();
     } else {
@@ -110,7 +120,8 @@ comm::Message Generator::launch() {
       owners.push_back({work.request, sample});
     }
   }
-  if (packed.ids.empty()) return {};
+  is_starved_ = packed.ids.empty();
+  if (is_starved_) return {};
   flights_.push_back({decoder_.make_pass(packed), std::move(draws), std::move(owners)});
   comm::Message message = {.tensors = {encode(packed)}};
   if (decoder_.shard().has_embedding)
@@ -127,8 +138,7 @@ comm::Message Generator::carry(comm::Message message, const model::Cache& cache)
   return message;
 }
 
-void Generator::land(const comm::Message& message, const model::Cache& cache,
-                     const Deliver& deliver) {
+void Generator::land(const comm::Message& message, const model::Cache& cache) {
   if (message.tensors.empty()) return;
   const auto [pass, draws, owners] = std::move(flights_.front());
   flights_.pop_front();
@@ -140,10 +150,41 @@ void Generator::land(const comm::Message& message, const model::Cache& cache,
     const Owner& owner = owners[index];
     spec::Sample& sample = sample_of(owner);
     sample.finish = stops[index] ? spec::Finish::stop : spec::Finish::length;
-    const bool ends = stops[index] || std::ssize(sample.tokens) == sampling_.max_new_tokens;
-    if (scheduler_.report(owner.request, owner.sample, ends)) {
-      deliver(std::move(groups_.extract(owner.request).mapped()));
+    if (stops[index] && sampling_.has_turns) {
+      const spec::Group& group = groups_.at(owner.request);
+      partner_.ask(owner.request, {group.step, group.prompt.row, owner.sample,
+                                   newest_turn(sample, sampling_.max_new_tokens)});
+      ++unanswered_;
+    } else {
+      report(owner, stops[index] || std::ssize(sample.tokens) == sampling_.max_new_tokens);
     }
+  }
+}
+
+void Generator::hear_replies() {
+  const Seconds patience(is_starved_ && flights_.empty() ? 0.05 : 0);
+  const std::vector<Reply> replies = decoder_.team().tp.gather(partner_.listen(patience)).front();
+  for (const auto& [request, index, tokens] : replies) {
+    --unanswered_;
+    spec::Sample& sample = sample_of({request, index});
+    const int64_t size = std::ssize(sample.tokens) + std::ssize(tokens);
+    if (tokens.empty() || size >= sampling_.max_new_tokens) {
+      if (!tokens.empty()) sample.finish = spec::Finish::length;
+      report({request, index}, true);
+      continue;
+    }
+    sample.tokens.insert(sample.tokens.end(), tokens.begin(), tokens.end());
+    sample.mask.resize(size);
+    sample.log_probs.resize(size);
+    sample.versions.resize(size, decoder_.weights().version());
+    if (!sample.kept.empty()) sample.kept.resize(size);
+    report({request, index}, false, std::ssize(tokens));
+  }
+}
+
+void Generator::report(const Owner& owner, bool ends, int64_t given) {
+  if (scheduler_.report(owner.request, owner.sample, ends, given)) {
+    deliver_(std::move(groups_.extract(owner.request).mapped()));
   }
 }
 
@@ -170,10 +211,7 @@ std::vector<bool> Generator::find_stops(const std::vector<Owner>& owners) {
     const int64_t window =
         1 + std::ssize(std::ranges::max(sampling_.stops, {}, &std::string::size));
     std::vector<std::vector<spec::Token>> tails;
-    for (const Owner& owner : owners) {
-      const std::vector<spec::Token>& tokens = sample_of(owner).tokens;
-      tails.emplace_back(tokens.end() - std::min(std::ssize(tokens), window), tokens.end());
-    }
+    for (const Owner& owner : owners) tails.push_back(newest_turn(sample_of(owner), window));
     const std::vector<std::string> texts = decode_(tails);
     for (std::size_t index = 0; index < texts.size(); ++index) {
       stops[index] = std::ranges::any_of(sampling_.stops, [&](const std::string& stop) {

@@ -21,7 +21,23 @@ struct Sampling {
   model::Distribution distribution;
   std::vector<spec::Token> end_ids;
   std::vector<std::string> stops;
+  bool has_turns = false;  // a sample that stops is answered, and may go on
 };
+
+// The tokens that follow a turn, outside the mask. With none, the sample ends.
+struct Reply {
+  int64_t request = 0;
+  int64_t sample = 0;
+  std::vector<spec::Token> tokens;
+};
+
+// Who answers turns. Of a stage's workers, only the first need hear the replies.
+struct Partner {
+  std::function<void(int64_t request, const spec::Turn&)> ask;
+  std::function<std::vector<Reply>(Seconds timeout)> listen;
+};
+
+ROLLMESH_JSON(Reply, request, sample, tokens)
 
 // Fills groups with samples. A token's noise depends on (seed, step, row, sample, position) alone.
 //
@@ -40,7 +56,7 @@ class Generator {
   // All of a replica's workers call it, with the same groups. It ends when those are done or the
   // command is cancelled, and the last stage delivers each as it is completed. The KV cache exists
   // only meanwhile, so that other calls have its memory in between.
-  void run(const Deliver& deliver);
+  void run(Deliver deliver, Partner partner = {});
 
  private:
   struct Owner {
@@ -58,7 +74,9 @@ class Generator {
   // Each takes or returns what goes round the stages.
   [[nodiscard]] comm::Message launch();
   [[nodiscard]] comm::Message carry(comm::Message message, const model::Cache& cache) const;
-  void land(const comm::Message& message, const model::Cache& cache, const Deliver& deliver);
+  void land(const comm::Message& message, const model::Cache& cache);
+  void hear_replies();
+  void report(const Owner& owner, bool ends, int64_t given = 0);
 
   spec::Sample& sample_of(const Owner& owner);
   void append(const std::vector<Owner>& owners, model::Drawn drawn);
@@ -74,6 +92,10 @@ class Generator {
   std::deque<Flight> flights_;
   std::map<int64_t, spec::Group> groups_;  // by request
   int64_t requests_ = 0;
+  Deliver deliver_;
+  Partner partner_;
+  int64_t unanswered_ = 0;
+  bool is_starved_ = false;  // the newest launch found nothing to feed
 };
 
 }  // namespace rollmesh::generate

@@ -99,7 +99,7 @@ std::vector<Work> Scheduler::next() {
   return pass;
 }
 
-bool Scheduler::report(int64_t request, int64_t sample, bool ends) {
+bool Scheduler::report(int64_t request, int64_t sample, bool ends, int64_t given) {
   const auto remove = [&](Sequence& sequence) {
     pool_.release(sequence.pages);
     if (std::erase(running_, &sequence) == 0)
@@ -107,7 +107,7 @@ bool Scheduler::report(int64_t request, int64_t sample, bool ends) {
   };
   Family& family = requests_.at(request);
   family.samples[sample].is_drawing = false;
-  ++family.samples[sample].length;
+  family.samples[sample].length += 1 + given;
   if (!ends) return false;
   remove(family.samples[sample]);
   if (--family.open > 0) return false;

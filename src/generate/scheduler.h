@@ -45,8 +45,9 @@ class Scheduler {
   // The work of one pass, which may be none while others are in flight. Up to `pp` may be, and the
   // work is spread over that many. Each stage must run them in order.
   std::vector<Work> next();
-  // For each token that a pass drew. Returns whether it ended the request's last open sample.
-  bool report(int64_t request, int64_t sample, bool ends);
+  // For each token that a pass drew, with the number of `given` ones that follow it. Until then the
+  // sample rests, and keeps its pages. Returns whether it ended the request's last open sample.
+  bool report(int64_t request, int64_t sample, bool ends, int64_t given = 0);
 
  private:
   struct Sequence {

@@ -11,7 +11,8 @@ namespace rollmesh::kernels {
 
 using at::Tensor;
 
-// A weight and its gradient. Backward kernels add to `grad`. All are undefined for an absent bias.
+// A weight and its gradient. Backward kernels add to `grad`, which a frozen weight lacks. All are
+// undefined for an absent bias.
 struct Parameter {
   Tensor value;   // what kernels read: bfloat16 or float32 for a matrix, float32 for a vector
   Tensor master;  // float32, for the optimiser; the same tensor as `value` unless that is rounded

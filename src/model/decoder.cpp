@@ -5,19 +5,25 @@
 namespace rollmesh::model {
 
 Decoder::Decoder(const spec::Model& model, std::shared_ptr<const kernels::Kernels> kernels,
-                 Storage storage, Team team)
+                 Storage storage, Team team, std::shared_ptr<const Decoder> base)
     : model_(model),
       team_(std::move(team)),
       shard_(spec::find_shard(model, {.pp = team_.pp(), .tp = team_.tp.size()}, team_.stage,
                               team_.tp.index())),
       part_(spec::narrow(model, shard_)),
       kernels_(std::move(kernels)),
+      base_(std::move(base)),
       weights_(model, shard_, *kernels_, storage, team_),
-      embedding_(weights_.at(spec::Role::embedding).weight),
-      positions_(weights_.at(spec::Role::positions).weight) {
+      embedding_(this->base().at(spec::Role::embedding).weight),
+      positions_(this->base().at(spec::Role::positions).weight) {
   for (int64_t index = 0; index < part_.layers(); ++index) {
-    layers_.emplace_back(part_, *kernels_, weights_, team_.tp, index);
+    layers_.emplace_back(part_, *kernels_, this->base(), weights_, team_.tp, index);
   }
+}
+
+void Decoder::fetch(int64_t layer, int64_t next) const {
+  if (base_) base_->weights_.fetch(layer, next);
+  weights_.fetch(layer, next);
 }
 
 kernels::KeyValues Decoder::make_key_values(int64_t slots) const {
@@ -70,6 +76,7 @@ Tensor Decoder::embed(const Pass& pass) const {
 }
 
 void Decoder::embed_backward(const Pass& pass, const Tensor& grad) const {
+  if (base_) return;
   if (shard_.is_split) {
     const auto [rows, ids] = find_own_ids(pass);
     embedding_.grad.index_add_(0, ids, grad.index_select(0, rows));
@@ -87,7 +94,7 @@ Tensor Decoder::run_layer(int64_t index, const Tensor& x, const Pass& pass, cons
 
 Tensor Decoder::forward(const Pass& pass, Tensor stream, const Cache& cache) const {
   for (int64_t index = 0; index < part_.layers(); ++index) {
-    weights_.fetch(index, index + 1);
+    fetch(index, index + 1);
     Layer::Saved unused;
     stream = run_layer(index, stream, pass, cache, unused);
   }
@@ -96,7 +103,7 @@ Tensor Decoder::forward(const Pass& pass, Tensor stream, const Cache& cache) con
 
 void Decoder::record(std::span<Tape> tapes, bool recompute) const {
   for (int64_t index = 0; index < part_.layers(); ++index) {
-    weights_.fetch(index, index + 1);
+    fetch(index, index + 1);
     for (Tape& tape : tapes) {
       Layer::Saved& saved = tape.layers.emplace_back();
       tape.stream = run_layer(index, tape.stream, tape.pass, tape.shared.cache, saved);
@@ -107,7 +114,7 @@ void Decoder::record(std::span<Tape> tapes, bool recompute) const {
 
 void Decoder::backward(std::span<Tape> tapes, const AfterLayer& after_layer) const {
   for (int64_t index = part_.layers() - 1; index >= 0; --index) {
-    weights_.fetch(index, index - 1);
+    fetch(index, index - 1);
     for (auto& [pass, shared, grad, layers] : tapes) {
       Layer::Saved& saved = layers.back();
       if (!saved.middle.defined()) {

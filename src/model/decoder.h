@@ -33,8 +33,9 @@ using AfterLayer = std::function<void(int64_t layer)>;
 // All the workers of a stage make the same calls, and hold the same stream.
 class Decoder {
  public:
+  // With LoRA, `base` is the same shard of the model without it. Many may share one.
   Decoder(const spec::Model& model, std::shared_ptr<const kernels::Kernels> kernels,
-          Storage storage, Team team = {});
+          Storage storage, Team team = {}, std::shared_ptr<const Decoder> base = {});
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;
 
@@ -43,8 +44,11 @@ class Decoder {
   [[nodiscard]] const spec::Shard& shard() const { return shard_; }
   [[nodiscard]] const Team& team() const { return team_; }
   [[nodiscard]] const kernels::Kernels& kernels() const { return *kernels_; }
+  // Its own, which train and move.
   [[nodiscard]] const Weights& weights() const { return weights_; }
   Weights& weights() { return weights_; }
+  // Those again, unless it has a base.
+  [[nodiscard]] const Weights& base() const { return base_ ? base_->weights_ : weights_; }
 
   [[nodiscard]] Cache make_cache(int64_t slots) const;
   [[nodiscard]] SharedKeys make_shared_keys(int64_t slots) const;
@@ -66,6 +70,7 @@ class Decoder {
   void backward(std::span<Tape> tapes, const AfterLayer& after_layer) const;
 
  private:
+  void fetch(int64_t layer, int64_t next) const;
   [[nodiscard]] kernels::KeyValues make_key_values(int64_t slots) const;
   [[nodiscard]] Tensor run_layer(int64_t index, const Tensor& x, const Pass& pass,
                                  const Cache& cache, Layer::Saved& saved) const;
@@ -77,6 +82,7 @@ class Decoder {
   spec::Shard shard_;
   spec::Model part_;
   std::shared_ptr<const kernels::Kernels> kernels_;
+  std::shared_ptr<const Decoder> base_;
   Weights weights_;
   kernels::Parameter embedding_;
   kernels::Parameter positions_;

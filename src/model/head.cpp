@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <limits>
+#include <optional>
 
+#include "kernels/entropy.h"
 #include "spec/plan.h"
 
 namespace rollmesh::model {
@@ -78,9 +80,9 @@ Head::Head(const Decoder& decoder, const Distribution& distribution)
     : kernels_(decoder.kernels()),
       tp_(decoder.team().tp),
       norm_(norm_of(decoder.model())),
-      final_norm_(decoder.weights().at(spec::Role::final_norm)),
+      final_norm_(decoder.base().at(spec::Role::final_norm)),
       projection_(
-          decoder.weights().at(decoder.model().tied ? spec::Role::embedding : spec::Role::head)),
+          decoder.base().at(decoder.model().tied ? spec::Role::embedding : spec::Role::head)),
       temperature_(distribution.temperature > 0 ? distribution.temperature : 1),
       truncation_(distribution.temperature > 0 ? distribution.truncation
                                                : kernels::Truncation{.top_k = 1}),
@@ -172,20 +174,35 @@ std::vector<float> Head::score(const Tensor& hidden, std::span<const Target> tar
   return log_probs;
 }
 
-Tensor Head::backward(const Tensor& hidden, std::span<const Target> targets,
-                      const Slope& slope) const {
+Tensor Head::differentiate(const Scored& scored, int64_t first, const Slope& slope,
+                           bool with_entropy) const {
+  if (scored.log_probs.empty()) return scored.logits.to(at::kFloat);
+  std::optional<kernels::Entropy> entropy;
+  std::vector<float> entropies(scored.log_probs.size());
+  if (with_entropy)
+    entropies = kernels::download<float>(entropy.emplace(scored.logits, temperature_).values);
+
+  std::vector<float> by_log_prob;
+  std::vector<float> by_entropy;
+  for (int64_t row = 0; row < std::ssize(entropies); ++row) {
+    const Reading slopes = slope(first + row, {scored.log_probs[row], entropies[row]});
+    by_log_prob.push_back(slopes.output);
+    by_entropy.push_back(slopes.entropy);
+  }
+  Tensor grad = kernels_.log_probs_backward(kernels_.upload(by_log_prob), scored.logits,
+                                            temperature_, scored.ids);
+  if (entropy) grad.addcmul_(entropy->slopes, kernels_.upload(by_entropy).unsqueeze(1));
+  return grad;
+}
+
+Tensor Head::backward(const Tensor& hidden, std::span<const Target> targets, const Slope& slope,
+                      bool with_entropy) const {
   const Tensor hidden_grad = kernels_.empty(hidden.sizes(), at::kFloat).zero_();
   for_each_chunk(targets, [&](std::span<const Target> chunk, int64_t first) {
     const Scored scored = score_chunk(hidden, chunk);
     first += own_rows(std::ssize(chunk)).first;
-    std::vector<float> slopes;
-    for (const float log_prob : scored.log_probs)
-      slopes.push_back(slope(first + std::ssize(slopes), log_prob));
-    Tensor grad = slopes.empty()
-                      ? scored.logits.to(at::kFloat)
-                      : kernels_.log_probs_backward(kernels_.upload(slopes), scored.logits,
-                                                    temperature_, scored.ids);
-    grad = project_backward(grad, scored.normed);
+    const Tensor grad =
+        project_backward(differentiate(scored, first, slope, with_entropy), scored.normed);
     hidden_grad.index_add_(0, scored.rows,
                            kernels_.norm_backward(grad, scored.hidden, final_norm_, norm_, {}));
   });

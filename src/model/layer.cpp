@@ -30,22 +30,22 @@ kernels::Norm norm_of(const spec::Model& model) {
   return {.centered = model.layer_norm, .epsilon = static_cast<float>(model.norm_epsilon)};
 }
 
-Layer::Layer(const spec::Model& model, const kernels::Kernels& kernels, const Weights& weights,
-             const comm::Collectives& tp, int64_t index)
+Layer::Layer(const spec::Model& model, const kernels::Kernels& kernels, const Weights& base,
+             const Weights& own, const comm::Collectives& tp, int64_t index)
     : model_(model),
       kernels_(kernels),
       tp_(tp),
       window_(model.windows[index]),
       norm_(norm_of(model)),
       activation_(activation_of(model)),
-      attention_norm_(weights.at(Role::attention_norm, index)),
-      qkv_(weights.at(Role::qkv, index)),
-      query_norm_(weights.at(Role::query_norm, index)),
-      key_norm_(weights.at(Role::key_norm, index)),
-      attention_out_(weights.at(Role::attention_out, index)),
-      mlp_norm_(weights.at(Role::mlp_norm, index)),
-      mlp_in_(weights.at(Role::mlp_in, index)),
-      mlp_out_(weights.at(Role::mlp_out, index)) {}
+      attention_norm_(base.at(Role::attention_norm, index)),
+      qkv_(model, kernels, base, own, Role::qkv, index),
+      query_norm_(base.at(Role::query_norm, index)),
+      key_norm_(base.at(Role::key_norm, index)),
+      attention_out_(model, kernels, base, own, Role::attention_out, index),
+      mlp_norm_(base.at(Role::mlp_norm, index)),
+      mlp_in_(model, kernels, base, own, Role::mlp_in, index),
+      mlp_out_(model, kernels, base, own, Role::mlp_out, index) {}
 
 Layer::Heads Layer::split(const Tensor& projected) const {
   const std::vector<Tensor> parts =
@@ -56,7 +56,7 @@ Layer::Heads Layer::split(const Tensor& projected) const {
 
 Tensor Layer::forward(const Tensor& x, const Pass& pass, const kernels::KeyValues& kv,
                       Saved& saved) const {
-  const Tensor projected = kernels_.linear(kernels_.norm(x, attention_norm_, norm_), qkv_, {});
+  const Tensor projected = qkv_.forward(kernels_.norm(x, attention_norm_, norm_));
   auto [queries, keys, values] = split(projected);
   if (model_.head_norms) {
     saved.projected = projected;
@@ -74,10 +74,9 @@ Tensor Layer::forward(const Tensor& x, const Pass& pass, const kernels::KeyValue
   saved.queries = queries;
   saved.kv = kv;
   saved.attended = kernels_.attend(queries, kv, pass.segments, window_).flatten(1);
-  saved.middle = sum(kernels_.linear(saved.attended, attention_out_, once(x)));
-  saved.mlp_in = kernels_.linear(kernels_.norm(saved.middle, mlp_norm_, norm_), mlp_in_, {});
-  return sum(
-      kernels_.linear(kernels_.activate(saved.mlp_in, activation_), mlp_out_, once(saved.middle)));
+  saved.middle = sum(attention_out_.forward(saved.attended, once(x)));
+  saved.mlp_in = mlp_in_.forward(kernels_.norm(saved.middle, mlp_norm_, norm_));
+  return sum(mlp_out_.forward(kernels_.activate(saved.mlp_in, activation_), once(saved.middle)));
 }
 
 Tensor Layer::backward(const Tensor& dy, const Pass& pass, const Saved& saved,
@@ -86,16 +85,15 @@ Tensor Layer::backward(const Tensor& dy, const Pass& pass, const Saved& saved,
 }
 
 Tensor Layer::mlp_backward(const Tensor& dy, const Saved& saved) const {
-  Tensor grad =
-      kernels_.linear_backward(dy, kernels_.activate(saved.mlp_in, activation_), mlp_out_);
+  Tensor grad = mlp_out_.backward(dy, kernels_.activate(saved.mlp_in, activation_));
   grad = kernels_.activate_backward(grad, saved.mlp_in, activation_);
-  grad = kernels_.linear_backward(grad, kernels_.norm(saved.middle, mlp_norm_, norm_), mlp_in_);
+  grad = mlp_in_.backward(grad, kernels_.norm(saved.middle, mlp_norm_, norm_));
   return sum(kernels_.norm_backward(grad, saved.middle, mlp_norm_, norm_, once(dy)));
 }
 
 Tensor Layer::attention_backward(const Tensor& dy, const Pass& pass, const Saved& saved,
                                  const KeyValueGrads* shared) const {
-  Tensor grad = kernels_.linear_backward(dy, saved.attended, attention_out_);
+  Tensor grad = attention_out_.backward(dy, saved.attended);
   auto [queries, keys, values] = kernels_.attend_backward(
       grad.view(saved.queries.sizes()), saved.queries, saved.kv, pass.segments, window_);
   if (shared != nullptr) {
@@ -114,7 +112,7 @@ Tensor Layer::attention_backward(const Tensor& dy, const Pass& pass, const Saved
   }
   grad = kernels_.empty({dy.size(0), model_.qkv_width()}, at::kFloat);
   at::cat_out(grad, {queries.flatten(1), keys.flatten(1), values.flatten(1)}, 1);
-  grad = kernels_.linear_backward(grad, kernels_.norm(saved.input, attention_norm_, norm_), qkv_);
+  grad = qkv_.backward(grad, kernels_.norm(saved.input, attention_norm_, norm_));
   return sum(kernels_.norm_backward(grad, saved.input, attention_norm_, norm_, once(dy)));
 }
 

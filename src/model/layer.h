@@ -1,7 +1,7 @@
 #pragma once
 
+#include "model/linear.h"
 #include "model/pass.h"
-#include "model/weights.h"
 
 namespace rollmesh::model {
 
@@ -30,9 +30,9 @@ class Layer {
     Tensor mlp_in;
   };
 
-  // `model` is the shard's.
-  Layer(const spec::Model& model, const kernels::Kernels& kernels, const Weights& weights,
-        const comm::Collectives& tp, int64_t index);
+  // The arguments are those of `Linear`.
+  Layer(const spec::Model& model, const kernels::Kernels& kernels, const Weights& base,
+        const Weights& own, const comm::Collectives& tp, int64_t index);
 
   // Stores the tokens' keys and values in `kv`, and fills `saved` in.
   [[nodiscard]] Tensor forward(const Tensor& x, const Pass& pass, const kernels::KeyValues& kv,
@@ -62,13 +62,13 @@ class Layer {
   kernels::Norm norm_;
   kernels::Activation activation_;
   kernels::Affine attention_norm_;
-  kernels::Affine qkv_;
+  Linear qkv_;
   kernels::Affine query_norm_;
   kernels::Affine key_norm_;
-  kernels::Affine attention_out_;
+  Linear attention_out_;
   kernels::Affine mlp_norm_;
-  kernels::Affine mlp_in_;
-  kernels::Affine mlp_out_;
+  Linear mlp_in_;
+  Linear mlp_out_;
 };
 
 }  // namespace rollmesh::model

@@ -59,17 +59,18 @@ Weights::Weights(const spec::Model& model, const spec::Shard& shard,
 }
 
 kernels::Affine Weights::at(spec::Role role, int64_t layer) const {
-  const auto find = [&](bool is_bias) {
-    kernels::Parameter parameter;
-    if (const std::optional<spec::Local> local = partition_.find(role, layer, is_bias)) {
-      const auto& [place, shape] = *local;
-      const kernels::Parameter& whole = blocks_[place.block];
-      parameter.value = part_of(whole.value, place.values).view(shape);
-      if (storage_.trainable) parameter.grad = part_of(whole.grad, place.values).view(shape);
-    }
-    return parameter;
-  };
-  return {find(false), find(true)};
+  return {find(role, layer, spec::Form::weight), find(role, layer, spec::Form::bias)};
+}
+
+kernels::Parameter Weights::find(spec::Role role, int64_t layer, spec::Form form) const {
+  kernels::Parameter parameter;
+  if (const std::optional<spec::Local> local = partition_.find(role, layer, form)) {
+    const auto& [place, shape] = *local;
+    const kernels::Parameter& whole = blocks_[place.block];
+    parameter.value = part_of(whole.value, place.values).view(shape);
+    if (storage_.trainable) parameter.grad = part_of(whole.grad, place.values).view(shape);
+  }
+  return parameter;
 }
 
 std::vector<Tensor> Weights::kept() const {

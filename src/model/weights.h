@@ -41,6 +41,7 @@ class Weights {
 
   // Its parameters are undefined for a role that the shard lacks.
   [[nodiscard]] kernels::Affine at(spec::Role role, int64_t layer = spec::no_layer) const;
+  [[nodiscard]] kernels::Parameter find(spec::Role role, int64_t layer, spec::Form form) const;
   [[nodiscard]] const std::vector<Bucket>& buckets() const { return buckets_; }
   [[nodiscard]] const Storage& storage() const { return storage_; }
 

@@ -36,7 +36,8 @@ int64_t largest(int64_t least, int64_t most, const Test& passes) {
 int64_t pinned_at_least(int64_t pinned, int64_t least, const std::string& key) {
   if (pinned < least) {
     throw InputError(concat("placement.", key, " is ", pinned, ", but the longest prompt and one ",
-                            "sample need ", least, ". Raise it, or remove it to have it chosen."));
+                            "sample, or pair, need ", least,
+                            ". Raise it, or remove it to have it chosen."));
   }
   return pinned;
 }
@@ -64,7 +65,8 @@ class Fitter {
     return most;
   }
 
-  [[nodiscard]] Layout generate(const Pins& pins, Layout layout) const {
+  [[nodiscard]] Layout generate(const Call& call, Layout layout) const {
+    const Pins& pins = call.pins;
     const int64_t rows = divide_up(workload_.rows, layout.dp);
     const int64_t prompt = round_up(workload_.prompt_tokens, page_tokens);
     const int64_t sample = round_up(workload_.completion_tokens - 1, page_tokens);
@@ -88,16 +90,17 @@ class Fitter {
     return layout;
   }
 
-  [[nodiscard]] Layout reference(const Pins& pins, const Layout& layout) const {
-    return with_micro_batch("reference", pins, &Memory::score, layout);
+  [[nodiscard]] Layout score(const Call& call, const Layout& layout) const {
+    return with_micro_batch(call, &Memory::score, layout);
   }
 
-  [[nodiscard]] Layout train(const Pins& pins, Layout layout) const {
+  [[nodiscard]] Layout train(const Call& call, Layout layout) const {
+    const Pins& pins = call.pins;
     layout.recompute = pins.recompute.value_or(false);
-    const Layout first = with_micro_batch("train", pins, &Memory::train, layout);
+    const Layout first = with_micro_batch(call, &Memory::train, layout);
     if (pins.recompute || fits(&Memory::train, first)) return first;
     layout.recompute = true;
-    return with_micro_batch("train", pins, &Memory::train, layout);
+    return with_micro_batch(call, &Memory::train, layout);
   }
 
  private:
@@ -117,16 +120,18 @@ class Fitter {
 
   // As many tokens as fit and make the kernels faster. Cutting a group costs no arithmetic.
   template <class Passing>
-  [[nodiscard]] Layout with_micro_batch(const std::string& call, const Pins& pins,
-                                        const Passing& passing, Layout layout) const {
-    const int64_t least = workload_.packed_tokens(1);
+  [[nodiscard]] Layout with_micro_batch(const Call& call, const Passing& passing,
+                                        Layout layout) const {
+    const Pins& pins = call.pins;
+    const int64_t least =
+        workload_.packed_tokens(workload_.has_pairs && call.work == Work::train ? 2 : 1);
     int64_t most = workload_.rows * workload_.packed_tokens(workload_.samples);
     // With four micro-batches for each stage but one, a pipeline idles for a fifth of its time.
     if (layout.pp > 1) most /= layout.dp * 4 * (layout.pp - 1);
     most = std::min(most, workload_.prompt_tokens + device_.efficient_tokens);
     layout.micro_batch_tokens =
         pins.micro_batch_tokens
-            ? pinned_at_least(*pins.micro_batch_tokens, least, call + ".micro_batch_tokens")
+            ? pinned_at_least(*pins.micro_batch_tokens, least, call.name + ".micro_batch_tokens")
             : widest(least, most, passing, layout);
     return layout;
   }
@@ -145,63 +150,88 @@ struct Attempt {
 // Completes the layouts of a plan whose meshes and ways of saving memory are chosen.
 class Layouts {
  public:
-  Layouts(const spec::Model& model, const Workload& workload, const Device& device, int64_t workers,
-          spec::Plan plan)
-      : workload_(workload), device_(device), workers_(workers), plan_(std::move(plan)) {
-    for (const auto& [call, placement] : plan_.calls) {
-      const Layout& layout = placement.layout;
-      for (int64_t shard = 0; shard < layout.pp * layout.tp; ++shard) {
-        shards_[call].emplace_back(model, workload, device, layout, shard / layout.tp,
-                                   shard % layout.tp);
+  Layouts(const std::vector<Call>& calls, const Workload& workload, const Device& device,
+          int64_t workers, spec::Plan plan)
+      : calls_(calls),
+        workload_(workload),
+        device_(device),
+        workers_(workers),
+        plan_(std::move(plan)) {
+    for (const Call& call : calls) {
+      const Layout& layout = placement(call).layout;
+      for (int64_t shard = 0; shard < layout.pp * layout.tp && call.foreign_bytes == 0; ++shard) {
+        shards_[call.name].emplace_back(call.model, workload, device, layout, shard / layout.tp,
+                                        shard % layout.tp);
       }
     }
   }
 
-  [[nodiscard]] Attempt complete(const std::map<std::string, Pins>& pins) const {
+  [[nodiscard]] Attempt complete() const {
     Attempt attempt = {plan_};
-    const auto place = [&](const std::string& call, auto choose, auto passing) {
-      if (!plan_.calls.contains(call)) return;
+    const auto place = [&](const Call& call, auto choose, auto passing) {
       const std::vector<int64_t> resident = resident_during(call);
-      const Fitter fitter(shards_.at(call), resident, workload_, device_);
-      Layout& layout = attempt.plan.calls.at(call).layout;
-      layout = (fitter.*choose)(pins.at(call), layout);
       attempt.resident = std::max(attempt.resident, std::ranges::max(resident));
+      int64_t peak = resident.front();
+      if (call.foreign_bytes == 0) {
+        const Fitter fitter(shards_.at(call.name), resident, workload_, device_);
+        Layout& layout = attempt.plan.calls.at(call.name).layout;
+        layout = (fitter.*choose)(call, layout);
+        peak = fitter.peak(passing, layout);
+      }
       // The calls take turns, so the largest counts.
-      attempt.plan.peak_bytes = std::max(attempt.plan.peak_bytes, fitter.peak(passing, layout));
+      attempt.plan.peak_bytes = std::max(attempt.plan.peak_bytes, peak);
     };
-    place("generate", &Fitter::generate, &Memory::generate);
-    place("reference", &Fitter::reference, &Memory::score);
-    place("train", &Fitter::train, &Memory::train);
+    for (const Call& call : calls_) {
+      if (call.work == Work::generate) place(call, &Fitter::generate, &Memory::generate);
+      if (call.work == Work::score) place(call, &Fitter::score, &Memory::score);
+      if (call.work == Work::train) place(call, &Fitter::train, &Memory::train);
+    }
     return attempt;
   }
 
  private:
-  // By shard of the call.
-  [[nodiscard]] std::vector<int64_t> resident_during(const std::string& call) const {
-    std::vector<int64_t> by_worker(workers_);
-    const auto add = [&](const std::string& holder, int64_t (Memory::*bytes)() const) {
-      const std::vector<int64_t>& mesh = plan_.calls.at(holder).mesh;
-      const std::vector<Memory>& shards = shards_.at(holder);
-      for (std::size_t slot = 0; slot < mesh.size(); ++slot) {
-        by_worker[mesh[slot]] += (shards[slot % shards.size()].*bytes)();
-      }
-    };
-    const auto is_present = [&](const std::string& holder) {
-      return plan_.calls.contains(holder) &&
-             (holder == call || !plan_.calls.at(holder).layout.offload);
-    };
-    // Training begins while groups are still being scored, unless it waits for the reference to
-    // leave.
-    const bool overlaps = call == "reference" && !plan_.calls.at(call).layout.offload;
-    const bool has_state = is_present("train") || (workload_.trains && overlaps);
-    const bool shares = workload_.trains && spec::can_share_weights(plan_.calls.at("generate"),
-                                                                    plan_.calls.at("train"));
-    if (has_state) add("train", &Memory::trained);
-    if (shares ? !has_state : is_present("generate")) add("generate", &Memory::weights);
-    if (is_present("reference")) add("reference", &Memory::weights);
+  [[nodiscard]] const spec::Placement& placement(const Call& call) const {
+    return plan_.calls.at(call.name);
+  }
 
-    const std::vector<int64_t>& mesh = plan_.calls.at(call).mesh;
-    std::vector<int64_t> by_shard(shards_.at(call).size());
+  [[nodiscard]] bool shares(const Call& call) const {
+    return !call.holder.empty() && !call.lags &&
+           spec::can_share_weights(placement(call), plan_.calls.at(call.holder));
+  }
+
+  [[nodiscard]] bool is_present(const Call& call, const Call& running) const {
+    if (!placement(call).layout.offload || call.work == running.work) return true;
+    if (call.work != Work::train || running.work != Work::score) return false;
+    // The policy's training begins while groups are still being scored, unless it waits for a
+    // scorer to leave. A critic is back before that.
+    const auto leaves = [&](const Call& other) {
+      return other.work == Work::score && placement(other).layout.offload;
+    };
+    return call.model.scalar_head || std::ranges::none_of(calls_, leaves);
+  }
+
+  // What the worker at `slot` of a call's mesh holds for it while another is running.
+  [[nodiscard]] int64_t held(const Call& call, std::size_t slot, const Call& running) const {
+    if (&call != &running && (call.is_early || running.is_early)) return 0;
+    if (call.foreign_bytes > 0) return call.foreign_bytes;
+    if (shares(call)) return 0;
+    const std::vector<Memory>& shards = shards_.at(call.name);
+    const Memory& memory = shards[slot % shards.size()];
+    if (is_present(call, running))
+      return call.work == Work::train ? memory.trained() : memory.weights();
+    return running.holder == call.name && shares(running) ? memory.weights() : memory.base();
+  }
+
+  // By shard of the call.
+  [[nodiscard]] std::vector<int64_t> resident_during(const Call& running) const {
+    std::vector<int64_t> by_worker(workers_);
+    for (const Call& call : calls_) {
+      const std::vector<int64_t>& mesh = placement(call).mesh;
+      for (std::size_t slot = 0; slot < mesh.size(); ++slot)
+        by_worker[mesh[slot]] += held(call, slot, running);
+    }
+    const auto& [mesh, layout] = placement(running);
+    std::vector<int64_t> by_shard(layout.pp * layout.tp);
     for (std::size_t slot = 0; slot < mesh.size(); ++slot) {
       int64_t& most = by_shard[slot % by_shard.size()];
       most = std::max(most, by_worker[mesh[slot]]);
@@ -209,6 +239,7 @@ class Layouts {
     return by_shard;
   }
 
+  const std::vector<Call>& calls_;
   Workload workload_;
   Device device_;
   int64_t workers_;
@@ -216,77 +247,77 @@ class Layouts {
   std::map<std::string, std::vector<Memory>> shards_;
 };
 
-std::string remedies(const Workload& workload, bool weights_fit, bool has_pins) {
+std::string remedies(const std::vector<Call>& calls, const Workload& workload, bool weights_fit) {
+  const auto has = [&](const char* name) {
+    return std::ranges::any_of(
+        calls, [&](const Call& call) { return call.name == name && !call.is_early; });
+  };
+  const Call& first = calls.front();
   std::vector<std::string> ways;
   if (weights_fit) {
-    if (has_pins) ways.emplace_back("placement: auto");
-    ways.emplace_back("a lower sampling.max_new_tokens or data.max_prompt_tokens");
+    if (std::ranges::any_of(calls, [](const Call& call) { return call.pins != Pins(); }))
+      ways.emplace_back("placement: auto");
+    ways.emplace_back(has("generate") ? "a lower sampling.max_new_tokens or data.max_prompt_tokens"
+                                      : "a lower data.max_tokens");
   }
-  if (workload.trains && workload.optimizer_moments > 0) ways.emplace_back("optimizer.name: sgd");
+  const bool trains_all = first.work == Work::train && first.model.lora_rank == 0;
+  if (trains_all) ways.emplace_back("lora: {rank: 16}");
+  if (trains_all && workload.optimizer_moments > 0) ways.emplace_back("optimizer.name: sgd");
   ways.push_back(concat("more workers, each with memory of its own, and a higher placement.",
-                        workload.trains ? "train" : "generate", ".pp or tp"));
-  if (workload.has_reference)
+                        first.name, ".pp or tp"));
+  if (trains_all && has("reference"))
     ways.emplace_back("loss.kl: 0, or `offload: true` for reference and train");
-  if (!workload.trains && !workload.bfloat16) ways.emplace_back("dtype: bfloat16");
+  if (!trains_all && !workload.bfloat16) ways.emplace_back("dtype: bfloat16");
   ways.emplace_back("a smaller model");
   return join(ways);
 }
 
-// Unless pinned, training has all workers, and the other calls are placed as it is.
-spec::Plan place_calls(const spec::Model& model, const Workload& workload, int64_t workers,
-                       std::map<std::string, Pins>& pins) {
-  spec::Placement fallback = {.mesh = std::vector<int64_t>(workers)};
-  std::iota(fallback.mesh.begin(), fallback.mesh.end(), 0);
+spec::Plan place_calls(const std::vector<Call>& calls, int64_t workers) {
+  spec::Placement first = {.mesh = std::vector<int64_t>(workers)};
+  std::iota(first.mesh.begin(), first.mesh.end(), 0);
   spec::Plan plan;
-  const auto place = [&](const std::string& call) -> spec::Placement& {
-    spec::Placement& placement = plan.calls[call] =
-        choose_mesh(model, workers, call, pins[call], fallback);
-    placement.layout.offload = pins[call].offload.value_or(false);
-    return placement;
-  };
-  if (workload.trains) {
-    fallback = place("train");
-    const Pins& pinned = pins["train"];
-    Layout& layout = plan.calls["train"].layout;
-    layout.shard_weights = pinned.shard_weights.value_or(false);
-    layout.shard_gradients = pinned.shard_gradients.value_or(layout.shard_weights);
+  for (const Call& call : calls) {
+    const Pins& pins = call.pins;
+    spec::Placement fallback = call.holder.empty() ? first : plan.calls.at(call.holder);
+    if (call.foreign_bytes > 0) fallback.layout = {};
+    spec::Placement placement = choose_mesh(call.foreign_bytes > 0 ? nullptr : &call.model, workers,
+                                            call.name, pins, fallback);
+    Layout& layout = placement.layout;
+    layout.offload = pins.offload.value_or(false);
+    layout.shard_weights = pins.shard_weights.value_or(false);
+    layout.shard_gradients = pins.shard_gradients.value_or(layout.shard_weights);
     if (layout.shard_weights && !layout.shard_gradients) {
-      throw InputError(
-          "placement.train.shard_weights is true, but shard_gradients is false, and the first "
-          "needs the second. Remove shard_gradients.");
+      throw InputError(concat("placement.", call.name,
+                              ".shard_weights is true, but shard_gradients is false, and the first "
+                              "needs the second. Remove shard_gradients."));
     }
+    if (plan.calls.empty()) first = placement;
+    plan.calls[call.name] = std::move(placement);
   }
-  place("generate");
-  if (workload.has_reference) place("reference");
   return plan;
 }
 
-// Ways to save memory that the user has left open, each slower than the one before. Returns whether
-// there is a `step`-th.
-bool economise(spec::Plan& plan, const std::map<std::string, Pins>& pins, int step) {
-  if (!plan.calls.contains("train")) return false;
-  Layout& train = plan.calls.at("train").layout;
-  const Pins& pinned = pins.at("train");
-  if (step == 0) {
-    plan.calls.at("generate").layout.offload = pins.at("generate").offload.value_or(true);
-  } else if (step == 1) {
-    train.shard_gradients = pinned.shard_gradients.value_or(true);
-  } else {
-    train.shard_weights = pinned.shard_weights.value_or(train.shard_gradients);
-  }
-  return step <= 2;
+// Ways to save memory that the user has left open, each slower than the one before.
+constexpr int economies = 3;
+
+void economise(const Call& call, int step, Layout& layout) {
+  const Pins& pins = call.pins;
+  if (step == 0 && !call.holder.empty() && !call.lags) layout.offload = pins.offload.value_or(true);
+  if (call.work != Work::train) return;
+  if (step == 1) layout.shard_gradients = pins.shard_gradients.value_or(true);
+  if (step == 2) layout.shard_weights = pins.shard_weights.value_or(layout.shard_gradients);
 }
 
 }  // namespace
 
-spec::Plan fit(const spec::Model& model, const Workload& workload, const Device& device,
-               int64_t workers, std::map<std::string, Pins> pins) {
-  const bool has_pins = !pins.empty();
-  spec::Plan plan = place_calls(model, workload, workers, pins);
-  Attempt best = Layouts(model, workload, device, workers, plan).complete(pins);
+spec::Plan fit(const std::vector<Call>& calls, const Workload& workload, const Device& device,
+               int64_t workers) {
+  spec::Plan plan = place_calls(calls, workers);
+  Attempt best = Layouts(calls, workload, device, workers, plan).complete();
   const int64_t room = usable_bytes(device);
-  for (int step = 0; best.plan.peak_bytes > room && economise(plan, pins, step); ++step) {
-    Attempt attempt = Layouts(model, workload, device, workers, plan).complete(pins);
+  for (int step = 0; best.plan.peak_bytes > room && step < economies; ++step) {
+    for (const Call& call : calls) economise(call, step, plan.calls.at(call.name).layout);
+    Attempt attempt = Layouts(calls, workload, device, workers, plan).complete();
     if (attempt.plan.peak_bytes < best.plan.peak_bytes) best = std::move(attempt);
   }
   if (best.plan.peak_bytes > room) {
@@ -297,7 +328,7 @@ spec::Plan fit(const spec::Model& model, const Workload& workload, const Device&
         " of it for weights and their training state), but ",
         workers > 1 ? "one has " : "the device has ",
         show_bytes(static_cast<double>(device.free_bytes)),
-        ". These need less: ", remedies(workload, best.resident <= room, has_pins), "."));
+        ". These need less: ", remedies(calls, workload, best.resident <= room), "."));
   }
   return best.plan;
 }

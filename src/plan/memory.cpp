@@ -29,17 +29,20 @@ Memory::Memory(const spec::Model& model, const Workload& workload, const Device&
     : in_flight_(layout.pp - stage) {
   const spec::Shard shard = spec::find_shard(model, layout, stage, index);
   const spec::Model part = spec::narrow(model, shard);
-  count_weights(spec::Partition(model, shard, layout.dp), workload, layout);
+  count_weights(spec::Partition(model, shard, layout.dp), workload, layout, false);
+  if (model.lora_rank > 0)
+    count_weights(spec::Partition(spec::base_of(model), shard, layout.dp), workload, layout, true);
   layers_ = part.layers();
   attention_ = score_rows * part.heads * workload.packed_tokens(1) * float32;
-  const int64_t vocabulary = shard.has_head ? part.vocabulary : 0;
+  const int64_t vocabulary = shard.has_head ? part.head_width() : 0;
   if (!device.is_fused) {
     weight_grad_ =
         std::max(vocabulary, part.mlp_in_width()) * part.hidden * compute_bytes(workload);
   }
   // Split logits are packed, received and joined.
-  logits_ = vocabulary * ((device.is_fused ? float32 + 1 : unfused_logit_bytes) +
-                          (shard.is_split ? 3 * float32 : 0));
+  logits_ = vocabulary *
+            ((device.is_fused ? float32 + 1 : unfused_logit_bytes) +
+             (shard.is_split ? 3 * float32 : 0) + (workload.reads_entropy ? 4 * float32 : 0));
   stream_ = part.hidden * float32;
   cache_ = layers_ * 2 * part.kv_width() * compute_bytes(workload);
   shared_keys_ = cache_ + (layers_ * 2 * part.kv_width() * float32);
@@ -52,7 +55,7 @@ Memory::Memory(const spec::Model& model, const Workload& workload, const Device&
 
 // Mirrors model::Weights and train::Optimizer.
 void Memory::count_weights(const spec::Partition& partition, const Workload& workload,
-                           const spec::Layout& layout) {
+                           const spec::Layout& layout, bool is_base) {
   for (const spec::Block& block : partition.blocks()) {
     const int64_t width = block.holds_matrices ? compute_bytes(workload) : float32;
     const int64_t own = block.size / layout.dp;
@@ -62,8 +65,12 @@ void Memory::count_weights(const spec::Partition& partition, const Workload& wor
     };
     const int64_t copies = workload.optimizer_moments + (width == float32 ? 0 : 1);
     weights_ += block.size * width;
-    trained_ += (values(layout.shard_weights) * width) +
-                ((values(layout.shard_gradients) + (copies * own)) * float32);
+    trained_ += values(layout.shard_weights) * width;
+    if (is_base) {
+      base_ += values(layout.shard_weights) * width;
+      continue;
+    }
+    trained_ += (values(layout.shard_gradients) + (copies * own)) * float32;
     if (layout.dp == 1) continue;
     const int64_t travelling =
         block.layer == spec::no_layer ? std::min(block.size, spec::bucket_values) : block.size;

@@ -11,9 +11,9 @@ struct Workload {
   int64_t prompt_tokens = 0;
   int64_t completion_tokens = 0;
   bool bfloat16 = false;
-  bool trains = false;
-  bool has_reference = false;
   int64_t optimizer_moments = 0;  // float32 values per weight
+  bool has_pairs = false;         // training cannot cut a group
+  bool reads_entropy = false;
 
   // A completion's last token is scored but never fed to the model.
   [[nodiscard]] int64_t packed_tokens(int64_t sample_count) const {
@@ -38,6 +38,8 @@ class Memory {
   // Held between calls: the weights that passes read, and those with their training state.
   [[nodiscard]] int64_t weights() const { return weights_; }
   [[nodiscard]] int64_t trained() const { return trained_; }
+  // The part of those which is LoRA's base, and is never offloaded.
+  [[nodiscard]] int64_t base() const { return base_; }
 
   // What a pass of this many tokens holds inside one layer and the head.
   [[nodiscard]] int64_t pass(int64_t tokens) const;
@@ -49,12 +51,13 @@ class Memory {
 
  private:
   void count_weights(const spec::Partition& partition, const Workload& workload,
-                     const spec::Layout& layout);
+                     const spec::Layout& layout, bool is_base);
 
   int64_t layers_ = 0;
   int64_t in_flight_;  // micro-batches whose activations it keeps
   int64_t weights_ = 0;
   int64_t trained_ = 0;
+  int64_t base_ = 0;
   int64_t reduction_ = 0;    // copies of the gradients that are travelling
   int64_t attention_ = 0;    // scores of one block of queries, on kernels that store them
   int64_t weight_grad_ = 0;  // of the largest matrix, before it is added

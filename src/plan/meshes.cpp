@@ -36,7 +36,7 @@ void check_split(const std::string& key, const spec::Model& model, const spec::L
 
 }  // namespace
 
-spec::Placement choose_mesh(const spec::Model& model, int64_t workers, const std::string& call,
+spec::Placement choose_mesh(const spec::Model* model, int64_t workers, const std::string& call,
                             const Pins& pins, const spec::Placement& fallback) {
   const std::string key = "placement." + call;
   const bool follows = !pins.workers && !pins.tp && !pins.pp;
@@ -45,7 +45,12 @@ spec::Placement choose_mesh(const spec::Model& model, int64_t workers, const std
       .layout = {.pp = follows ? fallback.layout.pp : pins.pp.value_or(1),
                  .tp = follows ? fallback.layout.tp : pins.tp.value_or(1)}};
   auto& [mesh, layout] = placement;
-  check_split(key, model, layout);
+  if (model != nullptr) {
+    check_split(key, *model, layout);
+  } else if (layout.pp * layout.tp > 1) {
+    throw InputError(
+        key + " has tp or pp, but transformers runs its model, whole on each worker. Use dp.");
+  }
   check_workers(key, mesh, workers);
   const int64_t replica = layout.pp * layout.tp;
   if (std::ssize(mesh) % replica != 0) {

@@ -18,11 +18,14 @@ struct Pins {
   std::optional<bool> shard_weights;
   std::optional<bool> offload;
   std::optional<int64_t> cache_tokens;
+
+  bool operator==(const Pins&) const = default;
 };
 
 // A call's mesh, dp, pp and tp. What is not pinned comes from `fallback`: its workers, and its pp
 // and tp if none of the three is pinned. Throws InputError for what this model or pool cannot do.
-spec::Placement choose_mesh(const spec::Model& model, int64_t workers, const std::string& call,
+// `model` is null for one that cannot be split.
+spec::Placement choose_mesh(const spec::Model* model, int64_t workers, const std::string& call,
                             const Pins& pins, const spec::Placement& fallback);
 
 }  // namespace rollmesh::plan

@@ -116,7 +116,8 @@ Names llama_names() {
                       {Role::mlp_in, {"mlp.gate_proj", "mlp.up_proj"}},
                       {Role::mlp_out, {"mlp.down_proj"}},
                       {Role::final_norm, {"norm"}},
-                      {Role::head, {"lm_head"}}},
+                      {Role::head, {"lm_head"}},
+                      {Role::score, {"score"}}},
           .buffers = {"rotary_emb.inv_freq"}};
 }
 
@@ -132,18 +133,23 @@ Names gpt2_names() {
                       {Role::mlp_in, {"mlp.c_fc"}},
                       {Role::mlp_out, {"mlp.c_proj"}},
                       {Role::final_norm, {"ln_f"}},
-                      {Role::head, {"lm_head"}}},
+                      {Role::head, {"lm_head"}},
+                      {Role::score, {"score"}}},
           .buffers = {".attn.bias", ".attn.masked_bias"},
           .transposed = true};
 }
 
 const std::vector<Family>& families() {
   static const std::vector<Family> known = {
-      {"llama", "LlamaForCausalLM", describe_llama, llama_names()},
-      {"mistral", "MistralForCausalLM", describe_mistral, llama_names()},
-      {"qwen2", "Qwen2ForCausalLM", describe_qwen2, llama_names()},
-      {"qwen3", "Qwen3ForCausalLM", describe_qwen3, llama_names()},
-      {"gpt2", "GPT2LMHeadModel", describe_gpt2, gpt2_names()},
+      {"llama", "LlamaForCausalLM", "LlamaForSequenceClassification", describe_llama,
+       llama_names()},
+      {"mistral", "MistralForCausalLM", "MistralForSequenceClassification", describe_mistral,
+       llama_names()},
+      {"qwen2", "Qwen2ForCausalLM", "Qwen2ForSequenceClassification", describe_qwen2,
+       llama_names()},
+      {"qwen3", "Qwen3ForCausalLM", "Qwen3ForSequenceClassification", describe_qwen3,
+       llama_names()},
+      {"gpt2", "GPT2LMHeadModel", "GPT2ForSequenceClassification", describe_gpt2, gpt2_names()},
   };
   return known;
 }
@@ -161,9 +167,15 @@ const Family& find_family(const std::string& model_type) {
 
 Model describe(const Config& config) {
   const Family& family = find_family(config.text("model_type"));
-  if (config.has("architectures") &&
-      config.texts("architectures") != std::vector{family.architecture}) {
-    config.refuse("architectures", family.architecture);
+  const auto is = [&](const std::string& architecture) {
+    return config.has("architectures") &&
+           config.texts("architectures") == std::vector{architecture};
+  };
+  const bool has_one_label = !config.has("id2label.1");
+  const bool scores = is(family.classifier) && has_one_label;
+  if (config.has("architectures") && !is(family.architecture) && !scores) {
+    config.refuse("architectures",
+                  concat(family.architecture, ", and ", family.classifier, " with one label"));
   }
   if (config.has("quantization_config"))
     config.refuse("quantization_config", "unquantised weights");
@@ -174,7 +186,7 @@ Model describe(const Config& config) {
   model.family = family.model_type;
   model.vocabulary = config.size("vocab_size");
   model.tied = config.flag_or("tie_word_embeddings", false);
-  return model;
+  return scores ? with_scalar_head(model) : model;
 }
 
 }  // namespace rollmesh::spec

@@ -23,6 +23,7 @@ enum class Role {
   mlp_out,
   final_norm,
   head,
+  score,  // a scalar head
 };
 
 // How a family's checkpoints name their tensors.
@@ -38,6 +39,7 @@ struct Names {
 struct Family {
   std::string model_type;
   std::string architecture;
+  std::string classifier;  // the architecture with a scalar head
   Model (*describe)(const Config&);
   Names names;
 };

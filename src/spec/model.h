@@ -32,6 +32,12 @@ struct Model {
   bool attention_out_bias = false;
   bool mlp_bias = false;
   bool tied = false;
+  bool scalar_head = false;  // a number per token in place of logits: a critic's or a reward's
+
+  // Above 0, the model's own weights are LoRA's adapters and any scalar head. The rest are its
+  // base's, and frozen.
+  int64_t lora_rank = 0;
+  double lora_scale = 0;  // alpha / rank
 
   [[nodiscard]] int64_t layers() const { return std::ssize(windows); }
   [[nodiscard]] bool has_rope() const { return !rope_frequencies.empty(); }
@@ -39,6 +45,24 @@ struct Model {
   [[nodiscard]] int64_t kv_width() const { return kv_heads * head_size; }
   [[nodiscard]] int64_t qkv_width() const { return query_width() + (2 * kv_width()); }
   [[nodiscard]] int64_t mlp_in_width() const { return gated ? 2 * intermediate : intermediate; }
+  [[nodiscard]] int64_t head_width() const { return scalar_head ? 1 : vocabulary; }
 };
+
+inline Model with_scalar_head(Model model) {
+  model.scalar_head = true;
+  model.tied = false;
+  return model;
+}
+
+inline Model with_lora(Model model, int64_t rank, double alpha) {
+  model.lora_rank = rank;
+  model.lora_scale = alpha / static_cast<double>(rank);
+  return model;
+}
+
+inline Model base_of(Model model) {
+  model.lora_rank = 0;
+  return model;
+}
 
 }  // namespace rollmesh::spec

@@ -15,7 +15,8 @@ struct Cut {
 };
 
 // The rules of tensor parallelism. A layer's first matrices are cut by outputs and its second by
-// inputs, so that the workers need only add their results up.
+// inputs, so that the workers need only add their results up. Of an adapter, the factor on the
+// side that is cut is cut likewise, and they share the other.
 std::vector<Cut> cut_weight(const Model& model, const Shard& shard, const Weight& weight) {
   const Box all = weight.box();
   const auto rows = [&](int64_t start, Range range, int64_t unit = 1) {
@@ -24,16 +25,17 @@ std::vector<Cut> cut_weight(const Model& model, const Shard& shard, const Weight
   const auto only_if = [](bool is_held, const Cut& cut) {
     return is_held ? std::vector{cut} : std::vector<Cut>();
   };
+  const Cut shared = {all, {0, shard.is_split ? all.rows.size : 0}, !shard.leads};
   const auto by_inputs = [&](Range range, int64_t unit) {
-    return weight.is_bias ? only_if(shard.leads, {all})
-                          : only_if(true, {{all.rows, rows(0, range, unit).rows}});
+    if (weight.form == Form::up) return std::vector{shared};
+    return weight.form == Form::bias ? only_if(shard.leads, {all})
+                                     : only_if(true, {{all.rows, rows(0, range, unit).rows}});
   };
   const auto kv = [&](int64_t start) {
     return Cut{rows(start, shard.kv_heads, model.head_size),
                {start, shard.shares_kv ? model.kv_width() : 0},
                !shard.leads_kv};
   };
-  const Cut norm = {all, {0, shard.is_split ? all.rows.size : 0}, !shard.leads};
   if (weight.layer != no_layer && overlap(shard.layers, {weight.layer, 1}).size == 0) return {};
   switch (weight.role) {
     case Role::embedding:
@@ -43,20 +45,23 @@ std::vector<Cut> cut_weight(const Model& model, const Shard& shard, const Weight
     case Role::head:
       return only_if(shard.has_head, {rows(0, shard.vocabulary)});
     case Role::final_norm:
-      return only_if(shard.has_head, norm);
+    case Role::score:
+      return only_if(shard.has_head, shared);
     case Role::qkv:
+      if (weight.form == Form::down) return {shared};
       return {{rows(0, shard.heads, model.head_size)},
               kv(model.query_width()),
               kv(model.query_width() + model.kv_width())};
     case Role::attention_out:
       return by_inputs(shard.heads, model.head_size);
     case Role::mlp_in:
+      if (weight.form == Form::down) return {shared};
       if (!model.gated) return {{rows(0, shard.intermediate)}};
       return {{rows(0, shard.intermediate)}, {rows(model.intermediate, shard.intermediate)}};
     case Role::mlp_out:
       return by_inputs(shard.intermediate, 1);
     default:
-      return {norm};
+      return {shared};
   }
 }
 
@@ -112,7 +117,7 @@ void Partition::add_weight(const Model& model, const Shard& shard, const Weight&
                            int64_t index) {
   const std::vector<Cut> cuts = cut_weight(model, shard, weight);
   if (cuts.empty()) return;
-  const bool is_matrix = weight.shape.size() == 2;
+  const bool is_matrix = weight.shape.size() == 2 && weight.role != Role::score;
   const int64_t layer = weight.layer == no_layer ? no_layer : weight.layer - shard.layers.first;
   const int64_t matrices = layer == no_layer ? shard.layers.size : layer;
   const int64_t block = is_matrix ? matrices : shard.layers.size + 1;
@@ -129,13 +134,13 @@ void Partition::add_weight(const Model& model, const Shard& shard, const Weight&
     }
     values.size += box.size();
   }
-  locals_[{weight.role, layer, weight.is_bias}] = {
+  locals_[{weight.role, layer, weight.form}] = {
       {block, values}, is_matrix ? Shape{values.size / width, width} : Shape{values.size}};
   blocks_[block].size = round_up(values.end(), alignment);
 }
 
-std::optional<Local> Partition::find(Role role, int64_t layer, bool is_bias) const {
-  const auto found = locals_.find({role, layer, is_bias});
+std::optional<Local> Partition::find(Role role, int64_t layer, Form form) const {
+  const auto found = locals_.find({role, layer, form});
   return found == locals_.end() ? std::nullopt : std::optional(found->second);
 }
 

@@ -47,7 +47,7 @@ class Partition {
   [[nodiscard]] const std::vector<Block>& blocks() const { return blocks_; }
   [[nodiscard]] const std::vector<Place>& buckets() const { return buckets_; }
   // `layer` is counted from the shard's first.
-  [[nodiscard]] std::optional<Local> find(Role role, int64_t layer, bool is_bias) const;
+  [[nodiscard]] std::optional<Local> find(Role role, int64_t layer, Form form) const;
 
   // All of the shard, in its blocks.
   [[nodiscard]] const Patches& whole() const { return whole_; }
@@ -62,7 +62,7 @@ class Partition {
   int64_t replicas_;
   std::vector<Block> blocks_;
   std::vector<Place> buckets_;
-  std::map<std::tuple<Role, int64_t, bool>, Local> locals_;
+  std::map<std::tuple<Role, int64_t, Form>, Local> locals_;
   Patches whole_;
 };
 

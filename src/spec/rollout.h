@@ -19,11 +19,6 @@ struct Prompt {
   std::vector<Token> tokens;
 };
 
-struct Batch {
-  int64_t step = 0;
-  std::vector<Prompt> prompts;
-};
-
 enum class Finish { stop, length };
 
 // One completion. Each vector that is filled has an entry per token.
@@ -33,10 +28,20 @@ struct Sample {
   std::vector<float> log_probs;   // the sampler's
   std::vector<int64_t> versions;  // of the weights that drew it
   std::vector<KeptSet> kept;      // empty without top-k and top-p
-  std::vector<float> reference_log_probs;
   Finish finish = Finish::length;
+
+  // What later calls say of it:
   std::optional<double> reward;  // a sample without one is left out of baseline and loss
-  double advantage = 0;
+  std::vector<float> reference_log_probs;
+  double reference_sum = 0;   // of those, which is all that a loss on pairs reads
+  std::vector<float> values;  // the critic's, before each token
+  std::vector<float> returns;
+  std::vector<float> advantages;  // empty if every token has `advantage`
+  double advantage = 0;           // or else their mean
+
+  [[nodiscard]] double advantage_at(std::size_t index) const {
+    return advantages.empty() ? advantage : advantages[index];
+  }
 };
 
 // Names a result that a worker holds.
@@ -48,24 +53,48 @@ struct Handle {
 // The worker keeps the result while a copy of this lives.
 using Held = std::shared_ptr<const Handle>;
 
-// One prompt's samples. On the controller they have only what rewards and logs read: `tokens`,
-// `log_probs`, `finish`, `reward` and `advantage`. The rest stays on the workers.
+// One prompt's samples, or a pair with the preferred one first.
 struct Group {
   int64_t step = 0;
   int64_t index = 0;       // of the prompt in its batch
   int64_t batch_size = 0;  // so that a consumer knows when the step is complete
+  int64_t spare = 0;       // how many of the batch's groups, the last ones, are not trained on
   Prompt prompt;
   std::vector<Sample> samples;
-  double generate_seconds = 0;       // since the batch's previous group was done
-  std::optional<double> divergence;  // from the reference, summed over the tokens
-  Held whole;
+  double generate_seconds = 0;  // since the batch's previous group was done
+  Held whole;  // if set, consumers get the sampler's part from there, and `kept` is empty here
+
+  [[nodiscard]] bool is_spare() const { return spare > 0 && index >= batch_size - spare; }
+  [[nodiscard]] int64_t count_tokens() const {
+    int64_t tokens = std::ssize(prompt.tokens);
+    for (const Sample& sample : samples) tokens += std::ssize(sample.tokens);
+    return tokens;
+  }
 };
+
+struct Batch {
+  int64_t step = 0;
+  std::vector<Group> groups;  // with no samples, if those are to be drawn
+};
+
+// What a sample has said since it was last answered. It waits for the answer.
+struct Turn {
+  int64_t step = 0;
+  int64_t row = 0;
+  int64_t sample = 0;
+  std::vector<Token> tokens;
+};
+
+// A number for each token of each sample of a group: 0 outside the mask.
+using Scores = std::vector<std::vector<float>>;
+
+using Metrics = std::map<std::string, double>;
 
 // All that a step did.
 struct Record {
   int64_t step = 0;
   std::vector<Group> groups;
-  std::map<std::string, double> metrics;
+  Metrics metrics;
 };
 
 // The names of the edges that carry them.
@@ -73,6 +102,9 @@ namespace items {
 inline constexpr const char* batch = "batch";
 inline constexpr const char* group = "group";
 inline constexpr const char* record = "record";
+inline constexpr const char* turn = "turn";
+inline constexpr const char* leave = "leave";      // no value: leave to train on one more batch
+inline constexpr const char* sampled = "sampled";  // no value: a batch has been
 inline constexpr const char* weights = "weights";  // no value: leave to sample one more batch
 }  // namespace items
 

@@ -41,7 +41,7 @@ Range stage_layers(const Model& model, int64_t pp, int64_t stage) {
   const int64_t layer_cost =
       model.qkv_width() + model.query_width() + model.mlp_in_width() + model.intermediate;
   const auto slowest = [&](int64_t last) {
-    return std::max((last * layer_cost) + model.vocabulary,
+    return std::max((last * layer_cost) + model.head_width(),
                     divide_up(layers - last, pp - 1) * layer_cost);
   };
   int64_t last = 0;

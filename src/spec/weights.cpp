@@ -1,6 +1,7 @@
 #include "spec/weights.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <set>
 
@@ -45,30 +46,53 @@ std::vector<Module> outer_modules(const Model& model) {
   if (!model.has_rope()) {
     modules.push_back({Role::positions, {model.max_positions}, model.hidden, false});
   }
-  if (!model.tied) modules.push_back({Role::head, {model.vocabulary}, model.hidden, false});
+  if (model.scalar_head) {
+    modules.push_back({Role::score, {model.hidden}, 1, false});
+  } else if (!model.tied) {
+    modules.push_back({Role::head, {model.vocabulary}, model.hidden, false});
+  }
   return modules;
 }
 
-Weight make_weight(const Names& names, const Module& module, int64_t layer, bool is_bias) {
-  std::string prefix = module.role == Role::head ? "" : names.body;
+Weight make_weight(const Names& names, const Module& module, int64_t layer, Form form) {
+  constexpr std::array endings = {".weight", ".bias", ".lora_A.weight", ".lora_B.weight"};
+  const bool is_score = module.role == Role::score;
+  std::string prefix = module.role == Role::head || is_score ? "" : names.body;
   if (layer != no_layer) prefix += concat(names.layers, layer, ".");
   const int64_t rows = std::reduce(module.outputs.begin(), module.outputs.end());
-  const bool is_matrix = !is_bias && module.inputs != vector_only;
+  const bool is_matrix = form != Form::bias && module.inputs != vector_only;
   Weight weight{.role = module.role,
                 .layer = layer,
-                .is_bias = is_bias,
+                .form = form,
                 .shape = is_matrix ? Shape{rows, module.inputs} : Shape{rows},
                 .parts = {},
-                .transposed = is_matrix && layer != no_layer && names.transposed};
+                .transposed = is_score || (is_matrix && form == Form::weight && layer != no_layer &&
+                                           names.transposed)};
   const std::vector<std::string>& stored = names.modules.at(module.role);
   int64_t first = 0;
   for (int64_t index = 0; index < std::ssize(stored); ++index) {
     const int64_t size = stored.size() == 1 ? rows : module.outputs[index];
     weight.parts.push_back(
-        {prefix + stored[index] + (is_bias ? ".bias" : ".weight"), {first, size}});
+        {prefix + stored[index] + endings.at(static_cast<std::size_t>(form)), {first, size}});
     first += size;
   }
   return weight;
+}
+
+// What trains of a module under LoRA.
+std::vector<Weight> adapt(const Names& names, const Module& module, int64_t layer, int64_t rank) {
+  std::vector<Weight> weights;
+  if (module.role == Role::score) {
+    weights = {make_weight(names, module, layer, Form::weight)};
+  } else if (layer != no_layer && module.inputs != vector_only) {
+    const std::vector<int64_t> ranks(names.modules.at(module.role).size(), rank);
+    weights = {make_weight(names, {module.role, ranks, module.inputs, false}, layer, Form::down),
+               make_weight(names, {module.role, module.outputs, rank, false}, layer, Form::up)};
+  }
+  for (Weight& weight : weights) {
+    for (Part& part : weight.parts) part.name.insert(0, adapter_prefix);
+  }
+  return weights;
 }
 
 std::string show(const Shape& shape) {
@@ -88,8 +112,13 @@ std::vector<Weight> list_weights(const Model& model) {
   std::vector<Weight> weights;
   for (int64_t layer = no_layer; layer < model.layers(); ++layer) {
     for (const Module& module : layer == no_layer ? outer_modules(model) : layer_modules(model)) {
-      weights.push_back(make_weight(names, module, layer, false));
-      if (module.has_bias) weights.push_back(make_weight(names, module, layer, true));
+      if (model.lora_rank > 0) {
+        std::ranges::move(adapt(names, module, layer, model.lora_rank),
+                          std::back_inserter(weights));
+        continue;
+      }
+      weights.push_back(make_weight(names, module, layer, Form::weight));
+      if (module.has_bias) weights.push_back(make_weight(names, module, layer, Form::bias));
     }
   }
   return weights;
@@ -104,6 +133,10 @@ Shape stored_shape(const Weight& weight, const Part& part) {
 
 std::string head_name(const Model& model) {
   return find_family(model.family).names.modules.at(Role::head).front() + ".weight";
+}
+
+std::string score_name(const Model& model) {
+  return find_family(model.family).names.modules.at(Role::score).front() + ".weight";
 }
 
 std::map<std::string, std::string> match_checkpoint(const Model& model,

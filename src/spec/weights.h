@@ -20,11 +20,17 @@ struct Part {
   Range rows;
 };
 
+// What a tensor is to its module. An adapter adds `up` times `down` to the module's matrix.
+enum class Form { weight, bias, down, up };
+
+// What PEFT puts before the names of an adapter's tensors.
+inline constexpr const char* adapter_prefix = "base_model.model.";
+
 // One tensor of the decoder. Matrices are [outputs, inputs].
 struct Weight {
   Role role = Role::embedding;
   int64_t layer = no_layer;
-  bool is_bias = false;
+  Form form = Form::weight;
   Shape shape;
   std::vector<Part> parts;
   bool transposed = false;  // in the checkpoint
@@ -32,13 +38,14 @@ struct Weight {
   [[nodiscard]] Box box() const { return {{0, shape[0]}, {0, shape.size() == 2 ? shape[1] : 1}}; }
 };
 
-// A tied head has no entry of its own.
+// A tied head has no entry of its own. Stacked modules have an adapter each, stacked likewise.
 std::vector<Weight> list_weights(const Model& model);
 
 Shape stored_shape(const Weight& weight, const Part& part);
 
 // The name of the head's matrix, which checkpoints of tied models may or may not hold.
 std::string head_name(const Model& model);
+std::string score_name(const Model& model);
 
 // Maps each part's name to its name in a checkpoint that holds the `stored` tensors. Throws
 // InputError for a tensor that is missing, has another shape, or would go unused.

@@ -6,35 +6,27 @@
 
 namespace rollmesh::train {
 
-void Sums::add(const Sums& more) {
-  loss += more.loss;
-  denominator += more.denominator;
-  if (more.log_prob_gap > log_prob_gap || std::isnan(more.log_prob_gap)) {
-    log_prob_gap = more.log_prob_gap;
-  }
-  fed_tokens += more.fed_tokens;
-}
-
 Accumulator::Accumulator(const model::Decoder& decoder, const spec::Layout& layout,
                          const model::Distribution& distribution, const Loss& loss)
     : decoder_(decoder),
-      head_(decoder, distribution),
+      head_(model::make_readout(decoder, distribution)),
       loss_(loss),
       recompute_(layout.recompute),
-      packer_(layout.micro_batch_tokens, count_in_flight(decoder.team())),
+      packer_(layout.micro_batch_tokens, count_in_flight(decoder.team()),
+              loss.reach() != Reach::group),
       reducer_(decoder) {}
 
-void Accumulator::add(spec::Group& group) {
-  const Aggregation aggregation = loss_.aggregation();
-  std::vector<spec::Sample*> trained;
-  for (spec::Sample& sample : group.samples) {
-    const auto tokens =
-        static_cast<double>(std::count(sample.mask.begin(), sample.mask.end(), true));
+void Accumulator::add(const spec::Group& group) {
+  std::vector<Totals>& totals = totals_.emplace_back();
+  std::ranges::transform(group.samples, std::back_inserter(totals), add_up);
+  std::vector<const spec::Sample*> trained;
+  for (std::size_t position = 0; position < totals.size(); ++position) {
+    const spec::Sample& sample = group.samples[position];
     const Part part = loss_.part_of(sample);
-    if (part == Part::none || tokens == 0) continue;
-    sums_.denominator += aggregation == Aggregation::token_mean ? tokens : 1;
+    if (part == Part::none || totals[position].tokens == 0) continue;
+    sums_.denominator += count_in(loss_.aggregation(), totals[position]);
     if (part == Part::counted) continue;
-    token_weights_[&sample] = aggregation == Aggregation::seq_mean_token_mean ? 1 / tokens : 1;
+    members_[&sample] = {totals, position};
     trained.push_back(&sample);
   }
   std::vector<MicroBatch> complete = packer_.add(group.prompt, trained);
@@ -50,11 +42,12 @@ Sums Accumulator::finish() {
   std::ranges::move(packer_.flush(), std::back_inserter(waiting_));
   run_waiting(true);
   reducer_.finish();
-  token_weights_.clear();
-  const Sums sums = std::exchange(sums_, {});
+  members_.clear();
+  totals_.clear();
+  Sums sums = std::exchange(sums_, {});
   // All of a replica's workers have the same counts, so only one gives them.
-  if (decoder_.shard().has_head && decoder_.shard().leads) return sums;
-  return {.loss = sums.loss, .log_prob_gap = sums.log_prob_gap};
+  if (!decoder_.shard().has_head || !decoder_.shard().leads) sums.denominator = sums.fed_tokens = 0;
+  return sums;
 }
 
 void Accumulator::run_waiting(bool ends_update) {
@@ -97,7 +90,18 @@ void Accumulator::forward(const MicroBatch& batch, Streams& streams) {
   decoder_.record(tapes, recompute_);
   for (std::size_t at = 0; at < streams.size(); ++at) {
     streams[at] = tapes[at].stream;
+    if (decoder_.shard().has_head && loss_.reach() != Reach::token) {
+      add_outputs(*batch.forward[at], streams[at]);
+    }
     tapes_.emplace(batch.forward[at].get(), std::move(tapes[at]));
+  }
+}
+
+void Accumulator::add_outputs(const Piece& piece, const model::Tensor& stream) {
+  const std::vector<float> outputs = head_->score(stream, piece.targets);
+  for (std::size_t target = 0; target < outputs.size(); ++target) {
+    const auto [group, position] = members_.at(piece.origins[target].sample);
+    group[position].output += outputs[target];
   }
 }
 
@@ -117,15 +121,20 @@ Streams Accumulator::backward(const MicroBatch& batch, const Streams& grads, boo
 }
 
 model::Tensor Accumulator::differentiate(const Piece& piece, const model::Tensor& output) {
-  return head_.backward(output, piece.targets, [&](int64_t target, float log_prob) {
+  const auto slope = [&](int64_t target, model::Reading reading) -> model::Reading {
     const auto [sample, index] = piece.origins[target];
-    const double weight = token_weights_.at(sample);
-    const TokenLoss loss = loss_.at(*sample, index, log_prob);
-    const double gap =
-        sample->log_probs.empty() ? 0 : std::abs(double{log_prob} - sample->log_probs[index]);
-    sums_.add({.loss = weight * loss.value, .log_prob_gap = gap});
-    return static_cast<float>(weight * loss.slope);
-  });
+    const auto [group, position] = members_.at(sample);
+    const Token token = {*sample, index, reading.output, reading.entropy, group, position};
+    const TokenLoss loss = loss_.at(token);
+    const double weight = weight_in(loss_.aggregation(), token.totals());
+    sums_.add(loss, weight);
+    if (!sample->versions.empty() && sample->versions[index] == decoder_.weights().version()) {
+      sums_.add({.log_prob_gap = std::abs(token.output - sample->log_probs[index])});
+    }
+    return {static_cast<float>(weight * loss.slope),
+            static_cast<float>(weight * loss.entropy_slope)};
+  };
+  return head_->backward(output, piece.targets, slope, loss_.reads_entropy());
 }
 
 }  // namespace rollmesh::train

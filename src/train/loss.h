@@ -1,8 +1,8 @@
 #pragma once
 
-#include <cmath>
+#include <optional>
+#include <span>
 
-#include "base/json.h"
 #include "spec/rollout.h"
 
 namespace rollmesh::train {
@@ -14,32 +14,78 @@ enum class Part {
   trained,
 };
 
-struct TokenLoss {
-  double value = 0;
-  double slope = 0;  // its derivative by the token's log-probability
+// How an update's token losses become one number.
+enum class Aggregation { token_mean, seq_mean_token_mean, seq_mean_token_sum, sum };
+
+// Whose outputs a token's loss depends on. Beyond the token, the head runs once more, and a group
+// that is reached as a whole is never cut.
+enum class Reach { token, sample, group };
+
+// A sample's sums under its mask.
+struct Totals {
+  double tokens = 0;
+  int64_t last = 0;    // the index of the last of them
+  double output = 0;   // only within the loss's reach
+  double sampled = 0;  // of the sampler's log-probabilities
+  double reference = 0;
 };
 
-// The k3 estimate of the divergence: exp(d) - d - 1, for d = reference - log_prob.
-inline TokenLoss k3(double log_prob, double reference) {
-  const double difference = reference - log_prob;
-  return {.value = std::expm1(difference) - difference, .slope = -std::expm1(difference)};
-}
+// A token under the mask, and what the model now says of it.
+struct Token {
+  const spec::Sample& sample;
+  int64_t index;
+  double output;  // its log-probability, or a scalar head's number
+  double entropy = 0;
+  std::span<const Totals> group = {};
+  std::size_t position = 0;  // of its sample in that
 
-// How an update's token losses become one number.
-enum class Aggregation { token_mean, seq_mean_token_mean, seq_mean_token_sum };
+  [[nodiscard]] const Totals& totals() const { return group[position]; }
+};
+
+struct TokenLoss {
+  double value = 0;
+  // The derivatives, by this token's output and entropy, of the sum of all values within reach.
+  double slope = 0;
+  double entropy_slope = 0;
+  std::optional<bool> mark;  // an update reports the share of these that are true
+};
 
 // What an algorithm minimises.
 class Loss {
  public:
   virtual ~Loss() = default;
 
-  // What a worker makes the same loss from.
-  [[nodiscard]] virtual Json describe() const = 0;
   [[nodiscard]] virtual Aggregation aggregation() const = 0;
-  [[nodiscard]] virtual Part part_of(const spec::Sample& sample) const = 0;
-  // Only asked about tokens under the mask.
-  [[nodiscard]] virtual TokenLoss at(const spec::Sample& sample, int64_t index,
-                                     double log_prob) const = 0;
+  [[nodiscard]] virtual Reach reach() const { return Reach::token; }
+  [[nodiscard]] virtual bool reads_entropy() const { return false; }
+  // That of the metric which is made of the marks, or null if it sets none.
+  [[nodiscard]] virtual const char* mark_name() const { return nullptr; }
+  [[nodiscard]] virtual Part part_of(const spec::Sample& /*sample*/) const { return Part::trained; }
+  [[nodiscard]] virtual TokenLoss at(const Token& token) const = 0;
 };
+
+// All but `output`.
+Totals add_up(const spec::Sample& sample);
+
+// What a sample adds to its update's denominator, and the factor of each of its tokens' losses.
+double count_in(Aggregation aggregation, const Totals& totals);
+double weight_in(Aggregation aggregation, const Totals& totals);
+
+// A worker's part of the sums for an update, or all of theirs. Its loss is `loss / denominator`,
+// and its gradient is divided likewise.
+struct Sums {
+  double loss = 0;
+  double denominator = 0;
+  double log_prob_gap = 0;  // the largest difference from a sampler that had the same weights
+  int64_t fed_tokens = 0;
+  int64_t marks = 0;
+  int64_t true_marks = 0;
+
+  void add(const Sums& more);
+  void add(const TokenLoss& token, double weight);
+};
+
+// Of a group whose outputs are known. Every sample is trained on.
+Sums measure(const Loss& loss, const spec::Group& group, const spec::Scores& outputs);
 
 }  // namespace rollmesh::train

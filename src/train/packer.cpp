@@ -23,7 +23,7 @@ Range feed(Piece& piece, int64_t offset, std::span<const spec::Token> tokens,
   return rows;
 }
 
-void score(Piece& piece, int64_t row, spec::Sample& sample, int64_t index) {
+void score(Piece& piece, int64_t row, const spec::Sample& sample, int64_t index) {
   if (index >= std::ssize(sample.mask) || !sample.mask[index]) return;
   piece.targets.push_back({.row = row,
                            .id = sample.tokens[index],
@@ -32,7 +32,7 @@ void score(Piece& piece, int64_t row, spec::Sample& sample, int64_t index) {
 }
 
 // Adds a sample but for its first token's score, which follows the prompt.
-void feed_sample(Piece& piece, int64_t offset, Range prefix, spec::Sample& sample) {
+void feed_sample(Piece& piece, int64_t offset, Range prefix, const spec::Sample& sample) {
   const std::span<const spec::Token> tokens = fed_tokens(sample);
   if (tokens.empty()) return;
   const Range rows = feed(piece, offset, tokens, {prefix});
@@ -47,33 +47,33 @@ MicroBatch alone(Piece piece, int64_t shared_slots = 0) {
 }  // namespace
 
 std::vector<MicroBatch> Packer::add(const spec::Prompt& prompt,
-                                    std::span<spec::Sample* const> samples) {
+                                    std::span<const spec::Sample* const> samples) {
   if (samples.empty()) return {};
   int64_t fed = 0;
   for (const spec::Sample* sample : samples) fed += std::ssize(fed_tokens(*sample));
   const int64_t whole = std::ssize(prompt.tokens) + fed;
   std::vector<MicroBatch> complete;
   if (open_.size() + whole > max_tokens_) complete = flush();
-  if (whole > max_tokens_ && fed > 0) {
+  if (whole > max_tokens_ && fed > 0 && may_cut_) {
     cut(prompt, samples, complete);
     return complete;
   }
   const Range prefix = feed(open_, 0, prompt.tokens, {});
-  for (spec::Sample* sample : samples) {
+  for (const spec::Sample* sample : samples) {
     score(open_, prefix.end() - 1, *sample, 0);
     feed_sample(open_, 0, prefix, *sample);
   }
   return complete;
 }
 
-void Packer::cut(const spec::Prompt& prompt, std::span<spec::Sample* const> samples,
+void Packer::cut(const spec::Prompt& prompt, std::span<const spec::Sample* const> samples,
                  std::vector<MicroBatch>& complete) const {
   const auto trunk = std::make_shared<Piece>();
   const Range prefix = feed(*trunk, 0, prompt.tokens, {});
-  std::vector<std::vector<spec::Sample*>> branches;
+  std::vector<std::vector<const spec::Sample*>> branches;
   int64_t size = 0;
   int64_t widest = 0;
-  for (spec::Sample* sample : samples) {
+  for (const spec::Sample* sample : samples) {
     score(*trunk, prefix.end() - 1, *sample, 0);
     const int64_t tokens = std::ssize(fed_tokens(*sample));
     if (tokens == 0) continue;
@@ -90,7 +90,7 @@ void Packer::cut(const spec::Prompt& prompt, std::span<spec::Sample* const> samp
   const int64_t turns = std::min(in_flight_, std::ssize(branches));
   for (int64_t index = 0; index < std::ssize(branches); ++index) {
     Piece piece;
-    for (spec::Sample* sample : branches[index]) {
+    for (const spec::Sample* sample : branches[index]) {
       feed_sample(piece, prefix.size + (index % turns * widest), prefix, *sample);
     }
     complete.push_back(alone(std::move(piece), prefix.size + (turns * widest)));

@@ -3,13 +3,13 @@
 #include <span>
 #include <vector>
 
-#include "model/head.h"
+#include "model/readout.h"
 #include "spec/rollout.h"
 
 namespace rollmesh::train {
 
 struct Origin {
-  spec::Sample* sample;
+  const spec::Sample* sample;
   int64_t index;  // of the token
 };
 
@@ -41,20 +41,24 @@ struct MicroBatch {
 // scored one are not fed, and nor is that one.
 class Packer {
  public:
-  // A piece and its prompt have more than `max_tokens` only if one sample and its prompt do. Any
+  // A piece and its prompt have more than `max_tokens` only if one sample and its prompt do, or a
+  // group that it may not cut. Any
   // `in_flight` micro-batches in a row have slots of their own.
-  Packer(int64_t max_tokens, int64_t in_flight) : max_tokens_(max_tokens), in_flight_(in_flight) {}
+  Packer(int64_t max_tokens, int64_t in_flight, bool may_cut = true)
+      : max_tokens_(max_tokens), in_flight_(in_flight), may_cut_(may_cut) {}
 
   // Each returns the micro-batches that are now complete.
-  std::vector<MicroBatch> add(const spec::Prompt& prompt, std::span<spec::Sample* const> samples);
+  std::vector<MicroBatch> add(const spec::Prompt& prompt,
+                              std::span<const spec::Sample* const> samples);
   std::vector<MicroBatch> flush();
 
  private:
-  void cut(const spec::Prompt& prompt, std::span<spec::Sample* const> samples,
+  void cut(const spec::Prompt& prompt, std::span<const spec::Sample* const> samples,
            std::vector<MicroBatch>& complete) const;
 
   int64_t max_tokens_;
   int64_t in_flight_;
+  bool may_cut_;
   Piece open_;
 };
 

@@ -6,18 +6,19 @@
 
 namespace rollmesh::train {
 
-void score_reference(const model::Decoder& decoder, const spec::Layout& layout,
-                     const model::Distribution& distribution, spec::Group& group) {
-  std::vector<spec::Sample*> samples;
-  for (spec::Sample& sample : group.samples) {
-    sample.reference_log_probs.assign(sample.tokens.size(), 0);
+spec::Scores score(const model::Decoder& decoder, const spec::Layout& layout,
+                   const model::Distribution& distribution, const spec::Group& group) {
+  spec::Scores scores;
+  std::vector<const spec::Sample*> samples;
+  for (const spec::Sample& sample : group.samples) {
+    scores.emplace_back(sample.tokens.size());
     samples.push_back(&sample);
   }
   Packer packer(layout.micro_batch_tokens, 1);
   std::vector<MicroBatch> batches = packer.add(group.prompt, samples);
   std::ranges::move(packer.flush(), std::back_inserter(batches));
 
-  const model::Head head(decoder, distribution);
+  const auto head = model::make_readout(decoder, distribution);
   model::Cache cache;
   const auto forward = [&](int64_t index, Streams streams) {
     const MicroBatch& batch = batches.at(index);
@@ -26,10 +27,10 @@ void score_reference(const model::Decoder& decoder, const spec::Layout& layout,
       const Piece& piece = *batch.forward[at];
       streams[at] = decoder.forward(decoder.make_pass(piece.packed), streams[at], cache);
       if (!decoder.shard().has_head) continue;
-      const std::vector<float> log_probs = head.score(streams[at], piece.targets);
-      for (std::size_t target = 0; target < log_probs.size(); ++target) {
+      const std::vector<float> outputs = head->score(streams[at], piece.targets);
+      for (std::size_t target = 0; target < outputs.size(); ++target) {
         const auto [sample, token] = piece.origins[target];
-        sample->reference_log_probs[token] = log_probs[target];
+        scores[sample - group.samples.data()][token] = outputs[target];
       }
     }
     return streams;
@@ -41,6 +42,7 @@ void score_reference(const model::Decoder& decoder, const spec::Layout& layout,
                     },
                 .batch = [&](int64_t index) -> const MicroBatch& { return batches.at(index); },
                 .forward = forward});
+  return scores;
 }
 
 }  // namespace rollmesh::train

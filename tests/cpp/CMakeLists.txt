@@ -6,15 +6,15 @@ if(NOT GTest_FOUND)
   FetchContent_MakeAvailable(googletest)
 endif()
 
-add_executable(rollmesh_plain_tests flow/executor_test.cpp generate/scheduler_test.cpp plan/fit_test.cpp spec/kept_set_test.cpp
+add_executable(rollmesh_plain_tests algorithms/maths_test.cpp flow/executor_test.cpp generate/scheduler_test.cpp plan/fit_test.cpp spec/kept_set_test.cpp
                                     spec/partition_test.cpp spec/transfers_test.cpp)
 target_include_directories(rollmesh_plain_tests PRIVATE .)
-target_link_libraries(rollmesh_plain_tests PRIVATE rollmesh_flow rollmesh_generate rollmesh_plan GTest::gmock GTest::gtest_main)
+target_link_libraries(rollmesh_plain_tests PRIVATE rollmesh_algorithms rollmesh_plan GTest::gmock GTest::gtest_main)
 
 # AVX-512's tiles and bfloat16 pairs in plain arithmetic, so that every machine tests their logic.
 add_variant(emulated 16 1 -O1 -Wno-psabi)
 add_engine_program(rollmesh_engine_tests
-  fixtures.cpp algorithms/grpo_test.cpp calls/sampler_test.cpp generate/generator_test.cpp kernels/attention_test.cpp kernels/kernels_test.cpp
+  fixtures.cpp algorithms/online_test.cpp calls/mirror_test.cpp generate/generator_test.cpp kernels/attention_test.cpp kernels/kernels_test.cpp
   kernels/softmax_test.cpp train/accumulator_test.cpp train/optimizer_test.cpp)
 target_include_directories(rollmesh_engine_tests PRIVATE .)
 target_link_libraries(rollmesh_engine_tests PRIVATE rollmesh_algorithms rollmesh_simd_emulated GTest::gmock GTest::gtest_main)

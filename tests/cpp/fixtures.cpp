@@ -67,7 +67,8 @@ model::Source tiny_weights() {
     for (const spec::Part& part : weight.parts) {
       spec::Shape& shape = source.shapes[part.name] = weight.shape;
       shape.front() = part.rows.size;
-      tensors[part.name] = at::randn(shape) * 0.2 + (shape.size() == 1 && !weight.is_bias ? 1 : 0);
+      tensors[part.name] =
+          at::randn(shape) * 0.2 + (shape.size() == 1 && weight.form != spec::Form::bias ? 1 : 0);
     }
   }
   source.read = [tensors](const std::string& name) { return tensors.at(name); };

@@ -1,10 +1,8 @@
 #pragma once
 
 #include <future>
-#include <thread>
 
-#include "control/pool.h"
-#include "control/worker.h"
+#include "control/threads.h"
 
 namespace rollmesh::testing {
 
@@ -47,30 +45,5 @@ inline std::vector<std::shared_ptr<comm::Mailbox>> open_mailboxes(
   for (auto& mailbox : opening) mailboxes.push_back(mailbox.get());
   return mailboxes;
 }
-
-// A pool whose workers are threads.
-class LocalJob {
- public:
-  using Serve = std::function<void(control::Worker&)>;
-
-  LocalJob(int64_t workers, const Serve& serve)
-      : LocalJob(comm::make_local_mailboxes(workers), serve) {}
-
-  LocalJob(const std::vector<std::shared_ptr<comm::Mailbox>>& mailboxes, const Serve& serve)
-      : pool_(mailboxes.back()) {
-    for (int64_t rank = 0; rank < pool_.size(); ++rank) {
-      threads_.emplace_back([mailbox = mailboxes[rank], serve] {
-        control::Worker worker(mailbox);
-        serve(worker);
-      });
-    }
-  }
-
-  control::Pool& pool() { return pool_; }
-
- private:
-  std::vector<std::jthread> threads_;  // joined after the pool has stopped them
-  control::Pool pool_;
-};
 
 }  // namespace rollmesh::testing

@@ -13,7 +13,11 @@ import tiny
 import truth
 from rollmesh.recipe_file import load_recipe
 from rollmesh.training import run_training
+from rollmesh.workers.launch import Workers, open_workers
 
+WORKERS = 8
+# With micro-batches so small that groups are cut.
+DP2_PP2 = "{dp: 2, pp: 2, micro_batch_tokens: 48}"
 PROMPTS = ["a", "count to 20:", "the quick brown fox jumps over it", "1 2 3", "zebra"]
 # With this optimiser, a weight's change is its gradient.
 PLAIN_STEP = "optimizer={name: sgd, lr: 1, max_grad_norm: 0}"
@@ -43,6 +47,9 @@ class Run:
     def column(self, name, step=None):
         return [sample[name] for sample in self.samples if step in (None, sample["step"])]
 
+    def classifier(self, folder="model"):
+        return transformers.AutoModelForSequenceClassification.from_pretrained(self.path / folder)
+
     def spans(self):
         return [span for span in json.loads((self.path / "trace.json").read_text()) if "ts" in span]
 
@@ -54,6 +61,10 @@ def assert_same_step(run, expected, start):
         assert run.metrics[0][name] == pytest.approx(expected.metrics[0][name], rel=1e-5, abs=1e-9)
     change = expected.change(start)
     assert (run.change(start) - change).abs().max() < 1e-5 * change.abs().max()
+
+
+def overrides(section, settings):
+    return [f"{section}.{key}={value}" for key, value in settings.items()]
 
 
 def wait_for(condition, seconds=120):
@@ -100,17 +111,17 @@ class Project:
     def set_reward(self, source):
         (self.path / "reward.py").write_text(source)
 
-    def train(self, *overrides, on=None):
+    def train(self, *settings, on=None):
         """`on` is workers that are already running."""
         output = self.path / f"run{next(self._numbers)}"
-        overrides = [f"output={output}", "device=cpu", *overrides]
+        overrides = [f"output={output}", "device=cpu", *settings]
         if on:
             return Run(output, run_training(load_recipe(self.recipe, overrides), on))
         return Run(output, rollmesh.train(self.recipe, overrides))
 
-    def refusal(self, *overrides):
+    def refusal(self, *settings):
         with pytest.raises(rollmesh.InputError) as caught:
-            self.train(*overrides)
+            self.train(*settings)
         return str(caught.value)
 
     def command(self, *arguments):
@@ -126,3 +137,19 @@ class Project:
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def workers(tmp_path_factory):
+    recipe = Project(tmp_path_factory.mktemp("workers")).recipe
+    with open_workers(load_recipe(recipe, [f"workers={WORKERS}"]), None) as started:
+        yield Workers(started.pool)
+
+
+@pytest.fixture(params=["one worker", "dp 2 x pp 2"])
+def train(request, project):
+    """`project.train`, once in each of two placements."""
+    if request.param == "one worker":
+        return project.train
+    on = request.getfixturevalue("workers")
+    return lambda *settings: project.train(f"placement.train={DP2_PP2}", *settings, on=on)

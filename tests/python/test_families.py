@@ -25,7 +25,8 @@ def our_logits(model, ids, device="cpu", kernels="auto", bfloat16=False):
         hosted = core.HostedModel(
             workers.pool, "policy", source.model, core.Placement(), bfloat16, trainable=False
         )
-        source.load_into(hosted)
+        with source.open_weights() as weights:
+            hosted.load(weights, 0)
         return hosted.logits(ids).float().cpu()
 
 
@@ -56,8 +57,8 @@ def test_grpo_gradient(project, family, device, kernels):
         f"device={device}",
         f"kernels={kernels}",
     )
-    kept = {id(s): truth.kept_ids(project.model, s, tiny.KNOWN_IDS) for s in run.samples}
-    loss = truth.grpo_loss(project.model, truth.split_groups(run.samples), kept)
+    maths = truth.Maths()
+    loss = maths.policy_loss(project.model, maths.prepare(run.samples, lambda _: project.model))
     loss.backward()
 
     trained = dict(run.model().named_parameters())

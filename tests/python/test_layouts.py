@@ -11,20 +11,10 @@ import transformers
 import rollmesh
 import tiny
 import truth
-from conftest import PLAIN_STEP, Project, Run
-from rollmesh.recipe_file import load_recipe
-from rollmesh.workers.launch import Workers, open_workers
+from conftest import PLAIN_STEP, WORKERS, Run
 
-WORKERS = 8
 # The vocabulary is a prime too.
 SIZES = {"num_hidden_layers": 5, "num_attention_heads": 6, "hidden_size": 48}
-
-
-@pytest.fixture(scope="module")
-def workers(tmp_path_factory):
-    recipe = Project(tmp_path_factory.mktemp("workers")).recipe
-    with open_workers(load_recipe(recipe, [f"workers={WORKERS}"]), None) as started:
-        yield Workers(started.pool)
 
 
 def draw_call(rng, tp=None):

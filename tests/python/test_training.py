@@ -5,14 +5,11 @@ import torch
 
 import tiny
 import truth
+from conftest import overrides
 from rollmesh.engine import core
 
 TUNED_KERNELS = core.available_kernels(torch.device("cpu"))[:-1]
 TRUNCATED = {"temperature": 0.8, "top_k": 20, "top_p": 0.9}
-
-
-def overrides(section, settings):
-    return [f"{section}.{key}={value}" for key, value in settings.items()]
 
 
 def test_adamw_with_decay_clipping_and_a_schedule(project):

@@ -1,5 +1,7 @@
 """Tiny seeded models and tokenizers."""
 
+import copy
+
 import tokenizers
 import torch
 import transformers
@@ -76,9 +78,20 @@ def make_model(family, **sizes):
     return model
 
 
-def make_tokenizer(*, bos=True, pad="<pad>", template=TEMPLATE):
+def make_classifier(model, zero=False):
+    """The same body, with a scalar head."""
+    config = copy.deepcopy(model.config)
+    config.num_labels = 1
+    classifier = transformers.AutoModelForSequenceClassification.from_config(config).eval()
+    classifier.base_model.load_state_dict(model.base_model.state_dict())
+    head = torch.randn(1, config.hidden_size, generator=torch.Generator().manual_seed(1))
+    classifier.score.weight.data = head * (not zero)
+    return classifier
+
+
+def make_tokenizer(*, bos=True, pad="<pad>", template=TEMPLATE, alphabet=ALPHABET):
     """A token per character, in the byte-level form that every family's tokenizer class reads."""
-    characters = ALPHABET.replace(" ", "Ġ").replace("\n", "Ċ")
+    characters = alphabet.replace(" ", "Ġ").replace("\n", "Ċ")
     vocabulary = {token: index for index, token in enumerate([*SPECIAL, *characters])}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -1,6 +1,7 @@
-"""GRPO written plainly with transformers and autograd, one unpacked sample at a time."""
+"""The online algorithms written plainly with transformers and autograd, a sample at a time."""
 
 import copy
+import dataclasses
 import itertools
 import math
 
@@ -39,61 +40,207 @@ def split_groups(samples):
     return [list(group) for _, group in itertools.groupby(samples, lambda s: (s["step"], s["row"]))]
 
 
-def grpo_loss(
-    model, groups, kept, *, temperature=1.0, reference=None, kl=0.0, aggregation="token-mean"
-):
-    """`kept` maps a sample's id() to the ids that its sampler could draw."""
-    losses = []
-    for group in groups:
-        scored = [sample for sample in group if sample["reward"] is not None]
-        rewards = torch.tensor([sample["reward"] for sample in scored], dtype=torch.float64)
-        advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
-        for sample, advantage in zip(scored, advantages.tolist(), strict=True):
-            new = log_probs(model, sample, kept[id(sample)], temperature)
-            ratio = (new - torch.tensor(sample["logprobs"])).exp()
-            loss = -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
-            if kl:
-                difference = (
-                    log_probs(reference, sample, kept[id(sample)], temperature).detach() - new
-                )
-                loss = loss + kl * (difference.exp() - difference - 1)
-            losses.append(loss)
-    if aggregation == "token-mean":
-        return torch.cat(losses).mean()
-    reduce = torch.mean if aggregation == "seq-mean-token-mean" else torch.sum
-    return torch.stack([reduce(loss) for loss in losses]).mean()
-
-
 def flatten(model):
     return torch.cat([weight.detach().flatten() for weight in model.parameters()])
 
 
-def replay(run, model, optimizer, *, updates=1, max_norm=1.0, sampling=None, **loss):
-    """Trains `model` on the run's samples, and checks the run's logs on the way."""
-    sampling = sampling or {}
-    temperature = sampling.get("temperature", 1.0)
-    reference = copy.deepcopy(model)
+def values_of(critic, sample):
+    ids = torch.tensor([sample["prompt_ids"] + sample["completion_ids"]])
+    hidden = critic.base_model(ids).last_hidden_state
+    return critic.score(hidden)[0, len(sample["prompt_ids"]) - 1 : -1, 0]
+
+
+def mask_of(sample):
+    return torch.tensor(sample.get("mask", [True] * len(sample["completion_ids"])))
+
+
+def divergence(kind, excess):
+    return {"k1": excess, "k2": excess**2 / 2, "k3": (-excess).exp() + excess - 1}[kind]
+
+
+@dataclasses.dataclass
+class Maths:
+    """Its methods take samples with the tensors that `prepare` adds."""
+
+    sampling: dict = dataclasses.field(default_factory=dict)
+    known_ids: int = tiny.KNOWN_IDS
+    max_new_tokens: int = 12
+    baseline: str = "group"
+    scale: str = "group"
+    epsilon: float = 1e-6
+    gamma: float = 1.0
+    gae_lambda: float = 1.0
+    overlong_tokens: int = 0
+    kind: str = "clipped"
+    aggregation: str = "token-mean"
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    clip_dual: float = math.inf
+    max_weight: float | None = None
+    kl: float = 0.0
+    kl_estimator: str = "k3"
+    kl_in: str = "loss"
+    entropy: float = 0.0
+    value_clip: float = 0.2
+
+    def log_probs(self, model, sample):
+        temperature = self.sampling.get("temperature", 1.0)
+        return log_probs(model, sample, sample["kept"], temperature)[mask_of(sample)]
+
+    @torch.no_grad()
+    def prepare(self, samples, sampler_of, reference=None, critic=None):
+        """Returns the groups to train on, of copies that have what the losses read."""
+        samples = [dict(sample) for sample in samples]
+        for sample in samples:
+            sampler, mask = sampler_of(sample), mask_of(sample)
+            sample["kept"] = (
+                kept_ids(sampler, sample, self.known_ids, **self.sampling) | ~mask[:, None]
+            )
+            sample["old"] = torch.tensor(sample["logprobs"])[mask]
+            torch.testing.assert_close(
+                sample["old"], self.log_probs(sampler, sample), rtol=0, atol=2e-4
+            )
+            sample["reference"] = self.log_probs(reference, sample) if self.kl else sample["old"]
+            sample["value"] = values_of(critic, sample)[mask] if critic else 0 * sample["old"]
+        groups = split_groups([sample for sample in samples if not sample.get("spare")])
+        groups = [[sample for sample in group if sample["reward"] is not None] for group in groups]
+        for group in groups:
+            self._assign_advantages(group)
+        if self.scale == "batch":
+            every = torch.cat([sample["gain"] for group in groups for sample in group])
+            for sample in itertools.chain(*groups):
+                sample["gain"] = (sample["gain"] - every.mean()) / (every.var() + 1e-8).sqrt()
+        return groups
+
+    def policy_loss(self, model, groups):
+        return self._aggregate([self._token_losses(model, s) for s in itertools.chain(*groups)])
+
+    def value_loss(self, critic, groups):
+        losses = []
+        for sample in itertools.chain(*groups):
+            new = values_of(critic, sample)[mask_of(sample)]
+            bounded = new.clamp(
+                sample["value"] - self.value_clip, sample["value"] + self.value_clip
+            )
+            losses.append(
+                torch.maximum((new - sample["return"]) ** 2, (bounded - sample["return"]) ** 2) / 2
+            )
+        return self._aggregate(losses)
+
+    def _token_rewards(self, sample):
+        weight = self.kl if self.kl_in == "reward" else 0
+        rewards = -weight * divergence(
+            self.kl_estimator, (sample["old"] - sample["reference"]).double()
+        )
+        excess = len(sample["completion_ids"]) - (self.max_new_tokens - self.overlong_tokens)
+        rewards[-1] += sample["reward"] - (
+            excess / self.overlong_tokens if excess > 0 and self.overlong_tokens else 0
+        )
+        return rewards
+
+    def _assign_advantages(self, group):
+        rewards = [self._token_rewards(sample) for sample in group]
+        totals = torch.tensor([each.sum() for each in rewards])
+        for sample, own in zip(group, rewards, strict=True):
+            if self.baseline in ("none", "critic"):
+                value = sample["value"].double()
+                errors = own + self.gamma * torch.cat([value[1:], torch.zeros(1)]) - value
+                decay = (self.gamma * self.gae_lambda) ** torch.arange(len(own))
+                gain = torch.stack(
+                    [errors[t:] @ decay[: len(own) - t].double() for t in range(len(own))]
+                )
+                sample["return"] = gain + value
+            elif self.baseline == "leave-one-out":
+                gain = own.sum() - (totals.sum() - own.sum()) / (len(group) - 1)
+            else:
+                gain = own.sum() - totals.mean()
+            sample["gain"] = gain.expand(len(own)) / (
+                totals.std() + self.epsilon if self.scale == "group" else 1
+            )
+
+    def _token_losses(self, model, sample):
+        new, gain = self.log_probs(model, sample), sample["gain"]
+        ratio = ((new - sample["old"]).mean() if self.kind == "gspo" else new - sample["old"]).exp()
+        bounded = ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
+        if self.kind == "cispo":
+            loss = -bounded.detach() * gain * new
+        elif self.max_weight:
+            loss = -ratio.detach().clamp(max=self.max_weight) * gain * (new - new.detach()).exp()
+        else:
+            loss = -torch.minimum(ratio * gain, bounded * gain)
+            loss = torch.where(gain < 0, torch.minimum(loss, gain.abs() * self.clip_dual), loss)
+        if self.kl_in == "loss":
+            loss = loss + self.kl * divergence(self.kl_estimator, new - sample["reference"])
+        if self.entropy:
+            logits = logits_of(model, sample, self.known_ids).masked_fill(
+                ~sample["kept"], -torch.inf
+            )
+            policy = torch.distributions.Categorical(
+                logits=logits / self.sampling.get("temperature", 1.0)
+            )
+            loss = loss - self.entropy * policy.entropy()[mask_of(sample)]
+        return loss
+
+    def _aggregate(self, losses):
+        if self.aggregation == "token-mean":
+            return torch.cat(losses).mean()
+        reduce = torch.mean if self.aggregation == "seq-mean-token-mean" else torch.sum
+        divisor = self.max_new_tokens if self.aggregation.endswith("norm") else 1
+        return torch.stack([reduce(loss) for loss in losses]).mean() / divisor
+
+
+def descend(optimizer, loss, lr, max_norm):
+    """Returns the loss and the gradient's norm."""
+    optimizer.param_groups[0]["lr"] = lr
+    optimizer.zero_grad()
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], max_norm)
+    optimizer.step()
+    return loss.item(), norm.item()
+
+
+def assert_logged(metrics, results, prefix=""):
+    loss, norm = torch.tensor(results).mean(0).tolist()
+    assert metrics[f"{prefix}loss"] == pytest.approx(loss, rel=1e-4, abs=1e-4)
+    assert metrics[f"{prefix}grad_norm"] == pytest.approx(norm, rel=1e-3)
+
+
+def assert_same_change(actual, expected, start):
+    change = flatten(expected) - flatten(start)
+    assert (flatten(actual) - flatten(expected)).norm() < 1e-3 * change.norm()
+
+
+def merged(model):
+    return (
+        copy.deepcopy(model).merge_and_unload()
+        if hasattr(model, "merge_and_unload")
+        else copy.deepcopy(model)
+    )
+
+
+def replay(run, model, optimizer, *, updates=1, max_norm=1.0, critic=None, **settings):
+    """Trains `model` on the run's samples, and checks the run's logs and weights on the way."""
+    maths = Maths(**settings)
+    versions = [merged(model)]
+    critic_optimizer = critic and type(optimizer)(critic.parameters(), weight_decay=0)
     for metrics in run.metrics:
         samples = [sample for sample in run.samples if sample["step"] == metrics["step"]]
-        kept = {id(s): kept_ids(model, s, tiny.KNOWN_IDS, **sampling) for s in samples}
-        for sample in samples:
-            expected = log_probs(model, sample, kept[id(sample)], temperature).tolist()
-            assert sample["logprobs"] == pytest.approx(expected, abs=2e-4)
-        groups = split_groups(samples)
+        groups = maths.prepare(
+            samples, lambda s: versions[s.get("versions", [-1])[0]], versions[0], critic
+        )
         size = math.ceil(len(groups) / updates)
-        losses = []
-        optimizer.param_groups[0]["lr"] = metrics["lr"]
-        for first in range(0, len(groups), size):
-            optimizer.zero_grad()
-            part = groups[first : first + size]
-            value = grpo_loss(
-                model, part, kept, temperature=temperature, reference=reference, **loss
+        results, critic_results = [], []
+        for part in (groups[first : first + size] for first in range(0, len(groups), size)):
+            results.append(
+                descend(optimizer, maths.policy_loss(model, part), metrics["lr"], max_norm)
             )
-            value.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
-            optimizer.step()
-            losses.append(value.item())
-        assert metrics["loss"] == pytest.approx(sum(losses) / len(losses), abs=1e-4)
-
-    expected = flatten(model) - flatten(reference)
-    assert (run.change(reference) - expected).norm() < 1e-3 * expected.norm()
+            versions.append(merged(model))
+            if critic:
+                loss = maths.value_loss(critic, part)
+                critic_results.append(
+                    descend(critic_optimizer, loss, metrics["critic/lr"], max_norm)
+                )
+        assert_logged(metrics, results)
+        if critic:
+            assert_logged(metrics, critic_results, "critic/")
+    assert_same_change(run.model(), versions[-1], versions[0])

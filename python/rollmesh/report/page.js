@@ -21,11 +21,13 @@ function addRow(table, tag, cells) {
 }
 
 function showSummary() {
-  addRow(byId("summary"), "th", ["Run", "Steps", "Reward, first and last", "Held-out, first and last", "Seconds a step"]);
-  const ends = (entries) => (entries.length ? `${number(entries[0].reward)} → ${number(entries.at(-1).reward)}` : "");
+  addRow(byId("summary"), "th", ["Run", "Steps", "First and last", "Held-out, first and last", "Seconds a step"]);
+  const ends = (entries) => {
+    const key = entries.some((entry) => "reward" in entry) ? "reward" : "loss";
+    return entries.length ? `${key} ${number(entries[0][key])} → ${number(entries.at(-1)[key])}` : "";
+  };
   runs.forEach((run, index) => {
-    const seconds = Object.values(run.seconds).reduce((sum, part) => sum + part) / run.steps;
-    const row = addRow(byId("summary"), "td", [run.name, run.steps, ends(run.metrics), ends(run.evaluations), number(seconds)]);
+    const row = addRow(byId("summary"), "td", [run.name, run.steps, ends(run.metrics), ends(run.evaluations), number(run.step_seconds)]);
     row.firstChild.style.cssText = `color: ${colourOf(index)}; font-weight: 600`;
   });
 }
@@ -47,12 +49,13 @@ function curve(run, index, entries, key) {
 
 function showCurves() {
   const keysOf = (log) => [...new Set(runs.flatMap((run) => run[log].flatMap(Object.keys)))];
-  const leading = ["entropy", "completion_tokens", "cut_off", "flat_groups", "grad_norm", "loss"];
-  const isHeldOut = (key) => /^(reward|pass@)/.test(key) && !key.endsWith("_interval");
+  const leading = ["reward", "entropy", "completion_tokens", "cut_off", "flat_groups", "loss", "grad_norm"];
+  const [first, ...rest] = [...new Set([...leading, ...keysOf("metrics")])].filter((key) => key !== "step" && keysOf("metrics").includes(key));
+  const isHeldOut = (key) => /^(reward|pass@|loss|accuracy)/.test(key) && !key.endsWith("_interval");
   const charts = [
-    ["metrics", "reward"],
+    ["metrics", first],
     ...keysOf("evaluations").filter(isHeldOut).map((key) => ["evaluations", key]),
-    ...[...new Set([...leading, ...keysOf("metrics")])].filter((key) => !["step", "reward"].includes(key)).map((key) => ["metrics", key]),
+    ...rest.map((key) => ["metrics", key]),
   ];
   // All cells first, so that each chart is drawn at its final width.
   const cells = charts.map(() => add(byId("curves"), "div"));

@@ -44,10 +44,11 @@ def _read_run(run: Path, name: str) -> dict[str, Any]:
     if not steps:
         raise InputError(f"{run} has no step in metrics.jsonl. Give the `output` folder of a run.")
     seconds = {
-        key: math.fsum(step[f"{key}_seconds"] for step in steps)
+        key: math.fsum(step.get(f"{key}_seconds", 0) for step in steps)
         for key in ("generate", "train", "step")
     }
-    rest = seconds.pop("step") - sum(seconds.values())
+    total = seconds.pop("step")
+    rest = total - sum(seconds.values())
     size = math.ceil(len(steps) / _POINTS)
     shown = {
         steps[round(index * (len(steps) - 1) / (_SAMPLED_STEPS - 1))]["step"]
@@ -60,6 +61,7 @@ def _read_run(run: Path, name: str) -> dict[str, Any]:
         "recipe": recipe.read_text(encoding="utf-8") if recipe.is_file() else "",
         "metrics": [_average(steps[first : first + size]) for first in range(0, len(steps), size)],
         "evaluations": list(read_log(run / "eval.jsonl")),
+        "step_seconds": total / len(steps),
         "seconds": seconds | {"rewards, reference and waiting": max(0, rest)},
         "groups": _read_groups(run, shown),
     }

@@ -1,1 +1,1 @@
-"""Reward functions, and the processes that run them."""
+"""Rewards from functions, models and environments, and their sum."""

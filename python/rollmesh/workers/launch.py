@@ -10,7 +10,7 @@ import torch
 
 from rollmesh.engine import core
 from rollmesh.errors import InputError, LostWorkerError, WorkerError
-from rollmesh.recipe import Recipe
+from rollmesh.recipe import Settings
 from rollmesh.workers import hardware, logs
 from rollmesh.workers.member import rendezvous
 from rollmesh.workers.on_ray import RayCluster
@@ -31,7 +31,7 @@ class Workers:
 
 
 @contextlib.contextmanager
-def open_workers(recipe: Recipe, seat: Seat | None) -> Iterator[Workers]:
+def open_workers(settings: Settings, seat: Seat | None) -> Iterator[Workers]:
     with contextlib.ExitStack() as stack:
         launcher: Processes | RayCluster
         if seat:
@@ -39,19 +39,19 @@ def open_workers(recipe: Recipe, seat: Seat | None) -> Iterator[Workers]:
             if seat.store_address:
                 _serve_store(stack, seat.store_address, ticket.port)
             launcher = stack.enter_context(contextlib.closing(Processes([ticket])))
-        elif recipe.launcher == "ray":
-            launcher = stack.enter_context(contextlib.closing(RayCluster(recipe)))
-            count = _count_workers(recipe, launcher.natural_workers)
-            ticket = _open_job(stack, recipe, launcher.address, count)
+        elif settings.launcher == "ray":
+            launcher = stack.enter_context(contextlib.closing(RayCluster(settings)))
+            count = _count_workers(settings, launcher.natural_workers)
+            ticket = _open_job(stack, settings, launcher.address, count)
             launcher.start(_for_each_rank(ticket))
         else:
             count = _count_workers(
-                recipe, 0 if recipe.device == "cpu" else torch.cuda.device_count()
+                settings, 0 if settings.device == "cpu" else torch.cuda.device_count()
             )
             if count == 1:
                 yield stack.enter_context(open_thread())
                 return
-            ticket = _open_job(stack, recipe, "127.0.0.1", count)
+            ticket = _open_job(stack, settings, "127.0.0.1", count)
             launcher = stack.enter_context(contextlib.closing(Processes(_for_each_rank(ticket))))
         yield stack.enter_context(_lead(ticket, launcher))
 
@@ -61,7 +61,9 @@ def open_thread() -> Iterator[Workers]:
     """One worker needs no process, no port and no second copy of torch."""
     theirs, ours = core.make_local_mailboxes(1)
     pool = core.Pool(ours)
-    thread = threading.Thread(target=Platform(hardware.Share()).serve, args=(core.Worker(theirs),))
+    thread = threading.Thread(
+        target=Platform(hardware.Share()).serve, args=(core.Worker(theirs),), daemon=True
+    )
     thread.start()
     try:
         yield Workers(pool)
@@ -70,13 +72,13 @@ def open_thread() -> Iterator[Workers]:
         thread.join()
 
 
-def _count_workers(recipe: Recipe, natural: int) -> int:
+def _count_workers(settings: Settings, natural: int) -> int:
     needs = [
         1 + max(call.ranks) if call.ranks else call.replica_size
-        for _, call in recipe.placement
+        for _, call in settings.placement
         if call
     ]
-    return recipe.workers or max(1, natural, *needs)
+    return settings.workers or max(1, natural, *needs)
 
 
 def _serve_store(stack: contextlib.ExitStack, address: str, port: int) -> int:
@@ -89,9 +91,9 @@ def _serve_store(stack: contextlib.ExitStack, address: str, port: int) -> int:
     return stack.enter_context(contextlib.closing(server)).port
 
 
-def _open_job(stack: contextlib.ExitStack, recipe: Recipe, address: str, count: int) -> Ticket:
-    cluster = recipe.cluster
-    if recipe.launcher != "ray":
+def _open_job(stack: contextlib.ExitStack, settings: Settings, address: str, count: int) -> Ticket:
+    cluster = settings.cluster
+    if settings.launcher != "ray":
         cluster = cluster.model_copy(update={"interface": None})  # loopback only
     return Ticket(address, _serve_store(stack, address, 0), count, new_token(), cluster)
 

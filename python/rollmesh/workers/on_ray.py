@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollmesh.errors import InputError, LostWorkerError, WorkerError, first_line
-from rollmesh.recipe import Recipe
+from rollmesh.recipe import Settings
 from rollmesh.workers.processes import follow
 from rollmesh.workers.ticket import Ticket
 
@@ -17,7 +17,7 @@ _CONNECT_SECONDS = 10
 
 
 class RayCluster:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, settings: Settings) -> None:
         try:
             import ray
         except ImportError:
@@ -25,15 +25,15 @@ class RayCluster:
                 "`launcher` is ray, but Ray is missing. Run `pip install ray`."
             ) from None
         self._ray: Any = ray
-        self._recipe = recipe
+        self._settings = settings
         self._group: Any = None
         self._tasks: list[Any] = []
         self._was_connected = self._ray.is_initialized()
         if not self._was_connected:
-            self._connect(recipe.cluster.ray_address or os.environ.get("RAY_ADDRESS", "auto"))
+            self._connect(settings.cluster.ray_address or os.environ.get("RAY_ADDRESS", "auto"))
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
-        self._has_gpus = recipe.device == "cuda" or (
-            recipe.device == "auto" and any(node.get("GPU") for node in nodes)
+        self._has_gpus = settings.device == "cuda" or (
+            settings.device == "auto" and any(node.get("GPU") for node in nodes)
         )
         self._nodes = [node for node in nodes if node.get("GPU" if self._has_gpus else "CPU")]
 
@@ -53,7 +53,7 @@ class RayCluster:
         # GPUs talk fastest within a node. Cores do best with a node's memory to themselves.
         strategy = "PACK" if self._has_gpus else "SPREAD"
         self._group = ray.util.placement_group([bundle] * len(tickets), strategy)
-        seconds = self._recipe.cluster.join_timeout
+        seconds = self._settings.cluster.join_timeout
         need = f"{len(tickets)} workers with " + " and ".join(
             f"{count} {kind}" for kind, count in bundle.items()
         )

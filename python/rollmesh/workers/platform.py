@@ -10,6 +10,7 @@ import torch
 
 from rollmesh.engine import core
 from rollmesh.workers import hardware
+from rollmesh.workers.classifier import open_classifier
 
 # Heartbeats find dead and frozen workers. This only ends a wait for one that is alive but astray.
 _COLLECTIVE_TIMEOUT = datetime.timedelta(minutes=30)
@@ -21,7 +22,12 @@ class Platform:
         self._device = torch.device("cpu")
 
     def serve(self, worker: core.Worker) -> None:
-        core.serve(worker, self._open_device, _open_tokenizer)
+        core.serve(
+            worker,
+            self._open_device,
+            _open_tokenizer,
+            lambda name: open_classifier(name, self._device),
+        )
 
     def make_backend(self, membership: core.Membership, store: Any, index: int, size: int) -> Any:
         """On the job's own address: left alone, both would use what the host's name resolves to."""

@@ -10,7 +10,7 @@ import socket
 import zlib
 
 from rollmesh.errors import InputError
-from rollmesh.recipe import Recipe
+from rollmesh.recipe import Settings
 from rollmesh.workers.ticket import Ticket, shared_token
 
 _DEFAULT_PORT = 29500
@@ -28,7 +28,7 @@ class Seat:
         return self.ticket.ranks == (0,)
 
 
-def find_seat(recipe: Recipe) -> Seat | None:
+def find_seat(settings: Settings) -> Seat | None:
     # torchrun first: it may itself have been started by srun.
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         source, size, find = "WORLD_SIZE", _number("WORLD_SIZE"), _by_rank
@@ -42,13 +42,13 @@ def find_seat(recipe: Recipe) -> Seat | None:
         return None
     if size <= 1:
         return None
-    if recipe.launcher != "auto" or recipe.workers not in (None, size):
-        key = "launcher" if recipe.launcher != "auto" else "workers"
+    if settings.launcher != "auto" or settings.workers not in (None, size):
+        key = "launcher" if settings.launcher != "auto" else "workers"
         raise InputError(
-            f"`{key}` is {getattr(recipe, key)}, but this is one of {size} processes that were "
+            f"`{key}` is {getattr(settings, key)}, but this is one of {size} processes that were "
             f"started together ({source}). Set `{key}` to auto, or start one process."
         )
-    return find(Ticket("", 0, size, shared_token(), recipe.cluster))
+    return find(Ticket("", 0, size, shared_token(), settings.cluster))
 
 
 def _number(variable: str, default: int | None = None, below: int = 2**16) -> int:

@@ -97,6 +97,7 @@ Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x, const Affine&
                   .blocking = backward_blocking(variant_),
                   .bfloat16 = bfloat16,
                   .out = {dx.data_ptr<float>(), dx.stride(0)}});
+  if (!affine.weight.grad.defined()) return dx;
   const Rows<float> grad = {affine.weight.grad.data_ptr<float>(), weight.size(1)};
   gemm(variant_, {.a = summed_over(dy, 0),
                   .b = summed_over(x, 0),

@@ -15,7 +15,7 @@ Tensor scaled_norm(const Tensor& x, const Tensor& weight, Norm kind) {
 }
 
 void add_bias_grad(const Affine& affine, const Tensor& dy) {
-  if (!affine.bias.value.defined()) return;
+  if (!affine.bias.grad.defined()) return;
   affine.bias.grad.add_(dy.flatten(0, -2).sum(0, false, at::kFloat));
 }
 
@@ -43,7 +43,7 @@ Tensor Kernels::linear(const Tensor& x, const Affine& affine, const Tensor& skip
 Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x, const Affine& affine) const {
   const Tensor& weight = affine.weight.value;
   const Tensor rounded = dy.to(weight.dtype());
-  affine.weight.grad.add_(rounded.t().mm(x.to(weight.dtype())));
+  if (affine.weight.grad.defined()) affine.weight.grad.add_(rounded.t().mm(x.to(weight.dtype())));
   add_bias_grad(affine, dy);
   return rounded.mm(weight);
 }
@@ -57,7 +57,7 @@ Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const Affine& a
   const auto grads = differentiate(dy, {x, affine.weight.value}, [&](const auto& inputs) {
     return scaled_norm(inputs[0], inputs[1], kind);
   });
-  affine.weight.grad.add_(grads[1]);
+  if (affine.weight.grad.defined()) affine.weight.grad.add_(grads[1]);
   add_bias_grad(affine, dy);
   return plus(grads[0], skip);
 }

@@ -52,7 +52,7 @@ class PoolTest : public ::testing::TestWithParam<bool> {
 
   std::atomic<int> runs_ = 0;
   cluster::Server server_{"127.0.0.1", 0};
-  testing::LocalJob job_{
+  control::Threads job_{
       GetParam() ? testing::open_mailboxes(testing::form_job(testing::rendezvous_at(server_, 4)))
                  : comm::make_local_mailboxes(4),
       [this](Worker& worker) { worker.serve(calls(worker)); }};

@@ -46,7 +46,7 @@ class RelayTest : public ::testing::Test {
   std::vector<spec::Edge> edges_;
   std::atomic<int> failures_ = 0;
   cluster::Server server_{"127.0.0.1", 0};
-  testing::LocalJob job_{
+  control::Threads job_{
       testing::open_mailboxes(testing::form_job(testing::rendezvous_at(server_, 3))),
       [this](control::Worker& worker) {
         worker.serve({{"run", [&](control::Request&) { execute_on(worker); }}});

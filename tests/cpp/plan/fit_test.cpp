@@ -15,11 +15,10 @@ constexpr Workload workload = {.rows = 8,
                                .samples = 8,
                                .prompt_tokens = 1000,
                                .completion_tokens = 1000,
-                               .trains = true,
                                .optimizer_moments = 2};
 
-spec::Plan fit_in(int64_t bytes, const std::map<std::string, Pins>& pins = {},
-                  int64_t workers = 1) {
+spec::Plan fit_in(int64_t bytes, std::map<std::string, Pins> pins = {}, int64_t workers = 1,
+                  int64_t lora_rank = 0) {
   const spec::Model smol = {.family = "llama",
                             .vocabulary = 49152,
                             .hidden = 576,
@@ -29,9 +28,11 @@ spec::Plan fit_in(int64_t bytes, const std::map<std::string, Pins>& pins = {},
                             .head_size = 64,
                             .windows = std::vector<int64_t>(30),
                             .rope_frequencies = {1},
-                            .tied = true};
-  return fit(smol, workload, {.free_bytes = bytes, .efficient_tokens = 1024, .is_fused = true},
-             workers, pins);
+                            .tied = true,
+                            .lora_rank = lora_rank};
+  return fit({{"train", Work::train, smol, pins["train"]},
+              {"generate", Work::generate, smol, pins["generate"], "train"}},
+             workload, {.free_bytes = bytes, .efficient_tokens = 1024, .is_fused = true}, workers);
 }
 
 TEST(FitTest, WithRoomNothingIsComputedTwice) {
@@ -51,6 +52,10 @@ TEST(FitTest, SaysWhatWouldFit) {
   EXPECT_THAT([] { fit_in(2 * gib); }, ThrowsMessage<InputError>(HasSubstr("optimizer.name: sgd")));
   EXPECT_THAT([] { fit_in(3 * gib, {{"train", {.recompute = false}}}); },
               ThrowsMessage<InputError>(HasSubstr("placement: auto")));
+}
+
+TEST(FitTest, LoraFitsWhereAllWeightsDoNot) {
+  EXPECT_LE(fit_in(2 * gib, {}, 1, 16).peak_bytes, 2 * gib);
 }
 
 TEST(FitTest, WorkersShareOptimizerStateAndAsALastResortGradients) {

@@ -16,14 +16,11 @@ class ListedLoss final : public Loss {
   explicit ListedLoss(Aggregation aggregation = Aggregation::token_mean)
       : aggregation_(aggregation) {}
 
-  [[nodiscard]] Json describe() const override { return {}; }
   [[nodiscard]] Aggregation aggregation() const override { return aggregation_; }
-  [[nodiscard]] Part part_of(const spec::Sample& /*sample*/) const override {
-    return Part::trained;
-  }
-  [[nodiscard]] TokenLoss at(const spec::Sample& sample, int64_t index,
-                             double log_prob) const override {
-    seen.emplace_back(sample.tokens[index], log_prob);
+  [[nodiscard]] TokenLoss at(const Token& token) const override {
+    const spec::Sample& sample = token.sample;
+    const int64_t index = token.index;
+    seen.emplace_back(sample.tokens[index], token.output);
     return {.value = sample.reference_log_probs.empty() ? 0 : sample.reference_log_probs[index],
             .slope = 1};
   }
@@ -114,6 +111,7 @@ TEST_F(AccumulatorTest, M8MaskedValuesAreNeverRead) {
 TEST_F(AccumulatorTest, MeasuresTheGapToTheSampler) {
   spec::Sample sample = sample_of({5});
   sample.log_probs = {1};
+  sample.versions = {decoder_->weights().version()};
   const ListedLoss loss;
   const Sums sums = run({sample}, loss);
   EXPECT_EQ(sums.log_prob_gap, 1 - loss.seen.at(0).second);

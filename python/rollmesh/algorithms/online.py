@@ -1,0 +1,278 @@
+"""GRPO, its family and PPO: the model samples, and learns from the rewards."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rollmesh import maths
+from rollmesh.algorithms.base import CRITIC, Algorithm, Batches, Observe
+from rollmesh.checkpoints import State
+from rollmesh.dataset import Dataset, Row
+from rollmesh.engine import core
+from rollmesh.errors import InputError
+from rollmesh.functions.pool import Pool
+from rollmesh.job import Job
+from rollmesh.recipe import Recipe
+from rollmesh.rewards.scorer import Scorer
+from rollmesh.rows import Rows, as_chat
+from rollmesh.summary import summarise
+from rollmesh.tokens import Form
+from rollmesh.turns.conversations import Conversations
+from rollmesh.turns.environments import Environments
+from rollmesh.turns.replies import encode_replies
+from rollmesh.turns.tools import Tools
+
+# The engine admits as many of these as its cache holds, and the next as each one ends.
+_EVALUATION_ROWS = 1024
+# Each sample of a batch has an environment from the start.
+_EVALUATION_EPISODES = 512
+
+
+class Online(Algorithm[Row]):
+    headline = "reward"
+    _sampler: core.Mirror
+    _models: core.OnlineModels
+
+    def __init__(
+        self, recipe: Recipe, pool: core.Pool, stack: contextlib.ExitStack, *, trains: bool
+    ) -> None:
+        # First, so that they import while the tokenizer loads.
+        size = recipe.reward_processes
+        names = [reward.function for reward in recipe.reward if reward.function]
+        rewards = stack.enter_context(contextlib.closing(Pool("reward", names, size)))
+        names = [tool.function for tool in recipe.tools]
+        tools = stack.enter_context(contextlib.closing(Pool("tool", names, size)))
+        super().__init__(Job(recipe, pool), recipe)
+        self._scorer = Scorer(self.job, recipe, rewards)
+        self._tools = Tools(recipe, tools, self.job.progress.warn)
+        self._environments = None
+        if recipe.environment:
+            self._environments = stack.enter_context(
+                contextlib.closing(Environments(recipe.environment))
+            )
+        data = recipe.data
+        sources = {
+            "train": (data.train if trains else [], data.train_split),
+            "eval": (data.eval, data.eval_split),
+        }
+        self._data = {key: self._load_data(*source) for key, source in sources.items() if source[0]}
+        longest = max(data.longest_prompt for data in self._data.values())
+        if recipe.environment:  # whose `reset` may add to a prompt
+            longest = min(
+                self.job.room_for_prompts(data.max_prompt_tokens),
+                data.max_prompt_tokens or longest + recipe.sampling.max_new_tokens,
+            )
+        self.job.fit(
+            list(self._list_calls(trains)),
+            recipe.batch.rows,
+            recipe.batch.samples,
+            longest,
+            recipe.sampling.max_new_tokens,
+        )
+        self._warn(trains)
+
+    @property
+    def data(self) -> dict[str, Rows[Row]]:
+        return dict(self._data)
+
+    def prepare(self, folder: Path, batches: Batches[Row], check: Callable[[], None]) -> None:
+        self._load_reward_models()
+
+    def load(self, steps: int, checkpoint: Path | None, state: State) -> None:
+        job, calls = self.job, self.job.plan.calls
+        frozen = None
+        if "reference" in calls and not self.recipe.lora:
+            frozen = job.load_frozen("reference", "reference", job.pretrained)
+            frozen.offload([])  # before the policy needs its room
+        policy = self._load_learner("", steps, checkpoint, state)
+        frozen = frozen or policy.base
+        critic = (
+            self._load_learner(CRITIC, steps, checkpoint, state).hosted
+            if "values" in calls
+            else None
+        )
+        self._sampler = job.open_mirror(
+            "generate", policy.hosted, lags=self.recipe.max_staleness > 0
+        )
+        # The engine holds these without owning them.
+        self._reference = (
+            job.open_mirror("reference", frozen) if frozen and "reference" in calls else None
+        )
+        self._values = job.open_mirror("values", critic) if critic else None
+        self._models = core.OnlineModels(
+            policy.hosted, self._sampler, self._reference, critic, self._values
+        )
+
+    def load_for_evaluation(self) -> None:
+        self._load_reward_models()
+        policy = self.job.load_frozen("generate", "policy", self.job.pretrained)
+        self._sampler = self.job.open_mirror("generate", policy)
+
+    def train(
+        self, steps: range, batches: Batches[Row], monitor: core.Monitor, observe: Observe
+    ) -> None:
+        recipe = self.recipe
+        front, sampling = self._open_front(
+            self._data["train"], batches, monitor, recipe.batch.samples, recipe.sampling.temperature
+        )
+        settings = core.Online(
+            steps=core.Range(steps.start, len(steps)),
+            rows=min(recipe.batch.rows, len(self._data["train"].rows)),
+            updates=recipe.batch.updates,
+            sampling=sampling,
+            estimator=maths.estimator(recipe),
+            objective=maths.objective(recipe, recipe.loss.kind, is_stale=recipe.max_staleness > 0),
+            value_clip=recipe.critic.clip,
+            streams=recipe.stream,
+            max_staleness=recipe.max_staleness,
+            resample=recipe.batch.resample,
+        )
+        core.run_online(self._models, settings, front, observe)
+
+    def evaluate(self, monitor: core.Monitor) -> dict[str, Any]:
+        recipe, data, settings = self.recipe, self._data["eval"], self.recipe.eval
+        temperature = (
+            recipe.sampling.temperature if settings.temperature is None else settings.temperature
+        )
+        samples = settings.samples or (recipe.batch.samples if temperature > 0 else 1)
+        size = max(1, _EVALUATION_EPISODES // samples) if recipe.environment else _EVALUATION_ROWS
+        # Every evaluation draws batch 0's noise, so that two of them differ by their weights alone.
+        batches = ((0, rows) for rows in data.batches(size))
+        front, sampling = self._open_front(data, batches, monitor, samples, temperature)
+        rewards: list[list[float | None]] = []
+        with self.job.progress.bar("evaluating", len(data.rows)) as advance:
+
+            def observe(group: core.Group) -> None:
+                rewards.append([sample.reward for sample in group.samples])
+                advance(1)
+
+            core.evaluate(self._sampler, sampling, front, observe)
+        if not self.learners:
+            self._scorer.require_success()
+        return summarise(rewards, settings.pass_reward) | self._scorer.take_metrics(0)
+
+    def finish_step(
+        self, record: core.Record, last_batch: int, *, is_last: bool
+    ) -> dict[str, float]:
+        if is_last:
+            self._scorer.require_success()
+        return self._scorer.take_metrics(last_batch)
+
+    def describe_samples(self, record: core.Record) -> Iterator[dict[str, object]]:
+        recipe, tokenizer = self.recipe, self.job.tokenizer
+        optional = {
+            "mask": bool(recipe.tools or recipe.environment),
+            "versions": recipe.max_staleness > 0,
+            "values": recipe.algorithm == "ppo",
+            "advantages": not recipe.advantage.compares_samples,
+        }
+        for group in record.groups:
+            prompt = tokenizer.decode(group.prompt.tokens, with_special=True)
+            spare = {"spare": group.is_spare} if recipe.batch.resample else {}
+            for index, sample in enumerate(group.samples):
+                yield {
+                    "step": record.step,
+                    "row": group.prompt.row,
+                    "sample": index,
+                    "prompt_ids": group.prompt.tokens,
+                    "completion_ids": sample.tokens,
+                    "logprobs": sample.log_probs,
+                    "prompt": prompt,
+                    "completion": tokenizer.decode(sample.tokens),
+                    "finish": sample.finish.name,
+                    "reward": sample.reward,
+                    "advantage": sample.advantage,
+                    **{key: getattr(sample, key) for key, is_on in optional.items() if is_on},
+                    **spare,
+                }
+
+    def _load_data(self, names: list[str], split: str) -> Dataset:
+        settings, tokenizer = self.recipe.data, self.job.tokenizer
+        limit = self.job.room_for_prompts(settings.max_prompt_tokens)
+        data = Dataset(names, split, settings, tokenizer, limit, self._tools.schemas)
+        self._scorer.check(data)
+        if self._tools.schemas:  # a template that takes no reply is refused now
+            reply = {"role": "tool", "name": "tool", "tool_call_id": "call00000", "content": "1"}
+            encode_replies(tokenizer, data.form(data.rows[0]), [reply], -1)
+        return data
+
+    def _list_calls(self, trains: bool) -> Iterator[core.Call]:
+        job, recipe = self.job, self.recipe
+        if not trains:
+            yield job.call("generate", job.describe(adapted=False))
+        else:
+            yield job.call("train", job.describe())
+            yield job.call("generate", job.describe(), "train", lags=recipe.max_staleness > 0)
+        if trains and recipe.loss.kl > 0:
+            yield job.reference_call()
+        if trains and recipe.algorithm == "ppo":
+            yield job.call("train_critic", job.describe(scalar_head=True))
+            yield job.call("values", job.describe(scalar_head=True), "train_critic")
+        yield from (model.call for model in self._scorer.models.values())
+
+    def _warn(self, trains: bool) -> None:
+        recipe, warn, calls = self.recipe, self.job.progress.warn, self.job.plan.calls
+        if any("\\n" in stop for stop in recipe.sampling.stop):
+            warn('`sampling.stop` holds a backslash and an n. A newline is written "\\n".')
+        if trains and recipe.batch.samples == 1 and recipe.advantage.compares_samples:
+            warn("`batch.samples` is 1, so every advantage is 0. GRPO needs 2 or more.")
+        if (
+            trains
+            and recipe.max_staleness
+            and set(calls["generate"].mesh) & set(calls["train"].mesh)
+        ):
+            warn(
+                "`max_staleness` saves no time while generate and train share workers. Give each "
+                "its own in `placement`."
+            )
+        if schemas := self._tools.schemas:
+            row = next(iter(self._data.values())).rows[0]
+            chat, render = as_chat(row.prompt, recipe.data.system), self.job.tokenizer.render
+            is_shown = render([chat], Form(schemas), "reply") != render([chat], Form(), "reply")
+            if not is_shown and chat[0]["role"] != "system":
+                warn("the chat template does not show the tools. Describe them in `data.system`.")
+
+    def _load_reward_models(self) -> None:
+        for model in self._scorer.models.values():
+            model.load()
+
+    def _open_front(
+        self,
+        data: Dataset,
+        batches: Batches[Row],
+        monitor: core.Monitor,
+        samples: int,
+        temperature: float,
+    ) -> tuple[core.Front, core.Sampling]:
+        """Feeds the engine `batches`, answers its samples' turns, and scores them."""
+        conversations = Conversations(
+            data,
+            self.job.tokenizer,
+            self._tools,
+            self._environments,
+            self.recipe.sampling.max_turns,
+        )
+
+        def next_batch() -> core.Batch | None:
+            number, rows = next(batches, (0, []))
+            rows = [conversations.begin(number, row, samples) for row in rows]
+            groups = []
+            for row, ids in zip(rows, data.encode(rows), strict=True):
+                if len(ids) > data.max_tokens:
+                    raise InputError(
+                        f"{data.place(row)}: with what the environment's `reset` adds, the prompt "
+                        f"has {len(ids)} tokens. Keep it within {data.max_tokens}."
+                    )
+                groups.append(core.Group(core.Prompt(row.number, ids), []))
+            return core.Batch(number, groups) if groups else None
+
+        def request_rewards(group: core.Group) -> None:
+            self._scorer.request(group.step, data, *conversations.finish(group, self._scorer.note))
+
+        front = core.Front(next_batch, monitor)
+        front.request_rewards, front.receive_rewards = request_rewards, self._scorer.receive
+        front.request_reply, front.receive_reply = conversations.request, conversations.receive
+        return front, maths.sampling(
+            self.job, samples, temperature, has_turns=conversations.has_turns
+        )

@@ -1,0 +1,1 @@
+"""Users' reward and tool functions, and the processes that run them."""

@@ -1,0 +1,169 @@
+"""Reward models. Each reads the samples' text with its own tokenizer, and runs on the workers."""
+
+import abc
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import transformers
+
+from rollmesh.answers import make_group, mark_answer, mark_end
+from rollmesh.engine import core
+from rollmesh.errors import InputError, first_line
+from rollmesh.functions.messages import Score
+from rollmesh.job import Job
+from rollmesh.pretrained import Pretrained
+from rollmesh.recipe import Reward
+from rollmesh.rewards.completion import Completion
+from rollmesh.rows import as_chat
+from rollmesh.tokens import Form, Messages, Tokenizer
+
+
+class ModelTask:
+    def __init__(self, scoring: core.Scoring, position: int) -> None:
+        self.result: list[Score] | None = None
+        self._scoring = scoring
+        self._position = position
+
+    def wait(self, seconds: float) -> None:
+        if self.result is None and (outputs := self._scoring.poll(seconds)) is not None:
+            values = (each[self._position] for each in outputs)
+            self.result = [Score(value if math.isfinite(value) else None, {}) for value in values]
+
+
+class RewardModel(abc.ABC):
+    """Making one reads no weights. It needs `load` once the job has a plan with its `call`."""
+
+    call: core.Call
+    _scorer: core.Scorer
+
+    def __init__(self, job: Job, name: str, call: str, limit: int) -> None:
+        self._job = job
+        self._name = name
+        self._call = call
+        self._limit = limit
+        self._has_cut = False
+
+    @abc.abstractmethod
+    def load(self) -> None: ...
+
+    @abc.abstractmethod
+    def submit(self, prompt: str | Messages, completions: Sequence[Completion]) -> ModelTask:
+        """`prompt` is a list of messages if the policy was given a chat."""
+
+    def _note_lengths(self, sequences: Sequence[Sequence[int]]) -> None:
+        if not self._has_cut and max(map(len, sequences)) > self._limit:
+            self._has_cut = True
+            self._job.progress.warn(
+                f"reward model {self._name} reads only the first {self._limit} tokens of a prompt "
+                "and its sample, and some have more."
+            )
+
+
+class _Native(RewardModel):
+    """One of our families, with one label."""
+
+    def __init__(self, job: Job, source: Pretrained, call: str) -> None:
+        super().__init__(job, source.name, call, source.model.max_positions)
+        self.call = job.call(call, source.model)
+        self._source = source
+        self._tokenizer = Tokenizer(source)
+
+    def load(self) -> None:
+        hosted = self._job.load_frozen(self._call, self._call, self._source)
+        self._scorer = core.Scorer(self._job.open_mirror(self._call, hosted), core.Distribution())
+
+    def submit(self, prompt: str | Messages, completions: Sequence[Completion]) -> ModelTask:
+        tokenizer = self._tokenizer
+        if isinstance(prompt, str) or not tokenizer.has_template:
+            sequences = [
+                mark_answer(tokenizer, _as_text(prompt), each.text).ids for each in completions
+            ]
+        else:
+            chats = [[*prompt, *each.messages] for each in completions]
+            sequences = tokenizer.encode(tokenizer.render(chats, Form(), "closed"))
+        self._note_lengths(sequences)
+        for ids in sequences:
+            while len(ids) > 1 and ids[-1] == self._source.config.pad_token_id:
+                ids.pop()  # as transformers scores the last token that is not padding
+        group = make_group(0, [mark_end(ids[: self._limit]) for ids in sequences])
+        return ModelTask(self._scorer.submit(group), -1)
+
+
+class _Foreign(RewardModel):
+    """Any other, which transformers computes."""
+
+    def __init__(self, job: Job, name: str, call: str, config: Any, label: int) -> None:
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        positions = getattr(config, "max_position_embeddings", None) or sys.maxsize
+        super().__init__(job, name, call, min(self._tokenizer.model_max_length, positions))
+        with torch.device("meta"):
+            shell = transformers.AutoModelForSequenceClassification.from_config(config)
+        # Its weights in float32, and as much again for a pass.
+        self.call = job.call(call, job.pretrained.model, foreign_bytes=8 * shell.num_parameters())
+        self._label = label
+
+    def load(self) -> None:
+        self._scorer = core.Scorer(self._job.pool, self._name, self._job.plan.calls[self._call])
+
+    def submit(self, prompt: str | Messages, completions: Sequence[Completion]) -> ModelTask:
+        tokenizer = self._tokenizer
+        is_chat = not isinstance(prompt, str) and bool(tokenizer.chat_template)
+        if is_chat:
+            chats = [[*as_chat(prompt, None), *each.messages] for each in completions]
+            texts = tokenizer.apply_chat_template(chats, tokenize=False)
+        else:
+            texts = [_as_text(prompt) + each.text for each in completions]
+        sequences = tokenizer(texts, add_special_tokens=not is_chat, verbose=False).input_ids
+        self._note_lengths(sequences)
+        if max(map(len, sequences)) > self._limit:
+            sequences = tokenizer(
+                texts, add_special_tokens=not is_chat, truncation=True, max_length=self._limit
+            ).input_ids
+        group = core.Group(core.Prompt(0, []), [core.Sample(ids, []) for ids in sequences])
+        return ModelTask(self._scorer.submit(group), self._label)
+
+
+def open_reward_model(job: Job, reward: Reward, call: str) -> RewardModel:
+    name = reward.name
+    config = _naming(
+        name, lambda: transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    )
+    if not any(each.endswith("ForSequenceClassification") for each in config.architectures or ()):
+        raise InputError(
+            f"reward model {name} is no sequence classifier. Give one, or train one with "
+            "`algorithm: reward`."
+        )
+    labels = [str(config.id2label[index]) for index in range(config.num_labels)]
+    if reward.label not in labels if reward.label else len(labels) > 2:
+        raise InputError(
+            f"reward model {name} has the labels {', '.join(labels)}. Name the one to reward in "
+            "`reward.label`."
+        )
+    try:
+        source = Pretrained(name)
+    except InputError:
+        label = labels.index(reward.label) if reward.label else -1
+        foreign: RewardModel = _naming(name, lambda: _Foreign(job, name, call, config, label))
+        return foreign
+    return _Native(job, source, call)
+
+
+def _naming(name: str, load: Callable[[], Any]) -> Any:
+    try:
+        return load()
+    except Exception as error:  # transformers raises many kinds
+        raise InputError(
+            f"reward model {name} does not load ({first_line(error)}). Give the hub name or the "
+            "folder of a sequence classifier, with its tokenizer."
+        ) from None
+
+
+def _as_text(prompt: str | Messages) -> str:
+    return (
+        prompt
+        if isinstance(prompt, str)
+        else "".join(f"{message.get('content', '')}\n" for message in prompt)
+    )

@@ -1,0 +1,1 @@
+"""Samples of several turns: tools, environments, and the replies that they give."""

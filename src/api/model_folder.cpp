@@ -1,0 +1,163 @@
+#include "api/model_folder.h"
+
+#include <bit>
+#include <fstream>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "spec/family.h"
+
+namespace rollmesh::api {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A safetensors file is its header's size, that header in JSON, and the tensors' bytes.
+using HeaderSize = std::array<char, sizeof(int64_t)>;
+constexpr int64_t max_header_bytes = 100'000'000;
+
+Json read_json(const fs::path& path) {
+  Json content = Json::parse(std::ifstream(path), nullptr, /*allow_exceptions=*/false);
+  if (!content.is_object())
+    throw InputError(concat(path, " is missing or is not a JSON object. Give a model's folder."));
+  return content;
+}
+
+spec::Config read_config(const fs::path& path) {
+  spec::Config::Values values;
+  std::vector<std::pair<std::string, Json>> sections = {{"", read_json(path)}};
+  while (!sections.empty()) {
+    const auto [prefix, section] = std::move(sections.back());
+    sections.pop_back();
+    for (const auto& [name, value] : section.items()) {
+      const std::string key = prefix + name;
+      if (value.is_object()) sections.emplace_back(key + ".", value);
+      if (value.is_boolean()) values[key] = value.get<bool>();
+      if (value.is_number_integer()) values[key] = value.get<int64_t>();
+      if (value.is_number_float()) values[key] = value.get<double>();
+      if (value.is_string()) values[key] = value.get<std::string>();
+      if (value.is_array() && std::ranges::all_of(value, &Json::is_string))
+        values[key] = value.get<std::vector<std::string>>();
+    }
+  }
+  // transformers fills these in as it reads a config, and nothing here does.
+  if (!values.contains("transformers_version") || values.contains("rope_theta")) {
+    throw InputError(concat(
+        path,
+        " has an older form. Load the model with transformers 5, and call `save_pretrained`."));
+  }
+  return spec::Config(std::move(values));
+}
+
+struct Entry {
+  fs::path file;
+  std::string dtype;
+  spec::Shape shape;
+  int64_t offset;
+};
+
+[[noreturn]] void refuse_damaged(const fs::path& path) {
+  throw InputError(concat(path, " is damaged. Fetch it again."));
+}
+
+void read_header(const fs::path& path, std::map<std::string, Entry>& entries) {
+  std::ifstream file(path, std::ios::binary);
+  HeaderSize bytes = {};
+  file.read(bytes.data(), bytes.size());
+  const auto size = std::bit_cast<int64_t>(bytes);
+  if (size <= 0 || size > max_header_bytes) refuse_damaged(path);
+  std::string text(size, ' ');
+  file.read(text.data(), size);
+  const Json header = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (!header.is_object()) refuse_damaged(path);
+  for (const auto& [name, entry] : header.items()) {
+    if (name == "__metadata__") continue;
+    entries[name] = {path, entry.at("dtype"), entry.at("shape"),
+                     std::ssize(bytes) + size + entry.at("data_offsets").at(0).get<int64_t>()};
+  }
+}
+
+model::Tensor read_tensor(const std::string& name, const Entry& entry) {
+  const std::map<std::string, at::ScalarType> types = {
+      {"F64", at::kDouble}, {"F32", at::kFloat}, {"F16", at::kHalf}, {"BF16", at::kBFloat16}};
+  if (!types.contains(entry.dtype))
+    throw InputError(concat(name, " is stored as ", entry.dtype, ". Use unquantised weights."));
+  model::Tensor tensor = at::empty(entry.shape, types.at(entry.dtype));
+  std::ifstream file(entry.file, std::ios::binary);
+  file.seekg(entry.offset);
+  if (!file.read(static_cast<char*>(tensor.data_ptr()), static_cast<int64_t>(tensor.nbytes())))
+    refuse_damaged(entry.file);
+  return tensor;
+}
+
+std::ofstream create(const fs::path& path) {
+  std::ofstream file;
+  file.exceptions(std::ios::badbit | std::ios::failbit);
+  file.open(path, std::ios::binary);
+  return file;
+}
+
+void write_tensors(const model::Source& tensors, const fs::path& path) {
+  Json header = {{"__metadata__", {{"format", "pt"}}}};
+  int64_t offset = 0;
+  for (const auto& [name, shape] : tensors.shapes) {
+    const int64_t end = offset + (c10::multiply_integers(shape) * int64_t{sizeof(float)});
+    header[name] = {
+        {"dtype", "F32"}, {"shape", shape}, {"data_offsets", {std::exchange(offset, end), end}}};
+  }
+  std::string text = header.dump();
+  text.resize(round_up(std::ssize(text), sizeof(int64_t)), ' ');
+  std::ofstream file = create(path);
+  file.write(std::bit_cast<HeaderSize>(std::ssize(text)).data(), sizeof(int64_t)) << text;
+  for (const auto& [name, shape] : tensors.shapes) {
+    const model::Tensor tensor = tensors.read(name).to(at::kFloat).contiguous();
+    file.write(static_cast<const char*>(tensor.data_ptr()), static_cast<int64_t>(tensor.nbytes()));
+  }
+  file.close();
+}
+
+}  // namespace
+
+ModelFolder::ModelFolder(fs::path path)
+    : path_(std::move(path)), model_(spec::describe(read_config(path_ / "config.json"))) {
+  if (model_.scalar_head)
+    throw InputError(concat(path_, " is a reward model. Give a language model."));
+}
+
+std::vector<spec::Token> ModelFolder::end_ids() const {
+  const fs::path settings = path_ / "generation_config.json";
+  const Json ids = read_json(fs::exists(settings) ? settings : path_ / "config.json")
+                       .value("eos_token_id", Json());
+  return {ids.begin(), ids.end()};  // of a list, one number or null
+}
+
+model::Source ModelFolder::weights() const {
+  std::map<std::string, Entry> entries;
+  for (const fs::path& file : fs::directory_iterator(path_)) {
+    if (file.extension() == ".safetensors" && file.filename().string().starts_with("model"))
+      read_header(file, entries);
+  }
+  model::Source source = {
+      .read = [entries](const std::string& name) { return read_tensor(name, entries.at(name)); }};
+  for (const auto& [name, entry] : entries) source.shapes[name] = entry.shape;
+  return source;
+}
+
+void ModelFolder::save_with(const model::Source& weights, const fs::path& target) const {
+  if (fs::exists(target))
+    throw InputError(concat(target, " already exists. Choose another folder."));
+  fs::create_directories(target);
+  write_tensors(weights, target / "model.safetensors");
+  const std::set<fs::path> endings = {".json", ".jinja", ".txt", ".model"};
+  const std::set<fs::path> left_out = {"config.json", "model.safetensors.index.json"};
+  for (const fs::path& file : fs::directory_iterator(path_)) {
+    if (endings.contains(file.extension()) && !left_out.contains(file.filename()))
+      fs::copy_file(file, target / file.filename());
+  }
+  // Last, so that a folder which is not whole is no model.
+  Json config = read_json(path_ / "config.json");
+  config["dtype"] = "float32";
+  create(target / "config.json") << config.dump(2) << std::flush;
+}
+
+}  // namespace rollmesh::api

@@ -1,0 +1,226 @@
+#include <unistd.h>
+
+#include <numeric>
+
+#include "algorithms/serve.h"
+#include "algorithms/verbs.h"
+#include "api/model_folder.h"
+#include "api/rollmesh.h"
+#include "calls/devices.h"
+#include "control/threads.h"
+#include "model/derived.h"
+#include "plan/fit.h"
+
+namespace rollmesh {
+namespace {
+
+using algorithms::LossKind;
+namespace verbs = algorithms::verbs;
+
+// A call may bring any number of samples. These only bound the KV cache and the micro-batches.
+constexpr int64_t planned_rows = 16;
+constexpr int64_t planned_samples = 8;
+constexpr int max_workers = 256;
+
+void require(bool condition, const char* remedy) {
+  if (!condition) throw InputError(remedy);
+}
+
+int64_t count_workers(const Settings& settings) {
+  int64_t workers = 0;
+  for (const auto& [first, tp, pp] : {settings.train, settings.generate}) {
+    workers = std::max(workers, first + (int64_t{tp} * pp));
+    require(first >= 0 && tp > 0 && pp > 0 && workers <= max_workers,
+            "a mesh needs a tp and a pp from 1, and workers from 0 to 255.");
+  }
+  return workers;
+}
+
+plan::Pins pin(const Mesh& mesh) {
+  std::vector<int64_t> workers(int64_t{mesh.tp} * mesh.pp);
+  std::iota(workers.begin(), workers.end(), mesh.first_worker);
+  return {workers, mesh.tp, mesh.pp};
+}
+
+control::Threads::Serve serve_one_of(int64_t workers) {
+  const calls::Hardware share = {.free_bytes =
+                                     sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / workers};
+  return [share](control::Worker& worker) {
+    algorithms::serve(worker, {.open_device = [share](const std::string&) { return share; }});
+  };
+}
+
+}  // namespace
+
+class Policy::Engine {
+ public:
+  Engine(const std::filesystem::path& folder, const Settings& settings)
+      : settings_(settings),
+        folder_(folder),
+        threads_(count_workers(settings), serve_one_of(count_workers(settings))) {
+    const spec::Model& plain = folder_.model();
+    require(
+        settings.temperature > 0 && settings.max_prompt_tokens > 0 && settings.max_new_tokens > 0,
+        "temperature, max_prompt_tokens and max_new_tokens must be above 0.");
+    require(settings.max_new_tokens < plain.max_positions,
+            "max_new_tokens leaves the model no position for a prompt. Lower it.");
+    settings_.max_prompt_tokens =
+        std::min(settings.max_prompt_tokens, plain.max_positions - settings.max_new_tokens);
+    const spec::Model model = settings.lora_rank > 0
+                                  ? spec::with_lora(plain, settings.lora_rank, settings.lora_alpha)
+                                  : plain;
+    const spec::Plan plan = fit(model);
+    const spec::Placement& placement = plan.calls.at("train");
+    model::Source weights = folder_.weights();
+    if (settings.lora_rank > 0) {
+      base_ = std::make_unique<calls::HostedModel>(threads_.pool(), "base", plain, placement,
+                                                   settings.bfloat16, false);
+      base_->load(weights, 0);
+      weights = model::draw_adapters(model, weights, settings.seed);
+    }
+    policy_ = std::make_unique<calls::HostedModel>(threads_.pool(), "policy", model, placement,
+                                                   settings.bfloat16, true, base_.get());
+    policy_->load(weights, 0);
+    policy_->add_optimizer({.schedule = {.peak = settings.learning_rate},
+                            .weight_decay = settings.weight_decay,
+                            .max_grad_norm = settings.max_grad_norm});
+    sampler_ = std::make_unique<calls::Mirror>(*policy_, "generate", plan.calls.at("generate"));
+  }
+
+  std::vector<spec::Group> sample(const std::vector<Tokens>& prompts, int count) {
+    require(count > 0, "sample needs a count above 0.");
+    spec::Batch batch = {.step = ++batches_};
+    for (const Tokens& prompt : prompts) {
+      check(prompt, settings_.max_prompt_tokens, "prompt");
+      batch.groups.push_back({.prompt = {std::ssize(batch.groups), prompt}});
+    }
+    return verbs::sample(
+        *sampler_,
+        {settings_.seed, count, settings_.max_new_tokens, distribution(), folder_.end_ids()},
+        std::move(batch), {});
+  }
+
+  std::vector<spec::Scores> score(const std::vector<spec::Group>& groups) {
+    return verbs::score(*sampler_, distribution(), groups, {});
+  }
+
+  Metrics train(const std::vector<spec::Group>& groups, LossKind kind) {
+    sampler_->release();
+    Metrics metrics = verbs::train(
+        *policy_, kind == LossKind::likelihood ? model::Distribution() : distribution(), {kind},
+        groups, ++steps_, {});
+    metrics.erase("logprob_gap");  // these samples do not say which weights drew them
+    return metrics;
+  }
+
+  void save(const std::filesystem::path& target) const {
+    const model::Source own = policy_->weights();
+    folder_.save_with(base_ ? model::merge_adapters(policy_->model(), folder_.weights(), own) : own,
+                      target);
+  }
+
+  [[nodiscard]] std::vector<spec::Group> group(const std::vector<Sample>& samples) const {
+    std::vector<spec::Group> groups;
+    for (const auto& [prompt, completion, log_probs, advantage] : samples) {
+      check(prompt, settings_.max_prompt_tokens, "prompt");
+      check(completion, settings_.max_new_tokens, "completion");
+      require(log_probs.empty() || log_probs.size() == completion.size(),
+              "a sample needs a log-probability per completion token, or none.");
+      if (groups.empty() || groups.back().prompt.tokens != prompt)
+        groups.push_back({.prompt = {0, prompt}});
+      groups.back().samples.push_back({.tokens = completion,
+                                       .mask = std::vector(completion.size(), true),
+                                       .log_probs = log_probs,
+                                       .reward = 0,
+                                       .advantage = advantage});
+    }
+    return groups;
+  }
+
+ private:
+  [[nodiscard]] model::Distribution distribution() const { return {settings_.temperature}; }
+
+  spec::Plan fit(const spec::Model& model) {
+    const calls::Devices devices = calls::open_devices(threads_.pool(), "cpu", "auto");
+    return plan::fit({{"train", plan::Work::train, model, pin(settings_.train)},
+                      {"generate", plan::Work::generate, model, pin(settings_.generate), "train"}},
+                     {planned_rows, planned_samples, settings_.max_prompt_tokens,
+                      settings_.max_new_tokens, settings_.bfloat16, 2},
+                     {devices.free_bytes, devices.efficient_tokens, devices.is_fused},
+                     threads_.pool().size());
+  }
+
+  void check(const Tokens& tokens, int64_t limit, const char* what) const {
+    if (tokens.empty() || std::ssize(tokens) > limit) {
+      throw InputError(concat("a ", what, " has ", tokens.size(),
+                              " tokens, but the settings allow 1 to ", limit, "."));
+    }
+    const auto [least, most] = std::ranges::minmax(tokens);
+    if (least < 0 || most >= folder_.model().vocabulary) {
+      throw InputError(concat("a ", what, " has an id outside the model's ",
+                              folder_.model().vocabulary, ". Use its own tokenizer."));
+    }
+  }
+
+  Settings settings_;
+  api::ModelFolder folder_;
+  control::Threads threads_;
+  std::unique_ptr<calls::HostedModel> base_;
+  std::unique_ptr<calls::HostedModel> policy_;
+  std::unique_ptr<calls::Mirror> sampler_;
+  int64_t batches_ = 0;
+  int64_t steps_ = 0;
+};
+
+Policy::Policy(const std::filesystem::path& folder, const Settings& settings)
+    : engine_(std::make_unique<Engine>(folder, settings)) {}
+
+Policy::~Policy() = default;
+
+std::vector<Sample> Policy::sample(const std::vector<Tokens>& prompts, int count) {
+  std::vector<Sample> samples;
+  for (spec::Group& group : engine_->sample(prompts, count)) {
+    for (spec::Sample& drawn : group.samples)
+      samples.push_back({group.prompt.tokens, std::move(drawn.tokens), std::move(drawn.log_probs)});
+  }
+  return samples;
+}
+
+PerToken Policy::score(const std::vector<Sample>& samples) {
+  PerToken all;
+  for (spec::Scores& scores : engine_->score(engine_->group(samples)))
+    std::ranges::move(scores, std::back_inserter(all));
+  return all;
+}
+
+Metrics Policy::train(const std::vector<Sample>& samples, Loss loss) {
+  const auto is_given = [](const Sample& sample) { return sample.log_probs.empty(); };
+  require(loss != Loss::clipped || std::ranges::none_of(samples, is_given),
+          "Loss::clipped needs samples from `sample`.");
+  return engine_->train(engine_->group(samples),
+                        loss == Loss::clipped ? LossKind::clipped : LossKind::likelihood);
+}
+
+Metrics Policy::train(const std::vector<Sample>& samples, const Slopes& loss) {
+  const PerToken slopes = loss(score(samples));
+  const auto fits = [](const std::vector<float>& own, const Sample& sample) {
+    return own.size() == sample.completion.size();
+  };
+  require(std::ranges::equal(slopes, samples, fits),
+          "a loss must return a slope for each log-probability.");
+  std::vector<spec::Group> groups = engine_->group(samples);
+  auto own = slopes.begin();
+  for (spec::Group& group : groups) {
+    for (spec::Sample& sample : group.samples) {
+      sample.advantage = 0;
+      std::ranges::transform(*own++, std::back_inserter(sample.advantages), std::negate{});
+    }
+  }
+  Metrics metrics = engine_->train(groups, LossKind::weighted);
+  metrics.erase("loss");  // only its slopes are known
+  return metrics;
+}
+
+void Policy::save(const std::filesystem::path& folder) const { engine_->save(folder); }
+
+}  // namespace rollmesh

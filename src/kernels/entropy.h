@@ -1,0 +1,16 @@
+#pragma once
+
+#include <ATen/ATen.h>
+
+namespace rollmesh::kernels {
+
+// Of softmax(logits / temperature), for logits [tokens, vocabulary]. It is plain ATen on every
+// device: no sampler has to match it bit for bit.
+struct Entropy {
+  Entropy(const at::Tensor& logits, float temperature);
+
+  at::Tensor values;  // [tokens]
+  at::Tensor slopes;  // each row's derivative by its logits
+};
+
+}  // namespace rollmesh::kernels

@@ -1,0 +1,62 @@
+#include "model/linear.h"
+
+namespace rollmesh::model {
+namespace {
+
+Tensor columns_of(const Tensor& matrix, Range range) {
+  return matrix.narrow(1, range.first, range.size);
+}
+
+Tensor rows_of(const Tensor& matrix, Range range) {
+  return matrix.defined() ? matrix.narrow(0, range.first, range.size) : matrix;
+}
+
+}  // namespace
+
+Linear::Linear(const spec::Model& model, const kernels::Kernels& kernels, const Weights& base,
+               const Weights& own, spec::Role role, int64_t layer)
+    : kernels_(kernels),
+      matrix_(base.at(role, layer)),
+      down_{own.find(role, layer, spec::Form::down)},
+      scale_(static_cast<float>(model.lora_scale)) {
+  if (model.lora_rank == 0) return;
+  const kernels::Parameter up = own.find(role, layer, spec::Form::up);
+  const int64_t modules = down_.weight.value.size(0) / model.lora_rank;
+  std::vector<int64_t> widths(modules, up.value.size(0) / modules);
+  if (role == spec::Role::qkv && modules > 1) {
+    widths = {model.query_width(), model.kv_width(), model.kv_width()};
+  }
+  Range outputs;
+  for (const int64_t width : widths) {
+    outputs = {outputs.end(), width};
+    ups_.push_back({{std::ssize(ups_) * model.lora_rank, model.lora_rank},
+                    outputs,
+                    {{.value = rows_of(up.value, outputs), .grad = rows_of(up.grad, outputs)}}});
+  }
+}
+
+Tensor Linear::go_down(const Tensor& x) const { return kernels_.linear(x, down_, {}).mul_(scale_); }
+
+Tensor Linear::forward(const Tensor& x, const Tensor& skip) const {
+  Tensor y = kernels_.linear(x, matrix_, skip);
+  if (ups_.empty()) return y;
+  const Tensor low = go_down(x);
+  for (const auto& [inputs, outputs, matrix] : ups_) {
+    columns_of(y, outputs).add_(kernels_.linear(columns_of(low, inputs), matrix, {}));
+  }
+  return y;
+}
+
+Tensor Linear::backward(const Tensor& dy, const Tensor& x) const {
+  Tensor dx = kernels_.linear_backward(dy, x, matrix_);
+  if (ups_.empty()) return dx;
+  const Tensor low = go_down(x);
+  std::vector<Tensor> grads;
+  for (const auto& [inputs, outputs, matrix] : ups_) {
+    grads.push_back(
+        kernels_.linear_backward(columns_of(dy, outputs), columns_of(low, inputs), matrix));
+  }
+  return dx.add_(kernels_.linear_backward(at::cat(grads, 1).mul_(scale_), x, down_));
+}
+
+}  // namespace rollmesh::model

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "model/weights.h"
+
+namespace rollmesh::model {
+
+// One of a layer's matrices, and with LoRA its adapters. Those are never merged into it, so a
+// sampler and a trainer round alike.
+class Linear {
+ public:
+  // `model` is the shard's. Without LoRA, `base` and `own` are the same.
+  Linear(const spec::Model& model, const kernels::Kernels& kernels, const Weights& base,
+         const Weights& own, spec::Role role, int64_t layer);
+
+  [[nodiscard]] Tensor forward(const Tensor& x, const Tensor& skip = {}) const;
+  [[nodiscard]] Tensor backward(const Tensor& dy, const Tensor& x) const;
+
+ private:
+  // The adapter of one of the stacked modules.
+  struct Up {
+    Range inputs;
+    Range outputs;
+    kernels::Affine matrix;
+  };
+
+  [[nodiscard]] Tensor go_down(const Tensor& x) const;
+
+  const kernels::Kernels& kernels_;
+  kernels::Affine matrix_;
+  kernels::Affine down_;
+  std::vector<Up> ups_;
+  float scale_;
+};
+
+}  // namespace rollmesh::model

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "model/decoder.h"
+#include "spec/kept_set.h"
+
+namespace rollmesh::model {
+
+// How logits become the probabilities that tokens are drawn from.
+struct Distribution {
+  float temperature = 1;  // 0 is greedy
+  kernels::Truncation truncation;
+  std::vector<int64_t> banned;  // ids that are never drawn
+};
+
+// A token that follows a row of the decoder's output.
+struct Target {
+  int64_t row;
+  int64_t id;
+  const spec::KeptSet* kept;  // null if nothing was truncated
+};
+
+// What a model says of a target, or a loss's derivatives by that.
+struct Reading {
+  float output = 0;  // its log-probability, or a scalar head's number for its row
+  float entropy = 0;
+};
+
+// Either kind of head, as scoring and training see it. All the workers of a stage make each call.
+class Readout {
+ public:
+  using Slope = std::function<Reading(int64_t index, Reading reading)>;
+
+  virtual ~Readout() = default;
+
+  // All the outputs, on every worker.
+  [[nodiscard]] virtual std::vector<float> score(const Tensor& hidden,
+                                                 std::span<const Target> targets) const = 0;
+  // Adds to the weights' gradients, and returns that of `hidden`. It asks `slope` about this
+  // worker's share of the targets.
+  [[nodiscard]] virtual Tensor backward(const Tensor& hidden, std::span<const Target> targets,
+                                        const Slope& slope, bool with_entropy) const = 0;
+};
+
+std::unique_ptr<Readout> make_readout(const Decoder& decoder, const Distribution& distribution);
+
+}  // namespace rollmesh::model

@@ -1,0 +1,120 @@
+#include <gmock/gmock.h>
+
+#include "algorithms/advantages.h"
+#include "algorithms/losses.h"
+
+namespace rollmesh::algorithms {
+namespace {
+
+using ::testing::DoubleNear;
+using ::testing::Each;
+using ::testing::ElementsAre;
+using ::testing::FloatNear;
+using ::testing::Pointwise;
+using Rewards = std::vector<std::optional<double>>;
+
+std::vector<double> advantages(const Rewards& rewards, const Estimator& estimator = {}) {
+  spec::Group group;
+  for (const std::optional<double>& reward : rewards) group.samples.push_back({.reward = reward});
+  assign_advantages(estimator, group);
+  std::vector<double> values;
+  for (const spec::Sample& sample : group.samples) values.push_back(sample.advantage);
+  return values;
+}
+
+spec::Sample discounted(const Estimator& estimator, spec::Sample sample) {
+  spec::Group group = {.samples = {std::move(sample)}};
+  assign_advantages(estimator, group);
+  return group.samples.front();
+}
+
+TEST(AdvantageTest, M5AMissingRewardIsLeftOut) {
+  EXPECT_THAT(advantages({1, 0, std::nullopt}),
+              ElementsAre(DoubleNear(0.707106, 1e-6), DoubleNear(-0.707106, 1e-6), 0));
+  EXPECT_EQ(make_loss(describe({}))->part_of({}), train::Part::none);
+}
+
+TEST(AdvantageTest, M6EqualRewardsGiveExactlyZero) {
+  EXPECT_THAT(advantages(Rewards(8, 0.7)), Each(0));
+  EXPECT_THAT(advantages(Rewards(3, 1e9 + 0.1)), Each(0));
+  EXPECT_THAT(advantages({5}), Each(0));
+  EXPECT_THAT(advantages({5}, {Baseline::leave_one_out}), Each(0));
+}
+
+TEST(AdvantageTest, M7UsesTheSampleDeviation) {
+  EXPECT_NEAR(advantages({1, 0, 0, 0})[0], 1.499997, 1e-6);
+}
+
+TEST(AdvantageTest, M10MaskedTokensAreNoSteps) {
+  const spec::Sample sample = discounted({.baseline = Baseline::none, .gamma = 0.5},
+                                         {.mask = {true, true, false, false, true}, .reward = 2});
+  EXPECT_THAT(sample.returns, ElementsAre(0.5, 1, 0, 0, 2));
+}
+
+TEST(AdvantageTest, M11Gae) {
+  const spec::Sample sample =
+      discounted({.baseline = Baseline::critic, .lambda = 0.95},
+                 {.mask = {true, true, true}, .reward = 1, .values = {0.5, 0.5, 0.5}});
+  EXPECT_THAT(sample.advantages, Pointwise(FloatNear(1e-7), {0.45125, 0.475, 0.5}));
+}
+
+TEST(AdvantageTest, OneTokenWhitensToZero) {
+  std::deque<spec::Group> batch = {{.samples = {{.mask = {true}, .reward = 1, .advantage = 3}}}};
+  whiten(batch);
+  EXPECT_THAT(batch[0].samples[0].advantages, ElementsAre(0));
+}
+
+TEST(LossTest, ClipsOnlyWhereTheRatioHasAlreadyGained) {
+  const auto loss = make_loss(describe({.clip_low = 0.2, .clip_high = 0.3, .clip_dual = 3}));
+  const auto at = [&](double advantage, double ratio) {
+    const std::vector<train::Totals> totals(1);
+    const train::TokenLoss token =
+        loss->at({{.log_probs = {0}, .advantage = advantage}, 0, std::log(ratio), 0, totals});
+    return std::vector{token.value, token.slope};
+  };
+  const auto is = [](double value, double slope) {
+    return ElementsAre(DoubleNear(value, 1e-9), DoubleNear(slope, 1e-9));
+  };
+  EXPECT_THAT(at(1, 1.5), is(-1.3, 0));
+  EXPECT_THAT(at(1, 0.5), is(-0.5, -0.5));
+  EXPECT_THAT(at(-1, 1.5), is(1.5, 1.5));
+  EXPECT_THAT(at(-1, 0.5), is(0.8, 0));
+  EXPECT_THAT(at(-1, 4), is(3, 0));
+}
+
+TEST(LossTest, M12Divergences) {
+  EXPECT_EQ(estimate(Divergence::k1, -1, -1.5).value, 0.5);
+  EXPECT_EQ(estimate(Divergence::k2, -1, -1.5).value, 0.125);
+  EXPECT_NEAR(estimate(Divergence::k3, -1, -1.5).value, 0.106531, 1e-6);
+}
+
+TEST(LossTest, M13Dpo) {
+  const auto at = [](float margin) {
+    const spec::Group pair = {.samples = {{.mask = {true, true}, .reference_sum = -4},
+                                          {.mask = {true}, .reference_sum = -7}}};
+    const train::Sums sums =
+        train::measure(*make_loss(describe({LossKind::sigmoid})), pair, {{margin - 3, -1}, {-7}});
+    return sums.loss / sums.denominator;
+  };
+  EXPECT_NEAR(at(2), 0.598139, 1e-6);
+  EXPECT_DOUBLE_EQ(at(0), std::log(2));
+  EXPECT_DOUBLE_EQ(at(-1e5), 1e4);
+}
+
+TEST(LossTest, M1TheCriticsLossIsAggregatedAlike) {
+  using train::Aggregation;
+  const float six = std::sqrt(6.0F);  // half of its square is 3
+  const spec::Group group = {
+      .samples = {{.mask = {true}, .values = {0}, .returns = {std::sqrt(2.0F)}},
+                  {.mask = {true, true, true}, .values = {0, 0, 0}, .returns = {six, six, six}}}};
+  for (const auto& [aggregation, expected] : {std::pair{Aggregation::token_mean, 2.5},
+                                              {Aggregation::seq_mean_token_mean, 2},
+                                              {Aggregation::seq_mean_token_sum, 5}}) {
+    const train::Sums sums = train::measure(*make_loss(describe({LossKind::value, aggregation})),
+                                            group, {{0}, {0, 0, 0}});
+    EXPECT_NEAR(sums.loss / sums.denominator, expected, 1e-6);
+  }
+}
+
+}  // namespace
+}  // namespace rollmesh::algorithms

@@ -1,0 +1,76 @@
+"""Rewards from models, against transformers."""
+
+import pytest
+import torch
+import transformers
+
+import tiny
+
+# Its ids mean other characters than the policy's.
+ALPHABET = tiny.ALPHABET[::-1]
+
+
+def save_judge(project, model, **tokenizer):
+    model.save_pretrained(project.path / "judge")
+    tokenizer = tiny.make_tokenizer(alphabet=ALPHABET, **tokenizer)
+    tokenizer.save_pretrained(project.path / "judge")
+    return tokenizer
+
+
+def make_bert(labels):
+    torch.manual_seed(0)
+    config = transformers.BertConfig(
+        vocab_size=tiny.VOCABULARY,
+        hidden_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=16,
+        initializer_range=0.5,
+        max_position_embeddings=40,
+        id2label=dict(enumerate(labels)),
+    )
+    return transformers.BertForSequenceClassification(config).eval()
+
+
+def logits_of(model, ids):
+    return model(torch.tensor([ids])).logits[0].tolist()
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_one_of_our_families(project, train, is_chat):
+    judge = tiny.make_classifier(tiny.make_model("mistral"))
+    tokenizer = save_judge(project, judge)
+    project.set_rows([{"prompt": "hi"}, {"prompt": "1 2"}])
+    run = train(f"reward.model={project.path / 'judge'}", f"data.chat={is_chat}")
+    for sample in run.samples:
+        prompt, completion = ("hi", "1 2")[sample["row"]], sample["completion"]
+        text = (
+            f"user:{prompt}\nassistant:{completion}\n" if is_chat else f"{prompt}{completion}</s>"
+        )
+        assert sample["reward"] == pytest.approx(
+            logits_of(judge, tokenizer(text).input_ids)[0], abs=1e-4
+        )
+
+
+def test_any_other_classifier_beside_a_function(project, train, capfd):
+    judge = make_bert(["bad", "good", "odd"])
+    tokenizer = save_judge(project, judge, template=None)
+    model = f"{{model: {project.path / 'judge'}, label: good, weight: 2}}"
+    run = train(f"reward=[{project.path / 'reward.py'}:score, {model}]", "batch.rows=5")
+    for sample in run.samples:
+        ids = tokenizer(sample["prompt"].removeprefix("<s>") + sample["completion"]).input_ids
+        expected = sum(sample["completion_ids"]) % 7 + 2 * logits_of(judge, ids[:40])[1]
+        assert sample["reward"] == pytest.approx(expected, abs=1e-4)
+    assert {"reward/score", "reward/judge"} <= run.metrics[0].keys()
+    assert "reads only the first 40 tokens" in capfd.readouterr().err
+
+
+def test_what_is_no_usable_reward_model_is_refused(project):
+    judge = f"reward.model={project.path / 'judge'}"
+    assert "does not load" in project.refusal(judge)
+    assert "is no sequence classifier" in project.refusal(f"reward.model={project.path / 'model'}")
+    save_judge(project, make_bert(["bad", "good", "odd"]))
+    assert "the labels bad, good, odd" in project.refusal(judge)
+    assert "the labels bad, good, odd" in project.refusal(judge, "reward.label=nice")
+    save_judge(project, tiny.make_classifier(project.model))
+    assert "writes no text" in project.refusal(f"model={project.path / 'judge'}")
