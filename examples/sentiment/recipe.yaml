@@ -1,7 +1,7 @@
 model: openai-community/gpt2
 algorithm: ppo
 output: ../../runs/sentiment
-steps: 40
+steps: 24
 data:
   train: train.jsonl
   eval: test.jsonl
