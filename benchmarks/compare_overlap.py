@@ -10,8 +10,8 @@ from pathlib import Path
 import rollmesh
 from workload import MODEL
 
-ROWS = 12
-SAMPLES = 8
+ROWS = 8
+SAMPLES = 2
 QUESTIONS = (
     "Name a {}.",
     "Describe a {} in one sentence.",
@@ -54,7 +54,7 @@ def write_recipe(folder: Path, steps: int) -> Path:
         "data": {"train": "rows.jsonl", "chat": True},
         "reward": f"{__file__}:reward",
         "batch": {"rows": ROWS, "samples": SAMPLES},
-        "sampling": {"max_new_tokens": 96},
+        "sampling": {"max_new_tokens": 256},
         "optimizer": {"lr": 0},  # so that every mode has the same samples
         "checkpoint": {"every": 0},
         "dtype": "float32",
@@ -71,7 +71,7 @@ def read(path: Path) -> list[dict]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("overrides", nargs="*", help="key=value, for every mode")
     args = parser.parse_args()
 

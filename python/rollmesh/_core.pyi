@@ -8,6 +8,18 @@ class Model:
     vocabulary: int
     max_positions: int
     scalar_head: bool
+    def __init__(
+        self,
+        layers: int,
+        hidden: int,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        intermediate: int,
+        vocabulary: int,
+        gated: bool,
+        tied: bool,
+    ) -> None: ...
 
 def with_scalar_head(model: Model) -> Model: ...
 def with_lora(model: Model, rank: int, alpha: float) -> Model: ...
@@ -71,6 +83,7 @@ class Layout:
     micro_batch_tokens: int
     recompute: bool
     cache_tokens: int
+    def __init__(self, dp: int, pp: int, tp: int) -> None: ...
 
 class Placement:
     mesh: list[int]
@@ -80,6 +93,61 @@ class Plan:
     calls: dict[str, Placement]
     peak_bytes: int
 
+class Tuning:
+    constants: dict[str, float]
+    def __init__(self, constants: Mapping[str, float]) -> None: ...
+
+class Device:
+    def __init__(
+        self,
+        free_bytes: int,
+        efficient_tokens: int,
+        is_fused: bool,
+        flops: float,
+        bandwidth: float,
+        link: float,
+        network: float,
+        host_link: float,
+        training: Tuning,
+        generation: Tuning,
+    ) -> None: ...
+
+class Nodes:
+    count: int
+    size: int
+    def __init__(self, device: Device, count: int, size: int) -> None: ...
+
+class Style:
+    def __init__(
+        self,
+        value_bytes: float,
+        splits_sequences: bool,
+        stores_scores: bool,
+        recomputed: float,
+        sharding: int,
+        interleave: int,
+    ) -> None: ...
+
+class Run:
+    def __init__(
+        self,
+        model: Model,
+        layout: Layout,
+        node_size: int,
+        batch: int,
+        tokens: int,
+        micro_batch: int,
+        style: Style,
+        new_tokens: int,
+    ) -> None: ...
+
+class Outcome:
+    seconds: float
+    peak_bytes: float
+    fits: bool
+
+def predict_run(run: Run, device: Device, tuning: Tuning) -> Outcome: ...
+
 class Workload:
     def __init__(
         self,
@@ -87,14 +155,16 @@ class Workload:
         samples: int,
         prompt_tokens: int,
         completion_tokens: int,
+        mean_prompt_tokens: float,
+        mean_completion_tokens: float,
         bfloat16: bool,
         optimizer_moments: int,
         has_pairs: bool,
         reads_entropy: bool,
+        updates: int,
+        streams: bool,
+        max_staleness: int,
     ) -> None: ...
-
-class Device:
-    def __init__(self, free_bytes: int, efficient_tokens: int, is_fused: bool) -> None: ...
 
 class Pins:
     def __init__(
@@ -123,12 +193,51 @@ class Call:
         model: Model,
         pins: Pins,
         holder: str,
-        lags: bool,
-        is_early: bool,
-        foreign_bytes: int,
+        aside: float,
+        foreign_weights: int,
     ) -> None: ...
 
-def fit(calls: Sequence[Call], workload: Workload, device: Device, workers: int) -> Plan: ...
+class Problem:
+    def __init__(
+        self,
+        calls: Sequence[Call],
+        workload: Workload,
+        cluster: Sequence[Nodes],
+        prefers_its_tp: bool,
+    ) -> None: ...
+
+class Activity(enum.Enum):
+    work = ...
+    update = ...
+    reshard = ...
+    offload = ...
+    restore = ...
+
+class Event:
+    call: int
+    activity: Activity
+    step: int
+    start: float
+    end: float
+
+class Timeline:
+    step_seconds: float
+    events: list[Event]
+
+class CallForecast:
+    name: str
+    seconds: float
+    resident_bytes: int
+    peak_bytes: int
+
+class Forecast:
+    plan: Plan
+    calls: list[CallForecast]
+    timeline: Timeline
+    lower_bound_seconds: float
+
+def fit(problem: Problem) -> Forecast: ...
+def time_one_layout(problem: Problem, tp: int) -> float | None: ...
 
 class Server:
     port: int
@@ -182,6 +291,7 @@ def open_network_mailbox(membership: Membership, check: Callable[[], None]) -> M
 class Pool:
     size: int
     def __init__(self, mailbox: Mailbox) -> None: ...
+    def hosts(self) -> list[str]: ...
     def abandon(self, reason: str) -> None: ...
     def stop_request(self) -> str | None: ...
     def trace_into(self, trace: Trace) -> None: ...
@@ -220,6 +330,7 @@ class Devices:
     is_fused: bool
 
 def open_devices(pool: Pool, device: str, kernels: str) -> Devices: ...
+def calibrate(pool: Pool, bfloat16: bool) -> dict[str, float]: ...
 
 class Source:
     shapes: dict[str, list[int]]

@@ -10,6 +10,7 @@ import typer
 
 import rollmesh
 from rollmesh.json_lines import to_json
+from rollmesh.recipe_file import load_recipe
 from rollmesh.report.page import write_report
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -69,6 +70,39 @@ def evaluate(recipe: RecipePath, overrides: Overrides = None) -> None:
     with _exit_on_faults():
         result = rollmesh.evaluate(recipe, overrides or [])
     _print_result(result)
+
+
+@app.command()
+def plan(
+    recipe: RecipePath,
+    overrides: Overrides = None,
+    cluster: Annotated[
+        str | None,
+        typer.Option(help="Such as 16x8xH100, or a file. Unless set, this machine's workers."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    html: Annotated[Path | None, typer.Option(help="Write a timeline to this file.")] = None,
+) -> None:
+    """Show where each call would run, and its predicted time and memory. No weight is loaded."""
+    with _exit_on_faults():
+        settings = load_recipe(recipe, overrides or [], to_plan=True)
+        from rollmesh.planning.command import run_plan
+        from rollmesh.planning.description import write_table
+
+        result = run_plan(settings, cluster, html)
+    print(to_json(result) if as_json else write_table(result))
+
+
+@app.command()
+def simulate(
+    runs: Annotated[Path, typer.Argument(metavar="RUNS.csv", help="A row per run.")],
+) -> None:
+    """Print the rows with the time and memory that the planner's cost model predicts for each."""
+    with _exit_on_faults():
+        from rollmesh.planning import runs as published
+
+        table = published.simulate(runs)
+    print(table, end="")
 
 
 @app.command()

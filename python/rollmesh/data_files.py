@@ -25,6 +25,9 @@ class Source:
         self.unit = unit
         self.rows = rows
 
+    def place(self, position: int) -> str:
+        return f"{self.name}, {self.unit} {position}"
+
 
 def open_sources(
     names: Sequence[str], subset: str | None, split: str, prompt_columns: Sequence[str]

@@ -1,13 +1,15 @@
 """Rows as prompts to sample from."""
 
+import array
 import itertools
+import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rollmesh.data_files import Source, Values, open_sources
 from rollmesh.errors import InputError
 from rollmesh.recipe import Data
-from rollmesh.rows import PROMPT_COLUMNS, Rows, as_chat, find_column, look_up, name_place, read_text
+from rollmesh.rows import PROMPT_COLUMNS, Rows, as_chat, find_column, look_up, read_text
 from rollmesh.tokens import Form, Messages, Tokenizer
 
 _ANSWER_COLUMNS = ("reward_model.ground_truth", "ground_truth", "answer", "solution")
@@ -40,6 +42,7 @@ class Dataset(Rows[Row]):
         self.max_tokens = max_tokens
         self._dropped = 0
         self.longest_prompt = 0  # in tokens; an upper bound for a large file
+        self._measured = array.array("i")  # the lengths of prompts that were encoded
         self._settings = settings
         self._tokenizer = tokenizer
         self._columns: dict[str, None] = {}
@@ -62,8 +65,12 @@ class Dataset(Rows[Row]):
         if settings.columns.answer:
             self.require_answers("the recipe")
 
+    @property
+    def mean_prompt(self) -> float:
+        return statistics.fmean(self._measured or [self.longest_prompt])
+
     def place(self, row: Row) -> str:
-        return name_place(row.source, row.position)
+        return row.source.place(row.position)
 
     def answer(self, row: Row) -> Any:
         chosen = self._settings.columns.answer
@@ -97,7 +104,7 @@ class Dataset(Rows[Row]):
                 try:
                     rows.append(Row(number, source, position, values, read_text(values, column)))
                 except InputError as error:
-                    raise InputError(f"{name_place(source, position)}: {error}") from None
+                    raise InputError(f"{source.place(position)}: {error}") from None
             self._columns |= dict.fromkeys(name for row in rows for name in row.values)
             self._keep_those_that_fit(rows)
 
@@ -124,6 +131,8 @@ class Dataset(Rows[Row]):
         )
         for index, ids in zip(unsure, encoded, strict=True):
             lengths[index] = len(ids)
+            if rows[index].number < _ROWS_MEASURED_EXACTLY and len(ids) <= self.max_tokens:
+                self._measured.append(len(ids))
         for row, length in zip(rows, lengths, strict=True):
             if length > self.max_tokens:
                 self._dropped += 1

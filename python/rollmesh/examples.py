@@ -18,7 +18,7 @@ from rollmesh.data_files import Values, open_sources
 from rollmesh.engine import core
 from rollmesh.errors import InputError
 from rollmesh.recipe import Data
-from rollmesh.rows import PROMPT_COLUMNS, Rows, as_chat, find_column, look_up, name_place, read_text
+from rollmesh.rows import PROMPT_COLUMNS, Rows, as_chat, find_column, look_up, read_text
 from rollmesh.tokens import Form, Messages, Tokenizer
 
 _COMPLETION_COLUMNS = ("completion", "response", "answer", "solution", "output")
@@ -51,6 +51,7 @@ class Examples(Rows[Example]):
         super().__init__(names)
         self.longest = 0  # of a prompt and one answer, in tokens
         self.largest = 0  # of a prompt and all its answers
+        self._prompt_tokens = self._tokens = 0
         self._settings = settings
         self._tokenizer = tokenizer
         self._limit = limit
@@ -66,7 +67,7 @@ class Examples(Rows[Example]):
                     try:
                         self._add(number, values)
                     except InputError as error:
-                        raise InputError(f"{name_place(source, position)}: {error}") from None
+                        raise InputError(f"{source.place(position)}: {error}") from None
         if not self.rows and self._counts["long"]:
             raise InputError(
                 f"{self.name}: no prompt leaves room for an answer within the limit of {limit} "
@@ -80,6 +81,18 @@ class Examples(Rows[Example]):
             for kind, count in self._counts.items()
             if count
         ]
+
+    @property
+    def mean_prompt(self) -> float:
+        return self._prompt_tokens / len(self.rows)
+
+    @property
+    def mean_answer(self) -> float:
+        return (
+            (self._tokens - self._prompt_tokens)
+            / len(self.rows)
+            / len(self.rows[0].groups[0].samples)
+        )
 
     def _add(self, number: int, values: Values) -> None:
         form = Form(values.get("tools"), values.get("chat_template_kwargs"))
@@ -104,6 +117,9 @@ class Examples(Rows[Example]):
             self.longest = max(self.longest, len(ids))
         groups = [make_group(number, each) for each in ([kept] if is_pair else zip(kept))]
         self.largest = max(self.largest, *(group.count_tokens() for group in groups))
+        for group in groups:
+            self._prompt_tokens += len(group.prompt.tokens)
+            self._tokens += group.count_tokens()
         self.rows.append(Example(number, groups))
 
     def _read_demonstration(self, values: Values, form: Form) -> list[Marked]:

@@ -1,29 +1,62 @@
 """A model and its workers: the plan, which is made before any weight loads, and the loading."""
 
+import functools
+import math
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from rollmesh.engine import core
 from rollmesh.errors import InputError
+from rollmesh.planning.clusters import Cluster
+from rollmesh.planning.machine import describe_workers
 from rollmesh.pretrained import Pretrained
 from rollmesh.progress import Progress
 from rollmesh.recipe import Settings, list_pins
 from rollmesh.tokens import Tokenizer
 
 
+class Step(NamedTuple):
+    rows: int
+    samples: int
+    has_pairs: bool = False
+    updates: int = 1
+    streams: bool = True
+    max_staleness: int = 0
+
+
 class Job:
-    plan: core.Plan  # from `fit`
+    # From `fit`:
+    problem: core.Problem
+    forecast: core.Forecast
+    plan: core.Plan
     search_seconds: float
 
-    def __init__(self, settings: Settings, pool: core.Pool) -> None:
+    def __init__(self, settings: Settings, place: core.Pool | Cluster) -> None:
+        """On a cluster that is only described, it can plan but not load."""
         self.settings = settings
-        self.pool = pool
         self.progress = Progress()
         self.pretrained = Pretrained(settings.model)
-        self.tokenizer = Tokenizer(self.pretrained)
-        self.devices = core.open_devices(pool, settings.device, settings.kernels)
-        is_faster = self.devices.bfloat16_is_faster
+        self.workers = place.size
+        self._place = place
+        self.device, self.kernels, is_faster = "cuda", "reference", True
+        if isinstance(place, core.Pool):
+            self._devices = devices = core.open_devices(place, settings.device, settings.kernels)
+            self.device, self.kernels, is_faster = (
+                devices.type,
+                devices.kernels,
+                devices.bfloat16_is_faster,
+            )
         self.bfloat16 = is_faster if settings.dtype == "auto" else settings.dtype == "bfloat16"
+
+    @property
+    def pool(self) -> core.Pool:
+        assert isinstance(self._place, core.Pool)
+        return self._place
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.pretrained)
 
     @property
     def dtype(self) -> str:
@@ -56,9 +89,8 @@ class Job:
         model: core.Model,
         holder: str = "",
         *,
-        lags: bool = False,
-        is_early: bool = False,
-        foreign_bytes: int = 0,
+        aside: float = 0,
+        foreign_weights: int = 0,
     ) -> core.Call:
         """With the user's pins. Calls that share those have a number after their name."""
         key = name.split()[0]
@@ -76,9 +108,8 @@ class Job:
             model,
             pins,
             holder,
-            lags,
-            is_early,
-            foreign_bytes,
+            aside,
+            foreign_weights,
         )
 
     def reference_call(self) -> core.Call:
@@ -90,33 +121,37 @@ class Job:
     def fit(
         self,
         calls: Sequence[core.Call],
-        rows: int,
-        samples: int,
-        prompt_tokens: int,
-        completion_tokens: int,
-        *,
-        has_pairs: bool = False,
+        step: Step,
+        longest_prompt: int,
+        mean_prompt: float,
+        longest_answer: int,
+        mean_answer: float,
     ) -> None:
-        start = time.perf_counter()
         workload = core.Workload(
-            rows,
-            samples,
-            prompt_tokens,
-            completion_tokens,
-            self.bfloat16,
+            prompt_tokens=longest_prompt,
+            completion_tokens=longest_answer,
+            mean_prompt_tokens=mean_prompt,
+            mean_completion_tokens=mean_answer,
+            bfloat16=self.bfloat16,
             optimizer_moments=2 if self.settings.optimizer.name == "adamw" else 0,
-            has_pairs=has_pairs,
             reads_entropy=self.settings.loss.entropy != 0,
+            **step._asdict(),
         )
-        devices = self.devices
-        device = core.Device(devices.free_bytes, devices.efficient_tokens, devices.is_fused)
-        self.plan = core.fit(calls, workload, device, self.pool.size)
+        cap = (self.settings.memory_gib or math.inf) * 2**30
+        if isinstance(self._place, Cluster):
+            nodes = self._place.describe(cap, bfloat16=self.bfloat16)
+        else:
+            nodes = describe_workers(self._place, self._devices, cap, bfloat16=self.bfloat16)
+        start = time.perf_counter()
+        self.problem = core.Problem(calls, workload, nodes, prefers_its_tp=self.device == "cpu")
+        self.forecast = core.fit(self.problem)
+        self.plan = self.forecast.plan
         self.search_seconds = time.perf_counter() - start
 
     def announce(self) -> None:
-        count = self.pool.size
+        count = self.workers
         self.progress.say(
-            f"{self.settings.model} in {self.dtype} on {self.devices.type} ({self.devices.kernels} "
+            f"{self.settings.model} in {self.dtype} on {self.device} ({self.kernels} "
             f"kernels), with up to {self.plan.peak_bytes / 2**30:.1f} GiB of tensors"
             + (f" on each of {count} workers" if count > 1 else "")
         )
@@ -124,7 +159,11 @@ class Job:
             layout = call.layout
             self.progress.say(
                 f"{name}: dp {layout.dp}, pp {layout.pp}, tp {layout.tp} on "
-                + ("all workers" if len(call.mesh) == count else f"workers {call.mesh}")
+                + (
+                    "all workers"
+                    if len(call.mesh) == count
+                    else f"workers {name_workers(call.mesh)}"
+                )
             )
 
     def load_frozen(
@@ -143,3 +182,8 @@ class Job:
         if call == "generate" and self.settings.sampling.stop:
             mirror.add_tokenizer(self.tokenizer.to_json())
         return mirror
+
+
+def name_workers(ranks: Sequence[int]) -> str:
+    is_run = len(ranks) > 1 and list(ranks) == list(range(ranks[0], ranks[-1] + 1))
+    return f"{ranks[0]}-{ranks[-1]}" if is_run else ",".join(map(str, ranks))

@@ -15,7 +15,7 @@ from rollmesh import files, maths
 from rollmesh.answers import mark_answer, mark_turns
 from rollmesh.engine import core
 from rollmesh.errors import InputError
-from rollmesh.job import Job
+from rollmesh.job import Job, Step
 from rollmesh.learner import Learner
 from rollmesh.recipe_file import read_settings
 from rollmesh.rows import as_chat, read_text
@@ -199,14 +199,9 @@ class Policy:
         self._positions = self._max_prompt_tokens + settings.sampling.max_new_tokens
         calls = [job.call("train", job.describe()), job.call("generate", job.describe(), "train")]
         calls += [job.reference_call()] if has_reference else []
-        job.fit(
-            calls,
-            _PLANNED_ROWS,
-            _PLANNED_SAMPLES,
-            self._max_prompt_tokens,
-            settings.sampling.max_new_tokens,
-            has_pairs=has_reference,
-        )
+        step = Step(_PLANNED_ROWS, _PLANNED_SAMPLES, has_pairs=has_reference, streams=False)
+        prompt, answer = self._max_prompt_tokens, settings.sampling.max_new_tokens
+        job.fit(calls, step, prompt, prompt / 2, answer, max(1, answer / 2))
         job.announce()
         self._frozen = None
         if has_reference and not settings.lora:

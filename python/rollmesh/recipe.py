@@ -31,7 +31,7 @@ Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(_as_list)]
-MAX_WORKERS = 4096
+MAX_WORKERS = 16384
 WorkerCount = Annotated[int, Field(ge=1, le=MAX_WORKERS)]
 Rank = Annotated[int, Field(ge=0, lt=MAX_WORKERS)]
 
@@ -271,6 +271,13 @@ class Optimizer(Section):
     """Steps over which the rate rises."""
 
 
+class Plan(Section):
+    prompt_tokens: Count | None = None
+    """For `rollmesh plan`, it stands in for the data and for reward functions."""
+    completion_tokens: Count | None = None
+    """The answers' mean length, to plan by. Unless set, half of `sampling.max_new_tokens`."""
+
+
 class Checkpoint(Section):
     every: CountOrZero = 20
     """Steps between checkpoints. The last step is always saved; 0 saves no other."""
@@ -371,6 +378,8 @@ class Settings(Section):
     """`avx512_bf16`, `avx512`, `avx2`, `portable` or `reference`. `auto` is the first that runs."""
     workers: Annotated[WorkerCount | None, BeforeValidator(_auto_as_none)] = None
     """`auto` or a number. `auto` is one per GPU, or else one, or what torchrun or srun started."""
+    memory_gib: Annotated[float, Field(gt=0, le=2**20)] | None = None
+    """The most that a worker's tensors may take, where that is less than what is free."""
     launcher: Literal["auto", "local", "ray"] = "auto"
     """`auto` is `local`, unless torchrun, srun or you have started several processes."""
     cluster: Cluster = Cluster()
@@ -405,6 +414,7 @@ class Recipe(Settings):
     max_staleness: Annotated[int, Field(ge=0, le=1024)] = 0
     """How many steps generation may run ahead of training."""
     eval: Evaluation = Evaluation()
+    plan: Plan = Plan()
     checkpoint: Checkpoint = Checkpoint()
     loggers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_as_list)] = []
     """Where else metrics go. It may be a list."""

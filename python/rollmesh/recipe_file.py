@@ -14,7 +14,7 @@ from rollmesh.errors import InputError, suggest
 from rollmesh.recipe import Recipe, Settings, list_keys
 
 MAX_BYTES = 2**20
-MAX_VALUES = 10_000
+MAX_VALUES = 100_000
 
 Tree = dict[str, Any]
 _Kind = TypeVar("_Kind", bound=Settings)
@@ -54,10 +54,12 @@ _PEERS_KEYS = {
 }
 
 
-def load_recipe(file: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(
+    file: str | os.PathLike[str], overrides: Sequence[str] = (), *, to_plan: bool = False
+) -> Recipe:
     """Paths in the file are relative to it, and those in overrides to the working directory."""
     path = Path(file)
-    tree = _read(path)
+    tree = read_yaml(path, "recipe")
     tree.setdefault("output", f"runs/{path.stem}")
     _anchor_paths(tree, path.resolve().parent)
     for override in overrides:
@@ -66,7 +68,19 @@ def load_recipe(file: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
         if change.keys() & {"steps", "epochs"} and None not in change.values():
             tree.update(steps=None, epochs=None)
         _merge(tree, change)
+    if to_plan and isinstance(sizes := tree.get("plan"), dict) and sizes.get("prompt_tokens"):
+        tree = _with_stand_ins(tree, sizes.get("completion_tokens"))
     return _validate(Recipe, tree, str(path))
+
+
+def _with_stand_ins(tree: Tree, completion_tokens: object) -> Tree:
+    """For the required keys that a plan from sizes never reads. With no other limit, all answers
+    have the length that it gives."""
+    filled: Tree = {"data": {"train": "unread"}, "reward": "exact_match"}
+    if completion_tokens:
+        filled["sampling"] = {"max_new_tokens": completion_tokens}
+    _merge(filled, _without_nulls(tree))
+    return filled
 
 
 def read_settings(tree: Tree, place: str) -> Settings:
@@ -84,14 +98,14 @@ def _validate(kind: type[_Kind], tree: Tree, place: str) -> _Kind:
         ) from None
 
 
-def _read(path: Path) -> Tree:
+def read_yaml(path: Path, kind: str) -> Tree:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Give the path of a YAML recipe.") from None
+        raise InputError(f"{path}: {error.strerror}. Give the path of a YAML {kind}.") from None
     if len(content) > MAX_BYTES:
-        raise InputError(f"{path} is over {MAX_BYTES:,} bytes. Give the path of a YAML recipe.")
+        raise InputError(f"{path} is over {MAX_BYTES:,} bytes. Give the path of a YAML {kind}.")
     tree = _parse_yaml(content, str(path))
     if not isinstance(tree, dict):
         raise InputError(

@@ -50,10 +50,6 @@ class Rows(Generic[T]):
             yield [(number, *row) for number, row in enumerate(chunk, first)]
 
 
-def name_place(source: Source, position: int) -> str:
-    return f"{source.name}, {source.unit} {position}"
-
-
 def find_column(values: Values, candidates: Sequence[str]) -> str | None:
     return next((name for name in candidates if name in values or look_up(values, name)), None)
 

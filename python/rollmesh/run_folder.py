@@ -13,7 +13,8 @@ from rollmesh.checkpoints import Checkpoints
 from rollmesh.errors import InputError
 from rollmesh.job import Job
 from rollmesh.json_lines import append_objects, read_log, to_json
-from rollmesh.recipe import Placement, Recipe, list_pins
+from rollmesh.planning.description import describe_plan
+from rollmesh.recipe import Recipe
 from rollmesh.recipe_file import dump_recipe, load_recipe
 
 # Of the whole folder but for its checkpoints. plan.json holds it.
@@ -34,7 +35,7 @@ _OUR_NAMES = (
 _FREE_ON_RESUME = (
     "steps", "epochs", "output", "workers", "launcher", "cluster", "placement",
     "reward_processes", "checkpoint", "eval.every", "loggers", "trace", "save_dtype", "stream",
-    "environment.timeout",
+    "environment.timeout", "plan", "memory_gib",
 )  # fmt: skip
 
 _PATHS = ("model", "data.train", "data.eval", "reward", "tools", "environment.function")
@@ -69,10 +70,9 @@ class RunFolder:
         os.close(self._lock)
 
     def describe(self, job: Job) -> None:
+        plan = {"format_version": FORMAT_VERSION, **describe_plan(job)}
         try:
-            files.write_whole(
-                self.path / "plan.json", json.dumps(_describe_plan(job), indent=2) + "\n"
-            )
+            files.write_whole(self.path / "plan.json", json.dumps(plan, indent=2) + "\n")
         except PermissionError as error:
             raise InputError(f"{self.path}: {error.strerror}. Choose another `output`.") from None
         files.write_whole(self.path / "recipe.yaml", dump_recipe(self._recipe))
@@ -178,22 +178,3 @@ def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, ob
             yield from _leaves(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value
-
-
-def _describe_plan(job: Job) -> dict[str, object]:
-    placement = {
-        name: {"workers": call.mesh, "dp": call.layout.dp}
-        | {key: getattr(call.layout, key) for key in list_pins(name)}
-        for name, call in job.plan.calls.items()
-        if name in Placement.model_fields
-    }
-    return {
-        "format_version": FORMAT_VERSION,
-        "device": job.devices.type,
-        "kernels": job.devices.kernels,
-        "workers": job.pool.size,
-        "dtype": job.dtype,
-        "peak_memory_gib": job.plan.peak_bytes / 2**30,
-        "search_seconds": job.search_seconds,
-        "placement": placement,
-    }

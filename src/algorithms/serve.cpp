@@ -1,6 +1,7 @@
 #include "algorithms/serve.h"
 
 #include "algorithms/losses.h"
+#include "calls/calibrate.h"
 #include "calls/devices.h"
 #include "calls/generate.h"
 #include "calls/hosted_model.h"
@@ -13,6 +14,7 @@ void serve(control::Worker& worker, calls::Platform platform) {
   calls::Host host = {.worker = worker, .platform = std::move(platform)};
   control::Calls all;
   all.merge(calls::device_calls(host));
+  all.merge(calls::calibration_calls(host));
   all.merge(calls::model_calls(host));
   all.merge(calls::mirror_calls(host));
   all.merge(calls::generate_calls(host));

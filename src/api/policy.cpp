@@ -142,12 +142,22 @@ class Policy::Engine {
 
   spec::Plan fit(const spec::Model& model) {
     const calls::Devices devices = calls::open_devices(threads_.pool(), "cpu", "auto");
-    return plan::fit({{"train", plan::Work::train, model, pin(settings_.train)},
-                      {"generate", plan::Work::generate, model, pin(settings_.generate), "train"}},
-                     {planned_rows, planned_samples, settings_.max_prompt_tokens,
-                      settings_.max_new_tokens, settings_.bfloat16, 2},
-                     {devices.free_bytes, devices.efficient_tokens, devices.is_fused},
-                     threads_.pool().size());
+    const plan::Workload workload = {planned_rows,
+                                     planned_samples,
+                                     settings_.max_prompt_tokens,
+                                     settings_.max_new_tokens,
+                                     real(settings_.max_prompt_tokens),
+                                     real(settings_.max_new_tokens),
+                                     settings_.bfloat16,
+                                     2};
+    // The meshes are pinned, so the rates only rank ways to save memory. They are a common core's.
+    const plan::Device device = {
+        devices.free_bytes, devices.efficient_tokens, devices.is_fused, 1e11, 1e10, 1e9, 1e9, 1e9};
+    return plan::fit({{{"train", plan::Work::train, model, pin(settings_.train)},
+                       {"generate", plan::Work::generate, model, pin(settings_.generate), "train"}},
+                      workload,
+                      {{device, 1, threads_.pool().size()}}})
+        .plan;
   }
 
   void check(const Tokens& tokens, int64_t limit, const char* what) const {

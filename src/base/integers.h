@@ -10,6 +10,8 @@ constexpr int64_t divide_up(int64_t value, int64_t unit) { return (value + unit 
 
 constexpr int64_t round_up(int64_t value, int64_t unit) { return divide_up(value, unit) * unit; }
 
+constexpr double real(int64_t count) { return static_cast<double>(count); }
+
 struct Range {
   int64_t first = 0;
   int64_t size = 0;

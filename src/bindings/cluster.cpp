@@ -83,6 +83,7 @@ void bind_control(py::module_& module) {
   py::class_<Pool>(module, "Pool")
       .def(py::init<MailboxPointer>(), "mailbox"_a, WithoutGil())
       .def_property_readonly("size", &Pool::size)
+      .def("hosts", &Pool::hosts, WithoutGil())
       .def("abandon", &Pool::abandon, "reason"_a, WithoutGil())
       .def("stop_request", &Pool::stop_request, WithoutGil())
       .def("trace_into", &Pool::trace_into, "trace"_a, WithoutGil())

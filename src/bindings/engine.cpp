@@ -6,6 +6,7 @@
 #include "algorithms/online.h"
 #include "algorithms/verbs.h"
 #include "bindings/bindings.h"
+#include "calls/calibrate.h"
 #include "calls/devices.h"
 #include "calls/scorer.h"
 #include "kernels/select.h"
@@ -28,6 +29,7 @@ void bind_model(py::module_& module) {
       .def_readonly("efficient_tokens", &Devices::efficient_tokens)
       .def_readonly("is_fused", &Devices::is_fused);
   module.def("open_devices", calls::open_devices, "pool"_a, "device"_a, "kernels"_a, WithoutGil());
+  module.def("calibrate", calls::calibrate, "pool"_a, "bfloat16"_a, WithoutGil());
   py::class_<model::Source>(module, "Source")
       .def(py::init<decltype(model::Source::shapes), decltype(model::Source::read)>(), "shapes"_a,
            "read"_a)

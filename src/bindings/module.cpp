@@ -1,7 +1,6 @@
 #include "base/error.h"
 #include "bindings/bindings.h"
 #include "flow/executor.h"
-#include "plan/fit.h"
 #include "spec/family.h"
 #include "spec/rollout.h"
 
@@ -10,7 +9,22 @@ namespace rollmesh::bindings {
 using namespace py::literals;
 
 void bind_spec(py::module_& module) {
+  const auto of_sizes = [](int64_t layers, int64_t hidden, int64_t heads, int64_t kv_heads,
+                           int64_t head_size, int64_t intermediate, int64_t vocabulary, bool gated,
+                           bool tied) {
+    return spec::Model{.vocabulary = vocabulary,
+                       .hidden = hidden,
+                       .intermediate = intermediate,
+                       .heads = heads,
+                       .kv_heads = kv_heads,
+                       .head_size = head_size,
+                       .windows = std::vector<int64_t>(layers),
+                       .gated = gated,
+                       .tied = tied};
+  };
   py::class_<spec::Model>(module, "Model")
+      .def(py::init(of_sizes), "layers"_a, "hidden"_a, "heads"_a, "kv_heads"_a, "head_size"_a,
+           "intermediate"_a, "vocabulary"_a, "gated"_a, "tied"_a)
       .def_readonly("vocabulary", &spec::Model::vocabulary)
       .def_readonly("max_positions", &spec::Model::max_positions)
       .def_readonly("scalar_head", &spec::Model::scalar_head);
@@ -75,51 +89,6 @@ void bind_rollout(const py::module_& module) {
       .def_readonly("step", &spec::Record::step)
       .def_readonly("groups", &spec::Record::groups)
       .def_readonly("metrics", &spec::Record::metrics);
-}
-
-void bind_plan(py::module_& module) {
-  using std::optional;
-  py::class_<spec::Layout>(module, "Layout")
-      .def_readonly("dp", &spec::Layout::dp)
-      .def_readonly("pp", &spec::Layout::pp)
-      .def_readonly("tp", &spec::Layout::tp)
-      .def_readonly("shard_weights", &spec::Layout::shard_weights)
-      .def_readonly("offload", &spec::Layout::offload)
-      .def_readonly("shard_gradients", &spec::Layout::shard_gradients)
-      .def_readonly("micro_batch_tokens", &spec::Layout::micro_batch_tokens)
-      .def_readonly("recompute", &spec::Layout::recompute)
-      .def_readonly("cache_tokens", &spec::Layout::cache_tokens);
-  py::class_<spec::Placement>(module, "Placement")
-      .def(py::init())
-      .def_readonly("mesh", &spec::Placement::mesh)
-      .def_readonly("layout", &spec::Placement::layout);
-  py::class_<spec::Plan>(module, "Plan")
-      .def_readonly("calls", &spec::Plan::calls)
-      .def_readonly("peak_bytes", &spec::Plan::peak_bytes);
-  py::class_<plan::Workload>(module, "Workload")
-      .def(py::init<int64_t, int64_t, int64_t, int64_t, bool, int64_t, bool, bool>(), "rows"_a,
-           "samples"_a, "prompt_tokens"_a, "completion_tokens"_a, "bfloat16"_a,
-           "optimizer_moments"_a, "has_pairs"_a, "reads_entropy"_a);
-  py::class_<plan::Device>(module, "Device")
-      .def(py::init<int64_t, int64_t, bool>(), "free_bytes"_a, "efficient_tokens"_a, "is_fused"_a);
-  py::class_<plan::Pins>(module, "Pins")
-      .def(py::init<optional<std::vector<int64_t>>, optional<int64_t>, optional<int64_t>,
-                    optional<int64_t>, optional<bool>, optional<bool>, optional<bool>,
-                    optional<bool>, optional<int64_t>>(),
-           "workers"_a = py::none(), "tp"_a = py::none(), "pp"_a = py::none(),
-           "micro_batch_tokens"_a = py::none(), "recompute"_a = py::none(),
-           "shard_gradients"_a = py::none(), "shard_weights"_a = py::none(),
-           "offload"_a = py::none(), "cache_tokens"_a = py::none());
-  py::enum_<plan::Work>(module, "Work")
-      .value("generate", plan::Work::generate)
-      .value("score", plan::Work::score)
-      .value("train", plan::Work::train);
-  py::class_<plan::Call>(module, "Call")
-      .def(py::init<std::string, plan::Work, spec::Model, plan::Pins, std::string, bool, bool,
-                    int64_t>(),
-           "name"_a, "work"_a, "model"_a, "pins"_a, "holder"_a, "lags"_a, "is_early"_a,
-           "foreign_bytes"_a);
-  module.def("fit", plan::fit, "calls"_a, "workload"_a, "device"_a, "workers"_a);
 }
 
 void bind_flow(const py::module_& module) {

@@ -102,15 +102,31 @@ std::vector<Tensor> Collectives::swap(std::vector<Tensor> parts,
 Collectives::Wait Collectives::reduce_scatter(Tensor slice, Tensor whole) const {
   if (size() == 1) return [slice, whole] { slice.copy_(whole); };
   TORCH_CHECK(slice.is_contiguous(), "a collective's tensors must be contiguous");
-  return start(whole, [&] { return backend()._reduce_scatter_base(slice, whole); });
+  if (!whole.is_cpu())
+    return start(whole, [&] { return backend()._reduce_scatter_base(slice, whole); });
+  // Gloo's own does this to a fresh copy, which costs time, and memory that malloc then keeps.
+  std::vector<Tensor> tensors = {whole};
+  return [wait = start(whole, [&] { return backend().allreduce(tensors); }), slice,
+          own = whole.view({size(), -1})[index_]] {
+    wait();
+    slice.copy_(own.view_as(slice));
+  };
 }
 
 Collectives::Wait Collectives::all_gather(Tensor whole) const {
   if (size() == 1) return [] {};
-  return start(whole, [&] {
-    Tensor slice = whole.view({size(), -1})[index_];
-    return backend()._allgather_base(whole, slice);
-  });
+  std::vector<Tensor> slices = whole.view({size(), -1}).unbind();
+  if (!whole.is_cpu())
+    return start(whole, [&] { return backend()._allgather_base(whole, slices[index_]); });
+  // Gloo's own gathers into a fresh buffer first.
+  std::vector<Wait> waits;
+  for (int64_t root = 0; root < size(); ++root) {
+    std::vector<Tensor> tensors = {slices[root]};
+    waits.push_back(start(whole, [&] { return backend().broadcast(tensors, {.rootRank = root}); }));
+  }
+  return [waits] {
+    for (const Wait& wait : waits) wait();
+  };
 }
 
 }  // namespace rollmesh::comm

@@ -48,7 +48,7 @@ class Collectives {
                                          const std::vector<std::vector<int64_t>>& shapes) const;
 
   // These need a backend.
-  // `slice` becomes the sum of this worker's slice of everyone's `whole`.
+  // `slice` becomes the sum of this worker's slice of everyone's `whole`, which is spoilt.
   [[nodiscard]] Wait reduce_scatter(Tensor slice, Tensor whole) const;
   // Each worker's slice of `whole` is copied to the others.
   [[nodiscard]] Wait all_gather(Tensor whole) const;

@@ -1,29 +1,31 @@
 #pragma once
 
-#include "plan/memory.h"
-#include "plan/meshes.h"
+#include "plan/problem.h"
+#include "plan/simulator.h"
 
 namespace rollmesh::plan {
 
-enum class Work { generate, score, train };
-
-// A call that uses a model.
-struct Call {
+struct CallForecast {
   std::string name;
-  Work work = Work::score;
-  spec::Model model;
-  Pins pins;
-  std::string holder;  // the earlier call that trains the weights which it reads, if there is one
-  bool lags = false;   // it reads a copy of those in any placement
-  bool is_early = false;  // it is done and gone before the others load
-  // Above 0, the workers' platform computes the model, which takes this much and cannot be split.
-  int64_t foreign_bytes = 0;
+  double seconds = 0;  // of work in a step
+  // On its fullest worker, with what the other calls hold there:
+  int64_t resident_bytes = 0;
+  int64_t peak_bytes = 0;
 };
 
-// Lays the calls out, with the least arithmetic and traffic that fit. Unless pinned, the first has
-// all workers, and the others are placed as their holder is, or else as the first.
-// Throws InputError, with what would help, if nothing fits.
-spec::Plan fit(const std::vector<Call>& calls, const Workload& workload, const Device& device,
-               int64_t workers);
+struct Forecast {
+  spec::Plan plan;
+  std::vector<CallForecast> calls;  // in the problem's order
+  Timeline timeline;
+  double lower_bound_seconds = 0;
+};
+
+// The fastest plan that fits and keeps the pins. That is the plain one, with a replica on every
+// worker, unless another is clearly faster. Throws InputError, with what would help, if none fits.
+Forecast fit(const Problem& problem);
+
+// A step's seconds if every call has all workers in the same layout, with that tp if it is above 0.
+// Nothing if that does not fit.
+std::optional<double> time_one_layout(const Problem& problem, int64_t tp);
 
 }  // namespace rollmesh::plan

@@ -24,14 +24,20 @@ int64_t saved_floats(const spec::Model& model) {
 
 }  // namespace
 
-Memory::Memory(const spec::Model& model, const Workload& workload, const Device& device,
-               const spec::Layout& layout, int64_t stage, int64_t index)
-    : in_flight_(layout.pp - stage) {
-  const spec::Shard shard = spec::find_shard(model, layout, stage, index);
-  const spec::Model part = spec::narrow(model, shard);
-  count_weights(spec::Partition(model, shard, layout.dp), workload, layout, false);
-  if (model.lora_rank > 0)
-    count_weights(spec::Partition(spec::base_of(model), shard, layout.dp), workload, layout, true);
+Inventory::Inventory(const spec::Model& model, const spec::Shard& own, int64_t number)
+    : shard(own),
+      stage(number),
+      part(spec::narrow(model, shard)),
+      blocks(spec::Partition(model, shard, 1).blocks()) {
+  if (model.lora_rank > 0) base_blocks = spec::Partition(spec::base_of(model), shard, 1).blocks();
+}
+
+Memory::Memory(const Inventory& inventory, const Workload& workload, const Device& device,
+               const spec::Layout& layout)
+    : in_flight_(layout.pp - inventory.stage) {
+  const auto& [shard, stage, part, blocks, base_blocks] = inventory;
+  count_weights(blocks, workload, layout, false);
+  count_weights(base_blocks, workload, layout, true);
   layers_ = part.layers();
   attention_ = score_rows * part.heads * workload.packed_tokens(1) * float32;
   const int64_t vocabulary = shard.has_head ? part.head_width() : 0;
@@ -54,9 +60,9 @@ Memory::Memory(const spec::Model& model, const Workload& workload, const Device&
 }
 
 // Mirrors model::Weights and train::Optimizer.
-void Memory::count_weights(const spec::Partition& partition, const Workload& workload,
+void Memory::count_weights(const std::vector<spec::Block>& blocks, const Workload& workload,
                            const spec::Layout& layout, bool is_base) {
-  for (const spec::Block& block : partition.blocks()) {
+  for (const spec::Block& block : blocks) {
     const int64_t width = block.holds_matrices ? compute_bytes(workload) : float32;
     const int64_t own = block.size / layout.dp;
     const auto values = [&](bool is_sharded) {
@@ -68,13 +74,15 @@ void Memory::count_weights(const spec::Partition& partition, const Workload& wor
     trained_ += values(layout.shard_weights) * width;
     if (is_base) {
       base_ += values(layout.shard_weights) * width;
+      whole_base_ += block.size * width;
       continue;
     }
+    grads_ += values(layout.shard_gradients) * float32;
     trained_ += (values(layout.shard_gradients) + (copies * own)) * float32;
     if (layout.dp == 1) continue;
     const int64_t travelling =
         block.layer == spec::no_layer ? std::min(block.size, spec::bucket_values) : block.size;
-    reduction_ = std::max(reduction_, 3 * travelling * float32);
+    reduction_ = std::max(reduction_, 2 * travelling / layout.dp * float32);
   }
 }
 

@@ -1,45 +1,36 @@
 #pragma once
 
+#include "plan/problem.h"
 #include "spec/partition.h"
 
 namespace rollmesh::plan {
 
-// The largest step that a run will take.
-struct Workload {
-  int64_t rows = 0;
-  int64_t samples = 0;
-  int64_t prompt_tokens = 0;
-  int64_t completion_tokens = 0;
-  bool bfloat16 = false;
-  int64_t optimizer_moments = 0;  // float32 values per weight
-  bool has_pairs = false;         // training cannot cut a group
-  bool reads_entropy = false;
+// What is slow to work out about a shard, and is the same for any number of replicas.
+struct Inventory {
+  Inventory(const spec::Model& model, const spec::Shard& own, int64_t number);
 
-  // A completion's last token is scored but never fed to the model.
-  [[nodiscard]] int64_t packed_tokens(int64_t sample_count) const {
-    return prompt_tokens + (sample_count * (completion_tokens - 1));
-  }
-};
-
-// A device and its kernels.
-struct Device {
-  int64_t free_bytes = 0;
-  int64_t efficient_tokens = 0;  // a larger micro-batch is no faster
-  bool is_fused = false;         // operations hold little but their inputs and outputs
+  spec::Shard shard;
+  int64_t stage;
+  spec::Model part;
+  std::vector<spec::Block> blocks;
+  std::vector<spec::Block> base_blocks;  // with LoRA
 };
 
 // Estimates, on the high side, of the bytes of tensors that a worker holds for one shard.
 class Memory {
  public:
-  // For the worker at `index` along tp of that stage. The layout's token counts are not read.
-  Memory(const spec::Model& model, const Workload& workload, const Device& device,
-         const spec::Layout& layout, int64_t stage, int64_t index);
+  // The layout's token counts are not read.
+  Memory(const Inventory& inventory, const Workload& workload, const Device& device,
+         const spec::Layout& layout);
 
   // Held between calls: the weights that passes read, and those with their training state.
   [[nodiscard]] int64_t weights() const { return weights_; }
   [[nodiscard]] int64_t trained() const { return trained_; }
   // The part of those which is LoRA's base, and is never offloaded.
   [[nodiscard]] int64_t base() const { return base_; }
+  [[nodiscard]] int64_t whole_base() const { return whole_base_; }  // its part of `weights`
+  // What offloading the training state copies. Gradients are zero by then.
+  [[nodiscard]] int64_t offloaded() const { return trained_ - base_ - grads_; }
 
   // What a pass of this many tokens holds inside one layer and the head.
   [[nodiscard]] int64_t pass(int64_t tokens) const;
@@ -50,7 +41,7 @@ class Memory {
   [[nodiscard]] int64_t train(const spec::Layout& layout) const;
 
  private:
-  void count_weights(const spec::Partition& partition, const Workload& workload,
+  void count_weights(const std::vector<spec::Block>& blocks, const Workload& workload,
                      const spec::Layout& layout, bool is_base);
 
   int64_t layers_ = 0;
@@ -58,7 +49,9 @@ class Memory {
   int64_t weights_ = 0;
   int64_t trained_ = 0;
   int64_t base_ = 0;
-  int64_t reduction_ = 0;    // copies of the gradients that are travelling
+  int64_t whole_base_ = 0;
+  int64_t grads_ = 0;
+  int64_t reduction_ = 0;    // the sums of the two buckets that are travelling
   int64_t attention_ = 0;    // scores of one block of queries, on kernels that store them
   int64_t weight_grad_ = 0;  // of the largest matrix, before it is added
   // Each per token:

@@ -6,7 +6,8 @@ if(NOT GTest_FOUND)
   FetchContent_MakeAvailable(googletest)
 endif()
 
-add_executable(rollmesh_plain_tests algorithms/maths_test.cpp flow/executor_test.cpp generate/scheduler_test.cpp plan/fit_test.cpp spec/kept_set_test.cpp
+add_executable(rollmesh_plain_tests algorithms/maths_test.cpp flow/executor_test.cpp generate/scheduler_test.cpp plan/fit_test.cpp
+                                    plan/search_test.cpp spec/kept_set_test.cpp
                                     spec/partition_test.cpp spec/transfers_test.cpp)
 target_include_directories(rollmesh_plain_tests PRIVATE .)
 target_link_libraries(rollmesh_plain_tests PRIVATE rollmesh_algorithms rollmesh_plan GTest::gmock GTest::gtest_main)

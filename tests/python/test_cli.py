@@ -77,7 +77,7 @@ def test_what_cannot_work_is_refused_before_weights_load(project, monkeypatch):
     assert "this machine runs" in project.refusal("kernels=neon")
     assert "micro_batch_tokens is 4" in project.refusal("placement.train.micro_batch_tokens=4")
     project.edit_json("config.json", hidden_size=2**20, intermediate_size=2**20)
-    assert "These need less" in project.refusal()
+    assert "this run needs" in project.refusal()
     assert "no function `none`" in project.refusal(f"reward={project.path}/reward.py:none")
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "RANK is not" in project.refusal()

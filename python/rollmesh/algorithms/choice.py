@@ -10,17 +10,20 @@ from rollmesh.algorithms.offline import Offline
 from rollmesh.algorithms.online import Online
 from rollmesh.engine import core
 from rollmesh.idle_keys import find_idle_keys
+from rollmesh.planning.clusters import Cluster
 from rollmesh.recipe import Recipe
 
 
 @contextlib.contextmanager
-def open_algorithm(recipe: Recipe, pool: core.Pool, *, trains: bool) -> Iterator[Algorithm[Any]]:
+def open_algorithm(
+    recipe: Recipe, place: core.Pool | Cluster, *, trains: bool
+) -> Iterator[Algorithm[Any]]:
     with contextlib.ExitStack() as stack:
         with _without_gc():
             algorithm: Algorithm[Any] = (
-                Online(recipe, pool, stack, trains=trains)
+                Online(recipe, place, stack, trains=trains)
                 if recipe.is_online
-                else Offline(recipe, pool, trains=trains)
+                else Offline(recipe, place, trains=trains)
             )
         _announce(algorithm, trains)
         yield algorithm

@@ -14,6 +14,8 @@ from rollmesh.errors import InputError
 from rollmesh.examples import Example, Examples
 from rollmesh.job import Job
 from rollmesh.json_lines import append_objects, read_log, to_json
+from rollmesh.planning.clusters import Cluster
+from rollmesh.planning.problems import Sizes, plan_offline
 from rollmesh.recipe import Recipe
 from rollmesh.rows import Rows
 
@@ -25,13 +27,13 @@ class Offline(Algorithm[Example]):
     headline = "loss"
     _mirror: core.Mirror
 
-    def __init__(self, recipe: Recipe, pool: core.Pool, *, trains: bool) -> None:
+    def __init__(self, recipe: Recipe, place: core.Pool | Cluster, *, trains: bool) -> None:
         if recipe.algorithm == "dpo" and not trains:
             raise InputError(
                 "DPO's loss compares a model with the one that it started from, so only `rollmesh "
                 "train` has it. See the run's eval.jsonl."
             )
-        super().__init__(Job(recipe, pool), recipe)
+        super().__init__(Job(recipe, place), recipe)
         job, data = self.job, recipe.data
         self._scalar_head = recipe.algorithm == "reward"
         kind = {"sft": "likelihood", "dpo": recipe.loss.kind, "reward": "ranking"}[recipe.algorithm]
@@ -56,15 +58,9 @@ class Offline(Algorithm[Example]):
             if has_pairs
             else longest - 1
         )
-        calls = list(self._list_calls(trains))
-        job.fit(
-            calls,
-            recipe.batch.rows,
-            1 + has_pairs,
-            longest - answer,
-            answer + 1,
-            has_pairs=has_pairs,
-        )
+        first = next(iter(self._data.values()))
+        sizes = Sizes(longest - answer, first.mean_prompt, answer + 1, first.mean_answer)
+        plan_offline(job, recipe, sizes, trains=trains)
 
     @property
     def data(self) -> dict[str, Rows[Example]]:
@@ -143,16 +139,6 @@ class Offline(Algorithm[Example]):
         if marks := sum(each.marks for each in sums):
             result["accuracy"] = sum(each.true_marks for each in sums) / marks
         return result
-
-    def _list_calls(self, trains: bool) -> Iterator[core.Call]:
-        job = self.job
-        model = job.describe(scalar_head=self._scalar_head, adapted=trains)
-        if trains:
-            yield job.call("train", model)
-        if "eval" in self._data:
-            yield job.call("score", model, "train" if trains else "")
-        if self.recipe.algorithm == "dpo":
-            yield job.call("reference", job.describe(adapted=False), is_early=True)
 
     def _list_used(self, key: str, batches: Batches[Example]) -> list[Example]:
         rows = self._data[key].rows

@@ -13,6 +13,8 @@ from rollmesh.engine import core
 from rollmesh.errors import InputError
 from rollmesh.functions.pool import Pool
 from rollmesh.job import Job
+from rollmesh.planning.clusters import Cluster
+from rollmesh.planning.problems import plan_online, size_samples
 from rollmesh.recipe import Recipe
 from rollmesh.rewards.scorer import Scorer
 from rollmesh.rows import Rows, as_chat
@@ -35,7 +37,12 @@ class Online(Algorithm[Row]):
     _models: core.OnlineModels
 
     def __init__(
-        self, recipe: Recipe, pool: core.Pool, stack: contextlib.ExitStack, *, trains: bool
+        self,
+        recipe: Recipe,
+        place: core.Pool | Cluster,
+        stack: contextlib.ExitStack,
+        *,
+        trains: bool,
     ) -> None:
         # First, so that they import while the tokenizer loads.
         size = recipe.reward_processes
@@ -43,7 +50,7 @@ class Online(Algorithm[Row]):
         rewards = stack.enter_context(contextlib.closing(Pool("reward", names, size)))
         names = [tool.function for tool in recipe.tools]
         tools = stack.enter_context(contextlib.closing(Pool("tool", names, size)))
-        super().__init__(Job(recipe, pool), recipe)
+        super().__init__(Job(recipe, place), recipe)
         self._scorer = Scorer(self.job, recipe, rewards)
         self._tools = Tools(recipe, tools, self.job.progress.warn)
         self._environments = None
@@ -63,13 +70,9 @@ class Online(Algorithm[Row]):
                 self.job.room_for_prompts(data.max_prompt_tokens),
                 data.max_prompt_tokens or longest + recipe.sampling.max_new_tokens,
             )
-        self.job.fit(
-            list(self._list_calls(trains)),
-            recipe.batch.rows,
-            recipe.batch.samples,
-            longest,
-            recipe.sampling.max_new_tokens,
-        )
+        sizes = size_samples(recipe, longest, next(iter(self._data.values())).mean_prompt)
+        calls = [model.call for model in self._scorer.models.values()]
+        plan_online(self.job, recipe, sizes, calls, trains=trains)
         self._warn(trains)
 
     @property
@@ -196,20 +199,6 @@ class Online(Algorithm[Row]):
             reply = {"role": "tool", "name": "tool", "tool_call_id": "call00000", "content": "1"}
             encode_replies(tokenizer, data.form(data.rows[0]), [reply], -1)
         return data
-
-    def _list_calls(self, trains: bool) -> Iterator[core.Call]:
-        job, recipe = self.job, self.recipe
-        if not trains:
-            yield job.call("generate", job.describe(adapted=False))
-        else:
-            yield job.call("train", job.describe())
-            yield job.call("generate", job.describe(), "train", lags=recipe.max_staleness > 0)
-        if trains and recipe.loss.kl > 0:
-            yield job.reference_call()
-        if trains and recipe.algorithm == "ppo":
-            yield job.call("train_critic", job.describe(scalar_head=True))
-            yield job.call("values", job.describe(scalar_head=True), "train_critic")
-        yield from (model.call for model in self._scorer.models.values())
 
     def _warn(self, trains: bool) -> None:
         recipe, warn, calls = self.recipe, self.job.progress.warn, self.job.plan.calls

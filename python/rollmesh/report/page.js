@@ -21,13 +21,13 @@ function addRow(table, tag, cells) {
 }
 
 function showSummary() {
-  addRow(byId("summary"), "th", ["Run", "Steps", "First and last", "Held-out, first and last", "Seconds a step"]);
+  addRow(byId("summary"), "th", ["Run", "Steps", "First and last", "Held-out, first and last", "Seconds a step", "Predicted"]);
   const ends = (entries) => {
     const key = entries.some((entry) => "reward" in entry) ? "reward" : "loss";
     return entries.length ? `${key} ${number(entries[0][key])} → ${number(entries.at(-1)[key])}` : "";
   };
   runs.forEach((run, index) => {
-    const row = addRow(byId("summary"), "td", [run.name, run.steps, ends(run.metrics), ends(run.evaluations), number(run.step_seconds)]);
+    const row = addRow(byId("summary"), "td", [run.name, run.steps, ends(run.metrics), ends(run.evaluations), number(run.step_seconds), number(run.predicted_seconds)]);
     row.firstChild.style.cssText = `color: ${colourOf(index)}; font-weight: 600`;
   });
 }

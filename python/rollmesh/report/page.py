@@ -21,21 +21,27 @@ _CHARACTERS = 4000
 
 
 def write_report(runs: Sequence[Path], path: Path) -> None:
+    names = [run.resolve().name for run in runs]
+    labels = names if len(set(names)) == len(names) else map(str, runs)
+    write_page(
+        "page", [_read_run(run, label) for run, label in zip(runs, labels, strict=True)], path
+    )
+
+
+def write_page(name: str, data: object, path: Path) -> None:
+    """From this folder's template and script of that name."""
     from plotly.offline import get_plotlyjs
 
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"{path} cannot be written. Name a file in a folder that exists.")
-    names = [run.resolve().name for run in runs]
-    labels = names if len(set(names)) == len(names) else map(str, runs)
-    data = [_read_run(run, label) for run, label in zip(runs, labels, strict=True)]
     folder = files("rollmesh.report")
     parts = {
         # With no < left in it, nothing that a model wrote can end the script element.
         "data": json.dumps(data).replace("<", "\\u003c"),
         "plotly": get_plotlyjs(),
-        "script": (folder / "page.js").read_text(encoding="utf-8"),
+        "script": (folder / f"{name}.js").read_text(encoding="utf-8"),
     }
-    template = (folder / "page.html").read_text(encoding="utf-8")
+    template = (folder / f"{name}.html").read_text(encoding="utf-8")
     write_whole(path, re.sub(r"@(\w+)@", lambda match: parts[match[1]], template))
 
 
@@ -54,7 +60,7 @@ def _read_run(run: Path, name: str) -> dict[str, Any]:
         steps[round(index * (len(steps) - 1) / (_SAMPLED_STEPS - 1))]["step"]
         for index in range(_SAMPLED_STEPS)
     }
-    recipe = run / "recipe.yaml"
+    recipe, plan = run / "recipe.yaml", run / "plan.json"
     return {
         "name": name,
         "steps": steps[-1]["step"],
@@ -62,6 +68,9 @@ def _read_run(run: Path, name: str) -> dict[str, Any]:
         "metrics": [_average(steps[first : first + size]) for first in range(0, len(steps), size)],
         "evaluations": list(read_log(run / "eval.jsonl")),
         "step_seconds": total / len(steps),
+        "predicted_seconds": json.loads(plan.read_bytes()).get("step_seconds")
+        if plan.is_file()
+        else None,
         "seconds": seconds | {"rewards, reference and waiting": max(0, rest)},
         "groups": _read_groups(run, shown),
     }

@@ -15,7 +15,7 @@ from rollmesh.errors import InputError, first_line
 from rollmesh.functions.messages import Score
 from rollmesh.job import Job
 from rollmesh.pretrained import Pretrained
-from rollmesh.recipe import Reward
+from rollmesh.recipe import Recipe, Reward
 from rollmesh.rewards.completion import Completion
 from rollmesh.rows import as_chat
 from rollmesh.tokens import Form, Messages, Tokenizer
@@ -69,9 +69,9 @@ class _Native(RewardModel):
         super().__init__(job, source.name, call, source.model.max_positions)
         self.call = job.call(call, source.model)
         self._source = source
-        self._tokenizer = Tokenizer(source)
 
     def load(self) -> None:
+        self._tokenizer = Tokenizer(self._source)
         hosted = self._job.load_frozen(self._call, self._call, self._source)
         self._scorer = core.Scorer(self._job.open_mirror(self._call, hosted), core.Distribution())
 
@@ -101,8 +101,7 @@ class _Foreign(RewardModel):
         super().__init__(job, name, call, min(self._tokenizer.model_max_length, positions))
         with torch.device("meta"):
             shell = transformers.AutoModelForSequenceClassification.from_config(config)
-        # Its weights in float32, and as much again for a pass.
-        self.call = job.call(call, job.pretrained.model, foreign_bytes=8 * shell.num_parameters())
+        self.call = job.call(call, job.pretrained.model, foreign_weights=shell.num_parameters())
         self._label = label
 
     def load(self) -> None:
@@ -126,7 +125,16 @@ class _Foreign(RewardModel):
         return ModelTask(self._scorer.submit(group), self._label)
 
 
-def open_reward_model(job: Job, reward: Reward, call: str) -> RewardModel:
+def open_reward_models(job: Job, recipe: Recipe) -> dict[int, RewardModel]:
+    """By their place among the recipe's rewards."""
+    indices = [index for index, reward in enumerate(recipe.reward) if reward.model]
+    return {
+        index: _open(job, recipe.reward[index], f"reward {number}" if number > 1 else "reward")
+        for number, index in enumerate(indices, 1)
+    }
+
+
+def _open(job: Job, reward: Reward, call: str) -> RewardModel:
     name = reward.name
     config = _naming(
         name, lambda: transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)

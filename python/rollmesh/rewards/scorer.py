@@ -16,7 +16,7 @@ from rollmesh.job import Job
 from rollmesh.recipe import Recipe
 from rollmesh.rewards.completion import Completion
 from rollmesh.rewards.forms import check_arguments, make_requests
-from rollmesh.rewards.models import ModelTask, open_reward_model
+from rollmesh.rewards.models import ModelTask, open_reward_models
 from rollmesh.rows import as_chat
 
 _WAIT_SECONDS = 0.02
@@ -44,13 +44,7 @@ class Scorer:
         self._pool = pool
         indices = [index for index, reward in enumerate(recipe.reward) if reward.function]
         self._signatures = dict(zip(indices, pool.signatures(), strict=True))
-        others = [index for index, reward in enumerate(recipe.reward) if reward.model]
-        self.models = {
-            index: open_reward_model(
-                job, recipe.reward[index], f"reward {number}" if number > 1 else "reward"
-            )
-            for number, index in enumerate(others, 1)
-        }
+        self.models = open_reward_models(job, recipe)
         # An environment's reward comes last.
         extra = 1 if recipe.environment else 0
         self._labels = _label([reward.name for reward in recipe.reward] + ["environment"] * extra)

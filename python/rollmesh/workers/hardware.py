@@ -2,6 +2,8 @@
 
 import dataclasses
 import os
+import resource
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -10,8 +12,8 @@ import torch
 from rollmesh.engine import core
 from rollmesh.errors import InputError
 
-# A container's limit, which /proc/meminfo does not show: cgroup v2, then v1.
-_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# By the controller's name in /proc/self/cgroup, which has none for cgroup v2.
+_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,8 +99,20 @@ def free_bytes(device: torch.device, share: Share) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()  # what an earlier run in this process left
         return torch.cuda.mem_get_info(device)[0]
-    count = share.memory.count
-    limits = [path.read_text().strip() for path in map(Path, _LIMIT_FILES) if path.is_file()]
-    used = psutil.Process().memory_info().rss
-    rooms = [int(limit) // count - used for limit in limits if limit.isdigit()]
+    count, used = share.memory.count, psutil.Process().memory_info()
+    rooms = [limit // count - used.rss for limit in _read_cgroup_limits()]
+    for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            rooms.append(limit - taken)
     return max(0, min([psutil.virtual_memory().available // count, *rooms]))
+
+
+def _read_cgroup_limits() -> Iterator[int]:
+    """A container's or a Slurm job's, which /proc/meminfo does not show."""
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controller, name = line.split(":", 2)
+        own = Path(name.lstrip("/"))
+        for group in (own, *own.parents) if controller in _LIMIT_FILES else ():
+            path = Path("/sys/fs/cgroup", controller, group, _LIMIT_FILES[controller])
+            if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
+                yield int(limit)

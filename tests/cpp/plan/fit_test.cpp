@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "base/error.h"
+#include "plan/problems.h"
 
 namespace rollmesh::plan {
 namespace {
@@ -10,36 +11,23 @@ namespace {
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
-constexpr int64_t gib = int64_t{1024} * 1024 * 1024;
-constexpr Workload workload = {.rows = 8,
-                               .samples = 8,
-                               .prompt_tokens = 1000,
-                               .completion_tokens = 1000,
-                               .optimizer_moments = 2};
+using testing::gib;
 
 spec::Plan fit_in(int64_t bytes, std::map<std::string, Pins> pins = {}, int64_t workers = 1,
                   int64_t lora_rank = 0) {
-  const spec::Model smol = {.family = "llama",
-                            .vocabulary = 49152,
-                            .hidden = 576,
-                            .intermediate = 1536,
-                            .heads = 9,
-                            .kv_heads = 3,
-                            .head_size = 64,
-                            .windows = std::vector<int64_t>(30),
-                            .rope_frequencies = {1},
-                            .tied = true,
-                            .lora_rank = lora_rank};
-  return fit({{"train", Work::train, smol, pins["train"]},
-              {"generate", Work::generate, smol, pins["generate"], "train"}},
-             workload, {.free_bytes = bytes, .efficient_tokens = 1024, .is_fused = true}, workers);
+  spec::Model model = testing::small_model();
+  model.lora_rank = lora_rank;
+  Problem problem = testing::grpo_problem(model, bytes, workers);
+  for (Call& call : problem.calls) call.pins = pins[call.name];
+  problem.prefers_its_tp = true;
+  return fit(problem).plan;
 }
 
 TEST(FitTest, WithRoomNothingIsComputedTwice) {
   const spec::Plan plan = fit_in(64 * gib);
   EXPECT_EQ(plan.calls.at("train").layout.micro_batch_tokens, 1000 + 1024);
   EXPECT_FALSE(plan.calls.at("train").layout.recompute);
-  EXPECT_GE(plan.calls.at("generate").layout.cache_tokens, 8 * workload.packed_tokens(8));
+  EXPECT_GE(plan.calls.at("generate").layout.cache_tokens, 8 * (1000 + (8 * 999)));
 }
 
 TEST(FitTest, EveryPlanFitsAndTheTightestRecomputes) {
@@ -49,23 +37,36 @@ TEST(FitTest, EveryPlanFitsAndTheTightestRecomputes) {
 }
 
 TEST(FitTest, SaysWhatWouldFit) {
-  EXPECT_THAT([] { fit_in(2 * gib); }, ThrowsMessage<InputError>(HasSubstr("optimizer.name: sgd")));
+  EXPECT_THAT(
+      [] { fit_in(2 * gib); },
+      ThrowsMessage<InputError>(HasSubstr("lora: {rank: 16}; optimizer.name: sgd; 2 workers")));
+  EXPECT_THAT([] { fit_in(gib * 5 / 2); },
+              ThrowsMessage<InputError>(HasSubstr("with sampling.max_new_tokens: ")));
   EXPECT_THAT([] { fit_in(3 * gib, {{"train", {.recompute = false}}}); },
-              ThrowsMessage<InputError>(HasSubstr("placement: auto")));
+              ThrowsMessage<InputError>(HasSubstr("would fit: placement: auto.")));
 }
 
 TEST(FitTest, LoraFitsWhereAllWeightsDoNot) {
   EXPECT_LE(fit_in(2 * gib, {}, 1, 16).peak_bytes, 2 * gib);
 }
 
-TEST(FitTest, WorkersShareOptimizerStateAndAsALastResortGradients) {
-  const auto train = [](const spec::Plan& plan) { return plan.calls.at("train").layout; };
+TEST(FitTest, WithRoomEveryWorkerIsAReplicaAndWithoutItTheModelIsSplit) {
   const spec::Plan roomy = fit_in(64 * gib, {}, 8);
-  EXPECT_EQ(train(roomy).dp, 8);
-  EXPECT_FALSE(train(roomy).shard_gradients);
+  EXPECT_EQ(roomy.calls.at("train").layout.dp, 8);
   EXPECT_LT(roomy.peak_bytes, fit_in(64 * gib).peak_bytes - (gib / 2));
-  EXPECT_FALSE(train(fit_in(2 * gib, {}, 8)).shard_gradients);
-  EXPECT_TRUE(train(fit_in(gib * 7 / 4, {}, 8)).shard_gradients);
+  const spec::Layout tight = fit_in(gib * 3 / 2, {}, 8).calls.at("train").layout;
+  EXPECT_TRUE(tight.pp > 1 || tight.tp > 1 || tight.shard_weights);
+}
+
+TEST(FitTest, ALoneRowIsSplitAndSampledWithTheTrainersTp) {
+  Problem problem = testing::grpo_problem(testing::small_model(), 64 * gib, 3);
+  problem.workload.rows = problem.workload.samples = 1;
+  problem.cluster.front().device.link = 1e11;
+  problem.cluster.front().device.flops = 1e11;
+  problem.prefers_its_tp = true;
+  const spec::Plan plan = fit(problem).plan;
+  EXPECT_GT(plan.calls.at("train").layout.tp, 1);
+  EXPECT_EQ(plan.calls.at("generate").layout.tp, plan.calls.at("train").layout.tp);
 }
 
 TEST(FitTest, RefusesMeshesThatCannotRun) {
@@ -85,26 +86,29 @@ TEST(FitTest, W5RefusesSplitsThatTheModelOrTheWorkersLack) {
   EXPECT_THAT(refusal({.tp = 3}), ThrowsMessage<InputError>(HasSubstr("a multiple of 3")));
 }
 
-TEST(FitTest, OtherCallsFollowTrainingUnlessPinned) {
+TEST(FitTest, PinsHoldAndOtherCallsKeepTrainingsTp) {
   const auto generate = [](const Pins& pins) {
-    const spec::Layout layout =
-        fit_in(64 * gib, {{"train", {.tp = 2, .pp = 2}}, {"generate", pins}}, 8)
-            .calls.at("generate")
-            .layout;
-    return std::vector{layout.dp, layout.pp, layout.tp};
+    const spec::Plan plan =
+        fit_in(64 * gib, {{"train", {.tp = 2, .pp = 2}}, {"generate", pins}}, 8);
+    EXPECT_EQ(plan.calls.at("train").layout.dp, 2);
+    return plan.calls.at("generate").layout;
   };
-  EXPECT_THAT(generate({.cache_tokens = 4096}), ::testing::ElementsAre(2, 2, 2));
-  EXPECT_THAT(generate({.tp = 2}), ::testing::ElementsAre(4, 1, 2));
-  EXPECT_THAT(generate({.workers = {{7}}}), ::testing::ElementsAre(1, 1, 1));
+  EXPECT_EQ(generate({.cache_tokens = 4096}).tp, 2);
+  EXPECT_EQ(generate({.cache_tokens = 4096}).cache_tokens, 4096);
+  EXPECT_EQ(generate({.tp = 2}).dp, 4);
+  EXPECT_EQ(generate({.workers = {{7}}}).dp, 1);
 }
 
 TEST(FitTest, SplittingAndOffloadingLowerThePeak) {
-  const auto peak = [](const Pins& train, const Pins& generate = {}) {
+  const auto peak = [](Pins train, Pins generate) {
+    train.micro_batch_tokens = 2000;
+    train.recompute = false;
+    generate.offload = generate.offload.value_or(false);
     return fit_in(64 * gib, {{"train", train}, {"generate", generate}}, 2).peak_bytes;
   };
-  const int64_t alone = peak({.workers = {{0}}});
-  EXPECT_LT(peak({.tp = 2}), alone * 3 / 4);
-  EXPECT_LT(peak({.pp = 2}), alone * 3 / 4);
+  const int64_t alone = peak({.workers = {{0}}}, {.workers = {{0}}});
+  EXPECT_LT(peak({.tp = 2}, {.tp = 2}), alone * 3 / 4);
+  EXPECT_LT(peak({.pp = 2}, {.pp = 2}), alone * 4 / 5);
   EXPECT_LT(peak({.tp = 2, .offload = true}, {.tp = 1, .offload = true}),
             peak({.tp = 2}, {.tp = 1}));
 }

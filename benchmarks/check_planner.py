@@ -1,0 +1,68 @@
+"""Runs the benchmark step under many plans, and prints each measure and its forecast's error."""
+
+import argparse
+import json
+import statistics
+import tempfile
+from pathlib import Path
+
+from compare import print_table
+from compare_layouts import read_peaks_gib
+from rollmesh.recipe_file import load_recipe
+from rollmesh.training import run_training
+from rollmesh.workers.launch import open_workers
+from step_rollmesh import write_recipe
+
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
+# For two workers.
+PLANS = {
+    "auto": "auto",
+    "one worker": "{train: {dp: 1}, generate: {dp: 1}}",
+    "pp 2": "{train: {pp: 2}, generate: {pp: 2}}",
+    "tp 2": "{train: {tp: 2}, generate: {tp: 2}}",
+    "dp 2, recomputing": "{train: {dp: 2, recompute: true}, generate: {dp: 2}}",
+    "dp 2, sharded weights": "{train: {dp: 2, shard_weights: true}, generate: {dp: 2}}",
+    "a worker for each call": "{train: {workers: [0]}, generate: {workers: [1]}}",
+}
+
+
+def run_plan(model: str, placement: str, steps: int) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as name:
+        overrides = [f"model={model}", "workers=2", f"placement={placement}"]
+        recipe = load_recipe(write_recipe(Path(name), steps), overrides)
+        with open_workers(recipe, None) as workers:
+            idle = max(read_peaks_gib())
+            run_training(recipe, workers)
+            peak = max(read_peaks_gib()) - idle
+        metrics = [json.loads(line) for line in (recipe.output / "metrics.jsonl").open()]
+        plan = json.loads((recipe.output / "plan.json").read_text())
+    return {
+        **{
+            key: statistics.median(step[f"{key}_seconds"] for step in metrics)
+            for key in ("step", "generate", "train")
+        },
+        **{f"predicted {key}": call["seconds"] for key, call in plan["calls"].items()},
+        "predicted step": plan["step_seconds"],
+        "peak": peak,
+        "predicted peak": plan["peak_memory_gib"],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=3)
+    steps = parser.parse_args().steps
+    lines = []
+    for model in MODELS:
+        for name, placement in PLANS.items():
+            found = run_plan(model, placement, steps)
+            cells = (
+                f"{found[key]:.2f} ({found[f'predicted {key}'] / found[key] - 1:+.0%})"
+                for key in ("step", "generate", "train", "peak")
+            )
+            lines.append(" | ".join([model.rpartition("/")[2], name, *cells]))
+    print_table("Model | Plan | Step, s | Generating | Training | Peak, GiB", lines)
+
+
+if __name__ == "__main__":
+    main()

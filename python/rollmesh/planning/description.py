@@ -1,0 +1,73 @@
+"""A plan, as `plan.json` and `rollmesh plan` show it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rollmesh.job import Job, name_workers
+from rollmesh.recipe import Placement, list_pins
+
+_GIB = 2**30
+
+
+def describe_plan(job: Job) -> dict[str, Any]:
+    forecast = job.forecast
+    placement = {
+        name: {"workers": call.mesh, "dp": call.layout.dp}
+        # A model that transformers runs has no micro-batches.
+        | {
+            key: value
+            for key in list_pins(name)
+            if (value := getattr(call.layout, key)) or value is False
+        }
+        for name, call in job.plan.calls.items()
+        if name in Placement.model_fields
+    }
+    return {
+        "device": job.device,
+        "kernels": job.kernels,
+        "workers": job.workers,
+        "dtype": job.dtype,
+        "step_seconds": forecast.timeline.step_seconds,
+        "lower_bound_seconds": forecast.lower_bound_seconds,
+        "peak_memory_gib": job.plan.peak_bytes / _GIB,
+        "search_seconds": job.search_seconds,
+        "calls": {
+            call.name: {
+                "seconds": call.seconds,
+                "resident_gib": call.resident_bytes / _GIB,
+                "peak_memory_gib": call.peak_bytes / _GIB,
+            }
+            for call in forecast.calls
+        },
+        "placement": placement,
+    }
+
+
+def write_table(plan: Mapping[str, Any]) -> str:
+    rows = [["call", "workers", "dp", "pp", "tp", "micro-batch", "also", "seconds", "peak GiB"]]
+    for name, call in plan["calls"].items():
+        layout = plan["placement"][name.split()[0]]
+        rows.append(
+            [
+                name,
+                name_workers(layout["workers"]),
+                *(str(layout.get(key, "")) for key in ("dp", "pp", "tp", "micro_batch_tokens")),
+                " ".join(key for key, value in layout.items() if value is True),
+                f"{call['seconds']:.3g}",
+                f"{call['peak_memory_gib']:.3g}",
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    step, alike = plan["step_seconds"], plan["one_layout_seconds"]
+    return "\n".join(
+        [
+            *lines,
+            "",
+            f"A step is predicted to take {step:.3g} s, and no plan could take under "
+            f"{plan['lower_bound_seconds']:.3g} s.",
+            f"That is {alike / step:.2f}x as fast as one layout for every call, at {alike:.3g} s."
+            if alike
+            else "No one layout for every call would fit.",
+        ]
+    )

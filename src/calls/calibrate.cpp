@@ -1,0 +1,72 @@
+#include "calls/calibrate.h"
+
+#include "calls/wire.h"
+#include "control/worker_group.h"
+#include "kernels/probe.h"
+#include "kernels/select.h"
+
+namespace rollmesh::kernels {
+ROLLMESH_JSON(Speeds, flops, narrow_flops, bandwidth, attention_flops, decoding_flops, logits,
+              weights)
+}
+
+namespace rollmesh::calls {
+namespace {
+
+// Every worker must make as many calls, so they are counted and not timed.
+template <class Work>
+double rate(int runs, const Work& work) {
+  work();
+  const Stopwatch watch;
+  for (int run = 0; run < runs; ++run) work();
+  return runs / watch.seconds();
+}
+
+void measure_links(Host& host, const kernels::Kernels& kernels, const spec::Placement& everyone,
+                   Json& speeds) {
+  const int64_t count = everyone.layout.dp;
+  const comm::Collectives messages =
+      host.worker.collectives(everyone, spec::Axis::dp, !kernels.is_on_host());
+  speeds["sums"] = rate(100, [&] {
+    std::ignore = messages.sum(kernels.empty({1024}, at::kFloat).zero_())[0].item<float>();
+  });
+  const comm::Collectives ring = host.worker.collectives(everyone, spec::Axis::dp, true);
+  const model::Tensor slice = kernels.empty({spec::bucket_values / 2 / count}, at::kFloat);
+  const model::Tensor whole = kernels.empty({slice.numel() * count}, at::kFloat).zero_();
+  speeds["link"] = 2 * static_cast<double>(whole.nbytes() - slice.nbytes()) * rate(4, [&] {
+                     ring.reduce_scatter(slice, whole)();
+                     ring.all_gather(whole)();
+                     std::ignore = whole[0].item<float>();
+                   });
+}
+
+}  // namespace
+
+std::map<std::string, double> calibrate(control::Pool& pool, bool bfloat16) {
+  const control::WorkerGroup everyone(pool);
+  std::map<std::string, double> least;
+  for (const control::Answer& answer :
+       everyone.all("calibrate", {{{"bfloat16", bfloat16}, {"placement", everyone.placement()}}})
+           .get()) {
+    for (const auto& [name, value] : answer.value.body.get<std::map<std::string, double>>()) {
+      double& lowest = least.try_emplace(name, value).first->second;
+      lowest = std::min(lowest, value);
+    }
+  }
+  return least;
+}
+
+control::Calls calibration_calls(Host& host) {
+  const auto measure = [&host](control::Request& request) {
+    // Kernels of its own, whose memory goes when they do.
+    const auto kernels = kernels::select(host.hardware.device, host.kernels->name());
+    const spec::Placement everyone = request.arguments().at("placement");
+    Json speeds = Json::object();
+    if (everyone.layout.dp > 1) measure_links(host, *kernels, everyone, speeds);
+    speeds.update(kernels::probe(*kernels, request.arguments().at("bfloat16")));
+    request.answer({speeds});
+  };
+  return {{"calibrate", measure}};
+}
+
+}  // namespace rollmesh::calls

@@ -1,0 +1,249 @@
+#include "plan/draft.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace rollmesh::plan {
+namespace {
+
+using spec::Layout;
+using spec::page_tokens;
+
+// A foreign model's weights are in float32, and a pass may take as much again.
+constexpr int64_t foreign_bytes_per_weight = 8;
+
+// The largest value in [least, most] that passes, or `least` if none does.
+template <class Test>
+int64_t largest(int64_t least, int64_t most, const Test& passes) {
+  if (most <= least || passes(most)) return std::max(least, most);
+  while (least < most) {
+    const int64_t middle = least + divide_up(most - least, 2);
+    if (passes(middle)) {
+      least = middle;
+    } else {
+      most = middle - 1;
+    }
+  }
+  return least;
+}
+
+int64_t pinned_at_least(int64_t pinned, int64_t least, const Call& call, const char* key) {
+  if (pinned < least) {
+    throw InputError(concat("placement.", call.name, ".", key, " is ", pinned,
+                            ", but the longest prompt and one sample, or pair, need ", least,
+                            ". Raise it, or remove it to have it chosen."));
+  }
+  return pinned;
+}
+
+// Chooses one call's token counts.
+class Fitter {
+ public:
+  Fitter(Placed& placed, const Workload& workload, int64_t others)
+      : placed_(placed),
+        layout_(placed.layout),
+        workload_(workload),
+        others_(others),
+        room_(static_cast<int64_t>(real(placed.device().free_bytes) * usable_share)) {}
+
+  void fit() {
+    const Work work = placed_.call->work;
+    placed_.resident_bytes = peak([](const Memory&, const Layout&) { return 0; });
+    if (work == Work::generate) {
+      fit_generation();
+      placed_.peak_bytes = peak(&Memory::generate);
+    } else {
+      const auto passing = work == Work::train ? &Memory::train : &Memory::score;
+      fit_micro_batch(passing);
+      placed_.peak_bytes = peak(passing);
+    }
+  }
+
+ private:
+  // `passing` is a function of a stage's Memory and the layout.
+  template <class Passing>
+  [[nodiscard]] int64_t peak(const Passing& passing) const {
+    int64_t most = 0;
+    for (const Memory& memory : placed_.memories) {
+      const int64_t own = placed_.call->work == Work::train ? memory.trained() : memory.weights();
+      most = std::max(most, (placed_.shares ? 0 : own) + std::invoke(passing, memory, layout_));
+    }
+    return others_ + most;
+  }
+
+  template <class Passing>
+  int64_t widest(int64_t least, int64_t most, const Passing& passing) {
+    return largest(least, most, [&](int64_t tokens) {
+      layout_.micro_batch_tokens = tokens;
+      return peak(passing) <= room_;
+    });
+  }
+
+  void fit_generation() {
+    const Pins& pins = placed_.call->pins;
+    const int64_t rows = divide_up(workload_.rows, layout_.dp);
+    const int64_t prompt = round_up(workload_.prompt_tokens, page_tokens);
+    const int64_t sample = round_up(workload_.completion_tokens - 1, page_tokens);
+    const int64_t least = prompt + sample;
+    const int64_t whole = rows * (prompt + (workload_.samples * sample));
+    // A narrow pass completes the first groups sooner, for others to work on.
+    const int64_t busiest =
+        placed_.narrowing == 0
+            ? rows * std::max(workload_.prompt_tokens, workload_.samples)
+            : divide_up(rows * workload_.samples, layout_.pp * (int64_t{1} << placed_.narrowing));
+    layout_.cache_tokens =
+        pinned_at_least(pins.cache_tokens.value_or(least), least, *placed_.call, "cache_tokens");
+    // Half of the spare memory at most: the cache decides how many samples advance together.
+    const auto with_two_passes = [](const Memory& memory, const Layout& trial) {
+      return memory.generate(trial) + memory.pass(trial.micro_batch_tokens);
+    };
+    layout_.micro_batch_tokens = pins.micro_batch_tokens.value_or(
+        widest(1, std::min(busiest, placed_.device().efficient_tokens), with_two_passes));
+    if (pins.cache_tokens) return;
+    const int64_t pages = largest(least / page_tokens, whole / page_tokens, [&](int64_t trial) {
+      layout_.cache_tokens = trial * page_tokens;
+      return peak(&Memory::generate) <= room_;
+    });
+    layout_.cache_tokens = pages * page_tokens;
+  }
+
+  // As many tokens as fit and make the kernels faster. Cutting a group costs no arithmetic.
+  void fit_micro_batch(int64_t (Memory::*passing)(const Layout&) const) {
+    const Call& call = *placed_.call;
+    const int64_t least =
+        workload_.packed_tokens(workload_.has_pairs && call.work == Work::train ? 2 : 1);
+    int64_t most =
+        divide_up(workload_.rows, layout_.dp) * workload_.packed_tokens(workload_.samples);
+    // With four micro-batches for each stage but one, a pipeline idles for a fifth of its time.
+    if (layout_.pp > 1) most /= 4 * (layout_.pp - 1);
+    most = std::min(most, workload_.prompt_tokens + placed_.device().efficient_tokens) >>
+           placed_.narrowing;
+    const std::optional<int64_t> pinned = call.pins.micro_batch_tokens;
+    layout_.micro_batch_tokens = pinned
+                                     ? pinned_at_least(*pinned, least, call, "micro_batch_tokens")
+                                     : widest(least, most, passing);
+  }
+
+  Placed& placed_;
+  Layout& layout_;
+  const Workload& workload_;
+  int64_t others_;
+  int64_t room_;
+};
+
+spec::Placement place(const Placed& placed) { return {placed.mesh().workers, placed.layout}; }
+
+}  // namespace
+
+int64_t Placed::most(int64_t (Memory::*bytes)() const) const {
+  int64_t most = 0;
+  for (const Memory& memory : memories) most = std::max(most, (memory.*bytes)());
+  return most;
+}
+
+Draft::Draft(const Space& space, const Choices& choices) : workload_(space.problem().workload) {
+  calls_.reserve(space.calls());
+  for (int index = 0; index < space.calls(); ++index) {
+    const Frame& frame = space.frames(index)[choices[index].frame];
+    const auto [sharding, recompute, offload, narrowing] =
+        space.manners(index)[choices[index].manner];
+    Placed& placed = calls_.emplace_back(
+        Placed{&space.problem().calls[index], frame, narrowing, space.holder(index)});
+    placed.layout = {.dp = frame.mesh->size() / (frame.pp * frame.tp),
+                     .pp = frame.pp,
+                     .tp = frame.tp,
+                     .recompute = recompute,
+                     .shard_gradients = sharding >= 2,
+                     .shard_weights = sharding == 3,
+                     .offload = offload};
+    placed.shares = can_share(placed);
+    if (frame.split == nullptr) continue;
+    for (const Inventory& inventory : frame.split->inventories)
+      placed.memories.emplace_back(inventory, workload_, placed.device(), placed.layout);
+  }
+  for (Placed& placed : calls_) {
+    const int64_t foreign = placed.call->foreign_weights * foreign_bytes_per_weight;
+    Fitter(placed, workload_, held_by_others(placed) + foreign).fit();
+  }
+}
+
+bool Draft::can_share(const Placed& reader) const {
+  if (reader.holder < 0 || (reader.call->work == Work::generate && workload_.max_staleness > 0))
+    return false;
+  const Placed& holder = calls_[reader.holder];
+  if (holder.layout.shard_weights || reader.layout.pp != holder.layout.pp ||
+      reader.layout.tp != holder.layout.tp)
+    return false;
+  if (reader.mesh().runs.size() > 1 || holder.mesh().runs.size() > 1)
+    return spec::can_share_weights(place(reader), place(holder));
+  // The same, without a look at each of thousands of workers.
+  const Range own = reader.mesh().runs.front();
+  const Range theirs = holder.mesh().runs.front();
+  return overlap(own, theirs) == own &&
+         (own.first - theirs.first) % (reader.layout.pp * reader.layout.tp) == 0;
+}
+
+bool Draft::is_present(const Placed& placed, const Placed& running) const {
+  if (!placed.layout.offload) return true;
+  if (placed.call->aside > 0) return false;
+  if (placed.call->work == running.call->work) return true;
+  // The others run at any time while generation runs ahead.
+  if (workload_.max_staleness > 0 && running.call->work == Work::generate) return true;
+  if (placed.call->work != Work::train || running.call->work != Work::score) return false;
+  // The policy's training begins while groups are still being scored, unless it waits for a scorer
+  // to leave. A critic is back before that.
+  const auto leaves = [](const Placed& other) {
+    return other.call->work == Work::score && other.layout.offload;
+  };
+  return placed.call->model.scalar_head || std::ranges::none_of(calls_, leaves);
+}
+
+// On the fullest of its workers.
+int64_t Draft::held(const Placed& placed, const Placed& running) const {
+  if (&placed == &running || placed.shares || placed.call->is_early() || running.call->is_early())
+    return 0;
+  if (placed.call->foreign_weights > 0)
+    return placed.call->foreign_weights * foreign_bytes_per_weight;
+  if (is_present(placed, running))
+    return placed.most(placed.call->work == Work::train ? &Memory::trained : &Memory::weights);
+  const bool is_read = running.shares && &calls_[running.holder] == &placed;
+  return placed.most(is_read ? &Memory::weights : &Memory::base);
+}
+
+int64_t Draft::held_by_others(const Placed& running) const {
+  std::vector<int64_t> bytes;
+  for (const Placed& placed : calls_) bytes.push_back(held(placed, running));
+  // The sum grows only where a mesh begins.
+  int64_t most = 0;
+  for (const Placed& beginning : calls_) {
+    for (const Range& run : beginning.mesh().runs) {
+      if (!running.mesh().has(run.first)) continue;
+      int64_t sum = 0;
+      for (std::size_t index = 0; index < calls_.size(); ++index)
+        sum += calls_[index].mesh().has(run.first) ? bytes[index] : 0;
+      most = std::max(most, sum);
+    }
+  }
+  return most;
+}
+
+double Draft::load() const {
+  double most = 0;
+  for (const Placed& placed : calls_) {
+    most = std::max(most, real(placed.peak_bytes) /
+                              std::max(1.0, real(placed.device().free_bytes) * usable_share));
+  }
+  return most;
+}
+
+spec::Plan Draft::plan() const {
+  spec::Plan plan;
+  for (const Placed& placed : calls_) {
+    plan.calls[placed.call->name] = place(placed);
+    plan.peak_bytes = std::max(plan.peak_bytes, placed.peak_bytes);  // the calls take turns
+  }
+  return plan;
+}
+
+}  // namespace rollmesh::plan

@@ -1,0 +1,219 @@
+#include "plan/durations.h"
+
+#include <algorithm>
+#include <cmath>
+#include <ranges>
+
+#include "spec/transfers.h"
+
+namespace rollmesh::plan {
+namespace {
+
+constexpr double bytes_per_token = 20;  // of a group, as it travels
+constexpr double foreign_share = 0.5;   // of the engine's rate, that transformers reaches
+
+Cost make_cost(const Placed& placed, const Workload& workload) {
+  const spec::Layout& layout = placed.layout;
+  const Device& device = placed.device();
+  const Style style = {
+      .value_bytes = workload.value_bytes(),
+      .recomputed = layout.recompute ? 1.0 : 0.0,
+      .sharding = 1 + (layout.shard_gradients ? 1 : 0) + (layout.shard_weights ? 1 : 0)};
+  return {placed.call->model,
+          placed.frame.split->stages,
+          device,
+          placed.call->work == Work::generate ? device.generation : device.training,
+          {layout.dp, layout.pp, layout.tp, placed.mesh().per_node},
+          style};
+}
+
+// The mean group, as one pass.
+Pass describe_group(const Workload& workload) {
+  const double prompt = workload.mean_prompt_tokens;
+  const double fed = workload.mean_completion_tokens - 1;
+  const double samples = real(workload.samples);
+  return {prompt + (samples * fed), (prompt * prompt / 2) + (samples * fed * (prompt + (fed / 2))),
+          0, samples * (fed + 1)};
+}
+
+// As `train::Packer` fills micro-batches, for that many groups.
+std::pair<Pass, double> pack(const Workload& workload, double groups, double most) {
+  const Pass group = describe_group(workload);
+  const double fed = std::max(1.0, workload.mean_completion_tokens - 1);
+  double passes = std::ceil(groups / std::max(1.0, std::floor(most / group.tokens)));
+  if (group.tokens > most && !workload.has_pairs) {
+    passes =
+        groups * std::ceil(real(workload.samples) /
+                           std::max(1.0, std::floor((most - workload.mean_prompt_tokens) / fed)));
+  }
+  const double share = groups / passes;
+  return {{group.tokens * share, group.pairs * share, 0, group.scored * share}, passes};
+}
+
+void measure_work(const Placed& placed, const Workload& workload, const Lengths& lengths,
+                  Durations& durations) {
+  const spec::Layout& layout = placed.layout;
+  const Device& device = placed.device();
+  const double rows = real(divide_up(workload.rows, layout.dp));
+  if (placed.call->foreign_weights > 0) {
+    const double tokens = rows * real(workload.samples) *
+                          (workload.mean_prompt_tokens + workload.mean_completion_tokens);
+    durations.passes = 2 * real(placed.call->foreign_weights) * tokens /
+                       (device.flops * device.training.matmul_share * foreign_share);
+    return;
+  }
+  const Cost cost = make_cost(placed, workload);
+  const double most = real(layout.micro_batch_tokens);
+  if (placed.call->work == Work::generate) {
+    const Decoding batch = {rows,
+                            real(workload.samples),
+                            workload.mean_prompt_tokens,
+                            real(layout.cache_tokens),
+                            most,
+                            real(std::min(layout.dp, workload.rows))};
+    durations.generation = decode(cost, batch, lengths);
+    return;
+  }
+  const bool is_local = placed.mesh().node >= 0;
+  durations.fetch =
+      (rows * (is_local ? device.training.link_latency : device.training.network_latency)) +
+      (rows * describe_group(workload).tokens * bytes_per_token /
+       (is_local ? device.link : device.network));
+  if (placed.call->work == Work::score) {  // a group at a time, so a pipeline drains after each
+    const auto [pass, passes] = pack(workload, 1, most);
+    durations.passes = rows * cost.forward(pass).seconds(passes);
+    return;
+  }
+  const int64_t updates = std::min(workload.updates, workload.rows);
+  const auto [pass, passes] =
+      pack(workload, real(divide_up(divide_up(workload.rows, updates), layout.dp)), most);
+  const Update update = cost.train(pass, passes);
+  durations.passes = real(updates) * update.passes;
+  durations.finish = real(updates) * update.finish;
+}
+
+// Bytes that a worker copies itself, gets from its node, and gets from elsewhere.
+struct Traffic {
+  double own = 0;
+  double near = 0;
+  double far = 0;
+
+  [[nodiscard]] double seconds(const Device& device) const {
+    const Tuning& tuning = device.training;
+    return (2 * own / (device.bandwidth * tuning.memory_share)) +
+           (near / (device.link * tuning.link_share)) +
+           (far / (device.network * tuning.network_share));
+  }
+};
+
+double estimate_resharding(const Placed& reader, const Placed& holder, double bytes) {
+  const Mesh& from = holder.mesh();
+  const Mesh& to = reader.mesh();
+  const double parts = real(holder.layout.pp * holder.layout.tp *
+                            (holder.layout.shard_weights ? holder.layout.dp : 1));
+  const bool is_within = to.count_shared(from) == to.size();
+  const double own = is_within ? 1 / parts : 0;
+  double on_node = is_within ? std::min(1.0, real(from.per_node) / parts) : 0;
+  if (from.node >= 0 && from.node == to.node) on_node = 1;
+  // A few senders may have many receivers.
+  const double crowding = std::max(1.0, real(to.size()) / real(from.size()));
+  return Traffic{bytes * own, bytes * (on_node - own) * crowding, bytes * (1 - on_node) * crowding}
+      .seconds(to.device);
+}
+
+double list_resharding(const Problem& problem, const Placed& reader, const Placed& holder) {
+  std::vector<std::string> hosts;
+  for (const Nodes& nodes : problem.cluster) {
+    for (int64_t node = 0; node < nodes.count; ++node)
+      hosts.insert(hosts.end(), nodes.size, std::to_string(hosts.size()));
+  }
+  std::vector<Traffic> sent(hosts.size());
+  std::vector<Traffic> received(hosts.size());
+  for (const auto& [sender, receiver, parcels] :
+       spec::list_routes(reader.call->model, {holder.mesh().workers, holder.layout},
+                         {reader.mesh().workers, reader.layout}, hosts)) {
+    auto way = hosts[sender] == hosts[receiver] ? &Traffic::near : &Traffic::far;
+    if (sender == receiver) way = &Traffic::own;
+    for (const spec::Transfer& transfer : parcels | std::views::join) {
+      const double bytes = real(transfer.from.box.size()) * problem.workload.value_bytes();
+      sent[sender].*way += bytes;
+      received[receiver].*way += bytes;
+    }
+  }
+  double most = 0;
+  for (std::size_t worker = 0; worker < hosts.size(); ++worker) {
+    most = std::max(
+        {most, sent[worker].seconds(reader.device()), received[worker].seconds(reader.device())});
+  }
+  return most;
+}
+
+double count_flops(const Call& call, const Workload& workload) {
+  const Pass group = describe_group(workload);
+  const spec::Model& model = call.model;
+  const int64_t layer = model.hidden * (model.qkv_width() + model.query_width() +
+                                        model.mlp_in_width() + model.intermediate);
+  const double forward = 2 * real(workload.rows) *
+                         ((group.tokens * real(layer * model.layers())) +
+                          (group.scored * real(model.hidden * model.head_width())));
+  if (call.work != Work::train) return forward;
+  return forward * (model.lora_rank > 0 ? 2 : 3);
+}
+
+}  // namespace
+
+std::vector<Durations> measure_calls(const Problem& problem, const Draft& draft,
+                                     const Lengths& lengths, Transfers transfers) {
+  std::vector<Durations> all;
+  for (const Placed& placed : draft.calls()) {
+    Durations& durations = all.emplace_back();
+    measure_work(placed, draft.workload(), lengths, durations);
+    const int64_t moving = placed.most(&Memory::weights) - placed.most(&Memory::whole_base);
+    if (placed.holder < 0) {
+      const int64_t bytes =
+          placed.call->work == Work::train ? placed.most(&Memory::offloaded) : moving;
+      durations.offload = placed.layout.offload ? real(bytes) / placed.device().host_link : 0;
+      continue;
+    }
+    // LoRA's base is copied only once, unless the copy is released.
+    const Placed& holder = draft.calls()[placed.holder];
+    const bool is_frozen = placed.call->model.lora_rank != holder.call->model.lora_rank;
+    if (placed.shares || (is_frozen && !placed.layout.offload)) continue;
+    durations.reshard = transfers == Transfers::listed && !is_frozen
+                            ? list_resharding(problem, placed, holder)
+                            : estimate_resharding(placed, holder, real(moving));
+  }
+  return all;
+}
+
+double lower_bound(const Space& space, const Lengths& lengths) {
+  const Problem& problem = space.problem();
+  const Workload& workload = problem.workload;
+  double rate = 0;
+  double bandwidth = 0;
+  for (const auto& [device, count, size] : problem.cluster) {
+    rate += real(count * size) * device.flops *
+            std::max(device.training.matmul_share, device.generation.matmul_share);
+    bandwidth = std::max(bandwidth, device.bandwidth * device.generation.memory_share);
+  }
+  // All workers at their best rate on the large products alone; or a token after another, for each
+  // of which a stage's workers read every weight.
+  double flops = 0;
+  double decoding = 0;
+  for (int index = 0; index < space.calls(); ++index) {
+    const Call& call = problem.calls[index];
+    if (call.aside > 0 || call.foreign_weights > 0) continue;
+    flops += count_flops(call, workload);
+    if (call.work != Work::generate) continue;
+    const spec::Model& model = call.model;
+    const int64_t weights =
+        model.layers() * model.hidden *
+        (model.qkv_width() + model.query_width() + model.mlp_in_width() + model.intermediate);
+    const int64_t tp = std::ranges::max(space.frames(index), {}, &Frame::tp).tp;
+    decoding = count_rounds(lengths, real(workload.rows * workload.samples)) * real(weights) *
+               workload.value_bytes() / (real(tp) * bandwidth);
+  }
+  return std::max(flops / rate, decoding);
+}
+
+}  // namespace rollmesh::plan

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "plan/cost.h"
+
+// Runs of other frameworks, with sequences of one length, on the cost model that plans ours.
+namespace rollmesh::plan {
+
+struct Run {
+  spec::Model model;
+  spec::Layout layout;  // its dp, pp and tp
+  int64_t node_size = 8;
+  int64_t batch = 1;   // sequences, over all replicas
+  int64_t tokens = 1;  // of each, or of its prompt
+  // For training:
+  int64_t micro_batch = 1;
+  Style style;
+  // Above 0, it generates this many.
+  int64_t new_tokens = 0;
+};
+
+struct Outcome {
+  double seconds = 0;
+  double peak_bytes = 0;
+  bool fits = true;
+};
+
+Outcome predict_run(const Run& run, const Device& device, const Tuning& tuning);
+
+}  // namespace rollmesh::plan
