@@ -57,6 +57,7 @@ MEMORY = (
     "kept_logit_bytes",
     "stream_copies",
     "spare_gib",
+    "head_spare_gib",
 )
 # What is known of frameworks, or where their fit starts.
 KNOWN = {
@@ -151,11 +152,11 @@ def fit(
     """`shares` weighs each framework's rows."""
     values = prior
     if sized := [row for row in rows if row.gib and not shares]:
-        sizes = np.log([row.gib * 2**30 for row in sized])
+        sizes = np.array([row.gib * 2**30 for row in sized])
         values = solve(
             MEMORY,
             values,
-            lambda trial: np.log([each.peak_bytes for each in predict(sized, trial)]) - sizes,
+            lambda trial: [each.peak_bytes for each in predict(sized, trial)] / sizes - 1,
             pull,
         )
     times = np.log([row.seconds for row in rows])

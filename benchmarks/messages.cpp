@@ -1,5 +1,7 @@
 // Times commands, tensor hand-off or joining between real processes on loopback, and prints JSON.
 // Usage: rollmesh_messages calls|tensor|join WORKERS
+#include <ATen/ops/empty.h>
+
 #include <cstring>
 
 #include "comm/buffers.h"

@@ -17,3 +17,4 @@ target_link_libraries(torch INTERFACE "${TORCH_ROOT}/lib/libtorch_cpu.so" "${TOR
 # As a flag: given the library by path, CMake warns that torch brings its own, which is the one we want.
 target_compile_options(torch INTERFACE ${OpenMP_CXX_FLAGS})
 target_link_options(torch INTERFACE ${OpenMP_CXX_FLAGS})
+target_compile_definitions(torch INTERFACE AT_PER_OPERATOR_HEADERS)

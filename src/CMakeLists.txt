@@ -18,8 +18,9 @@ target_link_libraries(rollmesh_kernels PUBLIC torch)
 target_link_libraries(rollmesh_cluster PUBLIC torch)
 target_link_libraries(rollmesh_comm PUBLIC ucx)
 
-# Parsing ATen takes five times as long as the rest of a typical file.
-target_precompile_headers(rollmesh_kernels PRIVATE <ATen/ATen.h> <nlohmann/json.hpp>)
+# Parsing these takes longer than the rest of a typical file. Files include the operators that they
+# call one by one, since all of ATen takes three times as long again, in clang-tidy too.
+target_precompile_headers(rollmesh_kernels PRIVATE <ATen/core/Tensor.h> <nlohmann/json.hpp>)
 foreach(layer cluster comm flow control model train generate calls algorithms api)
   target_precompile_headers(rollmesh_${layer} REUSE_FROM rollmesh_kernels)
 endforeach()
@@ -52,6 +53,7 @@ if(ROLLMESH_BINDINGS)
   Python_add_library(_core MODULE WITH_SOABI ${sources})
   # pybind11 is the copy in torch's headers, which torch's own casters were built with.
   target_link_libraries(_core PRIVATE rollmesh_algorithms rollmesh_plan "${TORCH_ROOT}/lib/libtorch_python.so")
+  target_compile_options(_core PRIVATE -Os)
   set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib;${UCX_INSTALL_RPATH}")
   file(CONFIGURE OUTPUT _torch_version.txt CONTENT "${TORCH_VERSION}")
   install(TARGETS _core DESTINATION rollmesh)

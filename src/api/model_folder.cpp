@@ -1,5 +1,7 @@
 #include "api/model_folder.h"
 
+#include <ATen/ops/empty.h>
+
 #include <bit>
 #include <fstream>
 

@@ -1,5 +1,7 @@
 #include "calls/hosted_model.h"
 
+#include <ATen/ops/empty.h>
+
 #include "calls/wire.h"
 #include "model/head.h"
 

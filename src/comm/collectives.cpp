@@ -1,5 +1,6 @@
 #include "comm/collectives.h"
 
+#include <ATen/ops/add.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 namespace rollmesh::comm {
@@ -21,6 +22,8 @@ Collectives::Wait start(const Tensor& tensor, const Start& action) {
   TORCH_CHECK(tensor.is_contiguous(), "a collective's tensors must be contiguous");
   return [work = blaming_peers(action)] { blaming_peers([&] { return work->wait(); }); };
 }
+
+bool is_gloo(const c10d::Backend& backend) { return backend.getBackendName() == "gloo"; }
 
 }  // namespace
 
@@ -83,8 +86,8 @@ Tensor Collectives::sum(Tensor values) const {
   return total;
 }
 
-std::vector<Tensor> Collectives::swap(std::vector<Tensor> parts,
-                                      const std::vector<std::vector<int64_t>>& shapes) const {
+std::vector<Tensor> Collectives::all_to_all(std::vector<Tensor> parts,
+                                            const std::vector<std::vector<int64_t>>& shapes) const {
   std::vector<Tensor> received;
   if (backend_) {
     for (const auto& shape : shapes) received.push_back(parts.front().new_empty(shape));
@@ -102,7 +105,7 @@ std::vector<Tensor> Collectives::swap(std::vector<Tensor> parts,
 Collectives::Wait Collectives::reduce_scatter(Tensor slice, Tensor whole) const {
   if (size() == 1) return [slice, whole] { slice.copy_(whole); };
   TORCH_CHECK(slice.is_contiguous(), "a collective's tensors must be contiguous");
-  if (!whole.is_cpu())
+  if (!is_gloo(backend()))
     return start(whole, [&] { return backend()._reduce_scatter_base(slice, whole); });
   // Gloo's own does this to a fresh copy, which costs time, and memory that malloc then keeps.
   std::vector<Tensor> tensors = {whole};
@@ -116,7 +119,7 @@ Collectives::Wait Collectives::reduce_scatter(Tensor slice, Tensor whole) const 
 Collectives::Wait Collectives::all_gather(Tensor whole) const {
   if (size() == 1) return [] {};
   std::vector<Tensor> slices = whole.view({size(), -1}).unbind();
-  if (!whole.is_cpu())
+  if (!is_gloo(backend()))
     return start(whole, [&] { return backend()._allgather_base(whole, slices[index_]); });
   // Gloo's own gathers into a fresh buffer first.
   std::vector<Wait> waits;

@@ -44,8 +44,8 @@ class Collectives {
   // The same bits on every worker. `values` must not be used again.
   [[nodiscard]] Tensor sum(Tensor values) const;
   // Gives each worker its entry, and returns what each gave this one, which has those `shapes`.
-  [[nodiscard]] std::vector<Tensor> swap(std::vector<Tensor> parts,
-                                         const std::vector<std::vector<int64_t>>& shapes) const;
+  [[nodiscard]] std::vector<Tensor> all_to_all(
+      std::vector<Tensor> parts, const std::vector<std::vector<int64_t>>& shapes) const;
 
   // These need a backend.
   // `slice` becomes the sum of this worker's slice of everyone's `whole`, which is spoilt.

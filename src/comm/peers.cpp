@@ -1,5 +1,7 @@
 #include "comm/peers.h"
 
+#include <ATen/ops/from_blob.h>
+
 #include <charconv>
 
 #include "cluster/signature.h"

@@ -1,5 +1,7 @@
 #include "generate/generator.h"
 
+#include <ATen/ops/tensor.h>
+
 #include <algorithm>
 #include <cmath>
 #include <utility>

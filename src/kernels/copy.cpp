@@ -2,6 +2,7 @@
 
 #ifdef __SSE2__
 #include <ATen/Parallel.h>
+#include <ATen/TensorIterator.h>
 #include <emmintrin.h>
 
 #include <cstring>

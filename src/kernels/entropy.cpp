@@ -1,5 +1,7 @@
 #include "kernels/entropy.h"
 
+#include <ATen/ops/linalg_vecdot.h>
+
 namespace rollmesh::kernels {
 
 Entropy::Entropy(const at::Tensor& logits, float temperature) {

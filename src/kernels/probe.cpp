@@ -16,9 +16,9 @@ double rate(double seconds, const Work& work) {
   };
   finish(work());
   const Stopwatch watch;
-  double runs = 0;
+  int64_t runs = 0;
   for (; runs == 0 || watch.seconds() < seconds; ++runs) finish(work());
-  return runs / watch.seconds();
+  return real(runs) / watch.seconds();
 }
 
 class Probe {
@@ -98,7 +98,7 @@ class Probe {
     speeds.weights = real(size) * rate(0.15, [&] {
                        std::ignore = kernels_.sum_squares(parameter.grad);
                        kernels_.optimize(parameter, moments, {.epsilon = 1});
-                       return master;
+                       return parameter.master;
                      });
   }
 

@@ -1,6 +1,7 @@
 #include "model/derived.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/zeros.h>
 
 #include <cmath>
 #include <set>

@@ -1,5 +1,8 @@
 #include "model/head.h"
 
+#include <ATen/ops/cat.h>
+#include <ATen/ops/zeros.h>
+
 #include <algorithm>
 #include <limits>
 #include <optional>
@@ -103,7 +106,7 @@ Tensor Head::project(const Tensor& normed) const {
       parts.push_back(logits.narrow(0, rows.first, rows.size));
       shapes.push_back({own_rows(normed.size(0)).size, widths_[index]});
     }
-    logits = join(kernels_, tp_.swap(std::move(parts), shapes), 1);
+    logits = join(kernels_, tp_.all_to_all(std::move(parts), shapes), 1);
   }
   return logits.index_fill_(1, banned_, impossible);
 }
@@ -115,7 +118,8 @@ Tensor Head::project_backward(const Tensor& grad, const Tensor& normed) const {
     shapes.push_back({share(normed.size(0), tp_.size(), index).size, widths_[tp_.index()]});
   }
   return kernels_.linear_backward(
-      join(kernels_, tp_.swap(grad.split_with_sizes(widths_, 1), shapes), 0), normed, projection_);
+      join(kernels_, tp_.all_to_all(grad.split_with_sizes(widths_, 1), shapes), 0), normed,
+      projection_);
 }
 
 Tensor Head::logits(const Tensor& hidden) const {

@@ -1,5 +1,7 @@
 #include "model/layer.h"
 
+#include <ATen/ops/cat.h>
+
 #include <numbers>
 
 namespace rollmesh::model {

@@ -1,5 +1,7 @@
 #include "model/linear.h"
 
+#include <ATen/ops/cat.h>
+
 namespace rollmesh::model {
 namespace {
 

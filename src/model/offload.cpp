@@ -1,5 +1,7 @@
 #include "model/offload.h"
 
+#include <ATen/ops/from_blob.h>
+
 namespace rollmesh::model {
 
 void Offload::remove(const Tensor& tensor, Content content) {

@@ -7,6 +7,10 @@ Tensor part_of(const Tensor& flat, Range range) {
   return flat.defined() ? flat.narrow(0, range.first, range.size) : flat;
 }
 
+bool lends_grad(const Storage& storage, const spec::Block& block) {
+  return storage.shard_gradients && block.layer != spec::no_layer;
+}
+
 }  // namespace
 
 Tensor view_patch(const std::vector<Tensor>& tensors, const spec::Patch& patch) {
@@ -28,18 +32,14 @@ Weights::Weights(const spec::Model& model, const spec::Shard& shard,
     const Tensor tensor = kernels.empty({size}, dtype);
     return storage.trainable ? tensor.zero_() : tensor;
   };
-  const auto lends_grad = [&](const spec::Block& block) {
-    return storage.shard_gradients && block.layer != spec::no_layer;
-  };
   for (const spec::Block& block : partition_.blocks()) {
     kernels::Parameter whole;
     const auto dtype = storage.bfloat16 && block.holds_matrices ? at::kBFloat16 : at::kFloat;
-    whole.value = is_gathered(block.layer) && block.layer >= 2 ? blocks_[block.layer - 2].value
-                                                               : allocate(block.size, dtype);
-    if (storage.trainable) {
-      whole.grad = lends_grad(block) && block.layer >= 2 ? blocks_[block.layer - 2].grad
-                                                         : allocate(block.size);
-    }
+    const bool borrows_value = is_gathered(block.layer) && block.layer >= 2;
+    const bool borrows_grad = lends_grad(storage, block) && block.layer >= 2;
+    whole.value = borrows_value ? blocks_[block.layer - 2].value : allocate(block.size, dtype);
+    if (storage.trainable)
+      whole.grad = borrows_grad ? blocks_[block.layer - 2].grad : allocate(block.size);
     blocks_.push_back(whole);
   }
   for (const spec::Place& bucket : partition_.buckets()) {
@@ -51,7 +51,7 @@ Weights::Weights(const spec::Model& model, const spec::Shard& shard,
                                            : part_of(whole.value, slice)};
     if (storage.trainable) {
       own.master = own.value.scalar_type() == at::kFloat ? own.value : allocate(slice.size);
-      own.grad = lends_grad(block) ? allocate(slice.size) : part_of(whole.grad, slice);
+      own.grad = lends_grad(storage, block) ? allocate(slice.size) : part_of(whole.grad, slice);
     }
     buckets_.push_back({block.layer, part_of(whole.value, bucket.values),
                         part_of(whole.grad, bucket.values), own});

@@ -89,9 +89,9 @@ class Fitter {
     const int64_t whole = rows * (prompt + (workload_.samples * sample));
     // A narrow pass completes the first groups sooner, for others to work on.
     const int64_t busiest =
-        placed_.narrowing == 0
+        placed_.narrowing == 1
             ? rows * std::max(workload_.prompt_tokens, workload_.samples)
-            : divide_up(rows * workload_.samples, layout_.pp * (int64_t{1} << placed_.narrowing));
+            : divide_up(rows * workload_.samples, layout_.pp * placed_.narrowing);
     layout_.cache_tokens =
         pinned_at_least(pins.cache_tokens.value_or(least), least, *placed_.call, "cache_tokens");
     // Half of the spare memory at most: the cache decides how many samples advance together.
@@ -117,7 +117,7 @@ class Fitter {
         divide_up(workload_.rows, layout_.dp) * workload_.packed_tokens(workload_.samples);
     // With four micro-batches for each stage but one, a pipeline idles for a fifth of its time.
     if (layout_.pp > 1) most /= 4 * (layout_.pp - 1);
-    most = std::min(most, workload_.prompt_tokens + placed_.device().efficient_tokens) >>
+    most = std::min(most, workload_.prompt_tokens + placed_.device().efficient_tokens) /
            placed_.narrowing;
     const std::optional<int64_t> pinned = call.pins.micro_batch_tokens;
     layout_.micro_batch_tokens = pinned

@@ -8,7 +8,7 @@ namespace rollmesh::plan {
 struct Placed {
   const Call* call;
   Frame frame;
-  int narrowing = 0;
+  int narrowing = 1;
   int holder = -1;
   bool shares = false;  // it reads its holder's own weights, and no copy
   spec::Layout layout;

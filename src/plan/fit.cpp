@@ -36,7 +36,8 @@ Verdict choose(const Space& space, const Search& search) {
   if (plain.fits() && lower_bound(space, search.lengths()) < shortest_searched_seconds)
     return plain;
   Verdict best = search.best(seed);
-  return plain.fits() && plain.seconds < least_gain * best.seconds ? plain : best;
+  if (plain.fits() && plain.seconds < least_gain * best.seconds) return plain;
+  return best;
 }
 
 }  // namespace

@@ -11,8 +11,8 @@ ROLLMESH_JSON(Tuning, matmul_share, attention_share, memory_share, cache_share, 
               optimizer_bytes, layer_seconds, launch_seconds, launch_sum_seconds, hand_off_seconds,
               token_seconds, update_seconds, link_latency, network_latency, tp_exposed, dp_exposed,
               weight_bytes, state_bytes, activation_copies, kept_logit_bytes, spare_gib,
-              cache_memory_share, balances_stages, stream_copies, gather_latency, crowded_share,
-              crowded_slowdown, reports_first_stage)
+              head_spare_gib, cache_memory_share, balances_stages, stream_copies, gather_latency,
+              crowded_share, crowded_slowdown, reports_first_stage)
 
 std::map<std::string, double> name_constants(const Tuning& tuning) { return Json(tuning); }
 

@@ -41,8 +41,9 @@ struct Tuning {
   double state_bytes = 12;
   double activation_copies = 1.3;  // of what the engine saves
   double kept_logit_bytes = 4;
-  double stream_copies = 4;  // whole ones, whatever the tp
-  double spare_gib = 1;
+  double stream_copies = 2;  // whole ones, whatever the tp, per micro-batch in flight
+  double spare_gib = 0.5;
+  double head_spare_gib = 0.5;
   double cache_memory_share = 0.85;  // for weights and the KV cache
   // From this share of the memory on, the allocator frees and retries, and a tenth further on a
   // step takes this much longer.

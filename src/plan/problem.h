@@ -53,8 +53,7 @@ struct Problem {
   std::vector<Call> calls;
   Workload workload;
   Cluster cluster;
-  // Another tp rounds otherwise. So where sums are exact, it is changed only for a clear gain, and
-  // a call leaves its holder's only to make a plan fit.
+  // Another tp rounds otherwise. So where sums are exact, it is changed only to make a plan fit.
   bool prefers_its_tp = false;
 };
 

@@ -58,13 +58,14 @@ Outcome predict_training(const Run& run, const std::vector<Stages>& stages, cons
     const auto [all, input] = count_saved_bytes(run, shard, tuning);
     // Repeating a small share of a layer frees most of what it keeps.
     const double freed = std::sqrt(style.recomputed);
-    const double layers = real(shard.layers.size) * std::min(passes, real(run.layout.pp - stage));
+    const double in_flight = std::min(passes, real(run.layout.pp - stage));
+    const double kept = (real(shard.layers.size) * std::lerp(all, input, freed)) +
+                        (real(run.model.hidden) * style.value_bytes * tuning.stream_copies);
     const double logits =
         shard.has_head ? real(shard.vocabulary.size) * tuning.kept_logit_bytes : 0;
-    const double streams = real(run.model.hidden) * style.value_bytes * tuning.stream_copies;
-    peaks.push_back(
-        (weights * state) + (tuning.spare_gib * gib) +
-        (tokens * ((layers * std::lerp(all, input, freed)) + (freed * all) + logits + streams)));
+    const double spare = tuning.spare_gib + (shard.has_head ? tuning.head_spare_gib : 0);
+    peaks.push_back((weights * state) + (spare * gib) +
+                    (tokens * ((in_flight * kept) + (freed * all) + logits)));
   }
   const double peak = std::ranges::max(peaks);
   const double load = peak / real(device.free_bytes);
@@ -91,7 +92,8 @@ Outcome predict_generation(const Run& run, const std::vector<Stages>& stages, co
   }
   cache = std::clamp((usable - weights) / per_token, length, cache);
   const Lengths lengths(real(run.new_tokens), real(run.new_tokens));
-  const double peak = weights + (cache * per_token) + (cost.tuning().spare_gib * gib);
+  const double peak = weights + (cache * per_token) +
+                      ((cost.tuning().spare_gib + cost.tuning().head_spare_gib) * gib);
   return {decode(cost, {rows, 1, real(run.tokens), cache, pass_tokens}, lengths).seconds, peak,
           peak <= real(device.free_bytes)};
 }

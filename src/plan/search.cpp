@@ -20,17 +20,16 @@ constexpr double hottest = 0.15;
 constexpr double coldest = 0.002;
 // Ties go to the plainer manner.
 constexpr double manner_toll = 1e-9;
-// See Problem::prefers_its_tp.
-constexpr double other_tp_toll = 1.05;
-constexpr double mixed_tp_toll = 1000;
+// See Problem::prefers_its_tp. Leaving the holder's tp pays it twice.
+constexpr double tp_toll = 1000;
 
 double charge_for_tp(const Space& space, const Draft& draft) {
   double toll = 1;
   for (int call = 0; space.problem().prefers_its_tp && call < space.calls(); ++call) {
     const Placed& placed = draft.calls()[call];
     if (placed.holder >= 0 && placed.layout.tp != draft.calls()[placed.holder].layout.tp)
-      return mixed_tp_toll;
-    if (placed.layout.tp != space.frames(call)[space.plain()[call].frame].tp) toll = other_tp_toll;
+      return tp_toll * tp_toll;
+    if (placed.layout.tp != space.frames(call)[space.plain()[call].frame].tp) toll = tp_toll;
   }
   return toll;
 }
@@ -238,7 +237,7 @@ std::vector<Verdict> Search::list_starts() const {
     }
     starts.push_back(judge(choices));
   }
-  std::ranges::stable_sort(starts.begin() + 1, starts.end(), {}, energy);
+  std::ranges::sort(starts.begin() + 1, starts.end(), {}, energy);
   return starts;
 }
 

@@ -12,7 +12,7 @@ namespace {
 
 // A cluster is cut into at most about this many parts, and a mesh is some neighbouring ones.
 constexpr int64_t most_parts = 8;
-constexpr int most_narrowing = 3;
+constexpr int most_narrowing = 8;
 
 std::vector<int64_t> list_ranks(int64_t first, int64_t end) {
   std::vector<int64_t> ranks(end - first);
@@ -84,7 +84,7 @@ std::vector<Manner> list_manners(const Problem& problem, const Call& call) {
   for (const int sharding : list_shardings(call)) {
     for (const bool offload : list_flags(pins.offload, may_offload(problem, call))) {
       for (const bool recompute : list_flags(pins.recompute, call.work == Work::train)) {
-        for (int narrowing = 0; narrowing <= (is_narrowed ? most_narrowing : 0); ++narrowing)
+        for (int narrowing = 1; narrowing <= (is_narrowed ? most_narrowing : 1); narrowing *= 2)
           manners.push_back({sharding, recompute, offload, narrowing});
       }
     }
@@ -193,10 +193,11 @@ void Space::add_call(const Call& call, const spec::Placement& plain) {
   if (pins.workers || pins.pp || pins.tp) return;
   for (const Mesh& mesh : meshes_) {
     if (!mesh.cuts) continue;
+    const std::pair<int, int> cuts = *mesh.cuts;
     const int64_t first = std::ssize(frames);
     for (const auto& [pp, tp] : list_splits(call, mesh))
       frames.push_back(make_frame(call, mesh, pp, tp));
-    by_cuts[*mesh.cuts] = {first, std::ssize(frames) - first};
+    by_cuts[cuts] = {first, std::ssize(frames) - first};
   }
 }
 

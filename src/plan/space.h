@@ -41,7 +41,7 @@ struct Manner {
   int sharding = 1;  // ZeRO's stage
   bool recompute = false;
   bool offload = false;
-  int narrowing = 0;  // how often the widest pass that is worth having is halved
+  int narrowing = 1;  // divides the widest pass that is worth having
 };
 
 // Indices of a call's frame and manner. The first manner is the plainest.

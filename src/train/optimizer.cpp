@@ -1,5 +1,7 @@
 #include "train/optimizer.h"
 
+#include <ATen/ops/stack.h>
+
 #include <algorithm>
 #include <cmath>
 

@@ -24,6 +24,10 @@ add_engine_program(rollmesh_job_tests cluster/membership_test.cpp comm/mailbox_t
 target_include_directories(rollmesh_job_tests PRIVATE .)
 target_link_libraries(rollmesh_job_tests PRIVATE rollmesh_control GTest::gmock GTest::gtest_main)
 
+# Their time is spent in the libraries, so they are optimised only as far as the precompiled header demands.
+target_compile_options(rollmesh_engine_tests PRIVATE -Og)
+target_compile_options(rollmesh_job_tests PRIVATE -Og)
+
 add_test(NAME plain COMMAND rollmesh_plain_tests)
 add_test(NAME engine COMMAND rollmesh_engine_tests)
 add_test(NAME job COMMAND rollmesh_job_tests)

@@ -1,6 +1,9 @@
 #include "fixtures.h"
 
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/randn.h>
 
 #include "base/random.h"
 #include "kernels/cpu/kernels.h"

@@ -85,7 +85,7 @@ def test_each_remedy_that_a_refusal_names_fits(plan):
 
 def test_a_cluster_file_mixes_nodes(plan, tmp_path):
     path = tmp_path / "cluster.yaml"
-    path.write_text("nodes:\n- {gpu: H100}\n- {gpu: L40S, count: 2, gpus: 4}\n")
+    path.write_text("nodes:\n- {gpu: H100}\n- {gpu: A100, count: 2, gpus: 4}\n")
     mixed = plan(str(path), "max_staleness=1")
     assert mixed["workers"] == 16
     assert mixed["step_seconds"] < plan("8xH100", "max_staleness=1")["step_seconds"]
@@ -120,7 +120,7 @@ def test_under_a_cap_auto_trains_where_replicas_do_not_fit(project):
     project.set_model("llama", {"hidden_size": 128, "intermediate_size": 2048})
     plain = "{dp: 2, recompute: false, shard_gradients: false, offload: false}"
     roomy = project.train("workers=2", PLAIN_STEP, f"placement.train={plain}")
-    cap = 0.8 * json.loads((roomy.path / "plan.json").read_text())["peak_memory_gib"]
+    cap = json.loads((roomy.path / "plan.json").read_text())["calls"]["train"]["resident_gib"]
     settings = ("workers=2", PLAIN_STEP, f"memory_gib={cap}")
     assert "would fit: placement: auto" in project.refusal(*settings, f"placement.train={plain}")
     tight = project.train(*settings)

@@ -36,6 +36,7 @@ class Processes:
         with contextlib.suppress(BrokenPipeError), self._parent.stdin as pipe:
             pipe.write(TICKETS.dump_json(list(tickets)))
         self._reports: list[dict[str, str]] = []
+        self._has_reported = threading.Event()
         self._reader = threading.Thread(target=self._read_reports, daemon=True)
         self._reader.start()
 
@@ -50,6 +51,7 @@ class Processes:
 
     def deaths(self) -> list[str]:
         """What is known of workers that ended without a word."""
+        self._has_reported.wait(0.5)  # a process's sockets close before its parent hears of its end
         return [report["text"] for report in self._reports if report["kind"] == "death"]
 
     def ask_to_stop(self) -> None:
@@ -72,6 +74,7 @@ class Processes:
             for line in lines:
                 with contextlib.suppress(ValueError):  # whatever a site hook has printed
                     self._reports.append(json.loads(line))
+                    self._has_reported.set()
 
 
 def follow(ticket: Ticket) -> None:

@@ -1,5 +1,9 @@
 #include "kernels/cpu/kernels.h"
 
+#include <ATen/ops/add.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/scalar_tensor.h>
+
 #include <numeric>
 
 #include "kernels/cpu/gemm.h"

@@ -1,3 +1,8 @@
+#include <ATen/Context.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
+#include <ATen/ops/tensor.h>
+
 #include <algorithm>
 
 #include "kernels/reference/differentiate.h"

@@ -1,5 +1,12 @@
 #include "kernels/reference/kernels.h"
 
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/linear.h>
+#include <ATen/ops/rsqrt.h>
+#include <ATen/ops/sigmoid.h>
+
 #include "kernels/reference/differentiate.h"
 
 namespace rollmesh::kernels::reference {

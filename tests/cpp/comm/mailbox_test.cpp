@@ -1,5 +1,15 @@
 #include "comm/mailbox.h"
 
+#include <ATen/Context.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/rand.h>
+#include <ATen/ops/randn.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros.h>
 #include <gmock/gmock.h>
 
 #include "comm/ucx.h"
@@ -63,7 +73,7 @@ class MailboxTest : public ::testing::Test {
 
 TEST_F(MailboxTest, ATensorArrivesInItsPlaceOnlyIfItFits) {
   open(2);
-  Inbox sender(mailboxes_[0]);
+  const Inbox sender(mailboxes_[0]);
   Inbox receiver(mailboxes_[1]);
   const Inbox controller(mailboxes_[2]);
   mailboxes_[0]->send(1, {"connect"});

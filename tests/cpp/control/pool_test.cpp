@@ -1,3 +1,4 @@
+#include <ATen/ops/ones.h>
 #include <gmock/gmock.h>
 
 #include <atomic>

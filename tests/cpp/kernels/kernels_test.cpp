@@ -1,5 +1,9 @@
 #include "kernels/kernels.h"
 
+#include <ATen/ops/ones.h>
+#include <ATen/ops/randn.h>
+#include <ATen/ops/zeros.h>
+
 #include <array>
 
 #include "fixtures.h"

@@ -50,23 +50,23 @@ TEST(FitTest, LoraFitsWhereAllWeightsDoNot) {
   EXPECT_LE(fit_in(2 * gib, {}, 1, 16).peak_bytes, 2 * gib);
 }
 
-TEST(FitTest, WithRoomEveryWorkerIsAReplicaAndWithoutItTheModelIsSplit) {
-  const spec::Plan roomy = fit_in(64 * gib, {}, 8);
-  EXPECT_EQ(roomy.calls.at("train").layout.dp, 8);
+TEST(FitTest, ReplicasShareTheOptimiserAndWithoutRoomTheModelIsSplit) {
+  const spec::Plan roomy =
+      fit_in(64 * gib, {{"train", {.tp = 1, .pp = 1}}, {"generate", {.tp = 1, .pp = 1}}}, 8);
   EXPECT_LT(roomy.peak_bytes, fit_in(64 * gib).peak_bytes - (gib / 2));
   const spec::Layout tight = fit_in(gib * 3 / 2, {}, 8).calls.at("train").layout;
   EXPECT_TRUE(tight.pp > 1 || tight.tp > 1 || tight.shard_weights);
 }
 
-TEST(FitTest, ALoneRowIsSplitAndSampledWithTheTrainersTp) {
+TEST(FitTest, ALoneRowIsSplitByTpUnlessSumsAreExact) {
   Problem problem = testing::grpo_problem(testing::small_model(), 64 * gib, 3);
   problem.workload.rows = problem.workload.samples = 1;
   problem.cluster.front().device.link = 1e11;
   problem.cluster.front().device.flops = 1e11;
+  EXPECT_GT(fit(problem).plan.calls.at("train").layout.tp, 1);
   problem.prefers_its_tp = true;
   const spec::Plan plan = fit(problem).plan;
-  EXPECT_GT(plan.calls.at("train").layout.tp, 1);
-  EXPECT_EQ(plan.calls.at("generate").layout.tp, plan.calls.at("train").layout.tp);
+  for (const auto& [name, call] : plan.calls) EXPECT_EQ(call.layout.tp, 1) << name;
 }
 
 TEST(FitTest, RefusesMeshesThatCannotRun) {

@@ -39,9 +39,10 @@ spec::Sample sample_of(std::vector<spec::Token> tokens, std::vector<float> losse
 }
 
 Sums accumulate(const model::Decoder& decoder, const spec::Layout& layout, const Loss& loss,
-                std::vector<spec::Group> groups, const model::Distribution& distribution = {}) {
+                const std::vector<spec::Group>& groups,
+                const model::Distribution& distribution = {}) {
   Accumulator accumulator(decoder, layout, distribution, loss);
-  for (spec::Group& group : groups) accumulator.add(group);
+  for (const spec::Group& group : groups) accumulator.add(group);
   return accumulator.finish();
 }
 
