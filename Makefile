@@ -10,7 +10,7 @@ CXX_FILES = $(shell find src tests benchmarks examples/cpp/*.cpp -name '*.h' -o 
 # --no-build-isolation builds against the torch in .venv, and keeps rebuilds incremental.
 INSTALL = pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD)
 
-.PHONY: quickstart test lint format benchmark benchmark-ray benchmark-layouts benchmark-offline benchmark-overlap install develop
+.PHONY: quickstart test lint format benchmark benchmark-ray benchmark-layouts benchmark-offline benchmark-overlap benchmark-planner install develop
 
 quickstart: install
 	python examples/quickstart/task.py
@@ -47,6 +47,10 @@ benchmark-offline: develop
 
 benchmark-overlap: develop
 	python benchmarks/compare_overlap.py $(ARGS)
+
+benchmark-planner: develop
+	python benchmarks/check_planner.py $(ARGS)
+	python benchmarks/simulate_gains.py
 
 install: .venv/ready
 	$(INSTALL) --editable .

@@ -14,7 +14,7 @@ from workload import MODEL
 ROWS = 4
 STEPS = 20
 TRIAL_STEPS = 2
-MAX_TOKENS = 512
+MAX_TOKENS = 256
 LEARNING_RATE = 1e-5
 
 

@@ -108,6 +108,12 @@ def read_rows(path: Path) -> list[Row]:
         if group[0].source == "nanotron":  # its slow runs are mostly noise
             for row in group:
                 row.weight = (min(each.seconds for each in group) / row.seconds) ** 2
+    # Or a source's many runs on one node would decide for its few on several.
+    for own in split(rows, lambda row: row.source).values():
+        parts = split(own, lambda row: row.nodes == 1).values()
+        for part in parts:
+            for row in part:
+                row.weight *= (max(map(len, parts)) / len(part)) ** 0.5
     return rows
 
 

@@ -12,8 +12,10 @@ from rollmesh.planning.clusters import Cluster
 from rollmesh.planning.machine import describe_workers
 from rollmesh.pretrained import Pretrained
 from rollmesh.progress import Progress
-from rollmesh.recipe import Settings, list_pins
+from rollmesh.recipe import Placement, Settings, list_pins
 from rollmesh.tokens import Tokenizer
+
+_WORKS = {"generate": core.Work.generate, "train": core.Work.train, "train_critic": core.Work.train}
 
 
 class Step(NamedTuple):
@@ -23,6 +25,26 @@ class Step(NamedTuple):
     updates: int = 1
     streams: bool = True
     max_staleness: int = 0
+
+
+class Call(NamedTuple):
+    """Calls that share a placement key have a number after their name. See plan/problem.h."""
+
+    name: str
+    model: core.Model
+    holder: str = ""
+    aside: float = 0
+    foreign_weights: int = 0
+
+    def pin(self, placement: Placement) -> core.Call:
+        key = self.name.split()[0]
+        pins = core.Pins()
+        if own := getattr(placement, key):
+            pins = core.Pins(own.ranks, **own.model_dump(include=set(list_pins(key))))
+        work = _WORKS.get(key, core.Work.score)
+        return core.Call(
+            self.name, work, self.model, pins, self.holder, self.aside, self.foreign_weights
+        )
 
 
 class Job:
@@ -83,44 +105,15 @@ class Job:
             )
         return min(positions - new_tokens, limit or positions)
 
-    def call(
-        self,
-        name: str,
-        model: core.Model,
-        holder: str = "",
-        *,
-        aside: float = 0,
-        foreign_weights: int = 0,
-    ) -> core.Call:
-        """With the user's pins. Calls that share those have a number after their name."""
-        key = name.split()[0]
-        pins = core.Pins()
-        if placement := getattr(self.settings.placement, key):
-            pins = core.Pins(placement.ranks, **placement.model_dump(include=set(list_pins(key))))
-        works = {
-            "generate": core.Work.generate,
-            "train": core.Work.train,
-            "train_critic": core.Work.train,
-        }
-        return core.Call(
-            name,
-            works.get(name, core.Work.score),
-            model,
-            pins,
-            holder,
-            aside,
-            foreign_weights,
-        )
-
-    def reference_call(self) -> core.Call:
+    def reference_call(self) -> Call:
         """Under LoRA, it reads the policy's base."""
-        return self.call(
+        return Call(
             "reference", self.describe(adapted=False), "train" if self.settings.lora else ""
         )
 
     def fit(
         self,
-        calls: Sequence[core.Call],
+        calls: Sequence[Call],
         step: Step,
         longest_prompt: int,
         mean_prompt: float,
@@ -142,9 +135,16 @@ class Job:
             nodes = self._place.describe(cap, bfloat16=self.bfloat16)
         else:
             nodes = describe_workers(self._place, self._devices, cap, bfloat16=self.bfloat16)
+        self._question = calls, workload, nodes
+        self.replan(self.settings.placement)
+
+    def replan(self, placement: Placement) -> None:
+        """After `fit`. If that placement is refused, the plan stays."""
         start = time.perf_counter()
-        self.problem = core.Problem(calls, workload, nodes, prefers_its_tp=self.device == "cpu")
-        self.forecast = core.fit(self.problem)
+        calls, workload, nodes = self._question
+        pinned = [call.pin(placement) for call in calls]
+        problem = core.Problem(pinned, workload, nodes, prefers_its_tp=self.device == "cpu")
+        self.problem, self.forecast = problem, core.fit(problem)
         self.plan = self.forecast.plan
         self.search_seconds = time.perf_counter() - start
 

@@ -15,7 +15,7 @@ from rollmesh import files, maths
 from rollmesh.answers import mark_answer, mark_turns
 from rollmesh.engine import core
 from rollmesh.errors import InputError
-from rollmesh.job import Job, Step
+from rollmesh.job import Call, Job, Step
 from rollmesh.learner import Learner
 from rollmesh.recipe_file import read_settings
 from rollmesh.rows import as_chat, read_text
@@ -197,7 +197,7 @@ class Policy:
         job, settings = self._job, self._settings
         self._max_prompt_tokens = job.room_for_prompts(max(1, max_prompt_tokens))
         self._positions = self._max_prompt_tokens + settings.sampling.max_new_tokens
-        calls = [job.call("train", job.describe()), job.call("generate", job.describe(), "train")]
+        calls = [Call("train", job.describe()), Call("generate", job.describe(), "train")]
         calls += [job.reference_call()] if has_reference else []
         step = Step(_PLANNED_ROWS, _PLANNED_SAMPLES, has_pairs=has_reference, streams=False)
         prompt, answer = self._max_prompt_tokens, settings.sampling.max_new_tokens

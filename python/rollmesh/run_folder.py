@@ -14,7 +14,7 @@ from rollmesh.errors import InputError
 from rollmesh.job import Job
 from rollmesh.json_lines import append_objects, read_log, to_json
 from rollmesh.planning.description import describe_plan
-from rollmesh.recipe import Recipe
+from rollmesh.recipe import Placement, Recipe
 from rollmesh.recipe_file import dump_recipe, load_recipe
 
 # Of the whole folder but for its checkpoints. plan.json holds it.
@@ -38,6 +38,7 @@ _FREE_ON_RESUME = (
     "environment.timeout", "plan", "memory_gib",
 )  # fmt: skip
 
+_PLANNED_BY = ("placement", "plan", "memory_gib", "stream")
 _PATHS = ("model", "data.train", "data.eval", "reward", "tools", "environment.function")
 
 
@@ -76,6 +77,20 @@ class RunFolder:
         except PermissionError as error:
             raise InputError(f"{self.path}: {error.strerror}. Choose another `output`.") from None
         files.write_whole(self.path / "recipe.yaml", dump_recipe(self._recipe))
+
+    def find_placement(self, workers: int) -> Placement | None:
+        """That of the run to resume, unless the user has asked for another. Speeds that were
+        measured anew could lead to another plan, and so to other bits."""
+        if self.checkpoints.newest() is None:
+            return None
+        earlier, now = load_recipe(self.path / "recipe.yaml"), self._recipe
+        if any(getattr(earlier, key) != getattr(now, key) for key in _PLANNED_BY):
+            return None
+        with contextlib.suppress(KeyError, ValueError):
+            plan = json.loads((self.path / "plan.json").read_bytes())
+            if plan["workers"] == workers:
+                return Placement.model_validate(plan["placement"])
+        return None
 
     def rewind(self, step: int, log_bytes: Mapping[str, int]) -> None:
         """Cuts the logs back to `step`, so that each step appears once."""

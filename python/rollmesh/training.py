@@ -35,7 +35,10 @@ def run_training(recipe: Recipe, workers: Workers) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(RunFolder(recipe))
         workers.collect_logs(folder.path / "logs")
-        algorithm = stack.enter_context(open_algorithm(recipe, workers.pool, trains=True))
+        earlier = folder.find_placement(workers.pool.size)
+        algorithm = stack.enter_context(
+            open_algorithm(recipe, workers.pool, trains=True, earlier=earlier)
+        )
         return _Training(algorithm, folder, stack).run()
 
 

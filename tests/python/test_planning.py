@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 
+import rollmesh
 from conftest import PLAIN_STEP
 from rollmesh import InputError
 from rollmesh.planning.clusters import Cluster
@@ -85,9 +86,9 @@ def test_each_remedy_that_a_refusal_names_fits(plan):
 
 def test_a_cluster_file_mixes_nodes(plan, tmp_path):
     path = tmp_path / "cluster.yaml"
-    path.write_text("nodes:\n- {gpu: H100}\n- {gpu: A100, count: 2, gpus: 4}\n")
+    path.write_text("nodes:\n- {gpu: H100}\n- {gpu: A100, count: 4, gpus: 4}\n")
     mixed = plan(str(path), "max_staleness=1")
-    assert mixed["workers"] == 16
+    assert mixed["workers"] == 24
     assert mixed["step_seconds"] < plan("8xH100", "max_staleness=1")["step_seconds"]
     path.write_text("nodes:\n- {gpu: H100, cuont: 2}\n")
     with pytest.raises(InputError, match=r"nodes\.0\.cuont"):
@@ -127,6 +128,20 @@ def test_under_a_cap_auto_trains_where_replicas_do_not_fit(project):
     assert json.loads((tight.path / "plan.json").read_text())["peak_memory_gib"] < cap
     assert tight.column("completion_ids") == roomy.column("completion_ids")
     assert tight.metrics[0]["grad_norm"] == pytest.approx(roomy.metrics[0]["grad_norm"], rel=1e-4)
+
+
+def test_a_resumed_run_keeps_its_plan_until_it_is_asked_for_another(project):
+    output = project.train().path
+
+    def resume(*settings):
+        rollmesh.train(project.recipe, [f"output={output}", "device=cpu", *settings])
+        return json.loads((output / "plan.json").read_text())
+
+    plan = resume()
+    plan["placement"]["train"]["micro_batch_tokens"] = 77  # as other speeds might have chosen
+    (output / "plan.json").write_text(json.dumps(plan))
+    assert resume("steps=2")["placement"] == plan["placement"]
+    assert resume("steps=3", "memory_gib=1")["placement"]["train"]["micro_batch_tokens"] > 77
 
 
 def test_free_memory_is_within_the_processs_own_limit():

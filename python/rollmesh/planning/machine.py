@@ -1,4 +1,4 @@
-"""The workers at hand, as the planner sees them. Their speeds are measured once, and kept."""
+"""The workers at hand, as the planner sees them. Their speeds are measured, and kept for a day."""
 
 import contextlib
 import hashlib
@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import os
+import time
 from pathlib import Path
 
 import torch
@@ -19,6 +20,8 @@ Speeds = dict[str, float]
 
 # The probe's shapes: see kernels/probe.cpp.
 _WIDE_TOKENS, _NARROW_TOKENS, _SIDES = 192, 16, 1 / 768 + 1 / 2048
+# They may have been measured while the machine was busy.
+_KEPT_SECONDS = 24 * 3600
 _MEASURED = (
     "flops",
     "narrow_flops",
@@ -78,7 +81,8 @@ def _find_speeds(pool: core.Pool, devices: core.Devices, bfloat16: bool) -> Spee
     path = folder / f"speeds-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
     with contextlib.suppress(KeyError, OSError, TypeError, ValueError):
         speeds: Speeds = json.loads(path.read_text())
-        if all(speeds[name] > 0 for name in _MEASURED):
+        is_fresh = time.time() - path.stat().st_mtime < _KEPT_SECONDS
+        if is_fresh and all(speeds[name] > 0 for name in _MEASURED):
             return speeds
     speeds = core.calibrate(pool, bfloat16)
     with contextlib.suppress(OSError):  # then they are measured each time

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rollmesh.engine import core
-from rollmesh.job import Job, Step
+from rollmesh.job import Call, Job, Step
 from rollmesh.recipe import Recipe
 
 # Where nobody knows how long answers will be, this share of their limit.
@@ -33,16 +32,16 @@ def size_samples(recipe: Recipe, longest_prompt: int, mean_prompt: float) -> Siz
 
 
 def plan_online(
-    job: Job, recipe: Recipe, sizes: Sizes, rewards: Sequence[core.Call], *, trains: bool
+    job: Job, recipe: Recipe, sizes: Sizes, rewards: Sequence[Call], *, trains: bool
 ) -> None:
-    calls = [job.call("generate", job.describe(adapted=False))]
+    calls = [Call("generate", job.describe(adapted=False))]
     if trains:
-        calls = [job.call("train", job.describe()), job.call("generate", job.describe(), "train")]
+        calls = [Call("train", job.describe()), Call("generate", job.describe(), "train")]
     if trains and recipe.loss.kl > 0:
         calls.append(job.reference_call())
     if trains and recipe.algorithm == "ppo":
         critic = job.describe(scalar_head=True)
-        calls += [job.call("train_critic", critic), job.call("values", critic, "train_critic")]
+        calls += [Call("train_critic", critic), Call("values", critic, "train_critic")]
     batch = recipe.batch
     step = Step(
         batch.rows,
@@ -56,12 +55,10 @@ def plan_online(
 
 def plan_offline(job: Job, recipe: Recipe, sizes: Sizes, *, trains: bool) -> None:
     model = job.describe(scalar_head=recipe.algorithm == "reward", adapted=trains)
-    calls = [job.call("train", model) if trains else job.call("score", model)]
+    calls = [Call("train", model) if trains else Call("score", model)]
     if trains and recipe.data.eval:
-        calls.append(job.call("score", model, "train", aside=_EVALUATION_SHARE))
+        calls.append(Call("score", model, "train", aside=_EVALUATION_SHARE))
     if recipe.algorithm == "dpo":
-        calls.append(
-            job.call("reference", job.describe(adapted=False), aside=1 / (recipe.epochs or 1))
-        )
+        calls.append(Call("reference", job.describe(adapted=False), aside=1 / (recipe.epochs or 1)))
     has_pairs = recipe.algorithm != "sft"
     job.fit(calls, Step(recipe.batch.rows, 1 + has_pairs, has_pairs, recipe.batch.updates), *sizes)

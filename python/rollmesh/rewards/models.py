@@ -13,7 +13,7 @@ from rollmesh.answers import make_group, mark_answer, mark_end
 from rollmesh.engine import core
 from rollmesh.errors import InputError, first_line
 from rollmesh.functions.messages import Score
-from rollmesh.job import Job
+from rollmesh.job import Call, Job
 from rollmesh.pretrained import Pretrained
 from rollmesh.recipe import Recipe, Reward
 from rollmesh.rewards.completion import Completion
@@ -36,7 +36,7 @@ class ModelTask:
 class RewardModel(abc.ABC):
     """Making one reads no weights. It needs `load` once the job has a plan with its `call`."""
 
-    call: core.Call
+    call: Call
     _scorer: core.Scorer
 
     def __init__(self, job: Job, name: str, call: str, limit: int) -> None:
@@ -67,7 +67,7 @@ class _Native(RewardModel):
 
     def __init__(self, job: Job, source: Pretrained, call: str) -> None:
         super().__init__(job, source.name, call, source.model.max_positions)
-        self.call = job.call(call, source.model)
+        self.call = Call(call, source.model)
         self._source = source
 
     def load(self) -> None:
@@ -101,7 +101,7 @@ class _Foreign(RewardModel):
         super().__init__(job, name, call, min(self._tokenizer.model_max_length, positions))
         with torch.device("meta"):
             shell = transformers.AutoModelForSequenceClassification.from_config(config)
-        self.call = job.call(call, job.pretrained.model, foreign_weights=shell.num_parameters())
+        self.call = Call(call, job.pretrained.model, foreign_weights=shell.num_parameters())
         self._label = label
 
     def load(self) -> None:

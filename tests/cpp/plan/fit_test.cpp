@@ -54,7 +54,7 @@ TEST(FitTest, ReplicasShareTheOptimiserAndWithoutRoomTheModelIsSplit) {
   const spec::Plan roomy =
       fit_in(64 * gib, {{"train", {.tp = 1, .pp = 1}}, {"generate", {.tp = 1, .pp = 1}}}, 8);
   EXPECT_LT(roomy.peak_bytes, fit_in(64 * gib).peak_bytes - (gib / 2));
-  const spec::Layout tight = fit_in(gib * 3 / 2, {}, 8).calls.at("train").layout;
+  const spec::Layout tight = fit_in(gib, {}, 8).calls.at("train").layout;
   EXPECT_TRUE(tight.pp > 1 || tight.tp > 1 || tight.shard_weights);
 }
 
