@@ -152,7 +152,7 @@ class Job:
         count = self.workers
         self.progress.say(
             f"{self.settings.model} in {self.dtype} on {self.device} ({self.kernels} "
-            f"kernels), with up to {self.plan.peak_bytes / 2**30:.1f} GiB of tensors"
+            f"kernels), with up to {self.plan.peak_bytes / 2**30:.3g} GiB of tensors"
             + (f" on each of {count} workers" if count > 1 else "")
         )
         for name, call in self.plan.calls.items() if count > 1 else ():

@@ -86,14 +86,11 @@ class Policy:
         """`samples` for each prompt. Those of another `temperature` than the settings' count as
         given completions afterwards."""
         job, usual = self._open_job(), self._settings.sampling.temperature
-        if (
-            isinstance(prompts, str)
-            or not 0 < samples <= 4096
-            or not 0 <= (temperature or 0) < math.inf
-        ):
-            raise InputError(
-                "`sample` takes a list of prompts, 1 to 4,096 samples and a temperature from 0."
-            )
+        prompts = prompts if isinstance(prompts, str) else list(prompts)
+        if isinstance(prompts, str) or any(isinstance(prompt, dict) for prompt in prompts):
+            raise InputError("`sample` takes a list of prompts. Put this one in a list of its own.")
+        if not 0 < samples <= 4096 or not 0 <= (temperature or 0) < math.inf:
+            raise InputError("`sample` takes 1 to 4,096 samples, and a temperature from 0.")
         groups = [
             core.Group(core.Prompt(row, self._encode_prompt(prompt)), [])
             for row, prompt in enumerate(prompts)
@@ -237,7 +234,7 @@ class Policy:
 
     def _check(self, samples: Iterable[Sample]) -> list[Sample]:
         vocabulary = self._open_job().tokenizer.vocabulary
-        listed = list(samples)
+        listed = [samples] if isinstance(samples, Sample) else list(samples)
         for sample in listed:
             if not isinstance(sample, Sample):
                 raise InputError(

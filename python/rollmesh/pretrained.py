@@ -32,6 +32,8 @@ class Pretrained:
             if stored is None:
                 inner = Path(name, "model")
                 remedy = f"Use {inner}." if inner.is_dir() else "Give a model's folder or hub name."
+                if Path(name).is_file():
+                    remedy = "It is a file. Give its folder."
                 if Path(name, "adapter_config.json").is_file():
                     remedy = "It is an adapter. Use a merged model, such as a run's model/."
                 raise InputError(f"there is no config.json. {remedy}")

@@ -7,6 +7,10 @@ Tensor part_of(const Tensor& flat, Range range) {
   return flat.defined() ? flat.narrow(0, range.first, range.size) : flat;
 }
 
+at::ScalarType dtype_of(const Storage& storage, const spec::Block& block) {
+  return storage.bfloat16 && block.holds_matrices ? at::kBFloat16 : at::kFloat;
+}
+
 bool lends_grad(const Storage& storage, const spec::Block& block) {
   return storage.shard_gradients && block.layer != spec::no_layer;
 }
@@ -34,7 +38,7 @@ Weights::Weights(const spec::Model& model, const spec::Shard& shard,
   };
   for (const spec::Block& block : partition_.blocks()) {
     kernels::Parameter whole;
-    const auto dtype = storage.bfloat16 && block.holds_matrices ? at::kBFloat16 : at::kFloat;
+    const at::ScalarType dtype = dtype_of(storage, block);
     const bool borrows_value = is_gathered(block.layer) && block.layer >= 2;
     const bool borrows_grad = lends_grad(storage, block) && block.layer >= 2;
     whole.value = borrows_value ? blocks_[block.layer - 2].value : allocate(block.size, dtype);

@@ -84,6 +84,11 @@ def test_each_remedy_that_a_refusal_names_fits(plan):
     assert plan(f"{workers}xA100-40GB")["peak_memory_gib"] < 40
 
 
+def test_the_recipes_limits_cut_the_sizes_that_stand_in_for_data(plan):
+    cut = plan("8xH100", "data.max_prompt_tokens=64")
+    assert cut["step_seconds"] == plan("8xH100", "plan.prompt_tokens=64")["step_seconds"]
+
+
 def test_a_cluster_file_mixes_nodes(plan, tmp_path):
     path = tmp_path / "cluster.yaml"
     path.write_text("nodes:\n- {gpu: H100}\n- {gpu: A100, count: 4, gpus: 4}\n")
@@ -188,3 +193,5 @@ def test_simulated_decoding_is_bound_by_reading_the_weights(tmp_path):
 def test_a_row_that_cannot_be_simulated_is_named(tmp_path):
     with pytest.raises(InputError, match=r"runs\.csv.*3.*`hidden` is many"):
         predict(tmp_path, TRAINING, TRAINING | {"hidden": "many"})
+    with pytest.raises(InputError, match="take 32 GPUs"):
+        predict(tmp_path, TRAINING | {"dp": 16})

@@ -1,6 +1,7 @@
 """`rollmesh plan`: a plan for a recipe, with no weight loaded."""
 
 import contextlib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +39,12 @@ def run_plan(recipe: Recipe, cluster: str | None, page: Path | None) -> dict[str
 def plan_from_sizes(recipe: Recipe, place: core.Pool | Cluster) -> Job:
     """It reads only the models' configs."""
     job = Job(recipe, place)
-    prompt, answer = recipe.plan.prompt_tokens or 1, recipe.plan.completion_tokens
+    prompt, answer = recipe.plan.prompt_tokens or 1, recipe.plan.completion_tokens or 1
+    prompt = min(prompt, recipe.data.max_prompt_tokens or prompt)
     if not recipe.is_online:
-        plan_offline(job, recipe, Sizes(prompt, prompt, answer or 1, answer or 1), trains=True)
+        share = min(1, (recipe.data.max_tokens or math.inf) / (prompt + answer))
+        prompt, answer = (max(1, int(share * tokens)) for tokens in (prompt, answer))
+        plan_offline(job, recipe, Sizes(prompt, prompt, answer, answer), trains=True)
         return job
     rewards = [model.call for model in open_reward_models(job, recipe).values()]
     plan_online(job, recipe, size_samples(recipe, prompt, prompt), rewards, trains=True)

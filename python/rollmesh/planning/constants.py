@@ -26,8 +26,13 @@ def family_of(framework: str) -> str:
 
 
 @functools.cache
-def find_tuning(kind: Kind, framework: str, chip: str) -> core.Tuning:
+def read_table(kind: Kind) -> Table:
     table: Table = json.loads((files("rollmesh.planning") / "constants.json").read_text())[kind]
+    return table
+
+
+def find_tuning(kind: Kind, framework: str, chip: str) -> core.Tuning:
+    table = read_table(kind)
     by_chip = table.get(family_of(framework), table[""])
     return core.Tuning(by_chip.get(chip, by_chip[""]))
 

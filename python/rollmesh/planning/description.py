@@ -60,6 +60,9 @@ def write_table(plan: Mapping[str, Any]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     step, alike = plan["step_seconds"], plan["one_layout_seconds"]
+    busy = {worker for call in plan["placement"].values() for worker in call["workers"]}
+    if idle := plan["workers"] - len(busy):
+        lines += ["", f"{idle} of the {plan['workers']} workers are left idle."]
     return "\n".join(
         [
             *lines,

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 from rollmesh.data_files import Values, open_sources
 from rollmesh.engine import core
 from rollmesh.errors import InputError
-from rollmesh.planning.constants import Kind, find_tuning, make_device
+from rollmesh.planning.constants import Kind, family_of, find_tuning, make_device, read_table
 from rollmesh.planning.gpus import find_gpu
+from rollmesh.progress import Progress
 
 T = TypeVar("T")
 
@@ -42,12 +43,15 @@ class Described(NamedTuple):
 def simulate(path: Path) -> str:
     """The table as CSV, with the predictions in three more columns."""
     rows = []
+    unknown: dict[tuple[Kind, str], None] = {}
     for source in open_sources([str(path.absolute())], None, "", ("layers",)):
         for position, values in source.rows:
             try:
                 kind, framework, chip, run, device = describe(values)
             except InputError as error:
                 raise InputError(f"{source.place(position)}: {error}") from None
+            if family_of(framework) not in read_table(kind):
+                unknown[kind, framework] = None
             outcome = core.predict_run(run, device, find_tuning(kind, framework, chip))
             rows.append(
                 values
@@ -59,6 +63,12 @@ def simulate(path: Path) -> str:
             )
     if not rows:
         raise InputError(f"{path} has no rows. Add one for each run.")
+    for kind, framework in unknown:
+        known = ", ".join(filter(None, read_table(kind)))
+        Progress().warn(
+            f"the framework `{framework[:80]}` has no constants for {kind}, so it gets those of "
+            f"the others together. These have their own: {known}."
+        )
     text = io.StringIO()
     writer = csv.DictWriter(
         text, list(dict.fromkeys(name for row in rows for name in row)), lineterminator="\n"
@@ -75,6 +85,10 @@ def describe(values: Values) -> Described:
     prefix = "gen_" if generates else ""
     tp, pp = row.size(f"{prefix}tp", 1), row.size(f"{prefix}pp", 1)
     dp = row.size("dp", max(1, row.size("n_gpus", 1) // (tp * pp)))
+    if dp * tp * pp > row.size("n_gpus", dp * tp * pp):
+        raise InputError(
+            f"dp, tp and pp take {dp * tp * pp} GPUs, more than `n_gpus`. Correct the row."
+        )
     model = _read_model(row, tp, pp)
     gpu, node_size = find_gpu(row.text("gpu")), row.size("gpus_per_node", 8)
     if row.text("inter_node_gbit_per_node"):
