@@ -234,7 +234,7 @@ class Policy:
 
     def _check(self, samples: Iterable[Sample]) -> list[Sample]:
         vocabulary = self._open_job().tokenizer.vocabulary
-        listed = [samples] if isinstance(samples, Sample) else list(samples)
+        listed: list[Sample] = [samples] if isinstance(samples, Sample) else list(samples)
         for sample in listed:
             if not isinstance(sample, Sample):
                 raise InputError(
