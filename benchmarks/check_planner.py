@@ -7,11 +7,7 @@ import tempfile
 from pathlib import Path
 
 from compare import print_table
-from compare_layouts import read_peaks_gib
-from rollmesh.recipe_file import load_recipe
-from rollmesh.training import run_training
-from rollmesh.workers.launch import open_workers
-from step_rollmesh import write_recipe
+from compare_layouts import train_on_two
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
 # For two workers.
@@ -28,14 +24,10 @@ PLANS = {
 
 def run_plan(model: str, placement: str, steps: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as name:
-        overrides = [f"model={model}", "workers=2", f"placement={placement}"]
-        recipe = load_recipe(write_recipe(Path(name), steps), overrides)
-        with open_workers(recipe, None) as workers:
-            idle = max(read_peaks_gib())
-            run_training(recipe, workers)
-            peak = max(read_peaks_gib()) - idle
-        metrics = [json.loads(line) for line in (recipe.output / "metrics.jsonl").open()]
-        plan = json.loads((recipe.output / "plan.json").read_text())
+        output, metrics, peak = train_on_two(
+            Path(name), steps, f"model={model}", f"placement={placement}"
+        )
+        plan = json.loads((output / "plan.json").read_text())
     return {
         **{
             key: statistics.median(step[f"{key}_seconds"] for step in metrics)

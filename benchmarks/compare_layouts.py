@@ -69,19 +69,26 @@ def describe_idling(spans: list[dict[str, Any]]) -> str:
     return f"{idle:.0%}, where {batches} micro-batches imply {1 / (batches + 1):.0%}"
 
 
+def train_on_two(folder: Path, steps: int, *overrides: str) -> tuple[Path, list[dict], float]:
+    """The run's folder, its metrics, and how many GiB the fuller worker grew by."""
+    recipe = load_recipe(write_recipe(folder, steps), ["workers=2", *overrides])
+    with open_workers(recipe, None) as workers:
+        idle = max(read_peaks_gib())
+        run_training(recipe, workers)
+        peak = max(read_peaks_gib()) - idle
+    metrics = [json.loads(line) for line in (recipe.output / "metrics.jsonl").open()]
+    return recipe.output, metrics, peak
+
+
 def run_layout(layout: str, steps: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name:
-        overrides = ["workers=2", "trace=true", f"placement.train={{{layout}}}"]
-        recipe = load_recipe(write_recipe(Path(name), steps), overrides)
-        with open_workers(recipe, None) as workers:
-            idle = max(read_peaks_gib())
-            run_training(recipe, workers)
-            peak = max(read_peaks_gib()) - idle
-        metrics = [json.loads(line) for line in (recipe.output / "metrics.jsonl").open()]
+        output, metrics, peak = train_on_two(
+            Path(name), steps, "trace=true", f"placement.train={{{layout}}}"
+        )
         return min(metrics, key=lambda step: step["step_seconds"]) | {
             "peak": peak,
-            "predicted": json.loads((recipe.output / "plan.json").read_text())["peak_memory_gib"],
-            "idling": describe_idling(json.loads((recipe.output / "trace.json").read_text())),
+            "predicted": json.loads((output / "plan.json").read_text())["peak_memory_gib"],
+            "idling": describe_idling(json.loads((output / "trace.json").read_text())),
         }
 
 
