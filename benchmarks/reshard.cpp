@@ -98,7 +98,7 @@ Json list_bytes(const std::vector<spec::Route>& routes) {
 
 Json measure(control::Pool& pool, const spec::Placement& from, const spec::Placement& to) {
   const control::WorkerGroup everyone(pool);
-  calls::open_devices(pool, "cpu", "auto");
+  calls::open_devices(control::WorkerGroup(pool), "cpu", "auto");
   calls::HostedModel model(pool, "model", make_model(), from, false, false);
   calls::Mirror sampler(model, "generate", to);
   const auto reshard = [&] {

@@ -11,6 +11,7 @@ add_layer(train USES model)
 add_layer(generate USES model)
 add_layer(calls USES control generate train)
 add_layer(algorithms USES calls)
+add_layer(serve USES calls)
 add_layer(api USES algorithms plan)
 
 target_link_libraries(rollmesh_base PUBLIC Threads::Threads json)
@@ -21,7 +22,7 @@ target_link_libraries(rollmesh_comm PUBLIC ucx)
 # Parsing these takes longer than the rest of a typical file. Files include the operators that they
 # call one by one, since all of ATen takes three times as long again, in clang-tidy too.
 target_precompile_headers(rollmesh_kernels PRIVATE <ATen/core/Tensor.h> <nlohmann/json.hpp>)
-foreach(layer cluster comm flow control model train generate calls algorithms api)
+foreach(layer cluster comm flow control model train generate calls algorithms serve api)
   target_precompile_headers(rollmesh_${layer} REUSE_FROM rollmesh_kernels)
 endforeach()
 
@@ -52,7 +53,7 @@ if(ROLLMESH_BINDINGS)
   file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
   Python_add_library(_core MODULE WITH_SOABI ${sources})
   # pybind11 is the copy in torch's headers, which torch's own casters were built with.
-  target_link_libraries(_core PRIVATE rollmesh_algorithms rollmesh_plan "${TORCH_ROOT}/lib/libtorch_python.so")
+  target_link_libraries(_core PRIVATE rollmesh_algorithms rollmesh_serve rollmesh_plan "${TORCH_ROOT}/lib/libtorch_python.so")
   target_compile_options(_core PRIVATE -Os)
   set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib;${UCX_INSTALL_RPATH}")
   file(CONFIGURE OUTPUT _torch_version.txt CONTENT "${TORCH_VERSION}")

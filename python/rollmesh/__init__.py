@@ -1,22 +1,30 @@
-"""Post-training of Hugging Face language models. The names in `__all__` are the public ones."""
+"""Post-training and serving of Hugging Face models. The names in `__all__` are the public ones."""
 
 import importlib
-import time
 from collections.abc import Sequence
 from os import PathLike
 from typing import TYPE_CHECKING
 
 from rollmesh.errors import InputError, WorkerError
+from rollmesh.stages import Pipeline, Request, Stage
 
 if TYPE_CHECKING:
     from rollmesh.policy import Policy
     from rollmesh.sample import Sample
 
-__all__ = ["InputError", "Policy", "Sample", "WorkerError", "__version__", "evaluate", "train"]
+__all__ = [
+    "InputError",
+    "Pipeline",
+    "Policy",
+    "Request",
+    "Sample",
+    "Stage",
+    "WorkerError",
+    "__version__",
+    "evaluate",
+    "train",
+]
 __version__ = "0.1.0"
-
-# torchrun ends all ranks when one fails, and blames that one. Rank 0 knows the cause.
-_GRACE_SECONDS = 3
 
 
 def __getattr__(name: str) -> object:
@@ -39,17 +47,13 @@ def evaluate(recipe: str | PathLike[str], overrides: Sequence[str] = ()) -> dict
 def _run(path: str | PathLike[str], overrides: Sequence[str], *, trains: bool) -> dict[str, object]:
     # The engine is imported only once the recipe has passed: torch takes seconds to load.
     from rollmesh.recipe_file import load_recipe
-    from rollmesh.workers.processes import follow
+    from rollmesh.workers.processes import follow_quietly
     from rollmesh.workers.seats import find_seat
 
     recipe = load_recipe(path, overrides)
     seat = find_seat(recipe)
     if seat and not seat.leads:
-        try:
-            follow(seat.ticket)
-        except WorkerError:
-            time.sleep(_GRACE_SECONDS)
-            raise
+        follow_quietly(seat.ticket)
         return {}
     from rollmesh.recovery import run_with_restarts
 

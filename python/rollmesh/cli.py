@@ -1,17 +1,16 @@
 """The `rollmesh` command."""
 
-import contextlib
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import rollmesh
+from rollmesh.errors import exit_on_faults
 from rollmesh.json_lines import to_json
 from rollmesh.recipe_file import load_recipe
 from rollmesh.report.page import write_report
+from rollmesh.serving.cli import serve
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -34,21 +33,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Post-train Hugging Face language models."""
-
-
-@contextlib.contextmanager
-def _exit_on_faults() -> Iterator[None]:
-    try:
-        # Whatever a library prints is progress; stdout holds the result alone.
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    except (rollmesh.InputError, rollmesh.WorkerError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(2 if isinstance(error, rollmesh.InputError) else 1) from None
-    except KeyboardInterrupt as stop:
-        print(str(stop) or "interrupted", file=sys.stderr)
-        raise typer.Exit(1) from None
+    """Post-train and serve Hugging Face models."""
 
 
 def _print_result(result: dict[str, object]) -> None:
@@ -59,7 +44,7 @@ def _print_result(result: dict[str, object]) -> None:
 @app.command()
 def train(recipe: RecipePath, overrides: Overrides = None) -> None:
     """Train the recipe's model, or resume if `output` holds a checkpoint."""
-    with _exit_on_faults():
+    with exit_on_faults():
         result = rollmesh.train(recipe, overrides or [])
     _print_result(result)
 
@@ -67,7 +52,7 @@ def train(recipe: RecipePath, overrides: Overrides = None) -> None:
 @app.command("eval")
 def evaluate(recipe: RecipePath, overrides: Overrides = None) -> None:
     """Evaluate on `data.eval`. Nothing is trained or written."""
-    with _exit_on_faults():
+    with exit_on_faults():
         result = rollmesh.evaluate(recipe, overrides or [])
     _print_result(result)
 
@@ -84,7 +69,7 @@ def plan(
     html: Annotated[Path | None, typer.Option(help="Write a timeline to this file.")] = None,
 ) -> None:
     """Show where each call would run, and its predicted time and memory. No weight is loaded."""
-    with _exit_on_faults():
+    with exit_on_faults():
         settings = load_recipe(recipe, overrides or [], to_plan=True)
         from rollmesh.planning.command import run_plan
         from rollmesh.planning.description import write_table
@@ -98,7 +83,7 @@ def simulate(
     runs: Annotated[Path, typer.Argument(metavar="RUNS.csv", help="A row per run.")],
 ) -> None:
     """Print the rows with the time and memory that the planner's cost model predicts for each."""
-    with _exit_on_faults():
+    with exit_on_faults():
         from rollmesh.planning import runs as published
 
         table = published.simulate(runs)
@@ -117,9 +102,12 @@ def report(
 ) -> None:
     """Write one self-contained HTML page, and print its path."""
     path = output or (runs[0] if len(runs) == 1 else Path()) / "report.html"
-    with _exit_on_faults():
+    with exit_on_faults():
         write_report(runs, path)
     print(path)
+
+
+app.command()(serve)
 
 
 def main() -> None:

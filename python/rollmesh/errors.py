@@ -1,7 +1,9 @@
 """The errors that reach the user as a message, with no traceback."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 
 
 class InputError(Exception):
@@ -29,3 +31,18 @@ def suggest(word: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, to quote inside one of ours."""
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".:")
+
+
+@contextlib.contextmanager
+def exit_on_faults() -> Iterator[None]:
+    """For a command."""
+    try:
+        # Whatever a library prints is progress; stdout holds the result alone.
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except (InputError, WorkerError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2 if isinstance(error, InputError) else 1) from None
+    except KeyboardInterrupt as stop:
+        print(str(stop) or "interrupted", file=sys.stderr)
+        raise SystemExit(1) from None

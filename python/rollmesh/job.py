@@ -63,7 +63,9 @@ class Job:
         self._place = place
         self.device, self.kernels, is_faster = "cuda", "reference", True
         if isinstance(place, core.Pool):
-            self._devices = devices = core.open_devices(place, settings.device, settings.kernels)
+            self._devices = devices = core.open_devices(
+                core.WorkerGroup(place), settings.device, settings.kernels
+            )
             self.device, self.kernels, is_faster = (
                 devices.type,
                 devices.kernels,

@@ -2,18 +2,17 @@
 
 import contextlib
 import copy
-import json
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub.errors
 import torch
 import transformers
 
 from rollmesh.engine import core
-from rollmesh.errors import InputError, first_line
+from rollmesh.errors import InputError
+from rollmesh.model_files import ModelFiles
 from rollmesh.tensor_files import open_tensors, save_tensors
 
 _WEIGHTS = "model.safetensors"
@@ -26,9 +25,9 @@ class Pretrained:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._is_local = Path(name).is_absolute()
-        with self._naming_model():
-            stored = self._read_json("config.json")
+        self._files = ModelFiles(name)
+        with self._files.naming():
+            stored = self._files.read_json("config.json")
             if stored is None:
                 inner = Path(name, "model")
                 remedy = f"Use {inner}." if inner.is_dir() else "Give a model's folder or hub name."
@@ -46,14 +45,14 @@ class Pretrained:
             self.model = core.describe(dict(_flatten(self.config.to_dict())))
 
     def end_ids(self) -> list[int]:
-        with self._naming_model():
-            settings = self._read_json(_GENERATION_CONFIG)
+        with self._files.naming():
+            settings = self._files.read_json(_GENERATION_CONFIG)
         ids = self.config.eos_token_id if settings is None else settings.get("eos_token_id")
         return [ids] if isinstance(ids, int) else list(ids or [])
 
     def load_tokenizer(self) -> Any:
         remedy = "Save the model's tokenizer beside it with `save_pretrained`."
-        with self._naming_model():
+        with self._files.naming():
             try:
                 tokenizer = transformers.AutoTokenizer.from_pretrained(
                     self.name, trust_remote_code=False
@@ -68,7 +67,7 @@ class Pretrained:
     @contextlib.contextmanager
     def open_weights(self, *, scalar_head: bool = False) -> Iterator[core.Source]:
         """A scalar head that the files lack is zero."""
-        with self._naming_model(), open_tensors(self._weight_files()) as weights:
+        with self._files.naming(), open_tensors(self._weight_files()) as weights:
             yield (
                 core.add_scalar_head(self.model, weights)
                 if scalar_head and not self.model.scalar_head
@@ -92,54 +91,21 @@ class Pretrained:
                 config.pad_token_id = None  # or transformers would score the token before the end
         config.save_pretrained(folder)
         save_tensors(tensors, getattr(torch, dtype), folder, "model")
-        if not scalar_head and (generation_config := self._find(_GENERATION_CONFIG)):
+        if not scalar_head and (generation_config := self._files.find(_GENERATION_CONFIG)):
             shutil.copyfile(generation_config, folder / _GENERATION_CONFIG)
 
-    @contextlib.contextmanager
-    def _naming_model(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            raise InputError(f"model {self.name}: {error}") from None
-
-    def _find(self, filename: str) -> Path | None:
-        if self._is_local:
-            path = Path(self.name, filename)
-            return path if path.is_file() else None
-        try:
-            return Path(huggingface_hub.hf_hub_download(self.name, filename))
-        except huggingface_hub.errors.RemoteEntryNotFoundError:
-            return None
-        except (OSError, ValueError) as error:
-            # Offline, a file that the model never had looks the same as a model never fetched.
-            if filename != "config.json" and isinstance(error, FileNotFoundError):
-                return None
-            raise InputError(
-                f"it is no folder, and the hub has no {filename} for it ({first_line(error)}). "
-                "Check the name and the network, and run `hf auth login` if the model is gated."
-            ) from None
-
-    def _read_json(self, filename: str) -> dict[str, Any] | None:
-        path = self._find(filename)
-        if path is None:
-            return None
-        try:
-            return dict(json.loads(path.read_bytes()))
-        except (TypeError, ValueError) as error:
-            raise InputError(f"{filename} is not a JSON object: {error}. Correct it.") from None
-
     def _weight_files(self) -> Iterator[Path]:
-        if single := self._find(_WEIGHTS):
+        if single := self._files.find(_WEIGHTS):
             yield single
             return
-        index = self._read_json(_INDEX)
+        index = self._files.read_json(_INDEX)
         if index is None:
             raise InputError(
                 f"there is no {_WEIGHTS} or {_INDEX}. Pickled weights are not read: load them "
                 "with transformers and call `save_pretrained`."
             )
         for filename in sorted(set(index.get("weight_map", {}).values())):
-            if not (path := self._find(filename)):
+            if not (path := self._files.find(filename)):
                 raise InputError(f"{_INDEX} lists {filename}, which is missing. Copy it in.")
             yield path
 

@@ -1,14 +1,19 @@
 """Text to token ids and back, for one model."""
 
+import functools
 import itertools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import jinja2
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from rollmesh.errors import InputError, first_line
 from rollmesh.pretrained import Pretrained
+
+_BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
 
 Messages = list[dict[str, Any]]
 
@@ -105,12 +110,27 @@ class Tokenizer:
         )
         return text
 
+    @functools.cached_property
+    def longest_token(self) -> int:
+        """In characters."""
+        return max(map(len, self._tokenizer.get_vocab()))
+
+    def spell(self, token: int) -> bytes:
+        """Its bytes inside a text, which may be part of a character."""
+        name: str = self._tokenizer.convert_ids_to_tokens(token) or ""
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(byte[1])
+        text = self.decode([token], with_special=True)
+        if "\ufffd" in text and set(name) <= _BYTES.keys():
+            return bytes(_BYTES[character] for character in name)
+        return (name.replace("\u2581", " ") if name.startswith("\u2581") else text).encode()
+
     def to_json(self) -> str:
         """For the workers, which find stop strings without loading transformers."""
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             raise InputError(
-                "`sampling.stop` needs a tokenizer.json, and this model's tokenizer "
-                f"({type(self._tokenizer).__name__}) has none. Remove it."
+                "serving and `sampling.stop` need a tokenizer.json, and this model's tokenizer "
+                f"({type(self._tokenizer).__name__}) has none. Convert it, or do without them."
             )
         return str(self._tokenizer.backend_tokenizer.to_str())
 

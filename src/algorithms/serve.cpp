@@ -10,7 +10,8 @@
 
 namespace rollmesh::algorithms {
 
-void serve(control::Worker& worker, calls::Platform platform) {
+void serve(control::Worker& worker, calls::Platform platform,
+           const std::function<control::Calls(calls::Host&)>& more) {
   calls::Host host = {.worker = worker, .platform = std::move(platform)};
   control::Calls all;
   all.merge(calls::device_calls(host));
@@ -20,6 +21,7 @@ void serve(control::Worker& worker, calls::Platform platform) {
   all.merge(calls::generate_calls(host));
   all.merge(calls::scorer_calls(host));
   all.merge(calls::trainer_calls(host, make_loss));
+  if (more) all.merge(more(host));
   worker.serve(all);
 }
 

@@ -4,7 +4,8 @@
 
 namespace rollmesh::algorithms {
 
-// Runs the calls of every algorithm on a worker, until its job ends.
-void serve(control::Worker& worker, calls::Platform platform);
+// Runs the calls of every algorithm on a worker, and any `more`, until its job ends.
+void serve(control::Worker& worker, calls::Platform platform,
+           const std::function<control::Calls(calls::Host&)>& more = {});
 
 }  // namespace rollmesh::algorithms

@@ -141,7 +141,8 @@ class Policy::Engine {
   [[nodiscard]] model::Distribution distribution() const { return {settings_.temperature}; }
 
   spec::Plan fit(const spec::Model& model) {
-    const calls::Devices devices = calls::open_devices(threads_.pool(), "cpu", "auto");
+    const calls::Devices devices =
+        calls::open_devices(control::WorkerGroup(threads_.pool()), "cpu", "auto");
     const plan::Workload workload = {planned_rows,
                                      planned_samples,
                                      settings_.max_prompt_tokens,

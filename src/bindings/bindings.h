@@ -18,5 +18,6 @@ void bind_flow(const py::module_& module);
 
 void bind_cluster(py::module_& module);
 void bind_engine(py::module_& module);
+void bind_serve(py::module_& module);
 
 }  // namespace rollmesh::bindings

@@ -4,7 +4,8 @@
 
 #include "algorithms/serve.h"
 #include "bindings/bindings.h"
-#include "control/pool.h"
+#include "serve/hosted.h"
+#include "serve/language.h"
 
 namespace rollmesh::bindings {
 namespace {
@@ -40,7 +41,8 @@ void bind_membership(const py::module_& module) {
            "port"_a, "workers"_a, "token"_a, "version"_a, "interface"_a, "join_timeout"_a,
            "timeout"_a);
   py::class_<cluster::Candidate>(module, "Candidate")
-      .def(py::init<std::vector<int64_t>, int64_t, Notes>(), "ranks"_a, "generation"_a, "notes"_a);
+      .def(py::init<std::vector<int64_t>, int64_t, Notes, int64_t>(), "ranks"_a, "generation"_a,
+           "notes"_a, "predecessors"_a = 0);
   py::class_<cluster::Member>(module, "Member")
       .def_readonly("host", &cluster::Member::host)
       .def_readonly("address", &cluster::Member::address)
@@ -50,6 +52,7 @@ void bind_membership(const py::module_& module) {
       .def_static("lead", &Membership::lead, "rendezvous"_a, "check"_a, WithoutGil())
       .def_static("join", &Membership::join, "rendezvous"_a, "candidate"_a, "check"_a, WithoutGil())
       .def_property_readonly("rank", &Membership::rank)
+      .def_property_readonly("seat", [](const Membership& self) { return self.seat(self.rank()); })
       .def_property_readonly("members", &Membership::members)
       .def_property_readonly(
           "interface", [](const Membership& self) { return self.address(self.rank()).interface(); })
@@ -84,10 +87,16 @@ void bind_control(py::module_& module) {
       .def(py::init<MailboxPointer>(), "mailbox"_a, WithoutGil())
       .def_property_readonly("size", &Pool::size)
       .def("hosts", &Pool::hosts, WithoutGil())
+      .def("present", &Pool::present, WithoutGil())
+      .def("dismiss", &Pool::dismiss, "worker"_a, WithoutGil())
       .def("abandon", &Pool::abandon, "reason"_a, WithoutGil())
       .def("stop_request", &Pool::stop_request, WithoutGil())
       .def("trace_into", &Pool::trace_into, "trace"_a, WithoutGil())
       .def("close", &Pool::close, "reason"_a, WithoutGil());
+  py::class_<control::WorkerGroup>(module, "WorkerGroup")
+      .def(py::init<Pool&>(), "pool"_a, py::keep_alive<1, 2>())
+      .def(py::init<Pool&, spec::Placement>(), "pool"_a, "placement"_a, py::keep_alive<1, 2>(),
+           WithoutGil());
   py::class_<Worker>(module, "Worker")
       .def(py::init<MailboxPointer>(), "mailbox"_a)
       .def(py::init([](MailboxPointer mailbox, const Membership& membership,
@@ -107,11 +116,26 @@ void bind_control(py::module_& module) {
       "serve",
       [](Worker& worker, const decltype(calls::Platform::open_device)& open_device,
          const decltype(calls::Platform::open_tokenizer)& open_tokenizer,
-         const decltype(calls::Platform::open_classifier)& open_classifier) {
-        algorithms::serve(worker, {keeping_input_errors(open_device), open_tokenizer,
-                                   keeping_input_errors(open_classifier)});
+         const decltype(calls::Platform::open_classifier)& open_classifier,
+         const std::function<std::function<void(serve::Station*)>(const std::string&)>&
+             open_stage) {
+        // By pointer, since Python would be given a copy of a reference.
+        const auto open = [load =
+                               keeping_input_errors(open_stage)](const std::string& description) {
+          return [loop = load(description)](serve::Station& station) { loop(&station); };
+        };
+        const auto stage_calls = [&](calls::Host& host) {
+          control::Calls calls = serve::language_calls(host);
+          calls.merge(serve::hosted_calls(worker, open));
+          return calls;
+        };
+        algorithms::serve(worker,
+                          {keeping_input_errors(open_device), open_tokenizer,
+                           keeping_input_errors(open_classifier)},
+                          stage_calls);
       },
-      "worker"_a, "open_device"_a, "open_tokenizer"_a, "open_classifier"_a, WithoutGil());
+      "worker"_a, "open_device"_a, "open_tokenizer"_a, "open_classifier"_a, "open_stage"_a,
+      WithoutGil());
 }
 
 }  // namespace

@@ -28,7 +28,7 @@ void bind_model(py::module_& module) {
       .def_readonly("free_bytes", &Devices::free_bytes)
       .def_readonly("efficient_tokens", &Devices::efficient_tokens)
       .def_readonly("is_fused", &Devices::is_fused);
-  module.def("open_devices", calls::open_devices, "pool"_a, "device"_a, "kernels"_a, WithoutGil());
+  module.def("open_devices", calls::open_devices, "group"_a, "device"_a, "kernels"_a, WithoutGil());
   module.def("calibrate", calls::calibrate, "pool"_a, "bfloat16"_a, WithoutGil());
   py::class_<model::Source>(module, "Source")
       .def(py::init<decltype(model::Source::shapes), decltype(model::Source::read)>(), "shapes"_a,

@@ -3,6 +3,7 @@
 #include "flow/executor.h"
 #include "spec/family.h"
 #include "spec/rollout.h"
+#include "spec/weights.h"
 
 namespace rollmesh::bindings {
 
@@ -28,6 +29,17 @@ void bind_spec(py::module_& module) {
       .def_readonly("vocabulary", &spec::Model::vocabulary)
       .def_readonly("max_positions", &spec::Model::max_positions)
       .def_readonly("scalar_head", &spec::Model::scalar_head);
+  module.def(
+      "list_shapes",
+      [](const spec::Model& model) {
+        std::map<std::string, spec::Shape> shapes;
+        for (const spec::Weight& weight : spec::list_weights(model)) {
+          for (const spec::Part& part : weight.parts)
+            shapes[part.name] = spec::stored_shape(weight, part);
+        }
+        return shapes;
+      },
+      "model"_a);
   module.def("with_scalar_head", spec::with_scalar_head, "model"_a);
   module.def("with_lora", spec::with_lora, "model"_a, "rank"_a, "alpha"_a);
   module.def(
@@ -125,4 +137,5 @@ PYBIND11_MODULE(_core, module) {
   rollmesh::bindings::bind_flow(module);
   rollmesh::bindings::bind_cluster(module);
   rollmesh::bindings::bind_engine(module);
+  rollmesh::bindings::bind_serve(module);
 }

@@ -1,6 +1,7 @@
 #include "bindings/bindings.h"
 #include "plan/fit.h"
 #include "plan/published.h"
+#include "plan/replica.h"
 
 namespace rollmesh::bindings {
 namespace {
@@ -23,6 +24,7 @@ void bind_placements(const py::module_& module) {
       .def_readonly("cache_tokens", &spec::Layout::cache_tokens);
   py::class_<spec::Placement>(module, "Placement")
       .def(py::init())
+      .def(py::init<std::vector<int64_t>, spec::Layout>(), "mesh"_a, "layout"_a)
       .def_readonly("mesh", &spec::Placement::mesh)
       .def_readonly("layout", &spec::Placement::layout);
   py::class_<spec::Plan>(module, "Plan")
@@ -111,6 +113,17 @@ void bind_forecast(py::module_& module) {
       .def_readonly("calls", &Forecast::calls)
       .def_readonly("timeline", &Forecast::timeline)
       .def_readonly("lower_bound_seconds", &Forecast::lower_bound_seconds);
+  py::class_<Replica>(module, "Replica")
+      .def(py::init<spec::Model, std::vector<spec::Model>, spec::Layout, bool, int64_t, int64_t,
+                    double, optional<int64_t>>(),
+           "model"_a, "adapters"_a, "layout"_a, "bfloat16"_a, "context"_a, "batch"_a,
+           "cache_share"_a, "cache_tokens"_a);
+  module.def(
+      "fit_replica",
+      [](const Replica& replica, int64_t free_bytes, int64_t efficient_tokens, bool is_fused) {
+        return fit_replica(replica, {free_bytes, efficient_tokens, is_fused});
+      },
+      "replica"_a, "free_bytes"_a, "efficient_tokens"_a, "is_fused"_a);
   module.def("fit", fit, "problem"_a, WithoutGil());
   module.def("time_one_layout", time_one_layout, "problem"_a, "tp"_a, WithoutGil());
 }

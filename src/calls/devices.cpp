@@ -2,15 +2,14 @@
 
 #include <algorithm>
 
-#include "control/worker_group.h"
 #include "kernels/select.h"
 
 namespace rollmesh::calls {
 
 ROLLMESH_JSON(Devices, type, kernels, bfloat16_is_faster, free_bytes, efficient_tokens, is_fused)
 
-Devices open_devices(control::Pool& pool, const std::string& device, const std::string& kernels) {
-  const control::WorkerGroup everyone(pool);
+Devices open_devices(const control::WorkerGroup& everyone, const std::string& device,
+                     const std::string& kernels) {
   const std::vector<control::Answer> offers = everyone.all("open_device", {device}).get();
   std::vector<std::string> shared = offers.front().value.body;
   for (const control::Answer& offer : offers) {

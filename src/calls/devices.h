@@ -1,11 +1,11 @@
 #pragma once
 
 #include "calls/host.h"
-#include "control/pool.h"
+#include "control/worker_group.h"
 
 namespace rollmesh::calls {
 
-// What holds for all of a pool's workers.
+// What holds for all of a group's workers.
 struct Devices {
   std::string type;  // cpu or cuda
   std::string kernels;
@@ -17,7 +17,8 @@ struct Devices {
 
 // Has every worker take its device, and the same kernels: for `auto`, the fastest that they all
 // run. Other kernels round otherwise, so a sample would depend on the worker that drew it.
-Devices open_devices(control::Pool& pool, const std::string& device, const std::string& kernels);
+Devices open_devices(const control::WorkerGroup& everyone, const std::string& device,
+                     const std::string& kernels);
 
 control::Calls device_calls(Host& host);
 

@@ -6,13 +6,17 @@ namespace rollmesh::calls {
 namespace {
 
 generate::Partner make_partner(control::Request& request) {
-  return {
-      .ask = [&](int64_t number,
-                 const spec::Turn& turn) { request.ask({{"request", number}, {"turn", turn}}); },
-      .listen =
-          [&](Seconds timeout) {
-            return Json(request.listen(timeout)).get<std::vector<generate::Reply>>();
-          }};
+  return {.ask =
+              [&](int64_t number, const spec::Turn& turn) {
+                request.ask({.body = {{"request", number}, {"turn", turn}}});
+              },
+          .listen =
+              [&](Seconds timeout) {
+                std::vector<generate::Reply> replies;
+                for (const control::Message& reply : request.listen(timeout))
+                  replies.push_back(reply.body);
+                return replies;
+              }};
 }
 
 Question make_question(const control::Future& future, const control::Answer& answer) {
@@ -20,7 +24,7 @@ Question make_question(const control::Future& future, const control::Answer& ans
   const int64_t number = answer.value.body.at("request");
   return {turn, [future, number, worker = answer.worker,
                  sample = turn.sample](std::vector<spec::Token> tokens) {
-            future.reply(worker, generate::Reply{number, sample, std::move(tokens)});
+            future.reply(worker, {generate::Reply{number, sample, std::move(tokens)}});
           }};
 }
 

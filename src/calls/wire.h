@@ -43,7 +43,8 @@ ROLLMESH_JSON(Distribution, temperature, truncation, banned)
 }  // namespace rollmesh::model
 
 namespace rollmesh::generate {
-ROLLMESH_JSON(Sampling, seed, samples, max_new_tokens, distribution, end_ids, stops, has_turns)
+ROLLMESH_JSON(Sampling, seed, samples, max_new_tokens, distribution, end_ids, stops, has_turns,
+              bias, presence_penalty, frequency_penalty, alternatives)
 }
 
 namespace rollmesh::train {

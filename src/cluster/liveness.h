@@ -27,6 +27,9 @@ class Liveness {
 
   [[nodiscard]] Seconds interval() const { return interval_; }
 
+  // For the controller, of a worker that has joined late.
+  void watch(int64_t rank) { silent_beats_[rank] = 0; }
+
   void hear(int64_t rank) {
     if (const auto found = silent_beats_.find(rank); found != silent_beats_.end())
       found->second = 0;

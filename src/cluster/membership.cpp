@@ -184,6 +184,10 @@ Membership Membership::join(const Rendezvous& rendezvous, const Candidate& candi
                                    : std::max<int64_t>(1, Store::newest_generation(*shared));
     try {
       const Store store = enter(rendezvous, shared, generation, patience);
+      if (candidate.predecessors > 0) {
+        return {store, candidate.ranks.at(0) + (candidate.predecessors * rendezvous.workers),
+                store.get("table", patience), rendezvous.timeout};
+      }
       const int64_t rank = take_rank(rendezvous, candidate, store, application, patience);
       store.await("join", count_ranks(rendezvous.workers), patience);
       return {store, rank, store.get("table", patience), rendezvous.timeout};
@@ -198,14 +202,22 @@ Membership Membership::join(const Rendezvous& rendezvous, const Candidate& candi
 
 std::vector<int64_t> Membership::workers() const { return count_ranks(std::ssize(members_) - 1); }
 
+int64_t Membership::seat(int64_t rank) const {
+  return rank == controller_rank ? rank : rank % (std::ssize(members_) - 1);
+}
+
 std::string Membership::name(int64_t rank) const {
-  const Member& member = members_.at(rank);
+  const Member& member = members_.at(seat(rank));
+  if (rank != seat(rank)) {
+    return concat(name_workers({seat(rank)}), " (replacement ", rank / (std::ssize(members_) - 1),
+                  " on ", member.host, ")");
+  }
   return concat(rank == controller_rank ? "the controller" : name_workers({rank}), " (process ",
                 member.process, " on ", member.host, ")");
 }
 
 Address Membership::address(int64_t rank, int port) const {
-  const std::optional<Address> address = Address::resolve(members_.at(rank).address, port);
+  const std::optional<Address> address = Address::resolve(members_.at(seat(rank)).address, port);
   if (!address) throw WorkerError(name(rank) + " has no address that this host can use.");
   return *address;
 }

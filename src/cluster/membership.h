@@ -29,6 +29,8 @@ struct Candidate {
   // 0 joins whichever controller is newest, and waits for the next if its ranks are taken.
   int64_t generation = 0;
   std::map<std::string, std::string> notes;  // for the other members to read
+  // Above 0, it joins a job that is running, in place of that many who held the first of `ranks`.
+  int64_t predecessors = 0;
 };
 
 struct Member {
@@ -49,7 +51,11 @@ class Membership {
                          const Check& check);
 
   [[nodiscard]] int64_t rank() const { return rank_; }
+  // Those who began the job.
   [[nodiscard]] const std::map<int64_t, Member>& members() const { return members_; }
+  // A worker that replaces another has a new rank, so that nothing meant for the old one reaches
+  // it. Its seat, the rank of the first in that line, says where it is.
+  [[nodiscard]] int64_t seat(int64_t rank) const;
   [[nodiscard]] std::vector<int64_t> workers() const;
   [[nodiscard]] const Store& store() const { return store_; }
   [[nodiscard]] Seconds timeout() const { return timeout_; }

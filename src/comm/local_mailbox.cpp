@@ -57,6 +57,15 @@ class LocalMailbox final : public Mailbox {
 
   void set_places(Places /*places*/) override {}  // nothing is copied on the way
 
+  void cut_off(int64_t member, const std::string& cause) override {
+    const auto held = lock();
+    for (const auto& [reader, lost] : {std::pair(rank_, member), std::pair(member, rank_)}) {
+      if (Reader* const told = hub_->slots[reader].reader)
+        told->lose(lost, concat(name(lost), " ", cause, "."));
+    }
+    hub_->changed.notify_all();
+  }
+
   bool wait(c10::function_ref<bool()> condition, Seconds timeout) override {
     auto held = lock();
     return hub_->changed.wait_for(held, timeout, condition);

@@ -50,6 +50,7 @@ class Mailbox {
   virtual ~Mailbox() = default;
 
   [[nodiscard]] virtual int64_t rank() const = 0;
+  // How many began the job. Those who replace them have higher ranks.
   [[nodiscard]] virtual int64_t workers() const = 0;
   [[nodiscard]] virtual std::string name(int64_t rank) const = 0;
   // The same for members that share a machine.
@@ -63,6 +64,8 @@ class Mailbox {
   // receiver has answered.
   virtual void send(int64_t receiver, Message message) = 0;
   virtual void set_places(Places places) = 0;
+  // Ends all traffic with a member, and tells the reader that it is lost. `cause` follows its name.
+  virtual void cut_off(int64_t member, const std::string& cause) = 0;
 
   // Sleeps until the condition holds or the time is up, and returns which. Only a message or a
   // loss may change the condition. The caller must not hold the lock.

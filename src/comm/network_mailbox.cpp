@@ -32,7 +32,7 @@ class NetworkMailbox final : public Mailbox {
   [[nodiscard]] int64_t workers() const override { return std::ssize(membership_.workers()); }
   [[nodiscard]] std::string name(int64_t rank) const override { return membership_.name(rank); }
   [[nodiscard]] std::string host(int64_t rank) const override {
-    return membership_.members().at(rank).address;
+    return membership_.members().at(membership_.seat(rank)).address;
   }
 
   void set_reader(Reader* reader) override {
@@ -56,6 +56,12 @@ class NetworkMailbox final : public Mailbox {
   void set_places(Places places) override {
     const auto held = lock();
     peers_.set_places(std::move(places));
+  }
+
+  void cut_off(int64_t member, const std::string& cause) override {
+    const auto held = lock();
+    peers_.lose(member, cause, *reader_);
+    peers_.wake();
   }
 
   bool wait(c10::function_ref<bool()> condition, Seconds timeout) override {

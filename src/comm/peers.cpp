@@ -77,6 +77,8 @@ Tensor Peers::find_place(Ucx::ConnectionId connection, std::size_t place) const 
 bool Peers::send(int64_t receiver, Ucx::Packet packet, std::optional<std::uint32_t> place) {
   if (lost_.contains(receiver)) return true;
   if (!links_.contains(receiver)) {
+    if (!ports_.contains(receiver))
+      ports_[receiver] = membership_.store().values("ports", {receiver}).front();
     const auto connection = ucx_.connect(membership_.address(receiver, ports_.at(receiver)));
     links_[receiver] = {connection, std::vector<Ucx::Packet>()};
     senders_[connection] = receiver;
@@ -111,6 +113,7 @@ void Peers::admit(Ucx::ConnectionId connection, const Ucx::Packet& packet) {
   }
   ucx_.trust(connection);
   senders_[connection] = sender;
+  if (membership_.rank() == controller_rank) liveness_.watch(sender);
   links_.try_emplace(sender, Link{connection, std::nullopt});
   ucx_.send(connection, empty_packet());
 }

@@ -24,6 +24,7 @@ class Peers {
   void progress(Mailbox::Reader& reader);
   // To be called once per `beat_interval`. It needs `progress` afterwards.
   void beat(Mailbox::Reader& reader);
+  void lose(int64_t member, const std::string& cause, Mailbox::Reader& reader);
 
   [[nodiscard]] Seconds beat_interval() const { return liveness_.interval(); }
   [[nodiscard]] int descriptor() const { return ucx_.descriptor(); }
@@ -41,7 +42,6 @@ class Peers {
   [[nodiscard]] std::string greeting(int64_t sender, int64_t receiver) const;
   void admit(Ucx::ConnectionId connection, const Ucx::Packet& packet);
   void receive(int64_t sender, const Ucx::Event& event, Mailbox::Reader& reader);
-  void lose(int64_t member, const std::string& cause, Mailbox::Reader& reader);
 
   cluster::Membership membership_;
   cluster::Liveness liveness_;

@@ -17,6 +17,7 @@ struct Future::State {
   std::map<int64_t, int64_t> owed;  // answers, by worker
   std::deque<Answer> answers;
   bool is_wanted = true;
+  std::exception_ptr failure;
 };
 
 Future::Future(Pool& pool, std::shared_ptr<State> state) : pool_(&pool) {
@@ -35,11 +36,28 @@ Future::Future(Pool& pool, std::shared_ptr<State> state) : pool_(&pool) {
 }
 
 void Future::wait(c10::function_ref<bool()> condition, const Check& check) const {
-  const auto is_over = [&] { return pool_->failure_ || condition(); };
+  const auto is_over = [&] { return pool_->failure_ || state_->failure || condition(); };
   while (!pool_->mailbox_->wait(is_over, check_interval)) {
     if (check) check();
   }
+  check_failure();
+}
+
+void Future::check_failure() const {
   pool_->check();
+  const auto held = pool_->mailbox_->lock();
+  if (state_->failure) std::rethrow_exception(state_->failure);
+}
+
+std::optional<Answer> Future::poll() {
+  const auto held = pool_->mailbox_->lock();
+  if (state_->answers.empty()) {
+    check_failure();
+    return std::nullopt;
+  }
+  Answer answer = std::move(state_->answers.front());
+  state_->answers.pop_front();
+  return answer;
 }
 
 Answer Future::next(const Check& check) {
@@ -59,17 +77,26 @@ std::vector<Answer> Future::get(const Check& check) {
 }
 
 bool Future::is_done(Seconds timeout) const {
-  pool_->check();
-  return pool_->mailbox_->wait([&] { return pool_->failure_ || state_->owed.empty(); }, timeout);
+  check_failure();
+  return pool_->mailbox_->wait(
+      [&] { return pool_->failure_ || state_->failure || state_->owed.empty(); }, timeout);
 }
 
-void Future::reply(int64_t worker, Json value) const {
-  pool_->mailbox_->send(worker,
-                        make_message(Kind::note, state_->id, reply_topic, std::move(value)));
+void Future::reply(int64_t worker, Message value) const {
+  value.body = make_message(Kind::note, state_->id, reply_topic, std::move(value.body)).body;
+  pool_->mailbox_->send(worker, std::move(value));
+}
+
+void Future::gather(int64_t worker, int64_t id, const std::vector<spec::Held>& sources,
+                    const std::optional<Names>& wanted) const {
+  std::vector<spec::Handle> handles;
+  for (const spec::Held& source : sources) handles.push_back(*source);
+  pool_->mailbox_->send(worker, make_message(Kind::gather, state_->id, id, handles, wanted));
 }
 
 Pool::Pool(std::shared_ptr<comm::Mailbox> mailbox)
     : mailbox_(std::move(mailbox)), size_(mailbox_->workers()) {
+  for (int64_t worker = 0; worker < size_; ++worker) present_.insert(worker);
   mailbox_->set_reader(this);
 }
 
@@ -83,6 +110,18 @@ std::vector<std::string> Pool::hosts() const {
   return hosts;
 }
 
+std::set<int64_t> Pool::present() const {
+  check();
+  const auto held = mailbox_->lock();
+  return present_;
+}
+
+bool Pool::has_had(int64_t worker) const {
+  if (worker < size_) return true;
+  const auto held = mailbox_->lock();
+  return latecomers_.contains(worker);
+}
+
 Future Pool::submit(const std::string& call, std::vector<Order> orders,
                     std::vector<spec::Held> inputs) {
   check();
@@ -93,6 +132,11 @@ Future Pool::submit(const std::string& call, std::vector<Order> orders,
   state->inputs = std::move(inputs);
   if (!orders.empty()) open_[state->id] = state;
   for (Order& order : orders) {
+    if (!present_.contains(order.worker)) {
+      fail(state,
+           std::make_exception_ptr(LostWorkerError(mailbox_->name(order.worker) + " is lost.")));
+      break;
+    }
     state->owed[order.worker] = std::ssize(order.slots);
     Message command = make_message(Kind::command, state->id, call, std::move(order.arguments.body),
                                    std::move(order.items), order.slots, trace_ != nullptr);
@@ -100,6 +144,32 @@ Future Pool::submit(const std::string& call, std::vector<Order> orders,
     mailbox_->send(order.worker, std::move(command));
   }
   return {*this, state};
+}
+
+spec::Held Pool::hold(int64_t worker, int64_t id) const {
+  const auto release = [mailbox = std::weak_ptr(mailbox_)](const spec::Handle* handle) {
+    const std::unique_ptr<const spec::Handle> owner(handle);
+    // A result may outlive the pool.
+    if (const auto open = mailbox.lock()) {
+      open->send(handle->worker, make_message(Kind::release, handle->id));
+    }
+  };
+  return {new spec::Handle{worker, id}, release};
+}
+
+int64_t Pool::await_news(int64_t seen, Seconds timeout) const {
+  mailbox_->wait([&] { return news_ != seen; }, timeout);
+  const auto held = mailbox_->lock();
+  return news_;
+}
+
+void Pool::confine_failures() {
+  const auto held = mailbox_->lock();
+  confines_failures_ = true;
+}
+
+void Pool::dismiss(int64_t worker) {
+  if (mailbox_) mailbox_->cut_off(worker, "was dismissed");
 }
 
 void Pool::check() const {
@@ -125,40 +195,65 @@ void Pool::trace_into(std::shared_ptr<Trace> trace) {
 
 void Pool::close(const std::string& reason) {
   if (!mailbox_) return;
-  for (int64_t worker = 0; worker < size_; ++worker) {
+  auto held = mailbox_->lock();
+  // Over a copy, since a worker's thread answers at once.
+  for (const int64_t worker : std::set(present_)) {
     mailbox_->send(worker, make_message(Kind::stop, reason));
   }
-  mailbox_->wait([&] { return std::ssize(gone_) == size_; }, farewell);
+  held.unlock();
+  mailbox_->wait([&] { return present_.empty(); }, farewell);
   mailbox_->set_reader(nullptr);
   mailbox_.reset();
 }
 
 void Pool::read(int64_t sender, Message message) {
   const Json& body = message.body;
+  ++news_;
   switch (body.at(0).get<Kind>()) {
     case Kind::answer:
       add_answer(sender, std::move(message));
       break;
     case Kind::question:
-      open_.at(body.at(1))->answers.push_back({question_slot, sender, {body.at(2)}});
-      break;
-    case Kind::failure:
-      if (!failure_) {
-        const std::string text =
-            concat("`", body.at(1).get<std::string>(), "` failed on ", mailbox_->name(sender), ": ",
-                   body.at(2).get<std::string>());
-        failure_ = body.at(3) ? std::make_exception_ptr(InputError(text))
-                              : std::make_exception_ptr(WorkerError(text));
+      if (const auto state = find_open(body.at(1))) {
+        state->answers.push_back(
+            {body.at(2), sender, {std::move(message.body.at(3)), std::move(message.tensors)}});
       }
       break;
+    case Kind::failure: {
+      const std::string text = concat("`", body.at(2).get<std::string>(), "` failed on ",
+                                      mailbox_->name(sender), ": ", body.at(3).get<std::string>());
+      fail(find_open(body.at(1)), body.at(4) ? std::make_exception_ptr(InputError(text))
+                                             : std::make_exception_ptr(WorkerError(text)));
+      break;
+    }
     case Kind::ask_to_stop:
       stop_request_ = concat(mailbox_->name(sender), " ", body.at(1).get<std::string>());
       break;
     case Kind::stopped:
-      gone_.insert(sender);
+      present_.erase(sender);
+      break;
+    case Kind::arrived:
+      present_.insert(sender);
+      latecomers_.insert(sender);
       break;
     default:
       throw std::invalid_argument("it is not meant for the controller");
+  }
+}
+
+// Null if the command has failed.
+std::shared_ptr<Future::State> Pool::find_open(int64_t id) const {
+  if (id >= next_id_) throw std::invalid_argument("there is no such command");
+  const auto found = open_.find(id);
+  return found == open_.end() ? nullptr : found->second;
+}
+
+void Pool::fail(const std::shared_ptr<Future::State>& state, const std::exception_ptr& failure) {
+  if (!confines_failures_) {
+    if (!failure_) failure_ = failure;
+  } else if (state) {
+    state->failure = failure;
+    open_.erase(state->id);
   }
 }
 
@@ -168,17 +263,9 @@ void Pool::add_answer(int64_t sender, Message message) {
                    .worker = sender,
                    .value = {std::move(body.at(3)), std::move(message.tensors)},
                    .seconds = body.at(5)};
-  if (!body.at(4).is_null()) {
-    const auto release = [mailbox = std::weak_ptr(mailbox_)](const spec::Handle* handle) {
-      const std::unique_ptr<const spec::Handle> owner(handle);
-      // A result may outlive the pool.
-      if (const auto open = mailbox.lock()) {
-        open->send(handle->worker, make_message(Kind::release, handle->id));
-      }
-    };
-    answer.kept = {new spec::Handle{sender, body.at(4)}, release};
-  }
-  const std::shared_ptr<Future::State> state = open_.at(body.at(1));
+  if (!body.at(4).is_null()) answer.kept = hold(sender, body.at(4));
+  const std::shared_ptr<Future::State> state = find_open(body.at(1));
+  if (!state) return;
   if (trace_) add_spans(state->call, sender, answer.seconds, body.at(6));
   if (--state->owed.at(sender) == 0) state->owed.erase(sender);
   if (state->is_wanted && answer.slot != no_slot) state->answers.push_back(std::move(answer));
@@ -197,16 +284,17 @@ void Pool::add_spans(const std::string& call, int64_t worker, double seconds, co
 }
 
 void Pool::lose(int64_t member, const std::string& report) {
-  gone_.insert(member);
-  if (failure_) return;
-  std::string text = report;
-  for (const auto& [id, state] : open_) {
-    if (state->owed.contains(member)) {
-      text += concat(" It was running `", state->call, "`.");
-      break;
-    }
+  ++news_;
+  present_.erase(member);
+  for (const auto& [id, state] : std::map(open_)) {
+    if (!state->owed.contains(member)) continue;
+    fail(state, std::make_exception_ptr(
+                    LostWorkerError(concat(report, " It was running `", state->call, "`."))));
   }
-  failure_ = std::make_exception_ptr(LostWorkerError(text));
+  fail(nullptr, std::make_exception_ptr(LostWorkerError(report)));
+  if (!confines_failures_) return;
+  // They would not notice one that is frozen.
+  for (const int64_t worker : present_) mailbox_->send(worker, make_message(Kind::forget, member));
 }
 
 }  // namespace rollmesh::control

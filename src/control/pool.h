@@ -6,7 +6,7 @@
 #include <set>
 
 #include "base/trace.h"
-#include "control/protocol.h"
+#include "control/results.h"
 
 namespace rollmesh::control {
 
@@ -21,18 +21,23 @@ struct Answer {
 };
 
 // The answers to a command. Dropping the last copy before they have all come cancels it.
-// Waits throw the pool's failure, and call `check` several times a second.
+// Waits throw its failure or the pool's, and call `check` several times a second.
 class Future {
  public:
   // The next to come. There must be one left.
   Answer next(const Check& check = {});
+  // The same if one has come, with no wait. What came before a failure is still returned.
+  std::optional<Answer> poll();
   // All that `next` has not taken, in the order of their slots.
   std::vector<Answer> get(const Check& check = {});
   // Whether `get` would return at once, after waiting at most that long.
   [[nodiscard]] bool is_done(Seconds timeout) const;
 
   // To a worker whose question `next` has returned.
-  void reply(int64_t worker, Json value) const;
+  void reply(int64_t worker, Message value) const;
+  // Has one of its workers fetch a result under that id, and say so in `gathered_slot`.
+  void gather(int64_t worker, int64_t id, const std::vector<spec::Held>& sources,
+              const std::optional<Names>& wanted) const;
 
  private:
   friend Pool;
@@ -40,6 +45,7 @@ class Future {
 
   Future(Pool& pool, std::shared_ptr<State> state);
   void wait(c10::function_ref<bool()> condition, const Check& check) const;
+  void check_failure() const;
 
   Pool* pool_;
   std::shared_ptr<State> state_;  // with a deleter that cancels
@@ -55,8 +61,8 @@ struct Order {
 
 // The controller's end of all of a job's workers. Any thread may use it.
 //
-// There is one way to fail: the first worker that is lost, or that throws in a command, fails every
-// wait from then on, with its rank and its call.
+// A worker that is lost, or that throws in a command, fails that command with its rank and its
+// call. Unless failures are confined, the first one fails every wait from then on.
 class Pool final : comm::Mailbox::Reader {
  public:
   explicit Pool(std::shared_ptr<comm::Mailbox> mailbox);
@@ -67,11 +73,25 @@ class Pool final : comm::Mailbox::Reader {
   [[nodiscard]] int64_t size() const { return size_; }
   // By rank.
   [[nodiscard]] std::vector<std::string> hosts() const;
+  // The workers that have joined, at the start or in another's place, and are not lost.
+  [[nodiscard]] std::set<int64_t> present() const;
+  // Whether it has joined, even if it is lost.
+  [[nodiscard]] bool has_had(int64_t worker) const;
 
   // All workers see commands in one order, so their collectives match. `inputs` are kept until all
   // its workers are done, even if it is cancelled.
   Future submit(const std::string& call, std::vector<Order> orders,
                 std::vector<spec::Held> inputs = {});
+
+  // The worker releases the result with the last copy of this.
+  [[nodiscard]] spec::Held hold(int64_t worker, int64_t id) const;
+  // Sleeps until a count of messages and losses differs from `seen`, at most that long. Returns it.
+  int64_t await_news(int64_t seen, Seconds timeout) const;  // NOLINT(*-nodiscard)
+
+  // For a job that outlives its workers. The others are told of each loss, and go on.
+  void confine_failures();
+  // Makes a worker lost. It ends, if it can.
+  void dismiss(int64_t worker);
 
   // Throws the failure, if there is one.
   void check() const;
@@ -90,6 +110,8 @@ class Pool final : comm::Mailbox::Reader {
 
   void read(int64_t sender, Message message) override;
   void lose(int64_t member, const std::string& report) override;
+  [[nodiscard]] std::shared_ptr<Future::State> find_open(int64_t id) const;
+  void fail(const std::shared_ptr<Future::State>& state, const std::exception_ptr& failure);
   void add_answer(int64_t sender, Message message);
   void add_spans(const std::string& call, int64_t worker, double seconds, const Json& spans);
 
@@ -101,7 +123,10 @@ class Pool final : comm::Mailbox::Reader {
   std::map<int64_t, std::shared_ptr<Future::State>> open_;
   std::exception_ptr failure_;
   std::optional<std::string> stop_request_;
-  std::set<int64_t> gone_;
+  std::set<int64_t> present_;
+  std::set<int64_t> latecomers_;
+  bool confines_failures_ = false;
+  int64_t news_ = 0;
   std::shared_ptr<Trace> trace_;
 };
 

@@ -16,16 +16,17 @@ void Request::answer(Message value, int64_t item, std::optional<Message> kept) {
   if (slots().front() != no_slot) send_answer(std::move(value), item, std::move(kept));
 }
 
-void Request::ask(Json question) {
+void Request::ask(Message question) {
   if (slots().front() == no_slot) return;
-  worker_.mailbox_->send(controller_rank, make_message(Kind::question, id(), std::move(question)));
+  question.body = make_message(Kind::question, id(), question_slot, std::move(question.body)).body;
+  worker_.mailbox_->send(controller_rank, std::move(question));
 }
 
-std::vector<Json> Request::listen(Seconds timeout) {
-  std::vector<Json> replies;
+std::vector<Message> Request::listen(Seconds timeout) {
+  std::vector<Message> replies;
   if (slots().front() == no_slot) return replies;
   while (auto note = worker_.receive(reply_topic, controller_rank, std::exchange(timeout, {}))) {
-    replies.push_back(std::move(note->message.body));
+    replies.push_back(std::move(note->message));
   }
   return replies;
 }
@@ -40,8 +41,8 @@ void Request::send_answer(Message value, int64_t item, std::optional<Message> ke
   const auto held = worker_.mailbox_->lock();
   std::optional<int64_t> result;
   if (kept) {
-    result = worker_.next_result_++;
-    worker_.results_[*result] = std::move(*kept);
+    result = worker_.results_.new_id();
+    worker_.results_.keep(*result, {std::move(*kept)});
   }
   Message reply = make_message(Kind::answer, id(), slot, std::move(value.body), result,
                                std::exchange(since_answer_, {}).seconds(), std::move(spans));
@@ -52,6 +53,7 @@ void Request::send_answer(Message value, int64_t item, std::optional<Message> ke
 Worker::Worker(std::shared_ptr<comm::Mailbox> mailbox, Connect connect)
     : mailbox_(std::move(mailbox)), connect_(std::move(connect)) {
   mailbox_->set_reader(this);
+  if (rank() >= mailbox_->workers()) mailbox_->send(controller_rank, make_message(Kind::arrived));
 }
 
 Worker::~Worker() { mailbox_->set_reader(nullptr); }
@@ -75,7 +77,8 @@ void Worker::serve(const Calls& calls) {
 
 void Worker::run(const Calls& calls, Request request) {
   const auto report = [&](const char* text, bool is_input) {
-    mailbox_->send(controller_rank, make_message(Kind::failure, request.call(), text, is_input));
+    mailbox_->send(controller_rank,
+                   make_message(Kind::failure, request.id(), request.call(), text, is_input));
   };
   try {
     const auto call = calls.find(request.call());
@@ -109,25 +112,46 @@ void Worker::ask_to_stop(const std::string& reason) {
 Message Worker::fetch(const spec::Handle& handle) {
   // Heartbeats cover the holder's death. This covers a broken path between two live workers.
   constexpr std::chrono::minutes timeout{10};
-  if (const auto held = mailbox_->lock(); handle.worker == rank()) {
-    fetched_ = hand_over(handle.id);
-  } else {
-    mailbox_->send(handle.worker, make_message(Kind::fetch, handle.id));
-  }
-  mailbox_->wait([&] { return fetched_ || has_ended_ || lost_.contains(handle.worker); }, timeout);
-  const auto held = mailbox_->lock();
-  std::optional<Message> reply = std::exchange(fetched_, {});
-  if (reply && reply->body.size() > 1)
-    return {std::move(reply->body[1]), std::move(reply->tensors)};
-  throw comm::PeerError(lost_.contains(handle.worker)
-                            ? lost_.at(handle.worker)
-                            : mailbox_->name(handle.worker) + " did not hand over a result.");
+  auto held = mailbox_->lock();
+  const int64_t id = results_.new_id();
+  const auto fault = std::make_shared<std::optional<std::string>>(mailbox_->name(handle.worker) +
+                                                                  " did not hand over a result.");
+  const auto is_over = std::make_shared<bool>(false);
+  results_.gather(id, {handle}, {}, [=](const std::optional<std::string>& found) {
+    *fault = found;
+    *is_over = true;
+  });
+  held.unlock();
+  mailbox_->wait([&] { return *is_over || has_ended_; }, timeout);
+  held.lock();
+  if (const std::optional<std::string>& report = *fault) throw comm::PeerError(*report);
+  return results_.take(id).message;
 }
 
-Message Worker::hand_over(int64_t result) const {
-  const auto found = results_.find(result);
-  if (found == results_.end()) return make_message(Kind::fetched);
-  return {make_message(Kind::fetched, found->second.body).body, found->second.tensors};
+void Worker::gather(const Json& order) {
+  const int64_t command = order.at(1);
+  const int64_t id = order.at(2);
+  results_.gather(id, order.at(3), order.at(4).get<std::optional<Names>>(),
+                  [this, command, id](const std::optional<std::string>& fault) {
+                    mailbox_->send(controller_rank,
+                                   make_message(Kind::question, command, gathered_slot,
+                                                Json::array({id, fault})));
+                  });
+}
+
+void Worker::keep(int64_t id, Result result) {
+  const auto held = mailbox_->lock();
+  results_.keep(id, std::move(result));
+}
+
+Result Worker::take(int64_t id) {
+  const auto held = mailbox_->lock();
+  return results_.take(id);
+}
+
+int64_t Worker::count_results() const {
+  const auto held = mailbox_->lock();
+  return results_.size();
 }
 
 comm::Collectives Worker::collectives(const spec::Placement& placement, spec::Axis axis,
@@ -140,6 +164,8 @@ comm::Collectives Worker::collectives(const spec::Placement& placement, spec::Ax
 
 void Worker::send(int64_t receiver, const std::string& topic, Message message) {
   message.body = make_message(Kind::note, running_, topic, std::move(message.body)).body;
+  const auto held = mailbox_->lock();
+  partners_.insert(receiver);
   mailbox_->send(receiver, std::move(message));
 }
 
@@ -151,15 +177,24 @@ std::optional<Worker::Note> Worker::receive(const std::string& topic, std::optio
   const auto find = [&] {
     return sender ? std::ranges::find(notes, *sender, &Note::sender) : notes.begin();
   };
-  mailbox_->wait([&] { return find() != notes.end() || has_ended_ || !lost_.empty(); }, timeout);
+  mailbox_->wait([&] { return find() != notes.end() || has_ended_ || find_lost_partner(sender); },
+                 timeout);
   held.lock();
-  if (!lost_.empty()) throw comm::PeerError(lost_.begin()->second);
+  if (const auto report = find_lost_partner(sender)) throw comm::PeerError(*report);
   if (has_ended_) throw comm::PeerError("the job has ended.");
   const auto found = find();
   if (found == notes.end()) return std::nullopt;
   Note note = std::move(*found);
   notes.erase(found);
   return note;
+}
+
+// The loss of a worker from which it has only fetched is no reason to end a command.
+std::optional<std::string> Worker::find_lost_partner(std::optional<int64_t> sender) const {
+  for (const int64_t partner : partners_) {
+    if (auto report = results_.loss(partner)) return report;
+  }
+  return results_.loss(sender.value_or(controller_rank));
 }
 
 bool Worker::is_cancelled() const {
@@ -180,19 +215,24 @@ void Worker::read(int64_t sender, Message message) {
       wanted_.erase(body.at(1).get<int64_t>());
       break;
     case Kind::release:
-      results_.erase(body.at(1).get<int64_t>());
+      results_.release(body.at(1));
+      break;
+    case Kind::gather:
+      gather(body);
+      break;
+    case Kind::forget:
+      mailbox_->cut_off(body.at(1), "is lost");
       break;
     case Kind::stop:
       mailbox_->send(controller_rank, make_message(Kind::stopped));
       end(body.at(1));
       break;
     case Kind::fetch:
-      mailbox_->send(sender, hand_over(body.at(1)));
-      break;
     case Kind::fetched:
-      fetched_ = std::move(message);
+      results_.read(sender, std::move(message));
       break;
     case Kind::note:
+      partners_.insert(sender);
       notes_[{body.at(1), body.at(2)}].push_back(
           {sender, {std::move(message.body.at(3)), std::move(message.tensors)}});
       break;
@@ -202,7 +242,7 @@ void Worker::read(int64_t sender, Message message) {
 }
 
 void Worker::lose(int64_t member, const std::string& report) {
-  lost_[member] = report;
+  results_.lose(member, report);
   if (member == controller_rank) end(report);
 }
 

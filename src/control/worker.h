@@ -6,7 +6,7 @@
 #include <set>
 
 #include "comm/collectives.h"
-#include "control/protocol.h"
+#include "control/results.h"
 #include "spec/plan.h"
 
 namespace rollmesh::control {
@@ -27,8 +27,8 @@ class Request {
 
   // Only the worker that answers for a replica asks, and so only it gets replies. `listen` returns
   // those that have come, after waiting at most that long for the first.
-  void ask(Json question);
-  [[nodiscard]] std::vector<Json> listen(Seconds timeout);
+  void ask(Message question);
+  [[nodiscard]] std::vector<Message> listen(Seconds timeout);
 
  private:
   friend Worker;
@@ -78,6 +78,10 @@ class Worker final : public comm::Exchange, comm::Mailbox::Reader {
   [[nodiscard]] Trace* trace() override { return is_tracing_ ? &trace_ : nullptr; }
   // Straight from the worker that holds it, which need not be idle.
   Message fetch(const spec::Handle& handle);
+  // Of results whose ids the controller has chosen.
+  void keep(int64_t id, Result result);
+  Result take(int64_t id);
+  [[nodiscard]] int64_t count_results() const;
   // A backend is made on first use, when all the workers along the axis must ask for it.
   comm::Collectives collectives(const spec::Placement& placement, spec::Axis axis,
                                 bool has_backend);
@@ -89,7 +93,8 @@ class Worker final : public comm::Exchange, comm::Mailbox::Reader {
   void lose(int64_t member, const std::string& report) override;
   void end(const std::string& reason);
   void run(const Calls& calls, Request request);
-  [[nodiscard]] Message hand_over(int64_t result) const;
+  void gather(const Json& order);
+  [[nodiscard]] std::optional<std::string> find_lost_partner(std::optional<int64_t> sender) const;
 
   std::shared_ptr<comm::Mailbox> mailbox_;
   Connect connect_;
@@ -105,10 +110,8 @@ class Worker final : public comm::Exchange, comm::Mailbox::Reader {
   std::set<int64_t> wanted_;  // commands that are neither done nor cancelled
   int64_t running_ = -1;      // the newest that has begun
   std::map<std::pair<int64_t, std::string>, std::deque<Note>> notes_;  // by command and topic
-  std::map<int64_t, Message> results_;
-  int64_t next_result_ = 0;
-  std::optional<Message> fetched_;
-  std::map<int64_t, std::string> lost_;
+  Results results_{*mailbox_};
+  std::set<int64_t> partners_;  // those with whom it has traded notes
 };
 
 }  // namespace rollmesh::control

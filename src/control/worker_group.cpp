@@ -23,7 +23,8 @@ WorkerGroup::WorkerGroup(Pool& pool, spec::Placement placement)
   const auto& [mesh, layout] = placement_;
   const std::set<int64_t> ranks(mesh.begin(), mesh.end());
   if (ranks.empty() || std::ssize(ranks) != layout.dp * layout.pp * layout.tp ||
-      ranks.size() != mesh.size() || *ranks.begin() < 0 || *ranks.rbegin() >= pool.size()) {
+      ranks.size() != mesh.size() || *ranks.begin() < 0 ||
+      !std::ranges::all_of(ranks, [&](int64_t rank) { return pool.has_had(rank); })) {
     throw std::invalid_argument("a mesh must hold dp * pp * tp different workers of its pool");
   }
 }

@@ -1,76 +1,73 @@
 #include "generate/generator.h"
 
-#include <ATen/ops/tensor.h>
-
 #include <algorithm>
 #include <cmath>
 #include <utility>
 
 #include "base/error.h"
-#include "base/random.h"
 
 namespace rollmesh::generate {
-namespace {
 
-// A pass's message has these numbers, and then its stream if it has been embedded.
-model::Tensor encode(const model::Packed& packed) {
-  std::vector<int64_t> numbers = {std::ssize(packed.ids)};
-  numbers.insert(numbers.end(), packed.ids.begin(), packed.ids.end());
-  for (const auto& [queries, keys] : packed.segments) {
-    numbers.insert(numbers.end(), {queries.first, queries.size, std::ssize(keys)});
-    for (const Range& run : keys) numbers.insert(numbers.end(), {run.first, run.size});
-  }
-  return at::tensor(numbers);
-}
-
-model::Packed decode(const model::Tensor& tensor) {
-  const std::vector<int64_t> numbers = kernels::download<int64_t>(tensor);
-  std::size_t at = 0;
-  const auto next = [&] { return numbers.at(at++); };
-  model::Packed packed = {.ids = std::vector<int64_t>(next())};
-  std::ranges::generate(packed.ids, next);
-  while (at < numbers.size()) {
-    kernels::Segment& segment = packed.segments.emplace_back(kernels::Segment{{next(), next()}});
-    for (int64_t runs = next(); runs > 0; --runs) segment.keys.push_back({next(), next()});
-  }
-  return packed;
-}
-
-// The tokens that a sample has drawn since it was last answered, but at most `limit`.
-std::vector<spec::Token> newest_turn(const spec::Sample& sample, int64_t limit) {
-  const auto end = sample.mask.rbegin() + std::min(limit, std::ssize(sample.mask));
-  const int64_t size = std::find(sample.mask.rbegin(), end, false) - sample.mask.rbegin();
-  return {sample.tokens.end() - size, sample.tokens.end()};
-}
-
-}  // namespace
+using Ending = Attendant::Ending;
 
 Generator::Generator(const model::Decoder& decoder, const spec::Layout& layout, Sampling sampling,
                      bool keep_sets, Decode decode)
     : decoder_(decoder),
       head_(decoder, sampling.distribution),
-      sampling_(std::move(sampling)),
+      sampling_(std::make_shared<Sampling>(std::move(sampling))),
       keep_sets_(keep_sets),
       decode_(std::move(decode)),
       cache_tokens_(layout.cache_tokens),
       scheduler_(layout) {}
 
 void Generator::add(spec::Group group) {
-  scheduler_.add({.id = requests_,
-                  .prompt_tokens = std::ssize(group.prompt.tokens),
-                  .samples = sampling_.samples,
-                  .max_new_tokens = sampling_.max_new_tokens});
-  group.samples.assign(sampling_.samples, {});
-  groups_.emplace(requests_++, std::move(group));
+  group.samples.clear();
+  add(requests_++, {std::move(group), sampling_});
+}
+
+void Generator::add(int64_t request, Order order) {
+  order.group.samples.resize(order.sampling->samples);
+  order.has_ended.resize(order.sampling->samples);
+  std::vector<int64_t> drawn;
+  for (const spec::Sample& sample : order.group.samples) {
+    drawn.push_back(order.has_ended[drawn.size()] ? has_ended : std::ssize(sample.tokens));
+  }
+  scheduler_.add({request, order.group.prompt.tokens, std::move(drawn),
+                  order.sampling->max_new_tokens, order.adapter, order.handover});
+  entries_.emplace(request, Entry{std::move(order)});
+}
+
+void Generator::cancel(int64_t request, Ending ending) {
+  const auto found = entries_.find(request);
+  if (found == entries_.end()) return;
+  found->second.ending = ending;
+  scheduler_.remove(request);
+  settle(request);
 }
 
 spec::Sample& Generator::sample_of(const Owner& owner) {
-  return groups_.at(owner.request).samples[owner.sample];
+  return entries_.at(owner.request).order.group.samples[owner.sample];
 }
 
 void Generator::run(Deliver deliver, Partner partner) {
   deliver_ = std::move(deliver);
   partner_ = std::move(partner);
+  go_round([&] {
+    if (unanswered_ > 0) hear_replies();
+    return !entries_.empty() && !decoder_.team().is_cancelled();
+  });
+}
+
+void Generator::serve(Attendant& attendant, std::vector<const model::Decoder*> adapters) {
+  attendant_ = &attendant;
+  adapters_ = std::move(adapters);
+  go_round([&] {
+    attendant.attend(!entries_.empty());
+    return true;
+  });
+}
+
+void Generator::go_round(const std::function<bool()>& goes_on) {
   constexpr const char* item = "pass";
   const model::Team& team = decoder_.team();
   const model::Cache cache = decoder_.make_cache(cache_tokens_);
@@ -81,11 +78,10 @@ void Generator::run(Deliver deliver, Partner partner) {
       return;
     }
     land(message, cache);
-    if (unanswered_ > 0) hear_replies();
-    if (scheduler_.is_idle() || team.is_cancelled()) {
-      ports.finish();
-    } else {
+    if (goes_on()) {
       ports.emit(item, launch());
+    } else {
+      ports.finish();
     }
   });
   std::vector<flow::Node> nodes;
@@ -103,63 +99,140 @@ void Generator::run(Deliver deliver, Partner partner) {
   team.run(nodes, edges);
 }
 
-comm::Message Generator::launch() {
-  model::Packed packed;
-  std::vector<model::Draw> draws;
-  std::vector<Owner> owners;
-  for (Work& work : scheduler_.next()) {
-    const spec::Group& group = groups_.at(work.request);
-    const auto& tokens =
-        work.sample == the_prompt ? group.prompt.tokens : group.samples[work.sample].tokens;
-    packed.segments.push_back({{std::ssize(packed.ids), work.tokens.size}, std::move(work.keys)});
-    packed.ids.insert(packed.ids.end(), tokens.begin() + work.tokens.first,
-                      tokens.begin() + work.tokens.end());
-    for (int64_t sample = work.draws.first; sample < work.draws.end(); ++sample) {
-      const int64_t position = std::ssize(group.samples[sample].tokens);
-      draws.push_back(
-          {.row = std::ssize(packed.ids) - 1,
-           .uniform = uniform({sampling_.seed, group.step, group.prompt.row, sample, position})});
-      owners.push_back({work.request, sample});
-    }
+void Generator::load(Flight& flight, Work work) {
+  Entry& entry = entries_.at(work.request);
+  ++entry.works;
+  flight.requests.push_back(work.request);
+  if (!std::exchange(entry.has_begun, true) && attendant_ != nullptr)
+    attendant_->begin(work.request, work.tokens.first);
+  auto& [imports, packed, adapted, exports] = flight.errand;
+  if (work.handover == Handover::imports) {
+    imports.push_back({work.request, std::move(work.keys)});
+    return;
   }
-  is_starved_ = packed.ids.empty();
+  if (work.handover == Handover::exports) exports.push_back({work.request, work.keys});
+
+  const Order& order = entry.order;
+  const Range rows = {std::ssize(packed.ids), work.tokens.size};
+  if (!adapted.empty() && adapted.back().adapter == order.adapter) {
+    adapted.back().rows.size += rows.size;
+  } else if (order.adapter > 0) {
+    adapted.push_back({rows, order.adapter});
+  }
+  const auto& tokens = work.sample == the_prompt ? order.group.prompt.tokens
+                                                 : order.group.samples[work.sample].tokens;
+  packed.segments.push_back({rows, std::move(work.keys)});
+  packed.ids.insert(packed.ids.end(), tokens.begin() + work.tokens.first,
+                    tokens.begin() + work.tokens.end());
+  for (int64_t sample = work.draws.first; sample < work.draws.end(); ++sample) {
+    flight.draws.push_back(make_draw(*order.sampling, order.group, sample, rows.end() - 1));
+    flight.owners.push_back({work.request, sample});
+  }
+}
+
+comm::Message Generator::launch() {
+  std::vector<Work> works = scheduler_.next();
+  is_starved_ = works.empty();
   if (is_starved_) return {};
-  flights_.push_back({decoder_.make_pass(packed), std::move(draws), std::move(owners)});
-  comm::Message message = {.tensors = {encode(packed)}};
-  if (decoder_.shard().has_embedding)
-    message.tensors.push_back(decoder_.embed(flights_.back().pass));
+  Flight& flight = flights_.emplace_back();
+  // An adapter's rows lie together, so that its weights are read once.
+  std::multimap<int64_t, Work*> by_adapter;
+  for (Work& work : works) by_adapter.emplace(entries_.at(work.request).order.adapter, &work);
+  for (const auto& [adapter, work] : by_adapter) load(flight, std::move(*work));
+
+  comm::Message message = {.tensors = {encode(flight.errand)}};
+  if (decoder_.shard().has_embedding && decoder_.team().pp() > 1 &&
+      !flight.errand.packed.ids.empty())
+    message.tensors.push_back(decoder_.embed(decoder_.make_pass(flight.errand.packed)));
   return message;
 }
 
+model::Tensor Generator::run_errand(const Errand& errand, const comm::Message& message,
+                                    const model::Cache& cache) const {
+  for (const Errand::Move& move : errand.imports) attendant_->import_keys(move, cache);
+  if (errand.packed.ids.empty()) return {};
+  model::Pass pass = decoder_.make_pass(errand.packed);
+  for (const auto& [rows, adapter] : errand.adapted)
+    pass.adapted.push_back(adapters_.at(adapter - 1)->adapt(rows));
+  model::Tensor stream = message.tensors.size() > 1
+                             ? message.tensors[1].to(decoder_.kernels().device())
+                             : decoder_.embed(pass);
+  stream = decoder_.forward(pass, stream, cache);
+  for (const Errand::Move& move : errand.exports) attendant_->export_keys(move, cache);
+  // Nobody may say that the keys are ready before all have theirs.
+  if (!errand.exports.empty()) std::ignore = decoder_.team().tp.gather({});
+  return stream;
+}
+
 comm::Message Generator::carry(comm::Message message, const model::Cache& cache) const {
-  std::vector<model::Tensor>& tensors = message.tensors;
-  if (tensors.empty()) return message;
-  const model::Pass pass = decoder_.make_pass(decode(tensors[0]));
-  if (tensors.size() == 1) tensors.push_back(decoder_.embed(pass));
-  tensors[1] = decoder_.forward(pass, tensors[1].to(decoder_.kernels().device()), cache);
+  if (message.tensors.empty()) return message;
+  const model::Tensor stream = run_errand(decode(message.tensors[0]), message, cache);
+  if (stream.defined()) message.tensors = {message.tensors[0], stream};
   return message;
 }
 
 void Generator::land(const comm::Message& message, const model::Cache& cache) {
   if (message.tensors.empty()) return;
-  const auto [pass, draws, owners] = std::move(flights_.front());
+  const auto [errand, requests, draws, owners] = std::move(flights_.front());
   flights_.pop_front();
-  const model::Tensor stream = message.tensors.at(1).to(decoder_.kernels().device());
-  append(owners, head_.draw(decoder_.forward(pass, stream, cache), draws, keep_sets_));
+  take_in(owners, head_.draw(run_errand(errand, message, cache), draws, keep_sets_));
+  for (const Errand::Move& move : errand.imports) attendant_->have_imported(move.request);
+  for (const Errand::Move& move : errand.exports) {
+    Entry& entry = entries_.at(move.request);
+    const bool goes_on = std::ranges::count(entry.order.has_ended, false) > 0;
+    if (!entry.ending) entry.ending = goes_on ? Ending::handed_over : Ending::done;
+  }
+  for (const int64_t request : requests) {
+    --entries_.at(request).works;
+    settle(request);
+  }
+}
 
-  const std::vector<bool> stops = find_stops(owners);
+void Generator::append(const std::vector<Owner>& owners, model::Drawn& drawn) {
+  const int64_t version = decoder_.weights().version();
+  for (std::size_t index = 0; index < owners.size(); ++index) {
+    if (!std::isfinite(drawn.log_probs[index])) {
+      if (attendant_ == nullptr) {
+        throw InputError(concat("the model's logits are not finite after ", version, " updates. ",
+                                version > 0 ? "Lower optimizer.lr." : "Check its weights."));
+      }
+      cancel(owners[index].request, Ending::not_finite);
+      drawn.ids[index] = 0;
+    }
+    spec::Sample& sample = sample_of(owners[index]);
+    sample.tokens.push_back(static_cast<spec::Token>(drawn.ids[index]));
+    sample.mask.push_back(true);
+    sample.log_probs.push_back(drawn.log_probs[index]);
+    sample.versions.push_back(version);
+    if (!drawn.kept.empty()) sample.kept.push_back(std::move(drawn.kept[index]));
+  }
+}
+
+void Generator::take_in(const std::vector<Owner>& owners, model::Drawn drawn) {
+  append(owners, drawn);
+  std::vector<std::pair<const spec::Sample*, const Sampling*>> samples;
+  for (const Owner& owner : owners)
+    samples.emplace_back(&sample_of(owner), entries_.at(owner.request).order.sampling.get());
+  const std::vector<bool> stops = find_stops(samples, decode_);
+
   for (std::size_t index = 0; index < owners.size(); ++index) {
     const Owner& owner = owners[index];
+    const Entry& entry = entries_.at(owner.request);
+    if (entry.ending) continue;
+    const int64_t limit = entry.order.sampling->max_new_tokens;
     spec::Sample& sample = sample_of(owner);
     sample.finish = stops[index] ? spec::Finish::stop : spec::Finish::length;
-    if (stops[index] && sampling_.has_turns) {
-      const spec::Group& group = groups_.at(owner.request);
-      partner_.ask(owner.request, {group.step, group.prompt.row, owner.sample,
-                                   newest_turn(sample, sampling_.max_new_tokens)});
+    if (stops[index] && entry.order.sampling->has_turns) {
+      const spec::Group& group = entry.order.group;
+      partner_.ask(owner.request,
+                   {group.step, group.prompt.row, owner.sample, newest_turn(sample, limit)});
       ++unanswered_;
-    } else {
-      report(owner, stops[index] || std::ssize(sample.tokens) == sampling_.max_new_tokens);
+      continue;
     }
+    const bool ends = stops[index] || std::ssize(sample.tokens) == limit;
+    if (attendant_ != nullptr)
+      attendant_->hear(owner.request, owner.sample, sample, ends, drawn.alternatives[index]);
+    report(owner, ends);
   }
 }
 
@@ -170,9 +243,10 @@ void Generator::hear_replies() {
     --unanswered_;
     spec::Sample& sample = sample_of({request, index});
     const int64_t size = std::ssize(sample.tokens) + std::ssize(tokens);
-    if (tokens.empty() || size >= sampling_.max_new_tokens) {
+    if (tokens.empty() || size >= sampling_->max_new_tokens) {
       if (!tokens.empty()) sample.finish = spec::Finish::length;
       report({request, index}, true);
+      settle(request);
       continue;
     }
     sample.tokens.insert(sample.tokens.end(), tokens.begin(), tokens.end());
@@ -185,47 +259,21 @@ void Generator::hear_replies() {
 }
 
 void Generator::report(const Owner& owner, bool ends, int64_t given) {
-  if (scheduler_.report(owner.request, owner.sample, ends, given)) {
-    deliver_(std::move(groups_.extract(owner.request).mapped()));
-  }
+  Entry& entry = entries_.at(owner.request);
+  entry.order.has_ended[owner.sample] = ends;
+  if (entry.order.handover == Handover::exports) return;  // it has left the scheduler
+  if (scheduler_.report(owner.request, owner.sample, ends, given)) entry.ending = Ending::done;
 }
 
-void Generator::append(const std::vector<Owner>& owners, model::Drawn drawn) {
-  const int64_t version = decoder_.weights().version();
-  for (std::size_t index = 0; index < owners.size(); ++index) {
-    if (!std::isfinite(drawn.log_probs[index])) {
-      throw InputError(concat("the model's logits are not finite after ", version, " updates. ",
-                              version > 0 ? "Lower optimizer.lr." : "Check its weights."));
-    }
-    spec::Sample& sample = sample_of(owners[index]);
-    sample.tokens.push_back(static_cast<spec::Token>(drawn.ids[index]));
-    sample.mask.push_back(true);
-    sample.log_probs.push_back(drawn.log_probs[index]);
-    sample.versions.push_back(version);
-    if (!drawn.kept.empty()) sample.kept.push_back(std::move(drawn.kept[index]));
+void Generator::settle(int64_t request) {
+  const std::optional<Ending> ending = entries_.at(request).ending;
+  if (!ending || entries_.at(request).works > 0) return;
+  Entry entry = std::move(entries_.extract(request).mapped());
+  if (attendant_ != nullptr) {
+    attendant_->end(request, *ending);
+  } else {
+    deliver_(std::move(entry.order.group));
   }
-}
-
-std::vector<bool> Generator::find_stops(const std::vector<Owner>& owners) {
-  std::vector<bool> stops(owners.size());
-  if (!sampling_.stops.empty() && !owners.empty()) {
-    // A token is at least a byte. One more keeps a leading space, which decoding may strip.
-    const int64_t window =
-        1 + std::ssize(std::ranges::max(sampling_.stops, {}, &std::string::size));
-    std::vector<std::vector<spec::Token>> tails;
-    for (const Owner& owner : owners) tails.push_back(newest_turn(sample_of(owner), window));
-    const std::vector<std::string> texts = decode_(tails);
-    for (std::size_t index = 0; index < texts.size(); ++index) {
-      stops[index] = std::ranges::any_of(sampling_.stops, [&](const std::string& stop) {
-        return texts[index].find(stop) != std::string::npos;
-      });
-    }
-  }
-  for (std::size_t index = 0; index < owners.size(); ++index) {
-    if (std::ranges::count(sampling_.end_ids, sample_of(owners[index]).tokens.back()) > 0)
-      stops[index] = true;
-  }
-  return stops;
 }
 
 }  // namespace rollmesh::generate

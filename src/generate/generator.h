@@ -4,24 +4,43 @@
 #include <map>
 #include <vector>
 
+#include "generate/errand.h"
+#include "generate/sampling.h"
 #include "generate/scheduler.h"
-#include "model/head.h"
-#include "spec/rollout.h"
 
 namespace rollmesh::generate {
 
-// The text of each list of tokens, special ones included.
-using Decode =
-    std::function<std::vector<std::string>(const std::vector<std::vector<spec::Token>>&)>;
+// A group to fill, with settings of its own.
+struct Order {
+  spec::Group group;  // its samples may have begun
+  std::shared_ptr<const Sampling> sampling;
+  std::vector<bool> has_ended = {};  // for each that has
+  int64_t adapter = 0;
+  Handover handover = Handover::none;
+};
 
-struct Sampling {
-  int64_t seed = 0;
-  int64_t samples = 1;
-  int64_t max_new_tokens = 1;
-  model::Distribution distribution;
-  std::vector<spec::Token> end_ids;
-  std::vector<std::string> stops;
-  bool has_turns = false;  // a sample that stops is answered, and may go on
+// A server's side of a generator that never ends. But for the keys, only the last stage is asked.
+class Attendant {
+ public:
+  enum class Ending { done, handed_over, cancelled, not_finite };
+
+  // Between passes, when orders may be added and cancelled. It may wait if nothing `is_running`.
+  virtual void attend(bool is_running) = 0;
+  // Its first pass is next, and skips the `known` tokens of the prompt.
+  virtual void begin(int64_t request, int64_t known) = 0;
+  // Of the sample's newest token.
+  virtual void hear(int64_t request, int64_t index, const spec::Sample& sample, bool ends,
+                    const model::Marks& alternatives) = 0;
+  virtual void have_imported(int64_t request) = 0;
+  // No pass in flight has to do with it any more.
+  virtual void end(int64_t request, Ending ending) = 0;
+
+  // On every worker.
+  virtual void import_keys(const Errand::Move& move, const model::Cache& cache) = 0;
+  virtual void export_keys(const Errand::Move& move, const model::Cache& cache) = 0;
+
+ protected:
+  ~Attendant() = default;
 };
 
 // The tokens that follow a turn, outside the mask. With none, the sample ends.
@@ -39,7 +58,7 @@ struct Partner {
 
 ROLLMESH_JSON(Reply, request, sample, tokens)
 
-// Fills groups with samples. A token's noise depends on (seed, step, row, sample, position) alone.
+// Fills groups with samples.
 //
 // The stages form a ring, round which as many passes go as there are stages. The last one
 // schedules: it draws a pass's tokens, and sends a new pass to the first in its place.
@@ -58,7 +77,20 @@ class Generator {
   // only meanwhile, so that other calls have its memory in between.
   void run(Deliver deliver, Partner partner = {});
 
+  // In place of those two. Adapter 1 is the first of `adapters`, whose base the decoder is.
+  void serve(Attendant& attendant, std::vector<const model::Decoder*> adapters);
+  void add(int64_t request, Order order);
+  void cancel(int64_t request, Attendant::Ending ending = Attendant::Ending::cancelled);
+  [[nodiscard]] int64_t pages_in_use() const { return scheduler_.pages_in_use(); }
+
  private:
+  struct Entry {
+    Order order;
+    bool has_begun = false;
+    int64_t works = 0;  // in the passes that are in flight
+    std::optional<Attendant::Ending> ending = {};
+  };
+
   struct Owner {
     int64_t request;
     int64_t sample;
@@ -66,34 +98,42 @@ class Generator {
 
   // A pass that is on its way through the stages.
   struct Flight {
-    model::Pass pass;
+    Errand errand;
+    std::vector<int64_t> requests;  // of each work
     std::vector<model::Draw> draws;
     std::vector<Owner> owners;
   };
 
-  // Each takes or returns what goes round the stages.
+  void go_round(const std::function<bool()>& goes_on);
+  void load(Flight& flight, Work work);
+  // Each takes or returns what goes round the stages: an errand, and its stream once embedded.
   [[nodiscard]] comm::Message launch();
   [[nodiscard]] comm::Message carry(comm::Message message, const model::Cache& cache) const;
   void land(const comm::Message& message, const model::Cache& cache);
+  [[nodiscard]] model::Tensor run_errand(const Errand& errand, const comm::Message& message,
+                                         const model::Cache& cache) const;
+
+  void append(const std::vector<Owner>& owners, model::Drawn& drawn);
+  void take_in(const std::vector<Owner>& owners, model::Drawn drawn);
   void hear_replies();
   void report(const Owner& owner, bool ends, int64_t given = 0);
-
+  void settle(int64_t request);
   spec::Sample& sample_of(const Owner& owner);
-  void append(const std::vector<Owner>& owners, model::Drawn drawn);
-  std::vector<bool> find_stops(const std::vector<Owner>& owners);
 
   const model::Decoder& decoder_;
   model::Head head_;
-  Sampling sampling_;
+  std::shared_ptr<const Sampling> sampling_;
   bool keep_sets_;
   Decode decode_;
   int64_t cache_tokens_;
   Scheduler scheduler_;
   std::deque<Flight> flights_;
-  std::map<int64_t, spec::Group> groups_;  // by request
+  std::map<int64_t, Entry> entries_;  // by request
   int64_t requests_ = 0;
   Deliver deliver_;
   Partner partner_;
+  Attendant* attendant_ = nullptr;
+  std::vector<const model::Decoder*> adapters_;
   int64_t unanswered_ = 0;
   bool is_starved_ = false;  // the newest launch found nothing to feed
 };

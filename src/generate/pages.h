@@ -1,9 +1,14 @@
 #pragma once
 
+#include <array>
+#include <map>
+#include <optional>
 #include <set>
+#include <span>
 #include <vector>
 
-#include "base/integers.h"
+#include "spec/plan.h"
+#include "spec/rollout.h"
 
 namespace rollmesh::generate {
 
@@ -15,22 +20,52 @@ int64_t pages_for(int64_t tokens);
 // Appends the slots of a table's first `tokens` to `runs`, with neighbours merged.
 void append_slots(const PageTable& table, int64_t tokens, std::vector<Range>& runs);
 
-// The free pages of a KV cache.
+// The pages of a KV cache. Sequences that begin alike share those of their beginning, and such a
+// page keeps its keys after its last user has gone, until another sequence needs its room.
 class PagePool {
  public:
+  // Tokens, and whatever else their keys depend on.
+  struct Text {
+    std::span<const spec::Token> tokens;
+    int64_t adapter = 0;
+  };
+
   explicit PagePool(int64_t pages) : capacity_(pages) {}
 
   [[nodiscard]] int64_t capacity() const { return capacity_; }
-  [[nodiscard]] int64_t in_use() const { return touched_ - std::ssize(returned_); }
+  [[nodiscard]] int64_t in_use() const {
+    return std::ssize(pages_) - std::ssize(returned_) - std::ssize(idle_);
+  }
 
   // The lowest pages go first: they are often neighbours, and memory above them stays untouched.
   void grow(PageTable& table, int64_t tokens);
   void release(PageTable& table);
 
+  // Fills an empty table with the whole pages that are known of the text's beginning.
+  void reuse(PageTable& table, Text text);
+  // Offers the table's whole pages of the text, from `first` on, for reuse.
+  void publish(const PageTable& table, Text text, int64_t first);
+
  private:
+  // A page's tokens, after the name of all that comes before them.
+  using Key = std::pair<int64_t, std::array<spec::Token, spec::page_tokens>>;
+
+  struct Page {
+    int64_t users = 0;
+    int64_t name = 0;        // of the text up to its end, once it is published
+    std::optional<Key> key;  // if it is the one that `known_` has for that text
+    int64_t idle_since = 0;
+  };
+
+  [[nodiscard]] Key key_of(const PageTable& table, Text text, int64_t index) const;
+  int64_t take();
+
   int64_t capacity_;
-  int64_t touched_ = 0;
+  std::vector<Page> pages_;  // those that have been touched
   std::set<int64_t> returned_;
+  std::map<Key, int64_t> known_;
+  std::map<int64_t, int64_t> idle_;  // known pages with no user, by when that was
+  int64_t clock_ = 0;
 };
 
 }  // namespace rollmesh::generate

@@ -11,25 +11,49 @@ Scheduler::Scheduler(const spec::Layout& layout)
       in_flight_(layout.pp),
       pool_(layout.cache_tokens / spec::page_tokens) {}
 
-void Scheduler::add(const Request& request) {
+void Scheduler::add(Request request) {
+  const int64_t prompt_tokens = std::ssize(request.prompt);
   // A sample's last token is never fed.
   const int64_t fed = request.max_new_tokens - 1;
-  if (request.prompt_tokens == 0) throw InputError("a prompt has no tokens. Give it some text.");
-  if (pages_for(request.prompt_tokens) + pages_for(fed) > pool_.capacity()) {
-    throw InputError(concat("a prompt of ", request.prompt_tokens, " tokens and ",
-                            request.max_new_tokens, " new ones do not fit a KV cache of ",
+  if (prompt_tokens == 0) throw InputError("a prompt has no tokens. Give it some text.");
+  if (pages_for(prompt_tokens) + pages_for(fed) > pool_.capacity()) {
+    throw InputError(concat("a prompt of ", prompt_tokens, " tokens and ", request.max_new_tokens,
+                            " new ones do not fit a KV cache of ",
                             pool_.capacity() * spec::page_tokens,
                             " tokens. Raise placement.generate.cache_tokens."));
   }
   Family& family = requests_[request.id];
-  family.prompt = {
-      .request = request.id, .length = request.prompt_tokens, .limit = request.prompt_tokens};
-  for (int64_t sample = 0; sample < request.samples; ++sample) {
-    family.samples.push_back({.request = request.id, .sample = sample, .limit = fed});
+  family.prompt = {.request = request.id, .length = prompt_tokens, .limit = prompt_tokens};
+  for (const int64_t drawn : request.drawn) {
+    family.samples.push_back({.request = request.id,
+                              .sample = std::ssize(family.samples),
+                              .length = drawn,
+                              .limit = fed});
+    family.has_drawn |= drawn != 0;
   }
-  family.open = request.samples;
   waiting_.push_back(&family.prompt);
-  for (Sequence& sample : family.samples) waiting_.push_back(&sample);
+  for (Sequence& sample : family.samples) {
+    if (sample.length == has_ended || request.handover == Handover::exports) continue;
+    waiting_.push_back(&sample);
+    ++family.open;
+  }
+  family.request = std::move(request);
+}
+
+void Scheduler::remove(Sequence& sequence) {
+  pool_.release(sequence.pages);
+  if (std::erase(running_, &sequence) > 0) return;
+  const auto found = std::ranges::find(waiting_, &sequence);
+  if (found != waiting_.end()) waiting_.erase(found);
+}
+
+void Scheduler::remove(int64_t request) {
+  const auto entry = requests_.extract(request);
+  if (entry.empty()) return;
+  for (Sequence& sample : entry.mapped().samples) {
+    if (sample.length != has_ended) remove(sample);
+  }
+  remove(entry.mapped().prompt);
 }
 
 void Scheduler::rebalance() {
@@ -57,6 +81,13 @@ void Scheduler::rebalance() {
   }
 }
 
+void Scheduler::reuse_prefix(Sequence& prompt) {
+  const Request& request = requests_.at(prompt.request).request;
+  // The last token is always fed, since its output is needed.
+  pool_.reuse(prompt.pages, {std::span(request.prompt).first(prompt.length - 1), request.adapter});
+  prompt.cached = std::ssize(prompt.pages) * spec::page_tokens;
+}
+
 Work Scheduler::feed(Sequence& sequence, int64_t tokens) {
   Family& family = requests_.at(sequence.request);
   Work work = {sequence.request, sequence.sample, {sequence.cached, tokens}, {}, {}};
@@ -65,6 +96,11 @@ Work Scheduler::feed(Sequence& sequence, int64_t tokens) {
   const bool is_prompt = sequence.sample == the_prompt;
   if (!is_prompt) append_slots(family.prompt.pages, family.prompt.length, work.keys);
   append_slots(sequence.pages, sequence.cached, work.keys);
+  if (is_prompt) {
+    pool_.publish(sequence.pages,
+                  {std::span(family.request.prompt).first(sequence.cached), family.request.adapter},
+                  work.tokens.first / spec::page_tokens);
+  }
 
   if (sequence.cached < sequence.length) return work;
   if (!is_prompt) {
@@ -73,6 +109,17 @@ Work Scheduler::feed(Sequence& sequence, int64_t tokens) {
     work.draws = {0, std::ssize(family.samples)};
     family.has_drawn = true;
   }
+  work.handover = family.request.handover;
+  return work;
+}
+
+Work Scheduler::import(Sequence& prompt) {
+  // If it is evicted, it is computed here.
+  requests_.at(prompt.request).request.handover = Handover::none;
+  prompt.cached = prompt.length;
+  pool_.grow(prompt.pages, prompt.length);
+  Work work = {.request = prompt.request, .handover = Handover::imports};
+  append_slots(prompt.pages, prompt.length, work.keys);
   return work;
 }
 
@@ -87,6 +134,13 @@ std::vector<Work> Scheduler::next() {
   int64_t room = std::min(pass_tokens_, divide_up(load, in_flight_));
   // In order, so a sample is reached only once its prompt is whole.
   for (Sequence* sequence : running_) {
+    if (room > 0 && sequence->sample == the_prompt && sequence->cached == 0) {
+      if (requests_.at(sequence->request).request.handover == Handover::imports) {
+        pass.push_back(import(*sequence));
+        continue;
+      }
+      reuse_prefix(*sequence);
+    }
     const int64_t tokens = std::min(room, unfed(sequence));
     if (tokens > 0) pass.push_back(feed(*sequence, tokens));
     room -= tokens;
@@ -95,24 +149,20 @@ std::vector<Work> Scheduler::next() {
     for (int64_t sample = work.draws.first; sample < work.draws.end(); ++sample) {
       requests_.at(work.request).samples[sample].is_drawing = true;
     }
+    if (work.handover == Handover::exports) remove(work.request);
   }
   return pass;
 }
 
 bool Scheduler::report(int64_t request, int64_t sample, bool ends, int64_t given) {
-  const auto remove = [&](Sequence& sequence) {
-    pool_.release(sequence.pages);
-    if (std::erase(running_, &sequence) == 0)
-      waiting_.erase(std::ranges::find(waiting_, &sequence));
-  };
   Family& family = requests_.at(request);
-  family.samples[sample].is_drawing = false;
-  family.samples[sample].length += 1 + given;
+  Sequence& sequence = family.samples[sample];
+  sequence.is_drawing = false;
+  sequence.length = ends ? has_ended : sequence.length + 1 + given;
   if (!ends) return false;
-  remove(family.samples[sample]);
+  remove(sequence);
   if (--family.open > 0) return false;
-  remove(family.prompt);
-  requests_.erase(request);
+  remove(request);
   return true;
 }
 

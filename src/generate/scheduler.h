@@ -9,12 +9,23 @@
 
 namespace rollmesh::generate {
 
+// Where a prompt's keys are computed, if its samples are drawn elsewhere.
+enum class Handover {
+  none,
+  exports,  // here, and the request ends with its samples' first tokens
+  imports,  // there
+};
+
+inline constexpr int64_t has_ended = -1;
+
 // A prompt and the samples that continue it.
 struct Request {
   int64_t id = 0;
-  int64_t prompt_tokens = 0;
-  int64_t samples = 0;
+  std::vector<spec::Token> prompt;
+  std::vector<int64_t> drawn;  // each sample's tokens so far, or `has_ended`; all are 0, or none is
   int64_t max_new_tokens = 0;
+  int64_t adapter = 0;  // 0 is none
+  Handover handover = Handover::none;
 };
 
 inline constexpr int64_t the_prompt = -1;
@@ -26,6 +37,8 @@ struct Work {
   Range tokens;             // of the prompt, or of the sample's own
   std::vector<Range> keys;  // slots from position 0 to the last of those tokens
   Range draws;              // the samples whose next token follows that last token
+  // A prompt's keys leave after the pass. Or they come before it, and nothing is fed.
+  Handover handover = Handover::none;
 };
 
 // Continuous batching: decides which tokens each pass feeds, and where their keys go.
@@ -38,7 +51,9 @@ class Scheduler {
   explicit Scheduler(const spec::Layout& layout);
 
   // Throws InputError if the prompt and one sample could outgrow the cache.
-  void add(const Request& request);
+  void add(Request request);
+  // Passes in flight may still write to its pages, but do so before any later pass.
+  void remove(int64_t request);
   [[nodiscard]] bool is_idle() const { return requests_.empty(); }
   [[nodiscard]] int64_t pages_in_use() const { return pool_.in_use(); }
 
@@ -61,6 +76,7 @@ class Scheduler {
   };
 
   struct Family {
+    Request request;
     Sequence prompt;
     std::vector<Sequence> samples;
     int64_t open = 0;
@@ -68,7 +84,10 @@ class Scheduler {
   };
 
   void rebalance();
+  void remove(Sequence& sequence);
+  void reuse_prefix(Sequence& prompt);
   Work feed(Sequence& sequence, int64_t tokens);
+  Work import(Sequence& prompt);
 
   int64_t pass_tokens_;
   int64_t in_flight_;

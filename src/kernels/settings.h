@@ -34,6 +34,7 @@ struct Truncation {
   double top_p = 1;
 
   [[nodiscard]] bool is_on() const { return top_k > 0 || top_p < 1; }
+  bool operator==(const Truncation&) const = default;
 };
 
 // One optimiser step: weight = weight * decay - rate * direction. The direction is the scaled

@@ -50,6 +50,9 @@ class Decoder {
   // Those again, unless it has a base.
   [[nodiscard]] const Weights& base() const { return base_ ? base_->weights_ : weights_; }
 
+  // For a pass of its base.
+  [[nodiscard]] Adapted adapt(Range rows) const { return {rows, &layers_}; }
+
   [[nodiscard]] Cache make_cache(int64_t slots) const;
   [[nodiscard]] SharedKeys make_shared_keys(int64_t slots) const;
   // Throws if the weights are not whole.

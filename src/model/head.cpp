@@ -59,6 +59,49 @@ void append_shares(std::vector<T>& values, const std::vector<Json>& shares, std:
   }
 }
 
+float temperature_of(const Distribution& distribution) {
+  return distribution.temperature > 0 ? distribution.temperature : 1;
+}
+
+kernels::Truncation truncation_of(const Distribution& distribution) {
+  return distribution.temperature > 0 ? distribution.truncation : kernels::Truncation{.top_k = 1};
+}
+
+bool are_alike(const Draw& one, const Draw& other) {
+  if (one.alternatives != other.alternatives) return false;
+  if (one.distribution == nullptr || other.distribution == nullptr)
+    return one.distribution == other.distribution;
+  return one.distribution->temperature == other.distribution->temperature &&
+         one.distribution->truncation == other.distribution->truncation;
+}
+
+void add_biases(const kernels::Kernels& kernels, const Tensor& scores,
+                std::span<const Draw> draws) {
+  std::vector<int64_t> cells;
+  std::vector<float> values;
+  for (int64_t row = 0; row < std::ssize(draws); ++row) {
+    for (const auto& [id, value] : draws[row].bias) {
+      cells.push_back((row * scores.size(1)) + id);
+      values.push_back(value);
+    }
+  }
+  if (!cells.empty()) scores.view(-1).index_add_(0, kernels.upload(cells), kernels.upload(values));
+}
+
+Marks find_likeliest(const kernels::Kernels& kernels, const Tensor& row, float temperature,
+                     int64_t count) {
+  if (count == 0) return {};
+  const auto [top, where] = row.topk(std::min(count, row.size(1)));
+  const std::vector<float> logits = kernels::download<float>(top);
+  const std::vector<int64_t> ids = kernels::download<int64_t>(where);
+  const auto best = kernels.log_probs(row, temperature, where.select(1, 0)).item<float>();
+  Marks marks;
+  for (std::size_t at = 0; at < ids.size() && logits[at] > impossible; ++at) {
+    marks.emplace_back(ids[at], best + ((logits[at] - logits[0]) / temperature));
+  }
+  return marks;
+}
+
 Tensor join(const kernels::Kernels& kernels, const std::vector<Tensor>& parts, int64_t axis) {
   std::vector<int64_t> shape = parts.front().sizes().vec();
   shape[axis] = 0;
@@ -86,9 +129,8 @@ Head::Head(const Decoder& decoder, const Distribution& distribution)
       final_norm_(decoder.base().at(spec::Role::final_norm)),
       projection_(
           decoder.base().at(decoder.model().tied ? spec::Role::embedding : spec::Role::head)),
-      temperature_(distribution.temperature > 0 ? distribution.temperature : 1),
-      truncation_(distribution.temperature > 0 ? distribution.truncation
-                                               : kernels::Truncation{.top_k = 1}),
+      temperature_(temperature_of(distribution)),
+      truncation_(truncation_of(distribution)),
       banned_(kernels_.upload(distribution.banned)) {
   for (int64_t index = 0; index < tp_.size(); ++index) {
     widths_.push_back(
@@ -126,13 +168,35 @@ Tensor Head::logits(const Tensor& hidden) const {
   return project(kernels_.norm(hidden, final_norm_, norm_));
 }
 
+void Head::draw_alike(const Tensor& scores, std::span<const Draw> draws, Drawn& drawn) const {
+  const Distribution* own = draws.front().distribution;
+  const std::optional<int64_t> alternatives = draws.front().alternatives;
+  const float temperature = own != nullptr ? temperature_of(*own) : temperature_;
+  const kernels::Truncation truncation = own != nullptr ? truncation_of(*own) : truncation_;
+  const bool is_greedy = own != nullptr && own->temperature == 0;
+  const Tensor reported = is_greedy && alternatives ? scores.clone() : scores;
+  if (truncation.is_on()) kernels_.truncate(scores, temperature, truncation);
+  const Tensor ids =
+      kernels_.draw(scores, temperature, upload_field(kernels_, draws, &Draw::uniform));
+  std::ranges::copy(kernels::download<int64_t>(ids), std::back_inserter(drawn.ids));
+  std::ranges::copy(kernels::download<float>(kernels_.log_probs(reported, temperature, ids)),
+                    std::back_inserter(drawn.log_probs));
+  for (int64_t row = 0; row < scores.size(0); ++row) {
+    drawn.alternatives.push_back(find_likeliest(kernels_, reported.narrow(0, row, 1), temperature,
+                                                alternatives.value_or(0)));
+  }
+}
+
 Drawn Head::draw_rows(const Tensor& scores, std::span<const Draw> draws, bool keep_sets) const {
   if (draws.empty()) return {};
-  if (truncation_.is_on()) kernels_.truncate(scores, temperature_, truncation_);
-  const Tensor ids =
-      kernels_.draw(scores, temperature_, upload_field(kernels_, draws, &Draw::uniform));
-  Drawn drawn = {kernels::download<int64_t>(ids),
-                 kernels::download<float>(kernels_.log_probs(scores, temperature_, ids))};
+  add_biases(kernels_, scores, draws);
+  Drawn drawn;
+  for (auto first = draws.begin(); first != draws.end();) {
+    const auto end =
+        std::find_if_not(first, draws.end(), std::bind_front(are_alike, std::cref(*first)));
+    draw_alike(scores.narrow(0, first - draws.begin(), end - first), {first, end}, drawn);
+    first = end;
+  }
   if (!keep_sets || !truncation_.is_on()) return drawn;
   const Tensor kept = scores.gt(impossible).cpu();
   for (int64_t row = 0; row < kept.size(0); ++row) drawn.kept.emplace_back(flags_of(kept, row));
@@ -143,13 +207,14 @@ Drawn Head::draw(const Tensor& hidden, std::span<const Draw> draws, bool keep_se
   Drawn drawn;
   for_each_chunk(draws, [&](std::span<const Draw> chunk, int64_t) {
     const Range rows = own_rows(std::ssize(chunk));
-    const auto [ids, log_probs, kept] =
+    const auto [ids, log_probs, kept, alternatives] =
         draw_rows(logits(hidden.index_select(0, upload_field(kernels_, chunk, &Draw::row))),
                   chunk.subspan(rows.first, rows.size), keep_sets);
-    const std::vector<Json> shares = tp_.gather(Json::array({ids, log_probs, kept}));
+    const std::vector<Json> shares = tp_.gather(Json::array({ids, log_probs, kept, alternatives}));
     append_shares(drawn.ids, shares, 0);
     append_shares(drawn.log_probs, shares, 1);
     append_shares(drawn.kept, shares, 2);
+    append_shares(drawn.alternatives, shares, 3);
   });
   return drawn;
 }

@@ -1,19 +1,30 @@
 #pragma once
 
+#include <optional>
+
 #include "model/readout.h"
 
 namespace rollmesh::model {
+
+// Ids, each with a number.
+using Marks = std::vector<std::pair<int64_t, float>>;
 
 // A token to draw after a row of the decoder's output, with its number in [0, 1).
 struct Draw {
   int64_t row;
   double uniform;
+  const Distribution* distribution = nullptr;  // in place of the head's, but for its banned ids
+  Marks bias = {};                             // added to the logits; an id comes once
+  // If set, that many of the likeliest ids are wanted too. A greedy draw's log-probabilities are
+  // then those at temperature 1, since its own say nothing.
+  std::optional<int64_t> alternatives = {};
 };
 
 struct Drawn {
   std::vector<int64_t> ids;
   std::vector<float> log_probs;
   std::vector<spec::KeptSet> kept;  // if asked for, and there is truncation
+  std::vector<Marks> alternatives;  // with their log-probabilities, the likeliest first
 };
 
 // The final norm, the projection to the vocabulary and the softmax. Logits exist only for the rows
@@ -44,6 +55,7 @@ class Head final : public Readout {
   [[nodiscard]] Tensor project_backward(const Tensor& grad, const Tensor& normed) const;
   [[nodiscard]] Drawn draw_rows(const Tensor& scores, std::span<const Draw> draws,
                                 bool keep_sets) const;
+  void draw_alike(const Tensor& scores, std::span<const Draw> draws, Drawn& drawn) const;
   [[nodiscard]] Scored score_chunk(const Tensor& hidden, std::span<const Target> targets) const;
   // The gradient of the logits. `first` is the index of their first row's target.
   [[nodiscard]] Tensor differentiate(const Scored& scored, int64_t first, const Slope& slope,

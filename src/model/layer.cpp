@@ -37,6 +37,7 @@ Layer::Layer(const spec::Model& model, const kernels::Kernels& kernels, const We
     : model_(model),
       kernels_(kernels),
       tp_(tp),
+      index_(index),
       window_(model.windows[index]),
       norm_(norm_of(model)),
       activation_(activation_of(model)),
@@ -49,6 +50,16 @@ Layer::Layer(const spec::Model& model, const kernels::Kernels& kernels, const We
       mlp_in_(model, kernels, base, own, Role::mlp_in, index),
       mlp_out_(model, kernels, base, own, Role::mlp_out, index) {}
 
+Tensor Layer::apply(Linear Layer::* matrix, const Pass& pass, const Tensor& x,
+                    const Tensor& skip) const {
+  Tensor y = (this->*matrix).forward(x, skip);
+  for (const auto& [rows, layers] : pass.adapted) {
+    ((*layers)[index_].*matrix)
+        .adapt(x.narrow(0, rows.first, rows.size), y.narrow(0, rows.first, rows.size));
+  }
+  return y;
+}
+
 Layer::Heads Layer::split(const Tensor& projected) const {
   const std::vector<Tensor> parts =
       projected.view({projected.size(0), -1, model_.head_size})
@@ -58,7 +69,7 @@ Layer::Heads Layer::split(const Tensor& projected) const {
 
 Tensor Layer::forward(const Tensor& x, const Pass& pass, const kernels::KeyValues& kv,
                       Saved& saved) const {
-  const Tensor projected = qkv_.forward(kernels_.norm(x, attention_norm_, norm_));
+  const Tensor projected = apply(&Layer::qkv_, pass, kernels_.norm(x, attention_norm_, norm_));
   auto [queries, keys, values] = split(projected);
   if (model_.head_norms) {
     saved.projected = projected;
@@ -76,9 +87,10 @@ Tensor Layer::forward(const Tensor& x, const Pass& pass, const kernels::KeyValue
   saved.queries = queries;
   saved.kv = kv;
   saved.attended = kernels_.attend(queries, kv, pass.segments, window_).flatten(1);
-  saved.middle = sum(attention_out_.forward(saved.attended, once(x)));
-  saved.mlp_in = mlp_in_.forward(kernels_.norm(saved.middle, mlp_norm_, norm_));
-  return sum(mlp_out_.forward(kernels_.activate(saved.mlp_in, activation_), once(saved.middle)));
+  saved.middle = sum(apply(&Layer::attention_out_, pass, saved.attended, once(x)));
+  saved.mlp_in = apply(&Layer::mlp_in_, pass, kernels_.norm(saved.middle, mlp_norm_, norm_));
+  return sum(apply(&Layer::mlp_out_, pass, kernels_.activate(saved.mlp_in, activation_),
+                   once(saved.middle)));
 }
 
 Tensor Layer::backward(const Tensor& dy, const Pass& pass, const Saved& saved,

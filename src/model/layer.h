@@ -50,6 +50,8 @@ class Layer {
 
   [[nodiscard]] Tensor once(const Tensor& skip) const { return tp_.index() == 0 ? skip : Tensor(); }
   [[nodiscard]] Tensor sum(const Tensor& part) const { return tp_.sum(part.to(at::kFloat)); }
+  [[nodiscard]] Tensor apply(Linear Layer::* matrix, const Pass& pass, const Tensor& x,
+                             const Tensor& skip = {}) const;
   [[nodiscard]] Heads split(const Tensor& projected) const;
   [[nodiscard]] Tensor mlp_backward(const Tensor& dy, const Saved& saved) const;
   [[nodiscard]] Tensor attention_backward(const Tensor& dy, const Pass& pass, const Saved& saved,
@@ -58,6 +60,7 @@ class Layer {
   const spec::Model& model_;
   const kernels::Kernels& kernels_;
   const comm::Collectives& tp_;
+  int64_t index_;
   int64_t window_;
   kernels::Norm norm_;
   kernels::Activation activation_;

@@ -41,12 +41,16 @@ Tensor Linear::go_down(const Tensor& x) const { return kernels_.linear(x, down_,
 
 Tensor Linear::forward(const Tensor& x, const Tensor& skip) const {
   Tensor y = kernels_.linear(x, matrix_, skip);
-  if (ups_.empty()) return y;
+  adapt(x, y);
+  return y;
+}
+
+void Linear::adapt(const Tensor& x, const Tensor& y) const {
+  if (ups_.empty()) return;
   const Tensor low = go_down(x);
   for (const auto& [inputs, outputs, matrix] : ups_) {
     columns_of(y, outputs).add_(kernels_.linear(columns_of(low, inputs), matrix, {}));
   }
-  return y;
 }
 
 Tensor Linear::backward(const Tensor& dy, const Tensor& x) const {

@@ -13,6 +13,8 @@ class Linear {
          const Weights& own, spec::Role role, int64_t layer);
 
   [[nodiscard]] Tensor forward(const Tensor& x, const Tensor& skip = {}) const;
+  // Adds the adapters' part to `y`.
+  void adapt(const Tensor& x, const Tensor& y) const;
   [[nodiscard]] Tensor backward(const Tensor& dy, const Tensor& x) const;
 
  private:

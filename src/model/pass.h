@@ -9,6 +9,14 @@ namespace rollmesh::model {
 
 using kernels::Tensor;
 
+class Layer;
+
+// Rows of a base model's pass to which the LoRA adapters of these layers apply.
+struct Adapted {
+  Range rows;
+  const std::vector<Layer>* layers;
+};
+
 // Pieces of sequences, laid end to end with no padding.
 struct Packed {
   std::vector<int64_t> ids;
@@ -20,6 +28,7 @@ struct Pass {
   Pass(const spec::Model& model, const kernels::Kernels& kernels, const Packed& packed);
 
   std::vector<kernels::Segment> segments;
+  std::vector<Adapted> adapted;  // forward only
   // Each with a row per token.
   Tensor ids;
   Tensor positions;

@@ -1,18 +1,47 @@
 """The parent of a host's workers. It loads torch once and forks them, so they share its memory."""
 
+import ctypes
+import dataclasses
+import importlib
 import json
+import mmap
 import os
 import signal
 import sys
 import traceback
 from collections.abc import Callable
 
+import psutil
+
 from rollmesh import linux
-from rollmesh.errors import InputError, WorkerError
+from rollmesh.errors import InputError, LostWorkerError, WorkerError
 from rollmesh.workers.processes import KILL_WORKERS, TICKETS
 from rollmesh.workers.ticket import Ticket
 
 Report = Callable[[str, str], None]
+Run = Callable[[Ticket, Callable[[int], None]], None]
+
+_WANTS_SUCCESSOR = 75
+
+
+class _Seat:
+    def __init__(self, ticket: Ticket) -> None:
+        self.ticket = ticket
+        # Its worker writes it on joining, into memory that both have.
+        self.rank = ctypes.c_int64.from_buffer(mmap.mmap(-1, 8))
+        self.rank.value = -1
+        self.stopped_seconds = 0
+
+    @property
+    def is_kept(self) -> bool:
+        return self.ticket.lasts and self.rank.value >= 0
+
+    def pass_on(self) -> "_Seat":
+        self.ticket = dataclasses.replace(
+            self.ticket, ranks=(self.rank.value,), predecessors=self.ticket.predecessors + 1
+        )
+        self.stopped_seconds = 0
+        return self
 
 
 def main() -> None:
@@ -28,27 +57,35 @@ def main() -> None:
 
     from rollmesh.workers.member import run_member
 
-    _watch({_fork(run_member, ticket, report) for ticket in tickets}, report)
+    for module in tickets[0].preload:
+        importlib.import_module(module)
+    _watch(run_member, [_Seat(ticket) for ticket in tickets], report)
 
 
-def _fork(run: Callable[[Ticket], None], ticket: Ticket, report: Report) -> int:
+def _fork(run: Run, seat: _Seat, report: Report) -> int:
     parent = os.getpid()
     if child := os.fork():
         return child
+    status = 0
     try:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         linux.die_with_parent(parent)
         linux.name_process("rollmesh-worker")
-        run(ticket)
+        run(seat.ticket, lambda rank: setattr(seat.rank, "value", rank))
     except (InputError, WorkerError) as error:
-        report("input" if isinstance(error, InputError) else "failure", str(error))
+        if isinstance(error, LostWorkerError) and seat.is_kept:
+            status = _WANTS_SUCCESSOR
+        else:
+            report("input" if isinstance(error, InputError) else "failure", str(error))
     except BaseException as error:
         report("failure", f"a worker failed with {error!r}")
         traceback.print_exc()
     finally:
-        os._exit(0)  # a call may be stuck in a collective, and would never be joined
+        os._exit(status)  # a call may be stuck in a collective, and would never be joined
 
 
-def _watch(children: set[int], report: Report) -> None:
+def _watch(run: Run, seats: list[_Seat], report: Report) -> None:
+    children = {_fork(run, seat, report): seat for seat in seats}
     is_closing = False
 
     def pass_on(number: int, _: object) -> None:
@@ -59,15 +96,35 @@ def _watch(children: set[int], report: Report) -> None:
 
     signal.signal(signal.SIGTERM, pass_on)
     signal.signal(KILL_WORKERS, pass_on)
+    if seats[0].ticket.lasts:
+        signal.signal(signal.SIGALRM, lambda *_: _end_frozen(children))
+        signal.setitimer(signal.ITIMER_REAL, 1, 1)
     while children:
         # It stays unreaped until it is off the list, so that no other process can have its id.
         ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
         assert ended
-        children.remove(ended.si_pid)
+        seat = children.pop(ended.si_pid)
         status = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
-        if status and not is_closing:
+        if not status or is_closing:
+            continue
+        if not seat.is_kept:
             report("death", _describe_death(ended.si_pid, status))
+            continue
+        if status != _WANTS_SUCCESSOR:
+            print(_describe_death(ended.si_pid, status), file=sys.stderr)
+        children[_fork(run, seat.pass_on(), report)] = seat
+        if is_closing:
+            pass_on(KILL_WORKERS, None)
     os._exit(0)  # unloading torch takes half a second
+
+
+def _end_frozen(children: dict[int, _Seat]) -> None:
+    """Once a second. The controller has given such a worker up, and it would hold its memory."""
+    for child, seat in children.items():
+        is_stopped = psutil.Process(child).status() == psutil.STATUS_STOPPED
+        seat.stopped_seconds = seat.stopped_seconds + 1 if is_stopped else 0
+        if seat.stopped_seconds > seat.ticket.cluster.timeout + 1:
+            os.kill(child, signal.SIGKILL)
 
 
 def _describe_death(process: int, status: int) -> str:

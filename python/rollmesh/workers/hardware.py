@@ -1,9 +1,10 @@
 """A worker's share of its host: cores, a GPU and memory."""
 
 import dataclasses
+import math
 import os
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -29,6 +30,7 @@ class Share:
     cores: Turn = Turn()
     gpus: Turn = Turn()
     memory: Turn = Turn()
+    shares_gpus: bool = False
 
 
 def notes() -> dict[str, str]:
@@ -39,9 +41,11 @@ def notes() -> dict[str, str]:
     }
 
 
-def find_share(membership: core.Membership) -> Share:
-    members = membership.members
-    me = members[membership.rank]
+def find_share(membership: core.Membership, teams: Sequence[int]) -> Share:
+    """A server has a team for each seat: its stage. The replicas of a stage split the cores, and
+    stages use the same ones, so that a lone request has them all wherever it is."""
+    members, seat = membership.members, membership.seat
+    me = members[seat]
 
     def turn(note: str) -> Turn:
         rivals = [
@@ -49,10 +53,11 @@ def find_share(membership: core.Membership) -> Share:
             for rank, member in sorted(members.items())
             if rank != core.CONTROLLER
             and (member.address, member.notes.get(note)) == (me.address, me.notes.get(note))
+            and (note != "cores" or not teams or teams[rank] == teams[seat])
         ]
-        return Turn(rivals.index(membership.rank), len(rivals))
+        return Turn(rivals.index(seat), len(rivals))
 
-    return Share(turn("cores"), turn("gpus"), turn("memory"))
+    return Share(turn("cores"), turn("gpus"), turn("memory"), bool(teams))
 
 
 def pin_to_cores(share: Share) -> list[int]:
@@ -81,13 +86,14 @@ def take_device(name: str, share: Share) -> torch.device:
                 "`device` is cuda, but torch finds no GPU. Use `device: cpu` or `auto`."
             )
         return torch.device("cpu")
-    if share.gpus.count > torch.cuda.device_count():
+    if share.gpus.count > torch.cuda.device_count() and not share.shares_gpus:
         raise InputError(
             f"{share.gpus.count} workers share {torch.cuda.device_count()} GPUs, but each needs "
             "its own. Start fewer, or set `device: cpu`."
         )
-    torch.cuda.set_device(share.gpus.index)
-    return torch.device("cuda", share.gpus.index)
+    device = torch.device("cuda", share.gpus.index % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -98,7 +104,9 @@ def has_bfloat16(device: torch.device) -> bool:
 def free_bytes(device: torch.device, share: Share) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()  # what an earlier run in this process left
-        return torch.cuda.mem_get_info(device)[0]
+        return torch.cuda.mem_get_info(device)[0] // math.ceil(
+            share.gpus.count / torch.cuda.device_count()
+        )
     count, used = share.memory.count, psutil.Process().memory_info()
     rooms = [limit // count - used.rss for limit in _read_cgroup_limits()]
     for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):

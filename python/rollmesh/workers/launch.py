@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -12,7 +12,7 @@ from rollmesh.engine import core
 from rollmesh.errors import InputError, LostWorkerError, WorkerError
 from rollmesh.recipe import Settings
 from rollmesh.workers import hardware, logs
-from rollmesh.workers.member import rendezvous
+from rollmesh.workers.member import rendezvous, team_key
 from rollmesh.workers.on_ray import RayCluster
 from rollmesh.workers.platform import Platform
 from rollmesh.workers.processes import Processes
@@ -31,29 +31,36 @@ class Workers:
 
 
 @contextlib.contextmanager
-def open_workers(settings: Settings, seat: Seat | None) -> Iterator[Workers]:
+def open_workers(
+    settings: Settings, seat: Seat | None, teams: Sequence[int] = (), preload: Sequence[str] = ()
+) -> Iterator[Workers]:
+    """With `teams`, the stage of each seat, it is a server's job, and outlives its workers."""
+
+    def complete(ticket: Ticket) -> Ticket:
+        return dataclasses.replace(ticket, lasts=bool(teams), preload=tuple(preload))
+
     with contextlib.ExitStack() as stack:
         launcher: Processes | RayCluster
         if seat:
-            ticket = seat.ticket
+            ticket = complete(seat.ticket)
             if seat.store_address:
                 _serve_store(stack, seat.store_address, ticket.port)
             launcher = stack.enter_context(contextlib.closing(Processes([ticket])))
         elif settings.launcher == "ray":
             launcher = stack.enter_context(contextlib.closing(RayCluster(settings)))
             count = _count_workers(settings, launcher.natural_workers)
-            ticket = _open_job(stack, settings, launcher.address, count)
+            ticket = complete(_open_job(stack, settings, launcher.address, count))
             launcher.start(_for_each_rank(ticket))
         else:
             count = _count_workers(
                 settings, 0 if settings.device == "cpu" else torch.cuda.device_count()
             )
-            if count == 1:
+            if count == 1 and not teams:
                 yield stack.enter_context(open_thread())
                 return
-            ticket = _open_job(stack, settings, "127.0.0.1", count)
+            ticket = complete(_open_job(stack, settings, "127.0.0.1", count))
             launcher = stack.enter_context(contextlib.closing(Processes(_for_each_rank(ticket))))
-        yield stack.enter_context(_lead(ticket, launcher))
+        yield stack.enter_context(_lead(ticket, launcher, teams))
 
 
 @contextlib.contextmanager
@@ -103,8 +110,12 @@ def _for_each_rank(ticket: Ticket) -> list[Ticket]:
 
 
 @contextlib.contextmanager
-def _lead(ticket: Ticket, launcher: Processes | RayCluster) -> Iterator[Workers]:
+def _lead(
+    ticket: Ticket, launcher: Processes | RayCluster, teams: Sequence[int]
+) -> Iterator[Workers]:
     membership = core.Membership.lead(rendezvous(ticket), launcher.check)
+    for seat, team in enumerate(teams):
+        membership.set(team_key(seat), team)
     with contextlib.closing(logs.Collector(membership)) as collector:
         pool = core.Pool(core.open_network_mailbox(membership, launcher.check))
         try:

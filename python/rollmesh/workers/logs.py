@@ -4,6 +4,7 @@ A worker's stdout and stderr are a socket, so the kernel delivers even the last 
 """
 
 import contextlib
+import hmac
 import os
 import selectors
 import socket
@@ -36,7 +37,7 @@ class Collector:
         address = membership.members[core.CONTROLLER].address
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self._listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
-        self._ranks = {_greeting(membership, rank): rank for rank in membership.members}
+        self._membership = membership
         self._is_closing = False
         self._thread: threading.Thread | None = None
         self.folder: Path | None = None
@@ -80,10 +81,16 @@ class Collector:
             return False
         if len(greeting) < _GREETING_BYTES:
             greetings[connection] = greeting = greeting + data
-            return bool(data) and (len(greeting) < _GREETING_BYTES or greeting in self._ranks)
+            return bool(data) and (len(greeting) < _GREETING_BYTES or self._is_signed(greeting))
         with contextlib.suppress(OSError):  # a full disk must not block the workers
-            self._write(self._ranks[greeting], data)
+            self._write(int(greeting.split()[0]) % (len(self._membership.members) - 1), data)
         return bool(data)
+
+    def _is_signed(self, greeting: bytes) -> bool:
+        rank = greeting.partition(b" ")[0]
+        return rank.isdigit() and hmac.compare_digest(
+            greeting, _greeting(self._membership, int(rank))
+        )
 
     def _write(self, rank: int, data: bytes) -> None:
         if self.folder is None:

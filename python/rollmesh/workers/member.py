@@ -5,12 +5,13 @@ import os
 import signal
 import threading
 import traceback
+from collections.abc import Callable
 
 import torch
 
 import rollmesh
 from rollmesh.engine import core
-from rollmesh.errors import WorkerError
+from rollmesh.errors import LostWorkerError, WorkerError
 from rollmesh.workers import hardware, logs
 from rollmesh.workers.platform import Platform
 from rollmesh.workers.ticket import Ticket
@@ -26,20 +27,29 @@ def rendezvous(ticket: Ticket) -> core.Rendezvous:
         token=ticket.token,
         version=f"Rollmesh {rollmesh.__version__} on torch {torch.__version__.partition('+')[0]}",
         interface=ticket.cluster.interface or "",
-        join_timeout=ticket.cluster.join_timeout,
+        # A successor's job is running, or has ended for good.
+        join_timeout=ticket.cluster.timeout if ticket.predecessors else ticket.cluster.join_timeout,
         timeout=ticket.cluster.timeout,
     )
 
 
-def run_member(ticket: Ticket) -> None:
+def team_key(seat: int) -> str:
+    return f"team {seat}"
+
+
+def run_member(ticket: Ticket, tell_seat: Callable[[int], None]) -> None:
     """Raises unless the job ends well. The process must then exit without cleaning up."""
-    candidate = core.Candidate(ticket.ranks, ticket.generation, hardware.notes())
+    candidate = core.Candidate(
+        ticket.ranks, ticket.generation, hardware.notes(), ticket.predecessors
+    )
     membership = core.Membership.join(rendezvous(ticket), candidate, lambda: None)
+    tell_seat(membership.seat)
     logs.send_output(membership)
     faulthandler.enable()
-    share = hardware.find_share(membership)
+    teams = [membership.get(team_key(seat)) for seat in range(ticket.workers) if ticket.lasts]
+    share = hardware.find_share(membership, teams)
     cores = hardware.pin_to_cores(share)
-    me = membership.members[membership.rank]
+    me = membership.members[membership.seat]
     print(f"{membership.name(membership.rank)} joined from {me.address}, on cores {cores}")
 
     platform = Platform(share)
@@ -53,7 +63,7 @@ def run_member(ticket: Ticket) -> None:
     while (reason := worker.await_end(_SIGNAL_SECONDS)) is None:
         pass
     if reason:
-        raise WorkerError(f"the job has ended: {reason}")
+        raise (LostWorkerError if ticket.lasts else WorkerError)(f"the job has ended: {reason}")
 
 
 def _serve(worker: core.Worker, platform: Platform) -> None:

@@ -11,6 +11,7 @@ import torch
 from rollmesh.engine import core
 from rollmesh.workers import hardware
 from rollmesh.workers.classifier import open_classifier
+from rollmesh.workers.station import open_stage
 
 # Heartbeats find dead and frozen workers. This only ends a wait for one that is alive but astray.
 _COLLECTIVE_TIMEOUT = datetime.timedelta(minutes=30)
@@ -27,6 +28,7 @@ class Platform:
             self._open_device,
             _open_tokenizer,
             lambda name: open_classifier(name, self._device),
+            lambda description: open_stage(description, self._device),
         )
 
     def make_backend(self, membership: core.Membership, store: Any, index: int, size: int) -> Any:
@@ -37,7 +39,7 @@ class Platform:
             options = c10d.ProcessGroupNCCL.Options()
             options._timeout = _COLLECTIVE_TIMEOUT
             return c10d.ProcessGroupNCCL(store, index, size, options)
-        address = membership.members[membership.rank].address
+        address = membership.members[membership.seat].address
         options = c10d.ProcessGroupGloo._Options()
         options._timeout = _COLLECTIVE_TIMEOUT
         options._devices = [c10d.ProcessGroupGloo.create_device(hostname=address)]

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Sequence
 
 import pydantic
@@ -16,6 +17,9 @@ from rollmesh.workers.ticket import Ticket
 
 TICKETS = pydantic.TypeAdapter(list[Ticket])
 KILL_WORKERS = signal.SIGUSR1
+# A server's stages and its front share cores. By default an idle thread spins for milliseconds.
+_SHARING = {"GOMP_SPINCOUNT": "3000"}
+_GRACE_SECONDS = 3
 _ERRORS = {"input": InputError, "failure": WorkerError, "death": LostWorkerError}
 
 
@@ -29,8 +33,14 @@ class Processes:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             # c10d would print a C++ stack for each lost connection. BLAS would start threads, which
-            # do not survive a fork.
-            env={"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ, "OPENBLAS_NUM_THREADS": "1"},
+            # do not survive a fork. Nor does CUDA, once a module has asked it for GPUs.
+            env={
+                "TORCH_CPP_LOG_LEVEL": "ERROR",
+                **(_SHARING if tickets[0].lasts else {}),
+                **os.environ,
+                "OPENBLAS_NUM_THREADS": "1",
+                "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+            },
         )
         assert self._parent.stdin
         with contextlib.suppress(BrokenPipeError), self._parent.stdin as pipe:
@@ -88,3 +98,12 @@ def follow(ticket: Ticket) -> None:
                 stack.callback(signal.signal, number, previous)
         processes.wait()
         processes.check()
+
+
+def follow_quietly(ticket: Ticket) -> None:
+    """torchrun ends all ranks when one fails, and blames that one. Rank 0 knows the cause."""
+    try:
+        follow(ticket)
+    except WorkerError:
+        time.sleep(_GRACE_SECONDS)
+        raise

@@ -19,6 +19,10 @@ class Ticket:
     cluster: Cluster
     ranks: tuple[int, ...] = ()  # it takes the first that is free
     generation: int = 1  # 0 where the store outlives controllers: then it joins the newest
+    # The job outlives its workers: when one ends, another takes its seat.
+    lasts: bool = False
+    predecessors: int = 0
+    preload: tuple[str, ...] = ()  # modules that are imported once, before the workers are forked
 
 
 def new_token() -> str:

@@ -25,7 +25,7 @@ spec::Placement place(std::vector<int64_t> mesh, int64_t pp, int64_t tp, bool of
 class OnlineTest : public ::testing::TestWithParam<Placements> {
  protected:
   static control::Pool& with_devices(control::Pool& pool) {
-    calls::open_devices(pool, "cpu", "auto");
+    calls::open_devices(control::WorkerGroup(pool), "cpu", "auto");
     return pool;
   }
 

@@ -11,6 +11,14 @@
 namespace rollmesh::generate {
 namespace {
 
+// Its prompt begins with `shared` tokens that all have.
+Request make_request(int64_t id, int64_t prompt, int64_t samples, int64_t new_tokens,
+                     int64_t shared = 0) {
+  std::vector<spec::Token> tokens(prompt, static_cast<spec::Token>(id + 1));
+  std::fill_n(tokens.begin(), std::min(shared, prompt), 0);
+  return {id, tokens, std::vector<int64_t>(samples), new_tokens};
+}
+
 // Runs requests to their end, and checks that each pass reads the keys that its sequences wrote.
 class Simulation {
  public:
@@ -30,7 +38,7 @@ class Simulation {
   [[nodiscard]] int64_t passes() const { return passes_; }
 
  private:
-  using Key = std::tuple<int64_t, int64_t, int64_t>;  // request, sample, token
+  using Key = std::tuple<int64_t, int64_t, int64_t>;  // request or a prompt's id, sample, position
 
   void run_pass() {
     const std::vector<Work> pass = scheduler_.next();
@@ -57,12 +65,14 @@ class Simulation {
   }
 
   void feed(const Work& work) {
-    const int64_t prefix = work.sample == the_prompt ? 0 : requests_[work.request].prompt_tokens;
+    const std::vector<spec::Token>& prompt = requests_[work.request].prompt;
+    const int64_t prefix = work.sample == the_prompt ? 0 : std::ssize(prompt);
     int64_t position = 0;
     for (const Range& run : work.keys) {
       for (int64_t slot = run.first; slot < run.end(); ++slot, ++position) {
-        const Key key = position < prefix ? Key{work.request, the_prompt, position}
-                                          : Key{work.request, work.sample, position - prefix};
+        const Key key = position < std::ssize(prompt)
+                            ? Key{prompt[position], the_prompt, position}
+                            : Key{work.request, work.sample, position - prefix};
         if (position >= prefix + work.tokens.first) slots_.at(slot) = key;
         ASSERT_EQ(slots_.at(slot), key);
       }
@@ -87,14 +97,31 @@ class Simulation {
 TEST(SchedulerTest, FeedsAndStoresEachPromptOnce) {
   // Exactly the pages of two prompts and sixteen samples.
   const Simulation run({.micro_batch_tokens = 1000, .cache_tokens = 80 + 96 + (16 * 64)},
-                       {{0, 70, 8, 64}, {1, 90, 8, 64}}, 0);
+                       {make_request(0, 70, 8, 64), make_request(1, 90, 8, 64)}, 0);
   EXPECT_EQ(run.fed(), 70 + 90 + (16 * 63));
   EXPECT_EQ(run.passes(), 64);
 }
 
+TEST(SchedulerTest, FeedsTheWholePagesOfASharedBeginningOnce) {
+  // Together, and then one after the other.
+  for (const int64_t cache_tokens : {4096, 96}) {
+    const Simulation run({.micro_batch_tokens = 1000, .cache_tokens = cache_tokens},
+                         {make_request(0, 70, 1, 1, 50), make_request(1, 70, 1, 1, 50)}, 0);
+    EXPECT_EQ(run.fed(), 70 + (70 - 48));
+  }
+}
+
+TEST(SchedulerTest, SharesNoPageBetweenAdapters) {
+  Request adapted = make_request(1, 70, 1, 1, 70);
+  adapted.adapter = 1;
+  const Simulation run({.micro_batch_tokens = 1000, .cache_tokens = 4096},
+                       {make_request(0, 70, 1, 1, 70), adapted}, 0);
+  EXPECT_EQ(run.fed(), 2 * 70);
+}
+
 TEST(SchedulerTest, EveryStageHasAPassToWorkOn) {
   const Simulation run({.pp = 4, .micro_batch_tokens = 1000, .cache_tokens = 4096},
-                       {{0, 70, 8, 64}, {1, 90, 8, 64}}, 0);
+                       {make_request(0, 70, 8, 64), make_request(1, 90, 8, 64)}, 0);
   EXPECT_EQ(run.fed(), 70 + 90 + (16 * 63));
   EXPECT_NEAR(run.passes(), 4 * 64, 16);
 }
@@ -106,9 +133,10 @@ TEST(SchedulerTest, FinishesAnyRequestsInAnyCacheThatHoldsOneSample) {
     std::vector<Request> requests;
     int64_t pages = 0;
     for (int64_t id = 0, count = up_to(6); id < count; ++id) {
-      const Request& request = requests.emplace_back(Request{id, up_to(70), up_to(5), up_to(70)});
-      pages =
-          std::max(pages, pages_for(request.prompt_tokens) + pages_for(request.max_new_tokens - 1));
+      const Request& request =
+          requests.emplace_back(make_request(id, up_to(70), up_to(5), up_to(70), up_to(70)));
+      pages = std::max(
+          pages, pages_for(std::ssize(request.prompt)) + pages_for(request.max_new_tokens - 1));
     }
     const spec::Layout layout = {.pp = up_to(4),
                                  .micro_batch_tokens = up_to(80),
@@ -119,8 +147,8 @@ TEST(SchedulerTest, FinishesAnyRequestsInAnyCacheThatHoldsOneSample) {
 
 TEST(SchedulerTest, RefusesWhatCouldNeverFit) {
   Scheduler scheduler({.micro_batch_tokens = 8, .cache_tokens = 32});
-  EXPECT_THROW(scheduler.add({0, 17, 1, 2}), InputError);
-  EXPECT_THROW(scheduler.add({0, 0, 1, 2}), InputError);
+  EXPECT_THROW(scheduler.add(make_request(0, 17, 1, 2)), InputError);
+  EXPECT_THROW(scheduler.add(make_request(0, 0, 1, 2)), InputError);
   EXPECT_TRUE(scheduler.is_idle());
 }
 

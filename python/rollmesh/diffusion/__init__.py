@@ -1,0 +1,1 @@
+"""diffusers' pipelines, as an encoder, a denoiser and a decoder."""

@@ -1,0 +1,58 @@
+"""What a request for an image or a video holds."""
+
+import re
+import secrets
+from typing import Annotated, Any
+
+from pydantic import AliasChoices, Field
+
+from rollmesh.serving.errors import ApiError, Body
+
+Prompt = Annotated[str, Field(max_length=32_000)]
+
+
+class Picture(Body):
+    prompt: Prompt
+    negative_prompt: Prompt = ""
+    size: str = "auto"
+    seed: Annotated[int, Field(ge=0, lt=2**63, default_factory=lambda: secrets.randbits(32))]
+    steps: Annotated[
+        int, Field(ge=1, le=500, validation_alias=AliasChoices("steps", "num_inference_steps"))
+    ] = 50
+    guidance_scale: Annotated[float, Field(ge=0, le=100)] = 7.5
+
+    def describe(self, default: tuple[int, int], unit: int, max_pixels: int) -> dict[str, Any]:
+        """With a `width` and a `height`, which must be multiples of `unit`."""
+        found = re.fullmatch(r"(\d{1,6})x(\d{1,6})", self.size, re.ASCII)
+        if not found and self.size != "auto":
+            raise ApiError(
+                400,
+                f"`size` must be WIDTHxHEIGHT, such as {default[0]}x{default[1]}.",
+                param="size",
+            )
+        width, height = (int(found[1]), int(found[2])) if found else default
+        if not width or not height or width % unit or height % unit:
+            raise ApiError(
+                400,
+                f"`size` is {width}x{height}, but this model takes multiples of {unit}.",
+                param="size",
+            )
+        if width * height > max_pixels:
+            raise ApiError(
+                400,
+                f"`size` is {width}x{height}, but the server's --max-pixels is {max_pixels:,}.",
+                param="size",
+            )
+        return self.model_dump(exclude={"size", "image"}) | {"width": width, "height": height}
+
+
+class Video(Picture):
+    guidance_scale: Annotated[float, Field(ge=0, le=100)] = 5
+    frames: Annotated[
+        int, Field(ge=1, le=241, validation_alias=AliasChoices("frames", "num_frames"))
+    ] = 81
+    fps: Annotated[int, Field(ge=1, le=120)] = 16
+
+
+class Animation(Video):
+    image: str

@@ -1,0 +1,1 @@
+"""`rollmesh serve`: what is served, its replicas, and the HTTP front."""

@@ -1,0 +1,69 @@
+"""The HTTP application, with the routes that every server has."""
+
+import time
+
+import fastapi
+import prometheus_client
+from starlette.exceptions import HTTPException
+
+from rollmesh.engine import core
+from rollmesh.serving.deployment import Deployment
+from rollmesh.serving.errors import ApiError, check_model
+from rollmesh.serving.gateway import Gateway
+from rollmesh.serving.http import Guard, respond, respond_to_error
+from rollmesh.serving.options import Options
+
+
+def make_app(
+    options: Options, deployment: Deployment, service: core.Service, gateway: Gateway
+) -> fastapi.FastAPI:
+    app = fastapi.FastAPI(openapi_url=None, redirect_slashes=False)
+    app.add_middleware(Guard, options.api_key, int(options.max_body_mib * 2**20), gateway.metrics)
+    models = {
+        name: {"id": name, "object": "model", "created": int(time.time()), "owned_by": "rollmesh"}
+        for name in deployment.names
+    }
+
+    @app.exception_handler(HTTPException)
+    async def refuse(request: fastapi.Request, error: HTTPException) -> fastapi.Response:
+        routes = [
+            f"{method} {route.path}"
+            for route in app.routes
+            if isinstance(route, fastapi.routing.APIRoute)
+            for method in route.methods or ()
+        ]
+        return respond_to_error(
+            ApiError(
+                error.status_code, f"{error.detail}. This model's routes are {', '.join(routes)}."
+            )
+        )
+
+    @app.get("/health")
+    async def health() -> fastapi.Response:
+        replicas = {
+            plan.name: len(status.meshes)
+            for plan, status in zip(deployment.plans, service.status(), strict=True)
+        }
+        is_whole = all(replicas.values())
+        return respond(
+            {"status": "ok" if is_whole else "recovering", "replicas": replicas},
+            200 if is_whole else 503,
+        )
+
+    @app.get("/metrics")
+    async def metrics() -> fastapi.Response:
+        return fastapi.Response(
+            gateway.metrics.render(), media_type=prometheus_client.CONTENT_TYPE_LATEST
+        )
+
+    @app.get("/v1/models")
+    async def list_models() -> fastapi.Response:
+        return respond({"object": "list", "data": list(models.values())})
+
+    @app.get("/v1/models/{name:path}")
+    async def describe_model(name: str) -> fastapi.Response:
+        check_model(name, list(models))
+        return respond(models[name])
+
+    deployment.add_routes(app, gateway)
+    return app

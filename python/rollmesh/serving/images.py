@@ -1,0 +1,54 @@
+"""`/v1/images/generations`."""
+
+import asyncio
+import base64
+import secrets
+import time
+from typing import Annotated, Any, Literal
+
+import fastapi
+from pydantic import Field
+
+from rollmesh.serving.errors import Body, check_model, read_form
+from rollmesh.serving.gateway import Gateway
+from rollmesh.serving.http import read_json, respond
+from rollmesh.stages import Pipeline
+
+
+class _Images(Body, extra="allow"):
+    """The other fields are the pipeline's."""
+
+    model: str | None = None
+    n: Annotated[int, Field(ge=1, le=10)] = 1
+    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    response_format: Literal["b64_json", "url"] = "b64_json"
+    output_format: Literal["png"] = "png"
+    quality: Literal["auto", "standard"] = "auto"
+    stream: Literal[False] = False
+    user: Any = None
+
+
+def add_image_route(
+    app: fastapi.FastAPI, gateway: Gateway, pipeline: Pipeline, names: list[str]
+) -> None:
+    @app.post("/v1/images/generations")
+    async def generate(request: fastapi.Request) -> fastapi.Response:
+        form = read_form(_Images, await read_json(request))
+        check_model(form.model, names)
+        seed = secrets.randbits(32) if form.seed is None else form.seed
+        fields = [
+            (form.model_extra or {}) | {"seed": (seed + index) % 2**63} for index in range(form.n)
+        ]
+        requests = await asyncio.to_thread(lambda: [pipeline.prepare(each) for each in fields])
+        images: list[dict[str, Any]] = [{"seed": each["seed"]} for each in fields]
+        with gateway.open(requests) as channel:
+            while not channel.is_done:
+                index, kind, outputs = await channel.next()
+                if kind != "done":
+                    continue
+                text = base64.b64encode(outputs["file"]).decode()
+                images[index][form.response_format] = (
+                    f"data:image/png;base64,{text}" if form.response_format == "url" else text
+                )
+                images[index]["revised_prompt"] = outputs.get("revised_prompt")
+        return respond({"created": int(time.time()), "data": images})

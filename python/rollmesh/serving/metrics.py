@@ -1,0 +1,77 @@
+"""What `/metrics` shows."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import prometheus_client
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from rollmesh.engine import core
+
+_SECONDS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5)]
+_FIGURES = {
+    "replicas": "Replicas that are loaded.",
+    "queued_requests": "Requests that wait for a replica.",
+    "running_requests": "Requests that replicas have.",
+    "input_bytes": "Buffers that are reserved for inputs.",
+    "output_bytes": "Outputs that the next stage has not yet fetched.",
+    "buffers": "Inputs and outputs that the replicas' first workers hold or await.",
+    "kv_pages": "Pages of the KV cache that requests are using.",
+    "busy_seconds_total": "Time in which replicas were working.",
+    "lost_replicas_total": "Replicas that died, froze or failed.",
+    "replays_total": "Requests that began again because a replica was lost.",
+}
+
+
+class _Stages(Collector):
+    def __init__(self, service: core.Service, names: Sequence[str]) -> None:
+        self._service, self._names = service, names
+
+    def collect(self) -> Iterator[Metric]:
+        statuses = self._service.status()
+        for figure, meaning in _FIGURES.items():
+            kind = CounterMetricFamily if figure.endswith("_total") else GaugeMetricFamily
+            family = kind(f"rollmesh_{figure}", meaning, labels=["stage"])
+            for name, status in zip(self._names, statuses, strict=True):
+                family.add_metric([name], status.figures[figure])
+            yield family
+
+
+class Metrics:
+    def __init__(self, service: core.Service, stages: Sequence[str]) -> None:
+        self._registry = registry = prometheus_client.CollectorRegistry()
+        registry.register(_Stages(service, stages))
+        prometheus_client.ProcessCollector(registry=registry)
+        self.responses = prometheus_client.Counter(
+            "rollmesh_responses",
+            "By HTTP status; 499 if the client left.",
+            ["status"],
+            registry=registry,
+        )
+        self.tokens = prometheus_client.Counter(
+            "rollmesh_tokens",
+            "Of prompts, cached prompts and completions.",
+            ["kind"],
+            registry=registry,
+        )
+        self.first_token = prometheus_client.Histogram(
+            "rollmesh_first_token_seconds",
+            "From a request's submission.",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self._stage_seconds = prometheus_client.Histogram(
+            "rollmesh_stage_seconds",
+            "A request's time in a stage.",
+            ["stage", "phase"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+
+    def add_timing(self, timing: Mapping[str, Any]) -> None:
+        for phase in ("waiting", "transfer", "compute"):
+            self._stage_seconds.labels(timing["stage"], phase).observe(timing[phase])
+
+    def render(self) -> bytes:
+        return prometheus_client.generate_latest(self._registry)

@@ -1,0 +1,93 @@
+"""The command's settings."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from rollmesh.errors import InputError, suggest
+from rollmesh.recipe import MAX_WORKERS, Settings
+
+_STAGE = re.compile(r"(\w+)=(\d{1,5})(?:-(\d{1,5}))?((?::(?:tp|pp|batch)=\d{1,5})*)", re.ASCII)
+
+
+@dataclasses.dataclass(frozen=True)
+class StagePlan:
+    name: str
+    least: int = 1
+    most: int = 1
+    tp: int = 1
+    pp: int = 1
+    batch: int | None = None
+
+    @property
+    def size(self) -> int:
+        """The workers of a replica."""
+        return self.tp * self.pp
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Each is the flag of that name."""
+
+    settings: Settings
+    name: str
+    host: str
+    port: int
+    api_key: str | None
+    stages: str
+    tp: int
+    pp: int
+    lora: Sequence[str]
+    max_context: int | None
+    cache_tokens: int | None
+    max_pixels: int
+    max_body_mib: float
+    queue: int
+    dispatch: Literal["central", "pull"]
+    buffer_mib: float
+    replays: int
+    timeout: float
+    step_timeout: float
+    idle_seconds: float
+
+    def read_stages(self) -> dict[str, StagePlan]:
+        """Those that `--stages` names."""
+        plans = {}
+        for entry in filter(None, "".join(self.stages.split()).split(",")):
+            found = _STAGE.fullmatch(entry)
+            if not found:
+                raise InputError(
+                    f"--stages has `{entry}`. Write name=replicas or name=least-most, and then any "
+                    "of :tp=N, :pp=N and :batch=N, as in prefill=1:tp=2,decode=1-4."
+                )
+            name, least, most = found[1], int(found[2]), int(found[3] or found[2])
+            sizes = {key: int(value) for key, value in re.findall(r"(\w+)=(\d+)", found[4])}
+            if not 1 <= least <= most or 0 in sizes.values() or name in plans:
+                raise InputError(
+                    f"--stages has `{entry}`. Name a stage once, with numbers from 1 up, and the "
+                    "least number of replicas first."
+                )
+            plans[name] = StagePlan(name, least, most, **{"tp": self.tp, "pp": self.pp} | sizes)
+        return plans
+
+    def plan_stages(self, names: Sequence[str]) -> list[StagePlan]:
+        given = self.read_stages()
+        for name in given.keys() - set(names):
+            raise InputError(
+                f"--stages names `{name}`, but the stages are {', '.join(names)}. "
+                f"{suggest(name, names)}"
+            )
+        plans = [given.get(name, StagePlan(name, tp=self.tp, pp=self.pp)) for name in names]
+        if (workers := sum(plan.most * plan.size for plan in plans)) > MAX_WORKERS:
+            raise InputError(f"the stages take {workers} workers. The most is {MAX_WORKERS}.")
+        return plans
+
+    def read_adapters(self) -> Mapping[str, str]:
+        adapters: dict[str, str] = {}
+        for entry in self.lora:
+            name, _, source = entry.partition("=")
+            if not name or not source or name in (self.name, *adapters):
+                raise InputError(f"--lora is `{entry}`. Write NAME=FOLDER, with a name of its own.")
+            adapters[name] = source
+        return adapters

@@ -1,0 +1,154 @@
+"""Long jobs: submit, status, result and cancel."""
+
+import asyncio
+import base64
+import dataclasses
+import re
+import time
+import uuid
+from typing import Any
+
+import fastapi
+import torch
+
+from rollmesh.serving.errors import ApiError, check_model
+from rollmesh.serving.gateway import Channel, Gateway
+from rollmesh.serving.http import read_json, respond
+from rollmesh.stages import Pipeline
+
+# Of tasks that have ended. Beyond either, the oldest are forgotten.
+_KEPT_BYTES = 2**30
+_KEPT_TASKS = 10_000
+
+
+@dataclasses.dataclass
+class _Task:
+    id: str
+    created: int
+    status: str = "queued"
+    progress: Any = None
+    timings: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    result: dict[str, Any] | None = None  # but for a file
+    error: ApiError | None = None
+    content: fastapi.Response | None = None
+    follower: asyncio.Task[None] | None = None
+
+    def describe(self) -> dict[str, Any]:
+        shown = {
+            key: getattr(self, key)
+            for key in ("id", "created", "status", "progress", "timings", "result")
+        }
+        return shown | {"object": "task", "error": self.error and self.error.describe()}
+
+    def complete(self, outputs: dict[str, Any]) -> None:
+        self.status = "completed"
+        self.result = {
+            key: value
+            for key, value in outputs.items()
+            if not isinstance(value, bytes | torch.Tensor)
+        }
+        if not isinstance(outputs.get("file"), bytes):
+            self.content = respond({key: _to_plain(value) for key, value in outputs.items()})
+            return
+        kind = str(outputs.get("media_type"))
+        self.content = fastapi.Response(
+            outputs["file"],
+            media_type=kind
+            if re.fullmatch(r"[\w.+-]+/[\w.+-]+", kind, re.ASCII)
+            else "application/octet-stream",
+            # A browser must not run what a model wrote.
+            headers={"Content-Security-Policy": "sandbox", "X-Content-Type-Options": "nosniff"},
+        )
+
+
+def _to_plain(value: object) -> object:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.tolist() if isinstance(value, torch.Tensor) else value
+
+
+class _Tasks:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._open: dict[str, tuple[_Task, Channel]] = {}
+        self._ended: dict[str, _Task] = {}
+        self._bytes = 0
+
+    def add(self, channel: Channel) -> _Task:
+        task = _Task(f"task-{uuid.uuid4().hex}", int(time.time()))
+        self._open[task.id] = task, channel
+        task.follower = asyncio.create_task(self._follow(task, channel))
+        return task
+
+    def find(self, name: str) -> _Task:
+        if task := self._open[name][0] if name in self._open else self._ended.get(name):
+            return task
+        raise ApiError(
+            404,
+            "there is no such task. Those that have ended are kept only while there is room.",
+            code="task_not_found",
+        )
+
+    def cancel(self, task: _Task) -> None:
+        if task.follower and task.id in self._open:
+            task.follower.cancel()
+            task.status = "cancelled"
+            self._end(task)
+
+    async def _follow(self, task: _Task, channel: Channel) -> None:
+        try:
+            while not channel.is_done:
+                _, kind, value = await channel.next()
+                task.status = "running"
+                if kind == "report":
+                    task.progress = value
+                elif kind == "timing":
+                    task.timings.append(value)
+                else:
+                    task.complete(value)
+        except ApiError as error:
+            task.status, task.error = "failed", error.with_traceback(None)
+        self._end(task)
+
+    def _end(self, task: _Task) -> None:
+        self._gateway.close(self._open.pop(task.id)[1])
+        task.follower = None
+        self._ended[task.id] = task
+        self._bytes += len(task.content.body) if task.content else 0
+        while len(self._ended) > 1 and (
+            self._bytes > _KEPT_BYTES or len(self._ended) > _KEPT_TASKS
+        ):
+            oldest = self._ended.pop(next(iter(self._ended)))
+            self._bytes -= len(oldest.content.body) if oldest.content else 0
+
+
+def add_task_routes(
+    app: fastapi.FastAPI, gateway: Gateway, pipeline: Pipeline, names: list[str]
+) -> None:
+    tasks = _Tasks(gateway)
+
+    @app.post("/v1/tasks")
+    async def submit(request: fastapi.Request) -> fastapi.Response:
+        fields = await read_json(request)
+        model = fields.pop("model", None)
+        check_model(None if model is None else str(model), names)
+        inputs = await asyncio.to_thread(pipeline.prepare, fields)
+        return respond(tasks.add(gateway.open([inputs])).describe(), 202)
+
+    @app.get("/v1/tasks/{name}")
+    async def status(name: str) -> fastapi.Response:
+        return respond(tasks.find(name).describe())
+
+    @app.get("/v1/tasks/{name}/result")
+    async def result(name: str) -> fastapi.Response:
+        task = tasks.find(name)
+        if task.error:
+            raise ApiError(task.error.status, str(task.error), code=task.error.code)
+        if task.content is None:
+            raise ApiError(409, f"the task is {task.status}, and has no result.", code=task.status)
+        return task.content
+
+    @app.post("/v1/tasks/{name}/cancel")
+    async def cancel(name: str) -> fastapi.Response:
+        tasks.cancel(task := tasks.find(name))
+        return respond(task.describe())

@@ -1,0 +1,68 @@
+#include "plan/replica.h"
+
+#include <algorithm>
+#include <iomanip>
+#include <limits>
+
+#include "base/error.h"
+#include "plan/memory.h"
+
+namespace rollmesh::plan {
+namespace {
+
+// The tokens of cache that the fullest worker has room for. It is negative if the rest does not
+// fit.
+int64_t find_room(const Replica& replica, const Device& device, const spec::Layout& layout) {
+  const Workload workload = {.prompt_tokens = replica.context, .bfloat16 = replica.bfloat16};
+  int64_t least = std::numeric_limits<int32_t>::max();
+  for (int64_t place = 0; place < layout.pp * layout.tp; ++place) {
+    const int64_t stage = place / layout.tp;
+    const spec::Shard shard = spec::find_shard(replica.model, layout, stage, place % layout.tp);
+    const auto measure = [&](const spec::Model& model) {
+      return Memory({model, shard, stage}, workload, device, layout);
+    };
+    const Memory memory = measure(replica.model);
+    int64_t left = device.free_bytes - memory.weights() - memory.pass(layout.micro_batch_tokens);
+    for (const spec::Model& adapter : replica.adapters)
+      left -= measure(adapter).weights() - memory.weights();
+    const int64_t per_token = memory.generate({.cache_tokens = 1}) - memory.generate({});
+    least = std::min(least, left < 0 ? -1 : left / std::max<int64_t>(1, per_token));
+  }
+  return least;
+}
+
+}  // namespace
+
+spec::Layout fit_replica(const Replica& replica, const Device& device) {
+  spec::Layout layout = replica.layout;
+  if (layout.tp > spec::largest_tp(replica.model) || layout.pp > replica.model.layers()) {
+    throw InputError(concat("tp is ", layout.tp, " and pp is ", layout.pp,
+                            ", but this model takes at most tp ", spec::largest_tp(replica.model),
+                            " and pp ", replica.model.layers(), ". Lower them."));
+  }
+  // Beyond its efficient size, a pass only holds up the samples that are being decoded.
+  layout.micro_batch_tokens = device.efficient_tokens + replica.batch;
+  // A prompt and its sample each begin a page.
+  const int64_t one = round_up(replica.context, spec::page_tokens) + spec::page_tokens;
+  if (replica.cache_tokens.value_or(one) < one) {
+    throw InputError(concat("--cache-tokens is too small for a request of ", replica.context,
+                            " tokens. Raise it to ", one, ", or lower --max-context."));
+  }
+  const int64_t room = find_room(replica, device, layout);
+  if (const int64_t needed = replica.cache_tokens.value_or(one); room < needed) {
+    throw InputError(concat(
+        "a worker has ", std::setprecision(3), real(device.free_bytes) / (1U << 30U),
+        " GiB free, which ",
+        room < 4 * spec::page_tokens
+            ? "is too little for the weights. Use --dtype bfloat16, or --tp or --pp over more "
+              "devices."
+            : concat("leaves a KV cache of ", room, " tokens where ", needed, " are needed. Set ",
+                     replica.cache_tokens ? "--cache-tokens " : "--max-context ",
+                     room - (2 * spec::page_tokens), ", or use --tp or --pp over more devices.")));
+  }
+  const auto share = static_cast<int64_t>(real(room) * replica.cache_share);
+  layout.cache_tokens = replica.cache_tokens.value_or(std::clamp(share, one, one * replica.batch));
+  return layout;
+}
+
+}  // namespace rollmesh::plan
