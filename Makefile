@@ -10,7 +10,7 @@ CXX_FILES = $(shell find src tests benchmarks examples/cpp/*.cpp -name '*.h' -o 
 # --no-build-isolation builds against the torch in .venv, and keeps rebuilds incremental.
 INSTALL = pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD)
 
-.PHONY: quickstart test lint format benchmark benchmark-ray benchmark-layouts benchmark-offline benchmark-overlap benchmark-planner install develop
+.PHONY: quickstart test lint format benchmark benchmark-ray benchmark-layouts benchmark-offline benchmark-overlap benchmark-planner benchmark-serving install develop
 
 quickstart: install
 	python examples/quickstart/task.py
@@ -51,6 +51,11 @@ benchmark-overlap: develop
 benchmark-planner: develop
 	python benchmarks/check_planner.py $(ARGS)
 	python benchmarks/simulate_gains.py
+
+benchmark-serving: develop
+	pip install --quiet gguf guidellm
+	python benchmarks/compare_serving.py $(ARGS)
+	python benchmarks/compare_diffusion.py
 
 install: .venv/ready
 	$(INSTALL) --editable .

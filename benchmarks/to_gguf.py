@@ -1,8 +1,6 @@
-"""Writes the benchmark's model as float32 GGUF, for llama.cpp's batched benchmark.
+"""Writes the benchmark's model as float32 GGUF, for llama.cpp."""
 
-That benchmark feeds token ids and samples nothing, so the file has no tokenizer.
-"""
-
+import json
 import sys
 
 import gguf
@@ -17,11 +15,27 @@ def interleave_halves(weight: torch.Tensor, heads: int) -> torch.Tensor:
     return weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
 
 
+def add_tokenizer(writer: gguf.GGUFWriter) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(workload.MODEL)
+    pieces = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
+    ids = range(len(tokenizer))
+    kinds = [gguf.TokenType.NORMAL, gguf.TokenType.CONTROL]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(list(ids)))
+    special = tokenizer.added_tokens_decoder
+    writer.add_token_types([kinds[token in special] for token in ids])
+    writer.add_token_merges([" ".join(pair) for pair in pieces["merges"]])
+    writer.add_bos_token_id(tokenizer.bos_token_id)
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.add_add_bos_token(False)
+
+
 def main(path: str) -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(workload.MODEL, dtype=torch.float32)
     config = model.config
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
+    add_tokenizer(writer)
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)

@@ -14,7 +14,7 @@ generate::Order read_order(const Order& order, Handover handover) {
   const Json& request = order.metadata;
   const auto sampling =
       std::make_shared<generate::Sampling>(request.at("sampling").get<generate::Sampling>());
-  generate::Order result = {.group = {.prompt = {request.at("row"), request.at("prompt")},
+  generate::Order result = {.group = {.prompt = {.tokens = request.at("prompt")},
                                       .samples = std::vector<spec::Sample>(sampling->samples)},
                             .sampling = sampling,
                             .has_ended = std::vector<bool>(sampling->samples),

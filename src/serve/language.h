@@ -5,7 +5,7 @@
 
 // Both ends of a language model's stages: the whole model, prefill, or decode.
 //
-// A request's metadata is {prompt, row, adapter, sampling}. Each token is reported as [sample, id,
+// A request's metadata is {prompt, adapter, sampling}. Each token is reported as [sample, id,
 // log-probability, finish or null, alternatives], and a request goes on from its reports. That is
 // how prefill's first tokens reach decode too.
 namespace rollmesh::serve {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 #include <numeric>
 
 #include "kernels/cpu/parallel.h"
@@ -62,12 +63,16 @@ class Task {
     // A chunk that is copied must stay in the cache. One that is read in place gains from length.
     const bool is_copied = problem_.bfloat16 || !problem_.a.depth_is_contiguous;
     const int64_t chunks = divide_up(rows.size, is_copied ? row_unit : 6 * row_unit);
+    const bool is_thin = problem_.transposed && problem_.a.depth_is_contiguous &&
+                         problem_.b.depth_is_contiguous && 2 * columns.size <= variant_.lanes &&
+                         rows.size % variant_.lanes == 0;
     for (int64_t block = 0; block < depth_blocks; ++block) {
       const Range depth = share(problem_.depth, depth_blocks, block, depth_unit);
-      const Product product = pack(columns, depth);
+      const Product product = is_thin ? lay_out(columns, depth) : pack(columns, depth);
       for (int64_t index = 0; index < chunks; ++index) {
         const Range chunk = share(rows.size, chunks, index, row_unit);
-        multiply(product, {rows.first + chunk.first, chunk.size}, columns, depth);
+        std::invoke(is_thin ? &Task::multiply_thin : &Task::multiply, this, product,
+                    Range{rows.first + chunk.first, chunk.size}, columns, depth);
       }
     }
   }
@@ -144,6 +149,37 @@ class Task {
             .depth = steps};
   }
 
+  // The same for a thin product, whose `b` has a row of `b_panel` words per column.
+  Product lay_out(Range columns, Range depth) {
+    const int64_t steps = words(depth);
+    float* const packed = buffers_.packed.get(columns.size * steps);
+    variant_.copy(encode(problem_.b, columns, depth), columns.size, steps, {packed, steps});
+    return {.b = packed, .b_panel = steps, .c = {}, .columns = columns.size, .depth = steps};
+  }
+
+  // Where a block's sums go, and what they are added to, if `out` has a row per column.
+  [[nodiscard]] std::pair<Rows<float>, Rows<const float>> find_corner(Range rows, Range columns,
+                                                                      Range depth) const {
+    const Rows<float> out = {problem_.out.data + (columns.first * problem_.out.stride) + rows.first,
+                             problem_.out.stride};
+    if (depth.first > 0) return {out, {out.data, out.stride}};
+    Rows<const float> addend = problem_.addend;
+    if (addend.data != nullptr) addend.data += (columns.first * addend.stride) + rows.first;
+    return {out, addend};
+  }
+
+  void multiply_thin(Product product, Range rows, Range columns, Range depth) {
+    const auto [out, addend] = find_corner(rows, columns, depth);
+    const auto run = pairs_ ? variant_.multiply_thin_pairs : variant_.multiply_thin;
+    run({encode(problem_.a, rows, depth),
+         {product.b, product.b_panel},
+         addend,
+         out,
+         rows.size,
+         columns.size,
+         product.depth});
+  }
+
   void multiply(Product product, Range rows, Range columns, Range depth) {
     Rows<const float> a = encode(problem_.a, rows, depth);
     if (!problem_.a.depth_is_contiguous) {
@@ -158,21 +194,18 @@ class Task {
     product.rows = rows.size;
 
     const auto run = pairs_ ? variant_.multiply_pairs : variant_.multiply;
-    const Rows<float> out = problem_.out;
-    Rows<const float> addend =
-        depth.first == 0 ? problem_.addend : Rows<const float>{out.data, out.stride};
     if (!problem_.transposed) {
+      const Rows<float> out = problem_.out;
       product.c = {out.data + (rows.first * out.stride) + columns.first, out.stride};
-      product.into = addend.data != nullptr ? Into::add : Into::assign;
+      product.into = depth.first > 0 || problem_.addend.data != nullptr ? Into::add : Into::assign;
       run(product);
       return;
     }
     product.columns = round_up(columns.size, variant_.lanes);
     product.c = {buffers_.sums.get(rows.size * product.columns), product.columns};
     run(product);
-    if (addend.data != nullptr) addend.data += (columns.first * addend.stride) + rows.first;
-    variant_.transpose({product.c.data, product.c.stride}, rows.size, columns.size, addend,
-                       {out.data + (columns.first * out.stride) + rows.first, out.stride});
+    const auto [out, addend] = find_corner(rows, columns, depth);
+    variant_.transpose({product.c.data, product.c.stride}, rows.size, columns.size, addend, out);
   }
 
   const Variant& variant_;

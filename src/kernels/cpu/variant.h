@@ -38,6 +38,17 @@ struct Product {
   Into into = Into::assign;
 };
 
+// out(token, row) = the same chain over a(row, k) * b(token, k) [+ addend(token, row)]
+struct Thin {
+  Rows<const float> a;
+  Rows<const float> b;
+  Rows<const float> addend;
+  Rows<float> out;
+  int64_t rows = 0;    // a whole number of vectors
+  int64_t tokens = 0;  // at most half a vector
+  int64_t depth = 0;
+};
+
 // Attention scores with a row per key and a column per query.
 struct Scores {
   float* data;
@@ -71,6 +82,8 @@ struct Variant {
   void (*multiply)(const Product&);
   // The same, where each word of a and b holds two bfloat16. Null without a dot instruction.
   void (*multiply_pairs)(const Product&);
+  void (*multiply_thin)(const Thin&);
+  void (*multiply_thin_pairs)(const Thin&);
 
   // to(column, row) = from(row, column) [+ addend(column, row)]. Without an addend it moves bits.
   void (*transpose)(Rows<const float> from, int64_t rows, int64_t columns, Rows<const float> addend,

@@ -139,7 +139,6 @@ class Prompts:
         }
         return {
             "prompt": ids,
-            "row": 0,
             "adapter": self.names.index(form.model or self.names[0]),
             "sampling": sampling,
         }

@@ -6,40 +6,43 @@
 
 namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT {
 
-// Lanes from the low or the high halves of a and b, in turn.
-template <bool High, std::size_t... Lane>
-[[gnu::always_inline]] inline Vec zip(Vec a, Vec b, std::index_sequence<Lane...> /*all*/) {
-  constexpr int first = High ? lanes / 2 : 0;
+// Of two rows that differ in one bit of their index, the low or the high one after that bit has
+// changed places with the same bit of the lane. Each such shuffle is one or two instructions.
+template <std::size_t Bit, bool High, std::size_t... Lane>
+[[gnu::always_inline]] inline Vec trade(Vec low, Vec high, std::index_sequence<Lane...> /*all*/) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (first + (Lane / 2) + (Lane % 2 * lanes))...);
+  return __builtin_shufflevector(
+      low, high, ((Lane & ~Bit) + (High ? Bit : 0) + ((Lane & Bit) != 0 ? lanes : 0))...);
 #else
-  return __builtin_shuffle(a, b, Ints{(first + (Lane / 2) + (Lane % 2 * lanes))...});
+  return __builtin_shuffle(
+      low, high, Ints{((Lane & ~Bit) + (High ? Bit : 0) + ((Lane & Bit) != 0 ? lanes : 0))...});
 #endif
 }
 
 // NOLINTBEGIN(*-avoid-c-arrays): std::array drops a vector type's attributes.
-// A square of at most `lanes` each way, in registers. Each round of zips moves one bit of the
-// index.
+template <std::size_t Bit = 1>
+[[gnu::always_inline]] inline void turn(Vec (&square)[lanes]) {
+  constexpr auto all = std::make_index_sequence<lanes>();
+#pragma GCC unroll 16
+  for (std::size_t row = 0; row < lanes; ++row) {
+    if ((row & Bit) != 0) continue;
+    const Vec low = square[row];
+    square[row] = trade<Bit, false>(low, square[row + Bit], all);
+    square[row + Bit] = trade<Bit, true>(low, square[row + Bit], all);
+  }
+  if constexpr (2 * Bit < lanes) turn<2 * Bit>(square);
+}
+
+// A square of at most `lanes` each way, in registers.
 [[gnu::always_inline]] inline void transpose_square(Rows<const float> from, int64_t rows,
                                                     int64_t columns, Rows<const float> addend,
                                                     Rows<float> to) {
-  constexpr auto all = std::make_index_sequence<lanes>();
   Vec square[lanes];
 #pragma GCC unroll 16
   for (int64_t row = 0; row < lanes; ++row) {
     square[row] = row < rows ? load(from.data + (row * from.stride), columns) : Vec{};
   }
-#pragma GCC unroll 4
-  for (int64_t bit = 1; bit < lanes; bit *= 2) {
-    Vec zipped[lanes];
-#pragma GCC unroll 8
-    for (int64_t row = 0; row < lanes / 2; ++row) {
-      zipped[2 * row] = zip<false>(square[row], square[row + (lanes / 2)], all);
-      zipped[(2 * row) + 1] = zip<true>(square[row], square[row + (lanes / 2)], all);
-    }
-#pragma GCC unroll 16
-    for (int64_t row = 0; row < lanes; ++row) square[row] = zipped[row];
-  }
+  turn(square);
 #pragma GCC unroll 16
   for (int64_t column = 0; column < lanes; ++column) {
     if (column >= columns) break;

@@ -3,6 +3,7 @@
 #include "kernels/cpu/simd/optimizer.h"
 #include "kernels/cpu/simd/rows.h"
 #include "kernels/cpu/simd/softmax.h"
+#include "kernels/cpu/simd/thin.h"
 
 namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT {
 
@@ -14,8 +15,10 @@ extern constinit const Variant variant = {
     .multiply = multiply<false>,
 #if ROLLMESH_PAIRS
     .multiply_pairs = multiply<true>,
+    .multiply_thin = multiply_thin<false>,
+    .multiply_thin_pairs = multiply_thin<true>,
 #else
-    .multiply_pairs = nullptr,
+    .multiply_thin = multiply_thin<false>,
 #endif
     .transpose = transpose,
     .copy = copy,
