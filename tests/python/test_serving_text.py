@@ -20,7 +20,9 @@ import transformers
 
 import tiny
 from rollmesh.pretrained import Pretrained
-from rollmesh.serving.text.choices import Choice
+from rollmesh.serving.text.choices import Choice, Piece
+from rollmesh.serving.text.forms import Chat
+from rollmesh.serving.text.shapes import ChatShape
 from rollmesh.tokens import Tokenizer
 from servers import KEY, command, serving, until
 
@@ -131,6 +133,21 @@ def test_a_stream_never_shows_half_a_character_or_the_start_of_a_stop():
         pieces.append(choice.take().text)
     assert ("".join(pieces), choice.finish) == ("naïve 🦊 END or ", "stop")
     assert b"".join(map(tokenizer.spell, ids)).decode() == tokenizer.decode(ids)
+
+
+def test_a_tool_call_is_held_back_from_the_text_and_given_whole():
+    tool = {"type": "function", "function": {"name": "add"}}
+    form = Chat(messages=[{"role": "user"}], tools=[tool], stream=True)
+    for name, content in [("add", "Well. "), ("other", None)]:
+        text = f'Well. <tool_call>{{"name": "{name}", "arguments": {{"a": 1}}}}</tool_call>'
+        shape = ChatShape(form, None)
+        chunks = [shape.describe(0, piece) for piece in [*map(Piece, text), Piece(finish="stop")]]
+        assert "".join(chunk["delta"]["content"] for chunk in chunks) == (content or text)
+        calls = [call["function"] for call in chunks[-1]["delta"].get("tool_calls", [])]
+        expected = (
+            ([{"name": "add", "arguments": '{"a": 1}'}], "tool_calls") if content else ([], "stop")
+        )
+        assert (calls, chunks[-1]["finish_reason"]) == expected
 
 
 def test_keys_pass_between_different_tp_and_pp(folder, model):

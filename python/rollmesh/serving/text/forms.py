@@ -71,10 +71,23 @@ class PlainText(Body):
     type: Literal["text"]
 
 
+class Function(Body, extra="allow"):
+    name: str
+    strict: Literal[False] = False
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
 class Chat(Sampled):
     messages: Annotated[list[Message], Field(min_length=1)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+    tools: list[Tool] = []
+    tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
     response_format: PlainText | None = None
     chat_template_kwargs: dict[str, bool | int | str] = {}

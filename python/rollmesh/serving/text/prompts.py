@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from rollmesh.serving.errors import ApiError, check_model
-from rollmesh.serving.text.forms import MOST_CHOICES, Chat, Completion, Sampled
+from rollmesh.serving.text.forms import MOST_CHOICES, Chat, Completion, Message, Sampled
+from rollmesh.serving.text.tool_calls import with_parsed_arguments
 from rollmesh.tokens import Form, Tokenizer
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
@@ -63,19 +64,17 @@ class Prompts:
                 raise ApiError(
                     400, f"`{key}` is no variable of a chat template.", param="chat_template_kwargs"
                 )
-        messages = [
-            (message.model_extra or {})
-            | {
-                "role": "system" if message.role == "developer" else message.role,
-                "content": message.content
-                if isinstance(message.content, str)
-                else "\n".join(part.text for part in message.content),
-            }
-            for message in form.messages
+        tools = [
+            tool.model_dump(exclude_unset=True) for tool in form.tools if form.tool_choice == "auto"
         ]
+        messages = [_read_message(message) for message in form.messages]
         text = self.tokenizer.render(
-            [messages], Form(variables=form.chat_template_kwargs), "reply"
+            [messages], Form(tools or None, form.chat_template_kwargs), "reply"
         )[0]
+        if tools and tools[0]["function"]["name"] not in text:
+            raise ApiError(
+                400, "this model's chat template takes no tools. Remove them.", param="tools"
+            )
         ids = self._encode(text, "messages")
         limit = form.max_completion_tokens or form.max_tokens or max(1, self._context - len(ids))
         return [
@@ -142,3 +141,15 @@ class Prompts:
             "adapter": self.names.index(form.model or self.names[0]),
             "sampling": sampling,
         }
+
+
+def _read_message(message: Message) -> dict[str, Any]:
+    fields, content = dict(message.model_extra or {}), message.content
+    if "tool_calls" in fields:
+        fields["tool_calls"] = with_parsed_arguments(fields["tool_calls"])
+    return fields | {
+        "role": "system" if message.role == "developer" else message.role,
+        "content": content
+        if isinstance(content, str)
+        else "\n".join(part.text for part in content),
+    }

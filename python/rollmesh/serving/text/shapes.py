@@ -4,6 +4,7 @@ from typing import Any
 
 from rollmesh.serving.text.choices import Piece
 from rollmesh.serving.text.forms import Chat, Completion, Sampled
+from rollmesh.serving.text.tool_calls import CallReader
 from rollmesh.tokens import Tokenizer
 
 
@@ -56,11 +57,18 @@ class ChatShape:
 
     def __init__(self, form: Chat, tokenizer: Tokenizer) -> None:
         self.form, self._tokenizer = form, tokenizer
-        self._begun: set[int] = set()
+        self._readers: dict[int, CallReader] = {}
 
     def describe(self, index: int, piece: Piece) -> dict[str, Any]:
-        message = {"content": piece.text} | ({} if index in self._begun else {"role": "assistant"})
-        self._begun.add(index)
+        message: dict[str, Any] = {}
+        if index not in self._readers:
+            message["role"], self._readers[index] = "assistant", CallReader(self.form)
+        message["content"], calls = self._readers[index].read(
+            piece.text, is_last=bool(piece.finish)
+        )
+        if calls:
+            message["tool_calls"] = [call | {"index": at} for at, call in enumerate(calls)]
+            piece.finish = "tool_calls"
         choice = _describe_any(self.form, index, piece) | {
             "delta" if self.form.stream else "message": message
         }
