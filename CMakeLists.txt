@@ -3,7 +3,11 @@ project(rollmesh LANGUAGES CXX)
 
 option(ROLLMESH_BINDINGS "Build the Python extension" ON)
 option(ROLLMESH_DEVELOP "Build the C++ tests and benchmarks too, with warnings as errors" OFF)
+# Most of a file's time goes into torch's headers, so this halves a first build, and slows a rebuild.
+option(ROLLMESH_UNITY "Compile each layer as one file" ON)
 
+set(CMAKE_UNITY_BUILD ${ROLLMESH_UNITY})
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)

@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 BUILD := build/dev
+# ON makes a first build quicker, and a rebuild slower.
+UNITY ?= OFF
 export PATH := $(BIN):$(PATH)
 # With a shell of its own, make looks commands up in that PATH.
 SHELL := /usr/bin/env sh
@@ -10,7 +12,7 @@ CXX_FILES = $(shell find src tests benchmarks examples/cpp/*.cpp -name '*.h' -o 
 # --no-build-isolation builds against the torch in .venv, and keeps rebuilds incremental.
 INSTALL = pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD)
 
-.PHONY: quickstart test lint format benchmark benchmark-ray benchmark-layouts benchmark-offline benchmark-overlap benchmark-planner benchmark-serving install develop
+.PHONY: quickstart test lint format benchmark benchmark-ray benchmark-layouts benchmark-offline benchmark-overlap benchmark-planner benchmark-serving gpu-check install develop
 
 quickstart: install
 	python examples/quickstart/task.py
@@ -57,11 +59,21 @@ benchmark-serving: develop
 	python benchmarks/compare_serving.py $(ARGS)
 	python benchmarks/compare_diffusion.py
 
+# With PYTHON's own torch and transformers, and no network. WHEELS is a folder with whatever it lacks.
+GPU := $(CURDIR)/build/gpu
+GPU_PYTHON := PYTHONPATH=$(GPU)/site HF_HUB_OFFLINE=1 $(PYTHON)
+gpu-check:
+	$(PYTHON) -c 'import torch; print(torch.__version__, torch.cuda.get_device_name())'
+	$(if $(WHEELS),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target $(GPU)/site $(WHEELS)/*.whl)
+	$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade --target $(GPU)/site -Cbuild-dir=$(GPU)/objects .
+	$(GPU_PYTHON) -m pytest -q tests/python/test_families.py -k cuda
+	$(GPU_PYTHON) benchmarks/compare_gpu.py $(ARGS)
+
 install: .venv/ready
 	$(INSTALL) --editable .
 
 develop: .venv/ready
-	$(INSTALL) --editable '.[develop]' -Ccmake.define.ROLLMESH_DEVELOP=ON
+	$(INSTALL) --editable '.[develop]' -Ccmake.define.ROLLMESH_DEVELOP=ON -Ccmake.define.ROLLMESH_UNITY=$(UNITY)
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -83,6 +83,7 @@ class Layout:
     micro_batch_tokens: int
     recompute: bool
     cache_tokens: int
+    reuse_tokens: int
     def __init__(self, dp: int, pp: int, tp: int) -> None: ...
 
 class Placement:
@@ -179,6 +180,7 @@ class Pins:
         shard_weights: bool | None = None,
         offload: bool | None = None,
         cache_tokens: int | None = None,
+        reuse_tokens: int | None = None,
     ) -> None: ...
 
 class Work(enum.Enum):
@@ -316,7 +318,7 @@ class Worker:
         membership: Membership,
         make_backend: Callable[[object, int, int], object],
     ) -> None: ...
-    def await_end(self, timeout: float) -> str | None: ...
+    def await_end(self, timeout: float, grace: int) -> str | None: ...
     def ask_to_stop(self, reason: str) -> None: ...
 
 class Hardware:
@@ -627,7 +629,9 @@ def make_language_program(
 def load_hosted(group: WorkerGroup, description: str) -> Program: ...
 
 class StageRules:
-    def __init__(self, name: str, batch: int, least: int, most: int, resumes: bool) -> None: ...
+    def __init__(
+        self, name: str, batch: int, ahead: int, least: int, most: int, resumes: bool
+    ) -> None: ...
 
 class Dispatch(enum.Enum):
     central = ...

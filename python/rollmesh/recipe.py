@@ -341,13 +341,17 @@ class TrainPlacement(ScorePlacement):
     shard_weights: bool | None = None
 
 
+class PolicyPlacement(TrainPlacement):
+    reuse_tokens: Annotated[int, Field(ge=0, le=2**30)] | None = None
+
+
 class Placement(Section):
     generate: GeneratePlacement | None = None
     reference: ScorePlacement | None = None
     reward: CallPlacement | None = None
     values: ScorePlacement | None = None
     score: ScorePlacement | None = None
-    train: TrainPlacement | None = None
+    train: PolicyPlacement | None = None
     train_critic: TrainPlacement | None = None
 
 
@@ -375,7 +379,8 @@ class Settings(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is the GPU if torch finds one."""
     kernels: Text = "auto"
-    """`avx512_bf16`, `avx512`, `avx2`, `portable` or `reference`. `auto` is the first that runs."""
+    """`cuda`, `avx512_bf16`, `avx512`, `avx2`, `portable` or `reference`. `auto` is the first that
+    runs."""
     workers: Annotated[WorkerCount | None, BeforeValidator(_auto_as_none)] = None
     """`auto` or a number. `auto` is one per GPU, or else one, or what torchrun or srun started."""
     memory_gib: Annotated[float, Field(gt=0, le=2**20)] | None = None

@@ -33,9 +33,11 @@ class Tokenizer:
         # Models pad their vocabulary with rows that no text stands for.
         known = {*tokenizer.get_vocab().values(), *self.end_ids}
         self.unknown_ids = [token for token in range(self.vocabulary) if token not in known]
-        self._special_tokens = [
-            token.content for token in tokenizer.added_tokens_decoder.values() if token.special
-        ]
+        self.special_tokens: dict[int, str] = {
+            number: token.content
+            for number, token in tokenizer.added_tokens_decoder.items()
+            if token.special
+        }
         bos = tokenizer.bos_token_id
         self._bos = bos if tokenizer("").input_ids[:1] == [bos] else None
 
@@ -100,7 +102,7 @@ class Tokenizer:
     def as_plain_text(self, text: str) -> str:
         """A space breaks each special token in it, so that it cannot pose as the template's."""
         text = text.encode(errors="replace").decode()
-        for token in self._special_tokens:
+        for token in self.special_tokens.values():
             text = text.replace(token, f"{token[0]} {token[1:]}")
         return text
 

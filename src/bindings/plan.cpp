@@ -21,7 +21,8 @@ void bind_placements(const py::module_& module) {
       .def_readonly("shard_gradients", &spec::Layout::shard_gradients)
       .def_readonly("micro_batch_tokens", &spec::Layout::micro_batch_tokens)
       .def_readonly("recompute", &spec::Layout::recompute)
-      .def_readonly("cache_tokens", &spec::Layout::cache_tokens);
+      .def_readonly("cache_tokens", &spec::Layout::cache_tokens)
+      .def_readonly("reuse_tokens", &spec::Layout::reuse_tokens);
   py::class_<spec::Placement>(module, "Placement")
       .def(py::init())
       .def(py::init<std::vector<int64_t>, spec::Layout>(), "mesh"_a, "layout"_a)
@@ -70,11 +71,11 @@ void bind_problem(const py::module_& module) {
   py::class_<Pins>(module, "Pins")
       .def(py::init<optional<std::vector<int64_t>>, optional<int64_t>, optional<int64_t>,
                     optional<int64_t>, optional<bool>, optional<bool>, optional<bool>,
-                    optional<bool>, optional<int64_t>>(),
+                    optional<bool>, optional<int64_t>, optional<int64_t>>(),
            "workers"_a = py::none(), "tp"_a = py::none(), "pp"_a = py::none(),
            "micro_batch_tokens"_a = py::none(), "recompute"_a = py::none(),
            "shard_gradients"_a = py::none(), "shard_weights"_a = py::none(),
-           "offload"_a = py::none(), "cache_tokens"_a = py::none());
+           "offload"_a = py::none(), "cache_tokens"_a = py::none(), "reuse_tokens"_a = py::none());
   py::enum_<Work>(module, "Work")
       .value("generate", Work::generate)
       .value("score", Work::score)

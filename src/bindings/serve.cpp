@@ -92,8 +92,8 @@ void bind_service(const py::module_& module) {
   using serve::Event;
   using serve::Service;
   py::class_<serve::StageRules>(module, "StageRules")
-      .def(py::init<std::string, int64_t, int64_t, int64_t, bool>(), "name"_a, "batch"_a, "least"_a,
-           "most"_a, "resumes"_a);
+      .def(py::init<std::string, int64_t, int64_t, int64_t, int64_t, bool>(), "name"_a, "batch"_a,
+           "ahead"_a, "least"_a, "most"_a, "resumes"_a);
   py::enum_<serve::Dispatch>(module, "Dispatch")
       .value("central", serve::Dispatch::central)
       .value("pull", serve::Dispatch::pull);
@@ -107,7 +107,7 @@ void bind_service(const py::module_& module) {
       .def_readonly("meshes", &serve::StageStatus::meshes)
       .def_readonly("figures", &serve::StageStatus::figures);
   const auto take_events = [](Service& self) {
-    constexpr std::array kinds = {"report",  "timing", "notice",      "done",
+    constexpr std::array kinds = {"start",   "report", "timing",      "notice",   "done",
                                   "refused", "failed", "unavailable", "timed_out"};
     std::vector<std::tuple<int64_t, std::string, std::string, Tensors>> events;
     for (const Event& event : self.take_events()) {

@@ -37,6 +37,11 @@ void sample_groups(Host& host, control::Request& request) {
   const Keep keep = arguments.at("keep");
   generate::Generator generator(decoder, arguments.at("layout"), arguments.at("sampling"),
                                 keep != Keep::nowhere, host.decode);
+  if (Hosted& hosted = host.model(request); hosted.reuse_tokens > 0 && keep != Keep::nowhere) {
+    if (!hosted.memo)
+      hosted.memo = std::make_shared<model::Memo>(decoder.make_memo(hosted.reuse_tokens));
+    generator.write_into(*hosted.memo);
+  }
   for (int64_t item = 0; item < std::ssize(request.items()); ++item) {
     generator.add({.step = arguments.at("step"), .index = item, .prompt = request.items()[item]});
   }

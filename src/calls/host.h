@@ -37,6 +37,8 @@ struct Hosted {
   std::shared_ptr<model::Decoder> decoder;  // null while a copy is released
   std::unique_ptr<train::Optimizer> optimizer;
   model::Offload offload;
+  int64_t reuse_tokens = 0;
+  std::shared_ptr<model::Memo> memo;  // from sampling until the weights change
 
   [[nodiscard]] bool is_away(model::Tensor model::Bucket::* part) const {
     const std::vector<model::Bucket>& buckets = decoder->weights().buckets();

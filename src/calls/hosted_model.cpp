@@ -14,7 +14,7 @@ constexpr const char* weights_state = "weights";
 
 // Views of the command's `patches`, in what the worker owns of its `state`.
 std::vector<Tensor> find_owned(Host& host, const control::Request& request) {
-  const auto& [decoder, optimizer, offload] = host.model(request);
+  const auto& [decoder, optimizer, offload, reuse_tokens, memo] = host.model(request);
   const std::string state = request.arguments().at("state");
   const auto moment = state == "mean" ? &kernels::Moments::mean : &kernels::Moments::square;
   const std::vector<Tensor> slices = offload.readable(
@@ -34,7 +34,7 @@ Tensor view_box(const Tensor& matrix, const spec::Box& outer, const spec::Box& i
 
 void offload_model(Hosted& hosted, bool keeps_weights) {
   using Content = model::Offload::Content;
-  auto& [decoder, optimizer, offload] = hosted;
+  auto& [decoder, optimizer, offload, reuse_tokens, memo] = hosted;
   const Content weights =
       decoder->weights().storage().trainable ? Content::changing : Content::frozen;
   for (const auto& [layer, values, grads, own] : decoder->weights().buckets()) {
@@ -188,9 +188,13 @@ control::Calls model_calls(Host& host) {
     auto decoder = std::make_shared<model::Decoder>(
         arguments.at("spec"), host.kernels, arguments.at("storage"),
         host.join(arguments.at("placement"), false), host.base(arguments));
-    host.models.emplace(name, Hosted{std::move(decoder), nullptr, model::Offload(host.kernels)});
+    host.models.emplace(name, Hosted{std::move(decoder), nullptr, model::Offload(host.kernels),
+                                     arguments.at("placement").at("layout").at("reuse_tokens")});
   };
-  calls["unload"] = [&](control::Request& request) { host.model(request).decoder.reset(); };
+  calls["unload"] = [&](control::Request& request) {
+    host.model(request).memo.reset();
+    host.model(request).decoder.reset();
+  };
   calls["write"] = [&](control::Request& request) {
     const std::vector<Tensor> views = find_owned(host, request);
     for (std::size_t index = 0; index < views.size(); ++index) {
@@ -201,6 +205,7 @@ control::Calls model_calls(Host& host) {
     request.answer({.tensors = find_owned(host, request)});
   };
   calls["finish_loading"] = [&](control::Request& request) {
+    host.model(request).memo.reset();
     host.decoder(request).weights().finish_loading(request.arguments().at("version"));
   };
   calls["add_optimizer"] = [&](control::Request& request) {

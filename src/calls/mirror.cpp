@@ -40,7 +40,7 @@ void move_weights(Host& host, const Mover& mover, const control::Request& reques
     model::reshard(mover.routes, {}, to, host.worker);
     return;
   }
-  const auto& [decoder, optimizer, offload] = source->second;
+  const auto& [decoder, optimizer, offload, reuse_tokens, memo] = source->second;
   model::reshard(mover.routes, offload.readable(decoder->weights().kept()), to, host.worker);
   offload.rest();
 }

@@ -48,7 +48,7 @@ void Train::update(int64_t index, int64_t count, const Check& check) {
       if (name == "lr" || name == "logprob_gap") {
         if (index == 0) metric = value;
       } else {
-        const bool is_count = name == "skipped_updates" || name == "trained_tokens";
+        const bool is_count = name == "skipped_updates" || name.ends_with("_tokens");
         metric += value / static_cast<double>(is_count ? 1 : count);
       }
     }

@@ -101,6 +101,8 @@ spec::Metrics Trainer::finish(control::Future change, int64_t step) {
                            {"lr", model_->optimization().schedule.rate(step)},
                            {"skipped_updates", std::isfinite(norm) ? 0 : 1},
                            {"trained_tokens", static_cast<double>(sums_.fed_tokens)}};
+  if (model_->group().placement().layout.reuse_tokens > 0)
+    metrics["reused_tokens"] = real(sums_.reused_tokens);
   if (!model_->model().scalar_head) metrics["logprob_gap"] = sums_.log_prob_gap;
   if (const char* name = loss_->mark_name()) {
     metrics[name] = static_cast<double>(sums_.true_marks) /
@@ -119,7 +121,7 @@ control::Calls trainer_calls(Host& host, MakeLoss make_loss) {
   };
   control::Calls calls;
   calls["start_training"] = [&host, updates, make_loss](control::Request& request) {
-    const auto& [decoder, optimizer, offload] = host.model(request);
+    const auto& decoder = host.model(request).decoder;
     (*updates)[request.arguments().at("model")] =
         std::make_unique<Update>(*decoder, request.arguments(), make_loss);
     for (const model::Bucket& bucket : decoder->weights().buckets()) {
@@ -130,6 +132,7 @@ control::Calls trainer_calls(Host& host, MakeLoss make_loss) {
   };
   calls["train"] = [&host, update_of](control::Request& request) {
     Update& update = update_of(request);
+    update.accumulator.reuse(host.model(request).memo);
     update.accumulator.add(
         update.groups.emplace_back(receive_group(host, request.arguments().at("group"))));
   };
@@ -141,6 +144,7 @@ control::Calls trainer_calls(Host& host, MakeLoss make_loss) {
   };
   calls["update"] = [&host](control::Request& request) {
     const Json& arguments = request.arguments();
+    host.model(request).memo.reset();
     const double norm = host.model(request).optimizer->update(
         arguments.at("step"), arguments.at("denominator"), arguments.at("squares"));
     request.answer({{{"norm", norm}, {"version", host.decoder(request).weights().version()}}});

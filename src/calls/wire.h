@@ -19,7 +19,7 @@ ROLLMESH_JSON(Model, family, vocabulary, hidden, intermediate, heads, kv_heads, 
               head_norms, qkv_bias, attention_out_bias, mlp_bias, tied, scalar_head, lora_rank,
               lora_scale)
 ROLLMESH_JSON(Layout, dp, pp, tp, micro_batch_tokens, recompute, shard_gradients, shard_weights,
-              offload, cache_tokens)
+              offload, cache_tokens, reuse_tokens)
 ROLLMESH_JSON(Placement, mesh, layout)
 ROLLMESH_JSON(Box, rows, columns)
 ROLLMESH_JSON(Patch, box, tensor, offset, stride)
@@ -50,5 +50,5 @@ ROLLMESH_JSON(Sampling, seed, samples, max_new_tokens, distribution, end_ids, st
 namespace rollmesh::train {
 ROLLMESH_JSON(Schedule, peak, decay, warmup_steps, steps)
 ROLLMESH_JSON(Optimization, method, schedule, weight_decay, max_grad_norm)
-ROLLMESH_JSON(Sums, loss, denominator, log_prob_gap, fed_tokens, marks, true_marks)
+ROLLMESH_JSON(Sums, loss, denominator, log_prob_gap, fed_tokens, reused_tokens, marks, true_marks)
 }  // namespace rollmesh::train

@@ -14,14 +14,6 @@ namespace {
 constexpr unsigned message_id = 0;
 constexpr std::size_t greeting_limit = 256;
 
-// Each part of a packet is one active message. Large ones overtake or fall behind small ones.
-struct Header {
-  std::uint64_t sequence;
-  std::uint32_t part;
-  std::uint32_t parts;
-  std::int64_t place;  // of the second part, or -1
-};
-
 void require(ucs_status_t status, const char* action) {
   if (status != UCS_OK) {
     throw WorkerError(concat("UCX could not ", action, ": ", ucs_status_string(status), "."));
@@ -69,6 +61,14 @@ ucp_worker_h make_worker(ucp_context_h context) {
 }
 
 }  // namespace
+
+// Each part of a packet is one active message. Large ones overtake or fall behind small ones.
+struct Ucx::Header {
+  std::uint64_t sequence;
+  std::uint32_t part;
+  std::uint32_t parts;
+  std::int64_t place;  // of the second part, or -1
+};
 
 struct Ucx::Connection {
   struct Incoming {

@@ -56,6 +56,7 @@ class Ucx {
   void wake();
 
  private:
+  struct Header;
   struct Connection;
   struct Transfer;
 

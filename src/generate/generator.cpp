@@ -157,7 +157,8 @@ model::Tensor Generator::run_errand(const Errand& errand, const comm::Message& m
   model::Tensor stream = message.tensors.size() > 1
                              ? message.tensors[1].to(decoder_.kernels().device())
                              : decoder_.embed(pass);
-  stream = decoder_.forward(pass, stream, cache);
+  stream = decoder_.forward(pass, stream, cache, memo_,
+                            memo_ != nullptr ? memo_->add(errand.packed) : Range());
   for (const Errand::Move& move : errand.exports) attendant_->export_keys(move, cache);
   // Nobody may say that the keys are ready before all have theirs.
   if (!errand.exports.empty()) std::ignore = decoder_.team().tp.gather({});

@@ -72,6 +72,7 @@ class Generator {
   using Deliver = std::function<void(spec::Group)>;
 
   void add(spec::Group group);
+  void write_into(model::Memo& memo) { memo_ = &memo; }
   // All of a replica's workers call it, with the same groups. It ends when those are done or the
   // command is cancelled, and the last stage delivers each as it is completed. The KV cache exists
   // only meanwhile, so that other calls have its memory in between.
@@ -133,6 +134,7 @@ class Generator {
   Deliver deliver_;
   Partner partner_;
   Attendant* attendant_ = nullptr;
+  model::Memo* memo_ = nullptr;
   std::vector<const model::Decoder*> adapters_;
   int64_t unanswered_ = 0;
   bool is_starved_ = false;  // the newest launch found nothing to feed

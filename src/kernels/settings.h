@@ -27,6 +27,9 @@ struct Segment {
 
   [[nodiscard]] int64_t length() const;
   [[nodiscard]] int64_t first_position() const { return length() - queries.size; }
+  bool operator==(const Segment&) const = default;
+  // Of that many of its last positions.
+  [[nodiscard]] std::vector<int64_t> last_slots(int64_t count) const;
 };
 
 struct Truncation {

@@ -92,22 +92,50 @@ Tensor Decoder::run_layer(int64_t index, const Tensor& x, const Pass& pass, cons
                                 saved);
 }
 
-Tensor Decoder::forward(const Pass& pass, Tensor stream, const Cache& cache) const {
+Tensor Decoder::forward(const Pass& pass, Tensor stream, const Cache& cache, const Memo* memo,
+                        Range rows) const {
   for (int64_t index = 0; index < part_.layers(); ++index) {
     fetch(index, index + 1);
-    Layer::Saved unused;
-    stream = run_layer(index, stream, pass, cache, unused);
+    Layer::Saved saved;
+    stream = run_layer(index, stream, pass, cache, saved);
+    if (rows.size > 0) memo->write(index, rows, saved);
   }
+  if (rows.size > 0) memo->write_output(rows, stream);
   return stream;
 }
 
+void Decoder::recall(Tape& tape, const Memo::Recall& recall) const {
+  std::optional<Pass> rest;
+  if (!recall.rest.ids.empty()) rest = make_pass(recall.rest);
+  Tensor stream = tape.stream.index_select(0, recall.rest_rows);
+  for (int64_t index = 0; index < part_.layers(); ++index) {
+    Layer::Saved& saved = tape.layers.emplace_back(recall.memo->read(index, recall));
+    const Cache& cache = tape.shared.cache;
+    layers_[index].place(
+        tape.pass, cache.empty() ? make_key_values(tape.stream.size(0)) : cache[index], saved);
+    if (!rest) continue;
+    // Its keys replace those that were placed for it.
+    Layer::Saved fresh;
+    stream = layers_[index].forward(stream, *rest, saved.kv, fresh);
+    Memo::complete(saved, fresh, recall);
+  }
+  tape.stream = recall.memo->read_output(recall).index_copy_(0, recall.rest_rows, stream);
+}
+
 void Decoder::record(std::span<Tape> tapes, bool recompute) const {
+  // A later tape reads an earlier one's keys, and is known only if that is.
+  for (; !tapes.empty(); tapes = tapes.subspan(1)) {
+    const std::optional<Memo::Recall>& known = tapes.front().recall;
+    if (!known) break;
+    recall(tapes.front(), *known);
+  }
   for (int64_t index = 0; index < part_.layers(); ++index) {
     fetch(index, index + 1);
     for (Tape& tape : tapes) {
       Layer::Saved& saved = tape.layers.emplace_back();
       tape.stream = run_layer(index, tape.stream, tape.pass, tape.shared.cache, saved);
       if (recompute) saved = {.input = saved.input};
+      if (!part_.head_norms) saved.projected.reset();
     }
   }
 }
@@ -115,7 +143,7 @@ void Decoder::record(std::span<Tape> tapes, bool recompute) const {
 void Decoder::backward(std::span<Tape> tapes, const AfterLayer& after_layer) const {
   for (int64_t index = part_.layers() - 1; index >= 0; --index) {
     fetch(index, index - 1);
-    for (auto& [pass, shared, grad, layers] : tapes) {
+    for (auto& [pass, shared, grad, layers, known] : tapes) {
       Layer::Saved& saved = layers.back();
       if (!saved.middle.defined()) {
         std::ignore = run_layer(index, saved.input, pass, shared.cache, saved);

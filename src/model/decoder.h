@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "model/layer.h"
+#include "model/memo.h"
 
 namespace rollmesh::model {
 
@@ -23,6 +23,7 @@ struct Tape {
   SharedKeys shared;
   Tensor stream;  // the residual stream on the way forward, and its gradient on the way back
   std::vector<Layer::Saved> layers;
+  std::optional<Memo::Recall> recall;
 };
 
 // Told of each layer, from the last, once a backward pass has added its matrices' gradients.
@@ -54,6 +55,7 @@ class Decoder {
   [[nodiscard]] Adapted adapt(Range rows) const { return {rows, &layers_}; }
 
   [[nodiscard]] Cache make_cache(int64_t slots) const;
+  [[nodiscard]] Memo make_memo(int64_t tokens) const { return {part_, *kernels_, tokens}; }
   [[nodiscard]] SharedKeys make_shared_keys(int64_t slots) const;
   // Throws if the weights are not whole.
   [[nodiscard]] Pass make_pass(const Packed& packed) const;
@@ -63,11 +65,13 @@ class Decoder {
   void embed_backward(const Pass& pass, const Tensor& grad) const;
 
   // With no cache, the pass holds whole sequences, and a token's slot is its row.
-  [[nodiscard]] Tensor forward(const Pass& pass, Tensor stream, const Cache& cache = {}) const;
+  // A memo gets the activations of the pass's first tokens, in those of its rows.
+  [[nodiscard]] Tensor forward(const Pass& pass, Tensor stream, const Cache& cache = {},
+                               const Memo* memo = nullptr, Range rows = {}) const;
 
   // Each takes the tapes through a layer, in order, before the next layer. So replicas that shard
   // their weights or gradients keep in step however many tapes they have, even none.
-  // With `recompute`, a layer keeps its input alone.
+  // With `recompute`, a layer keeps its input alone. A tape with a `recall` needs whole weights.
   void record(std::span<Tape> tapes, bool recompute) const;
   // Adds to the weights' gradients.
   void backward(std::span<Tape> tapes, const AfterLayer& after_layer) const;
@@ -77,6 +81,7 @@ class Decoder {
   [[nodiscard]] kernels::KeyValues make_key_values(int64_t slots) const;
   [[nodiscard]] Tensor run_layer(int64_t index, const Tensor& x, const Pass& pass,
                                  const Cache& cache, Layer::Saved& saved) const;
+  void recall(Tape& tape, const Memo::Recall& recall) const;
   // The rows of the tokens whose ids are in the shard, and those ids, counted from its first.
   [[nodiscard]] std::pair<Tensor, Tensor> find_own_ids(const Pass& pass) const;
 

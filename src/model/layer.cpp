@@ -67,12 +67,9 @@ Layer::Heads Layer::split(const Tensor& projected) const {
   return {parts[0], parts[1], parts[2]};
 }
 
-Tensor Layer::forward(const Tensor& x, const Pass& pass, const kernels::KeyValues& kv,
-                      Saved& saved) const {
-  const Tensor projected = apply(&Layer::qkv_, pass, kernels_.norm(x, attention_norm_, norm_));
-  auto [queries, keys, values] = split(projected);
+void Layer::place(const Pass& pass, const kernels::KeyValues& kv, Saved& saved) const {
+  auto [queries, keys, values] = split(saved.projected);
   if (model_.head_norms) {
-    saved.projected = projected;
     queries = kernels_.norm(queries, query_norm_, norm_);
     keys = kernels_.norm(keys, key_norm_, norm_);
   }
@@ -82,11 +79,16 @@ Tensor Layer::forward(const Tensor& x, const Pass& pass, const kernels::KeyValue
   }
   kernels_.store(keys, pass.slots, kv.keys);
   kernels_.store(values, pass.slots, kv.values);
-
-  saved.input = x;
   saved.queries = queries;
   saved.kv = kv;
-  saved.attended = kernels_.attend(queries, kv, pass.segments, window_).flatten(1);
+}
+
+Tensor Layer::forward(const Tensor& x, const Pass& pass, const kernels::KeyValues& kv,
+                      Saved& saved) const {
+  saved.input = x;
+  saved.projected = apply(&Layer::qkv_, pass, kernels_.norm(x, attention_norm_, norm_));
+  place(pass, kv, saved);
+  saved.attended = kernels_.attend(saved.queries, kv, pass.segments, window_).flatten(1);
   saved.middle = sum(apply(&Layer::attention_out_, pass, saved.attended, once(x)));
   saved.mlp_in = apply(&Layer::mlp_in_, pass, kernels_.norm(saved.middle, mlp_norm_, norm_));
   return sum(apply(&Layer::mlp_out_, pass, kernels_.activate(saved.mlp_in, activation_),

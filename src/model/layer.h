@@ -22,7 +22,7 @@ class Layer {
   // What the backward pass needs. Norms and the activation are cheaper to repeat than to keep.
   struct Saved {
     Tensor input;
-    Tensor projected;  // queries, keys and values before their norms; only if there are such norms
+    Tensor projected;  // queries, keys and values before their norms and rope
     Tensor queries;
     kernels::KeyValues kv;
     Tensor attended;
@@ -37,6 +37,8 @@ class Layer {
   // Stores the tokens' keys and values in `kv`, and fills `saved` in.
   [[nodiscard]] Tensor forward(const Tensor& x, const Pass& pass, const kernels::KeyValues& kv,
                                Saved& saved) const;
+  // The part of that which makes the queries, keys and values of `saved.projected`.
+  void place(const Pass& pass, const kernels::KeyValues& kv, Saved& saved) const;
   // `shared` is null if no other pass reads or wrote `saved.kv`.
   [[nodiscard]] Tensor backward(const Tensor& dy, const Pass& pass, const Saved& saved,
                                 const KeyValueGrads* shared) const;

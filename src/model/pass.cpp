@@ -1,6 +1,5 @@
 #include "model/pass.h"
 
-#include <algorithm>
 #include <cmath>
 
 namespace rollmesh::model {
@@ -10,14 +9,10 @@ Pass::Pass(const spec::Model& model, const kernels::Kernels& kernels, const Pack
   std::vector<int64_t> host_positions;
   std::vector<int64_t> host_slots;
   for (const kernels::Segment& segment : segments) {
-    const int64_t first = segment.first_position();
-    int64_t start = 0;  // the position of a run's first key
-    for (const Range& run : segment.keys) {
-      for (int64_t at = std::max<int64_t>(0, first - start); at < run.size; ++at) {
-        host_positions.push_back(start + at);
-        host_slots.push_back(run.first + at);
-      }
-      start += run.size;
+    int64_t position = segment.first_position();
+    for (const int64_t slot : segment.last_slots(segment.queries.size)) {
+      host_positions.push_back(position++);
+      host_slots.push_back(slot);
     }
   }
   positions = kernels.upload(host_positions);

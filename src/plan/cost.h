@@ -30,9 +30,10 @@ struct Style {
   double value_bytes = 2;
   bool splits_sequences = false;  // along tp, between the products
   bool stores_scores = false;     // attention is not fused
-  double recomputed = 0;          // the share of the forward pass that the backward pass repeats
-  int sharding = 1;               // ZeRO's stage
-  int64_t interleave = 1;         // pieces of the model per stage
+  // The share of the forward pass that the backward pass repeats or, below 0, that is not run.
+  double recomputed = 0;
+  int sharding = 1;        // ZeRO's stage
+  int64_t interleave = 1;  // pieces of the model per stage
 };
 
 // A pass through a pipeline.

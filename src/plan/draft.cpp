@@ -166,6 +166,40 @@ Draft::Draft(const Space& space, const Choices& choices) : workload_(space.probl
     const int64_t foreign = placed.call->foreign_weights * foreign_bytes_per_weight;
     Fitter(placed, workload_, held_by_others(placed) + foreign).fit();
   }
+  for (const Placed& placed : calls_) {
+    if (placed.call->work == Work::generate && placed.shares && placed.call->aside == 0)
+      fit_reuse(placed);
+  }
+}
+
+// With memory that is left over. A group is trained on whichever replica has least to do, so
+// there must be only one. Other kernels than ours round a sampler's pass differently.
+void Draft::fit_reuse(const Placed& sampler) {
+  Placed& trainer = calls_[sampler.holder];
+  Layout& layout = trainer.layout;
+  if (layout.dp > 1 || layout.recompute || layout.offload || trainer.call->work != Work::train ||
+      !trainer.device().is_fused)
+    return;
+  std::vector<Placed*> neighbours;
+  int64_t peak = 0;
+  for (Placed& placed : calls_) {
+    if (placed.mesh().count_shared(trainer.mesh()) == 0) continue;
+    neighbours.push_back(&placed);
+    peak = std::max(peak, placed.peak_bytes);
+  }
+  const double spare = (real(trainer.device().free_bytes) * usable_share) - real(peak);
+  const int64_t per_token = trainer.most(&Memory::reused);
+  const int64_t whole = workload_.rows * workload_.packed_tokens(workload_.samples);
+  // A tape that is taken from there is a little wider than the trainer's own.
+  const int64_t extra = layout.pp * layout.micro_batch_tokens / 4;
+  const std::optional<int64_t> pinned = trainer.call->pins.reuse_tokens;
+  // Unless asked, it takes half at most: a host's memory is other programs' too.
+  const int64_t room = static_cast<int64_t>(spare / (pinned ? 1 : 2)) / per_token;
+  const int64_t tokens = std::min({room - extra, whole, pinned.value_or(whole)});
+  // Writing them takes about a tenth of a forward pass, and only the first update reads any.
+  if (tokens <= 0 || (!pinned && workload_.updates > 4)) return;
+  layout.reuse_tokens = tokens;
+  for (Placed* placed : neighbours) placed->peak_bytes += (tokens + extra) * per_token;
 }
 
 bool Draft::can_share(const Placed& reader) const {

@@ -37,6 +37,7 @@ class Draft {
 
  private:
   [[nodiscard]] bool can_share(const Placed& reader) const;
+  void fit_reuse(const Placed& sampler);
   [[nodiscard]] bool is_present(const Placed& placed, const Placed& running) const;
   [[nodiscard]] int64_t held(const Placed& placed, const Placed& running) const;
   [[nodiscard]] int64_t held_by_others(const Placed& running) const;

@@ -12,21 +12,6 @@ namespace {
 constexpr double bytes_per_token = 20;  // of a group, as it travels
 constexpr double foreign_share = 0.5;   // of the engine's rate, that transformers reaches
 
-Cost make_cost(const Placed& placed, const Workload& workload) {
-  const spec::Layout& layout = placed.layout;
-  const Device& device = placed.device();
-  const Style style = {
-      .value_bytes = workload.value_bytes(),
-      .recomputed = layout.recompute ? 1.0 : 0.0,
-      .sharding = 1 + (layout.shard_gradients ? 1 : 0) + (layout.shard_weights ? 1 : 0)};
-  return {placed.call->model,
-          placed.frame.split->stages,
-          device,
-          placed.call->work == Work::generate ? device.generation : device.training,
-          {layout.dp, layout.pp, layout.tp, placed.mesh().per_node},
-          style};
-}
-
 // The mean group, as one pass.
 Pass describe_group(const Workload& workload) {
   const double prompt = workload.mean_prompt_tokens;
@@ -34,6 +19,23 @@ Pass describe_group(const Workload& workload) {
   const double samples = real(workload.samples);
   return {prompt + (samples * fed), (prompt * prompt / 2) + (samples * fed * (prompt + (fed / 2))),
           0, samples * (fed + 1)};
+}
+
+Cost make_cost(const Placed& placed, const Workload& workload) {
+  const spec::Layout& layout = placed.layout;
+  const double tokens = real(workload.rows) * describe_group(workload).tokens;
+  const double reused = std::min(1.0, real(layout.reuse_tokens) / tokens) / real(workload.updates);
+  const Device& device = placed.device();
+  const Style style = {
+      .value_bytes = workload.value_bytes(),
+      .recomputed = layout.recompute ? 1.0 : -reused,
+      .sharding = 1 + (layout.shard_gradients ? 1 : 0) + (layout.shard_weights ? 1 : 0)};
+  return {placed.call->model,
+          placed.frame.split->stages,
+          device,
+          placed.call->work == Work::generate ? device.generation : device.training,
+          {layout.dp, layout.pp, layout.tp, placed.mesh().per_node},
+          style};
 }
 
 // As `train::Packer` fills micro-batches, for that many groups.
@@ -148,16 +150,16 @@ double list_resharding(const Problem& problem, const Placed& reader, const Place
   return most;
 }
 
-double count_flops(const Call& call, const Workload& workload) {
+double count_flops(const Call& call, const Workload& workload, bool may_reuse) {
   const Pass group = describe_group(workload);
   const spec::Model& model = call.model;
   const int64_t layer = model.hidden * (model.qkv_width() + model.query_width() +
                                         model.mlp_in_width() + model.intermediate);
-  const double forward = 2 * real(workload.rows) *
-                         ((group.tokens * real(layer * model.layers())) +
-                          (group.scored * real(model.hidden * model.head_width())));
+  const double body = 2 * real(workload.rows) * group.tokens * real(layer * model.layers());
+  const double forward =
+      body + (2 * real(workload.rows) * group.scored * real(model.hidden * model.head_width()));
   if (call.work != Work::train) return forward;
-  return forward * (model.lora_rank > 0 ? 2 : 3);
+  return (forward * (model.lora_rank > 0 ? 2 : 3)) - (may_reuse ? body : 0);
 }
 
 }  // namespace
@@ -200,10 +202,12 @@ double lower_bound(const Space& space, const Lengths& lengths) {
   // of which a stage's workers read every weight.
   double flops = 0;
   double decoding = 0;
+  const bool may_reuse = problem.cluster.front().device.is_fused &&
+                         std::ranges::count(problem.calls, Work::generate, &Call::work) > 0;
   for (int index = 0; index < space.calls(); ++index) {
     const Call& call = problem.calls[index];
     if (call.aside > 0 || call.foreign_weights > 0) continue;
-    flops += count_flops(call, workload);
+    flops += count_flops(call, workload, may_reuse);
     if (call.work != Work::generate) continue;
     const spec::Model& model = call.model;
     const int64_t weights =

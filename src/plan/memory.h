@@ -35,6 +35,9 @@ class Memory {
   // What a pass of this many tokens holds inside one layer and the head.
   [[nodiscard]] int64_t pass(int64_t tokens) const;
 
+  // A token's activations, from sampling until training has taken them.
+  [[nodiscard]] int64_t reused() const { return reused_; }
+
   // What each call holds on top of that while it runs.
   [[nodiscard]] int64_t generate(const spec::Layout& layout) const;
   [[nodiscard]] int64_t score(const spec::Layout& layout) const;
@@ -60,7 +63,8 @@ class Memory {
   int64_t cache_ = 0;
   int64_t shared_keys_ = 0;  // with their gradients, when a group is cut
   int64_t saved_ = 0;        // by one layer for its backward pass
-  int64_t temporary_ = 0;    // inside one layer
+  int64_t reused_ = 0;
+  int64_t temporary_ = 0;  // inside one layer
 };
 
 }  // namespace rollmesh::plan

@@ -18,6 +18,7 @@ struct Pins {
   std::optional<bool> shard_weights;
   std::optional<bool> offload;
   std::optional<int64_t> cache_tokens;
+  std::optional<int64_t> reuse_tokens;  // the most
 
   bool operator==(const Pins&) const = default;
 };

@@ -50,8 +50,9 @@ bool Router::is_held_up(int64_t stage) const {
 
 Router::ReplicaPointer Router::choose(const Stage& stage, const Request& request) const {
   const bool is_central = rules_.dispatch == Dispatch::central;
-  const int64_t places =
-      request.strikes >= suspect_strikes ? 1 : stage.rules.batch * (is_central ? 2 : 1);
+  const int64_t places = request.strikes >= suspect_strikes
+                             ? 1
+                             : stage.rules.batch + (is_central ? stage.rules.ahead : 0);
   const int64_t bytes = request.source ? request.source->bytes() : request.input.bytes();
   const auto rank = [&](const Replica& replica) {
     return std::pair(is_central ? replica.visits : 0, replica.newest_visit);
@@ -98,6 +99,7 @@ void Router::start(int64_t visit) {
     return;
   }
   order.names = request.input.names;
+  events_.push_back({visits_.at(visit).request, Event::Kind::start});
   visits_.at(visit).replica->send(order, request.input.tensors);
 }
 

@@ -44,7 +44,7 @@ void Router::add_replica(int64_t stage, Program program) {
 }
 
 void Router::give_up(int64_t stage, const std::string& reason) {
-  stages_.at(stage).fault = reason;
+  if (stages_.at(stage).replicas.empty()) stages_[stage].fault = reason;
   dispatch();
 }
 

@@ -7,6 +7,7 @@ namespace rollmesh::serve {
 
 struct Event {
   enum class Kind {
+    start,   // the first stage has it
     report,  // what a stage reported
     timing,  // {stage, waiting, transfer, compute} in seconds, as a request leaves a stage
     notice,  // a sentence for the log, about no request
@@ -43,7 +44,7 @@ class Router {
   // No event follows.
   void cancel(int64_t request);
   void add_replica(int64_t stage, Program program);
-  // Until it has a replica again, requests fail with that reason and do not wait for one.
+  // If it has no replica, requests fail with that reason until it has one again.
   void give_up(int64_t stage, const std::string& reason);
 
   // Acts on what the replicas have said, and on the time.

@@ -11,13 +11,14 @@ namespace rollmesh::serve {
 struct StageRules {
   std::string name;
   int64_t batch = 1;  // the requests that a replica works on at once
+  int64_t ahead = 0;  // and those that it keeps ready, under central dispatch
   int64_t least = 1;  // replicas
   int64_t most = 1;
   bool resumes = false;  // a replayed request goes on from what has been reported of it
 };
 
 enum class Dispatch {
-  central,  // to the least loaded, and a batch ahead, so that an input travels while others compute
+  central,  // to the least loaded, and ahead of time, so that an input travels while others compute
   pull,     // to a replica only once it has a free place, so that a slow one holds nothing up
 };
 

@@ -27,6 +27,7 @@ struct Layout {
   bool shard_weights = false;    // and its weights are gathered for each pass
   bool offload = false;          // what the call holds leaves the device between its turns
   int64_t cache_tokens = 0;      // the size of generation's KV cache
+  int64_t reuse_tokens = 0;  // whose activations training takes from a sampler of the same weights
 };
 
 struct Placement {

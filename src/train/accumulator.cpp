@@ -42,11 +42,13 @@ Sums Accumulator::finish() {
   std::ranges::move(packer_.flush(), std::back_inserter(waiting_));
   run_waiting(true);
   reducer_.finish();
+  memo_.reset();
   members_.clear();
   totals_.clear();
   Sums sums = std::exchange(sums_, {});
   // All of a replica's workers have the same counts, so only one gives them.
-  if (!decoder_.shard().has_head || !decoder_.shard().leads) sums.denominator = sums.fed_tokens = 0;
+  if (!decoder_.shard().has_head || !decoder_.shard().leads)
+    sums.denominator = sums.fed_tokens = sums.reused_tokens = 0;
   return sums;
 }
 
@@ -84,7 +86,11 @@ void Accumulator::forward(const MicroBatch& batch, Streams& streams) {
   if (batch.has_prompt()) shared_keys_ = decoder_.make_shared_keys(batch.shared_slots);
   std::vector<model::Tape> tapes;
   for (std::size_t at = 0; at < streams.size(); ++at) {
-    tapes.push_back({decoder_.make_pass(batch.forward.at(at)->packed), shared_keys_, streams[at]});
+    const model::Packed& packed = batch.forward.at(at)->packed;
+    tapes.push_back({decoder_.make_pass(packed), shared_keys_, streams[at]});
+    if (!memo_) continue;
+    const auto& recall = tapes.back().recall = memo_->recall(packed);
+    if (recall) sums_.reused_tokens += std::ssize(packed.ids) - std::ssize(recall->rest.ids);
   }
   if (batch.backward.size() > 1) shared_keys_ = {};
   decoder_.record(tapes, recompute_);

@@ -21,6 +21,8 @@ class Accumulator {
   //
   // The group must stay where it is until `finish`. It never waits for another replica.
   void add(const spec::Group& group);
+  // For the rest of this update. It must be of these weights.
+  void reuse(std::shared_ptr<model::Memo> memo) { memo_ = std::move(memo); }
   // All replicas call it. Afterwards each holds the sum of their gradients, for what it owns.
   Sums finish();
 
@@ -51,6 +53,7 @@ class Accumulator {
   std::deque<std::vector<Totals>> totals_;  // by group
   std::map<const spec::Sample*, Member> members_;
   Sums sums_;
+  std::shared_ptr<model::Memo> memo_;
 };
 
 }  // namespace rollmesh::train

@@ -31,6 +31,7 @@ void Sums::add(const Sums& more) {
     log_prob_gap = more.log_prob_gap;
   }
   fed_tokens += more.fed_tokens;
+  reused_tokens += more.reused_tokens;
   marks += more.marks;
   true_marks += more.true_marks;
 }

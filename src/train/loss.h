@@ -78,6 +78,7 @@ struct Sums {
   double denominator = 0;
   double log_prob_gap = 0;  // the largest difference from a sampler that had the same weights
   int64_t fed_tokens = 0;
+  int64_t reused_tokens = 0;  // of those, from the sampler's forward pass
   int64_t marks = 0;
   int64_t true_marks = 0;
 

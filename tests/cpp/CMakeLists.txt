@@ -15,8 +15,8 @@ target_link_libraries(rollmesh_plain_tests PRIVATE rollmesh_algorithms rollmesh_
 # AVX-512's tiles and bfloat16 pairs in plain arithmetic, so that every machine tests their logic.
 add_variant(emulated 16 1 -O1 -Wno-psabi)
 add_engine_program(rollmesh_engine_tests
-  fixtures.cpp algorithms/online_test.cpp calls/mirror_test.cpp generate/generator_test.cpp kernels/attention_test.cpp kernels/kernels_test.cpp
-  kernels/softmax_test.cpp train/accumulator_test.cpp train/optimizer_test.cpp)
+  fixtures.cpp algorithms/online_test.cpp calls/mirror_test.cpp generate/generator_test.cpp kernels/attention_test.cpp kernels/cuda_test.cpp
+  kernels/kernels_test.cpp kernels/softmax_test.cpp train/accumulator_test.cpp train/optimizer_test.cpp)
 target_include_directories(rollmesh_engine_tests PRIVATE .)
 target_link_libraries(rollmesh_engine_tests PRIVATE rollmesh_algorithms rollmesh_simd_emulated GTest::gmock GTest::gtest_main)
 

@@ -1,6 +1,7 @@
 """A pipeline that does what each request tells it to."""
 
 import os
+import re
 import time
 from pathlib import Path
 
@@ -35,7 +36,7 @@ class Reader(rollmesh.Stage):
             if given.get("does") == "crash":
                 os._exit(3)
             if given.get("does") == "hang":
-                time.sleep(1000)
+                re.fullmatch("(a+)+", "a" * 100 + "b")  # and holds the GIL
             if request.state is None:
                 request.state = True
                 request.report(os.getpid())

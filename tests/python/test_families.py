@@ -21,7 +21,7 @@ BACK_ENDS = [*(("cpu", name) for name in KERNELS), pytest.param("cuda", "auto", 
 def our_logits(model, ids, device="cpu", kernels="auto", bfloat16=False):
     source = pretrained.Pretrained(str(model))
     with open_thread() as workers:
-        core.open_devices(workers.pool, device, kernels)
+        core.open_devices(core.WorkerGroup(workers.pool), device, kernels)
         hosted = core.HostedModel(
             workers.pool, "policy", source.model, core.Placement(), bfloat16, trainable=False
         )

@@ -298,6 +298,7 @@ def test_a_chat_streams_through_the_clients_own_helper(whole):
         ({"temprature": 1}, 400, "The nearest is `temperature`"),
         ({"n": 0}, 400, "`n`: "),
         ({"prompt": []}, 400, "no tokens"),
+        ({"prompt": [0.5] * 100_000}, 400, "`prompt.0`: "),
         ({"prompt": [1, 999]}, 400, "ids from 0 to"),
         ({"logit_bias": {"999": 1}}, 400, "`logit_bias` must have ids"),
         ({"max_tokens": POSITIONS}, 400, "context is 4,096 tokens"),

@@ -135,6 +135,26 @@ def test_samples_do_not_depend_on_batch_order_layout_or_threads(project):
     assert bits("seed=1") != together
 
 
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_reusing_the_samplers_activations_changes_no_bit(project, family):
+    project.set_model(family)
+    index = list(tiny.FAMILIES).index(family)
+    settings = ["steps=2", f"dtype={('float32', 'bfloat16')[index % 2]}", "optimizer.lr=0.01"]
+    settings += ["lora.rank=2"] * (index % 3 == 0)
+    settings += ["placement.train.micro_batch_tokens=48", "placement.generate.cache_tokens=96"] * (
+        index < 4
+    )
+    none, some, everything = (
+        project.train(*settings, f"placement.train.reuse_tokens={tokens}")
+        for tokens in (0, 90, 1000)
+    )
+    assert [step["logprob_gap"] for step in none.metrics] == [0, 0]
+    assert 0 < some.metrics[0]["reused_tokens"] < everything.metrics[0]["reused_tokens"]
+    for run in some, everything:
+        assert run.samples == none.samples
+        assert torch.equal(run.change(project.model), none.change(project.model))
+
+
 def test_it_learns(project):
     project.set_reward(
         "def score(completions):\n    return [c.count('a') / 12 for c in completions]"

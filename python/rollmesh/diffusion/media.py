@@ -6,31 +6,35 @@ import io
 import av
 import numpy
 import numpy.typing
-import torch
 from PIL import Image, ImageOps
 
 from rollmesh.serving.errors import ApiError
 
+_FORMATS = ["PNG", "JPEG", "WEBP"]
+_FAULTS = (OSError, ValueError, Image.DecompressionBombError)
+_REFUSAL = "`image` must be a whole PNG, JPEG or WebP file, in base64. Addresses are not fetched."
 
-def read_image(text: str, max_pixels: int) -> torch.Tensor:
-    """From base64, or a data: URL. The result is [height, width, 3] bytes."""
+
+def check_image(text: str, max_pixels: int) -> bytes:
+    """From base64, or a data: URL. It stays compressed while it waits."""
     try:
         data = base64.b64decode("".join(text.rpartition(",")[2].split()), validate=True)
-        with Image.open(io.BytesIO(data), formats=["PNG", "JPEG", "WEBP"]) as image:
-            if image.width * image.height > max_pixels:
-                raise ApiError(
-                    400,
-                    f"`image` is {image.width}x{image.height}, but the server's --max-pixels is "
-                    f"{max_pixels:,}.",
-                    param="image",
-                )
-            return torch.from_numpy(numpy.array(ImageOps.exif_transpose(image).convert("RGB")))
-    except (OSError, ValueError, Image.DecompressionBombError):
-        raise ApiError(
-            400,
-            "`image` must be a whole PNG, JPEG or WebP file, in base64. Addresses are not fetched.",
-            param="image",
-        ) from None
+        width, height = Image.open(io.BytesIO(data), formats=_FORMATS).size
+    except _FAULTS:
+        raise ApiError(400, _REFUSAL, param="image") from None
+    if width * height > max_pixels:
+        fault = f"`image` is {width}x{height}, but the server's --max-pixels is {max_pixels:,}."
+        raise ApiError(400, fault, param="image")
+    return data
+
+
+def read_image(data: bytes) -> Image.Image:
+    try:
+        return ImageOps.exif_transpose(Image.open(io.BytesIO(data), formats=_FORMATS)).convert(
+            "RGB"
+        )
+    except _FAULTS:
+        raise ApiError(400, _REFUSAL) from None
 
 
 def write_png(image: Image.Image) -> bytes:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
-from PIL import Image
 
 from rollmesh.diffusion import media, parts
 from rollmesh.diffusion.forms import Animation, Video
@@ -31,7 +30,7 @@ class _ImageEncoder(_Encoder):
 
     def describe_more(self, request: Request) -> dict[str, Any]:
         inputs, pipeline = request.inputs, self.pipeline
-        image = Image.fromarray(inputs["image"].cpu().numpy())
+        image = media.read_image(inputs["image"])
         sizes = {"height": inputs["height"], "width": inputs["width"]}
         pixels = pipeline.video_processor.preprocess(image, **sizes).to(self.device, torch.float32)
         _, condition = pipeline.prepare_latents(
@@ -129,7 +128,7 @@ def open_wan(repository: Repository, max_pixels: int) -> Pipeline:
             inputs["width"] // space,
         ]
         if isinstance(form, Animation):
-            inputs["image"] = media.read_image(form.image, max_pixels)
+            inputs["image"] = media.check_image(form.image, max_pixels)
         return inputs
 
     stages = {

@@ -9,6 +9,7 @@ from rollmesh.errors import InputError, suggest
 
 Form = TypeVar("Form", bound="Body")
 
+_MOST_KEYS = 1024
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -26,6 +27,13 @@ class ApiError(InputError):
         return {"message": str(self), "type": kind, "param": self.param, "code": self.code}
 
 
+def check_size(value: object) -> object:
+    """pydantic would make an error of each wrong entry."""
+    if isinstance(value, dict) and len(value) > _MOST_KEYS:
+        raise ValueError(f"an object may have {_MOST_KEYS} keys")
+    return value
+
+
 class Body(pydantic.BaseModel):
     """A null is a field that is not given. One that is not known is refused, and not ignored."""
 
@@ -36,6 +44,7 @@ class Body(pydantic.BaseModel):
     def _drop_nulls(cls, value: object) -> object:
         if not isinstance(value, dict):
             return value
+        check_size(value)
         return {key: each for key, each in value.items() if each is not None}
 
 

@@ -48,6 +48,7 @@ class Hosted:
             core.StageRules(
                 plan.name,
                 self._batch(index),
+                self._batch(index),
                 plan.least,
                 plan.most,
                 self._pipeline.stages[plan.name].resumes,

@@ -24,7 +24,7 @@ _OBJECT = pydantic.TypeAdapter(dict[str, Any])
 
 def respond(value: object, status: int = 200) -> fastapi.Response:
     headers = {"Retry-After": "1"} if status in (429, 503) else None
-    return fastapi.Response(json.dumps(value), status, headers, "application/json")
+    return fastapi.Response(json.dumps(value, allow_nan=False), status, headers, "application/json")
 
 
 def respond_to_error(error: ApiError) -> fastapi.Response:

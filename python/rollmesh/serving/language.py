@@ -83,7 +83,8 @@ class Language:
                     replica, devices.free_bytes, devices.efficient_tokens, devices.is_fused
                 )
             )
-            rules.append(core.StageRules(plan.name, batch, plan.least, plan.most, resumes=True))
+            # None ahead, since it works on all that it has.
+            rules.append(core.StageRules(plan.name, batch, 0, plan.least, plan.most, resumes=True))
         return rules
 
     def describe(self) -> str:

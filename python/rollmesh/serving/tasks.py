@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import dataclasses
+import json
 import re
 import time
 import uuid
@@ -41,7 +42,6 @@ class _Task:
         return shown | {"object": "task", "error": self.error and self.error.describe()}
 
     def complete(self, outputs: dict[str, Any]) -> None:
-        self.status = "completed"
         self.result = {
             key: value
             for key, value in outputs.items()
@@ -65,6 +65,11 @@ def _to_plain(value: object) -> object:
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     return value.tolist() if isinstance(value, torch.Tensor) else value
+
+
+def _check_integer(text: str) -> None:
+    if not -(2**63) <= int(text) < 2**64:
+        raise ApiError(400, f"{text:.30} does not fit 64 bits. Send it as a string.")
 
 
 class _Tasks:
@@ -101,13 +106,17 @@ class _Tasks:
                 _, kind, value = await channel.next()
                 task.status = "running"
                 if kind == "report":
-                    task.progress = value
+                    task.progress = value[1]  # after its stage's name
                 elif kind == "timing":
                     task.timings.append(value)
-                else:
+                elif kind == "done":
                     task.complete(value)
         except ApiError as error:
             task.status, task.error = "failed", error.with_traceback(None)
+        except (TypeError, ValueError) as error:
+            task.status, task.error = "failed", ApiError(500, f"the result is no JSON: {error}.")
+        else:
+            task.status = "completed"
         self._end(task)
 
     def _end(self, task: _Task) -> None:
@@ -130,6 +139,7 @@ def add_task_routes(
     @app.post("/v1/tasks")
     async def submit(request: fastapi.Request) -> fastapi.Response:
         fields = await read_json(request)
+        json.loads(json.dumps(fields), parse_int=_check_integer)
         model = fields.pop("model", None)
         check_model(None if model is None else str(model), names)
         inputs = await asyncio.to_thread(pipeline.prepare, fields)

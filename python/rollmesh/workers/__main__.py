@@ -68,7 +68,8 @@ def _fork(run: Run, seat: _Seat, report: Report) -> int:
         return child
     status = 0
     try:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for number in (signal.SIGTERM, signal.SIGALRM):
+            signal.signal(number, signal.SIG_DFL)
         linux.die_with_parent(parent)
         linux.name_process("rollmesh-worker")
         run(seat.ticket, lambda rank: setattr(seat.rank, "value", rank))

@@ -17,6 +17,7 @@ from rollmesh.workers.platform import Platform
 from rollmesh.workers.ticket import Ticket
 
 _SIGNAL_SECONDS = 0.25  # Python's handlers run only between calls into the engine
+_EXIT_SECONDS = 3  # from the job's end until SIGALRM
 
 
 def rendezvous(ticket: Ticket) -> core.Rendezvous:
@@ -60,7 +61,7 @@ def run_member(ticket: Ticket, tell_seat: Callable[[int], None]) -> None:
     )
     signal.signal(signal.SIGTERM, lambda *_: worker.ask_to_stop("received SIGTERM"))
     threading.Thread(target=_serve, args=(worker, platform), daemon=True).start()
-    while (reason := worker.await_end(_SIGNAL_SECONDS)) is None:
+    while (reason := worker.await_end(_SIGNAL_SECONDS, _EXIT_SECONDS)) is None:
         pass
     if reason:
         raise (LostWorkerError if ticket.lasts else WorkerError)(f"the job has ended: {reason}")

@@ -60,7 +60,7 @@ def open_stage(text: str, device: torch.device) -> Callable[[core.Station], None
         raise InputError(
             f"stage `{description.stage}` does not load:\n{users_traceback(error)}"
         ) from None
-    return lambda station: _Loop(stage, description.batch, device, station).run()
+    return lambda station: _Loop(stage, description, device, station).run()
 
 
 @dataclasses.dataclass
@@ -73,9 +73,10 @@ class _Visit:
 
 class _Loop:
     def __init__(
-        self, stage: Stage, batch: int, device: torch.device, station: core.Station
+        self, stage: Stage, description: Description, device: torch.device, station: core.Station
     ) -> None:
-        self._stage, self._batch, self._device, self._station = stage, batch, device, station
+        self._stage, self._device, self._station = stage, device, station
+        self._name, self._batch = description.stage, description.batch
         self._visits: dict[int, _Visit] = {}
 
     @torch.no_grad()
@@ -91,19 +92,14 @@ class _Loop:
 
     def _add(self, number: int, metadata: dict[str, Any], reports: list[Any]) -> None:
         inputs = bundles.unpack(metadata, self._station.take(number), self._device)
-        request = Request(inputs, reports if self._stage.resumes else [])
+        request = Request(inputs, [value for name, value in reports if name == self._name])
         self._visits[number] = _Visit(number, request, len(request.reports))
 
     def _step(self) -> None:
         first, *others = self._visits.values()
-        visits = [first]
+        company = (other for other in others if self._can_join(first, other))
+        visits = [first, *itertools.islice(company, 0 if first.is_alone else self._batch - 1)]
         try:
-            company = (
-                other
-                for other in others
-                if not other.is_alone and self._stage.can_batch(first.request, other.request)
-            )
-            visits += itertools.islice(company, 0 if first.is_alone else self._batch - 1)
             for visit in visits:
                 self._station.begin(visit.number)
             self._stage.step([visit.request for visit in visits])
@@ -116,10 +112,16 @@ class _Loop:
                 [visit for visit in visits if visit.number in self._visits], error, len(visits) > 1
             )
 
+    def _can_join(self, first: _Visit, other: _Visit) -> bool:
+        try:
+            return not other.is_alone and self._stage.can_batch(first.request, other.request)
+        except Exception:  # whose fault it is shows when each is alone
+            return False
+
     def _send(self, visit: _Visit) -> None:
         request = visit.request
         for report in request.reports[visit.sent :]:
-            self._station.report(visit.number, bundles.to_text(report))
+            self._station.report(visit.number, bundles.to_text([self._name, report]))
             visit.sent += 1
         if request.outputs is not None:
             self._station.finish(visit.number, *bundles.pack(request.outputs))

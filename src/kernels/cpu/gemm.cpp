@@ -17,7 +17,7 @@ constexpr int64_t depth_unit = 32;
 // A task this tall repays its own packing of `b` a hundredfold. More tasks even out the threads.
 constexpr int64_t ample_rows = 32 * row_unit;
 
-struct Buffers {
+struct Workspace {
   Scratch<float> packed;
   Scratch<float> encoded;
   Scratch<float> staged;
@@ -51,12 +51,12 @@ struct Block {
 
 // One thread's part of a product. It works on 32-bit words: floats, or for a variant with a dot
 // instruction, pairs of bfloat16 that are neighbours in depth.
-class Task {
+class Part {
  public:
-  Task(const Variant& variant, const Gemm& problem, Buffers& buffers)
+  Part(const Variant& variant, const Gemm& problem, Workspace& space)
       : variant_(variant),
         problem_(problem),
-        buffers_(buffers),
+        space_(space),
         pairs_(problem.bfloat16 && variant.multiply_pairs != nullptr) {}
 
   void run(Range rows, Range columns, int64_t depth_blocks) {
@@ -71,7 +71,7 @@ class Task {
       const Product product = is_thin ? lay_out(columns, depth) : pack(columns, depth);
       for (int64_t index = 0; index < chunks; ++index) {
         const Range chunk = share(rows.size, chunks, index, row_unit);
-        std::invoke(is_thin ? &Task::multiply_thin : &Task::multiply, this, product,
+        std::invoke(is_thin ? &Part::multiply_thin : &Part::multiply, this, product,
                     Range{rows.first + chunk.first, chunk.size}, columns, depth);
       }
     }
@@ -85,7 +85,7 @@ class Task {
   // A line of the block in bfloat16. Two results, in different `slot`s, are valid at a time.
   const Bfloat16* narrowed(const Block& block, int64_t line, int64_t slot) {
     if (block.value_bytes == 2) return block.line<Bfloat16>(line);
-    Bfloat16* to = buffers_.narrowed.get(2 * block.length) + (slot * block.length);
+    Bfloat16* to = space_.narrowed.get(2 * block.length) + (slot * block.length);
     variant_.narrow(block.line<float>(line), block.length, to);
     return to;
   }
@@ -99,7 +99,7 @@ class Task {
       return {reinterpret_cast<const float*>(block.data), block.stride / 2};
     }
     const int64_t stride = pairs_in_line ? words(depth) : block.length;
-    float* const encoded = buffers_.encoded.get(block.lines * stride);
+    float* const encoded = space_.encoded.get(block.lines * stride);
     for (int64_t line = 0; line < block.lines; ++line) {
       if (!pairs_) {
         variant_.widen(narrowed(block, line, 0), block.length, encoded + (line * stride));
@@ -120,7 +120,7 @@ class Task {
   Product pack(Range columns, Range depth) {
     const int64_t steps = words(depth);
     const int64_t width = std::min(variant_.panel, round_up(columns.size, variant_.lanes));
-    float* const packed = buffers_.packed.get(round_up(columns.size, width) * steps);
+    float* const packed = space_.packed.get(round_up(columns.size, width) * steps);
     const Rows<const float> from = encode(problem_.b, columns, depth);
     if (columns.size % width != 0) {
       // Spare lanes are computed and thrown away, but stale denormals in them could be slow.
@@ -152,7 +152,7 @@ class Task {
   // The same for a thin product, whose `b` has a row of `b_panel` words per column.
   Product lay_out(Range columns, Range depth) {
     const int64_t steps = words(depth);
-    float* const packed = buffers_.packed.get(columns.size * steps);
+    float* const packed = space_.packed.get(columns.size * steps);
     variant_.copy(encode(problem_.b, columns, depth), columns.size, steps, {packed, steps});
     return {.b = packed, .b_panel = steps, .c = {}, .columns = columns.size, .depth = steps};
   }
@@ -185,7 +185,7 @@ class Task {
     if (!problem_.a.depth_is_contiguous) {
       // The spare line keeps the rows of a tile in different cache sets.
       const int64_t stride = round_up(product.depth, 16) + 16;
-      float* const staged = buffers_.staged.get(rows.size * stride);
+      float* const staged = space_.staged.get(rows.size * stride);
       variant_.transpose(a, product.depth, rows.size, {}, {staged, stride});
       a = {staged, stride};
     }
@@ -202,7 +202,7 @@ class Task {
       return;
     }
     product.columns = round_up(columns.size, variant_.lanes);
-    product.c = {buffers_.sums.get(rows.size * product.columns), product.columns};
+    product.c = {space_.sums.get(rows.size * product.columns), product.columns};
     run(product);
     const auto [out, addend] = find_corner(rows, columns, depth);
     variant_.transpose({product.c.data, product.c.stride}, rows.size, columns.size, addend, out);
@@ -210,7 +210,7 @@ class Task {
 
   const Variant& variant_;
   const Gemm& problem_;
-  Buffers& buffers_;
+  Workspace& space_;
   bool pairs_;
 };
 
@@ -229,8 +229,8 @@ void gemm(const Variant& variant, const Gemm& problem) {
   const int64_t row_blocks =
       std::min(even * divide_up(rows, even * ample_rows), divide_up(rows, row_unit));
   parallel_for(column_blocks * row_blocks, [&](int64_t task) {
-    thread_local Buffers buffers;
-    Task(variant, problem, buffers)
+    thread_local Workspace space;
+    Part(variant, problem, space)
         .run(share(rows, row_blocks, task / column_blocks, row_unit),
              share(columns, column_blocks, task % column_blocks, variant.panel), depth_blocks);
   });

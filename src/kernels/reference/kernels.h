@@ -7,7 +7,7 @@ namespace rollmesh::kernels::reference {
 // Plain ATen, on any device. Products with a matrix come out in the matrix's dtype, as under
 // autocast; norms, softmax and the residual stream are float32. Results depend on the batch in
 // their last bits.
-class Kernels final : public kernels::Kernels {
+class Kernels : public kernels::Kernels {
  public:
   explicit Kernels(at::Device device) : device_(device) {}
 

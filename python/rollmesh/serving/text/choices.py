@@ -8,6 +8,8 @@ from rollmesh.tokens import Tokenizer
 
 # Of a prompt. Some tokenizers drop a text's leading space, which a continuation must keep.
 _CONTEXT_TOKENS = 8
+# In a row that each end inside a character. Beyond that, the bytes are taken to be no text.
+_PARTIAL_TOKENS = 64
 
 
 class Token(NamedTuple):
@@ -29,6 +31,8 @@ class Choice:
         """`before` is the prompt, if the text continues it."""
         self._tokenizer, self._stops = tokenizer, stops
         self._window = list(before[-_CONTEXT_TOKENS:])
+        while self._window and tokenizer.decode(self._window).startswith("\ufffd"):
+            del self._window[0]  # it is the middle of a character
         self._read = len(self._window)  # how many of those tokens have become text
         self._held = ""  # what may be the start of a stop string
         self._length = 0
@@ -48,7 +52,8 @@ class Choice:
             return
         self.count += 1
         self._piece.tokens.append(Token(token, log_prob, alternatives, self._length))
-        if finish != "stop" or token not in self._tokenizer.end_ids:
+        is_end = finish == "stop" and token in self._tokenizer.end_ids
+        if not is_end and token not in self._tokenizer.special_tokens:
             self._window.append(token)
         new = self._decode(is_last=finish is not None)
         self._length += len(new)
@@ -68,8 +73,7 @@ class Choice:
     def _decode(self, *, is_last: bool) -> str:
         known = self._tokenizer.decode(self._window[: self._read])
         text = self._tokenizer.decode(self._window)
-        # A character's bytes may lie in several tokens, but in no more than four.
-        is_partial = text.endswith("\ufffd") and len(self._window) - self._read < _CONTEXT_TOKENS
+        is_partial = text.endswith("\ufffd") and len(self._window) - self._read < _PARTIAL_TOKENS
         if (is_partial and not is_last) or text == known:
             return ""
         del self._window[: self._read]

@@ -1,17 +1,20 @@
 """The bodies of the requests."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field
 
-from rollmesh.serving.errors import Body
+from rollmesh.serving.errors import Body, check_size
 
 MOST_CHOICES = 128
 
+T = TypeVar("T")
+# With one error, however many items are wrong.
+Items = Annotated[list[T], Field(fail_fast=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
-Ids = list[Annotated[int, Field(strict=True)]]
+Ids = Items[Annotated[int, Field(strict=True)]]
 
 
 def _as_list(value: object) -> object:
@@ -32,11 +35,11 @@ class Sampled(Body):
     top_p: Annotated[float, Field(ge=0, le=1)] = 1
     top_k: Annotated[int, Field(ge=-1, le=2**24)] = 0
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
-    stop: Annotated[list[Stop], BeforeValidator(_as_list), Field(max_length=16)] = []
+    stop: Annotated[Items[Stop], BeforeValidator(_as_list), Field(max_length=16)] = []
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     logit_bias: Annotated[
-        dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=1024)
+        dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(check_size)
     ] = {}
     ignore_eos: bool = False
     return_token_ids: bool = False
@@ -51,7 +54,7 @@ class Sampled(Body):
 
 
 class Completion(Sampled):
-    prompt: str | list[str] | Ids | list[Ids]
+    prompt: str | Items[str] | Ids | Items[Ids]
     logprobs: Alternatives | None = None
     echo: bool = False
     best_of: Literal[1] = 1
@@ -64,7 +67,7 @@ class Text(Body):
 
 class Message(Body, extra="allow"):
     role: str
-    content: str | list[Text] = ""
+    content: str | Items[Text] = ""
 
 
 class PlainText(Body):
@@ -82,12 +85,12 @@ class Tool(Body):
 
 
 class Chat(Sampled):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[Items[Message], Field(min_length=1)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tools: list[Tool] = []
+    tools: Items[Tool] = []
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: bool = True
     response_format: PlainText | None = None
-    chat_template_kwargs: dict[str, bool | int | str] = {}
+    chat_template_kwargs: Annotated[dict[str, bool | int | str], BeforeValidator(check_size)] = {}

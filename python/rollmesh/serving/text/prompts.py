@@ -115,7 +115,7 @@ class Prompts:
             )
         self._check_ids(ids, param)
         self._check_ids(list(form.logit_bias), "logit_bias")
-        distribution = {
+        distribution: dict[str, Any] = {
             "temperature": form.temperature if form.temperature >= _GREEDY_BELOW else 0,
             "truncation": {
                 "top_k": max(0, form.top_k) if form.top_p else 1,
@@ -129,7 +129,15 @@ class Prompts:
             "max_new_tokens": limit,
             "distribution": distribution,
             "end_ids": [] if form.ignore_eos else self.tokenizer.end_ids,
-            "stops": form.stop,
+            # The engine sees special tokens' text, unlike the client. A choice finds the rest.
+            "stops": [
+                stop
+                for stop in form.stop
+                if not any(
+                    stop in token and stop != token
+                    for token in self.tokenizer.special_tokens.values()
+                )
+            ],
             "has_turns": False,
             "bias": list(form.logit_bias.items()),
             "presence_penalty": form.presence_penalty,

@@ -1,0 +1,114 @@
+#include <ATen/ops/arange.h>
+
+#include "base/error.h"
+#include "kernels/cuda/kernels.h"
+
+namespace rollmesh::kernels::cuda {
+namespace {
+
+using Trial = std::vector<Tensor> (*)(const kernels::Kernels&);
+
+// Irregular values that leave the user's random state alone.
+Tensor make_values(const kernels::Kernels& kernels, at::IntArrayRef shape, double seed) {
+  return at::arange(c10::multiply_integers(shape), at::kDouble)
+      .add_(seed)
+      .square_()
+      .sin_()
+      .view(shape)
+      .to(kernels.device(), at::kFloat);
+}
+
+// A prompt with two samples, and then a token of each, with and without a window.
+std::vector<Tensor> try_attention(const kernels::Kernels& kernels) {
+  const Tensor cache = make_values(kernels, {2, 2, 330, 64}, 1).to(at::kBFloat16);
+  const std::vector<Segment> packed = {{{0, 140}, {{0, 140}}},
+                                       {{140, 150}, {{0, 140}, {160, 150}}},
+                                       {{290, 10}, {{0, 140}, {320, 10}}}};
+  const std::vector<Segment> decoded = {{{0, 1}, packed[1].keys}, {{1, 1}, packed[2].keys}};
+  std::vector<Tensor> results;
+  for (const std::vector<Segment>& segments : {packed, decoded}) {
+    const Tensor queries = make_values(kernels, {segments.back().queries.end(), 6, 64}, 0.5) * 4;
+    for (const int64_t window : {0, 7}) {
+      const KeyValues kv = {cache[0], cache[1]};
+      const AttentionGrads grads =
+          kernels.attend_backward(queries.flip(0), queries, kv, segments, window);
+      results.insert(results.end(), {kernels.attend(queries, kv, segments, window), grads.queries,
+                                     grads.keys, grads.values});
+    }
+  }
+  return results;
+}
+
+std::vector<Tensor> try_norm(const kernels::Kernels& kernels) {
+  const Tensor x = make_values(kernels, {9, 3, 40}, 2).narrow(1, 0, 2);
+  const Tensor weight = make_values(kernels, {40}, 3);
+  const Affine affine = {{weight, weight, weight.clone()}};
+  std::vector<Tensor> results = {affine.weight.grad};
+  for (const Norm kind : {Norm{false, 0.01F}, Norm{true, 0.01F}}) {
+    results.insert(results.end(), {kernels.norm(x, affine, kind),
+                                   kernels.norm_backward(x.flip(0), x, affine, kind, x)});
+  }
+  return results;
+}
+
+std::vector<Tensor> try_activation(const kernels::Kernels& kernels) {
+  const Tensor x = make_values(kernels, {9, 40}, 4) * 5;
+  const Tensor y = kernels.activate(x, {.gated = true});
+  return {y, kernels.activate_backward(y, x, {.gated = true})};
+}
+
+std::vector<Tensor> try_optimizer(const kernels::Kernels& kernels) {
+  std::vector<Tensor> state = make_values(kernels, {4, 1000}, 5).unbind();
+  state.push_back(state[0].to(at::kBFloat16));
+  kernels.optimize({state[4], state[0], state[1]}, {state[2], state[3].abs_()},
+                   {.gradient_scale = 0.5F,
+                    .decay = 0.9F,
+                    .rate = 0.1F,
+                    .mean_weight = 0.1F,
+                    .square_weight = 0.001F,
+                    .square_scale = 3,
+                    .epsilon = 0.1F});
+  state.back() = state.back() - state[0].to(at::kBFloat16);
+  return state;
+}
+
+void compare(const std::vector<Tensor>& found, const std::vector<Tensor>& expected,
+             double tolerance) {
+  for (std::size_t index = 0; index < expected.size(); ++index) {
+    const Tensor right = expected[index].to(at::kFloat);
+    const auto error = (found.at(index).to(at::kFloat) - right).abs().max().item<double>();
+    const bool is_close = error <= tolerance * right.abs().max().item<double>();
+    if (!is_close) throw std::runtime_error(concat("a result is off by ", error));
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> Kernels::check() {
+  struct Case {
+    Path path;
+    const char* name;
+    Trial trial;
+    double tolerance;
+  };
+  const reference::Kernels plain(device());
+  std::vector<std::string> warnings;
+  for (const auto& [path, name, trial, tolerance] :
+       {Case{Path::attention, "attention", try_attention, 0.04},
+        Case{Path::norm, "norm", try_norm, 1e-4},
+        Case{Path::activation, "activation", try_activation, 1e-4},
+        Case{Path::optimizer, "AdamW", try_optimizer, 1e-4}}) {
+    try {
+      compare(trial(*this), trial(plain), tolerance);
+    } catch (const std::exception& error) {
+      given_up_.insert(path);
+      const std::string_view reason = error.what();
+      warnings.push_back(concat("the fused ", name, " fails its check (",
+                                reason.substr(0, reason.find('\n')),
+                                "), so the slower reference runs in its place."));
+    }
+  }
+  return warnings;
+}
+
+}  // namespace rollmesh::kernels::cuda

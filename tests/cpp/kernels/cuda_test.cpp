@@ -1,0 +1,72 @@
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/randn.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
+#include <gmock/gmock.h>
+
+#include "fixtures.h"
+#include "kernels/cuda/kernels.h"
+
+// The GPU's kernels, on the CPU.
+namespace rollmesh::kernels::cuda {
+namespace {
+
+// What flash attention's documentation says that it computes.
+Tensor attend_each(const Tensor& queries, const Tensor& keys, const Tensor& values,
+                   const Varlen& varlen, int64_t window) {
+  const auto query_ends = download<int64_t>(varlen.query_ends);
+  const auto key_ends = download<int64_t>(varlen.key_ends);
+  std::vector<Tensor> outputs;
+  for (std::size_t at = 1; at < query_ends.size(); ++at) {
+    const auto cut = [&](const Tensor& x, const auto& ends) {
+      return x.slice(0, ends[at - 1], ends[at]).transpose(0, 1).unsqueeze(0);
+    };
+    const int64_t count = query_ends[at] - query_ends[at - 1];
+    const int64_t length = key_ends[at] - key_ends[at - 1];
+    EXPECT_TRUE(count <= varlen.most_queries && length <= varlen.most_keys);
+    const Tensor age = at::arange(length - count, length).unsqueeze(1) - at::arange(length);
+    const Tensor mask = (age >= 0).logical_and(age < (window > 0 ? window : length));
+    outputs.push_back(at::scaled_dot_product_attention(cut(queries, query_ends),
+                                                       cut(keys, key_ends), cut(values, key_ends),
+                                                       mask, 0, false, {}, true)[0]
+                          .transpose(0, 1));
+  }
+  return at::cat(outputs);
+}
+
+TEST(CudaKernelsTest, EveryPathPassesItsCheck) {
+  EXPECT_THAT(Kernels(at::kCPU, attend_each).check(), ::testing::IsEmpty());
+}
+
+TEST(CudaKernelsTest, APathThatThrowsOrIsWrongGivesWayToTheReference) {
+  const auto sees_one_more = [](const Tensor& queries, const Tensor& keys, const Tensor& values,
+                                const Varlen& varlen, int64_t window) {
+    return attend_each(queries, keys, values, varlen, window > 0 ? window + 1 : 0);
+  };
+  const Tensor queries = at::randn({20, 2, 8});
+  const Tensor cache = at::randn({2, 2, 20, 8}).to(at::kBFloat16);
+  const std::vector<Segment> segments = {{{0, 20}, {{0, 20}}}};
+  const Tensor expected =
+      reference::Kernels(at::kCPU).attend(queries, {cache[0], cache[1]}, segments, 3);
+  for (const Flash& flash : {Flash(flash_attention), Flash(sees_one_more)}) {
+    Kernels kernels(at::kCPU, flash);
+    EXPECT_THAT(kernels.check(), ::testing::ElementsAre(::testing::HasSubstr("attention")));
+    EXPECT_TRUE(kernels.attend(queries, {cache[0], cache[1]}, segments, 3).equal(expected));
+  }
+}
+
+TEST(CudaKernelsTest, ManyKeysAreCutIntoSeveralCalls) {
+  const Kernels kernels(at::kCPU, attend_each);
+  std::vector<Segment> segments;
+  for (int64_t row = 0; row < 40; ++row)
+    segments.push_back({{row, 1}, {{0, 4000}, {4000 + row, 1}}});
+  EXPECT_EQ(list_varlens(kernels, segments, 0).size(), 3);
+  const Tensor queries = at::randn({40, 2, 8}) * 4;
+  const Tensor cache = at::randn({2, 1, 4040, 8}).to(at::kBFloat16);
+  EXPECT_TRUE(testing::is_close(
+      kernels.attend(queries, {cache[0], cache[1]}, segments, 0),
+      reference::Kernels(at::kCPU).attend(queries, {cache[0], cache[1]}, segments, 0), 0.02));
+}
+
+}  // namespace
+}  // namespace rollmesh::kernels::cuda
