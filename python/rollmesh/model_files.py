@@ -14,7 +14,9 @@ from rollmesh.errors import InputError, first_line
 def locate(name: str) -> str:
     """Of a name on the command line. Here a folder is known by its absolute path."""
     path = Path(name).expanduser()
-    return str(path.absolute()) if path.exists() or name.startswith((".", "~")) else name
+    if not path.exists() and ":" not in name and (name.count("/") > 1 or name[0] in "./~"):
+        raise InputError(f"there is no folder {path.absolute()}. Correct the path.")
+    return str(path.absolute()) if path.exists() else name
 
 
 class ModelFiles:

@@ -6,7 +6,7 @@
 namespace rollmesh::control {
 
 Result Results::take(int64_t id) {
-  auto entry = held_.extract(id);
+  const auto entry = held_.extract(id);
   return entry ? std::move(entry.mapped()) : Result();
 }
 

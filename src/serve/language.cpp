@@ -45,12 +45,6 @@ class Stage final : public generate::Attendant {
 
   void run() { generator_.serve(*this, adapters_); }
 
- private:
-  struct Prompt {
-    int64_t tokens = 0;
-    int64_t known = 0;
-  };
-
   void attend(bool is_running) override {
     station_.set_pages(generator_.pages_in_use());
     for (const Order& order : station_.receive(is_running)) {
@@ -59,23 +53,6 @@ class Stage final : public generate::Attendant {
       } else {
         add(order);
       }
-    }
-  }
-
-  void add(const Order& order) {
-    generate::Order read = read_order(order, handover_);
-    const Prompt prompt = {std::ssize(read.group.prompt.tokens),
-                           order.metadata.value("cached_tokens", 0)};
-    // Its replica was lost between the last token and the end.
-    if (std::ranges::count(read.has_ended, false) == 0) {
-      station_.end(order.visit, Update::Kind::done, {{"cached_tokens", prompt.known}});
-      return;
-    }
-    try {
-      generator_.add(order.visit, std::move(read));
-      prompts_[order.visit] = prompt;
-    } catch (const InputError& error) {
-      station_.end(order.visit, Update::Kind::refused, error.what());
     }
   }
 
@@ -120,6 +97,29 @@ class Stage final : public generate::Attendant {
     station_.keep(move.request, read_keys(decoder_, cache, move.slots));
   }
 
+ private:
+  struct Prompt {
+    int64_t tokens = 0;
+    int64_t known = 0;
+  };
+
+  void add(const Order& order) {
+    generate::Order read = read_order(order, handover_);
+    const Prompt prompt = {std::ssize(read.group.prompt.tokens),
+                           order.metadata.value("cached_tokens", 0)};
+    // Its replica was lost between the last token and the end.
+    if (std::ranges::count(read.has_ended, false) == 0) {
+      station_.end(order.visit, Update::Kind::done, {{"cached_tokens", prompt.known}});
+      return;
+    }
+    try {
+      generator_.add(order.visit, std::move(read));
+      prompts_[order.visit] = prompt;
+    } catch (const InputError& error) {
+      station_.end(order.visit, Update::Kind::refused, error.what());
+    }
+  }
+
   const model::Decoder& decoder_;
   Handover handover_;
   Station station_;
@@ -138,7 +138,7 @@ Program make_language_program(const calls::HostedModel& model,
   std::vector<std::string> names;
   for (const calls::HostedModel* adapter : adapters) names.push_back(adapter->name());
   Program program = {model.group(),
-                     "language",
+                     "serve",
                      {{"model", model.name()},
                       {"adapters", names},
                       {"layout", placement.layout},
@@ -150,7 +150,7 @@ Program make_language_program(const calls::HostedModel& model,
 }
 
 control::Calls language_calls(calls::Host& host) {
-  return {{"language", [&](control::Request& request) { Stage(host, request).run(); }}};
+  return {{"serve", [&](control::Request& request) { Stage(host, request).run(); }}};
 }
 
 }  // namespace rollmesh::serve

@@ -124,4 +124,6 @@ def serving(model, *flags, launcher=(), **more):
                 finally:
                     process.kill()
                     log.seek(0)
-                    print(log.read()[-5000:])
+                    output = log.read()
+                    print(output[-5000:])
+            server.output = output

@@ -167,6 +167,12 @@ def test_a_slow_stage_fills_the_queue_which_then_answers_429(server, tmp_path):
     assert max(server.result(task).json()["company"] for task in tasks) == 2
 
 
+def test_the_server_exits_when_no_worker_can_be_started_any_more(running):
+    psutil.Process(running.process.pid).children()[0].kill()
+    assert running.process.wait(20) == 1
+    assert "parent process ended" in running.log()
+
+
 def test_replicas_scale_under_torchrun_and_drain_before_they_stop(tmp_path):
     launcher = [
         "-m",

@@ -109,7 +109,7 @@ def test_a_real_model_is_the_same_whole_and_split_and_greedy_is_transformers():
             greedy = server.client.chat.completions.create(temperature=0, **ask).choices[0]
             sampled = server.client.chat.completions.create(seed=5, n=3, logprobs=True, **ask)
             answers.append((greedy, sampled.choices))
-        assert server.process.returncode == 0
+        assert (server.process.returncode, "replacement" in server.output) == (0, False)
     assert answers[0] == answers[1]
     assert len({choice.message.content for choice in sampled.choices}) == 3
     tokenizer = transformers.AutoTokenizer.from_pretrained(REAL)
@@ -137,7 +137,7 @@ def test_a_stream_never_shows_half_a_character_or_the_start_of_a_stop():
 
 def test_a_tool_call_is_held_back_from_the_text_and_given_whole():
     tool = {"type": "function", "function": {"name": "add"}}
-    form = Chat(messages=[{"role": "user"}], tools=[tool], stream=True)
+    form = Chat(messages=[{"role": "user", "content": "?"}], tools=[tool], stream=True)
     for name, content in [("add", "Well. "), ("other", None)]:
         text = f'Well. <tool_call>{{"name": "{name}", "arguments": {{"a": 1}}}}</tool_call>'
         shape = ChatShape(form, None)

@@ -1,5 +1,6 @@
 """The HTTP application, with the routes that every server has."""
 
+import re
 import time
 
 import fastapi
@@ -27,7 +28,7 @@ def make_app(
     @app.exception_handler(HTTPException)
     async def refuse(request: fastapi.Request, error: HTTPException) -> fastapi.Response:
         routes = [
-            f"{method} {route.path}"
+            f"{method} {re.sub('{.*}', 'ID', route.path)}"
             for route in app.routes
             if isinstance(route, fastapi.routing.APIRoute)
             for method in route.methods or ()

@@ -9,7 +9,7 @@ from pathlib import Path
 import uvicorn
 
 from rollmesh.engine import core
-from rollmesh.errors import InputError
+from rollmesh.errors import InputError, WorkerError
 from rollmesh.model_files import ModelFiles
 from rollmesh.serving.app import make_app
 from rollmesh.serving.deployment import Deployment
@@ -19,7 +19,7 @@ from rollmesh.serving.hosted import Hosted, open_diffusers
 from rollmesh.serving.language import Language
 from rollmesh.serving.metrics import Metrics
 from rollmesh.serving.options import Options
-from rollmesh.workers.launch import open_workers
+from rollmesh.workers.launch import Workers, open_workers
 from rollmesh.workers.seats import Seat
 
 _DRAIN_SECONDS = 30
@@ -64,7 +64,8 @@ def serve(options: Options, seat: Seat | None) -> None:
             timeout_graceful_shutdown=_DRAIN_SECONDS,
         )
         with contextlib.suppress(KeyboardInterrupt):
-            _Server(config, gateway, pool).run([listener])
+            _Server(config, gateway, workers).run([listener])
+        workers.check_host()
 
 
 def _open_deployment(options: Options) -> Deployment:
@@ -107,9 +108,9 @@ def _make_rules(options: Options, stages: list[core.StageRules]) -> core.Rules:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, gateway: Gateway, pool: core.Pool) -> None:
+    def __init__(self, config: uvicorn.Config, gateway: Gateway, workers: Workers) -> None:
         super().__init__(config)
-        self._gateway, self._pool = gateway, pool
+        self._gateway, self._workers = gateway, workers
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._gateway.listen()
@@ -123,5 +124,10 @@ class _Server(uvicorn.Server):
             )
 
     async def on_tick(self, counter: int) -> bool:
+        try:
+            self._workers.check_host()
+        except (InputError, WorkerError):
+            self.config.timeout_graceful_shutdown = 1
+            return True
         # A scheduler may send its SIGTERM to any of a job's processes.
-        return await super().on_tick(counter) or self._pool.stop_request() is not None
+        return await super().on_tick(counter) or self._workers.pool.stop_request() is not None

@@ -1,11 +1,12 @@
 """Errors in OpenAI's shape."""
 
+import difflib
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import pydantic
 
-from rollmesh.errors import InputError, suggest
+from rollmesh.errors import InputError
 
 Form = TypeVar("Form", bound="Body")
 
@@ -60,9 +61,10 @@ def read_form(form: type[Form], fields: Mapping[str, Any]) -> Form:
         if "[" not in str(part) and part not in ("str", "int", "constrained-str")
     )
     if fault["type"] == "extra_forbidden":
-        hint = suggest(name, form.model_fields) if len(fault["loc"]) == 1 else ""
+        near = difflib.get_close_matches(name, form.model_fields, n=1, cutoff=0.8)
+        hint = f"The nearest is `{near[0]}`." if near else "Remove it."
         raise ApiError(
-            400, f"`{name}` is not supported. {hint}".strip(), param=name, code="unknown_parameter"
+            400, f"`{name}` is not supported. {hint}", param=name, code="unknown_parameter"
         )
     raise ApiError(400, f"`{name}`: {fault['msg']}.", param=name)
 

@@ -74,6 +74,7 @@ class Fleet:
         self._closing.set()
         if self._thread.is_alive():
             self._thread.join()
+        self._service.close()  # or it would replace the replicas that fail next
         self._pool.abandon("the server is stopping.")
         self._loaders.shutdown()
 

@@ -8,6 +8,7 @@ import mmap
 import os
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable
 
@@ -22,6 +23,7 @@ Report = Callable[[str, str], None]
 Run = Callable[[Ticket, Callable[[int], None]], None]
 
 _WANTS_SUCCESSOR = 75
+_NO_TIME = 0.1
 
 
 class _Seat:
@@ -31,6 +33,8 @@ class _Seat:
         self.rank = ctypes.c_int64.from_buffer(mmap.mmap(-1, 8))
         self.rank.value = -1
         self.stopped_seconds = 0
+        self.pause = 0.0
+        self._taken_at = 0.0
 
     @property
     def is_kept(self) -> bool:
@@ -41,6 +45,9 @@ class _Seat:
             self.ticket, ranks=(self.rank.value,), predecessors=self.ticket.predecessors + 1
         )
         self.stopped_seconds = 0
+        # One that lasted no time at all has found no controller, and so might the next.
+        self.pause = 1 if time.monotonic() - self._taken_at - self.pause < _NO_TIME else 0
+        self._taken_at = time.monotonic()
         return self
 
 
@@ -68,6 +75,7 @@ def _fork(run: Run, seat: _Seat, report: Report) -> int:
         return child
     status = 0
     try:
+        time.sleep(seat.pause)
         for number in (signal.SIGTERM, signal.SIGALRM):
             signal.signal(number, signal.SIG_DFL)
         linux.die_with_parent(parent)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -24,6 +24,8 @@ from rollmesh.workers.ticket import Ticket, new_token
 class Workers:
     pool: core.Pool
     _logs: logs.Collector | None = None
+    check_host: Callable[[], None] = lambda: None
+    """Raises if this host can start no more workers."""
 
     def collect_logs(self, folder: Path | None) -> None:
         if self._logs:
@@ -119,7 +121,8 @@ def _lead(
     with contextlib.closing(logs.Collector(membership)) as collector:
         pool = core.Pool(core.open_network_mailbox(membership, launcher.check))
         try:
-            yield Workers(pool, collector)
+            is_local = isinstance(launcher, Processes)
+            yield Workers(pool, collector, launcher.check) if is_local else Workers(pool, collector)
         except BaseException as error:
             pool.close(str(error) or type(error).__name__)
             if not isinstance(error, WorkerError):

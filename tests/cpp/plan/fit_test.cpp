@@ -103,6 +103,7 @@ TEST(FitTest, SplittingAndOffloadingLowerThePeak) {
   const auto peak = [](Pins train, Pins generate) {
     train.micro_batch_tokens = 2000;
     train.recompute = false;
+    train.reuse_tokens = 0;
     generate.offload = generate.offload.value_or(false);
     return fit_in(64 * gib, {{"train", train}, {"generate", generate}}, 2).peak_bytes;
   };
@@ -111,6 +112,18 @@ TEST(FitTest, SplittingAndOffloadingLowerThePeak) {
   EXPECT_LT(peak({.pp = 2}, {.pp = 2}), alone * 4 / 5);
   EXPECT_LT(peak({.tp = 2, .offload = true}, {.tp = 1, .offload = true}),
             peak({.tp = 2}, {.tp = 1}));
+}
+
+TEST(FitTest, ReusesTheSamplersActivationsOnlyWithMemoryToSpare) {
+  const auto reused = [](int64_t bytes, const Pins& train) {
+    const spec::Plan plan = fit_in(bytes, {{"train", train}}, 1);
+    EXPECT_LE(plan.peak_bytes, bytes);
+    return plan.calls.at("train").layout.reuse_tokens;
+  };
+  EXPECT_GT(reused(16 * gib, {}), 0);
+  EXPECT_GT(reused(64 * gib, {}), reused(16 * gib, {}));
+  EXPECT_EQ(reused(64 * gib, {.reuse_tokens = 100}), 100);
+  EXPECT_EQ(reused(64 * gib, {.recompute = true}), 0);
 }
 
 TEST(FitTest, KeepsPinsThatHoldASample) {

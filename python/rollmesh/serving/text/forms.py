@@ -1,8 +1,8 @@
 """The bodies of the requests."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from rollmesh.serving.errors import Body, check_size
 
@@ -66,8 +66,14 @@ class Text(Body):
 
 
 class Message(Body, extra="allow"):
-    role: str
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[Text] = ""
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if "content" not in self.model_fields_set and "tool_calls" not in (self.model_extra or {}):
+            raise ValueError("a message needs `content`")
+        return self
 
 
 class PlainText(Body):

@@ -59,6 +59,8 @@ class Prompts:
             raise ApiError(
                 400, "this model has no chat template. Use /v1/completions.", param="messages"
             )
+        if form.top_logprobs and not form.logprobs:
+            raise ApiError(400, "`top_logprobs` needs `logprobs: true`.", param="top_logprobs")
         for key in form.chat_template_kwargs:
             if key in _NOT_VARIABLES or key.startswith(("return_", "tokenize")):
                 raise ApiError(
