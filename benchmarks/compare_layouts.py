@@ -70,8 +70,13 @@ def describe_idling(spans: list[dict[str, Any]]) -> str:
 
 
 def train_on_two(folder: Path, steps: int, *overrides: str) -> tuple[Path, list[dict], float]:
-    """The run's folder, its metrics, and how many GiB the fuller worker grew by."""
-    recipe = load_recipe(write_recipe(folder, steps), ["workers=2", *overrides])
+    """The run's folder, its metrics, and how many GiB the fuller worker grew by.
+
+    No activations are reused, since that would spend the memory which a layout saves.
+    """
+    recipe = load_recipe(
+        write_recipe(folder, steps), ["workers=2", *overrides, "placement.train.reuse_tokens=0"]
+    )
     with open_workers(recipe, None) as workers:
         idle = max(read_peaks_gib())
         run_training(recipe, workers)
@@ -83,7 +88,10 @@ def train_on_two(folder: Path, steps: int, *overrides: str) -> tuple[Path, list[
 def run_layout(layout: str, steps: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name:
         output, metrics, peak = train_on_two(
-            Path(name), steps, "trace=true", f"placement.train={{{layout}}}"
+            Path(name),
+            steps,
+            "trace=true",
+            *(f"placement.{call}={{{layout}}}" for call in ("train", "generate")),
         )
         return min(metrics, key=lambda step: step["step_seconds"]) | {
             "peak": peak,
