@@ -5,6 +5,7 @@ option(ROLLMESH_BINDINGS "Build the Python extension" ON)
 option(ROLLMESH_DEVELOP "Build the C++ tests and benchmarks too, with warnings as errors" OFF)
 # Most of a file's time goes into torch's headers, so this halves a first build, and slows a rebuild.
 option(ROLLMESH_UNITY "Compile each layer as one file" ON)
+set(ROLLMESH_SANITIZE "" CACHE STRING "The compiler's sanitizers, such as address,undefined")
 
 set(CMAKE_UNITY_BUILD ${ROLLMESH_UNITY})
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
@@ -19,6 +20,12 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
+endif()
+
+if(ROLLMESH_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-Og -g1 -fno-omit-frame-pointer")
+  add_compile_options(-fsanitize=${ROLLMESH_SANITIZE} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${ROLLMESH_SANITIZE})
 endif()
 
 find_program(CCACHE ccache)

@@ -12,7 +12,7 @@ CXX_FILES = $(shell find src tests benchmarks examples/cpp/*.cpp -name '*.h' -o 
 # --no-build-isolation builds against the torch in .venv, and keeps rebuilds incremental.
 INSTALL = pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD)
 
-.PHONY: quickstart test lint format benchmark benchmark-ray benchmark-layouts benchmark-offline benchmark-overlap benchmark-planner benchmark-serving gpu-check install develop
+.PHONY: quickstart test sanitize lint format benchmark benchmark-ray benchmark-layouts benchmark-offline benchmark-overlap benchmark-planner benchmark-scaling benchmark-serving gpu-check install develop
 
 quickstart: install
 	python examples/quickstart/task.py
@@ -21,6 +21,19 @@ quickstart: install
 test: develop
 	ctest --test-dir $(BUILD) --output-on-failure
 	pytest -q
+
+# A round is 10,000 damaged inputs for the C++ decoders, and 60 damaged checkpoints.
+FUZZ_ROUNDS ?= 30
+SANITIZED = cmake -S . -G Ninja -DPython_EXECUTABLE=$(BIN)/python -DROLLMESH_DEVELOP=ON -DROLLMESH_BINDINGS=OFF
+sanitize: develop
+	$(SANITIZED) -B build/address -DROLLMESH_SANITIZE=address,undefined
+	cmake --build build/address --target $(foreach suite,plain engine job fuzz,rollmesh_$(suite)_tests)
+	ctest --test-dir build/address --output-on-failure -R '^(plain|engine|job)$$'
+	build/address/tests/cpp/rollmesh_fuzz_tests --gtest_brief=1 --gtest_shuffle --gtest_repeat=$(FUZZ_ROUNDS)
+	FUZZ_ROUNDS=$(FUZZ_ROUNDS) pytest -q tests/python/test_fuzz.py
+	$(SANITIZED) -B build/thread -DROLLMESH_SANITIZE=thread
+	cmake --build build/thread --target rollmesh_job_tests
+	ctest --test-dir build/thread --output-on-failure -R '^job$$'
 
 lint: develop
 	clang-format --dry-run --Werror $(CXX_FILES)
@@ -53,6 +66,9 @@ benchmark-overlap: develop
 benchmark-planner: develop
 	python benchmarks/check_planner.py $(ARGS)
 	python benchmarks/simulate_gains.py
+
+benchmark-scaling: develop
+	python benchmarks/check_scaling.py $(ARGS)
 
 benchmark-serving: develop
 	pip install --quiet gguf guidellm

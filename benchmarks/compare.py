@@ -1,14 +1,13 @@
-"""Runs the benchmark step on Rollmesh, TRL and llama.cpp in turn, and prints Markdown tables."""
+"""Runs the benchmark step, or one on GSM8K, on Rollmesh and its peers in turn, and prints tables."""
 
 import argparse
 import json
 import os
-import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import huggingface_hub
@@ -17,16 +16,20 @@ import psutil
 import workload
 
 HERE = Path(__file__).parent
-TRL_SETTINGS = ("--micro-batch 2", "--micro-batch 4", "--micro-batch 8")
 LLAMA_SETTINGS = ("-fa on -kvu", "-fa on -no-kvu", "-fa off -no-kvu")
 
 
 @dataclass
 class Result:
-    settings: str
+    name: str
     seconds: float
     peak_gib: float
-    generate_seconds: float | None = None
+    figures: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def pace(self) -> float:
+        """Seconds per new token: where answers end by themselves, no two steps have as many."""
+        return self.seconds / self.figures["new_tokens"]
 
 
 def run(*command: object) -> tuple[str, float]:
@@ -43,12 +46,14 @@ def run(*command: object) -> tuple[str, float]:
     return (lines or [""])[-1], usage.ru_maxrss / 2**20
 
 
-def time_steps(script: str, settings: str, steps: int) -> Result:
-    line, peak = run(sys.executable, HERE / script, "--steps", steps, *settings.split())
+def time_steps(name: str, script: str, *flags: object, python: str = sys.executable) -> Result:
+    line, peak = run(python, HERE / script, *flags)
+    print(line, file=sys.stderr)
     report = json.loads(line)
+    steps = [dict(zip(report, step, strict=True)) for step in zip(*report.values(), strict=True)]
     # The fastest step of each side: the first one warms up, and other jobs only ever add time.
-    generate_seconds = min(report.get("generate_seconds", []), default=None)
-    return Result(settings, min(report["step_seconds"]), peak, generate_seconds)
+    results = [Result(name, step["step_seconds"], peak, step) for step in steps]
+    return min(results, key=lambda result: result.pace)
 
 
 def time_llama(program: str) -> list[Result]:
@@ -65,12 +70,12 @@ def time_llama(program: str) -> list[Result]:
         for settings in LLAMA_SETTINGS:
             flags = f"{sizes} -t {threads} {settings} --output-format jsonl"
             line, peak = run(program, "-m", model, *flags.split())
-            results.append(Result(settings, json.loads(line)["t"], peak))
+            results.append(Result(f"llama.cpp `{settings}`", json.loads(line)["t"], peak))
     return results
 
 
-def count_gflop() -> tuple[float, float]:
-    """The matrix products of generation and of the whole step, with each prompt computed once."""
+def count_forward_gflop(result: Result) -> float:
+    """The weights' products in one forward pass over Rollmesh's step, with each prompt once."""
     path = Path(huggingface_hub.hf_hub_download(workload.MODEL, "config.json"))
     config = argparse.Namespace(**json.loads(path.read_text()))
     head_size = config.hidden_size // config.num_attention_heads
@@ -79,10 +84,13 @@ def count_gflop() -> tuple[float, float]:
         config.num_hidden_layers * config.hidden_size * (attention + 3 * config.intermediate_size)
     )
     head = config.hidden_size * config.vocab_size
-    samples = workload.SAMPLES * len(workload.PROMPT_TOKENS)
-    fed = sum(workload.PROMPT_TOKENS) + samples * (workload.NEW_TOKENS - 1)
-    forward = 2e-9 * (fed * body + samples * workload.NEW_TOKENS * head)
-    return forward, 4 * forward
+    return 2e-9 * (result.figures["trained_tokens"] * body + result.figures["new_tokens"] * head)
+
+
+def count_step_gflop(result: Result) -> float:
+    """Sampling, the backward pass, and the trainer's forward pass as far as it is not spared."""
+    reused = result.figures["reused_tokens"] / result.figures["trained_tokens"]
+    return count_forward_gflop(result) * (4 - reused)
 
 
 def print_table(header: str, rows: list[str]) -> None:
@@ -90,49 +98,67 @@ def print_table(header: str, rows: list[str]) -> None:
     print("".join(f"| {row} |\n" for row in rows))
 
 
+def print_steps(ours: list[Result], peers: list[Result], peak: float) -> None:
+    best = min(peers, key=lambda result: result.pace)
+    shares = [f"{count_step_gflop(r) / r.seconds / peak:.0%}" for r in ours] + [""] * len(peers)
+    print_table(
+        "Step | Seconds | New tokens | Speed | Peak memory, GiB | Share of peak",
+        [
+            f"{r.name} | {r.seconds:.1f} | {r.figures['new_tokens']} | {best.pace / r.pace:.2f}x | "
+            f"{r.peak_gib:.2f} | {share}"
+            for r, share in zip(ours + peers, shares, strict=True)
+        ],
+    )
+
+
+def print_generation(ours: list[Result], llama: list[Result]) -> None:
+    seconds = min(result.figures["generate_seconds"] for result in ours)
+    fastest = min(result.seconds for result in llama)
+    print_table(
+        "Generation | Seconds | Speed",
+        [
+            f"{r.name} | {r.seconds:.1f} | {fastest / r.seconds:.2f}x"
+            for r in [Result("Rollmesh", seconds, 0), *llama]
+        ],
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, required=True, help="the CMake build folder")
-    parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--llama", default="llama-batched-bench", help="llama.cpp's program")
+    parser.add_argument("--steps", type=int, default=2, help="of each peer; Rollmesh takes one more")
+    parser.add_argument("--micro-batches", type=int, nargs="+", default=[2, 4, 8], help="TRL's")
+    parser.add_argument("--vllm", metavar="PYTHON", help="one that has TRL and vLLM's CPU build")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--gsm8k", type=Path, help="its JSON Lines")
+    either.add_argument("--llama", help="llama.cpp's llama-batched-bench")
     args = parser.parse_args()
-    if not shutil.which(args.llama):
-        parser.error(f"{args.llama} is not found. Install llama.cpp, or give its path in --llama.")
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 
-    peak = float(run(args.build / "benchmarks/rollmesh_peak")[0])
-    # In turns, and as often, so that both sides meet the machine's busy and quiet spells.
-    ours, trl = [], []
-    for settings in TRL_SETTINGS:
-        ours.append(time_steps("step_rollmesh.py", "placement=auto", args.steps))
-        trl.append(time_steps("step_trl.py", settings, args.steps))
-    llama = time_llama(args.llama)
-    generation_gflop, step_gflop = count_gflop()
+    data = ["--gsm8k", args.gsm8k] if args.gsm8k else []
+    peaks, ours, peers = [], [], []
 
-    print(f"Peak {peak:.0f} GFLOP/s; a step is {step_gflop:.0f} GFLOP. Ratios: to the best peer.\n")
-    best = min(trl, key=lambda result: result.seconds)
-    print_table(
-        "Step | Seconds | Speed | Peak memory, GiB | Memory | Share of peak",
-        [
-            f"{name} `{r.settings}` | {r.seconds:.1f} | {best.seconds / r.seconds:.2f}x | "
-            f"{r.peak_gib:.2f} | {r.peak_gib / best.peak_gib:.2f} | "
-            f"{step_gflop / r.seconds / peak:.0%}"
-            for name, results in (("Rollmesh", ours), ("TRL", trl))
-            for r in results
-        ],
-    )
-    times = {"Rollmesh": min(result.generate_seconds for result in ours)} | {
-        f"llama.cpp `{r.settings}`": r.seconds for r in llama
-    }
-    fastest = min(result.seconds for result in llama)
-    print_table(
-        "Generation | Seconds | Speed | Share of peak",
-        [
-            f"{name} | {seconds:.1f} | {fastest / seconds:.2f}x | "
-            f"{generation_gflop / seconds / peak:.0%}"
-            for name, seconds in times.items()
-        ],
-    )
+    def time_rollmesh(*overrides: str) -> None:
+        name = " ".join(["Rollmesh", *(f"`{each}`" for each in overrides)])
+        peaks.append(float(run(args.build / "benchmarks/rollmesh_peak")[0]))
+        ours.append(time_steps(name, "step_rollmesh.py", "--steps", args.steps + 1, *data, *overrides))
+
+    def time_trl(*settings: object, python: str = sys.executable) -> None:
+        name = f"TRL `{' '.join(map(str, settings))}`"
+        peers.append(time_steps(name, "step_trl.py", "--steps", args.steps, *data, *settings, python=python))
+
+    # In turns, so that both sides meet the machine's busy and quiet spells.
+    for size in args.micro_batches:
+        time_rollmesh()
+        time_trl("--micro-batch", size)
+    time_rollmesh("placement.train.reuse_tokens=0")
+    if args.vllm:
+        time_trl("--micro-batch", args.micro_batches[0], "--vllm", python=args.vllm)
+
+    print(f"Peak {min(peaks):.0f} to {max(peaks):.0f} GFLOP/s. Ratios are to the best peer.\n")
+    print_steps(ours, peers, max(peaks))
+    if args.llama:
+        print_generation(ours, time_llama(args.llama))
 
 
 if __name__ == "__main__":

@@ -5,17 +5,16 @@ master weights.
 """
 
 import argparse
-import json
 import tempfile
 import time
 from pathlib import Path
 
-import tokenizers
 import torch
 import transformers
 
-import rollmesh
+import random_text
 import workload
+from step_rollmesh import run_steps
 
 SHAPE = {
     "hidden_size": 896,
@@ -27,27 +26,10 @@ SHAPE = {
 STEPS = 3
 
 
-def time_rollmesh(folder: Path, prompts: list[list[int]], device: str) -> float:
-    rows = [json.dumps({"prompt": "".join(f"<{token}>" for token in prompt)}) for prompt in prompts]
-    (folder / "rows.jsonl").write_text("\n".join(rows))
-    recipe = {
-        "model": "model",
-        "output": "run",
-        "steps": STEPS,
-        "data": {"train": "rows.jsonl"},
-        "reward": f"{workload.__file__}:reward",
-        "batch": {"rows": len(rows), "samples": workload.SAMPLES},
-        "sampling": {"max_new_tokens": workload.NEW_TOKENS, "ignore_eos": True},
-        "dtype": "bfloat16",
-        "device": device,
-        "workers": 1,
-    }
-    (folder / "recipe.yaml").write_text(json.dumps(recipe))
-    rollmesh.train(folder / "recipe.yaml")
-    return min(
-        json.loads(line)["step_seconds"]
-        for line in (folder / "run/metrics.jsonl").read_text().splitlines()
-    )
+def time_rollmesh(model: str, prompts: list[list[int]], device: str) -> float:
+    step = workload.Step(list(map(random_text.spell, prompts)), workload.NEW_TOKENS)
+    overrides = [f"model={model}", "dtype=bfloat16", f"device={device}", "workers=1"]
+    return min(run_steps(step, STEPS, overrides)["step_seconds"])
 
 
 def time_transformers(
@@ -95,22 +77,15 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.manual_seed(0)
     lengths = (workload.PROMPT_TOKENS * arguments.rows)[: arguments.rows]
-    prompts = [torch.randint(1, 200, [length]).tolist() for length in lengths]
+    prompts = random_text.draw_prompts(lengths)
     config = transformers.Qwen2Config(
         vocab_size=arguments.vocabulary, num_hidden_layers=arguments.layers, eos_token_id=0, **SHAPE
     )
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    words = [f"<{token}>" for token in range(arguments.vocabulary)]
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE({word: at for at, word in enumerate(words)}, [])
-    )
-    backend.add_tokens(words[:200])
     with tempfile.TemporaryDirectory() as name:
-        model.save_pretrained(Path(name, "model"))
-        transformers.PreTrainedTokenizerFast(
-            tokenizer_object=backend, eos_token="<0>", pad_token="<0>", unk_token="<0>"
-        ).save_pretrained(Path(name, "model"))
-        ours = time_rollmesh(Path(name), prompts, arguments.device)
+        model.save_pretrained(name)
+        random_text.save_tokenizer(Path(name), arguments.vocabulary)
+        ours = time_rollmesh(name, prompts, arguments.device)
     theirs = time_transformers(model, prompts, arguments.device)
     print(
         f"| Rollmesh, s | transformers, s | Speed |\n|---|---|---|\n| {ours:.2f} | {theirs:.2f} | "

@@ -1,6 +1,5 @@
-"""Runs the benchmark step with Rollmesh and prints each step's seconds as JSON."""
+"""Runs a benchmark's step with Rollmesh, and prints each step's figures as JSON."""
 
-import argparse
 import json
 import tempfile
 from pathlib import Path
@@ -9,8 +8,9 @@ import rollmesh
 import workload
 
 
-def write_recipe(folder: Path, steps: int) -> Path:
-    rows = [json.dumps({"prompt": prompt}) for prompt in workload.prompts()]
+def write_recipe(folder: Path, steps: int, step: workload.Step | None = None) -> Path:
+    step = step or workload.choose_step(None)
+    rows = [json.dumps({"prompt": prompt}) for prompt in step.prompts]
     (folder / "rows.jsonl").write_text("\n".join(rows))
     recipe = {
         "model": workload.MODEL,
@@ -19,7 +19,7 @@ def write_recipe(folder: Path, steps: int) -> Path:
         "data": {"train": "rows.jsonl"},
         "reward": f"{workload.__file__}:reward",
         "batch": {"rows": len(rows), "samples": workload.SAMPLES},
-        "sampling": {"max_new_tokens": workload.NEW_TOKENS, "ignore_eos": True},
+        "sampling": {"max_new_tokens": step.new_tokens, "ignore_eos": not step.may_end},
         "dtype": "float32",
         "device": "cpu",
     }
@@ -27,17 +27,27 @@ def write_recipe(folder: Path, steps: int) -> Path:
     return folder / "recipe.yaml"
 
 
+def run_steps(step: workload.Step, steps: int, overrides: list[str]) -> dict[str, list[float]]:
+    with tempfile.TemporaryDirectory() as name:
+        rollmesh.train(write_recipe(Path(name), steps, step), overrides)
+        metrics, samples = (
+            list(map(json.loads, Path(name, "run", log).read_text().splitlines()))
+            for log in ("metrics.jsonl", "samples.jsonl")
+        )
+    keys = ("step_seconds", "generate_seconds", "logprob_gap", "trained_tokens", "reused_tokens")
+    report = {key: [each.get(key, 0) for each in metrics] for key in keys}
+    report["new_tokens"] = [
+        sum(len(sample["completion_ids"]) for sample in samples if sample["step"] == each["step"])
+        for each in metrics
+    ]
+    return report
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, required=True)
+    parser = workload.make_parser(__doc__)
     parser.add_argument("overrides", nargs="*", help="key=value")
     args = parser.parse_args()
-
-    with tempfile.TemporaryDirectory() as name:
-        rollmesh.train(write_recipe(Path(name), args.steps), args.overrides)
-        steps = list(map(json.loads, Path(name, "run/metrics.jsonl").read_text().splitlines()))
-    keys = ("step_seconds", "generate_seconds", "logprob_gap")
-    print(json.dumps({key: [step[key] for step in steps] for key in keys}))
+    print(json.dumps(run_steps(workload.choose_step(args.gsm8k), args.steps, args.overrides)))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
-"""Runs the benchmark step with TRL's GRPOTrainer and prints each step's seconds as JSON."""
+"""Runs a benchmark's step with TRL's GRPOTrainer, and prints each step's figures as JSON."""
 
-import argparse
 import json
 import tempfile
 import time
@@ -26,13 +25,21 @@ class StepTimer(TrainerCallback):
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, required=True)
+    parser = workload.make_parser(__doc__)
     parser.add_argument("--micro-batch", type=int, required=True, help="samples per backward pass")
     parser.add_argument("--cache", help="transformers' cache_implementation")
+    parser.add_argument("--vllm", action="store_true", help="generate with it, in this process")
     args = parser.parse_args()
 
-    samples = len(workload.PROMPT_TOKENS) * workload.SAMPLES
+    step = workload.choose_step(args.gsm8k)
+    samples = len(step.prompts) * workload.SAMPLES
+    new_tokens = []
+
+    def reward(completion_ids: list[list[int]], **_: object) -> list[float]:
+        new_tokens.append(sum(map(len, completion_ids)))
+        return workload.reward(completion_ids)
+
+    least = {} if step.may_end else {"min_tokens" if args.vllm else "min_new_tokens": step.new_tokens}
     timer = StepTimer()
     with tempfile.TemporaryDirectory() as output:
         config = GRPOConfig(
@@ -41,8 +48,10 @@ def main() -> None:
             per_device_train_batch_size=args.micro_batch,
             gradient_accumulation_steps=samples // args.micro_batch,
             num_generations=workload.SAMPLES,
-            max_completion_length=workload.NEW_TOKENS,
-            generation_kwargs={"min_new_tokens": workload.NEW_TOKENS},
+            max_completion_length=step.new_tokens,
+            generation_kwargs=least,
+            use_vllm=args.vllm,
+            vllm_mode="colocate",
             cache_implementation=args.cache,
             pad_to_multiple_of=None,
             model_init_kwargs={"dtype": "float32"},
@@ -57,12 +66,12 @@ def main() -> None:
         )
         GRPOTrainer(
             model=workload.MODEL,
-            reward_funcs=workload.reward,
+            reward_funcs=reward,
             args=config,
-            train_dataset=Dataset.from_dict({"prompt": workload.prompts()}),
+            train_dataset=Dataset.from_dict({"prompt": step.prompts}),
             callbacks=[timer],
         ).train()
-    print(json.dumps({"step_seconds": timer.seconds}))
+    print(json.dumps({"step_seconds": timer.seconds, "new_tokens": new_tokens}))
 
 
 if __name__ == "__main__":

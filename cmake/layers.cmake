@@ -19,7 +19,7 @@ function(add_variant name lanes pairs)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(${target} PRIVATE ROLLMESH_VARIANT=${name} ROLLMESH_VARIANT_NAME="${name}"
                                                ROLLMESH_LANES=${lanes} ROLLMESH_PAIRS=${pairs})
-  target_compile_options(${target} PRIVATE -O3 -ffp-contract=off -fno-math-errno ${ARGN})
+  target_compile_options(${target} PRIVATE $<IF:$<BOOL:${ROLLMESH_SANITIZE}>,-Og,-O3> -ffp-contract=off -fno-math-errno ${ARGN})
 endfunction()
 
 # add_engine_program(<name> <source>...): a test or benchmark that uses tensors.

@@ -322,7 +322,13 @@ class Worker:
     def ask_to_stop(self, reason: str) -> None: ...
 
 class Hardware:
-    def __init__(self, device: torch.device, free_bytes: int, has_bfloat16: bool) -> None: ...
+    def __init__(
+        self,
+        device: torch.device,
+        free_bytes: int,
+        has_bfloat16: bool,
+        capture: Callable[[Callable[[], None]], Callable[[], None]] | None,
+    ) -> None: ...
 
 def serve(
     worker: Worker,

@@ -4,6 +4,9 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from rollmesh import files
 from rollmesh.errors import InputError
@@ -11,17 +14,23 @@ from rollmesh.learner import Learner, damaged
 
 FORMAT_VERSION = 1
 
+_Count = Annotated[int, Field(ge=0, lt=2**62)]
+
+
+class _Stamp(BaseModel):
+    format_version: int
+
 
 @dataclasses.dataclass(frozen=True)
 class State:
-    step: int
-    updates: int
+    step: _Count
+    updates: _Count
     data_fingerprint: str
-    log_bytes: dict[str, int]
-    critic_updates: int = 0
+    log_bytes: dict[str, _Count]
+    critic_updates: _Count = 0
     # Those that `batch.resample` has added. The order of rows and the sampling noise follow from
     # the sum of these and the steps.
-    extra_batches: int = 0
+    extra_batches: _Count = 0
 
 
 class Checkpoints:
@@ -53,12 +62,16 @@ class Checkpoints:
 
 def read_state(checkpoint: Path) -> State:
     try:
-        content = dict(json.loads((checkpoint / "state.json").read_bytes()))
-        if (version := content.pop("format_version")) > FORMAT_VERSION:
+        text = (checkpoint / "state.json").read_bytes()
+        version = _Stamp.model_validate_json(text).format_version
+        if version > FORMAT_VERSION:
             raise InputError(
                 f"{checkpoint} has format {version}, but this Rollmesh reads {FORMAT_VERSION}. "
                 "Upgrade it."
             )
-        return State(**content)
-    except (KeyError, OSError, TypeError, ValueError) as error:
-        raise damaged(checkpoint, f"state.json: {error}") from None
+        return TypeAdapter(State).validate_json(text, strict=True)
+    except OSError as error:
+        raise damaged(checkpoint, f"state.json: {error.strerror}") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise damaged(checkpoint, ": ".join(map(str, ["state.json", *first["loc"], first["msg"]]))) from None

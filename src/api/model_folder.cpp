@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include <bit>
+#include <cmath>
 #include <fstream>
 
 #include "base/error.h"
@@ -19,7 +20,7 @@ using HeaderSize = std::array<char, sizeof(int64_t)>;
 constexpr int64_t max_header_bytes = 100'000'000;
 
 Json read_json(const fs::path& path) {
-  Json content = Json::parse(std::ifstream(path), nullptr, /*allow_exceptions=*/false);
+  Json content = parse(concat(std::ifstream(path).rdbuf()));
   if (!content.is_object())
     throw InputError(concat(path, " is missing or is not a JSON object. Give a model's folder."));
   return content;
@@ -55,7 +56,7 @@ struct Entry {
   fs::path file;
   std::string dtype;
   spec::Shape shape;
-  int64_t offset;
+  Range bytes;
 };
 
 [[noreturn]] void refuse_damaged(const fs::path& path) {
@@ -67,15 +68,24 @@ void read_header(const fs::path& path, std::map<std::string, Entry>& entries) {
   HeaderSize bytes = {};
   file.read(bytes.data(), bytes.size());
   const auto size = std::bit_cast<int64_t>(bytes);
-  if (size <= 0 || size > max_header_bytes) refuse_damaged(path);
+  const int64_t room = file ? static_cast<int64_t>(fs::file_size(path)) - std::ssize(bytes) : 0;
+  if (size <= 0 || size > std::min(room, max_header_bytes)) refuse_damaged(path);
   std::string text(size, ' ');
   file.read(text.data(), size);
-  const Json header = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  const Json header = parse(text);
   if (!header.is_object()) refuse_damaged(path);
-  for (const auto& [name, entry] : header.items()) {
-    if (name == "__metadata__") continue;
-    entries[name] = {path, entry.at("dtype"), entry.at("shape"),
-                     std::ssize(bytes) + size + entry.at("data_offsets").at(0).get<int64_t>()};
+  try {
+    for (const auto& [name, entry] : header.items()) {
+      if (name == "__metadata__") continue;
+      const auto [first, end] = entry.at("data_offsets").get<std::pair<int64_t, int64_t>>();
+      if (first < 0 || end < first || end > room - size) refuse_damaged(path);
+      entries[name] = {path,
+                       entry.at("dtype"),
+                       entry.at("shape"),
+                       {std::ssize(bytes) + size + first, end - first}};
+    }
+  } catch (const Json::exception&) {
+    refuse_damaged(path);
   }
 }
 
@@ -84,9 +94,13 @@ model::Tensor read_tensor(const std::string& name, const Entry& entry) {
       {"F64", at::kDouble}, {"F32", at::kFloat}, {"F16", at::kHalf}, {"BF16", at::kBFloat16}};
   if (!types.contains(entry.dtype))
     throw InputError(concat(name, " is stored as ", entry.dtype, ". Use unquantised weights."));
+  auto bytes =
+      static_cast<double>(at::elementSize(types.at(entry.dtype)));  // so as not to overflow
+  for (const int64_t size : entry.shape) bytes *= size > 0 ? real(size) : NAN;
+  if (bytes != real(entry.bytes.size)) refuse_damaged(entry.file);
   model::Tensor tensor = at::empty(entry.shape, types.at(entry.dtype));
   std::ifstream file(entry.file, std::ios::binary);
-  file.seekg(entry.offset);
+  file.seekg(entry.bytes.first);
   if (!file.read(static_cast<char*>(tensor.data_ptr()), static_cast<int64_t>(tensor.nbytes())))
     refuse_damaged(entry.file);
   return tensor;
@@ -130,6 +144,8 @@ std::vector<spec::Token> ModelFolder::end_ids() const {
   const fs::path settings = path_ / "generation_config.json";
   const Json ids = read_json(fs::exists(settings) ? settings : path_ / "config.json")
                        .value("eos_token_id", Json());
+  if (!std::ranges::all_of(ids, &Json::is_number_unsigned))
+    throw InputError(concat(path_, ": eos_token_id is not a token's id. Give one, or a list."));
   return {ids.begin(), ids.end()};  // of a list, one number or null
 }
 

@@ -1,6 +1,9 @@
 #include "base/arena.h"
 
 #include <sys/mman.h>
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 #include <algorithm>
 #include <new>
@@ -10,6 +13,14 @@ namespace {
 
 constexpr std::size_t alignment = 64;
 constexpr std::size_t region_bytes = std::size_t{4} << 30U;  // address space only, until touched
+
+// The address sanitizer sees no bounds within a region unless it is told.
+void allow([[maybe_unused]] std::span<std::byte> memory, [[maybe_unused]] bool is_allowed) {
+#ifdef __SANITIZE_ADDRESS__
+  (is_allowed ? __asan_unpoison_memory_region : __asan_poison_memory_region)(memory.data(),
+                                                                             memory.size());
+#endif
+}
 
 std::span<std::byte> map_region(std::size_t bytes) {
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
@@ -22,7 +33,10 @@ std::span<std::byte> map_region(std::size_t bytes) {
 }  // namespace
 
 Arena::~Arena() {
-  for (const Region& region : regions_) munmap(region.memory.data(), region.memory.size());
+  for (const Region& region : regions_) {
+    allow(region.memory, true);
+    munmap(region.memory.data(), region.memory.size());
+  }
 }
 
 std::span<std::byte> Arena::take(std::size_t bytes) {
@@ -41,12 +55,15 @@ std::span<std::byte> Arena::take(std::size_t bytes) {
     const auto [start, room] = *hole;
     holes.erase(hole);
     if (room > size) holes.emplace(start + size, room - size);
+    allow({start, size}, false);
+    allow({start, bytes}, true);
     return {start, size};
   }
 }
 
 void Arena::give_back(std::span<std::byte> block) {
   const std::scoped_lock lock(mutex_);
+  allow(block, false);
   auto& holes = std::ranges::find_if(regions_, [&](const Region& region) {
                   return region.memory.data() <= block.data() &&
                          block.data() < region.memory.data() + region.memory.size();

@@ -3,10 +3,17 @@
 #include <nlohmann/json.hpp>
 
 #include <optional>
+#include <string_view>
 
 namespace rollmesh {
 
 using Json = nlohmann::json;
+
+// The library reads MessagePack, and copies any value, by recursion.
+inline constexpr int most_nesting = 256;
+
+// Of JSON or MessagePack. The result `is_discarded` if that is malformed or nested deeper.
+Json parse(std::string_view bytes, Json::input_format_t format = Json::input_format_t::json);
 
 }  // namespace rollmesh
 

@@ -120,7 +120,8 @@ void bind_control(py::module_& module) {
       .def("ask_to_stop", &Worker::ask_to_stop, "reason"_a, WithoutGil());
 
   py::class_<calls::Hardware>(module, "Hardware")
-      .def(py::init<at::Device, int64_t, bool>(), "device"_a, "free_bytes"_a, "has_bfloat16"_a);
+      .def(py::init<at::Device, int64_t, bool, kernels::Capture>(), "device"_a, "free_bytes"_a,
+           "has_bfloat16"_a, "capture"_a);
   module.def(
       "serve",
       [](Worker& worker, const decltype(calls::Platform::open_device)& open_device,

@@ -40,8 +40,8 @@ control::Calls device_calls(Host& host) {
     request.answer({kernels::available(host.hardware.device)});
   };
   calls["open_kernels"] = [&](control::Request& request) {
-    const auto& [device, free_bytes, has_bfloat16] = host.hardware;
-    host.kernels = kernels::select(device, request.arguments());
+    const auto& [device, free_bytes, has_bfloat16, capture] = host.hardware;
+    host.kernels = kernels::select(device, request.arguments(), capture);
     request.answer(
         {Devices{.type = c10::DeviceTypeName(device.type(), /*lower_case=*/true),
                  .kernels = host.kernels->name(),

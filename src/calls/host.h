@@ -17,6 +17,7 @@ struct Hardware {
   at::Device device = at::kCPU;
   int64_t free_bytes = 0;  // this worker's share
   bool has_bfloat16 = true;
+  kernels::Capture capture = {};
 };
 
 // Each sequence's logits, from a model that the program around the worker computes.
@@ -81,7 +82,8 @@ struct Host {
             .dp = is_alone ? comm::Collectives() : worker.collectives(placement, Axis::dp, true),
             .tp = worker.collectives(placement, Axis::tp, !kernels->is_on_host()),
             .stages = placement.line(worker.rank(), Axis::pp),
-            .stage = placement.coordinate(worker.rank(), Axis::pp)};
+            .stage = placement.coordinate(worker.rank(), Axis::pp),
+            .tps = placement.tps};
   }
 };
 

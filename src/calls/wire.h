@@ -20,7 +20,7 @@ ROLLMESH_JSON(Model, family, vocabulary, hidden, intermediate, heads, kv_heads, 
               lora_scale)
 ROLLMESH_JSON(Layout, dp, pp, tp, micro_batch_tokens, recompute, shard_gradients, shard_weights,
               offload, cache_tokens, reuse_tokens)
-ROLLMESH_JSON(Placement, mesh, layout)
+ROLLMESH_JSON(Placement, mesh, layout, tps)
 ROLLMESH_JSON(Box, rows, columns)
 ROLLMESH_JSON(Patch, box, tensor, offset, stride)
 ROLLMESH_JSON(Transfer, from, to)

@@ -72,17 +72,22 @@ std::vector<Json> Collectives::gather(Json value) const {
   return values;
 }
 
-Tensor Collectives::sum(Tensor values) const {
-  if (size() == 1) return values;
-  if (backend_) {
-    std::vector<Tensor> tensors = {values};
-    start(values, [&] { return backend_->allreduce(tensors); })();
-    return values;
+Tensor Collectives::sum(std::vector<Tensor> terms) const {
+  if (index_ == 0 || backend_) {
+    for (std::size_t at = 1; at < terms.size(); ++at) terms.front().add_(terms[at]);
+    terms.resize(1);
   }
-  const std::vector<Message> terms = trade(std::vector(size(), Message{.tensors = {values}}));
-  Tensor total = buffers_.take(values.sizes(), values.scalar_type());
-  at::add_out(total, terms[0].tensors.at(0), terms[1].tensors.at(0));
-  for (int64_t other = 2; other < size(); ++other) total.add_(terms[other].tensors.at(0));
+  if (size() == 1) return terms.front();
+  if (backend_) {
+    start(terms.front(), [&] { return backend_->allreduce(terms); })();
+    return terms.front();
+  }
+  std::vector<Tensor> all;
+  for (const Message& message : trade(std::vector(size(), Message{.tensors = std::move(terms)})))
+    all.insert(all.end(), message.tensors.begin(), message.tensors.end());
+  Tensor total = buffers_.take(all.at(0).sizes(), all[0].scalar_type());
+  at::add_out(total, all[0], all.at(1));
+  for (std::size_t at = 2; at < all.size(); ++at) total.add_(all[at]);
   return total;
 }
 

@@ -25,8 +25,8 @@ Backend open_backend(const cluster::Membership& membership, const std::vector<in
 // Collectives among the workers along one axis of a mesh. They must all start the same ones in the
 // same order. Tensors must be contiguous, since c10d would silently write outside a view.
 //
-// With no backend, `sum` and `swap` go as messages. On CPUs those are several times as quick as
-// Gloo, and each value is summed in the workers' order wherever it lies in its tensor.
+// With no backend, `sum` and `all_to_all` go as messages. On CPUs those are several times as quick
+// as Gloo, and each value is summed in the workers' order wherever it lies in its tensor.
 class Collectives {
  public:
   // Waits for an operation to end. Throws PeerError.
@@ -42,7 +42,9 @@ class Collectives {
   // Everyone's, in order.
   [[nodiscard]] std::vector<Json> gather(Json value) const;
   // The same bits on every worker. `values` must not be used again.
-  [[nodiscard]] Tensor sum(Tensor values) const;
+  [[nodiscard]] Tensor sum(Tensor values) const { return sum(std::vector{std::move(values)}); }
+  // The same of several terms from each. With no backend, all are added one by one, in order.
+  [[nodiscard]] Tensor sum(std::vector<Tensor> terms) const;
   // Gives each worker its entry, and returns what each gave this one, which has those `shapes`.
   [[nodiscard]] std::vector<Tensor> all_to_all(
       std::vector<Tensor> parts, const std::vector<std::vector<int64_t>>& shapes) const;

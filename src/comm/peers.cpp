@@ -1,52 +1,15 @@
 #include "comm/peers.h"
 
-#include <ATen/ops/from_blob.h>
-
 #include <charconv>
 
 #include "cluster/signature.h"
+#include "comm/codec.h"
 
 namespace rollmesh::comm {
 namespace {
 
-Tensor to_bytes(std::string text) {
-  const auto owner = std::make_shared<std::string>(std::move(text));
-  return at::from_blob(
-      owner->data(), {std::ssize(*owner)}, [owner](void*) {}, at::dtype(at::kByte));
-}
-
-std::string_view to_text(const Tensor& bytes) {
-  return {static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()};
-}
-
 // It says that the sender is alive, or that it has accepted a greeting.
 Ucx::Packet empty_packet() { return {to_bytes("")}; }
-
-// The first part is MessagePack: the body, and the type and shape of each further part.
-Ucx::Packet encode(Message message, const Buffers& buffers) {
-  Ucx::Packet packet(1);
-  Json outline = Json::array({std::move(message.body)});
-  for (const Tensor& tensor : message.tensors) {
-    outline.push_back(Json::array({tensor.scalar_type(), tensor.sizes().vec()}));
-    packet.push_back(buffers.pack(tensor));
-  }
-  std::string text;
-  Json::to_msgpack(outline, text);
-  packet.front() = to_bytes(std::move(text));
-  return packet;
-}
-
-Message decode(const Ucx::Packet& packet) {
-  Json outline = Json::from_msgpack(to_text(packet.front()));
-  Message message = {std::move(outline.at(0)), {}};
-  for (std::size_t part = 1; part < packet.size(); ++part) {
-    const Json& form = outline.at(part);
-    message.tensors.push_back(packet[part]
-                                  .view(form.at(0).get<at::ScalarType>())
-                                  .view(form.at(1).get<std::vector<int64_t>>()));
-  }
-  return message;
-}
 
 }  // namespace
 

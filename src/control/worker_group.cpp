@@ -20,7 +20,7 @@ std::vector<int64_t> count_to(int64_t end) {
 
 WorkerGroup::WorkerGroup(Pool& pool, spec::Placement placement)
     : pool_(&pool), placement_(std::move(placement)) {
-  const auto& [mesh, layout] = placement_;
+  const auto& [mesh, layout, tps] = placement_;
   const std::set<int64_t> ranks(mesh.begin(), mesh.end());
   if (ranks.empty() || std::ssize(ranks) != layout.dp * layout.pp * layout.tp ||
       ranks.size() != mesh.size() || *ranks.begin() < 0 ||

@@ -49,7 +49,11 @@ Errand decode(const at::Tensor& tensor) {
   Errand errand;
   walk(
       errand, [&](int64_t& value) { value = numbers.at(at++); },
-      [&](auto& list) { list.resize(numbers.at(at++)); });
+      [&](auto& list) {
+        const auto size = static_cast<std::size_t>(numbers.at(at++));
+        TORCH_CHECK(size <= numbers.size() - at, "a list is longer than its errand");
+        list.resize(size);
+      });
   return errand;
 }
 

@@ -70,14 +70,14 @@ void Generator::serve(Attendant& attendant, std::vector<const model::Decoder*> a
 void Generator::go_round(const std::function<bool()>& goes_on) {
   constexpr const char* item = "pass";
   const model::Team& team = decoder_.team();
-  const model::Cache cache = decoder_.make_cache(cache_tokens_);
+  const Run run(decoder_, cache_tokens_, memo_);
   const auto task = flow::make_task([&](flow::Ports& ports) {
     auto message = ports.take_or_default<comm::Message>(item);
     if (!team.is_last()) {
-      ports.emit(item, carry(std::move(message), cache));
+      ports.emit(item, carry(std::move(message), run));
       return;
     }
-    land(message, cache);
+    land(message, run);
     if (goes_on()) {
       ports.emit(item, launch());
     } else {
@@ -148,8 +148,8 @@ comm::Message Generator::launch() {
 }
 
 model::Tensor Generator::run_errand(const Errand& errand, const comm::Message& message,
-                                    const model::Cache& cache) const {
-  for (const Errand::Move& move : errand.imports) attendant_->import_keys(move, cache);
+                                    const Run& run) const {
+  for (const Errand::Move& move : errand.imports) attendant_->import_keys(move, run.cache);
   if (errand.packed.ids.empty()) return {};
   model::Pass pass = decoder_.make_pass(errand.packed);
   for (const auto& [rows, adapter] : errand.adapted)
@@ -157,26 +157,26 @@ model::Tensor Generator::run_errand(const Errand& errand, const comm::Message& m
   model::Tensor stream = message.tensors.size() > 1
                              ? message.tensors[1].to(decoder_.kernels().device())
                              : decoder_.embed(pass);
-  stream = decoder_.forward(pass, stream, cache, memo_,
-                            memo_ != nullptr ? memo_->add(errand.packed) : Range());
-  for (const Errand::Move& move : errand.exports) attendant_->export_keys(move, cache);
+  if (memo_ != nullptr) memo_->add(errand.packed);
+  stream = run.forward(pass, stream);
+  for (const Errand::Move& move : errand.exports) attendant_->export_keys(move, run.cache);
   // Nobody may say that the keys are ready before all have theirs.
   if (!errand.exports.empty()) std::ignore = decoder_.team().tp.gather({});
   return stream;
 }
 
-comm::Message Generator::carry(comm::Message message, const model::Cache& cache) const {
+comm::Message Generator::carry(comm::Message message, const Run& run) const {
   if (message.tensors.empty()) return message;
-  const model::Tensor stream = run_errand(decode(message.tensors[0]), message, cache);
+  const model::Tensor stream = run_errand(decode(message.tensors[0]), message, run);
   if (stream.defined()) message.tensors = {message.tensors[0], stream};
   return message;
 }
 
-void Generator::land(const comm::Message& message, const model::Cache& cache) {
+void Generator::land(const comm::Message& message, const Run& run) {
   if (message.tensors.empty()) return;
   const auto [errand, requests, draws, owners] = std::move(flights_.front());
   flights_.pop_front();
-  take_in(owners, head_.draw(run_errand(errand, message, cache), draws, keep_sets_));
+  take_in(owners, head_.draw(run_errand(errand, message, run), draws, keep_sets_, memo_));
   for (const Errand::Move& move : errand.imports) attendant_->have_imported(move.request);
   for (const Errand::Move& move : errand.exports) {
     Entry& entry = entries_.at(move.request);

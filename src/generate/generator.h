@@ -97,6 +97,17 @@ class Generator {
     int64_t sample;
   };
 
+  // What lasts for one run.
+  struct Run {
+    Run(const model::Decoder& decoder, int64_t slots, const model::Memo* memo)
+        : cache(decoder.make_cache(slots)), forward(decoder.make_forward(cache, memo)) {}
+    Run(const Run&) = delete;
+    Run& operator=(const Run&) = delete;
+
+    model::Cache cache;
+    model::Decoder::Forward forward;
+  };
+
   // A pass that is on its way through the stages.
   struct Flight {
     Errand errand;
@@ -109,10 +120,10 @@ class Generator {
   void load(Flight& flight, Work work);
   // Each takes or returns what goes round the stages: an errand, and its stream once embedded.
   [[nodiscard]] comm::Message launch();
-  [[nodiscard]] comm::Message carry(comm::Message message, const model::Cache& cache) const;
-  void land(const comm::Message& message, const model::Cache& cache);
+  [[nodiscard]] comm::Message carry(comm::Message message, const Run& run) const;
+  void land(const comm::Message& message, const Run& run);
   [[nodiscard]] model::Tensor run_errand(const Errand& errand, const comm::Message& message,
-                                         const model::Cache& cache) const;
+                                         const Run& run) const;
 
   void append(const std::vector<Owner>& owners, model::Drawn& drawn);
   void take_in(const std::vector<Owner>& owners, model::Drawn drawn);

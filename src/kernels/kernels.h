@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/tensor.h>
 
+#include <functional>
 #include <span>
 #include <string>
 
@@ -44,6 +45,13 @@ struct Moments {
   Tensor mean;
   Tensor square;
 };
+
+// A pass through a model's layers. Each of `rows` has one per token, or is undefined.
+using Forward = std::function<Tensor(std::span<const Segment>, const std::vector<Tensor>& rows)>;
+
+// Records what a function starts on the device, and returns one that starts the same again. It may
+// run the function more than once.
+using Capture = std::function<std::function<void()>(const std::function<void()>&)>;
 
 // All arithmetic of a model, and the only code that knows which device it runs on.
 // `reference::Kernels` defines what each operation means.
@@ -98,6 +106,13 @@ class Kernels {
                                                        const KeyValues& kv,
                                                        std::span<const Segment> segments,
                                                        int64_t window) const = 0;
+
+  // The same as `forward`, and maybe sooner. That must attend to tensors like `kv` through those
+  // windows, and read nothing else that changes from call to call.
+  [[nodiscard]] virtual Forward replay(Forward forward, const KeyValues& /*kv*/,
+                                       std::span<const int64_t> /*windows*/) const {
+    return forward;
+  }
 
   // These four work on softmax(logits / temperature), for logits [tokens, vocabulary].
   // Sets the logits that top-k and then top-p leave out to -infinity. Ties go to the lower id.

@@ -9,14 +9,17 @@
 namespace rollmesh::kernels {
 namespace {
 
-std::vector<std::shared_ptr<Kernels>> candidates(at::Device device) {
+void print_warning(const std::string& warning) { std::cerr << "warning: " << warning << '\n'; }
+
+std::vector<std::shared_ptr<Kernels>> candidates(at::Device device, const Capture& capture = {}) {
   std::vector<std::shared_ptr<Kernels>> all;
   if (device.is_cpu()) {
     for (const cpu::Variant* variant : cpu::supported_variants()) {
       all.push_back(std::make_shared<cpu::Kernels>(*variant));
     }
   }
-  if (device.is_cuda()) all.push_back(std::make_shared<cuda::Kernels>(device));
+  if (device.is_cuda())
+    all.push_back(std::make_shared<cuda::Kernels>(device, print_warning, capture));
   all.push_back(std::make_shared<reference::Kernels>(device));
   return all;
 }
@@ -29,13 +32,12 @@ std::vector<std::string> available(at::Device device) {
   return names;
 }
 
-std::shared_ptr<const Kernels> select(at::Device device, const std::string& name) {
-  for (const auto& kernels : candidates(device)) {
+std::shared_ptr<const Kernels> select(at::Device device, const std::string& name,
+                                      const Capture& capture) {
+  for (const auto& kernels : candidates(device, capture)) {
     if (name != "auto" && name != kernels->name()) continue;
     // They have never run on a GPU.
-    if (auto* const fused = dynamic_cast<cuda::Kernels*>(kernels.get())) {
-      for (const std::string& warning : fused->check()) std::cerr << "warning: " << warning << '\n';
-    }
+    if (const auto* fused = dynamic_cast<const cuda::Kernels*>(kernels.get())) fused->check();
     return kernels;
   }
   throw InputError(concat("kernels is ", name, ", but on ", device, " this machine runs ",

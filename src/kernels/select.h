@@ -12,6 +12,7 @@ namespace rollmesh::kernels {
 std::vector<std::string> available(at::Device device);
 
 // `name` is one of those, or "auto" for the fastest.
-std::shared_ptr<const Kernels> select(at::Device device, const std::string& name);
+std::shared_ptr<const Kernels> select(at::Device device, const std::string& name,
+                                      const Capture& capture = {});
 
 }  // namespace rollmesh::kernels

@@ -1,5 +1,6 @@
 #include "model/decoder.h"
 
+#include <tuple>
 #include <utility>
 
 namespace rollmesh::model {
@@ -16,8 +17,9 @@ Decoder::Decoder(const spec::Model& model, std::shared_ptr<const kernels::Kernel
       weights_(model, shard_, *kernels_, storage, team_),
       embedding_(this->base().at(spec::Role::embedding).weight),
       positions_(this->base().at(spec::Role::positions).weight) {
+  const spec::Leaves leaves = spec::find_leaves(model, shard_, team_.tps);
   for (int64_t index = 0; index < part_.layers(); ++index) {
-    layers_.emplace_back(part_, *kernels_, this->base(), weights_, team_.tp, index);
+    layers_.emplace_back(part_, *kernels_, this->base(), weights_, team_.tp, leaves, index);
   }
 }
 
@@ -92,31 +94,64 @@ Tensor Decoder::run_layer(int64_t index, const Tensor& x, const Pass& pass, cons
                                 saved);
 }
 
-Tensor Decoder::forward(const Pass& pass, Tensor stream, const Cache& cache, const Memo* memo,
-                        Range rows) const {
+Tensor Decoder::forward(const Pass& pass, Tensor stream, const Cache& cache,
+                        const Memo* memo) const {
   for (int64_t index = 0; index < part_.layers(); ++index) {
     fetch(index, index + 1);
     Layer::Saved saved;
     stream = run_layer(index, stream, pass, cache, saved);
-    if (rows.size > 0) memo->write(index, rows, saved);
+    if (memo != nullptr) memo->write(index, saved);
   }
-  if (rows.size > 0) memo->write_output(rows, stream);
+  if (memo != nullptr) memo->write_output(stream);
   return stream;
 }
 
+Decoder::Forward Decoder::make_forward(const Cache& cache, const Memo* memo) const {
+  Forward plain = [this, &cache, memo](const Pass& pass, Tensor stream) {
+    return forward(pass, std::move(stream), cache, memo);
+  };
+  // A recording repeats the device's work alone, and no talk with other workers.
+  if (memo != nullptr || shard_.is_split || weights_.storage().shard_weights || cache.empty())
+    return plain;
+  const auto from_rows = [plain](std::span<const kernels::Segment> segments,
+                                 const std::vector<Tensor>& rows) {
+    Pass pass;
+    pass.segments.assign(segments.begin(), segments.end());
+    std::tie(pass.slots, pass.cos, pass.sin) = std::tie(rows[1], rows[2], rows[3]);
+    return plain(pass, rows[0]);
+  };
+  return [plain, replayed = kernels_->replay(from_rows, cache.front(), part_.windows)](
+             const Pass& pass, Tensor stream) {
+    if (!pass.adapted.empty()) return plain(pass, std::move(stream));
+    return replayed(pass.segments, {std::move(stream), pass.slots, pass.cos, pass.sin});
+  };
+}
+
+void Decoder::place(int64_t index, const Tape& tape, Layer::Saved& saved) const {
+  const Cache& cache = tape.shared.cache;
+  layers_[index].place(tape.pass,
+                       cache.empty() ? make_key_values(tape.stream.size(0)) : cache[index], saved);
+}
+
 void Decoder::recall(Tape& tape, const Memo::Recall& recall) const {
-  std::optional<Pass> rest;
-  if (!recall.rest.ids.empty()) rest = make_pass(recall.rest);
+  tape.layers.resize(part_.layers());
+  if (recall.rest.ids.empty()) {
+    // The backward pass reads each layer as it gets there. Only other passes need the keys sooner.
+    for (int64_t index = 0; index < std::ssize(tape.shared.cache); ++index) {
+      Layer::Saved keys = {.projected = recall.memo->read_projected(index, recall)};
+      place(index, tape, keys);
+    }
+    tape.stream = recall.memo->read_output(recall);
+    return;
+  }
+  const Pass rest = make_pass(recall.rest);
   Tensor stream = tape.stream.index_select(0, recall.rest_rows);
   for (int64_t index = 0; index < part_.layers(); ++index) {
-    Layer::Saved& saved = tape.layers.emplace_back(recall.memo->read(index, recall));
-    const Cache& cache = tape.shared.cache;
-    layers_[index].place(
-        tape.pass, cache.empty() ? make_key_values(tape.stream.size(0)) : cache[index], saved);
-    if (!rest) continue;
+    Layer::Saved& saved = tape.layers[index] = recall.memo->read(index, recall);
+    place(index, tape, saved);
     // Its keys replace those that were placed for it.
     Layer::Saved fresh;
-    stream = layers_[index].forward(stream, *rest, saved.kv, fresh);
+    stream = layers_[index].forward(stream, rest, saved.kv, fresh);
     Memo::complete(saved, fresh, recall);
   }
   tape.stream = recall.memo->read_output(recall).index_copy_(0, recall.rest_rows, stream);
@@ -143,9 +178,13 @@ void Decoder::record(std::span<Tape> tapes, bool recompute) const {
 void Decoder::backward(std::span<Tape> tapes, const AfterLayer& after_layer) const {
   for (int64_t index = part_.layers() - 1; index >= 0; --index) {
     fetch(index, index - 1);
-    for (auto& [pass, shared, grad, layers, known] : tapes) {
+    for (Tape& tape : tapes) {
+      auto& [pass, shared, grad, layers, known] = tape;
       Layer::Saved& saved = layers.back();
-      if (!saved.middle.defined()) {
+      if (known && !saved.input.defined()) {
+        saved = known->memo->read(index, *known);
+        place(index, tape, saved);
+      } else if (!saved.middle.defined()) {
         std::ignore = run_layer(index, saved.input, pass, shared.cache, saved);
       }
       grad = layers_[index].backward(grad, pass, saved,

@@ -55,7 +55,9 @@ class Decoder {
   [[nodiscard]] Adapted adapt(Range rows) const { return {rows, &layers_}; }
 
   [[nodiscard]] Cache make_cache(int64_t slots) const;
-  [[nodiscard]] Memo make_memo(int64_t tokens) const { return {part_, *kernels_, tokens}; }
+  [[nodiscard]] Memo make_memo(int64_t tokens) const {
+    return {part_, shard_.has_head, *kernels_, tokens};
+  }
   [[nodiscard]] SharedKeys make_shared_keys(int64_t slots) const;
   // Throws if the weights are not whole.
   [[nodiscard]] Pass make_pass(const Packed& packed) const;
@@ -65,9 +67,13 @@ class Decoder {
   void embed_backward(const Pass& pass, const Tensor& grad) const;
 
   // With no cache, the pass holds whole sequences, and a token's slot is its row.
-  // A memo gets the activations of the pass's first tokens, in those of its rows.
+  // A memo must have been told of the pass, and gets its activations.
   [[nodiscard]] Tensor forward(const Pass& pass, Tensor stream, const Cache& cache = {},
-                               const Memo* memo = nullptr, Range rows = {}) const;
+                               const Memo* memo = nullptr) const;
+  // `forward` into one cache, for which the device may record passes that look alike and play them
+  // again. It holds while the cache and the weights stay where they are.
+  using Forward = std::function<Tensor(const Pass& pass, Tensor stream)>;
+  [[nodiscard]] Forward make_forward(const Cache& cache, const Memo* memo) const;
 
   // Each takes the tapes through a layer, in order, before the next layer. So replicas that shard
   // their weights or gradients keep in step however many tapes they have, even none.
@@ -81,6 +87,7 @@ class Decoder {
   [[nodiscard]] kernels::KeyValues make_key_values(int64_t slots) const;
   [[nodiscard]] Tensor run_layer(int64_t index, const Tensor& x, const Pass& pass,
                                  const Cache& cache, Layer::Saved& saved) const;
+  void place(int64_t index, const Tape& tape, Layer::Saved& saved) const;
   void recall(Tape& tape, const Memo::Recall& recall) const;
   // The rows of the tokens whose ids are in the shard, and those ids, counted from its first.
   [[nodiscard]] std::pair<Tensor, Tensor> find_own_ids(const Pass& pass) const;

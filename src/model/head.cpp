@@ -26,11 +26,10 @@ void for_each_chunk(std::span<const Item> items, const Body& body) {
 }
 
 template <class Item, class Field>
-Tensor upload_field(const kernels::Kernels& kernels, std::span<const Item> items,
-                    Field Item::* field) {
+std::vector<Field> list_field(std::span<const Item> items, Field Item::* field) {
   std::vector<Field> values;
   for (const Item& item : items) values.push_back(item.*field);
-  return kernels.upload(values);
+  return values;
 }
 
 std::span<bool> flags_of(const Tensor& mask, int64_t row) {
@@ -138,15 +137,14 @@ Head::Head(const Decoder& decoder, const Distribution& distribution)
   }
 }
 
-Tensor Head::project(const Tensor& normed) const {
-  Tensor logits = kernels_.linear(normed, projection_, {});
+Tensor Head::swap_parts(Tensor logits) const {
   if (tp_.size() > 1) {
     std::vector<Tensor> parts;
     std::vector<spec::Shape> shapes;
     for (int64_t index = 0; index < tp_.size(); ++index) {
-      const Range rows = share(normed.size(0), tp_.size(), index);
+      const Range rows = share(logits.size(0), tp_.size(), index);
       parts.push_back(logits.narrow(0, rows.first, rows.size));
-      shapes.push_back({own_rows(normed.size(0)).size, widths_[index]});
+      shapes.push_back({own_rows(logits.size(0)).size, widths_[index]});
     }
     logits = join(kernels_, tp_.all_to_all(std::move(parts), shapes), 1);
   }
@@ -165,7 +163,7 @@ Tensor Head::project_backward(const Tensor& grad, const Tensor& normed) const {
 }
 
 Tensor Head::logits(const Tensor& hidden) const {
-  return project(kernels_.norm(hidden, final_norm_, norm_));
+  return kernels_.linear(kernels_.norm(hidden, final_norm_, norm_), projection_, {});
 }
 
 void Head::draw_alike(const Tensor& scores, std::span<const Draw> draws, Drawn& drawn) const {
@@ -177,10 +175,10 @@ void Head::draw_alike(const Tensor& scores, std::span<const Draw> draws, Drawn& 
   const Tensor reported = is_greedy && alternatives ? scores.clone() : scores;
   if (truncation.is_on()) kernels_.truncate(scores, temperature, truncation);
   const Tensor ids =
-      kernels_.draw(scores, temperature, upload_field(kernels_, draws, &Draw::uniform));
+      kernels_.draw(scores, temperature, kernels_.upload(list_field(draws, &Draw::uniform)));
+  const Tensor log_probs = kernels_.log_probs(reported, temperature, ids);
   std::ranges::copy(kernels::download<int64_t>(ids), std::back_inserter(drawn.ids));
-  std::ranges::copy(kernels::download<float>(kernels_.log_probs(reported, temperature, ids)),
-                    std::back_inserter(drawn.log_probs));
+  std::ranges::copy(kernels::download<float>(log_probs), std::back_inserter(drawn.log_probs));
   for (int64_t row = 0; row < scores.size(0); ++row) {
     drawn.alternatives.push_back(find_likeliest(kernels_, reported.narrow(0, row, 1), temperature,
                                                 alternatives.value_or(0)));
@@ -203,13 +201,16 @@ Drawn Head::draw_rows(const Tensor& scores, std::span<const Draw> draws, bool ke
   return drawn;
 }
 
-Drawn Head::draw(const Tensor& hidden, std::span<const Draw> draws, bool keep_sets) const {
+Drawn Head::draw(const Tensor& hidden, std::span<const Draw> draws, bool keep_sets,
+                 Memo* memo) const {
   Drawn drawn;
   for_each_chunk(draws, [&](std::span<const Draw> chunk, int64_t) {
     const Range rows = own_rows(std::ssize(chunk));
+    const std::vector<int64_t> tokens = list_field(chunk, &Draw::row);
+    Tensor part = logits(hidden.index_select(0, kernels_.upload(tokens)));
+    if (memo != nullptr) memo->write_logits(tokens, part);
     const auto [ids, log_probs, kept, alternatives] =
-        draw_rows(logits(hidden.index_select(0, upload_field(kernels_, chunk, &Draw::row))),
-                  chunk.subspan(rows.first, rows.size), keep_sets);
+        draw_rows(swap_parts(std::move(part)), chunk.subspan(rows.first, rows.size), keep_sets);
     const std::vector<Json> shares = tp_.gather(Json::array({ids, log_probs, kept, alternatives}));
     append_shares(drawn.ids, shares, 0);
     append_shares(drawn.log_probs, shares, 1);
@@ -219,16 +220,20 @@ Drawn Head::draw(const Tensor& hidden, std::span<const Draw> draws, bool keep_se
   return drawn;
 }
 
-Head::Scored Head::score_chunk(const Tensor& hidden, std::span<const Target> targets) const {
+Head::Scored Head::score_chunk(const Tensor& hidden, std::span<const Target> targets,
+                               const Memo::Recall* recall) const {
   Scored scored;
-  scored.rows = upload_field(kernels_, targets, &Target::row);
+  const std::vector<int64_t> tokens = list_field(targets, &Target::row);
+  scored.rows = kernels_.upload(tokens);
   scored.hidden = hidden.index_select(0, scored.rows);
   scored.normed = kernels_.norm(scored.hidden, final_norm_, norm_);
-  scored.logits = project(scored.normed);
+  Tensor part = recall != nullptr ? recall->memo->read_logits(tokens, *recall) : Tensor();
+  if (!part.defined()) part = kernels_.linear(scored.normed, projection_, {});
+  scored.logits = swap_parts(std::move(part));
   const Range rows = own_rows(std::ssize(targets));
   if (rows.size == 0) return scored;
   const std::span<const Target> own = targets.subspan(rows.first, rows.size);
-  scored.ids = upload_field(kernels_, own, &Target::id);
+  scored.ids = kernels_.upload(list_field(own, &Target::id));
   restrict_to_kept(scored.logits, own);
   scored.log_probs =
       kernels::download<float>(kernels_.log_probs(scored.logits, temperature_, scored.ids));
@@ -238,7 +243,8 @@ Head::Scored Head::score_chunk(const Tensor& hidden, std::span<const Target> tar
 std::vector<float> Head::score(const Tensor& hidden, std::span<const Target> targets) const {
   std::vector<float> log_probs;
   for_each_chunk(targets, [&](std::span<const Target> chunk, int64_t) {
-    append_shares(log_probs, tp_.gather(Json::array({score_chunk(hidden, chunk).log_probs})), 0);
+    append_shares(log_probs,
+                  tp_.gather(Json::array({score_chunk(hidden, chunk, nullptr).log_probs})), 0);
   });
   return log_probs;
 }
@@ -265,10 +271,10 @@ Tensor Head::differentiate(const Scored& scored, int64_t first, const Slope& slo
 }
 
 Tensor Head::backward(const Tensor& hidden, std::span<const Target> targets, const Slope& slope,
-                      bool with_entropy) const {
+                      bool with_entropy, const Memo::Recall* recall) const {
   const Tensor hidden_grad = kernels_.empty(hidden.sizes(), at::kFloat).zero_();
   for_each_chunk(targets, [&](std::span<const Target> chunk, int64_t first) {
-    const Scored scored = score_chunk(hidden, chunk);
+    const Scored scored = score_chunk(hidden, chunk, recall);
     first += own_rows(std::ssize(chunk)).first;
     const Tensor grad =
         project_backward(differentiate(scored, first, slope, with_entropy), scored.normed);

@@ -37,26 +37,30 @@ class Head final : public Readout {
  public:
   Head(const Decoder& decoder, const Distribution& distribution);
 
-  // Of this worker's share of the rows.
+  // Of this worker's part of the vocabulary.
   [[nodiscard]] Tensor logits(const Tensor& hidden) const;
-  // All the results, on every worker.
-  [[nodiscard]] Drawn draw(const Tensor& hidden, std::span<const Draw> draws, bool keep_sets) const;
+  // All the results, on every worker. A memo must have been told of the pass, and gets the logits.
+  [[nodiscard]] Drawn draw(const Tensor& hidden, std::span<const Draw> draws, bool keep_sets,
+                           Memo* memo) const;
   [[nodiscard]] std::vector<float> score(const Tensor& hidden,
                                          std::span<const Target> targets) const override;
   // Scores a chunk and differentiates it while its logits exist.
   [[nodiscard]] Tensor backward(const Tensor& hidden, std::span<const Target> targets,
-                                const Slope& slope, bool with_entropy) const override;
+                                const Slope& slope, bool with_entropy,
+                                const Memo::Recall* recall) const override;
 
  private:
   struct Scored;
 
   [[nodiscard]] Range own_rows(int64_t rows) const { return share(rows, tp_.size(), tp_.index()); }
-  [[nodiscard]] Tensor project(const Tensor& normed) const;
+  // From every row of this worker's part of the vocabulary to its share of the whole rows.
+  [[nodiscard]] Tensor swap_parts(Tensor logits) const;
   [[nodiscard]] Tensor project_backward(const Tensor& grad, const Tensor& normed) const;
   [[nodiscard]] Drawn draw_rows(const Tensor& scores, std::span<const Draw> draws,
                                 bool keep_sets) const;
   void draw_alike(const Tensor& scores, std::span<const Draw> draws, Drawn& drawn) const;
-  [[nodiscard]] Scored score_chunk(const Tensor& hidden, std::span<const Target> targets) const;
+  [[nodiscard]] Scored score_chunk(const Tensor& hidden, std::span<const Target> targets,
+                                   const Memo::Recall* recall) const;
   // The gradient of the logits. `first` is the index of their first row's target.
   [[nodiscard]] Tensor differentiate(const Scored& scored, int64_t first, const Slope& slope,
                                      bool with_entropy) const;

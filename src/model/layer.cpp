@@ -33,10 +33,11 @@ kernels::Norm norm_of(const spec::Model& model) {
 }
 
 Layer::Layer(const spec::Model& model, const kernels::Kernels& kernels, const Weights& base,
-             const Weights& own, const comm::Collectives& tp, int64_t index)
+             const Weights& own, const comm::Collectives& tp, spec::Leaves leaves, int64_t index)
     : model_(model),
       kernels_(kernels),
       tp_(tp),
+      leaves_(std::move(leaves)),
       index_(index),
       window_(model.windows[index]),
       norm_(norm_of(model)),
@@ -58,6 +59,21 @@ Tensor Layer::apply(Linear Layer::* matrix, const Pass& pass, const Tensor& x,
         .adapt(x.narrow(0, rows.first, rows.size), y.narrow(0, rows.first, rows.size));
   }
   return y;
+}
+
+Tensor Layer::contract(Linear Layer::* matrix, const std::vector<Range>& leaves, const Pass& pass,
+                       const Tensor& x, const Tensor& skip) const {
+  if (leaves.size() == 1) return sum(apply(matrix, pass, x, once(skip)));
+  TORCH_CHECK(pass.adapted.empty(), "a server's calls have no other tp to agree with");
+  std::vector<Tensor> terms;
+  for (const Range leaf : leaves) {
+    terms.push_back(
+        (this->*matrix)
+            .narrow(leaf)
+            .forward(x.narrow(1, leaf.first, leaf.size), leaf.first == 0 ? once(skip) : Tensor())
+            .to(at::kFloat));
+  }
+  return tp_.sum(std::move(terms));
 }
 
 Layer::Heads Layer::split(const Tensor& projected) const {
@@ -89,10 +105,10 @@ Tensor Layer::forward(const Tensor& x, const Pass& pass, const kernels::KeyValue
   saved.projected = apply(&Layer::qkv_, pass, kernels_.norm(x, attention_norm_, norm_));
   place(pass, kv, saved);
   saved.attended = kernels_.attend(saved.queries, kv, pass.segments, window_).flatten(1);
-  saved.middle = sum(apply(&Layer::attention_out_, pass, saved.attended, once(x)));
+  saved.middle = contract(&Layer::attention_out_, leaves_.attention, pass, saved.attended, x);
   saved.mlp_in = apply(&Layer::mlp_in_, pass, kernels_.norm(saved.middle, mlp_norm_, norm_));
-  return sum(apply(&Layer::mlp_out_, pass, kernels_.activate(saved.mlp_in, activation_),
-                   once(saved.middle)));
+  return contract(&Layer::mlp_out_, leaves_.mlp, pass, kernels_.activate(saved.mlp_in, activation_),
+                  saved.middle);
 }
 
 Tensor Layer::backward(const Tensor& dy, const Pass& pass, const Saved& saved,

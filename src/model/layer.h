@@ -32,7 +32,7 @@ class Layer {
 
   // The arguments are those of `Linear`.
   Layer(const spec::Model& model, const kernels::Kernels& kernels, const Weights& base,
-        const Weights& own, const comm::Collectives& tp, int64_t index);
+        const Weights& own, const comm::Collectives& tp, spec::Leaves leaves, int64_t index);
 
   // Stores the tokens' keys and values in `kv`, and fills `saved` in.
   [[nodiscard]] Tensor forward(const Tensor& x, const Pass& pass, const kernels::KeyValues& kv,
@@ -54,6 +54,9 @@ class Layer {
   [[nodiscard]] Tensor sum(const Tensor& part) const { return tp_.sum(part.to(at::kFloat)); }
   [[nodiscard]] Tensor apply(Linear Layer::* matrix, const Pass& pass, const Tensor& x,
                              const Tensor& skip = {}) const;
+  // The same for a matrix whose inputs the stage's workers share, with the sum of their parts.
+  [[nodiscard]] Tensor contract(Linear Layer::* matrix, const std::vector<Range>& leaves,
+                                const Pass& pass, const Tensor& x, const Tensor& skip) const;
   [[nodiscard]] Heads split(const Tensor& projected) const;
   [[nodiscard]] Tensor mlp_backward(const Tensor& dy, const Saved& saved) const;
   [[nodiscard]] Tensor attention_backward(const Tensor& dy, const Pass& pass, const Saved& saved,
@@ -62,6 +65,7 @@ class Layer {
   const spec::Model& model_;
   const kernels::Kernels& kernels_;
   const comm::Collectives& tp_;
+  spec::Leaves leaves_;
   int64_t index_;
   int64_t window_;
   kernels::Norm norm_;

@@ -37,6 +37,14 @@ Linear::Linear(const spec::Model& model, const kernels::Kernels& kernels, const 
   }
 }
 
+Linear Linear::narrow(Range inputs) const {
+  Linear part = *this;
+  part.matrix_.weight = {columns_of(matrix_.weight.value, inputs)};
+  if (inputs.first > 0) part.matrix_.bias = {};
+  if (!ups_.empty()) part.down_.weight = {columns_of(down_.weight.value, inputs)};
+  return part;
+}
+
 Tensor Linear::go_down(const Tensor& x) const { return kernels_.linear(x, down_, {}).mul_(scale_); }
 
 Tensor Linear::forward(const Tensor& x, const Tensor& skip) const {

@@ -12,6 +12,9 @@ class Linear {
   Linear(const spec::Model& model, const kernels::Kernels& kernels, const Weights& base,
          const Weights& own, spec::Role role, int64_t layer);
 
+  // For `forward` on those inputs alone. The first has the bias.
+  [[nodiscard]] Linear narrow(Range inputs) const;
+
   [[nodiscard]] Tensor forward(const Tensor& x, const Tensor& skip = {}) const;
   // Adds the adapters' part to `y`.
   void adapt(const Tensor& x, const Tensor& y) const;

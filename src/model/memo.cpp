@@ -3,7 +3,8 @@
 #include <ATen/ops/index_select.h>
 
 #include <array>
-#include <numeric>
+
+#include "kernels/copy.h"
 
 namespace rollmesh::model {
 namespace {
@@ -21,13 +22,19 @@ std::uint64_t key_of(int64_t before, int64_t id) {
 
 }  // namespace
 
-Memo::Memo(const spec::Model& part, const kernels::Kernels& kernels, int64_t capacity)
-    : kernels_(kernels),
-      widths_{part.hidden, part.qkv_width(), part.query_width(), part.hidden, part.mlp_in_width()},
-      outputs_(kernels.empty({capacity, part.hidden}, at::kFloat)) {
-  const int64_t width = std::reduce(widths_.begin(), widths_.end());
-  for (int64_t layer = 0; layer < part.layers(); ++layer)
-    layers_.push_back(kernels.empty({capacity, width}, at::kFloat));
+Memo::Memo(const spec::Model& part, bool has_head, const kernels::Kernels& kernels,
+           int64_t capacity)
+    : kernels_(kernels), has_logits_(capacity) {
+  const auto table = [&](int64_t width) { return kernels.empty({capacity, width}, at::kFloat); };
+  for (int64_t layer = 0; layer < part.layers(); ++layer) {
+    layers_.push_back({.input = table(part.hidden),
+                       .projected = table(part.qkv_width()),
+                       .attended = table(part.query_width()),
+                       .middle = table(part.hidden),
+                       .mlp_in = table(part.mlp_in_width())});
+  }
+  outputs_ = table(part.hidden);
+  if (has_head) logits_ = table(part.vocabulary);
 }
 
 template <class Find>
@@ -45,32 +52,45 @@ void Memo::walk(const Packed& packed, const Find& find) {
   }
 }
 
-Range Memo::add(const Packed& packed) {
-  const int64_t first = size_;
-  if (size_ == outputs_.size(0)) return {};
+void Memo::add(const Packed& packed) {
+  newest_ = {newest_.end(), 0};
+  if (newest_.first == outputs_.size(0)) return;
   walk(packed, [&](std::uint64_t key) {
-    return size_ < outputs_.size(0) ? rows_.try_emplace(key, size_++).first->second : unknown;
+    if (newest_.end() == outputs_.size(0)) return unknown;
+    return rows_.try_emplace(key, newest_.first + newest_.size++).first->second;
   });
-  return {first, size_ - first};
 }
 
-void Memo::write(int64_t layer, Range rows, const Layer::Saved& saved) const {
-  const std::vector<Tensor> columns =
-      layers_[layer].narrow(0, rows.first, rows.size).split_with_sizes(widths_, 1);
-  for (std::size_t field = 0; field < fields.size(); ++field)
-    columns[field].copy_((saved.*fields[field]).narrow(0, 0, rows.size));
+void Memo::fill(const Tensor& table, const Tensor& values) const {
+  kernels::copy_cold(table.narrow(0, newest_.first, newest_.size),
+                     values.narrow(0, 0, newest_.size));
 }
 
-void Memo::write_output(Range rows, const Tensor& stream) const {
-  outputs_.narrow(0, rows.first, rows.size).copy_(stream.narrow(0, 0, rows.size));
+void Memo::write(int64_t layer, const Layer::Saved& saved) const {
+  for (const auto field : fields) fill(layers_[layer].*field, saved.*field);
+}
+
+void Memo::write_output(const Tensor& stream) const { fill(outputs_, stream); }
+
+void Memo::write_logits(std::span<const int64_t> tokens, const Tensor& logits) {
+  // Neighbours go in one copy.
+  for (int64_t first = 0, end = 0; first < std::ssize(tokens); first = end) {
+    for (end = first + 1; end < std::ssize(tokens) && tokens[end] == tokens[end - 1] + 1;) ++end;
+    const Range rows = overlap({newest_.first + tokens[first], end - first}, newest_);
+    if (rows.size == 0) continue;
+    kernels::copy_cold(logits_.narrow(0, rows.first, rows.size),
+                       logits.narrow(0, first, rows.size));
+    std::fill_n(has_logits_.begin() + rows.first, rows.size, true);
+  }
 }
 
 std::optional<Memo::Recall> Memo::recall(const Packed& packed) {
   std::vector<int64_t> rows;
   walk(packed, [&](std::uint64_t key) {
-    const auto found = rows_.find(key);
-    return rows.emplace_back(found == rows_.end() ? unknown : found->second);
+    const auto entry = rows_.find(key);
+    return rows.emplace_back(entry == rows_.end() ? unknown : entry->second);
   });
+  std::vector<int64_t> found = rows;
   Packed rest;
   std::vector<int64_t> rest_rows;
   for (const auto& [queries, keys] : packed.segments) {
@@ -86,22 +106,35 @@ std::optional<Memo::Recall> Memo::recall(const Packed& packed) {
       rest.segments.push_back({{size, std::ssize(rest.ids) - size}, keys});
   }
   if (rest.ids.size() == packed.ids.size()) return std::nullopt;
-  return Recall{this, kernels_.upload(rows), std::move(rest), kernels_.upload(rest_rows)};
+  return Recall{this, std::move(found), kernels_.upload(rows), std::move(rest),
+                kernels_.upload(rest_rows)};
 }
 
-Tensor Memo::gather(const Tensor& table, const Recall& recall) const {
-  Tensor rows = kernels_.empty({recall.rows.size(0), table.size(1)}, at::kFloat);
-  return at::index_select_out(rows, table, 0, recall.rows);
+Tensor Memo::gather(const Tensor& table, const Tensor& rows) const {
+  Tensor values = kernels_.empty({rows.size(0), table.size(1)}, at::kFloat);
+  return at::index_select_out(values, table, 0, rows);
 }
 
 Layer::Saved Memo::read(int64_t layer, const Recall& recall) const {
-  const std::vector<Tensor> columns = gather(layers_[layer], recall).split_with_sizes(widths_, 1);
   Layer::Saved saved;
-  for (std::size_t field = 0; field < fields.size(); ++field) saved.*fields[field] = columns[field];
+  for (const auto field : fields) saved.*field = gather(layers_[layer].*field, recall.rows);
   return saved;
 }
 
-Tensor Memo::read_output(const Recall& recall) const { return gather(outputs_, recall); }
+Tensor Memo::read_projected(int64_t layer, const Recall& recall) const {
+  return gather(layers_[layer].projected, recall.rows);
+}
+
+Tensor Memo::read_output(const Recall& recall) const { return gather(outputs_, recall.rows); }
+
+Tensor Memo::read_logits(std::span<const int64_t> tokens, const Recall& recall) const {
+  std::vector<int64_t> rows;
+  for (const int64_t token : tokens) {
+    const int64_t row = rows.emplace_back(recall.found[token]);
+    if (row == unknown || !has_logits_[row]) return {};
+  }
+  return gather(logits_, kernels_.upload(rows));
+}
 
 void Memo::complete(const Layer::Saved& saved, const Layer::Saved& rest, const Recall& recall) {
   for (const auto field : fields)

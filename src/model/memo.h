@@ -16,24 +16,30 @@ class Memo {
   // What a pass for training finds here.
   struct Recall {
     const Memo* memo;
-    Tensor rows;       // for each token; any row for one that is not known
-    Packed rest;       // those that are not
-    Tensor rest_rows;  // and where they are in the pass
+    std::vector<int64_t> found;  // each token's row, if it is known
+    Tensor rows;                 // the same, with any row for one that is not
+    Packed rest;                 // those that are not
+    Tensor rest_rows;            // and where they are in the pass
   };
 
   // `part` is the shard's model.
-  Memo(const spec::Model& part, const kernels::Kernels& kernels, int64_t capacity);
+  Memo(const spec::Model& part, bool has_head, const kernels::Kernels& kernels, int64_t capacity);
 
-  // Gives rows to as many of a pass's first tokens as there is room for.
-  Range add(const Packed& packed);
-  void write(int64_t layer, Range rows, const Layer::Saved& saved) const;
-  void write_output(Range rows, const Tensor& stream) const;
+  // Gives rows to as many of a pass's first tokens as there is room for. The writes are of that
+  // pass.
+  void add(const Packed& packed);
+  void write(int64_t layer, const Layer::Saved& saved) const;
+  void write_output(const Tensor& stream) const;
+  void write_logits(std::span<const int64_t> tokens, const Tensor& logits);
 
   // Passes must come in the order in which they write their keys. Nothing if no token is known.
   [[nodiscard]] std::optional<Recall> recall(const Packed& packed);
   // All but the queries, keys and values, which follow from `projected`.
   [[nodiscard]] Layer::Saved read(int64_t layer, const Recall& recall) const;
+  [[nodiscard]] Tensor read_projected(int64_t layer, const Recall& recall) const;
   [[nodiscard]] Tensor read_output(const Recall& recall) const;
+  // Undefined unless all of these tokens of the pass have theirs.
+  [[nodiscard]] Tensor read_logits(std::span<const int64_t> tokens, const Recall& recall) const;
   // Writes the rows of the tokens that were not known.
   static void complete(const Layer::Saved& saved, const Layer::Saved& rest, const Recall& recall);
 
@@ -41,13 +47,15 @@ class Memo {
   // Gives each token the row that `find(key)` returns.
   template <class Find>
   void walk(const Packed& packed, const Find& find);
-  [[nodiscard]] Tensor gather(const Tensor& table, const Recall& recall) const;
+  [[nodiscard]] Tensor gather(const Tensor& table, const Tensor& rows) const;
+  void fill(const Tensor& table, const Tensor& values) const;
 
   const kernels::Kernels& kernels_;
-  std::vector<int64_t> widths_;
-  std::vector<Tensor> layers_;  // each [capacity, all widths]
+  std::vector<Layer::Saved> layers_;  // with a row for each token that there is room for
   Tensor outputs_;
-  int64_t size_ = 0;
+  Tensor logits_;
+  std::vector<bool> has_logits_;
+  Range newest_;  // the rows of the last pass
   std::unordered_map<std::uint64_t, int64_t> rows_;
   std::vector<int64_t> by_slot_;  // the row of the token whose keys are there
 };

@@ -25,6 +25,7 @@ struct Packed {
 
 // What every layer needs to know about the tokens of one pass, on the device.
 struct Pass {
+  Pass() = default;
   Pass(const spec::Model& model, const kernels::Kernels& kernels, const Packed& packed);
 
   std::vector<kernels::Segment> segments;

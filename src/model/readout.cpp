@@ -29,7 +29,8 @@ class ScalarHead final : public Readout {
   }
 
   [[nodiscard]] Tensor backward(const Tensor& hidden, std::span<const Target> targets,
-                                const Slope& slope, bool /*with_entropy*/) const override {
+                                const Slope& slope, bool /*with_entropy*/,
+                                const Memo::Recall* /*recall*/) const override {
     const Tensor hidden_grad = kernels_.empty(hidden.sizes(), at::kFloat).zero_();
     const Range own = share(std::ssize(targets), tp_.size(), tp_.index());
     if (own.size == 0) return tp_.sum(hidden_grad);

@@ -40,9 +40,10 @@ class Readout {
   [[nodiscard]] virtual std::vector<float> score(const Tensor& hidden,
                                                  std::span<const Target> targets) const = 0;
   // Adds to the weights' gradients, and returns that of `hidden`. It asks `slope` about this
-  // worker's share of the targets.
+  // worker's share of the targets. `recall` is that of the pass, or null.
   [[nodiscard]] virtual Tensor backward(const Tensor& hidden, std::span<const Target> targets,
-                                        const Slope& slope, bool with_entropy) const = 0;
+                                        const Slope& slope, bool with_entropy,
+                                        const Memo::Recall* recall) const = 0;
 };
 
 std::unique_ptr<Readout> make_readout(const Decoder& decoder, const Distribution& distribution);

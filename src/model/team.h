@@ -14,6 +14,7 @@ struct Team {
   comm::Collectives tp;
   std::vector<int64_t> stages = {0};  // the ranks along pp
   int64_t stage = 0;
+  std::vector<int64_t> tps = {};  // as in its placement
 
   [[nodiscard]] int64_t pp() const { return std::ssize(stages); }
   [[nodiscard]] bool is_last() const { return stage == pp() - 1; }

@@ -1,6 +1,7 @@
 #include "plan/draft.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/error.h"
 
@@ -272,9 +273,19 @@ double Draft::load() const {
 }
 
 spec::Plan Draft::plan() const {
+  // The calls whose log-probabilities are compared, on kernels that can make them the same bits.
+  const auto is_compared = [](const Placed& placed) {
+    return placed.device().is_fused && placed.call->foreign_weights == 0 &&
+           !placed.call->model.scalar_head;
+  };
+  std::set<int64_t> tps;
+  for (const Placed& placed : calls_) {
+    if (is_compared(placed)) tps.insert(placed.layout.tp);
+  }
   spec::Plan plan;
   for (const Placed& placed : calls_) {
-    plan.calls[placed.call->name] = place(placed);
+    spec::Placement& placement = plan.calls[placed.call->name] = place(placed);
+    if (is_compared(placed) && tps.size() > 1) placement.tps.assign(tps.begin(), tps.end());
     plan.peak_bytes = std::max(plan.peak_bytes, placed.peak_bytes);  // the calls take turns
   }
   return plan;

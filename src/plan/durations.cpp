@@ -159,7 +159,7 @@ double count_flops(const Call& call, const Workload& workload, bool may_reuse) {
   const double forward =
       body + (2 * real(workload.rows) * group.scored * real(model.hidden * model.head_width()));
   if (call.work != Work::train) return forward;
-  return (forward * (model.lora_rank > 0 ? 2 : 3)) - (may_reuse ? body : 0);
+  return (forward * (model.lora_rank > 0 ? 2 : 3)) - (may_reuse ? forward : 0);
 }
 
 }  // namespace

@@ -53,9 +53,9 @@ Memory::Memory(const Inventory& inventory, const Workload& workload, const Devic
   cache_ = layers_ * 2 * part.kv_width() * compute_bytes(workload);
   shared_keys_ = cache_ + (layers_ * 2 * part.kv_width() * float32);
   saved_ = saved_floats(part) * float32;
-  reused_ =
-      stream_ + (layers_ * float32 *
-                 ((2 * part.hidden) + part.qkv_width() + part.query_width() + part.mlp_in_width()));
+  reused_ = stream_ + (vocabulary * float32) +
+            (layers_ * float32 *
+             ((2 * part.hidden) + part.qkv_width() + part.query_width() + part.mlp_in_width()));
   // Four of the stream within a layer, the other workers' parts of it, and those between stages.
   const int64_t streams = 4 + (2 * (layout.tp - 1)) + (4 * (layout.pp - 1));
   temporary_ = ((device.is_fused ? 2 : unfused_activation_copies) * part.mlp_in_width() * float32) +

@@ -44,7 +44,7 @@ spec::Placement choose_mesh(const spec::Model* model, int64_t workers, const std
       .mesh = pins.workers.value_or(fallback.mesh),
       .layout = {.pp = follows ? fallback.layout.pp : pins.pp.value_or(1),
                  .tp = follows ? fallback.layout.tp : pins.tp.value_or(1)}};
-  auto& [mesh, layout] = placement;
+  auto& [mesh, layout, tps] = placement;
   if (model != nullptr) {
     check_split(key, *model, layout);
   } else if (layout.pp * layout.tp > 1) {

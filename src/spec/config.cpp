@@ -7,6 +7,8 @@
 namespace rollmesh::spec {
 namespace {
 
+constexpr int64_t largest_size = int64_t{1} << 24U;
+
 std::string show(const Config::Value& value) {
   return std::visit(
       []<class T>(const T& held) -> std::string {
@@ -36,7 +38,7 @@ bool Config::has(const std::string& key) const {
 
 int64_t Config::size(const std::string& key) const {
   const int64_t value = get<int64_t>(key, "a whole number");
-  if (value < 1) refuse(key, "sizes of 1 or more");
+  if (value < 1 || value > largest_size) refuse(key, concat("sizes from 1 to ", largest_size));
   return value;
 }
 

@@ -28,7 +28,7 @@ Model describe_rope_decoder(const Config& config) {
     config.refuse("num_key_value_heads", "divisors of num_attention_heads");
   }
   model.head_size = config.size_or("head_dim", model.hidden / model.heads);
-  if (model.head_size % 2 != 0) config.refuse("head_dim", "even sizes");
+  if (model.head_size == 0 || model.head_size % 2 != 0) config.refuse("head_dim", "even sizes");
   model.max_positions = config.size("max_position_embeddings");
   model.windows.assign(config.size("num_hidden_layers"), 0);
   require_flag(config, "rope_interleaved", false);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <stdexcept>
 
 #include "base/integers.h"
 
@@ -44,10 +45,13 @@ std::vector<std::uint8_t> KeptSet::to_bytes() const {
 void KeptSet::mark(std::span<bool> kept) const {
   if (is_bitmap_) {
     for (std::uint32_t id = 0; id < kept.size(); ++id) {
-      kept[id] |= ((words_[id / word_bits] >> (id % word_bits)) & 1U) != 0;
+      kept[id] |= ((words_.at(id / word_bits) >> (id % word_bits)) & 1U) != 0;
     }
   } else {
-    for (const std::uint32_t id : words_) kept[id] = true;
+    for (const std::uint32_t id : words_) {
+      if (id >= kept.size()) throw std::out_of_range("a kept id is outside the vocabulary");
+      kept[id] = true;
+    }
   }
 }
 

@@ -19,7 +19,7 @@ Steps steps_along(const Layout& layout, Axis axis) {
 }
 
 int64_t position(const Placement& placement, int64_t worker) {
-  const auto& [mesh, layout] = placement;
+  const auto& [mesh, layout, tps] = placement;
   const auto found = std::ranges::find(mesh, worker);
   if (found == mesh.end() || layout.dp * layout.pp * layout.tp != std::ssize(mesh)) {
     throw std::invalid_argument(concat("worker ", worker, " has no place in this mesh"));

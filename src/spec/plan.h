@@ -33,6 +33,7 @@ struct Layout {
 struct Placement {
   std::vector<int64_t> mesh = {0};  // the ranks of dp * pp * tp workers
   Layout layout;
+  std::vector<int64_t> tps = {};  // other calls' tp, with which its results must agree to the bit
 
   [[nodiscard]] bool has(int64_t worker) const;
   // Where a worker of the mesh is along an axis.

@@ -1,6 +1,7 @@
 #include "spec/shard.h"
 
 #include <algorithm>
+#include <set>
 
 namespace rollmesh::spec {
 namespace {
@@ -26,6 +27,14 @@ void assign_heads(const Model& model, int64_t tp, int64_t index, Shard& shard) {
   shard.heads = share(group, workers.size, index - workers.first);
   shard.heads.first += kv_head * group;
   shard.leads_kv = index == workers.first;
+}
+
+std::vector<Range> cut_at(const std::set<int64_t>& cuts, Range own, int64_t unit) {
+  std::vector<Range> leaves;
+  int64_t first = own.first;
+  for (auto cut = cuts.upper_bound(first); first < own.end(); first = *cut++)
+    leaves.push_back({(first - own.first) * unit, (*cut - first) * unit});
+  return leaves;
 }
 
 }  // namespace
@@ -68,6 +77,19 @@ Shard find_shard(const Model& model, const Layout& layout, int64_t stage, int64_
 Shard find_shard(const Model& model, const Placement& placement, int64_t worker) {
   return find_shard(model, placement.layout, placement.coordinate(worker, Axis::pp),
                     placement.coordinate(worker, Axis::tp));
+}
+
+Leaves find_leaves(const Model& model, const Shard& shard, const std::vector<int64_t>& tps) {
+  std::set<int64_t> heads = {shard.heads.end()};
+  std::set<int64_t> intermediate = {shard.intermediate.end()};
+  for (const int64_t tp : tps) {
+    for (int64_t index = 0; index < tp; ++index) {
+      const Shard other = find_shard(model, {.tp = tp}, 0, index);
+      heads.insert(other.heads.first);
+      intermediate.insert(other.intermediate.first);
+    }
+  }
+  return {cut_at(heads, shard.heads, model.head_size), cut_at(intermediate, shard.intermediate, 1)};
 }
 
 Model narrow(const Model& model, const Shard& shard) {

@@ -32,6 +32,16 @@ Range stage_layers(const Model& model, int64_t pp, int64_t stage);
 Shard find_shard(const Model& model, const Layout& layout, int64_t stage, int64_t index);
 Shard find_shard(const Model& model, const Placement& placement, int64_t worker);
 
+// The inputs of the two matrices whose products a stage sums, counted from a shard's first. They
+// are cut wherever one of `tps` cuts them. Under each of those, the leaves' products then are the
+// same bits, and so is their sum in order.
+struct Leaves {
+  std::vector<Range> attention;
+  std::vector<Range> mlp;
+};
+
+Leaves find_leaves(const Model& model, const Shard& shard, const std::vector<int64_t>& tps);
+
 // The smaller model that a shard computes.
 Model narrow(const Model& model, const Shard& shard);
 

@@ -115,8 +115,7 @@ Streams Accumulator::backward(const MicroBatch& batch, const Streams& grads, boo
   std::vector<model::Tape> tapes;
   for (const auto& piece : batch.backward) {
     model::Tape tape = std::move(tapes_.extract(piece.get()).mapped());
-    tape.stream =
-        decoder_.shard().has_head ? differentiate(*piece, tape.stream) : grads.at(tapes.size());
+    tape.stream = decoder_.shard().has_head ? differentiate(*piece, tape) : grads.at(tapes.size());
     tapes.push_back(std::move(tape));
     sums_.fed_tokens += piece->size();
   }
@@ -126,7 +125,7 @@ Streams Accumulator::backward(const MicroBatch& batch, const Streams& grads, boo
   return results;
 }
 
-model::Tensor Accumulator::differentiate(const Piece& piece, const model::Tensor& output) {
+model::Tensor Accumulator::differentiate(const Piece& piece, const model::Tape& tape) {
   const auto slope = [&](int64_t target, model::Reading reading) -> model::Reading {
     const auto [sample, index] = piece.origins[target];
     const auto [group, position] = members_.at(sample);
@@ -140,7 +139,8 @@ model::Tensor Accumulator::differentiate(const Piece& piece, const model::Tensor
     return {static_cast<float>(weight * loss.slope),
             static_cast<float>(weight * loss.entropy_slope)};
   };
-  return head_->backward(output, piece.targets, slope, loss_.reads_entropy());
+  return head_->backward(tape.stream, piece.targets, slope, loss_.reads_entropy(),
+                         tape.recall ? &*tape.recall : nullptr);
 }
 
 }  // namespace rollmesh::train

@@ -38,7 +38,7 @@ class Accumulator {
   void forward(const MicroBatch& batch, Streams& streams);
   void add_outputs(const Piece& piece, const model::Tensor& stream);
   Streams backward(const MicroBatch& batch, const Streams& grads, bool reduces);
-  [[nodiscard]] model::Tensor differentiate(const Piece& piece, const model::Tensor& output);
+  [[nodiscard]] model::Tensor differentiate(const Piece& piece, const model::Tape& tape);
 
   const model::Decoder& decoder_;
   std::unique_ptr<model::Readout> head_;

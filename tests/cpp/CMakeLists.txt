@@ -6,7 +6,7 @@ if(NOT GTest_FOUND)
   FetchContent_MakeAvailable(googletest)
 endif()
 
-add_executable(rollmesh_plain_tests algorithms/maths_test.cpp flow/executor_test.cpp generate/scheduler_test.cpp plan/fit_test.cpp
+add_executable(rollmesh_plain_tests algorithms/maths_test.cpp generate/scheduler_test.cpp plan/fit_test.cpp
                                     plan/search_test.cpp spec/kept_set_test.cpp
                                     spec/partition_test.cpp spec/transfers_test.cpp)
 target_include_directories(rollmesh_plain_tests PRIVATE .)
@@ -20,18 +20,24 @@ add_engine_program(rollmesh_engine_tests
 target_include_directories(rollmesh_engine_tests PRIVATE .)
 target_link_libraries(rollmesh_engine_tests PRIVATE rollmesh_algorithms rollmesh_simd_emulated GTest::gmock GTest::gtest_main)
 
-add_engine_program(rollmesh_job_tests cluster/membership_test.cpp comm/mailbox_test.cpp control/pool_test.cpp flow/relay_test.cpp)
+add_engine_program(rollmesh_job_tests cluster/membership_test.cpp comm/mailbox_test.cpp control/pool_test.cpp flow/executor_test.cpp
+                                      flow/relay_test.cpp)
 target_include_directories(rollmesh_job_tests PRIVATE .)
 target_link_libraries(rollmesh_job_tests PRIVATE rollmesh_control GTest::gmock GTest::gtest_main)
 
-# Their time is spent in the libraries, so they are optimised only as far as the precompiled header demands.
-target_compile_options(rollmesh_engine_tests PRIVATE -Og)
-target_compile_options(rollmesh_job_tests PRIVATE -Og)
+add_engine_program(rollmesh_fuzz_tests fuzz/messages_test.cpp fuzz/model_folder_test.cpp)
+target_include_directories(rollmesh_fuzz_tests PRIVATE .)
+target_link_libraries(rollmesh_fuzz_tests PRIVATE rollmesh_api GTest::gtest_main)
 
-add_test(NAME plain COMMAND rollmesh_plain_tests)
-add_test(NAME engine COMMAND rollmesh_engine_tests)
-add_test(NAME job COMMAND rollmesh_job_tests)
-set_tests_properties(plain engine job PROPERTIES TIMEOUT 300)
+# Their time is spent in the libraries, so they are optimised only as far as the precompiled header demands.
+foreach(suite engine job fuzz)
+  target_compile_options(rollmesh_${suite}_tests PRIVATE -Og)
+endforeach()
+
+foreach(suite plain engine job fuzz)
+  add_test(NAME ${suite} COMMAND rollmesh_${suite}_tests)
+  set_tests_properties(${suite} PROPERTIES TIMEOUT 600)
+endforeach()
 get_directory_property(variants DIRECTORY ${PROJECT_SOURCE_DIR}/src DEFINITION variants)
 foreach(variant ${variants})
   add_test(NAME ${variant}_keeps_to_its_namespace

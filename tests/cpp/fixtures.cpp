@@ -62,11 +62,11 @@ spec::Model tiny_model() {
           .tied = true};
 }
 
-model::Source tiny_weights() {
+model::Source tiny_weights(const spec::Model& model) {
   at::manual_seed(0);
   model::Source source;
   std::map<std::string, Tensor> tensors;
-  for (const spec::Weight& weight : spec::list_weights(tiny_model())) {
+  for (const spec::Weight& weight : spec::list_weights(model)) {
     for (const spec::Part& part : weight.parts) {
       spec::Shape& shape = source.shapes[part.name] = weight.shape;
       shape.front() = part.rows.size;
@@ -79,17 +79,16 @@ model::Source tiny_weights() {
 }
 
 std::unique_ptr<model::Decoder> tiny_decoder(const KernelsPointer& kernels, bool bfloat16,
-                                             bool shard_gradients) {
-  auto decoder = std::make_unique<model::Decoder>(tiny_model(), kernels,
+                                             bool shard_gradients, const spec::Model& model) {
+  auto decoder = std::make_unique<model::Decoder>(model, kernels,
                                                   model::Storage{bfloat16, true, shard_gradients});
-  const spec::Patches patches = spec::list_owned(tiny_model(), {}).at(0);
-  model::unpack(tiny_model(), tiny_weights(),
-                [&](const model::Stored& stored, const Tensor& values) {
-                  for (const spec::Patch& patch : patches) {
-                    if (patch.weight != stored.weight || patch.box != stored.box) continue;
-                    model::view_patch(decoder->weights().owned(), patch).copy_(values);
-                  }
-                });
+  const spec::Patches patches = spec::list_owned(model, {}).at(0);
+  model::unpack(model, tiny_weights(model), [&](const model::Stored& stored, const Tensor& values) {
+    for (const spec::Patch& patch : patches) {
+      if (patch.weight != stored.weight || patch.box != stored.box) continue;
+      model::view_patch(decoder->weights().owned(), patch).copy_(values);
+    }
+  });
   decoder->weights().finish_loading(0);
   return decoder;
 }

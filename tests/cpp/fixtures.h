@@ -51,9 +51,10 @@ class Threads {
 
 // A seeded model whose sizes divide into no vector. Its second layer has a sliding window.
 spec::Model tiny_model();
-model::Source tiny_weights();
+model::Source tiny_weights(const spec::Model& model = tiny_model());
 std::unique_ptr<model::Decoder> tiny_decoder(const KernelsPointer& kernels, bool bfloat16 = false,
-                                             bool shard_gradients = false);
+                                             bool shard_gradients = false,
+                                             const spec::Model& model = tiny_model());
 inline constexpr int64_t tiny_vocabulary = 83;
 
 spec::Prompt make_prompt(int64_t row, int64_t tokens);

@@ -65,8 +65,8 @@ def test_w1_drawn_plans_take_the_steps_of_one_worker(project, workers, family):
         print(placement)
         run = project.train(*settings, f"placement={json.dumps(placement)}", on=workers)
         assert_close_first_step(run, alone, project.model)
-        gaps = [step["logprob_gap"] for step in run.metrics]
-        assert max(gaps) <= (0 if placement["generate"]["tp"] == placement["train"]["tp"] else 1e-4)
+        assert [step["logprob_gap"] for step in run.metrics] == [0, 0]
+        assert run.metrics[0].get("kl", 0) == 0
 
         updated = run.model(1)
         for sample in (sample for sample in run.samples if sample["step"] == 2):
@@ -101,10 +101,11 @@ def test_w5_what_cannot_be_split_is_refused_before_loading(project, workers, pla
         project.train(f"placement={{{placement}}}", on=workers)
 
 
-def test_bfloat16_has_no_gap_and_a_plan_can_be_pasted(project, workers):
+@pytest.mark.parametrize("lora", [(), ("lora.rank=2",)])
+def test_bfloat16_has_no_gap_and_a_plan_can_be_pasted(project, workers, lora):
     project.set_model("qwen3", SIZES)
-    settings = ("dtype=bfloat16", "steps=2", "optimizer.lr=1e-2", "sampling.stop=[ab, c]")
-    placement = "{train: {tp: 2, pp: 2, shard_weights: true}, generate: {tp: 2, pp: 4}}"
+    settings = ("dtype=bfloat16", "steps=2", "optimizer.lr=1e-2", "sampling.stop=[ab, c]", *lora)
+    placement = "{train: {tp: 2, pp: 2, shard_weights: true}, generate: {dp: 1, tp: 3, pp: 2}}"
     run = project.train(*settings, f"placement={placement}", on=workers)
     assert [step["logprob_gap"] for step in run.metrics] == [0, 0]
     plan = json.loads((run.path / "plan.json").read_text())["placement"]

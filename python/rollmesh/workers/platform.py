@@ -11,6 +11,7 @@ import torch
 from rollmesh.engine import core
 from rollmesh.workers import hardware
 from rollmesh.workers.classifier import open_classifier
+from rollmesh.workers.graphs import Recorder
 from rollmesh.workers.station import open_stage
 
 # Heartbeats find dead and frozen workers. This only ends a wait for one that is alive but astray.
@@ -48,7 +49,10 @@ class Platform:
     def _open_device(self, name: str) -> core.Hardware:
         self._device = device = hardware.take_device(name, self._share)
         return core.Hardware(
-            device, hardware.free_bytes(device, self._share), hardware.has_bfloat16(device)
+            device,
+            hardware.free_bytes(device, self._share),
+            hardware.has_bfloat16(device),
+            Recorder().capture if device.type == "cuda" else None,
         )
 
 

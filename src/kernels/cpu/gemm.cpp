@@ -43,6 +43,11 @@ struct Block {
     length = along.size;
   }
 
+  [[nodiscard]] bool is_whole_words() const {
+    return reinterpret_cast<std::uintptr_t>(data) % sizeof(float) == 0 && stride % 2 == 0 &&
+           length % 2 == 0;
+  }
+
   template <class T>
   [[nodiscard]] const T* line(int64_t index) const {
     return reinterpret_cast<const T*>(data) + (index * stride);
@@ -95,7 +100,7 @@ class Part {
     const Block block(factor, outer, depth);
     if (!problem_.bfloat16) return {block.line<float>(0), block.stride};
     const bool pairs_in_line = pairs_ && factor.depth_is_contiguous;
-    if (pairs_in_line && factor.is_bfloat16 && block.stride % 2 == 0 && block.length % 2 == 0) {
+    if (pairs_in_line && factor.is_bfloat16 && block.is_whole_words()) {
       return {reinterpret_cast<const float*>(block.data), block.stride / 2};
     }
     const int64_t stride = pairs_in_line ? words(depth) : block.length;

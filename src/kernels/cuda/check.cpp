@@ -1,3 +1,5 @@
+#include "kernels/cuda/check.h"
+
 #include <ATen/ops/arange.h>
 
 #include "base/error.h"
@@ -72,6 +74,8 @@ std::vector<Tensor> try_optimizer(const kernels::Kernels& kernels) {
   return state;
 }
 
+}  // namespace
+
 void compare(const std::vector<Tensor>& found, const std::vector<Tensor>& expected,
              double tolerance) {
   for (std::size_t index = 0; index < expected.size(); ++index) {
@@ -82,9 +86,14 @@ void compare(const std::vector<Tensor>& found, const std::vector<Tensor>& expect
   }
 }
 
-}  // namespace
+void Kernels::give_up(Path path, const char* name, const std::exception& error) const {
+  given_up_.insert(path);
+  const std::string_view reason = error.what();
+  warn_(concat(name, " fails its check (", reason.substr(0, reason.find('\n')),
+               "), so the slower reference runs in its place."));
+}
 
-std::vector<std::string> Kernels::check() {
+void Kernels::check() const {
   struct Case {
     Path path;
     const char* name;
@@ -92,23 +101,17 @@ std::vector<std::string> Kernels::check() {
     double tolerance;
   };
   const reference::Kernels plain(device());
-  std::vector<std::string> warnings;
   for (const auto& [path, name, trial, tolerance] :
-       {Case{Path::attention, "attention", try_attention, 0.04},
-        Case{Path::norm, "norm", try_norm, 1e-4},
-        Case{Path::activation, "activation", try_activation, 1e-4},
-        Case{Path::optimizer, "AdamW", try_optimizer, 1e-4}}) {
+       {Case{Path::attention, "flash attention", try_attention, 0.04},
+        Case{Path::norm, "the fused norm", try_norm, 1e-4},
+        Case{Path::activation, "the fused activation", try_activation, 1e-4},
+        Case{Path::optimizer, "the fused AdamW", try_optimizer, 1e-4}}) {
     try {
       compare(trial(*this), trial(plain), tolerance);
     } catch (const std::exception& error) {
-      given_up_.insert(path);
-      const std::string_view reason = error.what();
-      warnings.push_back(concat("the fused ", name, " fails its check (",
-                                reason.substr(0, reason.find('\n')),
-                                "), so the slower reference runs in its place."));
+      give_up(path, name, error);
     }
   }
-  return warnings;
 }
 
 }  // namespace rollmesh::kernels::cuda

@@ -6,6 +6,7 @@
 #include <ATen/ops/rms_norm.h>
 #include <ATen/ops/silu.h>
 
+#include "kernels/cuda/graphs.h"
 #include "kernels/reference/differentiate.h"
 
 namespace rollmesh::kernels::cuda {
@@ -99,6 +100,32 @@ AttentionGrads Kernels::attend_backward(const Tensor& dy, const Tensor& queries,
     total.values.index_add_(0, varlen.slots, grads[2]);
   }
   return total;
+}
+
+Forward Kernels::replay(Forward forward, const KeyValues& kv,
+                        std::span<const int64_t> windows) const {
+  // The reference's attention uploads its indices in the middle of a pass.
+  if (!capture_ || !can_flash(kv)) return forward;
+  const auto indexed = [this, forward](std::span<const Segment> segments,
+                                       const std::vector<Tensor>& rows, const Varlens& varlens) {
+    segments_.assign(segments.begin(), segments.end());
+    varlens_ = varlens;
+    Tensor output = forward(segments, rows);
+    segments_.clear();
+    return output;
+  };
+  const auto graphs = std::make_shared<Graphs>(
+      *this, capture_, std::set(windows.begin(), windows.end()), forward, indexed);
+  return
+      [this, forward, graphs](std::span<const Segment> segments, const std::vector<Tensor>& rows) {
+        try {
+          if (takes(Path::graphs)) return graphs->run(segments, rows);
+        } catch (const std::exception& error) {
+          segments_.clear();
+          give_up(Path::graphs, "a CUDA graph", error);
+        }
+        return forward(segments, rows);
+      };
 }
 
 void Kernels::optimize(const Parameter& parameter, const Moments& moments, const Step& step) const {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <map>
 #include <set>
 
 #include "kernels/cuda/varlen.h"
@@ -8,18 +7,23 @@
 
 namespace rollmesh::kernels::cuda {
 
-enum class Path { attention, norm, activation, optimizer };
+enum class Path { attention, norm, activation, optimizer, graphs };
 
 // ATen's fused operators, where they mean what the reference does. They need no CUDA header, and
 // all but flash attention also run on a CPU, which is how they are tested.
 class Kernels final : public reference::Kernels {
  public:
-  explicit Kernels(at::Device device, Flash flash = flash_attention)
-      : reference::Kernels(device), flash_(std::move(flash)) {}
+  using Warn = std::function<void(const std::string&)>;
 
-  // Tries each path beside the reference, and gives up those that throw or differ. Returns a
-  // sentence for each of them.
-  std::vector<std::string> check();
+  // `warn` hears of each path that is given up. Without `capture`, nothing is replayed.
+  Kernels(at::Device device, Warn warn, Capture capture, Flash flash = flash_attention)
+      : reference::Kernels(device),
+        warn_(std::move(warn)),
+        capture_(std::move(capture)),
+        flash_(std::move(flash)) {}
+
+  // Tries each operator beside the reference, and gives up those that throw or differ.
+  void check() const;
 
   [[nodiscard]] std::string name() const override { return "cuda"; }
   [[nodiscard]] Tensor norm(const Tensor& x, const Affine& affine, Norm kind) const override;
@@ -32,20 +36,25 @@ class Kernels final : public reference::Kernels {
                                                const KeyValues& kv,
                                                std::span<const Segment> segments,
                                                int64_t window) const override;
+  [[nodiscard]] Forward replay(Forward forward, const KeyValues& kv,
+                               std::span<const int64_t> windows) const override;
   void optimize(const Parameter& parameter, const Moments& moments,
                 const Step& step) const override;
 
  private:
   [[nodiscard]] bool takes(Path path) const { return !given_up_.contains(path); }
+  void give_up(Path path, const char* name, const std::exception& error) const;
   [[nodiscard]] bool can_flash(const KeyValues& kv) const;
   [[nodiscard]] const std::vector<Varlen>& find_varlens(std::span<const Segment> segments,
                                                         int64_t window) const;
 
+  Warn warn_;
+  Capture capture_;
   Flash flash_;
-  std::set<Path> given_up_;
+  mutable std::set<Path> given_up_;
   // Of the newest pass, so that its layers upload no index again.
   mutable std::vector<Segment> segments_;
-  mutable std::map<int64_t, std::vector<Varlen>> varlens_;  // by window
+  mutable Varlens varlens_;
 };
 
 }  // namespace rollmesh::kernels::cuda

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 
 #include "kernels/kernels.h"
 
@@ -16,6 +17,8 @@ struct Varlen {
   int64_t most_queries = 0;
   int64_t most_keys = 0;
 };
+
+using Varlens = std::map<int64_t, std::vector<Varlen>>;  // by window
 
 // Keys that no query sees through the window are left out.
 std::vector<Varlen> list_varlens(const kernels::Kernels& kernels, std::span<const Segment> segments,

@@ -34,8 +34,60 @@ Tensor attend_each(const Tensor& queries, const Tensor& keys, const Tensor& valu
   return at::cat(outputs);
 }
 
+void fail_on(const std::string& warning) { ADD_FAILURE() << warning; }
+
 TEST(CudaKernelsTest, EveryPathPassesItsCheck) {
-  EXPECT_THAT(Kernels(at::kCPU, attend_each).check(), ::testing::IsEmpty());
+  int64_t warnings = 0;
+  Kernels(at::kCPU, [&](const std::string&) { ++warnings; }, {}, attend_each).check();
+  EXPECT_EQ(warnings, 0);
+}
+
+// Samples end at different times, so the passes have many sizes. The head's size suits flash
+// attention.
+std::vector<std::vector<spec::Token>> sample_with(const Kernels::Warn& warn,
+                                                  const Capture& capture) {
+  spec::Model model = testing::tiny_model();
+  model.head_size = 8;
+  model.rope_frequencies.push_back(0.001F);
+  const auto decoder = testing::tiny_decoder(
+      std::make_shared<Kernels>(at::kCPU, warn, capture, attend_each), true, false, model);
+  std::vector<std::vector<spec::Token>> tokens;
+  for (const spec::Group& group :
+       testing::sample_groups(*decoder, {.micro_batch_tokens = 64, .cache_tokens = 512},
+                              {.samples = 3, .max_new_tokens = 30, .end_ids = {2, 7, 9, 11}},
+                              {testing::make_prompt(0, 5), testing::make_prompt(1, 19)})) {
+    for (const spec::Sample& sample : group.samples) tokens.push_back(sample.tokens);
+  }
+  return tokens;
+}
+
+TEST(CudaKernelsTest, AGraphReadsAllThatChangesFromItsOwnTensors) {
+  int64_t graphs = 0;
+  int64_t replays = 0;
+  // The function has the recorded pass's segments, as a real graph has its sizes.
+  const Capture run_again = [&](const std::function<void()>& work) {
+    ++graphs;
+    work();
+    return [&replays, work] {
+      ++replays;
+      work();
+    };
+  };
+  EXPECT_EQ(sample_with(fail_on, run_again), sample_with(fail_on, {}));
+  EXPECT_GT(graphs, 2);
+  EXPECT_GT(replays, graphs);
+}
+
+TEST(CudaKernelsTest, AGraphThatIsWrongGivesWay) {
+  std::vector<std::string> warnings;
+  const Capture do_nothing = [](const std::function<void()>& work) {
+    work();
+    return [] {};
+  };
+  EXPECT_EQ(
+      sample_with([&](const std::string& warning) { warnings.push_back(warning); }, do_nothing),
+      sample_with(fail_on, {}));
+  EXPECT_THAT(warnings, ::testing::ElementsAre(::testing::HasSubstr("a CUDA graph")));
 }
 
 TEST(CudaKernelsTest, APathThatThrowsOrIsWrongGivesWayToTheReference) {
@@ -49,14 +101,17 @@ TEST(CudaKernelsTest, APathThatThrowsOrIsWrongGivesWayToTheReference) {
   const Tensor expected =
       reference::Kernels(at::kCPU).attend(queries, {cache[0], cache[1]}, segments, 3);
   for (const Flash& flash : {Flash(flash_attention), Flash(sees_one_more)}) {
-    Kernels kernels(at::kCPU, flash);
-    EXPECT_THAT(kernels.check(), ::testing::ElementsAre(::testing::HasSubstr("attention")));
+    std::vector<std::string> warnings;
+    const Kernels kernels(
+        at::kCPU, [&](const std::string& warning) { warnings.push_back(warning); }, {}, flash);
+    kernels.check();
+    EXPECT_THAT(warnings, ::testing::ElementsAre(::testing::HasSubstr("attention")));
     EXPECT_TRUE(kernels.attend(queries, {cache[0], cache[1]}, segments, 3).equal(expected));
   }
 }
 
 TEST(CudaKernelsTest, ManyKeysAreCutIntoSeveralCalls) {
-  const Kernels kernels(at::kCPU, attend_each);
+  const Kernels kernels(at::kCPU, fail_on, {}, attend_each);
   std::vector<Segment> segments;
   for (int64_t row = 0; row < 40; ++row)
     segments.push_back({{row, 1}, {{0, 4000}, {4000 + row, 1}}});

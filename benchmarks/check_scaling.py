@@ -1,0 +1,83 @@
+"""Takes a step with ten times the rows, prompt and answer, each in turn, beside what that needs.
+
+The model has SmolLM2-135M's layers, but few of them and a small vocabulary, with random weights.
+So attention and the engine's own bookkeeping have nowhere to hide.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import transformers
+
+import random_text
+import workload
+from compare import print_table, run
+from step_rollmesh import write_recipe
+
+LAYERS, VOCABULARY = 4, 4096
+HIDDEN, INTERMEDIATE, HEADS, KV_HEADS, HEAD_SIZE = 576, 1536, 9, 3, 64
+
+
+class Size(NamedTuple):
+    rows: int = 4
+    prompt: int = 100
+    answer: int = 64
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * (self.prompt + workload.SAMPLES * self.answer)
+
+    @property
+    def arithmetic(self) -> float:
+        pairs = self.prompt**2 / 2 + workload.SAMPLES * self.answer * (self.prompt + self.answer / 2)
+        matrices = HIDDEN * (2 * (HEADS + KV_HEADS) * HEAD_SIZE + 3 * INTERMEDIATE)
+        head = self.rows * workload.SAMPLES * self.answer * HIDDEN * VOCABULARY
+        return LAYERS * (self.tokens * matrices + self.rows * pairs * 2 * HEADS * HEAD_SIZE) + head
+
+
+def save_model(folder: Path) -> None:
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY, hidden_size=HIDDEN, intermediate_size=INTERMEDIATE,
+        num_hidden_layers=LAYERS, num_attention_heads=HEADS, num_key_value_heads=KV_HEADS,
+    )  # fmt: skip
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    random_text.save_tokenizer(folder, VOCABULARY)
+
+
+def measure(folder: Path, size: Size, overrides: list[str]) -> tuple[float, float]:
+    """The fastest step's seconds, and the peak in GiB."""
+    prompts = random_text.draw_prompts([size.prompt] * size.rows)
+    step = workload.Step([random_text.spell(prompt) for prompt in prompts], size.answer)
+    with tempfile.TemporaryDirectory() as name:
+        recipe = write_recipe(Path(name), 3, step)
+        _, peak = run(sys.executable, "-m", "rollmesh", "train", recipe, f"model={folder}", *overrides)
+        steps = Path(name, "run/metrics.jsonl").read_text().splitlines()
+    return min(json.loads(line)["step_seconds"] for line in steps), peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", help="key=value")
+    overrides = parser.parse_args().overrides
+    sizes = [Size(), Size(rows=40), Size(prompt=1000), Size(answer=640)]
+    with tempfile.TemporaryDirectory() as name:
+        save_model(Path(name))
+        results = [measure(Path(name), size, overrides) for size in sizes]
+    first, (first_seconds, first_peak) = sizes[0], results[0]
+    print_table(
+        "Rows, prompt, answer | Seconds | Growth | The arithmetic's | Peak GiB | Growth | The KV cache's",
+        [
+            f"{size.rows}, {size.prompt}, {size.answer} | {seconds:.2f} | "
+            f"{seconds / first_seconds:.1f}x | {size.arithmetic / first.arithmetic:.1f}x | "
+            f"{peak:.2f} | {peak / first_peak:.1f}x | {size.tokens / first.tokens:.1f}x"
+            for size, (seconds, peak) in zip(sizes, results, strict=True)
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""A tokenizer and prompts for models with random weights."""
+
+import random
+from collections.abc import Iterable
+from pathlib import Path
+
+import tokenizers
+import transformers
+
+# Prompts use only the first ids, since each must be an added token.
+_SPELLED = 200
+
+
+def spell(tokens: Iterable[int]) -> str:
+    return "".join(f"<{token}>" for token in tokens)
+
+
+def draw_prompts(lengths: Iterable[int]) -> list[list[int]]:
+    rng = random.Random(0)
+    return [rng.choices(range(1, _SPELLED), k=length) for length in lengths]
+
+
+def save_tokenizer(folder: Path, vocabulary: int) -> None:
+    words = {spell([token]): token for token in range(vocabulary)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(words, []))
+    backend.add_tokens(list(words)[:_SPELLED])
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<0>", pad_token="<0>", unk_token="<0>"
+    ).save_pretrained(folder)

@@ -1,0 +1,66 @@
+#include "api/model_folder.h"
+
+#include <unistd.h>
+
+#include <bit>
+#include <fstream>
+
+#include "base/error.h"
+#include "fuzz/mutator.h"
+
+namespace rollmesh::testing {
+namespace {
+
+class FolderFuzzTest : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    std::filesystem::create_directories(folder_);
+    write("config.json", config_.dump());
+  }
+  void TearDown() override { std::filesystem::remove_all(folder_); }
+
+  void write(const char* name, const std::string& bytes) const {
+    std::filesystem::remove(folder_ / name);  // cutting a file short would wait for the disk
+    std::ofstream(folder_ / name, std::ios::binary) << bytes;
+  }
+
+  const std::filesystem::path folder_ = concat(::testing::TempDir(), "rollmesh-fuzz-", getpid());
+  const Json config_ = Json::parse(R"({
+    "model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "transformers_version": "5.0",
+    "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1,
+    "num_hidden_layers": 2, "max_position_embeddings": 9, "vocab_size": 9, "hidden_act": "silu",
+    "layer_types": ["full_attention", "sliding_attention"], "sliding_window": 4, "rms_norm_eps": 1e-6,
+    "eos_token_id": [1, 2], "rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 100}})");
+};
+
+TEST_F(FolderFuzzTest, ADamagedConfigIsAnInputError) {
+  fuzz<InputError>(1000, [&](Mutator& mutator) {
+    write("config.json",
+          mutator.below(2) == 0 ? mutator.bytes(config_.dump()) : mutator.values(config_).dump());
+    const api::ModelFolder folder(folder_);
+    EXPECT_GT(folder.model().query_width(), 0);
+    std::ignore = folder.end_ids();
+  });
+}
+
+TEST_F(FolderFuzzTest, DamagedWeightsAreAnInputErrorOrWithinTheirFile) {
+  const Json header = Json::parse(R"({"__metadata__": {"format": "pt"},
+    "a": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]},
+    "b": {"dtype": "BF16", "shape": [4], "data_offsets": [24, 32]}})");
+  const auto make_file = [](const std::string& text) {
+    const auto size = std::bit_cast<std::array<char, sizeof(std::size_t)>>(text.size());
+    return std::string(size.begin(), size.end()) + text + std::string(32, 'x');
+  };
+  const api::ModelFolder folder(folder_);
+  fuzz<InputError>(2000, [&](Mutator& mutator) {
+    const std::string file = mutator.below(2) == 0 ? mutator.bytes(make_file(header.dump()))
+                                                   : make_file(mutator.values(header).dump());
+    write("model.safetensors", file);
+    const model::Source weights = folder.weights();
+    for (const auto& [name, shape] : weights.shapes)
+      EXPECT_LE(weights.read(name).nbytes(), file.size());
+  });
+}
+
+}  // namespace
+}  // namespace rollmesh::testing
