@@ -33,7 +33,9 @@ class Size(NamedTuple):
 
     @property
     def arithmetic(self) -> float:
-        pairs = self.prompt**2 / 2 + workload.SAMPLES * self.answer * (self.prompt + self.answer / 2)
+        pairs = self.prompt**2 / 2 + workload.SAMPLES * self.answer * (
+            self.prompt + self.answer / 2
+        )
         matrices = HIDDEN * (2 * (HEADS + KV_HEADS) * HEAD_SIZE + 3 * INTERMEDIATE)
         head = self.rows * workload.SAMPLES * self.answer * HIDDEN * VOCABULARY
         return LAYERS * (self.tokens * matrices + self.rows * pairs * 2 * HEADS * HEAD_SIZE) + head
@@ -54,7 +56,9 @@ def measure(folder: Path, size: Size, overrides: list[str]) -> tuple[float, floa
     step = workload.Step([random_text.spell(prompt) for prompt in prompts], size.answer)
     with tempfile.TemporaryDirectory() as name:
         recipe = write_recipe(Path(name), 3, step)
-        _, peak = run(sys.executable, "-m", "rollmesh", "train", recipe, f"model={folder}", *overrides)
+        _, peak = run(
+            sys.executable, "-m", "rollmesh", "train", recipe, f"model={folder}", *overrides
+        )
         steps = Path(name, "run/metrics.jsonl").read_text().splitlines()
     return min(json.loads(line)["step_seconds"] for line in steps), peak
 
@@ -69,7 +73,7 @@ def main() -> None:
         results = [measure(Path(name), size, overrides) for size in sizes]
     first, (first_seconds, first_peak) = sizes[0], results[0]
     print_table(
-        "Rows, prompt, answer | Seconds | Growth | The arithmetic's | Peak GiB | Growth | The KV cache's",
+        "Rows, prompt, answer | Seconds | Growth | Arithmetic | Peak GiB | Growth | KV cache",
         [
             f"{size.rows}, {size.prompt}, {size.answer} | {seconds:.2f} | "
             f"{seconds / first_seconds:.1f}x | {size.arithmetic / first.arithmetic:.1f}x | "

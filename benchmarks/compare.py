@@ -1,4 +1,4 @@
-"""Runs the benchmark step, or one on GSM8K, on Rollmesh and its peers in turn, and prints tables."""
+"""Runs the benchmark step, or one on GSM8K, on Rollmesh and its peers in turn."""
 
 import argparse
 import json
@@ -126,26 +126,34 @@ def print_generation(ours: list[Result], llama: list[Result]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, required=True, help="the CMake build folder")
-    parser.add_argument("--steps", type=int, default=2, help="of each peer; Rollmesh takes one more")
+    parser.add_argument(
+        "--steps", type=int, default=2, help="of each peer; Rollmesh takes one more"
+    )
     parser.add_argument("--micro-batches", type=int, nargs="+", default=[2, 4, 8], help="TRL's")
     parser.add_argument("--vllm", metavar="PYTHON", help="one that has TRL and vLLM's CPU build")
     either = parser.add_mutually_exclusive_group()
     either.add_argument("--gsm8k", type=Path, help="its JSON Lines")
     either.add_argument("--llama", help="llama.cpp's llama-batched-bench")
     args = parser.parse_args()
-    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+    os.environ.update(
+        HF_HUB_DISABLE_TELEMETRY="1", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1"
+    )
 
     data = ["--gsm8k", args.gsm8k] if args.gsm8k else []
     peaks, ours, peers = [], [], []
 
     def time_rollmesh(*overrides: str) -> None:
         name = " ".join(["Rollmesh", *(f"`{each}`" for each in overrides)])
-        peaks.append(float(run(args.build / "benchmarks/rollmesh_peak")[0]))
-        ours.append(time_steps(name, "step_rollmesh.py", "--steps", args.steps + 1, *data, *overrides))
+        peaks.append(tuple(map(float, run(args.build / "benchmarks/rollmesh_peak")[0].split())))
+        ours.append(
+            time_steps(name, "step_rollmesh.py", "--steps", args.steps + 1, *data, *overrides)
+        )
 
     def time_trl(*settings: object, python: str = sys.executable) -> None:
         name = f"TRL `{' '.join(map(str, settings))}`"
-        peers.append(time_steps(name, "step_trl.py", "--steps", args.steps, *data, *settings, python=python))
+        peers.append(
+            time_steps(name, "step_trl.py", "--steps", args.steps, *data, *settings, python=python)
+        )
 
     # In turns, so that both sides meet the machine's busy and quiet spells.
     for size in args.micro_batches:
@@ -155,8 +163,9 @@ def main() -> None:
     if args.vllm:
         time_trl("--micro-batch", args.micro_batches[0], "--vllm", python=args.vllm)
 
-    print(f"Peak {min(peaks):.0f} to {max(peaks):.0f} GFLOP/s. Ratios are to the best peer.\n")
-    print_steps(ours, peers, max(peaks))
+    peak, mean = max(best for best, _ in peaks), statistics.mean(mean for _, mean in peaks)
+    print(f"Peak {peak:.0f} GFLOP/s, and {mean:.0f} on average. Ratios are to the best peer.\n")
+    print_steps(ours, peers, peak)
     if args.llama:
         print_generation(ours, time_llama(args.llama))
 

@@ -1,5 +1,6 @@
 // Prints the machine's float32 peak in GFLOP/s: independent multiply-adds on every thread, with no
-// memory traffic. Built for this machine alone.
+// memory traffic. It gives the best trial and the mean, which is lower where cores are shared.
+// Built for this machine alone.
 #include <algorithm>
 #include <cstdio>
 
@@ -37,16 +38,20 @@ void spin() {
 }  // namespace
 
 int main() {
+  constexpr int trials = 10;
   double best = 0;
-  for (int trial = 0; trial < 5; ++trial) {
-    double flops = 0;
+  double seconds = 0;
+  double flops = 0;
+  for (int trial = 0; trial < trials; ++trial) {
+    flops = 0;
     const rollmesh::Stopwatch watch;
 #pragma omp parallel reduction(+ : flops)
     {
       spin();
       flops += 2.0 * lanes * chains * rounds;
     }
-    best = std::max(best, flops / watch.seconds() / 1e9);
+    best = std::max(best, flops / watch.seconds());
+    seconds += watch.seconds();
   }
-  std::printf("%.1f\n", best);
+  std::printf("%.1f %.1f\n", best / 1e9, trials * flops / seconds / 1e9);
 }

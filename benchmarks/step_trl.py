@@ -39,7 +39,9 @@ def main() -> None:
         new_tokens.append(sum(map(len, completion_ids)))
         return workload.reward(completion_ids)
 
-    least = {} if step.may_end else {"min_tokens" if args.vllm else "min_new_tokens": step.new_tokens}
+    least = (
+        {} if step.may_end else {"min_tokens" if args.vllm else "min_new_tokens": step.new_tokens}
+    )
     timer = StepTimer()
     with tempfile.TemporaryDirectory() as output:
         config = GRPOConfig(

@@ -14,7 +14,7 @@ add_layer(algorithms USES calls)
 add_layer(serve USES calls)
 add_layer(api USES algorithms plan)
 
-target_link_libraries(rollmesh_base PUBLIC Threads::Threads json)
+target_link_libraries(rollmesh_base PUBLIC Threads::Threads json ${CMAKE_DL_LIBS})
 target_link_libraries(rollmesh_kernels PUBLIC torch)
 target_link_libraries(rollmesh_cluster PUBLIC torch)
 target_link_libraries(rollmesh_comm PUBLIC ucx)

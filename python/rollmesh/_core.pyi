@@ -268,7 +268,6 @@ class Candidate:
 class Member:
     host: str
     address: str
-    local_rank: int
     notes: dict[str, str]
 
 CONTROLLER: int

@@ -74,4 +74,6 @@ def read_state(checkpoint: Path) -> State:
         raise damaged(checkpoint, f"state.json: {error.strerror}") from None
     except ValidationError as error:
         first = error.errors()[0]
-        raise damaged(checkpoint, ": ".join(map(str, ["state.json", *first["loc"], first["msg"]]))) from None
+        raise damaged(
+            checkpoint, ": ".join(map(str, ["state.json", *first["loc"], first["msg"]]))
+        ) from None

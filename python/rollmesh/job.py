@@ -1,5 +1,6 @@
 """A model and its workers: the plan, which is made before any weight loads, and the loading."""
 
+import contextlib
 import functools
 import math
 import time
@@ -54,9 +55,12 @@ class Job:
     plan: core.Plan
     search_seconds: float
 
-    def __init__(self, settings: Settings, place: core.Pool | Cluster) -> None:
-        """On a cluster that is only described, it can plan but not load."""
+    def __init__(
+        self, settings: Settings, place: core.Pool | Cluster, earlier: Placement | None = None
+    ) -> None:
+        """On a described cluster, it can plan but not load. `earlier` is kept if it still fits."""
         self.settings = settings
+        self._earlier = earlier
         self.progress = Progress()
         self.pretrained = Pretrained(settings.model)
         self.workers = place.size
@@ -137,13 +141,20 @@ class Job:
             nodes = self._place.describe(cap, bfloat16=self.bfloat16)
         else:
             nodes = describe_workers(self._place, self._devices, cap, bfloat16=self.bfloat16)
-        self._question = calls, workload, nodes
-        self.replan(self.settings.placement)
+        if self._earlier:
+            with contextlib.suppress(InputError):
+                self._search(calls, workload, nodes, self._earlier)
+                return
+        self._search(calls, workload, nodes, self.settings.placement)
 
-    def replan(self, placement: Placement) -> None:
-        """After `fit`. If that placement is refused, the plan stays."""
+    def _search(
+        self,
+        calls: Sequence[Call],
+        workload: core.Workload,
+        nodes: list[core.Nodes],
+        placement: Placement,
+    ) -> None:
         start = time.perf_counter()
-        calls, workload, nodes = self._question
         pinned = [call.pin(placement) for call in calls]
         problem = core.Problem(pinned, workload, nodes, prefers_its_tp=self.device == "cpu")
         self.problem, self.forecast = problem, core.fit(problem)

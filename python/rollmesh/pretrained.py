@@ -75,10 +75,9 @@ class Pretrained:
             )
 
     def save(self, tensors: core.Source, dtype: str, folder: Path, *, scalar_head: bool) -> None:
-        """Writes the weights, in float32 if `dtype` overflows, and our configs."""
-        if dtype != "float32" and any(
-            torch.linalg.vector_norm(tensors.read(name), torch.inf)
-            > torch.finfo(getattr(torch, dtype)).max
+        """Writes the weights, in float32 if float16 overflows, and our configs."""
+        if dtype == "float16" and any(
+            torch.linalg.vector_norm(tensors.read(name), torch.inf) > torch.finfo(torch.float16).max
             for name in tensors.shapes
         ):
             dtype = "float32"

@@ -32,8 +32,13 @@ class Nesting final : public nlohmann::json_sax<Json> {
 }  // namespace
 
 Json parse(std::string_view bytes, Json::input_format_t format) {
-  if (Nesting nesting; !Json::sax_parse(bytes, &nesting, format)) return Json::value_t::discarded;
-  return format == Json::input_format_t::msgpack ? Json::from_msgpack(bytes) : Json::parse(bytes);
+  // A level takes a byte at least, which spares the many short commands a second reading.
+  if (Nesting nesting;
+      std::ssize(bytes) > most_nesting && !Json::sax_parse(bytes, &nesting, format))
+    return Json::value_t::discarded;
+  if (format == Json::input_format_t::json)
+    return Json::parse(bytes, nullptr, /*allow_exceptions=*/false);
+  return Json::from_msgpack(bytes, /*strict=*/true, /*allow_exceptions=*/false);
 }
 
 }  // namespace rollmesh

@@ -46,7 +46,6 @@ void bind_membership(const py::module_& module) {
   py::class_<cluster::Member>(module, "Member")
       .def_readonly("host", &cluster::Member::host)
       .def_readonly("address", &cluster::Member::address)
-      .def_readonly("local_rank", &cluster::Member::local_rank)
       .def_readonly("notes", &cluster::Member::notes);
   py::class_<Membership>(module, "Membership")
       .def_static("lead", &Membership::lead, "rendezvous"_a, "check"_a, WithoutGil())

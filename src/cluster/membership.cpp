@@ -7,7 +7,7 @@
 
 namespace rollmesh::cluster {
 
-ROLLMESH_JSON(Member, host, address, process, local_rank, notes)
+ROLLMESH_JSON(Member, host, address, process, notes)
 
 namespace {
 
@@ -95,10 +95,8 @@ std::map<int64_t, Member> make_table(const Application& controller,
     table.emplace(std::ssize(table) - 1, application.member);
     if (!is_loopback(application.store_address)) store_address = application.store_address;
   }
-  std::map<std::string, int64_t> neighbours;
   for (auto& [rank, member] : table) {
     if (is_loopback(member.address)) member.address = store_address;
-    if (rank != controller_rank) member.local_rank = neighbours[member.address]++;
   }
   return table;
 }

@@ -37,7 +37,6 @@ struct Member {
   std::string host;
   std::string address;
   int64_t process = 0;
-  int64_t local_rank = 0;  // among the workers with that address
   std::map<std::string, std::string> notes;
 };
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/idle.h"
+
 namespace rollmesh::control {
 namespace {
 
@@ -38,6 +40,7 @@ Future::Future(Pool& pool, std::shared_ptr<State> state) : pool_(&pool) {
 void Future::wait(c10::function_ref<bool()> condition, const Check& check) const {
   const auto is_over = [&] { return pool_->failure_ || state_->failure || condition(); };
   while (!pool_->mailbox_->wait(is_over, check_interval)) {
+    release_idle_threads();
     if (check) check();
   }
   check_failure();

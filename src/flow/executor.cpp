@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "base/error.h"
+#include "base/idle.h"
 #include "flow/relay.h"
 
 namespace rollmesh::flow {
@@ -183,6 +184,7 @@ class Execution {
     if (std::ranges::none_of(network_.vertices(), is_live)) {
       throw std::logic_error("deadlock: " + network_.describe_waits());
     }
+    release_idle_threads();
     changed_.wait_for(lock, poll_interval);
   }
 

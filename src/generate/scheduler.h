@@ -54,7 +54,6 @@ class Scheduler {
   void add(Request request);
   // Passes in flight may still write to its pages, but do so before any later pass.
   void remove(int64_t request);
-  [[nodiscard]] bool is_idle() const { return requests_.empty(); }
   [[nodiscard]] int64_t pages_in_use() const { return pool_.in_use(); }
 
   // The work of one pass, which may be none while others are in flight. Up to `pp` may be, and the

@@ -133,7 +133,8 @@ void Decoder::place(int64_t index, const Tape& tape, Layer::Saved& saved) const 
                        cache.empty() ? make_key_values(tape.stream.size(0)) : cache[index], saved);
 }
 
-void Decoder::recall(Tape& tape, const Memo::Recall& recall) const {
+void Decoder::recall(Tape& tape) const {
+  const Memo::Recall& recall = *tape.recall;
   tape.layers.resize(part_.layers());
   if (recall.rest.ids.empty()) {
     // The backward pass reads each layer as it gets there. Only other passes need the keys sooner.
@@ -159,11 +160,7 @@ void Decoder::recall(Tape& tape, const Memo::Recall& recall) const {
 
 void Decoder::record(std::span<Tape> tapes, bool recompute) const {
   // A later tape reads an earlier one's keys, and is known only if that is.
-  for (; !tapes.empty(); tapes = tapes.subspan(1)) {
-    const std::optional<Memo::Recall>& known = tapes.front().recall;
-    if (!known) break;
-    recall(tapes.front(), *known);
-  }
+  for (; !tapes.empty() && tapes.front().recall; tapes = tapes.subspan(1)) recall(tapes.front());
   for (int64_t index = 0; index < part_.layers(); ++index) {
     fetch(index, index + 1);
     for (Tape& tape : tapes) {

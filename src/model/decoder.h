@@ -23,7 +23,7 @@ struct Tape {
   SharedKeys shared;
   Tensor stream;  // the residual stream on the way forward, and its gradient on the way back
   std::vector<Layer::Saved> layers;
-  std::optional<Memo::Recall> recall;
+  std::unique_ptr<const Memo::Recall> recall;  // null if a sampler knows none of its tokens
 };
 
 // Told of each layer, from the last, once a backward pass has added its matrices' gradients.
@@ -88,7 +88,7 @@ class Decoder {
   [[nodiscard]] Tensor run_layer(int64_t index, const Tensor& x, const Pass& pass,
                                  const Cache& cache, Layer::Saved& saved) const;
   void place(int64_t index, const Tape& tape, Layer::Saved& saved) const;
-  void recall(Tape& tape, const Memo::Recall& recall) const;
+  void recall(Tape& tape) const;
   // The rows of the tokens whose ids are in the shard, and those ids, counted from its first.
   [[nodiscard]] std::pair<Tensor, Tensor> find_own_ids(const Pass& pass) const;
 

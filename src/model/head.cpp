@@ -240,11 +240,12 @@ Head::Scored Head::score_chunk(const Tensor& hidden, std::span<const Target> tar
   return scored;
 }
 
-std::vector<float> Head::score(const Tensor& hidden, std::span<const Target> targets) const {
+std::vector<float> Head::score(const Tensor& hidden, std::span<const Target> targets,
+                               const Memo::Recall* recall) const {
   std::vector<float> log_probs;
   for_each_chunk(targets, [&](std::span<const Target> chunk, int64_t) {
     append_shares(log_probs,
-                  tp_.gather(Json::array({score_chunk(hidden, chunk, nullptr).log_probs})), 0);
+                  tp_.gather(Json::array({score_chunk(hidden, chunk, recall).log_probs})), 0);
   });
   return log_probs;
 }
@@ -285,6 +286,7 @@ Tensor Head::backward(const Tensor& hidden, std::span<const Target> targets, con
 }
 
 Tensor sequence_logits(const Decoder& decoder, const std::vector<int64_t>& ids) {
+  TORCH_CHECK(!decoder.shard().is_split, "the decoder must be whole");
   const Range all = {0, std::ssize(ids)};
   const Pass pass = decoder.make_pass({ids, {{all, {all}}}});
   return Head(decoder, {}).logits(decoder.forward(pass, decoder.embed(pass)));

@@ -42,8 +42,8 @@ class Head final : public Readout {
   // All the results, on every worker. A memo must have been told of the pass, and gets the logits.
   [[nodiscard]] Drawn draw(const Tensor& hidden, std::span<const Draw> draws, bool keep_sets,
                            Memo* memo) const;
-  [[nodiscard]] std::vector<float> score(const Tensor& hidden,
-                                         std::span<const Target> targets) const override;
+  [[nodiscard]] std::vector<float> score(const Tensor& hidden, std::span<const Target> targets,
+                                         const Memo::Recall* recall) const override;
   // Scores a chunk and differentiates it while its logits exist.
   [[nodiscard]] Tensor backward(const Tensor& hidden, std::span<const Target> targets,
                                 const Slope& slope, bool with_entropy,

@@ -84,7 +84,7 @@ void Memo::write_logits(std::span<const int64_t> tokens, const Tensor& logits) {
   }
 }
 
-std::optional<Memo::Recall> Memo::recall(const Packed& packed) {
+std::unique_ptr<const Memo::Recall> Memo::recall(const Packed& packed) {
   std::vector<int64_t> rows;
   walk(packed, [&](std::uint64_t key) {
     const auto entry = rows_.find(key);
@@ -105,9 +105,9 @@ std::optional<Memo::Recall> Memo::recall(const Packed& packed) {
     if (std::ssize(rest.ids) > size)
       rest.segments.push_back({{size, std::ssize(rest.ids) - size}, keys});
   }
-  if (rest.ids.size() == packed.ids.size()) return std::nullopt;
-  return Recall{this, std::move(found), kernels_.upload(rows), std::move(rest),
-                kernels_.upload(rest_rows)};
+  if (rest.ids.size() == packed.ids.size()) return nullptr;
+  return std::make_unique<Recall>(Recall{this, std::move(found), kernels_.upload(rows),
+                                         std::move(rest), kernels_.upload(rest_rows)});
 }
 
 Tensor Memo::gather(const Tensor& table, const Tensor& rows) const {

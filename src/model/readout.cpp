@@ -22,8 +22,8 @@ class ScalarHead final : public Readout {
         final_norm_(decoder.base().at(spec::Role::final_norm)),
         projection_(as_row(decoder.weights().at(spec::Role::score).weight)) {}
 
-  [[nodiscard]] std::vector<float> score(const Tensor& hidden,
-                                         std::span<const Target> targets) const override {
+  [[nodiscard]] std::vector<float> score(const Tensor& hidden, std::span<const Target> targets,
+                                         const Memo::Recall* /*recall*/) const override {
     if (targets.empty()) return {};
     return project(kernels_.norm(hidden.index_select(0, upload_rows(targets)), final_norm_, norm_));
   }

@@ -36,11 +36,12 @@ class Readout {
 
   virtual ~Readout() = default;
 
-  // All the outputs, on every worker.
+  // All the outputs, on every worker. `recall` is that of the pass, or null.
   [[nodiscard]] virtual std::vector<float> score(const Tensor& hidden,
-                                                 std::span<const Target> targets) const = 0;
+                                                 std::span<const Target> targets,
+                                                 const Memo::Recall* recall) const = 0;
   // Adds to the weights' gradients, and returns that of `hidden`. It asks `slope` about this
-  // worker's share of the targets. `recall` is that of the pass, or null.
+  // worker's share of the targets.
   [[nodiscard]] virtual Tensor backward(const Tensor& hidden, std::span<const Target> targets,
                                         const Slope& slope, bool with_entropy,
                                         const Memo::Recall* recall) const = 0;

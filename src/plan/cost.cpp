@@ -181,7 +181,10 @@ Update Cost::train(const Pass& pass, double passes) const {
     const double gathering =
         style_.sharding == 3 ? spread(weights(shard) * style_.value_bytes, rings_.dp) : 0;
     const double backward = go(back, Way::backward);
-    const double seconds = beside(go(there, Way::forward), gathering) +
+    // Logits are reused with the activations, and are never recomputed.
+    const double spared =
+        shard.has_head ? head(pass.scored, Way::forward) * std::max(0.0, -style_.recomputed) : 0;
+    const double seconds = beside(go(there, Way::forward) - spared, gathering) +
                            beside(backward, gathering + (style_.sharding >= 2 ? reducing : 0));
     transit = {std::max(transit.slowest, seconds), transit.total + (real(count) * seconds)};
 

@@ -40,8 +40,9 @@ spec::Layout fit_replica(const Replica& replica, const Device& device) {
                             ", but this model takes at most tp ", spec::largest_tp(replica.model),
                             " and pp ", replica.model.layers(), ". Lower them."));
   }
-  // Beyond its efficient size, a pass only holds up the samples that are being decoded.
-  layout.micro_batch_tokens = device.efficient_tokens + replica.batch;
+  // A forward pass is efficient sooner, and a longer one holds up the samples that are being
+  // decoded.
+  layout.micro_batch_tokens = (device.efficient_tokens / 2) + replica.batch;
   // A prompt and its sample each begin a page.
   const int64_t one = round_up(replica.context, spec::page_tokens) + spec::page_tokens;
   if (replica.cache_tokens.value_or(one) < one) {

@@ -97,14 +97,14 @@ void Accumulator::forward(const MicroBatch& batch, Streams& streams) {
   for (std::size_t at = 0; at < streams.size(); ++at) {
     streams[at] = tapes[at].stream;
     if (decoder_.shard().has_head && loss_.reach() != Reach::token) {
-      add_outputs(*batch.forward[at], streams[at]);
+      add_outputs(*batch.forward[at], tapes[at]);
     }
     tapes_.emplace(batch.forward[at].get(), std::move(tapes[at]));
   }
 }
 
-void Accumulator::add_outputs(const Piece& piece, const model::Tensor& stream) {
-  const std::vector<float> outputs = head_->score(stream, piece.targets);
+void Accumulator::add_outputs(const Piece& piece, const model::Tape& tape) {
+  const std::vector<float> outputs = head_->score(tape.stream, piece.targets, tape.recall.get());
   for (std::size_t target = 0; target < outputs.size(); ++target) {
     const auto [group, position] = members_.at(piece.origins[target].sample);
     group[position].output += outputs[target];
@@ -140,7 +140,7 @@ model::Tensor Accumulator::differentiate(const Piece& piece, const model::Tape& 
             static_cast<float>(weight * loss.entropy_slope)};
   };
   return head_->backward(tape.stream, piece.targets, slope, loss_.reads_entropy(),
-                         tape.recall ? &*tape.recall : nullptr);
+                         tape.recall.get());
 }
 
 }  // namespace rollmesh::train

@@ -36,7 +36,7 @@ class Accumulator {
   [[nodiscard]] bool has_batch(int64_t index) const;
   [[nodiscard]] const MicroBatch& batch(int64_t index) const;
   void forward(const MicroBatch& batch, Streams& streams);
-  void add_outputs(const Piece& piece, const model::Tensor& stream);
+  void add_outputs(const Piece& piece, const model::Tape& tape);
   Streams backward(const MicroBatch& batch, const Streams& grads, bool reduces);
   [[nodiscard]] model::Tensor differentiate(const Piece& piece, const model::Tape& tape);
 

@@ -27,7 +27,7 @@ spec::Scores score(const model::Decoder& decoder, const spec::Layout& layout,
       const Piece& piece = *batch.forward[at];
       streams[at] = decoder.forward(decoder.make_pass(piece.packed), streams[at], cache);
       if (!decoder.shard().has_head) continue;
-      const std::vector<float> outputs = head->score(streams[at], piece.targets);
+      const std::vector<float> outputs = head->score(streams[at], piece.targets, nullptr);
       for (std::size_t target = 0; target < outputs.size(); ++target) {
         const auto [sample, token] = piece.origins[target];
         scores[sample - group.samples.data()][token] = outputs[target];

@@ -51,7 +51,10 @@ def damage_tensors(rng, data):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZ_ROUNDS", "1"))))
-@pytest.mark.parametrize("name", ["state.json", "config.json", "model.safetensors", "optimizer.safetensors", "../../plan.json"])
+@pytest.mark.parametrize(
+    "name",
+    ["state.json", "config.json", "model.safetensors", "optimizer.safetensors", "../../plan.json"],
+)
 def test_a_damaged_file_is_never_a_crash(project, name, seed):
     rng = random.Random(f"{name} {seed}")
     output = project.train("steps=1").path

@@ -31,7 +31,7 @@ def replay(project, run):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_w1_it_follows_peft(project, train, family):
     project.set_model(family)
-    run = train(LORA, *STEPS)
+    run = train(LORA, *STEPS, "placement.train.reuse_tokens=0")
     assert [step["logprob_gap"] for step in run.metrics] == [0, 0, 0]
     replay(project, run)
 

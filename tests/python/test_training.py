@@ -1,5 +1,7 @@
 """Whole runs against torch's optimisers, and the promise to train on the policy that sampled."""
 
+import json
+
 import pytest
 import torch
 
@@ -84,6 +86,7 @@ def test_the_gap_is_exactly_zero(project, family, dtype, kernels):
         "sampling.max_new_tokens=40",
         f"dtype={dtype}",
         f"kernels={kernels}",
+        "placement.train.reuse_tokens=0",
         *overrides("sampling", TRUNCATED),
     )
     assert [step["logprob_gap"] for step in run.metrics] == [0, 0, 0]
@@ -149,6 +152,9 @@ def test_reusing_the_samplers_activations_changes_no_bit(project, family):
         for tokens in (0, 90, 1000)
     )
     assert [step["logprob_gap"] for step in none.metrics] == [0, 0]
+    assert (
+        json.loads((none.path / "plan.json").read_text())["placement"]["train"]["reuse_tokens"] == 0
+    )
     assert 0 < some.metrics[0]["reused_tokens"] < everything.metrics[0]["reused_tokens"]
     for run in some, everything:
         assert run.samples == none.samples

@@ -9,7 +9,6 @@ from rollmesh.algorithms.base import Algorithm
 from rollmesh.algorithms.offline import Offline
 from rollmesh.algorithms.online import Online
 from rollmesh.engine import core
-from rollmesh.errors import InputError
 from rollmesh.idle_keys import find_idle_keys
 from rollmesh.planning.clusters import Cluster
 from rollmesh.recipe import Placement, Recipe
@@ -19,17 +18,13 @@ from rollmesh.recipe import Placement, Recipe
 def open_algorithm(
     recipe: Recipe, place: core.Pool | Cluster, *, trains: bool, earlier: Placement | None = None
 ) -> Iterator[Algorithm[Any]]:
-    """`earlier` is kept if it still fits."""
     with contextlib.ExitStack() as stack:
         with _without_gc():
             algorithm: Algorithm[Any] = (
-                Online(recipe, place, stack, trains=trains)
+                Online(recipe, place, stack, earlier, trains=trains)
                 if recipe.is_online
-                else Offline(recipe, place, trains=trains)
+                else Offline(recipe, place, earlier, trains=trains)
             )
-        if earlier:
-            with contextlib.suppress(InputError):
-                algorithm.job.replan(earlier)
         _announce(algorithm, trains)
         yield algorithm
 

@@ -16,7 +16,7 @@ from rollmesh.job import Job
 from rollmesh.json_lines import append_objects, read_log, to_json
 from rollmesh.planning.clusters import Cluster
 from rollmesh.planning.problems import Sizes, plan_offline
-from rollmesh.recipe import Recipe
+from rollmesh.recipe import Placement, Recipe
 from rollmesh.rows import Rows
 
 # Enough to keep every replica busy, and few enough for the progress to show.
@@ -27,13 +27,15 @@ class Offline(Algorithm[Example]):
     headline = "loss"
     _mirror: core.Mirror
 
-    def __init__(self, recipe: Recipe, place: core.Pool | Cluster, *, trains: bool) -> None:
+    def __init__(
+        self, recipe: Recipe, place: core.Pool | Cluster, earlier: Placement | None, *, trains: bool
+    ) -> None:
         if recipe.algorithm == "dpo" and not trains:
             raise InputError(
                 "DPO's loss compares a model with the one that it started from, so only `rollmesh "
                 "train` has it. See the run's eval.jsonl."
             )
-        super().__init__(Job(recipe, place), recipe)
+        super().__init__(Job(recipe, place, earlier), recipe)
         job, data = self.job, recipe.data
         self._scalar_head = recipe.algorithm == "reward"
         kind = {"sft": "likelihood", "dpo": recipe.loss.kind, "reward": "ranking"}[recipe.algorithm]

@@ -15,7 +15,7 @@ from rollmesh.functions.pool import Pool
 from rollmesh.job import Job
 from rollmesh.planning.clusters import Cluster
 from rollmesh.planning.problems import plan_online, size_samples
-from rollmesh.recipe import Recipe
+from rollmesh.recipe import Placement, Recipe
 from rollmesh.rewards.scorer import Scorer
 from rollmesh.rows import Rows, as_chat
 from rollmesh.summary import summarise
@@ -41,6 +41,7 @@ class Online(Algorithm[Row]):
         recipe: Recipe,
         place: core.Pool | Cluster,
         stack: contextlib.ExitStack,
+        earlier: Placement | None,
         *,
         trains: bool,
     ) -> None:
@@ -50,7 +51,7 @@ class Online(Algorithm[Row]):
         rewards = stack.enter_context(contextlib.closing(Pool("reward", names, size)))
         names = [tool.function for tool in recipe.tools]
         tools = stack.enter_context(contextlib.closing(Pool("tool", names, size)))
-        super().__init__(Job(recipe, place), recipe)
+        super().__init__(Job(recipe, place, earlier), recipe)
         self._scorer = Scorer(self.job, recipe, rewards)
         self._tools = Tools(recipe, tools, self.job.progress.warn)
         self._environments = None

@@ -17,7 +17,7 @@ def describe_plan(job: Job) -> dict[str, Any]:
         | {
             key: value
             for key in list_pins(name)
-            if (value := getattr(call.layout, key)) or value is False
+            if (value := getattr(call.layout, key)) or key != "micro_batch_tokens"
         }
         for name, call in job.plan.calls.items()
         if name in Placement.model_fields

@@ -38,6 +38,7 @@ def write_page(name: str, data: object, path: Path) -> None:
     parts = {
         # With no < left in it, nothing that a model wrote can end the script element.
         "data": json.dumps(data).replace("<", "\\u003c"),
+        "head": (folder / "head.html").read_text(encoding="utf-8"),
         "plotly": get_plotlyjs(),
         "script": (folder / f"{name}.js").read_text(encoding="utf-8"),
     }

@@ -1,9 +1,11 @@
 #include "kernels/cpu/gemm.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <functional>
 #include <numeric>
+#include <utility>
 
 #include "kernels/cpu/parallel.h"
 
@@ -64,21 +66,25 @@ class Part {
         space_(space),
         pairs_(problem.bfloat16 && variant.multiply_pairs != nullptr) {}
 
-  void run(Range rows, Range columns, int64_t depth_blocks) {
+  // `next` counts the chunks that have been taken, by this thread or by one that helps it.
+  void run(Range rows, Range columns, int64_t depth_blocks, std::atomic<int64_t>& next) {
     // A chunk that is copied must stay in the cache. One that is read in place gains from length.
     const bool is_copied = problem_.bfloat16 || !problem_.a.depth_is_contiguous;
-    const int64_t chunks = divide_up(rows.size, is_copied ? row_unit : 6 * row_unit);
+    const int64_t length = is_copied ? row_unit : std::clamp(rows.size / 4, row_unit, 4 * row_unit);
+    const int64_t chunks = divide_up(rows.size, round_up(length, row_unit));
     const bool is_thin = problem_.transposed && problem_.a.depth_is_contiguous &&
                          problem_.b.depth_is_contiguous && 2 * columns.size <= variant_.lanes &&
                          rows.size % variant_.lanes == 0;
-    for (int64_t block = 0; block < depth_blocks; ++block) {
+    Product product;
+    int64_t packed = -1;
+    for (int64_t index = next++; index < depth_blocks * chunks; index = next++) {
+      const int64_t block = index / chunks;
       const Range depth = share(problem_.depth, depth_blocks, block, depth_unit);
-      const Product product = is_thin ? lay_out(columns, depth) : pack(columns, depth);
-      for (int64_t index = 0; index < chunks; ++index) {
-        const Range chunk = share(rows.size, chunks, index, row_unit);
-        std::invoke(is_thin ? &Part::multiply_thin : &Part::multiply, this, product,
-                    Range{rows.first + chunk.first, chunk.size}, columns, depth);
-      }
+      if (std::exchange(packed, block) != block)
+        product = is_thin ? lay_out(columns, depth) : pack(columns, depth);
+      const Range chunk = share(rows.size, chunks, index % chunks, row_unit);
+      std::invoke(is_thin ? &Part::multiply_thin : &Part::multiply, this, product,
+                  Range{rows.first + chunk.first, chunk.size}, columns, depth);
     }
   }
 
@@ -233,11 +239,20 @@ void gemm(const Variant& variant, const Gemm& problem) {
   const int64_t even = thread_count() / std::gcd(column_blocks, thread_count());
   const int64_t row_blocks =
       std::min(even * divide_up(rows, even * ample_rows), divide_up(rows, row_unit));
-  parallel_for(column_blocks * row_blocks, [&](int64_t task) {
+  const int64_t parts = column_blocks * row_blocks;
+  struct alignas(64) Cursor {
+    std::atomic<int64_t> next;
+  };
+  std::vector<Cursor> cursors(parts);
+  // Cores differ in speed from moment to moment, so whoever is done goes round again to help.
+  // Blocks of the depth must be added in order, which leaves those to one thread.
+  parallel_for(parts * (depth_blocks == 1 && parts > 1 ? 2 : 1), [&](int64_t task) {
     thread_local Workspace space;
+    const int64_t part = task % parts;
     Part(variant, problem, space)
-        .run(share(rows, row_blocks, task / column_blocks, row_unit),
-             share(columns, column_blocks, task % column_blocks, variant.panel), depth_blocks);
+        .run(share(rows, row_blocks, part / column_blocks, row_unit),
+             share(columns, column_blocks, part % column_blocks, variant.panel), depth_blocks,
+             cursors[part].next);
   });
 }
 

@@ -13,14 +13,17 @@
 namespace rollmesh::kernels::cpu {
 namespace {
 
-// Deep blocks spare the forward pass transposing its sums again and again. Shallow ones let the
-// backward passes pack wider blocks, whose source they then read in long runs. Processors with
-// wider vectors have larger L2 caches: 512 KiB is usual with AVX2, and 1 MiB or more with AVX-512.
+// Deep blocks spare a product going over its sums again and again. The weights' gradient wants wide
+// ones too, since each block transposes the other factor anew. Processors with wider vectors have
+// larger L2 caches: 512 KiB is usual with AVX2, and 1 MiB or more with AVX-512.
 Blocking forward_blocking(const Variant& variant) {
   return {96 * variant.lanes, int64_t{72} * 1024};
 }
-Blocking backward_blocking(const Variant& variant) {
-  return {32 * variant.lanes, 9 * variant.lanes * 1024};
+Blocking input_grad_blocking(const Variant& variant) {
+  return {64 * variant.lanes, 3 * variant.lanes * 1024};
+}
+Blocking weight_grad_blocking(const Variant& variant) {
+  return {40 * variant.lanes, 12 * variant.lanes * 1024};
 }
 
 // Values per task of the optimiser, and per float32 partial sum of squares.
@@ -61,8 +64,8 @@ at::Device Kernels::device() const { return at::kCPU; }
 
 bool Kernels::bfloat16_is_faster() const { return cpu::bfloat16_is_faster(variant_); }
 
-// Matrix products of this many tokens are within 3% of the rate of long ones.
-int64_t Kernels::efficient_tokens() const { return 192; }
+// A backward pass of 200 tokens is a tenth slower, and one of 1,200 no faster.
+int64_t Kernels::efficient_tokens() const { return 512; }
 
 bool Kernels::is_fused() const { return true; }
 
@@ -98,7 +101,7 @@ Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x, const Affine&
   gemm(variant_, {.a = summed_over(dy, 1),
                   .b = summed_over(weight, 0),
                   .depth = dy.size(1),
-                  .blocking = backward_blocking(variant_),
+                  .blocking = input_grad_blocking(variant_),
                   .bfloat16 = bfloat16,
                   .out = {dx.data_ptr<float>(), dx.stride(0)}});
   if (!affine.weight.grad.defined()) return dx;
@@ -106,7 +109,7 @@ Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x, const Affine&
   gemm(variant_, {.a = summed_over(dy, 0),
                   .b = summed_over(x, 0),
                   .depth = dy.size(0),
-                  .blocking = backward_blocking(variant_),
+                  .blocking = weight_grad_blocking(variant_),
                   .bfloat16 = bfloat16,
                   .out = grad,
                   .addend = {grad.data, grad.stride}});

@@ -10,8 +10,12 @@
 namespace rollmesh::kernels::cuda {
 namespace {
 
-// Beyond this many sequences, the operators take longer to run than to start.
+// Beyond these, the operators take longer to run than to start.
 constexpr int64_t most_sequences = 256;
+constexpr int64_t most_keys = int64_t{256} * 1024;
+// Recording takes as long as a few passes, which a size that comes only once or twice would not
+// repay.
+constexpr int64_t sightings_before_recording = 3;
 // Padding can change how a product is cut, and so how bfloat16 rounds in every layer.
 constexpr double replay_tolerance = 0.05;
 
@@ -66,23 +70,27 @@ void Graphs::Graph::load(const std::vector<Tensor>& new_rows, const Varlens& new
 
 Tensor Graphs::run(std::span<const Segment> segments, const std::vector<Tensor>& rows) {
   const int64_t count = std::ssize(segments);
-  if (count > most_sequences || rows.front().size(0) != count) return plain_(segments, rows);
+  if (count > most_sequences || rows.front().size(0) != count) return {};
   std::vector<Segment> padded = pad_segments(segments);
+  int64_t keys = 0;
+  for (const Segment& segment : padded) keys += segment.length();
+  if (keys > most_keys) return {};
   std::vector<int64_t> sizes = {std::ssize(padded)};
   Varlens varlens;
   for (const int64_t window : windows_) {
-    std::vector<Varlen>& calls = varlens[window] = list_varlens(kernels_, padded, window);
-    if (calls.size() > 1) return plain_(segments, rows);
+    std::vector<Varlen>& calls = varlens[window] =
+        list_varlens(kernels_, padded, window, most_keys);
     pad_keys(calls.front());
     sizes.insert(sizes.end(), {calls.front().slots.size(0), calls.front().most_keys});
   }
 
   Graph& graph = graphs_[sizes];
   if (!graph.replay) {
+    if (graph.sightings++ < sightings_before_recording) return {};
     graph = {std::move(padded), pad_rows(rows), std::move(varlens)};
     graph.replay = capture_(
         [this, &graph] { graph.output = indexed_(graph.segments, graph.rows, graph.varlens); });
-    return plain_(segments, rows);
+    return {};
   }
   graph.load(pad_rows(rows), varlens);
   graph.replay();

@@ -21,7 +21,8 @@ class Graphs {
   Graphs(const kernels::Kernels& kernels, Capture capture, std::set<int64_t> windows, Forward plain,
          Indexed indexed);
 
-  // A graph's first replay is compared with `plain`. If they differ it throws.
+  // Undefined for a pass that has no graph, or none yet. A graph's first replay is compared with
+  // `plain`, and throws if they differ.
   Tensor run(std::span<const Segment> segments, const std::vector<Tensor>& rows);
 
  private:
@@ -31,6 +32,7 @@ class Graphs {
     Varlens varlens;
     Tensor output;
     std::function<void()> replay;
+    int64_t sightings = 0;
     bool is_checked = false;
 
     void load(const std::vector<Tensor>& new_rows, const Varlens& new_varlens) const;

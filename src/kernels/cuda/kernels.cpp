@@ -118,13 +118,14 @@ Forward Kernels::replay(Forward forward, const KeyValues& kv,
       *this, capture_, std::set(windows.begin(), windows.end()), forward, indexed);
   return
       [this, forward, graphs](std::span<const Segment> segments, const std::vector<Tensor>& rows) {
+        Tensor output;
         try {
-          if (takes(Path::graphs)) return graphs->run(segments, rows);
+          if (takes(Path::graphs)) output = graphs->run(segments, rows);
         } catch (const std::exception& error) {
           segments_.clear();
           give_up(Path::graphs, "a CUDA graph", error);
         }
-        return forward(segments, rows);
+        return output.defined() ? output : forward(segments, rows);
       };
 }
 

@@ -3,15 +3,9 @@
 #include <ATen/ops/_flash_attention_forward.h>
 
 namespace rollmesh::kernels::cuda {
-namespace {
-
-// Bounds the copies of keys that exist at a time.
-constexpr int64_t most_gathered_keys = 65536;
-
-}  // namespace
 
 std::vector<Varlen> list_varlens(const kernels::Kernels& kernels, std::span<const Segment> segments,
-                                 int64_t window) {
+                                 int64_t window, int64_t most_keys) {
   std::vector<Varlen> varlens;
   while (!segments.empty()) {
     Varlen& varlen = varlens.emplace_back(Varlen{.rows = {segments.front().queries.first, 0}});
@@ -23,7 +17,7 @@ std::vector<Varlen> list_varlens(const kernels::Kernels& kernels, std::span<cons
       const int64_t queries = segment.queries.size;
       const int64_t keys =
           window > 0 ? std::min(segment.length(), queries + window - 1) : segment.length();
-      if (!slots.empty() && std::ssize(slots) + keys > most_gathered_keys) break;
+      if (!slots.empty() && std::ssize(slots) + keys > most_keys) break;
       std::ranges::copy(segment.last_slots(keys), std::back_inserter(slots));
       varlen.rows.size += queries;
       varlen.most_queries = std::max(varlen.most_queries, queries);

@@ -20,9 +20,10 @@ struct Varlen {
 
 using Varlens = std::map<int64_t, std::vector<Varlen>>;  // by window
 
-// Keys that no query sees through the window are left out.
+// Keys that no query sees through the window are left out. `most_keys` bounds the copies that one
+// call makes, unless a single segment has more.
 std::vector<Varlen> list_varlens(const kernels::Kernels& kernels, std::span<const Segment> segments,
-                                 int64_t window);
+                                 int64_t window, int64_t most_keys = 65536);
 
 // Causal attention in which a segment's queries are its last tokens. All three tensors are [tokens,
 // heads, size], and autograd can differentiate it.

@@ -49,7 +49,6 @@ TEST(SignatureTest, MatchesRfc2202) {
 TEST_F(MembershipTest, AllGetTheSameTable) {
   for (const Membership& member : form_job(job_)) {
     ASSERT_EQ(member.members().size(), 4);
-    EXPECT_EQ(member.members().at(2).local_rank, 2);
     EXPECT_EQ(member.address(controller_rank).host(), "127.0.0.1");
     EXPECT_EQ(member.address(1).interface(), "lo");
   }

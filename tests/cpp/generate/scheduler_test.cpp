@@ -29,9 +29,8 @@ class Simulation {
         slots_(layout.cache_tokens),
         end_one_in_(end_one_in) {
     for (const Request& request : requests_) scheduler_.add(request);
-    while (!scheduler_.is_idle() && !::testing::Test::HasFailure()) run_pass();
+    while (finished_ < std::ssize(requests_) && !::testing::Test::HasFailure()) run_pass();
     EXPECT_EQ(scheduler_.pages_in_use(), 0);
-    EXPECT_EQ(finished_, std::ssize(requests_));
   }
 
   [[nodiscard]] int64_t fed() const { return fed_; }
@@ -149,7 +148,7 @@ TEST(SchedulerTest, RefusesWhatCouldNeverFit) {
   Scheduler scheduler({.micro_batch_tokens = 8, .cache_tokens = 32});
   EXPECT_THROW(scheduler.add(make_request(0, 17, 1, 2)), InputError);
   EXPECT_THROW(scheduler.add(make_request(0, 0, 1, 2)), InputError);
-  EXPECT_TRUE(scheduler.is_idle());
+  EXPECT_TRUE(scheduler.next().empty());
 }
 
 }  // namespace

@@ -54,7 +54,7 @@ std::vector<std::vector<spec::Token>> sample_with(const Kernels::Warn& warn,
   std::vector<std::vector<spec::Token>> tokens;
   for (const spec::Group& group :
        testing::sample_groups(*decoder, {.micro_batch_tokens = 64, .cache_tokens = 512},
-                              {.samples = 3, .max_new_tokens = 30, .end_ids = {2, 7, 9, 11}},
+                              {.samples = 3, .max_new_tokens = 60, .end_ids = {2, 7, 9, 11}},
                               {testing::make_prompt(0, 5), testing::make_prompt(1, 19)})) {
     for (const spec::Sample& sample : group.samples) tokens.push_back(sample.tokens);
   }

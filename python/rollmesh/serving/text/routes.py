@@ -20,7 +20,7 @@ from rollmesh.serving.text.shapes import ChatShape, CompletionShape
 
 
 def add_text_routes(app: fastapi.FastAPI, gateway: Gateway, prompts: Prompts) -> None:
-    # A long prompt would hold up every stream, and a tokenizer is for one thread at a time.
+    # A long prompt would hold up every stream, and a tokenizer encodes on one thread at a time.
     encoder = ThreadPoolExecutor(1)
 
     async def encode(read: Callable[[], list[dict[str, Any]]]) -> list[dict[str, Any]]:

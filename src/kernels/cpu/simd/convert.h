@@ -53,20 +53,44 @@ template <std::size_t Bit = 1>
 }
 // NOLINTEND(*-avoid-c-arrays)
 
+// The hardware does not foresee short runs that lie far apart, so those are fetched into L2 this
+// many rows ahead.
+inline constexpr int64_t rows_ahead = 32;
+
+[[gnu::always_inline]] inline void fetch_ahead(Rows<const float> from, int64_t row,
+                                               int64_t columns) {
+  for (int64_t at = 0; at < columns; at += 16)
+    __builtin_prefetch(from.data + ((row + rows_ahead) * from.stride) + at, 0, 2);
+}
+
 inline void transpose(Rows<const float> from, int64_t rows, int64_t columns,
                       Rows<const float> addend, Rows<float> to) {
-  for_each_vector(columns, [&](int64_t column, int64_t width) __attribute__((always_inline)) {
+  const auto move = [&](int64_t row, int64_t height, int64_t column,
+                        int64_t width) __attribute__((always_inline)) {
+    const float* added =
+        addend.data != nullptr ? addend.data + (column * addend.stride) + row : nullptr;
+    transpose_square({from.data + (row * from.stride) + column, from.stride}, height, width,
+                     {added, addend.stride}, {to.data + (column * to.stride) + row, to.stride});
+  };
+  if (from.stride > 2 * columns && rows > rows_ahead) {
     for_each_vector(rows, [&](int64_t row, int64_t height) __attribute__((always_inline)) {
-      const float* added =
-          addend.data != nullptr ? addend.data + (column * addend.stride) + row : nullptr;
-      transpose_square({from.data + (row * from.stride) + column, from.stride}, height, width,
-                       {added, addend.stride}, {to.data + (column * to.stride) + row, to.stride});
+      for (int64_t next = row; next < lesser(row + height, rows - rows_ahead); ++next)
+        fetch_ahead(from, next, columns);
+      for_each_vector(columns, [&](int64_t column, int64_t width) __attribute__((always_inline)) {
+        move(row, height, column, width);
+      });
     });
+    return;
+  }
+  for_each_vector(columns, [&](int64_t column, int64_t width) __attribute__((always_inline)) {
+    for_each_vector(rows, [&](int64_t row, int64_t height)
+                              __attribute__((always_inline)) { move(row, height, column, width); });
   });
 }
 
 inline void copy(Rows<const float> from, int64_t rows, int64_t columns, Rows<float> to) {
   for (int64_t row = 0; row < rows; ++row) {
+    fetch_ahead(from, row, columns);
     for_each_vector(columns, [&](int64_t at, int64_t count) {
       store(to.data + (row * to.stride) + at, load(from.data + (row * from.stride) + at, count),
             count);

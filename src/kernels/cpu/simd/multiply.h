@@ -9,6 +9,8 @@ inline constexpr int tile_vectors = lanes == 16 ? 3 : 2;
 inline constexpr int tile_rows = lanes == 16 ? 8 : 6;
 // With one vector of columns, it takes eight sums to hide the latency of two FMA units.
 inline constexpr int narrow_tile_rows = 8;
+// How far ahead of a tile its rows of `a` are fetched, in floats.
+inline constexpr int64_t fetch_distance = 64;
 inline constexpr int64_t panel = tile_vectors * lanes;
 
 struct Tile {
@@ -48,6 +50,9 @@ template <bool Pairs, int Height, int Width>
   const float* b = tile.b;
 #pragma GCC unroll 4
   for (int64_t left = product.depth; left > 0; --left, a += product.a_step, b += product.b_step) {
+    __builtin_prefetch(
+        a + (static_cast<int64_t>(static_cast<std::uint64_t>(left) % 8) * tile.a.stride) +
+        fetch_distance);
     Vec columns[Width];
 #pragma GCC unroll 4
     for (int64_t v = 0; v < Width; ++v) columns[v] = load(b + (v * lanes));
