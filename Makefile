@@ -25,6 +25,8 @@ test: develop
 # A round is 10,000 damaged inputs for the C++ decoders, and 60 damaged checkpoints.
 FUZZ_ROUNDS ?= 30
 SANITIZED = cmake -S . -G Ninja -DPython_EXECUTABLE=$(BIN)/python -DROLLMESH_DEVELOP=ON -DROLLMESH_BINDINGS=OFF
+# UCX's hooks on memory clash with the sanitizers', and those cannot see the order that shared memory gives.
+sanitize: export UCX_MEM_EVENTS = no
 sanitize: develop
 	$(SANITIZED) -B build/address -DROLLMESH_SANITIZE=address,undefined
 	cmake --build build/address --target $(foreach suite,plain engine job fuzz,rollmesh_$(suite)_tests)
@@ -33,7 +35,7 @@ sanitize: develop
 	FUZZ_ROUNDS=$(FUZZ_ROUNDS) pytest -q tests/python/test_fuzz.py
 	$(SANITIZED) -B build/thread -DROLLMESH_SANITIZE=thread
 	cmake --build build/thread --target rollmesh_job_tests
-	ctest --test-dir build/thread --output-on-failure -R '^job$$'
+	UCX_TLS=tcp TSAN_OPTIONS=suppressions=$(CURDIR)/tests/cpp/races.txt ctest --test-dir build/thread --output-on-failure -R '^job$$'
 
 lint: develop
 	clang-format --dry-run --Werror $(CXX_FILES)

@@ -15,11 +15,14 @@ endfunction()
 # add_variant(<name> <lanes> <has bfloat16 pairs> [<flag>...]): the SIMD source for one instruction set.
 function(add_variant name lanes pairs)
   set(target rollmesh_simd_${name})
+  if(NOT ROLLMESH_SANITIZE)
+    set(speed -O3)
+  endif()
   add_library(${target} OBJECT ${PROJECT_SOURCE_DIR}/src/kernels/cpu/simd/variant.cpp)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(${target} PRIVATE ROLLMESH_VARIANT=${name} ROLLMESH_VARIANT_NAME="${name}"
                                                ROLLMESH_LANES=${lanes} ROLLMESH_PAIRS=${pairs})
-  target_compile_options(${target} PRIVATE $<IF:$<BOOL:${ROLLMESH_SANITIZE}>,-Og,-O3> -ffp-contract=off -fno-math-errno ${ARGN})
+  target_compile_options(${target} PRIVATE ${speed} -ffp-contract=off -fno-math-errno ${ARGN})
 endfunction()
 
 # add_engine_program(<name> <source>...): a test or benchmark that uses tensors.

@@ -19,6 +19,11 @@ target_link_libraries(rollmesh_kernels PUBLIC torch)
 target_link_libraries(rollmesh_cluster PUBLIC torch)
 target_link_libraries(rollmesh_comm PUBLIC ucx)
 
+if(ROLLMESH_SANITIZE)
+  # The planner's tests search for minutes otherwise.
+  target_compile_options(rollmesh_plan PRIVATE -O2)
+endif()
+
 # Parsing these takes longer than the rest of a typical file. Files include the operators that they
 # call one by one, since all of ATen takes three times as long again, in clang-tidy too.
 target_precompile_headers(rollmesh_kernels PRIVATE <ATen/core/Tensor.h> <nlohmann/json.hpp>)
