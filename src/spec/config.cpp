@@ -7,7 +7,7 @@
 namespace rollmesh::spec {
 namespace {
 
-constexpr int64_t largest_size = int64_t{1} << 24U;
+constexpr int64_t largest_size = 16'777'216;
 
 std::string show(const Config::Value& value) {
   return std::visit(

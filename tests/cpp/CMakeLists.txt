@@ -36,7 +36,7 @@ endforeach()
 
 foreach(suite plain engine job fuzz)
   add_test(NAME ${suite} COMMAND rollmesh_${suite}_tests)
-  set_tests_properties(${suite} PROPERTIES TIMEOUT 600)
+  set_tests_properties(${suite} PROPERTIES TIMEOUT 1800)  # for the sanitizers
 endforeach()
 get_directory_property(variants DIRECTORY ${PROJECT_SOURCE_DIR}/src DEFINITION variants)
 foreach(variant ${variants})
