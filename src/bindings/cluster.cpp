@@ -106,16 +106,15 @@ void bind_control(py::module_& module) {
                  });
            }),
            "mailbox"_a, "membership"_a, "make_backend"_a)
+      .def("await_end", &Worker::await_end, "timeout"_a, WithoutGil())
       .def(
-          "await_end",
-          [](const Worker& self, Seconds timeout, unsigned grace) {
-            std::optional<std::string> reason = self.await_end(timeout);
-            // A call that is stuck with the GIL would keep this from returning, and the process
-            // from ending.
-            if (reason) alarm(grace);
-            return reason;
+          "alarm_after_end",
+          [](const Worker& self, unsigned seconds) {
+            while (!self.await_end(std::chrono::hours(1))) {
+            }
+            alarm(seconds);
           },
-          "timeout"_a, "grace"_a, WithoutGil())
+          "seconds"_a, WithoutGil())
       .def("ask_to_stop", &Worker::ask_to_stop, "reason"_a, WithoutGil());
 
   py::class_<calls::Hardware>(module, "Hardware")

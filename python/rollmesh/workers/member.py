@@ -60,8 +60,10 @@ def run_member(ticket: Ticket, tell_seat: Callable[[int], None]) -> None:
         lambda store, index, size: platform.make_backend(membership, store, index, size),
     )
     signal.signal(signal.SIGTERM, lambda *_: worker.ask_to_stop("received SIGTERM"))
+    # A call that is stuck with the GIL stops this thread too, so another waits without it.
+    threading.Thread(target=worker.alarm_after_end, args=(_EXIT_SECONDS,), daemon=True).start()
     threading.Thread(target=_serve, args=(worker, platform), daemon=True).start()
-    while (reason := worker.await_end(_SIGNAL_SECONDS, _EXIT_SECONDS)) is None:
+    while (reason := worker.await_end(_SIGNAL_SECONDS)) is None:
         pass
     if reason:
         raise (LostWorkerError if ticket.lasts else WorkerError)(f"the job has ended: {reason}")
