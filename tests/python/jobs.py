@@ -56,4 +56,5 @@ class Job:
         self.process.communicate(timeout=120)
         assert self.family
         wait_for(lambda: all(map(is_gone, self.family)), seconds=5)
-        assert shared_memory() == self._memory
+        # A process is a zombie before its last thread has let go of its memory.
+        wait_for(lambda: shared_memory() == self._memory, seconds=5)
