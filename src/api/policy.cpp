@@ -43,10 +43,10 @@ plan::Pins pin(const Mesh& mesh) {
 }
 
 control::Threads::Serve serve_one_of(int64_t workers) {
-  const calls::Hardware share = {.free_bytes =
-                                     sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / workers};
-  return [share](control::Worker& worker) {
-    algorithms::serve(worker, {.open_device = [share](const std::string&) { return share; }});
+  const int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / workers;
+  return [bytes](control::Worker& worker) {
+    const auto open = [bytes](const std::string&) { return calls::Hardware{.free_bytes = bytes}; };
+    algorithms::serve(worker, {.open_device = open});
   };
 }
 
