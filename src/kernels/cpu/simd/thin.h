@@ -7,6 +7,11 @@
 // in `multiply`, so the bits are too.
 namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT {
 
+// Of the next band, as many cache lines are fetched as a square holds. They lie in a few streams,
+// each in the order of its addresses: one stream alone leaves a core's bandwidth partly unused.
+inline constexpr int64_t square_lines = lanes * lanes / 16;
+inline constexpr int64_t fetch_streams = lesser(4, square_lines);
+
 // NOLINTBEGIN(*-avoid-c-arrays): std::array drops a vector type's attributes.
 template <bool Pairs, int Tokens>
 [[gnu::always_inline]] inline void add_square(Rows<const float> a, const float* const (&b)[Tokens],
@@ -34,14 +39,16 @@ template <bool Pairs, int Tokens>
   const float* b[Tokens];
   for (int64_t token = 0; token < Tokens; ++token)
     b[token] = thin.b.data + (lesser(token, thin.tokens - 1) * thin.b.stride);
-  // The next band is fetched in the order of its addresses, which memory serves fastest.
   const float* ahead = a.data + (lanes * a.stride);
+  const int64_t stream_gap = lanes / fetch_streams * a.stride;
   int64_t along = 0;
   Vec sums[Tokens] = {};
   int64_t at = 0;
   for (; at + lanes <= thin.depth; at += lanes) {
-    for (int64_t line = 0; line < lanes * lanes / 16; ++line) {
-      __builtin_prefetch(ahead + along, 0, 2);  // into L2, which keeps more fetches in flight
+    for (int64_t line = 0; line < square_lines; line += fetch_streams) {
+      // Into L2, which keeps more fetches in flight.
+      for (int64_t stream = 0; stream < fetch_streams; ++stream)
+        __builtin_prefetch(ahead + (stream * stream_gap) + along, 0, 2);
       along += 16;
       if (along >= thin.depth) {
         along = 0;
