@@ -42,8 +42,9 @@ TEST(CudaKernelsTest, EveryPathPassesItsCheck) {
   EXPECT_EQ(warnings, 0);
 }
 
-// Samples end at different times, so the passes have many sizes. The head's size suits flash
-// attention.
+// Samples end at different times, so the passes have many sizes. When they do depends on torch's
+// random weights, which differ by processor, so they also run to their limit once. The head's size
+// suits flash attention.
 std::vector<std::vector<spec::Token>> sample_with(const Kernels::Warn& warn,
                                                   const Capture& capture) {
   spec::Model model = testing::tiny_model();
@@ -52,11 +53,13 @@ std::vector<std::vector<spec::Token>> sample_with(const Kernels::Warn& warn,
   const auto decoder = testing::tiny_decoder(
       std::make_shared<Kernels>(at::kCPU, warn, capture, attend_each), true, false, model);
   std::vector<std::vector<spec::Token>> tokens;
-  for (const spec::Group& group :
-       testing::sample_groups(*decoder, {.micro_batch_tokens = 64, .cache_tokens = 512},
-                              {.samples = 3, .max_new_tokens = 60, .end_ids = {2, 7, 9, 11}},
-                              {testing::make_prompt(0, 5), testing::make_prompt(1, 19)})) {
-    for (const spec::Sample& sample : group.samples) tokens.push_back(sample.tokens);
+  for (const std::vector<spec::Token>& ends : {std::vector<spec::Token>{2, 7, 9, 11}, {}}) {
+    for (const spec::Group& group :
+         testing::sample_groups(*decoder, {.micro_batch_tokens = 64, .cache_tokens = 512},
+                                {.samples = 3, .max_new_tokens = 60, .end_ids = ends},
+                                {testing::make_prompt(0, 5), testing::make_prompt(1, 19)})) {
+      for (const spec::Sample& sample : group.samples) tokens.push_back(sample.tokens);
+    }
   }
   return tokens;
 }
