@@ -136,7 +136,10 @@ def main() -> None:
     either.add_argument("--llama", help="llama.cpp's llama-batched-bench")
     args = parser.parse_args()
     os.environ.update(
-        HF_HUB_DISABLE_TELEMETRY="1", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1"
+        HF_HUB_DISABLE_TELEMETRY="1",
+        VLLM_NO_USAGE_STATS="1",
+        VLLM_HOST_IP="127.0.0.1",
+        OMP_NUM_THREADS=str(psutil.cpu_count(logical=False)),  # or vLLM keeps a core back
     )
 
     data = ["--gsm8k", args.gsm8k] if args.gsm8k else []

@@ -1,5 +1,6 @@
 """Runs a benchmark's step with TRL's GRPOTrainer, and prints each step's figures as JSON."""
 
+import functools
 import json
 import tempfile
 import time
@@ -8,6 +9,7 @@ from typing import Any
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
+from trl.generation import vllm_generation
 
 import workload
 
@@ -24,12 +26,22 @@ class StepTimer(TrainerCallback):
         self.seconds.append(time.perf_counter() - self._start)
 
 
+def adapt_to_cpu_vllm() -> None:
+    # TRL has no setting for vLLM's dtype, which would be bfloat16.
+    vllm_generation.LLM = functools.partial(vllm_generation.LLM, dtype="float32")
+    # The CPU build packs its weights once and cannot take new ones. Skipping that only favours it.
+    vllm_generation.VLLMGeneration.sync_weights = lambda _: None
+
+
 def main() -> None:
     parser = workload.make_parser(__doc__)
     parser.add_argument("--micro-batch", type=int, required=True, help="samples per backward pass")
     parser.add_argument("--cache", help="transformers' cache_implementation")
     parser.add_argument("--vllm", action="store_true", help="generate with it, in this process")
     args = parser.parse_args()
+
+    if args.vllm:
+        adapt_to_cpu_vllm()
 
     step = workload.choose_step(args.gsm8k)
     samples = len(step.prompts) * workload.SAMPLES
