@@ -30,7 +30,7 @@ def adapt_to_cpu_vllm() -> None:
     # TRL has no setting for vLLM's dtype, which would be bfloat16.
     vllm_generation.LLM = functools.partial(vllm_generation.LLM, dtype="float32")
     # The CPU build packs its weights once and cannot take new ones. Skipping that only favours it.
-    vllm_generation.VLLMGeneration.sync_weights = lambda _: None
+    vllm_generation.VLLMGeneration.sync_weights = lambda self: self.llm.reset_prefix_cache()
 
 
 def main() -> None:
