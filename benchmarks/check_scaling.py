@@ -6,6 +6,7 @@ So attention and the engine's own bookkeeping have nowhere to hide.
 
 import argparse
 import json
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -50,28 +51,36 @@ def save_model(folder: Path) -> None:
     random_text.save_tokenizer(folder, VOCABULARY)
 
 
-def measure(folder: Path, size: Size, overrides: list[str]) -> tuple[float, float]:
-    """The fastest step's seconds, and the peak in GiB."""
+def measure(folder: Path, size: Size, count: int, overrides: list[str]) -> tuple[float, float]:
+    """The mean seconds of `count` steps after a first one, and the peak in GiB.
+
+    The fastest would flatter short steps, which fit into the machine's quiet spells.
+    """
     prompts = random_text.draw_prompts([size.prompt] * size.rows)
     step = workload.Step([random_text.spell(prompt) for prompt in prompts], size.answer)
     with tempfile.TemporaryDirectory() as name:
-        recipe = write_recipe(Path(name), 3, step)
+        recipe = write_recipe(Path(name), 1 + count, step)
         _, peak = run(
             sys.executable, "-m", "rollmesh", "train", recipe, f"model={folder}", *overrides
         )
         steps = Path(name, "run/metrics.jsonl").read_text().splitlines()
-    return min(json.loads(line)["step_seconds"] for line in steps), peak
+    return statistics.mean(json.loads(line)["step_seconds"] for line in steps[1:]), peak
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="key=value")
     overrides = parser.parse_args().overrides
-    sizes = [Size(), Size(rows=40), Size(prompt=1000), Size(answer=640)]
+    first = Size()
+    sizes = [first, Size(rows=40), Size(prompt=1000), Size(answer=640)]
     with tempfile.TemporaryDirectory() as name:
         save_model(Path(name))
-        results = [measure(Path(name), size, overrides) for size in sizes]
-    first, (first_seconds, first_peak) = sizes[0], results[0]
+        small, large = [], []
+        for size in sizes[1:]:  # in turns, so that both meet the same spells
+            small.append(measure(Path(name), first, 8, overrides))
+            large.append(measure(Path(name), size, 2, overrides))
+    first_seconds, first_peak = map(statistics.mean, zip(*small, strict=True))
+    results = [(first_seconds, first_peak), *large]
     print_table(
         "Rows, prompt, answer | Seconds | Growth | Arithmetic | Peak GiB | Growth | KV cache",
         [
