@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "kernels/cpu/attention_tasks.h"
+#include "kernels/cpu/fetch.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/token_rows.h"
@@ -157,9 +158,18 @@ class Panel {
     return copy;
   }
 
+  // A sample's own pages lie anywhere and are read once, so no hardware foresees the next one.
+  void fetch_after(const Run& run, const Slots& tensor) const {
+    if (task_.segments.front().queries.size > 1 || &run == &buffers_.runs.back()) return;
+    const std::span<const std::byte> next = tensor.find(task_.kv_head, std::next(&run)->slots);
+    for (std::size_t at = 0; at < next.size(); at += line_floats * sizeof(float))
+      fetch<Cache::second>(&next[at]);
+  }
+
   // scores(key, column) = the key's vector in `tensor` . the column's vector
   void compare(const Slots& tensor, const float* vectors, float* scores) const {
     for (const Run& run : buffers_.runs) {
+      fetch_after(run, tensor);
       variant_.multiply({.a = read(tensor, run.slots),
                          .a_row = size_,
                          .b = vectors + run.columns.first,
@@ -190,6 +200,7 @@ class Panel {
   void mix(const float* weights, const Slots& tensor, const TokenRows& outputs) const {
     float* const mixed = buffers_.mixed.get(columns_.size * size_);
     for (const Run& run : buffers_.runs) {
+      fetch_after(run, tensor);
       variant_.multiply({.a = weights + corner(run),
                          .a_row = 1,
                          .a_step = width_,

@@ -1,6 +1,7 @@
 #include "kernels/cpu/gemm.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstring>
 #include <functional>
@@ -56,6 +57,12 @@ struct Block {
   }
 };
 
+// How far a part has come. Its chunks of rows are taken block by block of the depth.
+struct alignas(64) Progress {
+  std::atomic<int64_t> taken;
+  std::array<std::atomic<int>, ample_rows / row_unit> added;  // blocks, for each chunk
+};
+
 // One thread's part of a product. It works on 32-bit words: floats, or for a variant with a dot
 // instruction, pairs of bfloat16 that are neighbours in depth.
 class Part {
@@ -66,8 +73,8 @@ class Part {
         space_(space),
         pairs_(problem.bfloat16 && variant.multiply_pairs != nullptr) {}
 
-  // `next` counts the chunks that have been taken, by this thread or by one that helps it.
-  void run(Range rows, Range columns, int64_t depth_blocks, std::atomic<int64_t>& next) {
+  // Another thread may help with the same `progress`.
+  void run(Range rows, Range columns, int64_t depth_blocks, Progress& progress) {
     // A chunk that is copied must stay in the cache. One that is read in place gains from length.
     const bool is_copied = problem_.bfloat16 || !problem_.a.depth_is_contiguous;
     const int64_t length = is_copied ? row_unit : std::clamp(rows.size / 4, row_unit, 4 * row_unit);
@@ -77,14 +84,18 @@ class Part {
                          rows.size % variant_.lanes == 0;
     Product product;
     int64_t packed = -1;
-    for (int64_t index = next++; index < depth_blocks * chunks; index = next++) {
+    for (int64_t index = 0; (index = progress.taken++) < depth_blocks * chunks;) {
       const int64_t block = index / chunks;
       const Range depth = share(problem_.depth, depth_blocks, block, depth_unit);
       if (std::exchange(packed, block) != block)
         product = is_thin ? lay_out(columns, depth) : pack(columns, depth);
       const Range chunk = share(rows.size, chunks, index % chunks, row_unit);
+      std::atomic<int>& added = progress.added.at(index % chunks);
+      for (int blocks = added; blocks < block; blocks = added) added.wait(blocks);
       std::invoke(is_thin ? &Part::multiply_thin : &Part::multiply, this, product,
                   Range{rows.first + chunk.first, chunk.size}, columns, depth);
+      ++added;
+      added.notify_one();
     }
   }
 
@@ -240,19 +251,15 @@ void gemm(const Variant& variant, const Gemm& problem) {
   const int64_t row_blocks =
       std::min(even * divide_up(rows, even * ample_rows), divide_up(rows, row_unit));
   const int64_t parts = column_blocks * row_blocks;
-  struct alignas(64) Cursor {
-    std::atomic<int64_t> next;
-  };
-  std::vector<Cursor> cursors(parts);
+  std::vector<Progress> progress(parts);
   // Cores differ in speed from moment to moment, so whoever is done goes round again to help.
-  // Blocks of the depth must be added in order, which leaves those to one thread.
-  parallel_for(parts * (depth_blocks == 1 && parts > 1 ? 2 : 1), [&](int64_t task) {
+  parallel_for(parts > 1 ? 2 * parts : 1, [&](int64_t task) {
     thread_local Workspace space;
     const int64_t part = task % parts;
     Part(variant, problem, space)
         .run(share(rows, row_blocks, part / column_blocks, row_unit),
              share(columns, column_blocks, part % column_blocks, variant.panel), depth_blocks,
-             cursors[part].next);
+             progress[part]);
   });
 }
 

@@ -5,6 +5,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <array>
+#include <tuple>
 
 #include "fixtures.h"
 #include "kernels/copy.h"
@@ -90,6 +91,26 @@ TEST_P(KernelsTest, LinearHasTheSameBitsInAnyBatchOnAnyThreads) {
                         .equal(y.narrow(0, count, tokens)));
       }
     }
+  }
+}
+
+TEST_P(KernelsTest, ThreadsThatHelpEachOtherAddTheBlocksOfASumInOrder) {
+  // Every product is several blocks deep, and has few chunks of rows, so that helpers catch up.
+  const Tensor x = at::randn({2000, 20});
+  const Tensor dy = at::randn({2000, 200});
+  const Tensor weight = at::randn({200, 20});
+  const Tensor wide = at::randn({200, 5000});
+  const auto run = [&](int count) {
+    const testing::Threads threads(count);
+    const Affine affine = affine_of(weight, {});
+    std::ignore = tuned_->linear_backward(dy, x, affine);
+    return std::pair(affine.weight.grad,
+                     tuned_->linear(wide.narrow(0, 0, 9), affine_of(wide, {}), {}));
+  };
+  const auto [grad, y] = run(1);
+  for (int round = 0; round < 5; ++round) {
+    const auto [helped_grad, helped_y] = run(2);
+    EXPECT_TRUE(helped_grad.equal(grad) && helped_y.equal(y));
   }
 }
 

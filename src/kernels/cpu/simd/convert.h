@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "kernels/cpu/fetch.h"
 #include "kernels/cpu/simd/vector.h"
 
 namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT {
@@ -59,8 +60,8 @@ inline constexpr int64_t rows_ahead = 32;
 
 [[gnu::always_inline]] inline void fetch_ahead(Rows<const float> from, int64_t row,
                                                int64_t columns) {
-  for (int64_t at = 0; at < columns; at += 16)
-    __builtin_prefetch(from.data + ((row + rows_ahead) * from.stride) + at, 0, 2);
+  for (int64_t at = 0; at < columns; at += line_floats)
+    fetch<Cache::second>(from.data + ((row + rows_ahead) * from.stride) + at);
 }
 
 inline void transpose(Rows<const float> from, int64_t rows, int64_t columns,

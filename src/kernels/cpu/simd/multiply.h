@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/cpu/fetch.h"
 #include "kernels/cpu/simd/vector.h"
 
 namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT {
@@ -10,7 +11,7 @@ inline constexpr int tile_rows = lanes == 16 ? 8 : 6;
 // With one vector of columns, it takes eight sums to hide the latency of two FMA units.
 inline constexpr int narrow_tile_rows = 8;
 // How far ahead of a tile its rows of `a` are fetched, in floats.
-inline constexpr int64_t fetch_distance = 64;
+inline constexpr int64_t fetch_distance = 96;
 inline constexpr int64_t panel = tile_vectors * lanes;
 
 struct Tile {
@@ -22,6 +23,43 @@ struct Tile {
 };
 
 // NOLINTBEGIN(*-avoid-c-arrays): std::array drops a vector type's attributes.
+template <bool Pairs, int Height, int Width>
+[[gnu::always_inline]] inline void add_step(const float* const (&a)[Height], int64_t at,
+                                            const float* b, Vec (&sums)[Height * Width]) {
+  Vec columns[Width];
+#pragma GCC unroll 4
+  for (int64_t v = 0; v < Width; ++v) columns[v] = load(b + (v * lanes));
+#pragma GCC unroll 8
+  for (int64_t row = 0; row < Height; ++row) {
+    const Vec factor = splat(a[row][at]);
+#pragma GCC unroll 4
+    for (int64_t v = 0; v < Width; ++v) {
+      Vec& sum = sums[(row * Width) + v];
+      sum = Pairs ? dot_add(factor, columns[v], sum) : multiply_add(factor, columns[v], sum);
+      pin(sum);
+    }
+  }
+}
+
+// A cache line of each row of `a`, at constant offsets. Most cloud cores are one of two hardware
+// threads, and there every instruction spent on an address takes the place of a multiply-add.
+template <bool Pairs, int Height, int Width>
+[[gnu::always_inline]] inline void add_line(const float* (&a)[Height], const float*& b,
+                                            int64_t b_step, Vec (&sums)[Height * Width]) {
+#pragma GCC unroll 16
+  for (int64_t at = 0; at < line_floats; ++at) {
+    if (at < Height) fetch(a[at] + fetch_distance);
+    add_step<Pairs, Height, Width>(a, at, b, sums);
+    b += b_step;
+    asm("" : "+r"(b));  // or the compiler keeps a register for each step
+  }
+#pragma GCC unroll 8
+  for (const float*& row : a) {
+    row += line_floats;
+    asm("" : "+r"(row));
+  }
+}
+
 template <bool Pairs, int Height, int Width>
 [[gnu::noinline]] void multiply_tile(const Product& product, const Tile& place) {
   // Field by field: a wider read of what the caller has just written would wait for the last
@@ -43,29 +81,21 @@ template <bool Pairs, int Height, int Width>
   if (product.into == Into::resume) {
     each([&](int64_t cell, const float* c, int64_t count) { sums[cell] = load(c, count); });
   } else {
-    each([](int64_t, const float* c, int64_t) { __builtin_prefetch(c, 1); });
+    each([](int64_t, const float* c, int64_t) { fetch(c); });
   }
 
-  const float* a = tile.a.data;
-  const float* b = tile.b;
-#pragma GCC unroll 4
-  for (int64_t left = product.depth; left > 0; --left, a += product.a_step, b += product.b_step) {
-    __builtin_prefetch(
-        a + (static_cast<int64_t>(static_cast<std::uint64_t>(left) % 8) * tile.a.stride) +
-        fetch_distance);
-    Vec columns[Width];
-#pragma GCC unroll 4
-    for (int64_t v = 0; v < Width; ++v) columns[v] = load(b + (v * lanes));
+  const float* a[Height];
 #pragma GCC unroll 8
-    for (int64_t row = 0; row < Height; ++row) {
-      const Vec factor = splat(a[row * tile.a.stride]);
-#pragma GCC unroll 4
-      for (int64_t v = 0; v < Width; ++v) {
-        Vec& sum = sums[(row * Width) + v];
-        sum = Pairs ? dot_add(factor, columns[v], sum) : multiply_add(factor, columns[v], sum);
-      }
-    }
+  for (int64_t row = 0; row < Height; ++row) a[row] = tile.a.data + (row * tile.a.stride);
+  const float* b = tile.b;
+  int64_t left = product.depth;
+  // Shorter tiles are too rare to repay so much code.
+  if constexpr (Height + 1 >= tile_rows) {
+    for (; product.a_step == 1 && left >= line_floats; left -= line_floats)
+      add_line<Pairs, Height, Width>(a, b, product.b_step, sums);
   }
+  for (int64_t at = 0; left > 0; --left, at += product.a_step, b += product.b_step)
+    add_step<Pairs, Height, Width>(a, at, b, sums);
 
   if (product.into == Into::add) {
     each([&](int64_t cell, const float* c, int64_t count) { sums[cell] += load(c, count); });

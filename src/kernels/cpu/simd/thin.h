@@ -9,7 +9,7 @@ namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT {
 
 // Of the next band, as many cache lines are fetched as a square holds. They lie in a few streams,
 // each in the order of its addresses: one stream alone leaves a core's bandwidth partly unused.
-inline constexpr int64_t square_lines = lanes * lanes / 16;
+inline constexpr int64_t square_lines = lanes * lanes / line_floats;
 inline constexpr int64_t fetch_streams = lesser(4, square_lines);
 
 // NOLINTBEGIN(*-avoid-c-arrays): std::array drops a vector type's attributes.
@@ -46,10 +46,9 @@ template <bool Pairs, int Tokens>
   int64_t at = 0;
   for (; at + lanes <= thin.depth; at += lanes) {
     for (int64_t line = 0; line < square_lines; line += fetch_streams) {
-      // Into L2, which keeps more fetches in flight.
       for (int64_t stream = 0; stream < fetch_streams; ++stream)
-        __builtin_prefetch(ahead + (stream * stream_gap) + along, 0, 2);
-      along += 16;
+        fetch<Cache::second>(ahead + (stream * stream_gap) + along);
+      along += line_floats;
       if (along >= thin.depth) {
         along = 0;
         ahead += a.stride;

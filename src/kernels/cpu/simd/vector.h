@@ -107,6 +107,13 @@ inline Vec dot_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// Keeps a sum in its register through an unrolled loop, where the compiler would move and spill it.
+[[gnu::always_inline]] inline void pin([[maybe_unused]] Vec& sum) {
+#if (defined(__AVX512F__) && ROLLMESH_LANES == 16) || (defined(__FMA__) && ROLLMESH_LANES == 8)
+  asm volatile("" : "+v"(sum));
+#endif
+}
+
 inline Vec greater(Vec a, Vec b) { return a > b ? a : b; }
 
 inline float sum_lanes(Vec vector) {
