@@ -57,6 +57,7 @@ benchmark-ray: develop
 
 benchmark-layouts: develop
 	python benchmarks/compare_layouts.py --build $(BUILD) $(ARGS)
+	$(BUILD)/benchmarks/rollmesh_leaves
 
 benchmark-offline: develop
 	pip install --quiet trl

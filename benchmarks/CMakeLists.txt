@@ -1,5 +1,8 @@
 add_engine_program(rollmesh_matmul matmul.cpp)
 
+add_engine_program(rollmesh_leaves leaves.cpp)
+target_link_libraries(rollmesh_leaves PRIVATE rollmesh_model)
+
 add_executable(rollmesh_peak peak.cpp)
 target_link_libraries(rollmesh_peak PRIVATE rollmesh_base OpenMP::OpenMP_CXX)
 target_compile_options(rollmesh_peak PRIVATE -O3 -march=native -ffp-contract=fast)
