@@ -108,6 +108,7 @@ inline Vec dot_add(Vec a, Vec b, Vec c) {
 }
 
 // Keeps a sum in its register through an unrolled loop, where the compiler would move and spill it.
+// NOLINTNEXTLINE(misc-const-correctness): written only in some variants.
 [[gnu::always_inline]] inline void pin([[maybe_unused]] Vec& sum) {
 #if (defined(__AVX512F__) && ROLLMESH_LANES == 16) || (defined(__FMA__) && ROLLMESH_LANES == 8)
   asm volatile("" : "+v"(sum));
