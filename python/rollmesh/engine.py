@@ -22,8 +22,13 @@ def check_torch(built_with: str, installed: str) -> None:
 
 check_torch((files("rollmesh") / "_torch_version.txt").read_text().strip(), torch.__version__)
 
-# As it loads, UCX would take over SIGHUP and crashes, and patch this process's mmap.
-_UCX_SETTINGS = {"UCX_DEBUG_SIGNO": "0", "UCX_ERROR_SIGNALS": "", "UCX_MEM_EVENTS": "n"}
+# As it loads, UCX would take over SIGHUP and crashes, patch mmap, and send its warnings to stdout.
+_UCX_SETTINGS = {
+    "UCX_DEBUG_SIGNO": "0",
+    "UCX_ERROR_SIGNALS": "",
+    "UCX_MEM_EVENTS": "n",
+    "UCX_LOG_FILE": "stderr",
+}
 _added = {name: value for name, value in _UCX_SETTINGS.items() if name not in os.environ}
 os.environ.update(_added)
 

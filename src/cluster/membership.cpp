@@ -2,12 +2,14 @@
 
 #include <array>
 #include <climits>
+#include <filesystem>
+#include <fstream>
 #include <numeric>
 #include <random>
 
 namespace rollmesh::cluster {
 
-ROLLMESH_JSON(Member, host, address, process, notes)
+ROLLMESH_JSON(Member, host, address, process, ipc_namespace, network_namespace, notes)
 
 namespace {
 
@@ -43,6 +45,13 @@ std::string host_name() {
   return name.data();
 }
 
+std::string name_namespace(const std::string& kind) {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  std::error_code ignored;  // a kernel without namespaces has one of each
+  return boot + std::filesystem::read_symlink("/proc/self/ns/" + kind, ignored).string();
+}
+
 std::vector<int64_t> count_ranks(int64_t workers) {
   std::vector<int64_t> ranks(workers);
   std::iota(ranks.begin(), ranks.end(), 0);
@@ -76,7 +85,9 @@ Connection connect(const Rendezvous& rendezvous, const Patience& patience) {
   return {connect_to_store(*server, patience.timeout),
           {.member = {.host = host_name(),
                       .address = chosen.value_or(*own).host(),
-                      .process = getpid()},
+                      .process = getpid(),
+                      .ipc_namespace = name_namespace("ipc"),
+                      .network_namespace = name_namespace("net")},
            .store_address = server->host(),
            .nonce = random_text()}};
 }

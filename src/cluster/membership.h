@@ -37,6 +37,9 @@ struct Member {
   std::string host;
   std::string address;
   int64_t process = 0;
+  // Its Linux namespaces, by names that no other machine's have.
+  std::string ipc_namespace;
+  std::string network_namespace;
   std::map<std::string, std::string> notes;
 };
 

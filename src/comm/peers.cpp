@@ -1,5 +1,6 @@
 #include "comm/peers.h"
 
+#include <algorithm>
 #include <charconv>
 
 #include "cluster/signature.h"
@@ -11,12 +12,24 @@ namespace {
 // It says that the sender is alive, or that it has accepted a greeting.
 Ucx::Packet empty_packet() { return {to_bytes("")}; }
 
+// UCX takes shared memory within an IPC namespace, but wakes its peer through a socket that only
+// the same network namespace can reach. Containers with `--ipc=host` share the first and not the
+// second.
+bool can_share_memory(const cluster::Membership& membership) {
+  const cluster::Member& own = membership.members().at(membership.seat(membership.rank()));
+  return std::ranges::all_of(membership.members(), [&](const auto& entry) {
+    return entry.second.ipc_namespace != own.ipc_namespace ||
+           entry.second.network_namespace == own.network_namespace;
+  });
+}
+
 }  // namespace
 
 Peers::Peers(const cluster::Membership& membership, const Check& check)
     : membership_(membership),
       liveness_(membership),
-      ucx_(membership.address(membership.rank()), std::bind_front(&Peers::find_place, this)),
+      ucx_(membership.address(membership.rank()), std::bind_front(&Peers::find_place, this),
+           can_share_memory(membership)),
       ports_(membership.gather("ports", ucx_.port(), check)) {}
 
 std::string Peers::greeting(int64_t sender, int64_t receiver) const {

@@ -31,7 +31,8 @@ class Ucx {
   using FindPlace = std::function<at::Tensor(ConnectionId, std::size_t place)>;
 
   // Listens on a free port of that address, and uses no other network interface.
-  explicit Ucx(const cluster::Address& address, FindPlace find_place = {});
+  explicit Ucx(const cluster::Address& address, FindPlace find_place = {},
+               bool shares_memory = true);
   Ucx(const Ucx&) = delete;
   Ucx& operator=(const Ucx&) = delete;
   ~Ucx();

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-# UCX reads its devices from /sys, and would use shared memory across a common IPC namespace.
+# UCX reads its devices from /sys.
 _SET_UP = """
-mount -t sysfs sysfs /sys && mount -t tmpfs tmpfs /dev/shm && mount --bind "$2" /etc/hosts &&
+mount -t sysfs sysfs /sys && mount $3 /dev/shm && mount --bind "$2" /etc/hosts &&
 hostname "$1" && ip link set lo up && echo ready && { sleep infinity & wait; }
 """
 
@@ -24,25 +24,35 @@ def require(is_there, what):
 class Host:
     """Closing it ends every process on it."""
 
-    def __init__(self, name, address, folder, hosts_file):
+    def __init__(self, name, address, folder, hosts_file, beside=None):
+        """It shares memory with the host `beside`, as containers with `--ipc=host` do."""
         require(os.geteuid() == 0 and shutil.which("ip"), "root and iproute2")
         self.name, self.address, self._folder = name, address, folder
         (folder / f"{name}.hosts").write_text(f"127.0.0.1 localhost\n{hosts_file}")
-        kinds = ("--net", "--ipc", "--uts", "--mount", "--pid", "--mount-proc", "--kill-child")
+        kinds = ("--net", "--uts", "--mount", "--pid", "--mount-proc", "--kill-child")
+        enter, memory = ("unshare", "--ipc"), "-t tmpfs tmpfs"
+        if beside:
+            enter = ("nsenter", f"--target={beside._init.pid}", "--ipc", "--mount", "unshare")
+            memory = "--bind /dev/shm"
         self._init = subprocess.Popen(
-            ["setpriv", "--pdeathsig", "KILL", "unshare", *kinds, "bash", "-c", _SET_UP, "-", name,
-             folder / f"{name}.hosts"],
+            ["setpriv", "--pdeathsig", "KILL", *enter, *kinds, "bash", "-c", _SET_UP, "-", name,
+             folder / f"{name}.hosts", memory],
             stdout=subprocess.PIPE,
         )  # fmt: skip
         require(self._init.stdout.readline() == b"ready\n", "the right to make namespaces")
         self._started = []
 
-    def connect(self, other):
+    def connect(self, other, *, bridged=False):
         ends = ("wire0", "netns", self._init.pid, "type", "veth", "peer", "wire1", "netns")
         subprocess.run(["ip", "link", "add", *map(str, (*ends, other._init.pid))], check=True)
         for host, device in ((self, "wire0"), (other, "wire1")):
-            host.run("ip", "address", "add", f"{host.address}/24", "dev", device)
             host.run("ip", "link", "set", device, "up")
+            if bridged:
+                host.run("ip", "link", "add", "br0", "up", "type", "bridge")
+                host.run("ip", "link", "set", device, "master", "br0")
+            host.run(
+                "ip", "address", "add", f"{host.address}/24", "dev", "br0" if bridged else device
+            )
 
     def start(self, *command, **variables):
         pid = self._init.pid

@@ -8,6 +8,7 @@ import secrets
 import shutil
 import sys
 
+import psutil
 import pytest
 
 from conftest import PLAIN_STEP, REWARD, Run, assert_same_step, wait_for
@@ -109,6 +110,19 @@ def test_by_host_list_in_any_order(project, hosts):
     check_run(project, "".join(map(finish, processes)), [ALPHA, ALPHA, BETA])
 
 
+def test_containers_on_bridges_that_share_memory_but_no_network(project):
+    job = {"MASTER_ADDR": ALPHA[1], "WORLD_SIZE": 2}
+    with (
+        contextlib.closing(Host(*ALPHA, project.path, "")) as alpha,
+        contextlib.closing(Host(*BETA, project.path, "", beside=alpha)) as beta,
+    ):
+        alpha.connect(beta, bridged=True)
+        # A message that wakes nobody would wait for the next heartbeat.
+        command = (*TRAIN, "cluster.timeout=3600")
+        leader, other = alpha.start(*command, RANK=0, **job), beta.start(*command, RANK=1, **job)
+        check_run(project, finish(leader) + finish(other), [ALPHA, BETA])
+
+
 def test_a_cut_cable_ends_both_sides(project, hosts):
     job = {"MASTER_ADDR": "10.77.0.1", "WORLD_SIZE": 2}
     command = (*TRAIN, "steps=1000000", "optimizer.lr=1e-6", "cluster.timeout=3")
@@ -137,6 +151,13 @@ def test_ray_on_two_nodes(project, hosts, monkeypatch):
     beta.run(*node, f"--address={alpha.address}:6379", f"--node-ip-address={beta.address}")
     check_run(project, alpha.run(*on_ray), [ALPHA, BETA])
     check_recovery(project, alpha, *on_ray)
+    serve = ("serve", "model", "--launcher=ray", "--device=cpu")
+    server = alpha.start(
+        sys.executable, "-m", "rollmesh", *serve, RAY_ADDRESS=f"{alpha.address}:6379"
+    )
+    assert server.stdout.readline().startswith("http://")
+    psutil.Process(server.pid).children()[0].terminate()  # nsenter passes no signal on
+    finish(server)
     crowd = alpha.start(*on_ray, "workers=3", "cluster.join_timeout=2")
     assert "Ray found no room for 3 workers" in finish(crowd, 1)
 

@@ -23,7 +23,9 @@ Report = Callable[[str, str], None]
 Run = Callable[[Ticket, Callable[[int], None]], None]
 
 _WANTS_SUCCESSOR = 75
-_NO_TIME = 0.1
+_SHORT_LIFE_SECONDS = 1
+_FIRST_PAUSE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 4
 
 
 class _Seat:
@@ -45,8 +47,10 @@ class _Seat:
             self.ticket, ranks=(self.rank.value,), predecessors=self.ticket.predecessors + 1
         )
         self.stopped_seconds = 0
-        # One that lasted no time at all has found no controller, and so might the next.
-        self.pause = 1 if time.monotonic() - self._taken_at - self.pause < _NO_TIME else 0
+        # What ended one so soon, such as a missing controller, may well end the next.
+        was_short = time.monotonic() - self._taken_at - self.pause < _SHORT_LIFE_SECONDS
+        longer = min(2 * self.pause or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+        self.pause = longer if was_short else 0
         self._taken_at = time.monotonic()
         return self
 

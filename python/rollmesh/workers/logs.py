@@ -13,6 +13,7 @@ import threading
 from pathlib import Path
 
 from rollmesh.engine import core
+from rollmesh.errors import WorkerError
 
 _PORT_KEY = "log port"
 _GREETING_BYTES = 128
@@ -24,7 +25,14 @@ def _greeting(membership: core.Membership, rank: int) -> bytes:
 
 def send_output(membership: core.Membership) -> None:
     address = membership.members[core.CONTROLLER].address
-    with socket.create_connection((address, membership.get(_PORT_KEY))) as connection:
+    try:
+        connection = socket.create_connection((address, membership.get(_PORT_KEY)))
+    except OSError as error:
+        raise WorkerError(
+            f"{membership.name(core.CONTROLLER)} cannot be reached at {address}: {error.strerror}. "
+            "See rank 0's output, and check that no firewall is in between."
+        ) from None
+    with connection:
         connection.sendall(_greeting(membership, membership.rank))
         for descriptor in (1, 2):
             os.dup2(connection.fileno(), descriptor)

@@ -1,11 +1,14 @@
 """Has a Ray cluster place and start the workers. Ray carries nothing once they have joined."""
 
+import contextlib
 import math
 import os
+import signal
 import socket
 import sys
+import threading
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rollmesh.errors import InputError, LostWorkerError, WorkerError, first_line
@@ -14,6 +17,17 @@ from rollmesh.workers.processes import follow
 from rollmesh.workers.ticket import Ticket
 
 _CONNECT_SECONDS = 10
+
+
+@contextlib.contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Ray replaces the handler as it connects and leaves, with one that exits at once."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 class RayCluster:
@@ -86,14 +100,16 @@ class RayCluster:
             self._errors(timeout=2)
             self._ray.util.remove_placement_group(self._group)
         if not self._was_connected:
-            self._ray.shutdown()
+            with _keeping_sigterm():
+                self._ray.shutdown()
 
     def _connect(self, address: str) -> None:
         try:
             place = urllib.parse.urlsplit(f"//{address}")
             if place.port:  # Ray would try for minutes, deaf to signals
                 socket.create_connection((place.hostname, place.port), _CONNECT_SECONDS).close()
-            self._ray.init(address, logging_level="error")
+            with _keeping_sigterm():
+                self._ray.init(address, logging_level="error")
         except (OSError, ValueError) as error:
             fault = "on this host" if address == "auto" else f"at {address} ({first_line(error)})"
             raise InputError(
