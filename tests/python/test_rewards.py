@@ -166,3 +166,9 @@ def test_slow_calls_run_side_by_side(project):
     )
     assert project.train("reward_processes=3").metrics[0]["failed_rewards"] == 0
     assert len(list(project.path.glob("*.pid"))) == 3
+
+
+def test_searching_a_chat_as_if_it_were_text_is_no_silent_zero(project):
+    project.set_rows([{"prompt": [{"role": "user", "content": "hi"}]}])
+    project.set_reward("def score(completions): return [float('a' in c) for c in completions]")
+    assert 'Search completion[-1]["content"]' in project.refusal()

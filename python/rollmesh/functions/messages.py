@@ -23,6 +23,18 @@ class Request:
     samples: int | None = None  # how many scores a reward's list must hold, if it returns one
 
 
+class Chat(list[dict[str, Any]]):
+    """A completion's messages. A reward that searched them as a text would always give 0."""
+
+    def __contains__(self, item: object) -> bool:
+        if isinstance(item, str):
+            raise TypeError(
+                "this row's prompt is a list of messages, and so is its completion. Search "
+                'completion[-1]["content"].'
+            )
+        return super().__contains__(item)
+
+
 @dataclass(frozen=True)
 class Score:
     value: float | None

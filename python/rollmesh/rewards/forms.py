@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from rollmesh.dataset import Dataset, Row
 from rollmesh.errors import InputError
-from rollmesh.functions.messages import Request, Signature
+from rollmesh.functions.messages import Chat, Request, Signature
 from rollmesh.recipe import Reward
 from rollmesh.rewards.completion import Completion
 
@@ -58,6 +58,6 @@ def _offer(
     is_chat = not isinstance(row.prompt, str)
     yield {name: [row.values.get(name)] * len(completions) for name in data.columns} | {
         "prompts": [row.prompt] * len(completions),
-        "completions": [each.messages if is_chat else each.text for each in completions],
+        "completions": [Chat(each.messages) if is_chat else each.text for each in completions],
         "completion_ids": [each.ids for each in completions],
     }
