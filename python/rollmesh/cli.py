@@ -19,6 +19,8 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace the file's."),
 ]
+# So that `--steps 3` is told how a setting is written.
+_FLAGS_AS_OVERRIDES = {"ignore_unknown_options": True}
 
 
 def _print_version(wanted: bool) -> None:
@@ -41,7 +43,7 @@ def _print_result(result: dict[str, object]) -> None:
         print(to_json(result))
 
 
-@app.command()
+@app.command(context_settings=_FLAGS_AS_OVERRIDES)
 def train(recipe: RecipePath, overrides: Overrides = None) -> None:
     """Train the recipe's model, or resume if `output` holds a checkpoint."""
     with exit_on_faults():
@@ -49,7 +51,7 @@ def train(recipe: RecipePath, overrides: Overrides = None) -> None:
     _print_result(result)
 
 
-@app.command("eval")
+@app.command("eval", context_settings=_FLAGS_AS_OVERRIDES)
 def evaluate(recipe: RecipePath, overrides: Overrides = None) -> None:
     """Evaluate on `data.eval`. Nothing is trained or written."""
     with exit_on_faults():

@@ -52,22 +52,24 @@ class Health:
         def mean(key: str) -> float:
             return statistics.fmean(metrics.get(key, 0) for metrics in self._recent)
 
-        if (share := mean("unscored_samples") / self._samples_per_step) >= 0.1:
+        if (unscored := mean("unscored_samples") / self._samples_per_step) >= 0.1:
+            cause = (
+                "The reward raised or timed out: see `failed_rewards` in metrics.jsonl."
+                if mean("failed_rewards")
+                else "The reward gave None, or no turn ended in time for the environment to see it."
+            )
             yield (
                 "rewards",
-                (
-                    f"{share:.0%} of recent samples got no reward, and were left out. The "
-                    "reward gave "
-                    "None, raised or timed out: see `failed_rewards` in metrics.jsonl."
-                ),
+                f"{unscored:.0%} of recent samples got no reward, and were left out. {cause}",
             )
-        if (share := mean("flat_groups")) >= 0.75:
+        # Groups with no rewards count as flat too, but are named above.
+        if (share := mean("flat_groups")) >= 0.75 and unscored < 0.5:
             yield (
                 "flat",
                 (
                     f"in {share:.0%} of recent groups all samples got the same reward, so they "
-                    "teach "
-                    "nothing. Check the reward, and that the task is neither too hard nor too easy."
+                    "teach nothing. Check the reward, and that the task is neither too hard nor "
+                    "too easy."
                 ),
             )
         if (share := mean("cut_off")) > 0.5:
@@ -85,7 +87,7 @@ class Health:
                 "entropy",
                 (
                     f"entropy has fallen from {self._highest_entropy:.2f} to {entropy:.2f}, so "
-                    "the model "
-                    "hardly explores. Unless the task is solved, lower optimizer.lr or set loss.kl."
+                    "the model hardly explores. Unless the task is solved, lower optimizer.lr or "
+                    "set loss.kl."
                 ),
             )

@@ -28,6 +28,8 @@ class Pretrained:
         self._files = ModelFiles(name)
         with self._files.naming():
             stored = self._files.read_json("config.json")
+            if stored is None and Path(name).is_absolute() and not Path(name).exists():
+                raise InputError("there is no such folder. Correct the path.")
             if stored is None:
                 inner = Path(name, "model")
                 remedy = f"Use {inner}." if inner.is_dir() else "Give a model's folder or hub name."

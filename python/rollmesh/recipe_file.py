@@ -48,6 +48,7 @@ _PEERS_KEYS = {
     "output_dir": "output",
     "per_device_train_batch_size": "batch.rows",
     "reward_funcs": "reward",
+    "sampling.max_tokens": "sampling.max_new_tokens",
     "train_batch_size": "batch.rows",
     "train_files": "data.train",
     "val_files": "data.eval",
@@ -70,7 +71,7 @@ def load_recipe(
         _merge(tree, change)
     if to_plan and isinstance(sizes := tree.get("plan"), dict) and sizes.get("prompt_tokens"):
         tree = _with_stand_ins(tree, sizes.get("completion_tokens"))
-    return _validate(Recipe, tree, str(path))
+    return _validate(Recipe, tree, str(path), [each.partition("=")[0] for each in overrides])
 
 
 def _with_stand_ins(tree: Tree, completion_tokens: object) -> Tree:
@@ -89,12 +90,17 @@ def read_settings(tree: Tree, place: str) -> Settings:
     return _validate(Settings, tree, place)
 
 
-def _validate(kind: type[_Kind], tree: Tree, place: str) -> _Kind:
+def _validate(kind: type[_Kind], tree: Tree, place: str, overridden: Sequence[str] = ()) -> _Kind:
+    def blame(fault: ErrorDetails) -> str:
+        key = _name_key(fault)
+        is_overridden = any(f"{each}.".startswith(f"{key}.") for each in overridden)
+        return "override" if is_overridden and fault["type"] != "value_error" else place
+
     try:
         return kind.model_validate(_without_nulls(tree))
     except pydantic.ValidationError as error:
         raise InputError(
-            "\n".join(f"{place}: {_explain(fault, kind)}" for fault in error.errors())
+            "\n".join(f"{blame(fault)}: {_explain(fault, kind)}" for fault in error.errors())
         ) from None
 
 
@@ -238,16 +244,17 @@ def _explain_unknown(key: str) -> str:
         return f"`{key}` is not a key. Nest its parts, each under the one before."
     if ":" in key or "=" in key:
         return f"`{key}` is not a key. Write `key: value`, with a space after the colon."
-    namesakes = (
-        [_PEERS_KEYS[name]]
-        if name in _PEERS_KEYS
-        else [other for other in _KEYS if other.rpartition(".")[2] == name]
-    )
+    ours = _PEERS_KEYS.get(key) or _PEERS_KEYS.get(name)
+    namesakes = [ours] if ours else [other for other in _KEYS if other.rpartition(".")[2] == name]
     return f"`{key}` is not a known key. {suggest(key, namesakes or _KEYS)}"
 
 
+def _name_key(fault: ErrorDetails) -> str:
+    return ".".join(part for part in fault["loc"] if isinstance(part, str))
+
+
 def _explain(fault: ErrorDetails, kind: type[Settings]) -> str:
-    key = ".".join(str(part) for part in fault["loc"] if isinstance(part, str))
+    key = _name_key(fault)
     match fault["type"]:
         case "extra_forbidden" if key in Recipe.model_fields and kind is not Recipe:
             return f"`{key}` is for recipes alone. Remove it."

@@ -108,7 +108,8 @@ void refuse(const Problem& problem, const Draft& smallest) {
       is_alone ? " (" : " per worker (", show_bytes(real(fullest.resident_bytes)),
       " of it for weights and their training state), but ",
       is_alone ? "the device has " : "one has ", show_bytes(real(fullest.device().free_bytes)),
-      ". ", remedy.empty() ? "No one change makes it fit. Use a smaller model" : remedy, "."));
+      " (or `memory_gib` allows no more). ",
+      remedy.empty() ? "No one change makes it fit. Use a smaller model" : remedy, "."));
 }
 
 }  // namespace rollmesh::plan

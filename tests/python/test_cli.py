@@ -43,7 +43,9 @@ def test_train_and_then_eval(project):
 def test_wrong_input_is_exit_2_without_a_traceback(project):
     status, out, err = finish(project.command("train", "recipe.yaml", "stpes=2"))
     assert (status, out) == (2, "")
-    assert err == "error: recipe.yaml: `stpes` is not a known key. The nearest is `steps`.\n"
+    assert err == "error: override: `stpes` is not a known key. The nearest is `steps`.\n"
+    status, _, err = finish(project.command("train", "recipe.yaml", "--steps", "2"))
+    assert (status, "Write key=value" in err) == (2, True)
 
 
 def test_a_plan_can_be_pasted_into_a_recipe(project):

@@ -148,7 +148,8 @@ def test_unusable_weights_are_refused(project):
 
 
 def test_a_missing_model_or_tokenizer_is_refused(project):
-    assert "no config.json" in project.refusal(f"model={project.path / 'nothing'}")
+    assert "no such folder" in project.refusal(f"model={project.path / 'nothing'}")
+    assert "no config.json" in project.refusal(f"model={project.path}")
     for path in (project.path / "model").glob("tokenizer*"):
         path.unlink()
     assert "tokenizer" in project.refusal()

@@ -14,6 +14,7 @@ from conftest import PLAIN_STEP
 from rollmesh import InputError
 from rollmesh.planning.clusters import Cluster
 from rollmesh.planning.command import run_plan
+from rollmesh.planning.description import write_table
 from rollmesh.planning.runs import simulate
 from rollmesh.recipe_file import load_recipe
 from rollmesh.workers import hardware
@@ -195,3 +196,10 @@ def test_a_row_that_cannot_be_simulated_is_named(tmp_path):
         predict(tmp_path, TRAINING, TRAINING | {"hidden": "many"})
     with pytest.raises(InputError, match="take 32 GPUs"):
         predict(tmp_path, TRAINING | {"dp": 16})
+
+
+def test_a_faster_layout_that_is_passed_over_is_explained(plan):
+    chosen = plan("2x8xH100", "algorithm=sft")
+    step = chosen["step_seconds"]
+    assert "2.00x as fast" in write_table(chosen | {"one_layout_seconds": 2 * step})
+    assert "It is not chosen" in write_table(chosen | {"one_layout_seconds": 0.9 * step})

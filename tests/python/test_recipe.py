@@ -75,6 +75,7 @@ def test_a_dumped_recipe_reads_back(load):
     [
         ("optimiser: {lr: 1}", "`optimiser` is not a known key. The nearest is `optimizer`."),
         ("sampling: {temprature: 1}", "The nearest is `sampling.temperature`."),
+        ("sampling: {max_tokens: 1}", "The nearest is `sampling.max_new_tokens`."),
         ("lr: 1", "The nearest is `optimizer.lr`."),
         ("num_generations: 4", "The nearest is `batch.samples`."),
         ("optimizer: {lr:1e-5}", "with a space after the colon"),

@@ -267,3 +267,9 @@ def test_an_environment_that_fails_leaves_its_sample_out(project, with_game, fau
 
 def test_an_environment_that_never_works_ends_the_run(project, with_game):
     assert "Return (observation, reward, done)" in project.refusal(*with_game("return 1"))
+
+
+def test_a_column_that_reset_needs_is_asked_for_at_once(project, with_game):
+    settings = with_game()
+    project.set_rows([{"prompt": "go"}])
+    assert "`reset` takes `level`, but" in project.refusal(*settings)

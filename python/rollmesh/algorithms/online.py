@@ -196,6 +196,8 @@ class Online(Algorithm[Row]):
         limit = self.job.room_for_prompts(settings.max_prompt_tokens)
         data = Dataset(names, split, settings, tokenizer, limit, self._tools.schemas)
         self._scorer.check(data)
+        if self._environments:
+            self._environments.check(data)
         if self._tools.schemas:  # a template that takes no reply is refused now
             reply = {"role": "tool", "name": "tool", "tool_call_id": "call00000", "content": "1"}
             encode_replies(tokenizer, data.form(data.rows[0]), [reply], -1)

@@ -49,7 +49,7 @@ def _spell_out_reward(name: str) -> str:
 
 
 def load_function(kind: str, name: str) -> Callable[..., Any]:
-    """`kind` is its key in the recipe."""
+    key = "tools" if kind == "tool" else kind
     if kind == "reward":
         name = _spell_out_reward(name)
     source, _, function = name.rpartition(":")
@@ -57,10 +57,10 @@ def load_function(kind: str, name: str) -> Callable[..., Any]:
         others = (
             f", {{model: name}} or one of {', '.join(builtin.NAMES)}" if kind == "reward" else ""
         )
-        raise InputError(f"`{kind}` is {name}. Write file.py:function, module:function{others}.")
+        raise InputError(f"`{key}` is {name}. Write file.py:function, module:function{others}.")
     is_file = source.endswith(".py")
     if is_file and not Path(source).is_file():
-        raise InputError(f"`{kind}` names {source}, but there is no such file. Correct the path.")
+        raise InputError(f"`{key}` names {source}, but there is no such file. Correct the path.")
     try:
         module = _import_file(Path(source)) if is_file else importlib.import_module(source)
     except (Exception, SystemExit) as error:
@@ -68,6 +68,6 @@ def load_function(kind: str, name: str) -> Callable[..., Any]:
     functions: dict[str, Callable[..., Any]] = dict(inspect.getmembers(module, callable))
     if function not in functions:
         raise InputError(
-            f"`{kind}`: {source} has no function `{function}`. {suggest(function, functions)}"
+            f"`{key}`: {source} has no function `{function}`. {suggest(function, functions)}"
         )
     return functions[function]

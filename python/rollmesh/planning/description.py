@@ -69,8 +69,17 @@ def write_table(plan: Mapping[str, Any]) -> str:
             "",
             f"A step is predicted to take {step:.3g} s, and no plan could take under "
             f"{plan['lower_bound_seconds']:.3g} s.",
-            f"That is {alike / step:.2f}x as fast as one layout for every call, at {alike:.3g} s."
-            if alike
-            else "No one layout for every call would fit.",
+            _compare(step, alike),
         ]
     )
+
+
+def _compare(step: float, alike: float | None) -> str:
+    if not alike:
+        return "No one layout for every call would fit."
+    if round(alike / step, 2) < 1:
+        return (
+            f"Another layout is predicted to take {alike:.3g} s. It is not chosen, since the "
+            "forecast is too rough for so small a gain or so small a step."
+        )
+    return f"That is {alike / step:.2f}x as fast as one layout for every call, at {alike:.3g} s."

@@ -43,9 +43,8 @@ class Conversations:
         self._tools = tools
         self._environments = environments
         self._max_turns = max_turns
-        self._groups: dict[
-            tuple[int, int], tuple[Row, list[_Conversation]]
-        ] = {}  # by batch and row
+        # By batch and row.
+        self._groups: dict[tuple[int, int], tuple[Row, list[_Conversation]]] = {}
         self._waiting: list[core.Turn] = []
 
     @property
@@ -156,8 +155,8 @@ class Conversations:
         if len(texts) > 1:
             raise InputError(
                 f"{self._data.place(row)}: the environment's `reset` shows the row's samples "
-                "different things, but "
-                "they share one prompt. Make it depend on the row alone, as on a `seed` column."
+                "different things, but they share one prompt. Make it depend on the row alone, as "
+                "on a `seed` column."
             )
         return texts.pop() if texts else ""
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from rollmesh.dataset import Dataset
 from rollmesh.errors import InputError
 from rollmesh.functions.loading import load_function, users_traceback
 from rollmesh.functions.messages import Failure, Score
@@ -28,6 +29,19 @@ class Environments:
         # One loop for all coroutines, since clients and semaphores bind to it.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    def check(self, data: Dataset) -> None:
+        """Refuses a class whose `reset` needs a column that these rows lack."""
+        reset = inspect.getattr_static(self.make, "reset", None)
+        if not inspect.isfunction(reset):
+            return
+        for each in list(inspect.signature(reset).parameters.values())[1:]:
+            is_named = each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+            if is_named and each.default is each.empty and each.name not in data.columns:
+                raise InputError(
+                    f"environment {self.settings.function}: `reset` takes `{each.name}`, but "
+                    f"{data.name} has {', '.join(data.columns)}. Rename it, or add the column."
+                )
 
     def call(self, function: Callable[..., Any], *arguments: object, **named: object) -> Any:
         result = function(*arguments, **named)
