@@ -164,7 +164,8 @@ def main() -> None:
         time_trl("--micro-batch", size)
     time_rollmesh("placement.train.reuse_tokens=0")
     if args.vllm:
-        time_trl("--micro-batch", args.micro_batches[0], "--vllm", python=args.vllm)
+        _, fastest = min(zip((peer.pace for peer in peers), args.micro_batches, strict=True))
+        time_trl("--micro-batch", fastest, "--vllm", python=args.vllm)
 
     peak, mean = max(best for best, _ in peaks), statistics.mean(mean for _, mean in peaks)
     print(f"Peak {peak:.0f} GFLOP/s, and {mean:.0f} on average. Ratios are to the best peer.\n")
