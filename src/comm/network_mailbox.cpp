@@ -75,7 +75,7 @@ class NetworkMailbox final : public Mailbox {
     let_background_listen(false);
     pollfd network = {.fd = peers_.descriptor(), .events = POLLIN};
     do {
-      held.unlock();
+      make_way(held);
       poll(&network, 1, milliseconds(timeout - watch.elapsed()));
       held.lock();
       progress();
@@ -91,6 +91,13 @@ class NetworkMailbox final : public Mailbox {
     changed_.notify_all();
   }
 
+  // A stalled network wakes its listener at once, which would leave other threads no turn.
+  void make_way(std::unique_lock<std::recursive_mutex>& held) {
+    const bool is_stalled = peers_.is_stalled();
+    held.unlock();
+    if (is_stalled) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+
   void let_background_listen(bool is_listening) {
     epoll_event event = {.events = is_listening ? EPOLLIN : 0U};
     epoll_ctl(epoll_.get(), EPOLL_CTL_MOD, peers_.descriptor(), &event);
@@ -99,7 +106,7 @@ class NetworkMailbox final : public Mailbox {
   void run_background(const std::stop_token& stop) {
     Stopwatch since_beat;
     for (auto held = lock(); !stop.stop_requested();) {
-      held.unlock();
+      make_way(held);
       epoll_event event = {};
       epoll_wait(epoll_.get(), &event, 1,
                  milliseconds(peers_.beat_interval() - since_beat.elapsed()));

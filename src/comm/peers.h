@@ -27,6 +27,7 @@ class Peers {
   void lose(int64_t member, const std::string& cause, Mailbox::Reader& reader);
 
   [[nodiscard]] Seconds beat_interval() const { return liveness_.interval(); }
+  [[nodiscard]] bool is_stalled() const { return ucx_.is_stalled(); }
   [[nodiscard]] int descriptor() const { return ucx_.descriptor(); }
   void wake() { ucx_.wake(); }
 

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/integers.h"
+#include "base/stopwatch.h"
 
 // UCX's flags are signed enumerators, which its interface has us combine.
 // NOLINTBEGIN(bugprone-signed-bitwise)
@@ -13,6 +14,7 @@ namespace {
 
 constexpr unsigned message_id = 0;
 constexpr std::size_t greeting_limit = 256;
+constexpr Seconds longest_spin{0.005};
 
 void require(ucs_status_t status, const char* action) {
   if (status != UCS_OK) {
@@ -302,10 +304,16 @@ void Ucx::count_part(Connection& connection, std::uint64_t sequence) {
 }
 
 std::optional<Ucx::Event> Ucx::progress() {
-  while (events_.empty()) {
-    if (ucp_worker_progress(worker_.get()) != 0 || !events_.empty()) continue;
-    if (const ucs_status_t status = ucp_worker_arm(worker_.get()); status != UCS_ERR_BUSY) {
+  is_stalled_ = false;
+  for (Stopwatch idle; events_.empty();) {
+    if (ucp_worker_progress(worker_.get()) != 0 || !events_.empty()) {
+      idle = {};
+    } else if (const ucs_status_t status = ucp_worker_arm(worker_.get()); status != UCS_ERR_BUSY) {
       require(status, "wait");
+      return std::nullopt;
+    } else if (idle.elapsed() > longest_spin) {
+      is_stalled_ = true;
+      wake();
       return std::nullopt;
     }
   }

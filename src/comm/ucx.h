@@ -52,6 +52,10 @@ class Ucx {
   // Works until there is an event or nothing to do. After the latter, and only then, `descriptor`
   // becomes readable when there is something again.
   std::optional<Event> progress();
+  // Whether `progress` gave up with `descriptor` readable. UCX cannot sleep while a peer's queue in
+  // shared memory is full, or while a message in its own is half written. If that peer has frozen
+  // or died, neither ever ends.
+  [[nodiscard]] bool is_stalled() const { return is_stalled_; }
   [[nodiscard]] int descriptor() const;
   // Makes it readable now. Any thread may call this.
   void wake();
@@ -76,6 +80,7 @@ class Ucx {
   std::map<ucp_ep_h, ConnectionId> by_endpoint_;
   std::map<const Transfer*, std::unique_ptr<Transfer>> transfers_;
   ConnectionId next_id_ = 0;
+  bool is_stalled_ = false;
   std::unique_ptr<ucp_context, decltype(&ucp_cleanup)> context_;
   std::unique_ptr<ucp_worker, decltype(&ucp_worker_destroy)> worker_;
   std::unique_ptr<ucp_listener, decltype(&ucp_listener_destroy)> listener_;

@@ -146,6 +146,18 @@ TEST_F(MailboxTest, OnlyTheSilentMemberIsNamedAtTheDeadline) {
   EXPECT_THAT(first.losses(Seconds(1)), ::testing::IsEmpty());
 }
 
+TEST_F(MailboxTest, AMemberThatStopsReadingIsNamedThoughItsQueueIsFull) {
+  open(1, Seconds(1));
+  Inbox controller(mailboxes_[1]);
+  {
+    const Inbox worker(mailboxes_[0]);
+    mailboxes_[0]->send(controller_rank, {"connect"});
+    controller.take();
+  }
+  for (int index = 0; index < 2000; ++index) mailboxes_[1]->send(0, {index});
+  EXPECT_THAT(controller.losses(), ElementsAre(HasSubstr("not answered")));
+}
+
 TEST_F(MailboxTest, C8AStrangerCannotSendACommand) {
   open(1);
   Inbox worker(mailboxes_[0]);
