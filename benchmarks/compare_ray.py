@@ -84,7 +84,7 @@ def time_our_start() -> dict[str, float]:
     recipe = Recipe.model_validate(unused | {"workers": WORKERS, "device": "cpu"})
     start = time.perf_counter()
     with open_workers(recipe, None) as workers:
-        core.open_devices(workers.pool, "cpu", "auto")
+        core.open_devices(core.WorkerGroup(workers.pool), "cpu", "auto")
         return {"start": time.perf_counter() - start}
 
 
