@@ -44,6 +44,19 @@ def test_a_killed_worker_is_named_within_two_seconds(start):
     assert job.process.returncode == 1
 
 
+def test_the_cause_of_a_death_is_named_though_the_survivors_report_first(start):
+    job = start()
+    job.read_until("step       3")
+    victim = job.worker(1)
+    parent = victim.parent()
+    parent.suspend()
+    victim.kill()
+    time.sleep(0.3)
+    parent.resume()
+    assert f"Process {victim.pid} was killed by SIGKILL" in job.read_until("error:")
+    job.assert_nothing_is_left()
+
+
 def test_a_frozen_worker_is_named_by_its_deadline(start):
     job = start("cluster.timeout=3")
     job.read_until("step       3")

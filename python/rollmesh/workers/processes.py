@@ -46,7 +46,7 @@ class Processes:
         with contextlib.suppress(BrokenPipeError), self._parent.stdin as pipe:
             pipe.write(TICKETS.dump_json(list(tickets)))
         self._reports: list[dict[str, str]] = []
-        self._has_reported = threading.Event()
+        self._knows_deaths = threading.Event()
         self._reader = threading.Thread(target=self._read_reports, daemon=True)
         self._reader.start()
 
@@ -61,7 +61,8 @@ class Processes:
 
     def deaths(self) -> list[str]:
         """What is known of workers that ended without a word."""
-        self._has_reported.wait(0.5)  # a process's sockets close before its parent hears of its end
+        # A process's sockets close, and its peers may report, before its parent hears of its end.
+        self._knows_deaths.wait(1)
         return [report["text"] for report in self._reports if report["kind"] == "death"]
 
     def ask_to_stop(self) -> None:
@@ -84,7 +85,9 @@ class Processes:
             for line in lines:
                 with contextlib.suppress(ValueError):  # whatever a site hook has printed
                     self._reports.append(json.loads(line))
-                    self._has_reported.set()
+                    if self._reports[-1]["kind"] == "death":
+                        self._knows_deaths.set()
+        self._knows_deaths.set()
 
 
 def follow(ticket: Ticket) -> None:
