@@ -1,6 +1,7 @@
-"""Runs the benchmark step, or one on GSM8K, on Rollmesh and its peers in turn."""
+"""Runs the benchmark step, or one on GSM8K, on Rollmesh and on TRL in turns."""
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -16,7 +17,18 @@ import psutil
 import workload
 
 HERE = Path(__file__).parent
-LLAMA_SETTINGS = ("-fa on -kvu", "-fa on -no-kvu", "-fa off -no-kvu")
+ROLLMESH_SETTINGS = (
+    "dtype=float32",
+    "dtype=bfloat16",
+    "dtype=float32 placement.train.reuse_tokens=0",
+)
+# Rollmesh reuses its memory, in huge pages. These settings make glibc do the same for a peer, where
+# it would otherwise map each large tensor anew and take a fault on every page.
+KEEP_MEMORY = {
+    "GLIBC_TUNABLES": (
+        f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}:glibc.malloc.hugetlb=1"
+    )
+}
 
 
 @dataclass
@@ -32,46 +44,36 @@ class Result:
         return self.seconds / self.figures["new_tokens"]
 
 
-def run(*command: object) -> tuple[str, float]:
+def run(*command: object, env: dict[str, str] | None = None) -> tuple[str, float]:
     """The last line of output, and the process's peak resident memory in GiB."""
     words = [str(word) for word in command]
     print("running", *words, file=sys.stderr)
     with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=log, text=True)
+        process = subprocess.Popen(
+            words, stdout=subprocess.PIPE, stderr=log, text=True, env=os.environ | (env or {})
+        )
         lines = process.stdout.read().strip().splitlines()
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             log.seek(0)
-            sys.exit(log.read())
+            sys.exit(f"{log.read()}\n{words[0]} ended with {os.waitstatus_to_exitcode(status)}.")
     return (lines or [""])[-1], usage.ru_maxrss / 2**20
 
 
-def time_steps(name: str, script: str, *flags: object, python: str = sys.executable) -> Result:
-    line, peak = run(python, HERE / script, *flags)
+def time_steps(
+    name: str,
+    script: str,
+    *flags: object,
+    python: str = sys.executable,
+    env: dict[str, str] | None = None,
+) -> Result:
+    line, peak = run(python, HERE / script, *flags, env=env)
     print(line, file=sys.stderr)
     report = json.loads(line)
     steps = [dict(zip(report, step, strict=True)) for step in zip(*report.values(), strict=True)]
     # The fastest step of each side: the first one warms up, and other jobs only ever add time.
     results = [Result(name, step["step_seconds"], peak, step) for step in steps]
     return min(results, key=lambda result: result.pace)
-
-
-def time_llama(program: str) -> list[Result]:
-    """It takes one prompt for all samples, where the step has four, and draws no token."""
-    threads = psutil.cpu_count(logical=False)
-    sizes = (
-        f"-c 8192 -pps -npp {round(statistics.mean(workload.PROMPT_TOKENS))} "
-        f"-ntg {workload.NEW_TOKENS - 1} -npl {workload.SAMPLES * len(workload.PROMPT_TOKENS)}"
-    )
-    results = []
-    with tempfile.TemporaryDirectory() as folder:
-        model = Path(folder, "model.gguf")
-        run(sys.executable, HERE / "to_gguf.py", model)
-        for settings in LLAMA_SETTINGS:
-            flags = f"{sizes} -t {threads} {settings} --output-format jsonl"
-            line, peak = run(program, "-m", model, *flags.split())
-            results.append(Result(f"llama.cpp `{settings}`", json.loads(line)["t"], peak))
-    return results
 
 
 def count_forward_gflop(result: Result) -> float:
@@ -100,7 +102,10 @@ def print_table(header: str, rows: list[str]) -> None:
 
 def print_steps(ours: list[Result], peers: list[Result], peak: float) -> None:
     best = min(peers, key=lambda result: result.pace)
-    shares = [f"{count_step_gflop(r) / r.seconds / peak:.0%}" for r in ours] + [""] * len(peers)
+    # The peak is that of float32.
+    shares = [
+        f"{count_step_gflop(r) / r.seconds / peak:.0%}" if "float32" in r.name else "" for r in ours
+    ] + [""] * len(peers)
     print_table(
         "Step | Seconds | New tokens | Speed | Peak memory, GiB | Share of peak",
         [
@@ -111,15 +116,25 @@ def print_steps(ours: list[Result], peers: list[Result], peak: float) -> None:
     )
 
 
-def print_generation(ours: list[Result], llama: list[Result]) -> None:
-    seconds = min(result.figures["generate_seconds"] for result in ours)
-    fastest = min(result.seconds for result in llama)
-    print_table(
-        "Generation | Seconds | Speed",
-        [
-            f"{r.name} | {r.seconds:.1f} | {fastest / r.seconds:.2f}x"
-            for r in [Result("Rollmesh", seconds, 0), *llama]
+def read_trl_setting(text: str) -> list[str]:
+    """TRL's flags for PRECISION:MICRO_BATCH."""
+    precision, size = text.split(":")
+    if precision not in workload.TRL_PRECISIONS:
+        raise ValueError(precision)
+    return ["--precision", precision, "--micro-batch", str(int(size))]
+
+
+def add_trl_argument(parser: argparse.ArgumentParser, *sizes: int) -> None:
+    parser.add_argument(
+        "--trl",
+        type=read_trl_setting,
+        nargs="+",
+        metavar="PRECISION:MICRO_BATCH",
+        default=[
+            read_trl_setting(f"{precision}:{size}")
+            for precision, size in itertools.product(workload.TRL_PRECISIONS, sizes)
         ],
+        help=f"the settings to try. The precisions are {', '.join(workload.TRL_PRECISIONS)}",
     )
 
 
@@ -129,11 +144,9 @@ def main() -> None:
     parser.add_argument(
         "--steps", type=int, default=2, help="of each peer; Rollmesh takes one more"
     )
-    parser.add_argument("--micro-batches", type=int, nargs="+", default=[2, 4, 8], help="TRL's")
+    add_trl_argument(parser, 4, 8)
     parser.add_argument("--vllm", metavar="PYTHON", help="one that has TRL and vLLM's CPU build")
-    either = parser.add_mutually_exclusive_group()
-    either.add_argument("--gsm8k", type=Path, help="its JSON Lines")
-    either.add_argument("--llama", help="llama.cpp's llama-batched-bench")
+    parser.add_argument("--gsm8k", type=Path, help="its JSON Lines")
     args = parser.parse_args()
     os.environ.update(
         HF_HUB_DISABLE_TELEMETRY="1",
@@ -145,33 +158,28 @@ def main() -> None:
     data = ["--gsm8k", args.gsm8k] if args.gsm8k else []
     peaks, ours, peers = [], [], []
 
-    def time_rollmesh(*overrides: str) -> None:
-        name = " ".join(["Rollmesh", *(f"`{each}`" for each in overrides)])
+    def time_rollmesh(overrides: str) -> None:
         peaks.append(tuple(map(float, run(args.build / "benchmarks/rollmesh_peak")[0].split())))
-        ours.append(
-            time_steps(name, "step_rollmesh.py", "--steps", args.steps + 1, *data, *overrides)
-        )
+        flags = ["--steps", args.steps + 1, *data, *overrides.split()]
+        ours.append(time_steps(f"Rollmesh `{overrides}`", "step_rollmesh.py", *flags))
 
-    def time_trl(*settings: object, python: str = sys.executable) -> None:
-        name = f"TRL `{' '.join(map(str, settings))}`"
-        peers.append(
-            time_steps(name, "step_trl.py", "--steps", args.steps, *data, *settings, python=python)
-        )
+    def time_trl(settings: list[str], python: str = sys.executable) -> None:
+        name, flags = f"TRL `{' '.join(settings)}`", ["--steps", args.steps, *data, *settings]
+        peers.append(time_steps(name, "step_trl.py", *flags, python=python, env=KEEP_MEMORY))
 
     # In turns, so that both sides meet the machine's busy and quiet spells.
-    for size in args.micro_batches:
-        time_rollmesh()
-        time_trl("--micro-batch", size)
-    time_rollmesh("placement.train.reuse_tokens=0")
+    for overrides, settings in itertools.zip_longest(ROLLMESH_SETTINGS, args.trl):
+        if overrides:
+            time_rollmesh(overrides)
+        if settings:
+            time_trl(settings)
     if args.vllm:
-        _, fastest = min(zip((peer.pace for peer in peers), args.micro_batches, strict=True))
-        time_trl("--micro-batch", fastest, "--vllm", python=args.vllm)
+        _, fastest = min(zip((peer.pace for peer in peers), args.trl, strict=True))
+        time_trl([*fastest, "--vllm"], args.vllm)
 
     peak, mean = max(best for best, _ in peaks), statistics.mean(mean for _, mean in peaks)
     print(f"Peak {peak:.0f} GFLOP/s, and {mean:.0f} on average. Ratios are to the best peer.\n")
     print_steps(ours, peers, peak)
-    if args.llama:
-        print_generation(ours, time_llama(args.llama))
 
 
 if __name__ == "__main__":

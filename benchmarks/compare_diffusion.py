@@ -24,8 +24,8 @@ SIZE, STEPS, CLIENTS = 128, 20, 4
 
 
 def make_pipeline() -> diffusers.StableDiffusionPipeline:
-    """Stable Diffusion 1.5's blocks, at a fifth of their width in the UNet and a quarter "
-    "elsewhere."""
+    """Stable Diffusion 1.5's blocks, at a fifth of their width in the UNet and a quarter
+    elsewhere."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.MODEL, model_max_length=77)
     text = transformers.CLIPTextConfig(
         vocab_size=len(tokenizer),
@@ -81,7 +81,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         pipeline.save_pretrained(folder)
         with (
-            started(sys.executable, "-m", "rollmesh", "serve", folder, "--device=cpu") as url,
+            started(
+                sys.executable, "-m", "rollmesh", "serve", folder, "--device=cpu", "--dtype=float32"
+            ) as url,
             httpx.Client(base_url=url, timeout=600) as client,
         ):
             times: dict[object, list[float]] = {alone: [], served: []}

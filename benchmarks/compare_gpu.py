@@ -1,10 +1,11 @@
 """Times a GRPO step of Qwen2.5-0.5B's shape beside plain transformers. It needs no network.
 
 The weights are random, which does not change the time. Both sides compute in bfloat16, with float32
-master weights.
+master weights. It fails if one of the GPU's fast paths does not run.
 """
 
 import argparse
+import json
 import tempfile
 import time
 from pathlib import Path
@@ -14,7 +15,11 @@ import transformers
 
 import random_text
 import workload
-from step_rollmesh import run_steps
+from rollmesh.engine import core
+from rollmesh.recipe_file import load_recipe
+from rollmesh.training import run_training
+from rollmesh.workers.launch import open_thread
+from step_rollmesh import write_recipe
 
 SHAPE = {
     "hidden_size": 896,
@@ -28,8 +33,15 @@ STEPS = 3
 
 def time_rollmesh(model: str, prompts: list[list[int]], device: str) -> float:
     step = workload.Step(list(map(random_text.spell, prompts)), workload.NEW_TOKENS)
-    overrides = [f"model={model}", "dtype=bfloat16", f"device={device}", "workers=1"]
-    return min(run_steps(step, STEPS, overrides)["step_seconds"])
+    overrides = [f"model={model}", "dtype=bfloat16", f"device={device}"]
+    with tempfile.TemporaryDirectory() as folder, open_thread() as workers:
+        recipe = load_recipe(write_recipe(Path(folder), STEPS, step), overrides)
+        run_training(recipe, workers)
+        for name, path in core.count_fast_paths(workers.pool)[0].items():
+            if path.failure or not path.fast:
+                raise SystemExit(path.failure or f"{name} never ran")
+        lines = (recipe.output / "metrics.jsonl").read_text().splitlines()
+    return min(json.loads(line)["step_seconds"] for line in lines)
 
 
 def time_transformers(

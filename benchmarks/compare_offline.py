@@ -1,24 +1,31 @@
-"""Runs SFT and DPO on Rollmesh and on TRL, on the same rows, and prints a Markdown table."""
+"""Runs SFT and DPO on Rollmesh and on TRL, on the same rows, and prints Markdown tables."""
 
 import argparse
 import json
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import transformers
 
-from compare import HERE, run
+from compare import HERE, KEEP_MEMORY, add_trl_argument, print_table, run
 from workload import MODEL
 
 ROWS = 4
-STEPS = 20
-TRIAL_STEPS = 2
 MAX_TOKENS = 256
 LEARNING_RATE = 1e-5
 
 
-def choose_rows(source: Path, target: Path) -> None:
+@dataclass
+class Run:
+    name: str
+    losses: list[float]
+    seconds: float
+    peak_gib: float
+
+
+def choose_rows(source: Path, target: Path, steps: int) -> None:
     """The first whose prompts leave room for an answer, so that neither side drops any."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     lines = []
@@ -27,72 +34,65 @@ def choose_rows(source: Path, target: Path) -> None:
         prompt = row.get("prompt") or row["messages"][:1]
         if len(tokenizer.apply_chat_template(prompt)["input_ids"]) < MAX_TOKENS * 3 // 4:
             lines.append(line)
-    target.write_text("\n".join(lines[: ROWS * STEPS]))
+    target.write_text("\n".join(lines[: ROWS * steps]))
 
 
-def run_rollmesh(algorithm: str, data: Path) -> tuple[list[float], float, float]:
+def run_rollmesh(algorithm: str, data: Path, steps: int, dtype: str) -> Run:
     recipe = {
         "model": MODEL,
         "algorithm": algorithm,
-        "output": "run",
-        "steps": STEPS,
+        "output": dtype,
+        "steps": steps,
         "data": {"train": data.name, "shuffle": False, "max_tokens": MAX_TOKENS},
         "batch": {"rows": ROWS},
         "optimizer": {"lr": LEARNING_RATE},
-        "dtype": "float32",
+        "dtype": dtype,
         "device": "cpu",
     }
     data.with_name("recipe.yaml").write_text(json.dumps(recipe))
     _, peak = run(sys.executable, "-m", "rollmesh", "train", data.with_name("recipe.yaml"))
-    folder = data.with_name("run")
-    steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    folder = data.with_name(dtype)
+    metrics = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     # From the plan to the last step's line, so with DPO's reference scores and loading the weights.
     seconds = (folder / "metrics.jsonl").stat().st_mtime - (folder / "plan.json").stat().st_mtime
-    return [step["loss"] for step in steps], seconds, peak
+    return Run(f"Rollmesh `dtype={dtype}`", [step["loss"] for step in metrics], seconds, peak)
 
 
-def run_trl(
-    algorithm: str, data: Path, steps: int, micro_batch: int
-) -> tuple[list[float], float, float]:
-    line, peak = run(
-        sys.executable,
-        HERE / "offline_trl.py",
-        algorithm,
-        data,
-        "--steps",
-        steps,
-        "--micro-batch",
-        micro_batch,
-    )
+def run_trl(algorithm: str, data: Path, steps: int, settings: list[str]) -> Run:
+    flags = [algorithm, data, "--steps", steps, *settings]
+    line, peak = run(sys.executable, HERE / "offline_trl.py", *flags, env=KEEP_MEMORY)
     report = json.loads(line)
-    return report["losses"], report["seconds"], peak
+    return Run(f"TRL `{' '.join(settings)}`", report["losses"], report["seconds"], peak)
 
 
-def compare(algorithm: str, source: Path) -> str:
+def compare(algorithm: str, source: Path, steps: int, trl_settings: list[list[str]]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "rows.jsonl")
-        choose_rows(source, data)
-        best = min((1, 2, 4), key=lambda size: run_trl(algorithm, data, TRIAL_STEPS, size)[1])
-        theirs, their_seconds, their_peak = run_trl(algorithm, data, STEPS, best)
-        ours, seconds, peak = run_rollmesh(algorithm, data)
-    gap = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
-    return (
-        f"| {algorithm} | {ours[0]:.4f} to {ours[-1]:.4f} | {gap:.1e} | {seconds:.0f} | "
-        f"{their_seconds:.0f}, with micro-batches of {best} | {their_seconds / seconds:.2f}x | "
-        f"{peak:.1f} | {their_peak:.1f} |"
-    )
+        choose_rows(source, data, steps)
+        ours = [run_rollmesh(algorithm, data, steps, dtype) for dtype in ("float32", "bfloat16")]
+        peers = [run_trl(algorithm, data, steps, settings) for settings in trl_settings]
+    fastest = min(peer.seconds for peer in peers)
+    rows = []
+    for each in ours + peers:
+        gap = max(abs(a - b) for a, b in zip(each.losses, ours[0].losses, strict=True))
+        rows.append(
+            f"{each.name} | {each.seconds:.1f} | {fastest / each.seconds:.2f}x | "
+            f"{each.peak_gib:.1f} | {gap:.1e}"
+        )
+    header = "Seconds | Speed | Peak memory, GiB | Largest gap to the first row's losses"
+    print_table(f"{algorithm.upper()} | {header}", rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sft", type=Path, help="JSON Lines with `messages`")
     parser.add_argument("--dpo", type=Path, help="with `prompt`, `chosen` and `rejected` messages")
-    sources = vars(parser.parse_args())
-    print("| | Loss | Largest gap to TRL's | Seconds | TRL's | Speed | Peak GiB | TRL's |")
-    print("|---" * 8 + "|")
-    for algorithm, source in sources.items():
+    parser.add_argument("--steps", type=int, default=10)
+    add_trl_argument(parser, 1, 2, 4)
+    args = parser.parse_args()
+    for algorithm, source in (("sft", args.sft), ("dpo", args.dpo)):
         if source:
-            print(compare(algorithm, source), flush=True)
+            compare(algorithm, source, args.steps, args.trl)
 
 
 if __name__ == "__main__":

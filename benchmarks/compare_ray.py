@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from compare import print_table
+from compare import KEEP_MEMORY, print_table
 
 WORKERS = 4
 TENSOR_BYTES = 256 * 2**20
@@ -63,9 +63,12 @@ def time_ray() -> dict[str, float]:
     ready = time.perf_counter()
     times = {"start": ready - start, "actors": ready - running, "call": median_seconds(call, 2000)}
     for name, as_numpy in (("torch", False), ("numpy", True)):
-        times[name] = median_seconds(
-            lambda kind=as_numpy: ray.get(actors[1].read.remote(actors[0].make.remote(kind))), 7
-        )
+
+        def hand_over(kind: bool = as_numpy) -> None:
+            ray.get(actors[1].read.remote(actors[0].make.remote(kind)))
+
+        median_seconds(hand_over, 7)  # warms up the object store's pages
+        times[name] = median_seconds(hand_over, 7)
     with ray.dag.InputNode() as source:
         graph = ray.dag.MultiOutputNode([actor.nothing.bind(source) for actor in actors])
     compiled = graph.experimental_compile()
@@ -101,7 +104,8 @@ def measure(build: Path, rounds: int) -> dict[str, float]:
     figures = defaultdict(list)
     for _ in range(rounds):
         for name, command in commands.items():
-            output = subprocess.check_output([str(word) for word in command], text=True)
+            env = os.environ | (KEEP_MEMORY if name == "ray" else {})
+            output = subprocess.check_output([str(word) for word in command], text=True, env=env)
             line = next(line for line in output.splitlines() if line.startswith("{"))
             for key, value in json.loads(line).items():
                 figures[f"{name}.{key}"].append(value)

@@ -1,28 +1,34 @@
-"""Loads Rollmesh's server and llama.cpp's with guidellm, in turn, and prints a Markdown table."""
+"""Loads Rollmesh's server and llama.cpp's in turns, and prints a Markdown table."""
 
 import argparse
 import contextlib
+import itertools
 import json
-import os
+import random
+import re
 import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
-import psutil
-
+import llama_cpp
 import workload
+from compare import print_table
 
-HERE = Path(__file__).parent
 PROMPT_TOKENS, NEW_TOKENS = 128, 128
-REQUESTS = {1: 4, 32: 64}  # by concurrency
-ROLLMESH_SETTINGS = ("--stages model=1", "--stages prefill=1,decode=1")
-LLAMA_SETTINGS = ("-fa on -kvu", "-fa on -no-kvu", "-fa off -no-kvu")
+CLIENTS = 32
+ROLLMESH_SETTINGS = {
+    "Rollmesh, float32": "--dtype float32",
+    "Rollmesh, float32, split": "--dtype float32 --stages prefill=1,decode=1",
+    "Rollmesh, bfloat16": "--dtype bfloat16",
+}
+LLAMA_SETTINGS = ("-fa on -no-kvu", "-fa off -no-kvu", "-fa on -kvu")
 
 
 @contextlib.contextmanager
@@ -49,109 +55,86 @@ def started(*command: object) -> Iterator[str]:
 
 def is_healthy(url: str) -> bool:
     try:
-        return httpx.get(f"{url}/health").is_success
-    except httpx.TransportError:
+        with urllib.request.urlopen(f"{url}/health"):
+            return True
+    except OSError:
         return False
 
 
-def load(guidellm: str, url: str, streams: int, seed: int) -> tuple[float, float]:
-    """New tokens per second over the whole run, and a request's median seconds."""
-    with tempfile.TemporaryDirectory() as folder:
-        options = {
-            "profile": f"concurrent,streams={streams}",
-            "constraint": f"max_requests,count={REQUESTS[streams]}",
-            "data": f"synthetic_text,prompt_tokens={PROMPT_TOKENS},output_tokens={NEW_TOKENS}",
-            "seed": f"static,value={seed}",
-            "output": f"json,path={folder}/report.json",
-        }
-        flags = [f"--{name}=kind={value}" for name, value in options.items()]
-        backend = {
-            "kind": "openai_http",
-            "target": url,
-            "model": workload.MODEL,
-            "request_format": "/v1/completions",
-            "extras": {"body": {"temperature": 0}},
-        }
-        flags.append(f"--backend={json.dumps(backend)}")
-        subprocess.run(
-            [guidellm, "run", "--disable-console", *flags],
-            check=True,
-            cwd=folder,
-            stdout=sys.stderr,
-        )
-        requests = json.loads(Path(folder, "report.json").read_text())["benchmarks"][0]["requests"][
-            "successful"
-        ]
-    requests = [each for each in requests if each["output_tokens"] == NEW_TOKENS]
-    if len(requests) < REQUESTS[streams]:
-        print(f"only {len(requests)} requests were answered in full", file=sys.stderr)
-    seconds = max(each["request_end_time"] for each in requests) - min(
-        each["request_start_time"] for each in requests
+def complete(url: str, prompt: str) -> float:
+    """The seconds of one streamed completion.
+
+    The client shares the server's cores, and a busy one would stall the server's threads. So it
+    parses nothing until the stream has ended.
+    """
+    body = {
+        "model": workload.MODEL,
+        "prompt": prompt,
+        "max_tokens": NEW_TOKENS,
+        "temperature": 0,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    request = urllib.request.Request(
+        f"{url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
     )
-    return NEW_TOKENS * len(requests) / seconds, statistics.median(
-        each["request_latency"] for each in requests
+    start = time.perf_counter()
+    with urllib.request.urlopen(request) as response:
+        stream = response.read()
+    seconds = time.perf_counter() - start
+    usage = json.loads(re.findall(rb"^data: (\{.*)", stream, re.MULTILINE)[-1])["usage"]
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (PROMPT_TOKENS, NEW_TOKENS), (
+        usage
     )
+    return seconds
+
+
+def load(url: str, requests: int) -> tuple[float, float]:
+    """A lone request's median seconds, and the new tokens per second for `CLIENTS` at once."""
+    rng = random.Random(0)
+    # No two are alike, so that no server's cache has seen one.
+    prompts = [workload.make_prompt(PROMPT_TOKENS, rng) for _ in range(3 + requests)]
+    alone = statistics.median(complete(url, prompt) for prompt in prompts[:3])
+    start = time.perf_counter()
+    with ThreadPoolExecutor(CLIENTS) as clients:
+        list(clients.map(complete, itertools.repeat(url), prompts[3:]))
+    return alone, NEW_TOKENS * requests / (time.perf_counter() - start)
+
+
+def report(results: list[tuple[str, str, float, float]]) -> None:
+    """Each row has its best round and settings: other jobs only ever add time."""
+    rows = []
+    for name in dict.fromkeys(name for name, *_ in results):
+        own = [result[1:] for result in results if result[0] == name]
+        seconds, alone = min((seconds, settings) for settings, seconds, _ in own)
+        rate, loaded = max((rate, settings) for settings, _, rate in own)
+        rows.append(f"{name} | {seconds:.2f} {alone} | {rate:.0f} {loaded}")
+    print_table(f"Server | One request, s | {CLIENTS} at once, tokens/s", rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama", default="llama-server")
-    parser.add_argument("--guidellm", default="guidellm")
+    llama_cpp.add_arguments(parser)
     parser.add_argument("--rounds", type=int, default=2)
-    arguments = parser.parse_args()
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    results: dict[str, dict[int, list[tuple[float, float]]]] = {}
+    parser.add_argument("--requests", type=int, default=2 * CLIENTS, help="under load")
+    args = parser.parse_args()
+    llama = llama_cpp.LlamaCpp(args.llama)
+    serve = [sys.executable, "-m", "rollmesh", "serve", workload.MODEL, "--device=cpu"]
+    servers = {(name, ""): serve + flags.split() for name, flags in ROLLMESH_SETTINGS.items()}
+    results = []
     with tempfile.TemporaryDirectory() as folder:
-        model = Path(folder, "model.gguf")
-        subprocess.run([sys.executable, HERE / "to_gguf.py", model], check=True)
-        ours = [
-            sys.executable,
-            "-m",
-            "rollmesh",
-            "serve",
-            workload.MODEL,
-            "--dtype=float32",
-            "--device=cpu",
-        ]
-        theirs = [
-            arguments.llama,
-            "-m",
-            model,
-            "-t",
-            psutil.cpu_count(logical=False),
-            "-np",
-            32,
-            "-c",
-            32 * 512,
-            "--cache-ram",
-            0,
-        ]
-        servers = {f"Rollmesh `{each}`": [*ours, *each.split()] for each in ROLLMESH_SETTINGS}
-        servers |= {f"llama.cpp `{each}`": [*theirs, *each.split()] for each in LLAMA_SETTINGS}
-        for turn in range(arguments.rounds):
-            for name, command in servers.items():
+        models = llama.write_models(Path(folder), args.formats)
+        for name, settings in itertools.product(models, LLAMA_SETTINGS):
+            flags = f"-np {CLIENTS} -c {CLIENTS * 512} --cache-ram 0 {settings}"
+            command = llama.command("llama-server", models[name], flags)
+            servers[f"llama.cpp, {name}", f"`{settings}`"] = command
+        for _ in range(args.rounds):
+            for label, command in servers.items():
                 with started(*command) as url:
-                    for streams in REQUESTS:
-                        # Each seed has its own prompts, so that no server's cache has seen them.
-                        result = load(arguments.guidellm, url, streams, 1000 * turn + 100 * streams)
-                        results.setdefault(name, {}).setdefault(streams, []).append(result)
-                        print(name, streams, result, file=sys.stderr)
-
-    # The best round of each: other jobs only ever add time.
-    best = {
-        name: (min(seconds for _, seconds in runs[1]), max(rate for rate, _ in runs[32]))
-        for name, runs in results.items()
-    }
-    peers = [figures for name, figures in best.items() if name.startswith("llama")]
-    peer_seconds, peer_rate = min(each[0] for each in peers), max(each[1] for each in peers)
-    print(
-        "| Server | One request, s | Speed | 32 at once, tokens/s | Speed |\n|---|---|---|---|---|"
-    )
-    for name, (seconds, rate) in best.items():
-        print(
-            f"| {name} | {seconds:.2f} | {peer_seconds / seconds:.2f}x | {rate:.0f} | "
-            f"{rate / peer_rate:.2f}x |"
-        )
+                    results.append((*label, *load(url, args.requests)))
+                print(*results[-1], file=sys.stderr)
+    report(results)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import trl
 from datasets import Dataset
 
 from compare_offline import LEARNING_RATE, MAX_TOKENS, ROWS
-from workload import MODEL
+from workload import MODEL, TRL_PRECISIONS
 
 # TRL finds the assistant's tokens only by such marks in the template.
 _TURN = "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}"
@@ -27,6 +27,7 @@ def main() -> None:
     parser.add_argument("algorithm", choices=("sft", "dpo"))
     parser.add_argument("data", type=Path)
     parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--precision", choices=TRL_PRECISIONS, required=True)
     parser.add_argument("--micro-batch", type=int, required=True, help="rows per backward pass")
     args = parser.parse_args()
 
@@ -53,15 +54,14 @@ def main() -> None:
             train_sampling_strategy="sequential",
             learning_rate=LEARNING_RATE,
             lr_scheduler_type="constant",
-            model_init_kwargs={"dtype": "float32"},
             gradient_checkpointing=False,
-            bf16=False,
             use_cpu=True,
             optim="adamw_torch_fused",
             logging_steps=1,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
+            **TRL_PRECISIONS[args.precision],
             **own,
         )
         run = trainer(

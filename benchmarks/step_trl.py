@@ -26,22 +26,24 @@ class StepTimer(TrainerCallback):
         self.seconds.append(time.perf_counter() - self._start)
 
 
-def adapt_to_cpu_vllm() -> None:
-    # TRL has no setting for vLLM's dtype, which would be bfloat16.
-    vllm_generation.LLM = functools.partial(vllm_generation.LLM, dtype="float32")
+def adapt_to_cpu_vllm(precision: str) -> None:
+    # TRL has no setting for vLLM's dtype.
+    dtype = "float32" if precision == "float32" else "bfloat16"
+    vllm_generation.LLM = functools.partial(vllm_generation.LLM, dtype=dtype)
     # The CPU build packs its weights once and cannot take new ones. Skipping that only favours it.
     vllm_generation.VLLMGeneration.sync_weights = lambda self: self.llm.reset_prefix_cache()
 
 
 def main() -> None:
     parser = workload.make_parser(__doc__)
+    parser.add_argument("--precision", choices=workload.TRL_PRECISIONS, required=True)
     parser.add_argument("--micro-batch", type=int, required=True, help="samples per backward pass")
     parser.add_argument("--cache", help="transformers' cache_implementation")
     parser.add_argument("--vllm", action="store_true", help="generate with it, in this process")
     args = parser.parse_args()
 
     if args.vllm:
-        adapt_to_cpu_vllm()
+        adapt_to_cpu_vllm(args.precision)
 
     step = workload.choose_step(args.gsm8k)
     samples = len(step.prompts) * workload.SAMPLES
@@ -68,15 +70,14 @@ def main() -> None:
             vllm_mode="colocate",
             cache_implementation=args.cache,
             pad_to_multiple_of=None,
-            model_init_kwargs={"dtype": "float32"},
             gradient_checkpointing=False,
-            bf16=False,
             use_cpu=True,
             beta=0.0,
             optim="adamw_torch_fused",
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
+            **workload.TRL_PRECISIONS[args.precision],
         )
         GRPOTrainer(
             model=workload.MODEL,

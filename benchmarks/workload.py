@@ -14,13 +14,29 @@ SAMPLES = 8
 NEW_TOKENS = 64
 NATURAL_TOKENS = 256
 
+# TRL's settings for each precision. `mixed` is its default: float32 weights under autocast. torch
+# multiplies float32 with MKL, which is slow on AMD's processors, and bfloat16 with oneDNN.
+TRL_PRECISIONS = {
+    "float32": {"model_init_kwargs": {"dtype": "float32"}, "bf16": False},
+    "mixed": {"model_init_kwargs": {"dtype": "float32"}, "bf16": True},
+    # At these lengths, eager attention is the faster one for bfloat16 on a CPU.
+    "bfloat16": {
+        "model_init_kwargs": {"dtype": "bfloat16", "attn_implementation": "eager"},
+        "bf16": False,
+    },
+}
+
 # Each of these is one token of the model's vocabulary when a space precedes it.
 _WORDS = ("the", "river", "runs", "past", "an", "old", "mill", "and", "under", "stone", "bridge")
 
 
+def make_prompt(tokens: int, rng: random.Random) -> str:
+    return "".join(f" {word}" for word in rng.choices(_WORDS, k=tokens))
+
+
 def prompts() -> list[str]:
     rng = random.Random(0)
-    return ["".join(f" {word}" for word in rng.choices(_WORDS, k=n)) for n in PROMPT_TOKENS]
+    return [make_prompt(tokens, rng) for tokens in PROMPT_TOKENS]
 
 
 def reward(completions: list[Any], **_: object) -> list[float]:
