@@ -12,7 +12,7 @@ CXX_FILES = $(shell find src tests benchmarks examples/cpp/*.cpp -name '*.h' -o 
 # --no-build-isolation builds against the torch in .venv, and keeps rebuilds incremental.
 INSTALL = pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD)
 
-.PHONY: quickstart test sanitize lint format benchmark benchmark-ray benchmark-layouts benchmark-offline benchmark-overlap benchmark-planner benchmark-scaling benchmark-serving gpu-check install develop
+.PHONY: quickstart test sanitize lint format benchmark benchmark-generation benchmark-ray benchmark-layouts benchmark-offline benchmark-overlap benchmark-planner benchmark-scaling benchmark-serving gpu-wheels gpu-check install develop
 
 quickstart: install
 	python examples/quickstart/task.py
@@ -49,8 +49,12 @@ format: develop
 	ruff format .
 
 benchmark: develop
-	pip install --quiet gguf trl
+	pip install --quiet trl
 	python benchmarks/compare.py --build $(BUILD) $(ARGS)
+
+benchmark-generation: develop
+	pip install --quiet gguf
+	python benchmarks/compare_generation.py $(ARGS)
 
 benchmark-ray: develop
 	python benchmarks/compare_ray.py --build $(BUILD) $(ARGS)
@@ -74,18 +78,33 @@ benchmark-scaling: develop
 	python benchmarks/check_scaling.py $(ARGS)
 
 benchmark-serving: develop
-	pip install --quiet gguf guidellm
+	pip install --quiet gguf
 	python benchmarks/compare_serving.py $(ARGS)
 	python benchmarks/compare_diffusion.py
 
+# What gpu-check needs and a PyTorch image lacks, for the Python version of the machine with the GPU.
+GPU_PACKAGES := 'scikit-build-core>=1.2' 'libucx-cu12>=1.22' nlohmann-json==3.12.0 fastapi plotly pydantic uvicorn xxhash
+WHEELS_PYTHON ?= 3.12
+WHEELS_ARCH ?= x86_64
+gpu-wheels:
+	rm -rf build/wheels
+	$(PYTHON) -m pip download --quiet --only-binary=:all: --dest build/wheels --python-version $(WHEELS_PYTHON) \
+		--platform manylinux_2_28_$(WHEELS_ARCH) --platform manylinux2014_$(WHEELS_ARCH) $(GPU_PACKAGES)
+	du -sh build/wheels
+
 # With PYTHON's own torch and transformers, and no network. WHEELS is a folder with whatever it lacks.
+WHEELS ?= $(wildcard build/wheels)
 GPU := $(CURDIR)/build/gpu
-GPU_PYTHON := PYTHONPATH=$(GPU)/site HF_HUB_OFFLINE=1 $(PYTHON)
+GPU_PYTHON := PYTHONPATH=$(GPU)/site:$(CURDIR)/tests/python HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 $(PYTHON)
+GPU_INSTALL := $(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --upgrade --target $(GPU)/site
+# A skipped test fails the check, and one that hangs prints its stacks.
+GPU_TEST := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(GPU_PYTHON) -m pytest -q -p no_skips -o faulthandler_timeout=120
 gpu-check:
-	$(PYTHON) -c 'import torch; print(torch.__version__, torch.cuda.get_device_name())'
-	$(if $(WHEELS),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target $(GPU)/site $(WHEELS)/*.whl)
-	$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade --target $(GPU)/site -Cbuild-dir=$(GPU)/objects .
-	$(GPU_PYTHON) -m pytest -q tests/python/test_families.py -k cuda
+	$(PYTHON) -c 'import torch; print(torch.__version__, torch.cuda.device_count(), "x", torch.cuda.get_device_name())'
+	$(if $(WHEELS),$(GPU_INSTALL) $(WHEELS)/*.whl)
+	$(GPU_INSTALL) --no-build-isolation -Cbuild-dir=$(GPU)/objects .
+	$(GPU_TEST) tests/python/test_gpu.py
+	$(GPU_TEST) tests/python/test_families.py -k cuda
 	$(GPU_PYTHON) benchmarks/compare_gpu.py $(ARGS)
 
 install: .venv/ready

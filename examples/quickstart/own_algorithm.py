@@ -30,7 +30,6 @@ def main() -> None:
     with rollmesh.Policy(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         reference=True,
-        dtype="float32",
         sampling={"max_new_tokens": 16, "stop": "\n"},
         optimizer={"lr": 1e-5, "warmup_steps": 3},
     ) as policy:

@@ -10,4 +10,3 @@ sampling: {max_new_tokens: 16, stop: "\n"}
 eval: {samples: 2}
 optimizer: {lr: 1e-5, warmup_steps: 3, schedule: linear}
 checkpoint: {every: 0}
-dtype: float32    # bfloat16 would round much of so short a run's change away

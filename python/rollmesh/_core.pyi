@@ -8,6 +8,12 @@ class Model:
     vocabulary: int
     max_positions: int
     scalar_head: bool
+    tied: bool
+    embedding_tokens: list[int]
+    head_tokens: list[int]
+    embedding_name: str
+    head_name: str
+    architecture: str
     def __init__(
         self,
         layers: int,
@@ -23,6 +29,8 @@ class Model:
 
 def with_scalar_head(model: Model) -> Model: ...
 def with_lora(model: Model, rank: int, alpha: float) -> Model: ...
+def with_trainable_tokens(model: Model, embedding: Sequence[int], head: Sequence[int]) -> Model: ...
+def match_checkpoint(model: Model, stored: Mapping[str, Sequence[int]]) -> dict[str, str]: ...
 def check_family(model_type: str) -> None: ...
 def describe(config: Mapping[str, bool | int | float | str | list[str]]) -> Model: ...
 
@@ -42,6 +50,7 @@ class Sample:
     versions: list[int]
     finish: Finish
     reward: float | None
+    old_log_probs: list[float]
     reference_log_probs: list[float]
     reference_sum: float
     values: list[float]
@@ -112,6 +121,10 @@ class Device:
         host_link: float,
         training: Tuning,
         generation: Tuning,
+        is_exact: bool = False,
+        message_link: float = 0,
+        message_network: float = 0,
+        host_bytes: float = ...,
     ) -> None: ...
 
 class Nodes:
@@ -232,8 +245,10 @@ class CallForecast:
     seconds: float
     resident_bytes: int
     peak_bytes: int
+    is_in_step: bool
 
 class Forecast:
+    pinned_bytes: int
     plan: Plan
     calls: list[CallForecast]
     timeline: Timeline
@@ -291,7 +306,9 @@ class Membership:
 class Mailbox: ...
 
 def make_local_mailboxes(workers: int) -> list[Mailbox]: ...
-def open_network_mailbox(membership: Membership, check: Callable[[], None]) -> Mailbox: ...
+def open_network_mailbox(
+    membership: Membership, check: Callable[[], None], shares_memory: bool = True
+) -> Mailbox: ...
 
 class Pool:
     size: int
@@ -328,6 +345,7 @@ class Hardware:
         free_bytes: int,
         has_bfloat16: bool,
         capture: Callable[[Callable[[], None]], Callable[[], None]] | None,
+        host_bytes: int,
     ) -> None: ...
 
 def serve(
@@ -339,10 +357,19 @@ def serve(
 ) -> None: ...
 def available_kernels(device: torch.device) -> list[str]: ...
 
+class PathUsage:
+    fast: int
+    plain: int
+    failure: str
+
+def count_fast_paths(pool: Pool) -> list[dict[str, PathUsage]]: ...
+
 class Devices:
     type: str
     kernels: str
     bfloat16_is_faster: bool
+    is_exact: bool
+    host_bytes: int
     free_bytes: int
     efficient_tokens: int
     is_fused: bool
@@ -357,6 +384,7 @@ class Source:
     ) -> None: ...
     def read(self, name: str) -> torch.Tensor: ...
 
+def copy_weights(to: torch.Tensor, source: torch.Tensor) -> None: ...
 def add_scalar_head(model: Model, source: Source) -> Source: ...
 def draw_adapters(model: Model, base: Source, seed: int) -> Source: ...
 def merge_adapters(model: Model, base: Source, adapters: Source) -> Source: ...
@@ -384,10 +412,13 @@ class HostedModel:
     def logits(self, ids: Sequence[int]) -> torch.Tensor: ...
 
 class Mirror:
+    version: int
     def __init__(
         self, model: HostedModel, call: str, placement: Placement, lags: bool = False
     ) -> None: ...
     def add_tokenizer(self, tokenizer: str) -> None: ...
+    def weights(self) -> Source: ...
+    def load(self, weights: Source, version: int) -> None: ...
     def release(self) -> None: ...
 
 class Scoring:
@@ -471,6 +502,8 @@ class Divergence(enum.Enum):
     k1 = ...
     k2 = ...
     k3 = ...
+    k3_weighted = ...
+    k3_clamped = ...
 
 class LossKind(enum.Enum):
     clipped = ...
@@ -579,6 +612,15 @@ def sample(
 def score(
     mirror: Mirror, distribution: Distribution, groups: Sequence[Group], check: Callable[[], None]
 ) -> list[list[list[float]]]: ...
+def train_and_score(
+    model: HostedModel,
+    distribution: Distribution,
+    objective: Objective,
+    groups: Sequence[Group],
+    waiting: Sequence[Group],
+    step: int,
+    check: Callable[[], None],
+) -> tuple[dict[str, float], list[list[float]]]: ...
 def train(
     model: HostedModel,
     distribution: Distribution,

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 import rollmesh
-from rollmesh.errors import exit_on_faults
+from rollmesh import streams
+from rollmesh.errors import exit_on_faults, printable
 from rollmesh.json_lines import to_json
 from rollmesh.recipe_file import load_recipe
 from rollmesh.report.page import write_report
@@ -59,6 +60,21 @@ def evaluate(recipe: RecipePath, overrides: Overrides = None) -> None:
     _print_result(result)
 
 
+@app.command(context_settings=_FLAGS_AS_OVERRIDES)
+def data(
+    recipe: RecipePath,
+    overrides: Overrides = None,
+    rows: Annotated[int, typer.Option(min=0, help="How many rows to show of each source.")] = 3,
+) -> None:
+    """Show a few rows as the model sees them, and count those that are dropped."""
+    with exit_on_faults():
+        settings = load_recipe(recipe, overrides or [])
+        from rollmesh.preview import preview_data
+
+        text = preview_data(settings, rows)
+    print(text)
+
+
 @app.command()
 def plan(
     recipe: RecipePath,
@@ -77,7 +93,7 @@ def plan(
         from rollmesh.planning.description import write_table
 
         result = run_plan(settings, cluster, html)
-    print(to_json(result) if as_json else write_table(result))
+    print(to_json(result) if as_json else printable(write_table(result)))
 
 
 @app.command()
@@ -106,11 +122,12 @@ def report(
     path = output or (runs[0] if len(runs) == 1 else Path()) / "report.html"
     with exit_on_faults():
         write_report(runs, path)
-    print(path)
+    print(printable(str(path)))
 
 
 app.command()(serve)
 
 
 def main() -> None:
+    streams.survive_closing()
     app(prog_name="rollmesh")

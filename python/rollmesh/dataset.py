@@ -6,11 +6,16 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rollmesh.data_files import Source, Values, open_sources
+from rollmesh.answers import require_tools
+from rollmesh.chat.messages import Chat
+from rollmesh.chat.template import find_hidden_tool
+from rollmesh.columns import Values, look_up
+from rollmesh.data_files import Source
 from rollmesh.errors import InputError
-from rollmesh.recipe import Data
-from rollmesh.rows import PROMPT_COLUMNS, Rows, as_chat, find_column, look_up, read_text
-from rollmesh.tokens import Form, Messages, Tokenizer
+from rollmesh.recipe import Data, Settings
+from rollmesh.row_formats import Text, is_answered
+from rollmesh.rows import Rows, StoredRow
+from rollmesh.tokens import Tokenizer
 
 _ANSWER_COLUMNS = ("reward_model.ground_truth", "ground_truth", "answer", "solution")
 # Past this many rows, a prompt is encoded at load only if its size says that it could be too long.
@@ -22,7 +27,8 @@ class Row(NamedTuple):
     source: Source
     position: int  # in its source, for messages
     values: Values
-    prompt: str | Messages
+    prompt: Text
+    is_chat: bool  # whether the prompt goes through the chat template
 
 
 class Dataset(Rows[Row]):
@@ -37,19 +43,17 @@ class Dataset(Rows[Row]):
         max_tokens: int,
         tools: Sequence[Any] = (),
     ) -> None:
-        super().__init__(names)
+        super().__init__(names, settings, tokenizer)
         self._tools = list(tools)
         self.max_tokens = max_tokens
         self._dropped = 0
         self.longest_prompt = 0  # in tokens; an upper bound for a large file
         self._measured = array.array("i")  # the lengths of prompts that were encoded
-        self._settings = settings
-        self._tokenizer = tokenizer
-        self._columns: dict[str, None] = {}
-        chosen = settings.columns.prompt
-        candidates = (chosen,) if chosen else PROMPT_COLUMNS
-        for source in open_sources(names, settings.subset, split, candidates):
-            self._add_source(source, candidates)
+        self._prompt_columns: dict[Source, str | None] = {}  # as each file's first row has it
+        columns: dict[str, None] = {}
+        for chunk in self._read_chunks(split):
+            self._keep_those_that_fit([self._read_row(stored) for stored in chunk])
+            columns |= dict.fromkeys(name for stored in chunk for name in stored.values)
         if self._dropped and not self.rows:
             raise InputError(
                 f"{self.name}: every prompt is over the limit of {max_tokens} tokens. Shorten "
@@ -61,7 +65,16 @@ class Dataset(Rows[Row]):
             self.warnings.append(
                 f"dropped {self._dropped:,} more, with prompts over {max_tokens} tokens"
             )
-        self.columns = [name for name in self._columns if name != "prompt"]
+        first = self.chat(self.rows[0]) if self._tools else None
+        if (
+            first
+            and first.messages[0]["role"] != "system"
+            and find_hidden_tool(first.tools, self._render(self.rows[0], first))
+        ):
+            self.warnings.append(
+                "the chat template does not show the tools. Describe them in `data.system`."
+            )
+        self.columns = [name for name in columns if name != "prompt"]
         if settings.columns.answer:
             self.require_answers("the recipe")
 
@@ -85,33 +98,44 @@ class Dataset(Rows[Row]):
                 "`data.columns.answer`."
             )
 
-    def form(self, row: Row) -> Form | None:
+    def chat(self, row: Row) -> Chat | None:
         """None for a prompt that is used as it is."""
-        settings = self._settings
-        if isinstance(row.prompt, str) and not (settings.chat or settings.system or self._tools):
+        if not row.is_chat:
             return None
-        return Form(self._tools or row.values.get("tools"), row.values.get("chat_template_kwargs"))
+        return self._open_row(row.values, row.source).make_chat(row.prompt, self._tools)
 
     def encode(self, rows: Sequence[Row]) -> list[list[int]]:
-        return self._encode(rows, self._render(rows))
+        return self._encode([(row, self._render(row, self.chat(row))) for row in rows], None)
 
-    def _add_source(self, source: Source, candidates: Sequence[str]) -> None:
-        column = ""
-        for chunk in self._read_chunks(source):
-            column = column or find_column(chunk[0][2], candidates) or candidates[0]
-            rows = []
-            for number, position, values in chunk:
-                try:
-                    rows.append(Row(number, source, position, values, read_text(values, column)))
-                except InputError as error:
-                    raise InputError(f"{source.place(position)}: {error}") from None
-            self._columns |= dict.fromkeys(name for row in rows for name in row.values)
-            self._keep_those_that_fit(rows)
+    def _read_row(self, stored: StoredRow) -> tuple[Row, str]:
+        """With its prompt's text, as the model is given it."""
+        try:
+            reader = self._open_row(stored.values, stored.source)
+            if stored.source not in self._prompt_columns:
+                self._prompt_columns[stored.source] = reader.find_prompt()
+            prompt, chat = reader.read_prompt(self._prompt_columns[stored.source], self._tools)
+            if not chat:
+                reader.require_plain(str(prompt))
+        except InputError as error:
+            raise InputError(f"{stored.place}: {error}") from None
+        row = Row(*stored, prompt, chat is not None)
+        self.has_chats |= row.is_chat
+        return row, self._render(row, chat)
 
-    def _keep_those_that_fit(self, rows: Sequence[Row]) -> None:
-        texts = self._render(rows)
+    def _render(self, row: Row, chat: Chat | None) -> str:
+        if chat is None:
+            return str(row.prompt)
+        try:
+            text = self._tokenizer.template.ask(chat, continues=is_answered(row.prompt))
+            if not self._tools:  # a model may have learnt the recipe's tools by heart
+                require_tools(chat, text)
+        except InputError as error:
+            raise InputError(f"{self.place(row)}: {error}") from None
+        return text
+
+    def _keep_those_that_fit(self, rendered: Sequence[tuple[Row, str]]) -> None:
         lengths = []
-        for row, text in zip(rows, texts, strict=True):
+        for row, text in rendered:
             try:
                 content = text.encode()
             except UnicodeEncodeError:
@@ -123,49 +147,27 @@ class Dataset(Rows[Row]):
             lengths.append(len(content) + 2)
         unsure = [
             index
-            for index, row in enumerate(rows)
+            for index, (row, _) in enumerate(rendered)
             if row.number < _ROWS_MEASURED_EXACTLY or lengths[index] > self.max_tokens
         ]
-        encoded = self._encode(
-            [rows[index] for index in unsure], [texts[index] for index in unsure]
-        )
+        encoded = self._encode([rendered[index] for index in unsure], self.max_tokens)
         for index, ids in zip(unsure, encoded, strict=True):
             lengths[index] = len(ids)
-            if rows[index].number < _ROWS_MEASURED_EXACTLY and len(ids) <= self.max_tokens:
+            if rendered[index][0].number < _ROWS_MEASURED_EXACTLY and len(ids) <= self.max_tokens:
                 self._measured.append(len(ids))
-        for row, length in zip(rows, lengths, strict=True):
+        for (row, _), length in zip(rendered, lengths, strict=True):
             if length > self.max_tokens:
                 self._dropped += 1
             else:
                 self.rows.append(row)
                 self.longest_prompt = max(self.longest_prompt, length)
 
-    def _render(self, rows: Sequence[Row]) -> list[str]:
-        def template_arguments(row: Row) -> tuple[Form | None, bool]:
-            has_begun = not isinstance(row.prompt, str) and row.prompt[-1]["role"] == "assistant"
-            return self.form(row), has_begun
-
-        # Many at a time, since a call costs several times what a rendering does.
-        texts: list[str] = []
-        for (form, has_begun), alike in itertools.groupby(rows, template_arguments):
-            if form is None:
-                texts.extend(str(row.prompt) for row in alike)
-            else:
-                texts.extend(self._render_chats(list(alike), form, has_begun))
-        return texts
-
-    def _render_chats(self, rows: Sequence[Row], form: Form, has_begun: bool) -> list[str]:
-        chats = [as_chat(row.prompt, self._settings.system) for row in rows]
-        try:
-            return self._tokenizer.render(chats, form, "continue" if has_begun else "reply")
-        except InputError as error:
-            for row in rows[:-1]:  # to find which
-                self._render_chats([row], form, has_begun)
-            raise InputError(f"{self.place(rows[-1])}: {error}") from None
-
-    def _encode(self, rows: Sequence[Row], texts: Sequence[str]) -> list[list[int]]:
-        encoded = self._tokenizer.encode(texts) if texts else []
-        for row, ids in zip(rows, encoded, strict=True):
+    def _encode(self, rendered: Sequence[tuple[Row, str]], limit: int | None) -> list[list[int]]:
+        encoded: list[list[int]] = []
+        for is_chat, alike in itertools.groupby(rendered, lambda each: each[0].is_chat):
+            texts = [text for _, text in alike]
+            encoded += self._tokenizer.encode(texts, is_chat=is_chat, limit=limit)
+        for (row, _), ids in zip(rendered, encoded, strict=True):
             try:
                 if not ids:
                     raise InputError("the prompt has no tokens. Remove the row.")
@@ -173,3 +175,14 @@ class Dataset(Rows[Row]):
             except InputError as error:
                 raise InputError(f"{self.place(row)}: {error}") from None
         return encoded
+
+
+def room_for_prompts(settings: Settings, positions: int, limit: int | None) -> int:
+    """The most tokens of a prompt that leave a model of `positions` room for a whole sample."""
+    new_tokens = settings.sampling.max_new_tokens
+    if new_tokens >= positions:
+        raise InputError(
+            f"`sampling.max_new_tokens` is {new_tokens}, but the model has {positions} "
+            "positions for prompt and completion together. Lower it."
+        )
+    return min(positions - new_tokens, limit or positions)

@@ -28,6 +28,7 @@ _UCX_SETTINGS = {
     "UCX_ERROR_SIGNALS": "",
     "UCX_MEM_EVENTS": "n",
     "UCX_LOG_FILE": "stderr",
+    "UCX_WARN_UNUSED_ENV_VARS": "n",  # a cluster's profile sets some for transports that it lacks
 }
 _added = {name: value for name, value in _UCX_SETTINGS.items() if name not in os.environ}
 os.environ.update(_added)

@@ -2,15 +2,33 @@
 
 import contextlib
 import difflib
+import re
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 
+from rollmesh import secrets
 
-class InputError(Exception):
+# Control characters but for tab and newline, the marks that reorder a line, and halves of
+# surrogate pairs, which no stream can encode.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class _MessageError(Exception):
+    """Its message may quote a user's or a model's text, and is safe for any program to print."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
+
+
+class InputError(_MessageError):
     """Wrong input. The message names the file, row or key, and the remedy."""
 
 
-class WorkerError(RuntimeError):
+class WorkerError(_MessageError, RuntimeError):
     """A worker has failed, died or frozen. The message names it."""
 
 
@@ -20,6 +38,17 @@ class LostWorkerError(WorkerError):
 
 class RewardError(InputError):
     """A reward function that has stopped working."""
+
+
+def printable(text: str) -> str:
+    """Hides secrets, and spells out whatever a terminal would obey, such as `\\x1b`. Line breaks
+    and tabs stay."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], secrets.hide(text))
+
+
+def tell(text: str) -> None:
+    """Prints a line on stderr, where no `Progress` is at hand."""
+    print(printable(text), file=sys.stderr)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -41,8 +70,11 @@ def exit_on_faults() -> Iterator[None]:
         with contextlib.redirect_stdout(sys.stderr):
             yield
     except (InputError, WorkerError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        tell(f"error: {error}")
         raise SystemExit(2 if isinstance(error, InputError) else 1) from None
     except KeyboardInterrupt as stop:
-        print(str(stop) or "interrupted", file=sys.stderr)
+        tell(str(stop) or "interrupted")
+        raise SystemExit(1) from None
+    except Exception:  # a fault of ours or of a library, which may quote the user's text too
+        tell(traceback.format_exc().rstrip())
         raise SystemExit(1) from None

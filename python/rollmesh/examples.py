@@ -7,32 +7,46 @@ from typing import NamedTuple
 
 from rollmesh.answers import (
     Marked,
-    count_common,
+    encode_for_classifier,
     make_group,
     mark_after,
     mark_answer,
     mark_end,
+    mark_text,
     mark_turns,
 )
-from rollmesh.data_files import Values, open_sources
+from rollmesh.chat.messages import Chat, Messages
+from rollmesh.chat.template import count_common
+from rollmesh.data_files import Source
 from rollmesh.engine import core
 from rollmesh.errors import InputError
-from rollmesh.recipe import Data
-from rollmesh.rows import PROMPT_COLUMNS, Rows, as_chat, find_column, look_up, read_text
-from rollmesh.tokens import Form, Messages, Tokenizer
+from rollmesh.recipe import Data, Recipe
+from rollmesh.row_formats import (
+    COMPLETION_COLUMNS,
+    CONVERSATION_COLUMNS,
+    PROMPT_COLUMNS,
+    Prompt,
+    RowReader,
+    Text,
+    as_messages,
+    is_answered,
+)
+from rollmesh.rows import Rows, StoredRow, load_splits
+from rollmesh.tokens import Tokenizer
 
-_COMPLETION_COLUMNS = ("completion", "response", "answer", "solution", "output")
-_WHOLE_COLUMNS = ("messages", "text")
+# What OpenAI's files call a pair's answers.
+_PAIR_ALIASES = {"chosen": "preferred_output", "rejected": "non_preferred_output"}
 _WARNINGS = {
     "long": "dropped {count:,} more, whose prompts leave no room within {limit} tokens",
-    "empty": "dropped {count:,} more, whose completions are empty",
+    "empty": "dropped {count:,} more, whose completions are empty or have the weight 0",
     "cut": "{count:,} of them are cut to {limit} tokens, and lose their ends",
-    "endless": "{count:,} of them teach no stopping: the chat template writes no end token",
 }
 
 
 class Example(NamedTuple):
     number: int  # from 0, over all files
+    source: Source
+    position: int  # in its source, for messages
     groups: list[core.Group]  # several only where the template rewrites earlier turns
 
 
@@ -48,39 +62,42 @@ class Examples(Rows[Example]):
         limit: int,
         algorithm: str,
     ) -> None:
-        super().__init__(names)
+        super().__init__(names, settings, tokenizer)
         self.longest = 0  # of a prompt and one answer, in tokens
         self.largest = 0  # of a prompt and all its answers
         self._prompt_tokens = self._tokens = 0
-        self._settings = settings
-        self._tokenizer = tokenizer
         self._limit = limit
         self._algorithm = algorithm
         self._counts: collections.Counter[str] = collections.Counter()
-        columns = settings.columns
-        self._prompts = (columns.prompt,) if columns.prompt else PROMPT_COLUMNS
-        self._wholes = (columns.messages,) if columns.messages else _WHOLE_COLUMNS
-        texts = (*self._prompts, *self._wholes, columns.chosen, columns.rejected)
-        for source in open_sources(names, settings.subset, split, texts):
-            for chunk in self._read_chunks(source):
-                for number, position, values in chunk:
-                    try:
-                        self._add(number, values)
-                    except InputError as error:
-                        raise InputError(f"{source.place(position)}: {error}") from None
+        stored_columns: dict[str, None] = {}
+        read_columns: set[str] = set()
+        for chunk in self._read_chunks(split):
+            for stored in chunk:
+                try:
+                    row = self._open_row(stored.values, stored.source)
+                    self._add(stored, row)
+                except InputError as error:
+                    raise InputError(f"{stored.place}: {error}") from None
+                stored_columns |= dict.fromkeys(stored.values)
+                read_columns |= row.read_columns
+        self.unread_columns = [name for name in stored_columns if name not in read_columns]
         if not self.rows and self._counts["long"]:
             raise InputError(
                 f"{self.name}: no prompt leaves room for an answer within the limit of {limit} "
-                "tokens. "
-                "Shorten them, or raise `data.max_tokens` or `data.max_prompt_tokens`."
+                "tokens. Shorten them, or raise `data.max_tokens` or `data.max_prompt_tokens`."
             )
         if not self.rows:
             raise InputError(f"{self.name} has no rows with an answer. Add some.")
-        self.warnings = [
+        self.warnings += [
             _WARNINGS[kind].format(count=count, limit=limit)
             for kind, count in self._counts.items()
             if count
         ]
+        if self.has_chats and algorithm != "reward" and (closing := tokenizer.plain_closing):
+            self.warnings.append(
+                f"the chat template closes a turn with {closing!r}, which is not one token, so "
+                "the model's end token is trained in its place. To make it one, set `eos_token`."
+            )
 
     @property
     def mean_prompt(self) -> float:
@@ -94,100 +111,130 @@ class Examples(Rows[Example]):
             / len(self.rows[0].groups[0].samples)
         )
 
-    def _add(self, number: int, values: Values) -> None:
-        form = Form(values.get("tools"), values.get("chat_template_kwargs"))
+    def _add(self, stored: StoredRow, row: RowReader) -> None:
+        row.refuse_weights()
         is_pair = self._algorithm != "sft"
-        sequences = (
-            self._read_pair(values, form) if is_pair else self._read_demonstration(values, form)
-        )
+        sequences = self._read_pair(row) if is_pair else self._read_demonstration(row)
         room = min(self._limit - 1, self._settings.max_prompt_tokens or self._limit)
         kept = [each.cut(self._limit) for each in sequences if each.prompt_tokens <= room]
         if len(kept) < (2 if is_pair else 1):
             self._counts["long" if sequences else "empty"] += 1
             return
         self._counts["cut"] += kept != sequences
-        self._counts["endless"] += (
-            not is_pair and sequences[-1].ids[-1] not in self._tokenizer.end_ids
-        )
+        for ids, _ in kept:
+            self._tokenizer.check_ids(ids)
         if self._algorithm == "reward":
             kept = [mark_end(each.ids) for each in kept]
         for ids, mask in kept:
-            self._tokenizer.check_ids(ids)
             self._digest.update(array.array("i", [len(ids), *ids]).tobytes() + bytes(mask))
             self.longest = max(self.longest, len(ids))
-        groups = [make_group(number, each) for each in ([kept] if is_pair else zip(kept))]
+        groups = [make_group(stored.number, each) for each in ([kept] if is_pair else zip(kept))]
         self.largest = max(self.largest, *(group.count_tokens() for group in groups))
         for group in groups:
             self._prompt_tokens += len(group.prompt.tokens)
             self._tokens += group.count_tokens()
-        self.rows.append(Example(number, groups))
+        self.rows.append(Example(stored.number, stored.source, stored.position, groups))
 
-    def _read_demonstration(self, values: Values, form: Form) -> list[Marked]:
+    def _read_demonstration(self, row: RowReader) -> list[Marked]:
         columns = self._settings.columns
-        names = (columns.completion,) if columns.completion else _COMPLETION_COLUMNS
-        whole, completion = find_column(values, self._wholes), find_column(values, names)
-        is_named = columns.prompt or columns.completion
-        has_parts = completion and find_column(values, self._prompts) and whole == "text"
-        if columns.messages or (whole and not is_named and not has_parts):
-            text = read_text(values, whole or self._wholes[0], "messages")
-            if not isinstance(text, str):
-                return self._mark_chat(text, 0, form)
-            return [mark_answer(self._tokenizer, "", text)]
-        prompt = read_text(values, find_column(values, self._prompts) or self._prompts[0])
-        answer = _read_answer(values, completion or names[0], "completion")
-        return self._mark(prompt, answer, form) if answer else []
+        completion = row.find([columns.completion] if columns.completion else COMPLETION_COLUMNS)
+        whole = columns.messages
+        if not (whole or columns.prompt or columns.completion):
+            has_parts = completion and row.find([*PROMPT_COLUMNS, "input"])
+            whole = row.find([*CONVERSATION_COLUMNS, *([] if has_parts else ["text"])])
+            if has_parts and whole and not row.has_value(whole):  # a table of both kinds of row
+                whole = None
+        if not whole:
+            prompt = row.read_prompt()
+            column = completion or columns.completion or COMPLETION_COLUMNS[0]
+            answer = row.read_answer(column, "completion")
+            return self._mark(row, prompt, answer) if answer else []
+        text = row.read_text(whole, "messages")
+        if isinstance(text, str):
+            row.require_plain(text)
+            return [mark_text(self._tokenizer, text, self._limit)]
+        reply = row.read_logged_reply()
+        if not reply and completion and not is_answered(text) and row.has_value(completion):
+            reply = as_messages(row.read_answer(completion, "completion"), "assistant")
+        return self._mark_chat(row.make_chat([*text, *reply]), 0)
 
-    def _read_pair(self, values: Values, form: Form) -> list[Marked]:
+    def _read_pair(self, row: RowReader) -> list[Marked]:
         columns = self._settings.columns
         answers = [
-            _read_answer(values, columns.chosen, "chosen"),
-            _read_answer(values, columns.rejected, "rejected"),
+            row.read_answer(row.find([name, _PAIR_ALIASES[key]]) or name, key)
+            for key, name in (("chosen", columns.chosen), ("rejected", columns.rejected))
         ]
         chats = [
-            each for each in answers if not isinstance(each, str) and each[0]["role"] != "assistant"
+            each for each in answers if isinstance(each, list) and each[0]["role"] != "assistant"
         ]
-        column = columns.prompt or find_column(values, self._prompts)
         if len(chats) == 2:  # each is the whole conversation
-            shared = count_common([chat[:-1] for chat in chats])
-            turns = [self._mark_chat(chat, shared, form) for chat in chats]
-        elif column or not all(isinstance(answer, str) for answer in answers):
-            prompt = read_text(values, column or self._prompts[0])
-            turns = [self._mark(prompt, answer, form) for answer in answers]
+            wholes = [row.make_chat(self._complete(row, each)) for each in chats]
+            shared = count_common([each.messages[:-1] for each in wholes])
+            turns = [self._mark_chat(each, shared) for each in wholes]
+        elif row.find_prompt() or not all(isinstance(answer, str) for answer in answers):
+            prompt = row.read_prompt()
+            if not prompt.chat and row.is_chat(*answers):
+                prompt = Prompt(prompt.text, row.make_chat(prompt.text))
+            turns = [self._mark(row, prompt, answer) for answer in answers]
         else:  # each is the whole text
-            texts = [mark_answer(self._tokenizer, "", str(answer)).ids for answer in answers]
+            for answer in answers:
+                row.require_plain(str(answer))
+            texts = [mark_text(self._tokenizer, str(answer), self._limit).ids for answer in answers]
             return [mark_after(ids, count_common([each[:-1] for each in texts])) for ids in texts]
         if any(len(each) > 1 for each in turns):
             raise InputError(
                 "an answer has several turns, and the chat template rewrites the earlier ones. "
                 "Move those into the prompt."
             )
-        return [each[0] for each in turns]
+        return [each[0] for each in turns] if all(turns) else []
 
-    def _mark(self, prompt: str | Messages, answer: str | Messages, form: Form) -> list[Marked]:
-        if (
-            isinstance(prompt, str)
-            and isinstance(answer, str)
-            and not (self._settings.chat or self._settings.system)
-        ):
-            return [mark_answer(self._tokenizer, prompt, answer)]
-        asked = as_chat(prompt, None)
-        replies = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
-        return self._mark_chat([*asked, *replies], len(asked), form)
+    @staticmethod
+    def _complete(row: RowReader, conversation: Messages) -> Messages:
+        """A prompt beside a whole conversation either repeats part of it, or comes before it."""
+        column = row.find_prompt()
+        prompt = row.read_text(column, "prompt") if column and row.has_value(column) else []
+        if isinstance(prompt, str) or all(message in conversation for message in prompt):
+            return conversation
+        if prompt[-1]["role"] == "user" or conversation[0]["role"] == "system":
+            raise InputError(
+                f"its answers are whole conversations that do not begin as `{column}` does. "
+                "Remove that column, or keep only the assistant's turns in the answers."
+            )
+        return [*prompt, *conversation]
 
-    def _mark_chat(self, messages: Messages, first: int, form: Form) -> list[Marked]:
-        chat = as_chat(messages, self._settings.system)
-        turns = mark_turns(
-            self._tokenizer, chat, form, first + len(chat) - len(messages), self._limit
+    def _mark(self, row: RowReader, prompt: Prompt, answer: Text) -> list[Marked]:
+        if prompt.chat or not isinstance(answer, str):
+            asked = prompt.chat or row.make_chat(prompt.text)
+            chat = asked.with_messages([*asked.messages, *as_messages(answer, "assistant")])
+            return self._mark_chat(chat, len(asked.messages), continues=True)
+        text = str(prompt.text)
+        row.require_plain(text)
+        marked = mark_answer(self._tokenizer, text, answer, self._limit)
+        return [
+            self._for_classifier(text + answer, marked) if self._algorithm == "reward" else marked
+        ]
+
+    def _mark_chat(self, chat: Chat, first: int, *, continues: bool = False) -> list[Marked]:
+        self.has_chats = True
+        turns = mark_turns(self._tokenizer, chat, first, self._limit, continues=continues)
+        return (
+            [self._for_classifier(chat, turns[0])]
+            if turns and self._algorithm == "reward"
+            else turns
         )
-        if self._algorithm != "reward":
-            return turns
-        # A classifier reads all that the template writes, after the end token too.
-        (ids,) = self._tokenizer.encode(self._tokenizer.render([chat], form, "closed"))
-        return [mark_after(ids, turns[0].prompt_tokens)]
+
+    def _for_classifier(self, exchange: str | Chat, first_turn: Marked) -> Marked:
+        ids = encode_for_classifier(self._tokenizer, exchange, self._limit)
+        return mark_after(ids, first_turn.prompt_tokens)
 
 
-def _read_answer(values: Values, column: str, key: str) -> str | Messages:
-    answer = look_up(values, column)
-    if isinstance(answer, int | float):
-        return str(answer)
-    return "" if column in values and not answer else read_text(values, column, key)
+def load_examples(
+    recipe: Recipe, tokenizer: Tokenizer, positions: int, *, trains: bool
+) -> dict[str, Examples]:
+    """`positions` is the model's limit."""
+    limit = min(positions, recipe.data.max_tokens or positions)
+
+    def load(names: list[str], split: str) -> Examples:
+        return Examples(names, split, recipe.data, tokenizer, limit, recipe.algorithm)
+
+    return load_splits(recipe, tokenizer, load, trains=trains)

@@ -11,8 +11,11 @@ _ALARMING_GAP = {"float32": 0.01, "bfloat16": 1.0}
 
 
 class Health:
-    def __init__(self, dtype: str, samples_per_step: int, last_step: int) -> None:
-        self._alarming_gap = _ALARMING_GAP[dtype]
+    def __init__(
+        self, dtype: str, samples_per_step: int, last_step: int, *, is_exact: bool = False
+    ) -> None:
+        self._is_exact = is_exact
+        self._alarming_gap = 0 if is_exact else _ALARMING_GAP[dtype]
         self._samples_per_step = samples_per_step
         self._last_step = last_step
         self._recent: collections.deque[Mapping[str, float]] = collections.deque(
@@ -39,12 +42,17 @@ class Health:
         if metrics.get("critic/skipped_updates"):
             yield "critic", "a gradient of the critic's was not finite. Lower critic.lr."
         if not metrics.get("logprob_gap", 0) <= self._alarming_gap:
+            meaning = (
+                "though these kernels should agree exactly. This is a fault of Rollmesh or of the "
+                "machine's memory. Please report it."
+                if self._is_exact
+                else "so training is off-policy. Try `dtype: float32`."
+            )
             yield (
                 "gap",
                 (
                     "the trainer's log-probabilities differ from the sampler's by up to "
-                    f"{metrics['logprob_gap']:.3g}, so training is off-policy. Try `dtype: "
-                    "float32`."
+                    f"{metrics['logprob_gap']:.3g}, {meaning}"
                 ),
             )
 
@@ -54,7 +62,8 @@ class Health:
 
         if (unscored := mean("unscored_samples") / self._samples_per_step) >= 0.1:
             cause = (
-                "The reward raised or timed out: see `failed_rewards` in metrics.jsonl."
+                "The reward raised or timed out, or was not finite: see `failed_rewards` in "
+                "metrics.jsonl."
                 if mean("failed_rewards")
                 else "The reward gave None, or no turn ended in time for the environment to see it."
             )

@@ -1,14 +1,18 @@
 """A model and its workers: the plan, which is made before any weight loads, and the loading."""
 
 import contextlib
+import dataclasses
+import datetime
 import functools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from rollmesh.dataset import room_for_prompts
 from rollmesh.engine import core
 from rollmesh.errors import InputError
+from rollmesh.model_files import ModelFiles
 from rollmesh.planning.clusters import Cluster
 from rollmesh.planning.machine import describe_workers
 from rollmesh.pretrained import Pretrained
@@ -48,6 +52,16 @@ class Call(NamedTuple):
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class Earlier:
+    """What a run chose at an earlier start, and keeps when it resumes."""
+
+    placement: Placement | None = None  # it is kept only if it still fits
+    dtype: str | None = None
+    started: datetime.datetime | None = None
+    commits: Mapping[str, str] = dataclasses.field(default_factory=dict)  # by hub name
+
+
 class Job:
     # From `fit`:
     problem: core.Problem
@@ -56,16 +70,21 @@ class Job:
     search_seconds: float
 
     def __init__(
-        self, settings: Settings, place: core.Pool | Cluster, earlier: Placement | None = None
+        self, settings: Settings, place: core.Pool | Cluster, earlier: Earlier | None = None
     ) -> None:
-        """On a described cluster, it can plan but not load. `earlier` is kept if it still fits."""
+        """On a described cluster, it can plan but not load."""
         self.settings = settings
-        self._earlier = earlier
+        self._earlier = earlier = earlier or Earlier()
+        self.started = earlier.started or datetime.datetime.now()  # as chat templates see it
         self.progress = Progress()
-        self.pretrained = Pretrained(settings.model)
+        self.pretrained = Pretrained(
+            settings.model, earlier.commits.get(settings.model, settings.revision)
+        )
+        self._model_files = {settings.model: self.pretrained.files}
         self.workers = place.size
         self._place = place
         self.device, self.kernels, is_faster = "cuda", "reference", True
+        self.is_exact = False  # whether the sampler and the trainer agree bit for bit
         if isinstance(place, core.Pool):
             self._devices = devices = core.open_devices(
                 core.WorkerGroup(place), settings.device, settings.kernels
@@ -75,7 +94,9 @@ class Job:
                 devices.kernels,
                 devices.bfloat16_is_faster,
             )
-        self.bfloat16 = is_faster if settings.dtype == "auto" else settings.dtype == "bfloat16"
+            self.is_exact = devices.is_exact
+        dtype = earlier.dtype or settings.dtype
+        self.bfloat16 = is_faster if dtype == "auto" else dtype == "bfloat16"
 
     @property
     def pool(self) -> core.Pool:
@@ -84,11 +105,22 @@ class Job:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.pretrained)
+        return Tokenizer(self.pretrained, self.settings, self.started, self.open_files)
 
     @property
     def dtype(self) -> str:
         return "bfloat16" if self.bfloat16 else "float32"
+
+    def open_files(self, name: str) -> ModelFiles:
+        """Of any model that the job reads. A hub model is at the commit that the run began with."""
+        if name not in self._model_files:
+            revision = self._earlier.commits.get(name, "main")
+            self._model_files[name] = ModelFiles(name, revision=revision)
+        return self._model_files[name]
+
+    def list_commits(self) -> dict[str, str]:
+        """Of the hub models that the job has opened, by name."""
+        return {name: each.commit for name, each in self._model_files.items() if each.commit}
 
     def describe(self, *, scalar_head: bool = False, adapted: bool = True) -> core.Model:
         model, lora = self.pretrained.model, self.settings.lora
@@ -102,14 +134,7 @@ class Job:
         return core.with_lora(model, lora.rank, lora.alpha) if lora and adapted else model
 
     def room_for_prompts(self, limit: int | None) -> int:
-        positions = self.pretrained.model.max_positions
-        new_tokens = self.settings.sampling.max_new_tokens
-        if new_tokens >= positions:
-            raise InputError(
-                f"`sampling.max_new_tokens` is {new_tokens}, but the model has {positions} "
-                "positions for prompt and completion together. Lower it."
-            )
-        return min(positions - new_tokens, limit or positions)
+        return room_for_prompts(self.settings, self.pretrained.model.max_positions, limit)
 
     def reference_call(self) -> Call:
         """Under LoRA, it reads the policy's base."""
@@ -141,9 +166,9 @@ class Job:
             nodes = self._place.describe(cap, bfloat16=self.bfloat16)
         else:
             nodes = describe_workers(self._place, self._devices, cap, bfloat16=self.bfloat16)
-        if self._earlier:
+        if self._earlier.placement:
             with contextlib.suppress(InputError):
-                self._search(calls, workload, nodes, self._earlier)
+                self._search(calls, workload, nodes, self._earlier.placement)
                 return
         self._search(calls, workload, nodes, self.settings.placement)
 

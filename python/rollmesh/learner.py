@@ -8,32 +8,36 @@ from rollmesh import adapters
 from rollmesh.engine import core
 from rollmesh.errors import InputError
 from rollmesh.job import Job
-from rollmesh.pretrained import Pretrained
+from rollmesh.pretrained import ADAPTER_CONFIG, Pretrained
 from rollmesh.tensor_files import DamagedFileError, open_tensors, save_tensors
+from rollmesh.untrained_tokens import find_untrained_tokens
 
 
 class Learner:
     """On the workers of a call that trains. It needs `start` or `resume`."""
 
+    hosted: core.HostedModel
+
     def __init__(
         self, job: Job, call: str, optimization: core.Optimization, *, scalar_head: bool = False
     ) -> None:
         self._job = job
+        self._call = call
+        self._optimization = optimization
         self._scalar_head = scalar_head
         self._model = job.describe(scalar_head=scalar_head)
-        name = "critic" if call == "train_critic" else "policy"
+        self._name = name = "critic" if call == "train_critic" else "policy"
         self.base = (
             job.load_frozen(call, f"{name}'s base", job.pretrained, scalar_head=scalar_head)
             if job.settings.lora
             else None
         )
-        self.hosted = core.HostedModel(
-            job.pool, name, self._model, job.plan.calls[call], job.bfloat16, True, self.base
-        )
-        self.hosted.add_optimizer(optimization)
 
     def start(self) -> None:
         job = self._job
+        self._host(
+            find_untrained_tokens(job.pretrained, job.tokenizer, job.settings) if self.base else []
+        )
         with job.pretrained.open_weights(scalar_head=self._scalar_head) as weights:
             self.hosted.load(
                 core.draw_adapters(self._model, weights, job.settings.seed)
@@ -44,6 +48,11 @@ class Learner:
 
     def resume(self, folder: Path, version: int) -> None:
         """From what `save_state` wrote."""
+        try:
+            tokens = adapters.read_trainable_tokens(folder, self._model) if self.base else []
+        except InputError:
+            raise damaged(folder, ADAPTER_CONFIG) from None
+        self._host(tokens)
         adapter = [folder / f"{adapters.STEM}.safetensors"]
         try:
             with (
@@ -63,7 +72,7 @@ class Learner:
 
     def save_state(self, folder: Path) -> None:
         if self.base:
-            self.save_adapters(folder)
+            self._save_adapter_weights(folder)
         else:
             self.save_model(folder, "float32")
         save_tensors(self.hosted.moments(), torch.float32, folder, "optimizer")
@@ -77,18 +86,38 @@ class Learner:
                 pretrained.save(merged, dtype, folder, scalar_head=self._scalar_head)
         else:
             pretrained.save(own, dtype, folder, scalar_head=self._scalar_head)
-        self._job.tokenizer.save(folder)
+        self._job.tokenizer.save(folder, is_classifier=self._scalar_head)
 
     def save_adapters(self, folder: Path) -> None:
+        """With the tokenizer, whose template and end token may not be the base's."""
+        self._save_adapter_weights(folder)
+        self._job.tokenizer.save(folder, is_classifier=self._scalar_head)
+
+    def _save_adapter_weights(self, folder: Path) -> None:
         job = self._job
         assert job.settings.lora
         adapters.save_adapters(
-            self.hosted.weights(),
-            job.settings.lora,
-            job.pretrained,
-            folder,
-            scalar_head=self._scalar_head,
+            self.hosted.weights(), self._model, job.settings.lora, job.pretrained, folder
         )
+
+    def _host(self, tokens: list[int]) -> None:
+        """The rows of `tokens` train beside the adapters."""
+        job, model = self._job, self._model
+        if tokens:
+            has_own_head = not (model.tied or model.scalar_head)
+            self._model = core.with_trainable_tokens(model, tokens, tokens if has_own_head else [])
+            names = ", ".join(job.tokenizer.decode([each], with_special=True) for each in tokens)
+            job.progress.say(f"beside its adapters, the {self._name} trains the rows of {names}")
+        self.hosted = core.HostedModel(
+            job.pool,
+            self._name,
+            self._model,
+            job.plan.calls[self._call],
+            job.bfloat16,
+            True,
+            self.base,
+        )
+        self.hosted.add_optimizer(self._optimization)
 
 
 def damaged(checkpoint: Path, fault: object) -> InputError:

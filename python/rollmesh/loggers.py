@@ -5,11 +5,15 @@ import hashlib
 import importlib.util
 import json
 import math
+import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from typing import Any
 
+from rollmesh import files, secrets
 from rollmesh.engine import core
 from rollmesh.errors import InputError
+from rollmesh.ownership import OwnedFiles
 from rollmesh.recipe import Recipe
 
 Log = Callable[[int, Mapping[str, float]], None]
@@ -45,15 +49,27 @@ def open_loggers(
 
 @contextlib.contextmanager
 def _open_tensorboard(recipe: Recipe, resumed_step: int) -> Iterator[Log]:
-    from torch.utils.tensorboard import SummaryWriter
+    """Torch's writer has a thread of its own, which would meet a full disk with a traceback."""
+    events: Any = importlib.import_module("tensorboard.compat.proto.event_pb2")
+    records: Any = importlib.import_module("tensorboard.summary.writer.record_writer")
+    folder = recipe.output / "tensorboard"
+    folder.mkdir(exist_ok=True)
+    # TensorBoard reads a folder's files in the order of their names.
+    path = folder / f"events.out.tfevents.{time.time():.6f}.{files.new_tag()}"
 
-    with SummaryWriter(recipe.output / "tensorboard", purge_step=resumed_step + 1) as writer:
+    def write(**fields: object) -> None:
+        with files.writing(path), path.open("ab") as file:
+            event = events.Event(wall_time=time.time(), **fields)
+            records.RecordWriter(file).write(event.SerializeToString())
 
-        def log(step: int, metrics: Mapping[str, float]) -> None:
-            for key, value in metrics.items():
-                writer.add_scalar(key, value, step)
+    def log(step: int, metrics: Mapping[str, float]) -> None:
+        values = [{"tag": key, "simple_value": value} for key, value in metrics.items()]
+        write(step=step, summary={"value": values})
 
-        yield log
+    write(file_version="brain.Event:2")
+    # It hides what earlier starts logged from that step on.
+    write(step=resumed_step + 1, session_log={"status": events.SessionLog.START})
+    yield log
 
 
 @contextlib.contextmanager
@@ -62,17 +78,23 @@ def _open_wandb(recipe: Recipe, resumed_step: int) -> Iterator[Log]:
 
     # The same folder gives the same id, so that a resumed run continues its curves.
     identity = hashlib.sha256(f"{recipe.output} {recipe.output.stat().st_ino}".encode())
+    # It stores and uploads the command line.
+    arguments, sys.argv = sys.argv, [secrets.hide_setting(each) for each in sys.argv]
     try:
         run = wandb.init(
             dir=recipe.output,
             name=recipe.output.name,
             id=identity.hexdigest()[:16],
             resume="allow",
-            config=recipe.model_dump(mode="json"),
+            config=secrets.redact(recipe.model_dump(mode="json")),
             allow_val_change=True,
+            # Its links, such as latest-run, would replace those of the user's other runs.
+            settings=wandb.Settings(symlink=False),
         )
     except wandb.Error as error:
         raise InputError(f"wandb did not start: {error} Or set WANDB_MODE=offline.") from None
+    finally:
+        sys.argv = arguments
     with run:
         run.define_metric("*", step_metric="step")
         yield lambda step, metrics: run.log({"step": step, **metrics})
@@ -81,28 +103,30 @@ def _open_wandb(recipe: Recipe, resumed_step: int) -> Iterator[Log]:
 class Timeline:
     """trace.json, written as the run goes. Perfetto opens it even if the run is killed."""
 
-    def __init__(self, path: Path, pool: core.Pool) -> None:
+    NAME = "trace.json"
+
+    def __init__(self, owned: OwnedFiles, pool: core.Pool) -> None:
         self.trace = core.Trace()
         pool.trace_into(self.trace)
         names = ["controller", *(f"worker {rank}" for rank in range(pool.size))]
-        self._file = path.open("w", encoding="utf-8")
+        self._owned = owned
         lanes = (
             {"ph": "M", "pid": 0, "tid": lane, "name": "thread_name", "args": {"name": name}}
             for lane, name in enumerate(names)
         )
-        self._file.write("[" + ",\n".join(map(json.dumps, lanes)))
+        owned.append(self.NAME, "[" + ",\n".join(map(json.dumps, lanes)))
 
     def flush(self) -> None:
+        lines = []
         for span in self.trace.take():
             times = {
                 "ts": round(span.start * 1e6, 1),
                 "dur": round((span.end - span.start) * 1e6, 1),
             }
             event = {"ph": "X", "pid": 0, "tid": span.lane, "name": span.name, **times}
-            self._file.write(f",\n{json.dumps(event)}")
-        self._file.flush()
+            lines.append(f",\n{json.dumps(event)}")
+        self._owned.append(self.NAME, "".join(lines))
 
     def close(self) -> None:
-        with self._file:
-            self.flush()
-            self._file.write("]\n")
+        self.flush()
+        self._owned.append(self.NAME, "]\n")

@@ -13,14 +13,15 @@ import torch
 
 from rollmesh import files, maths
 from rollmesh.answers import mark_answer, mark_turns
+from rollmesh.chat.messages import Chat, Messages
 from rollmesh.engine import core
 from rollmesh.errors import InputError
 from rollmesh.job import Call, Job, Step
 from rollmesh.learner import Learner
+from rollmesh.old_log_probs import OldLogProbs
 from rollmesh.recipe_file import read_settings
-from rollmesh.rows import as_chat, read_text
+from rollmesh.row_formats import as_messages, is_answered, read_text
 from rollmesh.sample import Sample, from_group, is_drawn, set_advantage, to_engine, to_groups
-from rollmesh.tokens import Form, Messages
 from rollmesh.workers.launch import open_workers
 from rollmesh.workers.processes import follow
 from rollmesh.workers.seats import find_seat
@@ -38,9 +39,10 @@ _PLANNED_SAMPLES = 8
 class Policy:
     """A language model on its workers, with an optimiser. Use it in a `with`, or `close` it.
 
-    `settings` are the recipe's `seed`, `sampling`, `loss`, `optimizer`, `lora`, `dtype`,
-    `save_dtype`, `device`, `kernels`, `workers`, `launcher`, `cluster` and `placement`. With
-    `reference`, `score` can ask the starting model. A decaying learning rate needs `steps`.
+    `settings` are the recipe's `revision`, `chat_template`, `chat_template_kwargs`, `eos_token`,
+    `seed`, `sampling`, `loss`, `optimizer`, `lora`, `dtype`, `save_dtype`, `device`, `kernels`,
+    `workers`, `memory_gib`, `launcher`, `cluster` and `placement`. With `reference`, `score` can
+    ask the starting model. A decaying learning rate needs `steps`.
     """
 
     def __init__(
@@ -108,17 +110,20 @@ class Policy:
             each for group in result for each in group if temperature not in (None, usual)
         ):
             sample._drawn = None
+        if self._old:
+            self._old.follow(result)
         return result
 
     def encode(self, prompt: str | Messages, completion: str) -> Sample:
         """A given completion, with its end token."""
         tokenizer = self._open_job().tokenizer
-        prompt = read_text({"prompt": prompt}, "prompt")
+        prompt = read_text(prompt, "prompt")
         if isinstance(prompt, str):
-            marked = mark_answer(tokenizer, prompt, completion)
+            marked = mark_answer(tokenizer, prompt, completion, self._positions)
         else:
-            chat = [*as_chat(prompt, None), {"role": "assistant", "content": completion}]
-            (marked,) = mark_turns(tokenizer, chat, Form(), len(prompt), self._positions)
+            chat = Chat([*prompt, *as_messages(completion, "assistant")])
+            (marked,) = mark_turns(tokenizer, chat, len(prompt), self._positions, continues=True)
+        self._require_room(marked.ids)
         start = marked.prompt_tokens
         return Sample(marked.ids[:start], marked.ids[start:], marked.mask[start:], completion)
 
@@ -148,14 +153,11 @@ class Policy:
         groups = to_groups(listed, own, 2 if loss in _PAIR_LOSSES else None)
         self._sampler.release()
         objective = maths.objective(self._settings, kind)
-        metrics = core.train(
-            self._learner.hosted,
-            self._distribution(as_drawn),
-            objective,
-            groups,
-            self._steps + 1,
-            _allow_signals,
-        )
+        update = (self._distribution(as_drawn), objective, groups, self._steps + 1, _allow_signals)
+        if self._old and loss in _RATIO_LOSSES:
+            metrics = self._old.train(listed, *update)
+        else:
+            metrics = core.train(self._learner.hosted, *update)
         self._steps += 1
         if not as_drawn:
             del metrics["logprob_gap"]
@@ -165,10 +167,7 @@ class Policy:
         """For `from_pretrained`. With LoRA the model is merged, and `adapter/` in it is PEFT's."""
         self._open_job()
         path = Path(folder).absolute()
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
-            raise InputError(f"{path} already holds something. Choose another folder.")
-        files.remove_leftovers(path.parent)
-        with files.whole_folder(path) as partial:
+        with files.new_folder(path) as partial:
             self._learner.save_model(partial, self._settings.save_dtype)
             if self._settings.lora:
                 (partial / "adapter").mkdir()
@@ -192,6 +191,7 @@ class Policy:
 
     def _load(self, max_prompt_tokens: int, has_reference: bool, steps: int) -> None:
         job, settings = self._job, self._settings
+        self._vocabulary = job.tokenizer.vocabulary  # first, since new tokens enlarge the model
         self._max_prompt_tokens = job.room_for_prompts(max(1, max_prompt_tokens))
         self._positions = self._max_prompt_tokens + settings.sampling.max_new_tokens
         calls = [Call("train", job.describe()), Call("generate", job.describe(), "train")]
@@ -207,6 +207,7 @@ class Policy:
         optimizer = settings.optimizer
         self._learner = Learner(job, "train", maths.optimization(optimizer, optimizer.lr, steps))
         self._learner.start()
+        self._old = None if job.is_exact else OldLogProbs(self._learner.hosted)
         self._sampler = job.open_mirror("generate", self._learner.hosted)
         start = self._frozen or self._learner.base
         self._reference = job.open_mirror("reference", start) if start and has_reference else None
@@ -218,12 +219,12 @@ class Policy:
 
     def _encode_prompt(self, prompt: str | Messages) -> list[int]:
         tokenizer = self._job.tokenizer
-        text = read_text({"prompt": prompt}, "prompt")
-        if not isinstance(text, str):
-            (text,) = tokenizer.render(
-                [text], Form(), "continue" if text[-1]["role"] == "assistant" else "reply"
-            )
-        (ids,) = tokenizer.encode([text])
+        given = read_text(prompt, "prompt")
+        if isinstance(given, str):
+            (ids,) = tokenizer.encode([given])
+        else:
+            text = tokenizer.template.ask(Chat(given), continues=is_answered(given))
+            (ids,) = tokenizer.encode([text], is_chat=True)
         tokenizer.check_ids(ids)
         if not 0 < len(ids) <= self._max_prompt_tokens:
             raise InputError(
@@ -233,7 +234,8 @@ class Policy:
         return ids
 
     def _check(self, samples: Iterable[Sample]) -> list[Sample]:
-        vocabulary = self._open_job().tokenizer.vocabulary
+        self._open_job()
+        vocabulary = self._vocabulary
         listed: list[Sample] = [samples] if isinstance(samples, Sample) else list(samples)
         for sample in listed:
             if not isinstance(sample, Sample):
@@ -247,12 +249,15 @@ class Policy:
                 raise InputError(
                     f"a sample has an id outside the model's {vocabulary}. Use its own tokenizer."
                 )
-            if len(ids) > self._positions:
-                raise InputError(
-                    f"a sample has {len(ids)} tokens, but `max_prompt_tokens` and "
-                    f"`sampling.max_new_tokens` allow {self._positions}. Raise either."
-                )
+            self._require_room(ids)
         return listed
+
+    def _require_room(self, ids: Sequence[int]) -> None:
+        if len(ids) > self._positions:
+            raise InputError(
+                f"a sample has more than the {self._positions} tokens that `max_prompt_tokens` and "
+                "`sampling.max_new_tokens` allow. Raise either."
+            )
 
     def _are_drawn(self, samples: Sequence[Sample]) -> bool:
         return self._settings.sampling.temperature > 0 and all(map(is_drawn, samples))

@@ -36,8 +36,15 @@ PRESETS: dict[str, Tree] = {
         }
     },
     "cispo": {"loss": {"kind": "cispo", "clip_low": 1, "clip_high": 4}},
-    "verl": {"loss": {"clip_dual": 3}, "optimizer": {"weight_decay": 0.01}},
-    "trl": {"advantage": {"epsilon": 1e-4}, "optimizer": {"schedule": "linear"}},
+    "verl": {
+        "loss": {"clip_dual": 3, "kl_estimator": "k3-clamped"},
+        "optimizer": {"weight_decay": 0.01},
+    },
+    "trl": {
+        "advantage": {"epsilon": 1e-4},
+        "loss": {"kl_estimator": "k3-weighted"},
+        "optimizer": {"schedule": "linear"},
+    },
 }
 
 

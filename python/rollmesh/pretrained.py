@@ -5,29 +5,30 @@ import copy
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
 
+from rollmesh.config_keys import check_model_keys
 from rollmesh.engine import core
 from rollmesh.errors import InputError
 from rollmesh.model_files import ModelFiles
 from rollmesh.tensor_files import open_tensors, save_tensors
 
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 _GENERATION_CONFIG = "generation_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 class Pretrained:
     """Making one checks the config, but fetches no weights."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str = "main") -> None:
         self.name = name
-        self._files = ModelFiles(name)
-        with self._files.naming():
-            stored = self._files.read_json("config.json")
+        self.files = ModelFiles(name, revision=revision)
+        self._tokenizer_files = self.files
+        with self.files.naming():
+            stored = self.files.read_json("config.json")
             if stored is None and Path(name).is_absolute() and not Path(name).exists():
                 raise InputError("there is no such folder. Correct the path.")
             if stored is None:
@@ -35,29 +36,56 @@ class Pretrained:
                 remedy = f"Use {inner}." if inner.is_dir() else "Give a model's folder or hub name."
                 if Path(name).is_file():
                     remedy = "It is a file. Give its folder."
-                if Path(name, "adapter_config.json").is_file():
+                if Path(name, ADAPTER_CONFIG).is_file():
                     remedy = "It is an adapter. Use a merged model, such as a run's model/."
                 raise InputError(f"there is no config.json. {remedy}")
             core.check_family(str(stored.get("model_type", "missing")))
+            check_model_keys(stored)
+            if self.files.find(ADAPTER_CONFIG):
+                raise InputError(
+                    f"it holds an {ADAPTER_CONFIG} beside its model, and transformers would apply "
+                    "that adapter too. Merge the adapter, or move it to a folder of its own."
+                )
+            folder = self.files.folder()
             try:
-                self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+                self.config = transformers.AutoConfig.from_pretrained(
+                    folder, trust_remote_code=False
+                )
             except Exception as error:  # transformers' validators raise many kinds
                 fault = " ".join(str(error).split())
                 raise InputError(f"transformers refuses config.json: {fault}") from None
-            self.model = core.describe(dict(_flatten(self.config.to_dict())))
+            if hasattr(self.config, "rope_parameters"):
+                # As a model does when it is built: some top-level keys override the nested ones.
+                self.config.standardize_rope_params()
+            self.model = self._describe()
+        self.stored_vocabulary = self.model.vocabulary
+
+    def grow_vocabulary(self, size: int) -> None:
+        """Adds rows to the embedding and the head, up to `size`. Each is the mean of the others."""
+        self.config.vocab_size = max(size, self.model.vocabulary)
+        self.model = self._describe()
+
+    def with_tokenizer_of(self, files: ModelFiles) -> Self:
+        """The same model, with the tokenizer and any end ids that an adapter was saved with."""
+        other = copy.copy(self)
+        other._tokenizer_files = files
+        return other
 
     def end_ids(self) -> list[int]:
-        with self._files.naming():
-            settings = self._files.read_json(_GENERATION_CONFIG)
+        settings = None
+        for files in (self._tokenizer_files, self.files):
+            with files.naming():
+                settings = files.read_json(_GENERATION_CONFIG) if settings is None else settings
         ids = self.config.eos_token_id if settings is None else settings.get("eos_token_id")
         return [ids] if isinstance(ids, int) else list(ids or [])
 
     def load_tokenizer(self) -> Any:
         remedy = "Save the model's tokenizer beside it with `save_pretrained`."
-        with self._files.naming():
+        with self._tokenizer_files.naming():
+            folder = self._tokenizer_files.folder()
             try:
                 tokenizer = transformers.AutoTokenizer.from_pretrained(
-                    self.name, trust_remote_code=False
+                    folder, trust_remote_code=False
                 )
             except Exception as error:  # tokenizers raises the base class
                 raise InputError(f"its tokenizer is missing or damaged. {remedy}") from error
@@ -69,7 +97,8 @@ class Pretrained:
     @contextlib.contextmanager
     def open_weights(self, *, scalar_head: bool = False) -> Iterator[core.Source]:
         """A scalar head that the files lack is zero."""
-        with self._files.naming(), open_tensors(self._weight_files()) as weights:
+        with self.files.naming(), open_tensors(self.files.weight_files()) as stored:
+            weights = self._add_rows(stored)
             yield (
                 core.add_scalar_head(self.model, weights)
                 if scalar_head and not self.model.scalar_head
@@ -85,30 +114,40 @@ class Pretrained:
             dtype = "float32"
         config = copy.deepcopy(self.config)
         config.dtype = dtype
+        model = core.with_scalar_head(self.model) if scalar_head else self.model
+        config.architectures = [model.architecture]
         if scalar_head:
-            family = type(config).__name__.removesuffix("Config")
-            config.architectures, config.num_labels = [f"{family}ForSequenceClassification"], 1
-            if config.pad_token_id in self.end_ids():
-                config.pad_token_id = None  # or transformers would score the token before the end
+            # For any other problem, transformers' pipeline would squash the score with a sigmoid.
+            config.num_labels, config.problem_type = 1, "regression"
         config.save_pretrained(folder)
         save_tensors(tensors, getattr(torch, dtype), folder, "model")
-        if not scalar_head and (generation_config := self._files.find(_GENERATION_CONFIG)):
+        if not scalar_head and (generation_config := self.files.find(_GENERATION_CONFIG)):
             shutil.copyfile(generation_config, folder / _GENERATION_CONFIG)
 
-    def _weight_files(self) -> Iterator[Path]:
-        if single := self._files.find(_WEIGHTS):
-            yield single
-            return
-        index = self._files.read_json(_INDEX)
-        if index is None:
-            raise InputError(
-                f"there is no {_WEIGHTS} or {_INDEX}. Pickled weights are not read: load them "
-                "with transformers and call `save_pretrained`."
-            )
-        for filename in sorted(set(index.get("weight_map", {}).values())):
-            if not (path := self._files.find(filename)):
-                raise InputError(f"{_INDEX} lists {filename}, which is missing. Copy it in.")
-            yield path
+    def _describe(self) -> core.Model:
+        return core.describe(dict(_flatten(self.config.to_dict())))
+
+    def _add_rows(self, stored: core.Source) -> core.Source:
+        added = self.model.vocabulary - self.stored_vocabulary
+        if not added:
+            return stored
+        embedding = self.model.embedding_name
+        # Some checkpoints leave the first part of a name out.
+        names = (embedding, embedding.partition(".")[2], self.model.head_name)
+        grown = {
+            name: [shape[0] + added, shape[1]]
+            for name, shape in stored.shapes.items()
+            if name in names and len(shape) == 2
+        }
+
+        def read(name: str) -> torch.Tensor:
+            tensor = stored.read(name)
+            if name not in grown:
+                return tensor
+            mean = tensor.mean(0, dtype=torch.float32).to(tensor.dtype)
+            return torch.cat([tensor, mean.expand(added, -1)])
+
+        return core.Source(stored.shapes | grown, read)
 
 
 def _flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

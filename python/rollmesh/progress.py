@@ -7,6 +7,8 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
+from rollmesh.errors import printable
+
 _STEP_PARTS = {
     "reward": "reward {:.3f}",
     "loss": "loss {:+.4f}",
@@ -26,7 +28,7 @@ class Progress:
             stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True
         )
         self._display = progress.Progress(
-            progress.TextColumn("{task.description}"),
+            progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
             progress.MofNCompleteColumn(),
             progress.TimeElapsedColumn(),
@@ -39,15 +41,15 @@ class Progress:
         )
 
     def say(self, text: str) -> None:
-        self._console.print(text)
+        self._console.print(printable(text))
 
     def warn(self, text: str) -> None:
-        self._console.print(f"warning: {text}", style="yellow")
+        self._console.print(f"warning: {printable(text)}", style="yellow")
 
     @contextlib.contextmanager
     def bar(self, title: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
         """Yields the function that advances it. Bars may nest."""
-        task = self._display.add_task(title, total=total, completed=done)
+        task = self._display.add_task(printable(title), total=total, completed=done)
         self._display.start()
         try:
             yield lambda count: self._display.advance(task, count)

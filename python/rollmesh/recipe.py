@@ -53,7 +53,8 @@ class Named(Section):
 
 class Columns(Section):
     prompt: Text | None = None
-    """Unless set, the first of `prompt`, `question` and `problem`. Dots reach inside a column."""
+    """Unless set, the first of `prompt`, `question`, `problem` and `instruction`. Dots reach
+    inside a column."""
     answer: Text | None = None
     """Unless set, the first of `reward_model.ground_truth`, `ground_truth`, `answer` and
     `solution`."""
@@ -61,7 +62,8 @@ class Columns(Section):
     """For SFT. Unless set, the first of `completion`, `response`, `answer`, `solution` and
     `output`."""
     messages: Text | None = None
-    """For SFT on whole conversations or texts. Unless set, `messages` or `text`."""
+    """For SFT on whole conversations or texts. Unless set, `messages`, `conversations` or
+    `text`."""
     chosen: Text = "chosen"
     """A pair's preferred answer."""
     rejected: Text = "rejected"
@@ -70,15 +72,17 @@ class Columns(Section):
 
 class Data(Section):
     train: Annotated[Texts, Field(min_length=1)]
-    """A file, a pattern such as `parts/*.parquet`, a hub data set, or a list of these."""
+    """A file, a pattern such as `parts/*.parquet`, a folder, a hub data set, or a list of these."""
     eval: Texts = []
     """Held-out rows, in the same forms."""
     subset: Text | None = None
-    """A hub data set's configuration, such as `main`."""
+    """Of a folder or a hub data set, such as `main`."""
     train_split: Text = "train"
-    """Of a hub data set."""
+    """Of a folder or a hub data set."""
     eval_split: Text = "test"
-    """Of a hub data set."""
+    """Of a folder or a hub data set."""
+    encoding: Text = "utf-8"
+    """Of text files, by Python's name for it, such as `cp1252` or `utf-16`."""
     columns: Columns = Columns()
     shuffle: bool = True
     """A new order in each epoch."""
@@ -230,7 +234,7 @@ class Loss(Section):
     """Where the advantage is negative, the ratio is clipped above at this."""
     kl: Amount = 0.0
     """The weight of the KL to the starting model. Without LoRA, that loads a second copy of it."""
-    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    kl_estimator: Literal["k1", "k2", "k3", "k3-weighted", "k3-clamped"] = "k3"
     """How a sampled token estimates it."""
     kl_in: Literal["loss", "reward"] = "loss"
     """Where it is added."""
@@ -366,6 +370,17 @@ class Settings(Section):
 
     model: Text
     """A hub name or a folder."""
+    revision: Text = "main"
+    """Of a hub model: a branch, a tag or a commit. A resumed run reads the commit that it began
+    with."""
+    chat_template: Text | None = None
+    """A Jinja file, or another model's name or folder, in place of the model's own template. It is
+    saved with the model."""
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    """Variables for the chat template, such as `enable_thinking`. A row's own take precedence."""
+    eos_token: Text | None = None
+    """The token that ends a turn. Unless set, the one that the chat template ends turns with. It is
+    saved with the model."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """For the order of rows, sampling and new adapters."""
     sampling: Sampling = Sampling()
@@ -407,8 +422,8 @@ class Recipe(Settings):
     data: Data
     reward: Annotated[list[Reward], BeforeValidator(_as_list)] = []
     reward_processes: Annotated[int, Field(ge=1, le=1024)] = 8
-    """The most processes for rewards, and as many for tools. Beyond the first, they start only if
-    calls queue."""
+    """The most processes for each folder's rewards, and as many for its tools and for the
+    environment. Beyond the first, they start only under load."""
     tools: Annotated[list[Tool], BeforeValidator(_as_list)] = []
     environment: Environment | None = None
     batch: Batch = Batch()

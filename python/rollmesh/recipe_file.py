@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,18 +11,26 @@ import pydantic
 import yaml
 from pydantic_core import ErrorDetails
 
+from rollmesh import secrets
 from rollmesh.errors import InputError, suggest
-from rollmesh.recipe import Recipe, Settings, list_keys
+from rollmesh.recipe import Recipe, Settings, Text, list_keys
+from rollmesh.sources.text import COMPRESSIONS, ENDINGS
 
 MAX_BYTES = 2**20
 MAX_VALUES = 100_000
+MAX_DEPTH = 100
 
 Tree = dict[str, Any]
 _Kind = TypeVar("_Kind", bound=Settings)
 
-_DATA_ENDINGS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt", ".gz")
+_FILE_ENDINGS = (*ENDINGS, *COMPRESSIONS, ".xlsx", ".zip", ".jinja", ".jinja2", ".j2")
 _FUNCTIONS = ("reward", "tools", "environment")
 _KEYS = tuple(key for key, _ in list_keys())
+# These hold one text and never a list, so a bracket or a brace at its start is part of the text.
+_TEXT_KEYS = {key for key, field in list_keys() if field.annotation == Text | None}
+# The values under these keys have no schema, so their types come from how they are written.
+_UNTYPED = ("args", "chat_template_kwargs")
+_SWITCH_WORDS = ("yes", "no", "on", "off")
 # What TRL and verl call our keys, where spelling would not find them.
 _PEERS_KEYS = {
     "beta": "loss.kl",
@@ -69,6 +78,11 @@ def load_recipe(
         if change.keys() & {"steps", "epochs"} and None not in change.values():
             tree.update(steps=None, epochs=None)
         _merge(tree, change)
+    if not to_plan and (key := next(secrets.find_placeholders(tree), None)):
+        raise InputError(
+            f"{path}: `{key}` was not stored, since it is a secret. Give it again, such as "
+            f"{key}=..."
+        )
     if to_plan and isinstance(sizes := tree.get("plan"), dict) and sizes.get("prompt_tokens"):
         tree = _with_stand_ins(tree, sizes.get("completion_tokens"))
     return _validate(Recipe, tree, str(path), [each.partition("=")[0] for each in overrides])
@@ -96,6 +110,7 @@ def _validate(kind: type[_Kind], tree: Tree, place: str, overridden: Sequence[st
         is_overridden = any(f"{each}.".startswith(f"{key}.") for each in overridden)
         return "override" if is_overridden and fault["type"] != "value_error" else place
 
+    secrets.remember(tree)
     try:
         return kind.model_validate(_without_nulls(tree))
     except pydantic.ValidationError as error:
@@ -120,29 +135,45 @@ def read_yaml(path: Path, kind: str) -> Tree:
     return tree
 
 
-def _parse_yaml(content: bytes | str, place: str, *, in_args: bool = False) -> Any:
+def _parse_yaml(content: bytes | str, place: str, keys: tuple[str, ...] = ()) -> Any:
     try:
-        return _convert(yaml.compose(content, yaml.SafeLoader), iter(range(MAX_VALUES)), in_args)
+        return _convert(yaml.compose(content, yaml.SafeLoader), iter(range(MAX_VALUES)), keys)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        buffer = (error.problem_mark and error.problem_mark.buffer) or ""
+        if space := re.search(r"(:|^ *)\xa0", buffer, re.MULTILINE):
+            number = buffer.count("\n", 0, space.end()) + 1
+            raise InputError(
+                f"{place}, line {number} has a no-break space. Type a plain space in its place."
+            ) from None
+        # The parser would quote such a value, which may be a secret.
+        if "alias" in f"{error.context} {error.problem}":
+            raise InputError(f"{place}{line}: a value starts with `*`. Put it in quotes.") from None
         raise InputError(f"{place}{line}: {error.problem}. Correct the YAML there.") from None
     except yaml.reader.ReaderError as error:
         raise InputError(f"{place} is not UTF-8 text: {error.reason}. Save it as UTF-8.") from None
     except (RecursionError, StopIteration):
         raise InputError(
-            f"{place} has over {MAX_VALUES:,} values, or nests too deeply. Simplify it."
+            f"{place} has over {MAX_VALUES:,} values, or nests too deeply (over {MAX_DEPTH} "
+            "levels). Simplify it."
         ) from None
 
 
-def _convert(node: yaml.Node | None, allowance: Iterator[int], in_args: bool = False) -> Any:
+def _convert(
+    node: yaml.Node | None, allowance: Iterator[int], keys: tuple[str, ...], depth: int = 0
+) -> Any:
     """Leaves scalars as text, for the schema to convert: YAML's guesses misread `1e-6` and `no`."""
     next(allowance)  # aliases can multiply a small file
+    if depth > MAX_DEPTH:
+        raise RecursionError
     if node is None or node.tag.endswith(":null"):
         return None
     if isinstance(node, yaml.SequenceNode):
-        return [_convert(item, allowance, in_args) for item in node.value]
+        items = [_convert(item, allowance, keys, depth + 1) for item in node.value]
+        is_token = keys == ("eos_token",) and node.flow_style and len(items) == 1
+        return f"[{items[0]}]" if is_token else items
     if isinstance(node, yaml.ScalarNode):
-        return _guess_type(node.value) if in_args and not node.style else node.value
+        return node.value if node.style else _read_unquoted(node.value, keys)
     tree: Tree = {}
     for key, value in node.value:
         if not isinstance(key, yaml.ScalarNode):
@@ -151,30 +182,37 @@ def _convert(node: yaml.Node | None, allowance: Iterator[int], in_args: bool = F
             raise yaml.MarkedYAMLError(
                 problem=f"`{key.value}` is set twice", problem_mark=key.start_mark
             )
-        tree[key.value] = _convert(value, allowance, in_args or key.value == "args")
+        tree[key.value] = _convert(value, allowance, (*keys, key.value), depth + 1)
     return tree
 
 
+def _read_unquoted(text: str, keys: tuple[str, ...]) -> Any:
+    if keys[:1] == ("chat_template_kwargs",) and text.lower() in _SWITCH_WORDS:
+        # A template would take `no` for true, as it does any text.
+        raise InputError(f"`{'.'.join(keys)}` is {text}. Write true or false, or put it in quotes.")
+    return _guess_type(text) if any(key in _UNTYPED for key in keys) else text
+
+
 def _guess_type(text: str) -> Any:
-    """For a reward's `args`, which have no schema."""
     try:
-        return json.loads(text.lower() if text in ("True", "False") else text)
-    except ValueError:
+        return json.loads(text.lower() if text in ("True", "False", "TRUE", "FALSE") else text)
+    except (RecursionError, ValueError):
         return text
 
 
 def _parse_override(override: str) -> Tree:
     key, equals, text = override.partition("=")
+    place = f"`{secrets.hide_setting(override)}`"
     if not equals or not key:
-        raise InputError(
-            f"`{override}` is not a setting. Write key=value, such as optimizer.lr=1e-5."
-        )
+        raise InputError(f"{place} is not a setting. Write key=value, such as optimizer.lr=1e-5.")
+    keys = tuple(key.split("."))
+    if len(keys) > MAX_DEPTH:
+        raise InputError(f"{place} has over {MAX_DEPTH} parts. Write key=value.")
     # Only a list, a mapping, a quoted string or null is YAML. The rest stays as typed, `#` and all.
-    is_yaml = text.startswith(("[", "{", '"', "'")) or text in ("", "null")
-    change: Any = _parse_yaml(text, f"`{override}`", in_args="args" in key) if is_yaml else text
-    if "args" in key.split(".") and not is_yaml:
-        change = _guess_type(text)
-    for part in reversed(key.split(".")):
+    openings = "\"'" if key in _TEXT_KEYS else "\"'[{"
+    is_yaml = text in ("", "null") or text[0] in openings
+    change = _parse_yaml(text, place, keys) if is_yaml else _read_unquoted(text, keys)
+    for part in reversed(keys):
         change = {part: change}
     return dict(change)
 
@@ -209,13 +247,13 @@ def _anchor_paths(tree: Tree, base: Path) -> None:
         is_path = (
             name.startswith((".", "~"))
             or name.count("/") > 1
-            or name.lower().endswith(_DATA_ENDINGS)
+            or name.lower().endswith(_FILE_ENDINGS)
+            or any(mark in name for mark in "*?[")
         )
-        return (
-            anchor(name)
-            if name and (is_path or "*" in name or os.path.exists(base / name))
-            else name
-        )
+        return anchor(name) if name and (is_path or os.path.exists(base / name)) else name
+
+    def anchor_template(value: str) -> str:
+        return value if "{{" in value or "{%" in value else anchor_unless_on_hub(value)
 
     def anchor_function(name: str) -> str:
         source, colon, function = (name, "", "") if name.endswith(".py") else name.rpartition(":")
@@ -224,6 +262,7 @@ def _anchor_paths(tree: Tree, base: Path) -> None:
     _edit(tree, ["output"], anchor)
     for key in (["model"], ["reward", "model"], ["data", "train"], ["data", "eval"]):
         _edit(tree, key, anchor_unless_on_hub)
+    _edit(tree, ["chat_template"], anchor_template)
     for name in _FUNCTIONS:
         _edit(tree, [name], anchor_function)
         _edit(tree, [name, "function"], anchor_function)
@@ -277,12 +316,24 @@ def _explain(fault: ErrorDetails, kind: type[Settings]) -> str:
             demand = "should be one path"
         case _:
             demand = fault["msg"].partition(" ")[2].partition(", unable")[0]
-    return f"`{key}` is {str(fault['input'])[:80] or 'empty'}, but it {demand}."
+    return f"`{key}` is {secrets.hide(str(fault['input']))[:80] or 'empty'}, but it {demand}."
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes text such as `1e3`, which YAML's rules leave bare and ours read as a number."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        is_misread = _guess_type(text) != text or text.lower() in _SWITCH_WORDS
+        return self.represent_scalar("tag:yaml.org,2002:str", text, "'" if is_misread else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def dump_recipe(recipe: Recipe) -> str:
-    """YAML with every default filled in, which `load_recipe` reads back to an equal recipe."""
-    tree = recipe.model_dump(mode="json")
+    """YAML with every default filled in, which `load_recipe` reads back to an equal recipe but for
+    its secrets."""
+    tree = secrets.redact(recipe.model_dump(mode="json"))
     tree["workers"] = tree["workers"] or "auto"
     tree["placement"] = _without_nulls(tree["placement"], "placement.") or "auto"
-    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

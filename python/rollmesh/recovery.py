@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rollmesh import streams
 from rollmesh.errors import LostWorkerError, WorkerError
 from rollmesh.progress import Progress
 from rollmesh.recipe import Recipe
@@ -10,19 +11,24 @@ from rollmesh.workers.seats import Seat
 
 
 def run_with_restarts(recipe: Recipe, seat: Seat | None, *, trains: bool) -> dict[str, Any]:
+    with streams.surviving_stderr():
+        return _run_until_done(recipe, seat, trains=trains)
+
+
+def _run_until_done(recipe: Recipe, seat: Seat | None, *, trains: bool) -> dict[str, Any]:
     """All workers are replaced: the survivors are past the checkpoint, and one that waits for the
     lost worker in a collective cannot be called back. A seat's launcher does that itself."""
     allowed = 0 if seat else recipe.cluster.restarts
     restarts, restarted_from = 0, None
     while True:
         try:
-            return _run_once(recipe, seat, trains=trains)
+            return _run_once(recipe, seat, trains=trains, is_restart=restarts > 0)
         except LostWorkerError as error:
             if not allowed:
                 raise
-            from rollmesh.checkpoints import Checkpoints
+            from rollmesh.checkpoints import list_checkpoints
 
-            newest = Checkpoints(recipe.output).newest()
+            newest = max(list_checkpoints(recipe.output), default=None)
             restarts = 1 + (restarts if newest == restarted_from else 0)
             restarted_from = newest
             if restarts > allowed:
@@ -34,10 +40,14 @@ def run_with_restarts(recipe: Recipe, seat: Seat | None, *, trains: bool) -> dic
             Progress().warn(f"{error} Starting new workers (try {restarts} of {allowed}).")
 
 
-def _run_once(recipe: Recipe, seat: Seat | None, *, trains: bool) -> dict[str, Any]:
+def _run_once(
+    recipe: Recipe, seat: Seat | None, *, trains: bool, is_restart: bool
+) -> dict[str, Any]:
     with open_workers(recipe, seat) as workers:
         # Only now, so that workers are not kept waiting for transformers to load.
         from rollmesh.evaluation import run_evaluation
         from rollmesh.training import run_training
 
-        return (run_training if trains else run_evaluation)(recipe, workers)
+        if trains:
+            return run_training(recipe, workers, is_restart=is_restart)
+        return run_evaluation(recipe, workers)

@@ -1,37 +1,67 @@
-"""What every kind of data has in common: numbered rows, their texts, and batches of them."""
+"""What every kind of data has in common: numbered rows, what was dropped, and batches."""
 
 import hashlib
-import itertools
+import json
 import random
-import re
-from collections.abc import Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from rollmesh.data_files import Source, Values
+from rollmesh.columns import Values
+from rollmesh.data_files import Source, check_disjoint, open_sources
 from rollmesh.errors import InputError
-from rollmesh.tokens import Messages
+from rollmesh.recipe import Data, Recipe
+from rollmesh.row_formats import RowReader, list_text_columns
+from rollmesh.tokens import Tokenizer
 
 MAX_ROWS = 5_000_000
-PROMPT_COLUMNS = ("prompt", "question", "problem")
 
-_PRINTED_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
-_ROWS_AT_A_TIME = 1024
+# A chunk ends at either limit, so that rows which will be dropped never pile up.
+_CHUNK_ROWS = 1024
+_CHUNK_CHARACTERS = 2**20
+_to_json = json.JSONEncoder(sort_keys=True, default=repr).encode
 
 T = TypeVar("T")
+R = TypeVar("R", bound="Rows[Any]")
+
+
+class StoredRow(NamedTuple):
+    number: int  # from 0, over all files
+    source: Source
+    position: int  # in its source, for messages
+    values: Values
+
+    @property
+    def place(self) -> str:
+        return self.source.place(self.position)
 
 
 class Rows(Generic[T]):
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], settings: Data, tokenizer: Tokenizer) -> None:
         self.name = ", ".join(names)
         self.rows: list[T] = []
         self.warnings: list[str] = []
-        self._read = 0
+        self.unread_columns: list[str] = []
+        self.has_chats = False
+        self._names = names
+        self._settings = settings
+        self._tokenizer = tokenizer
         self._digest = hashlib.sha256()
+        self._content = hashlib.sha256()
 
     @property
     def fingerprint(self) -> str:
         """Of what the model is given, in order."""
         return self._digest.hexdigest()
+
+    @property
+    def content_digest(self) -> str:
+        """Of the whole rows as they are stored, the dropped ones too."""
+        return self._content.hexdigest()
+
+    @property
+    def summary(self) -> str:
+        unread = f" (not read: {', '.join(self.unread_columns)})" if self.unread_columns else ""
+        return f"{self.name}: {len(self.rows):,} rows{unread}"
 
     def batches(self, size: int, shuffle_seed: str | None = None) -> Iterator[list[T]]:
         """One epoch. Its last batch may be short."""
@@ -41,72 +71,49 @@ class Rows(Generic[T]):
         for first in range(0, len(order), size):
             yield order[first : first + size]
 
-    def _read_chunks(self, source: Source) -> Iterator[list[tuple[int, int, Values]]]:
-        """Each row with its number, from 0 over all files, and its position in this one."""
-        while chunk := list(itertools.islice(source.rows, _ROWS_AT_A_TIME)):
-            first, self._read = self._read, self._read + len(chunk)
-            if self._read > MAX_ROWS:
-                raise InputError(f"{self.name} has over {MAX_ROWS:,} rows. Use a part of it.")
-            yield [(number, *row) for number, row in enumerate(chunk, first)]
+    def _read_chunks(self, split: str) -> Iterator[list[StoredRow]]:
+        number = size = 0
+        chunk: list[StoredRow] = []
+        for source in open_sources(
+            self._names, self._settings, split, list_text_columns(self._settings)
+        ):
+            for position, values in source.rows:
+                if number == MAX_ROWS:
+                    raise InputError(f"{self.name} has over {MAX_ROWS:,} rows. Use a part of it.")
+                content = _to_json(values)
+                self._content.update(content.encode())
+                chunk.append(StoredRow(number, source, position, values))
+                number, size = number + 1, size + len(content)
+                if len(chunk) == _CHUNK_ROWS or size > _CHUNK_CHARACTERS:
+                    yield chunk
+                    chunk, size = [], 0
+            self.warnings += source.notes
+        yield chunk
 
-
-def find_column(values: Values, candidates: Sequence[str]) -> str | None:
-    return next((name for name in candidates if name in values or look_up(values, name)), None)
-
-
-def look_up(values: Values, name: str) -> Any:
-    """A column, or with dots a key inside one."""
-    if name in values:
-        return values[name]
-    outer, _, inner = name.partition(".")
-    return look_up(values[outer], inner) if isinstance(values.get(outer), dict) else None
-
-
-def read_text(values: Values, column: str, key: str = "prompt") -> str | Messages:
-    text = look_up(values, column)
-    if text is None and column not in values:
-        raise InputError(
-            f"there is no `{column}` column, only {', '.join(values) or 'an empty row'}. "
-            f"Name the right one in `data.columns.{key}`."
+    def _open_row(self, values: Values, source: Source) -> RowReader:
+        return RowReader(
+            values,
+            self._settings,
+            has_template=self._tokenizer.has_template,
+            fills_nulls=source.fills_nulls,
         )
-    if not text:
-        raise InputError(f"`{column}` is empty. Fill it in, or remove the row.")
-    if isinstance(text, str):
-        if _PRINTED_MESSAGES.match(text):
-            raise InputError(
-                f"`{column}` is a list of messages printed as text. Save the rows as JSON "
-                "Lines or Parquet, which keep lists."
-            )
-        return text
-    if isinstance(text, list) and all(isinstance(message, dict) for message in text):
-        messages = [_plain_message(message) for message in text]
-        if all(map(_is_message, messages)):
-            return messages
-    raise InputError(
-        f"`{column}` is neither text nor a list of messages. Write a string, or "
-        '[{"role": "user", "content": "..."}].'
-    )
 
 
-def _plain_message(message: dict[str, Any]) -> dict[str, Any]:
-    # Parquet gives every message every key that any has.
-    plain = {key: value for key, value in message.items() if value is not None}
-    parts = plain.get("content")
-    if isinstance(parts, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts
-    ):
-        plain["content"] = "".join(part["text"] for part in parts)
-    return plain
-
-
-def _is_message(value: dict[str, Any]) -> bool:
-    if not isinstance(value.get("role"), str):
-        return False
-    return isinstance(value.get("content"), str) or bool(value.get("tool_calls"))
-
-
-def as_chat(prompt: str | Messages, system: str | None) -> Messages:
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if system is None or messages[0]["role"] == "system":
-        return messages
-    return [{"role": "system", "content": system}, *messages]
+def load_splits(
+    recipe: Recipe, tokenizer: Tokenizer, load: Callable[[list[str], str], R], *, trains: bool
+) -> dict[str, R]:
+    """`train` and `eval`, where the run has them. `load` gets the sources and the split's name."""
+    data, splits = recipe.data, {}
+    if trains:
+        check_disjoint(data, list_text_columns(data))
+        splits["train"] = load(data.train, data.train_split)
+    if data.eval:
+        splits["eval"] = load(data.eval, data.eval_split)
+    first = next(iter(splits.values()))
+    if not first.has_chats and (recipe.chat_template or recipe.chat_template_kwargs):
+        first.warnings.append(
+            "no row is a chat, so none goes through the chat template. Set `data.chat: true`."
+        )
+    for name in sorted(tokenizer.template.unused_variables):
+        first.warnings.append(f"the chat template does not read `{name}`, so it has no effect.")
+    return splits

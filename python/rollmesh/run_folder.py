@@ -5,41 +5,46 @@ import fcntl
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Self
 
-from rollmesh import files
-from rollmesh.checkpoints import Checkpoints
+from pydantic import BaseModel
+
+from rollmesh import checkpoints, format_1, run_inputs, run_settings
+from rollmesh.algorithms.base import Algorithm
 from rollmesh.errors import InputError
-from rollmesh.job import Job
-from rollmesh.json_lines import append_objects, read_log, to_json
+from rollmesh.job import Earlier, Job
+from rollmesh.json_lines import read_log, to_json
+from rollmesh.model_files import SMALL_FILES
+from rollmesh.ownership import FORMAT_VERSION, MANIFEST, ForeignFileError, OwnedFiles
 from rollmesh.planning.description import describe_plan
+from rollmesh.progress import Progress
 from rollmesh.recipe import Placement, Recipe
-from rollmesh.recipe_file import dump_recipe, load_recipe
+from rollmesh.recipe_file import dump_recipe
+from rollmesh.report.page import check_page_path, write_report
+from rollmesh.workers.logs import LogFolder
 
-# Of the whole folder but for its checkpoints. plan.json holds it.
-FORMAT_VERSION = 1
+_STEP_LOGS = ("samples.jsonl", "metrics.jsonl", "eval.jsonl")
+_REFERENCE = "reference.jsonl"
+_WORKER_LOGS = "logs"
+_REPORT = "report.html"
+_FILES = (*_STEP_LOGS, _REFERENCE, "recipe.yaml", "plan.json", "trace.json")
+# What a loader would read of a folder, beside the run's own files or in their place.
+_MODEL_FILES = (*SMALL_FILES, "model*.safetensors*", "adapter_config.json", "adapter_model.*")
+_LINE_START = re.compile(rb'\{"step": (\d+)[,}]')
 
-_STEP_LOGS = ("samples.jsonl", "metrics.jsonl")
-_OUR_NAMES = (
-    *_STEP_LOGS,
-    "eval.jsonl",
-    "recipe.yaml",
-    "reference.jsonl",
-    "model",
-    "adapter",
-    "checkpoints",
-    "report.html",
-    "trace.json",
-)
-_FREE_ON_RESUME = (
-    "steps", "epochs", "output", "workers", "launcher", "cluster", "placement",
-    "reward_processes", "checkpoint", "eval.every", "loggers", "trace", "save_dtype", "stream",
-    "environment.timeout", "plan", "memory_gib",
-)  # fmt: skip
 
-_PLANNED_BY = ("placement", "plan", "memory_gib", "stream")
-_PATHS = ("model", "data.train", "data.eval", "reward", "tools", "environment.function")
+class _Record(BaseModel):
+    """What the manifest holds about the run."""
+
+    recipe: dict[str, Any]
+    inputs: run_inputs.Inputs
+    workers: int
+    placement: Placement | None
+    code: list[run_inputs.CodeVersion] = []
+    # The step and the dtype of model/, once that is whole.
+    model: tuple[int, str] | None = None
 
 
 class RunFolder:
@@ -47,10 +52,10 @@ class RunFolder:
 
     def __init__(self, recipe: Recipe) -> None:
         self.path = recipe.output
-        self.model = self.path / "model"
-        self.adapter = self.path / "adapter"
-        self.checkpoints = Checkpoints(self.path)
+        self.results = ("model", "adapter") if recipe.lora else ("model",)
         self._recipe = recipe
+        self._progress = Progress()
+        self._earlier: _Record | None = None
 
     def __enter__(self) -> Self:
         try:
@@ -66,67 +71,172 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.files.close(_WORKER_LOGS)
         with contextlib.suppress(OSError):
             self.path.rmdir()  # if the run was refused before it wrote anything
         os.close(self._lock)
 
-    def describe(self, job: Job) -> None:
-        plan = {"format_version": FORMAT_VERSION, **describe_plan(job)}
-        try:
-            files.write_whole(self.path / "plan.json", json.dumps(plan, indent=2) + "\n")
-        except PermissionError as error:
-            raise InputError(f"{self.path}: {error.strerror}. Choose another `output`.") from None
-        files.write_whole(self.path / "recipe.yaml", dump_recipe(self._recipe))
+    @property
+    def worker_logs(self) -> LogFolder:
+        return LogFolder(
+            self.path / _WORKER_LOGS,
+            lambda name, data: self.files.append(f"{_WORKER_LOGS}/{name}", data),
+        )
 
-    def find_placement(self, workers: int) -> Placement | None:
-        """That of the run to resume, unless the user has asked for another. Speeds that were
+    def recall(self, workers: int) -> Earlier | None:
+        """The placement is kept too, unless the user has asked for another. Speeds that were
         measured anew could lead to another plan, and so to other bits."""
-        if self.checkpoints.newest() is None:
+        if not (record := self._earlier):
             return None
-        earlier, now = load_recipe(self.path / "recipe.yaml"), self._recipe
-        if any(getattr(earlier, key) != getattr(now, key) for key in _PLANNED_BY):
-            return None
-        with contextlib.suppress(KeyError, ValueError):
-            plan = json.loads((self.path / "plan.json").read_bytes())
-            if plan["workers"] == workers:
-                return Placement.model_validate(plan["placement"])
-        return None
+        keeps_plan = record.workers == workers and run_settings.asks_for_same_plan(
+            Recipe.model_validate(record.recipe), self._recipe
+        )
+        inputs = record.inputs
+        return Earlier(
+            record.placement if keeps_plan else None, inputs.dtype, inputs.started, inputs.commits
+        )
 
-    def rewind(self, step: int, log_bytes: Mapping[str, int]) -> None:
+    def begin(
+        self, algorithm: Algorithm[Any], state: checkpoints.State, steps: int, *, is_restart: bool
+    ) -> None:
+        """Refuses inputs that have changed, and records them. The run goes from `state` to
+        `steps`."""
+        job, earlier, step = algorithm.job, self._earlier, state.step
+        inputs = run_inputs.read_inputs(algorithm)
+        changes = run_inputs.compare_inputs(earlier.inputs, inputs, self._recipe) if earlier else []
+        if not changes and state.data_fingerprint != algorithm.data["train"].fingerprint:
+            self._review_other_tokens(state)
+        if changes and (step or is_restart):
+            raise self._refusal(changes)
+        if earlier and not earlier.inputs.models and self._recipe.lora:
+            format_1.check_base(job, self.path, scalar_head=self._recipe.algorithm == "reward")
+        plan = {"format_version": FORMAT_VERSION, **describe_plan(job)}
+        code = run_inputs.read_code(algorithm, step + 1)
+        self._record = _Record(
+            recipe=run_settings.to_store(self._recipe),
+            inputs=inputs,
+            workers=job.workers,
+            placement=plan["placement"],
+            code=run_inputs.add_version(earlier.code if earlier else [], code),
+            model=earlier.model if earlier and step == steps else None,
+        )
+        if not self.has_results(steps):
+            self._require_results()
+
+        if changes:
+            self._progress.say(f"{'; '.join(changes)}. No step was saved, so the run starts again.")
+            self.files.remove(_REFERENCE)
+        if step and earlier and (edited := run_inputs.list_edited(earlier.code, code)):
+            self._progress.warn(
+                f"the code in {', '.join(edited)} has changed since the run last started. It "
+                f"applies from step {step + 1}, as {MANIFEST} records."
+            )
+        self._store_record()
+        self.files.remove_leftovers()
+        if earlier and not earlier.inputs.models:
+            format_1.remove_leftovers(self.path)
+        self.write_unless_edited("plan.json", json.dumps(plan, indent=2) + "\n")
+        self.write_unless_edited("recipe.yaml", dump_recipe(self._recipe))
+
+    def _review_other_tokens(self, state: checkpoints.State) -> None:
+        """For when the model would be given other tokens than before, and no record says why."""
+        newest = self.checkpoints.path(state.step)
+        if state.format_version == 1 and format_1.has_same_files(self._recipe, newest):
+            self._progress.warn(
+                "this version of Rollmesh turns the rows of `data.train` into other tokens than "
+                f"the run had up to step {state.step}. `rollmesh data` shows the new ones."
+            )
+            return
+        way_on = "" if self._recipe.lora else f" With `model={newest}`, it has these weights."
+        raise InputError(
+            f"{self.path} holds a run to resume, but the prompts of `data.train` have changed, or "
+            "the way in which Rollmesh turns them into tokens has. Undo that, or start a run with "
+            f"another `output`.{way_on}"
+        )
+
+    def _refusal(self, changes: Iterable[str]) -> InputError:
+        return InputError(
+            f"{self.path} holds a run to resume, but {'; '.join(changes)}. Undo that, or choose "
+            "another `output`."
+        )
+
+    def rewind(self, step: int) -> None:
         """Cuts the logs back to `step`, so that each step appears once."""
-        for name, size in log_bytes.items():
-            if not (self.path / name).is_file() or (self.path / name).stat().st_size < size:
-                raise InputError(
-                    f"{self.path / name} has lost lines since step {step}. Put it back, or "
-                    "choose another `output`."
-                )
         for name in _STEP_LOGS:
-            with (self.path / name).open("ab") as log:
-                log.truncate(log_bytes.get(name, 0))
-        if evaluations := self.evaluations():
-            kept = [f"{to_json(entry)}\n" for at, entry in evaluations.items() if 0 < step >= at]
-            files.write_whole(self.path / "eval.jsonl", "".join(kept))
-        else:
-            (self.path / "eval.jsonl").unlink(missing_ok=True)
-        files.remove_leftovers(self.path)
+            if (self.path / name).exists():
+                self.files.cut(name, _measure_log(self.path / name, step) if step else 0)
+            elif name != "eval.jsonl":
+                if step:
+                    self._progress.warn(
+                        f"{self.path / name} is gone. It begins at step {step + 1}."
+                    )
+                self.files.write(name, "")
 
     def add_step(
         self, samples: Iterable[Mapping[str, object]], metrics: Mapping[str, float]
     ) -> None:
-        append_objects(self.path / "samples.jsonl", samples)
-        append_objects(self.path / "metrics.jsonl", [metrics])
+        self.files.append("samples.jsonl", "".join(f"{to_json(each)}\n" for each in samples))
+        self.files.append("metrics.jsonl", f"{to_json(metrics)}\n")
 
     def add_evaluation(self, step: int, result: Mapping[str, object]) -> None:
-        append_objects(self.path / "eval.jsonl", [{"step": step, **result}])
+        self.files.append("eval.jsonl", f"{to_json({'step': step, **result})}\n")
 
     def evaluations(self) -> dict[int, dict[str, Any]]:
         return {entry["step"]: entry for entry in read_log(self.path / "eval.jsonl")}
 
-    def sync_logs(self) -> dict[str, int]:
-        """Puts them on the disk, and returns their sizes."""
-        for name in _STEP_LOGS:
-            files.sync(self.path / name)
-        return {name: (self.path / name).stat().st_size for name in _STEP_LOGS}
+    def has_results(self, step: int) -> bool:
+        """Whether model/ and adapter/ have been written for this step, and are still there."""
+        names = [name for folder in self.results for name in self.files.listed(folder)]
+        return self._record.model == (step, self._recipe.save_dtype) and all(
+            (self.path / name).exists() for name in names
+        )
+
+    def write_results(
+        self, job: Job, step: int, fill: Mapping[str, Callable[[Path], None]]
+    ) -> None:
+        """`fill` has a function for each of `results`. Those that are up to date stay."""
+        if self.has_results(step):
+            for name in (name for folder in self.results for name in self.files.listed(folder)):
+                if not self.files.owns(name):
+                    self._progress.warn(
+                        f"{self.path / name} has been changed since the run wrote it, and stays "
+                        "as it is. To get the run's own back, move it away and repeat the command."
+                    )
+            return
+        if self._recipe.lora:  # merging reads the base weights again
+            now = run_inputs.read_model(job, self._recipe.model)
+            if changes := list(run_inputs.compare_models(self._record.inputs.models[0], now)):
+                raise self._refusal(changes)
+        self._require_results()
+        self._record.model = None
+        self._store_record()
+        for name in self.results:
+            with self.files.write_folder(name) as folder:
+                fill[name](folder)
+        self._record.model = (step, self._recipe.save_dtype)
+        self._store_record()
+
+    def write_report(self) -> None:
+        if next(read_log(self.path / "metrics.jsonl"), None):
+            try:
+                write_report([self.path], self.path / _REPORT)
+            except ForeignFileError as error:
+                self._progress.warn(str(error))
+
+    def write_unless_edited(self, name: str, text: str) -> bool:
+        """For the files that only describe the run. Returns whether it wrote the file."""
+        if self.files.is_foreign(name):
+            self._progress.warn(
+                f"{self.path / name} is not as the run wrote it, so the run leaves it alone. Move "
+                "it away to have it kept up to date."
+            )
+            return False
+        self.files.write(name, text)
+        return True
+
+    def _store_record(self) -> None:
+        self.files.record = self._record.model_dump(mode="json")
+        self.files.save()
 
     def _claim(self) -> None:
         try:
@@ -135,61 +245,90 @@ class RunFolder:
             raise InputError(
                 f"another run is using {self.path}. Choose another `output`."
             ) from None
-        has_checkpoint = self.checkpoints.newest() is not None
-        in_the_way: tuple[str, ...] = _OUR_NAMES
-        if (self.path / "plan.json").is_file():
-            in_the_way = () if has_checkpoint else ("model",)
-        for name in in_the_way:
-            if (self.path / name).exists():
+        if not os.access(self.path, os.W_OK):
+            raise InputError(f"{self.path} cannot be written to. Choose another `output`.")
+        self.files = OwnedFiles(self.path)
+        self.checkpoints = checkpoints.Checkpoints(self.files)
+        if not self.files.has_manifest:
+            self._adopt_format_1()
+        self._refuse_own_model_as_input()
+        for name in (*self.results, checkpoints.FOLDER, *self._recipe.loggers):
+            if os.path.lexists(path := self.path / name) and not path.is_dir():
+                kind = "a link that leads to no folder" if path.is_symlink() else "a file"
                 raise InputError(
-                    f"{self.path} already holds {name}, and no run to resume. Choose another "
-                    "`output`, or move it away."
+                    f"{path} is {kind}, and the run needs a folder there. Move it away, or choose "
+                    "another `output`."
                 )
-        logs = (read_log(self.path / name) for name in ("metrics.jsonl", "reference.jsonl"))
-        if has_checkpoint or any(next(log, None) for log in logs):
-            self._check_same_recipe()
-
-    def _check_same_recipe(self) -> None:
-        earlier = load_recipe(self.path / "recipe.yaml")
-        before, now = _fixed_settings(earlier), _fixed_settings(self._recipe)
-        # A path may also have moved together with the folder.
-        moved = (
-            _fixed_settings(earlier, relative=True).items()
-            & _fixed_settings(self._recipe, relative=True).items()
-        )
-        same = {key for key, _ in moved} | {key for key in now if before.get(key) == now[key]}
-        if not earlier.data.eval:
-            same |= {key for key in now if "eval" in key}
-        changes = [
-            f"`{key}` was {before.get(key, 'something else')} and is now {now[key]}"
-            for key in now
-            if key not in same
-        ]
-        if changes:
+        if not self.files.record:
+            self._require_room()
+            return
+        self.files.require([*_STEP_LOGS, _REFERENCE])
+        has_model = any((self.path / name).exists() for name in self.files.listed("model"))
+        if has_model and not self.checkpoints.exist():
             raise InputError(
-                f"{self.path} holds a run to resume, but {'; '.join(changes)}. Undo that, or "
-                "choose another `output`."
+                f"{self.path} already holds model, and no checkpoint to resume from. Choose "
+                "another `output`, or move it away."
             )
+        logs = (read_log(self.path / name) for name in ("metrics.jsonl", _REFERENCE))
+        if self.checkpoints.exist() or any(next(log, None) for log in logs):
+            self._earlier = record = _Record.model_validate(self.files.record)
+            resolved = {
+                "dtype": record.inputs.dtype,
+                "revision": record.inputs.commits.get(self._recipe.model),
+            }
+            earlier = Recipe.model_validate(record.recipe)
+            if changes := run_settings.list_changes(earlier, self._recipe, resolved):
+                raise self._refusal(changes)
+
+    def _adopt_format_1(self) -> None:
+        if old := format_1.read_run(self.path):
+            format_1.adopt_files(self.files, old.recipe)
+            self.files.record = _Record(
+                recipe=run_settings.to_store(old.recipe),
+                inputs=old.inputs,
+                workers=old.workers,
+                placement=old.placement,
+            ).model_dump(mode="json")
+
+    def _require_room(self) -> None:
+        """For a new run. The folder may hold anything whose name the run has no use for."""
+        taken = (self.path / checkpoints.FOLDER).glob(f"step-{'[0-9]' * 8}")
+        self.files.require([*_FILES, *(f"{checkpoints.FOLDER}/{path.name}" for path in taken)])
+        self._require_results()
+        check_page_path(self.path / _REPORT, "Choose another `output`, or move it away.")
+
+    def _require_results(self) -> None:
+        for folder in self.results:
+            found = (path for name in _MODEL_FILES for path in (self.path / folder).glob(name))
+            names = [str(path.relative_to(self.path)) for path in found]
+            self.files.require([*names, *self.files.listed(folder)])
+
+    def _refuse_own_model_as_input(self) -> None:
+        recipe, folder = self._recipe, self.path.resolve()
+        models = [
+            ("model", recipe.model),
+            *(("reward.model", each.model) for each in recipe.reward),
+        ]
+        for key, name in models:
+            written = (folder / each for each in (*self.results, checkpoints.FOLDER))
+            if (
+                name
+                and os.path.isabs(name)
+                and any(Path(name).resolve().is_relative_to(each.resolve()) for each in written)
+            ):
+                raise InputError(
+                    f"`{key}` is {name}, which is where a run in {self.path} saves its own. Choose "
+                    "another `output`."
+                )
 
 
-def _fixed_settings(recipe: Recipe, *, relative: bool = False) -> dict[str, str]:
-    """What a resumed run must keep, as text. Paths are absolute, or relative to `output`."""
-    tree = recipe.model_dump(
-        mode="json", exclude={key: {"__all__": {"timeout"}} for key in ("reward", "tools")}
-    )
-    settings = {key: json.dumps(value) for key, value in _leaves(tree)}
-    for key in settings.keys() & _PATHS if relative else ():
-        settings[key] = re.sub(
-            r'(?<=")/[^"]*', lambda path: os.path.relpath(path[0], recipe.output), settings[key]
-        )
-    return settings
-
-
-def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
-    for name, value in tree.items():
-        if prefix + name in _FREE_ON_RESUME:
-            continue
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
+def _measure_log(path: Path, step: int) -> int:
+    """The bytes of its lines up to that step. A crash may have left anything after those."""
+    size = 0
+    with path.open("rb") as log:
+        for line in log:
+            start = _LINE_START.match(line)
+            if not start or int(start[1]) > step or not line.endswith(b"\n"):
+                break
+            size += len(line)
+    return size

@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request to stop, which the run answers where it is safe."""
+"""Turns Ctrl-C, SIGTERM and SIGHUP into a request to stop, which the run answers where it can."""
 
 import contextlib
 import signal
@@ -39,7 +39,8 @@ def deferred_signals(pool: core.Pool) -> Iterator[Callable[[], None]]:
 
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not is_under_nohup)):
                 stack.callback(signal.signal, number, signal.signal(number, note))
             stack.enter_context(_abandoning_at_second_ctrl_c(pool))
         try:

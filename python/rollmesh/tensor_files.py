@@ -27,6 +27,7 @@ class DamagedFileError(InputError):
 @contextlib.contextmanager
 def open_tensors(paths: Iterable[Path]) -> Iterator[core.Source]:
     homes: dict[str, Any] = {}
+    sources: dict[str, Path] = {}
 
     def read(name: str) -> torch.Tensor:
         if (dtype := homes[name].get_slice(name).get_dtype()) not in _FLOAT_TYPES:
@@ -40,10 +41,22 @@ def open_tensors(paths: Iterable[Path]) -> Iterator[core.Source]:
                 file = stack.enter_context(safetensors.safe_open(path, "pt"))
             except (OSError, safetensors.SafetensorError) as error:
                 raise DamagedFileError(path.name, first_line(error)) from None
-            homes.update(dict.fromkeys(file.keys(), file))
+            for name in file.keys():  # noqa: SIM118 (it is no mapping)
+                if name in homes:
+                    raise DamagedFileError(path.name, f"{sources[name].name} holds {name} too")
+                homes[name], sources[name] = file, path
         yield core.Source(
             {name: file.get_slice(name).get_shape() for name, file in homes.items()}, read
         )
+
+
+def _convert(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """To bfloat16 it rounds as the engine does, which keeps changes below that type's step."""
+    if tensor.dtype == dtype:
+        return tensor.cpu().contiguous()
+    converted = torch.empty(tensor.shape, dtype=dtype)
+    core.copy_weights(converted, tensor)
+    return converted
 
 
 def save_tensors(
@@ -63,7 +76,7 @@ def save_tensors(
     for number, names in enumerate(shards, 1):
         part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
         path = folder / f"{stem}{part}.safetensors"
-        shard = {name: tensors.read(name).to("cpu", dtype).contiguous() for name in names}
+        shard = {name: _convert(tensors.read(name), dtype) for name in names}
         try:
             safetensors.torch.save_file(shard, path, metadata={"format": "pt"})
         except safetensors.SafetensorError as error:

@@ -4,26 +4,29 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from rollmesh import files
+from rollmesh import lagging
 from rollmesh.algorithms.base import CRITIC, Algorithm, Batches
 from rollmesh.algorithms.choice import open_algorithm
-from rollmesh.checkpoints import State, read_state
+from rollmesh.checkpoints import State
 from rollmesh.engine import core
 from rollmesh.errors import InputError, RewardError
 from rollmesh.health import Health
 from rollmesh.loggers import Timeline, check_loggers, open_loggers
+from rollmesh.outages import Outage
 from rollmesh.recipe import Recipe
-from rollmesh.report.page import write_report
 from rollmesh.run_folder import RunFolder
 from rollmesh.stopping import Stopped, check_workers, deferred_signals
 from rollmesh.workers.launch import Workers
 
 _COUNTS = ("skipped_updates", "trained_tokens", "unscored_samples", "spare_groups")
+_SAMPLER = "sampler"
 
 
-def run_training(recipe: Recipe, workers: Workers) -> dict[str, Any]:
+def run_training(recipe: Recipe, workers: Workers, *, is_restart: bool = False) -> dict[str, Any]:
+    """`is_restart` says that the same command has started the run before, on other workers."""
     if recipe.is_online and recipe.sampling.temperature == 0:
         raise InputError(
             "`sampling.temperature` is 0, so a group's samples would all be the same and nothing "
@@ -34,17 +37,22 @@ def run_training(recipe: Recipe, workers: Workers) -> dict[str, Any]:
     check_loggers(recipe)
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(RunFolder(recipe))
-        workers.collect_logs(folder.path / "logs")
-        earlier = folder.find_placement(workers.pool.size)
+        workers.collect_logs(folder.worker_logs)
+        earlier = folder.recall(workers.pool.size)
         algorithm = stack.enter_context(
             open_algorithm(recipe, workers.pool, trains=True, earlier=earlier)
         )
-        return _Training(algorithm, folder, stack).run()
+        return _Training(algorithm, folder, stack, is_restart=is_restart).run()
 
 
 class _Training:
     def __init__(
-        self, algorithm: Algorithm[Any], folder: RunFolder, stack: contextlib.ExitStack
+        self,
+        algorithm: Algorithm[Any],
+        folder: RunFolder,
+        stack: contextlib.ExitStack,
+        *,
+        is_restart: bool,
     ) -> None:
         self._algorithm = algorithm
         self._job = job = algorithm.job
@@ -53,62 +61,66 @@ class _Training:
         self._folder = folder
         self._batches_per_epoch = math.ceil(len(self._data.rows) / recipe.batch.rows)
         self._steps = recipe.steps or (recipe.epochs or 0) * self._batches_per_epoch
+        rows_per_step = min(recipe.batch.rows, len(self._data.rows))
         self._health = Health(
-            job.dtype,
-            min(recipe.batch.rows, len(self._data.rows)) * recipe.batch.samples,
-            self._steps,
+            job.dtype, rows_per_step * recipe.batch.samples, self._steps, is_exact=job.is_exact
         )
+        self._outage = Outage(rows_per_step)
+        # While the newest checkpoint may hold the start of an outage: the step saved before it.
+        self._fallback_step: int | None = None
 
-        checkpoint = folder.checkpoints.newest()
-        state = read_state(checkpoint) if checkpoint else State(0, 0, self._data.fingerprint, {})
-        self._check_resumable(state)
+        newest = folder.checkpoints.find_newest(job.progress.warn)
+        checkpoint, state = newest or (None, State(0, 0, self._data.fingerprint))
+        if state.step > self._steps:
+            raise InputError(
+                f"{folder.path} is at step {state.step}, past this run's {self._steps}. Raise "
+                "`steps`, or choose another `output`."
+            )
         self._step = self._saved_step = state.step
         self._extra_batches = state.extra_batches
-        folder.describe(job)
-        algorithm.prepare(folder.path, self._batches(self._steps), lambda: check_workers(job.pool))
+        folder.begin(algorithm, state, self._steps, is_restart=is_restart)
+        algorithm.prepare(folder.files, self._batches(self._steps), lambda: check_workers(job.pool))
         algorithm.load(self._steps, checkpoint, state)
-        folder.rewind(state.step, state.log_bytes)
+        if checkpoint and algorithm.lagging_sampler and state.sampler_updates is not None:
+            lagging.load(algorithm.lagging_sampler, checkpoint, state.sampler_updates)
+        for path in folder.checkpoints.set_damaged_aside():
+            job.progress.say(f"the damaged checkpoint is now {path}, and yours to delete.")
+        folder.rewind(state.step)
         self._versions = self._read_versions()  # at the end of `_step`
         if checkpoint:
             folder.checkpoints.prune(recipe.checkpoint.keep)
             job.progress.say(f"resuming from step {state.step} of {self._steps}")
 
         self._log = stack.enter_context(open_loggers(recipe, state.step))
-        self._timeline = Timeline(folder.path / "trace.json", job.pool) if recipe.trace else None
-        if self._timeline:
+        self._timeline = None
+        if recipe.trace and folder.write_unless_edited(Timeline.NAME, ""):
+            self._timeline = Timeline(folder.files, job.pool)
             stack.callback(self._timeline.close)
-        check_signals = stack.enter_context(deferred_signals(job.pool))
-        self._monitor = core.Monitor(
-            check_signals, self._timeline.trace if self._timeline else None
-        )
+        self._check_signals = stack.enter_context(deferred_signals(job.pool))
 
     def run(self) -> dict[str, Any]:
-        folder = self._folder
+        folder, policy = self._folder, self._algorithm.policy
         try:
             self._evaluate_if_due()
             if self._step < self._steps:
                 self._train()
-        except (Stopped, RewardError):
+            folder.checkpoints.prune(self._recipe.checkpoint.keep)
+            fill = {
+                "model": lambda path: policy.save_model(path, self._recipe.save_dtype),
+                "adapter": policy.save_adapters,
+            }
+            folder.write_results(self._job, self._steps, fill)
+        except (Stopped, RewardError) as error:
             # Neither says anything against the weights, as a failure in the engine might.
-            if self._step > self._saved_step and self._read_versions() == self._versions:
-                self._save()
-            if self._saved_step:
-                self._job.progress.say(
-                    f"step {self._saved_step} is saved. The same command goes on from there."
-                )
-                write_report([folder.path], folder.path / "report.html")
+            self._save_on_stop(has_reward_failed=isinstance(error, RewardError))
             raise
-        policy = self._algorithm.policy
-        with files.whole_folder(folder.model) as model:
-            policy.save_model(model, self._recipe.save_dtype)
-        if self._recipe.lora:
-            with files.whole_folder(folder.adapter) as adapter:
-                policy.save_adapters(adapter)
-        write_report([folder.path], folder.path / "report.html")
+        except OSError:
+            self._say_saved()
+            raise
+        folder.write_report()
 
-        result: dict[str, Any] = {"steps": self._steps, "model": str(folder.model)}
-        if self._recipe.lora:
-            result["adapter"] = str(folder.adapter)
+        result: dict[str, Any] = {"steps": self._steps}
+        result |= {name: str(folder.path / name) for name in folder.results}
         evaluations = folder.evaluations()
         headline = self._algorithm.headline
         for when, step in (("before", 0), ("after", self._steps)):
@@ -116,21 +128,31 @@ class _Training:
                 result[f"eval_{headline}_{when}"] = evaluations[step][headline]
         return result
 
-    def _check_resumable(self, state: State) -> None:
-        path = self._folder.path
-        if state.data_fingerprint != self._data.fingerprint:
-            raise InputError(
-                f"{path} holds a run to resume, but the prompts of `data.train` have changed. "
-                "Undo that, or choose another `output`."
-            )
-        if state.step > self._steps:
-            raise InputError(
-                f"{path} is at step {state.step}, past this run's {self._steps}. Raise "
-                "`steps`, or choose another `output`."
-            )
+    def _save_on_stop(self, *, has_reward_failed: bool) -> None:
+        try:
+            if self._outage.is_on or (has_reward_failed and self._outage.failed_rows):
+                self._discard_doubtful_checkpoint()
+            elif self._step > self._saved_step and self._read_versions() == self._versions:
+                self._save()
+        finally:
+            self._say_saved()
+        if self._saved_step:
+            self._folder.write_report()
+
+    def _say_saved(self) -> None:
+        if self._saved_step:
+            text = f"step {self._saved_step} is saved. The same command goes on from there."
+        else:
+            text = "no step is saved. The same command starts again."
+        self._job.progress.say(text)
 
     def _read_versions(self) -> dict[str, int]:
-        return {name: each.hosted.version for name, each in self._algorithm.learners.items()}
+        versions = {name: each.hosted.version for name, each in self._algorithm.learners.items()}
+        sampler = self._algorithm.lagging_sampler
+        return versions | ({_SAMPLER: sampler.version} if sampler else {})
+
+    def _open_monitor(self, check: Callable[[], None]) -> core.Monitor:
+        return core.Monitor(check, self._timeline.trace if self._timeline else None)
 
     def _batches(self, last_step: int) -> Batches[Any]:
         """From the next one on. With resampling, it is not known how many the steps will take."""
@@ -160,9 +182,15 @@ class _Training:
         return max(1, count)
 
     def _train(self) -> None:
-        """Generation that runs ahead stops short of each checkpoint and evaluation. So none holds
-        samples in flight, and a run that resumes from one is the same as an unbroken run."""
+        """Generation that runs ahead stops short of each checkpoint and evaluation, so that none
+        has samples in flight. The sampler keeps its older weights meanwhile, so no result depends
+        on where those fall."""
         recipe = self._recipe
+        # Within a step, a sampler that lags lets go of the weights that a checkpoint needs. So a
+        # signal then waits for the end of the step.
+        monitor = self._open_monitor(
+            (lambda: None) if recipe.max_staleness else self._check_signals
+        )
         periods = [
             every
             for every in (recipe.checkpoint.every, recipe.eval.every)
@@ -176,7 +204,7 @@ class _Training:
                 self._algorithm.train(
                     range(self._step + 1, last + 1),
                     self._batches(last),
-                    self._monitor,
+                    monitor,
                     lambda record: self._end_step(record, advance),
                 )
 
@@ -199,11 +227,28 @@ class _Training:
         for warning in self._health.review(metrics):
             job.progress.warn(warning)
         advance(1)
-        if self._is_due(self._recipe.checkpoint.every):
+        if self._recipe.is_online:
+            self._outage.review(record, metrics)
+        if self._outage.is_on:
+            self._note_outage()
+        elif self._is_due(self._recipe.checkpoint.every):
             self._save()
+        elif not self._outage.failed_rows:
+            self._prune_if_put_off()
         self._evaluate_if_due()
         if self._timeline:
             self._timeline.flush()
+        if self._recipe.max_staleness and self._step < self._steps:
+            self._check_signals()
+
+    def _note_outage(self) -> None:
+        self._discard_doubtful_checkpoint()
+        if self._step == self._steps:
+            raise RewardError(
+                f"there was no reward for any of the last {self._outage.failed_rows} rows, from "
+                f"step {self._outage.first_step} on. Mend it, or have it return None for rows that "
+                "it cannot score, and repeat the command."
+            )
 
     def _is_due(self, every: int) -> bool:
         return self._step == self._steps or (every > 0 and self._step % every == 0)
@@ -214,19 +259,47 @@ class _Training:
             step=self._step,
             updates=self._versions[""],
             data_fingerprint=self._data.fingerprint,
-            log_bytes=self._folder.sync_logs(),
             critic_updates=self._versions.get(CRITIC, 0),
             extra_batches=self._extra_batches,
+            sampler_updates=self._versions.get(_SAMPLER),
         )
-        self._folder.checkpoints.save(state, self._algorithm.learners, self._recipe.checkpoint.keep)
-        self._saved_step = self._step
+        self._prune_if_put_off()
+        self._folder.checkpoints.save(state, self._fill_checkpoint)
+        self._fallback_step, self._saved_step = self._saved_step, self._step
+        if not self._outage.failed_rows:
+            self._prune_if_put_off()
         if self._timeline:
             self._timeline.trace.add("checkpoint", 0, start)
 
+    def _fill_checkpoint(self, folder: Path) -> None:
+        for name, learner in self._algorithm.learners.items():
+            (folder / name).mkdir(exist_ok=True)
+            learner.save_state(folder / name)
+        if sampler := self._algorithm.lagging_sampler:
+            lagging.save(sampler, folder)
+
+    def _prune_if_put_off(self) -> None:
+        if self._fallback_step is not None:
+            self._fallback_step = None
+            self._folder.checkpoints.prune(self._recipe.checkpoint.keep)
+
+    def _discard_doubtful_checkpoint(self) -> None:
+        if self._fallback_step is not None and self._saved_step >= self._outage.first_step:
+            self._folder.checkpoints.discard(self._saved_step)
+            self._saved_step, self._fallback_step = self._fallback_step, None
+
     def _evaluate_if_due(self) -> None:
         is_due = self._step == 0 or self._is_due(self._recipe.eval.every)
-        if self._recipe.data.eval and is_due and self._step not in self._folder.evaluations():
-            result = self._algorithm.evaluate(self._monitor)
-            self._job.progress.show_evaluation(result)
-            self._folder.add_evaluation(self._step, result)
-            self._log(self._step, {f"eval/{key}": value for key, value in result.items()})
+        if not self._recipe.data.eval or not is_due or self._step in self._folder.evaluations():
+            return
+        sampler = self._algorithm.lagging_sampler if self._step else None
+        with lagging.kept(sampler, self._folder.files):
+            result = self._algorithm.evaluate(self._open_monitor(self._check_signals))
+        if result.get("failed_rewards") and result["unscored_samples"] == result["samples"]:
+            raise RewardError(
+                f"the reward has failed for every held-out row at step {self._step}. Mend it, and "
+                "repeat the command."
+            )
+        self._job.progress.show_evaluation(result)
+        self._folder.add_evaluation(self._step, result)
+        self._log(self._step, {f"eval/{key}": value for key, value in result.items()})

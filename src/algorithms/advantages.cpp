@@ -34,9 +34,9 @@ double final_reward(const Estimator& estimator, const spec::Sample& sample) {
 
 double token_reward(const Estimator& estimator, const spec::Sample& sample, std::size_t index) {
   if (estimator.kl == 0 || !sample.mask[index]) return 0;
-  return -estimator.kl *
-         estimate(estimator.divergence, sample.log_probs[index], sample.reference_log_probs[index])
-             .value;
+  return -estimator.kl * estimate(estimator.divergence, sample.policy_log_probs()[index],
+                                  sample.reference_log_probs[index])
+                             .value;
 }
 
 void compare(const Estimator& estimator, const std::vector<spec::Sample*>& samples) {

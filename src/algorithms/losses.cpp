@@ -40,8 +40,9 @@ class PolicyLoss final : public train::Loss {
   [[nodiscard]] TokenLoss at(const Token& token) const override {
     TokenLoss loss = surrogate(token);
     if (settings_.kl > 0) {
-      const auto [value, slope] = estimate(settings_.divergence, token.output,
-                                           token.sample.reference_log_probs[token.index]);
+      const double ratio = settings_.max_weight > 0 ? 1 : std::exp(token.output - token.old);
+      const auto [value, slope] =
+          estimate(settings_.divergence, token.output, token.reference, ratio);
       loss.value += settings_.kl * value;
       loss.slope += settings_.kl * slope;
     }
@@ -56,9 +57,9 @@ class PolicyLoss final : public train::Loss {
     const double advantage = token.sample.advantage_at(token.index);
     // A sample's ratio changes by 1 / tokens with each of them, and each has it in its loss. So
     // the slopes are those of a token's own ratio.
-    const double ratio = std::exp(settings_.kind == LossKind::gspo
-                                      ? (totals.output - totals.sampled) / totals.tokens
-                                      : token.output - token.sample.log_probs[token.index]);
+    const double ratio =
+        std::exp(settings_.kind == LossKind::gspo ? (totals.output - totals.old) / totals.tokens
+                                                  : token.output - token.old);
     const double bounded = std::clamp(ratio, 1 - settings_.clip_low, 1 + settings_.clip_high);
     if (settings_.kind == LossKind::cispo) {
       return {-advantage * bounded * token.output, -advantage * bounded, 0, bounded != ratio};
@@ -89,7 +90,7 @@ class ValueLoss final : public train::Loss {
   }
 
   [[nodiscard]] TokenLoss at(const Token& token) const override {
-    const double old = token.sample.values[token.index];
+    const double old = token.old;
     const double target = token.sample.returns[token.index];
     const double error = token.output - target;
     const double bounded =

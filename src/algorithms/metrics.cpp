@@ -33,9 +33,9 @@ struct Tally {
       surprise.add(-sample.log_probs[index]);
       version.add(static_cast<double>(sample.versions[index]));
       if (sample.reference_log_probs.empty()) continue;
-      divergence.add(
-          estimate(Divergence::k3, sample.log_probs[index], sample.reference_log_probs[index])
-              .value);
+      divergence.add(estimate(Divergence::k3, sample.policy_log_probs()[index],
+                              sample.reference_log_probs[index])
+                         .value);
     }
   }
 };

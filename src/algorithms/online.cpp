@@ -32,11 +32,13 @@ class OnlineRun {
     chain_.append_record([&](spec::Record record, flow::Ports& ports) {
       const int64_t step = record.step;
       measure_samples(settings_, version_, record);
+      // The policy was the reference itself, so any difference between their scores is rounding.
+      if (was_starting_model_ && record.metrics.contains("kl")) record.metrics["kl"] = 0;
       version_ = models_.policy->version();
+      was_starting_model_ = rounds_starting_model();
       observe(std::move(record));
       if (step + 1 == settings_.steps.end()) return;
-      const bool keeps_copy =
-          runs_ahead() && (step + 1 - settings_.steps.first) % settings_.max_staleness != 0;
+      const bool keeps_copy = runs_ahead() && step % settings_.max_staleness != 0;
       ports.emit(keeps_copy ? items::leave : items::weights, {});
     });
     if (runs_ahead()) {
@@ -133,14 +135,47 @@ class OnlineRun {
   }
 
   void append_training() {
+    std::unique_ptr<calls::Train> train = make_train();
+    train_ = train.get();
+    was_starting_model_ = rounds_starting_model();
+    // The sampler's rounding would count as divergence, and scaling could blow that up.
+    const bool scores_first = settings_.estimator.kl > 0 && !train->first_trainer().is_exact();
+    if (scores_first) {
+      append_restore();
+      chain_.append("old log-probs", "policy",
+                    after_last_group([this](Groups& batch) { score_for_penalty(batch); }));
+    }
     chain_.append("advantage", "", edit_groups([this](spec::Group& group) {
                     assign_advantages(settings_.estimator, group);
                   }));
     if (settings_.estimator.scale == Scale::batch)
       chain_.append("whiten", "", after_last_group(whiten));
-    if (offloads(models_.policy)) {
-      chain_.append("restore", "policy", before_first_group([this] { models_.policy->restore(); }));
+    if (!scores_first) append_restore();
+    chain_.append("train", "policy", std::move(train));
+  }
+
+  void append_restore() {
+    if (!offloads(models_.policy)) return;
+    chain_.append("restore", "policy", before_first_group([this] { models_.policy->restore(); }));
+  }
+
+  // Whether the policy is still the starting model, on kernels that round it otherwise than they do
+  // the reference.
+  [[nodiscard]] bool rounds_starting_model() const {
+    return train_->first_trainer().is_starting_model() && !train_->first_trainer().is_exact();
+  }
+
+  void score_for_penalty(Groups& batch) {
+    train_->score_batch(batch);
+    if (!rounds_starting_model()) return;
+    for (spec::Group& group : batch) {
+      for (spec::Sample& sample : group.samples) {
+        if (!group.is_spare()) sample.reference_log_probs = sample.policy_log_probs();
+      }
     }
+  }
+
+  [[nodiscard]] std::unique_ptr<calls::Train> make_train() const {
     const Objective& objective = settings_.objective;
     std::vector<calls::Trainer> trainers;
     trainers.emplace_back(*models_.policy, settings_.sampling.distribution, describe(objective),
@@ -150,8 +185,7 @@ class OnlineRun {
                                settings_.value_clip};
       trainers.emplace_back(*models_.critic, model::Distribution(), describe(value), make_loss);
     }
-    chain_.append("train", "policy",
-                  std::make_unique<calls::Train>(std::move(trainers), settings_.updates));
+    return std::make_unique<calls::Train>(std::move(trainers), settings_.updates);
   }
 
   // One credit goes round, which keeps every step on-policy.
@@ -177,14 +211,19 @@ class OnlineRun {
 
   // With a staleness of k, the copy is refreshed after steps k, 2k and so on, once one more batch
   // has been sampled. In between, neither side waits for the other's weights. Which weights a batch
-  // gets never depends on timing.
+  // gets never depends on timing, nor on the step that this call begins with: the copy is as the
+  // step before left it.
   void close_loop_ahead() {
-    models_.sampler->refresh();
+    if (models_.sampler->version() == model::no_version) models_.sampler->refresh();
+    const int64_t done = settings_.steps.first - 1;
+    // Whether the copy is refreshed between the first batch and the first update.
+    const bool begins_due = done > 0 && done % settings_.max_staleness == 0;
     chain_.add("pace", "",
-               flow::make_task([period = settings_.max_staleness,
-                                batches = int64_t{0}](flow::Ports& ports) mutable {
+               flow::make_task([period = settings_.max_staleness, done,
+                                batches = done](flow::Ports& ports) mutable {
                  ports.drop(items::sampled);
-                 const bool is_due = batches > 1 && (batches - 1) % period == 0;
+                 const bool is_due =
+                     batches > std::max<int64_t>(done, 1) && (batches - 1) % period == 0;
                  ++batches;
                  ports.emit(is_due ? items::sampled : items::weights, {});
                }));
@@ -198,8 +237,8 @@ class OnlineRun {
     chain_.connect({"generate", "pace", items::sampled, 1, 1});
     chain_.connect({"pace", "generate", items::weights});
     chain_.connect({"pace", "reshard", items::sampled});
-    chain_.connect({"record", "reshard", items::weights});
-    chain_.connect({"record", "await leave", items::leave, 2, 1});
+    chain_.connect({"record", "reshard", items::weights, 1, begins_due ? 1 : 0});
+    chain_.connect({"record", "await leave", items::leave, 2, begins_due ? 0 : 1});
     chain_.connect({"reshard", "generate", items::weights});
     chain_.connect({"reshard", "await leave", items::leave});
   }
@@ -207,7 +246,10 @@ class OnlineRun {
   const OnlineModels& models_;
   const Online& settings_;
   Chain chain_;
-  int64_t version_ = models_.policy->version();  // at the start of the step that is training
+  calls::Train* train_ = nullptr;  // the chain owns it
+  // At the start of the step that is training:
+  int64_t version_ = models_.policy->version();
+  bool was_starting_model_ = false;
 };
 
 }  // namespace

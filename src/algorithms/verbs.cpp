@@ -5,6 +5,27 @@
 #include "calls/trainer.h"
 
 namespace rollmesh::algorithms::verbs {
+namespace {
+
+calls::Trainer open_trainer(calls::HostedModel& model, const model::Distribution& distribution,
+                            const Objective& objective) {
+  model.restore();
+  return {model, distribution, describe(objective), make_loss};
+}
+
+spec::Metrics update_on(calls::Trainer& trainer, const std::vector<spec::Group>& groups,
+                        int64_t step, const Check& check) {
+  for (const spec::Group& group : groups) trainer.add(group);
+  return calls::Trainer::update({&trainer, 1}, step, check).front();
+}
+
+std::vector<spec::Group*> addresses_of(std::vector<spec::Group>& groups) {
+  std::vector<spec::Group*> addresses;
+  for (spec::Group& group : groups) addresses.push_back(&group);
+  return addresses;
+}
+
+}  // namespace
 
 std::vector<spec::Group> sample(calls::Mirror& sampler, const generate::Sampling& sampling,
                                 spec::Batch batch, const Check& check) {
@@ -38,10 +59,17 @@ std::vector<spec::Scores> score(calls::Mirror& mirror, const model::Distribution
 spec::Metrics train(calls::HostedModel& model, const model::Distribution& distribution,
                     const Objective& objective, const std::vector<spec::Group>& groups,
                     int64_t step, const Check& check) {
-  model.restore();
-  calls::Trainer trainer(model, distribution, describe(objective), make_loss);
-  for (const spec::Group& group : groups) trainer.add(group);
-  return calls::Trainer::update({&trainer, 1}, step, check).front();
+  calls::Trainer trainer = open_trainer(model, distribution, objective);
+  return update_on(trainer, groups, step, check);
+}
+
+spec::Metrics train_and_score(calls::HostedModel& model, const model::Distribution& distribution,
+                              const Objective& objective, std::vector<spec::Group>& groups,
+                              std::vector<spec::Group>& waiting, int64_t step, const Check& check) {
+  calls::Trainer trainer = open_trainer(model, distribution, objective);
+  trainer.score(addresses_of(waiting), train::Part::counted, check);
+  trainer.score_in_update(addresses_of(groups));
+  return update_on(trainer, groups, step, check);
 }
 
 }  // namespace rollmesh::algorithms::verbs

@@ -19,4 +19,10 @@ spec::Metrics train(calls::HostedModel& model, const model::Distribution& distri
                     const Objective& objective, const std::vector<spec::Group>& groups,
                     int64_t step, const Check& check);
 
+// The same, for samples that may be trained on again, and with others `waiting` for a later update.
+// On kernels that are not exact, those of both that the weights drew get their `old_log_probs`.
+spec::Metrics train_and_score(calls::HostedModel& model, const model::Distribution& distribution,
+                              const Objective& objective, std::vector<spec::Group>& groups,
+                              std::vector<spec::Group>& waiting, int64_t step, const Check& check);
+
 }  // namespace rollmesh::algorithms::verbs

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <fstream>
+#include <set>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -26,9 +27,10 @@ Json read_json(const fs::path& path) {
   return content;
 }
 
-spec::Config read_config(const fs::path& path) {
+// Nested keys are joined by dots.
+spec::Config::Values flatten(const Json& content) {
   spec::Config::Values values;
-  std::vector<std::pair<std::string, Json>> sections = {{"", read_json(path)}};
+  std::vector<std::pair<std::string, Json>> sections = {{"", content}};
   while (!sections.empty()) {
     const auto [prefix, section] = std::move(sections.back());
     sections.pop_back();
@@ -43,6 +45,24 @@ spec::Config read_config(const fs::path& path) {
         values[key] = value.get<std::vector<std::string>>();
     }
   }
+  return values;
+}
+
+spec::Config read_config(const fs::path& path) {
+  const Json content = read_json(path);
+  // transformers acts on these as it loads a model, and nothing here does.
+  for (const char* key : {"transformers_weights", "configuration_files", "per_layer_config",
+                          "kv_sharing_modes", "attention_chunk_size", "text_config"}) {
+    if (!content.value(key, Json()).empty())
+      throw InputError(
+          concat(path, " has `", key, "`, which is not supported. Use a model without it."));
+  }
+  if (fs::exists(path.parent_path() / "adapter_config.json")) {
+    throw InputError(concat(
+        path.parent_path(),
+        " holds an adapter_config.json beside its model. Merge the adapter, or move it away."));
+  }
+  spec::Config::Values values = flatten(content);
   // transformers fills these in as it reads a config, and nothing here does.
   if (!values.contains("transformers_version") || values.contains("rope_theta")) {
     throw InputError(concat(
@@ -79,6 +99,9 @@ void read_header(const fs::path& path, std::map<std::string, Entry>& entries) {
       if (name == "__metadata__") continue;
       const auto [first, end] = entry.at("data_offsets").get<std::pair<int64_t, int64_t>>();
       if (first < 0 || end < first || end > room - size) refuse_damaged(path);
+      if (entries.contains(name))
+        throw InputError(
+            concat(entries[name].file, " and ", path, " both hold ", name, ". Fetch them again."));
       entries[name] = {path,
                        entry.at("dtype"),
                        entry.at("shape"),
@@ -87,6 +110,23 @@ void read_header(const fs::path& path, std::map<std::string, Entry>& entries) {
   } catch (const Json::exception&) {
     refuse_damaged(path);
   }
+}
+
+// As in transformers, a single file comes before an index of shards, and no other file counts.
+std::set<fs::path> list_weight_files(const fs::path& folder) {
+  if (fs::exists(folder / "model.safetensors")) return {folder / "model.safetensors"};
+  const fs::path index = folder / "model.safetensors.index.json";
+  if (!fs::exists(index)) {
+    throw InputError(concat(folder,
+                            " has no model.safetensors, nor an index of shards. Load the model "
+                            "with transformers, and call `save_pretrained`."));
+  }
+  std::set<fs::path> files;
+  for (const Json& name : read_json(index).value("weight_map", Json())) {
+    if (!name.is_string()) refuse_damaged(index);
+    files.insert(folder / name.get<std::string>());
+  }
+  return files;
 }
 
 model::Tensor read_tensor(const std::string& name, const Entry& entry) {
@@ -151,10 +191,7 @@ std::vector<spec::Token> ModelFolder::end_ids() const {
 
 model::Source ModelFolder::weights() const {
   std::map<std::string, Entry> entries;
-  for (const fs::path& file : fs::directory_iterator(path_)) {
-    if (file.extension() == ".safetensors" && file.filename().string().starts_with("model"))
-      read_header(file, entries);
-  }
+  for (const fs::path& file : list_weight_files(path_)) read_header(file, entries);
   model::Source source = {
       .read = [entries](const std::string& name) { return read_tensor(name, entries.at(name)); }};
   for (const auto& [name, entry] : entries) source.shapes[name] = entry.shape;

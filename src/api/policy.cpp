@@ -152,8 +152,9 @@ class Policy::Engine {
                                      settings_.bfloat16,
                                      2};
     // The meshes are pinned, so the rates only rank ways to save memory. They are a common core's.
-    const plan::Device device = {
+    plan::Device device = {
         devices.free_bytes, devices.efficient_tokens, devices.is_fused, 1e11, 1e10, 1e9, 1e9, 1e9};
+    device.is_exact = devices.is_exact;
     return plan::fit({{{"train", plan::Work::train, model, pin(settings_.train)},
                        {"generate", plan::Work::generate, model, pin(settings_.generate), "train"}},
                       workload,

@@ -4,6 +4,7 @@
 
 #include "algorithms/serve.h"
 #include "bindings/bindings.h"
+#include "calls/calibrate.h"
 #include "serve/hosted.h"
 #include "serve/language.h"
 
@@ -81,7 +82,7 @@ void bind_control(py::module_& module) {
   const py::class_<comm::Mailbox, MailboxPointer> mailbox(module, "Mailbox");
   module.def("make_local_mailboxes", comm::make_local_mailboxes, "workers"_a);
   module.def("open_network_mailbox", comm::open_network_mailbox, "membership"_a, "check"_a,
-             WithoutGil());
+             "shares_memory"_a = true, WithoutGil());
   py::class_<Pool>(module, "Pool")
       .def(py::init<MailboxPointer>(), "mailbox"_a, WithoutGil())
       .def_property_readonly("size", &Pool::size)
@@ -117,9 +118,15 @@ void bind_control(py::module_& module) {
           "seconds"_a, WithoutGil())
       .def("ask_to_stop", &Worker::ask_to_stop, "reason"_a, WithoutGil());
 
+  using kernels::cuda::PathUsage;
+  py::class_<PathUsage>(module, "PathUsage")
+      .def_readonly("fast", &PathUsage::fast)
+      .def_readonly("plain", &PathUsage::plain)
+      .def_readonly("failure", &PathUsage::failure);
+  module.def("count_fast_paths", calls::count_fast_paths, "pool"_a, WithoutGil());
   py::class_<calls::Hardware>(module, "Hardware")
-      .def(py::init<at::Device, int64_t, bool, kernels::Capture>(), "device"_a, "free_bytes"_a,
-           "has_bfloat16"_a, "capture"_a);
+      .def(py::init<at::Device, int64_t, bool, kernels::Capture, int64_t>(), "device"_a,
+           "free_bytes"_a, "has_bfloat16"_a, "capture"_a, "host_bytes"_a = 0);
   module.def(
       "serve",
       [](Worker& worker, const decltype(calls::Platform::open_device)& open_device,

@@ -9,6 +9,7 @@
 #include "calls/calibrate.h"
 #include "calls/devices.h"
 #include "calls/scorer.h"
+#include "kernels/rounding.h"
 #include "kernels/select.h"
 #include "model/derived.h"
 
@@ -21,13 +22,16 @@ void bind_model(py::module_& module) {
   using calls::Devices;
   using calls::HostedModel;
   module.def("available_kernels", kernels::available, "device"_a);
+  module.def("copy_weights", kernels::copy_weights, "to"_a, "source"_a, WithoutGil());
   py::class_<Devices>(module, "Devices")
       .def_readonly("type", &Devices::type)
       .def_readonly("kernels", &Devices::kernels)
       .def_readonly("bfloat16_is_faster", &Devices::bfloat16_is_faster)
       .def_readonly("free_bytes", &Devices::free_bytes)
       .def_readonly("efficient_tokens", &Devices::efficient_tokens)
-      .def_readonly("is_fused", &Devices::is_fused);
+      .def_readonly("is_fused", &Devices::is_fused)
+      .def_readonly("is_exact", &Devices::is_exact)
+      .def_readonly("host_bytes", &Devices::host_bytes);
   module.def("open_devices", calls::open_devices, "group"_a, "device"_a, "kernels"_a, WithoutGil());
   module.def("calibrate", calls::calibrate, "pool"_a, "bfloat16"_a, WithoutGil());
   py::class_<model::Source>(module, "Source")
@@ -62,7 +66,10 @@ void bind_model(py::module_& module) {
            "model"_a, "call"_a, "placement"_a, "lags"_a = false, py::keep_alive<1, 2>(),
            WithoutGil())
       .def("add_tokenizer", &calls::Mirror::add_tokenizer, "tokenizer"_a, WithoutGil())
-      .def("release", &calls::Mirror::release, WithoutGil());
+      .def("release", &calls::Mirror::release, WithoutGil())
+      .def("weights", &calls::Mirror::weights, py::keep_alive<0, 1>())
+      .def("load", &calls::Mirror::load, "weights"_a, "version"_a, WithoutGil())
+      .def_property_readonly("version", &calls::Mirror::version);
   py::class_<calls::Scoring>(module, "Scoring")
       .def("poll", &calls::Scoring::poll, "timeout"_a, WithoutGil());
   py::class_<calls::Scorer>(module, "Scorer")
@@ -110,7 +117,9 @@ void bind_objectives(const py::module_& module) {
   py::enum_<Divergence>(module, "Divergence")
       .value("k1", Divergence::k1)
       .value("k2", Divergence::k2)
-      .value("k3", Divergence::k3);
+      .value("k3", Divergence::k3)
+      .value("k3_weighted", Divergence::k3_weighted)
+      .value("k3_clamped", Divergence::k3_clamped);
   py::enum_<LossKind>(module, "LossKind")
       .value("clipped", LossKind::clipped)
       .value("gspo", LossKind::gspo)
@@ -146,6 +155,24 @@ void bind_objectives(const py::module_& module) {
       .def_readonly("true_marks", &train::Sums::true_marks);
 }
 
+// The metrics, and the `old_log_probs` of each sample of `groups` and then of `waiting`.
+std::pair<spec::Metrics, spec::Scores> train_and_score(calls::HostedModel& model,
+                                                       const model::Distribution& distribution,
+                                                       const algorithms::Objective& objective,
+                                                       std::vector<spec::Group> groups,
+                                                       std::vector<spec::Group> waiting,
+                                                       int64_t step, const Check& check) {
+  spec::Metrics metrics = algorithms::verbs::train_and_score(model, distribution, objective, groups,
+                                                             waiting, step, check);
+  spec::Scores scores;
+  for (const std::vector<spec::Group>* batch : {&groups, &waiting}) {
+    for (const spec::Group& group : *batch) {
+      for (const spec::Sample& sample : group.samples) scores.push_back(sample.old_log_probs);
+    }
+  }
+  return {std::move(metrics), std::move(scores)};
+}
+
 void bind_algorithms(py::module_& module) {
   using namespace algorithms;
   using calls::HostedModel;
@@ -178,6 +205,8 @@ void bind_algorithms(py::module_& module) {
              WithoutGil());
   module.def("train", verbs::train, "model"_a, "distribution"_a, "objective"_a, "groups"_a,
              "step"_a, "check"_a, WithoutGil());
+  module.def("train_and_score", train_and_score, "model"_a, "distribution"_a, "objective"_a,
+             "groups"_a, "waiting"_a, "step"_a, "check"_a, WithoutGil());
 }
 
 }  // namespace

@@ -28,6 +28,16 @@ void bind_spec(py::module_& module) {
            "intermediate"_a, "vocabulary"_a, "gated"_a, "tied"_a)
       .def_readonly("vocabulary", &spec::Model::vocabulary)
       .def_readonly("max_positions", &spec::Model::max_positions)
+      .def_readonly("tied", &spec::Model::tied)
+      .def_readonly("embedding_tokens", &spec::Model::embedding_tokens)
+      .def_readonly("head_tokens", &spec::Model::head_tokens)
+      .def_property_readonly("embedding_name", spec::embedding_name)
+      .def_property_readonly("head_name", spec::head_name)
+      .def_property_readonly("architecture",
+                             [](const spec::Model& model) {
+                               const spec::Family& family = spec::find_family(model.family);
+                               return model.scalar_head ? family.classifier : family.architecture;
+                             })
       .def_readonly("scalar_head", &spec::Model::scalar_head);
   module.def(
       "list_shapes",
@@ -42,6 +52,9 @@ void bind_spec(py::module_& module) {
       "model"_a);
   module.def("with_scalar_head", spec::with_scalar_head, "model"_a);
   module.def("with_lora", spec::with_lora, "model"_a, "rank"_a, "alpha"_a);
+  module.def("with_trainable_tokens", spec::with_trainable_tokens, "model"_a, "embedding"_a,
+             "head"_a);
+  module.def("match_checkpoint", spec::match_checkpoint, "model"_a, "stored"_a);
   module.def(
       "check_family", [](const std::string& model_type) { spec::find_family(model_type); },
       "model_type"_a);
@@ -74,6 +87,7 @@ void bind_rollout(const py::module_& module) {
       .def_readonly("versions", &Sample::versions)
       .def_readonly("finish", &Sample::finish)
       .def_readwrite("reward", &Sample::reward)
+      .def_readwrite("old_log_probs", &Sample::old_log_probs)
       .def_readwrite("reference_log_probs", &Sample::reference_log_probs)
       .def_readwrite("reference_sum", &Sample::reference_sum)
       .def_readonly("values", &Sample::values)

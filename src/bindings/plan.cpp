@@ -38,10 +38,11 @@ void bind_hardware(py::module_& module) {
       .def(py::init(&make_tuning), "constants"_a)
       .def_property_readonly("constants", name_constants);
   py::class_<Device>(module, "Device")
-      .def(py::init<int64_t, int64_t, bool, double, double, double, double, double, Tuning,
-                    Tuning>(),
+      .def(py::init<int64_t, int64_t, bool, double, double, double, double, double, Tuning, Tuning,
+                    bool, double, double, double>(),
            "free_bytes"_a, "efficient_tokens"_a, "is_fused"_a, "flops"_a, "bandwidth"_a, "link"_a,
-           "network"_a, "host_link"_a, "training"_a, "generation"_a);
+           "network"_a, "host_link"_a, "training"_a, "generation"_a, "is_exact"_a = false,
+           "message_link"_a = 0.0, "message_network"_a = 0.0, "host_bytes"_a = Device().host_bytes);
   py::class_<Nodes>(module, "Nodes")
       .def(py::init<Device, int64_t, int64_t>(), "device"_a, "count"_a, "size"_a)
       .def_readonly("count", &Nodes::count)
@@ -107,13 +108,15 @@ void bind_forecast(py::module_& module) {
   py::class_<CallForecast>(module, "CallForecast")
       .def_readonly("name", &CallForecast::name)
       .def_readonly("seconds", &CallForecast::seconds)
+      .def_readonly("is_in_step", &CallForecast::is_in_step)
       .def_readonly("resident_bytes", &CallForecast::resident_bytes)
       .def_readonly("peak_bytes", &CallForecast::peak_bytes);
   py::class_<Forecast>(module, "Forecast")
       .def_readonly("plan", &Forecast::plan)
       .def_readonly("calls", &Forecast::calls)
       .def_readonly("timeline", &Forecast::timeline)
-      .def_readonly("lower_bound_seconds", &Forecast::lower_bound_seconds);
+      .def_readonly("lower_bound_seconds", &Forecast::lower_bound_seconds)
+      .def_readonly("pinned_bytes", &Forecast::pinned_bytes);
   py::class_<Replica>(module, "Replica")
       .def(py::init<spec::Model, std::vector<spec::Model>, spec::Layout, bool, int64_t, int64_t,
                     double, optional<int64_t>>(),

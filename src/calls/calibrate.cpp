@@ -7,8 +7,11 @@
 
 namespace rollmesh::kernels {
 ROLLMESH_JSON(Speeds, flops, narrow_flops, bandwidth, attention_flops, decoding_flops, logits,
-              weights)
+              weights, host_link, wide_tokens, narrow_tokens, inputs, outputs)
+namespace cuda {
+ROLLMESH_JSON(PathUsage, fast, plain, failure)
 }
+}  // namespace rollmesh::kernels
 
 namespace rollmesh::calls {
 namespace {
@@ -38,6 +41,16 @@ void measure_links(Host& host, const kernels::Kernels& kernels, const spec::Plac
                      ring.all_gather(whole)();
                      std::ignore = whole[0].item<float>();
                    });
+  const int64_t rank = host.worker.rank();
+  const model::Tensor arrived = kernels.empty(whole.sizes(), at::kFloat);
+  speeds["messages"] = static_cast<double>(whole.nbytes()) * rate(4, [&] {
+                         host.worker.send((rank + 1) % count, "probe", {.tensors = {whole}});
+                         const auto note = host.worker.receive("probe", (rank + count - 1) % count,
+                                                               comm::peer_patience);
+                         if (!note)
+                           throw comm::PeerError("a worker never joined the measuring of links.");
+                         arrived.copy_(note->message.tensors.at(0));
+                       });
 }
 
 }  // namespace
@@ -56,17 +69,28 @@ std::map<std::string, double> calibrate(control::Pool& pool, bool bfloat16) {
   return least;
 }
 
+std::vector<kernels::cuda::Usage> count_fast_paths(control::Pool& pool) {
+  std::vector<kernels::cuda::Usage> all(pool.size());
+  for (const control::Answer& answer : control::WorkerGroup(pool).all("count_fast_paths", {}).get())
+    answer.value.body.get_to(all.at(answer.slot));
+  return all;
+}
+
 control::Calls calibration_calls(Host& host) {
   const auto measure = [&host](control::Request& request) {
     // Kernels of its own, whose memory goes when they do.
-    const auto kernels = kernels::select(host.hardware.device, host.kernels->name());
+    const auto kernels =
+        kernels::select(host.hardware.device, host.kernels->name(), host.hardware.capture);
     const spec::Placement everyone = request.arguments().at("placement");
     Json speeds = Json::object();
     if (everyone.layout.dp > 1) measure_links(host, *kernels, everyone, speeds);
     speeds.update(kernels::probe(*kernels, request.arguments().at("bfloat16")));
     request.answer({speeds});
   };
-  return {{"calibrate", measure}};
+  const auto count = [&host](control::Request& request) {
+    request.answer({kernels::cuda::find_usage(*host.kernels)});
+  };
+  return {{"calibrate", measure}, {"count_fast_paths", count}};
 }
 
 }  // namespace rollmesh::calls

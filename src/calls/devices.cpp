@@ -6,7 +6,8 @@
 
 namespace rollmesh::calls {
 
-ROLLMESH_JSON(Devices, type, kernels, bfloat16_is_faster, free_bytes, efficient_tokens, is_fused)
+ROLLMESH_JSON(Devices, type, kernels, bfloat16_is_faster, free_bytes, efficient_tokens, is_fused,
+              is_exact, host_bytes)
 
 Devices open_devices(const control::WorkerGroup& everyone, const std::string& device,
                      const std::string& kernels) {
@@ -29,6 +30,7 @@ Devices open_devices(const control::WorkerGroup& everyone, const std::string& de
     }
     all.bfloat16_is_faster &= one.bfloat16_is_faster;
     all.free_bytes = std::min(all.free_bytes, one.free_bytes);
+    all.host_bytes = std::min(all.host_bytes, one.host_bytes);
   }
   return all;
 }
@@ -40,7 +42,7 @@ control::Calls device_calls(Host& host) {
     request.answer({kernels::available(host.hardware.device)});
   };
   calls["open_kernels"] = [&](control::Request& request) {
-    const auto& [device, free_bytes, has_bfloat16, capture] = host.hardware;
+    const auto& [device, free_bytes, has_bfloat16, capture, host_bytes] = host.hardware;
     host.kernels = kernels::select(device, request.arguments(), capture);
     request.answer(
         {Devices{.type = c10::DeviceTypeName(device.type(), /*lower_case=*/true),
@@ -48,7 +50,9 @@ control::Calls device_calls(Host& host) {
                  .bfloat16_is_faster = has_bfloat16 && host.kernels->bfloat16_is_faster(),
                  .free_bytes = free_bytes,
                  .efficient_tokens = host.kernels->efficient_tokens(),
-                 .is_fused = host.kernels->is_fused()}});
+                 .is_fused = host.kernels->is_fused(),
+                 .is_exact = host.kernels->is_exact(),
+                 .host_bytes = host_bytes}});
   };
   return calls;
 }

@@ -13,6 +13,8 @@ struct Devices {
   int64_t free_bytes = 0;  // the least
   int64_t efficient_tokens = 0;
   bool is_fused = false;
+  bool is_exact = false;
+  int64_t host_bytes = 0;  // the least, for what a GPU offloads
 };
 
 // Has every worker take its device, and the same kernels: for `auto`, the fastest that they all

@@ -18,6 +18,7 @@ struct Hardware {
   int64_t free_bytes = 0;  // this worker's share
   bool has_bfloat16 = true;
   kernels::Capture capture = {};
+  int64_t host_bytes = 0;  // this worker's share of the host's free memory
 };
 
 // Each sequence's logits, from a model that the program around the worker computes.

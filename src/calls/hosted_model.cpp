@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include "calls/wire.h"
+#include "kernels/rounding.h"
 #include "model/head.h"
 
 namespace rollmesh::calls {
@@ -30,6 +31,16 @@ std::vector<Tensor> find_owned(Host& host, const control::Request& request) {
 Tensor view_box(const Tensor& matrix, const spec::Box& outer, const spec::Box& inner) {
   return matrix.narrow(0, inner.rows.first - outer.rows.first, inner.rows.size)
       .narrow(1, inner.columns.first - outer.columns.first, inner.columns.size);
+}
+
+std::multimap<int64_t, std::pair<int64_t, spec::Patch>> list_owners(
+    const spec::Model& model, const spec::Placement& placement) {
+  std::multimap<int64_t, std::pair<int64_t, spec::Patch>> owners;
+  const std::vector<spec::Patches> owned = spec::list_owned(model, placement);
+  for (int64_t slot = 0; slot < std::ssize(owned); ++slot) {
+    for (const spec::Patch& patch : owned[slot]) owners.insert({patch.weight, {slot, patch}});
+  }
+  return owners;
 }
 
 void offload_model(Hosted& hosted, bool keeps_weights) {
@@ -60,11 +71,8 @@ HostedModel::HostedModel(control::Pool& pool, std::string name, spec::Model mode
       model_(std::move(model)),
       group_(pool, placement),
       bfloat16_(bfloat16),
-      base_(base) {
-  const std::vector<spec::Patches> owned = spec::list_owned(model_, placement);
-  for (int64_t slot = 0; slot < std::ssize(owned); ++slot) {
-    for (const spec::Patch& patch : owned[slot]) owners_.insert({patch.weight, {slot, patch}});
-  }
+      base_(base),
+      owners_(list_owners(model_, placement)) {
   const model::Storage storage = {bfloat16, trainable, placement.layout.shard_gradients,
                                   placement.layout.shard_weights};
   Json arguments = {
@@ -72,6 +80,15 @@ HostedModel::HostedModel(control::Pool& pool, std::string name, spec::Model mode
   if (base != nullptr) arguments["base"] = base->name();
   group_.all("create", {arguments}).get();
 }
+
+HostedModel::HostedModel(const HostedModel& original, std::string name,
+                         const spec::Placement& placement)
+    : name_(std::move(name)),
+      model_(original.model_),
+      group_(original.group_.pool(), placement),
+      bfloat16_(original.bfloat16_),
+      base_(nullptr),
+      owners_(list_owners(model_, placement)) {}
 
 void HostedModel::unload() const { group_.all("unload", {{{"model", name_}}}).get(); }
 
@@ -198,7 +215,7 @@ control::Calls model_calls(Host& host) {
   calls["write"] = [&](control::Request& request) {
     const std::vector<Tensor> views = find_owned(host, request);
     for (std::size_t index = 0; index < views.size(); ++index) {
-      views[index].copy_(request.tensors().at(index));
+      kernels::copy_weights(views[index], request.tensors().at(index));
     }
   };
   calls["read"] = [&](control::Request& request) {

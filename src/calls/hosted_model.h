@@ -16,6 +16,8 @@ class HostedModel {
   HostedModel(control::Pool& pool, std::string name, spec::Model model,
               const spec::Placement& placement, bool bfloat16, bool trainable,
               const HostedModel* base = nullptr);
+  // A handle on the shards of a copy of `original` that the workers already hold under `name`.
+  HostedModel(const HostedModel& original, std::string name, const spec::Placement& placement);
 
   // Frees it on the workers. Nothing works afterwards.
   void unload() const;

@@ -80,6 +80,13 @@ Mirror::Mirror(const HostedModel& model, const std::string& call, const spec::Pl
     movers.mesh.push_back(worker);
   }
   movers_.emplace(group_.pool(), movers).each("plan_copy", std::move(arguments)).get();
+  const int64_t size = placement.layout.pp * placement.layout.tp;
+  for (auto first = placement.mesh.begin(); first != placement.mesh.end(); first += size) {
+    spec::Placement replica = placement;
+    replica.mesh.assign(first, first + size);
+    replica.layout.dp = 1;
+    replicas_.emplace_back(model, name_, replica);
+  }
 }
 
 void Mirror::add_tokenizer(const std::string& tokenizer) const {
@@ -96,6 +103,12 @@ void Mirror::refresh() {
   movers_->all("reshard", {arguments}).get();
   group_.all("finish_loading", {arguments}).get();
   version_ = model_.version();
+}
+
+void Mirror::load(const model::Source& weights, int64_t version) {
+  if (version_ == model::no_version) refresh();  // which makes the copy on the workers
+  for (HostedModel& replica : replicas_) replica.load(weights, version);
+  version_ = version;
 }
 
 void Mirror::release() {

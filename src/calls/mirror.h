@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deque>
+
 #include "calls/hosted_model.h"
 
 namespace rollmesh::calls {
@@ -23,6 +25,9 @@ class Mirror {
   void refresh();
   // Frees a copy, if the call's layout has `offload`. It does not wait.
   void release();
+  // These two save and restore a copy that lags. Only one that has been refreshed can be read.
+  [[nodiscard]] model::Source weights() const { return replicas_.at(0).weights(); }
+  void load(const model::Source& weights, int64_t version);
 
   [[nodiscard]] const HostedModel& model() const { return model_; }
   [[nodiscard]] const control::WorkerGroup& group() const { return group_; }
@@ -37,6 +42,7 @@ class Mirror {
   control::WorkerGroup group_;
   std::string name_;
   std::optional<control::WorkerGroup> movers_;  // who sends or receives, if there is a copy
+  std::deque<HostedModel> replicas_;            // of a copy; each holds all the weights
   std::atomic<int64_t> version_ = model::no_version;
 };
 

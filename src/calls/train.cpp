@@ -3,28 +3,58 @@
 #include <algorithm>
 
 namespace rollmesh::calls {
+namespace {
+
+// The groups of each of a step's updates, by their index in its batch. `any` is one of them.
+std::vector<Range> split_batch(const spec::Group& any, int64_t most_updates) {
+  const int64_t trained = any.batch_size - any.spare;
+  const int64_t updates = std::clamp<int64_t>(trained, 1, most_updates);
+  std::vector<Range> parts;
+  for (int64_t index = 0; index < updates; ++index) parts.push_back(share(trained, updates, index));
+  return parts;
+}
+
+template <class Batch>
+std::vector<spec::Group*> groups_in(Batch& batch, Range part) {
+  std::vector<spec::Group*> groups;
+  for (int64_t index = part.first; index < part.end(); ++index) groups.push_back(&batch[index]);
+  return groups;
+}
+
+}  // namespace
+
+void Train::score_batch(std::deque<spec::Group>& batch) {
+  for (const Range part : split_batch(batch.front(), updates_))
+    trainers_.front().score(groups_in(batch, part), train::Part::counted, {});
+}
 
 void Train::fire(flow::Ports& ports) {
   spec::Record& record = step_.record;
   auto group = ports.take<spec::Group>(spec::items::group);
   const int64_t size = group.batch_size;
-  const int64_t trained = size - group.spare;
+  const std::vector<Range> parts = split_batch(group, updates_);
   record.step = group.step;
   record.groups.resize(size);
   step_.arrived.resize(size);
   step_.arrived[group.index] = true;
   record.groups[group.index] = std::move(group);
 
-  const int64_t updates = std::clamp<int64_t>(trained, 1, updates_);
   const int64_t in_order =
       std::find(step_.arrived.begin() + step_.added, step_.arrived.end(), false) -
       step_.arrived.begin();
-  add_groups(std::min(in_order, share(trained, updates, 0).end()));
+  add_groups(std::min(in_order, parts.front().end()));
   if (in_order < size) return;
 
-  update(0, updates, [&] { ports.check_cancelled(); });
+  const Check check = [&] { ports.check_cancelled(); };
+  const int64_t updates = std::ssize(parts);
+  // The first update's own outputs are its old ones. The others' must be computed before it.
   for (int64_t index = 1; index < updates; ++index) {
-    add_groups(share(trained, updates, index).end());
+    for (Trainer& trainer : trainers_)
+      trainer.score(groups_in(record.groups, parts[index]), train::Part::trained, check);
+  }
+  update(0, updates, check);
+  for (int64_t index = 1; index < updates; ++index) {
+    add_groups(parts[index].end());
     update(index, updates, {});
   }
   record.metrics["train_seconds"] = take_seconds();

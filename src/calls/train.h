@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deque>
+
 #include "calls/trainer.h"
 #include "flow/task.h"
 
@@ -18,6 +20,11 @@ class Train final : public flow::Task {
       : trainers_(std::move(trainers)), updates_(updates) {}
 
   void fire(flow::Ports& ports) override;
+
+  // Both are for the calls before it, between the end of one step and the next step's first group.
+  [[nodiscard]] const Trainer& first_trainer() const { return trainers_.front(); }
+  // Has the first trainer score every sample of a step's batch that has a reward.
+  void score_batch(std::deque<spec::Group>& batch);
 
  private:
   struct Step {

@@ -1,5 +1,6 @@
 #include "calls/trainer.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "calls/groups.h"
@@ -16,13 +17,31 @@ struct Update {
 
   std::unique_ptr<const train::Loss> loss;
   train::Accumulator accumulator;
-  std::deque<spec::Group> groups;
+  // Each group is known by the number that it came with.
+  std::map<int64_t, spec::Group> trained;
+  std::map<int64_t, spec::Group> to_score;
 };
 
-int64_t count_trained_tokens(const spec::Group& group, const train::Loss& loss) {
+using NumberedScores = std::vector<std::pair<int64_t, spec::Scores>>;
+
+NumberedScores list_scores(const train::Outputs& outputs,
+                           const std::map<int64_t, spec::Group>& groups) {
+  NumberedScores scores;
+  for (const auto& [number, group] : groups) scores.emplace_back(number, outputs.of(group));
+  return scores;
+}
+
+std::vector<const spec::Group*> list_groups(const std::map<int64_t, spec::Group>& groups) {
+  std::vector<const spec::Group*> listed;
+  for (const auto& [number, group] : groups) listed.push_back(&group);
+  return listed;
+}
+
+int64_t count_computed_tokens(const spec::Group& group, const train::Loss& loss,
+                              train::Part least) {
   int64_t tokens = 0;
   for (const spec::Sample& sample : group.samples) {
-    if (loss.part_of(sample) == train::Part::trained) tokens += std::ssize(sample.tokens);
+    if (loss.part_of(sample) >= least) tokens += std::ssize(sample.tokens);
   }
   return tokens > 0 ? std::ssize(group.prompt.tokens) + tokens : 0;
 }
@@ -36,13 +55,68 @@ Trainer::Trainer(HostedModel& model, const model::Distribution& distribution, co
                          {"layout", model.group().placement().layout},
                          {"distribution", distribution},
                          {"loss", loss}};
-  model.group().all("start_training", {settings}).get();
+  const Json state = model.group().all("start_training", {settings}).get().front().value.body;
+  is_exact_ = state.at("is_exact");
+  is_starting_model_ = state.at("is_starting_model");
+}
+
+void Trainer::send(const std::string& call, int64_t replica, const spec::Group& group,
+                   int64_t number) {
+  const Json arguments = {
+      {"model", model_->name()}, {"group", send_group(group)}, {"number", number}};
+  additions_.push_back(model_->group().one(replica, call, {arguments}, {group.whole}));
 }
 
 void Trainer::add(const spec::Group& group) {
-  const Json arguments = {{"model", model_->name()}, {"group", send_group(group)}};
-  additions_.push_back(model_->group().one(balancer_.assign(count_trained_tokens(group, *loss_)),
-                                           "train", {arguments}, {group.whole}));
+  send("train", balancer_.assign(count_computed_tokens(group, *loss_, train::Part::trained)), group,
+       added_++);
+}
+
+bool Trainer::needs_scores(const spec::Group& group) const {
+  const train::OldFields fields = train::old_fields(model_->model());
+  const auto is_current = [&](const spec::Sample& sample) {
+    return !(sample.*fields.inferred).empty() &&
+           (model_->model().scalar_head || is_starting_model_ ||
+            sample.was_drawn_by(model_->version()));
+  };
+  const auto is_scored = [&](const spec::Sample& sample) {
+    return !(sample.*fields.trained).empty();
+  };
+  return !is_exact_ && std::ranges::all_of(group.samples, is_current) &&
+         std::ranges::none_of(group.samples, is_scored);
+}
+
+void Trainer::score(std::span<spec::Group* const> groups, train::Part least, const Check& check) {
+  spec::Balancer balancer(model_->group().replicas());
+  bool has_work = false;
+  for (int64_t number = 0; number < std::ssize(groups); ++number) {
+    const spec::Group& group = *groups[number];
+    const int64_t tokens = count_computed_tokens(group, *loss_, least);
+    if (tokens == 0 || !needs_scores(group)) continue;
+    send("add_to_score", balancer.assign(tokens), group, number);
+    has_work = true;
+  }
+  if (!has_work) return;
+  await_additions(check);
+  const Json arguments = {{"model", model_->name()}, {"least", least}};
+  for (const control::Answer& answer :
+       await(model_->group().all("score_added", {arguments}), check))
+    store_scores(answer.value.body, groups);
+}
+
+// A token that no worker has computed keeps the other call's number.
+void Trainer::store_scores(const Json& scores, std::span<spec::Group* const> groups) const {
+  const auto [inferred, trained] = train::old_fields(model_->model());
+  for (const auto& [number, by_sample] : scores.get<NumberedScores>()) {
+    for (std::size_t position = 0; position < by_sample.size(); ++position) {
+      spec::Sample& sample = groups[number]->samples.at(position);
+      const std::vector<float>& outputs = by_sample[position];
+      if (!outputs.empty() && (sample.*trained).empty()) sample.*trained = sample.*inferred;
+      for (std::size_t index = 0; index < outputs.size(); ++index) {
+        if (!std::isnan(outputs[index])) (sample.*trained).at(index) = outputs[index];
+      }
+    }
+  }
 }
 
 std::vector<spec::Metrics> Trainer::update(std::span<Trainer> trainers, int64_t step,
@@ -70,11 +144,17 @@ std::vector<control::Answer> Trainer::await(control::Future future, const Check&
   return answers;
 }
 
-control::Future Trainer::reduce(const Check& check) {
-  // Replicas wait here and not in a collective, where a long wait would count as a failure.
+// Replicas wait here and not in a collective, where a long wait would count as a failure.
+void Trainer::await_additions(const Check& check) {
   for (const control::Future& addition : std::exchange(additions_, {})) await(addition, check);
+}
+
+control::Future Trainer::reduce(const Check& check) {
+  await_additions(check);
+  added_ = 0;
   balancer_ = spec::Balancer(model_->group().replicas());
-  return model_->group().all("reduce", {{{"model", model_->name()}}});
+  const Json arguments = {{"model", model_->name()}, {"with_scores", !scored_in_update_.empty()}};
+  return model_->group().all("reduce", {arguments});
 }
 
 Json Trainer::gather_sums(control::Future reduction, int64_t step, const Check& check) {
@@ -83,7 +163,9 @@ Json Trainer::gather_sums(control::Future reduction, int64_t step, const Check& 
   for (const control::Answer& answer : await(std::move(reduction), check)) {
     sums_.add(answer.value.body.at("sums").get<train::Sums>());
     squares += answer.value.body.at("squares").get<double>();
+    store_scores(answer.value.body.at("scores"), scored_in_update_);
   }
+  scored_in_update_.clear();
   if (loss_->aggregation() == train::Aggregation::sum)
     sums_.denominator = std::min(sums_.denominator, 1.0);
   return {{"model", model_->name()},
@@ -95,6 +177,7 @@ Json Trainer::gather_sums(control::Future reduction, int64_t step, const Check& 
 spec::Metrics Trainer::finish(control::Future change, int64_t step) {
   const Json result = await(std::move(change), {}).front().value.body;
   model_->set_version(result.at("version"));
+  is_starting_model_ = result.at("is_starting_model");
   const double norm = result.at("norm");
   spec::Metrics metrics = {{"loss", sums_.denominator > 0 ? sums_.loss / sums_.denominator : 0},
                            {"grad_norm", norm},
@@ -129,25 +212,51 @@ control::Calls trainer_calls(Host& host, MakeLoss make_loss) {
       bucket.grads.zero_();  // a cancelled run may have left some
       bucket.own.grad.zero_();
     }
+    request.answer(
+        {{{"is_exact", decoder->kernels().is_exact()},
+          {"is_starting_model", host.model(request).optimizer->has_starting_weights()}}});
   };
   calls["train"] = [&host, update_of](control::Request& request) {
     Update& update = update_of(request);
     update.accumulator.reuse(host.model(request).memo);
-    update.accumulator.add(
-        update.groups.emplace_back(receive_group(host, request.arguments().at("group"))));
+    update.accumulator.set_is_starting_model(host.model(request).optimizer->has_starting_weights());
+    const Json& arguments = request.arguments();
+    spec::Group& group = update.trained[arguments.at("number").get<int64_t>()];
+    group = receive_group(host, arguments.at("group"));
+    update.accumulator.add(group);
+  };
+  calls["add_to_score"] = [&host, update_of](control::Request& request) {
+    const Json& arguments = request.arguments();
+    update_of(request).to_score[arguments.at("number").get<int64_t>()] =
+        receive_group(host, arguments.at("group"));
+  };
+  calls["score_added"] = [update_of](control::Request& request) {
+    Update& update = update_of(request);
+    const train::Outputs outputs =
+        update.accumulator.score(list_groups(update.to_score), request.arguments().at("least"));
+    request.answer({Json(list_scores(outputs, update.to_score))});
+    update.to_score.clear();
   };
   calls["reduce"] = [&host, update_of](control::Request& request) {
     Update& update = update_of(request);
     const train::Sums sums = update.accumulator.finish();
-    request.answer({{{"sums", sums}, {"squares", host.model(request).optimizer->sum_squares()}}});
-    update.groups.clear();
+    const train::Outputs outputs = update.accumulator.take_old_outputs();
+    const bool with_scores = request.arguments().at("with_scores");
+    request.answer(
+        {{{"sums", sums},
+          {"squares", host.model(request).optimizer->sum_squares()},
+          {"scores", with_scores ? list_scores(outputs, update.trained) : NumberedScores()}}});
+    update.trained.clear();
   };
   calls["update"] = [&host](control::Request& request) {
     const Json& arguments = request.arguments();
     host.model(request).memo.reset();
-    const double norm = host.model(request).optimizer->update(
-        arguments.at("step"), arguments.at("denominator"), arguments.at("squares"));
-    request.answer({{{"norm", norm}, {"version", host.decoder(request).weights().version()}}});
+    train::Optimizer& optimizer = *host.model(request).optimizer;
+    const double norm = optimizer.update(arguments.at("step"), arguments.at("denominator"),
+                                         arguments.at("squares"));
+    request.answer({{{"norm", norm},
+                     {"version", host.decoder(request).weights().version()},
+                     {"is_starting_model", optimizer.has_starting_weights()}}});
   };
   return calls;
 }

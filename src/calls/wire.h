@@ -17,7 +17,7 @@ namespace rollmesh::spec {
 ROLLMESH_JSON(Model, family, vocabulary, hidden, intermediate, heads, kv_heads, head_size,
               max_positions, windows, rope_frequencies, activation, gated, layer_norm, norm_epsilon,
               head_norms, qkv_bias, attention_out_bias, mlp_bias, tied, scalar_head, lora_rank,
-              lora_scale)
+              lora_scale, embedding_tokens, head_tokens)
 ROLLMESH_JSON(Layout, dp, pp, tp, micro_batch_tokens, recompute, shard_gradients, shard_weights,
               offload, cache_tokens, reuse_tokens)
 ROLLMESH_JSON(Placement, mesh, layout, tps)
@@ -27,7 +27,7 @@ ROLLMESH_JSON(Transfer, from, to)
 ROLLMESH_JSON(Route, sender, receiver, parcels)
 ROLLMESH_JSON(Prompt, row, tokens)
 ROLLMESH_JSON(Sample, tokens, mask, log_probs, versions, kept, finish, reward, reference_log_probs,
-              reference_sum, values, returns, advantages, advantage)
+              reference_sum, values, returns, advantages, advantage, old_log_probs, old_values)
 ROLLMESH_JSON(Group, prompt, samples)
 ROLLMESH_JSON(Turn, step, row, sample, tokens)
 

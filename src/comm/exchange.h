@@ -33,6 +33,10 @@ class Exchange {
   virtual std::optional<Note> receive(const std::string& topic, std::optional<int64_t> sender,
                                       Seconds timeout) = 0;
 
+  // Counts its own calls, from 0 in each command. Workers that go through the same rounds of talk
+  // thus agree on each round's number, and can give it a topic of its own.
+  virtual int64_t begin_round() = 0;
+
   // They hold until the command ends.
   virtual void set_places(Places places) = 0;
 

@@ -76,7 +76,11 @@ class Mailbox {
 std::vector<std::shared_ptr<Mailbox>> make_local_mailboxes(int64_t workers);
 
 // For a process of a job, over UCX. Every member must open one at about the same time.
+//
+// In shared memory, all senders write to one queue of the receiver's, and one that dies in the
+// middle of a message blocks it for good. The death is still reported. So only a job that ends when
+// it loses a member may share memory.
 std::shared_ptr<Mailbox> open_network_mailbox(const cluster::Membership& membership,
-                                              const Check& check);
+                                              const Check& check, bool shares_memory = true);
 
 }  // namespace rollmesh::comm

@@ -20,8 +20,10 @@ int milliseconds(Seconds time) {
 // keeps transfers and heartbeats going while the others compute.
 class NetworkMailbox final : public Mailbox {
  public:
-  NetworkMailbox(const cluster::Membership& membership, const Check& check)
-      : membership_(membership), peers_(membership, check), epoll_(epoll_create1(EPOLL_CLOEXEC)) {
+  NetworkMailbox(const cluster::Membership& membership, const Check& check, bool shares_memory)
+      : membership_(membership),
+        peers_(membership, check, shares_memory),
+        epoll_(epoll_create1(EPOLL_CLOEXEC)) {
     epoll_event none = {};
     epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, peers_.descriptor(), &none);
   }
@@ -143,8 +145,8 @@ class NetworkMailbox final : public Mailbox {
 }  // namespace
 
 std::shared_ptr<Mailbox> open_network_mailbox(const cluster::Membership& membership,
-                                              const Check& check) {
-  return std::make_shared<NetworkMailbox>(membership, check);
+                                              const Check& check, bool shares_memory) {
+  return std::make_shared<NetworkMailbox>(membership, check, shares_memory);
 }
 
 }  // namespace rollmesh::comm

@@ -1,6 +1,5 @@
 #include "comm/peers.h"
 
-#include <algorithm>
 #include <charconv>
 
 #include "cluster/signature.h"
@@ -12,24 +11,27 @@ namespace {
 // It says that the sender is alive, or that it has accepted a greeting.
 Ucx::Packet empty_packet() { return {to_bytes("")}; }
 
-// UCX takes shared memory within an IPC namespace, but wakes its peer through a socket that only
-// the same network namespace can reach. Containers with `--ipc=host` share the first and not the
-// second.
-bool can_share_memory(const cluster::Membership& membership) {
+Transports find_transports(const cluster::Membership& membership, bool shares_memory) {
   const cluster::Member& own = membership.members().at(membership.seat(membership.rank()));
-  return std::ranges::all_of(membership.members(), [&](const auto& entry) {
-    return entry.second.ipc_namespace != own.ipc_namespace ||
-           entry.second.network_namespace == own.network_namespace;
-  });
+  Transports transports = {.shares_memory = shares_memory};
+  for (const auto& [rank, member] : membership.members()) {
+    if (member.network_namespace == own.network_namespace) continue;
+    transports.is_one_host = false;
+    // UCX takes shared memory within an IPC namespace, but wakes its peer through a socket that
+    // only the same network namespace can reach. Containers with `--ipc=host` share the first and
+    // not the second.
+    if (member.ipc_namespace == own.ipc_namespace) transports.shares_memory = false;
+  }
+  return transports;
 }
 
 }  // namespace
 
-Peers::Peers(const cluster::Membership& membership, const Check& check)
+Peers::Peers(const cluster::Membership& membership, const Check& check, bool shares_memory)
     : membership_(membership),
       liveness_(membership),
       ucx_(membership.address(membership.rank()), std::bind_front(&Peers::find_place, this),
-           can_share_memory(membership)),
+           find_transports(membership, shares_memory)),
       ports_(membership.gather("ports", ucx_.port(), check)) {}
 
 std::string Peers::greeting(int64_t sender, int64_t receiver) const {

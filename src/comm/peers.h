@@ -14,7 +14,7 @@ namespace rollmesh::comm {
 // time.
 class Peers {
  public:
-  Peers(const cluster::Membership& membership, const Check& check);
+  Peers(const cluster::Membership& membership, const Check& check, bool shares_memory);
 
   // Returns whether it is done. If not, it needs `progress`.
   bool send(int64_t receiver, Message message);

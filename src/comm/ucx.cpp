@@ -1,6 +1,5 @@
 #include "comm/ucx.h"
 
-#include <cstdlib>
 #include <cstring>
 
 #include "base/error.h"
@@ -34,21 +33,13 @@ std::vector<ucp_dt_iov_t> list_rows(const at::Tensor& tensor) {
   return rows;
 }
 
-ucp_context_h make_context(const std::string& interface, bool shares_memory) {
+ucp_context_h make_context(const std::string& interface, Transports transports) {
   ucp_config_t* config = nullptr;
   require(ucp_config_read(nullptr, nullptr, &config), "read its settings");
   const std::unique_ptr<ucp_config_t, decltype(&ucp_config_release)> owner(config,
                                                                            ucp_config_release);
-  const auto by_default = [&](const char* name, const std::string& value) {
-    if (std::getenv(concat("UCX_", name).c_str()) != nullptr) return;
-    require(ucp_config_modify(config, name, value.c_str()), "take a setting");
-  };
-  by_default("NET_DEVICES", interface);
-  by_default("TCP_BRIDGE_ENABLE", "y");  // or a host whose address is on a bridge has no device
-  if (!shares_memory) by_default("TLS", "^sm");
-  by_default("MM_ERROR_HANDLING", "y");  // or asking to hear of dead peers rules out shared memory
-  by_default("TCP_TX_SEG_SIZE", "1m");   // three times as fast as the usual 8k
-  by_default("TCP_RX_SEG_SIZE", "1m");
+  for (const auto& [name, value] : choose_ucx_settings(interface, transports))
+    require(ucp_config_modify(config, name.c_str(), value.c_str()), "take a setting");
   const ucp_params_t parameters = {.field_mask = UCP_PARAM_FIELD_FEATURES,
                                    .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP};
   ucp_context_h context = nullptr;
@@ -113,9 +104,9 @@ struct Ucx::Transfer {
   }
 };
 
-Ucx::Ucx(const cluster::Address& address, FindPlace find_place, bool shares_memory)
+Ucx::Ucx(const cluster::Address& address, FindPlace find_place, Transports transports)
     : find_place_(std::move(find_place)),
-      context_(make_context(address.interface(), shares_memory), ucp_cleanup),
+      context_(make_context(address.interface(), transports), ucp_cleanup),
       worker_(make_worker(context_.get()), ucp_worker_destroy),
       listener_(nullptr, ucp_listener_destroy) {
   const ucp_am_handler_param_t handler = {

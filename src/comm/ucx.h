@@ -11,6 +11,7 @@
 
 #include "cluster/address.h"
 #include "comm/buffers.h"
+#include "comm/ucx_settings.h"
 
 namespace rollmesh::comm {
 
@@ -30,9 +31,9 @@ class Ucx {
   // The bytes that a part is meant for, or an undefined tensor.
   using FindPlace = std::function<at::Tensor(ConnectionId, std::size_t place)>;
 
-  // Listens on a free port of that address, and uses no other network interface.
+  // Listens on a free port of that address.
   explicit Ucx(const cluster::Address& address, FindPlace find_place = {},
-               bool shares_memory = true);
+               Transports transports = {});
   Ucx(const Ucx&) = delete;
   Ucx& operator=(const Ucx&) = delete;
   ~Ucx();

@@ -69,6 +69,7 @@ void Worker::serve(const Calls& calls) {
     commands_.pop_front();
     running_ = command.body[1];
     is_tracing_ = command.body[6];
+    rounds_ = 0;
     notes_.erase(notes_.begin(), notes_.lower_bound({running_, ""}));
     held.unlock();
     run(calls, {*this, std::move(command)});

@@ -73,6 +73,7 @@ class Worker final : public comm::Exchange, comm::Mailbox::Reader {
   void send(int64_t receiver, const std::string& topic, Message message) override;
   std::optional<Note> receive(const std::string& topic, std::optional<int64_t> sender,
                               Seconds timeout) override;
+  int64_t begin_round() override { return rounds_++; }
   void set_places(comm::Places places) override { mailbox_->set_places(std::move(places)); }
   [[nodiscard]] bool is_cancelled() const override;
   [[nodiscard]] Trace* trace() override { return is_tracing_ ? &trace_ : nullptr; }
@@ -101,6 +102,7 @@ class Worker final : public comm::Exchange, comm::Mailbox::Reader {
   std::map<std::vector<int64_t>, comm::Backend> backends_;
   Trace trace_;
   bool is_tracing_ = false;
+  int64_t rounds_ = 0;  // that the running command has begun
   std::promise<std::string> ending_;
   std::shared_future<std::string> end_ = ending_.get_future();
 

@@ -34,10 +34,10 @@ struct Monitor {
 void execute(const std::vector<Node>& nodes, const std::vector<spec::Edge>& edges,
              const Monitor& monitor = {});
 
-// The same across the workers of a command, each of which calls this once. A node's lane is its
-// worker's rank, and only that worker needs its task. Each may leave out the edges that do not
-// touch its own nodes. It returns when those have ended, and a failure anywhere is thrown
-// everywhere.
+// The same across the workers of a command. Those that share a graph must have run equally many in
+// that command before. A node's lane is its worker's rank, and only that worker needs its task.
+// Each may leave out the edges that do not touch its own nodes. It returns when those have ended,
+// and a failure anywhere is thrown everywhere.
 void execute(const std::vector<Node>& nodes, const std::vector<spec::Edge>& edges,
              comm::Exchange& exchange);
 

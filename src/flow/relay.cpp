@@ -3,7 +3,9 @@
 namespace rollmesh::flow {
 namespace {
 
-constexpr const char* topic = "flow";
+// A worker may begin a command's next graph while its peers are still in the last one, so each
+// graph has a topic of its own.
+std::string topic_of(int64_t round) { return concat("flow ", round); }
 
 std::string name_of(const Channel& channel) {
   return channel.edge->from + "\n" + channel.edge->to + "\n" + channel.edge->item;
@@ -11,7 +13,8 @@ std::string name_of(const Channel& channel) {
 
 }  // namespace
 
-Relay::Relay(Network& network, comm::Exchange& exchange) : network_(network), exchange_(exchange) {
+Relay::Relay(Network& network, comm::Exchange& exchange)
+    : network_(network), exchange_(exchange), round_(exchange.begin_round()) {
   for (Vertex& vertex : network.vertices()) {
     vertex.is_here = vertex.node->lane == exchange.rank();
     if (!vertex.is_here) peers_.insert(vertex.node->lane);
@@ -21,7 +24,7 @@ Relay::Relay(Network& network, comm::Exchange& exchange) : network_(network), ex
 
 void Relay::send(int64_t worker, Kind kind, const std::string& name, comm::Message message) {
   message.body = Json::array({kind, name, std::move(message.body)});
-  exchange_.send(worker, topic, std::move(message));
+  exchange_.send(worker, topic_of(round_), std::move(message));
 }
 
 void Relay::send_item(const Channel& channel, std::any item) {
@@ -48,12 +51,17 @@ void Relay::send_end(const Vertex& vertex) {
 }
 
 void Relay::send_failure(const std::string& text) {
-  for (const int64_t worker : peers_) send(worker, Kind::failure, text);
+  // A peer whose nodes have ended may already be waiting in the next graph.
+  for (const int64_t round : {round_, round_ + 1}) {
+    for (const int64_t worker : peers_)
+      exchange_.send(worker, topic_of(round), {Json::array({Kind::failure, text, nullptr})});
+  }
 }
 
 bool Relay::receive(Seconds timeout) {
   bool has_any = false;
-  while (auto note = exchange_.receive(topic, std::nullopt, has_any ? Seconds(0) : timeout)) {
+  while (auto note =
+             exchange_.receive(topic_of(round_), std::nullopt, has_any ? Seconds(0) : timeout)) {
     apply(std::move(*note));
     has_any = true;
   }

@@ -34,6 +34,7 @@ class Relay {
 
   Network& network_;
   comm::Exchange& exchange_;
+  int64_t round_;
   std::set<int64_t> peers_;
   std::map<std::string, Channel*> by_name_;
 };

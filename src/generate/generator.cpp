@@ -33,7 +33,8 @@ void Generator::add(int64_t request, Order order) {
     drawn.push_back(order.has_ended[drawn.size()] ? has_ended : std::ssize(sample.tokens));
   }
   scheduler_.add({request, order.group.prompt.tokens, std::move(drawn),
-                  order.sampling->max_new_tokens, order.adapter, order.handover});
+                  order.sampling->max_new_tokens, order.adapter, order.handover,
+                  order.cache_scope});
   entries_.emplace(request, Entry{std::move(order)});
 }
 
@@ -126,8 +127,16 @@ void Generator::load(Flight& flight, Work work) {
                     tokens.begin() + work.tokens.end());
   for (int64_t sample = work.draws.first; sample < work.draws.end(); ++sample) {
     flight.draws.push_back(make_draw(*order.sampling, order.group, sample, rows.end() - 1));
+    if (order.adapter > 0) flight.draws.back().adapter = adapters_.at(order.adapter - 1);
     flight.owners.push_back({work.request, sample});
   }
+}
+
+model::Pass Generator::make_pass(const Errand& errand) const {
+  model::Pass pass = decoder_.make_pass(errand.packed);
+  for (const auto& [rows, adapter] : errand.adapted)
+    pass.adapted.push_back(adapters_.at(adapter - 1)->adapt(rows));
+  return pass;
 }
 
 comm::Message Generator::launch() {
@@ -143,7 +152,7 @@ comm::Message Generator::launch() {
   comm::Message message = {.tensors = {encode(flight.errand)}};
   if (decoder_.shard().has_embedding && decoder_.team().pp() > 1 &&
       !flight.errand.packed.ids.empty())
-    message.tensors.push_back(decoder_.embed(decoder_.make_pass(flight.errand.packed)));
+    message.tensors.push_back(decoder_.embed(make_pass(flight.errand)));
   return message;
 }
 
@@ -151,9 +160,7 @@ model::Tensor Generator::run_errand(const Errand& errand, const comm::Message& m
                                     const Run& run) const {
   for (const Errand::Move& move : errand.imports) attendant_->import_keys(move, run.cache);
   if (errand.packed.ids.empty()) return {};
-  model::Pass pass = decoder_.make_pass(errand.packed);
-  for (const auto& [rows, adapter] : errand.adapted)
-    pass.adapted.push_back(adapters_.at(adapter - 1)->adapt(rows));
+  const model::Pass pass = make_pass(errand);
   model::Tensor stream = message.tensors.size() > 1
                              ? message.tensors[1].to(decoder_.kernels().device())
                              : decoder_.embed(pass);

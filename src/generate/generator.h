@@ -17,6 +17,7 @@ struct Order {
   std::vector<bool> has_ended = {};  // for each that has
   int64_t adapter = 0;
   Handover handover = Handover::none;
+  int64_t cache_scope = 0;
 };
 
 // A server's side of a generator that never ends. But for the keys, only the last stage is asked.
@@ -118,6 +119,7 @@ class Generator {
 
   void go_round(const std::function<bool()>& goes_on);
   void load(Flight& flight, Work work);
+  [[nodiscard]] model::Pass make_pass(const Errand& errand) const;
   // Each takes or returns what goes round the stages: an errand, and its stream once embedded.
   [[nodiscard]] comm::Message launch();
   [[nodiscard]] comm::Message carry(comm::Message message, const Run& run) const;

@@ -55,8 +55,8 @@ void PagePool::release(PageTable& table) {
 }
 
 PagePool::Key PagePool::key_of(const PageTable& table, Text text, int64_t index) const {
-  Key key = {index == 0 ? -text.adapter : pages_[table[index - 1]].name, {}};
-  std::ranges::copy(text.tokens.subspan(index * page_tokens, page_tokens), key.second.begin());
+  Key key = {text.cache_scope, index == 0 ? -text.adapter : pages_[table[index - 1]].name};
+  std::ranges::copy(text.tokens.subspan(index * page_tokens, page_tokens), key.tokens.begin());
   return key;
 }
 

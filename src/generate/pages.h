@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <compare>
 #include <map>
 #include <optional>
 #include <set>
@@ -24,10 +25,11 @@ void append_slots(const PageTable& table, int64_t tokens, std::vector<Range>& ru
 // page keeps its keys after its last user has gone, until another sequence needs its room.
 class PagePool {
  public:
-  // Tokens, and whatever else their keys depend on.
+  // Texts share pages only if they have the same adapter and the same cache scope.
   struct Text {
     std::span<const spec::Token> tokens;
     int64_t adapter = 0;
+    int64_t cache_scope = 0;
   };
 
   explicit PagePool(int64_t pages) : capacity_(pages) {}
@@ -47,8 +49,13 @@ class PagePool {
   void publish(const PageTable& table, Text text, int64_t first);
 
  private:
-  // A page's tokens, after the name of all that comes before them.
-  using Key = std::pair<int64_t, std::array<spec::Token, spec::page_tokens>>;
+  struct Key {
+    int64_t cache_scope = 0;
+    int64_t prefix = 0;  // the name of all that comes before the page
+    std::array<spec::Token, spec::page_tokens> tokens = {};
+
+    auto operator<=>(const Key&) const = default;
+  };
 
   struct Page {
     int64_t users = 0;

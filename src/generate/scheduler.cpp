@@ -84,7 +84,7 @@ void Scheduler::rebalance() {
 void Scheduler::reuse_prefix(Sequence& prompt) {
   const Request& request = requests_.at(prompt.request).request;
   // The last token is always fed, since its output is needed.
-  pool_.reuse(prompt.pages, {std::span(request.prompt).first(prompt.length - 1), request.adapter});
+  pool_.reuse(prompt.pages, request.prefix(prompt.length - 1));
   prompt.cached = std::ssize(prompt.pages) * spec::page_tokens;
 }
 
@@ -97,8 +97,7 @@ Work Scheduler::feed(Sequence& sequence, int64_t tokens) {
   if (!is_prompt) append_slots(family.prompt.pages, family.prompt.length, work.keys);
   append_slots(sequence.pages, sequence.cached, work.keys);
   if (is_prompt) {
-    pool_.publish(sequence.pages,
-                  {std::span(family.request.prompt).first(sequence.cached), family.request.adapter},
+    pool_.publish(sequence.pages, family.request.prefix(sequence.cached),
                   work.tokens.first / spec::page_tokens);
   }
 

@@ -26,6 +26,11 @@ struct Request {
   int64_t max_new_tokens = 0;
   int64_t adapter = 0;  // 0 is none
   Handover handover = Handover::none;
+  int64_t cache_scope = 0;  // only requests of the same scope reuse each other's pages
+
+  [[nodiscard]] PagePool::Text prefix(int64_t tokens) const {
+    return {std::span(prompt).first(tokens), adapter, cache_scope};
+  }
 };
 
 inline constexpr int64_t the_prompt = -1;

@@ -72,6 +72,9 @@ class Kernels {
   [[nodiscard]] virtual int64_t efficient_tokens() const = 0;
   // Whether operations hold next to nothing but their inputs and outputs.
   [[nodiscard]] virtual bool is_fused() const = 0;
+  // Whether a token's forward results are the same bits however it is batched, packed or cached. If
+  // not, a sampler and a trainer with the same weights disagree by rounding.
+  [[nodiscard]] virtual bool is_exact() const = 0;
   [[nodiscard]] virtual Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) const = 0;
 
   // x * weight^T + bias + skip

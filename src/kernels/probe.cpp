@@ -1,27 +1,34 @@
 #include "kernels/probe.h"
 
 #include "base/stopwatch.h"
+#include "kernels/overflow.h"
 
 namespace rollmesh::kernels {
 namespace {
 
 constexpr int64_t head_size = 64;
 constexpr int64_t vocabulary = 32768;
-
-// How often `work` runs in a second, after a first run. It returns something that it has computed.
-template <class Work>
-double rate(double seconds, const Work& work) {
-  const auto finish = [](const Tensor& result) {
-    std::ignore = result.flatten()[0].item<double>();
-  };
-  finish(work());
-  const Stopwatch watch;
-  int64_t runs = 0;
-  for (; runs == 0 || watch.seconds() < seconds; ++runs) finish(work());
-  return real(runs) / watch.seconds();
-}
+constexpr int64_t narrow_tokens = 16;
 
 class Probe {
+  // How often `work` runs in a second, after a first run. It returns something that it has
+  // computed. A GPU is waited for only now and then, as it is in a real pass.
+  template <class Work>
+  [[nodiscard]] double rate(double seconds, const Work& work) const {
+    const auto finish = [](const Tensor& result) {
+      std::ignore = result.flatten()[0].item<double>();
+    };
+    const int64_t burst = kernels_.is_on_host() ? 1 : 16;
+    finish(work());
+    const Stopwatch watch;
+    int64_t runs = 0;
+    for (; runs == 0 || watch.seconds() < seconds; runs += burst) {
+      for (int64_t run = 1; run < burst; ++run) std::ignore = work();
+      finish(work());
+    }
+    return real(runs) / watch.seconds();
+  }
+
  public:
   Probe(const Kernels& kernels, bool bfloat16)
       : kernels_(kernels),
@@ -54,6 +61,10 @@ class Probe {
                    });
     speeds.narrow_flops = 2 * size * narrow_tokens * forward(narrow_tokens);
     speeds.bandwidth = size * static_cast<double>(c10::elementSize(dtype_)) * forward(1);
+    speeds.wide_tokens = real(tokens);
+    speeds.narrow_tokens = narrow_tokens;
+    speeds.inputs = real(inputs);
+    speeds.outputs = real(outputs);
   }
 
   void measure_attention(Speeds& speeds) const {
@@ -102,6 +113,14 @@ class Probe {
                      });
   }
 
+  void measure_host_link(Speeds& speeds) const {
+    constexpr int64_t bytes = int64_t{32} * 1024 * 1024;
+    const Overflow pinned(kernels_.device(), bytes);
+    const Tensor own = kernels_.empty({bytes}, at::kByte).zero_();
+    speeds.host_link =
+        2 * real(bytes) * rate(0.1, [&] { return own.copy_(pinned.bytes().copy_(own)); });
+  }
+
  private:
   [[nodiscard]] Tensor filled(at::IntArrayRef shape, at::ScalarType dtype = at::kFloat) const {
     return kernels_.empty(shape, dtype).fill_(0.01);
@@ -120,6 +139,7 @@ Speeds probe(const Kernels& kernels, bool bfloat16) {
   probe.measure_products(speeds);
   probe.measure_attention(speeds);
   probe.measure_the_rest(speeds);
+  if (!kernels.is_on_host()) probe.measure_host_link(speeds);
   return speeds;
 }
 

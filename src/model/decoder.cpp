@@ -16,7 +16,10 @@ Decoder::Decoder(const spec::Model& model, std::shared_ptr<const kernels::Kernel
       base_(std::move(base)),
       weights_(model, shard_, *kernels_, storage, team_),
       embedding_(this->base().at(spec::Role::embedding).weight),
-      positions_(this->base().at(spec::Role::positions).weight) {
+      positions_(this->base().at(spec::Role::positions).weight),
+      embedding_tokens_(model, shard_, *kernels_, weights_, spec::Role::embedding),
+      head_tokens_(model, shard_, *kernels_, weights_,
+                   model.tied ? spec::Role::embedding : spec::Role::head) {
   const spec::Leaves leaves = spec::find_leaves(model, shard_, team_.tps);
   for (int64_t index = 0; index < part_.layers(); ++index) {
     layers_.emplace_back(part_, *kernels_, this->base(), weights_, team_.tp, leaves, index);
@@ -73,11 +76,15 @@ Tensor Decoder::embed(const Pass& pass) const {
   } else {
     x = look_up(embedding_, pass.ids);
   }
+  embedding_tokens_.embed(pass.ids, x);
+  for (const auto& [rows, layers, tokens] : pass.adapted)
+    tokens->embed(pass.ids.narrow(0, rows.first, rows.size), x.narrow(0, rows.first, rows.size));
   if (positions_.value.defined()) x.add_(look_up(positions_, pass.positions));
   return team_.tp.sum(std::move(x));
 }
 
 void Decoder::embed_backward(const Pass& pass, const Tensor& grad) const {
+  embedding_tokens_.embed_backward(pass.ids, grad);
   if (base_) return;
   if (shard_.is_split) {
     const auto [rows, ids] = find_own_ids(pass);

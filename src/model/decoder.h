@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "model/memo.h"
+#include "model/trainable_tokens.h"
 
 namespace rollmesh::model {
 
@@ -52,7 +53,8 @@ class Decoder {
   [[nodiscard]] const Weights& base() const { return base_ ? base_->weights_ : weights_; }
 
   // For a pass of its base.
-  [[nodiscard]] Adapted adapt(Range rows) const { return {rows, &layers_}; }
+  [[nodiscard]] Adapted adapt(Range rows) const { return {rows, &layers_, &embedding_tokens_}; }
+  [[nodiscard]] const TrainableTokens& head_tokens() const { return head_tokens_; }
 
   [[nodiscard]] Cache make_cache(int64_t slots) const;
   [[nodiscard]] Memo make_memo(int64_t tokens) const {
@@ -101,6 +103,8 @@ class Decoder {
   Weights weights_;
   kernels::Parameter embedding_;
   kernels::Parameter positions_;
+  TrainableTokens embedding_tokens_;
+  TrainableTokens head_tokens_;
   std::vector<Layer> layers_;
 };
 

@@ -8,7 +8,8 @@ namespace rollmesh::model {
 // With a scalar head of zeros, unless it has one.
 Source add_scalar_head(const spec::Model& model, Source source);
 
-// Adapters that change nothing yet, drawn as PEFT draws them. A scalar head is that of `base`.
+// Adapters that change nothing yet, drawn as PEFT draws them. A scalar head and the rows of
+// trainable tokens are those of `base`.
 Source draw_adapters(const spec::Model& model, const Source& base, int64_t seed);
 
 // The weights of a model without LoRA that computes the same, in float32.

@@ -128,6 +128,7 @@ Head::Head(const Decoder& decoder, const Distribution& distribution)
       final_norm_(decoder.base().at(spec::Role::final_norm)),
       projection_(
           decoder.base().at(decoder.model().tied ? spec::Role::embedding : spec::Role::head)),
+      tokens_(decoder.head_tokens()),
       temperature_(temperature_of(distribution)),
       truncation_(truncation_of(distribution)),
       banned_(kernels_.upload(distribution.banned)) {
@@ -152,18 +153,32 @@ Tensor Head::swap_parts(Tensor logits) const {
 }
 
 Tensor Head::project_backward(const Tensor& grad, const Tensor& normed) const {
-  if (tp_.size() == 1) return kernels_.linear_backward(grad, normed, projection_);
+  if (tp_.size() == 1) return tokens_.project_backward(grad, normed, projection_);
   std::vector<spec::Shape> shapes;
   for (int64_t index = 0; index < tp_.size(); ++index) {
     shapes.push_back({share(normed.size(0), tp_.size(), index).size, widths_[tp_.index()]});
   }
-  return kernels_.linear_backward(
+  return tokens_.project_backward(
       join(kernels_, tp_.all_to_all(grad.split_with_sizes(widths_, 1), shapes), 0), normed,
       projection_);
 }
 
-Tensor Head::logits(const Tensor& hidden) const {
-  return kernels_.linear(kernels_.norm(hidden, final_norm_, norm_), projection_, {});
+Tensor Head::project(const Tensor& normed) const {
+  Tensor logits = kernels_.linear(normed, projection_, {});
+  tokens_.project(normed, logits);
+  return logits;
+}
+
+Tensor Head::logits(const Tensor& hidden, std::span<const Draw> draws) const {
+  const Tensor normed = kernels_.norm(hidden, final_norm_, norm_);
+  Tensor logits = project(normed);
+  for (int64_t first = 0, end = 0; first < std::ssize(draws); first = end) {
+    const Decoder* adapter = draws[first].adapter;
+    while (end < std::ssize(draws) && draws[end].adapter == adapter) ++end;
+    if (adapter != nullptr)
+      adapter->head_tokens().project(normed.slice(0, first, end), logits.slice(0, first, end));
+  }
+  return logits;
 }
 
 void Head::draw_alike(const Tensor& scores, std::span<const Draw> draws, Drawn& drawn) const {
@@ -185,8 +200,10 @@ void Head::draw_alike(const Tensor& scores, std::span<const Draw> draws, Drawn& 
   }
 }
 
-Drawn Head::draw_rows(const Tensor& scores, std::span<const Draw> draws, bool keep_sets) const {
+Drawn Head::draw_rows(const Tensor& whole_rows, std::span<const Draw> draws, bool keep_sets) const {
   if (draws.empty()) return {};
+  // ATen's kernels give logits in the weights' type, and bfloat16 would round a bias away.
+  const Tensor scores = whole_rows.to(at::kFloat);
   add_biases(kernels_, scores, draws);
   Drawn drawn;
   for (auto first = draws.begin(); first != draws.end();) {
@@ -207,7 +224,7 @@ Drawn Head::draw(const Tensor& hidden, std::span<const Draw> draws, bool keep_se
   for_each_chunk(draws, [&](std::span<const Draw> chunk, int64_t) {
     const Range rows = own_rows(std::ssize(chunk));
     const std::vector<int64_t> tokens = list_field(chunk, &Draw::row);
-    Tensor part = logits(hidden.index_select(0, kernels_.upload(tokens)));
+    Tensor part = logits(hidden.index_select(0, kernels_.upload(tokens)), chunk);
     if (memo != nullptr) memo->write_logits(tokens, part);
     const auto [ids, log_probs, kept, alternatives] =
         draw_rows(swap_parts(std::move(part)), chunk.subspan(rows.first, rows.size), keep_sets);
@@ -228,7 +245,7 @@ Head::Scored Head::score_chunk(const Tensor& hidden, std::span<const Target> tar
   scored.hidden = hidden.index_select(0, scored.rows);
   scored.normed = kernels_.norm(scored.hidden, final_norm_, norm_);
   Tensor part = recall != nullptr ? recall->memo->read_logits(tokens, *recall) : Tensor();
-  if (!part.defined()) part = kernels_.linear(scored.normed, projection_, {});
+  if (!part.defined()) part = project(scored.normed);
   scored.logits = swap_parts(std::move(part));
   const Range rows = own_rows(std::ssize(targets));
   if (rows.size == 0) return scored;

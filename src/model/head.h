@@ -18,6 +18,7 @@ struct Draw {
   // If set, that many of the likeliest ids are wanted too. A greedy draw's log-probabilities are
   // then those at temperature 1, since its own say nothing.
   std::optional<int64_t> alternatives = {};
+  const Decoder* adapter = nullptr;  // one that the pass applied to this row
 };
 
 struct Drawn {
@@ -37,8 +38,8 @@ class Head final : public Readout {
  public:
   Head(const Decoder& decoder, const Distribution& distribution);
 
-  // Of this worker's part of the vocabulary.
-  [[nodiscard]] Tensor logits(const Tensor& hidden) const;
+  // Of this worker's part of the vocabulary. `draws`, if any, name each row's adapter.
+  [[nodiscard]] Tensor logits(const Tensor& hidden, std::span<const Draw> draws = {}) const;
   // All the results, on every worker. A memo must have been told of the pass, and gets the logits.
   [[nodiscard]] Drawn draw(const Tensor& hidden, std::span<const Draw> draws, bool keep_sets,
                            Memo* memo) const;
@@ -53,10 +54,11 @@ class Head final : public Readout {
   struct Scored;
 
   [[nodiscard]] Range own_rows(int64_t rows) const { return share(rows, tp_.size(), tp_.index()); }
+  [[nodiscard]] Tensor project(const Tensor& normed) const;
   // From every row of this worker's part of the vocabulary to its share of the whole rows.
   [[nodiscard]] Tensor swap_parts(Tensor logits) const;
   [[nodiscard]] Tensor project_backward(const Tensor& grad, const Tensor& normed) const;
-  [[nodiscard]] Drawn draw_rows(const Tensor& scores, std::span<const Draw> draws,
+  [[nodiscard]] Drawn draw_rows(const Tensor& whole_rows, std::span<const Draw> draws,
                                 bool keep_sets) const;
   void draw_alike(const Tensor& scores, std::span<const Draw> draws, Drawn& drawn) const;
   [[nodiscard]] Scored score_chunk(const Tensor& hidden, std::span<const Target> targets,
@@ -71,6 +73,7 @@ class Head final : public Readout {
   kernels::Norm norm_;
   kernels::Affine final_norm_;
   kernels::Affine projection_;
+  const TrainableTokens& tokens_;
   float temperature_;
   kernels::Truncation truncation_;
   Tensor banned_;

@@ -54,7 +54,7 @@ Layer::Layer(const spec::Model& model, const kernels::Kernels& kernels, const We
 Tensor Layer::apply(Linear Layer::* matrix, const Pass& pass, const Tensor& x,
                     const Tensor& skip) const {
   Tensor y = (this->*matrix).forward(x, skip);
-  for (const auto& [rows, layers] : pass.adapted) {
+  for (const auto& [rows, layers, embedding] : pass.adapted) {
     ((*layers)[index_].*matrix)
         .adapt(x.narrow(0, rows.first, rows.size), y.narrow(0, rows.first, rows.size));
   }

@@ -84,26 +84,31 @@ void Memo::write_logits(std::span<const int64_t> tokens, const Tensor& logits) {
   }
 }
 
-std::unique_ptr<const Memo::Recall> Memo::recall(const Packed& packed) {
+std::unique_ptr<const Memo::Recall> Memo::recall(const Packed& packed,
+                                                 std::span<const Range> recomputed) {
   std::vector<int64_t> rows;
   walk(packed, [&](std::uint64_t key) {
     const auto entry = rows_.find(key);
     return rows.emplace_back(entry == rows_.end() ? unknown : entry->second);
   });
+  for (const Range tokens : recomputed)
+    std::fill_n(rows.begin() + tokens.first, tokens.size, unknown);
   std::vector<int64_t> found = rows;
   Packed rest;
   std::vector<int64_t> rest_rows;
   for (const auto& [queries, keys] : packed.segments) {
-    // Whatever follows a token that is not known is not either.
-    const int64_t size = std::ssize(rest.ids);
+    // Each run of tokens that are not known becomes a segment, whose keys end where it does.
     for (int64_t token = queries.first; token < queries.end(); ++token) {
-      if (rows[token] != unknown) continue;
-      rows[token] = 0;
-      rest.ids.push_back(packed.ids[token]);
-      rest_rows.push_back(token);
+      const int64_t first = std::ssize(rest.ids);
+      for (; token < queries.end() && rows[token] == unknown; ++token) {
+        rows[token] = 0;
+        rest.ids.push_back(packed.ids[token]);
+        rest_rows.push_back(token);
+      }
+      if (std::ssize(rest.ids) == first) continue;
+      rest.segments.push_back({{first, std::ssize(rest.ids) - first}, keys});
+      rest.segments.back().keys.back().size -= queries.end() - token;
     }
-    if (std::ssize(rest.ids) > size)
-      rest.segments.push_back({{size, std::ssize(rest.ids) - size}, keys});
   }
   if (rest.ids.size() == packed.ids.size()) return nullptr;
   return std::make_unique<Recall>(Recall{this, std::move(found), kernels_.upload(rows),

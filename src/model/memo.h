@@ -32,8 +32,10 @@ class Memo {
   void write_output(const Tensor& stream) const;
   void write_logits(std::span<const int64_t> tokens, const Tensor& logits);
 
-  // Passes must come in the order in which they write their keys. Null if no token is known.
-  [[nodiscard]] std::unique_ptr<const Recall> recall(const Packed& packed);
+  // Passes must come in the order in which they write their keys. Null if no token is known. The
+  // pass's tokens in `recomputed` count as not known.
+  [[nodiscard]] std::unique_ptr<const Recall> recall(const Packed& packed,
+                                                     std::span<const Range> recomputed = {});
   // All but the queries, keys and values, which follow from `projected`.
   [[nodiscard]] Layer::Saved read(int64_t layer, const Recall& recall) const;
   [[nodiscard]] Tensor read_projected(int64_t layer, const Recall& recall) const;

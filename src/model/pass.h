@@ -10,11 +10,13 @@ namespace rollmesh::model {
 using kernels::Tensor;
 
 class Layer;
+class TrainableTokens;
 
-// Rows of a base model's pass to which the LoRA adapters of these layers apply.
+// Rows of a base model's pass to which a LoRA adapter applies.
 struct Adapted {
   Range rows;
   const std::vector<Layer>* layers;
+  const TrainableTokens* embedding;
 };
 
 // Pieces of sequences, laid end to end with no padding.

@@ -1,5 +1,7 @@
 #include "model/weights.h"
 
+#include "kernels/rounding.h"
+
 namespace rollmesh::model {
 namespace {
 
@@ -153,7 +155,7 @@ void Weights::update(const std::function<void(std::size_t bucket)>& change) {
 void Weights::finish_loading(int64_t version) {
   update([&](std::size_t bucket) {
     const kernels::Parameter& own = buckets_[bucket].own;
-    if (own.master.defined()) own.value.copy_(own.master);
+    if (own.master.defined()) kernels::copy_weights(own.value, own.master);
   });
   version_ = version;
 }

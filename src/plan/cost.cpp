@@ -125,12 +125,11 @@ double Cost::head(double scored, Way way) const {
 
 Cost::Busy Cost::hand_off(double tokens) const {
   if (pp_ == 1) return {};
-  const double bytes =
-      tokens * hidden_ * style_.value_bytes / (style_.splits_sequences ? real(rings_.tp.size) : 1);
-  const double seconds =
-      rings_.stages_are_apart
-          ? tuning_.network_latency + (bytes / (device_.network * tuning_.network_share))
-          : tuning_.link_latency + (bytes / (device_.link * tuning_.link_share));
+  const double bytes = tokens * hidden_ * (style_.has_float32_residual ? 4 : style_.value_bytes) /
+                       (style_.splits_sequences ? real(rings_.tp.size) : 1);
+  const bool is_far = rings_.stages_are_apart;
+  const double seconds = (is_far ? tuning_.network_latency : tuning_.link_latency) +
+                         device_.send_seconds(bytes, is_far, tuning_);
   return Busy{seconds, tuning_.hand_off_seconds} * real(style_.interleave);
 }
 

@@ -32,8 +32,9 @@ struct Style {
   bool stores_scores = false;     // attention is not fused
   // The share of the forward pass that the backward pass repeats or, below 0, that is not run.
   double recomputed = 0;
-  int sharding = 1;        // ZeRO's stage
-  int64_t interleave = 1;  // pieces of the model per stage
+  int sharding = 1;                   // ZeRO's stage
+  int64_t interleave = 1;             // pieces of the model per stage
+  bool has_float32_residual = false;  // between stages, whatever `value_bytes` is
 };
 
 // A pass through a pipeline.

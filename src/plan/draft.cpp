@@ -135,11 +135,44 @@ class Fitter {
 
 spec::Placement place(const Placed& placed) { return {placed.mesh().workers, placed.layout}; }
 
+// A call that reads another's weights frees its copy, and pins nothing.
+int64_t count_pinned(const Placed& placed) {
+  if (placed.holder >= 0) return 0;
+  return placed.most(placed.call->work == Work::train ? &Memory::pinned_trained
+                                                      : &Memory::pinned_weights);
+}
+
 }  // namespace
 
 int64_t Placed::most(int64_t (Memory::*bytes)() const) const {
   int64_t most = 0;
   for (const Memory& memory : memories) most = std::max(most, (memory.*bytes)());
+  return most;
+}
+
+double Placed::device_load() const {
+  return real(peak_bytes) / std::max(1.0, real(device().free_bytes) * usable_share);
+}
+
+double Placed::host_load() const {
+  return real(pinned_bytes) / std::max(1.0, device().host_bytes * usable_share);
+}
+
+template <class Bytes>
+int64_t Draft::sum_on_fullest(const Mesh& mesh, const Bytes& bytes) const {
+  std::vector<int64_t> amounts;
+  for (const Placed& placed : calls_) amounts.push_back(bytes(placed));
+  // The sum grows only where a mesh begins.
+  int64_t most = 0;
+  for (const Placed& beginning : calls_) {
+    for (const Range& run : beginning.mesh().runs) {
+      if (!mesh.has(run.first)) continue;
+      int64_t sum = 0;
+      for (std::size_t index = 0; index < calls_.size(); ++index)
+        sum += calls_[index].mesh().has(run.first) ? amounts[index] : 0;
+      most = std::max(most, sum);
+    }
+  }
   return most;
 }
 
@@ -163,9 +196,11 @@ Draft::Draft(const Space& space, const Choices& choices) : workload_(space.probl
     for (const Inventory& inventory : frame.split->inventories)
       placed.memories.emplace_back(inventory, workload_, placed.device(), placed.layout);
   }
-  for (Placed& placed : calls_) {
-    const int64_t foreign = placed.call->foreign_weights * foreign_bytes_per_weight;
-    Fitter(placed, workload_, held_by_others(placed) + foreign).fit();
+  for (Placed& running : calls_) {
+    const int64_t foreign = running.call->foreign_weights * foreign_bytes_per_weight;
+    const auto held_by = [&](const Placed& placed) { return held(placed, running); };
+    Fitter(running, workload_, sum_on_fullest(running.mesh(), held_by) + foreign).fit();
+    if (running.layout.offload) running.pinned_bytes = sum_on_fullest(running.mesh(), count_pinned);
   }
   for (const Placed& placed : calls_) {
     if (placed.call->work == Work::generate && placed.shares && placed.call->aside == 0)
@@ -179,7 +214,7 @@ void Draft::fit_reuse(const Placed& sampler) {
   Placed& trainer = calls_[sampler.holder];
   Layout& layout = trainer.layout;
   if (layout.dp > 1 || layout.recompute || layout.offload || trainer.call->work != Work::train ||
-      !trainer.device().is_fused)
+      !trainer.device().is_exact)
     return;
   std::vector<Placed*> neighbours;
   int64_t peak = 0;
@@ -246,36 +281,17 @@ int64_t Draft::held(const Placed& placed, const Placed& running) const {
   return placed.most(is_read ? &Memory::weights : &Memory::base);
 }
 
-int64_t Draft::held_by_others(const Placed& running) const {
-  std::vector<int64_t> bytes;
-  for (const Placed& placed : calls_) bytes.push_back(held(placed, running));
-  // The sum grows only where a mesh begins.
-  int64_t most = 0;
-  for (const Placed& beginning : calls_) {
-    for (const Range& run : beginning.mesh().runs) {
-      if (!running.mesh().has(run.first)) continue;
-      int64_t sum = 0;
-      for (std::size_t index = 0; index < calls_.size(); ++index)
-        sum += calls_[index].mesh().has(run.first) ? bytes[index] : 0;
-      most = std::max(most, sum);
-    }
-  }
-  return most;
-}
-
 double Draft::load() const {
   double most = 0;
-  for (const Placed& placed : calls_) {
-    most = std::max(most, real(placed.peak_bytes) /
-                              std::max(1.0, real(placed.device().free_bytes) * usable_share));
-  }
+  for (const Placed& placed : calls_)
+    most = std::max({most, placed.device_load(), placed.host_load()});
   return most;
 }
 
 spec::Plan Draft::plan() const {
   // The calls whose log-probabilities are compared, on kernels that can make them the same bits.
   const auto is_compared = [](const Placed& placed) {
-    return placed.device().is_fused && placed.call->foreign_weights == 0 &&
+    return placed.device().is_exact && placed.call->foreign_weights == 0 &&
            !placed.call->model.scalar_head;
   };
   std::set<int64_t> tps;

@@ -29,7 +29,8 @@ Cost make_cost(const Placed& placed, const Workload& workload) {
   const Style style = {
       .value_bytes = workload.value_bytes(),
       .recomputed = layout.recompute ? 1.0 : -reused,
-      .sharding = 1 + (layout.shard_gradients ? 1 : 0) + (layout.shard_weights ? 1 : 0)};
+      .sharding = 1 + (layout.shard_gradients ? 1 : 0) + (layout.shard_weights ? 1 : 0),
+      .has_float32_residual = true};
   return {placed.call->model,
           placed.frame.split->stages,
           device,
@@ -52,8 +53,9 @@ std::pair<Pass, double> pack(const Workload& workload, double groups, double mos
   return {{group.tokens * share, group.pairs * share, 0, group.scored * share}, passes};
 }
 
-void measure_work(const Placed& placed, const Workload& workload, const Lengths& lengths,
+void measure_work(const Problem& problem, const Placed& placed, const Lengths& lengths,
                   Durations& durations) {
+  const Workload& workload = problem.workload;
   const spec::Layout& layout = placed.layout;
   const Device& device = placed.device();
   const double rows = real(divide_up(workload.rows, layout.dp));
@@ -79,8 +81,8 @@ void measure_work(const Placed& placed, const Workload& workload, const Lengths&
   const bool is_local = placed.mesh().node >= 0;
   durations.fetch =
       (rows * (is_local ? device.training.link_latency : device.training.network_latency)) +
-      (rows * describe_group(workload).tokens * bytes_per_token /
-       (is_local ? device.link : device.network));
+      device.send_seconds(rows * describe_group(workload).tokens * bytes_per_token, !is_local,
+                          device.training);
   if (placed.call->work == Work::score) {  // a group at a time, so a pipeline drains after each
     const auto [pass, passes] = pack(workload, 1, most);
     durations.passes = rows * cost.forward(pass).seconds(passes);
@@ -92,6 +94,9 @@ void measure_work(const Placed& placed, const Workload& workload, const Lengths&
   const Update update = cost.train(pass, passes);
   durations.passes = real(updates) * update.passes;
   durations.finish = real(updates) * update.finish;
+  // On inexact kernels, the trainer scores the later updates' samples before the first update.
+  if (problem.generates() && !device.is_exact)
+    durations.passes += real(updates - 1) * cost.forward(pass).seconds(passes);
 }
 
 // Bytes that a worker copies itself, gets from its node, and gets from elsewhere.
@@ -103,8 +108,7 @@ struct Traffic {
   [[nodiscard]] double seconds(const Device& device) const {
     const Tuning& tuning = device.training;
     return (2 * own / (device.bandwidth * tuning.memory_share)) +
-           (near / (device.link * tuning.link_share)) +
-           (far / (device.network * tuning.network_share));
+           device.send_seconds(near, false, tuning) + device.send_seconds(far, true, tuning);
   }
 };
 
@@ -169,7 +173,7 @@ std::vector<Durations> measure_calls(const Problem& problem, const Draft& draft,
   std::vector<Durations> all;
   for (const Placed& placed : draft.calls()) {
     Durations& durations = all.emplace_back();
-    measure_work(placed, draft.workload(), lengths, durations);
+    measure_work(problem, placed, lengths, durations);
     const int64_t moving = placed.most(&Memory::weights) - placed.most(&Memory::whole_base);
     if (placed.holder < 0) {
       const int64_t bytes =
@@ -202,8 +206,7 @@ double lower_bound(const Space& space, const Lengths& lengths) {
   // of which a stage's workers read every weight.
   double flops = 0;
   double decoding = 0;
-  const bool may_reuse = problem.cluster.front().device.is_fused &&
-                         std::ranges::count(problem.calls, Work::generate, &Call::work) > 0;
+  const bool may_reuse = problem.cluster.front().device.is_exact && problem.generates();
   for (int index = 0; index < space.calls(); ++index) {
     const Call& call = problem.calls[index];
     if (call.aside > 0 || call.foreign_weights > 0) continue;

@@ -26,7 +26,8 @@ Forecast make_forecast(const Space& space, const Search& search, const Choices& 
       draft.plan(), {}, simulate(draft, durations), lower_bound(space, search.lengths())};
   for (const Placed& placed : draft.calls()) {
     forecast.calls.push_back({placed.call->name, durations[forecast.calls.size()].work(),
-                              placed.resident_bytes, placed.peak_bytes});
+                              placed.call->aside == 0, placed.resident_bytes, placed.peak_bytes});
+    forecast.pinned_bytes = std::max(forecast.pinned_bytes, placed.pinned_bytes);
   }
   return forecast;
 }

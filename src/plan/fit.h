@@ -7,7 +7,8 @@ namespace rollmesh::plan {
 
 struct CallForecast {
   std::string name;
-  double seconds = 0;  // of work in a step
+  double seconds = 0;      // of work on one step's rows
+  bool is_in_step = true;  // otherwise that work is done before or between steps
   // On its fullest worker, with what the other calls hold there:
   int64_t resident_bytes = 0;
   int64_t peak_bytes = 0;
@@ -18,6 +19,7 @@ struct Forecast {
   std::vector<CallForecast> calls;  // in the problem's order
   Timeline timeline;
   double lower_bound_seconds = 0;
+  int64_t pinned_bytes = 0;  // the most host memory that a worker offloads to, if it has a GPU
 };
 
 // The fastest plan that fits and keeps the pins. That is the plain one, with a replica on every

@@ -22,6 +22,11 @@ Tuning make_tuning(const std::map<std::string, double>& constants) {
   return all;
 }
 
+double Device::send_seconds(double bytes, bool is_far, const Tuning& tuning) const {
+  if (const double rate = is_far ? message_network : message_link; rate > 0) return bytes / rate;
+  return bytes / (is_far ? network * tuning.network_share : link * tuning.link_share);
+}
+
 int64_t count_workers(const Cluster& cluster) {
   int64_t workers = 0;
   for (const Nodes& nodes : cluster) workers += nodes.count * nodes.size;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <map>
 #include <string>
 #include <vector>
@@ -70,6 +71,16 @@ struct Device {
   double host_link = 1;  // for offloading
   Tuning training;       // and scoring
   Tuning generation;
+  bool is_exact = false;  // a token's results have the same bits in any batch
+  // The engine sends pipeline activations and resharded weights as messages, which pass through
+  // host memory. These are the rates that they reach. With 0, they travel as collectives do.
+  double message_link = 0;
+  double message_network = 0;
+  // Its share of the host's free memory, which bounds what `offload` may pin there.
+  double host_bytes = std::numeric_limits<double>::infinity();
+
+  // The time to send that many bytes to one other device, of its node or of another.
+  [[nodiscard]] double send_seconds(double bytes, bool is_far, const Tuning& tuning) const;
 };
 
 // Nodes that are alike.

@@ -1,6 +1,7 @@
 #include "plan/memory.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace rollmesh::plan {
 namespace {
@@ -15,6 +16,11 @@ constexpr int64_t unfused_activation_copies = 6;
 constexpr int64_t score_rows = int64_t{3} * 256;
 
 int64_t compute_bytes(const Workload& workload) { return workload.bfloat16 ? bfloat16 : float32; }
+
+// torch rounds every pinned allocation up to a power of two.
+int64_t round_pinned(int64_t bytes) {
+  return static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(bytes)));
+}
 
 // Mirrors model::Layer::Saved.
 int64_t saved_floats(const spec::Model& model) {
@@ -38,6 +44,7 @@ Memory::Memory(const Inventory& inventory, const Workload& workload, const Devic
   const auto& [shard, stage, part, blocks, base_blocks] = inventory;
   count_weights(blocks, workload, layout, false);
   count_weights(base_blocks, workload, layout, true);
+  if (layout.offload) count_pinned(blocks, workload, layout);
   layers_ = part.layers();
   attention_ = score_rows * part.heads * workload.packed_tokens(1) * float32;
   const int64_t vocabulary = shard.has_head ? part.head_width() : 0;
@@ -86,6 +93,26 @@ void Memory::count_weights(const std::vector<spec::Block>& blocks, const Workloa
     const int64_t travelling =
         block.layer == spec::no_layer ? std::min(block.size, spec::bucket_values) : block.size;
     reduction_ = std::max(reduction_, 2 * travelling / layout.dp * float32);
+  }
+}
+
+// model::Offload pins one buffer for each tensor of model::Weights and train::Optimizer, but for
+// the gradients.
+void Memory::count_pinned(const std::vector<spec::Block>& blocks, const Workload& workload,
+                          const spec::Layout& layout) {
+  for (const spec::Block& block : blocks) {
+    if (block.size == 0) continue;
+    const int64_t width = block.holds_matrices ? compute_bytes(workload) : float32;
+    const int64_t buckets = layout.dp == 1 ? 1 : divide_up(block.size, spec::bucket_values);
+    const auto slices = [&](int64_t bytes_per_value) {
+      return buckets * round_pinned(divide_up(block.size, buckets * layout.dp) * bytes_per_value);
+    };
+    const int64_t whole = round_pinned(block.size * width);
+    const bool is_gathered = layout.shard_weights && block.layer != spec::no_layer;
+    const int64_t copies = workload.optimizer_moments + (width == float32 ? 0 : 1);
+    pinned_weights_ += whole;
+    pinned_trained_ += (is_gathered ? slices(width) + (block.layer < 2 ? whole : 0) : whole) +
+                       (copies * slices(float32));
   }
 }
 

@@ -32,6 +32,11 @@ class Memory {
   // What offloading the training state copies. Gradients are zero by then.
   [[nodiscard]] int64_t offloaded() const { return trained_ - base_ - grads_; }
 
+  // The pinned host memory that a GPU offloads the weights to, and those with their training
+  // state. Both are 0 unless the layout offloads.
+  [[nodiscard]] int64_t pinned_weights() const { return pinned_weights_; }
+  [[nodiscard]] int64_t pinned_trained() const { return pinned_trained_; }
+
   // What a pass of this many tokens holds inside one layer and the head.
   [[nodiscard]] int64_t pass(int64_t tokens) const;
 
@@ -46,6 +51,8 @@ class Memory {
  private:
   void count_weights(const std::vector<spec::Block>& blocks, const Workload& workload,
                      const spec::Layout& layout, bool is_base);
+  void count_pinned(const std::vector<spec::Block>& blocks, const Workload& workload,
+                    const spec::Layout& layout);
 
   int64_t layers_ = 0;
   int64_t in_flight_;  // micro-batches whose activations it keeps
@@ -54,6 +61,8 @@ class Memory {
   int64_t base_ = 0;
   int64_t whole_base_ = 0;
   int64_t grads_ = 0;
+  int64_t pinned_weights_ = 0;
+  int64_t pinned_trained_ = 0;
   int64_t reduction_ = 0;    // the sums of the two buckets that are travelling
   int64_t attention_ = 0;    // scores of one block of queries, on kernels that store them
   int64_t weight_grad_ = 0;  // of the largest matrix, before it is added

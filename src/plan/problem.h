@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "plan/hardware.h"
 #include "plan/meshes.h"
 
@@ -55,6 +57,10 @@ struct Problem {
   Cluster cluster;
   // Another tp rounds otherwise. So where sums are exact, it is changed only to make a plan fit.
   bool prefers_its_tp = false;
+
+  [[nodiscard]] bool generates() const {
+    return std::ranges::count(calls, Work::generate, &Call::work) > 0;
+  }
 };
 
 }  // namespace rollmesh::plan

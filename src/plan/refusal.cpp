@@ -50,8 +50,7 @@ std::optional<std::string> suggest_lengths(Problem problem) {
       halve(workload.completion_tokens, workload.mean_completion_tokens);
     }
     if (!fits(problem)) continue;
-    if (std::ranges::count(problem.calls, Work::generate, &Call::work) == 0)
-      return concat("data.max_tokens: ", workload.packed_tokens(1));
+    if (!problem.generates()) return concat("data.max_tokens: ", workload.packed_tokens(1));
     return concat("data.max_prompt_tokens: ", workload.prompt_tokens,
                   " with sampling.max_new_tokens: ", workload.completion_tokens);
   }
@@ -93,23 +92,32 @@ std::vector<std::string> list_remedies(const Problem& pinned) {
   return ways;
 }
 
-}  // namespace
-
-void refuse(const Problem& problem, const Draft& smallest) {
-  const Placed& fullest = *std::ranges::max_element(smallest.calls(), {}, [](const Placed& placed) {
-    return real(placed.peak_bytes) / std::max(1.0, real(placed.device().free_bytes));
-  });
+std::string describe_shortage(const Problem& problem, const Draft& smallest) {
+  const Placed& fullest = *std::ranges::max_element(smallest.calls(), {}, &Placed::device_load);
+  if (fullest.device_load() <= 1) {
+    const Placed& pinning = *std::ranges::max_element(smallest.calls(), {}, &Placed::host_load);
+    return concat("this run needs ", show_bytes(real(pinning.pinned_bytes) / usable_share),
+                  " of free host memory per worker to `offload` to, but one has ",
+                  show_bytes(pinning.device().host_bytes), ".");
+  }
   const bool is_alone = count_workers(problem.cluster) == 1;
-  std::string remedy;
-  for (const std::string& way : list_remedies(problem))
-    remedy += (remedy.empty() ? "Any one of these would fit: " : "; ") + way;
-  throw InputError(concat(
+  return concat(
       "this run needs ", show_bytes(real(fullest.peak_bytes) / usable_share), " of free memory",
       is_alone ? " (" : " per worker (", show_bytes(real(fullest.resident_bytes)),
       " of it for weights and their training state), but ",
       is_alone ? "the device has " : "one has ", show_bytes(real(fullest.device().free_bytes)),
-      " (or `memory_gib` allows no more). ",
-      remedy.empty() ? "No one change makes it fit. Use a smaller model" : remedy, "."));
+      " (or `memory_gib` allows no more).");
+}
+
+}  // namespace
+
+void refuse(const Problem& problem, const Draft& smallest) {
+  std::string remedy;
+  for (const std::string& way : list_remedies(problem))
+    remedy += (remedy.empty() ? "Any one of these would fit: " : "; ") + way;
+  throw InputError(
+      concat(describe_shortage(problem, smallest), " ",
+             remedy.empty() ? "No one change makes it fit. Use a smaller model" : remedy, "."));
 }
 
 }  // namespace rollmesh::plan

@@ -99,29 +99,30 @@ class Simulation {
   }
 
   Timeline run() {
-    // A step that waits for the last one's weights is like any other. Ahead, the first period
-    // differs.
-    const int window = std::max(1, period_);
-    const int steps = period_ > 0 ? 3 * period_ : 1;
-    std::vector<int> records;
+    // On-policy, every step is like the first. Where generation runs ahead, all calls wait for
+    // each refresh of its copy, and between two refreshes each does one period's work. A step is
+    // timed there, since the first steps train less than they generate, and the last ones more.
+    const int steps = (2 * period_) + 1;
+    std::vector<int> refreshes;
     int sampled = none;
     int refreshed = none;
     int leave = none;
+    int recorded = none;
     for (step_ = 1; step_ <= steps; ++step_) {
       // Ahead, the copy is refreshed between the batch after a period's last step and the next.
       const bool is_due = period_ > 0 && step_ > 1 && (step_ - 1) % period_ == 0;
       sampled = add_generation(period_ > 0 ? mark({sampled, refreshed}) : add_preparation());
-      if (is_due)
-        leave = refreshed = move(generator_, Activity::reshard, {sampled, records.back()});
-      leave = add_training(add_scoring(leave));
-      records.push_back(leave);
+      if (is_due) {
+        leave = refreshed = move(generator_, Activity::reshard, {sampled, recorded});
+        refreshes.push_back(refreshed);
+      }
+      leave = recorded = add_training(add_scoring(leave));
     }
     schedule_.run(list_overlaps());
 
-    const auto end = [&](int step) {
-      return step < 0 ? 0 : schedule_.tasks()[records[step]].event.end;
-    };
-    Timeline timeline = {(end(steps - 1) - end(steps - 1 - window)) / window};
+    const auto end = [&](int task) { return schedule_.tasks()[task].event.end; };
+    Timeline timeline = {period_ > 0 ? (end(refreshes.at(1)) - end(refreshes.at(0))) / period_
+                                     : end(recorded)};
     for (const Schedule::Task& task : schedule_.tasks()) {
       if (task.event.call != none) timeline.events.push_back(task.event);
     }

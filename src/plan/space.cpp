@@ -41,9 +41,10 @@ void lower_to(Device& least, const Device& other) {
   if (other.flops < least.flops)
     std::tie(least.training, least.generation) = std::tie(other.training, other.generation);
   least.free_bytes = std::min(least.free_bytes, other.free_bytes);
-  for (const auto rate :
-       {&Device::flops, &Device::bandwidth, &Device::link, &Device::network, &Device::host_link}) {
-    least.*rate = std::min(least.*rate, other.*rate);
+  for (const auto figure :
+       {&Device::flops, &Device::bandwidth, &Device::link, &Device::network, &Device::host_link,
+        &Device::message_link, &Device::message_network, &Device::host_bytes}) {
+    least.*figure = std::min(least.*figure, other.*figure);
   }
 }
 
@@ -71,8 +72,7 @@ std::vector<int> list_shardings(const Call& call) {
 bool may_offload(const Problem& problem, const Call& call) {
   if (call.aside > 0) return !call.holder.empty();
   if (call.name.starts_with("reward")) return false;  // it may be asked at any time
-  const bool takes_turns = std::ranges::count(problem.calls, Work::generate, &Call::work) > 0 &&
-                           problem.calls.size() > 1;
+  const bool takes_turns = problem.generates() && problem.calls.size() > 1;
   return takes_turns && (problem.workload.max_staleness == 0 || call.work == Work::score);
 }
 
@@ -185,6 +185,12 @@ Frame Space::make_frame(const Call& call, const Mesh& mesh, int64_t pp, int64_t 
 
 void Space::add_call(const Call& call, const spec::Placement& plain) {
   const Pins& pins = call.pins;
+  if (pins.reuse_tokens.value_or(0) > 0 && !problem_.cluster.front().device.is_exact) {
+    throw InputError(concat("placement.", call.name,
+                            ".reuse_tokens is above 0, but training can reuse the sampler's "
+                            "activations only on the tuned CPU kernels, and not on a GPU or with "
+                            "`kernels: reference`. Remove it, or set it to 0."));
+  }
   std::vector<Frame>& frames = frames_.emplace_back();
   auto& by_cuts = frames_by_cuts_.emplace_back();
   manners_.push_back(list_manners(problem_, call));

@@ -19,7 +19,8 @@ generate::Order read_order(const Order& order, Handover handover) {
                             .sampling = sampling,
                             .has_ended = std::vector<bool>(sampling->samples),
                             .adapter = request.at("adapter"),
-                            .handover = handover};
+                            .handover = handover,
+                            .cache_scope = request.at("cache_scope")};
   for (const Json& report : order.reports) {
     const std::size_t index = report.at(0);
     spec::Sample& sample = result.group.samples.at(index);

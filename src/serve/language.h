@@ -5,9 +5,9 @@
 
 // Both ends of a language model's stages: the whole model, prefill, or decode.
 //
-// A request's metadata is {prompt, adapter, sampling}. Each token is reported as [sample, id,
-// log-probability, finish or null, alternatives], and a request goes on from its reports. That is
-// how prefill's first tokens reach decode too.
+// A request's metadata is {prompt, adapter, cache_scope, sampling}. Each token is reported as
+// [sample, id, log-probability, finish or null, alternatives], and a request goes on from its
+// reports. That is how prefill's first tokens reach decode too.
 namespace rollmesh::serve {
 
 struct Language {

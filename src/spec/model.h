@@ -38,6 +38,10 @@ struct Model {
   // base's, and frozen.
   int64_t lora_rank = 0;
   double lora_scale = 0;  // alpha / rank
+  // With LoRA, the ids whose rows of the embedding and of the head are its own too, in rising
+  // order. A tied head has the embedding's, and none in `head_tokens`.
+  std::vector<int64_t> embedding_tokens;
+  std::vector<int64_t> head_tokens;
 
   [[nodiscard]] int64_t layers() const { return std::ssize(windows); }
   [[nodiscard]] bool has_rope() const { return !rope_frequencies.empty(); }
@@ -51,6 +55,7 @@ struct Model {
 inline Model with_scalar_head(Model model) {
   model.scalar_head = true;
   model.tied = false;
+  model.head_tokens.clear();
   return model;
 }
 
@@ -62,6 +67,8 @@ inline Model with_lora(Model model, int64_t rank, double alpha) {
 
 inline Model base_of(Model model) {
   model.lora_rank = 0;
+  model.embedding_tokens.clear();
+  model.head_tokens.clear();
   return model;
 }
 

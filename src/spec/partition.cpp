@@ -36,14 +36,20 @@ std::vector<Cut> cut_weight(const Model& model, const Shard& shard, const Weight
                {start, shard.shares_kv ? model.kv_width() : 0},
                !shard.leads_kv};
   };
+  const auto by_ids = [&](bool is_held) {
+    const Range own = weight.form == Form::tokens
+                          ? find_tokens(trainable_tokens(model, weight.role), shard.vocabulary)
+                          : shard.vocabulary;
+    return only_if(is_held && own.size > 0, {rows(0, own)});
+  };
   if (weight.layer != no_layer && overlap(shard.layers, {weight.layer, 1}).size == 0) return {};
   switch (weight.role) {
     case Role::embedding:
-      return only_if(shard.has_embedding, {rows(0, shard.vocabulary)});
+      return by_ids(shard.has_embedding);
     case Role::positions:
       return only_if(shard.has_embedding && shard.leads, {all});
     case Role::head:
-      return only_if(shard.has_head, {rows(0, shard.vocabulary)});
+      return by_ids(shard.has_head);
     case Role::final_norm:
     case Role::score:
       return only_if(shard.has_head, shared);

@@ -38,7 +38,18 @@ struct Sample {
   std::vector<float> returns;
   std::vector<float> advantages;  // empty if every token has `advantage`
   double advantage = 0;           // or else their mean
+  // The trainers' outputs before the step's first update. They are filled only on kernels that are
+  // not exact, and only where they are needed after the weights have changed or before training.
+  std::vector<float> old_log_probs;
+  std::vector<float> old_values;
 
+  [[nodiscard]] bool was_drawn_by(int64_t version) const {
+    return !versions.empty() && versions.front() == version;
+  }
+  // Under the weights that drew it: the trainer's if there are any, and otherwise the sampler's.
+  [[nodiscard]] const std::vector<float>& policy_log_probs() const {
+    return old_log_probs.empty() ? log_probs : old_log_probs;
+  }
   [[nodiscard]] double advantage_at(std::size_t index) const {
     return advantages.empty() ? advantage : advantages[index];
   }

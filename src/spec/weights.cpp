@@ -4,6 +4,7 @@
 #include <array>
 #include <numeric>
 #include <set>
+#include <stdexcept>
 
 #include "base/error.h"
 
@@ -55,7 +56,8 @@ std::vector<Module> outer_modules(const Model& model) {
 }
 
 Weight make_weight(const Names& names, const Module& module, int64_t layer, Form form) {
-  constexpr std::array endings = {".weight", ".bias", ".lora_A.weight", ".lora_B.weight"};
+  constexpr std::array endings = {".weight", ".bias", ".lora_A.weight", ".lora_B.weight",
+                                  ".token_adapter.trainable_tokens_delta"};
   const bool is_score = module.role == Role::score;
   std::string prefix = module.role == Role::head || is_score ? "" : names.body;
   if (layer != no_layer) prefix += concat(names.layers, layer, ".");
@@ -80,10 +82,17 @@ Weight make_weight(const Names& names, const Module& module, int64_t layer, Form
 }
 
 // What trains of a module under LoRA.
-std::vector<Weight> adapt(const Names& names, const Module& module, int64_t layer, int64_t rank) {
+std::vector<Weight> adapt(const Model& model, const Names& names, const Module& module,
+                          int64_t layer) {
+  const int64_t rank = model.lora_rank;
   std::vector<Weight> weights;
   if (module.role == Role::score) {
     weights = {make_weight(names, module, layer, Form::weight)};
+  } else if (module.role == Role::embedding || module.role == Role::head) {
+    const int64_t rows = std::ssize(trainable_tokens(model, module.role));
+    if (rows > 0)
+      weights = {
+          make_weight(names, {module.role, {rows}, module.inputs, false}, layer, Form::tokens)};
   } else if (layer != no_layer && module.inputs != vector_only) {
     const std::vector<int64_t> ranks(names.modules.at(module.role).size(), rank);
     weights = {make_weight(names, {module.role, ranks, module.inputs, false}, layer, Form::down),
@@ -113,8 +122,7 @@ std::vector<Weight> list_weights(const Model& model) {
   for (int64_t layer = no_layer; layer < model.layers(); ++layer) {
     for (const Module& module : layer == no_layer ? outer_modules(model) : layer_modules(model)) {
       if (model.lora_rank > 0) {
-        std::ranges::move(adapt(names, module, layer, model.lora_rank),
-                          std::back_inserter(weights));
+        std::ranges::move(adapt(model, names, module, layer), std::back_inserter(weights));
         continue;
       }
       weights.push_back(make_weight(names, module, layer, Form::weight));
@@ -129,6 +137,36 @@ Shape stored_shape(const Weight& weight, const Part& part) {
   shape.front() = part.rows.size;
   if (weight.transposed) std::ranges::reverse(shape);
   return shape;
+}
+
+Model with_trainable_tokens(Model model, std::vector<int64_t> embedding,
+                            std::vector<int64_t> head) {
+  const auto is_valid = [&](const std::vector<int64_t>& ids) {
+    return std::ranges::adjacent_find(ids, std::greater_equal{}) == ids.end() &&
+           find_tokens(ids, {0, model.vocabulary}).size == std::ssize(ids);
+  };
+  const bool has_own_head = !model.tied && !model.scalar_head;
+  if (model.lora_rank == 0 || !is_valid(embedding) || !is_valid(head) ||
+      (!head.empty() && !has_own_head)) {
+    throw std::invalid_argument("these are no rows that the model's adapter can have");
+  }
+  model.embedding_tokens = std::move(embedding);
+  model.head_tokens = std::move(head);
+  return model;
+}
+
+const std::vector<int64_t>& trainable_tokens(const Model& model, Role role) {
+  return role == Role::head ? model.head_tokens : model.embedding_tokens;
+}
+
+Range find_tokens(const std::vector<int64_t>& tokens, Range ids) {
+  const auto first = std::ranges::lower_bound(tokens, ids.first);
+  return {first - tokens.begin(), std::ranges::lower_bound(tokens, ids.end()) - first};
+}
+
+std::string embedding_name(const Model& model) {
+  const Names& names = find_family(model.family).names;
+  return names.body + names.modules.at(Role::embedding).front() + ".weight";
 }
 
 std::string head_name(const Model& model) {

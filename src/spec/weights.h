@@ -20,8 +20,9 @@ struct Part {
   Range rows;
 };
 
-// What a tensor is to its module. An adapter adds `up` times `down` to the module's matrix.
-enum class Form { weight, bias, down, up };
+// What a tensor is to its module. An adapter adds `up` times `down` to the module's matrix. Its
+// `tokens` take the place of some rows of the embedding or the head.
+enum class Form { weight, bias, down, up, tokens };
 
 // What PEFT puts before the names of an adapter's tensors.
 inline constexpr const char* adapter_prefix = "base_model.model.";
@@ -43,6 +44,15 @@ std::vector<Weight> list_weights(const Model& model);
 
 Shape stored_shape(const Weight& weight, const Part& part);
 
+// A model with LoRA, whose adapter also has these ids' rows. Throws std::invalid_argument unless
+// they rise and lie in the vocabulary, and unless a tied or scalar head gets none.
+Model with_trainable_tokens(Model model, std::vector<int64_t> embedding, std::vector<int64_t> head);
+// Those of the embedding or the head.
+const std::vector<int64_t>& trainable_tokens(const Model& model, Role role);
+// The indices of those of the rising `tokens` that lie in `ids`.
+Range find_tokens(const std::vector<int64_t>& tokens, Range ids);
+
+std::string embedding_name(const Model& model);
 // The name of the head's matrix, which checkpoints of tied models may or may not hold.
 std::string head_name(const Model& model);
 std::string score_name(const Model& model);

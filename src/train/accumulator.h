@@ -4,6 +4,7 @@
 
 #include "spec/plan.h"
 #include "train/loss.h"
+#include "train/outputs.h"
 #include "train/pipeline.h"
 #include "train/reducer.h"
 
@@ -11,6 +12,9 @@ namespace rollmesh::train {
 
 // Adds the gradients of an update's groups to the weights, a micro-batch at a time. Nothing is
 // divided yet, so it can start before the update's size is known.
+//
+// On kernels that are not exact, another call's outputs differ from the trainer's by rounding. So
+// wherever that call had the same weights, the loss gets the trainer's own output in their place.
 class Accumulator {
  public:
   Accumulator(const model::Decoder& decoder, const spec::Layout& layout,
@@ -23,15 +27,29 @@ class Accumulator {
   void add(const spec::Group& group);
   // For the rest of this update. It must be of these weights.
   void reuse(std::shared_ptr<model::Memo> memo) { memo_ = std::move(memo); }
+  // Whether the weights are still those of the starting model, whatever their version.
+  void set_is_starting_model(bool value) { is_starting_model_ = value; }
   // All replicas call it. Afterwards each holds the sum of their gradients, for what it owns.
   Sums finish();
+  // Those of the last update's outputs that stood in for old ones.
+  Outputs take_old_outputs() { return std::exchange(old_outputs_, {}); }
+
+  // The outputs for the samples whose part is at least `least`, from the very passes that an update
+  // on these groups would make, so they round alike. All replicas call it, at any time.
+  [[nodiscard]] Outputs score(std::span<const spec::Group* const> groups, Part least) const;
 
  private:
   struct Member {
     std::span<Totals> group;
     std::size_t position;
+    const std::vector<float>* old;  // null if its present outputs are its old ones
   };
 
+  [[nodiscard]] Packer make_packer() const;
+  [[nodiscard]] std::vector<const spec::Sample*> select(const spec::Group& group, Part least) const;
+  [[nodiscard]] const std::vector<float>* find_old(const spec::Sample& sample) const;
+  [[nodiscard]] bool is_own_reference() const;
+  [[nodiscard]] Token make_token(const Origin& origin, model::Reading reading) const;
   void run_waiting(bool ends_update);
   [[nodiscard]] bool has_batch(int64_t index) const;
   [[nodiscard]] const MicroBatch& batch(int64_t index) const;
@@ -43,16 +61,19 @@ class Accumulator {
   const model::Decoder& decoder_;
   std::unique_ptr<model::Readout> head_;
   const Loss& loss_;
-  bool recompute_;
+  spec::Layout layout_;
+  bool is_starting_model_ = false;
   Packer packer_;
   Reducer reducer_;
   std::vector<MicroBatch> waiting_;
   MicroBatch idle_;                // for a replica that keeps in step with a busier one
   model::SharedKeys shared_keys_;  // of the newest cut group, until its last piece has gone forward
   std::map<const Piece*, model::Tape> tapes_;
+  std::vector<const spec::Group*> groups_;
   std::deque<std::vector<Totals>> totals_;  // by group
   std::map<const spec::Sample*, Member> members_;
   Sums sums_;
+  Outputs old_outputs_;
   std::shared_ptr<model::Memo> memo_;
 };
 

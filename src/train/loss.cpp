@@ -10,7 +10,6 @@ Totals add_up(const spec::Sample& sample) {
     if (!sample.mask[index]) continue;
     ++totals.tokens;
     totals.last = index;
-    if (!sample.log_probs.empty()) totals.sampled += sample.log_probs[index];
   }
   return totals;
 }

@@ -24,9 +24,9 @@ enum class Reach { token, sample, group };
 // A sample's sums under its mask.
 struct Totals {
   double tokens = 0;
-  int64_t last = 0;    // the index of the last of them
-  double output = 0;   // only within the loss's reach
-  double sampled = 0;  // of the sampler's log-probabilities
+  int64_t last = 0;   // the index of the last of them
+  double output = 0;  // only within the loss's reach
+  double old = 0;
   double reference = 0;
 };
 
@@ -38,6 +38,8 @@ struct Token {
   double entropy = 0;
   std::span<const Totals> group = {};
   std::size_t position = 0;  // of its sample in that
+  double old = 0;            // its output under the weights that drew or valued the sample
+  double reference = 0;      // its log-probability under the starting model, if that is known
 
   [[nodiscard]] const Totals& totals() const { return group[position]; }
 };
@@ -64,7 +66,7 @@ class Loss {
   [[nodiscard]] virtual TokenLoss at(const Token& token) const = 0;
 };
 
-// All but `output`.
+// All but `output` and `old`.
 Totals add_up(const spec::Sample& sample);
 
 // What a sample adds to its update's denominator, and the factor of each of its tokens' losses.

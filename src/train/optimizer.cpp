@@ -13,6 +13,18 @@ constexpr double beta2 = 0.999;
 constexpr float adam_epsilon = 1e-8F;
 constexpr double clip_epsilon = 1e-6;  // as in torch's clip_grad_norm_
 
+// Under LoRA, a language model's only weights outside its layers are the rows of trainable tokens.
+// An AdamW step moves such a token's logit in proportion to the model's width, so a narrow model's
+// rows take longer steps.
+float rate_factor(const spec::Model& model, const model::Bucket& bucket, Method method) {
+  constexpr float wide = 2048;
+  constexpr float most = 4;
+  const bool holds_tokens =
+      model.lora_rank > 0 && !model.scalar_head && bucket.layer == spec::no_layer;
+  if (!holds_tokens || method != Method::adamw) return 1;
+  return std::clamp(wide / static_cast<float>(model.hidden), 1.0F, most);
+}
+
 }  // namespace
 
 Optimizer::Optimizer(model::Decoder& decoder, const Optimization& settings)
@@ -38,6 +50,10 @@ double Optimizer::sum_squares() const {
     sums.push_back(decoder_.kernels().sum_squares(grad));
   }
   return sums.empty() ? 0 : at::stack(sums).sum().item<double>();
+}
+
+bool Optimizer::has_starting_weights() const {
+  return settings_.schedule.peak == 0 || decoder_.weights().version() == idle_updates_;
 }
 
 kernels::Step Optimizer::make_step(int64_t step, double gradient_scale) const {
@@ -67,9 +83,12 @@ double Optimizer::update(int64_t step, double denominator, double squares) {
   if (settings_.max_grad_norm > 0)
     scale *= std::min(1.0, settings_.max_grad_norm / (norm + clip_epsilon));
 
+  if (norm == 0 && settings_.weight_decay == 0 && has_starting_weights()) ++idle_updates_;
   const kernels::Step change = make_step(step, scale);
   decoder_.weights().update([&](std::size_t index) {
-    decoder_.kernels().optimize(buckets[index].own, moments_[index], change);
+    kernels::Step own = change;
+    own.rate *= rate_factor(decoder_.model(), buckets[index], settings_.method);
+    decoder_.kernels().optimize(buckets[index].own, moments_[index], own);
   });
   return norm;
 }

@@ -29,6 +29,10 @@ class Optimizer {
   // before clipping. If that is not finite, weights and moments stay as they were.
   double update(int64_t step, double denominator, double squares);
 
+  // Whether no update has had any effect yet: the rate is 0, or so were all gradients. Weights that
+  // were loaded after some updates count as changed, unless the rate is 0.
+  [[nodiscard]] bool has_starting_weights() const;
+
   // One of the moments, with a tensor per bucket.
   [[nodiscard]] std::vector<model::Tensor> slices(model::Tensor kernels::Moments::* moment) const;
 
@@ -38,6 +42,7 @@ class Optimizer {
   model::Decoder& decoder_;
   Optimization settings_;
   std::vector<kernels::Moments> moments_;  // one per bucket
+  int64_t idle_updates_ = 0;               // how many of the first updates had no effect
 };
 
 }  // namespace rollmesh::train

@@ -157,6 +157,13 @@ class Pipeline {
 
 int64_t count_in_flight(const model::Team& team) { return team.pp() - team.stage; }
 
+bool goes_on(const model::Decoder& decoder, bool has_more, bool in_step) {
+  const model::Team& team = decoder.team();
+  std::vector<int64_t> votes = {has_more ? 1 : 0, team.is_cancelled() ? 1 : 0};
+  if (in_step) votes = kernels::download<int64_t>(team.dp.sum(decoder.kernels().upload(votes)));
+  return votes[0] > 0 && votes[1] == 0;
+}
+
 void run_pipeline(const model::Decoder& decoder, const Stage& stage) {
   Pipeline(decoder, stage).run();
 }

@@ -20,6 +20,10 @@ struct Stage {
 // The most micro-batches that have gone forward through a worker's stage and not yet back.
 int64_t count_in_flight(const model::Team& team);
 
+// An answer for `Stage::has_batch`, which is false once the command is cancelled. Replicas that are
+// `in_step` all go on while any of them has more.
+bool goes_on(const model::Decoder& decoder, bool has_more, bool in_step);
+
 // All of a replica's workers call it, and it takes micro-batches through their stages until there
 // are no more. After a stage's first `count_in_flight`, one goes back for each that goes forward.
 void run_pipeline(const model::Decoder& decoder, const Stage& stage);

@@ -6,6 +6,45 @@
 
 namespace rollmesh::train {
 
+void score_batches(const model::Decoder& decoder, const model::Readout& head,
+                   const std::vector<MicroBatch>& batches, const OnOutput& on_output) {
+  // With one piece in each, every micro-batch gathers sharded weights once.
+  std::vector<MicroBatch> singles;
+  for (const MicroBatch& batch : batches) {
+    for (const auto& piece : batch.forward) singles.push_back({{piece}, {}, batch.shared_slots});
+  }
+  const MicroBatch idle;
+  const auto batch_at = [&](int64_t index) -> const MicroBatch& {
+    return index < std::ssize(singles) ? singles[index] : idle;
+  };
+
+  model::Cache cache;
+  int64_t cache_slots = 0;
+  const auto forward = [&](int64_t index, Streams streams) {
+    const MicroBatch& batch = batch_at(index);
+    if (batch.forward.empty()) {
+      decoder.record({}, false);  // for the replicas that need this one's weights
+      return streams;
+    }
+    if (std::exchange(cache_slots, batch.shared_slots) != batch.shared_slots) {
+      cache.clear();
+      if (cache_slots > 0) cache = decoder.make_cache(cache_slots);
+    }
+    const Piece& piece = *batch.forward.front();
+    model::Tensor& stream = streams.front();
+    stream = decoder.forward(decoder.make_pass(piece.packed), stream, cache);
+    if (!decoder.shard().has_head) return streams;
+    const std::vector<float> outputs = head.score(stream, piece.targets, nullptr);
+    for (std::size_t target = 0; target < outputs.size(); ++target)
+      on_output(piece.origins[target], outputs[target]);
+    return streams;
+  };
+  const auto has_batch = [&](int64_t index) {
+    return goes_on(decoder, index < std::ssize(singles), decoder.weights().storage().shard_weights);
+  };
+  run_pipeline(decoder, {.has_batch = has_batch, .batch = batch_at, .forward = forward});
+}
+
 spec::Scores score(const model::Decoder& decoder, const spec::Layout& layout,
                    const model::Distribution& distribution, const spec::Group& group) {
   spec::Scores scores;
@@ -17,31 +56,10 @@ spec::Scores score(const model::Decoder& decoder, const spec::Layout& layout,
   Packer packer(layout.micro_batch_tokens, 1);
   std::vector<MicroBatch> batches = packer.add(group.prompt, samples);
   std::ranges::move(packer.flush(), std::back_inserter(batches));
-
-  const auto head = model::make_readout(decoder, distribution);
-  model::Cache cache;
-  const auto forward = [&](int64_t index, Streams streams) {
-    const MicroBatch& batch = batches.at(index);
-    if (batch.has_prompt()) cache = decoder.make_cache(batch.shared_slots);
-    for (std::size_t at = 0; at < streams.size(); ++at) {
-      const Piece& piece = *batch.forward[at];
-      streams[at] = decoder.forward(decoder.make_pass(piece.packed), streams[at], cache);
-      if (!decoder.shard().has_head) continue;
-      const std::vector<float> outputs = head->score(streams[at], piece.targets, nullptr);
-      for (std::size_t target = 0; target < outputs.size(); ++target) {
-        const auto [sample, token] = piece.origins[target];
-        scores[sample - group.samples.data()][token] = outputs[target];
-      }
-    }
-    return streams;
-  };
-  run_pipeline(decoder,
-               {.has_batch =
-                    [&](int64_t index) {
-                      return index < std::ssize(batches) && !decoder.team().is_cancelled();
-                    },
-                .batch = [&](int64_t index) -> const MicroBatch& { return batches.at(index); },
-                .forward = forward});
+  score_batches(decoder, *model::make_readout(decoder, distribution), batches,
+                [&](const Origin& origin, float output) {
+                  scores[origin.sample - group.samples.data()][origin.index] = output;
+                });
   return scores;
 }
 

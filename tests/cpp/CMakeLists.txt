@@ -1,33 +1,28 @@
-find_package(GTest QUIET)
-if(NOT GTest_FOUND)
-  include(FetchContent)
-  set(INSTALL_GTEST OFF)
-  FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest GIT_TAG v1.15.2 GIT_SHALLOW ON)
-  FetchContent_MakeAvailable(googletest)
-endif()
+include(googletest.cmake)
 
 add_executable(rollmesh_plain_tests algorithms/maths_test.cpp generate/scheduler_test.cpp plan/fit_test.cpp
                                     plan/search_test.cpp spec/kept_set_test.cpp
                                     spec/partition_test.cpp spec/transfers_test.cpp)
 target_include_directories(rollmesh_plain_tests PRIVATE .)
-target_link_libraries(rollmesh_plain_tests PRIVATE rollmesh_algorithms rollmesh_plan GTest::gmock GTest::gtest_main)
+target_link_libraries(rollmesh_plain_tests PRIVATE rollmesh_algorithms rollmesh_plan googletest)
 
 # AVX-512's tiles and bfloat16 pairs in plain arithmetic, so that every machine tests their logic.
 add_variant(emulated 16 1 -O1 -Wno-psabi)
 add_engine_program(rollmesh_engine_tests
   fixtures.cpp algorithms/online_test.cpp calls/mirror_test.cpp generate/generator_test.cpp kernels/attention_test.cpp kernels/cuda_test.cpp
-  kernels/kernels_test.cpp kernels/softmax_test.cpp train/accumulator_test.cpp train/optimizer_test.cpp)
+  kernels/kernels_test.cpp kernels/softmax_test.cpp train/accumulator_test.cpp train/optimizer_test.cpp
+  train/spot_check_test.cpp)
 target_include_directories(rollmesh_engine_tests PRIVATE .)
-target_link_libraries(rollmesh_engine_tests PRIVATE rollmesh_algorithms rollmesh_simd_emulated GTest::gmock GTest::gtest_main)
+target_link_libraries(rollmesh_engine_tests PRIVATE rollmesh_algorithms rollmesh_simd_emulated googletest)
 
 add_engine_program(rollmesh_job_tests cluster/membership_test.cpp comm/mailbox_test.cpp control/pool_test.cpp flow/executor_test.cpp
                                       flow/relay_test.cpp)
 target_include_directories(rollmesh_job_tests PRIVATE .)
-target_link_libraries(rollmesh_job_tests PRIVATE rollmesh_control GTest::gmock GTest::gtest_main)
+target_link_libraries(rollmesh_job_tests PRIVATE rollmesh_control googletest)
 
 add_engine_program(rollmesh_fuzz_tests fuzz/messages_test.cpp fuzz/model_folder_test.cpp)
 target_include_directories(rollmesh_fuzz_tests PRIVATE .)
-target_link_libraries(rollmesh_fuzz_tests PRIVATE rollmesh_api GTest::gtest_main)
+target_link_libraries(rollmesh_fuzz_tests PRIVATE rollmesh_api googletest)
 
 # Their time is spent in the libraries, so they are optimised only as far as the precompiled header demands.
 foreach(suite engine job fuzz)

@@ -39,7 +39,8 @@ inline std::vector<std::shared_ptr<comm::Mailbox>> open_mailboxes(
     const std::vector<cluster::Membership>& members) {
   std::vector<std::future<std::shared_ptr<comm::Mailbox>>> opening;
   for (const cluster::Membership& member : members) {
-    opening.push_back(std::async(std::launch::async, comm::open_network_mailbox, member, [] {}));
+    opening.push_back(std::async(std::launch::async,
+                                 [member] { return comm::open_network_mailbox(member, [] {}); }));
   }
   std::vector<std::shared_ptr<comm::Mailbox>> mailboxes;
   for (auto& mailbox : opening) mailboxes.push_back(mailbox.get());

@@ -16,9 +16,9 @@ hostname "$1" && ip link set lo up && echo ready && { sleep infinity & wait; }
 
 
 def require(is_there, what):
-    """CI installs all that these tests need, so there they never skip."""
+    """`.ci/run` installs all that these tests need, so under it they never skip."""
     if not is_there:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+        (pytest.fail if os.environ.get("ROLLMESH_TEST_LAUNCHERS") else pytest.skip)(f"needs {what}")
 
 
 class Host:
@@ -26,7 +26,9 @@ class Host:
 
     def __init__(self, name, address, folder, hosts_file, beside=None):
         """It shares memory with the host `beside`, as containers with `--ipc=host` do."""
-        require(os.geteuid() == 0 and shutil.which("ip"), "root and iproute2")
+        require(os.geteuid() == 0, "root")
+        for program in ("hostname", "ip", "mount", "nsenter", "setpriv", "unshare"):
+            require(shutil.which(program), f"the program `{program}`")
         self.name, self.address, self._folder = name, address, folder
         (folder / f"{name}.hosts").write_text(f"127.0.0.1 localhost\n{hosts_file}")
         kinds = ("--net", "--uts", "--mount", "--pid", "--mount-proc", "--kill-child")

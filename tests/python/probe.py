@@ -44,6 +44,8 @@ class Reader(rollmesh.Stage):
                 time.sleep(0.002)
                 continue
             oddities = {key: given[key] for key in ("scalar", "empty", "flags")}
+            if "returns" in given:
+                oddities["table"] = torch.arange(given["returns"]).view(-1, 2)
             request.finish(
                 seen=given["values"].unique().tolist(),
                 company=len(requests),

@@ -1,10 +1,12 @@
 """`rollmesh serve` in a process of its own, and what a client can see of it."""
 
 import contextlib
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
@@ -81,6 +83,25 @@ class Server:
             "kv_pages",
         )
         until(lambda: not any(map(self.metric, names)))
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), timeout=120)
+
+    def worst_health_delay(self, work):
+        """What `work` returns, and the most CPU seconds that the server spent on one health check.
+
+        Unlike the time that passed, that does not depend on what else the machine does.
+        """
+        process = psutil.Process(self.process.pid)
+        delays = []
+        with ThreadPoolExecutor() as pool, httpx.Client(base_url=self.url, timeout=120) as probe:
+            result = pool.submit(work)
+            while not result.done():
+                before = sum(process.cpu_times()[:2])
+                assert probe.get("/health").status_code == 200
+                delays.append(sum(process.cpu_times()[:2]) - before)
+                time.sleep(0.02)
+        return result.result(), max(delays)
 
     def workers(self):
         found = []

@@ -1,8 +1,12 @@
+import struct
+from decimal import Decimal
+
 import pytest
 
 from rollmesh.rewards import builtin
 
 WORKED = "She has 1,000 + 234 = 1,234.\n#### 1,234"
+FLOAT32_TENTH = struct.unpack("f", struct.pack("f", 0.1))[0]
 
 
 @pytest.mark.parametrize(
@@ -21,6 +25,11 @@ WORKED = "She has 1,000 + 234 = 1,234.\n#### 1,234"
         ("1,2,3", "3", 0, 1),
         ("#### .5", "0.5", 1, 1),
         ("", "0", 0, 0),
+        ("#### 0.00001", 1e-5, 1, 1),
+        ("#### 10,000,000,000,000,000", 1e16, 1, 1),
+        ("#### 1000", "1e3", 1, 1),
+        ("#### 0.1", FLOAT32_TENTH, 1, 1),
+        ("#### 2", [2.0], 1, 1),
     ],
 )
 def test_gsm8k(completion, answer, strict, lenient):
@@ -31,6 +40,28 @@ def test_gsm8k(completion, answer, strict, lenient):
 def test_gsm8k_refuses_an_answer_that_is_no_number():
     with pytest.raises(ValueError, match="is not a number"):
         builtin.gsm8k("#### 1", "Paris")
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        (2.0, ["2.0", "2", " 2.00\n"], ["2.", "02", "2.01", "", "nan", "1e999999999"]),
+        (2, ["2", "2.0"], ["-2", "2 2"]),
+        (1e3, ["1e3", "1000", "1000.0", "1E+3"], ["1e4"]),
+        (2**63 + 1, [str(2**63 + 1)], [str(2**63)]),
+        (Decimal("2.50"), ["2.5", "2.50"], ["2"]),
+        (FLOAT32_TENTH, ["0.1", "0.10000000149011612"], ["0.10000001"]),
+        (True, ["true", "True", "TRUE"], ["1", "false"]),
+        (1, ["1"], ["True"]),
+        ([1.0, 2.5], ["[1, 2.5]", "[1.0,2.5]"], ["1", "[2.5, 1]", "[" * 9999]),
+        (["a", "b"], ['["a", "b"]', "['a', 'b']"], ["a"]),
+        (["7"], ["7", "['7']"], ["8"]),
+        ("007", ["007"], ["7"]),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_exact_match_compares_the_value_of_an_answer_that_is_no_text(answer, right, wrong):
+    assert [text for text in right + wrong if builtin.exact_match(text, answer)] == right
 
 
 def test_exact_match_and_regex():
@@ -45,3 +76,4 @@ def test_math_verify():
     assert [
         builtin.math_verify(text, r"\frac{1}{2}") for text in (r"\boxed{0.5}", r"\boxed{2}")
     ] == [1, 0]
+    assert builtin.math_verify(r"\boxed{0.00001}", 1e-5) == 1

@@ -51,7 +51,7 @@ def test_wrong_input_is_exit_2_without_a_traceback(project):
 def test_a_plan_can_be_pasted_into_a_recipe(project):
     def placement(*overrides):
         plan = json.loads((project.train("loss.kl=0.1", *overrides).path / "plan.json").read_text())
-        assert plan["format_version"] == 1
+        assert plan["format_version"] == 2
         return plan["placement"]
 
     chosen = placement()
@@ -60,7 +60,9 @@ def test_a_plan_can_be_pasted_into_a_recipe(project):
 
 
 def test_a_users_own_files_are_not_overwritten(project):
-    assert "already holds recipe.yaml" in project.refusal(f"output={project.path}")
+    model = (project.path / "model").rename(project.path / "base")
+    refusal = project.refusal(f"model={model}", f"output={project.path}")
+    assert "already holds recipe.yaml" in refusal
 
 
 def test_a_run_that_took_no_step_can_be_tried_again(project):

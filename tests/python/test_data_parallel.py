@@ -29,7 +29,7 @@ def test_w4_any_number_of_workers_takes_the_step_of_one(project, rows):
 def test_a_real_model_whose_weights_span_several_buckets(project):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     settings = (PLAIN_STEP, f"model={name}", "batch.rows=3", "sampling.max_new_tokens=4")
-    run = project.train(*settings, "workers=2", "placement.train.shard_gradients=true")
+    run = project.train(*settings, "workers=2", "placement.train={dp: 2, shard_gradients: true}")
     start = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     assert_same_step(run, project.train(*settings), start)
 

@@ -92,8 +92,10 @@ def test_sharded_weights_load_and_save(project, family, monkeypatch):
 
 def test_save_dtype(project):
     saved = project.train("optimizer.lr=0", "save_dtype=bfloat16").model()
+    assert saved.dtype == torch.bfloat16
+    # Rounding is stochastic, to either neighbour.
     torch.testing.assert_close(
-        saved.state_dict(), project.model.bfloat16().state_dict(), rtol=0, atol=0
+        saved.float().state_dict(), project.model.state_dict(), rtol=2**-7, atol=0
     )
 
 

@@ -53,7 +53,13 @@ def damage_tensors(rng, data):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZ_ROUNDS", "1"))))
 @pytest.mark.parametrize(
     "name",
-    ["state.json", "config.json", "model.safetensors", "optimizer.safetensors", "../../plan.json"],
+    [
+        "state.json",
+        "config.json",
+        "optimizer.safetensors",
+        "../../plan.json",
+        "../../rollmesh.json",
+    ],
 )
 def test_a_damaged_file_is_never_a_crash(project, name, seed):
     rng = random.Random(f"{name} {seed}")

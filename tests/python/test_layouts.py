@@ -116,7 +116,7 @@ def test_bfloat16_has_no_gap_and_a_plan_can_be_pasted(project, workers, lora):
 
 def test_the_schedule_is_one_forward_one_backward(project, workers):
     project.set_model("mistral", SIZES)
-    placement = "placement.train={dp: 1, pp: 3, micro_batch_tokens: 46}"
+    placement = "placement.train={dp: 1, pp: 3, micro_batch_tokens: 46, reuse_tokens: 0}"
     run = project.train(placement, "trace=true", "batch.rows=5", on=workers)
     spans = sorted(run.spans(), key=lambda span: span["ts"])
     turns = "".join(

@@ -86,7 +86,7 @@ def test_sft_on_prompts_and_completions(project, train):
     )
 
 
-def test_t9_sft_trains_on_the_assistants_tokens_up_to_each_end_token(project, train):
+def test_sft_trains_on_the_assistants_tokens_up_to_each_end_token(project, train):
     project.set_model("llama", template=TEMPLATE)
     project.set_rows([{"messages": chat("hi", "yo", "and", "ok", "bye")}])
     pieces = (
@@ -99,7 +99,7 @@ def test_t9_sft_trains_on_the_assistants_tokens_up_to_each_end_token(project, tr
     follow(run, project.model, lambda model: -token_scores(model, *pieces).mean())
 
 
-def test_t10_a_template_that_rewrites_earlier_turns_gives_each_its_own_context(project):
+def test_a_template_that_rewrites_earlier_turns_gives_each_its_own_context(project):
     # It keeps only what follows the colon, as others drop an earlier turn's thinking.
     template = TEMPLATE.replace("m.content", "m.content if loop.last else m.content.split(':')[-1]")
     project.set_model("llama", template=template)
@@ -115,7 +115,7 @@ def test_t10_a_template_that_rewrites_earlier_turns_gives_each_its_own_context(p
     )
 
 
-def test_t6_t11_rows_with_no_room_or_no_answer_are_dropped_and_counted(project, capfd):
+def test_rows_with_no_room_or_no_answer_are_dropped_and_counted(project, capfd):
     long, empty = {"prompt": "a" * 7, "completion": "b"}, {"prompt": "a", "completion": ""}
     project.set_rows([long, long, empty, {"prompt": "abc", "completion": "defghijk"}])
     run = project.train(*SETTINGS, "algorithm=sft", "data.max_tokens=8")
@@ -139,7 +139,7 @@ def test_dpo(project, train, kind):
     follow(run, project.model, dpo_loss(copy.deepcopy(project.model), kind=kind))
 
 
-def test_t7_each_answer_has_its_own_budget(project):
+def test_each_answer_has_its_own_budget(project):
     row = ("ab", "c" * 30, "de")
     project.set_rows([dict(zip(PAIRS[0], row, strict=True))])
     run = project.train(
@@ -235,7 +235,7 @@ def test_evaluation_reads_weights_that_are_sharded(project, workers):
     ("algorithm", "row", "message"),
     [
         ("sft", {"prompt": "a"}, "line 1: there is no `completion` column"),
-        ("sft", {"messages": chat("hi")}, "line 1: no message of the assistant's"),
+        ("sft", {"messages": chat("hi")}, "line 1: it has no reply of the assistant's"),
         ("sft", {"prompt": "a", "completion": "\ud83d"}, "line 1: its text holds half"),
         ("dpo", {"prompt": "a", "chosen": "b"}, "`data.columns.rejected`"),
         ("reward", {"prompt": "a", "chosen": "b", "rejected": {"c": 1}}, "`rejected` is neither"),

@@ -11,6 +11,8 @@ import rollmesh
 import tiny
 import truth
 from conftest import Run, overrides
+from rollmesh.recipe_file import load_recipe
+from rollmesh.training import run_training
 
 # The second update of a step meets ratios that are far from 1.
 STEPS = (
@@ -171,6 +173,15 @@ def test_ppo_runs_ahead_too(project, workers):
         *STEPS, "algorithm=ppo", "steps=4", "critic.lr=0.1", "max_staleness=1", APART, on=workers
     )
     check_ppo(project, run, max_weight=2)
+
+
+def test_a_sharded_samplers_older_weights_outlast_a_checkpoint(project, workers):
+    placement = "placement={generate: {workers: [0, 1, 2, 3], dp: 2, tp: 2}, train: {workers: [4]}}"
+    settings = ("max_staleness=2", "optimizer.lr=1e-2", placement)
+    unbroken = project.train(*settings, "steps=5", on=workers)
+    broken = project.train(*settings, "steps=2", on=workers).path
+    again = load_recipe(project.recipe, [*settings, "device=cpu", "steps=5", f"output={broken}"])
+    assert Run(broken, run_training(again, workers)).samples == unbroken.samples
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,9 @@
 import csv
 import io
 import json
+import random
 import resource
+import types
 
 import psutil
 import pytest
@@ -12,10 +14,13 @@ import torch
 import rollmesh
 from conftest import PLAIN_STEP
 from rollmesh import InputError
+from rollmesh.engine import core
 from rollmesh.planning.clusters import Cluster
-from rollmesh.planning.command import run_plan
+from rollmesh.planning.command import plan_from_sizes, run_plan
 from rollmesh.planning.description import write_table
+from rollmesh.planning.machine import describe_device
 from rollmesh.planning.runs import simulate
+from rollmesh.pretrained import Pretrained
 from rollmesh.recipe_file import load_recipe
 from rollmesh.workers import hardware
 from test_cli import finish
@@ -28,7 +33,16 @@ LLAMA_8B = {
     "num_hidden_layers": 32,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
+    "max_position_embeddings": 131072,
+}
+QWEN_7B = LLAMA_8B | {
+    "model_type": "qwen2",
+    "vocab_size": 152064,
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
 }
 SIZES = "model: large\nbatch: {rows: 128}\nplan: {prompt_tokens: 512, completion_tokens: 512}\n"
 RUN = {
@@ -90,6 +104,113 @@ def test_the_recipes_limits_cut_the_sizes_that_stand_in_for_data(plan):
     assert cut["step_seconds"] == plan("8xH100", "plan.prompt_tokens=64")["step_seconds"]
 
 
+def assert_possible(chosen):
+    step = chosen["step_seconds"] * (1 + 1e-9)
+    assert step >= chosen["lower_bound_seconds"]
+    assert (chosen["one_layout_seconds"] or step) >= chosen["lower_bound_seconds"]
+    for worker in range(chosen["workers"]):
+        own = [name for name, call in chosen["placement"].items() if worker in call["workers"]]
+        assert step >= sum(chosen["calls"][name]["seconds"] for name in own)
+
+
+def test_running_ahead_on_one_gpu_still_generates_and_trains_in_turn(plan, tmp_path):
+    (tmp_path / "large/config.json").write_text(json.dumps(QWEN_7B))
+    assert_possible(plan("1xH100", "lora.rank=16", "max_staleness=1"))
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_no_forecast_is_under_its_bound_or_under_the_calls_that_share_a_worker(plan, seed):
+    draw = random.Random(seed).choice
+    algorithm = ["grpo", "ppo", "dpo", "grpo", "sft", "grpo", "ppo", "reward"][seed % 8]
+    cluster = draw(["1xH200", "2xH100", "3xA100", "4xL40S", "8xH100", "2x4xB200"])
+    settings = [f"algorithm={algorithm}", f"batch.rows={draw([2, 16, 256])}"]
+    settings += ["lora.rank=16"] if not cluster.endswith("B200") else []
+    if algorithm in ("grpo", "ppo"):
+        settings += [
+            f"max_staleness={draw([0, 1, 1, 2, 3, 8])}",
+            f"batch.updates={draw([1, 2])}",
+            f"loss.kl={draw([0, 0.1])}",
+            f"sampling.max_new_tokens={draw([16, 2048])}",
+        ]
+    assert_possible(plan(cluster, *settings))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "limits", "longest"),
+    [
+        ("sft", ["data.max_tokens=32768"], 32768),
+        ("sft", [], 512 + 7000),
+        ("dpo", ["data.max_tokens=16384"], 2 * 16384 - 1),
+        ("reward", ["data.max_tokens=16384"], 2 * 16384 - 1),
+        # A sample's last token is never fed to the model.
+        ("grpo", ["data.max_prompt_tokens=20000", "sampling.max_new_tokens=9000"], 28999),
+    ],
+)
+def test_a_micro_batch_holds_the_longest_row_whatever_the_means(plan, algorithm, limits, longest):
+    settings = (f"algorithm={algorithm}", "plan.completion_tokens=7000", "lora.rank=16", *limits)
+    assert plan("2xH100", *settings)["placement"]["train"]["micro_batch_tokens"] >= longest
+    with pytest.raises(InputError, match=f"need {longest}"):
+        plan("2xH100", *settings, f"placement.train.micro_batch_tokens={longest - 1}")
+
+
+def test_real_rows_size_the_micro_batch_whatever_the_means(project):
+    project.set_rows([{"prompt": "a", "completion": "b" * size} for size in (1, 100)])
+    settings = [
+        "algorithm=sft",
+        "plan.completion_tokens=2",
+        "placement.train.micro_batch_tokens=99",
+    ]
+    assert "micro_batch_tokens is 99" in project.refusal(*settings)
+
+
+def test_weights_between_gpus_are_priced_as_passing_through_the_host(plan, tmp_path):
+    apart = ["placement={train: {workers: [0]}, generate: {workers: [1]}}", "optimizer.name=sgd"]
+    recipe = load_recipe(tmp_path / "sizes.yaml", apart, to_plan=True)
+    events = plan_from_sizes(recipe, Cluster("2xH200")).forecast.timeline.events
+    (reshard,) = [event for event in events if event.activity == core.Activity.reshard]
+    # Over PCIe twice. NVLink would take a twentieth of a second.
+    assert reshard.end - reshard.start > 2 * 16e9 / 25e9
+
+
+def test_pinned_memory_is_rounded_as_torch_does_and_must_fit_the_host(plan, tmp_path):
+    settings = ("loss.kl=0.1", "optimizer.name=sgd", "placement.reference.offload=true")
+    pins = ("placement.train.offload=false", *settings)
+    # A layer's 416 MiB take 512, the embedding and the head 2 GiB, and the norms next to nothing.
+    assert plan("1xB200", *pins)["pinned_memory_gib"] == pytest.approx(32 / 2 + 2, abs=0.01)
+    path = tmp_path / "cluster.yaml"
+    path.write_text("nodes: [{gpu: B200, gpus: 1, host_memory_gb: 18}]")  # the weights are 15 GiB
+    with pytest.raises(InputError, match=r"20\.00 GiB of free host memory.*18\.00 GiB"):
+        plan(str(path), *pins)
+
+
+def test_a_gpu_is_not_forecast_to_beat_the_rate_that_the_probe_measured(tmp_path):
+    tokens, hidden, wide, flops, bandwidth = 3072, 3072, 8192, 600e12, 2.5e12
+    speeds = dict.fromkeys(("attention_flops", "decoding_flops", "logits", "weights"), 1e18) | {
+        "flops": flops,
+        "narrow_flops": 16 * bandwidth,
+        "bandwidth": bandwidth,
+        "host_link": 25e9,
+        "wide_tokens": tokens,
+        "narrow_tokens": 16,
+        "inputs": hidden,
+        "outputs": wide,
+    }
+    flags = {"is_fused": False, "is_exact": False}
+    devices = types.SimpleNamespace(
+        type="cuda", free_bytes=2**40, host_bytes=0, efficient_tokens=1, **flags
+    )
+    nodes = core.Nodes(describe_device(devices, speeds, 1, 2, 2**40), 1, 1)
+    # Its products have about the probe's shapes, and the rest of a layer costs a quarter as much.
+    shape = {"hidden_size": hidden, "intermediate_size": wide, "num_key_value_heads": 32}
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | shape | {"vocab_size": 8}))
+    model = Pretrained(str(tmp_path)).model
+    call = core.Call("train", core.Work.train, model, core.Pins(), "", 0, 0)
+    workload = core.Workload(64, 1, tokens, 1, tokens, 1, True, 0, False, False, 1, True, 0)
+    seconds = core.fit(core.Problem([call], workload, [nodes], False)).timeline.step_seconds
+    work = 6 * 64 * tokens * 32 * hidden * (4 * hidden + 3 * wide)
+    assert 0.7 < work / seconds / flops < 0.9
+
+
 def test_a_cluster_file_mixes_nodes(plan, tmp_path):
     path = tmp_path / "cluster.yaml"
     path.write_text("nodes:\n- {gpu: H100}\n- {gpu: A100, count: 4, gpus: 4}\n")
@@ -136,16 +257,17 @@ def test_under_a_cap_auto_trains_where_replicas_do_not_fit(project):
     assert tight.metrics[0]["grad_norm"] == pytest.approx(roomy.metrics[0]["grad_norm"], rel=1e-4)
 
 
-def test_a_resumed_run_keeps_its_plan_until_it_is_asked_for_another(project):
-    output = project.train().path
+def test_a_resumed_run_keeps_its_plan_until_it_is_asked_for_another(project, monkeypatch):
+    with monkeypatch.context() as patch:  # as if the machine had been measured otherwise
+        patch.setattr(core.Devices, "efficient_tokens", 20)
+        output = project.train().path
 
     def resume(*settings):
         rollmesh.train(project.recipe, [f"output={output}", "device=cpu", *settings])
         return json.loads((output / "plan.json").read_text())
 
-    plan = resume()
-    plan["placement"]["train"]["micro_batch_tokens"] = 77  # as other speeds might have chosen
-    (output / "plan.json").write_text(json.dumps(plan))
+    plan = json.loads((output / "plan.json").read_text())
+    assert plan["placement"]["train"]["micro_batch_tokens"] < 77
     assert resume("steps=2")["placement"] == plan["placement"]
     assert resume("steps=3", "memory_gib=1")["placement"]["train"]["micro_batch_tokens"] > 77
 

@@ -50,6 +50,30 @@ def test_a_rewards_arguments_keep_their_types(load):
     assert load(dump_recipe(recipe)) == recipe
 
 
+def test_a_templates_variables_keep_their_types(load):
+    content = LEAST + "chat_template_kwargs: {enable_thinking: false, budget: 512, tag: '1e3'}"
+    recipe = load(content, "chat_template_kwargs.brief=TRUE", "chat_template_kwargs={mode: 'off'}")
+    assert repr(recipe.chat_template_kwargs) == repr(
+        {"enable_thinking": False, "budget": 512, "tag": "1e3", "brief": True, "mode": "off"}
+    )
+    assert load(dump_recipe(recipe)) == recipe
+    with pytest.raises(InputError, match="enable_thinking` is no"):
+        load(LEAST, "chat_template_kwargs.enable_thinking=no")
+
+
+@pytest.mark.parametrize("token", ["<|im_end|>", "[EOS]", "</s>"])
+def test_an_end_token_stays_as_typed(load, token):
+    assert load(LEAST, f"eos_token={token}").eos_token == token
+    assert load(LEAST + f"eos_token: {token}").eos_token == token
+
+
+def test_a_chat_template_is_a_path_a_hub_name_or_itself(load, tmp_path):
+    for name in ("a.jinja", "b/c.j2", "tokenizer_config.json", "d.txt", "./model"):
+        assert load(LEAST + f"chat_template: {name}").chat_template == str(tmp_path / name)
+    for value in ("org/name", "{% for m in messages %}<a/>{{ m.content }}</s>{% endfor %}"):
+        assert load(LEAST, f"chat_template={value}").chat_template == value
+
+
 def test_steps_and_epochs_replace_each_other_on_the_command_line(load):
     assert load().steps == 100
     recipe = load(LEAST + "steps: 5", "epochs=2")
@@ -91,6 +115,9 @@ def test_a_dumped_recipe_reads_back(load):
         ("seed: 1\nseed: 2", "line 5: `seed` is set twice"),
         ("loss:\n\tkl: 1", "line 5"),
         ("a: &a [*a]", "nests too deeply"),
+        ("a: " + "[" * 101 + "]" * 101, "nests too deeply (over 100 levels)"),
+        ("steps:\xa01\nseed: 1", "line 4 has a no-break space"),
+        ("output: *.run", "a value starts with `*`. Put it in quotes."),
     ],
 )
 def test_a_fault_is_named(load, extra, message):

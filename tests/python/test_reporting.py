@@ -71,14 +71,22 @@ def test_trouble_is_named_once(trouble, words):
     assert words in warning
 
 
+def test_any_gap_is_a_fault_on_exact_kernels():
+    for is_exact in (False, True):
+        health = Health("float32", samples_per_step=32, last_step=100, is_exact=is_exact)
+        warnings = list(health.review(HEALTHY | {"step": 1, "logprob_gap": 1e-7}))
+        assert ["should agree exactly" in text for text in warnings] == [True] * is_exact
+
+
 def test_loggers_and_the_timeline(project, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    (project.path / "held_out.jsonl").write_text('{"prompt": "b"}\n')
     run = project.train(
         "steps=3",
         "trace=true",
         "loggers=[tensorboard, wandb]",
-        f"data.eval={project.path / 'rows.jsonl'}",
+        f"data.eval={project.path / 'held_out.jsonl'}",
     )
     events = EventAccumulator(str(run.path / "tensorboard")).Reload()
     assert [event.value for event in events.Scalars("reward")] == [

@@ -1,17 +1,22 @@
 """A run that is stopped, killed or out of disk goes on to the same bits as an unbroken one."""
 
+import errno
 import json
 import multiprocessing
+import os
 import random
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
 
 import rollmesh
-from conftest import Run, wait_for
+from conftest import REWARD, Run, wait_for
+from rollmesh.tokens import Tokenizer
 
 SETTINGS = ("batch={rows: 2, updates: 2}", "optimizer.lr=1e-2", "loss.kl=0.1", "sampling.top_k=20")
 
@@ -27,9 +32,11 @@ def outcome(path):
 
 
 def arguments(project, *more):
+    held_out = project.path / "held_out.jsonl"
+    held_out.write_text('{"prompt": "b c"}\n{"prompt": "4"}\n')
     return [
         *SETTINGS,
-        f"data.eval={project.path / 'rows.jsonl'}",
+        f"data.eval={held_out}",
         "eval.every=2",
         "device=cpu",
         *more,
@@ -102,13 +109,17 @@ def test_thirty_kills_change_no_bit(project, forks):
     assert outcome(output) == outcome(project.train(*settings).path)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_every_finished_step(project, number):
+@pytest.mark.parametrize(
+    ("number", "staleness"), [(signal.SIGINT, 0), (signal.SIGTERM, 2), (signal.SIGHUP, 0)]
+)
+def test_a_signal_saves_every_finished_step(project, request, number, staleness):
     output = project.path / "stopped"
     settings = arguments(project, "checkpoint.every=0", "eval.every=0")
+    settings.append(f"max_staleness={staleness}")
     process = project.command(
         "train", "recipe.yaml", *settings, "steps=1000000", f"output={output}"
     )
+    request.addfinalizer(process.kill)
     assert any(line.startswith("step       3") for line in process.stderr)
     assert "another run is using" in project.refusal(f"output={output}")
     process.send_signal(number)
@@ -140,13 +151,105 @@ def test_a_write_that_fails_leaves_the_last_checkpoint_whole(project):
     assert outcome(output) == outcome(project.train(*settings, "steps=2").path)
 
 
-def test_a_reward_that_breaks_saves_the_run(project):
+def test_a_disk_that_fills_under_any_library_is_named(project, monkeypatch, capsys):
+    path = project.train().path
+    save = Tokenizer.save
+
+    def save_to_full_disk(tokenizer, folder, **keywords):
+        (folder / "tokenizer.json").symlink_to("/dev/full")
+        save(tokenizer, folder, **keywords)
+
+    monkeypatch.setattr(Tokenizer, "save", save_to_full_disk)
+    with pytest.raises(OSError, match="step-00000002") as caught:
+        rollmesh.train(project.recipe, ["device=cpu", "steps=2", f"output={path}"])
+    assert caught.value.errno == errno.ENOSPC
+    assert "step 1 is saved" in capsys.readouterr().err
+    assert checkpoints(path) == ["step-00000001"]
+
+
+def test_a_run_goes_on_when_nothing_reads_its_output(project):
+    project.set_reward(REWARD.replace("    return", "    print('scoring', flush=True)\n    return"))
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "rollmesh", "train", project.recipe, "steps=2", "device=cpu"]
+    assert subprocess.run(command, stdout=writer, stderr=writer).returncode == 0
+    os.close(writer)
+    run = Run(project.path / "runs/recipe", None)
+    assert [step["failed_rewards"] for step in run.metrics] == [0, 0]
+    assert (run.path / "model/model.safetensors").is_file()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "state.json"])
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(project, name, capsys):
+    settings = arguments(project, "checkpoint.every=2")
+    path = project.train(*settings, "steps=4").path
+    victim = path / "checkpoints/step-00000004" / name
+    content = victim.read_bytes()
+    if name == "state.json":
+        damaged = content.replace(b'"updates": ', b'"updates": 1')
+    else:
+        damaged = content[:-9000] + bytes(8192) + content[-808:]
+    victim.write_bytes(damaged)
+    rollmesh.train(project.recipe, [*settings, "steps=5", f"output={path}"])
+    said = capsys.readouterr().err
+    assert f"step-00000004 is damaged ({name}" in said
+    assert "resuming from step 2" in said
+    assert outcome(path) == outcome(project.train(*settings, "steps=5").path)
+    assert (path / "checkpoints/step-00000004.damaged" / name).read_bytes() == damaged
+
+
+# While the file `down` exists, the first reward fails from its sixth call on, as a service would.
+# The second fails from the sixth row on, so that no probe can tell it from faults of those rows.
+OUTAGES = {
+    "calls": "next(calls) >= 5",
+    "rows": "prompts[0].startswith('row') and int(prompts[0][4:]) >= 5",
+}
+
+
+@pytest.mark.parametrize(("outage", "saved"), [("calls", 1), ("rows", 2)])
+def test_steps_in_which_the_reward_was_down_are_done_again(project, monkeypatch, outage, saved):
+    monkeypatch.setattr("rollmesh.rewards.functions._OUTAGE_SECONDS", 0.2)
+    down = project.path / "down"
+    project.set_rows([{"prompt": f"row {number}"} for number in range(12)])
     project.set_reward(
-        "import itertools\ncalls = itertools.count()\n"
-        "def score(completions):\n    assert next(calls) < 10\n    return [0, 1, 2, 3]"
+        "import itertools, os\ncalls = itertools.count()\n"
+        "def score(prompts, completion_ids):\n"
+        f"    assert not (os.path.exists({str(down)!r}) and {OUTAGES[outage]})\n"
+        "    return [sum(ids) % 7 for ids in completion_ids]"
     )
-    assert "AssertionError" in project.refusal("steps=19", "batch.rows=5", "reward_processes=1")
-    assert checkpoints(project.path / "run0") == ["step-00000014"]
+    settings = arguments(project, "steps=6", "data.shuffle=false", "reward_processes=1")
+    settings += ["batch.updates=1", "eval.every=0", "checkpoint={every: 1, keep: 1}"]
+    unbroken, path = project.train(*settings), project.path / "broken"
+    down.touch()
+    assert "reward" in project.refusal(*settings, f"output={path}")
+    assert checkpoints(path) == [f"step-{saved:08}"]
+    assert not (path / "model").exists()
+    down.unlink()
+    rollmesh.train(project.recipe, [*settings, f"output={path}"])
+    assert outcome(path) == outcome(unbroken.path)
+
+
+def test_steps_of_a_reward_that_gives_only_none_are_not_saved(project):
+    project.set_reward("def score(prompts):\n    return [None] * len(prompts)")
+    assert "only None" in project.refusal("steps=3", "checkpoint.every=1")
+    assert not (project.path / "run0/checkpoints").exists()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [("max_staleness=1", "dtype=bfloat16"), ("max_staleness=3", "lora.rank=2")],
+    ids=" ".join,
+)
+def test_staleness_does_not_depend_on_checkpoints_evaluations_or_stops(project, settings):
+    settings = arguments(project, *settings, "steps=8", "checkpoint.every=0", "eval.every=0")
+    plain = project.train(*settings)
+    broken = project.train(*settings, "steps=3", "checkpoint.every=2").path
+    for steps in (4, 8):
+        rollmesh.train(
+            project.recipe, [*settings, f"steps={steps}", "eval.every=1", f"output={broken}"]
+        )
+    metrics, samples, evaluations, weights = outcome(broken)
+    assert (metrics, samples, [evaluations[0], evaluations[-1]], weights) == outcome(plain.path)
 
 
 def test_what_would_change_the_run_is_refused_by_name(project):
@@ -159,15 +262,13 @@ def test_what_would_change_the_run_is_refused_by_name(project):
 
     state = path / "checkpoints/step-00000002/state.json"
     content = state.read_text()
-    state.write_text(json.dumps(json.loads(content) | {"format_version": 2}))
-    assert "has format 2" in project.refusal(*again)
+    state.write_text(json.dumps(json.loads(content) | {"format_version": 3}))
+    assert "has format 3" in project.refusal(*again)
     state.write_text(content)
-    (path / "samples.jsonl").write_text("")
-    assert "samples.jsonl has lost lines" in project.refusal(*again)
-    state.with_name("optimizer.safetensors").unlink()
-    assert "is damaged" in project.refusal(*again)
     project.set_rows([{"prompt": "other"}])
     assert "`data.train` have changed" in project.refusal(*again)
+    state.with_name("optimizer.safetensors").unlink()
+    assert "is damaged (optimizer.safetensors" in project.refusal(*again)
     shutil.rmtree(path / "checkpoints")
     assert "already holds model" in project.refusal(*again)
 

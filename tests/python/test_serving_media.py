@@ -2,7 +2,6 @@
 
 import base64
 import io
-import subprocess
 import wave
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -210,10 +209,9 @@ def test_wan_is_diffusers_own(tmp_path, has_image):
 
 
 def test_the_whisper_example_hears_what_transformers_does():
-    said = "The quick brown fox jumps over the lazy dog."
-    spoken = subprocess.run(
-        ["espeak-ng", "--stdout", "-s", "140", said], capture_output=True, check=True
-    ).stdout
+    # "The quick brown fox jumps over the lazy dog", synthesised by Piper's en_US-ljspeech-medium
+    # voice. Its rate is 11,025 Hz, so the example has to resample it.
+    spoken = Path(__file__).with_name("speech.wav").read_bytes()
     with serving(f"{Path(__file__).parents[2]}/examples/whisper/pipeline.py:whisper") as server:
         text = server.result(server.submit(audio=base64.b64encode(spoken).decode())).json()["text"]
     with wave.open(io.BytesIO(spoken)) as file:

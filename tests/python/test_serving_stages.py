@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from servers import serving, until
+from ucx import CLUSTER_PROFILE, find_queues
 
 PROBE = f"{Path(__file__).with_name('probe.py')}:pipeline"
 MIB = 2**20
@@ -17,7 +18,8 @@ NEVER = "/no/such/file"
 @pytest.fixture(scope="module")
 def running():
     flags = ["--stages=maker=2,reader=1", "--dispatch=pull", "--buffer-mib=2.5", "--queue=4"]
-    with serving(PROBE, *flags, "--replays=3", "--step-timeout=3", "--worker-timeout=4") as server:
+    flags += ["--replays=3", "--step-timeout=3", "--worker-timeout=4"]
+    with serving(PROBE, *flags, env=os.environ | CLUSTER_PROFILE) as server:
         yield server
 
 
@@ -62,6 +64,24 @@ def test_tensors_and_values_reach_the_client_with_timings(server):
     assert (maker["stage"], maker["transfer"]) == ("maker", 0)
     assert min(reader["transfer"], reader["compute"]) > 0
     assert server.metric("stage_seconds_sum", stage="reader", phase="transfer") > 0
+
+
+def test_a_large_result_does_not_hold_up_health_checks(server):
+    body = '{"returns": 8000000, "ignored": [' + "[]," * 10**5 + "0]}"
+
+    def work():
+        task = server.http.post("/v1/tasks", content=body).json()["id"]
+        return server.result(task)
+
+    response, delay = server.worst_health_delay(work)
+    assert delay < 1
+    assert b"[7999996, 7999997], [7999998, 7999999]]" in response.content
+
+
+def test_no_process_has_a_queue_that_a_dying_worker_could_block(server):
+    assert server.result(server.submit(bytes=MIB)).status_code == 200
+    processes = [psutil.Process(server.process.pid), *server.workers()]
+    assert [find_queues(process) for process in processes] == [[]] * 4
 
 
 def test_s1_buffers_return_when_senders_die_under_aborted_transfers(server):

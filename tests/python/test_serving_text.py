@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import copy
+import functools
+import inspect
 import json
 import random
 import subprocess
@@ -203,6 +205,21 @@ def test_a_known_prefix_is_not_computed_again_and_changes_nothing(whole):
     ]
 
 
+def test_a_client_cannot_tell_from_the_cache_what_another_has_sent(whole):
+    def count_cached(client):
+        answer = whole.complete("9876543210" * 4, **client)
+        return answer.usage.prompt_tokens_details.cached_tokens
+
+    fields = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
+    clients = [
+        {},
+        {"extra_headers": {"Authorization": f"bearer {KEY}"}},  # another header that it admits
+        *({"extra": {field: name}} for field in fields for name in "ab"),
+    ]
+    assert {count_cached(client) for client in clients} == {0}
+    assert {count_cached(client) for client in clients} == {32}
+
+
 def test_log_probabilities_are_those_of_the_draw(whole, model):
     bias = torch.zeros(tiny.VOCABULARY)
     bias[[5, tiny.EOS]] = torch.tensor([1.5, -100])
@@ -303,7 +320,7 @@ def test_a_chat_streams_through_the_clients_own_helper(whole):
         ({"logit_bias": {"999": 1}}, 400, "`logit_bias` must have ids"),
         ({"max_tokens": POSITIONS}, 400, "context is 4,096 tokens"),
         ({"max_tokens": POSITIONS, "stream": True}, 400, "context is 4,096 tokens"),
-        ({"prompt": "a" * 100_000}, 400, "100,000 characters"),
+        ({"prompt": "a" * 100_000}, 400, "the prompt has at least"),
         ({"prompt": "a" * 2**20}, 413, "--max-body-mib"),
         ({"prompt": "\ud800"}, 400, "JSON object"),
         ({"user": float("nan")}, 400, "not finite"),
@@ -315,6 +332,98 @@ def test_a_bad_request_is_refused_in_openais_shape(whole, fields, status, words)
     error = response.json()["error"]
     assert (response.status_code, error.keys()) == (status, {"message", "type", "param", "code"})
     assert words in error["message"]
+
+
+# A value for each of the official client's parameters that changes no answer.
+HARMLESS = {
+    "best_of": 2,
+    "function_call": "none",
+    "functions": [],
+    "metadata": {"run": "7"},
+    "modalities": ["text"],
+    "parallel_tool_calls": False,
+    "prediction": {"type": "content", "content": "abc"},
+    "prompt_cache_key": "key",
+    "prompt_cache_options": {"mode": "implicit"},
+    "prompt_cache_retention": "24h",
+    "response_format": {"type": "text"},
+    "safety_identifier": "someone",
+    "service_tier": "flex",
+    "stop": "",
+    "store": True,
+    "stream_options": {"include_obfuscation": True},
+    "suffix": "",
+    "tool_choice": "none",
+    "tools": [],
+    "user": "someone",
+    "verbosity": "medium",
+}
+# And one that asks for an answer which the server cannot give.
+UNSUPPORTED = {
+    "audio": {"voice": "alloy", "format": "wav"},
+    "best_of": 3,
+    "function_call": {"name": "add"},
+    "functions": [{"name": "add"}],
+    "modalities": ["text", "audio"],
+    "moderation": {"model": "any"},
+    "reasoning_effort": "high",
+    "response_format": {"type": "json_object"},
+    "suffix": "the end",
+    "verbosity": "low",
+    "web_search_options": {},
+}
+
+
+@pytest.mark.parametrize("route", ["completions", "chat"])
+def test_openais_parameters_change_nothing_or_are_refused_by_name(whole, route):
+    create, given = {
+        "completions": (whole.client.completions.create, {"prompt": "abc"}),
+        "chat": (
+            whole.client.chat.completions.create,
+            {"messages": [{"role": "user", "content": "abc"}]},
+        ),
+    }[route]
+    ask = functools.partial(create, model="m", seed=1, n=2, max_tokens=8, **given)
+    known = inspect.signature(create).parameters
+    harmless = {name: value for name, value in HARMLESS.items() if name in known}
+    assert ask(**harmless).choices == ask().choices
+    for name in UNSUPPORTED.keys() & known:
+        with pytest.raises(openai.BadRequestError, match=f"`{name}"):
+            ask(**{name: UNSUPPORTED[name]})
+
+
+def test_a_reply_can_be_sent_back_and_missing_content_is_empty(whole):
+    question = {"role": "user", "content": "abc"}
+
+    def go_on(*messages):
+        answer = whole.client.chat.completions.create(
+            model="m", messages=[question, *messages, question], seed=1, max_tokens=8
+        )
+        return answer.usage.prompt_tokens, answer.choices
+
+    ask = {"model": "m", "messages": [question], "logit_bias": {tiny.EOS: -100}, "stop": "b"}
+    ask |= {"seed": 2, "max_tokens": 1000}
+    with whole.client.chat.completions.stream(**ask) as stream:
+        streamed = stream.get_final_completion()
+    for answer in whole.client.chat.completions.create(**ask), streamed:
+        reply = answer.choices[0].message
+        assert reply.content
+        expected = go_on({"role": "assistant", "content": reply.content})
+        hint = {"type": "text", "text": reply.content, "prompt_cache_breakpoint": {}}
+        for form in (
+            reply,
+            reply.model_dump() | {"annotations": [], "tool_calls": []},
+            {"role": "assistant", "content": None, "refusal": reply.content},
+            {"role": "assistant", "content": [{"type": "refusal", "refusal": reply.content}]},
+            {"role": "assistant", "content": [hint]},
+        ):
+            assert go_on(form) == expected
+    for role in ("assistant", "user"):
+        expected = go_on({"role": role, "content": ""})
+        for content in ({}, {"content": None}, {"content": []}):
+            assert go_on({"role": role} | content) == expected
+    with pytest.raises(openai.BadRequestError, match="`image_url`"):
+        go_on({"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]})
 
 
 def test_the_key_guards_all_but_health(whole):

@@ -12,7 +12,7 @@ def prompt_ids(project, prompt, *overrides):
     return project.train(*overrides).samples[0]["prompt_ids"]
 
 
-def test_t1_end_tokens_are_trained_on_when_they_are_also_padding(project):
+def test_end_tokens_are_trained_on_when_they_are_also_padding(project):
     project.set_model("llama", pad="</s>")
     project.set_rows([{"prompt": "a"}])
     project.set_reward(
@@ -28,7 +28,7 @@ def test_t1_end_tokens_are_trained_on_when_they_are_also_padding(project):
     assert run.metrics[0]["loss"] == pytest.approx(-sum(advantages) / len(advantages))
 
 
-def test_t2_a_template_and_a_tokenizer_that_both_write_bos(project):
+def test_a_template_and_a_tokenizer_that_both_write_bos(project):
     assert prompt_ids(project, CHAT) == [BOS, *encode(RENDERED)]
     in_parts = [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]
     assert prompt_ids(project, in_parts) == [BOS, *encode(RENDERED)]
@@ -36,11 +36,11 @@ def test_t2_a_template_and_a_tokenizer_that_both_write_bos(project):
 
 
 @pytest.mark.parametrize("prompt", ["hi", "<s>hi", "<s><s>hi"])
-def test_t3_a_plain_prompt_has_one_bos(project, prompt):
+def test_a_plain_prompt_has_one_bos(project, prompt):
     assert prompt_ids(project, prompt) == [BOS, *encode("hi")]
 
 
-def test_t4_a_tokenizer_without_bos_or_padding(project):
+def test_a_tokenizer_without_bos_or_padding(project):
     project.set_model("llama", bos=False, pad=None)
     project.set_rows([{"prompt": "h"}])
     run = project.train()
@@ -48,7 +48,7 @@ def test_t4_a_tokenizer_without_bos_or_padding(project):
     assert run.metrics[0]["grad_norm"] > 0
 
 
-def test_t11_completions_that_end_at_once(project):
+def test_completions_that_end_at_once(project):
     project.edit_json("generation_config.json", eos_token_id=list(range(tiny.KNOWN_IDS)))
     run = project.train()
     assert {(len(s["completion_ids"]), s["finish"]) for s in run.samples} == {(1, "stop")}
@@ -60,7 +60,7 @@ def test_a_rows_tools_and_variables_reach_the_template(project):
     project.set_rows(
         [{"prompt": CHAT, "tools": [{"name": "add"}], "chat_template_kwargs": {"think": True}}]
     )
-    assert project.train().samples[0]["prompt_ids"] == [BOS, *encode("add")]
+    assert project.train().samples[0]["prompt_ids"] == encode("add")
 
 
 def test_a_reply_that_has_begun_is_continued(project):

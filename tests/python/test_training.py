@@ -44,6 +44,14 @@ def test_kl_over_the_samplers_kept_set(project, kernels):
     )
 
 
+def test_a_kl_that_is_weighted_by_the_ratio(project):
+    loss = {"kl": 0.5, "kl_estimator": "k3-weighted"}
+    run = project.train(
+        "steps=2", "batch.updates=2", "optimizer={name: sgd, lr: 0.5}", *overrides("loss", loss)
+    )
+    truth.replay(run, project.model, torch.optim.SGD(project.model.parameters()), updates=2, **loss)
+
+
 @pytest.mark.parametrize("aggregation", ["token-mean", "seq-mean-token-mean", "seq-mean-token-sum"])
 def test_m1_m2_each_update_has_its_own_denominator_in_any_split(project, aggregation):
     run = project.train(
@@ -159,6 +167,26 @@ def test_reusing_the_samplers_activations_changes_no_bit(project, family):
     for run in some, everything:
         assert run.samples == none.samples
         assert torch.equal(run.change(project.model), none.change(project.model))
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+@pytest.mark.parametrize("layout", ["pp: 2", "pp: 2, tp: 2"])
+def test_reused_activations_are_checked_in_a_pipeline(project, workers, layout, is_tied):
+    project.set_model("llama", {"tie_word_embeddings": is_tied})
+    mesh = f"workers: {[0, 1, 2, 3] if ',' in layout else [0, 1]}, {layout}"
+    none, everything = (
+        project.train(
+            "steps=4",
+            "optimizer.lr=0.01",
+            f"placement.generate={{{mesh}}}",
+            f"placement.train={{{mesh}, micro_batch_tokens: 48, reuse_tokens: {tokens}}}",
+            on=workers,
+        )
+        for tokens in (0, 1000)
+    )
+    assert all(step["reused_tokens"] > 0 for step in everything.metrics)
+    assert [step["logprob_gap"] for step in everything.metrics] == [0] * 4
+    assert everything.samples == none.samples
 
 
 def test_it_learns(project):

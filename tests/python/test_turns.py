@@ -11,7 +11,7 @@ import transformers
 import tiny
 import truth
 from conftest import Project
-from rollmesh.turns.tools import find_calls
+from rollmesh.turns.parsing import find_calls, parse_turn
 from tiny import encode
 
 CHATML = (
@@ -141,7 +141,7 @@ def tool_turns(run):
     return [(sample["row"] + 1, split_turns(sample, tokenizer)) for sample in run.samples]
 
 
-def test_t9_a_tools_reply_follows_the_template_and_is_masked(project, train, with_tool):
+def test_a_tools_reply_follows_the_template_and_is_masked(project, train, with_tool):
     run = train(*with_tool(), "optimizer={name: sgd, lr: 1}")
     for a, turns in tool_turns(run):
         assert turns == [f"{CALL % a}</s>", f"\n<s>tool\n{a + 1}</s>\n<s>assistant\n", "ok</s>"]
@@ -170,6 +170,34 @@ def test_the_model_is_told_of_a_tools_failure(project, with_tool, body, told):
     )
     assert all(turns[1].startswith(f"\n<s>tool\n{told}") for _, turns in tool_turns(run))
     assert run.metrics[0]["failed_tool_calls"] == 4
+
+
+@pytest.mark.parametrize("room", [120, 45], ids=["replies fit", "replies do not fit"])
+def test_rewards_get_calls_and_replies_as_trl_gives_them(project, with_tool, room):
+    settings = with_tool("return {'b': None} if a == 1 else {}['no']")
+    (project.path / "keep.py").write_text(
+        "def trl(completions, log_extra):\n"
+        "    log_extra('messages', completions)\n"
+        "    return [0] * len(completions)\n"
+        "def verl(solution_str, extra_info):\n"
+        "    return extra_info['num_turns'] + len(extra_info['tool_rewards']) / 2"
+    )
+    rewards = [f"{project.path / 'keep.py'}:{name}" for name in ("trl", "verl")]
+    run = project.train(
+        *settings,
+        f"reward={json.dumps(rewards)}",
+        f"sampling.max_new_tokens={room}",
+        "sampling.max_turns=2",
+    )
+    for sample in run.samples:
+        function = {"name": "add", "arguments": {"a": sample["row"] + 1}}
+        call = {"type": "function", "function": function}
+        expected = [{"role": "assistant", "content": "", "tool_calls": [call]}]
+        if fits := room == 120:
+            content = str([{"b": None}, {"error": "'no'"}][sample["row"]])
+            expected.append({"role": "tool", "name": "add", "content": content})
+        assert sample["messages"][:2] == expected
+        assert sample["reward"] == (4.5 if fits else 2)
 
 
 def test_a_tools_text_never_becomes_a_special_token(project, with_tool):
@@ -204,6 +232,26 @@ def test_calls_are_found_in_each_familys_form():
         f'<think>{call}</think>{{"name": 1 {call}',
     ):
         assert list(find_calls(text)) == expected
+    assert list(find_calls('{"name": "a"} <tool_call>{"name": "f"}</tool_call>')) == [("f", {})]
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "reasoning", "calls"),
+    [
+        ("Use {braces}. ", "Use {braces}. ", None, 0),
+        ("So:\n<tool_call>\n@\n</tool_call>\n<tool_call>\n@\n</tool_call>", "So:", None, 2),
+        ("<think>\nhm\n</think>\n\n<tool_call>\n@\n</tool_call>", "", "hm", 1),
+        ("<think>\nhm", "", "hm", 0),
+        ("hm</think>7", "7", "hm", 0),
+        ("[TOOL_CALLS] [@, @]", "", None, 2),
+        ('<tool_call>{"name": </tool_call>', '<tool_call>{"name": </tool_call>', None, 0),
+    ],
+)
+def test_a_turn_is_parted_into_content_reasoning_and_calls(text, content, reasoning, calls):
+    function = {"name": "f", "arguments": {"a": 1}}
+    message = parse_turn(text.replace("@", json.dumps(function)))
+    assert (message["content"], message.get("reasoning_content")) == (content, reasoning)
+    assert message.get("tool_calls", []) == [{"type": "function", "function": function}] * calls
 
 
 @pytest.mark.parametrize(
@@ -239,7 +287,7 @@ def test_turns_are_the_same_in_any_layout(project, workers, with_game):
     assert run.column("completion_ids") == alone.column("completion_ids")
 
 
-def test_t10_a_sampled_turn_is_never_rewritten(project, with_game):
+def test_a_sampled_turn_is_never_rewritten(project, with_game):
     template = tiny.TEMPLATE.replace("m.content }}", "m.content.split('b')[-1] }}{{ eos_token }}")
     project.set_model("llama", template=template)
     run = project.train(*with_game(), "data.chat=true", "optimizer={name: sgd, lr: 0.3}")
@@ -258,7 +306,9 @@ def test_t10_a_sampled_turn_is_never_rewritten(project, with_game):
     truth.replay(run, project.model, torch.optim.SGD(project.model.parameters()))
 
 
-@pytest.mark.parametrize("fault", ["1 / 0", "time.sleep(5)"])
+@pytest.mark.parametrize(
+    "fault", ["1 / 0", "time.sleep(600)", "__import__('os')._exit(1)", "return '', 1e999, True"]
+)
 def test_an_environment_that_fails_leaves_its_sample_out(project, with_game, fault):
     run = project.train(*with_game(f"if self.level == 1: {fault}"), "environment.timeout=0.5")
     assert all((sample["reward"] is None) == (sample["row"] == 1) for sample in run.samples)

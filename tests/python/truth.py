@@ -54,8 +54,15 @@ def mask_of(sample):
     return torch.tensor(sample.get("mask", [True] * len(sample["completion_ids"])))
 
 
-def divergence(kind, excess):
-    return {"k1": excess, "k2": excess**2 / 2, "k3": (-excess).exp() + excess - 1}[kind]
+def divergence(kind, excess, ratio=1):
+    k3 = (-excess).exp() + excess - 1
+    return {
+        "k1": excess,
+        "k2": excess**2 / 2,
+        "k3": k3,
+        "k3-weighted": ratio * k3,
+        "k3-clamped": k3.clamp(max=10),
+    }[kind]
 
 
 @dataclasses.dataclass
@@ -170,7 +177,9 @@ class Maths:
             loss = -torch.minimum(ratio * gain, bounded * gain)
             loss = torch.where(gain < 0, torch.minimum(loss, gain.abs() * self.clip_dual), loss)
         if self.kl_in == "loss":
-            loss = loss + self.kl * divergence(self.kl_estimator, new - sample["reference"])
+            own_ratio = (new - (new.detach() if self.max_weight else sample["old"])).exp()
+            excess = new - sample["reference"]
+            loss = loss + self.kl * divergence(self.kl_estimator, excess, own_ratio)
         if self.entropy:
             logits = logits_of(model, sample, self.known_ids).masked_fill(
                 ~sample["kept"], -torch.inf

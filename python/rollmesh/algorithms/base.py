@@ -10,6 +10,7 @@ from rollmesh.checkpoints import State
 from rollmesh.engine import core
 from rollmesh.job import Job
 from rollmesh.learner import Learner
+from rollmesh.ownership import OwnedFiles
 from rollmesh.recipe import Recipe
 from rollmesh.rows import Rows
 
@@ -28,6 +29,8 @@ class Algorithm(abc.ABC, Generic[T]):
         self.job = job
         self.recipe = recipe
         self.learners: dict[str, Learner] = {}  # by their folder in a checkpoint
+        # With `max_staleness`, once it is loaded. Its weights belong in a checkpoint too.
+        self.lagging_sampler: core.Mirror | None = None
 
     @property
     def policy(self) -> Learner:
@@ -39,7 +42,7 @@ class Algorithm(abc.ABC, Generic[T]):
         """`train` and `eval`, where the run has them."""
 
     @abc.abstractmethod
-    def prepare(self, folder: Path, batches: Batches[T], check: Callable[[], None]) -> None:
+    def prepare(self, files: OwnedFiles, batches: Batches[T], check: Callable[[], None]) -> None:
         """Work on the batches to come, before the models that train take their room."""
 
     @abc.abstractmethod
@@ -64,6 +67,10 @@ class Algorithm(abc.ABC, Generic[T]):
 
     def describe_samples(self, record: core.Record) -> Iterable[dict[str, object]]:
         return ()
+
+    def source_files(self) -> list[Path]:
+        """Of the user's code that the run calls."""
+        return []
 
     def _load_learner(
         self, name: str, steps: int, checkpoint: Path | None, state: State

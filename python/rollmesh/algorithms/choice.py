@@ -10,13 +10,14 @@ from rollmesh.algorithms.offline import Offline
 from rollmesh.algorithms.online import Online
 from rollmesh.engine import core
 from rollmesh.idle_keys import find_idle_keys
+from rollmesh.job import Earlier
 from rollmesh.planning.clusters import Cluster
-from rollmesh.recipe import Placement, Recipe
+from rollmesh.recipe import Recipe
 
 
 @contextlib.contextmanager
 def open_algorithm(
-    recipe: Recipe, place: core.Pool | Cluster, *, trains: bool, earlier: Placement | None = None
+    recipe: Recipe, place: core.Pool | Cluster, *, trains: bool, earlier: Earlier | None = None
 ) -> Iterator[Algorithm[Any]]:
     with contextlib.ExitStack() as stack:
         with _without_gc():
@@ -34,7 +35,7 @@ def _announce(algorithm: Algorithm[Any], trains: bool) -> None:
     progress, calls = job.progress, job.plan.calls
     job.announce()
     for data in algorithm.data.values():
-        progress.say(f"{data.name}: {len(data.rows):,} rows")
+        progress.say(data.summary)
         for warning in data.warnings:
             progress.warn(warning)
     if not trains:

@@ -6,17 +6,18 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rollmesh import files, maths
+from rollmesh import maths
 from rollmesh.algorithms.base import Algorithm, Batches, Observe
 from rollmesh.checkpoints import State
 from rollmesh.engine import core
 from rollmesh.errors import InputError
-from rollmesh.examples import Example, Examples
-from rollmesh.job import Job
-from rollmesh.json_lines import append_objects, read_log, to_json
+from rollmesh.examples import Example, load_examples
+from rollmesh.job import Earlier, Job
+from rollmesh.json_lines import read_log, to_json
+from rollmesh.ownership import OwnedFiles
 from rollmesh.planning.clusters import Cluster
 from rollmesh.planning.problems import Sizes, plan_offline
-from rollmesh.recipe import Placement, Recipe
+from rollmesh.recipe import Recipe
 from rollmesh.rows import Rows
 
 # Enough to keep every replica busy, and few enough for the progress to show.
@@ -28,7 +29,7 @@ class Offline(Algorithm[Example]):
     _mirror: core.Mirror
 
     def __init__(
-        self, recipe: Recipe, place: core.Pool | Cluster, earlier: Placement | None, *, trains: bool
+        self, recipe: Recipe, place: core.Pool | Cluster, earlier: Earlier | None, *, trains: bool
     ) -> None:
         if recipe.algorithm == "dpo" and not trains:
             raise InputError(
@@ -36,22 +37,13 @@ class Offline(Algorithm[Example]):
                 "train` has it. See the run's eval.jsonl."
             )
         super().__init__(Job(recipe, place, earlier), recipe)
-        job, data = self.job, recipe.data
+        job = self.job
         self._scalar_head = recipe.algorithm == "reward"
         kind = {"sft": "likelihood", "dpo": recipe.loss.kind, "reward": "ranking"}[recipe.algorithm]
         self._objective = maths.objective(recipe, kind)
         self._reference: dict[tuple[str, int], list[float]] = {}  # by data and row
         positions = job.pretrained.model.max_positions
-        limit = min(positions, data.max_tokens or positions)
-        sources = {
-            "train": (data.train if trains else [], data.train_split),
-            "eval": (data.eval, data.eval_split),
-        }
-        self._data = {
-            key: Examples(names, split, data, job.tokenizer, limit, recipe.algorithm)
-            for key, (names, split) in sources.items()
-            if names
-        }
+        self._data = load_examples(recipe, job.tokenizer, positions, trains=trains)
         longest = max(each.longest for each in self._data.values())
         has_pairs = recipe.algorithm != "sft"
         # Planned as if one row had both the longest sequence and the largest pair.
@@ -68,15 +60,19 @@ class Offline(Algorithm[Example]):
     def data(self) -> dict[str, Rows[Example]]:
         return dict(self._data)
 
-    def prepare(self, folder: Path, batches: Batches[Example], check: Callable[[], None]) -> None:
+    def prepare(
+        self, files: OwnedFiles, batches: Batches[Example], check: Callable[[], None]
+    ) -> None:
         """Scores each pair that DPO will use with the starting model, once for the whole run."""
         if self.recipe.algorithm != "dpo":
             return
-        log = folder / "reference.jsonl"
+        log = "reference.jsonl"
         wanted = {key: self._list_used(key, batches) for key in self._data}
         prints = {key: data.fingerprint[:16] for key, data in self._data.items()}
-        entries = [entry for entry in read_log(log) if entry["data"] in prints.values()]
-        files.write_whole(log, "".join(f"{to_json(entry)}\n" for entry in entries))
+        entries = [
+            entry for entry in read_log(files.folder / log) if entry["data"] in prints.values()
+        ]
+        files.write(log, "".join(f"{to_json(entry)}\n" for entry in entries))
         known = {(entry["data"], entry["row"]): entry["logprobs"] for entry in entries}
         missing = {
             (prints[key], row.number): row
@@ -85,13 +81,10 @@ class Offline(Algorithm[Example]):
             if (prints[key], row.number) not in known
         }
         for chunk in self._score_reference(missing, check):
-            append_objects(
-                log,
-                (
-                    {"data": data, "row": row, "logprobs": sums}
-                    for (data, row), sums in chunk.items()
-                ),
+            new = (
+                {"data": data, "row": row, "logprobs": sums} for (data, row), sums in chunk.items()
             )
+            files.append(log, "".join(f"{to_json(entry)}\n" for entry in new))
             known |= chunk
         self._reference = {
             (key, row.number): known[prints[key], row.number]

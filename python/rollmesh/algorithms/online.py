@@ -1,6 +1,7 @@
 """GRPO, its family and PPO: the model samples, and learns from the rewards."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,18 @@ from rollmesh.checkpoints import State
 from rollmesh.dataset import Dataset, Row
 from rollmesh.engine import core
 from rollmesh.errors import InputError
+from rollmesh.functions.messages import Kind, TrainerState
 from rollmesh.functions.pool import Pool
-from rollmesh.job import Job
+from rollmesh.job import Earlier, Job
+from rollmesh.ownership import OwnedFiles
 from rollmesh.planning.clusters import Cluster
 from rollmesh.planning.problems import plan_online, size_samples
-from rollmesh.recipe import Placement, Recipe
+from rollmesh.recipe import Recipe
+from rollmesh.rewards.forms import Group
+from rollmesh.rewards.notes import Notes
 from rollmesh.rewards.scorer import Scorer
-from rollmesh.rows import Rows, as_chat
+from rollmesh.rows import Rows, load_splits
 from rollmesh.summary import summarise
-from rollmesh.tokens import Form
 from rollmesh.turns.conversations import Conversations
 from rollmesh.turns.environments import Environments
 from rollmesh.turns.replies import encode_replies
@@ -41,30 +45,30 @@ class Online(Algorithm[Row]):
         recipe: Recipe,
         place: core.Pool | Cluster,
         stack: contextlib.ExitStack,
-        earlier: Placement | None,
+        earlier: Earlier | None,
         *,
         trains: bool,
     ) -> None:
         # First, so that they import while the tokenizer loads.
-        size = recipe.reward_processes
-        names = [reward.function for reward in recipe.reward if reward.function]
-        rewards = stack.enter_context(contextlib.closing(Pool("reward", names, size)))
-        names = [tool.function for tool in recipe.tools]
-        tools = stack.enter_context(contextlib.closing(Pool("tool", names, size)))
+        names: dict[Kind, list[str]] = {
+            "reward": [reward.function for reward in recipe.reward if reward.function],
+            "tool": [tool.function for tool in recipe.tools],
+            "environment": [recipe.environment.function] if recipe.environment else [],
+        }
+        self._pools = pools = {
+            kind: stack.enter_context(contextlib.closing(Pool(kind, each, recipe.reward_processes)))
+            for kind, each in names.items()
+        }
         super().__init__(Job(recipe, place, earlier), recipe)
-        self._scorer = Scorer(self.job, recipe, rewards)
-        self._tools = Tools(recipe, tools, self.job.progress.warn)
+        self._scorer = Scorer(self.job, recipe, pools["reward"])
+        self._tools = Tools(recipe, pools["tool"], self.job.progress.warn)
         self._environments = None
         if recipe.environment:
-            self._environments = stack.enter_context(
-                contextlib.closing(Environments(recipe.environment))
-            )
+            self._environments = Environments(recipe.environment, pools["environment"])
+        self._steps = self._steps_done = self._batches_done = 0
+        self._step_notes = Notes()
         data = recipe.data
-        sources = {
-            "train": (data.train if trains else [], data.train_split),
-            "eval": (data.eval, data.eval_split),
-        }
-        self._data = {key: self._load_data(*source) for key, source in sources.items() if source[0]}
+        self._data = load_splits(recipe, self.job.tokenizer, self._load_data, trains=trains)
         longest = max(data.longest_prompt for data in self._data.values())
         if recipe.environment:  # whose `reset` may add to a prompt
             longest = min(
@@ -80,11 +84,16 @@ class Online(Algorithm[Row]):
     def data(self) -> dict[str, Rows[Row]]:
         return dict(self._data)
 
-    def prepare(self, folder: Path, batches: Batches[Row], check: Callable[[], None]) -> None:
+    def source_files(self) -> list[Path]:
+        return sorted({path for pool in self._pools.values() for path in pool.source_files})
+
+    def prepare(self, files: OwnedFiles, batches: Batches[Row], check: Callable[[], None]) -> None:
         self._load_reward_models()
 
     def load(self, steps: int, checkpoint: Path | None, state: State) -> None:
         job, calls = self.job, self.job.plan.calls
+        self._steps, self._steps_done = steps, state.step
+        self._batches_done = state.step + state.extra_batches
         frozen = None
         if "reference" in calls and not self.recipe.lora:
             frozen = job.load_frozen("reference", "reference", job.pretrained)
@@ -99,6 +108,7 @@ class Online(Algorithm[Row]):
         self._sampler = job.open_mirror(
             "generate", policy.hosted, lags=self.recipe.max_staleness > 0
         )
+        self.lagging_sampler = self._sampler if self.recipe.max_staleness else None
         # The engine holds these without owning them.
         self._reference = (
             job.open_mirror("reference", frozen) if frozen and "reference" in calls else None
@@ -153,15 +163,18 @@ class Online(Algorithm[Row]):
 
             core.evaluate(self._sampler, sampling, front, observe)
         if not self.learners:
-            self._scorer.require_success()
-        return summarise(rewards, settings.pass_reward) | self._scorer.take_metrics(0)
+            self._scorer.patience.finish(data)
+        summary = summarise(rewards, settings.pass_reward)
+        return summary | self._scorer.take_notes(0).metrics({"step", *summary})
 
     def finish_step(
         self, record: core.Record, last_batch: int, *, is_last: bool
     ) -> dict[str, float]:
         if is_last:
-            self._scorer.require_success()
-        return self._scorer.take_metrics(last_batch)
+            self._scorer.patience.finish(self._data["train"])
+        self._steps_done, self._batches_done = record.step, last_batch
+        self._step_notes = self._scorer.take_notes(last_batch)
+        return self._step_notes.metrics({"step", *record.metrics})
 
     def describe_samples(self, record: core.Record) -> Iterator[dict[str, object]]:
         recipe, tokenizer = self.recipe, self.job.tokenizer
@@ -175,7 +188,7 @@ class Online(Algorithm[Row]):
             prompt = tokenizer.decode(group.prompt.tokens, with_special=True)
             spare = {"spare": group.is_spare} if recipe.batch.resample else {}
             for index, sample in enumerate(group.samples):
-                yield {
+                own = {
                     "step": record.step,
                     "row": group.prompt.row,
                     "sample": index,
@@ -190,6 +203,8 @@ class Online(Algorithm[Row]):
                     **{key: getattr(sample, key) for key, is_on in optional.items() if is_on},
                     **spare,
                 }
+                key = group.prompt.row, index, tuple(sample.tokens)
+                yield own | self._step_notes.columns(key, {*own, *optional, "spare"})
 
     def _load_data(self, names: list[str], split: str) -> Dataset:
         settings, tokenizer = self.recipe.data, self.job.tokenizer
@@ -200,7 +215,7 @@ class Online(Algorithm[Row]):
             self._environments.check(data)
         if self._tools.schemas:  # a template that takes no reply is refused now
             reply = {"role": "tool", "name": "tool", "tool_call_id": "call00000", "content": "1"}
-            encode_replies(tokenizer, data.form(data.rows[0]), [reply], -1)
+            encode_replies(tokenizer, data.chat(data.rows[0]), [reply], -1)
         return data
 
     def _warn(self, trains: bool) -> None:
@@ -218,16 +233,32 @@ class Online(Algorithm[Row]):
                 "`max_staleness` saves no time while generate and train share workers. Give each "
                 "its own in `placement`."
             )
-        if schemas := self._tools.schemas:
-            row = next(iter(self._data.values())).rows[0]
-            chat, render = as_chat(row.prompt, recipe.data.system), self.job.tokenizer.render
-            is_shown = render([chat], Form(schemas), "reply") != render([chat], Form(), "reply")
-            if not is_shown and chat[0]["role"] != "system":
-                warn("the chat template does not show the tools. Describe them in `data.system`.")
 
     def _load_reward_models(self) -> None:
         for model in self._scorer.models.values():
             model.load()
+
+    def _locate(self, batch: int) -> tuple[int, TrainerState]:
+        """The steps before a batch's own, and TRL's account of them. An evaluation's batch is 0.
+
+        Neither depends on how far generation runs ahead of training.
+        """
+        recipe = self.recipe
+        batches_done = batch - 1 if batch else self._batches_done
+        steps_done = self._steps_done
+        if not recipe.batch.resample:  # so each step has one batch
+            steps_done += batches_done - self._batches_done
+        rows = len(self._data["train"].rows) if "train" in self._data else 1
+        batches_per_epoch, updates = math.ceil(rows / recipe.batch.rows), recipe.batch.updates
+        return steps_done, TrainerState(
+            global_step=steps_done * updates,
+            max_steps=max(1, self._steps * updates),  # which rewards divide by
+            epoch=batches_done / batches_per_epoch,
+            num_train_epochs=math.ceil(self._steps / batches_per_epoch),
+            train_batch_size=recipe.batch.rows * recipe.batch.samples // updates,
+            eval_steps=recipe.eval.every * updates,
+            save_steps=recipe.checkpoint.every * updates,
+        )
 
     def _open_front(
         self,
@@ -260,7 +291,9 @@ class Online(Algorithm[Row]):
             return core.Batch(number, groups) if groups else None
 
         def request_rewards(group: core.Group) -> None:
-            self._scorer.request(group.step, data, *conversations.finish(group, self._scorer.note))
+            batch = group.step
+            row, completions = conversations.finish(group, self._scorer.notes[batch])
+            self._scorer.request(batch, Group(data, row, completions, *self._locate(batch)))
 
         front = core.Front(next_batch, monitor)
         front.request_rewards, front.receive_rewards = request_rewards, self._scorer.receive

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
@@ -20,6 +20,11 @@ class Picture(Body):
         int, Field(ge=1, le=500, validation_alias=AliasChoices("steps", "num_inference_steps"))
     ] = 50
     guidance_scale: Annotated[float, Field(ge=0, le=100)] = 7.5
+    # OpenAI's fields, with the values that change no picture.
+    background: Literal["auto", "opaque"] = Field("auto", exclude=True)
+    moderation: Literal["auto"] = Field("auto", exclude=True)
+    output_compression: int = Field(100, exclude=True)  # PNG loses nothing at any level
+    partial_images: Literal[0] = Field(0, exclude=True)
 
     def describe(self, default: tuple[int, int], unit: int, max_pixels: int) -> dict[str, Any]:
         """With a `width` and a `height`, which must be multiples of `unit`."""

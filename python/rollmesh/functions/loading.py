@@ -3,17 +3,24 @@
 import importlib
 import importlib.util
 import inspect
+import os
+import site
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rollmesh.errors import InputError, suggest
+from rollmesh.functions import user_files
 from rollmesh.rewards import builtin
 
 _PACKAGE = f"{Path(__file__).parents[1]}/"
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_INSTALLED = [*site.getsitepackages(), site.getusersitepackages()]
 
 
 def users_traceback(error: BaseException) -> str:
@@ -26,16 +33,48 @@ def users_traceback(error: BaseException) -> str:
     return "".join(report.format()).rstrip()
 
 
+def find_folder(name: str) -> Path | None:
+    """Of the file that holds a function. None for a module's function, or a built-in."""
+    source = name if name.endswith(".py") else name.rpartition(":")[0]
+    return Path(source).absolute().parent if source.endswith(".py") else None
+
+
+def list_users_files() -> list[Path]:
+    """Of the modules imported so far, those that are not Python's, installed, or ours."""
+    others = (f"{_STANDARD_LIBRARY}/", _PACKAGE, *(f"{folder}/" for folder in _INSTALLED))
+    # Statically, since lazy modules import things when they are asked for an attribute.
+    files = (inspect.getattr_static(each, "__file__", None) for each in list(sys.modules.values()))
+    return [
+        Path(file)
+        for file in files
+        if isinstance(file, str) and not file.startswith(others) and os.path.isfile(file)
+    ]
+
+
+def _put_neighbours_first(path: Path) -> None:
+    """Only the standard library stays ahead of them, since libraries count on it."""
+    ahead = [
+        entry
+        for entry in sys.path
+        if entry.startswith(_STANDARD_LIBRARY) and not entry.startswith(tuple(_INSTALLED))
+    ]
+    installed = PathFinder.find_spec(path.stem, _INSTALLED)
+    if installed and installed.origin:  # math_verify.py must not get itself for that package
+        ahead += [entry for entry in sys.path if entry in _INSTALLED]
+    sys.path[:] = dict.fromkeys([*ahead, str(path.parent), *sys.path])
+
+
 def _import_file(path: Path) -> ModuleType:
-    # Under a name of its own, so that a file called math.py or reward.py displaces no module.
-    name = f"rollmesh_user_{path.stem}"
+    name = f"{user_files.__name__}.{path.stem.replace('.', '_')}"
     if name in sys.modules and sys.modules[name].__file__ == str(path):
         return sys.modules[name]
+    _put_neighbours_first(path)
+    user_files.__path__[:] = [str(path.parent)]
+    os.environ[user_files.FOLDER_VARIABLE] = str(path.parent)
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec
     assert spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # for the files beside it that it imports
     spec.loader.exec_module(module)
     return module
 
@@ -62,7 +101,9 @@ def load_function(kind: str, name: str) -> Callable[..., Any]:
     if is_file and not Path(source).is_file():
         raise InputError(f"`{key}` names {source}, but there is no such file. Correct the path.")
     try:
-        module = _import_file(Path(source)) if is_file else importlib.import_module(source)
+        module = (
+            _import_file(Path(source).absolute()) if is_file else importlib.import_module(source)
+        )
     except (Exception, SystemExit) as error:
         raise InputError(f"{kind} {name} cannot be imported:\n{users_traceback(error)}") from None
     functions: dict[str, Callable[..., Any]] = dict(inspect.getmembers(module, callable))

@@ -1,26 +1,81 @@
 """What passes between the pool and its processes, over a socket pair that only they hold."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+Kind = Literal["reward", "tool", "environment"]
 
 
 @dataclass(frozen=True)
 class Signature:
+    """The keyword parameters of a function, or of an environment's `reset`."""
+
     names: list[str]
     required: list[str]
     takes_any: bool
 
-    @property
-    def is_per_sample(self) -> bool:
-        """verl's form. Any other is TRL's, with a call per group."""
-        return "solution_str" in self.names
+
+@dataclass(frozen=True)
+class Setup:
+    """The first message to a process."""
+
+    kind: Kind
+    names: dict[int, str]  # of the functions to import, by their index in the pool
+    path: list[str]  # its sys.path
+
+
+@dataclass(frozen=True)
+class Ready:
+    """A process's answer to its Setup."""
+
+    signatures: dict[int, Signature]
+    source_files: list[Path]  # of the user's modules that it has imported
+
+
+@dataclass
+class RewardLog:
+    """What one call has logged. Its methods are the callables that TRL gives a reward."""
+
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    columns: dict[str, list[Any]] = field(default_factory=dict)
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics.append((str(name), float(value)))
+
+    def log_extra(self, column: str, values: list[Any]) -> None:
+        self.columns.setdefault(str(column), []).extend(values)
 
 
 @dataclass(frozen=True)
 class Request:
+    """A call of a reward or a tool."""
+
     function: int
     arguments: dict[str, object] | None  # None asks for a tool's schema
     samples: int | None = None  # how many scores a reward's list must hold, if it returns one
+    log: RewardLog = field(default_factory=RewardLog)  # whose methods may be among `arguments`
+
+
+@dataclass(frozen=True)
+class EpisodeRequest:
+    """A call of an environment's method. `reset` first makes the episode's instance."""
+
+    episode: int
+    method: Literal["reset", "step", "close"]
+    text: str = ""  # for `step`
+    columns: dict[str, object] = field(default_factory=dict)  # for `reset`
+    args: dict[str, Any] = field(default_factory=dict)  # for making the instance
+    function: int = 0
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """A request on its way. The process answers with the pair of `number` and a Result."""
+
+    number: int
+    request: Request | EpisodeRequest
+    timeout: float
 
 
 class Chat(list[dict[str, Any]]):
@@ -36,15 +91,64 @@ class Chat(list[dict[str, Any]]):
 
 
 @dataclass(frozen=True)
+class TrainerState:
+    """The fields of transformers' class of this name that have a meaning here.
+
+    It is not that class, since importing it would cost each process seconds.
+    """
+
+    global_step: int = 0
+    max_steps: int = 0
+    epoch: float = 0.0
+    num_train_epochs: int = 0
+    train_batch_size: int = 0
+    logging_steps: int = 1
+    eval_steps: int = 0
+    save_steps: int = 0
+    is_local_process_zero: bool = True
+    is_world_process_zero: bool = True
+
+
+@dataclass(frozen=True)
 class Score:
-    value: float | None
+    value: float | None  # None where the reward does not apply. It need not be finite.
     extras: dict[str, float]
 
 
 @dataclass(frozen=True)
+class Scores:
+    """The result of one call of a reward."""
+
+    scores: list[Score]
+    log: RewardLog = field(default_factory=RewardLog)
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    text: str  # for the model
+    content: str | list[Any]  # for rewards, as TRL would put it in the tool's message
+
+
+@dataclass(frozen=True)
+class Observation:
+    text: str = ""
+    is_done: bool = False
+    score: Score | None = None  # of a `step`
+
+
+@dataclass(frozen=True)
 class Failure:
-    text: str
+    text: str  # follows the name of what failed
+    message: str | None = None  # of the exception, if there was one
+    is_still_running: bool = False  # so its process must be replaced
 
 
-# A reward's scores, or a tool's text or schema.
-Result = list[Score] | str | dict[str, Any] | Failure
+@dataclass(frozen=True)
+class Interrupted:
+    """The request's process was lost, perhaps through another request."""
+
+    was_running: bool
+
+
+# A dict is a tool's schema.
+Result = Scores | ToolResult | Observation | dict[str, Any] | Failure | Interrupted

@@ -1,141 +1,143 @@
-"""Runs requests in processes that can be killed at a deadline."""
+"""Runs users' rewards, tools and environments in processes that can be killed at a deadline."""
 
 import collections
 import contextlib
 import os
-import signal
-import subprocess
+import queue
 import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from multiprocessing.connection import Pipe, wait
-from typing import Literal
+from pathlib import Path
+from typing import Any
 
 from rollmesh.errors import InputError
-from rollmesh.functions.messages import Failure, Request, Result, Signature
+from rollmesh.functions.loading import find_folder
+from rollmesh.functions.messages import (
+    EpisodeRequest,
+    Failure,
+    Interrupted,
+    Kind,
+    Ready,
+    Setup,
+    Signature,
+)
+from rollmesh.functions.process import Process, Task
 
-_IMPORT_SECONDS = 600
 # Quick functions keep to one process: each more costs their imports' time and memory.
 _SECONDS_BEFORE_GROWING = 0.5
+_EPISODES_BEFORE_GROWING = 32
+_EXIT_SECONDS = 5
 
 
 @dataclass
-class Task:
-    request: Request
-    timeout: float
-    submitted: float = field(default_factory=time.monotonic)
-    result: Result | None = None
+class _Folder:
+    """The functions of one folder have processes of their own, so that each has its own `utils`."""
 
-
-class _Process:
-    def __init__(self, kind: str, names: Sequence[str]) -> None:
-        self.connection, theirs = Pipe()
-        with theirs:
-            # A session of its own keeps Ctrl-C from it, and lets us end what it starts.
-            self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-u",
-                    "-m",
-                    "rollmesh.functions.worker",
-                    str(theirs.fileno()),
-                ],
-                stdin=subprocess.DEVNULL,
-                stdout=2,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        self.connection.send((os.getpid(), [*sys.path, os.getcwd()], kind, list(names)))
-        self.is_ready = False
-        self.task: Task | None = None
-        self.deadline = time.monotonic() + _IMPORT_SECONDS
-
-    @property
-    def is_idle(self) -> bool:
-        return self.is_ready and self.task is None
-
-    def start(self, task: Task) -> None:
-        self.task = task
-        self.deadline = time.monotonic() + task.timeout
-        with contextlib.suppress(ConnectionError):  # its death shows when we read
-            self.connection.send(task.request)
-
-    def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self.connection.close()
-        self._process.wait()
+    setup: Setup
+    tasks: collections.deque[Task] = field(default_factory=collections.deque)  # not yet assigned
 
 
 class Pool:
-    """Has no thread: work advances while `pump` is called."""
+    """Work advances while `pump` is called. `size` is the most processes for each folder."""
 
-    def __init__(self, kind: Literal["reward", "tool"], names: Sequence[str], size: int) -> None:
-        self._kind = kind
-        self._names = names
+    def __init__(self, kind: Kind, names: Sequence[str], size: int) -> None:
+        self.source_files: set[Path] = set()  # of the user's; complete after `signatures`
         self._size = size
-        self._processes = [_Process(kind, names)] if names else []
-        self._queue: collections.deque[Task] = collections.deque()
-        self._signatures: list[Signature] | None = None if names else []
+        path = [*sys.path, os.getcwd()]
+        folders = {find_folder(name): _Folder(Setup(kind, {}, path)) for name in names}
+        self._folders = list(folders.values())
+        self._folder_of = [folders[find_folder(name)] for name in names]
+        for index, name in enumerate(names):
+            self._folder_of[index].setup.names[index] = name
+        self._inbox: queue.SimpleQueue[tuple[Process, Any]] = queue.SimpleQueue()
+        self._signatures: dict[int, Signature] = {}
+        self._processes: list[Process] = []
+        for folder in self._folders:
+            self._start_process(folder)
 
     def close(self) -> None:
+        for process in self._processes:
+            process.ask_to_exit()
+        deadline = time.monotonic() + _EXIT_SECONDS
         while self._processes:
-            self._processes.pop().kill()
+            self._processes.pop().kill(grace=deadline - time.monotonic())
 
     def signatures(self) -> list[Signature]:
         """Waits for the functions to be imported."""
-        while self._signatures is None:
+        while len(self._signatures) < len(self._folder_of):
             self.pump(1)
-        return self._signatures
+        return [signature for _, signature in sorted(self._signatures.items())]
 
-    def submit(self, task: Task) -> None:
-        self._queue.append(task)
-        self._dispatch()
+    def submit(self, task: Task) -> Task:
+        """All of an episode's tasks go to the process that took its `reset`."""
+        request = task.request
+        if not isinstance(request, EpisodeRequest) or request.method == "reset":
+            folder = self._folder_of[request.function]
+            folder.tasks.append(task)
+            self._dispatch(folder)
+        elif host := next((p for p in self._processes if request.episode in p.episodes), None):
+            host.assign(task)
+        else:
+            task.result = Interrupted(was_running=False)
+        return task
 
     def pump(self, seconds: float) -> None:
         """Waits at most that long for something to happen."""
-        readable = wait([process.connection for process in self._processes], seconds)
+        with contextlib.suppress(queue.Empty):
+            self._handle(*self._inbox.get(timeout=seconds))
+        while not self._inbox.empty():
+            self._handle(*self._inbox.get())
         for process in list(self._processes):
-            if process.connection in readable:
-                self._read(process)
-            elif not process.is_idle and time.monotonic() > process.deadline:
-                timeout = process.task.timeout if process.task else _IMPORT_SECONDS
-                self._lose(process, f"took over {timeout:g} s, and was ended")
-        self._dispatch()
+            if not self._inbox.empty():
+                break  # an answer has come while another process was being killed
+            if limit := process.find_overrun():
+                self._end(process, f"took over {limit:g} s, and was ended")
+            elif process.is_retired and process.is_unused:
+                self._end(process, "was ended")
+        for folder in self._folders:
+            self._dispatch(folder)
 
-    def _dispatch(self) -> None:
-        for process in self._processes:
-            if self._queue and process.is_idle:
-                process.start(self._queue.popleft())
-        starting = sum(not process.is_ready for process in self._processes)
-        if len(self._queue) <= starting or len(self._processes) == self._size:
-            return
-        waited = time.monotonic() - self._queue[0].submitted
-        if not self._processes or waited > _SECONDS_BEFORE_GROWING:
-            self._processes.append(_Process(self._kind, self._names))
+    def _start_process(self, folder: _Folder) -> None:
+        self._processes.append(Process(folder.setup, lambda *entry: self._inbox.put(entry)))
 
-    def _read(self, process: _Process) -> None:
-        try:
-            message = process.connection.recv()
-        except (EOFError, OSError):
-            self._lose(process, "ended its process")
+    def _dispatch(self, folder: _Folder) -> None:
+        own = [p for p in self._processes if p.setup is folder.setup and not p.is_retired]
+        while folder.tasks and (free := [process for process in own if process.has_room]):
+            min(free, key=lambda process: len(process.episodes)).assign(folder.tasks.popleft())
+        if len(own) < self._size and _needs_process(folder, own):
+            self._start_process(folder)
+
+    def _handle(self, process: Process, message: Any) -> None:
+        if process not in self._processes:
             return
-        if process.task:
-            process.task.result, process.task = message, None
+        if message is None:
+            self._end(process, "ended its process")
         elif isinstance(message, Failure):
             raise InputError(message.text)
-        else:
+        elif isinstance(message, Ready):
             process.is_ready = True
-            self._signatures = message
+            self._signatures |= message.signatures
+            self.source_files.update(message.source_files)
+        else:
+            process.finish(*message)
 
-    def _lose(self, process: _Process, cause: str) -> None:
+    def _end(self, process: Process, cause: str) -> None:
         self._processes.remove(process)
         process.kill()
-        if process.task:
-            process.task.result = Failure(f"{cause}.")
-        elif not process.is_ready:
-            raise InputError(
-                f"importing {self._kind} {', '.join(self._names)} {cause}. Mend the file."
-            )
+        if not process.is_ready:
+            names = ", ".join(process.setup.names.values())
+            raise InputError(f"importing {process.setup.kind} {names} {cause}. Mend the file.")
+        process.abandon_tasks(Failure(f"{cause}."))
+
+
+def _needs_process(folder: _Folder, own: Sequence[Process]) -> bool:
+    if not own:
+        return bool(folder.tasks)
+    if folder.setup.kind == "environment":
+        return all(len(process.episodes) >= _EPISODES_BEFORE_GROWING for process in own)
+    starting = sum(not process.is_ready for process in own)
+    return (
+        len(folder.tasks) > starting
+        and time.monotonic() - folder.tasks[0].submitted > _SECONDS_BEFORE_GROWING
+    )

@@ -3,37 +3,58 @@
 import asyncio
 import contextlib
 import inspect
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-from rollmesh import linux
 from rollmesh.errors import InputError, first_line
-from rollmesh.functions.loading import load_function, users_traceback
-from rollmesh.functions.messages import Failure, Request, Result, Signature
-from rollmesh.functions.results import read_scores, read_text
+from rollmesh.functions.episodes import host_episodes, list_reset_parameters
+from rollmesh.functions.keeper import fork_under_keeper
+from rollmesh.functions.loading import list_users_files, load_function
+from rollmesh.functions.messages import (
+    Failure,
+    Kind,
+    Ready,
+    Request,
+    Result,
+    Setup,
+    Signature,
+)
+from rollmesh.functions.results import read_error, read_scores, read_tool_result
+from rollmesh.streams import survive_closing
 
 
 def serve(connection: Connection) -> None:
-    """Answers its set-up with a Signature per function, and then each Request with a Result."""
-    parent, sys.path[:], kind, names = connection.recv()
-    # A function that never returns would not notice that the run has died.
-    linux.die_with_parent(parent)
+    """Answers its Setup with Ready or a Failure, and then each Envelope, until None comes."""
+    setup: Setup = connection.recv()
+    sys.path[:] = setup.path
     try:
-        functions = [load_function(kind, name) for name in names]
+        functions = {index: load_function(setup.kind, name) for index, name in setup.names.items()}
+        signatures = {
+            index: _describe(
+                list_reset_parameters(setup.names[index], function)
+                if setup.kind == "environment"
+                else list(inspect.signature(function).parameters.values())
+            )
+            for index, function in functions.items()
+        }
     except InputError as error:
         connection.send(Failure(str(error)))
         return
-    connection.send([_describe(function) for function in functions])
+    connection.send(Ready(signatures, list_users_files()))
     with asyncio.Runner() as runner:  # one loop for all calls: clients and semaphores bind to it
-        while True:
-            request: Request = connection.recv()
-            connection.send(_call(kind, functions[request.function], request, runner))
+        if setup.kind == "environment":
+            runner.run(host_episodes(connection, functions[0]))
+            return
+        while envelope := connection.recv():
+            request = envelope.request
+            result = _call(setup.kind, functions[request.function], request, runner)
+            connection.send((envelope.number, result))
 
 
-def _describe(function: Callable[..., Any]) -> Signature:
-    parameters = inspect.signature(function).parameters.values()
+def _describe(parameters: Sequence[inspect.Parameter]) -> Signature:
     named = [
         each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
     ]
@@ -45,30 +66,38 @@ def _describe(function: Callable[..., Any]) -> Signature:
 
 
 def _call(
-    kind: str, function: Callable[..., Any], request: Request, runner: asyncio.Runner
+    kind: Kind, function: Callable[..., Any], request: Request, runner: asyncio.Runner
 ) -> Result:
     if request.arguments is None:
         return _make_schema(function)
     try:
         result = function(**request.arguments)
-        if inspect.iscoroutine(result):
-            result = runner.run(result)
-        return read_text(result) if kind == "tool" else read_scores(result, request.samples)
-    except InputError as error:
-        return Failure(str(error))
-    except (Exception, SystemExit) as error:
-        return Failure(f"raised:\n{users_traceback(error)}")
+        if inspect.isawaitable(result):
+            result = runner.run(_wait_for(result))
+        if kind == "tool":
+            return read_tool_result(result)
+        return read_scores(result, request.samples, request.log)
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        return read_error(error)
+
+
+async def _wait_for(result: Awaitable[object]) -> object:
+    return await result
 
 
 def _make_schema(function: Callable[..., Any]) -> Result:
-    from transformers.utils.chat_template_utils import get_json_schema
-
     try:
+        from transformers.utils.chat_template_utils import get_json_schema
+
         return dict(get_json_schema(function))
     except Exception as error:  # transformers raises several kinds
         return Failure(first_line(error))
 
 
 if __name__ == "__main__":
+    parent, descriptor = map(int, sys.argv[1:])
+    os.set_inheritable(descriptor, False)
+    fork_under_keeper(parent, descriptor)
+    survive_closing()
     with contextlib.suppress(EOFError, ConnectionError):
-        serve(Connection(int(sys.argv[1])))
+        serve(Connection(descriptor))

@@ -1,5 +1,6 @@
 """Clusters that are described, to plan for without having them."""
 
+import math
 import re
 from pathlib import Path
 from typing import Annotated
@@ -25,6 +26,7 @@ class _Nodes(Section):
     memory_gb_s: _Figure = None
     link_gb_s: _Figure = None
     network_gbit: _Figure = None
+    host_memory_gb: _Figure = None
 
     def describe_gpu(self) -> Gpu:
         figures = self.model_dump(include=set(Gpu._fields), exclude_none=True)
@@ -70,7 +72,11 @@ class Cluster:
 
     def describe(self, cap: float, *, bfloat16: bool) -> list[core.Nodes]:
         """With at most `cap` free bytes on each GPU."""
-        return [
-            core.Nodes(make_device(gpu, 2 if bfloat16 else 4, cap), nodes.count, nodes.gpus)
-            for gpu, nodes in zip(self._gpus, self._nodes, strict=True)
-        ]
+        described = []
+        for gpu, nodes in zip(self._gpus, self._nodes, strict=True):
+            host_bytes = (nodes.host_memory_gb or math.inf) * 2**30 / nodes.gpus
+            device = make_device(
+                gpu, 2 if bfloat16 else 4, cap, sends_through_host=True, host_bytes=host_bytes
+            )
+            described.append(core.Nodes(device, nodes.count, nodes.gpus))
+        return described

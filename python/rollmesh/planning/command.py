@@ -1,7 +1,6 @@
 """`rollmesh plan`: a plan for a recipe, with no weight loaded."""
 
 import contextlib
-import math
 from pathlib import Path
 from typing import Any
 
@@ -37,15 +36,30 @@ def run_plan(recipe: Recipe, cluster: str | None, page: Path | None) -> dict[str
 
 
 def plan_from_sizes(recipe: Recipe, place: core.Pool | Cluster) -> Job:
-    """It reads only the models' configs."""
+    """It reads only the models' configs. Time is planned for the lengths in `plan`, and memory for
+    the longest that the recipe's limits allow, or for the same lengths if it sets no limit."""
     job = Job(recipe, place)
-    prompt, answer = recipe.plan.prompt_tokens or 1, recipe.plan.completion_tokens or 1
-    prompt = min(prompt, recipe.data.max_prompt_tokens or prompt)
     if not recipe.is_online:
-        share = min(1, (recipe.data.max_tokens or math.inf) / (prompt + answer))
-        prompt, answer = (max(1, int(share * tokens)) for tokens in (prompt, answer))
-        plan_offline(job, recipe, Sizes(prompt, prompt, answer, answer), trains=True)
+        plan_offline(job, recipe, _size_rows(recipe, job.pretrained.model), trains=True)
         return job
+    limit = recipe.data.max_prompt_tokens
+    room = job.room_for_prompts(limit)
+    prompt = min(room, recipe.plan.prompt_tokens or 1)
+    sizes = size_samples(recipe, room if limit else prompt, prompt)
     rewards = [model.call for model in open_reward_models(job, recipe).values()]
-    plan_online(job, recipe, size_samples(recipe, prompt, prompt), rewards, trains=True)
+    plan_online(job, recipe, sizes, rewards, trains=True)
     return job
+
+
+def _size_rows(recipe: Recipe, model: core.Model) -> Sizes:
+    """For SFT and pairs. `plan` gives the mean lengths, and `data.max_tokens` the longest."""
+    data = recipe.data
+    limit = min(model.max_positions, data.max_tokens or model.max_positions)
+    prompt, answer = recipe.plan.prompt_tokens or 1, recipe.plan.completion_tokens or 1
+    prompt = min(prompt, data.max_prompt_tokens or prompt)
+    if prompt + answer > limit:
+        prompt, answer = (max(1, part * limit // (prompt + answer)) for part in (prompt, answer))
+    if data.max_tokens:  # the largest pair that it allows has the shortest prompt
+        return Sizes(1, prompt, limit, answer)
+    # The planner counts an answer without its last token, and the engine needs room for that too.
+    return Sizes(prompt, prompt, answer + 1, answer)

@@ -8,7 +8,7 @@ from importlib.resources import files
 from typing import Literal
 
 from rollmesh.engine import core
-from rollmesh.planning.gpus import HOST_LINK_GB_S, Gpu
+from rollmesh.planning.gpus import HOST_COPY_GB_S, HOST_LINK_GB_S, Gpu
 
 Kind = Literal["training", "generation"]
 # By framework, and then by chip. "" stands for any other.
@@ -37,8 +37,21 @@ def find_tuning(kind: Kind, framework: str, chip: str) -> core.Tuning:
     return core.Tuning(by_chip.get(chip, by_chip[""]))
 
 
-def make_device(gpu: Gpu, value_bytes: int, cap: float = math.inf) -> core.Device:
-    """With the constants of a framework that is as good as the published ones."""
+def make_device(
+    gpu: Gpu,
+    value_bytes: int,
+    cap: float = math.inf,
+    *,
+    sends_through_host: bool = False,
+    host_bytes: float = math.inf,
+) -> core.Device:
+    """With the constants of a framework that is as good as the published ones. Unlike those,
+    Rollmesh `sends_through_host` memory all that is not a collective."""
+    network = gpu.network_gbit * 1e9 / 8 / 8
+    training = find_tuning("training", "", gpu.chip)
+    # Seconds per byte: down to the sender's host, across, and up to the receiver.
+    near = (2 / HOST_LINK_GB_S + 1 / HOST_COPY_GB_S) / 1e9
+    far = near + 1 / (network * training.constants["network_share"])
     return core.Device(
         free_bytes=int(min(cap, gpu.memory_gb * 2**30 * _FREE_SHARE)),
         efficient_tokens=_EFFICIENT_TOKENS,
@@ -47,8 +60,11 @@ def make_device(gpu: Gpu, value_bytes: int, cap: float = math.inf) -> core.Devic
         flops=gpu.tflops * 1e12 * {1: 2, 2: 1, 4: 1 / 15}[value_bytes],
         bandwidth=gpu.memory_gb_s * 1e9,
         link=gpu.link_gb_s * 1e9,
-        network=gpu.network_gbit * 1e9 / 8 / 8,
+        network=network,
         host_link=HOST_LINK_GB_S * 1e9,
-        training=find_tuning("training", "", gpu.chip),
+        training=training,
         generation=find_tuning("generation", "", gpu.chip),
+        message_link=1 / near if sends_through_host else 0,
+        message_network=1 / far if sends_through_host else 0,
+        host_bytes=host_bytes,
     )

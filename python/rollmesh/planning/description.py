@@ -30,13 +30,15 @@ def describe_plan(job: Job) -> dict[str, Any]:
         "step_seconds": forecast.timeline.step_seconds,
         "lower_bound_seconds": forecast.lower_bound_seconds,
         "peak_memory_gib": job.plan.peak_bytes / _GIB,
+        "pinned_memory_gib": 0 if job.device == "cpu" else forecast.pinned_bytes / _GIB,
         "search_seconds": job.search_seconds,
         "calls": {
             call.name: {
-                "seconds": call.seconds,
+                "seconds": call.seconds if call.is_in_step else 0,
                 "resident_gib": call.resident_bytes / _GIB,
                 "peak_memory_gib": call.peak_bytes / _GIB,
             }
+            | ({} if call.is_in_step else {"seconds_outside_steps": call.seconds})
             for call in forecast.calls
         },
         "placement": placement,
@@ -53,7 +55,7 @@ def write_table(plan: Mapping[str, Any]) -> str:
                 name_workers(layout["workers"]),
                 *(str(layout.get(key, "")) for key in ("dp", "pp", "tp", "micro_batch_tokens")),
                 " ".join(key for key, value in layout.items() if value is True),
-                f"{call['seconds']:.3g}",
+                f"{call['seconds']:.3g}" if call["seconds"] else "-",
                 f"{call['peak_memory_gib']:.3g}",
             ]
         )
@@ -63,6 +65,8 @@ def write_table(plan: Mapping[str, Any]) -> str:
     busy = {worker for call in plan["placement"].values() for worker in call["workers"]}
     if idle := plan["workers"] - len(busy):
         lines += ["", f"{idle} of the {plan['workers']} workers are left idle."]
+    if pinned := plan["pinned_memory_gib"]:
+        lines += ["", f"Offloading pins up to {pinned:.3g} GiB of host memory for each worker."]
     return "\n".join(
         [
             *lines,

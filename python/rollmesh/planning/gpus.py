@@ -26,7 +26,9 @@ _GPUS = (
     Gpu("L40S", 362, 48, 864, 31, 200),
     Gpu("4090", 165.2, 24, 1008, 31, 100),
 )
+# Assumed, for all of them: PCIe between a GPU and its host, and a copy between two processes.
 HOST_LINK_GB_S = 25
+HOST_COPY_GB_S = 10
 
 
 def find_gpu(name: str) -> Gpu:

@@ -14,12 +14,9 @@ import torch
 import rollmesh
 from rollmesh.engine import core
 from rollmesh.files import write_whole
-from rollmesh.planning.gpus import HOST_LINK_GB_S
 
 Speeds = dict[str, float]
 
-# The probe's shapes: see kernels/probe.cpp.
-_WIDE_TOKENS, _NARROW_TOKENS, _SIDES = 192, 16, 1 / 768 + 1 / 2048
 # They may have been measured while the machine was busy.
 _KEPT_SECONDS = 24 * 3600
 _MEASURED = (
@@ -30,6 +27,10 @@ _MEASURED = (
     "decoding_flops",
     "logits",
     "weights",
+    "wide_tokens",
+    "narrow_tokens",
+    "inputs",
+    "outputs",
 )
 _SHARES = ("matmul_share", "memory_share", "cache_share", "link_share", "network_share")
 # On a CPU nothing runs beside the arithmetic, and a layer's few calls cost little.
@@ -52,7 +53,7 @@ def describe_workers(
 ) -> list[core.Nodes]:
     """With at most `cap` free bytes on each."""
     sizes = [len(list(ranks)) for _, ranks in itertools.groupby(pool.hosts())]
-    device = _make_device(
+    device = describe_device(
         devices, _find_speeds(pool, devices, bfloat16), pool.size, 2 if bfloat16 else 4, cap
     )
     return [core.Nodes(device, len(list(alike)), size) for size, alike in itertools.groupby(sizes)]
@@ -97,19 +98,24 @@ def _name_processor() -> list[str]:
     return [line for line in lines if line.startswith(("model", "cpu family", "CPU part"))]
 
 
-def _make_device(
+def describe_device(
     devices: core.Devices, speeds: Speeds, workers: int, value_bytes: int, cap: float
 ) -> core.Device:
+    """The cost model's figures for a device on which the probe has measured `speeds`."""
+    is_cpu = devices.type == "cpu"
     bandwidth, link = speeds["bandwidth"], speeds.get("link", speeds["bandwidth"])
+    wide_tokens, narrow_tokens = speeds["wide_tokens"], speeds["narrow_tokens"]
+    sides = 1 / speeds["inputs"] + 1 / speeds["outputs"]
     # A backward pass reads and writes each gradient once, whatever its tokens.
-    edge = min(speeds["flops"] / bandwidth, _WIDE_TOKENS / 2)
-    flops = speeds["flops"] * (1 + edge * (1 / _WIDE_TOKENS + _SIDES))
+    edge = min(speeds["flops"] / bandwidth, wide_tokens / 2)
+    # The peak at which the cost model gives the probe's product its measured time.
+    flops = speeds["flops"] * (1 + edge * (1 / wide_tokens + sides))
     # What reading the weights does not explain of a narrow product's time.
-    narrow, reading = 2 * _NARROW_TOKENS / speeds["narrow_flops"], value_bytes / bandwidth
-    arithmetic = max(0, narrow**4 - reading**4) ** 0.25 * flops / (2 * _NARROW_TOKENS)
+    narrow, reading = 2 * narrow_tokens / speeds["narrow_flops"], value_bytes / bandwidth
+    arithmetic = max(0, narrow**4 - reading**4) ** 0.25 * flops / (2 * narrow_tokens)
     latency = 0.5 / speeds.get("sums", math.inf) / max(1, math.log2(workers))
     common = (
-        (_ON_CPU if devices.type == "cpu" else {})
+        (_ON_CPU if is_cpu else {})
         | dict.fromkeys(_SHARES, 1.0)
         | {
             "logit_bytes": bandwidth / speeds["logits"] / 2,
@@ -120,10 +126,11 @@ def _make_device(
     )
     training = {"matmul_edge": edge, "attention_share": speeds["attention_flops"] / flops}
     generation = {
-        "matmul_edge": max(0, arithmetic - 1) / (1 / _NARROW_TOKENS + _SIDES),
+        "matmul_edge": max(0, arithmetic - 1) / (1 / narrow_tokens + sides),
         "attention_share": speeds["decoding_flops"] / flops,
         "logit_bytes": bandwidth / speeds["logits"],
     }
+    messages = speeds.get("messages", link)
     return core.Device(
         int(min(cap, devices.free_bytes)),
         devices.efficient_tokens,
@@ -132,7 +139,11 @@ def _make_device(
         bandwidth,
         link,
         link,
-        host_link=bandwidth / 8 if devices.type == "cpu" else HOST_LINK_GB_S * 1e9,
+        host_link=bandwidth / 8 if is_cpu else speeds["host_link"],
         training=core.Tuning(common | training),
         generation=core.Tuning(common | generation),
+        is_exact=devices.is_exact,
+        message_link=messages,
+        message_network=messages,
+        host_bytes=math.inf if is_cpu else devices.host_bytes,  # a CPU offloads to a file
     )

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from rollmesh.data_files import Values, open_sources
+from rollmesh.columns import Values
+from rollmesh.data_files import open_file
 from rollmesh.engine import core
 from rollmesh.errors import InputError
 from rollmesh.planning.constants import Kind, family_of, find_tuning, make_device, read_table
@@ -44,25 +45,27 @@ def simulate(path: Path) -> str:
     """The table as CSV, with the predictions in three more columns."""
     rows = []
     unknown: dict[tuple[Kind, str], None] = {}
-    for source in open_sources([str(path.absolute())], None, "", ("layers",)):
-        for position, values in source.rows:
-            try:
-                kind, framework, chip, run, device = describe(values)
-            except InputError as error:
-                raise InputError(f"{source.place(position)}: {error}") from None
-            if family_of(framework) not in read_table(kind):
-                unknown[kind, framework] = None
-            outcome = core.predict_run(run, device, find_tuning(kind, framework, chip))
-            rows.append(
-                values
-                | {
-                    "predicted_time_s": f"{outcome.seconds:.6g}",
-                    "predicted_mem_gib": f"{outcome.peak_bytes / 2**30:.4g}",
-                    "predicted_fits": int(outcome.fits),
-                }
-            )
+    source = open_file(path.absolute(), ("layers",))
+    for position, values in source.rows:
+        try:
+            kind, framework, chip, run, device = describe(values)
+        except InputError as error:
+            raise InputError(f"{source.place(position)}: {error}") from None
+        if family_of(framework) not in read_table(kind):
+            unknown[kind, framework] = None
+        outcome = core.predict_run(run, device, find_tuning(kind, framework, chip))
+        rows.append(
+            values
+            | {
+                "predicted_time_s": f"{outcome.seconds:.6g}",
+                "predicted_mem_gib": f"{outcome.peak_bytes / 2**30:.4g}",
+                "predicted_fits": int(outcome.fits),
+            }
+        )
     if not rows:
         raise InputError(f"{path} has no rows. Add one for each run.")
+    for note in source.notes:
+        Progress().warn(note)
     for kind, framework in unknown:
         known = ", ".join(filter(None, read_table(kind)))
         Progress().warn(

@@ -1,16 +1,21 @@
 """Gathers runs' logs into one page, which needs no other file and no network."""
 
+import contextlib
 import json
 import math
+import os
 import re
 from collections.abc import Sequence
-from importlib.resources import files
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
+import yaml
+
+from rollmesh import files, secrets
 from rollmesh.errors import InputError
-from rollmesh.files import write_whole
 from rollmesh.json_lines import read_log
+from rollmesh.ownership import ForeignFileError
 
 # The page shows this much of a long run. Its logs keep everything.
 _POINTS = 400
@@ -18,6 +23,16 @@ _SAMPLED_STEPS = 20
 _GROUPS_PER_STEP = 8
 _SAMPLES_PER_GROUP = 32
 _CHARACTERS = 4000
+
+# A page may lie anywhere, so no manifest lists it. Its first line has the checksum of the rest.
+_SEAL = "<!-- Rollmesh replaces this page only while it has the checksum {} -->\n"
+# Pages of format 1 have no such line.
+_UNSEALED = re.compile(
+    rb"<!doctype html>.{0,1000}<title>Rollmesh (report|plan)</title>"
+    rb".*</script>\n</body>\n</html>\n",
+    re.DOTALL,
+)
+_MAX_PAGE_BYTES = 2**28
 
 
 def write_report(runs: Sequence[Path], path: Path) -> None:
@@ -34,7 +49,8 @@ def write_page(name: str, data: object, path: Path) -> None:
 
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"{path} cannot be written. Name a file in a folder that exists.")
-    folder = files("rollmesh.report")
+    check_page_path(path, "Move it away, or name another file.")
+    folder = resources.files("rollmesh.report")
     parts = {
         # With no < left in it, nothing that a model wrote can end the script element.
         "data": json.dumps(data).replace("<", "\\u003c"),
@@ -43,7 +59,39 @@ def write_page(name: str, data: object, path: Path) -> None:
         "script": (folder / f"{name}.js").read_text(encoding="utf-8"),
     }
     template = (folder / f"{name}.html").read_text(encoding="utf-8")
-    write_whole(path, re.sub(r"@(\w+)@", lambda match: parts[match[1]], template))
+    page = re.sub(r"@(\w+)@", lambda match: parts[match[1]], template).encode()
+    files.write_whole(path.resolve(), _seal(page))
+
+
+def check_page_path(path: Path, remedy: str) -> None:
+    """Raises if something is there, other than a page as Rollmesh wrote it."""
+    if not os.path.lexists(path):
+        return
+    if path.is_file() and path.stat().st_size < _MAX_PAGE_BYTES:
+        content = path.read_bytes()
+        if content == _seal(content.partition(b"\n")[2]) or _UNSEALED.fullmatch(content):
+            return
+    raise ForeignFileError(
+        f"{path} is not a page as Rollmesh wrote it, so it is not replaced. {remedy}"
+    )
+
+
+def _seal(page: bytes) -> bytes:
+    return _SEAL.format(files.Hash(page).hexdigest()).encode() + page
+
+
+def _read_recipe(path: Path) -> str:
+    """A run of format 1 stored its secrets, and the user may have written one in."""
+    with contextlib.suppress(OSError, ValueError, RecursionError, yaml.YAMLError):
+        tree = secrets.redact(yaml.safe_load(path.read_bytes()))
+        return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+    return ""
+
+
+def _read_forecast(path: Path) -> float | None:
+    with contextlib.suppress(OSError, ValueError, RecursionError, TypeError, KeyError):
+        return float(json.loads(path.read_bytes())["step_seconds"])
+    return None
 
 
 def _read_run(run: Path, name: str) -> dict[str, Any]:
@@ -61,17 +109,14 @@ def _read_run(run: Path, name: str) -> dict[str, Any]:
         steps[round(index * (len(steps) - 1) / (_SAMPLED_STEPS - 1))]["step"]
         for index in range(_SAMPLED_STEPS)
     }
-    recipe, plan = run / "recipe.yaml", run / "plan.json"
     return {
         "name": name,
         "steps": steps[-1]["step"],
-        "recipe": recipe.read_text(encoding="utf-8") if recipe.is_file() else "",
+        "recipe": _read_recipe(run / "recipe.yaml"),
         "metrics": [_average(steps[first : first + size]) for first in range(0, len(steps), size)],
         "evaluations": list(read_log(run / "eval.jsonl")),
         "step_seconds": total / len(steps),
-        "predicted_seconds": json.loads(plan.read_bytes()).get("step_seconds")
-        if plan.is_file()
-        else None,
+        "predicted_seconds": _read_forecast(run / "plan.json"),
         "seconds": seconds | {"rewards, reference and waiting": max(0, rest)},
         "groups": _read_groups(run, shown),
     }

@@ -1,18 +1,35 @@
 """The rewards that a recipe can name without a file. Each gives 1 or 0, and has verl's form."""
 
+import ast
+import contextlib
+import json
 import re
+import struct
 from decimal import Decimal
 
 NAMES = ("exact_match", "regex", "gsm8k", "gsm8k_lenient", "math_verify")
 
 # A minus sign counts unless it follows a word or a bracket, as in 10-4.
 _NUMBER = r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
+# As JSON writes numbers. The exponent is short, so that no text can ask for endless digits.
+_JSON_NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,3})?"
 
 
 def exact_match(solution_str: str, ground_truth: object) -> float:
-    if isinstance(ground_truth, float) and ground_truth.is_integer():
-        ground_truth = int(ground_truth)  # a column with one fraction makes all its numbers floats
-    return float(solution_str.strip() == str(ground_truth).strip())
+    """A file does not keep the spelling of an answer that is no text, so its value is compared."""
+    text = solution_str.strip()
+    if isinstance(ground_truth, bool):
+        return float(text.lower() == str(ground_truth).lower())
+    if isinstance(ground_truth, int | float | Decimal):
+        values = _read_number(ground_truth), Decimal(str(ground_truth))
+        return float(bool(re.fullmatch(_JSON_NUMBER, text)) and Decimal(text) in values)
+    if isinstance(ground_truth, list | dict):
+        if _parse_literal(text) == ground_truth:
+            return 1.0
+        if isinstance(ground_truth, list) and len(ground_truth) == 1:
+            return exact_match(text, ground_truth[0])
+        return 0.0
+    return float(text == str(ground_truth).strip())
 
 
 def regex(solution_str: str, pattern: str, ground_truth: object = None) -> float:
@@ -36,12 +53,49 @@ def gsm8k_lenient(solution_str: str, ground_truth: object) -> float:
 def math_verify(solution_str: str, ground_truth: object) -> float:
     from math_verify import parse, verify
 
-    answer = str(ground_truth).rpartition("####")[2].strip()
+    answer = _spell(ground_truth)
     return float(verify(parse(answer if "$" in answer else f"${answer}$"), parse(solution_str)))
 
 
+def _read_number(number: float | Decimal) -> Decimal:
+    """What was written before it was stored. A float32 column gives 0.1 as 0.10000000149011612."""
+    value = Decimal(str(number))
+    if not value.is_finite():
+        raise ValueError(f"the row's answer is {number}")
+    # Six digits always survive float32. With more, a double could be taken for a rounded number.
+    if isinstance(number, float) and not number.is_integer() and _as_float32(number) == number:
+        shorter = (f"{number:.{digits}g}" for digits in range(1, 7))
+        return next(
+            (Decimal(each) for each in shorter if _as_float32(float(each)) == number), value
+        )
+    return value
+
+
+def _as_float32(number: float) -> float:
+    rounded: float = struct.unpack("f", struct.pack("f", number))[0]
+    return rounded
+
+
+def _parse_literal(text: str) -> object:
+    """A list or a mapping in JSON's spelling or in Python's. None if it is neither."""
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return parse(text)
+    return None
+
+
+def _spell(answer: object) -> str:
+    """The final answer as text, with numbers in plain digits."""
+    if isinstance(answer, list):
+        return _spell(answer[0]) if len(answer) == 1 else f"[{', '.join(map(_spell, answer))}]"
+    if isinstance(answer, float | Decimal):
+        answer = _read_number(answer)
+    text = str(answer).rpartition("####")[2].strip()
+    return f"{Decimal(text):f}" if re.fullmatch(_JSON_NUMBER, text) else text
+
+
 def _ends_on_answer(numbers: list[str], ground_truth: object) -> float:
-    answer = str(ground_truth).rpartition("####")[2].strip()
+    answer = _spell(ground_truth)
     if not re.fullmatch(_NUMBER, answer):
         raise ValueError(f"the row's answer, {answer[:80]!r}, is not a number")
     return float(bool(numbers) and _value(numbers[-1]) == _value(answer))

@@ -1,7 +1,6 @@
 """Reward models. Each reads the samples' text with its own tokenizer, and runs on the workers."""
 
 import abc
-import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,16 +8,18 @@ from typing import Any
 import torch
 import transformers
 
-from rollmesh.answers import make_group, mark_answer, mark_end
+from rollmesh.answers import encode_for_classifier, make_group, mark_end
+from rollmesh.chat.messages import Chat, Messages
+from rollmesh.chat.template import ChatTemplate
 from rollmesh.engine import core
 from rollmesh.errors import InputError, first_line
 from rollmesh.functions.messages import Score
 from rollmesh.job import Call, Job
+from rollmesh.model_files import HubDownError
 from rollmesh.pretrained import Pretrained
 from rollmesh.recipe import Recipe, Reward
 from rollmesh.rewards.completion import Completion
-from rollmesh.rows import as_chat
-from rollmesh.tokens import Form, Messages, Tokenizer
+from rollmesh.tokens import Tokenizer
 
 
 class ModelTask:
@@ -29,8 +30,7 @@ class ModelTask:
 
     def wait(self, seconds: float) -> None:
         if self.result is None and (outputs := self._scoring.poll(seconds)) is not None:
-            values = (each[self._position] for each in outputs)
-            self.result = [Score(value if math.isfinite(value) else None, {}) for value in values]
+            self.result = [Score(each[self._position], {}) for each in outputs]
 
 
 class RewardModel(abc.ABC):
@@ -71,19 +71,16 @@ class _Native(RewardModel):
         self._source = source
 
     def load(self) -> None:
-        self._tokenizer = Tokenizer(self._source)
+        self._tokenizer = Tokenizer(self._source, now=self._job.started)
         hosted = self._job.load_frozen(self._call, self._call, self._source)
         self._scorer = core.Scorer(self._job.open_mirror(self._call, hosted), core.Distribution())
 
     def submit(self, prompt: str | Messages, completions: Sequence[Completion]) -> ModelTask:
         tokenizer = self._tokenizer
-        if isinstance(prompt, str) or not tokenizer.has_template:
-            sequences = [
-                mark_answer(tokenizer, _as_text(prompt), each.text).ids for each in completions
-            ]
-        else:
-            chats = [[*prompt, *each.messages] for each in completions]
-            sequences = tokenizer.encode(tokenizer.render(chats, Form(), "closed"))
+        sequences = [
+            encode_for_classifier(tokenizer, _join(prompt, each, tokenizer.template), self._limit)
+            for each in completions
+        ]
         self._note_lengths(sequences)
         for ids in sequences:
             while len(ids) > 1 and ids[-1] == self._source.config.pad_token_id:
@@ -96,7 +93,13 @@ class _Foreign(RewardModel):
     """Any other, which transformers computes."""
 
     def __init__(self, job: Job, name: str, call: str, config: Any, label: int) -> None:
-        self._tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        files = job.open_files(name)
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(
+            files.folder(), trust_remote_code=False
+        )
+        self._template = ChatTemplate(self._tokenizer, {}, job.started)
+        # Workers fetch a hub model themselves, so they are told its commit.
+        self._pinned_name = f"{name}@{files.commit}" if files.commit else name
         positions = getattr(config, "max_position_embeddings", None) or sys.maxsize
         super().__init__(job, name, call, min(self._tokenizer.model_max_length, positions))
         with torch.device("meta"):
@@ -105,16 +108,18 @@ class _Foreign(RewardModel):
         self._label = label
 
     def load(self) -> None:
-        self._scorer = core.Scorer(self._job.pool, self._name, self._job.plan.calls[self._call])
+        self._scorer = core.Scorer(
+            self._job.pool, self._pinned_name, self._job.plan.calls[self._call]
+        )
 
     def submit(self, prompt: str | Messages, completions: Sequence[Completion]) -> ModelTask:
         tokenizer = self._tokenizer
-        is_chat = not isinstance(prompt, str) and bool(tokenizer.chat_template)
-        if is_chat:
-            chats = [[*as_chat(prompt, None), *each.messages] for each in completions]
-            texts = tokenizer.apply_chat_template(chats, tokenize=False)
-        else:
-            texts = [_as_text(prompt) + each.text for each in completions]
+        exchanges = [_join(prompt, each, self._template) for each in completions]
+        is_chat = isinstance(exchanges[0], Chat)
+        texts = [
+            each if isinstance(each, str) else self._template.render(each, "closed")
+            for each in exchanges
+        ]
         sequences = tokenizer(texts, add_special_tokens=not is_chat, verbose=False).input_ids
         self._note_lengths(sequences)
         if max(map(len, sequences)) > self._limit:
@@ -136,8 +141,10 @@ def open_reward_models(job: Job, recipe: Recipe) -> dict[int, RewardModel]:
 
 def _open(job: Job, reward: Reward, call: str) -> RewardModel:
     name = reward.name
+    files = job.open_files(name)
     config = _naming(
-        name, lambda: transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        name,
+        lambda: transformers.AutoConfig.from_pretrained(files.folder(), trust_remote_code=False),
     )
     if not any(each.endswith("ForSequenceClassification") for each in config.architectures or ()):
         raise InputError(
@@ -151,7 +158,9 @@ def _open(job: Job, reward: Reward, call: str) -> RewardModel:
             "`reward.label`."
         )
     try:
-        source = Pretrained(name)
+        source = Pretrained(name, files.commit or "main")
+    except HubDownError:
+        raise
     except InputError:
         label = labels.index(reward.label) if reward.label else -1
         foreign: RewardModel = _naming(name, lambda: _Foreign(job, name, call, config, label))
@@ -169,9 +178,9 @@ def _naming(name: str, load: Callable[[], Any]) -> Any:
         ) from None
 
 
-def _as_text(prompt: str | Messages) -> str:
-    return (
-        prompt
-        if isinstance(prompt, str)
-        else "".join(f"{message.get('content', '')}\n" for message in prompt)
-    )
+def _join(prompt: str | Messages, completion: Completion, template: ChatTemplate) -> str | Chat:
+    if isinstance(prompt, str):
+        return prompt + completion.text
+    if not template.source:
+        return "".join(f"{message['content']}\n" for message in prompt) + completion.text
+    return Chat([*prompt, *completion.messages])

@@ -2,36 +2,35 @@
 
 import collections
 import math
-import statistics
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from rollmesh.dataset import Dataset, Row
-from rollmesh.errors import RewardError
-from rollmesh.functions.messages import Failure, Score
-from rollmesh.functions.pool import Pool, Task
+from rollmesh.dataset import Dataset
+from rollmesh.functions.messages import Failure, Score, Scores
+from rollmesh.functions.pool import Pool
+from rollmesh.functions.process import Task
 from rollmesh.job import Job
 from rollmesh.recipe import Recipe
-from rollmesh.rewards.completion import Completion
-from rollmesh.rewards.forms import check_arguments, make_requests
+from rollmesh.rewards.forms import Group
+from rollmesh.rewards.functions import RewardFunction
 from rollmesh.rewards.models import ModelTask, open_reward_models
-from rollmesh.rows import as_chat
+from rollmesh.rewards.notes import Notes, is_finite
+from rollmesh.rewards.patience import Patience
+from rollmesh.row_formats import as_messages
 
 _WAIT_SECONDS = 0.02
-# How many consecutive rows may fail, if a batch has fewer: before any has worked, and after.
-_FIRST_PATIENCE = 4
-_LATER_PATIENCE = 64
 
 
 @dataclass
-class _Group:
+class _Pending:
     batch: int
-    data: Dataset
-    row: Row
-    completions: Sequence[Completion]
-    tasks: list[Sequence[Task | ModelTask]]  # per reward
+    group: Group
+    # By the reward's index in the recipe.
+    calls: dict[int, list[Task]]
+    model_tasks: dict[int, ModelTask]
+    settled: set[int] = field(default_factory=set)
 
 
 class Scorer:
@@ -43,123 +42,149 @@ class Scorer:
         self._warn = job.progress.warn
         self._pool = pool
         indices = [index for index, reward in enumerate(recipe.reward) if reward.function]
-        self._signatures = dict(zip(indices, pool.signatures(), strict=True))
+        self._functions = {
+            index: RewardFunction(recipe.reward[index], pool, number, signature, self._warn)
+            for number, (index, signature) in enumerate(
+                zip(indices, pool.signatures(), strict=True)
+            )
+        }
         self.models = open_reward_models(job, recipe)
-        # An environment's reward comes last.
-        extra = 1 if recipe.environment else 0
-        self._labels = _label([reward.name for reward in recipe.reward] + ["environment"] * extra)
-        self._weights = [reward.weight for reward in recipe.reward] + [1.0] * extra
-        self._groups: collections.deque[_Group] = collections.deque()
-        self._values: list[tuple[int, str, float]] = []  # with the number of their batch
-        self._failed_rows = 0  # consecutive
-        self._has_worked = False
-        self._last_failure = ""
+        self._sources = [f"reward {reward.name}" for reward in recipe.reward]
+        self._weights = [reward.weight for reward in recipe.reward]
+        names = [reward.name for reward in recipe.reward]
+        if recipe.environment:
+            self._sources.append(f"environment {recipe.environment.function}")
+            self._weights.append(1.0)
+            names.append("environment")
+        self._labels = _label(names)
+        self._pending: collections.deque[_Pending] = collections.deque()
+        self.notes: dict[int, Notes] = collections.defaultdict(Notes)  # by batch
+        weights = zip(self._sources, self._weights, strict=True)
+        self.patience = Patience(list(weights), recipe.batch.rows, self._warn)
 
     def check(self, data: Dataset) -> None:
-        for index, signature in self._signatures.items():
-            check_arguments(self._recipe.reward[index], signature, data)
+        for function in self._functions.values():
+            function.check(data)
 
-    def request(
-        self, batch: int, data: Dataset, row: Row, completions: Sequence[Completion]
-    ) -> None:
-        group = _Group(batch, data, row, completions, [])
-        for index, reward in enumerate(self._recipe.reward):
-            if model := self.models.get(index):
-                prompt = as_chat(row.prompt, None) if data.form(row) else row.prompt
-                group.tasks.append([model.submit(prompt, completions)])
-                continue
-            function = list(self._signatures).index(index)
-            requests = make_requests(
-                function, reward, self._signatures[index], data, row, completions
-            )
-            tasks = [Task(request, reward.timeout) for request in requests]
-            for task in tasks:
-                self._pool.submit(task)
-            group.tasks.append(tasks)
-        self._groups.append(group)
+    def request(self, batch: int, group: Group) -> None:
+        calls = {index: function.submit(group) for index, function in self._functions.items()}
+        model_tasks = {}
+        for index, model in self.models.items():
+            row = group.row
+            prompt = as_messages(row.prompt, "user") if row.is_chat else row.prompt
+            model_tasks[index] = model.submit(prompt, group.completions)
+        self._pending.append(_Pending(batch, group, calls, model_tasks))
 
     def receive(self) -> list[float | None] | None:
         """The oldest group's rewards, or None if they take longer than a moment."""
-        deadline = time.monotonic() + _WAIT_SECONDS
-        for task in (task for tasks in self._groups[0].tasks for task in tasks):
-            while task.result is None:
-                if time.monotonic() > deadline:
-                    return None
-                if isinstance(task, ModelTask):
-                    task.wait(_WAIT_SECONDS)
-                self._pool.pump(_WAIT_SECONDS if isinstance(task, Task) else 0)
-        group = self._groups.popleft()
-        by_sample = list(zip(*self._list_outcomes(group), strict=True))
-        failed = sum(None in scores for scores in by_sample)
-        self._values.append((group.batch, "failed_rewards", failed))
-        self._failed_rows = self._failed_rows + 1 if failed == len(by_sample) else 0
-        self._has_worked |= failed < len(by_sample)
-        patience = _LATER_PATIENCE if self._has_worked else _FIRST_PATIENCE
-        if self._failed_rows >= max(patience, self._recipe.batch.rows):
-            raise RewardError(
-                f"no reward for the last {self._failed_rows} rows. {self._last_failure}"
-            )
-        return [self._combine(group.batch, scores) for scores in by_sample]
+        if not self._wait(self._pending[0]):
+            return None
+        pending = self._pending.popleft()
+        group, notes = pending.group, self.notes[pending.batch]
+        by_source = list(self._list_outcomes(pending))
+        totals = [self._combine(group, notes, each) for each in zip(*by_source, strict=True)]
+        failed = sum(isinstance(total, Failure) for total in totals)
+        notes.add("failed_rewards", failed)
+        self.patience.review(
+            group.data,
+            [any(_is_number(outcome) for outcome in outcomes) for outcomes in by_source],
+            has_failed=failed == len(totals),
+            environment_has_failed=all(
+                isinstance(completion.outcome, Failure) for completion in group.completions
+            ),
+        )
+        return [None if isinstance(total, Failure) else total for total in totals]
 
-    def require_success(self) -> None:
-        """For the end of a run that was too short to use up the patience."""
-        if self._last_failure and not self._has_worked:
-            raise RewardError(f"no reward for any row. {self._last_failure}")
-
-    def note(self, batch: int, name: str, value: float) -> None:
-        """Adds to a metric's mean, or to its sum if its name begins with `failed`."""
-        self._values.append((batch, name, value))
-
-    def take_metrics(self, last_batch: int) -> dict[str, float]:
+    def take_notes(self, last_batch: int) -> Notes:
         """Of the batches up to that one, whose groups must all have been received."""
-        columns = collections.defaultdict(list)
-        for batch, name, value in self._values:
-            if batch <= last_batch:
-                columns[name].append(value)
-        self._values = [entry for entry in self._values if entry[0] > last_batch]
-        return {
-            name: sum(values) if name.startswith("failed") else statistics.fmean(values)
-            for name, values in sorted(columns.items())
-        }
+        taken = Notes()
+        for batch in sorted(batch for batch in self.notes if batch <= last_batch):
+            taken.extend(self.notes.pop(batch))
+        return taken
 
-    def _list_outcomes(self, group: _Group) -> Iterator[list[Score | None]]:
-        """Each source's score for each sample; None where it failed."""
-        for reward, tasks in zip(self._recipe.reward, group.tasks, strict=True):
-            scores: list[Score | None] = []
-            for task in tasks:
+    def _wait(self, pending: _Pending) -> bool:
+        deadline = time.monotonic() + _WAIT_SECONDS
+        for index, tasks in pending.calls.items():
+            while index not in pending.settled and not self._functions[index].settle(tasks):
+                if time.monotonic() > deadline:
+                    return False
+                self._pool.pump(_WAIT_SECONDS)
+            pending.settled.add(index)
+        for task in pending.model_tasks.values():
+            task.wait(_WAIT_SECONDS)
+            self._pool.pump(0)
+            if task.result is None:
+                return False
+        return True
+
+    def _list_outcomes(self, pending: _Pending) -> Iterator[Sequence[Score | Failure]]:
+        """Each source's outcome for each sample."""
+        completions, row = pending.group.completions, pending.group.row
+        for index in range(len(self._recipe.reward)):
+            if model_task := pending.model_tasks.get(index):
+                yield model_task.result or []
+                continue
+            outcomes: list[Score | Failure] = []
+            for task in pending.calls[index]:
                 if isinstance(task.result, Failure):
-                    self._note_failure(f"reward {reward.name}", group, task.result)
-                    scores += [None] * (len(group.completions) // len(tasks))
-                elif isinstance(task.result, list):
-                    scores += task.result
-            yield scores
-        if environment := self._recipe.environment:
-            outcomes = [completion.outcome for completion in group.completions]
-            for failure in (outcome for outcome in outcomes if isinstance(outcome, Failure)):
-                self._note_failure(f"environment {environment.function}", group, failure)
-            yield [outcome if isinstance(outcome, Score) else None for outcome in outcomes]
+                    outcomes += [task.result] * (len(completions) // len(pending.calls[index]))
+                elif isinstance(task.result, Scores):
+                    outcomes += task.result.scores
+                    keys = [
+                        (row.number, at, tuple(each.ids)) for at, each in enumerate(completions)
+                    ]
+                    self.notes[pending.batch].add_log(task.result.log, keys)
+            yield outcomes
+        if self._recipe.environment:
+            yield [completion.outcome or Score(None, {}) for completion in completions]
 
-    def _note_failure(self, source: str, group: _Group, failure: Failure) -> None:
+    def _combine(
+        self, group: Group, notes: Notes, outcomes: Sequence[Score | Failure]
+    ) -> float | Failure | None:
+        """A sum without a term that failed would rank the sample by accident, so it fails whole."""
+        terms, failure = [], None
+        for source, label, weight, outcome in zip(
+            self._sources, self._labels, self._weights, outcomes, strict=True
+        ):
+            if isinstance(outcome, Failure):
+                failure = self._report(source, group, outcome)
+                continue
+            prefix = f"reward/{label}" if len(outcomes) > 1 else "reward"
+            for key, extra in outcome.extras.items():
+                notes.add(f"{prefix}/{key}", extra)
+            if outcome.value is None:
+                continue
+            if not (is_finite(outcome.value) and is_finite(weight * outcome.value)):
+                failure = self._report(source, group, _not_finite(outcome.value, weight))
+                continue
+            terms.append(weight * outcome.value)
+            if len(outcomes) > 1:
+                notes.add(prefix, outcome.value)
+        if failure or not terms:
+            return failure
+        total = math.fsum(terms)
+        if not is_finite(total):
+            return self._report("the sum of the rewards", group, _not_finite(total, 1))
+        return total
+
+    def _report(self, source: str, group: Group, failure: Failure) -> Failure:
         text = f"{source}, on {group.data.place(group.row)}, {failure.text}"
         if "string indices" in text and isinstance(group.row.prompt, str):
             text += "\nCompletions are strings where the row's prompt is one."
-        if not self._last_failure:
-            self._warn(f"{text}\nSamples whose reward fails are left out, and counted.")
-        self._last_failure = text
+        self.patience.note_failure(text)
+        return failure
 
-    def _combine(self, batch: int, scores: Sequence[Score | None]) -> float | None:
-        terms = []
-        for weight, label, score in zip(self._weights, self._labels, scores, strict=True):
-            if score is None:
-                continue
-            prefix = f"reward/{label}" if len(scores) > 1 else "reward"
-            for key, extra in score.extras.items():
-                self.note(batch, f"{prefix}/{key}", extra)
-            if score.value is not None:
-                terms.append(weight * score.value)
-                if len(scores) > 1:
-                    self.note(batch, prefix, score.value)
-        return math.fsum(terms) if terms and None not in scores else None
+
+def _is_number(outcome: Score | Failure) -> bool:
+    return isinstance(outcome, Score) and outcome.value is not None
+
+
+def _not_finite(value: float, weight: float) -> Failure:
+    weighted = f" with a weight of {weight:g}" if is_finite(value) else ""
+    return Failure(
+        f"gave {value:g}{weighted}, which is not finite in float32. Give a finite number, or None "
+        "where the reward does not apply."
+    )
 
 
 def _label(sources: Sequence[str]) -> list[str]:

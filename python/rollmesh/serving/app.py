@@ -11,15 +11,17 @@ from rollmesh.engine import core
 from rollmesh.serving.deployment import Deployment
 from rollmesh.serving.errors import ApiError, check_model
 from rollmesh.serving.gateway import Gateway
-from rollmesh.serving.http import Guard, respond, respond_to_error
+from rollmesh.serving.http import BodyReader, Guard
 from rollmesh.serving.options import Options
+from rollmesh.serving.responses import respond, respond_to_error
 
 
 def make_app(
     options: Options, deployment: Deployment, service: core.Service, gateway: Gateway
 ) -> fastapi.FastAPI:
     app = fastapi.FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(Guard, options.api_key, int(options.max_body_mib * 2**20), gateway.metrics)
+    body_bytes = int(options.max_body_mib * 2**20)
+    app.add_middleware(Guard, options.api_key, body_bytes, gateway.metrics, gateway.pacer)
     models = {
         name: {"id": name, "object": "model", "created": int(time.time()), "owned_by": "rollmesh"}
         for name in deployment.names
@@ -66,5 +68,5 @@ def make_app(
         check_model(name, list(models))
         return respond(models[name])
 
-    deployment.add_routes(app, gateway)
+    deployment.add_routes(app, gateway, BodyReader(body_bytes))
     return app

@@ -49,6 +49,7 @@ def serve(
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16"], _flag("Placement", "auto is the faster.")
     ] = "auto",
+    kernels: Annotated[str, _flag("Placement", "As in a recipe.")] = "auto",
     launcher: Annotated[
         Literal["auto", "local", "ray"], _flag("Placement", "As in a recipe.")
     ] = "auto",
@@ -96,7 +97,12 @@ def serve(
                 )
         cluster = Cluster(timeout=worker_timeout, interface=interface)
         settings = Settings(
-            model=locate(model), device=device, dtype=dtype, launcher=launcher, cluster=cluster
+            model=locate(model),
+            device=device,
+            dtype=dtype,
+            kernels=kernels,
+            launcher=launcher,
+            cluster=cluster,
         )
         flags |= {"settings": settings, "name": name or model, "lora": lora or []}
         options = Options(

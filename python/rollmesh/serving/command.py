@@ -1,5 +1,6 @@
 """A server's life, from its flags to its last request."""
 
+import asyncio
 import contextlib
 import signal
 import socket
@@ -9,22 +10,27 @@ from pathlib import Path
 import uvicorn
 
 from rollmesh.engine import core
-from rollmesh.errors import InputError, WorkerError
+from rollmesh.errors import InputError, WorkerError, tell
 from rollmesh.model_files import ModelFiles
 from rollmesh.serving.app import make_app
+from rollmesh.serving.connections import (
+    KEEP_ALIVE_SECONDS,
+    Connections,
+    claim_descriptors,
+    hide_repeated_warnings,
+)
 from rollmesh.serving.deployment import Deployment
-from rollmesh.serving.fleet import Fleet, list_teams
+from rollmesh.serving.fleet import Fleet, list_teams, list_tp_groups
 from rollmesh.serving.gateway import Gateway
 from rollmesh.serving.hosted import Hosted, open_diffusers
 from rollmesh.serving.language import Language
 from rollmesh.serving.metrics import Metrics
 from rollmesh.serving.options import Options
+from rollmesh.serving.pacing import tune_interpreter
 from rollmesh.workers.launch import Workers, open_workers
 from rollmesh.workers.seats import Seat
 
 _DRAIN_SECONDS = 30
-# Longer than clients keep theirs, so that none sends on a connection that is just being closed.
-_KEEP_ALIVE_SECONDS = 75
 
 
 def serve(options: Options, seat: Seat | None) -> None:
@@ -46,10 +52,11 @@ def serve(options: Options, seat: Seat | None) -> None:
         workers.collect_logs(None)
         pool = workers.pool
         devices = core.open_devices(core.WorkerGroup(pool), settings.device, settings.kernels)
+        workers.require_own_gpus(list_tp_groups(deployment), "--tp, or tp in --stages,")
         service = stack.enter_context(
             contextlib.closing(core.Service(pool, _make_rules(options, deployment.fit(devices))))
         )
-        print(f"loading {deployment.describe()} on {devices.type}", file=sys.stderr)
+        tell(f"loading {deployment.describe()} on {devices.type}")
         fleet = Fleet(deployment, pool, service, devices, settings.cluster.timeout + 10)
         stack.enter_context(contextlib.closing(fleet)).start()
 
@@ -60,11 +67,13 @@ def serve(options: Options, seat: Seat | None) -> None:
             ws="none",
             log_level="warning",
             access_log=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_DRAIN_SECONDS,
         )
+        hide_repeated_warnings()
+        tune_interpreter()
         with contextlib.suppress(KeyboardInterrupt):
-            _Server(config, gateway, workers).run([listener])
+            _Server(config, gateway, workers, listener).run([])
         workers.check_host()
 
 
@@ -108,22 +117,34 @@ def _make_rules(options: Options, stages: list[core.StageRules]) -> core.Rules:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, gateway: Gateway, workers: Workers) -> None:
+    """uvicorn gets no socket of its own: `Connections` accepts for it."""
+
+    def __init__(
+        self, config: uvicorn.Config, gateway: Gateway, workers: Workers, listener: socket.socket
+    ) -> None:
         super().__init__(config)
-        self._gateway, self._workers = gateway, workers
+        self._gateway, self._workers, self._listener = gateway, workers, listener
+        self._connections = Connections(config, self.server_state, claim_descriptors())
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._gateway.listen()
         await super().startup(sockets)
-        for listener in sockets or ():
-            host, port = listener.getsockname()[:2]
-            print(
-                f"http://{f'[{host}]' if ':' in host else host}:{port}",
-                file=sys.__stdout__,
-                flush=True,
-            )
+        self._acceptor = asyncio.create_task(self._connections.accept(self._listener))
+        host, port = self._listener.getsockname()[:2]
+        print(
+            f"http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.__stdout__, flush=True
+        )
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._acceptor.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await self._acceptor
+        await super().shutdown([self._listener])
 
     async def on_tick(self, counter: int) -> bool:
+        self._connections.close_overdue()
+        if self._acceptor.done():  # `shutdown` raises its error
+            return True
         try:
             self._workers.check_host()
         except (InputError, WorkerError):

@@ -7,6 +7,7 @@ import fastapi
 
 from rollmesh.engine import core
 from rollmesh.serving.gateway import Gateway
+from rollmesh.serving.http import BodyReader
 from rollmesh.serving.options import StagePlan
 
 
@@ -32,4 +33,4 @@ class Deployment(Protocol):
 
     def load(self, pool: core.Pool, stage: int, mesh: list[int]) -> core.Program: ...
 
-    def add_routes(self, app: fastapi.FastAPI, gateway: Gateway) -> None: ...
+    def add_routes(self, app: fastapi.FastAPI, gateway: Gateway, bodies: BodyReader) -> None: ...

@@ -1,13 +1,13 @@
 """Loads replicas onto free workers, whenever a stage has fewer than the router wants."""
 
 import dataclasses
-import sys
+import itertools
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from rollmesh.engine import core
-from rollmesh.errors import LostWorkerError
+from rollmesh.errors import LostWorkerError, tell
 from rollmesh.serving.deployment import Deployment
 
 _TICK_SECONDS = 0.05
@@ -34,6 +34,13 @@ def list_teams(deployment: Deployment) -> list[int]:
     return [
         stage for stage, plan in enumerate(deployment.plans) for _ in range(plan.most * plan.size)
     ]
+
+
+def list_tp_groups(deployment: Deployment) -> list[range]:
+    """The seats of each set of workers that split a layer."""
+    sizes = [plan.tp for plan in deployment.plans for _ in range(plan.most * plan.pp)]
+    ends = itertools.accumulate(sizes)
+    return [range(end - size, end) for size, end in zip(sizes, ends, strict=True)]
 
 
 class Fleet:
@@ -93,7 +100,7 @@ class Fleet:
         for worker in berth.mesh:
             self._pool.dismiss(worker)
         reason = f"a replica of `{self._deployment.plans[berth.stage].name}` does not load: {error}"
-        print(reason, file=sys.stderr)
+        tell(reason)
         if not isinstance(error, LostWorkerError) or berth.failures >= _PATIENCE:
             self._service.give_up(berth.stage, reason)
             berth.next_try = time.monotonic() + min(2**berth.failures, _LONGEST_PAUSE_SECONDS)

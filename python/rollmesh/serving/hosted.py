@@ -10,6 +10,7 @@ import fastapi
 from rollmesh.engine import core
 from rollmesh.errors import InputError
 from rollmesh.serving.gateway import Gateway
+from rollmesh.serving.http import BodyReader
 from rollmesh.serving.images import add_image_route
 from rollmesh.serving.options import Options
 from rollmesh.serving.tasks import add_task_routes
@@ -66,10 +67,10 @@ class Hosted:
         group = core.WorkerGroup(pool, core.Placement(mesh, core.Layout(1, 1, 1)))
         return core.load_hosted(group, json.dumps(dataclasses.asdict(description)))
 
-    def add_routes(self, app: fastapi.FastAPI, gateway: Gateway) -> None:
-        add_task_routes(app, gateway, self._pipeline, self.names)
+    def add_routes(self, app: fastapi.FastAPI, gateway: Gateway, bodies: BodyReader) -> None:
+        add_task_routes(app, gateway, bodies, self._pipeline, self.names)
         if self._pipeline.makes_images:
-            add_image_route(app, gateway, self._pipeline, self.names)
+            add_image_route(app, gateway, bodies, self._pipeline, self.names)
 
     def _batch(self, stage: int) -> int:
         plan = self.plans[stage]

@@ -1,7 +1,6 @@
 """`/v1/images/generations`."""
 
 import asyncio
-import base64
 import secrets
 import time
 from typing import Annotated, Any, Literal
@@ -9,9 +8,11 @@ from typing import Annotated, Any, Literal
 import fastapi
 from pydantic import Field
 
+from rollmesh import bundles
 from rollmesh.serving.errors import Body, check_model, read_form
 from rollmesh.serving.gateway import Gateway
-from rollmesh.serving.http import read_json, respond
+from rollmesh.serving.http import BodyReader
+from rollmesh.serving.responses import DataUrl, respond
 from rollmesh.stages import Pipeline
 
 
@@ -26,29 +27,32 @@ class _Images(Body, extra="allow"):
     quality: Literal["auto", "standard"] = "auto"
     stream: Literal[False] = False
     user: Any = None
+    safety_identifier: Any = None
 
 
 def add_image_route(
-    app: fastapi.FastAPI, gateway: Gateway, pipeline: Pipeline, names: list[str]
+    app: fastapi.FastAPI, gateway: Gateway, bodies: BodyReader, pipeline: Pipeline, names: list[str]
 ) -> None:
     @app.post("/v1/images/generations")
     async def generate(request: fastapi.Request) -> fastapi.Response:
-        form = read_form(_Images, await read_json(request))
+        form = await bodies.read(request, lambda fields: read_form(_Images, fields))
         check_model(form.model, names)
         seed = secrets.randbits(32) if form.seed is None else form.seed
         fields = [
             (form.model_extra or {}) | {"seed": (seed + index) % 2**63} for index in range(form.n)
         ]
-        requests = await asyncio.to_thread(lambda: [pipeline.prepare(each) for each in fields])
+        requests = await asyncio.to_thread(
+            lambda: [bundles.pack(pipeline.prepare(each)) for each in fields]
+        )
         images: list[dict[str, Any]] = [{"seed": each["seed"]} for each in fields]
-        with gateway.open(requests) as channel:
+        with await gateway.open(requests) as channel:
             while not channel.is_done:
                 index, kind, outputs = await channel.next()
                 if kind != "done":
                     continue
-                text = base64.b64encode(outputs["file"]).decode()
+                file = outputs["file"]
                 images[index][form.response_format] = (
-                    f"data:image/png;base64,{text}" if form.response_format == "url" else text
+                    DataUrl("image/png", file) if form.response_format == "url" else file
                 )
                 images[index]["revised_prompt"] = outputs.get("revised_prompt")
         return respond({"created": int(time.time()), "data": images})

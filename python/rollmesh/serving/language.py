@@ -10,6 +10,7 @@ from rollmesh.errors import InputError
 from rollmesh.model_files import locate
 from rollmesh.pretrained import Pretrained
 from rollmesh.serving.gateway import Gateway
+from rollmesh.serving.http import BodyReader
 from rollmesh.serving.options import Options
 from rollmesh.serving.text.prompts import Prompts
 from rollmesh.serving.text.routes import add_text_routes
@@ -57,8 +58,13 @@ class Language:
         self._tokenizer = Tokenizer(pretrained)
         self._tokenizer_text = self._tokenizer.to_json()
         sources = options.read_adapters()
-        self._adapters = [Adapter(locate(source), pretrained.model) for source in sources.values()]
+        self._adapters = [Adapter(locate(source), pretrained) for source in sources.values()]
         self.names = [options.name, *sources]
+        # An adapter may have been trained with its own chat template and end tokens.
+        self._tokenizers = [self._tokenizer] + [
+            self._tokenizer if each.pretrained is pretrained else Tokenizer(each.pretrained)
+            for each in self._adapters
+        ]
         self._layouts: list[core.Layout] = []
         self._bfloat16 = False
 
@@ -114,5 +120,9 @@ class Language:
         )
         return core.make_language_program(base, adapters, language)
 
-    def add_routes(self, app: fastapi.FastAPI, gateway: Gateway) -> None:
-        add_text_routes(app, gateway, Prompts(self._tokenizer, self._context, self.names))
+    def add_routes(self, app: fastapi.FastAPI, gateway: Gateway, bodies: BodyReader) -> None:
+        prompts = {
+            name: Prompts(tokenizer, self._context, self.names)
+            for name, tokenizer in zip(self.names, self._tokenizers, strict=True)
+        }
+        add_text_routes(app, gateway, bodies, prompts)

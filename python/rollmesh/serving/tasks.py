@@ -1,7 +1,6 @@
 """Long jobs: submit, status, result and cancel."""
 
 import asyncio
-import base64
 import dataclasses
 import json
 import re
@@ -12,9 +11,12 @@ from typing import Any
 import fastapi
 import torch
 
+from rollmesh import bundles
 from rollmesh.serving.errors import ApiError, check_model
 from rollmesh.serving.gateway import Channel, Gateway
-from rollmesh.serving.http import read_json, respond
+from rollmesh.serving.http import BodyReader
+from rollmesh.serving.pacing import Pacer
+from rollmesh.serving.responses import respond, write_json
 from rollmesh.stages import Pipeline
 
 # Of tasks that have ended. Beyond either, the oldest are forgotten.
@@ -41,30 +43,30 @@ class _Task:
         }
         return shown | {"object": "task", "error": self.error and self.error.describe()}
 
-    def complete(self, outputs: dict[str, Any]) -> None:
+    async def complete(self, outputs: dict[str, Any], pacer: Pacer) -> None:
+        if isinstance(outputs.get("file"), bytes):
+            self.content = _respond_with_file(outputs["file"], str(outputs.get("media_type")))
+        else:
+            blocks = []
+            for block in write_json(outputs):
+                blocks.append(block)
+                await pacer.pause()
+            self.content = fastapi.Response(b"".join(blocks), media_type="application/json")
         self.result = {
             key: value
             for key, value in outputs.items()
             if not isinstance(value, bytes | torch.Tensor)
         }
-        if not isinstance(outputs.get("file"), bytes):
-            self.content = respond({key: _to_plain(value) for key, value in outputs.items()})
-            return
-        kind = str(outputs.get("media_type"))
-        self.content = fastapi.Response(
-            outputs["file"],
-            media_type=kind
-            if re.fullmatch(r"[\w.+-]+/[\w.+-]+", kind, re.ASCII)
-            else "application/octet-stream",
-            # A browser must not run what a model wrote.
-            headers={"Content-Security-Policy": "sandbox", "X-Content-Type-Options": "nosniff"},
-        )
 
 
-def _to_plain(value: object) -> object:
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    return value.tolist() if isinstance(value, torch.Tensor) else value
+def _respond_with_file(file: bytes, kind: str) -> fastapi.Response:
+    is_type = re.fullmatch(r"[\w.+-]+/[\w.+-]+", kind, re.ASCII)
+    return fastapi.Response(
+        file,
+        media_type=kind if is_type else "application/octet-stream",
+        # A browser must not run what a model wrote.
+        headers={"Content-Security-Policy": "sandbox", "X-Content-Type-Options": "nosniff"},
+    )
 
 
 def _check_integer(text: str) -> None:
@@ -110,7 +112,7 @@ class _Tasks:
                 elif kind == "timing":
                     task.timings.append(value)
                 elif kind == "done":
-                    task.complete(value)
+                    await task.complete(value, self._gateway.pacer)
         except ApiError as error:
             task.status, task.error = "failed", error.with_traceback(None)
         except (TypeError, ValueError) as error:
@@ -132,18 +134,22 @@ class _Tasks:
 
 
 def add_task_routes(
-    app: fastapi.FastAPI, gateway: Gateway, pipeline: Pipeline, names: list[str]
+    app: fastapi.FastAPI, gateway: Gateway, bodies: BodyReader, pipeline: Pipeline, names: list[str]
 ) -> None:
     tasks = _Tasks(gateway)
 
-    @app.post("/v1/tasks")
-    async def submit(request: fastapi.Request) -> fastapi.Response:
-        fields = await read_json(request)
+    def check(fields: dict[str, Any]) -> dict[str, Any]:
         json.loads(json.dumps(fields), parse_int=_check_integer)
         model = fields.pop("model", None)
         check_model(None if model is None else str(model), names)
-        inputs = await asyncio.to_thread(pipeline.prepare, fields)
-        return respond(tasks.add(gateway.open([inputs])).describe(), 202)
+        return fields
+
+    @app.post("/v1/tasks")
+    async def submit(request: fastapi.Request) -> fastapi.Response:
+        fields = await bodies.read(request, check)
+        # On a thread of its own, since the user's `prepare` may wait for something.
+        inputs = await asyncio.to_thread(lambda: bundles.pack(pipeline.prepare(fields)))
+        return respond(tasks.add(await gateway.open([inputs])).describe(), 202)
 
     @app.get("/v1/tasks/{name}")
     async def status(name: str) -> fastapi.Response:

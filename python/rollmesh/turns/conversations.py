@@ -1,15 +1,18 @@
 """Answers the turns of samples, each as soon as its own tools or its environment have."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from rollmesh.chat.messages import Messages
 from rollmesh.dataset import Dataset, Row
 from rollmesh.engine import core
 from rollmesh.errors import InputError
 from rollmesh.functions.messages import Failure
 from rollmesh.rewards.completion import Completion
-from rollmesh.tokens import Messages, Tokenizer
+from rollmesh.rewards.notes import Notes
+from rollmesh.tokens import Tokenizer
 from rollmesh.turns.environments import Environments, Episode
+from rollmesh.turns.parsing import parse_turn
 from rollmesh.turns.replies import encode_replies
 from rollmesh.turns.tools import ToolCall, Tools
 
@@ -20,6 +23,7 @@ _WAIT_SECONDS = 0.005
 class _Conversation:
     episode: Episode | None
     messages: Messages = field(default_factory=list)
+    parsed_messages: Messages = field(default_factory=list)  # the same, in TRL's form
     turns: int = 0
     calls: list[ToolCall] = field(default_factory=list)  # of the newest turn
     is_stepping: bool = False
@@ -54,7 +58,7 @@ class Conversations:
     def begin(self, batch: int, row: Row, samples: int) -> Row:
         """Returns the row with what its environments first show added to its prompt."""
         episodes = [
-            Episode(self._environments, row.values) if self._environments else None
+            self._environments.begin(row.values) if self._environments else None
             for _ in range(samples)
         ]
         if text := self._await_reset(row, [episode for episode in episodes if episode]):
@@ -65,7 +69,7 @@ class Conversations:
     def request(self, turn: core.Turn) -> None:
         conversation = self._find(turn)
         text = self._tokenizer.decode(turn.tokens)
-        conversation.messages.append({"role": "assistant", "content": text})
+        self._add_turn(conversation, text)
         conversation.turns += 1
         conversation.calls = self._tools.start(text) if conversation.turns < self._max_turns else []
         conversation.is_stepping = bool(conversation.episode) and not conversation.calls
@@ -75,28 +79,22 @@ class Conversations:
 
     def receive(self) -> core.Turn | None:
         """Any reply that is ready, or None if all take longer than a moment."""
-        self._tools.pool.pump(0)
+        self._pump(0)
         for index, turn in enumerate(self._waiting):
             conversation = self._find(turn)
             replies = self._collect(conversation)
             if replies is None:
                 continue
             del self._waiting[index]
-            conversation.messages += replies
-            form = self._data.form(self._groups[turn.step, turn.row][0])
-            ids = encode_replies(self._tokenizer, form, replies, turn.tokens[-1]) if replies else []
+            chat = self._data.chat(self._groups[turn.step, turn.row][0])
+            ids = encode_replies(self._tokenizer, chat, replies, turn.tokens[-1]) if replies else []
             self._tokenizer.check_ids(ids)
             return core.Turn(turn.step, turn.row, turn.sample, ids)
-        if self._environments:
-            self._await_change(self._environments)
-        else:
-            self._tools.pool.pump(_WAIT_SECONDS)
+        self._pump(_WAIT_SECONDS)
         return None
 
-    def finish(
-        self, group: core.Group, note: Callable[[int, str, float], None]
-    ) -> tuple[Row, list[Completion]]:
-        """`note` gets the batch, the name and the value of each sample's metrics."""
+    def finish(self, group: core.Group, notes: Notes) -> tuple[Row, list[Completion]]:
+        """`notes` gets each sample's metrics."""
         row, conversations = self._groups.pop((group.step, group.prompt.row))
         completions = []
         for conversation, sample in zip(conversations, group.samples, strict=True):
@@ -105,31 +103,48 @@ class Conversations:
             starts = [at for at, drawn in enumerate(mask) if drawn and not (at and mask[at - 1])]
             if len(starts) > conversation.turns:  # nobody was asked about the last
                 last = self._tokenizer.decode(ids[starts[-1] :]) if messages else text
-                messages.append({"role": "assistant", "content": last})
+                self._add_turn(conversation, last)
+            while mask[-1] and messages[-1]["role"] != "assistant":  # replies that did not fit
+                del messages[-1], conversation.parsed_messages[-1]
             episode = conversation.episode
             completions.append(
-                Completion(ids, text, messages, episode.outcome if episode else None)
+                Completion(
+                    ids,
+                    text,
+                    messages,
+                    conversation.parsed_messages,
+                    turns=2 * len(starts) + (not mask[-1]),
+                    outcome=episode.outcome if episode else None,
+                )
             )
             if episode:
                 episode.close()
             if self.has_turns:
-                note(group.step, "turns", len(starts))
+                notes.add("turns", len(starts))
             if self._tools.schemas:
-                note(group.step, "tool_calls", conversation.tool_calls)
-                note(group.step, "failed_tool_calls", conversation.failed_tool_calls)
+                notes.add("tool_calls", conversation.tool_calls)
+                notes.add("failed_tool_calls", conversation.failed_tool_calls)
         return row, completions
+
+    def _add_turn(self, conversation: _Conversation, text: str) -> None:
+        message = {"role": "assistant", "content": text}
+        conversation.messages.append(message)
+        conversation.parsed_messages.append(parse_turn(text) if self._tools.schemas else message)
 
     def _find(self, turn: core.Turn) -> _Conversation:
         return self._groups[turn.step, turn.row][1][turn.sample]
 
     def _collect(self, conversation: _Conversation) -> Messages | None:
-        """The replies to its newest turn: [] if that is its last, None if they are to come."""
+        """Adds the replies to its newest turn, and returns them. None if they are still to come."""
         if conversation.episode and conversation.is_stepping:
             observation = conversation.episode.poll()
             if observation is None:
                 return None
             ends = observation.is_done or conversation.turns >= self._max_turns
-            return [] if ends else [{"role": "user", "content": observation.text}]
+            replies = [] if ends else [{"role": "user", "content": observation.text}]
+            conversation.messages += replies
+            conversation.parsed_messages += replies
+            return replies
         calls = conversation.calls
         if any(call.task.result is None for call in calls):
             return None
@@ -137,20 +152,18 @@ class Conversations:
         conversation.failed_tool_calls += sum(
             isinstance(call.task.result, Failure) for call in calls
         )
-        # Mistral's template wants an id of nine characters.
-        return [
-            {
-                "role": "tool",
-                "name": call.name,
-                "tool_call_id": f"call{index:05}",
-                "content": self._tools.read(call),
-            }
-            for index, call in enumerate(calls)
-        ]
+        replies = []
+        for index, call in enumerate(calls):
+            result, message = self._tools.read(call), {"role": "tool", "name": call.name}
+            # Mistral's template wants an id of nine characters.
+            replies.append(message | {"tool_call_id": f"call{index:05}", "content": result.text})
+            conversation.parsed_messages.append({**message, "content": result.content})
+        conversation.messages += replies
+        return replies
 
     def _await_reset(self, row: Row, episodes: Sequence[Episode]) -> str:
-        while self._environments and not all(episode.poll() for episode in episodes):
-            self._await_change(self._environments)
+        while None in [episode.poll() for episode in episodes]:
+            self._pump(_WAIT_SECONDS)
         texts = {seen.text for episode in episodes if (seen := episode.poll()) and not seen.is_done}
         if len(texts) > 1:
             raise InputError(
@@ -160,10 +173,10 @@ class Conversations:
             )
         return texts.pop() if texts else ""
 
-    @staticmethod
-    def _await_change(environments: Environments) -> None:
-        environments.changed.wait(_WAIT_SECONDS)
-        environments.changed.clear()
+    def _pump(self, seconds: float) -> None:
+        if self._environments:
+            self._environments.pool.pump(seconds)
+        self._tools.pool.pump(0 if self._environments else seconds)
 
 
 def _extend_prompt(row: Row, text: str) -> Row:

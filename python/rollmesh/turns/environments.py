@@ -1,126 +1,122 @@
-"""A sample's own environment. It keeps state, so it lives here, and each call has a thread."""
+"""Episodes of an environment, whose instances live in the processes of a pool."""
 
-import asyncio
-import inspect
-import math
-import threading
-import time
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Mapping
 
+from rollmesh.columns import match_name
 from rollmesh.dataset import Dataset
 from rollmesh.errors import InputError
-from rollmesh.functions.loading import load_function, users_traceback
-from rollmesh.functions.messages import Failure, Score
-from rollmesh.functions.results import read_score, read_text
+from rollmesh.functions.messages import EpisodeRequest, Failure, Interrupted, Observation, Score
+from rollmesh.functions.pool import Pool
+from rollmesh.functions.process import Task
 from rollmesh.recipe import Environment
 
-
-class Observation(NamedTuple):
-    text: str = ""
-    is_done: bool = False
+# An episode may be a bystander at the end of many processes, but not for ever.
+_MOST_REPLAYS = 64
 
 
 class Environments:
-    def __init__(self, settings: Environment) -> None:
+    def __init__(self, settings: Environment, pool: Pool) -> None:
+        """`pool` has the environment's class."""
         self.settings = settings
-        self.make = load_function("environment", settings.function)
-        self.changed = threading.Event()  # a call has ended
-        # One loop for all coroutines, since clients and semaphores bind to it.
-        self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self.pool = pool
+        self.numbers = itertools.count()
+        (self._reset,) = pool.signatures()
 
     def check(self, data: Dataset) -> None:
         """Refuses a class whose `reset` needs a column that these rows lack."""
-        reset = inspect.getattr_static(self.make, "reset", None)
-        if not inspect.isfunction(reset):
-            return
-        for each in list(inspect.signature(reset).parameters.values())[1:]:
-            is_named = each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
-            if is_named and each.default is each.empty and each.name not in data.columns:
+        columns = list(dict.fromkeys([*data.rows[0].values, *data.columns]))
+        for name in self._reset.required:
+            if not match_name(columns, name):
                 raise InputError(
-                    f"environment {self.settings.function}: `reset` takes `{each.name}`, but "
-                    f"{data.name} has {', '.join(data.columns)}. Rename it, or add the column."
+                    f"environment {self.settings.function}: `reset` takes `{name}`, but "
+                    f"{data.name} has {', '.join(columns)}. Rename it, or add the column."
                 )
 
-    def call(self, function: Callable[..., Any], *arguments: object, **named: object) -> Any:
-        result = function(*arguments, **named)
-        if inspect.iscoroutine(result):
-            return asyncio.run_coroutine_threadsafe(result, self._loop).result()
-        return result
-
-    def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._loop.stop)
+    def begin(self, values: Mapping[str, object]) -> "Episode":
+        spellings = {name: match_name(values, name) for name in self._reset.names}
+        named = {name: values[column] for name, column in spellings.items() if column}
+        return Episode(self, {**values, **named})
 
 
 class Episode:
-    """It begins with `reset`. After a failure, it is done and has no reward."""
+    """It begins with `reset`. After a failure, it is done and has no reward.
 
-    def __init__(self, environments: Environments, columns: Mapping[str, object]) -> None:
+    If its process is lost through what may be another episode's fault, its calls so far are made
+    again on a new instance. It goes on from there if they show the model the same as before.
+    """
+
+    def __init__(self, environments: Environments, columns: dict[str, object]) -> None:
         self._environments = environments
-        self._instance: Any = None
-        self._observation: Observation | None = None
-        self._rewards: list[float] = []
-        self._extras: dict[str, float] = {}
+        self._columns = columns
+        self._turns: list[str] = []
+        self._seen: list[Observation] = []  # from `reset`, and from a `step` for each turn
+        self._suspects: set[int] = set()  # calls that were running when a process was lost
+        self._replays = 0
         self._failure: Failure | None = None
-        self._start(lambda: self._reset(columns))
+        self._task: Task | None = None  # the call under way
+        self._number = self._position = 0  # of the instance, and of that call
+        self._submit(0)
 
     @property
     def outcome(self) -> Score | Failure:
-        return self._failure or Score(
-            math.fsum(self._rewards) if self._rewards else None, self._extras
-        )
+        scores = [seen.score for seen in self._seen if seen.score]
+        rewards = [score.value for score in scores if score.value is not None]
+        extras = {key: value for score in scores for key, value in score.extras.items()}
+        return self._failure or Score(sum(rewards) if rewards else None, extras)
 
     def step(self, text: str) -> None:
         if not self._failure:
-            self._start(lambda: self._step(text))
+            self._turns.append(text)
+            self._submit(len(self._turns))
 
     def poll(self) -> Observation | None:
-        """What the newest call gave, once it has ended. A thread that is late is left behind."""
-        if not self._observation and time.monotonic() > self._deadline:
-            self._failure = Failure(f"took over {self._environments.settings.timeout:g} s.")
-        return Observation(is_done=True) if self._failure else self._observation
+        """What the newest call gave, once it has ended."""
+        while self._task and (result := self._task.result) is not None:
+            self._task = None
+            if isinstance(result, Observation):
+                self._observe(result)
+            elif isinstance(result, Interrupted):
+                self._replay(result)
+            elif isinstance(result, Failure):
+                self._failure = result
+        if self._failure:
+            return Observation(is_done=True)
+        return None if self._task else self._seen[-1]
 
     def close(self) -> None:
-        if hasattr(self._instance, "close"):
-            self._start(lambda: self._environments.call(self._instance.close))
+        request = EpisodeRequest(self._number, "close")
+        self._environments.pool.submit(Task(request, self._environments.settings.timeout))
 
-    def _start(self, call: Callable[[], Observation]) -> None:
-        def run() -> None:
-            try:
-                self._observation = call()
-            except InputError as error:
-                self._failure = Failure(str(error))
-            except (Exception, SystemExit) as error:
-                self._failure = Failure(f"raised:\n{users_traceback(error)}")
-            self._environments.changed.set()
+    def _submit(self, position: int) -> None:
+        """Position 0 is `reset`, and the turns follow."""
+        settings = self._environments.settings
+        if position == 0:
+            self._number = next(self._environments.numbers)
+            request = EpisodeRequest(self._number, "reset", "", self._columns, settings.args)
+        else:
+            request = EpisodeRequest(self._number, "step", self._turns[position - 1])
+        self._position = position
+        self._task = self._environments.pool.submit(
+            Task(request, settings.timeout, runs_alone=position in self._suspects)
+        )
 
-        self._observation = None
-        self._deadline = time.monotonic() + self._environments.settings.timeout
-        threading.Thread(target=run, daemon=True).start()
+    def _observe(self, seen: Observation) -> None:
+        if self._position == len(self._seen):
+            self._seen.append(seen)
+            return
+        before = self._seen[self._position]
+        if (seen.text, seen.is_done) == (before.text, before.is_done):
+            self._seen[self._position] = seen
+            self._submit(self._position + 1)
+        else:
+            self._failure = Failure("lost its process, and went differently when played again.")
 
-    def _reset(self, columns: Mapping[str, object]) -> Observation:
-        environments = self._environments
-        self._instance = environments.call(environments.make, **environments.settings.args)
-        parameters = inspect.signature(self._instance.reset).parameters
-        takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
-        taken = {name: value for name, value in columns.items() if takes_any or name in parameters}
-        result = environments.call(self._instance.reset, **taken)
-        return Observation(_read_observation(result[0] if isinstance(result, tuple) else result))
-
-    def _step(self, text: str) -> Observation:
-        result = self._environments.call(self._instance.step, text)
-        if not isinstance(result, tuple) or len(result) not in (3, 4, 5):
-            raise InputError(
-                f"returned {repr(result)[:200]} from `step`. Return (observation, reward, done)."
-            )
-        score = read_score(result[1])
-        self._extras |= score.extras
-        if score.value is not None:
-            self._rewards.append(score.value)
-        is_cut_short = len(result) == 5 and result[3]  # Gymnasium's form
-        return Observation(_read_observation(result[0]), bool(result[2] or is_cut_short))
-
-
-def _read_observation(value: object) -> str:
-    return "" if value is None else read_text(value)
+    def _replay(self, interruption: Interrupted) -> None:
+        if interruption.was_running:
+            self._suspects.add(self._position)
+        self._replays += 1
+        if self._replays > _MOST_REPLAYS:
+            self._failure = Failure(f"lost its process {self._replays} times.")
+        else:
+            self._submit(0)

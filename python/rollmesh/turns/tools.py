@@ -1,19 +1,18 @@
-"""Finds tool calls in what a model wrote, and runs them in processes of their own."""
+"""Runs the tools that a model calls, in processes of their own."""
 
-import json
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from rollmesh.errors import InputError
-from rollmesh.functions.messages import Failure, Request
-from rollmesh.functions.pool import Pool, Task
+from rollmesh.functions.messages import Failure, Request, ToolResult
+from rollmesh.functions.pool import Pool
+from rollmesh.functions.process import Task
 from rollmesh.recipe import Recipe
+from rollmesh.turns.parsing import find_calls
 
 _CALLS_PER_TURN = 16
 _SCHEMA_SECONDS = 600
-_OPENING = re.compile(r'\{\s*"(?:name|type|arguments|parameters)"\s*:')
 
 
 @dataclass
@@ -43,28 +42,30 @@ class Tools:
                 break
             if name in self._names:
                 index = self._names.index(name)
-                task = Task(Request(index, arguments), self._tools[index].timeout)
-                self.pool.submit(task)
+                task = self.pool.submit(Task(Request(index, arguments), self._tools[index].timeout))
             else:
-                task = Task(Request(-1, arguments), 0, result=Failure("there is no such tool."))
+                unknown = Failure("there is no such tool.", f"Tool {name} not found.")
+                task = Task(Request(-1, arguments), 0, result=unknown)
             calls.append(ToolCall(name, task))
         return calls
 
-    def read(self, call: ToolCall) -> str:
-        """What the model is told. A failure may well be its own doing, so it hears of that too."""
+    def read(self, call: ToolCall) -> ToolResult:
+        """A failure may well be the model's own doing, so it is told of that too."""
         result = call.task.result
-        if not isinstance(result, Failure):
-            return str(result)
+        if isinstance(result, ToolResult):
+            return result
+        assert isinstance(result, Failure)
         if not self._has_warned and call.name in self._names:
             self._has_warned = True
             self._warn(
                 f"tool {call.name} {result.text}\nFailures are counted, and told to the model."
             )
-        return f"error: {result.text.splitlines()[-1]}"
+        last_line = (result.text.splitlines() or [""])[-1]
+        message = result.text if result.message is None else result.message
+        return ToolResult(f"error: {last_line}", str({"error": message}))
 
     def _describe(self, index: int) -> dict[str, Any]:
-        task = Task(Request(index, None), _SCHEMA_SECONDS)
-        self.pool.submit(task)
+        task = self.pool.submit(Task(Request(index, None), _SCHEMA_SECONDS))
         while task.result is None:
             self.pool.pump(1)
         if isinstance(task.result, Failure):
@@ -75,20 +76,3 @@ class Tools:
             )
         assert isinstance(task.result, dict)
         return task.result
-
-
-def find_calls(text: str) -> Iterator[tuple[str, dict[str, object]]]:
-    """Every family writes a call as JSON with a name and arguments. What surrounds it differs."""
-    decoder = json.JSONDecoder()
-    position = text.rfind("</think>") + 1
-    while opening := _OPENING.search(text, position):
-        try:
-            call, end = decoder.raw_decode(text, opening.start())
-        except (RecursionError, ValueError):
-            call, end = {}, 0
-        arguments = call.get("arguments", call.get("parameters"))
-        if isinstance(call.get("name"), str) and isinstance(arguments, dict):
-            yield call["name"], arguments
-            position = end
-        else:
-            position = opening.end()

@@ -15,7 +15,7 @@ from collections.abc import Callable
 import psutil
 
 from rollmesh import linux
-from rollmesh.errors import InputError, LostWorkerError, WorkerError
+from rollmesh.errors import InputError, LostWorkerError, WorkerError, tell
 from rollmesh.workers.processes import KILL_WORKERS, TICKETS
 from rollmesh.workers.ticket import Ticket
 
@@ -58,7 +58,8 @@ class _Seat:
 def main() -> None:
     linux.die_with_parent(int(sys.argv[1]))
     linux.name_process("rollmesh-parent")
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the controller's to answer
+    for number in (signal.SIGINT, signal.SIGHUP):  # the controller answers these
+        signal.signal(number, signal.SIG_IGN)
     tickets = TICKETS.validate_json(sys.stdin.buffer.read())
     reports = os.dup(1)
     os.dup2(2, 1)
@@ -92,7 +93,7 @@ def _fork(run: Run, seat: _Seat, report: Report) -> int:
             report("input" if isinstance(error, InputError) else "failure", str(error))
     except BaseException as error:
         report("failure", f"a worker failed with {error!r}")
-        traceback.print_exc()
+        tell(traceback.format_exc())
     finally:
         os._exit(status)  # a call may be stuck in a collective, and would never be joined
 

@@ -10,12 +10,15 @@ Classify = Callable[[list[list[int]]], list[list[float]]]
 
 
 def open_classifier(name: str, device: torch.device) -> Classify:
+    """`name` is a folder's absolute path, or a hub model as owner/model@commit."""
     import transformers
 
+    name, _, commit = (name, "", "") if name.startswith("/") else name.partition("@")
     transformers.logging.disable_progress_bar()
     try:
         model, found = transformers.AutoModelForSequenceClassification.from_pretrained(
             name,
+            revision=commit or "main",
             dtype=torch.float32,
             trust_remote_code=False,
             use_safetensors=True,

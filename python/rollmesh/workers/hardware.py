@@ -1,7 +1,6 @@
 """A worker's share of its host: cores, a GPU and memory."""
 
 import dataclasses
-import math
 import os
 import resource
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ import torch
 
 from rollmesh.engine import core
 from rollmesh.errors import InputError
+from rollmesh.workers.gpus import assign_gpus, list_visible_gpus
 
 # By the controller's name in /proc/self/cgroup, which has none for cgroup v2.
 _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
@@ -28,17 +28,24 @@ class Turn:
 @dataclasses.dataclass(frozen=True)
 class Share:
     cores: Turn = Turn()
-    gpus: Turn = Turn()
     memory: Turn = Turn()
-    shares_gpus: bool = False
+    gpu: int = 0  # its number in this process
+    gpu_workers: tuple[int, ...] = (0,)  # all that use that GPU, this one included
+    may_share_gpu: bool = False
 
 
-def notes() -> dict[str, str]:
+def notes(*, uses_gpus: bool) -> dict[str, str]:
     """What this process can use. Slurm and Ray may already have given each worker its own."""
     return {
         "cores": f"{sum(1 << cpu for cpu in os.sched_getaffinity(0)):x}",
-        "gpus": os.environ.get("CUDA_VISIBLE_DEVICES", "all"),
+        "gpus": " ".join(list_visible_gpus()) if uses_gpus else "",
     }
+
+
+def find_gpus(membership: core.Membership) -> list[str | None]:
+    """The UUID of each seat's GPU. Every member of a job finds the same."""
+    members = membership.members
+    return assign_gpus([members[seat].notes["gpus"].split() for seat in range(len(members) - 1)])
 
 
 def find_share(membership: core.Membership, teams: Sequence[int]) -> Share:
@@ -57,7 +64,15 @@ def find_share(membership: core.Membership, teams: Sequence[int]) -> Share:
         ]
         return Turn(rivals.index(seat), len(rivals))
 
-    return Share(turn("cores"), turn("gpus"), turn("memory"), bool(teams))
+    share = Share(turn("cores"), turn("memory"), may_share_gpu=bool(teams))
+    gpus = find_gpus(membership)
+    if (own := gpus[seat]) is None:
+        return share
+    return dataclasses.replace(
+        share,
+        gpu=me.notes["gpus"].split().index(own),
+        gpu_workers=tuple(other for other, gpu in enumerate(gpus) if gpu == own),
+    )
 
 
 def pin_to_cores(share: Share) -> list[int]:
@@ -86,12 +101,14 @@ def take_device(name: str, share: Share) -> torch.device:
                 "`device` is cuda, but torch finds no GPU. Use `device: cpu` or `auto`."
             )
         return torch.device("cpu")
-    if share.gpus.count > torch.cuda.device_count() and not share.shares_gpus:
+    if len(share.gpu_workers) > 1 and not share.may_share_gpu:
+        first, second, *_ = share.gpu_workers
         raise InputError(
-            f"{share.gpus.count} workers share {torch.cuda.device_count()} GPUs, but each needs "
-            "its own. Start fewer, or set `device: cpu`."
+            f"workers {first} and {second} would share a GPU, but each needs its own. Lower "
+            "`workers` and the `dp`, `tp` and `pp` in `placement`, give the job more GPUs, or set "
+            "`device: cpu`."
         )
-    device = torch.device("cuda", share.gpus.index % torch.cuda.device_count())
+    device = torch.device("cuda", share.gpu)
     torch.cuda.set_device(device)
     return device
 
@@ -104,9 +121,11 @@ def has_bfloat16(device: torch.device) -> bool:
 def free_bytes(device: torch.device, share: Share) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()  # what an earlier run in this process left
-        return torch.cuda.mem_get_info(device)[0] // math.ceil(
-            share.gpus.count / torch.cuda.device_count()
-        )
+        return torch.cuda.mem_get_info(device)[0] // len(share.gpu_workers)
+    return free_host_bytes(share)
+
+
+def free_host_bytes(share: Share) -> int:
     count, used = share.memory.count, psutil.Process().memory_info()
     rooms = [limit // count - used.rss for limit in _read_cgroup_limits()]
     for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):

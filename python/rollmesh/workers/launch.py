@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
@@ -16,7 +15,7 @@ from rollmesh.workers.member import rendezvous, team_key
 from rollmesh.workers.on_ray import RayCluster
 from rollmesh.workers.platform import Platform
 from rollmesh.workers.processes import Processes
-from rollmesh.workers.seats import Seat
+from rollmesh.workers.seats import Seat, is_launched_alone
 from rollmesh.workers.ticket import Ticket, new_token
 
 
@@ -26,10 +25,23 @@ class Workers:
     _logs: logs.Collector | None = None
     check_host: Callable[[], None] = lambda: None
     """Raises if this host can start no more workers."""
+    gpus: Sequence[str | None] = ()
+    """The UUID of each seat's GPU. It is empty for a lone worker that is a thread."""
 
-    def collect_logs(self, folder: Path | None) -> None:
+    def collect_logs(self, folder: logs.LogFolder | None) -> None:
         if self._logs:
             self._logs.start(folder)
+
+    def require_own_gpus(self, groups: Iterable[Sequence[int]], setting: str) -> None:
+        """Refuses a group of seats in which two share a GPU, since NCCL cannot connect those.
+        `setting` is what the user lowers to make the groups smaller."""
+        for group in groups if self.gpus else ():
+            gpus = [gpu for seat in group if (gpu := self.gpus[seat])]
+            if len(set(gpus)) < len(gpus):
+                raise InputError(
+                    f"{setting} is {len(group)}, and each of those workers needs its own GPU, but "
+                    f"they have {len(set(gpus))} between them. Lower it, or give them more GPUs."
+                )
 
 
 @contextlib.contextmanager
@@ -54,9 +66,8 @@ def open_workers(
             ticket = complete(_open_job(stack, settings, launcher.address, count))
             launcher.start(_for_each_rank(ticket))
         else:
-            count = _count_workers(
-                settings, 0 if settings.device == "cpu" else torch.cuda.device_count()
-            )
+            takes_all_gpus = settings.device != "cpu" and not is_launched_alone()
+            count = _count_workers(settings, torch.cuda.device_count() if takes_all_gpus else 1)
             if count == 1 and not teams:
                 yield stack.enter_context(open_thread())
                 return
@@ -104,7 +115,8 @@ def _open_job(stack: contextlib.ExitStack, settings: Settings, address: str, cou
     cluster = settings.cluster
     if settings.launcher != "ray":
         cluster = cluster.model_copy(update={"interface": None})  # loopback only
-    return Ticket(address, _serve_store(stack, address, 0), count, new_token(), cluster)
+    port = _serve_store(stack, address, 0)
+    return Ticket(address, port, count, new_token(), cluster, settings.device != "cpu")
 
 
 def _for_each_rank(ticket: Ticket) -> list[Ticket]:
@@ -119,10 +131,12 @@ def _lead(
     for seat, team in enumerate(teams):
         membership.set(team_key(seat), team)
     with contextlib.closing(logs.Collector(membership)) as collector:
-        pool = core.Pool(core.open_network_mailbox(membership, launcher.check))
+        pool = core.Pool(
+            core.open_network_mailbox(membership, launcher.check, shares_memory=not ticket.lasts)
+        )
         try:
-            is_local = isinstance(launcher, Processes)
-            yield Workers(pool, collector, launcher.check) if is_local else Workers(pool, collector)
+            check_host = launcher.check if isinstance(launcher, Processes) else lambda: None
+            yield Workers(pool, collector, check_host, hardware.find_gpus(membership))
         except BaseException as error:
             pool.close(str(error) or type(error).__name__)
             if not isinstance(error, WorkerError):

@@ -8,15 +8,22 @@ import hmac
 import os
 import selectors
 import socket
-import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from rollmesh.engine import core
-from rollmesh.errors import WorkerError
+from rollmesh.errors import InputError, WorkerError, tell
 
 _PORT_KEY = "log port"
 _GREETING_BYTES = 128
+
+
+class LogFolder(NamedTuple):
+    path: Path
+    # Adds bytes to the file of that name. It raises InputError if the file is not the run's.
+    append: Callable[[str, bytes], None]
 
 
 def _greeting(membership: core.Membership, rank: int) -> bytes:
@@ -48,12 +55,16 @@ class Collector:
         self._membership = membership
         self._is_closing = False
         self._thread: threading.Thread | None = None
-        self.folder: Path | None = None
+        self._logs: LogFolder | None = None
         membership.set(_PORT_KEY, self._listener.getsockname()[1])
 
-    def start(self, folder: Path | None) -> None:
+    @property
+    def folder(self) -> Path | None:
+        return self._logs.path if self._logs else None
+
+    def start(self, logs: LogFolder | None) -> None:
         """With no folder, lines go to stderr after their worker's rank."""
-        self.folder = folder
+        self._logs = logs
         self._thread = threading.Thread(target=self._collect, daemon=True)
         self._thread.start()
 
@@ -101,10 +112,9 @@ class Collector:
         )
 
     def _write(self, rank: int, data: bytes) -> None:
-        if self.folder is None:
-            for line in filter(None, data.decode(errors="replace").splitlines()):
-                print(f"[worker {rank}] {line}", file=sys.stderr)
-            return
-        self.folder.mkdir(exist_ok=True)
-        with (self.folder / f"worker-{rank}.log").open("ab") as log:
-            log.write(data)
+        if self._logs:
+            with contextlib.suppress(InputError, FileExistsError):
+                self._logs.append(f"worker-{rank}.log", data)
+                return
+        for line in filter(None, data.decode(errors="replace").splitlines()):
+            tell(f"[worker {rank}] {line}")

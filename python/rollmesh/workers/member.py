@@ -11,7 +11,7 @@ import torch
 
 import rollmesh
 from rollmesh.engine import core
-from rollmesh.errors import LostWorkerError, WorkerError
+from rollmesh.errors import LostWorkerError, WorkerError, tell
 from rollmesh.workers import hardware, logs
 from rollmesh.workers.platform import Platform
 from rollmesh.workers.ticket import Ticket
@@ -40,9 +40,8 @@ def team_key(seat: int) -> str:
 
 def run_member(ticket: Ticket, tell_seat: Callable[[int], None]) -> None:
     """Raises unless the job ends well. The process must then exit without cleaning up."""
-    candidate = core.Candidate(
-        ticket.ranks, ticket.generation, hardware.notes(), ticket.predecessors
-    )
+    notes = hardware.notes(uses_gpus=ticket.uses_gpus)
+    candidate = core.Candidate(ticket.ranks, ticket.generation, notes, ticket.predecessors)
     membership = core.Membership.join(rendezvous(ticket), candidate, lambda: None)
     tell_seat(membership.seat)
     logs.send_output(membership)
@@ -51,11 +50,15 @@ def run_member(ticket: Ticket, tell_seat: Callable[[int], None]) -> None:
     share = hardware.find_share(membership, teams)
     cores = hardware.pin_to_cores(share)
     me = membership.members[membership.seat]
-    print(f"{membership.name(membership.rank)} joined from {me.address}, on cores {cores}")
+    gpu = hardware.find_gpus(membership)[membership.seat]
+    print(
+        f"{membership.name(membership.rank)} joined from {me.address}, on cores {cores}"
+        + (f" and {gpu}" if gpu else "")
+    )
 
     platform = Platform(share)
     worker = core.Worker(
-        core.open_network_mailbox(membership, lambda: None),
+        core.open_network_mailbox(membership, lambda: None, shares_memory=not ticket.lasts),
         membership,
         lambda store, index, size: platform.make_backend(membership, store, index, size),
     )
@@ -73,5 +76,5 @@ def _serve(worker: core.Worker, platform: Platform) -> None:
     try:
         platform.serve(worker)
     except BaseException:
-        traceback.print_exc()
+        tell(traceback.format_exc())
         os._exit(1)  # its heartbeats would go on, and the controller would wait for ever

@@ -96,7 +96,9 @@ def follow(ticket: Ticket) -> None:
         processes = stack.enter_context(contextlib.closing(Processes([ticket])))
         if threading.current_thread() is threading.main_thread():
             # The controller needs every worker in order to save the run.
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+                    continue  # under nohup
                 previous = signal.signal(number, lambda *_: processes.ask_to_stop())
                 stack.callback(signal.signal, number, previous)
         processes.wait()

@@ -8,6 +8,7 @@ import os
 import re
 import socket
 import zlib
+from collections.abc import Callable
 
 from rollmesh.errors import InputError
 from rollmesh.recipe import Settings
@@ -28,18 +29,16 @@ class Seat:
         return self.ticket.ranks == (0,)
 
 
+def is_launched_alone() -> bool:
+    """Whether a launcher that starts a process for each worker has started only this one."""
+    launch = _find_launch()
+    return launch is not None and launch[1] == 1
+
+
 def find_seat(settings: Settings) -> Seat | None:
-    # torchrun first: it may itself have been started by srun.
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        source, size, find = "WORLD_SIZE", _number("WORLD_SIZE"), _by_rank
-    elif "ROLLMESH_HOSTS" in os.environ:
-        source, size, find = "ROLLMESH_HOSTS", len(_hosts()), _by_host
-    elif "SLURM_STEP_NUM_TASKS" in os.environ:
-        source, size, find = "SLURM_STEP_NUM_TASKS", _number("SLURM_STEP_NUM_TASKS"), _by_slurm
-    elif os.environ.get("WORLD_SIZE", "1") != "1":
-        raise InputError("WORLD_SIZE is set, but RANK is not. Set both, or neither.")
-    else:
+    if not (launch := _find_launch()):
         return None
+    source, size, find = launch
     if size <= 1:
         return None
     if settings.launcher != "auto" or settings.workers not in (None, size):
@@ -48,7 +47,21 @@ def find_seat(settings: Settings) -> Seat | None:
             f"`{key}` is {getattr(settings, key)}, but this is one of {size} processes that were "
             f"started together ({source}). Set `{key}` to auto, or start one process."
         )
-    return find(Ticket("", 0, size, shared_token(), settings.cluster))
+    return find(Ticket("", 0, size, shared_token(), settings.cluster, settings.device != "cpu"))
+
+
+def _find_launch() -> tuple[str, int, Callable[[Ticket], Seat]] | None:
+    """The variable that shows a launcher, its number of processes, and how to find this one's."""
+    # torchrun first: it may itself have been started by srun.
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return "WORLD_SIZE", _number("WORLD_SIZE"), _by_rank
+    if "ROLLMESH_HOSTS" in os.environ:
+        return "ROLLMESH_HOSTS", len(_hosts()), _by_host
+    if "SLURM_STEP_NUM_TASKS" in os.environ:
+        return "SLURM_STEP_NUM_TASKS", _number("SLURM_STEP_NUM_TASKS"), _by_slurm
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError("WORLD_SIZE is set, but RANK is not. Set both, or neither.")
+    return None
 
 
 def _number(variable: str, default: int | None = None, below: int = 2**16) -> int:

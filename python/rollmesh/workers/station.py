@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import json
-import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 
 from rollmesh import bundles
 from rollmesh.engine import core
-from rollmesh.errors import InputError, first_line
+from rollmesh.errors import InputError, first_line, tell
 from rollmesh.functions.loading import load_function, users_traceback
 from rollmesh.stages import Pipeline, Request, Stage
 
@@ -136,7 +135,7 @@ class _Loop:
         elif isinstance(error, InputError):
             self._end(visits[0], core.Ending.refused, str(error))
         else:
-            traceback.print_exc(file=sys.stderr)
+            tell(traceback.format_exc())
             self._end(
                 visits[0], core.Ending.failed, f"{type(error).__name__}: {first_line(error)}."
             )

@@ -17,6 +17,7 @@ class Ticket:
     workers: int
     token: str = dataclasses.field(repr=False)
     cluster: Cluster
+    uses_gpus: bool = True  # if it finds any
     ranks: tuple[int, ...] = ()  # it takes the first that is free
     generation: int = 1  # 0 where the store outlives controllers: then it joins the newest
     # The job outlives its workers: when one ends, another takes its seat.

@@ -69,6 +69,8 @@ int64_t Kernels::efficient_tokens() const { return 512; }
 
 bool Kernels::is_fused() const { return true; }
 
+bool Kernels::is_exact() const { return true; }
+
 Tensor Kernels::empty(at::IntArrayRef shape, at::ScalarType dtype) const {
   const std::span<std::byte> block =
       arena_->take(c10::multiply_integers(shape) * at::elementSize(dtype));
@@ -208,8 +210,8 @@ void Kernels::optimize(const Parameter& parameter, const Moments& moments, const
                        part(moments.square), block.size},
                       step);
     if (is_rounded) {
-      variant_.narrow(part(parameter.master), block.size,
-                      static_cast<Bfloat16*>(parameter.value.data_ptr()) + block.first);
+      variant_.narrow_weights(part(parameter.master), block.size,
+                              static_cast<Bfloat16*>(parameter.value.data_ptr()) + block.first);
     }
   });
 }

@@ -90,6 +90,7 @@ struct Variant {
                     Rows<float> to);
   void (*copy)(Rows<const float> from, int64_t rows, int64_t columns, Rows<float> to);
   void (*narrow)(const float* from, int64_t size, Bfloat16* to);
+  void (*narrow_weights)(const float* from, int64_t size, Bfloat16* to);
   void (*widen)(const Bfloat16* from, int64_t size, float* to);
   // Words with `low` in their low halves and the optional `high` in their high halves.
   void (*interleave)(const Bfloat16* low, const Bfloat16* high, int64_t size, float* to);

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "kernels/cuda/kernels.h"
+#include "kernels/rounding.h"
 
 namespace rollmesh::kernels::cuda {
 namespace {
@@ -70,7 +71,9 @@ std::vector<Tensor> try_optimizer(const kernels::Kernels& kernels) {
                     .square_weight = 0.001F,
                     .square_scale = 3,
                     .epsilon = 0.1F});
-  state.back() = state.back() - state[0].to(at::kBFloat16);
+  const Tensor rounded = state.back().clone();
+  copy_weights(rounded, state[0]);
+  state.back() = state.back() - rounded;
   return state;
 }
 
@@ -86,32 +89,30 @@ void compare(const std::vector<Tensor>& found, const std::vector<Tensor>& expect
   }
 }
 
-void Kernels::give_up(Path path, const char* name, const std::exception& error) const {
-  given_up_.insert(path);
+void Kernels::give_up(Path path, const std::exception& error) const {
   const std::string_view reason = error.what();
-  warn_(concat(name, " fails its check (", reason.substr(0, reason.find('\n')),
-               "), so the slower reference runs in its place."));
+  usage_of(path).failure = concat(path_names.at(static_cast<std::size_t>(path)),
+                                  " fails its check (", reason.substr(0, reason.find('\n')), ")");
+  warn_(usage_of(path).failure + ", so the slower reference runs in its place.");
 }
 
 void Kernels::check() const {
   struct Case {
     Path path;
-    const char* name;
     Trial trial;
     double tolerance;
   };
   const reference::Kernels plain(device());
-  for (const auto& [path, name, trial, tolerance] :
-       {Case{Path::attention, "flash attention", try_attention, 0.04},
-        Case{Path::norm, "the fused norm", try_norm, 1e-4},
-        Case{Path::activation, "the fused activation", try_activation, 1e-4},
-        Case{Path::optimizer, "the fused AdamW", try_optimizer, 1e-4}}) {
+  for (const auto& [path, trial, tolerance] :
+       {Case{Path::attention, try_attention, 0.04}, Case{Path::norm, try_norm, 1e-4},
+        Case{Path::activation, try_activation, 1e-4}, Case{Path::optimizer, try_optimizer, 1e-4}}) {
     try {
       compare(trial(*this), trial(plain), tolerance);
     } catch (const std::exception& error) {
-      give_up(path, name, error);
+      give_up(path, error);
     }
   }
+  for (PathUsage& usage : usages_) usage.fast = usage.plain = 0;
 }
 
 }  // namespace rollmesh::kernels::cuda

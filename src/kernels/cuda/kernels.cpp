@@ -8,6 +8,7 @@
 
 #include "kernels/cuda/graphs.h"
 #include "kernels/reference/differentiate.h"
+#include "kernels/rounding.h"
 
 namespace rollmesh::kernels::cuda {
 namespace {
@@ -29,15 +30,33 @@ Tensor rows_in(const Tensor& x, const Varlen& varlen) {
 
 }  // namespace
 
+bool Kernels::takes(Path path, bool suits) const {
+  const bool is_fast = suits && works(path);
+  ++(is_fast ? usage_of(path).fast : usage_of(path).plain);
+  return is_fast;
+}
+
+Usage Kernels::usage() const {
+  Usage usage;
+  for (std::size_t path = 0; path < path_names.size(); ++path)
+    usage[path_names.at(path)] = usages_.at(path);
+  return usage;
+}
+
+Usage find_usage(const kernels::Kernels& kernels) {
+  const auto* own = dynamic_cast<const Kernels*>(&kernels);
+  return own != nullptr ? own->usage() : Usage();
+}
+
 Tensor Kernels::norm(const Tensor& x, const Affine& affine, Norm kind) const {
-  if (!takes(Path::norm) || (!kind.centered && affine.bias.value.defined()))
+  if (!takes(Path::norm, kind.centered || !affine.bias.value.defined()))
     return reference::Kernels::norm(x, affine, kind);
   return fused_norm(x, affine.weight.value, affine.bias.value, kind);
 }
 
 Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const Affine& affine, Norm kind,
                               const Tensor& skip) const {
-  if (!takes(Path::norm) || affine.bias.value.defined())
+  if (!takes(Path::norm, !affine.bias.value.defined()))
     return reference::Kernels::norm_backward(dy, x, affine, kind, skip);
   const auto grads = reference::differentiate(
       dy, {x, affine.weight.value},
@@ -47,7 +66,7 @@ Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const Affine& a
 }
 
 Tensor Kernels::activate(const Tensor& x, Activation kind) const {
-  if (!takes(Path::activation) || kind.linear != 1 || kind.cubic != 0 || !kind.gated)
+  if (!takes(Path::activation, kind.linear == 1 && kind.cubic == 0 && kind.gated))
     return reference::Kernels::activate(x, kind);
   const std::vector<Tensor> halves = x.chunk(2, -1);
   return at::silu(halves[0]) * halves[1];
@@ -55,7 +74,7 @@ Tensor Kernels::activate(const Tensor& x, Activation kind) const {
 
 bool Kernels::can_flash(const KeyValues& kv) const {
   const int64_t size = kv.keys.size(2);
-  return takes(Path::attention) && kv.keys.scalar_type() == at::kBFloat16 && size % 8 == 0 &&
+  return works(Path::attention) && kv.keys.scalar_type() == at::kBFloat16 && size % 8 == 0 &&
          size <= 256;
 }
 
@@ -71,7 +90,8 @@ const std::vector<Varlen>& Kernels::find_varlens(std::span<const Segment> segmen
 
 Tensor Kernels::attend(const Tensor& queries, const KeyValues& kv,
                        std::span<const Segment> segments, int64_t window) const {
-  if (!can_flash(kv)) return reference::Kernels::attend(queries, kv, segments, window);
+  if (!takes(Path::attention, can_flash(kv)))
+    return reference::Kernels::attend(queries, kv, segments, window);
   const Tensor y = empty(queries.sizes(), at::kBFloat16).copy_(queries);
   for (const Varlen& varlen : find_varlens(segments, window)) {
     const Tensor rows = rows_in(y, varlen);
@@ -84,7 +104,8 @@ Tensor Kernels::attend(const Tensor& queries, const KeyValues& kv,
 AttentionGrads Kernels::attend_backward(const Tensor& dy, const Tensor& queries,
                                         const KeyValues& kv, std::span<const Segment> segments,
                                         int64_t window) const {
-  if (!can_flash(kv)) return reference::Kernels::attend_backward(dy, queries, kv, segments, window);
+  if (!takes(Path::attention, can_flash(kv)))
+    return reference::Kernels::attend_backward(dy, queries, kv, segments, window);
   const auto zeros = [&] { return empty(kv.keys.transpose(0, 1).sizes(), at::kFloat).zero_(); };
   AttentionGrads total = {empty(queries.sizes(), at::kFloat), zeros(), zeros()};
   for (const Varlen& varlen : find_varlens(segments, window)) {
@@ -120,18 +141,19 @@ Forward Kernels::replay(Forward forward, const KeyValues& kv,
       [this, forward, graphs](std::span<const Segment> segments, const std::vector<Tensor>& rows) {
         Tensor output;
         try {
-          if (takes(Path::graphs)) output = graphs->run(segments, rows);
+          if (works(Path::graphs)) output = graphs->run(segments, rows);
         } catch (const std::exception& error) {
           segments_.clear();
-          give_up(Path::graphs, "a CUDA graph", error);
+          give_up(Path::graphs, error);
         }
+        ++(output.defined() ? usage_of(Path::graphs).fast : usage_of(Path::graphs).plain);
         return output.defined() ? output : forward(segments, rows);
       };
 }
 
 void Kernels::optimize(const Parameter& parameter, const Moments& moments, const Step& step) const {
-  if (!takes(Path::optimizer) || !moments.mean.defined() || step.rate == 0 ||
-      parameter.master.numel() == 0) {
+  if (parameter.master.numel() == 0) return;
+  if (!takes(Path::optimizer, moments.mean.defined() && step.rate != 0)) {
     reference::Kernels::optimize(parameter, moments, step);
     return;
   }
@@ -146,7 +168,7 @@ void Kernels::optimize(const Parameter& parameter, const Moments& moments, const
                     double{step.epsilon} / step.square_scale, /*amsgrad=*/false, /*maximize=*/false,
                     scalar(1 / double{step.gradient_scale}));
   parameter.grad.zero_();
-  if (!parameter.value.is_same(parameter.master)) parameter.value.copy_(parameter.master);
+  if (!parameter.value.is_same(parameter.master)) copy_weights(parameter.value, parameter.master);
 }
 
 }  // namespace rollmesh::kernels::cuda

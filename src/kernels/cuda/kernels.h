@@ -1,13 +1,16 @@
 #pragma once
 
-#include <set>
+#include <array>
 
+#include "kernels/cuda/usage.h"
 #include "kernels/cuda/varlen.h"
 #include "kernels/reference/kernels.h"
 
 namespace rollmesh::kernels::cuda {
 
 enum class Path { attention, norm, activation, optimizer, graphs };
+inline constexpr std::array path_names = {
+    "flash attention", "the fused norm", "the fused activation", "the fused AdamW", "a CUDA graph"};
 
 // ATen's fused operators, where they mean what the reference does. They need no CUDA header, and
 // all but flash attention also run on a CPU, which is how they are tested.
@@ -24,6 +27,7 @@ class Kernels final : public reference::Kernels {
 
   // Tries each operator beside the reference, and gives up those that throw or differ.
   void check() const;
+  [[nodiscard]] Usage usage() const;
 
   [[nodiscard]] std::string name() const override { return "cuda"; }
   [[nodiscard]] Tensor norm(const Tensor& x, const Affine& affine, Norm kind) const override;
@@ -42,8 +46,13 @@ class Kernels final : public reference::Kernels {
                 const Step& step) const override;
 
  private:
-  [[nodiscard]] bool takes(Path path) const { return !given_up_.contains(path); }
-  void give_up(Path path, const char* name, const std::exception& error) const;
+  [[nodiscard]] PathUsage& usage_of(Path path) const {
+    return usages_.at(static_cast<std::size_t>(path));
+  }
+  [[nodiscard]] bool works(Path path) const { return usage_of(path).failure.empty(); }
+  // Decides whether a call takes the path, and counts it. `suits` says if its arguments allow that.
+  [[nodiscard]] bool takes(Path path, bool suits) const;
+  void give_up(Path path, const std::exception& error) const;
   [[nodiscard]] bool can_flash(const KeyValues& kv) const;
   [[nodiscard]] const std::vector<Varlen>& find_varlens(std::span<const Segment> segments,
                                                         int64_t window) const;
@@ -51,7 +60,7 @@ class Kernels final : public reference::Kernels {
   Warn warn_;
   Capture capture_;
   Flash flash_;
-  mutable std::set<Path> given_up_;
+  mutable std::array<PathUsage, path_names.size()> usages_;
   // Of the newest pass, so that its layers upload no index again.
   mutable std::vector<Segment> segments_;
   mutable Varlens varlens_;

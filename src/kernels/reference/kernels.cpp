@@ -8,6 +8,7 @@
 #include <ATen/ops/sigmoid.h>
 
 #include "kernels/reference/differentiate.h"
+#include "kernels/rounding.h"
 
 namespace rollmesh::kernels::reference {
 namespace {
@@ -37,6 +38,8 @@ bool Kernels::bfloat16_is_faster() const { return device_.is_cuda(); }
 int64_t Kernels::efficient_tokens() const { return device_.is_cpu() ? 1024 : 16384; }
 
 bool Kernels::is_fused() const { return false; }
+
+bool Kernels::is_exact() const { return false; }
 
 Tensor Kernels::empty(at::IntArrayRef shape, at::ScalarType dtype) const {
   return at::empty(shape, at::device(device_).dtype(dtype));
@@ -105,7 +108,7 @@ void Kernels::optimize(const Parameter& parameter, const Moments& moments, const
     parameter.master.add_(grad, -step.rate);
   }
   grad.zero_();
-  if (!parameter.value.is_same(parameter.master)) parameter.value.copy_(parameter.master);
+  if (!parameter.value.is_same(parameter.master)) copy_weights(parameter.value, parameter.master);
 }
 
 }  // namespace rollmesh::kernels::reference

@@ -16,6 +16,7 @@ class Kernels : public kernels::Kernels {
   [[nodiscard]] bool bfloat16_is_faster() const override;
   [[nodiscard]] int64_t efficient_tokens() const override;
   [[nodiscard]] bool is_fused() const override;
+  [[nodiscard]] bool is_exact() const override;
   [[nodiscard]] Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) const override;
 
   [[nodiscard]] Tensor linear(const Tensor& x, const Affine& affine,

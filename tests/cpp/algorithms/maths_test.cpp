@@ -69,7 +69,7 @@ TEST(LossTest, ClipsOnlyWhereTheRatioHasAlreadyGained) {
   const auto at = [&](double advantage, double ratio) {
     const std::vector<train::Totals> totals(1);
     const train::TokenLoss token =
-        loss->at({{.log_probs = {0}, .advantage = advantage}, 0, std::log(ratio), 0, totals});
+        loss->at({{.advantage = advantage}, 0, std::log(ratio), 0, totals});
     return std::vector{token.value, token.slope};
   };
   const auto is = [](double value, double slope) {
@@ -86,6 +86,10 @@ TEST(LossTest, M12Divergences) {
   EXPECT_EQ(estimate(Divergence::k1, -1, -1.5).value, 0.5);
   EXPECT_EQ(estimate(Divergence::k2, -1, -1.5).value, 0.125);
   EXPECT_NEAR(estimate(Divergence::k3, -1, -1.5).value, 0.106531, 1e-6);
+  EXPECT_NEAR(estimate(Divergence::k3_weighted, -1, -1.5, 2).value, 0.213061, 1e-6);
+  EXPECT_NEAR(estimate(Divergence::k3_clamped, -1, -1.5).slope, 0.393469, 1e-6);
+  EXPECT_EQ(estimate(Divergence::k3_clamped, -4, -1).value, 10);
+  EXPECT_EQ(estimate(Divergence::k3_clamped, -4, -1).slope, 0);
 }
 
 TEST(LossTest, M13Dpo) {

@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include <atomic>
+#include <thread>
 
 #include "control/worker_group.h"
 #include "flow/executor.h"
@@ -36,7 +37,7 @@ class RelayTest : public ::testing::Test {
 
   void execute_on(control::Worker& worker) {
     try {
-      execute(nodes_, edges_, worker);
+      for (int round = 0; round < rounds_; ++round) execute(nodes_, edges_, worker);
     } catch (const std::exception&) {
       ++failures_;
       throw;
@@ -45,6 +46,7 @@ class RelayTest : public ::testing::Test {
 
   std::vector<Node> nodes_;
   std::vector<spec::Edge> edges_;
+  int rounds_ = 1;  // how often one command runs the graph
   std::atomic<int> failures_ = 0;
   cluster::Server server_{"127.0.0.1", 0};
   control::Threads job_{
@@ -136,6 +138,47 @@ TEST_F(RelayTest, C7TwoWorkersThatEachWaitForTheOtherAreRefused) {
     run({{"a", never.get(), 0}, {"b", never.get(), 1}}, {{"a", "b", "x", 1}, {"b", "a", "y", 1}});
   };
   EXPECT_THAT(cycle, ThrowsMessage<WorkerError>(HasSubstr("could never begin")));
+  EXPECT_TRUE(cluster::poll_until([&] { return failures_ == 3; }, {Seconds(20)}));
+}
+
+TEST_F(RelayTest, AWorkerThatIsAheadSendsNothingIntoAnEarlierGraph) {
+  rounds_ = 5;
+  std::vector<int> taken;
+  const auto source = make_task([next = 0](Ports& ports) mutable {
+    ports.emit("n", Message{next++});
+    ports.finish();
+  });
+  const auto slow_sink = make_task([&](Ports& ports) {
+    taken.push_back(take(ports, "n"));
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    ports.finish();
+  });
+  run({{"source", source.get(), 0}, {"sink", slow_sink.get(), 1}}, {{"source", "sink", "n"}});
+  EXPECT_THAT(taken, ElementsAre(0, 1, 2, 3, 4));
+}
+
+TEST_F(RelayTest, AnErrorReachesAWorkerThatHasGoneOnToTheNextGraph) {
+  rounds_ = 2;
+  const auto source = make_task([](Ports& ports) {
+    ports.emit("n", Message{0});
+    ports.finish();
+  });
+  const auto relay = make_task([](Ports& ports) { ports.emit("m", Message{take(ports, "n")}); });
+  const auto sink = make_task([](Ports& ports) { take(ports, "m"); });
+  const auto late = make_task([](Ports& ports) {
+    take(ports, "n");
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    throw std::runtime_error("late");
+  });
+  // In the second graph, worker 1 waits for the source on worker 0, which has failed in the first.
+  const auto twice = [&] {
+    run({{"source", source.get(), 0},
+         {"relay", relay.get(), 1},
+         {"sink", sink.get(), 2},
+         {"late", late.get(), 0}},
+        {{"source", "relay", "n"}, {"relay", "sink", "m"}, {"source", "late", "n"}});
+  };
+  EXPECT_THAT(twice, ThrowsMessage<WorkerError>(ContainsRegex("failed on worker 0.*: late")));
   EXPECT_TRUE(cluster::poll_until([&] { return failures_ == 3; }, {Seconds(20)}));
 }
 

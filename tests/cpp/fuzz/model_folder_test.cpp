@@ -33,6 +33,33 @@ class FolderFuzzTest : public ::testing::Test {
     "eos_token_id": [1, 2], "rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 100}})");
 };
 
+TEST_F(FolderFuzzTest, WhatOnlyTransformersWouldActOnIsRefused) {
+  Json config = config_;
+  config["per_layer_config"] = Json::parse(R"({"1": {"sliding_window": null}})");
+  write("config.json", config.dump());
+  EXPECT_THROW(api::ModelFolder{folder_}, InputError);
+  write("config.json", config_.dump());
+  write("adapter_config.json", "{}");
+  EXPECT_THROW(api::ModelFolder{folder_}, InputError);
+}
+
+TEST_F(FolderFuzzTest, ASingleFileComesBeforeTheShardsThatTheIndexLists) {
+  const auto write_tensor = [&](const char* file, const char* name) {
+    const std::string text =
+        Json{{name, {{"dtype", "F32"}, {"shape", {1}}, {"data_offsets", {0, 4}}}}}.dump();
+    const auto size = std::bit_cast<std::array<char, sizeof(std::size_t)>>(text.size());
+    write(file, std::string(size.begin(), size.end()) + text + "xxxx");
+  };
+  using Shapes = std::map<std::string, spec::Shape>;
+  const api::ModelFolder folder(folder_);
+  write_tensor("model-1.safetensors", "listed");
+  write_tensor("model-2.safetensors", "stale");
+  write("model.safetensors.index.json", R"({"weight_map": {"listed": "model-1.safetensors"}})");
+  EXPECT_EQ(folder.weights().shapes, (Shapes{{"listed", {1}}}));
+  write_tensor("model.safetensors", "single");
+  EXPECT_EQ(folder.weights().shapes, (Shapes{{"single", {1}}}));
+}
+
 TEST_F(FolderFuzzTest, ADamagedConfigIsAnInputError) {
   fuzz<InputError>(1000, [&](Mutator& mutator) {
     write("config.json",

@@ -110,12 +110,14 @@ TEST(SchedulerTest, FeedsTheWholePagesOfASharedBeginningOnce) {
   }
 }
 
-TEST(SchedulerTest, SharesNoPageBetweenAdapters) {
+TEST(SchedulerTest, SharesNoPageBetweenAdaptersOrCacheScopes) {
   Request adapted = make_request(1, 70, 1, 1, 70);
   adapted.adapter = 1;
+  Request scoped = make_request(2, 70, 1, 1, 70);
+  scoped.cache_scope = 1;
   const Simulation run({.micro_batch_tokens = 1000, .cache_tokens = 4096},
-                       {make_request(0, 70, 1, 1, 70), adapted}, 0);
-  EXPECT_EQ(run.fed(), 2 * 70);
+                       {make_request(0, 70, 1, 1, 70), adapted, scoped}, 0);
+  EXPECT_EQ(run.fed(), 3 * 70);
 }
 
 TEST(SchedulerTest, EveryStageHasAPassToWorkOn) {

@@ -5,10 +5,12 @@
 #include <ATen/ops/zeros.h>
 
 #include <array>
+#include <bit>
 #include <tuple>
 
 #include "fixtures.h"
 #include "kernels/copy.h"
+#include "kernels/rounding.h"
 
 namespace rollmesh::kernels {
 namespace {
@@ -172,12 +174,39 @@ TEST_P(KernelsTest, OptimizerMatchesTheReference) {
           .value = state[0].to(at::kBFloat16), .master = state[0], .grad = state[1]};
       kernels.optimize(parameter, has_moments ? Moments{state[2], state[3].abs_()} : Moments{},
                        step);
-      EXPECT_TRUE(parameter.value.equal(parameter.master.to(at::kBFloat16)));
+      const Tensor rounded = parameter.value.clone().zero_();
+      copy_weights(rounded, parameter.master);
+      EXPECT_TRUE(parameter.value.equal(rounded));
       EXPECT_FALSE(parameter.grad.any().item<bool>());
       return state;
     };
     EXPECT_TRUE(is_close(run(*tuned_), run(*reference_)));
   }
+}
+
+TEST(RoundingTest, KeepsOnAverageAChangeThatIsFarSmallerThanAStep) {
+  const Tensor start = at::randn({700, 900}).to(at::kBFloat16).to(at::kFloat).t();
+  const Tensor rounded = at::zeros(start.sizes(), at::kBFloat16);
+  copy_weights(rounded, start);
+  EXPECT_TRUE(rounded.to(at::kFloat).equal(start));
+
+  const Tensor change = start * at::randn(start.sizes()) * 2e-4;
+  const Tensor moved = start + change;
+  const auto share_kept = [&](const Tensor& weights) {
+    return (((weights - start) * change).sum() / change.square().sum()).item<double>();
+  };
+  copy_weights(rounded, moved);
+  EXPECT_EQ(share_kept(moved.to(at::kBFloat16)), 0);
+  EXPECT_NEAR(share_kept(rounded), 1, 0.05);
+  EXPECT_TRUE((rounded - moved).abs().le(moved.abs() / 128).all().item<bool>());
+}
+
+TEST(RoundingTest, LeavesWhatIsNotFinite) {
+  const Tensor values = at::tensor({std::bit_cast<float>(0x7fffffffU), -INFINITY});
+  const Tensor rounded = at::zeros({2}, at::kBFloat16);
+  copy_weights(rounded, values);
+  EXPECT_TRUE(std::isnan(rounded[0].item<float>()));
+  EXPECT_EQ(rounded[1].item<float>(), -INFINITY);
 }
 
 TEST(CopyTest, WritesItsRowsAndNothingElseAtAnyAlignment) {

@@ -28,7 +28,8 @@ inline plan::Device device_with(int64_t bytes) {
           .bandwidth = 1e11,
           .link = 1e10,
           .network = 1e9,
-          .host_link = 5e9};
+          .host_link = 5e9,
+          .is_exact = true};
 }
 
 inline plan::Problem grpo_problem(const spec::Model& model, int64_t bytes, int64_t workers) {

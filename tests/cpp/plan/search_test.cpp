@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include <ranges>
+
 #include "base/random.h"
 #include "plan/problems.h"
 
@@ -58,6 +60,50 @@ TEST(SearchTest, AnnealingFindsWhatExhaustiveSearchDoesAndNeitherBeatsTheBound) 
     EXPECT_LE(lower_bound(space, search.lengths()), exact.seconds) << seed;
   }
   EXPECT_GT(not_plain, 50);
+}
+
+// The seconds of work in a step on the busiest worker.
+double count_busiest(const Draft& draft, const std::vector<Durations>& durations) {
+  std::map<int64_t, double> seconds;
+  for (std::size_t call = 0; call < durations.size(); ++call) {
+    for (const int64_t worker : draft.calls()[call].mesh().workers)
+      seconds[worker] += durations[call].work();
+  }
+  return std::ranges::max(seconds | std::views::values);
+}
+
+TEST(SearchTest, NoPlacementIsForecastUnderTheBoundOrUnderTheWorkOfAWorker) {
+  for (int64_t seed = 0; seed < 300; ++seed) {
+    int64_t draws = 0;
+    const auto below = [&](int64_t end) {
+      return static_cast<int>(uniform({seed, 1, draws++}) * real(end));
+    };
+    Problem problem = draw_problem(seed);
+    problem.cluster.back().count = 1 + below(3);
+    for (Nodes& nodes : problem.cluster) nodes.device.is_exact = seed % 2 == 0;
+    problem.workload.max_staleness = below(7);
+    problem.workload.updates = 1 + below(3);
+    problem.workload.streams = below(2) == 0;
+    if (below(2) == 0) {
+      const spec::Model critic = spec::with_scalar_head(problem.calls.front().model);
+      problem.calls.push_back({"train_critic", Work::train, critic});
+      problem.calls.push_back({"values", Work::score, critic, {}, "train_critic"});
+    }
+    const Space space(problem);
+    const Search search(space);
+    const double bound = lower_bound(space, search.lengths());
+    for (int trial = 0; trial < 20; ++trial) {
+      Choices choices;
+      for (int call = 0; call < space.calls(); ++call)
+        choices.push_back(
+            {below(std::ssize(space.frames(call))), below(std::ssize(space.manners(call)))});
+      const Draft draft(space, choices);
+      const auto durations = measure_calls(problem, draft, search.lengths(), Transfers::estimated);
+      const double step = simulate(draft, durations).step_seconds * (1 + 1e-9);
+      ASSERT_GE(step, bound) << seed;
+      ASSERT_GE(step, count_busiest(draft, durations)) << seed;
+    }
+  }
 }
 
 TEST(SearchTest, TheSameSeedFindsTheSamePlan) {

@@ -37,7 +37,6 @@ class Choice:
         self._held = ""  # what may be the start of a stop string
         self._length = 0
         self._piece = Piece()
-        self.count = 0
         self.finish: str | None = None
         self.is_cut = False  # it ended here, while the engine went on
 
@@ -50,8 +49,9 @@ class Choice:
     ) -> None:
         if self.finish:
             return
-        self.count += 1
-        self._piece.tokens.append(Token(token, log_prob, alternatives, self._length))
+        # The garbage collector stops following tuples of numbers, and an answer may have millions.
+        pairs = tuple((each, value) for each, value in alternatives)
+        self._piece.tokens.append(Token(token, log_prob, pairs, self._length))
         is_end = finish == "stop" and token in self._tokenizer.end_ids
         if not is_end and token not in self._tokenizer.special_tokens:
             self._window.append(token)

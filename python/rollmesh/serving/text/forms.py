@@ -1,8 +1,12 @@
-"""The bodies of the requests."""
+"""The bodies of the requests.
 
-from typing import Annotated, Any, Literal, Self, TypeVar
+Each of OpenAI's fields is honoured, or changes no answer, or is taken only with the values that
+change none. Any other field is refused by name.
+"""
 
-from pydantic import BeforeValidator, Field, model_validator
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from rollmesh.serving.errors import Body, check_size
 
@@ -13,18 +17,20 @@ T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
-Stop = Annotated[str, Field(min_length=1, max_length=256)]
+Stop = Annotated[str, Field(max_length=256)]
 Ids = Items[Annotated[int, Field(strict=True)]]
 
 
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+def _list_stops(value: object) -> object:
+    """An empty stop string is none."""
+    stops = [value] if isinstance(value, str) else value
+    return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
 
 
 class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: bool = False  # it would only add a field of padding
 
 
 class Sampled(Body):
@@ -35,7 +41,7 @@ class Sampled(Body):
     top_p: Annotated[float, Field(ge=0, le=1)] = 1
     top_k: Annotated[int, Field(ge=-1, le=2**24)] = 0
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
-    stop: Annotated[Items[Stop], BeforeValidator(_as_list), Field(max_length=16)] = []
+    stop: Annotated[Items[Stop], BeforeValidator(_list_stops), Field(max_length=16)] = []
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     logit_bias: Annotated[
@@ -45,35 +51,39 @@ class Sampled(Body):
     return_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    # These change no answer.
-    user: Any = None
-    metadata: Any = None
-    store: Literal[False] = False
+    # These keep one client's cached prompts from another.
+    cache_salt: Any = None
     prompt_cache_key: Any = None
     safety_identifier: Any = None
+    user: Any = None
+    # These have no effect.
+    metadata: Any = None
+    store: Any = None
+    service_tier: Any = None
+    prompt_cache_options: Any = None
+    prompt_cache_retention: Any = None
 
 
 class Completion(Sampled):
     prompt: str | Items[str] | Ids | Items[Ids]
     logprobs: Alternatives | None = None
     echo: bool = False
-    best_of: Literal[1] = 1
+    best_of: int = 1
+    suffix: Literal[""] = ""
 
-
-class Text(Body):
-    type: Literal["text"]
-    text: str
+    @field_validator("best_of")
+    @classmethod
+    def _keeps_all_samples(cls, value: int, others: ValidationInfo) -> int:
+        if value not in (1, others.data.get("n")):
+            raise ValueError("choosing among samples is not supported. Remove it")
+        return value
 
 
 class Message(Body, extra="allow"):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[Text] = ""
+    """`rollmesh.chat.messages` reads the parts of its content, and its other fields."""
 
-    @model_validator(mode="after")
-    def _has_content(self) -> Self:
-        if "content" not in self.model_fields_set and "tool_calls" not in (self.model_extra or {}):
-            raise ValueError("a message needs `content`")
-        return self
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | Items[dict[str, Any]] = ""
 
 
 class PlainText(Body):
@@ -99,4 +109,10 @@ class Chat(Sampled):
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: bool = True
     response_format: PlainText | None = None
+    modalities: Items[Literal["text"]] = []
+    verbosity: Literal["medium"] = "medium"
+    prediction: Any = None  # a hint for speed
+    # The former names of `tools` and `tool_choice`.
+    functions: Annotated[list[Any], Field(max_length=0)] = []
+    function_call: Literal["auto", "none"] = "none"
     chat_template_kwargs: Annotated[dict[str, bool | int | str], BeforeValidator(check_size)] = {}

@@ -1,32 +1,26 @@
 """Turns a request's body into the engine's requests."""
 
+import contextlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
+from rollmesh.chat.messages import Chat as Conversation
+from rollmesh.chat.messages import read_messages, read_tools
+from rollmesh.chat.template import find_hidden_tool
+from rollmesh.errors import InputError
 from rollmesh.serving.errors import ApiError, check_model
-from rollmesh.serving.text.forms import MOST_CHOICES, Chat, Completion, Message, Sampled
-from rollmesh.serving.text.tool_calls import with_parsed_arguments
-from rollmesh.tokens import Form, Tokenizer
+from rollmesh.serving.text.forms import MOST_CHOICES, Chat, Completion, Sampled
+from rollmesh.tokens import Tokenizer
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
 _GREEDY_BELOW = 1e-5  # logits over a smaller temperature could overflow
-# They are arguments of transformers' function, and no variables of a template.
-_NOT_VARIABLES = {
-    "chat_template",
-    "conversation",
-    "documents",
-    "max_length",
-    "padding",
-    "truncation",
-}
 
 
 class Prompts:
     def __init__(self, tokenizer: Tokenizer, context: int, names: list[str]) -> None:
         self.tokenizer, self.names = tokenizer, names
         self._context = context
-        self._most_characters = context * tokenizer.longest_token
 
     def for_completion(self, form: Completion) -> list[dict[str, Any]]:
         if form.echo and form.logprobs is not None:
@@ -61,19 +55,20 @@ class Prompts:
             )
         if form.top_logprobs and not form.logprobs:
             raise ApiError(400, "`top_logprobs` needs `logprobs: true`.", param="top_logprobs")
-        for key in form.chat_template_kwargs:
-            if key in _NOT_VARIABLES or key.startswith(("return_", "tokenize")):
-                raise ApiError(
-                    400, f"`{key}` is no variable of a chat template.", param="chat_template_kwargs"
-                )
         tools = [
             tool.model_dump(exclude_unset=True) for tool in form.tools if form.tool_choice == "auto"
         ]
-        messages = [_read_message(message) for message in form.messages]
-        text = self.tokenizer.render(
-            [messages], Form(tools or None, form.chat_template_kwargs), "reply"
-        )[0]
-        if tools and tools[0]["function"]["name"] not in text:
+        stored = [message.model_dump(exclude_unset=True) for message in form.messages]
+        with _blaming("chat_template_kwargs"):
+            variables = self.tokenizer.template.check_variables(form.chat_template_kwargs)
+        with _blaming("messages"):
+            # OpenAI takes a message with no content for an empty one.
+            messages = read_messages(
+                [each | {"content": each.get("content") or ""} for each in stored]
+            )
+            chat = Conversation(messages, read_tools(tools), variables)
+            text = self.tokenizer.template.ask(chat)
+        if find_hidden_tool(chat.tools, text):
             raise ApiError(
                 400, "this model's chat template takes no tools. Remove them.", param="tools"
             )
@@ -84,9 +79,10 @@ class Prompts:
         ]
 
     def _encode(self, text: str, param: str) -> list[int]:
-        if len(text) > self._most_characters:
-            raise self._too_long(f"the prompt has {len(text):,} characters", param)
-        return self.tokenizer.encode([text])[0]
+        (ids,) = self.tokenizer.encode([text], is_chat=param == "messages", limit=self._context)
+        if len(ids) > self._context:
+            raise self._too_long(f"the prompt has at least {len(ids):,} tokens", param)
+        return ids
 
     def _too_long(self, found: str, param: str) -> ApiError:
         return ApiError(
@@ -153,13 +149,9 @@ class Prompts:
         }
 
 
-def _read_message(message: Message) -> dict[str, Any]:
-    fields, content = dict(message.model_extra or {}), message.content
-    if "tool_calls" in fields:
-        fields["tool_calls"] = with_parsed_arguments(fields["tool_calls"])
-    return fields | {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": content
-        if isinstance(content, str)
-        else "\n".join(part.text for part in content),
-    }
+@contextlib.contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise ApiError(400, str(error), param=param) from None

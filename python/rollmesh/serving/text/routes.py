@@ -2,55 +2,90 @@
 
 import asyncio
 import contextlib
+import hashlib
 import time
 import uuid
-from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 import fastapi
 
-from rollmesh.serving.errors import read_form
+from rollmesh import bundles
+from rollmesh.serving.errors import ApiError, check_model, read_form
 from rollmesh.serving.gateway import Gateway
-from rollmesh.serving.http import EventStream, read_json, respond
+from rollmesh.serving.http import BodyReader
+from rollmesh.serving.responses import EventStream, respond
 from rollmesh.serving.text.choices import Choice
-from rollmesh.serving.text.forms import Chat, Completion
+from rollmesh.serving.text.forms import Chat, Completion, Sampled
 from rollmesh.serving.text.prompts import Prompts
 from rollmesh.serving.text.shapes import ChatShape, CompletionShape
 
+_BATCH_TOKENS = 64  # in the chunks that a stream sends together
+_MOST_ALTERNATIVES = 2**22  # of an answer that is held until it is whole
 
-def add_text_routes(app: fastapi.FastAPI, gateway: Gateway, prompts: Prompts) -> None:
-    # A long prompt would hold up every stream, and a tokenizer encodes on one thread at a time.
-    encoder = ThreadPoolExecutor(1)
 
-    async def encode(read: Callable[[], list[dict[str, Any]]]) -> list[dict[str, Any]]:
-        return await asyncio.wrap_future(encoder.submit(read))
+def add_text_routes(
+    app: fastapi.FastAPI, gateway: Gateway, bodies: BodyReader, by_model: Mapping[str, Prompts]
+) -> None:
+    """The first of `by_model` serves requests that name no model."""
+    names = list(by_model)
+
+    def find_prompts(form: Sampled) -> Prompts:
+        check_model(form.model, names)
+        return by_model[form.model or names[0]]
 
     @app.post("/v1/completions")
     async def complete(request: fastapi.Request) -> fastapi.Response:
-        form = read_form(Completion, await read_json(request))
-        requests = await encode(lambda: prompts.for_completion(form))
-        shape = CompletionShape(form, prompts.tokenizer, [each["prompt"] for each in requests])
-        return await _Answer(gateway, prompts, shape, requests).respond()
+        def read(fields: dict[str, Any]) -> _Answer:
+            prompts = find_prompts(form := read_form(Completion, fields))
+            requests = prompts.for_completion(form)
+            shape = CompletionShape(form, prompts.tokenizer, [each["prompt"] for each in requests])
+            return _Answer(gateway, prompts, shape, requests, _cache_scope(request, form))
+
+        return await (await bodies.read(request, read)).respond()
 
     @app.post("/v1/chat/completions")
     async def chat(request: fastapi.Request) -> fastapi.Response:
-        form = read_form(Chat, await read_json(request))
-        requests = await encode(lambda: prompts.for_chat(form))
-        return await _Answer(
-            gateway, prompts, ChatShape(form, prompts.tokenizer), requests
-        ).respond()
+        def read(fields: dict[str, Any]) -> _Answer:
+            prompts = find_prompts(form := read_form(Chat, fields))
+            shape, requests = ChatShape(form, prompts.tokenizer), prompts.for_chat(form)
+            return _Answer(gateway, prompts, shape, requests, _cache_scope(request, form))
+
+        return await (await bodies.read(request, read)).respond()
+
+
+def _cache_scope(request: fastapi.Request, form: Sampled) -> int:
+    """A number for all that tells this client from others.
+
+    A hit in the prefix cache shows in the usage and in the time. If clients shared the cache, one
+    could test guesses of another's prompt.
+    """
+    identity = [
+        request.client and request.client.host,
+        request.headers.get("authorization"),
+        form.cache_salt,
+        form.prompt_cache_key,
+        form.safety_identifier,
+        form.user,
+    ]
+    return int.from_bytes(hashlib.sha256(ascii(identity).encode()).digest()[:8], signed=True)
 
 
 class _Answer:
+    """It is made on a thread, and then used on the event loop."""
+
     def __init__(
         self,
         gateway: Gateway,
         prompts: Prompts,
         shape: ChatShape | CompletionShape,
         requests: list[dict[str, Any]],
+        cache_scope: int,
     ) -> None:
-        self._gateway, self._shape, self._requests = gateway, shape, requests
+        self._gateway, self._shape = gateway, shape
+        self._requests = [bundles.pack(each | {"cache_scope": cache_scope}) for each in requests]
+        self._prompt_tokens = sum(len(request["prompt"]) for request in requests)
+        self._completion_tokens = 0
         self._form = form = shape.form
         self._choices = [
             Choice(
@@ -72,11 +107,16 @@ class _Answer:
     async def respond(self) -> fastapi.Response:
         if self._form.stream:
             return EventStream(self._stream())
-        async for _ in self._follow():
-            pass
-        choices = [
-            self._shape.describe(index, choice.take()) for index, choice in enumerate(self._choices)
-        ]
+        async with contextlib.aclosing(self._follow()) as changes:
+            async for _ in changes:
+                if self._completion_tokens * self._shape.alternatives > _MOST_ALTERNATIVES:
+                    raise ApiError(
+                        400,
+                        f"the answer has over {_MOST_ALTERNATIVES:,} log-probabilities. Set "
+                        "`stream`, or ask for fewer.",
+                        code="answer_too_large",
+                    )
+        choices = [await self._describe(index) for index in range(len(self._choices))]
         return respond(self._head | {"choices": choices, "usage": self._usage()})
 
     async def _stream(self) -> AsyncGenerator[list[dict[str, Any]], None]:
@@ -89,21 +129,25 @@ class _Answer:
                     else {}
                 )
                 yield [
-                    self._head
-                    | {"choices": [self._shape.describe(index, self._choices[index].take())]}
-                    | extra
+                    self._head | {"choices": [await self._describe(index)]} | extra
                     for index in changed
                 ]
         if options.include_usage:
             yield [self._head | {"choices": [], "usage": self._usage()}]
 
+    async def _describe(self, index: int) -> dict[str, Any]:
+        piece = self._choices[index].take()
+        if piece.finish and self._shape.reads_calls:  # which searches the whole text
+            return await asyncio.to_thread(self._shape.describe, index, piece)
+        return self._shape.describe(index, piece)
+
     async def _follow(self) -> AsyncGenerator[list[int], None]:
-        """Yields the choices that have grown, whenever there is nothing more to read."""
+        """Yields the choices that have grown, after a batch of tokens or all that there are."""
         metrics, choices = self._gateway.metrics, self._choices
         start: float | None = time.monotonic()
-        changed: set[int] = set()
+        changed: list[int] = []
         try:
-            with self._gateway.open(self._requests) as channel:
+            with await self._gateway.open(self._requests) as channel:
                 while not channel.is_done:
                     request, kind, value = await channel.next()
                     if kind == "done":
@@ -113,29 +157,28 @@ class _Answer:
                         and not choices[index := request * self._form.n + value[0]].finish
                     ):
                         choices[index].add(*value[1:])
-                        changed.add(index)
+                        changed.append(index)
+                        self._completion_tokens += 1
                         if (
                             choices[index].finish
                             and all(each.finish for each in choices)
                             and any(each.is_cut for each in choices)
                         ):
                             self._gateway.close(channel)
-                    if changed and channel.events.empty():
+                    if changed and (channel.events.empty() or len(changed) == _BATCH_TOKENS):
                         if start is not None:
                             metrics.first_token.observe(time.monotonic() - start)
                             start = None
-                        yield sorted(changed)
+                        yield sorted(set(changed))
                         changed.clear()
         finally:
             if start is None:
-                usage = self._usage()
-                metrics.tokens.labels("prompt").inc(usage["prompt_tokens"])
+                metrics.tokens.labels("prompt").inc(self._prompt_tokens)
                 metrics.tokens.labels("cached").inc(self._cached_tokens)
-                metrics.tokens.labels("completion").inc(usage["completion_tokens"])
+                metrics.tokens.labels("completion").inc(self._completion_tokens)
 
     def _usage(self) -> dict[str, Any]:
-        prompt = sum(len(request["prompt"]) for request in self._requests)
-        completion = sum(choice.count for choice in self._choices)
+        prompt, completion = self._prompt_tokens, self._completion_tokens
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,

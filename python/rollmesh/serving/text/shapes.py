@@ -1,5 +1,9 @@
-"""A choice, or a piece of one, as each route's JSON."""
+"""A choice, or a piece of one, as each route's JSON.
 
+What is said of each token is an iterator, which does its work while the response is written.
+"""
+
+import functools
 from typing import Any
 
 from rollmesh.serving.text.choices import Piece
@@ -8,8 +12,13 @@ from rollmesh.serving.text.tool_calls import CallReader
 from rollmesh.tokens import Tokenizer
 
 
+@functools.lru_cache(2**18)
+def _spell(tokenizer: Tokenizer, token: int) -> bytes:
+    return tokenizer.spell(token)
+
+
 def _describe_any(form: Sampled, index: int, piece: Piece) -> dict[str, Any]:
-    ids = {"token_ids": [token.id for token in piece.tokens]} if form.return_token_ids else {}
+    ids = {"token_ids": (token.id for token in piece.tokens)} if form.return_token_ids else {}
     return {"index": index, "finish_reason": piece.finish, "logprobs": None, **ids}
 
 
@@ -18,6 +27,8 @@ class CompletionShape:
 
     def __init__(self, form: Completion, tokenizer: Tokenizer, prompts: list[list[int]]) -> None:
         self.form, self._tokenizer = form, tokenizer
+        self.alternatives = form.logprobs or 0
+        self.reads_calls = False
         # Each is sent once.
         self._echoes = {
             (number * form.n) + sample: text
@@ -31,21 +42,21 @@ class CompletionShape:
         }
         if self.form.logprobs is not None:
             choice["logprobs"] = {
-                "tokens": [self._spell(token.id) for token in piece.tokens],
-                "token_logprobs": [token.log_prob for token in piece.tokens],
-                "top_logprobs": [
+                "tokens": (self._name(token.id) for token in piece.tokens),
+                "token_logprobs": (token.log_prob for token in piece.tokens),
+                "top_logprobs": (
                     {
-                        self._spell(each): value
+                        self._name(each): value
                         for each, value in (*token.alternatives, (token.id, token.log_prob))
                     }
                     for token in piece.tokens
-                ],
-                "text_offset": [token.offset for token in piece.tokens],
+                ),
+                "text_offset": (token.offset for token in piece.tokens),
             }
         return choice
 
-    def _spell(self, token: int) -> str:
-        data = self._tokenizer.spell(token)
+    def _name(self, token: int) -> str:
+        data = _spell(self._tokenizer, token)
         try:
             return data.decode()
         except UnicodeDecodeError:
@@ -57,6 +68,8 @@ class ChatShape:
 
     def __init__(self, form: Chat, tokenizer: Tokenizer) -> None:
         self.form, self._tokenizer = form, tokenizer
+        self.alternatives = form.top_logprobs
+        self.reads_calls = bool(form.tools)
         self._readers: dict[int, CallReader] = {}
 
     def describe(self, index: int, piece: Piece) -> dict[str, Any]:
@@ -73,14 +86,14 @@ class ChatShape:
             "delta" if self.form.stream else "message": message
         }
         if self.form.logprobs:
-            content = [
+            content = (
                 self._rate(token.id, token.log_prob)
                 | {"top_logprobs": [self._rate(*each) for each in token.alternatives]}
                 for token in piece.tokens
-            ]
+            )
             choice["logprobs"] = {"content": content, "refusal": None}
         return choice
 
     def _rate(self, token: int, log_prob: float) -> dict[str, Any]:
-        data = self._tokenizer.spell(token)
+        data = _spell(self._tokenizer, token)
         return {"token": data.decode(errors="replace"), "logprob": log_prob, "bytes": list(data)}

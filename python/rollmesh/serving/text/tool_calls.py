@@ -1,30 +1,15 @@
 """Tool calls, between OpenAI's form and a model's text."""
 
-import contextlib
 import json
 import re
 import uuid
 from typing import Any
 
 from rollmesh.serving.text.forms import Chat
-from rollmesh.turns.tools import find_calls
+from rollmesh.turns.parsing import find_calls
 
 _DOUBT = re.compile(r"[<{\[`]")
 _CALL = re.compile(r"<tool_call>|\[TOOL_CALLS\]|(```\w*\s*)?(\[\s*)?\{")
-
-
-def with_parsed_arguments(calls: Any) -> Any:
-    """Templates want as an object what clients send as text. They refuse any other shape."""
-    with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
-        return [
-            call
-            | {
-                "function": call["function"]
-                | {"arguments": json.loads(call["function"]["arguments"])}
-            }
-            for call in calls
-        ]
-    return calls
 
 
 class CallReader:

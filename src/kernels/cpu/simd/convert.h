@@ -4,6 +4,7 @@
 
 #include "kernels/cpu/fetch.h"
 #include "kernels/cpu/simd/vector.h"
+#include "kernels/rounding_hash.h"
 
 namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT {
 
@@ -105,6 +106,15 @@ inline void narrow(const float* from, int64_t size, Bfloat16* to) {
     const auto bits = __builtin_bit_cast(std::uint32_t, from[at]);
     const bool is_nan = (bits & 0x7fffffffU) > 0x7f800000U;
     to[at] = is_nan ? 0x7fc0U : (bits + 0x7fffU + ((bits >> 16U) & 1U)) >> 16U;
+  }
+}
+
+// Stochastically, as `copy_weights` rounds.
+inline void narrow_weights(const float* from, int64_t size, Bfloat16* to) {
+  for (int64_t at = 0; at < size; ++at) {
+    const auto bits = __builtin_bit_cast(std::uint32_t, from[at]);
+    const bool is_nan = (bits & 0x7fffffffU) > 0x7f800000U;
+    to[at] = is_nan ? 0x7fc0U : (bits + ((bits * rounding_hash_factor) >> 16U)) >> 16U;
   }
 }
 

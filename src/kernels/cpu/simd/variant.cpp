@@ -23,6 +23,7 @@ extern constinit const Variant variant = {
     .transpose = transpose,
     .copy = copy,
     .narrow = narrow,
+    .narrow_weights = narrow_weights,
     .widen = widen,
     .interleave = interleave,
     .norm = norm,

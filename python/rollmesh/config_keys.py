@@ -1,0 +1,133 @@
+"""Every key of a model's or an adapter's config that can change its result, and what we do with it.
+
+A key that transformers or PEFT would act on is honoured, known to be harmless, or refused by name.
+Refusal is the default, so a key that a newer release of either adds cannot pass in silence.
+"""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import transformers
+
+from rollmesh.errors import InputError
+
+_LONGEST_VALUE = 80
+
+
+class Keys(NamedTuple):
+    honoured: frozenset[str]  # read; a value that we do not compute is refused where it is read
+    harmless: frozenset[str]  # no value changes the result of a forward pass
+    refused: frozenset[str]  # whenever they are set
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_EVERY_MODEL = Keys(
+    honoured=_names(
+        "model_type architectures vocab_size tie_word_embeddings is_causal id2label num_labels "
+        "eos_token_id transformers_weights quantization_config auto_map"
+    ),
+    harmless=_names(
+        # What is returned, and how it is computed.
+        "transformers_version name_or_path dtype torch_dtype return_dict output_hidden_states "
+        "output_attentions use_cache chunk_size_feed_forward label2id problem_type "
+        "bos_token_id pad_token_id sep_token_id pretraining_tp reorder_and_upcast_attn "
+        "base_model_tp_plan base_model_pp_plan distributed_config fusion_config "
+        # Dropout is never applied, and initial values are overwritten.
+        "attention_dropout attn_pdrop embd_pdrop resid_pdrop gradient_checkpointing "
+        "initializer_range initializer_factor init_std "
+        # For heads that we do not have.
+        "classifier_dropout hidden_dropout summary_type summary_use_proj summary_activation "
+        "summary_proj_to_labels summary_first_dropout summary_last_dropout "
+        # For kinds of layer that `layer_types` cannot name here.
+        "number_of_conv_states"
+    ),
+    # No family declares most of these, but transformers' masks, caches and loader read them.
+    refused=_names(
+        "per_layer_config kv_sharing_modes attention_chunk_size sliding_window layer_types "
+        "is_encoder_decoder text_config text_encoder decoder generator configuration_files"
+    ),
+)
+_ROPE_DECODER = _names(
+    "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads "
+    "head_dim hidden_act max_position_embeddings rms_norm_eps rope_parameters rope_scaling "
+    "rope_theta partial_rotary_factor original_max_position_embeddings"
+)
+_QWEN = _ROPE_DECODER | _names("use_sliding_window sliding_window max_window_layers layer_types")
+# What src/spec/family.cpp reads of each family, after transformers has filled its config in.
+_HONOURED_BY_FAMILY = {
+    "llama": _ROPE_DECODER | _names("attention_bias mlp_bias"),
+    "mistral": _ROPE_DECODER | _names("sliding_window"),
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | _names("attention_bias"),
+    "gpt2": _names(
+        "n_embd hidden_size n_layer num_hidden_layers n_head num_attention_heads n_positions "
+        "max_position_embeddings n_inner activation_function layer_norm_epsilon "
+        "scale_attn_weights scale_attn_by_inverse_layer_idx add_cross_attention"
+    ),
+}
+
+ADAPTER_KEYS = Keys(
+    honoured=_names(
+        "peft_type task_type r lora_alpha use_rslora init_lora_weights trainable_token_indices "
+        "target_modules exclude_modules layers_to_transform layers_pattern"
+    ),
+    harmless=_names(
+        "peft_version auto_mapping base_model_name_or_path revision inference_mode runtime_config "
+        # PEFT corrects `fan_in_fan_out` to suit the layer.
+        "lora_dropout fan_in_fan_out "
+        # Each matters only with a refused key, or a refused value of `init_lora_weights`.
+        "megatron_core qalora_group_size ensure_weight_tying loftq_config eva_config corda_config "
+        "astra_config lora_ga_config"
+    ),
+    refused=_names(
+        "bias lora_bias modules_to_save rank_pattern alpha_pattern layer_replication use_dora "
+        "use_qalora use_bdlora target_parameters alora_invocation_tokens megatron_config "
+        "velora_config monteclora_config arrow_config kasa_config"
+    ),
+)
+
+
+def list_model_keys(model_type: str) -> Keys:
+    honoured = _EVERY_MODEL.honoured | _HONOURED_BY_FAMILY[model_type]
+    return Keys(honoured, _EVERY_MODEL.harmless, _EVERY_MODEL.refused - honoured)
+
+
+def check_model_keys(stored: Mapping[str, Any]) -> None:
+    """Keys that transformers would only carry along, such as other tools' notes, pass."""
+    keys = list_model_keys(stored["model_type"])
+    fields = dataclasses.fields(transformers.CONFIG_MAPPING[stored["model_type"]])
+    defaults = {field.name: field.default for field in fields}
+    for key in sorted(stored.keys() - keys.honoured - keys.harmless):
+        value = stored[key]
+        if key == "layer_types" and isinstance(value, list):
+            value = [kind for kind in value if kind != "full_attention"]
+        if value != defaults[key] if key in defaults else key in keys.refused and _is_set(value):
+            raise InputError(
+                f"config.json: {_show(key, stored[key])}, which transformers acts on and Rollmesh "
+                "does not compute. Use a model without it."
+            )
+
+
+def check_adapter_keys(stored: Mapping[str, Any]) -> None:
+    """PEFT may not be installed, so any key that is set and unknown counts as one of its own."""
+    for key in sorted(stored.keys() - ADAPTER_KEYS.honoured - ADAPTER_KEYS.harmless):
+        if _is_set(stored[key]) and not key.startswith("unsloth"):
+            stray = "" if key in ADAPTER_KEYS.refused else " If PEFT ignores the key, remove it."
+            raise InputError(
+                f"{_show(key, stored[key])}, which is not supported. Merge the adapter into its "
+                f"model, and serve that.{stray}"
+            )
+
+
+def _is_set(value: object) -> bool:
+    return value is not None and value is not False and value not in ("none", {}, [])
+
+
+def _show(key: str, value: object) -> str:
+    text = json.dumps(value)
+    return f"`{key}` is {text if len(text) <= _LONGEST_VALUE else 'set'}"

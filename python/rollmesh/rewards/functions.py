@@ -1,0 +1,101 @@
+"""Calls a reward function, and tells a sample that it cannot score from an outage."""
+
+import math
+import time
+from collections.abc import Callable
+
+from rollmesh.dataset import Dataset
+from rollmesh.errors import RewardError
+from rollmesh.functions.messages import Failure, Signature
+from rollmesh.functions.pool import Pool
+from rollmesh.functions.process import Task
+from rollmesh.recipe import Reward
+from rollmesh.rewards.forms import Group, check_arguments, make_requests
+
+_FIRST_PAUSE_SECONDS = 0.1
+_OUTAGE_SECONDS = 30
+
+
+class RewardFunction:
+    """When a call fails, the latest call that worked is made again, as a probe.
+
+    If the probe works, the samples were at fault. If not, the function is down. It is then probed
+    until it is back, and the failed calls are made again, so that the outage changes no result.
+    """
+
+    def __init__(
+        self,
+        reward: Reward,
+        pool: Pool,
+        index: int,
+        signature: Signature,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._reward = reward
+        self._pool = pool
+        self._index = index
+        self._signature = signature
+        self._warn = warn
+        self._latest_success: Task | None = None
+        self._probe: Task | None = None
+        self._next_probe = -math.inf
+        self._down_since: float | None = None
+        self._back_since = -math.inf
+
+    def check(self, data: Dataset) -> None:
+        check_arguments(self._reward, self._signature, data)
+
+    def submit(self, group: Group) -> list[Task]:
+        requests = make_requests(self._index, self._reward, self._signature, group)
+        return [self._pool.submit(Task(request, self._reward.timeout)) for request in requests]
+
+    def settle(self, tasks: list[Task]) -> bool:
+        """Whether one group's tasks have their final results. It replaces those that it repeats."""
+        if any(task.result is None for task in tasks):
+            return False
+        failed = {at for at, task in enumerate(tasks) if isinstance(task.result, Failure)}
+        worked = (task for at, task in enumerate(tasks) if at not in failed)
+        self._latest_success = next(worked, self._latest_success)
+        if not failed or not self._latest_success:
+            return True
+        if not self._list_outage_victims(tasks) and not self._is_up(self._latest_success):
+            return False
+        victims = self._list_outage_victims(tasks)
+        for at in victims:
+            tasks[at] = self._repeat(tasks[at])
+        return not victims
+
+    def _list_outage_victims(self, tasks: list[Task]) -> list[int]:
+        return [
+            at
+            for at, task in enumerate(tasks)
+            if isinstance(task.result, Failure) and task.submitted < self._back_since
+        ]
+
+    def _is_up(self, success: Task) -> bool:
+        """Takes the probing a step further. True means that a probe has just worked."""
+        now = time.monotonic()
+        if not self._probe and now >= self._next_probe:
+            self._probe = self._repeat(success)
+        if not self._probe or self._probe.result is None:
+            return False
+        result, self._probe = self._probe.result, None
+        if not isinstance(result, Failure):
+            if self._down_since is not None:
+                self._down_since, self._back_since = None, now
+            return True
+        cause = f"On samples that it scored before, it now {result.text}"
+        if self._down_since is None:
+            self._down_since = now
+            self._warn(
+                f"reward {self._reward.name} is down, and has {_OUTAGE_SECONDS:g} s to come back. "
+                f"{cause}"
+            )
+        waited = now - self._down_since
+        if waited >= _OUTAGE_SECONDS:
+            raise RewardError(f"reward {self._reward.name} is still down. {cause}")
+        self._next_probe = now + min(max(waited, _FIRST_PAUSE_SECONDS), _OUTAGE_SECONDS - waited)
+        return False
+
+    def _repeat(self, task: Task) -> Task:
+        return self._pool.submit(Task(task.request, task.timeout))

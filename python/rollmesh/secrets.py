@@ -1,0 +1,182 @@
+"""Finds the secrets in a recipe, and keeps them out of whatever is stored or shown.
+
+A secret is a value in `args` whose key or shape marks it as one, or the credentials in any URL.
+"""
+
+import json
+import re
+import urllib.parse
+from collections.abc import Callable, Iterator
+from typing import Any
+
+PLACEHOLDER = "<hidden>"
+
+# The patterns for keys match their words in lower case, joined by underscores.
+_SECRET_KEY = re.compile(
+    r"pass(word|wd|phrase|code)|(^|_)(secrets?|credentials?|creds|authorization|webhook)(_|$)"
+    r"|(api|access|auth|private|secret|license|subscription|signing|session|refresh|bearer|service"
+    r"|client|app|account|master|hf|hub|openai|anthropic|github|wandb)_?(key|token|secret)s?(_|$)"
+    r"|(^|_)(auth|pwd|pat|jwt|bearer|cookies?)$|^pass$|(db|user|smtp|proxy)_pass$"
+)
+# Such a key describes a secret, and does not hold one.
+_DESCRIBING_KEY = re.compile(
+    r"^(max|min|num)_|_(env|var|file|path|dir|name|type|len|length|count|size|range)$"
+)
+# `key` and `token` also mean a column's name and a piece of text.
+_AMBIGUOUS_KEY = re.compile(r"(^|_)(keys?|token)$")
+_HARMLESS_KEY = re.compile(
+    r"(answer|solution|truth|label|prompt|question|input|output|target|text|column|field|sort|group"
+    r"|score|reward|result|cache|primary|eos|bos|pad|unk|sep|cls|mask|stop|start|end|special|think"
+    r"|max|min|per|first|last|yes|no)_(keys?|token)$"
+)
+_PLAIN_WORD = re.compile(r"[a-z_.]{0,20}|[A-Z][a-z]{0,19}|[<\[].*[>\]]|\W+")
+_HASH_KEY = re.compile(r"(^|_)(revision|commit|sha|md|hash|digest|checksum|id|answer)$")
+_RANDOM_VALUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+]{32,}={0,2}")
+
+# In each of these, the group `secret` is what must not be shown.
+_URL_CREDENTIALS = re.compile(r"://(?P<secret>[^\s/?#]+|[^\s/:]*:(?!\d+/)[^\s@]+)@")
+_KNOWN_SHAPES = (
+    re.compile(
+        r"(?<![\w-])(?P<secret>(?:[sr]k[-_]|gh[opsur]_|github_pat_|glpat-|xox[a-z]-|xai-|gsk_"
+        r"|AIza)(?=[\w-]*[\dA-Z])[\w-]{12,}|hf_[A-Za-z0-9]{16,}|A[KS]IA[A-Z0-9]{16}"
+        r"|eyJ[\w-]{8,}\.[\w-]+\.[\w-]*)"
+    ),
+    re.compile(r"(?:^|[:=]\s*['\"]?)(?:[Bb]earer|Basic(?= \S*[\d=A-Z]))\s+(?P<secret>[\w.~+/=-]+)"),
+    re.compile(r"(?P<secret>-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:KEY-----|$))", re.DOTALL),
+)
+# As in a query string, a connection string, a header, a command line or JSON.
+_ASSIGNMENT = re.compile(
+    r"(?<![\w-])(?P<key>[\w-]+)(?:\"?\s*[=:]\s*\"?)(?!//)(?=(?P<secret>[^\s&;,#\"']+))"
+)
+_SECRET_PARAMETER = re.compile(r"^key$|(^|_)(sig|signature)$")  # in a query string alone
+_SHORTEST = 4  # a shorter secret cannot be told from other text
+
+# Those of the recipes that this process has read. Any message may quote one, from any thread.
+_known: set[str] = set()
+
+
+def redact(tree: Any) -> Any:
+    """A recipe's tree, with the placeholder in place of each secret."""
+    return _walk(tree, lambda _: None)
+
+
+def remember(tree: Any) -> None:
+    """From now on, `hide` hides the secrets of this recipe's tree."""
+
+    def note(secret: str) -> None:
+        forms = {
+            secret,
+            repr(secret)[1:-1],
+            json.dumps(secret)[1:-1],
+            urllib.parse.quote(secret, safe=""),
+            urllib.parse.unquote(secret),
+        }
+        _known.update(form for form in forms if len(form) >= _SHORTEST and form not in PLACEHOLDER)
+
+    _walk(tree, note)
+
+
+def hide(text: str) -> str:
+    """The text, without remembered secrets and without the credentials of URLs."""
+    for secret in sorted(_known.copy(), key=len, reverse=True):
+        text = text.replace(secret, PLACEHOLDER)
+    return _cut(text, _find_in_urls(text), lambda _: None)
+
+
+def hide_setting(override: str) -> str:
+    """A `key=value` that is safe to quote, even if its value could not be parsed."""
+    key, equals, value = override.partition("=")
+    if equals and ("args" in key.split(".") or "args" in value):
+        return f"{key}={PLACEHOLDER}"
+    return hide(_cut(override, _find_in_text(override), lambda _: None))
+
+
+def find_placeholders(tree: Any, key: str = "") -> Iterator[str]:
+    """The dotted keys whose secrets `redact` has taken out."""
+    if isinstance(tree, dict):
+        for name, value in tree.items():
+            yield from find_placeholders(value, f"{key}.{name}" if key else name)
+    elif isinstance(tree, list):
+        for value in tree:
+            yield from find_placeholders(value, key)
+    elif isinstance(tree, str) and PLACEHOLDER in tree:
+        is_in_url = any(match["secret"] == PLACEHOLDER for match in _find_in_urls(tree))
+        if is_in_url or "args" in key.split("."):
+            yield key
+
+
+def _walk(value: Any, note: Callable[[str], None], keys: tuple[str, ...] | None = None) -> Any:
+    """`keys` leads from `args` to the value, and is None outside `args`."""
+    if isinstance(value, dict):
+        return {
+            key: _walk(
+                inner,
+                note,
+                (*keys, str(key)) if keys is not None else () if key == "args" else None,
+            )
+            for key, inner in value.items()
+        }
+    if isinstance(value, list):
+        return [_walk(inner, note, keys) for inner in value]
+    if keys and _is_secret(keys, value):
+        note(str(value))
+        _cut(str(value), _find_in_text(str(value)), note)  # a message may quote just a part
+        return PLACEHOLDER
+    if not isinstance(value, str):
+        return value
+    return _cut(value, _find_in_urls(value) if keys is None else _find_in_text(value), note)
+
+
+def _split_words(key: str) -> str:
+    return "_".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", key)).lower()
+
+
+def _is_secret(keys: tuple[str, ...], value: object) -> bool:
+    if value is None or isinstance(value, bool) or value == "":
+        return False
+    words = [_split_words(key) for key in keys]
+    if any(_SECRET_KEY.search(each) for each in words) and not _DESCRIBING_KEY.search(words[-1]):
+        return True
+    if _HARMLESS_KEY.search(words[-1]):
+        return False
+    text = str(value)
+    if _AMBIGUOUS_KEY.search(words[-1]):
+        if not isinstance(value, str):
+            return isinstance(value, int) and len(text) > 6  # too large for a token's id
+        is_word = _PLAIN_WORD.fullmatch(text)
+        return not is_word or (words[-1].endswith("token") and text[0].isalpha())
+    return bool(_RANDOM_VALUE.fullmatch(text)) and not _HASH_KEY.search(words[-1])
+
+
+def _find_in_urls(text: str) -> Iterator[re.Match[str]]:
+    for url in re.finditer(r"://\S+", text):
+        yield from _URL_CREDENTIALS.finditer(text, *url.span())
+        yield from _find_assignments(text, *url.span())
+
+
+def _find_in_text(text: str) -> Iterator[re.Match[str]]:
+    for pattern in (_URL_CREDENTIALS, *_KNOWN_SHAPES):
+        yield from pattern.finditer(text)
+    yield from _find_assignments(text, 0, len(text))
+
+
+def _find_assignments(text: str, start: int, end: int) -> Iterator[re.Match[str]]:
+    for match in _ASSIGNMENT.finditer(text, start, end):
+        is_in_query = text[match.start() - 1 : match.start()] in ("?", "&")
+        is_query_key = is_in_query and _SECRET_PARAMETER.search(_split_words(match["key"]))
+        is_scheme = match["secret"].lower() in ("bearer", "basic")
+        if not is_scheme and (is_query_key or _is_secret((match["key"],), match["secret"])):
+            yield match
+
+
+def _cut(text: str, matches: Iterator[re.Match[str]], note: Callable[[str], None]) -> str:
+    pieces, done = [], 0
+    for match in sorted(matches, key=lambda match: match.start("secret")):
+        start, end = match.span("secret")
+        note(match["secret"])
+        if match.re is _URL_CREDENTIALS:
+            note(match["secret"].partition(":")[2])  # the password alone
+        if start >= done:
+            pieces += [text[done:start], PLACEHOLDER]
+        done = max(done, end)
+    return "".join([*pieces, text[done:]])

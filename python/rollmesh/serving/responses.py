@@ -1,0 +1,153 @@
+"""Responses in JSON, which are written a block at a time so that none holds up the event loop."""
+
+import base64
+import contextlib
+import itertools
+import json
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import fastapi
+import torch
+from starlette.types import Receive, Scope, Send
+
+from rollmesh.serving.errors import ApiError
+
+BLOCK_BYTES = 2**16
+_SLICE_BYTES = 3 * 2**14  # base64 pads no slice whose size is a multiple of 3
+_SLICE_VALUES = 2048
+_SLICE_ITEMS = 16
+_SCALARS = {int, float, bool, type(None)}
+_dump = json.JSONEncoder(allow_nan=False, default=list).encode
+
+
+class DataUrl(NamedTuple):
+    media_type: str
+    data: bytes
+
+
+def write_json(value: object) -> Iterator[bytes]:
+    """Yields blocks of which only the last is shorter than BLOCK_BYTES. That one may be empty.
+
+    Bytes become base64, and tensors and iterators become arrays. An iterator's items must be small.
+    """
+    block = bytearray()
+    for piece in _write(value):
+        block += piece.encode()
+        if len(block) >= BLOCK_BYTES:
+            yield bytes(block)
+            block.clear()
+    yield bytes(block)
+
+
+def _write(value: object) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield "{"
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{', ' if index else ''}{_dump(key)}: "
+            yield from _write(item)
+        yield "}"
+    elif isinstance(value, DataUrl):
+        yield f'"data:{value.media_type};base64,'
+        yield from itertools.islice(_write(value.data), 1, None)  # after its opening quote
+    elif isinstance(value, str | bytes):
+        yield '"'
+        for start in range(0, len(value), _SLICE_BYTES):
+            part = value[start : start + _SLICE_BYTES]
+            yield _dump(part)[1:-1] if isinstance(part, str) else base64.b64encode(part).decode()
+        yield '"'
+    elif isinstance(value, torch.Tensor) and value.numel() <= _SLICE_VALUES:
+        yield _dump(value.tolist())
+    elif isinstance(value, list | torch.Tensor | Iterator):
+        yield "["
+        for index, pieces in enumerate(_write_items(value)):
+            yield ", " if index else ""
+            yield from pieces
+        yield "]"
+    else:
+        yield _dump(value)
+
+
+def _write_items(
+    items: list[Any] | torch.Tensor | Iterator[Any],
+) -> Iterator[Iterator[str] | Sequence[str]]:
+    """Yields the text of an item, or of a run of small items with their commas."""
+    if isinstance(items, list):
+        for start in range(0, len(items), _SLICE_VALUES):
+            run = items[start : start + _SLICE_VALUES]
+            if set(map(type, run)) <= _SCALARS:
+                yield [_dump(run)[1:-1]]
+            else:
+                yield from map(_write, run)
+    elif isinstance(items, torch.Tensor):
+        rows = _SLICE_VALUES // items[0].numel()
+        for start in range(0, len(items), rows or 1):
+            yield (
+                [_dump(items[start : start + rows].tolist())[1:-1]]
+                if rows
+                else _write(items[start])
+            )
+    else:
+        while run := list(itertools.islice(items, _SLICE_ITEMS)):
+            yield [_dump(run)[1:-1]]
+
+
+class _JsonResponse(fastapi.Response):
+    """One of several blocks is sent in chunks, and never held whole."""
+
+    def __init__(self, value: object, status: int) -> None:
+        super().__init__(status_code=status)
+        self._value = value
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        blocks = write_json(self._value)
+        first = next(blocks)
+        headers = [(b"content-type", b"application/json")]
+        if len(first) < BLOCK_BYTES:
+            headers.append((b"content-length", b"%d" % len(first)))
+        if self.status_code in (429, 503):
+            headers.append((b"retry-after", b"1"))
+        await send({"type": "http.response.start", "status": self.status_code, "headers": headers})
+        for block in itertools.chain([first], blocks):
+            goes_on = len(block) >= BLOCK_BYTES
+            await send({"type": "http.response.body", "body": block, "more_body": goes_on})
+
+
+def respond(value: object, status: int = 200) -> fastapi.Response:
+    return _JsonResponse(value, status)
+
+
+def respond_to_error(error: ApiError) -> fastapi.Response:
+    return respond({"error": error.describe()}, error.status)
+
+
+class EventStream(fastapi.Response):
+    """Its headers wait for the first events, so that an early error has its own status.
+
+    Each batch must be small.
+    """
+
+    def __init__(self, batches: AsyncGenerator[list[dict[str, Any]], None]) -> None:
+        super().__init__()
+        self._batches = batches
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def write(values: list[str], *, ends: bool = False) -> None:
+            body = "".join(f"data: {value}\n\n" for value in values).encode()
+            await send({"type": "http.response.body", "body": body, "more_body": not ends})
+
+        async with contextlib.aclosing(self._batches) as batches:
+            first = await anext(batches)
+            headers = [
+                (b"content-type", b"text/event-stream; charset=utf-8"),
+                (b"cache-control", b"no-cache"),
+            ]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await write([_dump(value) for value in first])
+            try:
+                async for batch in batches:
+                    await write([_dump(value) for value in batch])
+            except ApiError as error:
+                await write([_dump({"error": error.describe()})], ends=True)
+            else:
+                await write(["[DONE]"], ends=True)

@@ -1,0 +1,44 @@
+#include "model/trainable_tokens.h"
+
+namespace rollmesh::model {
+
+TrainableTokens::TrainableTokens(const spec::Model& model, const spec::Shard& shard,
+                                 const kernels::Kernels& kernels, const Weights& own,
+                                 spec::Role role)
+    : kernels_(kernels), rows_(own.find(role, spec::no_layer, spec::Form::tokens)) {
+  if (is_empty()) return;
+  const std::vector<int64_t>& all = spec::trainable_tokens(model, role);
+  const Range held = spec::find_tokens(all, shard.vocabulary);
+  ids_ = kernels.upload(std::vector(all.begin() + held.first, all.begin() + held.end()));
+  columns_ = ids_ - shard.vocabulary.first;
+}
+
+std::pair<Tensor, Tensor> TrainableTokens::find(const Tensor& ids) const {
+  const Tensor matches = ids.unsqueeze(1).eq(ids_).nonzero();
+  return {matches.select(1, 0), matches.select(1, 1)};
+}
+
+void TrainableTokens::embed(const Tensor& ids, const Tensor& x) const {
+  if (is_empty()) return;
+  const auto [positions, rows] = find(ids);
+  x.index_copy_(0, positions, rows_.value.index_select(0, rows).to(at::kFloat));
+}
+
+void TrainableTokens::embed_backward(const Tensor& ids, const Tensor& grad) const {
+  if (is_empty()) return;
+  const auto [positions, rows] = find(ids);
+  rows_.grad.index_add_(0, rows, grad.index_select(0, positions).to(at::kFloat));
+}
+
+void TrainableTokens::project(const Tensor& x, const Tensor& logits) const {
+  if (!is_empty()) logits.index_copy_(1, columns_, kernels_.linear(x, {rows_}, {}));
+}
+
+Tensor TrainableTokens::project_backward(const Tensor& grad, const Tensor& x,
+                                         const kernels::Affine& matrix) const {
+  if (is_empty()) return kernels_.linear_backward(grad, x, matrix);
+  const Tensor own = kernels_.linear_backward(grad.index_select(1, columns_), x, {rows_});
+  return kernels_.linear_backward(grad.index_fill_(1, columns_, 0), x, matrix).add_(own);
+}
+
+}  // namespace rollmesh::model

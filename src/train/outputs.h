@@ -1,0 +1,28 @@
+#pragma once
+
+#include <map>
+
+#include "train/packer.h"
+
+namespace rollmesh::train {
+
+// Those of a model's outputs that one worker has computed, by sample and token.
+class Outputs {
+ public:
+  void set(const Origin& origin, float output);
+  // With NaN for a token that it lacks, and no numbers for a sample that it lacks.
+  [[nodiscard]] spec::Scores of(const spec::Group& group) const;
+
+ private:
+  std::map<const spec::Sample*, std::vector<float>> by_sample_;
+};
+
+// The fields of a sample that can hold a model's outputs from before the step's first update.
+struct OldFields {
+  std::vector<float> spec::Sample::* inferred;  // from the sampler, or the call that values tokens
+  std::vector<float> spec::Sample::* trained;   // from the model's trainer
+};
+
+OldFields old_fields(const spec::Model& model);
+
+}  // namespace rollmesh::train
