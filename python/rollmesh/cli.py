@@ -129,5 +129,5 @@ app.command()(serve)
 
 
 def main() -> None:
-    streams.survive_closing()
+    streams.protect_output()
     app(prog_name="rollmesh")

@@ -1,4 +1,4 @@
-"""Lets a process go on when whatever read its output has gone, such as `head` or a terminal."""
+"""Keeps printing from ending a process, in any locale and after a reader like `head` exits."""
 
 import contextlib
 import errno
@@ -49,7 +49,7 @@ def _discard(descriptor: int) -> None:
         os.close(null)
 
 
-def survive_closing() -> None:
+def protect_output() -> None:
     """Covers stdout and stderr for the rest of the process."""
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         stream = getattr(sys, name)
@@ -57,6 +57,8 @@ def survive_closing() -> None:
             _discard(descriptor)
             stream = os.fdopen(descriptor, "w", closefd=False)
         if not isinstance(stream, _Surviving):
+            if name == "stdout":  # stderr already escapes what its encoding lacks
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
             setattr(sys, name, _Surviving(stream, holds_results=name == "stdout"))
 
 

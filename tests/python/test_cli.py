@@ -40,6 +40,17 @@ def test_train_and_then_eval(project):
     assert finish(project.command("report", "runs/recipe")) == (0, "runs/recipe/report.html\n", "")
 
 
+def test_results_are_utf_8_in_any_locale(project, monkeypatch):
+    with monkeypatch.context() as patch:
+        for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}.items():
+            patch.setenv(name, value)
+        process = project.command("data", "recipe.yaml")
+    process.stdout.reconfigure(encoding="utf-8")
+    status, out, err = finish(process)
+    assert status == 0, err
+    assert "The model writes its sample at \u27e6\u27e7." in out
+
+
 def test_wrong_input_is_exit_2_without_a_traceback(project):
     status, out, err = finish(project.command("train", "recipe.yaml", "stpes=2"))
     assert (status, out) == (2, "")

@@ -23,7 +23,7 @@ from rollmesh.functions.messages import (
     Signature,
 )
 from rollmesh.functions.results import read_error, read_scores, read_tool_result
-from rollmesh.streams import survive_closing
+from rollmesh.streams import protect_output
 
 
 def serve(connection: Connection) -> None:
@@ -98,6 +98,6 @@ if __name__ == "__main__":
     parent, descriptor = map(int, sys.argv[1:])
     os.set_inheritable(descriptor, False)
     fork_under_keeper(parent, descriptor)
-    survive_closing()
+    protect_output()
     with contextlib.suppress(EOFError, ConnectionError):
         serve(Connection(descriptor))
