@@ -162,7 +162,7 @@ def _find_parts(
     files = [path for path in matches if path not in inner_folders]
     # Patterns such as */samples.jsonl and .part-* ask for what would be passed over.
     last = Path(name).name
-    is_named = last.startswith(".") or not any(mark in last for mark in "*?[")
+    is_named = last.startswith(".") or not paths.has_wildcard(last)
     kept = set(files if is_named else paths.keep_data(files, name, notes))
     parts = []
     for path in matches:

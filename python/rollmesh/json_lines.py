@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,10 @@ def to_json(entry: Mapping[str, object]) -> str:
         for key, value in entry.items()
     }
     return json.dumps(finite, allow_nan=False)
+
+
+def to_json_lines(entries: Iterable[Mapping[str, object]]) -> str:
+    return "".join(f"{to_json(entry)}\n" for entry in entries)
 
 
 def read_log(path: Path) -> Iterator[dict[str, Any]]:

@@ -12,8 +12,10 @@ import yaml
 from pydantic_core import ErrorDetails
 
 from rollmesh import secrets
+from rollmesh.chat.template import is_jinja
 from rollmesh.errors import InputError, suggest
 from rollmesh.recipe import Recipe, Settings, Text, list_keys
+from rollmesh.sources.paths import has_wildcard
 from rollmesh.sources.text import COMPRESSIONS, ENDINGS
 
 MAX_BYTES = 2**20
@@ -248,12 +250,12 @@ def _anchor_paths(tree: Tree, base: Path) -> None:
             name.startswith((".", "~"))
             or name.count("/") > 1
             or name.lower().endswith(_FILE_ENDINGS)
-            or any(mark in name for mark in "*?[")
+            or has_wildcard(name)
         )
         return anchor(name) if name and (is_path or os.path.exists(base / name)) else name
 
     def anchor_template(value: str) -> str:
-        return value if "{{" in value or "{%" in value else anchor_unless_on_hub(value)
+        return value if is_jinja(value) else anchor_unless_on_hub(value)
 
     def anchor_function(name: str) -> str:
         source, colon, function = (name, "", "") if name.endswith(".py") else name.rpartition(":")

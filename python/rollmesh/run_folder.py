@@ -15,7 +15,7 @@ from rollmesh import checkpoints, format_1, run_inputs, run_settings
 from rollmesh.algorithms.base import Algorithm
 from rollmesh.errors import InputError
 from rollmesh.job import Earlier, Job
-from rollmesh.json_lines import read_log, to_json
+from rollmesh.json_lines import read_log, to_json_lines
 from rollmesh.model_files import SMALL_FILES
 from rollmesh.ownership import FORMAT_VERSION, MANIFEST, ForeignFileError, OwnedFiles
 from rollmesh.planning.description import describe_plan
@@ -175,11 +175,11 @@ class RunFolder:
     def add_step(
         self, samples: Iterable[Mapping[str, object]], metrics: Mapping[str, float]
     ) -> None:
-        self.files.append("samples.jsonl", "".join(f"{to_json(each)}\n" for each in samples))
-        self.files.append("metrics.jsonl", f"{to_json(metrics)}\n")
+        self.files.append("samples.jsonl", to_json_lines(samples))
+        self.files.append("metrics.jsonl", to_json_lines([metrics]))
 
     def add_evaluation(self, step: int, result: Mapping[str, object]) -> None:
-        self.files.append("eval.jsonl", f"{to_json({'step': step, **result})}\n")
+        self.files.append("eval.jsonl", to_json_lines([{"step": step, **result}]))
 
     def evaluations(self) -> dict[int, dict[str, Any]]:
         return {entry["step"]: entry for entry in read_log(self.path / "eval.jsonl")}

@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 
-from rollmesh.chat.template import ChatTemplate
+from rollmesh.chat.template import ChatTemplate, is_jinja
 from rollmesh.errors import InputError, first_line, suggest
 from rollmesh.model_files import ModelFiles
 
@@ -17,7 +17,7 @@ from rollmesh.model_files import ModelFiles
 def adopt_template(tokenizer: Any, name: str, open_files: Callable[[str], ModelFiles]) -> None:
     """`name` is a template's text, its file, or a model, whose special tokens come with it."""
     try:
-        if "{{" in name or "{%" in name:
+        if is_jinja(name):
             tokenizer.chat_template = name
         elif Path(name).is_absolute() and not Path(name).is_dir():
             tokenizer.chat_template = _read_template(Path(name))
@@ -107,7 +107,7 @@ def _read_template(path: Path) -> str:
         raise InputError("it is not UTF-8 text. Save it as UTF-8.") from None
     except (KeyError, TypeError, ValueError):
         template = None
-    if not isinstance(template, str) or not ("{{" in template or "{%" in template):
+    if not isinstance(template, str) or not is_jinja(template):
         raise InputError("it holds no Jinja template. Give a file that does, or a model.")
     return template
 

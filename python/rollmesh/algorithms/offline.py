@@ -13,7 +13,7 @@ from rollmesh.engine import core
 from rollmesh.errors import InputError
 from rollmesh.examples import Example, load_examples
 from rollmesh.job import Earlier, Job
-from rollmesh.json_lines import read_log, to_json
+from rollmesh.json_lines import read_log, to_json_lines
 from rollmesh.ownership import OwnedFiles
 from rollmesh.planning.clusters import Cluster
 from rollmesh.planning.problems import Sizes, plan_offline
@@ -72,7 +72,7 @@ class Offline(Algorithm[Example]):
         entries = [
             entry for entry in read_log(files.folder / log) if entry["data"] in prints.values()
         ]
-        files.write(log, "".join(f"{to_json(entry)}\n" for entry in entries))
+        files.write(log, to_json_lines(entries))
         known = {(entry["data"], entry["row"]): entry["logprobs"] for entry in entries}
         missing = {
             (prints[key], row.number): row
@@ -84,7 +84,7 @@ class Offline(Algorithm[Example]):
             new = (
                 {"data": data, "row": row, "logprobs": sums} for (data, row), sums in chunk.items()
             )
-            files.append(log, "".join(f"{to_json(entry)}\n" for entry in new))
+            files.append(log, to_json_lines(new))
             known |= chunk
         self._reference = {
             (key, row.number): known[prints[key], row.number]

@@ -28,8 +28,12 @@ _MAX_INDEX_BYTES = 2**24
 _NAMES_SHOWN = 10
 
 
+def has_wildcard(name: str) -> bool:
+    return any(mark in name for mark in "*?[")
+
+
 def is_pattern(name: str) -> bool:
-    return any(mark in name for mark in "*?[") and not os.path.lexists(name)
+    return has_wildcard(name) and not os.path.lexists(name)
 
 
 def match_pattern(folder: Path, pattern: str) -> list[Path]:
