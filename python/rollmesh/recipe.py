@@ -1,4 +1,4 @@
-"""The recipe's keys, with their types, defaults and meanings. docs/keys.md is made from these."""
+"""The recipe's keys, types, defaults and meanings. docs/reference/keys.md is made from these."""
 
 from collections.abc import Iterator
 from pathlib import Path

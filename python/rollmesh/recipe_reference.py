@@ -1,4 +1,4 @@
-"""Prints docs/keys.md from the schema: python -m rollmesh.recipe_reference"""
+"""Prints docs/reference/keys.md from the schema: python -m rollmesh.recipe_reference"""
 
 import json
 from typing import Literal, get_args, get_origin

@@ -11,7 +11,7 @@ namespace rollmesh::algorithms {
 enum class Baseline { group, leave_one_out, none, critic };
 enum class Scale { group, batch, none };
 
-// How rewards become advantages. docs/maths.md has the formulas.
+// How rewards become advantages. docs/reference/maths.md has the formulas.
 struct Estimator {
   Baseline baseline = Baseline::group;
   Scale scale = Scale::group;

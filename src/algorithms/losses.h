@@ -21,7 +21,7 @@ enum class LossKind {
   ranking,  // Bradley-Terry, on a scalar head
 };
 
-// docs/maths.md has the formulas. Each kind reads only its own fields.
+// docs/reference/maths.md has the formulas. Each kind reads only its own fields.
 struct Objective {
   LossKind kind = LossKind::clipped;
   train::Aggregation aggregation = train::Aggregation::token_mean;

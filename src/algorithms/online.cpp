@@ -17,7 +17,7 @@ bool offloads(const calls::HostedModel* model) {
 
 bool offloads(const calls::Mirror* mirror) { return mirror != nullptr && mirror->layout().offload; }
 
-// docs/architecture.md draws the graph.
+// docs/internals/architecture.md draws the graph.
 class OnlineRun {
  public:
   OnlineRun(const OnlineModels& models, const Online& settings, const Front& front)

@@ -139,4 +139,5 @@ def test_the_report_stands_alone_and_keeps_text_as_text(project):
 
 
 def test_the_reference_page_is_up_to_date():
-    assert (Path(__file__).parents[2] / "docs/keys.md").read_text().strip() == reference_page()
+    page = Path(__file__).parents[2] / "docs/reference/keys.md"
+    assert page.read_text().strip() == reference_page()
