@@ -15,10 +15,10 @@ import transformers
 
 import random_text
 import workload
-from rollmesh.engine import core
-from rollmesh.recipe_file import load_recipe
-from rollmesh.training import run_training
-from rollmesh.workers.launch import open_thread
+from rollmesh._engine import core
+from rollmesh.config.recipe_file import load_recipe
+from rollmesh.distributed.launch import open_thread
+from rollmesh.trainer.training_loop import run_training
 from step_rollmesh import write_recipe
 
 SHAPE = {

@@ -11,9 +11,9 @@ from typing import Any
 import psutil
 
 from compare import print_table
-from rollmesh.recipe_file import load_recipe
-from rollmesh.training import run_training
-from rollmesh.workers.launch import open_workers
+from rollmesh.config.recipe_file import load_recipe
+from rollmesh.distributed.launch import open_workers
+from rollmesh.trainer.training_loop import run_training
 from step_rollmesh import write_recipe
 
 RESHARDS = {

@@ -79,9 +79,9 @@ def time_ray() -> dict[str, float]:
 
 
 def time_our_start() -> dict[str, float]:
-    from rollmesh.engine import core
-    from rollmesh.recipe import Recipe
-    from rollmesh.workers.launch import open_workers
+    from rollmesh._engine import core
+    from rollmesh.config.recipe import Recipe
+    from rollmesh.distributed.launch import open_workers
 
     unused = {"model": "-", "output": "-", "data": {"train": "-"}, "reward": "-"}
     recipe = Recipe.model_validate(unused | {"workers": WORKERS, "device": "cpu"})

@@ -16,9 +16,9 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from compare import print_table
-from rollmesh.engine import core
+from rollmesh._engine import core
 from rollmesh.planning import constants
-from rollmesh.planning.runs import Described, describe
+from rollmesh.planning.simulation import Described, describe
 
 FOLDS = 4
 PRIORS = core.Tuning({}).constants

@@ -5,10 +5,10 @@ import tempfile
 from pathlib import Path
 
 from compare import print_table
-from rollmesh.engine import core
+from rollmesh._engine import core
+from rollmesh.config.recipe_file import load_recipe
 from rollmesh.planning.clusters import Cluster
-from rollmesh.planning.command import plan_from_sizes
-from rollmesh.recipe_file import load_recipe
+from rollmesh.trainer.dry_run import plan_from_sizes
 
 # The sizes of Llama 3, and the nodes to plan for.
 MODELS = {

@@ -3,7 +3,7 @@
 import json
 from typing import Literal, get_args, get_origin
 
-from rollmesh.recipe import list_keys
+from rollmesh.config.recipe import list_keys
 
 
 def reference_page() -> str:

@@ -9,9 +9,9 @@ import transformers
 from tokenizers import decoders, normalizers, pre_tokenizers
 
 import tiny
-from rollmesh.pretrained import Pretrained
-from rollmesh.recipe_file import read_settings
-from rollmesh.tokens import Tokenizer
+from rollmesh.config.recipe_file import read_settings
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.models.pretrained import Pretrained
 
 WORDS = [
     "Oak", "tree", "Name", "a", "the", "7", "42", "is", "user", "assistant", "café", "木", "🌳",

@@ -12,9 +12,9 @@ import yaml
 import rollmesh
 import tiny
 import truth
-from rollmesh.recipe_file import load_recipe
-from rollmesh.training import run_training
-from rollmesh.workers.launch import Workers, open_workers
+from rollmesh.config.recipe_file import load_recipe
+from rollmesh.distributed.launch import Workers, open_workers
+from rollmesh.trainer.training_loop import run_training
 
 WORKERS = 8
 # With micro-batches so small that groups are cut.

@@ -6,9 +6,9 @@ from unittest import mock
 
 import torch
 
-from rollmesh.engine import core
-from rollmesh.workers import hardware
-from rollmesh.workers.platform import Platform
+from rollmesh._engine import core
+from rollmesh.distributed import hardware
+from rollmesh.distributed.worker_hooks import Platform
 
 
 def attend(queries, keys, values, window):

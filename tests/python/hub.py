@@ -9,7 +9,7 @@ import types
 
 import huggingface_hub
 
-from rollmesh import files
+from rollmesh.system import files
 
 NAME = "team/model"
 
@@ -76,7 +76,7 @@ def open_hub(monkeypatch, cache):
             monkeypatch.setattr(huggingface_hub.constants, name, value)
         hasty = types.SimpleNamespace(**vars(time) | {"sleep": lambda _: None})
         monkeypatch.setattr("huggingface_hub.utils._http.time", hasty)
-        monkeypatch.setattr("rollmesh.model_files._RETRY_SECONDS", 1)
+        monkeypatch.setattr("rollmesh.models.model_files._RETRY_SECONDS", 1)
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield hub

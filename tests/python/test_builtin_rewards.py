@@ -3,7 +3,7 @@ from decimal import Decimal
 
 import pytest
 
-from rollmesh.rewards import builtin
+from rollmesh.user_code import builtin_rewards
 
 WORKED = "She has 1,000 + 234 = 1,234.\n#### 1,234"
 FLOAT32_TENTH = struct.unpack("f", struct.pack("f", 0.1))[0]
@@ -33,13 +33,13 @@ FLOAT32_TENTH = struct.unpack("f", struct.pack("f", 0.1))[0]
     ],
 )
 def test_gsm8k(completion, answer, strict, lenient):
-    assert builtin.gsm8k(completion, answer) == strict
-    assert builtin.gsm8k_lenient(completion, answer) == lenient
+    assert builtin_rewards.gsm8k(completion, answer) == strict
+    assert builtin_rewards.gsm8k_lenient(completion, answer) == lenient
 
 
 def test_gsm8k_refuses_an_answer_that_is_no_number():
     with pytest.raises(ValueError, match="is not a number"):
-        builtin.gsm8k("#### 1", "Paris")
+        builtin_rewards.gsm8k("#### 1", "Paris")
 
 
 @pytest.mark.parametrize(
@@ -61,19 +61,19 @@ def test_gsm8k_refuses_an_answer_that_is_no_number():
     ids=lambda value: str(value)[:20],
 )
 def test_exact_match_compares_the_value_of_an_answer_that_is_no_text(answer, right, wrong):
-    assert [text for text in right + wrong if builtin.exact_match(text, answer)] == right
+    assert [text for text in right + wrong if builtin_rewards.exact_match(text, answer)] == right
 
 
 def test_exact_match_and_regex():
-    assert [builtin.exact_match(text, 7) for text in (" 7\n", "7.")] == [1, 0]
-    assert [builtin.regex(text, "^<t>.*</t>") for text in ("<t>a\nb</t>", "a")] == [1, 0]
+    assert [builtin_rewards.exact_match(text, 7) for text in (" 7\n", "7.")] == [1, 0]
+    assert [builtin_rewards.regex(text, "^<t>.*</t>") for text in ("<t>a\nb</t>", "a")] == [1, 0]
     assert [
-        builtin.regex(text, "<a>(.*?)</a>", 7) for text in ("<a>1</a><a> 7</a>", "<a>1</a>")
+        builtin_rewards.regex(text, "<a>(.*?)</a>", 7) for text in ("<a>1</a><a> 7</a>", "<a>1</a>")
     ] == [1, 0]
 
 
 def test_math_verify():
     assert [
-        builtin.math_verify(text, r"\frac{1}{2}") for text in (r"\boxed{0.5}", r"\boxed{2}")
+        builtin_rewards.math_verify(text, r"\frac{1}{2}") for text in (r"\boxed{0.5}", r"\boxed{2}")
     ] == [1, 0]
-    assert builtin.math_verify(r"\boxed{0.00001}", 1e-5) == 1
+    assert builtin_rewards.math_verify(r"\boxed{0.00001}", 1e-5) == 1

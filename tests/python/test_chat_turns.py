@@ -10,9 +10,9 @@ import pytest
 
 import chats
 from rollmesh import InputError
-from rollmesh.answers import mark_answer, mark_text, mark_turns
-from rollmesh.chat.messages import Chat, read_messages
-from rollmesh.turns.replies import encode_replies
+from rollmesh.agents.replies import encode_replies
+from rollmesh.data.chat.messages import Chat, read_messages
+from rollmesh.data.loss_masks import mark_answer, mark_text, mark_turns
 
 LIMIT = 4096
 TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import rollmesh
-from rollmesh import InputError, engine
+from rollmesh import InputError, _engine
 
 
 def finish(process):
@@ -99,6 +99,6 @@ def test_what_cannot_work_is_refused_before_weights_load(project, monkeypatch):
 
 
 def test_another_torch_is_answered_with_the_command_that_mends_it():
-    engine.check_torch("2.11.0+cu128", "2.11.0+cpu")
+    _engine.check_torch("2.11.0+cu128", "2.11.0+cpu")
     with pytest.raises(InputError, match=r"pip install torch==2\.11\.0`"):
-        engine.check_torch("2.11.0+cu128", "2.12.0")
+        _engine.check_torch("2.11.0+cu128", "2.12.0")

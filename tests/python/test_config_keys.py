@@ -15,11 +15,11 @@ import transformers
 import rollmesh
 import tiny
 import truth
-from rollmesh import config_keys
-from rollmesh.adapters import Adapter
-from rollmesh.engine import core
-from rollmesh.pretrained import Pretrained
-from rollmesh.workers.launch import open_thread
+from rollmesh._engine import core
+from rollmesh.distributed.launch import open_thread
+from rollmesh.models import config_keys
+from rollmesh.models.adapters import Adapter
+from rollmesh.models.pretrained import Pretrained
 
 MODEL_TYPES = sorted({model_type for model_type, _ in tiny.FAMILIES.values()})
 IDS = tiny.encode(tiny.ALPHABET)

@@ -3,7 +3,7 @@ import collections
 import pytest
 
 import tiny
-from rollmesh import dataset
+from rollmesh.data import prompts
 from tiny import BOS, encode
 
 
@@ -69,7 +69,7 @@ def test_a_chat_needs_a_template(project):
 def test_a_prompt_is_measured_with_its_system_message_and_tools(
     project, monkeypatch, measured_exactly
 ):
-    monkeypatch.setattr(dataset, "_ROWS_MEASURED_EXACTLY", measured_exactly)
+    monkeypatch.setattr(prompts, "_ROWS_MEASURED_EXACTLY", measured_exactly)
     project.set_model("llama", template=tiny.TEMPLATE + "{{ tools[0].name if tools }}")
     project.set_rows(
         [{"prompt": "ab"}, {"prompt": "abc"}, {"prompt": "ab", "tools": [{"name": "x"}]}]

@@ -22,13 +22,13 @@ import pyarrow.parquet
 import pytest
 
 from rollmesh import InputError
-from rollmesh.chat.messages import without_nulls
-from rollmesh.columns import find_column, look_up
-from rollmesh.data_files import check_disjoint, open_file, open_sources
+from rollmesh.config.recipe import Data
+from rollmesh.data.chat.messages import without_nulls
+from rollmesh.data.columns import find_column, look_up
+from rollmesh.data.sources import json_rows, text
+from rollmesh.data.sources.reader import check_disjoint, open_file, open_sources
 from rollmesh.errors import exit_on_faults
-from rollmesh.progress import Progress
-from rollmesh.recipe import Data
-from rollmesh.sources import json_rows, text
+from rollmesh.system.progress import Progress
 
 TEXTS = ["prompt", "question", "problem", "text"]
 ROWS = [
@@ -585,8 +585,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 READ_FROM_HUB = """
 import datasets, huggingface_hub
-from rollmesh.data_files import open_sources
-from rollmesh.recipe import Data
+from rollmesh.data.sources.reader import open_sources
+from rollmesh.config.recipe import Data
 
 datasets.config.USE_PARQUET_EXPORT = False  # another server has it
 for is_offline in (False, True):

@@ -9,9 +9,9 @@ import transformers
 
 import tiny
 import truth
-from rollmesh import pretrained, tensor_files
-from rollmesh.engine import core
-from rollmesh.workers.launch import open_thread
+from rollmesh._engine import core
+from rollmesh.distributed.launch import open_thread
+from rollmesh.models import pretrained, tensor_files
 
 KERNELS = core.available_kernels(torch.device("cpu"))
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

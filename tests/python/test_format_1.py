@@ -13,7 +13,7 @@ import safetensors.torch
 
 import rollmesh
 from conftest import Run
-from rollmesh.report.page import write_report
+from rollmesh.trainer.report.page import write_report
 
 OLD_KEY = b"made-up-key-1"
 

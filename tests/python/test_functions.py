@@ -10,11 +10,11 @@ import pytest
 
 from conftest import wait_for
 from rollmesh import InputError
-from rollmesh.functions.messages import Failure, Request
-from rollmesh.functions.pool import Pool
-from rollmesh.functions.process import Task
-from rollmesh.recipe import Environment
-from rollmesh.turns.environments import Environments
+from rollmesh.agents.environments import Environments
+from rollmesh.config.recipe import Environment
+from rollmesh.user_code.pool import Pool
+from rollmesh.user_code.process import Task
+from rollmesh.user_code.protocol import Failure, Request
 
 # It leaves a child, a child in a session of its own, and an orphan, and lists them.
 LITTERING = """
@@ -138,8 +138,8 @@ def test_what_a_reward_starts_ends_with_its_process(tmp_path, open_pool, ending)
 def test_nothing_outlives_a_command_that_is_killed(tmp_path):
     write(tmp_path, {"reward.py": LITTERING % "time.sleep(600)"})
     script = (
-        "from rollmesh.functions.pool import Pool, Task\n"
-        "from rollmesh.functions.messages import Request\n"
+        "from rollmesh.user_code.pool import Pool, Task\n"
+        "from rollmesh.user_code.protocol import Request\n"
         "pool = Pool('reward', ['reward.py:score'], 1)\n"
         "pool.submit(Task(Request(0, {}), 600))\n"
         "while True: pool.pump(1)"
@@ -198,7 +198,7 @@ def test_a_hung_step_is_ended_and_harms_no_other_episode(tmp_path, open_pool):
 def test_bystanders_of_a_lost_process_go_on_in_another(
     tmp_path, monkeypatch, open_pool, fault, cause
 ):
-    monkeypatch.setattr("rollmesh.functions.process._FROZEN_SECONDS", 0.5)
+    monkeypatch.setattr("rollmesh.user_code.process._FROZEN_SECONDS", 0.5)
     table = Table(tmp_path, open_pool, ["stepping", "culprit", "resting", "random"])
     table.play(stepping="", resting="")
     assert table.play(stepping="time.sleep(0.2)", culprit=fault)[:2] == ["stepping 2", ""]

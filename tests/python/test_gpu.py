@@ -17,9 +17,9 @@ import torch
 import gpu_stand_ins
 import tiny
 import truth
-from rollmesh.engine import core
-from rollmesh.recipe import Settings
-from rollmesh.workers.launch import Workers, open_thread, open_workers
+from rollmesh._engine import core
+from rollmesh.config.recipe import Settings
+from rollmesh.distributed.launch import Workers, open_thread, open_workers
 
 GPUS = torch.cuda.device_count()
 DEVICE = "cuda" if GPUS else "cpu"

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from rollmesh import InputError
-from rollmesh.engine import core
-from rollmesh.recipe import Settings
-from rollmesh.workers import hardware, launch
-from rollmesh.workers.gpus import assign_gpus
-from rollmesh.workers.platform import Platform
+from rollmesh._engine import core
+from rollmesh.config.recipe import Settings
+from rollmesh.distributed import hardware, launch
+from rollmesh.distributed.gpus import assign_gpus
+from rollmesh.distributed.worker_hooks import Platform
 
 
 @pytest.fixture

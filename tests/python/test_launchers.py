@@ -14,8 +14,8 @@ import pytest
 from conftest import PLAIN_STEP, REWARD, Run, assert_same_step, wait_for
 from hosts import Host, finish, require
 from rollmesh import InputError
-from rollmesh.recipe_file import load_recipe
-from rollmesh.workers.seats import find_seat
+from rollmesh.config.recipe_file import load_recipe
+from rollmesh.distributed.launch_env import find_seat
 
 SETTINGS = ("device=cpu", "batch.rows=5", PLAIN_STEP)
 ARGUMENTS = ("-m", "rollmesh", "train", "recipe.yaml", "output=shared", *SETTINGS)

@@ -46,4 +46,4 @@ def test_imports_have_no_cycle():
         for path in (ROOT / "python/rollmesh").rglob("*.py")
     }
     order = list(graphlib.TopologicalSorter(imports).static_order())
-    assert order.index("rollmesh.engine") < order.index("rollmesh.training")
+    assert order.index("rollmesh._engine") < order.index("rollmesh.trainer.training_loop")

@@ -11,8 +11,8 @@ import rollmesh
 import tiny
 import truth
 from conftest import Run, overrides
-from rollmesh.recipe_file import load_recipe
-from rollmesh.training import run_training
+from rollmesh.config.recipe_file import load_recipe
+from rollmesh.trainer.training_loop import run_training
 
 # The second update of a step meets ratios that are far from 1.
 STEPS = (

@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 import rollmesh
-from rollmesh import files
-from rollmesh.ownership import OwnedFiles
-from rollmesh.report.page import write_report
+from rollmesh.system import files
+from rollmesh.trainer.ownership import OwnedFiles
+from rollmesh.trainer.report.page import write_report
 
 
 def snapshot(folder):

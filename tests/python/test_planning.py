@@ -14,15 +14,15 @@ import torch
 import rollmesh
 from conftest import PLAIN_STEP
 from rollmesh import InputError
-from rollmesh.engine import core
+from rollmesh._engine import core
+from rollmesh.config.recipe_file import load_recipe
+from rollmesh.distributed import hardware
+from rollmesh.models.pretrained import Pretrained
+from rollmesh.planning.calibration import describe_device
 from rollmesh.planning.clusters import Cluster
-from rollmesh.planning.command import plan_from_sizes, run_plan
-from rollmesh.planning.description import write_table
-from rollmesh.planning.machine import describe_device
-from rollmesh.planning.runs import simulate
-from rollmesh.pretrained import Pretrained
-from rollmesh.recipe_file import load_recipe
-from rollmesh.workers import hardware
+from rollmesh.planning.plan_summary import write_table
+from rollmesh.planning.simulation import simulate
+from rollmesh.trainer.dry_run import plan_from_sizes, run_plan
 from test_cli import finish
 
 LLAMA_8B = {

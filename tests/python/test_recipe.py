@@ -3,7 +3,7 @@ import hypothesis.strategies as st
 import pytest
 
 from rollmesh import InputError
-from rollmesh.recipe_file import dump_recipe, load_recipe
+from rollmesh.config.recipe_file import dump_recipe, load_recipe
 
 LEAST = "model: org/name\ndata: {train: rows.jsonl}\nreward: r.py:score\n"
 

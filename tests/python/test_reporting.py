@@ -11,10 +11,10 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from rollmesh import InputError
-from rollmesh.health import Health
 from rollmesh.recipe_reference import reference_page
-from rollmesh.report.page import write_report
-from rollmesh.summary import summarise
+from rollmesh.trainer.eval_metrics import summarise
+from rollmesh.trainer.health import Health
+from rollmesh.trainer.report.page import write_report
 
 
 def test_pass_at_k_is_the_share_of_subsets_with_a_pass():

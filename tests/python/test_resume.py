@@ -16,7 +16,7 @@ import pytest
 
 import rollmesh
 from conftest import REWARD, Run, wait_for
-from rollmesh.tokens import Tokenizer
+from rollmesh.data.tokenizer import Tokenizer
 
 SETTINGS = ("batch={rows: 2, updates: 2}", "optimizer.lr=1e-2", "loss.kl=0.1", "sampling.top_k=20")
 
@@ -68,7 +68,7 @@ def forks():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         [
-            "rollmesh.training",
+            "rollmesh.trainer.training_loop",
             "transformers.models.llama.modeling_llama",
             "transformers.models.auto.tokenization_auto",
         ]

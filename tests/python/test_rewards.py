@@ -150,7 +150,7 @@ def test_exact_match_accepts_each_answer_as_its_csv_file_spells_it(project):
         "".join(f"{a},{b}\n" for a, b in [("prompt", "answer"), *zip("abcd", cells, strict=True)])
     )
     project.set_reward(
-        "from rollmesh.rewards.builtin import exact_match\n"
+        "from rollmesh.user_code.builtin_rewards import exact_match\n"
         "def score(prompts, answer):\n"
         f"    text = {cells}['abcd'.index(prompts[0])]\n"
         "    return [exact_match(each, answer[0]) for each in (text, text, '3', '')]"

@@ -10,8 +10,8 @@ import pytest
 
 import chats
 from rollmesh import InputError
-from rollmesh.preview import preview_data
-from rollmesh.recipe_file import load_recipe
+from rollmesh.config.recipe_file import load_recipe
+from rollmesh.trainer.preview import preview_data
 
 HELP = "<open>system\nHelp.<end>\n"
 HI, OAK = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Oak"}
@@ -269,7 +269,7 @@ def test_the_command_counts_long_prompts_that_it_never_holds_or_encodes(preview,
             file.write(json.dumps(PLAIN | {"prompt": "ab " * size}) + "\n")
     program = (
         "import resource, sys\n"
-        "import rollmesh.cli, rollmesh.preview\n"
+        "import rollmesh.cli, rollmesh.trainer.preview\n"
         "start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss\n"
         "for algorithm in (['algorithm=sft'], ['algorithm=grpo', 'reward=exact_match']):\n"
         "    rollmesh.cli.app(['data', 'recipe.yaml', *algorithm], standalone_mode=False)\n"

@@ -13,10 +13,10 @@ import rollmesh
 import tiny
 from conftest import PROMPTS, REWARD, Run
 from hub import NAME, open_hub
-from rollmesh.engine import core
-from rollmesh.model_files import ModelFiles
-from rollmesh.pretrained import Pretrained
-from rollmesh.tokens import Tokenizer
+from rollmesh._engine import core
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.models.model_files import ModelFiles
+from rollmesh.models.pretrained import Pretrained
 
 
 @pytest.fixture
@@ -110,7 +110,7 @@ def test_a_resumed_run_keeps_its_date_and_its_dtype(project, monkeypatch):
 
     def set_machine(day, has_bfloat16):
         clock = types.SimpleNamespace(now=lambda: datetime.datetime(2030, 1, day))
-        monkeypatch.setattr("rollmesh.job.datetime", types.SimpleNamespace(datetime=clock))
+        monkeypatch.setattr("rollmesh.planning.job.datetime", types.SimpleNamespace(datetime=clock))
         monkeypatch.setattr(core.Devices, "bfloat16_is_faster", has_bfloat16)
 
     set_machine(17, False)

@@ -10,7 +10,7 @@ import transformers
 
 import tiny
 from hub import NAME, open_hub
-from rollmesh.pretrained import Pretrained
+from rollmesh.models.pretrained import Pretrained
 
 PAIRS = [{"prompt": "a", "chosen": "bcd ef", "rejected": "g"}]
 REWARD_MODEL = ("algorithm=reward", "reward=null", "optimizer.lr=0.01")

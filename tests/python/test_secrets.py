@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import rollmesh
-from rollmesh import secrets
+from rollmesh.errors import secrets
 
 SECRET = "Zq7-made-up-9x"
 # Put together here, so that no scanner takes them for real ones.

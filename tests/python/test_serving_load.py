@@ -19,8 +19,8 @@ from uvicorn.server import ServerState
 
 import tiny
 from rollmesh.serving import connections
+from rollmesh.serving.event_loop import Pacer
 from rollmesh.serving.http import Guard
-from rollmesh.serving.pacing import Pacer
 from rollmesh.serving.responses import DataUrl, respond, write_json
 from servers import serving
 

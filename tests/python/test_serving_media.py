@@ -16,7 +16,7 @@ import transformers
 from PIL import Image
 
 import tiny
-from rollmesh.diffusion.media import write_mp4, write_png
+from rollmesh.serving.diffusion.media import write_mp4, write_png
 from servers import serving, until
 
 SIZES = {

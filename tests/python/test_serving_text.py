@@ -21,11 +21,11 @@ import torch
 import transformers
 
 import tiny
-from rollmesh.pretrained import Pretrained
-from rollmesh.serving.text.choices import Choice, Piece
-from rollmesh.serving.text.forms import Chat
-from rollmesh.serving.text.shapes import ChatShape
-from rollmesh.tokens import Tokenizer
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.models.pretrained import Pretrained
+from rollmesh.serving.openai.detokenizer import Choice, Piece
+from rollmesh.serving.openai.formatters import ChatShape
+from rollmesh.serving.openai.protocol import Chat
 from servers import KEY, command, serving, until
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"

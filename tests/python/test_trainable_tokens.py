@@ -14,11 +14,11 @@ import rollmesh
 import tiny
 import truth
 from conftest import PROMPTS
-from rollmesh.adapters import Adapter
-from rollmesh.pretrained import Pretrained
-from rollmesh.recipe_file import read_settings
-from rollmesh.tokens import Tokenizer
-from rollmesh.untrained_tokens import find_untrained_tokens
+from rollmesh.config.recipe_file import read_settings
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.models.adapters import Adapter
+from rollmesh.models.pretrained import Pretrained
+from rollmesh.trainer.untrained_tokens import find_untrained_tokens
 from servers import serving
 
 LORA = "lora={rank: 3, alpha: 5}"
@@ -124,7 +124,7 @@ def test_a_checkpoint_names_its_rows_and_resumes_to_the_same_bits(project, monke
         half.path / "checkpoints/step-00000002/optimizer.safetensors"
     )
     assert not any(tiny.VOCABULARY in moment.shape for moment in moments.values())
-    monkeypatch.setattr("rollmesh.learner.find_untrained_tokens", lambda *_: [])
+    monkeypatch.setattr("rollmesh.trainer.trainable_model.find_untrained_tokens", lambda *_: [])
     rollmesh.train(project.recipe, [f"output={half.path}", "device=cpu", *settings, "steps=4"])
     for name in ("adapter/adapter_model.safetensors", "model/model.safetensors"):
         assert (half.path / name).read_bytes() == (whole.path / name).read_bytes()

@@ -8,7 +8,7 @@ import torch
 import tiny
 import truth
 from conftest import overrides
-from rollmesh.engine import core
+from rollmesh._engine import core
 
 TUNED_KERNELS = core.available_kernels(torch.device("cpu"))[:-1]
 TRUNCATED = {"temperature": 0.8, "top_k": 20, "top_p": 0.9}

@@ -11,7 +11,7 @@ import transformers
 import tiny
 import truth
 from conftest import Project
-from rollmesh.turns.parsing import find_calls, parse_turn
+from rollmesh.data.chat.tool_parser import find_calls, parse_turn
 from tiny import encode
 
 CHATML = (

@@ -1,1 +1,1 @@
-"""What the planner is asked, on which hardware, and how its answers are shown."""
+"""Describes a job and a cluster to the planner, and holds the plan that it returns."""

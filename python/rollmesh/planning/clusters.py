@@ -7,12 +7,12 @@ from typing import Annotated
 
 import pydantic
 
-from rollmesh.engine import core
+from rollmesh._engine import core
+from rollmesh.config.recipe import MAX_WORKERS, Section, WorkerCount
+from rollmesh.config.recipe_file import read_yaml
 from rollmesh.errors import InputError
 from rollmesh.planning.constants import make_device
 from rollmesh.planning.gpus import Gpu, find_gpu
-from rollmesh.recipe import MAX_WORKERS, Section, WorkerCount
-from rollmesh.recipe_file import read_yaml
 
 _Figure = Annotated[float, pydantic.Field(ge=1e-3, le=1e6)] | None
 

@@ -7,7 +7,7 @@ import re
 from importlib.resources import files
 from typing import Literal
 
-from rollmesh.engine import core
+from rollmesh._engine import core
 from rollmesh.planning.gpus import HOST_COPY_GB_S, HOST_LINK_GB_S, Gpu
 
 Kind = Literal["training", "generation"]

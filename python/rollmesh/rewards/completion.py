@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from rollmesh.chat.messages import Messages
-from rollmesh.functions.messages import Failure, Score
+from rollmesh.data.chat.messages import Messages
+from rollmesh.user_code.protocol import Failure, Score
 
 
 @dataclass(frozen=True)

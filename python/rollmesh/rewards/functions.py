@@ -4,13 +4,13 @@ import math
 import time
 from collections.abc import Callable
 
-from rollmesh.dataset import Dataset
+from rollmesh.config.recipe import Reward
+from rollmesh.data.prompts import Dataset
 from rollmesh.errors import RewardError
-from rollmesh.functions.messages import Failure, Signature
-from rollmesh.functions.pool import Pool
-from rollmesh.functions.process import Task
-from rollmesh.recipe import Reward
-from rollmesh.rewards.forms import Group, check_arguments, make_requests
+from rollmesh.rewards.arguments import Group, check_arguments, make_requests
+from rollmesh.user_code.pool import Pool
+from rollmesh.user_code.process import Task
+from rollmesh.user_code.protocol import Failure, Signature
 
 _FIRST_PAUSE_SECONDS = 0.1
 _OUTAGE_SECONDS = 30

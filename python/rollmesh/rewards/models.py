@@ -8,18 +8,18 @@ from typing import Any
 import torch
 import transformers
 
-from rollmesh.answers import encode_for_classifier, make_group, mark_end
-from rollmesh.chat.messages import Chat, Messages
-from rollmesh.chat.template import ChatTemplate
-from rollmesh.engine import core
+from rollmesh._engine import core
+from rollmesh.config.recipe import Recipe, Reward
+from rollmesh.data.chat.messages import Chat, Messages
+from rollmesh.data.chat.template import ChatTemplate
+from rollmesh.data.loss_masks import encode_for_classifier, make_group, mark_end
+from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, first_line
-from rollmesh.functions.messages import Score
-from rollmesh.job import Call, Job
-from rollmesh.model_files import HubDownError
-from rollmesh.pretrained import Pretrained
-from rollmesh.recipe import Recipe, Reward
+from rollmesh.models.model_files import HubDownError
+from rollmesh.models.pretrained import Pretrained
+from rollmesh.planning.job import Call, Job
 from rollmesh.rewards.completion import Completion
-from rollmesh.tokens import Tokenizer
+from rollmesh.user_code.protocol import Score
 
 
 class ModelTask:

@@ -1,1 +1,1 @@
-"""`rollmesh serve`: what is served, its replicas, and the HTTP front."""
+"""Serves a language model or a pipeline of stages over HTTP."""

@@ -7,10 +7,10 @@ import fastapi
 import prometheus_client
 from starlette.exceptions import HTTPException
 
-from rollmesh.engine import core
+from rollmesh._engine import core
 from rollmesh.serving.deployment import Deployment
+from rollmesh.serving.engine_client import Gateway
 from rollmesh.serving.errors import ApiError, check_model
-from rollmesh.serving.gateway import Gateway
 from rollmesh.serving.http import BodyReader, Guard
 from rollmesh.serving.options import Options
 from rollmesh.serving.responses import respond, respond_to_error

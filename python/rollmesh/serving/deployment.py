@@ -5,8 +5,8 @@ from typing import Protocol
 
 import fastapi
 
-from rollmesh.engine import core
-from rollmesh.serving.gateway import Gateway
+from rollmesh._engine import core
+from rollmesh.serving.engine_client import Gateway
 from rollmesh.serving.http import BodyReader
 from rollmesh.serving.options import StagePlan
 

@@ -11,13 +11,13 @@ import pydantic
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rollmesh import bundles
 from rollmesh.errors import InputError
 from rollmesh.serving.connections import BODY_SECONDS, Connection
 from rollmesh.serving.errors import ApiError
+from rollmesh.serving.event_loop import Intake, Pacer
 from rollmesh.serving.metrics import Metrics
-from rollmesh.serving.pacing import Intake, Pacer
 from rollmesh.serving.responses import BLOCK_BYTES, respond_to_error
+from rollmesh.stages import payloads
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ class BodyReader:
                 )
         try:
             fields = _OBJECT.validate_json(body.removeprefix(b"\xef\xbb\xbf"))
-            bundles.to_text(fields)
+            payloads.to_text(fields)
         except pydantic.ValidationError as error:
             fault = error.errors(include_input=False)[0]["msg"]
             raise ApiError(400, f"the body must be a JSON object. {fault}.") from None

@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal
 import fastapi
 from pydantic import Field
 
-from rollmesh import bundles
+from rollmesh.serving.engine_client import Gateway
 from rollmesh.serving.errors import Body, check_model, read_form
-from rollmesh.serving.gateway import Gateway
 from rollmesh.serving.http import BodyReader
 from rollmesh.serving.responses import DataUrl, respond
-from rollmesh.stages import Pipeline
+from rollmesh.stages import payloads
+from rollmesh.stages.pipeline import Pipeline
 
 
 class _Images(Body, extra="allow"):
@@ -42,7 +42,7 @@ def add_image_route(
             (form.model_extra or {}) | {"seed": (seed + index) % 2**63} for index in range(form.n)
         ]
         requests = await asyncio.to_thread(
-            lambda: [bundles.pack(pipeline.prepare(each)) for each in fields]
+            lambda: [payloads.pack(pipeline.prepare(each)) for each in fields]
         )
         images: list[dict[str, Any]] = [{"seed": each["seed"]} for each in fields]
         with await gateway.open(requests) as channel:

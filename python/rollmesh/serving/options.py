@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
+from rollmesh.config.recipe import MAX_WORKERS, Settings
 from rollmesh.errors import InputError, suggest
-from rollmesh.recipe import MAX_WORKERS, Settings
 
 _STAGE = re.compile(r"(\w+)=(\d{1,5})(?:-(\d{1,5}))?((?::(?:tp|pp|batch)=\d{1,5})*)", re.ASCII)
 

@@ -11,13 +11,13 @@ from typing import Any
 import fastapi
 import torch
 
-from rollmesh import bundles
+from rollmesh.serving.engine_client import Channel, Gateway
 from rollmesh.serving.errors import ApiError, check_model
-from rollmesh.serving.gateway import Channel, Gateway
+from rollmesh.serving.event_loop import Pacer
 from rollmesh.serving.http import BodyReader
-from rollmesh.serving.pacing import Pacer
 from rollmesh.serving.responses import respond, write_json
-from rollmesh.stages import Pipeline
+from rollmesh.stages import payloads
+from rollmesh.stages.pipeline import Pipeline
 
 # Of tasks that have ended. Beyond either, the oldest are forgotten.
 _KEPT_BYTES = 2**30
@@ -148,7 +148,7 @@ def add_task_routes(
     async def submit(request: fastapi.Request) -> fastapi.Response:
         fields = await bodies.read(request, check)
         # On a thread of its own, since the user's `prepare` may wait for something.
-        inputs = await asyncio.to_thread(lambda: bundles.pack(pipeline.prepare(fields)))
+        inputs = await asyncio.to_thread(lambda: payloads.pack(pipeline.prepare(fields)))
         return respond(tasks.add(await gateway.open([inputs])).describe(), 202)
 
     @app.get("/v1/tasks/{name}")

@@ -1,0 +1,188 @@
+"""Answers the turns of samples, each as soon as its own tools or its environment have."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from rollmesh._engine import core
+from rollmesh.agents.environments import Environments, Episode
+from rollmesh.agents.replies import encode_replies
+from rollmesh.agents.tools import ToolCall, Tools
+from rollmesh.data.chat.messages import Messages
+from rollmesh.data.chat.tool_parser import parse_turn
+from rollmesh.data.prompts import Dataset, Row
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.errors import InputError
+from rollmesh.rewards.completion import Completion
+from rollmesh.rewards.metrics import Notes
+from rollmesh.user_code.protocol import Failure
+
+_WAIT_SECONDS = 0.005
+
+
+@dataclass
+class _Conversation:
+    episode: Episode | None
+    messages: Messages = field(default_factory=list)
+    parsed_messages: Messages = field(default_factory=list)  # the same, in TRL's form
+    turns: int = 0
+    calls: list[ToolCall] = field(default_factory=list)  # of the newest turn
+    is_stepping: bool = False
+    tool_calls: int = 0
+    failed_tool_calls: int = 0
+
+
+class Conversations:
+    """Of one stream of batches. Without tools or an environment, each has a single turn."""
+
+    def __init__(
+        self,
+        data: Dataset,
+        tokenizer: Tokenizer,
+        tools: Tools,
+        environments: Environments | None,
+        max_turns: int,
+    ) -> None:
+        self._data = data
+        self._tokenizer = tokenizer
+        self._tools = tools
+        self._environments = environments
+        self._max_turns = max_turns
+        # By batch and row.
+        self._groups: dict[tuple[int, int], tuple[Row, list[_Conversation]]] = {}
+        self._waiting: list[core.Turn] = []
+
+    @property
+    def has_turns(self) -> bool:
+        return bool(self._tools.schemas or self._environments)
+
+    def begin(self, batch: int, row: Row, samples: int) -> Row:
+        """Returns the row with what its environments first show added to its prompt."""
+        episodes = [
+            self._environments.begin(row.values) if self._environments else None
+            for _ in range(samples)
+        ]
+        if text := self._await_reset(row, [episode for episode in episodes if episode]):
+            row = _extend_prompt(row, self._tokenizer.as_plain_text(text))
+        self._groups[batch, row.number] = row, [_Conversation(episode) for episode in episodes]
+        return row
+
+    def request(self, turn: core.Turn) -> None:
+        conversation = self._find(turn)
+        text = self._tokenizer.decode(turn.tokens)
+        self._add_turn(conversation, text)
+        conversation.turns += 1
+        conversation.calls = self._tools.start(text) if conversation.turns < self._max_turns else []
+        conversation.is_stepping = bool(conversation.episode) and not conversation.calls
+        if conversation.episode and conversation.is_stepping:
+            conversation.episode.step(text)
+        self._waiting.append(turn)
+
+    def receive(self) -> core.Turn | None:
+        """Any reply that is ready, or None if all take longer than a moment."""
+        self._pump(0)
+        for index, turn in enumerate(self._waiting):
+            conversation = self._find(turn)
+            replies = self._collect(conversation)
+            if replies is None:
+                continue
+            del self._waiting[index]
+            chat = self._data.chat(self._groups[turn.step, turn.row][0])
+            ids = encode_replies(self._tokenizer, chat, replies, turn.tokens[-1]) if replies else []
+            self._tokenizer.check_ids(ids)
+            return core.Turn(turn.step, turn.row, turn.sample, ids)
+        self._pump(_WAIT_SECONDS)
+        return None
+
+    def finish(self, group: core.Group, notes: Notes) -> tuple[Row, list[Completion]]:
+        """`notes` gets each sample's metrics."""
+        row, conversations = self._groups.pop((group.step, group.prompt.row))
+        completions = []
+        for conversation, sample in zip(conversations, group.samples, strict=True):
+            ids, mask, messages = sample.tokens, sample.mask, conversation.messages
+            text = self._tokenizer.decode(ids)
+            starts = [at for at, drawn in enumerate(mask) if drawn and not (at and mask[at - 1])]
+            if len(starts) > conversation.turns:  # nobody was asked about the last
+                last = self._tokenizer.decode(ids[starts[-1] :]) if messages else text
+                self._add_turn(conversation, last)
+            while mask[-1] and messages[-1]["role"] != "assistant":  # replies that did not fit
+                del messages[-1], conversation.parsed_messages[-1]
+            episode = conversation.episode
+            completions.append(
+                Completion(
+                    ids,
+                    text,
+                    messages,
+                    conversation.parsed_messages,
+                    turns=2 * len(starts) + (not mask[-1]),
+                    outcome=episode.outcome if episode else None,
+                )
+            )
+            if episode:
+                episode.close()
+            if self.has_turns:
+                notes.add("turns", len(starts))
+            if self._tools.schemas:
+                notes.add("tool_calls", conversation.tool_calls)
+                notes.add("failed_tool_calls", conversation.failed_tool_calls)
+        return row, completions
+
+    def _add_turn(self, conversation: _Conversation, text: str) -> None:
+        message = {"role": "assistant", "content": text}
+        conversation.messages.append(message)
+        conversation.parsed_messages.append(parse_turn(text) if self._tools.schemas else message)
+
+    def _find(self, turn: core.Turn) -> _Conversation:
+        return self._groups[turn.step, turn.row][1][turn.sample]
+
+    def _collect(self, conversation: _Conversation) -> Messages | None:
+        """Adds the replies to its newest turn, and returns them. None if they are still to come."""
+        if conversation.episode and conversation.is_stepping:
+            observation = conversation.episode.poll()
+            if observation is None:
+                return None
+            ends = observation.is_done or conversation.turns >= self._max_turns
+            replies = [] if ends else [{"role": "user", "content": observation.text}]
+            conversation.messages += replies
+            conversation.parsed_messages += replies
+            return replies
+        calls = conversation.calls
+        if any(call.task.result is None for call in calls):
+            return None
+        conversation.tool_calls += len(calls)
+        conversation.failed_tool_calls += sum(
+            isinstance(call.task.result, Failure) for call in calls
+        )
+        replies = []
+        for index, call in enumerate(calls):
+            result, message = self._tools.read(call), {"role": "tool", "name": call.name}
+            # Mistral's template wants an id of nine characters.
+            replies.append(message | {"tool_call_id": f"call{index:05}", "content": result.text})
+            conversation.parsed_messages.append({**message, "content": result.content})
+        conversation.messages += replies
+        return replies
+
+    def _await_reset(self, row: Row, episodes: Sequence[Episode]) -> str:
+        while None in [episode.poll() for episode in episodes]:
+            self._pump(_WAIT_SECONDS)
+        texts = {seen.text for episode in episodes if (seen := episode.poll()) and not seen.is_done}
+        if len(texts) > 1:
+            raise InputError(
+                f"{self._data.place(row)}: the environment's `reset` shows the row's samples "
+                "different things, but they share one prompt. Make it depend on the row alone, as "
+                "on a `seed` column."
+            )
+        return texts.pop() if texts else ""
+
+    def _pump(self, seconds: float) -> None:
+        if self._environments:
+            self._environments.pool.pump(seconds)
+        self._tools.pool.pump(0 if self._environments else seconds)
+
+
+def _extend_prompt(row: Row, text: str) -> Row:
+    if isinstance(row.prompt, str):
+        return row._replace(prompt=row.prompt + text)
+    *earlier, last = row.prompt
+    if last["role"] != "user":
+        return row._replace(prompt=[*row.prompt, {"role": "user", "content": text}])
+    return row._replace(prompt=[*earlier, last | {"content": last["content"] + text}])

@@ -1,0 +1,122 @@
+"""Episodes of an environment, whose instances live in the processes of a pool."""
+
+import itertools
+from collections.abc import Mapping
+
+from rollmesh.config.recipe import Environment
+from rollmesh.data.columns import match_name
+from rollmesh.data.prompts import Dataset
+from rollmesh.errors import InputError
+from rollmesh.user_code.pool import Pool
+from rollmesh.user_code.process import Task
+from rollmesh.user_code.protocol import EpisodeRequest, Failure, Interrupted, Observation, Score
+
+# An episode may be a bystander at the end of many processes, but not for ever.
+_MOST_REPLAYS = 64
+
+
+class Environments:
+    def __init__(self, settings: Environment, pool: Pool) -> None:
+        """`pool` has the environment's class."""
+        self.settings = settings
+        self.pool = pool
+        self.numbers = itertools.count()
+        (self._reset,) = pool.signatures()
+
+    def check(self, data: Dataset) -> None:
+        """Refuses a class whose `reset` needs a column that these rows lack."""
+        columns = list(dict.fromkeys([*data.rows[0].values, *data.columns]))
+        for name in self._reset.required:
+            if not match_name(columns, name):
+                raise InputError(
+                    f"environment {self.settings.function}: `reset` takes `{name}`, but "
+                    f"{data.name} has {', '.join(columns)}. Rename it, or add the column."
+                )
+
+    def begin(self, values: Mapping[str, object]) -> "Episode":
+        spellings = {name: match_name(values, name) for name in self._reset.names}
+        named = {name: values[column] for name, column in spellings.items() if column}
+        return Episode(self, {**values, **named})
+
+
+class Episode:
+    """It begins with `reset`. After a failure, it is done and has no reward.
+
+    If its process is lost through what may be another episode's fault, its calls so far are made
+    again on a new instance. It goes on from there if they show the model the same as before.
+    """
+
+    def __init__(self, environments: Environments, columns: dict[str, object]) -> None:
+        self._environments = environments
+        self._columns = columns
+        self._turns: list[str] = []
+        self._seen: list[Observation] = []  # from `reset`, and from a `step` for each turn
+        self._suspects: set[int] = set()  # calls that were running when a process was lost
+        self._replays = 0
+        self._failure: Failure | None = None
+        self._task: Task | None = None  # the call under way
+        self._number = self._position = 0  # of the instance, and of that call
+        self._submit(0)
+
+    @property
+    def outcome(self) -> Score | Failure:
+        scores = [seen.score for seen in self._seen if seen.score]
+        rewards = [score.value for score in scores if score.value is not None]
+        extras = {key: value for score in scores for key, value in score.extras.items()}
+        return self._failure or Score(sum(rewards) if rewards else None, extras)
+
+    def step(self, text: str) -> None:
+        if not self._failure:
+            self._turns.append(text)
+            self._submit(len(self._turns))
+
+    def poll(self) -> Observation | None:
+        """What the newest call gave, once it has ended."""
+        while self._task and (result := self._task.result) is not None:
+            self._task = None
+            if isinstance(result, Observation):
+                self._observe(result)
+            elif isinstance(result, Interrupted):
+                self._replay(result)
+            elif isinstance(result, Failure):
+                self._failure = result
+        if self._failure:
+            return Observation(is_done=True)
+        return None if self._task else self._seen[-1]
+
+    def close(self) -> None:
+        request = EpisodeRequest(self._number, "close")
+        self._environments.pool.submit(Task(request, self._environments.settings.timeout))
+
+    def _submit(self, position: int) -> None:
+        """Position 0 is `reset`, and the turns follow."""
+        settings = self._environments.settings
+        if position == 0:
+            self._number = next(self._environments.numbers)
+            request = EpisodeRequest(self._number, "reset", "", self._columns, settings.args)
+        else:
+            request = EpisodeRequest(self._number, "step", self._turns[position - 1])
+        self._position = position
+        self._task = self._environments.pool.submit(
+            Task(request, settings.timeout, runs_alone=position in self._suspects)
+        )
+
+    def _observe(self, seen: Observation) -> None:
+        if self._position == len(self._seen):
+            self._seen.append(seen)
+            return
+        before = self._seen[self._position]
+        if (seen.text, seen.is_done) == (before.text, before.is_done):
+            self._seen[self._position] = seen
+            self._submit(self._position + 1)
+        else:
+            self._failure = Failure("lost its process, and went differently when played again.")
+
+    def _replay(self, interruption: Interrupted) -> None:
+        if interruption.was_running:
+            self._suspects.add(self._position)
+        self._replays += 1
+        if self._replays > _MOST_REPLAYS:
+            self._failure = Failure(f"lost its process {self._replays} times.")
+        else:
+            self._submit(0)

@@ -1,0 +1,27 @@
+"""The tokens that follow a turn. Those of the sample so far are never encoded again."""
+
+from rollmesh.data.chat.messages import Chat, Messages
+from rollmesh.data.chat.template import MARKER, QUESTION, STAND_IN
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.errors import InputError
+
+
+def encode_replies(
+    tokenizer: Tokenizer, chat: Chat | None, replies: Messages, last: int
+) -> list[int]:
+    """From the end of the assistant's turn, whose `last` token it drew, to the start of its next.
+
+    The template renders a stand-in for that turn, so whatever it would do to the real ones does not
+    matter. `chat` is the prompt's, or None if the prompt is plain text.
+    """
+    replies = [reply | {"content": tokenizer.as_plain_text(reply["content"])} for reply in replies]
+    if chat is None:
+        return tokenizer.encode_continuation("".join(reply["content"] for reply in replies))
+    text = tokenizer.template.ask(chat.with_messages([QUESTION, STAND_IN, *replies]))
+    _, marker, rest = text.partition(MARKER)
+    if not marker:
+        raise InputError(
+            "the model's chat template leaves the assistant's earlier turns out. Use another model."
+        )
+    ids = tokenizer.encode_continuation(rest)
+    return ids[1:] if ids[:1] == [last] and last in tokenizer.end_ids else ids

@@ -1,1 +1,0 @@
-"""Each kind of algorithm's data, calls and models. The loop around them is `rollmesh.training`."""

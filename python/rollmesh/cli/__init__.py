@@ -1,0 +1,133 @@
+"""Translates the arguments of the `rollmesh` command into calls, and prints their results."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import rollmesh
+from rollmesh.cli.serve_command import serve
+from rollmesh.config.recipe_file import load_recipe
+from rollmesh.errors import exit_on_faults, printable
+from rollmesh.system import streams
+from rollmesh.system.json_lines import to_json
+from rollmesh.trainer.report.page import write_report
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace the file's."),
+]
+# So that `--steps 3` is told how a setting is written.
+_FLAGS_AS_OVERRIDES = {"ignore_unknown_options": True}
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(rollmesh.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Post-train and serve Hugging Face models."""
+
+
+def _print_result(result: dict[str, object]) -> None:
+    if result:  # of a job's processes, only rank 0 has one
+        print(to_json(result))
+
+
+@app.command(context_settings=_FLAGS_AS_OVERRIDES)
+def train(recipe: RecipePath, overrides: Overrides = None) -> None:
+    """Train the recipe's model, or resume if `output` holds a checkpoint."""
+    with exit_on_faults():
+        result = rollmesh.train(recipe, overrides or [])
+    _print_result(result)
+
+
+@app.command("eval", context_settings=_FLAGS_AS_OVERRIDES)
+def evaluate(recipe: RecipePath, overrides: Overrides = None) -> None:
+    """Evaluate on `data.eval`. Nothing is trained or written."""
+    with exit_on_faults():
+        result = rollmesh.evaluate(recipe, overrides or [])
+    _print_result(result)
+
+
+@app.command(context_settings=_FLAGS_AS_OVERRIDES)
+def data(
+    recipe: RecipePath,
+    overrides: Overrides = None,
+    rows: Annotated[int, typer.Option(min=0, help="How many rows to show of each source.")] = 3,
+) -> None:
+    """Show a few rows as the model sees them, and count those that are dropped."""
+    with exit_on_faults():
+        settings = load_recipe(recipe, overrides or [])
+        from rollmesh.trainer.preview import preview_data
+
+        text = preview_data(settings, rows)
+    print(text)
+
+
+@app.command()
+def plan(
+    recipe: RecipePath,
+    overrides: Overrides = None,
+    cluster: Annotated[
+        str | None,
+        typer.Option(help="Such as 16x8xH100, or a file. Unless set, this machine's workers."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    html: Annotated[Path | None, typer.Option(help="Write a timeline to this file.")] = None,
+) -> None:
+    """Show where each call would run, and its predicted time and memory. No weight is loaded."""
+    with exit_on_faults():
+        settings = load_recipe(recipe, overrides or [], to_plan=True)
+        from rollmesh.planning.plan_summary import write_table
+        from rollmesh.trainer.dry_run import run_plan
+
+        result = run_plan(settings, cluster, html)
+    print(to_json(result) if as_json else printable(write_table(result)))
+
+
+@app.command()
+def simulate(
+    runs: Annotated[Path, typer.Argument(metavar="RUNS.csv", help="A row per run.")],
+) -> None:
+    """Print the rows with the time and memory that the planner's cost model predicts for each."""
+    with exit_on_faults():
+        from rollmesh.planning import simulation as published
+
+        table = published.simulate(runs)
+    print(table, end="")
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs' folders.")],
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            help="Unless set, report.html: in the folder of one run, or here for several."
+        ),
+    ] = None,
+) -> None:
+    """Write one self-contained HTML page, and print its path."""
+    path = output or (runs[0] if len(runs) == 1 else Path()) / "report.html"
+    with exit_on_faults():
+        write_report(runs, path)
+    print(printable(str(path)))
+
+
+app.command()(serve)
+
+
+def main() -> None:
+    streams.protect_output()
+    app(prog_name="rollmesh")

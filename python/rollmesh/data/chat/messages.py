@@ -1,0 +1,214 @@
+"""Brings messages and tools from the forms in which they are stored to the one that templates read.
+
+In that form a message has a `role` and a string `content`. It may have `reasoning_content`,
+`tool_calls` whose arguments are objects, and `weight: 0` if it is not to be trained on.
+"""
+
+import json
+from typing import Any, NamedTuple
+
+from rollmesh.data.columns import Verbatim
+from rollmesh.data.sources import json_rows
+from rollmesh.errors import InputError
+
+Message = dict[str, Any]
+Messages = list[Message]
+
+ROLES = ("system", "user", "assistant", "tool")
+_ROLE_ALIASES = {
+    "developer": "system",
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "chatbot", "model", "ai"), "assistant"),
+    **dict.fromkeys(
+        ("function", "ipython", "observation", "function_response", "tool_response"), "tool"
+    ),
+}
+# In ShareGPT's files, these speakers' texts are the assistant's calls, as JSON.
+_CALLING_ROLES = ("function_call", "tool_call")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+# What OpenAI, Axolotl and ms-swift call the switch that leaves a turn out of the loss.
+_WEIGHT_KEYS = ("weight", "train", "training", "loss", "loss_mask", "step_loss_mask")
+_UNSUPPORTED_KEYS = (
+    "audio", "image", "images", "video", "videos", "loss_scale", "train_detail", "training_detail",
+)  # fmt: skip
+_MESSAGE_FORM = 'Write {"role": "user", "content": "..."}.'
+
+
+class Chat(NamedTuple):
+    """All that a chat template is given."""
+
+    messages: Messages
+    tools: list[Any] | None = None
+    variables: dict[str, Any] | None = None
+
+    def with_messages(self, messages: Messages) -> "Chat":
+        return Chat(messages, self.tools, self.variables)
+
+
+def is_message(value: object) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("role") or value.get("from"), str)
+
+
+def is_trained(message: Message) -> bool:
+    return bool(message["role"] == "assistant" and message.get("weight") != 0)
+
+
+def read_messages(stored: list[Any], *, fills_nulls: bool = False) -> Messages:
+    """With `fills_nulls`, they come from a table, which gives each object all the others' keys."""
+    # Nobody writes that a user made no calls, so this row has been through a table too.
+    fills_nulls = fills_nulls or any(
+        is_message(each) and each.get("role") == "user" and each.get("tool_calls", ()) is None
+        for each in stored
+    )
+    messages: Messages = []
+    for number, each in enumerate(stored, 1):
+        try:
+            message = _read_message(without_nulls(each) if fills_nulls else each)
+        except InputError as error:
+            raise InputError(f"message {number} {error}") from None
+        speaker = each.get("role") or each["from"]
+        if speaker in _CALLING_ROLES and messages and messages[-1]["role"] == "assistant":
+            # The words before a call, and parallel calls, are parts of one turn.
+            messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
+        else:
+            messages.append(message)
+    return messages
+
+
+def read_tools(stored: Any) -> list[Any] | None:
+    """A list of JSON schemas. The list, or each schema, may be JSON text."""
+    tools = parse_json(stored) or []
+    tools = [parse_json(tool) for tool in (tools if isinstance(tools, list) else [tools])]
+    if not all(isinstance(tool, dict) and name_tool(tool) for tool in tools):
+        raise InputError(
+            "`tools` is no list of JSON schemas that each have a name. Write "
+            '[{"type": "function", "function": {"name": "...", "parameters": {...}}}].'
+        )
+    return [without_nulls(tool, keep=("default", "const")) for tool in tools] or None
+
+
+def name_tool(tool: dict[str, Any]) -> str:
+    function = tool.get("function") or tool
+    return str(function.get("name") or "") if isinstance(function, dict) else ""
+
+
+def parse_json(value: Any) -> Any:
+    """What a text holds if it is JSON. Any other value is returned as it is."""
+    if isinstance(value, str):
+        try:
+            return json_rows.parse_json(value)
+        except json.JSONDecodeError:
+            return value
+        except InputError as error:
+            raise InputError(f"has JSON text that {error}") from None
+    return value
+
+
+def without_nulls(value: Any, keep: tuple[str, ...] = ()) -> Any:
+    """Drops the keys whose value is null, at any depth, but for those in `keep`."""
+    if isinstance(value, list):
+        return [without_nulls(item, keep) for item in value]
+    if not isinstance(value, dict) or isinstance(value, Verbatim):
+        return value
+    return {
+        key: without_nulls(item, keep)
+        for key, item in value.items()
+        if item is not None or key in keep
+    }
+
+
+def _read_message(stored: Any) -> Message:
+    if not is_message(stored):
+        raise InputError(f"has no `role`. {_MESSAGE_FORM}")
+    rest = {key: value for key, value in stored.items() if value is not None}
+    for key in _UNSUPPORTED_KEYS:
+        if rest.get(key):
+            raise InputError(f"has `{key}`, which is not supported. Remove it.")
+    speaker = _take(rest, "role", "from")
+    role = speaker.casefold() if speaker.casefold() in ROLES else speaker
+    role = _ROLE_ALIASES.get(speaker.casefold(), role)
+    content = _take(rest, "content", "value")
+    calls = parse_json(_take(rest, "tool_calls", "function_call"))
+    if speaker in _CALLING_ROLES:
+        role, content, calls = "assistant", "", parse_json(content) or [None]
+    content = _take(rest, "refusal") or content
+    reasoning = _take(rest, *_REASONING_KEYS)
+    if content is None and not calls and not reasoning:
+        raise InputError(f"has no `content`. {_MESSAGE_FORM}")
+    text, thoughts = _read_content(content, role)
+    if not isinstance(reasoning or "", str):
+        raise InputError("has reasoning that is not text. Write it as a string.")
+
+    message: Message = {"role": role, "content": text}
+    if reasoning or thoughts:
+        message["reasoning_content"] = reasoning or thoughts
+    if calls:
+        message["tool_calls"] = [
+            _read_call(call) for call in (calls if isinstance(calls, list) else [calls])
+        ]
+    if _is_left_out(rest, role):
+        message["weight"] = 0
+    return message | rest
+
+
+def _take(fields: dict[str, Any], *names: str) -> Any:
+    """Removes all the names of one field, and returns the first value that is not empty."""
+    values = [fields.pop(name) for name in names if name in fields]
+    return next(filter(None, values), values[0] if values else None)
+
+
+def _read_content(content: Any, role: str) -> tuple[str, str]:
+    """Its text, and the reasoning among its parts."""
+    if content is None or isinstance(content, str):
+        return content or "", ""
+    is_parts = isinstance(content, list) and all(
+        isinstance(part, dict) and ("type" in part or "text" in part) for part in content
+    )
+    if not is_parts:
+        if role == "tool" or isinstance(content, int | float):
+            return json.dumps(content, ensure_ascii=False), ""
+        raise InputError(f"has a `content` that is not text. {_MESSAGE_FORM}")
+    texts, thoughts = [], []
+    for part in content:
+        kind = str(part.get("type") or "text")
+        text = part.get("text") or part.get(kind) or ""
+        if isinstance(text, str) and kind in ("text", "input_text", "output_text", "refusal"):
+            texts.append(text)
+        elif isinstance(text, str) and kind in _REASONING_KEYS:
+            thoughts.append(text)
+        else:
+            raise InputError(f"has a part of the type `{kind}`, but only text is read. Remove it.")
+    return "".join(texts), "".join(thoughts)
+
+
+def _read_call(stored: Any) -> dict[str, Any]:
+    call = parse_json(stored)
+    if not isinstance(call, dict) or not name_tool(call):
+        raise InputError(
+            "has a tool call with no name. Write "
+            '{"type": "function", "function": {"name": "...", "arguments": {...}}}.'
+        )
+    function = call.get("function") or call
+    given = function.get("arguments") or function.get("parameters") or function.get("args") or {}
+    # A model may have written broken JSON. That stays text, which can be shown but not trained on.
+    arguments = parsed if isinstance(parsed := parse_json(given), dict) else given
+    return {
+        **({"id": call["id"]} if call.get("id") else {}),
+        "type": "function",
+        "function": {"name": name_tool(call), "arguments": arguments},
+    }
+
+
+def _is_left_out(fields: dict[str, Any], role: str) -> bool:
+    weights = {key: fields.pop(key) for key in _WEIGHT_KEYS if key in fields}
+    for key, weight in weights.items():
+        if weight not in (0, 1):
+            raise InputError(
+                f"has the `{key}` {weight!r}, but a turn either counts or does not. Write 1 or 0."
+            )
+        if weight and role != "assistant":
+            raise InputError(
+                f"is the {role}'s and has `{key}` set, but only the assistant's turns are trained "
+                "on. Remove the key."
+            )
+    return role == "assistant" and not all(weights.values())

@@ -1,0 +1,225 @@
+"""Given answers as tokens, for SFT, pairs and reward models.
+
+A trained turn's context is the ids that the sampler would be given at that turn, and its target
+decodes to all that the turn says, with an end token. A row for which that cannot hold is refused.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rollmesh._engine import core
+from rollmesh.data.chat.assistant_turns import squeeze, write_turn
+from rollmesh.data.chat.messages import ROLES, Chat, Message, is_trained
+from rollmesh.data.chat.template import count_common, find_hidden_tool
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.errors import InputError
+
+# Characters at the end of a cut text that are not compared, since the cut may split one.
+_CUT_CHARACTERS = 4
+
+
+class Marked(NamedTuple):
+    """A whole sequence, and which of its tokens count."""
+
+    ids: list[int]
+    mask: list[bool]
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.mask.index(True) if True in self.mask else len(self.mask)
+
+    def cut(self, limit: int) -> "Marked":
+        return Marked(self.ids[:limit], self.mask[:limit])
+
+
+def mark_after(ids: list[int], start: int) -> Marked:
+    """Nothing predicts a sequence's first token, so that never counts."""
+    return Marked(ids, [index >= max(1, start) for index in range(len(ids))])
+
+
+def mark_text(tokenizer: Tokenizer, text: str, limit: int) -> Marked:
+    (ids,) = tokenizer.encode([text], limit=limit)
+    _require_spelling(tokenizer, text, ids, limit, may_add_bos=True)
+    return mark_after(_with_end(tokenizer, ids), 1)
+
+
+def mark_answer(tokenizer: Tokenizer, prompt: str, answer: str, limit: int) -> Marked:
+    (context,) = tokenizer.encode([prompt], limit=limit)
+    target = tokenizer.encode_continuation(answer, limit)
+    _require_spelling(tokenizer, answer, target, limit)
+    return mark_after(context + _with_end(tokenizer, target), len(context))
+
+
+def mark_turns(
+    tokenizer: Tokenizer, chat: Chat, first: int, limit: int, *, continues: bool = False
+) -> list[Marked]:
+    """The assistant's turns from message `first` on. Those past `limit` tokens may be missing.
+
+    With `continues`, a turn that the messages before `first` have begun is finished by the next
+    message. Turns share a sequence for as long as the template leaves the earlier ones alone.
+    """
+    messages, template = chat.messages, tokenizer.template
+    if not any(message["role"] == "assistant" for message in messages[max(1, first) :]):
+        raise InputError(
+            "it has no reply of the assistant's to train on. Add one, or remove the row."
+        )
+    for message in messages:
+        if (role := message["role"]) not in ROLES and not re.search(
+            rf"""['"]{re.escape(role)}['"]""", template.source
+        ):
+            raise InputError(
+                f"a message has the role `{role}`, so it is unclear whether to train on it. Use "
+                f"one of {', '.join(ROLES)}."
+            )
+    sequences: list[Marked] = []
+    shown = 0
+    for index in range(max(1, first), len(messages)):
+        if not is_trained(messages[index]):
+            continue
+        history = chat.with_messages(messages[:index])
+        has_begun = continues and index == first and messages[index - 1]["role"] == "assistant"
+        asking = template.ask(history, continues=has_begun, shown=shown)
+        if not sequences:
+            require_tools(chat, asking)
+        try:
+            turn = _mark_turn(tokenizer, history, asking, messages[index], has_begun, limit)
+        except InputError as error:
+            raise InputError(f"message {index + 1}: {error}") from None
+        if sequences and turn.ids[: len(sequences[-1].ids)] == sequences[-1].ids:
+            earlier = sequences.pop().mask
+            turn.mask[: len(earlier)] = earlier
+        sequences.append(turn)
+        shown = index
+        if len(turn.ids) > limit and not any(turn.mask[:limit]):
+            break
+    return sequences
+
+
+def require_tools(chat: Chat, text: str) -> None:
+    if name := find_hidden_tool(chat.tools, text):
+        raise InputError(
+            f"the chat template does not show the tool `{name}`. Describe the tools in a system "
+            "message, such as `data.system`, or name another template in `chat_template`."
+        )
+
+
+def encode_for_classifier(tokenizer: Tokenizer, exchange: str | Chat, limit: int) -> list[int]:
+    """A prompt with its answer, as transformers' users give them to a reward model: the chat as
+    its template closes it, or the one text with an end token."""
+    if isinstance(exchange, str):
+        return _with_end(tokenizer, tokenizer.encode([exchange], limit=limit)[0])
+    text = tokenizer.template.render(exchange, "closed")
+    return tokenizer.encode([text], is_chat=True, limit=limit)[0]
+
+
+def _mark_turn(
+    tokenizer: Tokenizer, history: Chat, asking: str, turn: Message, has_begun: bool, limit: int
+) -> Marked:
+    (context,) = tokenizer.encode([asking], is_chat=True, limit=limit)
+    if not context:
+        raise InputError("the chat template writes nothing before it. Add a user's message.")
+    if len(context) >= limit:
+        return mark_after([*context, 0], len(context))  # it is cut before its target
+    for ending in tokenizer.turn_ends:  # some files have it written out
+        if turn["content"].rstrip().endswith(ending):
+            turn = turn | {"content": turn["content"].rstrip().removesuffix(ending)}
+    if has_begun:
+        said = _finish_turn(history.messages[-1], asking, turn)
+    else:
+        said = write_turn(tokenizer.template, history, asking, turn)
+    pieces, end = _split_at_ends(tokenizer, turn, said)
+    if len(pieces) == 1:
+        # The conversation's own ids are those that later turns see, so they are preferred.
+        (whole,) = tokenizer.encode([asking + pieces[0]], is_chat=True, limit=limit)
+        target = whole[len(context) :]
+        if whole[: len(context)] != context:
+            target = tokenizer.encode_continuation(pieces[0], limit)
+    else:
+        # An end token inside a turn would teach the model to stop there.
+        target = []
+        for number, piece in enumerate(pieces):
+            is_token = number % 2 == 1
+            target += (
+                tokenizer.spell_out(piece)
+                if is_token
+                else tokenizer.encode_continuation(piece, limit)
+            )
+    _require_spelling(tokenizer, "".join(pieces), target, limit - len(context))
+    return mark_after([*context, *target, end], len(context))
+
+
+def _finish_turn(begun: Message, asking: str, turn: Message) -> str:
+    if turn.keys() & {"tool_calls", "reasoning_content"}:
+        raise InputError(
+            "it goes on from a turn that the prompt has begun, so it can only be text. Move that "
+            "beginning into it."
+        )
+    space: str = begun["content"][len(begun["content"].rstrip()) :]
+    return ("" if asking.endswith(space) else space) + str(turn["content"])  # if it was trimmed
+
+
+def _split_at_ends(tokenizer: Tokenizer, turn: Message, said: str) -> tuple[list[str], int]:
+    """A turn's text up to its end token, and that token's id. Any end tokens that the turn's own
+    words hold are every second piece."""
+    ends = tokenizer.turn_ends
+    pattern = re.compile(
+        f"({'|'.join(map(re.escape, sorted(ends, key=len, reverse=True))) or '(?!)'})"
+    )
+    own = len(pattern.findall(json.dumps(turn, ensure_ascii=False, default=str)))
+    pieces = pattern.split(said)
+    if len(pieces) > 2 * own + 1:
+        return pieces[: 2 * own + 1], ends[pieces[2 * own + 1]]
+    # The template closes the turn with no end token, so one takes the place of its closing.
+    pieces[-1] = pieces[-1].removesuffix(tokenizer.template.footer)
+    return pieces, _require_end(tokenizer.turn_end)
+
+
+def _with_end(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+    if ids and ids[-1] in tokenizer.end_ids:
+        return ids
+    return [*ids, _require_end(tokenizer.text_end)]
+
+
+def _require_end(token: int | None) -> int:
+    if token is None:
+        raise InputError("the model has no end token, so it would never stop. Set `eos_token`.")
+    return token
+
+
+def _require_spelling(
+    tokenizer: Tokenizer, text: str, ids: list[int], limit: int, *, may_add_bos: bool = False
+) -> None:
+    """Past `limit` tokens, `ids` may lack the rest of the text."""
+    is_cut = len(ids) > limit
+    decoded = tokenizer.decode(ids[:limit], with_special=True)
+    if decoded == text:
+        return
+    wanted, found = squeeze(text), squeeze(decoded)
+    if may_add_bos and ids and (bos := tokenizer.special_tokens.get(ids[0])):
+        wanted, found = wanted.replace(bos, ""), found.replace(bos, "")
+    if wanted.startswith(found[:-_CUT_CHARACTERS]) if is_cut else wanted == found:
+        return
+    at = count_common([wanted, found])
+    raise InputError(
+        f"the tokenizer cannot spell {wanted[at : at + 20]!r}, so other text would be trained on. "
+        "Change it, or remove the row."
+    )
+
+
+def mark_end(ids: list[int]) -> Marked:
+    """For a scalar head, whose number for a token is the one that it gives before it. So a token
+    is added, which is scored and never fed."""
+    return mark_after([*ids, 0], len(ids))
+
+
+def make_group(row: int, sequences: Sequence[Marked]) -> core.Group:
+    """What they share before the first token that counts is their prompt."""
+    size = min(
+        count_common([each.ids for each in sequences]), *(each.prompt_tokens for each in sequences)
+    )
+    if size == 0:
+        raise InputError("the answers share no prompt. Add one.")
+    samples = [core.Sample(ids[size:], mask[size:]) for ids, mask in sequences]
+    return core.Group(core.Prompt(row, sequences[0].ids[:size]), samples)

@@ -1,0 +1,188 @@
+"""Rows as prompts to sample from."""
+
+import array
+import itertools
+import statistics
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from rollmesh.config.recipe import Data, Settings
+from rollmesh.data.chat.messages import Chat
+from rollmesh.data.chat.template import find_hidden_tool
+from rollmesh.data.columns import Values, look_up
+from rollmesh.data.loss_masks import require_tools
+from rollmesh.data.row_formats import Text, is_answered
+from rollmesh.data.rows import Rows, StoredRow
+from rollmesh.data.sources.reader import Source
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.errors import InputError
+
+_ANSWER_COLUMNS = ("reward_model.ground_truth", "ground_truth", "answer", "solution")
+# Past this many rows, a prompt is encoded at load only if its size says that it could be too long.
+_ROWS_MEASURED_EXACTLY = 10_000
+
+
+class Row(NamedTuple):
+    number: int  # from 0, over all files
+    source: Source
+    position: int  # in its source, for messages
+    values: Values
+    prompt: Text
+    is_chat: bool  # whether the prompt goes through the chat template
+
+
+class Dataset(Rows[Row]):
+    """Every row is checked and rendered here, so that none fails in the middle of a run."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        split: str,
+        settings: Data,
+        tokenizer: Tokenizer,
+        max_tokens: int,
+        tools: Sequence[Any] = (),
+    ) -> None:
+        super().__init__(names, settings, tokenizer)
+        self._tools = list(tools)
+        self.max_tokens = max_tokens
+        self._dropped = 0
+        self.longest_prompt = 0  # in tokens; an upper bound for a large file
+        self._measured = array.array("i")  # the lengths of prompts that were encoded
+        self._prompt_columns: dict[Source, str | None] = {}  # as each file's first row has it
+        columns: dict[str, None] = {}
+        for chunk in self._read_chunks(split):
+            self._keep_those_that_fit([self._read_row(stored) for stored in chunk])
+            columns |= dict.fromkeys(name for stored in chunk for name in stored.values)
+        if self._dropped and not self.rows:
+            raise InputError(
+                f"{self.name}: every prompt is over the limit of {max_tokens} tokens. Shorten "
+                "them, or make room with `data.max_prompt_tokens` or `sampling.max_new_tokens`."
+            )
+        if not self.rows:
+            raise InputError(f"{self.name} has no rows. Add some.")
+        if self._dropped:
+            self.warnings.append(
+                f"dropped {self._dropped:,} more, with prompts over {max_tokens} tokens"
+            )
+        first = self.chat(self.rows[0]) if self._tools else None
+        if (
+            first
+            and first.messages[0]["role"] != "system"
+            and find_hidden_tool(first.tools, self._render(self.rows[0], first))
+        ):
+            self.warnings.append(
+                "the chat template does not show the tools. Describe them in `data.system`."
+            )
+        self.columns = [name for name in columns if name != "prompt"]
+        if settings.columns.answer:
+            self.require_answers("the recipe")
+
+    @property
+    def mean_prompt(self) -> float:
+        return statistics.fmean(self._measured or [self.longest_prompt])
+
+    def place(self, row: Row) -> str:
+        return row.source.place(row.position)
+
+    def answer(self, row: Row) -> Any:
+        chosen = self._settings.columns.answer
+        answers = (look_up(row.values, name) for name in ((chosen,) if chosen else _ANSWER_COLUMNS))
+        return next((answer for answer in answers if answer is not None), None)
+
+    def require_answers(self, user: str) -> None:
+        if row := next((row for row in self.rows if self.answer(row) is None), None):
+            raise InputError(
+                f"{self.place(row)} has no `{self._settings.columns.answer or 'answer'}`, "
+                f"which {user} needs. Fill it in, or name one of {', '.join(row.values)} in "
+                "`data.columns.answer`."
+            )
+
+    def chat(self, row: Row) -> Chat | None:
+        """None for a prompt that is used as it is."""
+        if not row.is_chat:
+            return None
+        return self._open_row(row.values, row.source).make_chat(row.prompt, self._tools)
+
+    def encode(self, rows: Sequence[Row]) -> list[list[int]]:
+        return self._encode([(row, self._render(row, self.chat(row))) for row in rows], None)
+
+    def _read_row(self, stored: StoredRow) -> tuple[Row, str]:
+        """With its prompt's text, as the model is given it."""
+        try:
+            reader = self._open_row(stored.values, stored.source)
+            if stored.source not in self._prompt_columns:
+                self._prompt_columns[stored.source] = reader.find_prompt()
+            prompt, chat = reader.read_prompt(self._prompt_columns[stored.source], self._tools)
+            if not chat:
+                reader.require_plain(str(prompt))
+        except InputError as error:
+            raise InputError(f"{stored.place}: {error}") from None
+        row = Row(*stored, prompt, chat is not None)
+        self.has_chats |= row.is_chat
+        return row, self._render(row, chat)
+
+    def _render(self, row: Row, chat: Chat | None) -> str:
+        if chat is None:
+            return str(row.prompt)
+        try:
+            text = self._tokenizer.template.ask(chat, continues=is_answered(row.prompt))
+            if not self._tools:  # a model may have learnt the recipe's tools by heart
+                require_tools(chat, text)
+        except InputError as error:
+            raise InputError(f"{self.place(row)}: {error}") from None
+        return text
+
+    def _keep_those_that_fit(self, rendered: Sequence[tuple[Row, str]]) -> None:
+        lengths = []
+        for row, text in rendered:
+            try:
+                content = text.encode()
+            except UnicodeEncodeError:
+                raise InputError(
+                    f"{self.place(row)}: the prompt holds half of a \\u escape pair. Remove it."
+                ) from None
+            self._digest.update(content + b"\0")
+            # A token is a byte or more. Then come BOS and a leading space.
+            lengths.append(len(content) + 2)
+        unsure = [
+            index
+            for index, (row, _) in enumerate(rendered)
+            if row.number < _ROWS_MEASURED_EXACTLY or lengths[index] > self.max_tokens
+        ]
+        encoded = self._encode([rendered[index] for index in unsure], self.max_tokens)
+        for index, ids in zip(unsure, encoded, strict=True):
+            lengths[index] = len(ids)
+            if rendered[index][0].number < _ROWS_MEASURED_EXACTLY and len(ids) <= self.max_tokens:
+                self._measured.append(len(ids))
+        for (row, _), length in zip(rendered, lengths, strict=True):
+            if length > self.max_tokens:
+                self._dropped += 1
+            else:
+                self.rows.append(row)
+                self.longest_prompt = max(self.longest_prompt, length)
+
+    def _encode(self, rendered: Sequence[tuple[Row, str]], limit: int | None) -> list[list[int]]:
+        encoded: list[list[int]] = []
+        for is_chat, alike in itertools.groupby(rendered, lambda each: each[0].is_chat):
+            texts = [text for _, text in alike]
+            encoded += self._tokenizer.encode(texts, is_chat=is_chat, limit=limit)
+        for (row, _), ids in zip(rendered, encoded, strict=True):
+            try:
+                if not ids:
+                    raise InputError("the prompt has no tokens. Remove the row.")
+                self._tokenizer.check_ids(ids)
+            except InputError as error:
+                raise InputError(f"{self.place(row)}: {error}") from None
+        return encoded
+
+
+def room_for_prompts(settings: Settings, positions: int, limit: int | None) -> int:
+    """The most tokens of a prompt that leave a model of `positions` room for a whole sample."""
+    new_tokens = settings.sampling.max_new_tokens
+    if new_tokens >= positions:
+        raise InputError(
+            f"`sampling.max_new_tokens` is {new_tokens}, but the model has {positions} "
+            "positions for prompt and completion together. Lower it."
+        )
+    return min(positions - new_tokens, limit or positions)

@@ -1,0 +1,308 @@
+"""What a row's columns mean: its prompt, its answers, and what a chat template gets with them.
+
+A column that would change what is learnt is honoured here or refused, and never passed over.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from rollmesh.config.recipe import Data
+from rollmesh.data.chat.messages import (
+    Chat,
+    Messages,
+    is_message,
+    parse_json,
+    read_messages,
+    read_tools,
+    without_nulls,
+)
+from rollmesh.data.chat.template import find_hidden_tool
+from rollmesh.data.columns import Values, find_column, look_up, plain_name
+from rollmesh.errors import InputError
+
+PROMPT_COLUMNS = ("prompt", "question", "problem", "instruction")
+COMPLETION_COLUMNS = ("completion", "response", "answer", "solution", "output")
+# The last three are OpenAI's: its pairs, its logs and its batches.
+CONVERSATION_COLUMNS = (
+    "messages", "conversations", "conversation", "input.messages", "request.messages",
+    "body.messages",
+)  # fmt: skip
+_CHOICES_COLUMNS = ("choices", "response.choices", "response.body.choices")
+_MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+# With the value, if any, that changes nothing.
+_UNSUPPORTED_COLUMNS = {
+    "weight": 1, "sample_weight": 1, "loss_weight": 1, "margin": 0, "loss_mask": None,
+    "completion_mask": None, "assistant_masks": None,
+}  # fmt: skip
+_LISTED_MESSAGES = re.compile(
+    r"""\s*\[\s*\{\s*['"](role|content|from|value|tool_calls|name)['"]\s*:"""
+)
+
+Text = str | Messages
+
+
+class Prompt(NamedTuple):
+    """`text` is as the row has it. `chat` is None if the model is given that text as it is."""
+
+    text: Text
+    chat: Chat | None
+
+
+class RowReader:
+    """Reads one row. Afterwards, `read_columns` names those that it has used."""
+
+    def __init__(
+        self, values: Values, settings: Data, *, has_template: bool, fills_nulls: bool = False
+    ) -> None:
+        self.read_columns: set[str] = set()
+        self._values = values
+        self._settings = settings
+        self._has_template = has_template
+        self._fills_nulls = fills_nulls
+        self._names = {plain_name(name): name for name in values}
+        # OpenAI's nested forms keep the tools beside the messages.
+        nested = (values[name] for name in ("input", "request", "body") if name in values)
+        self._holder = next(
+            (each for each in nested if isinstance(each, dict) and "messages" in each), {}
+        )
+        for name in _MEDIA_COLUMNS:
+            if isinstance(media := self._extra(name), list | dict | bytes) and media:
+                raise InputError(f"it has `{name}`, but only text is read. Remove the column.")
+
+    def find(self, candidates: Sequence[str]) -> str | None:
+        """The first that the row has, as the row spells it."""
+        present = [
+            name
+            for name in candidates
+            if name in self._values or plain_name(name.partition(".")[0]) in self._names
+        ]
+        return find_column(self._values, present) if present else None
+
+    def has_value(self, column: str) -> bool:
+        return look_up(self._values, column) not in (None, "", [])
+
+    def find_prompt(self) -> str | None:
+        named = self._settings.columns.prompt
+        if named:
+            return self.find([named]) or named
+        return self.find(PROMPT_COLUMNS) or self.find([*CONVERSATION_COLUMNS, "input"])
+
+    def read_prompt(self, column: str | None = None, tools: Sequence[Any] = ()) -> Prompt:
+        """`tools` are the recipe's, which take the place of the row's."""
+        column = column or self.find_prompt() or PROMPT_COLUMNS[0]
+        text = self.read_text(column, "prompt")
+        is_named = bool(self._settings.columns.prompt)
+        if isinstance(text, str) and plain_name(column) == "instruction":  # Alpaca's form
+            parts = (self._extra(name) for name in ("input", "context"))
+            text = "\n\n".join([text, *(str(part) for part in parts if part not in (None, ""))])
+            if not is_named and self._has_template:
+                return Prompt(text, self.make_chat(text, tools))
+            text += "" if is_named else "\n\n"
+        elif not is_named and plain_name(column) in CONVERSATION_COLUMNS and is_answered(text):
+            raise InputError(
+                f"`{column}` ends with the assistant's message, so it is no prompt. Remove that "
+                f"message, or set `data.columns.prompt: {column}` to have the model continue it."
+            )
+        if tools or self.is_chat(text):
+            return Prompt(text, self.make_chat(text, tools))
+        return Prompt(text, None)
+
+    def read_text(self, column: str, key: str) -> Text:
+        """`key` is the column's setting in `data.columns`."""
+        values = self._values
+        value = look_up(values, column)
+        if value is None and not find_column(values, [column]):
+            for name, rows in values.items():
+                if (
+                    isinstance(rows, list)
+                    and rows
+                    and isinstance(rows[0], dict)
+                    and column in rows[0]
+                ):
+                    raise InputError(
+                        f"the rows seem to lie inside `{name}`. Save that list as the whole file."
+                    )
+            raise InputError(
+                f"there is no `{column}` column, only {', '.join(values) or 'an empty row'}. "
+                f"Name the right one in `data.columns.{key}`."
+            )
+        self.read_columns.add(column if column in values else column.partition(".")[0])
+        return read_text(value, column, fills_nulls=self._fills_nulls)
+
+    def read_answer(self, column: str, key: str) -> Text:
+        """It may be empty, or a number."""
+        answer = look_up(self._values, column)
+        if isinstance(answer, int | float) or (not answer and find_column(self._values, [column])):
+            self.read_columns.add(column)
+            return str(answer) if isinstance(answer, int | float) else ""
+        return self.read_text(column, key)
+
+    def read_logged_reply(self) -> Messages:
+        """The answer in a log of OpenAI's API, if the row is one."""
+        column = self.find(_CHOICES_COLUMNS)
+        choices = look_up(self._values, column) if column else None
+        if not column or not isinstance(choices, list) or not choices:
+            return []
+        if not isinstance(choices[0], dict) or "message" not in choices[0]:
+            return []  # the options of a question
+        if len(choices) > 1:
+            raise InputError(f"`{column}` has {len(choices)} answers. Give each a row of its own.")
+        if (reason := choices[0].get("finish_reason")) in ("length", "content_filter"):
+            raise InputError(
+                f"its answer was cut off ({reason}), so it would teach the model to stop early. "
+                "Remove the row."
+            )
+        self.read_columns.add(column.partition(".")[0])
+        return read_messages([choices[0]["message"]], fills_nulls=self._fills_nulls)
+
+    def is_chat(self, *texts: Text) -> bool:
+        settings = self._settings
+        return bool(settings.chat or settings.system or any(isinstance(t, list) for t in texts))
+
+    def make_chat(self, text: Text, tools: Sequence[Any] = ()) -> Chat:
+        """With the row's system text, history, tools and variables."""
+        messages = as_messages(text, "user")
+        has_system = messages[0]["role"] == "system"
+        system = self._read_system()
+        if system and has_system and system.strip() not in messages[0]["content"]:
+            raise InputError("its `system` column and its system message differ. Remove one.")
+        system = system or self._settings.system
+        start = messages[:1] if has_system else as_messages(system, "system") if system else []
+        messages = [*start, *self._read_history(), *messages[has_system:]]
+        return Chat(messages, list(tools) or self._read_tools(), self._read_variables())
+
+    def require_plain(self, text: str) -> None:
+        """A text that passes through no template must already hold what one would have added."""
+        system = self._read_system()
+        lacks = {
+            "system": system and system.strip() not in text,
+            "history": any(each["content"].strip() not in text for each in self._read_history()),
+            "tools": self._has_schemas() and find_hidden_tool(self._read_tools(), text),
+        }
+        for name in filter(lacks.get, lacks):
+            raise InputError(
+                f"it has `{name}`, which only a chat can show to the model, but its text is a "
+                "plain string. Set `data.chat: true`, or remove the column."
+            )
+
+    def refuse_weights(self) -> None:
+        """For rows that hold their answers. Elsewhere, such columns are the rewards' business."""
+        for name, neutral in _UNSUPPORTED_COLUMNS.items():
+            value = self._extra(name)
+            if isinstance(value, int | float | list) and value not in (neutral, []):
+                raise InputError(
+                    f"it has `{name}`, but rows and tokens cannot be weighted. Remove the column, "
+                    "or leave single turns out with `weight: 0` in their messages."
+                )
+        if self._values.get(self._names.get("label", "")) is False:
+            raise InputError(
+                "its `label` is false, which marks a bad answer. Remove such rows, or the column."
+            )
+
+    def _extra(self, name: str) -> Any:
+        """An optional column, or a key beside nested messages."""
+        if name not in self._names:
+            return self._holder.get(name)
+        self.read_columns.add(self._names[name])
+        return look_up(self._values, name)
+
+    def _read_system(self) -> str | None:
+        system = self._extra("system") or self._extra("system_prompt")
+        return system if isinstance(system, str) and system.strip() else None
+
+    def _read_history(self) -> Messages:
+        """Alpaca's earlier turns, as pairs of a question and its answer."""
+        history = parse_json(self._extra("history"))
+        if not isinstance(history, list):
+            return []
+        if all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            history = [
+                {"role": role, "content": text}
+                for pair in history
+                for role, text in zip(("user", "assistant"), pair, strict=True)
+            ]
+        return (
+            read_messages(history, fills_nulls=self._fills_nulls)
+            if any(map(is_message, history))
+            else []
+        )
+
+    def _has_schemas(self) -> bool:
+        tools = parse_json(self._extra("tools"))
+        return isinstance(tools, list) and any(isinstance(tool, dict) for tool in tools)
+
+    def _read_tools(self) -> list[Any] | None:
+        if tools := read_tools(self._read_json("tools")):
+            return tools
+        functions = self._read_json("functions")  # OpenAI's older name
+        if isinstance(functions, list) and all(isinstance(each, dict) for each in functions):
+            return read_tools([{"type": "function", "function": each} for each in functions])
+        return None
+
+    def _read_variables(self) -> dict[str, Any] | None:
+        variables = self._read_json("chat_template_kwargs") or {}
+        if not isinstance(variables, dict):
+            raise InputError(
+                '`chat_template_kwargs` is no object. Write it as {"enable_thinking": false}.'
+            )
+        documents = self._read_json("documents")
+        if isinstance(documents, list) and documents and isinstance(documents[0], dict):
+            variables = variables | {"documents": documents}
+        return {key: value for key, value in variables.items() if value is not None} or None
+
+    def _read_json(self, name: str) -> Any:
+        """A table fills in no keys inside JSON text."""
+        value = self._extra(name)
+        return parse_json(without_nulls(value) if self._fills_nulls else value)
+
+
+def list_text_columns(settings: Data) -> list[str]:
+    """A table's header has one of these. The first that it has is never read as numbers."""
+    columns = settings.columns
+    prompts = [columns.prompt] if columns.prompt else [*PROMPT_COLUMNS, "input"]
+    wholes = [columns.messages] if columns.messages else [*CONVERSATION_COLUMNS[:3], "text"]
+    return [*prompts, *wholes, columns.chosen, columns.rejected]
+
+
+def read_text(value: Any, column: str, *, fills_nulls: bool = False) -> Text:
+    if not value:
+        raise InputError(f"`{column}` is empty. Fill it in, or remove the row.")
+    if isinstance(value, str):
+        if not _LISTED_MESSAGES.match(value):
+            return value
+        parsed = parse_json(value)
+        if isinstance(parsed, list) and all(map(is_message, parsed)):
+            value, fills_nulls = parsed, False
+        elif re.match(r"""\s*\[\s*\{\s*'(role|content|from)'""", value):
+            raise InputError(
+                f"`{column}` is a list of messages printed as text. Save the rows as JSON "
+                "Lines or Parquet, which keep lists."
+            )
+        else:
+            return value
+    if is_message(value):
+        value = [value]
+    if isinstance(value, dict) and "0" in value:
+        raise InputError(
+            f"`{column}` holds a whole column, as pandas writes it by default. Save the file with "
+            '`to_json(orient="records")`.'
+        )
+    if not isinstance(value, list) or not all(isinstance(m, dict) for m in value):
+        raise InputError(
+            f"`{column}` is neither text nor a list of messages. Write a string, or "
+            '[{"role": "user", "content": "..."}].'
+        )
+    try:
+        return read_messages(value, fills_nulls=fills_nulls)
+    except InputError as error:
+        raise InputError(f"`{column}` is neither text nor a list of messages: {error}") from None
+
+
+def as_messages(text: Text, role: str) -> Messages:
+    return [{"role": role, "content": text}] if isinstance(text, str) else text
+
+
+def is_answered(text: Text) -> bool:
+    """Whether it is a chat whose last message is the assistant's."""
+    return not isinstance(text, str) and text[-1]["role"] == "assistant"

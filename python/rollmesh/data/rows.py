@@ -1,0 +1,119 @@
+"""What every kind of data has in common: numbered rows, what was dropped, and batches."""
+
+import hashlib
+import json
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from rollmesh.config.recipe import Data, Recipe
+from rollmesh.data.columns import Values
+from rollmesh.data.row_formats import RowReader, list_text_columns
+from rollmesh.data.sources.reader import Source, check_disjoint, open_sources
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.errors import InputError
+
+MAX_ROWS = 5_000_000
+
+# A chunk ends at either limit, so that rows which will be dropped never pile up.
+_CHUNK_ROWS = 1024
+_CHUNK_CHARACTERS = 2**20
+_to_json = json.JSONEncoder(sort_keys=True, default=repr).encode
+
+T = TypeVar("T")
+R = TypeVar("R", bound="Rows[Any]")
+
+
+class StoredRow(NamedTuple):
+    number: int  # from 0, over all files
+    source: Source
+    position: int  # in its source, for messages
+    values: Values
+
+    @property
+    def place(self) -> str:
+        return self.source.place(self.position)
+
+
+class Rows(Generic[T]):
+    def __init__(self, names: Sequence[str], settings: Data, tokenizer: Tokenizer) -> None:
+        self.name = ", ".join(names)
+        self.rows: list[T] = []
+        self.warnings: list[str] = []
+        self.unread_columns: list[str] = []
+        self.has_chats = False
+        self._names = names
+        self._settings = settings
+        self._tokenizer = tokenizer
+        self._digest = hashlib.sha256()
+        self._content = hashlib.sha256()
+
+    @property
+    def fingerprint(self) -> str:
+        """Of what the model is given, in order."""
+        return self._digest.hexdigest()
+
+    @property
+    def content_digest(self) -> str:
+        """Of the whole rows as they are stored, the dropped ones too."""
+        return self._content.hexdigest()
+
+    @property
+    def summary(self) -> str:
+        unread = f" (not read: {', '.join(self.unread_columns)})" if self.unread_columns else ""
+        return f"{self.name}: {len(self.rows):,} rows{unread}"
+
+    def batches(self, size: int, shuffle_seed: str | None = None) -> Iterator[list[T]]:
+        """One epoch. Its last batch may be short."""
+        order = list(self.rows)
+        if shuffle_seed is not None:
+            random.Random(shuffle_seed).shuffle(order)
+        for first in range(0, len(order), size):
+            yield order[first : first + size]
+
+    def _read_chunks(self, split: str) -> Iterator[list[StoredRow]]:
+        number = size = 0
+        chunk: list[StoredRow] = []
+        for source in open_sources(
+            self._names, self._settings, split, list_text_columns(self._settings)
+        ):
+            for position, values in source.rows:
+                if number == MAX_ROWS:
+                    raise InputError(f"{self.name} has over {MAX_ROWS:,} rows. Use a part of it.")
+                content = _to_json(values)
+                self._content.update(content.encode())
+                chunk.append(StoredRow(number, source, position, values))
+                number, size = number + 1, size + len(content)
+                if len(chunk) == _CHUNK_ROWS or size > _CHUNK_CHARACTERS:
+                    yield chunk
+                    chunk, size = [], 0
+            self.warnings += source.notes
+        yield chunk
+
+    def _open_row(self, values: Values, source: Source) -> RowReader:
+        return RowReader(
+            values,
+            self._settings,
+            has_template=self._tokenizer.has_template,
+            fills_nulls=source.fills_nulls,
+        )
+
+
+def load_splits(
+    recipe: Recipe, tokenizer: Tokenizer, load: Callable[[list[str], str], R], *, trains: bool
+) -> dict[str, R]:
+    """`train` and `eval`, where the run has them. `load` gets the sources and the split's name."""
+    data, splits = recipe.data, {}
+    if trains:
+        check_disjoint(data, list_text_columns(data))
+        splits["train"] = load(data.train, data.train_split)
+    if data.eval:
+        splits["eval"] = load(data.eval, data.eval_split)
+    first = next(iter(splits.values()))
+    if not first.has_chats and (recipe.chat_template or recipe.chat_template_kwargs):
+        first.warnings.append(
+            "no row is a chat, so none goes through the chat template. Set `data.chat: true`."
+        )
+    for name in sorted(tokenizer.template.unused_variables):
+        first.warnings.append(f"the chat template does not read `{name}`, so it has no effect.")
+    return splits

@@ -1,0 +1,141 @@
+"""Rows of Parquet and Arrow files, with the values that were written into them."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import pyarrow.parquet
+from pyarrow import types
+
+from rollmesh.data.columns import MAX_DEPTH, Numbered, Verbatim
+from rollmesh.data.sources.json_rows import parse_json
+from rollmesh.errors import InputError, first_line
+
+_BATCH_ROWS = 128
+_BUFFER_BYTES = 2**20
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+
+Restore = Callable[[Any], Any]
+
+
+def open_table(path: Path, is_parquet: bool) -> tuple[bool, Numbered]:
+    """Whether the values may hold keys that the format filled in with null, and the rows."""
+    with _naming_faults(path, is_parquet):
+        schema, batches = _open_parquet(path) if is_parquet else _open_arrow(path)
+    if repeated := [name for name in schema.names if len(schema.get_all_field_indices(name)) > 1]:
+        raise InputError(f"{path}: two columns are called `{repeated[0]}`. Rename one.")
+    fields = [field for field in schema if not _PANDAS_INDEX.fullmatch(field.name)]
+    kinds = [kind for field in fields for kind in _list_types(field, path)]
+    return any(map(types.is_struct, kinds)), _read_rows(path, is_parquet, fields, batches)
+
+
+def count_rows(path: Path, is_parquet: bool) -> int:
+    with _naming_faults(path, is_parquet):
+        if is_parquet:
+            return int(pyarrow.parquet.read_metadata(path).num_rows)
+        return sum(batch.num_rows for batch in _open_arrow(path)[1])
+
+
+@contextlib.contextmanager
+def _naming_faults(path: Path, is_parquet: bool) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:
+        raise InputError(
+            f"{path} is not {'Parquet' if is_parquet else 'Arrow'} that can be read "
+            f"({first_line(error)[:200]}). Write it again, with no column nested over "
+            f"{MAX_DEPTH} levels."
+        ) from None
+
+
+def _open_parquet(path: Path) -> tuple[Any, Iterator[Any]]:
+    file = pyarrow.parquet.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+    return file.schema_arrow, file.iter_batches(_BATCH_ROWS, use_threads=False)
+
+
+def _open_arrow(path: Path) -> tuple[Any, Iterator[Any]]:
+    """`datasets` writes Arrow's stream format, and Feather is its file format."""
+    file = pyarrow.memory_map(str(path))
+    if file.read_at(6, 0) != b"ARROW1":
+        stream = pyarrow.ipc.open_stream(file)
+        return stream.schema, stream
+    reader = pyarrow.ipc.open_file(file)
+    return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+
+
+def _list_types(column: Any, path: Path) -> Iterator[Any]:
+    """The column's type and all those inside it. A row is the first level of nesting."""
+    level = [column.type]
+    for _ in range(MAX_DEPTH):
+        yield from level
+        level = [inner for kind in level for inner in _list_inner_types(kind)]
+    if level:
+        raise InputError(
+            f"{path}: `{column.name}` is nested too deeply: the limit is {MAX_DEPTH} levels. "
+            "Flatten it."
+        )
+
+
+def _list_inner_types(kind: Any) -> list[Any]:
+    if types.is_map(kind):
+        return [kind.key_type, kind.item_type]
+    return [kind.field(index).type for index in range(kind.num_fields)]
+
+
+def _read_rows(path: Path, is_parquet: bool, fields: list[Any], batches: Iterator[Any]) -> Numbered:
+    names = [field.name for field in fields]
+    restore = _plan_restoring(pyarrow.struct(fields))
+    number = 0
+    with _naming_faults(path, is_parquet):
+        for batch in batches:
+            batch.validate(full=True)
+            for start in range(0, batch.num_rows, _BATCH_ROWS):
+                for values in batch.slice(start, _BATCH_ROWS).select(names).to_pylist():
+                    number += 1
+                    try:
+                        row = restore(values) if restore else values
+                    except InputError as error:
+                        raise InputError(f"{path}, record {number} {error}") from None
+                    yield number, row
+
+
+def _plan_restoring(kind: Any) -> Restore | None:
+    """What turns a value of this type back into the one that was written, if Arrow changed it: a
+    map comes as a list of pairs, and the `Json` feature of `datasets` as text."""
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return _decode_json
+    if types.is_map(kind) and not kind.key_type.num_fields:
+        item = _plan_restoring(kind.item_type)
+        return lambda pairs: {key: _apply(item, value) for key, value in pairs}
+    if types.is_struct(kind):
+        keys = {field.name: inner for field in kind if (inner := _plan_restoring(field.type))}
+        if keys:
+            return lambda old: old | {key: _apply(keys[key], old[key]) for key in keys}
+    elif _is_list(kind) and (element := _plan_restoring(kind.value_type)):
+        return lambda values: [_apply(element, value) for value in values]
+    return None
+
+
+def _is_list(kind: Any) -> bool:
+    return kind.num_fields == 1 and not types.is_map(kind) and not types.is_union(kind)
+
+
+def _apply(restore: Restore | None, value: Any) -> Any:
+    return restore(value) if restore and value is not None else value
+
+
+def _decode_json(content: str) -> Any:
+    try:
+        return _mark_verbatim(parse_json(content))
+    except json.JSONDecodeError:
+        return content  # as `datasets` reads it
+
+
+def _mark_verbatim(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_mark_verbatim, value))
+    return Verbatim(value) if isinstance(value, dict) else value

@@ -1,0 +1,241 @@
+"""Reads rows from files, patterns, folders and hub data sets, as they were written.
+
+Each kind of name is turned into a list of files, and a file is read in the same way however it was
+found. Rows stream, so one that the caller drops takes no memory.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from rollmesh.config.recipe import Data
+from rollmesh.data.columns import Numbered
+from rollmesh.data.sources import folders, paths, text
+from rollmesh.data.sources.csv_rows import read_table
+from rollmesh.data.sources.json_rows import open_json
+from rollmesh.errors import InputError, first_line
+
+
+@dataclasses.dataclass(eq=False)
+class Source:
+    """One file. `rows` gives each row with its number, from 1, in units of `unit`."""
+
+    name: str
+    unit: str
+    rows: Numbered
+    # Whether the format gives each object in a column every key that any has, filled with null.
+    fills_nulls: bool = False
+    # What the user must be told, such as which files were passed over. Whole once `rows` has ended.
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    def place(self, position: int) -> str:
+        return f"{self.name}, {self.unit} {position}"
+
+
+class _Part(NamedTuple):
+    """A file to read, or with a split such as `train[:100]` some of its rows."""
+
+    path: Path
+    name: str
+    start: int = 0
+    stop: int | None = None
+
+    def overlaps(self, other: "_Part") -> bool:
+        stops = [stop for stop in (self.stop, other.stop) if stop is not None]
+        return not stops or max(self.start, other.start) < min(stops)
+
+
+def open_sources(
+    names: Sequence[str], settings: Data, split: str, text_columns: Sequence[str]
+) -> Iterator[Source]:
+    """A table's header is the line that names one of `text_columns`. The cells of the first of
+    them that it has stay text."""
+    text.check_encoding(settings.encoding)
+    for name in names:
+        notes: list[str] = []
+        parts = _find_parts(name, settings, split, text_columns, notes)
+        if split == settings.eval_split and _is_in_both_on_purpose(name, settings):
+            notes.append(f"{name} is in `data.train` too, so its scores are not held-out ones.")
+        for part in parts:
+            source = open_file(part.path, text_columns, settings.encoding)
+            source.name = part.name
+            source.rows = itertools.islice(source.rows, part.start, part.stop)
+            source.notes += notes
+            notes = []
+            yield source
+
+
+def check_disjoint(settings: Data, text_columns: Sequence[str]) -> None:
+    """Refuses a held-out file that `data.train` reaches too, by whatever path or link."""
+
+    def list_parts(names: Sequence[str], split: str) -> Iterator[tuple[object, str, _Part]]:
+        for name in names:
+            # Two data sets of the hub share no files, so there is no need to ask it.
+            if os.path.isabs(name) or (name in settings.train and name in settings.eval):
+                for part in _find_parts(name, settings, split, text_columns, []):
+                    status = _stat(part.path)
+                    yield (status.st_dev, status.st_ino), name, part
+
+    held_out: dict[object, list[tuple[str, _Part]]] = {}
+    for identity, name, part in list_parts(settings.eval, settings.eval_split):
+        held_out.setdefault(identity, []).append((name, part))
+    for identity, name, part in list_parts(
+        settings.train if held_out else (), settings.train_split
+    ):
+        for other_name, other in held_out.get(identity, ()):
+            is_meant = name == other_name and _is_in_both_on_purpose(name, settings)
+            if part.overlaps(other) and not is_meant:
+                alias = "" if part.name in (other.name, name) else f", as {part.name}"
+                raise InputError(
+                    f"{other.name} is held out by `data.eval`, but `data.train` reads it too, "
+                    f"through {name}{alias}. Narrow one of the two, or move the file."
+                )
+
+
+def _is_in_both_on_purpose(name: str, settings: Data) -> bool:
+    """To see that a model can learn its rows, people name one file, or one split, for both."""
+    is_one_split = settings.train_split == settings.eval_split and not paths.is_pattern(name)
+    is_in_both = name in settings.train and name in settings.eval
+    return is_in_both and (os.path.isfile(name) or is_one_split)
+
+
+def open_file(path: Path, text_columns: Sequence[str], encoding: str = "utf-8") -> Source:
+    status = _stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError(f"{path} is not a regular file. Save the rows in one.")
+    if status.st_size > text.MAX_FILE_BYTES:
+        raise text.too_large(path)
+    source = Source(str(path), "line", iter(()))
+    match ending := text.split_ending(path)[1]:
+        case ".jsonl" | ".ndjson" | ".json":
+            source.unit, rows = open_json(path, encoding)
+        case ".csv" | ".tsv":
+            rows = read_table(path, encoding, text_columns, source.notes)
+        case ".txt":
+            lines = enumerate(text.read_lines(path, encoding), 1)
+            rows = ((at, {"text": line.rstrip("\n")}) for at, line in lines if line.strip())
+        case None:
+            raise InputError(f"{path} is not a {', '.join(text.ENDINGS)} file. Save it as one.")
+        case _:
+            from rollmesh.data.sources.arrow_rows import open_table
+
+            source.unit = "record"
+            source.fills_nulls, rows = open_table(path, ending == ".parquet")
+    source.rows = _finish_rows(rows, source)
+    return source
+
+
+def _finish_rows(rows: Numbered, source: Source) -> Numbered:
+    position = 0
+    for position, values in rows:
+        for name, value in values.items():
+            if isinstance(value, float) and value != value:  # NaN is pandas' empty cell
+                values[name] = None
+        yield position, values
+    if not position:
+        source.notes.append(f"{source.name} has no rows.")
+
+
+def _stat(path: Path) -> os.stat_result:
+    try:
+        return path.stat()
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise InputError(f"{path}: {reason}. Correct the path.") from None
+
+
+def _find_parts(
+    name: str, settings: Data, split: str, text_columns: Sequence[str], notes: list[str]
+) -> list[_Part]:
+    """A recipe's paths are absolute, so any other name is that of a hub data set."""
+    if not os.path.isabs(name) or os.path.isdir(name):
+        return _find_split(name, settings, split, text_columns, notes)
+    if not paths.is_pattern(name):
+        return [_Part(Path(name), name)]
+    matches = paths.match_pattern(Path("/"), name)
+    inner_folders = {path for path in matches if os.path.isdir(path) and paths.is_searched(path)}
+    files = [path for path in matches if path not in inner_folders]
+    # Patterns such as */samples.jsonl and .part-* ask for what would be passed over.
+    last = Path(name).name
+    is_named = last.startswith(".") or not paths.has_wildcard(last)
+    kept = set(files if is_named else paths.keep_data(files, name, notes))
+    parts = []
+    for path in matches:
+        if path in kept:
+            parts.append(_Part(path, str(path)))
+        elif path in inner_folders:
+            parts += _find_split(str(path), settings, split, text_columns, notes)
+    inner_names = [Path(paths.show_names(name, [part.path])) for part in parts]
+    by_split = set(map(folders.name_split, inner_names))
+    if "train" in by_split and by_split & {"validation", "test"}:
+        notes.append(f"{name} matches files that are named as held out, such as `test`, too.")
+    if not parts:
+        others = f" but {paths.show_names(name, matches)}, which is not data" if matches else ""
+        raise InputError(f"{name}: No such file{others}. Correct the path.")
+    return parts
+
+
+def _find_split(
+    name: str, settings: Data, split: str, text_columns: Sequence[str], notes: list[str]
+) -> list[_Part]:
+    """Of a folder or a hub data set. As in `datasets`, it may be `train[:90%]` or `train+test`."""
+    folder = Path(name)
+    splits = folders.list_splits(folder, settings.subset, notes) if folder.is_absolute() else None
+
+    def list_parts(plain_split: str) -> list[_Part]:
+        if splits is not None:
+            files = folders.choose_split(splits, plain_split, folder)
+            folders.note_irregular_files(files, folder, notes)
+            return [_Part(path, str(path)) for path in files]
+        from rollmesh.data.sources.hub import fetch_split
+
+        fetched = fetch_split(name, settings.subset, plain_split, notes)
+        return list(itertools.starmap(_Part, fetched.items()))
+
+    parts, read = [], set()
+    for term in map(str.strip, split.split("+")):
+        whole = list_parts(term.partition("[")[0])
+        read |= {part.path for part in whole}
+        parts += _slice(whole, term, settings.encoding, text_columns) if "[" in term else whole
+    if splits is not None:
+        # What the recipe's other side reads needs no word.
+        read |= set(map(Path, [*settings.train, *settings.eval]))
+        if name in settings.train and name in settings.eval:
+            for other in (settings.train_split, settings.eval_split):
+                with contextlib.suppress(InputError):
+                    read.update(folders.choose_split(splits, other, folder))
+        others = {path for files in splits.values() for path in files} - read
+        paths.note_passed_over(folder, others, f"not in split `{split}`", notes)
+    return parts
+
+
+def _slice(
+    parts: Sequence[_Part], term: str, encoding: str, text_columns: Sequence[str]
+) -> list[_Part]:
+    import datasets
+
+    from rollmesh.data.sources.arrow_rows import count_rows
+
+    def count(path: Path) -> int:
+        if (ending := text.split_ending(path)[1]) in text.BINARY_ENDINGS:
+            return count_rows(path, ending == ".parquet")
+        return sum(1 for _ in open_file(path, text_columns, encoding).rows)
+
+    sizes = [count(part.path) for part in parts]
+    try:
+        instruction = datasets.ReadInstruction.from_spec(term)
+        (wanted,) = instruction.to_absolute({term.partition("[")[0]: sum(sizes)})
+    except (AssertionError, ValueError) as error:
+        raise InputError(
+            f"`{term}` is not a split ({first_line(error)}). Write one such as train[:90%]."
+        ) from None
+    return [
+        part._replace(start=max(0, wanted.from_ - first), stop=min(size, wanted.to - first))
+        for part, size, first in zip(parts, sizes, itertools.accumulate([0, *sizes]), strict=False)
+        if max(first, wanted.from_) < min(first + size, wanted.to)
+    ]

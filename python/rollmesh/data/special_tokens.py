@@ -1,0 +1,141 @@
+"""Fits a tokenizer to a recipe's chat template and end token, and a saved model to both."""
+
+import copy
+import itertools
+import json
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from rollmesh.data.chat.template import ChatTemplate, is_jinja
+from rollmesh.errors import InputError, first_line, suggest
+from rollmesh.models.model_files import ModelFiles
+
+
+def adopt_template(tokenizer: Any, name: str, open_files: Callable[[str], ModelFiles]) -> None:
+    """`name` is a template's text, its file, or a model, whose special tokens come with it."""
+    try:
+        if is_jinja(name):
+            tokenizer.chat_template = name
+        elif Path(name).is_absolute() and not Path(name).is_dir():
+            tokenizer.chat_template = _read_template(Path(name))
+        else:
+            _copy_template(tokenizer, open_files(name))
+    except InputError as error:
+        raise InputError(f"`chat_template` is {name}: {error}") from None
+
+
+def set_end_token(tokenizer: Any, token: str) -> None:
+    """A token that the tokenizer lacks is added if the template writes it. Any other is a typo."""
+    if token not in tokenizer.get_vocab() and token not in str(tokenizer.chat_template):
+        raise InputError(
+            f"`eos_token` is {token}, which is neither a token of the model's nor in its chat "
+            f"template. {suggest(token, tokenizer.get_added_vocab())}"
+        )
+    tokenizer.add_special_tokens({"eos_token": token})
+
+
+def adopt_turn_end(tokenizer: Any, template: ChatTemplate, own_ends: Collection[int]) -> int | None:
+    """The added token with which the template ends the assistant's turn. It becomes special.
+
+    A base model often has the template of its chat model, but does not stop at this token.
+    """
+    added = tokenizer.added_tokens_decoder
+    written = [
+        number
+        for number in tokenizer(template.footer, add_special_tokens=False).input_ids
+        if number in added and added[number].content.strip()
+    ]
+    if not written:
+        return None
+    # Some templates add the model's end token only after the whole conversation.
+    own = (n for n in written if n in own_ends and added[n].content in template.turn_footer)
+    end: int = next(itertools.chain(own, (n for n in written if added[n].special), written))
+    if not added[end].special:
+        token = copy.copy(added[end])
+        token.special = True
+        tokenizer.add_tokens([token], special_tokens=True)
+    return end
+
+
+def choose_padding(tokenizer: Any, last_ids: Collection[int]) -> str:
+    """A pad token for a classifier whose sequences end in one of `last_ids`.
+
+    transformers scores the last token that is not padding, so padding must be none of those. If
+    no special token is left, the token with the longest name serves: no text spells that name.
+    """
+    vocabulary: dict[str, int] = tokenizer.get_vocab()
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    candidates = [
+        tokenizer.pad_token,
+        *(name for name in special if "pad" in name.lower()),
+        tokenizer.unk_token,
+        *reversed(special),
+        *sorted(vocabulary, key=lambda name: (name.isascii(), -len(name), name)),
+    ]
+    return str(next(name for name in candidates if name and vocabulary[name] not in last_ids))
+
+
+def write_token_ids(
+    folder: Path, end_ids: list[int], pad_id: int | None, *, generates: bool
+) -> None:
+    """Makes a saved model stop and pad in transformers as its tokenizer does."""
+    ends = end_ids[0] if len(end_ids) == 1 else end_ids or None
+    config_path, generation_path = folder / "config.json", folder / "generation_config.json"
+    if config_path.is_file():
+        config = json.loads(config_path.read_bytes())
+        if not generates:
+            config["pad_token_id"] = pad_id
+        elif end_ids and end_ids[0] not in _as_list(config.get("eos_token_id")):
+            config["eos_token_id"] = end_ids[0]
+        _write_json(config_path, config)
+    if generates:
+        settings = json.loads(generation_path.read_bytes()) if generation_path.is_file() else {}
+        settings.pop("_from_model_config", None)  # or transformers may go by config.json instead
+        _write_json(generation_path, settings | {"eos_token_id": ends, "pad_token_id": pad_id})
+
+
+def _read_template(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        template = json.loads(text)["chat_template"] if path.suffix == ".json" else text
+    except OSError as error:
+        raise InputError(f"{error.strerror}. Give a Jinja file, or a model.") from None
+    except UnicodeDecodeError:
+        raise InputError("it is not UTF-8 text. Save it as UTF-8.") from None
+    except (KeyError, TypeError, ValueError):
+        template = None
+    if not isinstance(template, str) or not is_jinja(template):
+        raise InputError("it holds no Jinja template. Give a file that does, or a model.")
+    return template
+
+
+def _copy_template(tokenizer: Any, files: ModelFiles) -> None:
+    folder = files.folder()
+    try:
+        other = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # tokenizers raises the base class
+        raise InputError(
+            f"its tokenizer does not load ({first_line(error)}). Give a Jinja file, or a model."
+        ) from None
+    if not other.chat_template:
+        raise InputError("that model has no chat template. Name an instruction-tuned one.")
+    tokenizer.chat_template = other.chat_template
+    source, known = str(other.chat_template), tokenizer.get_added_vocab()
+    tokenizer.add_tokens(
+        [
+            token
+            for token in other.added_tokens_decoder.values()
+            if token.content in source and token.content.strip() and token.content not in known
+        ]
+    )
+
+
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    return [ids] if isinstance(ids, int) else ids or []
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")

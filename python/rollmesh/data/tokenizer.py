@@ -1,0 +1,224 @@
+"""Text to token ids and back, for one model."""
+
+import copy
+import datetime
+import functools
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from rollmesh.config.recipe import Settings
+from rollmesh.data import special_tokens
+from rollmesh.data.chat.template import ChatTemplate
+from rollmesh.errors import InputError
+from rollmesh.models.model_files import ModelFiles
+from rollmesh.models.pretrained import Pretrained
+
+_BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
+# Where a text is cut, this many tokens before the cut may differ from those of the whole text.
+_UNSETTLED_TOKENS = 256
+_CHARACTERS_PER_TOKEN = 6  # more than most texts have
+# Texts after which a tokenizer adds no space. One is taken that does not merge with what follows.
+_ANCHORS = ("\n", "0", "\u2603", ".")
+
+
+class Tokenizer:
+    def __init__(
+        self,
+        pretrained: Pretrained,
+        settings: Settings | None = None,
+        now: datetime.datetime | None = None,
+        open_files: Callable[[str], ModelFiles] = ModelFiles,
+    ) -> None:
+        """`settings` may replace the chat template and the end token. If that adds tokens, the
+        model's vocabulary grows. `now` is the time that the template sees, if not the clock's."""
+        self._tokenizer = tokenizer = pretrained.load_tokenizer()
+        own_ends = [
+            each for each in (tokenizer.eos_token_id, *pretrained.end_ids()) if each is not None
+        ]
+        own_size = len(tokenizer)
+        if settings and settings.chat_template:
+            special_tokens.adopt_template(tokenizer, settings.chat_template, open_files)
+        if settings and settings.eos_token:
+            special_tokens.set_end_token(tokenizer, settings.eos_token)
+        if own_size < len(tokenizer) > pretrained.model.vocabulary:
+            pretrained.grow_vocabulary(len(tokenizer))
+        self.vocabulary = pretrained.model.vocabulary
+        self.template = ChatTemplate(
+            tokenizer, settings.chat_template_kwargs if settings else {}, now
+        )
+        self._is_end_chosen = bool(settings and settings.eos_token)
+        # The token that follows a plain text, and the one that ends the assistant's turn.
+        self.text_end: int | None = next(iter(own_ends), None)
+        if self._is_end_chosen:
+            self.text_end = self.turn_end = tokenizer.eos_token_id
+        else:
+            written = special_tokens.adopt_turn_end(tokenizer, self.template, own_ends)
+            self.turn_end = self.text_end if written is None else written
+        added = tokenizer.added_tokens_decoder
+        self._added: dict[int, str] = {number: token.content for number, token in added.items()}
+        self.special_tokens = {
+            number: self._added[number] for number in added if added[number].special
+        }
+        self.end_ids: list[int] = sorted(
+            {each for each in (*own_ends, self.text_end, self.turn_end) if each is not None}
+        )
+        self._unlearnt = {*range(own_size, len(tokenizer)), *set(self.end_ids) - set(own_ends)}
+        self._used: set[int] | None = None
+        # Models pad their vocabulary with rows that no text stands for.
+        known = {*tokenizer.get_vocab().values(), *self.end_ids}
+        self.unknown_ids = [token for token in range(self.vocabulary) if token not in known]
+        bos = tokenizer.bos_token_id
+        self._bos = bos if tokenizer("").input_ids[:1] == [bos] else None
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self.template.source)
+
+    @functools.cached_property
+    def turn_ends(self) -> dict[str, int]:
+        """The tokens with which a template may close the assistant's turn, by their text."""
+        ends = [self.turn_end] if self._is_end_chosen else self.end_ids
+        return {text: number for number, text in self._added.items() if number in ends}
+
+    @property
+    def plain_closing(self) -> str:
+        """The text with which the template closes a turn, if that holds no end token and the user
+        has chosen none."""
+        footer = self.template.footer
+        has_end = self._is_end_chosen or any(end in footer for end in self.turn_ends)
+        return "" if has_end else footer.strip()
+
+    def encode(
+        self, texts: Sequence[str], *, is_chat: bool = False, limit: int | None = None
+    ) -> list[list[int]]:
+        """A plain text gets exactly one BOS, where the tokenizer uses one. A rendered chat has
+        what its template wrote, as in `apply_chat_template`.
+
+        With `limit`, a text is encoded only far enough to give more than that many right tokens.
+        """
+        encoded = self._encode_up_to(texts, limit)
+        if is_chat or self._bos is None:
+            return encoded
+        return [[self._bos, *itertools.dropwhile(self._bos.__eq__, ids)] for ids in encoded]
+
+    def encode_continuation(self, text: str, limit: int | None = None) -> list[int]:
+        """Ids that decode to exactly this text after other ids. Encoded alone, it would get the
+        space that SentencePiece puts before every text."""
+        for anchor, start in self._anchors:
+            (ids,) = self._encode_up_to([anchor + text], limit)
+            if ids[: len(start)] == start:
+                return ids[len(start) :]
+        return self._encode_up_to([text], limit)[0]
+
+    def spell_out(self, token: str) -> list[int]:
+        """A special token's text, in ordinary tokens."""
+        return [each for character in token for each in self.encode_continuation(character)]
+
+    def check_ids(self, ids: Sequence[int]) -> None:
+        """Every sequence of a run's data passes here, so this also notes its added tokens."""
+        if max(ids, default=0) >= self.vocabulary:
+            raise InputError(
+                f"the tokenizer gives id {max(ids)}, but the model has {self.vocabulary} ids. Use "
+                "the model's own tokenizer."
+            )
+        self._used = (self._used or set()) | (self._added.keys() & ids)
+
+    def trainable_candidates(self) -> list[int]:
+        """The added tokens of the data, or of the chat template if no data has been checked."""
+        if self._used is not None:
+            return sorted(self._used)
+        written = {number for number, text in self._added.items() if text in self.template.source}
+        ends = {number for number in self._added if number in (self.turn_end, self.text_end)}
+        return sorted(written | ends)
+
+    @property
+    def new_ids(self) -> list[int]:
+        """The candidates that the model cannot have learnt to write: those that were added to its
+        vocabulary, and end tokens that its own files do not stop at."""
+        return sorted(self._unlearnt.intersection(self.trainable_candidates()))
+
+    def as_plain_text(self, text: str) -> str:
+        """A space breaks each special token in it, so that it cannot pose as the template's."""
+        text = text.encode(errors="replace").decode()
+        for token in self.special_tokens.values():
+            text = text.replace(token, f"{token[0]} {token[1:]}")
+        return text
+
+    def decode(self, ids: Sequence[int], *, with_special: bool = False) -> str:
+        text: str = self._tokenizer.decode(
+            ids, skip_special_tokens=not with_special, clean_up_tokenization_spaces=False
+        )
+        return text
+
+    def spell(self, token: int) -> bytes:
+        """Its bytes inside a text, which may be part of a character."""
+        name: str = self._tokenizer.convert_ids_to_tokens(token) or ""
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(byte[1])
+        text = self.decode([token], with_special=True)
+        if "\ufffd" in text and set(name) <= _BYTES.keys():
+            return bytes(_BYTES[character] for character in name)
+        return (name.replace("\u2581", " ") if name.startswith("\u2581") else text).encode()
+
+    def to_json(self) -> str:
+        """For the workers, which find stop strings without loading transformers."""
+        if not hasattr(self._tokenizer, "backend_tokenizer"):
+            raise InputError(
+                "serving and `sampling.stop` need a tokenizer.json, and this model's tokenizer "
+                f"({type(self._tokenizer).__name__}) has none. Convert it, or do without them."
+            )
+        return str(self._tokenizer.backend_tokenizer.to_str())
+
+    def save(self, folder: Path, *, is_classifier: bool = False) -> None:
+        """Beside a model or an adapter, whose configs then get the tokenizer's end and pad ids."""
+        tokenizer = copy.deepcopy(self._tokenizer)
+        first = [each for each in (self.turn_end, self.text_end) if each is not None]
+        ends = list(dict.fromkeys([*first, *self.end_ids]))
+        if is_classifier:
+            last = self.encode_continuation(self.template.footer)[-1:]
+            padding = special_tokens.choose_padding(tokenizer, [*ends, *last])
+            tokenizer.add_special_tokens({"pad_token": padding})
+            tokenizer.padding_side = "right"  # a forward pass counts positions from the left
+        elif tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token
+        tokenizer.save_pretrained(folder)
+        special_tokens.write_token_ids(
+            folder, ends, tokenizer.pad_token_id, generates=not is_classifier
+        )
+
+    @functools.cached_property
+    def _anchors(self) -> list[tuple[str, list[int]]]:
+        (once,) = self._encode_up_to(["a"], None)
+        if self.decode(once + once) == "aa" == self.decode(once) * 2:
+            return []
+        return list(zip(_ANCHORS, self._encode_up_to(_ANCHORS, None), strict=True))
+
+    def _encode_up_to(self, texts: Sequence[str], limit: int | None) -> list[list[int]]:
+        """The tokenizer takes some hundred bytes a character, so a long text is taken in growing
+        parts."""
+        if limit is None:
+            return self._encode_whole(texts)
+        enough = limit + _UNSETTLED_TOKENS
+        size = enough * _CHARACTERS_PER_TOKEN
+        encoded = self._encode_whole([text[:size] for text in texts])
+        for index, text in enumerate(texts):
+            taken = size
+            while taken < len(text) and len(encoded[index]) <= enough:
+                taken *= 2
+                (encoded[index],) = self._encode_whole([text[:taken]])
+        return encoded
+
+    def _encode_whole(self, texts: Sequence[str]) -> list[list[int]]:
+        if not texts:
+            return []
+        try:
+            encoded: list[list[int]] = self._tokenizer(
+                list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
+            ).input_ids
+        except TypeError:
+            raise InputError("its text holds half of a \\u escape pair. Remove it.") from None
+        return encoded

@@ -1,0 +1,1 @@
+"""Launches a job's worker processes, and is the program that they run."""

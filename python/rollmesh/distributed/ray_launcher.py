@@ -1,0 +1,142 @@
+"""Has a Ray cluster place and start the workers. Ray carries nothing once they have joined."""
+
+import contextlib
+import math
+import os
+import signal
+import socket
+import sys
+import threading
+import urllib.parse
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rollmesh.config.recipe import Settings
+from rollmesh.distributed.credentials import Ticket
+from rollmesh.distributed.local_launcher import follow
+from rollmesh.errors import InputError, LostWorkerError, WorkerError, first_line
+
+_CONNECT_SECONDS = 10
+
+
+@contextlib.contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Ray replaces the handler as it connects and leaves, with one that exits at once."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+class RayCluster:
+    def __init__(self, settings: Settings) -> None:
+        try:
+            import ray
+        except ImportError:
+            raise InputError(
+                "`launcher` is ray, but Ray is missing. Run `pip install ray`."
+            ) from None
+        self._ray: Any = ray
+        self._settings = settings
+        self._group: Any = None
+        self._tasks: list[Any] = []
+        self._was_connected = self._ray.is_initialized()
+        if not self._was_connected:
+            self._connect(settings.cluster.ray_address or os.environ.get("RAY_ADDRESS", "auto"))
+        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        self._has_gpus = settings.device == "cuda" or (
+            settings.device == "auto" and any(node.get("GPU") for node in nodes)
+        )
+        self._nodes = [node for node in nodes if node.get("GPU" if self._has_gpus else "CPU")]
+
+    @property
+    def address(self) -> str:
+        """This host's, as the cluster knows it."""
+        return str(self._ray.util.get_node_ip_address())
+
+    @property
+    def natural_workers(self) -> int:
+        """One for each GPU, or else for each node."""
+        return max(1, sum(int(node["GPU"]) if self._has_gpus else 1 for node in self._nodes))
+
+    def start(self, tickets: Sequence[Ticket]) -> None:
+        ray = self._ray
+        bundle = self._bundle(len(tickets))
+        # GPUs talk fastest within a node. Cores do best with a node's memory to themselves.
+        strategy = "PACK" if self._has_gpus else "SPREAD"
+        self._group = ray.util.placement_group([bundle] * len(tickets), strategy)
+        seconds = self._settings.cluster.join_timeout
+        need = f"{len(tickets)} workers with " + " and ".join(
+            f"{count} {kind}" for kind, count in bundle.items()
+        )
+        print(f"asking Ray for {need} each", file=sys.stderr)
+        if not ray.wait([self._group.ready()], timeout=seconds)[0]:
+            raise WorkerError(
+                f"Ray found no room for {need} each within {seconds:g} s. See `ray status`. Lower "
+                "`workers`, or raise `cluster.join_timeout`."
+            )
+        task = ray.remote(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0), max_retries=0)
+        place = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
+        self._tasks = [
+            task(follow).options(scheduling_strategy=place(self._group, index)).remote(ticket)
+            for index, ticket in enumerate(tickets)
+        ]
+
+    def check(self) -> None:
+        """Raises the failure of a worker that has ended."""
+        for rank, error in self._errors(timeout=0):
+            raise type(error)(f"worker {rank}: {error}")
+
+    def deaths(self) -> list[str]:
+        errors = self._errors(timeout=0.5)
+        return [
+            f"{first_line(error)}." for _, error in errors if isinstance(error, LostWorkerError)
+        ]
+
+    def close(self) -> None:
+        if self._group:
+            self._errors(timeout=2)
+            self._ray.util.remove_placement_group(self._group)
+        if not self._was_connected:
+            with _keeping_sigterm():
+                self._ray.shutdown()
+
+    def _connect(self, address: str) -> None:
+        try:
+            place = urllib.parse.urlsplit(f"//{address}")
+            if place.port:  # Ray would try for minutes, deaf to signals
+                socket.create_connection((place.hostname, place.port), _CONNECT_SECONDS).close()
+            with _keeping_sigterm():
+                self._ray.init(address, logging_level="error")
+        except (OSError, ValueError) as error:
+            fault = "on this host" if address == "auto" else f"at {address} ({first_line(error)})"
+            raise InputError(
+                f"no Ray cluster answers {fault}. Start one with `ray start --head`, or give its "
+                "host:port in `cluster.ray_address`."
+            ) from None
+
+    def _bundle(self, workers: int) -> dict[str, int]:
+        """The workers have the nodes' cores between them."""
+        per_node = math.ceil(workers / max(1, len(self._nodes)))
+        shares = [
+            node.get("CPU", 0) // (node["GPU"] if self._has_gpus else per_node)
+            for node in self._nodes
+        ]
+        return {"CPU": max(1, int(min(shares, default=1)))} | ({"GPU": 1} if self._has_gpus else {})
+
+    def _errors(self, timeout: float) -> list[tuple[int, InputError | WorkerError]]:
+        errors: list[tuple[int, InputError | WorkerError]] = []
+        if not self._tasks:
+            return errors
+        for task in self._ray.wait(self._tasks, num_returns=len(self._tasks), timeout=timeout)[0]:
+            rank = self._tasks.index(task)
+            try:
+                self._ray.get(task)
+            except self._ray.exceptions.RayTaskError as error:
+                is_ours = isinstance(error.cause, InputError | WorkerError)
+                errors.append((rank, error.cause if is_ours else WorkerError(repr(error.cause))))
+            except self._ray.exceptions.RayError as error:  # its process or its node has gone
+                errors.append((rank, LostWorkerError(first_line(error))))
+        return errors

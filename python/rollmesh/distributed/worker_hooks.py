@@ -1,0 +1,89 @@
+"""What a worker's engine asks of Python."""
+
+import datetime
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rollmesh._engine import core
+from rollmesh.distributed import hardware
+from rollmesh.distributed.classifier import open_classifier
+from rollmesh.distributed.cuda_graphs import Recorder
+from rollmesh.stages.runtime import open_stage
+
+# Heartbeats find dead and frozen workers. This only ends a wait for one that is alive but astray.
+_COLLECTIVE_TIMEOUT = datetime.timedelta(minutes=30)
+# A cluster's profile sets these for the network between its hosts. Within one host they can fail.
+_NETWORK_VARIABLES = (
+    "GLOO_DEVICE_TRANSPORT",
+    "NCCL_COMM_ID",
+    "NCCL_NET",
+    "NCCL_OOB_NET_ENABLE",
+    "NCCL_SOCKET_FAMILY",
+    "NCCL_SOCKET_IFNAME",
+)
+
+
+class Platform:
+    def __init__(self, share: hardware.Share) -> None:
+        self._share = share
+        self._device = torch.device("cpu")
+
+    def serve(self, worker: core.Worker) -> None:
+        core.serve(
+            worker,
+            self._open_device,
+            _open_tokenizer,
+            lambda name: open_classifier(name, self._device),
+            lambda description: open_stage(description, self._device),
+        )
+
+    def make_backend(self, membership: core.Membership, store: Any, index: int, size: int) -> Any:
+        """On the job's own address: left alone, both would use what the host's name resolves to."""
+        c10d: Any = torch.distributed
+        if len({member.address for member in membership.members.values()}) == 1:
+            for name in _NETWORK_VARIABLES:
+                os.environ.pop(name, None)
+        if self._device.type == "cuda":
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={membership.interface}")
+            return _make_nccl_backend(store, index, size, self._device)
+        address = membership.members[membership.seat].address
+        options = c10d.ProcessGroupGloo._Options()
+        options._timeout = _COLLECTIVE_TIMEOUT
+        options._devices = [c10d.ProcessGroupGloo.create_device(hostname=address)]
+        return c10d.ProcessGroupGloo(store, index, size, options)
+
+    def _open_device(self, name: str) -> core.Hardware:
+        self._device = device = hardware.take_device(name, self._share)
+        return core.Hardware(
+            device,
+            hardware.free_bytes(device, self._share),
+            hardware.has_bfloat16(device),
+            Recorder().capture if device.type == "cuda" else None,
+            hardware.free_host_bytes(self._share),
+        )
+
+
+def _make_nccl_backend(store: Any, index: int, size: int, device: torch.device) -> Any:
+    """Bound to `device`. Left alone, torch takes the GPU whose number is the index in the group."""
+    c10d: Any = torch.distributed
+    options = c10d.ProcessGroupNCCL.Options()
+    options._timeout = _COLLECTIVE_TIMEOUT
+    try:
+        return c10d.ProcessGroupNCCL(store, index, size, options, device_id=device)
+    except TypeError:  # torch 2.11's has no such argument, and connects at its first collective
+        backend = c10d.ProcessGroupNCCL(store, index, size, options)
+        backend.bound_device_id = device
+        return backend
+
+
+def _open_tokenizer(text: str) -> Callable[[list[list[int]]], list[str]]:
+    import tokenizers
+
+    decode = functools.partial(
+        tokenizers.Tokenizer.from_str(text).decode, skip_special_tokens=False
+    )
+    return lambda tails: [decode(tail) for tail in tails]

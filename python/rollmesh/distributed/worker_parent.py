@@ -1,0 +1,152 @@
+"""The parent of a host's workers. It loads torch once and forks them, so they share its memory."""
+
+import ctypes
+import dataclasses
+import importlib
+import json
+import mmap
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+
+import psutil
+
+from rollmesh.distributed.credentials import Ticket
+from rollmesh.distributed.local_launcher import KILL_WORKERS, TICKETS
+from rollmesh.errors import InputError, LostWorkerError, WorkerError, tell
+from rollmesh.system import linux
+
+Report = Callable[[str, str], None]
+Run = Callable[[Ticket, Callable[[int], None]], None]
+
+_WANTS_SUCCESSOR = 75
+_SHORT_LIFE_SECONDS = 1
+_FIRST_PAUSE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 4
+
+
+class _Seat:
+    def __init__(self, ticket: Ticket) -> None:
+        self.ticket = ticket
+        # Its worker writes it on joining, into memory that both have.
+        self.rank = ctypes.c_int64.from_buffer(mmap.mmap(-1, 8))
+        self.rank.value = -1
+        self.stopped_seconds = 0
+        self.pause = 0.0
+        self._taken_at = 0.0
+
+    @property
+    def is_kept(self) -> bool:
+        return self.ticket.lasts and self.rank.value >= 0
+
+    def pass_on(self) -> "_Seat":
+        self.ticket = dataclasses.replace(
+            self.ticket, ranks=(self.rank.value,), predecessors=self.ticket.predecessors + 1
+        )
+        self.stopped_seconds = 0
+        # What ended one so soon, such as a missing controller, may well end the next.
+        was_short = time.monotonic() - self._taken_at - self.pause < _SHORT_LIFE_SECONDS
+        longer = min(2 * self.pause or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+        self.pause = longer if was_short else 0
+        self._taken_at = time.monotonic()
+        return self
+
+
+def main() -> None:
+    linux.die_with_parent(int(sys.argv[1]))
+    linux.name_process("rollmesh-parent")
+    for number in (signal.SIGINT, signal.SIGHUP):  # the controller answers these
+        signal.signal(number, signal.SIG_IGN)
+    tickets = TICKETS.validate_json(sys.stdin.buffer.read())
+    reports = os.dup(1)
+    os.dup2(2, 1)
+
+    def report(kind: str, text: str) -> None:
+        os.write(reports, f"{json.dumps({'kind': kind, 'text': text[:2000]})}\n".encode())
+
+    from rollmesh.distributed.worker import run_member
+
+    for module in tickets[0].preload:
+        importlib.import_module(module)
+    _watch(run_member, [_Seat(ticket) for ticket in tickets], report)
+
+
+def _fork(run: Run, seat: _Seat, report: Report) -> int:
+    parent = os.getpid()
+    if child := os.fork():
+        return child
+    status = 0
+    try:
+        time.sleep(seat.pause)
+        for number in (signal.SIGTERM, signal.SIGALRM):
+            signal.signal(number, signal.SIG_DFL)
+        linux.die_with_parent(parent)
+        linux.name_process("rollmesh-worker")
+        run(seat.ticket, lambda rank: setattr(seat.rank, "value", rank))
+    except (InputError, WorkerError) as error:
+        if isinstance(error, LostWorkerError) and seat.is_kept:
+            status = _WANTS_SUCCESSOR
+        else:
+            report("input" if isinstance(error, InputError) else "failure", str(error))
+    except BaseException as error:
+        report("failure", f"a worker failed with {error!r}")
+        tell(traceback.format_exc())
+    finally:
+        os._exit(status)  # a call may be stuck in a collective, and would never be joined
+
+
+def _watch(run: Run, seats: list[_Seat], report: Report) -> None:
+    children = {_fork(run, seat, report): seat for seat in seats}
+    is_closing = False
+
+    def pass_on(number: int, _: object) -> None:
+        nonlocal is_closing
+        is_closing |= number == KILL_WORKERS
+        for child in children:
+            os.kill(child, signal.SIGKILL if is_closing else number)
+
+    signal.signal(signal.SIGTERM, pass_on)
+    signal.signal(KILL_WORKERS, pass_on)
+    if seats[0].ticket.lasts:
+        signal.signal(signal.SIGALRM, lambda *_: _end_frozen(children))
+        signal.setitimer(signal.ITIMER_REAL, 1, 1)
+    while children:
+        # It stays unreaped until it is off the list, so that no other process can have its id.
+        ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+        assert ended
+        seat = children.pop(ended.si_pid)
+        status = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
+        if not status or is_closing:
+            continue
+        if not seat.is_kept:
+            report("death", _describe_death(ended.si_pid, status))
+            continue
+        if status != _WANTS_SUCCESSOR:
+            print(_describe_death(ended.si_pid, status), file=sys.stderr)
+        children[_fork(run, seat.pass_on(), report)] = seat
+        if is_closing:
+            pass_on(KILL_WORKERS, None)
+    os._exit(0)  # unloading torch takes half a second
+
+
+def _end_frozen(children: dict[int, _Seat]) -> None:
+    """Once a second. The controller has given such a worker up, and it would hold its memory."""
+    for child, seat in children.items():
+        is_stopped = psutil.Process(child).status() == psutil.STATUS_STOPPED
+        seat.stopped_seconds = seat.stopped_seconds + 1 if is_stopped else 0
+        if seat.stopped_seconds > seat.ticket.cluster.timeout + 1:
+            os.kill(child, signal.SIGKILL)
+
+
+def _describe_death(process: int, status: int) -> str:
+    if status > 0:
+        return f"Process {process} exited with status {status}."
+    hint = ", as processes are when memory runs out" if status == -signal.SIGKILL else ""
+    return f"Process {process} was killed by {signal.Signals(-status).name}{hint}."
+
+
+if __name__ == "__main__":
+    main()

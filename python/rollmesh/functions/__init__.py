@@ -1,1 +1,0 @@
-"""Users' reward and tool functions, and the processes that run them."""

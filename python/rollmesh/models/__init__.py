@@ -1,0 +1,1 @@
+"""Reads and writes Hugging Face models and PEFT adapters, in folders and on the hub."""

@@ -1,0 +1,244 @@
+"""LoRA's adapters, in the form that PEFT loads."""
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+import torch
+
+from rollmesh._engine import core
+from rollmesh.config.recipe import Lora
+from rollmesh.errors import InputError
+from rollmesh.models.config_keys import check_adapter_keys
+from rollmesh.models.model_files import ModelFiles
+from rollmesh.models.pretrained import ADAPTER_CONFIG, Pretrained
+from rollmesh.models.tensor_files import open_tensors, save_tensors
+
+STEM = "adapter_model"
+_PREFIX = "base_model.model."
+_TOKENS = ".token_adapter.trainable_tokens_delta"
+_MERGE = "Merge the adapter into its model, and serve that."
+# The others, such as PiSSA and OLoRA, change the base's weights too.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+
+
+def save_adapters(
+    adapters: core.Source, model: core.Model, lora: Lora, base: Pretrained, folder: Path
+) -> None:
+    modules = {name.split(".")[-3] for name in adapters.shapes if ".lora_A." in name}
+    config = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if model.scalar_head else "CAUSAL_LM",
+        "base_model_name_or_path": base.name,
+        "revision": base.files.commit,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "target_modules": sorted(modules),
+        "modules_to_save": ["score"] if model.scalar_head else None,
+        "fan_in_fan_out": base.config.model_type == "gpt2",
+    }
+    if model.embedding_tokens:
+        rows = {model.embedding_name: model.embedding_tokens, model.head_name: model.head_tokens}
+        config["trainable_token_indices"] = {
+            name.split(".")[-2]: ids for name, ids in rows.items() if ids
+        }
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+    save_tensors(adapters, torch.float32, folder, STEM, in_shards=False)
+
+
+def read_trainable_tokens(folder: Path, model: core.Model) -> list[int]:
+    """Those of an adapter that `save_adapters` wrote."""
+    return _Config.read(ModelFiles(str(folder), "adapter", ADAPTER_CONFIG)).list_tokens(model)[0]
+
+
+class _Config(pydantic.BaseModel, strict=True):
+    """The keys of adapter_config.json that we honour."""
+
+    peft_type: Literal["LORA"]
+    r: Annotated[int, pydantic.Field(ge=1, le=2**16)]
+    lora_alpha: pydantic.FiniteFloat
+    target_modules: list[str] | str
+    exclude_modules: list[str] | str | None = None
+    layers_to_transform: list[int] | int | None = None
+    layers_pattern: list[str] | str | None = None
+    task_type: str | None = None
+    use_rslora: bool | None = False
+    init_lora_weights: bool | str = True
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = None
+    stored: Mapping[str, Any]
+
+    @classmethod
+    def read(cls, files: ModelFiles) -> "_Config":
+        stored = files.read_json(ADAPTER_CONFIG)
+        if stored is None:
+            raise InputError(
+                f"there is no {ADAPTER_CONFIG}. Give a run's adapter/ folder, or one of PEFT's."
+            )
+        try:
+            return cls.model_validate(stored | {"stored": stored})
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            raise InputError(
+                f"it is no LoRA that Rollmesh reads (`{first['loc'][0]}`: {first['msg']}). {_MERGE}"
+            ) from None
+
+    def check_servable(self) -> None:
+        if self.init_lora_weights not in _PLAIN_STARTS:
+            raise InputError(
+                f"`init_lora_weights` is {self.init_lora_weights}, so it was trained on changed "
+                f"base weights. {_MERGE} Or have PEFT convert it to a plain LoRA, with "
+                "`path_initial_model_for_weight_conversion`."
+            )
+        if self.task_type not in (None, "CAUSAL_LM"):
+            raise InputError(
+                f"`task_type` is {self.task_type}, so it writes no text. Give a language model's "
+                "adapter."
+            )
+        check_adapter_keys(self.stored)
+
+    def list_tokens(self, model: core.Model) -> tuple[list[int], list[int]]:
+        """Of the embedding and of an untied head, each in the order of its stored rows."""
+        given = self.trainable_token_indices or {}
+        modules = [name.removesuffix(".weight") for name in (model.embedding_name, model.head_name)]
+        if isinstance(given, list):
+            given = {modules[0]: given}
+        found: dict[str, list[int]] = {}
+        for key, ids in given.items():
+            module = next((module for module in modules if module.endswith(key)), None)
+            if module is None or module in found:
+                raise InputError(
+                    f"`trainable_token_indices` names {key}, but only the embedding and the head "
+                    f"may come, once each. {_MERGE}"
+                )
+            if len(set(ids)) < len(ids) or not all(0 <= each < model.vocabulary for each in ids):
+                raise InputError(
+                    "`trainable_token_indices` has an id twice, or one outside the model's "
+                    f"{model.vocabulary}. {_MERGE}"
+                )
+            found[module] = ids
+        embedding, head = (found.get(module, []) for module in modules)
+        if model.tied and head not in ([], embedding):
+            raise InputError(
+                "`trainable_token_indices` gives the head other ids than the embedding, to which "
+                "it is tied. Untie the model, merge the adapter into it, and serve that."
+            )
+        return embedding, [] if model.tied else head
+
+    def targets(self, module: str) -> bool:
+        """Whether PEFT would adapt this linear layer, such as `model.layers.0.mlp.up_proj`."""
+        if self.exclude_modules and _matches(self.exclude_modules, module):
+            return False
+        targets, layers = self.target_modules, self.layers_to_transform
+        if isinstance(targets, str):
+            return targets.lower() == "all-linear" or _matches(targets, module)
+        if module in targets or layers in (None, []):
+            return _matches(targets, module)
+        _, stack, index, *_ = module.split(".")
+        patterns = self.layers_pattern or [stack]
+        return (
+            _matches(targets, module)
+            and int(index) in (layers if isinstance(layers, list) else [layers])
+            and any(
+                _matches(rf"(.*\.)?(?:{pattern})", module.partition(f".{index}.")[0])
+                for pattern in (patterns if isinstance(patterns, list) else [patterns])
+            )
+        )
+
+
+def _matches(wanted: list[str] | str, module: str) -> bool:
+    """As in PEFT, a list holds the ends of names, and a string is a regular expression."""
+    if isinstance(wanted, list):
+        return any(f".{module}".endswith(f".{name}") for name in wanted)
+    try:
+        return re.fullmatch(wanted, module) is not None
+    except re.error as error:
+        raise InputError(
+            f"{ADAPTER_CONFIG}: {wanted} is no pattern ({error}). Correct it."
+        ) from None
+
+
+class Adapter:
+    """One that PEFT or a run has saved. Making it checks the config, but fetches no weights.
+
+    `pretrained` is the base with the tokenizer and the end ids that the adapter was trained with.
+    """
+
+    def __init__(self, name: str, base: Pretrained) -> None:
+        self._files = ModelFiles(name, "adapter", ADAPTER_CONFIG)
+        with self._files.naming():
+            config = _Config.read(self._files)
+            config.check_servable()
+            embedding, head = config.list_tokens(base.model)
+            alpha = config.lora_alpha * (math.sqrt(config.r) if config.use_rslora else 1)
+            self.model = core.with_trainable_tokens(
+                core.with_lora(base.model, config.r, alpha), sorted(embedding), sorted(head)
+            )
+            self._shapes = core.list_shapes(self.model)
+            self._targeted = {
+                name
+                for name in self._shapes
+                if name.endswith(_TOKENS)
+                or config.targets(name.removeprefix(_PREFIX).rpartition(".lora_")[0])
+            }
+            has_tokenizer = self._files.find("tokenizer_config.json")
+        # The engine keeps rows in the order of their ids.
+        self._orders = {
+            f"{_PREFIX}{name.removesuffix('.weight')}{_TOKENS}": torch.tensor(ids).argsort()
+            for name, ids in ((self.model.embedding_name, embedding), (self.model.head_name, head))
+        }
+        self.pretrained = base.with_tokenizer_of(self._files) if has_tokenizer else base
+        if has_tokenizer:
+            self._check_vocabulary(base)
+
+    @contextlib.contextmanager
+    def open_weights(self) -> Iterator[core.Source]:
+        """The adapters of the layers that it does not target are zero."""
+        with self._files.naming():
+            if not (path := self._files.find(f"{STEM}.safetensors")):
+                raise InputError(f"there is no {STEM}.safetensors. Pickled weights are not read.")
+            with open_tensors([path]) as stored:
+                given = stored.shapes
+                self._check_names(set(given))
+
+                def read(name: str) -> torch.Tensor:
+                    if name not in given:
+                        return torch.zeros(self._shapes[name])
+                    return stored.read(name)[self._orders.get(name, ...)]
+
+                yield core.Source(self._shapes | given, read)
+
+    def _check_names(self, given: set[str]) -> None:
+        if foreign := given - self._shapes.keys():
+            raise InputError(
+                f"it has {min(foreign)}, which is no adapter of this model's linear layers. Serve "
+                "it with its own base model, or merge it."
+            )
+        if unlike := given ^ self._targeted:
+            name = min(unlike)
+            fault = f"has {name}, which is not" if name in given else f"lacks {name}, which is"
+            raise InputError(
+                f"it {fault} among those that `target_modules` and the other keys of "
+                f"{ADAPTER_CONFIG} choose. Use the config and weights that were saved together."
+            )
+
+    def _check_vocabulary(self, base: Pretrained) -> None:
+        """A server's models share the list of ids that may be drawn, and their texts."""
+        theirs = base.load_tokenizer().get_vocab()
+        own = self.pretrained.load_tokenizer().get_vocab()
+        # A pad token that was added beyond the model's rows is never read or written.
+        changed = [
+            token
+            for token, number in own.items()
+            if theirs.get(token) != number and number < self.model.vocabulary
+        ]
+        if changed:
+            with self._files.naming():
+                raise InputError(
+                    f"its tokenizer has {min(changed)}, which the model's lacks or numbers "
+                    f"otherwise. {_MERGE}"
+                )

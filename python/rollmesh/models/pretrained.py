@@ -1,0 +1,160 @@
+"""Reads a Hugging Face model from the hub or a folder, and writes one."""
+
+import contextlib
+import copy
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import transformers
+
+from rollmesh._engine import core
+from rollmesh.errors import InputError
+from rollmesh.models.config_keys import check_model_keys
+from rollmesh.models.model_files import ModelFiles
+from rollmesh.models.tensor_files import open_tensors, save_tensors
+
+_GENERATION_CONFIG = "generation_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+class Pretrained:
+    """Making one checks the config, but fetches no weights."""
+
+    def __init__(self, name: str, revision: str = "main") -> None:
+        self.name = name
+        self.files = ModelFiles(name, revision=revision)
+        self._tokenizer_files = self.files
+        with self.files.naming():
+            stored = self.files.read_json("config.json")
+            if stored is None and Path(name).is_absolute() and not Path(name).exists():
+                raise InputError("there is no such folder. Correct the path.")
+            if stored is None:
+                inner = Path(name, "model")
+                remedy = f"Use {inner}." if inner.is_dir() else "Give a model's folder or hub name."
+                if Path(name).is_file():
+                    remedy = "It is a file. Give its folder."
+                if Path(name, ADAPTER_CONFIG).is_file():
+                    remedy = "It is an adapter. Use a merged model, such as a run's model/."
+                raise InputError(f"there is no config.json. {remedy}")
+            core.check_family(str(stored.get("model_type", "missing")))
+            check_model_keys(stored)
+            if self.files.find(ADAPTER_CONFIG):
+                raise InputError(
+                    f"it holds an {ADAPTER_CONFIG} beside its model, and transformers would apply "
+                    "that adapter too. Merge the adapter, or move it to a folder of its own."
+                )
+            folder = self.files.folder()
+            try:
+                self.config = transformers.AutoConfig.from_pretrained(
+                    folder, trust_remote_code=False
+                )
+            except Exception as error:  # transformers' validators raise many kinds
+                fault = " ".join(str(error).split())
+                raise InputError(f"transformers refuses config.json: {fault}") from None
+            if hasattr(self.config, "rope_parameters"):
+                # As a model does when it is built: some top-level keys override the nested ones.
+                self.config.standardize_rope_params()
+            self.model = self._describe()
+        self.stored_vocabulary = self.model.vocabulary
+
+    def grow_vocabulary(self, size: int) -> None:
+        """Adds rows to the embedding and the head, up to `size`. Each is the mean of the others."""
+        self.config.vocab_size = max(size, self.model.vocabulary)
+        self.model = self._describe()
+
+    def with_tokenizer_of(self, files: ModelFiles) -> Self:
+        """The same model, with the tokenizer and any end ids that an adapter was saved with."""
+        other = copy.copy(self)
+        other._tokenizer_files = files
+        return other
+
+    def end_ids(self) -> list[int]:
+        settings = None
+        for files in (self._tokenizer_files, self.files):
+            with files.naming():
+                settings = files.read_json(_GENERATION_CONFIG) if settings is None else settings
+        ids = self.config.eos_token_id if settings is None else settings.get("eos_token_id")
+        return [ids] if isinstance(ids, int) else list(ids or [])
+
+    def load_tokenizer(self) -> Any:
+        remedy = "Save the model's tokenizer beside it with `save_pretrained`."
+        with self._tokenizer_files.naming():
+            folder = self._tokenizer_files.folder()
+            try:
+                tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    folder, trust_remote_code=False
+                )
+            except Exception as error:  # tokenizers raises the base class
+                raise InputError(f"its tokenizer is missing or damaged. {remedy}") from error
+            # Without files, transformers may make up a tokenizer that has only special tokens.
+            if len(tokenizer) <= len(tokenizer.all_special_ids):
+                raise InputError(f"it has no tokenizer. {remedy}")
+        return tokenizer
+
+    @contextlib.contextmanager
+    def open_weights(self, *, scalar_head: bool = False) -> Iterator[core.Source]:
+        """A scalar head that the files lack is zero."""
+        with self.files.naming(), open_tensors(self.files.weight_files()) as stored:
+            weights = self._add_rows(stored)
+            yield (
+                core.add_scalar_head(self.model, weights)
+                if scalar_head and not self.model.scalar_head
+                else weights
+            )
+
+    def save(self, tensors: core.Source, dtype: str, folder: Path, *, scalar_head: bool) -> None:
+        """Writes the weights, in float32 if float16 overflows, and our configs."""
+        if dtype == "float16" and any(
+            torch.linalg.vector_norm(tensors.read(name), torch.inf) > torch.finfo(torch.float16).max
+            for name in tensors.shapes
+        ):
+            dtype = "float32"
+        config = copy.deepcopy(self.config)
+        config.dtype = dtype
+        model = core.with_scalar_head(self.model) if scalar_head else self.model
+        config.architectures = [model.architecture]
+        if scalar_head:
+            # For any other problem, transformers' pipeline would squash the score with a sigmoid.
+            config.num_labels, config.problem_type = 1, "regression"
+        config.save_pretrained(folder)
+        save_tensors(tensors, getattr(torch, dtype), folder, "model")
+        if not scalar_head and (generation_config := self.files.find(_GENERATION_CONFIG)):
+            shutil.copyfile(generation_config, folder / _GENERATION_CONFIG)
+
+    def _describe(self) -> core.Model:
+        return core.describe(dict(_flatten(self.config.to_dict())))
+
+    def _add_rows(self, stored: core.Source) -> core.Source:
+        added = self.model.vocabulary - self.stored_vocabulary
+        if not added:
+            return stored
+        embedding = self.model.embedding_name
+        # Some checkpoints leave the first part of a name out.
+        names = (embedding, embedding.partition(".")[2], self.model.head_name)
+        grown = {
+            name: [shape[0] + added, shape[1]]
+            for name, shape in stored.shapes.items()
+            if name in names and len(shape) == 2
+        }
+
+        def read(name: str) -> torch.Tensor:
+            tensor = stored.read(name)
+            if name not in grown:
+                return tensor
+            mean = tensor.mean(0, dtype=torch.float32).to(tensor.dtype)
+            return torch.cat([tensor, mean.expand(added, -1)])
+
+        return core.Source(stored.shapes | grown, read)
+
+
+def _flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        elif isinstance(value, int | float | str) or (
+            isinstance(value, list) and all(isinstance(item, str) for item in value)
+        ):
+            yield f"{prefix}{key}", value

@@ -1,0 +1,227 @@
+"""A model and its workers: the plan, which is made before any weight loads, and the loading."""
+
+import contextlib
+import dataclasses
+import datetime
+import functools
+import math
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from rollmesh._engine import core
+from rollmesh.config.recipe import Placement, Settings, list_pins
+from rollmesh.data.prompts import room_for_prompts
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.errors import InputError
+from rollmesh.models.model_files import ModelFiles
+from rollmesh.models.pretrained import Pretrained
+from rollmesh.planning.calibration import describe_workers
+from rollmesh.planning.clusters import Cluster
+from rollmesh.system.progress import Progress
+
+_WORKS = {"generate": core.Work.generate, "train": core.Work.train, "train_critic": core.Work.train}
+
+
+class Step(NamedTuple):
+    rows: int
+    samples: int
+    has_pairs: bool = False
+    updates: int = 1
+    streams: bool = True
+    max_staleness: int = 0
+
+
+class Call(NamedTuple):
+    """Calls that share a placement key have a number after their name. See plan/problem.h."""
+
+    name: str
+    model: core.Model
+    holder: str = ""
+    aside: float = 0
+    foreign_weights: int = 0
+
+    def pin(self, placement: Placement) -> core.Call:
+        key = self.name.split()[0]
+        pins = core.Pins()
+        if own := getattr(placement, key):
+            pins = core.Pins(own.ranks, **own.model_dump(include=set(list_pins(key))))
+        work = _WORKS.get(key, core.Work.score)
+        return core.Call(
+            self.name, work, self.model, pins, self.holder, self.aside, self.foreign_weights
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Earlier:
+    """What a run chose at an earlier start, and keeps when it resumes."""
+
+    placement: Placement | None = None  # it is kept only if it still fits
+    dtype: str | None = None
+    started: datetime.datetime | None = None
+    commits: Mapping[str, str] = dataclasses.field(default_factory=dict)  # by hub name
+
+
+class Job:
+    # From `fit`:
+    problem: core.Problem
+    forecast: core.Forecast
+    plan: core.Plan
+    search_seconds: float
+
+    def __init__(
+        self, settings: Settings, place: core.Pool | Cluster, earlier: Earlier | None = None
+    ) -> None:
+        """On a described cluster, it can plan but not load."""
+        self.settings = settings
+        self._earlier = earlier = earlier or Earlier()
+        self.started = earlier.started or datetime.datetime.now()  # as chat templates see it
+        self.progress = Progress()
+        self.pretrained = Pretrained(
+            settings.model, earlier.commits.get(settings.model, settings.revision)
+        )
+        self._model_files = {settings.model: self.pretrained.files}
+        self.workers = place.size
+        self._place = place
+        self.device, self.kernels, is_faster = "cuda", "reference", True
+        self.is_exact = False  # whether the sampler and the trainer agree bit for bit
+        if isinstance(place, core.Pool):
+            self._devices = devices = core.open_devices(
+                core.WorkerGroup(place), settings.device, settings.kernels
+            )
+            self.device, self.kernels, is_faster = (
+                devices.type,
+                devices.kernels,
+                devices.bfloat16_is_faster,
+            )
+            self.is_exact = devices.is_exact
+        dtype = earlier.dtype or settings.dtype
+        self.bfloat16 = is_faster if dtype == "auto" else dtype == "bfloat16"
+
+    @property
+    def pool(self) -> core.Pool:
+        assert isinstance(self._place, core.Pool)
+        return self._place
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.pretrained, self.settings, self.started, self.open_files)
+
+    @property
+    def dtype(self) -> str:
+        return "bfloat16" if self.bfloat16 else "float32"
+
+    def open_files(self, name: str) -> ModelFiles:
+        """Of any model that the job reads. A hub model is at the commit that the run began with."""
+        if name not in self._model_files:
+            revision = self._earlier.commits.get(name, "main")
+            self._model_files[name] = ModelFiles(name, revision=revision)
+        return self._model_files[name]
+
+    def list_commits(self) -> dict[str, str]:
+        """Of the hub models that the job has opened, by name."""
+        return {name: each.commit for name, each in self._model_files.items() if each.commit}
+
+    def describe(self, *, scalar_head: bool = False, adapted: bool = True) -> core.Model:
+        model, lora = self.pretrained.model, self.settings.lora
+        if model.scalar_head and not scalar_head:
+            raise InputError(
+                f"model {self.settings.model} is a reward model, and writes no text. Give a "
+                "language model, and name this one in `reward.model`."
+            )
+        if scalar_head:
+            model = core.with_scalar_head(model)
+        return core.with_lora(model, lora.rank, lora.alpha) if lora and adapted else model
+
+    def room_for_prompts(self, limit: int | None) -> int:
+        return room_for_prompts(self.settings, self.pretrained.model.max_positions, limit)
+
+    def reference_call(self) -> Call:
+        """Under LoRA, it reads the policy's base."""
+        return Call(
+            "reference", self.describe(adapted=False), "train" if self.settings.lora else ""
+        )
+
+    def fit(
+        self,
+        calls: Sequence[Call],
+        step: Step,
+        longest_prompt: int,
+        mean_prompt: float,
+        longest_answer: int,
+        mean_answer: float,
+    ) -> None:
+        workload = core.Workload(
+            prompt_tokens=longest_prompt,
+            completion_tokens=longest_answer,
+            mean_prompt_tokens=mean_prompt,
+            mean_completion_tokens=mean_answer,
+            bfloat16=self.bfloat16,
+            optimizer_moments=2 if self.settings.optimizer.name == "adamw" else 0,
+            reads_entropy=self.settings.loss.entropy != 0,
+            **step._asdict(),
+        )
+        cap = (self.settings.memory_gib or math.inf) * 2**30
+        if isinstance(self._place, Cluster):
+            nodes = self._place.describe(cap, bfloat16=self.bfloat16)
+        else:
+            nodes = describe_workers(self._place, self._devices, cap, bfloat16=self.bfloat16)
+        if self._earlier.placement:
+            with contextlib.suppress(InputError):
+                self._search(calls, workload, nodes, self._earlier.placement)
+                return
+        self._search(calls, workload, nodes, self.settings.placement)
+
+    def _search(
+        self,
+        calls: Sequence[Call],
+        workload: core.Workload,
+        nodes: list[core.Nodes],
+        placement: Placement,
+    ) -> None:
+        start = time.perf_counter()
+        pinned = [call.pin(placement) for call in calls]
+        problem = core.Problem(pinned, workload, nodes, prefers_its_tp=self.device == "cpu")
+        self.problem, self.forecast = problem, core.fit(problem)
+        self.plan = self.forecast.plan
+        self.search_seconds = time.perf_counter() - start
+
+    def announce(self) -> None:
+        count = self.workers
+        self.progress.say(
+            f"{self.settings.model} in {self.dtype} on {self.device} ({self.kernels} "
+            f"kernels), with up to {self.plan.peak_bytes / 2**30:.3g} GiB of tensors"
+            + (f" on each of {count} workers" if count > 1 else "")
+        )
+        for name, call in self.plan.calls.items() if count > 1 else ():
+            layout = call.layout
+            self.progress.say(
+                f"{name}: dp {layout.dp}, pp {layout.pp}, tp {layout.tp} on "
+                + (
+                    "all workers"
+                    if len(call.mesh) == count
+                    else f"workers {name_workers(call.mesh)}"
+                )
+            )
+
+    def load_frozen(
+        self, call: str, name: str, source: Pretrained, *, scalar_head: bool = False
+    ) -> core.HostedModel:
+        model = core.with_scalar_head(source.model) if scalar_head else source.model
+        hosted = core.HostedModel(
+            self.pool, name, model, self.plan.calls[call], self.bfloat16, False
+        )
+        with source.open_weights(scalar_head=scalar_head) as weights:
+            hosted.load(weights, 0)
+        return hosted
+
+    def open_mirror(self, call: str, model: core.HostedModel, *, lags: bool = False) -> core.Mirror:
+        mirror = core.Mirror(model, call, self.plan.calls[call], lags)
+        if call == "generate" and self.settings.sampling.stop:
+            mirror.add_tokenizer(self.tokenizer.to_json())
+        return mirror
+
+
+def name_workers(ranks: Sequence[int]) -> str:
+    is_run = len(ranks) > 1 and list(ranks) == list(range(ranks[0], ranks[-1] + 1))
+    return f"{ranks[0]}-{ranks[-1]}" if is_run else ",".join(map(str, ranks))

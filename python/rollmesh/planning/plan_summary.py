@@ -1,0 +1,89 @@
+"""A plan, as `plan.json` and `rollmesh plan` show it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rollmesh.config.recipe import Placement, list_pins
+from rollmesh.planning.job import Job, name_workers
+
+_GIB = 2**30
+
+
+def describe_plan(job: Job) -> dict[str, Any]:
+    forecast = job.forecast
+    placement = {
+        name: {"workers": call.mesh, "dp": call.layout.dp}
+        # A model that transformers runs has no micro-batches.
+        | {
+            key: value
+            for key in list_pins(name)
+            if (value := getattr(call.layout, key)) or key != "micro_batch_tokens"
+        }
+        for name, call in job.plan.calls.items()
+        if name in Placement.model_fields
+    }
+    return {
+        "device": job.device,
+        "kernels": job.kernels,
+        "workers": job.workers,
+        "dtype": job.dtype,
+        "step_seconds": forecast.timeline.step_seconds,
+        "lower_bound_seconds": forecast.lower_bound_seconds,
+        "peak_memory_gib": job.plan.peak_bytes / _GIB,
+        "pinned_memory_gib": 0 if job.device == "cpu" else forecast.pinned_bytes / _GIB,
+        "search_seconds": job.search_seconds,
+        "calls": {
+            call.name: {
+                "seconds": call.seconds if call.is_in_step else 0,
+                "resident_gib": call.resident_bytes / _GIB,
+                "peak_memory_gib": call.peak_bytes / _GIB,
+            }
+            | ({} if call.is_in_step else {"seconds_outside_steps": call.seconds})
+            for call in forecast.calls
+        },
+        "placement": placement,
+    }
+
+
+def write_table(plan: Mapping[str, Any]) -> str:
+    rows = [["call", "workers", "dp", "pp", "tp", "micro-batch", "also", "seconds", "peak GiB"]]
+    for name, call in plan["calls"].items():
+        layout = plan["placement"][name.split()[0]]
+        rows.append(
+            [
+                name,
+                name_workers(layout["workers"]),
+                *(str(layout.get(key, "")) for key in ("dp", "pp", "tp", "micro_batch_tokens")),
+                " ".join(key for key, value in layout.items() if value is True),
+                f"{call['seconds']:.3g}" if call["seconds"] else "-",
+                f"{call['peak_memory_gib']:.3g}",
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    step, alike = plan["step_seconds"], plan["one_layout_seconds"]
+    busy = {worker for call in plan["placement"].values() for worker in call["workers"]}
+    if idle := plan["workers"] - len(busy):
+        lines += ["", f"{idle} of the {plan['workers']} workers are left idle."]
+    if pinned := plan["pinned_memory_gib"]:
+        lines += ["", f"Offloading pins up to {pinned:.3g} GiB of host memory for each worker."]
+    return "\n".join(
+        [
+            *lines,
+            "",
+            f"A step is predicted to take {step:.3g} s, and no plan could take under "
+            f"{plan['lower_bound_seconds']:.3g} s.",
+            _compare(step, alike),
+        ]
+    )
+
+
+def _compare(step: float, alike: float | None) -> str:
+    if not alike:
+        return "No one layout for every call would fit."
+    if round(alike / step, 2) < 1:
+        return (
+            f"Another layout is predicted to take {alike:.3g} s. It is not chosen, since the "
+            "forecast is too rough for so small a gain or so small a step."
+        )
+    return f"That is {alike / step:.2f}x as fast as one layout for every call, at {alike:.3g} s."

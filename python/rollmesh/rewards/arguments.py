@@ -1,0 +1,132 @@
+"""The arguments of a reward function, in TRL's form or in one of verl's two."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from rollmesh.config.recipe import Reward
+from rollmesh.data.columns import look_up, match_name
+from rollmesh.data.prompts import Dataset, Row
+from rollmesh.errors import InputError
+from rollmesh.rewards.completion import Completion
+from rollmesh.user_code import builtin_rewards
+from rollmesh.user_code.protocol import Chat, Request, RewardLog, Signature, TrainerState
+
+Arguments = dict[str, Any]
+
+
+class Group(NamedTuple):
+    """A row's samples, and how far the run had come when they were drawn."""
+
+    data: Dataset
+    row: Row
+    completions: Sequence[Completion]
+    steps_done: int = 0
+    trainer_state: TrainerState = TrainerState()
+
+
+def check_arguments(reward: Reward, signature: Signature, data: Dataset) -> None:
+    """Refuses a function that needs an argument which these rows cannot give."""
+    group = Group(data, data.rows[0], [Completion([], "", [])])
+    offered = next(_offer(signature, group, RewardLog())) | reward.args
+    for name in signature.required:
+        if name not in offered:
+            raise InputError(
+                f"reward {reward.name} takes `{name}`, but with {data.name} it can "
+                f"take {', '.join(offered)}. Rename it, add the column, or set it in `args`."
+            )
+    if not signature.takes_any and (unknown := reward.args.keys() - signature.names):
+        raise InputError(f"reward {reward.name} takes no `{unknown.pop()}`. Remove it from `args`.")
+    needed = {*signature.required} - reward.args.keys()
+    needs_answers = _is_verls(signature) and needed & {"ground_truth", "ground_truths"}
+    # verl hands a null to the user's function, which may judge such rows in another way.
+    takes_nulls = reward.function not in builtin_rewards.NAMES
+    if needs_answers and not (takes_nulls and all(_has_verls_answer(row) for row in data.rows)):
+        data.require_answers(f"reward {reward.name}")
+
+
+def make_requests(
+    function: int, reward: Reward, signature: Signature, group: Group
+) -> Iterator[Request]:
+    samples = None if "solution_str" in signature.names else len(group.completions)
+    log = RewardLog()
+    for offered in _offer(signature, group, log):
+        taken = {
+            name: value
+            for name, value in offered.items()
+            if signature.takes_any or name in signature.names
+        }
+        yield Request(function, taken | reward.args, samples, log)
+
+
+def _is_verls(signature: Signature) -> bool:
+    return "solution_str" in signature.names or "solution_strs" in signature.names
+
+
+def _offer(signature: Signature, group: Group, log: RewardLog) -> Iterator[Arguments]:
+    """What each call for one group could take."""
+    if not _is_verls(signature):
+        yield _as_trl(signature, group, log)
+        return
+    samples = [_as_verl(group, completion) for completion in group.completions]
+    if "solution_str" in signature.names:
+        yield from samples
+    else:
+        yield {f"{name}s": [copy.deepcopy(each[name]) for each in samples] for name in samples[0]}
+
+
+def _as_trl(signature: Signature, group: Group, log: RewardLog) -> Arguments:
+    row, completions = group.row, group.completions
+    is_chat = not isinstance(row.prompt, str)
+
+    def repeat(name: str, value: object) -> list[object]:
+        """A function may change one sample's entry, as by appending to a prompt, and no other's."""
+        is_taken = signature.takes_any or name in signature.names
+        return [copy.deepcopy(value) if is_taken else value for _ in completions]
+
+    own = {
+        "prompts": repeat("prompts", row.prompt),
+        "completions": [
+            Chat(each.parsed_messages) if is_chat else each.text for each in completions
+        ],
+        "completion_ids": [each.ids for each in completions],
+        "trainer_state": group.trainer_state,
+        "log_extra": log.log_extra,
+        "log_metric": log.log_metric,
+    }
+    columns = {name: row.values.get(name) for name in group.data.columns}
+    for name in signature.names:
+        if name not in own and name not in columns and match_name(group.data.columns, name):
+            columns[name] = look_up(row.values, name)
+    return {name: repeat(name, value) for name, value in columns.items()} | own
+
+
+def _as_verl(group: Group, completion: Completion) -> Arguments:
+    data, values = group.data, group.row.values
+    extra_info = look_up(values, "extra_info")
+    if extra_info is None:
+        # Rows that are not laid out for verl have no other way to the function.
+        is_laid_out = any(match_name(data.columns, name) for name in ("reward_model", "extra_info"))
+        extra_info = {} if is_laid_out else values
+    if isinstance(extra_info, dict):
+        added = {
+            "num_turns": completion.turns,
+            "rollout_reward_scores": {},
+            "turn_scores": [],
+            "tool_rewards": [0.0 for each in completion.messages if each["role"] == "tool"],
+            **dict.fromkeys(
+                ("global_steps", "min_global_steps", "max_global_steps"), group.steps_done
+            ),
+        }
+        extra_info = added | values if extra_info is values else extra_info | added
+    return {
+        "data_source": look_up(values, "data_source"),
+        "solution_str": completion.text,
+        "ground_truth": data.answer(group.row),
+        "extra_info": extra_info,
+    }
+
+
+def _has_verls_answer(row: Row) -> bool:
+    """Which may be null."""
+    return isinstance(look_up(row.values, "reward_model"), dict)

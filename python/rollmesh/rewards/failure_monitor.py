@@ -1,0 +1,80 @@
+"""Ends a run whose rewards teach it nothing, because they keep failing or never give a number."""
+
+import collections
+from collections.abc import Callable, Sequence
+
+from rollmesh.data.prompts import Dataset
+from rollmesh.errors import RewardError
+
+# Limits on consecutive rows. A whole batch is allowed, if that is more.
+_FEW_ROWS = 4
+_MANY_ROWS = 64
+
+
+class Patience:
+    def __init__(
+        self, sources: Sequence[tuple[str, float]], batch_rows: int, warn: Callable[[str], None]
+    ) -> None:
+        """`sources` has the name and the weight of each source of rewards."""
+        self._names = [name for name, _ in sources]
+        # One of weight 0 is only watched, unless all are.
+        self._teachers = {at for at, (_, weight) in enumerate(sources) if weight} or {
+            *range(len(sources))
+        }
+        self._few = max(_FEW_ROWS, batch_rows)
+        self._many = max(_MANY_ROWS, batch_rows)
+        self._warn = warn
+        self._last_failure = ""
+        self._has_worked = False
+        self._failed_rows = 0  # consecutive
+        self._failed_environment_rows = 0
+        self._rows: collections.Counter[Dataset] = collections.Counter()
+        self._with_numbers: dict[Dataset, set[int]] = collections.defaultdict(set)  # sources
+
+    def note_failure(self, text: str) -> None:
+        if not self._last_failure:
+            self._warn(f"{text}\nSamples whose reward fails are left out, and counted.")
+        self._last_failure = text
+
+    def review(
+        self,
+        data: Dataset,
+        gave_number: Sequence[bool],
+        *,
+        has_failed: bool,
+        environment_has_failed: bool,
+    ) -> None:
+        """Takes a row: whether each source gave any number, and whether all its samples failed."""
+        self._rows[data] += 1
+        if not has_failed:
+            self._has_worked = True
+            self._with_numbers[data] |= {at for at, gave in enumerate(gave_number) if gave}
+        self._failed_rows = self._failed_rows + 1 if has_failed else 0
+        self._failed_environment_rows = (
+            self._failed_environment_rows + 1 if environment_has_failed else 0
+        )
+        # A function that has worked is probed for an outage. An environment cannot be.
+        limit = self._many if self._has_worked else self._few
+        if self._failed_rows >= limit or self._failed_environment_rows >= self._few:
+            raise RewardError(
+                f"no reward for the last {self._failed_rows} rows. {self._last_failure}"
+            )
+        if self._rows[data] >= self._many:
+            self._require_number(data)
+
+    def finish(self, data: Dataset) -> None:
+        """For the end of a run, which may have been too short to reach a limit."""
+        self._require_number(data)
+        for at, name in enumerate(self._names):
+            if at not in self._with_numbers[data]:
+                self._warn(f"{name} gave no number for any sample of {data.name}.")
+
+    def _require_number(self, data: Dataset) -> None:
+        if self._with_numbers[data] & self._teachers:
+            return
+        names = " and ".join(self._names[at] for at in sorted(self._teachers))
+        cause = self._last_failure or (
+            f"There was only None from {names}. Return a number for each sample that can be "
+            "judged, and leave turns the room to end in `sampling.max_new_tokens`."
+        )
+        raise RewardError(f"no reward for any of {self._rows[data]} rows of {data.name}. {cause}")

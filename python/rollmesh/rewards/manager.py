@@ -1,0 +1,194 @@
+"""Gets a group's rewards from all of a recipe's sources, and combines them."""
+
+import collections
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rollmesh.config.recipe import Recipe
+from rollmesh.data.prompts import Dataset
+from rollmesh.data.row_formats import as_messages
+from rollmesh.planning.job import Job
+from rollmesh.rewards.arguments import Group
+from rollmesh.rewards.failure_monitor import Patience
+from rollmesh.rewards.functions import RewardFunction
+from rollmesh.rewards.metrics import Notes, is_finite
+from rollmesh.rewards.models import ModelTask, open_reward_models
+from rollmesh.user_code.pool import Pool
+from rollmesh.user_code.process import Task
+from rollmesh.user_code.protocol import Failure, Score, Scores
+
+_WAIT_SECONDS = 0.02
+
+
+@dataclass
+class _Pending:
+    batch: int
+    group: Group
+    # By the reward's index in the recipe.
+    calls: dict[int, list[Task]]
+    model_tasks: dict[int, ModelTask]
+    settled: set[int] = field(default_factory=set)
+
+
+class Scorer:
+    """Answers groups in the order in which they were requested."""
+
+    def __init__(self, job: Job, recipe: Recipe, pool: Pool) -> None:
+        """`pool` has the recipe's reward functions, in order."""
+        self._recipe = recipe
+        self._warn = job.progress.warn
+        self._pool = pool
+        indices = [index for index, reward in enumerate(recipe.reward) if reward.function]
+        self._functions = {
+            index: RewardFunction(recipe.reward[index], pool, number, signature, self._warn)
+            for number, (index, signature) in enumerate(
+                zip(indices, pool.signatures(), strict=True)
+            )
+        }
+        self.models = open_reward_models(job, recipe)
+        self._sources = [f"reward {reward.name}" for reward in recipe.reward]
+        self._weights = [reward.weight for reward in recipe.reward]
+        names = [reward.name for reward in recipe.reward]
+        if recipe.environment:
+            self._sources.append(f"environment {recipe.environment.function}")
+            self._weights.append(1.0)
+            names.append("environment")
+        self._labels = _label(names)
+        self._pending: collections.deque[_Pending] = collections.deque()
+        self.notes: dict[int, Notes] = collections.defaultdict(Notes)  # by batch
+        weights = zip(self._sources, self._weights, strict=True)
+        self.patience = Patience(list(weights), recipe.batch.rows, self._warn)
+
+    def check(self, data: Dataset) -> None:
+        for function in self._functions.values():
+            function.check(data)
+
+    def request(self, batch: int, group: Group) -> None:
+        calls = {index: function.submit(group) for index, function in self._functions.items()}
+        model_tasks = {}
+        for index, model in self.models.items():
+            row = group.row
+            prompt = as_messages(row.prompt, "user") if row.is_chat else row.prompt
+            model_tasks[index] = model.submit(prompt, group.completions)
+        self._pending.append(_Pending(batch, group, calls, model_tasks))
+
+    def receive(self) -> list[float | None] | None:
+        """The oldest group's rewards, or None if they take longer than a moment."""
+        if not self._wait(self._pending[0]):
+            return None
+        pending = self._pending.popleft()
+        group, notes = pending.group, self.notes[pending.batch]
+        by_source = list(self._list_outcomes(pending))
+        totals = [self._combine(group, notes, each) for each in zip(*by_source, strict=True)]
+        failed = sum(isinstance(total, Failure) for total in totals)
+        notes.add("failed_rewards", failed)
+        self.patience.review(
+            group.data,
+            [any(_is_number(outcome) for outcome in outcomes) for outcomes in by_source],
+            has_failed=failed == len(totals),
+            environment_has_failed=all(
+                isinstance(completion.outcome, Failure) for completion in group.completions
+            ),
+        )
+        return [None if isinstance(total, Failure) else total for total in totals]
+
+    def take_notes(self, last_batch: int) -> Notes:
+        """Of the batches up to that one, whose groups must all have been received."""
+        taken = Notes()
+        for batch in sorted(batch for batch in self.notes if batch <= last_batch):
+            taken.extend(self.notes.pop(batch))
+        return taken
+
+    def _wait(self, pending: _Pending) -> bool:
+        deadline = time.monotonic() + _WAIT_SECONDS
+        for index, tasks in pending.calls.items():
+            while index not in pending.settled and not self._functions[index].settle(tasks):
+                if time.monotonic() > deadline:
+                    return False
+                self._pool.pump(_WAIT_SECONDS)
+            pending.settled.add(index)
+        for task in pending.model_tasks.values():
+            task.wait(_WAIT_SECONDS)
+            self._pool.pump(0)
+            if task.result is None:
+                return False
+        return True
+
+    def _list_outcomes(self, pending: _Pending) -> Iterator[Sequence[Score | Failure]]:
+        """Each source's outcome for each sample."""
+        completions, row = pending.group.completions, pending.group.row
+        for index in range(len(self._recipe.reward)):
+            if model_task := pending.model_tasks.get(index):
+                yield model_task.result or []
+                continue
+            outcomes: list[Score | Failure] = []
+            for task in pending.calls[index]:
+                if isinstance(task.result, Failure):
+                    outcomes += [task.result] * (len(completions) // len(pending.calls[index]))
+                elif isinstance(task.result, Scores):
+                    outcomes += task.result.scores
+                    keys = [
+                        (row.number, at, tuple(each.ids)) for at, each in enumerate(completions)
+                    ]
+                    self.notes[pending.batch].add_log(task.result.log, keys)
+            yield outcomes
+        if self._recipe.environment:
+            yield [completion.outcome or Score(None, {}) for completion in completions]
+
+    def _combine(
+        self, group: Group, notes: Notes, outcomes: Sequence[Score | Failure]
+    ) -> float | Failure | None:
+        """A sum without a term that failed would rank the sample by accident, so it fails whole."""
+        terms, failure = [], None
+        for source, label, weight, outcome in zip(
+            self._sources, self._labels, self._weights, outcomes, strict=True
+        ):
+            if isinstance(outcome, Failure):
+                failure = self._report(source, group, outcome)
+                continue
+            prefix = f"reward/{label}" if len(outcomes) > 1 else "reward"
+            for key, extra in outcome.extras.items():
+                notes.add(f"{prefix}/{key}", extra)
+            if outcome.value is None:
+                continue
+            if not (is_finite(outcome.value) and is_finite(weight * outcome.value)):
+                failure = self._report(source, group, _not_finite(outcome.value, weight))
+                continue
+            terms.append(weight * outcome.value)
+            if len(outcomes) > 1:
+                notes.add(prefix, outcome.value)
+        if failure or not terms:
+            return failure
+        total = math.fsum(terms)
+        if not is_finite(total):
+            return self._report("the sum of the rewards", group, _not_finite(total, 1))
+        return total
+
+    def _report(self, source: str, group: Group, failure: Failure) -> Failure:
+        text = f"{source}, on {group.data.place(group.row)}, {failure.text}"
+        if "string indices" in text and isinstance(group.row.prompt, str):
+            text += "\nCompletions are strings where the row's prompt is one."
+        self.patience.note_failure(text)
+        return failure
+
+
+def _is_number(outcome: Score | Failure) -> bool:
+    return isinstance(outcome, Score) and outcome.value is not None
+
+
+def _not_finite(value: float, weight: float) -> Failure:
+    weighted = f" with a weight of {weight:g}" if is_finite(value) else ""
+    return Failure(
+        f"gave {value:g}{weighted}, which is not finite in float32. Give a finite number, or None "
+        "where the reward does not apply."
+    )
+
+
+def _label(sources: Sequence[str]) -> list[str]:
+    names = [Path(source.rpartition(":")[2]).name.removesuffix(".py") for source in sources]
+    return [
+        f"{name}_{index + 1}" if names.count(name) > 1 else name for index, name in enumerate(names)
+    ]

@@ -1,0 +1,79 @@
+"""Keeps the metrics and sample columns that arise while scoring, until their step is logged."""
+
+import collections
+import math
+import statistics
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollmesh.errors.secrets import hide
+from rollmesh.user_code.protocol import RewardLog
+
+# Rewards become float32 on their way to the loss. Sums of such numbers cannot overflow a double.
+_LARGEST_FLOAT32 = 3.4028234e38
+_COUNTS = ("failed_rewards", "failed_tool_calls")
+
+SampleKey = tuple[int, int, tuple[int, ...]]  # its row, its index in the group, and its ids
+
+
+def is_finite(value: float) -> bool:
+    return abs(value) <= _LARGEST_FLOAT32
+
+
+@dataclass
+class Notes:
+    """Of one batch or of several."""
+
+    values: list[tuple[str, float]] = field(default_factory=list)
+    logged_values: list[tuple[str, float]] = field(default_factory=list)  # by `log_metric`
+    logged_columns: dict[SampleKey, dict[str, Any]] = field(default_factory=dict)  # by `log_extra`
+
+    def add(self, name: str, value: float) -> None:
+        self.values.append((name, value))
+
+    def add_log(self, log: RewardLog, samples: Sequence[SampleKey]) -> None:
+        self.logged_values += log.metrics
+        for column, entries in log.columns.items():
+            for sample, entry in zip(samples, entries, strict=False):
+                self.logged_columns.setdefault(sample, {})[column] = _as_json(entry)
+
+    def extend(self, other: "Notes") -> None:
+        self.values += other.values
+        self.logged_values += other.logged_values
+        self.logged_columns |= other.logged_columns
+
+    def metrics(self, taken: Container[str]) -> dict[str, float]:
+        """Means, or sums for counts of failures. `taken` has the names of the run's own metrics."""
+        own = {
+            name: sum(values) if name in _COUNTS else statistics.fmean(values)
+            for name, values in _gather(self.values).items()
+        }
+        return own | {
+            f"logged/{name}" if name in taken or name in own else name: statistics.fmean(values)
+            for name, values in _gather(self.logged_values).items()
+        }
+
+    def columns(self, sample: SampleKey, taken: Container[str]) -> dict[str, Any]:
+        return {
+            f"logged/{name}" if name in taken else name: entry
+            for name, entry in self.logged_columns.get(sample, {}).items()
+        }
+
+
+def _gather(entries: Sequence[tuple[str, float]]) -> dict[str, list[float]]:
+    columns = collections.defaultdict(list)
+    for name, value in entries:
+        if is_finite(value):
+            columns[name].append(value)
+    return dict(sorted(columns.items()))
+
+
+def _as_json(entry: object) -> object:
+    if isinstance(entry, dict):
+        return {key: _as_json(value) for key, value in entry.items()}
+    if isinstance(entry, list | tuple):
+        return [_as_json(value) for value in entry]
+    if isinstance(entry, str | bytes):
+        return hide(str(entry))
+    return None if isinstance(entry, float) and not math.isfinite(entry) else entry

@@ -1,0 +1,96 @@
+"""Stable Diffusion 1 and 2, from text to an image."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from rollmesh.serving.diffusion import base, media
+from rollmesh.serving.diffusion.protocol import Picture
+from rollmesh.serving.diffusion.repository import Repository
+from rollmesh.serving.errors import read_form
+from rollmesh.stages.pipeline import Pipeline, Request
+
+
+class _Encoder(base.Encoder):
+    components: ClassVar = {"tokenizer", "text_encoder"}
+
+    def encode(self, prompts: list[str], negatives: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
+        wanted, unwanted = self.pipeline.encode_prompt(prompts, self.device, 1, True, negatives)
+        return wanted, unwanted
+
+    def describe_more(self, request: Request) -> dict[str, Any]:
+        """The encoder reads only so many tokens. The client is told what was left of its prompt."""
+        tokenizer = self.pipeline.tokenizer
+        ids = tokenizer(request.inputs["prompt"]).input_ids
+        kept = ids[: tokenizer.model_max_length - 1]
+        is_cut = len(ids) > tokenizer.model_max_length
+        return {
+            "revised_prompt": tokenizer.decode(kept, skip_special_tokens=True) if is_cut else None
+        }
+
+
+class _Denoiser(base.Denoiser):
+    components: ClassVar = {"unet", "scheduler"}
+
+    def draw(self, shape: list[int], scheduler: Any, generator: torch.Generator) -> torch.Tensor:
+        noise = torch.randn(shape, generator=generator, dtype=self.dtype).to(self.device)
+        return noise.mul_(scheduler.init_noise_sigma)
+
+    def predict(self, requests: Sequence[Request]) -> tuple[torch.Tensor, torch.Tensor | None]:
+        states = [request.state for request in requests]
+        latents = torch.cat(
+            [each.scheduler.scale_model_input(each.latents, each.time) for each in states]
+        )
+        times = torch.stack([each.time for each in states])
+        texts = ["unwanted", "wanted"] if base.is_guided(requests[0]) else ["wanted"]
+        noise = self.pipeline.unet(
+            torch.cat([latents] * len(texts)),
+            times.repeat(len(texts)),
+            encoder_hidden_states=torch.cat([base.stack(requests, name) for name in texts]),
+            return_dict=False,
+        )[0].chunk(len(texts))
+        return noise[-1], noise[0] if len(texts) > 1 else None
+
+
+class _Decoder(base.Part):
+    components: ClassVar = {"vae", "safety_checker", "feature_extractor"}
+
+    def can_batch(self, first: Request, other: Request) -> bool:
+        return bool(first.inputs["shape"] == other.inputs["shape"])
+
+    def step(self, requests: Sequence[Request]) -> None:
+        pipeline = self.pipeline
+        latents = base.stack(requests, "latents").float() / pipeline.vae.config.scaling_factor
+        pixels, flags = pipeline.run_safety_checker(
+            pipeline.vae.decode(latents, return_dict=False)[0], self.device, self.dtype
+        )
+        flags = flags or [False] * len(requests)
+        images = pipeline.image_processor.postprocess(
+            pixels, do_denormalize=[not flag for flag in flags]
+        )
+        for request, image, flag in zip(requests, images, flags, strict=True):
+            shown = {key: request.inputs[key] for key in ("seed", "revised_prompt")}
+            request.finish(
+                file=media.write_png(image), media_type="image/png", is_filtered=bool(flag), **shown
+            )
+
+
+def open_stable(repository: Repository, max_pixels: int) -> Pipeline:
+    unet, vae = (repository.read_config(f"{part}/config.json") for part in ("unet", "vae"))
+    if unet.get("time_cond_proj_dim"):
+        raise repository.refuse("guidance that is distilled into the UNet")
+    scale = 2 ** (len(vae["block_out_channels"]) - 1)
+    sizes = unet["sample_size"]
+    height, width = [sizes] * 2 if isinstance(sizes, int) else sizes
+
+    def prepare(fields: dict[str, Any]) -> dict[str, Any]:
+        inputs = read_form(Picture, fields).describe((width * scale, height * scale), 8, max_pixels)
+        return inputs | {
+            "shape": [1, unet["in_channels"], inputs["height"] // scale, inputs["width"] // scale]
+        }
+
+    stages = {"encoder": _Encoder, "denoiser": _Denoiser, "decoder": _Decoder}
+    return Pipeline(
+        {name: stage(repository) for name, stage in stages.items()}, prepare, makes_images=True
+    )

@@ -1,0 +1,139 @@
+"""Wan 2.1, from text or from an image to a video."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from rollmesh.serving.diffusion import base, media
+from rollmesh.serving.diffusion.protocol import Animation, Video
+from rollmesh.serving.diffusion.repository import Repository
+from rollmesh.serving.errors import ApiError, read_form
+from rollmesh.stages.pipeline import Pipeline, Request
+
+_PROMPT_TOKENS = 512
+_SIZE = (832, 480)
+
+
+class _Encoder(base.Encoder):
+    components: ClassVar = {"tokenizer", "text_encoder"}
+
+    def encode(self, prompts: list[str], negatives: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
+        wanted, unwanted = self.pipeline.encode_prompt(
+            prompts, negatives, max_sequence_length=_PROMPT_TOKENS, device=self.device
+        )
+        return wanted, unwanted
+
+
+class _ImageEncoder(_Encoder):
+    components: ClassVar = _Encoder.components | {"image_processor", "image_encoder", "vae"}
+
+    def describe_more(self, request: Request) -> dict[str, Any]:
+        inputs, pipeline = request.inputs, self.pipeline
+        image = media.read_image(inputs["image"])
+        sizes = {"height": inputs["height"], "width": inputs["width"]}
+        pixels = pipeline.video_processor.preprocess(image, **sizes).to(self.device, torch.float32)
+        _, condition = pipeline.prepare_latents(
+            pixels,
+            1,
+            inputs["shape"][1],
+            **sizes,
+            num_frames=inputs["frames"],
+            dtype=torch.float32,
+            device=self.device,
+        )
+        seen = (
+            {"seen": pipeline.encode_image(image, self.device).to(self.dtype)}
+            if pipeline.image_encoder
+            else {}
+        )
+        return {"condition": condition, **seen}
+
+
+class _Denoiser(base.Denoiser):
+    components: ClassVar = {"transformer", "scheduler"}
+
+    def draw(self, shape: list[int], scheduler: Any, generator: torch.Generator) -> torch.Tensor:
+        return torch.randn(shape, generator=generator).to(self.device)
+
+    def predict(self, requests: Sequence[Request]) -> tuple[torch.Tensor, torch.Tensor | None]:
+        given = requests[0].inputs
+        latents = torch.cat([request.state.latents for request in requests])
+        if "condition" in given:
+            latents = torch.cat([latents, base.stack(requests, "condition")], dim=1)
+
+        # One text at a time, since a video's activations are large.
+        def under(text: str) -> torch.Tensor:
+            noise: torch.Tensor = self.pipeline.transformer(
+                hidden_states=latents.to(self.dtype),
+                timestep=torch.stack([request.state.time for request in requests]),
+                encoder_hidden_states=base.stack(requests, text),
+                encoder_hidden_states_image=base.stack(requests, "seen")
+                if "seen" in given
+                else None,
+                return_dict=False,
+            )[0]
+            return noise
+
+        return under("wanted"), under("unwanted") if base.is_guided(requests[0]) else None
+
+
+class _Decoder(base.Part):
+    components: ClassVar = {"vae"}
+
+    def step(self, requests: Sequence[Request]) -> None:
+        vae = self.pipeline.vae
+        mean, deviation = (
+            torch.tensor(values, device=self.device).view(1, -1, 1, 1, 1)
+            for values in (vae.config.latents_mean, vae.config.latents_std)
+        )
+        for request in requests:
+            # By the inverse, which rounds as diffusers does.
+            video = vae.decode(
+                request.inputs["latents"].float() / (1 / deviation) + mean, return_dict=False
+            )[0]
+            frames = self.pipeline.video_processor.postprocess_video(video, output_type="np")[0]
+            request.finish(
+                file=media.write_mp4(frames, request.inputs["fps"]),
+                media_type="video/mp4",
+                seed=request.inputs["seed"],
+            )
+
+
+def open_wan(repository: Repository, max_pixels: int) -> Pipeline:
+    if repository.index.get("boundary_ratio") or repository.index.get("expand_timesteps"):
+        raise repository.refuse("Wan 2.2")
+    transformer, vae = (
+        repository.read_config(f"{part}/config.json") for part in ("transformer", "vae")
+    )
+    if transformer.get("pos_embed_seq_len"):
+        raise repository.refuse("a video between two frames")
+    space, time = vae.get("scale_factor_spatial") or 8, vae.get("scale_factor_temporal") or 4
+    has_image = repository.index["_class_name"] == "WanImageToVideoPipeline"
+
+    def prepare(fields: dict[str, Any]) -> dict[str, Any]:
+        form = read_form(Animation if has_image else Video, fields)
+        if (form.frames - 1) % time:
+            raise ApiError(
+                400,
+                f"`frames` must be one more than a multiple of {time}, such as 81.",
+                param="frames",
+            )
+        inputs = form.describe(_SIZE, space * transformer["patch_size"][1], max_pixels)
+        inputs["shape"] = [
+            1,
+            vae["z_dim"],
+            1 + form.frames // time,
+            inputs["height"] // space,
+            inputs["width"] // space,
+        ]
+        if isinstance(form, Animation):
+            inputs["image"] = media.check_image(form.image, max_pixels)
+        return inputs
+
+    stages = {
+        "encoder": _ImageEncoder if has_image else _Encoder,
+        "denoiser": _Denoiser,
+        "decoder": _Decoder,
+    }
+    return Pipeline({name: stage(repository) for name, stage in stages.items()}, prepare)

@@ -1,0 +1,91 @@
+"""A pipeline of Python stages: the user's, or diffusers' components."""
+
+import dataclasses
+import importlib.util
+import json
+from collections.abc import Sequence
+
+import fastapi
+
+from rollmesh._engine import core
+from rollmesh.errors import InputError
+from rollmesh.serving.engine_client import Gateway
+from rollmesh.serving.http import BodyReader
+from rollmesh.serving.images import add_image_route
+from rollmesh.serving.options import Options
+from rollmesh.serving.tasks import add_task_routes
+from rollmesh.stages.runtime import Description, make_pipeline
+
+_DIFFUSION = "rollmesh.serving.diffusion.pipelines"
+
+
+class Hosted:
+    def __init__(
+        self, options: Options, function: str, arguments: list[str], preload: Sequence[str] = ()
+    ) -> None:
+        self._options, self._function, self._arguments = options, function, arguments
+        self._pipeline = make_pipeline(function, arguments)
+        self.plans = options.plan_stages(list(self._pipeline.stages))
+        if (
+            options.lora
+            or options.max_context
+            or options.cache_tokens
+            or any(plan.size > 1 for plan in self.plans)
+        ):
+            raise InputError(
+                "tp, pp, --lora, --max-context and --cache-tokens are for language models. Remove "
+                "them."
+            )
+        self.preload = preload
+        self.names = [options.name]
+        self._dtype = options.settings.dtype
+
+    def fit(self, devices: core.Devices) -> list[core.StageRules]:
+        if self._dtype == "auto":
+            self._dtype = (
+                "bfloat16" if devices.type == "cuda" and devices.bfloat16_is_faster else "float32"
+            )
+        return [
+            core.StageRules(
+                plan.name,
+                self._batch(index),
+                self._batch(index),
+                plan.least,
+                plan.most,
+                self._pipeline.stages[plan.name].resumes,
+            )
+            for index, plan in enumerate(self.plans)
+        ]
+
+    def describe(self) -> str:
+        return f"{self._options.name} ({', '.join(self._pipeline.stages)}) in {self._dtype}"
+
+    def load(self, pool: core.Pool, stage: int, mesh: list[int]) -> core.Program:
+        description = Description(
+            self._function, self._arguments, self.plans[stage].name, self._batch(stage), self._dtype
+        )
+        group = core.WorkerGroup(pool, core.Placement(mesh, core.Layout(1, 1, 1)))
+        return core.load_hosted(group, json.dumps(dataclasses.asdict(description)))
+
+    def add_routes(self, app: fastapi.FastAPI, gateway: Gateway, bodies: BodyReader) -> None:
+        add_task_routes(app, gateway, bodies, self._pipeline, self.names)
+        if self._pipeline.makes_images:
+            add_image_route(app, gateway, bodies, self._pipeline, self.names)
+
+    def _batch(self, stage: int) -> int:
+        plan = self.plans[stage]
+        return plan.batch or max(1, self._pipeline.stages[plan.name].batch)
+
+
+def open_diffusers(options: Options) -> Hosted:
+    if not all(map(importlib.util.find_spec, ("diffusers", "accelerate", "av", "ftfy", "PIL"))):
+        raise InputError(
+            f"model {options.settings.model} is a diffusion model, which needs more packages. Run "
+            "`pip install diffusers accelerate av ftfy pillow`."
+        )
+    return Hosted(
+        options,
+        f"{_DIFFUSION}:open_pipeline",
+        [options.settings.model, str(options.max_pixels)],
+        [_DIFFUSION],
+    )

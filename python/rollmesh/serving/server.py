@@ -1,0 +1,154 @@
+"""A server's life, from its flags to its last request."""
+
+import asyncio
+import contextlib
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import uvicorn
+
+from rollmesh._engine import core
+from rollmesh.distributed.launch import Workers, open_workers
+from rollmesh.distributed.launch_env import Seat
+from rollmesh.errors import InputError, WorkerError, tell
+from rollmesh.models.model_files import ModelFiles
+from rollmesh.serving.app import make_app
+from rollmesh.serving.connections import (
+    KEEP_ALIVE_SECONDS,
+    Connections,
+    claim_descriptors,
+    hide_repeated_warnings,
+)
+from rollmesh.serving.deployment import Deployment
+from rollmesh.serving.engine_client import Gateway
+from rollmesh.serving.event_loop import tune_interpreter
+from rollmesh.serving.llm_deployment import Language
+from rollmesh.serving.metrics import Metrics
+from rollmesh.serving.options import Options
+from rollmesh.serving.pipeline_deployment import Hosted, open_diffusers
+from rollmesh.serving.replicas import Fleet, list_teams, list_tp_groups
+
+_DRAIN_SECONDS = 30
+
+
+def serve(options: Options, seat: Seat | None) -> None:
+    with contextlib.ExitStack() as stack:
+        # Until uvicorn takes it over, and again when that passes it on.
+        stack.callback(
+            signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler)
+        )
+        listener = stack.enter_context(_bind(options.host, options.port))
+        deployment = _open_deployment(options)
+        teams = list_teams(deployment)
+        if seat and seat.ticket.workers != len(teams):
+            raise InputError(
+                f"{seat.ticket.workers} processes were started, but the stages take {len(teams)} "
+                "workers at their most replicas. Start that many, or change --stages."
+            )
+        settings = options.settings.model_copy(update={"workers": len(teams)})
+        workers = stack.enter_context(open_workers(settings, seat, teams, deployment.preload))
+        workers.collect_logs(None)
+        pool = workers.pool
+        devices = core.open_devices(core.WorkerGroup(pool), settings.device, settings.kernels)
+        workers.require_own_gpus(list_tp_groups(deployment), "--tp, or tp in --stages,")
+        service = stack.enter_context(
+            contextlib.closing(core.Service(pool, _make_rules(options, deployment.fit(devices))))
+        )
+        tell(f"loading {deployment.describe()} on {devices.type}")
+        fleet = Fleet(deployment, pool, service, devices, settings.cluster.timeout + 10)
+        stack.enter_context(contextlib.closing(fleet)).start()
+
+        gateway = Gateway(service, Metrics(service, [plan.name for plan in deployment.plans]))
+        config = uvicorn.Config(
+            make_app(options, deployment, service, gateway),
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
+        )
+        hide_repeated_warnings()
+        tune_interpreter()
+        with contextlib.suppress(KeyboardInterrupt):
+            _Server(config, gateway, workers, listener).run([])
+        workers.check_host()
+
+
+def _open_deployment(options: Options) -> Deployment:
+    model = options.settings.model
+    if ":" in model and not Path(model).exists():
+        return Hosted(options, model, [])
+    if model.endswith(".py"):
+        raise InputError(
+            f"MODEL is {model}. Add the function that makes its pipeline: {model}:name."
+        )
+    files = ModelFiles(model)
+    return open_diffusers(options) if files.has("model_index.json") else Language(options)
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Before the weights load, so that a taken port is found at once."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        raise InputError(
+            f"cannot listen on {host}, port {port}: {error.strerror}. Change --host or --port."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _make_rules(options: Options, stages: list[core.StageRules]) -> core.Rules:
+    return core.Rules(
+        stages=stages,
+        dispatch=getattr(core.Dispatch, options.dispatch),
+        queue=options.queue,
+        buffer_bytes=int(options.buffer_mib * 2**20),
+        replays=options.replays,
+        request_timeout=options.timeout,
+        step_timeout=options.step_timeout,
+        transfer_timeout=2 * options.settings.cluster.timeout,
+        idle=options.idle_seconds,
+    )
+
+
+class _Server(uvicorn.Server):
+    """uvicorn gets no socket of its own: `Connections` accepts for it."""
+
+    def __init__(
+        self, config: uvicorn.Config, gateway: Gateway, workers: Workers, listener: socket.socket
+    ) -> None:
+        super().__init__(config)
+        self._gateway, self._workers, self._listener = gateway, workers, listener
+        self._connections = Connections(config, self.server_state, claim_descriptors())
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self._gateway.listen()
+        await super().startup(sockets)
+        self._acceptor = asyncio.create_task(self._connections.accept(self._listener))
+        host, port = self._listener.getsockname()[:2]
+        print(
+            f"http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.__stdout__, flush=True
+        )
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._acceptor.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await self._acceptor
+        await super().shutdown([self._listener])
+
+    async def on_tick(self, counter: int) -> bool:
+        self._connections.close_overdue()
+        if self._acceptor.done():  # `shutdown` raises its error
+            return True
+        try:
+            self._workers.check_host()
+        except (InputError, WorkerError):
+            self.config.timeout_graceful_shutdown = 1
+            return True
+        # A scheduler may send its SIGTERM to any of a job's processes.
+        return await super().on_tick(counter) or self._workers.pool.stop_request() is not None

@@ -1,0 +1,1 @@
+"""Defines pipelines of Python stages, and runs one stage on a worker."""

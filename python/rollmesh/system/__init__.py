@@ -1,0 +1,1 @@
+"""Wraps the operating system for all other packages: files, the terminal and this process."""

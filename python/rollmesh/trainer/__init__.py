@@ -1,0 +1,1 @@
+"""Carries out a run: the training loop, evaluation, checkpoints, logs and the report."""

@@ -1,0 +1,91 @@
+"""What a run asks of its algorithm."""
+
+import abc
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from rollmesh._engine import core
+from rollmesh.config.recipe import Recipe
+from rollmesh.data.rows import Rows
+from rollmesh.planning.job import Job
+from rollmesh.trainer import engine_settings
+from rollmesh.trainer.checkpoints import State
+from rollmesh.trainer.ownership import OwnedFiles
+from rollmesh.trainer.trainable_model import Learner
+
+T = TypeVar("T")
+Batches = Iterator[tuple[int, list[T]]]  # each with its number, from 1
+Observe = Callable[[core.Record], None]
+CRITIC = "critic"
+
+
+class Algorithm(abc.ABC, Generic[T]):
+    """Making one finds all that can be wrong with the input but for the weights, and plans."""
+
+    headline: str  # the key of an evaluation that sums it up
+
+    def __init__(self, job: Job, recipe: Recipe) -> None:
+        self.job = job
+        self.recipe = recipe
+        self.learners: dict[str, Learner] = {}  # by their folder in a checkpoint
+        # With `max_staleness`, once it is loaded. Its weights belong in a checkpoint too.
+        self.lagging_sampler: core.Mirror | None = None
+
+    @property
+    def policy(self) -> Learner:
+        return self.learners[""]
+
+    @property
+    @abc.abstractmethod
+    def data(self) -> dict[str, Rows[T]]:
+        """`train` and `eval`, where the run has them."""
+
+    @abc.abstractmethod
+    def prepare(self, files: OwnedFiles, batches: Batches[T], check: Callable[[], None]) -> None:
+        """Work on the batches to come, before the models that train take their room."""
+
+    @abc.abstractmethod
+    def load(self, steps: int, checkpoint: Path | None, state: State) -> None: ...
+
+    @abc.abstractmethod
+    def load_for_evaluation(self) -> None: ...
+
+    @abc.abstractmethod
+    def train(
+        self, steps: range, batches: Batches[T], monitor: core.Monitor, observe: Observe
+    ) -> None: ...
+
+    @abc.abstractmethod
+    def evaluate(self, monitor: core.Monitor) -> dict[str, Any]: ...
+
+    def finish_step(
+        self, record: core.Record, last_batch: int, *, is_last: bool
+    ) -> dict[str, float]:
+        """The metrics that the engine does not have."""
+        return {}
+
+    def describe_samples(self, record: core.Record) -> Iterable[dict[str, object]]:
+        return ()
+
+    def source_files(self) -> list[Path]:
+        """Of the user's code that the run calls."""
+        return []
+
+    def _load_learner(
+        self, name: str, steps: int, checkpoint: Path | None, state: State
+    ) -> Learner:
+        is_critic = name == CRITIC
+        recipe = self.recipe
+        lr = recipe.critic.lr if is_critic else recipe.optimizer.lr
+        learner = self.learners[name] = Learner(
+            self.job,
+            "train_critic" if is_critic else "train",
+            engine_settings.optimization(recipe.optimizer, lr, steps),
+            scalar_head=is_critic or recipe.algorithm == "reward",
+        )
+        if checkpoint:
+            learner.resume(checkpoint / name, state.critic_updates if is_critic else state.updates)
+        else:
+            learner.start()
+        return learner

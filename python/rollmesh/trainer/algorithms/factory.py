@@ -1,0 +1,64 @@
+"""Opens the algorithm that a recipe names."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+from rollmesh._engine import core
+from rollmesh.config.recipe import Recipe
+from rollmesh.config.unused_keys import find_idle_keys
+from rollmesh.planning.clusters import Cluster
+from rollmesh.planning.job import Earlier
+from rollmesh.trainer.algorithms.base import Algorithm
+from rollmesh.trainer.algorithms.offline import Offline
+from rollmesh.trainer.algorithms.online import Online
+
+
+@contextlib.contextmanager
+def open_algorithm(
+    recipe: Recipe, place: core.Pool | Cluster, *, trains: bool, earlier: Earlier | None = None
+) -> Iterator[Algorithm[Any]]:
+    with contextlib.ExitStack() as stack:
+        with _without_gc():
+            algorithm: Algorithm[Any] = (
+                Online(recipe, place, stack, earlier, trains=trains)
+                if recipe.is_online
+                else Offline(recipe, place, earlier, trains=trains)
+            )
+        _announce(algorithm, trains)
+        yield algorithm
+
+
+def _announce(algorithm: Algorithm[Any], trains: bool) -> None:
+    job, recipe = algorithm.job, algorithm.recipe
+    progress, calls = job.progress, job.plan.calls
+    job.announce()
+    for data in algorithm.data.values():
+        progress.say(data.summary)
+        for warning in data.warnings:
+            progress.warn(warning)
+    if not trains:
+        return
+    if recipe.batch.rows < calls["train"].layout.dp:
+        progress.warn(
+            f"`batch.rows` is {recipe.batch.rows}, and a row's samples stay together, so some "
+            "workers will be idle. Raise it."
+        )
+    unplaced = (
+        f"placement.{name}" for name, call in recipe.placement if call and name not in calls
+    )
+    for key in (*find_idle_keys(recipe), *unplaced):
+        progress.warn(f"`{key}` has no effect on this run of {recipe.algorithm}.")
+
+
+@contextlib.contextmanager
+def _without_gc() -> Iterator[None]:
+    """The collector would walk the rows again and again as they pile up, and free none."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,175 @@
+"""SFT, DPO and reward models: the rows hold the answers."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rollmesh._engine import core
+from rollmesh.config.recipe import Recipe
+from rollmesh.data.examples import Example, load_examples
+from rollmesh.data.rows import Rows
+from rollmesh.errors import InputError
+from rollmesh.planning.clusters import Cluster
+from rollmesh.planning.job import Earlier, Job
+from rollmesh.planning.workloads import Sizes, plan_offline
+from rollmesh.system.json_lines import read_log, to_json_lines
+from rollmesh.trainer import engine_settings
+from rollmesh.trainer.algorithms.base import Algorithm, Batches, Observe
+from rollmesh.trainer.checkpoints import State
+from rollmesh.trainer.ownership import OwnedFiles
+
+# Enough to keep every replica busy, and few enough for the progress to show.
+_ROWS_PER_REPLICA = 32
+
+
+class Offline(Algorithm[Example]):
+    headline = "loss"
+    _mirror: core.Mirror
+
+    def __init__(
+        self, recipe: Recipe, place: core.Pool | Cluster, earlier: Earlier | None, *, trains: bool
+    ) -> None:
+        if recipe.algorithm == "dpo" and not trains:
+            raise InputError(
+                "DPO's loss compares a model with the one that it started from, so only `rollmesh "
+                "train` has it. See the run's eval.jsonl."
+            )
+        super().__init__(Job(recipe, place, earlier), recipe)
+        job = self.job
+        self._scalar_head = recipe.algorithm == "reward"
+        kind = {"sft": "likelihood", "dpo": recipe.loss.kind, "reward": "ranking"}[recipe.algorithm]
+        self._objective = engine_settings.objective(recipe, kind)
+        self._reference: dict[tuple[str, int], list[float]] = {}  # by data and row
+        positions = job.pretrained.model.max_positions
+        self._data = load_examples(recipe, job.tokenizer, positions, trains=trains)
+        longest = max(each.longest for each in self._data.values())
+        has_pairs = recipe.algorithm != "sft"
+        # Planned as if one row had both the longest sequence and the largest pair.
+        answer = (
+            max(each.largest for each in self._data.values()) - longest
+            if has_pairs
+            else longest - 1
+        )
+        first = next(iter(self._data.values()))
+        sizes = Sizes(longest - answer, first.mean_prompt, answer + 1, first.mean_answer)
+        plan_offline(job, recipe, sizes, trains=trains)
+
+    @property
+    def data(self) -> dict[str, Rows[Example]]:
+        return dict(self._data)
+
+    def prepare(
+        self, files: OwnedFiles, batches: Batches[Example], check: Callable[[], None]
+    ) -> None:
+        """Scores each pair that DPO will use with the starting model, once for the whole run."""
+        if self.recipe.algorithm != "dpo":
+            return
+        log = "reference.jsonl"
+        wanted = {key: self._list_used(key, batches) for key in self._data}
+        prints = {key: data.fingerprint[:16] for key, data in self._data.items()}
+        entries = [
+            entry for entry in read_log(files.folder / log) if entry["data"] in prints.values()
+        ]
+        files.write(log, to_json_lines(entries))
+        known = {(entry["data"], entry["row"]): entry["logprobs"] for entry in entries}
+        missing = {
+            (prints[key], row.number): row
+            for key in self._data
+            for row in wanted[key]
+            if (prints[key], row.number) not in known
+        }
+        for chunk in self._score_reference(missing, check):
+            new = (
+                {"data": data, "row": row, "logprobs": sums} for (data, row), sums in chunk.items()
+            )
+            files.append(log, to_json_lines(new))
+            known |= chunk
+        self._reference = {
+            (key, row.number): known[prints[key], row.number]
+            for key in self._data
+            for row in wanted[key]
+        }
+
+    def load(self, steps: int, checkpoint: Path | None, state: State) -> None:
+        learner = self._load_learner("", steps, checkpoint, state)
+        if "eval" in self._data:
+            self._mirror = self.job.open_mirror("score", learner.hosted)
+
+    def load_for_evaluation(self) -> None:
+        job = self.job
+        if self._scalar_head and not job.pretrained.model.scalar_head:
+            raise InputError(
+                f"model {job.settings.model} has no scalar head. Give a trained reward model."
+            )
+        self._mirror = job.open_mirror("score", job.load_frozen("score", "policy", job.pretrained))
+
+    def train(
+        self, steps: range, batches: Batches[Example], monitor: core.Monitor, observe: Observe
+    ) -> None:
+        def next_batch() -> core.Batch | None:
+            number, rows = next(batches, (0, []))
+            return core.Batch(number, self._list_groups("train", rows)) if rows else None
+
+        front = core.Front(next_batch, monitor)
+        core.run_offline(
+            self.policy.hosted, self._objective, self.recipe.batch.updates, front, observe
+        )
+
+    def evaluate(self, monitor: core.Monitor) -> dict[str, Any]:
+        data = self._data["eval"]
+        sums: list[core.Sums] = []
+        with self.job.progress.bar("evaluating", len(data.rows)) as advance:
+            for rows in data.batches(_ROWS_PER_REPLICA * self.job.plan.calls["score"].layout.dp):
+                sums += core.measure_losses(
+                    self._mirror, self._objective, self._list_groups("eval", rows), monitor.poll
+                )
+                advance(len(rows))
+        self._mirror.release()
+        result = {
+            "loss": math.fsum(each.loss for each in sums) / sum(each.denominator for each in sums),
+            "rows": len(data.rows),
+        }
+        if marks := sum(each.marks for each in sums):
+            result["accuracy"] = sum(each.true_marks for each in sums) / marks
+        return result
+
+    def _list_used(self, key: str, batches: Batches[Example]) -> list[Example]:
+        rows = self._data[key].rows
+        if key == "eval":
+            return rows
+        # Two epochs' worth of batches, from anywhere, hold a whole one.
+        enough = itertools.islice(batches, 2 * math.ceil(len(rows) / self.recipe.batch.rows))
+        return [row for _, batch in enough for row in batch]
+
+    def _score_reference(
+        self, rows: dict[tuple[str, int], Example], check: Callable[[], None]
+    ) -> Iterator[dict[tuple[str, int], list[float]]]:
+        if not rows:
+            return
+        job = self.job
+        job.progress.say(f"scoring {len(rows):,} pairs with the starting model")
+        model = job.load_frozen("reference", "reference", job.pretrained)
+        mirror = job.open_mirror("reference", model)
+        keys, size = list(rows), _ROWS_PER_REPLICA * job.plan.calls["reference"].layout.dp
+        with job.progress.bar("scoring", len(keys)) as advance:
+            for chunk in (keys[first : first + size] for first in range(0, len(keys), size)):
+                scores = core.score(
+                    mirror, core.Distribution(), [rows[key].groups[0] for key in chunk], check
+                )
+                yield {
+                    key: [math.fsum(answer) for answer in pair]
+                    for key, pair in zip(chunk, scores, strict=True)
+                }
+                advance(len(chunk))
+        model.unload()
+
+    def _list_groups(self, key: str, rows: Iterable[Example]) -> list[core.Group]:
+        groups = []
+        for row in rows:
+            if sums := self._reference.get((key, row.number)):
+                for sample, total in zip(row.groups[0].samples, sums, strict=True):
+                    sample.reference_sum = total
+            groups += row.groups
+        return groups

@@ -1,0 +1,305 @@
+"""GRPO, its family and PPO: the model samples, and learns from the rewards."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rollmesh._engine import core
+from rollmesh.agents.conversations import Conversations
+from rollmesh.agents.environments import Environments
+from rollmesh.agents.replies import encode_replies
+from rollmesh.agents.tools import Tools
+from rollmesh.config.recipe import Recipe
+from rollmesh.data.prompts import Dataset, Row
+from rollmesh.data.rows import Rows, load_splits
+from rollmesh.errors import InputError
+from rollmesh.planning.clusters import Cluster
+from rollmesh.planning.job import Earlier, Job
+from rollmesh.planning.workloads import plan_online, size_samples
+from rollmesh.rewards.arguments import Group
+from rollmesh.rewards.manager import Scorer
+from rollmesh.rewards.metrics import Notes
+from rollmesh.trainer import engine_settings
+from rollmesh.trainer.algorithms.base import CRITIC, Algorithm, Batches, Observe
+from rollmesh.trainer.checkpoints import State
+from rollmesh.trainer.eval_metrics import summarise
+from rollmesh.trainer.ownership import OwnedFiles
+from rollmesh.user_code.pool import Pool
+from rollmesh.user_code.protocol import Kind, TrainerState
+
+# The engine admits as many of these as its cache holds, and the next as each one ends.
+_EVALUATION_ROWS = 1024
+# Each sample of a batch has an environment from the start.
+_EVALUATION_EPISODES = 512
+
+
+class Online(Algorithm[Row]):
+    headline = "reward"
+    _sampler: core.Mirror
+    _models: core.OnlineModels
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        place: core.Pool | Cluster,
+        stack: contextlib.ExitStack,
+        earlier: Earlier | None,
+        *,
+        trains: bool,
+    ) -> None:
+        # First, so that they import while the tokenizer loads.
+        names: dict[Kind, list[str]] = {
+            "reward": [reward.function for reward in recipe.reward if reward.function],
+            "tool": [tool.function for tool in recipe.tools],
+            "environment": [recipe.environment.function] if recipe.environment else [],
+        }
+        self._pools = pools = {
+            kind: stack.enter_context(contextlib.closing(Pool(kind, each, recipe.reward_processes)))
+            for kind, each in names.items()
+        }
+        super().__init__(Job(recipe, place, earlier), recipe)
+        self._scorer = Scorer(self.job, recipe, pools["reward"])
+        self._tools = Tools(recipe, pools["tool"], self.job.progress.warn)
+        self._environments = None
+        if recipe.environment:
+            self._environments = Environments(recipe.environment, pools["environment"])
+        self._steps = self._steps_done = self._batches_done = 0
+        self._step_notes = Notes()
+        data = recipe.data
+        self._data = load_splits(recipe, self.job.tokenizer, self._load_data, trains=trains)
+        longest = max(data.longest_prompt for data in self._data.values())
+        if recipe.environment:  # whose `reset` may add to a prompt
+            longest = min(
+                self.job.room_for_prompts(data.max_prompt_tokens),
+                data.max_prompt_tokens or longest + recipe.sampling.max_new_tokens,
+            )
+        sizes = size_samples(recipe, longest, next(iter(self._data.values())).mean_prompt)
+        calls = [model.call for model in self._scorer.models.values()]
+        plan_online(self.job, recipe, sizes, calls, trains=trains)
+        self._warn(trains)
+
+    @property
+    def data(self) -> dict[str, Rows[Row]]:
+        return dict(self._data)
+
+    def source_files(self) -> list[Path]:
+        return sorted({path for pool in self._pools.values() for path in pool.source_files})
+
+    def prepare(self, files: OwnedFiles, batches: Batches[Row], check: Callable[[], None]) -> None:
+        self._load_reward_models()
+
+    def load(self, steps: int, checkpoint: Path | None, state: State) -> None:
+        job, calls = self.job, self.job.plan.calls
+        self._steps, self._steps_done = steps, state.step
+        self._batches_done = state.step + state.extra_batches
+        frozen = None
+        if "reference" in calls and not self.recipe.lora:
+            frozen = job.load_frozen("reference", "reference", job.pretrained)
+            frozen.offload([])  # before the policy needs its room
+        policy = self._load_learner("", steps, checkpoint, state)
+        frozen = frozen or policy.base
+        critic = (
+            self._load_learner(CRITIC, steps, checkpoint, state).hosted
+            if "values" in calls
+            else None
+        )
+        self._sampler = job.open_mirror(
+            "generate", policy.hosted, lags=self.recipe.max_staleness > 0
+        )
+        self.lagging_sampler = self._sampler if self.recipe.max_staleness else None
+        # The engine holds these without owning them.
+        self._reference = (
+            job.open_mirror("reference", frozen) if frozen and "reference" in calls else None
+        )
+        self._values = job.open_mirror("values", critic) if critic else None
+        self._models = core.OnlineModels(
+            policy.hosted, self._sampler, self._reference, critic, self._values
+        )
+
+    def load_for_evaluation(self) -> None:
+        self._load_reward_models()
+        policy = self.job.load_frozen("generate", "policy", self.job.pretrained)
+        self._sampler = self.job.open_mirror("generate", policy)
+
+    def train(
+        self, steps: range, batches: Batches[Row], monitor: core.Monitor, observe: Observe
+    ) -> None:
+        recipe = self.recipe
+        front, sampling = self._open_front(
+            self._data["train"], batches, monitor, recipe.batch.samples, recipe.sampling.temperature
+        )
+        settings = core.Online(
+            steps=core.Range(steps.start, len(steps)),
+            rows=min(recipe.batch.rows, len(self._data["train"].rows)),
+            updates=recipe.batch.updates,
+            sampling=sampling,
+            estimator=engine_settings.estimator(recipe),
+            objective=engine_settings.objective(
+                recipe, recipe.loss.kind, is_stale=recipe.max_staleness > 0
+            ),
+            value_clip=recipe.critic.clip,
+            streams=recipe.stream,
+            max_staleness=recipe.max_staleness,
+            resample=recipe.batch.resample,
+        )
+        core.run_online(self._models, settings, front, observe)
+
+    def evaluate(self, monitor: core.Monitor) -> dict[str, Any]:
+        recipe, data, settings = self.recipe, self._data["eval"], self.recipe.eval
+        temperature = (
+            recipe.sampling.temperature if settings.temperature is None else settings.temperature
+        )
+        samples = settings.samples or (recipe.batch.samples if temperature > 0 else 1)
+        size = max(1, _EVALUATION_EPISODES // samples) if recipe.environment else _EVALUATION_ROWS
+        # Every evaluation draws batch 0's noise, so that two of them differ by their weights alone.
+        batches = ((0, rows) for rows in data.batches(size))
+        front, sampling = self._open_front(data, batches, monitor, samples, temperature)
+        rewards: list[list[float | None]] = []
+        with self.job.progress.bar("evaluating", len(data.rows)) as advance:
+
+            def observe(group: core.Group) -> None:
+                rewards.append([sample.reward for sample in group.samples])
+                advance(1)
+
+            core.evaluate(self._sampler, sampling, front, observe)
+        if not self.learners:
+            self._scorer.patience.finish(data)
+        summary = summarise(rewards, settings.pass_reward)
+        return summary | self._scorer.take_notes(0).metrics({"step", *summary})
+
+    def finish_step(
+        self, record: core.Record, last_batch: int, *, is_last: bool
+    ) -> dict[str, float]:
+        if is_last:
+            self._scorer.patience.finish(self._data["train"])
+        self._steps_done, self._batches_done = record.step, last_batch
+        self._step_notes = self._scorer.take_notes(last_batch)
+        return self._step_notes.metrics({"step", *record.metrics})
+
+    def describe_samples(self, record: core.Record) -> Iterator[dict[str, object]]:
+        recipe, tokenizer = self.recipe, self.job.tokenizer
+        optional = {
+            "mask": bool(recipe.tools or recipe.environment),
+            "versions": recipe.max_staleness > 0,
+            "values": recipe.algorithm == "ppo",
+            "advantages": not recipe.advantage.compares_samples,
+        }
+        for group in record.groups:
+            prompt = tokenizer.decode(group.prompt.tokens, with_special=True)
+            spare = {"spare": group.is_spare} if recipe.batch.resample else {}
+            for index, sample in enumerate(group.samples):
+                own = {
+                    "step": record.step,
+                    "row": group.prompt.row,
+                    "sample": index,
+                    "prompt_ids": group.prompt.tokens,
+                    "completion_ids": sample.tokens,
+                    "logprobs": sample.log_probs,
+                    "prompt": prompt,
+                    "completion": tokenizer.decode(sample.tokens),
+                    "finish": sample.finish.name,
+                    "reward": sample.reward,
+                    "advantage": sample.advantage,
+                    **{key: getattr(sample, key) for key, is_on in optional.items() if is_on},
+                    **spare,
+                }
+                key = group.prompt.row, index, tuple(sample.tokens)
+                yield own | self._step_notes.columns(key, {*own, *optional, "spare"})
+
+    def _load_data(self, names: list[str], split: str) -> Dataset:
+        settings, tokenizer = self.recipe.data, self.job.tokenizer
+        limit = self.job.room_for_prompts(settings.max_prompt_tokens)
+        data = Dataset(names, split, settings, tokenizer, limit, self._tools.schemas)
+        self._scorer.check(data)
+        if self._environments:
+            self._environments.check(data)
+        if self._tools.schemas:  # a template that takes no reply is refused now
+            reply = {"role": "tool", "name": "tool", "tool_call_id": "call00000", "content": "1"}
+            encode_replies(tokenizer, data.chat(data.rows[0]), [reply], -1)
+        return data
+
+    def _warn(self, trains: bool) -> None:
+        recipe, warn, calls = self.recipe, self.job.progress.warn, self.job.plan.calls
+        if any("\\n" in stop for stop in recipe.sampling.stop):
+            warn('`sampling.stop` holds a backslash and an n. A newline is written "\\n".')
+        if trains and recipe.batch.samples == 1 and recipe.advantage.compares_samples:
+            warn("`batch.samples` is 1, so every advantage is 0. GRPO needs 2 or more.")
+        if (
+            trains
+            and recipe.max_staleness
+            and set(calls["generate"].mesh) & set(calls["train"].mesh)
+        ):
+            warn(
+                "`max_staleness` saves no time while generate and train share workers. Give each "
+                "its own in `placement`."
+            )
+
+    def _load_reward_models(self) -> None:
+        for model in self._scorer.models.values():
+            model.load()
+
+    def _locate(self, batch: int) -> tuple[int, TrainerState]:
+        """The steps before a batch's own, and TRL's account of them. An evaluation's batch is 0.
+
+        Neither depends on how far generation runs ahead of training.
+        """
+        recipe = self.recipe
+        batches_done = batch - 1 if batch else self._batches_done
+        steps_done = self._steps_done
+        if not recipe.batch.resample:  # so each step has one batch
+            steps_done += batches_done - self._batches_done
+        rows = len(self._data["train"].rows) if "train" in self._data else 1
+        batches_per_epoch, updates = math.ceil(rows / recipe.batch.rows), recipe.batch.updates
+        return steps_done, TrainerState(
+            global_step=steps_done * updates,
+            max_steps=max(1, self._steps * updates),  # which rewards divide by
+            epoch=batches_done / batches_per_epoch,
+            num_train_epochs=math.ceil(self._steps / batches_per_epoch),
+            train_batch_size=recipe.batch.rows * recipe.batch.samples // updates,
+            eval_steps=recipe.eval.every * updates,
+            save_steps=recipe.checkpoint.every * updates,
+        )
+
+    def _open_front(
+        self,
+        data: Dataset,
+        batches: Batches[Row],
+        monitor: core.Monitor,
+        samples: int,
+        temperature: float,
+    ) -> tuple[core.Front, core.Sampling]:
+        """Feeds the engine `batches`, answers its samples' turns, and scores them."""
+        conversations = Conversations(
+            data,
+            self.job.tokenizer,
+            self._tools,
+            self._environments,
+            self.recipe.sampling.max_turns,
+        )
+
+        def next_batch() -> core.Batch | None:
+            number, rows = next(batches, (0, []))
+            rows = [conversations.begin(number, row, samples) for row in rows]
+            groups = []
+            for row, ids in zip(rows, data.encode(rows), strict=True):
+                if len(ids) > data.max_tokens:
+                    raise InputError(
+                        f"{data.place(row)}: with what the environment's `reset` adds, the prompt "
+                        f"has {len(ids)} tokens. Keep it within {data.max_tokens}."
+                    )
+                groups.append(core.Group(core.Prompt(row.number, ids), []))
+            return core.Batch(number, groups) if groups else None
+
+        def request_rewards(group: core.Group) -> None:
+            batch = group.step
+            row, completions = conversations.finish(group, self._scorer.notes[batch])
+            self._scorer.request(batch, Group(data, row, completions, *self._locate(batch)))
+
+        front = core.Front(next_batch, monitor)
+        front.request_rewards, front.receive_rewards = request_rewards, self._scorer.receive
+        front.request_reply, front.receive_reply = conversations.request, conversations.receive
+        return front, engine_settings.sampling(
+            self.job, samples, temperature, has_turns=conversations.has_turns
+        )

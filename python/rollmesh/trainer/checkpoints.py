@@ -1,0 +1,154 @@
+"""The state that a run resumes from: each model that trains, with its optimiser's moments."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+
+from rollmesh.errors import InputError
+from rollmesh.system import files
+from rollmesh.trainer.ownership import OwnedFiles
+
+FORMAT_VERSION = 2
+FOLDER = "checkpoints"
+
+_STATE = "state.json"
+_NAME = re.compile(r"step-\d{8}")
+_Count = Annotated[int, Field(ge=0, lt=2**62)]
+
+
+class _Stamp(BaseModel):
+    format_version: int
+    # Format 1 has none of these.
+    run: str = ""
+    files: dict[str, str] = {}  # the checksum of each
+
+
+@dataclasses.dataclass(frozen=True)
+class State:
+    step: _Count
+    updates: _Count
+    data_fingerprint: str
+    critic_updates: _Count = 0
+    # Those that `batch.resample` has added. The order of rows and the sampling noise follow from
+    # the sum of these and the steps.
+    extra_batches: _Count = 0
+    # With `max_staleness`, the version of the older weights that sample the next batch.
+    sampler_updates: _Count | None = None
+    format_version: int = FORMAT_VERSION
+
+
+class Checkpoint(NamedTuple):
+    path: Path
+    state: State
+
+
+class _DamageError(Exception):
+    """Its text names the file and the fault."""
+
+
+def list_checkpoints(run: Path) -> list[Path]:
+    """The oldest first."""
+    found = (path.parent for path in (run / FOLDER).glob(f"step-*/{_STATE}"))
+    return sorted(path for path in found if _NAME.fullmatch(path.name))
+
+
+class Checkpoints:
+    def __init__(self, owned: OwnedFiles) -> None:
+        self._owned = owned
+        self._damaged: list[str] = []
+
+    def path(self, step: int) -> Path:
+        return self._owned.folder / _name(step)
+
+    def exist(self) -> bool:
+        return bool(self._list_own() or list_checkpoints(self._owned.folder))
+
+    def find_newest(self, warn: Callable[[str], None]) -> Checkpoint | None:
+        """The newest that is whole. Raises if there are only damaged ones."""
+        folder, faults = self._owned.folder, []
+        own = [folder / name for name in self._list_own()]
+        # One that the user has put back from a backup is read, but never deleted.
+        for path in sorted({*own, *list_checkpoints(folder)}, reverse=True):
+            try:
+                state = _read_state(path, self._owned.id, is_own=path in own)
+            except _DamageError as error:
+                faults.append(f"{path} is damaged ({error}).")
+                self._damaged += [f"{FOLDER}/{path.name}"] * (path in own)
+                continue
+            for fault in faults:
+                warn(f"{fault} The run goes on from step {state.step}.")
+            return Checkpoint(path, state)
+        if faults:
+            raise InputError(
+                f"{' '.join(faults)} There is no earlier checkpoint. Put it back from a backup, or "
+                "choose another `output`."
+            )
+        return None
+
+    def set_damaged_aside(self) -> list[Path]:
+        """Frees the names of those that `find_newest` passed over, and returns their new ones."""
+        return [self._owned.set_aside(name, "damaged") for name in self._damaged]
+
+    def save(self, state: State, fill: Callable[[Path], None]) -> None:
+        with self._owned.write_folder(_name(state.step)) as folder:
+            fill(folder)
+            checksums = {name: files.checksum(folder / name) for name in files.list_files(folder)}
+            stamp = _Stamp(format_version=FORMAT_VERSION, run=self._owned.id, files=checksums)
+            content = {**dataclasses.asdict(state), **stamp.model_dump()}
+            (folder / _STATE).write_text(files.seal(content))
+
+    def prune(self, keep: int) -> None:
+        for name in self._list_own()[:-keep]:
+            self._owned.remove_folder(name)
+
+    def discard(self, step: int) -> None:
+        self._owned.remove_folder(_name(step))
+
+    def _list_own(self) -> list[str]:
+        """Those of which any file is left."""
+        names = (
+            name for name in self._owned.listed(FOLDER) if (self._owned.folder / name).exists()
+        )
+        return sorted({"/".join(name.split("/")[:2]) for name in names})
+
+
+def _name(step: int) -> str:
+    return f"{FOLDER}/step-{step:08}"
+
+
+def _read_state(checkpoint: Path, run: str, *, is_own: bool) -> State:
+    try:
+        text = (checkpoint / _STATE).read_bytes()
+        stamp = _Stamp.model_validate_json(text)
+        if stamp.format_version > FORMAT_VERSION:
+            raise InputError(
+                f"{checkpoint} has format {stamp.format_version}, but this Rollmesh reads "
+                f"{FORMAT_VERSION}. Upgrade it."
+            )
+        state = TypeAdapter(State).validate_json(text, strict=True)
+    except OSError as error:
+        raise _DamageError(f"{_STATE}: {error.strerror}") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise _DamageError(": ".join(map(str, [_STATE, *first["loc"], first["msg"]]))) from None
+    if (stamp.format_version != 1 or stamp.run) and not files.is_sealed(json.loads(text)):
+        raise _DamageError(f"{_STATE} does not match its checksum")
+    if stamp.run != run and (stamp.run or not is_own):
+        raise InputError(
+            f"{checkpoint} is a checkpoint of another run. Move it away, or choose another "
+            "`output`."
+        )
+    if checkpoint.name != Path(_name(state.step)).name:
+        raise _DamageError(f"{_STATE} is that of step {state.step}")
+    for name, checksum in stamp.files.items():
+        try:
+            if files.checksum(checkpoint / name) != checksum:
+                raise _DamageError(f"{name} does not match its checksum")
+        except OSError as error:
+            raise _DamageError(f"{name}: {error.strerror}") from None
+    return state

@@ -1,0 +1,65 @@
+"""`rollmesh plan`: a plan for a recipe, with no weight loaded."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from rollmesh._engine import core
+from rollmesh.config.recipe import Recipe
+from rollmesh.distributed.launch import open_workers
+from rollmesh.planning.clusters import Cluster
+from rollmesh.planning.job import Job
+from rollmesh.planning.plan_summary import describe_plan
+from rollmesh.planning.workloads import Sizes, plan_offline, plan_online, size_samples
+from rollmesh.rewards.models import open_reward_models
+from rollmesh.trainer.algorithms.factory import open_algorithm
+from rollmesh.trainer.report.timeline import write_timeline
+
+
+def run_plan(recipe: Recipe, cluster: str | None, page: Path | None) -> dict[str, Any]:
+    with contextlib.ExitStack() as stack:
+        place: core.Pool | Cluster
+        if cluster:
+            place = Cluster(cluster)
+        else:
+            workers = stack.enter_context(open_workers(recipe, None))
+            workers.collect_logs(None)
+            place = workers.pool
+        if recipe.plan.prompt_tokens:
+            job = plan_from_sizes(recipe, place)
+        else:
+            job = stack.enter_context(open_algorithm(recipe, place, trains=True)).job
+        plan = describe_plan(job) | {"one_layout_seconds": core.time_one_layout(job.problem, 0)}
+    if page:
+        write_timeline(job, plan, page)
+    return plan
+
+
+def plan_from_sizes(recipe: Recipe, place: core.Pool | Cluster) -> Job:
+    """It reads only the models' configs. Time is planned for the lengths in `plan`, and memory for
+    the longest that the recipe's limits allow, or for the same lengths if it sets no limit."""
+    job = Job(recipe, place)
+    if not recipe.is_online:
+        plan_offline(job, recipe, _size_rows(recipe, job.pretrained.model), trains=True)
+        return job
+    limit = recipe.data.max_prompt_tokens
+    room = job.room_for_prompts(limit)
+    prompt = min(room, recipe.plan.prompt_tokens or 1)
+    sizes = size_samples(recipe, room if limit else prompt, prompt)
+    rewards = [model.call for model in open_reward_models(job, recipe).values()]
+    plan_online(job, recipe, sizes, rewards, trains=True)
+    return job
+
+
+def _size_rows(recipe: Recipe, model: core.Model) -> Sizes:
+    """For SFT and pairs. `plan` gives the mean lengths, and `data.max_tokens` the longest."""
+    data = recipe.data
+    limit = min(model.max_positions, data.max_tokens or model.max_positions)
+    prompt, answer = recipe.plan.prompt_tokens or 1, recipe.plan.completion_tokens or 1
+    prompt = min(prompt, data.max_prompt_tokens or prompt)
+    if prompt + answer > limit:
+        prompt, answer = (max(1, part * limit // (prompt + answer)) for part in (prompt, answer))
+    if data.max_tokens:  # the largest pair that it allows has the shortest prompt
+        return Sizes(1, prompt, limit, answer)
+    # The planner counts an answer without its last token, and the engine needs room for that too.
+    return Sizes(prompt, prompt, answer + 1, answer)

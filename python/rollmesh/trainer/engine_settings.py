@@ -1,0 +1,78 @@
+"""A recipe's maths, as the engine's settings."""
+
+from typing import Any
+
+from rollmesh._engine import core
+from rollmesh.config.recipe import Optimizer, Recipe, Settings
+from rollmesh.planning.job import Job
+
+
+def distribution(job: Job, temperature: float) -> core.Distribution:
+    settings = job.settings.sampling
+    truncation = core.Truncation(settings.top_k, settings.top_p)
+    return core.Distribution(temperature, truncation, job.tokenizer.unknown_ids)
+
+
+def sampling(
+    job: Job, samples: int, temperature: float, *, has_turns: bool = False
+) -> core.Sampling:
+    settings = job.settings.sampling
+    return core.Sampling(
+        seed=job.settings.seed,
+        samples=samples,
+        max_new_tokens=settings.max_new_tokens,
+        distribution=distribution(job, temperature),
+        end_ids=[] if settings.ignore_eos else job.tokenizer.end_ids,
+        stops=settings.stop,
+        has_turns=has_turns,
+    )
+
+
+def objective(settings: Settings, kind: str, *, is_stale: bool = False) -> core.Objective:
+    loss = settings.loss
+    is_normed = loss.aggregation.endswith("-norm")
+    return core.Objective(
+        kind=_member(core.LossKind, kind),
+        aggregation=_member(core.Aggregation, loss.aggregation.removesuffix("-norm")),
+        scale=1 / settings.sampling.max_new_tokens if is_normed else 1,
+        clip_low=loss.clip_low,
+        clip_high=loss.clip_high,
+        clip_dual=loss.clip_dual or 0,
+        max_weight=loss.max_weight if is_stale else 0,
+        kl=loss.kl if loss.kl_in == "loss" else 0,
+        divergence=_member(core.Divergence, loss.kl_estimator),
+        entropy=loss.entropy,
+        beta=loss.beta,
+    )
+
+
+def estimator(recipe: Recipe) -> core.Estimator:
+    settings, loss = recipe.advantage, recipe.loss
+    longest = recipe.sampling.max_new_tokens
+    overlong = round(settings.overlong_share * longest)
+    return core.Estimator(
+        baseline=_member(core.Baseline, settings.baseline),
+        scale=_member(core.Scale, settings.scale),
+        epsilon=settings.epsilon,
+        gamma=settings.gamma,
+        gae_lambda=settings.gae_lambda if settings.baseline == "critic" else 1,
+        kl=loss.kl if loss.kl_in == "reward" else 0,
+        divergence=_member(core.Divergence, loss.kl_estimator),
+        overlong=core.Range(longest - overlong, overlong),
+        overlong_penalty=settings.overlong_penalty,
+    )
+
+
+def optimization(settings: Optimizer, lr: float, steps: int) -> core.Optimization:
+    return core.Optimization(
+        method=_member(core.Method, settings.name),
+        schedule=core.Schedule(
+            lr, _member(core.Decay, settings.schedule), settings.warmup_steps, steps
+        ),
+        weight_decay=settings.weight_decay,
+        max_grad_norm=settings.max_grad_norm,
+    )
+
+
+def _member(kind: type, name: str) -> Any:
+    return getattr(kind, name.replace("-", "_"))

@@ -1,0 +1,21 @@
+"""A run that only evaluates."""
+
+from typing import Any
+
+from rollmesh._engine import core
+from rollmesh.config.recipe import Recipe
+from rollmesh.distributed.launch import Workers
+from rollmesh.errors import InputError
+from rollmesh.trainer.algorithms.factory import open_algorithm
+from rollmesh.trainer.signals import check_workers
+
+
+def run_evaluation(recipe: Recipe, workers: Workers) -> dict[str, Any]:
+    if not recipe.data.eval:
+        raise InputError("`data.eval` is not set. Give it the rows to evaluate on.")
+    workers.collect_logs(None)
+    with open_algorithm(recipe, workers.pool, trains=False) as algorithm:
+        algorithm.load_for_evaluation()
+        result = algorithm.evaluate(core.Monitor(lambda: check_workers(workers.pool), None))
+        algorithm.job.progress.show_evaluation(result)
+    return result

@@ -1,0 +1,139 @@
+"""Opens a run folder of format 1, which has no manifest and no record of its inputs."""
+
+import contextlib
+import datetime
+import json
+import math
+import re
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import yaml
+
+from rollmesh._engine import core
+from rollmesh.config.recipe import Placement, Recipe
+from rollmesh.errors import InputError
+from rollmesh.models.model_files import SMALL_FILES
+from rollmesh.models.tensor_files import open_tensors
+from rollmesh.planning.job import Job
+from rollmesh.system import files
+from rollmesh.trainer import checkpoints
+from rollmesh.trainer.ownership import OwnedFiles
+from rollmesh.trainer.run_inputs import Inputs
+
+_FILES = (
+    "plan.json", "recipe.yaml", "metrics.jsonl", "samples.jsonl", "eval.jsonl", "reference.jsonl",
+    "trace.json",
+)  # fmt: skip
+_ADAPTER = "adapter_model.safetensors"
+_SAVED = re.compile(
+    r"(critic/)?((model|optimizer)(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|state\.json"
+    rf"|adapter_config\.json|{'|'.join(map(re.escape, (_ADAPTER, *SMALL_FILES)))})"
+)
+_LEFTOVER = re.compile(r"\.(model|adapter|step-\d{8})\.(partial|removed)")
+# A model's last files were written right after its weights. One that is much newer is the user's.
+_SAVING_SECONDS = 600
+
+
+class OldRun(NamedTuple):
+    recipe: Recipe
+    inputs: Inputs
+    workers: int
+    placement: Placement | None
+
+
+def read_run(folder: Path) -> OldRun | None:
+    """None unless plan.json and recipe.yaml are those of such a run."""
+    try:
+        plan = json.loads((folder / "plan.json").read_bytes())
+        if plan["format_version"] != 1:
+            return None
+        recipe = Recipe.model_validate(yaml.safe_load((folder / "recipe.yaml").read_bytes()))
+        # It was written at each start, and none passed unless its templates saw the first's date.
+        started = datetime.datetime.fromtimestamp((folder / "plan.json").stat().st_mtime)
+        inputs = Inputs(started=started, dtype=plan["dtype"])
+        placement = None
+        with contextlib.suppress(ValueError):
+            placement = Placement.model_validate(plan["placement"])
+        return OldRun(recipe, inputs, plan["workers"], placement)
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return None
+    except yaml.YAMLError:
+        return None
+
+
+def adopt_files(owned: OwnedFiles, recipe: Recipe) -> None:
+    """By the names that such a run wrote."""
+    folder = owned.folder
+    saved = checkpoints.list_checkpoints(folder)
+    stored = (folder / "recipe.yaml").read_bytes()
+    dumped = yaml.safe_dump(yaml.safe_load(stored), sort_keys=False, allow_unicode=True)
+    is_users = {
+        "recipe.yaml": stored != dumped.encode(),
+        "eval.jsonl": not recipe.data.eval,
+        "reference.jsonl": recipe.algorithm != "dpo",
+        "trace.json": not recipe.trace,
+    }
+    for name in _FILES:
+        if not is_users.get(name):
+            owned.adopt(name)
+    for log in folder.glob("logs/worker-*.log"):
+        owned.adopt(f"logs/{log.name}", grows=True)
+    # It wrote its results only after its last checkpoint.
+    results = [folder / "model", *[folder / "adapter"] * bool(recipe.lora)] if saved else []
+    for path in (*saved, *results):
+        for name in filter(_SAVED.fullmatch, files.list_files(path)):
+            if path.name != "model" or not _is_edited(path, name, saved[-1], recipe):
+                owned.adopt(str((path / name).relative_to(folder)))
+
+
+def _is_edited(model: Path, name: str, checkpoint: Path, recipe: Recipe) -> bool:
+    """Without LoRA, a checkpoint has a copy of each small file of the model."""
+    if not (model / name).is_file() or name not in SMALL_FILES:
+        return False
+    if not recipe.lora and (name != "config.json" or recipe.save_dtype == "float32"):
+        copy = checkpoint / name
+        return not copy.is_file() or files.checksum(copy) != files.checksum(model / name)
+    weights = [path.stat().st_mtime for path in model.glob("model*.safetensors") if path.exists()]
+    return (model / name).stat().st_mtime > max(weights, default=math.inf) + _SAVING_SECONDS
+
+
+def remove_leftovers(folder: Path) -> None:
+    for path in (*folder.glob(".*"), *folder.glob(f"{checkpoints.FOLDER}/.*")):
+        if _LEFTOVER.fullmatch(path.name):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def has_same_files(recipe: Recipe, checkpoint: Path) -> bool:
+    """Whether the training files and a folder's tokenizer are all older than the checkpoint."""
+    saved = (checkpoint / "state.json").stat().st_mtime
+    tokenizer = filter(Path.exists, (Path(recipe.model, name) for name in SMALL_FILES))
+    return all(
+        path.is_file() and path.stat().st_mtime <= saved
+        for path in (*map(Path, recipe.data.train), *tokenizer)
+    )
+
+
+def check_base(job: Job, folder: Path, *, scalar_head: bool) -> None:
+    """A finished LoRA run's model/ is its base with its adapter/ merged in, so the two show whether
+    the base is still the same."""
+    merged, adapter = list(folder.glob("model/model*.safetensors")), folder / "adapter" / _ADAPTER
+    if not merged or not adapter.is_file():
+        return
+    with (
+        job.pretrained.open_weights(scalar_head=scalar_head) as base,
+        open_tensors([adapter]) as adapters,
+        open_tensors(merged) as saved,
+    ):
+        again = core.merge_adapters(job.describe(scalar_head=scalar_head), base, adapters)
+        for name in saved.shapes.keys() & again.shapes.keys():
+            old, new = saved.read(name), again.read(name).float()
+            rounding = 8 * torch.finfo(old.dtype).eps * float(new.abs().max())
+            if old.shape != new.shape or (old.float() - new).abs().max() > rounding:
+                raise InputError(
+                    f"{folder} holds a run to resume, but its model/ is not its adapter/ merged "
+                    f"into model {job.settings.model} ({name} differs). Put the earlier weights "
+                    "back, or choose another `output`."
+                )

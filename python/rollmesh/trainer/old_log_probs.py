@@ -1,0 +1,62 @@
+"""Old log-probabilities for `Policy.train`, on kernels that are not exact.
+
+A ratio is taken against the trainer's log-probabilities under the weights that drew the sample. An
+update replaces those weights, so it first scores every sample that a later update may be given.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+
+from rollmesh._engine import core
+from rollmesh.trainer.sample import Sample
+
+
+class OldLogProbs:
+    """Follows the samples that the policy's present weights drew, while the user holds them."""
+
+    def __init__(self, policy: core.HostedModel) -> None:
+        self._policy = policy
+        self._version = policy.version
+        self._groups: list[tuple[core.Prompt, list[weakref.ref[Sample]]]] = []
+
+    def follow(self, groups: Iterable[Sequence[Sample]]) -> None:
+        """Takes what `Policy.sample` is about to return."""
+        self._forget_stale()
+        self._groups += [
+            (core.Prompt(0, group[0].prompt_ids), [weakref.ref(sample) for sample in group])
+            for group in groups
+        ]
+
+    def train(
+        self,
+        samples: Sequence[Sample],
+        distribution: core.Distribution,
+        objective: core.Objective,
+        groups: Sequence[core.Group],
+        step: int,
+        check: Callable[[], None],
+    ) -> dict[str, float]:
+        """`core.train` on `groups`, which hold `samples` in their order."""
+        self._forget_stale()
+        given = {id(sample) for sample in samples}
+        drawn = [sample._drawn for sample in samples]
+        waiting = []
+        for prompt, references in self._groups:
+            alive = (reference() for reference in references)
+            others = [each._drawn for each in alive if each and id(each) not in given]
+            if own := [each for each in others if each and not each.old_log_probs]:
+                for each in own:
+                    each.reward = 0  # one without would be left out
+                drawn += own
+                waiting.append(core.Group(prompt, own))
+        metrics, scores = core.train_and_score(
+            self._policy, distribution, objective, groups, waiting, step, check
+        )
+        for scored, old in zip(drawn, scores, strict=True):
+            assert scored
+            scored.old_log_probs = old
+        return metrics
+
+    def _forget_stale(self) -> None:
+        if self._version != self._policy.version:
+            self._version, self._groups = self._policy.version, []

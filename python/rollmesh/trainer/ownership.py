@@ -1,0 +1,342 @@
+"""The manifest of the files that a run has written. A run changes and deletes no others.
+
+A file is the run's own while it has the checksum that the manifest lists, so one that the user has
+edited or replaced is the user's, as is any link. Each file enters the manifest before it gets its
+name, so that no crash can make the run disown it.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field, field_validator
+
+from rollmesh.errors import InputError
+from rollmesh.system import files
+
+MANIFEST = "rollmesh.json"
+# Of the whole folder but for its checkpoints.
+FORMAT_VERSION = 2
+
+
+class ForeignFileError(InputError):
+    """The run would have to change a file that is not its own."""
+
+
+class _Entry(BaseModel):
+    size: int
+    checksum: str
+    # While the file has this `files.stamp`, it need not be read again.
+    stamp: str = ""
+    # A log that is being written. Whatever follows its first `size` bytes is the run's too.
+    grows: bool = False
+
+
+class _Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    # It is in the names of the run's temporary files, and in its checkpoints.
+    id: str = Field(default_factory=files.new_tag, pattern="^[0-9a-f]{16}$")
+    run: dict[str, Any] = {}
+    files: dict[str, _Entry] = {}
+    # Those that may or may not have replaced the entries above yet.
+    pending: dict[str, _Entry] = {}
+
+    @field_validator("files", "pending")
+    @classmethod
+    def _stay_inside(cls, entries: dict[str, _Entry]) -> dict[str, _Entry]:
+        if any(Path(name).is_absolute() or ".." in Path(name).parts for name in entries):
+            raise ValueError("a path leads out of the folder")
+        return entries
+
+
+class _Log:
+    """What a log holds, as far as this process has checked or written it."""
+
+    def __init__(self, path: Path, size: int) -> None:
+        self.size = size
+        self.hash = files.hash_start(path, size)
+
+    def describe(self, *, grows: bool) -> _Entry:
+        return _Entry(size=self.size, checksum=self.hash.hexdigest(), grows=grows)
+
+
+class OwnedFiles:
+    """Names are relative to the run's folder. Nothing is written before the first change."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.has_manifest = os.path.lexists(folder / MANIFEST)
+        self._manifest = _read_manifest(folder / MANIFEST) if self.has_manifest else _Manifest()
+        self._entries = self._manifest.files
+        self._logs: dict[str, _Log] = {}
+        self._lock = threading.RLock()  # workers' output arrives on another thread
+        self._is_changed = self._is_closed = False
+        for name, entry in self._manifest.pending.items():
+            if self._matches(name, entry):
+                self._entries[name] = entry
+        self._manifest.pending = {}
+
+    @property
+    def id(self) -> str:
+        return self._manifest.id
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What the run notes about itself. It is stored with the next change, or by `save`."""
+        return self._manifest.run
+
+    @record.setter
+    def record(self, record: dict[str, Any]) -> None:
+        self._manifest.run = record
+
+    def listed(self, folder: str) -> list[str]:
+        """What the run has written under a folder, whatever has become of it since."""
+        with self._lock:
+            return sorted(name for name in self._entries if name.startswith(f"{folder}/"))
+
+    def is_listed(self, name: str) -> bool:
+        return name in self._entries
+
+    def owns(self, name: str) -> bool:
+        return name in self._entries and self._matches(name, self._entries[name])
+
+    def is_foreign(self, name: str) -> bool:
+        return os.path.lexists(self.folder / name) and not self.owns(name)
+
+    def require(self, names: Iterable[str]) -> None:
+        """Raises unless the run may write each of these."""
+        for name in names:
+            if self.is_foreign(name):
+                raise self._refusal(name)
+
+    def adopt(self, name: str, *, grows: bool = False) -> None:
+        """Lists a file that the run wrote before it had a manifest."""
+        path = self.folder / name
+        if path.is_file() and not path.is_symlink():
+            self._entries[name] = _describe(path).model_copy(update={"grows": grows})
+
+    def write(self, name: str, content: str | bytes, *, grows: bool = False) -> None:
+        data = content.encode() if isinstance(content, str) else content
+        entry = _Entry(size=len(data), checksum=files.Hash(data).hexdigest(), grows=grows)
+        with self._lock:
+            self.require([name])
+            self._logs.pop(name, None)
+            with self._adding({name: entry}):
+                (self.folder / name).parent.mkdir(exist_ok=True)
+                files.write_whole(self.folder / name, data, self.id)
+
+    def append(self, name: str, content: str | bytes) -> None:
+        data = content.encode() if isinstance(content, str) else content
+        path = self.folder / name
+        with self._lock, files.writing(path):
+            if not path.is_file() or not path.stat().st_size:
+                # A log is known by its start, so that must be in the manifest.
+                if data and not self._is_closed:
+                    self.write(name, data, grows=True)
+                return
+            log = self._open_log(name)
+            with path.open("ab") as file:
+                file.write(data)
+            log.hash.update(data)
+            log.size += len(data)
+
+    def cut(self, name: str, size: int) -> None:
+        """Keeps the first `size` bytes of a log."""
+        path = self.folder / name
+        with self._lock:
+            if not size:
+                self.write(name, b"")
+            elif size < path.stat().st_size:
+                self._open_log(name)
+                log = self._logs[name] = _Log(path, size)
+                self._entries[name] = log.describe(grows=True)
+                self.save()
+                os.truncate(path, size)
+
+    def remove(self, name: str) -> None:
+        """Deletes the file if it is the run's own, and forgets it in any case."""
+        with self._lock:
+            if self.owns(name):
+                (self.folder / name).unlink()
+            self._logs.pop(name, None)
+            self._entries.pop(name, None)
+            self._is_changed = True
+
+    @contextlib.contextmanager
+    def write_folder(self, name: str) -> Iterator[Path]:
+        """Yields an empty folder to fill. Its files then replace the run's own under `name`, and
+        all others there stay. The logs so far are on the disk before it is."""
+        path = self.folder / name
+        with files.staging(path, self.id) as partial:
+            yield partial
+            files.sync_folder(partial)
+            new = {
+                f"{name}/{each}": _describe(partial / each) for each in files.list_files(partial)
+            }
+            self.require(new)
+            with self._lock:
+                self._sync_logs(grows=True)
+                with self._adding(new):
+                    self._remove_each(name)  # first, so that old and new files never mix
+                    files.publish(partial, path)
+
+    def remove_folder(self, name: str) -> None:
+        """Others' files in it stay. So does all of a folder that the user has linked to."""
+        path, listed = self.folder / name, self.listed(name)
+        if path.is_dir() and not path.is_symlink():
+            if all(self.owns(f"{name}/{each}") for each in files.list_files(path)):
+                # It loses its name first, so that what is left of it is never taken for whole.
+                shutil.rmtree(path.rename(files.partial_path(path, self.id)))
+            else:
+                self._remove_each(name)
+        self._forget(listed)
+
+    def set_aside(self, name: str, ending: str) -> Path:
+        """Gives one of the run's folders a name that is free, and leaves it to the user."""
+        aside, count = self.folder / f"{name}.{ending}", 1
+        while os.path.lexists(aside):
+            count += 1
+            aside = self.folder / f"{name}.{ending}-{count}"
+        (self.folder / name).rename(aside)
+        self._forget(self.listed(name))
+        return aside
+
+    def scratch(self) -> contextlib.AbstractContextManager[Path]:
+        """An empty folder for the length of a `with`."""
+        return files.staging(self.folder, self.id)
+
+    def remove_leftovers(self) -> None:
+        """The temporary files of a start that was killed."""
+        pattern = files.partial_path(Path("*"), self.id).name
+        with self._lock:
+            for depth in ("", "*/", "checkpoints/*/"):
+                for path in list(self.folder.glob(depth + pattern)):
+                    if path.is_dir():
+                        shutil.rmtree(path, ignore_errors=True)
+                    else:
+                        path.unlink()
+
+    def save(self) -> None:
+        with self._lock:
+            content = files.seal(self._manifest.model_dump(mode="json"))
+            files.write_whole(self.folder / MANIFEST, content, self.id)
+            self._is_changed = self.has_manifest = True
+
+    def close(self, still_growing: str) -> None:
+        """Notes where each log ends, so that what the user adds to one is noticed. Those under the
+        folder `still_growing` may still be appended to."""
+        with self._lock:
+            self._is_closed = True
+            # If this fails, the manifest stays as after a crash, which is safe.
+            with contextlib.suppress(OSError):
+                if self._is_changed:
+                    for name, entry in self._entries.items():
+                        entry.grows &= not self._is_as_listed(name)
+                    self._sync_logs(grows=False)
+                    for name in self.listed(still_growing):
+                        self._entries[name].grows = True
+                    self.save()
+
+    def _refusal(self, name: str) -> ForeignFileError:
+        if self.is_listed(name):
+            return ForeignFileError(
+                f"{self.folder / name} has been changed since the run wrote it, so the run will "
+                "not write there. Move it away, and repeat the command."
+            )
+        return ForeignFileError(
+            f"{self.folder} already holds {name}, which this run did not write. Choose another "
+            "`output`, or move it away."
+        )
+
+    def _is_as_listed(self, name: str) -> bool:
+        path = self.folder / name
+        return path.is_file() and path.stat().st_size == self._entries[name].size
+
+    def _matches(self, name: str, entry: _Entry) -> bool:
+        path = self.folder / name
+        if path.is_symlink() or not path.is_file():
+            return False
+        if entry.grows:
+            return files.hash_start(path, entry.size).hexdigest() == entry.checksum
+        return path.stat().st_size == entry.size and (
+            files.stamp(path) == entry.stamp or files.checksum(path) == entry.checksum
+        )
+
+    @contextlib.contextmanager
+    def _adding(self, entries: dict[str, _Entry]) -> Iterator[None]:
+        """The body gives these files their names."""
+        self._manifest.pending = entries
+        self.save()
+        try:
+            yield
+        except BaseException:
+            self._entries |= {
+                name: entry for name, entry in entries.items() if self._matches(name, entry)
+            }
+            raise
+        for name, entry in entries.items():
+            entry.stamp = files.stamp(self.folder / name)
+        self._entries |= entries
+        self._manifest.pending = {}
+
+    def _open_log(self, name: str) -> _Log:
+        path = self.folder / name
+        if log := self._logs.get(name):
+            if path.is_symlink() or path.stat().st_size != log.size:
+                raise self._refusal(name)
+            return log
+        self.require([name])
+        if path.stat().st_nlink > 1:  # a backup made of hard links must not change with it
+            shutil.copyfile(path, files.partial_path(path, self.id)).replace(path)
+        log = _Log(path, path.stat().st_size)
+        if not self._entries[name].grows:
+            self._entries[name] = log.describe(grows=True)
+            self.save()
+        self._logs[name] = log
+        self._is_changed = True
+        return log
+
+    def _sync_logs(self, *, grows: bool) -> None:
+        for name, log in self._logs.items():
+            path = self.folder / name
+            if path.is_file() and path.stat().st_size == log.size:  # unless a write has failed
+                files.sync(path)
+                self._entries[name] = log.describe(grows=grows)
+
+    def _remove_each(self, folder: str) -> None:
+        for name in sorted(self.listed(folder), key=files.is_marker, reverse=True):
+            self.remove(name)
+            if (parent := (self.folder / name).parent) != self.folder / folder:
+                with contextlib.suppress(OSError):
+                    parent.rmdir()
+
+    def _forget(self, names: Iterable[str]) -> None:
+        with self._lock:
+            for name in names:
+                self._entries.pop(name, None)
+            self._is_changed = True
+
+
+def _describe(path: Path) -> _Entry:
+    return _Entry(size=path.stat().st_size, checksum=files.checksum(path))
+
+
+def _read_manifest(path: Path) -> _Manifest:
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
+        content = json.loads(path.read_bytes())
+        if (version := content["format_version"]) > FORMAT_VERSION:
+            raise InputError(
+                f"{path.parent} has format {version}, but this Rollmesh reads {FORMAT_VERSION}. "
+                "Upgrade it."
+            )
+        if files.is_sealed(content):
+            return _Manifest.model_validate(content)
+    raise InputError(
+        f"{path} is damaged, or is not a run's, so the files beside it cannot be told from yours. "
+        "Put it back, or choose another `output`."
+    )

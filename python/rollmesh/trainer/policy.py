@@ -1,0 +1,363 @@
+"""The verbs of a training loop that the user owns."""
+
+import contextlib
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Literal, Self
+
+import torch
+
+from rollmesh._engine import core
+from rollmesh.config.recipe_file import read_settings
+from rollmesh.data.chat.messages import Chat, Messages
+from rollmesh.data.loss_masks import mark_answer, mark_turns
+from rollmesh.data.row_formats import as_messages, is_answered, read_text
+from rollmesh.distributed.launch import open_workers
+from rollmesh.distributed.launch_env import find_seat
+from rollmesh.distributed.local_launcher import follow
+from rollmesh.errors import InputError
+from rollmesh.planning.job import Call, Job, Step
+from rollmesh.system import files
+from rollmesh.trainer import engine_settings
+from rollmesh.trainer.old_log_probs import OldLogProbs
+from rollmesh.trainer.sample import (
+    Sample,
+    from_group,
+    is_drawn,
+    set_advantage,
+    to_engine,
+    to_groups,
+)
+from rollmesh.trainer.trainable_model import Learner
+
+LossName = Literal["grpo", "gspo", "cispo", "sft", "dpo", "ipo"]
+LossFunction = Callable[[list[torch.Tensor]], torch.Tensor]
+
+_RATIO_LOSSES = {"grpo": "clipped", "gspo": "gspo", "cispo": "cispo"}
+_PAIR_LOSSES = {"dpo": "sigmoid", "ipo": "ipo"}
+# A call may bring any number of samples. These only bound the KV cache and the micro-batches.
+_PLANNED_ROWS = 32
+_PLANNED_SAMPLES = 8
+
+
+class Policy:
+    """A language model on its workers, with an optimiser. Use it in a `with`, or `close` it.
+
+    `settings` are the recipe's `revision`, `chat_template`, `chat_template_kwargs`, `eos_token`,
+    `seed`, `sampling`, `loss`, `optimizer`, `lora`, `dtype`, `save_dtype`, `device`, `kernels`,
+    `workers`, `memory_gib`, `launcher`, `cluster` and `placement`. With `reference`, `score` can
+    ask the starting model. A decaying learning rate needs `steps`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        max_prompt_tokens: int = 512,
+        reference: bool = False,
+        steps: int | None = None,
+        **settings: Any,
+    ) -> None:
+        self._settings = own = read_settings({"model": os.fspath(model), **settings}, "Policy")
+        if own.optimizer.schedule != "constant" and not steps:
+            raise InputError(
+                f"Policy: `optimizer.schedule` is {own.optimizer.schedule}. Give `steps`, over "
+                "which it decays."
+            )
+        if own.loss.kl_in == "reward" or own.loss.kind != "clipped":
+            raise InputError(
+                "Policy: `train` takes the kind of loss, and rewards are yours. Remove `loss.kind` "
+                "and `loss.kl_in`."
+            )
+        if (seat := find_seat(own)) and not seat.leads:
+            follow(seat.ticket)
+            raise SystemExit(0)  # the loop is rank 0's
+        self._last_step = steps if steps and own.optimizer.schedule != "constant" else math.inf
+        self._steps = self._batches = 0
+        with contextlib.ExitStack() as stack:
+            workers = stack.enter_context(open_workers(own, seat))
+            workers.collect_logs(None)
+            self._job = Job(own, workers.pool)
+            self._load(max_prompt_tokens, reference or own.loss.kl > 0, steps or 0)
+            self._stack = stack.pop_all()
+        self._close = weakref.finalize(self, self._stack.close)
+
+    def sample(
+        self,
+        prompts: Sequence[str | Messages],
+        samples: int = 1,
+        *,
+        temperature: float | None = None,
+    ) -> list[list[Sample]]:
+        """`samples` for each prompt. Those of another `temperature` than the settings' count as
+        given completions afterwards."""
+        job, usual = self._open_job(), self._settings.sampling.temperature
+        prompts = prompts if isinstance(prompts, str) else list(prompts)
+        if isinstance(prompts, str) or any(isinstance(prompt, dict) for prompt in prompts):
+            raise InputError("`sample` takes a list of prompts. Put this one in a list of its own.")
+        if not 0 < samples <= 4096 or not 0 <= (temperature or 0) < math.inf:
+            raise InputError("`sample` takes 1 to 4,096 samples, and a temperature from 0.")
+        groups = [
+            core.Group(core.Prompt(row, self._encode_prompt(prompt)), [])
+            for row, prompt in enumerate(prompts)
+        ]
+        self._batches += 1
+        sampling = engine_settings.sampling(
+            job, samples, usual if temperature is None else temperature
+        )
+        drawn = core.sample(
+            self._sampler, sampling, core.Batch(self._batches, groups), _allow_signals
+        )
+        result = [
+            from_group(group, [job.tokenizer.decode(each.tokens) for each in group.samples])
+            for group in drawn
+        ]
+        for sample in (
+            each for group in result for each in group if temperature not in (None, usual)
+        ):
+            sample._drawn = None
+        if self._old:
+            self._old.follow(result)
+        return result
+
+    def encode(self, prompt: str | Messages, completion: str) -> Sample:
+        """A given completion, with its end token."""
+        tokenizer = self._open_job().tokenizer
+        prompt = read_text(prompt, "prompt")
+        if isinstance(prompt, str):
+            marked = mark_answer(tokenizer, prompt, completion, self._positions)
+        else:
+            chat = Chat([*prompt, *as_messages(completion, "assistant")])
+            (marked,) = mark_turns(tokenizer, chat, len(prompt), self._positions, continues=True)
+        self._require_room(marked.ids)
+        start = marked.prompt_tokens
+        return Sample(marked.ids[:start], marked.ids[start:], marked.mask[start:], completion)
+
+    def score(self, samples: Iterable[Sample], *, reference: bool = False) -> list[torch.Tensor]:
+        """For each sample, its completion's log-probabilities, with 0 outside its mask."""
+        listed = self._check(samples)
+        return [
+            torch.tensor(each) for each in self._score(listed, self._are_drawn(listed), reference)
+        ]
+
+    def train(
+        self, samples: Iterable[Sample], loss: LossName | LossFunction = "grpo"
+    ) -> dict[str, float]:
+        """One update. A function gets what `score` gives, and returns the loss as a scalar."""
+        listed = self._check(samples)
+        if self._steps >= self._last_step:
+            raise InputError(
+                f"the learning rate has decayed over all {self._steps} `steps`. Give more."
+            )
+        as_drawn = loss not in ("sft", *_PAIR_LOSSES) and self._are_drawn(listed)
+        own = [to_engine(sample, as_drawn=as_drawn) for sample in listed]
+        value = {}
+        if callable(loss):
+            kind, value = "weighted", {"loss": self._differentiate(loss, listed, own, as_drawn)}
+        else:
+            kind = self._prepare(loss, listed, own, as_drawn)
+        groups = to_groups(listed, own, 2 if loss in _PAIR_LOSSES else None)
+        self._sampler.release()
+        objective = engine_settings.objective(self._settings, kind)
+        update = (self._distribution(as_drawn), objective, groups, self._steps + 1, _allow_signals)
+        if self._old and loss in _RATIO_LOSSES:
+            metrics = self._old.train(listed, *update)
+        else:
+            metrics = core.train(self._learner.hosted, *update)
+        self._steps += 1
+        if not as_drawn:
+            del metrics["logprob_gap"]
+        return metrics | value
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """For `from_pretrained`. With LoRA the model is merged, and `adapter/` in it is PEFT's."""
+        self._open_job()
+        path = Path(folder).absolute()
+        with files.new_folder(path) as partial:
+            self._learner.save_model(partial, self._settings.save_dtype)
+            if self._settings.lora:
+                (partial / "adapter").mkdir()
+                self._learner.save_adapters(partial / "adapter")
+
+    def close(self) -> None:
+        """Ends the workers."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        if self._close.detach():
+            self._stack.__exit__(kind, error, trace)
+
+    def _load(self, max_prompt_tokens: int, has_reference: bool, steps: int) -> None:
+        job, settings = self._job, self._settings
+        self._vocabulary = job.tokenizer.vocabulary  # first, since new tokens enlarge the model
+        self._max_prompt_tokens = job.room_for_prompts(max(1, max_prompt_tokens))
+        self._positions = self._max_prompt_tokens + settings.sampling.max_new_tokens
+        calls = [Call("train", job.describe()), Call("generate", job.describe(), "train")]
+        calls += [job.reference_call()] if has_reference else []
+        step = Step(_PLANNED_ROWS, _PLANNED_SAMPLES, has_pairs=has_reference, streams=False)
+        prompt, answer = self._max_prompt_tokens, settings.sampling.max_new_tokens
+        job.fit(calls, step, prompt, prompt / 2, answer, max(1, answer / 2))
+        job.announce()
+        self._frozen = None
+        if has_reference and not settings.lora:
+            self._frozen = job.load_frozen("reference", "reference", job.pretrained)
+            self._frozen.offload([])
+        optimizer = settings.optimizer
+        self._learner = Learner(
+            job, "train", engine_settings.optimization(optimizer, optimizer.lr, steps)
+        )
+        self._learner.start()
+        self._old = None if job.is_exact else OldLogProbs(self._learner.hosted)
+        self._sampler = job.open_mirror("generate", self._learner.hosted)
+        start = self._frozen or self._learner.base
+        self._reference = job.open_mirror("reference", start) if start and has_reference else None
+
+    def _open_job(self) -> Job:
+        if not self._close.alive:
+            raise InputError("this Policy is closed. Make another.")
+        return self._job
+
+    def _encode_prompt(self, prompt: str | Messages) -> list[int]:
+        tokenizer = self._job.tokenizer
+        given = read_text(prompt, "prompt")
+        if isinstance(given, str):
+            (ids,) = tokenizer.encode([given])
+        else:
+            text = tokenizer.template.ask(Chat(given), continues=is_answered(given))
+            (ids,) = tokenizer.encode([text], is_chat=True)
+        tokenizer.check_ids(ids)
+        if not 0 < len(ids) <= self._max_prompt_tokens:
+            raise InputError(
+                f"a prompt has {len(ids)} tokens, but `max_prompt_tokens` allows 1 to "
+                f"{self._max_prompt_tokens}."
+            )
+        return ids
+
+    def _check(self, samples: Iterable[Sample]) -> list[Sample]:
+        self._open_job()
+        vocabulary = self._vocabulary
+        listed: list[Sample] = [samples] if isinstance(samples, Sample) else list(samples)
+        for sample in listed:
+            if not isinstance(sample, Sample):
+                raise InputError(
+                    f"this takes a flat list of Samples, but one is a {type(sample).__name__}."
+                )
+            ids = [*sample.prompt_ids, *sample.completion_ids]
+            if not sample.prompt_ids or len(sample.mask) != len(sample.completion_ids):
+                raise InputError("a sample needs a prompt, and a mask as long as its completion.")
+            if min(ids) < 0 or max(ids) >= vocabulary:
+                raise InputError(
+                    f"a sample has an id outside the model's {vocabulary}. Use its own tokenizer."
+                )
+            self._require_room(ids)
+        return listed
+
+    def _require_room(self, ids: Sequence[int]) -> None:
+        if len(ids) > self._positions:
+            raise InputError(
+                f"a sample has more than the {self._positions} tokens that `max_prompt_tokens` and "
+                "`sampling.max_new_tokens` allow. Raise either."
+            )
+
+    def _are_drawn(self, samples: Sequence[Sample]) -> bool:
+        return self._settings.sampling.temperature > 0 and all(map(is_drawn, samples))
+
+    def _distribution(self, as_drawn: bool) -> core.Distribution:
+        return (
+            engine_settings.distribution(self._job, self._settings.sampling.temperature)
+            if as_drawn
+            else core.Distribution()
+        )
+
+    def _score(
+        self, samples: Sequence[Sample], as_drawn: bool, reference: bool
+    ) -> list[list[float]]:
+        mirror = self._reference if reference else self._sampler
+        if mirror is None:
+            raise InputError(
+                "this needs the starting model. Make the Policy with `reference=True`."
+            )
+        groups = to_groups(samples, [to_engine(sample, as_drawn=as_drawn) for sample in samples])
+        frozen = self._frozen if reference else None
+        if frozen:
+            frozen.restore()
+        scores = core.score(mirror, self._distribution(as_drawn), groups, _allow_signals)
+        if frozen:
+            frozen.offload([])
+        return [each for group in scores for each in group]
+
+    def _prepare(
+        self, loss: str, samples: Sequence[Sample], own: Sequence[core.Sample], as_drawn: bool
+    ) -> str:
+        """Gives `own` what a built-in loss reads, and returns the engine's name for that."""
+        if loss == "sft":
+            return "likelihood"
+        if loss in _PAIR_LOSSES:
+            pairs = list(zip(samples[::2], samples[1::2], strict=False))
+            if len(samples) % 2 or not all(
+                a.prompt_ids == b.prompt_ids and any(a.mask) and any(b.mask) for a, b in pairs
+            ):
+                raise InputError(
+                    f"{loss} takes pairs: a chosen sample, and then a rejected one with the same "
+                    "prompt."
+                )
+            for each, scores in zip(own, self._score(samples, False, True), strict=True):
+                each.reference_sum = math.fsum(scores)
+            return _PAIR_LOSSES[loss]
+        if loss not in _RATIO_LOSSES:
+            raise InputError(
+                f"`loss` is {loss}. Give a function, or one of sft, "
+                f"{', '.join(_RATIO_LOSSES | _PAIR_LOSSES)}."
+            )
+        if not as_drawn:
+            raise InputError(
+                f"{loss} needs samples as `sample` drew them, at the settings' temperature, which "
+                "is above 0."
+            )
+        for each, sample in zip(own, samples, strict=True):
+            set_advantage(each, sample.advantage)
+        if self._settings.loss.kl > 0:
+            for each, scores in zip(own, self._score(samples, True, True), strict=True):
+                each.reference_log_probs = scores
+        return _RATIO_LOSSES[loss]
+
+    def _differentiate(
+        self,
+        loss: LossFunction,
+        samples: Sequence[Sample],
+        own: Sequence[core.Sample],
+        as_drawn: bool,
+    ) -> float:
+        """By the chain rule, a sum of the log-probabilities weighed by the loss's slopes has the
+        loss's gradient. So the function runs here, once, and only numbers go to the workers."""
+        log_probs = [
+            torch.tensor(each, requires_grad=True) for each in self._score(samples, as_drawn, False)
+        ]
+        with torch.enable_grad():
+            value = loss(log_probs)
+        if not isinstance(value, torch.Tensor) or value.numel() != 1 or not value.requires_grad:
+            raise InputError(
+                "a loss function must return one number, computed with torch from the "
+                "log-probabilities that it is given."
+            )
+        for each, slopes in zip(
+            own, torch.autograd.grad(value, log_probs, materialize_grads=True), strict=True
+        ):
+            each.advantages = (-slopes).tolist()
+        return value.item()
+
+
+def _allow_signals() -> None:
+    """Python's handlers run only while Python does."""

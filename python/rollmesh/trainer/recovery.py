@@ -1,0 +1,53 @@
+"""Runs a job on its workers, and goes on from the last checkpoint with new ones if one is lost."""
+
+from typing import Any
+
+from rollmesh.config.recipe import Recipe
+from rollmesh.distributed.launch import open_workers
+from rollmesh.distributed.launch_env import Seat
+from rollmesh.errors import LostWorkerError, WorkerError
+from rollmesh.system import streams
+from rollmesh.system.progress import Progress
+
+
+def run_with_restarts(recipe: Recipe, seat: Seat | None, *, trains: bool) -> dict[str, Any]:
+    with streams.surviving_stderr():
+        return _run_until_done(recipe, seat, trains=trains)
+
+
+def _run_until_done(recipe: Recipe, seat: Seat | None, *, trains: bool) -> dict[str, Any]:
+    """All workers are replaced: the survivors are past the checkpoint, and one that waits for the
+    lost worker in a collective cannot be called back. A seat's launcher does that itself."""
+    allowed = 0 if seat else recipe.cluster.restarts
+    restarts, restarted_from = 0, None
+    while True:
+        try:
+            return _run_once(recipe, seat, trains=trains, is_restart=restarts > 0)
+        except LostWorkerError as error:
+            if not allowed:
+                raise
+            from rollmesh.trainer.checkpoints import list_checkpoints
+
+            newest = max(list_checkpoints(recipe.output), default=None)
+            restarts = 1 + (restarts if newest == restarted_from else 0)
+            restarted_from = newest
+            if restarts > allowed:
+                raise WorkerError(
+                    f"{error} Workers have been lost {restarts} times with no checkpoint in "
+                    f"between, and `cluster.restarts` is {allowed}. Mend the cause, or lower "
+                    "`checkpoint.every`, and run the command again."
+                ) from None
+            Progress().warn(f"{error} Starting new workers (try {restarts} of {allowed}).")
+
+
+def _run_once(
+    recipe: Recipe, seat: Seat | None, *, trains: bool, is_restart: bool
+) -> dict[str, Any]:
+    with open_workers(recipe, seat) as workers:
+        # Only now, so that workers are not kept waiting for transformers to load.
+        from rollmesh.trainer.evaluation import run_evaluation
+        from rollmesh.trainer.training_loop import run_training
+
+        if trains:
+            return run_training(recipe, workers, is_restart=is_restart)
+        return run_evaluation(recipe, workers)

@@ -1,0 +1,334 @@
+"""The files that a run leaves in `output`, and whether another may go on from them."""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+from rollmesh.config.recipe import Placement, Recipe
+from rollmesh.config.recipe_file import dump_recipe
+from rollmesh.distributed.logs import LogFolder
+from rollmesh.errors import InputError
+from rollmesh.models.model_files import SMALL_FILES
+from rollmesh.planning.job import Earlier, Job
+from rollmesh.planning.plan_summary import describe_plan
+from rollmesh.system.json_lines import read_log, to_json_lines
+from rollmesh.system.progress import Progress
+from rollmesh.trainer import checkpoints, format_1, run_inputs, run_settings
+from rollmesh.trainer.algorithms.base import Algorithm
+from rollmesh.trainer.ownership import FORMAT_VERSION, MANIFEST, ForeignFileError, OwnedFiles
+from rollmesh.trainer.report.page import check_page_path, write_report
+
+_STEP_LOGS = ("samples.jsonl", "metrics.jsonl", "eval.jsonl")
+_REFERENCE = "reference.jsonl"
+_WORKER_LOGS = "logs"
+_REPORT = "report.html"
+_FILES = (*_STEP_LOGS, _REFERENCE, "recipe.yaml", "plan.json", "trace.json")
+# What a loader would read of a folder, beside the run's own files or in their place.
+_MODEL_FILES = (*SMALL_FILES, "model*.safetensors*", "adapter_config.json", "adapter_model.*")
+_LINE_START = re.compile(rb'\{"step": (\d+)[,}]')
+
+
+class _Record(BaseModel):
+    """What the manifest holds about the run."""
+
+    recipe: dict[str, Any]
+    inputs: run_inputs.Inputs
+    workers: int
+    placement: Placement | None
+    code: list[run_inputs.CodeVersion] = []
+    # The step and the dtype of model/, once that is whole.
+    model: tuple[int, str] | None = None
+
+
+class RunFolder:
+    """A context manager: no other run can use the folder meanwhile."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.path = recipe.output
+        self.results = ("model", "adapter") if recipe.lora else ("model",)
+        self._recipe = recipe
+        self._progress = Progress()
+        self._earlier: _Record | None = None
+
+    def __enter__(self) -> Self:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise InputError(f"{self.path}: {error.strerror}. Choose another `output`.") from None
+        try:
+            self._claim()
+        except BaseException:
+            os.close(self._lock)
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.files.close(_WORKER_LOGS)
+        with contextlib.suppress(OSError):
+            self.path.rmdir()  # if the run was refused before it wrote anything
+        os.close(self._lock)
+
+    @property
+    def worker_logs(self) -> LogFolder:
+        return LogFolder(
+            self.path / _WORKER_LOGS,
+            lambda name, data: self.files.append(f"{_WORKER_LOGS}/{name}", data),
+        )
+
+    def recall(self, workers: int) -> Earlier | None:
+        """The placement is kept too, unless the user has asked for another. Speeds that were
+        measured anew could lead to another plan, and so to other bits."""
+        if not (record := self._earlier):
+            return None
+        keeps_plan = record.workers == workers and run_settings.asks_for_same_plan(
+            Recipe.model_validate(record.recipe), self._recipe
+        )
+        inputs = record.inputs
+        return Earlier(
+            record.placement if keeps_plan else None, inputs.dtype, inputs.started, inputs.commits
+        )
+
+    def begin(
+        self, algorithm: Algorithm[Any], state: checkpoints.State, steps: int, *, is_restart: bool
+    ) -> None:
+        """Refuses inputs that have changed, and records them. The run goes from `state` to
+        `steps`."""
+        job, earlier, step = algorithm.job, self._earlier, state.step
+        inputs = run_inputs.read_inputs(algorithm)
+        changes = run_inputs.compare_inputs(earlier.inputs, inputs, self._recipe) if earlier else []
+        if not changes and state.data_fingerprint != algorithm.data["train"].fingerprint:
+            self._review_other_tokens(state)
+        if changes and (step or is_restart):
+            raise self._refusal(changes)
+        if earlier and not earlier.inputs.models and self._recipe.lora:
+            format_1.check_base(job, self.path, scalar_head=self._recipe.algorithm == "reward")
+        plan = {"format_version": FORMAT_VERSION, **describe_plan(job)}
+        code = run_inputs.read_code(algorithm, step + 1)
+        self._record = _Record(
+            recipe=run_settings.to_store(self._recipe),
+            inputs=inputs,
+            workers=job.workers,
+            placement=plan["placement"],
+            code=run_inputs.add_version(earlier.code if earlier else [], code),
+            model=earlier.model if earlier and step == steps else None,
+        )
+        if not self.has_results(steps):
+            self._require_results()
+
+        if changes:
+            self._progress.say(f"{'; '.join(changes)}. No step was saved, so the run starts again.")
+            self.files.remove(_REFERENCE)
+        if step and earlier and (edited := run_inputs.list_edited(earlier.code, code)):
+            self._progress.warn(
+                f"the code in {', '.join(edited)} has changed since the run last started. It "
+                f"applies from step {step + 1}, as {MANIFEST} records."
+            )
+        self._store_record()
+        self.files.remove_leftovers()
+        if earlier and not earlier.inputs.models:
+            format_1.remove_leftovers(self.path)
+        self.write_unless_edited("plan.json", json.dumps(plan, indent=2) + "\n")
+        self.write_unless_edited("recipe.yaml", dump_recipe(self._recipe))
+
+    def _review_other_tokens(self, state: checkpoints.State) -> None:
+        """For when the model would be given other tokens than before, and no record says why."""
+        newest = self.checkpoints.path(state.step)
+        if state.format_version == 1 and format_1.has_same_files(self._recipe, newest):
+            self._progress.warn(
+                "this version of Rollmesh turns the rows of `data.train` into other tokens than "
+                f"the run had up to step {state.step}. `rollmesh data` shows the new ones."
+            )
+            return
+        way_on = "" if self._recipe.lora else f" With `model={newest}`, it has these weights."
+        raise InputError(
+            f"{self.path} holds a run to resume, but the prompts of `data.train` have changed, or "
+            "the way in which Rollmesh turns them into tokens has. Undo that, or start a run with "
+            f"another `output`.{way_on}"
+        )
+
+    def _refusal(self, changes: Iterable[str]) -> InputError:
+        return InputError(
+            f"{self.path} holds a run to resume, but {'; '.join(changes)}. Undo that, or choose "
+            "another `output`."
+        )
+
+    def rewind(self, step: int) -> None:
+        """Cuts the logs back to `step`, so that each step appears once."""
+        for name in _STEP_LOGS:
+            if (self.path / name).exists():
+                self.files.cut(name, _measure_log(self.path / name, step) if step else 0)
+            elif name != "eval.jsonl":
+                if step:
+                    self._progress.warn(
+                        f"{self.path / name} is gone. It begins at step {step + 1}."
+                    )
+                self.files.write(name, "")
+
+    def add_step(
+        self, samples: Iterable[Mapping[str, object]], metrics: Mapping[str, float]
+    ) -> None:
+        self.files.append("samples.jsonl", to_json_lines(samples))
+        self.files.append("metrics.jsonl", to_json_lines([metrics]))
+
+    def add_evaluation(self, step: int, result: Mapping[str, object]) -> None:
+        self.files.append("eval.jsonl", to_json_lines([{"step": step, **result}]))
+
+    def evaluations(self) -> dict[int, dict[str, Any]]:
+        return {entry["step"]: entry for entry in read_log(self.path / "eval.jsonl")}
+
+    def has_results(self, step: int) -> bool:
+        """Whether model/ and adapter/ have been written for this step, and are still there."""
+        names = [name for folder in self.results for name in self.files.listed(folder)]
+        return self._record.model == (step, self._recipe.save_dtype) and all(
+            (self.path / name).exists() for name in names
+        )
+
+    def write_results(
+        self, job: Job, step: int, fill: Mapping[str, Callable[[Path], None]]
+    ) -> None:
+        """`fill` has a function for each of `results`. Those that are up to date stay."""
+        if self.has_results(step):
+            for name in (name for folder in self.results for name in self.files.listed(folder)):
+                if not self.files.owns(name):
+                    self._progress.warn(
+                        f"{self.path / name} has been changed since the run wrote it, and stays "
+                        "as it is. To get the run's own back, move it away and repeat the command."
+                    )
+            return
+        if self._recipe.lora:  # merging reads the base weights again
+            now = run_inputs.read_model(job, self._recipe.model)
+            if changes := list(run_inputs.compare_models(self._record.inputs.models[0], now)):
+                raise self._refusal(changes)
+        self._require_results()
+        self._record.model = None
+        self._store_record()
+        for name in self.results:
+            with self.files.write_folder(name) as folder:
+                fill[name](folder)
+        self._record.model = (step, self._recipe.save_dtype)
+        self._store_record()
+
+    def write_report(self) -> None:
+        if next(read_log(self.path / "metrics.jsonl"), None):
+            try:
+                write_report([self.path], self.path / _REPORT)
+            except ForeignFileError as error:
+                self._progress.warn(str(error))
+
+    def write_unless_edited(self, name: str, text: str) -> bool:
+        """For the files that only describe the run. Returns whether it wrote the file."""
+        if self.files.is_foreign(name):
+            self._progress.warn(
+                f"{self.path / name} is not as the run wrote it, so the run leaves it alone. Move "
+                "it away to have it kept up to date."
+            )
+            return False
+        self.files.write(name, text)
+        return True
+
+    def _store_record(self) -> None:
+        self.files.record = self._record.model_dump(mode="json")
+        self.files.save()
+
+    def _claim(self) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"another run is using {self.path}. Choose another `output`."
+            ) from None
+        if not os.access(self.path, os.W_OK):
+            raise InputError(f"{self.path} cannot be written to. Choose another `output`.")
+        self.files = OwnedFiles(self.path)
+        self.checkpoints = checkpoints.Checkpoints(self.files)
+        if not self.files.has_manifest:
+            self._adopt_format_1()
+        self._refuse_own_model_as_input()
+        for name in (*self.results, checkpoints.FOLDER, *self._recipe.loggers):
+            if os.path.lexists(path := self.path / name) and not path.is_dir():
+                kind = "a link that leads to no folder" if path.is_symlink() else "a file"
+                raise InputError(
+                    f"{path} is {kind}, and the run needs a folder there. Move it away, or choose "
+                    "another `output`."
+                )
+        if not self.files.record:
+            self._require_room()
+            return
+        self.files.require([*_STEP_LOGS, _REFERENCE])
+        has_model = any((self.path / name).exists() for name in self.files.listed("model"))
+        if has_model and not self.checkpoints.exist():
+            raise InputError(
+                f"{self.path} already holds model, and no checkpoint to resume from. Choose "
+                "another `output`, or move it away."
+            )
+        logs = (read_log(self.path / name) for name in ("metrics.jsonl", _REFERENCE))
+        if self.checkpoints.exist() or any(next(log, None) for log in logs):
+            self._earlier = record = _Record.model_validate(self.files.record)
+            resolved = {
+                "dtype": record.inputs.dtype,
+                "revision": record.inputs.commits.get(self._recipe.model),
+            }
+            earlier = Recipe.model_validate(record.recipe)
+            if changes := run_settings.list_changes(earlier, self._recipe, resolved):
+                raise self._refusal(changes)
+
+    def _adopt_format_1(self) -> None:
+        if old := format_1.read_run(self.path):
+            format_1.adopt_files(self.files, old.recipe)
+            self.files.record = _Record(
+                recipe=run_settings.to_store(old.recipe),
+                inputs=old.inputs,
+                workers=old.workers,
+                placement=old.placement,
+            ).model_dump(mode="json")
+
+    def _require_room(self) -> None:
+        """For a new run. The folder may hold anything whose name the run has no use for."""
+        taken = (self.path / checkpoints.FOLDER).glob(f"step-{'[0-9]' * 8}")
+        self.files.require([*_FILES, *(f"{checkpoints.FOLDER}/{path.name}" for path in taken)])
+        self._require_results()
+        check_page_path(self.path / _REPORT, "Choose another `output`, or move it away.")
+
+    def _require_results(self) -> None:
+        for folder in self.results:
+            found = (path for name in _MODEL_FILES for path in (self.path / folder).glob(name))
+            names = [str(path.relative_to(self.path)) for path in found]
+            self.files.require([*names, *self.files.listed(folder)])
+
+    def _refuse_own_model_as_input(self) -> None:
+        recipe, folder = self._recipe, self.path.resolve()
+        models = [
+            ("model", recipe.model),
+            *(("reward.model", each.model) for each in recipe.reward),
+        ]
+        for key, name in models:
+            written = (folder / each for each in (*self.results, checkpoints.FOLDER))
+            if (
+                name
+                and os.path.isabs(name)
+                and any(Path(name).resolve().is_relative_to(each.resolve()) for each in written)
+            ):
+                raise InputError(
+                    f"`{key}` is {name}, which is where a run in {self.path} saves its own. Choose "
+                    "another `output`."
+                )
+
+
+def _measure_log(path: Path, step: int) -> int:
+    """The bytes of its lines up to that step. A crash may have left anything after those."""
+    size = 0
+    with path.open("rb") as log:
+        for line in log:
+            start = _LINE_START.match(line)
+            if not start or int(start[1]) > step or not line.endswith(b"\n"):
+                break
+            size += len(line)
+    return size

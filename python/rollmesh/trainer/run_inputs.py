@@ -1,0 +1,97 @@
+"""What a run reads beside its recipe: models, data, the date and the user's code."""
+
+import datetime
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from rollmesh.config.recipe import Recipe
+from rollmesh.planning.job import Job
+from rollmesh.system import files
+from rollmesh.trainer.algorithms.base import Algorithm
+
+
+class ModelInput(BaseModel):
+    name: str
+    files: dict[str, str]  # the checksums of a folder's; a hub model has a commit instead
+
+
+class Inputs(BaseModel):
+    """All of these stay the same when a run resumes. A run of format 1 had only the first two."""
+
+    started: datetime.datetime  # as chat templates see it
+    dtype: str
+    models: list[ModelInput] = []  # the policy, and then the reward models
+    commits: dict[str, str] = {}  # of each hub model, which is read at that commit again
+    chat_template: str | None = None  # its checksum
+    data: dict[str, str] = {}  # the digests of `train` and `eval`
+
+
+class CodeVersion(BaseModel):
+    from_step: int
+    files: list[tuple[str, str]]  # each one's name and checksum
+
+
+def read_model(job: Job, name: str) -> ModelInput:
+    source = job.open_files(name)
+    with source.naming():
+        return ModelInput(name=name, files=source.checksums())
+
+
+def read_inputs(algorithm: Algorithm[Any]) -> Inputs:
+    job, recipe = algorithm.job, algorithm.recipe
+    names = [recipe.model, *(reward.model for reward in recipe.reward if reward.model)]
+    template = job.tokenizer.template.source
+    return Inputs(
+        started=job.started,
+        dtype=job.dtype,
+        models=[read_model(job, name) for name in (names if recipe.is_online else names[:1])],
+        commits=job.list_commits(),
+        chat_template=files.Hash(str(template).encode()).hexdigest(),
+        data={key: data.content_digest for key, data in algorithm.data.items()},
+    )
+
+
+def compare_models(before: ModelInput, now: ModelInput) -> Iterator[str]:
+    changed = [
+        name for name in before.files | now.files if before.files.get(name) != now.files.get(name)
+    ]
+    if changed:
+        more = f" and {len(changed) - 3} more" if len(changed) > 3 else ""
+        yield f"the files of model {now.name} have changed ({', '.join(changed[:3])}{more})"
+
+
+def compare_inputs(before: Inputs, now: Inputs, recipe: Recipe) -> list[str]:
+    """A clause for each input that has changed."""
+    changes = [
+        change
+        for pair in zip(before.models, now.models, strict=False)
+        for change in compare_models(*pair)
+    ]
+    if not changes and before.chat_template not in (None, now.chat_template):
+        changes.append(f"the chat template of {recipe.chat_template or recipe.model} has changed")
+    return changes + [
+        f"the rows of `data.{key}` have changed ({', '.join(getattr(recipe.data, key))})"
+        for key, digest in now.data.items()
+        if before.data.get(key, digest) != digest
+    ]
+
+
+def read_code(algorithm: Algorithm[Any], from_step: int) -> CodeVersion:
+    """Files go by their names alone, since the project may move."""
+    paths: set[Path] = set(algorithm.source_files())
+    found = sorted((path.name, files.checksum(path)) for path in paths if path.is_file())
+    return CodeVersion(from_step=from_step, files=found)
+
+
+def list_edited(versions: list[CodeVersion], now: CodeVersion) -> list[str]:
+    """The files that differ from the latest version, if there is one."""
+    return sorted({name for last in versions[-1:] for name, _ in set(last.files) ^ set(now.files)})
+
+
+def add_version(versions: list[CodeVersion], now: CodeVersion) -> list[CodeVersion]:
+    """Without the versions whose steps have all been undone."""
+    kept = [version for version in versions if version.from_step < now.from_step]
+    return kept if kept and kept[-1].files == now.files else [*kept, now]

@@ -1,0 +1,77 @@
+"""The settings that a run keeps when it resumes."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rollmesh.config.recipe import Recipe
+from rollmesh.errors import secrets
+
+_FREE_ON_RESUME = (
+    "steps", "epochs", "output", "workers", "launcher", "cluster", "placement",
+    "reward_processes", "checkpoint", "eval.every", "loggers", "trace", "save_dtype", "stream",
+    "reward.timeout", "tools.timeout", "environment.timeout", "plan", "memory_gib",
+)  # fmt: skip
+_PLANNED_BY = ("placement", "plan", "memory_gib", "stream")
+_PATHS = (
+    "model", "chat_template", "data.train", "data.eval", "reward.function", "reward.model",
+    "tools.function", "environment.function",
+)  # fmt: skip
+
+
+def to_store(recipe: Recipe) -> dict[str, Any]:
+    """With no secret in it. `Recipe.model_validate` reads it back."""
+    return dict(secrets.redact(recipe.model_dump(mode="json")))
+
+
+def asks_for_same_plan(earlier: Recipe, recipe: Recipe) -> bool:
+    return all(getattr(earlier, key) == getattr(recipe, key) for key in _PLANNED_BY)
+
+
+def list_changes(earlier: Recipe, recipe: Recipe, resolved: Mapping[str, object]) -> list[str]:
+    """A clause for each setting that must not change, and has. `resolved` has what the run made of
+    settings such as `dtype: auto`, which the recipe may now spell out."""
+    before, now = (dict(_list_leaves(to_store(each), "", "")) for each in (earlier, recipe))
+    changes = []
+    for label in before | now:
+        key = (now.get(label) or before[label])[0]
+        old, new = (side[label][1] if label in side else None for side in (before, now))
+        is_same = (
+            json.dumps(old) == json.dumps(new)
+            or secrets.PLACEHOLDER in (old, new)
+            or (key in resolved and resolved[key] == new)
+            or (key.startswith(("eval.", "data.eval")) and not earlier.data.eval)
+            or (key == "loss.kl_estimator" and not recipe.loss.kl)
+            # A path may have moved together with the folder.
+            or (key in _PATHS and _from_output(old, earlier) == _from_output(new, recipe))
+        )
+        if not is_same:
+            changes.append(f"`{label}` was {_show(old)} and is now {_show(new)}")
+    return changes
+
+
+def _list_leaves(value: Any, key: str, label: str) -> Iterator[tuple[str, tuple[str, object]]]:
+    """A label is the dotted key, with the index in any list of several sections."""
+    if key in _FREE_ON_RESUME:
+        return
+    if isinstance(value, dict):
+        dot = "." if key else ""
+        for name, inner in value.items():
+            yield from _list_leaves(inner, f"{key}{dot}{name}", f"{label}{dot}{name}")
+    elif isinstance(value, list) and any(isinstance(inner, dict) for inner in value):
+        for index, inner in enumerate(value):
+            yield from _list_leaves(inner, key, f"{label}[{index}]" if index else label)
+    else:
+        yield label, (key, value)
+
+
+def _from_output(value: object, recipe: Recipe) -> object:
+    if isinstance(value, list):
+        return [_from_output(each, recipe) for each in value]
+    is_path = isinstance(value, str) and os.path.isabs(value)
+    return os.path.relpath(str(value), recipe.output) if is_path else value
+
+
+def _show(value: object) -> str:
+    return "unset" if value is None else json.dumps(value)

@@ -1,0 +1,90 @@
+"""What `Policy`'s verbs pass to each other."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from rollmesh._engine import core
+from rollmesh.errors import InputError
+
+
+@dataclass
+class Sample:
+    """A prompt and one completion, from `Policy.sample` or `Policy.encode`."""
+
+    prompt_ids: list[int]
+    completion_ids: list[int]
+    mask: list[bool]
+    """Which of the completion's tokens count."""
+    text: str = ""
+    logprobs: list[float] | None = None
+    """The sampler's, or None if the completion was given."""
+    finish: Literal["stop", "length"] = "stop"
+    advantage: float | Sequence[float] | torch.Tensor | None = None
+    """Yours to set: one number, or one per token of the completion."""
+    _drawn: core.Sample | None = field(default=None, repr=False, compare=False)
+
+
+def is_drawn(sample: Sample) -> bool:
+    return sample._drawn is not None and sample._drawn.tokens == sample.completion_ids
+
+
+def from_group(group: core.Group, texts: Sequence[str]) -> list[Sample]:
+    return [
+        Sample(
+            group.prompt.tokens,
+            each.tokens,
+            each.mask,
+            text,
+            each.log_probs,
+            "stop" if each.finish == core.Finish.stop else "length",
+            _drawn=each,
+        )
+        for each, text in zip(group.samples, texts, strict=True)
+    ]
+
+
+def to_engine(sample: Sample, *, as_drawn: bool) -> core.Sample:
+    """`as_drawn` keeps what the sampler knew of it."""
+    own = (
+        sample._drawn.copy()
+        if as_drawn and sample._drawn
+        else core.Sample(sample.completion_ids, [])
+    )
+    own.mask = [bool(counts) for counts in sample.mask]
+    own.reward = 0  # one without would be left out
+    return own
+
+
+def set_advantage(
+    own: core.Sample, advantage: float | Sequence[float] | torch.Tensor | None
+) -> None:
+    if advantage is None:
+        raise InputError("this loss needs each sample's `advantage`. Set it.")
+    values = torch.as_tensor(advantage, dtype=torch.float64)
+    if not values.isfinite().all() or values.shape not in ((), (len(own.tokens),)):
+        raise InputError(
+            f"an `advantage` is {str(advantage)[:80]}. Give a finite number, or one for each of "
+            f"the completion's {len(own.tokens)} tokens."
+        )
+    if values.ndim:
+        own.advantages = values.tolist()
+    else:
+        own.advantage = values.item()
+
+
+def to_groups(
+    samples: Sequence[Sample], own: Sequence[core.Sample], size: int | None = None
+) -> list[core.Group]:
+    """Neighbours with the same prompt share it, `size` at a time if that is given."""
+
+    def key(index: int) -> tuple[list[int], int]:
+        return samples[index].prompt_ids, index // size if size else 0
+
+    return [
+        core.Group(core.Prompt(0, prompt), [own[index] for index in indices])
+        for (prompt, _), indices in itertools.groupby(range(len(samples)), key)
+    ]

@@ -1,0 +1,41 @@
+"""The older weights that the sampler holds under `max_staleness`, as part of a run's state."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from rollmesh._engine import core
+from rollmesh.errors import RewardError
+from rollmesh.models.tensor_files import open_tensors, save_tensors
+from rollmesh.trainer.ownership import OwnedFiles
+from rollmesh.trainer.signals import Stopped
+
+_STEM = "sampler"
+
+
+def save(sampler: core.Mirror, folder: Path) -> None:
+    save_tensors(sampler.weights(), torch.float32, folder, _STEM)
+
+
+def load(sampler: core.Mirror, folder: Path, version: int) -> None:
+    with open_tensors(folder.glob(f"{_STEM}*.safetensors")) as weights:
+        sampler.load(weights, version)
+
+
+@contextlib.contextmanager
+def kept(sampler: core.Mirror | None, owned: OwnedFiles) -> Iterator[None]:
+    """An evaluation gives the sampler the newest weights. This puts its own back afterwards, and
+    keeps them on the disk meanwhile."""
+    if sampler is None or (version := sampler.version) < 0:  # it has no weights yet
+        yield
+        return
+    with owned.scratch() as folder:
+        save(sampler, folder)
+        try:
+            yield
+        except (Stopped, RewardError):  # the run is about to be saved
+            load(sampler, folder, version)
+            raise
+        load(sampler, folder, version)

@@ -1,0 +1,126 @@
+"""A model that trains: loading it, with or without LoRA, and saving it."""
+
+from pathlib import Path
+
+import torch
+
+from rollmesh._engine import core
+from rollmesh.errors import InputError
+from rollmesh.models import adapters
+from rollmesh.models.pretrained import ADAPTER_CONFIG, Pretrained
+from rollmesh.models.tensor_files import DamagedFileError, open_tensors, save_tensors
+from rollmesh.planning.job import Job
+from rollmesh.trainer.untrained_tokens import find_untrained_tokens
+
+
+class Learner:
+    """On the workers of a call that trains. It needs `start` or `resume`."""
+
+    hosted: core.HostedModel
+
+    def __init__(
+        self, job: Job, call: str, optimization: core.Optimization, *, scalar_head: bool = False
+    ) -> None:
+        self._job = job
+        self._call = call
+        self._optimization = optimization
+        self._scalar_head = scalar_head
+        self._model = job.describe(scalar_head=scalar_head)
+        self._name = name = "critic" if call == "train_critic" else "policy"
+        self.base = (
+            job.load_frozen(call, f"{name}'s base", job.pretrained, scalar_head=scalar_head)
+            if job.settings.lora
+            else None
+        )
+
+    def start(self) -> None:
+        job = self._job
+        self._host(
+            find_untrained_tokens(job.pretrained, job.tokenizer, job.settings) if self.base else []
+        )
+        with job.pretrained.open_weights(scalar_head=self._scalar_head) as weights:
+            self.hosted.load(
+                core.draw_adapters(self._model, weights, job.settings.seed)
+                if self.base
+                else weights,
+                0,
+            )
+
+    def resume(self, folder: Path, version: int) -> None:
+        """From what `save_state` wrote."""
+        try:
+            tokens = adapters.read_trainable_tokens(folder, self._model) if self.base else []
+        except InputError:
+            raise damaged(folder, ADAPTER_CONFIG) from None
+        self._host(tokens)
+        adapter = [folder / f"{adapters.STEM}.safetensors"]
+        try:
+            with (
+                open_tensors(adapter)
+                if self.base
+                else Pretrained(str(folder)).open_weights() as weights
+            ):
+                self.hosted.load(weights, version)
+            with open_tensors(folder.glob("optimizer*.safetensors")) as moments:
+                stored = moments.shapes
+                for name, shape in self.hosted.moments().shapes.items():
+                    if stored.get(name) != shape:
+                        raise damaged(folder, f"it lacks {name}")
+                self.hosted.load_moments(moments.read)
+        except DamagedFileError as error:
+            raise damaged(folder, error.name) from None
+
+    def save_state(self, folder: Path) -> None:
+        if self.base:
+            self._save_adapter_weights(folder)
+        else:
+            self.save_model(folder, "float32")
+        save_tensors(self.hosted.moments(), torch.float32, folder, "optimizer")
+
+    def save_model(self, folder: Path, dtype: str) -> None:
+        """Adapters are merged into the files' weights, which the workers may hold rounded."""
+        pretrained, own = self._job.pretrained, self.hosted.weights()
+        if self.base:
+            with pretrained.open_weights(scalar_head=self._scalar_head) as weights:
+                merged = core.merge_adapters(self._model, weights, own)
+                pretrained.save(merged, dtype, folder, scalar_head=self._scalar_head)
+        else:
+            pretrained.save(own, dtype, folder, scalar_head=self._scalar_head)
+        self._job.tokenizer.save(folder, is_classifier=self._scalar_head)
+
+    def save_adapters(self, folder: Path) -> None:
+        """With the tokenizer, whose template and end token may not be the base's."""
+        self._save_adapter_weights(folder)
+        self._job.tokenizer.save(folder, is_classifier=self._scalar_head)
+
+    def _save_adapter_weights(self, folder: Path) -> None:
+        job = self._job
+        assert job.settings.lora
+        adapters.save_adapters(
+            self.hosted.weights(), self._model, job.settings.lora, job.pretrained, folder
+        )
+
+    def _host(self, tokens: list[int]) -> None:
+        """The rows of `tokens` train beside the adapters."""
+        job, model = self._job, self._model
+        if tokens:
+            has_own_head = not (model.tied or model.scalar_head)
+            self._model = core.with_trainable_tokens(model, tokens, tokens if has_own_head else [])
+            names = ", ".join(job.tokenizer.decode([each], with_special=True) for each in tokens)
+            job.progress.say(f"beside its adapters, the {self._name} trains the rows of {names}")
+        self.hosted = core.HostedModel(
+            job.pool,
+            self._name,
+            self._model,
+            job.plan.calls[self._call],
+            job.bfloat16,
+            True,
+            self.base,
+        )
+        self.hosted.add_optimizer(self._optimization)
+
+
+def damaged(checkpoint: Path, fault: object) -> InputError:
+    return InputError(
+        f"{checkpoint} is damaged ({fault}). Remove it, to resume from the one before."
+    )

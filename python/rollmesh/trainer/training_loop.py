@@ -1,0 +1,305 @@
+"""A training run from start to end: resuming, logging, saving and evaluating between steps."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rollmesh._engine import core
+from rollmesh.config.recipe import Recipe
+from rollmesh.distributed.launch import Workers
+from rollmesh.errors import InputError, RewardError
+from rollmesh.trainer import stale_weights
+from rollmesh.trainer.algorithms.base import CRITIC, Algorithm, Batches
+from rollmesh.trainer.algorithms.factory import open_algorithm
+from rollmesh.trainer.checkpoints import State
+from rollmesh.trainer.health import Health
+from rollmesh.trainer.loggers import Timeline, check_loggers, open_loggers
+from rollmesh.trainer.reward_outage import Outage
+from rollmesh.trainer.run_folder import RunFolder
+from rollmesh.trainer.signals import Stopped, check_workers, deferred_signals
+
+_COUNTS = ("skipped_updates", "trained_tokens", "unscored_samples", "spare_groups")
+_SAMPLER = "sampler"
+
+
+def run_training(recipe: Recipe, workers: Workers, *, is_restart: bool = False) -> dict[str, Any]:
+    """`is_restart` says that the same command has started the run before, on other workers."""
+    if recipe.is_online and recipe.sampling.temperature == 0:
+        raise InputError(
+            "`sampling.temperature` is 0, so a group's samples would all be the same and nothing "
+            "would be learnt. Raise it; `eval.temperature: 0` makes evaluation alone greedy."
+        )
+    if recipe.eval.every and not recipe.data.eval:
+        raise InputError("`eval.every` is set, but `data.eval` is not. Give it the held-out rows.")
+    check_loggers(recipe)
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(RunFolder(recipe))
+        workers.collect_logs(folder.worker_logs)
+        earlier = folder.recall(workers.pool.size)
+        algorithm = stack.enter_context(
+            open_algorithm(recipe, workers.pool, trains=True, earlier=earlier)
+        )
+        return _Training(algorithm, folder, stack, is_restart=is_restart).run()
+
+
+class _Training:
+    def __init__(
+        self,
+        algorithm: Algorithm[Any],
+        folder: RunFolder,
+        stack: contextlib.ExitStack,
+        *,
+        is_restart: bool,
+    ) -> None:
+        self._algorithm = algorithm
+        self._job = job = algorithm.job
+        self._recipe = recipe = algorithm.recipe
+        self._data = algorithm.data["train"]
+        self._folder = folder
+        self._batches_per_epoch = math.ceil(len(self._data.rows) / recipe.batch.rows)
+        self._steps = recipe.steps or (recipe.epochs or 0) * self._batches_per_epoch
+        rows_per_step = min(recipe.batch.rows, len(self._data.rows))
+        self._health = Health(
+            job.dtype, rows_per_step * recipe.batch.samples, self._steps, is_exact=job.is_exact
+        )
+        self._outage = Outage(rows_per_step)
+        # While the newest checkpoint may hold the start of an outage: the step saved before it.
+        self._fallback_step: int | None = None
+
+        newest = folder.checkpoints.find_newest(job.progress.warn)
+        checkpoint, state = newest or (None, State(0, 0, self._data.fingerprint))
+        if state.step > self._steps:
+            raise InputError(
+                f"{folder.path} is at step {state.step}, past this run's {self._steps}. Raise "
+                "`steps`, or choose another `output`."
+            )
+        self._step = self._saved_step = state.step
+        self._extra_batches = state.extra_batches
+        folder.begin(algorithm, state, self._steps, is_restart=is_restart)
+        algorithm.prepare(folder.files, self._batches(self._steps), lambda: check_workers(job.pool))
+        algorithm.load(self._steps, checkpoint, state)
+        if checkpoint and algorithm.lagging_sampler and state.sampler_updates is not None:
+            stale_weights.load(algorithm.lagging_sampler, checkpoint, state.sampler_updates)
+        for path in folder.checkpoints.set_damaged_aside():
+            job.progress.say(f"the damaged checkpoint is now {path}, and yours to delete.")
+        folder.rewind(state.step)
+        self._versions = self._read_versions()  # at the end of `_step`
+        if checkpoint:
+            folder.checkpoints.prune(recipe.checkpoint.keep)
+            job.progress.say(f"resuming from step {state.step} of {self._steps}")
+
+        self._log = stack.enter_context(open_loggers(recipe, state.step))
+        self._timeline = None
+        if recipe.trace and folder.write_unless_edited(Timeline.NAME, ""):
+            self._timeline = Timeline(folder.files, job.pool)
+            stack.callback(self._timeline.close)
+        self._check_signals = stack.enter_context(deferred_signals(job.pool))
+
+    def run(self) -> dict[str, Any]:
+        folder, policy = self._folder, self._algorithm.policy
+        try:
+            self._evaluate_if_due()
+            if self._step < self._steps:
+                self._train()
+            folder.checkpoints.prune(self._recipe.checkpoint.keep)
+            fill = {
+                "model": lambda path: policy.save_model(path, self._recipe.save_dtype),
+                "adapter": policy.save_adapters,
+            }
+            folder.write_results(self._job, self._steps, fill)
+        except (Stopped, RewardError) as error:
+            # Neither says anything against the weights, as a failure in the engine might.
+            self._save_on_stop(has_reward_failed=isinstance(error, RewardError))
+            raise
+        except OSError:
+            self._say_saved()
+            raise
+        folder.write_report()
+
+        result: dict[str, Any] = {"steps": self._steps}
+        result |= {name: str(folder.path / name) for name in folder.results}
+        evaluations = folder.evaluations()
+        headline = self._algorithm.headline
+        for when, step in (("before", 0), ("after", self._steps)):
+            if step in evaluations:
+                result[f"eval_{headline}_{when}"] = evaluations[step][headline]
+        return result
+
+    def _save_on_stop(self, *, has_reward_failed: bool) -> None:
+        try:
+            if self._outage.is_on or (has_reward_failed and self._outage.failed_rows):
+                self._discard_doubtful_checkpoint()
+            elif self._step > self._saved_step and self._read_versions() == self._versions:
+                self._save()
+        finally:
+            self._say_saved()
+        if self._saved_step:
+            self._folder.write_report()
+
+    def _say_saved(self) -> None:
+        if self._saved_step:
+            text = f"step {self._saved_step} is saved. The same command goes on from there."
+        else:
+            text = "no step is saved. The same command starts again."
+        self._job.progress.say(text)
+
+    def _read_versions(self) -> dict[str, int]:
+        versions = {name: each.hosted.version for name, each in self._algorithm.learners.items()}
+        sampler = self._algorithm.lagging_sampler
+        return versions | ({_SAMPLER: sampler.version} if sampler else {})
+
+    def _open_monitor(self, check: Callable[[], None]) -> core.Monitor:
+        return core.Monitor(check, self._timeline.trace if self._timeline else None)
+
+    def _batches(self, last_step: int) -> Batches[Any]:
+        """From the next one on. With resampling, it is not known how many the steps will take."""
+        recipe = self._recipe
+        done = self._step + self._extra_batches
+        first_epoch, skipped = divmod(done, self._batches_per_epoch)
+        batches = itertools.chain.from_iterable(
+            self._data.batches(
+                recipe.batch.rows, f"{recipe.seed}/{epoch}" if recipe.data.shuffle else None
+            )
+            for epoch in itertools.count(first_epoch)
+        )
+        end = None if self._resamples else skipped + last_step - self._step
+        return enumerate(itertools.islice(batches, skipped, end), done + 1)
+
+    @property
+    def _resamples(self) -> bool:
+        return self._recipe.is_online and self._recipe.batch.resample > 0
+
+    def _count_batches(self, record: core.Record) -> int:
+        """How many the step after `_step` has taken."""
+        size, groups, count = self._recipe.batch.rows, len(record.groups), 0
+        while groups > 0 and self._resamples:
+            first = (self._step + self._extra_batches + count) % self._batches_per_epoch * size
+            groups -= min(size, len(self._data.rows) - first)
+            count += 1
+        return max(1, count)
+
+    def _train(self) -> None:
+        """Generation that runs ahead stops short of each checkpoint and evaluation, so that none
+        has samples in flight. The sampler keeps its older weights meanwhile, so no result depends
+        on where those fall."""
+        recipe = self._recipe
+        # Within a step, a sampler that lags lets go of the weights that a checkpoint needs. So a
+        # signal then waits for the end of the step.
+        monitor = self._open_monitor(
+            (lambda: None) if recipe.max_staleness else self._check_signals
+        )
+        periods = [
+            every
+            for every in (recipe.checkpoint.every, recipe.eval.every)
+            if every and recipe.max_staleness
+        ]
+        with self._job.progress.bar("training", self._steps, done=self._step) as advance:
+            while self._step < self._steps:
+                last = min(
+                    [self._steps, *(self._step + every - self._step % every for every in periods)]
+                )
+                self._algorithm.train(
+                    range(self._step + 1, last + 1),
+                    self._batches(last),
+                    monitor,
+                    lambda record: self._end_step(record, advance),
+                )
+
+    def _end_step(self, record: core.Record, advance: Callable[[int], None]) -> None:
+        job, algorithm = self._job, self._algorithm
+        extra_batches = self._extra_batches + self._count_batches(record) - 1
+        own = algorithm.finish_step(
+            record, record.step + extra_batches, is_last=record.step == self._steps
+        )
+        metrics = {"step": record.step, **record.metrics, **own}
+        metrics |= {name: int(value) for name, value in metrics.items() if name.endswith(_COUNTS)}
+        self._folder.add_step(algorithm.describe_samples(record), metrics)
+        self._step, self._extra_batches, self._versions = (
+            record.step,
+            extra_batches,
+            self._read_versions(),
+        )
+        self._log(self._step, metrics)
+        job.progress.show_step(metrics, self._steps)
+        for warning in self._health.review(metrics):
+            job.progress.warn(warning)
+        advance(1)
+        if self._recipe.is_online:
+            self._outage.review(record, metrics)
+        if self._outage.is_on:
+            self._note_outage()
+        elif self._is_due(self._recipe.checkpoint.every):
+            self._save()
+        elif not self._outage.failed_rows:
+            self._prune_if_put_off()
+        self._evaluate_if_due()
+        if self._timeline:
+            self._timeline.flush()
+        if self._recipe.max_staleness and self._step < self._steps:
+            self._check_signals()
+
+    def _note_outage(self) -> None:
+        self._discard_doubtful_checkpoint()
+        if self._step == self._steps:
+            raise RewardError(
+                f"there was no reward for any of the last {self._outage.failed_rows} rows, from "
+                f"step {self._outage.first_step} on. Mend it, or have it return None for rows that "
+                "it cannot score, and repeat the command."
+            )
+
+    def _is_due(self, every: int) -> bool:
+        return self._step == self._steps or (every > 0 and self._step % every == 0)
+
+    def _save(self) -> None:
+        start = self._timeline.trace.now() if self._timeline else 0
+        state = State(
+            step=self._step,
+            updates=self._versions[""],
+            data_fingerprint=self._data.fingerprint,
+            critic_updates=self._versions.get(CRITIC, 0),
+            extra_batches=self._extra_batches,
+            sampler_updates=self._versions.get(_SAMPLER),
+        )
+        self._prune_if_put_off()
+        self._folder.checkpoints.save(state, self._fill_checkpoint)
+        self._fallback_step, self._saved_step = self._saved_step, self._step
+        if not self._outage.failed_rows:
+            self._prune_if_put_off()
+        if self._timeline:
+            self._timeline.trace.add("checkpoint", 0, start)
+
+    def _fill_checkpoint(self, folder: Path) -> None:
+        for name, learner in self._algorithm.learners.items():
+            (folder / name).mkdir(exist_ok=True)
+            learner.save_state(folder / name)
+        if sampler := self._algorithm.lagging_sampler:
+            stale_weights.save(sampler, folder)
+
+    def _prune_if_put_off(self) -> None:
+        if self._fallback_step is not None:
+            self._fallback_step = None
+            self._folder.checkpoints.prune(self._recipe.checkpoint.keep)
+
+    def _discard_doubtful_checkpoint(self) -> None:
+        if self._fallback_step is not None and self._saved_step >= self._outage.first_step:
+            self._folder.checkpoints.discard(self._saved_step)
+            self._saved_step, self._fallback_step = self._fallback_step, None
+
+    def _evaluate_if_due(self) -> None:
+        is_due = self._step == 0 or self._is_due(self._recipe.eval.every)
+        if not self._recipe.data.eval or not is_due or self._step in self._folder.evaluations():
+            return
+        sampler = self._algorithm.lagging_sampler if self._step else None
+        with stale_weights.kept(sampler, self._folder.files):
+            result = self._algorithm.evaluate(self._open_monitor(self._check_signals))
+        if result.get("failed_rewards") and result["unscored_samples"] == result["samples"]:
+            raise RewardError(
+                f"the reward has failed for every held-out row at step {self._step}. Mend it, and "
+                "repeat the command."
+            )
+        self._job.progress.show_evaluation(result)
+        self._folder.add_evaluation(self._step, result)
+        self._log(self._step, {f"eval/{key}": value for key, value in result.items()})

@@ -1,1 +1,0 @@
-"""Samples of several turns: tools, environments, and the replies that they give."""

@@ -1,0 +1,115 @@
+"""Imports a function that a recipe names."""
+
+import importlib
+import importlib.util
+import inspect
+import os
+import site
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rollmesh.errors import InputError, suggest
+from rollmesh.user_code import builtin_rewards, user_files
+
+_PACKAGE = f"{Path(__file__).parents[1]}/"
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_INSTALLED = [*site.getsitepackages(), site.getusersitepackages()]
+
+
+def users_traceback(error: BaseException) -> str:
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [
+        frame
+        for frame in report.stack
+        if not frame.filename.startswith(_PACKAGE) and "importlib" not in frame.filename
+    ]
+    return "".join(report.format()).rstrip()
+
+
+def find_folder(name: str) -> Path | None:
+    """Of the file that holds a function. None for a module's function, or a built-in."""
+    source = name if name.endswith(".py") else name.rpartition(":")[0]
+    return Path(source).absolute().parent if source.endswith(".py") else None
+
+
+def list_users_files() -> list[Path]:
+    """Of the modules imported so far, those that are not Python's, installed, or ours."""
+    others = (f"{_STANDARD_LIBRARY}/", _PACKAGE, *(f"{folder}/" for folder in _INSTALLED))
+    # Statically, since lazy modules import things when they are asked for an attribute.
+    files = (inspect.getattr_static(each, "__file__", None) for each in list(sys.modules.values()))
+    return [
+        Path(file)
+        for file in files
+        if isinstance(file, str) and not file.startswith(others) and os.path.isfile(file)
+    ]
+
+
+def _put_neighbours_first(path: Path) -> None:
+    """Only the standard library stays ahead of them, since libraries count on it."""
+    ahead = [
+        entry
+        for entry in sys.path
+        if entry.startswith(_STANDARD_LIBRARY) and not entry.startswith(tuple(_INSTALLED))
+    ]
+    installed = PathFinder.find_spec(path.stem, _INSTALLED)
+    if installed and installed.origin:  # math_verify.py must not get itself for that package
+        ahead += [entry for entry in sys.path if entry in _INSTALLED]
+    sys.path[:] = dict.fromkeys([*ahead, str(path.parent), *sys.path])
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = f"{user_files.__name__}.{path.stem.replace('.', '_')}"
+    if name in sys.modules and sys.modules[name].__file__ == str(path):
+        return sys.modules[name]
+    _put_neighbours_first(path)
+    user_files.__path__[:] = [str(path.parent)]
+    os.environ[user_files.FOLDER_VARIABLE] = str(path.parent)
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec
+    assert spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _spell_out_reward(name: str) -> str:
+    if name == "math_verify" and not importlib.util.find_spec(name):
+        raise InputError("reward math_verify needs a package. Run `pip install math-verify`.")
+    if name in builtin_rewards.NAMES:
+        return f"{builtin_rewards.__name__}:{name}"
+    return f"{name}:compute_score" if name.endswith(".py") else name
+
+
+def load_function(kind: str, name: str) -> Callable[..., Any]:
+    key = "tools" if kind == "tool" else kind
+    if kind == "reward":
+        name = _spell_out_reward(name)
+    source, _, function = name.rpartition(":")
+    if not source or not function:
+        others = (
+            f", {{model: name}} or one of {', '.join(builtin_rewards.NAMES)}"
+            if kind == "reward"
+            else ""
+        )
+        raise InputError(f"`{key}` is {name}. Write file.py:function, module:function{others}.")
+    is_file = source.endswith(".py")
+    if is_file and not Path(source).is_file():
+        raise InputError(f"`{key}` names {source}, but there is no such file. Correct the path.")
+    try:
+        module = (
+            _import_file(Path(source).absolute()) if is_file else importlib.import_module(source)
+        )
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{kind} {name} cannot be imported:\n{users_traceback(error)}") from None
+    functions: dict[str, Callable[..., Any]] = dict(inspect.getmembers(module, callable))
+    if function not in functions:
+        raise InputError(
+            f"`{key}`: {source} has no function `{function}`. {suggest(function, functions)}"
+        )
+    return functions[function]

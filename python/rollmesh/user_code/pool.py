@@ -1,0 +1,143 @@
+"""Runs users' rewards, tools and environments in processes that can be killed at a deadline."""
+
+import collections
+import contextlib
+import os
+import queue
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rollmesh.errors import InputError
+from rollmesh.user_code.loading import find_folder
+from rollmesh.user_code.process import Process, Task
+from rollmesh.user_code.protocol import (
+    EpisodeRequest,
+    Failure,
+    Interrupted,
+    Kind,
+    Ready,
+    Setup,
+    Signature,
+)
+
+# Quick functions keep to one process: each more costs their imports' time and memory.
+_SECONDS_BEFORE_GROWING = 0.5
+_EPISODES_BEFORE_GROWING = 32
+_EXIT_SECONDS = 5
+
+
+@dataclass
+class _Folder:
+    """The functions of one folder have processes of their own, so that each has its own `utils`."""
+
+    setup: Setup
+    tasks: collections.deque[Task] = field(default_factory=collections.deque)  # not yet assigned
+
+
+class Pool:
+    """Work advances while `pump` is called. `size` is the most processes for each folder."""
+
+    def __init__(self, kind: Kind, names: Sequence[str], size: int) -> None:
+        self.source_files: set[Path] = set()  # of the user's; complete after `signatures`
+        self._size = size
+        path = [*sys.path, os.getcwd()]
+        folders = {find_folder(name): _Folder(Setup(kind, {}, path)) for name in names}
+        self._folders = list(folders.values())
+        self._folder_of = [folders[find_folder(name)] for name in names]
+        for index, name in enumerate(names):
+            self._folder_of[index].setup.names[index] = name
+        self._inbox: queue.SimpleQueue[tuple[Process, Any]] = queue.SimpleQueue()
+        self._signatures: dict[int, Signature] = {}
+        self._processes: list[Process] = []
+        for folder in self._folders:
+            self._start_process(folder)
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.ask_to_exit()
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while self._processes:
+            self._processes.pop().kill(grace=deadline - time.monotonic())
+
+    def signatures(self) -> list[Signature]:
+        """Waits for the functions to be imported."""
+        while len(self._signatures) < len(self._folder_of):
+            self.pump(1)
+        return [signature for _, signature in sorted(self._signatures.items())]
+
+    def submit(self, task: Task) -> Task:
+        """All of an episode's tasks go to the process that took its `reset`."""
+        request = task.request
+        if not isinstance(request, EpisodeRequest) or request.method == "reset":
+            folder = self._folder_of[request.function]
+            folder.tasks.append(task)
+            self._dispatch(folder)
+        elif host := next((p for p in self._processes if request.episode in p.episodes), None):
+            host.assign(task)
+        else:
+            task.result = Interrupted(was_running=False)
+        return task
+
+    def pump(self, seconds: float) -> None:
+        """Waits at most that long for something to happen."""
+        with contextlib.suppress(queue.Empty):
+            self._handle(*self._inbox.get(timeout=seconds))
+        while not self._inbox.empty():
+            self._handle(*self._inbox.get())
+        for process in list(self._processes):
+            if not self._inbox.empty():
+                break  # an answer has come while another process was being killed
+            if limit := process.find_overrun():
+                self._end(process, f"took over {limit:g} s, and was ended")
+            elif process.is_retired and process.is_unused:
+                self._end(process, "was ended")
+        for folder in self._folders:
+            self._dispatch(folder)
+
+    def _start_process(self, folder: _Folder) -> None:
+        self._processes.append(Process(folder.setup, lambda *entry: self._inbox.put(entry)))
+
+    def _dispatch(self, folder: _Folder) -> None:
+        own = [p for p in self._processes if p.setup is folder.setup and not p.is_retired]
+        while folder.tasks and (free := [process for process in own if process.has_room]):
+            min(free, key=lambda process: len(process.episodes)).assign(folder.tasks.popleft())
+        if len(own) < self._size and _needs_process(folder, own):
+            self._start_process(folder)
+
+    def _handle(self, process: Process, message: Any) -> None:
+        if process not in self._processes:
+            return
+        if message is None:
+            self._end(process, "ended its process")
+        elif isinstance(message, Failure):
+            raise InputError(message.text)
+        elif isinstance(message, Ready):
+            process.is_ready = True
+            self._signatures |= message.signatures
+            self.source_files.update(message.source_files)
+        else:
+            process.finish(*message)
+
+    def _end(self, process: Process, cause: str) -> None:
+        self._processes.remove(process)
+        process.kill()
+        if not process.is_ready:
+            names = ", ".join(process.setup.names.values())
+            raise InputError(f"importing {process.setup.kind} {names} {cause}. Mend the file.")
+        process.abandon_tasks(Failure(f"{cause}."))
+
+
+def _needs_process(folder: _Folder, own: Sequence[Process]) -> bool:
+    if not own:
+        return bool(folder.tasks)
+    if folder.setup.kind == "environment":
+        return all(len(process.episodes) >= _EPISODES_BEFORE_GROWING for process in own)
+    starting = sum(not process.is_ready for process in own)
+    return (
+        len(folder.tasks) > starting
+        and time.monotonic() - folder.tasks[0].submitted > _SECONDS_BEFORE_GROWING
+    )

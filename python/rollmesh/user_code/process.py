@@ -1,0 +1,134 @@
+"""The pool's end of one process, and the tasks that it has been given."""
+
+import collections
+import contextlib
+import itertools
+import math
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from multiprocessing.connection import Pipe
+from typing import Any
+
+from rollmesh.user_code.connection import Channel
+from rollmesh.user_code.protocol import (
+    Envelope,
+    EpisodeRequest,
+    Failure,
+    Interrupted,
+    Request,
+    Result,
+    Setup,
+)
+
+IMPORT_SECONDS = 600
+# A process that hosts episodes reports their time-outs itself. If it is silent for this much
+# longer, a call has frozen its interpreter.
+_FROZEN_SECONDS = 3
+_KILL_SECONDS = 10
+
+
+@dataclass(eq=False)
+class Task:
+    request: Request | EpisodeRequest
+    timeout: float
+    runs_alone: bool = False  # so that it is surely to blame if its process is lost
+    submitted: float = field(default_factory=time.monotonic)
+    deadline: float = math.inf
+    result: Result | None = None
+
+
+class Process:
+    """It runs one task at a time, unless it hosts episodes, whose tasks run side by side."""
+
+    def __init__(self, setup: Setup, deliver: Callable[["Process", Any], object]) -> None:
+        self.setup = setup
+        self.is_ready = False
+        self.is_retired = False  # it takes no new episodes, and is killed after its last
+        self.episodes: set[int] = set()
+        self._hosts_episodes = setup.kind == "environment"
+        self._waiting: collections.deque[Task] = collections.deque()
+        self._running: dict[int, Task] = {}
+        self._numbers = itertools.count()
+        self._last_heard = time.monotonic()
+        ours, theirs = Pipe()
+        with theirs:
+            arguments = [str(os.getpid()), str(theirs.fileno())]
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "rollmesh.user_code.worker", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # out of the reach of Ctrl-C
+            )
+        self._channel = Channel(ours, lambda message: deliver(self, message))
+        self._channel.send(setup)
+
+    @property
+    def has_room(self) -> bool:
+        return self.is_ready and (self._hosts_episodes or not self._running)
+
+    @property
+    def is_unused(self) -> bool:
+        return not (self.episodes or self._running)
+
+    def assign(self, task: Task) -> None:
+        if isinstance(request := task.request, EpisodeRequest):
+            edit = self.episodes.discard if request.method == "close" else self.episodes.add
+            edit(request.episode)
+        self._waiting.append(task)
+        self._start_waiting()
+
+    def finish(self, number: int, result: Result) -> None:
+        self._last_heard = time.monotonic()
+        self._running.pop(number).result = result
+        self.is_retired |= isinstance(result, Failure) and result.is_still_running
+        self._start_waiting()
+
+    def find_overrun(self) -> float | None:
+        """The time limit that it has passed, if any."""
+        now = time.monotonic()
+        if not self.is_ready:
+            return IMPORT_SECONDS if now > self._last_heard + IMPORT_SECONDS else None
+        if self._hosts_episodes:
+            now -= _FROZEN_SECONDS
+            if now < self._last_heard:
+                return None
+        return next((task.timeout for task in self._running.values() if now > task.deadline), None)
+
+    def abandon_tasks(self, failure: Failure) -> None:
+        """For a process that is lost. Only a task that was running alone gets the blame."""
+        for task in self._running.values():
+            task.result = failure if len(self._running) == 1 else Interrupted(was_running=True)
+        for task in self._waiting:
+            task.result = Interrupted(was_running=False)
+
+    def ask_to_exit(self) -> None:
+        """Lets its episodes close and its exit handlers run, unless it is too busy to listen."""
+        if self.has_room:
+            self._channel.send(None)
+        else:
+            self._process.terminate()
+
+    def kill(self, grace: float = 0) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(grace)
+        self._process.terminate()  # which has the keeper kill all its descendants
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_KILL_SECONDS)
+        self._process.kill()
+        self._process.wait()
+        self._channel.close()
+
+    def _start_waiting(self) -> None:
+        while self._waiting:
+            first = next(iter(self._running.values()), None)
+            if first and (first.runs_alone or self._waiting[0].runs_alone):
+                return
+            task, number = self._waiting.popleft(), next(self._numbers)
+            task.deadline = time.monotonic() + task.timeout
+            self._running[number] = task
+            self._channel.send(Envelope(number, task.request, task.timeout))

@@ -1,0 +1,117 @@
+"""Reads what users' functions return or raise, into plain values that any process can unpickle."""
+
+import decimal
+import json
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rollmesh.errors import InputError
+from rollmesh.user_code.loading import users_traceback
+from rollmesh.user_code.protocol import (
+    Failure,
+    Observation,
+    RewardLog,
+    Score,
+    Scores,
+    ToolResult,
+)
+
+_LONGEST_QUOTE = 200
+
+
+def read_error(error: BaseException) -> Failure:
+    if isinstance(error, InputError):
+        return Failure(str(error))
+    return Failure(f"raised:\n{users_traceback(error)}", _exact_str(str(error)))
+
+
+def read_tool_result(result: object) -> ToolResult:
+    content = _plain(result) if isinstance(result, list) else _exact_str(str(result))
+    return ToolResult(_read_text(result), content)
+
+
+def read_scores(result: object, samples: int | None, log: RewardLog) -> Scores:
+    """`samples` is None where the result is one sample's."""
+    if samples is None:
+        return Scores([_read_score(result)])
+    is_list = isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping)
+    values = list(result) if is_list and isinstance(result, Iterable) else []
+    if len(values) != samples:
+        raise InputError(
+            f"returned {_quote(result)}. Return a list with a number or None for each of "
+            f"the {samples} completions."
+        )
+    return Scores(
+        [_read_score(each) for each in values], RewardLog(log.metrics, _plain(log.columns))
+    )
+
+
+def read_reset(result: object) -> Observation:
+    return Observation(_read_observation(result[0] if isinstance(result, tuple) else result))
+
+
+def read_step(result: object) -> Observation:
+    if not isinstance(result, tuple) or len(result) not in (3, 4, 5):
+        raise InputError(
+            f"returned {_quote(result)} from `step`. Return (observation, reward, done)."
+        )
+    is_cut_short = len(result) == 5 and result[3]  # Gymnasium's form
+    return Observation(
+        _read_observation(result[0]), bool(result[2] or is_cut_short), _read_score(result[1])
+    )
+
+
+def _read_score(result: object) -> Score:
+    entries = dict(result) if isinstance(result, Mapping) else {"score": result}
+    value = entries.pop("score" if "score" in entries else "reward", "")
+    number = _read_number(value)
+    if number is None and value is not None:
+        raise InputError(
+            f"gave {_quote(result)} for a sample. Give a number, None, or a dict with `score`."
+        )
+    extras = {str(key): _read_number(entry) for key, entry in entries.items()}
+    return Score(number, {key: extra for key, extra in extras.items() if extra is not None})
+
+
+def _read_number(value: Any) -> float | None:
+    if hasattr(value, "shape") and math.prod(value.shape) == 1:
+        value = value.item()
+    try:
+        return float(value) if isinstance(value, numbers.Real | decimal.Decimal) else None
+    except OverflowError:
+        return math.inf
+
+
+def _read_observation(value: object) -> str:
+    return "" if value is None else _read_text(value)
+
+
+def _read_text(result: object) -> str:
+    """What the model is shown of it."""
+    if isinstance(result, str):
+        return _exact_str(result)
+    return json.dumps(result, ensure_ascii=False, default=str)
+
+
+def _exact_str(text: str) -> str:
+    """The characters of what may be a subclass, such as a user's enumeration."""
+    return str.__str__(text)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {_exact_str(str(key)): _plain(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    is_plain = value is None or type(value) in (bool, int, float, bytes)
+    return value if is_plain else _exact_str(value if isinstance(value, str) else str(value))
+
+
+def _quote(result: object) -> str:
+    """Whole or not at all, since the half of a secret could no longer be found and hidden."""
+    text = repr(result)
+    return text if len(text) <= _LONGEST_QUOTE else f"a long {type(result).__name__}"

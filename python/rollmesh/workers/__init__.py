@@ -1,1 +1,0 @@
-"""Starts a run's workers, and is the program that they run."""
