@@ -42,6 +42,7 @@ lint: develop
 	ruff format --check .
 	ruff check .
 	mypy
+	lint-imports --no-cache
 	python .ci/tidy.py $(BUILD)
 
 format: develop

@@ -1,7 +1,5 @@
-"""Includes and imports point one way."""
+"""C++ includes point one way. `lint-imports` checks the Python package."""
 
-import ast
-import graphlib
 import re
 from pathlib import Path
 
@@ -34,16 +32,3 @@ def test_includes_point_down():
         assert layer in ("kernels", "bindings") or not re.search(r"is_cuda|is_cpu|kCUDA", text), (
             path
         )
-
-
-def test_imports_have_no_cycle():
-    imports = {
-        ".".join(path.relative_to(ROOT / "python").with_suffix("").parts): {
-            node.module
-            for node in ast.walk(ast.parse(path.read_text()))
-            if isinstance(node, ast.ImportFrom)
-        }
-        for path in (ROOT / "python/rollmesh").rglob("*.py")
-    }
-    order = list(graphlib.TopologicalSorter(imports).static_order())
-    assert order.index("rollmesh._engine") < order.index("rollmesh.trainer.training_loop")

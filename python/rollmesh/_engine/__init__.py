@@ -33,7 +33,7 @@ _UCX_SETTINGS = {
 _added = {name: value for name, value in _UCX_SETTINGS.items() if name not in os.environ}
 os.environ.update(_added)
 
-from rollmesh import _core as core  # noqa: E402
+from rollmesh import _core as core  # noqa: E402, TID251
 
 for _name in _added:
     del os.environ[_name]

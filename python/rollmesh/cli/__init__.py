@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
-import rollmesh
 from rollmesh.cli.serve_command import serve
 from rollmesh.config.recipe_file import load_recipe
 from rollmesh.errors import exit_on_faults, printable
 from rollmesh.system import streams
 from rollmesh.system.json_lines import to_json
+from rollmesh.system.version import __version__
+from rollmesh.trainer import entry_points
 from rollmesh.trainer.report.page import write_report
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -26,7 +27,7 @@ _FLAGS_AS_OVERRIDES = {"ignore_unknown_options": True}
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(rollmesh.__version__)
+        print(__version__)
         raise typer.Exit
 
 
@@ -48,7 +49,7 @@ def _print_result(result: dict[str, object]) -> None:
 def train(recipe: RecipePath, overrides: Overrides = None) -> None:
     """Train the recipe's model, or resume if `output` holds a checkpoint."""
     with exit_on_faults():
-        result = rollmesh.train(recipe, overrides or [])
+        result = entry_points.train(recipe, overrides or [])
     _print_result(result)
 
 
@@ -56,7 +57,7 @@ def train(recipe: RecipePath, overrides: Overrides = None) -> None:
 def evaluate(recipe: RecipePath, overrides: Overrides = None) -> None:
     """Evaluate on `data.eval`. Nothing is trained or written."""
     with exit_on_faults():
-        result = rollmesh.evaluate(recipe, overrides or [])
+        result = entry_points.evaluate(recipe, overrides or [])
     _print_result(result)
 
 
@@ -102,9 +103,9 @@ def simulate(
 ) -> None:
     """Print the rows with the time and memory that the planner's cost model predicts for each."""
     with exit_on_faults():
-        from rollmesh.planning import simulation as published
+        from rollmesh.planning import simulation
 
-        table = published.simulate(runs)
+        table = simulation.simulate(runs)
     print(table, end="")
 
 

@@ -11,10 +11,8 @@ import pydantic
 import yaml
 from pydantic_core import ErrorDetails
 
+from rollmesh.config.paths import COMPRESSIONS, ENDINGS, has_wildcard, is_jinja
 from rollmesh.config.recipe import Recipe, Settings, Text, list_keys
-from rollmesh.data.chat.template import is_jinja
-from rollmesh.data.sources.paths import has_wildcard
-from rollmesh.data.sources.text import COMPRESSIONS, ENDINGS
 from rollmesh.errors import InputError, secrets, suggest
 
 MAX_BYTES = 2**20

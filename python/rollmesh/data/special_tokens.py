@@ -9,7 +9,8 @@ from typing import Any
 
 import transformers
 
-from rollmesh.data.chat.template import ChatTemplate, is_jinja
+from rollmesh.config.paths import is_jinja
+from rollmesh.data.chat.template import ChatTemplate
 from rollmesh.errors import InputError, first_line, suggest
 from rollmesh.models.model_files import ModelFiles
 

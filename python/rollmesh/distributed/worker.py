@@ -9,12 +9,12 @@ from collections.abc import Callable
 
 import torch
 
-import rollmesh
 from rollmesh._engine import core
 from rollmesh.distributed import hardware, logs
 from rollmesh.distributed.credentials import Ticket
 from rollmesh.distributed.worker_hooks import Platform
 from rollmesh.errors import LostWorkerError, WorkerError, tell
+from rollmesh.system.version import __version__
 
 _SIGNAL_SECONDS = 0.25  # Python's handlers run only between calls into the engine
 _EXIT_SECONDS = 3  # from the job's end until SIGALRM
@@ -26,7 +26,7 @@ def rendezvous(ticket: Ticket) -> core.Rendezvous:
         port=ticket.port,
         workers=ticket.workers,
         token=ticket.token,
-        version=f"Rollmesh {rollmesh.__version__} on torch {torch.__version__.partition('+')[0]}",
+        version=f"Rollmesh {__version__} on torch {torch.__version__.partition('+')[0]}",
         interface=ticket.cluster.interface or "",
         # A successor's job is running, or has ended for good.
         join_timeout=ticket.cluster.timeout if ticket.predecessors else ticket.cluster.join_timeout,

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-import rollmesh
 from rollmesh._engine import core
 from rollmesh.system.files import write_whole
+from rollmesh.system.version import __version__
 
 Speeds = dict[str, float]
 
@@ -68,7 +68,7 @@ def _find_speeds(pool: core.Pool, devices: core.Devices, bfloat16: bool) -> Spee
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
     key = repr(
         (
-            rollmesh.__version__,
+            __version__,
             pool.hosts(),
             _name_processor(),
             threads,

@@ -143,10 +143,6 @@ class ChatTemplate:
                 )
 
 
-def is_jinja(text: str) -> bool:
-    return "{{" in text or "{%" in text
-
-
 def find_hidden_tool(tools: list[Any] | None, text: str) -> str | None:
     """The name of a tool that a prompt's text does not mention."""
     return next((name for name in map(name_tool, tools or ()) if name not in text), None)

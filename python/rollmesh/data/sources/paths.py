@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from rollmesh.config.paths import has_wildcard
 from rollmesh.data.sources.text import split_ending
 from rollmesh.errors import InputError
 
@@ -26,10 +27,6 @@ _RUN_OUTPUT = (
 )  # fmt: skip
 _MAX_INDEX_BYTES = 2**24
 _NAMES_SHOWN = 10
-
-
-def has_wildcard(name: str) -> bool:
-    return any(mark in name for mark in "*?[")
 
 
 def is_pattern(name: str) -> bool:

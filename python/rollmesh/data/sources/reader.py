@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from rollmesh.config.paths import BINARY_ENDINGS, ENDINGS, has_wildcard
 from rollmesh.config.recipe import Data
 from rollmesh.data.columns import Numbered
 from rollmesh.data.sources import folders, paths, text
@@ -120,7 +121,7 @@ def open_file(path: Path, text_columns: Sequence[str], encoding: str = "utf-8") 
             lines = enumerate(text.read_lines(path, encoding), 1)
             rows = ((at, {"text": line.rstrip("\n")}) for at, line in lines if line.strip())
         case None:
-            raise InputError(f"{path} is not a {', '.join(text.ENDINGS)} file. Save it as one.")
+            raise InputError(f"{path} is not a {', '.join(ENDINGS)} file. Save it as one.")
         case _:
             from rollmesh.data.sources.arrow_rows import open_table
 
@@ -162,7 +163,7 @@ def _find_parts(
     files = [path for path in matches if path not in inner_folders]
     # Patterns such as */samples.jsonl and .part-* ask for what would be passed over.
     last = Path(name).name
-    is_named = last.startswith(".") or not paths.has_wildcard(last)
+    is_named = last.startswith(".") or not has_wildcard(last)
     kept = set(files if is_named else paths.keep_data(files, name, notes))
     parts = []
     for path in matches:
@@ -222,7 +223,7 @@ def _slice(
     from rollmesh.data.sources.arrow_rows import count_rows
 
     def count(path: Path) -> int:
-        if (ending := text.split_ending(path)[1]) in text.BINARY_ENDINGS:
+        if (ending := text.split_ending(path)[1]) in BINARY_ENDINGS:
             return count_rows(path, ending == ".parquet")
         return sum(1 for _ in open_file(path, text_columns, encoding).rows)
 

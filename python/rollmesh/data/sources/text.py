@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
+from rollmesh.config.paths import COMPRESSIONS, ENDINGS, TEXT_ENDINGS
 from rollmesh.errors import InputError, first_line
 
 MAX_FILE_BYTES = 2**32
@@ -23,24 +24,21 @@ def _open_zstandard(path: Path, _: str) -> Any:
     return pyarrow.CompressedInputStream(path.open("rb"), "zstd")
 
 
+# There is one opener for each of `COMPRESSIONS`.
 _OPENERS: dict[str, Callable[[Path, str], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
     ".zst": _open_zstandard,
 }
-_TEXT_ENDINGS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
-BINARY_ENDINGS = (".parquet", ".arrow", ".feather")
-ENDINGS = (*_TEXT_ENDINGS, *BINARY_ENDINGS)
-COMPRESSIONS = tuple(_OPENERS)
 
 
 def split_ending(path: Path) -> tuple[str, str | None]:
     """The file's stem, and its format as one of `ENDINGS`. A text format may be compressed."""
-    is_compressed = path.suffix.lower() in _OPENERS
+    is_compressed = path.suffix.lower() in COMPRESSIONS
     inner = Path(path.stem) if is_compressed else path
     ending = inner.suffix.lower()
-    return inner.stem, ending if ending in (_TEXT_ENDINGS if is_compressed else ENDINGS) else None
+    return inner.stem, ending if ending in (TEXT_ENDINGS if is_compressed else ENDINGS) else None
 
 
 def check_encoding(encoding: str) -> None:
