@@ -17,7 +17,7 @@ import random_text
 import workload
 from rollmesh._engine import core
 from rollmesh.config.recipe_file import load_recipe
-from rollmesh.distributed.launch import open_thread
+from rollmesh.distributed.launch import open_thread_worker
 from rollmesh.trainer.training_loop import run_training
 from step_rollmesh import write_recipe
 
@@ -34,7 +34,7 @@ STEPS = 3
 def time_rollmesh(model: str, prompts: list[list[int]], device: str) -> float:
     step = workload.Step(list(map(random_text.spell, prompts)), workload.NEW_TOKENS)
     overrides = [f"model={model}", "dtype=bfloat16", f"device={device}"]
-    with tempfile.TemporaryDirectory() as folder, open_thread() as workers:
+    with tempfile.TemporaryDirectory() as folder, open_thread_worker() as workers:
         recipe = load_recipe(write_recipe(Path(folder), STEPS, step), overrides)
         run_training(recipe, workers)
         for name, path in core.count_fast_paths(workers.pool)[0].items():

@@ -18,7 +18,7 @@ from scipy.optimize import least_squares
 from compare import print_table
 from rollmesh._engine import core
 from rollmesh.planning import constants
-from rollmesh.planning.simulation import Described, describe
+from rollmesh.planning.simulation import SimulatedRun, describe
 
 FOLDS = 4
 PRIORS = core.Tuning({}).constants
@@ -81,7 +81,7 @@ class Row:
     source: str
     group: str
     nodes: int
-    described: Described
+    described: SimulatedRun
     seconds: float
     gib: float | None
     weight: float = 1.0

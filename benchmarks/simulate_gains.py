@@ -7,7 +7,7 @@ from pathlib import Path
 from compare import print_table
 from rollmesh._engine import core
 from rollmesh.config.recipe_file import load_recipe
-from rollmesh.planning.clusters import Cluster
+from rollmesh.planning.clusters import ClusterSpec
 from rollmesh.trainer.dry_run import plan_from_sizes
 
 # The sizes of Llama 3, and the nodes to plan for.
@@ -61,7 +61,7 @@ def main() -> None:
     lines = []
     for name, (sizes, counts) in MODELS.items():
         for nodes in counts:
-            cluster = Cluster(f"{nodes}x8xH100")
+            cluster = ClusterSpec(f"{nodes}x8xH100")
             with tempfile.TemporaryDirectory() as folder:
                 recipe = load_recipe(write_recipe(Path(folder), sizes, cluster.size), to_plan=True)
                 job = plan_from_sizes(recipe, cluster)

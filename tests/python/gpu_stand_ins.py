@@ -8,7 +8,7 @@ import torch
 
 from rollmesh._engine import core
 from rollmesh.distributed import hardware
-from rollmesh.distributed.worker_hooks import Platform
+from rollmesh.distributed.worker_hooks import WorkerHooks
 
 
 def attend(queries, keys, values, window):
@@ -41,8 +41,8 @@ def _flash_attention(queries, keys, values, query_ends, key_ends, *_, window_siz
     return output, *(torch.empty(0) for _ in range(4))
 
 
-def _open_device(platform, _name):
-    free = hardware.free_host_bytes(hardware.Share())
+def _open_device(hooks, _name):
+    free = hardware.free_host_bytes(hardware.WorkerResources())
     return core.Hardware(torch.device("cpu"), free, True, capture, free)
 
 
@@ -52,5 +52,5 @@ def install():
     library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
     for key in ("AutogradCPU", "CPU"):
         library.impl("_flash_attention_forward", _flash_attention, key)
-    stack.enter_context(mock.patch.object(Platform, "_open_device", _open_device))
+    stack.enter_context(mock.patch.object(WorkerHooks, "_open_device", _open_device))
     return stack

@@ -12,7 +12,7 @@ import chats
 from rollmesh import InputError
 from rollmesh.agents.replies import encode_replies
 from rollmesh.data.chat.messages import Chat, read_messages
-from rollmesh.data.loss_masks import mark_answer, mark_text, mark_turns
+from rollmesh.data.loss_masks import encode_completion, encode_text, encode_turns
 
 LIMIT = 4096
 TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}]
@@ -62,7 +62,7 @@ def decode_after(tokenizer, context, target):
 
 
 def trained_texts(theirs, ours, messages, first=0, **options):
-    sequences = mark_turns(ours, Chat(read_messages(messages)), first, LIMIT, **options)
+    sequences = encode_turns(ours, Chat(read_messages(messages)), first, LIMIT, **options)
     return [
         (theirs.decode(context), decode_after(theirs, context, target))
         for context, target in list_turns(sequences)
@@ -112,7 +112,7 @@ def test_each_turn_follows_the_samplers_context_and_says_all_that_the_row_does(
             for index, message in enumerate(messages)
             if message["role"] == "assistant" and "weight" not in message
         ]
-        turns = list_turns(mark_turns(ours, Chat(read_messages(messages), tools), 0, LIMIT))
+        turns = list_turns(encode_turns(ours, Chat(read_messages(messages), tools), 0, LIMIT))
         for index, (context, target) in zip(trained, turns, strict=True):
             asked = theirs.apply_chat_template(
                 messages[:index], tools=tools, add_generation_prompt=True
@@ -161,7 +161,7 @@ def test_reasoning_that_the_template_cuts_out_is_trained_on(open_family, turn, t
 def test_turns_share_a_sequence_while_the_template_leaves_them_alone(open_family):
     theirs, ours = open_family("qwen2.5")
     messages = talk("Hi", "Oak", "More", "the tree")
-    ((ids, _),) = mark_turns(ours, Chat(messages), 0, LIMIT)
+    ((ids, _),) = encode_turns(ours, Chat(messages), 0, LIMIT)
     assert ids == theirs.apply_chat_template(messages)["input_ids"][:-1]  # but for the last newline
     assert theirs.bos_token_id not in ids
 
@@ -170,7 +170,7 @@ def test_turns_share_a_sequence_while_the_template_leaves_them_alone(open_family
 @pytest.mark.parametrize("answer", ["Oak", " Oak", "\nOak", "  Oak", "0 木"])
 def test_a_completion_decodes_to_the_text_that_was_given(open_family, kind, answer):
     theirs, ours = open_family("gemma", kind)
-    ((context, target),) = list_turns([mark_answer(ours, "Name a tree\n", answer, LIMIT)])
+    ((context, target),) = list_turns([encode_completion(ours, "Name a tree\n", answer, LIMIT)])
     assert context == theirs("Name a tree\n").input_ids
     assert decode_after(theirs, context, target) == f"{answer}</s>"
     reply = encode_replies(ours, None, [{"role": "user", "content": answer}], 0)
@@ -180,8 +180,8 @@ def test_a_completion_decodes_to_the_text_that_was_given(open_family, kind, answ
 @pytest.mark.parametrize("kind", chats.KINDS)
 def test_a_whole_text_has_its_tokenizers_ids_and_one_bos(open_family, kind):
     theirs, ours = open_family("gemma", kind)
-    assert mark_text(ours, "Oak", LIMIT).ids == [*theirs("Oak").input_ids, theirs.eos_token_id]
-    assert mark_text(ours, "<s>Oak</s>", LIMIT).ids == theirs("<s>Oak</s>").input_ids[1:]
+    assert encode_text(ours, "Oak", LIMIT).ids == [*theirs("Oak").input_ids, theirs.eos_token_id]
+    assert encode_text(ours, "<s>Oak</s>", LIMIT).ids == theirs("<s>Oak</s>").input_ids[1:]
 
 
 @pytest.mark.parametrize("kind", chats.KINDS)
@@ -191,7 +191,7 @@ def test_a_long_text_is_encoded_only_as_far_as_its_limit(open_family, kind):
     (ids,) = ours.encode([text], limit=100)
     assert 100 < len(ids) < 5000
     assert ids[:101] == theirs(text).input_ids[:101]
-    assert mark_text(ours, text, 100).ids[:100] == ids[:100]
+    assert encode_text(ours, text, 100).ids[:100] == ids[:100]
 
 
 def test_a_turn_that_the_prompt_has_begun_is_finished(open_family):
@@ -203,7 +203,7 @@ def test_a_turn_that_the_prompt_has_begun_is_finished(open_family):
 def test_a_turn_ends_once_and_only_at_its_end(open_family):
     theirs, ours = open_family("qwen2.5")
     for content, said in [("Oak<end>", "Oak<end>"), ("a </s> tag", "a </s> tag<end>")]:
-        ((context, target),) = list_turns(mark_turns(ours, Chat(talk("Hi", content)), 0, LIMIT))
+        ((context, target),) = list_turns(encode_turns(ours, Chat(talk("Hi", content)), 0, LIMIT))
         assert decode_after(theirs, context, target) == said
         assert not set(target[:-1]) & set(ours.end_ids)
 
@@ -276,5 +276,5 @@ def test_a_template_sees_the_date_that_it_is_given(open_family):
     _, fixed = open_family("llama3.2", now=datetime.datetime(2001, 2, 3))
     theirs, free = open_family("llama3.2")
     today = theirs.apply_chat_template(chat.messages, add_generation_prompt=True, tokenize=False)
-    assert free.template.ask(chat) == today
-    assert fixed.template.ask(chat) == re.sub(r"\d\d \w+ \d{4}", "03 Feb 2001", today)
+    assert free.template.render_prompt(chat) == today
+    assert fixed.template.render_prompt(chat) == re.sub(r"\d\d \w+ \d{4}", "03 Feb 2001", today)

@@ -16,9 +16,9 @@ import rollmesh
 import tiny
 import truth
 from rollmesh._engine import core
-from rollmesh.distributed.launch import open_thread
+from rollmesh.distributed.launch import open_thread_worker
 from rollmesh.models import config_keys
-from rollmesh.models.adapters import Adapter
+from rollmesh.models.adapters import LoraAdapter
 from rollmesh.models.pretrained import Pretrained
 
 MODEL_TYPES = sorted({model_type for model_type, _ in tiny.FAMILIES.values()})
@@ -31,8 +31,8 @@ READ = re.compile(
 
 def our_logits(folder, adapter=None):
     base = Pretrained(str(folder))
-    sources = [base, Adapter(str(adapter), base)] if adapter else [base]
-    with open_thread() as workers:
+    sources = [base, LoraAdapter(str(adapter), base)] if adapter else [base]
+    with open_thread_worker() as workers:
         core.open_devices(core.WorkerGroup(workers.pool), "cpu", "auto")
         hosted = None
         for index, source in enumerate(sources):

@@ -22,12 +22,12 @@ import pyarrow.parquet
 import pytest
 
 from rollmesh import InputError
-from rollmesh.config.recipe import Data
+from rollmesh.config.recipe import DataConfig
 from rollmesh.data.chat.messages import without_nulls
 from rollmesh.data.columns import find_column, look_up
 from rollmesh.data.sources import json_rows, text
 from rollmesh.data.sources.reader import check_disjoint, open_file, open_sources
-from rollmesh.errors import exit_on_faults
+from rollmesh.errors import exit_on_errors
 from rollmesh.system.progress import Progress
 
 TEXTS = ["prompt", "question", "problem", "text"]
@@ -45,7 +45,7 @@ class Read:
     def __init__(self, *names, split="train", **settings):
         names = [str(name) for name in names]
         self.rows, self.notes = [], ""
-        for source in open_sources(names, Data(train=names, **settings), split, TEXTS):
+        for source in open_sources(names, DataConfig(train=names, **settings), split, TEXTS):
             self.rows += [values for _, values in source.rows]
             self.notes += "\n".join(source.notes)
 
@@ -361,7 +361,7 @@ def test_a_folder_is_split_by_its_names(write, tmp_path, train, held_out, split)
         write(name)
     assert Read(tmp_path).column() == train
     assert Read(tmp_path, split=split).column() == held_out
-    check_disjoint(Data(train=str(tmp_path), eval=str(tmp_path), eval_split=split), TEXTS)
+    check_disjoint(DataConfig(train=str(tmp_path), eval=str(tmp_path), eval_split=split), TEXTS)
     assert "has no split `tset`" in refusal(tmp_path, split="tset")
 
 
@@ -464,7 +464,9 @@ def test_a_held_out_file_that_training_reaches_is_refused(write, tmp_path, train
     (tmp_path / "hard.jsonl").hardlink_to(path)
     (tmp_path / "linked").symlink_to(path.parent)
     with pytest.raises(InputError, match=r"rows/b\.jsonl is held out by `data\.eval`"):
-        check_disjoint(Data(train=str(tmp_path / train), eval=str(tmp_path / held_out)), TEXTS)
+        check_disjoint(
+            DataConfig(train=str(tmp_path / train), eval=str(tmp_path / held_out)), TEXTS
+        )
 
 
 def test_a_pattern_that_mixes_splits_says_so(write, tmp_path):
@@ -477,14 +479,14 @@ def test_a_pattern_that_mixes_splits_says_so(write, tmp_path):
 def test_slices_of_one_split_must_not_overlap(write):
     folder = str(write("rows.csv", "prompt\n" + "a\n" * 10).parent)
     both = {"train": folder, "eval": folder, "eval_split": "train[80%:]"}
-    check_disjoint(Data(**both, train_split="train[:8]"), TEXTS)
+    check_disjoint(DataConfig(**both, train_split="train[:8]"), TEXTS)
     with pytest.raises(InputError, match="is held out"):
-        check_disjoint(Data(**both, train_split="train[:9]"), TEXTS)
+        check_disjoint(DataConfig(**both, train_split="train[:9]"), TEXTS)
 
 
 def test_a_file_named_for_both_is_allowed_with_a_note(write):
     path = str(write("rows.csv"))
-    check_disjoint(Data(train=path, eval=path), TEXTS)
+    check_disjoint(DataConfig(train=path, eval=path), TEXTS)
     assert "not held-out ones" in Read(path, eval=path, split="test").notes
 
 
@@ -529,7 +531,7 @@ def test_control_characters_are_shown_as_text(capsys):
     Progress().say(hostile)
     Progress().warn(hostile)
     for kind in (InputError, OSError, KeyError, ValueError):
-        with pytest.raises(SystemExit), exit_on_faults():
+        with pytest.raises(SystemExit), exit_on_errors():
             raise kind(hostile)
     printed = capsys.readouterr().err
     assert printed.count(shown) == 6

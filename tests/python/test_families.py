@@ -10,7 +10,7 @@ import transformers
 import tiny
 import truth
 from rollmesh._engine import core
-from rollmesh.distributed.launch import open_thread
+from rollmesh.distributed.launch import open_thread_worker
 from rollmesh.models import pretrained, tensor_files
 
 KERNELS = core.available_kernels(torch.device("cpu"))
@@ -20,7 +20,7 @@ BACK_ENDS = [*(("cpu", name) for name in KERNELS), pytest.param("cuda", "auto", 
 
 def our_logits(model, ids, device="cpu", kernels="auto", bfloat16=False):
     source = pretrained.Pretrained(str(model))
-    with open_thread() as workers:
+    with open_thread_worker() as workers:
         core.open_devices(core.WorkerGroup(workers.pool), device, kernels)
         hosted = core.HostedModel(
             workers.pool, "policy", source.model, core.Placement(), bfloat16, trainable=False

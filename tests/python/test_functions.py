@@ -11,10 +11,10 @@ import pytest
 from conftest import wait_for
 from rollmesh import InputError
 from rollmesh.agents.environments import Environments
-from rollmesh.config.recipe import Environment
-from rollmesh.user_code.pool import Pool
-from rollmesh.user_code.process import Task
-from rollmesh.user_code.protocol import Failure, Request
+from rollmesh.config.recipe import EnvironmentConfig
+from rollmesh.user_code.pool import ProcessPool
+from rollmesh.user_code.process import PoolTask
+from rollmesh.user_code.protocol import CallRequest, Failure
 
 # It leaves a child, a child in a session of its own, and an orphan, and lists them.
 LITTERING = """
@@ -60,14 +60,14 @@ def write(folder, files):
 def open_pool():
     with contextlib.ExitStack() as stack:
         yield lambda kind, *names, size=2: stack.enter_context(
-            contextlib.closing(Pool(kind, [str(name) for name in names], size))
+            contextlib.closing(ProcessPool(kind, [str(name) for name in names], size))
         )
 
 
 def call(pool, function=0, timeout=60):
-    task = pool.submit(Task(Request(function, {}), timeout))
+    task = pool.submit(PoolTask(CallRequest(function, {}), timeout))
     while task.result is None:
-        pool.pump(0.1)
+        pool.poll(0.1)
     return task.result if isinstance(task.result, Failure) else task.result.scores[0].value
 
 
@@ -138,11 +138,11 @@ def test_what_a_reward_starts_ends_with_its_process(tmp_path, open_pool, ending)
 def test_nothing_outlives_a_command_that_is_killed(tmp_path):
     write(tmp_path, {"reward.py": LITTERING % "time.sleep(600)"})
     script = (
-        "from rollmesh.user_code.pool import Pool, Task\n"
-        "from rollmesh.user_code.protocol import Request\n"
-        "pool = Pool('reward', ['reward.py:score'], 1)\n"
-        "pool.submit(Task(Request(0, {}), 600))\n"
-        "while True: pool.pump(1)"
+        "from rollmesh.user_code.pool import ProcessPool, PoolTask\n"
+        "from rollmesh.user_code.protocol import CallRequest\n"
+        "pool = ProcessPool('reward', ['reward.py:score'], 1)\n"
+        "pool.submit(PoolTask(CallRequest(0, {}), 600))\n"
+        "while True: pool.poll(1)"
     )
     with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path) as command:
         try:
@@ -158,7 +158,7 @@ class Table:
 
     def __init__(self, folder, open_pool, names, size=1, timeout=1):
         write(folder, {"game.py": COUNTER})
-        settings = Environment(function=f"{folder / 'game.py'}:Counter", timeout=timeout)
+        settings = EnvironmentConfig(function=f"{folder / 'game.py'}:Counter", timeout=timeout)
         self.pool = open_pool("environment", settings.function, size=size)
         self.environments = Environments(settings, self.pool)
         self.episodes = {name: self.environments.begin({"name": name}) for name in names}
@@ -168,7 +168,7 @@ class Table:
         for name, text in turns.items():
             self.episodes[name].step(text)
         while None in (seen := [episode.poll() for episode in self.episodes.values()]):
-            self.pool.pump(0.01)
+            self.pool.poll(0.01)
         return [observation.text for observation in seen]
 
 
@@ -187,7 +187,7 @@ def test_a_hung_step_is_ended_and_harms_no_other_episode(tmp_path, open_pool):
     for episode in table.episodes.values():
         episode.close()
     pids = read_pids(tmp_path)
-    wait_for(lambda: table.pool.pump(0.01) or not any(map(is_alive, pids)), 20)
+    wait_for(lambda: table.pool.poll(0.01) or not any(map(is_alive, pids)), 20)
     assert len(list(tmp_path.glob("*.closed"))) == 3
 
 

@@ -19,7 +19,7 @@ import tiny
 import truth
 from rollmesh._engine import core
 from rollmesh.config.recipe import Settings
-from rollmesh.distributed.launch import Workers, open_thread, open_workers
+from rollmesh.distributed.launch import Workers, open_thread_worker, open_workers
 
 GPUS = torch.cuda.device_count()
 DEVICE = "cuda" if GPUS else "cpu"
@@ -55,7 +55,10 @@ LAYOUTS = {
 
 @pytest.fixture
 def lone_worker():
-    with contextlib.nullcontext() if GPUS else gpu_stand_ins.install(), open_thread() as workers:
+    with (
+        contextlib.nullcontext() if GPUS else gpu_stand_ins.install(),
+        open_thread_worker() as workers,
+    ):
         yield workers
 
 

@@ -11,7 +11,7 @@ from rollmesh._engine import core
 from rollmesh.config.recipe import Settings
 from rollmesh.distributed import hardware, launch
 from rollmesh.distributed.gpus import assign_gpus
-from rollmesh.distributed.worker_hooks import Platform
+from rollmesh.distributed.worker_hooks import WorkerHooks
 
 
 @pytest.fixture
@@ -38,19 +38,21 @@ def see(monkeypatch):
     return describe
 
 
-def join(see, views, seat):
+def join(see, views, slot):
     """The membership of one of some workers of a host. A view is the arguments of `see`."""
     members = {core.CONTROLLER: types.SimpleNamespace(address="10.0.0.1", notes={})}
     for rank, view in enumerate(views):
         see(*view)
-        notes = hardware.notes(uses_gpus=True)
+        notes = hardware.describe_resources(uses_gpus=True)
         members[rank] = types.SimpleNamespace(address="10.0.0.1", notes=notes)
-    see(*views[seat])
-    return types.SimpleNamespace(members=members, seat=seat, interface="lo")
+    see(*views[slot])
+    return types.SimpleNamespace(members=members, seat=slot, interface="lo")
 
 
-def take_all(see, views, teams=()):
-    shares = (hardware.find_share(join(see, views, seat), teams) for seat in range(len(views)))
+def take_all(see, views, slot_stages=()):
+    shares = (
+        hardware.find_resources(join(see, views, slot), slot_stages) for slot in range(len(views))
+    )
     return [hardware.take_device("auto", share).index for share in shares]
 
 
@@ -77,9 +79,9 @@ def test_training_refuses_a_shared_gpu_however_it_is_named(see, views):
 
 
 def test_a_servers_workers_take_gpus_in_turn_and_split_their_memory(see):
-    views, teams = [("ab",)] * 3, [0, 1, 1]
-    assert take_all(see, views, teams) == [0, 1, 0]
-    shares = [hardware.find_share(join(see, views, seat), teams) for seat in range(3)]
+    views, slot_stages = [("ab",)] * 3, [0, 1, 1]
+    assert take_all(see, views, slot_stages) == [0, 1, 0]
+    shares = [hardware.find_resources(join(see, views, slot), slot_stages) for slot in range(3)]
     assert [hardware.free_bytes(torch.device("cuda"), share) for share in shares] == [40, 80, 40]
 
 
@@ -124,10 +126,10 @@ def test_a_group_is_bound_to_its_workers_gpu(see, monkeypatch, nccl):
     assert "device_id" in real.__init__.__doc__ or hasattr(real, "bound_device_id")
     monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", nccl)
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "")  # so that it is restored
-    membership = join(see, [("abcdefgh",)] * 8, seat=5)
-    platform = Platform(hardware.find_share(membership, ()))
-    platform._open_device("cuda")
-    backend = platform.make_backend(membership, None, index=2, size=4)
+    membership = join(see, [("abcdefgh",)] * 8, slot=5)
+    hooks = WorkerHooks(hardware.find_resources(membership, ()))
+    hooks._open_device("cuda")
+    backend = hooks.make_backend(membership, None, index=2, size=4)
     assert backend.bound_device_id == torch.device("cuda", 5)
 
 
@@ -145,11 +147,11 @@ def test_a_launchers_only_process_takes_one_gpu(see, monkeypatch, variables, wor
     class StartedError(Exception):
         pass
 
-    def start(tickets):
-        raise StartedError(len(tickets))
+    def start(all_credentials):
+        raise StartedError(len(all_credentials))
 
     see("abcdefgh")
-    monkeypatch.setattr(launch, "Processes", start)
+    monkeypatch.setattr(launch, "LocalLauncher", start)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     try:

@@ -15,7 +15,7 @@ from conftest import PLAIN_STEP, REWARD, Run, assert_same_step, wait_for
 from hosts import Host, finish, require
 from rollmesh import InputError
 from rollmesh.config.recipe_file import load_recipe
-from rollmesh.distributed.launch_env import find_seat
+from rollmesh.distributed.launch_env import find_launch_env
 
 SETTINGS = ("device=cpu", "batch.rows=5", PLAIN_STEP)
 ARGUMENTS = ("-m", "rollmesh", "train", "recipe.yaml", "output=shared", *SETTINGS)
@@ -200,11 +200,11 @@ def test_slurm(project, hosts, tmp_path_factory):
 
 
 @pytest.fixture
-def seat_with(project, monkeypatch):
+def launch_env_with(project, monkeypatch):
     def find(*overrides, **variables):
         for name, value in {"ROLLMESH_TOKEN": "ours", **variables}.items():
             monkeypatch.setenv(name, str(value))
-        return find_seat(load_recipe(project.recipe, overrides))
+        return find_launch_env(load_recipe(project.recipe, overrides))
 
     return find
 
@@ -213,9 +213,13 @@ def seat_with(project, monkeypatch):
     ("nodes", "first"),
     [("gpu[07-09,12],cpu1", "gpu07"), ("a,b[1-2]", "a"), ("r[1-2]n[3,5]", "r1n3")],
 )
-def test_under_slurm_the_first_node_leads(seat_with, nodes, first):
-    seat = seat_with(SLURM_STEP_NUM_TASKS=8, SLURM_PROCID=5, SLURM_STEP_NODELIST=nodes)
-    assert (seat.ticket.host, seat.ticket.ranks, seat.leads) == (first, (5,), False)
+def test_under_slurm_the_first_node_leads(launch_env_with, nodes, first):
+    launch_env = launch_env_with(SLURM_STEP_NUM_TASKS=8, SLURM_PROCID=5, SLURM_STEP_NODELIST=nodes)
+    assert (launch_env.credentials.host, launch_env.credentials.ranks, launch_env.is_rank_zero) == (
+        first,
+        (5,),
+        False,
+    )
 
 
 @pytest.mark.parametrize(
@@ -229,7 +233,9 @@ def test_under_slurm_the_first_node_leads(seat_with, nodes, first):
     ],
 )
 def test_settings_that_contradict_the_launcher_are_refused(
-    seat_with, overrides, variables, message
+    launch_env_with, overrides, variables, message
 ):
     with pytest.raises(InputError, match=message):
-        seat_with(*overrides, **{"RANK": 1, "WORLD_SIZE": 2, "MASTER_ADDR": "alpha"} | variables)
+        launch_env_with(
+            *overrides, **{"RANK": 1, "WORLD_SIZE": 2, "MASTER_ADDR": "alpha"} | variables
+        )

@@ -19,7 +19,7 @@ from rollmesh.config.recipe_file import load_recipe
 from rollmesh.distributed import hardware
 from rollmesh.models.pretrained import Pretrained
 from rollmesh.planning.calibration import describe_device
-from rollmesh.planning.clusters import Cluster
+from rollmesh.planning.clusters import ClusterSpec
 from rollmesh.planning.plan_summary import write_table
 from rollmesh.planning.simulation import simulate
 from rollmesh.trainer.dry_run import plan_from_sizes, run_plan
@@ -166,7 +166,7 @@ def test_real_rows_size_the_micro_batch_whatever_the_means(project):
 def test_weights_between_gpus_are_priced_as_passing_through_the_host(plan, tmp_path):
     apart = ["placement={train: {workers: [0]}, generate: {workers: [1]}}", "optimizer.name=sgd"]
     recipe = load_recipe(tmp_path / "sizes.yaml", apart, to_plan=True)
-    events = plan_from_sizes(recipe, Cluster("2xH200")).forecast.timeline.events
+    events = plan_from_sizes(recipe, ClusterSpec("2xH200")).forecast.timeline.events
     (reshard,) = [event for event in events if event.activity == core.Activity.reshard]
     # Over PCIe twice. NVLink would take a twentieth of a second.
     assert reshard.end - reshard.start > 2 * 16e9 / 25e9
@@ -219,7 +219,7 @@ def test_a_cluster_file_mixes_nodes(plan, tmp_path):
     assert mixed["step_seconds"] < plan("8xH100", "max_staleness=1")["step_seconds"]
     path.write_text("nodes:\n- {gpu: H100, cuont: 2}\n")
     with pytest.raises(InputError, match=r"nodes\.0\.cuont"):
-        Cluster(str(path))
+        ClusterSpec(str(path))
 
 
 @pytest.mark.parametrize(
@@ -228,7 +228,7 @@ def test_a_cluster_file_mixes_nodes(plan, tmp_path):
 )
 def test_clusters_that_cannot_be_are_refused(name, reason):
     with pytest.raises(InputError, match=reason):
-        Cluster(name)
+        ClusterSpec(name)
 
 
 def test_the_command_plans_what_then_runs_and_the_report_shows_it(project):
@@ -276,7 +276,7 @@ def test_free_memory_is_within_the_processs_own_limit():
     before = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**29, before[1]))
     try:
-        free = hardware.free_bytes(torch.device("cpu"), hardware.Share())
+        free = hardware.free_bytes(torch.device("cpu"), hardware.WorkerResources())
     finally:
         resource.setrlimit(resource.RLIMIT_AS, before)
     assert free == pytest.approx(2**29, rel=0.1)

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from rollmesh import InputError
 from rollmesh.recipe_reference import reference_page
 from rollmesh.trainer.eval_metrics import summarise
-from rollmesh.trainer.health import Health
+from rollmesh.trainer.health import HealthMonitor
 from rollmesh.trainer.report.page import write_report
 
 
@@ -63,7 +63,7 @@ HEALTHY = {
     ],
 )
 def test_trouble_is_named_once(trouble, words):
-    health = Health("float32", samples_per_step=32, last_step=100)
+    health = HealthMonitor("float32", samples_per_step=32, last_step=100)
     assert not [text for step in range(1, 11) for text in health.review(HEALTHY | {"step": step})]
     (warning,) = [
         text for step in range(11, 41) for text in health.review(HEALTHY | trouble | {"step": step})
@@ -73,7 +73,7 @@ def test_trouble_is_named_once(trouble, words):
 
 def test_any_gap_is_a_fault_on_exact_kernels():
     for is_exact in (False, True):
-        health = Health("float32", samples_per_step=32, last_step=100, is_exact=is_exact)
+        health = HealthMonitor("float32", samples_per_step=32, last_step=100, is_exact=is_exact)
         warnings = list(health.review(HEALTHY | {"step": 1, "logprob_gap": 1e-7}))
         assert ["should agree exactly" in text for text in warnings] == [True] * is_exact
 

@@ -19,8 +19,8 @@ from uvicorn.server import ServerState
 
 import tiny
 from rollmesh.serving import connections
-from rollmesh.serving.event_loop import Pacer
-from rollmesh.serving.http import Guard
+from rollmesh.serving.event_loop import TimeSlicer
+from rollmesh.serving.http import RequestMiddleware
 from rollmesh.serving.responses import DataUrl, respond, write_json
 from servers import serving
 
@@ -173,8 +173,8 @@ class Front:
         self._ahead = 0
         clock = types.SimpleNamespace(monotonic=lambda: time.monotonic() + self._ahead)
         monkeypatch.setattr(connections, "time", clock)
-        guard = Guard(self._answer, None, 1000, mock.Mock(), Pacer())
-        config = uvicorn.Config(guard, lifespan="off", ws="none", log_config=None)
+        middleware = RequestMiddleware(self._answer, None, 1000, mock.Mock(), TimeSlicer())
+        config = uvicorn.Config(middleware, lifespan="off", ws="none", log_config=None)
         self._connections = connections.Connections(config, ServerState(), most)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._acceptor = asyncio.create_task(self._connections.accept(self._listener))

@@ -23,9 +23,9 @@ import transformers
 import tiny
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.models.pretrained import Pretrained
-from rollmesh.serving.openai.detokenizer import Choice, Piece
-from rollmesh.serving.openai.formatters import ChatShape
-from rollmesh.serving.openai.protocol import Chat
+from rollmesh.serving.openai.detokenizer import ChoiceDelta, IncrementalDetokenizer
+from rollmesh.serving.openai.formatters import ChatFormatter
+from rollmesh.serving.openai.protocol import ChatCompletionRequest
 from servers import KEY, command, serving, until
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -129,21 +129,26 @@ def test_a_real_model_is_the_same_whole_and_split_and_greedy_is_transformers():
 def test_a_stream_never_shows_half_a_character_or_the_start_of_a_stop():
     tokenizer = Tokenizer(Pretrained(REAL))
     ids = tokenizer.encode(["naïve 🦊 END or ENDING 漢"])[0]
-    choice, pieces = Choice(tokenizer, ["ENDING"], ()), []
+    choice, pieces = IncrementalDetokenizer(tokenizer, ["ENDING"], ()), []
     for token in ids:
         choice.add(token, 0, None, [])
         pieces.append(choice.take().text)
     assert ("".join(pieces), choice.finish) == ("naïve 🦊 END or ", "stop")
-    assert b"".join(map(tokenizer.spell, ids)).decode() == tokenizer.decode(ids)
+    assert b"".join(map(tokenizer.token_bytes, ids)).decode() == tokenizer.decode(ids)
 
 
 def test_a_tool_call_is_held_back_from_the_text_and_given_whole():
     tool = {"type": "function", "function": {"name": "add"}}
-    form = Chat(messages=[{"role": "user", "content": "?"}], tools=[tool], stream=True)
+    form = ChatCompletionRequest(
+        messages=[{"role": "user", "content": "?"}], tools=[tool], stream=True
+    )
     for name, content in [("add", "Well. "), ("other", None)]:
         text = f'Well. <tool_call>{{"name": "{name}", "arguments": {{"a": 1}}}}</tool_call>'
-        shape = ChatShape(form, None)
-        chunks = [shape.describe(0, piece) for piece in [*map(Piece, text), Piece(finish="stop")]]
+        shape = ChatFormatter(form, None)
+        chunks = [
+            shape.describe(0, piece)
+            for piece in [*map(ChoiceDelta, text), ChoiceDelta(finish="stop")]
+        ]
         assert "".join(chunk["delta"]["content"] for chunk in chunks) == (content or text)
         calls = [call["function"] for call in chunks[-1]["delta"].get("tool_calls", [])]
         expected = (

@@ -16,7 +16,7 @@ import truth
 from conftest import PROMPTS
 from rollmesh.config.recipe_file import read_settings
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.models.adapters import Adapter
+from rollmesh.models.adapters import LoraAdapter
 from rollmesh.models.pretrained import Pretrained
 from rollmesh.trainer.untrained_tokens import find_untrained_tokens
 from servers import serving
@@ -142,7 +142,7 @@ def test_tokens_past_the_vocabulary_get_rows_that_peft_loads(project, family):
     ids = torch.tensor([[START, *tiny.encode("abc"), END]])
     torch.testing.assert_close(adapted(ids).logits, run.model()(ids).logits)
     with pytest.raises(rollmesh.InputError, match="outside the model's"):
-        Adapter(str(run.path / "adapter"), Pretrained(str(project.path / "model")))
+        LoraAdapter(str(run.path / "adapter"), Pretrained(str(project.path / "model")))
 
 
 def test_a_reward_model_and_a_critic_train_the_embeddings_rows(project):

@@ -11,7 +11,7 @@ import transformers
 import tiny
 import truth
 from conftest import Project
-from rollmesh.data.chat.tool_parser import find_calls, parse_turn
+from rollmesh.data.chat.tool_parser import find_tool_calls, parse_turn
 from tiny import encode
 
 CHATML = (
@@ -231,8 +231,10 @@ def test_calls_are_found_in_each_familys_form():
         f"[{call}]",
         f'<think>{call}</think>{{"name": 1 {call}',
     ):
-        assert list(find_calls(text)) == expected
-    assert list(find_calls('{"name": "a"} <tool_call>{"name": "f"}</tool_call>')) == [("f", {})]
+        assert list(find_tool_calls(text)) == expected
+    assert list(find_tool_calls('{"name": "a"} <tool_call>{"name": "f"}</tool_call>')) == [
+        ("f", {})
+    ]
 
 
 @pytest.mark.parametrize(

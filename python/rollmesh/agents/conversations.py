@@ -9,11 +9,11 @@ from rollmesh.agents.replies import encode_replies
 from rollmesh.agents.tools import ToolCall, Tools
 from rollmesh.data.chat.messages import Messages
 from rollmesh.data.chat.tool_parser import parse_turn
-from rollmesh.data.prompts import Dataset, Row
+from rollmesh.data.prompts import PromptDataset, PromptRow
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 from rollmesh.rewards.completion import Completion
-from rollmesh.rewards.metrics import Notes
+from rollmesh.rewards.metrics import RolloutMetrics
 from rollmesh.user_code.protocol import Failure
 
 _WAIT_SECONDS = 0.005
@@ -36,7 +36,7 @@ class Conversations:
 
     def __init__(
         self,
-        data: Dataset,
+        data: PromptDataset,
         tokenizer: Tokenizer,
         tools: Tools,
         environments: Environments | None,
@@ -48,14 +48,14 @@ class Conversations:
         self._environments = environments
         self._max_turns = max_turns
         # By batch and row.
-        self._groups: dict[tuple[int, int], tuple[Row, list[_Conversation]]] = {}
+        self._groups: dict[tuple[int, int], tuple[PromptRow, list[_Conversation]]] = {}
         self._waiting: list[core.Turn] = []
 
     @property
     def has_turns(self) -> bool:
         return bool(self._tools.schemas or self._environments)
 
-    def begin(self, batch: int, row: Row, samples: int) -> Row:
+    def begin(self, batch: int, row: PromptRow, samples: int) -> PromptRow:
         """Returns the row with what its environments first show added to its prompt."""
         episodes = [
             self._environments.begin(row.values) if self._environments else None
@@ -79,7 +79,7 @@ class Conversations:
 
     def receive(self) -> core.Turn | None:
         """Any reply that is ready, or None if all take longer than a moment."""
-        self._pump(0)
+        self._poll(0)
         for index, turn in enumerate(self._waiting):
             conversation = self._find(turn)
             replies = self._collect(conversation)
@@ -90,17 +90,21 @@ class Conversations:
             ids = encode_replies(self._tokenizer, chat, replies, turn.tokens[-1]) if replies else []
             self._tokenizer.check_ids(ids)
             return core.Turn(turn.step, turn.row, turn.sample, ids)
-        self._pump(_WAIT_SECONDS)
+        self._poll(_WAIT_SECONDS)
         return None
 
-    def finish(self, group: core.Group, notes: Notes) -> tuple[Row, list[Completion]]:
-        """`notes` gets each sample's metrics."""
+    def finish(
+        self, group: core.Group, rollout_metrics: RolloutMetrics
+    ) -> tuple[PromptRow, list[Completion]]:
+        """`rollout_metrics` gets each sample's metrics."""
         row, conversations = self._groups.pop((group.step, group.prompt.row))
         completions = []
         for conversation, sample in zip(conversations, group.samples, strict=True):
             ids, mask, messages = sample.tokens, sample.mask, conversation.messages
             text = self._tokenizer.decode(ids)
-            starts = [at for at, drawn in enumerate(mask) if drawn and not (at and mask[at - 1])]
+            starts = [
+                at for at, sampled in enumerate(mask) if sampled and not (at and mask[at - 1])
+            ]
             if len(starts) > conversation.turns:  # nobody was asked about the last
                 last = self._tokenizer.decode(ids[starts[-1] :]) if messages else text
                 self._add_turn(conversation, last)
@@ -120,10 +124,10 @@ class Conversations:
             if episode:
                 episode.close()
             if self.has_turns:
-                notes.add("turns", len(starts))
+                rollout_metrics.add("turns", len(starts))
             if self._tools.schemas:
-                notes.add("tool_calls", conversation.tool_calls)
-                notes.add("failed_tool_calls", conversation.failed_tool_calls)
+                rollout_metrics.add("tool_calls", conversation.tool_calls)
+                rollout_metrics.add("failed_tool_calls", conversation.failed_tool_calls)
         return row, completions
 
     def _add_turn(self, conversation: _Conversation, text: str) -> None:
@@ -161,9 +165,9 @@ class Conversations:
         conversation.messages += replies
         return replies
 
-    def _await_reset(self, row: Row, episodes: Sequence[Episode]) -> str:
+    def _await_reset(self, row: PromptRow, episodes: Sequence[Episode]) -> str:
         while None in [episode.poll() for episode in episodes]:
-            self._pump(_WAIT_SECONDS)
+            self._poll(_WAIT_SECONDS)
         texts = {seen.text for episode in episodes if (seen := episode.poll()) and not seen.is_done}
         if len(texts) > 1:
             raise InputError(
@@ -173,13 +177,13 @@ class Conversations:
             )
         return texts.pop() if texts else ""
 
-    def _pump(self, seconds: float) -> None:
+    def _poll(self, seconds: float) -> None:
         if self._environments:
-            self._environments.pool.pump(seconds)
-        self._tools.pool.pump(0 if self._environments else seconds)
+            self._environments.pool.poll(seconds)
+        self._tools.pool.poll(0 if self._environments else seconds)
 
 
-def _extend_prompt(row: Row, text: str) -> Row:
+def _extend_prompt(row: PromptRow, text: str) -> PromptRow:
     if isinstance(row.prompt, str):
         return row._replace(prompt=row.prompt + text)
     *earlier, last = row.prompt

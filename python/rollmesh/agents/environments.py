@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Mapping
 
-from rollmesh.config.recipe import Environment
+from rollmesh.config.recipe import EnvironmentConfig
 from rollmesh.data.columns import match_name
-from rollmesh.data.prompts import Dataset
+from rollmesh.data.prompts import PromptDataset
 from rollmesh.errors import InputError
-from rollmesh.user_code.pool import Pool
-from rollmesh.user_code.process import Task
+from rollmesh.user_code.pool import ProcessPool
+from rollmesh.user_code.process import PoolTask
 from rollmesh.user_code.protocol import EpisodeRequest, Failure, Interrupted, Observation, Score
 
 # An episode may be a bystander at the end of many processes, but not for ever.
@@ -16,14 +16,14 @@ _MOST_REPLAYS = 64
 
 
 class Environments:
-    def __init__(self, settings: Environment, pool: Pool) -> None:
+    def __init__(self, settings: EnvironmentConfig, pool: ProcessPool) -> None:
         """`pool` has the environment's class."""
         self.settings = settings
         self.pool = pool
         self.numbers = itertools.count()
         (self._reset,) = pool.signatures()
 
-    def check(self, data: Dataset) -> None:
+    def check(self, data: PromptDataset) -> None:
         """Refuses a class whose `reset` needs a column that these rows lack."""
         columns = list(dict.fromkeys([*data.rows[0].values, *data.columns]))
         for name in self._reset.required:
@@ -54,7 +54,7 @@ class Episode:
         self._suspects: set[int] = set()  # calls that were running when a process was lost
         self._replays = 0
         self._failure: Failure | None = None
-        self._task: Task | None = None  # the call under way
+        self._task: PoolTask | None = None  # the call under way
         self._number = self._position = 0  # of the instance, and of that call
         self._submit(0)
 
@@ -86,7 +86,7 @@ class Episode:
 
     def close(self) -> None:
         request = EpisodeRequest(self._number, "close")
-        self._environments.pool.submit(Task(request, self._environments.settings.timeout))
+        self._environments.pool.submit(PoolTask(request, self._environments.settings.timeout))
 
     def _submit(self, position: int) -> None:
         """Position 0 is `reset`, and the turns follow."""
@@ -98,7 +98,7 @@ class Episode:
             request = EpisodeRequest(self._number, "step", self._turns[position - 1])
         self._position = position
         self._task = self._environments.pool.submit(
-            Task(request, settings.timeout, runs_alone=position in self._suspects)
+            PoolTask(request, settings.timeout, runs_alone=position in self._suspects)
         )
 
     def _observe(self, seen: Observation) -> None:

@@ -1,7 +1,7 @@
 """The tokens that follow a turn. Those of the sample so far are never encoded again."""
 
 from rollmesh.data.chat.messages import Chat, Messages
-from rollmesh.data.chat.template import MARKER, QUESTION, STAND_IN
+from rollmesh.data.chat.template import MARKER, PLACEHOLDER_QUESTION, PLACEHOLDER_REPLY
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 
@@ -17,7 +17,9 @@ def encode_replies(
     replies = [reply | {"content": tokenizer.as_plain_text(reply["content"])} for reply in replies]
     if chat is None:
         return tokenizer.encode_continuation("".join(reply["content"] for reply in replies))
-    text = tokenizer.template.ask(chat.with_messages([QUESTION, STAND_IN, *replies]))
+    text = tokenizer.template.render_prompt(
+        chat.with_messages([PLACEHOLDER_QUESTION, PLACEHOLDER_REPLY, *replies])
+    )
     _, marker, rest = text.partition(MARKER)
     if not marker:
         raise InputError(

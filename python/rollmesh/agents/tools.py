@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollmesh.config.recipe import Recipe
-from rollmesh.data.chat.tool_parser import find_calls
+from rollmesh.data.chat.tool_parser import find_tool_calls
 from rollmesh.errors import InputError
-from rollmesh.user_code.pool import Pool
-from rollmesh.user_code.process import Task
-from rollmesh.user_code.protocol import Failure, Request, ToolResult
+from rollmesh.user_code.pool import ProcessPool
+from rollmesh.user_code.process import PoolTask
+from rollmesh.user_code.protocol import CallRequest, Failure, ToolResult
 
 _CALLS_PER_TURN = 16
 _SCHEMA_SECONDS = 600
@@ -18,11 +18,11 @@ _SCHEMA_SECONDS = 600
 @dataclass
 class ToolCall:
     name: str
-    task: Task
+    task: PoolTask
 
 
 class Tools:
-    def __init__(self, recipe: Recipe, pool: Pool, warn: Callable[[str], None]) -> None:
+    def __init__(self, recipe: Recipe, pool: ProcessPool, warn: Callable[[str], None]) -> None:
         """`pool` has the recipe's tools, in order."""
         self.pool = pool
         self._tools = recipe.tools
@@ -37,15 +37,17 @@ class Tools:
     def start(self, text: str) -> list[ToolCall]:
         """The calls that a turn makes. One that cannot be made has already failed."""
         calls: list[ToolCall] = []
-        for name, arguments in find_calls(text) if self._tools else ():
+        for name, arguments in find_tool_calls(text) if self._tools else ():
             if len(calls) == _CALLS_PER_TURN:
                 break
             if name in self._names:
                 index = self._names.index(name)
-                task = self.pool.submit(Task(Request(index, arguments), self._tools[index].timeout))
+                task = self.pool.submit(
+                    PoolTask(CallRequest(index, arguments), self._tools[index].timeout)
+                )
             else:
                 unknown = Failure("there is no such tool.", f"Tool {name} not found.")
-                task = Task(Request(-1, arguments), 0, result=unknown)
+                task = PoolTask(CallRequest(-1, arguments), 0, result=unknown)
             calls.append(ToolCall(name, task))
         return calls
 
@@ -65,9 +67,9 @@ class Tools:
         return ToolResult(f"error: {last_line}", str({"error": message}))
 
     def _describe(self, index: int) -> dict[str, Any]:
-        task = self.pool.submit(Task(Request(index, None), _SCHEMA_SECONDS))
+        task = self.pool.submit(PoolTask(CallRequest(index, None), _SCHEMA_SECONDS))
         while task.result is None:
-            self.pool.pump(1)
+            self.pool.poll(1)
         if isinstance(task.result, Failure):
             raise InputError(
                 f"tool {self._tools[index].function} cannot be described to the model "

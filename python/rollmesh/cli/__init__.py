@@ -7,7 +7,7 @@ import typer
 
 from rollmesh.cli.serve_command import serve
 from rollmesh.config.recipe_file import load_recipe
-from rollmesh.errors import exit_on_faults, printable
+from rollmesh.errors import exit_on_errors, printable
 from rollmesh.system import streams
 from rollmesh.system.json_lines import to_json
 from rollmesh.system.version import __version__
@@ -48,7 +48,7 @@ def _print_result(result: dict[str, object]) -> None:
 @app.command(context_settings=_FLAGS_AS_OVERRIDES)
 def train(recipe: RecipePath, overrides: Overrides = None) -> None:
     """Train the recipe's model, or resume if `output` holds a checkpoint."""
-    with exit_on_faults():
+    with exit_on_errors():
         result = entry_points.train(recipe, overrides or [])
     _print_result(result)
 
@@ -56,7 +56,7 @@ def train(recipe: RecipePath, overrides: Overrides = None) -> None:
 @app.command("eval", context_settings=_FLAGS_AS_OVERRIDES)
 def evaluate(recipe: RecipePath, overrides: Overrides = None) -> None:
     """Evaluate on `data.eval`. Nothing is trained or written."""
-    with exit_on_faults():
+    with exit_on_errors():
         result = entry_points.evaluate(recipe, overrides or [])
     _print_result(result)
 
@@ -68,7 +68,7 @@ def data(
     rows: Annotated[int, typer.Option(min=0, help="How many rows to show of each source.")] = 3,
 ) -> None:
     """Show a few rows as the model sees them, and count those that are dropped."""
-    with exit_on_faults():
+    with exit_on_errors():
         settings = load_recipe(recipe, overrides or [])
         from rollmesh.trainer.preview import preview_data
 
@@ -88,7 +88,7 @@ def plan(
     html: Annotated[Path | None, typer.Option(help="Write a timeline to this file.")] = None,
 ) -> None:
     """Show where each call would run, and its predicted time and memory. No weight is loaded."""
-    with exit_on_faults():
+    with exit_on_errors():
         settings = load_recipe(recipe, overrides or [], to_plan=True)
         from rollmesh.planning.plan_summary import write_table
         from rollmesh.trainer.dry_run import run_plan
@@ -102,7 +102,7 @@ def simulate(
     runs: Annotated[Path, typer.Argument(metavar="RUNS.csv", help="A row per run.")],
 ) -> None:
     """Print the rows with the time and memory that the planner's cost model predicts for each."""
-    with exit_on_faults():
+    with exit_on_errors():
         from rollmesh.planning import simulation
 
         table = simulation.simulate(runs)
@@ -121,7 +121,7 @@ def report(
 ) -> None:
     """Write one self-contained HTML page, and print its path."""
     path = output or (runs[0] if len(runs) == 1 else Path()) / "report.html"
-    with exit_on_faults():
+    with exit_on_errors():
         write_report(runs, path)
     print(printable(str(path)))
 

@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from rollmesh.config.recipe import Cluster, Settings
-from rollmesh.distributed.launch_env import find_seat
-from rollmesh.distributed.local_launcher import follow_quietly
-from rollmesh.errors import InputError, exit_on_faults
+from rollmesh.config.recipe import ClusterConfig, Settings
+from rollmesh.distributed.launch_env import find_launch_env
+from rollmesh.distributed.local_launcher import join_as_worker_quietly
+from rollmesh.errors import InputError, exit_on_errors
 from rollmesh.models.model_files import locate
-from rollmesh.serving.options import Options
+from rollmesh.serving.options import ServerOptions
 
 
 def _flag(panel: str, text: str, **limits: Any) -> Any:
@@ -86,7 +86,7 @@ def serve(
 ) -> None:
     """Serve a model over OpenAI's API. Its address is printed once it is ready."""
     flags = dict(locals())
-    with exit_on_faults():
+    with exit_on_errors():
         for key, value in flags.items():
             if (value == "" and key != "stages") or (
                 isinstance(value, float) and math.isnan(value)
@@ -95,7 +95,7 @@ def serve(
                     f"{'MODEL' if key == 'model' else '--' + key.replace('_', '-')} is empty. Give "
                     "it a value."
                 )
-        cluster = Cluster(timeout=worker_timeout, interface=interface)
+        cluster = ClusterConfig(timeout=worker_timeout, interface=interface)
         settings = Settings(
             model=locate(model),
             device=device,
@@ -105,14 +105,14 @@ def serve(
             cluster=cluster,
         )
         flags |= {"settings": settings, "name": name or model, "lora": lora or []}
-        options = Options(
-            **{field.name: flags[field.name] for field in dataclasses.fields(Options)}
+        options = ServerOptions(
+            **{field.name: flags[field.name] for field in dataclasses.fields(ServerOptions)}
         )
         options.read_stages()
-        if (seat := find_seat(settings)) and not seat.leads:
-            follow_quietly(dataclasses.replace(seat.ticket, lasts=True))
+        if (launch_env := find_launch_env(settings)) and not launch_env.is_rank_zero:
+            join_as_worker_quietly(dataclasses.replace(launch_env.credentials, is_elastic=True))
             return
         # Only now, since torch takes seconds to load.
         from rollmesh.serving import server
 
-        server.serve(options, seat)
+        server.serve(options, launch_env)

@@ -25,10 +25,10 @@ def _auto_as_none(value: object) -> object:
 # The upper limits keep the engine's products of sizes within 64 bits.
 Count = Annotated[int, Field(ge=1, le=2**24)]
 CountOrZero = Annotated[int, Field(ge=0, le=2**24)]
-Samples = Annotated[int, Field(ge=1, le=2**12)]
-Amount = Annotated[float, Field(ge=0)]
+SampleCount = Annotated[int, Field(ge=1, le=2**12)]
+NonNegative = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Proportion = Annotated[float, Field(ge=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(_as_list)]
 MAX_WORKERS = 16384
@@ -42,7 +42,7 @@ class Section(BaseModel):
     )
 
 
-class Named(Section):
+class FunctionSection(Section):
     """A section whose `function` may stand in its place."""
 
     @model_validator(mode="before")
@@ -51,7 +51,7 @@ class Named(Section):
         return {"function": value} if isinstance(value, str) else value
 
 
-class Columns(Section):
+class ColumnsConfig(Section):
     prompt: Text | None = None
     """Unless set, the first of `prompt`, `question`, `problem` and `instruction`. Dots reach
     inside a column."""
@@ -70,7 +70,7 @@ class Columns(Section):
     """Its other answer."""
 
 
-class Data(Section):
+class DataConfig(Section):
     train: Annotated[Texts, Field(min_length=1)]
     """A file, a pattern such as `parts/*.parquet`, a folder, a hub data set, or a list of these."""
     eval: Texts = []
@@ -83,7 +83,7 @@ class Data(Section):
     """Of a folder or a hub data set."""
     encoding: Text = "utf-8"
     """Of text files, by Python's name for it, such as `cp1252` or `utf-16`."""
-    columns: Columns = Columns()
+    columns: ColumnsConfig = ColumnsConfig()
     shuffle: bool = True
     """A new order in each epoch."""
     chat: bool = False
@@ -96,7 +96,7 @@ class Data(Section):
     """For SFT and pairs: a prompt and one answer are cut to this. Unless set, the model's limit."""
 
 
-class Reward(Named):
+class RewardConfig(FunctionSection):
     function: Text | None = None
     """`file.py:function`, `module:function` or a built-in's name."""
     model: Text | None = None
@@ -125,14 +125,14 @@ class Reward(Named):
         return self.function or self.model or ""
 
 
-class Tool(Named):
+class ToolConfig(FunctionSection):
     function: Text
     """`file.py:function` or `module:function`, with type hints and a docstring."""
     timeout: Positive = 60.0
     """Seconds for one call."""
 
 
-class Environment(Named):
+class EnvironmentConfig(FunctionSection):
     function: Text
     """`file.py:Class` or `module:Class`, with `reset` and `step`."""
     timeout: Positive = 60.0
@@ -141,10 +141,10 @@ class Environment(Named):
     """Keyword arguments for making it."""
 
 
-class Batch(Section):
+class BatchConfig(Section):
     rows: Annotated[int, Field(ge=1, le=2**16)] = 4
     """Data rows per step, at most 65,536. An epoch's last batch may be short."""
-    samples: Samples = 8
+    samples: SampleCount = 8
     """Completions per row, at most 4,096."""
     updates: Count = 1
     """Optimiser updates per step, each on its own part of the rows."""
@@ -161,10 +161,10 @@ class Batch(Section):
         return self
 
 
-class Sampling(Section):
+class SamplingConfig(Section):
     max_new_tokens: Count = 256
     """The longest completion, with all its turns and their replies."""
-    temperature: Amount = 1.0
+    temperature: NonNegative = 1.0
     """0 is greedy, which only evaluation accepts."""
     top_k: CountOrZero = 0
     """0 is off."""
@@ -178,31 +178,31 @@ class Sampling(Section):
     """With tools or an environment, how often the model may speak in one sample."""
 
 
-class Evaluation(Section):
+class EvalConfig(Section):
     every: CountOrZero = 0
     """Steps between evaluations, besides those before and after training. 0 is none."""
-    samples: Samples | None = None
+    samples: SampleCount | None = None
     """Completions per held-out row. Unless set, `batch.samples`, or 1 if greedy."""
-    temperature: Amount | None = None
+    temperature: NonNegative | None = None
     """Unless set, `sampling.temperature`."""
     pass_reward: float = 1.0
     """The least reward that counts as a pass in pass@k."""
 
 
-class Advantage(Section):
+class AdvantageConfig(Section):
     baseline: Literal["group", "leave-one-out", "none", "critic"] = "group"
     """What is taken from the reward. `critic` is PPO's."""
     scale: Literal["group", "batch", "none"] = "group"
     """`group` divides by the group's deviation, and `batch` whitens the step's tokens."""
     epsilon: Positive = 1e-6
     """Added to the group's deviation."""
-    gamma: Share = 1.0
+    gamma: Proportion = 1.0
     """The discount per token, with the baselines `none` and `critic`."""
-    gae_lambda: Share = 0.95
+    gae_lambda: Proportion = 0.95
     """GAE's lambda, with `critic`."""
-    overlong_share: Share = 0.0
+    overlong_share: Proportion = 0.0
     """Over this last share of `sampling.max_new_tokens`, a penalty grows. 0 is off."""
-    overlong_penalty: Amount = 1.0
+    overlong_penalty: NonNegative = 1.0
     """What it takes from the reward at the limit."""
 
     @model_validator(mode="after")
@@ -219,20 +219,20 @@ class Advantage(Section):
         return self.baseline in ("group", "leave-one-out")
 
 
-class Loss(Section):
+class LossConfig(Section):
     kind: Literal["clipped", "gspo", "cispo", "sigmoid", "ipo"] = "clipped"
     """The first three are for GRPO and PPO, and the others for DPO."""
     aggregation: Literal[
         "token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"
     ] = "token-mean"
     """How an update's token losses become one number."""
-    clip_low: Share = 0.2
+    clip_low: Proportion = 0.2
     """The ratio is clipped below at 1 less this."""
-    clip_high: Amount = 0.2
+    clip_high: NonNegative = 0.2
     """The ratio is clipped above at 1 plus this."""
     clip_dual: Annotated[float, Field(gt=1)] | None = None
     """Where the advantage is negative, the ratio is clipped above at this."""
-    kl: Amount = 0.0
+    kl: NonNegative = 0.0
     """The weight of the KL to the starting model. Without LoRA, that loads a second copy of it."""
     kl_estimator: Literal["k1", "k2", "k3", "k3-weighted", "k3-clamped"] = "k3"
     """How a sampled token estimates it."""
@@ -246,28 +246,28 @@ class Loss(Section):
     """DPO's."""
 
 
-class Critic(Section):
-    lr: Amount = 1e-5
+class CriticConfig(Section):
+    lr: NonNegative = 1e-5
     """PPO's critic has this learning rate, and the rest of `optimizer`."""
-    clip: Amount = 0.2
+    clip: NonNegative = 0.2
     """How far a value may move within a step before its loss is clipped."""
 
 
-class Lora(Section):
+class LoraConfig(Section):
     rank: Annotated[int, Field(ge=1, le=4096)] = 16
     """Of the adapters on every linear layer but the head. Without `lora`, all weights train."""
     alpha: Positive = 32.0
     """They are scaled by alpha / rank."""
 
 
-class Optimizer(Section):
+class OptimizerConfig(Section):
     name: Literal["adamw", "sgd"] = "adamw"
     """SGD has no momentum."""
-    lr: Amount = 1e-6
+    lr: NonNegative = 1e-6
     """The peak learning rate."""
-    weight_decay: Amount = 0.0
+    weight_decay: NonNegative = 0.0
     """Decoupled, on every weight."""
-    max_grad_norm: Amount = 1.0
+    max_grad_norm: NonNegative = 1.0
     """0 is off."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """The decay after the warm-up."""
@@ -275,21 +275,21 @@ class Optimizer(Section):
     """Steps over which the rate rises."""
 
 
-class Plan(Section):
+class PlanConfig(Section):
     prompt_tokens: Count | None = None
     """For `rollmesh plan`, it stands in for the data and for reward functions."""
     completion_tokens: Count | None = None
     """The answers' mean length, to plan by. Unless set, half of `sampling.max_new_tokens`."""
 
 
-class Checkpoint(Section):
+class CheckpointConfig(Section):
     every: CountOrZero = 20
     """Steps between checkpoints. The last step is always saved; 0 saves no other."""
     keep: Count = 2
     """How many of the newest stay."""
 
 
-class Cluster(Section):
+class ClusterConfig(Section):
     timeout: Annotated[float, Field(ge=1, le=2**24)] = 60.0
     """Seconds of silence after which a worker, or the controller, counts as frozen."""
     join_timeout: Annotated[float, Field(ge=1, le=2**24)] = 300.0
@@ -349,7 +349,7 @@ class PolicyPlacement(TrainPlacement):
     reuse_tokens: Annotated[int, Field(ge=0, le=2**30)] | None = None
 
 
-class Placement(Section):
+class PlacementConfig(Section):
     generate: GeneratePlacement | None = None
     reference: ScorePlacement | None = None
     reward: CallPlacement | None = None
@@ -359,9 +359,9 @@ class Placement(Section):
     train_critic: TrainPlacement | None = None
 
 
-def list_pins(call: str) -> list[str]:
+def list_layout_keys(call: str) -> list[str]:
     """The keys of a call's placement that have the same name and meaning in the engine's layout."""
-    section: type[Section] = get_args(Placement.model_fields[call].annotation)[0]
+    section: type[Section] = get_args(PlacementConfig.model_fields[call].annotation)[0]
     return [key for key in section.model_fields if key not in ("workers", "dp")]
 
 
@@ -383,10 +383,10 @@ class Settings(Section):
     saved with the model."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """For the order of rows, sampling and new adapters."""
-    sampling: Sampling = Sampling()
-    loss: Loss = Loss()
-    optimizer: Optimizer = Optimizer()
-    lora: Lora | None = None
+    sampling: SamplingConfig = SamplingConfig()
+    loss: LossConfig = LossConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    lora: LoraConfig | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """For compute. `auto` is bfloat16 on GPUs from Ampere on and on AMD's AVX-512 BF16."""
     save_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
@@ -402,8 +402,8 @@ class Settings(Section):
     """The most that a worker's tensors may take, where that is less than what is free."""
     launcher: Literal["auto", "local", "ray"] = "auto"
     """`auto` is `local`, unless torchrun, srun or you have started several processes."""
-    cluster: Cluster = Cluster()
-    placement: Annotated[Placement, BeforeValidator(_auto_as_empty)] = Placement()
+    cluster: ClusterConfig = ClusterConfig()
+    placement: Annotated[PlacementConfig, BeforeValidator(_auto_as_empty)] = PlacementConfig()
 
 
 class Recipe(Settings):
@@ -419,23 +419,23 @@ class Recipe(Settings):
     """The run's length. 100, unless this or `epochs` is set."""
     epochs: Count | None = None
     """The run's length in passes over the data."""
-    data: Data
-    reward: Annotated[list[Reward], BeforeValidator(_as_list)] = []
+    data: DataConfig
+    reward: Annotated[list[RewardConfig], BeforeValidator(_as_list)] = []
     reward_processes: Annotated[int, Field(ge=1, le=1024)] = 8
     """The most processes for each folder's rewards, and as many for its tools and for the
     environment. Beyond the first, they start only under load."""
-    tools: Annotated[list[Tool], BeforeValidator(_as_list)] = []
-    environment: Environment | None = None
-    batch: Batch = Batch()
-    advantage: Advantage = Advantage()
-    critic: Critic = Critic()
+    tools: Annotated[list[ToolConfig], BeforeValidator(_as_list)] = []
+    environment: EnvironmentConfig | None = None
+    batch: BatchConfig = BatchConfig()
+    advantage: AdvantageConfig = AdvantageConfig()
+    critic: CriticConfig = CriticConfig()
     stream: bool = True
     """Rewards, scoring and training begin on a group while others are still being sampled."""
     max_staleness: Annotated[int, Field(ge=0, le=1024)] = 0
     """How many steps generation may run ahead of training."""
-    eval: Evaluation = Evaluation()
-    plan: Plan = Plan()
-    checkpoint: Checkpoint = Checkpoint()
+    eval: EvalConfig = EvalConfig()
+    plan: PlanConfig = PlanConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
     loggers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_as_list)] = []
     """Where else metrics go. It may be a list."""
     trace: bool = False

@@ -13,7 +13,7 @@ _ONLINE = (
 )  # fmt: skip
 _PAIRS = ("data.columns.chosen", "data.columns.rejected")
 _SFT = ("data.columns.completion", "data.columns.messages")
-_IDLE = {
+_UNUSED = {
     "grpo": (*_PAIRS, *_SFT, "data.max_tokens", "loss.beta", "critic", "advantage.gae_lambda"),
     "ppo": (*_PAIRS, *_SFT, "data.max_tokens", "loss.beta"),
     "sft": (*_ONLINE, *_PAIRS, "loss.beta", "critic"),
@@ -22,9 +22,9 @@ _IDLE = {
 }
 
 
-def find_idle_keys(recipe: Recipe) -> Iterator[str]:
+def find_unused_keys(recipe: Recipe) -> Iterator[str]:
     changed = recipe.model_dump(exclude_defaults=True)
-    return (key for key in _IDLE[recipe.algorithm] if _has(changed, key))
+    return (key for key in _UNUSED[recipe.algorithm] if _has(changed, key))
 
 
 def _has(tree: Mapping[str, Any], key: str) -> bool:

@@ -10,11 +10,11 @@ from rollmesh.errors import InputError
 # Of lists and objects within a row. Templates, pickle and JSON all recurse on each level.
 MAX_DEPTH = 100
 
-Values = dict[str, Any]
-Numbered = Iterator[tuple[int, Values]]
+RowValues = dict[str, Any]
+NumberedRows = Iterator[tuple[int, RowValues]]
 
 
-class Verbatim(dict[str, Any]):
+class JsonObject(dict[str, Any]):
     """An object that a table stored as JSON. Its nulls were written, and not filled in."""
 
 

@@ -6,31 +6,31 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rollmesh._engine import core
-from rollmesh.config.recipe import Data, Recipe
+from rollmesh.config.recipe import DataConfig, Recipe
 from rollmesh.data.chat.messages import Chat, Messages
-from rollmesh.data.chat.template import count_common
+from rollmesh.data.chat.template import common_prefix_length
 from rollmesh.data.loss_masks import (
-    Marked,
+    MaskedSequence,
+    encode_completion,
     encode_for_classifier,
+    encode_text,
+    encode_turns,
     make_group,
-    mark_after,
-    mark_answer,
-    mark_end,
-    mark_text,
-    mark_turns,
+    mask_for_scalar_head,
+    mask_from,
 )
 from rollmesh.data.row_formats import (
     COMPLETION_COLUMNS,
     CONVERSATION_COLUMNS,
     PROMPT_COLUMNS,
-    Prompt,
+    RowPrompt,
     RowReader,
-    Text,
+    TextOrMessages,
     as_messages,
     is_answered,
 )
-from rollmesh.data.rows import Rows, StoredRow, load_splits
-from rollmesh.data.sources.reader import Source
+from rollmesh.data.rows import RowDataset, StoredRow, load_splits
+from rollmesh.data.sources.reader import DataFile
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 
@@ -45,19 +45,19 @@ _WARNINGS = {
 
 class Example(NamedTuple):
     number: int  # from 0, over all files
-    source: Source
+    source: DataFile
     position: int  # in its source, for messages
     groups: list[core.Group]  # several only where the template rewrites earlier turns
 
 
-class Examples(Rows[Example]):
+class ExampleDataset(RowDataset[Example]):
     """Every row is encoded here, so that none fails in the middle of a run."""
 
     def __init__(
         self,
         names: Sequence[str],
         split: str,
-        settings: Data,
+        settings: DataConfig,
         tokenizer: Tokenizer,
         limit: int,
         algorithm: str,
@@ -124,7 +124,7 @@ class Examples(Rows[Example]):
         for ids, _ in kept:
             self._tokenizer.check_ids(ids)
         if self._algorithm == "reward":
-            kept = [mark_end(each.ids) for each in kept]
+            kept = [mask_for_scalar_head(each.ids) for each in kept]
         for ids, mask in kept:
             self._digest.update(array.array("i", [len(ids), *ids]).tobytes() + bytes(mask))
             self.longest = max(self.longest, len(ids))
@@ -135,7 +135,7 @@ class Examples(Rows[Example]):
             self._tokens += group.count_tokens()
         self.rows.append(Example(stored.number, stored.source, stored.position, groups))
 
-    def _read_demonstration(self, row: RowReader) -> list[Marked]:
+    def _read_demonstration(self, row: RowReader) -> list[MaskedSequence]:
         columns = self._settings.columns
         completion = row.find([columns.completion] if columns.completion else COMPLETION_COLUMNS)
         whole = columns.messages
@@ -148,17 +148,17 @@ class Examples(Rows[Example]):
             prompt = row.read_prompt()
             column = completion or columns.completion or COMPLETION_COLUMNS[0]
             answer = row.read_answer(column, "completion")
-            return self._mark(row, prompt, answer) if answer else []
+            return self._encode_answer(row, prompt, answer) if answer else []
         text = row.read_text(whole, "messages")
         if isinstance(text, str):
             row.require_plain(text)
-            return [mark_text(self._tokenizer, text, self._limit)]
+            return [encode_text(self._tokenizer, text, self._limit)]
         reply = row.read_logged_reply()
         if not reply and completion and not is_answered(text) and row.has_value(completion):
             reply = as_messages(row.read_answer(completion, "completion"), "assistant")
-        return self._mark_chat(row.make_chat([*text, *reply]), 0)
+        return self._encode_chat(row.make_chat([*text, *reply]), 0)
 
-    def _read_pair(self, row: RowReader) -> list[Marked]:
+    def _read_pair(self, row: RowReader) -> list[MaskedSequence]:
         columns = self._settings.columns
         answers = [
             row.read_answer(row.find([name, _PAIR_ALIASES[key]]) or name, key)
@@ -169,18 +169,22 @@ class Examples(Rows[Example]):
         ]
         if len(chats) == 2:  # each is the whole conversation
             wholes = [row.make_chat(self._complete(row, each)) for each in chats]
-            shared = count_common([each.messages[:-1] for each in wholes])
-            turns = [self._mark_chat(each, shared) for each in wholes]
+            shared = common_prefix_length([each.messages[:-1] for each in wholes])
+            turns = [self._encode_chat(each, shared) for each in wholes]
         elif row.find_prompt() or not all(isinstance(answer, str) for answer in answers):
             prompt = row.read_prompt()
             if not prompt.chat and row.is_chat(*answers):
-                prompt = Prompt(prompt.text, row.make_chat(prompt.text))
-            turns = [self._mark(row, prompt, answer) for answer in answers]
+                prompt = RowPrompt(prompt.text, row.make_chat(prompt.text))
+            turns = [self._encode_answer(row, prompt, answer) for answer in answers]
         else:  # each is the whole text
             for answer in answers:
                 row.require_plain(str(answer))
-            texts = [mark_text(self._tokenizer, str(answer), self._limit).ids for answer in answers]
-            return [mark_after(ids, count_common([each[:-1] for each in texts])) for ids in texts]
+            texts = [
+                encode_text(self._tokenizer, str(answer), self._limit).ids for answer in answers
+            ]
+            return [
+                mask_from(ids, common_prefix_length([each[:-1] for each in texts])) for ids in texts
+            ]
         if any(len(each) > 1 for each in turns):
             raise InputError(
                 "an answer has several turns, and the chat template rewrites the earlier ones. "
@@ -202,39 +206,43 @@ class Examples(Rows[Example]):
             )
         return [*prompt, *conversation]
 
-    def _mark(self, row: RowReader, prompt: Prompt, answer: Text) -> list[Marked]:
+    def _encode_answer(
+        self, row: RowReader, prompt: RowPrompt, answer: TextOrMessages
+    ) -> list[MaskedSequence]:
         if prompt.chat or not isinstance(answer, str):
             asked = prompt.chat or row.make_chat(prompt.text)
             chat = asked.with_messages([*asked.messages, *as_messages(answer, "assistant")])
-            return self._mark_chat(chat, len(asked.messages), continues=True)
+            return self._encode_chat(chat, len(asked.messages), continues=True)
         text = str(prompt.text)
         row.require_plain(text)
-        marked = mark_answer(self._tokenizer, text, answer, self._limit)
+        masked = encode_completion(self._tokenizer, text, answer, self._limit)
         return [
-            self._for_classifier(text + answer, marked) if self._algorithm == "reward" else marked
+            self._for_classifier(text + answer, masked) if self._algorithm == "reward" else masked
         ]
 
-    def _mark_chat(self, chat: Chat, first: int, *, continues: bool = False) -> list[Marked]:
+    def _encode_chat(
+        self, chat: Chat, first: int, *, continues: bool = False
+    ) -> list[MaskedSequence]:
         self.has_chats = True
-        turns = mark_turns(self._tokenizer, chat, first, self._limit, continues=continues)
+        turns = encode_turns(self._tokenizer, chat, first, self._limit, continues=continues)
         return (
             [self._for_classifier(chat, turns[0])]
             if turns and self._algorithm == "reward"
             else turns
         )
 
-    def _for_classifier(self, exchange: str | Chat, first_turn: Marked) -> Marked:
+    def _for_classifier(self, exchange: str | Chat, first_turn: MaskedSequence) -> MaskedSequence:
         ids = encode_for_classifier(self._tokenizer, exchange, self._limit)
-        return mark_after(ids, first_turn.prompt_tokens)
+        return mask_from(ids, first_turn.prompt_tokens)
 
 
 def load_examples(
     recipe: Recipe, tokenizer: Tokenizer, positions: int, *, trains: bool
-) -> dict[str, Examples]:
+) -> dict[str, ExampleDataset]:
     """`positions` is the model's limit."""
     limit = min(positions, recipe.data.max_tokens or positions)
 
-    def load(names: list[str], split: str) -> Examples:
-        return Examples(names, split, recipe.data, tokenizer, limit, recipe.algorithm)
+    def load(names: list[str], split: str) -> ExampleDataset:
+        return ExampleDataset(names, split, recipe.data, tokenizer, limit, recipe.algorithm)
 
     return load_splits(recipe, tokenizer, load, trains=trains)

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rollmesh._engine import core
-from rollmesh.data.chat.assistant_turns import squeeze, write_turn
+from rollmesh.data.chat.assistant_turns import normalize_text, render_turn
 from rollmesh.data.chat.messages import ROLES, Chat, Message, is_trained
-from rollmesh.data.chat.template import count_common, find_hidden_tool
+from rollmesh.data.chat.template import common_prefix_length, find_hidden_tool
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 
@@ -20,7 +20,7 @@ from rollmesh.errors import InputError
 _CUT_CHARACTERS = 4
 
 
-class Marked(NamedTuple):
+class MaskedSequence(NamedTuple):
     """A whole sequence, and which of its tokens count."""
 
     ids: list[int]
@@ -30,31 +30,31 @@ class Marked(NamedTuple):
     def prompt_tokens(self) -> int:
         return self.mask.index(True) if True in self.mask else len(self.mask)
 
-    def cut(self, limit: int) -> "Marked":
-        return Marked(self.ids[:limit], self.mask[:limit])
+    def cut(self, limit: int) -> "MaskedSequence":
+        return MaskedSequence(self.ids[:limit], self.mask[:limit])
 
 
-def mark_after(ids: list[int], start: int) -> Marked:
+def mask_from(ids: list[int], start: int) -> MaskedSequence:
     """Nothing predicts a sequence's first token, so that never counts."""
-    return Marked(ids, [index >= max(1, start) for index in range(len(ids))])
+    return MaskedSequence(ids, [index >= max(1, start) for index in range(len(ids))])
 
 
-def mark_text(tokenizer: Tokenizer, text: str, limit: int) -> Marked:
+def encode_text(tokenizer: Tokenizer, text: str, limit: int) -> MaskedSequence:
     (ids,) = tokenizer.encode([text], limit=limit)
-    _require_spelling(tokenizer, text, ids, limit, may_add_bos=True)
-    return mark_after(_with_end(tokenizer, ids), 1)
+    _require_round_trip(tokenizer, text, ids, limit, may_add_bos=True)
+    return mask_from(_with_end(tokenizer, ids), 1)
 
 
-def mark_answer(tokenizer: Tokenizer, prompt: str, answer: str, limit: int) -> Marked:
+def encode_completion(tokenizer: Tokenizer, prompt: str, answer: str, limit: int) -> MaskedSequence:
     (context,) = tokenizer.encode([prompt], limit=limit)
     target = tokenizer.encode_continuation(answer, limit)
-    _require_spelling(tokenizer, answer, target, limit)
-    return mark_after(context + _with_end(tokenizer, target), len(context))
+    _require_round_trip(tokenizer, answer, target, limit)
+    return mask_from(context + _with_end(tokenizer, target), len(context))
 
 
-def mark_turns(
+def encode_turns(
     tokenizer: Tokenizer, chat: Chat, first: int, limit: int, *, continues: bool = False
-) -> list[Marked]:
+) -> list[MaskedSequence]:
     """The assistant's turns from message `first` on. Those past `limit` tokens may be missing.
 
     With `continues`, a turn that the messages before `first` have begun is finished by the next
@@ -73,18 +73,18 @@ def mark_turns(
                 f"a message has the role `{role}`, so it is unclear whether to train on it. Use "
                 f"one of {', '.join(ROLES)}."
             )
-    sequences: list[Marked] = []
+    sequences: list[MaskedSequence] = []
     shown = 0
     for index in range(max(1, first), len(messages)):
         if not is_trained(messages[index]):
             continue
         history = chat.with_messages(messages[:index])
         has_begun = continues and index == first and messages[index - 1]["role"] == "assistant"
-        asking = template.ask(history, continues=has_begun, shown=shown)
+        prompt_text = template.render_prompt(history, continues=has_begun, shown=shown)
         if not sequences:
-            require_tools(chat, asking)
+            require_tools(chat, prompt_text)
         try:
-            turn = _mark_turn(tokenizer, history, asking, messages[index], has_begun, limit)
+            turn = _encode_turn(tokenizer, history, prompt_text, messages[index], has_begun, limit)
         except InputError as error:
             raise InputError(f"message {index + 1}: {error}") from None
         if sequences and turn.ids[: len(sequences[-1].ids)] == sequences[-1].ids:
@@ -114,25 +114,30 @@ def encode_for_classifier(tokenizer: Tokenizer, exchange: str | Chat, limit: int
     return tokenizer.encode([text], is_chat=True, limit=limit)[0]
 
 
-def _mark_turn(
-    tokenizer: Tokenizer, history: Chat, asking: str, turn: Message, has_begun: bool, limit: int
-) -> Marked:
-    (context,) = tokenizer.encode([asking], is_chat=True, limit=limit)
+def _encode_turn(
+    tokenizer: Tokenizer,
+    history: Chat,
+    prompt_text: str,
+    turn: Message,
+    has_begun: bool,
+    limit: int,
+) -> MaskedSequence:
+    (context,) = tokenizer.encode([prompt_text], is_chat=True, limit=limit)
     if not context:
         raise InputError("the chat template writes nothing before it. Add a user's message.")
     if len(context) >= limit:
-        return mark_after([*context, 0], len(context))  # it is cut before its target
+        return mask_from([*context, 0], len(context))  # it is cut before its target
     for ending in tokenizer.turn_ends:  # some files have it written out
         if turn["content"].rstrip().endswith(ending):
             turn = turn | {"content": turn["content"].rstrip().removesuffix(ending)}
     if has_begun:
-        said = _finish_turn(history.messages[-1], asking, turn)
+        turn_text = _finish_turn(history.messages[-1], prompt_text, turn)
     else:
-        said = write_turn(tokenizer.template, history, asking, turn)
-    pieces, end = _split_at_ends(tokenizer, turn, said)
+        turn_text = render_turn(tokenizer.template, history, prompt_text, turn)
+    pieces, end = _split_at_ends(tokenizer, turn, turn_text)
     if len(pieces) == 1:
         # The conversation's own ids are those that later turns see, so they are preferred.
-        (whole,) = tokenizer.encode([asking + pieces[0]], is_chat=True, limit=limit)
+        (whole,) = tokenizer.encode([prompt_text + pieces[0]], is_chat=True, limit=limit)
         target = whole[len(context) :]
         if whole[: len(context)] != context:
             target = tokenizer.encode_continuation(pieces[0], limit)
@@ -142,25 +147,27 @@ def _mark_turn(
         for number, piece in enumerate(pieces):
             is_token = number % 2 == 1
             target += (
-                tokenizer.spell_out(piece)
+                tokenizer.encode_as_ordinary(piece)
                 if is_token
                 else tokenizer.encode_continuation(piece, limit)
             )
-    _require_spelling(tokenizer, "".join(pieces), target, limit - len(context))
-    return mark_after([*context, *target, end], len(context))
+    _require_round_trip(tokenizer, "".join(pieces), target, limit - len(context))
+    return mask_from([*context, *target, end], len(context))
 
 
-def _finish_turn(begun: Message, asking: str, turn: Message) -> str:
+def _finish_turn(begun: Message, prompt_text: str, turn: Message) -> str:
     if turn.keys() & {"tool_calls", "reasoning_content"}:
         raise InputError(
             "it goes on from a turn that the prompt has begun, so it can only be text. Move that "
             "beginning into it."
         )
     space: str = begun["content"][len(begun["content"].rstrip()) :]
-    return ("" if asking.endswith(space) else space) + str(turn["content"])  # if it was trimmed
+    return ("" if prompt_text.endswith(space) else space) + str(
+        turn["content"]
+    )  # if it was trimmed
 
 
-def _split_at_ends(tokenizer: Tokenizer, turn: Message, said: str) -> tuple[list[str], int]:
+def _split_at_ends(tokenizer: Tokenizer, turn: Message, turn_text: str) -> tuple[list[str], int]:
     """A turn's text up to its end token, and that token's id. Any end tokens that the turn's own
     words hold are every second piece."""
     ends = tokenizer.turn_ends
@@ -168,7 +175,7 @@ def _split_at_ends(tokenizer: Tokenizer, turn: Message, said: str) -> tuple[list
         f"({'|'.join(map(re.escape, sorted(ends, key=len, reverse=True))) or '(?!)'})"
     )
     own = len(pattern.findall(json.dumps(turn, ensure_ascii=False, default=str)))
-    pieces = pattern.split(said)
+    pieces = pattern.split(turn_text)
     if len(pieces) > 2 * own + 1:
         return pieces[: 2 * own + 1], ends[pieces[2 * own + 1]]
     # The template closes the turn with no end token, so one takes the place of its closing.
@@ -188,7 +195,7 @@ def _require_end(token: int | None) -> int:
     return token
 
 
-def _require_spelling(
+def _require_round_trip(
     tokenizer: Tokenizer, text: str, ids: list[int], limit: int, *, may_add_bos: bool = False
 ) -> None:
     """Past `limit` tokens, `ids` may lack the rest of the text."""
@@ -196,28 +203,29 @@ def _require_spelling(
     decoded = tokenizer.decode(ids[:limit], with_special=True)
     if decoded == text:
         return
-    wanted, found = squeeze(text), squeeze(decoded)
+    wanted, found = normalize_text(text), normalize_text(decoded)
     if may_add_bos and ids and (bos := tokenizer.special_tokens.get(ids[0])):
         wanted, found = wanted.replace(bos, ""), found.replace(bos, "")
     if wanted.startswith(found[:-_CUT_CHARACTERS]) if is_cut else wanted == found:
         return
-    at = count_common([wanted, found])
+    at = common_prefix_length([wanted, found])
     raise InputError(
         f"the tokenizer cannot spell {wanted[at : at + 20]!r}, so other text would be trained on. "
         "Change it, or remove the row."
     )
 
 
-def mark_end(ids: list[int]) -> Marked:
+def mask_for_scalar_head(ids: list[int]) -> MaskedSequence:
     """For a scalar head, whose number for a token is the one that it gives before it. So a token
     is added, which is scored and never fed."""
-    return mark_after([*ids, 0], len(ids))
+    return mask_from([*ids, 0], len(ids))
 
 
-def make_group(row: int, sequences: Sequence[Marked]) -> core.Group:
+def make_group(row: int, sequences: Sequence[MaskedSequence]) -> core.Group:
     """What they share before the first token that counts is their prompt."""
     size = min(
-        count_common([each.ids for each in sequences]), *(each.prompt_tokens for each in sequences)
+        common_prefix_length([each.ids for each in sequences]),
+        *(each.prompt_tokens for each in sequences),
     )
     if size == 0:
         raise InputError("the answers share no prompt. Add one.")

@@ -6,14 +6,14 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rollmesh.config.recipe import Data, Settings
+from rollmesh.config.recipe import DataConfig, Settings
 from rollmesh.data.chat.messages import Chat
 from rollmesh.data.chat.template import find_hidden_tool
-from rollmesh.data.columns import Values, look_up
+from rollmesh.data.columns import RowValues, look_up
 from rollmesh.data.loss_masks import require_tools
-from rollmesh.data.row_formats import Text, is_answered
-from rollmesh.data.rows import Rows, StoredRow
-from rollmesh.data.sources.reader import Source
+from rollmesh.data.row_formats import TextOrMessages, is_answered
+from rollmesh.data.rows import RowDataset, StoredRow
+from rollmesh.data.sources.reader import DataFile
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 
@@ -22,23 +22,23 @@ _ANSWER_COLUMNS = ("reward_model.ground_truth", "ground_truth", "answer", "solut
 _ROWS_MEASURED_EXACTLY = 10_000
 
 
-class Row(NamedTuple):
+class PromptRow(NamedTuple):
     number: int  # from 0, over all files
-    source: Source
+    source: DataFile
     position: int  # in its source, for messages
-    values: Values
-    prompt: Text
+    values: RowValues
+    prompt: TextOrMessages
     is_chat: bool  # whether the prompt goes through the chat template
 
 
-class Dataset(Rows[Row]):
+class PromptDataset(RowDataset[PromptRow]):
     """Every row is checked and rendered here, so that none fails in the middle of a run."""
 
     def __init__(
         self,
         names: Sequence[str],
         split: str,
-        settings: Data,
+        settings: DataConfig,
         tokenizer: Tokenizer,
         max_tokens: int,
         tools: Sequence[Any] = (),
@@ -49,7 +49,7 @@ class Dataset(Rows[Row]):
         self._dropped = 0
         self.longest_prompt = 0  # in tokens; an upper bound for a large file
         self._measured = array.array("i")  # the lengths of prompts that were encoded
-        self._prompt_columns: dict[Source, str | None] = {}  # as each file's first row has it
+        self._prompt_columns: dict[DataFile, str | None] = {}  # as each file's first row has it
         columns: dict[str, None] = {}
         for chunk in self._read_chunks(split):
             self._keep_those_that_fit([self._read_row(stored) for stored in chunk])
@@ -82,10 +82,10 @@ class Dataset(Rows[Row]):
     def mean_prompt(self) -> float:
         return statistics.fmean(self._measured or [self.longest_prompt])
 
-    def place(self, row: Row) -> str:
+    def place(self, row: PromptRow) -> str:
         return row.source.place(row.position)
 
-    def answer(self, row: Row) -> Any:
+    def answer(self, row: PromptRow) -> Any:
         chosen = self._settings.columns.answer
         answers = (look_up(row.values, name) for name in ((chosen,) if chosen else _ANSWER_COLUMNS))
         return next((answer for answer in answers if answer is not None), None)
@@ -98,16 +98,16 @@ class Dataset(Rows[Row]):
                 "`data.columns.answer`."
             )
 
-    def chat(self, row: Row) -> Chat | None:
+    def chat(self, row: PromptRow) -> Chat | None:
         """None for a prompt that is used as it is."""
         if not row.is_chat:
             return None
         return self._open_row(row.values, row.source).make_chat(row.prompt, self._tools)
 
-    def encode(self, rows: Sequence[Row]) -> list[list[int]]:
+    def encode(self, rows: Sequence[PromptRow]) -> list[list[int]]:
         return self._encode([(row, self._render(row, self.chat(row))) for row in rows], None)
 
-    def _read_row(self, stored: StoredRow) -> tuple[Row, str]:
+    def _read_row(self, stored: StoredRow) -> tuple[PromptRow, str]:
         """With its prompt's text, as the model is given it."""
         try:
             reader = self._open_row(stored.values, stored.source)
@@ -118,22 +118,22 @@ class Dataset(Rows[Row]):
                 reader.require_plain(str(prompt))
         except InputError as error:
             raise InputError(f"{stored.place}: {error}") from None
-        row = Row(*stored, prompt, chat is not None)
+        row = PromptRow(*stored, prompt, chat is not None)
         self.has_chats |= row.is_chat
         return row, self._render(row, chat)
 
-    def _render(self, row: Row, chat: Chat | None) -> str:
+    def _render(self, row: PromptRow, chat: Chat | None) -> str:
         if chat is None:
             return str(row.prompt)
         try:
-            text = self._tokenizer.template.ask(chat, continues=is_answered(row.prompt))
+            text = self._tokenizer.template.render_prompt(chat, continues=is_answered(row.prompt))
             if not self._tools:  # a model may have learnt the recipe's tools by heart
                 require_tools(chat, text)
         except InputError as error:
             raise InputError(f"{self.place(row)}: {error}") from None
         return text
 
-    def _keep_those_that_fit(self, rendered: Sequence[tuple[Row, str]]) -> None:
+    def _keep_those_that_fit(self, rendered: Sequence[tuple[PromptRow, str]]) -> None:
         lengths = []
         for row, text in rendered:
             try:
@@ -162,7 +162,9 @@ class Dataset(Rows[Row]):
                 self.rows.append(row)
                 self.longest_prompt = max(self.longest_prompt, length)
 
-    def _encode(self, rendered: Sequence[tuple[Row, str]], limit: int | None) -> list[list[int]]:
+    def _encode(
+        self, rendered: Sequence[tuple[PromptRow, str]], limit: int | None
+    ) -> list[list[int]]:
         encoded: list[list[int]] = []
         for is_chat, alike in itertools.groupby(rendered, lambda each: each[0].is_chat):
             texts = [text for _, text in alike]

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rollmesh.config.recipe import Data
+from rollmesh.config.recipe import DataConfig
 from rollmesh.data.chat.messages import (
     Chat,
     Messages,
@@ -18,7 +18,7 @@ from rollmesh.data.chat.messages import (
     without_nulls,
 )
 from rollmesh.data.chat.template import find_hidden_tool
-from rollmesh.data.columns import Values, find_column, look_up, plain_name
+from rollmesh.data.columns import RowValues, find_column, look_up, plain_name
 from rollmesh.errors import InputError
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "instruction")
@@ -39,13 +39,13 @@ _LISTED_MESSAGES = re.compile(
     r"""\s*\[\s*\{\s*['"](role|content|from|value|tool_calls|name)['"]\s*:"""
 )
 
-Text = str | Messages
+TextOrMessages = str | Messages
 
 
-class Prompt(NamedTuple):
+class RowPrompt(NamedTuple):
     """`text` is as the row has it. `chat` is None if the model is given that text as it is."""
 
-    text: Text
+    text: TextOrMessages
     chat: Chat | None
 
 
@@ -53,7 +53,12 @@ class RowReader:
     """Reads one row. Afterwards, `read_columns` names those that it has used."""
 
     def __init__(
-        self, values: Values, settings: Data, *, has_template: bool, fills_nulls: bool = False
+        self,
+        values: RowValues,
+        settings: DataConfig,
+        *,
+        has_template: bool,
+        fills_nulls: bool = False,
     ) -> None:
         self.read_columns: set[str] = set()
         self._values = values
@@ -88,7 +93,7 @@ class RowReader:
             return self.find([named]) or named
         return self.find(PROMPT_COLUMNS) or self.find([*CONVERSATION_COLUMNS, "input"])
 
-    def read_prompt(self, column: str | None = None, tools: Sequence[Any] = ()) -> Prompt:
+    def read_prompt(self, column: str | None = None, tools: Sequence[Any] = ()) -> RowPrompt:
         """`tools` are the recipe's, which take the place of the row's."""
         column = column or self.find_prompt() or PROMPT_COLUMNS[0]
         text = self.read_text(column, "prompt")
@@ -97,7 +102,7 @@ class RowReader:
             parts = (self._extra(name) for name in ("input", "context"))
             text = "\n\n".join([text, *(str(part) for part in parts if part not in (None, ""))])
             if not is_named and self._has_template:
-                return Prompt(text, self.make_chat(text, tools))
+                return RowPrompt(text, self.make_chat(text, tools))
             text += "" if is_named else "\n\n"
         elif not is_named and plain_name(column) in CONVERSATION_COLUMNS and is_answered(text):
             raise InputError(
@@ -105,10 +110,10 @@ class RowReader:
                 f"message, or set `data.columns.prompt: {column}` to have the model continue it."
             )
         if tools or self.is_chat(text):
-            return Prompt(text, self.make_chat(text, tools))
-        return Prompt(text, None)
+            return RowPrompt(text, self.make_chat(text, tools))
+        return RowPrompt(text, None)
 
-    def read_text(self, column: str, key: str) -> Text:
+    def read_text(self, column: str, key: str) -> TextOrMessages:
         """`key` is the column's setting in `data.columns`."""
         values = self._values
         value = look_up(values, column)
@@ -130,7 +135,7 @@ class RowReader:
         self.read_columns.add(column if column in values else column.partition(".")[0])
         return read_text(value, column, fills_nulls=self._fills_nulls)
 
-    def read_answer(self, column: str, key: str) -> Text:
+    def read_answer(self, column: str, key: str) -> TextOrMessages:
         """It may be empty, or a number."""
         answer = look_up(self._values, column)
         if isinstance(answer, int | float) or (not answer and find_column(self._values, [column])):
@@ -156,11 +161,11 @@ class RowReader:
         self.read_columns.add(column.partition(".")[0])
         return read_messages([choices[0]["message"]], fills_nulls=self._fills_nulls)
 
-    def is_chat(self, *texts: Text) -> bool:
+    def is_chat(self, *texts: TextOrMessages) -> bool:
         settings = self._settings
         return bool(settings.chat or settings.system or any(isinstance(t, list) for t in texts))
 
-    def make_chat(self, text: Text, tools: Sequence[Any] = ()) -> Chat:
+    def make_chat(self, text: TextOrMessages, tools: Sequence[Any] = ()) -> Chat:
         """With the row's system text, history, tools and variables."""
         messages = as_messages(text, "user")
         has_system = messages[0]["role"] == "system"
@@ -257,7 +262,7 @@ class RowReader:
         return parse_json(without_nulls(value) if self._fills_nulls else value)
 
 
-def list_text_columns(settings: Data) -> list[str]:
+def list_text_columns(settings: DataConfig) -> list[str]:
     """A table's header has one of these. The first that it has is never read as numbers."""
     columns = settings.columns
     prompts = [columns.prompt] if columns.prompt else [*PROMPT_COLUMNS, "input"]
@@ -265,7 +270,7 @@ def list_text_columns(settings: Data) -> list[str]:
     return [*prompts, *wholes, columns.chosen, columns.rejected]
 
 
-def read_text(value: Any, column: str, *, fills_nulls: bool = False) -> Text:
+def read_text(value: Any, column: str, *, fills_nulls: bool = False) -> TextOrMessages:
     if not value:
         raise InputError(f"`{column}` is empty. Fill it in, or remove the row.")
     if isinstance(value, str):
@@ -299,10 +304,10 @@ def read_text(value: Any, column: str, *, fills_nulls: bool = False) -> Text:
         raise InputError(f"`{column}` is neither text nor a list of messages: {error}") from None
 
 
-def as_messages(text: Text, role: str) -> Messages:
+def as_messages(text: TextOrMessages, role: str) -> Messages:
     return [{"role": role, "content": text}] if isinstance(text, str) else text
 
 
-def is_answered(text: Text) -> bool:
+def is_answered(text: TextOrMessages) -> bool:
     """Whether it is a chat whose last message is the assistant's."""
     return not isinstance(text, str) and text[-1]["role"] == "assistant"

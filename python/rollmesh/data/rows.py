@@ -6,10 +6,10 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from rollmesh.config.recipe import Data, Recipe
-from rollmesh.data.columns import Values
+from rollmesh.config.recipe import DataConfig, Recipe
+from rollmesh.data.columns import RowValues
 from rollmesh.data.row_formats import RowReader, list_text_columns
-from rollmesh.data.sources.reader import Source, check_disjoint, open_sources
+from rollmesh.data.sources.reader import DataFile, check_disjoint, open_sources
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 
@@ -21,22 +21,22 @@ _CHUNK_CHARACTERS = 2**20
 _to_json = json.JSONEncoder(sort_keys=True, default=repr).encode
 
 T = TypeVar("T")
-R = TypeVar("R", bound="Rows[Any]")
+R = TypeVar("R", bound="RowDataset[Any]")
 
 
 class StoredRow(NamedTuple):
     number: int  # from 0, over all files
-    source: Source
+    source: DataFile
     position: int  # in its source, for messages
-    values: Values
+    values: RowValues
 
     @property
     def place(self) -> str:
         return self.source.place(self.position)
 
 
-class Rows(Generic[T]):
-    def __init__(self, names: Sequence[str], settings: Data, tokenizer: Tokenizer) -> None:
+class RowDataset(Generic[T]):
+    def __init__(self, names: Sequence[str], settings: DataConfig, tokenizer: Tokenizer) -> None:
         self.name = ", ".join(names)
         self.rows: list[T] = []
         self.warnings: list[str] = []
@@ -90,7 +90,7 @@ class Rows(Generic[T]):
             self.warnings += source.notes
         yield chunk
 
-    def _open_row(self, values: Values, source: Source) -> RowReader:
+    def _open_row(self, values: RowValues, source: DataFile) -> RowReader:
         return RowReader(
             values,
             self._settings,

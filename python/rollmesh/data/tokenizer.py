@@ -114,7 +114,7 @@ class Tokenizer:
                 return ids[len(start) :]
         return self._encode_up_to([text], limit)[0]
 
-    def spell_out(self, token: str) -> list[int]:
+    def encode_as_ordinary(self, token: str) -> list[int]:
         """A special token's text, in ordinary tokens."""
         return [each for character in token for each in self.encode_continuation(character)]
 
@@ -154,7 +154,7 @@ class Tokenizer:
         )
         return text
 
-    def spell(self, token: int) -> bytes:
+    def token_bytes(self, token: int) -> bytes:
         """Its bytes inside a text, which may be part of a character."""
         name: str = self._tokenizer.convert_ids_to_tokens(token) or ""
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):

@@ -6,23 +6,23 @@ import secrets
 import tempfile
 from pathlib import Path
 
-from rollmesh.config.recipe import Cluster
+from rollmesh.config.recipe import ClusterConfig
 from rollmesh.errors import InputError
 
 
 @dataclasses.dataclass(frozen=True)
-class Ticket:
+class JobCredentials:
     host: str  # of the job's store
     port: int
     workers: int
     token: str = dataclasses.field(repr=False)
-    cluster: Cluster
+    cluster: ClusterConfig
     uses_gpus: bool = True  # if it finds any
     ranks: tuple[int, ...] = ()  # it takes the first that is free
     generation: int = 1  # 0 where the store outlives controllers: then it joins the newest
-    # The job outlives its workers: when one ends, another takes its seat.
-    lasts: bool = False
-    predecessors: int = 0
+    # The job outlives its workers: when one ends, another takes its slot.
+    is_elastic: bool = False
+    restart_count: int = 0
     preload: tuple[str, ...] = ()  # modules that are imported once, before the workers are forked
 
 

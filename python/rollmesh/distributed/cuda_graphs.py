@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 
-class Recorder:
+class CudaGraphRecorder:
     def __init__(self) -> None:
         self._cuda: Any = torch.cuda
         self._stream = self._cuda.Stream()

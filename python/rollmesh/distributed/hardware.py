@@ -18,7 +18,7 @@ _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Turn:
+class ResourceShare:
     """Which one this is of the workers that can use the same things."""
 
     index: int = 0
@@ -26,15 +26,15 @@ class Turn:
 
 
 @dataclasses.dataclass(frozen=True)
-class Share:
-    cores: Turn = Turn()
-    memory: Turn = Turn()
+class WorkerResources:
+    cores: ResourceShare = ResourceShare()
+    memory: ResourceShare = ResourceShare()
     gpu: int = 0  # its number in this process
     gpu_workers: tuple[int, ...] = (0,)  # all that use that GPU, this one included
     may_share_gpu: bool = False
 
 
-def notes(*, uses_gpus: bool) -> dict[str, str]:
+def describe_resources(*, uses_gpus: bool) -> dict[str, str]:
     """What this process can use. Slurm and Ray may already have given each worker its own."""
     return {
         "cores": f"{sum(1 << cpu for cpu in os.sched_getaffinity(0)):x}",
@@ -43,46 +43,48 @@ def notes(*, uses_gpus: bool) -> dict[str, str]:
 
 
 def find_gpus(membership: core.Membership) -> list[str | None]:
-    """The UUID of each seat's GPU. Every member of a job finds the same."""
+    """The UUID of each slot's GPU. Every member of a job finds the same."""
     members = membership.members
-    return assign_gpus([members[seat].notes["gpus"].split() for seat in range(len(members) - 1)])
+    return assign_gpus([members[slot].notes["gpus"].split() for slot in range(len(members) - 1)])
 
 
-def find_share(membership: core.Membership, teams: Sequence[int]) -> Share:
-    """A server has a team for each seat: its stage. The replicas of a stage split the cores, and
+def find_resources(membership: core.Membership, slot_stages: Sequence[int]) -> WorkerResources:
+    """In a server, each slot belongs to a stage. The replicas of a stage split the cores, and
     stages use the same ones, so that a lone request has them all wherever it is."""
-    members, seat = membership.members, membership.seat
-    me = members[seat]
+    members, slot = membership.members, membership.seat
+    me = members[slot]
 
-    def turn(note: str) -> Turn:
+    def find_share(note: str) -> ResourceShare:
         rivals = [
             rank
             for rank, member in sorted(members.items())
             if rank != core.CONTROLLER
             and (member.address, member.notes.get(note)) == (me.address, me.notes.get(note))
-            and (note != "cores" or not teams or teams[rank] == teams[seat])
+            and (note != "cores" or not slot_stages or slot_stages[rank] == slot_stages[slot])
         ]
-        return Turn(rivals.index(seat), len(rivals))
+        return ResourceShare(rivals.index(slot), len(rivals))
 
-    share = Share(turn("cores"), turn("memory"), may_share_gpu=bool(teams))
+    resources = WorkerResources(
+        find_share("cores"), find_share("memory"), may_share_gpu=bool(slot_stages)
+    )
     gpus = find_gpus(membership)
-    if (own := gpus[seat]) is None:
-        return share
+    if (own := gpus[slot]) is None:
+        return resources
     return dataclasses.replace(
-        share,
+        resources,
         gpu=me.notes["gpus"].split().index(own),
         gpu_workers=tuple(other for other, gpu in enumerate(gpus) if gpu == own),
     )
 
 
-def pin_to_cores(share: Share) -> list[int]:
+def pin_to_cores(resources: WorkerResources) -> list[int]:
     """Returns the processors' numbers. Workers that outnumber the cores take turns on them."""
     by_core: dict[str, list[int]] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         by_core.setdefault(siblings.read_text() if siblings.exists() else str(cpu), []).append(cpu)
     cores = list(by_core.values())
-    index, count = share.cores.index, share.cores.count
+    index, count = resources.cores.index, resources.cores.count
     first = index * len(cores) // count
     mine = cores[first : max(first + 1, (index + 1) * len(cores) // count)]
     cpus = [cpu for each in mine for cpu in each]
@@ -94,21 +96,21 @@ def pin_to_cores(share: Share) -> list[int]:
     return cpus
 
 
-def take_device(name: str, share: Share) -> torch.device:
+def take_device(name: str, resources: WorkerResources) -> torch.device:
     if name == "cpu" or not torch.cuda.is_available():
         if name == "cuda":
             raise InputError(
                 "`device` is cuda, but torch finds no GPU. Use `device: cpu` or `auto`."
             )
         return torch.device("cpu")
-    if len(share.gpu_workers) > 1 and not share.may_share_gpu:
-        first, second, *_ = share.gpu_workers
+    if len(resources.gpu_workers) > 1 and not resources.may_share_gpu:
+        first, second, *_ = resources.gpu_workers
         raise InputError(
             f"workers {first} and {second} would share a GPU, but each needs its own. Lower "
             "`workers` and the `dp`, `tp` and `pp` in `placement`, give the job more GPUs, or set "
             "`device: cpu`."
         )
-    device = torch.device("cuda", share.gpu)
+    device = torch.device("cuda", resources.gpu)
     torch.cuda.set_device(device)
     return device
 
@@ -118,15 +120,15 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def free_bytes(device: torch.device, share: Share) -> int:
+def free_bytes(device: torch.device, resources: WorkerResources) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()  # what an earlier run in this process left
-        return torch.cuda.mem_get_info(device)[0] // len(share.gpu_workers)
-    return free_host_bytes(share)
+        return torch.cuda.mem_get_info(device)[0] // len(resources.gpu_workers)
+    return free_host_bytes(resources)
 
 
-def free_host_bytes(share: Share) -> int:
-    count, used = share.memory.count, psutil.Process().memory_info()
+def free_host_bytes(resources: WorkerResources) -> int:
+    count, used = resources.memory.count, psutil.Process().memory_info()
     rooms = [limit // count - used.rss for limit in _read_cgroup_limits()]
     for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:

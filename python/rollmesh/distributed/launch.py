@@ -10,33 +10,33 @@ import torch
 from rollmesh._engine import core
 from rollmesh.config.recipe import Settings
 from rollmesh.distributed import hardware, logs
-from rollmesh.distributed.credentials import Ticket, new_token
-from rollmesh.distributed.launch_env import Seat, is_launched_alone
-from rollmesh.distributed.local_launcher import Processes
-from rollmesh.distributed.ray_launcher import RayCluster
-from rollmesh.distributed.worker import rendezvous, team_key
-from rollmesh.distributed.worker_hooks import Platform
+from rollmesh.distributed.credentials import JobCredentials, new_token
+from rollmesh.distributed.launch_env import LaunchEnv, is_launched_alone
+from rollmesh.distributed.local_launcher import LocalLauncher
+from rollmesh.distributed.ray_launcher import RayLauncher
+from rollmesh.distributed.worker import rendezvous, stage_key
+from rollmesh.distributed.worker_hooks import WorkerHooks
 from rollmesh.errors import InputError, LostWorkerError, WorkerError
 
 
 @dataclasses.dataclass(frozen=True)
 class Workers:
     pool: core.Pool
-    _logs: logs.Collector | None = None
+    _logs: logs.LogCollector | None = None
     check_host: Callable[[], None] = lambda: None
     """Raises if this host can start no more workers."""
     gpus: Sequence[str | None] = ()
-    """The UUID of each seat's GPU. It is empty for a lone worker that is a thread."""
+    """The UUID of each slot's GPU. It is empty for a lone worker that is a thread."""
 
     def collect_logs(self, folder: logs.LogFolder | None) -> None:
         if self._logs:
             self._logs.start(folder)
 
     def require_own_gpus(self, groups: Iterable[Sequence[int]], setting: str) -> None:
-        """Refuses a group of seats in which two share a GPU, since NCCL cannot connect those.
+        """Refuses a group of slots in which two share a GPU, since NCCL cannot connect those.
         `setting` is what the user lowers to make the groups smaller."""
         for group in groups if self.gpus else ():
-            gpus = [gpu for seat in group if (gpu := self.gpus[seat])]
+            gpus = [gpu for slot in group if (gpu := self.gpus[slot])]
             if len(set(gpus)) < len(gpus):
                 raise InputError(
                     f"{setting} is {len(group)}, and each of those workers needs its own GPU, but "
@@ -46,43 +46,52 @@ class Workers:
 
 @contextlib.contextmanager
 def open_workers(
-    settings: Settings, seat: Seat | None, teams: Sequence[int] = (), preload: Sequence[str] = ()
+    settings: Settings,
+    launch_env: LaunchEnv | None,
+    slot_stages: Sequence[int] = (),
+    preload: Sequence[str] = (),
 ) -> Iterator[Workers]:
-    """With `teams`, the stage of each seat, it is a server's job, and outlives its workers."""
+    """With `slot_stages` (each slot's stage), it is a server's job, and outlives its workers."""
 
-    def complete(ticket: Ticket) -> Ticket:
-        return dataclasses.replace(ticket, lasts=bool(teams), preload=tuple(preload))
+    def complete(credentials: JobCredentials) -> JobCredentials:
+        return dataclasses.replace(
+            credentials, is_elastic=bool(slot_stages), preload=tuple(preload)
+        )
 
     with contextlib.ExitStack() as stack:
-        launcher: Processes | RayCluster
-        if seat:
-            ticket = complete(seat.ticket)
-            if seat.store_address:
-                _serve_store(stack, seat.store_address, ticket.port)
-            launcher = stack.enter_context(contextlib.closing(Processes([ticket])))
+        launcher: LocalLauncher | RayLauncher
+        if launch_env:
+            credentials = complete(launch_env.credentials)
+            if launch_env.store_address:
+                _serve_store(stack, launch_env.store_address, credentials.port)
+            launcher = stack.enter_context(contextlib.closing(LocalLauncher([credentials])))
         elif settings.launcher == "ray":
-            launcher = stack.enter_context(contextlib.closing(RayCluster(settings)))
+            launcher = stack.enter_context(contextlib.closing(RayLauncher(settings)))
             count = _count_workers(settings, launcher.natural_workers)
-            ticket = complete(_open_job(stack, settings, launcher.address, count))
-            launcher.start(_for_each_rank(ticket))
+            credentials = complete(_open_job(stack, settings, launcher.address, count))
+            launcher.start(_for_each_rank(credentials))
         else:
             takes_all_gpus = settings.device != "cpu" and not is_launched_alone()
             count = _count_workers(settings, torch.cuda.device_count() if takes_all_gpus else 1)
-            if count == 1 and not teams:
-                yield stack.enter_context(open_thread())
+            if count == 1 and not slot_stages:
+                yield stack.enter_context(open_thread_worker())
                 return
-            ticket = complete(_open_job(stack, settings, "127.0.0.1", count))
-            launcher = stack.enter_context(contextlib.closing(Processes(_for_each_rank(ticket))))
-        yield stack.enter_context(_lead(ticket, launcher, teams))
+            credentials = complete(_open_job(stack, settings, "127.0.0.1", count))
+            launcher = stack.enter_context(
+                contextlib.closing(LocalLauncher(_for_each_rank(credentials)))
+            )
+        yield stack.enter_context(_run_controller(credentials, launcher, slot_stages))
 
 
 @contextlib.contextmanager
-def open_thread() -> Iterator[Workers]:
+def open_thread_worker() -> Iterator[Workers]:
     """One worker needs no process, no port and no second copy of torch."""
     theirs, ours = core.make_local_mailboxes(1)
     pool = core.Pool(ours)
     thread = threading.Thread(
-        target=Platform(hardware.Share()).serve, args=(core.Worker(theirs),), daemon=True
+        target=WorkerHooks(hardware.WorkerResources()).serve,
+        args=(core.Worker(theirs),),
+        daemon=True,
     )
     thread.start()
     try:
@@ -111,31 +120,35 @@ def _serve_store(stack: contextlib.ExitStack, address: str, port: int) -> int:
     return stack.enter_context(contextlib.closing(server)).port
 
 
-def _open_job(stack: contextlib.ExitStack, settings: Settings, address: str, count: int) -> Ticket:
+def _open_job(
+    stack: contextlib.ExitStack, settings: Settings, address: str, count: int
+) -> JobCredentials:
     cluster = settings.cluster
     if settings.launcher != "ray":
         cluster = cluster.model_copy(update={"interface": None})  # loopback only
     port = _serve_store(stack, address, 0)
-    return Ticket(address, port, count, new_token(), cluster, settings.device != "cpu")
+    return JobCredentials(address, port, count, new_token(), cluster, settings.device != "cpu")
 
 
-def _for_each_rank(ticket: Ticket) -> list[Ticket]:
-    return [dataclasses.replace(ticket, ranks=(rank,)) for rank in range(ticket.workers)]
+def _for_each_rank(credentials: JobCredentials) -> list[JobCredentials]:
+    return [dataclasses.replace(credentials, ranks=(rank,)) for rank in range(credentials.workers)]
 
 
 @contextlib.contextmanager
-def _lead(
-    ticket: Ticket, launcher: Processes | RayCluster, teams: Sequence[int]
+def _run_controller(
+    credentials: JobCredentials, launcher: LocalLauncher | RayLauncher, slot_stages: Sequence[int]
 ) -> Iterator[Workers]:
-    membership = core.Membership.lead(rendezvous(ticket), launcher.check)
-    for seat, team in enumerate(teams):
-        membership.set(team_key(seat), team)
-    with contextlib.closing(logs.Collector(membership)) as collector:
+    membership = core.Membership.lead(rendezvous(credentials), launcher.check)
+    for slot, stage in enumerate(slot_stages):
+        membership.set(stage_key(slot), stage)
+    with contextlib.closing(logs.LogCollector(membership)) as collector:
         pool = core.Pool(
-            core.open_network_mailbox(membership, launcher.check, shares_memory=not ticket.lasts)
+            core.open_network_mailbox(
+                membership, launcher.check, shares_memory=not credentials.is_elastic
+            )
         )
         try:
-            check_host = launcher.check if isinstance(launcher, Processes) else lambda: None
+            check_host = launcher.check if isinstance(launcher, LocalLauncher) else lambda: None
             yield Workers(pool, collector, check_host, hardware.find_gpus(membership))
         except BaseException as error:
             pool.close(str(error) or type(error).__name__)

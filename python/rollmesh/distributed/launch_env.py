@@ -11,22 +11,22 @@ import zlib
 from collections.abc import Callable
 
 from rollmesh.config.recipe import Settings
-from rollmesh.distributed.credentials import Ticket, shared_token
+from rollmesh.distributed.credentials import JobCredentials, shared_token
 from rollmesh.errors import InputError
 
 _DEFAULT_PORT = 29500
 
 
 @dataclasses.dataclass(frozen=True)
-class Seat:
+class LaunchEnv:
     """Every such process runs a worker. That of rank 0 is also the controller."""
 
-    ticket: Ticket
+    credentials: JobCredentials
     store_address: str | None = None  # where it must serve the store, if it must
 
     @property
-    def leads(self) -> bool:
-        return self.ticket.ranks == (0,)
+    def is_rank_zero(self) -> bool:
+        return self.credentials.ranks == (0,)
 
 
 def is_launched_alone() -> bool:
@@ -35,7 +35,7 @@ def is_launched_alone() -> bool:
     return launch is not None and launch[1] == 1
 
 
-def find_seat(settings: Settings) -> Seat | None:
+def find_launch_env(settings: Settings) -> LaunchEnv | None:
     if not (launch := _find_launch()):
         return None
     source, size, find = launch
@@ -47,10 +47,12 @@ def find_seat(settings: Settings) -> Seat | None:
             f"`{key}` is {getattr(settings, key)}, but this is one of {size} processes that were "
             f"started together ({source}). Set `{key}` to auto, or start one process."
         )
-    return find(Ticket("", 0, size, shared_token(), settings.cluster, settings.device != "cpu"))
+    return find(
+        JobCredentials("", 0, size, shared_token(), settings.cluster, settings.device != "cpu")
+    )
 
 
-def _find_launch() -> tuple[str, int, Callable[[Ticket], Seat]] | None:
+def _find_launch() -> tuple[str, int, Callable[[JobCredentials], LaunchEnv]] | None:
     """The variable that shows a launcher, its number of processes, and how to find this one's."""
     # torchrun first: it may itself have been started by srun.
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
@@ -71,31 +73,31 @@ def _number(variable: str, default: int | None = None, below: int = 2**16) -> in
     return int(text)
 
 
-def _by_rank(ticket: Ticket) -> Seat:
+def _by_rank(credentials: JobCredentials) -> LaunchEnv:
     if not (host := os.environ.get("MASTER_ADDR", "").strip()):
         raise InputError("MASTER_ADDR is not set. Set it to the address of rank 0's host.")
-    rank = _number("RANK", below=ticket.workers)
-    ticket = dataclasses.replace(
-        ticket, host=host, port=_number("MASTER_PORT", _DEFAULT_PORT), ranks=(rank,)
+    rank = _number("RANK", below=credentials.workers)
+    credentials = dataclasses.replace(
+        credentials, host=host, port=_number("MASTER_PORT", _DEFAULT_PORT), ranks=(rank,)
     )
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return Seat(dataclasses.replace(ticket, generation=0))
-    return _with_own_store(ticket)
+        return LaunchEnv(dataclasses.replace(credentials, generation=0))
+    return _with_own_store(credentials)
 
 
-def _by_slurm(ticket: Ticket) -> Seat:
+def _by_slurm(credentials: JobCredentials) -> LaunchEnv:
     # The first of a list such as gpu[07-09,12],cpu1.
     nodes = re.sub(r"\[(\d+)[^\]]*\]", r"\1", os.environ.get("SLURM_STEP_NODELIST", ""))
     is_alone = os.environ.get("SLURM_STEP_NUM_NODES") == "1"
     step = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID')}"
     return _with_own_store(
         dataclasses.replace(
-            ticket,
+            credentials,
             host="127.0.0.1" if is_alone else os.environ.get("MASTER_ADDR", nodes.split(",")[0]),
             # Below the ports that Linux hands out by itself.
             port=_number("MASTER_PORT", 20000 + zlib.crc32(step.encode()) % 9000),
-            token=f"{ticket.token} {step}",
-            ranks=(_number("SLURM_PROCID", below=ticket.workers),),
+            token=f"{credentials.token} {step}",
+            ranks=(_number("SLURM_PROCID", below=credentials.workers),),
         )
     )
 
@@ -104,7 +106,7 @@ def _hosts() -> list[str]:
     return os.environ["ROLLMESH_HOSTS"].replace(",", " ").split()
 
 
-def _by_host(ticket: Ticket) -> Seat:
+def _by_host(credentials: JobCredentials) -> LaunchEnv:
     hosts = _hosts()
     here = {host for host in set(hosts) if _is_this_host(host)}
     ranks = [rank for rank, host in enumerate(hosts) if host in here]
@@ -115,9 +117,9 @@ def _by_host(ticket: Ticket) -> Seat:
         )
     port = _number("MASTER_PORT", _DEFAULT_PORT)
     if ranks[0] == 0 and len(ranks) > 1:
-        ranks = [0] if _claim_lead(port) else ranks[1:]
+        ranks = [0] if _claim_rank_zero(port) else ranks[1:]
     return _with_own_store(
-        dataclasses.replace(ticket, host=hosts[0], port=port, ranks=tuple(ranks))
+        dataclasses.replace(credentials, host=hosts[0], port=port, ranks=tuple(ranks))
     )
 
 
@@ -139,7 +141,7 @@ def _is_this_host(host: str) -> bool:
 
 
 @functools.cache
-def _claim_lead(port: int) -> socket.socket | None:
+def _claim_rank_zero(port: int) -> socket.socket | None:
     """The first process on a host to ask holds this nameless lock for as long as it lives."""
     lock = socket.socket(socket.AF_UNIX)
     try:
@@ -150,12 +152,12 @@ def _claim_lead(port: int) -> socket.socket | None:
     return lock
 
 
-def _with_own_store(ticket: Ticket) -> Seat:
-    if ticket.ranks != (0,):
-        return Seat(ticket)
-    addresses = [address for _, address in _addresses(ticket.host)]
-    is_meant = ticket.host in ("localhost", *addresses)
+def _with_own_store(credentials: JobCredentials) -> LaunchEnv:
+    if credentials.ranks != (0,):
+        return LaunchEnv(credentials)
+    addresses = [address for _, address in _addresses(credentials.host)]
+    is_meant = credentials.host in ("localhost", *addresses)
     if is_meant or any(not ipaddress.ip_address(each).is_loopback for each in addresses):
-        return Seat(ticket, ticket.host)
+        return LaunchEnv(credentials, credentials.host)
     # Many hosts know their own name as loopback, or not at all, while the others know better.
-    return Seat(dataclasses.replace(ticket, host="127.0.0.1"), "0.0.0.0")
+    return LaunchEnv(dataclasses.replace(credentials, host="127.0.0.1"), "0.0.0.0")

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 
 import pydantic
 
-from rollmesh.distributed.credentials import Ticket
+from rollmesh.distributed.credentials import JobCredentials
 from rollmesh.errors import InputError, LostWorkerError, WorkerError
 
-TICKETS = pydantic.TypeAdapter(list[Ticket])
+CREDENTIALS_LIST = pydantic.TypeAdapter(list[JobCredentials])
 KILL_WORKERS = signal.SIGUSR1
 # A server's stages and its front share cores. By default an idle thread spins for milliseconds.
 _SHARING = {"GOMP_SPINCOUNT": "3000"}
@@ -23,10 +23,10 @@ _GRACE_SECONDS = 3
 _ERRORS = {"input": InputError, "failure": WorkerError, "death": LostWorkerError}
 
 
-class Processes:
+class LocalLauncher:
     """The other end of `worker_parent`, which reports each worker that fails."""
 
-    def __init__(self, tickets: Sequence[Ticket]) -> None:
+    def __init__(self, all_credentials: Sequence[JobCredentials]) -> None:
         self._parent = subprocess.Popen(
             [
                 sys.executable,
@@ -43,7 +43,7 @@ class Processes:
             # do not survive a fork. Nor does CUDA, once a module has asked it for GPUs.
             env={
                 "TORCH_CPP_LOG_LEVEL": "ERROR",
-                **(_SHARING if tickets[0].lasts else {}),
+                **(_SHARING if all_credentials[0].is_elastic else {}),
                 **os.environ,
                 "OPENBLAS_NUM_THREADS": "1",
                 "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
@@ -51,7 +51,7 @@ class Processes:
         )
         assert self._parent.stdin
         with contextlib.suppress(BrokenPipeError), self._parent.stdin as pipe:
-            pipe.write(TICKETS.dump_json(list(tickets)))
+            pipe.write(CREDENTIALS_LIST.dump_json(list(all_credentials)))
         self._reports: list[dict[str, str]] = []
         self._knows_deaths = threading.Event()
         self._reader = threading.Thread(target=self._read_reports, daemon=True)
@@ -97,10 +97,10 @@ class Processes:
         self._knows_deaths.set()
 
 
-def follow(ticket: Ticket) -> None:
+def join_as_worker(credentials: JobCredentials) -> None:
     """Runs one worker until its job ends, and raises unless that is done."""
     with contextlib.ExitStack() as stack:
-        processes = stack.enter_context(contextlib.closing(Processes([ticket])))
+        processes = stack.enter_context(contextlib.closing(LocalLauncher([credentials])))
         if threading.current_thread() is threading.main_thread():
             # The controller needs every worker in order to save the run.
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -112,10 +112,10 @@ def follow(ticket: Ticket) -> None:
         processes.check()
 
 
-def follow_quietly(ticket: Ticket) -> None:
+def join_as_worker_quietly(credentials: JobCredentials) -> None:
     """torchrun ends all ranks when one fails, and blames that one. Rank 0 knows the cause."""
     try:
-        follow(ticket)
+        join_as_worker(credentials)
     except WorkerError:
         time.sleep(_GRACE_SECONDS)
         raise

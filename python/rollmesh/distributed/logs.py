@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rollmesh._engine import core
-from rollmesh.errors import InputError, WorkerError, tell
+from rollmesh.errors import InputError, WorkerError, print_stderr
 
 _PORT_KEY = "log port"
 _GREETING_BYTES = 128
@@ -45,7 +45,7 @@ def send_output(membership: core.Membership) -> None:
             os.dup2(connection.fileno(), descriptor)
 
 
-class Collector:
+class LogCollector:
     """Output waits in the sockets until `start`."""
 
     def __init__(self, membership: core.Membership) -> None:
@@ -117,4 +117,4 @@ class Collector:
                 self._logs.append(f"worker-{rank}.log", data)
                 return
         for line in filter(None, data.decode(errors="replace").splitlines()):
-            tell(f"[worker {rank}] {line}")
+            print_stderr(f"[worker {rank}] {line}")

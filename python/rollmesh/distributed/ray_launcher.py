@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rollmesh.config.recipe import Settings
-from rollmesh.distributed.credentials import Ticket
-from rollmesh.distributed.local_launcher import follow
+from rollmesh.distributed.credentials import JobCredentials
+from rollmesh.distributed.local_launcher import join_as_worker
 from rollmesh.errors import InputError, LostWorkerError, WorkerError, first_line
 
 _CONNECT_SECONDS = 10
@@ -30,7 +30,7 @@ def _keeping_sigterm() -> Iterator[None]:
             signal.signal(signal.SIGTERM, handler)
 
 
-class RayCluster:
+class RayLauncher:
     def __init__(self, settings: Settings) -> None:
         try:
             import ray
@@ -61,14 +61,14 @@ class RayCluster:
         """One for each GPU, or else for each node."""
         return max(1, sum(int(node["GPU"]) if self._has_gpus else 1 for node in self._nodes))
 
-    def start(self, tickets: Sequence[Ticket]) -> None:
+    def start(self, all_credentials: Sequence[JobCredentials]) -> None:
         ray = self._ray
-        bundle = self._bundle(len(tickets))
+        bundle = self._bundle(len(all_credentials))
         # GPUs talk fastest within a node. Cores do best with a node's memory to themselves.
         strategy = "PACK" if self._has_gpus else "SPREAD"
-        self._group = ray.util.placement_group([bundle] * len(tickets), strategy)
+        self._group = ray.util.placement_group([bundle] * len(all_credentials), strategy)
         seconds = self._settings.cluster.join_timeout
-        need = f"{len(tickets)} workers with " + " and ".join(
+        need = f"{len(all_credentials)} workers with " + " and ".join(
             f"{count} {kind}" for kind, count in bundle.items()
         )
         print(f"asking Ray for {need} each", file=sys.stderr)
@@ -80,8 +80,10 @@ class RayCluster:
         task = ray.remote(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0), max_retries=0)
         place = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
         self._tasks = [
-            task(follow).options(scheduling_strategy=place(self._group, index)).remote(ticket)
-            for index, ticket in enumerate(tickets)
+            task(join_as_worker)
+            .options(scheduling_strategy=place(self._group, index))
+            .remote(credentials)
+            for index, credentials in enumerate(all_credentials)
         ]
 
     def check(self) -> None:

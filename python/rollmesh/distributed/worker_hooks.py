@@ -11,7 +11,7 @@ import torch
 from rollmesh._engine import core
 from rollmesh.distributed import hardware
 from rollmesh.distributed.classifier import open_classifier
-from rollmesh.distributed.cuda_graphs import Recorder
+from rollmesh.distributed.cuda_graphs import CudaGraphRecorder
 from rollmesh.stages.runtime import open_stage
 
 # Heartbeats find dead and frozen workers. This only ends a wait for one that is alive but astray.
@@ -27,9 +27,9 @@ _NETWORK_VARIABLES = (
 )
 
 
-class Platform:
-    def __init__(self, share: hardware.Share) -> None:
-        self._share = share
+class WorkerHooks:
+    def __init__(self, resources: hardware.WorkerResources) -> None:
+        self._resources = resources
         self._device = torch.device("cpu")
 
     def serve(self, worker: core.Worker) -> None:
@@ -57,13 +57,13 @@ class Platform:
         return c10d.ProcessGroupGloo(store, index, size, options)
 
     def _open_device(self, name: str) -> core.Hardware:
-        self._device = device = hardware.take_device(name, self._share)
+        self._device = device = hardware.take_device(name, self._resources)
         return core.Hardware(
             device,
-            hardware.free_bytes(device, self._share),
+            hardware.free_bytes(device, self._resources),
             hardware.has_bfloat16(device),
-            Recorder().capture if device.type == "cuda" else None,
-            hardware.free_host_bytes(self._share),
+            CudaGraphRecorder().capture if device.type == "cuda" else None,
+            hardware.free_host_bytes(self._resources),
         )
 
 

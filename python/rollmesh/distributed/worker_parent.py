@@ -14,23 +14,23 @@ from collections.abc import Callable
 
 import psutil
 
-from rollmesh.distributed.credentials import Ticket
-from rollmesh.distributed.local_launcher import KILL_WORKERS, TICKETS
-from rollmesh.errors import InputError, LostWorkerError, WorkerError, tell
+from rollmesh.distributed.credentials import JobCredentials
+from rollmesh.distributed.local_launcher import CREDENTIALS_LIST, KILL_WORKERS
+from rollmesh.errors import InputError, LostWorkerError, WorkerError, print_stderr
 from rollmesh.system import linux
 
 Report = Callable[[str, str], None]
-Run = Callable[[Ticket, Callable[[int], None]], None]
+Run = Callable[[JobCredentials, Callable[[int], None]], None]
 
-_WANTS_SUCCESSOR = 75
+_WANTS_RESTART = 75
 _SHORT_LIFE_SECONDS = 1
 _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 4
 
 
-class _Seat:
-    def __init__(self, ticket: Ticket) -> None:
-        self.ticket = ticket
+class _WorkerSlot:
+    def __init__(self, credentials: JobCredentials) -> None:
+        self.credentials = credentials
         # Its worker writes it on joining, into memory that both have.
         self.rank = ctypes.c_int64.from_buffer(mmap.mmap(-1, 8))
         self.rank.value = -1
@@ -40,11 +40,13 @@ class _Seat:
 
     @property
     def is_kept(self) -> bool:
-        return self.ticket.lasts and self.rank.value >= 0
+        return self.credentials.is_elastic and self.rank.value >= 0
 
-    def pass_on(self) -> "_Seat":
-        self.ticket = dataclasses.replace(
-            self.ticket, ranks=(self.rank.value,), predecessors=self.ticket.predecessors + 1
+    def pass_on(self) -> "_WorkerSlot":
+        self.credentials = dataclasses.replace(
+            self.credentials,
+            ranks=(self.rank.value,),
+            restart_count=self.credentials.restart_count + 1,
         )
         self.stopped_seconds = 0
         # What ended one so soon, such as a missing controller, may well end the next.
@@ -60,46 +62,46 @@ def main() -> None:
     linux.name_process("rollmesh-parent")
     for number in (signal.SIGINT, signal.SIGHUP):  # the controller answers these
         signal.signal(number, signal.SIG_IGN)
-    tickets = TICKETS.validate_json(sys.stdin.buffer.read())
+    all_credentials = CREDENTIALS_LIST.validate_json(sys.stdin.buffer.read())
     reports = os.dup(1)
     os.dup2(2, 1)
 
     def report(kind: str, text: str) -> None:
         os.write(reports, f"{json.dumps({'kind': kind, 'text': text[:2000]})}\n".encode())
 
-    from rollmesh.distributed.worker import run_member
+    from rollmesh.distributed.worker import run_worker
 
-    for module in tickets[0].preload:
+    for module in all_credentials[0].preload:
         importlib.import_module(module)
-    _watch(run_member, [_Seat(ticket) for ticket in tickets], report)
+    _watch(run_worker, [_WorkerSlot(credentials) for credentials in all_credentials], report)
 
 
-def _fork(run: Run, seat: _Seat, report: Report) -> int:
+def _fork(run: Run, slot: _WorkerSlot, report: Report) -> int:
     parent = os.getpid()
     if child := os.fork():
         return child
     status = 0
     try:
-        time.sleep(seat.pause)
+        time.sleep(slot.pause)
         for number in (signal.SIGTERM, signal.SIGALRM):
             signal.signal(number, signal.SIG_DFL)
         linux.die_with_parent(parent)
         linux.name_process("rollmesh-worker")
-        run(seat.ticket, lambda rank: setattr(seat.rank, "value", rank))
+        run(slot.credentials, lambda rank: setattr(slot.rank, "value", rank))
     except (InputError, WorkerError) as error:
-        if isinstance(error, LostWorkerError) and seat.is_kept:
-            status = _WANTS_SUCCESSOR
+        if isinstance(error, LostWorkerError) and slot.is_kept:
+            status = _WANTS_RESTART
         else:
             report("input" if isinstance(error, InputError) else "failure", str(error))
     except BaseException as error:
         report("failure", f"a worker failed with {error!r}")
-        tell(traceback.format_exc())
+        print_stderr(traceback.format_exc())
     finally:
         os._exit(status)  # a call may be stuck in a collective, and would never be joined
 
 
-def _watch(run: Run, seats: list[_Seat], report: Report) -> None:
-    children = {_fork(run, seat, report): seat for seat in seats}
+def _watch(run: Run, slots: list[_WorkerSlot], report: Report) -> None:
+    children = {_fork(run, slot, report): slot for slot in slots}
     is_closing = False
 
     def pass_on(number: int, _: object) -> None:
@@ -110,34 +112,34 @@ def _watch(run: Run, seats: list[_Seat], report: Report) -> None:
 
     signal.signal(signal.SIGTERM, pass_on)
     signal.signal(KILL_WORKERS, pass_on)
-    if seats[0].ticket.lasts:
+    if slots[0].credentials.is_elastic:
         signal.signal(signal.SIGALRM, lambda *_: _end_frozen(children))
         signal.setitimer(signal.ITIMER_REAL, 1, 1)
     while children:
         # It stays unreaped until it is off the list, so that no other process can have its id.
         ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
         assert ended
-        seat = children.pop(ended.si_pid)
+        slot = children.pop(ended.si_pid)
         status = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
         if not status or is_closing:
             continue
-        if not seat.is_kept:
+        if not slot.is_kept:
             report("death", _describe_death(ended.si_pid, status))
             continue
-        if status != _WANTS_SUCCESSOR:
+        if status != _WANTS_RESTART:
             print(_describe_death(ended.si_pid, status), file=sys.stderr)
-        children[_fork(run, seat.pass_on(), report)] = seat
+        children[_fork(run, slot.pass_on(), report)] = slot
         if is_closing:
             pass_on(KILL_WORKERS, None)
     os._exit(0)  # unloading torch takes half a second
 
 
-def _end_frozen(children: dict[int, _Seat]) -> None:
+def _end_frozen(children: dict[int, _WorkerSlot]) -> None:
     """Once a second. The controller has given such a worker up, and it would hold its memory."""
-    for child, seat in children.items():
+    for child, slot in children.items():
         is_stopped = psutil.Process(child).status() == psutil.STATUS_STOPPED
-        seat.stopped_seconds = seat.stopped_seconds + 1 if is_stopped else 0
-        if seat.stopped_seconds > seat.ticket.cluster.timeout + 1:
+        slot.stopped_seconds = slot.stopped_seconds + 1 if is_stopped else 0
+        if slot.stopped_seconds > slot.credentials.cluster.timeout + 1:
             os.kill(child, signal.SIGKILL)
 
 

@@ -46,7 +46,7 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], secrets.hide(text))
 
 
-def tell(text: str) -> None:
+def print_stderr(text: str) -> None:
     """Prints a line on stderr, where no `Progress` is at hand."""
     print(printable(text), file=sys.stderr)
 
@@ -63,18 +63,18 @@ def first_line(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def exit_on_faults() -> Iterator[None]:
+def exit_on_errors() -> Iterator[None]:
     """For a command."""
     try:
         # Whatever a library prints is progress; stdout holds the result alone.
         with contextlib.redirect_stdout(sys.stderr):
             yield
     except (InputError, WorkerError, OSError) as error:
-        tell(f"error: {error}")
+        print_stderr(f"error: {error}")
         raise SystemExit(2 if isinstance(error, InputError) else 1) from None
     except KeyboardInterrupt as stop:
-        tell(str(stop) or "interrupted")
+        print_stderr(str(stop) or "interrupted")
         raise SystemExit(1) from None
     except Exception:  # a fault of ours or of a library, which may quote the user's text too
-        tell(traceback.format_exc().rstrip())
+        print_stderr(traceback.format_exc().rstrip())
         raise SystemExit(1) from None

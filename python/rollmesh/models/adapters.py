@@ -12,7 +12,7 @@ import pydantic
 import torch
 
 from rollmesh._engine import core
-from rollmesh.config.recipe import Lora
+from rollmesh.config.recipe import LoraConfig
 from rollmesh.errors import InputError
 from rollmesh.models.config_keys import check_adapter_keys
 from rollmesh.models.model_files import ModelFiles
@@ -28,7 +28,7 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 def save_adapters(
-    adapters: core.Source, model: core.Model, lora: Lora, base: Pretrained, folder: Path
+    adapters: core.Source, model: core.Model, lora: LoraConfig, base: Pretrained, folder: Path
 ) -> None:
     modules = {name.split(".")[-3] for name in adapters.shapes if ".lora_A." in name}
     config = {
@@ -53,10 +53,12 @@ def save_adapters(
 
 def read_trainable_tokens(folder: Path, model: core.Model) -> list[int]:
     """Those of an adapter that `save_adapters` wrote."""
-    return _Config.read(ModelFiles(str(folder), "adapter", ADAPTER_CONFIG)).list_tokens(model)[0]
+    return _AdapterConfig.read(ModelFiles(str(folder), "adapter", ADAPTER_CONFIG)).list_tokens(
+        model
+    )[0]
 
 
-class _Config(pydantic.BaseModel, strict=True):
+class _AdapterConfig(pydantic.BaseModel, strict=True):
     """The keys of adapter_config.json that we honour."""
 
     peft_type: Literal["LORA"]
@@ -73,7 +75,7 @@ class _Config(pydantic.BaseModel, strict=True):
     stored: Mapping[str, Any]
 
     @classmethod
-    def read(cls, files: ModelFiles) -> "_Config":
+    def read(cls, files: ModelFiles) -> "_AdapterConfig":
         stored = files.read_json(ADAPTER_CONFIG)
         if stored is None:
             raise InputError(
@@ -162,7 +164,7 @@ def _matches(wanted: list[str] | str, module: str) -> bool:
         ) from None
 
 
-class Adapter:
+class LoraAdapter:
     """One that PEFT or a run has saved. Making it checks the config, but fetches no weights.
 
     `pretrained` is the base with the tokenizer and the end ids that the adapter was trained with.
@@ -170,8 +172,8 @@ class Adapter:
 
     def __init__(self, name: str, base: Pretrained) -> None:
         self._files = ModelFiles(name, "adapter", ADAPTER_CONFIG)
-        with self._files.naming():
-            config = _Config.read(self._files)
+        with self._files.prefixing_errors():
+            config = _AdapterConfig.read(self._files)
             config.check_servable()
             embedding, head = config.list_tokens(base.model)
             alpha = config.lora_alpha * (math.sqrt(config.r) if config.use_rslora else 1)
@@ -198,7 +200,7 @@ class Adapter:
     @contextlib.contextmanager
     def open_weights(self) -> Iterator[core.Source]:
         """The adapters of the layers that it does not target are zero."""
-        with self._files.naming():
+        with self._files.prefixing_errors():
             if not (path := self._files.find(f"{STEM}.safetensors")):
                 raise InputError(f"there is no {STEM}.safetensors. Pickled weights are not read.")
             with open_tensors([path]) as stored:
@@ -237,7 +239,7 @@ class Adapter:
             if theirs.get(token) != number and number < self.model.vocabulary
         ]
         if changed:
-            with self._files.naming():
+            with self._files.prefixing_errors():
                 raise InputError(
                     f"its tokenizer has {min(changed)}, which the model's lacks or numbers "
                     f"otherwise. {_MERGE}"

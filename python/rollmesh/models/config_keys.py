@@ -16,7 +16,7 @@ from rollmesh.errors import InputError
 _LONGEST_VALUE = 80
 
 
-class Keys(NamedTuple):
+class ConfigKeys(NamedTuple):
     honoured: frozenset[str]  # read; a value that we do not compute is refused where it is read
     harmless: frozenset[str]  # no value changes the result of a forward pass
     refused: frozenset[str]  # whenever they are set
@@ -26,7 +26,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_EVERY_MODEL = Keys(
+_EVERY_MODEL = ConfigKeys(
     honoured=_names(
         "model_type architectures vocab_size tie_word_embeddings is_causal id2label num_labels "
         "eos_token_id transformers_weights quantization_config auto_map"
@@ -71,7 +71,7 @@ _HONOURED_BY_FAMILY = {
     ),
 }
 
-ADAPTER_KEYS = Keys(
+ADAPTER_KEYS = ConfigKeys(
     honoured=_names(
         "peft_type task_type r lora_alpha use_rslora init_lora_weights trainable_token_indices "
         "target_modules exclude_modules layers_to_transform layers_pattern"
@@ -92,9 +92,9 @@ ADAPTER_KEYS = Keys(
 )
 
 
-def list_model_keys(model_type: str) -> Keys:
+def list_model_keys(model_type: str) -> ConfigKeys:
     honoured = _EVERY_MODEL.honoured | _HONOURED_BY_FAMILY[model_type]
-    return Keys(honoured, _EVERY_MODEL.harmless, _EVERY_MODEL.refused - honoured)
+    return ConfigKeys(honoured, _EVERY_MODEL.harmless, _EVERY_MODEL.refused - honoured)
 
 
 def check_model_keys(stored: Mapping[str, Any]) -> None:

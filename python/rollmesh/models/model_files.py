@@ -103,7 +103,7 @@ class ModelFiles:
         return [self._find_listed(each, name) for each in sorted(set(map(str, shards.values())))]
 
     def has(self, filename: str) -> bool:
-        with self.naming():
+        with self.prefixing_errors():
             try:
                 return self.find(filename) is not None
             except HubDownError:
@@ -112,7 +112,7 @@ class ModelFiles:
                 return False
 
     @contextlib.contextmanager
-    def naming(self) -> Iterator[None]:
+    def prefixing_errors(self) -> Iterator[None]:
         try:
             yield
         except InputError as error:

@@ -27,7 +27,7 @@ class Pretrained:
         self.name = name
         self.files = ModelFiles(name, revision=revision)
         self._tokenizer_files = self.files
-        with self.files.naming():
+        with self.files.prefixing_errors():
             stored = self.files.read_json("config.json")
             if stored is None and Path(name).is_absolute() and not Path(name).exists():
                 raise InputError("there is no such folder. Correct the path.")
@@ -74,14 +74,14 @@ class Pretrained:
     def end_ids(self) -> list[int]:
         settings = None
         for files in (self._tokenizer_files, self.files):
-            with files.naming():
+            with files.prefixing_errors():
                 settings = files.read_json(_GENERATION_CONFIG) if settings is None else settings
         ids = self.config.eos_token_id if settings is None else settings.get("eos_token_id")
         return [ids] if isinstance(ids, int) else list(ids or [])
 
     def load_tokenizer(self) -> Any:
         remedy = "Save the model's tokenizer beside it with `save_pretrained`."
-        with self._tokenizer_files.naming():
+        with self._tokenizer_files.prefixing_errors():
             folder = self._tokenizer_files.folder()
             try:
                 tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -97,7 +97,7 @@ class Pretrained:
     @contextlib.contextmanager
     def open_weights(self, *, scalar_head: bool = False) -> Iterator[core.Source]:
         """A scalar head that the files lack is zero."""
-        with self.files.naming(), open_tensors(self.files.weight_files()) as stored:
+        with self.files.prefixing_errors(), open_tensors(self.files.weight_files()) as stored:
             weights = self._add_rows(stored)
             yield (
                 core.add_scalar_head(self.model, weights)

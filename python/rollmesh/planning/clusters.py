@@ -40,7 +40,7 @@ class _File(Section):
     nodes: Annotated[list[_Nodes], pydantic.Field(min_length=1, max_length=16)]
 
 
-class Cluster:
+class ClusterSpec:
     def __init__(self, text: str) -> None:
         """`text` is as in 16x8xH100, 8xH100 or H100, or the path of a file."""
         self.name = text

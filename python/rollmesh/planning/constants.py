@@ -10,7 +10,7 @@ from typing import Literal
 from rollmesh._engine import core
 from rollmesh.planning.gpus import HOST_COPY_GB_S, HOST_LINK_GB_S, Gpu
 
-Kind = Literal["training", "generation"]
+WorkloadKind = Literal["training", "generation"]
 # By framework, and then by chip. "" stands for any other.
 Table = dict[str, dict[str, dict[str, float]]]
 
@@ -26,12 +26,12 @@ def family_of(framework: str) -> str:
 
 
 @functools.cache
-def read_table(kind: Kind) -> Table:
+def read_table(kind: WorkloadKind) -> Table:
     table: Table = json.loads((files("rollmesh.planning") / "constants.json").read_text())[kind]
     return table
 
 
-def find_tuning(kind: Kind, framework: str, chip: str) -> core.Tuning:
+def find_tuning(kind: WorkloadKind, framework: str, chip: str) -> core.Tuning:
     table = read_table(kind)
     by_chip = table.get(family_of(framework), table[""])
     return core.Tuning(by_chip.get(chip, by_chip[""]))

@@ -10,20 +10,20 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rollmesh._engine import core
-from rollmesh.config.recipe import Placement, Settings, list_pins
+from rollmesh.config.recipe import PlacementConfig, Settings, list_layout_keys
 from rollmesh.data.prompts import room_for_prompts
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 from rollmesh.models.model_files import ModelFiles
 from rollmesh.models.pretrained import Pretrained
 from rollmesh.planning.calibration import describe_workers
-from rollmesh.planning.clusters import Cluster
+from rollmesh.planning.clusters import ClusterSpec
 from rollmesh.system.progress import Progress
 
 _WORKS = {"generate": core.Work.generate, "train": core.Work.train, "train_critic": core.Work.train}
 
 
-class Step(NamedTuple):
+class StepShape(NamedTuple):
     rows: int
     samples: int
     has_pairs: bool = False
@@ -32,7 +32,7 @@ class Step(NamedTuple):
     max_staleness: int = 0
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     """Calls that share a placement key have a number after their name. See plan/problem.h."""
 
     name: str
@@ -41,11 +41,11 @@ class Call(NamedTuple):
     aside: float = 0
     foreign_weights: int = 0
 
-    def pin(self, placement: Placement) -> core.Call:
+    def pin(self, placement: PlacementConfig) -> core.Call:
         key = self.name.split()[0]
         pins = core.Pins()
         if own := getattr(placement, key):
-            pins = core.Pins(own.ranks, **own.model_dump(include=set(list_pins(key))))
+            pins = core.Pins(own.ranks, **own.model_dump(include=set(list_layout_keys(key))))
         work = _WORKS.get(key, core.Work.score)
         return core.Call(
             self.name, work, self.model, pins, self.holder, self.aside, self.foreign_weights
@@ -53,28 +53,31 @@ class Call(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Earlier:
+class ResumedChoices:
     """What a run chose at an earlier start, and keeps when it resumes."""
 
-    placement: Placement | None = None  # it is kept only if it still fits
+    placement: PlacementConfig | None = None  # it is kept only if it still fits
     dtype: str | None = None
     started: datetime.datetime | None = None
     commits: Mapping[str, str] = dataclasses.field(default_factory=dict)  # by hub name
 
 
 class Job:
-    # From `fit`:
+    # From `make_plan`:
     problem: core.Problem
     forecast: core.Forecast
     plan: core.Plan
     search_seconds: float
 
     def __init__(
-        self, settings: Settings, place: core.Pool | Cluster, earlier: Earlier | None = None
+        self,
+        settings: Settings,
+        place: core.Pool | ClusterSpec,
+        earlier: ResumedChoices | None = None,
     ) -> None:
         """On a described cluster, it can plan but not load."""
         self.settings = settings
-        self._earlier = earlier = earlier or Earlier()
+        self._earlier = earlier = earlier or ResumedChoices()
         self.started = earlier.started or datetime.datetime.now()  # as chat templates see it
         self.progress = Progress()
         self.pretrained = Pretrained(
@@ -136,16 +139,16 @@ class Job:
     def room_for_prompts(self, limit: int | None) -> int:
         return room_for_prompts(self.settings, self.pretrained.model.max_positions, limit)
 
-    def reference_call(self) -> Call:
+    def reference_call(self) -> ModelCall:
         """Under LoRA, it reads the policy's base."""
-        return Call(
+        return ModelCall(
             "reference", self.describe(adapted=False), "train" if self.settings.lora else ""
         )
 
-    def fit(
+    def make_plan(
         self,
-        calls: Sequence[Call],
-        step: Step,
+        calls: Sequence[ModelCall],
+        step: StepShape,
         longest_prompt: int,
         mean_prompt: float,
         longest_answer: int,
@@ -162,7 +165,7 @@ class Job:
             **step._asdict(),
         )
         cap = (self.settings.memory_gib or math.inf) * 2**30
-        if isinstance(self._place, Cluster):
+        if isinstance(self._place, ClusterSpec):
             nodes = self._place.describe(cap, bfloat16=self.bfloat16)
         else:
             nodes = describe_workers(self._place, self._devices, cap, bfloat16=self.bfloat16)
@@ -174,10 +177,10 @@ class Job:
 
     def _search(
         self,
-        calls: Sequence[Call],
+        calls: Sequence[ModelCall],
         workload: core.Workload,
         nodes: list[core.Nodes],
-        placement: Placement,
+        placement: PlacementConfig,
     ) -> None:
         start = time.perf_counter()
         pinned = [call.pin(placement) for call in calls]
@@ -215,11 +218,13 @@ class Job:
             hosted.load(weights, 0)
         return hosted
 
-    def open_mirror(self, call: str, model: core.HostedModel, *, lags: bool = False) -> core.Mirror:
-        mirror = core.Mirror(model, call, self.plan.calls[call], lags)
+    def open_replica(
+        self, call: str, model: core.HostedModel, *, lags: bool = False
+    ) -> core.Mirror:
+        replica = core.Mirror(model, call, self.plan.calls[call], lags)
         if call == "generate" and self.settings.sampling.stop:
-            mirror.add_tokenizer(self.tokenizer.to_json())
-        return mirror
+            replica.add_tokenizer(self.tokenizer.to_json())
+        return replica
 
 
 def name_workers(ranks: Sequence[int]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rollmesh.config.recipe import Placement, list_pins
+from rollmesh.config.recipe import PlacementConfig, list_layout_keys
 from rollmesh.planning.job import Job, name_workers
 
 _GIB = 2**30
@@ -16,11 +16,11 @@ def describe_plan(job: Job) -> dict[str, Any]:
         # A model that transformers runs has no micro-batches.
         | {
             key: value
-            for key in list_pins(name)
+            for key in list_layout_keys(name)
             if (value := getattr(call.layout, key)) or key != "micro_batch_tokens"
         }
         for name, call in job.plan.calls.items()
-        if name in Placement.model_fields
+        if name in PlacementConfig.model_fields
     }
     return {
         "device": job.device,

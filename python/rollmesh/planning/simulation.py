@@ -7,10 +7,16 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from rollmesh._engine import core
-from rollmesh.data.columns import Values
+from rollmesh.data.columns import RowValues
 from rollmesh.data.sources.reader import open_file
 from rollmesh.errors import InputError
-from rollmesh.planning.constants import Kind, family_of, find_tuning, make_device, read_table
+from rollmesh.planning.constants import (
+    WorkloadKind,
+    family_of,
+    find_tuning,
+    make_device,
+    read_table,
+)
 from rollmesh.planning.gpus import find_gpu
 from rollmesh.system.progress import Progress
 
@@ -33,8 +39,8 @@ _RECOMPUTED = {"": 0.0, "none": 0.0, "selective": 0.05, "selective_op": 0.2, "fu
 _FLAGS = {"0": False, "1": True, "false": False, "true": True}
 
 
-class Described(NamedTuple):
-    kind: Kind
+class SimulatedRun(NamedTuple):
+    kind: WorkloadKind
     framework: str
     chip: str
     run: core.Run
@@ -44,7 +50,7 @@ class Described(NamedTuple):
 def simulate(path: Path) -> str:
     """The table as CSV, with the predictions in three more columns."""
     rows = []
-    unknown: dict[tuple[Kind, str], None] = {}
+    unknown: dict[tuple[WorkloadKind, str], None] = {}
     source = open_file(path.absolute(), ("layers",))
     for position, values in source.rows:
         try:
@@ -81,9 +87,9 @@ def simulate(path: Path) -> str:
     return text.getvalue()
 
 
-def describe(values: Values) -> Described:
+def describe(values: RowValues) -> SimulatedRun:
     """It reads none of the measured columns."""
-    row = _Row(values)
+    row = _RunRow(values)
     generates = bool(row.text("gen_len"))
     prefix = "gen_" if generates else ""
     tp, pp = row.size(f"{prefix}tp", 1), row.size(f"{prefix}pp", 1)
@@ -115,11 +121,11 @@ def describe(values: Values) -> Described:
         style=style,
         new_tokens=row.size("gen_len") if generates else 0,
     )
-    kind: Kind = "generation" if generates else "training"
-    return Described(kind, row.text("framework"), gpu.chip, run, make_device(gpu, value_bytes))
+    kind: WorkloadKind = "generation" if generates else "training"
+    return SimulatedRun(kind, row.text("framework"), gpu.chip, run, make_device(gpu, value_bytes))
 
 
-class _Row:
+class _RunRow:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values
 
@@ -145,7 +151,7 @@ class _Row:
         return meanings[text]
 
 
-def _read_model(row: _Row, tp: int, pp: int) -> core.Model:
+def _read_model(row: _RunRow, tp: int, pp: int) -> core.Model:
     layers, hidden, heads = row.size("layers"), row.size("hidden"), row.size("heads")
     kv_heads = row.size("kv_heads", heads)
     if max(pp, layers) > _MAX_LAYERS or tp > heads or heads % kv_heads:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rollmesh.config.recipe import Recipe
-from rollmesh.planning.job import Call, Job, Step
+from rollmesh.planning.job import Job, ModelCall, StepShape
 
 # Where nobody knows how long answers will be, this share of their limit.
 _USUAL_LENGTH = 0.5
@@ -12,7 +12,7 @@ _USUAL_LENGTH = 0.5
 _EVALUATION_SHARE = 0.05
 
 
-class Sizes(NamedTuple):
+class SequenceLengths(NamedTuple):
     """In tokens."""
 
     longest_prompt: int
@@ -21,44 +21,48 @@ class Sizes(NamedTuple):
     mean_answer: float
 
 
-def size_samples(recipe: Recipe, longest_prompt: int, mean_prompt: float) -> Sizes:
+def size_samples(recipe: Recipe, longest_prompt: int, mean_prompt: float) -> SequenceLengths:
     sampling, mean = recipe.sampling, recipe.plan.completion_tokens
     longest = sampling.max_new_tokens
     if sampling.ignore_eos and not sampling.stop:
-        return Sizes(longest_prompt, mean_prompt, longest, longest)
-    return Sizes(
+        return SequenceLengths(longest_prompt, mean_prompt, longest, longest)
+    return SequenceLengths(
         longest_prompt, mean_prompt, longest, min(longest, mean or max(1, _USUAL_LENGTH * longest))
     )
 
 
 def plan_online(
-    job: Job, recipe: Recipe, sizes: Sizes, rewards: Sequence[Call], *, trains: bool
+    job: Job, recipe: Recipe, sizes: SequenceLengths, rewards: Sequence[ModelCall], *, trains: bool
 ) -> None:
-    calls = [Call("generate", job.describe(adapted=False))]
+    calls = [ModelCall("generate", job.describe(adapted=False))]
     if trains:
-        calls = [Call("train", job.describe()), Call("generate", job.describe(), "train")]
+        calls = [ModelCall("train", job.describe()), ModelCall("generate", job.describe(), "train")]
     if trains and recipe.loss.kl > 0:
         calls.append(job.reference_call())
     if trains and recipe.algorithm == "ppo":
         critic = job.describe(scalar_head=True)
-        calls += [Call("train_critic", critic), Call("values", critic, "train_critic")]
+        calls += [ModelCall("train_critic", critic), ModelCall("values", critic, "train_critic")]
     batch = recipe.batch
-    step = Step(
+    step = StepShape(
         batch.rows,
         batch.samples,
         updates=batch.updates,
         streams=recipe.stream and recipe.advantage.scale != "batch" and not batch.resample,
         max_staleness=recipe.max_staleness if trains else 0,
     )
-    job.fit([*calls, *rewards], step, *sizes)
+    job.make_plan([*calls, *rewards], step, *sizes)
 
 
-def plan_offline(job: Job, recipe: Recipe, sizes: Sizes, *, trains: bool) -> None:
+def plan_offline(job: Job, recipe: Recipe, sizes: SequenceLengths, *, trains: bool) -> None:
     model = job.describe(scalar_head=recipe.algorithm == "reward", adapted=trains)
-    calls = [Call("train", model) if trains else Call("score", model)]
+    calls = [ModelCall("train", model) if trains else ModelCall("score", model)]
     if trains and recipe.data.eval:
-        calls.append(Call("score", model, "train", aside=_EVALUATION_SHARE))
+        calls.append(ModelCall("score", model, "train", aside=_EVALUATION_SHARE))
     if recipe.algorithm == "dpo":
-        calls.append(Call("reference", job.describe(adapted=False), aside=1 / (recipe.epochs or 1)))
+        calls.append(
+            ModelCall("reference", job.describe(adapted=False), aside=1 / (recipe.epochs or 1))
+        )
     has_pairs = recipe.algorithm != "sft"
-    job.fit(calls, Step(recipe.batch.rows, 1 + has_pairs, has_pairs, recipe.batch.updates), *sizes)
+    job.make_plan(
+        calls, StepShape(recipe.batch.rows, 1 + has_pairs, has_pairs, recipe.batch.updates), *sizes
+    )

@@ -4,30 +4,36 @@ import copy
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from rollmesh.config.recipe import Reward
+from rollmesh.config.recipe import RewardConfig
 from rollmesh.data.columns import look_up, match_name
-from rollmesh.data.prompts import Dataset, Row
+from rollmesh.data.prompts import PromptDataset, PromptRow
 from rollmesh.errors import InputError
 from rollmesh.rewards.completion import Completion
 from rollmesh.user_code import builtin_rewards
-from rollmesh.user_code.protocol import Chat, Request, RewardLog, Signature, TrainerState
+from rollmesh.user_code.protocol import (
+    CallRequest,
+    CompletionMessages,
+    RewardLog,
+    Signature,
+    TrainerState,
+)
 
 Arguments = dict[str, Any]
 
 
-class Group(NamedTuple):
+class RolloutGroup(NamedTuple):
     """A row's samples, and how far the run had come when they were drawn."""
 
-    data: Dataset
-    row: Row
+    data: PromptDataset
+    row: PromptRow
     completions: Sequence[Completion]
     steps_done: int = 0
     trainer_state: TrainerState = TrainerState()
 
 
-def check_arguments(reward: Reward, signature: Signature, data: Dataset) -> None:
+def check_arguments(reward: RewardConfig, signature: Signature, data: PromptDataset) -> None:
     """Refuses a function that needs an argument which these rows cannot give."""
-    group = Group(data, data.rows[0], [Completion([], "", [])])
+    group = RolloutGroup(data, data.rows[0], [Completion([], "", [])])
     offered = next(_offer(signature, group, RewardLog())) | reward.args
     for name in signature.required:
         if name not in offered:
@@ -46,8 +52,8 @@ def check_arguments(reward: Reward, signature: Signature, data: Dataset) -> None
 
 
 def make_requests(
-    function: int, reward: Reward, signature: Signature, group: Group
-) -> Iterator[Request]:
+    function: int, reward: RewardConfig, signature: Signature, group: RolloutGroup
+) -> Iterator[CallRequest]:
     samples = None if "solution_str" in signature.names else len(group.completions)
     log = RewardLog()
     for offered in _offer(signature, group, log):
@@ -56,14 +62,14 @@ def make_requests(
             for name, value in offered.items()
             if signature.takes_any or name in signature.names
         }
-        yield Request(function, taken | reward.args, samples, log)
+        yield CallRequest(function, taken | reward.args, samples, log)
 
 
 def _is_verls(signature: Signature) -> bool:
     return "solution_str" in signature.names or "solution_strs" in signature.names
 
 
-def _offer(signature: Signature, group: Group, log: RewardLog) -> Iterator[Arguments]:
+def _offer(signature: Signature, group: RolloutGroup, log: RewardLog) -> Iterator[Arguments]:
     """What each call for one group could take."""
     if not _is_verls(signature):
         yield _as_trl(signature, group, log)
@@ -75,7 +81,7 @@ def _offer(signature: Signature, group: Group, log: RewardLog) -> Iterator[Argum
         yield {f"{name}s": [copy.deepcopy(each[name]) for each in samples] for name in samples[0]}
 
 
-def _as_trl(signature: Signature, group: Group, log: RewardLog) -> Arguments:
+def _as_trl(signature: Signature, group: RolloutGroup, log: RewardLog) -> Arguments:
     row, completions = group.row, group.completions
     is_chat = not isinstance(row.prompt, str)
 
@@ -87,7 +93,8 @@ def _as_trl(signature: Signature, group: Group, log: RewardLog) -> Arguments:
     own = {
         "prompts": repeat("prompts", row.prompt),
         "completions": [
-            Chat(each.parsed_messages) if is_chat else each.text for each in completions
+            CompletionMessages(each.parsed_messages) if is_chat else each.text
+            for each in completions
         ],
         "completion_ids": [each.ids for each in completions],
         "trainer_state": group.trainer_state,
@@ -101,7 +108,7 @@ def _as_trl(signature: Signature, group: Group, log: RewardLog) -> Arguments:
     return {name: repeat(name, value) for name, value in columns.items()} | own
 
 
-def _as_verl(group: Group, completion: Completion) -> Arguments:
+def _as_verl(group: RolloutGroup, completion: Completion) -> Arguments:
     data, values = group.data, group.row.values
     extra_info = look_up(values, "extra_info")
     if extra_info is None:
@@ -127,6 +134,6 @@ def _as_verl(group: Group, completion: Completion) -> Arguments:
     }
 
 
-def _has_verls_answer(row: Row) -> bool:
+def _has_verls_answer(row: PromptRow) -> bool:
     """Which may be null."""
     return isinstance(look_up(row.values, "reward_model"), dict)

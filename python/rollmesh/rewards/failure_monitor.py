@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Callable, Sequence
 
-from rollmesh.data.prompts import Dataset
+from rollmesh.data.prompts import PromptDataset
 from rollmesh.errors import RewardError
 
 # Limits on consecutive rows. A whole batch is allowed, if that is more.
@@ -11,14 +11,14 @@ _FEW_ROWS = 4
 _MANY_ROWS = 64
 
 
-class Patience:
+class RewardFailureMonitor:
     def __init__(
         self, sources: Sequence[tuple[str, float]], batch_rows: int, warn: Callable[[str], None]
     ) -> None:
         """`sources` has the name and the weight of each source of rewards."""
         self._names = [name for name, _ in sources]
         # One of weight 0 is only watched, unless all are.
-        self._teachers = {at for at, (_, weight) in enumerate(sources) if weight} or {
+        self._weighted_sources = {at for at, (_, weight) in enumerate(sources) if weight} or {
             *range(len(sources))
         }
         self._few = max(_FEW_ROWS, batch_rows)
@@ -28,8 +28,8 @@ class Patience:
         self._has_worked = False
         self._failed_rows = 0  # consecutive
         self._failed_environment_rows = 0
-        self._rows: collections.Counter[Dataset] = collections.Counter()
-        self._with_numbers: dict[Dataset, set[int]] = collections.defaultdict(set)  # sources
+        self._rows: collections.Counter[PromptDataset] = collections.Counter()
+        self._with_numbers: dict[PromptDataset, set[int]] = collections.defaultdict(set)  # sources
 
     def note_failure(self, text: str) -> None:
         if not self._last_failure:
@@ -38,7 +38,7 @@ class Patience:
 
     def review(
         self,
-        data: Dataset,
+        data: PromptDataset,
         gave_number: Sequence[bool],
         *,
         has_failed: bool,
@@ -62,17 +62,17 @@ class Patience:
         if self._rows[data] >= self._many:
             self._require_number(data)
 
-    def finish(self, data: Dataset) -> None:
+    def finish(self, data: PromptDataset) -> None:
         """For the end of a run, which may have been too short to reach a limit."""
         self._require_number(data)
         for at, name in enumerate(self._names):
             if at not in self._with_numbers[data]:
                 self._warn(f"{name} gave no number for any sample of {data.name}.")
 
-    def _require_number(self, data: Dataset) -> None:
-        if self._with_numbers[data] & self._teachers:
+    def _require_number(self, data: PromptDataset) -> None:
+        if self._with_numbers[data] & self._weighted_sources:
             return
-        names = " and ".join(self._names[at] for at in sorted(self._teachers))
+        names = " and ".join(self._names[at] for at in sorted(self._weighted_sources))
         cause = self._last_failure or (
             f"There was only None from {names}. Return a number for each sample that can be "
             "judged, and leave turns the room to end in `sampling.max_new_tokens`."

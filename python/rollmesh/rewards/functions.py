@@ -4,12 +4,12 @@ import math
 import time
 from collections.abc import Callable
 
-from rollmesh.config.recipe import Reward
-from rollmesh.data.prompts import Dataset
+from rollmesh.config.recipe import RewardConfig
+from rollmesh.data.prompts import PromptDataset
 from rollmesh.errors import RewardError
-from rollmesh.rewards.arguments import Group, check_arguments, make_requests
-from rollmesh.user_code.pool import Pool
-from rollmesh.user_code.process import Task
+from rollmesh.rewards.arguments import RolloutGroup, check_arguments, make_requests
+from rollmesh.user_code.pool import ProcessPool
+from rollmesh.user_code.process import PoolTask
 from rollmesh.user_code.protocol import Failure, Signature
 
 _FIRST_PAUSE_SECONDS = 0.1
@@ -25,8 +25,8 @@ class RewardFunction:
 
     def __init__(
         self,
-        reward: Reward,
-        pool: Pool,
+        reward: RewardConfig,
+        pool: ProcessPool,
         index: int,
         signature: Signature,
         warn: Callable[[str], None],
@@ -36,20 +36,20 @@ class RewardFunction:
         self._index = index
         self._signature = signature
         self._warn = warn
-        self._latest_success: Task | None = None
-        self._probe: Task | None = None
+        self._latest_success: PoolTask | None = None
+        self._probe: PoolTask | None = None
         self._next_probe = -math.inf
         self._down_since: float | None = None
         self._back_since = -math.inf
 
-    def check(self, data: Dataset) -> None:
+    def check(self, data: PromptDataset) -> None:
         check_arguments(self._reward, self._signature, data)
 
-    def submit(self, group: Group) -> list[Task]:
+    def submit(self, group: RolloutGroup) -> list[PoolTask]:
         requests = make_requests(self._index, self._reward, self._signature, group)
-        return [self._pool.submit(Task(request, self._reward.timeout)) for request in requests]
+        return [self._pool.submit(PoolTask(request, self._reward.timeout)) for request in requests]
 
-    def settle(self, tasks: list[Task]) -> bool:
+    def settle(self, tasks: list[PoolTask]) -> bool:
         """Whether one group's tasks have their final results. It replaces those that it repeats."""
         if any(task.result is None for task in tasks):
             return False
@@ -65,14 +65,14 @@ class RewardFunction:
             tasks[at] = self._repeat(tasks[at])
         return not victims
 
-    def _list_outage_victims(self, tasks: list[Task]) -> list[int]:
+    def _list_outage_victims(self, tasks: list[PoolTask]) -> list[int]:
         return [
             at
             for at, task in enumerate(tasks)
             if isinstance(task.result, Failure) and task.submitted < self._back_since
         ]
 
-    def _is_up(self, success: Task) -> bool:
+    def _is_up(self, success: PoolTask) -> bool:
         """Takes the probing a step further. True means that a probe has just worked."""
         now = time.monotonic()
         if not self._probe and now >= self._next_probe:
@@ -97,5 +97,5 @@ class RewardFunction:
         self._next_probe = now + min(max(waited, _FIRST_PAUSE_SECONDS), _OUTAGE_SECONDS - waited)
         return False
 
-    def _repeat(self, task: Task) -> Task:
-        return self._pool.submit(Task(task.request, task.timeout))
+    def _repeat(self, task: PoolTask) -> PoolTask:
+        return self._pool.submit(PoolTask(task.request, task.timeout))

@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rollmesh.config.recipe import Recipe
-from rollmesh.data.prompts import Dataset
+from rollmesh.data.prompts import PromptDataset
 from rollmesh.data.row_formats import as_messages
 from rollmesh.planning.job import Job
-from rollmesh.rewards.arguments import Group
-from rollmesh.rewards.failure_monitor import Patience
+from rollmesh.rewards.arguments import RolloutGroup
+from rollmesh.rewards.failure_monitor import RewardFailureMonitor
 from rollmesh.rewards.functions import RewardFunction
-from rollmesh.rewards.metrics import Notes, is_finite
+from rollmesh.rewards.metrics import RolloutMetrics, is_finite
 from rollmesh.rewards.models import ModelTask, open_reward_models
-from rollmesh.user_code.pool import Pool
-from rollmesh.user_code.process import Task
+from rollmesh.user_code.pool import ProcessPool
+from rollmesh.user_code.process import PoolTask
 from rollmesh.user_code.protocol import Failure, Score, Scores
 
 _WAIT_SECONDS = 0.02
@@ -26,17 +26,17 @@ _WAIT_SECONDS = 0.02
 @dataclass
 class _Pending:
     batch: int
-    group: Group
+    group: RolloutGroup
     # By the reward's index in the recipe.
-    calls: dict[int, list[Task]]
+    calls: dict[int, list[PoolTask]]
     model_tasks: dict[int, ModelTask]
     settled: set[int] = field(default_factory=set)
 
 
-class Scorer:
+class RewardManager:
     """Answers groups in the order in which they were requested."""
 
-    def __init__(self, job: Job, recipe: Recipe, pool: Pool) -> None:
+    def __init__(self, job: Job, recipe: Recipe, pool: ProcessPool) -> None:
         """`pool` has the recipe's reward functions, in order."""
         self._recipe = recipe
         self._warn = job.progress.warn
@@ -58,15 +58,17 @@ class Scorer:
             names.append("environment")
         self._labels = _label(names)
         self._pending: collections.deque[_Pending] = collections.deque()
-        self.notes: dict[int, Notes] = collections.defaultdict(Notes)  # by batch
+        self.rollout_metrics: dict[int, RolloutMetrics] = collections.defaultdict(
+            RolloutMetrics
+        )  # by batch
         weights = zip(self._sources, self._weights, strict=True)
-        self.patience = Patience(list(weights), recipe.batch.rows, self._warn)
+        self.failure_monitor = RewardFailureMonitor(list(weights), recipe.batch.rows, self._warn)
 
-    def check(self, data: Dataset) -> None:
+    def check(self, data: PromptDataset) -> None:
         for function in self._functions.values():
             function.check(data)
 
-    def request(self, batch: int, group: Group) -> None:
+    def request(self, batch: int, group: RolloutGroup) -> None:
         calls = {index: function.submit(group) for index, function in self._functions.items()}
         model_tasks = {}
         for index, model in self.models.items():
@@ -80,12 +82,14 @@ class Scorer:
         if not self._wait(self._pending[0]):
             return None
         pending = self._pending.popleft()
-        group, notes = pending.group, self.notes[pending.batch]
+        group, rollout_metrics = pending.group, self.rollout_metrics[pending.batch]
         by_source = list(self._list_outcomes(pending))
-        totals = [self._combine(group, notes, each) for each in zip(*by_source, strict=True)]
+        totals = [
+            self._combine(group, rollout_metrics, each) for each in zip(*by_source, strict=True)
+        ]
         failed = sum(isinstance(total, Failure) for total in totals)
-        notes.add("failed_rewards", failed)
-        self.patience.review(
+        rollout_metrics.add("failed_rewards", failed)
+        self.failure_monitor.review(
             group.data,
             [any(_is_number(outcome) for outcome in outcomes) for outcomes in by_source],
             has_failed=failed == len(totals),
@@ -95,11 +99,11 @@ class Scorer:
         )
         return [None if isinstance(total, Failure) else total for total in totals]
 
-    def take_notes(self, last_batch: int) -> Notes:
+    def take_metrics(self, last_batch: int) -> RolloutMetrics:
         """Of the batches up to that one, whose groups must all have been received."""
-        taken = Notes()
-        for batch in sorted(batch for batch in self.notes if batch <= last_batch):
-            taken.extend(self.notes.pop(batch))
+        taken = RolloutMetrics()
+        for batch in sorted(batch for batch in self.rollout_metrics if batch <= last_batch):
+            taken.extend(self.rollout_metrics.pop(batch))
         return taken
 
     def _wait(self, pending: _Pending) -> bool:
@@ -108,11 +112,11 @@ class Scorer:
             while index not in pending.settled and not self._functions[index].settle(tasks):
                 if time.monotonic() > deadline:
                     return False
-                self._pool.pump(_WAIT_SECONDS)
+                self._pool.poll(_WAIT_SECONDS)
             pending.settled.add(index)
         for task in pending.model_tasks.values():
             task.wait(_WAIT_SECONDS)
-            self._pool.pump(0)
+            self._pool.poll(0)
             if task.result is None:
                 return False
         return True
@@ -133,13 +137,16 @@ class Scorer:
                     keys = [
                         (row.number, at, tuple(each.ids)) for at, each in enumerate(completions)
                     ]
-                    self.notes[pending.batch].add_log(task.result.log, keys)
+                    self.rollout_metrics[pending.batch].add_log(task.result.log, keys)
             yield outcomes
         if self._recipe.environment:
             yield [completion.outcome or Score(None, {}) for completion in completions]
 
     def _combine(
-        self, group: Group, notes: Notes, outcomes: Sequence[Score | Failure]
+        self,
+        group: RolloutGroup,
+        rollout_metrics: RolloutMetrics,
+        outcomes: Sequence[Score | Failure],
     ) -> float | Failure | None:
         """A sum without a term that failed would rank the sample by accident, so it fails whole."""
         terms, failure = [], None
@@ -151,7 +158,7 @@ class Scorer:
                 continue
             prefix = f"reward/{label}" if len(outcomes) > 1 else "reward"
             for key, extra in outcome.extras.items():
-                notes.add(f"{prefix}/{key}", extra)
+                rollout_metrics.add(f"{prefix}/{key}", extra)
             if outcome.value is None:
                 continue
             if not (is_finite(outcome.value) and is_finite(weight * outcome.value)):
@@ -159,7 +166,7 @@ class Scorer:
                 continue
             terms.append(weight * outcome.value)
             if len(outcomes) > 1:
-                notes.add(prefix, outcome.value)
+                rollout_metrics.add(prefix, outcome.value)
         if failure or not terms:
             return failure
         total = math.fsum(terms)
@@ -167,11 +174,11 @@ class Scorer:
             return self._report("the sum of the rewards", group, _not_finite(total, 1))
         return total
 
-    def _report(self, source: str, group: Group, failure: Failure) -> Failure:
+    def _report(self, source: str, group: RolloutGroup, failure: Failure) -> Failure:
         text = f"{source}, on {group.data.place(group.row)}, {failure.text}"
         if "string indices" in text and isinstance(group.row.prompt, str):
             text += "\nCompletions are strings where the row's prompt is one."
-        self.patience.note_failure(text)
+        self.failure_monitor.note_failure(text)
         return failure
 
 

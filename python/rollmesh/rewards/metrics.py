@@ -22,7 +22,7 @@ def is_finite(value: float) -> bool:
 
 
 @dataclass
-class Notes:
+class RolloutMetrics:
     """Of one batch or of several."""
 
     values: list[tuple[str, float]] = field(default_factory=list)
@@ -38,7 +38,7 @@ class Notes:
             for sample, entry in zip(samples, entries, strict=False):
                 self.logged_columns.setdefault(sample, {})[column] = _as_json(entry)
 
-    def extend(self, other: "Notes") -> None:
+    def extend(self, other: "RolloutMetrics") -> None:
         self.values += other.values
         self.logged_values += other.logged_values
         self.logged_columns |= other.logged_columns

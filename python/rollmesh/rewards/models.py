@@ -9,15 +9,15 @@ import torch
 import transformers
 
 from rollmesh._engine import core
-from rollmesh.config.recipe import Recipe, Reward
+from rollmesh.config.recipe import Recipe, RewardConfig
 from rollmesh.data.chat.messages import Chat, Messages
 from rollmesh.data.chat.template import ChatTemplate
-from rollmesh.data.loss_masks import encode_for_classifier, make_group, mark_end
+from rollmesh.data.loss_masks import encode_for_classifier, make_group, mask_for_scalar_head
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, first_line
 from rollmesh.models.model_files import HubDownError
 from rollmesh.models.pretrained import Pretrained
-from rollmesh.planning.job import Call, Job
+from rollmesh.planning.job import Job, ModelCall
 from rollmesh.rewards.completion import Completion
 from rollmesh.user_code.protocol import Score
 
@@ -36,7 +36,7 @@ class ModelTask:
 class RewardModel(abc.ABC):
     """Making one reads no weights. It needs `load` once the job has a plan with its `call`."""
 
-    call: Call
+    call: ModelCall
     _scorer: core.Scorer
 
     def __init__(self, job: Job, name: str, call: str, limit: int) -> None:
@@ -62,18 +62,18 @@ class RewardModel(abc.ABC):
             )
 
 
-class _Native(RewardModel):
+class _NativeRewardModel(RewardModel):
     """One of our families, with one label."""
 
     def __init__(self, job: Job, source: Pretrained, call: str) -> None:
         super().__init__(job, source.name, call, source.model.max_positions)
-        self.call = Call(call, source.model)
+        self.call = ModelCall(call, source.model)
         self._source = source
 
     def load(self) -> None:
         self._tokenizer = Tokenizer(self._source, now=self._job.started)
         hosted = self._job.load_frozen(self._call, self._call, self._source)
-        self._scorer = core.Scorer(self._job.open_mirror(self._call, hosted), core.Distribution())
+        self._scorer = core.Scorer(self._job.open_replica(self._call, hosted), core.Distribution())
 
     def submit(self, prompt: str | Messages, completions: Sequence[Completion]) -> ModelTask:
         tokenizer = self._tokenizer
@@ -85,11 +85,11 @@ class _Native(RewardModel):
         for ids in sequences:
             while len(ids) > 1 and ids[-1] == self._source.config.pad_token_id:
                 ids.pop()  # as transformers scores the last token that is not padding
-        group = make_group(0, [mark_end(ids[: self._limit]) for ids in sequences])
+        group = make_group(0, [mask_for_scalar_head(ids[: self._limit]) for ids in sequences])
         return ModelTask(self._scorer.submit(group), -1)
 
 
-class _Foreign(RewardModel):
+class _TransformersRewardModel(RewardModel):
     """Any other, which transformers computes."""
 
     def __init__(self, job: Job, name: str, call: str, config: Any, label: int) -> None:
@@ -104,7 +104,7 @@ class _Foreign(RewardModel):
         super().__init__(job, name, call, min(self._tokenizer.model_max_length, positions))
         with torch.device("meta"):
             shell = transformers.AutoModelForSequenceClassification.from_config(config)
-        self.call = Call(call, job.pretrained.model, foreign_weights=shell.num_parameters())
+        self.call = ModelCall(call, job.pretrained.model, foreign_weights=shell.num_parameters())
         self._label = label
 
     def load(self) -> None:
@@ -139,10 +139,10 @@ def open_reward_models(job: Job, recipe: Recipe) -> dict[int, RewardModel]:
     }
 
 
-def _open(job: Job, reward: Reward, call: str) -> RewardModel:
+def _open(job: Job, reward: RewardConfig, call: str) -> RewardModel:
     name = reward.name
     files = job.open_files(name)
-    config = _naming(
+    config = _explain_load_errors(
         name,
         lambda: transformers.AutoConfig.from_pretrained(files.folder(), trust_remote_code=False),
     )
@@ -163,12 +163,14 @@ def _open(job: Job, reward: Reward, call: str) -> RewardModel:
         raise
     except InputError:
         label = labels.index(reward.label) if reward.label else -1
-        foreign: RewardModel = _naming(name, lambda: _Foreign(job, name, call, config, label))
+        foreign: RewardModel = _explain_load_errors(
+            name, lambda: _TransformersRewardModel(job, name, call, config, label)
+        )
         return foreign
-    return _Native(job, source, call)
+    return _NativeRewardModel(job, source, call)
 
 
-def _naming(name: str, load: Callable[[], Any]) -> Any:
+def _explain_load_errors(name: str, load: Callable[[], Any]) -> Any:
     try:
         return load()
     except Exception as error:  # transformers raises many kinds

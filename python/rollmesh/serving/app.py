@@ -9,19 +9,24 @@ from starlette.exceptions import HTTPException
 
 from rollmesh._engine import core
 from rollmesh.serving.deployment import Deployment
-from rollmesh.serving.engine_client import Gateway
+from rollmesh.serving.engine_client import EngineClient
 from rollmesh.serving.errors import ApiError, check_model
-from rollmesh.serving.http import BodyReader, Guard
-from rollmesh.serving.options import Options
+from rollmesh.serving.http import BodyReader, RequestMiddleware
+from rollmesh.serving.options import ServerOptions
 from rollmesh.serving.responses import respond, respond_to_error
 
 
 def make_app(
-    options: Options, deployment: Deployment, service: core.Service, gateway: Gateway
+    options: ServerOptions,
+    deployment: Deployment,
+    service: core.Service,
+    engine_client: EngineClient,
 ) -> fastapi.FastAPI:
     app = fastapi.FastAPI(openapi_url=None, redirect_slashes=False)
     body_bytes = int(options.max_body_mib * 2**20)
-    app.add_middleware(Guard, options.api_key, body_bytes, gateway.metrics, gateway.pacer)
+    app.add_middleware(
+        RequestMiddleware, options.api_key, body_bytes, engine_client.metrics, engine_client.slicer
+    )
     models = {
         name: {"id": name, "object": "model", "created": int(time.time()), "owned_by": "rollmesh"}
         for name in deployment.names
@@ -56,7 +61,7 @@ def make_app(
     @app.get("/metrics")
     async def metrics() -> fastapi.Response:
         return fastapi.Response(
-            gateway.metrics.render(), media_type=prometheus_client.CONTENT_TYPE_LATEST
+            engine_client.metrics.render(), media_type=prometheus_client.CONTENT_TYPE_LATEST
         )
 
     @app.get("/v1/models")
@@ -68,5 +73,5 @@ def make_app(
         check_model(name, list(models))
         return respond(models[name])
 
-    deployment.add_routes(app, gateway, BodyReader(body_bytes))
+    deployment.add_routes(app, engine_client, BodyReader(body_bytes))
     return app

@@ -6,16 +6,16 @@ from typing import Protocol
 import fastapi
 
 from rollmesh._engine import core
-from rollmesh.serving.engine_client import Gateway
+from rollmesh.serving.engine_client import EngineClient
 from rollmesh.serving.http import BodyReader
-from rollmesh.serving.options import StagePlan
+from rollmesh.serving.options import StageConfig
 
 
 class Deployment(Protocol):
     """Making one checks the model and the settings, but loads no weights."""
 
     @property
-    def plans(self) -> Sequence[StagePlan]: ...
+    def plans(self) -> Sequence[StageConfig]: ...
 
     @property
     def preload(self) -> Sequence[str]:
@@ -33,4 +33,6 @@ class Deployment(Protocol):
 
     def load(self, pool: core.Pool, stage: int, mesh: list[int]) -> core.Program: ...
 
-    def add_routes(self, app: fastapi.FastAPI, gateway: Gateway, bodies: BodyReader) -> None: ...
+    def add_routes(
+        self, app: fastapi.FastAPI, engine_client: EngineClient, bodies: BodyReader
+    ) -> None: ...

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from rollmesh._engine import core
-from rollmesh.errors import tell
+from rollmesh.errors import print_stderr
 from rollmesh.serving.errors import ApiError
-from rollmesh.serving.event_loop import Pacer
-from rollmesh.serving.metrics import Metrics
+from rollmesh.serving.event_loop import TimeSlicer
+from rollmesh.serving.metrics import ServerMetrics
 from rollmesh.stages import payloads
 
 # Of the inputs of open requests, which are kept for a replay.
@@ -19,21 +19,21 @@ _MOST_BYTES = 2**31
 _STATUSES = {"refused": 400, "failed": 500, "unavailable": 503, "timed_out": 504}
 
 Tensors = dict[str, torch.Tensor]
-# What `bundles.pack` makes of a request's inputs.
+# What `payloads.pack` makes of a request's inputs.
 Packed = tuple[str, Tensors]
 
 
 class Event(NamedTuple):
-    request: int  # which of the channel's
+    request: int  # which of the stream's
     kind: str  # start, report, timing or done
     value: Any
 
 
-class Channel:
+class RequestStream:
     """The events of requests that were submitted together. Closing it cancels what is left."""
 
-    def __init__(self, gateway: "Gateway") -> None:
-        self._gateway = gateway
+    def __init__(self, engine_client: "EngineClient") -> None:
+        self._engine_client = engine_client
         self.open: dict[int, int] = {}  # indices, by the router's ids
         self.bytes = 0
         # Each value stays text until its turn, which is compact and gives the collector no work.
@@ -43,7 +43,7 @@ class Channel:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._gateway.close(self)
+        self._engine_client.close(self)
 
     @property
     def is_done(self) -> bool:
@@ -51,62 +51,62 @@ class Channel:
 
     async def next(self) -> Event:
         request, kind, text, tensors = await self.events.get()
-        await self._gateway.pacer.pause()
+        await self._engine_client.slicer.pause()
         value = json.loads(text)
         if kind in _STATUSES:
             raise ApiError(_STATUSES[kind], value, code=kind)
         return Event(request, kind, payloads.unpack(value, tensors) if kind == "done" else value)
 
 
-class Gateway:
-    def __init__(self, service: core.Service, metrics: Metrics) -> None:
+class EngineClient:
+    def __init__(self, service: core.Service, metrics: ServerMetrics) -> None:
         self.metrics = metrics
-        self.pacer = Pacer()
+        self.slicer = TimeSlicer()
         self._service = service
-        self._channels: dict[int, Channel] = {}
+        self._streams: dict[int, RequestStream] = {}
         self._bytes = 0
 
     def listen(self) -> None:
         asyncio.get_running_loop().add_reader(self._service.fileno(), self._read)
 
-    async def open(self, requests: Sequence[Packed]) -> Channel:
+    async def open(self, requests: Sequence[Packed]) -> RequestStream:
         """All are accepted, or none."""
-        channel = Channel(self)
+        stream = RequestStream(self)
         try:
             for index, request in enumerate(requests):
-                await self.pacer.pause()
-                self._submit(channel, index, *request)
+                await self.slicer.pause()
+                self._submit(stream, index, *request)
         except BaseException:
-            self.close(channel)
+            self.close(stream)
             raise
-        return channel
+        return stream
 
-    def close(self, channel: Channel) -> None:
-        for number in channel.open:
+    def close(self, stream: RequestStream) -> None:
+        for number in stream.open:
             self._service.cancel(number)
-            del self._channels[number]
-        channel.open.clear()
-        self._bytes -= channel.bytes
-        channel.bytes = 0
+            del self._streams[number]
+        stream.open.clear()
+        self._bytes -= stream.bytes
+        stream.bytes = 0
 
-    def _submit(self, channel: Channel, index: int, text: str, tensors: Tensors) -> None:
+    def _submit(self, stream: RequestStream, index: int, text: str, tensors: Tensors) -> None:
         number = self._service.submit(text, tensors) if self._bytes < _MOST_BYTES else None
         if number is None:
             raise ApiError(429, "the server's queue is full. Try again shortly.", code="queue_full")
         size = len(text) + sum(tensor.nbytes for tensor in tensors.values())
-        channel.bytes += size
+        stream.bytes += size
         self._bytes += size
-        channel.open[number] = index
-        self._channels[number] = channel
+        stream.open[number] = index
+        self._streams[number] = stream
 
     def _read(self) -> None:
         for number, kind, text, tensors in self._service.take_events():
             if kind == "notice":
-                tell(json.loads(text))
+                print_stderr(json.loads(text))
             elif kind == "timing":
                 self.metrics.add_timing(json.loads(text))
-            if not (channel := self._channels.get(number)):
+            if not (stream := self._streams.get(number)):
                 continue
-            channel.events.put_nowait((channel.open[number], kind, text, tensors))
+            stream.events.put_nowait((stream.open[number], kind, text, tensors))
             if kind not in ("start", "report", "timing"):
-                del channel.open[number], self._channels[number]
+                del stream.open[number], self._streams[number]

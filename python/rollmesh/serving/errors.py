@@ -8,7 +8,7 @@ import pydantic
 
 from rollmesh.errors import InputError
 
-Form = TypeVar("Form", bound="Body")
+BodyT = TypeVar("BodyT", bound="RequestBody")
 
 _MOST_KEYS = 1024
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -35,7 +35,7 @@ def check_size(value: object) -> object:
     return value
 
 
-class Body(pydantic.BaseModel):
+class RequestBody(pydantic.BaseModel):
     """A null is a field that is not given. One that is not known is refused, and not ignored."""
 
     model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
@@ -49,9 +49,9 @@ class Body(pydantic.BaseModel):
         return {key: each for key, each in value.items() if each is not None}
 
 
-def read_form(form: type[Form], fields: Mapping[str, Any]) -> Form:
+def parse_body(body: type[BodyT], fields: Mapping[str, Any]) -> BodyT:
     try:
-        return form.model_validate(fields)
+        return body.model_validate(fields)
     except pydantic.ValidationError as error:
         fault = max(error.errors(), key=lambda each: len(each["loc"]))
     # The names of a union's members are no part of the field's.
@@ -61,7 +61,7 @@ def read_form(form: type[Form], fields: Mapping[str, Any]) -> Form:
         if "[" not in str(part) and part not in ("str", "int", "constrained-str")
     )
     if fault["type"] == "extra_forbidden":
-        near = difflib.get_close_matches(name, form.model_fields, n=1, cutoff=0.8)
+        near = difflib.get_close_matches(name, body.model_fields, n=1, cutoff=0.8)
         hint = f"The nearest is `{near[0]}`." if near else "Remove it."
         raise ApiError(
             400, f"`{name}` is not supported. {hint}", param=name, code="unknown_parameter"

@@ -28,7 +28,7 @@ def tune_interpreter() -> None:
     gc.freeze()
 
 
-class Pacer:
+class TimeSlicer:
     """Gives all tasks that call `pause` one short turn between them, in each round of the loop."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class Pacer:
         self._turn_ends = None
 
 
-class Intake:
+class BodyExecutor:
     """The threads that work on requests' bodies. Small ones never wait behind large ones."""
 
     def __init__(self) -> None:

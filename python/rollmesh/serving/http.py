@@ -14,8 +14,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rollmesh.errors import InputError
 from rollmesh.serving.connections import BODY_SECONDS, Connection
 from rollmesh.serving.errors import ApiError
-from rollmesh.serving.event_loop import Intake, Pacer
-from rollmesh.serving.metrics import Metrics
+from rollmesh.serving.event_loop import BodyExecutor, TimeSlicer
+from rollmesh.serving.metrics import ServerMetrics
 from rollmesh.serving.responses import BLOCK_BYTES, respond_to_error
 from rollmesh.stages import payloads
 
@@ -38,11 +38,11 @@ class BodyReader:
 
     def __init__(self, body_bytes: int) -> None:
         self._scale = max(1, body_bytes / _USUAL_BODY_BYTES)
-        self._intake = Intake()
+        self._executor = BodyExecutor()
 
     async def read(self, request: fastapi.Request, convert: Callable[[dict[str, Any]], T]) -> T:
         body = await request.body()
-        return await self._intake.run(lambda: convert(self._parse(body)), len(body))
+        return await self._executor.run(lambda: convert(self._parse(body)), len(body))
 
     def _parse(self, body: bytes) -> dict[str, Any]:
         for marks, name, count in _MOST_MARKS:
@@ -64,14 +64,19 @@ class BodyReader:
         return fields
 
 
-class Guard:
+class RequestMiddleware:
     """Reads the whole body before a route runs, and cancels the route if its client leaves."""
 
     def __init__(
-        self, app: ASGIApp, key: str | None, body_bytes: int, metrics: Metrics, pacer: Pacer
+        self,
+        app: ASGIApp,
+        key: str | None,
+        body_bytes: int,
+        metrics: ServerMetrics,
+        slicer: TimeSlicer,
     ) -> None:
         self._app, self._key, self._body_bytes = app, key, body_bytes
-        self._metrics, self._pacer = metrics, pacer
+        self._metrics, self._slicer = metrics, slicer
         self._room = max(_HELD_BYTES, body_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -80,7 +85,7 @@ class Guard:
         async def reply(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
-            await self._send_paced(message, send)
+            await self._send_in_slices(message, send)
 
         connection: Connection = scope["state"]["connection"]
         with connection.serving(), contextlib.ExitStack() as held:
@@ -159,16 +164,16 @@ class Guard:
         )
         raise ApiError(413, f"the body has over {most:,} bytes. {remedy}")
 
-    async def _send_paced(self, message: Message, send: Send) -> None:
+    async def _send_in_slices(self, message: Message, send: Send) -> None:
         """A client that does not read then holds up its own response, and fills no buffer."""
         body, start = message.get("body", b""), 0
         while len(body) - start > _SENT_AT_ONCE:
             await send({**message, "body": body[start : start + _SENT_AT_ONCE], "more_body": True})
             start += _SENT_AT_ONCE
-            await self._pacer.pause()
+            await self._slicer.pause()
         await send({**message, "body": body[start:]} if start else message)
         if message.get("more_body"):
-            await self._pacer.pause()
+            await self._slicer.pause()
 
     async def _run(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         async def replay() -> Message:

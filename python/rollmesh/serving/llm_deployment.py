@@ -7,14 +7,14 @@ import fastapi
 from rollmesh._engine import core
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
-from rollmesh.models.adapters import Adapter
+from rollmesh.models.adapters import LoraAdapter
 from rollmesh.models.model_files import locate
 from rollmesh.models.pretrained import Pretrained
-from rollmesh.serving.engine_client import Gateway
+from rollmesh.serving.engine_client import EngineClient
 from rollmesh.serving.http import BodyReader
-from rollmesh.serving.openai.request_builder import Prompts
+from rollmesh.serving.openai.request_builder import RequestBuilder
 from rollmesh.serving.openai.routes import add_text_routes
-from rollmesh.serving.options import Options
+from rollmesh.serving.options import ServerOptions
 
 _HANDOVERS = {
     "model": core.Handover.none,
@@ -26,10 +26,10 @@ _BATCH = {"cpu": 64, "cuda": 256}
 _CACHE_SHARE = {"cpu": 0.25, "cuda": 0.85}
 
 
-class Language:
+class LanguageModelDeployment:
     preload: Sequence[str] = ()
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ServerOptions) -> None:
         self._options = options
         self._pretrained = pretrained = Pretrained(options.settings.model)
         if pretrained.model.scalar_head:
@@ -58,7 +58,7 @@ class Language:
         self._tokenizer = Tokenizer(pretrained)
         self._tokenizer_text = self._tokenizer.to_json()
         sources = options.read_adapters()
-        self._adapters = [Adapter(locate(source), pretrained) for source in sources.values()]
+        self._adapters = [LoraAdapter(locate(source), pretrained) for source in sources.values()]
         self.names = [options.name, *sources]
         # An adapter may have been trained with its own chat template and end tokens.
         self._tokenizers = [self._tokenizer] + [
@@ -102,7 +102,7 @@ class Language:
         placement = core.Placement(mesh, self._layouts[stage])
 
         def host(
-            name: str, source: Pretrained | Adapter, base: core.HostedModel | None
+            name: str, source: Pretrained | LoraAdapter, base: core.HostedModel | None
         ) -> core.HostedModel:
             model = core.HostedModel(
                 pool, name, source.model, placement, self._bfloat16, False, base
@@ -120,9 +120,11 @@ class Language:
         )
         return core.make_language_program(base, adapters, language)
 
-    def add_routes(self, app: fastapi.FastAPI, gateway: Gateway, bodies: BodyReader) -> None:
+    def add_routes(
+        self, app: fastapi.FastAPI, engine_client: EngineClient, bodies: BodyReader
+    ) -> None:
         prompts = {
-            name: Prompts(tokenizer, self._context, self.names)
+            name: RequestBuilder(tokenizer, self._context, self.names)
             for name, tokenizer in zip(self.names, self._tokenizers, strict=True)
         }
-        add_text_routes(app, gateway, bodies, prompts)
+        add_text_routes(app, engine_client, bodies, prompts)

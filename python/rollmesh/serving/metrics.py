@@ -24,7 +24,7 @@ _FIGURES = {
 }
 
 
-class _Stages(Collector):
+class _StageCollector(Collector):
     def __init__(self, service: core.Service, names: Sequence[str]) -> None:
         self._service, self._names = service, names
 
@@ -38,10 +38,10 @@ class _Stages(Collector):
             yield family
 
 
-class Metrics:
+class ServerMetrics:
     def __init__(self, service: core.Service, stages: Sequence[str]) -> None:
         self._registry = registry = prometheus_client.CollectorRegistry()
-        registry.register(_Stages(service, stages))
+        registry.register(_StageCollector(service, stages))
         prometheus_client.ProcessCollector(registry=registry)
         self.responses = prometheus_client.Counter(
             "rollmesh_responses",

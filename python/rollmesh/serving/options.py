@@ -12,7 +12,7 @@ _STAGE = re.compile(r"(\w+)=(\d{1,5})(?:-(\d{1,5}))?((?::(?:tp|pp|batch)=\d{1,5}
 
 
 @dataclasses.dataclass(frozen=True)
-class StagePlan:
+class StageConfig:
     name: str
     least: int = 1
     most: int = 1
@@ -27,7 +27,7 @@ class StagePlan:
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class ServerOptions:
     """Each is the flag of that name."""
 
     settings: Settings
@@ -51,7 +51,7 @@ class Options:
     step_timeout: float
     idle_seconds: float
 
-    def read_stages(self) -> dict[str, StagePlan]:
+    def read_stages(self) -> dict[str, StageConfig]:
         """Those that `--stages` names."""
         plans = {}
         for entry in filter(None, "".join(self.stages.split()).split(",")):
@@ -68,17 +68,17 @@ class Options:
                     f"--stages has `{entry}`. Name a stage once, with numbers from 1 up, and the "
                     "least number of replicas first."
                 )
-            plans[name] = StagePlan(name, least, most, **{"tp": self.tp, "pp": self.pp} | sizes)
+            plans[name] = StageConfig(name, least, most, **{"tp": self.tp, "pp": self.pp} | sizes)
         return plans
 
-    def plan_stages(self, names: Sequence[str]) -> list[StagePlan]:
+    def plan_stages(self, names: Sequence[str]) -> list[StageConfig]:
         given = self.read_stages()
         for name in given.keys() - set(names):
             raise InputError(
                 f"--stages names `{name}`, but the stages are {', '.join(names)}. "
                 f"{suggest(name, names)}"
             )
-        plans = [given.get(name, StagePlan(name, tp=self.tp, pp=self.pp)) for name in names]
+        plans = [given.get(name, StageConfig(name, tp=self.tp, pp=self.pp)) for name in names]
         if (workers := sum(plan.most * plan.size for plan in plans)) > MAX_WORKERS:
             raise InputError(f"the stages take {workers} workers. The most is {MAX_WORKERS}.")
         return plans

@@ -9,19 +9,23 @@ import fastapi
 
 from rollmesh._engine import core
 from rollmesh.errors import InputError
-from rollmesh.serving.engine_client import Gateway
+from rollmesh.serving.engine_client import EngineClient
 from rollmesh.serving.http import BodyReader
 from rollmesh.serving.images import add_image_route
-from rollmesh.serving.options import Options
+from rollmesh.serving.options import ServerOptions
 from rollmesh.serving.tasks import add_task_routes
-from rollmesh.stages.runtime import Description, make_pipeline
+from rollmesh.stages.runtime import StageSpec, make_pipeline
 
 _DIFFUSION = "rollmesh.serving.diffusion.pipelines"
 
 
-class Hosted:
+class PipelineDeployment:
     def __init__(
-        self, options: Options, function: str, arguments: list[str], preload: Sequence[str] = ()
+        self,
+        options: ServerOptions,
+        function: str,
+        arguments: list[str],
+        preload: Sequence[str] = (),
     ) -> None:
         self._options, self._function, self._arguments = options, function, arguments
         self._pipeline = make_pipeline(function, arguments)
@@ -61,29 +65,31 @@ class Hosted:
         return f"{self._options.name} ({', '.join(self._pipeline.stages)}) in {self._dtype}"
 
     def load(self, pool: core.Pool, stage: int, mesh: list[int]) -> core.Program:
-        description = Description(
+        description = StageSpec(
             self._function, self._arguments, self.plans[stage].name, self._batch(stage), self._dtype
         )
         group = core.WorkerGroup(pool, core.Placement(mesh, core.Layout(1, 1, 1)))
         return core.load_hosted(group, json.dumps(dataclasses.asdict(description)))
 
-    def add_routes(self, app: fastapi.FastAPI, gateway: Gateway, bodies: BodyReader) -> None:
-        add_task_routes(app, gateway, bodies, self._pipeline, self.names)
+    def add_routes(
+        self, app: fastapi.FastAPI, engine_client: EngineClient, bodies: BodyReader
+    ) -> None:
+        add_task_routes(app, engine_client, bodies, self._pipeline, self.names)
         if self._pipeline.makes_images:
-            add_image_route(app, gateway, bodies, self._pipeline, self.names)
+            add_image_route(app, engine_client, bodies, self._pipeline, self.names)
 
     def _batch(self, stage: int) -> int:
         plan = self.plans[stage]
         return plan.batch or max(1, self._pipeline.stages[plan.name].batch)
 
 
-def open_diffusers(options: Options) -> Hosted:
+def open_diffusers(options: ServerOptions) -> PipelineDeployment:
     if not all(map(importlib.util.find_spec, ("diffusers", "accelerate", "av", "ftfy", "PIL"))):
         raise InputError(
             f"model {options.settings.model} is a diffusion model, which needs more packages. Run "
             "`pip install diffusers accelerate av ftfy pillow`."
         )
-    return Hosted(
+    return PipelineDeployment(
         options,
         f"{_DIFFUSION}:open_pipeline",
         [options.settings.model, str(options.max_pixels)],

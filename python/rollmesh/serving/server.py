@@ -11,8 +11,8 @@ import uvicorn
 
 from rollmesh._engine import core
 from rollmesh.distributed.launch import Workers, open_workers
-from rollmesh.distributed.launch_env import Seat
-from rollmesh.errors import InputError, WorkerError, tell
+from rollmesh.distributed.launch_env import LaunchEnv
+from rollmesh.errors import InputError, WorkerError, print_stderr
 from rollmesh.models.model_files import ModelFiles
 from rollmesh.serving.app import make_app
 from rollmesh.serving.connections import (
@@ -22,18 +22,18 @@ from rollmesh.serving.connections import (
     hide_repeated_warnings,
 )
 from rollmesh.serving.deployment import Deployment
-from rollmesh.serving.engine_client import Gateway
+from rollmesh.serving.engine_client import EngineClient
 from rollmesh.serving.event_loop import tune_interpreter
-from rollmesh.serving.llm_deployment import Language
-from rollmesh.serving.metrics import Metrics
-from rollmesh.serving.options import Options
-from rollmesh.serving.pipeline_deployment import Hosted, open_diffusers
-from rollmesh.serving.replicas import Fleet, list_teams, list_tp_groups
+from rollmesh.serving.llm_deployment import LanguageModelDeployment
+from rollmesh.serving.metrics import ServerMetrics
+from rollmesh.serving.options import ServerOptions
+from rollmesh.serving.pipeline_deployment import PipelineDeployment, open_diffusers
+from rollmesh.serving.replicas import ReplicaManager, list_slot_stages, list_tp_groups
 
 _DRAIN_SECONDS = 30
 
 
-def serve(options: Options, seat: Seat | None) -> None:
+def serve(options: ServerOptions, launch_env: LaunchEnv | None) -> None:
     with contextlib.ExitStack() as stack:
         # Until uvicorn takes it over, and again when that passes it on.
         stack.callback(
@@ -41,14 +41,17 @@ def serve(options: Options, seat: Seat | None) -> None:
         )
         listener = stack.enter_context(_bind(options.host, options.port))
         deployment = _open_deployment(options)
-        teams = list_teams(deployment)
-        if seat and seat.ticket.workers != len(teams):
+        slot_stages = list_slot_stages(deployment)
+        if launch_env and launch_env.credentials.workers != len(slot_stages):
             raise InputError(
-                f"{seat.ticket.workers} processes were started, but the stages take {len(teams)} "
-                "workers at their most replicas. Start that many, or change --stages."
+                f"{launch_env.credentials.workers} processes were started, but the stages take "
+                f"{len(slot_stages)} workers at their most replicas. Start that many, or change "
+                "--stages."
             )
-        settings = options.settings.model_copy(update={"workers": len(teams)})
-        workers = stack.enter_context(open_workers(settings, seat, teams, deployment.preload))
+        settings = options.settings.model_copy(update={"workers": len(slot_stages)})
+        workers = stack.enter_context(
+            open_workers(settings, launch_env, slot_stages, deployment.preload)
+        )
         workers.collect_logs(None)
         pool = workers.pool
         devices = core.open_devices(core.WorkerGroup(pool), settings.device, settings.kernels)
@@ -56,13 +59,15 @@ def serve(options: Options, seat: Seat | None) -> None:
         service = stack.enter_context(
             contextlib.closing(core.Service(pool, _make_rules(options, deployment.fit(devices))))
         )
-        tell(f"loading {deployment.describe()} on {devices.type}")
-        fleet = Fleet(deployment, pool, service, devices, settings.cluster.timeout + 10)
-        stack.enter_context(contextlib.closing(fleet)).start()
+        print_stderr(f"loading {deployment.describe()} on {devices.type}")
+        replicas = ReplicaManager(deployment, pool, service, devices, settings.cluster.timeout + 10)
+        stack.enter_context(contextlib.closing(replicas)).start()
 
-        gateway = Gateway(service, Metrics(service, [plan.name for plan in deployment.plans]))
+        engine_client = EngineClient(
+            service, ServerMetrics(service, [plan.name for plan in deployment.plans])
+        )
         config = uvicorn.Config(
-            make_app(options, deployment, service, gateway),
+            make_app(options, deployment, service, engine_client),
             lifespan="off",
             ws="none",
             log_level="warning",
@@ -73,20 +78,24 @@ def serve(options: Options, seat: Seat | None) -> None:
         hide_repeated_warnings()
         tune_interpreter()
         with contextlib.suppress(KeyboardInterrupt):
-            _Server(config, gateway, workers, listener).run([])
+            _Server(config, engine_client, workers, listener).run([])
         workers.check_host()
 
 
-def _open_deployment(options: Options) -> Deployment:
+def _open_deployment(options: ServerOptions) -> Deployment:
     model = options.settings.model
     if ":" in model and not Path(model).exists():
-        return Hosted(options, model, [])
+        return PipelineDeployment(options, model, [])
     if model.endswith(".py"):
         raise InputError(
             f"MODEL is {model}. Add the function that makes its pipeline: {model}:name."
         )
     files = ModelFiles(model)
-    return open_diffusers(options) if files.has("model_index.json") else Language(options)
+    return (
+        open_diffusers(options)
+        if files.has("model_index.json")
+        else LanguageModelDeployment(options)
+    )
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -102,7 +111,7 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _make_rules(options: Options, stages: list[core.StageRules]) -> core.Rules:
+def _make_rules(options: ServerOptions, stages: list[core.StageRules]) -> core.Rules:
     return core.Rules(
         stages=stages,
         dispatch=getattr(core.Dispatch, options.dispatch),
@@ -120,14 +129,18 @@ class _Server(uvicorn.Server):
     """uvicorn gets no socket of its own: `Connections` accepts for it."""
 
     def __init__(
-        self, config: uvicorn.Config, gateway: Gateway, workers: Workers, listener: socket.socket
+        self,
+        config: uvicorn.Config,
+        engine_client: EngineClient,
+        workers: Workers,
+        listener: socket.socket,
     ) -> None:
         super().__init__(config)
-        self._gateway, self._workers, self._listener = gateway, workers, listener
+        self._engine_client, self._workers, self._listener = engine_client, workers, listener
         self._connections = Connections(config, self.server_state, claim_descriptors())
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self._gateway.listen()
+        self._engine_client.listen()
         await super().startup(sockets)
         self._acceptor = asyncio.create_task(self._connections.accept(self._listener))
         host, port = self._listener.getsockname()[:2]

@@ -11,9 +11,9 @@ from typing import Any
 import fastapi
 import torch
 
-from rollmesh.serving.engine_client import Channel, Gateway
+from rollmesh.serving.engine_client import EngineClient, RequestStream
 from rollmesh.serving.errors import ApiError, check_model
-from rollmesh.serving.event_loop import Pacer
+from rollmesh.serving.event_loop import TimeSlicer
 from rollmesh.serving.http import BodyReader
 from rollmesh.serving.responses import respond, write_json
 from rollmesh.stages import payloads
@@ -43,14 +43,14 @@ class _Task:
         }
         return shown | {"object": "task", "error": self.error and self.error.describe()}
 
-    async def complete(self, outputs: dict[str, Any], pacer: Pacer) -> None:
+    async def complete(self, outputs: dict[str, Any], slicer: TimeSlicer) -> None:
         if isinstance(outputs.get("file"), bytes):
             self.content = _respond_with_file(outputs["file"], str(outputs.get("media_type")))
         else:
             blocks = []
             for block in write_json(outputs):
                 blocks.append(block)
-                await pacer.pause()
+                await slicer.pause()
             self.content = fastapi.Response(b"".join(blocks), media_type="application/json")
         self.result = {
             key: value
@@ -75,16 +75,16 @@ def _check_integer(text: str) -> None:
 
 
 class _Tasks:
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
-        self._open: dict[str, tuple[_Task, Channel]] = {}
+    def __init__(self, engine_client: EngineClient) -> None:
+        self._engine_client = engine_client
+        self._open: dict[str, tuple[_Task, RequestStream]] = {}
         self._ended: dict[str, _Task] = {}
         self._bytes = 0
 
-    def add(self, channel: Channel) -> _Task:
+    def add(self, stream: RequestStream) -> _Task:
         task = _Task(f"task-{uuid.uuid4().hex}", int(time.time()))
-        self._open[task.id] = task, channel
-        task.follower = asyncio.create_task(self._follow(task, channel))
+        self._open[task.id] = task, stream
+        task.follower = asyncio.create_task(self._follow(task, stream))
         return task
 
     def find(self, name: str) -> _Task:
@@ -102,17 +102,17 @@ class _Tasks:
             task.status = "cancelled"
             self._end(task)
 
-    async def _follow(self, task: _Task, channel: Channel) -> None:
+    async def _follow(self, task: _Task, stream: RequestStream) -> None:
         try:
-            while not channel.is_done:
-                _, kind, value = await channel.next()
+            while not stream.is_done:
+                _, kind, value = await stream.next()
                 task.status = "running"
                 if kind == "report":
                     task.progress = value[1]  # after its stage's name
                 elif kind == "timing":
                     task.timings.append(value)
                 elif kind == "done":
-                    await task.complete(value, self._gateway.pacer)
+                    await task.complete(value, self._engine_client.slicer)
         except ApiError as error:
             task.status, task.error = "failed", error.with_traceback(None)
         except (TypeError, ValueError) as error:
@@ -122,7 +122,7 @@ class _Tasks:
         self._end(task)
 
     def _end(self, task: _Task) -> None:
-        self._gateway.close(self._open.pop(task.id)[1])
+        self._engine_client.close(self._open.pop(task.id)[1])
         task.follower = None
         self._ended[task.id] = task
         self._bytes += len(task.content.body) if task.content else 0
@@ -134,9 +134,13 @@ class _Tasks:
 
 
 def add_task_routes(
-    app: fastapi.FastAPI, gateway: Gateway, bodies: BodyReader, pipeline: Pipeline, names: list[str]
+    app: fastapi.FastAPI,
+    engine_client: EngineClient,
+    bodies: BodyReader,
+    pipeline: Pipeline,
+    names: list[str],
 ) -> None:
-    tasks = _Tasks(gateway)
+    tasks = _Tasks(engine_client)
 
     def check(fields: dict[str, Any]) -> dict[str, Any]:
         json.loads(json.dumps(fields), parse_int=_check_integer)
@@ -149,7 +153,7 @@ def add_task_routes(
         fields = await bodies.read(request, check)
         # On a thread of its own, since the user's `prepare` may wait for something.
         inputs = await asyncio.to_thread(lambda: payloads.pack(pipeline.prepare(fields)))
-        return respond(tasks.add(await gateway.open([inputs])).describe(), 202)
+        return respond(tasks.add(await engine_client.open([inputs])).describe(), 202)
 
     @app.get("/v1/tasks/{name}")
     async def status(name: str) -> fastapi.Response:

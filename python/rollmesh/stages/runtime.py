@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from rollmesh._engine import core
-from rollmesh.errors import InputError, first_line, tell
+from rollmesh.errors import InputError, first_line, print_stderr
 from rollmesh.stages import payloads
 from rollmesh.stages.pipeline import Pipeline, Request, Stage
 from rollmesh.user_code.loading import load_function, users_traceback
 
 
 @dataclasses.dataclass(frozen=True)
-class Description:
+class StageSpec:
     """How a worker finds its stage. It makes the whole pipeline, and loads that one."""
 
     function: str
@@ -49,98 +49,98 @@ def make_pipeline(function: str, arguments: list[str]) -> Pipeline:
 
 
 def open_stage(text: str, device: torch.device) -> Callable[[core.Station], None]:
-    description = Description(**json.loads(text))
-    stage = make_pipeline(description.function, description.arguments).stages[description.stage]
+    spec = StageSpec(**json.loads(text))
+    stage = make_pipeline(spec.function, spec.arguments).stages[spec.stage]
     try:
-        stage.load(device, getattr(torch, description.dtype))
+        stage.load(device, getattr(torch, spec.dtype))
     except InputError:
         raise
     except Exception as error:
-        raise InputError(
-            f"stage `{description.stage}` does not load:\n{users_traceback(error)}"
-        ) from None
-    return lambda station: _Loop(stage, description, device, station).run()
+        raise InputError(f"stage `{spec.stage}` does not load:\n{users_traceback(error)}") from None
+    return lambda runtime: _StageLoop(stage, spec, device, runtime).run()
 
 
 @dataclasses.dataclass
-class _Visit:
+class _ActiveRequest:
     number: int
     request: Request
     sent: int  # of its reports
     is_alone: bool = False
 
 
-class _Loop:
+class _StageLoop:
     def __init__(
-        self, stage: Stage, description: Description, device: torch.device, station: core.Station
+        self, stage: Stage, spec: StageSpec, device: torch.device, runtime: core.Station
     ) -> None:
-        self._stage, self._device, self._station = stage, device, station
-        self._name, self._batch = description.stage, description.batch
-        self._visits: dict[int, _Visit] = {}
+        self._stage, self._device, self._runtime = stage, device, runtime
+        self._name, self._batch = spec.stage, spec.batch
+        self._active: dict[int, _ActiveRequest] = {}
 
     @torch.no_grad()
     def run(self) -> None:
         while True:
-            for order in json.loads(self._station.receive(bool(self._visits))):
+            for order in json.loads(self._runtime.receive(bool(self._active))):
                 if not order["cancels"]:
                     self._add(order["visit"], order["metadata"], order["reports"])
-                elif order["visit"] in self._visits:
-                    self._end(self._visits[order["visit"]], core.Ending.cancelled, "")
-            if self._visits:
+                elif order["visit"] in self._active:
+                    self._end(self._active[order["visit"]], core.Ending.cancelled, "")
+            if self._active:
                 self._step()
 
     def _add(self, number: int, metadata: dict[str, Any], reports: list[Any]) -> None:
-        inputs = payloads.unpack(metadata, self._station.take(number), self._device)
+        inputs = payloads.unpack(metadata, self._runtime.take(number), self._device)
         request = Request(inputs, [value for name, value in reports if name == self._name])
-        self._visits[number] = _Visit(number, request, len(request.reports))
+        self._active[number] = _ActiveRequest(number, request, len(request.reports))
 
     def _step(self) -> None:
-        first, *others = self._visits.values()
-        company = (other for other in others if self._can_join(first, other))
-        visits = [first, *itertools.islice(company, 0 if first.is_alone else self._batch - 1)]
+        first, *others = self._active.values()
+        batchable = (other for other in others if self._can_join(first, other))
+        entries = [first, *itertools.islice(batchable, 0 if first.is_alone else self._batch - 1)]
         try:
-            for visit in visits:
-                self._station.begin(visit.number)
-            self._stage.step([visit.request for visit in visits])
-            for visit in visits:
-                self._send(visit)
+            for entry in entries:
+                self._runtime.begin(entry.number)
+            self._stage.step([entry.request for entry in entries])
+            for entry in entries:
+                self._send(entry)
         except torch.AcceleratorError:
             raise  # the device is of no more use to this process
         except Exception as error:
             self._recover(
-                [visit for visit in visits if visit.number in self._visits], error, len(visits) > 1
+                [entry for entry in entries if entry.number in self._active],
+                error,
+                len(entries) > 1,
             )
 
-    def _can_join(self, first: _Visit, other: _Visit) -> bool:
+    def _can_join(self, first: _ActiveRequest, other: _ActiveRequest) -> bool:
         try:
             return not other.is_alone and self._stage.can_batch(first.request, other.request)
         except Exception:  # whose fault it is shows when each is alone
             return False
 
-    def _send(self, visit: _Visit) -> None:
-        request = visit.request
-        for report in request.reports[visit.sent :]:
-            self._station.report(visit.number, payloads.to_text([self._name, report]))
-            visit.sent += 1
+    def _send(self, entry: _ActiveRequest) -> None:
+        request = entry.request
+        for report in request.reports[entry.sent :]:
+            self._runtime.report(entry.number, payloads.to_text([self._name, report]))
+            entry.sent += 1
         if request.outputs is not None:
-            self._station.finish(visit.number, *payloads.pack(request.outputs))
-            del self._visits[visit.number]
+            self._runtime.finish(entry.number, *payloads.pack(request.outputs))
+            del self._active[entry.number]
 
-    def _recover(self, visits: list[_Visit], error: Exception, had_company: bool) -> None:
-        if had_company:
-            for visit in visits:
-                self._stage.cancel(visit.request)
-                visit.request = Request(visit.request.inputs, visit.request.reports[: visit.sent])
-                visit.is_alone = True
+    def _recover(self, entries: list[_ActiveRequest], error: Exception, was_batched: bool) -> None:
+        if was_batched:
+            for entry in entries:
+                self._stage.cancel(entry.request)
+                entry.request = Request(entry.request.inputs, entry.request.reports[: entry.sent])
+                entry.is_alone = True
         elif isinstance(error, InputError):
-            self._end(visits[0], core.Ending.refused, str(error))
+            self._end(entries[0], core.Ending.refused, str(error))
         else:
-            tell(traceback.format_exc())
+            print_stderr(traceback.format_exc())
             self._end(
-                visits[0], core.Ending.failed, f"{type(error).__name__}: {first_line(error)}."
+                entries[0], core.Ending.failed, f"{type(error).__name__}: {first_line(error)}."
             )
 
-    def _end(self, visit: _Visit, ending: core.Ending, reason: str) -> None:
-        del self._visits[visit.number]
-        self._stage.cancel(visit.request)
-        self._station.end(visit.number, ending, reason.encode(errors="replace").decode())
+    def _end(self, entry: _ActiveRequest, ending: core.Ending, reason: str) -> None:
+        del self._active[entry.number]
+        self._stage.cancel(entry.request)
+        self._runtime.end(entry.number, ending, reason.encode(errors="replace").decode())

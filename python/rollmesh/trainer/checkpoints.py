@@ -21,7 +21,7 @@ _NAME = re.compile(r"step-\d{8}")
 _Count = Annotated[int, Field(ge=0, lt=2**62)]
 
 
-class _Stamp(BaseModel):
+class _CheckpointHeader(BaseModel):
     format_version: int
     # Format 1 has none of these.
     run: str = ""
@@ -29,7 +29,7 @@ class _Stamp(BaseModel):
 
 
 @dataclasses.dataclass(frozen=True)
-class State:
+class CheckpointState:
     step: _Count
     updates: _Count
     data_fingerprint: str
@@ -44,7 +44,7 @@ class State:
 
 class Checkpoint(NamedTuple):
     path: Path
-    state: State
+    state: CheckpointState
 
 
 class _DamageError(Exception):
@@ -57,7 +57,7 @@ def list_checkpoints(run: Path) -> list[Path]:
     return sorted(path for path in found if _NAME.fullmatch(path.name))
 
 
-class Checkpoints:
+class CheckpointManager:
     def __init__(self, owned: OwnedFiles) -> None:
         self._owned = owned
         self._damaged: list[str] = []
@@ -94,11 +94,13 @@ class Checkpoints:
         """Frees the names of those that `find_newest` passed over, and returns their new ones."""
         return [self._owned.set_aside(name, "damaged") for name in self._damaged]
 
-    def save(self, state: State, fill: Callable[[Path], None]) -> None:
+    def save(self, state: CheckpointState, fill: Callable[[Path], None]) -> None:
         with self._owned.write_folder(_name(state.step)) as folder:
             fill(folder)
             checksums = {name: files.checksum(folder / name) for name in files.list_files(folder)}
-            stamp = _Stamp(format_version=FORMAT_VERSION, run=self._owned.id, files=checksums)
+            stamp = _CheckpointHeader(
+                format_version=FORMAT_VERSION, run=self._owned.id, files=checksums
+            )
             content = {**dataclasses.asdict(state), **stamp.model_dump()}
             (folder / _STATE).write_text(files.seal(content))
 
@@ -121,16 +123,16 @@ def _name(step: int) -> str:
     return f"{FOLDER}/step-{step:08}"
 
 
-def _read_state(checkpoint: Path, run: str, *, is_own: bool) -> State:
+def _read_state(checkpoint: Path, run: str, *, is_own: bool) -> CheckpointState:
     try:
         text = (checkpoint / _STATE).read_bytes()
-        stamp = _Stamp.model_validate_json(text)
+        stamp = _CheckpointHeader.model_validate_json(text)
         if stamp.format_version > FORMAT_VERSION:
             raise InputError(
                 f"{checkpoint} has format {stamp.format_version}, but this Rollmesh reads "
                 f"{FORMAT_VERSION}. Upgrade it."
             )
-        state = TypeAdapter(State).validate_json(text, strict=True)
+        state = TypeAdapter(CheckpointState).validate_json(text, strict=True)
     except OSError as error:
         raise _DamageError(f"{_STATE}: {error.strerror}") from None
     except ValidationError as error:

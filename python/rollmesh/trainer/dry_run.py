@@ -7,10 +7,10 @@ from typing import Any
 from rollmesh._engine import core
 from rollmesh.config.recipe import Recipe
 from rollmesh.distributed.launch import open_workers
-from rollmesh.planning.clusters import Cluster
+from rollmesh.planning.clusters import ClusterSpec
 from rollmesh.planning.job import Job
 from rollmesh.planning.plan_summary import describe_plan
-from rollmesh.planning.workloads import Sizes, plan_offline, plan_online, size_samples
+from rollmesh.planning.workloads import SequenceLengths, plan_offline, plan_online, size_samples
 from rollmesh.rewards.models import open_reward_models
 from rollmesh.trainer.algorithms.factory import open_algorithm
 from rollmesh.trainer.report.timeline import write_timeline
@@ -18,9 +18,9 @@ from rollmesh.trainer.report.timeline import write_timeline
 
 def run_plan(recipe: Recipe, cluster: str | None, page: Path | None) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
-        place: core.Pool | Cluster
+        place: core.Pool | ClusterSpec
         if cluster:
-            place = Cluster(cluster)
+            place = ClusterSpec(cluster)
         else:
             workers = stack.enter_context(open_workers(recipe, None))
             workers.collect_logs(None)
@@ -35,7 +35,7 @@ def run_plan(recipe: Recipe, cluster: str | None, page: Path | None) -> dict[str
     return plan
 
 
-def plan_from_sizes(recipe: Recipe, place: core.Pool | Cluster) -> Job:
+def plan_from_sizes(recipe: Recipe, place: core.Pool | ClusterSpec) -> Job:
     """It reads only the models' configs. Time is planned for the lengths in `plan`, and memory for
     the longest that the recipe's limits allow, or for the same lengths if it sets no limit."""
     job = Job(recipe, place)
@@ -51,7 +51,7 @@ def plan_from_sizes(recipe: Recipe, place: core.Pool | Cluster) -> Job:
     return job
 
 
-def _size_rows(recipe: Recipe, model: core.Model) -> Sizes:
+def _size_rows(recipe: Recipe, model: core.Model) -> SequenceLengths:
     """For SFT and pairs. `plan` gives the mean lengths, and `data.max_tokens` the longest."""
     data = recipe.data
     limit = min(model.max_positions, data.max_tokens or model.max_positions)
@@ -60,6 +60,6 @@ def _size_rows(recipe: Recipe, model: core.Model) -> Sizes:
     if prompt + answer > limit:
         prompt, answer = (max(1, part * limit // (prompt + answer)) for part in (prompt, answer))
     if data.max_tokens:  # the largest pair that it allows has the shortest prompt
-        return Sizes(1, prompt, limit, answer)
+        return SequenceLengths(1, prompt, limit, answer)
     # The planner counts an answer without its last token, and the engine needs room for that too.
-    return Sizes(prompt, prompt, answer + 1, answer)
+    return SequenceLengths(prompt, prompt, answer + 1, answer)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rollmesh._engine import core
-from rollmesh.config.recipe import Optimizer, Recipe, Settings
+from rollmesh.config.recipe import OptimizerConfig, Recipe, Settings
 from rollmesh.planning.job import Job
 
 
@@ -63,7 +63,7 @@ def estimator(recipe: Recipe) -> core.Estimator:
     )
 
 
-def optimization(settings: Optimizer, lr: float, steps: int) -> core.Optimization:
+def optimization(settings: OptimizerConfig, lr: float, steps: int) -> core.Optimization:
     return core.Optimization(
         method=_member(core.Method, settings.name),
         schedule=core.Schedule(

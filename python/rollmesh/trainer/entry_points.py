@@ -17,15 +17,15 @@ def evaluate(recipe: str | PathLike[str], overrides: Sequence[str] = ()) -> dict
 def _run(path: str | PathLike[str], overrides: Sequence[str], *, trains: bool) -> dict[str, object]:
     # These imports are lazy because every process that runs the user's code imports this module.
     from rollmesh.config.recipe_file import load_recipe
-    from rollmesh.distributed.launch_env import find_seat
-    from rollmesh.distributed.local_launcher import follow_quietly
+    from rollmesh.distributed.launch_env import find_launch_env
+    from rollmesh.distributed.local_launcher import join_as_worker_quietly
 
     recipe = load_recipe(path, overrides)
-    seat = find_seat(recipe)
-    if seat and not seat.leads:
-        follow_quietly(seat.ticket)
+    launch_env = find_launch_env(recipe)
+    if launch_env and not launch_env.is_rank_zero:
+        join_as_worker_quietly(launch_env.credentials)
         return {}
     # The engine is imported only once the recipe has passed: torch takes seconds to load.
     from rollmesh.trainer.recovery import run_with_restarts
 
-    return run_with_restarts(recipe, seat, trains=trains)
+    return run_with_restarts(recipe, launch_env, trains=trains)

@@ -13,7 +13,7 @@ import torch
 import yaml
 
 from rollmesh._engine import core
-from rollmesh.config.recipe import Placement, Recipe
+from rollmesh.config.recipe import PlacementConfig, Recipe
 from rollmesh.errors import InputError
 from rollmesh.models.model_files import SMALL_FILES
 from rollmesh.models.tensor_files import open_tensors
@@ -21,7 +21,7 @@ from rollmesh.planning.job import Job
 from rollmesh.system import files
 from rollmesh.trainer import checkpoints
 from rollmesh.trainer.ownership import OwnedFiles
-from rollmesh.trainer.run_inputs import Inputs
+from rollmesh.trainer.run_inputs import RunInputs
 
 _FILES = (
     "plan.json", "recipe.yaml", "metrics.jsonl", "samples.jsonl", "eval.jsonl", "reference.jsonl",
@@ -37,14 +37,14 @@ _LEFTOVER = re.compile(r"\.(model|adapter|step-\d{8})\.(partial|removed)")
 _SAVING_SECONDS = 600
 
 
-class OldRun(NamedTuple):
+class Format1Run(NamedTuple):
     recipe: Recipe
-    inputs: Inputs
+    inputs: RunInputs
     workers: int
-    placement: Placement | None
+    placement: PlacementConfig | None
 
 
-def read_run(folder: Path) -> OldRun | None:
+def read_run(folder: Path) -> Format1Run | None:
     """None unless plan.json and recipe.yaml are those of such a run."""
     try:
         plan = json.loads((folder / "plan.json").read_bytes())
@@ -53,11 +53,11 @@ def read_run(folder: Path) -> OldRun | None:
         recipe = Recipe.model_validate(yaml.safe_load((folder / "recipe.yaml").read_bytes()))
         # It was written at each start, and none passed unless its templates saw the first's date.
         started = datetime.datetime.fromtimestamp((folder / "plan.json").stat().st_mtime)
-        inputs = Inputs(started=started, dtype=plan["dtype"])
+        inputs = RunInputs(started=started, dtype=plan["dtype"])
         placement = None
         with contextlib.suppress(ValueError):
-            placement = Placement.model_validate(plan["placement"])
-        return OldRun(recipe, inputs, plan["workers"], placement)
+            placement = PlacementConfig.model_validate(plan["placement"])
+        return Format1Run(recipe, inputs, plan["workers"], placement)
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return None
     except yaml.YAMLError:

@@ -10,7 +10,7 @@ _QUIET_STEPS = 50  # before a warning is repeated
 _ALARMING_GAP = {"float32": 0.01, "bfloat16": 1.0}
 
 
-class Health:
+class HealthMonitor:
     def __init__(
         self, dtype: str, samples_per_step: int, last_step: int, *, is_exact: bool = False
     ) -> None:

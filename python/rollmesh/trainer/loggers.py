@@ -100,7 +100,7 @@ def _open_wandb(recipe: Recipe, resumed_step: int) -> Iterator[Log]:
         yield lambda step, metrics: run.log({"step": step, **metrics})
 
 
-class Timeline:
+class TraceWriter:
     """trace.json, written as the run goes. Perfetto opens it even if the run is killed."""
 
     NAME = "trace.json"

@@ -39,20 +39,20 @@ class OldLogProbs:
         """`core.train` on `groups`, which hold `samples` in their order."""
         self._forget_stale()
         given = {id(sample) for sample in samples}
-        drawn = [sample._drawn for sample in samples]
+        sampled = [sample._sampled for sample in samples]
         waiting = []
         for prompt, references in self._groups:
             alive = (reference() for reference in references)
-            others = [each._drawn for each in alive if each and id(each) not in given]
+            others = [each._sampled for each in alive if each and id(each) not in given]
             if own := [each for each in others if each and not each.old_log_probs]:
                 for each in own:
                     each.reward = 0  # one without would be left out
-                drawn += own
+                sampled += own
                 waiting.append(core.Group(prompt, own))
         metrics, scores = core.train_and_score(
             self._policy, distribution, objective, groups, waiting, step, check
         )
-        for scored, old in zip(drawn, scores, strict=True):
+        for scored, old in zip(sampled, scores, strict=True):
             assert scored
             scored.old_log_probs = old
         return metrics

@@ -14,25 +14,25 @@ import torch
 from rollmesh._engine import core
 from rollmesh.config.recipe_file import read_settings
 from rollmesh.data.chat.messages import Chat, Messages
-from rollmesh.data.loss_masks import mark_answer, mark_turns
+from rollmesh.data.loss_masks import encode_completion, encode_turns
 from rollmesh.data.row_formats import as_messages, is_answered, read_text
 from rollmesh.distributed.launch import open_workers
-from rollmesh.distributed.launch_env import find_seat
-from rollmesh.distributed.local_launcher import follow
+from rollmesh.distributed.launch_env import find_launch_env
+from rollmesh.distributed.local_launcher import join_as_worker
 from rollmesh.errors import InputError
-from rollmesh.planning.job import Call, Job, Step
+from rollmesh.planning.job import Job, ModelCall, StepShape
 from rollmesh.system import files
 from rollmesh.trainer import engine_settings
 from rollmesh.trainer.old_log_probs import OldLogProbs
 from rollmesh.trainer.sample import (
     Sample,
     from_group,
-    is_drawn,
+    is_sampled,
     set_advantage,
     to_engine,
     to_groups,
 )
-from rollmesh.trainer.trainable_model import Learner
+from rollmesh.trainer.trainable_model import TrainableModel
 
 LossName = Literal["grpo", "gspo", "cispo", "sft", "dpo", "ipo"]
 LossFunction = Callable[[list[torch.Tensor]], torch.Tensor]
@@ -73,13 +73,13 @@ class Policy:
                 "Policy: `train` takes the kind of loss, and rewards are yours. Remove `loss.kind` "
                 "and `loss.kl_in`."
             )
-        if (seat := find_seat(own)) and not seat.leads:
-            follow(seat.ticket)
+        if (launch_env := find_launch_env(own)) and not launch_env.is_rank_zero:
+            join_as_worker(launch_env.credentials)
             raise SystemExit(0)  # the loop is rank 0's
         self._last_step = steps if steps and own.optimizer.schedule != "constant" else math.inf
         self._steps = self._batches = 0
         with contextlib.ExitStack() as stack:
-            workers = stack.enter_context(open_workers(own, seat))
+            workers = stack.enter_context(open_workers(own, launch_env))
             workers.collect_logs(None)
             self._job = Job(own, workers.pool)
             self._load(max_prompt_tokens, reference or own.loss.kl > 0, steps or 0)
@@ -109,17 +109,17 @@ class Policy:
         sampling = engine_settings.sampling(
             job, samples, usual if temperature is None else temperature
         )
-        drawn = core.sample(
+        sampled = core.sample(
             self._sampler, sampling, core.Batch(self._batches, groups), _allow_signals
         )
         result = [
             from_group(group, [job.tokenizer.decode(each.tokens) for each in group.samples])
-            for group in drawn
+            for group in sampled
         ]
         for sample in (
             each for group in result for each in group if temperature not in (None, usual)
         ):
-            sample._drawn = None
+            sample._sampled = None
         if self._old:
             self._old.follow(result)
         return result
@@ -129,19 +129,19 @@ class Policy:
         tokenizer = self._open_job().tokenizer
         prompt = read_text(prompt, "prompt")
         if isinstance(prompt, str):
-            marked = mark_answer(tokenizer, prompt, completion, self._positions)
+            masked = encode_completion(tokenizer, prompt, completion, self._positions)
         else:
             chat = Chat([*prompt, *as_messages(completion, "assistant")])
-            (marked,) = mark_turns(tokenizer, chat, len(prompt), self._positions, continues=True)
-        self._require_room(marked.ids)
-        start = marked.prompt_tokens
-        return Sample(marked.ids[:start], marked.ids[start:], marked.mask[start:], completion)
+            (masked,) = encode_turns(tokenizer, chat, len(prompt), self._positions, continues=True)
+        self._require_room(masked.ids)
+        start = masked.prompt_tokens
+        return Sample(masked.ids[:start], masked.ids[start:], masked.mask[start:], completion)
 
     def score(self, samples: Iterable[Sample], *, reference: bool = False) -> list[torch.Tensor]:
         """For each sample, its completion's log-probabilities, with 0 outside its mask."""
         listed = self._check(samples)
         return [
-            torch.tensor(each) for each in self._score(listed, self._are_drawn(listed), reference)
+            torch.tensor(each) for each in self._score(listed, self._are_sampled(listed), reference)
         ]
 
     def train(
@@ -153,23 +153,29 @@ class Policy:
             raise InputError(
                 f"the learning rate has decayed over all {self._steps} `steps`. Give more."
             )
-        as_drawn = loss not in ("sft", *_PAIR_LOSSES) and self._are_drawn(listed)
-        own = [to_engine(sample, as_drawn=as_drawn) for sample in listed]
+        as_sampled = loss not in ("sft", *_PAIR_LOSSES) and self._are_sampled(listed)
+        own = [to_engine(sample, as_sampled=as_sampled) for sample in listed]
         value = {}
         if callable(loss):
-            kind, value = "weighted", {"loss": self._differentiate(loss, listed, own, as_drawn)}
+            kind, value = "weighted", {"loss": self._differentiate(loss, listed, own, as_sampled)}
         else:
-            kind = self._prepare(loss, listed, own, as_drawn)
+            kind = self._prepare(loss, listed, own, as_sampled)
         groups = to_groups(listed, own, 2 if loss in _PAIR_LOSSES else None)
         self._sampler.release()
         objective = engine_settings.objective(self._settings, kind)
-        update = (self._distribution(as_drawn), objective, groups, self._steps + 1, _allow_signals)
+        update = (
+            self._distribution(as_sampled),
+            objective,
+            groups,
+            self._steps + 1,
+            _allow_signals,
+        )
         if self._old and loss in _RATIO_LOSSES:
             metrics = self._old.train(listed, *update)
         else:
-            metrics = core.train(self._learner.hosted, *update)
+            metrics = core.train(self._trainable.hosted, *update)
         self._steps += 1
-        if not as_drawn:
+        if not as_sampled:
             del metrics["logprob_gap"]
         return metrics | value
 
@@ -178,10 +184,10 @@ class Policy:
         self._open_job()
         path = Path(folder).absolute()
         with files.new_folder(path) as partial:
-            self._learner.save_model(partial, self._settings.save_dtype)
+            self._trainable.save_model(partial, self._settings.save_dtype)
             if self._settings.lora:
                 (partial / "adapter").mkdir()
-                self._learner.save_adapters(partial / "adapter")
+                self._trainable.save_adapters(partial / "adapter")
 
     def close(self) -> None:
         """Ends the workers."""
@@ -204,25 +210,25 @@ class Policy:
         self._vocabulary = job.tokenizer.vocabulary  # first, since new tokens enlarge the model
         self._max_prompt_tokens = job.room_for_prompts(max(1, max_prompt_tokens))
         self._positions = self._max_prompt_tokens + settings.sampling.max_new_tokens
-        calls = [Call("train", job.describe()), Call("generate", job.describe(), "train")]
+        calls = [ModelCall("train", job.describe()), ModelCall("generate", job.describe(), "train")]
         calls += [job.reference_call()] if has_reference else []
-        step = Step(_PLANNED_ROWS, _PLANNED_SAMPLES, has_pairs=has_reference, streams=False)
+        step = StepShape(_PLANNED_ROWS, _PLANNED_SAMPLES, has_pairs=has_reference, streams=False)
         prompt, answer = self._max_prompt_tokens, settings.sampling.max_new_tokens
-        job.fit(calls, step, prompt, prompt / 2, answer, max(1, answer / 2))
+        job.make_plan(calls, step, prompt, prompt / 2, answer, max(1, answer / 2))
         job.announce()
         self._frozen = None
         if has_reference and not settings.lora:
             self._frozen = job.load_frozen("reference", "reference", job.pretrained)
             self._frozen.offload([])
         optimizer = settings.optimizer
-        self._learner = Learner(
+        self._trainable = TrainableModel(
             job, "train", engine_settings.optimization(optimizer, optimizer.lr, steps)
         )
-        self._learner.start()
-        self._old = None if job.is_exact else OldLogProbs(self._learner.hosted)
-        self._sampler = job.open_mirror("generate", self._learner.hosted)
-        start = self._frozen or self._learner.base
-        self._reference = job.open_mirror("reference", start) if start and has_reference else None
+        self._trainable.start()
+        self._old = None if job.is_exact else OldLogProbs(self._trainable.hosted)
+        self._sampler = job.open_replica("generate", self._trainable.hosted)
+        start = self._frozen or self._trainable.base
+        self._reference = job.open_replica("reference", start) if start and has_reference else None
 
     def _open_job(self) -> Job:
         if not self._close.alive:
@@ -235,7 +241,7 @@ class Policy:
         if isinstance(given, str):
             (ids,) = tokenizer.encode([given])
         else:
-            text = tokenizer.template.ask(Chat(given), continues=is_answered(given))
+            text = tokenizer.template.render_prompt(Chat(given), continues=is_answered(given))
             (ids,) = tokenizer.encode([text], is_chat=True)
         tokenizer.check_ids(ids)
         if not 0 < len(ids) <= self._max_prompt_tokens:
@@ -271,35 +277,37 @@ class Policy:
                 "`sampling.max_new_tokens` allow. Raise either."
             )
 
-    def _are_drawn(self, samples: Sequence[Sample]) -> bool:
-        return self._settings.sampling.temperature > 0 and all(map(is_drawn, samples))
+    def _are_sampled(self, samples: Sequence[Sample]) -> bool:
+        return self._settings.sampling.temperature > 0 and all(map(is_sampled, samples))
 
-    def _distribution(self, as_drawn: bool) -> core.Distribution:
+    def _distribution(self, as_sampled: bool) -> core.Distribution:
         return (
             engine_settings.distribution(self._job, self._settings.sampling.temperature)
-            if as_drawn
+            if as_sampled
             else core.Distribution()
         )
 
     def _score(
-        self, samples: Sequence[Sample], as_drawn: bool, reference: bool
+        self, samples: Sequence[Sample], as_sampled: bool, reference: bool
     ) -> list[list[float]]:
-        mirror = self._reference if reference else self._sampler
-        if mirror is None:
+        replica = self._reference if reference else self._sampler
+        if replica is None:
             raise InputError(
                 "this needs the starting model. Make the Policy with `reference=True`."
             )
-        groups = to_groups(samples, [to_engine(sample, as_drawn=as_drawn) for sample in samples])
+        groups = to_groups(
+            samples, [to_engine(sample, as_sampled=as_sampled) for sample in samples]
+        )
         frozen = self._frozen if reference else None
         if frozen:
             frozen.restore()
-        scores = core.score(mirror, self._distribution(as_drawn), groups, _allow_signals)
+        scores = core.score(replica, self._distribution(as_sampled), groups, _allow_signals)
         if frozen:
             frozen.offload([])
         return [each for group in scores for each in group]
 
     def _prepare(
-        self, loss: str, samples: Sequence[Sample], own: Sequence[core.Sample], as_drawn: bool
+        self, loss: str, samples: Sequence[Sample], own: Sequence[core.Sample], as_sampled: bool
     ) -> str:
         """Gives `own` what a built-in loss reads, and returns the engine's name for that."""
         if loss == "sft":
@@ -321,7 +329,7 @@ class Policy:
                 f"`loss` is {loss}. Give a function, or one of sft, "
                 f"{', '.join(_RATIO_LOSSES | _PAIR_LOSSES)}."
             )
-        if not as_drawn:
+        if not as_sampled:
             raise InputError(
                 f"{loss} needs samples as `sample` drew them, at the settings' temperature, which "
                 "is above 0."
@@ -338,12 +346,13 @@ class Policy:
         loss: LossFunction,
         samples: Sequence[Sample],
         own: Sequence[core.Sample],
-        as_drawn: bool,
+        as_sampled: bool,
     ) -> float:
         """By the chain rule, a sum of the log-probabilities weighed by the loss's slopes has the
         loss's gradient. So the function runs here, once, and only numbers go to the workers."""
         log_probs = [
-            torch.tensor(each, requires_grad=True) for each in self._score(samples, as_drawn, False)
+            torch.tensor(each, requires_grad=True)
+            for each in self._score(samples, as_sampled, False)
         ]
         with torch.enable_grad():
             value = loss(log_probs)
@@ -352,10 +361,10 @@ class Policy:
                 "a loss function must return one number, computed with torch from the "
                 "log-probabilities that it is given."
             )
-        for each, slopes in zip(
+        for each, grads in zip(
             own, torch.autograd.grad(value, log_probs, materialize_grads=True), strict=True
         ):
-            each.advantages = (-slopes).tolist()
+            each.advantages = (-grads).tolist()
         return value.item()
 
 

@@ -8,12 +8,12 @@ from typing import Any
 from rollmesh.agents.tools import Tools
 from rollmesh.config.recipe import Recipe
 from rollmesh.data.examples import Example, load_examples
-from rollmesh.data.prompts import Dataset, Row, room_for_prompts
-from rollmesh.data.rows import Rows, load_splits
+from rollmesh.data.prompts import PromptDataset, PromptRow, room_for_prompts
+from rollmesh.data.rows import RowDataset, load_splits
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import printable
 from rollmesh.models.pretrained import Pretrained
-from rollmesh.user_code.pool import Pool
+from rollmesh.user_code.pool import ProcessPool
 
 _OPEN, _CLOSE = "\u27e6", "\u27e7"
 _LEGENDS = {
@@ -27,7 +27,7 @@ def preview_data(recipe: Recipe, count: int) -> str:
     """The first `count` rows of `data.train` and of `data.eval`, and what was dropped of each."""
     pretrained = Pretrained(recipe.model, recipe.revision)
     tokenizer, positions = Tokenizer(pretrained, recipe), pretrained.model.max_positions
-    splits: Mapping[str, Rows[Any]] = (
+    splits: Mapping[str, RowDataset[Any]] = (
         _load_prompts(recipe, tokenizer, positions)
         if recipe.is_online
         else load_examples(recipe, tokenizer, positions, trains=True)
@@ -35,7 +35,7 @@ def preview_data(recipe: Recipe, count: int) -> str:
     lines = [_LEGENDS.get(recipe.algorithm, f"The model writes its sample at {_OPEN}{_CLOSE}.")]
     for data in splits.values():
         for row in data.rows[:count]:
-            if isinstance(data, Dataset):
+            if isinstance(data, PromptDataset):
                 lines += _show_prompt(data, row, tokenizer)
             else:
                 lines += _show_example(row, tokenizer, recipe.algorithm)
@@ -44,18 +44,20 @@ def preview_data(recipe: Recipe, count: int) -> str:
     return printable("\n".join(lines))
 
 
-def _load_prompts(recipe: Recipe, tokenizer: Tokenizer, positions: int) -> dict[str, Dataset]:
+def _load_prompts(recipe: Recipe, tokenizer: Tokenizer, positions: int) -> dict[str, PromptDataset]:
     limit = room_for_prompts(recipe, positions, recipe.data.max_prompt_tokens)
-    with contextlib.closing(Pool("tool", [tool.function for tool in recipe.tools], 1)) as pool:
+    with contextlib.closing(
+        ProcessPool("tool", [tool.function for tool in recipe.tools], 1)
+    ) as pool:
         schemas = Tools(recipe, pool, print).schemas
 
-    def load(names: list[str], split: str) -> Dataset:
-        return Dataset(names, split, recipe.data, tokenizer, limit, schemas)
+    def load(names: list[str], split: str) -> PromptDataset:
+        return PromptDataset(names, split, recipe.data, tokenizer, limit, schemas)
 
     return load_splits(recipe, tokenizer, load, trains=True)
 
 
-def _show_prompt(data: Dataset, row: Row, tokenizer: Tokenizer) -> Iterator[str]:
+def _show_prompt(data: PromptDataset, row: PromptRow, tokenizer: Tokenizer) -> Iterator[str]:
     (ids,) = data.encode([row])
     yield f"\n--- {data.place(row)}: {len(ids):,} tokens"
     yield tokenizer.decode(ids, with_special=True) + _OPEN + _CLOSE

@@ -4,25 +4,30 @@ from typing import Any
 
 from rollmesh.config.recipe import Recipe
 from rollmesh.distributed.launch import open_workers
-from rollmesh.distributed.launch_env import Seat
+from rollmesh.distributed.launch_env import LaunchEnv
 from rollmesh.errors import LostWorkerError, WorkerError
 from rollmesh.system import streams
 from rollmesh.system.progress import Progress
 
 
-def run_with_restarts(recipe: Recipe, seat: Seat | None, *, trains: bool) -> dict[str, Any]:
+def run_with_restarts(
+    recipe: Recipe, launch_env: LaunchEnv | None, *, trains: bool
+) -> dict[str, Any]:
     with streams.surviving_stderr():
-        return _run_until_done(recipe, seat, trains=trains)
+        return _run_until_done(recipe, launch_env, trains=trains)
 
 
-def _run_until_done(recipe: Recipe, seat: Seat | None, *, trains: bool) -> dict[str, Any]:
+def _run_until_done(
+    recipe: Recipe, launch_env: LaunchEnv | None, *, trains: bool
+) -> dict[str, Any]:
     """All workers are replaced: the survivors are past the checkpoint, and one that waits for the
-    lost worker in a collective cannot be called back. A seat's launcher does that itself."""
-    allowed = 0 if seat else recipe.cluster.restarts
+    lost worker in a collective cannot be called back. Under torchrun or srun, the launcher
+    replaces them."""
+    allowed = 0 if launch_env else recipe.cluster.restarts
     restarts, restarted_from = 0, None
     while True:
         try:
-            return _run_once(recipe, seat, trains=trains, is_restart=restarts > 0)
+            return _run_once(recipe, launch_env, trains=trains, is_restart=restarts > 0)
         except LostWorkerError as error:
             if not allowed:
                 raise
@@ -41,9 +46,9 @@ def _run_until_done(recipe: Recipe, seat: Seat | None, *, trains: bool) -> dict[
 
 
 def _run_once(
-    recipe: Recipe, seat: Seat | None, *, trains: bool, is_restart: bool
+    recipe: Recipe, launch_env: LaunchEnv | None, *, trains: bool, is_restart: bool
 ) -> dict[str, Any]:
-    with open_workers(recipe, seat) as workers:
+    with open_workers(recipe, launch_env) as workers:
         # Only now, so that workers are not kept waiting for transformers to load.
         from rollmesh.trainer.evaluation import run_evaluation
         from rollmesh.trainer.training_loop import run_training

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from rollmesh._engine import core
 
 
-class Outage:
+class RewardOutage:
     def __init__(self, rows_per_step: int) -> None:
         self._least_rows = max(2, rows_per_step)
         self._has_whole_step = self._has_had_reward = False

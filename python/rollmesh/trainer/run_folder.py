@@ -11,12 +11,12 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from rollmesh.config.recipe import Placement, Recipe
+from rollmesh.config.recipe import PlacementConfig, Recipe
 from rollmesh.config.recipe_file import dump_recipe
 from rollmesh.distributed.logs import LogFolder
 from rollmesh.errors import InputError
 from rollmesh.models.model_files import SMALL_FILES
-from rollmesh.planning.job import Earlier, Job
+from rollmesh.planning.job import Job, ResumedChoices
 from rollmesh.planning.plan_summary import describe_plan
 from rollmesh.system.json_lines import read_log, to_json_lines
 from rollmesh.system.progress import Progress
@@ -35,13 +35,13 @@ _MODEL_FILES = (*SMALL_FILES, "model*.safetensors*", "adapter_config.json", "ada
 _LINE_START = re.compile(rb'\{"step": (\d+)[,}]')
 
 
-class _Record(BaseModel):
+class _RunRecord(BaseModel):
     """What the manifest holds about the run."""
 
     recipe: dict[str, Any]
-    inputs: run_inputs.Inputs
+    inputs: run_inputs.RunInputs
     workers: int
-    placement: Placement | None
+    placement: PlacementConfig | None
     code: list[run_inputs.CodeVersion] = []
     # The step and the dtype of model/, once that is whole.
     model: tuple[int, str] | None = None
@@ -55,7 +55,7 @@ class RunFolder:
         self.results = ("model", "adapter") if recipe.lora else ("model",)
         self._recipe = recipe
         self._progress = Progress()
-        self._earlier: _Record | None = None
+        self._earlier: _RunRecord | None = None
 
     def __enter__(self) -> Self:
         try:
@@ -83,7 +83,7 @@ class RunFolder:
             lambda name, data: self.files.append(f"{_WORKER_LOGS}/{name}", data),
         )
 
-    def recall(self, workers: int) -> Earlier | None:
+    def recall(self, workers: int) -> ResumedChoices | None:
         """The placement is kept too, unless the user has asked for another. Speeds that were
         measured anew could lead to another plan, and so to other bits."""
         if not (record := self._earlier):
@@ -92,12 +92,17 @@ class RunFolder:
             Recipe.model_validate(record.recipe), self._recipe
         )
         inputs = record.inputs
-        return Earlier(
+        return ResumedChoices(
             record.placement if keeps_plan else None, inputs.dtype, inputs.started, inputs.commits
         )
 
     def begin(
-        self, algorithm: Algorithm[Any], state: checkpoints.State, steps: int, *, is_restart: bool
+        self,
+        algorithm: Algorithm[Any],
+        state: checkpoints.CheckpointState,
+        steps: int,
+        *,
+        is_restart: bool,
     ) -> None:
         """Refuses inputs that have changed, and records them. The run goes from `state` to
         `steps`."""
@@ -112,7 +117,7 @@ class RunFolder:
             format_1.check_base(job, self.path, scalar_head=self._recipe.algorithm == "reward")
         plan = {"format_version": FORMAT_VERSION, **describe_plan(job)}
         code = run_inputs.read_code(algorithm, step + 1)
-        self._record = _Record(
+        self._record = _RunRecord(
             recipe=run_settings.to_store(self._recipe),
             inputs=inputs,
             workers=job.workers,
@@ -138,7 +143,7 @@ class RunFolder:
         self.write_unless_edited("plan.json", json.dumps(plan, indent=2) + "\n")
         self.write_unless_edited("recipe.yaml", dump_recipe(self._recipe))
 
-    def _review_other_tokens(self, state: checkpoints.State) -> None:
+    def _review_other_tokens(self, state: checkpoints.CheckpointState) -> None:
         """For when the model would be given other tokens than before, and no record says why."""
         newest = self.checkpoints.path(state.step)
         if state.format_version == 1 and format_1.has_same_files(self._recipe, newest):
@@ -248,7 +253,7 @@ class RunFolder:
         if not os.access(self.path, os.W_OK):
             raise InputError(f"{self.path} cannot be written to. Choose another `output`.")
         self.files = OwnedFiles(self.path)
-        self.checkpoints = checkpoints.Checkpoints(self.files)
+        self.checkpoints = checkpoints.CheckpointManager(self.files)
         if not self.files.has_manifest:
             self._adopt_format_1()
         self._refuse_own_model_as_input()
@@ -271,7 +276,7 @@ class RunFolder:
             )
         logs = (read_log(self.path / name) for name in ("metrics.jsonl", _REFERENCE))
         if self.checkpoints.exist() or any(next(log, None) for log in logs):
-            self._earlier = record = _Record.model_validate(self.files.record)
+            self._earlier = record = _RunRecord.model_validate(self.files.record)
             resolved = {
                 "dtype": record.inputs.dtype,
                 "revision": record.inputs.commits.get(self._recipe.model),
@@ -283,7 +288,7 @@ class RunFolder:
     def _adopt_format_1(self) -> None:
         if old := format_1.read_run(self.path):
             format_1.adopt_files(self.files, old.recipe)
-            self.files.record = _Record(
+            self.files.record = _RunRecord(
                 recipe=run_settings.to_store(old.recipe),
                 inputs=old.inputs,
                 workers=old.workers,

@@ -18,7 +18,7 @@ class ModelInput(BaseModel):
     files: dict[str, str]  # the checksums of a folder's; a hub model has a commit instead
 
 
-class Inputs(BaseModel):
+class RunInputs(BaseModel):
     """All of these stay the same when a run resumes. A run of format 1 had only the first two."""
 
     started: datetime.datetime  # as chat templates see it
@@ -36,15 +36,15 @@ class CodeVersion(BaseModel):
 
 def read_model(job: Job, name: str) -> ModelInput:
     source = job.open_files(name)
-    with source.naming():
+    with source.prefixing_errors():
         return ModelInput(name=name, files=source.checksums())
 
 
-def read_inputs(algorithm: Algorithm[Any]) -> Inputs:
+def read_inputs(algorithm: Algorithm[Any]) -> RunInputs:
     job, recipe = algorithm.job, algorithm.recipe
     names = [recipe.model, *(reward.model for reward in recipe.reward if reward.model)]
     template = job.tokenizer.template.source
-    return Inputs(
+    return RunInputs(
         started=job.started,
         dtype=job.dtype,
         models=[read_model(job, name) for name in (names if recipe.is_online else names[:1])],
@@ -63,7 +63,7 @@ def compare_models(before: ModelInput, now: ModelInput) -> Iterator[str]:
         yield f"the files of model {now.name} have changed ({', '.join(changed[:3])}{more})"
 
 
-def compare_inputs(before: Inputs, now: Inputs, recipe: Recipe) -> list[str]:
+def compare_inputs(before: RunInputs, now: RunInputs, recipe: Recipe) -> list[str]:
     """A clause for each input that has changed."""
     changes = [
         change

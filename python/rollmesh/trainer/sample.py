@@ -25,11 +25,11 @@ class Sample:
     finish: Literal["stop", "length"] = "stop"
     advantage: float | Sequence[float] | torch.Tensor | None = None
     """Yours to set: one number, or one per token of the completion."""
-    _drawn: core.Sample | None = field(default=None, repr=False, compare=False)
+    _sampled: core.Sample | None = field(default=None, repr=False, compare=False)
 
 
-def is_drawn(sample: Sample) -> bool:
-    return sample._drawn is not None and sample._drawn.tokens == sample.completion_ids
+def is_sampled(sample: Sample) -> bool:
+    return sample._sampled is not None and sample._sampled.tokens == sample.completion_ids
 
 
 def from_group(group: core.Group, texts: Sequence[str]) -> list[Sample]:
@@ -41,17 +41,17 @@ def from_group(group: core.Group, texts: Sequence[str]) -> list[Sample]:
             text,
             each.log_probs,
             "stop" if each.finish == core.Finish.stop else "length",
-            _drawn=each,
+            _sampled=each,
         )
         for each, text in zip(group.samples, texts, strict=True)
     ]
 
 
-def to_engine(sample: Sample, *, as_drawn: bool) -> core.Sample:
-    """`as_drawn` keeps what the sampler knew of it."""
+def to_engine(sample: Sample, *, as_sampled: bool) -> core.Sample:
+    """`as_sampled` keeps what the sampler knew of it."""
     own = (
-        sample._drawn.copy()
-        if as_drawn and sample._drawn
+        sample._sampled.copy()
+        if as_sampled and sample._sampled
         else core.Sample(sample.completion_ids, [])
     )
     own.mask = [bool(counts) for counts in sample.mask]

@@ -12,19 +12,19 @@ from rollmesh.errors import WorkerError
 _TWICE = "interrupted twice, so nothing more is saved."
 
 
-class Stopped(KeyboardInterrupt):
+class StopRequested(KeyboardInterrupt):
     pass
 
 
 def check_workers(pool: core.Pool) -> None:
     """A scheduler may send its SIGTERM to any of a job's processes."""
     if request := pool.stop_request():
-        raise Stopped(request)
+        raise StopRequested(request)
 
 
 @contextlib.contextmanager
 def deferred_signals(pool: core.Pool) -> Iterator[Callable[[], None]]:
-    """Yields a function that raises Stopped after a signal. A second Ctrl-C is not put off."""
+    """Yields a function that raises StopRequested after a signal. A second Ctrl-C acts at once."""
     received: list[int] = []
 
     def note(number: int, _: object) -> None:
@@ -34,7 +34,7 @@ def deferred_signals(pool: core.Pool) -> Iterator[Callable[[], None]]:
 
     def check() -> None:
         if received:
-            raise Stopped("interrupted")
+            raise StopRequested("interrupted")
         check_workers(pool)
 
     with contextlib.ExitStack() as stack:
@@ -48,7 +48,7 @@ def deferred_signals(pool: core.Pool) -> Iterator[Callable[[], None]]:
         except WorkerError as error:
             # New workers must not take up a run that was told to stop.
             if received or pool.stop_request():
-                raise Stopped(f"the run was stopped, and then failed: {error}") from None
+                raise StopRequested(f"the run was stopped, and then failed: {error}") from None
             raise
 
 

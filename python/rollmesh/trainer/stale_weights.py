@@ -10,7 +10,7 @@ from rollmesh._engine import core
 from rollmesh.errors import RewardError
 from rollmesh.models.tensor_files import open_tensors, save_tensors
 from rollmesh.trainer.ownership import OwnedFiles
-from rollmesh.trainer.signals import Stopped
+from rollmesh.trainer.signals import StopRequested
 
 _STEM = "sampler"
 
@@ -25,7 +25,7 @@ def load(sampler: core.Mirror, folder: Path, version: int) -> None:
 
 
 @contextlib.contextmanager
-def kept(sampler: core.Mirror | None, owned: OwnedFiles) -> Iterator[None]:
+def preserved(sampler: core.Mirror | None, owned: OwnedFiles) -> Iterator[None]:
     """An evaluation gives the sampler the newest weights. This puts its own back afterwards, and
     keeps them on the disk meanwhile."""
     if sampler is None or (version := sampler.version) < 0:  # it has no weights yet
@@ -35,7 +35,7 @@ def kept(sampler: core.Mirror | None, owned: OwnedFiles) -> Iterator[None]:
         save(sampler, folder)
         try:
             yield
-        except (Stopped, RewardError):  # the run is about to be saved
+        except (StopRequested, RewardError):  # the run is about to be saved
             load(sampler, folder, version)
             raise
         load(sampler, folder, version)

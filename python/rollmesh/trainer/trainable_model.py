@@ -13,7 +13,7 @@ from rollmesh.planning.job import Job
 from rollmesh.trainer.untrained_tokens import find_untrained_tokens
 
 
-class Learner:
+class TrainableModel:
     """On the workers of a call that trains. It needs `start` or `resume`."""
 
     hosted: core.HostedModel

@@ -14,12 +14,12 @@ from rollmesh.errors import InputError, RewardError
 from rollmesh.trainer import stale_weights
 from rollmesh.trainer.algorithms.base import CRITIC, Algorithm, Batches
 from rollmesh.trainer.algorithms.factory import open_algorithm
-from rollmesh.trainer.checkpoints import State
-from rollmesh.trainer.health import Health
-from rollmesh.trainer.loggers import Timeline, check_loggers, open_loggers
-from rollmesh.trainer.reward_outage import Outage
+from rollmesh.trainer.checkpoints import CheckpointState
+from rollmesh.trainer.health import HealthMonitor
+from rollmesh.trainer.loggers import TraceWriter, check_loggers, open_loggers
+from rollmesh.trainer.reward_outage import RewardOutage
 from rollmesh.trainer.run_folder import RunFolder
-from rollmesh.trainer.signals import Stopped, check_workers, deferred_signals
+from rollmesh.trainer.signals import StopRequested, check_workers, deferred_signals
 
 _COUNTS = ("skipped_updates", "trained_tokens", "unscored_samples", "spare_groups")
 _SAMPLER = "sampler"
@@ -42,10 +42,10 @@ def run_training(recipe: Recipe, workers: Workers, *, is_restart: bool = False) 
         algorithm = stack.enter_context(
             open_algorithm(recipe, workers.pool, trains=True, earlier=earlier)
         )
-        return _Training(algorithm, folder, stack, is_restart=is_restart).run()
+        return _TrainingLoop(algorithm, folder, stack, is_restart=is_restart).run()
 
 
-class _Training:
+class _TrainingLoop:
     def __init__(
         self,
         algorithm: Algorithm[Any],
@@ -62,15 +62,15 @@ class _Training:
         self._batches_per_epoch = math.ceil(len(self._data.rows) / recipe.batch.rows)
         self._steps = recipe.steps or (recipe.epochs or 0) * self._batches_per_epoch
         rows_per_step = min(recipe.batch.rows, len(self._data.rows))
-        self._health = Health(
+        self._health = HealthMonitor(
             job.dtype, rows_per_step * recipe.batch.samples, self._steps, is_exact=job.is_exact
         )
-        self._outage = Outage(rows_per_step)
+        self._outage = RewardOutage(rows_per_step)
         # While the newest checkpoint may hold the start of an outage: the step saved before it.
         self._fallback_step: int | None = None
 
         newest = folder.checkpoints.find_newest(job.progress.warn)
-        checkpoint, state = newest or (None, State(0, 0, self._data.fingerprint))
+        checkpoint, state = newest or (None, CheckpointState(0, 0, self._data.fingerprint))
         if state.step > self._steps:
             raise InputError(
                 f"{folder.path} is at step {state.step}, past this run's {self._steps}. Raise "
@@ -81,8 +81,8 @@ class _Training:
         folder.begin(algorithm, state, self._steps, is_restart=is_restart)
         algorithm.prepare(folder.files, self._batches(self._steps), lambda: check_workers(job.pool))
         algorithm.load(self._steps, checkpoint, state)
-        if checkpoint and algorithm.lagging_sampler and state.sampler_updates is not None:
-            stale_weights.load(algorithm.lagging_sampler, checkpoint, state.sampler_updates)
+        if checkpoint and algorithm.stale_sampler and state.sampler_updates is not None:
+            stale_weights.load(algorithm.stale_sampler, checkpoint, state.sampler_updates)
         for path in folder.checkpoints.set_damaged_aside():
             job.progress.say(f"the damaged checkpoint is now {path}, and yours to delete.")
         folder.rewind(state.step)
@@ -93,8 +93,8 @@ class _Training:
 
         self._log = stack.enter_context(open_loggers(recipe, state.step))
         self._timeline = None
-        if recipe.trace and folder.write_unless_edited(Timeline.NAME, ""):
-            self._timeline = Timeline(folder.files, job.pool)
+        if recipe.trace and folder.write_unless_edited(TraceWriter.NAME, ""):
+            self._timeline = TraceWriter(folder.files, job.pool)
             stack.callback(self._timeline.close)
         self._check_signals = stack.enter_context(deferred_signals(job.pool))
 
@@ -110,7 +110,7 @@ class _Training:
                 "adapter": policy.save_adapters,
             }
             folder.write_results(self._job, self._steps, fill)
-        except (Stopped, RewardError) as error:
+        except (StopRequested, RewardError) as error:
             # Neither says anything against the weights, as a failure in the engine might.
             self._save_on_stop(has_reward_failed=isinstance(error, RewardError))
             raise
@@ -122,10 +122,10 @@ class _Training:
         result: dict[str, Any] = {"steps": self._steps}
         result |= {name: str(folder.path / name) for name in folder.results}
         evaluations = folder.evaluations()
-        headline = self._algorithm.headline
+        main_metric = self._algorithm.main_metric
         for when, step in (("before", 0), ("after", self._steps)):
             if step in evaluations:
-                result[f"eval_{headline}_{when}"] = evaluations[step][headline]
+                result[f"eval_{main_metric}_{when}"] = evaluations[step][main_metric]
         return result
 
     def _save_on_stop(self, *, has_reward_failed: bool) -> None:
@@ -147,8 +147,8 @@ class _Training:
         self._job.progress.say(text)
 
     def _read_versions(self) -> dict[str, int]:
-        versions = {name: each.hosted.version for name, each in self._algorithm.learners.items()}
-        sampler = self._algorithm.lagging_sampler
+        versions = {name: each.hosted.version for name, each in self._algorithm.trainables.items()}
+        sampler = self._algorithm.stale_sampler
         return versions | ({_SAMPLER: sampler.version} if sampler else {})
 
     def _open_monitor(self, check: Callable[[], None]) -> core.Monitor:
@@ -255,7 +255,7 @@ class _Training:
 
     def _save(self) -> None:
         start = self._timeline.trace.now() if self._timeline else 0
-        state = State(
+        state = CheckpointState(
             step=self._step,
             updates=self._versions[""],
             data_fingerprint=self._data.fingerprint,
@@ -272,10 +272,10 @@ class _Training:
             self._timeline.trace.add("checkpoint", 0, start)
 
     def _fill_checkpoint(self, folder: Path) -> None:
-        for name, learner in self._algorithm.learners.items():
+        for name, trainable in self._algorithm.trainables.items():
             (folder / name).mkdir(exist_ok=True)
-            learner.save_state(folder / name)
-        if sampler := self._algorithm.lagging_sampler:
+            trainable.save_state(folder / name)
+        if sampler := self._algorithm.stale_sampler:
             stale_weights.save(sampler, folder)
 
     def _prune_if_put_off(self) -> None:
@@ -292,8 +292,8 @@ class _Training:
         is_due = self._step == 0 or self._is_due(self._recipe.eval.every)
         if not self._recipe.data.eval or not is_due or self._step in self._folder.evaluations():
             return
-        sampler = self._algorithm.lagging_sampler if self._step else None
-        with stale_weights.kept(sampler, self._folder.files):
+        sampler = self._algorithm.stale_sampler if self._step else None
+        with stale_weights.preserved(sampler, self._folder.files):
             result = self._algorithm.evaluate(self._open_monitor(self._check_signals))
         if result.get("failed_rewards") and result["unscored_samples"] == result["samples"]:
             raise RewardError(

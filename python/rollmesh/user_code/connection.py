@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 
-class Channel:
+class NonBlockingConnection:
     """The other end may be frozen, or busy for minutes, with many messages still to read."""
 
     def __init__(self, connection: Connection, deliver: Callable[[Any], object]) -> None:

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from rollmesh.errors import InputError
-from rollmesh.user_code.connection import Channel
+from rollmesh.user_code.connection import NonBlockingConnection
 from rollmesh.user_code.protocol import Envelope, EpisodeRequest, Failure, Observation, Result
 from rollmesh.user_code.results import read_error, read_reset, read_step
 
@@ -34,7 +34,7 @@ def list_reset_parameters(name: str, make: Callable[..., Any]) -> list[inspect.P
     )
 
 
-class _Episode:
+class _EnvironmentInstance:
     """Its plain methods all run on one thread, which a database's connection may insist on."""
 
     def __init__(self) -> None:
@@ -92,13 +92,15 @@ async def host_episodes(connection: Connection, make: Callable[..., Any]) -> Non
     """Answers each Envelope when its call ends or is late. At the end, it closes all episodes."""
     loop = asyncio.get_running_loop()
     inbox: asyncio.Queue[Envelope | None] = asyncio.Queue()
-    channel = Channel(connection, lambda each: loop.call_soon_threadsafe(inbox.put_nowait, each))
-    episodes: dict[int, _Episode] = {}
+    pipe = NonBlockingConnection(
+        connection, lambda each: loop.call_soon_threadsafe(inbox.put_nowait, each)
+    )
+    episodes: dict[int, _EnvironmentInstance] = {}
     has_late_calls = False
 
     async def answer(number: int, request: EpisodeRequest, seconds: float) -> None:
         nonlocal has_late_calls
-        episode = episodes.setdefault(request.episode, _Episode())
+        episode = episodes.setdefault(request.episode, _EnvironmentInstance())
         if request.method == "close":
             del episodes[request.episode]
         result: Result
@@ -111,7 +113,7 @@ async def host_episodes(connection: Connection, make: Callable[..., Any]) -> Non
             has_late_calls = True
             episode.interrupt()
             result = Failure(f"took over {seconds:g} s, and was ended.", is_still_running=True)
-        channel.send((number, result))
+        pipe.send((number, result))
 
     async with asyncio.TaskGroup() as group:
         while envelope := await inbox.get():

@@ -13,14 +13,14 @@ from typing import Any
 
 from rollmesh.errors import InputError
 from rollmesh.user_code.loading import find_folder
-from rollmesh.user_code.process import Process, Task
+from rollmesh.user_code.process import PoolProcess, PoolTask
 from rollmesh.user_code.protocol import (
     EpisodeRequest,
     Failure,
+    FunctionKind,
     Interrupted,
-    Kind,
-    Ready,
-    Setup,
+    ProcessReady,
+    ProcessSetup,
     Signature,
 )
 
@@ -34,25 +34,27 @@ _EXIT_SECONDS = 5
 class _Folder:
     """The functions of one folder have processes of their own, so that each has its own `utils`."""
 
-    setup: Setup
-    tasks: collections.deque[Task] = field(default_factory=collections.deque)  # not yet assigned
+    setup: ProcessSetup
+    tasks: collections.deque[PoolTask] = field(
+        default_factory=collections.deque
+    )  # not yet assigned
 
 
-class Pool:
-    """Work advances while `pump` is called. `size` is the most processes for each folder."""
+class ProcessPool:
+    """Work advances while `poll` is called. `size` is the most processes for each folder."""
 
-    def __init__(self, kind: Kind, names: Sequence[str], size: int) -> None:
+    def __init__(self, kind: FunctionKind, names: Sequence[str], size: int) -> None:
         self.source_files: set[Path] = set()  # of the user's; complete after `signatures`
         self._size = size
         path = [*sys.path, os.getcwd()]
-        folders = {find_folder(name): _Folder(Setup(kind, {}, path)) for name in names}
+        folders = {find_folder(name): _Folder(ProcessSetup(kind, {}, path)) for name in names}
         self._folders = list(folders.values())
         self._folder_of = [folders[find_folder(name)] for name in names]
         for index, name in enumerate(names):
             self._folder_of[index].setup.names[index] = name
-        self._inbox: queue.SimpleQueue[tuple[Process, Any]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[PoolProcess, Any]] = queue.SimpleQueue()
         self._signatures: dict[int, Signature] = {}
-        self._processes: list[Process] = []
+        self._processes: list[PoolProcess] = []
         for folder in self._folders:
             self._start_process(folder)
 
@@ -66,10 +68,10 @@ class Pool:
     def signatures(self) -> list[Signature]:
         """Waits for the functions to be imported."""
         while len(self._signatures) < len(self._folder_of):
-            self.pump(1)
+            self.poll(1)
         return [signature for _, signature in sorted(self._signatures.items())]
 
-    def submit(self, task: Task) -> Task:
+    def submit(self, task: PoolTask) -> PoolTask:
         """All of an episode's tasks go to the process that took its `reset`."""
         request = task.request
         if not isinstance(request, EpisodeRequest) or request.method == "reset":
@@ -82,7 +84,7 @@ class Pool:
             task.result = Interrupted(was_running=False)
         return task
 
-    def pump(self, seconds: float) -> None:
+    def poll(self, seconds: float) -> None:
         """Waits at most that long for something to happen."""
         with contextlib.suppress(queue.Empty):
             self._handle(*self._inbox.get(timeout=seconds))
@@ -99,7 +101,7 @@ class Pool:
             self._dispatch(folder)
 
     def _start_process(self, folder: _Folder) -> None:
-        self._processes.append(Process(folder.setup, lambda *entry: self._inbox.put(entry)))
+        self._processes.append(PoolProcess(folder.setup, lambda *entry: self._inbox.put(entry)))
 
     def _dispatch(self, folder: _Folder) -> None:
         own = [p for p in self._processes if p.setup is folder.setup and not p.is_retired]
@@ -108,21 +110,21 @@ class Pool:
         if len(own) < self._size and _needs_process(folder, own):
             self._start_process(folder)
 
-    def _handle(self, process: Process, message: Any) -> None:
+    def _handle(self, process: PoolProcess, message: Any) -> None:
         if process not in self._processes:
             return
         if message is None:
             self._end(process, "ended its process")
         elif isinstance(message, Failure):
             raise InputError(message.text)
-        elif isinstance(message, Ready):
+        elif isinstance(message, ProcessReady):
             process.is_ready = True
             self._signatures |= message.signatures
             self.source_files.update(message.source_files)
         else:
             process.finish(*message)
 
-    def _end(self, process: Process, cause: str) -> None:
+    def _end(self, process: PoolProcess, cause: str) -> None:
         self._processes.remove(process)
         process.kill()
         if not process.is_ready:
@@ -131,7 +133,7 @@ class Pool:
         process.abandon_tasks(Failure(f"{cause}."))
 
 
-def _needs_process(folder: _Folder, own: Sequence[Process]) -> bool:
+def _needs_process(folder: _Folder, own: Sequence[PoolProcess]) -> bool:
     if not own:
         return bool(folder.tasks)
     if folder.setup.kind == "environment":

@@ -13,15 +13,15 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Pipe
 from typing import Any
 
-from rollmesh.user_code.connection import Channel
+from rollmesh.user_code.connection import NonBlockingConnection
 from rollmesh.user_code.protocol import (
+    CallRequest,
     Envelope,
     EpisodeRequest,
     Failure,
     Interrupted,
-    Request,
+    ProcessSetup,
     Result,
-    Setup,
 )
 
 IMPORT_SECONDS = 600
@@ -32,8 +32,8 @@ _KILL_SECONDS = 10
 
 
 @dataclass(eq=False)
-class Task:
-    request: Request | EpisodeRequest
+class PoolTask:
+    request: CallRequest | EpisodeRequest
     timeout: float
     runs_alone: bool = False  # so that it is surely to blame if its process is lost
     submitted: float = field(default_factory=time.monotonic)
@@ -41,17 +41,19 @@ class Task:
     result: Result | None = None
 
 
-class Process:
+class PoolProcess:
     """It runs one task at a time, unless it hosts episodes, whose tasks run side by side."""
 
-    def __init__(self, setup: Setup, deliver: Callable[["Process", Any], object]) -> None:
+    def __init__(
+        self, setup: ProcessSetup, deliver: Callable[["PoolProcess", Any], object]
+    ) -> None:
         self.setup = setup
         self.is_ready = False
         self.is_retired = False  # it takes no new episodes, and is killed after its last
         self.episodes: set[int] = set()
         self._hosts_episodes = setup.kind == "environment"
-        self._waiting: collections.deque[Task] = collections.deque()
-        self._running: dict[int, Task] = {}
+        self._waiting: collections.deque[PoolTask] = collections.deque()
+        self._running: dict[int, PoolTask] = {}
         self._numbers = itertools.count()
         self._last_heard = time.monotonic()
         ours, theirs = Pipe()
@@ -64,8 +66,8 @@ class Process:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # out of the reach of Ctrl-C
             )
-        self._channel = Channel(ours, lambda message: deliver(self, message))
-        self._channel.send(setup)
+        self._connection = NonBlockingConnection(ours, lambda message: deliver(self, message))
+        self._connection.send(setup)
 
     @property
     def has_room(self) -> bool:
@@ -75,7 +77,7 @@ class Process:
     def is_unused(self) -> bool:
         return not (self.episodes or self._running)
 
-    def assign(self, task: Task) -> None:
+    def assign(self, task: PoolTask) -> None:
         if isinstance(request := task.request, EpisodeRequest):
             edit = self.episodes.discard if request.method == "close" else self.episodes.add
             edit(request.episode)
@@ -109,19 +111,19 @@ class Process:
     def ask_to_exit(self) -> None:
         """Lets its episodes close and its exit handlers run, unless it is too busy to listen."""
         if self.has_room:
-            self._channel.send(None)
+            self._connection.send(None)
         else:
             self._process.terminate()
 
     def kill(self, grace: float = 0) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(grace)
-        self._process.terminate()  # which has the keeper kill all its descendants
+        self._process.terminate()  # which has the reaper kill all its descendants
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_KILL_SECONDS)
         self._process.kill()
         self._process.wait()
-        self._channel.close()
+        self._connection.close()
 
     def _start_waiting(self) -> None:
         while self._waiting:
@@ -131,4 +133,4 @@ class Process:
             task, number = self._waiting.popleft(), next(self._numbers)
             task.deadline = time.monotonic() + task.timeout
             self._running[number] = task
-            self._channel.send(Envelope(number, task.request, task.timeout))
+            self._connection.send(Envelope(number, task.request, task.timeout))

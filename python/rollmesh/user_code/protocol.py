@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-Kind = Literal["reward", "tool", "environment"]
+FunctionKind = Literal["reward", "tool", "environment"]
 
 
 @dataclass(frozen=True)
@@ -17,17 +17,17 @@ class Signature:
 
 
 @dataclass(frozen=True)
-class Setup:
+class ProcessSetup:
     """The first message to a process."""
 
-    kind: Kind
+    kind: FunctionKind
     names: dict[int, str]  # of the functions to import, by their index in the pool
     path: list[str]  # its sys.path
 
 
 @dataclass(frozen=True)
-class Ready:
-    """A process's answer to its Setup."""
+class ProcessReady:
+    """A process's answer to its ProcessSetup."""
 
     signatures: dict[int, Signature]
     source_files: list[Path]  # of the user's modules that it has imported
@@ -48,7 +48,7 @@ class RewardLog:
 
 
 @dataclass(frozen=True)
-class Request:
+class CallRequest:
     """A call of a reward or a tool."""
 
     function: int
@@ -74,11 +74,11 @@ class Envelope:
     """A request on its way. The process answers with the pair of `number` and a Result."""
 
     number: int
-    request: Request | EpisodeRequest
+    request: CallRequest | EpisodeRequest
     timeout: float
 
 
-class Chat(list[dict[str, Any]]):
+class CompletionMessages(list[dict[str, Any]]):
     """A completion's messages. A reward that searched them as a text would always give 0."""
 
     def __contains__(self, item: object) -> bool:

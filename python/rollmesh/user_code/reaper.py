@@ -14,7 +14,7 @@ _TRACKER = "multiprocessing.resource_tracker"
 _TRACKER_SECONDS = 1
 
 
-def fork_under_keeper(parent: int, descriptor: int) -> None:
+def fork_under_reaper(parent: int, descriptor: int) -> None:
     """Returns in a child, which alone keeps `descriptor` open.
 
     This process stays behind and runs no user's code. When the child ends, `parent` dies or SIGTERM
@@ -24,16 +24,16 @@ def fork_under_keeper(parent: int, descriptor: int) -> None:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     linux.die_with_parent(parent, signal.SIGTERM)
     linux.adopt_orphans()
-    keeper = os.getpid()
+    reaper = os.getpid()
     if child := os.fork():
         os.close(descriptor)
-        _keep(child)
-    os.setpgid(0, 0)  # so that a function which kills its own group spares the keeper
-    linux.die_with_parent(keeper)
+        _supervise(child)
+    os.setpgid(0, 0)  # so that a function which kills its own group spares the reaper
+    linux.die_with_parent(reaper)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _keep(child: int) -> NoReturn:
+def _supervise(child: int) -> NoReturn:
     while signal.sigwait(_SIGNALS) == signal.SIGCHLD and child not in _reap():
         pass
     deadline = time.monotonic() + _TRACKER_SECONDS
@@ -61,7 +61,7 @@ def _has_children() -> bool:
 
 
 def _kill_descendants(*, spares_tracker: bool) -> None:
-    import psutil  # most keepers end with nothing to kill
+    import psutil  # most reapers end with nothing to kill
 
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):

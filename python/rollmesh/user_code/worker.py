@@ -14,21 +14,21 @@ from rollmesh.system.streams import protect_output
 from rollmesh.user_code.episodes import host_episodes, list_reset_parameters
 from rollmesh.user_code.loading import list_users_files, load_function
 from rollmesh.user_code.protocol import (
+    CallRequest,
     Failure,
-    Kind,
-    Ready,
-    Request,
+    FunctionKind,
+    ProcessReady,
+    ProcessSetup,
     Result,
-    Setup,
     Signature,
 )
-from rollmesh.user_code.reaper import fork_under_keeper
+from rollmesh.user_code.reaper import fork_under_reaper
 from rollmesh.user_code.results import read_error, read_scores, read_tool_result
 
 
 def serve(connection: Connection) -> None:
-    """Answers its Setup with Ready or a Failure, and then each Envelope, until None comes."""
-    setup: Setup = connection.recv()
+    """Answers the setup with ProcessReady or a Failure, and then each Envelope until None comes."""
+    setup: ProcessSetup = connection.recv()
     sys.path[:] = setup.path
     try:
         functions = {index: load_function(setup.kind, name) for index, name in setup.names.items()}
@@ -43,7 +43,7 @@ def serve(connection: Connection) -> None:
     except InputError as error:
         connection.send(Failure(str(error)))
         return
-    connection.send(Ready(signatures, list_users_files()))
+    connection.send(ProcessReady(signatures, list_users_files()))
     with asyncio.Runner() as runner:  # one loop for all calls: clients and semaphores bind to it
         if setup.kind == "environment":
             runner.run(host_episodes(connection, functions[0]))
@@ -66,7 +66,7 @@ def _describe(parameters: Sequence[inspect.Parameter]) -> Signature:
 
 
 def _call(
-    kind: Kind, function: Callable[..., Any], request: Request, runner: asyncio.Runner
+    kind: FunctionKind, function: Callable[..., Any], request: CallRequest, runner: asyncio.Runner
 ) -> Result:
     if request.arguments is None:
         return _make_schema(function)
@@ -97,7 +97,7 @@ def _make_schema(function: Callable[..., Any]) -> Result:
 if __name__ == "__main__":
     parent, descriptor = map(int, sys.argv[1:])
     os.set_inheritable(descriptor, False)
-    fork_under_keeper(parent, descriptor)
+    fork_under_reaper(parent, descriptor)
     protect_output()
     with contextlib.suppress(EOFError, ConnectionError):
         serve(Connection(descriptor))

@@ -10,7 +10,12 @@ import unicodedata
 from collections.abc import Iterator
 
 from rollmesh.data.chat.messages import Chat, Message
-from rollmesh.data.chat.template import MARKER, STAND_IN, ChatTemplate, count_common
+from rollmesh.data.chat.template import (
+    MARKER,
+    PLACEHOLDER_REPLY,
+    ChatTemplate,
+    common_prefix_length,
+)
 from rollmesh.errors import InputError
 
 _OPEN, _CLOSE = "<think>", "</think>"
@@ -18,8 +23,8 @@ _REASONING = re.compile(rf".*{_CLOSE}\s*|\s*{_OPEN}.*", re.DOTALL)
 _BEFORE = "0123before3210"
 
 
-def write_turn(template: ChatTemplate, history: Chat, asking: str, turn: Message) -> str:
-    """The text that follows `asking`, up to and with whatever the template closes the turn with."""
+def render_turn(template: ChatTemplate, history: Chat, prompt_text: str, turn: Message) -> str:
+    """The text that follows `prompt_text`, up to and including what closes the turn."""
     for call in turn.get("tool_calls", ()):
         if not isinstance(call["function"]["arguments"], dict):
             raise InputError(
@@ -27,27 +32,27 @@ def write_turn(template: ChatTemplate, history: Chat, asking: str, turn: Message
                 "Correct them, or give the turn `weight: 0`."
             )
     closed = template.render(history.with_messages([*history.messages, turn]), "closed")
-    if closed.startswith(asking):
-        said = closed[len(asking) :]
-        is_left_open = asking.rstrip().endswith(_OPEN) and _CLOSE not in said
-        if not is_left_open and not _find_missing(turn, said):
-            return said
-    said = _assemble_turn(template, history, asking, turn)
-    if missing := _find_missing(turn, said):
+    if closed.startswith(prompt_text):
+        turn_text = closed[len(prompt_text) :]
+        is_left_open = prompt_text.rstrip().endswith(_OPEN) and _CLOSE not in turn_text
+        if not is_left_open and not _find_missing(turn, turn_text):
+            return turn_text
+    turn_text = _assemble_turn(template, history, prompt_text, turn)
+    if missing := _find_missing(turn, turn_text):
         raise InputError(
             f"the chat template leaves out {missing}, so it cannot be trained on. Remove that, or "
             "name another template in `chat_template`."
         )
-    return said
+    return turn_text
 
 
-def squeeze(text: str) -> str:
+def normalize_text(text: str) -> str:
     """Without what templates and tokenizers may change freely: spacing, and Unicode's forms."""
     return "".join(unicodedata.normalize("NFKD", text).split())
 
 
-def _assemble_turn(template: ChatTemplate, history: Chat, asking: str, turn: Message) -> str:
-    """For a template under which the finished conversation does not simply continue `asking`."""
+def _assemble_turn(template: ChatTemplate, history: Chat, prompt_text: str, turn: Message) -> str:
+    """For a template under which the finished conversation does not continue `prompt_text`."""
     *earlier, last = history.messages
     # The mark shows where the history ends, however the template has rewritten it.
     marked = [*earlier, last | {"content": last["content"] + _BEFORE}]
@@ -57,20 +62,20 @@ def _assemble_turn(template: ChatTemplate, history: Chat, asking: str, turn: Mes
         return template.render(chat, "closed" if turns else "reply").rpartition(_BEFORE)[2]
 
     request, whole = render_after_history(), render_after_history(turn)
-    opens = asking.rstrip().endswith(_OPEN)
-    said = whole.removeprefix(request)
+    opens = prompt_text.rstrip().endswith(_OPEN)
+    turn_text = whole.removeprefix(request)
     if (
         whole.startswith(request)
-        and not _find_missing(turn, said)
-        and (_CLOSE in said or not opens)
+        and not _find_missing(turn, turn_text)
+        and (_CLOSE in turn_text or not opens)
     ):
-        return said
+        return turn_text
 
     reasoning, answer = _split_reasoning(template, turn)
-    header, marker, _ = render_after_history(STAND_IN).partition(MARKER)
+    header, marker, _ = render_after_history(PLACEHOLDER_REPLY).partition(MARKER)
     bare = render_after_history(answer)
     # What leads to a turn's text, such as a space, may be absent before a call.
-    start = count_common([header, bare])
+    start = common_prefix_length([header, bare])
     if not marker or header[start:].strip():
         raise InputError(
             "the chat template writes this turn in a way that cannot follow the text that asks "
@@ -79,10 +84,10 @@ def _assemble_turn(template: ChatTemplate, history: Chat, asking: str, turn: Mes
     if opens:
         thoughts = reasoning.lstrip().removeprefix(_OPEN) if reasoning else f"\n{_CLOSE}\n\n"
         if reasoning:
-            thoughts = thoughts.removeprefix(asking[len(asking.rstrip()) :])
+            thoughts = thoughts.removeprefix(prompt_text[len(prompt_text.rstrip()) :])
         return thoughts + bare[start:]
-    if asking.rstrip().endswith(_CLOSE):
-        if squeeze(reasoning).replace(_OPEN, "").replace(_CLOSE, ""):
+    if prompt_text.rstrip().endswith(_CLOSE):
+        if normalize_text(reasoning).replace(_OPEN, "").replace(_CLOSE, ""):
             raise InputError(
                 "it has reasoning, but the chat template asks for a turn with none. Remove the "
                 "reasoning, or switch thinking on in `chat_template_kwargs`."
@@ -102,11 +107,11 @@ def _split_reasoning(template: ChatTemplate, turn: Message) -> tuple[str, Messag
     return "", answer
 
 
-def _find_missing(turn: Message, said: str) -> str | None:
-    """A description of the first part of the turn that `said` lacks."""
-    if not turn.keys() & {"reasoning_content", "tool_calls"} and turn["content"] in said:
+def _find_missing(turn: Message, turn_text: str) -> str | None:
+    """A description of the first part of the turn that `turn_text` lacks."""
+    if not turn.keys() & {"reasoning_content", "tool_calls"} and turn["content"] in turn_text:
         return None
-    text = squeeze(said)
+    text = normalize_text(turn_text)
     parts = re.split(f"{_OPEN}|{_CLOSE}", turn["content"])
     for description, pieces in (
         ("the turn's `reasoning_content`", [turn.get("reasoning_content", "")]),
@@ -114,7 +119,7 @@ def _find_missing(turn: Message, said: str) -> str | None:
         *_list_calls(turn),
     ):
         # Each piece is used up, so that a short one is not found inside another.
-        for piece in map(squeeze, pieces):
+        for piece in map(normalize_text, pieces):
             if piece not in text:
                 return description
             text = text.replace(piece, "\0", 1) if piece else text

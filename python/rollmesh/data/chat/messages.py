@@ -7,7 +7,7 @@ In that form a message has a `role` and a string `content`. It may have `reasoni
 import json
 from typing import Any, NamedTuple
 
-from rollmesh.data.columns import Verbatim
+from rollmesh.data.columns import JsonObject
 from rollmesh.data.sources import json_rows
 from rollmesh.errors import InputError
 
@@ -108,7 +108,7 @@ def without_nulls(value: Any, keep: tuple[str, ...] = ()) -> Any:
     """Drops the keys whose value is null, at any depth, but for those in `keep`."""
     if isinstance(value, list):
         return [without_nulls(item, keep) for item in value]
-    if not isinstance(value, dict) or isinstance(value, Verbatim):
+    if not isinstance(value, dict) or isinstance(value, JsonObject):
         return value
     return {
         key: without_nulls(item, keep)

@@ -16,8 +16,8 @@ Ending = Literal["reply", "continue", "closed"]
 
 # It stands in for a message's text, to find where the template puts that.
 MARKER = "0123marker3210"
-STAND_IN: Message = {"role": "assistant", "content": MARKER}
-QUESTION: Message = {"role": "user", "content": "?"}
+PLACEHOLDER_REPLY: Message = {"role": "assistant", "content": MARKER}
+PLACEHOLDER_QUESTION: Message = {"role": "user", "content": "?"}
 
 # transformers gives templates a `strftime_now` that reads the clock, and lets no function be
 # passed in its place. This macro hides it.
@@ -79,7 +79,7 @@ class ChatTemplate:
             ) from None
         return text
 
-    def ask(self, chat: Chat, *, continues: bool = False, shown: int = 0) -> str:
+    def render_prompt(self, chat: Chat, *, continues: bool = False, shown: int = 0) -> str:
         """The text that the model is given to write its next turn, or to finish the last one.
 
         It refuses a chat of which the template passes something over. The first `shown` messages
@@ -100,12 +100,14 @@ class ChatTemplate:
     @functools.cached_property
     def turn_footer(self) -> str:
         """The part of `footer` that it also writes when the conversation goes on."""
-        going_on = self._write_after_turn([QUESTION])
-        return self.footer[: count_common([self.footer, going_on])]
+        going_on = self._write_after_turn([PLACEHOLDER_QUESTION])
+        return self.footer[: common_prefix_length([self.footer, going_on])]
 
     def _write_after_turn(self, later: Messages) -> str:
         try:
-            return self.render(Chat([QUESTION, STAND_IN, *later]), "closed").partition(MARKER)[2]
+            return self.render(
+                Chat([PLACEHOLDER_QUESTION, PLACEHOLDER_REPLY, *later]), "closed"
+            ).partition(MARKER)[2]
         except InputError:
             return ""  # the chats that it is given will name the fault
 
@@ -148,7 +150,7 @@ def find_hidden_tool(tools: list[Any] | None, text: str) -> str | None:
     return next((name for name in map(name_tool, tools or ()) if name not in text), None)
 
 
-def count_common(sequences: Sequence[Sequence[object]]) -> int:
+def common_prefix_length(sequences: Sequence[Sequence[object]]) -> int:
     """The length of the prefix that they all have."""
     columns = zip(*sequences, strict=False)
     differing = (

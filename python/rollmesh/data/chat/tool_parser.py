@@ -16,14 +16,14 @@ _WRAPPED_CALLS = re.compile(
 )
 
 
-class _Call(NamedTuple):
+class _ParsedCall(NamedTuple):
     name: str
     arguments: dict[str, object]
     start: int
     end: int
 
 
-def find_calls(text: str) -> Iterator[tuple[str, dict[str, object]]]:
+def find_tool_calls(text: str) -> Iterator[tuple[str, dict[str, object]]]:
     """The name and the arguments of each call after the reasoning."""
     for call in _locate_calls(text.rpartition(_END_OF_REASONING)[2]):
         yield call.name, call.arguments
@@ -53,7 +53,7 @@ def parse_turn(text: str) -> dict[str, Any]:
     return message
 
 
-def _locate_calls(text: str) -> Iterator[_Call]:
+def _locate_calls(text: str) -> Iterator[_ParsedCall]:
     """Every family writes a call as JSON with a name and arguments. What surrounds it differs."""
     decoder = json.JSONDecoder()
     position = 0
@@ -66,7 +66,7 @@ def _locate_calls(text: str) -> Iterator[_Call]:
         if arguments is None and text[: opening.start()].rstrip().endswith("<tool_call>"):
             arguments = {}  # the tag leaves no doubt that this is a call
         if isinstance(call.get("name"), str) and isinstance(arguments, dict):
-            yield _Call(call["name"], arguments, opening.start(), end)
+            yield _ParsedCall(call["name"], arguments, opening.start(), end)
             position = end
         else:
             position = opening.end()

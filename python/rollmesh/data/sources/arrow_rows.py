@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.parquet
 from pyarrow import types
 
-from rollmesh.data.columns import MAX_DEPTH, Numbered, Verbatim
+from rollmesh.data.columns import MAX_DEPTH, JsonObject, NumberedRows
 from rollmesh.data.sources.json_rows import parse_json
 from rollmesh.errors import InputError, first_line
 
@@ -22,7 +22,7 @@ _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 Restore = Callable[[Any], Any]
 
 
-def open_table(path: Path, is_parquet: bool) -> tuple[bool, Numbered]:
+def open_table(path: Path, is_parquet: bool) -> tuple[bool, NumberedRows]:
     """Whether the values may hold keys that the format filled in with null, and the rows."""
     with _naming_faults(path, is_parquet):
         schema, batches = _open_parquet(path) if is_parquet else _open_arrow(path)
@@ -86,7 +86,9 @@ def _list_inner_types(kind: Any) -> list[Any]:
     return [kind.field(index).type for index in range(kind.num_fields)]
 
 
-def _read_rows(path: Path, is_parquet: bool, fields: list[Any], batches: Iterator[Any]) -> Numbered:
+def _read_rows(
+    path: Path, is_parquet: bool, fields: list[Any], batches: Iterator[Any]
+) -> NumberedRows:
     names = [field.name for field in fields]
     restore = _plan_restoring(pyarrow.struct(fields))
     number = 0
@@ -138,4 +140,4 @@ def _decode_json(content: str) -> Any:
 def _mark_verbatim(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_mark_verbatim, value))
-    return Verbatim(value) if isinstance(value, dict) else value
+    return JsonObject(value) if isinstance(value, dict) else value

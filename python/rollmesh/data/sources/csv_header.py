@@ -20,7 +20,7 @@ _USUAL_NAMES = ("id", "answer", "solution", "ground_truth", "completion", "respo
 _NOT_A_NAME = re.compile(r"(^|\s)[-#]?\d[\d.,/-]*($|\s)|[?!:]|\.$|.{65}")
 
 
-class Line(NamedTuple):
+class HeaderCandidate(NamedTuple):
     """One of a file's first lines, read as if it were the header."""
 
     number: int
@@ -40,14 +40,14 @@ class Line(NamedTuple):
     def holds_names(self) -> bool:
         return not any(map(_NOT_A_NAME.search, self.cells))
 
-    def has_room_for(self, row: "Line") -> bool:
+    def has_room_for(self, row: "HeaderCandidate") -> bool:
         is_parted_alike = self.delimiter == row.delimiter
         return is_parted_alike and row.width <= self.width <= len(row.cells)
 
 
 def find_header(
     path: Path, encoding: str, text_columns: Sequence[str], notes: list[str]
-) -> Line | None:
+) -> HeaderCandidate | None:
     """None for a blank file. Titles, which are passed over, are quoted in `notes`."""
     with contextlib.closing(text.read_pieces(path, encoding)) as pieces:
         numbered = enumerate(text.join_lines(pieces, path), 1)
@@ -77,12 +77,14 @@ def find_header(
     )
 
 
-def _read_line(top: Sequence[tuple[int, str]], path: Path, text_columns: Sequence[str]) -> Line:
+def _read_line(
+    top: Sequence[tuple[int, str]], path: Path, text_columns: Sequence[str]
+) -> HeaderCandidate:
     wanted = list(dict.fromkeys(map(plain_name, text_columns)))
     number, content = top[0][0], top[0][1].rstrip("\n")
     usual = "\t" if text.split_ending(path)[1] == ".tsv" else ","
 
-    def read(delimiter: str) -> Line:
+    def read(delimiter: str) -> HeaderCandidate:
         is_spaced = f"{delimiter} " in re.sub('"[^"]*"', "", content[:_SNIFFED_CHARACTERS])
         reader = csv.reader(
             (line for _, line in top), delimiter=delimiter, skipinitialspace=is_spaced
@@ -94,7 +96,7 @@ def _read_line(top: Sequence[tuple[int, str]], path: Path, text_columns: Sequenc
         names = [plain_name(cell) if len(cell) < _SNIFFED_CHARACTERS else "" for cell in cells]
         texts = [at for each in wanted for at, name in enumerate(names) if name == each]
         known = texts + [at for at, name in enumerate(names) if name in _USUAL_NAMES]
-        return Line(number, content, delimiter, is_spaced, cells, texts, set(known))
+        return HeaderCandidate(number, content, delimiter, is_spaced, cells, texts, set(known))
 
     # Only this line is sniffed. Prose in the rows below would mislead any sniffer.
     sniffer = csv.Sniffer()
@@ -106,7 +108,9 @@ def _read_line(top: Sequence[tuple[int, str]], path: Path, text_columns: Sequenc
     return max(sniffed, read(usual), key=lambda line: bool(line.texts))
 
 
-def _count_signs_of_title(line: Line, below: Line, text_columns: Sequence[str]) -> int:
+def _count_signs_of_title(
+    line: HeaderCandidate, below: HeaderCandidate, text_columns: Sequence[str]
+) -> int:
     """Signs that `line` is a title and `below` the header, less signs that `line` is the header
     and `below` a row that holds a word such as `problem`. Two are enough; one leaves doubt."""
     is_another_shape = not line.has_room_for(below)

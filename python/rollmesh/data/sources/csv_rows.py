@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rollmesh.data.columns import Numbered, Values, plain_name
+from rollmesh.data.columns import NumberedRows, RowValues, plain_name
 from rollmesh.data.sources import text
-from rollmesh.data.sources.csv_header import Line, find_header
+from rollmesh.data.sources.csv_header import HeaderCandidate, find_header
 from rollmesh.errors import InputError
 
 _TOTALS = ("total", "totals", "grand_total")
@@ -16,7 +16,7 @@ _TOTALS = ("total", "totals", "grand_total")
 
 def read_table(
     path: Path, encoding: str, text_columns: Sequence[str], notes: list[str]
-) -> Numbered:
+) -> NumberedRows:
     """Goes through the file twice: a column holds numbers only if all its cells do."""
     csv.field_size_limit(text.MAX_LINE_CHARACTERS)
     if not (header := find_header(path, encoding, text_columns, notes)):
@@ -24,7 +24,7 @@ def read_table(
     names = _name_columns(header, text_columns, path)
     numeric = _find_numeric_columns(_read_cells(path, encoding, header), header, path, notes)
     for number, cells in _read_cells(path, encoding, header):
-        values: Values = {
+        values: RowValues = {
             name: (_read_number(cell) if index in numeric else cell) if cell else None
             for index, (name, cell) in enumerate(zip(names, cells, strict=False))
             if name
@@ -33,7 +33,7 @@ def read_table(
 
 
 def _find_numeric_columns(
-    rows: Iterator[tuple[int, list[str]]], header: Line, path: Path, notes: list[str]
+    rows: Iterator[tuple[int, list[str]]], header: HeaderCandidate, path: Path, notes: list[str]
 ) -> set[int]:
     """Names the cell that makes text of a column of mostly numbers: a reward may expect those."""
     columns = [at for at, name in enumerate(header.cells) if name and at != header.texts[0]]
@@ -60,7 +60,7 @@ def _find_numeric_columns(
     return set(columns) - set(first_texts)
 
 
-def _name_columns(header: Line, text_columns: Sequence[str], path: Path) -> list[str]:
+def _name_columns(header: HeaderCandidate, text_columns: Sequence[str], path: Path) -> list[str]:
     names = header.cells
     lowered = [name.lower() for name in names]
     if names[header.texts[0]] not in text_columns and len(set(lowered)) == len(set(names)):
@@ -73,7 +73,9 @@ def _name_columns(header: Line, text_columns: Sequence[str], path: Path) -> list
     return names
 
 
-def _read_cells(path: Path, encoding: str, header: Line) -> Iterator[tuple[int, list[str]]]:
+def _read_cells(
+    path: Path, encoding: str, header: HeaderCandidate
+) -> Iterator[tuple[int, list[str]]]:
     """Each row below the header, with the number of the line on which it starts."""
     width, named = len(header.cells), header.width
     with contextlib.closing(text.read_pieces(path, encoding)) as pieces:

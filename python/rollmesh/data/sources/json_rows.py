@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rollmesh.data.columns import MAX_DEPTH, Numbered, Values
+from rollmesh.data.columns import MAX_DEPTH, NumberedRows, RowValues
 from rollmesh.data.sources import text
 from rollmesh.errors import InputError
 
@@ -18,7 +18,7 @@ _HUGE_NUMBER = "has a number with thousands of digits. Put it in quotes."
 _WINDOW_CHARACTERS = 2**16
 
 
-def open_json(path: Path, encoding: str) -> tuple[str, Numbered]:
+def open_json(path: Path, encoding: str) -> tuple[str, NumberedRows]:
     """What the rows' numbers count, and the rows. The first characters decide, not the ending."""
     rest = text.read_pieces(path, encoding)
     blank_lines = 0
@@ -61,13 +61,13 @@ def _check_depth(value: Any, content: str) -> None:
         raise InputError(_TOO_DEEP)
 
 
-def _as_row(value: Any) -> Values:
+def _as_row(value: Any) -> RowValues:
     if not isinstance(value, dict):
         raise InputError('is not a JSON object. Write each row like {"prompt": "..."}.')
     return value
 
 
-def _read_lines(lines: Iterator[str], path: Path) -> Numbered:
+def _read_lines(lines: Iterator[str], path: Path) -> NumberedRows:
     for number, line in enumerate(lines, 1):
         if not line or line.isspace():
             continue
@@ -84,7 +84,7 @@ def _read_lines(lines: Iterator[str], path: Path) -> Numbered:
         yield number, row
 
 
-def _read_records(window: "_Window") -> Numbered:
+def _read_records(window: "_Window") -> NumberedRows:
     is_array = window.take("[")
     has_more = not (is_array and window.take("]"))
     number = 0
@@ -124,7 +124,7 @@ class _Window:
         self._at += is_there
         return is_there
 
-    def take_row(self, number: int) -> Values:
+    def take_row(self, number: int) -> RowValues:
         self.has_text()
         while True:
             try:
@@ -150,7 +150,7 @@ class _Window:
             f"{repr(found) if found else 'the end'}. Correct it there."
         )
 
-    def _decode_row(self, number: int) -> Values:
+    def _decode_row(self, number: int) -> RowValues:
         try:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)

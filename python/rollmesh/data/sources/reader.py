@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rollmesh.config.paths import BINARY_ENDINGS, ENDINGS, has_wildcard
-from rollmesh.config.recipe import Data
-from rollmesh.data.columns import Numbered
+from rollmesh.config.recipe import DataConfig
+from rollmesh.data.columns import NumberedRows
 from rollmesh.data.sources import folders, paths, text
 from rollmesh.data.sources.csv_rows import read_table
 from rollmesh.data.sources.json_rows import open_json
@@ -23,12 +23,12 @@ from rollmesh.errors import InputError, first_line
 
 
 @dataclasses.dataclass(eq=False)
-class Source:
+class DataFile:
     """One file. `rows` gives each row with its number, from 1, in units of `unit`."""
 
     name: str
     unit: str
-    rows: Numbered
+    rows: NumberedRows
     # Whether the format gives each object in a column every key that any has, filled with null.
     fills_nulls: bool = False
     # What the user must be told, such as which files were passed over. Whole once `rows` has ended.
@@ -38,7 +38,7 @@ class Source:
         return f"{self.name}, {self.unit} {position}"
 
 
-class _Part(NamedTuple):
+class _FileSlice(NamedTuple):
     """A file to read, or with a split such as `train[:100]` some of its rows."""
 
     path: Path
@@ -46,14 +46,14 @@ class _Part(NamedTuple):
     start: int = 0
     stop: int | None = None
 
-    def overlaps(self, other: "_Part") -> bool:
+    def overlaps(self, other: "_FileSlice") -> bool:
         stops = [stop for stop in (self.stop, other.stop) if stop is not None]
         return not stops or max(self.start, other.start) < min(stops)
 
 
 def open_sources(
-    names: Sequence[str], settings: Data, split: str, text_columns: Sequence[str]
-) -> Iterator[Source]:
+    names: Sequence[str], settings: DataConfig, split: str, text_columns: Sequence[str]
+) -> Iterator[DataFile]:
     """A table's header is the line that names one of `text_columns`. The cells of the first of
     them that it has stay text."""
     text.check_encoding(settings.encoding)
@@ -71,10 +71,10 @@ def open_sources(
             yield source
 
 
-def check_disjoint(settings: Data, text_columns: Sequence[str]) -> None:
+def check_disjoint(settings: DataConfig, text_columns: Sequence[str]) -> None:
     """Refuses a held-out file that `data.train` reaches too, by whatever path or link."""
 
-    def list_parts(names: Sequence[str], split: str) -> Iterator[tuple[object, str, _Part]]:
+    def list_parts(names: Sequence[str], split: str) -> Iterator[tuple[object, str, _FileSlice]]:
         for name in names:
             # Two data sets of the hub share no files, so there is no need to ask it.
             if os.path.isabs(name) or (name in settings.train and name in settings.eval):
@@ -82,7 +82,7 @@ def check_disjoint(settings: Data, text_columns: Sequence[str]) -> None:
                     status = _stat(part.path)
                     yield (status.st_dev, status.st_ino), name, part
 
-    held_out: dict[object, list[tuple[str, _Part]]] = {}
+    held_out: dict[object, list[tuple[str, _FileSlice]]] = {}
     for identity, name, part in list_parts(settings.eval, settings.eval_split):
         held_out.setdefault(identity, []).append((name, part))
     for identity, name, part in list_parts(
@@ -98,20 +98,20 @@ def check_disjoint(settings: Data, text_columns: Sequence[str]) -> None:
                 )
 
 
-def _is_in_both_on_purpose(name: str, settings: Data) -> bool:
+def _is_in_both_on_purpose(name: str, settings: DataConfig) -> bool:
     """To see that a model can learn its rows, people name one file, or one split, for both."""
     is_one_split = settings.train_split == settings.eval_split and not paths.is_pattern(name)
     is_in_both = name in settings.train and name in settings.eval
     return is_in_both and (os.path.isfile(name) or is_one_split)
 
 
-def open_file(path: Path, text_columns: Sequence[str], encoding: str = "utf-8") -> Source:
+def open_file(path: Path, text_columns: Sequence[str], encoding: str = "utf-8") -> DataFile:
     status = _stat(path)
     if not stat.S_ISREG(status.st_mode):
         raise InputError(f"{path} is not a regular file. Save the rows in one.")
     if status.st_size > text.MAX_FILE_BYTES:
         raise text.too_large(path)
-    source = Source(str(path), "line", iter(()))
+    source = DataFile(str(path), "line", iter(()))
     match ending := text.split_ending(path)[1]:
         case ".jsonl" | ".ndjson" | ".json":
             source.unit, rows = open_json(path, encoding)
@@ -131,7 +131,7 @@ def open_file(path: Path, text_columns: Sequence[str], encoding: str = "utf-8") 
     return source
 
 
-def _finish_rows(rows: Numbered, source: Source) -> Numbered:
+def _finish_rows(rows: NumberedRows, source: DataFile) -> NumberedRows:
     position = 0
     for position, values in rows:
         for name, value in values.items():
@@ -151,13 +151,13 @@ def _stat(path: Path) -> os.stat_result:
 
 
 def _find_parts(
-    name: str, settings: Data, split: str, text_columns: Sequence[str], notes: list[str]
-) -> list[_Part]:
+    name: str, settings: DataConfig, split: str, text_columns: Sequence[str], notes: list[str]
+) -> list[_FileSlice]:
     """A recipe's paths are absolute, so any other name is that of a hub data set."""
     if not os.path.isabs(name) or os.path.isdir(name):
         return _find_split(name, settings, split, text_columns, notes)
     if not paths.is_pattern(name):
-        return [_Part(Path(name), name)]
+        return [_FileSlice(Path(name), name)]
     matches = paths.match_pattern(Path("/"), name)
     inner_folders = {path for path in matches if os.path.isdir(path) and paths.is_searched(path)}
     files = [path for path in matches if path not in inner_folders]
@@ -168,7 +168,7 @@ def _find_parts(
     parts = []
     for path in matches:
         if path in kept:
-            parts.append(_Part(path, str(path)))
+            parts.append(_FileSlice(path, str(path)))
         elif path in inner_folders:
             parts += _find_split(str(path), settings, split, text_columns, notes)
     inner_names = [Path(paths.show_names(name, [part.path])) for part in parts]
@@ -182,21 +182,21 @@ def _find_parts(
 
 
 def _find_split(
-    name: str, settings: Data, split: str, text_columns: Sequence[str], notes: list[str]
-) -> list[_Part]:
+    name: str, settings: DataConfig, split: str, text_columns: Sequence[str], notes: list[str]
+) -> list[_FileSlice]:
     """Of a folder or a hub data set. As in `datasets`, it may be `train[:90%]` or `train+test`."""
     folder = Path(name)
     splits = folders.list_splits(folder, settings.subset, notes) if folder.is_absolute() else None
 
-    def list_parts(plain_split: str) -> list[_Part]:
+    def list_parts(plain_split: str) -> list[_FileSlice]:
         if splits is not None:
             files = folders.choose_split(splits, plain_split, folder)
             folders.note_irregular_files(files, folder, notes)
-            return [_Part(path, str(path)) for path in files]
+            return [_FileSlice(path, str(path)) for path in files]
         from rollmesh.data.sources.hub import fetch_split
 
         fetched = fetch_split(name, settings.subset, plain_split, notes)
-        return list(itertools.starmap(_Part, fetched.items()))
+        return list(itertools.starmap(_FileSlice, fetched.items()))
 
     parts, read = [], set()
     for term in map(str.strip, split.split("+")):
@@ -216,8 +216,8 @@ def _find_split(
 
 
 def _slice(
-    parts: Sequence[_Part], term: str, encoding: str, text_columns: Sequence[str]
-) -> list[_Part]:
+    parts: Sequence[_FileSlice], term: str, encoding: str, text_columns: Sequence[str]
+) -> list[_FileSlice]:
     import datasets
 
     from rollmesh.data.sources.arrow_rows import count_rows

@@ -7,16 +7,16 @@ from typing import Any, ClassVar
 
 import torch
 
-from rollmesh.serving.diffusion.repository import Repository
+from rollmesh.serving.diffusion.repository import DiffusersRepository
 from rollmesh.stages.pipeline import Request, Stage
 
 
-class Part(Stage):
+class DiffusionStage(Stage):
     """Some components of a diffusers pipeline."""
 
     components: ClassVar[set[str]]
 
-    def __init__(self, repository: Repository) -> None:
+    def __init__(self, repository: DiffusersRepository) -> None:
         self.repository = repository
 
     def load(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -26,17 +26,13 @@ class Part(Stage):
         self.pipeline = self.repository.load(self.components, device, dtypes)
 
 
-class Encoder(Part):
+class Encoder(DiffusionStage):
     def step(self, requests: Sequence[Request]) -> None:
         prompts, negatives = (
             [each.inputs[key] for each in requests] for key in ("prompt", "negative_prompt")
         )
-        for request, wanted, unwanted in zip(
-            requests, *self.encode(prompts, negatives), strict=True
-        ):
-            request.finish(
-                wanted=wanted[None], unwanted=unwanted[None], **self.describe_more(request)
-            )
+        for request, cond, uncond in zip(requests, *self.encode(prompts, negatives), strict=True):
+            request.finish(cond=cond[None], uncond=uncond[None], **self.describe_more(request))
 
     def encode(self, prompts: list[str], negatives: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
         raise NotImplementedError
@@ -46,7 +42,7 @@ class Encoder(Part):
 
 
 @dataclasses.dataclass
-class Trajectory:
+class DenoisingState:
     """One request's way from noise. Each has a scheduler, so they can be at different steps."""
 
     scheduler: Any
@@ -68,7 +64,7 @@ class Trajectory:
         self.done += 1
 
 
-class Denoiser(Part):
+class Denoiser(DiffusionStage):
     def can_batch(self, first: Request, other: Request) -> bool:
         return bool(first.inputs["shape"] == other.inputs["shape"]) and is_guided(
             first
@@ -77,29 +73,31 @@ class Denoiser(Part):
     def step(self, requests: Sequence[Request]) -> None:
         for request in requests:
             request.state = request.state or self._begin(request)
-        wanted, unwanted = self.predict(requests)
+        cond, uncond = self.predict(requests)
         for index, request in enumerate(requests):
-            noise = wanted[index : index + 1]
-            if unwanted is not None:
-                away = unwanted[index : index + 1]
+            noise = cond[index : index + 1]
+            if uncond is not None:
+                away = uncond[index : index + 1]
                 noise = away + request.inputs["guidance_scale"] * (noise - away)
-            trajectory: Trajectory = request.state
-            trajectory.advance(noise)
-            steps = len(trajectory.scheduler.timesteps)
-            request.report({"step": trajectory.done, "steps": steps})
-            if trajectory.done == steps:
-                request.finish(latents=trajectory.latents)
+            state: DenoisingState = request.state
+            state.advance(noise)
+            steps = len(state.scheduler.timesteps)
+            request.report({"step": state.done, "steps": steps})
+            if state.done == steps:
+                request.finish(latents=state.latents)
 
-    def _begin(self, request: Request) -> Trajectory:
+    def _begin(self, request: Request) -> DenoisingState:
         scheduler = type(self.pipeline.scheduler).from_config(self.pipeline.scheduler.config)
         scheduler.set_timesteps(request.inputs["steps"], device=self.device)
         # On the CPU, so that a seed means the same on every device.
         generator = torch.Generator().manual_seed(request.inputs["seed"])
-        return Trajectory(
-            scheduler, generator, self.draw(request.inputs["shape"], scheduler, generator)
+        return DenoisingState(
+            scheduler, generator, self.sample_noise(request.inputs["shape"], scheduler, generator)
         )
 
-    def draw(self, shape: list[int], scheduler: Any, generator: torch.Generator) -> torch.Tensor:
+    def sample_noise(
+        self, shape: list[int], scheduler: Any, generator: torch.Generator
+    ) -> torch.Tensor:
         raise NotImplementedError
 
     def predict(self, requests: Sequence[Request]) -> tuple[torch.Tensor, torch.Tensor | None]:

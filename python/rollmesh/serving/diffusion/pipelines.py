@@ -2,13 +2,13 @@
 
 import diffusers
 
-from rollmesh.serving.diffusion.repository import Repository
-from rollmesh.serving.diffusion.stable_diffusion import open_stable
+from rollmesh.serving.diffusion.repository import DiffusersRepository
+from rollmesh.serving.diffusion.stable_diffusion import open_stable_diffusion
 from rollmesh.serving.diffusion.wan import open_wan
 from rollmesh.stages.pipeline import Pipeline
 
 _OPENERS = {
-    "StableDiffusionPipeline": open_stable,
+    "StableDiffusionPipeline": open_stable_diffusion,
     "WanPipeline": open_wan,
     "WanImageToVideoPipeline": open_wan,
 }
@@ -19,7 +19,7 @@ for _name in _OPENERS:
 
 
 def open_pipeline(name: str, max_pixels: str) -> Pipeline:
-    repository = Repository(name)
+    repository = DiffusersRepository(name)
     kind = str(repository.index.get("_class_name"))
     if kind not in _OPENERS:
         raise repository.refuse(f"{kind}, unlike {', '.join(_OPENERS)},")

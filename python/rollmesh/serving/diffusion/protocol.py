@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from rollmesh.serving.errors import ApiError, Body
+from rollmesh.serving.errors import ApiError, RequestBody
 
 Prompt = Annotated[str, Field(max_length=32_000)]
 
 
-class Picture(Body):
+class ImageRequest(RequestBody):
     prompt: Prompt
     negative_prompt: Prompt = ""
     size: str = "auto"
@@ -51,7 +51,7 @@ class Picture(Body):
         return self.model_dump(exclude={"size", "image"}) | {"width": width, "height": height}
 
 
-class Video(Picture):
+class VideoRequest(ImageRequest):
     guidance_scale: Annotated[float, Field(ge=0, le=100)] = 5
     frames: Annotated[
         int, Field(ge=1, le=241, validation_alias=AliasChoices("frames", "num_frames"))
@@ -59,5 +59,5 @@ class Video(Picture):
     fps: Annotated[int, Field(ge=1, le=120)] = 16
 
 
-class Animation(Video):
+class ImageToVideoRequest(VideoRequest):
     image: str

@@ -10,14 +10,14 @@ from rollmesh.errors import InputError, first_line
 from rollmesh.models.model_files import ModelFiles
 
 
-class Repository:
+class DiffusersRepository:
     def __init__(self, name: str) -> None:
         self.name = name
         self._files = ModelFiles(name, first="model_index.json")
         self.index = self.read_config("model_index.json")
 
     def read_config(self, filename: str) -> dict[str, Any]:
-        with self._files.naming():
+        with self._files.prefixing_errors():
             if (config := self._files.read_json(filename)) is None:
                 raise InputError(
                     f"there is no {filename}. Save the whole pipeline with `save_pretrained`."

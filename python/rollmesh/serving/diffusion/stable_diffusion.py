@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import torch
 
 from rollmesh.serving.diffusion import base, media
-from rollmesh.serving.diffusion.protocol import Picture
-from rollmesh.serving.diffusion.repository import Repository
-from rollmesh.serving.errors import read_form
+from rollmesh.serving.diffusion.protocol import ImageRequest
+from rollmesh.serving.diffusion.repository import DiffusersRepository
+from rollmesh.serving.errors import parse_body
 from rollmesh.stages.pipeline import Pipeline, Request
 
 
@@ -16,8 +16,8 @@ class _Encoder(base.Encoder):
     components: ClassVar = {"tokenizer", "text_encoder"}
 
     def encode(self, prompts: list[str], negatives: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
-        wanted, unwanted = self.pipeline.encode_prompt(prompts, self.device, 1, True, negatives)
-        return wanted, unwanted
+        cond, uncond = self.pipeline.encode_prompt(prompts, self.device, 1, True, negatives)
+        return cond, uncond
 
     def describe_more(self, request: Request) -> dict[str, Any]:
         """The encoder reads only so many tokens. The client is told what was left of its prompt."""
@@ -33,7 +33,9 @@ class _Encoder(base.Encoder):
 class _Denoiser(base.Denoiser):
     components: ClassVar = {"unet", "scheduler"}
 
-    def draw(self, shape: list[int], scheduler: Any, generator: torch.Generator) -> torch.Tensor:
+    def sample_noise(
+        self, shape: list[int], scheduler: Any, generator: torch.Generator
+    ) -> torch.Tensor:
         noise = torch.randn(shape, generator=generator, dtype=self.dtype).to(self.device)
         return noise.mul_(scheduler.init_noise_sigma)
 
@@ -43,7 +45,7 @@ class _Denoiser(base.Denoiser):
             [each.scheduler.scale_model_input(each.latents, each.time) for each in states]
         )
         times = torch.stack([each.time for each in states])
-        texts = ["unwanted", "wanted"] if base.is_guided(requests[0]) else ["wanted"]
+        texts = ["uncond", "cond"] if base.is_guided(requests[0]) else ["cond"]
         noise = self.pipeline.unet(
             torch.cat([latents] * len(texts)),
             times.repeat(len(texts)),
@@ -53,7 +55,7 @@ class _Denoiser(base.Denoiser):
         return noise[-1], noise[0] if len(texts) > 1 else None
 
 
-class _Decoder(base.Part):
+class _Decoder(base.DiffusionStage):
     components: ClassVar = {"vae", "safety_checker", "feature_extractor"}
 
     def can_batch(self, first: Request, other: Request) -> bool:
@@ -76,7 +78,7 @@ class _Decoder(base.Part):
             )
 
 
-def open_stable(repository: Repository, max_pixels: int) -> Pipeline:
+def open_stable_diffusion(repository: DiffusersRepository, max_pixels: int) -> Pipeline:
     unet, vae = (repository.read_config(f"{part}/config.json") for part in ("unet", "vae"))
     if unet.get("time_cond_proj_dim"):
         raise repository.refuse("guidance that is distilled into the UNet")
@@ -85,7 +87,9 @@ def open_stable(repository: Repository, max_pixels: int) -> Pipeline:
     height, width = [sizes] * 2 if isinstance(sizes, int) else sizes
 
     def prepare(fields: dict[str, Any]) -> dict[str, Any]:
-        inputs = read_form(Picture, fields).describe((width * scale, height * scale), 8, max_pixels)
+        inputs = parse_body(ImageRequest, fields).describe(
+            (width * scale, height * scale), 8, max_pixels
+        )
         return inputs | {
             "shape": [1, unet["in_channels"], inputs["height"] // scale, inputs["width"] // scale]
         }

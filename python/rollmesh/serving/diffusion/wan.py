@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import torch
 
 from rollmesh.serving.diffusion import base, media
-from rollmesh.serving.diffusion.protocol import Animation, Video
-from rollmesh.serving.diffusion.repository import Repository
-from rollmesh.serving.errors import ApiError, read_form
+from rollmesh.serving.diffusion.protocol import ImageToVideoRequest, VideoRequest
+from rollmesh.serving.diffusion.repository import DiffusersRepository
+from rollmesh.serving.errors import ApiError, parse_body
 from rollmesh.stages.pipeline import Pipeline, Request
 
 _PROMPT_TOKENS = 512
@@ -19,10 +19,10 @@ class _Encoder(base.Encoder):
     components: ClassVar = {"tokenizer", "text_encoder"}
 
     def encode(self, prompts: list[str], negatives: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
-        wanted, unwanted = self.pipeline.encode_prompt(
+        cond, uncond = self.pipeline.encode_prompt(
             prompts, negatives, max_sequence_length=_PROMPT_TOKENS, device=self.device
         )
-        return wanted, unwanted
+        return cond, uncond
 
 
 class _ImageEncoder(_Encoder):
@@ -53,7 +53,9 @@ class _ImageEncoder(_Encoder):
 class _Denoiser(base.Denoiser):
     components: ClassVar = {"transformer", "scheduler"}
 
-    def draw(self, shape: list[int], scheduler: Any, generator: torch.Generator) -> torch.Tensor:
+    def sample_noise(
+        self, shape: list[int], scheduler: Any, generator: torch.Generator
+    ) -> torch.Tensor:
         return torch.randn(shape, generator=generator).to(self.device)
 
     def predict(self, requests: Sequence[Request]) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -75,10 +77,10 @@ class _Denoiser(base.Denoiser):
             )[0]
             return noise
 
-        return under("wanted"), under("unwanted") if base.is_guided(requests[0]) else None
+        return under("cond"), under("uncond") if base.is_guided(requests[0]) else None
 
 
-class _Decoder(base.Part):
+class _Decoder(base.DiffusionStage):
     components: ClassVar = {"vae"}
 
     def step(self, requests: Sequence[Request]) -> None:
@@ -100,7 +102,7 @@ class _Decoder(base.Part):
             )
 
 
-def open_wan(repository: Repository, max_pixels: int) -> Pipeline:
+def open_wan(repository: DiffusersRepository, max_pixels: int) -> Pipeline:
     if repository.index.get("boundary_ratio") or repository.index.get("expand_timesteps"):
         raise repository.refuse("Wan 2.2")
     transformer, vae = (
@@ -112,23 +114,23 @@ def open_wan(repository: Repository, max_pixels: int) -> Pipeline:
     has_image = repository.index["_class_name"] == "WanImageToVideoPipeline"
 
     def prepare(fields: dict[str, Any]) -> dict[str, Any]:
-        form = read_form(Animation if has_image else Video, fields)
-        if (form.frames - 1) % time:
+        body = parse_body(ImageToVideoRequest if has_image else VideoRequest, fields)
+        if (body.frames - 1) % time:
             raise ApiError(
                 400,
                 f"`frames` must be one more than a multiple of {time}, such as 81.",
                 param="frames",
             )
-        inputs = form.describe(_SIZE, space * transformer["patch_size"][1], max_pixels)
+        inputs = body.describe(_SIZE, space * transformer["patch_size"][1], max_pixels)
         inputs["shape"] = [
             1,
             vae["z_dim"],
-            1 + form.frames // time,
+            1 + body.frames // time,
             inputs["height"] // space,
             inputs["width"] // space,
         ]
-        if isinstance(form, Animation):
-            inputs["image"] = media.check_image(form.image, max_pixels)
+        if isinstance(body, ImageToVideoRequest):
+            inputs["image"] = media.check_image(body.image, max_pixels)
         return inputs
 
     stages = {

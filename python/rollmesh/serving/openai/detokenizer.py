@@ -20,13 +20,13 @@ class Token(NamedTuple):
 
 
 @dataclasses.dataclass
-class Piece:
+class ChoiceDelta:
     text: str = ""
     tokens: list[Token] = dataclasses.field(default_factory=list)
     finish: str | None = None
 
 
-class Choice:
+class IncrementalDetokenizer:
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], before: Sequence[int]) -> None:
         """`before` is the prompt, if the text continues it."""
         self._tokenizer, self._stops = tokenizer, stops
@@ -36,7 +36,7 @@ class Choice:
         self._read = len(self._window)  # how many of those tokens have become text
         self._held = ""  # what may be the start of a stop string
         self._length = 0
-        self._piece = Piece()
+        self._delta = ChoiceDelta()
         self.finish: str | None = None
         self.is_cut = False  # it ended here, while the engine went on
 
@@ -51,7 +51,7 @@ class Choice:
             return
         # The garbage collector stops following tuples of numbers, and an answer may have millions.
         pairs = tuple((each, value) for each, value in alternatives)
-        self._piece.tokens.append(Token(token, log_prob, pairs, self._length))
+        self._delta.tokens.append(Token(token, log_prob, pairs, self._length))
         is_end = finish == "stop" and token in self._tokenizer.end_ids
         if not is_end and token not in self._tokenizer.special_tokens:
             self._window.append(token)
@@ -60,15 +60,15 @@ class Choice:
         text = self._held + new
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             text, self.is_cut, finish = text[: min(found)], finish is None, "stop"
-        kept = len(text) if finish else self._find_doubt(text)
-        self._piece.text += text[:kept]
+        kept = len(text) if finish else self._find_partial_stop(text)
+        self._delta.text += text[:kept]
         self._held = text[kept:]
-        self.finish = self._piece.finish = finish
+        self.finish = self._delta.finish = finish
 
-    def take(self) -> Piece:
+    def take(self) -> ChoiceDelta:
         """What is new since the last time."""
-        piece, self._piece = self._piece, Piece()
-        return piece
+        delta, self._delta = self._delta, ChoiceDelta()
+        return delta
 
     def _decode(self, *, is_last: bool) -> str:
         known = self._tokenizer.decode(self._window[: self._read])
@@ -80,7 +80,7 @@ class Choice:
         self._read = len(self._window)
         return text[len(known) :]
 
-    def _find_doubt(self, text: str) -> int:
+    def _find_partial_stop(self, text: str) -> int:
         """Where the text begins to look like the start of a stop string."""
         ends = (
             at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)

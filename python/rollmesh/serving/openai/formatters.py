@@ -7,93 +7,99 @@ import functools
 from typing import Any
 
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.serving.openai.detokenizer import Piece
-from rollmesh.serving.openai.protocol import Chat, Completion, Sampled
-from rollmesh.serving.openai.tool_calls import CallReader
+from rollmesh.serving.openai.detokenizer import ChoiceDelta
+from rollmesh.serving.openai.protocol import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    SamplingRequest,
+)
+from rollmesh.serving.openai.tool_calls import StreamingToolParser
 
 
 @functools.lru_cache(2**18)
-def _spell(tokenizer: Tokenizer, token: int) -> bytes:
-    return tokenizer.spell(token)
+def _token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
+    return tokenizer.token_bytes(token)
 
 
-def _describe_any(form: Sampled, index: int, piece: Piece) -> dict[str, Any]:
-    ids = {"token_ids": (token.id for token in piece.tokens)} if form.return_token_ids else {}
-    return {"index": index, "finish_reason": piece.finish, "logprobs": None, **ids}
+def _describe_any(body: SamplingRequest, index: int, delta: ChoiceDelta) -> dict[str, Any]:
+    ids = {"token_ids": (token.id for token in delta.tokens)} if body.return_token_ids else {}
+    return {"index": index, "finish_reason": delta.finish, "logprobs": None, **ids}
 
 
-class CompletionShape:
+class CompletionFormatter:
     prefix, whole, chunk = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, form: Completion, tokenizer: Tokenizer, prompts: list[list[int]]) -> None:
-        self.form, self._tokenizer = form, tokenizer
-        self.alternatives = form.logprobs or 0
+    def __init__(
+        self, body: CompletionRequest, tokenizer: Tokenizer, prompts: list[list[int]]
+    ) -> None:
+        self.body, self._tokenizer = body, tokenizer
+        self.alternatives = body.logprobs or 0
         self.reads_calls = False
         # Each is sent once.
         self._echoes = {
-            (number * form.n) + sample: text
-            for number, text in enumerate(map(tokenizer.decode, prompts if form.echo else ()))
-            for sample in range(form.n)
+            (number * body.n) + sample: text
+            for number, text in enumerate(map(tokenizer.decode, prompts if body.echo else ()))
+            for sample in range(body.n)
         }
 
-    def describe(self, index: int, piece: Piece) -> dict[str, Any]:
-        choice = _describe_any(self.form, index, piece) | {
-            "text": self._echoes.pop(index, "") + piece.text
+    def describe(self, index: int, delta: ChoiceDelta) -> dict[str, Any]:
+        choice = _describe_any(self.body, index, delta) | {
+            "text": self._echoes.pop(index, "") + delta.text
         }
-        if self.form.logprobs is not None:
+        if self.body.logprobs is not None:
             choice["logprobs"] = {
-                "tokens": (self._name(token.id) for token in piece.tokens),
-                "token_logprobs": (token.log_prob for token in piece.tokens),
+                "tokens": (self._name(token.id) for token in delta.tokens),
+                "token_logprobs": (token.log_prob for token in delta.tokens),
                 "top_logprobs": (
                     {
                         self._name(each): value
                         for each, value in (*token.alternatives, (token.id, token.log_prob))
                     }
-                    for token in piece.tokens
+                    for token in delta.tokens
                 ),
-                "text_offset": (token.offset for token in piece.tokens),
+                "text_offset": (token.offset for token in delta.tokens),
             }
         return choice
 
     def _name(self, token: int) -> str:
-        data = _spell(self._tokenizer, token)
+        data = _token_bytes(self._tokenizer, token)
         try:
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-class ChatShape:
+class ChatFormatter:
     prefix, whole, chunk = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, form: Chat, tokenizer: Tokenizer) -> None:
-        self.form, self._tokenizer = form, tokenizer
-        self.alternatives = form.top_logprobs
-        self.reads_calls = bool(form.tools)
-        self._readers: dict[int, CallReader] = {}
+    def __init__(self, body: ChatCompletionRequest, tokenizer: Tokenizer) -> None:
+        self.body, self._tokenizer = body, tokenizer
+        self.alternatives = body.top_logprobs
+        self.reads_calls = bool(body.tools)
+        self._readers: dict[int, StreamingToolParser] = {}
 
-    def describe(self, index: int, piece: Piece) -> dict[str, Any]:
+    def describe(self, index: int, delta: ChoiceDelta) -> dict[str, Any]:
         message: dict[str, Any] = {}
         if index not in self._readers:
-            message["role"], self._readers[index] = "assistant", CallReader(self.form)
+            message["role"], self._readers[index] = "assistant", StreamingToolParser(self.body)
         message["content"], calls = self._readers[index].read(
-            piece.text, is_last=bool(piece.finish)
+            delta.text, is_last=bool(delta.finish)
         )
         if calls:
             message["tool_calls"] = [call | {"index": at} for at, call in enumerate(calls)]
-            piece.finish = "tool_calls"
-        choice = _describe_any(self.form, index, piece) | {
-            "delta" if self.form.stream else "message": message
+            delta.finish = "tool_calls"
+        choice = _describe_any(self.body, index, delta) | {
+            "delta" if self.body.stream else "message": message
         }
-        if self.form.logprobs:
+        if self.body.logprobs:
             content = (
                 self._rate(token.id, token.log_prob)
                 | {"top_logprobs": [self._rate(*each) for each in token.alternatives]}
-                for token in piece.tokens
+                for token in delta.tokens
             )
             choice["logprobs"] = {"content": content, "refusal": None}
         return choice
 
     def _rate(self, token: int, log_prob: float) -> dict[str, Any]:
-        data = _spell(self._tokenizer, token)
+        data = _token_bytes(self._tokenizer, token)
         return {"token": data.decode(errors="replace"), "logprob": log_prob, "bytes": list(data)}

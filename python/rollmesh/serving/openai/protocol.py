@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
-from rollmesh.serving.errors import Body, check_size
+from rollmesh.serving.errors import RequestBody, check_size
 
 MOST_CHOICES = 128
 
@@ -16,7 +16,7 @@ T = TypeVar("T")
 # With one error, however many items are wrong.
 Items = Annotated[list[T], Field(fail_fast=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Alternatives = Annotated[int, Field(ge=0, le=20)]
+TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 Stop = Annotated[str, Field(max_length=256)]
 Ids = Items[Annotated[int, Field(strict=True)]]
 
@@ -27,13 +27,13 @@ def _list_stops(value: object) -> object:
     return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
 
 
-class StreamOptions(Body):
+class StreamOptions(RequestBody):
     include_usage: bool = False
     continuous_usage_stats: bool = False
     include_obfuscation: bool = False  # it would only add a field of padding
 
 
-class Sampled(Body):
+class SamplingRequest(RequestBody):
     model: str | None = None
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
     max_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -64,9 +64,9 @@ class Sampled(Body):
     prompt_cache_retention: Any = None
 
 
-class Completion(Sampled):
+class CompletionRequest(SamplingRequest):
     prompt: str | Items[str] | Ids | Items[Ids]
-    logprobs: Alternatives | None = None
+    logprobs: TopLogprobs | None = None
     echo: bool = False
     best_of: int = 1
     suffix: Literal[""] = ""
@@ -79,33 +79,33 @@ class Completion(Sampled):
         return value
 
 
-class Message(Body, extra="allow"):
+class ChatMessage(RequestBody, extra="allow"):
     """`rollmesh.data.chat.messages` reads the parts of its content, and its other fields."""
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Items[dict[str, Any]] = ""
 
 
-class PlainText(Body):
+class PlainText(RequestBody):
     type: Literal["text"]
 
 
-class Function(Body, extra="allow"):
+class FunctionDefinition(RequestBody, extra="allow"):
     name: str
     strict: Literal[False] = False
 
 
-class Tool(Body):
+class ToolDefinition(RequestBody):
     type: Literal["function"]
-    function: Function
+    function: FunctionDefinition
 
 
-class Chat(Sampled):
-    messages: Annotated[Items[Message], Field(min_length=1)]
+class ChatCompletionRequest(SamplingRequest):
+    messages: Annotated[Items[ChatMessage], Field(min_length=1)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
-    tools: Items[Tool] = []
+    top_logprobs: TopLogprobs = 0
+    tools: Items[ToolDefinition] = []
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: bool = True
     response_format: PlainText | None = None

@@ -7,12 +7,12 @@ from typing import Any, Generic, TypeVar
 
 from rollmesh._engine import core
 from rollmesh.config.recipe import Recipe
-from rollmesh.data.rows import Rows
+from rollmesh.data.rows import RowDataset
 from rollmesh.planning.job import Job
 from rollmesh.trainer import engine_settings
-from rollmesh.trainer.checkpoints import State
+from rollmesh.trainer.checkpoints import CheckpointState
 from rollmesh.trainer.ownership import OwnedFiles
-from rollmesh.trainer.trainable_model import Learner
+from rollmesh.trainer.trainable_model import TrainableModel
 
 T = TypeVar("T")
 Batches = Iterator[tuple[int, list[T]]]  # each with its number, from 1
@@ -23,22 +23,22 @@ CRITIC = "critic"
 class Algorithm(abc.ABC, Generic[T]):
     """Making one finds all that can be wrong with the input but for the weights, and plans."""
 
-    headline: str  # the key of an evaluation that sums it up
+    main_metric: str  # the key of an evaluation that sums it up
 
     def __init__(self, job: Job, recipe: Recipe) -> None:
         self.job = job
         self.recipe = recipe
-        self.learners: dict[str, Learner] = {}  # by their folder in a checkpoint
+        self.trainables: dict[str, TrainableModel] = {}  # by their folder in a checkpoint
         # With `max_staleness`, once it is loaded. Its weights belong in a checkpoint too.
-        self.lagging_sampler: core.Mirror | None = None
+        self.stale_sampler: core.Mirror | None = None
 
     @property
-    def policy(self) -> Learner:
-        return self.learners[""]
+    def policy(self) -> TrainableModel:
+        return self.trainables[""]
 
     @property
     @abc.abstractmethod
-    def data(self) -> dict[str, Rows[T]]:
+    def data(self) -> dict[str, RowDataset[T]]:
         """`train` and `eval`, where the run has them."""
 
     @abc.abstractmethod
@@ -46,7 +46,7 @@ class Algorithm(abc.ABC, Generic[T]):
         """Work on the batches to come, before the models that train take their room."""
 
     @abc.abstractmethod
-    def load(self, steps: int, checkpoint: Path | None, state: State) -> None: ...
+    def load(self, steps: int, checkpoint: Path | None, state: CheckpointState) -> None: ...
 
     @abc.abstractmethod
     def load_for_evaluation(self) -> None: ...
@@ -72,20 +72,22 @@ class Algorithm(abc.ABC, Generic[T]):
         """Of the user's code that the run calls."""
         return []
 
-    def _load_learner(
-        self, name: str, steps: int, checkpoint: Path | None, state: State
-    ) -> Learner:
+    def _load_trainable(
+        self, name: str, steps: int, checkpoint: Path | None, state: CheckpointState
+    ) -> TrainableModel:
         is_critic = name == CRITIC
         recipe = self.recipe
         lr = recipe.critic.lr if is_critic else recipe.optimizer.lr
-        learner = self.learners[name] = Learner(
+        trainable = self.trainables[name] = TrainableModel(
             self.job,
             "train_critic" if is_critic else "train",
             engine_settings.optimization(recipe.optimizer, lr, steps),
             scalar_head=is_critic or recipe.algorithm == "reward",
         )
         if checkpoint:
-            learner.resume(checkpoint / name, state.critic_updates if is_critic else state.updates)
+            trainable.resume(
+                checkpoint / name, state.critic_updates if is_critic else state.updates
+            )
         else:
-            learner.start()
-        return learner
+            trainable.start()
+        return trainable

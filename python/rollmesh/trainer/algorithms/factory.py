@@ -7,24 +7,28 @@ from typing import Any
 
 from rollmesh._engine import core
 from rollmesh.config.recipe import Recipe
-from rollmesh.config.unused_keys import find_idle_keys
-from rollmesh.planning.clusters import Cluster
-from rollmesh.planning.job import Earlier
+from rollmesh.config.unused_keys import find_unused_keys
+from rollmesh.planning.clusters import ClusterSpec
+from rollmesh.planning.job import ResumedChoices
 from rollmesh.trainer.algorithms.base import Algorithm
-from rollmesh.trainer.algorithms.offline import Offline
-from rollmesh.trainer.algorithms.online import Online
+from rollmesh.trainer.algorithms.offline import OfflineAlgorithm
+from rollmesh.trainer.algorithms.online import OnlineAlgorithm
 
 
 @contextlib.contextmanager
 def open_algorithm(
-    recipe: Recipe, place: core.Pool | Cluster, *, trains: bool, earlier: Earlier | None = None
+    recipe: Recipe,
+    place: core.Pool | ClusterSpec,
+    *,
+    trains: bool,
+    earlier: ResumedChoices | None = None,
 ) -> Iterator[Algorithm[Any]]:
     with contextlib.ExitStack() as stack:
         with _without_gc():
             algorithm: Algorithm[Any] = (
-                Online(recipe, place, stack, earlier, trains=trains)
+                OnlineAlgorithm(recipe, place, stack, earlier, trains=trains)
                 if recipe.is_online
-                else Offline(recipe, place, earlier, trains=trains)
+                else OfflineAlgorithm(recipe, place, earlier, trains=trains)
             )
         _announce(algorithm, trains)
         yield algorithm
@@ -48,7 +52,7 @@ def _announce(algorithm: Algorithm[Any], trains: bool) -> None:
     unplaced = (
         f"placement.{name}" for name, call in recipe.placement if call and name not in calls
     )
-    for key in (*find_idle_keys(recipe), *unplaced):
+    for key in (*find_unused_keys(recipe), *unplaced):
         progress.warn(f"`{key}` has no effect on this run of {recipe.algorithm}.")
 
 

@@ -9,27 +9,32 @@ from typing import Any
 from rollmesh._engine import core
 from rollmesh.config.recipe import Recipe
 from rollmesh.data.examples import Example, load_examples
-from rollmesh.data.rows import Rows
+from rollmesh.data.rows import RowDataset
 from rollmesh.errors import InputError
-from rollmesh.planning.clusters import Cluster
-from rollmesh.planning.job import Earlier, Job
-from rollmesh.planning.workloads import Sizes, plan_offline
+from rollmesh.planning.clusters import ClusterSpec
+from rollmesh.planning.job import Job, ResumedChoices
+from rollmesh.planning.workloads import SequenceLengths, plan_offline
 from rollmesh.system.json_lines import read_log, to_json_lines
 from rollmesh.trainer import engine_settings
 from rollmesh.trainer.algorithms.base import Algorithm, Batches, Observe
-from rollmesh.trainer.checkpoints import State
+from rollmesh.trainer.checkpoints import CheckpointState
 from rollmesh.trainer.ownership import OwnedFiles
 
 # Enough to keep every replica busy, and few enough for the progress to show.
 _ROWS_PER_REPLICA = 32
 
 
-class Offline(Algorithm[Example]):
-    headline = "loss"
-    _mirror: core.Mirror
+class OfflineAlgorithm(Algorithm[Example]):
+    main_metric = "loss"
+    _replica: core.Mirror
 
     def __init__(
-        self, recipe: Recipe, place: core.Pool | Cluster, earlier: Earlier | None, *, trains: bool
+        self,
+        recipe: Recipe,
+        place: core.Pool | ClusterSpec,
+        earlier: ResumedChoices | None,
+        *,
+        trains: bool,
     ) -> None:
         if recipe.algorithm == "dpo" and not trains:
             raise InputError(
@@ -53,11 +58,11 @@ class Offline(Algorithm[Example]):
             else longest - 1
         )
         first = next(iter(self._data.values()))
-        sizes = Sizes(longest - answer, first.mean_prompt, answer + 1, first.mean_answer)
+        sizes = SequenceLengths(longest - answer, first.mean_prompt, answer + 1, first.mean_answer)
         plan_offline(job, recipe, sizes, trains=trains)
 
     @property
-    def data(self) -> dict[str, Rows[Example]]:
+    def data(self) -> dict[str, RowDataset[Example]]:
         return dict(self._data)
 
     def prepare(
@@ -92,10 +97,10 @@ class Offline(Algorithm[Example]):
             for row in wanted[key]
         }
 
-    def load(self, steps: int, checkpoint: Path | None, state: State) -> None:
-        learner = self._load_learner("", steps, checkpoint, state)
+    def load(self, steps: int, checkpoint: Path | None, state: CheckpointState) -> None:
+        trainable = self._load_trainable("", steps, checkpoint, state)
         if "eval" in self._data:
-            self._mirror = self.job.open_mirror("score", learner.hosted)
+            self._replica = self.job.open_replica("score", trainable.hosted)
 
     def load_for_evaluation(self) -> None:
         job = self.job
@@ -103,7 +108,9 @@ class Offline(Algorithm[Example]):
             raise InputError(
                 f"model {job.settings.model} has no scalar head. Give a trained reward model."
             )
-        self._mirror = job.open_mirror("score", job.load_frozen("score", "policy", job.pretrained))
+        self._replica = job.open_replica(
+            "score", job.load_frozen("score", "policy", job.pretrained)
+        )
 
     def train(
         self, steps: range, batches: Batches[Example], monitor: core.Monitor, observe: Observe
@@ -112,9 +119,9 @@ class Offline(Algorithm[Example]):
             number, rows = next(batches, (0, []))
             return core.Batch(number, self._list_groups("train", rows)) if rows else None
 
-        front = core.Front(next_batch, monitor)
+        callbacks = core.Front(next_batch, monitor)
         core.run_offline(
-            self.policy.hosted, self._objective, self.recipe.batch.updates, front, observe
+            self.policy.hosted, self._objective, self.recipe.batch.updates, callbacks, observe
         )
 
     def evaluate(self, monitor: core.Monitor) -> dict[str, Any]:
@@ -123,10 +130,10 @@ class Offline(Algorithm[Example]):
         with self.job.progress.bar("evaluating", len(data.rows)) as advance:
             for rows in data.batches(_ROWS_PER_REPLICA * self.job.plan.calls["score"].layout.dp):
                 sums += core.measure_losses(
-                    self._mirror, self._objective, self._list_groups("eval", rows), monitor.poll
+                    self._replica, self._objective, self._list_groups("eval", rows), monitor.poll
                 )
                 advance(len(rows))
-        self._mirror.release()
+        self._replica.release()
         result = {
             "loss": math.fsum(each.loss for each in sums) / sum(each.denominator for each in sums),
             "rows": len(data.rows),
@@ -151,12 +158,12 @@ class Offline(Algorithm[Example]):
         job = self.job
         job.progress.say(f"scoring {len(rows):,} pairs with the starting model")
         model = job.load_frozen("reference", "reference", job.pretrained)
-        mirror = job.open_mirror("reference", model)
+        replica = job.open_replica("reference", model)
         keys, size = list(rows), _ROWS_PER_REPLICA * job.plan.calls["reference"].layout.dp
         with job.progress.bar("scoring", len(keys)) as advance:
             for chunk in (keys[first : first + size] for first in range(0, len(keys), size)):
                 scores = core.score(
-                    mirror, core.Distribution(), [rows[key].groups[0] for key in chunk], check
+                    replica, core.Distribution(), [rows[key].groups[0] for key in chunk], check
                 )
                 yield {
                     key: [math.fsum(answer) for answer in pair]

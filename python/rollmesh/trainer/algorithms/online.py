@@ -12,22 +12,22 @@ from rollmesh.agents.environments import Environments
 from rollmesh.agents.replies import encode_replies
 from rollmesh.agents.tools import Tools
 from rollmesh.config.recipe import Recipe
-from rollmesh.data.prompts import Dataset, Row
-from rollmesh.data.rows import Rows, load_splits
+from rollmesh.data.prompts import PromptDataset, PromptRow
+from rollmesh.data.rows import RowDataset, load_splits
 from rollmesh.errors import InputError
-from rollmesh.planning.clusters import Cluster
-from rollmesh.planning.job import Earlier, Job
+from rollmesh.planning.clusters import ClusterSpec
+from rollmesh.planning.job import Job, ResumedChoices
 from rollmesh.planning.workloads import plan_online, size_samples
-from rollmesh.rewards.arguments import Group
-from rollmesh.rewards.manager import Scorer
-from rollmesh.rewards.metrics import Notes
+from rollmesh.rewards.arguments import RolloutGroup
+from rollmesh.rewards.manager import RewardManager
+from rollmesh.rewards.metrics import RolloutMetrics
 from rollmesh.trainer import engine_settings
 from rollmesh.trainer.algorithms.base import CRITIC, Algorithm, Batches, Observe
-from rollmesh.trainer.checkpoints import State
+from rollmesh.trainer.checkpoints import CheckpointState
 from rollmesh.trainer.eval_metrics import summarise
 from rollmesh.trainer.ownership import OwnedFiles
-from rollmesh.user_code.pool import Pool
-from rollmesh.user_code.protocol import Kind, TrainerState
+from rollmesh.user_code.pool import ProcessPool
+from rollmesh.user_code.protocol import FunctionKind, TrainerState
 
 # The engine admits as many of these as its cache holds, and the next as each one ends.
 _EVALUATION_ROWS = 1024
@@ -35,38 +35,40 @@ _EVALUATION_ROWS = 1024
 _EVALUATION_EPISODES = 512
 
 
-class Online(Algorithm[Row]):
-    headline = "reward"
+class OnlineAlgorithm(Algorithm[PromptRow]):
+    main_metric = "reward"
     _sampler: core.Mirror
     _models: core.OnlineModels
 
     def __init__(
         self,
         recipe: Recipe,
-        place: core.Pool | Cluster,
+        place: core.Pool | ClusterSpec,
         stack: contextlib.ExitStack,
-        earlier: Earlier | None,
+        earlier: ResumedChoices | None,
         *,
         trains: bool,
     ) -> None:
         # First, so that they import while the tokenizer loads.
-        names: dict[Kind, list[str]] = {
+        names: dict[FunctionKind, list[str]] = {
             "reward": [reward.function for reward in recipe.reward if reward.function],
             "tool": [tool.function for tool in recipe.tools],
             "environment": [recipe.environment.function] if recipe.environment else [],
         }
         self._pools = pools = {
-            kind: stack.enter_context(contextlib.closing(Pool(kind, each, recipe.reward_processes)))
+            kind: stack.enter_context(
+                contextlib.closing(ProcessPool(kind, each, recipe.reward_processes))
+            )
             for kind, each in names.items()
         }
         super().__init__(Job(recipe, place, earlier), recipe)
-        self._scorer = Scorer(self.job, recipe, pools["reward"])
+        self._rewards = RewardManager(self.job, recipe, pools["reward"])
         self._tools = Tools(recipe, pools["tool"], self.job.progress.warn)
         self._environments = None
         if recipe.environment:
             self._environments = Environments(recipe.environment, pools["environment"])
         self._steps = self._steps_done = self._batches_done = 0
-        self._step_notes = Notes()
+        self._step_metrics = RolloutMetrics()
         data = recipe.data
         self._data = load_splits(recipe, self.job.tokenizer, self._load_data, trains=trains)
         longest = max(data.longest_prompt for data in self._data.values())
@@ -76,21 +78,23 @@ class Online(Algorithm[Row]):
                 data.max_prompt_tokens or longest + recipe.sampling.max_new_tokens,
             )
         sizes = size_samples(recipe, longest, next(iter(self._data.values())).mean_prompt)
-        calls = [model.call for model in self._scorer.models.values()]
+        calls = [model.call for model in self._rewards.models.values()]
         plan_online(self.job, recipe, sizes, calls, trains=trains)
         self._warn(trains)
 
     @property
-    def data(self) -> dict[str, Rows[Row]]:
+    def data(self) -> dict[str, RowDataset[PromptRow]]:
         return dict(self._data)
 
     def source_files(self) -> list[Path]:
         return sorted({path for pool in self._pools.values() for path in pool.source_files})
 
-    def prepare(self, files: OwnedFiles, batches: Batches[Row], check: Callable[[], None]) -> None:
+    def prepare(
+        self, files: OwnedFiles, batches: Batches[PromptRow], check: Callable[[], None]
+    ) -> None:
         self._load_reward_models()
 
-    def load(self, steps: int, checkpoint: Path | None, state: State) -> None:
+    def load(self, steps: int, checkpoint: Path | None, state: CheckpointState) -> None:
         job, calls = self.job, self.job.plan.calls
         self._steps, self._steps_done = steps, state.step
         self._batches_done = state.step + state.extra_batches
@@ -98,22 +102,22 @@ class Online(Algorithm[Row]):
         if "reference" in calls and not self.recipe.lora:
             frozen = job.load_frozen("reference", "reference", job.pretrained)
             frozen.offload([])  # before the policy needs its room
-        policy = self._load_learner("", steps, checkpoint, state)
+        policy = self._load_trainable("", steps, checkpoint, state)
         frozen = frozen or policy.base
         critic = (
-            self._load_learner(CRITIC, steps, checkpoint, state).hosted
+            self._load_trainable(CRITIC, steps, checkpoint, state).hosted
             if "values" in calls
             else None
         )
-        self._sampler = job.open_mirror(
+        self._sampler = job.open_replica(
             "generate", policy.hosted, lags=self.recipe.max_staleness > 0
         )
-        self.lagging_sampler = self._sampler if self.recipe.max_staleness else None
+        self.stale_sampler = self._sampler if self.recipe.max_staleness else None
         # The engine holds these without owning them.
         self._reference = (
-            job.open_mirror("reference", frozen) if frozen and "reference" in calls else None
+            job.open_replica("reference", frozen) if frozen and "reference" in calls else None
         )
-        self._values = job.open_mirror("values", critic) if critic else None
+        self._values = job.open_replica("values", critic) if critic else None
         self._models = core.OnlineModels(
             policy.hosted, self._sampler, self._reference, critic, self._values
         )
@@ -121,13 +125,13 @@ class Online(Algorithm[Row]):
     def load_for_evaluation(self) -> None:
         self._load_reward_models()
         policy = self.job.load_frozen("generate", "policy", self.job.pretrained)
-        self._sampler = self.job.open_mirror("generate", policy)
+        self._sampler = self.job.open_replica("generate", policy)
 
     def train(
-        self, steps: range, batches: Batches[Row], monitor: core.Monitor, observe: Observe
+        self, steps: range, batches: Batches[PromptRow], monitor: core.Monitor, observe: Observe
     ) -> None:
         recipe = self.recipe
-        front, sampling = self._open_front(
+        callbacks, sampling = self._open_callbacks(
             self._data["train"], batches, monitor, recipe.batch.samples, recipe.sampling.temperature
         )
         settings = core.Online(
@@ -144,7 +148,7 @@ class Online(Algorithm[Row]):
             max_staleness=recipe.max_staleness,
             resample=recipe.batch.resample,
         )
-        core.run_online(self._models, settings, front, observe)
+        core.run_online(self._models, settings, callbacks, observe)
 
     def evaluate(self, monitor: core.Monitor) -> dict[str, Any]:
         recipe, data, settings = self.recipe, self._data["eval"], self.recipe.eval
@@ -155,7 +159,7 @@ class Online(Algorithm[Row]):
         size = max(1, _EVALUATION_EPISODES // samples) if recipe.environment else _EVALUATION_ROWS
         # Every evaluation draws batch 0's noise, so that two of them differ by their weights alone.
         batches = ((0, rows) for rows in data.batches(size))
-        front, sampling = self._open_front(data, batches, monitor, samples, temperature)
+        callbacks, sampling = self._open_callbacks(data, batches, monitor, samples, temperature)
         rewards: list[list[float | None]] = []
         with self.job.progress.bar("evaluating", len(data.rows)) as advance:
 
@@ -163,20 +167,20 @@ class Online(Algorithm[Row]):
                 rewards.append([sample.reward for sample in group.samples])
                 advance(1)
 
-            core.evaluate(self._sampler, sampling, front, observe)
-        if not self.learners:
-            self._scorer.patience.finish(data)
+            core.evaluate(self._sampler, sampling, callbacks, observe)
+        if not self.trainables:
+            self._rewards.failure_monitor.finish(data)
         summary = summarise(rewards, settings.pass_reward)
-        return summary | self._scorer.take_notes(0).metrics({"step", *summary})
+        return summary | self._rewards.take_metrics(0).metrics({"step", *summary})
 
     def finish_step(
         self, record: core.Record, last_batch: int, *, is_last: bool
     ) -> dict[str, float]:
         if is_last:
-            self._scorer.patience.finish(self._data["train"])
+            self._rewards.failure_monitor.finish(self._data["train"])
         self._steps_done, self._batches_done = record.step, last_batch
-        self._step_notes = self._scorer.take_notes(last_batch)
-        return self._step_notes.metrics({"step", *record.metrics})
+        self._step_metrics = self._rewards.take_metrics(last_batch)
+        return self._step_metrics.metrics({"step", *record.metrics})
 
     def describe_samples(self, record: core.Record) -> Iterator[dict[str, object]]:
         recipe, tokenizer = self.recipe, self.job.tokenizer
@@ -206,13 +210,13 @@ class Online(Algorithm[Row]):
                     **spare,
                 }
                 key = group.prompt.row, index, tuple(sample.tokens)
-                yield own | self._step_notes.columns(key, {*own, *optional, "spare"})
+                yield own | self._step_metrics.columns(key, {*own, *optional, "spare"})
 
-    def _load_data(self, names: list[str], split: str) -> Dataset:
+    def _load_data(self, names: list[str], split: str) -> PromptDataset:
         settings, tokenizer = self.recipe.data, self.job.tokenizer
         limit = self.job.room_for_prompts(settings.max_prompt_tokens)
-        data = Dataset(names, split, settings, tokenizer, limit, self._tools.schemas)
-        self._scorer.check(data)
+        data = PromptDataset(names, split, settings, tokenizer, limit, self._tools.schemas)
+        self._rewards.check(data)
         if self._environments:
             self._environments.check(data)
         if self._tools.schemas:  # a template that takes no reply is refused now
@@ -237,7 +241,7 @@ class Online(Algorithm[Row]):
             )
 
     def _load_reward_models(self) -> None:
-        for model in self._scorer.models.values():
+        for model in self._rewards.models.values():
             model.load()
 
     def _locate(self, batch: int) -> tuple[int, TrainerState]:
@@ -262,10 +266,10 @@ class Online(Algorithm[Row]):
             save_steps=recipe.checkpoint.every * updates,
         )
 
-    def _open_front(
+    def _open_callbacks(
         self,
-        data: Dataset,
-        batches: Batches[Row],
+        data: PromptDataset,
+        batches: Batches[PromptRow],
         monitor: core.Monitor,
         samples: int,
         temperature: float,
@@ -294,12 +298,18 @@ class Online(Algorithm[Row]):
 
         def request_rewards(group: core.Group) -> None:
             batch = group.step
-            row, completions = conversations.finish(group, self._scorer.notes[batch])
-            self._scorer.request(batch, Group(data, row, completions, *self._locate(batch)))
+            row, completions = conversations.finish(group, self._rewards.rollout_metrics[batch])
+            self._rewards.request(batch, RolloutGroup(data, row, completions, *self._locate(batch)))
 
-        front = core.Front(next_batch, monitor)
-        front.request_rewards, front.receive_rewards = request_rewards, self._scorer.receive
-        front.request_reply, front.receive_reply = conversations.request, conversations.receive
-        return front, engine_settings.sampling(
+        callbacks = core.Front(next_batch, monitor)
+        callbacks.request_rewards, callbacks.receive_rewards = (
+            request_rewards,
+            self._rewards.receive,
+        )
+        callbacks.request_reply, callbacks.receive_reply = (
+            conversations.request,
+            conversations.receive,
+        )
+        return callbacks, engine_settings.sampling(
             self.job, samples, temperature, has_turns=conversations.has_turns
         )
