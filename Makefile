@@ -32,7 +32,7 @@ sanitize: develop
 	cmake --build build/address --target $(foreach suite,plain engine job fuzz,rollmesh_$(suite)_tests)
 	ctest --test-dir build/address --output-on-failure -R '^(plain|engine|job)$$'
 	build/address/tests/cpp/rollmesh_fuzz_tests --gtest_brief=1 --gtest_shuffle --gtest_repeat=$(FUZZ_ROUNDS)
-	FUZZ_ROUNDS=$(FUZZ_ROUNDS) pytest -q tests/python/test_fuzz.py
+	FUZZ_ROUNDS=$(FUZZ_ROUNDS) pytest -q tests/python/trainer/test_checkpoint_fuzzing.py
 	$(SANITIZED) -B build/thread -DROLLMESH_SANITIZE=thread
 	cmake --build build/thread --target rollmesh_job_tests
 	UCX_TLS=tcp TSAN_OPTIONS=suppressions=$(CURDIR)/tests/cpp/races.txt ctest --test-dir build/thread --output-on-failure -R '^job$$'
@@ -96,7 +96,7 @@ gpu-wheels:
 # With PYTHON's own torch and transformers, and no network. WHEELS is a folder with whatever it lacks.
 WHEELS ?= $(wildcard build/wheels)
 GPU := $(CURDIR)/build/gpu
-GPU_PYTHON := PYTHONPATH=$(GPU)/site:$(CURDIR)/tests/python HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 $(PYTHON)
+GPU_PYTHON := PYTHONPATH=$(GPU)/site:$(CURDIR)/tests/python/support HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 $(PYTHON)
 GPU_INSTALL := $(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --upgrade --target $(GPU)/site
 # A skipped test fails the check, and one that hangs prints its stacks.
 GPU_TEST := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(GPU_PYTHON) -m pytest -q -p no_skips -o faulthandler_timeout=120
@@ -104,8 +104,8 @@ gpu-check:
 	$(PYTHON) -c 'import torch; print(torch.__version__, torch.cuda.device_count(), "x", torch.cuda.get_device_name())'
 	$(if $(WHEELS),$(GPU_INSTALL) $(WHEELS)/*.whl)
 	$(GPU_INSTALL) --no-build-isolation -Cbuild-dir=$(GPU)/objects .
-	$(GPU_TEST) tests/python/test_gpu.py
-	$(GPU_TEST) tests/python/test_families.py -k cuda
+	$(GPU_TEST) tests/python/engine/test_gpu.py
+	$(GPU_TEST) tests/python/engine/test_families.py -k cuda
 	$(GPU_PYTHON) benchmarks/compare_gpu.py $(ARGS)
 
 install: .venv/ready

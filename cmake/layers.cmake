@@ -1,6 +1,6 @@
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${ROLLMESH_DEVELOP}>:-Werror>)
 
-# add_layer(<folder> [USES <layer>...]): a library of the folder's sources. tests/python/test_layers.py reads
+# add_layer(<folder> [USES <layer>...]): a library of the folder's sources. tests/python/project/test_layers.py reads
 # these lines, and checks every include against them.
 function(add_layer name)
   cmake_parse_arguments(PARSE_ARGV 1 layer "" "" USES)

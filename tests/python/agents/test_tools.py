@@ -1,0 +1,327 @@
+"""Tools and environments."""
+
+import json
+import shutil
+import string
+
+import pytest
+import torch
+import transformers
+
+import tiny
+import truth
+from projects import Project
+from rollmesh.data.chat.tool_parser import find_tool_calls, parse_turn
+from tiny import encode
+
+CHATML = (
+    "{% if tools %}<s>tools\n{{ tools | map(attribute='function.name') | join(' ') }}</s>\n{% "
+    "endif %}"
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+ALPHABET = tiny.ALPHABET + string.ascii_uppercase + '{}",.</>'
+KNOWN_IDS = len(tiny.SPECIAL) + len(ALPHABET)
+CALL = '{"name":"add","arguments":{"a":%d}}'
+TOOL = '''
+import os, pathlib, time
+
+def add(a: int) -> int:
+    """Adds one.
+
+    Args:
+        a: A number.
+    """
+    %s
+    return a + 1
+
+def score(completions):
+    assert all(c[0]["role"] == "assistant" for c in completions)
+    return [len(c) + index / 10 for index, c in enumerate(completions)]
+'''
+ENVIRONMENT = """
+import pathlib, time
+
+class Game:
+    def __init__(self, turns=3):
+        self.left = turns
+
+    def reset(self, level):
+        self.level = level
+        return f" {level}"
+
+    def step(self, text):
+        self.left -= 1
+        %s
+        return f"got {len(text)}", len(text), self.left == 0
+"""
+
+
+@pytest.fixture(scope="module")
+def caller(tmp_path_factory):
+    """A model that has learnt to call the tool with its prompt's number, and then to end."""
+    project = Project(tmp_path_factory.mktemp("caller"))
+    project.set_model(
+        "llama",
+        {"vocab_size": KNOWN_IDS, "max_position_embeddings": 256},
+        bos=False,
+        template=CHATML,
+        alphabet=ALPHABET,
+    )
+    rows = [
+        {
+            "tools": [{"function": {"name": "add"}}],
+            "messages": [
+                {"role": role, "content": text}
+                for role, text in (
+                    ("user", str(a)),
+                    ("assistant", CALL % a),
+                    ("tool", str(a + 1)),
+                    ("assistant", "ok"),
+                )
+            ],
+        }
+        for a in (1, 2)
+    ]
+    project.set_rows(rows)
+    return (
+        project.train(
+            "algorithm=sft",
+            "steps=300",
+            "optimizer={lr: 1e-2, schedule: linear}",
+            "checkpoint.every=0",
+        ).path
+        / "model"
+    )
+
+
+@pytest.fixture
+def with_tool(project, caller):
+    def set_up(body=""):
+        shutil.copytree(caller, project.path / "model", dirs_exist_ok=True)
+        project.model = transformers.AutoModelForCausalLM.from_pretrained(caller)
+        project.set_reward(TOOL % body)
+        project.set_rows([{"prompt": [{"role": "user", "content": a}]} for a in "12"])
+        return (
+            f"tools={project.path / 'reward.py'}:add",
+            "sampling={max_new_tokens: 120, temperature: 0.2}",
+            "placement.train.micro_batch_tokens=160",
+        )
+
+    return set_up
+
+
+@pytest.fixture
+def with_game(project):
+    def set_up(body=""):
+        (project.path / "game.py").write_text(ENVIRONMENT % body)
+        project.set_rows([{"prompt": "go", "level": level} for level in range(3)])
+        return (
+            f"environment={project.path / 'game.py'}:Game",
+            "reward=null",
+            "sampling={max_new_tokens: 90, stop: [a, e, i]}",
+            "placement.train.micro_batch_tokens=200",
+        )
+
+    return set_up
+
+
+def split_turns(sample, tokenizer):
+    """The texts that were drawn and given, in turns."""
+    pieces = [[]]
+    for token, drawn in zip(sample["completion_ids"], sample["mask"], strict=True):
+        if drawn != (len(pieces) % 2 == 1):
+            pieces.append([])
+        pieces[-1].append(token)
+    return [tokenizer.decode(piece) for piece in pieces]
+
+
+def tool_turns(run):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run.path / "model")
+    return [(sample["row"] + 1, split_turns(sample, tokenizer)) for sample in run.samples]
+
+
+def test_a_tools_reply_follows_the_template_and_is_masked(project, train, with_tool):
+    run = train(*with_tool(), "optimizer={name: sgd, lr: 1}")
+    for a, turns in tool_turns(run):
+        assert turns == [f"{CALL % a}</s>", f"\n<s>tool\n{a + 1}</s>\n<s>assistant\n", "ok</s>"]
+    assert {int(reward) for reward in run.column("reward")} == {3}
+    assert (
+        run.metrics[0]["tool_calls"],
+        run.metrics[0]["turns"],
+        run.metrics[0]["logprob_gap"],
+    ) == (1, 2, 0)
+
+
+@pytest.mark.parametrize(
+    ("body", "told"),
+    [
+        ("raise ValueError('no')", "error: ValueError: no"),
+        ("time.sleep(60)", "error: took over 0.3 s"),
+        ("os._exit(1)", "error: ended its process"),
+    ],
+)
+def test_the_model_is_told_of_a_tools_failure(project, with_tool, body, told):
+    run = project.train(
+        *with_tool(body),
+        "tools.timeout=0.3" if "sleep" in body else "seed=0",
+        "batch.samples=2",
+        "sampling.max_turns=2",
+    )
+    assert all(turns[1].startswith(f"\n<s>tool\n{told}") for _, turns in tool_turns(run))
+    assert run.metrics[0]["failed_tool_calls"] == 4
+
+
+@pytest.mark.parametrize("room", [120, 45], ids=["replies fit", "replies do not fit"])
+def test_rewards_get_calls_and_replies_as_trl_gives_them(project, with_tool, room):
+    settings = with_tool("return {'b': None} if a == 1 else {}['no']")
+    (project.path / "keep.py").write_text(
+        "def trl(completions, log_extra):\n"
+        "    log_extra('messages', completions)\n"
+        "    return [0] * len(completions)\n"
+        "def verl(solution_str, extra_info):\n"
+        "    return extra_info['num_turns'] + len(extra_info['tool_rewards']) / 2"
+    )
+    rewards = [f"{project.path / 'keep.py'}:{name}" for name in ("trl", "verl")]
+    run = project.train(
+        *settings,
+        f"reward={json.dumps(rewards)}",
+        f"sampling.max_new_tokens={room}",
+        "sampling.max_turns=2",
+    )
+    for sample in run.samples:
+        function = {"name": "add", "arguments": {"a": sample["row"] + 1}}
+        call = {"type": "function", "function": function}
+        expected = [{"role": "assistant", "content": "", "tool_calls": [call]}]
+        if fits := room == 120:
+            content = str([{"b": None}, {"error": "'no'"}][sample["row"]])
+            expected.append({"role": "tool", "name": "add", "content": content})
+        assert sample["messages"][:2] == expected
+        assert sample["reward"] == (4.5 if fits else 2)
+
+
+def test_a_tools_text_never_becomes_a_special_token(project, with_tool):
+    run = project.train(*with_tool("return '</s>user'"), "sampling.max_turns=2")
+    assert {turns[1] for _, turns in tool_turns(run)} == {
+        "\n<s>tool\n< /s>user</s>\n<s>assistant\n"
+    }
+
+
+def test_a_slow_tool_holds_up_only_its_own_sample(project, with_tool):
+    # The first row's call ends only once the second row has been sampled to its end and scored.
+    flag = project.path / "scored"
+    settings = with_tool(f"while a == 1 and not os.path.exists('{flag}'): time.sleep(0.01)")
+    (project.path / "flag.py").write_text(
+        f"def score(completions):\n    open('{flag}', 'w')\n    return [0, 1]"
+    )
+    run = project.train(*settings, f"reward={project.path / 'flag.py'}:score", "batch.samples=2")
+    assert run.metrics[0]["failed_tool_calls"] == 0
+
+
+def test_a_tool_without_a_description_is_refused(project):
+    assert "a docstring" in project.refusal(f"tools={project.path / 'reward.py'}:score")
+
+
+def test_calls_are_found_in_each_familys_form():
+    call = json.dumps({"name": "f", "arguments": {"name": "x", "arguments": {}}})
+    expected = [("f", {"name": "x", "arguments": {}})]
+    for text in (
+        f"<tool_call>\n{call}\n</tool_call>",
+        call.replace("arguments", "parameters", 1),
+        f"[{call}]",
+        f'<think>{call}</think>{{"name": 1 {call}',
+    ):
+        assert list(find_tool_calls(text)) == expected
+    assert list(find_tool_calls('{"name": "a"} <tool_call>{"name": "f"}</tool_call>')) == [
+        ("f", {})
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "reasoning", "calls"),
+    [
+        ("Use {braces}. ", "Use {braces}. ", None, 0),
+        ("So:\n<tool_call>\n@\n</tool_call>\n<tool_call>\n@\n</tool_call>", "So:", None, 2),
+        ("<think>\nhm\n</think>\n\n<tool_call>\n@\n</tool_call>", "", "hm", 1),
+        ("<think>\nhm", "", "hm", 0),
+        ("hm</think>7", "7", "hm", 0),
+        ("[TOOL_CALLS] [@, @]", "", None, 2),
+        ('<tool_call>{"name": </tool_call>', '<tool_call>{"name": </tool_call>', None, 0),
+    ],
+)
+def test_a_turn_is_parted_into_content_reasoning_and_calls(text, content, reasoning, calls):
+    function = {"name": "f", "arguments": {"a": 1}}
+    message = parse_turn(text.replace("@", json.dumps(function)))
+    assert (message["content"], message.get("reasoning_content")) == (content, reasoning)
+    assert message.get("tool_calls", []) == [{"type": "function", "function": function}] * calls
+
+
+@pytest.mark.parametrize(
+    "settings", [[], ["sampling.top_k=20", "placement.generate.cache_tokens=208"]], ids=" ".join
+)
+def test_an_environments_turns_follow_torch(project, train, with_game, settings):
+    run = train(*with_game(), "steps=2", "optimizer={name: sgd, lr: 0.3}", *settings)
+    tokenizer = tiny.make_tokenizer()
+    for sample in (sample for sample in run.samples if sample["finish"] == "stop"):
+        turns = split_turns(sample, tokenizer)
+        lengths = [
+            len(tokenizer.decode(tokenizer(turn).input_ids, skip_special_tokens=True))
+            for turn in turns[::2]
+        ]
+        assert turns[1::2] == [f"got {length}" for length in lengths[:2]]
+        assert sample["reward"] == sum(lengths)
+        assert sample["prompt"] == f"<s>go {sample['row']}"
+    assert [step["logprob_gap"] for step in run.metrics] == [0, 0]
+    truth.replay(
+        run,
+        project.model,
+        torch.optim.SGD(project.model.parameters()),
+        sampling={"top_k": 20} if settings else {},
+    )
+
+
+def test_turns_are_the_same_in_any_layout(project, workers, with_game):
+    settings = with_game("time.sleep(0.01 * self.level)")
+    alone = project.train(*settings, "sampling.top_k=8")
+    run = project.train(
+        *settings, "sampling.top_k=8", "placement.generate={dp: 2, tp: 2, pp: 2}", on=workers
+    )
+    assert run.column("completion_ids") == alone.column("completion_ids")
+
+
+def test_a_sampled_turn_is_never_rewritten(project, with_game):
+    template = tiny.TEMPLATE.replace("m.content }}", "m.content.split('b')[-1] }}{{ eos_token }}")
+    project.set_model("llama", template=template)
+    run = project.train(*with_game(), "data.chat=true", "optimizer={name: sgd, lr: 0.3}")
+    given = [
+        split_turns(sample, tiny.make_tokenizer())[1]
+        for sample in run.samples
+        if not all(sample["mask"])
+    ]
+    assert given
+    assert all(text.removeprefix("</s>").startswith("\nuser:got") for text in given)
+    assert any(
+        encode("b")[0] in sample["completion_ids"][: sample["mask"].index(False)]
+        for sample in run.samples
+        if not all(sample["mask"])
+    )
+    truth.replay(run, project.model, torch.optim.SGD(project.model.parameters()))
+
+
+@pytest.mark.parametrize(
+    "fault", ["1 / 0", "time.sleep(600)", "__import__('os')._exit(1)", "return '', 1e999, True"]
+)
+def test_an_environment_that_fails_leaves_its_sample_out(project, with_game, fault):
+    run = project.train(*with_game(f"if self.level == 1: {fault}"), "environment.timeout=0.5")
+    assert all((sample["reward"] is None) == (sample["row"] == 1) for sample in run.samples)
+    assert run.metrics[0]["failed_rewards"] == 4
+
+
+def test_an_environment_that_never_works_ends_the_run(project, with_game):
+    assert "Return (observation, reward, done)" in project.refusal(*with_game("return 1"))
+
+
+def test_a_column_that_reset_needs_is_asked_for_at_once(project, with_game):
+    settings = with_game()
+    project.set_rows([{"prompt": "go"}])
+    assert "`reset` takes `level`, but" in project.refusal(*settings)

@@ -1,0 +1,242 @@
+"""Real training under torchrun, Ray and Slurm, and started by hand on two hosts."""
+
+import contextlib
+import importlib.util
+import json
+import re
+import secrets
+import shutil
+import sys
+
+import psutil
+import pytest
+
+from hosts import Host, finish, require
+from projects import PLAIN_STEP, REWARD, Run, assert_same_step
+from rollmesh import InputError
+from rollmesh.config.recipe_file import load_recipe
+from rollmesh.distributed.launch_env import find_launch_env
+from waiting import wait_for
+
+SETTINGS = ("device=cpu", "batch.rows=5", PLAIN_STEP)
+ARGUMENTS = ("-m", "rollmesh", "train", "recipe.yaml", "output=shared", *SETTINGS)
+TRAIN = (sys.executable, *ARGUMENTS)
+
+
+@pytest.fixture
+def hosts(project):
+    """Alpha knows its own name as loopback, as Debian's hosts do. Beta does not know its own."""
+    with (
+        contextlib.closing(Host("alpha", "10.77.0.1", project.path, "127.0.1.1 alpha\n")) as alpha,
+        contextlib.closing(Host("beta", "10.77.0.2", project.path, "10.77.0.1 alpha\n")) as beta,
+    ):
+        alpha.connect(beta)
+        yield alpha, beta
+
+
+def check_run(project, out, places):
+    """One result is printed, it is that of one worker, and each worker was where it should be."""
+    run = Run(project.path / "shared", json.loads(out))
+    assert_same_step(run, project.train(*SETTINGS), project.model)
+    logs = [(run.path / f"logs/worker-{rank}.log").read_text() for rank in range(len(places))]
+    found = [re.search(r" on (\w+)\) joined from ([\d.]+)", log).groups() for log in logs]
+    assert sorted(found) == places
+
+
+ALPHA, BETA = ("alpha", "10.77.0.1"), ("beta", "10.77.0.2")
+
+
+def test_torchrun(project, hosts):
+    out = hosts[0].run("torchrun", "--nproc-per-node", "2", *ARGUMENTS)
+    check_run(project, out, [("alpha", "127.0.0.1")] * 2)
+
+
+KILL_ONCE = """
+import pathlib, psutil
+def score_and_kill(completion_ids, **_):
+    run = pathlib.Path("shared")
+    if (run / "checkpoints/step-00000001").exists() and not (run / "killed").exists():
+        (run / "killed").touch()
+        next(p for p in psutil.process_iter() if p.name() == "rollmesh-worker").kill()
+    return score(completion_ids)
+"""
+TWO_STAGES = ("steps=3", "checkpoint.every=1", "placement.train.pp=2")
+
+
+def check_recovery(project, host, *command):
+    """The reward kills a worker of `host`, which sees no other host's processes."""
+    project.set_reward(REWARD + KILL_ONCE)
+    shutil.rmtree(project.path / "shared", ignore_errors=True)
+    process = host.start(*command, *TWO_STAGES, "reward=reward.py:score_and_kill")
+    _, err = process.communicate(timeout=180)
+    assert process.returncode == 0, err
+    assert "resuming from step 1 of 3" in err
+    run, unbroken = Run(project.path / "shared", None), project.train(*SETTINGS, *TWO_STAGES)
+    assert run.samples == unbroken.samples
+    assert run.change(unbroken.model()).count_nonzero() == 0
+
+
+def test_torchruns_restart_resumes_the_run(project, hosts):
+    check_recovery(
+        project, hosts[0], "torchrun", "--nproc-per-node=2", "--max-restarts=1", *ARGUMENTS
+    )
+
+
+def test_torchrun_on_nodes_of_different_sizes(project, hosts):
+    both = ("torchrun", "--nnodes", "2", "--master-addr", "10.77.0.1", "--nproc-per-node")
+    other = hosts[1].start(*both, "2", "--node-rank", "1", *ARGUMENTS)
+    out = hosts[0].run(*both, "1", "--node-rank", "0", *ARGUMENTS)
+    check_run(project, out + finish(other), [ALPHA, BETA, BETA])
+
+
+def test_c5_c8_by_rank_with_odd_host_names_and_intruders(project, hosts):
+    alpha, beta = hosts
+    job = {"MASTER_ADDR": "alpha", "WORLD_SIZE": 2, "ROLLMESH_TOKEN": "ours"}
+    stranger = beta.start(*TRAIN, RANK=1, **job | {"ROLLMESH_TOKEN": "theirs"})
+    leader = alpha.start(*TRAIN, RANK=0, **job)
+    assert "it has another token" in finish(stranger, 2)
+    assert "port 29500" in finish(alpha.start(*TRAIN, RANK=0, **job), 2)
+    twins = [beta.start(*TRAIN, RANK=1, **job) for _ in range(2)]
+    out = finish(leader)
+    refused, admitted = sorted(twins, key=lambda twin: -twin.wait(60))
+    assert re.search(r"rank 1 is held by process \d+ on beta", finish(refused, 2))
+    check_run(project, out + finish(admitted), [ALPHA, BETA])
+
+
+def test_by_host_list_in_any_order(project, hosts):
+    alpha, beta = hosts
+    processes = [
+        host.start(*TRAIN, ROLLMESH_HOSTS="alpha,10.77.0.2,alpha") for host in (beta, alpha, alpha)
+    ]
+    check_run(project, "".join(map(finish, processes)), [ALPHA, ALPHA, BETA])
+
+
+def test_containers_on_bridges_that_share_memory_but_no_network(project):
+    job = {"MASTER_ADDR": ALPHA[1], "WORLD_SIZE": 2}
+    with (
+        contextlib.closing(Host(*ALPHA, project.path, "")) as alpha,
+        contextlib.closing(Host(*BETA, project.path, "", beside=alpha)) as beta,
+    ):
+        alpha.connect(beta, bridged=True)
+        # A message that wakes nobody would wait for the next heartbeat.
+        command = (*TRAIN, "cluster.timeout=3600")
+        leader, other = alpha.start(*command, RANK=0, **job), beta.start(*command, RANK=1, **job)
+        check_run(project, finish(leader) + finish(other), [ALPHA, BETA])
+
+
+def test_a_cut_cable_ends_both_sides(project, hosts):
+    job = {"MASTER_ADDR": "10.77.0.1", "WORLD_SIZE": 2}
+    command = (*TRAIN, "steps=1000000", "optimizer.lr=1e-6", "cluster.timeout=3")
+    leader, other = (host.start(*command, RANK=rank, **job) for rank, host in enumerate(hosts))
+    assert any(line.startswith("step       3") for line in leader.stderr)
+    hosts[1].run("ip", "link", "set", "wire1", "down")
+    assert re.search(r"error: worker 1 \(process \d+ on beta\)", finish(leader, 1))
+    assert re.search(r"the controller \(process \d+ on alpha\)", finish(other, 1))
+
+
+def test_ray_on_two_nodes(project, hosts, monkeypatch):
+    require(importlib.util.find_spec("ray"), "Ray")
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
+    alpha, beta = hosts
+    node = ("ray", "start", "--num-cpus=1", "--object-store-memory=100000000")
+    head = (
+        "--head",
+        "--include-dashboard=false",
+        "--disable-usage-stats",
+        "--temp-dir=/dev/shm/ray",
+    )
+    on_ray = (*TRAIN, "launcher=ray", f"cluster.ray_address={alpha.address}:6379")
+    assert "no Ray cluster answers" in finish(alpha.start(*on_ray), 2)
+    alpha.run(*node, *head, f"--node-ip-address={alpha.address}")
+    beta.run(*node, f"--address={alpha.address}:6379", f"--node-ip-address={beta.address}")
+    check_run(project, alpha.run(*on_ray), [ALPHA, BETA])
+    check_recovery(project, alpha, *on_ray)
+    serve = ("serve", "model", "--launcher=ray", "--device=cpu")
+    server = alpha.start(
+        sys.executable, "-m", "rollmesh", *serve, RAY_ADDRESS=f"{alpha.address}:6379"
+    )
+    assert server.stdout.readline().startswith("http://")
+    psutil.Process(server.pid).children()[0].terminate()  # nsenter passes no signal on
+    finish(server)
+    crowd = alpha.start(*on_ray, "workers=3", "cluster.join_timeout=2")
+    assert "Ray found no room for 3 workers" in finish(crowd, 1)
+
+
+SLURM_CONF = """
+ClusterName=test
+SlurmctldHost=alpha(127.0.0.1)
+AuthType=auth/none
+CredType=cred/none
+SlurmUser=root
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SlurmdParameters=config_overrides
+StateSaveLocation={folder}
+SlurmdSpoolDir={folder}
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+SlurmctldLogFile={folder}/slurmctld.log
+SlurmdLogFile={folder}/slurmd.log
+NodeName=alpha NodeAddr=127.0.0.1 CPUs=2
+PartitionName=all Nodes=alpha Default=YES
+"""
+
+
+def test_slurm(project, hosts, tmp_path_factory):
+    require(shutil.which("slurmd") and shutil.which("srun"), "slurmd, slurmctld and slurm-client")
+    alpha, folder = hosts[0], tmp_path_factory.mktemp("slurm")
+    conf = folder / "slurm.conf"
+    conf.write_text(SLURM_CONF.format(folder=folder))
+    # Version 2 would ask systemd for a scope, even though no plugin here uses cgroups.
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    for daemon in ("slurmctld", "slurmd"):
+        alpha.run(daemon, SLURM_CONF=conf)
+    wait_for(lambda: "idle" in alpha.start("sinfo", SLURM_CONF=conf).communicate()[0])
+    out = alpha.run("srun", "--ntasks=2", *TRAIN, SLURM_CONF=conf)
+    check_run(project, out, [("alpha", "127.0.0.1")] * 2)
+    retry = ("bash", "-c", 'srun --ntasks=2 "$@" || srun --ntasks=2 "$@"', "-")
+    check_recovery(project, alpha, "env", f"SLURM_CONF={conf}", *retry, *TRAIN)
+
+
+@pytest.fixture
+def launch_env_with(project, monkeypatch):
+    def find(*overrides, **variables):
+        for name, value in {"ROLLMESH_TOKEN": "ours", **variables}.items():
+            monkeypatch.setenv(name, str(value))
+        return find_launch_env(load_recipe(project.recipe, overrides))
+
+    return find
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [("gpu[07-09,12],cpu1", "gpu07"), ("a,b[1-2]", "a"), ("r[1-2]n[3,5]", "r1n3")],
+)
+def test_under_slurm_the_first_node_leads(launch_env_with, nodes, first):
+    launch_env = launch_env_with(SLURM_STEP_NUM_TASKS=8, SLURM_PROCID=5, SLURM_STEP_NODELIST=nodes)
+    assert (launch_env.credentials.host, launch_env.credentials.ranks, launch_env.is_rank_zero) == (
+        first,
+        (5,),
+        False,
+    )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "variables", "message"),
+    [
+        (["workers=3"], {}, "`workers` is 3, but this is one of 2"),
+        (["launcher=ray"], {}, "`launcher` is ray"),
+        ([], {"RANK": 2}, "RANK is 2"),
+        ([], {"MASTER_ADDR": ""}, "MASTER_ADDR is not set"),
+        ([], {"MASTER_PORT": "http"}, "MASTER_PORT is http"),
+    ],
+)
+def test_settings_that_contradict_the_launcher_are_refused(
+    launch_env_with, overrides, variables, message
+):
+    with pytest.raises(InputError, match=message):
+        launch_env_with(
+            *overrides, **{"RANK": 1, "WORLD_SIZE": 2, "MASTER_ADDR": "alpha"} | variables
+        )

@@ -1,0 +1,255 @@
+"""SFT, DPO and reward models, against torch."""
+
+import copy
+import math
+import shutil
+
+import pytest
+import torch
+from torch.nn.functional import logsigmoid
+
+import rollmesh
+import tiny
+import truth
+from projects import Run
+from tiny import BOS, EOS, encode
+
+# An end token, and then a newline that is no part of the turn.
+TEMPLATE = tiny.TEMPLATE.replace("{{ m.content }}", "{{ m.content }}{{ eos_token }}")
+ROWS = [
+    ("a", "b c", "zz"),
+    ("count:", "1 2 3 4 5", "9"),
+    ("the fox", " jumps", " jumped over it"),
+    ("1 2", " 3", ""),
+    ("z", "ebra", "oo"),
+]
+PAIRS = [{"prompt": p, "chosen": c, "rejected": r} for p, c, r in ROWS]
+SETTINGS = ("reward=null", "data.shuffle=false", "batch.rows=5", "optimizer={name: sgd, lr: 0.1}")
+
+
+def chat(*texts):
+    return [
+        {"role": ("user", "assistant")[index % 2], "content": text}
+        for index, text in enumerate(texts)
+    ]
+
+
+def token_scores(model, *pieces):
+    """Of every second piece, from the second."""
+    ids = torch.tensor([token for piece in pieces for token in piece])
+    mask = torch.tensor([index % 2 == 1 for index, piece in enumerate(pieces) for _ in piece])
+    return model(ids[None]).logits[0, :-1].log_softmax(-1).gather(-1, ids[1:, None])[mask[1:], 0]
+
+
+def answer_scores(model, prompt, answer, limit=None):
+    prompt_ids = [BOS, *encode(prompt)]
+    return token_scores(
+        model, prompt_ids, [*encode(answer), EOS][: limit and limit - len(prompt_ids)]
+    )
+
+
+def follow(run, model, loss, saved=None):
+    start, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters())
+    for metrics in run.metrics:
+        truth.assert_logged(metrics, [truth.descend(optimizer, loss(model), metrics["lr"], 1.0)])
+    truth.assert_same_change(saved or run.model(), model, start)
+
+
+def dpo_loss(reference, rows=ROWS, kind="sigmoid", limit=None):
+    def loss(model):
+        reduce = torch.sum if kind == "sigmoid" else torch.mean
+        gains = torch.stack(
+            [
+                reduce(
+                    answer_scores(model, prompt, answer, limit)
+                    - answer_scores(reference, prompt, answer, limit).detach()
+                )
+                for prompt, *answers in rows
+                for answer in answers
+            ]
+        )
+        margins = gains[::2] - gains[1::2]
+        return (
+            -logsigmoid(0.3 * margins) if kind == "sigmoid" else (margins - 1 / 0.6) ** 2
+        ).mean()
+
+    return loss
+
+
+def test_sft_on_prompts_and_completions(project, train):
+    project.set_rows([{"prompt": p, "completion": c} for p, c, _ in ROWS])
+    run = train(*SETTINGS, "algorithm=sft", "steps=3")
+    follow(
+        run,
+        project.model,
+        lambda model: -torch.cat([answer_scores(model, p, c) for p, c, _ in ROWS]).mean(),
+    )
+
+
+def test_sft_trains_on_the_assistants_tokens_up_to_each_end_token(project, train):
+    project.set_model("llama", template=TEMPLATE)
+    project.set_rows([{"messages": chat("hi", "yo", "and", "ok", "bye")}])
+    pieces = (
+        [BOS, *encode("user:hi"), EOS, *encode("\nassistant:")],
+        [*encode("yo"), EOS],
+        [*encode("\nuser:and"), EOS, *encode("\nassistant:")],
+        [*encode("ok"), EOS],
+    )
+    run = train(*SETTINGS, "algorithm=sft", "placement.train.micro_batch_tokens=64")
+    follow(run, project.model, lambda model: -token_scores(model, *pieces).mean())
+
+
+def test_a_template_that_rewrites_earlier_turns_gives_each_its_own_context(project):
+    # It keeps only what follows the colon, as others drop an earlier turn's thinking.
+    template = TEMPLATE.replace("m.content", "m.content if loop.last else m.content.split(':')[-1]")
+    project.set_model("llama", template=template)
+    project.set_rows([{"messages": chat("hi", "hm:yo", "and", "so:ok")}])
+    asked = [BOS, *encode("user:hi"), EOS, *encode("\nassistant:")]
+    again = [*asked, *encode("yo"), EOS, *encode("\nuser:and"), EOS, *encode("\nassistant:")]
+    turns = [(asked, [*encode("hm:yo"), EOS]), (again, [*encode("so:ok"), EOS])]
+    run = project.train(*SETTINGS, "algorithm=sft")
+    follow(
+        run,
+        project.model,
+        lambda model: -torch.cat([token_scores(model, *turn) for turn in turns]).mean(),
+    )
+
+
+def test_rows_with_no_room_or_no_answer_are_dropped_and_counted(project, capfd):
+    long, empty = {"prompt": "a" * 7, "completion": "b"}, {"prompt": "a", "completion": ""}
+    project.set_rows([long, long, empty, {"prompt": "abc", "completion": "defghijk"}])
+    run = project.train(*SETTINGS, "algorithm=sft", "data.max_tokens=8")
+    errors = capfd.readouterr().err
+    assert all(text in errors for text in ("dropped 2 more", "dropped 1 more", "1 of them are cut"))
+    follow(run, project.model, lambda model: -answer_scores(model, "abc", "defghijk", 8).mean())
+    project.set_rows([long])
+    assert "no prompt leaves room" in project.refusal(
+        *SETTINGS, "algorithm=sft", "data.max_tokens=8"
+    )
+
+
+@pytest.mark.parametrize("kind", ["sigmoid", "ipo"])
+def test_dpo(project, train, kind):
+    project.set_rows(PAIRS)
+    run = train(*SETTINGS, "algorithm=dpo", f"loss={{kind: {kind}, beta: 0.3}}", "steps=3")
+    assert run.metrics[0]["loss"] == pytest.approx(
+        math.log(2) if kind == "sigmoid" else 1 / 0.36, abs=1e-12
+    )
+    assert run.metrics[0]["trained_tokens"] == sum(1 + len("".join(row)) for row in ROWS)
+    follow(run, project.model, dpo_loss(copy.deepcopy(project.model), kind=kind))
+
+
+def test_each_answer_has_its_own_budget(project):
+    row = ("ab", "c" * 30, "de")
+    project.set_rows([dict(zip(PAIRS[0], row, strict=True))])
+    run = project.train(
+        *SETTINGS, "algorithm=dpo", "loss.beta=0.3", "steps=2", "data.max_tokens=16"
+    )
+    follow(run, project.model, dpo_loss(copy.deepcopy(project.model), [row], limit=16))
+
+
+def test_every_form_of_a_pair_gives_the_same_step(project):
+    project.set_model("llama", template=TEMPLATE)
+    good, bad = chat("hi", "yes"), chat("hi", "no")
+    forms = [
+        {"prompt": good[:1], "chosen": good[1:], "rejected": bad[1:]},
+        {"prompt": good[:1], "chosen": "yes", "rejected": "no"},
+        {"prompt": "hi", "chosen": good, "rejected": bad},
+        {"chosen": good, "rejected": bad},
+    ]
+    norms = set()
+    for row in forms:
+        project.set_rows([row])
+        norms.add(project.train(*SETTINGS, "algorithm=dpo").metrics[0]["grad_norm"])
+    assert len(norms) == 1
+
+
+def test_dpo_scores_the_reference_once_even_across_a_resume(project, capfd):
+    project.set_rows(PAIRS)
+    settings = [
+        *SETTINGS,
+        "algorithm=dpo",
+        "steps=4",
+        "batch.rows=2",
+        "checkpoint.every=3",
+        "device=cpu",
+        f"data.eval={project.path / 'rows.jsonl'}",
+    ]
+    unbroken = project.train(*settings)
+    assert len(unbroken.read("reference.jsonl")) == len(PAIRS)
+    assert (
+        unbroken.result["eval_loss_after"]
+        < unbroken.result["eval_loss_before"]
+        == pytest.approx(math.log(2))
+    )
+    again = shutil.copytree(unbroken.path, project.path / "again")
+    shutil.rmtree(again / "checkpoints/step-00000004")
+    capfd.readouterr()
+    rollmesh.train(project.recipe, [*settings, f"output={again}"])
+    assert "scoring" not in capfd.readouterr().err
+    assert Run(again, None).change(unbroken.model()).count_nonzero() == 0
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_reward_model(project, train, family):
+    project.set_model(family)
+    project.set_rows(PAIRS)
+    run = train(
+        *SETTINGS, "algorithm=reward", "steps=4", f"data.eval={project.path / 'rows.jsonl'}"
+    )
+
+    def loss(model):
+        scores = torch.cat(
+            [
+                model(torch.tensor([[BOS, *encode(prompt + answer), EOS]])).logits[0]
+                for prompt, *answers in ROWS
+                for answer in answers
+            ]
+        )
+        return -logsigmoid(scores[::2] - scores[1::2]).mean()
+
+    follow(run, tiny.make_classifier(project.model, zero=True), loss, run.classifier())
+    assert run.result["eval_loss_after"] == pytest.approx(loss(run.classifier()).item(), abs=1e-5)
+    alone = rollmesh.evaluate(
+        run.path / "recipe.yaml", [f"model={run.path / 'model'}", "placement=auto"]
+    )
+    assert alone["loss"] == pytest.approx(run.result["eval_loss_after"], abs=1e-6)
+    assert alone["accuracy"] == run.read("eval.jsonl")[-1]["accuracy"] > 0.5
+
+
+def test_evaluation_reads_weights_that_are_sharded(project, workers):
+    project.set_rows([{"text": "".join(row)} for row in ROWS])
+    run = project.train(
+        *SETTINGS,
+        "algorithm=sft",
+        f"data.eval={project.path / 'rows.jsonl'}",
+        "placement.train={dp: 3, shard_weights: true}",
+        on=workers,
+    )
+    for key, model in (("before", project.model), ("after", run.model())):
+        expected = -torch.cat([answer_scores(model, "", "".join(row)) for row in ROWS]).mean()
+        assert run.result[f"eval_loss_{key}"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "row", "message"),
+    [
+        ("sft", {"prompt": "a"}, "line 1: there is no `completion` column"),
+        ("sft", {"messages": chat("hi")}, "line 1: it has no reply of the assistant's"),
+        ("sft", {"prompt": "a", "completion": "\ud83d"}, "line 1: its text holds half"),
+        ("dpo", {"prompt": "a", "chosen": "b"}, "`data.columns.rejected`"),
+        ("reward", {"prompt": "a", "chosen": "b", "rejected": {"c": 1}}, "`rejected` is neither"),
+    ],
+)
+def test_a_bad_row_is_named(project, algorithm, row, message):
+    project.set_rows([row])
+    assert message in project.refusal(f"algorithm={algorithm}")
+
+
+def test_keys_without_effect_are_named(project, capfd):
+    project.set_rows([{"text": "abc"}])
+    project.train("algorithm=sft", "loss.kl=0.1", "placement.values.dp=1")
+    errors = capfd.readouterr().err
+    assert all(
+        f"`{key}` has no effect" in errors for key in ("loss.kl", "reward", "placement.values")
+    )

@@ -1,0 +1,326 @@
+"""`rollmesh plan`, `rollmesh simulate`, and the plan that a run makes for itself."""
+
+import csv
+import io
+import json
+import random
+import resource
+import types
+
+import psutil
+import pytest
+import torch
+
+import rollmesh
+from projects import PLAIN_STEP, finish
+from rollmesh import InputError
+from rollmesh._engine import core
+from rollmesh.config.recipe_file import load_recipe
+from rollmesh.distributed import hardware
+from rollmesh.models.pretrained import Pretrained
+from rollmesh.planning.calibration import describe_device
+from rollmesh.planning.clusters import ClusterSpec
+from rollmesh.planning.plan_summary import write_table
+from rollmesh.planning.simulation import simulate
+from rollmesh.trainer.dry_run import plan_from_sizes, run_plan
+
+LLAMA_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
+QWEN_7B = LLAMA_8B | {
+    "model_type": "qwen2",
+    "vocab_size": 152064,
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+}
+SIZES = "model: large\nbatch: {rows: 128}\nplan: {prompt_tokens: 512, completion_tokens: 512}\n"
+RUN = {
+    "framework": "nobody's 0.1",
+    "layers": 32,
+    "hidden": 4096,
+    "heads": 32,
+    "kv_heads": 8,
+    "ffn": 14336,
+    "vocab": 128256,
+    "gated": 1,
+    "gpu": "H100",
+    "n_gpus": 16,
+}
+TRAINING = RUN | {"seq_len": 4096, "global_batch": 128, "tp": 2, "zero_stage": 1}
+
+
+@pytest.fixture
+def plan(tmp_path):
+    """Of an 8B model that has only a config, with no data and no reward."""
+    (tmp_path / "large").mkdir()
+    (tmp_path / "large/config.json").write_text(json.dumps(LLAMA_8B))
+    (tmp_path / "sizes.yaml").write_text(SIZES)
+    return lambda cluster, *overrides: run_plan(
+        load_recipe(tmp_path / "sizes.yaml", overrides, to_plan=True), cluster, None
+    )
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "ppo", "dpo", "sft", "reward"])
+def test_a_config_is_enough_and_the_plan_can_be_pasted(plan, algorithm):
+    chosen = plan("2x8xH100", f"algorithm={algorithm}")
+    assert 0 < chosen["lower_bound_seconds"] < chosen["step_seconds"]
+    assert chosen["step_seconds"] <= 1.02 * chosen["one_layout_seconds"]
+    assert 8e9 * 16 / 16 / 2**30 < chosen["peak_memory_gib"] < 80
+    pasted = plan(
+        "2x8xH100", f"algorithm={algorithm}", f"placement={json.dumps(chosen['placement'])}"
+    )
+    assert pasted["placement"] == chosen["placement"]
+    assert pasted["step_seconds"] == pytest.approx(chosen["step_seconds"])
+
+
+def test_more_and_better_gpus_are_faster_and_pins_hold(plan):
+    steps = [plan(cluster)["step_seconds"] for cluster in ("8xA100", "8xH100", "32xH100")]
+    assert steps == sorted(steps, reverse=True)
+    pinned = plan("2x8xH100", "placement.generate={workers: [0, 1, 2, 3], tp: 2}")["placement"]
+    assert (pinned["generate"]["workers"], pinned["generate"]["tp"]) == ([0, 1, 2, 3], 2)
+
+
+def test_each_remedy_that_a_refusal_names_fits(plan):
+    with pytest.raises(InputError, match=r"lora: \{rank: 16\}.*; (\d+) workers") as caught:
+        plan("1xA100-40GB")
+    workers = str(caught.value).rpartition("; ")[2].split()[0]
+    assert plan("1xA100-40GB", "lora.rank=16")["peak_memory_gib"] < 40
+    assert plan(f"{workers}xA100-40GB")["peak_memory_gib"] < 40
+
+
+def test_the_recipes_limits_cut_the_sizes_that_stand_in_for_data(plan):
+    cut = plan("8xH100", "data.max_prompt_tokens=64")
+    assert cut["step_seconds"] == plan("8xH100", "plan.prompt_tokens=64")["step_seconds"]
+
+
+def assert_possible(chosen):
+    step = chosen["step_seconds"] * (1 + 1e-9)
+    assert step >= chosen["lower_bound_seconds"]
+    assert (chosen["one_layout_seconds"] or step) >= chosen["lower_bound_seconds"]
+    for worker in range(chosen["workers"]):
+        own = [name for name, call in chosen["placement"].items() if worker in call["workers"]]
+        assert step >= sum(chosen["calls"][name]["seconds"] for name in own)
+
+
+def test_running_ahead_on_one_gpu_still_generates_and_trains_in_turn(plan, tmp_path):
+    (tmp_path / "large/config.json").write_text(json.dumps(QWEN_7B))
+    assert_possible(plan("1xH100", "lora.rank=16", "max_staleness=1"))
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_no_forecast_is_under_its_bound_or_under_the_calls_that_share_a_worker(plan, seed):
+    draw = random.Random(seed).choice
+    algorithm = ["grpo", "ppo", "dpo", "grpo", "sft", "grpo", "ppo", "reward"][seed % 8]
+    cluster = draw(["1xH200", "2xH100", "3xA100", "4xL40S", "8xH100", "2x4xB200"])
+    settings = [f"algorithm={algorithm}", f"batch.rows={draw([2, 16, 256])}"]
+    settings += ["lora.rank=16"] if not cluster.endswith("B200") else []
+    if algorithm in ("grpo", "ppo"):
+        settings += [
+            f"max_staleness={draw([0, 1, 1, 2, 3, 8])}",
+            f"batch.updates={draw([1, 2])}",
+            f"loss.kl={draw([0, 0.1])}",
+            f"sampling.max_new_tokens={draw([16, 2048])}",
+        ]
+    assert_possible(plan(cluster, *settings))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "limits", "longest"),
+    [
+        ("sft", ["data.max_tokens=32768"], 32768),
+        ("sft", [], 512 + 7000),
+        ("dpo", ["data.max_tokens=16384"], 2 * 16384 - 1),
+        ("reward", ["data.max_tokens=16384"], 2 * 16384 - 1),
+        # A sample's last token is never fed to the model.
+        ("grpo", ["data.max_prompt_tokens=20000", "sampling.max_new_tokens=9000"], 28999),
+    ],
+)
+def test_a_micro_batch_holds_the_longest_row_whatever_the_means(plan, algorithm, limits, longest):
+    settings = (f"algorithm={algorithm}", "plan.completion_tokens=7000", "lora.rank=16", *limits)
+    assert plan("2xH100", *settings)["placement"]["train"]["micro_batch_tokens"] >= longest
+    with pytest.raises(InputError, match=f"need {longest}"):
+        plan("2xH100", *settings, f"placement.train.micro_batch_tokens={longest - 1}")
+
+
+def test_real_rows_size_the_micro_batch_whatever_the_means(project):
+    project.set_rows([{"prompt": "a", "completion": "b" * size} for size in (1, 100)])
+    settings = [
+        "algorithm=sft",
+        "plan.completion_tokens=2",
+        "placement.train.micro_batch_tokens=99",
+    ]
+    assert "micro_batch_tokens is 99" in project.refusal(*settings)
+
+
+def test_weights_between_gpus_are_priced_as_passing_through_the_host(plan, tmp_path):
+    apart = ["placement={train: {workers: [0]}, generate: {workers: [1]}}", "optimizer.name=sgd"]
+    recipe = load_recipe(tmp_path / "sizes.yaml", apart, to_plan=True)
+    events = plan_from_sizes(recipe, ClusterSpec("2xH200")).forecast.timeline.events
+    (reshard,) = [event for event in events if event.activity == core.Activity.reshard]
+    # Over PCIe twice. NVLink would take a twentieth of a second.
+    assert reshard.end - reshard.start > 2 * 16e9 / 25e9
+
+
+def test_pinned_memory_is_rounded_as_torch_does_and_must_fit_the_host(plan, tmp_path):
+    settings = ("loss.kl=0.1", "optimizer.name=sgd", "placement.reference.offload=true")
+    pins = ("placement.train.offload=false", *settings)
+    # A layer's 416 MiB take 512, the embedding and the head 2 GiB, and the norms next to nothing.
+    assert plan("1xB200", *pins)["pinned_memory_gib"] == pytest.approx(32 / 2 + 2, abs=0.01)
+    path = tmp_path / "cluster.yaml"
+    path.write_text("nodes: [{gpu: B200, gpus: 1, host_memory_gb: 18}]")  # the weights are 15 GiB
+    with pytest.raises(InputError, match=r"20\.00 GiB of free host memory.*18\.00 GiB"):
+        plan(str(path), *pins)
+
+
+def test_a_gpu_is_not_forecast_to_beat_the_rate_that_the_probe_measured(tmp_path):
+    tokens, hidden, wide, flops, bandwidth = 3072, 3072, 8192, 600e12, 2.5e12
+    speeds = dict.fromkeys(("attention_flops", "decoding_flops", "logits", "weights"), 1e18) | {
+        "flops": flops,
+        "narrow_flops": 16 * bandwidth,
+        "bandwidth": bandwidth,
+        "host_link": 25e9,
+        "wide_tokens": tokens,
+        "narrow_tokens": 16,
+        "inputs": hidden,
+        "outputs": wide,
+    }
+    flags = {"is_fused": False, "is_exact": False}
+    devices = types.SimpleNamespace(
+        type="cuda", free_bytes=2**40, host_bytes=0, efficient_tokens=1, **flags
+    )
+    nodes = core.Nodes(describe_device(devices, speeds, 1, 2, 2**40), 1, 1)
+    # Its products have about the probe's shapes, and the rest of a layer costs a quarter as much.
+    shape = {"hidden_size": hidden, "intermediate_size": wide, "num_key_value_heads": 32}
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | shape | {"vocab_size": 8}))
+    model = Pretrained(str(tmp_path)).model
+    call = core.Call("train", core.Work.train, model, core.Pins(), "", 0, 0)
+    workload = core.Workload(64, 1, tokens, 1, tokens, 1, True, 0, False, False, 1, True, 0)
+    seconds = core.fit(core.Problem([call], workload, [nodes], False)).timeline.step_seconds
+    work = 6 * 64 * tokens * 32 * hidden * (4 * hidden + 3 * wide)
+    assert 0.7 < work / seconds / flops < 0.9
+
+
+def test_a_cluster_file_mixes_nodes(plan, tmp_path):
+    path = tmp_path / "cluster.yaml"
+    path.write_text("nodes:\n- {gpu: H100}\n- {gpu: A100, count: 4, gpus: 4}\n")
+    mixed = plan(str(path), "max_staleness=1")
+    assert mixed["workers"] == 24
+    assert mixed["step_seconds"] < plan("8xH100", "max_staleness=1")["step_seconds"]
+    path.write_text("nodes:\n- {gpu: H100, cuont: 2}\n")
+    with pytest.raises(InputError, match=r"nodes\.0\.cuont"):
+        ClusterSpec(str(path))
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("8xV100", "not known"), ("4096x8xH100", "at most 16,384"), ("none.yaml", "No such file")],
+)
+def test_clusters_that_cannot_be_are_refused(name, reason):
+    with pytest.raises(InputError, match=reason):
+        ClusterSpec(name)
+
+
+def test_the_command_plans_what_then_runs_and_the_report_shows_it(project):
+    status, out, err = finish(project.command("plan", "recipe.yaml", "--json", "--html", "a.html"))
+    assert status == 0, err
+    assert not (project.path / "runs").exists()
+    assert '"activity": "work"' in (project.path / "a.html").read_text()
+    planned, run = json.loads(out), project.train()
+    ran = json.loads((run.path / "plan.json").read_text())
+    assert ran["placement"] == planned["placement"]
+    assert f'"predicted_seconds": {ran["step_seconds"]}' in (run.path / "report.html").read_text()
+    status, out, err = finish(project.command("plan", "recipe.yaml", "--cluster", "2xH100"))
+    assert [line.split()[0] for line in out.splitlines()[:3]] == ["call", "train", "generate"]
+
+
+def test_under_a_cap_auto_trains_where_replicas_do_not_fit(project):
+    project.set_model("llama", {"hidden_size": 128, "intermediate_size": 2048})
+    plain = "{dp: 2, recompute: false, shard_gradients: false, offload: false}"
+    roomy = project.train("workers=2", PLAIN_STEP, f"placement.train={plain}")
+    cap = json.loads((roomy.path / "plan.json").read_text())["calls"]["train"]["resident_gib"]
+    settings = ("workers=2", PLAIN_STEP, f"memory_gib={cap}")
+    assert "would fit: placement: auto" in project.refusal(*settings, f"placement.train={plain}")
+    tight = project.train(*settings)
+    assert json.loads((tight.path / "plan.json").read_text())["peak_memory_gib"] < cap
+    assert tight.column("completion_ids") == roomy.column("completion_ids")
+    assert tight.metrics[0]["grad_norm"] == pytest.approx(roomy.metrics[0]["grad_norm"], rel=1e-4)
+
+
+def test_a_resumed_run_keeps_its_plan_until_it_is_asked_for_another(project, monkeypatch):
+    with monkeypatch.context() as patch:  # as if the machine had been measured otherwise
+        patch.setattr(core.Devices, "efficient_tokens", 20)
+        output = project.train().path
+
+    def resume(*settings):
+        rollmesh.train(project.recipe, [f"output={output}", "device=cpu", *settings])
+        return json.loads((output / "plan.json").read_text())
+
+    plan = json.loads((output / "plan.json").read_text())
+    assert plan["placement"]["train"]["micro_batch_tokens"] < 77
+    assert resume("steps=2")["placement"] == plan["placement"]
+    assert resume("steps=3", "memory_gib=1")["placement"]["train"]["micro_batch_tokens"] > 77
+
+
+def test_free_memory_is_within_the_processs_own_limit():
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**29, before[1]))
+    try:
+        free = hardware.free_bytes(torch.device("cpu"), hardware.WorkerResources())
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+    assert free == pytest.approx(2**29, rel=0.1)
+
+
+def predict(folder, *rows):
+    path = folder / "runs.csv"
+    with path.open("w", newline="", encoding="utf-8-sig") as file:
+        writer = csv.DictWriter(file, dict.fromkeys(name for row in rows for name in row))
+        writer.writeheader()
+        writer.writerows(rows)
+    return list(csv.DictReader(io.StringIO(simulate(path))))
+
+
+def test_simulated_training_is_physical_and_reads_no_measurement(tmp_path):
+    plain, measured, recomputed, whole = predict(
+        tmp_path,
+        TRAINING,
+        TRAINING | {"step_time_s": 1e-3, "peak_mem_gib": 1},
+        TRAINING | {"recompute": "full"},
+        TRAINING | {"tp": 1, "zero_stage": 0},
+    )
+    assert plain["framework"] == RUN["framework"]
+    at_peak = 6 * 8e9 * 4096 * 128 / (16 * 989e12)
+    assert 0.25 < at_peak / float(plain["predicted_time_s"]) < 0.65
+    assert measured["predicted_time_s"] == plain["predicted_time_s"]
+    assert 1.2 < float(recomputed["predicted_time_s"]) / float(plain["predicted_time_s"]) < 1.4
+    assert float(recomputed["predicted_mem_gib"]) < float(plain["predicted_mem_gib"])
+    assert (plain["predicted_fits"], whole["predicted_fits"]) == ("1", "0")
+
+
+def test_simulated_decoding_is_bound_by_reading_the_weights(tmp_path):
+    (row,) = predict(tmp_path, RUN | {"n_gpus": 1, "batch": 1, "prompt_len": 8, "gen_len": 100})
+    assert 1 < float(row["predicted_time_s"]) / (100 * 15e9 / 3350e9) < 2
+
+
+def test_a_row_that_cannot_be_simulated_is_named(tmp_path):
+    with pytest.raises(InputError, match=r"runs\.csv.*3.*`hidden` is many"):
+        predict(tmp_path, TRAINING, TRAINING | {"hidden": "many"})
+    with pytest.raises(InputError, match="take 32 GPUs"):
+        predict(tmp_path, TRAINING | {"dp": 16})
+
+
+def test_a_faster_layout_that_is_passed_over_is_explained(plan):
+    chosen = plan("2x8xH100", "algorithm=sft")
+    step = chosen["step_seconds"]
+    assert "2.00x as fast" in write_table(chosen | {"one_layout_seconds": 2 * step})
+    assert "It is not chosen" in write_table(chosen | {"one_layout_seconds": 0.9 * step})

@@ -1,0 +1,199 @@
+"""A run resumes with the inputs that it began with, or refuses by name."""
+
+import datetime
+import itertools
+import json
+import shutil
+import types
+
+import pytest
+import safetensors.torch
+
+import rollmesh
+import tiny
+from hub import NAME, open_hub
+from projects import PROMPTS, REWARD, Run
+from rollmesh._engine import core
+from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.models.model_files import ModelFiles
+from rollmesh.models.pretrained import Pretrained
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with open_hub(monkeypatch, tmp_path / "cache") as opened:
+        yield opened
+
+
+def change_weights(folder):
+    path = folder / "model.safetensors"
+    tensors = safetensors.torch.load(path.read_bytes())
+    changed = {name: 1.5 * tensor for name, tensor in tensors.items()}
+    safetensors.torch.save_file(changed, path, metadata={"format": "pt"})
+
+
+def add_judge(project):
+    folder = project.path / "judge"
+    tiny.make_classifier(tiny.make_model("qwen3")).save_pretrained(folder)
+    tiny.make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def assert_same_run(path, unbroken):
+    assert Run(path, None).samples == unbroken.samples
+    name = "model/model.safetensors"
+    assert (path / name).read_bytes() == (unbroken.path / name).read_bytes()
+
+
+def test_changed_models_and_rows_are_refused_by_name(project):
+    judge, model, held_out = add_judge(project), project.path / "model", project.path / "held.jsonl"
+    project.set_rows([{"prompt": prompt, "answer": "1"} for prompt in PROMPTS])
+    held_out.write_text('{"prompt": "b", "answer": "1"}\n')
+    template = project.path / "template.jinja"
+    template.write_text(tiny.TEMPLATE)
+    settings = [
+        "lora.rank=2",
+        f"reward.model={judge}",
+        f"data.eval={held_out}",
+        f"chat_template={template}",
+    ]
+    path = project.train(*settings).path
+    saved = (path / "model/model.safetensors").read_bytes()
+
+    def edit(path, old, new):
+        return path, lambda: path.write_text(path.read_text().replace(old, new))
+
+    changes = {
+        f"model {model} have changed (model.safetensors)": (
+            model / "model.safetensors",
+            lambda: change_weights(model),
+        ),
+        f"model {judge} have": (judge / "model.safetensors", lambda: change_weights(judge)),
+        "(config.json)": edit(model / "config.json", "1e-06", "1e-05"),
+        f"chat template of {template}": edit(template, "{{ m.role }}:", "{{ m.role }} :"),
+        "`data.train` have": edit(project.path / "rows.jsonl", '"1"', '"2"'),
+        "`data.eval` have": edit(held_out, '"1"', '"2"'),
+    }
+    for words, (file, change) in changes.items():
+        before = file.read_bytes()
+        change()
+        assert words in project.refusal(*settings, f"output={path}")
+        file.write_bytes(before)
+    assert (path / "model/model.safetensors").read_bytes() == saved
+    (model / "README.md").write_text("no input")
+    assert (
+        rollmesh.train(project.recipe, ["device=cpu", *settings, "steps=2", f"output={path}"])[
+            "steps"
+        ]
+        == 2
+    )
+
+
+def test_adapters_are_not_merged_into_a_base_that_changed_during_the_run(project):
+    other = shutil.copytree(project.path / "model", project.path / "other")
+    change_weights(other)
+    names = [str(folder / "model.safetensors") for folder in (other, project.path / "model")]
+    project.set_reward(
+        "import os\n"
+        + REWARD.replace(
+            "    return", f"    os.path.exists({names[0]!r}) and os.replace(*{names})\n    return"
+        )
+    )
+    assert "have changed (model.safetensors)" in project.refusal("lora.rank=2")
+    assert not (project.path / "run0/model").exists()
+
+
+def test_a_resumed_run_keeps_its_date_and_its_dtype(project, monkeypatch):
+    dated = "{{ strftime_now('%d') }}" + tiny.TEMPLATE
+    (project.path / "model/chat_template.jinja").write_text(dated)
+    settings = ["data.chat=true", "dtype=auto", "optimizer.lr=0.01"]
+
+    def set_machine(day, has_bfloat16):
+        clock = types.SimpleNamespace(now=lambda: datetime.datetime(2030, 1, day))
+        monkeypatch.setattr("rollmesh.planning.job.datetime", types.SimpleNamespace(datetime=clock))
+        monkeypatch.setattr(core.Devices, "bfloat16_is_faster", has_bfloat16)
+
+    set_machine(17, False)
+    unbroken, broken = project.train(*settings, "steps=2"), project.train(*settings)
+    assert "17" in unbroken.samples[0]["prompt"]
+    set_machine(18, True)
+    rollmesh.train(project.recipe, ["device=cpu", *settings, "steps=2", f"output={broken.path}"])
+    assert_same_run(broken.path, unbroken)
+    fresh = project.train(*settings)
+    assert "18" in fresh.samples[0]["prompt"]
+    assert json.loads((fresh.path / "plan.json").read_text())["dtype"] == "bfloat16"
+
+
+def test_edited_code_is_named_and_its_step_recorded(project, capsys):
+    (project.path / "helper.py").write_text("MODULUS = 7")
+    project.set_reward("from helper import MODULUS\n" + REWARD.replace("7", "MODULUS"))
+    path = project.train().path
+    rollmesh.train(project.recipe, ["device=cpu", "steps=2", f"output={path}"])
+    assert "has changed" not in capsys.readouterr().err
+    (project.path / "helper.py").write_text("MODULUS = 11")
+    rollmesh.train(project.recipe, ["device=cpu", "steps=3", f"output={path}"])
+    said = capsys.readouterr().err
+    assert "helper.py has changed" in said
+    assert "from step 3" in said
+    versions = json.loads((path / "rollmesh.json").read_text())["run"]["code"]
+    assert [version["from_step"] for version in versions] == [1, 3]
+
+
+@pytest.mark.parametrize("role", ["model", "reward.model"])
+def test_a_hub_model_is_read_at_the_commit_that_the_run_began_with(project, hub, role):
+    folder = project.path / "model" if role == "model" else add_judge(project)
+    first = hub.push(folder)
+    settings = [f"{role}={NAME}", "lora.rank=2", "optimizer.lr=0.01"]
+    unbroken, broken = project.train(*settings, "steps=2"), project.train(*settings)
+    change_weights(folder)
+    hub.push(folder)
+    shutil.rmtree(project.path / "cache")
+    assert project.train(*settings).samples != broken.samples
+    rollmesh.train(project.recipe, ["device=cpu", *settings, "steps=2", f"output={broken.path}"])
+    assert_same_run(broken.path, unbroken)
+    if role == "model":
+        assert project.train(*settings, f"revision={first}").samples == broken.samples
+        assert "at revision v9" in project.refusal(*settings, "revision=v9")
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("generation_config.json", 503),
+        ("generation_config.json", "silence"),
+        ("chat_template.jinja", 429),
+        ("chat_template.jinja", "drop"),
+        ("tokenizer_config.json", 522),
+        ("config.json", 500),
+    ],
+)
+def test_a_fault_of_the_hub_is_tried_again_and_is_never_an_absent_file(project, hub, name, fault):
+    project.edit_json("generation_config.json", eos_token_id=[tiny.EOS, 7])
+    (project.path / "model/chat_template.jinja").write_text(tiny.TEMPLATE)
+    hub.push(project.path / "model")
+    hub.faults[name] = itertools.repeat(fault)
+    if fault == "silence":  # the client's own second try waits for longer than the silence
+        hub.faults[name] = itertools.chain([fault], itertools.repeat("drop"))
+    with pytest.raises(rollmesh.InputError, match=f"did not deliver {name}"):
+        Tokenizer(Pretrained(NAME))
+    hub.faults[name] = iter([fault])
+    tokenizer = Tokenizer(Pretrained(NAME))
+    assert tokenizer.has_template
+    assert 7 in tokenizer.end_ids
+
+
+def test_a_mirrors_bare_404_is_an_absent_file(project, hub):
+    hub.push(project.path / "model")
+    hub.faults["vocab.txt"] = itertools.repeat(404)
+    assert not ModelFiles(NAME).has("vocab.txt")
+    assert Tokenizer(Pretrained(NAME)).end_ids == [tiny.EOS]
+
+
+def test_a_cached_model_needs_no_hub(project, hub):
+    commit = hub.push(project.path / "model")
+    folder = ModelFiles(NAME).folder()
+    hub.faults = {name: itertools.repeat(503) for name in ("config.json", "vocab.txt", "new.json")}
+    cached = ModelFiles(NAME)
+    assert (cached.folder(), cached.commit) == (folder, commit)
+    with pytest.raises(rollmesh.InputError, match="did not deliver"):
+        cached.has("new.json")
