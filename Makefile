@@ -62,7 +62,7 @@ benchmark-ray: develop
 
 benchmark-layouts: develop
 	python benchmarks/compare_layouts.py --build $(BUILD) $(ARGS)
-	$(BUILD)/benchmarks/rollmesh_leaves
+	$(BUILD)/benchmarks/rollmesh_reduction_chunks
 
 benchmark-offline: develop
 	pip install --quiet trl

@@ -1,7 +1,7 @@
 add_engine_program(rollmesh_matmul matmul.cpp)
 
-add_engine_program(rollmesh_leaves leaves.cpp)
-target_link_libraries(rollmesh_leaves PRIVATE rollmesh_model)
+add_engine_program(rollmesh_reduction_chunks reduction_chunks.cpp)
+target_link_libraries(rollmesh_reduction_chunks PRIVATE rollmesh_model)
 
 add_executable(rollmesh_peak peak.cpp)
 target_link_libraries(rollmesh_peak PRIVATE rollmesh_base OpenMP::OpenMP_CXX)

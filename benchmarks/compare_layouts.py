@@ -31,7 +31,7 @@ LAYOUTS = ("dp: 1", "pp: 2", "tp: 2", "dp: 2")
 
 
 def time_reshard(build: Path, name: str) -> str:
-    placements = [json.dumps({"mesh": mesh, "layout": layout}) for mesh, layout in RESHARDS[name]]
+    placements = [json.dumps({"mesh": mesh, "options": layout}) for mesh, layout in RESHARDS[name]]
     result = json.loads(
         subprocess.check_output([build / "benchmarks/rollmesh_reshard", *placements])
     )

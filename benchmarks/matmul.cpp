@@ -12,11 +12,11 @@ namespace {
 constexpr int64_t weight_floats = 100'000'000;
 
 template <class Product>
-double rate(const std::vector<Affine>& layers, double flops, const Product& product) {
+double rate(const std::vector<WeightAndBias>& layers, double flops, const Product& product) {
   double best = 0;
   for (int trial = 0; trial < 3; ++trial) {
     const Stopwatch watch;
-    for (const Affine& layer : layers) product(layer);
+    for (const WeightAndBias& layer : layers) product(layer);
     best = std::max(best, flops * static_cast<double>(layers.size()) / watch.seconds() / 1e9);
   }
   return best;
@@ -26,18 +26,19 @@ void measure(const Kernels& kernels, int64_t outputs, int64_t inputs) {
   const auto filled = [&](int64_t rows, int64_t columns) {
     return kernels.empty({rows, columns}, at::kFloat).fill_(0.01);
   };
-  std::vector<Affine> layers(divide_up(weight_floats, outputs * inputs));
-  for (Affine& layer : layers)
+  std::vector<WeightAndBias> layers(ceil_div(weight_floats, outputs * inputs));
+  for (WeightAndBias& layer : layers)
     layer.weight = {.value = filled(outputs, inputs), .grad = filled(outputs, inputs)};
   std::printf("%-12s %6ld x %4ld", kernels.name().c_str(), outputs, inputs);
   for (const int64_t tokens : {8, 32, 128, 600}) {
     const Tensor x = filled(tokens, inputs);
     const auto flops = static_cast<double>(2 * tokens * outputs * inputs);
-    std::printf(" %9.0f", rate(layers, flops,
-                               [&](const Affine& layer) { return kernels.linear(x, layer, {}); }));
+    std::printf(" %9.0f", rate(layers, flops, [&](const WeightAndBias& layer) {
+                  return kernels.linear(x, layer, {});
+                }));
     if (tokens < 600) continue;
     const Tensor dy = filled(tokens, outputs);
-    std::printf(" %12.0f\n", rate(layers, 2 * flops, [&](const Affine& layer) {
+    std::printf(" %12.0f\n", rate(layers, 2 * flops, [&](const WeightAndBias& layer) {
                   return kernels.linear_backward(dy, x, layer);
                 }));
   }

@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "comm/buffers.h"
+#include "comm/buffer_pool.h"
 #include "processes.h"
 
 namespace rollmesh::benchmarks {
@@ -13,16 +13,16 @@ namespace {
 constexpr int64_t tensor_bytes = int64_t{256} * 1024 * 1024;
 
 void serve(control::Worker& worker) {
-  const comm::Buffers buffers;
-  control::Calls calls;
-  calls["nothing"] = [](control::Request&) {};
-  calls["make"] = [&](control::Request& request) {
+  const comm::BufferPool buffers;
+  control::CommandHandlers calls;
+  calls["nothing"] = [](control::Command&) {};
+  calls["make"] = [&](control::Command& request) {
     const at::Tensor tensor =
-        request.arguments() ? buffers.take(tensor_bytes) : at::empty(tensor_bytes, at::kByte);
+        request.arguments() ? buffers.allocate(tensor_bytes) : at::empty(tensor_bytes, at::kByte);
     std::memset(tensor.data_ptr(), 7, tensor_bytes);
-    request.answer({}, 0, control::Message{.tensors = {tensor}});
+    request.respond({}, 0, control::Message{.tensors = {tensor}});
   };
-  calls["fetch"] = [&](control::Request& request) {
+  calls["fetch"] = [&](control::Command& request) {
     const at::Tensor tensor = worker.fetch(request.arguments()).tensors.at(0);
     TORCH_CHECK(tensor[0].item<int>() == 7 && tensor[tensor_bytes - 1].item<int>() == 7);
   };
@@ -31,23 +31,24 @@ void serve(control::Worker& worker) {
 
 Json time_calls(const control::WorkerGroup& group) {
   std::vector<double> times(5000);
-  std::ranges::generate(times, [&] { return seconds([&] { group.all("nothing", {}).get(); }); });
+  std::ranges::generate(times,
+                        [&] { return seconds([&] { group.run_on_all("nothing", {}).get(); }); });
   return {{"call", median(times)}};
 }
 
 // From one worker to another, in turns with a memcpy between warm buffers in huge pages.
 Json time_tensor(const control::WorkerGroup& group) {
-  const comm::Buffers buffers;
-  const std::array copies = {buffers.take(tensor_bytes).fill_(1),
-                             buffers.take(tensor_bytes).fill_(2)};
-  const spec::Held pooled = group.one(0, "make", {true}).next().kept;
-  const spec::Held plain = group.one(0, "make", {false}).next().kept;
+  const comm::BufferPool buffers;
+  const std::array copies = {buffers.allocate(tensor_bytes).fill_(1),
+                             buffers.allocate(tensor_bytes).fill_(2)};
+  const schema::ResultRef pooled = group.run_on_replica(0, "make", {true}).next().kept;
+  const schema::ResultRef plain = group.run_on_replica(0, "make", {false}).next().kept;
   std::map<std::string, std::vector<double>> times;
   for (int round = 0; round < 15; ++round) {
     times["memcpy"].push_back(
         seconds([&] { std::memcpy(copies[0].data_ptr(), copies[1].data_ptr(), tensor_bytes); }));
-    times["pooled"].push_back(seconds([&] { group.one(1, "fetch", {*pooled}).get(); }));
-    times["plain"].push_back(seconds([&] { group.one(1, "fetch", {*plain}).get(); }));
+    times["pooled"].push_back(seconds([&] { group.run_on_replica(1, "fetch", {*pooled}).get(); }));
+    times["plain"].push_back(seconds([&] { group.run_on_replica(1, "fetch", {*plain}).get(); }));
   }
   Json result;
   for (const auto& [name, each] : times) result[name] = median(each);
@@ -55,7 +56,7 @@ Json time_tensor(const control::WorkerGroup& group) {
 }
 
 void run(const std::string& mode, int64_t workers) {
-  run_job(workers, serve, [&](control::Pool& pool, const Json& start) {
+  run_job(workers, serve, [&](control::WorkerPool& pool, const Json& start) {
     const control::WorkerGroup group(pool);
     if (mode == "join") return start;
     return mode == "calls" ? time_calls(group) : time_tensor(group);

@@ -45,7 +45,7 @@ inline void pin(int64_t rank, int64_t workers) {
 // Prints what `lead` returns. It is told how long joining took: the workers exist before that clock
 // starts, and wait to be told the port.
 inline void run_job(int64_t workers, const std::function<void(control::Worker&)>& serve,
-                    const std::function<Json(control::Pool&, const Json& start)>& lead) {
+                    const std::function<Json(control::WorkerPool&, const Json& start)>& lead) {
   const auto rendezvous = [&](int port) {
     return cluster::Rendezvous{"127.0.0.1", port, workers,      "benchmark",
                                "",          "",   Seconds(120), Seconds(120)};
@@ -65,13 +65,14 @@ inline void run_job(int64_t workers, const std::function<void(control::Worker&)>
   }
 
   const Stopwatch watch;
-  const cluster::Server server("127.0.0.1", 0);
+  const cluster::StoreServer server("127.0.0.1", 0);
   const std::vector<int> port(workers, server.port());
   TORCH_CHECK(write(ports[1], port.data(), std::span(port).size_bytes()) > 0);
-  const auto membership = cluster::Membership::lead(rendezvous(server.port()), [] {});
+  const auto membership =
+      cluster::Membership::start_as_controller(rendezvous(server.port()), [] {});
   const double joined = watch.seconds();
-  control::Pool pool(comm::open_network_mailbox(membership, [] {}));
-  control::WorkerGroup(pool).all("nothing", {}).get();
+  control::WorkerPool pool(comm::open_network_mailbox(membership, [] {}));
+  control::WorkerGroup(pool).run_on_all("nothing", {}).get();
   std::cout << lead(pool, {{"joined", joined}, {"answered", watch.seconds()}}) << '\n';
   pool.close("");
   while (wait(nullptr) > 0) {

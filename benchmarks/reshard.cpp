@@ -1,12 +1,12 @@
 // Times resharding between real processes, in turns with the bare transport, and prints JSON.
-// Usage: rollmesh_reshard FROM TO, each as {"mesh": [0, 1], "layout": {"tp": 2}}
+// Usage: rollmesh_reshard FROM TO, each as {"mesh": [0, 1], "options": {"tp": 2}}
 #include <ATen/Parallel.h>
 
 #include <cstring>
 #include <fstream>
 
 #include "calls/devices.h"
-#include "calls/mirror.h"
+#include "calls/weight_replica.h"
 #include "calls/wire.h"
 #include "processes.h"
 
@@ -14,7 +14,7 @@ namespace rollmesh::benchmarks {
 namespace {
 
 // The sizes of Qwen2.5-0.5B, in float32.
-spec::Model make_model() {
+schema::ModelSpec make_model() {
   return {.family = "qwen2",
           .vocabulary = 151936,
           .hidden = 896,
@@ -50,7 +50,8 @@ void move_bare(control::Worker& worker, const Json& routes, std::map<int64_t, at
       continue;
     }
     at::Tensor& block = blocks[receiver];
-    if (!block.defined()) block = comm::Buffers().take({receiver == rank ? 2 : 1, bytes}).fill_(1);
+    if (!block.defined())
+      block = comm::BufferPool().allocate({receiver == rank ? 2 : 1, bytes}).fill_(1);
     if (receiver != rank) worker.send(receiver, "bare", {.tensors = {block}});
   }
   if (const auto own = blocks.find(rank); own != blocks.end()) {
@@ -61,82 +62,83 @@ void move_bare(control::Worker& worker, const Json& routes, std::map<int64_t, at
 
 void serve(control::Worker& worker) {
   at::set_num_threads(1);
-  calls::Host host = {worker,
-                      {.open_device = [](const std::string&) { return calls::Hardware(); }}};
-  control::Calls all = calls::device_calls(host);
-  all.merge(calls::model_calls(host));
-  all.merge(calls::mirror_calls(host));
-  all["nothing"] = [](control::Request&) {};
+  calls::WorkerState host = {
+      worker, {.open_device = [](const std::string&) { return calls::LocalDevice(); }}};
+  control::CommandHandlers all = calls::device_handlers(host);
+  all.merge(calls::model_handlers(host));
+  all.merge(calls::weight_replica_handlers(host));
+  all["nothing"] = [](control::Command&) {};
   // Answers with the most that it has held besides weights, once it has touched them all.
-  all["weigh"] = [&](control::Request& request) {
+  all["weigh"] = [&](control::Command& request) {
     int64_t weights = 0;
     for (const auto& [name, hosted] : host.models) {
       for (const at::Tensor& tensor :
-           hosted.decoder ? hosted.decoder->weights().kept() : std::vector<at::Tensor>()) {
+           hosted.decoder ? hosted.decoder->weights().resident() : std::vector<at::Tensor>()) {
         weights += static_cast<int64_t>(tensor.fill_(1).nbytes());
       }
     }
-    request.answer({read_status_bytes("VmHWM:") - weights});
+    request.respond({read_status_bytes("VmHWM:") - weights});
   };
-  all["bare"] = [&, blocks = std::map<int64_t, at::Tensor>()](control::Request& request) mutable {
+  all["bare"] = [&, blocks = std::map<int64_t, at::Tensor>()](control::Command& request) mutable {
     move_bare(worker, request.arguments(), blocks);
   };
   worker.serve(all);
 }
 
-Json list_bytes(const std::vector<spec::Route>& routes) {
+Json list_bytes(const std::vector<schema::ReshardRoute>& routes) {
   Json listed;
   for (const auto& [sender, receiver, parcels] : routes) {
     int64_t values = 0;
     for (const auto& parcel : parcels) {
-      for (const spec::Transfer& transfer : parcel) values += transfer.to.box.size();
+      for (const schema::SliceCopy& transfer : parcel) values += transfer.to.rect.size();
     }
     listed.push_back({sender, receiver, values * sizeof(float)});
   }
   return listed;
 }
 
-Json measure(control::Pool& pool, const spec::Placement& from, const spec::Placement& to) {
+Json measure(control::WorkerPool& pool, const schema::Placement& from,
+             const schema::Placement& to) {
   const control::WorkerGroup everyone(pool);
   calls::open_devices(control::WorkerGroup(pool), "cpu", "auto");
-  calls::HostedModel model(pool, "model", make_model(), from, false, false);
-  calls::Mirror sampler(model, "generate", to);
+  calls::DistributedModel model(pool, "model", make_model(), from, false, false);
+  calls::WeightReplica sampler(model, "generate", to);
   const auto reshard = [&] {
     model.set_version(model.version() + 1);
-    sampler.refresh();
+    sampler.sync();
   };
 
-  const std::vector<control::Answer> before = everyone.all("weigh", {}).get();
+  const std::vector<control::Response> before = everyone.run_on_all("weigh", {}).get();
   for (int round = 0; round < 3; ++round) reshard();
   int64_t extra = 0;
-  for (const control::Answer& after : everyone.all("weigh", {}).get()) {
+  for (const control::Response& after : everyone.run_on_all("weigh", {}).get()) {
     extra = std::max(
         extra, after.value.body.get<int64_t>() - before[after.slot].value.body.get<int64_t>());
   }
 
-  const Json routes = list_bytes(spec::list_routes(model.model(), from, to, pool.hosts()));
+  const Json routes = list_bytes(schema::plan_reshard(model.spec(), from, to, pool.hosts()));
   std::vector<double> bare;
   std::vector<double> ours;
   std::vector<double> shares;
   for (int round = 0; round < 21; ++round) {
-    bare.push_back(seconds([&] { everyone.all("bare", {routes}).get(); }));
+    bare.push_back(seconds([&] { everyone.run_on_all("bare", {routes}).get(); }));
     ours.push_back(seconds(reshard));
     shares.push_back(bare.back() / ours.back());
   }
   return {{"routes", routes},        {"bare", median(bare)},
           {"reshard", median(ours)}, {"share", median(shares)},
-          {"extra_bytes", extra},    {"bucket_bytes", spec::bucket_values * sizeof(float)}};
+          {"extra_bytes", extra},    {"bucket_bytes", schema::bucket_values * sizeof(float)}};
 }
 
-spec::Placement parse(const char* text) {
-  Json placement = spec::Placement();
+schema::Placement parse(const char* text) {
+  Json placement = schema::Placement();
   placement.merge_patch(Json::parse(text));
   return placement;
 }
 
-void run(const spec::Placement& from, const spec::Placement& to) {
+void run(const schema::Placement& from, const schema::Placement& to) {
   run_job(1 + std::max(std::ranges::max(from.mesh), std::ranges::max(to.mesh)), serve,
-          [&](control::Pool& pool, const Json&) { return measure(pool, from, to); });
+          [&](control::WorkerPool& pool, const Json&) { return measure(pool, from, to); });
 }
 
 }  // namespace

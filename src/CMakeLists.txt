@@ -1,18 +1,18 @@
 add_layer(base)
-add_layer(spec USES base)
-add_layer(plan USES spec)
+add_layer(schema USES base)
+add_layer(planner USES schema)
 add_layer(kernels USES base)
 add_layer(cluster USES base)
 add_layer(comm USES cluster)
-add_layer(flow USES spec comm)
-add_layer(control USES flow)
-add_layer(model USES kernels flow)
+add_layer(dataflow USES schema comm)
+add_layer(control USES dataflow)
+add_layer(model USES kernels dataflow)
 add_layer(train USES model)
 add_layer(generate USES model)
 add_layer(calls USES control generate train)
 add_layer(algorithms USES calls)
 add_layer(serve USES calls)
-add_layer(api USES algorithms plan)
+add_layer(api USES algorithms planner)
 
 target_link_libraries(rollmesh_base PUBLIC Threads::Threads json ${CMAKE_DL_LIBS})
 target_link_libraries(rollmesh_kernels PUBLIC torch)
@@ -21,13 +21,13 @@ target_link_libraries(rollmesh_comm PUBLIC ucx)
 
 if(ROLLMESH_SANITIZE)
   # The planner's tests search for minutes otherwise.
-  target_compile_options(rollmesh_plan PRIVATE -O2)
+  target_compile_options(rollmesh_planner PRIVATE -O2)
 endif()
 
 # Parsing these takes longer than the rest of a typical file. Files include the operators that they
 # call one by one, since all of ATen takes three times as long again, in clang-tidy too.
 target_precompile_headers(rollmesh_kernels PRIVATE <ATen/core/Tensor.h> <nlohmann/json.hpp>)
-foreach(layer cluster comm flow control model train generate calls algorithms serve api)
+foreach(layer cluster comm dataflow control model train generate calls algorithms serve api)
   target_precompile_headers(rollmesh_${layer} REUSE_FROM rollmesh_kernels)
 endforeach()
 
@@ -46,7 +46,7 @@ endforeach()
 
 # The C++ package lies inside the Python one, which brings torch and UCX.
 add_library(rollmesh SHARED $<TARGET_OBJECTS:rollmesh_api>)
-target_link_libraries(rollmesh PRIVATE rollmesh_algorithms rollmesh_plan)
+target_link_libraries(rollmesh PRIVATE rollmesh_algorithms rollmesh_planner)
 target_link_options(rollmesh PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
 target_compile_features(rollmesh INTERFACE cxx_std_20)
 set_target_properties(rollmesh PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib;${UCX_INSTALL_RPATH}")
@@ -58,7 +58,7 @@ if(ROLLMESH_BINDINGS)
   file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
   Python_add_library(_core MODULE WITH_SOABI ${sources})
   # pybind11 is the copy in torch's headers, which torch's own casters were built with.
-  target_link_libraries(_core PRIVATE rollmesh_algorithms rollmesh_serve rollmesh_plan "${TORCH_ROOT}/lib/libtorch_python.so")
+  target_link_libraries(_core PRIVATE rollmesh_algorithms rollmesh_serve rollmesh_planner "${TORCH_ROOT}/lib/libtorch_python.so")
   target_compile_options(_core PRIVATE -Os)
   set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib;${UCX_INSTALL_RPATH}")
   file(CONFIGURE OUTPUT _torch_version.txt CONTENT "${TORCH_VERSION}")

@@ -25,23 +25,24 @@ Spread measure_spread(const std::vector<double>& values) {
   return {mean, norm / std::sqrt(count - 1)};
 }
 
-double final_reward(const Estimator& estimator, const spec::Sample& sample) {
+double final_reward(const AdvantageConfig& estimator, const schema::Sample& sample) {
   const auto [first, size] = estimator.overlong;
   const int64_t excess = std::clamp<int64_t>(std::ssize(sample.tokens) - first, 0, size);
   const double share = excess > 0 ? static_cast<double>(excess) / static_cast<double>(size) : 0;
   return sample.reward.value_or(0) - (estimator.overlong_penalty * share);
 }
 
-double token_reward(const Estimator& estimator, const spec::Sample& sample, std::size_t index) {
+double token_reward(const AdvantageConfig& estimator, const schema::Sample& sample,
+                    std::size_t index) {
   if (estimator.kl == 0 || !sample.mask[index]) return 0;
-  return -estimator.kl * estimate(estimator.divergence, sample.policy_log_probs()[index],
-                                  sample.reference_log_probs[index])
+  return -estimator.kl * estimate_kl(estimator.divergence, sample.policy_log_probs()[index],
+                                     sample.reference_log_probs[index])
                              .value;
 }
 
-void compare(const Estimator& estimator, const std::vector<spec::Sample*>& samples) {
+void compare(const AdvantageConfig& estimator, const std::vector<schema::Sample*>& samples) {
   std::vector<double> rewards;
-  for (const spec::Sample* sample : samples) {
+  for (const schema::Sample* sample : samples) {
     double& reward = rewards.emplace_back(final_reward(estimator, *sample));
     for (std::size_t index = 0; index < sample->mask.size(); ++index)
       reward += token_reward(estimator, *sample, index);
@@ -50,13 +51,14 @@ void compare(const Estimator& estimator, const std::vector<spec::Sample*>& sampl
   const auto [mean, deviation] = measure_spread(rewards);
   const auto count = static_cast<double>(rewards.size());
   const double factor = estimator.baseline == Baseline::leave_one_out ? count / (count - 1) : 1;
-  const double divisor = estimator.scale == Scale::group ? deviation + estimator.epsilon : 1;
+  const double divisor =
+      estimator.scale == AdvantageScale::group ? deviation + estimator.epsilon : 1;
   for (std::size_t index = 0; index < samples.size(); ++index) {
     samples[index]->advantage = factor * (rewards[index] - mean) / divisor;
   }
 }
 
-void average_advantages(spec::Sample& sample) {
+void average_advantages(schema::Sample& sample) {
   const auto count = static_cast<double>(std::ranges::count(sample.mask, true));
   sample.advantage = std::accumulate(sample.advantages.begin(), sample.advantages.end(), 0.0) /
                      std::max(count, 1.0);
@@ -64,7 +66,7 @@ void average_advantages(spec::Sample& sample) {
 
 // Generalised advantage estimation. Tokens outside the mask are no steps, and nothing follows the
 // last one, even if it was cut off.
-void discount(const Estimator& estimator, spec::Sample& sample) {
+void discount(const AdvantageConfig& estimator, schema::Sample& sample) {
   const std::size_t size = sample.mask.size();
   sample.advantages.assign(size, 0);
   sample.returns.assign(size, 0);
@@ -82,38 +84,38 @@ void discount(const Estimator& estimator, spec::Sample& sample) {
   average_advantages(sample);
 }
 
-void add_trained(spec::Group& group, std::vector<spec::Sample*>& samples) {
-  for (spec::Sample& sample : group.samples) {
+void add_trained(schema::Group& group, std::vector<schema::Sample*>& samples) {
+  for (schema::Sample& sample : group.samples) {
     if (sample.reward && !group.is_spare()) samples.push_back(&sample);
   }
 }
 
 }  // namespace
 
-bool is_flat(const spec::Group& group) {
+bool has_equal_rewards(const schema::Group& group) {
   std::vector<double> rewards;
-  for (const spec::Sample& sample : group.samples) {
+  for (const schema::Sample& sample : group.samples) {
     if (sample.reward) rewards.push_back(*sample.reward);
   }
   return are_equal(rewards);
 }
 
-void assign_advantages(const Estimator& estimator, spec::Group& group) {
-  std::vector<spec::Sample*> samples;
+void assign_advantages(const AdvantageConfig& estimator, schema::Group& group) {
+  std::vector<schema::Sample*> samples;
   add_trained(group, samples);
   if (estimator.compares_samples()) {
     compare(estimator, samples);
   } else {
-    for (spec::Sample* sample : samples) discount(estimator, *sample);
+    for (schema::Sample* sample : samples) discount(estimator, *sample);
   }
 }
 
-void whiten(std::deque<spec::Group>& batch) {
+void whiten(std::deque<schema::Group>& batch) {
   constexpr double epsilon = 1e-8;  // of the variance
-  std::vector<spec::Sample*> samples;
-  for (spec::Group& group : batch) add_trained(group, samples);
+  std::vector<schema::Sample*> samples;
+  for (schema::Group& group : batch) add_trained(group, samples);
   std::vector<double> all;
-  for (const spec::Sample* sample : samples) {
+  for (const schema::Sample* sample : samples) {
     for (std::size_t index = 0; index < sample->mask.size(); ++index) {
       if (sample->mask[index]) all.push_back(sample->advantage_at(index));
     }
@@ -121,7 +123,7 @@ void whiten(std::deque<spec::Group>& batch) {
   const bool is_even = are_equal(all);
   const auto [mean, deviation] = is_even ? Spread{} : measure_spread(all);
   const double divisor = std::sqrt((deviation * deviation) + epsilon);
-  for (spec::Sample* sample : samples) {
+  for (schema::Sample* sample : samples) {
     std::vector<float> white(sample->mask.size());
     for (std::size_t index = 0; index < white.size() && !is_even; ++index) {
       if (sample->mask[index])

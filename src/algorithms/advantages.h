@@ -2,24 +2,24 @@
 
 #include <deque>
 
-#include "algorithms/divergence.h"
-#include "spec/rollout.h"
+#include "algorithms/kl_estimator.h"
+#include "schema/rollout.h"
 
 namespace rollmesh::algorithms {
 
 // With the first two, a sample has one advantage. With the others, each of its tokens has one.
 enum class Baseline { group, leave_one_out, none, critic };
-enum class Scale { group, batch, none };
+enum class AdvantageScale { group, batch, none };
 
 // How rewards become advantages. docs/reference/maths.md has the formulas.
-struct Estimator {
+struct AdvantageConfig {
   Baseline baseline = Baseline::group;
-  Scale scale = Scale::group;
+  AdvantageScale scale = AdvantageScale::group;
   double epsilon = 1e-6;
   double gamma = 1;
   double lambda = 1;
   double kl = 0;  // in the reward
-  Divergence divergence = Divergence::k1;
+  KlEstimator divergence = KlEstimator::k1;
   Range overlong;  // the lengths over which a penalty grows from nothing
   double overlong_penalty = 0;
 
@@ -29,13 +29,13 @@ struct Estimator {
 };
 
 // Whether no two of its rewards differ.
-bool is_flat(const spec::Group& group);
+bool has_equal_rewards(const schema::Group& group);
 
 // All but the scaling over a batch. A sample with no reward gets exactly 0, as do all where a
 // group's are compared and are equal.
-void assign_advantages(const Estimator& estimator, spec::Group& group);
+void assign_advantages(const AdvantageConfig& estimator, schema::Group& group);
 
 // Gives the trained tokens' advantages a mean of 0 and a variance of 1.
-void whiten(std::deque<spec::Group>& batch);
+void whiten(std::deque<schema::Group>& batch);
 
 }  // namespace rollmesh::algorithms

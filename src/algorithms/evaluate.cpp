@@ -1,32 +1,33 @@
 #include "algorithms/evaluate.h"
 
-#include "algorithms/chain.h"
-#include "algorithms/verbs.h"
+#include "algorithms/graph_builder.h"
+#include "algorithms/primitives.h"
 
 namespace rollmesh::algorithms {
 
-void evaluate(calls::Mirror& sampler, const generate::Sampling& sampling, const Front& front,
-              const std::function<void(spec::Group)>& observe) {
+void evaluate(calls::WeightReplica& sampler, const generate::SamplingParams& sampling,
+              const RunCallbacks& front, const std::function<void(schema::Group)>& observe) {
   constexpr int64_t groups_in_flight = 1024;
-  sampler.make_room();
-  sampler.refresh();
-  Chain chain(front, groups_in_flight);
-  chain.append_generate(sampler, sampling, calls::Keep::nowhere);
+  sampler.offload_source();
+  sampler.sync();
+  GraphBuilder chain(front, groups_in_flight);
+  chain.append_generate(sampler, sampling, calls::MaskStorage::nowhere);
   chain.append_reward();
   chain.append_collect();
-  chain.append("record", "", flow::make_task([&](flow::Ports& ports) {
-                 observe(ports.take<spec::Group>(spec::items::group));
+  chain.append("record", "", dataflow::make_task([&](dataflow::Ports& ports) {
+                 observe(ports.take<schema::Group>(schema::items::group));
                }));
   chain.run(sampler.group().pool());
 }
 
-std::vector<train::Sums> measure_losses(calls::Mirror& mirror, const Objective& objective,
-                                        const std::vector<spec::Group>& groups,
-                                        const Check& check) {
+std::vector<train::LossStats> measure_losses(calls::WeightReplica& mirror,
+                                             const LossConfig& objective,
+                                             const std::vector<schema::Group>& groups,
+                                             const CancelCheck& check) {
   const std::unique_ptr<train::Loss> loss = make_loss(describe(objective));
-  std::vector<train::Sums> sums;
-  for (const spec::Scores& outputs : verbs::score(mirror, {}, groups, check)) {
-    sums.push_back(train::measure(*loss, groups[sums.size()], outputs));
+  std::vector<train::LossStats> sums;
+  for (const schema::Scores& outputs : primitives::score(mirror, {}, groups, check)) {
+    sums.push_back(train::measure_loss(*loss, groups[sums.size()], outputs));
   }
   return sums;
 }

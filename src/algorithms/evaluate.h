@@ -1,17 +1,19 @@
 #pragma once
 
-#include "algorithms/front.h"
 #include "algorithms/losses.h"
-#include "calls/mirror.h"
+#include "algorithms/run_callbacks.h"
+#include "calls/weight_replica.h"
 
 namespace rollmesh::algorithms {
 
 // Samples and scores. Groups reach `observe` in the order in which they finish.
-void evaluate(calls::Mirror& sampler, const generate::Sampling& sampling, const Front& front,
-              const std::function<void(spec::Group)>& observe);
+void evaluate(calls::WeightReplica& sampler, const generate::SamplingParams& sampling,
+              const RunCallbacks& front, const std::function<void(schema::Group)>& observe);
 
 // The loss of each group of given samples. Nothing is trained.
-std::vector<train::Sums> measure_losses(calls::Mirror& mirror, const Objective& objective,
-                                        const std::vector<spec::Group>& groups, const Check& check);
+std::vector<train::LossStats> measure_losses(calls::WeightReplica& mirror,
+                                             const LossConfig& objective,
+                                             const std::vector<schema::Group>& groups,
+                                             const CancelCheck& check);
 
 }  // namespace rollmesh::algorithms

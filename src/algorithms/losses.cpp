@@ -4,56 +4,56 @@
 
 namespace rollmesh::algorithms {
 
-ROLLMESH_JSON(Objective, kind, aggregation, scale, clip_low, clip_high, clip_dual, max_weight, kl,
+ROLLMESH_JSON(LossConfig, kind, aggregation, scale, clip_low, clip_high, clip_dual, max_weight, kl,
               divergence, entropy, beta)
 
 namespace {
 
 using train::Aggregation;
-using train::Part;
-using train::Reach;
-using train::Token;
+using train::LossInput;
+using train::LossScope;
+using train::Participation;
 using train::TokenLoss;
 
-bool has_advantage(const spec::Sample& sample) {
+bool has_advantage(const schema::Sample& sample) {
   return sample.advantage != 0 ||
          std::ranges::any_of(sample.advantages, [](float each) { return each != 0; });
 }
 
 class PolicyLoss final : public train::Loss {
  public:
-  explicit PolicyLoss(const Objective& objective) : settings_(objective) {}
+  explicit PolicyLoss(const LossConfig& objective) : settings_(objective) {}
 
   [[nodiscard]] Aggregation aggregation() const override { return settings_.aggregation; }
-  [[nodiscard]] Reach reach() const override {
-    return settings_.kind == LossKind::gspo ? Reach::sample : Reach::token;
+  [[nodiscard]] LossScope scope() const override {
+    return settings_.kind == LossKind::gspo ? LossScope::sample : LossScope::token;
   }
   [[nodiscard]] bool reads_entropy() const override { return settings_.entropy != 0; }
-  [[nodiscard]] const char* mark_name() const override { return "clipped"; }
+  [[nodiscard]] const char* flag_metric() const override { return "clipped"; }
 
-  [[nodiscard]] Part part_of(const spec::Sample& sample) const override {
-    if (!sample.reward) return Part::none;
-    return has_advantage(sample) || settings_.kl > 0 || reads_entropy() ? Part::trained
-                                                                        : Part::counted;
+  [[nodiscard]] Participation participation(const schema::Sample& sample) const override {
+    if (!sample.reward) return Participation::none;
+    return has_advantage(sample) || settings_.kl > 0 || reads_entropy() ? Participation::trained
+                                                                        : Participation::counted;
   }
 
-  [[nodiscard]] TokenLoss at(const Token& token) const override {
+  [[nodiscard]] TokenLoss evaluate(const LossInput& token) const override {
     TokenLoss loss = surrogate(token);
     if (settings_.kl > 0) {
       const double ratio = settings_.max_weight > 0 ? 1 : std::exp(token.output - token.old);
       const auto [value, slope] =
-          estimate(settings_.divergence, token.output, token.reference, ratio);
+          estimate_kl(settings_.divergence, token.output, token.reference, ratio);
       loss.value += settings_.kl * value;
-      loss.slope += settings_.kl * slope;
+      loss.grad += settings_.kl * slope;
     }
     const double scale = settings_.scale;
-    return {scale * (loss.value - (settings_.entropy * token.entropy)), scale * loss.slope,
-            -scale * settings_.entropy, loss.mark};
+    return {scale * (loss.value - (settings_.entropy * token.entropy)), scale * loss.grad,
+            -scale * settings_.entropy, loss.flag};
   }
 
  private:
-  [[nodiscard]] TokenLoss surrogate(const Token& token) const {
-    const train::Totals& totals = token.totals();
+  [[nodiscard]] TokenLoss surrogate(const LossInput& token) const {
+    const train::SampleSums& totals = token.sums();
     const double advantage = token.sample.advantage_at(token.index);
     // A sample's ratio changes by 1 / tokens with each of them, and each has it in its loss. So
     // the slopes are those of a token's own ratio.
@@ -76,20 +76,20 @@ class PolicyLoss final : public train::Loss {
     return {plain, plain, 0, false};
   }
 
-  Objective settings_;
+  LossConfig settings_;
 };
 
 class ValueLoss final : public train::Loss {
  public:
-  explicit ValueLoss(const Objective& objective) : settings_(objective) {}
+  explicit ValueLoss(const LossConfig& objective) : settings_(objective) {}
 
   [[nodiscard]] Aggregation aggregation() const override { return settings_.aggregation; }
-  [[nodiscard]] const char* mark_name() const override { return "clipped"; }
-  [[nodiscard]] Part part_of(const spec::Sample& sample) const override {
-    return sample.reward ? Part::trained : Part::none;
+  [[nodiscard]] const char* flag_metric() const override { return "clipped"; }
+  [[nodiscard]] Participation participation(const schema::Sample& sample) const override {
+    return sample.reward ? Participation::trained : Participation::none;
   }
 
-  [[nodiscard]] TokenLoss at(const Token& token) const override {
+  [[nodiscard]] TokenLoss evaluate(const LossInput& token) const override {
     const double old = token.old;
     const double target = token.sample.returns[token.index];
     const double error = token.output - target;
@@ -101,30 +101,30 @@ class ValueLoss final : public train::Loss {
   }
 
  private:
-  Objective settings_;
+  LossConfig settings_;
 };
 
 class LikelihoodLoss final : public train::Loss {
  public:
-  explicit LikelihoodLoss(const Objective& objective) : settings_(objective) {}
+  explicit LikelihoodLoss(const LossConfig& objective) : settings_(objective) {}
 
   [[nodiscard]] Aggregation aggregation() const override { return settings_.aggregation; }
-  [[nodiscard]] TokenLoss at(const Token& token) const override {
+  [[nodiscard]] TokenLoss evaluate(const LossInput& token) const override {
     return {-settings_.scale * token.output, -settings_.scale};
   }
 
  private:
-  Objective settings_;
+  LossConfig settings_;
 };
 
 class WeightedLoss final : public train::Loss {
  public:
   [[nodiscard]] Aggregation aggregation() const override { return Aggregation::sum; }
-  [[nodiscard]] Part part_of(const spec::Sample& sample) const override {
-    return has_advantage(sample) ? Part::trained : Part::counted;
+  [[nodiscard]] Participation participation(const schema::Sample& sample) const override {
+    return has_advantage(sample) ? Participation::trained : Participation::counted;
   }
 
-  [[nodiscard]] TokenLoss at(const Token& token) const override {
+  [[nodiscard]] TokenLoss evaluate(const LossInput& token) const override {
     const double weight = token.sample.advantage_at(token.index);
     return {-weight * token.output, -weight};
   }
@@ -134,32 +134,32 @@ class WeightedLoss final : public train::Loss {
 // over pairs.
 class PairLoss final : public train::Loss {
  public:
-  explicit PairLoss(const Objective& objective)
+  explicit PairLoss(const LossConfig& objective)
       : kind_(objective.kind), beta_(kind_ == LossKind::ranking ? 1 : objective.beta) {}
 
   [[nodiscard]] Aggregation aggregation() const override { return Aggregation::seq_mean_token_sum; }
-  [[nodiscard]] Reach reach() const override { return Reach::group; }
-  [[nodiscard]] const char* mark_name() const override { return "accuracy"; }
+  [[nodiscard]] LossScope scope() const override { return LossScope::group; }
+  [[nodiscard]] const char* flag_metric() const override { return "accuracy"; }
 
-  [[nodiscard]] TokenLoss at(const Token& token) const override {
-    const auto divisor = [&](const train::Totals& totals) {
+  [[nodiscard]] TokenLoss evaluate(const LossInput& token) const override {
+    const auto divisor = [&](const train::SampleSums& totals) {
       return kind_ == LossKind::ipo ? totals.tokens : 1;
     };
-    const auto gain = [&](const train::Totals& totals) {
+    const auto gain = [&](const train::SampleSums& totals) {
       return (totals.output - totals.reference) / divisor(totals);
     };
     const double margin = gain(token.group[0]) - gain(token.group[1]);
     const auto [value, slope] = of_margin(margin);
-    TokenLoss loss = {.slope = (token.position == 0 ? 2 : -2) * slope / divisor(token.totals())};
-    if (token.index == token.totals().last) {
+    TokenLoss loss = {.grad = (token.position == 0 ? 2 : -2) * slope / divisor(token.sums())};
+    if (token.index == token.sums().last) {
       loss.value = value;
-      loss.mark = margin > 0;
+      loss.flag = margin > 0;
     }
     return loss;
   }
 
  private:
-  [[nodiscard]] Estimate of_margin(double margin) const {
+  [[nodiscard]] KlEstimate of_margin(double margin) const {
     if (kind_ == LossKind::ipo) {
       const double miss = margin - (1 / (2 * beta_));
       return {miss * miss, 2 * miss};
@@ -175,10 +175,10 @@ class PairLoss final : public train::Loss {
 
 }  // namespace
 
-Json describe(const Objective& objective) { return objective; }
+Json describe(const LossConfig& objective) { return objective; }
 
 std::unique_ptr<train::Loss> make_loss(const Json& description) {
-  const Objective objective = description;
+  const LossConfig objective = description;
   switch (objective.kind) {
     case LossKind::clipped:
     case LossKind::gspo:

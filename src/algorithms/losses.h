@@ -1,6 +1,6 @@
 #pragma once
 
-#include "algorithms/divergence.h"
+#include "algorithms/kl_estimator.h"
 #include "base/json.h"
 #include "train/loss.h"
 
@@ -22,7 +22,7 @@ enum class LossKind {
 };
 
 // docs/reference/maths.md has the formulas. Each kind reads only its own fields.
-struct Objective {
+struct LossConfig {
   LossKind kind = LossKind::clipped;
   train::Aggregation aggregation = train::Aggregation::token_mean;
   double scale = 1;
@@ -33,12 +33,12 @@ struct Objective {
   // importance weight of the sampler's is cut off here.
   double max_weight = 0;
   double kl = 0;
-  Divergence divergence = Divergence::k3;
+  KlEstimator divergence = KlEstimator::k3;
   double entropy = 0;
   double beta = 0.1;
 };
 
-Json describe(const Objective& objective);
+Json describe(const LossConfig& objective);
 std::unique_ptr<train::Loss> make_loss(const Json& description);
 
 }  // namespace rollmesh::algorithms

@@ -19,22 +19,22 @@ struct Mean {
 struct Tally {
   Mean reward;
   Mean length;
-  Mean cut_off;
+  Mean truncated;
   Mean surprise;
   Mean divergence;
   Mean version;
 
-  void add(const spec::Sample& sample) {
+  void add(const schema::Sample& sample) {
     if (sample.reward) reward.add(*sample.reward);
     length.add(static_cast<double>(sample.tokens.size()));
-    cut_off.add(sample.finish == spec::Finish::length ? 1 : 0);
+    truncated.add(sample.finish == schema::FinishReason::length ? 1 : 0);
     for (std::size_t index = 0; index < sample.mask.size(); ++index) {
       if (!sample.mask[index]) continue;
       surprise.add(-sample.log_probs[index]);
       version.add(static_cast<double>(sample.versions[index]));
       if (sample.reference_log_probs.empty()) continue;
-      divergence.add(estimate(Divergence::k3, sample.policy_log_probs()[index],
-                              sample.reference_log_probs[index])
+      divergence.add(estimate_kl(KlEstimator::k3, sample.policy_log_probs()[index],
+                                 sample.reference_log_probs[index])
                          .value);
     }
   }
@@ -42,19 +42,19 @@ struct Tally {
 
 }  // namespace
 
-void measure_samples(const Online& settings, int64_t version, spec::Record& record) {
-  spec::Metrics& metrics = record.metrics;
+void measure_samples(const OnlineConfig& settings, int64_t version, schema::StepRecord& record) {
+  schema::Metrics& metrics = record.metrics;
   Tally tally;
   Mean flat;
-  for (const spec::Group& group : record.groups) {
+  for (const schema::Group& group : record.groups) {
     metrics["generate_seconds"] += group.generate_seconds;
-    flat.add(is_flat(group) ? 1 : 0);
-    for (const spec::Sample& sample : group.samples) tally.add(sample);
+    flat.add(has_equal_rewards(group) ? 1 : 0);
+    for (const schema::Sample& sample : group.samples) tally.add(sample);
   }
   metrics["reward"] = tally.reward.value();
   metrics["unscored_samples"] = tally.length.count - tally.reward.count;
   metrics["completion_tokens"] = tally.length.value();
-  metrics["cut_off"] = tally.cut_off.value();
+  metrics["cut_off"] = tally.truncated.value();
   metrics["entropy"] = tally.surprise.value();
   if (settings.estimator.compares_samples()) metrics["flat_groups"] = flat.value();
   if (settings.objective.kl > 0 || settings.estimator.kl > 0)

@@ -6,6 +6,6 @@ namespace rollmesh::algorithms {
 
 // Adds what a step's samples say to its metrics. `version` is that of the weights that it began
 // with. A mean over no sample is NaN.
-void measure_samples(const Online& settings, int64_t version, spec::Record& record);
+void measure_samples(const OnlineConfig& settings, int64_t version, schema::StepRecord& record);
 
 }  // namespace rollmesh::algorithms

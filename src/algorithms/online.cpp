@@ -1,35 +1,37 @@
 #include "algorithms/online.h"
 
-#include "algorithms/chain.h"
-#include "algorithms/gates.h"
+#include "algorithms/graph_builder.h"
 #include "algorithms/metrics.h"
+#include "algorithms/step_tasks.h"
 #include "calls/scorer.h"
-#include "calls/train.h"
+#include "calls/train_task.h"
 
 namespace rollmesh::algorithms {
 namespace {
 
-namespace items = spec::items;
+namespace items = schema::items;
 
-bool offloads(const calls::HostedModel* model) {
-  return model != nullptr && model->group().placement().layout.offload;
+bool offloads(const calls::DistributedModel* model) {
+  return model != nullptr && model->group().placement().options.offload;
 }
 
-bool offloads(const calls::Mirror* mirror) { return mirror != nullptr && mirror->layout().offload; }
+bool offloads(const calls::WeightReplica* mirror) {
+  return mirror != nullptr && mirror->layout().offload;
+}
 
 // docs/internals/architecture.md draws the graph.
 class OnlineRun {
  public:
-  OnlineRun(const OnlineModels& models, const Online& settings, const Front& front)
+  OnlineRun(const OnlineModels& models, const OnlineConfig& settings, const RunCallbacks& front)
       : models_(models),
         settings_(settings),
         chain_(front, settings.rows * (1 + settings.max_staleness + settings.resample)) {}
 
-  void run(const Observe& observe) {
+  void run(const OnStep& observe) {
     append_sampling();
     append_scoring();
     append_training();
-    chain_.append_record([&](spec::Record record, flow::Ports& ports) {
+    chain_.append_record([&](schema::StepRecord record, dataflow::Ports& ports) {
       const int64_t step = record.step;
       measure_samples(settings_, version_, record);
       // The policy was the reference itself, so any difference between their scores is rounding.
@@ -39,7 +41,7 @@ class OnlineRun {
       observe(std::move(record));
       if (step + 1 == settings_.steps.end()) return;
       const bool keeps_copy = runs_ahead() && step % settings_.max_staleness != 0;
-      ports.emit(keeps_copy ? items::leave : items::weights, {});
+      ports.emit(keeps_copy ? items::train_permit : items::weights, {});
     });
     if (runs_ahead()) {
       close_loop_ahead();
@@ -52,8 +54,8 @@ class OnlineRun {
  private:
   struct Reading {
     std::string call;  // and the item of its edge to `scored`
-    const calls::Mirror* mirror;
-    std::vector<float> spec::Sample::* field;
+    const calls::WeightReplica* mirror;
+    std::vector<float> schema::Sample::* field;
   };
 
   [[nodiscard]] bool runs_ahead() const { return settings_.max_staleness > 0; }
@@ -63,7 +65,7 @@ class OnlineRun {
   }
 
   void append_sampling() {
-    chain_.append_generate(*models_.sampler, settings_.sampling, calls::Keep::on_workers);
+    chain_.append_generate(*models_.sampler, settings_.sampling, calls::MaskStorage::on_workers);
     if (!settings_.streams) chain_.append("hold", "", after_last_group([](Groups&) {}));
     chain_.append_reward();
     if (settings_.resample > 0) {
@@ -72,7 +74,7 @@ class OnlineRun {
                     select_groups(settings_.rows, settings_.resample, settings_.steps));
       chain_.connect({"select", "generate", items::weights, 1});
     }
-    if (runs_ahead()) chain_.append("await leave", "", await_leave());
+    if (runs_ahead()) chain_.append("await leave", "", await_train_permit());
     if (models_.sampler->is_copy() && offloads(models_.sampler)) {
       chain_.append("release", "policy",
                     before_first_group([this] { models_.sampler->release(); }));
@@ -82,20 +84,21 @@ class OnlineRun {
   // A group goes out to the rewards, the reference and the critic before any of them is waited for.
   void append_scoring() {
     std::vector<Reading> readings = {
-        {"reference", models_.reference, &spec::Sample::reference_log_probs},
-        {"values", models_.values, &spec::Sample::values}};
+        {"reference", models_.reference, &schema::Sample::reference_log_probs},
+        {"values", models_.values, &schema::Sample::values}};
     std::erase_if(readings, [](const Reading& reading) { return reading.mirror == nullptr; });
     if (!readings.empty())
       chain_.append("prepare", "scorers", before_first_group([this] { prepare_scorers(); }));
     for (const Reading& reading : readings) append_reading(reading);
     if (settings_.resample == 0) chain_.append_collect();
     if (readings.empty()) return;
-    chain_.append("scored", "scorers", flow::make_task([readings](flow::Ports& ports) {
-                    auto group = ports.take<spec::Group>(items::group);
+    chain_.append("scored", "scorers", dataflow::make_task([readings](dataflow::Ports& ports) {
+                    auto group = ports.take<schema::Group>(items::group);
                     for (const Reading& reading : readings) {
-                      auto scoring = ports.take<std::optional<calls::Scoring>>(reading.call);
-                      spec::Scores scores =
-                          scoring ? scoring->get([&] { ports.check_cancelled(); }) : spec::Scores();
+                      auto scoring = ports.take<std::optional<calls::PendingScores>>(reading.call);
+                      schema::Scores scores = scoring
+                                                  ? scoring->get([&] { ports.check_cancelled(); })
+                                                  : schema::Scores();
                       for (std::size_t index = 0; index < scores.size(); ++index)
                         group.samples[index].*reading.field = std::move(scores[index]);
                     }
@@ -110,9 +113,9 @@ class OnlineRun {
     calls::Scorer scorer(*reading.mirror, settings_.sampling.distribution);
     chain_.append(
         reading.call, reading.mirror->model().name(),
-        flow::make_task([scorer = std::move(scorer),
-                         call = reading.call](flow::Ports& ports) mutable {
-          auto group = ports.take<spec::Group>(items::group);
+        dataflow::make_task([scorer = std::move(scorer),
+                             call = reading.call](dataflow::Ports& ports) mutable {
+          auto group = ports.take<schema::Group>(items::group);
           ports.emit(call, group.is_spare() ? std::nullopt : std::optional(scorer.submit(group)));
           ports.emit(items::group, std::move(group));
         }));
@@ -121,21 +124,21 @@ class OnlineRun {
 
   void prepare_scorers() const {
     if (has_own_reference()) models_.reference->model().restore();
-    if (models_.reference != nullptr) models_.reference->refresh();
+    if (models_.reference != nullptr) models_.reference->sync();
     if (models_.critic == nullptr) return;
     models_.critic->restore();
-    models_.values->refresh();
+    models_.values->sync();
   }
 
   void dismiss_scorers() const {
     if (has_own_reference()) models_.reference->model().offload();
-    for (calls::Mirror* mirror : {models_.reference, models_.values}) {
+    for (calls::WeightReplica* mirror : {models_.reference, models_.values}) {
       if (mirror != nullptr) mirror->release();
     }
   }
 
   void append_training() {
-    std::unique_ptr<calls::Train> train = make_train();
+    std::unique_ptr<calls::TrainTask> train = make_train();
     train_ = train.get();
     was_starting_model_ = rounds_starting_model();
     // The sampler's rounding would count as divergence, and scaling could blow that up.
@@ -145,10 +148,10 @@ class OnlineRun {
       chain_.append("old log-probs", "policy",
                     after_last_group([this](Groups& batch) { score_for_penalty(batch); }));
     }
-    chain_.append("advantage", "", edit_groups([this](spec::Group& group) {
+    chain_.append("advantage", "", edit_groups([this](schema::Group& group) {
                     assign_advantages(settings_.estimator, group);
                   }));
-    if (settings_.estimator.scale == Scale::batch)
+    if (settings_.estimator.scale == AdvantageScale::batch)
       chain_.append("whiten", "", after_last_group(whiten));
     if (!scores_first) append_restore();
     chain_.append("train", "policy", std::move(train));
@@ -168,24 +171,24 @@ class OnlineRun {
   void score_for_penalty(Groups& batch) {
     train_->score_batch(batch);
     if (!rounds_starting_model()) return;
-    for (spec::Group& group : batch) {
-      for (spec::Sample& sample : group.samples) {
+    for (schema::Group& group : batch) {
+      for (schema::Sample& sample : group.samples) {
         if (!group.is_spare()) sample.reference_log_probs = sample.policy_log_probs();
       }
     }
   }
 
-  [[nodiscard]] std::unique_ptr<calls::Train> make_train() const {
-    const Objective& objective = settings_.objective;
-    std::vector<calls::Trainer> trainers;
+  [[nodiscard]] std::unique_ptr<calls::TrainTask> make_train() const {
+    const LossConfig& objective = settings_.objective;
+    std::vector<calls::ModelTrainer> trainers;
     trainers.emplace_back(*models_.policy, settings_.sampling.distribution, describe(objective),
                           make_loss);
     if (models_.critic != nullptr) {
-      const Objective value = {LossKind::value, objective.aggregation, objective.scale,
-                               settings_.value_clip};
+      const LossConfig value = {LossKind::value, objective.aggregation, objective.scale,
+                                settings_.value_clip};
       trainers.emplace_back(*models_.critic, model::Distribution(), describe(value), make_loss);
     }
-    return std::make_unique<calls::Train>(std::move(trainers), settings_.updates);
+    return std::make_unique<calls::TrainTask>(std::move(trainers), settings_.updates);
   }
 
   // One credit goes round, which keeps every step on-policy.
@@ -197,13 +200,13 @@ class OnlineRun {
     };
     if (offloads(models_.policy) || offloads(models_.critic)) {
       chain_.add("offload", "policy", before_weights([this] {
-                   models_.sampler->make_room();
+                   models_.sampler->offload_source();
                    if (models_.critic != nullptr) models_.critic->offload();
                  }));
       pass_to("offload");
     }
     if (models_.sampler->is_copy()) {
-      chain_.add("reshard", "policy", before_weights([this] { models_.sampler->refresh(); }));
+      chain_.add("reshard", "policy", before_weights([this] { models_.sampler->sync(); }));
       pass_to("reshard");
     }
     pass_to("generate");
@@ -214,39 +217,39 @@ class OnlineRun {
   // gets never depends on timing, nor on the step that this call begins with: the copy is as the
   // step before left it.
   void close_loop_ahead() {
-    if (models_.sampler->version() == model::no_version) models_.sampler->refresh();
+    if (models_.sampler->version() == model::no_version) models_.sampler->sync();
     const int64_t done = settings_.steps.first - 1;
     // Whether the copy is refreshed between the first batch and the first update.
     const bool begins_due = done > 0 && done % settings_.max_staleness == 0;
     chain_.add("pace", "",
-               flow::make_task([period = settings_.max_staleness, done,
-                                batches = done](flow::Ports& ports) mutable {
+               dataflow::make_task([period = settings_.max_staleness, done,
+                                    batches = done](dataflow::Ports& ports) mutable {
                  ports.drop(items::sampled);
                  const bool is_due =
                      batches > std::max<int64_t>(done, 1) && (batches - 1) % period == 0;
                  ++batches;
                  ports.emit(is_due ? items::sampled : items::weights, {});
                }));
-    chain_.add("reshard", "policy", flow::make_task([this](flow::Ports& ports) {
-                 models_.sampler->refresh();
+    chain_.add("reshard", "policy", dataflow::make_task([this](dataflow::Ports& ports) {
+                 models_.sampler->sync();
                  ports.drop(items::sampled);
                  ports.drop(items::weights);
                  ports.emit(items::weights, {});
-                 ports.emit(items::leave, {});
+                 ports.emit(items::train_permit, {});
                }));
     chain_.connect({"generate", "pace", items::sampled, 1, 1});
     chain_.connect({"pace", "generate", items::weights});
     chain_.connect({"pace", "reshard", items::sampled});
     chain_.connect({"record", "reshard", items::weights, 1, begins_due ? 1 : 0});
-    chain_.connect({"record", "await leave", items::leave, 2, begins_due ? 0 : 1});
+    chain_.connect({"record", "await leave", items::train_permit, 2, begins_due ? 0 : 1});
     chain_.connect({"reshard", "generate", items::weights});
-    chain_.connect({"reshard", "await leave", items::leave});
+    chain_.connect({"reshard", "await leave", items::train_permit});
   }
 
   const OnlineModels& models_;
-  const Online& settings_;
-  Chain chain_;
-  calls::Train* train_ = nullptr;  // the chain owns it
+  const OnlineConfig& settings_;
+  GraphBuilder chain_;
+  calls::TrainTask* train_ = nullptr;  // the chain owns it
   // At the start of the step that is training:
   int64_t version_ = models_.policy->version();
   bool was_starting_model_ = false;
@@ -254,8 +257,8 @@ class OnlineRun {
 
 }  // namespace
 
-void run_online(const OnlineModels& models, const Online& settings, const Front& front,
-                const Observe& observe) {
+void run_online(const OnlineModels& models, const OnlineConfig& settings, const RunCallbacks& front,
+                const OnStep& observe) {
   const bool needs_reference = settings.objective.kl > 0 || settings.estimator.kl > 0;
   const bool needs_critic = settings.estimator.baseline == Baseline::critic;
   if (needs_reference != (models.reference != nullptr) ||

@@ -9,7 +9,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "spec/family.h"
+#include "schema/families/family.h"
 
 namespace rollmesh::api {
 namespace {
@@ -28,8 +28,8 @@ Json read_json(const fs::path& path) {
 }
 
 // Nested keys are joined by dots.
-spec::Config::Values flatten(const Json& content) {
-  spec::Config::Values values;
+schema::HfConfig::Values flatten(const Json& content) {
+  schema::HfConfig::Values values;
   std::vector<std::pair<std::string, Json>> sections = {{"", content}};
   while (!sections.empty()) {
     const auto [prefix, section] = std::move(sections.back());
@@ -48,7 +48,7 @@ spec::Config::Values flatten(const Json& content) {
   return values;
 }
 
-spec::Config read_config(const fs::path& path) {
+schema::HfConfig read_config(const fs::path& path) {
   const Json content = read_json(path);
   // transformers acts on these as it loads a model, and nothing here does.
   for (const char* key : {"transformers_weights", "configuration_files", "per_layer_config",
@@ -62,20 +62,20 @@ spec::Config read_config(const fs::path& path) {
         path.parent_path(),
         " holds an adapter_config.json beside its model. Merge the adapter, or move it away."));
   }
-  spec::Config::Values values = flatten(content);
+  schema::HfConfig::Values values = flatten(content);
   // transformers fills these in as it reads a config, and nothing here does.
   if (!values.contains("transformers_version") || values.contains("rope_theta")) {
     throw InputError(concat(
         path,
         " has an older form. Load the model with transformers 5, and call `save_pretrained`."));
   }
-  return spec::Config(std::move(values));
+  return schema::HfConfig(std::move(values));
 }
 
 struct Entry {
   fs::path file;
   std::string dtype;
-  spec::Shape shape;
+  schema::Shape shape;
   Range bytes;
 };
 
@@ -153,7 +153,7 @@ std::ofstream create(const fs::path& path) {
   return file;
 }
 
-void write_tensors(const model::Source& tensors, const fs::path& path) {
+void write_tensors(const model::StateDict& tensors, const fs::path& path) {
   Json header = {{"__metadata__", {{"format", "pt"}}}};
   int64_t offset = 0;
   for (const auto& [name, shape] : tensors.shapes) {
@@ -175,12 +175,12 @@ void write_tensors(const model::Source& tensors, const fs::path& path) {
 }  // namespace
 
 ModelFolder::ModelFolder(fs::path path)
-    : path_(std::move(path)), model_(spec::describe(read_config(path_ / "config.json"))) {
+    : path_(std::move(path)), model_(schema::describe(read_config(path_ / "config.json"))) {
   if (model_.scalar_head)
     throw InputError(concat(path_, " is a reward model. Give a language model."));
 }
 
-std::vector<spec::Token> ModelFolder::end_ids() const {
+std::vector<schema::TokenId> ModelFolder::end_ids() const {
   const fs::path settings = path_ / "generation_config.json";
   const Json ids = read_json(fs::exists(settings) ? settings : path_ / "config.json")
                        .value("eos_token_id", Json());
@@ -189,16 +189,16 @@ std::vector<spec::Token> ModelFolder::end_ids() const {
   return {ids.begin(), ids.end()};  // of a list, one number or null
 }
 
-model::Source ModelFolder::weights() const {
+model::StateDict ModelFolder::weights() const {
   std::map<std::string, Entry> entries;
   for (const fs::path& file : list_weight_files(path_)) read_header(file, entries);
-  model::Source source = {
+  model::StateDict source = {
       .read = [entries](const std::string& name) { return read_tensor(name, entries.at(name)); }};
   for (const auto& [name, entry] : entries) source.shapes[name] = entry.shape;
   return source;
 }
 
-void ModelFolder::save_with(const model::Source& weights, const fs::path& target) const {
+void ModelFolder::save_with(const model::StateDict& weights, const fs::path& target) const {
   if (fs::exists(target))
     throw InputError(concat(target, " already exists. Choose another folder."));
   fs::create_directories(target);

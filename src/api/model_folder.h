@@ -2,8 +2,8 @@
 
 #include <filesystem>
 
-#include "model/source.h"
-#include "spec/rollout.h"
+#include "model/state_dict.h"
+#include "schema/rollout.h"
 
 namespace rollmesh::api {
 
@@ -12,16 +12,16 @@ class ModelFolder {
  public:
   explicit ModelFolder(std::filesystem::path path);
 
-  [[nodiscard]] const spec::Model& model() const { return model_; }
-  [[nodiscard]] std::vector<spec::Token> end_ids() const;
-  [[nodiscard]] model::Source weights() const;
+  [[nodiscard]] const schema::ModelSpec& model() const { return model_; }
+  [[nodiscard]] std::vector<schema::TokenId> end_ids() const;
+  [[nodiscard]] model::StateDict weights() const;
 
   // Writes a new folder: these weights in float32, and copies of the configs and the tokenizer.
-  void save_with(const model::Source& weights, const std::filesystem::path& target) const;
+  void save_with(const model::StateDict& weights, const std::filesystem::path& target) const;
 
  private:
   std::filesystem::path path_;
-  spec::Model model_;
+  schema::ModelSpec model_;
 };
 
 }  // namespace rollmesh::api

@@ -2,20 +2,20 @@
 
 #include <numeric>
 
-#include "algorithms/serve.h"
-#include "algorithms/verbs.h"
+#include "algorithms/primitives.h"
+#include "algorithms/run_worker.h"
 #include "api/model_folder.h"
 #include "api/rollmesh.h"
 #include "calls/devices.h"
-#include "control/threads.h"
-#include "model/derived.h"
-#include "plan/fit.h"
+#include "control/thread_workers.h"
+#include "model/derived_weights.h"
+#include "planner/find_plan.h"
 
 namespace rollmesh {
 namespace {
 
 using algorithms::LossKind;
-namespace verbs = algorithms::verbs;
+namespace primitives = algorithms::primitives;
 
 // A call may bring any number of samples. These only bound the KV cache and the micro-batches.
 constexpr int64_t planned_rows = 16;
@@ -36,17 +36,19 @@ int64_t count_workers(const Settings& settings) {
   return workers;
 }
 
-plan::Pins pin(const Mesh& mesh) {
+planner::PinnedSettings pin(const Mesh& mesh) {
   std::vector<int64_t> workers(int64_t{mesh.tp} * mesh.pp);
   std::iota(workers.begin(), workers.end(), mesh.first_worker);
   return {workers, mesh.tp, mesh.pp};
 }
 
-control::Threads::Serve serve_one_of(int64_t workers) {
+control::ThreadWorkers::Serve serve_one_of(int64_t workers) {
   const int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / workers;
   return [bytes](control::Worker& worker) {
-    const auto open = [bytes](const std::string&) { return calls::Hardware{.free_bytes = bytes}; };
-    algorithms::serve(worker, {.open_device = open});
+    const auto open = [bytes](const std::string&) {
+      return calls::LocalDevice{.free_bytes = bytes};
+    };
+    algorithms::run_worker(worker, {.open_device = open});
   };
 }
 
@@ -58,7 +60,7 @@ class Policy::Engine {
       : settings_(settings),
         folder_(folder),
         threads_(count_workers(settings), serve_one_of(count_workers(settings))) {
-    const spec::Model& plain = folder_.model();
+    const schema::ModelSpec& plain = folder_.model();
     require(
         settings.temperature > 0 && settings.max_prompt_tokens > 0 && settings.max_new_tokens > 0,
         "temperature, max_prompt_tokens and max_new_tokens must be above 0.");
@@ -66,47 +68,48 @@ class Policy::Engine {
             "max_new_tokens leaves the model no position for a prompt. Lower it.");
     settings_.max_prompt_tokens =
         std::min(settings.max_prompt_tokens, plain.max_positions - settings.max_new_tokens);
-    const spec::Model model = settings.lora_rank > 0
-                                  ? spec::with_lora(plain, settings.lora_rank, settings.lora_alpha)
-                                  : plain;
-    const spec::Plan plan = fit(model);
-    const spec::Placement& placement = plan.calls.at("train");
-    model::Source weights = folder_.weights();
+    const schema::ModelSpec model =
+        settings.lora_rank > 0 ? schema::with_lora(plain, settings.lora_rank, settings.lora_alpha)
+                               : plain;
+    const schema::Plan plan = fit(model);
+    const schema::Placement& placement = plan.calls.at("train");
+    model::StateDict weights = folder_.weights();
     if (settings.lora_rank > 0) {
-      base_ = std::make_unique<calls::HostedModel>(threads_.pool(), "base", plain, placement,
-                                                   settings.bfloat16, false);
+      base_ = std::make_unique<calls::DistributedModel>(threads_.pool(), "base", plain, placement,
+                                                        settings.bfloat16, false);
       base_->load(weights, 0);
-      weights = model::draw_adapters(model, weights, settings.seed);
+      weights = model::init_adapters(model, weights, settings.seed);
     }
-    policy_ = std::make_unique<calls::HostedModel>(threads_.pool(), "policy", model, placement,
-                                                   settings.bfloat16, true, base_.get());
+    policy_ = std::make_unique<calls::DistributedModel>(threads_.pool(), "policy", model, placement,
+                                                        settings.bfloat16, true, base_.get());
     policy_->load(weights, 0);
     policy_->add_optimizer({.schedule = {.peak = settings.learning_rate},
                             .weight_decay = settings.weight_decay,
                             .max_grad_norm = settings.max_grad_norm});
-    sampler_ = std::make_unique<calls::Mirror>(*policy_, "generate", plan.calls.at("generate"));
+    sampler_ =
+        std::make_unique<calls::WeightReplica>(*policy_, "generate", plan.calls.at("generate"));
   }
 
-  std::vector<spec::Group> sample(const std::vector<Tokens>& prompts, int count) {
+  std::vector<schema::Group> sample(const std::vector<Tokens>& prompts, int count) {
     require(count > 0, "sample needs a count above 0.");
-    spec::Batch batch = {.step = ++batches_};
+    schema::Batch batch = {.step = ++batches_};
     for (const Tokens& prompt : prompts) {
       check(prompt, settings_.max_prompt_tokens, "prompt");
       batch.groups.push_back({.prompt = {std::ssize(batch.groups), prompt}});
     }
-    return verbs::sample(
+    return primitives::sample(
         *sampler_,
         {settings_.seed, count, settings_.max_new_tokens, distribution(), folder_.end_ids()},
         std::move(batch), {});
   }
 
-  std::vector<spec::Scores> score(const std::vector<spec::Group>& groups) {
-    return verbs::score(*sampler_, distribution(), groups, {});
+  std::vector<schema::Scores> score(const std::vector<schema::Group>& groups) {
+    return primitives::score(*sampler_, distribution(), groups, {});
   }
 
-  Metrics train(const std::vector<spec::Group>& groups, LossKind kind) {
+  Metrics train(const std::vector<schema::Group>& groups, LossKind kind) {
     sampler_->release();
-    Metrics metrics = verbs::train(
+    Metrics metrics = primitives::train(
         *policy_, kind == LossKind::likelihood ? model::Distribution() : distribution(), {kind},
         groups, ++steps_, {});
     metrics.erase("logprob_gap");  // these samples do not say which weights drew them
@@ -114,13 +117,13 @@ class Policy::Engine {
   }
 
   void save(const std::filesystem::path& target) const {
-    const model::Source own = policy_->weights();
-    folder_.save_with(base_ ? model::merge_adapters(policy_->model(), folder_.weights(), own) : own,
+    const model::StateDict own = policy_->weights();
+    folder_.save_with(base_ ? model::merge_adapters(policy_->spec(), folder_.weights(), own) : own,
                       target);
   }
 
-  [[nodiscard]] std::vector<spec::Group> group(const std::vector<Sample>& samples) const {
-    std::vector<spec::Group> groups;
+  [[nodiscard]] std::vector<schema::Group> group(const std::vector<Sample>& samples) const {
+    std::vector<schema::Group> groups;
     for (const auto& [prompt, completion, log_probs, advantage] : samples) {
       check(prompt, settings_.max_prompt_tokens, "prompt");
       check(completion, settings_.max_new_tokens, "completion");
@@ -140,25 +143,26 @@ class Policy::Engine {
  private:
   [[nodiscard]] model::Distribution distribution() const { return {settings_.temperature}; }
 
-  spec::Plan fit(const spec::Model& model) {
-    const calls::Devices devices =
+  schema::Plan fit(const schema::ModelSpec& model) {
+    const calls::DeviceCapabilities devices =
         calls::open_devices(control::WorkerGroup(threads_.pool()), "cpu", "auto");
-    const plan::Workload workload = {planned_rows,
-                                     planned_samples,
-                                     settings_.max_prompt_tokens,
-                                     settings_.max_new_tokens,
-                                     real(settings_.max_prompt_tokens),
-                                     real(settings_.max_new_tokens),
-                                     settings_.bfloat16,
-                                     2};
+    const planner::Workload workload = {planned_rows,
+                                        planned_samples,
+                                        settings_.max_prompt_tokens,
+                                        settings_.max_new_tokens,
+                                        real(settings_.max_prompt_tokens),
+                                        real(settings_.max_new_tokens),
+                                        settings_.bfloat16,
+                                        2};
     // The meshes are pinned, so the rates only rank ways to save memory. They are a common core's.
-    plan::Device device = {
+    planner::DeviceSpec device = {
         devices.free_bytes, devices.efficient_tokens, devices.is_fused, 1e11, 1e10, 1e9, 1e9, 1e9};
     device.is_exact = devices.is_exact;
-    return plan::fit({{{"train", plan::Work::train, model, pin(settings_.train)},
-                       {"generate", plan::Work::generate, model, pin(settings_.generate), "train"}},
-                      workload,
-                      {{device, 1, threads_.pool().size()}}})
+    return planner::find_plan({{{"train", planner::CallKind::train, model, pin(settings_.train)},
+                                {"generate", planner::CallKind::generate, model,
+                                 pin(settings_.generate), "train"}},
+                               workload,
+                               {{device, 1, threads_.pool().size()}}})
         .plan;
   }
 
@@ -176,10 +180,10 @@ class Policy::Engine {
 
   Settings settings_;
   api::ModelFolder folder_;
-  control::Threads threads_;
-  std::unique_ptr<calls::HostedModel> base_;
-  std::unique_ptr<calls::HostedModel> policy_;
-  std::unique_ptr<calls::Mirror> sampler_;
+  control::ThreadWorkers threads_;
+  std::unique_ptr<calls::DistributedModel> base_;
+  std::unique_ptr<calls::DistributedModel> policy_;
+  std::unique_ptr<calls::WeightReplica> sampler_;
   int64_t batches_ = 0;
   int64_t steps_ = 0;
 };
@@ -191,8 +195,8 @@ Policy::~Policy() = default;
 
 std::vector<Sample> Policy::sample(const std::vector<Tokens>& prompts, int count) {
   std::vector<Sample> samples;
-  for (spec::Group& group : engine_->sample(prompts, count)) {
-    for (spec::Sample& drawn : group.samples)
+  for (schema::Group& group : engine_->sample(prompts, count)) {
+    for (schema::Sample& drawn : group.samples)
       samples.push_back({group.prompt.tokens, std::move(drawn.tokens), std::move(drawn.log_probs)});
   }
   return samples;
@@ -200,7 +204,7 @@ std::vector<Sample> Policy::sample(const std::vector<Tokens>& prompts, int count
 
 PerToken Policy::score(const std::vector<Sample>& samples) {
   PerToken all;
-  for (spec::Scores& scores : engine_->score(engine_->group(samples)))
+  for (schema::Scores& scores : engine_->score(engine_->group(samples)))
     std::ranges::move(scores, std::back_inserter(all));
   return all;
 }
@@ -220,10 +224,10 @@ Metrics Policy::train(const std::vector<Sample>& samples, const Slopes& loss) {
   };
   require(std::ranges::equal(slopes, samples, fits),
           "a loss must return a slope for each log-probability.");
-  std::vector<spec::Group> groups = engine_->group(samples);
+  std::vector<schema::Group> groups = engine_->group(samples);
   auto own = slopes.begin();
-  for (spec::Group& group : groups) {
-    for (spec::Sample& sample : group.samples) {
+  for (schema::Group& group : groups) {
+    for (schema::Sample& sample : group.samples) {
       sample.advantage = 0;
       std::ranges::transform(*own++, std::back_inserter(sample.advantages), std::negate{});
     }

@@ -39,7 +39,7 @@ Arena::~Arena() {
   }
 }
 
-std::span<std::byte> Arena::take(std::size_t bytes) {
+std::span<std::byte> Arena::allocate(std::size_t bytes) {
   // The spare line keeps tensors of equal, round sizes out of each other's cache sets.
   const std::size_t size = ((bytes / alignment) + 1) * alignment;
   const std::scoped_lock lock(mutex_);
@@ -61,7 +61,7 @@ std::span<std::byte> Arena::take(std::size_t bytes) {
   }
 }
 
-void Arena::give_back(std::span<std::byte> block) {
+void Arena::deallocate(std::span<std::byte> block) {
   const std::scoped_lock lock(mutex_);
   allow(block, false);
   auto& holes = std::ranges::find_if(regions_, [&](const Region& region) {

@@ -19,8 +19,8 @@ class Arena {
   ~Arena();
 
   // Aligned to a cache line. Throws std::bad_alloc.
-  std::span<std::byte> take(std::size_t bytes);
-  void give_back(std::span<std::byte> block);
+  std::span<std::byte> allocate(std::size_t bytes);
+  void deallocate(std::span<std::byte> block);
 
  private:
   struct Region {

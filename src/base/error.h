@@ -41,6 +41,6 @@ class LostWorkerError : public WorkerError {
 };
 
 // Called now and then during long work or a wait. It throws to end it.
-using Check = std::function<void()>;
+using CancelCheck = std::function<void()>;
 
 }  // namespace rollmesh

@@ -8,8 +8,8 @@ namespace {
 // Follows a document and builds nothing.
 class Nesting final : public nlohmann::json_sax<Json> {
  public:
-  bool start_object(std::size_t /*size*/) override { return ++depth_ <= most_nesting; }
-  bool start_array(std::size_t /*size*/) override { return ++depth_ <= most_nesting; }
+  bool start_object(std::size_t /*size*/) override { return ++depth_ <= max_json_depth; }
+  bool start_array(std::size_t /*size*/) override { return ++depth_ <= max_json_depth; }
   bool end_object() override { return --depth_ >= 0; }
   bool end_array() override { return --depth_ >= 0; }
   bool null() override { return true; }
@@ -34,7 +34,7 @@ class Nesting final : public nlohmann::json_sax<Json> {
 Json parse(std::string_view bytes, Json::input_format_t format) {
   // A level takes a byte at least, which spares the many short commands a second reading.
   if (Nesting nesting;
-      std::ssize(bytes) > most_nesting && !Json::sax_parse(bytes, &nesting, format))
+      std::ssize(bytes) > max_json_depth && !Json::sax_parse(bytes, &nesting, format))
     return Json::value_t::discarded;
   if (format == Json::input_format_t::json)
     return Json::parse(bytes, nullptr, /*allow_exceptions=*/false);

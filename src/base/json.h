@@ -10,7 +10,7 @@ namespace rollmesh {
 using Json = nlohmann::json;
 
 // The library reads MessagePack, and copies any value, by recursion.
-inline constexpr int most_nesting = 256;
+inline constexpr int max_json_depth = 256;
 
 // Of JSON or MessagePack. The result `is_discarded` if that is malformed or nested deeper.
 Json parse(std::string_view bytes, Json::input_format_t format = Json::input_format_t::json);

@@ -2,11 +2,11 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/utils/pybind.h>
 
-#include "algorithms/serve.h"
+#include "algorithms/run_worker.h"
 #include "bindings/bindings.h"
 #include "calls/calibrate.h"
-#include "serve/hosted.h"
-#include "serve/language.h"
+#include "serve/external_stage.h"
+#include "serve/language_stage.h"
 
 namespace rollmesh::bindings {
 namespace {
@@ -33,15 +33,15 @@ std::function<Result(const std::string&)> keeping_input_errors(
 void bind_membership(const py::module_& module) {
   using std::string;
   using Notes = std::map<string, string>;
-  py::class_<cluster::Server>(module, "Server")
+  py::class_<cluster::StoreServer>(module, "Server")
       .def(py::init<const string&, int>(), "address"_a, "port"_a, WithoutGil())
-      .def_property_readonly("port", &cluster::Server::port)
-      .def("close", &cluster::Server::close, WithoutGil());
+      .def_property_readonly("port", &cluster::StoreServer::port)
+      .def("close", &cluster::StoreServer::close, WithoutGil());
   py::class_<cluster::Rendezvous>(module, "Rendezvous")
       .def(py::init<string, int, int64_t, string, string, string, Seconds, Seconds>(), "host"_a,
            "port"_a, "workers"_a, "token"_a, "version"_a, "interface"_a, "join_timeout"_a,
            "timeout"_a);
-  py::class_<cluster::Candidate>(module, "Candidate")
+  py::class_<cluster::JoinRequest>(module, "Candidate")
       .def(py::init<std::vector<int64_t>, int64_t, Notes, int64_t>(), "ranks"_a, "generation"_a,
            "notes"_a, "predecessors"_a = 0);
   py::class_<cluster::Member>(module, "Member")
@@ -49,10 +49,11 @@ void bind_membership(const py::module_& module) {
       .def_readonly("address", &cluster::Member::address)
       .def_readonly("notes", &cluster::Member::notes);
   py::class_<Membership>(module, "Membership")
-      .def_static("lead", &Membership::lead, "rendezvous"_a, "check"_a, WithoutGil())
+      .def_static("lead", &Membership::start_as_controller, "rendezvous"_a, "check"_a, WithoutGil())
       .def_static("join", &Membership::join, "rendezvous"_a, "candidate"_a, "check"_a, WithoutGil())
       .def_property_readonly("rank", &Membership::rank)
-      .def_property_readonly("seat", [](const Membership& self) { return self.seat(self.rank()); })
+      .def_property_readonly("seat",
+                             [](const Membership& self) { return self.original_rank(self.rank()); })
       .def_property_readonly("members", &Membership::members)
       .def_property_readonly(
           "interface", [](const Membership& self) { return self.address(self.rank()).interface(); })
@@ -77,26 +78,26 @@ void bind_membership(const py::module_& module) {
 }
 
 void bind_control(py::module_& module) {
-  using control::Pool;
   using control::Worker;
+  using control::WorkerPool;
   const py::class_<comm::Mailbox, MailboxPointer> mailbox(module, "Mailbox");
   module.def("make_local_mailboxes", comm::make_local_mailboxes, "workers"_a);
   module.def("open_network_mailbox", comm::open_network_mailbox, "membership"_a, "check"_a,
              "shares_memory"_a = true, WithoutGil());
-  py::class_<Pool>(module, "Pool")
+  py::class_<WorkerPool>(module, "Pool")
       .def(py::init<MailboxPointer>(), "mailbox"_a, WithoutGil())
-      .def_property_readonly("size", &Pool::size)
-      .def("hosts", &Pool::hosts, WithoutGil())
-      .def("present", &Pool::present, WithoutGil())
-      .def("dismiss", &Pool::dismiss, "worker"_a, WithoutGil())
-      .def("abandon", &Pool::abandon, "reason"_a, WithoutGil())
-      .def("stop_request", &Pool::stop_request, WithoutGil())
-      .def("trace_into", &Pool::trace_into, "trace"_a, WithoutGil())
-      .def("close", &Pool::close, "reason"_a, WithoutGil());
+      .def_property_readonly("size", &WorkerPool::size)
+      .def("hosts", &WorkerPool::hosts, WithoutGil())
+      .def("present", &WorkerPool::live_workers, WithoutGil())
+      .def("dismiss", &WorkerPool::evict, "worker"_a, WithoutGil())
+      .def("abandon", &WorkerPool::abort, "reason"_a, WithoutGil())
+      .def("stop_request", &WorkerPool::stop_request, WithoutGil())
+      .def("trace_into", &WorkerPool::trace_into, "trace"_a, WithoutGil())
+      .def("close", &WorkerPool::close, "reason"_a, WithoutGil());
   py::class_<control::WorkerGroup>(module, "WorkerGroup")
-      .def(py::init<Pool&>(), "pool"_a, py::keep_alive<1, 2>())
-      .def(py::init<Pool&, spec::Placement>(), "pool"_a, "placement"_a, py::keep_alive<1, 2>(),
-           WithoutGil());
+      .def(py::init<WorkerPool&>(), "pool"_a, py::keep_alive<1, 2>())
+      .def(py::init<WorkerPool&, schema::Placement>(), "pool"_a, "placement"_a,
+           py::keep_alive<1, 2>(), WithoutGil());
   py::class_<Worker>(module, "Worker")
       .def(py::init<MailboxPointer>(), "mailbox"_a)
       .def(py::init([](MailboxPointer mailbox, const Membership& membership,
@@ -124,30 +125,30 @@ void bind_control(py::module_& module) {
       .def_readonly("plain", &PathUsage::plain)
       .def_readonly("failure", &PathUsage::failure);
   module.def("count_fast_paths", calls::count_fast_paths, "pool"_a, WithoutGil());
-  py::class_<calls::Hardware>(module, "Hardware")
-      .def(py::init<at::Device, int64_t, bool, kernels::Capture, int64_t>(), "device"_a,
+  py::class_<calls::LocalDevice>(module, "Hardware")
+      .def(py::init<at::Device, int64_t, bool, kernels::GraphCapture, int64_t>(), "device"_a,
            "free_bytes"_a, "has_bfloat16"_a, "capture"_a, "host_bytes"_a = 0);
   module.def(
       "serve",
-      [](Worker& worker, const decltype(calls::Platform::open_device)& open_device,
-         const decltype(calls::Platform::open_tokenizer)& open_tokenizer,
-         const decltype(calls::Platform::open_classifier)& open_classifier,
-         const std::function<std::function<void(serve::Station*)>(const std::string&)>&
+      [](Worker& worker, const decltype(calls::WorkerHooks::open_device)& open_device,
+         const decltype(calls::WorkerHooks::open_tokenizer)& open_tokenizer,
+         const decltype(calls::WorkerHooks::open_classifier)& open_classifier,
+         const std::function<std::function<void(serve::StageRuntime*)>(const std::string&)>&
              open_stage) {
         // By pointer, since Python would be given a copy of a reference.
         const auto open = [load =
                                keeping_input_errors(open_stage)](const std::string& description) {
-          return [loop = load(description)](serve::Station& station) { loop(&station); };
+          return [loop = load(description)](serve::StageRuntime& station) { loop(&station); };
         };
-        const auto stage_calls = [&](calls::Host& host) {
-          control::Calls calls = serve::language_calls(host);
-          calls.merge(serve::hosted_calls(worker, open));
+        const auto stage_calls = [&](calls::WorkerState& host) {
+          control::CommandHandlers calls = serve::language_stage_handlers(host);
+          calls.merge(serve::external_stage_handlers(worker, open));
           return calls;
         };
-        algorithms::serve(worker,
-                          {keeping_input_errors(open_device), open_tokenizer,
-                           keeping_input_errors(open_classifier)},
-                          stage_calls);
+        algorithms::run_worker(worker,
+                               {keeping_input_errors(open_device), open_tokenizer,
+                                keeping_input_errors(open_classifier)},
+                               stage_calls);
       },
       "worker"_a, "open_device"_a, "open_tokenizer"_a, "open_classifier"_a, "open_stage"_a,
       WithoutGil());

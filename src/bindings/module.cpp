@@ -1,9 +1,9 @@
 #include "base/error.h"
 #include "bindings/bindings.h"
-#include "flow/executor.h"
-#include "spec/family.h"
-#include "spec/rollout.h"
-#include "spec/weights.h"
+#include "dataflow/executor.h"
+#include "schema/families/family.h"
+#include "schema/model/param_spec.h"
+#include "schema/rollout.h"
 
 namespace rollmesh::bindings {
 
@@ -13,68 +13,70 @@ void bind_spec(py::module_& module) {
   const auto of_sizes = [](int64_t layers, int64_t hidden, int64_t heads, int64_t kv_heads,
                            int64_t head_size, int64_t intermediate, int64_t vocabulary, bool gated,
                            bool tied) {
-    return spec::Model{.vocabulary = vocabulary,
-                       .hidden = hidden,
-                       .intermediate = intermediate,
-                       .heads = heads,
-                       .kv_heads = kv_heads,
-                       .head_size = head_size,
-                       .windows = std::vector<int64_t>(layers),
-                       .gated = gated,
-                       .tied = tied};
+    return schema::ModelSpec{.vocabulary = vocabulary,
+                             .hidden = hidden,
+                             .intermediate = intermediate,
+                             .heads = heads,
+                             .kv_heads = kv_heads,
+                             .head_size = head_size,
+                             .windows = std::vector<int64_t>(layers),
+                             .gated = gated,
+                             .tied = tied};
   };
-  py::class_<spec::Model>(module, "Model")
+  py::class_<schema::ModelSpec>(module, "Model")
       .def(py::init(of_sizes), "layers"_a, "hidden"_a, "heads"_a, "kv_heads"_a, "head_size"_a,
            "intermediate"_a, "vocabulary"_a, "gated"_a, "tied"_a)
-      .def_readonly("vocabulary", &spec::Model::vocabulary)
-      .def_readonly("max_positions", &spec::Model::max_positions)
-      .def_readonly("tied", &spec::Model::tied)
-      .def_readonly("embedding_tokens", &spec::Model::embedding_tokens)
-      .def_readonly("head_tokens", &spec::Model::head_tokens)
-      .def_property_readonly("embedding_name", spec::embedding_name)
-      .def_property_readonly("head_name", spec::head_name)
+      .def_readonly("vocabulary", &schema::ModelSpec::vocabulary)
+      .def_readonly("max_positions", &schema::ModelSpec::max_positions)
+      .def_readonly("tied", &schema::ModelSpec::tied)
+      .def_readonly("embedding_tokens", &schema::ModelSpec::embedding_tokens)
+      .def_readonly("head_tokens", &schema::ModelSpec::head_tokens)
+      .def_property_readonly("embedding_name", schema::embedding_name)
+      .def_property_readonly("head_name", schema::head_name)
       .def_property_readonly("architecture",
-                             [](const spec::Model& model) {
-                               const spec::Family& family = spec::find_family(model.family);
+                             [](const schema::ModelSpec& model) {
+                               const schema::Family& family = schema::find_family(model.family);
                                return model.scalar_head ? family.classifier : family.architecture;
                              })
-      .def_readonly("scalar_head", &spec::Model::scalar_head);
+      .def_readonly("scalar_head", &schema::ModelSpec::scalar_head);
   module.def(
       "list_shapes",
-      [](const spec::Model& model) {
-        std::map<std::string, spec::Shape> shapes;
-        for (const spec::Weight& weight : spec::list_weights(model)) {
-          for (const spec::Part& part : weight.parts)
-            shapes[part.name] = spec::stored_shape(weight, part);
+      [](const schema::ModelSpec& model) {
+        std::map<std::string, schema::Shape> shapes;
+        for (const schema::ParamSpec& weight : schema::list_params(model)) {
+          for (const schema::Part& part : weight.parts)
+            shapes[part.name] = schema::stored_shape(weight, part);
         }
         return shapes;
       },
       "model"_a);
-  module.def("with_scalar_head", spec::with_scalar_head, "model"_a);
-  module.def("with_lora", spec::with_lora, "model"_a, "rank"_a, "alpha"_a);
-  module.def("with_trainable_tokens", spec::with_trainable_tokens, "model"_a, "embedding"_a,
+  module.def("with_scalar_head", schema::with_scalar_head, "model"_a);
+  module.def("with_lora", schema::with_lora, "model"_a, "rank"_a, "alpha"_a);
+  module.def("with_trainable_tokens", schema::with_trainable_tokens, "model"_a, "embedding"_a,
              "head"_a);
-  module.def("match_checkpoint", spec::match_checkpoint, "model"_a, "stored"_a);
+  module.def("match_checkpoint", schema::match_checkpoint, "model"_a, "stored"_a);
   module.def(
-      "check_family", [](const std::string& model_type) { spec::find_family(model_type); },
+      "check_family", [](const std::string& model_type) { schema::find_family(model_type); },
       "model_type"_a);
   module.def(
       "describe",
-      [](spec::Config::Values config) { return spec::describe(spec::Config(std::move(config))); },
+      [](schema::HfConfig::Values config) {
+        return schema::describe(schema::HfConfig(std::move(config)));
+      },
       "config"_a);
 }
 
 void bind_rollout(const py::module_& module) {
-  using spec::Group;
-  using spec::Sample;
-  using Tokens = std::vector<spec::Token>;
-  py::class_<spec::Prompt>(module, "Prompt")
-      .def(py::init<int64_t, std::vector<spec::Token>>(), "row"_a, "tokens"_a)
-      .def_readonly("row", &spec::Prompt::row)
-      .def_readonly("tokens", &spec::Prompt::tokens);
-  py::enum_<spec::Finish>(module, "Finish")
-      .value("stop", spec::Finish::stop)
-      .value("length", spec::Finish::length);
+  using schema::Group;
+  using schema::Sample;
+  using Tokens = std::vector<schema::TokenId>;
+  py::class_<schema::Prompt>(module, "Prompt")
+      .def(py::init<int64_t, std::vector<schema::TokenId>>(), "row"_a, "tokens"_a)
+      .def_readonly("row", &schema::Prompt::row)
+      .def_readonly("tokens", &schema::Prompt::tokens);
+  py::enum_<schema::FinishReason>(module, "Finish")
+      .value("stop", schema::FinishReason::stop)
+      .value("length", schema::FinishReason::length);
   py::class_<Sample>(module, "Sample")
       .def(py::init([](Tokens tokens, std::vector<bool> mask) {
              return Sample{std::move(tokens), std::move(mask)};
@@ -94,7 +96,7 @@ void bind_rollout(const py::module_& module) {
       .def_readwrite("advantages", &Sample::advantages)
       .def_readwrite("advantage", &Sample::advantage);
   py::class_<Group>(module, "Group")
-      .def(py::init([](spec::Prompt prompt, std::vector<Sample> samples) {
+      .def(py::init([](schema::Prompt prompt, std::vector<Sample> samples) {
              return Group{.prompt = std::move(prompt), .samples = std::move(samples)};
            }),
            "prompt"_a, "samples"_a)
@@ -103,18 +105,18 @@ void bind_rollout(const py::module_& module) {
       .def_readonly("samples", &Group::samples)
       .def("count_tokens", &Group::count_tokens)
       .def_property_readonly("is_spare", &Group::is_spare);
-  py::class_<spec::Batch>(module, "Batch")
+  py::class_<schema::Batch>(module, "Batch")
       .def(py::init<int64_t, std::vector<Group>>(), "step"_a, "groups"_a);
-  py::class_<spec::Turn>(module, "Turn")
+  py::class_<schema::Turn>(module, "Turn")
       .def(py::init<int64_t, int64_t, int64_t, Tokens>(), "step"_a, "row"_a, "sample"_a, "tokens"_a)
-      .def_readonly("step", &spec::Turn::step)
-      .def_readonly("row", &spec::Turn::row)
-      .def_readonly("sample", &spec::Turn::sample)
-      .def_readonly("tokens", &spec::Turn::tokens);
-  py::class_<spec::Record>(module, "Record")
-      .def_readonly("step", &spec::Record::step)
-      .def_readonly("groups", &spec::Record::groups)
-      .def_readonly("metrics", &spec::Record::metrics);
+      .def_readonly("step", &schema::Turn::step)
+      .def_readonly("row", &schema::Turn::row)
+      .def_readonly("sample", &schema::Turn::sample)
+      .def_readonly("tokens", &schema::Turn::tokens);
+  py::class_<schema::StepRecord>(module, "Record")
+      .def_readonly("step", &schema::StepRecord::step)
+      .def_readonly("groups", &schema::StepRecord::groups)
+      .def_readonly("metrics", &schema::StepRecord::metrics);
 }
 
 void bind_flow(const py::module_& module) {
@@ -129,9 +131,9 @@ void bind_flow(const py::module_& module) {
       .def("add", py::overload_cast<std::string, int64_t, double>(&Trace::add), "name"_a, "lane"_a,
            "start"_a)
       .def("take", &Trace::take);
-  py::class_<flow::Monitor>(module, "Monitor")
+  py::class_<dataflow::Monitor>(module, "Monitor")
       .def(py::init<std::function<void()>, Trace*>(), "poll"_a, "trace"_a, py::keep_alive<1, 3>())
-      .def_readonly("poll", &flow::Monitor::poll);
+      .def_readonly("poll", &dataflow::Monitor::poll);
 }
 
 }  // namespace rollmesh::bindings

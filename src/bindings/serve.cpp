@@ -2,23 +2,23 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "bindings/bindings.h"
-#include "serve/hosted.h"
-#include "serve/language.h"
-#include "serve/service.h"
+#include "serve/external_stage.h"
+#include "serve/language_stage.h"
+#include "serve/router_service.h"
 
 // JSON crosses as text.
 namespace rollmesh::bindings {
 namespace {
 
 using namespace py::literals;
-using serve::Bundle;
+using serve::Payload;
 using Tensors = std::map<std::string, at::Tensor>;
 
 std::string to_text(const Json& value) {
   return value.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-Tensors by_name(const control::Names& names, const std::vector<at::Tensor>& tensors) {
+Tensors by_name(const control::TensorNames& names, const std::vector<at::Tensor>& tensors) {
   Tensors named;
   for (std::size_t index = 0; index < names.size(); ++index)
     named[names[index]] = tensors.at(index);
@@ -26,8 +26,8 @@ Tensors by_name(const control::Names& names, const std::vector<at::Tensor>& tens
 }
 
 // With copies, since the memory may be the interpreter's to change or free.
-Bundle make_bundle(const std::string& metadata, const Tensors& tensors) {
-  Bundle bundle = {Json::parse(metadata)};
+Payload make_bundle(const std::string& metadata, const Tensors& tensors) {
+  Payload bundle = {Json::parse(metadata)};
   for (const auto& [name, tensor] : tensors) {
     bundle.names.push_back(name);
     bundle.tensors.push_back(
@@ -37,102 +37,101 @@ Bundle make_bundle(const std::string& metadata, const Tensors& tensors) {
 }
 
 void bind_station(const py::module_& module) {
-  using serve::Station;
-  py::enum_<serve::Update::Kind>(module, "Ending")
-      .value("refused", serve::Update::Kind::refused)
-      .value("failed", serve::Update::Kind::failed)
-      .value("cancelled", serve::Update::Kind::cancelled);
-  py::class_<Station>(module, "Station")
+  using serve::StageRuntime;
+  py::enum_<serve::ReplicaUpdate::Kind>(module, "Ending")
+      .value("refused", serve::ReplicaUpdate::Kind::refused)
+      .value("failed", serve::ReplicaUpdate::Kind::failed)
+      .value("cancelled", serve::ReplicaUpdate::Kind::cancelled);
+  py::class_<StageRuntime>(module, "Station")
       .def(
-          "receive", [](Station& self, bool is_busy) { return to_text(self.receive(is_busy)); },
+          "receive",
+          [](StageRuntime& self, bool is_busy) { return to_text(self.receive(is_busy)); },
           "is_busy"_a, WithoutGil())
       .def(
           "take",
-          [](Station& self, int64_t visit) {
+          [](StageRuntime& self, int64_t visit) {
             const auto [message, names] = self.take(visit);
             return by_name(names, message.tensors);
           },
           "visit"_a, WithoutGil())
-      .def("begin", &Station::begin, "visit"_a)
+      .def("begin", &StageRuntime::begin, "visit"_a)
       .def(
           "report",
-          [](Station& self, int64_t visit, const std::string& value) {
+          [](StageRuntime& self, int64_t visit, const std::string& value) {
             self.report(visit, Json::parse(value));
           },
           "visit"_a, "value"_a)
       .def(
           "finish",
-          [](Station& self, int64_t visit, const std::string& metadata, const Tensors& tensors) {
-            self.finish(visit, make_bundle(metadata, tensors));
-          },
+          [](StageRuntime& self, int64_t visit, const std::string& metadata,
+             const Tensors& tensors) { self.finish(visit, make_bundle(metadata, tensors)); },
           "visit"_a, "metadata"_a, "tensors"_a, WithoutGil())
       .def(
           "end",
-          [](Station& self, int64_t visit, serve::Update::Kind kind, const std::string& reason) {
-            self.end(visit, kind, reason);
-          },
+          [](StageRuntime& self, int64_t visit, serve::ReplicaUpdate::Kind kind,
+             const std::string& reason) { self.end(visit, kind, reason); },
           "visit"_a, "ending"_a, "reason"_a);
 }
 
 void bind_programs(py::module_& module) {
-  const py::class_<serve::Program> program(module, "Program");
-  py::enum_<generate::Handover>(module, "Handover")
-      .value("none", generate::Handover::none)
-      .value("exports", generate::Handover::exports)
-      .value("imports", generate::Handover::imports);
-  py::class_<serve::Language>(module, "Language")
-      .def(py::init<generate::Handover, std::vector<int64_t>, std::string>(), "handover"_a,
+  const py::class_<serve::StageProgram> program(module, "Program");
+  py::enum_<generate::KvTransferRole>(module, "Handover")
+      .value("none", generate::KvTransferRole::none)
+      .value("exports", generate::KvTransferRole::producer)
+      .value("imports", generate::KvTransferRole::consumer);
+  py::class_<serve::LanguageStageConfig>(module, "Language")
+      .def(py::init<generate::KvTransferRole, std::vector<int64_t>, std::string>(), "handover"_a,
            "banned"_a, "tokenizer"_a);
   module.def("make_language_program", serve::make_language_program, "model"_a, "adapters"_a,
              "language"_a, WithoutGil());
-  module.def("load_hosted", serve::load_hosted, "group"_a, "description"_a, WithoutGil());
+  module.def("load_hosted", serve::load_external_stage, "group"_a, "description"_a, WithoutGil());
 }
 
 void bind_service(const py::module_& module) {
-  using serve::Event;
-  using serve::Service;
-  py::class_<serve::StageRules>(module, "StageRules")
+  using serve::RouterEvent;
+  using serve::RouterService;
+  py::class_<serve::StageConfig>(module, "StageRules")
       .def(py::init<std::string, int64_t, int64_t, int64_t, int64_t, bool>(), "name"_a, "batch"_a,
            "ahead"_a, "least"_a, "most"_a, "resumes"_a);
-  py::enum_<serve::Dispatch>(module, "Dispatch")
-      .value("central", serve::Dispatch::central)
-      .value("pull", serve::Dispatch::pull);
-  py::class_<serve::Rules>(module, "Rules")
-      .def(py::init<std::vector<serve::StageRules>, serve::Dispatch, int64_t, int64_t, int64_t,
-                    Seconds, Seconds, Seconds, Seconds>(),
+  py::enum_<serve::DispatchPolicy>(module, "Dispatch")
+      .value("central", serve::DispatchPolicy::central)
+      .value("pull", serve::DispatchPolicy::pull);
+  py::class_<serve::RouterConfig>(module, "Rules")
+      .def(py::init<std::vector<serve::StageConfig>, serve::DispatchPolicy, int64_t, int64_t,
+                    int64_t, Seconds, Seconds, Seconds, Seconds>(),
            "stages"_a, "dispatch"_a, "queue"_a, "buffer_bytes"_a, "replays"_a, "request_timeout"_a,
            "step_timeout"_a, "transfer_timeout"_a, "idle"_a);
   py::class_<serve::StageStatus>(module, "StageStatus")
       .def_readonly("wanted", &serve::StageStatus::wanted)
       .def_readonly("meshes", &serve::StageStatus::meshes)
       .def_readonly("figures", &serve::StageStatus::figures);
-  const auto take_events = [](Service& self) {
+  const auto take_events = [](RouterService& self) {
     constexpr std::array kinds = {"start",   "report", "timing",      "notice",   "done",
                                   "refused", "failed", "unavailable", "timed_out"};
     std::vector<std::tuple<int64_t, std::string, std::string, Tensors>> events;
-    for (const Event& event : self.take_events()) {
+    for (const RouterEvent& event : self.take_events()) {
       events.emplace_back(event.request, kinds.at(static_cast<std::size_t>(event.kind)),
                           to_text(event.value.metadata),
                           by_name(event.value.names, event.value.tensors));
     }
     return events;
   };
-  py::class_<Service>(module, "Service")
-      .def(py::init<control::Pool&, serve::Rules>(), "pool"_a, "rules"_a, py::keep_alive<1, 2>(),
-           WithoutGil())
+  py::class_<RouterService>(module, "Service")
+      .def(py::init<control::WorkerPool&, serve::RouterConfig>(), "pool"_a, "rules"_a,
+           py::keep_alive<1, 2>(), WithoutGil())
       .def(
           "submit",
-          [](Service& self, const std::string& metadata, const Tensors& tensors) {
+          [](RouterService& self, const std::string& metadata, const Tensors& tensors) {
             return self.submit(make_bundle(metadata, tensors));
           },
           "metadata"_a, "tensors"_a, WithoutGil())
-      .def("cancel", &Service::cancel, "request"_a, WithoutGil())
-      .def("add_replica", &Service::add_replica, "stage"_a, "program"_a, WithoutGil())
-      .def("give_up", &Service::give_up, "stage"_a, "reason"_a, WithoutGil())
-      .def("status", &Service::status, WithoutGil())
-      .def("fileno", &Service::descriptor)
+      .def("cancel", &RouterService::cancel, "request"_a, WithoutGil())
+      .def("add_replica", &RouterService::add_replica, "stage"_a, "program"_a, WithoutGil())
+      .def("give_up", &RouterService::give_up, "stage"_a, "reason"_a, WithoutGil())
+      .def("status", &RouterService::status, WithoutGil())
+      .def("fileno", &RouterService::descriptor)
       .def("take_events", take_events, WithoutGil())
-      .def("close", &Service::close, WithoutGil());
+      .def("close", &RouterService::close, WithoutGil());
 }
 
 }  // namespace

@@ -1,12 +1,12 @@
 #pragma once
 
-#include "calls/host.h"
+#include "calls/worker_state.h"
 #include "control/worker_group.h"
 
 namespace rollmesh::calls {
 
 // What holds for all of a group's workers.
-struct Devices {
+struct DeviceCapabilities {
   std::string type;  // cpu or cuda
   std::string kernels;
   bool bfloat16_is_faster = false;
@@ -19,9 +19,9 @@ struct Devices {
 
 // Has every worker take its device, and the same kernels: for `auto`, the fastest that they all
 // run. Other kernels round otherwise, so a sample would depend on the worker that drew it.
-Devices open_devices(const control::WorkerGroup& everyone, const std::string& device,
-                     const std::string& kernels);
+DeviceCapabilities open_devices(const control::WorkerGroup& everyone, const std::string& device,
+                                const std::string& kernels);
 
-control::Calls device_calls(Host& host);
+control::CommandHandlers device_handlers(WorkerState& host);
 
 }  // namespace rollmesh::calls

@@ -1,18 +1,18 @@
 #pragma once
 
-#include "calls/mirror.h"
-#include "spec/balancer.h"
+#include "calls/weight_replica.h"
+#include "schema/parallel/token_balancer.h"
 
 namespace rollmesh::calls {
 
 // A group's scores, on their way. They can be taken once.
-class Scoring {
+class PendingScores {
  public:
-  explicit Scoring(control::Future future) : future_(std::move(future)) {}
+  explicit PendingScores(control::Future future) : future_(std::move(future)) {}
 
-  spec::Scores get(const Check& check) { return future_.next(check).value.body; }
+  schema::Scores get(const CancelCheck& check) { return future_.next(check).value.body; }
   // Waits at most that long.
-  std::optional<spec::Scores> poll(Seconds timeout) {
+  std::optional<schema::Scores> poll(Seconds timeout) {
     return future_.is_done(timeout) ? std::optional(get({})) : std::nullopt;
   }
 
@@ -24,20 +24,21 @@ class Scoring {
 class Scorer {
  public:
   // For each token's log-probability, or a scalar head's number before it.
-  Scorer(const Mirror& mirror, const model::Distribution& distribution);
+  Scorer(const WeightReplica& mirror, const model::Distribution& distribution);
   // For each sample's logits, from a classifier that every worker's platform loads. The prompt is
   // not read.
-  Scorer(control::Pool& pool, const std::string& classifier, const spec::Placement& placement);
+  Scorer(control::WorkerPool& pool, const std::string& classifier,
+         const schema::Placement& placement);
 
-  Scoring submit(const spec::Group& group);
+  PendingScores submit(const schema::Group& group);
 
  private:
   control::WorkerGroup workers_;
   std::string call_;
   Json settings_;
-  spec::Balancer balancer_{workers_.replicas()};
+  schema::TokenBalancer balancer_{workers_.replicas()};
 };
 
-control::Calls scorer_calls(Host& host);
+control::CommandHandlers scorer_handlers(WorkerState& host);
 
 }  // namespace rollmesh::calls

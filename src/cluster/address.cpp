@@ -40,8 +40,8 @@ std::vector<Interface> list_interfaces() {
   return interfaces;
 }
 
-Descriptor open_socket(const Address& address) {
-  return Descriptor(socket(address.data()->sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+FileDescriptor open_socket(const Address& address) {
+  return FileDescriptor(socket(address.data()->sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
 }
 
 }  // namespace
@@ -92,8 +92,8 @@ const sockaddr* Address::data() const { return reinterpret_cast<const sockaddr*>
 
 socklen_t Address::size() const { return size_of(*data()); }
 
-Descriptor listen_at(const Address& address) {
-  Descriptor listener = open_socket(address);
+FileDescriptor listen_at(const Address& address) {
+  FileDescriptor listener = open_socket(address);
   const int yes = 1;  // a restarted job need not wait for its old connections to expire
   setsockopt(listener.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
   if (bind(listener.get(), address.data(), address.size()) != 0 ||
@@ -105,7 +105,7 @@ Descriptor listen_at(const Address& address) {
   return listener;
 }
 
-Address local_address(const Descriptor& socket) {
+Address local_address(const FileDescriptor& socket) {
   sockaddr_storage storage = {};
   socklen_t size = sizeof storage;
   auto* address = reinterpret_cast<sockaddr*>(&storage);
@@ -114,7 +114,7 @@ Address local_address(const Descriptor& socket) {
 }
 
 std::optional<Address> route_to(const Address& peer) {
-  const Descriptor probe = open_socket(peer);
+  const FileDescriptor probe = open_socket(peer);
   const timeval patience = {.tv_sec = 1};
   setsockopt(probe.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
   if (connect(probe.get(), peer.data(), peer.size()) != 0) return {};

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "base/descriptor.h"
+#include "base/file_descriptor.h"
 
 namespace rollmesh::cluster {
 
@@ -33,8 +33,8 @@ class Address {
 };
 
 // The port 0 takes any free one. Throws InputError, which names the port, if it cannot be had.
-Descriptor listen_at(const Address& address);
-Address local_address(const Descriptor& socket);
+FileDescriptor listen_at(const Address& address);
+Address local_address(const FileDescriptor& socket);
 
 // This host's end of a connection to `peer`, if that accepts one within a second.
 std::optional<Address> route_to(const Address& peer);

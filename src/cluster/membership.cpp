@@ -64,7 +64,7 @@ std::string name_job(const Rendezvous& rendezvous) {
 
 // A host's own name may resolve to loopback or to nothing, so its address is that of the
 // connection.
-Connection connect(const Rendezvous& rendezvous, const Patience& patience) {
+Connection connect(const Rendezvous& rendezvous, const WaitOptions& patience) {
   std::optional<Address> chosen;
   if (!rendezvous.interface.empty()) chosen = Address::of_interface(rendezvous.interface);
   std::optional<Address> server;
@@ -114,7 +114,7 @@ std::map<int64_t, Member> make_table(const Application& controller,
 
 // The generation's store, if this process may join it.
 Store enter(const Rendezvous& rendezvous, const StorePointer& shared, int64_t generation,
-            const Patience& patience) {
+            const WaitOptions& patience) {
   const Store open(shared, generation, rendezvous.token);
   const auto refusal = [&](const auto&... reason) {
     open.add("refused", 1);
@@ -124,7 +124,7 @@ Store enter(const Rendezvous& rendezvous, const StorePointer& shared, int64_t ge
   Header header;
   try {
     header = open.get("header", patience);
-  } catch (const Forged&) {
+  } catch (const BadSignatureError&) {
     throw refusal("it has another token. If it is your job, give all its processes the same ",
                   "ROLLMESH_TOKEN. If not, choose another port.");
   }
@@ -137,8 +137,8 @@ Store enter(const Rendezvous& rendezvous, const StorePointer& shared, int64_t ge
   return {shared, generation, rendezvous.token + header.salt};
 }
 
-int64_t take_rank(const Rendezvous& rendezvous, const Candidate& candidate, const Store& store,
-                  const Application& application, const Patience& patience) {
+int64_t take_rank(const Rendezvous& rendezvous, const JoinRequest& candidate, const Store& store,
+                  const Application& application, const WaitOptions& patience) {
   std::vector<std::string> holders;
   for (const int64_t rank : candidate.ranks) {
     if (rank < 0 || rank >= rendezvous.workers) {
@@ -160,8 +160,8 @@ int64_t take_rank(const Rendezvous& rendezvous, const Candidate& candidate, cons
 Membership::Membership(Store store, int64_t rank, const Json& table, Seconds timeout)
     : store_(std::move(store)), rank_(rank), members_(table), timeout_(timeout) {}
 
-Membership Membership::lead(const Rendezvous& rendezvous, const Check& check) {
-  const Patience patience = {rendezvous.join_timeout, check};
+Membership Membership::start_as_controller(const Rendezvous& rendezvous, const CancelCheck& check) {
+  const WaitOptions patience = {rendezvous.join_timeout, check};
   const auto [shared, application] = connect(rendezvous, patience);
   const int64_t generation = Store::begin_generation(*shared);
   const Header header = {random_text(), rendezvous.workers, rendezvous.version};
@@ -182,9 +182,9 @@ Membership Membership::lead(const Rendezvous& rendezvous, const Check& check) {
   return {store, controller_rank, table, rendezvous.timeout};
 }
 
-Membership Membership::join(const Rendezvous& rendezvous, const Candidate& candidate,
-                            const Check& check) {
-  const Patience patience = {rendezvous.join_timeout, check};
+Membership Membership::join(const Rendezvous& rendezvous, const JoinRequest& candidate,
+                            const CancelCheck& check) {
+  const WaitOptions patience = {rendezvous.join_timeout, check};
   auto [shared, application] = connect(rendezvous, patience);
   application.member.notes = candidate.notes;
   while (true) {
@@ -200,7 +200,7 @@ Membership Membership::join(const Rendezvous& rendezvous, const Candidate& candi
       const int64_t rank = take_rank(rendezvous, candidate, store, application, patience);
       store.await("join", count_ranks(rendezvous.workers), patience);
       return {store, rank, store.get("table", patience), rendezvous.timeout};
-    } catch (const Superseded&) {
+    } catch (const SupersededError&) {
       if (candidate.generation > 0) throw;
     } catch (const c10::DistError&) {
       throw WorkerError(name_job(rendezvous) +
@@ -211,22 +211,23 @@ Membership Membership::join(const Rendezvous& rendezvous, const Candidate& candi
 
 std::vector<int64_t> Membership::workers() const { return count_ranks(std::ssize(members_) - 1); }
 
-int64_t Membership::seat(int64_t rank) const {
+int64_t Membership::original_rank(int64_t rank) const {
   return rank == controller_rank ? rank : rank % (std::ssize(members_) - 1);
 }
 
 std::string Membership::name(int64_t rank) const {
-  const Member& member = members_.at(seat(rank));
-  if (rank != seat(rank)) {
-    return concat(name_workers({seat(rank)}), " (replacement ", rank / (std::ssize(members_) - 1),
-                  " on ", member.host, ")");
+  const Member& member = members_.at(original_rank(rank));
+  if (rank != original_rank(rank)) {
+    return concat(name_workers({original_rank(rank)}), " (replacement ",
+                  rank / (std::ssize(members_) - 1), " on ", member.host, ")");
   }
   return concat(rank == controller_rank ? "the controller" : name_workers({rank}), " (process ",
                 member.process, " on ", member.host, ")");
 }
 
 Address Membership::address(int64_t rank, int port) const {
-  const std::optional<Address> address = Address::resolve(members_.at(seat(rank)).address, port);
+  const std::optional<Address> address =
+      Address::resolve(members_.at(original_rank(rank)).address, port);
   if (!address) throw WorkerError(name(rank) + " has no address that this host can use.");
   return *address;
 }
@@ -237,7 +238,7 @@ void Membership::barrier(const std::string& name, const std::vector<int64_t>& ra
 }
 
 std::map<int64_t, Json> Membership::gather(const std::string& name, const Json& value,
-                                           const Check& check) const {
+                                           const CancelCheck& check) const {
   std::vector<int64_t> ranks = workers();
   ranks.push_back(controller_rank);
   store_.arrive(name, rank_, value);

@@ -24,7 +24,7 @@ struct Rendezvous {
 };
 
 // What one worker is told.
-struct Candidate {
+struct JoinRequest {
   std::vector<int64_t> ranks;  // it takes the first that is free
   // 0 joins whichever controller is newest, and waits for the next if its ranks are taken.
   int64_t generation = 0;
@@ -48,16 +48,16 @@ struct Member {
 class Membership {
  public:
   // For the controller: begins a new generation.
-  static Membership lead(const Rendezvous& rendezvous, const Check& check);
-  static Membership join(const Rendezvous& rendezvous, const Candidate& candidate,
-                         const Check& check);
+  static Membership start_as_controller(const Rendezvous& rendezvous, const CancelCheck& check);
+  static Membership join(const Rendezvous& rendezvous, const JoinRequest& candidate,
+                         const CancelCheck& check);
 
   [[nodiscard]] int64_t rank() const { return rank_; }
   // Those who began the job.
   [[nodiscard]] const std::map<int64_t, Member>& members() const { return members_; }
   // A worker that replaces another has a new rank, so that nothing meant for the old one reaches
   // it. Its seat, the rank of the first in that line, says where it is.
-  [[nodiscard]] int64_t seat(int64_t rank) const;
+  [[nodiscard]] int64_t original_rank(int64_t rank) const;
   [[nodiscard]] std::vector<int64_t> workers() const;
   [[nodiscard]] const Store& store() const { return store_; }
   [[nodiscard]] Seconds timeout() const { return timeout_; }
@@ -70,7 +70,7 @@ class Membership {
   void barrier(const std::string& name, const std::vector<int64_t>& ranks) const;
   // Every member's value, the controller's too.
   [[nodiscard]] std::map<int64_t, Json> gather(
-      const std::string& name, const Json& value, const Check& check = [] {}) const;
+      const std::string& name, const Json& value, const CancelCheck& check = [] {}) const;
 
  private:
   Membership(Store store, int64_t rank, const Json& table, Seconds timeout);

@@ -16,7 +16,7 @@ std::string seat(const std::string& name, int64_t rank) { return concat(name, "/
 
 }  // namespace
 
-bool poll_until(const std::function<bool()>& is_done, const Patience& patience) {
+bool poll_until(const std::function<bool()>& is_done, const WaitOptions& patience) {
   const Stopwatch watch;
   while (!is_done()) {
     if (watch.elapsed() > patience.timeout) return false;
@@ -63,8 +63,8 @@ Json Store::unseal(const std::string& key, const std::vector<std::uint8_t>& byte
   const std::string sealed(bytes.begin(), bytes.end());
   const std::string text = sealed.substr(std::min(signature_size, sealed.size()));
   if (!signatures_match(sealed.substr(0, signature_size), sign(concat(key, "=", text)))) {
-    throw Forged(concat("a process without this job's token wrote `", key,
-                        "` in its store. Keep other jobs off its port."));
+    throw BadSignatureError(concat("a process without this job's token wrote `", key,
+                                   "` in its store. Keep other jobs off its port."));
   }
   return Json::parse(text);
 }
@@ -73,7 +73,7 @@ void Store::set(const std::string& key, const Json& value) const {
   shared_->set(prefix_ + key, seal(key, value));
 }
 
-Json Store::get(const std::string& key, const Patience& patience) const {
+Json Store::get(const std::string& key, const WaitOptions& patience) const {
   if (!wait([&] { return shared_->check({prefix_ + key}); }, patience)) {
     throw WorkerError(
         concat("the job's `", key, "` did not come within ", patience.timeout.count(), " s."));
@@ -86,7 +86,7 @@ int64_t Store::add(const std::string& key, int64_t amount) const {
 }
 
 Json Store::once(const std::string& key, const std::function<Json()>& make,
-                 const Patience& patience) const {
+                 const WaitOptions& patience) const {
   if (add(key + "/callers", 1) == 1) set(key, make());
   return get(key, patience);
 }
@@ -104,7 +104,7 @@ Json Store::arrive_first(const std::string& name, int64_t rank, const Json& valu
 }
 
 void Store::await(const std::string& name, const std::vector<int64_t>& ranks,
-                  const Patience& patience) const {
+                  const WaitOptions& patience) const {
   if (wait([&] { return add(name + "/arrived", 0) >= std::ssize(ranks); }, patience)) return;
   std::vector<int64_t> missing;
   std::ranges::copy_if(ranks, std::back_inserter(missing),
@@ -124,12 +124,12 @@ std::vector<Json> Store::values(const std::string& name, const std::vector<int64
   return found;
 }
 
-bool Store::wait(const std::function<bool()>& is_done, const Patience& patience) const {
+bool Store::wait(const std::function<bool()>& is_done, const WaitOptions& patience) const {
   const auto is_done_in_time = [&] {
     if (const int64_t newest = newest_generation(*shared_); newest > generation_) {
-      throw Superseded(concat("this process belongs to generation ", generation_,
-                              " of the job, which has since restarted as generation ", newest,
-                              ". End it."));
+      throw SupersededError(concat("this process belongs to generation ", generation_,
+                                   " of the job, which has since restarted as generation ", newest,
+                                   ". End it."));
     }
     return is_done();
   };

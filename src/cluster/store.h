@@ -14,26 +14,26 @@ namespace rollmesh::cluster {
 using StorePointer = c10::intrusive_ptr<c10d::Store>;
 
 // Thrown by a wait in a generation that a newer one has replaced.
-class Superseded : public InputError {
+class SupersededError : public InputError {
  public:
   using InputError::InputError;
 };
 
 // Thrown for a value that was written without the job's token.
-class Forged : public InputError {
+class BadSignatureError : public InputError {
  public:
   using InputError::InputError;
 };
 
 // How long to wait, and what to call meanwhile.
-struct Patience {
+struct WaitOptions {
   Seconds timeout;
-  Check check = [] {};
+  CancelCheck check = [] {};
 };
 
 // Calls `is_done` until it holds or the time is up, and returns which. The pauses grow with the
 // time spent, so many waiting processes stay cheap. TCPStore's own waits cannot be interrupted.
-bool poll_until(const std::function<bool()>& is_done, const Patience& patience);
+bool poll_until(const std::function<bool()>& is_done, const WaitOptions& patience);
 
 // "worker 3" or "workers 1, 4 and 7".
 std::string name_workers(const std::vector<int64_t>& ranks);
@@ -55,12 +55,12 @@ class Store {
   [[nodiscard]] StorePointer branch(const std::string& prefix) const;
 
   void set(const std::string& key, const Json& value) const;
-  [[nodiscard]] Json get(const std::string& key, const Patience& patience) const;
+  [[nodiscard]] Json get(const std::string& key, const WaitOptions& patience) const;
   // Returns the counter's new value.
   int64_t add(const std::string& key, int64_t amount) const;  // NOLINT(*-nodiscard)
   // The first caller makes the value, and all get it.
   [[nodiscard]] Json once(const std::string& key, const std::function<Json()>& make,
-                          const Patience& patience) const;
+                          const WaitOptions& patience) const;
 
   // A named meeting of `ranks`, to which each brings a value. A name serves once.
   void arrive(const std::string& name, int64_t rank, const Json& value = {}) const;
@@ -68,13 +68,13 @@ class Store {
   [[nodiscard]] Json arrive_first(const std::string& name, int64_t rank, const Json& value) const;
   // The error at the time-out lists those who are missing.
   void await(const std::string& name, const std::vector<int64_t>& ranks,
-             const Patience& patience) const;
+             const WaitOptions& patience) const;
   // In the order of `ranks`, once they have all arrived.
   [[nodiscard]] std::vector<Json> values(const std::string& name,
                                          const std::vector<int64_t>& ranks) const;
 
   // Returns false when the time is up. Throws Superseded.
-  bool wait(const std::function<bool()>& is_done, const Patience& patience) const;
+  bool wait(const std::function<bool()>& is_done, const WaitOptions& patience) const;
 
  private:
   [[nodiscard]] std::vector<std::uint8_t> seal(const std::string& key, const Json& value) const;

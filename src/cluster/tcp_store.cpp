@@ -40,10 +40,10 @@ StorePointer open_store(const Address& address, c10d::TCPStoreOptions options) {
 
 }  // namespace
 
-Server::Server(const std::string& address, int port) {
+StoreServer::StoreServer(const std::string& address, int port) {
   const std::optional<Address> resolved = Address::resolve(address, port);
   if (!resolved) throw InputError(concat(address, " does not resolve to an address."));
-  Descriptor listener = listen_at(*resolved);
+  FileDescriptor listener = listen_at(*resolved);
   const Address bound = local_address(listener);
   port_ = bound.port();
   store_ = open_store(bound, {.isServer = true, .masterListenFd = listener.release()});

@@ -7,9 +7,9 @@
 namespace rollmesh::cluster {
 
 // Serves a store. It listens from the moment that it exists, so its port is safe to advertise.
-class Server {
+class StoreServer {
  public:
-  Server(const std::string& address, int port);
+  StoreServer(const std::string& address, int port);
 
   [[nodiscard]] int port() const { return port_; }
   void close() { store_.reset(); }

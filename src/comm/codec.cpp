@@ -25,7 +25,7 @@ std::string_view to_text(const Tensor& bytes) {
   return {static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()};
 }
 
-std::vector<Tensor> encode(Message message, const Buffers& buffers) {
+std::vector<Tensor> encode(Message message, const BufferPool& buffers) {
   std::vector<Tensor> parts(1);
   Json outline = Json::array({std::move(message.body)});
   for (const Tensor& tensor : message.tensors) {
@@ -41,7 +41,7 @@ std::vector<Tensor> encode(Message message, const Buffers& buffers) {
 Message decode(const std::vector<Tensor>& parts) {
   Json outline = parse(to_text(parts.front()), Json::input_format_t::msgpack);
   TORCH_CHECK(outline.is_array() && outline.size() == parts.size(),
-              "it is malformed, or nested more than ", most_nesting, " deep");
+              "it is malformed, or nested more than ", max_json_depth, " deep");
   Message message = {std::move(outline.at(0)), {}};
   for (std::size_t part = 1; part < parts.size(); ++part) {
     const Json& form = outline.at(part);

@@ -55,9 +55,9 @@ class LocalMailbox final : public Mailbox {
     hub_->deliver(hub_->slots[receiver]);
   }
 
-  void set_places(Places /*places*/) override {}  // nothing is copied on the way
+  void set_receive_targets(ReceiveTargets /*places*/) override {}  // nothing is copied on the way
 
-  void cut_off(int64_t member, const std::string& cause) override {
+  void disconnect(int64_t member, const std::string& cause) override {
     const auto held = lock();
     for (const auto& [reader, lost] : {std::pair(rank_, member), std::pair(member, rank_)}) {
       if (Reader* const told = hub_->slots[reader].reader)

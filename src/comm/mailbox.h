@@ -22,14 +22,14 @@ using cluster::controller_rank;
 struct Message {
   Json body;
   std::vector<Tensor> tensors;
-  // The first of the receiver's `Places` that its tensors are for, if they are for any.
-  std::optional<std::uint32_t> place;
+  // The first of the receiver's `ReceiveTargets` that its tensors are for, if they are for any.
+  std::optional<std::uint32_t> first_target;
 };
 
 // For each sender, where its tensors are to end up. One that arrives right there is a view of its
 // place, and needs no copy. That is never certain: it may be small or early, or the place be on a
 // GPU.
-using Places = std::map<int64_t, std::vector<Tensor>>;
+using ReceiveTargets = std::map<int64_t, std::vector<Tensor>>;
 
 // One member's end of a job's messages. Those between two members arrive in order.
 //
@@ -63,9 +63,9 @@ class Mailbox {
   // Never blocks. The tensors are the mailbox's from now on: nobody may change them until the
   // receiver has answered.
   virtual void send(int64_t receiver, Message message) = 0;
-  virtual void set_places(Places places) = 0;
+  virtual void set_receive_targets(ReceiveTargets places) = 0;
   // Ends all traffic with a member, and tells the reader that it is lost. `cause` follows its name.
-  virtual void cut_off(int64_t member, const std::string& cause) = 0;
+  virtual void disconnect(int64_t member, const std::string& cause) = 0;
 
   // Sleeps until the condition holds or the time is up, and returns which. Only a message or a
   // loss may change the condition. The caller must not hold the lock.
@@ -81,6 +81,6 @@ std::vector<std::shared_ptr<Mailbox>> make_local_mailboxes(int64_t workers);
 // middle of a message blocks it for good. The death is still reported. So only a job that ends when
 // it loses a member may share memory.
 std::shared_ptr<Mailbox> open_network_mailbox(const cluster::Membership& membership,
-                                              const Check& check, bool shares_memory = true);
+                                              const CancelCheck& check, bool shares_memory = true);
 
 }  // namespace rollmesh::comm

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "comm/mailbox.h"
-#include "comm/peers.h"
+#include "comm/peer_connections.h"
 
 namespace rollmesh::comm {
 namespace {
@@ -20,7 +20,8 @@ int milliseconds(Seconds time) {
 // keeps transfers and heartbeats going while the others compute.
 class NetworkMailbox final : public Mailbox {
  public:
-  NetworkMailbox(const cluster::Membership& membership, const Check& check, bool shares_memory)
+  NetworkMailbox(const cluster::Membership& membership, const CancelCheck& check,
+                 bool shares_memory)
       : membership_(membership),
         peers_(membership, check, shares_memory),
         epoll_(epoll_create1(EPOLL_CLOEXEC)) {
@@ -34,7 +35,7 @@ class NetworkMailbox final : public Mailbox {
   [[nodiscard]] int64_t workers() const override { return std::ssize(membership_.workers()); }
   [[nodiscard]] std::string name(int64_t rank) const override { return membership_.name(rank); }
   [[nodiscard]] std::string host(int64_t rank) const override {
-    return membership_.members().at(membership_.seat(rank)).address;
+    return membership_.members().at(membership_.original_rank(rank)).address;
   }
 
   void set_reader(Reader* reader) override {
@@ -55,12 +56,12 @@ class NetworkMailbox final : public Mailbox {
     if (!peers_.send(receiver, std::move(message))) peers_.wake();
   }
 
-  void set_places(Places places) override {
+  void set_receive_targets(ReceiveTargets places) override {
     const auto held = lock();
-    peers_.set_places(std::move(places));
+    peers_.set_receive_targets(std::move(places));
   }
 
-  void cut_off(int64_t member, const std::string& cause) override {
+  void disconnect(int64_t member, const std::string& cause) override {
     const auto held = lock();
     peers_.lose(member, cause, *reader_);
     peers_.wake();
@@ -133,8 +134,8 @@ class NetworkMailbox final : public Mailbox {
   }
 
   cluster::Membership membership_;
-  Peers peers_;
-  Descriptor epoll_;
+  PeerConnections peers_;
+  FileDescriptor epoll_;
   std::recursive_mutex mutex_;
   std::condition_variable_any changed_;
   Reader* reader_ = nullptr;
@@ -145,7 +146,7 @@ class NetworkMailbox final : public Mailbox {
 }  // namespace
 
 std::shared_ptr<Mailbox> open_network_mailbox(const cluster::Membership& membership,
-                                              const Check& check, bool shares_memory) {
+                                              const CancelCheck& check, bool shares_memory) {
   return std::make_shared<NetworkMailbox>(membership, check, shares_memory);
 }
 

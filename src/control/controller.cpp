@@ -2,10 +2,10 @@
 
 namespace rollmesh::control {
 
-void run(const spec::Graph& graph, const Tasks& tasks, const Pool& pool,
-         const flow::Monitor& monitor) {
-  std::vector<flow::Node> nodes;
-  for (const spec::Call& call : graph.calls) {
+void run(const schema::Graph& graph, const Tasks& tasks, const WorkerPool& pool,
+         const dataflow::Monitor& monitor) {
+  std::vector<dataflow::Node> nodes;
+  for (const schema::Call& call : graph.calls) {
     nodes.push_back({.name = call.name,
                      .task = tasks.at(call.name).get(),
                      .lane = call.model.empty() ? 0 : 1 + std::ssize(nodes)});
@@ -14,7 +14,7 @@ void run(const spec::Graph& graph, const Tasks& tasks, const Pool& pool,
     pool.check();
     if (monitor.poll) monitor.poll();
   };
-  flow::execute(nodes, graph.edges, {poll, monitor.trace});
+  dataflow::execute(nodes, graph.edges, {poll, monitor.trace});
 }
 
 }  // namespace rollmesh::control

@@ -1,10 +1,10 @@
 #pragma once
 
 #include "comm/mailbox.h"
-#include "spec/rollout.h"
+#include "schema/rollout.h"
 
-namespace rollmesh::spec {
-ROLLMESH_JSON(Handle, worker, id)
+namespace rollmesh::schema {
+ROLLMESH_JSON(ResultHandle, worker, id)
 }
 
 namespace rollmesh::control {
@@ -20,7 +20,7 @@ inline constexpr int64_t gathered_slot = -3;
 inline constexpr const char* reply_topic = "reply";
 
 // A message's body is an array: its kind, and then the fields listed here.
-enum class Kind {
+enum class MessageKind {
   // From the controller:
   command,  // id, call, arguments, items, the slot of each answer, whether spans are wanted
   cancel,   // id
@@ -43,7 +43,7 @@ enum class Kind {
 };
 
 template <class... Fields>
-Message make_message(Kind kind, Fields&&... fields) {
+Message make_message(MessageKind kind, Fields&&... fields) {
   Json body = Json::array();
   body.emplace_back(kind);
   (body.emplace_back(std::forward<Fields>(fields)), ...);

@@ -12,17 +12,18 @@ constexpr Seconds echo_delay{0.5};
 
 }  // namespace
 
-void Request::answer(Message value, int64_t item, std::optional<Message> kept) {
+void Command::respond(Message value, int64_t item, std::optional<Message> kept) {
   if (slots().front() != no_slot) send_answer(std::move(value), item, std::move(kept));
 }
 
-void Request::ask(Message question) {
+void Command::send_to_controller(Message question) {
   if (slots().front() == no_slot) return;
-  question.body = make_message(Kind::question, id(), question_slot, std::move(question.body)).body;
+  question.body =
+      make_message(MessageKind::question, id(), question_slot, std::move(question.body)).body;
   worker_.mailbox_->send(controller_rank, std::move(question));
 }
 
-std::vector<Message> Request::listen(Seconds timeout) {
+std::vector<Message> Command::receive_from_controller(Seconds timeout) {
   std::vector<Message> replies;
   if (slots().front() == no_slot) return replies;
   while (auto note = worker_.receive(reply_topic, controller_rank, std::exchange(timeout, {}))) {
@@ -31,7 +32,7 @@ std::vector<Message> Request::listen(Seconds timeout) {
   return replies;
 }
 
-void Request::send_answer(Message value, int64_t item, std::optional<Message> kept) {
+void Command::send_answer(Message value, int64_t item, std::optional<Message> kept) {
   Json spans = Json::array();
   const double now = worker_.trace_.now();
   for (const Span& span : worker_.trace_.take()) {
@@ -44,7 +45,7 @@ void Request::send_answer(Message value, int64_t item, std::optional<Message> ke
     result = worker_.results_.new_id();
     worker_.results_.keep(*result, {std::move(*kept)});
   }
-  Message reply = make_message(Kind::answer, id(), slot, std::move(value.body), result,
+  Message reply = make_message(MessageKind::answer, id(), slot, std::move(value.body), result,
                                std::exchange(since_answer_, {}).seconds(), std::move(spans));
   reply.tensors = std::move(value.tensors);
   worker_.mailbox_->send(controller_rank, std::move(reply));
@@ -53,12 +54,13 @@ void Request::send_answer(Message value, int64_t item, std::optional<Message> ke
 Worker::Worker(std::shared_ptr<comm::Mailbox> mailbox, Connect connect)
     : mailbox_(std::move(mailbox)), connect_(std::move(connect)) {
   mailbox_->set_reader(this);
-  if (rank() >= mailbox_->workers()) mailbox_->send(controller_rank, make_message(Kind::arrived));
+  if (rank() >= mailbox_->workers())
+    mailbox_->send(controller_rank, make_message(MessageKind::arrived));
 }
 
 Worker::~Worker() { mailbox_->set_reader(nullptr); }
 
-void Worker::serve(const Calls& calls) {
+void Worker::serve(const CommandHandlers& calls) {
   while (true) {
     if (!mailbox_->wait([&] { return has_ended_ || !commands_.empty(); }, std::chrono::hours(1))) {
       continue;
@@ -76,16 +78,16 @@ void Worker::serve(const Calls& calls) {
   }
 }
 
-void Worker::run(const Calls& calls, Request request) {
+void Worker::run(const CommandHandlers& calls, Command request) {
   const auto report = [&](const char* text, bool is_input) {
-    mailbox_->send(controller_rank,
-                   make_message(Kind::failure, request.id(), request.call(), text, is_input));
+    mailbox_->send(controller_rank, make_message(MessageKind::failure, request.id(), request.call(),
+                                                 text, is_input));
   };
   try {
     const auto call = calls.find(request.call());
     if (call == calls.end()) throw std::logic_error("it has no such call");
     call->second(request);
-    set_places({});
+    set_receive_targets({});
     for (int64_t item = 0; item < std::ssize(request.slots()); ++item) {
       if (!request.slots()[item].is_null()) request.send_answer({}, item, {});
     }
@@ -107,10 +109,10 @@ std::optional<std::string> Worker::await_end(Seconds timeout) const {
 }
 
 void Worker::ask_to_stop(const std::string& reason) {
-  mailbox_->send(controller_rank, make_message(Kind::ask_to_stop, reason));
+  mailbox_->send(controller_rank, make_message(MessageKind::ask_to_stop, reason));
 }
 
-Message Worker::fetch(const spec::Handle& handle) {
+Message Worker::fetch(const schema::ResultHandle& handle) {
   // Heartbeats cover the holder's death. This covers a broken path between two live workers.
   constexpr std::chrono::minutes timeout{10};
   auto held = mailbox_->lock();
@@ -132,20 +134,20 @@ Message Worker::fetch(const spec::Handle& handle) {
 void Worker::gather(const Json& order) {
   const int64_t command = order.at(1);
   const int64_t id = order.at(2);
-  results_.gather(id, order.at(3), order.at(4).get<std::optional<Names>>(),
+  results_.gather(id, order.at(3), order.at(4).get<std::optional<TensorNames>>(),
                   [this, command, id](const std::optional<std::string>& fault) {
                     mailbox_->send(controller_rank,
-                                   make_message(Kind::question, command, gathered_slot,
+                                   make_message(MessageKind::question, command, gathered_slot,
                                                 Json::array({id, fault})));
                   });
 }
 
-void Worker::keep(int64_t id, Result result) {
+void Worker::keep(int64_t id, StoredResult result) {
   const auto held = mailbox_->lock();
   results_.keep(id, std::move(result));
 }
 
-Result Worker::take(int64_t id) {
+StoredResult Worker::take(int64_t id) {
   const auto held = mailbox_->lock();
   return results_.take(id);
 }
@@ -155,28 +157,28 @@ int64_t Worker::count_results() const {
   return results_.size();
 }
 
-comm::Collectives Worker::collectives(const spec::Placement& placement, spec::Axis axis,
-                                      bool has_backend) {
-  const std::vector<int64_t> ranks = placement.line(rank(), axis);
+comm::ProcessGroup Worker::process_group(const schema::Placement& placement, schema::Axis axis,
+                                         bool has_backend) {
+  const std::vector<int64_t> ranks = placement.group(rank(), axis);
   if (ranks.size() == 1 || !has_backend || !connect_) return {*this, ranks, nullptr};
   if (!backends_.contains(ranks)) backends_[ranks] = connect_(ranks);
   return {*this, ranks, backends_.at(ranks)};
 }
 
 void Worker::send(int64_t receiver, const std::string& topic, Message message) {
-  message.body = make_message(Kind::note, running_, topic, std::move(message.body)).body;
+  message.body = make_message(MessageKind::note, running_, topic, std::move(message.body)).body;
   const auto held = mailbox_->lock();
   partners_.insert(receiver);
   mailbox_->send(receiver, std::move(message));
 }
 
-std::optional<Worker::Note> Worker::receive(const std::string& topic, std::optional<int64_t> sender,
-                                            Seconds timeout) {
+std::optional<Worker::PeerMessage> Worker::receive(const std::string& topic,
+                                                   std::optional<int64_t> sender, Seconds timeout) {
   auto held = mailbox_->lock();
-  std::deque<Note>& notes = notes_[{running_, topic}];
+  std::deque<PeerMessage>& notes = notes_[{running_, topic}];
   held.unlock();
   const auto find = [&] {
-    return sender ? std::ranges::find(notes, *sender, &Note::sender) : notes.begin();
+    return sender ? std::ranges::find(notes, *sender, &PeerMessage::sender) : notes.begin();
   };
   mailbox_->wait([&] { return find() != notes.end() || has_ended_ || find_lost_partner(sender); },
                  timeout);
@@ -185,7 +187,7 @@ std::optional<Worker::Note> Worker::receive(const std::string& topic, std::optio
   if (has_ended_) throw comm::PeerError("the job has ended.");
   const auto found = find();
   if (found == notes.end()) return std::nullopt;
-  Note note = std::move(*found);
+  PeerMessage note = std::move(*found);
   notes.erase(found);
   return note;
 }
@@ -205,34 +207,34 @@ bool Worker::is_cancelled() const {
 
 void Worker::read(int64_t sender, Message message) {
   const Json& body = message.body;
-  switch (body.at(0).get<Kind>()) {
-    case Kind::command:
+  switch (body.at(0).get<MessageKind>()) {
+    case MessageKind::command:
       if (!body.at(5).is_array() || body.at(5).empty() || !body.at(6).is_boolean())
         throw std::invalid_argument("a command has no slots");
       wanted_.insert(body.at(1).get<int64_t>());
       commands_.push_back(std::move(message));
       break;
-    case Kind::cancel:
+    case MessageKind::cancel:
       wanted_.erase(body.at(1).get<int64_t>());
       break;
-    case Kind::release:
+    case MessageKind::release:
       results_.release(body.at(1));
       break;
-    case Kind::gather:
+    case MessageKind::gather:
       gather(body);
       break;
-    case Kind::forget:
-      mailbox_->cut_off(body.at(1), "is lost");
+    case MessageKind::forget:
+      mailbox_->disconnect(body.at(1), "is lost");
       break;
-    case Kind::stop:
-      mailbox_->send(controller_rank, make_message(Kind::stopped));
+    case MessageKind::stop:
+      mailbox_->send(controller_rank, make_message(MessageKind::stopped));
       end(body.at(1));
       break;
-    case Kind::fetch:
-    case Kind::fetched:
+    case MessageKind::fetch:
+    case MessageKind::fetched:
       results_.read(sender, std::move(message));
       break;
-    case Kind::note:
+    case MessageKind::note:
       partners_.insert(sender);
       notes_[{body.at(1), body.at(2)}].push_back(
           {sender, {std::move(message.body.at(3)), std::move(message.tensors)}});

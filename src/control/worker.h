@@ -5,16 +5,16 @@
 #include <map>
 #include <set>
 
-#include "comm/collectives.h"
-#include "control/results.h"
-#include "spec/plan.h"
+#include "comm/process_group.h"
+#include "control/result_store.h"
+#include "schema/parallel/placement.h"
 
 namespace rollmesh::control {
 
 class Worker;
 
 // One command, as the call that runs it sees it.
-class Request {
+class Command {
  public:
   [[nodiscard]] const Json& arguments() const { return command_.body[3]; }
   // This worker's share of a command that was split.
@@ -23,16 +23,16 @@ class Request {
 
   // Answers at once, for one of the items or else for the command. `kept` stays on this worker, and
   // the controller gets a handle to it. Whatever a call leaves unanswered gets an empty answer.
-  void answer(Message value, int64_t item = 0, std::optional<Message> kept = {});
+  void respond(Message value, int64_t item = 0, std::optional<Message> kept = {});
 
   // Only the worker that answers for a replica asks, and so only it gets replies. `listen` returns
   // those that have come, after waiting at most that long for the first.
-  void ask(Message question);
-  [[nodiscard]] std::vector<Message> listen(Seconds timeout);
+  void send_to_controller(Message question);
+  [[nodiscard]] std::vector<Message> receive_from_controller(Seconds timeout);
 
  private:
   friend Worker;
-  Request(Worker& worker, Message command) : worker_(worker), command_(std::move(command)) {}
+  Command(Worker& worker, Message command) : worker_(worker), command_(std::move(command)) {}
 
   [[nodiscard]] int64_t id() const { return command_.body[1]; }
   [[nodiscard]] std::string call() const { return command_.body[2]; }
@@ -45,13 +45,13 @@ class Request {
 };
 
 // What the layers above implement.
-using Call = std::function<void(Request&)>;
-using Calls = std::map<std::string, Call>;
+using CommandHandler = std::function<void(Command&)>;
+using CommandHandlers = std::map<std::string, CommandHandler>;
 
 // Runs the controller's commands one at a time, in the order in which they were sent. It is the
 // exchange of the one that is running. A call that never asks whether it is cancelled runs to its
 // end.
-class Worker final : public comm::Exchange, comm::Mailbox::Reader {
+class Worker final : public comm::PeerChannel, comm::Mailbox::Reader {
  public:
   // Opens the backend of some workers, this one among them.
   using Connect = std::function<comm::Backend(const std::vector<int64_t>& ranks)>;
@@ -62,7 +62,7 @@ class Worker final : public comm::Exchange, comm::Mailbox::Reader {
   ~Worker();
 
   // Returns when the job has ended and no call is running.
-  void serve(const Calls& calls);
+  void serve(const CommandHandlers& calls);
 
   // For any thread. The job's end is known even while a call is stuck: why, or "" if it is done.
   [[nodiscard]] std::optional<std::string> await_end(Seconds timeout) const;
@@ -71,29 +71,31 @@ class Worker final : public comm::Exchange, comm::Mailbox::Reader {
   // For calls.
   [[nodiscard]] int64_t rank() const override { return mailbox_->rank(); }
   void send(int64_t receiver, const std::string& topic, Message message) override;
-  std::optional<Note> receive(const std::string& topic, std::optional<int64_t> sender,
-                              Seconds timeout) override;
+  std::optional<PeerMessage> receive(const std::string& topic, std::optional<int64_t> sender,
+                                     Seconds timeout) override;
   int64_t begin_round() override { return rounds_++; }
-  void set_places(comm::Places places) override { mailbox_->set_places(std::move(places)); }
+  void set_receive_targets(comm::ReceiveTargets places) override {
+    mailbox_->set_receive_targets(std::move(places));
+  }
   [[nodiscard]] bool is_cancelled() const override;
   [[nodiscard]] Trace* trace() override { return is_tracing_ ? &trace_ : nullptr; }
   // Straight from the worker that holds it, which need not be idle.
-  Message fetch(const spec::Handle& handle);
+  Message fetch(const schema::ResultHandle& handle);
   // Of results whose ids the controller has chosen.
-  void keep(int64_t id, Result result);
-  Result take(int64_t id);
+  void keep(int64_t id, StoredResult result);
+  StoredResult take(int64_t id);
   [[nodiscard]] int64_t count_results() const;
   // A backend is made on first use, when all the workers along the axis must ask for it.
-  comm::Collectives collectives(const spec::Placement& placement, spec::Axis axis,
-                                bool has_backend);
+  comm::ProcessGroup process_group(const schema::Placement& placement, schema::Axis axis,
+                                   bool has_backend);
 
  private:
-  friend Request;
+  friend Command;
 
   void read(int64_t sender, Message message) override;
   void lose(int64_t member, const std::string& report) override;
   void end(const std::string& reason);
-  void run(const Calls& calls, Request request);
+  void run(const CommandHandlers& calls, Command request);
   void gather(const Json& order);
   [[nodiscard]] std::optional<std::string> find_lost_partner(std::optional<int64_t> sender) const;
 
@@ -111,8 +113,9 @@ class Worker final : public comm::Exchange, comm::Mailbox::Reader {
   std::deque<Message> commands_;
   std::set<int64_t> wanted_;  // commands that are neither done nor cancelled
   int64_t running_ = -1;      // the newest that has begun
-  std::map<std::pair<int64_t, std::string>, std::deque<Note>> notes_;  // by command and topic
-  Results results_{*mailbox_};
+  std::map<std::pair<int64_t, std::string>, std::deque<PeerMessage>>
+      notes_;  // by command and topic
+  ResultStore results_{*mailbox_};
   std::set<int64_t> partners_;  // those with whom it has traded notes
 };
 

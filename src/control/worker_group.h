@@ -1,7 +1,7 @@
 #pragma once
 
-#include "control/pool.h"
-#include "spec/plan.h"
+#include "control/worker_pool.h"
+#include "schema/parallel/placement.h"
 
 namespace rollmesh::control {
 
@@ -11,34 +11,36 @@ namespace rollmesh::control {
 // A command for a replica goes to all its workers, and the first of its last stage answers.
 class WorkerGroup {
  public:
-  WorkerGroup(Pool& pool, spec::Placement placement);
+  WorkerGroup(WorkerPool& pool, schema::Placement placement);
   // All of the pool, with a replica on each worker.
-  explicit WorkerGroup(Pool& pool);
+  explicit WorkerGroup(WorkerPool& pool);
 
-  [[nodiscard]] Pool& pool() const { return *pool_; }
-  [[nodiscard]] const spec::Placement& placement() const { return placement_; }
-  [[nodiscard]] int64_t replicas() const { return placement_.layout.dp; }
+  [[nodiscard]] WorkerPool& pool() const { return *pool_; }
+  [[nodiscard]] const schema::Placement& placement() const { return placement_; }
+  [[nodiscard]] int64_t replicas() const { return placement_.options.dp; }
 
   // Every worker answers, in the slot of its place in the mesh.
-  [[nodiscard]] Future all(const std::string& call, const Message& arguments) const;
+  [[nodiscard]] Future run_on_all(const std::string& call, const Message& arguments) const;
   // The same for those places alone, each with arguments of its own.
-  [[nodiscard]] Future each(const std::string& call, std::map<int64_t, Message> arguments) const;
-  [[nodiscard]] Future one(int64_t replica, const std::string& call, const Message& arguments,
-                           std::vector<spec::Held> inputs = {}) const;
+  [[nodiscard]] Future run_on_each(const std::string& call,
+                                   std::map<int64_t, Message> arguments) const;
+  [[nodiscard]] Future run_on_replica(int64_t replica, const std::string& call,
+                                      const Message& arguments,
+                                      std::vector<schema::ResultRef> inputs = {}) const;
 
   struct Item {
     Json value;
     int64_t tokens;
   };
   // Gives the replicas about equal tokens. Each item gets an answer, in the slot of its index.
-  [[nodiscard]] Future split(const std::string& call, const Message& arguments,
-                             std::vector<Item> items) const;
+  [[nodiscard]] Future run_split(const std::string& call, const Message& arguments,
+                                 std::vector<Item> items) const;
 
  private:
-  void add_orders(std::vector<Order>& orders, int64_t replica, Order order) const;
+  void add_orders(std::vector<WorkerCommand>& orders, int64_t replica, WorkerCommand order) const;
 
-  Pool* pool_;
-  spec::Placement placement_;
+  WorkerPool* pool_;
+  schema::Placement placement_;
 };
 
 }  // namespace rollmesh::control

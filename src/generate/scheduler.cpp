@@ -6,12 +6,12 @@
 
 namespace rollmesh::generate {
 
-Scheduler::Scheduler(const spec::Layout& layout)
+Scheduler::Scheduler(const schema::CallOptions& layout)
     : pass_tokens_(layout.micro_batch_tokens),
       in_flight_(layout.pp),
-      pool_(layout.cache_tokens / spec::page_tokens) {}
+      pool_(layout.cache_tokens / schema::page_tokens) {}
 
-void Scheduler::add(Request request) {
+void Scheduler::add(SchedulerRequest request) {
   const int64_t prompt_tokens = std::ssize(request.prompt);
   // A sample's last token is never fed.
   const int64_t fed = request.max_new_tokens - 1;
@@ -19,10 +19,10 @@ void Scheduler::add(Request request) {
   if (pages_for(prompt_tokens) + pages_for(fed) > pool_.capacity()) {
     throw InputError(concat("a prompt of ", prompt_tokens, " tokens and ", request.max_new_tokens,
                             " new ones do not fit a KV cache of ",
-                            pool_.capacity() * spec::page_tokens,
+                            pool_.capacity() * schema::page_tokens,
                             " tokens. Raise placement.generate.cache_tokens."));
   }
-  Family& family = requests_[request.id];
+  SequenceGroup& family = requests_[request.id];
   family.prompt = {.request = request.id, .length = prompt_tokens, .limit = prompt_tokens};
   for (const int64_t drawn : request.drawn) {
     family.samples.push_back({.request = request.id,
@@ -33,7 +33,7 @@ void Scheduler::add(Request request) {
   }
   waiting_.push_back(&family.prompt);
   for (Sequence& sample : family.samples) {
-    if (sample.length == has_ended || request.handover == Handover::exports) continue;
+    if (sample.length == has_ended || request.kv_role == KvTransferRole::producer) continue;
     waiting_.push_back(&sample);
     ++family.open;
   }
@@ -70,7 +70,7 @@ void Scheduler::rebalance() {
 
   // With room for everyone's next page, so that a sequence is not evicted as soon as it is let in.
   const auto soon_needs = [](const Sequence* sequence) {
-    return pages_for(std::min(sequence->length + spec::page_tokens, sequence->limit));
+    return pages_for(std::min(sequence->length + schema::page_tokens, sequence->limit));
   };
   int64_t reserved = 0;
   for (const Sequence* sequence : running_) reserved += soon_needs(sequence);
@@ -82,15 +82,15 @@ void Scheduler::rebalance() {
 }
 
 void Scheduler::reuse_prefix(Sequence& prompt) {
-  const Request& request = requests_.at(prompt.request).request;
+  const SchedulerRequest& request = requests_.at(prompt.request).request;
   // The last token is always fed, since its output is needed.
   pool_.reuse(prompt.pages, request.prefix(prompt.length - 1));
-  prompt.cached = std::ssize(prompt.pages) * spec::page_tokens;
+  prompt.cached = std::ssize(prompt.pages) * schema::page_tokens;
 }
 
-Work Scheduler::feed(Sequence& sequence, int64_t tokens) {
-  Family& family = requests_.at(sequence.request);
-  Work work = {sequence.request, sequence.sample, {sequence.cached, tokens}, {}, {}};
+ScheduledTokens Scheduler::feed(Sequence& sequence, int64_t tokens) {
+  SequenceGroup& family = requests_.at(sequence.request);
+  ScheduledTokens work = {sequence.request, sequence.sample, {sequence.cached, tokens}, {}, {}};
   sequence.cached += tokens;
   pool_.grow(sequence.pages, sequence.cached);
   const bool is_prompt = sequence.sample == the_prompt;
@@ -98,43 +98,43 @@ Work Scheduler::feed(Sequence& sequence, int64_t tokens) {
   append_slots(sequence.pages, sequence.cached, work.keys);
   if (is_prompt) {
     pool_.publish(sequence.pages, family.request.prefix(sequence.cached),
-                  work.tokens.first / spec::page_tokens);
+                  work.tokens.first / schema::page_tokens);
   }
 
   if (sequence.cached < sequence.length) return work;
   if (!is_prompt) {
-    work.draws = {sequence.sample, 1};
+    work.sampled = {sequence.sample, 1};
   } else if (!family.has_drawn) {
-    work.draws = {0, std::ssize(family.samples)};
+    work.sampled = {0, std::ssize(family.samples)};
     family.has_drawn = true;
   }
-  work.handover = family.request.handover;
+  work.kv_role = family.request.kv_role;
   return work;
 }
 
-Work Scheduler::import(Sequence& prompt) {
+ScheduledTokens Scheduler::import(Sequence& prompt) {
   // If it is evicted, it is computed here.
-  requests_.at(prompt.request).request.handover = Handover::none;
+  requests_.at(prompt.request).request.kv_role = KvTransferRole::none;
   prompt.cached = prompt.length;
   pool_.grow(prompt.pages, prompt.length);
-  Work work = {.request = prompt.request, .handover = Handover::imports};
+  ScheduledTokens work = {.request = prompt.request, .kv_role = KvTransferRole::consumer};
   append_slots(prompt.pages, prompt.length, work.keys);
   return work;
 }
 
-std::vector<Work> Scheduler::next() {
+std::vector<ScheduledTokens> Scheduler::schedule() {
   rebalance();
-  std::vector<Work> pass;
+  std::vector<ScheduledTokens> pass;
   const auto unfed = [](const Sequence* sequence) {
     return sequence->is_drawing ? 0 : sequence->length - sequence->cached;
   };
   int64_t load = 0;
   for (const Sequence* sequence : running_) load += sequence->is_drawing ? 1 : unfed(sequence);
-  int64_t room = std::min(pass_tokens_, divide_up(load, in_flight_));
+  int64_t room = std::min(pass_tokens_, ceil_div(load, in_flight_));
   // In order, so a sample is reached only once its prompt is whole.
   for (Sequence* sequence : running_) {
     if (room > 0 && sequence->sample == the_prompt && sequence->cached == 0) {
-      if (requests_.at(sequence->request).request.handover == Handover::imports) {
+      if (requests_.at(sequence->request).request.kv_role == KvTransferRole::consumer) {
         pass.push_back(import(*sequence));
         continue;
       }
@@ -144,17 +144,17 @@ std::vector<Work> Scheduler::next() {
     if (tokens > 0) pass.push_back(feed(*sequence, tokens));
     room -= tokens;
   }
-  for (const Work& work : pass) {
-    for (int64_t sample = work.draws.first; sample < work.draws.end(); ++sample) {
+  for (const ScheduledTokens& work : pass) {
+    for (int64_t sample = work.sampled.first; sample < work.sampled.end(); ++sample) {
       requests_.at(work.request).samples[sample].is_drawing = true;
     }
-    if (work.handover == Handover::exports) remove(work.request);
+    if (work.kv_role == KvTransferRole::producer) remove(work.request);
   }
   return pass;
 }
 
-bool Scheduler::report(int64_t request, int64_t sample, bool ends, int64_t given) {
-  Family& family = requests_.at(request);
+bool Scheduler::update_from_output(int64_t request, int64_t sample, bool ends, int64_t given) {
+  SequenceGroup& family = requests_.at(request);
   Sequence& sequence = family.samples[sample];
   sequence.is_drawing = false;
   sequence.length = ends ? has_ended : sequence.length + 1 + given;

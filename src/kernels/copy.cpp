@@ -34,7 +34,7 @@ std::byte* find_row(const Tensor& matrix, int64_t row) {
 }  // namespace
 #endif
 
-void copy_cold(const Tensor& to, const Tensor& from) {
+void copy_non_temporal(const Tensor& to, const Tensor& from) {
   TORCH_CHECK(to.dim() == 2 && to.sizes() == from.sizes() && to.dtype() == from.dtype());
 #ifdef __SSE2__
   if (to.is_cpu() && from.is_cpu() && to.stride(1) == 1 && from.stride(1) == 1) {

@@ -11,7 +11,7 @@ Entropy::Entropy(const at::Tensor& logits, float temperature) {
       (logits.to(at::kFloat) / temperature).log_softmax(-1).clamp_min_(lowest);
   const at::Tensor probs = log_probs.exp();
   values = -at::linalg_vecdot(probs, log_probs);
-  slopes = log_probs.add_(values.unsqueeze(1)).mul_(probs).div_(-temperature);
+  grads = log_probs.add_(values.unsqueeze(1)).mul_(probs).div_(-temperature);
 }
 
 }  // namespace rollmesh::kernels

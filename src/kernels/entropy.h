@@ -11,7 +11,7 @@ struct Entropy {
   Entropy(const at::Tensor& logits, float temperature);
 
   at::Tensor values;  // [tokens]
-  at::Tensor slopes;  // each row's derivative by its logits
+  at::Tensor grads;   // each row's derivative by its logits
 };
 
 }  // namespace rollmesh::kernels

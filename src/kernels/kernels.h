@@ -8,7 +8,7 @@
 #include <span>
 #include <string>
 
-#include "kernels/settings.h"
+#include "kernels/options.h"
 
 namespace rollmesh::kernels {
 
@@ -22,7 +22,7 @@ struct Parameter {
   Tensor grad;    // float32
 };
 
-struct Affine {
+struct WeightAndBias {
   Parameter weight;
   Parameter bias;
 };
@@ -41,17 +41,17 @@ struct AttentionGrads {
 };
 
 // Undefined for SGD.
-struct Moments {
+struct AdamMoments {
   Tensor mean;
   Tensor square;
 };
 
 // A pass through a model's layers. Each of `rows` has one per token, or is undefined.
-using Forward = std::function<Tensor(std::span<const Segment>, const std::vector<Tensor>& rows)>;
+using ForwardFn = std::function<Tensor(std::span<const Segment>, const std::vector<Tensor>& rows)>;
 
 // Records what a function starts on the device, and returns one that starts the same again. It may
 // run the function more than once.
-using Capture = std::function<std::function<void()>(const std::function<void()>&)>;
+using GraphCapture = std::function<std::function<void()>(const std::function<void()>&)>;
 
 // All arithmetic of a model, and the only code that knows which device it runs on.
 // `reference::Kernels` defines what each operation means.
@@ -78,42 +78,44 @@ class Kernels {
   [[nodiscard]] virtual Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) const = 0;
 
   // x * weight^T + bias + skip
-  [[nodiscard]] virtual Tensor linear(const Tensor& x, const Affine& affine,
+  [[nodiscard]] virtual Tensor linear(const Tensor& x, const WeightAndBias& affine,
                                       const Tensor& skip) const = 0;
   [[nodiscard]] virtual Tensor linear_backward(const Tensor& dy, const Tensor& x,
-                                               const Affine& affine) const = 0;
+                                               const WeightAndBias& affine) const = 0;
 
   // Over the last dimension. The backward pass adds `skip` to its result.
-  [[nodiscard]] virtual Tensor norm(const Tensor& x, const Affine& affine, Norm kind) const = 0;
+  [[nodiscard]] virtual Tensor norm(const Tensor& x, const WeightAndBias& affine,
+                                    NormOptions kind) const = 0;
   [[nodiscard]] virtual Tensor norm_backward(const Tensor& dy, const Tensor& x,
-                                             const Affine& affine, Norm kind,
+                                             const WeightAndBias& affine, NormOptions kind,
                                              const Tensor& skip) const = 0;
 
-  [[nodiscard]] virtual Tensor activate(const Tensor& x, Activation kind) const = 0;
+  [[nodiscard]] virtual Tensor activate(const Tensor& x, ActivationOptions kind) const = 0;
   [[nodiscard]] virtual Tensor activate_backward(const Tensor& dy, const Tensor& x,
-                                                 Activation kind) const = 0;
+                                                 ActivationOptions kind) const = 0;
 
   // Turns value i of each head of x [tokens, heads, size] with value i + size / 2, by the angles
   // in [tokens, size / 2]. Its backward pass is the turn by -sin.
-  [[nodiscard]] virtual Tensor rotate(const Tensor& x, const Tensor& cos,
-                                      const Tensor& sin) const = 0;
+  [[nodiscard]] virtual Tensor apply_rope(const Tensor& x, const Tensor& cos,
+                                          const Tensor& sin) const = 0;
 
   // Writes each token of x [tokens, heads, size] to its slot of `cache` [heads, slots, size].
-  virtual void store(const Tensor& x, const Tensor& slots, const Tensor& cache) const = 0;
+  virtual void write_kv_cache(const Tensor& x, const Tensor& slots, const Tensor& cache) const = 0;
 
   // Causal attention of queries [tokens, heads, size] over the last `window` positions (0: all).
   // The segments cover the tokens in order.
-  [[nodiscard]] virtual Tensor attend(const Tensor& queries, const KeyValues& kv,
-                                      std::span<const Segment> segments, int64_t window) const = 0;
-  [[nodiscard]] virtual AttentionGrads attend_backward(const Tensor& dy, const Tensor& queries,
-                                                       const KeyValues& kv,
-                                                       std::span<const Segment> segments,
-                                                       int64_t window) const = 0;
+  [[nodiscard]] virtual Tensor attention(const Tensor& queries, const KeyValues& kv,
+                                         std::span<const Segment> segments,
+                                         int64_t window) const = 0;
+  [[nodiscard]] virtual AttentionGrads attention_backward(const Tensor& dy, const Tensor& queries,
+                                                          const KeyValues& kv,
+                                                          std::span<const Segment> segments,
+                                                          int64_t window) const = 0;
 
   // The same as `forward`, and maybe sooner. That must attend to tensors like `kv` through those
   // windows, and read nothing else that changes from call to call.
-  [[nodiscard]] virtual Forward replay(Forward forward, const KeyValues& /*kv*/,
-                                       std::span<const int64_t> /*windows*/) const {
+  [[nodiscard]] virtual ForwardFn with_graph_capture(ForwardFn forward, const KeyValues& /*kv*/,
+                                                     std::span<const int64_t> /*windows*/) const {
     return forward;
   }
 
@@ -121,8 +123,8 @@ class Kernels {
   // Sets the logits that top-k and then top-p leave out to -infinity. Ties go to the lower id.
   virtual void truncate(const Tensor& logits, float temperature, Truncation truncation) const = 0;
   // The first id whose cumulative probability exceeds the row's float64 number in [0, 1).
-  [[nodiscard]] virtual Tensor draw(const Tensor& logits, float temperature,
-                                    const Tensor& uniforms) const = 0;
+  [[nodiscard]] virtual Tensor sample(const Tensor& logits, float temperature,
+                                      const Tensor& uniforms) const = 0;
   [[nodiscard]] virtual Tensor log_probs(const Tensor& logits, float temperature,
                                          const Tensor& ids) const = 0;
   // May reuse the memory of `logits` for its result.
@@ -132,8 +134,8 @@ class Kernels {
   // A float64 scalar.
   [[nodiscard]] virtual Tensor sum_squares(const Tensor& x) const = 0;
   // Updates `master` and the moments, refreshes `value` and zeroes `grad`.
-  virtual void optimize(const Parameter& parameter, const Moments& moments,
-                        const Step& step) const = 0;
+  virtual void optimizer_step(const Parameter& parameter, const AdamMoments& moments,
+                              const OptimizerStep& step) const = 0;
 
   // Host values as a tensor on this device.
   template <class T>

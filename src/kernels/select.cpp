@@ -11,7 +11,8 @@ namespace {
 
 void print_warning(const std::string& warning) { std::cerr << "warning: " << warning << '\n'; }
 
-std::vector<std::shared_ptr<Kernels>> candidates(at::Device device, const Capture& capture = {}) {
+std::vector<std::shared_ptr<Kernels>> candidates(at::Device device,
+                                                 const GraphCapture& capture = {}) {
   std::vector<std::shared_ptr<Kernels>> all;
   if (device.is_cpu()) {
     for (const cpu::Variant* variant : cpu::supported_variants()) {
@@ -34,7 +35,7 @@ std::vector<std::string> available(at::Device device) {
 }
 
 std::shared_ptr<const Kernels> select(at::Device device, const std::string& name,
-                                      const Capture& capture) {
+                                      const GraphCapture& capture) {
   for (const auto& kernels : candidates(device, capture)) {
     if (name != "auto" && name != kernels->name()) continue;
     // They have never run on a GPU.

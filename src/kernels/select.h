@@ -13,6 +13,6 @@ std::vector<std::string> available(at::Device device);
 
 // `name` is one of those, or "auto" for the fastest.
 std::shared_ptr<const Kernels> select(at::Device device, const std::string& name,
-                                      const Capture& capture = {});
+                                      const GraphCapture& capture = {});
 
 }  // namespace rollmesh::kernels

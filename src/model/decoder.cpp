@@ -5,22 +5,23 @@
 
 namespace rollmesh::model {
 
-Decoder::Decoder(const spec::Model& model, std::shared_ptr<const kernels::Kernels> kernels,
-                 Storage storage, Team team, std::shared_ptr<const Decoder> base)
+Decoder::Decoder(const schema::ModelSpec& model, std::shared_ptr<const kernels::Kernels> kernels,
+                 StorageOptions storage, ParallelContext team, std::shared_ptr<const Decoder> base)
     : model_(model),
       team_(std::move(team)),
-      shard_(spec::find_shard(model, {.pp = team_.pp(), .tp = team_.tp.size()}, team_.stage,
-                              team_.tp.index())),
-      part_(spec::narrow(model, shard_)),
+      shard_(schema::find_shard(model, {.pp = team_.pp(), .tp = team_.tp.size()}, team_.stage,
+                                team_.tp.rank())),
+      part_(schema::narrow(model, shard_)),
       kernels_(std::move(kernels)),
       base_(std::move(base)),
       weights_(model, shard_, *kernels_, storage, team_),
-      embedding_(this->base().at(spec::Role::embedding).weight),
-      positions_(this->base().at(spec::Role::positions).weight),
-      embedding_tokens_(model, shard_, *kernels_, weights_, spec::Role::embedding),
+      embedding_(this->base().at(schema::Role::embedding).weight),
+      positions_(this->base().at(schema::Role::positions).weight),
+      embedding_tokens_(model, shard_, *kernels_, weights_, schema::Role::embedding),
       head_tokens_(model, shard_, *kernels_, weights_,
-                   model.tied ? spec::Role::embedding : spec::Role::head) {
-  const spec::Leaves leaves = spec::find_leaves(model, shard_, team_.tps);
+                   model.tied ? schema::Role::embedding : schema::Role::head) {
+  const schema::ReductionChunks leaves =
+      schema::find_reduction_chunks(model, shard_, team_.matched_tp_sizes);
   for (int64_t index = 0; index < part_.layers(); ++index) {
     layers_.emplace_back(part_, *kernels_, this->base(), weights_, team_.tp, leaves, index);
   }
@@ -32,39 +33,39 @@ void Decoder::fetch(int64_t layer, int64_t next) const {
 }
 
 kernels::KeyValues Decoder::make_key_values(int64_t slots) const {
-  const spec::Shape shape = {part_.kv_heads, slots, part_.head_size};
+  const schema::Shape shape = {part_.kv_heads, slots, part_.head_size};
   const at::ScalarType dtype = weights_.storage().bfloat16 ? at::kBFloat16 : at::kFloat;
   return {kernels_->empty(shape, dtype), kernels_->empty(shape, dtype)};
 }
 
-Cache Decoder::make_cache(int64_t slots) const {
-  Cache cache;
+KvCache Decoder::make_kv_cache(int64_t slots) const {
+  KvCache cache;
   for (int64_t index = 0; index < part_.layers(); ++index) cache.push_back(make_key_values(slots));
   return cache;
 }
 
-SharedKeys Decoder::make_shared_keys(int64_t slots) const {
+PromptCache Decoder::make_prompt_cache(int64_t slots) const {
   const auto zeros = [&] {
     return kernels_->empty({slots, part_.kv_heads, part_.head_size}, at::kFloat).zero_();
   };
-  SharedKeys shared = {.cache = make_cache(slots)};
+  PromptCache shared = {.cache = make_kv_cache(slots)};
   for (int64_t index = 0; index < part_.layers(); ++index)
     shared.grads.push_back({zeros(), zeros()});
   return shared;
 }
 
-Pass Decoder::make_pass(const Packed& packed) const {
+ForwardContext Decoder::make_context(const PackedBatch& packed) const {
   if (weights_.version() == no_version) throw std::logic_error("its weights are not whole");
   return {part_, *kernels_, packed};
 }
 
-std::pair<Tensor, Tensor> Decoder::find_own_ids(const Pass& pass) const {
+std::pair<Tensor, Tensor> Decoder::find_own_ids(const ForwardContext& pass) const {
   const Tensor ids = pass.ids - shard_.vocabulary.first;
   const Tensor rows = ids.ge(0).logical_and_(ids.lt(shard_.vocabulary.size)).nonzero().view(-1);
   return {rows, ids.index_select(0, rows)};
 }
 
-Tensor Decoder::embed(const Pass& pass) const {
+Tensor Decoder::embed(const ForwardContext& pass) const {
   const auto look_up = [](const kernels::Parameter& table, const Tensor& ids) {
     return table.value.index_select(0, ids).to(at::kFloat);
   };
@@ -80,10 +81,10 @@ Tensor Decoder::embed(const Pass& pass) const {
   for (const auto& [rows, layers, tokens] : pass.adapted)
     tokens->embed(pass.ids.narrow(0, rows.first, rows.size), x.narrow(0, rows.first, rows.size));
   if (positions_.value.defined()) x.add_(look_up(positions_, pass.positions));
-  return team_.tp.sum(std::move(x));
+  return team_.tp.all_reduce(std::move(x));
 }
 
-void Decoder::embed_backward(const Pass& pass, const Tensor& grad) const {
+void Decoder::embed_backward(const ForwardContext& pass, const Tensor& grad) const {
   embedding_tokens_.embed_backward(pass.ids, grad);
   if (base_) return;
   if (shard_.is_split) {
@@ -95,14 +96,14 @@ void Decoder::embed_backward(const Pass& pass, const Tensor& grad) const {
   if (positions_.grad.defined()) positions_.grad.index_add_(0, pass.positions, grad);
 }
 
-Tensor Decoder::run_layer(int64_t index, const Tensor& x, const Pass& pass, const Cache& cache,
-                          Layer::Saved& saved) const {
+Tensor Decoder::run_layer(int64_t index, const Tensor& x, const ForwardContext& pass,
+                          const KvCache& cache, Layer::Saved& saved) const {
   return layers_[index].forward(x, pass, cache.empty() ? make_key_values(x.size(0)) : cache[index],
                                 saved);
 }
 
-Tensor Decoder::forward(const Pass& pass, Tensor stream, const Cache& cache,
-                        const Memo* memo) const {
+Tensor Decoder::forward(const ForwardContext& pass, Tensor stream, const KvCache& cache,
+                        const ActivationCache* memo) const {
   for (int64_t index = 0; index < part_.layers(); ++index) {
     fetch(index, index + 1);
     Layer::Saved saved;
@@ -113,8 +114,8 @@ Tensor Decoder::forward(const Pass& pass, Tensor stream, const Cache& cache,
   return stream;
 }
 
-Decoder::Forward Decoder::make_forward(const Cache& cache, const Memo* memo) const {
-  Forward plain = [this, &cache, memo](const Pass& pass, Tensor stream) {
+Decoder::Forward Decoder::make_forward(const KvCache& cache, const ActivationCache* memo) const {
+  Forward plain = [this, &cache, memo](const ForwardContext& pass, Tensor stream) {
     return forward(pass, std::move(stream), cache, memo);
   };
   // A recording repeats the device's work alone, and no talk with other workers.
@@ -122,57 +123,57 @@ Decoder::Forward Decoder::make_forward(const Cache& cache, const Memo* memo) con
     return plain;
   const auto from_rows = [plain](std::span<const kernels::Segment> segments,
                                  const std::vector<Tensor>& rows) {
-    Pass pass;
+    ForwardContext pass;
     pass.segments.assign(segments.begin(), segments.end());
     std::tie(pass.slots, pass.cos, pass.sin) = std::tie(rows[1], rows[2], rows[3]);
     return plain(pass, rows[0]);
   };
-  return [plain, replayed = kernels_->replay(from_rows, cache.front(), part_.windows)](
-             const Pass& pass, Tensor stream) {
+  return [plain, replayed = kernels_->with_graph_capture(from_rows, cache.front(), part_.windows)](
+             const ForwardContext& pass, Tensor stream) {
     if (!pass.adapted.empty()) return plain(pass, std::move(stream));
     return replayed(pass.segments, {std::move(stream), pass.slots, pass.cos, pass.sin});
   };
 }
 
 void Decoder::place(int64_t index, const Tape& tape, Layer::Saved& saved) const {
-  const Cache& cache = tape.shared.cache;
-  layers_[index].place(tape.pass,
-                       cache.empty() ? make_key_values(tape.stream.size(0)) : cache[index], saved);
+  const KvCache& cache = tape.prompt_cache.cache;
+  layers_[index].place(
+      tape.context, cache.empty() ? make_key_values(tape.residual.size(0)) : cache[index], saved);
 }
 
 void Decoder::recall(Tape& tape) const {
-  const Memo::Recall& recall = *tape.recall;
+  const ActivationCache::Lookup& recall = *tape.cached;
   tape.layers.resize(part_.layers());
   if (recall.rest.ids.empty()) {
     // The backward pass reads each layer as it gets there. Only other passes need the keys sooner.
-    for (int64_t index = 0; index < std::ssize(tape.shared.cache); ++index) {
+    for (int64_t index = 0; index < std::ssize(tape.prompt_cache.cache); ++index) {
       Layer::Saved keys = {.projected = recall.memo->read_projected(index, recall)};
       place(index, tape, keys);
     }
-    tape.stream = recall.memo->read_output(recall);
+    tape.residual = recall.memo->read_output(recall);
     return;
   }
-  const Pass rest = make_pass(recall.rest);
-  Tensor stream = tape.stream.index_select(0, recall.rest_rows);
+  const ForwardContext rest = make_context(recall.rest);
+  Tensor stream = tape.residual.index_select(0, recall.rest_rows);
   for (int64_t index = 0; index < part_.layers(); ++index) {
     Layer::Saved& saved = tape.layers[index] = recall.memo->read(index, recall);
     place(index, tape, saved);
     // Its keys replace those that were placed for it.
     Layer::Saved fresh;
     stream = layers_[index].forward(stream, rest, saved.kv, fresh);
-    Memo::complete(saved, fresh, recall);
+    ActivationCache::complete(saved, fresh, recall);
   }
-  tape.stream = recall.memo->read_output(recall).index_copy_(0, recall.rest_rows, stream);
+  tape.residual = recall.memo->read_output(recall).index_copy_(0, recall.rest_rows, stream);
 }
 
-void Decoder::record(std::span<Tape> tapes, bool recompute) const {
+void Decoder::forward_for_backward(std::span<Tape> tapes, bool recompute) const {
   // A later tape reads an earlier one's keys, and is known only if that is.
-  for (; !tapes.empty() && tapes.front().recall; tapes = tapes.subspan(1)) recall(tapes.front());
+  for (; !tapes.empty() && tapes.front().cached; tapes = tapes.subspan(1)) recall(tapes.front());
   for (int64_t index = 0; index < part_.layers(); ++index) {
     fetch(index, index + 1);
     for (Tape& tape : tapes) {
       Layer::Saved& saved = tape.layers.emplace_back();
-      tape.stream = run_layer(index, tape.stream, tape.pass, tape.shared.cache, saved);
+      tape.residual = run_layer(index, tape.residual, tape.context, tape.prompt_cache.cache, saved);
       if (recompute) saved = {.input = saved.input};
       if (!part_.head_norms) saved.projected.reset();
     }

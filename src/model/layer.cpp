@@ -7,10 +7,10 @@
 namespace rollmesh::model {
 namespace {
 
-using spec::Role;
+using schema::Role;
 
-kernels::Activation activation_of(const spec::Model& model) {
-  if (model.activation == spec::Activation::silu) return {.gated = model.gated};
+kernels::ActivationOptions activation_of(const schema::ModelSpec& model) {
+  if (model.activation == schema::Activation::silu) return {.gated = model.gated};
   // (1 + tanh(u)) / 2 is sigmoid(2u), and GELU's u is sqrt(2 / pi) * (x + 0.044715 x^3).
   constexpr double linear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
   return {.linear = static_cast<float>(linear),
@@ -28,12 +28,13 @@ Tensor settle(const Tensor& total, const Tensor& grads, const Tensor& slots) {
 
 }  // namespace
 
-kernels::Norm norm_of(const spec::Model& model) {
+kernels::NormOptions norm_of(const schema::ModelSpec& model) {
   return {.centered = model.layer_norm, .epsilon = static_cast<float>(model.norm_epsilon)};
 }
 
-Layer::Layer(const spec::Model& model, const kernels::Kernels& kernels, const Weights& base,
-             const Weights& own, const comm::Collectives& tp, spec::Leaves leaves, int64_t index)
+Layer::Layer(const schema::ModelSpec& model, const kernels::Kernels& kernels, const Weights& base,
+             const Weights& own, const comm::ProcessGroup& tp, schema::ReductionChunks leaves,
+             int64_t index)
     : model_(model),
       kernels_(kernels),
       tp_(tp),
@@ -51,7 +52,7 @@ Layer::Layer(const spec::Model& model, const kernels::Kernels& kernels, const We
       mlp_in_(model, kernels, base, own, Role::mlp_in, index),
       mlp_out_(model, kernels, base, own, Role::mlp_out, index) {}
 
-Tensor Layer::apply(Linear Layer::* matrix, const Pass& pass, const Tensor& x,
+Tensor Layer::apply(Linear Layer::* matrix, const ForwardContext& pass, const Tensor& x,
                     const Tensor& skip) const {
   Tensor y = (this->*matrix).forward(x, skip);
   for (const auto& [rows, layers, embedding] : pass.adapted) {
@@ -61,8 +62,8 @@ Tensor Layer::apply(Linear Layer::* matrix, const Pass& pass, const Tensor& x,
   return y;
 }
 
-Tensor Layer::contract(Linear Layer::* matrix, const std::vector<Range>& leaves, const Pass& pass,
-                       const Tensor& x, const Tensor& skip) const {
+Tensor Layer::contract(Linear Layer::* matrix, const std::vector<Range>& leaves,
+                       const ForwardContext& pass, const Tensor& x, const Tensor& skip) const {
   if (leaves.size() == 1) return sum(apply(matrix, pass, x, once(skip)));
   TORCH_CHECK(pass.adapted.empty(), "a server's calls have no other tp to agree with");
   std::vector<Tensor> terms;
@@ -73,7 +74,7 @@ Tensor Layer::contract(Linear Layer::* matrix, const std::vector<Range>& leaves,
             .forward(x.narrow(1, leaf.first, leaf.size), leaf.first == 0 ? once(skip) : Tensor())
             .to(at::kFloat));
   }
-  return tp_.sum(std::move(terms));
+  return tp_.all_reduce(std::move(terms));
 }
 
 Layer::Heads Layer::split(const Tensor& projected) const {
@@ -83,35 +84,35 @@ Layer::Heads Layer::split(const Tensor& projected) const {
   return {parts[0], parts[1], parts[2]};
 }
 
-void Layer::place(const Pass& pass, const kernels::KeyValues& kv, Saved& saved) const {
+void Layer::place(const ForwardContext& pass, const kernels::KeyValues& kv, Saved& saved) const {
   auto [queries, keys, values] = split(saved.projected);
   if (model_.head_norms) {
     queries = kernels_.norm(queries, query_norm_, norm_);
     keys = kernels_.norm(keys, key_norm_, norm_);
   }
   if (model_.has_rope()) {
-    queries = kernels_.rotate(queries, pass.cos, pass.sin);
-    keys = kernels_.rotate(keys, pass.cos, pass.sin);
+    queries = kernels_.apply_rope(queries, pass.cos, pass.sin);
+    keys = kernels_.apply_rope(keys, pass.cos, pass.sin);
   }
-  kernels_.store(keys, pass.slots, kv.keys);
-  kernels_.store(values, pass.slots, kv.values);
+  kernels_.write_kv_cache(keys, pass.slots, kv.keys);
+  kernels_.write_kv_cache(values, pass.slots, kv.values);
   saved.queries = queries;
   saved.kv = kv;
 }
 
-Tensor Layer::forward(const Tensor& x, const Pass& pass, const kernels::KeyValues& kv,
+Tensor Layer::forward(const Tensor& x, const ForwardContext& pass, const kernels::KeyValues& kv,
                       Saved& saved) const {
   saved.input = x;
   saved.projected = apply(&Layer::qkv_, pass, kernels_.norm(x, attention_norm_, norm_));
   place(pass, kv, saved);
-  saved.attended = kernels_.attend(saved.queries, kv, pass.segments, window_).flatten(1);
+  saved.attended = kernels_.attention(saved.queries, kv, pass.segments, window_).flatten(1);
   saved.middle = contract(&Layer::attention_out_, leaves_.attention, pass, saved.attended, x);
   saved.mlp_in = apply(&Layer::mlp_in_, pass, kernels_.norm(saved.middle, mlp_norm_, norm_));
   return contract(&Layer::mlp_out_, leaves_.mlp, pass, kernels_.activate(saved.mlp_in, activation_),
                   saved.middle);
 }
 
-Tensor Layer::backward(const Tensor& dy, const Pass& pass, const Saved& saved,
+Tensor Layer::backward(const Tensor& dy, const ForwardContext& pass, const Saved& saved,
                        const KeyValueGrads* shared) const {
   return attention_backward(mlp_backward(dy, saved), pass, saved, shared);
 }
@@ -123,10 +124,10 @@ Tensor Layer::mlp_backward(const Tensor& dy, const Saved& saved) const {
   return sum(kernels_.norm_backward(grad, saved.middle, mlp_norm_, norm_, once(dy)));
 }
 
-Tensor Layer::attention_backward(const Tensor& dy, const Pass& pass, const Saved& saved,
+Tensor Layer::attention_backward(const Tensor& dy, const ForwardContext& pass, const Saved& saved,
                                  const KeyValueGrads* shared) const {
   Tensor grad = attention_out_.backward(dy, saved.attended);
-  auto [queries, keys, values] = kernels_.attend_backward(
+  auto [queries, keys, values] = kernels_.attention_backward(
       grad.view(saved.queries.sizes()), saved.queries, saved.kv, pass.segments, window_);
   if (shared != nullptr) {
     keys = settle(shared->keys, keys, pass.slots);
@@ -134,8 +135,8 @@ Tensor Layer::attention_backward(const Tensor& dy, const Pass& pass, const Saved
   }
   if (model_.has_rope()) {
     const Tensor back = -pass.sin;
-    queries = kernels_.rotate(queries, pass.cos, back);
-    keys = kernels_.rotate(keys, pass.cos, back);
+    queries = kernels_.apply_rope(queries, pass.cos, back);
+    keys = kernels_.apply_rope(keys, pass.cos, back);
   }
   if (model_.head_norms) {
     const Heads inputs = split(saved.projected);

@@ -1,11 +1,11 @@
 #pragma once
 
+#include "model/forward_context.h"
 #include "model/linear.h"
-#include "model/pass.h"
 
 namespace rollmesh::model {
 
-kernels::Norm norm_of(const spec::Model& model);
+kernels::NormOptions norm_of(const schema::ModelSpec& model);
 
 // The gradients, so far, of keys and values that several passes read. Each [slots, heads, size].
 struct KeyValueGrads {
@@ -31,16 +31,17 @@ class Layer {
   };
 
   // The arguments are those of `Linear`.
-  Layer(const spec::Model& model, const kernels::Kernels& kernels, const Weights& base,
-        const Weights& own, const comm::Collectives& tp, spec::Leaves leaves, int64_t index);
+  Layer(const schema::ModelSpec& model, const kernels::Kernels& kernels, const Weights& base,
+        const Weights& own, const comm::ProcessGroup& tp, schema::ReductionChunks leaves,
+        int64_t index);
 
   // Stores the tokens' keys and values in `kv`, and fills `saved` in.
-  [[nodiscard]] Tensor forward(const Tensor& x, const Pass& pass, const kernels::KeyValues& kv,
-                               Saved& saved) const;
+  [[nodiscard]] Tensor forward(const Tensor& x, const ForwardContext& pass,
+                               const kernels::KeyValues& kv, Saved& saved) const;
   // The part of that which makes the queries, keys and values of `saved.projected`.
-  void place(const Pass& pass, const kernels::KeyValues& kv, Saved& saved) const;
+  void place(const ForwardContext& pass, const kernels::KeyValues& kv, Saved& saved) const;
   // `shared` is null if no other pass reads or wrote `saved.kv`.
-  [[nodiscard]] Tensor backward(const Tensor& dy, const Pass& pass, const Saved& saved,
+  [[nodiscard]] Tensor backward(const Tensor& dy, const ForwardContext& pass, const Saved& saved,
                                 const KeyValueGrads* shared) const;
 
  private:
@@ -50,32 +51,33 @@ class Layer {
     Tensor values;
   };
 
-  [[nodiscard]] Tensor once(const Tensor& skip) const { return tp_.index() == 0 ? skip : Tensor(); }
-  [[nodiscard]] Tensor sum(const Tensor& part) const { return tp_.sum(part.to(at::kFloat)); }
-  [[nodiscard]] Tensor apply(Linear Layer::* matrix, const Pass& pass, const Tensor& x,
+  [[nodiscard]] Tensor once(const Tensor& skip) const { return tp_.rank() == 0 ? skip : Tensor(); }
+  [[nodiscard]] Tensor sum(const Tensor& part) const { return tp_.all_reduce(part.to(at::kFloat)); }
+  [[nodiscard]] Tensor apply(Linear Layer::* matrix, const ForwardContext& pass, const Tensor& x,
                              const Tensor& skip = {}) const;
   // The same for a matrix whose inputs the stage's workers share, with the sum of their parts.
   [[nodiscard]] Tensor contract(Linear Layer::* matrix, const std::vector<Range>& leaves,
-                                const Pass& pass, const Tensor& x, const Tensor& skip) const;
+                                const ForwardContext& pass, const Tensor& x,
+                                const Tensor& skip) const;
   [[nodiscard]] Heads split(const Tensor& projected) const;
   [[nodiscard]] Tensor mlp_backward(const Tensor& dy, const Saved& saved) const;
-  [[nodiscard]] Tensor attention_backward(const Tensor& dy, const Pass& pass, const Saved& saved,
-                                          const KeyValueGrads* shared) const;
+  [[nodiscard]] Tensor attention_backward(const Tensor& dy, const ForwardContext& pass,
+                                          const Saved& saved, const KeyValueGrads* shared) const;
 
-  const spec::Model& model_;
+  const schema::ModelSpec& model_;
   const kernels::Kernels& kernels_;
-  const comm::Collectives& tp_;
-  spec::Leaves leaves_;
+  const comm::ProcessGroup& tp_;
+  schema::ReductionChunks leaves_;
   int64_t index_;
   int64_t window_;
-  kernels::Norm norm_;
-  kernels::Activation activation_;
-  kernels::Affine attention_norm_;
+  kernels::NormOptions norm_;
+  kernels::ActivationOptions activation_;
+  kernels::WeightAndBias attention_norm_;
   Linear qkv_;
-  kernels::Affine query_norm_;
-  kernels::Affine key_norm_;
+  kernels::WeightAndBias query_norm_;
+  kernels::WeightAndBias key_norm_;
   Linear attention_out_;
-  kernels::Affine mlp_norm_;
+  kernels::WeightAndBias mlp_norm_;
   Linear mlp_in_;
   Linear mlp_out_;
 };

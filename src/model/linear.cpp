@@ -15,17 +15,17 @@ Tensor rows_of(const Tensor& matrix, Range range) {
 
 }  // namespace
 
-Linear::Linear(const spec::Model& model, const kernels::Kernels& kernels, const Weights& base,
-               const Weights& own, spec::Role role, int64_t layer)
+Linear::Linear(const schema::ModelSpec& model, const kernels::Kernels& kernels, const Weights& base,
+               const Weights& own, schema::Role role, int64_t layer)
     : kernels_(kernels),
       matrix_(base.at(role, layer)),
-      down_{own.find(role, layer, spec::Form::down)},
+      down_{own.find(role, layer, schema::Form::down)},
       scale_(static_cast<float>(model.lora_scale)) {
   if (model.lora_rank == 0) return;
-  const kernels::Parameter up = own.find(role, layer, spec::Form::up);
+  const kernels::Parameter up = own.find(role, layer, schema::Form::up);
   const int64_t modules = down_.weight.value.size(0) / model.lora_rank;
   std::vector<int64_t> widths(modules, up.value.size(0) / modules);
-  if (role == spec::Role::qkv && modules > 1) {
+  if (role == schema::Role::qkv && modules > 1) {
     widths = {model.query_width(), model.kv_width(), model.kv_width()};
   }
   Range outputs;

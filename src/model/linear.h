@@ -9,8 +9,8 @@ namespace rollmesh::model {
 class Linear {
  public:
   // `model` is the shard's. Without LoRA, `base` and `own` are the same.
-  Linear(const spec::Model& model, const kernels::Kernels& kernels, const Weights& base,
-         const Weights& own, spec::Role role, int64_t layer);
+  Linear(const schema::ModelSpec& model, const kernels::Kernels& kernels, const Weights& base,
+         const Weights& own, schema::Role role, int64_t layer);
 
   // For `forward` on those inputs alone. The first has the bias.
   [[nodiscard]] Linear narrow(Range inputs) const;
@@ -25,14 +25,14 @@ class Linear {
   struct Up {
     Range inputs;
     Range outputs;
-    kernels::Affine matrix;
+    kernels::WeightAndBias matrix;
   };
 
   [[nodiscard]] Tensor go_down(const Tensor& x) const;
 
   const kernels::Kernels& kernels_;
-  kernels::Affine matrix_;
-  kernels::Affine down_;
+  kernels::WeightAndBias matrix_;
+  kernels::WeightAndBias down_;
   std::vector<Up> ups_;
   float scale_;
 };

@@ -2,13 +2,13 @@
 
 namespace rollmesh::model {
 
-TrainableTokens::TrainableTokens(const spec::Model& model, const spec::Shard& shard,
+TrainableTokens::TrainableTokens(const schema::ModelSpec& model, const schema::Shard& shard,
                                  const kernels::Kernels& kernels, const Weights& own,
-                                 spec::Role role)
-    : kernels_(kernels), rows_(own.find(role, spec::no_layer, spec::Form::tokens)) {
+                                 schema::Role role)
+    : kernels_(kernels), rows_(own.find(role, schema::no_layer, schema::Form::tokens)) {
   if (is_empty()) return;
-  const std::vector<int64_t>& all = spec::trainable_tokens(model, role);
-  const Range held = spec::find_tokens(all, shard.vocabulary);
+  const std::vector<int64_t>& all = schema::trainable_tokens(model, role);
+  const Range held = schema::find_tokens(all, shard.vocabulary);
   ids_ = kernels.upload(std::vector(all.begin() + held.first, all.begin() + held.end()));
   columns_ = ids_ - shard.vocabulary.first;
 }
@@ -35,7 +35,7 @@ void TrainableTokens::project(const Tensor& x, const Tensor& logits) const {
 }
 
 Tensor TrainableTokens::project_backward(const Tensor& grad, const Tensor& x,
-                                         const kernels::Affine& matrix) const {
+                                         const kernels::WeightAndBias& matrix) const {
   if (is_empty()) return kernels_.linear_backward(grad, x, matrix);
   const Tensor own = kernels_.linear_backward(grad.index_select(1, columns_), x, {rows_});
   return kernels_.linear_backward(grad.index_fill_(1, columns_, 0), x, matrix).add_(own);

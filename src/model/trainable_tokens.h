@@ -10,8 +10,8 @@ namespace rollmesh::model {
 class TrainableTokens {
  public:
   // `role` is the embedding or the head, and `own` is the adapter's weights.
-  TrainableTokens(const spec::Model& model, const spec::Shard& shard,
-                  const kernels::Kernels& kernels, const Weights& own, spec::Role role);
+  TrainableTokens(const schema::ModelSpec& model, const schema::Shard& shard,
+                  const kernels::Kernels& kernels, const Weights& own, schema::Role role);
 
   [[nodiscard]] bool is_empty() const { return !rows_.value.defined(); }
 
@@ -23,7 +23,7 @@ class TrainableTokens {
   void project(const Tensor& x, const Tensor& logits) const;
   // The gradient of `x` through the base's `matrix` and these rows. It overwrites `grad`.
   [[nodiscard]] Tensor project_backward(const Tensor& grad, const Tensor& x,
-                                        const kernels::Affine& matrix) const;
+                                        const kernels::WeightAndBias& matrix) const;
 
  private:
   // The positions in `ids` that hold one of these tokens, and that token's index in `rows_`.

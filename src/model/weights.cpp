@@ -9,25 +9,26 @@ Tensor part_of(const Tensor& flat, Range range) {
   return flat.defined() ? flat.narrow(0, range.first, range.size) : flat;
 }
 
-at::ScalarType dtype_of(const Storage& storage, const spec::Block& block) {
+at::ScalarType dtype_of(const StorageOptions& storage, const schema::FlatBuffer& block) {
   return storage.bfloat16 && block.holds_matrices ? at::kBFloat16 : at::kFloat;
 }
 
-bool lends_grad(const Storage& storage, const spec::Block& block) {
-  return storage.shard_gradients && block.layer != spec::no_layer;
+bool lends_grad(const StorageOptions& storage, const schema::FlatBuffer& block) {
+  return storage.shard_gradients && block.layer != schema::no_layer;
 }
 
 }  // namespace
 
-Tensor view_patch(const std::vector<Tensor>& tensors, const spec::Patch& patch) {
-  const auto [rows, columns] = patch.box;
+Tensor view_slice(const std::vector<Tensor>& tensors, const schema::ParamSlice& patch) {
+  const auto [rows, columns] = patch.rect;
   const Range span = {patch.offset, ((rows.size - 1) * patch.stride) + columns.size};
   return part_of(tensors.at(patch.tensor), span)
       .as_strided({rows.size, columns.size}, {patch.stride, 1});
 }
 
-Weights::Weights(const spec::Model& model, const spec::Shard& shard,
-                 const kernels::Kernels& kernels, Storage storage, const Team& team)
+Weights::Weights(const schema::ModelSpec& model, const schema::Shard& shard,
+                 const kernels::Kernels& kernels, StorageOptions storage,
+                 const ParallelContext& team)
     : kernels_(kernels),
       team_(team),
       layers_(shard.layers.size),
@@ -38,7 +39,7 @@ Weights::Weights(const spec::Model& model, const spec::Shard& shard,
     const Tensor tensor = kernels.empty({size}, dtype);
     return storage.trainable ? tensor.zero_() : tensor;
   };
-  for (const spec::Block& block : partition_.blocks()) {
+  for (const schema::FlatBuffer& block : partition_.buffers()) {
     kernels::Parameter whole;
     const at::ScalarType dtype = dtype_of(storage, block);
     const bool borrows_value = is_gathered(block.layer) && block.layer >= 2;
@@ -48,10 +49,10 @@ Weights::Weights(const spec::Model& model, const spec::Shard& shard,
       whole.grad = borrows_grad ? blocks_[block.layer - 2].grad : allocate(block.size);
     blocks_.push_back(whole);
   }
-  for (const spec::Place& bucket : partition_.buckets()) {
-    const spec::Block& block = partition_.blocks()[bucket.block];
-    const kernels::Parameter& whole = blocks_[bucket.block];
-    const Range slice = partition_.slice(bucket, team.dp.index());
+  for (const schema::BufferRange& bucket : partition_.buckets()) {
+    const schema::FlatBuffer& block = partition_.buffers()[bucket.buffer];
+    const kernels::Parameter& whole = blocks_[bucket.buffer];
+    const Range slice = partition_.slice(bucket, team.dp.rank());
     kernels::Parameter own = {.value = is_gathered(block.layer)
                                            ? allocate(slice.size, whole.value.scalar_type())
                                            : part_of(whole.value, slice)};
@@ -64,22 +65,22 @@ Weights::Weights(const spec::Model& model, const spec::Shard& shard,
   }
 }
 
-kernels::Affine Weights::at(spec::Role role, int64_t layer) const {
-  return {find(role, layer, spec::Form::weight), find(role, layer, spec::Form::bias)};
+kernels::WeightAndBias Weights::at(schema::Role role, int64_t layer) const {
+  return {find(role, layer, schema::Form::weight), find(role, layer, schema::Form::bias)};
 }
 
-kernels::Parameter Weights::find(spec::Role role, int64_t layer, spec::Form form) const {
+kernels::Parameter Weights::find(schema::Role role, int64_t layer, schema::Form form) const {
   kernels::Parameter parameter;
-  if (const std::optional<spec::Local> local = partition_.find(role, layer, form)) {
+  if (const std::optional<schema::LocalParam> local = partition_.find(role, layer, form)) {
     const auto& [place, shape] = *local;
-    const kernels::Parameter& whole = blocks_[place.block];
+    const kernels::Parameter& whole = blocks_[place.buffer];
     parameter.value = part_of(whole.value, place.values).view(shape);
     if (storage_.trainable) parameter.grad = part_of(whole.grad, place.values).view(shape);
   }
   return parameter;
 }
 
-std::vector<Tensor> Weights::kept() const {
+std::vector<Tensor> Weights::resident() const {
   std::vector<Tensor> tensors;
   if (storage_.shard_weights) {
     for (const Bucket& bucket : buckets_) tensors.push_back(bucket.own.value);
@@ -100,20 +101,20 @@ std::vector<Tensor> Weights::owned() const {
 std::vector<Tensor> Weights::distinct_grads() const {
   std::vector<Tensor> slices;
   for (const Bucket& bucket : buckets_) slices.push_back(bucket.own.grad);
-  if (std::ranges::none_of(partition_.whole(), &spec::Patch::is_copy)) return slices;
+  if (std::ranges::none_of(partition_.whole(), &schema::ParamSlice::is_copy)) return slices;
   std::vector<Tensor> distinct;
-  for (const spec::Patch& patch : partition_.owned(team_.dp.index())) {
-    if (!patch.is_copy) distinct.push_back(view_patch(slices, patch));
+  for (const schema::ParamSlice& patch : partition_.owned(team_.dp.rank())) {
+    if (!patch.is_copy) distinct.push_back(view_slice(slices, patch));
   }
   return distinct;
 }
 
 void Weights::send_for(int64_t layer) const {
-  Turn& turn = turns_.at(layer % 2);
+  GatherBuffer& turn = turns_.at(layer % 2);
   if (std::exchange(turn.layer, layer) == layer) return;
   for (const Bucket& bucket : buckets_) {
     if (bucket.layer != layer) continue;
-    bucket.values.view({team_.dp.size(), -1})[team_.dp.index()].copy_(bucket.own.value);
+    bucket.values.view({team_.dp.size(), -1})[team_.dp.rank()].copy_(bucket.own.value);
     turn.arrivals.push_back(team_.dp.all_gather(bucket.values));
   }
 }
@@ -126,14 +127,14 @@ void Weights::fetch(int64_t layer, int64_t next) const {
 }
 
 void Weights::sum_shared_grads(int64_t layer) const {
-  const int64_t block = layer == spec::no_layer ? std::ssize(blocks_) - 1 : layer;
-  if (partition_.blocks()[block].shared.empty()) return;
-  const std::vector<spec::Shared>& shared = partition_.blocks()[block].shared;
+  const int64_t block = layer == schema::no_layer ? std::ssize(blocks_) - 1 : layer;
+  if (partition_.buffers()[block].shared.empty()) return;
+  const std::vector<schema::ReplicatedRange>& shared = partition_.buffers()[block].shared;
   const Tensor& grads = blocks_[block].grad;
-  Tensor sum = kernels_.empty({partition_.blocks()[block].sum_size}, at::kFloat).zero_();
+  Tensor sum = kernels_.empty({partition_.buffers()[block].sum_size}, at::kFloat).zero_();
   for (const auto& [in_block, in_sum] : shared)
     part_of(sum, in_sum).copy_(part_of(grads, in_block));
-  sum = team_.tp.sum(std::move(sum));
+  sum = team_.tp.all_reduce(std::move(sum));
   for (const auto& [in_block, in_sum] : shared)
     part_of(grads, in_block).copy_(part_of(sum, in_sum));
 }
@@ -142,7 +143,7 @@ void Weights::update(const std::function<void(std::size_t bucket)>& change) {
   const int64_t version = std::exchange(version_, no_version);
   turns_ = {};
   // A bucket travels while the next one changes.
-  comm::Collectives::Wait previous = [] {};
+  comm::ProcessGroup::Wait previous = [] {};
   for (std::size_t index = 0; index < buckets_.size(); ++index) {
     change(index);
     if (is_gathered(buckets_[index].layer)) continue;

@@ -4,14 +4,14 @@
 #include <vector>
 
 #include "kernels/kernels.h"
-#include "model/team.h"
-#include "spec/partition.h"
+#include "model/parallel_context.h"
+#include "schema/parallel/flat_layout.h"
 
 namespace rollmesh::model {
 
 using kernels::Tensor;
 
-struct Storage {
+struct StorageOptions {
   bool bfloat16 = false;   // for the matrices that kernels read
   bool trainable = false;  // with float32 master weights and gradients
   // Layers take turns in two buffers, so each one's gradient must leave before the next but one.
@@ -21,7 +21,7 @@ struct Storage {
 
 // Flat views of one of the partition's buckets.
 struct Bucket {
-  int64_t layer = spec::no_layer;
+  int64_t layer = schema::no_layer;
   Tensor values;
   Tensor grads;            // what this replica's passes add to
   kernels::Parameter own;  // the slice that this replica updates; only it has master weights
@@ -31,23 +31,24 @@ struct Bucket {
 inline constexpr int64_t no_version = -1;
 
 // A patch of these flat tensors, as a matrix.
-Tensor view_patch(const std::vector<Tensor>& tensors, const spec::Patch& patch);
+Tensor view_slice(const std::vector<Tensor>& tensors, const schema::ParamSlice& patch);
 
 // The tensors of one worker's shard of a model. Layers count from the shard's first.
 class Weights {
  public:
-  Weights(const spec::Model& model, const spec::Shard& shard, const kernels::Kernels& kernels,
-          Storage storage, const Team& team);
+  Weights(const schema::ModelSpec& model, const schema::Shard& shard,
+          const kernels::Kernels& kernels, StorageOptions storage, const ParallelContext& team);
 
   // Its parameters are undefined for a role that the shard lacks.
-  [[nodiscard]] kernels::Affine at(spec::Role role, int64_t layer = spec::no_layer) const;
-  [[nodiscard]] kernels::Parameter find(spec::Role role, int64_t layer, spec::Form form) const;
+  [[nodiscard]] kernels::WeightAndBias at(schema::Role role,
+                                          int64_t layer = schema::no_layer) const;
+  [[nodiscard]] kernels::Parameter find(schema::Role role, int64_t layer, schema::Form form) const;
   [[nodiscard]] const std::vector<Bucket>& buckets() const { return buckets_; }
-  [[nodiscard]] const Storage& storage() const { return storage_; }
+  [[nodiscard]] const StorageOptions& storage() const { return storage_; }
 
-  // What the patches of `spec::list_kept` lie in.
-  [[nodiscard]] std::vector<Tensor> kept() const;
-  // And those of `spec::list_owned`, in the most exact copy.
+  // What the patches of `schema::list_resident` lie in.
+  [[nodiscard]] std::vector<Tensor> resident() const;
+  // And those of `schema::list_owned`, in the most exact copy.
   [[nodiscard]] std::vector<Tensor> owned() const;
   // The gradients that this worker owns, but for those of which another has a copy that counts.
   [[nodiscard]] std::vector<Tensor> distinct_grads() const;
@@ -70,24 +71,24 @@ class Weights {
 
  private:
   // One of the two buffers in which layers take turns.
-  struct Turn {
-    int64_t layer = spec::no_layer;
-    std::vector<comm::Collectives::Wait> arrivals;
+  struct GatherBuffer {
+    int64_t layer = schema::no_layer;
+    std::vector<comm::ProcessGroup::Wait> arrivals;
   };
 
   [[nodiscard]] bool is_gathered(int64_t layer) const {
-    return storage_.shard_weights && layer != spec::no_layer;
+    return storage_.shard_weights && layer != schema::no_layer;
   }
   void send_for(int64_t layer) const;
 
   const kernels::Kernels& kernels_;
-  const Team& team_;
+  const ParallelContext& team_;
   int64_t layers_;
-  spec::Partition partition_;
-  Storage storage_;
+  schema::FlatLayout partition_;
+  StorageOptions storage_;
   std::vector<kernels::Parameter> blocks_;  // with no master weights
   std::vector<Bucket> buckets_;
-  mutable std::array<Turn, 2> turns_;
+  mutable std::array<GatherBuffer, 2> turns_;
   int64_t version_ = no_version;
 };
 

@@ -12,15 +12,15 @@ constexpr int64_t suspect_strikes = 2;
 
 }  // namespace
 
-void Router::enqueue(int64_t id, int64_t stage, std::shared_ptr<const Lot> source) {
-  Request& request = requests_.at(id);
+void Router::enqueue(int64_t id, int64_t stage, std::shared_ptr<const BufferLease> source) {
+  RoutedRequest& request = requests_.at(id);
   request.stage = stage;
   request.source = std::move(source);
   request.in_stage = {};
   stages_[stage].queue.insert(id);
   const int64_t bytes = request.source ? request.source->bytes() : request.input.bytes();
   if (bytes > rules_.buffer_bytes) {
-    fail(id, Event::Kind::refused,
+    fail(id, RouterEvent::Kind::refused,
          concat("the request's tensors for `", stages_[stage].rules.name, "` take ", bytes,
                 " bytes, but a replica's buffers hold ", rules_.buffer_bytes,
                 ". Ask for less, or raise the server's --buffer-mib."));
@@ -30,9 +30,9 @@ void Router::enqueue(int64_t id, int64_t stage, std::shared_ptr<const Lot> sourc
 void Router::dispatch() {
   // From the end, where room is made for the stages before.
   for (int64_t index = std::ssize(stages_) - 1; index >= 0; --index) {
-    Stage& stage = stages_[index];
+    StageState& stage = stages_[index];
     while (stage.fault && stage.replicas.empty() && !stage.queue.empty()) {
-      fail(*stage.queue.begin(), Event::Kind::unavailable, stage.fault.value_or(""));
+      fail(*stage.queue.begin(), RouterEvent::Kind::unavailable, stage.fault.value_or(""));
     }
     while (!stage.queue.empty() && !is_held_up(index)) {
       const ReplicaPointer replica = choose(stage, requests_.at(*stage.queue.begin()));
@@ -44,17 +44,17 @@ void Router::dispatch() {
 
 bool Router::is_held_up(int64_t stage) const {
   if (stage + 1 == std::ssize(stages_)) return false;
-  const Stage& next = stages_[stage + 1];
+  const StageState& next = stages_[stage + 1];
   return std::ssize(next.queue) > next.rules.batch * next.rules.most;
 }
 
-Router::ReplicaPointer Router::choose(const Stage& stage, const Request& request) const {
-  const bool is_central = rules_.dispatch == Dispatch::central;
+Router::ReplicaPointer Router::choose(const StageState& stage, const RoutedRequest& request) const {
+  const bool is_central = rules_.dispatch == DispatchPolicy::central;
   const int64_t places = request.strikes >= suspect_strikes
                              ? 1
                              : stage.rules.batch + (is_central ? stage.rules.ahead : 0);
   const int64_t bytes = request.source ? request.source->bytes() : request.input.bytes();
-  const auto rank = [&](const Replica& replica) {
+  const auto rank = [&](const ReplicaHandle& replica) {
     return std::pair(is_central ? replica.visits : 0, replica.newest_visit);
   };
   ReplicaPointer best;
@@ -69,14 +69,16 @@ Router::ReplicaPointer Router::choose(const Stage& stage, const Request& request
 }
 
 void Router::open_visit(int64_t id, const ReplicaPointer& replica) {
-  Request& request = requests_.at(id);
+  RoutedRequest& request = requests_.at(id);
   const int64_t number = next_visit_++;
-  Visit& visit = visits_[number] = {
+  Assignment& visit = visits_[number] = {
       .request = id,
       .stage = request.stage,
       .replica = replica,
-      .input = std::make_unique<Lot>(replica, input_of(number), &Replica::input_bytes),
-      .output = std::make_unique<Lot>(replica, output_of(number), &Replica::output_bytes),
+      .input =
+          std::make_unique<BufferLease>(replica, input_of(number), &ReplicaHandle::input_bytes),
+      .output =
+          std::make_unique<BufferLease>(replica, output_of(number), &ReplicaHandle::output_bytes),
       .source = std::move(request.source)};
   request.visit = number;
   ++replica->visits;
@@ -92,19 +94,19 @@ void Router::open_visit(int64_t id, const ReplicaPointer& replica) {
 }
 
 void Router::start(int64_t visit) {
-  const Request& request = requests_.at(visits_.at(visit).request);
-  Order order = {.visit = visit, .metadata = request.metadata, .reports = request.reports};
+  const RoutedRequest& request = requests_.at(visits_.at(visit).request);
+  ReplicaCommand order = {.visit = visit, .metadata = request.metadata, .reports = request.reports};
   if (request.stage > 0) {
     visits_.at(visit).replica->send(order);
     return;
   }
   order.names = request.input.names;
-  events_.push_back({visits_.at(visit).request, Event::Kind::start});
+  events_.push_back({visits_.at(visit).request, RouterEvent::Kind::start});
   visits_.at(visit).replica->send(order, request.input.tensors);
 }
 
 void Router::scale(int64_t index) {
-  Stage& stage = stages_[index];
+  StageState& stage = stages_[index];
   int64_t demand = is_held_up(index) ? 0 : std::ssize(stage.queue);
   for (const ReplicaPointer& replica : stage.replicas) demand += replica->visits;
   stage.scaler.update(stage.rules, demand, rules_.idle);

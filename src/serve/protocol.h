@@ -1,6 +1,6 @@
 #pragma once
 
-#include "control/results.h"
+#include "control/result_store.h"
 
 // A replica runs one command for as long as it lives. The router's orders are that command's
 // replies, and the replica's updates are its questions. A visit is one request's stay on one
@@ -8,9 +8,9 @@
 namespace rollmesh::serve {
 
 // What goes into a stage and comes out of it.
-struct Bundle {
+struct Payload {
   Json metadata = Json::object();
-  control::Names names;
+  control::TensorNames names;
   std::vector<at::Tensor> tensors;
 
   [[nodiscard]] int64_t bytes() const {
@@ -25,16 +25,16 @@ constexpr int64_t input_of(int64_t visit) { return 2 * visit; }
 constexpr int64_t output_of(int64_t visit) { return (2 * visit) + 1; }
 constexpr int64_t visit_of(int64_t result) { return result / 2; }
 
-struct Order {
+struct ReplicaCommand {
   int64_t visit = 0;
   bool cancels = false;
-  Json metadata;         // the request's, with what earlier stages have added
-  Json reports;          // all that a stage which resumes has reported of the request
-  control::Names names;  // of the message's tensors, which only a first stage is sent
+  Json metadata;               // the request's, with what earlier stages have added
+  Json reports;                // all that a stage which resumes has reported of the request
+  control::TensorNames names;  // of the message's tensors, which only a first stage is sent
 };
-ROLLMESH_JSON(Order, visit, cancels, metadata, reports, names)
+ROLLMESH_JSON(ReplicaCommand, visit, cancels, metadata, reports, names)
 
-struct Update {
+struct ReplicaUpdate {
   enum class Kind {
     report,    // any value, for the client
     consumed,  // its input's buffers are free
@@ -51,16 +51,16 @@ struct Update {
   Json value;
   double seconds = 0;  // since the visit's first step
   int64_t bytes = 0;
-  control::Names names;
+  control::TensorNames names;
 };
-ROLLMESH_JSON(Update, visit, kind, value, seconds, bytes, names)
+ROLLMESH_JSON(ReplicaUpdate, visit, kind, value, seconds, bytes, names)
 
 // What a replica's first worker measures of itself.
-struct Gauges {
+struct ReplicaStats {
   double busy_seconds = 0;
   int64_t results = 0;  // inputs and outputs that it holds or awaits
   int64_t pages = 0;    // of a KV cache
 };
-ROLLMESH_JSON(Gauges, busy_seconds, results, pages)
+ROLLMESH_JSON(ReplicaStats, busy_seconds, results, pages)
 
 }  // namespace rollmesh::serve

@@ -4,13 +4,14 @@
 
 namespace rollmesh::serve {
 
-Router::Router(Rules rules) : rules_(std::move(rules)) {
-  for (const StageRules& stage : rules_.stages) stages_.push_back({stage, Scaler(stage.least)});
+Router::Router(RouterConfig rules) : rules_(std::move(rules)) {
+  for (const StageConfig& stage : rules_.stages)
+    stages_.push_back({stage, Autoscaler(stage.least)});
 }
 
-std::optional<int64_t> Router::submit(Bundle input) {
+std::optional<int64_t> Router::submit(Payload input) {
   const int64_t id = next_request_++;
-  Request& request = requests_[id];
+  RoutedRequest& request = requests_[id];
   request.metadata = input.metadata;
   request.input = std::move(input);
   enqueue(id, 0, nullptr);
@@ -31,14 +32,14 @@ void Router::cancel(int64_t request) {
   }
 }
 
-void Router::fail(int64_t id, Event::Kind kind, const std::string& reason) {
+void Router::fail(int64_t id, RouterEvent::Kind kind, const std::string& reason) {
   cancel(id);
   events_.push_back({id, kind, {reason}});
 }
 
-void Router::add_replica(int64_t stage, Program program) {
+void Router::add_replica(int64_t stage, StageProgram program) {
   stages_.at(stage).replicas.push_back(
-      std::make_shared<Replica>(std::move(program), stage + 1 == std::ssize(stages_)));
+      std::make_shared<ReplicaHandle>(std::move(program), stage + 1 == std::ssize(stages_)));
   stages_[stage].fault.reset();
   dispatch();
 }
@@ -49,7 +50,7 @@ void Router::give_up(int64_t stage, const std::string& reason) {
 }
 
 void Router::advance() {
-  for (Stage& stage : stages_) {
+  for (StageState& stage : stages_) {
     for (const ReplicaPointer& replica : std::vector(stage.replicas)) listen(replica, stage);
   }
   check_deadlines();
@@ -57,10 +58,10 @@ void Router::advance() {
   dispatch();
 }
 
-void Router::listen(const ReplicaPointer& replica, Stage& stage) {
+void Router::listen(const ReplicaPointer& replica, StageState& stage) {
   try {
     while (!replica->is_gone()) {
-      std::optional<control::Answer> answer = replica->poll();
+      std::optional<control::Response> answer = replica->poll();
       if (!answer) break;
       Json& body = answer->value.body;
       if (answer->slot == control::gathered_slot) {
@@ -68,7 +69,7 @@ void Router::listen(const ReplicaPointer& replica, Stage& stage) {
         continue;
       }
       for (const Json& update : body.at(0)) hear(update, answer->value.tensors);
-      const Gauges before = std::exchange(replica->gauges, body.at(1).get<Gauges>());
+      const ReplicaStats before = std::exchange(replica->gauges, body.at(1).get<ReplicaStats>());
       stage.busy_seconds += replica->gauges.busy_seconds - before.busy_seconds;
       replica->silence = {};
     }
@@ -82,7 +83,7 @@ void Router::listen(const ReplicaPointer& replica, Stage& stage) {
 }
 
 void Router::hear_gathered(int64_t id, const std::optional<std::string>& fault) {
-  Visit& visit = visits_.at(id);
+  Assignment& visit = visits_.at(id);
   if (fault) visit.fault = fault;
   if (--visit.awaited > 0) return;
   visit.transfer_seconds = visit.age.seconds();
@@ -99,13 +100,13 @@ void Router::hear_gathered(int64_t id, const std::optional<std::string>& fault) 
   }
 }
 
-void Router::hear(Update update, std::vector<at::Tensor>& tensors) {
-  Visit& visit = visits_.at(update.visit);
+void Router::hear(ReplicaUpdate update, std::vector<at::Tensor>& tensors) {
+  Assignment& visit = visits_.at(update.visit);
   const auto request = requests_.find(visit.request);
-  if (update.kind == Update::Kind::consumed) {
+  if (update.kind == ReplicaUpdate::Kind::consumed) {
     visit.input.reset();
-  } else if (update.kind != Update::Kind::report) {
-    Visit closed = close_visit(update.visit);
+  } else if (update.kind != ReplicaUpdate::Kind::report) {
+    Assignment closed = close_visit(update.visit);
     if (request != requests_.end()) leave(std::move(closed), std::move(update), tensors);
   } else if (request != requests_.end()) {
     if (stages_[visit.stage].rules.resumes) {
@@ -113,38 +114,38 @@ void Router::hear(Update update, std::vector<at::Tensor>& tensors) {
       request->second.strikes = 0;
       if (visit.replica->lone_visit == update.visit) visit.replica->lone_visit = -1;
     }
-    events_.push_back({visit.request, Event::Kind::report, {std::move(update.value)}});
+    events_.push_back({visit.request, RouterEvent::Kind::report, {std::move(update.value)}});
   }
 }
 
-void Router::leave(Visit visit, Update update, std::vector<at::Tensor>& tensors) {
-  Request& request = requests_.at(visit.request);
+void Router::leave(Assignment visit, ReplicaUpdate update, std::vector<at::Tensor>& tensors) {
+  RoutedRequest& request = requests_.at(visit.request);
   const std::string& name = stages_[visit.stage].rules.name;
   const double waiting = request.in_stage.seconds() - visit.transfer_seconds - update.seconds;
   const Json timing = {{"stage", name},
                        {"waiting", std::max(0.0, waiting)},
                        {"transfer", visit.transfer_seconds},
                        {"compute", update.seconds}};
-  events_.push_back({visit.request, Event::Kind::timing, {timing}});
-  if (update.kind == Update::Kind::passed) {
+  events_.push_back({visit.request, RouterEvent::Kind::timing, {timing}});
+  if (update.kind == ReplicaUpdate::Kind::passed) {
     request.metadata.update(update.value);
     visit.output->set_bytes(update.bytes);
     enqueue(visit.request, visit.stage + 1, std::move(visit.output));
-  } else if (update.kind == Update::Kind::done) {
-    Bundle output = {std::move(update.value), std::move(update.names)};
+  } else if (update.kind == ReplicaUpdate::Kind::done) {
+    Payload output = {std::move(update.value), std::move(update.names)};
     if (!output.names.empty()) output.tensors = std::move(tensors);
-    events_.push_back({visit.request, Event::Kind::done, std::move(output)});
+    events_.push_back({visit.request, RouterEvent::Kind::done, std::move(output)});
     requests_.erase(visit.request);
-  } else if (update.kind == Update::Kind::refused) {
-    fail(visit.request, Event::Kind::refused, update.value);
+  } else if (update.kind == ReplicaUpdate::Kind::refused) {
+    fail(visit.request, RouterEvent::Kind::refused, update.value);
   } else {
-    fail(visit.request, Event::Kind::failed,
+    fail(visit.request, RouterEvent::Kind::failed,
          concat("`", name, "` failed: ", update.value.get<std::string>()));
   }
 }
 
-Router::Visit Router::close_visit(int64_t id) {
-  Visit visit = std::move(visits_.extract(id).mapped());
+Router::Assignment Router::close_visit(int64_t id) {
+  Assignment visit = std::move(visits_.extract(id).mapped());
   --visit.replica->visits;
   if (visit.replica->lone_visit == id) visit.replica->lone_visit = -1;
   if (const auto request = requests_.find(visit.request); request != requests_.end())
@@ -155,7 +156,7 @@ Router::Visit Router::close_visit(int64_t id) {
 void Router::lose(const ReplicaPointer& replica, const std::string& reason) {
   if (replica->is_gone()) return;
   replica->dismiss();
-  for (Stage& stage : stages_) {
+  for (StageState& stage : stages_) {
     if (std::erase(stage.replicas, replica) == 0) continue;
     ++stage.losses;
     events_.push_back(
@@ -167,7 +168,7 @@ void Router::lose(const ReplicaPointer& replica, const std::string& reason) {
     if (visit.replica == replica) visits.push_back(id);
   }
   for (const int64_t id : visits) {
-    const Visit visit = close_visit(id);
+    const Assignment visit = close_visit(id);
     replay(visit.request, visit.awaited == 0, reason);
   }
   std::vector<int64_t> orphans;
@@ -180,10 +181,10 @@ void Router::lose(const ReplicaPointer& replica, const std::string& reason) {
 void Router::replay(int64_t id, bool is_strike, const std::string& reason) {
   const auto found = requests_.find(id);
   if (found == requests_.end()) return;
-  Request& request = found->second;
-  Stage& stage = stages_[request.stage];
+  RoutedRequest& request = found->second;
+  StageState& stage = stages_[request.stage];
   if (is_strike && ++request.strikes > rules_.replays) {
-    fail(id, Event::Kind::failed,
+    fail(id, RouterEvent::Kind::failed,
          concat("`", stage.rules.name, "` was lost under this request, which has had ",
                 rules_.replays, " replays: ", reason));
     return;
@@ -196,7 +197,7 @@ void Router::replay(int64_t id, bool is_strike, const std::string& reason) {
 
 void Router::check_deadlines() {
   while (!requests_.empty() && requests_.begin()->second.age.elapsed() > rules_.request_timeout) {
-    fail(requests_.begin()->first, Event::Kind::timed_out,
+    fail(requests_.begin()->first, RouterEvent::Kind::timed_out,
          concat("the request was not done in ", rules_.request_timeout.count(),
                 " s. The server's --timeout sets that limit."));
   }
@@ -213,7 +214,7 @@ void Router::check_deadlines() {
 
 std::vector<StageStatus> Router::status() const {
   std::vector<StageStatus> all;
-  for (const Stage& stage : stages_) {
+  for (const StageState& stage : stages_) {
     StageStatus& status = all.emplace_back(StageStatus{stage.scaler.wanted()});
     const auto total = [&](const auto& of) {
       int64_t sum = 0;
@@ -221,16 +222,17 @@ std::vector<StageStatus> Router::status() const {
       return real(sum);
     };
     for (const ReplicaPointer& replica : stage.replicas) status.meshes.push_back(replica->mesh());
-    status.figures = {{"replicas", real(std::ssize(stage.replicas))},
-                      {"queued_requests", real(std::ssize(stage.queue))},
-                      {"running_requests", total(&Replica::visits)},
-                      {"input_bytes", total(&Replica::input_bytes)},
-                      {"output_bytes", total(&Replica::output_bytes)},
-                      {"buffers", total([](const Replica& one) { return one.gauges.results; })},
-                      {"kv_pages", total([](const Replica& one) { return one.gauges.pages; })},
-                      {"busy_seconds_total", stage.busy_seconds},
-                      {"lost_replicas_total", real(stage.losses)},
-                      {"replays_total", real(stage.replays)}};
+    status.figures = {
+        {"replicas", real(std::ssize(stage.replicas))},
+        {"queued_requests", real(std::ssize(stage.queue))},
+        {"running_requests", total(&ReplicaHandle::visits)},
+        {"input_bytes", total(&ReplicaHandle::input_bytes)},
+        {"output_bytes", total(&ReplicaHandle::output_bytes)},
+        {"buffers", total([](const ReplicaHandle& one) { return one.gauges.results; })},
+        {"kv_pages", total([](const ReplicaHandle& one) { return one.gauges.pages; })},
+        {"busy_seconds_total", stage.busy_seconds},
+        {"lost_replicas_total", real(stage.losses)},
+        {"replays_total", real(stage.replays)}};
   }
   return all;
 }

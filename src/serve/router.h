@@ -1,11 +1,11 @@
 #pragma once
 
-#include "serve/replica.h"
-#include "serve/scaler.h"
+#include "serve/autoscaler.h"
+#include "serve/replica_handle.h"
 
 namespace rollmesh::serve {
 
-struct Event {
+struct RouterEvent {
   enum class Kind {
     start,   // the first stage has it
     report,  // what a stage reported
@@ -21,7 +21,7 @@ struct Event {
 
   int64_t request = -1;
   Kind kind = Kind::notice;
-  Bundle value;
+  Payload value;
 };
 
 struct StageStatus {
@@ -37,31 +37,31 @@ struct StageStatus {
 // queue has room. So a slow stage holds up those before it, until the first queue is full.
 class Router {
  public:
-  explicit Router(Rules rules);
+  explicit Router(RouterConfig rules);
 
   // Its id, or nothing if the queue is full.
-  std::optional<int64_t> submit(Bundle input);
+  std::optional<int64_t> submit(Payload input);
   // No event follows.
   void cancel(int64_t request);
-  void add_replica(int64_t stage, Program program);
+  void add_replica(int64_t stage, StageProgram program);
   // If it has no replica, requests fail with that reason until it has one again.
   void give_up(int64_t stage, const std::string& reason);
 
   // Acts on what the replicas have said, and on the time.
   void advance();
-  std::vector<Event> take_events() { return std::exchange(events_, {}); }
+  std::vector<RouterEvent> take_events() { return std::exchange(events_, {}); }
   [[nodiscard]] bool has_events() const { return !events_.empty(); }
   [[nodiscard]] std::vector<StageStatus> status() const;
 
  private:
-  using ReplicaPointer = std::shared_ptr<Replica>;
+  using ReplicaPointer = std::shared_ptr<ReplicaHandle>;
 
-  struct Request {
-    Bundle input;
+  struct RoutedRequest {
+    Payload input;
     Json metadata;
     Json reports = Json::array();
     int64_t stage = 0;
-    std::shared_ptr<const Lot> source;  // the stage before's output, while it is queued
+    std::shared_ptr<const BufferLease> source;  // the stage before's output, while it is queued
     std::optional<int64_t> visit;
     int64_t strikes = 0;  // replicas that were lost under it since it last got further
     Stopwatch age;
@@ -69,22 +69,22 @@ class Router {
   };
 
   // It outlives a request that is cancelled, until its replica is done with its buffers.
-  struct Visit {
+  struct Assignment {
     int64_t request;
     int64_t stage;
     ReplicaPointer replica;
-    std::unique_ptr<Lot> input;
-    std::unique_ptr<Lot> output;
-    std::shared_ptr<const Lot> source;  // during the transfer
-    int64_t awaited = 0;                // workers that are still fetching
+    std::unique_ptr<BufferLease> input;
+    std::unique_ptr<BufferLease> output;
+    std::shared_ptr<const BufferLease> source;  // during the transfer
+    int64_t awaited = 0;                        // workers that are still fetching
     std::optional<std::string> fault;
     Stopwatch age;
     double transfer_seconds = 0;
   };
 
-  struct Stage {
-    StageRules rules;
-    Scaler scaler;
+  struct StageState {
+    StageConfig rules;
+    Autoscaler scaler;
     std::set<int64_t> queue;  // by age, so a replayed request goes first
     std::vector<ReplicaPointer> replicas;
     std::optional<std::string> fault;
@@ -94,30 +94,30 @@ class Router {
   };
 
   // Entering a stage, in dispatch.cpp.
-  void enqueue(int64_t id, int64_t stage, std::shared_ptr<const Lot> source);
+  void enqueue(int64_t id, int64_t stage, std::shared_ptr<const BufferLease> source);
   void dispatch();
   [[nodiscard]] bool is_held_up(int64_t stage) const;
-  [[nodiscard]] ReplicaPointer choose(const Stage& stage, const Request& request) const;
+  [[nodiscard]] ReplicaPointer choose(const StageState& stage, const RoutedRequest& request) const;
   void open_visit(int64_t id, const ReplicaPointer& replica);
   void start(int64_t visit);
   void scale(int64_t index);
 
   // What replicas say, and what becomes of them.
-  void listen(const ReplicaPointer& replica, Stage& stage);
+  void listen(const ReplicaPointer& replica, StageState& stage);
   void hear_gathered(int64_t id, const std::optional<std::string>& fault);
-  void hear(Update update, std::vector<at::Tensor>& tensors);
-  void leave(Visit visit, Update update, std::vector<at::Tensor>& tensors);
-  Visit close_visit(int64_t id);
+  void hear(ReplicaUpdate update, std::vector<at::Tensor>& tensors);
+  void leave(Assignment visit, ReplicaUpdate update, std::vector<at::Tensor>& tensors);
+  Assignment close_visit(int64_t id);
   void lose(const ReplicaPointer& replica, const std::string& reason);
   void replay(int64_t id, bool is_strike, const std::string& reason);
   void check_deadlines();
-  void fail(int64_t id, Event::Kind kind, const std::string& reason);
+  void fail(int64_t id, RouterEvent::Kind kind, const std::string& reason);
 
-  Rules rules_;
-  std::vector<Stage> stages_;
-  std::map<int64_t, Request> requests_;
-  std::map<int64_t, Visit> visits_;
-  std::vector<Event> events_;
+  RouterConfig rules_;
+  std::vector<StageState> stages_;
+  std::map<int64_t, RoutedRequest> requests_;
+  std::map<int64_t, Assignment> visits_;
+  std::vector<RouterEvent> events_;
   int64_t next_request_ = 0;
   int64_t next_visit_ = 0;
 };

@@ -4,8 +4,8 @@
 
 namespace rollmesh::train {
 
-Totals add_up(const spec::Sample& sample) {
-  Totals totals = {.reference = sample.reference_sum};
+SampleSums sum_sample(const schema::Sample& sample) {
+  SampleSums totals = {.reference = sample.reference_sum};
   for (int64_t index = 0; index < std::ssize(sample.mask); ++index) {
     if (!sample.mask[index]) continue;
     ++totals.tokens;
@@ -14,16 +14,16 @@ Totals add_up(const spec::Sample& sample) {
   return totals;
 }
 
-double count_in(Aggregation aggregation, const Totals& totals) {
+double sample_denominator(Aggregation aggregation, const SampleSums& totals) {
   if (totals.tokens == 0) return 0;
   return aggregation == Aggregation::token_mean ? totals.tokens : 1;
 }
 
-double weight_in(Aggregation aggregation, const Totals& totals) {
+double token_weight(Aggregation aggregation, const SampleSums& totals) {
   return aggregation == Aggregation::seq_mean_token_mean ? 1 / totals.tokens : 1;
 }
 
-void Sums::add(const Sums& more) {
+void LossStats::add(const LossStats& more) {
   loss += more.loss;
   denominator += more.denominator;
   if (more.log_prob_gap > log_prob_gap || std::isnan(more.log_prob_gap)) {
@@ -31,30 +31,31 @@ void Sums::add(const Sums& more) {
   }
   fed_tokens += more.fed_tokens;
   reused_tokens += more.reused_tokens;
-  marks += more.marks;
-  true_marks += more.true_marks;
+  flags += more.flags;
+  true_flags += more.true_flags;
 }
 
-void Sums::add(const TokenLoss& token, double weight) {
+void LossStats::add(const TokenLoss& token, double weight) {
   loss += weight * token.value;
-  marks += token.mark ? 1 : 0;
-  true_marks += token.mark.value_or(false) ? 1 : 0;
+  flags += token.flag ? 1 : 0;
+  true_flags += token.flag.value_or(false) ? 1 : 0;
 }
 
-Sums measure(const Loss& loss, const spec::Group& group, const spec::Scores& outputs) {
-  std::vector<Totals> totals;
+LossStats measure_loss(const Loss& loss, const schema::Group& group,
+                       const schema::Scores& outputs) {
+  std::vector<SampleSums> totals;
   for (std::size_t position = 0; position < outputs.size(); ++position) {
-    totals.push_back(add_up(group.samples[position]));
+    totals.push_back(sum_sample(group.samples[position]));
     for (const float output : outputs[position]) totals.back().output += output;
   }
-  Sums sums;
+  LossStats sums;
   for (std::size_t position = 0; position < outputs.size(); ++position) {
-    const spec::Sample& sample = group.samples[position];
-    sums.denominator += count_in(loss.aggregation(), totals[position]);
+    const schema::Sample& sample = group.samples[position];
+    sums.denominator += sample_denominator(loss.aggregation(), totals[position]);
     for (int64_t index = 0; index < std::ssize(sample.mask); ++index) {
       if (!sample.mask[index]) continue;
-      sums.add(loss.at({sample, index, outputs[position][index], 0, totals, position}),
-               weight_in(loss.aggregation(), totals[position]));
+      sums.add(loss.evaluate({sample, index, outputs[position][index], 0, totals, position}),
+               token_weight(loss.aggregation(), totals[position]));
     }
   }
   return sums;

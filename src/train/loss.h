@@ -3,12 +3,12 @@
 #include <optional>
 #include <span>
 
-#include "spec/rollout.h"
+#include "schema/rollout.h"
 
 namespace rollmesh::train {
 
 // What a sample is to an update.
-enum class Part {
+enum class Participation {
   none,     // left out, of the denominator too
   counted,  // its loss and gradient are exactly 0, so it is not computed
   trained,
@@ -19,10 +19,10 @@ enum class Aggregation { token_mean, seq_mean_token_mean, seq_mean_token_sum, su
 
 // Whose outputs a token's loss depends on. Beyond the token, the head runs once more, and a group
 // that is reached as a whole is never cut.
-enum class Reach { token, sample, group };
+enum class LossScope { token, sample, group };
 
 // A sample's sums under its mask.
-struct Totals {
+struct SampleSums {
   double tokens = 0;
   int64_t last = 0;   // the index of the last of them
   double output = 0;  // only within the loss's reach
@@ -31,25 +31,25 @@ struct Totals {
 };
 
 // A token under the mask, and what the model now says of it.
-struct Token {
-  const spec::Sample& sample;
+struct LossInput {
+  const schema::Sample& sample;
   int64_t index;
   double output;  // its log-probability, or a scalar head's number
   double entropy = 0;
-  std::span<const Totals> group = {};
+  std::span<const SampleSums> group = {};
   std::size_t position = 0;  // of its sample in that
   double old = 0;            // its output under the weights that drew or valued the sample
   double reference = 0;      // its log-probability under the starting model, if that is known
 
-  [[nodiscard]] const Totals& totals() const { return group[position]; }
+  [[nodiscard]] const SampleSums& sums() const { return group[position]; }
 };
 
 struct TokenLoss {
   double value = 0;
   // The derivatives, by this token's output and entropy, of the sum of all values within reach.
-  double slope = 0;
-  double entropy_slope = 0;
-  std::optional<bool> mark;  // an update reports the share of these that are true
+  double grad = 0;
+  double entropy_grad = 0;
+  std::optional<bool> flag;  // an update reports the share of these that are true
 };
 
 // What an algorithm minimises.
@@ -58,37 +58,39 @@ class Loss {
   virtual ~Loss() = default;
 
   [[nodiscard]] virtual Aggregation aggregation() const = 0;
-  [[nodiscard]] virtual Reach reach() const { return Reach::token; }
+  [[nodiscard]] virtual LossScope scope() const { return LossScope::token; }
   [[nodiscard]] virtual bool reads_entropy() const { return false; }
   // That of the metric which is made of the marks, or null if it sets none.
-  [[nodiscard]] virtual const char* mark_name() const { return nullptr; }
-  [[nodiscard]] virtual Part part_of(const spec::Sample& /*sample*/) const { return Part::trained; }
-  [[nodiscard]] virtual TokenLoss at(const Token& token) const = 0;
+  [[nodiscard]] virtual const char* flag_metric() const { return nullptr; }
+  [[nodiscard]] virtual Participation participation(const schema::Sample& /*sample*/) const {
+    return Participation::trained;
+  }
+  [[nodiscard]] virtual TokenLoss evaluate(const LossInput& token) const = 0;
 };
 
 // All but `output` and `old`.
-Totals add_up(const spec::Sample& sample);
+SampleSums sum_sample(const schema::Sample& sample);
 
 // What a sample adds to its update's denominator, and the factor of each of its tokens' losses.
-double count_in(Aggregation aggregation, const Totals& totals);
-double weight_in(Aggregation aggregation, const Totals& totals);
+double sample_denominator(Aggregation aggregation, const SampleSums& totals);
+double token_weight(Aggregation aggregation, const SampleSums& totals);
 
 // A worker's part of the sums for an update, or all of theirs. Its loss is `loss / denominator`,
 // and its gradient is divided likewise.
-struct Sums {
+struct LossStats {
   double loss = 0;
   double denominator = 0;
   double log_prob_gap = 0;  // the largest difference from a sampler that had the same weights
   int64_t fed_tokens = 0;
   int64_t reused_tokens = 0;  // of those, from the sampler's forward pass
-  int64_t marks = 0;
-  int64_t true_marks = 0;
+  int64_t flags = 0;
+  int64_t true_flags = 0;
 
-  void add(const Sums& more);
+  void add(const LossStats& more);
   void add(const TokenLoss& token, double weight);
 };
 
 // Of a group whose outputs are known. Every sample is trained on.
-Sums measure(const Loss& loss, const spec::Group& group, const spec::Scores& outputs);
+LossStats measure_loss(const Loss& loss, const schema::Group& group, const schema::Scores& outputs);
 
 }  // namespace rollmesh::train

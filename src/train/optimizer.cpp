@@ -16,31 +16,33 @@ constexpr double clip_epsilon = 1e-6;  // as in torch's clip_grad_norm_
 // Under LoRA, a language model's only weights outside its layers are the rows of trainable tokens.
 // An AdamW step moves such a token's logit in proportion to the model's width, so a narrow model's
 // rows take longer steps.
-float rate_factor(const spec::Model& model, const model::Bucket& bucket, Method method) {
+float rate_factor(const schema::ModelSpec& model, const model::Bucket& bucket,
+                  OptimizerKind method) {
   constexpr float wide = 2048;
   constexpr float most = 4;
   const bool holds_tokens =
-      model.lora_rank > 0 && !model.scalar_head && bucket.layer == spec::no_layer;
-  if (!holds_tokens || method != Method::adamw) return 1;
+      model.lora_rank > 0 && !model.scalar_head && bucket.layer == schema::no_layer;
+  if (!holds_tokens || method != OptimizerKind::adamw) return 1;
   return std::clamp(wide / static_cast<float>(model.hidden), 1.0F, most);
 }
 
 }  // namespace
 
-Optimizer::Optimizer(model::Decoder& decoder, const Optimization& settings)
+Optimizer::Optimizer(model::Decoder& decoder, const OptimizerConfig& settings)
     : decoder_(decoder), settings_(settings) {
   for (const model::Bucket& bucket : decoder.weights().buckets()) {
     const auto zeros = [&] {
       return decoder.kernels().empty(bucket.own.master.sizes(), at::kFloat).zero_();
     };
-    moments_.push_back(settings.method == Method::adamw ? kernels::Moments{zeros(), zeros()}
-                                                        : kernels::Moments{});
+    moments_.push_back(settings.method == OptimizerKind::adamw
+                           ? kernels::AdamMoments{zeros(), zeros()}
+                           : kernels::AdamMoments{});
   }
 }
 
-std::vector<model::Tensor> Optimizer::slices(model::Tensor kernels::Moments::* moment) const {
+std::vector<model::Tensor> Optimizer::slices(model::Tensor kernels::AdamMoments::* moment) const {
   std::vector<model::Tensor> tensors;
-  for (const kernels::Moments& moments : moments_) tensors.push_back(moments.*moment);
+  for (const kernels::AdamMoments& moments : moments_) tensors.push_back(moments.*moment);
   return tensors;
 }
 
@@ -56,11 +58,11 @@ bool Optimizer::has_starting_weights() const {
   return settings_.schedule.peak == 0 || decoder_.weights().version() == idle_updates_;
 }
 
-kernels::Step Optimizer::make_step(int64_t step, double gradient_scale) const {
+kernels::OptimizerStep Optimizer::make_step(int64_t step, double gradient_scale) const {
   const double rate = settings_.schedule.rate(step);
   const auto updates = static_cast<double>(decoder_.weights().version() + 1);
   const auto bias = [&](double beta) {
-    return settings_.method == Method::adamw ? 1 - std::pow(beta, updates) : 1;
+    return settings_.method == OptimizerKind::adamw ? 1 - std::pow(beta, updates) : 1;
   };
   return {.gradient_scale = static_cast<float>(gradient_scale),
           .decay = static_cast<float>(1 - (rate * settings_.weight_decay)),
@@ -84,11 +86,11 @@ double Optimizer::update(int64_t step, double denominator, double squares) {
     scale *= std::min(1.0, settings_.max_grad_norm / (norm + clip_epsilon));
 
   if (norm == 0 && settings_.weight_decay == 0 && has_starting_weights()) ++idle_updates_;
-  const kernels::Step change = make_step(step, scale);
+  const kernels::OptimizerStep change = make_step(step, scale);
   decoder_.weights().update([&](std::size_t index) {
-    kernels::Step own = change;
-    own.rate *= rate_factor(decoder_.model(), buckets[index], settings_.method);
-    decoder_.kernels().optimize(buckets[index].own, moments_[index], own);
+    kernels::OptimizerStep own = change;
+    own.rate *= rate_factor(decoder_.spec(), buckets[index], settings_.method);
+    decoder_.kernels().optimizer_step(buckets[index].own, moments_[index], own);
   });
   return norm;
 }

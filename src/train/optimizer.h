@@ -3,15 +3,15 @@
 #include <vector>
 
 #include "model/decoder.h"
-#include "train/schedule.h"
+#include "train/lr_schedule.h"
 
 namespace rollmesh::train {
 
-enum class Method { adamw, sgd };
+enum class OptimizerKind { adamw, sgd };
 
-struct Optimization {
-  Method method = Method::adamw;
-  Schedule schedule;
+struct OptimizerConfig {
+  OptimizerKind method = OptimizerKind::adamw;
+  LrSchedule schedule;
   double weight_decay = 0;
   double max_grad_norm = 0;  // 0 is off
 };
@@ -20,7 +20,7 @@ struct Optimization {
 // for those alone.
 class Optimizer {
  public:
-  Optimizer(model::Decoder& decoder, const Optimization& settings);
+  Optimizer(model::Decoder& decoder, const OptimizerConfig& settings);
 
   // This worker's part of the gradient's squared norm, once it is reduced.
   [[nodiscard]] double sum_squares() const;
@@ -34,15 +34,16 @@ class Optimizer {
   [[nodiscard]] bool has_starting_weights() const;
 
   // One of the moments, with a tensor per bucket.
-  [[nodiscard]] std::vector<model::Tensor> slices(model::Tensor kernels::Moments::* moment) const;
+  [[nodiscard]] std::vector<model::Tensor> slices(
+      model::Tensor kernels::AdamMoments::* moment) const;
 
  private:
-  [[nodiscard]] kernels::Step make_step(int64_t step, double gradient_scale) const;
+  [[nodiscard]] kernels::OptimizerStep make_step(int64_t step, double gradient_scale) const;
 
   model::Decoder& decoder_;
-  Optimization settings_;
-  std::vector<kernels::Moments> moments_;  // one per bucket
-  int64_t idle_updates_ = 0;               // how many of the first updates had no effect
+  OptimizerConfig settings_;
+  std::vector<kernels::AdamMoments> moments_;  // one per bucket
+  int64_t idle_updates_ = 0;                   // how many of the first updates had no effect
 };
 
 }  // namespace rollmesh::train

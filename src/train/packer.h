@@ -3,26 +3,26 @@
 #include <span>
 #include <vector>
 
-#include "model/readout.h"
-#include "spec/rollout.h"
+#include "model/output_head.h"
+#include "schema/rollout.h"
 
 namespace rollmesh::train {
 
-struct Origin {
-  const spec::Sample* sample;
+struct TokenOrigin {
+  const schema::Sample* sample;
   int64_t index;  // of the token
 };
 
 // The tokens of one pass, and those that it scores. It points into the samples.
-struct Piece {
-  model::Packed packed;
-  std::vector<model::Target> targets;
-  std::vector<Origin> origins;  // one per target
+struct PackedInput {
+  model::PackedBatch packed;
+  std::vector<model::ScoredToken> targets;
+  std::vector<TokenOrigin> origins;  // one per target
 
   [[nodiscard]] int64_t size() const { return std::ssize(packed.ids); }
 };
 
-using Pieces = std::vector<std::shared_ptr<const Piece>>;
+using PackedInputs = std::vector<std::shared_ptr<const PackedInput>>;
 
 // What goes forward through the stages together, and later back. Most are one piece of whole
 // groups.
@@ -30,8 +30,8 @@ using Pieces = std::vector<std::shared_ptr<const Piece>>;
 // A group that is too large for that is cut: its samples pass in a piece per micro-batch, and read
 // its prompt's keys. The prompt goes forward before the first of them, and back after the last.
 struct MicroBatch {
-  Pieces forward;
-  Pieces backward;
+  PackedInputs forward;
+  PackedInputs backward;
   int64_t shared_slots = 0;  // for the keys of a cut group
 
   [[nodiscard]] bool has_prompt() const { return forward.size() > 1; }
@@ -48,18 +48,18 @@ class Packer {
       : max_tokens_(max_tokens), in_flight_(in_flight), may_cut_(may_cut) {}
 
   // Each returns the micro-batches that are now complete.
-  std::vector<MicroBatch> add(const spec::Prompt& prompt,
-                              std::span<const spec::Sample* const> samples);
+  std::vector<MicroBatch> add(const schema::Prompt& prompt,
+                              std::span<const schema::Sample* const> samples);
   std::vector<MicroBatch> flush();
 
  private:
-  void cut(const spec::Prompt& prompt, std::span<const spec::Sample* const> samples,
+  void cut(const schema::Prompt& prompt, std::span<const schema::Sample* const> samples,
            std::vector<MicroBatch>& complete) const;
 
   int64_t max_tokens_;
   int64_t in_flight_;
   bool may_cut_;
-  Piece open_;
+  PackedInput open_;
 };
 
 }  // namespace rollmesh::train

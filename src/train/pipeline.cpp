@@ -19,13 +19,13 @@ constexpr const char* tape = "tape";  // no value: it keeps two nodes of a worke
 // model's last stage also has `embed`, before the first node, and `embed backward`, after the last.
 class Pipeline {
  public:
-  Pipeline(const model::Decoder& decoder, const Stage& stage)
+  Pipeline(const model::Decoder& decoder, const PipelineStage& stage)
       : decoder_(decoder),
-        team_(decoder.team()),
+        team_(decoder.parallel()),
         stage_(stage),
         last_(team_.pp() - 1),
         trains_(stage.backward),
-        embeds_apart_(decoder.model().tied && last_ > 0) {}
+        embeds_apart_(decoder.spec().tied && last_ > 0) {}
 
   void run() {
     // First in line, since the first stage is waiting for it.
@@ -59,10 +59,11 @@ class Pipeline {
     return at == last_ ? forward_name(at) : concat("backward ", at);
   }
 
-  void add(std::string name, int64_t at, void (Pipeline::*fire)(flow::Ports&, int64_t) const) {
-    tasks_.push_back(flow::make_task([this, fire, index = int64_t{0}](flow::Ports& ports) mutable {
-      (this->*fire)(ports, index++);
-    }));
+  void add(std::string name, int64_t at, void (Pipeline::*fire)(dataflow::Ports&, int64_t) const) {
+    tasks_.push_back(
+        dataflow::make_task([this, fire, index = int64_t{0}](dataflow::Ports& ports) mutable {
+          (this->*fire)(ports, index++);
+        }));
     nodes_.push_back({std::move(name), tasks_.back().get(), team_.stages[at]});
   }
 
@@ -71,33 +72,33 @@ class Pipeline {
                       .to = std::move(to),
                       .item = tape,
                       .credits = credits,
-                      .delays = true});
+                      .waits_until_full = true});
   }
 
-  [[nodiscard]] Streams take(flow::Ports& ports, const char* item) const {
-    Streams streams = ports.take<comm::Message>(item).tensors;
+  [[nodiscard]] Residuals take(dataflow::Ports& ports, const char* item) const {
+    Residuals streams = ports.take<comm::Message>(item).tensors;
     for (model::Tensor& each : streams) each = each.to(decoder_.kernels().device());
     return streams;
   }
 
   // Nothing if there are no more.
-  [[nodiscard]] std::optional<Streams> embed(int64_t index) const {
+  [[nodiscard]] std::optional<Residuals> embed(int64_t index) const {
     if (!stage_.has_batch(index)) return std::nullopt;
-    Streams streams;
+    Residuals streams;
     for (const auto& piece : stage_.batch(index).forward) {
-      streams.push_back(decoder_.embed(decoder_.make_pass(piece->packed)));
+      streams.push_back(decoder_.embed(decoder_.make_context(piece->packed)));
     }
     return streams;
   }
 
-  void embed_backward(int64_t index, const Streams& grads) const {
-    const Pieces& pieces = stage_.batch(index).backward;
+  void embed_backward(int64_t index, const Residuals& grads) const {
+    const PackedInputs& pieces = stage_.batch(index).backward;
     for (std::size_t piece = 0; piece < pieces.size(); ++piece) {
-      decoder_.embed_backward(decoder_.make_pass(pieces[piece]->packed), grads.at(piece));
+      decoder_.embed_backward(decoder_.make_context(pieces[piece]->packed), grads.at(piece));
     }
   }
 
-  void run_backward(flow::Ports& ports, int64_t index, Streams grads) const {
+  void run_backward(dataflow::Ports& ports, int64_t index, Residuals grads) const {
     grads = stage_.backward(index, std::move(grads));
     if (team_.stage == 0 && !embeds_apart_) {
       embed_backward(index, grads);
@@ -106,8 +107,8 @@ class Pipeline {
     }
   }
 
-  void fire_embed(flow::Ports& ports, int64_t index) const {
-    if (std::optional<Streams> streams = embed(index)) {
+  void fire_embed(dataflow::Ports& ports, int64_t index) const {
+    if (std::optional<Residuals> streams = embed(index)) {
       ports.emit(stream, comm::Message{.tensors = std::move(*streams)});
       ports.emit(tape, {});
     } else {
@@ -115,16 +116,16 @@ class Pipeline {
     }
   }
 
-  void fire_forward(flow::Ports& ports, int64_t index) const {
-    std::optional<Streams> input =
+  void fire_forward(dataflow::Ports& ports, int64_t index) const {
+    std::optional<Residuals> input =
         team_.stage == 0 && !embeds_apart_ ? embed(index) : take(ports, stream);
     if (!input) {
       ports.finish();
       return;
     }
-    if (team_.is_last() && embeds_apart_) ports.drop(tape);
-    Streams output = stage_.forward(index, std::move(*input));
-    if (!team_.is_last()) {
+    if (team_.is_last_stage() && embeds_apart_) ports.drop(tape);
+    Residuals output = stage_.forward(index, std::move(*input));
+    if (!team_.is_last_stage()) {
       ports.emit(stream, comm::Message{.tensors = std::move(output)});
     } else if (trains_) {
       run_backward(ports, index, std::move(output));
@@ -132,39 +133,40 @@ class Pipeline {
     ports.emit(tape, {});
   }
 
-  void fire_backward(flow::Ports& ports, int64_t index) const {
+  void fire_backward(dataflow::Ports& ports, int64_t index) const {
     ports.drop(tape);
     run_backward(ports, index, take(ports, grad));
   }
 
-  void fire_embed_backward(flow::Ports& ports, int64_t index) const {
+  void fire_embed_backward(dataflow::Ports& ports, int64_t index) const {
     ports.drop(tape);
     embed_backward(index, take(ports, grad));
   }
 
   const model::Decoder& decoder_;
-  const model::Team& team_;
-  const Stage& stage_;
+  const model::ParallelContext& team_;
+  const PipelineStage& stage_;
   int64_t last_;
   bool trains_;
   bool embeds_apart_;
-  std::vector<std::unique_ptr<flow::Task>> tasks_;
-  std::vector<flow::Node> nodes_;
-  std::vector<spec::Edge> edges_;
+  std::vector<std::unique_ptr<dataflow::Task>> tasks_;
+  std::vector<dataflow::Node> nodes_;
+  std::vector<schema::Edge> edges_;
 };
 
 }  // namespace
 
-int64_t count_in_flight(const model::Team& team) { return team.pp() - team.stage; }
+int64_t count_in_flight(const model::ParallelContext& team) { return team.pp() - team.stage; }
 
-bool goes_on(const model::Decoder& decoder, bool has_more, bool in_step) {
-  const model::Team& team = decoder.team();
+bool should_continue(const model::Decoder& decoder, bool has_more, bool in_step) {
+  const model::ParallelContext& team = decoder.parallel();
   std::vector<int64_t> votes = {has_more ? 1 : 0, team.is_cancelled() ? 1 : 0};
-  if (in_step) votes = kernels::download<int64_t>(team.dp.sum(decoder.kernels().upload(votes)));
+  if (in_step)
+    votes = kernels::download<int64_t>(team.dp.all_reduce(decoder.kernels().upload(votes)));
   return votes[0] > 0 && votes[1] == 0;
 }
 
-void run_pipeline(const model::Decoder& decoder, const Stage& stage) {
+void run_pipeline(const model::Decoder& decoder, const PipelineStage& stage) {
   Pipeline(decoder, stage).run();
 }
 

@@ -25,8 +25,8 @@ int64_t choose(int64_t count, int64_t version, Choice choice) {
 
 // The sample with its mask cut down to `window` tokens, the last of which counts. The window lies
 // within the completion if that is long enough, so that it checks decoding.
-spec::Sample keep_window(spec::Sample sample, int64_t window, int64_t version) {
-  const int64_t least = std::min(window, add_up(sample).last);
+schema::Sample keep_window(schema::Sample sample, int64_t window, int64_t version) {
+  const int64_t least = std::min(window, sum_sample(sample).last);
   std::vector<int64_t> ends;
   for (int64_t index = least; index < std::ssize(sample.mask); ++index) {
     if (sample.mask[index]) ends.push_back(index + 1);
@@ -39,51 +39,52 @@ spec::Sample keep_window(spec::Sample sample, int64_t window, int64_t version) {
 
 }  // namespace
 
-double spot_check(const model::Decoder& decoder, const model::Readout& head, model::Memo& memo,
-                  std::span<const spec::Group* const> groups) {
+double spot_check(const model::Decoder& decoder, const model::OutputHead& head,
+                  model::ActivationCache& memo, std::span<const schema::Group* const> groups) {
   const int64_t version = decoder.weights().version();
-  std::vector<std::pair<const spec::Prompt*, const spec::Sample*>> candidates;
+  std::vector<std::pair<const schema::Prompt*, const schema::Sample*>> candidates;
   int64_t tokens = 0;
-  for (const spec::Group* group : groups) {
+  for (const schema::Group* group : groups) {
     tokens += group->count_tokens();
-    for (const spec::Sample& sample : group->samples) {
-      if (sample.was_drawn_by(version) && add_up(sample).tokens > 0)
+    for (const schema::Sample& sample : group->samples) {
+      if (sample.was_sampled_by(version) && sum_sample(sample).tokens > 0)
         candidates.emplace_back(&group->prompt, &sample);
     }
   }
   if (candidates.empty()) return 0;
   const auto [prompt, whole] = candidates[choose(std::ssize(candidates), version, Choice::sample)];
   const int64_t window = std::max(least_window, tokens / tokens_per_checked);
-  const spec::Sample sample = keep_window(*whole, window, version);
+  const schema::Sample sample = keep_window(*whole, window, version);
   Packer packer(0, 1, /*may_cut=*/false);
   packer.add(*prompt, std::array{&sample});
   const MicroBatch batch = packer.flush().front();
-  const Piece& piece = *batch.forward.front();
+  const PackedInput& piece = *batch.forward.front();
 
   // The late window has the targets. They attend to the keys of the early one, which can lie in the
   // prompt, so a fault there shows in their log-probabilities too.
-  const Range late = overlap({piece.size() - window, window}, {0, piece.size()});
+  const Range late = intersect({piece.size() - window, window}, {0, piece.size()});
   const int64_t start = choose(late.first + window, version, Choice::early_window) - window;
-  const Range early = overlap({start + 1, window}, {0, late.first});
+  const Range early = intersect({start + 1, window}, {0, late.first});
 
-  Sums sums;
-  const auto forward = [&](int64_t, Streams streams) {
-    model::Tape tape = {.pass = decoder.make_pass(piece.packed),
-                        .stream = streams.front(),
-                        .recall = memo.recall(piece.packed, std::array{early, late})};
-    decoder.record({&tape, 1}, /*recompute=*/true);
-    if (!decoder.shard().has_head) return Streams{tape.stream};
-    const std::vector<float> outputs = head.score(tape.stream, piece.targets, nullptr);
+  LossStats sums;
+  const auto forward = [&](int64_t, Residuals streams) {
+    model::Tape tape = {.context = decoder.make_context(piece.packed),
+                        .residual = streams.front(),
+                        .cached = memo.look_up(piece.packed, std::array{early, late})};
+    decoder.forward_for_backward({&tape, 1}, /*recompute=*/true);
+    if (!decoder.shard().has_head) return Residuals{tape.residual};
+    const std::vector<float> outputs = head.score(tape.residual, piece.targets, nullptr);
     for (std::size_t target = 0; target < outputs.size(); ++target) {
       const double sampled = sample.log_probs[piece.origins[target].index];
       sums.add({.log_prob_gap = std::abs(outputs[target] - sampled)});
     }
-    return Streams();
+    return Residuals();
   };
-  run_pipeline(decoder,
-               {.has_batch = [&](int64_t index) { return goes_on(decoder, index == 0, false); },
-                .batch = [&](int64_t) -> const MicroBatch& { return batch; },
-                .forward = forward});
+  run_pipeline(
+      decoder,
+      {.has_batch = [&](int64_t index) { return should_continue(decoder, index == 0, false); },
+       .batch = [&](int64_t) -> const MicroBatch& { return batch; },
+       .forward = forward});
   return sums.log_prob_gap;
 }
 

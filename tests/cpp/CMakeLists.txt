@@ -1,22 +1,22 @@
 include(googletest.cmake)
 
-add_executable(rollmesh_plain_tests algorithms/maths_test.cpp generate/scheduler_test.cpp plan/fit_test.cpp
-                                    plan/search_test.cpp spec/kept_set_test.cpp
-                                    spec/partition_test.cpp spec/transfers_test.cpp)
+add_executable(rollmesh_plain_tests algorithms/maths_test.cpp generate/scheduler_test.cpp planner/find_plan_test.cpp
+                                    planner/search_test.cpp schema/sampling_mask_test.cpp
+                                    schema/parallel/flat_layout_test.cpp schema/parallel/reshard_plan_test.cpp)
 target_include_directories(rollmesh_plain_tests PRIVATE .)
-target_link_libraries(rollmesh_plain_tests PRIVATE rollmesh_algorithms rollmesh_plan googletest)
+target_link_libraries(rollmesh_plain_tests PRIVATE rollmesh_algorithms rollmesh_planner googletest)
 
 # AVX-512's tiles and bfloat16 pairs in plain arithmetic, so that every machine tests their logic.
 add_variant(emulated 16 1 -O1 -Wno-psabi)
 add_engine_program(rollmesh_engine_tests
-  fixtures.cpp algorithms/online_test.cpp calls/mirror_test.cpp generate/generator_test.cpp kernels/attention_test.cpp kernels/cuda_test.cpp
-  kernels/kernels_test.cpp kernels/softmax_test.cpp train/accumulator_test.cpp train/optimizer_test.cpp
+  fixtures.cpp algorithms/online_test.cpp calls/weight_replica_test.cpp generate/generator_test.cpp kernels/attention_test.cpp kernels/cuda_test.cpp
+  kernels/kernels_test.cpp kernels/softmax_test.cpp train/gradient_accumulator_test.cpp train/optimizer_test.cpp
   train/spot_check_test.cpp)
 target_include_directories(rollmesh_engine_tests PRIVATE .)
 target_link_libraries(rollmesh_engine_tests PRIVATE rollmesh_algorithms rollmesh_simd_emulated googletest)
 
-add_engine_program(rollmesh_job_tests cluster/membership_test.cpp comm/mailbox_test.cpp control/pool_test.cpp flow/executor_test.cpp
-                                      flow/relay_test.cpp)
+add_engine_program(rollmesh_job_tests cluster/membership_test.cpp comm/mailbox_test.cpp control/worker_pool_test.cpp dataflow/executor_test.cpp
+                                      dataflow/remote_edges_test.cpp)
 target_include_directories(rollmesh_job_tests PRIVATE .)
 target_link_libraries(rollmesh_job_tests PRIVATE rollmesh_control googletest)
 

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <random>
 
-#include "spec/partition.h"
+#include "schema/parallel/flat_layout.h"
 
 namespace rollmesh::testing {
 
@@ -18,7 +18,7 @@ class Drawn {
   int64_t up_to(int64_t most) { return 1 + static_cast<int64_t>(random_() % most); }
   bool flip() { return up_to(2) == 1; }
 
-  spec::Model model() {
+  schema::ModelSpec model() {
     const bool is_gpt2 = up_to(4) == 1;
     const int64_t kv_heads = up_to(4);
     return {.family = is_gpt2 ? "gpt2" : "qwen3",
@@ -40,9 +40,9 @@ class Drawn {
             .tied = flip()};
   }
 
-  spec::Placement placement(const spec::Model& model, bool may_shard) {
-    spec::Layout layout;
-    layout.tp = up_to(std::min(up_to(workers), spec::largest_tp(model)));
+  schema::Placement placement(const schema::ModelSpec& model, bool may_shard) {
+    schema::CallOptions layout;
+    layout.tp = up_to(std::min(up_to(workers), schema::max_tp(model)));
     layout.pp = up_to(std::min(workers / layout.tp, model.layers()));
     layout.dp = up_to(workers / layout.tp / layout.pp);
     layout.shard_weights = layout.shard_gradients = may_shard && flip();
@@ -60,11 +60,11 @@ class Drawn {
 // Calls `visit(value, offset)` for each value of a patch, with a number that no other value of a
 // drawn model has, and its offset in the patch's tensor.
 template <class Visit>
-void for_each_value(const spec::Patch& patch, const Visit& visit) {
-  const auto [rows, columns] = patch.box;
+void for_each_value(const schema::ParamSlice& patch, const Visit& visit) {
+  const auto [rows, columns] = patch.rect;
   for (int64_t row = 0; row < rows.size; ++row) {
     for (int64_t column = 0; column < columns.size; ++column) {
-      visit((((patch.weight * 256) + rows.first + row) * 256) + columns.first + column,
+      visit((((patch.param * 256) + rows.first + row) * 256) + columns.first + column,
             patch.offset + (row * patch.stride) + column);
     }
   }

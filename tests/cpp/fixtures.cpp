@@ -45,7 +45,7 @@ Threads::~Threads() { at::set_num_threads(previous_); }
   return ::testing::AssertionFailure() << "off by " << error << " in " << scale;
 }
 
-spec::Model tiny_model() {
+schema::ModelSpec tiny_model() {
   return {.family = "qwen3",
           .vocabulary = tiny_vocabulary,
           .hidden = 37,
@@ -62,16 +62,16 @@ spec::Model tiny_model() {
           .tied = true};
 }
 
-model::Source tiny_weights(const spec::Model& model) {
+model::StateDict tiny_weights(const schema::ModelSpec& model) {
   at::manual_seed(0);
-  model::Source source;
+  model::StateDict source;
   std::map<std::string, Tensor> tensors;
-  for (const spec::Weight& weight : spec::list_weights(model)) {
-    for (const spec::Part& part : weight.parts) {
-      spec::Shape& shape = source.shapes[part.name] = weight.shape;
+  for (const schema::ParamSpec& weight : schema::list_params(model)) {
+    for (const schema::Part& part : weight.parts) {
+      schema::Shape& shape = source.shapes[part.name] = weight.shape;
       shape.front() = part.rows.size;
       tensors[part.name] =
-          at::randn(shape) * 0.2 + (shape.size() == 1 && weight.form != spec::Form::bias ? 1 : 0);
+          at::randn(shape) * 0.2 + (shape.size() == 1 && weight.form != schema::Form::bias ? 1 : 0);
     }
   }
   source.read = [tensors](const std::string& name) { return tensors.at(name); };
@@ -79,38 +79,40 @@ model::Source tiny_weights(const spec::Model& model) {
 }
 
 std::unique_ptr<model::Decoder> tiny_decoder(const KernelsPointer& kernels, bool bfloat16,
-                                             bool shard_gradients, const spec::Model& model) {
-  auto decoder = std::make_unique<model::Decoder>(model, kernels,
-                                                  model::Storage{bfloat16, true, shard_gradients});
-  const spec::Patches patches = spec::list_owned(model, {}).at(0);
-  model::unpack(model, tiny_weights(model), [&](const model::Stored& stored, const Tensor& values) {
-    for (const spec::Patch& patch : patches) {
-      if (patch.weight != stored.weight || patch.box != stored.box) continue;
-      model::view_patch(decoder->weights().owned(), patch).copy_(values);
-    }
-  });
+                                             bool shard_gradients, const schema::ModelSpec& model) {
+  auto decoder = std::make_unique<model::Decoder>(
+      model, kernels, model::StorageOptions{bfloat16, true, shard_gradients});
+  const schema::ParamSlices patches = schema::list_owned(model, {}).at(0);
+  model::read_state_dict(model, tiny_weights(model),
+                         [&](const model::ParamRegion& stored, const Tensor& values) {
+                           for (const schema::ParamSlice& patch : patches) {
+                             if (patch.param != stored.param || patch.rect != stored.rect) continue;
+                             model::view_slice(decoder->weights().owned(), patch).copy_(values);
+                           }
+                         });
   decoder->weights().finish_loading(0);
   return decoder;
 }
 
-spec::Prompt make_prompt(int64_t row, int64_t tokens) {
-  spec::Prompt prompt = {.row = row};
+schema::Prompt make_prompt(int64_t row, int64_t tokens) {
+  schema::Prompt prompt = {.row = row};
   for (int64_t index = 0; index < tokens; ++index) {
-    prompt.tokens.push_back(static_cast<spec::Token>(uniform({row, index}) * tiny_vocabulary));
+    prompt.tokens.push_back(static_cast<schema::TokenId>(uniform({row, index}) * tiny_vocabulary));
   }
   return prompt;
 }
 
-std::vector<spec::Group> sample_groups(const model::Decoder& decoder, const spec::Layout& layout,
-                                       const generate::Sampling& sampling,
-                                       const std::vector<spec::Prompt>& prompts) {
+std::vector<schema::Group> sample_groups(const model::Decoder& decoder,
+                                         const schema::CallOptions& layout,
+                                         const generate::SamplingParams& sampling,
+                                         const std::vector<schema::Prompt>& prompts) {
   generate::Generator generator(decoder, layout, sampling, /*keep_sets=*/true);
   for (int64_t index = 0; index < std::ssize(prompts); ++index) {
     generator.add(
         {.step = 1, .index = index, .batch_size = std::ssize(prompts), .prompt = prompts[index]});
   }
-  std::vector<spec::Group> groups(prompts.size());
-  generator.run([&](spec::Group group) { groups[group.index] = std::move(group); });
+  std::vector<schema::Group> groups(prompts.size());
+  generator.run([&](schema::Group group) { groups[group.index] = std::move(group); });
   return groups;
 }
 

@@ -8,7 +8,7 @@
 
 #include "generate/generator.h"
 #include "model/decoder.h"
-#include "model/source.h"
+#include "model/state_dict.h"
 
 namespace rollmesh::testing {
 
@@ -50,19 +50,20 @@ class Threads {
                                     double tolerance = 2e-5);
 
 // A seeded model whose sizes divide into no vector. Its second layer has a sliding window.
-spec::Model tiny_model();
-model::Source tiny_weights(const spec::Model& model = tiny_model());
+schema::ModelSpec tiny_model();
+model::StateDict tiny_weights(const schema::ModelSpec& model = tiny_model());
 std::unique_ptr<model::Decoder> tiny_decoder(const KernelsPointer& kernels, bool bfloat16 = false,
                                              bool shard_gradients = false,
-                                             const spec::Model& model = tiny_model());
+                                             const schema::ModelSpec& model = tiny_model());
 inline constexpr int64_t tiny_vocabulary = 83;
 
-spec::Prompt make_prompt(int64_t row, int64_t tokens);
+schema::Prompt make_prompt(int64_t row, int64_t tokens);
 
 // The groups, in the prompts' order.
-std::vector<spec::Group> sample_groups(const model::Decoder& decoder, const spec::Layout& layout,
-                                       const generate::Sampling& sampling,
-                                       const std::vector<spec::Prompt>& prompts);
+std::vector<schema::Group> sample_groups(const model::Decoder& decoder,
+                                         const schema::CallOptions& layout,
+                                         const generate::SamplingParams& sampling,
+                                         const std::vector<schema::Prompt>& prompts);
 
 // All of the decoder's gradients or master weights, in one vector.
 Tensor flatten(const model::Decoder& decoder, Tensor kernels::Parameter::* field);

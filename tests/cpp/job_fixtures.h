@@ -2,11 +2,11 @@
 
 #include <future>
 
-#include "control/threads.h"
+#include "control/thread_workers.h"
 
 namespace rollmesh::testing {
 
-inline cluster::Rendezvous rendezvous_at(const cluster::Server& server, int64_t workers) {
+inline cluster::Rendezvous rendezvous_at(const cluster::StoreServer& server, int64_t workers) {
   return {.host = "127.0.0.1",
           .port = server.port(),
           .workers = workers,
@@ -17,7 +17,7 @@ inline cluster::Rendezvous rendezvous_at(const cluster::Server& server, int64_t 
 }
 
 inline std::future<cluster::Membership> start_joining(const cluster::Rendezvous& rendezvous,
-                                                      const cluster::Candidate& candidate) {
+                                                      const cluster::JoinRequest& candidate) {
   return std::async(std::launch::async,
                     [=] { return cluster::Membership::join(rendezvous, candidate, [] {}); });
 }
@@ -28,7 +28,8 @@ inline std::vector<cluster::Membership> form_job(const cluster::Rendezvous& rend
   for (int64_t rank = 0; rank < rendezvous.workers; ++rank) {
     joining.push_back(start_joining(rendezvous, {.ranks = {rank}}));
   }
-  const cluster::Membership controller = cluster::Membership::lead(rendezvous, [] {});
+  const cluster::Membership controller =
+      cluster::Membership::start_as_controller(rendezvous, [] {});
   std::vector<cluster::Membership> members;
   for (auto& member : joining) members.push_back(member.get());
   members.push_back(controller);

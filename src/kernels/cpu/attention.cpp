@@ -286,7 +286,7 @@ void add_to_slots(std::span<const Task> tasks, int64_t window, int64_t kv_head,
 
 }  // namespace
 
-void Kernels::store(const Tensor& x, const Tensor& slots, const Tensor& cache) const {
+void Kernels::write_kv_cache(const Tensor& x, const Tensor& slots, const Tensor& cache) const {
   const TokenRows inputs(x);
   const auto targets = slots.accessor<int64_t, 1>();
   const int64_t heads = x.size(1);
@@ -305,14 +305,14 @@ void Kernels::store(const Tensor& x, const Tensor& slots, const Tensor& cache) c
   });
 }
 
-Tensor Kernels::attend(const Tensor& queries, const KeyValues& kv,
-                       std::span<const Segment> segments, int64_t window) const {
+Tensor Kernels::attention(const Tensor& queries, const KeyValues& kv,
+                          std::span<const Segment> segments, int64_t window) const {
   const Tensor y = empty(queries.sizes(), at::kFloat);
   const TokenRows outputs(y);
   const Problem problem = describe(variant_, queries, kv, window);
   // Siblings fill one panel at most, and leave every thread a few tasks.
   const int64_t kv_heads = kv.keys.size(0);
-  const int64_t per_task = divide_up(std::ssize(segments) * kv_heads, 2 * thread_count());
+  const int64_t per_task = ceil_div(std::ssize(segments) * kv_heads, 2 * thread_count());
   const std::vector<Task> tasks =
       cut_into_tasks(segments, kv_heads, std::min(variant_.panel / problem.group, per_task));
   parallel_for(std::ssize(tasks), [&](int64_t index) {
@@ -321,9 +321,9 @@ Tensor Kernels::attend(const Tensor& queries, const KeyValues& kv,
   return y;
 }
 
-AttentionGrads Kernels::attend_backward(const Tensor& dy, const Tensor& queries,
-                                        const KeyValues& kv, std::span<const Segment> segments,
-                                        int64_t window) const {
+AttentionGrads Kernels::attention_backward(const Tensor& dy, const Tensor& queries,
+                                           const KeyValues& kv, std::span<const Segment> segments,
+                                           int64_t window) const {
   const int64_t kv_heads = kv.keys.size(0);
   const int64_t size = queries.size(2);
   const auto zeros = [&] { return empty({kv.keys.size(1), kv_heads, size}, at::kFloat).zero_(); };

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/settings.h"
+#include "kernels/options.h"
 
 // Cuts attention into tasks, and finds the keys that each one reads.
 namespace rollmesh::kernels::cpu::attention {

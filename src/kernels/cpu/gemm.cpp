@@ -78,7 +78,7 @@ class Part {
     // A chunk that is copied must stay in the cache. One that is read in place gains from length.
     const bool is_copied = problem_.bfloat16 || !problem_.a.depth_is_contiguous;
     const int64_t length = is_copied ? row_unit : std::clamp(rows.size / 4, row_unit, 4 * row_unit);
-    const int64_t chunks = divide_up(rows.size, round_up(length, row_unit));
+    const int64_t chunks = ceil_div(rows.size, round_up(length, row_unit));
     const bool is_thin = problem_.transposed && problem_.a.depth_is_contiguous &&
                          problem_.b.depth_is_contiguous && 2 * columns.size <= variant_.lanes &&
                          rows.size % variant_.lanes == 0;
@@ -86,10 +86,10 @@ class Part {
     int64_t packed = -1;
     for (int64_t index = 0; (index = progress.taken++) < depth_blocks * chunks;) {
       const int64_t block = index / chunks;
-      const Range depth = share(problem_.depth, depth_blocks, block, depth_unit);
+      const Range depth = split_evenly(problem_.depth, depth_blocks, block, depth_unit);
       if (std::exchange(packed, block) != block)
         product = is_thin ? lay_out(columns, depth) : pack(columns, depth);
-      const Range chunk = share(rows.size, chunks, index % chunks, row_unit);
+      const Range chunk = split_evenly(rows.size, chunks, index % chunks, row_unit);
       std::atomic<int>& added = progress.added.at(index % chunks);
       for (int blocks = added; blocks < block; blocks = added) added.wait(blocks);
       std::invoke(is_thin ? &Part::multiply_thin : &Part::multiply, this, product,
@@ -101,7 +101,7 @@ class Part {
 
  private:
   [[nodiscard]] int64_t words(Range depth) const {
-    return pairs_ ? divide_up(depth.size, 2) : depth.size;
+    return pairs_ ? ceil_div(depth.size, 2) : depth.size;
   }
 
   // A line of the block in bfloat16. Two results, in different `slot`s, are valid at a time.
@@ -241,15 +241,15 @@ class Part {
 void gemm(const Variant& variant, const Gemm& problem) {
   const int64_t rows = problem.a.outer;
   const int64_t columns = problem.b.outer;
-  const int64_t depth_blocks = divide_up(problem.depth, problem.blocking.depth);
-  const int64_t block_depth = share(problem.depth, depth_blocks, 0, depth_unit).size;
+  const int64_t depth_blocks = ceil_div(problem.depth, problem.blocking.depth);
+  const int64_t block_depth = split_evenly(problem.depth, depth_blocks, 0, depth_unit).size;
   const int64_t panels_per_block =
       std::max<int64_t>(1, problem.blocking.packed_floats / block_depth / variant.panel);
-  const int64_t column_blocks = divide_up(columns, panels_per_block * variant.panel);
+  const int64_t column_blocks = ceil_div(columns, panels_per_block * variant.panel);
   // Enough cuts of the rows for every thread to get as many tasks.
   const int64_t even = thread_count() / std::gcd(column_blocks, thread_count());
   const int64_t row_blocks =
-      std::min(even * divide_up(rows, even * ample_rows), divide_up(rows, row_unit));
+      std::min(even * ceil_div(rows, even * ample_rows), ceil_div(rows, row_unit));
   const int64_t parts = column_blocks * row_blocks;
   std::vector<Progress> progress(parts);
   // Cores differ in speed from moment to moment, so whoever is done goes round again to help.
@@ -257,9 +257,9 @@ void gemm(const Variant& variant, const Gemm& problem) {
     thread_local Workspace space;
     const int64_t part = task % parts;
     Part(variant, problem, space)
-        .run(share(rows, row_blocks, part / column_blocks, row_unit),
-             share(columns, column_blocks, part % column_blocks, variant.panel), depth_blocks,
-             progress[part]);
+        .run(split_evenly(rows, row_blocks, part / column_blocks, row_unit),
+             split_evenly(columns, column_blocks, part % column_blocks, variant.panel),
+             depth_blocks, progress[part]);
   });
 }
 

@@ -73,13 +73,13 @@ bool Kernels::is_exact() const { return true; }
 
 Tensor Kernels::empty(at::IntArrayRef shape, at::ScalarType dtype) const {
   const std::span<std::byte> block =
-      arena_->take(c10::multiply_integers(shape) * at::elementSize(dtype));
+      arena_->allocate(c10::multiply_integers(shape) * at::elementSize(dtype));
   return at::from_blob(
-      block.data(), shape, [arena = arena_, block](void*) { arena->give_back(block); },
+      block.data(), shape, [arena = arena_, block](void*) { arena->deallocate(block); },
       at::dtype(dtype));
 }
 
-Tensor Kernels::linear(const Tensor& x, const Affine& affine, const Tensor& skip) const {
+Tensor Kernels::linear(const Tensor& x, const WeightAndBias& affine, const Tensor& skip) const {
   const Tensor& weight = affine.weight.value;
   Tensor y = empty({x.size(0), weight.size(0)}, at::kFloat);
   const Tensor& bias = affine.bias.value;
@@ -96,7 +96,8 @@ Tensor Kernels::linear(const Tensor& x, const Affine& affine, const Tensor& skip
   return y;
 }
 
-Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x, const Affine& affine) const {
+Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x,
+                                const WeightAndBias& affine) const {
   const Tensor& weight = affine.weight.value;
   const bool bfloat16 = weight.scalar_type() == at::kBFloat16;
   const Tensor dx = empty(x.sizes(), at::kFloat);
@@ -119,7 +120,7 @@ Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x, const Affine&
   return dx;
 }
 
-Tensor Kernels::norm(const Tensor& x, const Affine& affine, Norm kind) const {
+Tensor Kernels::norm(const Tensor& x, const WeightAndBias& affine, NormOptions kind) const {
   const Tensor y = empty(x.sizes(), at::kFloat);
   const TokenRows inputs(x);
   const TokenRows outputs(y);
@@ -131,8 +132,8 @@ Tensor Kernels::norm(const Tensor& x, const Affine& affine, Norm kind) const {
   return y;
 }
 
-Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const Affine& affine, Norm kind,
-                              const Tensor& skip) const {
+Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const WeightAndBias& affine,
+                              NormOptions kind, const Tensor& skip) const {
   const Tensor dx = empty(x.sizes(), at::kFloat);
   const TokenRows inputs(x);
   const TokenRows grads(dy);
@@ -140,7 +141,7 @@ Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const Affine& a
   const TokenRows outputs(dx);
   const float* weight = affine.weight.value.data_ptr<float>();
   const Tensor partial =
-      empty({divide_up(inputs.count(), inputs.block()), inputs.size()}, at::kFloat).zero_();
+      empty({ceil_div(inputs.count(), inputs.block()), inputs.size()}, at::kFloat).zero_();
   const TokenRows block_grads(partial);
   for_each_row(inputs, [&](int64_t row) {
     variant_.norm_backward({inputs[row], weight, inputs.size(), kind}, grads[row], skips[row],
@@ -151,7 +152,7 @@ Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const Affine& a
   return dx;
 }
 
-Tensor Kernels::activate(const Tensor& x, Activation kind) const {
+Tensor Kernels::activate(const Tensor& x, ActivationOptions kind) const {
   const Tensor y = empty({x.size(0), x.size(1) / (kind.gated ? 2 : 1)}, at::kFloat);
   const TokenRows inputs(x);
   const TokenRows outputs(y);
@@ -161,7 +162,7 @@ Tensor Kernels::activate(const Tensor& x, Activation kind) const {
   return y;
 }
 
-Tensor Kernels::activate_backward(const Tensor& dy, const Tensor& x, Activation kind) const {
+Tensor Kernels::activate_backward(const Tensor& dy, const Tensor& x, ActivationOptions kind) const {
   const Tensor dx = empty(x.sizes(), at::kFloat);
   const TokenRows grads(dy);
   const TokenRows inputs(x);
@@ -172,14 +173,14 @@ Tensor Kernels::activate_backward(const Tensor& dy, const Tensor& x, Activation 
   return dx;
 }
 
-Tensor Kernels::rotate(const Tensor& x, const Tensor& cos, const Tensor& sin) const {
+Tensor Kernels::apply_rope(const Tensor& x, const Tensor& cos, const Tensor& sin) const {
   const Tensor y = empty(x.sizes(), at::kFloat);
   const TokenRows inputs(x);
   const TokenRows outputs(y);
   const TokenRows cosines(cos);
   const TokenRows sines(sin);
   const int64_t heads = x.size(1);
-  parallel_blocks(x.size(0), divide_up(4 * inputs.block(), heads), [&](Range tokens) {
+  parallel_blocks(x.size(0), ceil_div(4 * inputs.block(), heads), [&](Range tokens) {
     for (int64_t token = tokens.first; token < tokens.end(); ++token) {
       for (int64_t head = 0; head < heads; ++head) {
         variant_.rotate(inputs.at(token, head), cosines.at(token, 0), sines.at(token, 0),
@@ -193,14 +194,15 @@ Tensor Kernels::rotate(const Tensor& x, const Tensor& cos, const Tensor& sin) co
 Tensor Kernels::sum_squares(const Tensor& x) const {
   const Tensor flat = x.view(-1);
   const float* values = flat.data_ptr<float>();
-  std::vector<double> sums(divide_up(flat.numel(), optimizer_block));
+  std::vector<double> sums(ceil_div(flat.numel(), optimizer_block));
   parallel_blocks(flat.numel(), optimizer_block, [&](Range block) {
     sums[block.first / optimizer_block] = variant_.sum_squares(values + block.first, block.size);
   });
   return at::scalar_tensor(std::accumulate(sums.begin(), sums.end(), 0.0), at::kDouble);
 }
 
-void Kernels::optimize(const Parameter& parameter, const Moments& moments, const Step& step) const {
+void Kernels::optimizer_step(const Parameter& parameter, const AdamMoments& moments,
+                             const OptimizerStep& step) const {
   const bool is_rounded = !parameter.value.is_same(parameter.master);
   parallel_blocks(parameter.master.numel(), optimizer_block, [&](Range block) {
     const auto part = [&](const Tensor& tensor) {

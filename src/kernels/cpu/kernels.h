@@ -25,34 +25,36 @@ class Kernels final : public kernels::Kernels {
   [[nodiscard]] bool is_exact() const override;
   [[nodiscard]] Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) const override;
 
-  [[nodiscard]] Tensor linear(const Tensor& x, const Affine& affine,
+  [[nodiscard]] Tensor linear(const Tensor& x, const WeightAndBias& affine,
                               const Tensor& skip) const override;
   [[nodiscard]] Tensor linear_backward(const Tensor& dy, const Tensor& x,
-                                       const Affine& affine) const override;
-  [[nodiscard]] Tensor norm(const Tensor& x, const Affine& affine, Norm kind) const override;
-  [[nodiscard]] Tensor norm_backward(const Tensor& dy, const Tensor& x, const Affine& affine,
-                                     Norm kind, const Tensor& skip) const override;
-  [[nodiscard]] Tensor activate(const Tensor& x, Activation kind) const override;
+                                       const WeightAndBias& affine) const override;
+  [[nodiscard]] Tensor norm(const Tensor& x, const WeightAndBias& affine,
+                            NormOptions kind) const override;
+  [[nodiscard]] Tensor norm_backward(const Tensor& dy, const Tensor& x, const WeightAndBias& affine,
+                                     NormOptions kind, const Tensor& skip) const override;
+  [[nodiscard]] Tensor activate(const Tensor& x, ActivationOptions kind) const override;
   [[nodiscard]] Tensor activate_backward(const Tensor& dy, const Tensor& x,
-                                         Activation kind) const override;
-  [[nodiscard]] Tensor rotate(const Tensor& x, const Tensor& cos, const Tensor& sin) const override;
-  void store(const Tensor& x, const Tensor& slots, const Tensor& cache) const override;
-  [[nodiscard]] Tensor attend(const Tensor& queries, const KeyValues& kv,
-                              std::span<const Segment> segments, int64_t window) const override;
-  [[nodiscard]] AttentionGrads attend_backward(const Tensor& dy, const Tensor& queries,
-                                               const KeyValues& kv,
-                                               std::span<const Segment> segments,
-                                               int64_t window) const override;
+                                         ActivationOptions kind) const override;
+  [[nodiscard]] Tensor apply_rope(const Tensor& x, const Tensor& cos,
+                                  const Tensor& sin) const override;
+  void write_kv_cache(const Tensor& x, const Tensor& slots, const Tensor& cache) const override;
+  [[nodiscard]] Tensor attention(const Tensor& queries, const KeyValues& kv,
+                                 std::span<const Segment> segments, int64_t window) const override;
+  [[nodiscard]] AttentionGrads attention_backward(const Tensor& dy, const Tensor& queries,
+                                                  const KeyValues& kv,
+                                                  std::span<const Segment> segments,
+                                                  int64_t window) const override;
   void truncate(const Tensor& logits, float temperature, Truncation truncation) const override;
-  [[nodiscard]] Tensor draw(const Tensor& logits, float temperature,
-                            const Tensor& uniforms) const override;
+  [[nodiscard]] Tensor sample(const Tensor& logits, float temperature,
+                              const Tensor& uniforms) const override;
   [[nodiscard]] Tensor log_probs(const Tensor& logits, float temperature,
                                  const Tensor& ids) const override;
   [[nodiscard]] Tensor log_probs_backward(const Tensor& dy, const Tensor& logits, float temperature,
                                           const Tensor& ids) const override;
   [[nodiscard]] Tensor sum_squares(const Tensor& x) const override;
-  void optimize(const Parameter& parameter, const Moments& moments,
-                const Step& step) const override;
+  void optimizer_step(const Parameter& parameter, const AdamMoments& moments,
+                      const OptimizerStep& step) const override;
 
  private:
   const Variant& variant_;

@@ -41,7 +41,7 @@ void parallel_for(int64_t tasks, c10::function_ref<void(int64_t)> body) {
 }
 
 void parallel_blocks(int64_t total, int64_t block, c10::function_ref<void(Range)> body) {
-  parallel_for(divide_up(total, block), [&](int64_t task) {
+  parallel_for(ceil_div(total, block), [&](int64_t task) {
     body({task * block, std::min(block, total - (task * block))});
   });
 }

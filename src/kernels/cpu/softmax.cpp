@@ -158,7 +158,7 @@ void Kernels::truncate(const Tensor& logits, float temperature, Truncation trunc
   });
 }
 
-Tensor Kernels::draw(const Tensor& logits, float temperature, const Tensor& uniforms) const {
+Tensor Kernels::sample(const Tensor& logits, float temperature, const Tensor& uniforms) const {
   const Tensor ids = at::empty({logits.size(0)}, at::kLong);
   auto drawn = ids.accessor<int64_t, 1>();
   const auto numbers = uniforms.accessor<double, 1>();

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/settings.h"
+#include "kernels/options.h"
 
 namespace rollmesh::kernels::cpu {
 
@@ -62,7 +62,7 @@ struct NormRow {
   const float* x;
   const float* weight;
   int64_t size;
-  Norm kind;
+  NormOptions kind;
 };
 
 struct OptimizerBlock {
@@ -99,8 +99,9 @@ struct Variant {
   // Adds the row's share to `weight_grad`.
   void (*norm_backward)(const NormRow&, const float* dy, const float* skip, float* dx,
                         float* weight_grad);
-  void (*activate)(const float* x, int64_t size, Activation, float* y);
-  void (*activate_backward)(const float* dy, const float* x, int64_t size, Activation, float* dx);
+  void (*activate)(const float* x, int64_t size, ActivationOptions, float* y);
+  void (*activate_backward)(const float* dy, const float* x, int64_t size, ActivationOptions,
+                            float* dx);
   void (*rotate)(const float* x, const float* cos, const float* sin, int64_t pairs, float* y);
 
   // In place. Column c sees the keys from first[c] to last[c]; the others become exactly 0.
@@ -114,7 +115,7 @@ struct Variant {
                         float* y);
 
   float (*sum_squares)(const float* x, int64_t size);
-  void (*optimize)(const OptimizerBlock&, const Step&);
+  void (*optimize)(const OptimizerBlock&, const OptimizerStep&);
 };
 
 // Those that this processor runs, fastest first.

@@ -34,9 +34,9 @@ std::vector<Tensor> try_attention(const kernels::Kernels& kernels) {
     for (const int64_t window : {0, 7}) {
       const KeyValues kv = {cache[0], cache[1]};
       const AttentionGrads grads =
-          kernels.attend_backward(queries.flip(0), queries, kv, segments, window);
-      results.insert(results.end(), {kernels.attend(queries, kv, segments, window), grads.queries,
-                                     grads.keys, grads.values});
+          kernels.attention_backward(queries.flip(0), queries, kv, segments, window);
+      results.insert(results.end(), {kernels.attention(queries, kv, segments, window),
+                                     grads.queries, grads.keys, grads.values});
     }
   }
   return results;
@@ -45,9 +45,9 @@ std::vector<Tensor> try_attention(const kernels::Kernels& kernels) {
 std::vector<Tensor> try_norm(const kernels::Kernels& kernels) {
   const Tensor x = make_values(kernels, {9, 3, 40}, 2).narrow(1, 0, 2);
   const Tensor weight = make_values(kernels, {40}, 3);
-  const Affine affine = {{weight, weight, weight.clone()}};
+  const WeightAndBias affine = {{weight, weight, weight.clone()}};
   std::vector<Tensor> results = {affine.weight.grad};
-  for (const Norm kind : {Norm{false, 0.01F}, Norm{true, 0.01F}}) {
+  for (const NormOptions kind : {NormOptions{false, 0.01F}, NormOptions{true, 0.01F}}) {
     results.insert(results.end(), {kernels.norm(x, affine, kind),
                                    kernels.norm_backward(x.flip(0), x, affine, kind, x)});
   }
@@ -63,14 +63,14 @@ std::vector<Tensor> try_activation(const kernels::Kernels& kernels) {
 std::vector<Tensor> try_optimizer(const kernels::Kernels& kernels) {
   std::vector<Tensor> state = make_values(kernels, {4, 1000}, 5).unbind();
   state.push_back(state[0].to(at::kBFloat16));
-  kernels.optimize({state[4], state[0], state[1]}, {state[2], state[3].abs_()},
-                   {.gradient_scale = 0.5F,
-                    .decay = 0.9F,
-                    .rate = 0.1F,
-                    .mean_weight = 0.1F,
-                    .square_weight = 0.001F,
-                    .square_scale = 3,
-                    .epsilon = 0.1F});
+  kernels.optimizer_step({state[4], state[0], state[1]}, {state[2], state[3].abs_()},
+                         {.gradient_scale = 0.5F,
+                          .decay = 0.9F,
+                          .rate = 0.1F,
+                          .mean_weight = 0.1F,
+                          .square_weight = 0.001F,
+                          .square_scale = 3,
+                          .epsilon = 0.1F});
   const Tensor rounded = state.back().clone();
   copy_weights(rounded, state[0]);
   state.back() = state.back() - rounded;

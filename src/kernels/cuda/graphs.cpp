@@ -50,8 +50,8 @@ void pad_keys(Varlen& varlen) {
 
 }  // namespace
 
-Graphs::Graphs(const kernels::Kernels& kernels, Capture capture, std::set<int64_t> windows,
-               Forward plain, Indexed indexed)
+Graphs::Graphs(const kernels::Kernels& kernels, GraphCapture capture, std::set<int64_t> windows,
+               ForwardFn plain, Indexed indexed)
     : kernels_(kernels),
       capture_(std::move(capture)),
       windows_(std::move(windows)),

@@ -18,8 +18,8 @@ class Graphs {
   using Indexed = std::function<Tensor(std::span<const Segment>, const std::vector<Tensor>& rows,
                                        const Varlens&)>;
 
-  Graphs(const kernels::Kernels& kernels, Capture capture, std::set<int64_t> windows, Forward plain,
-         Indexed indexed);
+  Graphs(const kernels::Kernels& kernels, GraphCapture capture, std::set<int64_t> windows,
+         ForwardFn plain, Indexed indexed);
 
   // Undefined for a pass that has no graph, or none yet. A graph's first replay is compared with
   // `plain`, and throws if they differ.
@@ -39,9 +39,9 @@ class Graphs {
   };
 
   const kernels::Kernels& kernels_;
-  Capture capture_;
+  GraphCapture capture_;
   std::set<int64_t> windows_;
-  Forward plain_;
+  ForwardFn plain_;
   Indexed indexed_;
   std::map<std::vector<int64_t>, Graph> graphs_;  // by their sizes
 };

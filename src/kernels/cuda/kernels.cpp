@@ -13,7 +13,7 @@
 namespace rollmesh::kernels::cuda {
 namespace {
 
-Tensor fused_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, Norm kind) {
+Tensor fused_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, NormOptions kind) {
   const Tensor input = x.to(at::kFloat).contiguous();
   if (kind.centered) return at::layer_norm(input, {x.size(-1)}, weight, bias, kind.epsilon);
   return at::rms_norm(input, {x.size(-1)}, weight, kind.epsilon);
@@ -48,14 +48,14 @@ Usage find_usage(const kernels::Kernels& kernels) {
   return own != nullptr ? own->usage() : Usage();
 }
 
-Tensor Kernels::norm(const Tensor& x, const Affine& affine, Norm kind) const {
+Tensor Kernels::norm(const Tensor& x, const WeightAndBias& affine, NormOptions kind) const {
   if (!takes(Path::norm, kind.centered || !affine.bias.value.defined()))
     return reference::Kernels::norm(x, affine, kind);
   return fused_norm(x, affine.weight.value, affine.bias.value, kind);
 }
 
-Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const Affine& affine, Norm kind,
-                              const Tensor& skip) const {
+Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const WeightAndBias& affine,
+                              NormOptions kind, const Tensor& skip) const {
   if (!takes(Path::norm, !affine.bias.value.defined()))
     return reference::Kernels::norm_backward(dy, x, affine, kind, skip);
   const auto grads = reference::differentiate(
@@ -65,7 +65,7 @@ Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const Affine& a
   return skip.defined() ? grads[0].add_(skip) : grads[0];
 }
 
-Tensor Kernels::activate(const Tensor& x, Activation kind) const {
+Tensor Kernels::activate(const Tensor& x, ActivationOptions kind) const {
   if (!takes(Path::activation, kind.linear == 1 && kind.cubic == 0 && kind.gated))
     return reference::Kernels::activate(x, kind);
   const std::vector<Tensor> halves = x.chunk(2, -1);
@@ -88,10 +88,10 @@ const std::vector<Varlen>& Kernels::find_varlens(std::span<const Segment> segmen
   return varlens_.at(window);
 }
 
-Tensor Kernels::attend(const Tensor& queries, const KeyValues& kv,
-                       std::span<const Segment> segments, int64_t window) const {
+Tensor Kernels::attention(const Tensor& queries, const KeyValues& kv,
+                          std::span<const Segment> segments, int64_t window) const {
   if (!takes(Path::attention, can_flash(kv)))
-    return reference::Kernels::attend(queries, kv, segments, window);
+    return reference::Kernels::attention(queries, kv, segments, window);
   const Tensor y = empty(queries.sizes(), at::kBFloat16).copy_(queries);
   for (const Varlen& varlen : find_varlens(segments, window)) {
     const Tensor rows = rows_in(y, varlen);
@@ -101,11 +101,11 @@ Tensor Kernels::attend(const Tensor& queries, const KeyValues& kv,
   return y;
 }
 
-AttentionGrads Kernels::attend_backward(const Tensor& dy, const Tensor& queries,
-                                        const KeyValues& kv, std::span<const Segment> segments,
-                                        int64_t window) const {
+AttentionGrads Kernels::attention_backward(const Tensor& dy, const Tensor& queries,
+                                           const KeyValues& kv, std::span<const Segment> segments,
+                                           int64_t window) const {
   if (!takes(Path::attention, can_flash(kv)))
-    return reference::Kernels::attend_backward(dy, queries, kv, segments, window);
+    return reference::Kernels::attention_backward(dy, queries, kv, segments, window);
   const auto zeros = [&] { return empty(kv.keys.transpose(0, 1).sizes(), at::kFloat).zero_(); };
   AttentionGrads total = {empty(queries.sizes(), at::kFloat), zeros(), zeros()};
   for (const Varlen& varlen : find_varlens(segments, window)) {
@@ -123,8 +123,8 @@ AttentionGrads Kernels::attend_backward(const Tensor& dy, const Tensor& queries,
   return total;
 }
 
-Forward Kernels::replay(Forward forward, const KeyValues& kv,
-                        std::span<const int64_t> windows) const {
+ForwardFn Kernels::with_graph_capture(ForwardFn forward, const KeyValues& kv,
+                                      std::span<const int64_t> windows) const {
   // The reference's attention uploads its indices in the middle of a pass.
   if (!capture_ || !can_flash(kv)) return forward;
   const auto indexed = [this, forward](std::span<const Segment> segments,
@@ -151,10 +151,11 @@ Forward Kernels::replay(Forward forward, const KeyValues& kv,
       };
 }
 
-void Kernels::optimize(const Parameter& parameter, const Moments& moments, const Step& step) const {
+void Kernels::optimizer_step(const Parameter& parameter, const AdamMoments& moments,
+                             const OptimizerStep& step) const {
   if (parameter.master.numel() == 0) return;
   if (!takes(Path::optimizer, moments.mean.defined() && step.rate != 0)) {
-    reference::Kernels::optimize(parameter, moments, step);
+    reference::Kernels::optimizer_step(parameter, moments, step);
     return;
   }
   // The step has its corrections of the moments, so the operator is told of so many updates that

@@ -19,7 +19,7 @@ class Kernels final : public reference::Kernels {
   using Warn = std::function<void(const std::string&)>;
 
   // `warn` hears of each path that is given up. Without `capture`, nothing is replayed.
-  Kernels(at::Device device, Warn warn, Capture capture, Flash flash = flash_attention)
+  Kernels(at::Device device, Warn warn, GraphCapture capture, Flash flash = flash_attention)
       : reference::Kernels(device),
         warn_(std::move(warn)),
         capture_(std::move(capture)),
@@ -30,20 +30,21 @@ class Kernels final : public reference::Kernels {
   [[nodiscard]] Usage usage() const;
 
   [[nodiscard]] std::string name() const override { return "cuda"; }
-  [[nodiscard]] Tensor norm(const Tensor& x, const Affine& affine, Norm kind) const override;
-  [[nodiscard]] Tensor norm_backward(const Tensor& dy, const Tensor& x, const Affine& affine,
-                                     Norm kind, const Tensor& skip) const override;
-  [[nodiscard]] Tensor activate(const Tensor& x, Activation kind) const override;
-  [[nodiscard]] Tensor attend(const Tensor& queries, const KeyValues& kv,
-                              std::span<const Segment> segments, int64_t window) const override;
-  [[nodiscard]] AttentionGrads attend_backward(const Tensor& dy, const Tensor& queries,
-                                               const KeyValues& kv,
-                                               std::span<const Segment> segments,
-                                               int64_t window) const override;
-  [[nodiscard]] Forward replay(Forward forward, const KeyValues& kv,
-                               std::span<const int64_t> windows) const override;
-  void optimize(const Parameter& parameter, const Moments& moments,
-                const Step& step) const override;
+  [[nodiscard]] Tensor norm(const Tensor& x, const WeightAndBias& affine,
+                            NormOptions kind) const override;
+  [[nodiscard]] Tensor norm_backward(const Tensor& dy, const Tensor& x, const WeightAndBias& affine,
+                                     NormOptions kind, const Tensor& skip) const override;
+  [[nodiscard]] Tensor activate(const Tensor& x, ActivationOptions kind) const override;
+  [[nodiscard]] Tensor attention(const Tensor& queries, const KeyValues& kv,
+                                 std::span<const Segment> segments, int64_t window) const override;
+  [[nodiscard]] AttentionGrads attention_backward(const Tensor& dy, const Tensor& queries,
+                                                  const KeyValues& kv,
+                                                  std::span<const Segment> segments,
+                                                  int64_t window) const override;
+  [[nodiscard]] ForwardFn with_graph_capture(ForwardFn forward, const KeyValues& kv,
+                                             std::span<const int64_t> windows) const override;
+  void optimizer_step(const Parameter& parameter, const AdamMoments& moments,
+                      const OptimizerStep& step) const override;
 
  private:
   [[nodiscard]] PathUsage& usage_of(Path path) const {
@@ -58,7 +59,7 @@ class Kernels final : public reference::Kernels {
                                                         int64_t window) const;
 
   Warn warn_;
-  Capture capture_;
+  GraphCapture capture_;
   Flash flash_;
   mutable std::array<PathUsage, path_names.size()> usages_;
   // Of the newest pass, so that its layers upload no index again.

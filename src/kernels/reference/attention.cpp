@@ -114,12 +114,12 @@ std::vector<Tensor> gather(const Block& block, const Tensor& slots, const Tensor
 
 }  // namespace
 
-void Kernels::store(const Tensor& x, const Tensor& slots, const Tensor& cache) const {
+void Kernels::write_kv_cache(const Tensor& x, const Tensor& slots, const Tensor& cache) const {
   cache.index_copy_(1, slots, x.transpose(0, 1).to(cache.dtype()));
 }
 
-Tensor Kernels::attend(const Tensor& queries, const KeyValues& kv,
-                       std::span<const Segment> segments, int64_t window) const {
+Tensor Kernels::attention(const Tensor& queries, const KeyValues& kv,
+                          std::span<const Segment> segments, int64_t window) const {
   const Tensor y = empty(queries.sizes(), kv.keys.scalar_type());
   for (const Block& block : cut_into_blocks(segments)) {
     const Tensor slots = upload(key_slots(block));
@@ -128,9 +128,9 @@ Tensor Kernels::attend(const Tensor& queries, const KeyValues& kv,
   return y;
 }
 
-AttentionGrads Kernels::attend_backward(const Tensor& dy, const Tensor& queries,
-                                        const KeyValues& kv, std::span<const Segment> segments,
-                                        int64_t window) const {
+AttentionGrads Kernels::attention_backward(const Tensor& dy, const Tensor& queries,
+                                           const KeyValues& kv, std::span<const Segment> segments,
+                                           int64_t window) const {
   const auto zeros = [&] { return empty(kv.keys.transpose(0, 1).sizes(), at::kFloat).zero_(); };
   AttentionGrads total = {empty(queries.sizes(), at::kFloat), zeros(), zeros()};
   for (const Block& block : cut_into_blocks(segments)) {

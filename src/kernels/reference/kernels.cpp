@@ -17,12 +17,12 @@ Tensor plus(const Tensor& x, const Tensor& optional) {
   return optional.defined() ? x + optional : x;
 }
 
-Tensor scaled_norm(const Tensor& x, const Tensor& weight, Norm kind) {
+Tensor scaled_norm(const Tensor& x, const Tensor& weight, NormOptions kind) {
   const Tensor centered = kind.centered ? x - x.mean(-1, true) : x;
   return centered * at::rsqrt(centered.square().mean(-1, true) + kind.epsilon) * weight;
 }
 
-void add_bias_grad(const Affine& affine, const Tensor& dy) {
+void add_bias_grad(const WeightAndBias& affine, const Tensor& dy) {
   if (!affine.bias.grad.defined()) return;
   affine.bias.grad.add_(dy.flatten(0, -2).sum(0, false, at::kFloat));
 }
@@ -45,12 +45,13 @@ Tensor Kernels::empty(at::IntArrayRef shape, at::ScalarType dtype) const {
   return at::empty(shape, at::device(device_).dtype(dtype));
 }
 
-Tensor Kernels::linear(const Tensor& x, const Affine& affine, const Tensor& skip) const {
+Tensor Kernels::linear(const Tensor& x, const WeightAndBias& affine, const Tensor& skip) const {
   const Tensor& weight = affine.weight.value;
   return plus(plus(at::linear(x.to(weight.dtype()), weight), affine.bias.value), skip);
 }
 
-Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x, const Affine& affine) const {
+Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x,
+                                const WeightAndBias& affine) const {
   const Tensor& weight = affine.weight.value;
   const Tensor rounded = dy.to(weight.dtype());
   if (affine.weight.grad.defined()) affine.weight.grad.add_(rounded.t().mm(x.to(weight.dtype())));
@@ -58,12 +59,12 @@ Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x, const Affine&
   return rounded.mm(weight);
 }
 
-Tensor Kernels::norm(const Tensor& x, const Affine& affine, Norm kind) const {
+Tensor Kernels::norm(const Tensor& x, const WeightAndBias& affine, NormOptions kind) const {
   return plus(scaled_norm(x.to(at::kFloat), affine.weight.value, kind), affine.bias.value);
 }
 
-Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const Affine& affine, Norm kind,
-                              const Tensor& skip) const {
+Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const WeightAndBias& affine,
+                              NormOptions kind, const Tensor& skip) const {
   const auto grads = differentiate(dy, {x, affine.weight.value}, [&](const auto& inputs) {
     return scaled_norm(inputs[0], inputs[1], kind);
   });
@@ -72,18 +73,18 @@ Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const Affine& a
   return plus(grads[0], skip);
 }
 
-Tensor Kernels::activate(const Tensor& x, Activation kind) const {
+Tensor Kernels::activate(const Tensor& x, ActivationOptions kind) const {
   const std::vector<Tensor> halves = x.to(at::kFloat).chunk(kind.gated ? 2 : 1, -1);
   const Tensor& input = halves.front();
   const Tensor y = input * at::sigmoid(input * (kind.linear + kind.cubic * input.square()));
   return kind.gated ? y * halves.back() : y;
 }
 
-Tensor Kernels::activate_backward(const Tensor& dy, const Tensor& x, Activation kind) const {
+Tensor Kernels::activate_backward(const Tensor& dy, const Tensor& x, ActivationOptions kind) const {
   return differentiate(dy, {x}, [&](const auto& inputs) { return activate(inputs[0], kind); })[0];
 }
 
-Tensor Kernels::rotate(const Tensor& x, const Tensor& cos, const Tensor& sin) const {
+Tensor Kernels::apply_rope(const Tensor& x, const Tensor& cos, const Tensor& sin) const {
   const std::vector<Tensor> halves = x.chunk(2, -1);
   const Tensor c = cos.unsqueeze(1);
   const Tensor s = sin.unsqueeze(1);
@@ -95,7 +96,8 @@ Tensor Kernels::sum_squares(const Tensor& x) const {
   return at::linalg_vector_norm(x, 2, -1).to(at::kDouble).square().sum();
 }
 
-void Kernels::optimize(const Parameter& parameter, const Moments& moments, const Step& step) const {
+void Kernels::optimizer_step(const Parameter& parameter, const AdamMoments& moments,
+                             const OptimizerStep& step) const {
   const Tensor& grad = parameter.grad.mul_(step.gradient_scale);
   parameter.master.mul_(step.decay);
   if (moments.mean.defined()) {

@@ -22,7 +22,7 @@ void Kernels::truncate(const Tensor& logits, float temperature, Truncation trunc
   logits.scatter_(-1, ids, sorted);
 }
 
-Tensor Kernels::draw(const Tensor& logits, float temperature, const Tensor& uniforms) const {
+Tensor Kernels::sample(const Tensor& logits, float temperature, const Tensor& uniforms) const {
   const Tensor probs = tempered(logits, temperature).softmax(-1);
   const Tensor cumulative = probs.cumsum(-1, at::kDouble);
   const Tensor target = uniforms.unsqueeze(1) * cumulative.slice(-1, -1);

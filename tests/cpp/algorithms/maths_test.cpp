@@ -13,17 +13,17 @@ using ::testing::FloatNear;
 using ::testing::Pointwise;
 using Rewards = std::vector<std::optional<double>>;
 
-std::vector<double> advantages(const Rewards& rewards, const Estimator& estimator = {}) {
-  spec::Group group;
+std::vector<double> advantages(const Rewards& rewards, const AdvantageConfig& estimator = {}) {
+  schema::Group group;
   for (const std::optional<double>& reward : rewards) group.samples.push_back({.reward = reward});
   assign_advantages(estimator, group);
   std::vector<double> values;
-  for (const spec::Sample& sample : group.samples) values.push_back(sample.advantage);
+  for (const schema::Sample& sample : group.samples) values.push_back(sample.advantage);
   return values;
 }
 
-spec::Sample discounted(const Estimator& estimator, spec::Sample sample) {
-  spec::Group group = {.samples = {std::move(sample)}};
+schema::Sample discounted(const AdvantageConfig& estimator, schema::Sample sample) {
+  schema::Group group = {.samples = {std::move(sample)}};
   assign_advantages(estimator, group);
   return group.samples.front();
 }
@@ -31,7 +31,7 @@ spec::Sample discounted(const Estimator& estimator, spec::Sample sample) {
 TEST(AdvantageTest, M5AMissingRewardIsLeftOut) {
   EXPECT_THAT(advantages({1, 0, std::nullopt}),
               ElementsAre(DoubleNear(0.707106, 1e-6), DoubleNear(-0.707106, 1e-6), 0));
-  EXPECT_EQ(make_loss(describe({}))->part_of({}), train::Part::none);
+  EXPECT_EQ(make_loss(describe({}))->participation({}), train::Participation::none);
 }
 
 TEST(AdvantageTest, M6EqualRewardsGiveExactlyZero) {
@@ -46,20 +46,20 @@ TEST(AdvantageTest, M7UsesTheSampleDeviation) {
 }
 
 TEST(AdvantageTest, M10MaskedTokensAreNoSteps) {
-  const spec::Sample sample = discounted({.baseline = Baseline::none, .gamma = 0.5},
-                                         {.mask = {true, true, false, false, true}, .reward = 2});
+  const schema::Sample sample = discounted({.baseline = Baseline::none, .gamma = 0.5},
+                                           {.mask = {true, true, false, false, true}, .reward = 2});
   EXPECT_THAT(sample.returns, ElementsAre(0.5, 1, 0, 0, 2));
 }
 
 TEST(AdvantageTest, M11Gae) {
-  const spec::Sample sample =
+  const schema::Sample sample =
       discounted({.baseline = Baseline::critic, .lambda = 0.95},
                  {.mask = {true, true, true}, .reward = 1, .values = {0.5, 0.5, 0.5}});
   EXPECT_THAT(sample.advantages, Pointwise(FloatNear(1e-7), {0.45125, 0.475, 0.5}));
 }
 
 TEST(AdvantageTest, OneTokenWhitensToZero) {
-  std::deque<spec::Group> batch = {{.samples = {{.mask = {true}, .reward = 1, .advantage = 3}}}};
+  std::deque<schema::Group> batch = {{.samples = {{.mask = {true}, .reward = 1, .advantage = 3}}}};
   whiten(batch);
   EXPECT_THAT(batch[0].samples[0].advantages, ElementsAre(0));
 }
@@ -67,10 +67,10 @@ TEST(AdvantageTest, OneTokenWhitensToZero) {
 TEST(LossTest, ClipsOnlyWhereTheRatioHasAlreadyGained) {
   const auto loss = make_loss(describe({.clip_low = 0.2, .clip_high = 0.3, .clip_dual = 3}));
   const auto at = [&](double advantage, double ratio) {
-    const std::vector<train::Totals> totals(1);
+    const std::vector<train::SampleSums> totals(1);
     const train::TokenLoss token =
-        loss->at({{.advantage = advantage}, 0, std::log(ratio), 0, totals});
-    return std::vector{token.value, token.slope};
+        loss->evaluate({{.advantage = advantage}, 0, std::log(ratio), 0, totals});
+    return std::vector{token.value, token.grad};
   };
   const auto is = [](double value, double slope) {
     return ElementsAre(DoubleNear(value, 1e-9), DoubleNear(slope, 1e-9));
@@ -83,21 +83,21 @@ TEST(LossTest, ClipsOnlyWhereTheRatioHasAlreadyGained) {
 }
 
 TEST(LossTest, M12Divergences) {
-  EXPECT_EQ(estimate(Divergence::k1, -1, -1.5).value, 0.5);
-  EXPECT_EQ(estimate(Divergence::k2, -1, -1.5).value, 0.125);
-  EXPECT_NEAR(estimate(Divergence::k3, -1, -1.5).value, 0.106531, 1e-6);
-  EXPECT_NEAR(estimate(Divergence::k3_weighted, -1, -1.5, 2).value, 0.213061, 1e-6);
-  EXPECT_NEAR(estimate(Divergence::k3_clamped, -1, -1.5).slope, 0.393469, 1e-6);
-  EXPECT_EQ(estimate(Divergence::k3_clamped, -4, -1).value, 10);
-  EXPECT_EQ(estimate(Divergence::k3_clamped, -4, -1).slope, 0);
+  EXPECT_EQ(estimate_kl(KlEstimator::k1, -1, -1.5).value, 0.5);
+  EXPECT_EQ(estimate_kl(KlEstimator::k2, -1, -1.5).value, 0.125);
+  EXPECT_NEAR(estimate_kl(KlEstimator::k3, -1, -1.5).value, 0.106531, 1e-6);
+  EXPECT_NEAR(estimate_kl(KlEstimator::k3_weighted, -1, -1.5, 2).value, 0.213061, 1e-6);
+  EXPECT_NEAR(estimate_kl(KlEstimator::k3_clamped, -1, -1.5).grad, 0.393469, 1e-6);
+  EXPECT_EQ(estimate_kl(KlEstimator::k3_clamped, -4, -1).value, 10);
+  EXPECT_EQ(estimate_kl(KlEstimator::k3_clamped, -4, -1).grad, 0);
 }
 
 TEST(LossTest, M13Dpo) {
   const auto at = [](float margin) {
-    const spec::Group pair = {.samples = {{.mask = {true, true}, .reference_sum = -4},
-                                          {.mask = {true}, .reference_sum = -7}}};
-    const train::Sums sums =
-        train::measure(*make_loss(describe({LossKind::sigmoid})), pair, {{margin - 3, -1}, {-7}});
+    const schema::Group pair = {.samples = {{.mask = {true, true}, .reference_sum = -4},
+                                            {.mask = {true}, .reference_sum = -7}}};
+    const train::LossStats sums = train::measure_loss(*make_loss(describe({LossKind::sigmoid})),
+                                                      pair, {{margin - 3, -1}, {-7}});
     return sums.loss / sums.denominator;
   };
   EXPECT_NEAR(at(2), 0.598139, 1e-6);
@@ -108,14 +108,14 @@ TEST(LossTest, M13Dpo) {
 TEST(LossTest, M1TheCriticsLossIsAggregatedAlike) {
   using train::Aggregation;
   const float six = std::sqrt(6.0F);  // half of its square is 3
-  const spec::Group group = {
+  const schema::Group group = {
       .samples = {{.mask = {true}, .values = {0}, .returns = {std::sqrt(2.0F)}},
                   {.mask = {true, true, true}, .values = {0, 0, 0}, .returns = {six, six, six}}}};
   for (const auto& [aggregation, expected] : {std::pair{Aggregation::token_mean, 2.5},
                                               {Aggregation::seq_mean_token_mean, 2},
                                               {Aggregation::seq_mean_token_sum, 5}}) {
-    const train::Sums sums = train::measure(*make_loss(describe({LossKind::value, aggregation})),
-                                            group, {{0}, {0, 0, 0}});
+    const train::LossStats sums = train::measure_loss(
+        *make_loss(describe({LossKind::value, aggregation})), group, {{0}, {0, 0, 0}});
     EXPECT_NEAR(sums.loss / sums.denominator, expected, 1e-6);
   }
 }

@@ -4,27 +4,27 @@
 
 #include <thread>
 
-#include "algorithms/serve.h"
+#include "algorithms/run_worker.h"
 #include "calls/devices.h"
-#include "control/threads.h"
+#include "control/thread_workers.h"
 #include "fixtures.h"
 
 namespace rollmesh::algorithms {
 namespace {
 
 struct Placements {
-  spec::Placement train;
-  spec::Placement generate;
+  schema::Placement train;
+  schema::Placement generate;
 };
 
-spec::Placement place(std::vector<int64_t> mesh, int64_t pp, int64_t tp, bool offload = false) {
+schema::Placement place(std::vector<int64_t> mesh, int64_t pp, int64_t tp, bool offload = false) {
   return {std::move(mesh),
           {.pp = pp, .tp = tp, .micro_batch_tokens = 12, .offload = offload, .cache_tokens = 512}};
 }
 
 class OnlineTest : public ::testing::TestWithParam<Placements> {
  protected:
-  static control::Pool& with_devices(control::Pool& pool) {
+  static control::WorkerPool& with_devices(control::WorkerPool& pool) {
     calls::open_devices(control::WorkerGroup(pool), "cpu", "auto");
     return pool;
   }
@@ -36,27 +36,29 @@ class OnlineTest : public ::testing::TestWithParam<Placements> {
 
   void run(const Rewards& rewards, const std::function<void()>& poll = {}) {
     int64_t step = 0;
-    const auto next_batch = [&]() -> std::optional<spec::Batch> {
+    const auto next_batch = [&]() -> std::optional<schema::Batch> {
       if (++step > 3) return std::nullopt;
-      return spec::Batch{
+      return schema::Batch{
           step, {{.prompt = testing::make_prompt(0, 5)}, {.prompt = testing::make_prompt(1, 9)}}};
     };
-    const Front front = {next_batch, {poll}, [](const spec::Group&) {}, [&] { return rewards; }};
+    const RunCallbacks front = {
+        next_batch, {poll}, [](const schema::Group&) {}, [&] { return rewards; }};
     run_online(
         {&policy_, &sampler_},
         {.steps = {1, 3}, .rows = 2, .updates = 2, .sampling = {.samples = 2, .max_new_tokens = 4}},
-        front, [&](spec::Record record) { records_.push_back(std::move(record)); });
+        front, [&](schema::StepRecord record) { records_.push_back(std::move(record)); });
   }
 
-  std::vector<spec::Record> records_;
-  control::Threads job_{
-      4, [](control::Worker& worker) {
-        serve(worker, {.open_device = [](const std::string&) { return calls::Hardware(); }});
-      }};
-  calls::HostedModel policy_{with_devices(job_.pool()), "policy",
-                             testing::tiny_model(),     GetParam().train,
-                             /*bfloat16=*/true,         /*trainable=*/true};
-  calls::Mirror sampler_{policy_, "generate", GetParam().generate};
+  std::vector<schema::StepRecord> records_;
+  control::ThreadWorkers job_{4, [](control::Worker& worker) {
+                                run_worker(worker, {.open_device = [](const std::string&) {
+                                             return calls::LocalDevice();
+                                           }});
+                              }};
+  calls::DistributedModel policy_{with_devices(job_.pool()), "policy",
+                                  testing::tiny_model(),     GetParam().train,
+                                  /*bfloat16=*/true,         /*trainable=*/true};
+  calls::WeightReplica sampler_{policy_, "generate", GetParam().generate};
 };
 INSTANTIATE_TEST_SUITE_P(
     , OnlineTest,
@@ -68,7 +70,7 @@ INSTANTIATE_TEST_SUITE_P(
 TEST_P(OnlineTest, W1EachStepSamplesFromTheWeightsThatItTrains) {
   run({0, 1});
   ASSERT_EQ(records_.size(), 3);
-  for (const spec::Record& record : records_) {
+  for (const schema::StepRecord& record : records_) {
     EXPECT_EQ(record.metrics.at("logprob_gap"), 0);
     EXPECT_GT(record.metrics.at("trained_tokens"), 0);
   }
@@ -76,7 +78,7 @@ TEST_P(OnlineTest, W1EachStepSamplesFromTheWeightsThatItTrains) {
 
 TEST_P(OnlineTest, FlatGroupsAreNotComputedButTheOptimizerSteps) {
   run({0.7, 0.7});
-  for (const spec::Record& record : records_) {
+  for (const schema::StepRecord& record : records_) {
     EXPECT_EQ(record.metrics.at("trained_tokens"), 0);
     EXPECT_EQ(record.metrics.at("loss"), 0);
   }

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <set>
 
-#include "cluster/liveness.h"
+#include "cluster/heartbeat_monitor.h"
 #include "cluster/signature.h"
 #include "job_fixtures.h"
 
@@ -28,14 +28,15 @@ auto fails_with(const std::string& text) {
 class MembershipTest : public ::testing::Test {
  protected:
   std::future<Membership> start_leading() {
-    return std::async(std::launch::async, [this] { return Membership::lead(job_, [] {}); });
+    return std::async(std::launch::async,
+                      [this] { return Membership::start_as_controller(job_, [] {}); });
   }
 
-  static auto joining(const Rendezvous& rendezvous, const Candidate& candidate) {
+  static auto joining(const Rendezvous& rendezvous, const JoinRequest& candidate) {
     return [=] { Membership::join(rendezvous, candidate, [] {}); };
   }
 
-  Server server_{"127.0.0.1", 0};
+  StoreServer server_{"127.0.0.1", 0};
   Rendezvous job_ = testing::rendezvous_at(server_, 3);
 };
 
@@ -61,8 +62,8 @@ TEST_F(MembershipTest, WorkersMayComeBeforeTheStoreAndTakeAnyFreeRank) {
     workers.push_back(start_joining(job_, {.ranks = {0, 1, 2}, .generation = 1}));
   }
   std::this_thread::sleep_for(Seconds(0.1));
-  const Server late("127.0.0.1", job_.port);
-  Membership::lead(job_, [] {});
+  const StoreServer late("127.0.0.1", job_.port);
+  Membership::start_as_controller(job_, [] {});
   std::set<int64_t> ranks;
   for (auto& worker : workers) ranks.insert(worker.get().rank());
   EXPECT_THAT(ranks, ElementsAre(0, 1, 2));
@@ -70,7 +71,7 @@ TEST_F(MembershipTest, WorkersMayComeBeforeTheStoreAndTakeAnyFreeRank) {
 
 TEST_F(MembershipTest, KeysCountersAndRunOnce) {
   const std::vector<Membership> members = form_job(job_);
-  const Patience patience = {Seconds(20)};
+  const WaitOptions patience = {Seconds(20)};
   std::atomic<int> runs = 0;
   std::vector<std::future<Json>> results;
   for (const Membership& member : members) {
@@ -106,9 +107,9 @@ TEST_F(MembershipTest, C1AStaleMemberIsRefusedAndOldKeysAreNotSeen) {
   auto controller = start_leading();
   auto timely = start_joining(job_, {.ranks = {1}, .generation = 2});
   EXPECT_THAT([&] { std::ignore = old[2].store().get("never", {Seconds(20)}); },
-              fails_with<Superseded>("restarted as generation 2"));
+              fails_with<SupersededError>("restarted as generation 2"));
   EXPECT_THAT(joining(job_, {.ranks = {2}, .generation = 1}),
-              fails_with<Superseded>("generation 1"));
+              fails_with<SupersededError>("generation 1"));
 
   const Membership late = Membership::join(job_, {.ranks = {2}}, [] {});
   for (const Membership& member : {early.get(), timely.get(), late, controller.get()}) {
@@ -122,7 +123,7 @@ TEST_F(MembershipTest, C2ThirtyTwoJobsFormAtOnce) {
   std::vector<std::future<std::size_t>> jobs;
   for (int count = 0; count < 32; ++count) {
     jobs.push_back(std::async(std::launch::async, [] {
-      const Server server("127.0.0.1", 0);
+      const StoreServer server("127.0.0.1", 0);
       return testing::open_mailboxes(form_job(testing::rendezvous_at(server, 1))).size();
     }));
   }
@@ -130,7 +131,7 @@ TEST_F(MembershipTest, C2ThirtyTwoJobsFormAtOnce) {
 }
 
 TEST_F(MembershipTest, C2ATakenPortIsNamed) {
-  EXPECT_THAT([&] { Server("127.0.0.1", server_.port()); },
+  EXPECT_THAT([&] { StoreServer("127.0.0.1", server_.port()); },
               fails_with<InputError>(concat("port ", server_.port())));
 }
 
@@ -182,8 +183,8 @@ TEST_F(MembershipTest, C8IntrudersAreRefusedAndTheJobGoesOn) {
 TEST_F(MembershipTest, LivenessReportsTheSilentOnce) {
   job_.timeout = Seconds(10);
   const std::vector<Membership> members = form_job(job_);
-  EXPECT_THAT(Liveness(members[1]).beat().alive, ElementsAre(controller_rank));
-  Liveness liveness(members.back());
+  EXPECT_THAT(HeartbeatMonitor(members[1]).beat().alive, ElementsAre(controller_rank));
+  HeartbeatMonitor liveness(members.back());
   for (int second = 1; second < 20; ++second) {
     liveness.hear(0);
     liveness.hear(2);

@@ -12,7 +12,7 @@
 #include <ATen/ops/zeros.h>
 #include <gmock/gmock.h>
 
-#include "comm/ucx.h"
+#include "comm/ucx_transport.h"
 #include "job_fixtures.h"
 
 namespace rollmesh::comm {
@@ -66,7 +66,7 @@ class MailboxTest : public ::testing::Test {
     mailboxes_ = testing::open_mailboxes(members_);
   }
 
-  cluster::Server server_{"127.0.0.1", 0};
+  cluster::StoreServer server_{"127.0.0.1", 0};
   std::vector<cluster::Membership> members_;
   std::vector<std::shared_ptr<Mailbox>> mailboxes_;
 };
@@ -82,9 +82,9 @@ TEST_F(MailboxTest, ATensorArrivesInItsPlaceOnlyIfItFits) {
   const auto make = [](int64_t columns) { return at::zeros({2000, columns}); };
   const std::vector<Tensor> places = {make(500), make(500), make(700).narrow(1, 100, 500),
                                       make(500).t(), make(499)};
-  mailboxes_[1]->set_places({{0, places}});
+  mailboxes_[1]->set_receive_targets({{0, places}});
   const Tensor sent = (at::rand({2000, 600}) + 1).narrow(1, 3, 500);
-  mailboxes_[0]->send(1, {.tensors = std::vector(5, sent), .place = 1});
+  mailboxes_[0]->send(1, {.tensors = std::vector(5, sent), .first_target = 1});
   for (const Tensor& tensor : receiver.take().tensors) EXPECT_TRUE(tensor.equal(sent));
   std::vector<int64_t> written;
   for (const Tensor& place : places) written.push_back(place.count_nonzero().item<int64_t>());
@@ -166,14 +166,14 @@ TEST_F(MailboxTest, C8AStrangerCannotSendACommand) {
   const auto bytes = [](const std::string& text) {
     return at::tensor(std::vector<std::uint8_t>(text.begin(), text.end()), at::kByte);
   };
-  const std::vector<Ucx::Packet> openings = {
+  const std::vector<UcxTransport::Packet> openings = {
       {bytes("-1 " + std::string(40, '0'))}, {at::zeros({1000000})}, {bytes(""), bytes("")}};
-  Ucx stranger(members_[0].address(0));
-  for (const Ucx::Packet& opening : openings) {
-    const Ucx::ConnectionId connection = stranger.connect(members_[0].address(0, port));
+  UcxTransport stranger(members_[0].address(0));
+  for (const UcxTransport::Packet& opening : openings) {
+    const UcxTransport::ConnectionId connection = stranger.connect(members_[0].address(0, port));
     stranger.send(connection, opening);
     stranger.send(connection, {bytes("\x91\x01")});
-    std::optional<Ucx::Event> event;
+    std::optional<UcxTransport::Event> event;
     ASSERT_TRUE(
         cluster::poll_until([&] { return (event = stranger.progress()).has_value(); }, {patience}));
     EXPECT_TRUE(event && event->packet.empty());

@@ -20,9 +20,12 @@ std::vector<at::Tensor> make_parts() {
   std::array<bool, kept_ids> few = {true};
   std::array<bool, kept_ids> many = {};
   many.fill(true);
-  const spec::Sample sample = {
-      {4, 5}, {true, true}, {-1, -2}, {0, 0}, {spec::KeptSet(few), spec::KeptSet(many)}};
-  const spec::Group group = {.prompt = {1, {2, 3}}, .samples = {sample}};
+  const schema::Sample sample = {{4, 5},
+                                 {true, true},
+                                 {-1, -2},
+                                 {0, 0},
+                                 {schema::SamplingMask(few), schema::SamplingMask(many)}};
+  const schema::Group group = {.prompt = {1, {2, 3}}, .samples = {sample}};
   std::vector<at::Tensor> parts = comm::encode(
       {group, {at::arange(6.0).view({2, 3}), at::arange(0), at::arange(8).to(at::kBFloat16)}}, {});
   for (at::Tensor& part : parts) part = part.view(-1).view(at::kByte);
@@ -40,8 +43,8 @@ TEST(FuzzTest, ADamagedMessageIsRefusedOrStaysWithinItsBytes) {
     for (std::size_t index = 0; index < message.tensors.size(); ++index)
       EXPECT_EQ(message.tensors[index].nbytes(), parts.at(index + 1).nbytes());
     std::array<bool, kept_ids> kept = {};
-    for (const spec::Sample& sample : message.body.get<spec::Group>().samples) {
-      for (const spec::KeptSet& set : sample.kept) set.mark(kept);
+    for (const schema::Sample& sample : message.body.get<schema::Group>().samples) {
+      for (const schema::SamplingMask& set : sample.sampling_masks) set.mark(kept);
     }
   });
 }
@@ -50,13 +53,13 @@ TEST(FuzzTest, AMessageNestedTooDeeplyIsRefused) {
   const auto nested = [](std::size_t depth) {
     return comm::decode({comm::to_bytes(std::string(depth, '\x91') + '\x01')});
   };
-  EXPECT_TRUE(nested(most_nesting).body.is_array());
-  EXPECT_THROW(nested(most_nesting + 1), std::exception);
+  EXPECT_TRUE(nested(max_json_depth).body.is_array());
+  EXPECT_THROW(nested(max_json_depth + 1), std::exception);
   EXPECT_THROW(nested(10'000'000), std::exception);
 }
 
 TEST(FuzzTest, ADamagedErrandIsRefusedOrNoLargerThanItsNumbers) {
-  const generate::Errand errand = {
+  const generate::SchedulerOutput errand = {
       {{1, {{0, 16}}}}, {{7, 8}, {{{0, 2}, {{0, 16}, {32, 2}}}}}, {{{0, 2}, 1}}, {{2, {{16, 3}}}}};
   const std::vector<int64_t> whole = kernels::download<int64_t>(generate::encode(errand));
   fuzz(2000, [&](Mutator& mutator) {

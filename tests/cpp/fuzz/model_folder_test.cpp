@@ -50,7 +50,7 @@ TEST_F(FolderFuzzTest, ASingleFileComesBeforeTheShardsThatTheIndexLists) {
     const auto size = std::bit_cast<std::array<char, sizeof(std::size_t)>>(text.size());
     write(file, std::string(size.begin(), size.end()) + text + "xxxx");
   };
-  using Shapes = std::map<std::string, spec::Shape>;
+  using Shapes = std::map<std::string, schema::Shape>;
   const api::ModelFolder folder(folder_);
   write_tensor("model-1.safetensors", "listed");
   write_tensor("model-2.safetensors", "stale");
@@ -83,7 +83,7 @@ TEST_F(FolderFuzzTest, DamagedWeightsAreAnInputErrorOrWithinTheirFile) {
     const std::string file = mutator.below(2) == 0 ? mutator.bytes(make_file(header.dump()))
                                                    : make_file(mutator.values(header).dump());
     write("model.safetensors", file);
-    const model::Source weights = folder.weights();
+    const model::StateDict weights = folder.weights();
     for (const auto& [name, shape] : weights.shapes)
       EXPECT_LE(weights.read(name).nbytes(), file.size());
   });

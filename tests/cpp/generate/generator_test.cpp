@@ -9,12 +9,12 @@ namespace {
 using testing::make_prompt;
 using testing::sample_groups;
 
-constexpr spec::Layout roomy = {.micro_batch_tokens = 512, .cache_tokens = 2048};
+constexpr schema::CallOptions roomy = {.micro_batch_tokens = 512, .cache_tokens = 2048};
 
 class GeneratorTest : public testing::EachVariant {};
 ROLLMESH_ON_EACH_VARIANT(GeneratorTest);
 
-Sampling truncated_sampling() {
+SamplingParams truncated_sampling() {
   return {.seed = 5,
           .samples = 3,
           .max_new_tokens = 40,
@@ -22,9 +22,9 @@ Sampling truncated_sampling() {
           .end_ids = {2, 7}};
 }
 
-auto bits_of(const spec::Group& group) {
-  std::vector<std::pair<std::vector<spec::Token>, std::vector<float>>> bits;
-  for (const spec::Sample& sample : group.samples)
+auto bits_of(const schema::Group& group) {
+  std::vector<std::pair<std::vector<schema::TokenId>, std::vector<float>>> bits;
+  for (const schema::Sample& sample : group.samples)
     bits.emplace_back(sample.tokens, sample.log_probs);
   return bits;
 }
@@ -38,10 +38,10 @@ TEST_P(GeneratorTest, ASampleHasTheSameBitsAloneAndInAnyBatchOnAnyThreads) {
 
     const testing::Threads threads(3);
     // So small that prompts are fed in pieces, and samples are evicted and fed again.
-    const spec::Layout cramped = {.micro_batch_tokens = 5, .cache_tokens = 96};
+    const schema::CallOptions cramped = {.micro_batch_tokens = 5, .cache_tokens = 96};
     const std::vector squeezed =
         sample_groups(*decoder, cramped, truncated_sampling(), {prompts.rbegin(), prompts.rend()});
-    Sampling single = truncated_sampling();
+    SamplingParams single = truncated_sampling();
     single.samples = 1;
     for (std::size_t index = 0; index < prompts.size(); ++index) {
       EXPECT_EQ(bits_of(squeezed[prompts.size() - 1 - index]), bits_of(together[index]));
@@ -53,7 +53,7 @@ TEST_P(GeneratorTest, ASampleHasTheSameBitsAloneAndInAnyBatchOnAnyThreads) {
 
 class SamplingTest : public ::testing::Test {
  protected:
-  [[nodiscard]] spec::Group sample(const Sampling& sampling, int64_t row = 0) const {
+  [[nodiscard]] schema::Group sample(const SamplingParams& sampling, int64_t row = 0) const {
     return sample_groups(*decoder_, roomy, sampling, {{.row = row, .tokens = {4, 5, 6}}})[0];
   }
 
@@ -61,7 +61,7 @@ class SamplingTest : public ::testing::Test {
 };
 
 TEST_F(SamplingTest, NoiseDependsOnSeedRowAndSample) {
-  Sampling sampling = {.samples = 2, .max_new_tokens = 20};
+  SamplingParams sampling = {.samples = 2, .max_new_tokens = 20};
   const auto first = bits_of(sample(sampling));
   EXPECT_NE(first[0], first[1]);
   EXPECT_NE(bits_of(sample(sampling, 1)), first);
@@ -70,12 +70,12 @@ TEST_F(SamplingTest, NoiseDependsOnSeedRowAndSample) {
 }
 
 TEST_F(SamplingTest, AnEndIdIsTheSamplesLastToken) {
-  Sampling sampling = truncated_sampling();
+  SamplingParams sampling = truncated_sampling();
   sampling.samples = 40;
   int stopped = 0;
-  for (const spec::Sample& drawn : sample(sampling).samples) {
+  for (const schema::Sample& drawn : sample(sampling).samples) {
     const auto end = std::ranges::find_first_of(drawn.tokens, sampling.end_ids);
-    const bool has_stopped = drawn.finish == spec::Finish::stop;
+    const bool has_stopped = drawn.finish == schema::FinishReason::stop;
     EXPECT_EQ(end - drawn.tokens.begin(),
               has_stopped ? std::ssize(drawn.tokens) - 1 : sampling.max_new_tokens);
     stopped += has_stopped ? 1 : 0;
@@ -84,23 +84,23 @@ TEST_F(SamplingTest, AnEndIdIsTheSamplesLastToken) {
 }
 
 TEST_F(SamplingTest, BannedIdsAreNeverDrawn) {
-  Sampling sampling = {.max_new_tokens = 100};
+  SamplingParams sampling = {.max_new_tokens = 100};
   for (int64_t id = 2; id < testing::tiny_vocabulary; ++id)
     sampling.distribution.banned.push_back(id);
   EXPECT_THAT(sample(sampling).samples[0].tokens, ::testing::Each(::testing::Lt(2)));
 }
 
 TEST_F(SamplingTest, TemperatureZeroIsGreedy) {
-  const spec::Group group = sample({.max_new_tokens = 10, .distribution = {.temperature = 0}});
+  const schema::Group group = sample({.max_new_tokens = 10, .distribution = {.temperature = 0}});
   std::vector<int64_t> ids = {4, 5, 6};
-  for (const spec::Token token : group.samples[0].tokens) {
+  for (const schema::TokenId token : group.samples[0].tokens) {
     EXPECT_EQ(token, model::sequence_logits(*decoder_, ids)[-1].argmax().item<int64_t>());
     ids.push_back(token);
   }
 }
 
 TEST_F(SamplingTest, LogitsThatAreNotFiniteAreAnError) {
-  decoder_->weights().at(spec::Role::final_norm).weight.value.fill_(NAN);
+  decoder_->weights().at(schema::Role::final_norm).weight.value.fill_(NAN);
   EXPECT_THROW(std::ignore = sample({}), InputError);
   EXPECT_THROW(std::ignore = sample(truncated_sampling()), InputError);
 }

@@ -12,9 +12,9 @@ namespace rollmesh::generate {
 namespace {
 
 // Its prompt begins with `shared` tokens that all have.
-Request make_request(int64_t id, int64_t prompt, int64_t samples, int64_t new_tokens,
-                     int64_t shared = 0) {
-  std::vector<spec::Token> tokens(prompt, static_cast<spec::Token>(id + 1));
+SchedulerRequest make_request(int64_t id, int64_t prompt, int64_t samples, int64_t new_tokens,
+                              int64_t shared = 0) {
+  std::vector<schema::TokenId> tokens(prompt, static_cast<schema::TokenId>(id + 1));
   std::fill_n(tokens.begin(), std::min(shared, prompt), 0);
   return {id, tokens, std::vector<int64_t>(samples), new_tokens};
 }
@@ -22,13 +22,14 @@ Request make_request(int64_t id, int64_t prompt, int64_t samples, int64_t new_to
 // Runs requests to their end, and checks that each pass reads the keys that its sequences wrote.
 class Simulation {
  public:
-  Simulation(const spec::Layout& layout, std::vector<Request> requests, int end_one_in)
+  Simulation(const schema::CallOptions& layout, std::vector<SchedulerRequest> requests,
+             int end_one_in)
       : layout_(layout),
         scheduler_(layout),
         requests_(std::move(requests)),
         slots_(layout.cache_tokens),
         end_one_in_(end_one_in) {
-    for (const Request& request : requests_) scheduler_.add(request);
+    for (const SchedulerRequest& request : requests_) scheduler_.add(request);
     while (finished_ < std::ssize(requests_) && !::testing::Test::HasFailure()) run_pass();
     EXPECT_EQ(scheduler_.pages_in_use(), 0);
   }
@@ -40,9 +41,9 @@ class Simulation {
   using Key = std::tuple<int64_t, int64_t, int64_t>;  // request or a prompt's id, sample, position
 
   void run_pass() {
-    const std::vector<Work> pass = scheduler_.next();
+    const std::vector<ScheduledTokens> pass = scheduler_.schedule();
     const int64_t before = fed_;
-    for (const Work& work : pass) feed(work);
+    for (const ScheduledTokens& work : pass) feed(work);
     EXPECT_LE(fed_ - before, layout_.micro_batch_tokens);
     flights_.push_back(pass);
     if (std::ssize(flights_) == layout_.pp) land();
@@ -50,21 +51,21 @@ class Simulation {
   }
 
   void land() {
-    ASSERT_FALSE(std::ranges::all_of(flights_, &std::vector<Work>::empty));
-    for (const Work& work : flights_.front()) {
-      for (int64_t sample = work.draws.first; sample < work.draws.end(); ++sample) {
+    ASSERT_FALSE(std::ranges::all_of(flights_, &std::vector<ScheduledTokens>::empty));
+    for (const ScheduledTokens& work : flights_.front()) {
+      for (int64_t sample = work.sampled.first; sample < work.sampled.end(); ++sample) {
         int64_t& length = lengths_[{work.request, sample}];
         EXPECT_EQ(length, work.sample == the_prompt ? 0 : work.tokens.end());
         const bool ends = ++length == requests_[work.request].max_new_tokens ||
                           (end_one_in_ > 0 && random_() % end_one_in_ == 0);
-        if (scheduler_.report(work.request, sample, ends)) ++finished_;
+        if (scheduler_.update_from_output(work.request, sample, ends)) ++finished_;
       }
     }
     flights_.pop_front();
   }
 
-  void feed(const Work& work) {
-    const std::vector<spec::Token>& prompt = requests_[work.request].prompt;
+  void feed(const ScheduledTokens& work) {
+    const std::vector<schema::TokenId>& prompt = requests_[work.request].prompt;
     const int64_t prefix = work.sample == the_prompt ? 0 : std::ssize(prompt);
     int64_t position = 0;
     for (const Range& run : work.keys) {
@@ -80,14 +81,14 @@ class Simulation {
     fed_ += work.tokens.size;
   }
 
-  spec::Layout layout_;
+  schema::CallOptions layout_;
   Scheduler scheduler_;
-  std::vector<Request> requests_;
+  std::vector<SchedulerRequest> requests_;
   std::vector<Key> slots_;
   int end_one_in_;
   std::map<std::pair<int64_t, int64_t>, int64_t> lengths_;
   std::mt19937 random_{1};
-  std::deque<std::vector<Work>> flights_;
+  std::deque<std::vector<ScheduledTokens>> flights_;
   int64_t fed_ = 0;
   int64_t passes_ = 0;
   int64_t finished_ = 0;
@@ -111,9 +112,9 @@ TEST(SchedulerTest, FeedsTheWholePagesOfASharedBeginningOnce) {
 }
 
 TEST(SchedulerTest, SharesNoPageBetweenAdaptersOrCacheScopes) {
-  Request adapted = make_request(1, 70, 1, 1, 70);
+  SchedulerRequest adapted = make_request(1, 70, 1, 1, 70);
   adapted.adapter = 1;
-  Request scoped = make_request(2, 70, 1, 1, 70);
+  SchedulerRequest scoped = make_request(2, 70, 1, 1, 70);
   scoped.cache_scope = 1;
   const Simulation run({.micro_batch_tokens = 1000, .cache_tokens = 4096},
                        {make_request(0, 70, 1, 1, 70), adapted, scoped}, 0);
@@ -131,17 +132,18 @@ TEST(SchedulerTest, FinishesAnyRequestsInAnyCacheThatHoldsOneSample) {
   std::mt19937 random(0);
   const auto up_to = [&](int64_t most) { return 1 + static_cast<int64_t>(random() % most); };
   for (int trial = 0; trial < 300; ++trial) {
-    std::vector<Request> requests;
+    std::vector<SchedulerRequest> requests;
     int64_t pages = 0;
     for (int64_t id = 0, count = up_to(6); id < count; ++id) {
-      const Request& request =
+      const SchedulerRequest& request =
           requests.emplace_back(make_request(id, up_to(70), up_to(5), up_to(70), up_to(70)));
       pages = std::max(
           pages, pages_for(std::ssize(request.prompt)) + pages_for(request.max_new_tokens - 1));
     }
-    const spec::Layout layout = {.pp = up_to(4),
-                                 .micro_batch_tokens = up_to(80),
-                                 .cache_tokens = (pages + up_to(12) - 1) * spec::page_tokens};
+    const schema::CallOptions layout = {
+        .pp = up_to(4),
+        .micro_batch_tokens = up_to(80),
+        .cache_tokens = (pages + up_to(12) - 1) * schema::page_tokens};
     EXPECT_GT(Simulation(layout, requests, trial % 2 * 30).fed(), 0);
   }
 }
@@ -150,7 +152,7 @@ TEST(SchedulerTest, RefusesWhatCouldNeverFit) {
   Scheduler scheduler({.micro_batch_tokens = 8, .cache_tokens = 32});
   EXPECT_THROW(scheduler.add(make_request(0, 17, 1, 2)), InputError);
   EXPECT_THROW(scheduler.add(make_request(0, 0, 1, 2)), InputError);
-  EXPECT_TRUE(scheduler.next().empty());
+  EXPECT_TRUE(scheduler.schedule().empty());
 }
 
 }  // namespace

@@ -17,8 +17,8 @@ class AttentionTest : public testing::EachVariant {
   [[nodiscard]] KeyValues stored(const Tensor& x, const Tensor& slots, at::ScalarType dtype) const {
     const Tensor cache =
         at::full({2, x.size(2), slots.max().item<int64_t>() + 1, x.size(3)}, NAN, dtype);
-    tuned_->store(x[0], slots, cache[0]);
-    tuned_->store(x[1], slots, cache[1]);
+    tuned_->write_kv_cache(x[0], slots, cache[0]);
+    tuned_->write_kv_cache(x[1], slots, cache[1]);
     return {cache[0], cache[1]};
   }
 };
@@ -43,15 +43,15 @@ TEST_P(AttentionTest, MatchesTheReference) {
       const Tensor x = at::randn({2, tokens, 2, size});
       const KeyValues kv = stored(x, at::arange(tokens), dtype);
       const KeyValues exact = {at::empty(kv.keys.sizes()), at::empty(kv.keys.sizes())};
-      reference_->store(x[0].to(dtype), at::arange(tokens), exact.keys);
-      reference_->store(x[1].to(dtype), at::arange(tokens), exact.values);
+      reference_->write_kv_cache(x[0].to(dtype), at::arange(tokens), exact.keys);
+      reference_->write_kv_cache(x[1].to(dtype), at::arange(tokens), exact.values);
       const std::vector<Segment> segments = packed_segments();
 
-      EXPECT_TRUE(is_close(tuned_->attend(queries, kv, segments, window),
-                           reference_->attend(queries, exact, segments, window)));
-      const AttentionGrads ours = tuned_->attend_backward(dy, queries, kv, segments, window);
+      EXPECT_TRUE(is_close(tuned_->attention(queries, kv, segments, window),
+                           reference_->attention(queries, exact, segments, window)));
+      const AttentionGrads ours = tuned_->attention_backward(dy, queries, kv, segments, window);
       const AttentionGrads theirs =
-          reference_->attend_backward(dy, queries, exact, segments, window);
+          reference_->attention_backward(dy, queries, exact, segments, window);
       // Together, since with a window of one the queries' gradient is zero.
       EXPECT_TRUE(is_close(at::cat({ours.queries, ours.keys, ours.values}, 1),
                            at::cat({theirs.queries, theirs.keys, theirs.values}, 1)));
@@ -65,7 +65,7 @@ TEST_P(AttentionTest, DecodingFromScatteredPagesHasTheBitsOfOnePass) {
     const Tensor x = at::randn({2, 150, 2, 24});
     const std::vector<Segment> whole = {{{0, 150}, {{0, 150}}}};
     const Tensor expected =
-        tuned_->attend(queries, stored(x, at::arange(150), at::kFloat), whole, window);
+        tuned_->attention(queries, stored(x, at::arange(150), at::kFloat), whole, window);
 
     // Pages of 10 in reverse order, with NaN between them.
     const Tensor page = at::arange(150).floor_divide(10);
@@ -74,7 +74,7 @@ TEST_P(AttentionTest, DecodingFromScatteredPagesHasTheBitsOfOnePass) {
     for (int64_t position = 0; position < 150; ++position) {
       if (position % 10 == 0) step[0].keys.push_back({(14 - (position / 10)) * 13, 0});
       ++step[0].keys.back().size;
-      ASSERT_TRUE(tuned_->attend(queries.narrow(0, position, 1), paged, step, window)[0].equal(
+      ASSERT_TRUE(tuned_->attention(queries.narrow(0, position, 1), paged, step, window)[0].equal(
           expected[position]));
     }
   }
@@ -90,11 +90,11 @@ TEST_P(AttentionTest, SamplesThatReadTheirPromptTogetherHaveTheBitsOfEachAlone) 
   }
   for (const auto& [group, window] : {std::pair{3, 0}, {1, 0}, {2, 30}, {3, 1}, {50, 0}}) {
     const Tensor queries = at::randn({20, int64_t{2} * group, 24});
-    const Tensor together = tuned_->attend(queries, kv, step, window);
+    const Tensor together = tuned_->attention(queries, kv, step, window);
     for (int64_t row = 0; row < 20; ++row) {
       const std::vector<Segment> alone = {{{0, 1}, step[row].keys}};
       ASSERT_TRUE(
-          tuned_->attend(queries.narrow(0, row, 1), kv, alone, window)[0].equal(together[row]));
+          tuned_->attention(queries.narrow(0, row, 1), kv, alone, window)[0].equal(together[row]));
     }
   }
 }
@@ -105,7 +105,7 @@ TEST_P(AttentionTest, BackwardHasTheSameBitsOnAnyThreads) {
   const KeyValues kv = stored(at::randn({2, tokens, 2, 16}), at::arange(tokens), at::kFloat);
   const auto run = [&](int count) {
     const testing::Threads threads(count);
-    const AttentionGrads grads = tuned_->attend_backward(dy, queries, kv, packed_segments(), 0);
+    const AttentionGrads grads = tuned_->attention_backward(dy, queries, kv, packed_segments(), 0);
     return at::cat({grads.queries, grads.keys, grads.values}, 1);
   };
   EXPECT_TRUE(run(1).equal(run(5)));

@@ -45,20 +45,20 @@ TEST(CudaKernelsTest, EveryPathPassesItsCheck) {
 // Samples end at different times, so the passes have many sizes. When they do depends on torch's
 // random weights, which differ by processor, so they also run to their limit once. The head's size
 // suits flash attention.
-std::vector<std::vector<spec::Token>> sample_with(const Kernels::Warn& warn,
-                                                  const Capture& capture) {
-  spec::Model model = testing::tiny_model();
+std::vector<std::vector<schema::TokenId>> sample_with(const Kernels::Warn& warn,
+                                                      const GraphCapture& capture) {
+  schema::ModelSpec model = testing::tiny_model();
   model.head_size = 8;
   model.rope_frequencies.push_back(0.001F);
   const auto decoder = testing::tiny_decoder(
       std::make_shared<Kernels>(at::kCPU, warn, capture, attend_each), true, false, model);
-  std::vector<std::vector<spec::Token>> tokens;
-  for (const std::vector<spec::Token>& ends : {std::vector<spec::Token>{2, 7, 9, 11}, {}}) {
-    for (const spec::Group& group :
+  std::vector<std::vector<schema::TokenId>> tokens;
+  for (const std::vector<schema::TokenId>& ends : {std::vector<schema::TokenId>{2, 7, 9, 11}, {}}) {
+    for (const schema::Group& group :
          testing::sample_groups(*decoder, {.micro_batch_tokens = 64, .cache_tokens = 512},
                                 {.samples = 3, .max_new_tokens = 60, .end_ids = ends},
                                 {testing::make_prompt(0, 5), testing::make_prompt(1, 19)})) {
-      for (const spec::Sample& sample : group.samples) tokens.push_back(sample.tokens);
+      for (const schema::Sample& sample : group.samples) tokens.push_back(sample.tokens);
     }
   }
   return tokens;
@@ -68,7 +68,7 @@ TEST(CudaKernelsTest, AGraphReadsAllThatChangesFromItsOwnTensors) {
   int64_t graphs = 0;
   int64_t replays = 0;
   // The function has the recorded pass's segments, as a real graph has its sizes.
-  const Capture run_again = [&](const std::function<void()>& work) {
+  const GraphCapture run_again = [&](const std::function<void()>& work) {
     ++graphs;
     work();
     return [&replays, work] {
@@ -83,7 +83,7 @@ TEST(CudaKernelsTest, AGraphReadsAllThatChangesFromItsOwnTensors) {
 
 TEST(CudaKernelsTest, AGraphThatIsWrongGivesWay) {
   std::vector<std::string> warnings;
-  const Capture do_nothing = [](const std::function<void()>& work) {
+  const GraphCapture do_nothing = [](const std::function<void()>& work) {
     work();
     return [] {};
   };
@@ -102,14 +102,14 @@ TEST(CudaKernelsTest, APathThatThrowsOrIsWrongGivesWayToTheReference) {
   const Tensor cache = at::randn({2, 2, 20, 8}).to(at::kBFloat16);
   const std::vector<Segment> segments = {{{0, 20}, {{0, 20}}}};
   const Tensor expected =
-      reference::Kernels(at::kCPU).attend(queries, {cache[0], cache[1]}, segments, 3);
+      reference::Kernels(at::kCPU).attention(queries, {cache[0], cache[1]}, segments, 3);
   for (const Flash& flash : {Flash(flash_attention), Flash(sees_one_more)}) {
     std::vector<std::string> warnings;
     const Kernels kernels(
         at::kCPU, [&](const std::string& warning) { warnings.push_back(warning); }, {}, flash);
     kernels.check();
     EXPECT_THAT(warnings, ::testing::ElementsAre(::testing::HasSubstr("attention")));
-    EXPECT_TRUE(kernels.attend(queries, {cache[0], cache[1]}, segments, 3).equal(expected));
+    EXPECT_TRUE(kernels.attention(queries, {cache[0], cache[1]}, segments, 3).equal(expected));
   }
 }
 
@@ -122,8 +122,8 @@ TEST(CudaKernelsTest, ManyKeysAreCutIntoSeveralCalls) {
   const Tensor queries = at::randn({40, 2, 8}) * 4;
   const Tensor cache = at::randn({2, 1, 4040, 8}).to(at::kBFloat16);
   EXPECT_TRUE(testing::is_close(
-      kernels.attend(queries, {cache[0], cache[1]}, segments, 0),
-      reference::Kernels(at::kCPU).attend(queries, {cache[0], cache[1]}, segments, 0), 0.02));
+      kernels.attention(queries, {cache[0], cache[1]}, segments, 0),
+      reference::Kernels(at::kCPU).attention(queries, {cache[0], cache[1]}, segments, 0), 0.02));
 }
 
 }  // namespace

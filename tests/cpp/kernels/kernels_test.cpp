@@ -25,7 +25,7 @@ Parameter parameter_of(const Tensor& value) {
   return {.value = value, .master = value, .grad = at::ones(value.sizes())};
 }
 
-Affine affine_of(const Tensor& weight, const Tensor& bias) {
+WeightAndBias affine_of(const Tensor& weight, const Tensor& bias) {
   return {parameter_of(weight), bias.defined() ? parameter_of(bias) : Parameter{}};
 }
 
@@ -49,8 +49,8 @@ TEST_P(KernelsTest, LinearMatchesTheReference) {
       const Tensor weight = at::randn({outputs, inputs});
       const Tensor bias = extras % 2 == 1 ? at::randn({outputs}) : Tensor();
       const Tensor skip = extras >= 2 ? at::randn({tokens, outputs}) : Tensor();
-      const Affine ours = affine_of(weight, bias);
-      const Affine theirs = affine_of(weight, bias);
+      const WeightAndBias ours = affine_of(weight, bias);
+      const WeightAndBias theirs = affine_of(weight, bias);
       EXPECT_TRUE(is_close(tuned_->linear(x, ours, skip), reference_->linear(x, theirs, skip)));
       EXPECT_TRUE(is_close(tuned_->linear_backward(dy, x, ours),
                            reference_->linear_backward(dy, x, theirs)));
@@ -66,8 +66,8 @@ TEST_P(KernelsTest, Bfloat16LinearRoundsItsFactorsAndSumsInFloat32) {
     const Tensor x = at::randn({tokens, inputs});
     const Tensor dy = at::randn({tokens, outputs});
     const Tensor weight = at::randn({outputs, inputs});
-    const Affine ours = affine_of(weight.to(at::kBFloat16), {});
-    const Affine theirs = affine_of(rounded(weight), {});
+    const WeightAndBias ours = affine_of(weight.to(at::kBFloat16), {});
+    const WeightAndBias theirs = affine_of(rounded(weight), {});
     EXPECT_TRUE(is_close(tuned_->linear(x, ours, {}), reference_->linear(rounded(x), theirs, {})));
     EXPECT_TRUE(is_close(tuned_->linear_backward(dy, x, ours),
                          reference_->linear_backward(rounded(dy), rounded(x), theirs)));
@@ -80,12 +80,12 @@ TEST_P(KernelsTest, LinearHasTheSameBitsInAnyBatchOnAnyThreads) {
     const Tensor x = at::randn({211, 1601});
     const Tensor dy = at::randn({211, 101});
     const Tensor weight = at::randn({101, 1601}).to(dtype);
-    const Affine first = affine_of(weight, at::randn({101}));
+    const WeightAndBias first = affine_of(weight, at::randn({101}));
     const Tensor y = tuned_->linear(x, first, {});
     const Tensor dx = tuned_->linear_backward(dy, x, first);
     for (const int count : {1, 3, 7}) {
       const testing::Threads threads(count);
-      const Affine again = affine_of(weight, first.bias.value);
+      const WeightAndBias again = affine_of(weight, first.bias.value);
       EXPECT_TRUE(tuned_->linear_backward(dy, x, again).equal(dx));
       EXPECT_TRUE(again.weight.grad.equal(first.weight.grad));
       for (const int64_t tokens : {1, 9, 32, 50}) {
@@ -104,7 +104,7 @@ TEST_P(KernelsTest, ThreadsThatHelpEachOtherAddTheBlocksOfASumInOrder) {
   const Tensor wide = at::randn({200, 5000});
   const auto run = [&](int count) {
     const testing::Threads threads(count);
-    const Affine affine = affine_of(weight, {});
+    const WeightAndBias affine = affine_of(weight, {});
     std::ignore = tuned_->linear_backward(dy, x, affine);
     return std::pair(affine.weight.grad,
                      tuned_->linear(wide.narrow(0, 0, 9), affine_of(wide, {}), {}));
@@ -120,13 +120,13 @@ TEST_P(KernelsTest, NormsMatchTheReference) {
   for (const bool centered : {false, true}) {
     // The second is a view of some heads, as in a query norm.
     for (const Tensor& x : {at::randn({300, 70}) + 3, at::randn({9, 5, 6}).narrow(1, 1, 3)}) {
-      const Norm kind = {.centered = centered, .epsilon = 1e-5F};
+      const NormOptions kind = {.centered = centered, .epsilon = 1e-5F};
       const Tensor weight = at::randn({x.size(-1)});
       const Tensor bias = centered ? at::randn({x.size(-1)}) : Tensor();
       const Tensor dy = at::randn(x.sizes());
       const Tensor skip = x.dim() == 2 ? at::randn(x.sizes()) : Tensor();
-      const Affine ours = affine_of(weight, bias);
-      const Affine theirs = affine_of(weight, bias);
+      const WeightAndBias ours = affine_of(weight, bias);
+      const WeightAndBias theirs = affine_of(weight, bias);
       EXPECT_TRUE(is_close(tuned_->norm(x, ours, kind), reference_->norm(x, theirs, kind)));
       EXPECT_TRUE(is_close(tuned_->norm_backward(dy, x, ours, kind, skip),
                            reference_->norm_backward(dy, x, theirs, kind, skip)));
@@ -137,8 +137,8 @@ TEST_P(KernelsTest, NormsMatchTheReference) {
 }
 
 TEST_P(KernelsTest, ActivationsMatchTheReferenceOnLargeInputsToo) {
-  for (const Activation kind :
-       {Activation{.gated = true}, Activation{.linear = 1.6F, .cubic = 0.07F}}) {
+  for (const ActivationOptions kind :
+       {ActivationOptions{.gated = true}, ActivationOptions{.linear = 1.6F, .cubic = 0.07F}}) {
     for (const double scale : {2.0, 200.0}) {
       const Tensor x = at::randn({40, 74}) * scale;
       const Tensor y = reference_->activate(x, kind);
@@ -153,18 +153,18 @@ TEST_P(KernelsTest, ActivationsMatchTheReferenceOnLargeInputsToo) {
 TEST_P(KernelsTest, RotationMatchesTheReference) {
   const Tensor x = at::randn({11, 7, 38}).narrow(1, 2, 4);
   const Tensor angles = at::randn({11, 19});
-  EXPECT_TRUE(is_close(tuned_->rotate(x, angles.cos(), angles.sin()),
-                       reference_->rotate(x, angles.cos(), angles.sin())));
+  EXPECT_TRUE(is_close(tuned_->apply_rope(x, angles.cos(), angles.sin()),
+                       reference_->apply_rope(x, angles.cos(), angles.sin())));
 }
 
 TEST_P(KernelsTest, OptimizerMatchesTheReference) {
-  const Step step = {.gradient_scale = 0.5F,
-                     .decay = 0.9F,
-                     .rate = 0.1F,
-                     .mean_weight = 0.1F,
-                     .square_weight = 0.001F,
-                     .square_scale = 3,
-                     .epsilon = 1e-8F};
+  const OptimizerStep step = {.gradient_scale = 0.5F,
+                              .decay = 0.9F,
+                              .rate = 0.1F,
+                              .mean_weight = 0.1F,
+                              .square_weight = 0.001F,
+                              .square_scale = 3,
+                              .epsilon = 1e-8F};
   const Tensor start = at::randn({4, 131, 257});
   EXPECT_TRUE(is_close(tuned_->sum_squares(start[0]), reference_->sum_squares(start[0])));
   for (const bool has_moments : {false, true}) {
@@ -172,8 +172,8 @@ TEST_P(KernelsTest, OptimizerMatchesTheReference) {
       Tensor state = start.clone();
       const Parameter parameter = {
           .value = state[0].to(at::kBFloat16), .master = state[0], .grad = state[1]};
-      kernels.optimize(parameter, has_moments ? Moments{state[2], state[3].abs_()} : Moments{},
-                       step);
+      kernels.optimizer_step(
+          parameter, has_moments ? AdamMoments{state[2], state[3].abs_()} : AdamMoments{}, step);
       const Tensor rounded = parameter.value.clone().zero_();
       copy_weights(rounded, parameter.master);
       EXPECT_TRUE(parameter.value.equal(rounded));
@@ -215,7 +215,7 @@ TEST(CopyTest, WritesItsRowsAndNothingElseAtAnyAlignment) {
     const Tensor actual = at::zeros({300, 171}, at::kBFloat16);
     const Tensor expected = actual.clone();
     expected.narrow(1, 5, columns).copy_(from.narrow(1, 2, columns));
-    copy_cold(actual.narrow(1, 5, columns), from.narrow(1, 2, columns));
+    copy_non_temporal(actual.narrow(1, 5, columns), from.narrow(1, 2, columns));
     EXPECT_TRUE(actual.equal(expected));
   }
 }

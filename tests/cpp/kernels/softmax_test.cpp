@@ -82,7 +82,7 @@ TEST_P(SoftmaxTest, EvenlySpreadNumbersDrawEachIdInProportion) {
   const Tensor probs = (logits[0] / 1.3).softmax(0);
   for (const auto& kernels : {tuned_, reference_}) {
     const Tensor counts =
-        kernels->draw(logits.repeat({draws, 1}), 1.3F, uniforms).bincount({}, 1100);
+        kernels->sample(logits.repeat({draws, 1}), 1.3F, uniforms).bincount({}, 1100);
     EXPECT_LT((counts - probs * draws).abs().max().item<float>(), 1.1);
     EXPECT_EQ(counts.masked_select(probs == 0).sum().item<int64_t>(), 0);
   }

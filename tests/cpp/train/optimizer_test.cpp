@@ -46,21 +46,21 @@ TEST(OptimizerTest, ReportsTheNormBeforeClipping) {
   const auto decoder = testing::tiny_decoder(testing::kernels_named("auto"));
   const model::Tensor before = flatten(*decoder, &Parameter::master);
   fill(*decoder, &Parameter::grad, 6);
-  Optimizer optimizer(*decoder,
-                      {.method = Method::sgd, .schedule = {.peak = 1}, .max_grad_norm = 0.5});
+  Optimizer optimizer(
+      *decoder, {.method = OptimizerKind::sgd, .schedule = {.peak = 1}, .max_grad_norm = 0.5});
   EXPECT_NEAR(optimizer.update(1, 2, optimizer.sum_squares()), 3 * std::sqrt(before.numel()), 1e-3);
   EXPECT_NEAR((flatten(*decoder, &Parameter::master) - before).norm().item<double>(), 0.5, 1e-4);
 }
 
 TEST(ScheduleTest, WarmsUpAndDecays) {
-  const auto expect_rates = [](Decay decay, const std::vector<double>& rates) {
-    const Schedule schedule = {.peak = 12, .decay = decay, .warmup_steps = 2, .steps = 5};
+  const auto expect_rates = [](LrDecay decay, const std::vector<double>& rates) {
+    const LrSchedule schedule = {.peak = 12, .decay = decay, .warmup_steps = 2, .steps = 5};
     for (int64_t step = 1; step <= 5; ++step)
       EXPECT_NEAR(schedule.rate(step), rates[step - 1], 1e-12);
   };
-  expect_rates(Decay::constant, {6, 12, 12, 12, 12});
-  expect_rates(Decay::linear, {6, 12, 12, 8, 4});
-  expect_rates(Decay::cosine, {6, 12, 12, 9, 3});
+  expect_rates(LrDecay::constant, {6, 12, 12, 12, 12});
+  expect_rates(LrDecay::linear, {6, 12, 12, 8, 4});
+  expect_rates(LrDecay::cosine, {6, 12, 12, 9, 3});
 }
 
 }  // namespace

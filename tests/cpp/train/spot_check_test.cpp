@@ -1,8 +1,8 @@
 #include "train/spot_check.h"
 
 #include "fixtures.h"
-#include "model/head.h"
-#include "train/accumulator.h"
+#include "model/lm_head.h"
+#include "train/gradient_accumulator.h"
 
 namespace rollmesh::train {
 namespace {
@@ -11,9 +11,9 @@ namespace {
 class AgreeingLoss final : public Loss {
  public:
   [[nodiscard]] Aggregation aggregation() const override { return Aggregation::token_mean; }
-  [[nodiscard]] TokenLoss at(const Token& token) const override {
+  [[nodiscard]] TokenLoss evaluate(const LossInput& token) const override {
     agrees = agrees && token.output == token.old;
-    return {.slope = 1};
+    return {.grad = 1};
   }
 
   mutable bool agrees = true;
@@ -27,26 +27,27 @@ double gap_with(Fault fault, int64_t version) {
   constexpr int64_t all_tokens = 90;
   const auto decoder = testing::tiny_decoder(testing::kernels_named("auto"));
   decoder->weights().finish_loading(version);
-  const auto memo = std::make_shared<model::Memo>(decoder->make_memo(all_tokens));
-  const model::Cache cache = decoder->make_cache(all_tokens);
-  const model::Head head(*decoder, {});
-  spec::Group group = {.prompt = testing::make_prompt(0, prompt_tokens), .samples = {{}}};
-  spec::Sample& sample = group.samples.front();
+  const auto memo =
+      std::make_shared<model::ActivationCache>(decoder->make_activation_cache(all_tokens));
+  const model::KvCache cache = decoder->make_kv_cache(all_tokens);
+  const model::LmHead head(*decoder, {});
+  schema::Group group = {.prompt = testing::make_prompt(0, prompt_tokens), .samples = {{}}};
+  schema::Sample& sample = group.samples.front();
 
   std::vector<int64_t> ids(group.prompt.tokens.begin(), group.prompt.tokens.end());
   for (int64_t length = prompt_tokens; length < all_tokens; ++length) {
-    const model::Packed packed = {ids, {{{0, std::ssize(ids)}, {{0, length}}}}};
-    const model::Pass pass = decoder->make_pass(packed);
+    const model::PackedBatch packed = {ids, {{{0, std::ssize(ids)}, {{0, length}}}}};
+    const model::ForwardContext pass = decoder->make_context(packed);
     const model::Tensor embedded = decoder->embed(pass);
     const bool is_prompt = length == prompt_tokens;
     if (is_prompt && fault == Fault::one_prompt_token) embedded[0].neg_();
     memo->add(packed);
     const model::Tensor hidden = decoder->forward(pass, embedded, cache, memo.get());
     if (is_prompt && fault == Fault::corrupt_cache) cache.front().values.select(1, 7).zero_();
-    const std::vector<model::Draw> draws = {{std::ssize(ids) - 1, 0.5}};
-    const model::Drawn drawn = head.draw(hidden, draws, false, memo.get());
+    const std::vector<model::SampleRequest> draws = {{std::ssize(ids) - 1, 0.5}};
+    const model::SamplerOutput drawn = head.sample(hidden, draws, false, memo.get());
     ids = drawn.ids;
-    sample.tokens.push_back(static_cast<spec::Token>(ids.front()));
+    sample.tokens.push_back(static_cast<schema::TokenId>(ids.front()));
     sample.mask.push_back(true);
     sample.log_probs.push_back(drawn.log_probs.front());
     sample.versions.push_back(version);
@@ -54,10 +55,10 @@ double gap_with(Fault fault, int64_t version) {
   if (fault == Fault::stale_weights) decoder->weights().owned().front().mul_(1.01);
 
   const AgreeingLoss loss;
-  Accumulator accumulator(*decoder, {.micro_batch_tokens = all_tokens}, {}, loss);
+  GradientAccumulator accumulator(*decoder, {.micro_batch_tokens = all_tokens}, {}, loss);
   accumulator.reuse(memo);
   accumulator.add(group);
-  const Sums sums = accumulator.finish();
+  const LossStats sums = accumulator.finish();
   EXPECT_EQ(sums.reused_tokens, sums.fed_tokens);
   EXPECT_TRUE(loss.agrees);
   return sums.log_prob_gap;

@@ -4,7 +4,7 @@ import re
 
 from locations import REPOSITORY
 
-WITHOUT_TENSORS = {"base", "spec", "plan", "flow"}
+WITHOUT_TENSORS = {"base", "schema", "planner", "dataflow"}
 
 
 def layers_below():

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+namespace rollmesh {
+
+// Owns a file descriptor.
+class FileDescriptor {
+ public:
+  // Takes what a system call returned, and throws std::system_error if that failed.
+  explicit FileDescriptor(int number) : number_(number) {
+    if (number < 0) throw std::system_error(errno, std::generic_category());
+  }
+  FileDescriptor(FileDescriptor&& other) noexcept : number_(other.release()) {}
+  ~FileDescriptor() {
+    if (number_ >= 0) close(number_);
+  }
+
+  [[nodiscard]] int get() const { return number_; }
+  int release() { return std::exchange(number_, -1); }
+
+ private:
+  int number_;
+};
+
+}  // namespace rollmesh

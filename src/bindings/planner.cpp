@@ -1,0 +1,145 @@
+#include "bindings/bindings.h"
+#include "planner/find_plan.h"
+#include "planner/published_runs.h"
+#include "planner/serving_replica.h"
+
+namespace rollmesh::bindings {
+namespace {
+
+using namespace py::literals;
+using namespace planner;
+using std::optional;
+
+void bind_placements(const py::module_& module) {
+  py::class_<schema::CallOptions>(module, "Layout")
+      .def(py::init<int64_t, int64_t, int64_t>(), "dp"_a, "pp"_a, "tp"_a)
+      .def_readonly("dp", &schema::CallOptions::dp)
+      .def_readonly("pp", &schema::CallOptions::pp)
+      .def_readonly("tp", &schema::CallOptions::tp)
+      .def_readonly("shard_weights", &schema::CallOptions::shard_weights)
+      .def_readonly("offload", &schema::CallOptions::offload)
+      .def_readonly("shard_gradients", &schema::CallOptions::shard_gradients)
+      .def_readonly("micro_batch_tokens", &schema::CallOptions::micro_batch_tokens)
+      .def_readonly("recompute", &schema::CallOptions::recompute)
+      .def_readonly("cache_tokens", &schema::CallOptions::cache_tokens)
+      .def_readonly("reuse_tokens", &schema::CallOptions::reuse_tokens);
+  py::class_<schema::Placement>(module, "Placement")
+      .def(py::init())
+      .def(py::init<std::vector<int64_t>, schema::CallOptions>(), "mesh"_a, "layout"_a)
+      .def_readonly("mesh", &schema::Placement::mesh)
+      .def_readonly("layout", &schema::Placement::options);
+  py::class_<schema::Plan>(module, "Plan")
+      .def_readonly("calls", &schema::Plan::calls)
+      .def_readonly("peak_bytes", &schema::Plan::peak_bytes);
+}
+
+void bind_hardware(py::module_& module) {
+  py::class_<CostConstants>(module, "Tuning")
+      .def(py::init(&make_tuning), "constants"_a)
+      .def_property_readonly("constants", name_constants);
+  py::class_<DeviceSpec>(module, "Device")
+      .def(py::init<int64_t, int64_t, bool, double, double, double, double, double, CostConstants,
+                    CostConstants, bool, double, double, double>(),
+           "free_bytes"_a, "efficient_tokens"_a, "is_fused"_a, "flops"_a, "bandwidth"_a, "link"_a,
+           "network"_a, "host_link"_a, "training"_a, "generation"_a, "is_exact"_a = false,
+           "message_link"_a = 0.0, "message_network"_a = 0.0,
+           "host_bytes"_a = DeviceSpec().host_bytes);
+  py::class_<NodeGroup>(module, "Nodes")
+      .def(py::init<DeviceSpec, int64_t, int64_t>(), "device"_a, "count"_a, "size"_a)
+      .def_readonly("count", &NodeGroup::count)
+      .def_readonly("size", &NodeGroup::size);
+  py::class_<ExecutionStyle>(module, "Style")
+      .def(py::init<double, bool, bool, double, int, int64_t>(), "value_bytes"_a,
+           "splits_sequences"_a, "stores_scores"_a, "recomputed"_a, "sharding"_a, "interleave"_a);
+  py::class_<PublishedRun>(module, "Run")
+      .def(py::init<schema::ModelSpec, schema::CallOptions, int64_t, int64_t, int64_t, int64_t,
+                    ExecutionStyle, int64_t>(),
+           "model"_a, "layout"_a, "node_size"_a, "batch"_a, "tokens"_a, "micro_batch"_a, "style"_a,
+           "new_tokens"_a);
+  py::class_<RunPrediction>(module, "Outcome")
+      .def_readonly("seconds", &RunPrediction::seconds)
+      .def_readonly("peak_bytes", &RunPrediction::peak_bytes)
+      .def_readonly("fits", &RunPrediction::fits);
+  module.def("predict_run", predict_run, "run"_a, "device"_a, "tuning"_a);
+}
+
+void bind_problem(const py::module_& module) {
+  py::class_<Workload>(module, "Workload")
+      .def(py::init<int64_t, int64_t, int64_t, int64_t, double, double, bool, int64_t, bool, bool,
+                    int64_t, bool, int64_t>(),
+           "rows"_a, "samples"_a, "prompt_tokens"_a, "completion_tokens"_a, "mean_prompt_tokens"_a,
+           "mean_completion_tokens"_a, "bfloat16"_a, "optimizer_moments"_a, "has_pairs"_a,
+           "reads_entropy"_a, "updates"_a, "streams"_a, "max_staleness"_a);
+  py::class_<PinnedSettings>(module, "Pins")
+      .def(py::init<optional<std::vector<int64_t>>, optional<int64_t>, optional<int64_t>,
+                    optional<int64_t>, optional<bool>, optional<bool>, optional<bool>,
+                    optional<bool>, optional<int64_t>, optional<int64_t>>(),
+           "workers"_a = py::none(), "tp"_a = py::none(), "pp"_a = py::none(),
+           "micro_batch_tokens"_a = py::none(), "recompute"_a = py::none(),
+           "shard_gradients"_a = py::none(), "shard_weights"_a = py::none(),
+           "offload"_a = py::none(), "cache_tokens"_a = py::none(), "reuse_tokens"_a = py::none());
+  py::enum_<CallKind>(module, "Work")
+      .value("generate", CallKind::generate)
+      .value("score", CallKind::score)
+      .value("train", CallKind::train);
+  py::class_<ModelCall>(module, "Call")
+      .def(py::init<std::string, CallKind, schema::ModelSpec, PinnedSettings, std::string, double,
+                    int64_t>(),
+           "name"_a, "work"_a, "model"_a, "pins"_a, "holder"_a, "aside"_a, "foreign_weights"_a);
+  py::class_<Problem>(module, "Problem")
+      .def(py::init<std::vector<ModelCall>, Workload, Cluster, bool>(), "calls"_a, "workload"_a,
+           "cluster"_a, "prefers_its_tp"_a);
+}
+
+void bind_forecast(py::module_& module) {
+  py::enum_<Activity>(module, "Activity")
+      .value("work", Activity::work)
+      .value("update", Activity::update)
+      .value("reshard", Activity::reshard)
+      .value("offload", Activity::offload)
+      .value("restore", Activity::restore);
+  py::class_<TimelineEvent>(module, "Event")
+      .def_readonly("call", &TimelineEvent::call)
+      .def_readonly("activity", &TimelineEvent::activity)
+      .def_readonly("step", &TimelineEvent::step)
+      .def_readonly("start", &TimelineEvent::start)
+      .def_readonly("end", &TimelineEvent::end);
+  py::class_<Timeline>(module, "Timeline")
+      .def_readonly("step_seconds", &Timeline::step_seconds)
+      .def_readonly("events", &Timeline::events);
+  py::class_<CallForecast>(module, "CallForecast")
+      .def_readonly("name", &CallForecast::name)
+      .def_readonly("seconds", &CallForecast::seconds)
+      .def_readonly("is_in_step", &CallForecast::is_in_step)
+      .def_readonly("resident_bytes", &CallForecast::resident_bytes)
+      .def_readonly("peak_bytes", &CallForecast::peak_bytes);
+  py::class_<Forecast>(module, "Forecast")
+      .def_readonly("plan", &Forecast::plan)
+      .def_readonly("calls", &Forecast::calls)
+      .def_readonly("timeline", &Forecast::timeline)
+      .def_readonly("lower_bound_seconds", &Forecast::lower_bound_seconds)
+      .def_readonly("pinned_bytes", &Forecast::pinned_bytes);
+  py::class_<ServingReplica>(module, "Replica")
+      .def(py::init<schema::ModelSpec, std::vector<schema::ModelSpec>, schema::CallOptions, bool,
+                    int64_t, int64_t, double, optional<int64_t>>(),
+           "model"_a, "adapters"_a, "layout"_a, "bfloat16"_a, "context"_a, "batch"_a,
+           "cache_share"_a, "cache_tokens"_a);
+  module.def(
+      "fit_replica",
+      [](const ServingReplica& replica, int64_t free_bytes, int64_t efficient_tokens,
+         bool is_fused) { return fit_replica(replica, {free_bytes, efficient_tokens, is_fused}); },
+      "replica"_a, "free_bytes"_a, "efficient_tokens"_a, "is_fused"_a);
+  module.def("fit", find_plan, "problem"_a, WithoutGil());
+  module.def("time_one_layout", time_one_layout, "problem"_a, "tp"_a, WithoutGil());
+}
+
+}  // namespace
+
+void bind_plan(py::module_& module) {
+  bind_placements(module);
+  bind_hardware(module);
+  bind_problem(module);
+  bind_forecast(module);
+}
+
+}  // namespace rollmesh::bindings

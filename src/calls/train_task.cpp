@@ -1,0 +1,101 @@
+#include "calls/train_task.h"
+
+#include <algorithm>
+
+namespace rollmesh::calls {
+namespace {
+
+// The groups of each of a step's updates, by their index in its batch. `any` is one of them.
+std::vector<Range> split_batch(const schema::Group& any, int64_t most_updates) {
+  const int64_t trained = any.batch_size - any.spare;
+  const int64_t updates = std::clamp<int64_t>(trained, 1, most_updates);
+  std::vector<Range> parts;
+  for (int64_t index = 0; index < updates; ++index)
+    parts.push_back(split_evenly(trained, updates, index));
+  return parts;
+}
+
+template <class Batch>
+std::vector<schema::Group*> groups_in(Batch& batch, Range part) {
+  std::vector<schema::Group*> groups;
+  for (int64_t index = part.first; index < part.end(); ++index) groups.push_back(&batch[index]);
+  return groups;
+}
+
+}  // namespace
+
+void TrainTask::score_batch(std::deque<schema::Group>& batch) {
+  for (const Range part : split_batch(batch.front(), updates_))
+    trainers_.front().score(groups_in(batch, part), train::Participation::counted, {});
+}
+
+void TrainTask::fire(dataflow::Ports& ports) {
+  schema::StepRecord& record = step_.record;
+  auto group = ports.take<schema::Group>(schema::items::group);
+  const int64_t size = group.batch_size;
+  const std::vector<Range> parts = split_batch(group, updates_);
+  record.step = group.step;
+  record.groups.resize(size);
+  step_.arrived.resize(size);
+  step_.arrived[group.index] = true;
+  record.groups[group.index] = std::move(group);
+
+  const int64_t in_order =
+      std::find(step_.arrived.begin() + step_.added, step_.arrived.end(), false) -
+      step_.arrived.begin();
+  add_groups(std::min(in_order, parts.front().end()));
+  if (in_order < size) return;
+
+  const CancelCheck check = [&] { ports.check_cancelled(); };
+  const int64_t updates = std::ssize(parts);
+  // The first update's own outputs are its old ones. The others' must be computed before it.
+  for (int64_t index = 1; index < updates; ++index) {
+    for (ModelTrainer& trainer : trainers_)
+      trainer.score(groups_in(record.groups, parts[index]), train::Participation::trained, check);
+  }
+  update(0, updates, check);
+  for (int64_t index = 1; index < updates; ++index) {
+    add_groups(parts[index].end());
+    update(index, updates, {});
+  }
+  record.metrics["train_seconds"] = take_seconds();
+  ports.emit(schema::items::record, std::exchange(step_, {}).record);
+}
+
+void TrainTask::add_groups(int64_t end) {
+  for (; step_.added < end; ++step_.added) {
+    schema::Group& group = step_.record.groups[step_.added];
+    for (ModelTrainer& trainer : trainers_) trainer.add(group);
+    group.on_worker = {};
+  }
+}
+
+void TrainTask::update(int64_t index, int64_t count, const CancelCheck& check) {
+  const std::vector<schema::Metrics> results =
+      ModelTrainer::update(trainers_, step_.record.step, check);
+  for (std::size_t at = 0; at < results.size(); ++at) {
+    const std::string prefix = at == 0 ? "" : trainers_[at].model().name() + "/";
+    for (const auto& [name, value] : results[at]) {
+      double& metric = step_.record.metrics[prefix + name];
+      if (name == "lr" || name == "logprob_gap") {
+        if (index == 0) metric = value;
+      } else {
+        const bool is_count = name == "skipped_updates" || name.ends_with("_tokens");
+        metric += value / static_cast<double>(is_count ? 1 : count);
+      }
+    }
+  }
+}
+
+// On the busiest worker.
+double TrainTask::take_seconds() {
+  std::map<int64_t, double> by_worker;
+  double most = 0;
+  for (ModelTrainer& trainer : trainers_) {
+    for (const auto& [worker, seconds] : trainer.take_seconds())
+      most = std::max(most, by_worker[worker] += seconds);
+  }
+  return most;
+}
+
+}  // namespace rollmesh::calls

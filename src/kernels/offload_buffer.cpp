@@ -1,0 +1,49 @@
+#include "kernels/offload_buffer.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <system_error>
+
+#include "base/error.h"
+#include "base/file_descriptor.h"
+
+namespace rollmesh::kernels {
+namespace {
+
+Tensor map_nameless_file(int64_t bytes) {
+  const std::filesystem::path folder = std::filesystem::temp_directory_path();
+  const auto refuse = [&](int error) {
+    return InputError(concat("`offload` could not put ", bytes, " more bytes in ", folder.string(),
+                             " (", std::generic_category().message(error),
+                             "). Set TMPDIR to a folder on a disk with room."));
+  };
+  std::string name = folder / "rollmesh-XXXXXX";
+  const int descriptor = mkostemp(name.data(), O_CLOEXEC);
+  if (descriptor < 0) throw refuse(errno);
+  const FileDescriptor file(descriptor);
+  std::filesystem::remove(name);
+  // A mapped file that outgrew its disk later would end the process.
+  if (const int error = posix_fallocate(file.get(), 0, bytes); error != 0) throw refuse(error);
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  if (memory == MAP_FAILED) throw refuse(errno);
+  return at::from_blob(
+      memory, {bytes}, [bytes](void* start) { munmap(start, bytes); }, at::dtype(at::kByte));
+}
+
+}  // namespace
+
+OffloadBuffer::OffloadBuffer(at::Device device, int64_t bytes)
+    : is_file_(device.is_cpu()),
+      bytes_(is_file_ ? map_nameless_file(bytes)
+                      : at::empty({bytes}, at::dtype(at::kByte).pinned_memory(true))) {}
+
+void OffloadBuffer::release_pages() const {
+  if (is_file_) madvise(bytes_.data_ptr(), bytes_.nbytes(), MADV_DONTNEED);
+}
+
+}  // namespace rollmesh::kernels

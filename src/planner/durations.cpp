@@ -1,0 +1,227 @@
+#include "planner/durations.h"
+
+#include <algorithm>
+#include <cmath>
+#include <ranges>
+
+#include "schema/parallel/reshard_plan.h"
+
+namespace rollmesh::planner {
+namespace {
+
+constexpr double bytes_per_token = 20;  // of a group, as it travels
+constexpr double foreign_share = 0.5;   // of the engine's rate, that transformers reaches
+
+// The mean group, as one pass.
+PassShape describe_group(const Workload& workload) {
+  const double prompt = workload.mean_prompt_tokens;
+  const double fed = workload.mean_completion_tokens - 1;
+  const double samples = real(workload.samples);
+  return {prompt + (samples * fed), (prompt * prompt / 2) + (samples * fed * (prompt + (fed / 2))),
+          0, samples * (fed + 1)};
+}
+
+CostModel make_cost(const PlacedCall& placed, const Workload& workload) {
+  const schema::CallOptions& layout = placed.options;
+  const double tokens = real(workload.rows) * describe_group(workload).tokens;
+  const double reused = std::min(1.0, real(layout.reuse_tokens) / tokens) / real(workload.updates);
+  const DeviceSpec& device = placed.device();
+  const ExecutionStyle style = {
+      .value_bytes = workload.value_bytes(),
+      .recomputed = layout.recompute ? 1.0 : -reused,
+      .sharding = 1 + (layout.shard_gradients ? 1 : 0) + (layout.shard_weights ? 1 : 0),
+      .has_float32_residual = true};
+  return {placed.call->model,
+          placed.layout.split->stages,
+          device,
+          placed.call->kind == CallKind::generate ? device.generation : device.training,
+          {layout.dp, layout.pp, layout.tp, placed.mesh().per_node},
+          style};
+}
+
+// As `train::Packer` fills micro-batches, for that many groups.
+std::pair<PassShape, double> pack(const Workload& workload, double groups, double most) {
+  const PassShape group = describe_group(workload);
+  const double fed = std::max(1.0, workload.mean_completion_tokens - 1);
+  double passes = std::ceil(groups / std::max(1.0, std::floor(most / group.tokens)));
+  if (group.tokens > most && !workload.has_pairs) {
+    passes =
+        groups * std::ceil(real(workload.samples) /
+                           std::max(1.0, std::floor((most - workload.mean_prompt_tokens) / fed)));
+  }
+  const double share = groups / passes;
+  return {{group.tokens * share, group.pairs * share, 0, group.scored * share}, passes};
+}
+
+void measure_work(const Problem& problem, const PlacedCall& placed,
+                  const LengthDistribution& lengths, CallDurations& durations) {
+  const Workload& workload = problem.workload;
+  const schema::CallOptions& layout = placed.options;
+  const DeviceSpec& device = placed.device();
+  const double rows = real(ceil_div(workload.rows, layout.dp));
+  if (placed.call->foreign_weights > 0) {
+    const double tokens = rows * real(workload.samples) *
+                          (workload.mean_prompt_tokens + workload.mean_completion_tokens);
+    durations.passes = 2 * real(placed.call->foreign_weights) * tokens /
+                       (device.flops * device.training.matmul_share * foreign_share);
+    return;
+  }
+  const CostModel cost = make_cost(placed, workload);
+  const double most = real(layout.micro_batch_tokens);
+  if (placed.call->kind == CallKind::generate) {
+    const DecodeBatch batch = {rows,
+                               real(workload.samples),
+                               workload.mean_prompt_tokens,
+                               real(layout.cache_tokens),
+                               most,
+                               real(std::min(layout.dp, workload.rows))};
+    durations.generation = decode(cost, batch, lengths);
+    return;
+  }
+  const bool is_local = placed.mesh().node >= 0;
+  durations.fetch =
+      (rows * (is_local ? device.training.link_latency : device.training.network_latency)) +
+      device.send_seconds(rows * describe_group(workload).tokens * bytes_per_token, !is_local,
+                          device.training);
+  if (placed.call->kind == CallKind::score) {  // a group at a time, so a pipeline drains after each
+    const auto [pass, passes] = pack(workload, 1, most);
+    durations.passes = rows * cost.forward(pass).seconds(passes);
+    return;
+  }
+  const int64_t updates = std::min(workload.updates, workload.rows);
+  const auto [pass, passes] =
+      pack(workload, real(ceil_div(ceil_div(workload.rows, updates), layout.dp)), most);
+  const UpdateTime update = cost.train(pass, passes);
+  durations.passes = real(updates) * update.passes;
+  durations.finish = real(updates) * update.finish;
+  // On inexact kernels, the trainer scores the later updates' samples before the first update.
+  if (problem.generates() && !device.is_exact)
+    durations.passes += real(updates - 1) * cost.forward(pass).seconds(passes);
+}
+
+// Bytes that a worker copies itself, gets from its node, and gets from elsewhere.
+struct Traffic {
+  double own = 0;
+  double near = 0;
+  double far = 0;
+
+  [[nodiscard]] double seconds(const DeviceSpec& device) const {
+    const CostConstants& tuning = device.training;
+    return (2 * own / (device.bandwidth * tuning.memory_share)) +
+           device.send_seconds(near, false, tuning) + device.send_seconds(far, true, tuning);
+  }
+};
+
+double estimate_resharding(const PlacedCall& reader, const PlacedCall& holder, double bytes) {
+  const WorkerSet& from = holder.mesh();
+  const WorkerSet& to = reader.mesh();
+  const double parts = real(holder.options.pp * holder.options.tp *
+                            (holder.options.shard_weights ? holder.options.dp : 1));
+  const bool is_within = to.count_shared(from) == to.size();
+  const double own = is_within ? 1 / parts : 0;
+  double on_node = is_within ? std::min(1.0, real(from.per_node) / parts) : 0;
+  if (from.node >= 0 && from.node == to.node) on_node = 1;
+  // A few senders may have many receivers.
+  const double crowding = std::max(1.0, real(to.size()) / real(from.size()));
+  return Traffic{bytes * own, bytes * (on_node - own) * crowding, bytes * (1 - on_node) * crowding}
+      .seconds(to.device);
+}
+
+double list_resharding(const Problem& problem, const PlacedCall& reader, const PlacedCall& holder) {
+  std::vector<std::string> hosts;
+  for (const NodeGroup& nodes : problem.cluster) {
+    for (int64_t node = 0; node < nodes.count; ++node)
+      hosts.insert(hosts.end(), nodes.size, std::to_string(hosts.size()));
+  }
+  std::vector<Traffic> sent(hosts.size());
+  std::vector<Traffic> received(hosts.size());
+  for (const auto& [sender, receiver, parcels] :
+       schema::plan_reshard(reader.call->model, {holder.mesh().workers, holder.options},
+                            {reader.mesh().workers, reader.options}, hosts)) {
+    auto way = hosts[sender] == hosts[receiver] ? &Traffic::near : &Traffic::far;
+    if (sender == receiver) way = &Traffic::own;
+    for (const schema::SliceCopy& transfer : parcels | std::views::join) {
+      const double bytes = real(transfer.from.rect.size()) * problem.workload.value_bytes();
+      sent[sender].*way += bytes;
+      received[receiver].*way += bytes;
+    }
+  }
+  double most = 0;
+  for (std::size_t worker = 0; worker < hosts.size(); ++worker) {
+    most = std::max(
+        {most, sent[worker].seconds(reader.device()), received[worker].seconds(reader.device())});
+  }
+  return most;
+}
+
+double count_flops(const ModelCall& call, const Workload& workload, bool may_reuse) {
+  const PassShape group = describe_group(workload);
+  const schema::ModelSpec& model = call.model;
+  const int64_t layer = model.hidden * (model.qkv_width() + model.query_width() +
+                                        model.mlp_in_width() + model.intermediate);
+  const double body = 2 * real(workload.rows) * group.tokens * real(layer * model.layers());
+  const double forward =
+      body + (2 * real(workload.rows) * group.scored * real(model.hidden * model.head_width()));
+  if (call.kind != CallKind::train) return forward;
+  return (forward * (model.lora_rank > 0 ? 2 : 3)) - (may_reuse ? forward : 0);
+}
+
+}  // namespace
+
+std::vector<CallDurations> measure_calls(const Problem& problem, const CandidatePlan& draft,
+                                         const LengthDistribution& lengths, Transfers transfers) {
+  std::vector<CallDurations> all;
+  for (const PlacedCall& placed : draft.calls()) {
+    CallDurations& durations = all.emplace_back();
+    measure_work(problem, placed, lengths, durations);
+    const int64_t moving =
+        placed.most(&MemoryModel::weights) - placed.most(&MemoryModel::whole_base);
+    if (placed.holder < 0) {
+      const int64_t bytes =
+          placed.call->kind == CallKind::train ? placed.most(&MemoryModel::offloaded) : moving;
+      durations.offload = placed.options.offload ? real(bytes) / placed.device().host_link : 0;
+      continue;
+    }
+    // LoRA's base is copied only once, unless the copy is released.
+    const PlacedCall& holder = draft.calls()[placed.holder];
+    const bool is_frozen = placed.call->model.lora_rank != holder.call->model.lora_rank;
+    if (placed.shares || (is_frozen && !placed.options.offload)) continue;
+    durations.reshard = transfers == Transfers::listed && !is_frozen
+                            ? list_resharding(problem, placed, holder)
+                            : estimate_resharding(placed, holder, real(moving));
+  }
+  return all;
+}
+
+double lower_bound(const SearchSpace& space, const LengthDistribution& lengths) {
+  const Problem& problem = space.problem();
+  const Workload& workload = problem.workload;
+  double rate = 0;
+  double bandwidth = 0;
+  for (const auto& [device, count, size] : problem.cluster) {
+    rate += real(count * size) * device.flops *
+            std::max(device.training.matmul_share, device.generation.matmul_share);
+    bandwidth = std::max(bandwidth, device.bandwidth * device.generation.memory_share);
+  }
+  // All workers at their best rate on the large products alone; or a token after another, for each
+  // of which a stage's workers read every weight.
+  double flops = 0;
+  double decoding = 0;
+  const bool may_reuse = problem.cluster.front().device.is_exact && problem.generates();
+  for (int index = 0; index < space.calls(); ++index) {
+    const ModelCall& call = problem.calls[index];
+    if (call.aside > 0 || call.foreign_weights > 0) continue;
+    flops += count_flops(call, workload, may_reuse);
+    if (call.kind != CallKind::generate) continue;
+    const schema::ModelSpec& model = call.model;
+    const int64_t weights =
+        model.layers() * model.hidden *
+        (model.qkv_width() + model.query_width() + model.mlp_in_width() + model.intermediate);
+    const int64_t tp = std::ranges::max(space.layouts(index), {}, &CallLayout::tp).tp;
+    decoding = count_rounds(lengths, real(workload.rows * workload.samples)) * real(weights) *
+               workload.value_bytes() / (real(tp) * bandwidth);
+  }
+  return std::max(flops / rate, decoding);
+}
+
+}  // namespace rollmesh::planner

@@ -1,0 +1,41 @@
+#include "planner/hardware.h"
+
+#include <algorithm>
+
+#include "base/json.h"
+
+namespace rollmesh::planner {
+
+ROLLMESH_JSON(CostConstants, matmul_share, attention_share, memory_share, cache_share, link_share,
+              network_share, matmul_edge, pointwise_passes, score_bytes, logit_bytes,
+              optimizer_bytes, layer_seconds, launch_seconds, launch_sum_seconds, hand_off_seconds,
+              token_seconds, update_seconds, link_latency, network_latency, tp_exposed, dp_exposed,
+              weight_bytes, state_bytes, activation_copies, kept_logit_bytes, spare_gib,
+              head_spare_gib, cache_memory_share, balances_stages, stream_copies, gather_latency,
+              crowded_share, crowded_slowdown, reports_first_stage)
+
+std::map<std::string, double> name_constants(const CostConstants& tuning) { return Json(tuning); }
+
+CostConstants make_tuning(const std::map<std::string, double>& constants) {
+  Json all = CostConstants();
+  for (const auto& [name, value] : constants) all.at(name) = value;
+  return all;
+}
+
+double DeviceSpec::send_seconds(double bytes, bool is_far, const CostConstants& tuning) const {
+  if (const double rate = is_far ? message_network : message_link; rate > 0) return bytes / rate;
+  return bytes / (is_far ? network * tuning.network_share : link * tuning.link_share);
+}
+
+int64_t count_workers(const Cluster& cluster) {
+  int64_t workers = 0;
+  for (const NodeGroup& nodes : cluster) workers += nodes.count * nodes.size;
+  return workers;
+}
+
+CollectiveGroups::CollectiveGroups(int64_t dp_size, int64_t pp, int64_t tp_size, int64_t per_node)
+    : tp{tp_size, std::min(tp_size, per_node)},
+      dp{dp_size, std::clamp<int64_t>(per_node / (pp * tp_size), 1, dp_size)},
+      stages_are_apart(pp * tp_size > per_node) {}
+
+}  // namespace rollmesh::planner

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+
+#include "schema/model/model_spec.h"
+#include "schema/parallel/placement.h"
+
+namespace rollmesh::planner {
+
+// The parts of a call's placement that the user has chosen.
+struct PinnedSettings {
+  std::optional<std::vector<int64_t>> workers;
+  std::optional<int64_t> tp;
+  std::optional<int64_t> pp;
+  std::optional<int64_t> micro_batch_tokens;
+  std::optional<bool> recompute;
+  std::optional<bool> shard_gradients;
+  std::optional<bool> shard_weights;
+  std::optional<bool> offload;
+  std::optional<int64_t> cache_tokens;
+  std::optional<int64_t> reuse_tokens;  // the most
+
+  bool operator==(const PinnedSettings&) const = default;
+};
+
+// A call's mesh, dp, pp and tp. What is not pinned comes from `fallback`: its workers, and its pp
+// and tp if none of the three is pinned. Throws InputError for what this model or pool cannot do.
+// `model` is null for one that cannot be split.
+schema::Placement choose_mesh(const schema::ModelSpec* model, int64_t workers,
+                              const std::string& call, const PinnedSettings& pins,
+                              const schema::Placement& fallback);
+
+}  // namespace rollmesh::planner

@@ -1,0 +1,125 @@
+#include "planner/refusal.h"
+
+#include <algorithm>
+#include <iomanip>
+
+#include "base/error.h"
+#include "planner/search.h"
+
+namespace rollmesh::planner {
+namespace {
+
+constexpr int64_t suggested_rank = 16;
+constexpr int64_t most_workers = 16384;
+constexpr int64_t shortest_suggestion = 16;
+
+std::string show_bytes(double bytes) {
+  return concat(std::fixed, std::setprecision(2), bytes / (1U << 30U), " GiB");
+}
+
+// One layout for all is enough to tell, and is quick to find.
+bool fits(const Problem& problem) {
+  const SearchSpace space(problem);
+  return Search(space).uniform().fits();
+}
+
+Problem without_pins(Problem problem) {
+  for (ModelCall& call : problem.calls) call.pins = {};
+  return problem;
+}
+
+Problem with_lora(Problem problem) {
+  for (ModelCall& call : problem.calls) {
+    if (call.kind == CallKind::train || !call.holder.empty())
+      call.model = schema::with_lora(call.model, suggested_rank, 1);
+    if (call.name == "reference" && call.aside == 0) call.holder = problem.calls.front().name;
+  }
+  return problem;
+}
+
+std::optional<std::string> suggest_lengths(Problem problem) {
+  Workload& workload = problem.workload;
+  const auto halve = [](int64_t& longest, double& mean) {
+    longest = ceil_div(longest, 2);
+    mean = std::min(mean, real(longest));
+  };
+  while (workload.packed_tokens(1) > shortest_suggestion) {
+    if (workload.prompt_tokens > workload.completion_tokens) {
+      halve(workload.prompt_tokens, workload.mean_prompt_tokens);
+    } else {
+      halve(workload.completion_tokens, workload.mean_completion_tokens);
+    }
+    if (!fits(problem)) continue;
+    if (!problem.generates()) return concat("data.max_tokens: ", workload.packed_tokens(1));
+    return concat("data.max_prompt_tokens: ", workload.prompt_tokens,
+                  " with sampling.max_new_tokens: ", workload.completion_tokens);
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> suggest_workers(Problem problem) {
+  const int64_t deepest =
+      problem.calls.front().model.layers() * schema::max_tp(problem.calls.front().model);
+  while (count_workers(problem.cluster) * 2 <= std::min(most_workers, 2 * deepest)) {
+    for (NodeGroup& nodes : problem.cluster)
+      (nodes.count == 1 && nodes.size <= 4 ? nodes.size : nodes.count) *= 2;
+    if (fits(problem))
+      return concat(count_workers(problem.cluster), " workers with as much memory each");
+  }
+  return std::nullopt;
+}
+
+std::vector<std::string> list_remedies(const Problem& pinned) {
+  const Problem problem = without_pins(pinned);
+  if (fits(problem)) return {"placement: auto"};
+  std::vector<std::string> ways;
+  const auto try_change = [&](const char* text, auto change) {
+    Problem changed = problem;
+    change(changed);
+    if (fits(changed)) ways.emplace_back(text);
+  };
+  const ModelCall& first = problem.calls.front();
+  if (first.kind == CallKind::train && first.model.lora_rank == 0) {
+    try_change("lora: {rank: 16}", [](Problem& changed) { changed = with_lora(changed); });
+  }
+  try_change("optimizer.name: sgd",
+             [](Problem& changed) { changed.workload.optimizer_moments = 0; });
+  try_change("dtype: bfloat16", [](Problem& changed) { changed.workload.bfloat16 = true; });
+  for (const std::optional<std::string>& way :
+       {suggest_lengths(problem), suggest_workers(problem)}) {
+    if (way) ways.push_back(*way);
+  }
+  return ways;
+}
+
+std::string describe_shortage(const Problem& problem, const CandidatePlan& smallest) {
+  const PlacedCall& fullest =
+      *std::ranges::max_element(smallest.calls(), {}, &PlacedCall::device_load);
+  if (fullest.device_load() <= 1) {
+    const PlacedCall& pinning =
+        *std::ranges::max_element(smallest.calls(), {}, &PlacedCall::host_load);
+    return concat("this run needs ", show_bytes(real(pinning.pinned_bytes) / usable_share),
+                  " of free host memory per worker to `offload` to, but one has ",
+                  show_bytes(pinning.device().host_bytes), ".");
+  }
+  const bool is_alone = count_workers(problem.cluster) == 1;
+  return concat(
+      "this run needs ", show_bytes(real(fullest.peak_bytes) / usable_share), " of free memory",
+      is_alone ? " (" : " per worker (", show_bytes(real(fullest.resident_bytes)),
+      " of it for weights and their training state), but ",
+      is_alone ? "the device has " : "one has ", show_bytes(real(fullest.device().free_bytes)),
+      " (or `memory_gib` allows no more).");
+}
+
+}  // namespace
+
+void refuse(const Problem& problem, const CandidatePlan& smallest) {
+  std::string remedy;
+  for (const std::string& way : list_remedies(problem))
+    remedy += (remedy.empty() ? "Any one of these would fit: " : "; ") + way;
+  throw InputError(
+      concat(describe_shortage(problem, smallest), " ",
+             remedy.empty() ? "No one change makes it fit. Use a smaller model" : remedy, "."));
+}
+
+}  // namespace rollmesh::planner

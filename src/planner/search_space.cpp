@@ -1,0 +1,234 @@
+#include "planner/search_space.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <set>
+
+#include "base/error.h"
+
+namespace rollmesh::planner {
+namespace {
+
+// A cluster is cut into at most about this many parts, and a mesh is some neighbouring ones.
+constexpr int64_t most_parts = 8;
+constexpr int most_narrowing = 8;
+
+std::vector<int64_t> list_ranks(int64_t first, int64_t end) {
+  std::vector<int64_t> ranks(end - first);
+  std::iota(ranks.begin(), ranks.end(), first);
+  return ranks;
+}
+
+// Between nodes, or within them where they are few, and always where their kind changes.
+std::vector<int64_t> list_cuts(const Cluster& cluster) {
+  std::set<int64_t> cuts = {0};
+  const int64_t workers = count_workers(cluster);
+  int64_t first = 0;
+  for (const auto& [device, count, size] : cluster) {
+    const int64_t parts = std::max<int64_t>(1, most_parts * count * size / workers);
+    int64_t unit = size;
+    while (unit % 2 == 0 && count * size / unit * 2 <= parts) unit /= 2;
+    if (count * size <= parts) unit = 1;
+    for (int64_t part = 0; part < parts; ++part)
+      cuts.insert(first + split_evenly(count * size, parts, part, unit).end());
+    first += count * size;
+  }
+  return {cuts.begin(), cuts.end()};
+}
+
+void lower_to(DeviceSpec& least, const DeviceSpec& other) {
+  if (other.flops < least.flops)
+    std::tie(least.training, least.generation) = std::tie(other.training, other.generation);
+  least.free_bytes = std::min(least.free_bytes, other.free_bytes);
+  for (const auto figure : {&DeviceSpec::flops, &DeviceSpec::bandwidth, &DeviceSpec::link,
+                            &DeviceSpec::network, &DeviceSpec::host_link, &DeviceSpec::message_link,
+                            &DeviceSpec::message_network, &DeviceSpec::host_bytes}) {
+    least.*figure = std::min(least.*figure, other.*figure);
+  }
+}
+
+std::vector<bool> list_flags(std::optional<bool> pinned, bool is_open) {
+  if (pinned) return {*pinned};
+  return is_open ? std::vector{false, true} : std::vector{false};
+}
+
+std::vector<int> list_shardings(const ModelCall& call) {
+  const PinnedSettings& pins = call.pins;
+  std::vector<int> shardings;
+  for (int sharding = 1; sharding <= (call.kind == CallKind::train ? 3 : 1); ++sharding) {
+    if (pins.shard_gradients.value_or(sharding >= 2) == (sharding >= 2) &&
+        pins.shard_weights.value_or(sharding == 3) == (sharding == 3))
+      shardings.push_back(sharding);
+  }
+  if (shardings.empty()) {
+    throw InputError(concat("placement.", call.name,
+                            ".shard_weights is true, but shard_gradients is false, and the first "
+                            "needs the second. Remove shard_gradients."));
+  }
+  return shardings;
+}
+
+bool may_offload(const Problem& problem, const ModelCall& call) {
+  if (call.aside > 0) return !call.holder.empty();
+  if (call.name.starts_with("reward")) return false;  // it may be asked at any time
+  const bool takes_turns = problem.generates() && problem.calls.size() > 1;
+  return takes_turns && (problem.workload.max_staleness == 0 || call.kind == CallKind::score);
+}
+
+std::vector<MemoryStrategy> list_strategies(const Problem& problem, const ModelCall& call) {
+  const PinnedSettings& pins = call.pins;
+  const bool is_narrowed =
+      !pins.micro_batch_tokens && call.foreign_weights == 0 && call.kind != CallKind::score;
+  std::vector<MemoryStrategy> manners;
+  for (const int sharding : list_shardings(call)) {
+    for (const bool offload : list_flags(pins.offload, may_offload(problem, call))) {
+      for (const bool recompute : list_flags(pins.recompute, call.kind == CallKind::train)) {
+        for (int narrowing = 1; narrowing <= (is_narrowed ? most_narrowing : 1); narrowing *= 2)
+          manners.push_back({sharding, recompute, offload, narrowing});
+      }
+    }
+  }
+  return manners;
+}
+
+// Each (pp, tp) that has a stage within a node, and no idle worker.
+std::vector<std::pair<int64_t, int64_t>> list_splits(const ModelCall& call, const WorkerSet& mesh) {
+  if (call.foreign_weights > 0) return {{1, 1}};
+  std::vector<std::pair<int64_t, int64_t>> splits;
+  for (int64_t tp = 1; tp <= std::min(mesh.per_node, schema::max_tp(call.model)); ++tp) {
+    if (mesh.size() % tp != 0 || mesh.per_node % tp != 0) continue;
+    for (int64_t pp = 1; pp <= std::min(mesh.size() / tp, call.model.layers()); ++pp) {
+      if (mesh.size() / tp % pp == 0) splits.emplace_back(pp, tp);
+    }
+  }
+  return splits;
+}
+
+}  // namespace
+
+bool WorkerSet::has(int64_t worker) const {
+  return std::ranges::any_of(
+      runs, [&](const Range& run) { return worker >= run.first && worker < run.end(); });
+}
+
+int64_t WorkerSet::count_shared(const WorkerSet& other) const {
+  int64_t count = 0;
+  for (const Range& own : runs) {
+    for (const Range& theirs : other.runs) count += intersect(own, theirs).size;
+  }
+  return count;
+}
+
+SearchSpace::SearchSpace(const Problem& problem)
+    : problem_(problem), cuts_(list_cuts(problem.cluster)) {
+  for (int first = 0; first < std::ssize(cuts_); ++first) {
+    for (int end = first + 1; end < std::ssize(cuts_); ++end) {
+      add_mesh(list_ranks(cuts_[first], cuts_[end]));
+      meshes_.back().cuts = {first, end};
+    }
+  }
+  std::vector<schema::Placement> plain;
+  for (const ModelCall& call : problem.calls) {
+    const auto holder = std::ranges::find(problem.calls, call.holder, &ModelCall::name);
+    holders_.push_back(call.holder.empty() ? -1 : static_cast<int>(holder - problem.calls.begin()));
+    schema::Placement fallback = plain.empty() ? schema::Placement{list_ranks(0, cuts_.back())}
+                                               : plain.at(std::max(0, holders_.back()));
+    if (call.foreign_weights > 0) fallback.options = {};
+    plain.push_back(choose_mesh(call.foreign_weights > 0 ? nullptr : &call.model, cuts_.back(),
+                                call.name, call.pins, fallback));
+    add_call(call, plain.back());
+  }
+}
+
+const WorkerSet& SearchSpace::add_mesh(std::vector<int64_t> workers) {
+  const auto known = std::ranges::find(meshes_, workers, &WorkerSet::workers);
+  if (known != meshes_.end()) return *known;
+  WorkerSet& mesh = meshes_.emplace_back(WorkerSet{std::move(workers)});
+  for (const int64_t worker : mesh.workers) {
+    if (mesh.runs.empty() || mesh.runs.back().end() != worker) mesh.runs.push_back({worker, 0});
+    ++mesh.runs.back().size;
+  }
+  std::optional<DeviceSpec> least;
+  mesh.per_node = mesh.size();
+  Range node;
+  for (const auto& [device, count, size] : problem_.cluster) {
+    for (int64_t index = 0; index < count; ++index) {
+      node = {node.end(), size};
+      int64_t here = 0;
+      for (const Range& run : mesh.runs) here += intersect(run, node).size;
+      if (here == 0) continue;
+      mesh.per_node = std::min(mesh.per_node, here);
+      if (here == mesh.size()) mesh.node = node.first;
+      if (!least) least = device;
+      lower_to(*least, device);
+    }
+  }
+  mesh.device = least.value_or(DeviceSpec());
+  return mesh;
+}
+
+CallLayout SearchSpace::make_layout(const ModelCall& call, const WorkerSet& mesh, int64_t pp,
+                                    int64_t tp) {
+  if (call.foreign_weights > 0) return {&mesh};
+  // A call and its holder have the same model, but for LoRA's reference.
+  const schema::ModelSpec& model = call.model;
+  const bool is_holders =
+      !call.holder.empty() && problem_.calls[holders_.back()].model.lora_rank == model.lora_rank;
+  const auto [entry, is_new] = splits_.try_emplace({is_holders ? call.holder : call.name, pp, tp});
+  ShardedModel& split = entry->second;
+  if (is_new) {
+    split.stages = list_stages(model, pp, tp);
+    for (const StageGroup& stages : split.stages)
+      split.inventories.emplace_back(model, stages.shard, stages.first);
+  }
+  return {&mesh, pp, tp, &split};
+}
+
+void SearchSpace::add_call(const ModelCall& call, const schema::Placement& plain) {
+  const PinnedSettings& pins = call.pins;
+  if (pins.reuse_tokens.value_or(0) > 0 && !problem_.cluster.front().device.is_exact) {
+    throw InputError(concat("placement.", call.name,
+                            ".reuse_tokens is above 0, but training can reuse the sampler's "
+                            "activations only on the tuned CPU kernels, and not on a GPU or with "
+                            "`kernels: reference`. Remove it, or set it to 0."));
+  }
+  std::vector<CallLayout>& frames = layouts_.emplace_back();
+  auto& by_cuts = layouts_by_cuts_.emplace_back();
+  strategies_.push_back(list_strategies(problem_, call));
+  plain_.emplace_back();
+  frames.push_back(make_layout(call, add_mesh(plain.mesh), plain.options.pp, plain.options.tp));
+  if (pins.workers || pins.pp || pins.tp) return;
+  for (const WorkerSet& mesh : meshes_) {
+    if (!mesh.cuts) continue;
+    const std::pair<int, int> cuts = *mesh.cuts;
+    const int64_t first = std::ssize(frames);
+    for (const auto& [pp, tp] : list_splits(call, mesh))
+      frames.push_back(make_layout(call, mesh, pp, tp));
+    by_cuts[cuts] = {first, std::ssize(frames) - first};
+  }
+}
+
+double SearchSpace::size() const {
+  double size = 1;
+  for (int call = 0; call < calls(); ++call)
+    size *= real(std::ssize(layouts_[call]) * std::ssize(strategies_[call]));
+  return size;
+}
+
+int SearchSpace::find_layout(int call, std::pair<int, int> cuts, int64_t pp, int64_t tp) const {
+  const auto found = layouts_by_cuts_[call].find(cuts);
+  if (found == layouts_by_cuts_[call].end()) return 0;
+  const auto distance = [&](int64_t index) {
+    const CallLayout& frame = layouts_[call][index];
+    return (2 * std::abs(std::log(real(frame.tp) / real(tp)))) +
+           std::abs(std::log(real(frame.pp) / real(pp)));
+  };
+  int64_t best = 0;
+  for (int64_t index = found->second.first; index < found->second.end(); ++index) {
+    if (best == 0 || distance(index) < distance(best)) best = index;
+  }
+  return static_cast<int>(best);
+}
+
+}  // namespace rollmesh::planner

@@ -1,0 +1,76 @@
+#include "schema/model/hf_config.h"
+
+#include <type_traits>
+
+#include "base/error.h"
+
+namespace rollmesh::schema {
+namespace {
+
+constexpr int64_t largest_size = 16'777'216;
+
+std::string show(const HfConfig::Value& value) {
+  return std::visit(
+      []<class T>(const T& held) -> std::string {
+        if constexpr (std::is_same_v<T, std::vector<std::string>>) {
+          return join(held);
+        } else {
+          return concat(std::boolalpha, held);
+        }
+      },
+      value);
+}
+
+}  // namespace
+
+template <class T>
+const T& HfConfig::get(const std::string& key, const char* expected) const {
+  const auto found = values_.find(key);
+  const T* value = found == values_.end() ? nullptr : std::get_if<T>(&found->second);
+  if (value == nullptr) throw InputError(concat("config.json: ", key, " must be ", expected, "."));
+  return *value;
+}
+
+bool HfConfig::has(const std::string& key) const {
+  const auto nested = values_.lower_bound(key + ".");
+  return values_.contains(key) || (nested != values_.end() && nested->first.starts_with(key + "."));
+}
+
+int64_t HfConfig::size(const std::string& key) const {
+  const int64_t value = get<int64_t>(key, "a whole number");
+  if (value < 1 || value > largest_size) refuse(key, concat("sizes from 1 to ", largest_size));
+  return value;
+}
+
+double HfConfig::number(const std::string& key) const {
+  const auto found = values_.find(key);
+  if (found != values_.end() && std::holds_alternative<int64_t>(found->second)) {
+    return static_cast<double>(std::get<int64_t>(found->second));
+  }
+  return get<double>(key, "a number");
+}
+
+const std::string& HfConfig::text(const std::string& key) const {
+  return get<std::string>(key, "a string");
+}
+
+const std::vector<std::string>& HfConfig::texts(const std::string& key) const {
+  return get<std::vector<std::string>>(key, "a list of strings");
+}
+
+int64_t HfConfig::size_or(const std::string& key, int64_t fallback) const {
+  return has(key) ? size(key) : fallback;
+}
+
+bool HfConfig::flag_or(const std::string& key, bool fallback) const {
+  return has(key) ? get<bool>(key, "true or false") : fallback;
+}
+
+void HfConfig::refuse(const std::string& key, const std::string& supported) const {
+  const auto found = values_.find(key);
+  const std::string value = found == values_.end() ? "set" : show(found->second);
+  throw InputError(concat("config.json: ", key, " is ", value,
+                          ", which Rollmesh does not compute. It supports ", supported, "."));
+}
+
+}  // namespace rollmesh::schema

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "base/integers.h"
+
+namespace rollmesh::schema {
+
+// A model's config.json as transformers reads it: defaults filled in, nulls left out, and nested
+// keys joined with dots.
+class HfConfig {
+ public:
+  using Value = std::variant<bool, int64_t, double, std::string, std::vector<std::string>>;
+  using Values = std::map<std::string, Value>;
+
+  explicit HfConfig(Values values) : values_(std::move(values)) {}
+
+  // True also for a key that only has nested keys.
+  [[nodiscard]] bool has(const std::string& key) const;
+
+  // Each throws InputError if the key is missing or has another type.
+  [[nodiscard]] int64_t size(const std::string& key) const;  // a positive integer
+  [[nodiscard]] double number(const std::string& key) const;
+  [[nodiscard]] const std::string& text(const std::string& key) const;
+  [[nodiscard]] const std::vector<std::string>& texts(const std::string& key) const;
+
+  [[nodiscard]] int64_t size_or(const std::string& key, int64_t fallback) const;
+  [[nodiscard]] bool flag_or(const std::string& key, bool fallback) const;
+
+  // Throws an InputError that names the key, its value and the `supported` alternative.
+  [[noreturn]] void refuse(const std::string& key, const std::string& supported) const;
+
+ private:
+  template <class T>
+  const T& get(const std::string& key, const char* expected) const;
+
+  Values values_;
+};
+
+}  // namespace rollmesh::schema

@@ -1,0 +1,55 @@
+#include "serve/router_service.h"
+
+#include <sys/eventfd.h>
+
+namespace rollmesh::serve {
+
+RouterService::RouterService(control::WorkerPool& pool, RouterConfig rules)
+    : router_(std::move(rules)), bell_(eventfd(0, EFD_CLOEXEC)) {
+  pool.isolate_failures();
+  thread_ = std::jthread([this, &pool](const std::stop_token& stop) {
+    constexpr Seconds tick{0.1};
+    for (int64_t seen = 0; !stop.stop_requested();) {
+      seen = pool.wait_for_activity(seen, tick);
+      with_router([&] { router_.advance(); });
+    }
+  });
+}
+
+void RouterService::with_router(c10::function_ref<void()> use) {
+  const std::scoped_lock lock(mutex_);
+  use();
+  if (router_.has_events() && !std::exchange(is_ringing_, true)) eventfd_write(bell_.get(), 1);
+}
+
+std::optional<int64_t> RouterService::submit(Payload input) {
+  std::optional<int64_t> id;
+  with_router([&] { id = router_.submit(std::move(input)); });
+  return id;
+}
+
+void RouterService::cancel(int64_t request) {
+  with_router([&] { router_.cancel(request); });
+}
+
+void RouterService::add_replica(int64_t stage, StageProgram program) {
+  with_router([&] { router_.add_replica(stage, std::move(program)); });
+}
+
+void RouterService::give_up(int64_t stage, const std::string& reason) {
+  with_router([&] { router_.give_up(stage, reason); });
+}
+
+std::vector<StageStatus> RouterService::status() {
+  const std::scoped_lock lock(mutex_);
+  return router_.status();
+}
+
+std::vector<RouterEvent> RouterService::take_events() {
+  const std::scoped_lock lock(mutex_);
+  eventfd_t rings = 0;
+  if (std::exchange(is_ringing_, false)) eventfd_read(bell_.get(), &rings);
+  return router_.take_events();
+}
+
+}  // namespace rollmesh::serve

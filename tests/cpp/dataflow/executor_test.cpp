@@ -1,0 +1,111 @@
+#include "dataflow/executor.h"
+
+#include <gmock/gmock.h>
+
+#include <atomic>
+#include <numeric>
+#include <thread>
+
+namespace rollmesh::dataflow {
+namespace {
+
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
+
+std::unique_ptr<Task> count_to(int end, std::atomic<int>& sent) {
+  return make_task([end, &sent](Ports& ports) {
+    if (sent == end) {
+      ports.finish();
+    } else {
+      ports.emit("n", sent++);
+    }
+  });
+}
+
+TEST(ExecutorTest, DeliversInOrderWithinTheCredits) {
+  for (const int64_t lane : {0, 1}) {
+    std::atomic<int> sent = 0;
+    std::vector<int> received;
+    const auto source = count_to(500, sent);
+    const auto sink = make_task([&](Ports& ports) {
+      EXPECT_LE(sent - std::ssize(received), 3);
+      received.push_back(ports.take<int>("n"));
+    });
+    execute({{"source", source.get(), 0}, {"sink", sink.get(), lane}},
+            {{"source", "sink", "n", 3}});
+    std::vector<int> expected(500);
+    std::iota(expected.begin(), expected.end(), 0);
+    EXPECT_EQ(received, expected);
+  }
+}
+
+TEST(ExecutorTest, APrimedCycleTakesTurnsAndAnUnprimedOneIsRefused) {
+  std::atomic<int> sent = 0;
+  std::string turns;
+  const auto source = count_to(3, sent);
+  const auto first = make_task([&](Ports& ports) {
+    turns += 'a';
+    ports.drop("leave");
+    ports.emit("m", ports.take<int>("n"));
+  });
+  const auto second = make_task([&](Ports& ports) {
+    turns += 'b';
+    ports.drop("m");
+    ports.emit("leave", {});
+  });
+  const auto run = [&](int64_t primed) {
+    sent = 0;
+    execute({{"source", source.get(), 0}, {"a", first.get(), 1}, {"b", second.get(), 2}},
+            {{"source", "a", "n"}, {"a", "b", "m"}, {"b", "a", "leave", 1, primed}});
+  };
+  run(1);
+  EXPECT_EQ(turns, "ababab");
+  EXPECT_THAT([&] { run(0); },
+              ThrowsMessage<std::logic_error>(HasSubstr("`a` waits for `leave` from `b`")));
+}
+
+TEST(ExecutorTest, ANodeThatKeepsAnotherWaitingForEverIsADeadlock) {
+  std::atomic<int> sent = 0;
+  const auto source = count_to(9, sent);
+  const auto miser = make_task([](Ports& ports) { ports.drop("n"); });
+  const auto sink = make_task([](Ports&) {});
+  const auto run = [&] {
+    execute({{"source", source.get()}, {"miser", miser.get()}, {"sink", sink.get()}},
+            {{"source", "miser", "n"}, {"source", "sink", "n"}, {"miser", "sink", "m"}});
+  };
+  EXPECT_THAT(run, ThrowsMessage<std::logic_error>(HasSubstr("`source` waits for room at `sink`")));
+}
+
+TEST(ExecutorTest, AnEdgeThatDelaysMakesOneForwardOneBackward) {
+  std::string turns;
+  const auto forward = make_task([&, left = 5](Ports& ports) mutable {
+    turns += 'F';
+    ports.emit("tape", {});
+    if (--left == 0) ports.finish();
+  });
+  const auto backward = make_task([&](Ports& ports) {
+    turns += 'B';
+    ports.drop("tape");
+  });
+  execute({{"backward", backward.get()}, {"forward", forward.get()}}, {{.from = "forward",
+                                                                        .to = "backward",
+                                                                        .item = "tape",
+                                                                        .credits = 3,
+                                                                        .waits_until_full = true}});
+  EXPECT_EQ(turns, "FFFBFBFBBB");
+}
+
+TEST(ExecutorTest, APollThatThrowsCancelsALongFiring) {
+  std::atomic<bool> has_started = false;
+  const auto endless = make_task([&](Ports& ports) {
+    for (has_started = true;; std::this_thread::yield()) ports.check_cancelled();
+  });
+  const auto poll = [&] {
+    if (has_started) throw std::runtime_error("interrupted");
+  };
+  const auto run = [&] { execute({{"endless", endless.get(), 1}}, {}, {poll}); };
+  EXPECT_THAT(run, ThrowsMessage<std::runtime_error>(HasSubstr("interrupted")));
+}
+
+}  // namespace
+}  // namespace rollmesh::dataflow

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "planner/problem.h"
+
+namespace rollmesh::testing {
+
+inline constexpr int64_t gib = int64_t{1024} * 1024 * 1024;
+
+// SmolLM2-135M.
+inline schema::ModelSpec small_model() {
+  return {.family = "llama",
+          .vocabulary = 49152,
+          .hidden = 576,
+          .intermediate = 1536,
+          .heads = 9,
+          .kv_heads = 3,
+          .head_size = 64,
+          .windows = std::vector<int64_t>(30),
+          .rope_frequencies = {1},
+          .tied = true};
+}
+
+inline planner::DeviceSpec device_with(int64_t bytes) {
+  return {.free_bytes = bytes,
+          .efficient_tokens = 1024,
+          .is_fused = true,
+          .flops = 1e12,
+          .bandwidth = 1e11,
+          .link = 1e10,
+          .network = 1e9,
+          .host_link = 5e9,
+          .is_exact = true};
+}
+
+inline planner::Problem grpo_problem(const schema::ModelSpec& model, int64_t bytes,
+                                     int64_t workers) {
+  return {.calls = {{"train", planner::CallKind::train, model},
+                    {"generate", planner::CallKind::generate, model, {}, "train"}},
+          .workload = {.rows = 8,
+                       .samples = 8,
+                       .prompt_tokens = 1000,
+                       .completion_tokens = 1000,
+                       .mean_prompt_tokens = 1000,
+                       .mean_completion_tokens = 1000,
+                       .optimizer_moments = 2},
+          .cluster = {{device_with(bytes), 1, workers}}};
+}
+
+}  // namespace rollmesh::testing

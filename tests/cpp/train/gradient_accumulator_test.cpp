@@ -1,0 +1,155 @@
+#include "train/gradient_accumulator.h"
+
+#include <cmath>
+
+#include "fixtures.h"
+
+namespace rollmesh::train {
+namespace {
+
+using testing::flatten;
+using testing::is_close;
+
+// A token's loss is the number stored as its reference log-probability. It notes what it is asked.
+class ListedLoss final : public Loss {
+ public:
+  explicit ListedLoss(Aggregation aggregation = Aggregation::token_mean)
+      : aggregation_(aggregation) {}
+
+  [[nodiscard]] Aggregation aggregation() const override { return aggregation_; }
+  [[nodiscard]] TokenLoss evaluate(const LossInput& token) const override {
+    const schema::Sample& sample = token.sample;
+    const int64_t index = token.index;
+    seen.emplace_back(sample.tokens[index], token.output);
+    return {.value = sample.reference_log_probs.empty() ? 0 : sample.reference_log_probs[index],
+            .grad = 1};
+  }
+
+  mutable std::vector<std::pair<schema::TokenId, double>> seen;
+
+ private:
+  Aggregation aggregation_;
+};
+
+schema::Sample sample_of(std::vector<schema::TokenId> tokens, std::vector<float> losses = {}) {
+  std::vector mask(tokens.size(), true);
+  return {.tokens = std::move(tokens),
+          .mask = std::move(mask),
+          .reference_log_probs = std::move(losses)};
+}
+
+LossStats accumulate(const model::Decoder& decoder, const schema::CallOptions& layout,
+                     const Loss& loss, const std::vector<schema::Group>& groups,
+                     const model::Distribution& distribution = {}) {
+  GradientAccumulator accumulator(decoder, layout, distribution, loss);
+  for (const schema::Group& group : groups) accumulator.add(group);
+  return accumulator.finish();
+}
+
+class AccumulatorTest : public ::testing::Test {
+ protected:
+  LossStats run(std::vector<schema::Sample> samples, const Loss& loss, int64_t tokens = 100) {
+    return accumulate(*decoder_, {.micro_batch_tokens = tokens}, loss,
+                      {{.prompt = {.tokens = {9, 8}}, .samples = std::move(samples)}});
+  }
+
+  std::unique_ptr<model::Decoder> decoder_ = testing::tiny_decoder(testing::kernels_named("auto"));
+};
+
+TEST_F(AccumulatorTest, T1EndTokensAreTrainedOn) {
+  const ListedLoss loss;
+  EXPECT_EQ(run({sample_of({5, 6, 2}), sample_of({5, 2})}, loss).denominator, 5);
+  EXPECT_EQ(std::ranges::count(loss.seen, 2, [](const auto& entry) { return entry.first; }), 2);
+}
+
+TEST_F(AccumulatorTest, T5PackedSamplesScoreAsUnpackedOnes) {
+  const ListedLoss loss;
+  EXPECT_EQ(run({sample_of({1, 2, 3}), sample_of({4, 5, 6})}, loss).fed_tokens, 2 + 2 + 2);
+  ASSERT_EQ(loss.seen.size(), 6);
+  for (const int64_t first : {1, 4}) {
+    const model::Tensor alone =
+        model::sequence_logits(*decoder_, {9, 8, first, first + 1}).log_softmax(-1);
+    for (int64_t index = 0; index < 3; ++index) {
+      EXPECT_NEAR(loss.seen[first - 1 + index].second,
+                  alone[1 + index][first + index].item<double>(), 1e-6);
+    }
+  }
+}
+
+TEST_F(AccumulatorTest, APromptIsFedOnceEvenIfItsGroupIsCut) {
+  EXPECT_EQ(
+      run({sample_of({1, 2, 3}), sample_of({4}), sample_of({4, 5, 6})}, ListedLoss(), 4).fed_tokens,
+      2 + 2 + 2);
+}
+
+TEST_F(AccumulatorTest, T11AnEmptyCompletionAddsNothing) {
+  const ListedLoss loss(Aggregation::seq_mean_token_mean);
+  EXPECT_EQ(run({sample_of({})}, loss).denominator, 0);
+  EXPECT_FALSE(flatten(*decoder_, &kernels::Parameter::grad).any().item<bool>());
+  const LossStats sums = run({sample_of({}), sample_of({5}, {3})}, loss);
+  EXPECT_EQ(sums.loss / sums.denominator, 3);
+}
+
+TEST_F(AccumulatorTest, M1AggregationIsOverTheWholeUpdate) {
+  for (const auto& [aggregation, expected] : {std::pair{Aggregation::token_mean, 2.5},
+                                              {Aggregation::seq_mean_token_mean, 2},
+                                              {Aggregation::seq_mean_token_sum, 5}}) {
+    for (const int64_t tokens : {1, 100}) {
+      const LossStats sums = run({sample_of({5}, {1}), sample_of({5, 6, 7}, {3, 3, 3})},
+                                 ListedLoss(aggregation), tokens);
+      EXPECT_DOUBLE_EQ(sums.loss / sums.denominator, expected);
+    }
+  }
+}
+
+TEST_F(AccumulatorTest, M8MaskedValuesAreNeverRead) {
+  schema::Sample sample = sample_of({5, 6, 7, 8}, {1, 2, NAN, 4});
+  sample.mask = {true, false, false, true};
+  const LossStats sums = run({sample}, ListedLoss());
+  EXPECT_EQ(sums.loss / sums.denominator, 2.5);
+}
+
+TEST_F(AccumulatorTest, MeasuresTheGapToTheSampler) {
+  schema::Sample sample = sample_of({5});
+  sample.log_probs = {1};
+  sample.versions = {decoder_->weights().version()};
+  const ListedLoss loss;
+  const LossStats sums = run({sample}, loss);
+  EXPECT_EQ(sums.log_prob_gap, 1 - loss.seen.at(0).second);
+}
+
+class PackingTest : public testing::EachVariant {};
+ROLLMESH_ON_EACH_VARIANT(PackingTest);
+
+TEST_P(PackingTest, AnyLayoutHasNoGapAndTheSameGradient) {
+  const generate::SamplingParams sampling = {
+      .samples = 4,
+      .max_new_tokens = 30,
+      .distribution = {.temperature = 0.8F,
+                       .truncation = {.top_k = 50, .top_p = 0.9},
+                       .banned = {0, 80}},
+      .end_ids = {2, 3, 4}};
+  for (const bool bfloat16 : {false, true}) {
+    const std::vector groups = testing::sample_groups(
+        *testing::tiny_decoder(tuned_, bfloat16), {.micro_batch_tokens = 64, .cache_tokens = 1024},
+        sampling,
+        {testing::make_prompt(0, 1), testing::make_prompt(1, 35), testing::make_prompt(2, 9)});
+    const auto gradient = [&](const schema::CallOptions& layout, int count) {
+      const testing::Threads threads(count);
+      const auto decoder = testing::tiny_decoder(tuned_, bfloat16, layout.shard_gradients);
+      EXPECT_EQ(
+          accumulate(*decoder, layout, ListedLoss(), groups, sampling.distribution).log_prob_gap,
+          0);
+      return flatten(*decoder, &kernels::Parameter::grad);
+    };
+    const model::Tensor whole = gradient({.micro_batch_tokens = 1000}, 1);
+    EXPECT_TRUE(gradient({.micro_batch_tokens = 1000, .recompute = true}, 3).equal(whole));
+    const model::Tensor cut = gradient({.micro_batch_tokens = 40}, 2);
+    EXPECT_TRUE(is_close(cut, whole, bfloat16 ? 1e-2 : 1e-5));
+    EXPECT_TRUE(gradient({.micro_batch_tokens = 40, .recompute = true}, 1).equal(cut));
+    EXPECT_TRUE(is_close(gradient({.micro_batch_tokens = 40, .shard_gradients = true}, 2), cut));
+  }
+}
+
+}  // namespace
+}  // namespace rollmesh::train
