@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from hub import open_hub
 from projects import DP2_PP2, WORKERS, Project
 from rollmesh.config.recipe_file import load_recipe
 from rollmesh.distributed.launch import Workers, open_workers
@@ -39,3 +40,9 @@ def train(request, project):
         return project.train
     on = request.getfixturevalue("workers")
     return lambda *settings: project.train(f"placement.train={DP2_PP2}", *settings, on=on)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with open_hub(monkeypatch, tmp_path / "cache") as opened:
+        yield opened

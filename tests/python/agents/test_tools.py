@@ -1,18 +1,15 @@
-"""Tools and environments."""
+"""Rollouts in which the model calls tools."""
 
 import json
 import shutil
 import string
 
 import pytest
-import torch
 import transformers
 
 import tiny
-import truth
 from projects import Project
-from rollmesh.data.chat.tool_parser import find_tool_calls, parse_turn
-from tiny import encode
+from turns import split_turns
 
 CHATML = (
     "{% if tools %}<s>tools\n{{ tools | map(attribute='function.name') | join(' ') }}</s>\n{% "
@@ -39,22 +36,6 @@ def score(completions):
     assert all(c[0]["role"] == "assistant" for c in completions)
     return [len(c) + index / 10 for index, c in enumerate(completions)]
 '''
-ENVIRONMENT = """
-import pathlib, time
-
-class Game:
-    def __init__(self, turns=3):
-        self.left = turns
-
-    def reset(self, level):
-        self.level = level
-        return f" {level}"
-
-    def step(self, text):
-        self.left -= 1
-        %s
-        return f"got {len(text)}", len(text), self.left == 0
-"""
 
 
 @pytest.fixture(scope="module")
@@ -109,31 +90,6 @@ def with_tool(project, caller):
         )
 
     return set_up
-
-
-@pytest.fixture
-def with_game(project):
-    def set_up(body=""):
-        (project.path / "game.py").write_text(ENVIRONMENT % body)
-        project.set_rows([{"prompt": "go", "level": level} for level in range(3)])
-        return (
-            f"environment={project.path / 'game.py'}:Game",
-            "reward=null",
-            "sampling={max_new_tokens: 90, stop: [a, e, i]}",
-            "placement.train.micro_batch_tokens=200",
-        )
-
-    return set_up
-
-
-def split_turns(sample, tokenizer):
-    """The texts that were drawn and given, in turns."""
-    pieces = [[]]
-    for token, drawn in zip(sample["completion_ids"], sample["mask"], strict=True):
-        if drawn != (len(pieces) % 2 == 1):
-            pieces.append([])
-        pieces[-1].append(token)
-    return [tokenizer.decode(piece) for piece in pieces]
 
 
 def tool_turns(run):
@@ -220,108 +176,3 @@ def test_a_slow_tool_holds_up_only_its_own_sample(project, with_tool):
 
 def test_a_tool_without_a_description_is_refused(project):
     assert "a docstring" in project.refusal(f"tools={project.path / 'reward.py'}:score")
-
-
-def test_calls_are_found_in_each_familys_form():
-    call = json.dumps({"name": "f", "arguments": {"name": "x", "arguments": {}}})
-    expected = [("f", {"name": "x", "arguments": {}})]
-    for text in (
-        f"<tool_call>\n{call}\n</tool_call>",
-        call.replace("arguments", "parameters", 1),
-        f"[{call}]",
-        f'<think>{call}</think>{{"name": 1 {call}',
-    ):
-        assert list(find_tool_calls(text)) == expected
-    assert list(find_tool_calls('{"name": "a"} <tool_call>{"name": "f"}</tool_call>')) == [
-        ("f", {})
-    ]
-
-
-@pytest.mark.parametrize(
-    ("text", "content", "reasoning", "calls"),
-    [
-        ("Use {braces}. ", "Use {braces}. ", None, 0),
-        ("So:\n<tool_call>\n@\n</tool_call>\n<tool_call>\n@\n</tool_call>", "So:", None, 2),
-        ("<think>\nhm\n</think>\n\n<tool_call>\n@\n</tool_call>", "", "hm", 1),
-        ("<think>\nhm", "", "hm", 0),
-        ("hm</think>7", "7", "hm", 0),
-        ("[TOOL_CALLS] [@, @]", "", None, 2),
-        ('<tool_call>{"name": </tool_call>', '<tool_call>{"name": </tool_call>', None, 0),
-    ],
-)
-def test_a_turn_is_parted_into_content_reasoning_and_calls(text, content, reasoning, calls):
-    function = {"name": "f", "arguments": {"a": 1}}
-    message = parse_turn(text.replace("@", json.dumps(function)))
-    assert (message["content"], message.get("reasoning_content")) == (content, reasoning)
-    assert message.get("tool_calls", []) == [{"type": "function", "function": function}] * calls
-
-
-@pytest.mark.parametrize(
-    "settings", [[], ["sampling.top_k=20", "placement.generate.cache_tokens=208"]], ids=" ".join
-)
-def test_an_environments_turns_follow_torch(project, train, with_game, settings):
-    run = train(*with_game(), "steps=2", "optimizer={name: sgd, lr: 0.3}", *settings)
-    tokenizer = tiny.make_tokenizer()
-    for sample in (sample for sample in run.samples if sample["finish"] == "stop"):
-        turns = split_turns(sample, tokenizer)
-        lengths = [
-            len(tokenizer.decode(tokenizer(turn).input_ids, skip_special_tokens=True))
-            for turn in turns[::2]
-        ]
-        assert turns[1::2] == [f"got {length}" for length in lengths[:2]]
-        assert sample["reward"] == sum(lengths)
-        assert sample["prompt"] == f"<s>go {sample['row']}"
-    assert [step["logprob_gap"] for step in run.metrics] == [0, 0]
-    truth.replay(
-        run,
-        project.model,
-        torch.optim.SGD(project.model.parameters()),
-        sampling={"top_k": 20} if settings else {},
-    )
-
-
-def test_turns_are_the_same_in_any_layout(project, workers, with_game):
-    settings = with_game("time.sleep(0.01 * self.level)")
-    alone = project.train(*settings, "sampling.top_k=8")
-    run = project.train(
-        *settings, "sampling.top_k=8", "placement.generate={dp: 2, tp: 2, pp: 2}", on=workers
-    )
-    assert run.column("completion_ids") == alone.column("completion_ids")
-
-
-def test_a_sampled_turn_is_never_rewritten(project, with_game):
-    template = tiny.TEMPLATE.replace("m.content }}", "m.content.split('b')[-1] }}{{ eos_token }}")
-    project.set_model("llama", template=template)
-    run = project.train(*with_game(), "data.chat=true", "optimizer={name: sgd, lr: 0.3}")
-    given = [
-        split_turns(sample, tiny.make_tokenizer())[1]
-        for sample in run.samples
-        if not all(sample["mask"])
-    ]
-    assert given
-    assert all(text.removeprefix("</s>").startswith("\nuser:got") for text in given)
-    assert any(
-        encode("b")[0] in sample["completion_ids"][: sample["mask"].index(False)]
-        for sample in run.samples
-        if not all(sample["mask"])
-    )
-    truth.replay(run, project.model, torch.optim.SGD(project.model.parameters()))
-
-
-@pytest.mark.parametrize(
-    "fault", ["1 / 0", "time.sleep(600)", "__import__('os')._exit(1)", "return '', 1e999, True"]
-)
-def test_an_environment_that_fails_leaves_its_sample_out(project, with_game, fault):
-    run = project.train(*with_game(f"if self.level == 1: {fault}"), "environment.timeout=0.5")
-    assert all((sample["reward"] is None) == (sample["row"] == 1) for sample in run.samples)
-    assert run.metrics[0]["failed_rewards"] == 4
-
-
-def test_an_environment_that_never_works_ends_the_run(project, with_game):
-    assert "Return (observation, reward, done)" in project.refusal(*with_game("return 1"))
-
-
-def test_a_column_that_reset_needs_is_asked_for_at_once(project, with_game):
-    settings = with_game()
-    project.set_rows([{"prompt": "go"}])
-    assert "`reset` takes `level`, but" in project.refusal(*settings)

@@ -1,27 +1,18 @@
-"""`rollmesh plan`, `rollmesh simulate`, and the plan that a run makes for itself."""
+"""Plans and forecasts for described clusters, made from a model config alone."""
 
-import csv
-import io
 import json
 import random
-import resource
 import types
 
-import psutil
 import pytest
-import torch
 
-import rollmesh
-from projects import PLAIN_STEP, finish
 from rollmesh import InputError
 from rollmesh._engine import core
 from rollmesh.config.recipe_file import load_recipe
-from rollmesh.distributed import hardware
 from rollmesh.models.pretrained import Pretrained
 from rollmesh.planning.calibration import describe_device
 from rollmesh.planning.clusters import ClusterSpec
 from rollmesh.planning.plan_summary import write_table
-from rollmesh.planning.simulation import simulate
 from rollmesh.trainer.dry_run import plan_from_sizes, run_plan
 
 LLAMA_8B = {
@@ -44,19 +35,6 @@ QWEN_7B = LLAMA_8B | {
     "num_key_value_heads": 4,
 }
 SIZES = "model: large\nbatch: {rows: 128}\nplan: {prompt_tokens: 512, completion_tokens: 512}\n"
-RUN = {
-    "framework": "nobody's 0.1",
-    "layers": 32,
-    "hidden": 4096,
-    "heads": 32,
-    "kv_heads": 8,
-    "ffn": 14336,
-    "vocab": 128256,
-    "gated": 1,
-    "gpu": "H100",
-    "n_gpus": 16,
-}
-TRAINING = RUN | {"seq_len": 4096, "global_batch": 128, "tp": 2, "zero_stage": 1}
 
 
 @pytest.fixture
@@ -152,16 +130,6 @@ def test_a_micro_batch_holds_the_longest_row_whatever_the_means(plan, algorithm,
         plan("2xH100", *settings, f"placement.train.micro_batch_tokens={longest - 1}")
 
 
-def test_real_rows_size_the_micro_batch_whatever_the_means(project):
-    project.set_rows([{"prompt": "a", "completion": "b" * size} for size in (1, 100)])
-    settings = [
-        "algorithm=sft",
-        "plan.completion_tokens=2",
-        "placement.train.micro_batch_tokens=99",
-    ]
-    assert "micro_batch_tokens is 99" in project.refusal(*settings)
-
-
 def test_weights_between_gpus_are_priced_as_passing_through_the_host(plan, tmp_path):
     apart = ["placement={train: {workers: [0]}, generate: {workers: [1]}}", "optimizer.name=sgd"]
     recipe = load_recipe(tmp_path / "sizes.yaml", apart, to_plan=True)
@@ -228,95 +196,6 @@ def test_a_cluster_file_mixes_nodes(plan, tmp_path):
 def test_clusters_that_cannot_be_are_refused(name, reason):
     with pytest.raises(InputError, match=reason):
         ClusterSpec(name)
-
-
-def test_the_command_plans_what_then_runs_and_the_report_shows_it(project):
-    status, out, err = finish(project.command("plan", "recipe.yaml", "--json", "--html", "a.html"))
-    assert status == 0, err
-    assert not (project.path / "runs").exists()
-    assert '"activity": "work"' in (project.path / "a.html").read_text()
-    planned, run = json.loads(out), project.train()
-    ran = json.loads((run.path / "plan.json").read_text())
-    assert ran["placement"] == planned["placement"]
-    assert f'"predicted_seconds": {ran["step_seconds"]}' in (run.path / "report.html").read_text()
-    status, out, err = finish(project.command("plan", "recipe.yaml", "--cluster", "2xH100"))
-    assert [line.split()[0] for line in out.splitlines()[:3]] == ["call", "train", "generate"]
-
-
-def test_under_a_cap_auto_trains_where_replicas_do_not_fit(project):
-    project.set_model("llama", {"hidden_size": 128, "intermediate_size": 2048})
-    plain = "{dp: 2, recompute: false, shard_gradients: false, offload: false}"
-    roomy = project.train("workers=2", PLAIN_STEP, f"placement.train={plain}")
-    cap = json.loads((roomy.path / "plan.json").read_text())["calls"]["train"]["resident_gib"]
-    settings = ("workers=2", PLAIN_STEP, f"memory_gib={cap}")
-    assert "would fit: placement: auto" in project.refusal(*settings, f"placement.train={plain}")
-    tight = project.train(*settings)
-    assert json.loads((tight.path / "plan.json").read_text())["peak_memory_gib"] < cap
-    assert tight.column("completion_ids") == roomy.column("completion_ids")
-    assert tight.metrics[0]["grad_norm"] == pytest.approx(roomy.metrics[0]["grad_norm"], rel=1e-4)
-
-
-def test_a_resumed_run_keeps_its_plan_until_it_is_asked_for_another(project, monkeypatch):
-    with monkeypatch.context() as patch:  # as if the machine had been measured otherwise
-        patch.setattr(core.Devices, "efficient_tokens", 20)
-        output = project.train().path
-
-    def resume(*settings):
-        rollmesh.train(project.recipe, [f"output={output}", "device=cpu", *settings])
-        return json.loads((output / "plan.json").read_text())
-
-    plan = json.loads((output / "plan.json").read_text())
-    assert plan["placement"]["train"]["micro_batch_tokens"] < 77
-    assert resume("steps=2")["placement"] == plan["placement"]
-    assert resume("steps=3", "memory_gib=1")["placement"]["train"]["micro_batch_tokens"] > 77
-
-
-def test_free_memory_is_within_the_processs_own_limit():
-    before = resource.getrlimit(resource.RLIMIT_AS)
-    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**29, before[1]))
-    try:
-        free = hardware.free_bytes(torch.device("cpu"), hardware.WorkerResources())
-    finally:
-        resource.setrlimit(resource.RLIMIT_AS, before)
-    assert free == pytest.approx(2**29, rel=0.1)
-
-
-def predict(folder, *rows):
-    path = folder / "runs.csv"
-    with path.open("w", newline="", encoding="utf-8-sig") as file:
-        writer = csv.DictWriter(file, dict.fromkeys(name for row in rows for name in row))
-        writer.writeheader()
-        writer.writerows(rows)
-    return list(csv.DictReader(io.StringIO(simulate(path))))
-
-
-def test_simulated_training_is_physical_and_reads_no_measurement(tmp_path):
-    plain, measured, recomputed, whole = predict(
-        tmp_path,
-        TRAINING,
-        TRAINING | {"step_time_s": 1e-3, "peak_mem_gib": 1},
-        TRAINING | {"recompute": "full"},
-        TRAINING | {"tp": 1, "zero_stage": 0},
-    )
-    assert plain["framework"] == RUN["framework"]
-    at_peak = 6 * 8e9 * 4096 * 128 / (16 * 989e12)
-    assert 0.25 < at_peak / float(plain["predicted_time_s"]) < 0.65
-    assert measured["predicted_time_s"] == plain["predicted_time_s"]
-    assert 1.2 < float(recomputed["predicted_time_s"]) / float(plain["predicted_time_s"]) < 1.4
-    assert float(recomputed["predicted_mem_gib"]) < float(plain["predicted_mem_gib"])
-    assert (plain["predicted_fits"], whole["predicted_fits"]) == ("1", "0")
-
-
-def test_simulated_decoding_is_bound_by_reading_the_weights(tmp_path):
-    (row,) = predict(tmp_path, RUN | {"n_gpus": 1, "batch": 1, "prompt_len": 8, "gen_len": 100})
-    assert 1 < float(row["predicted_time_s"]) / (100 * 15e9 / 3350e9) < 2
-
-
-def test_a_row_that_cannot_be_simulated_is_named(tmp_path):
-    with pytest.raises(InputError, match=r"runs\.csv.*3.*`hidden` is many"):
-        predict(tmp_path, TRAINING, TRAINING | {"hidden": "many"})
-    with pytest.raises(InputError, match="take 32 GPUs"):
-        predict(tmp_path, TRAINING | {"dp": 16})
 
 
 def test_a_faster_layout_that_is_passed_over_is_explained(plan):

@@ -1,8 +1,7 @@
-"""Diffusion against diffusers, and Whisper against transformers."""
+"""Served diffusion pipelines, against diffusers."""
 
 import base64
 import io
-import wave
 from concurrent.futures import ThreadPoolExecutor
 
 import av
@@ -15,7 +14,6 @@ import transformers
 from PIL import Image
 
 import tiny
-from locations import REPOSITORY, SUPPORT
 from rollmesh.serving.diffusion.media import write_mp4, write_png
 from servers import serving, until
 
@@ -206,24 +204,3 @@ def test_wan_is_diffusers_own(tmp_path, has_image):
     assert response.headers["content-type"] == "video/mp4"
     assert read_mp4(response.content).shape == (9, 32, 48, 3)
     assert response.content == write_mp4(frames, 16)
-
-
-def test_the_whisper_example_hears_what_transformers_does():
-    # "The quick brown fox jumps over the lazy dog", synthesised by Piper's en_US-ljspeech-medium
-    # voice. Its rate is 11,025 Hz, so the example has to resample it.
-    spoken = (SUPPORT / "speech.wav").read_bytes()
-    with serving(f"{REPOSITORY}/examples/whisper/pipeline.py:whisper") as server:
-        text = server.result(server.submit(audio=base64.b64encode(spoken).decode())).json()["text"]
-    with wave.open(io.BytesIO(spoken)) as file:
-        sound = torch.tensor(numpy.frombuffer(file.readframes(10**7), numpy.int16) / 2**15)
-        size = len(sound) * 16_000 // file.getframerate()
-    sound = torch.fft.irfft(torch.fft.rfft(sound), size) * size / len(sound)
-    processor = transformers.AutoProcessor.from_pretrained("openai/whisper-tiny")
-    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained("openai/whisper-tiny")
-    ids = model.generate(
-        **processor(sound.numpy(), sampling_rate=16_000, return_tensors="pt"),
-        language="en",
-        task="transcribe",
-    )
-    assert text == processor.decode(ids[0], skip_special_tokens=True)
-    assert "brown fox" in text

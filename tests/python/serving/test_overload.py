@@ -1,27 +1,13 @@
 """Whatever some clients do, the server goes on serving the others."""
 
-import asyncio
-import base64
 import contextlib
-import json
 import resource
-import socket
-import time
-import types
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import httpx
 import pytest
-import torch
-import uvicorn
-from uvicorn.server import ServerState
 
 import tiny
-from rollmesh.serving import connections
-from rollmesh.serving.event_loop import TimeSlicer
-from rollmesh.serving.http import RequestMiddleware
-from rollmesh.serving.responses import DataUrl, respond, write_json
 from servers import serving
 
 FILES = 1024
@@ -149,87 +135,3 @@ def test_no_sampling_setting_kills_a_bfloat16_replica(request, name):
     with ThreadPoolExecutor(len(extremes)) as pool:
         list(pool.map(lambda fields: draw(**fields), extremes))
     assert server.metric("lost_replicas_total") == 0
-
-
-def test_json_that_is_written_in_blocks_is_the_same_json():
-    data, text = bytes(range(256)) * 1000, 'naïve "🦊"\n' * 20_000
-    plain = {"text": text, "mixed": [1, [], {}, None, "a", [0.5] * 5000], "": list(range(5000))}
-    tensors = [torch.rand(shape) for shape in ([], [0, 3], [5000], [3, 3000], [700, 2, 3])]
-    value = plain | {"lazy": iter(range(50)), "none": iter([]), "tensors": tensors, "bytes": data}
-    encoded = base64.b64encode(data).decode()
-    assert json.loads(b"".join(write_json(value | {"url": DataUrl("a/b", data)}))) == plain | {
-        "lazy": list(range(50)),
-        "none": [],
-        "tensors": [tensor.tolist() for tensor in tensors],
-        "bytes": encoded,
-        "url": f"data:a/b;base64,{encoded}",
-    }
-
-
-class Front:
-    """The server's handling of connections in this process, on a clock that the test moves."""
-
-    def __init__(self, monkeypatch, most):
-        self._ahead = 0
-        clock = types.SimpleNamespace(monotonic=lambda: time.monotonic() + self._ahead)
-        monkeypatch.setattr(connections, "time", clock)
-        middleware = RequestMiddleware(self._answer, None, 1000, mock.Mock(), TimeSlicer())
-        config = uvicorn.Config(middleware, lifespan="off", ws="none", log_config=None)
-        self._connections = connections.Connections(config, ServerState(), most)
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self._acceptor = asyncio.create_task(self._connections.accept(self._listener))
-        self.running = 0
-
-    async def _answer(self, scope, receive, send):
-        self.running += 1
-        try:
-            if scope["path"] == "/slow":
-                await asyncio.Event().wait()
-            await respond(bytes(2**26) if scope["path"] == "/large" else {})(scope, receive, send)
-        finally:
-            self.running -= 1
-
-    async def send(self, path, headers="\r\n"):
-        reader, self.writer = await asyncio.open_connection(*self._listener.getsockname())
-        self.writer.write(f"GET {path} HTTP/1.1\r\nHost: x\r\n{headers}".encode())
-        reader.writer = self.writer  # which closes the connection once it is dropped
-        await asyncio.sleep(0.05)
-        return reader
-
-    async def advance(self, seconds):
-        self._ahead += seconds
-        self._connections.close_overdue()
-        await asyncio.sleep(0.05)
-
-
-def test_each_wait_for_a_client_has_its_time_out_and_a_slow_answer_has_none(monkeypatch):
-    async def run():
-        front = Front(monkeypatch, most=100)
-        slow_body = await front.send("/", "Content-Length: 9\r\n\r\nabc")
-        pipelined = await front.send("/", "\r\nGET /slow HTTP/1.1\r\nHost: x\r\n\r\n")
-        second_headers = await front.send("/")
-        for reader in (pipelined, second_headers):
-            await reader.readuntil(b"{}")
-        front.writer.write(b"GET / HT")
-        await front.send("/large")
-        await asyncio.sleep(1)
-        await front.advance(30)
-        assert (front.running, second_headers.at_eof()) == (2, False)
-        await front.advance(60)
-        assert (front.running, second_headers.at_eof(), slow_body.at_eof()) == (1, True, False)
-        await front.advance(3600)
-        assert (front.running, slow_body.at_eof(), pipelined.at_eof()) == (1, True, False)
-
-    asyncio.run(run())
-
-
-def test_requests_leave_connections_for_health_checks_and_are_never_evicted(monkeypatch):
-    async def run():
-        front = Front(monkeypatch, most=8)
-        busy = [await front.send("/slow") for _ in range(7)]
-        assert await (await front.send("/")).readline() == b"HTTP/1.1 429 Too Many Requests\r\n"
-        await front.send("/health", "Content-Length: 9\r\n\r\n")
-        assert await (await front.send("/health")).readline() == b"HTTP/1.1 200 OK\r\n"
-        assert (front.running, any(reader.at_eof() for reader in busy)) == (7, False)
-
-    asyncio.run(asyncio.wait_for(run(), 60))

@@ -21,6 +21,7 @@ DP2_PP2 = "{dp: 2, pp: 2, micro_batch_tokens: 48}"
 PROMPTS = ["a", "count to 20:", "the quick brown fox jumps over it", "1 2 3", "zebra"]
 # With this optimiser, a weight's change is its gradient.
 PLAIN_STEP = "optimizer={name: sgd, lr: 1, max_grad_norm: 0}"
+TRUNCATED = {"temperature": 0.8, "top_k": 20, "top_p": 0.9}
 REWARD = """
 def score(completion_ids, **_):
     return [sum(ids) % 7 for ids in completion_ids]

@@ -1,11 +1,9 @@
-"""The verbs, in Python and in C++."""
+"""`rollmesh.Policy`, with which users write their own training loops."""
 
 import copy
 import itertools
 import subprocess
 import sys
-from importlib.resources import files
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,9 +12,7 @@ import transformers
 import rollmesh
 import tiny
 import truth
-from locations import REPOSITORY
 
-EXAMPLES = REPOSITORY / "examples"
 SAMPLING = {"temperature": 0.8, "top_k": 20}
 SETTINGS = {
     "device": "cpu",
@@ -133,18 +129,3 @@ def test_wrong_use_is_named_and_harms_nothing(project):
 def test_a_program_that_never_closes_its_policy_still_ends(project):
     code = f"import rollmesh; p = rollmesh.Policy('model', **{SETTINGS}); p.sample(['a'])"
     subprocess.run([sys.executable, "-c", code], cwd=project.path, check=True, timeout=120)
-
-
-def test_the_cpp_example_builds_against_the_installed_package_and_learns(project):
-    build, saved = project.path / "build", project.path / "saved"
-    package = f"-Drollmesh_DIR={Path(str(files('rollmesh') / 'librollmesh.so')).parent / 'cmake'}"
-    for command in (["-S", EXAMPLES / "cpp", "-B", build, package], ["--build", build]):
-        subprocess.run([sys.executable, "-m", "cmake", *command], check=True)
-    favourite = tiny.encode("a")[0]
-    output = subprocess.check_output(
-        [build / "favour", project.path / "model", saved, str(favourite), "1e-2"], text=True
-    )
-    rewards = [float(line.split()[-1]) for line in output.splitlines()]
-    assert rewards[0] < 0.2 < 0.8 < rewards[-1]
-    model = transformers.AutoModelForCausalLM.from_pretrained(saved)
-    assert model(torch.tensor([[favourite] * 3])).logits[0, -1].argmax() == favourite

@@ -1,7 +1,6 @@
 """A run resumes with the inputs that it began with, or refuses by name."""
 
 import datetime
-import itertools
 import json
 import shutil
 import types
@@ -11,18 +10,9 @@ import safetensors.torch
 
 import rollmesh
 import tiny
-from hub import NAME, open_hub
+from hub import NAME
 from projects import PROMPTS, REWARD, Run
 from rollmesh._engine import core
-from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.models.model_files import ModelFiles
-from rollmesh.models.pretrained import Pretrained
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    with open_hub(monkeypatch, tmp_path / "cache") as opened:
-        yield opened
 
 
 def change_weights(folder):
@@ -154,46 +144,3 @@ def test_a_hub_model_is_read_at_the_commit_that_the_run_began_with(project, hub,
     if role == "model":
         assert project.train(*settings, f"revision={first}").samples == broken.samples
         assert "at revision v9" in project.refusal(*settings, "revision=v9")
-
-
-@pytest.mark.parametrize(
-    ("name", "fault"),
-    [
-        ("generation_config.json", 503),
-        ("generation_config.json", "silence"),
-        ("chat_template.jinja", 429),
-        ("chat_template.jinja", "drop"),
-        ("tokenizer_config.json", 522),
-        ("config.json", 500),
-    ],
-)
-def test_a_fault_of_the_hub_is_tried_again_and_is_never_an_absent_file(project, hub, name, fault):
-    project.edit_json("generation_config.json", eos_token_id=[tiny.EOS, 7])
-    (project.path / "model/chat_template.jinja").write_text(tiny.TEMPLATE)
-    hub.push(project.path / "model")
-    hub.faults[name] = itertools.repeat(fault)
-    if fault == "silence":  # the client's own second try waits for longer than the silence
-        hub.faults[name] = itertools.chain([fault], itertools.repeat("drop"))
-    with pytest.raises(rollmesh.InputError, match=f"did not deliver {name}"):
-        Tokenizer(Pretrained(NAME))
-    hub.faults[name] = iter([fault])
-    tokenizer = Tokenizer(Pretrained(NAME))
-    assert tokenizer.has_template
-    assert 7 in tokenizer.end_ids
-
-
-def test_a_mirrors_bare_404_is_an_absent_file(project, hub):
-    hub.push(project.path / "model")
-    hub.faults["vocab.txt"] = itertools.repeat(404)
-    assert not ModelFiles(NAME).has("vocab.txt")
-    assert Tokenizer(Pretrained(NAME)).end_ids == [tiny.EOS]
-
-
-def test_a_cached_model_needs_no_hub(project, hub):
-    commit = hub.push(project.path / "model")
-    folder = ModelFiles(NAME).folder()
-    hub.faults = {name: itertools.repeat(503) for name in ("config.json", "vocab.txt", "new.json")}
-    cached = ModelFiles(NAME)
-    assert (cached.folder(), cached.commit) == (folder, commit)
-    with pytest.raises(rollmesh.InputError, match="did not deliver"):
-        cached.has("new.json")

@@ -1,0 +1,197 @@
+"""Prefill and decode on separate replicas give the answers of one replica, despite failures."""
+
+import asyncio
+import contextlib
+import json
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import psutil
+import pytest
+import torch
+import transformers
+
+from served_llm import ENDLESS, IDS, PROMPT, REAL, adapters, assert_greedy
+from servers import KEY, serving, until
+
+
+@pytest.fixture(scope="module")
+def split(folder):
+    stages = "--stages=prefill=1,decode=2:pp=2:batch=4"
+    with serving(folder / "model", *adapters(folder), stages, "--dispatch=pull") as server:
+        yield server
+
+
+def draw(server, seed, tokens=60):
+    settings = {"n": 1 + seed % 3, "seed": seed, "max_tokens": tokens, "logprobs": 0, "top_p": 0.9}
+    choices = server.complete(
+        PROMPT[seed % 40 :], ENDLESS, model=("m", "some", "all")[seed % 3], **settings
+    ).choices
+    return [(choice.token_ids, choice.logprobs.token_logprobs) for choice in choices]
+
+
+def test_a_real_model_is_the_same_whole_and_split_and_greedy_is_transformers():
+    messages = [{"role": "user", "content": "Name three animals, with an emoji for each."}]
+    answers = []
+    for flags in [], ["--stages=prefill=1,decode=1"]:
+        with serving(REAL, *flags) as server:
+            ask = {
+                "model": "m",
+                "messages": messages,
+                "max_tokens": 24,
+                "extra_body": {"return_token_ids": True},
+            }
+            greedy = server.client.chat.completions.create(temperature=0, **ask).choices[0]
+            sampled = server.client.chat.completions.create(seed=5, n=3, logprobs=True, **ask)
+            answers.append((greedy, sampled.choices))
+        assert (server.process.returncode, "replacement" in server.output) == (0, False)
+    assert answers[0] == answers[1]
+    assert len({choice.message.content for choice in sampled.choices}) == 3
+    tokenizer = transformers.AutoTokenizer.from_pretrained(REAL)
+    inputs = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt"
+    )
+    real = transformers.AutoModelForCausalLM.from_pretrained(REAL, dtype=torch.float32)
+    expected = real.generate(**inputs, do_sample=False, max_new_tokens=24)[
+        0, inputs["input_ids"].shape[1] :
+    ]
+    assert greedy.token_ids == expected.tolist()
+    assert greedy.message.content == tokenizer.decode(expected, skip_special_tokens=True)
+
+
+def test_keys_pass_between_different_tp_and_pp(folder, model):
+    with serving(
+        folder / "model", "--stages=prefill=1:tp=3,decode=1:tp=2:pp=2", "--replays=0"
+    ) as server:
+        for choice in server.complete(
+            PROMPT, ENDLESS, temperature=0, logprobs=0, max_tokens=20, n=2
+        ).choices:
+            assert_greedy(model, IDS, choice)
+        assert server.metric("stage_seconds_sum", stage="decode", phase="transfer") > 0
+        server.await_rest()
+
+        # S6: with no replay to spare, a loss in the middle of a stream is the client's exception.
+        stream = server.complete(PROMPT, ENDLESS, stream=True, max_tokens=4000)
+        for _ in range(3):
+            next(stream)
+        for worker in server.workers():
+            worker.kill()
+        with pytest.raises(openai.APIError, match="`decode` was lost"):
+            list(stream)
+
+
+@pytest.mark.parametrize("name", ["whole", "split"])
+def test_s7_a_stream_is_the_whole_answer_and_ends_with_usage(request, name):
+    server = request.getfixturevalue(name)
+    settings = {"n": 2, "seed": 3, "max_tokens": 50}
+    full = server.complete([PROMPT, "a"], ENDLESS, **settings).choices[0].text
+    settings["stop"] = full[20:23]
+    expected = server.complete([PROMPT, "a"], ENDLESS, **settings)
+    assert (expected.choices[0].text, expected.choices[0].finish_reason) == (
+        full[: full.index(full[20:23])],
+        "stop",
+    )
+    *chunks, last = server.complete(
+        [PROMPT, "a"], ENDLESS, stream=True, stream_options={"include_usage": True}, **settings
+    )
+    assert (last.choices, last.usage.total_tokens) == ([], expected.usage.total_tokens)
+    assert last.usage.completion_tokens == sum(len(choice.token_ids) for choice in expected.choices)
+    for choice in expected.choices:
+        pieces = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert "".join(piece.text for piece in pieces) == choice.text
+        assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + [
+            choice.finish_reason
+        ]
+
+
+def test_s3_keys_that_are_gone_before_the_decoder_is_free_are_computed_again(split, whole):
+    blockers = [split.complete("a", ENDLESS, stream=True, max_tokens=4000) for _ in range(8)]
+    until(lambda: split.metric("running_requests", stage="decode") == 8)
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(draw, split, 1)
+        until(lambda: split.metric("output_bytes", stage="prefill") > 0)
+        replays = split.metric("replays_total")
+        min(
+            split.workers(), key=lambda worker: (worker.create_time(), worker.pid)
+        ).kill()  # prefill's
+        until(lambda: split.metric("replays_total") > replays)
+        for stream in blockers:
+            stream.close()
+    assert answer.result() == draw(whole, 1)
+    split.await_rest()
+
+
+def test_twenty_kills_under_load_lose_no_request_and_change_no_token(split, whole):
+    expected = [draw(whole, seed) for seed in range(12)]
+    is_over = threading.Event()
+
+    def keep_asking(seed):
+        answers = []
+        while not is_over.is_set():
+            answers.append(draw(split, seed))
+        return answers
+
+    chance = random.Random(0)
+    replays = split.metric("replays_total")
+    with ThreadPoolExecutor(len(expected)) as pool:
+        answers = pool.map(keep_asking, range(len(expected)))
+        try:
+            for _ in range(20):
+                until(
+                    lambda: split.metric("replicas") == 3 and split.metric("running_requests") > 3
+                )
+                lost = split.metric("lost_replicas_total")
+                chance.choice(split.workers()).kill()
+                until(lambda lost=lost: split.metric("lost_replicas_total") > lost)
+        finally:
+            is_over.set()
+    for found, right in zip(answers, expected, strict=True):
+        assert found == [right] * max(1, len(found))
+    assert split.metric("replays_total") >= replays + 20
+    split.await_rest()
+
+
+async def flood(server, count):
+    """Straight on sockets, since a client library would take longer than the server."""
+    numbers = iter(range(count))
+
+    async def ask():
+        for number in numbers:
+            is_cut = number % 10 == 0
+            body = json.dumps(
+                {"prompt": "abc", "max_tokens": 4000 if is_cut else 2, "stream": number % 20 == 0}
+                | ENDLESS
+            )
+            reader, writer = await asyncio.open_connection("127.0.0.1", httpx.URL(server.url).port)
+            with contextlib.closing(writer):
+                writer.write(
+                    f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
+                    f"Connection: close\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+                )
+                if not is_cut:
+                    assert (await reader.read()).startswith(b"HTTP/1.1 200")
+                elif number % 20 == 0:
+                    await reader.readline()
+                else:
+                    await asyncio.sleep(0.01)
+
+    await asyncio.gather(*(ask() for _ in range(32)))
+
+
+def test_s5_ten_thousand_requests_with_a_tenth_cut_off_leak_nothing(split):
+    def count():
+        split.await_rest()
+        processes = [psutil.Process(split.process.pid), *split.workers()]
+        return [
+            (each.num_fds(), each.num_threads(), len(each.net_connections())) for each in processes
+        ]
+
+    until(lambda: split.metric("replicas") == 3)
+    split.client.close()
+    asyncio.run(flood(split, 300))
+    before = count()
+    asyncio.run(flood(split, 10_000))
+    until(lambda: count() == before, seconds=10)
