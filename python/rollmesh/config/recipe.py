@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 from pydantic.fields import FieldInfo
 
+from rollmesh.config.objects import DataSource
 from rollmesh.config.presets import with_defaults
 
 
@@ -31,6 +32,7 @@ Positive = Annotated[float, Field(gt=0)]
 Proportion = Annotated[float, Field(ge=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(_as_list)]
+DataSources = Annotated[list[DataSource], BeforeValidator(_as_list)]
 MAX_WORKERS = 16384
 WorkerCount = Annotated[int, Field(ge=1, le=MAX_WORKERS)]
 Rank = Annotated[int, Field(ge=0, lt=MAX_WORKERS)]
@@ -71,9 +73,9 @@ class ColumnsConfig(Section):
 
 
 class DataConfig(Section):
-    train: Annotated[Texts, Field(min_length=1)]
+    train: Annotated[DataSources, Field(min_length=1)]
     """A file, a pattern such as `parts/*.parquet`, a folder, a hub data set, or a list of these."""
-    eval: Texts = []
+    eval: DataSources = []
     """Held-out rows, in the same forms."""
     subset: Text | None = None
     """Of a folder or a hub data set, such as `main`."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rollmesh._engine import core
+from rollmesh.config.objects import DataSource
 from rollmesh.config.recipe import DataConfig, Recipe
 from rollmesh.data.chat.messages import Chat, Messages
 from rollmesh.data.chat.template import common_prefix_length
@@ -55,7 +56,7 @@ class ExampleDataset(RowDataset[Example]):
 
     def __init__(
         self,
-        names: Sequence[str],
+        names: Sequence[DataSource],
         split: str,
         settings: DataConfig,
         tokenizer: Tokenizer,
@@ -242,7 +243,7 @@ def load_examples(
     """`positions` is the model's limit."""
     limit = min(positions, recipe.data.max_tokens or positions)
 
-    def load(names: list[str], split: str) -> ExampleDataset:
+    def load(names: list[DataSource], split: str) -> ExampleDataset:
         return ExampleDataset(names, split, recipe.data, tokenizer, limit, recipe.algorithm)
 
     return load_splits(recipe, tokenizer, load, trains=trains)

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from rollmesh.config.objects import DataSource
 from rollmesh.config.recipe import DataConfig, Settings
 from rollmesh.data.chat.messages import Chat
 from rollmesh.data.chat.template import find_hidden_tool
@@ -36,7 +37,7 @@ class PromptDataset(RowDataset[PromptRow]):
 
     def __init__(
         self,
-        names: Sequence[str],
+        names: Sequence[DataSource],
         split: str,
         settings: DataConfig,
         tokenizer: Tokenizer,

@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from rollmesh.config.objects import DataSource
 from rollmesh.config.recipe import DataConfig, Recipe
 from rollmesh.data.columns import RowValues
 from rollmesh.data.row_formats import RowReader, list_text_columns
@@ -36,8 +37,10 @@ class StoredRow(NamedTuple):
 
 
 class RowDataset(Generic[T]):
-    def __init__(self, names: Sequence[str], settings: DataConfig, tokenizer: Tokenizer) -> None:
-        self.name = ", ".join(names)
+    def __init__(
+        self, names: Sequence[DataSource], settings: DataConfig, tokenizer: Tokenizer
+    ) -> None:
+        self.name = ", ".join(map(str, names))
         self.rows: list[T] = []
         self.warnings: list[str] = []
         self.unread_columns: list[str] = []
@@ -100,7 +103,11 @@ class RowDataset(Generic[T]):
 
 
 def load_splits(
-    recipe: Recipe, tokenizer: Tokenizer, load: Callable[[list[str], str], R], *, trains: bool
+    recipe: Recipe,
+    tokenizer: Tokenizer,
+    load: Callable[[list[DataSource], str], R],
+    *,
+    trains: bool,
 ) -> dict[str, R]:
     """`train` and `eval`, where the run has them. `load` gets the sources and the split's name."""
     data, splits = recipe.data, {}

@@ -112,7 +112,7 @@ def has_same_files(recipe: Recipe, checkpoint: Path) -> bool:
     tokenizer = filter(Path.exists, (Path(recipe.model, name) for name in SMALL_FILES))
     return all(
         path.is_file() and path.stat().st_mtime <= saved
-        for path in (*map(Path, recipe.data.train), *tokenizer)
+        for path in (*(Path(str(name)) for name in recipe.data.train), *tokenizer)
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rollmesh.agents.tools import Tools
+from rollmesh.config.objects import DataSource
 from rollmesh.config.recipe import Recipe
 from rollmesh.data.examples import Example, load_examples
 from rollmesh.data.prompts import PromptDataset, PromptRow, room_for_prompts
@@ -51,7 +52,7 @@ def _load_prompts(recipe: Recipe, tokenizer: Tokenizer, positions: int) -> dict[
     ) as pool:
         schemas = Tools(recipe, pool, print).schemas
 
-    def load(names: list[str], split: str) -> PromptDataset:
+    def load(names: list[DataSource], split: str) -> PromptDataset:
         return PromptDataset(names, split, recipe.data, tokenizer, limit, schemas)
 
     return load_splits(recipe, tokenizer, load, trains=True)

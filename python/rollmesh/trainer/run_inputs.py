@@ -73,7 +73,7 @@ def compare_inputs(before: RunInputs, now: RunInputs, recipe: Recipe) -> list[st
     if not changes and before.chat_template not in (None, now.chat_template):
         changes.append(f"the chat template of {recipe.chat_template or recipe.model} has changed")
     return changes + [
-        f"the rows of `data.{key}` have changed ({', '.join(getattr(recipe.data, key))})"
+        f"the rows of `data.{key}` have changed ({', '.join(map(str, getattr(recipe.data, key)))})"
         for key, digest in now.data.items()
         if before.data.get(key, digest) != digest
     ]

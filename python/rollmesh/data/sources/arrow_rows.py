@@ -26,11 +26,25 @@ def open_table(path: Path, is_parquet: bool) -> tuple[bool, NumberedRows]:
     """Whether the values may hold keys that the format filled in with null, and the rows."""
     with _naming_faults(path, is_parquet):
         schema, batches = _open_parquet(path) if is_parquet else _open_arrow(path)
+    fills_nulls, rows = open_batches(schema, batches, str(path), unit="record", first=1)
+
+    def read() -> NumberedRows:
+        with _naming_faults(path, is_parquet):
+            yield from rows
+
+    return fills_nulls, read()
+
+
+def open_batches(
+    schema: Any, batches: Iterator[Any], source: str, *, unit: str, first: int
+) -> tuple[bool, NumberedRows]:
+    """Does what `open_table` does for Arrow record batches, whose rows count from `first`."""
     if repeated := [name for name in schema.names if len(schema.get_all_field_indices(name)) > 1]:
-        raise InputError(f"{path}: two columns are called `{repeated[0]}`. Rename one.")
+        raise InputError(f"{source}: two columns are called `{repeated[0]}`. Rename one.")
     fields = [field for field in schema if not _PANDAS_INDEX.fullmatch(field.name)]
-    kinds = [kind for field in fields for kind in _list_types(field, path)]
-    return any(map(types.is_struct, kinds)), _read_rows(path, is_parquet, fields, batches)
+    kinds = [kind for field in fields for kind in _list_types(field, source)]
+    rows = _read_rows(fields, batches, f"{source}, {unit}", first)
+    return any(map(types.is_struct, kinds)), rows
 
 
 def count_rows(path: Path, is_parquet: bool) -> int:
@@ -67,7 +81,7 @@ def _open_arrow(path: Path) -> tuple[Any, Iterator[Any]]:
     return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
 
 
-def _list_types(column: Any, path: Path) -> Iterator[Any]:
+def _list_types(column: Any, source: str) -> Iterator[Any]:
     """The column's type and all those inside it. A row is the first level of nesting."""
     level = [column.type]
     for _ in range(MAX_DEPTH):
@@ -75,7 +89,7 @@ def _list_types(column: Any, path: Path) -> Iterator[Any]:
         level = [inner for kind in level for inner in _list_inner_types(kind)]
     if level:
         raise InputError(
-            f"{path}: `{column.name}` is nested too deeply: the limit is {MAX_DEPTH} levels. "
+            f"{source}: `{column.name}` is nested too deeply: the limit is {MAX_DEPTH} levels. "
             "Flatten it."
         )
 
@@ -86,23 +100,19 @@ def _list_inner_types(kind: Any) -> list[Any]:
     return [kind.field(index).type for index in range(kind.num_fields)]
 
 
-def _read_rows(
-    path: Path, is_parquet: bool, fields: list[Any], batches: Iterator[Any]
-) -> NumberedRows:
+def _read_rows(fields: list[Any], batches: Iterator[Any], place: str, number: int) -> NumberedRows:
     names = [field.name for field in fields]
     restore = _plan_restoring(pyarrow.struct(fields))
-    number = 0
-    with _naming_faults(path, is_parquet):
-        for batch in batches:
-            batch.validate(full=True)
-            for start in range(0, batch.num_rows, _BATCH_ROWS):
-                for values in batch.slice(start, _BATCH_ROWS).select(names).to_pylist():
-                    number += 1
-                    try:
-                        row = restore(values) if restore else values
-                    except InputError as error:
-                        raise InputError(f"{path}, record {number} {error}") from None
-                    yield number, row
+    for batch in batches:
+        batch.validate(full=True)
+        for start in range(0, batch.num_rows, _BATCH_ROWS):
+            for values in batch.slice(start, _BATCH_ROWS).select(names).to_pylist():
+                try:
+                    row = restore(values) if restore else values
+                except InputError as error:
+                    raise InputError(f"{place} {number} {error}") from None
+                yield number, row
+                number += 1
 
 
 def _plan_restoring(kind: Any) -> Restore | None:

@@ -1,4 +1,4 @@
-"""Reads rows from files, patterns, folders and hub data sets, as they were written.
+"""Reads rows from files, patterns, folders, hub data sets and memory, as they were written.
 
 Each kind of name is turned into a list of files, and a file is read in the same way however it was
 found. Rows stream, so one that the caller drops takes no memory.
@@ -13,18 +13,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from rollmesh.config.objects import DataSource, InMemoryRows
 from rollmesh.config.paths import BINARY_ENDINGS, ENDINGS, has_wildcard
 from rollmesh.config.recipe import DataConfig
 from rollmesh.data.columns import NumberedRows
 from rollmesh.data.sources import folders, paths, text
 from rollmesh.data.sources.csv_rows import read_table
 from rollmesh.data.sources.json_rows import open_json
+from rollmesh.data.sources.memory_rows import open_in_memory
 from rollmesh.errors import InputError, first_line
 
 
 @dataclasses.dataclass(eq=False)
 class DataFile:
-    """One file. `rows` gives each row with its number, from 1, in units of `unit`."""
+    """One file, or one collection in memory. `rows` gives each row with its number in `unit`s."""
 
     name: str
     unit: str
@@ -52,12 +54,15 @@ class _FileSlice(NamedTuple):
 
 
 def open_sources(
-    names: Sequence[str], settings: DataConfig, split: str, text_columns: Sequence[str]
+    names: Sequence[DataSource], settings: DataConfig, split: str, text_columns: Sequence[str]
 ) -> Iterator[DataFile]:
     """A table's header is the line that names one of `text_columns`. The cells of the first of
     them that it has stay text."""
     text.check_encoding(settings.encoding)
     for name in names:
+        if isinstance(name, InMemoryRows):
+            yield _open_rows(name, settings)
+            continue
         notes: list[str] = []
         parts = _find_parts(name, settings, split, text_columns, notes)
         if split == settings.eval_split and _is_in_both_on_purpose(name, settings):
@@ -71,11 +76,22 @@ def open_sources(
             yield source
 
 
+def _open_rows(given: InMemoryRows, settings: DataConfig) -> DataFile:
+    fills_nulls, rows = open_in_memory(given)
+    source = DataFile(given.name, "index", rows, fills_nulls)
+    source.rows = _finish_rows(rows, source)
+    if given in settings.train and any(given is each for each in settings.eval):
+        source.notes.append(f"{given} is in `data.train` too, so its scores are not held-out ones.")
+    return source
+
+
 def check_disjoint(settings: DataConfig, text_columns: Sequence[str]) -> None:
     """Refuses a held-out file that `data.train` reaches too, by whatever path or link."""
 
-    def list_parts(names: Sequence[str], split: str) -> Iterator[tuple[object, str, _FileSlice]]:
-        for name in names:
+    def list_parts(
+        sources: Sequence[DataSource], split: str
+    ) -> Iterator[tuple[object, str, _FileSlice]]:
+        for name in _list_names(sources):
             # Two data sets of the hub share no files, so there is no need to ask it.
             if os.path.isabs(name) or (name in settings.train and name in settings.eval):
                 for part in _find_parts(name, settings, split, text_columns, []):
@@ -96,6 +112,10 @@ def check_disjoint(settings: DataConfig, text_columns: Sequence[str]) -> None:
                     f"{other.name} is held out by `data.eval`, but `data.train` reads it too, "
                     f"through {name}{alias}. Narrow one of the two, or move the file."
                 )
+
+
+def _list_names(sources: Sequence[DataSource]) -> list[str]:
+    return [source for source in sources if isinstance(source, str)]
 
 
 def _is_in_both_on_purpose(name: str, settings: DataConfig) -> bool:
@@ -132,13 +152,13 @@ def open_file(path: Path, text_columns: Sequence[str], encoding: str = "utf-8") 
 
 
 def _finish_rows(rows: NumberedRows, source: DataFile) -> NumberedRows:
-    position = 0
+    position = None
     for position, values in rows:
         for name, value in values.items():
             if isinstance(value, float) and value != value:  # NaN is pandas' empty cell
                 values[name] = None
         yield position, values
-    if not position:
+    if position is None:
         source.notes.append(f"{source.name} has no rows.")
 
 
@@ -205,7 +225,7 @@ def _find_split(
         parts += _slice(whole, term, settings.encoding, text_columns) if "[" in term else whole
     if splits is not None:
         # What the recipe's other side reads needs no word.
-        read |= set(map(Path, [*settings.train, *settings.eval]))
+        read |= set(map(Path, _list_names([*settings.train, *settings.eval])))
         if name in settings.train and name in settings.eval:
             for other in (settings.train_split, settings.eval_split):
                 with contextlib.suppress(InputError):

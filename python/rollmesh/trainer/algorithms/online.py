@@ -11,6 +11,7 @@ from rollmesh.agents.conversations import Conversations
 from rollmesh.agents.environments import Environments
 from rollmesh.agents.replies import encode_replies
 from rollmesh.agents.tools import Tools
+from rollmesh.config.objects import DataSource
 from rollmesh.config.recipe import Recipe
 from rollmesh.data.prompts import PromptDataset, PromptRow
 from rollmesh.data.rows import RowDataset, load_splits
@@ -212,7 +213,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
                 key = group.prompt.row, index, tuple(sample.tokens)
                 yield own | self._step_metrics.columns(key, {*own, *optional, "spare"})
 
-    def _load_data(self, names: list[str], split: str) -> PromptDataset:
+    def _load_data(self, names: list[DataSource], split: str) -> PromptDataset:
         settings, tokenizer = self.recipe.data, self.job.tokenizer
         limit = self.job.room_for_prompts(settings.max_prompt_tokens)
         data = PromptDataset(names, split, settings, tokenizer, limit, self._tools.schemas)

@@ -1,0 +1,86 @@
+"""Reads the rows that a program holds in memory, as the same values that a file would give."""
+
+import datetime
+import decimal
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from rollmesh.config.objects import InMemoryRows
+from rollmesh.data.columns import MAX_DEPTH, NumberedRows, RowValues
+from rollmesh.errors import InputError
+
+# What a Parquet file can hold besides JSON's values.
+_OTHER_SCALARS = (decimal.Decimal, datetime.date, datetime.time, datetime.timedelta, uuid.UUID)
+_BATCH_ROWS = 1024
+
+
+def open_in_memory(source: InMemoryRows) -> tuple[bool, NumberedRows]:
+    """Returns whether nested objects may have keys that Arrow filled with null, and the rows.
+
+    The rows are copies, and their numbers are their indices.
+    """
+    rows: Any = source.rows
+    if not _is_arrow_backed(rows):
+        return hasattr(rows, "features"), _copy_rows(source)
+    from rollmesh.data.sources.arrow_rows import open_batches
+
+    tables = rows.with_format("arrow").iter(_BATCH_ROWS)
+    batches = (batch for table in tables for batch in table.to_batches())
+    return open_batches(rows.data.schema, batches, source.name, unit="index", first=0)
+
+
+def _is_arrow_backed(rows: Any) -> bool:
+    """Whether `rows` is a `datasets.Dataset` whose rows no transform changes as they are read."""
+    if isinstance(rows, list):
+        return False  # importing `datasets` takes a second
+    import datasets
+
+    return isinstance(rows, datasets.Dataset) and rows.format["type"] != "custom"
+
+
+def _copy_rows(source: InMemoryRows) -> NumberedRows:
+    for index, row in enumerate(source.rows):
+        try:
+            yield index, _copy_row(row)
+        except InputError as error:
+            raise InputError(f"{source.name}, index {index} {error}") from None
+
+
+def _copy_row(row: object) -> RowValues:
+    if not isinstance(row, Mapping) or not all(isinstance(column, str) for column in row):
+        raise InputError('is not a dict of named columns. Write each row like {"prompt": "..."}.')
+    return {str.__str__(column): _copy_value(value, column, 1) for column, value in row.items()}
+
+
+def _copy_value(value: Any, column: str, depth: int) -> Any:
+    """The copy has built-in types alone, so that it has a stable digest, and any process can
+    unpickle it. `depth` counts the containers around the value."""
+    if value is None or type(value) in (str, bool, int, float, bytes):
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if hasattr(value, "tolist") and type(listed := value.tolist()) is not type(value):
+        return _copy_value(listed, column, depth)  # of NumPy or torch
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, _OTHER_SCALARS):
+        return value
+    if not isinstance(value, Mapping | list | tuple):
+        raise InputError(
+            f"has a value of type {type(value).__name__} in `{column}`, which a data file could "
+            "not hold. Convert it to text, numbers, lists or dicts, or remove the column."
+        )
+    if depth >= MAX_DEPTH:
+        raise InputError(f"is nested too deeply: the limit is {MAX_DEPTH} levels. Flatten it.")
+    if not isinstance(value, Mapping):
+        return [_copy_value(inner, column, depth + 1) for inner in value]
+    if not any(all(isinstance(key, kind) for key in value) for kind in (str, int)):
+        raise InputError(
+            f"has a dict in `{column}` whose keys are neither all strings nor all integers. "
+            "Convert them to strings."
+        )
+    return {
+        _copy_value(key, column, depth): _copy_value(inner, column, depth + 1)
+        for key, inner in value.items()
+    }
