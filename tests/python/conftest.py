@@ -12,7 +12,7 @@ from rollmesh.distributed.launch import Workers, open_workers
 
 @pytest.fixture(scope="session", autouse=True)
 def deliverable_signals():
-    """Under nohup or in a background job, the commands that tests signal would ignore these.
+    """Lets child processes receive SIGHUP and SIGINT even under nohup or in a background job.
 
     A child inherits an ignored signal, but it does not inherit a handler.
     """
@@ -35,7 +35,7 @@ def workers(tmp_path_factory):
 
 @pytest.fixture(params=["one worker", "dp 2 x pp 2"])
 def train(request, project):
-    """`project.train`, once in each of two placements."""
+    """Runs the test twice: with `project.train` on one worker, and on a dp 2 x pp 2 layout."""
     if request.param == "one worker":
         return project.train
     on = request.getfixturevalue("workers")

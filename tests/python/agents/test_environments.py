@@ -44,7 +44,7 @@ def with_game(project):
 @pytest.mark.parametrize(
     "settings", [[], ["sampling.top_k=20", "placement.generate.cache_tokens=208"]], ids=" ".join
 )
-def test_an_environments_turns_follow_torch(project, train, with_game, settings):
+def test_training_on_an_environments_turns_matches_torch(project, train, with_game, settings):
     run = train(*with_game(), "steps=2", "optimizer={name: sgd, lr: 0.3}", *settings)
     tokenizer = tiny.make_tokenizer()
     for sample in (sample for sample in run.samples if sample["finish"] == "stop"):
@@ -106,7 +106,7 @@ def test_an_environment_that_never_works_ends_the_run(project, with_game):
     assert "Return (observation, reward, done)" in project.refusal(*with_game("return 1"))
 
 
-def test_a_column_that_reset_needs_is_asked_for_at_once(project, with_game):
+def test_a_missing_column_that_reset_takes_is_refused(project, with_game):
     settings = with_game()
     project.set_rows([{"prompt": "go"}])
     assert "`reset` takes `level`, but" in project.refusal(*settings)

@@ -40,7 +40,7 @@ def score(completions):
 
 @pytest.fixture(scope="module")
 def caller(tmp_path_factory):
-    """A model that has learnt to call the tool with its prompt's number, and then to end."""
+    """Trains a model to call the tool with the number in its prompt, and then to say "ok"."""
     project = Project(tmp_path_factory.mktemp("caller"))
     project.set_model(
         "llama",

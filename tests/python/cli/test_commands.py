@@ -5,7 +5,7 @@ import json
 from projects import finish
 
 
-def test_train_and_then_eval(project):
+def test_train_eval_and_report_work_on_one_run(project):
     project.set_reward(
         "def score(completions):\n    print('[/noise]')\n    return map(len, completions)"
     )

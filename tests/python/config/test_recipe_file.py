@@ -1,3 +1,5 @@
+"""Reading a YAML recipe and its command-line overrides."""
+
 import hypothesis
 import hypothesis.strategies as st
 import pytest
@@ -29,7 +31,7 @@ def test_paths_are_relative_to_where_they_were_written(load, tmp_path, monkeypat
     assert recipe.reward[0].function == f"{tmp_path}/r.py:score"
 
 
-def test_scalars_mean_what_was_typed(load):
+def test_yaml_scalars_are_read_by_the_type_of_their_key(load):
     recipe = load(
         LEAST + "optimizer: {lr: 1e-5}\nseed: 010\nsampling: {stop: no}\noutput: 2024\nloss:\n"
     )
@@ -39,7 +41,7 @@ def test_scalars_mean_what_was_typed(load):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_saved_on_windows(load, encoding):
+def test_a_recipe_saved_on_windows_loads(load, encoding):
     assert load(LEAST.replace("\n", "\r\n").encode(encoding)) == load()
 
 
@@ -67,7 +69,7 @@ def test_an_end_token_stays_as_typed(load, token):
     assert load(LEAST + f"eos_token: {token}").eos_token == token
 
 
-def test_a_chat_template_is_a_path_a_hub_name_or_itself(load, tmp_path):
+def test_a_chat_template_is_a_path_a_hub_name_or_jinja_text(load, tmp_path):
     for name in ("a.jinja", "b/c.j2", "tokenizer_config.json", "d.txt", "./model"):
         assert load(LEAST + f"chat_template: {name}").chat_template == str(tmp_path / name)
     for value in ("org/name", "{% for m in messages %}<a/>{{ m.content }}</s>{% endfor %}"):
@@ -120,13 +122,13 @@ def test_a_dumped_recipe_reads_back(load):
         ("output: *.run", "a value starts with `*`. Put it in quotes."),
     ],
 )
-def test_a_fault_is_named(load, extra, message):
+def test_a_recipe_error_names_the_file_and_the_mistake(load, extra, message):
     with pytest.raises(InputError, match=r"first\.yaml") as caught:
         load(LEAST + extra)
     assert message in str(caught.value)
 
 
-def test_required_keys(load):
+def test_a_missing_required_key_is_named(load):
     with pytest.raises(InputError, match=r"`data\.train` is required"):
         load("model: a\nreward: b")
 

@@ -8,7 +8,7 @@ import pytest
 @pytest.fixture
 def write(tmp_path):
     def write_file(name, content=None):
-        """Unless given content, a file has one row, whose prompt is the file's name."""
+        """Writes a file. By default it has one row, whose prompt is the file's name."""
         if content is None:
             content = f"prompt\n{name}\n" if name.endswith(".csv") else json.dumps({"prompt": name})
         path = tmp_path / name

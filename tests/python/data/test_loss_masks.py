@@ -1,4 +1,4 @@
-"""A trained turn has the context that the sampler would get, and a target that says all of it."""
+"""A trained turn has the context that the sampler would get, and all its content as the target."""
 
 import datetime
 import itertools
@@ -20,7 +20,7 @@ TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {"ty
 
 @pytest.fixture(scope="module")
 def open_family(tmp_path_factory):
-    """Transformers' tokenizer and ours, for a family's name or a template."""
+    """Opens the tokenizers of transformers and of Rollmesh for a family's name or a template."""
 
     def open_family(name, kind="byte-level", **settings):
         theirs = chats.make_tokenizer(
@@ -45,7 +45,7 @@ def call(arguments, content=""):
 
 
 def list_turns(sequences):
-    """The context and the target of each trained turn, as ids."""
+    """Yields the context ids and the target ids of each trained turn."""
     for ids, mask in sequences:
         at = 0
         for is_trained, stretch in itertools.groupby(mask):
@@ -70,7 +70,7 @@ def trained_texts(theirs, ours, messages, first=0, **options):
 
 
 def draw_chat(rng, family):
-    """Each text has a word of its own, so that it is found only where it is."""
+    """Returns a random chat. Each text has a unique word, by which a test can trace it."""
     numbers = itertools.count()
 
     def text():
@@ -100,7 +100,7 @@ def draw_chat(rng, family):
 
 @pytest.mark.parametrize("kind", chats.KINDS)
 @pytest.mark.parametrize("name", chats.FAMILIES)
-def test_each_turn_follows_the_samplers_context_and_says_all_that_the_row_does(
+def test_each_turn_has_the_samplers_context_and_its_whole_content_as_target(
     open_family, name, kind
 ):
     family, rng = chats.FAMILIES[name], random.Random(f"{name}/{kind}")
@@ -158,11 +158,12 @@ def test_reasoning_that_the_template_cuts_out_is_trained_on(open_family, turn, t
     assert found == [("<s>[INST]Sum[/INST]<think>\n", target)]
 
 
-def test_turns_share_a_sequence_while_the_template_leaves_them_alone(open_family):
+def test_turns_share_a_sequence_if_the_template_does_not_rewrite_them(open_family):
     theirs, ours = open_family("qwen2.5")
     messages = talk("Hi", "Oak", "More", "the tree")
     ((ids, _),) = encode_turns(ours, Chat(messages), 0, LIMIT)
-    assert ids == theirs.apply_chat_template(messages)["input_ids"][:-1]  # but for the last newline
+    # The template's final newline is not part of the sequence.
+    assert ids == theirs.apply_chat_template(messages)["input_ids"][:-1]
     assert theirs.bos_token_id not in ids
 
 
@@ -194,13 +195,13 @@ def test_a_long_text_is_encoded_only_as_far_as_its_limit(open_family, kind):
     assert encode_text(ours, text, 100).ids[:100] == ids[:100]
 
 
-def test_a_turn_that_the_prompt_has_begun_is_finished(open_family):
+def test_a_completion_continues_an_assistant_turn_that_the_prompt_began(open_family):
     messages = [*talk("Sum", "It is "), {"role": "assistant", "content": "7"}]
     found = trained_texts(*open_family("gemma"), messages, 2, continues=True)
     assert found == [("<s><open>user\nSum<end>\n<open>model\nIt is", " 7<end>")]
 
 
-def test_a_turn_ends_once_and_only_at_its_end(open_family):
+def test_a_target_has_one_end_token_and_it_comes_last(open_family):
     theirs, ours = open_family("qwen2.5")
     for content, said in [("Oak<end>", "Oak<end>"), ("a </s> tag", "a </s> tag<end>")]:
         ((context, target),) = list_turns(encode_turns(ours, Chat(talk("Hi", content)), 0, LIMIT))

@@ -1,3 +1,5 @@
+"""How prompts are checked, dropped by length and ordered into steps."""
+
 import collections
 
 import pytest

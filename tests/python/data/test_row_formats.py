@@ -64,7 +64,7 @@ def shown_call(name, arguments):
 
 
 @pytest.mark.parametrize("form", ["jsonl", "parquet", "saved", "json"])
-def test_keys_that_a_table_filled_in_are_not_trained_on(preview, form):
+def test_null_keys_that_arrow_filled_in_are_not_trained_on(preview, form):
     calls = [("weather", {"town": "x"}), ("play", {"song": "y"})]
     rows = [
         {"messages": [HI, calling(name, arguments)], "tools": [schema(name, *arguments)]}
@@ -74,7 +74,7 @@ def test_keys_that_a_table_filled_in_are_not_trained_on(preview, form):
 
 
 @pytest.mark.parametrize("form", ["jsonl", "parquet"])
-def test_arguments_and_tools_may_be_json_text_whose_nulls_are_meant(preview, form):
+def test_arguments_and_tools_may_be_json_text_and_keep_their_nulls(preview, form):
     arguments = {"town": "x", "day": None}
     row = {
         "messages": [HI, calling("weather", json.dumps(arguments))],
@@ -108,7 +108,7 @@ LOGGED = {"role": "assistant", "refusal": None, "annotations": [], "function_cal
     ],
     ids=["legacy", "sharegpt", "log"],
 )
-def test_each_way_to_store_a_call(preview, row):
+def test_every_tool_call_format_gives_the_same_sequence(preview, row):
     assert sequences(preview([row])) == [shown_call("weather", {"town": "x"})]
 
 
@@ -133,7 +133,7 @@ BRIEF = {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]
     ],
     ids=range(6),
 )
-def test_each_way_to_store_a_conversation(preview, row):
+def test_every_conversation_format_gives_the_same_sequence(preview, row):
     assert sequences(preview([row])) == [f"<open>system\nBe brief.<end>\n{ASKED}⟦Oak<end>⟧"]
 
 
@@ -177,7 +177,7 @@ NO = OAK | {"content": "No"}
     ],
     ids=range(3),
 )
-def test_each_way_to_store_a_pair(preview, row):
+def test_every_preference_format_gives_the_same_sequences(preview, row):
     asked = f"<open>system\nBe brief.<end>\n{ASKED}"
     assert sequences(preview([row], "algorithm=dpo")) == [
         f"{asked}⟦{a}<end>⟧" for a in ("Oak", "No")
@@ -226,7 +226,7 @@ def test_a_finished_conversation_is_not_taken_for_a_prompt(preview):
         preview([{"messages": [HI, OAK]}], *settings)
 
 
-def test_a_turns_closing_that_is_no_token_is_named(preview, tmp_path):
+def test_an_end_of_turn_marker_that_is_not_one_token_is_reported(preview, tmp_path):
     template = tmp_path / "chat.jinja"
     template.write_text(chats.FAMILIES["qwen2.5"].template.replace("<end>", "[done]"))
     rows, chosen = [{"messages": [HI, OAK]}], f"chat_template={template}"

@@ -1,3 +1,5 @@
+"""BOS, end tokens, padding and stop strings in prompts and samples."""
+
 import pytest
 
 import tiny
@@ -28,7 +30,7 @@ def test_end_tokens_are_trained_on_when_they_are_also_padding(project):
     assert run.metrics[0]["loss"] == pytest.approx(-sum(advantages) / len(advantages))
 
 
-def test_a_template_and_a_tokenizer_that_both_write_bos(project):
+def test_a_chat_has_one_bos_when_template_and_tokenizer_both_add_one(project):
     assert prompt_ids(project, CHAT) == [BOS, *encode(RENDERED)]
     in_parts = [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]
     assert prompt_ids(project, in_parts) == [BOS, *encode(RENDERED)]
@@ -40,7 +42,7 @@ def test_a_plain_prompt_has_one_bos(project, prompt):
     assert prompt_ids(project, prompt) == [BOS, *encode("hi")]
 
 
-def test_a_tokenizer_without_bos_or_padding(project):
+def test_a_tokenizer_needs_neither_bos_nor_padding(project):
     project.set_model("llama", bos=False, pad=None)
     project.set_rows([{"prompt": "h"}])
     run = project.train()
@@ -48,7 +50,7 @@ def test_a_tokenizer_without_bos_or_padding(project):
     assert run.metrics[0]["grad_norm"] > 0
 
 
-def test_completions_that_end_at_once(project):
+def test_completions_of_only_an_end_token_give_complete_metrics(project):
     project.edit_json("generation_config.json", eos_token_id=list(range(tiny.KNOWN_IDS)))
     run = project.train()
     assert {(len(s["completion_ids"]), s["finish"]) for s in run.samples} == {(1, "stop")}
@@ -79,7 +81,7 @@ def test_every_end_id_ends_a_sample_unless_ignored(project):
     } == {12}
 
 
-def test_ids_that_the_tokenizer_lacks_are_never_drawn(project):
+def test_ids_that_the_tokenizer_lacks_are_never_sampled(project):
     samples = project.train("batch.samples=32", "sampling.temperature=10").samples
     assert {token for s in samples for token in s["completion_ids"]} == set(range(tiny.KNOWN_IDS))
 

@@ -1,4 +1,4 @@
-"""Which GPU each worker takes, on hosts that are described and not real."""
+"""Which GPU each worker takes. `torch.cuda` is mocked, so these tests need no GPU."""
 
 import random
 import types
@@ -39,7 +39,7 @@ def see(monkeypatch):
 
 
 def join(see, views, slot):
-    """The membership of one of some workers of a host. A view is the arguments of `see`."""
+    """Returns worker `slot`'s membership. `views` has the arguments of `see` for each worker."""
     members = {core.CONTROLLER: types.SimpleNamespace(address="10.0.0.1", notes={})}
     for rank, view in enumerate(views):
         see(*view)
@@ -95,7 +95,7 @@ def test_no_gpu_is_shared_if_that_can_be_avoided():
         assert all(gpu in seen for gpu, seen in zip(assigned, visible, strict=True))
 
 
-def test_a_layer_is_not_split_within_one_gpu():
+def test_tensor_parallel_ranks_cannot_share_a_gpu():
     launch.Workers(None, gpus=["a", "b", "a"]).require_own_gpus([[0], [1, 2]], "--tp")
     launch.Workers(None, gpus=[None, None]).require_own_gpus([[0, 1]], "--tp")
     with pytest.raises(InputError, match=r"--tp is 2.*they have 1"):
@@ -103,7 +103,7 @@ def test_a_layer_is_not_split_within_one_gpu():
 
 
 class OlderNccl:
-    """As in torch 2.11."""
+    """Mocks ProcessGroupNCCL of torch 2.11, which is bound to a device after it is made."""
 
     Options = torch.distributed.ProcessGroupNCCL.Options
 
@@ -112,7 +112,7 @@ class OlderNccl:
 
 
 class NewerNccl(OlderNccl):
-    """As in torch 2.16, which connects at once, and cannot be moved afterwards."""
+    """Mocks ProcessGroupNCCL of torch 2.16, whose device is fixed when it is made."""
 
     bound_device_id = property(lambda self: self._device)
 
@@ -121,11 +121,11 @@ class NewerNccl(OlderNccl):
 
 
 @pytest.mark.parametrize("nccl", [OlderNccl, NewerNccl])
-def test_a_group_is_bound_to_its_workers_gpu(see, monkeypatch, nccl):
+def test_an_nccl_group_is_bound_to_its_workers_gpu(see, monkeypatch, nccl):
     real = torch.distributed.ProcessGroupNCCL
     assert "device_id" in real.__init__.__doc__ or hasattr(real, "bound_device_id")
     monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", nccl)
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "")  # so that it is restored
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "")  # Restores what the hooks will change.
     membership = join(see, [("abcdefgh",)] * 8, slot=5)
     hooks = WorkerHooks(hardware.find_resources(membership, ()))
     hooks._open_device("cuda")

@@ -21,7 +21,7 @@ def launch_env_with(project, monkeypatch):
     ("nodes", "first"),
     [("gpu[07-09,12],cpu1", "gpu07"), ("a,b[1-2]", "a"), ("r[1-2]n[3,5]", "r1n3")],
 )
-def test_under_slurm_the_first_node_leads(launch_env_with, nodes, first):
+def test_under_slurm_the_first_node_hosts_rank_zero(launch_env_with, nodes, first):
     launch_env = launch_env_with(SLURM_STEP_NUM_TASKS=8, SLURM_PROCID=5, SLURM_STEP_NODELIST=nodes)
     assert (launch_env.credentials.host, launch_env.credentials.ranks, launch_env.is_rank_zero) == (
         first,

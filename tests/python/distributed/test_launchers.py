@@ -22,7 +22,7 @@ TRAIN = (sys.executable, *ARGUMENTS)
 
 @pytest.fixture
 def hosts(project):
-    """Alpha knows its own name as loopback, as Debian's hosts do. Beta does not know its own."""
+    """Two hosts. Alpha's name resolves to loopback, as on Debian. Beta's does not resolve."""
     with (
         contextlib.closing(Host("alpha", "10.77.0.1", project.path, "127.0.1.1 alpha\n")) as alpha,
         contextlib.closing(Host("beta", "10.77.0.2", project.path, "10.77.0.1 alpha\n")) as beta,
@@ -32,7 +32,7 @@ def hosts(project):
 
 
 def check_run(project, out, places):
-    """One result is printed, it is that of one worker, and each worker was where it should be."""
+    """Checks that the run equals one on a single worker, and that its workers ran at `places`."""
     run = Run(project.path / "shared", json.loads(out))
     assert_same_step(run, project.train(*SETTINGS), project.model)
     logs = [(run.path / f"logs/worker-{rank}.log").read_text() for rank in range(len(places))]
@@ -43,7 +43,7 @@ def check_run(project, out, places):
 ALPHA, BETA = ("alpha", "10.77.0.1"), ("beta", "10.77.0.2")
 
 
-def test_torchrun(project, hosts):
+def test_training_under_torchrun_matches_one_worker(project, hosts):
     out = hosts[0].run("torchrun", "--nproc-per-node", "2", *ARGUMENTS)
     check_run(project, out, [("alpha", "127.0.0.1")] * 2)
 
@@ -61,7 +61,7 @@ TWO_STAGES = ("steps=3", "checkpoint.every=1", "placement.train.pp=2")
 
 
 def check_recovery(project, host, *command):
-    """The reward kills a worker of `host`, which sees no other host's processes."""
+    """Checks that a run recovers when its reward kills one of the workers on `host`."""
     project.set_reward(REWARD + KILL_ONCE)
     shutil.rmtree(project.path / "shared", ignore_errors=True)
     process = host.start(*command, *TWO_STAGES, "reward=reward.py:score_and_kill")
@@ -79,14 +79,16 @@ def test_torchruns_restart_resumes_the_run(project, hosts):
     )
 
 
-def test_torchrun_on_nodes_of_different_sizes(project, hosts):
+def test_torchrun_nodes_may_have_different_numbers_of_workers(project, hosts):
     both = ("torchrun", "--nnodes", "2", "--master-addr", "10.77.0.1", "--nproc-per-node")
     other = hosts[1].start(*both, "2", "--node-rank", "1", *ARGUMENTS)
     out = hosts[0].run(*both, "1", "--node-rank", "0", *ARGUMENTS)
     check_run(project, out + finish(other), [ALPHA, BETA, BETA])
 
 
-def test_c5_c8_by_rank_with_odd_host_names_and_intruders(project, hosts):
+def test_ranks_join_despite_bad_host_names_and_a_wrong_token_or_taken_rank_is_refused(
+    project, hosts
+):
     alpha, beta = hosts
     job = {"MASTER_ADDR": "alpha", "WORLD_SIZE": 2, "ROLLMESH_TOKEN": "ours"}
     stranger = beta.start(*TRAIN, RANK=1, **job | {"ROLLMESH_TOKEN": "theirs"})
@@ -100,7 +102,7 @@ def test_c5_c8_by_rank_with_odd_host_names_and_intruders(project, hosts):
     check_run(project, out + finish(admitted), [ALPHA, BETA])
 
 
-def test_by_host_list_in_any_order(project, hosts):
+def test_processes_join_by_a_host_list_in_any_order(project, hosts):
     alpha, beta = hosts
     processes = [
         host.start(*TRAIN, ROLLMESH_HOSTS="alpha,10.77.0.2,alpha") for host in (beta, alpha, alpha)
@@ -108,20 +110,20 @@ def test_by_host_list_in_any_order(project, hosts):
     check_run(project, "".join(map(finish, processes)), [ALPHA, ALPHA, BETA])
 
 
-def test_containers_on_bridges_that_share_memory_but_no_network(project):
+def test_bridged_containers_that_share_memory_train_together(project):
     job = {"MASTER_ADDR": ALPHA[1], "WORLD_SIZE": 2}
     with (
         contextlib.closing(Host(*ALPHA, project.path, "")) as alpha,
         contextlib.closing(Host(*BETA, project.path, "", beside=alpha)) as beta,
     ):
         alpha.connect(beta, bridged=True)
-        # A message that wakes nobody would wait for the next heartbeat.
+        # Heartbeats are rare at this timeout, so a message that fails to wake its receiver hangs.
         command = (*TRAIN, "cluster.timeout=3600")
         leader, other = alpha.start(*command, RANK=0, **job), beta.start(*command, RANK=1, **job)
         check_run(project, finish(leader) + finish(other), [ALPHA, BETA])
 
 
-def test_a_cut_cable_ends_both_sides(project, hosts):
+def test_a_network_partition_ends_the_processes_on_both_hosts(project, hosts):
     job = {"MASTER_ADDR": "10.77.0.1", "WORLD_SIZE": 2}
     command = (*TRAIN, "steps=1000000", "optimizer.lr=1e-6", "cluster.timeout=3")
     leader, other = (host.start(*command, RANK=rank, **job) for rank, host in enumerate(hosts))
@@ -131,7 +133,7 @@ def test_a_cut_cable_ends_both_sides(project, hosts):
     assert re.search(r"the controller \(process \d+ on alpha\)", finish(other, 1))
 
 
-def test_ray_on_two_nodes(project, hosts, monkeypatch):
+def test_ray_trains_recovers_and_serves_on_two_nodes(project, hosts, monkeypatch):
     require(importlib.util.find_spec("ray"), "Ray")
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
@@ -154,7 +156,7 @@ def test_ray_on_two_nodes(project, hosts, monkeypatch):
         sys.executable, "-m", "rollmesh", *serve, RAY_ADDRESS=f"{alpha.address}:6379"
     )
     assert server.stdout.readline().startswith("http://")
-    psutil.Process(server.pid).children()[0].terminate()  # nsenter passes no signal on
+    psutil.Process(server.pid).children()[0].terminate()  # nsenter does not forward signals.
     finish(server)
     crowd = alpha.start(*on_ray, "workers=3", "cluster.join_timeout=2")
     assert "Ray found no room for 3 workers" in finish(crowd, 1)
@@ -181,12 +183,12 @@ PartitionName=all Nodes=alpha Default=YES
 """
 
 
-def test_slurm(project, hosts, tmp_path_factory):
+def test_slurm_trains_and_a_second_srun_resumes(project, hosts, tmp_path_factory):
     require(shutil.which("slurmd") and shutil.which("srun"), "slurmd, slurmctld and slurm-client")
     alpha, folder = hosts[0], tmp_path_factory.mktemp("slurm")
     conf = folder / "slurm.conf"
     conf.write_text(SLURM_CONF.format(folder=folder))
-    # Version 2 would ask systemd for a scope, even though no plugin here uses cgroups.
+    # With cgroup v2, slurmd would ask systemd for a scope, though no plugin here uses cgroups.
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     for daemon in ("slurmctld", "slurmd"):
         alpha.run(daemon, SLURM_CONF=conf)

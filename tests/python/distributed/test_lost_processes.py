@@ -1,4 +1,4 @@
-"""Whoever is killed or frozen, the others end, and nothing is left behind."""
+"""When one process of a job is killed or frozen, the others end and leave nothing behind."""
 
 import contextlib
 import os
@@ -15,14 +15,14 @@ from waiting import wait_for
 
 @pytest.fixture
 def start(project):
-    """A run on two workers that goes on until something fails."""
+    """Starts runs on two workers that go on until something fails."""
     endless = ("workers=2", "steps=1000000", "checkpoint.every=0", "cluster.restarts=0")
     with contextlib.ExitStack() as stack:
         yield lambda *settings: stack.enter_context(Job(project, *endless, *settings))
 
 
 def wait_in_reward(project):
-    """Makes the run sit idle, and returns the file that shows when it does."""
+    """Sets a reward that sleeps, and returns the file that it creates just before sleeping."""
     flag = project.path / "waiting"
     project.set_reward(
         f"import time\ndef score(completions):\n    open({str(flag)!r}, 'w')\n    time.sleep(999)"
@@ -110,7 +110,7 @@ def test_idle_workers_sleep_pinned_on_loopback_and_die_with_the_launcher(project
 
 
 @pytest.mark.parametrize("moment", ["starting", "loading", "busy"])
-def test_c6_a_killed_launcher_leaves_nothing(start, moment):
+def test_a_killed_launcher_leaves_no_process_or_shared_memory(start, moment):
     job = start()
     if moment == "starting":
         job.family = wait_for(psutil.Process(job.process.pid).children)

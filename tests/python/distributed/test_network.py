@@ -1,4 +1,4 @@
-"""Local workers, under a cluster's network variables and with blocked queues in shared memory."""
+"""Local workers ignore a cluster's network variables, and survive a blocked UCX queue."""
 
 import psutil
 

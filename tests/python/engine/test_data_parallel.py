@@ -13,7 +13,7 @@ from projects import PLAIN_STEP, Run, assert_same_step
 
 
 @pytest.mark.parametrize("rows", [5, 1])
-def test_w4_any_number_of_workers_takes_the_step_of_one(project, rows):
+def test_any_number_of_workers_gives_the_update_of_one_worker(project, rows):
     settings = (PLAIN_STEP, f"batch.rows={rows}", "sampling={top_k: 20, stop: [ab, c]}")
     alone = project.train(*settings)
     for workers in (2, 3):
@@ -26,7 +26,7 @@ def test_w4_any_number_of_workers_takes_the_step_of_one(project, rows):
         assert all(log.startswith(f"worker {rank} ") for rank, log in enumerate(logs))
 
 
-def test_a_real_model_whose_weights_span_several_buckets(project):
+def test_sharded_gradients_that_span_several_buckets_match_one_worker(project):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     settings = (PLAIN_STEP, f"model={name}", "batch.rows=3", "sampling.max_new_tokens=4")
     run = project.train(*settings, "workers=2", "placement.train={dp: 2, shard_gradients: true}")
@@ -34,7 +34,7 @@ def test_a_real_model_whose_weights_span_several_buckets(project):
     assert_same_step(run, project.train(*settings), start)
 
 
-def test_w3_the_same_prompt_on_two_replicas_has_independent_samples(project):
+def test_the_same_prompt_on_two_replicas_has_independent_samples(project):
     project.set_rows([{"prompt": "same"}] * 2)
     run = project.train("workers=2", "trace=true")
     assert len({tuple(sample["completion_ids"]) for sample in run.samples}) == 8
@@ -52,7 +52,7 @@ def test_w3_the_same_prompt_on_two_replicas_has_independent_samples(project):
         "train: {pp: 3, micro_batch_tokens: 48, recompute: true, offload: true}",
     ],
 )
-def test_adamw_and_kl_follow_torch_in_any_placement(project, placement):
+def test_adamw_and_kl_match_torch_in_any_placement(project, placement):
     project.set_model("gpt2")
     run = project.train(
         "workers=3",
@@ -84,7 +84,7 @@ def test_a_run_resumes_exactly_on_the_same_workers_and_closely_on_others(project
         assert error <= (0 if workers == 2 else 1e-2) * unbroken.change(project.model).norm()
 
 
-def test_evaluation_is_that_of_one_worker(project):
+def test_evaluation_on_two_replicas_equals_that_on_one(project):
     settings = ["device=cpu", f"data.eval={project.path / 'rows.jsonl'}"]
     alone = rollmesh.evaluate(project.recipe, settings)
     assert rollmesh.evaluate(project.recipe, [*settings, "placement.generate.dp=2"]) == alone

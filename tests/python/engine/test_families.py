@@ -36,7 +36,7 @@ def their_logits(model, ids):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 @pytest.mark.parametrize(("device", "kernels"), BACK_ENDS)
-def test_logits(project, family, device, kernels):
+def test_logits_match_transformers(project, family, device, kernels):
     project.set_model(family)
     ids = tiny.encode(tiny.ALPHABET * 3)
     expected = their_logits(project.model, ids)
@@ -47,9 +47,9 @@ def test_logits(project, family, device, kernels):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 @pytest.mark.parametrize(("device", "kernels"), BACK_ENDS)
-def test_grpo_gradient(project, family, device, kernels):
+def test_the_grpo_gradient_matches_autograd(project, family, device, kernels):
     project.set_model(family)
-    # One step of plain SGD, so large that the weights' own rounding is lost in it.
+    # The SGD step is so large that rounding the weights barely affects the recovered gradient.
     rate = 1024
     run = project.train(
         f"optimizer={{name: sgd, lr: {rate}, max_grad_norm: 0}}",
@@ -64,14 +64,14 @@ def test_grpo_gradient(project, family, device, kernels):
     norm = torch.cat([p.grad.flatten() for p in project.model.parameters()]).norm().item()
     for name, start in project.model.named_parameters():
         error = ((start - trained[name]) / rate - start.grad).norm()
-        # The second term is for a key's bias, whose true gradient is zero.
+        # The second term allows for the key projection's bias, whose true gradient is zero.
         assert error < 1e-4 * start.grad.norm() + 1e-7 * norm, name
     assert run.metrics[0]["grad_norm"] == pytest.approx(norm, rel=1e-5)
     assert run.metrics[0]["loss"] == pytest.approx(loss.item(), abs=1e-5)
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
-def test_logits_of_a_real_checkpoint(name):
+def test_logits_of_a_real_checkpoint_match_transformers(name):
     text = "The mill by the river ground 12 sacks of wheat on Monday and 30 on Tuesday. " * 8
     ids = transformers.AutoTokenizer.from_pretrained(name)(text).input_ids
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

@@ -26,7 +26,8 @@ DEVICE = "cuda" if GPUS else "cpu"
 WORKERS = min(GPUS, 4) or 4
 GRAPHS, ADAMW = "a CUDA graph", "the fused AdamW"
 RATE = 1e-3
-# bfloat16, AdamW, SiLU and a head's size of 16 suit every fast path, and graphs need many tokens.
+# Every fast path accepts bfloat16, AdamW, SiLU and a head size of 16. A CUDA graph is replayed only
+# after several decoding steps, so the samples are long.
 SIZES = {"head_dim": 16, "num_hidden_layers": 4}
 SETTINGS = (
     f"device={DEVICE}",
@@ -77,14 +78,15 @@ def several_workers(tmp_path_factory):
 
 
 def list_fallbacks(usage, *, trains, replays):
-    """What is amiss with the fast paths of a worker that has sampled or trained."""
+    """Returns a message for each fast path that a worker should have taken but did not."""
     if not usage:
         return ["the GPU's kernels did not run"]
     faults = []
     for name, path in usage.items():
         if path.failure:
             faults.append(path.failure)
-        elif path.plain and name != GRAPHS:  # prompts have no graph, nor have a size's first passes
+        # Prefill runs without a CUDA graph, and so do the first passes at each batch size.
+        elif path.plain and name != GRAPHS:
             faults.append(f"the reference ran in place of {name}")
         elif not path.fast and {GRAPHS: replays, ADAMW: trains}.get(name, True):
             faults.append(f"{name} never ran")
@@ -206,7 +208,7 @@ else:
             ("capture", refuse_to_record, "a CUDA graph fails its check"),
         ],
     )
-    def test_the_check_fails_if_a_fast_path_gives_way(
+    def test_the_gpu_check_fails_if_a_fast_path_is_faulty(
         project, lone_worker, monkeypatch, name, fault, message
     ):
         monkeypatch.setattr(gpu_stand_ins, name, fault)
@@ -222,11 +224,11 @@ else:
             ("kernels=reference", "kernels did not run"),
         ],
     )
-    def test_the_check_fails_if_a_fast_path_is_passed_over(project, lone_worker, setting, message):
+    def test_the_gpu_check_fails_if_a_fast_path_is_not_used(project, lone_worker, setting, message):
         with pytest.raises(AssertionError, match=message):
             check_step(project, lone_worker, *[{"workers": [0]}] * 2, setting)
 
-    def test_the_check_fails_if_a_test_is_skipped(tmp_path):
+    def test_the_gpu_check_fails_if_a_test_is_skipped(tmp_path):
         (tmp_path / "test_it.py").write_text(
             "import pytest\ndef test_runs(): pass\ndef test_skips(): pytest.skip()\n"
         )

@@ -13,7 +13,7 @@ import tiny
 import truth
 from projects import PLAIN_STEP, WORKERS, Run
 
-# The vocabulary is a prime too.
+# The numbers of layers and of token ids (47) are prime, so pp and tp never split them evenly.
 SIZES = {"num_hidden_layers": 5, "num_attention_heads": 6, "hidden_size": 48}
 
 
@@ -51,7 +51,7 @@ def assert_close_first_step(run, alone, start):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_w1_drawn_plans_take_the_steps_of_one_worker(project, workers, family):
+def test_random_placements_give_the_samples_and_updates_of_one_worker(project, workers, family):
     rng = random.Random(family)
     project.set_model(family, SIZES)
     truncation = {"top_k": rng.choice([0, 20])}
@@ -77,7 +77,7 @@ def test_w1_drawn_plans_take_the_steps_of_one_worker(project, workers, family):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "tp"), [(28, 4, 8), (4, 2, 4)])
-def test_w5_heads_need_not_divide_by_tp(project, workers, heads, kv_heads, tp):
+def test_attention_heads_need_not_divide_by_tp(project, workers, heads, kv_heads, tp):
     sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "hidden_size": 112}
     project.set_model("qwen2", sizes)
     run = project.train(PLAIN_STEP, f"placement.train.tp={tp}", on=workers)
@@ -95,14 +95,14 @@ def test_w5_heads_need_not_divide_by_tp(project, workers, heads, kv_heads, tp):
         ("train: {workers: [1, 1]}", "names worker 1 twice"),
     ],
 )
-def test_w5_what_cannot_be_split_is_refused_before_loading(project, workers, placement, message):
+def test_an_impossible_layout_is_refused_before_weights_load(project, workers, placement, message):
     (project.path / "model/model.safetensors").unlink()
     with pytest.raises(rollmesh.InputError, match=message):
         project.train(f"placement={{{placement}}}", on=workers)
 
 
 @pytest.mark.parametrize("lora", [(), ("lora.rank=2",)])
-def test_bfloat16_has_no_gap_and_a_plan_can_be_pasted(project, workers, lora):
+def test_bfloat16_has_no_logprob_gap_and_a_pasted_plan_repeats_the_run(project, workers, lora):
     project.set_model("qwen3", SIZES)
     settings = ("dtype=bfloat16", "steps=2", "optimizer.lr=1e-2", "sampling.stop=[ab, c]", *lora)
     placement = "{train: {tp: 2, pp: 2, shard_weights: true}, generate: {dp: 1, tp: 3, pp: 2}}"
@@ -114,7 +114,7 @@ def test_bfloat16_has_no_gap_and_a_plan_can_be_pasted(project, workers, lora):
     assert again.change(run.model()).count_nonzero() == 0
 
 
-def test_the_schedule_is_one_forward_one_backward(project, workers):
+def test_the_pipeline_schedule_is_one_forward_one_backward(project, workers):
     project.set_model("mistral", SIZES)
     placement = "placement.train={dp: 1, pp: 3, micro_batch_tokens: 46, reuse_tokens: 0}"
     run = project.train(placement, "trace=true", "batch.rows=5", on=workers)
@@ -156,9 +156,9 @@ def test_a_checkpoint_from_four_workers_resumes_on_three(project):
     assert (resumed.change(project.model) - expected).norm() < 1e-3 * expected.norm()
 
 
-def test_a_real_model_in_two_stages_and_in_two_halves(project, workers):
+def test_a_real_model_under_pp_and_tp_matches_one_worker(project, workers):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    # Among the unlikely tokens of a large vocabulary, rounding would soon change a draw.
+    # Without top_k, rounding would soon change which of the many unlikely tokens is sampled.
     sampling = "sampling={max_new_tokens: 4, top_k: 8}"
     settings = (PLAIN_STEP, f"model={name}", "batch.rows=3", sampling)
     start = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")

@@ -29,7 +29,7 @@ def replay(project, run):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_w1_it_follows_peft(project, train, family):
+def test_lora_training_matches_peft(project, train, family):
     project.set_model(family)
     run = train(LORA, *STEPS, "placement.train.reuse_tokens=0")
     assert [step["logprob_gap"] for step in run.metrics] == [0, 0, 0]
@@ -46,13 +46,13 @@ def test_w1_it_follows_peft(project, train, family):
     ],
 )
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
-def test_any_placement(project, workers, family, placement):
+def test_lora_training_matches_peft_in_any_placement(project, workers, family, placement):
     project.set_model(family)
     replay(project, project.train(LORA, *STEPS, f"placement={{{placement}}}", on=workers))
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
-def test_w2_the_export_is_a_plain_model_and_an_adapter(project, kernels):
+def test_the_export_is_a_merged_model_and_a_peft_adapter(project, kernels):
     settings = (LORA, "optimizer.lr=0.05", f"kernels={kernels}")
     run = project.train(*settings)
 
@@ -72,7 +72,7 @@ def test_w2_the_export_is_a_plain_model_and_an_adapter(project, kernels):
         truth.Maths().prepare(later, lambda _: project.model)
 
 
-def test_bfloat16_has_no_gap_and_merges_into_the_exact_base(project):
+def test_bfloat16_has_no_logprob_gap_and_merges_into_the_unrounded_base(project):
     run = project.train(LORA, "dtype=bfloat16", "steps=3", "optimizer.lr=0.01")
     assert [step["logprob_gap"] for step in run.metrics] == [0, 0, 0]
     expected = with_adapter(project.model, run).merge_and_unload()

@@ -14,7 +14,7 @@ import truth
 from projects import Run
 from tiny import BOS, EOS, encode
 
-# An end token, and then a newline that is no part of the turn.
+# This template ends a turn with EOS, followed by a newline that is not trained on.
 TEMPLATE = tiny.TEMPLATE.replace("{{ m.content }}", "{{ m.content }}{{ eos_token }}")
 ROWS = [
     ("a", "b c", "zz"),
@@ -35,7 +35,7 @@ def chat(*texts):
 
 
 def token_scores(model, *pieces):
-    """Of every second piece, from the second."""
+    """Returns the target tokens' log-probabilities. `pieces` alternate context and target."""
     ids = torch.tensor([token for piece in pieces for token in piece])
     mask = torch.tensor([index % 2 == 1 for index, piece in enumerate(pieces) for _ in piece])
     return model(ids[None]).logits[0, :-1].log_softmax(-1).gather(-1, ids[1:, None])[mask[1:], 0]
@@ -76,7 +76,7 @@ def dpo_loss(reference, rows=ROWS, kind="sigmoid", limit=None):
     return loss
 
 
-def test_sft_on_prompts_and_completions(project, train):
+def test_sft_on_prompts_and_completions_matches_torch(project, train):
     project.set_rows([{"prompt": p, "completion": c} for p, c, _ in ROWS])
     run = train(*SETTINGS, "algorithm=sft", "steps=3")
     follow(
@@ -100,7 +100,7 @@ def test_sft_trains_on_the_assistants_tokens_up_to_each_end_token(project, train
 
 
 def test_a_template_that_rewrites_earlier_turns_gives_each_its_own_context(project):
-    # It keeps only what follows the colon, as others drop an earlier turn's thinking.
+    # The template cuts earlier turns up to the colon, as real ones drop earlier reasoning.
     template = TEMPLATE.replace("m.content", "m.content if loop.last else m.content.split(':')[-1]")
     project.set_model("llama", template=template)
     project.set_rows([{"messages": chat("hi", "hm:yo", "and", "so:ok")}])
@@ -129,7 +129,7 @@ def test_rows_with_no_room_or_no_answer_are_dropped_and_counted(project, capfd):
 
 
 @pytest.mark.parametrize("kind", ["sigmoid", "ipo"])
-def test_dpo(project, train, kind):
+def test_dpo_matches_torch(project, train, kind):
     project.set_rows(PAIRS)
     run = train(*SETTINGS, "algorithm=dpo", f"loss={{kind: {kind}, beta: 0.3}}", "steps=3")
     assert run.metrics[0]["loss"] == pytest.approx(
@@ -139,7 +139,7 @@ def test_dpo(project, train, kind):
     follow(run, project.model, dpo_loss(copy.deepcopy(project.model), kind=kind))
 
 
-def test_each_answer_has_its_own_budget(project):
+def test_each_answer_of_a_pair_is_truncated_separately(project):
     row = ("ab", "c" * 30, "de")
     project.set_rows([dict(zip(PAIRS[0], row, strict=True))])
     run = project.train(
@@ -191,7 +191,7 @@ def test_dpo_scores_the_reference_once_even_across_a_resume(project, capfd):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_a_reward_model(project, train, family):
+def test_reward_model_training_matches_torch(project, train, family):
     project.set_model(family)
     project.set_rows(PAIRS)
     run = train(

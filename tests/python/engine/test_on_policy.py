@@ -16,7 +16,7 @@ TUNED_KERNELS = core.available_kernels(torch.device("cpu"))[:-1]
 @pytest.mark.parametrize("kernels", TUNED_KERNELS)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen3", "gpt2"])
-def test_the_gap_is_exactly_zero(project, family, dtype, kernels):
+def test_the_logprob_gap_is_exactly_zero(project, family, dtype, kernels):
     project.set_model(family)
     run = project.train(
         "steps=3",
@@ -32,7 +32,7 @@ def test_the_gap_is_exactly_zero(project, family, dtype, kernels):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_w1_the_sampler_uses_the_new_weights(project, dtype):
+def test_the_sampler_uses_the_updated_weights(project, dtype):
     settings = ("batch.rows=5", "optimizer.lr=0.05", f"dtype={dtype}")
     updated = project.train(*settings).model()
     second_step = [

@@ -14,7 +14,7 @@ from projects import Run, overrides
 from rollmesh.config.recipe_file import load_recipe
 from rollmesh.trainer.training_loop import run_training
 
-# The second update of a step meets ratios that are far from 1.
+# The learning rate is so high that a step's second update has probability ratios far from 1.
 STEPS = (
     "steps=2",
     "batch={rows: 5, updates: 2}",
@@ -70,7 +70,7 @@ def replay(project, run, **maths):
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )
-def test_the_grpo_family(project, train, settings, maths):
+def test_each_grpo_variant_matches_torch(project, train, settings, maths):
     run = train(*STEPS, *settings)
     assert all(step["logprob_gap"] == 0 and step["clipped"] > 0 for step in run.metrics)
     replay(project, run, **maths)
@@ -85,14 +85,14 @@ def check_ppo(project, run, **maths):
     )
 
 
-def test_ppo(project, train):
+def test_ppo_matches_torch(project, train):
     run = train(*STEPS, "algorithm=ppo", "steps=3", "critic.lr=0.1")
     assert any(step["critic/clipped"] > 0 for step in run.metrics)
     check_ppo(project, run)
 
 
 @pytest.mark.parametrize("offload", [False, True])
-def test_ppo_with_every_call_on_its_own_workers(project, workers, offload):
+def test_ppo_matches_torch_with_every_call_on_its_own_workers(project, workers, offload):
     project.set_model("gpt2")
     judge = tiny.make_classifier(tiny.make_model("qwen3"))
     judge.save_pretrained(project.path / "judge")
@@ -135,13 +135,13 @@ def test_dynamic_sampling_fills_a_step_with_groups_that_differ(project, train):
     replay(project, run, updates=1, kl=0.1)
 
 
-def test_a_step_in_which_every_group_is_flat_changes_nothing(project):
+def test_a_step_in_which_all_rewards_are_equal_changes_no_weight(project):
     project.set_reward("def score(prompts):\n    return [1] * len(prompts)")
     run = project.train("steps=2", "batch.resample=2", "optimizer.lr=1")
     assert run.change(project.model).count_nonzero() == 0
 
 
-def test_streaming_changes_no_bit(project, workers):
+def test_streaming_groups_to_the_trainer_changes_no_result(project, workers):
     settings = (*STEPS, APART, "loss.kl=0.1", "sampling.max_new_tokens=40")
     streamed, held = (project.train(*settings, f"stream={on}", on=workers) for on in (True, False))
     assert streamed.samples == held.samples
@@ -151,7 +151,9 @@ def test_streaming_changes_no_bit(project, workers):
 @pytest.mark.parametrize(
     ("staleness", "versions"), [(1, [0, 0, 1, 2, 3, 4, 5]), (2, [0, 0, 0, 2, 2, 4, 4])]
 )
-def test_stale_samples_have_versions_and_cut_off_weights(project, train, staleness, versions):
+def test_stale_samples_have_weight_versions_and_truncated_importance_weights(
+    project, train, staleness, versions
+):
     run = train(
         "steps=7",
         f"max_staleness={staleness}",
@@ -168,14 +170,14 @@ def test_stale_samples_have_versions_and_cut_off_weights(project, train, stalene
     replay(project, run, updates=1, max_weight=1.2)
 
 
-def test_ppo_runs_ahead_too(project, workers):
+def test_ppo_with_stale_samples_matches_torch(project, workers):
     run = project.train(
         *STEPS, "algorithm=ppo", "steps=4", "critic.lr=0.1", "max_staleness=1", APART, on=workers
     )
     check_ppo(project, run, max_weight=2)
 
 
-def test_a_sharded_samplers_older_weights_outlast_a_checkpoint(project, workers):
+def test_a_sharded_sampler_resumes_with_its_stale_weights(project, workers):
     placement = "placement={generate: {workers: [0, 1, 2, 3], dp: 2, tp: 2}, train: {workers: [4]}}"
     settings = ("max_staleness=2", "optimizer.lr=1e-2", placement)
     unbroken = project.train(*settings, "steps=5", on=workers)

@@ -1,4 +1,4 @@
-"""Rounding never changes the algorithm: not its ratios, its KL or what a small step teaches."""
+"""Rounding error does not change an algorithm's ratios, its KL or the effect of small updates."""
 
 import json
 
@@ -10,11 +10,11 @@ import tiny
 import truth
 
 INEXACT = ("kernels=reference", "dtype=bfloat16", "sampling.max_new_tokens=30", "batch.rows=5")
-# Any ratio but exactly 1 then counts as clipped.
+# With these bounds, any ratio other than exactly 1 counts as clipped.
 NO_ROOM = {"clip_low": 0, "clip_high": 0}
 # The engine cannot know that these steps are too small to change a weight.
 TINY_STEPS = "optimizer={name: sgd, lr: 1e-30}"
-# A call in this layout rounds otherwise than a trainer on one worker.
+# A call in this layout rounds differently from a trainer on one worker.
 SPLIT = {"workers": [0, 1], "tp": 2}
 LAYOUTS = {
     "one worker": {"workers": [0]},
@@ -64,7 +64,7 @@ def test_rounding_does_not_clip_a_critics_values(project, workers):
 
 
 @pytest.mark.parametrize("layout", ["dp 2 x pp 2", "sharded x tp 2"])
-def test_the_trainers_old_outputs_give_ppos_maths(project, workers, layout):
+def test_ppo_matches_torch_when_the_trainer_computes_the_old_log_probs(project, workers, layout):
     run = project.train(
         "kernels=reference",
         "algorithm=ppo",
@@ -92,7 +92,7 @@ def test_the_trainers_old_outputs_give_ppos_maths(project, workers, layout):
 
 
 @pytest.mark.parametrize("kl_in", ["reward", "loss"])
-def test_the_starting_model_pays_no_kl(project, workers, kl_in):
+def test_the_starting_model_has_a_kl_of_exactly_zero(project, workers, kl_in):
     project.set_reward("def score(prompts):\n    return [1] * len(prompts)")
     run = project.train(
         *INEXACT,
@@ -108,7 +108,7 @@ def test_the_starting_model_pays_no_kl(project, workers, kl_in):
     assert run.change(project.model).count_nonzero() == 0
 
 
-def test_stale_samples_of_an_unchanged_policy_are_not_reweighed(project):
+def test_stale_samples_of_an_unchanged_policy_have_an_importance_weight_of_one(project):
     run = project.train(
         *INEXACT, "steps=3", "max_staleness=1", "optimizer.lr=0", "loss.max_weight=1"
     )
@@ -129,7 +129,7 @@ def draw(policy, prompts):
     return groups
 
 
-def test_a_loop_of_ones_own_has_the_trainers_old_log_probs(project):
+def test_a_policy_loop_takes_its_old_log_probs_from_the_trainer(project):
     settings = {"kernels": "reference", "dtype": "bfloat16", "loss": NO_ROOM}
     with open_policy(project, optimizer={"name": "sgd", "lr": 1e-30}, **settings) as policy:
         first, second = draw(policy, ["a b c", "zebra"])
@@ -141,11 +141,11 @@ def test_a_loop_of_ones_own_has_the_trainers_old_log_probs(project):
     assert [sample.logprobs for sample in first] == sampled
 
 
-def test_the_gap_shows_activations_that_other_weights_left(project):
+def test_the_logprob_gap_reveals_reused_activations_of_other_weights(project):
     with open_policy(project, dtype="float32") as policy:
         sound = policy.train(draw(policy, ["a b c"])[0])
         (group,) = draw(policy, ["a b c"])
-        # One worker in this process hands out a view of its own weights.
+        # A single worker runs in this process, so `read` returns a view of its live weights.
         policy._learner.hosted.weights().read("model.layers.0.mlp.down_proj.weight").mul_(2)
         faulty = policy.train(group)
     assert sound["reused_tokens"] == sound["trained_tokens"]
@@ -155,7 +155,7 @@ def test_the_gap_shows_activations_that_other_weights_left(project):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
-def test_bfloat16_keeps_changes_that_are_smaller_than_its_steps(project, kernels):
+def test_bfloat16_keeps_updates_that_are_smaller_than_its_precision(project, kernels):
     project.set_model("llama", {"hidden_size": 128, "intermediate_size": 256})
     project.model.bfloat16().float().save_pretrained(project.path / "model")
     project.set_rows([{"prompt": "count:", "completion": " one two three four five six"}])

@@ -7,7 +7,7 @@ import truth
 from projects import TRUNCATED, overrides
 
 
-def test_adamw_with_decay_clipping_and_a_schedule(project):
+def test_adamw_with_decay_clipping_and_a_schedule_matches_torch(project):
     settings = {"lr": 1e-3, "weight_decay": 0.5, "max_grad_norm": 0.2, "warmup_steps": 2}
     run = project.train("steps=5", "optimizer.schedule=cosine", *overrides("optimizer", settings))
     assert [step["lr"] for step in run.metrics] == pytest.approx([5e-4, 1e-3, 1e-3, 7.5e-4, 2.5e-4])
@@ -21,7 +21,7 @@ def test_adamw_with_decay_clipping_and_a_schedule(project):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
-def test_kl_over_the_samplers_kept_set(project, kernels):
+def test_the_kl_is_computed_under_the_samplers_top_k_and_top_p(project, kernels):
     run = project.train(
         "steps=3",
         "loss.kl=0.5",
@@ -37,7 +37,7 @@ def test_kl_over_the_samplers_kept_set(project, kernels):
     )
 
 
-def test_a_kl_that_is_weighted_by_the_ratio(project):
+def test_the_ratio_weighted_kl_matches_torch(project):
     loss = {"kl": 0.5, "kl_estimator": "k3-weighted"}
     run = project.train(
         "steps=2", "batch.updates=2", "optimizer={name: sgd, lr: 0.5}", *overrides("loss", loss)
@@ -46,7 +46,7 @@ def test_a_kl_that_is_weighted_by_the_ratio(project):
 
 
 @pytest.mark.parametrize("aggregation", ["token-mean", "seq-mean-token-mean", "seq-mean-token-sum"])
-def test_m1_m2_each_update_has_its_own_denominator_in_any_split(project, aggregation):
+def test_the_loss_is_normalised_over_each_update_and_not_each_micro_batch(project, aggregation):
     run = project.train(
         "steps=2",
         "batch.updates=2",
@@ -65,7 +65,7 @@ def test_m1_m2_each_update_has_its_own_denominator_in_any_split(project, aggrega
     )
 
 
-def test_flat_groups_stay_in_the_denominator_and_unscored_samples_do_not(project):
+def test_groups_of_equal_rewards_count_in_the_mean_and_unscored_samples_do_not(project):
     project.set_reward(
         "def score(prompts, **_):\n"
         "    return [0.7] * 4 if len(prompts[0]) == 5 else [1, 0, None, float('nan')]"
@@ -76,7 +76,7 @@ def test_flat_groups_stay_in_the_denominator_and_unscored_samples_do_not(project
     truth.replay(run, project.model, torch.optim.SGD(project.model.parameters()))
 
 
-def test_it_learns(project):
+def test_grpo_raises_the_evaluation_reward(project):
     project.set_reward(
         "def score(completions):\n    return [c.count('a') / 12 for c in completions]"
     )

@@ -9,7 +9,7 @@ import rollmesh
 from rollmesh.errors import secrets
 
 SECRET = "Zq7-made-up-9x"
-# Put together here, so that no scanner takes them for real ones.
+# These fake keys are assembled at run time, so that secret scanners do not flag them.
 SHAPED = ["sk-" + "a1B2" * 6, "hf_" + "aB" * 17, "ghp_" + "a1" * 18, "0a1b" * 8]
 
 

@@ -1,4 +1,4 @@
-"""A key or a file that changes what transformers or PEFT computes is honoured, or refused."""
+"""A config key that changes what transformers or PEFT computes is honoured or refused."""
 
 import copy
 import dataclasses
@@ -23,7 +23,7 @@ from rollmesh.models.pretrained import Pretrained
 
 MODEL_TYPES = sorted({model_type for model_type, _ in tiny.FAMILIES.values()})
 IDS = tiny.encode(tiny.ALPHABET)
-# Reads of a config in transformers' source, with or without a default.
+# Matches `config.key`, `getattr(config, "key")` and `hasattr(config, "key")` in source code.
 READ = re.compile(
     r'(?:get|has)attr\(\s*(?:self\.|layer_)?config,\s*"(\w+)"|\bconfig\.(\w+)\b(?!\()'
 )
@@ -74,13 +74,13 @@ def edit_adapter(project, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def test_every_key_of_pefts_config_is_in_one_table():
+def test_every_key_of_pefts_config_is_classified_exactly_once():
     for field in dataclasses.fields(peft.LoraConfig):
         assert sum(field.name in table for table in config_keys.ADAPTER_KEYS) == 1, field.name
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_every_key_that_transformers_declares_or_reads_is_in_one_table(model_type):
+def test_every_key_that_transformers_declares_or_reads_is_classified_exactly_once(model_type):
     root = Path(transformers.__file__).parent
     files = [f"models/{model_type}/modeling_{model_type}.py", "masking_utils.py", "cache_utils.py"]
     read = {"".join(key) for name in files for key in READ.findall((root / name).read_text())}
@@ -124,13 +124,13 @@ def test_a_key_that_a_newer_transformers_declares_is_refused_unless_it_has_its_d
         ("llama", "transformers_weights", "adapter_model.bin"),
     ],
 )
-def test_a_models_key_that_we_do_not_compute_is_refused_by_name(project, family, key, value):
+def test_an_unsupported_model_config_key_is_refused_by_name(project, family, key, value):
     project.set_model(family)
     project.edit_json("config.json", **{key: value})
     assert key in refusal(project.path / "model")
 
 
-def test_other_tools_keys_pass_and_overriding_ones_count(project):
+def test_harmless_keys_are_ignored_and_a_top_level_rope_key_is_honoured(project):
     project.set_model("llama3")
     stray = {
         "unsloth_fixed": True,
@@ -157,7 +157,7 @@ def test_the_weights_are_those_that_transformers_would_read(project):
     project.edit_json("config.json", transformers_weights="model.safetensors.index.json")
     assert_as_in_transformers(folder)
     assert not our_logits(folder).allclose(first)
-    # A saved model has no such file.
+    # The saved model has no index file, so its config must not name one.
     assert_as_in(project.train("optimizer.lr=0").model(), our_logits(folder))
 
     one, two, *_ = sorted(folder.glob("model-*"))
@@ -213,7 +213,7 @@ def test_an_adapter_that_changed_its_base_is_refused(project, start):
         ({"trainable_token_indices": {"lm_head": [3]}}, "tied"),
     ],
 )
-def test_an_adapters_key_that_we_do_not_compute_is_refused_by_name(project, change, named):
+def test_an_unsupported_adapter_config_key_is_refused_by_name(project, change, named):
     save_adapter(project)
     edit_adapter(project, **change)
     assert named in refusal(project.path / "model", project.path / "adapter")

@@ -28,7 +28,7 @@ def test_a_fault_of_the_hub_is_tried_again_and_is_never_an_absent_file(project, 
     (project.path / "model/chat_template.jinja").write_text(tiny.TEMPLATE)
     hub.push(project.path / "model")
     hub.faults[name] = itertools.repeat(fault)
-    if fault == "silence":  # the client's own second try waits for longer than the silence
+    if fault == "silence":  # The client's own retry would outlast a second silence.
         hub.faults[name] = itertools.chain([fault], itertools.repeat("drop"))
     with pytest.raises(rollmesh.InputError, match=f"did not deliver {name}"):
         Tokenizer(Pretrained(NAME))

@@ -18,7 +18,7 @@ def test_sharded_weights_load_and_save(project, family, monkeypatch):
     torch.testing.assert_close(run.model().state_dict(), project.model.state_dict(), rtol=0, atol=0)
 
 
-def test_save_dtype(project):
+def test_save_dtype_rounds_the_saved_weights(project):
     saved = project.train("optimizer.lr=0", "save_dtype=bfloat16").model()
     assert saved.dtype == torch.bfloat16
     # Rounding is stochastic, to either neighbour.
@@ -47,7 +47,7 @@ def test_save_dtype(project):
         ("llama3", {"tie_word_embeddings": True}, "lm_head.weight differs"),
     ],
 )
-def test_what_we_do_not_compute_is_refused_by_name(project, family, change, named):
+def test_an_unsupported_or_inconsistent_model_is_refused_by_name(project, family, change, named):
     project.set_model(family)
     project.edit_json("config.json", **change)
     assert named in project.refusal()

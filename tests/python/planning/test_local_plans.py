@@ -9,7 +9,7 @@ from projects import PLAIN_STEP, finish
 from rollmesh._engine import core
 
 
-def test_real_rows_size_the_micro_batch_whatever_the_means(project):
+def test_real_rows_size_the_micro_batch_whatever_the_assumed_lengths(project):
     project.set_rows([{"prompt": "a", "completion": "b" * size} for size in (1, 100)])
     settings = [
         "algorithm=sft",
@@ -32,7 +32,7 @@ def test_the_command_plans_what_then_runs_and_the_report_shows_it(project):
     assert [line.split()[0] for line in out.splitlines()[:3]] == ["call", "train", "generate"]
 
 
-def test_under_a_cap_auto_trains_where_replicas_do_not_fit(project):
+def test_auto_placement_fits_a_memory_cap_that_plain_replicas_exceed(project):
     project.set_model("llama", {"hidden_size": 128, "intermediate_size": 2048})
     plain = "{dp: 2, recompute: false, shard_gradients: false, offload: false}"
     roomy = project.train("workers=2", PLAIN_STEP, f"placement.train={plain}")
@@ -46,7 +46,7 @@ def test_under_a_cap_auto_trains_where_replicas_do_not_fit(project):
 
 
 def test_a_resumed_run_keeps_its_plan_until_it_is_asked_for_another(project, monkeypatch):
-    with monkeypatch.context() as patch:  # as if the machine had been measured otherwise
+    with monkeypatch.context() as patch:  # Pretend that the machine measured differently.
         patch.setattr(core.Devices, "efficient_tokens", 20)
         output = project.train().path
 

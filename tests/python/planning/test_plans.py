@@ -39,7 +39,7 @@ SIZES = "model: large\nbatch: {rows: 128}\nplan: {prompt_tokens: 512, completion
 
 @pytest.fixture
 def plan(tmp_path):
-    """Of an 8B model that has only a config, with no data and no reward."""
+    """Plans a run of an 8B model from its config alone, with no data and no reward."""
     (tmp_path / "large").mkdir()
     (tmp_path / "large/config.json").write_text(json.dumps(LLAMA_8B))
     (tmp_path / "sizes.yaml").write_text(SIZES)
@@ -61,14 +61,14 @@ def test_a_config_is_enough_and_the_plan_can_be_pasted(plan, algorithm):
     assert pasted["step_seconds"] == pytest.approx(chosen["step_seconds"])
 
 
-def test_more_and_better_gpus_are_faster_and_pins_hold(plan):
+def test_more_and_better_gpus_are_faster_and_a_given_placement_is_kept(plan):
     steps = [plan(cluster)["step_seconds"] for cluster in ("8xA100", "8xH100", "32xH100")]
     assert steps == sorted(steps, reverse=True)
     pinned = plan("2x8xH100", "placement.generate={workers: [0, 1, 2, 3], tp: 2}")["placement"]
     assert (pinned["generate"]["workers"], pinned["generate"]["tp"]) == ([0, 1, 2, 3], 2)
 
 
-def test_each_remedy_that_a_refusal_names_fits(plan):
+def test_each_remedy_in_an_out_of_memory_error_makes_the_plan_fit(plan):
     with pytest.raises(InputError, match=r"lora: \{rank: 16\}.*; (\d+) workers") as caught:
         plan("1xA100-40GB")
     workers = str(caught.value).rpartition("; ")[2].split()[0]
@@ -76,7 +76,7 @@ def test_each_remedy_that_a_refusal_names_fits(plan):
     assert plan(f"{workers}xA100-40GB")["peak_memory_gib"] < 40
 
 
-def test_the_recipes_limits_cut_the_sizes_that_stand_in_for_data(plan):
+def test_max_prompt_tokens_caps_the_assumed_prompt_length(plan):
     cut = plan("8xH100", "data.max_prompt_tokens=64")
     assert cut["step_seconds"] == plan("8xH100", "plan.prompt_tokens=64")["step_seconds"]
 
@@ -90,7 +90,7 @@ def assert_possible(chosen):
         assert step >= sum(chosen["calls"][name]["seconds"] for name in own)
 
 
-def test_running_ahead_on_one_gpu_still_generates_and_trains_in_turn(plan, tmp_path):
+def test_staleness_on_one_gpu_does_not_overlap_generation_and_training(plan, tmp_path):
     (tmp_path / "large/config.json").write_text(json.dumps(QWEN_7B))
     assert_possible(plan("1xH100", "lora.rank=16", "max_staleness=1"))
 
@@ -123,7 +123,9 @@ def test_no_forecast_is_under_its_bound_or_under_the_calls_that_share_a_worker(p
         ("grpo", ["data.max_prompt_tokens=20000", "sampling.max_new_tokens=9000"], 28999),
     ],
 )
-def test_a_micro_batch_holds_the_longest_row_whatever_the_means(plan, algorithm, limits, longest):
+def test_a_micro_batch_holds_the_longest_row_whatever_the_mean_lengths(
+    plan, algorithm, limits, longest
+):
     settings = (f"algorithm={algorithm}", "plan.completion_tokens=7000", "lora.rank=16", *limits)
     assert plan("2xH100", *settings)["placement"]["train"]["micro_batch_tokens"] >= longest
     with pytest.raises(InputError, match=f"need {longest}"):
@@ -135,17 +137,17 @@ def test_weights_between_gpus_are_priced_as_passing_through_the_host(plan, tmp_p
     recipe = load_recipe(tmp_path / "sizes.yaml", apart, to_plan=True)
     events = plan_from_sizes(recipe, ClusterSpec("2xH200")).forecast.timeline.events
     (reshard,) = [event for event in events if event.activity == core.Activity.reshard]
-    # Over PCIe twice. NVLink would take a twentieth of a second.
+    # The 16 GB of weights cross PCIe twice. Over NVLink they would take a twentieth of a second.
     assert reshard.end - reshard.start > 2 * 16e9 / 25e9
 
 
 def test_pinned_memory_is_rounded_as_torch_does_and_must_fit_the_host(plan, tmp_path):
     settings = ("loss.kl=0.1", "optimizer.name=sgd", "placement.reference.offload=true")
     pins = ("placement.train.offload=false", *settings)
-    # A layer's 416 MiB take 512, the embedding and the head 2 GiB, and the norms next to nothing.
+    # Each of the 32 layers is rounded up from 416 to 512 MiB. The embedding and the head add 2 GiB.
     assert plan("1xB200", *pins)["pinned_memory_gib"] == pytest.approx(32 / 2 + 2, abs=0.01)
     path = tmp_path / "cluster.yaml"
-    path.write_text("nodes: [{gpu: B200, gpus: 1, host_memory_gb: 18}]")  # the weights are 15 GiB
+    path.write_text("nodes: [{gpu: B200, gpus: 1, host_memory_gb: 18}]")  # The weights are 15 GiB.
     with pytest.raises(InputError, match=r"20\.00 GiB of free host memory.*18\.00 GiB"):
         plan(str(path), *pins)
 
@@ -167,7 +169,7 @@ def test_a_gpu_is_not_forecast_to_beat_the_rate_that_the_probe_measured(tmp_path
         type="cuda", free_bytes=2**40, host_bytes=0, efficient_tokens=1, **flags
     )
     nodes = core.Nodes(describe_device(devices, speeds, 1, 2, 2**40), 1, 1)
-    # Its products have about the probe's shapes, and the rest of a layer costs a quarter as much.
+    # The model's matmuls have about the probe's shapes. The rest of a layer adds about a quarter.
     shape = {"hidden_size": hidden, "intermediate_size": wide, "num_key_value_heads": 32}
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | shape | {"vocab_size": 8}))
     model = Pretrained(str(tmp_path)).model
@@ -193,7 +195,7 @@ def test_a_cluster_file_mixes_nodes(plan, tmp_path):
     ("name", "reason"),
     [("8xV100", "not known"), ("4096x8xH100", "at most 16,384"), ("none.yaml", "No such file")],
 )
-def test_clusters_that_cannot_be_are_refused(name, reason):
+def test_an_invalid_cluster_is_refused(name, reason):
     with pytest.raises(InputError, match=reason):
         ClusterSpec(name)
 

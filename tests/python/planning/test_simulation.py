@@ -32,7 +32,7 @@ def predict(folder, *rows):
     return list(csv.DictReader(io.StringIO(simulate(path))))
 
 
-def test_simulated_training_is_physical_and_reads_no_measurement(tmp_path):
+def test_simulated_training_is_plausible_and_ignores_measured_columns(tmp_path):
     plain, measured, recomputed, whole = predict(
         tmp_path,
         TRAINING,

@@ -8,7 +8,7 @@ WITHOUT_TENSORS = {"base", "schema", "planner", "dataflow"}
 
 
 def layers_below():
-    """Each layer of src/CMakeLists.txt, with those that it may include."""
+    """Maps each layer of src/CMakeLists.txt to the layers that it may include."""
     below = {}
     for name, uses in re.findall(
         r"add_layer\((\w+)(?: USES (.*))?\)", (REPOSITORY / "src/CMakeLists.txt").read_text()

@@ -6,7 +6,7 @@ import pyarrow.parquet
 import pytest
 
 
-def test_it_is_called_as_trl_calls_it(project):
+def test_a_reward_gets_the_arguments_that_trl_passes(project):
     chat = [{"role": "user", "content": "hi"}]
     project.set_rows([{"prompt": chat, "answer": {"is": 4}}, {"prompt": "ho", "level": 2}])
     project.set_reward(
@@ -51,7 +51,7 @@ def test_it_is_called_as_trl_calls_it(project):
         "from beside import score",
     ],
 )
-def test_forms_that_people_write(project, source):
+def test_a_reward_may_be_async_or_imported_and_return_any_sequence(project, source):
     (project.path / "beside.py").write_text("def score(**_): return [1, 0, 1, 0]")
     project.set_reward(source)
     assert [sample["reward"] for sample in project.train().samples] == [1, 0] * 8
@@ -155,7 +155,7 @@ def test_a_verl_reward_gets_verls_values_for_absent_and_null_fields(project, sou
             assert {"data_source": "s", "ground_truth": truth, "extra_info": info | added} in calls
 
 
-def test_rows_that_are_not_verls_reach_its_form_as_extra_info(project):
+def test_a_verl_reward_gets_the_columns_of_plain_rows_as_extra_info(project):
     project.set_rows([{"prompt": "a", "level": 3}])
     project.set_reward(
         "def score(solution_str, extra_info): return extra_info['level'] + extra_info['num_turns']"
@@ -172,7 +172,7 @@ def test_a_built_in_takes_its_arguments_and_needs_its_answers(project):
     assert "line 1 has no `answer`" in project.refusal("reward=gsm8k")
 
 
-def test_searching_a_chat_as_if_it_were_text_is_no_silent_zero(project):
+def test_searching_a_chat_as_if_it_were_text_is_an_error(project):
     project.set_rows([{"prompt": [{"role": "user", "content": "hi"}]}])
     project.set_reward("def score(completions): return [float('a' in c) for c in completions]")
     assert 'Search completion[-1]["content"]' in project.refusal()

@@ -57,7 +57,7 @@ def test_an_outage_changes_no_result_or_else_ends_the_run(project, monkeypatch, 
         ("def score(completions): raise SystemExit(0)", "SystemExit"),
     ],
 )
-def test_faults_are_the_users_to_mend(project, source, message):
+def test_a_broken_reward_function_is_an_input_error(project, source, message):
     project.set_reward(source)
     assert message in project.refusal()
 

@@ -45,7 +45,7 @@ def test_a_reward_model_that_gives_nan_does_not_drop_out_of_the_sum(project):
     assert "gave nan, which is not finite" in project.refusal(f"reward={json.dumps(rewards)}")
 
 
-def test_several_rewards_are_weighed_and_none_is_left_out(project):
+def test_rewards_are_summed_by_weight_and_a_none_is_skipped(project):
     project.set_rows([{"prompt": "a"}])
     project.set_reward("def a(**_): return [1, 0, None]\ndef b(**_): return [None, 0, None]")
     names = [f"{project.path / 'reward.py'}:{name}" for name in "ab"]
@@ -59,8 +59,8 @@ def test_several_rewards_are_weighed_and_none_is_left_out(project):
     assert (run.metrics[0]["reward/a"], run.metrics[0]["reward/b"]) == (0.5, 0)
 
 
-def test_slow_calls_run_side_by_side(project):
-    # No call can return until three processes are in one.
+def test_reward_calls_run_in_parallel_processes(project):
+    # No call of this reward returns until three processes have entered it.
     project.set_reward(
         "import os, pathlib, time\n"
         "def score(**_):\n"

@@ -6,7 +6,7 @@ import transformers
 
 import tiny
 
-# Its ids mean other characters than the policy's.
+# The reward model's tokenizer gives the characters other ids than the policy's does.
 ALPHABET = tiny.ALPHABET[::-1]
 
 
@@ -37,7 +37,7 @@ def logits_of(model, ids):
 
 
 @pytest.mark.parametrize("is_chat", [False, True])
-def test_one_of_our_families(project, train, is_chat):
+def test_a_reward_model_of_a_supported_family_matches_transformers(project, train, is_chat):
     judge = tiny.make_classifier(tiny.make_model("mistral"))
     tokenizer = save_judge(project, judge)
     project.set_rows([{"prompt": "hi"}, {"prompt": "1 2"}])
@@ -52,7 +52,7 @@ def test_one_of_our_families(project, train, is_chat):
         )
 
 
-def test_any_other_classifier_beside_a_function(project, train, capfd):
+def test_any_other_classifier_can_be_combined_with_a_reward_function(project, train, capfd):
     judge = make_bert(["bad", "good", "odd"])
     tokenizer = save_judge(project, judge, template=None)
     model = f"{{model: {project.path / 'judge'}, label: good, weight: 2}}"
@@ -65,7 +65,7 @@ def test_any_other_classifier_beside_a_function(project, train, capfd):
     assert "reads only the first 40 tokens" in capfd.readouterr().err
 
 
-def test_what_is_no_usable_reward_model_is_refused(project):
+def test_an_unusable_reward_model_is_refused(project):
     judge = f"reward.model={project.path / 'judge'}"
     assert "does not load" in project.refusal(judge)
     assert "is no sequence classifier" in project.refusal(f"reward.model={project.path / 'model'}")

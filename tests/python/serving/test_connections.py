@@ -16,7 +16,7 @@ from rollmesh.serving.responses import respond
 
 
 class Front:
-    """The server's handling of connections in this process, on a clock that the test moves."""
+    """Runs the server's connection handling in this process, on a clock that the test advances."""
 
     def __init__(self, monkeypatch, most):
         self._ahead = 0
@@ -41,7 +41,7 @@ class Front:
     async def send(self, path, headers="\r\n"):
         reader, self.writer = await asyncio.open_connection(*self._listener.getsockname())
         self.writer.write(f"GET {path} HTTP/1.1\r\nHost: x\r\n{headers}".encode())
-        reader.writer = self.writer  # which closes the connection once it is dropped
+        reader.writer = self.writer  # A writer closes its connection when it is collected.
         await asyncio.sleep(0.05)
         return reader
 

@@ -48,7 +48,7 @@ def make_stable():
             up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
             **blocks,
         ).eval(),
-        # It draws noise at every step.
+        # This scheduler samples noise at every step.
         scheduler=diffusers.EulerAncestralDiscreteScheduler(steps_offset=1),
         safety_checker=None,
         feature_extractor=None,
@@ -115,7 +115,7 @@ def stable(tmp_path_factory):
         yield server, pipeline
 
 
-def test_stable_diffusion_is_diffusers_own_in_any_company(stable):
+def test_stable_diffusion_matches_diffusers_among_concurrent_requests(stable):
     server, pipeline = stable
     asks = [
         ("a fox", "", 32, 32, 6, 7.5),
@@ -188,7 +188,7 @@ def test_a_size_that_cannot_be_made_is_refused(stable, size, words):
 
 
 @pytest.mark.parametrize("has_image", [False, True])
-def test_wan_is_diffusers_own(tmp_path, has_image):
+def test_wan_matches_diffusers(tmp_path, has_image):
     pipeline = make_wan(has_image)
     pipeline.save_pretrained(tmp_path)
     image = Image.fromarray(numpy.random.default_rng(0).integers(0, 255, (40, 50, 3), numpy.uint8))

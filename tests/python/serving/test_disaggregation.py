@@ -33,7 +33,7 @@ def draw(server, seed, tokens=60):
     return [(choice.token_ids, choice.logprobs.token_logprobs) for choice in choices]
 
 
-def test_a_real_model_is_the_same_whole_and_split_and_greedy_is_transformers():
+def test_a_real_model_answers_alike_when_disaggregated_and_matches_transformers():
     messages = [{"role": "user", "content": "Name three animals, with an emoji for each."}]
     answers = []
     for flags in [], ["--stages=prefill=1,decode=1"]:
@@ -62,7 +62,7 @@ def test_a_real_model_is_the_same_whole_and_split_and_greedy_is_transformers():
     assert greedy.message.content == tokenizer.decode(expected, skip_special_tokens=True)
 
 
-def test_keys_pass_between_different_tp_and_pp(folder, model):
+def test_the_kv_cache_passes_between_different_tp_and_pp(folder, model):
     with serving(
         folder / "model", "--stages=prefill=1:tp=3,decode=1:tp=2:pp=2", "--replays=0"
     ) as server:
@@ -73,7 +73,7 @@ def test_keys_pass_between_different_tp_and_pp(folder, model):
         assert server.metric("stage_seconds_sum", stage="decode", phase="transfer") > 0
         server.await_rest()
 
-        # S6: with no replay to spare, a loss in the middle of a stream is the client's exception.
+        # With no replays allowed, losing a replica in mid-stream raises an error in the client.
         stream = server.complete(PROMPT, ENDLESS, stream=True, max_tokens=4000)
         for _ in range(3):
             next(stream)
@@ -84,7 +84,7 @@ def test_keys_pass_between_different_tp_and_pp(folder, model):
 
 
 @pytest.mark.parametrize("name", ["whole", "split"])
-def test_s7_a_stream_is_the_whole_answer_and_ends_with_usage(request, name):
+def test_a_stream_equals_the_unstreamed_answer_and_ends_with_usage(request, name):
     server = request.getfixturevalue(name)
     settings = {"n": 2, "seed": 3, "max_tokens": 50}
     full = server.complete([PROMPT, "a"], ENDLESS, **settings).choices[0].text
@@ -107,16 +107,15 @@ def test_s7_a_stream_is_the_whole_answer_and_ends_with_usage(request, name):
         ]
 
 
-def test_s3_keys_that_are_gone_before_the_decoder_is_free_are_computed_again(split, whole):
+def test_a_kv_cache_that_is_lost_before_decode_is_prefilled_again(split, whole):
     blockers = [split.complete("a", ENDLESS, stream=True, max_tokens=4000) for _ in range(8)]
     until(lambda: split.metric("running_requests", stage="decode") == 8)
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(draw, split, 1)
         until(lambda: split.metric("output_bytes", stage="prefill") > 0)
         replays = split.metric("replays_total")
-        min(
-            split.workers(), key=lambda worker: (worker.create_time(), worker.pid)
-        ).kill()  # prefill's
+        prefill = min(split.workers(), key=lambda worker: (worker.create_time(), worker.pid))
+        prefill.kill()
         until(lambda: split.metric("replays_total") > replays)
         for stream in blockers:
             stream.close()
@@ -155,7 +154,7 @@ def test_twenty_kills_under_load_lose_no_request_and_change_no_token(split, whol
 
 
 async def flood(server, count):
-    """Straight on sockets, since a client library would take longer than the server."""
+    """Sends `count` requests on raw sockets, since a client library is slower than the server."""
     numbers = iter(range(count))
 
     async def ask():
@@ -181,7 +180,7 @@ async def flood(server, count):
     await asyncio.gather(*(ask() for _ in range(32)))
 
 
-def test_s5_ten_thousand_requests_with_a_tenth_cut_off_leak_nothing(split):
+def test_ten_thousand_requests_with_a_tenth_disconnecting_leak_nothing(split):
     def count():
         split.await_rest()
         processes = [psutil.Process(split.process.pid), *split.workers()]

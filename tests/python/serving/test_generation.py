@@ -12,7 +12,7 @@ from served_llm import ENDLESS, IDS, PROMPT, assert_greedy, log_probs
 from servers import KEY
 
 
-def test_adapters_share_passes_and_match_peft(whole, folder, model):
+def test_concurrent_requests_to_different_adapters_match_peft(whole, folder, model):
     names = ["m", "some", "all"] * 2
     assert [each.id for each in whole.client.models.list()] == names[:3]
     with ThreadPoolExecutor(len(names)) as pool:
@@ -52,14 +52,14 @@ def test_a_client_cannot_tell_from_the_cache_what_another_has_sent(whole):
     fields = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
     clients = [
         {},
-        {"extra_headers": {"Authorization": f"bearer {KEY}"}},  # another header that it admits
+        {"extra_headers": {"Authorization": f"bearer {KEY}"}},  # A different, valid header.
         *({"extra": {field: name}} for field in fields for name in "ab"),
     ]
     assert {count_cached(client) for client in clients} == {0}
     assert {count_cached(client) for client in clients} == {32}
 
 
-def test_log_probabilities_are_those_of_the_draw(whole, model):
+def test_log_probabilities_include_the_temperature_and_the_bias(whole, model):
     bias = torch.zeros(tiny.VOCABULARY)
     bias[[5, tiny.EOS]] = torch.tensor([1.5, -100])
     choice = whole.complete(

@@ -86,7 +86,7 @@ HARMLESS = {
     "user": "someone",
     "verbosity": "medium",
 }
-# And one that asks for an answer which the server cannot give.
+# A value for each of the client's parameters that asks for something the server cannot do.
 UNSUPPORTED = {
     "audio": {"voice": "alloy", "format": "wav"},
     "best_of": 3,
@@ -154,7 +154,7 @@ def test_a_reply_can_be_sent_back_and_missing_content_is_empty(whole):
         go_on({"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]})
 
 
-def test_the_key_guards_all_but_health(whole):
+def test_the_api_key_guards_every_route_but_health(whole):
     assert [
         httpx.get(whole.url + path).status_code for path in ("/health", "/metrics", "/nowhere")
     ] == [200, 401, 401]

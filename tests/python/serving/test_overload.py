@@ -48,7 +48,8 @@ def test_silent_connections_time_out_while_others_are_served(server):
         assert httpx.get(f"{server.url}/health").status_code == 200
         assert server.complete("abc", ENDLESS, max_tokens=3).usage.completion_tokens == 3
         silent[-1].setblocking(False)
-        with pytest.raises(BlockingIOError):  # so they did not wait for its time-out
+        # This connection is still open, so the requests above did not wait for its time-out.
+        with pytest.raises(BlockingIOError):
             silent[-1].recv(1)
         silent[-1].settimeout(60)
         for client in silent:
@@ -58,7 +59,7 @@ def test_silent_connections_time_out_while_others_are_served(server):
     assert "silent or too slow" in line
 
 
-def test_a_flood_of_nonsense_is_one_line_of_the_log(server):
+def test_a_flood_of_malformed_requests_is_one_line_of_the_log(server):
     before = server.log()
     for _ in range(20):
         with server.connect() as client:

@@ -1,4 +1,4 @@
-"""Hand-offs, failures and scaling, on a pipeline that does as it is told."""
+"""Transfers between stages, failures and scaling, on the pipeline in support/probe.py."""
 
 import os
 import signal
@@ -31,7 +31,7 @@ def server(running):
 
 
 def occupy(server, count=2):
-    """Tasks that fill the reader's places."""
+    """Submits tasks that never finish, so that the reader's batch is full."""
     tasks = [server.submit(until=NEVER) for _ in range(count)]
     until(lambda: all(server.task(task)["progress"] for task in tasks))
     return tasks
@@ -42,7 +42,7 @@ def makers(server):
 
 
 def stall_a_transfer(server):
-    """Returns a task whose megabyte is on its way, and the processes that are stopped."""
+    """Returns a task that is stuck in a transfer of 1 MiB, and the pids of the stopped senders."""
     senders = makers(server)
     blockers = occupy(server)
     task = server.submit(bytes=MIB, value=7)
@@ -84,8 +84,8 @@ def test_no_process_has_a_queue_that_a_dying_worker_could_block(server):
     assert [find_queues(process) for process in processes] == [[]] * 4
 
 
-def test_s1_buffers_return_when_senders_die_under_aborted_transfers(server):
-    for _ in range(3):  # the reader has room for two
+def test_buffers_are_freed_when_the_sender_of_a_cancelled_transfer_dies(server):
+    for _ in range(3):  # The reader's buffer holds two transfers, so a leak blocks the third.
         task, senders = stall_a_transfer(server)
         assert server.cancel(task)["status"] == "cancelled"
         lost = server.metric("lost_replicas_total")
@@ -97,8 +97,8 @@ def test_s1_buffers_return_when_senders_die_under_aborted_transfers(server):
     assert server.result(server.submit(bytes=2 * MIB, value=3)).json()["seen"] == [3]
 
 
-def test_s2_a_late_transfer_keeps_its_buffer_and_spoils_no_other(server, tmp_path):
-    # The makers take turns, so the second of these makes the request after the late one.
+def test_a_cancelled_transfer_that_arrives_late_corrupts_no_other_request(server, tmp_path):
+    # The makers take turns, so `late` gets the next request and `other` the one after it.
     late, other = (server.result(server.submit()).json()["maker"] for _ in range(2))
     blockers = occupy(server)
     aborted = server.submit(bytes=MIB, value=7)
@@ -126,7 +126,7 @@ def test_a_frozen_sender_is_replaced_and_its_request_is_replayed(server):
     until(lambda: not any(map(psutil.pid_exists, senders)))
 
 
-def test_s4_a_later_stage_refuses_and_the_client_gets_the_reason(server):
+def test_a_later_stage_refuses_and_the_client_gets_the_reason(server):
     response = server.result(server.submit(bytes=MIB, does="refuse"))
     assert (response.status_code, response.json()["error"]["message"]) == (
         400,
@@ -181,7 +181,7 @@ def test_a_slow_stage_fills_the_queue_which_then_answers_429(server, tmp_path):
         tasks.append(response.json()["id"])
         until(lambda: server.metric("running_requests", stage="maker") == 0)
     assert (response.status_code, response.json()["error"]["type"]) == (429, "rate_limit_error")
-    assert len(tasks) == 2 + 3 + 4  # in the reader, before it, and before the maker
+    assert len(tasks) == 2 + 3 + 4  # The reader's batch, its queue and the maker's queue.
     assert server.http.get(f"/v1/tasks/{tasks[0]}/result").status_code == 409
     (tmp_path / "go").touch()
     assert max(server.result(task).json()["company"] for task in tasks) == 2

@@ -12,7 +12,7 @@ from locations import REPOSITORY, SUPPORT
 from servers import serving
 
 
-def test_the_whisper_example_hears_what_transformers_does():
+def test_the_whisper_example_transcribes_as_transformers_does():
     # "The quick brown fox jumps over the lazy dog", synthesised by Piper's en_US-ljspeech-medium
     # voice. Its rate is 11,025 Hz, so the example has to resample it.
     spoken = (SUPPORT / "speech.wav").read_bytes()

@@ -1,4 +1,4 @@
-"""Chat templates with the habits of well-known families, and small real tokenizers."""
+"""Chat templates with the quirks of well-known model families, and small real tokenizers."""
 
 import functools
 import json
@@ -22,7 +22,7 @@ SPECIAL = ["<unk>", "<s>", "</s>", "<open>", "<end>", "[INST]", "[/INST]", "[CAL
 
 class Family(NamedTuple):
     template: str
-    end: str  # of the assistant's turn
+    end: str  # This token ends an assistant's turn.
     has_system: bool = True
     has_tools: bool = False
     has_reasoning: bool = False
@@ -35,7 +35,7 @@ _LAST_QUESTION = (
     "{% if m.role == 'user' %}{% set seen.at = loop.index %}{% endif %}{% endfor %}"
 )
 FAMILIES = {
-    # It writes no BOS, and adds a system message of its own.
+    # Qwen2.5's template writes no BOS, and adds a default system message.
     "qwen2.5": Family(
         _TOOLS + "{% if messages[0].role != 'system' %}<open>system\nHelp.<end>\n{% endif %}"
         "{% for m in messages %}<open>{{ m.role }}\n{{ m.content }}" + _CALLS + "<end>\n"
@@ -43,7 +43,8 @@ FAMILIES = {
         "<end>",
         has_tools=True,
     ),
-    # It keeps reasoning only after the last question, and gives the last turn an empty block.
+    # Qwen3's template keeps reasoning only after the last user message. It gives the last turn an
+    # empty think block if that turn has no reasoning.
     "qwen3": Family(
         _TOOLS + _LAST_QUESTION + "{% for m in messages %}<open>{{ m.role }}\n"
         "{% if m.role == 'assistant' %}{% set parts = m.content.split('</think>') %}"
@@ -58,7 +59,8 @@ FAMILIES = {
         has_tools=True,
         has_reasoning=True,
     ),
-    # It writes the date, trims texts, quotes tools' replies, and shows a call without its text.
+    # Llama 3.2's template writes the date, trims contents, quotes a tool's reply, and drops the
+    # text beside a tool call.
     "llama3.2": Family(
         "{{ bos_token }}<open>date\n{{ strftime_now('%d %b %Y') }}<end>" + _TOOLS + "{% for m in "
         "messages %}<open>{{ m.role }}\n\n{% if 'tool_calls' in m %}"
@@ -68,7 +70,8 @@ FAMILIES = {
         "<end>",
         has_tools=True,
     ),
-    # It writes the system text only while the user's turn is the last, and asks with nothing.
+    # Mistral's template writes the system text only while the user's turn is the last one, and has
+    # no generation prompt.
     "mistral": Family(
         "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}[INST] "
         "{% if loop.last and messages[0].role == 'system' %}"
@@ -77,7 +80,7 @@ FAMILIES = {
         "{{ ' ' + m.content | trim + eos_token }}{% endif %}{% endfor %}",
         "</s>",
     ),
-    # It refuses a system message, and its turns end in a token that is not the tokenizer's.
+    # Gemma's template refuses a system message, and ends turns with a token other than EOS.
     "gemma": Family(
         "{{ bos_token }}{% for m in messages %}{% if m.role == 'system' %}"
         "{{ raise_exception('no system role') }}{% endif %}"
@@ -86,7 +89,8 @@ FAMILIES = {
         "<end>",
         has_system=False,
     ),
-    # It opens a block of reasoning to ask, and cuts that block out of every given turn.
+    # DeepSeek-R1's template opens a think block in the generation prompt, and cuts the reasoning
+    # out of every assistant message.
     "r1": Family(
         "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %}"
         "[/INST]{{ m.content.split('</think>')[-1] }}</s>{% else %}"
@@ -96,7 +100,7 @@ FAMILIES = {
         has_reasoning=True,
     ),
 }
-# The last is SentencePiece as older files have it: a space comes after every special token too.
+# "legacy" is SentencePiece as older files configure it, with a space after every special token.
 KINDS = ("byte-level", "sentencepiece", "legacy")
 
 
@@ -130,11 +134,11 @@ def _train(kind):
         [a + b for a in ("", " ", "\n") for b in WORDS[:-9]] + ["\n\n"], trainer
     )
     state = json.loads(backend.to_str())
-    return json.dumps(state | {"added_tokens": []})  # the bytes are ordinary tokens
+    return json.dumps(state | {"added_tokens": []})  # The bytes become ordinary tokens.
 
 
 def make_tokenizer(kind, template, special=SPECIAL):
-    """It adds a BOS to every text, and its own end token is </s>."""
+    """Returns a tokenizer that adds a BOS to every text, and whose EOS is </s>."""
     backend = tokenizers.Tokenizer.from_str(_train(kind))
     backend.add_special_tokens(special)
     backend.post_processor = tokenizers.processors.TemplateProcessing(
@@ -146,7 +150,7 @@ def make_tokenizer(kind, template, special=SPECIAL):
 
 
 def save_model(folder, tokenizer, family="llama", *, with_weights=True):
-    """A tiny model with exactly the tokenizer's ids."""
+    """Saves and returns a tiny model whose vocabulary is exactly that of the tokenizer."""
     model = tiny.make_model(family, vocab_size=len(tokenizer), max_position_embeddings=1024)
     for config in (model.config, model.generation_config):
         config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
@@ -156,7 +160,7 @@ def save_model(folder, tokenizer, family="llama", *, with_weights=True):
 
 
 def open_tokenizer(folder, theirs, now=None, **settings):
-    """Rollmesh's, for a model with that tokenizer."""
+    """Returns Rollmesh's tokenizer for a model that has the transformers tokenizer `theirs`."""
     save_model(folder, theirs, with_weights=False)
     own = read_settings({"model": str(folder), **settings}, "test")
     return Tokenizer(Pretrained(str(folder)), own, now)

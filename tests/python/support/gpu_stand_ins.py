@@ -12,7 +12,7 @@ from rollmesh.distributed.worker_hooks import WorkerHooks
 
 
 def attend(queries, keys, values, window):
-    """One sequence, whose queries are its last tokens. All are [tokens, heads, size]."""
+    """Causal attention for the last tokens of one sequence. Tensors are [tokens, heads, size]."""
     age = torch.arange(len(keys))[-len(queries) :, None] - torch.arange(len(keys))
     return torch.nn.functional.scaled_dot_product_attention(
         *(each.transpose(0, 1)[None] for each in (queries, keys, values)),

@@ -1,4 +1,4 @@
-"""Test hosts: Linux namespaces joined by a cable, with no way out to the machine's own network."""
+"""Test hosts made of Linux namespaces and veth pairs, cut off from the machine's network."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-# UCX reads its devices from /sys.
+# Each host mounts its own /sys, because UCX finds network devices there.
 _SET_UP = """
 mount -t sysfs sysfs /sys && mount $3 /dev/shm && mount --bind "$2" /etc/hosts &&
 hostname "$1" && ip link set lo up && echo ready && { sleep infinity & wait; }
@@ -16,16 +16,16 @@ hostname "$1" && ip link set lo up && echo ready && { sleep infinity & wait; }
 
 
 def require(is_there, what):
-    """`.ci/run` installs all that these tests need, so under it they never skip."""
+    """Skips the test if a requirement is missing. Under `.ci/run`, the test fails instead."""
     if not is_there:
         (pytest.fail if os.environ.get("ROLLMESH_TEST_LAUNCHERS") else pytest.skip)(f"needs {what}")
 
 
 class Host:
-    """Closing it ends every process on it."""
+    """A set of namespaces that acts as a machine. Closing the host ends every process on it."""
 
     def __init__(self, name, address, folder, hosts_file, beside=None):
-        """It shares memory with the host `beside`, as containers with `--ipc=host` do."""
+        """The host shares memory with the host `beside`, as containers with `--ipc=host` do."""
         require(os.geteuid() == 0, "root")
         for program in ("hostname", "ip", "mount", "nsenter", "setpriv", "unshare"):
             require(shutil.which(program), f"the program `{program}`")
@@ -87,7 +87,7 @@ class Host:
 
 
 def finish(process, status=0):
-    """Its stdout if it is to succeed, and otherwise its stderr."""
+    """Waits for the process to exit with `status`. Returns stdout for 0, and otherwise stderr."""
     out, err = process.communicate(timeout=180)
     assert process.returncode == status, err
     return err if status else out

@@ -1,4 +1,4 @@
-"""A model hub on loopback, with commits and faults."""
+"""A mock Hugging Face model hub on loopback, which has commits and can inject faults."""
 
 import contextlib
 import hashlib
@@ -19,7 +19,7 @@ class Hub(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.commits = {}
         self.main = None
-        # By file, what its next requests meet: a status, "drop" or "silence".
+        # Maps a file's name to the faults of its next requests: a status, "drop" or "silence".
         self.faults = {}
 
     def push(self, folder):
@@ -61,7 +61,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def open_hub(monkeypatch, cache):
-    """This process's hub client uses it, with an empty cache and short pauses between tries."""
+    """Starts a hub and points this process's client at it, with an empty cache and fast retries."""
     with Hub() as hub:
         address = f"http://127.0.0.1:{hub.server_port}"
         settings = {

@@ -38,7 +38,7 @@ class Job:
             self.process.communicate(timeout=30)
 
     def read_until(self, start):
-        """Returns the first line that starts so."""
+        """Returns the next line of stderr with this prefix, and records the job's processes."""
         lines = []
         for line in self.process.stderr:
             if line.startswith(start):

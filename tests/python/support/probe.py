@@ -1,4 +1,4 @@
-"""A pipeline that does what each request tells it to."""
+"""A two-stage pipeline whose requests tell it to wait, fail, crash or hang."""
 
 import os
 import re
@@ -36,7 +36,7 @@ class Reader(rollmesh.Stage):
             if given.get("does") == "crash":
                 os._exit(3)
             if given.get("does") == "hang":
-                re.fullmatch("(a+)+", "a" * 100 + "b")  # and holds the GIL
+                re.fullmatch("(a+)+", "a" * 100 + "b")  # This never ends, and holds the GIL.
             if request.state is None:
                 request.state = True
                 request.report(os.getpid())

@@ -16,10 +16,10 @@ from rollmesh.config.recipe_file import load_recipe
 from rollmesh.trainer.training_loop import run_training
 
 WORKERS = 8
-# With micro-batches so small that groups are cut.
+# The micro-batches are so small that a prompt's samples are split between them.
 DP2_PP2 = "{dp: 2, pp: 2, micro_batch_tokens: 48}"
 PROMPTS = ["a", "count to 20:", "the quick brown fox jumps over it", "1 2 3", "zebra"]
-# With this optimiser, a weight's change is its gradient.
+# With this optimiser, a weight's change is minus its gradient.
 PLAIN_STEP = "optimizer={name: sgd, lr: 1, max_grad_norm: 0}"
 TRUNCATED = {"temperature": 0.8, "top_k": 20, "top_p": 0.9}
 REWARD = """
@@ -110,7 +110,7 @@ class Project:
         (self.path / "reward.py").write_text(source)
 
     def train(self, *settings, on=None):
-        """`on` is workers that are already running."""
+        """Trains in a new output folder, on the running workers `on` or else on new ones."""
         output = self.path / f"run{next(self._numbers)}"
         overrides = [f"output={output}", "device=cpu", *settings]
         if on:

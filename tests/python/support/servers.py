@@ -62,7 +62,7 @@ class Server:
         )
 
     def metric(self, name, **labels):
-        """Summed over the labels that are not given."""
+        """Returns a Prometheus metric, summed over the labels that are not given."""
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = [
             each
@@ -88,9 +88,9 @@ class Server:
         return socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), timeout=120)
 
     def worst_health_delay(self, work):
-        """What `work` returns, and the most CPU seconds that the server spent on one health check.
+        """Returns `work`'s result, and the most CPU time the server used during a health check.
 
-        Unlike the time that passed, that does not depend on what else the machine does.
+        Unlike wall time, CPU time does not depend on what else the machine is doing.
         """
         process = psutil.Process(self.process.pid)
         delays = []

@@ -10,7 +10,7 @@ PAD, BOS, EOS = range(3)
 SPECIAL = ["<pad>", "<s>", "</s>"]
 ALPHABET = "abcdefghijklmnopqrstuvwxyz 0123456789:\n"
 KNOWN_IDS = len(SPECIAL) + len(ALPHABET)
-VOCABULARY = KNOWN_IDS + 5  # padded, as real models' are
+VOCABULARY = KNOWN_IDS + 5  # The vocabulary is padded, as those of real models are.
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -79,7 +79,7 @@ def make_model(family, **sizes):
 
 
 def make_classifier(model, zero=False):
-    """The same body, with a scalar head."""
+    """Returns a classifier with the body of `model` and a scalar head, random unless `zero`."""
     config = copy.deepcopy(model.config)
     config.num_labels = 1
     classifier = transformers.AutoModelForSequenceClassification.from_config(config).eval()
@@ -90,7 +90,7 @@ def make_classifier(model, zero=False):
 
 
 def make_tokenizer(*, bos=True, pad="<pad>", template=TEMPLATE, alphabet=ALPHABET):
-    """A token per character, in the byte-level form that every family's tokenizer class reads."""
+    """Returns a byte-level tokenizer, which every family can load, with a token per character."""
     characters = alphabet.replace(" ", "Ġ").replace("\n", "Ċ")
     vocabulary = {token: index for index, token in enumerate([*SPECIAL, *characters])}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))

@@ -67,7 +67,7 @@ def divergence(kind, excess, ratio=1):
 
 @dataclasses.dataclass
 class Maths:
-    """Its methods take samples with the tensors that `prepare` adds."""
+    """An algorithm's settings and losses. The losses take the groups that `prepare` returns."""
 
     sampling: dict = dataclasses.field(default_factory=dict)
     known_ids: int = tiny.KNOWN_IDS
@@ -96,7 +96,7 @@ class Maths:
 
     @torch.no_grad()
     def prepare(self, samples, sampler_of, reference=None, critic=None):
-        """Returns the groups to train on, of copies that have what the losses read."""
+        """Checks the sampled log-probs. Returns copies of the samples, grouped, with advantages."""
         samples = [dict(sample) for sample in samples]
         for sample in samples:
             sampler, mask = sampler_of(sample), mask_of(sample)
@@ -199,7 +199,7 @@ class Maths:
 
 
 def descend(optimizer, loss, lr, max_norm):
-    """Returns the loss and the gradient's norm."""
+    """Takes one optimiser step, and returns the loss and the gradient's norm."""
     optimizer.param_groups[0]["lr"] = lr
     optimizer.zero_grad()
     loss.backward()

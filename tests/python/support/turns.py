@@ -2,7 +2,7 @@
 
 
 def split_turns(sample, tokenizer):
-    """The texts that were drawn and given, in turns."""
+    """Returns a completion's texts, which alternate between the model's and the inserted ones."""
     pieces = [[]]
     for token, drawn in zip(sample["completion_ids"], sample["mask"], strict=True):
         if drawn != (len(pieces) % 2 == 1):

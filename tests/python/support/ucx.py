@@ -1,4 +1,4 @@
-"""UCX as a cluster sets it up, and its queues in shared memory."""
+"""A cluster's network variables, and access to UCX's message queues in shared memory."""
 
 import ctypes
 from pathlib import Path
@@ -21,11 +21,11 @@ CLUSTER_PROFILE = {
     "NCCL_SOCKET_IFNAME": "ib0",
     "NCCL_IB_HCA": "mlx5",
 }
-_LARGEST_QUEUE = 2**17  # the segments that hold the messages' bytes are larger
+_LARGEST_QUEUE = 2**17  # The segments that hold the messages' payloads are larger.
 
 
 def find_queues(process):
-    """The System V ids of the queues that it reads or writes."""
+    """Returns the System V ids of the UCX queues that the process has mapped."""
     queues = []
     for line in Path(f"/proc/{process.pid}/maps").read_text().splitlines():
         addresses, _, _, _, number, *name = line.split()

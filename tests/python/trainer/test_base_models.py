@@ -27,7 +27,7 @@ def set_base(project, template, special=chats.SPECIAL, family="llama"):
 
 
 def assert_answers_and_stops(folder, end):
-    """In transformers, with the saved settings alone, one at a time and in a padded batch."""
+    """Checks that the saved model answers and stops in transformers, alone and in a batch."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     asked = [row["messages"][:1] for row in ROWS]
@@ -51,7 +51,7 @@ def test_a_base_model_learns_its_templates_end_token_and_stops_there(project):
 
 
 @pytest.mark.parametrize("source", ["file", "file and end token", "model"])
-def test_a_template_from_elsewhere_brings_its_tokens_and_is_saved(project, source):
+def test_a_template_from_a_file_or_another_model_brings_its_tokens_and_is_saved(project, source):
     (project.path / "chat.jinja").write_bytes(b"\xef\xbb\xbf" + CHATML.encode())
     chats.make_tokenizer("legacy", CHATML).save_pretrained(project.path / "donor")
     settings = {
@@ -65,7 +65,7 @@ def test_a_template_from_elsewhere_brings_its_tokens_and_is_saved(project, sourc
     assert ("<open>" in (run.path / "model/tokenizer.json").read_text()) == (source == "model")
 
 
-def test_the_recipes_variables_lie_under_each_rows(project):
+def test_a_rows_template_variables_override_those_of_the_recipe(project):
     base = set_base(project, chats.FAMILIES["qwen3"].template)
     asked = {"prompt": ROWS[0]["messages"][:1]}
     project.set_rows([asked, asked | {"chat_template_kwargs": {"enable_thinking": True}}])
@@ -95,7 +95,7 @@ def test_a_wrong_template_or_end_token_is_named(project, monkeypatch, setting, m
 def test_a_reward_model_scores_the_same_alone_and_in_padded_batches(project, family, special):
     tokenizer = chats.make_tokenizer("byte-level", None, [*special, "<s>"])
     tokenizer.pad_token, tokenizer.padding_side = "</s>", "left"
-    if family == "gpt2":  # which has a single special token
+    if family == "gpt2":  # GPT-2 has a single special token.
         state = json.loads(tokenizer.backend_tokenizer.to_str())
         state |= {"added_tokens": state["added_tokens"][:1], "post_processor": None}
         backend = type(tokenizer.backend_tokenizer).from_str(json.dumps(state))

@@ -31,7 +31,7 @@ def test_a_run_that_took_no_step_can_be_tried_again(project):
     assert rollmesh.train(project.recipe, [f"output={output}"])["steps"] == 1
 
 
-def test_what_cannot_work_is_refused_before_weights_load(project, monkeypatch):
+def test_impossible_settings_are_refused_before_weights_load(project, monkeypatch):
     (project.path / "model/model.safetensors").unlink()
     assert "nothing would be learnt" in project.refusal("sampling.temperature=0")
     assert "no `text` column" in project.refusal("data.columns.prompt=text")

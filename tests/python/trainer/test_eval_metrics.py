@@ -9,7 +9,7 @@ import pytest
 from rollmesh.trainer.eval_metrics import summarise
 
 
-def test_pass_at_k_is_the_share_of_subsets_with_a_pass():
+def test_pass_at_k_is_the_fraction_of_subsets_with_a_pass():
     rewards = [[1, 0, 0, 0.5, 0], [0, 0, None, 0, 0], [1, 2, 0, 1, 0]]
     result = summarise(rewards, pass_reward=1)
     for k in (1, 2, 4, 5):
@@ -28,5 +28,5 @@ def test_intervals_cover_the_truth_when_a_rows_samples_agree(scale):
     assert 0.92 < statistics.fmean(low < 0.3 * scale < high for low, high in intervals) < 0.98
 
 
-def test_no_pass_still_leaves_room_for_some():
+def test_the_interval_has_a_width_when_no_sample_passes():
     assert summarise([[0]] * 10, 1)["pass@1_interval"] == pytest.approx([0, 0.2775], abs=1e-4)

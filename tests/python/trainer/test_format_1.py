@@ -1,6 +1,6 @@
 """Runs that Rollmesh 0.1.0 stopped at step 2 resume to the metrics of its own unbroken runs.
 
-format_1.tar.gz has their project, with the runs `lora` and `dpo`. Their reports are left out.
+support/format_1.tar.gz holds a project with two such runs, `lora` and `dpo`, without their reports.
 """
 
 import json

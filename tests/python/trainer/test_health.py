@@ -26,7 +26,7 @@ HEALTHY = {
         ({"skipped_updates": 1}, "not finite"),
     ],
 )
-def test_trouble_is_named_once(trouble, words):
+def test_each_problem_gets_one_warning(trouble, words):
     health = HealthMonitor("float32", samples_per_step=32, last_step=100)
     assert not [text for step in range(1, 11) for text in health.review(HEALTHY | {"step": step})]
     (warning,) = [
@@ -35,7 +35,7 @@ def test_trouble_is_named_once(trouble, words):
     assert words in warning
 
 
-def test_any_gap_is_a_fault_on_exact_kernels():
+def test_any_logprob_gap_gets_a_warning_on_exact_kernels():
     for is_exact in (False, True):
         health = HealthMonitor("float32", samples_per_step=32, last_step=100, is_exact=is_exact)
         warnings = list(health.review(HEALTHY | {"step": 1, "logprob_gap": 1e-7}))

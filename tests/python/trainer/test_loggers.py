@@ -5,7 +5,7 @@ import json
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 
-def test_loggers_and_the_timeline(project, monkeypatch):
+def test_tensorboard_wandb_and_the_trace_record_the_run(project, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     (project.path / "held_out.jsonl").write_text('{"prompt": "b"}\n')

@@ -65,7 +65,7 @@ def test_what_the_user_adds_to_a_run_stays(project):
     ],
     ids=" ".join,
 )
-def test_a_new_run_refuses_a_folder_that_has_files_of_its_names(project, names):
+def test_a_new_run_refuses_a_folder_with_files_that_it_would_overwrite(project, names):
     mine = plant(project.path / "taken", *names)
     refusal = project.refusal(f"output={project.path / 'taken'}")
     assert any(name.removesuffix("/weights.bin") in refusal for name in names)
@@ -79,7 +79,7 @@ def test_a_run_does_not_mix_its_output_with_its_input(project):
     data = project.path / "data"
     data.mkdir()
     shutil.copy(project.path / "rows.jsonl", data)
-    for steps in (1, 2):  # the second start does not take the first's logs for rows
+    for steps in (1, 2):  # The second start must not read the logs of the first as data.
         rollmesh.train(project.recipe, [f"output={data}", f"data.train={data}", f"steps={steps}"])
 
 
@@ -95,7 +95,7 @@ def test_a_file_of_the_run_becomes_the_users_when_it_is_edited(project, capsys):
     assert capsys.readouterr().err.count("warning: " + str(path)) == 5
     assert edited.items() <= snapshot(path).items()
 
-    # A run that would have to replace one is refused before it trains.
+    # A run that would have to replace an edited file is refused before it trains.
     assert "model/config.json has been changed" in project.refusal(*again, "steps=2")
     (path / "model/config.json").rename(path / "model/my_config.json")
     with (path / "metrics.jsonl").open("a") as file:
@@ -122,10 +122,10 @@ def test_folders_may_be_links(project):
     assert mine.items() <= snapshot(elsewhere).items()
 
 
-def test_a_page_replaces_only_a_page_that_is_unedited(project):
+def test_a_report_overwrites_only_an_unedited_report(project):
     run, page = project.train().path, project.path / "page.html"
     write_report([run], page)
-    page.write_bytes(page.read_bytes().partition(b"\n")[2])  # as format 1 wrote it
+    page.write_bytes(page.read_bytes().partition(b"\n")[2])  # Format 1 wrote no first line.
     for _ in range(2):
         write_report([run], page)
     page.write_text(page.read_text().replace("<h2>Curves", "<h2>My curves"))
@@ -170,11 +170,11 @@ class Crash(BaseException):
     pass
 
 
-def test_a_crash_at_any_moment_makes_the_run_disown_nothing(tmp_path, monkeypatch):
+def test_after_a_crash_at_any_moment_a_run_still_owns_its_files(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
 
     def crashes_at(moment, folder):
-        """From that call on, every change of a name fails, so nothing can be tidied up."""
+        """Makes every file operation fail from number `moment` on, which also prevents clean-up."""
         calls = iter(range(moment))
 
         def mortal(real):
@@ -199,7 +199,7 @@ def test_a_crash_at_any_moment_makes_the_run_disown_nothing(tmp_path, monkeypatc
         mine = plant(folder, "model/README.md")
         use_every_verb(folder, "1")
         has_crashed = crashes_at(moment, folder)
-        if (folder / "model/config.json").exists():  # then it is whole, and of one version
+        if (folder / "model/config.json").exists():  # Then the folder is whole, of one version.
             version = (folder / "model/config.json").read_text()
             for name in ("weights", f"shard-{version}"):
                 assert (folder / "model" / name).read_text() == version

@@ -36,7 +36,7 @@ def scores_of(model, sample, sampler=None):
 
 
 def own_loss(log_probs):
-    """It couples samples, of different prompts too."""
+    """A custom loss that couples samples, including those of different prompts."""
     return (
         torch.stack([each.mean() for each in log_probs]).logsumexp(0)
         + log_probs[0][0] * log_probs[-1][-1]
@@ -55,7 +55,7 @@ def own_loss(log_probs):
     ],
     ids=["one worker", "dp 2 x pp 2"],
 )
-def test_a_loop_of_every_verb_follows_torch(project, placement):
+def test_a_loop_that_samples_scores_trains_and_saves_matches_torch(project, placement):
     model, start = project.model, copy.deepcopy(project.model)
     optimizer = torch.optim.SGD(model.parameters())
 

@@ -1,4 +1,4 @@
-"""A run outlives its workers."""
+"""A run restarts its lost workers and goes on to the same result."""
 
 import random
 import re
@@ -21,14 +21,14 @@ def assert_same_bits(run, unbroken):
         assert all(ours[key] == theirs[key] for key in theirs if not key.endswith("_seconds"))
 
 
-def test_twenty_kills_change_no_bit(project):
+def test_twenty_killed_workers_change_no_result(project):
     scoring = project.path / "scoring"
     signal_and_score = f"\n    open({str(scoring)!r}, 'w')\n    return"
     project.set_reward(REWARD.replace("\n    return", signal_and_score))
     settings = (
         "steps=150", "checkpoint.every=1", "optimizer.lr=1e-3", "loss.kl=0.1",
         "sampling={max_new_tokens: 30, ignore_eos: true}",
-        # In so small a cache, one group is scored while the next is sampled.
+        # The KV cache is so small that one group is scored while the next is sampled.
         "placement.generate={workers: [4, 5], pp: 2, cache_tokens: 192}",
         "placement.train={dp: 2, tp: 2}",
     )  # fmt: skip
@@ -38,7 +38,8 @@ def test_twenty_kills_change_no_bit(project):
     def is_saving():
         return any((job.output / "checkpoints").glob(".*.partial"))
 
-    # A worker that is stopped beforehand is sure to be killed in its next command.
+    # Each entry has the cue to wait for, the ranks to pick from, and a pause. The victim is
+    # suspended at the cue and killed after the pause, so it dies in the command of that name.
     moments = {
         "generate": (scoring.exists, samplers, 0),
         "train": (scoring.exists, trainers, 0.3),

@@ -23,7 +23,7 @@ class Scripts(html.parser.HTMLParser):
             self.data += data
 
 
-def test_the_report_stands_alone_and_keeps_text_as_text(project):
+def test_the_report_is_self_contained_and_escapes_sampled_text(project):
     first, second = project.train("steps=2"), project.train("seed=1")
     attack = "</script><script>alert(1)</script><!--@script@"
     (first.path / "samples.jsonl").write_text(

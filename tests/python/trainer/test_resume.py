@@ -49,12 +49,12 @@ def checkpoints(path):
 
 
 @pytest.mark.parametrize(("family", "dtype"), [("gpt2", "float32"), ("qwen3", "bfloat16")])
-def test_a_longer_run_goes_on_from_a_shorter_one_in_another_place(project, family, dtype):
+def test_a_moved_run_resumes_with_more_steps_and_equals_an_unbroken_one(project, family, dtype):
     project.set_model(family)
     settings = arguments(project, f"dtype={dtype}")
     unbroken = project.train(*settings, "steps=7")
     moved = shutil.move(project.train(*settings, "steps=4").path, project.path / "moved")
-    for _ in range(2):  # the second finds nothing left to do
+    for _ in range(2):  # The second start finds nothing left to do.
         result = rollmesh.train(
             project.recipe, [*settings, "steps=7", f"output={moved}", "checkpoint.every=1"]
         )
@@ -65,7 +65,7 @@ def test_a_longer_run_goes_on_from_a_shorter_one_in_another_place(project, famil
 
 @pytest.fixture(scope="module")
 def forks():
-    """Real processes, forked from one that has already paid for the imports."""
+    """A multiprocessing context whose processes start quickly, with the imports already done."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         [
@@ -82,7 +82,7 @@ def count_steps(path):
     return log.read_bytes().count(b"\n") if log.exists() else 0
 
 
-def test_thirty_kills_change_no_bit(project, forks):
+def test_a_run_that_is_killed_and_resumed_thirty_times_equals_an_unbroken_one(project, forks):
     output = project.path / "killed"
     settings = arguments(project, "steps=1000000", "checkpoint.every=2", "eval.every=10")
     chance = random.Random(0)
@@ -93,7 +93,7 @@ def test_thirty_kills_change_no_bit(project, forks):
             target=rollmesh.train, args=(project.recipe, [*settings, f"output={output}"])
         )
         process.start()
-        if kill % 5 == 4:  # while it starts, and cuts the logs back
+        if kill % 5 == 4:  # Kill it while it starts and truncates its logs.
             time.sleep(chance.uniform(0, 0.6))
         else:
             wait_for(lambda before=before: count_steps(output) > before)
@@ -138,7 +138,7 @@ def test_a_write_that_fails_leaves_the_last_checkpoint_whole(project):
     output = project.train(*settings).path
     again = [*settings, "steps=2", f"output={output}"]
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    # Room for the weights, but not for the moments.
+    # The limit on a file's size admits the weights, but not the optimiser's moments.
     resource.setrlimit(
         resource.RLIMIT_FSIZE, ((output / "model/model.safetensors").stat().st_size + 1, limits[1])
     )
@@ -199,8 +199,8 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(project, name,
     assert (path / "checkpoints/step-00000004.damaged" / name).read_bytes() == damaged
 
 
-# While the file `down` exists, the first reward fails from its sixth call on, as a service would.
-# The second fails from the sixth row on, so that no probe can tell it from faults of those rows.
+# While the file `down` exists, the "calls" reward fails from its sixth call on, as a service would.
+# The "rows" reward fails from the sixth row on, so retrying an earlier row does not reveal it.
 OUTAGES = {
     "calls": "next(calls) >= 5",
     "rows": "prompts[0].startswith('row') and int(prompts[0][4:]) >= 5",
@@ -253,7 +253,7 @@ def test_staleness_does_not_depend_on_checkpoints_evaluations_or_stops(project, 
     assert (metrics, samples, [evaluations[0], evaluations[-1]], weights) == outcome(plain.path)
 
 
-def test_what_would_change_the_run_is_refused_by_name(project):
+def test_resuming_with_changed_settings_or_files_is_refused_by_name(project):
     path = project.train("steps=2").path
     again = (f"output={path}", "steps=3")
     assert "`optimizer.lr` was 1e-06 and is now 0.1" in project.refusal(*again, "optimizer.lr=0.1")

@@ -1,4 +1,4 @@
-"""The rows of special tokens that train beside LoRA's adapters, against PEFT."""
+"""The embedding rows of special tokens that are trained beside LoRA's adapters, against PEFT."""
 
 import copy
 import json
@@ -36,7 +36,7 @@ def user(text):
 
 
 def set_base(project, family, blank=(START, END), template=CHATML, sizes=None, **tokens):
-    """A model that has ChatML's tokens, and for `blank` the mean row in its embedding and head."""
+    """Saves a model with ChatML's tokens. The ids in `blank` get the mean row, as if untrained."""
     project.model = model = tiny.make_model(family, **sizes or {})
     for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
         layer.weight.data[list(blank)] = layer.weight.data[: tiny.KNOWN_IDS].mean(0)
@@ -73,8 +73,8 @@ def trained_rows(folder):
         ("llama3", "train: {dp: 2, tp: 2, pp: 2, shard_weights: true}, generate: {dp: 1, tp: 2}"),
     ],
 )
-def test_rows_train_as_in_peft_under_any_placement(project, workers, family, placement):
-    # They lie at both ends of the vocabulary, so under tp a worker in between has none.
+def test_token_rows_train_as_in_peft_under_any_placement(project, workers, family, placement):
+    # The trained ids lie at both ends of the vocabulary, so a middle tp rank holds none of them.
     set_base(project, family, blank=(tiny.BOS, START, END))
     start = project.train(LORA, "optimizer.lr=0")
     settings = ("steps=3", "loss.kl=0.2", "optimizer={name: sgd, lr: 0.3}")
@@ -86,7 +86,7 @@ def test_rows_train_as_in_peft_under_any_placement(project, workers, family, pla
     assert [step["logprob_gap"] for step in run.metrics] == [0, 0, 0]
     model = with_adapter(project.model, start.path / "adapter")
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    # Its KL term is to the frozen base, so it also shows that the reference keeps its own rows.
+    # The replay's KL is to the frozen base, so it also checks that the reference's rows stay fixed.
     truth.replay(run, model, torch.optim.SGD(trained), kl=0.2, known_ids=END + 1)
     ids = torch.tensor([[tiny.BOS, START, *tiny.encode("abc"), END]])
     torch.testing.assert_close(
@@ -161,7 +161,7 @@ def test_a_reward_model_and_a_critic_train_the_embeddings_rows(project):
     torch.testing.assert_close(adapted(ids).logits, merged(ids).logits)
 
 
-def test_a_policy_trains_them_too(project):
+def test_a_policy_trains_the_rows_of_untrained_tokens(project):
     set_base(project, "llama3")
     settings = {"lora": {"rank": 2}, "optimizer": {"lr": 0.01}, "sampling": {"max_new_tokens": 8}}
     with rollmesh.Policy(project.path / "model", dtype="float32", **settings) as policy:
@@ -182,7 +182,7 @@ def choose(model, **settings):
     return find_untrained_tokens(pretrained, Tokenizer(pretrained, own), own)
 
 
-def test_rows_are_chosen_by_how_they_look(project):
+def test_untrained_tokens_are_recognised_by_their_weights(project):
     set_base(project, "llama3", blank=(), sizes={"hidden_size": 256}, eos_token="<|im_end|>")
     folder = project.path / "model"
     assert choose(folder) == []
@@ -198,7 +198,7 @@ def test_rows_are_chosen_by_how_they_look(project):
         (embedding, START, noise[0], [START]),
         (head, END, trained[head].mean(0), [END]),
         (head, unused, trained[head][END] + noise, [END]),
-        (head, START, 0 * noise[0], []),  # which the model never has to write
+        (head, START, 0 * noise[0], []),  # The model never has to generate START.
     ]:
         changed = trained[name].clone()
         changed[ids] = rows
@@ -222,7 +222,7 @@ def test_served_adapters_have_their_own_rows_templates_and_end_tokens(project, f
     template = f"chat_template={project.path / 'chatml.jinja'}"
     run = project.train(*SFT, "lora.rank=8", template, "optimizer.lr=0.005", "steps=40")
     torch.manual_seed(0)
-    # Out of order, and for the embedding alone unless the head is tied to it.
+    # PEFT's adapter lists its ids out of order, and trains the head's rows only if it is tied.
     config = peft.LoraConfig(
         target_modules=["v_proj"], init_lora_weights=False, trainable_token_indices=[30, 3, 20, 4]
     )

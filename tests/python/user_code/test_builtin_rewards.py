@@ -1,3 +1,5 @@
+"""The reward functions that come with Rollmesh."""
+
 import struct
 from decimal import Decimal
 
@@ -32,7 +34,7 @@ FLOAT32_TENTH = struct.unpack("f", struct.pack("f", 0.1))[0]
         ("#### 2", [2.0], 1, 1),
     ],
 )
-def test_gsm8k(completion, answer, strict, lenient):
+def test_gsm8k_compares_the_final_number(completion, answer, strict, lenient):
     assert builtin_rewards.gsm8k(completion, answer) == strict
     assert builtin_rewards.gsm8k_lenient(completion, answer) == lenient
 
@@ -60,11 +62,11 @@ def test_gsm8k_refuses_an_answer_that_is_no_number():
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_exact_match_compares_the_value_of_an_answer_that_is_no_text(answer, right, wrong):
+def test_exact_match_compares_numbers_booleans_and_lists_by_value(answer, right, wrong):
     assert [text for text in right + wrong if builtin_rewards.exact_match(text, answer)] == right
 
 
-def test_exact_match_and_regex():
+def test_exact_match_ignores_outer_spaces_and_regex_takes_the_last_match():
     assert [builtin_rewards.exact_match(text, 7) for text in (" 7\n", "7.")] == [1, 0]
     assert [builtin_rewards.regex(text, "^<t>.*</t>") for text in ("<t>a\nb</t>", "a")] == [1, 0]
     assert [
@@ -72,7 +74,7 @@ def test_exact_match_and_regex():
     ] == [1, 0]
 
 
-def test_math_verify():
+def test_math_verify_accepts_an_equivalent_expression():
     assert [
         builtin_rewards.math_verify(text, r"\frac{1}{2}") for text in (r"\boxed{0.5}", r"\boxed{2}")
     ] == [1, 0]

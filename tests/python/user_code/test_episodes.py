@@ -16,7 +16,7 @@ HERE = pathlib.Path(__file__).parent
 class Counter:
     def reset(self, name):
         self.name, self.count = name, 0
-        self.database = sqlite3.connect(":memory:")  # usable on this thread only
+        self.database = sqlite3.connect(":memory:")  # Only this thread may use it.
         return str(random.random()) if name == "random" else name
 
     def step(self, text):
@@ -31,7 +31,7 @@ class Counter:
 
 
 class Table:
-    """Episodes of COUNTER, which runs the text of each turn."""
+    """Plays several episodes of COUNTER, an environment that executes each turn as Python."""
 
     def __init__(self, folder, open_pool, names, size=1, timeout=1):
         write(folder, {"game.py": COUNTER})
@@ -72,7 +72,7 @@ def test_a_hung_step_is_ended_and_harms_no_other_episode(tmp_path, open_pool):
     ("fault", "cause"),
     [("os._exit(1)", "ended its process"), ("re.match('(a*)*b', 'a' * 99)", "took over 1 s")],
 )
-def test_bystanders_of_a_lost_process_go_on_in_another(
+def test_the_other_episodes_of_a_lost_process_are_replayed_in_a_new_one(
     tmp_path, monkeypatch, open_pool, fault, cause
 ):
     monkeypatch.setattr("rollmesh.user_code.process._FROZEN_SECONDS", 0.5)

@@ -6,7 +6,7 @@ from pools import call, write
 from rollmesh import InputError
 
 
-def test_each_file_imports_its_own_neighbours(tmp_path, monkeypatch, open_pool):
+def test_each_file_imports_the_modules_in_its_own_folder(tmp_path, monkeypatch, open_pool):
     source = (
         "import utils, yaml\n"
         "from . import relative\n"

@@ -10,7 +10,7 @@ from pools import call, is_alive, read_pids, write
 from rollmesh.user_code.protocol import Failure
 from waiting import wait_for
 
-# It leaves a child, a child in a session of its own, and an orphan, and lists them.
+# This reward starts a child, a child in a new session and an orphan, and writes down their pids.
 LITTERING = """
 import os, pathlib, subprocess, time
 

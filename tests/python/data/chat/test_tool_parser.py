@@ -7,7 +7,7 @@ import pytest
 from rollmesh.data.chat.tool_parser import find_tool_calls, parse_turn
 
 
-def test_calls_are_found_in_each_familys_form():
+def test_tool_calls_are_found_in_each_familys_format():
     call = json.dumps({"name": "f", "arguments": {"name": "x", "arguments": {}}})
     expected = [("f", {"name": "x", "arguments": {}})]
     for text in (
@@ -34,7 +34,7 @@ def test_calls_are_found_in_each_familys_form():
         ('<tool_call>{"name": </tool_call>', '<tool_call>{"name": </tool_call>', None, 0),
     ],
 )
-def test_a_turn_is_parted_into_content_reasoning_and_calls(text, content, reasoning, calls):
+def test_a_turn_is_split_into_content_reasoning_and_tool_calls(text, content, reasoning, calls):
     function = {"name": "f", "arguments": {"a": 1}}
     message = parse_turn(text.replace("@", json.dumps(function)))
     assert (message["content"], message.get("reasoning_content")) == (content, reasoning)

@@ -23,7 +23,7 @@ def test_deep_nesting_is_refused_in_parquet(tmp_path, depth):
     assert "100 levels" in refusal(tmp_path / "a.parquet")
 
 
-def test_what_pandas_adds_is_taken_out(tmp_path, write):
+def test_the_index_of_pandas_is_dropped_and_nan_becomes_none(tmp_path, write):
     when = datetime.datetime(2024, 1, 13, 10, 30)
     frame = pandas.DataFrame({"prompt": ["a", "b", "c"], "answer": [0.5, None, 1], "when": when})
     frame.iloc[[1, 0, 2]].to_parquet(tmp_path / "a.parquet")
@@ -32,7 +32,7 @@ def test_what_pandas_adds_is_taken_out(tmp_path, write):
     assert Read(write("a.jsonl", '{"answer": NaN}')).rows == [{"answer": None}]
 
 
-def test_maps_and_structs_in_arrow(tmp_path):
+def test_maps_become_dicts_and_only_structs_have_filled_in_nulls(tmp_path):
     kind = pyarrow.list_(pyarrow.map_(pyarrow.string(), pyarrow.int64()))
     table = pyarrow.table({"counts": pyarrow.array([[{"a": 1}, {"b": 2}], None], kind)})
     pyarrow.feather.write_feather(table, tmp_path / "maps.feather")

@@ -6,7 +6,7 @@ import pytest
 from data_files import Read
 
 
-def test_a_cell_is_its_text_or_a_number_that_prints_as_it(write):
+def test_a_column_is_numeric_only_if_its_numbers_print_back_as_written(write):
     columns = {
         "prompt": ["1", "2"],
         "whole": [12, -3],
@@ -21,7 +21,7 @@ def test_a_cell_is_its_text_or_a_number_that_prints_as_it(write):
     assert repr({name: read.column(name) for name in columns}) == repr(columns)
 
 
-def test_only_the_prompts_column_is_kept_from_numbers_and_decides_the_case(write):
+def test_the_prompt_column_stays_text_and_a_capitalised_header_is_lowered(write):
     read = Read(write("rows.csv", "text,Question,Answer\n1,2,3\n"))
     assert read.rows == [{"text": 1, "question": "2", "answer": 3}]
 

@@ -45,7 +45,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("name", FORMS)
-def test_each_form_gives_the_same_rows_named_matched_or_in_a_folder(write, name):
+def test_each_format_gives_the_same_rows_by_path_pattern_or_folder(write, name):
     path = write(f"x[v2]/parts/{name}", FORMS[name])
     for source in (path, path.parent / "*", path.parent.parent / "**/*.*", path.parent):
         assert Read(source).rows == ROWS
@@ -77,7 +77,7 @@ def test_a_broken_or_ambiguous_file_is_refused(write, name, content, message):
     assert message in refusal(write(name, content))
 
 
-def test_a_missing_or_endless_file_is_refused(tmp_path, write, monkeypatch):
+def test_a_missing_irregular_or_oversized_file_is_refused(tmp_path, write, monkeypatch):
     assert "nothing.jsonl: No such file" in refusal(tmp_path / "nothing.jsonl")
     assert "*.jsonl: No such file" in refusal(tmp_path / "*.jsonl")
     assert "holds no data file, only a.xlsx" in refusal(write("a.xlsx", "").parent)
@@ -92,7 +92,7 @@ def test_a_missing_or_endless_file_is_refused(tmp_path, write, monkeypatch):
 
 @pytest.mark.parametrize(("name", "content"), [("a.csv", TABLE), ("a.jsonl", LINES)], ids=range(2))
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-16-be"])
-def test_another_encoding_is_read_only_by_its_name(write, name, content, encoding):
+def test_a_file_that_is_not_utf_8_needs_the_encoding_setting(write, name, content, encoding):
     path = write(name, content.encode(encoding))
     assert "is not UTF-8 text. Set `data.encoding`" in refusal(path)
     assert "`data.encoding`" in refusal(write(f".{name}", '{"a": 1}'.encode("utf-16-le")))
@@ -145,14 +145,14 @@ JSON_VALUES = st.recursive(
     st.sampled_from([None, 0, 2]),
     st.integers(1, 9),
 )
-def test_an_array_is_the_same_wherever_its_pieces_end(write, monkeypatch, rows, indent, piece):
+def test_a_json_array_gives_the_same_rows_at_any_read_size(write, monkeypatch, rows, indent, piece):
     monkeypatch.setattr(text, "_PIECE_CHARACTERS", piece)
     monkeypatch.setattr(json_rows, "_WINDOW_CHARACTERS", piece)
     assert Read(write("a.json", json.dumps(rows, indent=indent))).rows == rows
 
 
 @pytest.mark.parametrize("ending", ["jsonl", "json", "csv", "parquet"])
-def test_rows_that_are_dropped_take_no_memory(tmp_path, ending):
+def test_rows_are_streamed_and_not_held_in_memory(tmp_path, ending):
     frame = pandas.DataFrame({"prompt": ["word " * 2000] * 2000, "answer": 1})
     path = tmp_path / f"rows.{ending}"
     if ending.startswith("json"):
@@ -162,6 +162,6 @@ def test_rows_that_are_dropped_take_no_memory(tmp_path, ending):
     tracemalloc.start()
     try:
         assert sum(1 for _ in open_file(path, TEXTS).rows) == 2000
-        assert tracemalloc.get_traced_memory()[1] < 5e6  # of 20 MB
+        assert tracemalloc.get_traced_memory()[1] < 5e6  # The prompts total 20 MB.
     finally:
         tracemalloc.stop()

@@ -11,7 +11,7 @@ from rollmesh.config.recipe import DataConfig
 from rollmesh.data.sources.reader import check_disjoint
 
 
-def test_a_folder_keeps_its_cells_and_names_what_it_passes_over(write, tmp_path):
+def test_a_folder_keeps_cells_as_written_and_names_the_files_it_skips(write, tmp_path):
     write("train.csv", GUESSED_WRONGLY)
     others = ["more.csv", "test.csv", ".hidden.csv", "notes.txt", "sums.xlsx", "metadata.json"]
     for name in [*others, "README.md", ".gitattributes"]:
@@ -39,7 +39,7 @@ def test_a_folder_keeps_its_cells_and_names_what_it_passes_over(write, tmp_path)
         ),
     ],
 )
-def test_a_folder_is_split_by_its_names(write, tmp_path, train, held_out, split):
+def test_file_names_decide_the_splits_of_a_folder(write, tmp_path, train, held_out, split):
     for name in [*train, *held_out]:
         write(name)
     assert Read(tmp_path).column() == train
@@ -70,7 +70,7 @@ configs:
 """
 
 
-def test_subsets_are_those_of_the_card_or_folders(write, tmp_path):
+def test_subsets_come_from_the_dataset_card_or_from_subfolders(write, tmp_path):
     folder = write("x[v2]/README.md", CARD).parent
     for name in ("main/a-1.jsonl", "main/a-2.jsonl", "main/b.jsonl", "other/train.jsonl"):
         write(f"plain/{name}", write(f"x[v2]/{name}").read_text())
@@ -84,7 +84,7 @@ def test_subsets_are_those_of_the_card_or_folders(write, tmp_path):
     assert "has no subset `mian`" in refusal(folder, subset="mian")
 
 
-def test_what_datasets_saves(tmp_path):
+def test_a_folder_from_save_to_disk_is_read_by_split_and_slice(tmp_path):
     table = datasets.Dataset.from_dict({"prompt": [str(number) for number in range(10)]})
     splits = datasets.DatasetDict(train=table, train_hard=table.select([3]), test=table.select([7]))
     splits.save_to_disk(tmp_path / "saved", num_shards={"train": 3})
@@ -100,7 +100,7 @@ def test_what_datasets_saves(tmp_path):
     assert "is not a split" in refusal(tmp_path / "saved", split="train[x]")
 
 
-def test_other_forms_of_a_folder_are_left_to_datasets(write, tmp_path, monkeypatch):
+def test_other_folder_formats_are_read_by_the_datasets_library(write, tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     assert Read(write("lines/train.txt", "a\n\nb c\n").parent).column("text") == ["a", "b c"]
     with zipfile.ZipFile(write("zipped/train.zip", ""), "w") as archive:
@@ -113,7 +113,7 @@ def test_other_forms_of_a_folder_are_left_to_datasets(write, tmp_path, monkeypat
         assert "guesses types" in read.notes
 
 
-def test_patterns_reach_through_brackets_and_links_but_not_into_runs(write, tmp_path):
+def test_patterns_cope_with_brackets_and_link_loops_and_skip_a_runs_output(write, tmp_path):
     names = ["a[1]/b[2]/c.jsonl", "a[1]/d.jsonl", "a[1]/run/mine.jsonl"]
     for name in [*names, "a[1]/.ipynb_checkpoints/d.jsonl", "a[1]/run/samples.jsonl"]:
         write(name)

@@ -47,7 +47,7 @@ def test_slices_of_one_split_must_not_overlap(write):
         check_disjoint(DataConfig(**both, train_split="train[:9]"), TEXTS)
 
 
-def test_a_file_named_for_both_is_allowed_with_a_note(write):
+def test_one_file_named_for_both_train_and_eval_is_allowed_with_a_note(write):
     path = str(write("rows.csv"))
     check_disjoint(DataConfig(train=path, eval=path), TEXTS)
     assert "not held-out ones" in Read(path, eval=path, split="test").notes

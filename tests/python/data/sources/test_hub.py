@@ -12,7 +12,7 @@ from data_files import GUESSED_WRONGLY
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
-    """As much of the hub's API as `datasets` needs for one repository."""
+    """Serves the part of the hub's API that `datasets` needs to read one repository."""
 
     COMMIT = "a" * 40
     FILES = (("train.csv", GUESSED_WRONGLY), ("test.csv", "prompt,answer\nd,1\n"))
@@ -54,7 +54,7 @@ import datasets, huggingface_hub
 from rollmesh.data.sources.reader import open_sources
 from rollmesh.config.recipe import Data
 
-datasets.config.USE_PARQUET_EXPORT = False  # another server has it
+datasets.config.USE_PARQUET_EXPORT = False  # The export is on a server that is not mocked.
 for is_offline in (False, True):
     datasets.config.HF_HUB_OFFLINE = huggingface_hub.constants.HF_HUB_OFFLINE = is_offline
     for source in open_sources(["org/sums"], Data(train="org/sums"), "train", ["prompt"]):
