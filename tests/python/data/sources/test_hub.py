@@ -52,12 +52,13 @@ class Hub(http.server.BaseHTTPRequestHandler):
 READ_FROM_HUB = """
 import datasets, huggingface_hub
 from rollmesh.data.sources.reader import open_sources
-from rollmesh.config.recipe import Data
+from rollmesh.config.recipe import DataConfig
 
 datasets.config.USE_PARQUET_EXPORT = False  # The export is on a server that is not mocked.
 for is_offline in (False, True):
     datasets.config.HF_HUB_OFFLINE = huggingface_hub.constants.HF_HUB_OFFLINE = is_offline
-    for source in open_sources(["org/sums"], Data(train="org/sums"), "train", ["prompt"]):
+    config = DataConfig(train="org/sums")
+    for source in open_sources(["org/sums"], config, "train", ["prompt"]):
         print(source.name, [row["answer"] for _, row in source.rows])
 """
 
