@@ -14,8 +14,8 @@ inline float sum_squares(const float* x, int64_t size) {
 }
 
 // Plain loops: each operation is correctly rounded, so it does not matter how they are vectorised.
-inline void optimize(const OptimizerBlock& block, const Step& shared_step) {
-  const Step step = shared_step;  // a copy, which the stores below cannot alias
+inline void optimize(const OptimizerBlock& block, const OptimizerStep& shared_step) {
+  const OptimizerStep step = shared_step;  // a copy, which the stores below cannot alias
   const auto [master, grad, mean, square, size] = block;
   if (mean == nullptr) {
     for (int64_t at = 0; at < size; ++at) {

@@ -67,13 +67,13 @@ inline void norm_backward(const NormRow& row, const float* dy, const float* skip
 }
 
 // The sigmoid that multiplies x. The exponent is kept negative, so nothing overflows.
-inline Vec openness(Vec x, Activation kind) {
+inline Vec openness(Vec x, ActivationOptions kind) {
   const Vec u = x * multiply_add(x * x, splat(kind.cubic), splat(kind.linear));
   const Vec small = exp(u > 0 ? -u : u);
   return (u > 0 ? splat(1) : small) / (small + 1);
 }
 
-inline void activate(const float* x, int64_t size, Activation kind, float* y) {
+inline void activate(const float* x, int64_t size, ActivationOptions kind, float* y) {
   for_each_vector(size, [&](int64_t at, int64_t count) {
     const Vec input = load(x + at, count);
     const Vec output = input * openness(input, kind);
@@ -81,7 +81,7 @@ inline void activate(const float* x, int64_t size, Activation kind, float* y) {
   });
 }
 
-inline void activate_backward(const float* dy, const float* x, int64_t size, Activation kind,
+inline void activate_backward(const float* dy, const float* x, int64_t size, ActivationOptions kind,
                               float* dx) {
   for_each_vector(size, [&](int64_t at, int64_t count) {
     const Vec input = load(x + at, count);
