@@ -1,4 +1,5 @@
-// Times commands, tensor hand-off or joining between real processes on loopback, and prints JSON.
+// Times commands, tensor transfers or job start-up between real processes on loopback, and prints
+// the results as JSON.
 // Usage: rollmesh_messages calls|tensor|join WORKERS
 #include <ATen/ops/empty.h>
 
@@ -14,21 +15,22 @@ constexpr int64_t tensor_bytes = int64_t{256} * 1024 * 1024;
 
 void serve(control::Worker& worker) {
   const comm::BufferPool buffers;
-  control::CommandHandlers calls;
-  calls["nothing"] = [](control::Command&) {};
-  calls["make"] = [&](control::Command& request) {
+  control::CommandHandlers handlers;
+  handlers["nothing"] = [](control::Command&) {};
+  handlers["make"] = [&](control::Command& command) {
     const at::Tensor tensor =
-        request.arguments() ? buffers.allocate(tensor_bytes) : at::empty(tensor_bytes, at::kByte);
+        command.arguments() ? buffers.allocate(tensor_bytes) : at::empty(tensor_bytes, at::kByte);
     std::memset(tensor.data_ptr(), 7, tensor_bytes);
-    request.respond({}, 0, control::Message{.tensors = {tensor}});
+    command.respond({}, 0, control::Message{.tensors = {tensor}});
   };
-  calls["fetch"] = [&](control::Command& request) {
-    const at::Tensor tensor = worker.fetch(request.arguments()).tensors.at(0);
+  handlers["fetch"] = [&](control::Command& command) {
+    const at::Tensor tensor = worker.fetch(command.arguments()).tensors.at(0);
     TORCH_CHECK(tensor[0].item<int>() == 7 && tensor[tensor_bytes - 1].item<int>() == 7);
   };
-  worker.serve(calls);
+  worker.serve(handlers);
 }
 
+// Returns the median round-trip time of an empty command to all workers.
 Json time_calls(const control::WorkerGroup& group) {
   std::vector<double> times(5000);
   std::ranges::generate(times,
@@ -36,7 +38,9 @@ Json time_calls(const control::WorkerGroup& group) {
   return {{"call", median(times)}};
 }
 
-// From one worker to another, in turns with a memcpy between warm buffers in huge pages.
+// Times the fetch of a tensor by one worker from another, for a source in a BufferPool and for one
+// from torch's allocator. As a baseline, each round also times a memcpy between resident buffers in
+// huge pages.
 Json time_tensor(const control::WorkerGroup& group) {
   const comm::BufferPool buffers;
   const std::array copies = {buffers.allocate(tensor_bytes).fill_(1),
@@ -56,9 +60,9 @@ Json time_tensor(const control::WorkerGroup& group) {
 }
 
 void run(const std::string& mode, int64_t workers) {
-  run_job(workers, serve, [&](control::WorkerPool& pool, const Json& start) {
+  run_job(workers, serve, [&](control::WorkerPool& pool, const Json& startup_times) {
     const control::WorkerGroup group(pool);
-    if (mode == "join") return start;
+    if (mode == "join") return startup_times;
     return mode == "calls" ? time_calls(group) : time_tensor(group);
   });
 }

@@ -12,7 +12,7 @@
 #include "control/worker.h"
 #include "control/worker_group.h"
 
-// A job of real processes on loopback, and how to time it.
+// Helpers for benchmarks that time a job of real processes on loopback.
 namespace rollmesh::benchmarks {
 
 template <class Action>
@@ -27,7 +27,8 @@ inline double median(std::vector<double> times) {
   return times[times.size() / 2];
 }
 
-// As the launcher does: workers split the processors, or take turns on them.
+// Pins this process to its share of the CPUs, as the launcher does. If there are more workers than
+// CPUs, several workers share one.
 inline void pin(int64_t rank, int64_t workers) {
   cpu_set_t cpus;
   sched_getaffinity(0, sizeof cpus, &cpus);
@@ -42,21 +43,23 @@ inline void pin(int64_t rank, int64_t workers) {
   sched_setaffinity(0, sizeof cpus, &cpus);
 }
 
-// Prints what `lead` returns. It is told how long joining took: the workers exist before that clock
-// starts, and wait to be told the port.
-inline void run_job(int64_t workers, const std::function<void(control::Worker&)>& serve,
-                    const std::function<Json(control::WorkerPool&, const Json& start)>& lead) {
+// Forks the workers, runs `serve` in each and `run_controller` in this process, and prints the JSON
+// that `run_controller` returns. `startup_times` holds the seconds until all workers had joined and
+// until they had responded to a first command. Both exclude the time to fork.
+inline void run_job(
+    int64_t workers, const std::function<void(control::Worker&)>& serve,
+    const std::function<Json(control::WorkerPool&, const Json& startup_times)>& run_controller) {
   const auto rendezvous = [&](int port) {
     return cluster::Rendezvous{"127.0.0.1", port, workers,      "benchmark",
                                "",          "",   Seconds(120), Seconds(120)};
   };
-  std::array<int, 2> ports = {};
-  TORCH_CHECK(pipe(ports.data()) == 0);
+  std::array<int, 2> port_pipe = {};
+  TORCH_CHECK(pipe(port_pipe.data()) == 0);
   for (int64_t rank = 0; rank < workers; ++rank) {
     if (fork() != 0) continue;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     pin(rank, workers);
-    if (int port = 0; read(ports[0], &port, sizeof port) > 0) {
+    if (int port = 0; read(port_pipe[0], &port, sizeof port) > 0) {
       control::Worker worker(comm::open_network_mailbox(
           cluster::Membership::join(rendezvous(port), {{rank}, 1}, [] {}), [] {}));
       serve(worker);
@@ -67,13 +70,13 @@ inline void run_job(int64_t workers, const std::function<void(control::Worker&)>
   const Stopwatch watch;
   const cluster::StoreServer server("127.0.0.1", 0);
   const std::vector<int> port(workers, server.port());
-  TORCH_CHECK(write(ports[1], port.data(), std::span(port).size_bytes()) > 0);
+  TORCH_CHECK(write(port_pipe[1], port.data(), std::span(port).size_bytes()) > 0);
   const auto membership =
       cluster::Membership::start_as_controller(rendezvous(server.port()), [] {});
   const double joined = watch.seconds();
   control::WorkerPool pool(comm::open_network_mailbox(membership, [] {}));
   control::WorkerGroup(pool).run_on_all("nothing", {}).get();
-  std::cout << lead(pool, {{"joined", joined}, {"answered", watch.seconds()}}) << '\n';
+  std::cout << run_controller(pool, {{"joined", joined}, {"answered", watch.seconds()}}) << '\n';
   pool.close("");
   while (wait(nullptr) > 0) {
   }

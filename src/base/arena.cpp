@@ -12,13 +12,16 @@ namespace rollmesh {
 namespace {
 
 constexpr std::size_t alignment = 64;
-constexpr std::size_t region_bytes = std::size_t{4} << 30U;  // address space only, until touched
+// A region takes only address space until its pages are touched.
+constexpr std::size_t region_bytes = std::size_t{4} << 30U;
 
-// The address sanitizer sees no bounds within a region unless it is told.
-void allow([[maybe_unused]] std::span<std::byte> memory, [[maybe_unused]] bool is_allowed) {
+// Tells AddressSanitizer whether `memory` may be accessed. It cannot see the bounds of blocks
+// within a region by itself.
+void set_accessible([[maybe_unused]] std::span<std::byte> memory,
+                    [[maybe_unused]] bool is_accessible) {
 #ifdef __SANITIZE_ADDRESS__
-  (is_allowed ? __asan_unpoison_memory_region : __asan_poison_memory_region)(memory.data(),
-                                                                             memory.size());
+  (is_accessible ? __asan_unpoison_memory_region : __asan_poison_memory_region)(memory.data(),
+                                                                                memory.size());
 #endif
 }
 
@@ -34,13 +37,14 @@ std::span<std::byte> map_region(std::size_t bytes) {
 
 Arena::~Arena() {
   for (const Region& region : regions_) {
-    allow(region.memory, true);
+    set_accessible(region.memory, true);
     munmap(region.memory.data(), region.memory.size());
   }
 }
 
 std::span<std::byte> Arena::allocate(std::size_t bytes) {
-  // The spare line keeps tensors of equal, round sizes out of each other's cache sets.
+  // A size that is a multiple of the cache line gets one more line. Otherwise tensors of equal,
+  // round sizes would compete for the same cache sets.
   const std::size_t size = ((bytes / alignment) + 1) * alignment;
   const std::scoped_lock lock(mutex_);
   for (std::size_t index = 0;; ++index) {
@@ -48,36 +52,36 @@ std::span<std::byte> Arena::allocate(std::size_t bytes) {
       const std::span<std::byte> memory = map_region(std::max(size, region_bytes));
       regions_.push_back({memory, {{memory.data(), memory.size()}}});
     }
-    auto& holes = regions_[index].holes;
-    const auto hole =
-        std::ranges::find_if(holes, [&](const auto& entry) { return entry.second >= size; });
-    if (hole == holes.end()) continue;
-    const auto [start, room] = *hole;
-    holes.erase(hole);
-    if (room > size) holes.emplace(start + size, room - size);
-    allow({start, size}, false);
-    allow({start, bytes}, true);
+    auto& free_blocks = regions_[index].free_blocks;
+    const auto free_block =
+        std::ranges::find_if(free_blocks, [&](const auto& entry) { return entry.second >= size; });
+    if (free_block == free_blocks.end()) continue;
+    const auto [start, free_bytes] = *free_block;
+    free_blocks.erase(free_block);
+    if (free_bytes > size) free_blocks.emplace(start + size, free_bytes - size);
+    set_accessible({start, size}, false);
+    set_accessible({start, bytes}, true);
     return {start, size};
   }
 }
 
 void Arena::deallocate(std::span<std::byte> block) {
   const std::scoped_lock lock(mutex_);
-  allow(block, false);
-  auto& holes = std::ranges::find_if(regions_, [&](const Region& region) {
-                  return region.memory.data() <= block.data() &&
-                         block.data() < region.memory.data() + region.memory.size();
-                })->holes;
-  const auto merge_with_next = [&](auto hole) {
-    const auto next = std::next(hole);
-    if (next != holes.end() && hole->first + hole->second == next->first) {
-      hole->second += next->second;
-      holes.erase(next);
+  set_accessible(block, false);
+  auto& free_blocks = std::ranges::find_if(regions_, [&](const Region& region) {
+                        return region.memory.data() <= block.data() &&
+                               block.data() < region.memory.data() + region.memory.size();
+                      })->free_blocks;
+  const auto merge_with_next = [&](auto free_block) {
+    const auto next = std::next(free_block);
+    if (next != free_blocks.end() && free_block->first + free_block->second == next->first) {
+      free_block->second += next->second;
+      free_blocks.erase(next);
     }
   };
-  const auto hole = holes.emplace(block.data(), block.size()).first;
-  merge_with_next(hole);
-  if (hole != holes.begin()) merge_with_next(std::prev(hole));
+  const auto free_block = free_blocks.emplace(block.data(), block.size()).first;
+  merge_with_next(free_block);
+  if (free_block != free_blocks.begin()) merge_with_next(std::prev(free_block));
 }
 
 }  // namespace rollmesh

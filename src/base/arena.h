@@ -8,9 +8,9 @@
 
 namespace rollmesh {
 
-// Memory for tensors, in huge pages that stay mapped. malloc gives large blocks back to the system,
-// and faulting them in again would be paid in every pass. The lowest free address is used first,
-// so the memory ever touched stays close to the most that was live at once.
+// A thread-safe allocator of tensor memory, in huge pages that stay mapped. malloc returns large
+// blocks to the system, so every forward pass would pay for their page faults again. The arena uses
+// the lowest free address first, which keeps resident memory close to the peak of live memory.
 class Arena {
  public:
   Arena() = default;
@@ -18,14 +18,15 @@ class Arena {
   Arena& operator=(const Arena&) = delete;
   ~Arena();
 
-  // Aligned to a cache line. Throws std::bad_alloc.
+  // Returns a block of at least `bytes`, aligned to a cache line. Throws std::bad_alloc.
   std::span<std::byte> allocate(std::size_t bytes);
+  // `block` must be the whole span that `allocate` returned.
   void deallocate(std::span<std::byte> block);
 
  private:
   struct Region {
     std::span<std::byte> memory;
-    std::map<std::byte*, std::size_t> holes;
+    std::map<std::byte*, std::size_t> free_blocks;  // the size of each, by start address
   };
 
   std::mutex mutex_;

@@ -15,32 +15,34 @@ std::string concat(const Parts&... parts) {
   return text.str();
 }
 
+// Joins the words with ", ".
 inline std::string join(const std::vector<std::string>& words) {
   std::string text;
   for (const std::string& word : words) text += (text.empty() ? "" : ", ") + word;
   return text;
 }
 
-// A fault that the user can mend. Its message says what was asked, what was found and what to do,
+// An error that the user can fix. Its message says what was asked, what was found and what to do,
 // and is shown without a traceback.
 class InputError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-// A worker, or the way to one, has failed. Its message names the worker.
+// A worker, or the connection to a worker, has failed. The message names the worker.
 class WorkerError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-// A worker has died, frozen or been cut off, so new workers may well succeed.
+// A worker has died, frozen or become unreachable. Its code is not known to be at fault, so
+// restarting the job on new workers may succeed.
 class LostWorkerError : public WorkerError {
  public:
   using WorkerError::WorkerError;
 };
 
-// Called now and then during long work or a wait. It throws to end it.
+// A callback that long work and waits call periodically. It cancels them by throwing.
 using CancelCheck = std::function<void()>;
 
 }  // namespace rollmesh

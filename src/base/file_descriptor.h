@@ -8,10 +8,10 @@
 
 namespace rollmesh {
 
-// Owns a file descriptor.
+// Owns a file descriptor and closes it on destruction.
 class FileDescriptor {
  public:
-  // Takes what a system call returned, and throws std::system_error if that failed.
+  // Takes a system call's return value. Throws std::system_error, from errno, if that is negative.
   explicit FileDescriptor(int number) : number_(number) {
     if (number < 0) throw std::system_error(errno, std::generic_category());
   }

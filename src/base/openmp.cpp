@@ -5,11 +5,12 @@
 namespace rollmesh {
 
 void release_idle_threads() {
-  constexpr int softly = 1;
-  // The runtime is whichever torch brings, and may be older than this function.
+  constexpr int omp_pause_soft = 1;
+  // The function is looked up at run time, because the OpenMP runtime that torch bundles may be too
+  // old to have it.
   static const auto pause =
       reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
-  if (pause != nullptr) pause(softly);
+  if (pause != nullptr) pause(omp_pause_soft);
 }
 
 }  // namespace rollmesh

@@ -2,10 +2,12 @@
 
 namespace rollmesh {
 
-// Ends the calling thread's OpenMP threads, if it has any. They start again when it needs them.
+// Shuts down the calling thread's OpenMP thread pool, if it has one. The pool restarts at that
+// thread's next parallel region.
 //
-// GNU's runtime counts even those that sleep. With more than the machine has cores, a worker's own
-// stop spinning, and then sleep and are woken for each kernel: 500 times for each token.
+// GNU libgomp stops spin-waiting once a process has more OpenMP threads than cores, and it counts
+// sleeping threads too. An idle pool would thus make a worker's threads sleep and wake for every
+// kernel, about 500 times per token.
 void release_idle_threads();
 
 }  // namespace rollmesh

@@ -3,7 +3,7 @@
 namespace rollmesh {
 namespace {
 
-// SplitMix64's step: a bijection in which every input bit reaches every output bit.
+// One step of SplitMix64: a bijection in which every input bit affects every output bit.
 std::uint64_t mix(std::uint64_t bits) {
   bits += 0x9e3779b97f4a7c15U;
   bits = (bits ^ (bits >> 30U)) * 0xbf58476d1ce4e5b9U;

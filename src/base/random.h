@@ -5,8 +5,8 @@
 
 namespace rollmesh {
 
-// A number in [0, 1) that depends on the counters and on nothing else, so a draw is the same
-// whichever worker makes it and whatever was drawn before.
+// A counter-based random number generator: returns a uniform number in [0, 1) that depends only on
+// `counters`. The result is the same on every worker, whatever was sampled before.
 double uniform(std::initializer_list<std::int64_t> counters);
 
 }  // namespace rollmesh

@@ -6,6 +6,7 @@ namespace rollmesh {
 
 using Seconds = std::chrono::duration<double>;
 
+// Measures the time since its construction, on a monotonic clock.
 class Stopwatch {
  public:
   [[nodiscard]] Seconds elapsed() const { return Clock::now() - start_; }

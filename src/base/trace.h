@@ -10,16 +10,18 @@
 
 namespace rollmesh {
 
+// A named interval of time in a trace.
 struct Span {
   std::string name;
-  int64_t lane = 0;
+  int64_t lane = 0;  // the row of the timeline that shows the span
   double start = 0;  // in seconds since the trace began
   double end = 0;
 };
 
-// What ran when. Any thread may add to it.
+// Collects the spans of a profiling timeline. It is thread-safe.
 class Trace {
  public:
+  // Returns the seconds since the trace began.
   [[nodiscard]] double now() const { return watch_.seconds(); }
 
   void add(Span span) {
@@ -27,11 +29,12 @@ class Trace {
     spans_.push_back(std::move(span));
   }
 
-  // A span that ends now.
+  // Adds a span that began at `start` and ends now.
   void add(std::string name, int64_t lane, double start) {
     add({std::move(name), lane, start, now()});
   }
 
+  // Removes and returns all the spans collected so far.
   std::vector<Span> take() {
     const std::scoped_lock lock(mutex_);
     return std::exchange(spans_, {});

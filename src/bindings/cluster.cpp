@@ -47,7 +47,7 @@ void bind_membership(const py::module_& module) {
   py::class_<cluster::Member>(module, "Member")
       .def_readonly("host", &cluster::Member::host)
       .def_readonly("address", &cluster::Member::address)
-      .def_readonly("notes", &cluster::Member::notes);
+      .def_readonly("notes", &cluster::Member::metadata);
   py::class_<Membership>(module, "Membership")
       .def_static("lead", &Membership::start_as_controller, "rendezvous"_a, "check"_a, WithoutGil())
       .def_static("join", &Membership::join, "rendezvous"_a, "candidate"_a, "check"_a, WithoutGil())

@@ -24,7 +24,7 @@ socklen_t size_of(const sockaddr& address) {
   return address.sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
 }
 
-// IPv4 first.
+// Lists the addresses of this host's network interfaces, with the IPv4 ones first.
 std::vector<Interface> list_interfaces() {
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) throw std::system_error(errno, std::generic_category());
@@ -75,7 +75,7 @@ std::string Address::host() const {
   return text.data();
 }
 
-// The port lies at the same offset in both families.
+// The port has the same offset in sockaddr_in and sockaddr_in6, so one cast serves both.
 int Address::port() const { return ntohs(reinterpret_cast<const sockaddr_in*>(data())->sin_port); }
 
 bool Address::is_loopback() const { return host().starts_with("127.") || host() == "::1"; }
@@ -94,8 +94,9 @@ socklen_t Address::size() const { return size_of(*data()); }
 
 FileDescriptor listen_at(const Address& address) {
   FileDescriptor listener = open_socket(address);
-  const int yes = 1;  // a restarted job need not wait for its old connections to expire
-  setsockopt(listener.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
+  // SO_REUSEADDR lets a restarted job bind the port while its old connections are in TIME_WAIT.
+  const int enabled = 1;
+  setsockopt(listener.get(), SOL_SOCKET, SO_REUSEADDR, &enabled, sizeof enabled);
   if (bind(listener.get(), address.data(), address.size()) != 0 ||
       listen(listener.get(), SOMAXCONN) != 0) {
     const std::string cause = std::generic_category().message(errno);
@@ -115,8 +116,8 @@ Address local_address(const FileDescriptor& socket) {
 
 std::optional<Address> route_to(const Address& peer) {
   const FileDescriptor probe = open_socket(peer);
-  const timeval patience = {.tv_sec = 1};
-  setsockopt(probe.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
+  const timeval timeout = {.tv_sec = 1};
+  setsockopt(probe.get(), SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout);
   if (connect(probe.get(), peer.data(), peer.size()) != 0) return {};
   return local_address(probe);
 }

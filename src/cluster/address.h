@@ -14,15 +14,17 @@ class Address {
  public:
   explicit Address(const sockaddr& address);
 
-  // Of a host name or a number, with IPv4 preferred. Nothing if it does not resolve.
+  // Resolves a host name or a numeric address, preferring IPv4. Returns nullopt on failure.
   static std::optional<Address> resolve(const std::string& host, int port = 0);
-  // Throws InputError if this host has no such network interface.
+  // Returns the address of a local network interface such as "eth0", preferring IPv4. Throws
+  // InputError if this host has no such interface.
   static Address of_interface(const std::string& name);
 
-  [[nodiscard]] std::string host() const;  // in numbers
+  [[nodiscard]] std::string host() const;  // numeric, such as "10.0.0.7"
   [[nodiscard]] int port() const;
   [[nodiscard]] bool is_loopback() const;
-  // The name of this host's network interface that has the address.
+  // Returns the name of the local network interface that has this address. Throws InputError if
+  // there is none.
   [[nodiscard]] std::string interface() const;
 
   [[nodiscard]] const sockaddr* data() const;
@@ -32,11 +34,13 @@ class Address {
   sockaddr_storage storage_ = {};
 };
 
-// The port 0 takes any free one. Throws InputError, which names the port, if it cannot be had.
+// Opens a listening TCP socket. Port 0 picks any free port. Throws an InputError that names the
+// port if the socket cannot be bound.
 FileDescriptor listen_at(const Address& address);
 Address local_address(const FileDescriptor& socket);
 
-// This host's end of a connection to `peer`, if that accepts one within a second.
+// Finds the local address through which this host reaches `peer`, by opening a TCP connection.
+// Returns nullopt unless `peer` accepts the connection within a second.
 std::optional<Address> route_to(const Address& peer);
 
 }  // namespace rollmesh::cluster

@@ -9,32 +9,34 @@
 
 namespace rollmesh::cluster {
 
-ROLLMESH_JSON(Member, host, address, process, ipc_namespace, network_namespace, notes)
+ROLLMESH_JSON(Member, host, address, process, ipc_namespace, network_namespace, metadata)
 
 namespace {
 
-// What a controller announces. It is signed with the bare token, and all else with the salt too,
-// so that nothing which was overheard in one job is valid in the next.
-struct Header {
+// The first value that a controller publishes in a generation. It is signed with the token alone.
+// Every later value is signed with the token and the random salt, so a signature captured from one
+// job cannot be replayed in another.
+struct JobHeader {
   std::string salt;
   int64_t workers = 0;
   std::string version;
 };
-ROLLMESH_JSON(Header, salt, workers, version)
+ROLLMESH_JSON(JobHeader, salt, workers, version)
 
-struct Application {
+// What a process writes to the store to claim a rank.
+struct RankClaim {
   Member member;
-  std::string store_address;  // as the applicant reached it
-  std::string nonce;          // tells two applicants apart
+  std::string store_address;  // the address at which this process reached the store
+  std::string nonce;          // random, to tell apart two processes that claim one rank
 };
-ROLLMESH_JSON(Application, member, store_address, nonce)
+ROLLMESH_JSON(RankClaim, member, store_address, nonce)
 
-struct Connection {
+struct StoreConnection {
   StorePointer store;
-  Application application;
+  RankClaim claim;
 };
 
-std::string random_text() {
+std::string random_hex() {
   std::random_device device;
   return concat(std::hex, device(), device(), device(), device());
 }
@@ -45,66 +47,69 @@ std::string host_name() {
   return name.data();
 }
 
-std::string name_namespace(const std::string& kind) {
+// Returns an id of this process's Linux namespace of that kind, unique across hosts.
+std::string namespace_id(const std::string& kind) {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  std::error_code ignored;  // a kernel without namespaces has one of each
+  // A kernel without namespaces has no such link, and then the boot id alone is the id.
+  std::error_code ignored;
   return boot + std::filesystem::read_symlink("/proc/self/ns/" + kind, ignored).string();
 }
 
-std::vector<int64_t> count_ranks(int64_t workers) {
+std::vector<int64_t> list_ranks(int64_t workers) {
   std::vector<int64_t> ranks(workers);
   std::iota(ranks.begin(), ranks.end(), 0);
   return ranks;
 }
 
-std::string name_job(const Rendezvous& rendezvous) {
+std::string describe_job(const Rendezvous& rendezvous) {
   return concat("the job at ", rendezvous.host, ":", rendezvous.port);
 }
 
-// A host's own name may resolve to loopback or to nothing, so its address is that of the
-// connection.
-Connection connect(const Rendezvous& rendezvous, const WaitOptions& patience) {
-  std::optional<Address> chosen;
-  if (!rendezvous.interface.empty()) chosen = Address::of_interface(rendezvous.interface);
+// Connects to the job's store, retrying until the timeout. Unless an interface is configured, the
+// member's address is the local end of a connection to the store, because a host's own name may
+// resolve to loopback or not at all.
+StoreConnection connect(const Rendezvous& rendezvous, const WaitOptions& wait_options) {
+  std::optional<Address> configured;
+  if (!rendezvous.interface.empty()) configured = Address::of_interface(rendezvous.interface);
   std::optional<Address> server;
-  std::optional<Address> own;
+  std::optional<Address> local;
   const auto is_reached = [&] {
     server = Address::resolve(rendezvous.host, rendezvous.port);
     if (!server && rendezvous.host == host_name()) {
       server = Address::resolve("127.0.0.1", rendezvous.port);
     }
-    own = server ? route_to(*server) : std::nullopt;
-    return own.has_value();
+    local = server ? route_to(*server) : std::nullopt;
+    return local.has_value();
   };
-  if (!poll_until(is_reached, patience) || !server || !own) {
-    throw WorkerError(concat(name_job(rendezvous), server ? " did not answer" : " did not resolve",
-                             " within ", patience.timeout.count(),
-                             " s. Check that address, and that rank 0 runs there."));
+  if (!poll_until(is_reached, wait_options) || !server || !local) {
+    throw WorkerError(concat(
+        describe_job(rendezvous), server ? " did not answer" : " did not resolve", " within ",
+        wait_options.timeout.count(), " s. Check that address, and that rank 0 runs there."));
   }
-  return {connect_to_store(*server, patience.timeout),
+  return {connect_to_store(*server, wait_options.timeout),
           {.member = {.host = host_name(),
-                      .address = chosen.value_or(*own).host(),
+                      .address = configured.value_or(*local).host(),
                       .process = getpid(),
-                      .ipc_namespace = name_namespace("ipc"),
-                      .network_namespace = name_namespace("net")},
+                      .ipc_namespace = namespace_id("ipc"),
+                      .network_namespace = namespace_id("net")},
            .store_address = server->host(),
-           .nonce = random_text()}};
+           .nonce = random_hex()}};
 }
 
-// Those who reached the store over loopback are on its host, which the others know by another
-// address.
-std::map<int64_t, Member> make_table(const Application& controller,
-                                     const std::vector<Json>& applications) {
+// Builds the table of members by rank. A member with a loopback address runs on the store's host,
+// so it is given the address at which remote workers reached the store.
+std::map<int64_t, Member> make_member_table(const RankClaim& controller,
+                                            const std::vector<Json>& claims) {
   const auto is_loopback = [](const std::string& address) {
     const std::optional<Address> found = Address::resolve(address);
     return found && found->is_loopback();
   };
   std::map<int64_t, Member> table = {{controller_rank, controller.member}};
   std::string store_address = "127.0.0.1";
-  for (const Application application : applications) {
-    table.emplace(std::ssize(table) - 1, application.member);
-    if (!is_loopback(application.store_address)) store_address = application.store_address;
+  for (const RankClaim claim : claims) {
+    table.emplace(std::ssize(table) - 1, claim.member);
+    if (!is_loopback(claim.store_address)) store_address = claim.store_address;
   }
   for (auto& [rank, member] : table) {
     if (is_loopback(member.address)) member.address = store_address;
@@ -112,18 +117,19 @@ std::map<int64_t, Member> make_table(const Application& controller,
   return table;
 }
 
-// The generation's store, if this process may join it.
-Store enter(const Rendezvous& rendezvous, const StorePointer& shared, int64_t generation,
-            const WaitOptions& patience) {
-  const Store open(shared, generation, rendezvous.token);
+// Checks this process's token, version and worker count against the generation's header, and
+// returns the generation's store. Throws InputError on a mismatch.
+Store open_generation(const Rendezvous& rendezvous, const StorePointer& c10d_store,
+                      int64_t generation, const WaitOptions& wait_options) {
+  const Store unsalted(c10d_store, generation, rendezvous.token);
   const auto refusal = [&](const auto&... reason) {
-    open.add("refused", 1);
-    return InputError(concat(name_job(rendezvous), " refuses process ", getpid(), " on ",
+    unsalted.add("refused", 1);
+    return InputError(concat(describe_job(rendezvous), " refuses process ", getpid(), " on ",
                              host_name(), ": ", reason...));
   };
-  Header header;
+  JobHeader header;
   try {
-    header = open.get("header", patience);
+    header = unsalted.get("header", wait_options);
   } catch (const BadSignatureError&) {
     throw refusal("it has another token. If it is your job, give all its processes the same ",
                   "ROLLMESH_TOKEN. If not, choose another port.");
@@ -134,25 +140,28 @@ Store enter(const Rendezvous& rendezvous, const StorePointer& shared, int64_t ge
   if (header.workers != rendezvous.workers) {
     throw refusal("it has ", header.workers, " workers, not ", rendezvous.workers, ".");
   }
-  return {shared, generation, rendezvous.token + header.salt};
+  return {c10d_store, generation, rendezvous.token + header.salt};
 }
 
-int64_t take_rank(const Rendezvous& rendezvous, const JoinRequest& candidate, const Store& store,
-                  const Application& application, const WaitOptions& patience) {
+// Claims the first free rank of `request.ranks`. Throws InputError if all are taken.
+int64_t claim_rank(const Rendezvous& rendezvous, const JoinRequest& request, const Store& store,
+                   const RankClaim& claim, const WaitOptions& wait_options) {
   std::vector<std::string> holders;
-  for (const int64_t rank : candidate.ranks) {
+  for (const int64_t rank : request.ranks) {
     if (rank < 0 || rank >= rendezvous.workers) {
-      throw InputError(concat(name_job(rendezvous), " has no rank ", rank, ". Its ranks are 0 to ",
-                              rendezvous.workers - 1, "."));
+      throw InputError(concat(describe_job(rendezvous), " has no rank ", rank,
+                              ". Its ranks are 0 to ", rendezvous.workers - 1, "."));
     }
-    const Application holder = store.arrive_first("join", rank, application);
-    if (holder.nonce == application.nonce) return rank;
+    const RankClaim holder = store.arrive_if_first("join", rank, claim);
+    if (holder.nonce == claim.nonce) return rank;
     holders.push_back(concat("rank ", rank, " is held by process ", holder.member.process, " on ",
                              holder.member.host));
   }
-  if (candidate.generation == 0) store.wait([] { return false; }, patience);
-  throw InputError(concat(name_job(rendezvous), " refuses process ", getpid(), " on ", host_name(),
-                          ": ", join(holders), ". Start one process for each rank."));
+  // The ranks may be held by an earlier run of the job. This wait throws SupersededError when a new
+  // controller starts, and `join` then tries the new generation.
+  if (request.generation == 0) store.wait([] { return false; }, wait_options);
+  throw InputError(concat(describe_job(rendezvous), " refuses process ", getpid(), " on ",
+                          host_name(), ": ", join(holders), ". Start one process for each rank."));
 }
 
 }  // namespace
@@ -161,55 +170,55 @@ Membership::Membership(Store store, int64_t rank, const Json& table, Seconds tim
     : store_(std::move(store)), rank_(rank), members_(table), timeout_(timeout) {}
 
 Membership Membership::start_as_controller(const Rendezvous& rendezvous, const CancelCheck& check) {
-  const WaitOptions patience = {rendezvous.join_timeout, check};
-  const auto [shared, application] = connect(rendezvous, patience);
-  const int64_t generation = Store::begin_generation(*shared);
-  const Header header = {random_text(), rendezvous.workers, rendezvous.version};
-  Store(shared, generation, rendezvous.token).set("header", header);
+  const WaitOptions wait_options = {rendezvous.join_timeout, check};
+  const auto [c10d_store, claim] = connect(rendezvous, wait_options);
+  const int64_t generation = Store::begin_generation(*c10d_store);
+  const JobHeader header = {random_hex(), rendezvous.workers, rendezvous.version};
+  Store(c10d_store, generation, rendezvous.token).set("header", header);
 
-  const Store store(shared, generation, rendezvous.token + header.salt);
-  const std::vector<int64_t> ranks = count_ranks(rendezvous.workers);
+  const Store store(c10d_store, generation, rendezvous.token + header.salt);
+  const std::vector<int64_t> ranks = list_ranks(rendezvous.workers);
   try {
-    store.await("join", ranks, patience);
+    store.await_arrivals("join", ranks, wait_options);
   } catch (const WorkerError& error) {
     const int64_t refused = store.add("refused", 0);
     throw WorkerError(concat(
         error.what(), refused > 0 ? " Some that tried had another token, version or size." : "",
         " See their output. If they are only slow, raise cluster.join_timeout."));
   }
-  const Json table = make_table(application, store.values("join", ranks));
+  const Json table = make_member_table(claim, store.values("join", ranks));
   store.set("table", table);
   return {store, controller_rank, table, rendezvous.timeout};
 }
 
-Membership Membership::join(const Rendezvous& rendezvous, const JoinRequest& candidate,
+Membership Membership::join(const Rendezvous& rendezvous, const JoinRequest& request,
                             const CancelCheck& check) {
-  const WaitOptions patience = {rendezvous.join_timeout, check};
-  auto [shared, application] = connect(rendezvous, patience);
-  application.member.notes = candidate.notes;
+  const WaitOptions wait_options = {rendezvous.join_timeout, check};
+  auto [c10d_store, claim] = connect(rendezvous, wait_options);
+  claim.member.metadata = request.metadata;
   while (true) {
-    const int64_t generation = candidate.generation > 0
-                                   ? candidate.generation
-                                   : std::max<int64_t>(1, Store::newest_generation(*shared));
+    const int64_t generation = request.generation > 0
+                                   ? request.generation
+                                   : std::max<int64_t>(1, Store::newest_generation(*c10d_store));
     try {
-      const Store store = enter(rendezvous, shared, generation, patience);
-      if (candidate.predecessors > 0) {
-        return {store, candidate.ranks.at(0) + (candidate.predecessors * rendezvous.workers),
-                store.get("table", patience), rendezvous.timeout};
+      const Store store = open_generation(rendezvous, c10d_store, generation, wait_options);
+      if (request.predecessors > 0) {
+        return {store, request.ranks.at(0) + (request.predecessors * rendezvous.workers),
+                store.get("table", wait_options), rendezvous.timeout};
       }
-      const int64_t rank = take_rank(rendezvous, candidate, store, application, patience);
-      store.await("join", count_ranks(rendezvous.workers), patience);
-      return {store, rank, store.get("table", patience), rendezvous.timeout};
+      const int64_t rank = claim_rank(rendezvous, request, store, claim, wait_options);
+      store.await_arrivals("join", list_ranks(rendezvous.workers), wait_options);
+      return {store, rank, store.get("table", wait_options), rendezvous.timeout};
     } catch (const SupersededError&) {
-      if (candidate.generation > 0) throw;
+      if (request.generation > 0) throw;
     } catch (const c10::DistError&) {
-      throw WorkerError(name_job(rendezvous) +
+      throw WorkerError(describe_job(rendezvous) +
                         " ended before all had joined. See rank 0's output.");
     }
   }
 }
 
-std::vector<int64_t> Membership::workers() const { return count_ranks(std::ssize(members_) - 1); }
+std::vector<int64_t> Membership::workers() const { return list_ranks(std::ssize(members_) - 1); }
 
 int64_t Membership::original_rank(int64_t rank) const {
   return rank == controller_rank ? rank : rank % (std::ssize(members_) - 1);
@@ -218,10 +227,10 @@ int64_t Membership::original_rank(int64_t rank) const {
 std::string Membership::name(int64_t rank) const {
   const Member& member = members_.at(original_rank(rank));
   if (rank != original_rank(rank)) {
-    return concat(name_workers({original_rank(rank)}), " (replacement ",
+    return concat(format_workers({original_rank(rank)}), " (replacement ",
                   rank / (std::ssize(members_) - 1), " on ", member.host, ")");
   }
-  return concat(rank == controller_rank ? "the controller" : name_workers({rank}), " (process ",
+  return concat(rank == controller_rank ? "the controller" : format_workers({rank}), " (process ",
                 member.process, " on ", member.host, ")");
 }
 
@@ -234,18 +243,19 @@ Address Membership::address(int64_t rank, int port) const {
 
 void Membership::barrier(const std::string& name, const std::vector<int64_t>& ranks) const {
   store_.arrive(name, rank_);
-  store_.await(name, ranks, {timeout_});
+  store_.await_arrivals(name, ranks, {timeout_});
 }
 
-std::map<int64_t, Json> Membership::gather(const std::string& name, const Json& value,
-                                           const CancelCheck& check) const {
+std::map<int64_t, Json> Membership::all_gather(const std::string& name, const Json& value,
+                                               const CancelCheck& check) const {
   std::vector<int64_t> ranks = workers();
   ranks.push_back(controller_rank);
   store_.arrive(name, rank_, value);
-  store_.await(name, ranks, {timeout_, check});
-  // One member reads every key, and the others read one.
-  const Json values =
-      store_.once(name, [&] { return Json(store_.values(name, ranks)); }, {timeout_, check});
+  store_.await_arrivals(name, ranks, {timeout_, check});
+  // One member reads all the keys and republishes them under one key, so the number of reads from
+  // the store is linear in the number of members.
+  const Json values = store_.compute_once(name, [&] { return Json(store_.values(name, ranks)); },
+                                          {timeout_, check});
   std::map<int64_t, Json> by_rank;
   for (std::size_t index = 0; index < ranks.size(); ++index)
     by_rank[ranks[index]] = values.at(index);

@@ -7,7 +7,7 @@ namespace {
 
 constexpr std::size_t block_size = 64;
 
-std::string digest_bytes(const std::string& text) {
+std::string sha1_bytes(const std::string& text) {
   const std::string hex = c10::sha1(text).str();
   std::string bytes;
   for (std::size_t at = 0; at < hex.size(); at += 2) {
@@ -16,7 +16,7 @@ std::string digest_bytes(const std::string& text) {
   return bytes;
 }
 
-std::string masked(std::string key, unsigned char mask) {
+std::string xor_bytes(std::string key, unsigned char mask) {
   for (char& byte : key) byte = static_cast<char>(static_cast<unsigned char>(byte) ^ mask);
   return key;
 }
@@ -24,9 +24,9 @@ std::string masked(std::string key, unsigned char mask) {
 }  // namespace
 
 std::string sign(std::string key, std::string_view text) {
-  if (key.size() > block_size) key = digest_bytes(key);
+  if (key.size() > block_size) key = sha1_bytes(key);
   key.resize(block_size);
-  return c10::sha1(masked(key, 0x5c) + digest_bytes(masked(key, 0x36).append(text))).str();
+  return c10::sha1(xor_bytes(key, 0x5c) + sha1_bytes(xor_bytes(key, 0x36).append(text))).str();
 }
 
 bool signatures_match(std::string_view a, std::string_view b) {

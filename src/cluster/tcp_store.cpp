@@ -9,8 +9,9 @@
 namespace rollmesh::cluster {
 namespace {
 
-// TCPStore looks up the name of each address, only to print it, and a silent resolver holds it up
-// for 10 s. So this thread has no name server meanwhile. c10d then warns, and stops asking.
+// Disables DNS on this thread, and c10d's warnings, while it lives. TCPStore does a reverse lookup
+// of each address only to log it, and an unresponsive name server delays that by 10 s. With no name
+// server the lookup fails at once, and c10d warns and makes no more lookups.
 class WithoutDns {
  public:
   WithoutDns() {
@@ -34,7 +35,7 @@ class WithoutDns {
 StorePointer open_store(const Address& address, c10d::TCPStoreOptions options) {
   options.port = address.port();
   options.waitWorkers = false;
-  const WithoutDns quiet;
+  const WithoutDns without_dns;
   return c10::make_intrusive<c10d::TCPStore>(address.host(), options);
 }
 

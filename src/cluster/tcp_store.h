@@ -3,10 +3,11 @@
 #include "cluster/address.h"
 #include "cluster/store.h"
 
-// c10d's TCPStore, without its habits of listening on every address and of asking DNS for names.
+// Wraps c10d's TCPStore so that it listens on one address only and makes no DNS queries.
 namespace rollmesh::cluster {
 
-// Serves a store. It listens from the moment that it exists, so its port is safe to advertise.
+// Serves a TCP store. Port 0 picks any free port. The constructor already listens, so no other
+// process can take the port after it has been advertised.
 class StoreServer {
  public:
   StoreServer(const std::string& address, int port);

@@ -9,9 +9,8 @@
 
 namespace rollmesh::comm {
 
-// Host memory that messages are packed and received into. A buffer belongs to the transport until
-// its message is whole, then to the reader, and returns to the pool with the last tensor that views
-// it.
+// Allocates the host memory that messages are sent from and received into. A buffer returns to the
+// pool when the last tensor that views it is destroyed, and it may outlive the BufferPool.
 class BufferPool {
  public:
   [[nodiscard]] at::Tensor allocate(at::IntArrayRef shape, at::ScalarType dtype = at::kByte) const {
@@ -22,18 +21,19 @@ class BufferPool {
         at::dtype(dtype));
   }
 
-  // Whether the transport can read and write it where it is: in host memory, and in one run of
-  // bytes or in rows that are long enough to be worth listing.
-  static bool is_packed(const at::Tensor& tensor) {
-    constexpr int64_t shortest_row = 64;
-    const bool has_rows =
-        tensor.dim() == 2 && tensor.stride(1) == 1 && tensor.size(1) >= shortest_row;
-    return tensor.device() == at::kCPU && (tensor.is_contiguous() || has_rows);
+  // Returns whether the transport can send or receive the tensor without a staging copy. The tensor
+  // must be on the CPU, and either be contiguous or be a matrix whose contiguous rows are long
+  // enough for scatter-gather I/O to pay off.
+  static bool can_transfer_in_place(const at::Tensor& tensor) {
+    constexpr int64_t min_row_length = 64;
+    const bool has_long_rows =
+        tensor.dim() == 2 && tensor.stride(1) == 1 && tensor.size(1) >= min_row_length;
+    return tensor.device() == at::kCPU && (tensor.is_contiguous() || has_long_rows);
   }
 
-  // The tensor itself if so, or else a copy that is.
+  // Returns the tensor itself if it can be transferred in place, or else a contiguous host copy.
   [[nodiscard]] at::Tensor pack(const at::Tensor& tensor) const {
-    if (is_packed(tensor)) return tensor;
+    if (can_transfer_in_place(tensor)) return tensor;
     return allocate(tensor.sizes(), tensor.scalar_type()).copy_(tensor);
   }
 

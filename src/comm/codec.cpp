@@ -5,8 +5,8 @@
 namespace rollmesh::comm {
 namespace {
 
-// ATen takes it as an index, unchecked.
-at::ScalarType read_type(const Json& number) {
+// Validates a dtype number from the network, because ATen uses it as an unchecked array index.
+at::ScalarType read_dtype(const Json& number) {
   const int64_t value = number;
   TORCH_CHECK(value >= 0 && value < static_cast<int64_t>(at::ScalarType::Undefined),
               "no such type");
@@ -27,26 +27,27 @@ std::string_view to_text(const Tensor& bytes) {
 
 std::vector<Tensor> encode(Message message, const BufferPool& buffers) {
   std::vector<Tensor> parts(1);
-  Json outline = Json::array({std::move(message.body)});
+  Json header = Json::array({std::move(message.body)});
   for (const Tensor& tensor : message.tensors) {
-    outline.push_back(Json::array({tensor.scalar_type(), tensor.sizes().vec()}));
+    header.push_back(Json::array({tensor.scalar_type(), tensor.sizes().vec()}));
     parts.push_back(buffers.pack(tensor));
   }
   std::string text;
-  Json::to_msgpack(outline, text);
+  Json::to_msgpack(header, text);
   parts.front() = to_bytes(std::move(text));
   return parts;
 }
 
 Message decode(const std::vector<Tensor>& parts) {
-  Json outline = parse(to_text(parts.front()), Json::input_format_t::msgpack);
-  TORCH_CHECK(outline.is_array() && outline.size() == parts.size(),
+  Json header = parse(to_text(parts.front()), Json::input_format_t::msgpack);
+  TORCH_CHECK(header.is_array() && header.size() == parts.size(),
               "it is malformed, or nested more than ", max_json_depth, " deep");
-  Message message = {std::move(outline.at(0)), {}};
+  Message message = {std::move(header.at(0)), {}};
   for (std::size_t part = 1; part < parts.size(); ++part) {
-    const Json& form = outline.at(part);
-    message.tensors.push_back(
-        parts[part].view(read_type(form.at(0))).view(form.at(1).get<std::vector<int64_t>>()));
+    const Json& tensor_info = header.at(part);
+    message.tensors.push_back(parts[part]
+                                  .view(read_dtype(tensor_info.at(0)))
+                                  .view(tensor_info.at(1).get<std::vector<int64_t>>()));
   }
   return message;
 }

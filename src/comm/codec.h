@@ -5,12 +5,16 @@
 
 namespace rollmesh::comm {
 
+// Wraps text in a tensor of bytes, without copying it.
 Tensor to_bytes(std::string text);
+// Views a tensor of bytes as text. The view is valid while the tensor lives.
 std::string_view to_text(const Tensor& bytes);
 
-// The first part is MessagePack: the body, and the type and shape of each further part.
+// Serializes a message as a list of parts. The first part is a MessagePack header with the body and
+// each tensor's dtype and shape. The other parts are the tensors.
 std::vector<Tensor> encode(Message message, const BufferPool& buffers);
-// Of parts that are plain bytes. Throws if they make no sense.
+// Rebuilds a message from the parts of `encode`, which arrive as bytes. Throws if they are
+// malformed.
 Message decode(const std::vector<Tensor>& parts);
 
 }  // namespace rollmesh::comm

@@ -7,25 +7,26 @@
 namespace rollmesh::comm {
 namespace {
 
+// The state that all the local mailboxes of a job share, under one lock.
 struct Hub {
-  struct Slot {
-    Mailbox::Reader* reader = nullptr;
-    std::deque<std::pair<int64_t, Message>> waiting;
+  struct Inbox {
+    Mailbox::Handler* handler = nullptr;
+    std::deque<std::pair<int64_t, Message>> queue;
   };
 
-  // On the sender's thread.
-  void deliver(Slot& slot) {
-    while (slot.reader != nullptr && !slot.waiting.empty()) {
-      auto [sender, message] = std::move(slot.waiting.front());
-      slot.waiting.pop_front();
-      slot.reader->read(sender, std::move(message));
+  // Passes the queued messages to the inbox's handler, if it has one, on the calling thread.
+  void deliver(Inbox& inbox) {
+    while (inbox.handler != nullptr && !inbox.queue.empty()) {
+      auto [sender, message] = std::move(inbox.queue.front());
+      inbox.queue.pop_front();
+      inbox.handler->on_message(sender, std::move(message));
     }
     changed.notify_all();
   }
 
   std::recursive_mutex mutex;
   std::condition_variable_any changed;
-  std::map<int64_t, Slot> slots;
+  std::map<int64_t, Inbox> inboxes;  // by rank
 };
 
 class LocalMailbox final : public Mailbox {
@@ -36,39 +37,41 @@ class LocalMailbox final : public Mailbox {
   [[nodiscard]] int64_t rank() const override { return rank_; }
   [[nodiscard]] int64_t workers() const override { return workers_; }
   [[nodiscard]] std::string name(int64_t rank) const override {
-    return cluster::name_workers({rank});
+    return cluster::format_workers({rank});
   }
 
   [[nodiscard]] std::string host(int64_t /*rank*/) const override { return {}; }
 
-  void set_reader(Reader* reader) override {
-    const auto held = lock();
-    hub_->slots[rank_].reader = reader;
-    hub_->deliver(hub_->slots[rank_]);
+  void set_handler(Handler* handler) override {
+    const auto guard = lock();
+    hub_->inboxes[rank_].handler = handler;
+    hub_->deliver(hub_->inboxes[rank_]);
   }
 
   std::unique_lock<std::recursive_mutex> lock() override { return std::unique_lock(hub_->mutex); }
 
   void send(int64_t receiver, Message message) override {
-    const auto held = lock();
-    hub_->slots[receiver].waiting.emplace_back(rank_, std::move(message));
-    hub_->deliver(hub_->slots[receiver]);
+    const auto guard = lock();
+    hub_->inboxes[receiver].queue.emplace_back(rank_, std::move(message));
+    hub_->deliver(hub_->inboxes[receiver]);
   }
 
-  void set_receive_targets(ReceiveTargets /*places*/) override {}  // nothing is copied on the way
+  // Local messages share their tensors with the receiver, so receive targets would save no copy.
+  void set_receive_targets(ReceiveTargets /*targets*/) override {}
 
   void disconnect(int64_t member, const std::string& cause) override {
-    const auto held = lock();
-    for (const auto& [reader, lost] : {std::pair(rank_, member), std::pair(member, rank_)}) {
-      if (Reader* const told = hub_->slots[reader].reader)
-        told->lose(lost, concat(name(lost), " ", cause, "."));
+    const auto guard = lock();
+    // Each of the two members is told that the other is lost, as when a connection closes.
+    for (const auto& [observer, lost] : {std::pair(rank_, member), std::pair(member, rank_)}) {
+      if (Handler* const handler = hub_->inboxes[observer].handler)
+        handler->on_member_lost(lost, concat(name(lost), " ", cause, "."));
     }
     hub_->changed.notify_all();
   }
 
   bool wait(c10::function_ref<bool()> condition, Seconds timeout) override {
-    auto held = lock();
-    return hub_->changed.wait_for(held, timeout, condition);
+    auto guard = lock();
+    return hub_->changed.wait_for(guard, timeout, condition);
   }
 
  private:

@@ -15,9 +15,10 @@ int milliseconds(Seconds time) {
   return static_cast<int>(std::ceil(std::clamp(time.count(), 0.0, 3600.0) * 1000));
 }
 
-// One thread at a time sleeps on the network. If any thread is waiting, it is one of those, so the
-// message that it waits for wakes it directly. Otherwise it is a thread of the mailbox's own, which
-// keeps transfers and heartbeats going while the others compute.
+// A mailbox over UCX. Only one thread at a time polls the network. While any thread is in `wait`,
+// one of those threads polls, so an awaited message wakes it without a thread switch. Otherwise a
+// background thread polls, which keeps transfers going while the other threads compute. The
+// background thread always sends the heartbeats.
 class NetworkMailbox final : public Mailbox {
  public:
   NetworkMailbox(const cluster::Membership& membership, const CancelCheck& check,
@@ -25,8 +26,8 @@ class NetworkMailbox final : public Mailbox {
       : membership_(membership),
         peers_(membership, check, shares_memory),
         epoll_(epoll_create1(EPOLL_CLOEXEC)) {
-    epoll_event none = {};
-    epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, peers_.descriptor(), &none);
+    epoll_event no_events = {};
+    epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, peers_.descriptor(), &no_events);
   }
 
   ~NetworkMailbox() override { stop(); }
@@ -38,95 +39,97 @@ class NetworkMailbox final : public Mailbox {
     return membership_.members().at(membership_.original_rank(rank)).address;
   }
 
-  void set_reader(Reader* reader) override {
+  void set_handler(Handler* handler) override {
     stop();
-    const auto held = lock();
-    reader_ = reader;
-    if (reader == nullptr) return;
-    peers_.beat(*reader);  // connects at once, so that a death is seen at once
+    const auto guard = lock();
+    handler_ = handler;
+    if (handler == nullptr) return;
+    // The first heartbeat opens the connections now, so that a peer's death is detected at once.
+    peers_.send_heartbeats(*handler);
     peers_.wake();
-    let_background_listen(true);
+    set_background_polling(true);
     background_ = std::jthread([this](const std::stop_token& stop) { run_background(stop); });
   }
 
   std::unique_lock<std::recursive_mutex> lock() override { return std::unique_lock(mutex_); }
 
   void send(int64_t receiver, Message message) override {
-    const auto held = lock();
+    const auto guard = lock();
     if (!peers_.send(receiver, std::move(message))) peers_.wake();
   }
 
-  void set_receive_targets(ReceiveTargets places) override {
-    const auto held = lock();
-    peers_.set_receive_targets(std::move(places));
+  void set_receive_targets(ReceiveTargets targets) override {
+    const auto guard = lock();
+    peers_.set_receive_targets(std::move(targets));
   }
 
   void disconnect(int64_t member, const std::string& cause) override {
-    const auto held = lock();
-    peers_.lose(member, cause, *reader_);
+    const auto guard = lock();
+    peers_.disconnect(member, cause, *handler_);
     peers_.wake();
   }
 
   bool wait(c10::function_ref<bool()> condition, Seconds timeout) override {
     const Stopwatch watch;
-    auto held = lock();
-    if (!changed_.wait_for(held, timeout, [&] { return condition() || !has_listener_; })) {
+    auto guard = lock();
+    if (!changed_.wait_for(guard, timeout, [&] { return condition() || !has_poller_; })) {
       return false;
     }
     if (condition()) return true;
-    has_listener_ = true;
-    let_background_listen(false);
-    pollfd network = {.fd = peers_.descriptor(), .events = POLLIN};
+    has_poller_ = true;
+    set_background_polling(false);
+    pollfd ucx_events = {.fd = peers_.descriptor(), .events = POLLIN};
     do {
-      make_way(held);
-      poll(&network, 1, milliseconds(timeout - watch.elapsed()));
-      held.lock();
+      unlock_for_poll(guard);
+      poll(&ucx_events, 1, milliseconds(timeout - watch.elapsed()));
+      guard.lock();
       progress();
     } while (!condition() && watch.elapsed() < timeout);
-    has_listener_ = false;
-    let_background_listen(true);
+    has_poller_ = false;
+    set_background_polling(true);
     return condition();
   }
 
  private:
   void progress() {
-    peers_.progress(*reader_);
+    peers_.progress(*handler_);
     changed_.notify_all();
   }
 
-  // A stalled network wakes its listener at once, which would leave other threads no turn.
-  void make_way(std::unique_lock<std::recursive_mutex>& held) {
+  // Releases the lock before a poll. While UCX is stalled the poll returns immediately, so this
+  // also sleeps briefly to let other threads take the lock.
+  void unlock_for_poll(std::unique_lock<std::recursive_mutex>& guard) {
     const bool is_stalled = peers_.is_stalled();
-    held.unlock();
+    guard.unlock();
     if (is_stalled) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 
-  void let_background_listen(bool is_listening) {
-    epoll_event event = {.events = is_listening ? EPOLLIN : 0U};
+  void set_background_polling(bool is_enabled) {
+    epoll_event event = {.events = is_enabled ? EPOLLIN : 0U};
     epoll_ctl(epoll_.get(), EPOLL_CTL_MOD, peers_.descriptor(), &event);
   }
 
   void run_background(const std::stop_token& stop) {
-    Stopwatch since_beat;
-    for (auto held = lock(); !stop.stop_requested();) {
-      make_way(held);
+    Stopwatch since_heartbeat;
+    for (auto guard = lock(); !stop.stop_requested();) {
+      unlock_for_poll(guard);
       epoll_event event = {};
       epoll_wait(epoll_.get(), &event, 1,
-                 milliseconds(peers_.beat_interval() - since_beat.elapsed()));
-      held.lock();
-      if (since_beat.elapsed() >= peers_.beat_interval()) {
-        since_beat = {};
-        peers_.beat(*reader_);
+                 milliseconds(peers_.heartbeat_interval() - since_heartbeat.elapsed()));
+      guard.lock();
+      if (since_heartbeat.elapsed() >= peers_.heartbeat_interval()) {
+        since_heartbeat = {};
+        peers_.send_heartbeats(*handler_);
         peers_.wake();
       }
-      if (!has_listener_) progress();
+      if (!has_poller_) progress();
     }
   }
 
   void stop() {
     if (!background_.joinable()) return;
     {
-      const auto held = lock();
+      const auto guard = lock();
       background_.request_stop();
       peers_.wake();
     }
@@ -138,8 +141,8 @@ class NetworkMailbox final : public Mailbox {
   FileDescriptor epoll_;
   std::recursive_mutex mutex_;
   std::condition_variable_any changed_;
-  Reader* reader_ = nullptr;
-  bool has_listener_ = false;
+  Handler* handler_ = nullptr;
+  bool has_poller_ = false;  // whether a thread in `wait` is polling
   std::jthread background_;
 };
 

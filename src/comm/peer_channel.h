@@ -7,17 +7,20 @@
 
 namespace rollmesh::comm {
 
-// A failure that most likely follows from another worker's.
+// A failure that another worker's failure has probably caused. A worker delays reporting it, so
+// that the controller receives the original error first.
 class PeerError : public WorkerError {
  public:
   using WorkerError::WorkerError;
 };
 
-// Heartbeats find dead and frozen workers. This only ends a wait for one that is alive but astray.
+// The timeout for a message from another worker. It is long because heartbeats already detect dead
+// and frozen workers. It only ends a wait for a live worker that never sends the message.
 inline constexpr Seconds peer_timeout = std::chrono::minutes(30);
 
-// What a command that is running has to do with the world: messages to and from the other workers
-// that run it, under topics of its choice. Those that it leaves unread are dropped.
+// Point-to-point messaging between the workers that run the same command. A topic is a tag that the
+// caller chooses, and a receive matches only messages with that topic. Messages that a command
+// leaves unread are dropped, so they never reach a later command.
 class PeerChannel {
  public:
   struct PeerMessage {
@@ -26,24 +29,25 @@ class PeerChannel {
   };
 
   [[nodiscard]] virtual int64_t rank() const = 0;
-  // Never blocks. Nobody may change the tensors until the receiver has them.
+  // Sends without blocking. The tensors must not be modified until the receiver has them.
   virtual void send(int64_t receiver, const std::string& topic, Message message) = 0;
-  // The oldest on that topic, from anybody unless a sender is named, or nothing if the time is up.
-  // Throws PeerError once a worker has been lost or the job has ended.
+  // Returns the oldest message on `topic` from `sender`, or from any worker if `sender` is nullopt.
+  // Returns nullopt at the timeout. Throws PeerError if the job has ended, or if `sender` or a
+  // worker with which this one has exchanged messages is lost.
   virtual std::optional<PeerMessage> receive(const std::string& topic,
                                              std::optional<int64_t> sender, Seconds timeout) = 0;
 
-  // Counts its own calls, from 0 in each command. Workers that go through the same rounds of talk
-  // thus agree on each round's number, and can give it a topic of its own.
+  // Returns 0, 1, 2 and so on, restarting with each command. Workers that run the same sequence of
+  // communication rounds get the same numbers, so they can give each round a topic of its own.
   virtual int64_t begin_round() = 0;
 
-  // They hold until the command ends.
-  virtual void set_receive_targets(ReceiveTargets places) = 0;
+  // Registers tensors to receive into without a copy. They are cleared when the command succeeds.
+  virtual void set_receive_targets(ReceiveTargets targets) = 0;
 
-  // Whether nobody wants the answer any more. Workers learn that at different times, so those that
-  // work in step must agree on it before they act.
+  // Returns whether the controller has cancelled the command, or the job has ended. Workers learn
+  // of that at different times, so workers that run collectives must agree before they stop.
   [[nodiscard]] virtual bool is_cancelled() const = 0;
-  // Null unless the controller wants the command's spans.
+  // Returns the trace for the command's spans, or null if the controller is not tracing.
   [[nodiscard]] virtual Trace* trace() = 0;
 
  protected:

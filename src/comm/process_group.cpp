@@ -6,8 +6,9 @@
 namespace rollmesh::comm {
 namespace {
 
+// Runs `action`, and rethrows any exception from it as a PeerError.
 template <class Action>
-auto blaming_peers(const Action& action) {
+auto with_peer_errors(const Action& action) {
   try {
     return action();
   } catch (const c10::Error& error) {
@@ -17,10 +18,11 @@ auto blaming_peers(const Action& action) {
   }
 }
 
+// Starts the c10d collective that `action` launches on `tensor`, and returns the wait for it.
 template <class Start>
-ProcessGroup::Wait start(const Tensor& tensor, const Start& action) {
+ProcessGroup::Wait start_collective(const Tensor& tensor, const Start& action) {
   TORCH_CHECK(tensor.is_contiguous(), "a collective's tensors must be contiguous");
-  return [work = blaming_peers(action)] { blaming_peers([&] { return work->wait(); }); };
+  return [work = with_peer_errors(action)] { with_peer_errors([&] { return work->wait(); }); };
 }
 
 bool is_gloo(const c10d::Backend& backend) { return backend.getBackendName() == "gloo"; }
@@ -29,20 +31,20 @@ bool is_gloo(const c10d::Backend& backend) { return backend.getBackendName() == 
 
 Backend open_backend(const cluster::Membership& membership, const std::vector<int64_t>& ranks,
                      const MakeBackend& make_backend) {
-  const std::string name = "the group of " + cluster::name_workers(ranks);
+  const std::string name = "the group of " + cluster::format_workers(ranks);
   membership.barrier(name, ranks);
-  const auto backend = blaming_peers([&] {
-    return make_backend(membership.store().branch("c10d/" + name),
+  const auto backend = with_peer_errors([&] {
+    return make_backend(membership.store().prefix_store("c10d/" + name),
                         std::ranges::find(ranks, membership.rank()) - ranks.begin(),
                         std::ssize(ranks));
   });
   return {backend.get(), [backend](c10d::Backend*) {}};
 }
 
-ProcessGroup::ProcessGroup(PeerChannel& exchange, std::vector<int64_t> ranks, Backend backend)
-    : exchange_(&exchange),
+ProcessGroup::ProcessGroup(PeerChannel& channel, std::vector<int64_t> ranks, Backend backend)
+    : channel_(&channel),
       ranks_(std::move(ranks)),
-      rank_(std::ranges::find(ranks_, exchange.rank()) - ranks_.begin()),
+      rank_(std::ranges::find(ranks_, channel.rank()) - ranks_.begin()),
       backend_(std::move(backend)) {}
 
 c10d::Backend& ProcessGroup::backend() const {
@@ -50,41 +52,44 @@ c10d::Backend& ProcessGroup::backend() const {
   return *backend_;
 }
 
-std::vector<Message> ProcessGroup::trade(std::vector<Message> messages) const {
+std::vector<Message> ProcessGroup::exchange_messages(std::vector<Message> messages) const {
   const std::string topic = "collective";
-  for (int64_t other = 0; other < size(); ++other) {
-    if (other != rank_) exchange_->send(ranks_[other], topic, std::move(messages[other]));
+  for (int64_t peer = 0; peer < size(); ++peer) {
+    if (peer != rank_) channel_->send(ranks_[peer], topic, std::move(messages[peer]));
   }
-  for (int64_t other = 0; other < size(); ++other) {
-    if (other == rank_) continue;
-    std::optional<PeerChannel::PeerMessage> note =
-        exchange_->receive(topic, ranks_[other], peer_timeout);
-    if (!note) throw PeerError(concat("worker ", ranks_[other], " never joined a collective."));
-    messages[other] = std::move(note->message);
+  for (int64_t peer = 0; peer < size(); ++peer) {
+    if (peer == rank_) continue;
+    std::optional<PeerChannel::PeerMessage> received =
+        channel_->receive(topic, ranks_[peer], peer_timeout);
+    if (!received) throw PeerError(concat("worker ", ranks_[peer], " never joined a collective."));
+    messages[peer] = std::move(received->message);
   }
   return messages;
 }
 
 std::vector<Json> ProcessGroup::all_gather_json(Json value) const {
   std::vector<Json> values;
-  for (Message& message : trade(std::vector(size(), Message{std::move(value)}))) {
+  for (Message& message : exchange_messages(std::vector(size(), Message{std::move(value)}))) {
     values.push_back(std::move(message.body));
   }
   return values;
 }
 
 Tensor ProcessGroup::all_reduce(std::vector<Tensor> terms) const {
+  // | backend_) { | Rank 0's terms come first in the order of summation, so adding them locally
+  // changes no bits.
   if (rank_ == 0 || backend_) {
     for (std::size_t at = 1; at < terms.size(); ++at) terms.front().add_(terms[at]);
     terms.resize(1);
   }
   if (size() == 1) return terms.front();
   if (backend_) {
-    start(terms.front(), [&] { return backend_->allreduce(terms); })();
+    start_collective(terms.front(), [&] { return backend_->allreduce(terms); })();
     return terms.front();
   }
   std::vector<Tensor> all;
-  for (const Message& message : trade(std::vector(size(), Message{.tensors = std::move(terms)})))
+  for (const Message& message :
+       exchange_messages(std::vector(size(), Message{.tensors = std::move(terms)})))
     all.insert(all.end(), message.tensors.begin(), message.tensors.end());
   Tensor total = buffers_.allocate(all.at(0).sizes(), all[0].scalar_type());
   at::add_out(total, all[0], all.at(1));
@@ -98,12 +103,12 @@ std::vector<Tensor> ProcessGroup::all_to_all(
   if (backend_) {
     for (const auto& shape : shapes) received.push_back(parts.front().new_empty(shape));
     for (Tensor& part : parts) part = part.contiguous();
-    start(parts.front(), [&] { return backend_->alltoall(received, parts); })();
+    start_collective(parts.front(), [&] { return backend_->alltoall(received, parts); })();
     return received;
   }
   std::vector<Message> messages;
   for (Tensor& part : parts) messages.push_back({.tensors = {std::move(part)}});
-  for (const Message& message : trade(std::move(messages)))
+  for (const Message& message : exchange_messages(std::move(messages)))
     received.push_back(message.tensors.at(0));
   return received;
 }
@@ -112,10 +117,11 @@ ProcessGroup::Wait ProcessGroup::reduce_scatter(Tensor slice, Tensor whole) cons
   if (size() == 1) return [slice, whole] { slice.copy_(whole); };
   TORCH_CHECK(slice.is_contiguous(), "a collective's tensors must be contiguous");
   if (!is_gloo(backend()))
-    return start(whole, [&] { return backend()._reduce_scatter_base(slice, whole); });
-  // Gloo's own does this to a fresh copy, which costs time, and memory that malloc then keeps.
+    return start_collective(whole, [&] { return backend()._reduce_scatter_base(slice, whole); });
+  // Gloo's reduce-scatter all-reduces a new copy of the input, which costs time and memory that
+  // malloc then retains. An in-place all-reduce avoids the copy.
   std::vector<Tensor> tensors = {whole};
-  return [wait = start(whole, [&] { return backend().allreduce(tensors); }), slice,
+  return [wait = start_collective(whole, [&] { return backend().allreduce(tensors); }), slice,
           own = whole.view({size(), -1})[rank_]] {
     wait();
     slice.copy_(own.view_as(slice));
@@ -126,12 +132,13 @@ ProcessGroup::Wait ProcessGroup::all_gather(Tensor whole) const {
   if (size() == 1) return [] {};
   std::vector<Tensor> slices = whole.view({size(), -1}).unbind();
   if (!is_gloo(backend()))
-    return start(whole, [&] { return backend()._allgather_base(whole, slices[rank_]); });
-  // Gloo's own gathers into a fresh buffer first.
+    return start_collective(whole, [&] { return backend()._allgather_base(whole, slices[rank_]); });
+  // Gloo's all-gather goes through a temporary buffer, so each rank broadcasts its slice in place.
   std::vector<Wait> waits;
   for (int64_t root = 0; root < size(); ++root) {
     std::vector<Tensor> tensors = {slices[root]};
-    waits.push_back(start(whole, [&] { return backend().broadcast(tensors, {.rootRank = root}); }));
+    waits.push_back(
+        start_collective(whole, [&] { return backend().broadcast(tensors, {.rootRank = root}); }));
   }
   return [waits] {
     for (const Wait& wait : waits) wait();

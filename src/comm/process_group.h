@@ -13,55 +13,67 @@ class Backend;
 
 namespace rollmesh::comm {
 
-// Makes Gloo's or NCCL's backend, whose headers the torch wheel does not ship whole.
-using MakeBackend = std::function<c10::intrusive_ptr<c10d::Backend>(cluster::StorePointer store,
-                                                                    int64_t index, int64_t size)>;
+// Creates a Gloo or NCCL backend for rank `group_rank` of `size`. It is a callback, implemented in
+// Python, because the torch wheel does not ship all the C++ headers of those backends.
+using MakeBackend = std::function<c10::intrusive_ptr<c10d::Backend>(
+    cluster::StorePointer store, int64_t group_rank, int64_t size)>;
 using Backend = std::shared_ptr<c10d::Backend>;
 
-// Meets the other `ranks` first, so that one who never comes is named.
+// Creates the backend of the workers `ranks`, all of which must call this. It runs a barrier first,
+// so that the error at a timeout names the worker that is missing.
 Backend open_backend(const cluster::Membership& membership, const std::vector<int64_t>& ranks,
                      const MakeBackend& make_backend);
 
-// Collectives among the workers along one axis of a mesh. They must all start the same ones in the
-// same order. Tensors must be contiguous, since c10d would silently write outside a view.
+// Collectives among the workers along one axis of a mesh. All of them must call the same
+// collectives in the same order. Tensors must be contiguous, because c10d would silently write
+// outside a strided view.
 //
-// With no backend, `sum` and `all_to_all` go as messages. On CPUs those are several times as quick
-// as Gloo, and each value is summed in the workers' order wherever it lies in its tensor.
+// With no backend, `all_reduce` and `all_to_all` use point-to-point messages. On CPUs that is
+// several times as fast as Gloo, and every element is summed in rank order, so the result does not
+// depend on the element's position in its tensor.
 class ProcessGroup {
  public:
-  // Waits for an operation to end. Throws PeerError.
+  // Blocks until an asynchronous collective has completed. Throws PeerError if it failed.
   using Wait = std::function<void()>;
 
-  // Of one worker alone.
+  // Makes a group of a single worker, whose collectives need no communication.
   ProcessGroup() = default;
-  ProcessGroup(PeerChannel& exchange, std::vector<int64_t> ranks, Backend backend);
+  // `ranks` are ranks in the job, and include this worker's. `backend` may be null.
+  ProcessGroup(PeerChannel& channel, std::vector<int64_t> ranks, Backend backend);
 
+  // Returns this worker's index within the group, not its rank in the job.
   [[nodiscard]] int64_t rank() const { return rank_; }
   [[nodiscard]] int64_t size() const { return std::ssize(ranks_); }
 
-  // Everyone's, in order.
+  // Returns every worker's `value`, in rank order.
   [[nodiscard]] std::vector<Json> all_gather_json(Json value) const;
-  // The same bits on every worker. `values` must not be used again.
+  // Returns the sum of `values` over the group, with identical bits on every worker. `values` may
+  // be overwritten or sent in place, so the caller must not use it again.
   [[nodiscard]] Tensor all_reduce(Tensor values) const {
     return all_reduce(std::vector{std::move(values)});
   }
-  // The same of several terms from each. With no backend, all are added one by one, in order.
+  // Returns the sum of all workers' `terms`. With no backend, the terms are added one at a time, by
+  // rank and then by index. A sequence of terms thus has the same sum, bit for bit, however it is
+  // split among the workers.
   [[nodiscard]] Tensor all_reduce(std::vector<Tensor> terms) const;
-  // Gives each worker its entry, and returns what each gave this one, which has those `shapes`.
+  // Sends `parts[i]` to rank i, and returns the tensor received from each rank. `shapes[i]` is the
+  // shape of the tensor that rank i sends to this worker.
   [[nodiscard]] std::vector<Tensor> all_to_all(
       std::vector<Tensor> parts, const std::vector<std::vector<int64_t>>& shapes) const;
 
-  // These need a backend.
-  // `slice` becomes the sum of this worker's slice of everyone's `whole`, which is spoilt.
+  // Starts summing `whole` over the group, and writes this rank's slice of the sum to `slice`.
+  // `whole` may be overwritten. A group of several workers needs a backend for this.
   [[nodiscard]] Wait reduce_scatter(Tensor slice, Tensor whole) const;
-  // Each worker's slice of `whole` is copied to the others.
+  // Starts an in-place all-gather: `whole` has one equal slice per rank, and each rank receives the
+  // others' slices. A group of several workers needs a backend for this.
   [[nodiscard]] Wait all_gather(Tensor whole) const;
 
  private:
-  [[nodiscard]] std::vector<Message> trade(std::vector<Message> messages) const;
+  // Sends `messages[i]` to rank i, and returns the message received from each rank.
+  [[nodiscard]] std::vector<Message> exchange_messages(std::vector<Message> messages) const;
   [[nodiscard]] c10d::Backend& backend() const;
 
-  PeerChannel* exchange_ = nullptr;
+  PeerChannel* channel_ = nullptr;
   std::vector<int64_t> ranks_ = {0};
   int64_t rank_ = 0;
   Backend backend_;

@@ -11,8 +11,9 @@ std::string read_variable(const std::string& name, const std::string& fallback) 
   return value != nullptr && *value != '\0' ? value : fallback;
 }
 
-// UCX's lists are `all`, the allowed entries, or `^` and the excluded ones.
-std::string allowing(const std::string& entry, const std::string& list) {
+// Returns the UCX list `list`, changed so that it allows `entry`. Such a list is `all`, or the
+// allowed entries, or `^` followed by the excluded entries.
+std::string allow_entry(const std::string& entry, const std::string& list) {
   if (list == "all") return list;
   const bool excludes = list.starts_with('^');
   std::string others;
@@ -27,29 +28,31 @@ std::string allowing(const std::string& entry, const std::string& list) {
 }  // namespace
 
 std::map<std::string, std::string> choose_ucx_settings(const std::string& interface,
-                                                       Transports transports) {
+                                                       TransportOptions options) {
   std::map<std::string, std::string> settings = {
-      {"NET_DEVICES", allowing(interface, read_variable("NET_DEVICES", interface))},
-      {"TLS", allowing("tcp", read_variable("TLS", "all"))},
-      {"SOCKADDR_TLS_PRIORITY", allowing("tcp", read_variable("SOCKADDR_TLS_PRIORITY", "rdmacm"))},
-      // The usual choices, get_zcopy and put_zcopy, leave large messages no protocol without RDMA.
+      {"NET_DEVICES", allow_entry(interface, read_variable("NET_DEVICES", interface))},
+      {"TLS", allow_entry("tcp", read_variable("TLS", "all"))},
+      {"SOCKADDR_TLS_PRIORITY",
+       allow_entry("tcp", read_variable("SOCKADDR_TLS_PRIORITY", "rdmacm"))},
+      // Clusters often set get_zcopy or put_zcopy, with which large messages fail without RDMA.
       {"RNDV_SCHEME", "auto"},
-      // Without it, a host whose address is on a bridge has no device.
+      // Lets UCX use a bridge interface, which it would otherwise ignore.
       {"TCP_BRIDGE_ENABLE", "y"},
-      // Without it, asking to hear of dead peers rules out shared memory.
+      // UCX would otherwise disable shared memory for endpoints that detect peer failures.
       {"MM_ERROR_HANDLING", read_variable("MM_ERROR_HANDLING", "y")},
-      // Three times as fast as the usual 8k. All members must agree on them.
+      // 1 MiB segments make TCP three times as fast as the default of 8 KiB. All members must use
+      // the same sizes.
       {"TCP_TX_SEG_SIZE", "1m"},
       {"TCP_RX_SEG_SIZE", "1m"}};
-  if (transports.is_one_host) {
-    // These describe the network between hosts.
+  if (options.is_one_host) {
+    // A single-host job overrides the variables that describe the network between hosts.
     settings["NET_DEVICES"] = interface;
     settings["SOCKADDR_TLS_PRIORITY"] = "tcp";
     settings["TCP_AF_PRIO"] = "inet,inet6";
     settings["TCP_PORT_RANGE"] = "0";
     settings["WARN_INVALID_CONFIG"] = "n";
   }
-  if (!transports.shares_memory) settings["SHM_DEVICES"] = "";
+  if (!options.shares_memory) settings["SHM_DEVICES"] = "";
   return settings;
 }
 

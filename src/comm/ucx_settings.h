@@ -5,17 +5,18 @@
 
 namespace rollmesh::comm {
 
-// What decides the transports that a process may use.
-struct Transports {
-  bool is_one_host = true;  // all members of the job share one network namespace
-  bool shares_memory = true;
+// The facts about a job that decide which UCX transports a process may use.
+struct TransportOptions {
+  bool is_one_host = true;    // whether all members of the job share one network namespace
+  bool shares_memory = true;  // whether the shared-memory transports are allowed
 };
 
-// The values to put over those that UCX reads from the environment, by name without `UCX_`.
+// Returns the settings that override UCX's environment variables, named without the `UCX_` prefix.
 //
-// A cluster's profile sets variables for MPI on its fast network, and a job inherits them wherever
-// it runs. They may add transports and tune them, but TCP on the job's interface always remains.
+// Clusters often set these variables for MPI on their fast network, and a job inherits them even on
+// hosts without that network. The variables may add and tune transports, but the overrides always
+// keep TCP on the job's interface available.
 std::map<std::string, std::string> choose_ucx_settings(const std::string& interface,
-                                                       Transports transports);
+                                                       TransportOptions options);
 
 }  // namespace rollmesh::comm

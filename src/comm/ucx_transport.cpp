@@ -6,14 +6,14 @@
 #include "base/integers.h"
 #include "base/stopwatch.h"
 
-// UCX's flags are signed enumerators, which its interface has us combine.
+// UCX's API requires bitwise operations on its flags, which are signed enumerators.
 // NOLINTBEGIN(bugprone-signed-bitwise)
 namespace rollmesh::comm {
 namespace {
 
 constexpr unsigned message_id = 0;
-constexpr std::size_t greeting_limit = 256;
-constexpr Seconds longest_spin{0.005};
+constexpr std::size_t max_handshake_bytes = 256;  // for the one packet of an untrusted peer
+constexpr Seconds max_spin{0.005};                // after which `progress` reports a stall
 
 void require(ucs_status_t status, const char* action) {
   if (status != UCS_OK) {
@@ -21,7 +21,7 @@ void require(ucs_status_t status, const char* action) {
   }
 }
 
-// Nothing for a contiguous tensor.
+// Returns the scatter-gather list of a strided matrix's rows, or an empty list if it is contiguous.
 std::vector<ucp_dt_iov_t> list_rows(const at::Tensor& tensor) {
   std::vector<ucp_dt_iov_t> rows;
   if (tensor.is_contiguous()) return rows;
@@ -33,12 +33,12 @@ std::vector<ucp_dt_iov_t> list_rows(const at::Tensor& tensor) {
   return rows;
 }
 
-ucp_context_h make_context(const std::string& interface, Transports transports) {
+ucp_context_h make_context(const std::string& interface, TransportOptions options) {
   ucp_config_t* config = nullptr;
   require(ucp_config_read(nullptr, nullptr, &config), "read its settings");
   const std::unique_ptr<ucp_config_t, decltype(&ucp_config_release)> owner(config,
                                                                            ucp_config_release);
-  for (const auto& [name, value] : choose_ucx_settings(interface, transports))
+  for (const auto& [name, value] : choose_ucx_settings(interface, options))
     require(ucp_config_modify(config, name.c_str(), value.c_str()), "take a setting");
   const ucp_params_t parameters = {.field_mask = UCP_PARAM_FIELD_FEATURES,
                                    .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP};
@@ -57,16 +57,17 @@ ucp_worker_h make_worker(ucp_context_h context) {
 
 }  // namespace
 
-// Each part of a packet is one active message. Large ones overtake or fall behind small ones.
+// Each part of a packet travels as one UCX active message with this header. Large and small
+// messages can complete out of order, so the receiver restores the order from the header.
 struct UcxTransport::Header {
-  std::uint64_t sequence;
+  std::uint64_t sequence;  // the packet's number on its connection
   std::uint32_t part;
   std::uint32_t parts;
-  std::int64_t place;  // of the second part, or -1
+  std::int64_t first_target;  // the receive target of part 1, or -1 for none
 };
 
 struct UcxTransport::Connection {
-  struct Incoming {
+  struct IncomingPacket {
     Packet parts;
     std::uint32_t arrived = 0;
   };
@@ -76,12 +77,12 @@ struct UcxTransport::Connection {
   ucp_ep_h endpoint = nullptr;
   bool is_trusted = false;
   bool is_broken = false;
-  std::uint64_t sent = 0;
-  std::uint64_t delivered = 0;
-  std::map<std::uint64_t, Incoming> incoming;
+  std::uint64_t sent = 0;       // the sequence number of the next packet to send
+  std::uint64_t delivered = 0;  // the sequence number of the next packet to deliver
+  std::map<std::uint64_t, IncomingPacket> incoming;  // undelivered packets, by sequence number
 };
 
-// A part on its way in or out. It owns what UCX is still using.
+// One part that is being sent or received. It keeps alive the memory that UCX is still using.
 struct UcxTransport::Transfer {
   std::shared_ptr<Connection> connection;
   Header header;
@@ -104,10 +105,10 @@ struct UcxTransport::Transfer {
   }
 };
 
-UcxTransport::UcxTransport(const cluster::Address& address, FindPlace find_place,
-                           Transports transports)
-    : find_place_(std::move(find_place)),
-      context_(make_context(address.interface(), transports), ucp_cleanup),
+UcxTransport::UcxTransport(const cluster::Address& address, FindTarget find_target,
+                           TransportOptions options)
+    : find_target_(std::move(find_target)),
+      context_(make_context(address.interface(), options), ucp_cleanup),
       worker_(make_worker(context_.get()), ucp_worker_destroy),
       listener_(nullptr, ucp_listener_destroy) {
   const ucp_am_handler_param_t handler = {
@@ -150,7 +151,8 @@ int UcxTransport::port() const {
   return cluster::Address(*reinterpret_cast<const sockaddr*>(&attributes.sockaddr)).port();
 }
 
-// Through the peer's listener, since then its death is reported at once, on shared memory too.
+// Connects through the peer's listener and not by its UCX worker address, because UCX then reports
+// the peer's death at once, even when the data goes through shared memory.
 UcxTransport::ConnectionId UcxTransport::connect(const cluster::Address& peer) {
   return add_connection({.field_mask = UCP_EP_PARAM_FIELD_FLAGS | UCP_EP_PARAM_FIELD_SOCK_ADDR,
                          .flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER,
@@ -201,10 +203,11 @@ void UcxTransport::close(ConnectionId id) {
   if (UCS_PTR_IS_PTR(request)) ucp_request_free(request);
 }
 
-bool UcxTransport::send(ConnectionId id, const Packet& packet, std::optional<std::uint32_t> place) {
+bool UcxTransport::send(ConnectionId id, const Packet& packet,
+                        std::optional<std::uint32_t> first_target) {
   const std::shared_ptr<Connection>& connection = connections_.at(id);
   Header header = {connection->sent++, 0, static_cast<std::uint32_t>(packet.size()),
-                   place ? std::int64_t{*place} : -1};
+                   first_target ? std::int64_t{*first_target} : -1};
   bool is_done = true;
   for (; header.part < header.parts && !connection->is_broken; ++header.part) {
     const at::Tensor& tensor = packet[header.part];
@@ -212,7 +215,7 @@ bool UcxTransport::send(ConnectionId id, const Packet& packet, std::optional<std
     const ucp_request_param_t parameters = {
         .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
                         UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_DATATYPE,
-        .flags = UCP_AM_SEND_FLAG_REPLY,  // which tells the receiver the connection
+        .flags = UCP_AM_SEND_FLAG_REPLY,  // identifies the connection to the receiver
         .cb = {.send = Transfer::on_done},
         .datatype = transfer->type(),
         .user_data = transfer.get()};
@@ -224,6 +227,7 @@ bool UcxTransport::send(ConnectionId id, const Packet& packet, std::optional<std
   return is_done && !connection->is_broken;
 }
 
+// Keeps `transfer` alive while UCX works on `request`. Returns true if it has already completed.
 bool UcxTransport::track(std::unique_ptr<Transfer> transfer, ucs_status_ptr_t request) {
   if (UCS_PTR_IS_PTR(request)) {
     const Transfer* key = transfer.get();
@@ -238,10 +242,11 @@ void UcxTransport::complete(const Transfer& transfer, ucs_status_t status) {
   if (status != UCS_OK) {
     fail(*transfer.connection);
   } else if (transfer.is_incoming) {
-    count_part(*transfer.connection, transfer.header.sequence);
+    on_part_received(*transfer.connection, transfer.header.sequence);
   }
 }
 
+// Handles one active message, which is one part of a packet. UCX calls this during `progress`.
 ucs_status_t UcxTransport::receive(std::span<const std::byte> header_bytes,
                                    std::span<std::byte> data,
                                    const ucp_am_recv_param_t& parameters) {
@@ -252,28 +257,29 @@ ucs_status_t UcxTransport::receive(std::span<const std::byte> header_bytes,
   Header header = {};
   if (header_bytes.size() == sizeof header)
     std::memcpy(&header, header_bytes.data(), sizeof header);
-  const bool is_greeting = header.sequence == 0 && header.parts == 1 &&
-                           data.size() <= greeting_limit && connection->delivered == 0;
-  if (header.part >= header.parts || !(connection->is_trusted || is_greeting)) fail(*connection);
+  const bool is_handshake = header.sequence == 0 && header.parts == 1 &&
+                            data.size() <= max_handshake_bytes && connection->delivered == 0;
+  if (header.part >= header.parts || !(connection->is_trusted || is_handshake)) fail(*connection);
   if (connection->is_broken) return UCS_OK;
 
   Packet& parts = connection->incoming[header.sequence].parts;
   parts.resize(header.parts);
   at::Tensor& buffer = parts[header.part];
-  const bool is_here = (parameters.recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) == 0;
-  if (!is_here && header.place >= 0 && header.part > 0 && find_place_) {
-    buffer = find_place_(connection->id, header.place + header.part - 1);
+  const bool is_eager = (parameters.recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) == 0;
+  if (!is_eager && header.first_target >= 0 && header.part > 0 && find_target_) {
+    buffer = find_target_(connection->id, header.first_target + header.part - 1);
   }
   if (!buffer.defined() || buffer.nbytes() != data.size())
     buffer = buffers_.allocate(std::ssize(data));
-  if (is_here) {
+  if (is_eager) {
     std::ranges::copy(data, static_cast<std::byte*>(buffer.data_ptr()));
-    count_part(*connection, header.sequence);
+    on_part_received(*connection, header.sequence);
     return UCS_OK;
   }
-  // The data is still with the sender, and goes straight into the buffer.
+  // In UCX's rendezvous protocol the data is still at the sender, and is fetched straight into
+  // `buffer`.
   auto transfer = std::make_unique<Transfer>(Transfer{connection, header, buffer, true});
-  const ucp_request_param_t receipt = {
+  const ucp_request_param_t receive_parameters = {
       .op_attr_mask =
           UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_DATATYPE,
       .cb = {.recv_am = [](void* request, ucs_status_t status, std::size_t,
@@ -281,12 +287,14 @@ ucs_status_t UcxTransport::receive(std::span<const std::byte> header_bytes,
       .datatype = transfer->type(),
       .user_data = transfer.get()};
   ucs_status_ptr_t request = ucp_am_recv_data_nbx(worker_.get(), data.data(), transfer->data(),
-                                                  transfer->count(), &receipt);
+                                                  transfer->count(), &receive_parameters);
   track(std::move(transfer), request);
   return UCS_INPROGRESS;
 }
 
-void UcxTransport::count_part(Connection& connection, std::uint64_t sequence) {
+// Records the arrival of one part, and delivers the packets that are now complete and next in
+// order.
+void UcxTransport::on_part_received(Connection& connection, std::uint64_t sequence) {
   if (connection.is_broken) return;
   ++connection.incoming[sequence].arrived;
   for (auto next = connection.incoming.begin();
@@ -306,7 +314,7 @@ std::optional<UcxTransport::Event> UcxTransport::progress() {
     } else if (const ucs_status_t status = ucp_worker_arm(worker_.get()); status != UCS_ERR_BUSY) {
       require(status, "wait");
       return std::nullopt;
-    } else if (idle.elapsed() > longest_spin) {
+    } else if (idle.elapsed() > max_spin) {
       is_stalled_ = true;
       wake();
       return std::nullopt;

@@ -15,25 +15,29 @@
 
 namespace rollmesh::comm {
 
-// Connections that carry packets in order, over whatever UCX finds fastest: shared memory, RDMA or
-// TCP. It is for one thread at a time, and does nothing between calls.
+// Connections that deliver packets in order over the fastest transport that UCX finds: shared
+// memory, RDMA or TCP. The class is not thread-safe. It has no thread of its own, so transfers
+// advance only during its calls.
 class UcxTransport {
  public:
-  // Tensors that `BufferPool::is_packed`. They arrive as bytes.
+  // A packet's parts, each of which satisfies `BufferPool::can_transfer_in_place`. The receiver
+  // gets each part as a tensor of bytes.
   using Packet = std::vector<at::Tensor>;
   using ConnectionId = int64_t;
 
+  // A packet that has arrived, or the failure of a connection.
   struct Event {
     ConnectionId connection;
-    Packet packet;  // empty if the connection has broken, which is its last event
+    Packet packet;  // empty if the connection has broken; no event follows that one
   };
 
-  // The bytes that a part is meant for, or an undefined tensor.
-  using FindPlace = std::function<at::Tensor(ConnectionId, std::size_t place)>;
+  // Returns the byte tensor that is receive target `index` for the connection's peer, or an
+  // undefined tensor if there is none.
+  using FindTarget = std::function<at::Tensor(ConnectionId, std::size_t index)>;
 
-  // Listens on a free port of that address.
-  explicit UcxTransport(const cluster::Address& address, FindPlace find_place = {},
-                        Transports transports = {});
+  // Listens on a free port of `address`.
+  explicit UcxTransport(const cluster::Address& address, FindTarget find_target = {},
+                        TransportOptions options = {});
   UcxTransport(const UcxTransport&) = delete;
   UcxTransport& operator=(const UcxTransport&) = delete;
   ~UcxTransport();
@@ -41,24 +45,25 @@ class UcxTransport {
   [[nodiscard]] int port() const;
   [[nodiscard]] const BufferPool& buffers() const { return buffers_; }
   ConnectionId connect(const cluster::Address& peer);
-  // An accepted connection may send one short packet of one part. It breaks if it sends more
-  // before it is trusted, so that a stranger can make this process allocate nothing.
+  // Lifts the limit on an incoming connection. Until then, the connection breaks if it sends more
+  // than one short, single-part packet, so an unauthenticated peer cannot force large allocations.
   void trust(ConnectionId id);
   void close(ConnectionId id);
 
-  // Returns whether it is done. If not, it needs `progress`. The parts after the first are meant
-  // for the receiver's places from `place` on.
-  bool send(ConnectionId id, const Packet& packet, std::optional<std::uint32_t> place = {});
+  // Starts a send, and returns whether it has completed. If not, `progress` continues it. With
+  // `first_target`, the parts after the first go to the peer's receive targets from that index on.
+  bool send(ConnectionId id, const Packet& packet, std::optional<std::uint32_t> first_target = {});
 
-  // Works until there is an event or nothing to do. After the latter, and only then, `descriptor`
-  // becomes readable when there is something again.
+  // Advances all transfers, and returns the next event or nullopt if there is nothing to do.
+  // `descriptor` signals new work only after a call that returned nullopt.
   std::optional<Event> progress();
-  // Whether `progress` gave up with `descriptor` readable. UCX cannot sleep while a peer's queue in
-  // shared memory is full, or while a message in its own is half written. If that peer has frozen
-  // or died, neither ever ends.
+  // Returns whether the last `progress` timed out while UCX was busy, and so left `descriptor`
+  // readable. UCX cannot sleep while a peer's shared-memory queue is full, or while a message in
+  // its own queue is half written. If that peer has frozen or died, this lasts forever.
   [[nodiscard]] bool is_stalled() const { return is_stalled_; }
+  // Returns a file descriptor to poll, which becomes readable when `progress` has work to do.
   [[nodiscard]] int descriptor() const;
-  // Makes it readable now. Any thread may call this.
+  // Makes `descriptor` readable now. Any thread may call this.
   void wake();
 
  private:
@@ -70,16 +75,16 @@ class UcxTransport {
   void fail(Connection& connection);
   ucs_status_t receive(std::span<const std::byte> header, std::span<std::byte> data,
                        const ucp_am_recv_param_t& parameters);
-  void count_part(Connection& connection, std::uint64_t sequence);
+  void on_part_received(Connection& connection, std::uint64_t sequence);
   bool track(std::unique_ptr<Transfer> transfer, ucs_status_ptr_t request);
   void complete(const Transfer& transfer, ucs_status_t status);
 
   BufferPool buffers_;
-  FindPlace find_place_;
+  FindTarget find_target_;
   std::deque<Event> events_;
   std::map<ConnectionId, std::shared_ptr<Connection>> connections_;
   std::map<ucp_ep_h, ConnectionId> by_endpoint_;
-  std::map<const Transfer*, std::unique_ptr<Transfer>> transfers_;
+  std::map<const Transfer*, std::unique_ptr<Transfer>> transfers_;  // in flight
   ConnectionId next_id_ = 0;
   bool is_stalled_ = false;
   std::unique_ptr<ucp_context, decltype(&ucp_cleanup)> context_;

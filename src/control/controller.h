@@ -10,11 +10,11 @@
 
 namespace rollmesh::control {
 
-// The controller's end of each call of a graph.
+// The task that the controller runs for each call of a graph, by the call's name.
 using Tasks = std::map<std::string, std::unique_ptr<dataflow::Task>>;
 
-// Runs a graph to its end, or to the pool's failure. A call that uses a model waits for workers, so
-// it has a thread of its own. The others run on this one.
+// Runs a graph on the controller until it ends, or throws the pool's failure. Each call that uses a
+// model gets its own thread, because it blocks on workers. Other calls run on the calling thread.
 void run(const schema::Graph& graph, const Tasks& tasks, const WorkerPool& pool,
          const dataflow::Monitor& monitor = {});
 

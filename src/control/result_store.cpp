@@ -6,41 +6,42 @@
 namespace rollmesh::control {
 
 StoredResult ResultStore::take(int64_t id) {
-  const auto entry = held_.extract(id);
+  const auto entry = results_.extract(id);
   return entry ? std::move(entry.mapped()) : StoredResult();
 }
 
-void ResultStore::gather(int64_t id, const std::vector<schema::ResultHandle>& sources,
-                         const std::optional<TensorNames>& wanted, Done done) {
-  PendingFetch& gathering = gatherings_[id] = {.done = std::move(done)};
-  for (const schema::ResultHandle& source : sources) gathering.awaited.push_back(source.worker);
-  for (const auto& [worker, held] : sources) {
-    Message fetch = make_message(MessageKind::fetch, id, held, wanted);
+void ResultStore::fetch(int64_t id, const std::vector<schema::ResultHandle>& sources,
+                        const std::optional<TensorNames>& wanted, FetchCallback done) {
+  PendingFetch& pending = pending_fetches_[id] = {.done = std::move(done)};
+  for (const schema::ResultHandle& source : sources)
+    pending.awaited_workers.push_back(source.worker);
+  for (const auto& [worker, source_id] : sources) {
+    Message request = make_message(MessageKind::fetch_request, id, source_id, wanted);
     if (lost_.contains(worker)) {
-      gathering.fault = lost_.at(worker);
-      settle(id, worker);
+      pending.error = lost_.at(worker);
+      finish_source(id, worker);
     } else if (worker == mailbox_.rank()) {
-      add_part(worker, hand_over(fetch.body));
+      on_fetch_response(worker, make_fetch_response(request.body));
     } else {
-      mailbox_.send(worker, std::move(fetch));
+      mailbox_.send(worker, std::move(request));
     }
   }
 }
 
-void ResultStore::read(int64_t sender, Message message) {
-  if (message.body.at(0) == MessageKind::fetch) {
-    mailbox_.send(sender, hand_over(message.body));
+void ResultStore::on_message(int64_t sender, Message message) {
+  if (message.body.at(0) == MessageKind::fetch_request) {
+    mailbox_.send(sender, make_fetch_response(message.body));
   } else {
-    add_part(sender, std::move(message));
+    on_fetch_response(sender, std::move(message));
   }
 }
 
-Message ResultStore::hand_over(const Json& fetch) const {
-  const auto found = held_.find(fetch.at(2));
-  if (found == held_.end()) return make_message(MessageKind::fetched, fetch.at(1));
+Message ResultStore::make_fetch_response(const Json& request) const {
+  const auto found = results_.find(request.at(2));
+  if (found == results_.end()) return make_message(MessageKind::fetch_response, request.at(1));
   StoredResult part = found->second;
-  if (!fetch.at(3).is_null()) {
-    const std::set<std::string> wanted = fetch.at(3);
+  if (!request.at(3).is_null()) {
+    const std::set<std::string> wanted = request.at(3);
     const auto& [whole, names] = found->second;
     part = {.message = {whole.body}};
     for (std::size_t index = 0; index < names.size(); ++index) {
@@ -49,44 +50,45 @@ Message ResultStore::hand_over(const Json& fetch) const {
       part.message.tensors.push_back(whole.tensors.at(index));
     }
   }
-  return {make_message(MessageKind::fetched, fetch.at(1), std::move(part.message.body), part.names)
+  return {make_message(MessageKind::fetch_response, request.at(1), std::move(part.message.body),
+                       part.names)
               .body,
           std::move(part.message.tensors)};
 }
 
-void ResultStore::add_part(int64_t sender, Message part) {
+void ResultStore::on_fetch_response(int64_t sender, Message part) {
   const int64_t id = part.body.at(1);
-  auto& [result, awaited, fault, done] = gatherings_.at(id);
+  auto& [result, awaited_workers, error, done] = pending_fetches_.at(id);
   if (part.body.size() > 2) {
     result.message.body = std::move(part.body.at(2));
     std::ranges::move(part.body.at(3).get<TensorNames>(), std::back_inserter(result.names));
     std::ranges::move(part.tensors, std::back_inserter(result.message.tensors));
   } else {
-    fault = mailbox_.name(sender) + " did not hand over a result.";
+    error = mailbox_.name(sender) + " did not hand over a result.";
   }
-  settle(id, sender);
+  finish_source(id, sender);
 }
 
-void ResultStore::settle(int64_t id, int64_t source) {
-  std::erase(gatherings_.at(id).awaited, source);
-  if (!gatherings_.at(id).awaited.empty()) return;
-  PendingFetch gathering = std::move(gatherings_.extract(id).mapped());
-  if (!gathering.fault) keep(id, std::move(gathering.result));
-  gathering.done(gathering.fault);
+void ResultStore::finish_source(int64_t id, int64_t source) {
+  std::erase(pending_fetches_.at(id).awaited_workers, source);
+  if (!pending_fetches_.at(id).awaited_workers.empty()) return;
+  PendingFetch pending = std::move(pending_fetches_.extract(id).mapped());
+  if (!pending.error) put(id, std::move(pending.result));
+  pending.done(pending.error);
 }
 
-void ResultStore::lose(int64_t member, const std::string& report) {
-  lost_[member] = report;
+void ResultStore::on_member_lost(int64_t member, const std::string& reason) {
+  lost_[member] = reason;
   std::vector<int64_t> failed;
-  for (auto& [id, gathering] : gatherings_) {
-    if (std::ranges::count(gathering.awaited, member) == 0) continue;
-    gathering.fault = report;
+  for (auto& [id, pending] : pending_fetches_) {
+    if (std::ranges::count(pending.awaited_workers, member) == 0) continue;
+    pending.error = reason;
     failed.push_back(id);
   }
-  for (const int64_t id : failed) settle(id, member);
+  for (const int64_t id : failed) finish_source(id, member);
 }
 
-std::optional<std::string> ResultStore::loss(int64_t member) const {
+std::optional<std::string> ResultStore::loss_reason(int64_t member) const {
   const auto found = lost_.find(member);
   return found == lost_.end() ? std::nullopt : std::optional(found->second);
 }

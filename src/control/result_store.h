@@ -12,52 +12,58 @@ using TensorNames = std::vector<std::string>;
 
 struct StoredResult {
   Message message;
-  TensorNames names;  // of its tensors, where a receiver may want only some
+  TensorNames names;  // the tensors' names; needed only for fetching a subset
 };
 
-// What a worker holds for others to fetch, and what it has fetched. All of it goes on while the
-// worker computes. The caller holds the mailbox's lock.
+// The results that a worker stores for other workers to fetch, and the results that it has fetched.
+// Transfers run in the mailbox's callbacks, so they proceed while the worker computes. Every
+// function requires the caller to hold the mailbox's lock.
 class ResultStore {
  public:
-  // Gets nothing, or why the result is missing.
-  using Done = std::function<void(const std::optional<std::string>& fault)>;
+  // Called when a fetch ends, with nullopt on success and otherwise the reason for the failure.
+  using FetchCallback = std::function<void(const std::optional<std::string>& error)>;
 
   explicit ResultStore(comm::Mailbox& mailbox) : mailbox_(mailbox) {}
 
-  [[nodiscard]] int64_t size() const { return std::ssize(held_) + std::ssize(gatherings_); }
-  // Ids from 0 up are the controller's to give.
+  // Returns the number of stored results plus the number of fetches in progress.
+  [[nodiscard]] int64_t size() const { return std::ssize(results_) + std::ssize(pending_fetches_); }
+  // Returns an unused result id. These ids are negative, because the controller assigns the others.
   int64_t new_id() { return --newest_id_; }
-  void keep(int64_t id, StoredResult result) { held_[id] = std::move(result); }
-  void release(int64_t id) { held_.erase(id); }
-  // An empty one if it has none.
+  void put(int64_t id, StoredResult result) { results_[id] = std::move(result); }
+  void release(int64_t id) { results_.erase(id); }
+  // Removes and returns result `id`. Returns an empty result if there is none.
   StoredResult take(int64_t id);
 
-  // Makes result `id` of the sources' tensors, or of those that are `wanted`. Until every source
-  // has answered or is lost, the buffers are this gathering's, whatever becomes of its purpose.
-  void gather(int64_t id, const std::vector<schema::ResultHandle>& sources,
-              const std::optional<TensorNames>& wanted, Done done);
+  // Starts fetching the `sources`, and stores all their tensors as result `id`, in order of
+  // arrival. With `wanted`, only tensors with those names are fetched. A fetch cannot be cancelled:
+  // it keeps its buffers until every source has responded or is lost, and then calls `done`.
+  void fetch(int64_t id, const std::vector<schema::ResultHandle>& sources,
+             const std::optional<TensorNames>& wanted, FetchCallback done);
 
-  void read(int64_t sender, Message message);
-  void lose(int64_t member, const std::string& report);
-  // The report of its loss, if it is lost.
-  [[nodiscard]] std::optional<std::string> loss(int64_t member) const;
+  // Handles a `fetch_request` or a `fetch_response` message.
+  void on_message(int64_t sender, Message message);
+  // Records that `member` is lost, and fails the fetches that wait for it.
+  void on_member_lost(int64_t member, const std::string& reason);
+  // Returns the reason why `member` was lost, or nullopt if it is not lost.
+  [[nodiscard]] std::optional<std::string> loss_reason(int64_t member) const;
 
  private:
   struct PendingFetch {
     StoredResult result;
-    std::vector<int64_t> awaited;
-    std::optional<std::string> fault;
-    Done done;
+    std::vector<int64_t> awaited_workers;  // the source workers that have not responded yet
+    std::optional<std::string> error;
+    FetchCallback done;
   };
 
-  [[nodiscard]] Message hand_over(const Json& fetch) const;
-  void add_part(int64_t sender, Message part);
-  void settle(int64_t id, int64_t source);
+  [[nodiscard]] Message make_fetch_response(const Json& request) const;
+  void on_fetch_response(int64_t sender, Message part);
+  // Stops waiting for `source`, and completes fetch `id` if that was its last source.
+  void finish_source(int64_t id, int64_t source);
 
   comm::Mailbox& mailbox_;
-  std::map<int64_t, StoredResult> held_;
-  std::map<int64_t, PendingFetch> gatherings_;
-  std::map<int64_t, std::string> lost_;
+  std::map<int64_t, StoredResult> results_;
+  std::map<int64_t, PendingFetch> pending_fetches_;
+  std::map<int64_t, std::string> lost_;  // the reason for each loss, by rank
   int64_t newest_id_ = 0;
 };
 

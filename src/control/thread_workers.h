@@ -7,15 +7,16 @@
 
 namespace rollmesh::control {
 
-// A pool whose workers are threads of this process.
+// A WorkerPool together with its workers, which run as threads of this process.
 class ThreadWorkers {
  public:
+  // The main function of each worker's thread. It should call `Worker::serve`.
   using Serve = std::function<void(control::Worker&)>;
 
   ThreadWorkers(int64_t workers, const Serve& serve)
       : ThreadWorkers(comm::make_local_mailboxes(workers), serve) {}
 
-  // The last mailbox is the controller's.
+  // `mailboxes` holds the workers' mailboxes by rank, followed by the controller's.
   ThreadWorkers(const std::vector<std::shared_ptr<comm::Mailbox>>& mailboxes, const Serve& serve)
       : pool_(mailboxes.back()) {
     for (int64_t rank = 0; rank < pool_.size(); ++rank) {
@@ -29,7 +30,8 @@ class ThreadWorkers {
   control::WorkerPool& pool() { return pool_; }
 
  private:
-  std::vector<std::jthread> threads_;  // joined after the pool has stopped them
+  // The threads are declared before the pool, so that its destructor stops them before they join.
+  std::vector<std::jthread> threads_;
   control::WorkerPool pool_;
 };
 

@@ -13,110 +13,123 @@ namespace rollmesh::control {
 
 class Worker;
 
-// One command, as the call that runs it sees it.
+// A command from the controller, as its handler on a worker sees it.
 class Command {
  public:
-  [[nodiscard]] const Json& arguments() const { return command_.body[3]; }
-  // This worker's share of a command that was split.
-  [[nodiscard]] const Json& items() const { return command_.body[4]; }
-  [[nodiscard]] const std::vector<comm::Tensor>& tensors() const { return command_.tensors; }
+  [[nodiscard]] const Json& arguments() const { return message_.body[3]; }
+  // Returns this worker's share of the items of a command from `WorkerGroup::run_split`.
+  [[nodiscard]] const Json& items() const { return message_.body[4]; }
+  [[nodiscard]] const std::vector<comm::Tensor>& tensors() const { return message_.tensors; }
 
-  // Answers at once, for one of the items or else for the command. `kept` stays on this worker, and
-  // the controller gets a handle to it. Whatever a call leaves unanswered gets an empty answer.
-  void respond(Message value, int64_t item = 0, std::optional<Message> kept = {});
+  // Sends the response for `items()[item]` now, or for the whole command if it has no items.
+  // `result` stays on this worker, and the controller gets a reference to it. Responses that the
+  // handler does not send are sent empty when it returns.
+  //
+  // Only one worker of a replica responds with values. On the others, this function and
+  // `send_to_controller` do nothing, and `receive_from_controller` returns no messages.
+  void respond(Message value, int64_t item = 0, std::optional<Message> result = {});
 
-  // Only the worker that answers for a replica asks, and so only it gets replies. `listen` returns
-  // those that have come, after waiting at most that long for the first.
-  void send_to_controller(Message question);
+  // Sends a message while the command runs. The controller reads it from the command's Future.
+  void send_to_controller(Message message);
+  // Waits up to `timeout` for a message that the controller sent through the command's Future, and
+  // then returns all that have arrived.
   [[nodiscard]] std::vector<Message> receive_from_controller(Seconds timeout);
 
  private:
   friend Worker;
-  Command(Worker& worker, Message command) : worker_(worker), command_(std::move(command)) {}
+  Command(Worker& worker, Message message) : worker_(worker), message_(std::move(message)) {}
 
-  [[nodiscard]] int64_t id() const { return command_.body[1]; }
-  [[nodiscard]] std::string call() const { return command_.body[2]; }
-  Json& slots() { return command_.body[5]; }
-  void send_answer(Message value, int64_t item, std::optional<Message> kept);
+  [[nodiscard]] int64_t id() const { return message_.body[1]; }
+  [[nodiscard]] std::string name() const { return message_.body[2]; }
+  // The slot of each response that this worker owes. An entry becomes null once it has been sent.
+  Json& slots() { return message_.body[5]; }
+  void send_response(Message value, int64_t item, std::optional<Message> result);
 
   Worker& worker_;
-  Message command_;
-  Stopwatch since_answer_;
+  Message message_;
+  Stopwatch since_response_;
 };
 
-// What the layers above implement.
+// Runs one kind of command on a worker. An exception from it fails the command on the controller.
 using CommandHandler = std::function<void(Command&)>;
-using CommandHandlers = std::map<std::string, CommandHandler>;
+using CommandHandlers = std::map<std::string, CommandHandler>;  // by command name
 
-// Runs the controller's commands one at a time, in the order in which they were sent. It is the
-// exchange of the one that is running. A call that never asks whether it is cancelled runs to its
-// end.
-class Worker final : public comm::PeerChannel, comm::Mailbox::Reader {
+// Runs the controller's commands one at a time, in the order in which they were sent. It is also
+// the PeerChannel of the running command. Cancellation is cooperative: a handler that never checks
+// `is_cancelled` runs to completion.
+class Worker final : public comm::PeerChannel, comm::Mailbox::Handler {
  public:
-  // Opens the backend of some workers, this one among them.
-  using Connect = std::function<comm::Backend(const std::vector<int64_t>& ranks)>;
+  // Opens the collective backend of the workers `ranks`, which include this one.
+  using OpenBackend = std::function<comm::Backend(const std::vector<int64_t>& ranks)>;
 
-  explicit Worker(std::shared_ptr<comm::Mailbox> mailbox, Connect connect = {});
+  explicit Worker(std::shared_ptr<comm::Mailbox> mailbox, OpenBackend open_backend = {});
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   ~Worker();
 
-  // Returns when the job has ended and no call is running.
-  void serve(const CommandHandlers& calls);
+  // Runs commands until the job has ended and the current handler has returned.
+  void serve(const CommandHandlers& handlers);
 
-  // For any thread. The job's end is known even while a call is stuck: why, or "" if it is done.
+  // Waits for the job to end, and returns the reason, which is "" if the job succeeded. Returns
+  // nullopt at the timeout. Any thread may call this, and it works even while a handler is stuck.
   [[nodiscard]] std::optional<std::string> await_end(Seconds timeout) const;
+  // Asks the controller to stop the run (see `WorkerPool::stop_request`). Any thread may call this.
   void ask_to_stop(const std::string& reason);
 
-  // For calls.
+  // The remaining public functions are for command handlers.
   [[nodiscard]] int64_t rank() const override { return mailbox_->rank(); }
   void send(int64_t receiver, const std::string& topic, Message message) override;
   std::optional<PeerMessage> receive(const std::string& topic, std::optional<int64_t> sender,
                                      Seconds timeout) override;
   int64_t begin_round() override { return rounds_++; }
-  void set_receive_targets(comm::ReceiveTargets places) override {
-    mailbox_->set_receive_targets(std::move(places));
+  void set_receive_targets(comm::ReceiveTargets targets) override {
+    mailbox_->set_receive_targets(std::move(targets));
   }
   [[nodiscard]] bool is_cancelled() const override;
   [[nodiscard]] Trace* trace() override { return is_tracing_ ? &trace_ : nullptr; }
-  // Straight from the worker that holds it, which need not be idle.
+  // Fetches a result directly from the worker that stores it, even if that worker is busy. Throws
+  // PeerError if that worker is lost or has no such result, or after a timeout.
   Message fetch(const schema::ResultHandle& handle);
-  // Of results whose ids the controller has chosen.
+  // Stores a result for other workers to fetch, under an id that the controller has chosen.
   void keep(int64_t id, StoredResult result);
+  // Removes and returns a stored or fetched result. Returns an empty result if there is none.
   StoredResult take(int64_t id);
+  // Returns the number of stored results plus the number of fetches in progress.
   [[nodiscard]] int64_t count_results() const;
-  // A backend is made on first use, when all the workers along the axis must ask for it.
+  // Returns this worker's process group along `axis`. With `has_backend`, the group uses Gloo or
+  // NCCL if the worker can open one. The backend is opened on first use, so all workers of the
+  // group must make that first call together.
   comm::ProcessGroup process_group(const schema::Placement& placement, schema::Axis axis,
                                    bool has_backend);
 
  private:
   friend Command;
 
-  void read(int64_t sender, Message message) override;
-  void lose(int64_t member, const std::string& report) override;
+  void on_message(int64_t sender, Message message) override;
+  void on_member_lost(int64_t member, const std::string& reason) override;
   void end(const std::string& reason);
-  void run(const CommandHandlers& calls, Command request);
-  void gather(const Json& order);
-  [[nodiscard]] std::optional<std::string> find_lost_partner(std::optional<int64_t> sender) const;
+  void run(const CommandHandlers& handlers, Command command);
+  void start_fetch(const Json& body);
+  [[nodiscard]] std::optional<std::string> find_lost_peer(std::optional<int64_t> sender) const;
 
   std::shared_ptr<comm::Mailbox> mailbox_;
-  Connect connect_;
+  OpenBackend open_backend_;
   std::map<std::vector<int64_t>, comm::Backend> backends_;
   Trace trace_;
   bool is_tracing_ = false;
-  int64_t rounds_ = 0;  // that the running command has begun
-  std::promise<std::string> ending_;
-  std::shared_future<std::string> end_ = ending_.get_future();
+  int64_t rounds_ = 0;  // calls of `begin_round` in the running command
+  std::promise<std::string> end_promise_;
+  std::shared_future<std::string> end_reason_ = end_promise_.get_future();
 
-  // Under the mailbox's lock:
+  // The mailbox's lock guards the members below.
   bool has_ended_ = false;
-  std::deque<Message> commands_;
-  std::set<int64_t> wanted_;  // commands that are neither done nor cancelled
-  int64_t running_ = -1;      // the newest that has begun
-  std::map<std::pair<int64_t, std::string>, std::deque<PeerMessage>>
-      notes_;  // by command and topic
+  std::deque<Message> commands_;       // received but not started
+  std::set<int64_t> active_commands_;  // ids of the commands that are neither done nor cancelled
+  int64_t running_id_ = -1;            // the id of the command that started last
+  // Unread peer messages, by command id and topic.
+  std::map<std::pair<int64_t, std::string>, std::deque<PeerMessage>> peer_messages_;
   ResultStore results_{*mailbox_};
-  std::set<int64_t> partners_;  // those with whom it has traded notes
+  std::set<int64_t> peers_;  // the ranks that peer messages have gone to or come from
 };
 
 }  // namespace rollmesh::control

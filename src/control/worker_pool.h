@@ -12,30 +12,36 @@ namespace rollmesh::control {
 
 class WorkerPool;
 
+// One response of a worker to a command.
 struct Response {
-  int64_t slot = 0;  // which item or worker of the command it is for
+  int64_t slot = 0;  // the index of the item or worker that this is for; see protocol.h
   int64_t worker = 0;
   Message value;
-  schema::ResultRef kept;  // null unless the worker kept a result
-  double seconds = 0;      // of the worker's time
+  schema::ResultRef kept;  // the result that the worker stored, or null
+  double seconds = 0;      // the worker's time since its last response or the command's start
 };
 
-// The answers to a command. Dropping the last copy before they have all come cancels it.
-// Waits throw its failure or the pool's, and call `check` several times a second.
+// The pending responses of one command. Destroying the last copy before all have arrived cancels
+// the command. Waits throw if the command or the pool has failed, and call `check` several times a
+// second.
 class Future {
  public:
-  // The next to come. There must be one left.
+  // Waits for the next response, in order of arrival. The command must still have one to give.
   Response next(const CancelCheck& check = {});
-  // The same if one has come, with no wait. What came before a failure is still returned.
+  // Returns the next response if one has arrived, without waiting. After a failure it first returns
+  // the responses that arrived earlier, and then throws.
   std::optional<Response> poll();
-  // All that `next` has not taken, in the order of their slots.
+  // Waits for the command to finish, and returns the responses not yet taken, sorted by slot.
   std::vector<Response> get(const CancelCheck& check = {});
-  // Whether `get` would return at once, after waiting at most that long.
+  // Waits up to `timeout` for the command to finish or fail, and returns whether it has. Throws if
+  // it had already failed.
   [[nodiscard]] bool is_done(Seconds timeout) const;
 
-  // To a worker whose question `next` has returned.
+  // Sends a message to the running command, which reads it with `Command::receive_from_controller`.
   void reply(int64_t worker, Message value) const;
-  // Has one of its workers fetch a result under that id, and say so in `gathered_slot`.
+  // Makes `worker`, which must be running this command, fetch `sources` in the background and store
+  // them as result `id`. With `wanted`, it fetches only the tensors with those names. The outcome
+  // arrives as a response in `gathered_slot`.
   void gather(int64_t worker, int64_t id, const std::vector<schema::ResultRef>& sources,
               const std::optional<TensorNames>& wanted) const;
 
@@ -48,7 +54,7 @@ class Future {
   void check_failure() const;
 
   WorkerPool* pool_;
-  std::shared_ptr<State> state_;  // with a deleter that cancels
+  std::shared_ptr<State> state_;  // shared by all copies, with a deleter that cancels the command
 };
 
 // One worker's part of a command.
@@ -56,77 +62,84 @@ struct WorkerCommand {
   int64_t worker = 0;
   Message arguments;
   Json items;
-  std::vector<int64_t> slots;  // of the answers that it owes
+  std::vector<int64_t> slots;  // the slot of each response that the worker must send
 };
 
-// The controller's end of all of a job's workers. Any thread may use it.
+// The controller's interface to all the workers of a job. It is thread-safe.
 //
-// A worker that is lost, or that throws in a command, fails that command with its rank and its
-// call. Unless failures are confined, the first one fails every wait from then on.
-class WorkerPool final : comm::Mailbox::Reader {
+// A command fails if one of its workers is lost or its handler throws, and the error names the
+// worker and the command. By default the first failure also fails the pool, so every current and
+// later wait throws it. `isolate_failures` changes that.
+class WorkerPool final : comm::Mailbox::Handler {
  public:
   explicit WorkerPool(std::shared_ptr<comm::Mailbox> mailbox);
   WorkerPool(const WorkerPool&) = delete;
   WorkerPool& operator=(const WorkerPool&) = delete;
   ~WorkerPool();
 
+  // Returns the number of original workers, not counting replacements.
   [[nodiscard]] int64_t size() const { return size_; }
-  // By rank.
+  // Returns an id of each worker's host, by rank. Workers on the same machine have equal ids.
   [[nodiscard]] std::vector<std::string> hosts() const;
-  // The workers that have joined, at the start or in another's place, and are not lost.
+  // Returns the ranks of the original and replacement workers that are neither lost nor stopped.
   [[nodiscard]] std::set<int64_t> live_workers() const;
-  // Whether it has joined, even if it is lost.
+  // Returns whether `worker` has ever joined the job, even if it has since been lost.
   [[nodiscard]] bool has_joined(int64_t worker) const;
 
-  // All workers see commands in one order, so their collectives match. `inputs` are kept until all
-  // its workers are done, even if it is cancelled.
-  Future submit(const std::string& call, std::vector<WorkerCommand> orders,
+  // Sends each worker its part of a command, to be run by the handler called `name`. All workers
+  // receive commands in the same order, so their collectives match. `inputs` are kept alive until
+  // all of the command's workers have finished, even if the command is cancelled.
+  Future submit(const std::string& name, std::vector<WorkerCommand> parts,
                 std::vector<schema::ResultRef> inputs = {});
 
-  // The worker releases the result with the last copy of this.
+  // Returns an owning reference to result `id` on `worker`. When its last copy is destroyed, the
+  // worker is told to free the result.
   [[nodiscard]] schema::ResultRef hold(int64_t worker, int64_t id) const;
-  // Sleeps until a count of messages and losses differs from `seen`, at most that long. Returns it.
+  // Waits up to `timeout` for the count of received messages and lost workers to differ from
+  // `seen`. Returns the current count, which the caller passes as `seen` next time.
   int64_t wait_for_activity(int64_t seen, Seconds timeout) const;  // NOLINT(*-nodiscard)
 
-  // For a job that outlives its workers. The others are told of each loss, and go on.
+  // Makes a failure affect only the commands involved and not the pool, for a job that survives the
+  // loss of workers. The pool then tells the remaining workers about each loss.
   void isolate_failures();
-  // Makes a worker lost. It ends, if it can.
+  // Disconnects a worker and treats it as lost. Unless it is frozen, the worker then shuts down.
   void evict(int64_t worker);
 
-  // Throws the failure, if there is one.
+  // Throws the pool's failure if there is one, or std::logic_error if the pool is closed.
   void check() const;
-  // Makes this the failure, unless there is one.
+  // Fails the pool with a WorkerError that gives `reason`, unless it has already failed.
   void abort(const std::string& reason);
-  // Why a worker has asked for the run to stop, if one has.
+  // Returns the reason from the latest `Worker::ask_to_stop`, or nullopt if no worker has asked.
   [[nodiscard]] std::optional<std::string> stop_request() const;
-  // It gets a span per answer, in the lane after the worker's rank.
+  // Starts tracing. Each response adds its own span and the worker's spans, in lane 1 + rank.
   void trace_into(std::shared_ptr<Trace> trace);
 
-  // Ends the workers, and tells them why; "" means that the job is done. Nothing works afterwards.
+  // Tells the workers to stop, and waits briefly for them to confirm. `reason` is "" if the job
+  // succeeded. The pool cannot be used afterwards.
   void close(const std::string& reason);
 
  private:
   friend Future;
 
-  void read(int64_t sender, Message message) override;
-  void lose(int64_t member, const std::string& report) override;
-  [[nodiscard]] std::shared_ptr<Future::State> find_open(int64_t id) const;
+  void on_message(int64_t sender, Message message) override;
+  void on_member_lost(int64_t member, const std::string& reason) override;
+  [[nodiscard]] std::shared_ptr<Future::State> find_pending(int64_t id) const;
   void fail(const std::shared_ptr<Future::State>& state, const std::exception_ptr& failure);
-  void add_answer(int64_t sender, Message message);
-  void add_spans(const std::string& call, int64_t worker, double seconds, const Json& spans);
+  void add_response(int64_t sender, Message message);
+  void add_spans(const std::string& name, int64_t worker, double seconds, const Json& spans);
 
   std::shared_ptr<comm::Mailbox> mailbox_;
   int64_t size_;
 
-  // Under the mailbox's lock:
+  // The mailbox's lock guards the members below.
   int64_t next_id_ = 0;
-  std::map<int64_t, std::shared_ptr<Future::State>> open_;
+  std::map<int64_t, std::shared_ptr<Future::State>> pending_;  // unfinished commands, by id
   std::exception_ptr failure_;
   std::optional<std::string> stop_request_;
-  std::set<int64_t> present_;
-  std::set<int64_t> latecomers_;
-  bool confines_failures_ = false;
-  int64_t news_ = 0;
+  std::set<int64_t> live_workers_;
+  std::set<int64_t> replacements_;  // every replacement worker that has joined
+  bool isolates_failures_ = false;
+  int64_t activity_count_ = 0;  // messages received plus workers lost
   std::shared_ptr<Trace> trace_;
 };
 

@@ -14,31 +14,37 @@ class PeerChannel;
 
 namespace rollmesh::dataflow {
 
+// A node of a dataflow graph. Edges refer to it by `name`.
 struct Node {
   std::string name;
   Task* task = nullptr;
-  // Nodes of a lane take turns on one thread, the earliest ready one first. One that only polled
-  // goes last, so it starves no other. Lane 0 is the caller's.
+  // The thread that runs the node; lane 0 is the caller's. Of a lane's ready nodes, the first in
+  // the list fires. A node whose last firing neither took nor emitted an item goes after the
+  // others, so that polling cannot starve them.
   int64_t lane = 0;
 };
 
+// Optional hooks with which the caller observes or cancels a running graph.
 struct Monitor {
-  // Runs on the caller's thread between its firings, and several times a second while it is idle.
+  // Called on the caller's thread between its firings, and several times a second while that thread
+  // is idle. It can cancel the graph by throwing.
   std::function<void()> poll;
-  Trace* trace = nullptr;  // gets a span per firing on the caller's thread
+  Trace* trace = nullptr;  // receives a span for each firing on the caller's thread
 };
 
-// Runs until every node has ended. The first exception from a task or from `poll` cancels the rest
-// and is thrown here; so is a deadlock, with who waits for what. A cycle that could never begin
-// is refused before anything runs.
+// Runs a graph in this process until every node has ended. The first exception from a task or from
+// `monitor.poll` cancels the other tasks and is rethrown here. A deadlock throws a std::logic_error
+// that lists the waits, and so does a cycle that could never start, before any task fires.
 void execute(const std::vector<Node>& nodes, const std::vector<schema::Edge>& edges,
              const Monitor& monitor = {});
 
-// The same across the workers of a command. Those that share a graph must have run equally many in
-// that command before. A node's lane is its worker's rank, and only that worker needs its task.
-// Each may leave out the edges that do not touch its own nodes. It returns when those have ended,
-// and a failure anywhere is thrown everywhere.
+// Runs a graph across the workers of the current command. A node's lane is the rank of its worker,
+// and only that worker needs the node's task. A worker may omit edges that touch none of its nodes.
+//
+// Returns when this worker's nodes have ended. A failure on one worker is also thrown on those that
+// still run the graph. Graphs are matched by their order within the command, so the workers that
+// share a graph must have run the same number of graphs before it.
 void execute(const std::vector<Node>& nodes, const std::vector<schema::Edge>& edges,
-             comm::PeerChannel& exchange);
+             comm::PeerChannel& peer_channel);
 
 }  // namespace rollmesh::dataflow

@@ -3,8 +3,8 @@
 namespace rollmesh::dataflow {
 namespace {
 
-// A worker may begin a command's next graph while its peers are still in the last one, so each
-// graph has a topic of its own.
+// Each graph of a command has its own topic, because a worker may start the next graph while its
+// peers are still running the previous one.
 std::string topic_of(int64_t round) { return concat("flow ", round); }
 
 std::string name_of(const Channel& channel) {
@@ -13,18 +13,18 @@ std::string name_of(const Channel& channel) {
 
 }  // namespace
 
-RemoteEdges::RemoteEdges(GraphState& network, comm::PeerChannel& exchange)
-    : network_(network), exchange_(exchange), round_(exchange.begin_round()) {
-  for (NodeState& vertex : network.vertices()) {
-    vertex.is_here = vertex.node->lane == exchange.rank();
-    if (!vertex.is_here) peers_.insert(vertex.node->lane);
+RemoteEdges::RemoteEdges(GraphState& graph, comm::PeerChannel& peer_channel)
+    : graph_(graph), peer_channel_(peer_channel), round_(peer_channel.begin_round()) {
+  for (NodeState& state : graph.nodes()) {
+    state.is_local = state.node->lane == peer_channel.rank();
+    if (!state.is_local) peers_.insert(state.node->lane);
   }
-  for (Channel& channel : network.channels()) by_name_[name_of(channel)] = &channel;
+  for (Channel& channel : graph.channels()) by_name_[name_of(channel)] = &channel;
 }
 
 void RemoteEdges::send(int64_t worker, Kind kind, const std::string& name, comm::Message message) {
   message.body = Json::array({kind, name, std::move(message.body)});
-  exchange_.send(worker, topic_of(round_), std::move(message));
+  peer_channel_.send(worker, topic_of(round_), std::move(message));
 }
 
 void RemoteEdges::send_item(const Channel& channel, std::any item) {
@@ -40,36 +40,37 @@ void RemoteEdges::send_credit(const Channel& channel) {
   send(channel.from->node->lane, Kind::credit, name_of(channel));
 }
 
-void RemoteEdges::send_end(const NodeState& vertex) {
+void RemoteEdges::send_end(const NodeState& state) {
   std::set<int64_t> neighbours;
-  for (const Channel* output : vertex.outputs) neighbours.insert(output->to->node->lane);
-  for (const auto& [item, channels] : vertex.inputs) {
+  for (const Channel* output : state.outputs) neighbours.insert(output->to->node->lane);
+  for (const auto& [item, channels] : state.inputs) {
     for (const Channel* input : channels) neighbours.insert(input->from->node->lane);
   }
-  neighbours.erase(exchange_.rank());
-  for (const int64_t worker : neighbours) send(worker, Kind::end, vertex.node->name);
+  neighbours.erase(peer_channel_.rank());
+  for (const int64_t worker : neighbours) send(worker, Kind::end, state.node->name);
 }
 
 void RemoteEdges::send_failure(const std::string& text) {
-  // A peer whose nodes have ended may already be waiting in the next graph.
+  // The failure also goes to the next graph's topic, because a peer whose nodes have ended may
+  // already be waiting there.
   for (const int64_t round : {round_, round_ + 1}) {
     for (const int64_t worker : peers_)
-      exchange_.send(worker, topic_of(round), {Json::array({Kind::failure, text, nullptr})});
+      peer_channel_.send(worker, topic_of(round), {Json::array({Kind::failure, text, nullptr})});
   }
 }
 
 bool RemoteEdges::receive(Seconds timeout) {
   bool has_any = false;
-  while (auto note =
-             exchange_.receive(topic_of(round_), std::nullopt, has_any ? Seconds(0) : timeout)) {
-    apply(std::move(*note));
+  while (auto received = peer_channel_.receive(topic_of(round_), std::nullopt,
+                                               has_any ? Seconds(0) : timeout)) {
+    apply(std::move(*received));
     has_any = true;
   }
   return has_any;
 }
 
-void RemoteEdges::apply(comm::PeerChannel::PeerMessage note) {
-  auto& [body, tensors, place] = note.message;
+void RemoteEdges::apply(comm::PeerChannel::PeerMessage received) {
+  auto& [body, tensors, first_target] = received.message;
   const std::string name = body.at(1);
   switch (body.at(0).get<Kind>()) {
     case Kind::item:
@@ -83,10 +84,10 @@ void RemoteEdges::apply(comm::PeerChannel::PeerMessage note) {
       by_name_.at(name)->items.pop_front();
       break;
     case Kind::end:
-      network_.find(name).ended = true;
+      graph_.find(name).ended = true;
       break;
     case Kind::failure:
-      throw comm::PeerError(concat("worker ", note.sender, " failed: ", name));
+      throw comm::PeerError(concat("worker ", received.sender, " failed: ", name));
   }
 }
 

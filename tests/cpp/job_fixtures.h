@@ -17,12 +17,13 @@ inline cluster::Rendezvous rendezvous_at(const cluster::StoreServer& server, int
 }
 
 inline std::future<cluster::Membership> start_joining(const cluster::Rendezvous& rendezvous,
-                                                      const cluster::JoinRequest& candidate) {
+                                                      const cluster::JoinRequest& request) {
   return std::async(std::launch::async,
-                    [=] { return cluster::Membership::join(rendezvous, candidate, [] {}); });
+                    [=] { return cluster::Membership::join(rendezvous, request, [] {}); });
 }
 
-// A membership for each worker, and last the controller's.
+// Forms a job from threads of this process. Returns the workers' memberships by rank, followed by
+// the controller's.
 inline std::vector<cluster::Membership> form_job(const cluster::Rendezvous& rendezvous) {
   std::vector<std::future<cluster::Membership>> joining;
   for (int64_t rank = 0; rank < rendezvous.workers; ++rank) {
@@ -36,6 +37,7 @@ inline std::vector<cluster::Membership> form_job(const cluster::Rendezvous& rend
   return members;
 }
 
+// Opens the members' network mailboxes concurrently, because each waits for all the others.
 inline std::vector<std::shared_ptr<comm::Mailbox>> open_mailboxes(
     const std::vector<cluster::Membership>& members) {
   std::vector<std::future<std::shared_ptr<comm::Mailbox>>> opening;

@@ -27,13 +27,14 @@ auto fails_with(const std::string& text) {
 
 class MembershipTest : public ::testing::Test {
  protected:
-  std::future<Membership> start_leading() {
+  std::future<Membership> start_controller() {
     return std::async(std::launch::async,
                       [this] { return Membership::start_as_controller(job_, [] {}); });
   }
 
-  static auto joining(const Rendezvous& rendezvous, const JoinRequest& candidate) {
-    return [=] { Membership::join(rendezvous, candidate, [] {}); };
+  // Returns a function that joins the job, for matchers that expect an exception.
+  static auto joining(const Rendezvous& rendezvous, const JoinRequest& request) {
+    return [=] { Membership::join(rendezvous, request, [] {}); };
   }
 
   StoreServer server_{"127.0.0.1", 0};
@@ -47,7 +48,7 @@ TEST(SignatureTest, MatchesRfc2202) {
             "aa4ae5e15272d00e95705637ce8a3b55ed402112");
 }
 
-TEST_F(MembershipTest, AllGetTheSameTable) {
+TEST_F(MembershipTest, EveryMemberGetsTheMemberTable) {
   for (const Membership& member : form_job(job_)) {
     ASSERT_EQ(member.members().size(), 4);
     EXPECT_EQ(member.address(controller_rank).host(), "127.0.0.1");
@@ -55,7 +56,7 @@ TEST_F(MembershipTest, AllGetTheSameTable) {
   }
 }
 
-TEST_F(MembershipTest, WorkersMayComeBeforeTheStoreAndTakeAnyFreeRank) {
+TEST_F(MembershipTest, WorkersMayStartBeforeTheStoreAndClaimAnyFreeRank) {
   server_.close();
   std::vector<std::future<Membership>> workers;
   for (int count = 0; count < 3; ++count) {
@@ -69,16 +70,16 @@ TEST_F(MembershipTest, WorkersMayComeBeforeTheStoreAndTakeAnyFreeRank) {
   EXPECT_THAT(ranks, ElementsAre(0, 1, 2));
 }
 
-TEST_F(MembershipTest, KeysCountersAndRunOnce) {
+TEST_F(MembershipTest, MembersShareKeysCountersAndValuesComputedOnce) {
   const std::vector<Membership> members = form_job(job_);
-  const WaitOptions patience = {Seconds(20)};
+  const WaitOptions wait_options = {Seconds(20)};
   std::atomic<int> runs = 0;
   std::vector<std::future<Json>> results;
   for (const Membership& member : members) {
     results.push_back(std::async(std::launch::async, [&] {
       const Store& store = member.store();
-      store.add("count", store.get("amount", patience));
-      return store.once("made", [&] { return ++runs; }, patience);
+      store.add("count", store.get("amount", wait_options));
+      return store.compute_once("made", [&] { return ++runs; }, wait_options);
     }));
   }
   members.back().store().set("amount", 5);
@@ -88,23 +89,24 @@ TEST_F(MembershipTest, KeysCountersAndRunOnce) {
               fails_with<WorkerError>("`never` did not come"));
 }
 
-TEST_F(MembershipTest, TheJoinNamesWhoIsMissing) {
+TEST_F(MembershipTest, AJoinTimeoutNamesTheMissingWorkers) {
   auto present = start_joining(job_, {.ranks = {1}, .generation = 1});
   job_.join_timeout = Seconds(1);
-  EXPECT_THAT([&] { start_leading().get(); },
+  EXPECT_THAT([&] { start_controller().get(); },
               fails_with<WorkerError>("workers 0 and 2 did not reach"));
   server_.close();
   EXPECT_THAT([&] { present.get(); }, fails_with<WorkerError>("ended before all had joined"));
 }
 
-TEST_F(MembershipTest, C1AStaleMemberIsRefusedAndOldKeysAreNotSeen) {
+TEST_F(MembershipTest, ANewGenerationRefusesStaleMembersAndHidesOldKeys) {
   const std::vector<Membership> old = form_job(job_);
   old[0].store().set("key", "old");
   old[0].barrier("ready", {0});
 
-  auto early = start_joining(job_, {.ranks = {0}});  // finds its rank taken in the old generation
+  // This worker finds its rank taken in the old generation, so it waits for the next one.
+  auto early = start_joining(job_, {.ranks = {0}});
   std::this_thread::sleep_for(Seconds(0.1));
-  auto controller = start_leading();
+  auto controller = start_controller();
   auto timely = start_joining(job_, {.ranks = {1}, .generation = 2});
   EXPECT_THAT([&] { std::ignore = old[2].store().get("never", {Seconds(20)}); },
               fails_with<SupersededError>("restarted as generation 2"));
@@ -116,10 +118,10 @@ TEST_F(MembershipTest, C1AStaleMemberIsRefusedAndOldKeysAreNotSeen) {
     EXPECT_EQ(member.store().generation(), 2);
   }
   EXPECT_THROW(std::ignore = late.store().get("key", {Seconds(0.05)}), WorkerError);
-  EXPECT_THROW(late.store().await("ready", {0}, {Seconds(0.05)}), WorkerError);
+  EXPECT_THROW(late.store().await_arrivals("ready", {0}, {Seconds(0.05)}), WorkerError);
 }
 
-TEST_F(MembershipTest, C2ThirtyTwoJobsFormAtOnce) {
+TEST_F(MembershipTest, ThirtyTwoJobsCanFormAtOnceOnOneHost) {
   std::vector<std::future<std::size_t>> jobs;
   for (int count = 0; count < 32; ++count) {
     jobs.push_back(std::async(std::launch::async, [] {
@@ -130,12 +132,12 @@ TEST_F(MembershipTest, C2ThirtyTwoJobsFormAtOnce) {
   for (auto& job : jobs) EXPECT_EQ(job.get(), 2);
 }
 
-TEST_F(MembershipTest, C2ATakenPortIsNamed) {
+TEST_F(MembershipTest, ListeningOnATakenPortNamesThePort) {
   EXPECT_THAT([&] { StoreServer("127.0.0.1", server_.port()); },
               fails_with<InputError>(concat("port ", server_.port())));
 }
 
-TEST_F(MembershipTest, C3ASubgroupNamesTheRankThatNeverComes) {
+TEST_F(MembershipTest, OpeningABackendNamesTheRankThatNeverJoins) {
   job_.timeout = Seconds(0.3);
   const std::vector<Membership> members = form_job(job_);
   const auto connect = [&](int64_t rank) {
@@ -146,7 +148,7 @@ TEST_F(MembershipTest, C3ASubgroupNamesTheRankThatNeverComes) {
   EXPECT_THROW(other.get(), WorkerError);
 }
 
-TEST_F(MembershipTest, C5AnInterfaceCanBeNamed) {
+TEST_F(MembershipTest, AKnownInterfaceIsUsedAndAnUnknownOneIsRefused) {
   job_.interface = "lo";
   EXPECT_EQ(form_job(job_)[0].address(1).host(), "127.0.0.1");
   job_.interface = "none0";
@@ -154,8 +156,8 @@ TEST_F(MembershipTest, C5AnInterfaceCanBeNamed) {
               ThrowsMessage<InputError>(AllOf(HasSubstr("is none0"), HasSubstr("lo"))));
 }
 
-TEST_F(MembershipTest, C8IntrudersAreRefusedAndTheJobGoesOn) {
-  auto controller = start_leading();
+TEST_F(MembershipTest, AWrongTokenVersionOrRankIsRefusedAndTheJobStillForms) {
+  auto controller = start_controller();
   Rendezvous other = job_;
   other.token = "another";
   EXPECT_THAT(joining(other, {.ranks = {0}}), fails_with<InputError>("it has another token"));
@@ -180,18 +182,17 @@ TEST_F(MembershipTest, C8IntrudersAreRefusedAndTheJobGoesOn) {
   EXPECT_THAT(refusals, ElementsAre(HasSubstr(concat("rank 1 is held by process ", getpid()))));
 }
 
-TEST_F(MembershipTest, LivenessReportsTheSilentOnce) {
+TEST_F(MembershipTest, TheHeartbeatMonitorReportsASilentWorkerOnce) {
   job_.timeout = Seconds(10);
   const std::vector<Membership> members = form_job(job_);
-  EXPECT_THAT(HeartbeatMonitor(members[1]).beat().alive, ElementsAre(controller_rank));
-  HeartbeatMonitor liveness(members.back());
+  EXPECT_THAT(HeartbeatMonitor(members[1]).tick().alive, ElementsAre(controller_rank));
+  HeartbeatMonitor monitor(members.back());
   for (int second = 1; second < 20; ++second) {
-    liveness.hear(0);
-    liveness.hear(2);
-    EXPECT_EQ(liveness.beat().lost,
-              second == 10 ? std::vector<int64_t>{1} : std::vector<int64_t>{});
+    monitor.mark_alive(0);
+    monitor.mark_alive(2);
+    EXPECT_EQ(monitor.tick().lost, second == 10 ? std::vector<int64_t>{1} : std::vector<int64_t>{});
   }
-  EXPECT_THAT(liveness.beat().lost, IsEmpty());
+  EXPECT_THAT(monitor.tick().lost, IsEmpty());
 }
 
 }  // namespace

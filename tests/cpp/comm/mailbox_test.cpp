@@ -21,35 +21,38 @@ namespace {
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 
-constexpr Seconds patience{20};
+constexpr Seconds default_timeout{20};
 
-class Inbox final : public Mailbox::Reader {
+// Records the messages and the losses that a mailbox reports, for a test to wait on.
+class Inbox final : public Mailbox::Handler {
  public:
   explicit Inbox(std::shared_ptr<Mailbox> mailbox) : mailbox_(std::move(mailbox)) {
-    mailbox_->set_reader(this);
+    mailbox_->set_handler(this);
   }
   Inbox(const Inbox&) = delete;
   Inbox& operator=(const Inbox&) = delete;
-  ~Inbox() { mailbox_->set_reader(nullptr); }
+  ~Inbox() { mailbox_->set_handler(nullptr); }
 
   Message take() {
-    EXPECT_TRUE(mailbox_->wait([&] { return !messages_.empty(); }, patience));
-    const auto held = mailbox_->lock();
+    EXPECT_TRUE(mailbox_->wait([&] { return !messages_.empty(); }, default_timeout));
+    const auto lock = mailbox_->lock();
     Message message = std::move(messages_.at(0));
     messages_.pop_front();
     return message;
   }
 
-  std::vector<std::string> losses(Seconds timeout = patience) {
+  std::vector<std::string> losses(Seconds timeout = default_timeout) {
     mailbox_->wait([&] { return !losses_.empty(); }, timeout);
-    const auto held = mailbox_->lock();
+    const auto lock = mailbox_->lock();
     return losses_;
   }
 
-  void read(int64_t /*sender*/, Message message) override {
+  void on_message(int64_t /*sender*/, Message message) override {
     messages_.push_back(std::move(message));
   }
-  void lose(int64_t /*member*/, const std::string& report) override { losses_.push_back(report); }
+  void on_member_lost(int64_t /*member*/, const std::string& reason) override {
+    losses_.push_back(reason);
+  }
 
  private:
   std::shared_ptr<Mailbox> mailbox_;
@@ -59,7 +62,7 @@ class Inbox final : public Mailbox::Reader {
 
 class MailboxTest : public ::testing::Test {
  protected:
-  void open(int64_t workers, Seconds timeout = patience) {
+  void open(int64_t workers, Seconds timeout = default_timeout) {
     cluster::Rendezvous rendezvous = testing::rendezvous_at(server_, workers);
     rendezvous.timeout = timeout;
     members_ = testing::form_job(rendezvous);
@@ -71,7 +74,7 @@ class MailboxTest : public ::testing::Test {
   std::vector<std::shared_ptr<Mailbox>> mailboxes_;
 };
 
-TEST_F(MailboxTest, ATensorArrivesInItsPlaceOnlyIfItFits) {
+TEST_F(MailboxTest, ATensorIsReceivedIntoItsTargetOnlyIfSizeAndLayoutFit) {
   open(2);
   const Inbox sender(mailboxes_[0]);
   Inbox receiver(mailboxes_[1]);
@@ -80,18 +83,20 @@ TEST_F(MailboxTest, ATensorArrivesInItsPlaceOnlyIfItFits) {
   receiver.take();
 
   const auto make = [](int64_t columns) { return at::zeros({2000, columns}); };
-  const std::vector<Tensor> places = {make(500), make(500), make(700).narrow(1, 100, 500),
-                                      make(500).t(), make(499)};
-  mailboxes_[1]->set_receive_targets({{0, places}});
+  // The message skips target 0. Target 3 is transposed and target 4 has the wrong size, so only
+  // targets 1 and 2 can be received into.
+  const std::vector<Tensor> targets = {make(500), make(500), make(700).narrow(1, 100, 500),
+                                       make(500).t(), make(499)};
+  mailboxes_[1]->set_receive_targets({{0, targets}});
   const Tensor sent = (at::rand({2000, 600}) + 1).narrow(1, 3, 500);
   mailboxes_[0]->send(1, {.tensors = std::vector(5, sent), .first_target = 1});
   for (const Tensor& tensor : receiver.take().tensors) EXPECT_TRUE(tensor.equal(sent));
   std::vector<int64_t> written;
-  for (const Tensor& place : places) written.push_back(place.count_nonzero().item<int64_t>());
+  for (const Tensor& target : targets) written.push_back(target.count_nonzero().item<int64_t>());
   EXPECT_THAT(written, ElementsAre(0, sent.numel(), sent.numel(), 0, 0));
 }
 
-TEST_F(MailboxTest, BothMaySendFirstAndLargeMessagesKeepTheirPlace) {
+TEST_F(MailboxTest, MessagesOfAnySizeStayInOrderWhenBothSidesConnectAtOnce) {
   open(2);
   Inbox first(mailboxes_[0]);
   Inbox second(mailboxes_[1]);
@@ -114,22 +119,22 @@ TEST_F(MailboxTest, BothMaySendFirstAndLargeMessagesKeepTheirPlace) {
   }
 }
 
-TEST_F(MailboxTest, ABufferIsReusedOnlyOnceItsReaderHasDroppedIt) {
+TEST_F(MailboxTest, AReceiveBufferIsReusedOnlyAfterItsTensorIsDestroyed) {
   open(1);
   Inbox worker(mailboxes_[0]);
   const Inbox controller(mailboxes_[1]);
-  const auto pass = [&](float value) {
+  const auto transfer = [&](float value) {
     mailboxes_[1]->send(0, {.tensors = {at::full({1000000}, value)}});
     return worker.take().tensors.at(0);
   };
-  const Tensor kept = pass(1);
+  const Tensor kept = transfer(1);
   std::set<const void*> addresses;
-  for (int count = 0; count < 50; ++count) addresses.insert(pass(2).data_ptr());
+  for (int count = 0; count < 50; ++count) addresses.insert(transfer(2).data_ptr());
   EXPECT_TRUE(kept.eq(1).all().item<bool>());
   EXPECT_LT(addresses.size(), 10);
 }
 
-TEST_F(MailboxTest, AMemberThatEndsIsNamed) {
+TEST_F(MailboxTest, AMemberThatExitsIsReportedAsLost) {
   open(2);
   Inbox controller(mailboxes_[2]);
   const Inbox first(mailboxes_[0]);
@@ -137,7 +142,7 @@ TEST_F(MailboxTest, AMemberThatEndsIsNamed) {
   EXPECT_THAT(controller.losses(), ElementsAre(HasSubstr("worker 1 (process")));
 }
 
-TEST_F(MailboxTest, OnlyTheSilentMemberIsNamedAtTheDeadline) {
+TEST_F(MailboxTest, OnlyTheSilentMemberIsReportedAtTheHeartbeatTimeout) {
   open(2, Seconds(1));
   Inbox controller(mailboxes_[2]);
   Inbox first(mailboxes_[0]);
@@ -146,7 +151,7 @@ TEST_F(MailboxTest, OnlyTheSilentMemberIsNamedAtTheDeadline) {
   EXPECT_THAT(first.losses(Seconds(1)), ::testing::IsEmpty());
 }
 
-TEST_F(MailboxTest, AMemberThatStopsReadingIsNamedThoughItsQueueIsFull) {
+TEST_F(MailboxTest, AMemberThatStopsReadingTimesOutEvenWithAFullQueue) {
   open(1, Seconds(1));
   Inbox controller(mailboxes_[1]);
   {
@@ -158,26 +163,27 @@ TEST_F(MailboxTest, AMemberThatStopsReadingIsNamedThoughItsQueueIsFull) {
   EXPECT_THAT(controller.losses(), ElementsAre(HasSubstr("not answered")));
 }
 
-TEST_F(MailboxTest, C8AStrangerCannotSendACommand) {
+TEST_F(MailboxTest, APeerWithoutAValidHandshakeIsDisconnected) {
   open(1);
   Inbox worker(mailboxes_[0]);
   const Inbox controller(mailboxes_[1]);
-  const int port = members_[0].store().get("ports", {patience}).at(0);
+  const int port = members_[0].store().get("ports", {default_timeout}).at(0);
   const auto bytes = [](const std::string& text) {
     return at::tensor(std::vector<std::uint8_t>(text.begin(), text.end()), at::kByte);
   };
-  const std::vector<UcxTransport::Packet> openings = {
+  // These are a handshake with a wrong signature, one that is too large and one with two parts.
+  const std::vector<UcxTransport::Packet> handshakes = {
       {bytes("-1 " + std::string(40, '0'))}, {at::zeros({1000000})}, {bytes(""), bytes("")}};
-  UcxTransport stranger(members_[0].address(0));
-  for (const UcxTransport::Packet& opening : openings) {
-    const UcxTransport::ConnectionId connection = stranger.connect(members_[0].address(0, port));
-    stranger.send(connection, opening);
-    stranger.send(connection, {bytes("\x91\x01")});
+  UcxTransport outsider(members_[0].address(0));
+  for (const UcxTransport::Packet& handshake : handshakes) {
+    const UcxTransport::ConnectionId connection = outsider.connect(members_[0].address(0, port));
+    outsider.send(connection, handshake);
+    outsider.send(connection, {bytes("\x91\x01")});
     std::optional<UcxTransport::Event> event;
-    ASSERT_TRUE(
-        cluster::poll_until([&] { return (event = stranger.progress()).has_value(); }, {patience}));
+    ASSERT_TRUE(cluster::poll_until([&] { return (event = outsider.progress()).has_value(); },
+                                    {default_timeout}));
     EXPECT_TRUE(event && event->packet.empty());
-    stranger.close(connection);
+    outsider.close(connection);
   }
   mailboxes_[1]->send(0, {"genuine"});
   EXPECT_EQ(worker.take().body, "genuine");

@@ -22,7 +22,7 @@ std::unique_ptr<Task> count_to(int end, std::atomic<int>& sent) {
   });
 }
 
-TEST(ExecutorTest, DeliversInOrderWithinTheCredits) {
+TEST(ExecutorTest, ItemsArriveInOrderAndNeverExceedTheCredits) {
   for (const int64_t lane : {0, 1}) {
     std::atomic<int> sent = 0;
     std::vector<int> received;
@@ -39,52 +39,53 @@ TEST(ExecutorTest, DeliversInOrderWithinTheCredits) {
   }
 }
 
-TEST(ExecutorTest, APrimedCycleTakesTurnsAndAnUnprimedOneIsRefused) {
+TEST(ExecutorTest, ACycleAlternatesWithAnInitialItemAndIsRefusedWithout) {
   std::atomic<int> sent = 0;
-  std::string turns;
+  std::string order;
   const auto source = count_to(3, sent);
   const auto first = make_task([&](Ports& ports) {
-    turns += 'a';
-    ports.drop("leave");
+    order += 'a';
+    ports.drop("permit");
     ports.emit("m", ports.take<int>("n"));
   });
   const auto second = make_task([&](Ports& ports) {
-    turns += 'b';
+    order += 'b';
     ports.drop("m");
-    ports.emit("leave", {});
+    ports.emit("permit", {});
   });
-  const auto run = [&](int64_t primed) {
+  const auto run = [&](int64_t initial_items) {
     sent = 0;
     execute({{"source", source.get(), 0}, {"a", first.get(), 1}, {"b", second.get(), 2}},
-            {{"source", "a", "n"}, {"a", "b", "m"}, {"b", "a", "leave", 1, primed}});
+            {{"source", "a", "n"}, {"a", "b", "m"}, {"b", "a", "permit", 1, initial_items}});
   };
   run(1);
-  EXPECT_EQ(turns, "ababab");
+  EXPECT_EQ(order, "ababab");
   EXPECT_THAT([&] { run(0); },
-              ThrowsMessage<std::logic_error>(HasSubstr("`a` waits for `leave` from `b`")));
+              ThrowsMessage<std::logic_error>(HasSubstr("`a` waits for `permit` from `b`")));
 }
 
-TEST(ExecutorTest, ANodeThatKeepsAnotherWaitingForEverIsADeadlock) {
+TEST(ExecutorTest, ADeadlockThrowsAndNamesTheWaitingNodes) {
   std::atomic<int> sent = 0;
   const auto source = count_to(9, sent);
-  const auto miser = make_task([](Ports& ports) { ports.drop("n"); });
+  const auto never_emits = make_task([](Ports& ports) { ports.drop("n"); });
   const auto sink = make_task([](Ports&) {});
   const auto run = [&] {
-    execute({{"source", source.get()}, {"miser", miser.get()}, {"sink", sink.get()}},
-            {{"source", "miser", "n"}, {"source", "sink", "n"}, {"miser", "sink", "m"}});
+    execute(
+        {{"source", source.get()}, {"never emits", never_emits.get()}, {"sink", sink.get()}},
+        {{"source", "never emits", "n"}, {"source", "sink", "n"}, {"never emits", "sink", "m"}});
   };
   EXPECT_THAT(run, ThrowsMessage<std::logic_error>(HasSubstr("`source` waits for room at `sink`")));
 }
 
-TEST(ExecutorTest, AnEdgeThatDelaysMakesOneForwardOneBackward) {
-  std::string turns;
+TEST(ExecutorTest, AnEdgeThatWaitsUntilFullGivesThe1F1BSchedule) {
+  std::string order;
   const auto forward = make_task([&, left = 5](Ports& ports) mutable {
-    turns += 'F';
+    order += 'F';
     ports.emit("tape", {});
     if (--left == 0) ports.finish();
   });
   const auto backward = make_task([&](Ports& ports) {
-    turns += 'B';
+    order += 'B';
     ports.drop("tape");
   });
   execute({{"backward", backward.get()}, {"forward", forward.get()}}, {{.from = "forward",
@@ -92,7 +93,7 @@ TEST(ExecutorTest, AnEdgeThatDelaysMakesOneForwardOneBackward) {
                                                                         .item = "tape",
                                                                         .credits = 3,
                                                                         .waits_until_full = true}});
-  EXPECT_EQ(turns, "FFFBFBFBBB");
+  EXPECT_EQ(order, "FFFBFBFBBB");
 }
 
 TEST(ExecutorTest, APollThatThrowsCancelsALongFiring) {

@@ -26,8 +26,8 @@ std::unique_ptr<Task> count_to(int end, const char* item) {
 
 int take(Ports& ports, const char* item) { return ports.take<Message>(item).body; }
 
-// Graphs on three workers, over UCX.
-class RelayTest : public ::testing::Test {
+// Runs graphs across three workers, which are threads that communicate over UCX.
+class RemoteEdgesTest : public ::testing::Test {
  protected:
   void run(std::vector<Node> nodes, std::vector<schema::Edge> edges) {
     nodes_ = std::move(nodes);
@@ -46,7 +46,7 @@ class RelayTest : public ::testing::Test {
 
   std::vector<Node> nodes_;
   std::vector<schema::Edge> edges_;
-  int rounds_ = 1;  // how often one command runs the graph
+  int rounds_ = 1;  // how many times one command runs the graph
   std::atomic<int> failures_ = 0;
   cluster::StoreServer server_{"127.0.0.1", 0};
   control::ThreadWorkers job_{
@@ -56,7 +56,7 @@ class RelayTest : public ::testing::Test {
       }};
 };
 
-TEST_F(RelayTest, FansOutAndInEmitsOnceForManyAndDrains) {
+TEST_F(RemoteEdgesTest, AGraphThatFansOutAndInDeliversEveryItemWithinTheCredits) {
   std::atomic<int> seen = 0;
   std::vector<int> sums;
   const auto source = count_to(100, "n");
@@ -65,7 +65,7 @@ TEST_F(RelayTest, FansOutAndInEmitsOnceForManyAndDrains) {
     ports.emit("doubled", Message{2 * take(ports, "n")});
   });
   const auto add = make_task([&, count = 0, sum = 0](Ports& ports) mutable {
-    // The source is at most two credits ahead of this, and so then is the other branch.
+    // With two credits, the source is at most two items ahead of `add`, and so is `twice`.
     EXPECT_LE(seen, count + 2);
     sum += take(ports, "n") + take(ports, "doubled");
     if (++count % 25 == 0) ports.emit("sum", Message{std::exchange(sum, 0)});
@@ -82,7 +82,7 @@ TEST_F(RelayTest, FansOutAndInEmitsOnceForManyAndDrains) {
   EXPECT_THAT(sums, ElementsAre(900, 2775, 4650, 6525));
 }
 
-TEST_F(RelayTest, EdgesOfOneNameMerge) {
+TEST_F(RemoteEdgesTest, EdgesWithTheSameItemNameMergeIntoOneInput) {
   int sum = 0;
   const auto few = count_to(3, "n");
   const auto many = count_to(100, "n");
@@ -92,7 +92,7 @@ TEST_F(RelayTest, EdgesOfOneNameMerge) {
   EXPECT_EQ(sum, 3 + 4950);
 }
 
-TEST_F(RelayTest, ALoopEndsWhenItsDataSaysSo) {
+TEST_F(RemoteEdgesTest, ACycleRunsUntilOneOfItsTasksFinishes) {
   int steps = 0;
   const auto decide = make_task([&](Ports& ports) {
     const Json last = ports.take_or_default<Message>("n").body;
@@ -112,7 +112,7 @@ TEST_F(RelayTest, ALoopEndsWhenItsDataSaysSo) {
   EXPECT_EQ(steps, 111);
 }
 
-TEST_F(RelayTest, C7TwoWorkersEachSendLargeItemsBeforeReceiving) {
+TEST_F(RemoteEdgesTest, TwoWorkersSendEachOtherLargeItemsWithoutDeadlock) {
   const auto send = [] {
     return make_task([left = 5](Ports& ports) mutable {
       ports.emit("large", Message{.tensors = {at::ones(16000000)}});
@@ -132,7 +132,7 @@ TEST_F(RelayTest, C7TwoWorkersEachSendLargeItemsBeforeReceiving) {
   EXPECT_EQ(total, 2 * 5 * 16000000);
 }
 
-TEST_F(RelayTest, C7TwoWorkersThatEachWaitForTheOtherAreRefused) {
+TEST_F(RemoteEdgesTest, ACycleWithoutInitialItemsIsRefusedOnEveryWorker) {
   const auto never = make_task([](Ports&) { FAIL(); });
   const auto cycle = [&] {
     run({{"a", never.get(), 0}, {"b", never.get(), 1}}, {{"a", "b", "x", 1}, {"b", "a", "y", 1}});
@@ -141,7 +141,7 @@ TEST_F(RelayTest, C7TwoWorkersThatEachWaitForTheOtherAreRefused) {
   EXPECT_TRUE(cluster::poll_until([&] { return failures_ == 3; }, {Seconds(20)}));
 }
 
-TEST_F(RelayTest, AWorkerThatIsAheadSendsNothingIntoAnEarlierGraph) {
+TEST_F(RemoteEdgesTest, AWorkerThatIsAheadSendsNothingIntoAnEarlierGraph) {
   rounds_ = 5;
   std::vector<int> taken;
   const auto source = make_task([next = 0](Ports& ports) mutable {
@@ -157,7 +157,7 @@ TEST_F(RelayTest, AWorkerThatIsAheadSendsNothingIntoAnEarlierGraph) {
   EXPECT_THAT(taken, ElementsAre(0, 1, 2, 3, 4));
 }
 
-TEST_F(RelayTest, AnErrorReachesAWorkerThatHasGoneOnToTheNextGraph) {
+TEST_F(RemoteEdgesTest, AnErrorReachesAWorkerThatHasGoneOnToTheNextGraph) {
   rounds_ = 2;
   const auto source = make_task([](Ports& ports) {
     ports.emit("n", Message{0});
@@ -182,7 +182,7 @@ TEST_F(RelayTest, AnErrorReachesAWorkerThatHasGoneOnToTheNextGraph) {
   EXPECT_TRUE(cluster::poll_until([&] { return failures_ == 3; }, {Seconds(20)}));
 }
 
-TEST_F(RelayTest, AnErrorReachesEveryWaiterAndIsBlamedOnItsWorker) {
+TEST_F(RemoteEdgesTest, AnErrorReachesEveryWorkerAndNamesTheOneThatFailed) {
   const auto source = count_to(1000, "n");
   const auto middle = make_task([](Ports& ports) {
     if (take(ports, "n") == 7) throw std::runtime_error("seven");
