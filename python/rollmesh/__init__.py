@@ -6,28 +6,51 @@ from typing import TYPE_CHECKING
 from rollmesh.errors import InputError, WorkerError
 from rollmesh.stages.pipeline import Pipeline, Request, Stage
 from rollmesh.system.version import __version__
-from rollmesh.trainer.entry_points import evaluate, train
 
 if TYPE_CHECKING:
+    from rollmesh.config.data import ColumnsConfig, DataConfig
+    from rollmesh.config.functions import EnvironmentConfig, RewardConfig, ToolConfig
+    from rollmesh.config.placement import ClusterConfig, PlacementConfig
+    from rollmesh.config.recipe import CheckpointConfig, PlanConfig
+    from rollmesh.config.training import (
+        AdvantageConfig,
+        BatchConfig,
+        CriticConfig,
+        EvalConfig,
+        LoraConfig,
+        LossConfig,
+        OptimizerConfig,
+        SamplingConfig,
+    )
+    from rollmesh.trainer.callbacks import Callback, RunState
+    from rollmesh.trainer.entry_points import evaluate, train
     from rollmesh.trainer.policy import Policy
     from rollmesh.trainer.sample import Sample
+    from rollmesh.trainer.trainer import Trainer
 
 __all__ = [
-    "InputError",
-    "Pipeline",
-    "Policy",
-    "Request",
-    "Sample",
-    "Stage",
-    "WorkerError",
-    "__version__",
-    "evaluate",
-    "train",
-]
+    "AdvantageConfig", "BatchConfig", "Callback", "CheckpointConfig", "ClusterConfig",
+    "ColumnsConfig", "CriticConfig", "DataConfig", "EnvironmentConfig", "EvalConfig", "InputError",
+    "LoraConfig", "LossConfig", "OptimizerConfig", "Pipeline", "PlacementConfig", "PlanConfig",
+    "Policy", "Request", "RewardConfig", "RunState", "Sample", "SamplingConfig", "Stage",
+    "ToolConfig", "Trainer", "WorkerError", "__version__", "evaluate", "train",
+]  # fmt: skip
+
+# These modules are imported on first use, since every process that runs a reward imports this
+# package. The last two load torch, which takes seconds.
+_LAZY_MODULES = (
+    "config.data", "config.functions", "config.placement", "config.training", "config.recipe",
+    "trainer.callbacks", "trainer.trainer", "trainer.entry_points", "trainer.sample",
+    "trainer.policy",
+)  # fmt: skip
 
 
 def __getattr__(name: str) -> object:
-    """These two load torch, which takes seconds."""
-    if name in ("Policy", "Sample"):
-        return getattr(importlib.import_module(f"rollmesh.trainer.{name.lower()}"), name)
+    for module in _LAZY_MODULES if name in __all__ else ():
+        if value := getattr(importlib.import_module(f"rollmesh.{module}"), name, None):
+            return value
     raise AttributeError(f"module 'rollmesh' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

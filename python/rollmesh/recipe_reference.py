@@ -3,20 +3,22 @@
 import json
 from typing import Literal, get_args, get_origin
 
-from rollmesh.config.recipe import list_keys
+from rollmesh.config.fields import list_keys
+from rollmesh.config.recipe import Recipe
 
 
 def reference_page() -> str:
     lines = [
         "# Recipe keys",
         "",
-        "Made from the schema by `python -m rollmesh.recipe_reference`. [Placement](placement.md) "
-        "has `placement`.",
+        "This page is generated from the settings' declarations by `python -m "
+        "rollmesh.recipe_reference`. The keys under `placement` are described in "
+        "[Placement](placement.md).",
         "",
         "| Key | Default | Meaning |",
         "|---|---|---|",
     ]
-    for key, field in list_keys():
+    for key, field in list_keys(Recipe):
         if not field.description:
             continue
         default = (
@@ -26,10 +28,14 @@ def reference_page() -> str:
         )
         kinds = (field.annotation, *get_args(field.annotation))
         choices = next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
-        among = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices[1:] else ""
+        choice_list = (
+            f" The choices are {', '.join(f'`{choice}`' for choice in choices)}."
+            if choices[1:]
+            else ""
+        )
         lines.append(
             f"| `{key}` | {default.replace(chr(34), '')} | "
-            f"{' '.join(field.description.split())}{among} |"
+            f"{' '.join(field.description.split())}{choice_list} |"
         )
     return "\n".join(lines)
 

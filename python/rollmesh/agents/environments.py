@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping
 
-from rollmesh.config.recipe import EnvironmentConfig
+from rollmesh.config.functions import EnvironmentConfig
 from rollmesh.data.columns import match_name
 from rollmesh.data.prompts import PromptDataset
 from rollmesh.errors import InputError

@@ -11,8 +11,9 @@ from rollmesh.errors import exit_on_errors, printable
 from rollmesh.system import streams
 from rollmesh.system.json_lines import to_json
 from rollmesh.system.version import __version__
-from rollmesh.trainer import entry_points
+from rollmesh.trainer import run_files
 from rollmesh.trainer.report.page import write_report
+from rollmesh.trainer.trainer import Trainer
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -49,7 +50,7 @@ def _print_result(result: dict[str, object]) -> None:
 def train(recipe: RecipePath, overrides: Overrides = None) -> None:
     """Train the recipe's model, or resume if `output` holds a checkpoint."""
     with exit_on_errors():
-        result = entry_points.train(recipe, overrides or [])
+        result = Trainer.from_recipe(recipe, overrides or []).train()
     _print_result(result)
 
 
@@ -57,7 +58,7 @@ def train(recipe: RecipePath, overrides: Overrides = None) -> None:
 def evaluate(recipe: RecipePath, overrides: Overrides = None) -> None:
     """Evaluate on `data.eval`. Nothing is trained or written."""
     with exit_on_errors():
-        result = entry_points.evaluate(recipe, overrides or [])
+        result = Trainer.from_recipe(recipe, overrides or []).evaluate()
     _print_result(result)
 
 
@@ -120,7 +121,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one self-contained HTML page, and print its path."""
-    path = output or (runs[0] if len(runs) == 1 else Path()) / "report.html"
+    path = output or (runs[0] if len(runs) == 1 else Path()) / run_files.REPORT
     with exit_on_errors():
         write_report(runs, path)
     print(printable(str(path)))

@@ -6,12 +6,15 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from rollmesh.config.recipe import ClusterConfig, Settings
+from rollmesh.config.placement import ClusterConfig
+from rollmesh.config.recipe import Device, Dtype, Launcher, Settings
 from rollmesh.distributed.launch_env import find_launch_env
 from rollmesh.distributed.local_launcher import join_as_worker_quietly
 from rollmesh.errors import InputError, exit_on_errors
 from rollmesh.models.model_files import locate
 from rollmesh.serving.options import ServerOptions
+
+_CLUSTER = ClusterConfig()
 
 
 def _flag(panel: str, text: str, **limits: Any) -> Any:
@@ -43,16 +46,10 @@ def serve(
     stages: Annotated[str, _flag("Placement", "Such as prefill=1:tp=2,decode=1-4:batch=32.")] = "",
     tp: Annotated[int, _count("Placement", "Workers that split each layer.")] = 1,
     pp: Annotated[int, _count("Placement", "Workers that split the layers.")] = 1,
-    device: Annotated[
-        Literal["auto", "cpu", "cuda"], _flag("Placement", "auto is the GPU, if any.")
-    ] = "auto",
-    dtype: Annotated[
-        Literal["auto", "float32", "bfloat16"], _flag("Placement", "auto is the faster.")
-    ] = "auto",
+    device: Annotated[Device, _flag("Placement", "auto is the GPU, if any.")] = "auto",
+    dtype: Annotated[Dtype, _flag("Placement", "auto is the faster.")] = "auto",
     kernels: Annotated[str, _flag("Placement", "As in a recipe.")] = "auto",
-    launcher: Annotated[
-        Literal["auto", "local", "ray"], _flag("Placement", "As in a recipe.")
-    ] = "auto",
+    launcher: Annotated[Launcher, _flag("Placement", "As in a recipe.")] = "auto",
     interface: Annotated[
         str | None, _flag("Placement", "The network interface between workers.")
     ] = None,
@@ -81,7 +78,7 @@ def serve(
     step_timeout: Annotated[float, _amount("Limits", "Seconds for one step of a stage.", 2)] = 900,
     worker_timeout: Annotated[
         float, _amount("Limits", "Seconds of silence before a worker is frozen.", 1)
-    ] = 60,
+    ] = _CLUSTER.timeout,
     replays: Annotated[int, _count("Limits", "Of a request whose replicas are lost.", 0)] = 5,
 ) -> None:
     """Serve a model over OpenAI's API. Its address is printed once it is ready."""

@@ -4,8 +4,9 @@ An object is never stored. A run's folder has its description, such as `<python:
 """
 
 import dataclasses
+import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any
 
 from pydantic import GetPydanticSchema
@@ -35,13 +36,41 @@ class InMemoryRows(PythonObject):
         return id(self.rows)
 
 
+@dataclasses.dataclass(frozen=True)
+class PythonFunction(PythonObject):
+    """A reward, a tool or an environment's class, given as a callable."""
+
+    function: Callable[..., Any] = dataclasses.field(repr=False)
+
+
+def name_callable(function: object) -> str:
+    """Returns its `__name__`, or else the name of a partial's function or of an object's class.
+
+    The name never depends on a repr, which may hold an address or a secret.
+    """
+    name = getattr(function, "__name__", None)
+    if isinstance(name, str) and (word := re.sub(r"[^\w.-]+", "_", name.strip("<>"))):
+        return word
+    if isinstance(function, functools.partial):
+        return name_callable(function.func)
+    return type(function).__name__
+
+
 def describe(value: str | PythonObject) -> str:
     """Returns the text that a stored recipe has for the value."""
     return f"<python: {value}>" if isinstance(value, PythonObject) else value
 
 
-def is_description(value: object) -> bool:
-    return isinstance(value, str) and bool(_DESCRIPTION.fullmatch(value))
+def find_descriptions(tree: object, key: str = "") -> Iterator[str]:
+    """Yields the dotted keys of a stored recipe whose values were Python objects."""
+    if isinstance(tree, dict):
+        for name, value in tree.items():
+            yield from find_descriptions(value, f"{key}.{name}" if key else name)
+    elif isinstance(tree, list):
+        for value in tree:
+            yield from find_descriptions(value, key)
+    elif isinstance(tree, str) and _DESCRIPTION.fullmatch(tree):
+        yield key
 
 
 def _text_or(kind: type[PythonObject]) -> GetPydanticSchema:
@@ -49,6 +78,8 @@ def _text_or(kind: type[PythonObject]) -> GetPydanticSchema:
     once for each of its members."""
 
     def validate(value: object, validate_text: Callable[[object], str]) -> object:
+        if kind is PythonFunction and callable(value):
+            return PythonFunction(name_callable(value), value)
         return value if isinstance(value, kind) else validate_text(value)
 
     schema = core_schema.no_info_wrap_validator_function(
@@ -60,3 +91,4 @@ def _text_or(kind: type[PythonObject]) -> GetPydanticSchema:
 
 
 DataSource = Annotated[str | InMemoryRows, _text_or(InMemoryRows)]
+FunctionSource = Annotated[str | PythonFunction, _text_or(PythonFunction)]

@@ -1,8 +1,6 @@
-"""The defaults that an algorithm or a preset puts under a recipe's own settings."""
+"""The defaults of each algorithm and preset. A recipe's own settings take precedence."""
 
-from typing import Any
-
-Tree = dict[str, Any]
+from rollmesh.config.fields import Tree
 
 ALGORITHMS: dict[str, Tree] = {
     "ppo": {
@@ -49,7 +47,8 @@ PRESETS: dict[str, Tree] = {
 
 
 def with_defaults(values: Tree) -> Tree:
-    """The schema refuses wrong names and shapes afterwards."""
+    """Returns the settings with those defaults added. An unknown name or a section that is no
+    mapping is passed over here, and refused by validation."""
     values = dict(values)
     for key, table in (("preset", PRESETS), ("algorithm", ALGORITHMS)):
         for name, defaults in table.get(str(values.get(key)), {}).items():

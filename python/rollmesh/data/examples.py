@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rollmesh._engine import core
+from rollmesh.config.data import DataConfig
 from rollmesh.config.objects import DataSource
-from rollmesh.config.recipe import DataConfig, Recipe
+from rollmesh.config.recipe import Recipe
 from rollmesh.data.chat.messages import Chat, Messages
 from rollmesh.data.chat.template import common_prefix_length
 from rollmesh.data.loss_masks import (

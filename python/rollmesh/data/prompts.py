@@ -6,8 +6,9 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from rollmesh.config.data import DataConfig
 from rollmesh.config.objects import DataSource
-from rollmesh.config.recipe import DataConfig, Settings
+from rollmesh.config.recipe import Settings
 from rollmesh.data.chat.messages import Chat
 from rollmesh.data.chat.template import find_hidden_tool
 from rollmesh.data.columns import RowValues, look_up

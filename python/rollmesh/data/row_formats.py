@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rollmesh.config.recipe import DataConfig
+from rollmesh.config.data import DataConfig
 from rollmesh.data.chat.messages import (
     Chat,
     Messages,

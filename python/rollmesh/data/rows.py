@@ -6,8 +6,9 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from rollmesh.config.data import DataConfig
 from rollmesh.config.objects import DataSource
-from rollmesh.config.recipe import DataConfig, Recipe
+from rollmesh.config.recipe import Recipe
 from rollmesh.data.columns import RowValues
 from rollmesh.data.row_formats import RowReader, list_text_columns
 from rollmesh.data.sources.reader import DataFile, check_disjoint, open_sources

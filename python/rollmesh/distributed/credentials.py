@@ -6,7 +6,7 @@ import secrets
 import tempfile
 from pathlib import Path
 
-from rollmesh.config.recipe import ClusterConfig
+from rollmesh.config.placement import ClusterConfig
 from rollmesh.errors import InputError
 
 

@@ -51,35 +51,41 @@ _ASSIGNMENT = re.compile(
 _SECRET_PARAMETER = re.compile(r"^key$|(^|_)(sig|signature)$")  # in a query string alone
 _SHORTEST = 4  # a shorter secret cannot be told from other text
 
-# Those of the recipes that this process has read. Any message may quote one, from any thread.
-_known: set[str] = set()
-
 
 def redact(tree: Any) -> Any:
     """A recipe's tree, with the placeholder in place of each secret."""
     return _walk(tree, lambda _: None)
 
 
-def remember(tree: Any) -> None:
-    """From now on, `hide` hides the secrets of this recipe's tree."""
+class KnownSecrets:
+    """The secrets in a tree of settings, for hiding them in text that may quote them."""
 
-    def note(secret: str) -> None:
-        forms = {
-            secret,
-            repr(secret)[1:-1],
-            json.dumps(secret)[1:-1],
-            urllib.parse.quote(secret, safe=""),
-            urllib.parse.unquote(secret),
+    def __init__(self, tree: Any = None) -> None:
+        found: list[str] = []
+        _walk(tree, found.append)
+        spellings = {
+            spelling
+            for secret in found
+            for spelling in (
+                secret,
+                repr(secret)[1:-1],
+                json.dumps(secret)[1:-1],
+                urllib.parse.quote(secret, safe=""),
+                urllib.parse.unquote(secret),
+            )
+            if len(spelling) >= _SHORTEST and spelling not in PLACEHOLDER
         }
-        _known.update(form for form in forms if len(form) >= _SHORTEST and form not in PLACEHOLDER)
+        self._spellings = sorted(spellings, key=len, reverse=True)
 
-    _walk(tree, note)
+    def hide(self, text: str) -> str:
+        """Returns the text without these secrets, and without the credentials of any URL."""
+        for spelling in self._spellings:
+            text = text.replace(spelling, PLACEHOLDER)
+        return hide(text)
 
 
 def hide(text: str) -> str:
-    """The text, without remembered secrets and without the credentials of URLs."""
-    for secret in sorted(_known.copy(), key=len, reverse=True):
-        text = text.replace(secret, PLACEHOLDER)
+    """Returns the text without the credentials of any URL."""
     return _cut(text, _find_in_urls(text), lambda _: None)
 
 

@@ -12,7 +12,7 @@ import pydantic
 import torch
 
 from rollmesh._engine import core
-from rollmesh.config.recipe import LoraConfig
+from rollmesh.config.training import LoraConfig
 from rollmesh.errors import InputError
 from rollmesh.models.config_keys import check_adapter_keys
 from rollmesh.models.model_files import ModelFiles

@@ -8,7 +8,8 @@ from typing import Annotated
 import pydantic
 
 from rollmesh._engine import core
-from rollmesh.config.recipe import MAX_WORKERS, Section, WorkerCount
+from rollmesh.config.fields import Section
+from rollmesh.config.placement import MAX_WORKERS, WorkerCount
 from rollmesh.config.recipe_file import read_yaml
 from rollmesh.errors import InputError
 from rollmesh.planning.constants import make_device

@@ -10,7 +10,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rollmesh._engine import core
-from rollmesh.config.recipe import PlacementConfig, Settings, list_layout_keys
+from rollmesh.config.placement import PlacementConfig, list_layout_keys
+from rollmesh.config.recipe import Settings
 from rollmesh.data.prompts import room_for_prompts
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rollmesh.config.recipe import PlacementConfig, list_layout_keys
+from rollmesh.config.placement import PlacementConfig, list_layout_keys
 from rollmesh.planning.job import Job, name_workers
 
 _GIB = 2**30

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from rollmesh.config.recipe import RewardConfig
+from rollmesh.config.functions import RewardConfig
 from rollmesh.data.columns import look_up, match_name
 from rollmesh.data.prompts import PromptDataset, PromptRow
 from rollmesh.errors import InputError

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 
-from rollmesh.config.recipe import RewardConfig
+from rollmesh.config.functions import RewardConfig
 from rollmesh.data.prompts import PromptDataset
 from rollmesh.errors import RewardError
 from rollmesh.rewards.arguments import RolloutGroup, check_arguments, make_requests

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rollmesh.config.objects import PythonFunction
 from rollmesh.config.recipe import Recipe
 from rollmesh.data.prompts import PromptDataset
 from rollmesh.data.row_formats import as_messages
@@ -49,14 +50,17 @@ class RewardManager:
             )
         }
         self.models = open_reward_models(job, recipe)
-        self._sources = [f"reward {reward.name}" for reward in recipe.reward]
-        self._weights = [reward.weight for reward in recipe.reward]
         names = [reward.name for reward in recipe.reward]
+        self._sources = [f"reward {name}" for name in names]
+        self._weights = [reward.weight for reward in recipe.reward]
         if recipe.environment:
             self._sources.append(f"environment {recipe.environment.function}")
             self._weights.append(1.0)
             names.append("environment")
-        self._labels = _label(names)
+        self._labels = _name_metrics(names)
+        for index, reward in enumerate(recipe.reward):
+            if isinstance(reward.function, PythonFunction):  # lambdas all have the same name
+                self._sources[index] = f"reward {self._labels[index]}"
         self._pending: collections.deque[_Pending] = collections.deque()
         self.rollout_metrics: dict[int, RolloutMetrics] = collections.defaultdict(
             RolloutMetrics
@@ -194,8 +198,9 @@ def _not_finite(value: float, weight: float) -> Failure:
     )
 
 
-def _label(sources: Sequence[str]) -> list[str]:
+def _name_metrics(sources: Sequence[str]) -> list[str]:
+    """Returns each source's short name. Equal names get their position as a suffix."""
     names = [Path(source.rpartition(":")[2]).name.removesuffix(".py") for source in sources]
-    return [
-        f"{name}_{index + 1}" if names.count(name) > 1 else name for index, name in enumerate(names)
-    ]
+    while repeated := {name for name in names if names.count(name) > 1}:
+        names = [f"{name}_{at}" if name in repeated else name for at, name in enumerate(names, 1)]
+    return names

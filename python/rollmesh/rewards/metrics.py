@@ -7,7 +7,6 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollmesh.errors.secrets import hide
 from rollmesh.user_code.protocol import RewardLog
 
 # Rewards become float32 on their way to the loss. Sums of such numbers cannot overflow a double.
@@ -74,6 +73,4 @@ def _as_json(entry: object) -> object:
         return {key: _as_json(value) for key, value in entry.items()}
     if isinstance(entry, list | tuple):
         return [_as_json(value) for value in entry]
-    if isinstance(entry, str | bytes):
-        return hide(str(entry))
     return None if isinstance(entry, float) and not math.isfinite(entry) else entry

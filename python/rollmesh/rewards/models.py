@@ -9,7 +9,8 @@ import torch
 import transformers
 
 from rollmesh._engine import core
-from rollmesh.config.recipe import Recipe, RewardConfig
+from rollmesh.config.functions import RewardConfig
+from rollmesh.config.recipe import Recipe
 from rollmesh.data.chat.messages import Chat, Messages
 from rollmesh.data.chat.template import ChatTemplate
 from rollmesh.data.loss_masks import encode_for_classifier, make_group, mask_for_scalar_head

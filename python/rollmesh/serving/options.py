@@ -5,7 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from rollmesh.config.recipe import MAX_WORKERS, Settings
+from rollmesh.config.placement import MAX_WORKERS
+from rollmesh.config.recipe import Settings
 from rollmesh.errors import InputError, suggest
 
 _STAGE = re.compile(r"(\w+)=(\d{1,5})(?:-(\d{1,5}))?((?::(?:tp|pp|batch)=\d{1,5})*)", re.ASCII)

@@ -11,10 +11,10 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from rollmesh.errors import InputError
 from rollmesh.system import files
+from rollmesh.trainer import run_files
 from rollmesh.trainer.ownership import OwnedFiles
 
 FORMAT_VERSION = 2
-FOLDER = "checkpoints"
 
 _STATE = "state.json"
 _NAME = re.compile(r"step-\d{8}")
@@ -53,7 +53,7 @@ class _DamageError(Exception):
 
 def list_checkpoints(run: Path) -> list[Path]:
     """The oldest first."""
-    found = (path.parent for path in (run / FOLDER).glob(f"step-*/{_STATE}"))
+    found = (path.parent for path in (run / run_files.CHECKPOINTS).glob(f"step-*/{_STATE}"))
     return sorted(path for path in found if _NAME.fullmatch(path.name))
 
 
@@ -78,7 +78,7 @@ class CheckpointManager:
                 state = _read_state(path, self._owned.id, is_own=path in own)
             except _DamageError as error:
                 faults.append(f"{path} is damaged ({error}).")
-                self._damaged += [f"{FOLDER}/{path.name}"] * (path in own)
+                self._damaged += [f"{run_files.CHECKPOINTS}/{path.name}"] * (path in own)
                 continue
             for fault in faults:
                 warn(f"{fault} The run goes on from step {state.step}.")
@@ -114,13 +114,15 @@ class CheckpointManager:
     def _list_own(self) -> list[str]:
         """Those of which any file is left."""
         names = (
-            name for name in self._owned.listed(FOLDER) if (self._owned.folder / name).exists()
+            name
+            for name in self._owned.listed(run_files.CHECKPOINTS)
+            if (self._owned.folder / name).exists()
         )
         return sorted({"/".join(name.split("/")[:2]) for name in names})
 
 
 def _name(step: int) -> str:
-    return f"{FOLDER}/step-{step:08}"
+    return f"{run_files.CHECKPOINTS}/step-{step:08}"
 
 
 def _read_state(checkpoint: Path, run: str, *, is_own: bool) -> CheckpointState:

@@ -3,14 +3,17 @@
 from typing import Any
 
 from rollmesh._engine import core
-from rollmesh.config.recipe import OptimizerConfig, Recipe, Settings
+from rollmesh.config.recipe import Recipe, Settings
+from rollmesh.config.training import OptimizerConfig
 from rollmesh.planning.job import Job
 
 
 def distribution(job: Job, temperature: float) -> core.Distribution:
     settings = job.settings.sampling
-    truncation = core.Truncation(settings.top_k, settings.top_p)
-    return core.Distribution(temperature, truncation, job.tokenizer.unknown_ids)
+    truncation = core.Truncation(top_k=settings.top_k, top_p=settings.top_p)
+    return core.Distribution(
+        temperature=temperature, truncation=truncation, banned=job.tokenizer.unknown_ids
+    )
 
 
 def sampling(
@@ -67,7 +70,10 @@ def optimization(settings: OptimizerConfig, lr: float, steps: int) -> core.Optim
     return core.Optimization(
         method=_member(core.Method, settings.name),
         schedule=core.Schedule(
-            lr, _member(core.Decay, settings.schedule), settings.warmup_steps, steps
+            peak=lr,
+            decay=_member(core.Decay, settings.schedule),
+            warmup_steps=settings.warmup_steps,
+            steps=steps,
         ),
         weight_decay=settings.weight_decay,
         max_grad_norm=settings.max_grad_norm,

@@ -13,20 +13,17 @@ import torch
 import yaml
 
 from rollmesh._engine import core
-from rollmesh.config.recipe import PlacementConfig, Recipe
+from rollmesh.config.placement import PlacementConfig
+from rollmesh.config.recipe import Recipe
 from rollmesh.errors import InputError
 from rollmesh.models.model_files import SMALL_FILES
 from rollmesh.models.tensor_files import open_tensors
 from rollmesh.planning.job import Job
 from rollmesh.system import files
-from rollmesh.trainer import checkpoints
+from rollmesh.trainer import checkpoints, run_files
 from rollmesh.trainer.ownership import OwnedFiles
 from rollmesh.trainer.run_inputs import RunInputs
 
-_FILES = (
-    "plan.json", "recipe.yaml", "metrics.jsonl", "samples.jsonl", "eval.jsonl", "reference.jsonl",
-    "trace.json",
-)  # fmt: skip
 _ADAPTER = "adapter_model.safetensors"
 _SAVED = re.compile(
     r"(critic/)?((model|optimizer)(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|state\.json"
@@ -47,12 +44,12 @@ class Format1Run(NamedTuple):
 def read_run(folder: Path) -> Format1Run | None:
     """None unless plan.json and recipe.yaml are those of such a run."""
     try:
-        plan = json.loads((folder / "plan.json").read_bytes())
+        plan = json.loads((folder / run_files.PLAN).read_bytes())
         if plan["format_version"] != 1:
             return None
-        recipe = Recipe.model_validate(yaml.safe_load((folder / "recipe.yaml").read_bytes()))
+        recipe = Recipe.model_validate(yaml.safe_load((folder / run_files.RECIPE).read_bytes()))
         # It was written at each start, and none passed unless its templates saw the first's date.
-        started = datetime.datetime.fromtimestamp((folder / "plan.json").stat().st_mtime)
+        started = datetime.datetime.fromtimestamp((folder / run_files.PLAN).stat().st_mtime)
         inputs = RunInputs(started=started, dtype=plan["dtype"])
         placement = None
         with contextlib.suppress(ValueError):
@@ -68,15 +65,15 @@ def adopt_files(owned: OwnedFiles, recipe: Recipe) -> None:
     """By the names that such a run wrote."""
     folder = owned.folder
     saved = checkpoints.list_checkpoints(folder)
-    stored = (folder / "recipe.yaml").read_bytes()
+    stored = (folder / run_files.RECIPE).read_bytes()
     dumped = yaml.safe_dump(yaml.safe_load(stored), sort_keys=False, allow_unicode=True)
     is_users = {
-        "recipe.yaml": stored != dumped.encode(),
-        "eval.jsonl": not recipe.data.eval,
-        "reference.jsonl": recipe.algorithm != "dpo",
-        "trace.json": not recipe.trace,
+        run_files.RECIPE: stored != dumped.encode(),
+        run_files.EVALUATIONS: not recipe.data.eval,
+        run_files.REFERENCE: recipe.algorithm != "dpo",
+        run_files.TRACE: not recipe.trace,
     }
-    for name in _FILES:
+    for name in run_files.LISTED:
         if not is_users.get(name):
             owned.adopt(name)
     for log in folder.glob("logs/worker-*.log"):
@@ -101,7 +98,7 @@ def _is_edited(model: Path, name: str, checkpoint: Path, recipe: Recipe) -> bool
 
 
 def remove_leftovers(folder: Path) -> None:
-    for path in (*folder.glob(".*"), *folder.glob(f"{checkpoints.FOLDER}/.*")):
+    for path in (*folder.glob(".*"), *folder.glob(f"{run_files.CHECKPOINTS}/.*")):
         if _LEFTOVER.fullmatch(path.name):
             shutil.rmtree(path, ignore_errors=True)
 

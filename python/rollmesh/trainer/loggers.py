@@ -14,7 +14,10 @@ from rollmesh._engine import core
 from rollmesh.config.recipe import Recipe
 from rollmesh.errors import InputError, secrets
 from rollmesh.system import files
+from rollmesh.trainer import run_files
+from rollmesh.trainer.callbacks import Callback, Metrics, RunState
 from rollmesh.trainer.ownership import OwnedFiles
+from rollmesh.user_code.callables import find_secrets
 
 Log = Callable[[int, Mapping[str, float]], None]
 
@@ -25,26 +28,31 @@ def check_loggers(recipe: Recipe) -> None:
             raise InputError(f"`loggers` names {name}, which is missing. Run `pip install {name}`.")
 
 
+class MetricsLogger(Callback):
+    """Passes the finite numbers of each step and each evaluation to `write`."""
+
+    def __init__(self, write: Log) -> None:
+        self._write = write
+
+    def on_step_end(self, state: RunState, metrics: Metrics, samples: list[dict[str, Any]]) -> None:
+        self._log(state.step, {key: value for key, value in metrics.items() if key != "step"})
+
+    def on_evaluate(self, state: RunState, metrics: Metrics) -> None:
+        self._log(state.step, {f"eval/{key}": value for key, value in metrics.items()})
+
+    def _log(self, step: int, metrics: Metrics) -> None:
+        numbers = {key: value for key, value in metrics.items() if isinstance(value, int | float)}
+        self._write(step, {key: value for key, value in numbers.items() if math.isfinite(value)})
+
+
 @contextlib.contextmanager
-def open_loggers(
-    recipe: Recipe, resumed_step: int
-) -> Iterator[Callable[[int, Mapping[str, object]], None]]:
+def open_loggers(recipe: Recipe, resumed_step: int) -> Iterator[list[Callback]]:
     openers = {"tensorboard": _open_tensorboard, "wandb": _open_wandb}
     with contextlib.ExitStack() as stack:
-        logs = [
-            stack.enter_context(openers[name](recipe, resumed_step)) for name in set(recipe.loggers)
+        yield [
+            MetricsLogger(stack.enter_context(openers[name](recipe, resumed_step)))
+            for name in set(recipe.loggers)
         ]
-
-        def log(step: int, metrics: Mapping[str, object]) -> None:
-            numbers = {
-                key: value
-                for key, value in metrics.items()
-                if key != "step" and isinstance(value, int | float) and math.isfinite(value)
-            }
-            for each in logs:
-                each(step, numbers)
-
-        yield log
 
 
 @contextlib.contextmanager
@@ -78,8 +86,9 @@ def _open_wandb(recipe: Recipe, resumed_step: int) -> Iterator[Log]:
 
     # The same folder gives the same id, so that a resumed run continues its curves.
     identity = hashlib.sha256(f"{recipe.output} {recipe.output.stat().st_ino}".encode())
-    # It stores and uploads the command line.
-    arguments, sys.argv = sys.argv, [secrets.hide_setting(each) for each in sys.argv]
+    # wandb stores and uploads the command line, so the secrets are taken out of that.
+    known = find_secrets(recipe)
+    arguments, sys.argv = sys.argv, [known.hide(secrets.hide_setting(each)) for each in sys.argv]
     try:
         run = wandb.init(
             dir=recipe.output,
@@ -103,8 +112,6 @@ def _open_wandb(recipe: Recipe, resumed_step: int) -> Iterator[Log]:
 class TraceWriter:
     """trace.json, written as the run goes. Perfetto opens it even if the run is killed."""
 
-    NAME = "trace.json"
-
     def __init__(self, owned: OwnedFiles, pool: core.Pool) -> None:
         self.trace = core.Trace()
         pool.trace_into(self.trace)
@@ -114,7 +121,7 @@ class TraceWriter:
             {"ph": "M", "pid": 0, "tid": lane, "name": "thread_name", "args": {"name": name}}
             for lane, name in enumerate(names)
         )
-        owned.append(self.NAME, "[" + ",\n".join(map(json.dumps, lanes)))
+        owned.append(run_files.TRACE, "[" + ",\n".join(map(json.dumps, lanes)))
 
     def flush(self) -> None:
         lines = []
@@ -125,8 +132,8 @@ class TraceWriter:
             }
             event = {"ph": "X", "pid": 0, "tid": span.lane, "name": span.name, **times}
             lines.append(f",\n{json.dumps(event)}")
-        self._owned.append(self.NAME, "".join(lines))
+        self._owned.append(run_files.TRACE, "".join(lines))
 
     def close(self) -> None:
         self.flush()
-        self._owned.append(self.NAME, "]\n")
+        self._owned.append(run_files.TRACE, "]\n")

@@ -18,8 +18,8 @@ from pydantic import BaseModel, Field, field_validator
 
 from rollmesh.errors import InputError
 from rollmesh.system import files
+from rollmesh.trainer import run_files
 
-MANIFEST = "rollmesh.json"
 # Of the whole folder but for its checkpoints.
 FORMAT_VERSION = 2
 
@@ -70,8 +70,10 @@ class OwnedFiles:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.has_manifest = os.path.lexists(folder / MANIFEST)
-        self._manifest = _read_manifest(folder / MANIFEST) if self.has_manifest else _Manifest()
+        self.has_manifest = os.path.lexists(folder / run_files.MANIFEST)
+        self._manifest = (
+            _read_manifest(folder / run_files.MANIFEST) if self.has_manifest else _Manifest()
+        )
         self._entries = self._manifest.files
         self._logs: dict[str, _Log] = {}
         self._lock = threading.RLock()  # workers' output arrives on another thread
@@ -214,7 +216,7 @@ class OwnedFiles:
         """The temporary files of a start that was killed."""
         pattern = files.partial_path(Path("*"), self.id).name
         with self._lock:
-            for depth in ("", "*/", "checkpoints/*/"):
+            for depth in ("", "*/", f"{run_files.CHECKPOINTS}/*/"):
                 for path in list(self.folder.glob(depth + pattern)):
                     if path.is_dir():
                         shutil.rmtree(path, ignore_errors=True)
@@ -224,7 +226,7 @@ class OwnedFiles:
     def save(self) -> None:
         with self._lock:
             content = files.seal(self._manifest.model_dump(mode="json"))
-            files.write_whole(self.folder / MANIFEST, content, self.id)
+            files.write_whole(self.folder / run_files.MANIFEST, content, self.id)
             self._is_changed = self.has_manifest = True
 
     def close(self, still_growing: str) -> None:

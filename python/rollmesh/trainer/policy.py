@@ -12,7 +12,8 @@ from typing import Any, Literal, Self
 import torch
 
 from rollmesh._engine import core
-from rollmesh.config.recipe_file import read_settings
+from rollmesh.config.fields import MAX_SAMPLES
+from rollmesh.config.keywords import read_settings
 from rollmesh.data.chat.messages import Chat, Messages
 from rollmesh.data.loss_masks import encode_completion, encode_turns
 from rollmesh.data.row_formats import as_messages, is_answered, read_text
@@ -47,10 +48,8 @@ _PLANNED_SAMPLES = 8
 class Policy:
     """A language model on its workers, with an optimiser. Use it in a `with`, or `close` it.
 
-    `settings` are the recipe's `revision`, `chat_template`, `chat_template_kwargs`, `eos_token`,
-    `seed`, `sampling`, `loss`, `optimizer`, `lora`, `dtype`, `save_dtype`, `device`, `kernels`,
-    `workers`, `memory_gib`, `launcher`, `cluster` and `placement`. With `reference`, `score` can
-    ask the starting model. A decaying learning rate needs `steps`.
+    `settings` are those keys of a recipe that `rollmesh.config.recipe.Settings` declares. With
+    `reference`, `score` can use the starting model. A decaying learning rate needs `steps`.
     """
 
     def __init__(
@@ -62,7 +61,7 @@ class Policy:
         steps: int | None = None,
         **settings: Any,
     ) -> None:
-        self._settings = own = read_settings({"model": os.fspath(model), **settings}, "Policy")
+        self._settings = own = read_settings({"model": model, **settings}, "Policy")
         if own.optimizer.schedule != "constant" and not steps:
             raise InputError(
                 f"Policy: `optimizer.schedule` is {own.optimizer.schedule}. Give `steps`, over "
@@ -99,8 +98,10 @@ class Policy:
         prompts = prompts if isinstance(prompts, str) else list(prompts)
         if isinstance(prompts, str) or any(isinstance(prompt, dict) for prompt in prompts):
             raise InputError("`sample` takes a list of prompts. Put this one in a list of its own.")
-        if not 0 < samples <= 4096 or not 0 <= (temperature or 0) < math.inf:
-            raise InputError("`sample` takes 1 to 4,096 samples, and a temperature from 0.")
+        if not 0 < samples <= MAX_SAMPLES or not 0 <= (temperature or 0) < math.inf:
+            raise InputError(
+                f"`sample` takes 1 to {MAX_SAMPLES:,} samples, and a temperature from 0."
+            )
         groups = [
             core.Group(core.Prompt(row, self._encode_prompt(prompt)), [])
             for row, prompt in enumerate(prompts)

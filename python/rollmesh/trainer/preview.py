@@ -1,20 +1,18 @@
 """`rollmesh data`: a few rows as the model sees them. No weight is loaded and no worker starts."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rollmesh.agents.tools import Tools
-from rollmesh.config.objects import DataSource
 from rollmesh.config.recipe import Recipe
 from rollmesh.data.examples import Example, load_examples
-from rollmesh.data.prompts import PromptDataset, PromptRow, room_for_prompts
-from rollmesh.data.rows import RowDataset, load_splits
+from rollmesh.data.prompts import PromptDataset, PromptRow
+from rollmesh.data.rows import RowDataset
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import printable
 from rollmesh.models.pretrained import Pretrained
-from rollmesh.user_code.pool import ProcessPool
+from rollmesh.trainer.algorithms.inputs import load_prompts, open_pool
 
 _OPEN, _CLOSE = "\u27e6", "\u27e7"
 _LEGENDS = {
@@ -28,14 +26,17 @@ def preview_data(recipe: Recipe, count: int) -> str:
     """The first `count` rows of `data.train` and of `data.eval`, and what was dropped of each."""
     pretrained = Pretrained(recipe.model, recipe.revision)
     tokenizer, positions = Tokenizer(pretrained, recipe), pretrained.model.max_positions
-    splits: Mapping[str, RowDataset[Any]] = (
-        _load_prompts(recipe, tokenizer, positions)
-        if recipe.is_online
-        else load_examples(recipe, tokenizer, positions, trains=True)
-    )
+    splits: Mapping[str, RowDataset[Any]]
+    if recipe.is_online:
+        with open_pool(recipe, "tool") as pool:
+            schemas = Tools(recipe, pool, print).schemas
+        splits = load_prompts(recipe, tokenizer, positions, schemas, trains=True)
+    else:
+        splits = load_examples(recipe, tokenizer, positions, trains=True)
     lines = [_LEGENDS.get(recipe.algorithm, f"The model writes its sample at {_OPEN}{_CLOSE}.")]
     for data in splits.values():
-        for row in data.rows[:count]:
+        rows: list[Any] = data.rows[:count]
+        for row in rows:
             if isinstance(data, PromptDataset):
                 lines += _show_prompt(data, row, tokenizer)
             else:
@@ -43,19 +44,6 @@ def preview_data(recipe: Recipe, count: int) -> str:
     for key, data in splits.items():
         lines += ["", f"data.{key} is {data.summary}", *(f"  {each}" for each in data.warnings)]
     return printable("\n".join(lines))
-
-
-def _load_prompts(recipe: Recipe, tokenizer: Tokenizer, positions: int) -> dict[str, PromptDataset]:
-    limit = room_for_prompts(recipe, positions, recipe.data.max_prompt_tokens)
-    with contextlib.closing(
-        ProcessPool("tool", [tool.function for tool in recipe.tools], 1)
-    ) as pool:
-        schemas = Tools(recipe, pool, print).schemas
-
-    def load(names: list[DataSource], split: str) -> PromptDataset:
-        return PromptDataset(names, split, recipe.data, tokenizer, limit, schemas)
-
-    return load_splits(recipe, tokenizer, load, trains=True)
 
 
 def _show_prompt(data: PromptDataset, row: PromptRow, tokenizer: Tokenizer) -> Iterator[str]:

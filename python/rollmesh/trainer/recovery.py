@@ -1,5 +1,6 @@
 """Runs a job on its workers, and goes on from the last checkpoint with new ones if one is lost."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from rollmesh.config.recipe import Recipe
@@ -8,17 +9,18 @@ from rollmesh.distributed.launch_env import LaunchEnv
 from rollmesh.errors import LostWorkerError, WorkerError
 from rollmesh.system import streams
 from rollmesh.system.progress import Progress
+from rollmesh.trainer.callbacks import Callback
 
 
 def run_with_restarts(
-    recipe: Recipe, launch_env: LaunchEnv | None, *, trains: bool
+    recipe: Recipe, launch_env: LaunchEnv | None, callbacks: Sequence[Callback], *, trains: bool
 ) -> dict[str, Any]:
     with streams.surviving_stderr():
-        return _run_until_done(recipe, launch_env, trains=trains)
+        return _run_until_done(recipe, launch_env, callbacks, trains=trains)
 
 
 def _run_until_done(
-    recipe: Recipe, launch_env: LaunchEnv | None, *, trains: bool
+    recipe: Recipe, launch_env: LaunchEnv | None, callbacks: Sequence[Callback], *, trains: bool
 ) -> dict[str, Any]:
     """All workers are replaced: the survivors are past the checkpoint, and one that waits for the
     lost worker in a collective cannot be called back. Under torchrun or srun, the launcher
@@ -27,7 +29,7 @@ def _run_until_done(
     restarts, restarted_from = 0, None
     while True:
         try:
-            return _run_once(recipe, launch_env, trains=trains, is_restart=restarts > 0)
+            return _run_once(recipe, launch_env, callbacks, trains=trains, is_restart=restarts > 0)
         except LostWorkerError as error:
             if not allowed:
                 raise
@@ -46,7 +48,12 @@ def _run_until_done(
 
 
 def _run_once(
-    recipe: Recipe, launch_env: LaunchEnv | None, *, trains: bool, is_restart: bool
+    recipe: Recipe,
+    launch_env: LaunchEnv | None,
+    callbacks: Sequence[Callback],
+    *,
+    trains: bool,
+    is_restart: bool,
 ) -> dict[str, Any]:
     with open_workers(recipe, launch_env) as workers:
         # Only now, so that workers are not kept waiting for transformers to load.
@@ -54,5 +61,5 @@ def _run_once(
         from rollmesh.trainer.training_loop import run_training
 
         if trains:
-            return run_training(recipe, workers, is_restart=is_restart)
+            return run_training(recipe, workers, callbacks, is_restart=is_restart)
         return run_evaluation(recipe, workers)

@@ -11,7 +11,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from rollmesh.config.recipe import PlacementConfig, Recipe
+from rollmesh.config.placement import PlacementConfig
+from rollmesh.config.recipe import Recipe
 from rollmesh.config.recipe_file import dump_recipe
 from rollmesh.distributed.logs import LogFolder
 from rollmesh.errors import InputError
@@ -20,16 +21,11 @@ from rollmesh.planning.job import Job, ResumedChoices
 from rollmesh.planning.plan_summary import describe_plan
 from rollmesh.system.json_lines import read_log, to_json_lines
 from rollmesh.system.progress import Progress
-from rollmesh.trainer import checkpoints, format_1, run_inputs, run_settings
+from rollmesh.trainer import checkpoints, format_1, run_files, run_inputs, run_settings
 from rollmesh.trainer.algorithms.base import Algorithm
-from rollmesh.trainer.ownership import FORMAT_VERSION, MANIFEST, ForeignFileError, OwnedFiles
+from rollmesh.trainer.ownership import FORMAT_VERSION, ForeignFileError, OwnedFiles
 from rollmesh.trainer.report.page import check_page_path, write_report
 
-_STEP_LOGS = ("samples.jsonl", "metrics.jsonl", "eval.jsonl")
-_REFERENCE = "reference.jsonl"
-_WORKER_LOGS = "logs"
-_REPORT = "report.html"
-_FILES = (*_STEP_LOGS, _REFERENCE, "recipe.yaml", "plan.json", "trace.json")
 # What a loader would read of a folder, beside the run's own files or in their place.
 _MODEL_FILES = (*SMALL_FILES, "model*.safetensors*", "adapter_config.json", "adapter_model.*")
 _LINE_START = re.compile(rb'\{"step": (\d+)[,}]')
@@ -52,7 +48,7 @@ class RunFolder:
 
     def __init__(self, recipe: Recipe) -> None:
         self.path = recipe.output
-        self.results = ("model", "adapter") if recipe.lora else ("model",)
+        self.results = (run_files.MODEL, run_files.ADAPTER) if recipe.lora else (run_files.MODEL,)
         self._recipe = recipe
         self._progress = Progress()
         self._earlier: _RunRecord | None = None
@@ -71,7 +67,7 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.files.close(_WORKER_LOGS)
+        self.files.close(run_files.WORKER_LOGS)
         with contextlib.suppress(OSError):
             self.path.rmdir()  # if the run was refused before it wrote anything
         os.close(self._lock)
@@ -79,8 +75,8 @@ class RunFolder:
     @property
     def worker_logs(self) -> LogFolder:
         return LogFolder(
-            self.path / _WORKER_LOGS,
-            lambda name, data: self.files.append(f"{_WORKER_LOGS}/{name}", data),
+            self.path / run_files.WORKER_LOGS,
+            lambda name, data: self.files.append(f"{run_files.WORKER_LOGS}/{name}", data),
         )
 
     def recall(self, workers: int) -> ResumedChoices | None:
@@ -130,18 +126,18 @@ class RunFolder:
 
         if changes:
             self._progress.say(f"{'; '.join(changes)}. No step was saved, so the run starts again.")
-            self.files.remove(_REFERENCE)
+            self.files.remove(run_files.REFERENCE)
         if step and earlier and (edited := run_inputs.list_edited(earlier.code, code)):
             self._progress.warn(
                 f"the code in {', '.join(edited)} has changed since the run last started. It "
-                f"applies from step {step + 1}, as {MANIFEST} records."
+                f"applies from step {step + 1}, as {run_files.MANIFEST} records."
             )
         self._store_record()
         self.files.remove_leftovers()
         if earlier and not earlier.inputs.models:
             format_1.remove_leftovers(self.path)
-        self.write_unless_edited("plan.json", json.dumps(plan, indent=2) + "\n")
-        self.write_unless_edited("recipe.yaml", dump_recipe(self._recipe))
+        self.write_unless_edited(run_files.PLAN, json.dumps(plan, indent=2) + "\n")
+        self.write_unless_edited(run_files.RECIPE, dump_recipe(self._recipe))
 
     def _review_other_tokens(self, state: checkpoints.CheckpointState) -> None:
         """For when the model would be given other tokens than before, and no record says why."""
@@ -167,10 +163,10 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Cuts the logs back to `step`, so that each step appears once."""
-        for name in _STEP_LOGS:
+        for name in run_files.STEP_LOGS:
             if (self.path / name).exists():
                 self.files.cut(name, _measure_log(self.path / name, step) if step else 0)
-            elif name != "eval.jsonl":
+            elif name != run_files.EVALUATIONS:
                 if step:
                     self._progress.warn(
                         f"{self.path / name} is gone. It begins at step {step + 1}."
@@ -180,14 +176,14 @@ class RunFolder:
     def add_step(
         self, samples: Iterable[Mapping[str, object]], metrics: Mapping[str, float]
     ) -> None:
-        self.files.append("samples.jsonl", to_json_lines(samples))
-        self.files.append("metrics.jsonl", to_json_lines([metrics]))
+        self.files.append(run_files.SAMPLES, to_json_lines(samples))
+        self.files.append(run_files.METRICS, to_json_lines([metrics]))
 
     def add_evaluation(self, step: int, result: Mapping[str, object]) -> None:
-        self.files.append("eval.jsonl", to_json_lines([{"step": step, **result}]))
+        self.files.append(run_files.EVALUATIONS, to_json_lines([{"step": step, **result}]))
 
     def evaluations(self) -> dict[int, dict[str, Any]]:
-        return {entry["step"]: entry for entry in read_log(self.path / "eval.jsonl")}
+        return {entry["step"]: entry for entry in read_log(self.path / run_files.EVALUATIONS)}
 
     def has_results(self, step: int) -> bool:
         """Whether model/ and adapter/ have been written for this step, and are still there."""
@@ -222,9 +218,9 @@ class RunFolder:
         self._store_record()
 
     def write_report(self) -> None:
-        if next(read_log(self.path / "metrics.jsonl"), None):
+        if next(read_log(self.path / run_files.METRICS), None):
             try:
-                write_report([self.path], self.path / _REPORT)
+                write_report([self.path], self.path / run_files.REPORT)
             except ForeignFileError as error:
                 self._progress.warn(str(error))
 
@@ -257,7 +253,7 @@ class RunFolder:
         if not self.files.has_manifest:
             self._adopt_format_1()
         self._refuse_own_model_as_input()
-        for name in (*self.results, checkpoints.FOLDER, *self._recipe.loggers):
+        for name in (*self.results, run_files.CHECKPOINTS, *self._recipe.loggers):
             if os.path.lexists(path := self.path / name) and not path.is_dir():
                 kind = "a link that leads to no folder" if path.is_symlink() else "a file"
                 raise InputError(
@@ -267,14 +263,14 @@ class RunFolder:
         if not self.files.record:
             self._require_room()
             return
-        self.files.require([*_STEP_LOGS, _REFERENCE])
-        has_model = any((self.path / name).exists() for name in self.files.listed("model"))
+        self.files.require([*run_files.STEP_LOGS, run_files.REFERENCE])
+        has_model = any((self.path / name).exists() for name in self.files.listed(run_files.MODEL))
         if has_model and not self.checkpoints.exist():
             raise InputError(
                 f"{self.path} already holds model, and no checkpoint to resume from. Choose "
                 "another `output`, or move it away."
             )
-        logs = (read_log(self.path / name) for name in ("metrics.jsonl", _REFERENCE))
+        logs = (read_log(self.path / name) for name in (run_files.METRICS, run_files.REFERENCE))
         if self.checkpoints.exist() or any(next(log, None) for log in logs):
             self._earlier = record = _RunRecord.model_validate(self.files.record)
             resolved = {
@@ -297,10 +293,12 @@ class RunFolder:
 
     def _require_room(self) -> None:
         """For a new run. The folder may hold anything whose name the run has no use for."""
-        taken = (self.path / checkpoints.FOLDER).glob(f"step-{'[0-9]' * 8}")
-        self.files.require([*_FILES, *(f"{checkpoints.FOLDER}/{path.name}" for path in taken)])
+        taken = (self.path / run_files.CHECKPOINTS).glob(f"step-{'[0-9]' * 8}")
+        self.files.require(
+            [*run_files.LISTED, *(f"{run_files.CHECKPOINTS}/{path.name}" for path in taken)]
+        )
         self._require_results()
-        check_page_path(self.path / _REPORT, "Choose another `output`, or move it away.")
+        check_page_path(self.path / run_files.REPORT, "Choose another `output`, or move it away.")
 
     def _require_results(self) -> None:
         for folder in self.results:
@@ -315,7 +313,7 @@ class RunFolder:
             *(("reward.model", each.model) for each in recipe.reward),
         ]
         for key, name in models:
-            written = (folder / each for each in (*self.results, checkpoints.FOLDER))
+            written = (folder / each for each in (*self.results, run_files.CHECKPOINTS))
             if (
                 name
                 and os.path.isabs(name)

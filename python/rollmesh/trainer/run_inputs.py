@@ -7,10 +7,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from rollmesh.config.objects import describe
 from rollmesh.config.recipe import Recipe
 from rollmesh.planning.job import Job
 from rollmesh.system import files
 from rollmesh.trainer.algorithms.base import Algorithm
+from rollmesh.user_code.callables import fingerprint, list_callables
 
 
 class ModelInput(BaseModel):
@@ -31,7 +33,7 @@ class RunInputs(BaseModel):
 
 class CodeVersion(BaseModel):
     from_step: int
-    files: list[tuple[str, str]]  # each one's name and checksum
+    files: list[tuple[str, str]]  # the name and the checksum of each source file or callable
 
 
 def read_model(job: Job, name: str) -> ModelInput:
@@ -83,6 +85,7 @@ def read_code(algorithm: Algorithm[Any], from_step: int) -> CodeVersion:
     """Files go by their names alone, since the project may move."""
     paths: set[Path] = set(algorithm.source_files())
     found = sorted((path.name, files.checksum(path)) for path in paths if path.is_file())
+    found += [(describe(each), fingerprint(each)) for each in list_callables(algorithm.recipe)]
     return CodeVersion(from_step=from_step, files=found)
 
 

@@ -1,23 +1,17 @@
 """The settings that a run keeps when it resumes."""
 
 import json
+import operator
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from rollmesh.config.fields import OnResume, find_markers
+from rollmesh.config.paths import PATH_KEYS
 from rollmesh.config.recipe import Recipe
 from rollmesh.errors import secrets
 
-_FREE_ON_RESUME = (
-    "steps", "epochs", "output", "workers", "launcher", "cluster", "placement",
-    "reward_processes", "checkpoint", "eval.every", "loggers", "trace", "save_dtype", "stream",
-    "reward.timeout", "tools.timeout", "environment.timeout", "plan", "memory_gib",
-)  # fmt: skip
-_PLANNED_BY = ("placement", "plan", "memory_gib", "stream")
-_PATHS = (
-    "model", "chat_template", "data.train", "data.eval", "reward.function", "reward.model",
-    "tools.function", "environment.function",
-)  # fmt: skip
+_FREE_ON_RESUME = find_markers(Recipe, OnResume)
 
 
 def to_store(recipe: Recipe) -> dict[str, Any]:
@@ -26,7 +20,14 @@ def to_store(recipe: Recipe) -> dict[str, Any]:
 
 
 def asks_for_same_plan(earlier: Recipe, recipe: Recipe) -> bool:
-    return all(getattr(earlier, key) == getattr(recipe, key) for key in _PLANNED_BY)
+    keys = (key for key, marker in _FREE_ON_RESUME.items() if marker is OnResume.REPLANS)
+    return all(read(earlier) == read(recipe) for read in map(operator.attrgetter, keys))
+
+
+def list_fixed(recipe: Recipe) -> dict[str, object]:
+    """Returns the settings that must not change on resuming, except those at their defaults."""
+    changed = secrets.redact(recipe.model_dump(mode="json", exclude_defaults=True))
+    return {label: value for label, (_, value) in _list_leaves(changed, "", "")}
 
 
 def list_changes(earlier: Recipe, recipe: Recipe, resolved: Mapping[str, object]) -> list[str]:
@@ -44,7 +45,7 @@ def list_changes(earlier: Recipe, recipe: Recipe, resolved: Mapping[str, object]
             or (key.startswith(("eval.", "data.eval")) and not earlier.data.eval)
             or (key == "loss.kl_estimator" and not recipe.loss.kl)
             # A path may have moved together with the folder.
-            or (key in _PATHS and _from_output(old, earlier) == _from_output(new, recipe))
+            or (key in PATH_KEYS and _from_output(old, earlier) == _from_output(new, recipe))
         )
         if not is_same:
             changes.append(f"`{label}` was {_show(old)} and is now {_show(new)}")

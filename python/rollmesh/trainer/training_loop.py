@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,12 @@ from rollmesh._engine import core
 from rollmesh.config.recipe import Recipe
 from rollmesh.distributed.launch import Workers
 from rollmesh.errors import InputError, RewardError
-from rollmesh.trainer import stale_weights
+from rollmesh.trainer import run_files, stale_weights
 from rollmesh.trainer.algorithms.base import CRITIC, Algorithm, Batches
 from rollmesh.trainer.algorithms.factory import open_algorithm
+from rollmesh.trainer.callbacks import Callback, CallbackList, RunState
 from rollmesh.trainer.checkpoints import CheckpointState
+from rollmesh.trainer.console import ConsoleLogger
 from rollmesh.trainer.health import HealthMonitor
 from rollmesh.trainer.loggers import TraceWriter, check_loggers, open_loggers
 from rollmesh.trainer.reward_outage import RewardOutage
@@ -25,7 +27,17 @@ _COUNTS = ("skipped_updates", "trained_tokens", "unscored_samples", "spare_group
 _SAMPLER = "sampler"
 
 
-def run_training(recipe: Recipe, workers: Workers, *, is_restart: bool = False) -> dict[str, Any]:
+class _StoppedByCallbackError(Exception):
+    """Leaves the engine's loop after a callback has asked to stop, or has raised."""
+
+
+def run_training(
+    recipe: Recipe,
+    workers: Workers,
+    callbacks: Sequence[Callback] = (),
+    *,
+    is_restart: bool = False,
+) -> dict[str, Any]:
     """`is_restart` says that the same command has started the run before, on other workers."""
     if recipe.is_online and recipe.sampling.temperature == 0:
         raise InputError(
@@ -42,7 +54,7 @@ def run_training(recipe: Recipe, workers: Workers, *, is_restart: bool = False) 
         algorithm = stack.enter_context(
             open_algorithm(recipe, workers.pool, trains=True, earlier=earlier)
         )
-        return _TrainingLoop(algorithm, folder, stack, is_restart=is_restart).run()
+        return _TrainingLoop(algorithm, folder, callbacks, stack, is_restart=is_restart).run()
 
 
 class _TrainingLoop:
@@ -50,6 +62,7 @@ class _TrainingLoop:
         self,
         algorithm: Algorithm[Any],
         folder: RunFolder,
+        callbacks: Sequence[Callback],
         stack: contextlib.ExitStack,
         *,
         is_restart: bool,
@@ -62,7 +75,7 @@ class _TrainingLoop:
         self._batches_per_epoch = math.ceil(len(self._data.rows) / recipe.batch.rows)
         self._steps = recipe.steps or (recipe.epochs or 0) * self._batches_per_epoch
         rows_per_step = min(recipe.batch.rows, len(self._data.rows))
-        self._health = HealthMonitor(
+        health = HealthMonitor(
             job.dtype, rows_per_step * recipe.batch.samples, self._steps, is_exact=job.is_exact
         )
         self._outage = RewardOutage(rows_per_step)
@@ -91,42 +104,70 @@ class _TrainingLoop:
             folder.checkpoints.prune(recipe.checkpoint.keep)
             job.progress.say(f"resuming from step {state.step} of {self._steps}")
 
-        self._log = stack.enter_context(open_loggers(recipe, state.step))
+        loggers = stack.enter_context(open_loggers(recipe, state.step))
+        self._callbacks = CallbackList(
+            [*loggers, ConsoleLogger(job.progress, health), *callbacks],
+            RunState(folder.path, state.step, self._steps),
+        )
         self._timeline = None
-        if recipe.trace and folder.write_unless_edited(TraceWriter.NAME, ""):
+        if recipe.trace and folder.write_unless_edited(run_files.TRACE, ""):
             self._timeline = TraceWriter(folder.files, job.pool)
             stack.callback(self._timeline.close)
         self._check_signals = stack.enter_context(deferred_signals(job.pool))
 
     def run(self) -> dict[str, Any]:
-        folder, policy = self._folder, self._algorithm.policy
+        folder, policy, callbacks = self._folder, self._algorithm.policy, self._callbacks
+        self._train_until_stopped()
+        callbacks.raise_error()
+        result: dict[str, Any] = {"steps": self._step}
+        if self._step < self._steps:
+            result["stopped_early"] = True
+        # A model is saved only beside a checkpoint of the same step, so that the run can resume.
+        if 0 < self._step == self._saved_step:
+            folder.checkpoints.prune(self._recipe.checkpoint.keep)
+            savers = {
+                run_files.MODEL: lambda path: policy.save_model(path, self._recipe.save_dtype),
+                run_files.ADAPTER: policy.save_adapters,
+            }
+            try:
+                folder.write_results(self._job, self._step, savers)
+            except OSError:
+                self._say_saved()
+                raise
+            result |= {name: str(folder.path / name) for name in folder.results}
+        folder.write_report()
+
+        evaluations = folder.evaluations()
+        main_metric = self._algorithm.main_metric
+        for when, step in (("before", 0), ("after", self._step)):
+            if step in evaluations:
+                result[f"eval_{main_metric}_{when}"] = evaluations[step][main_metric]
+        callbacks.notify(lambda each, state: each.on_train_end(state))
+        callbacks.raise_error()
+        return result
+
+    def _train_until_stopped(self) -> None:
+        """Returns after the last step, or after a callback has stopped the run."""
         try:
+            self._callbacks.notify(lambda each, state: each.on_train_begin(state))
             self._evaluate_if_due()
+            self._check_callbacks()
             if self._step < self._steps:
                 self._train()
-            folder.checkpoints.prune(self._recipe.checkpoint.keep)
-            fill = {
-                "model": lambda path: policy.save_model(path, self._recipe.save_dtype),
-                "adapter": policy.save_adapters,
-            }
-            folder.write_results(self._job, self._steps, fill)
+        except _StoppedByCallbackError:
+            self._save_on_stop(has_reward_failed=False)
         except (StopRequested, RewardError) as error:
-            # Neither says anything against the weights, as a failure in the engine might.
+            # The weights are intact after these, which they may not be after an engine failure.
             self._save_on_stop(has_reward_failed=isinstance(error, RewardError))
             raise
         except OSError:
             self._say_saved()
             raise
-        folder.write_report()
 
-        result: dict[str, Any] = {"steps": self._steps}
-        result |= {name: str(folder.path / name) for name in folder.results}
-        evaluations = folder.evaluations()
-        main_metric = self._algorithm.main_metric
-        for when, step in (("before", 0), ("after", self._steps)):
-            if step in evaluations:
-                result[f"eval_{main_metric}_{when}"] = evaluations[step][main_metric]
-        return result
+    def _check_callbacks(self) -> None:
+        wants_stop = self._callbacks.state.should_stop and self._step < self._steps
+        if wants_stop or self._callbacks.error:
+            raise _StoppedByCallbackError
 
     def _save_on_stop(self, *, has_reward_failed: bool) -> None:
         try:
@@ -209,23 +250,22 @@ class _TrainingLoop:
                 )
 
     def _end_step(self, record: core.Record, advance: Callable[[int], None]) -> None:
-        job, algorithm = self._job, self._algorithm
+        algorithm = self._algorithm
         extra_batches = self._extra_batches + self._count_batches(record) - 1
         own = algorithm.finish_step(
             record, record.step + extra_batches, is_last=record.step == self._steps
         )
         metrics = {"step": record.step, **record.metrics, **own}
         metrics |= {name: int(value) for name, value in metrics.items() if name.endswith(_COUNTS)}
-        self._folder.add_step(algorithm.describe_samples(record), metrics)
+        samples = list(algorithm.describe_samples(record))
+        self._folder.add_step(samples, metrics)
         self._step, self._extra_batches, self._versions = (
             record.step,
             extra_batches,
             self._read_versions(),
         )
-        self._log(self._step, metrics)
-        job.progress.show_step(metrics, self._steps)
-        for warning in self._health.review(metrics):
-            job.progress.warn(warning)
+        self._callbacks.state.step = self._step
+        self._callbacks.notify(lambda each, state: each.on_step_end(state, dict(metrics), samples))
         advance(1)
         if self._recipe.is_online:
             self._outage.review(record, metrics)
@@ -240,6 +280,7 @@ class _TrainingLoop:
             self._timeline.flush()
         if self._recipe.max_staleness and self._step < self._steps:
             self._check_signals()
+        self._check_callbacks()
 
     def _note_outage(self) -> None:
         self._discard_doubtful_checkpoint()
@@ -255,7 +296,7 @@ class _TrainingLoop:
 
     def _save(self) -> None:
         start = self._timeline.trace.now() if self._timeline else 0
-        state = CheckpointState(
+        saved = CheckpointState(
             step=self._step,
             updates=self._versions[""],
             data_fingerprint=self._data.fingerprint,
@@ -264,12 +305,14 @@ class _TrainingLoop:
             sampler_updates=self._versions.get(_SAMPLER),
         )
         self._prune_if_put_off()
-        self._folder.checkpoints.save(state, self._fill_checkpoint)
+        self._folder.checkpoints.save(saved, self._fill_checkpoint)
         self._fallback_step, self._saved_step = self._saved_step, self._step
         if not self._outage.failed_rows:
             self._prune_if_put_off()
         if self._timeline:
             self._timeline.trace.add("checkpoint", 0, start)
+        path = self._folder.checkpoints.path(self._step)
+        self._callbacks.notify(lambda each, state: each.on_save(state, path))
 
     def _fill_checkpoint(self, folder: Path) -> None:
         for name, trainable in self._algorithm.trainables.items():
@@ -292,6 +335,8 @@ class _TrainingLoop:
         is_due = self._step == 0 or self._is_due(self._recipe.eval.every)
         if not self._recipe.data.eval or not is_due or self._step in self._folder.evaluations():
             return
+        if self._callbacks.error:  # the run is about to end, and evaluates when it resumes
+            return
         sampler = self._algorithm.stale_sampler if self._step else None
         with stale_weights.preserved(sampler, self._folder.files):
             result = self._algorithm.evaluate(self._open_monitor(self._check_signals))
@@ -300,6 +345,5 @@ class _TrainingLoop:
                 f"the reward has failed for every held-out row at step {self._step}. Mend it, and "
                 "repeat the command."
             )
-        self._job.progress.show_evaluation(result)
         self._folder.add_evaluation(self._step, result)
-        self._log(self._step, {f"eval/{key}": value for key, value in result.items()})
+        self._callbacks.notify(lambda each, state: each.on_evaluate(state, dict(result)))

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import functools
 import inspect
 import os
 import threading
@@ -20,6 +21,8 @@ _CLOSE_SECONDS = 60
 
 def list_reset_parameters(name: str, make: Callable[..., Any]) -> list[inspect.Parameter]:
     """Refuses a class that is no environment. Of a factory, nothing is known before it runs."""
+    if isinstance(make, functools.partial):
+        make = make.func
     if inspect.isclass(make) and not hasattr(make, "__getattr__"):
         for method in ("reset", "step"):
             if not callable(getattr(make, method, None)):

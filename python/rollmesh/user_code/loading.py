@@ -1,9 +1,11 @@
-"""Imports a function that a recipe names."""
+"""Loads a user's function in the process that runs it: by its name, or from its pickle."""
 
+import functools
 import importlib
 import importlib.util
 import inspect
 import os
+import pickle
 import site
 import sys
 import sysconfig
@@ -16,6 +18,7 @@ from typing import Any
 
 from rollmesh.errors import InputError, suggest
 from rollmesh.user_code import builtin_rewards, user_files
+from rollmesh.user_code.protocol import PickledFunction
 
 _PACKAGE = f"{Path(__file__).parents[1]}/"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -86,7 +89,59 @@ def _spell_out_reward(name: str) -> str:
     return f"{name}:compute_score" if name.endswith(".py") else name
 
 
-def load_function(kind: str, name: str) -> Callable[..., Any]:
+def load_function(kind: str, source: str | PickledFunction) -> Callable[..., Any]:
+    function = (
+        _import_function(kind, source) if isinstance(source, str) else _unpickle(kind, source)
+    )
+    if kind == "environment":
+        return function
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        raise InputError(
+            f"{kind} {source} does not show its parameters. Wrap it in a function of your own."
+        ) from None
+    if isinstance(source, str) or inspect.isroutine(function):
+        return function
+    return _as_plain_function(function, source.name, signature)
+
+
+def _unpickle(kind: str, source: PickledFunction) -> Callable[..., Any]:
+    try:
+        function: Callable[..., Any] = pickle.loads(source.pickle)
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"{kind} {source} cannot be loaded in the process that runs it. Define it, and what it "
+            "uses, in your main program or in a module on `sys.path`.\n"
+            f"{users_traceback(error)}"
+        ) from None
+    return function
+
+
+def _as_plain_function(
+    function: Callable[..., Any], name: str, signature: inspect.Signature
+) -> Callable[..., Any]:
+    """Gives a partial or a callable object the name, docstring and hints that a function has.
+
+    A partial's keywords leave the signature, so that no data column and no model overrides them.
+    """
+    bound = function.keywords if isinstance(function, functools.partial) else {}
+    inner: Any = function.func if isinstance(function, functools.partial) else function
+    method = inner if inspect.isroutine(inner) else inner.__call__
+
+    @functools.wraps(method, updated=())
+    def call(**arguments: object) -> Any:
+        return function(**(arguments | bound))
+
+    free = [each for each in signature.parameters.values() if each.name not in bound]
+    call.__dict__["__signature__"] = signature.replace(parameters=free)
+    kept = {"return", *(each.name for each in free)}
+    call.__annotations__ = {key: hint for key, hint in call.__annotations__.items() if key in kept}
+    call.__name__, call.__doc__ = name, method.__doc__ or inner.__doc__
+    return call
+
+
+def _import_function(kind: str, name: str) -> Callable[..., Any]:
     key = "tools" if kind == "tool" else kind
     if kind == "reward":
         name = _spell_out_reward(name)

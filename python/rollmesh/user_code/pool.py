@@ -2,16 +2,19 @@
 
 import collections
 import contextlib
+import dataclasses
 import os
 import queue
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rollmesh.config.objects import FunctionSource
 from rollmesh.errors import InputError
+from rollmesh.errors.secrets import KnownSecrets
+from rollmesh.user_code.callables import pickle_function
 from rollmesh.user_code.loading import find_folder
 from rollmesh.user_code.process import PoolProcess, PoolTask
 from rollmesh.user_code.protocol import (
@@ -21,6 +24,8 @@ from rollmesh.user_code.protocol import (
     Interrupted,
     ProcessReady,
     ProcessSetup,
+    Result,
+    Scores,
     Signature,
 )
 
@@ -30,12 +35,12 @@ _EPISODES_BEFORE_GROWING = 32
 _EXIT_SECONDS = 5
 
 
-@dataclass
+@dataclasses.dataclass
 class _Folder:
     """The functions of one folder have processes of their own, so that each has its own `utils`."""
 
     setup: ProcessSetup
-    tasks: collections.deque[PoolTask] = field(
+    tasks: collections.deque[PoolTask] = dataclasses.field(
         default_factory=collections.deque
     )  # not yet assigned
 
@@ -43,15 +48,28 @@ class _Folder:
 class ProcessPool:
     """Work advances while `poll` is called. `size` is the most processes for each folder."""
 
-    def __init__(self, kind: FunctionKind, names: Sequence[str], size: int) -> None:
-        self.source_files: set[Path] = set()  # of the user's; complete after `signatures`
+    def __init__(
+        self,
+        kind: FunctionKind,
+        functions: Sequence[FunctionSource],
+        size: int,
+        secrets: KnownSecrets | None = None,
+    ) -> None:
+        """`secrets` are hidden in the errors that the functions raise and in what they log."""
+        self.source_files: set[Path] = set()  # the user's modules; complete after `signatures`
         self._size = size
+        self._secrets = secrets or KnownSecrets()
         path = [*sys.path, os.getcwd()]
-        folders = {find_folder(name): _Folder(ProcessSetup(kind, {}, path)) for name in names}
+        folders: dict[Path | None, _Folder] = {}
+        self._folder_of: list[_Folder] = []
+        for index, function in enumerate(functions):
+            place = find_folder(function) if isinstance(function, str) else None
+            folder = folders.setdefault(place, _Folder(ProcessSetup(kind, {}, path)))
+            folder.setup.functions[index] = (
+                function if isinstance(function, str) else pickle_function(kind, function)
+            )
+            self._folder_of.append(folder)
         self._folders = list(folders.values())
-        self._folder_of = [folders[find_folder(name)] for name in names]
-        for index, name in enumerate(names):
-            self._folder_of[index].setup.names[index] = name
         self._inbox: queue.SimpleQueue[tuple[PoolProcess, Any]] = queue.SimpleQueue()
         self._signatures: dict[int, Signature] = {}
         self._processes: list[PoolProcess] = []
@@ -116,19 +134,37 @@ class ProcessPool:
         if message is None:
             self._end(process, "ended its process")
         elif isinstance(message, Failure):
-            raise InputError(message.text)
+            raise InputError(self._secrets.hide(message.text))
         elif isinstance(message, ProcessReady):
             process.is_ready = True
             self._signatures |= message.signatures
             self.source_files.update(message.source_files)
         else:
-            process.finish(*message)
+            number, result = message
+            process.finish(number, self._hide_secrets(result))
+
+    def _hide_secrets(self, result: Result) -> Result:
+        hide = self._secrets.hide
+
+        def hide_inside(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: hide_inside(inner) for key, inner in value.items()}
+            if isinstance(value, list | tuple):
+                return list(map(hide_inside, value))
+            return hide(str(value)) if isinstance(value, str | bytes) else value
+
+        if isinstance(result, Failure):
+            message = result.message and hide(result.message)
+            return dataclasses.replace(result, text=hide(result.text), message=message)
+        if isinstance(result, Scores):
+            result.log.columns = hide_inside(result.log.columns)
+        return result
 
     def _end(self, process: PoolProcess, cause: str) -> None:
         self._processes.remove(process)
         process.kill()
         if not process.is_ready:
-            names = ", ".join(process.setup.names.values())
+            names = ", ".join(map(str, process.setup.functions.values()))
             raise InputError(f"importing {process.setup.kind} {names} {cause}. Mend the file.")
         process.abandon_tasks(Failure(f"{cause}."))
 

@@ -17,11 +17,22 @@ class Signature:
 
 
 @dataclass(frozen=True)
+class PickledFunction:
+    """A callable of the user's program, as cloudpickle wrote it."""
+
+    name: str
+    pickle: bytes = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
 class ProcessSetup:
     """The first message to a process."""
 
     kind: FunctionKind
-    names: dict[int, str]  # of the functions to import, by their index in the pool
+    functions: dict[int, str | PickledFunction]  # the functions to load, by their index in the pool
     path: list[str]  # its sys.path
 
 

@@ -31,10 +31,12 @@ def serve(connection: Connection) -> None:
     setup: ProcessSetup = connection.recv()
     sys.path[:] = setup.path
     try:
-        functions = {index: load_function(setup.kind, name) for index, name in setup.names.items()}
+        functions = {
+            index: load_function(setup.kind, each) for index, each in setup.functions.items()
+        }
         signatures = {
             index: _describe(
-                list_reset_parameters(setup.names[index], function)
+                list_reset_parameters(str(setup.functions[index]), function)
                 if setup.kind == "environment"
                 else list(inspect.signature(function).parameters.values())
             )

@@ -32,12 +32,11 @@ SHAPED = ["sk-" + "a1B2" * 6, "hf_" + "aB" * 17, "ghp_" + "a1" * 18, "0a1b" * 8]
     ],
     ids=json.dumps,
 )
-def test_a_secret_is_found_by_its_key_or_its_shape(args, monkeypatch):
-    monkeypatch.setattr(secrets, "_known", set())
+def test_a_secret_is_found_by_its_key_or_its_shape(args):
     tree = {"environment": {"args": args}}
     stored = secrets.redact(tree)
-    secrets.remember(tree)
-    for text in (json.dumps(stored), secrets.hide(f"ValueError: refused {args!r}")):
+    known = secrets.KnownSecrets(tree)
+    for text in (json.dumps(stored), known.hide(f"ValueError: refused {args!r}")):
         assert not any(secret in text for secret in (SECRET, *SHAPED))
         assert ".test" in text or ".test" not in str(args)
     assert secrets.redact(stored) == stored

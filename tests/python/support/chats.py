@@ -9,7 +9,7 @@ import transformers
 from tokenizers import decoders, normalizers, pre_tokenizers
 
 import tiny
-from rollmesh.config.recipe_file import read_settings
+from rollmesh.config.keywords import read_settings
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.models.pretrained import Pretrained
 

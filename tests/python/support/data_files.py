@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rollmesh import InputError
-from rollmesh.config.recipe import DataConfig
+from rollmesh.config.data import DataConfig
 from rollmesh.data.sources.reader import open_sources
 
 TEXTS = ["prompt", "question", "problem", "text"]

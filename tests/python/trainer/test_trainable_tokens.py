@@ -14,7 +14,7 @@ import rollmesh
 import tiny
 import truth
 from projects import PROMPTS
-from rollmesh.config.recipe_file import read_settings
+from rollmesh.config.keywords import read_settings
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.models.adapters import LoraAdapter
 from rollmesh.models.pretrained import Pretrained

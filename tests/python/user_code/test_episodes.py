@@ -5,7 +5,7 @@ import pytest
 
 from pools import is_alive, read_pids, write
 from rollmesh.agents.environments import Environments
-from rollmesh.config.recipe import EnvironmentConfig
+from rollmesh.config.functions import EnvironmentConfig
 from waiting import wait_for
 
 COUNTER = """

@@ -13,9 +13,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from rollmesh.config.data import DataConfig
 from rollmesh.config.objects import DataSource, InMemoryRows
 from rollmesh.config.paths import BINARY_ENDINGS, ENDINGS, has_wildcard
-from rollmesh.config.recipe import DataConfig
 from rollmesh.data.columns import NumberedRows
 from rollmesh.data.sources import folders, paths, text
 from rollmesh.data.sources.csv_rows import read_table

@@ -15,7 +15,7 @@ from rollmesh.planning.clusters import ClusterSpec
 from rollmesh.planning.job import Job, ResumedChoices
 from rollmesh.planning.workloads import SequenceLengths, plan_offline
 from rollmesh.system.json_lines import read_log, to_json_lines
-from rollmesh.trainer import engine_settings
+from rollmesh.trainer import engine_settings, run_files
 from rollmesh.trainer.algorithms.base import Algorithm, Batches, Observe
 from rollmesh.trainer.checkpoints import CheckpointState
 from rollmesh.trainer.ownership import OwnedFiles
@@ -71,7 +71,7 @@ class OfflineAlgorithm(Algorithm[Example]):
         """Scores each pair that DPO will use with the starting model, once for the whole run."""
         if self.recipe.algorithm != "dpo":
             return
-        log = "reference.jsonl"
+        log = run_files.REFERENCE
         wanted = {key: self._list_used(key, batches) for key in self._data}
         prints = {key: data.fingerprint[:16] for key, data in self._data.items()}
         entries = [

@@ -11,10 +11,9 @@ from rollmesh.agents.conversations import Conversations
 from rollmesh.agents.environments import Environments
 from rollmesh.agents.replies import encode_replies
 from rollmesh.agents.tools import Tools
-from rollmesh.config.objects import DataSource
 from rollmesh.config.recipe import Recipe
 from rollmesh.data.prompts import PromptDataset, PromptRow
-from rollmesh.data.rows import RowDataset, load_splits
+from rollmesh.data.rows import RowDataset
 from rollmesh.errors import InputError
 from rollmesh.planning.clusters import ClusterSpec
 from rollmesh.planning.job import Job, ResumedChoices
@@ -24,11 +23,11 @@ from rollmesh.rewards.manager import RewardManager
 from rollmesh.rewards.metrics import RolloutMetrics
 from rollmesh.trainer import engine_settings
 from rollmesh.trainer.algorithms.base import CRITIC, Algorithm, Batches, Observe
+from rollmesh.trainer.algorithms.inputs import load_prompts, open_pool
 from rollmesh.trainer.checkpoints import CheckpointState
 from rollmesh.trainer.eval_metrics import summarise
 from rollmesh.trainer.ownership import OwnedFiles
-from rollmesh.user_code.pool import ProcessPool
-from rollmesh.user_code.protocol import FunctionKind, TrainerState
+from rollmesh.user_code.protocol import TrainerState
 
 # The engine admits as many of these as its cache holds, and the next as each one ends.
 _EVALUATION_ROWS = 1024
@@ -50,17 +49,9 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         *,
         trains: bool,
     ) -> None:
-        # First, so that they import while the tokenizer loads.
-        names: dict[FunctionKind, list[str]] = {
-            "reward": [reward.function for reward in recipe.reward if reward.function],
-            "tool": [tool.function for tool in recipe.tools],
-            "environment": [recipe.environment.function] if recipe.environment else [],
-        }
+        # The pools start first, so that they import the user's code while the tokenizer loads.
         self._pools = pools = {
-            kind: stack.enter_context(
-                contextlib.closing(ProcessPool(kind, each, recipe.reward_processes))
-            )
-            for kind, each in names.items()
+            kind: stack.enter_context(open_pool(recipe, kind)) for kind in recipe.functions
         }
         super().__init__(Job(recipe, place, earlier), recipe)
         self._rewards = RewardManager(self.job, recipe, pools["reward"])
@@ -71,7 +62,14 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         self._steps = self._steps_done = self._batches_done = 0
         self._step_metrics = RolloutMetrics()
         data = recipe.data
-        self._data = load_splits(recipe, self.job.tokenizer, self._load_data, trains=trains)
+        self._data = load_prompts(
+            recipe,
+            self.job.tokenizer,
+            self.job.pretrained.model.max_positions,
+            self._tools.schemas,
+            trains=trains,
+            check=self._check_data,
+        )
         longest = max(data.longest_prompt for data in self._data.values())
         if recipe.environment:  # whose `reset` may add to a prompt
             longest = min(
@@ -213,17 +211,13 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
                 key = group.prompt.row, index, tuple(sample.tokens)
                 yield own | self._step_metrics.columns(key, {*own, *optional, "spare"})
 
-    def _load_data(self, names: list[DataSource], split: str) -> PromptDataset:
-        settings, tokenizer = self.recipe.data, self.job.tokenizer
-        limit = self.job.room_for_prompts(settings.max_prompt_tokens)
-        data = PromptDataset(names, split, settings, tokenizer, limit, self._tools.schemas)
+    def _check_data(self, data: PromptDataset) -> None:
         self._rewards.check(data)
         if self._environments:
             self._environments.check(data)
         if self._tools.schemas:  # a template that takes no reply is refused now
             reply = {"role": "tool", "name": "tool", "tool_call_id": "call00000", "content": "1"}
-            encode_replies(tokenizer, data.chat(data.rows[0]), [reply], -1)
-        return data
+            encode_replies(self.job.tokenizer, data.chat(data.rows[0]), [reply], -1)
 
     def _warn(self, trains: bool) -> None:
         recipe, warn, calls = self.recipe, self.job.progress.warn, self.job.plan.calls

@@ -15,6 +15,7 @@ import yaml
 from rollmesh.errors import InputError, secrets
 from rollmesh.system import files
 from rollmesh.system.json_lines import read_log
+from rollmesh.trainer import run_files
 from rollmesh.trainer.ownership import ForeignFileError
 
 # The page shows this much of a long run. Its logs keep everything.
@@ -95,7 +96,7 @@ def _read_forecast(path: Path) -> float | None:
 
 
 def _read_run(run: Path, name: str) -> dict[str, Any]:
-    steps = list(read_log(run / "metrics.jsonl"))
+    steps = list(read_log(run / run_files.METRICS))
     if not steps:
         raise InputError(f"{run} has no step in metrics.jsonl. Give the `output` folder of a run.")
     seconds = {
@@ -112,11 +113,11 @@ def _read_run(run: Path, name: str) -> dict[str, Any]:
     return {
         "name": name,
         "steps": steps[-1]["step"],
-        "recipe": _read_recipe(run / "recipe.yaml"),
+        "recipe": _read_recipe(run / run_files.RECIPE),
         "metrics": [_average(steps[first : first + size]) for first in range(0, len(steps), size)],
-        "evaluations": list(read_log(run / "eval.jsonl")),
+        "evaluations": list(read_log(run / run_files.EVALUATIONS)),
         "step_seconds": total / len(steps),
-        "predicted_seconds": _read_forecast(run / "plan.json"),
+        "predicted_seconds": _read_forecast(run / run_files.PLAN),
         "seconds": seconds | {"rewards, reference and waiting": max(0, rest)},
         "groups": _read_groups(run, shown),
     }
@@ -133,7 +134,7 @@ def _average(steps: Sequence[dict[str, Any]]) -> dict[str, float]:
 
 def _read_groups(run: Path, steps: set[int]) -> dict[int, list[dict[str, Any]]]:
     by_step: dict[int, dict[int, dict[str, Any]]] = {}
-    for sample in read_log(run / "samples.jsonl"):
+    for sample in read_log(run / run_files.SAMPLES):
         if sample["step"] not in steps:
             continue
         groups = by_step.setdefault(sample["step"], {})

@@ -7,7 +7,7 @@ import datasets
 import pytest
 
 from data_files import GUESSED_WRONGLY, LINES, ROWS, TEXTS, Read, refusal
-from rollmesh.config.recipe import DataConfig
+from rollmesh.config.data import DataConfig
 from rollmesh.data.sources.reader import check_disjoint
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from data_files import TEXTS, Read
 from rollmesh import InputError
-from rollmesh.config.recipe import DataConfig
+from rollmesh.config.data import DataConfig
 from rollmesh.data.sources.reader import check_disjoint
 
 

@@ -52,7 +52,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 READ_FROM_HUB = """
 import datasets, huggingface_hub
 from rollmesh.data.sources.reader import open_sources
-from rollmesh.config.recipe import DataConfig
+from rollmesh.config.data import DataConfig
 
 datasets.config.USE_PARQUET_EXPORT = False  # The export is on a server that is not mocked.
 for is_offline in (False, True):

@@ -1,0 +1,67 @@
+"""The sections that name the user's code: `reward`, `tools` and `environment`."""
+
+from typing import Annotated, Self
+
+from pydantic import JsonValue, model_validator
+
+from rollmesh.config.fields import OnResume, PathKind, Positive, Section, Text
+from rollmesh.config.objects import FunctionSource
+
+_TIMEOUT_SECONDS = 60.0
+Timeout = Annotated[Positive, OnResume.FREE]
+
+
+class FunctionSection(Section):
+    """A section that may be written as its `function` alone."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_shorthand(cls, value: object) -> object:
+        return {"function": value} if isinstance(value, str) or callable(value) else value
+
+
+class RewardConfig(FunctionSection):
+    function: Annotated[FunctionSource | None, PathKind.FUNCTION] = None
+    """The reward function: `file.py:function`, `module:function` or the name of a built-in."""
+    model: Annotated[Text | None, PathKind.LOCAL_OR_HUB] = None
+    """The hub name or the folder of a sequence classifier, which scores in place of a function."""
+    label: Text | None = None
+    """The classifier's label whose logit is the reward. If the classifier has one or two labels,
+    the default is the last."""
+    weight: float = 1.0
+    """The factor of this reward in the sum of all rewards."""
+    timeout: Timeout = _TIMEOUT_SECONDS
+    """The time limit for one call of the function, in seconds."""
+    args: dict[str, JsonValue] = {}
+    """Further keyword arguments for the function. Unquoted numbers, `true` and `false` arrive as
+    numbers and booleans."""
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if bool(self.function) == bool(self.model):
+            raise ValueError("each reward needs either `function` or `model`. Give it one of them.")
+        if self.label if self.function else self.args:
+            raise ValueError(
+                f"reward {self.name}: `label` is for a model, and `args` for a function. Remove it."
+            )
+        return self
+
+    @property
+    def name(self) -> str:
+        return str(self.function or self.model)
+
+
+class ToolConfig(FunctionSection):
+    function: Annotated[FunctionSource, PathKind.FUNCTION]
+    """The tool: `file.py:function` or `module:function`. It needs type hints and a docstring."""
+    timeout: Timeout = _TIMEOUT_SECONDS
+    """The time limit for one call of the tool, in seconds."""
+
+
+class EnvironmentConfig(FunctionSection):
+    function: Annotated[FunctionSource, PathKind.FUNCTION]
+    """The environment: `file.py:Class` or `module:Class`. It needs `reset` and `step` methods."""
+    timeout: Timeout = _TIMEOUT_SECONDS
+    """The time limit for one call of `reset` or `step`, in seconds."""
+    args: dict[str, JsonValue] = {}
+    """Keyword arguments for the environment's constructor."""

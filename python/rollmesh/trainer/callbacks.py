@@ -1,0 +1,70 @@
+"""The hooks through which a program, the loggers and the progress display follow a run."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+Metrics = dict[str, Any]
+
+
+@dataclasses.dataclass
+class RunState:
+    """How far a run has come. Every hook of a `Callback` receives it."""
+
+    output: Path
+    """The run's folder."""
+    step: int
+    """The number of steps that are done."""
+    steps: int
+    """The number of steps in the whole run."""
+    should_stop: bool = False
+
+    def request_stop(self) -> None:
+        """Ends the run before its next step, with a checkpoint and a saved model."""
+        self.should_stop = True
+
+
+class Callback:
+    """Subclass it, and override the hooks that you need. They run in your own process.
+
+    If a hook raises, the run saves a checkpoint, and then `Trainer.train` raises that exception.
+    """
+
+    def on_train_begin(self, state: RunState) -> None:
+        """Called before the first step, and again if the run restarts on new workers.
+
+        `state.step` is the step that the run resumes from, or 0.
+        """
+
+    def on_step_end(self, state: RunState, metrics: Metrics, samples: list[dict[str, Any]]) -> None:
+        """Receives what the step has added to metrics.jsonl and to samples.jsonl."""
+
+    def on_evaluate(self, state: RunState, metrics: Metrics) -> None:
+        """Receives the result of an evaluation on the held-out rows."""
+
+    def on_save(self, state: RunState, checkpoint: Path) -> None:
+        """Receives the folder of a checkpoint that has just been written."""
+
+    def on_train_end(self, state: RunState) -> None:
+        """Called once the model is saved, after the last step or after a requested stop."""
+
+
+class CallbackList:
+    """Calls each callback in turn. It holds back an exception until the run can be saved."""
+
+    def __init__(self, callbacks: Sequence[Callback], state: RunState) -> None:
+        self.state = state
+        self.error: BaseException | None = None  # the first that a hook has raised
+        self._callbacks = callbacks
+
+    def notify(self, call_hook: Callable[[Callback, RunState], object]) -> None:
+        for callback in self._callbacks:
+            try:
+                call_hook(callback, self.state)
+            except (Exception, SystemExit) as error:
+                self.error = self.error or error
+
+    def raise_error(self) -> None:
+        if self.error is not None:
+            raise self.error

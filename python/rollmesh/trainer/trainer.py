@@ -1,0 +1,157 @@
+"""`Trainer`, through which every run starts: from a program's objects, or from a recipe file."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from rollmesh.config.keywords import read_data_sources, read_recipe
+from rollmesh.config.recipe import Recipe
+from rollmesh.config.recipe_file import load_recipe
+from rollmesh.distributed.launch_env import find_launch_env
+from rollmesh.distributed.local_launcher import join_as_worker_quietly
+from rollmesh.errors import InputError
+from rollmesh.system import files
+from rollmesh.system.json_lines import read_log
+from rollmesh.trainer import run_files, run_settings
+from rollmesh.trainer.callbacks import Callback, CallbackList, RunState
+from rollmesh.user_code.callables import fingerprint, list_callables
+
+
+class Trainer:
+    """Trains a model, and resumes the run if its `output` folder holds a checkpoint.
+
+    `model` is a hub name or a folder. `train_data` and `eval_data` are each a `datasets.Dataset`,
+    a list of dicts, a path or a hub name. `settings` are the keys of a recipe, with a dict or a
+    typed object such as `OptimizerConfig` for a section. In `reward`, `tools` and `environment`, a
+    callable may stand wherever a recipe has `file.py:function`.
+
+    A Trainer has worker processes only during `train` and `evaluate`, so it needs no closing.
+    """
+
+    recipe: Recipe
+    """All settings of the run, with the defaults filled in."""
+    callbacks: list[Callback]
+    _result: dict[str, Any]  # of the latest `train`
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        train_data: object = None,
+        eval_data: object = None,
+        callbacks: Callback | Iterable[Callback] | None = None,
+        **settings: Any,
+    ) -> None:
+        output = settings.pop("output", None)
+        keywords = {"model": model, "train_data": train_data, "eval_data": eval_data, **settings}
+        recipe = read_recipe(keywords | {"output": "runs" if output is None else output}, "Trainer")
+        if output is None:
+            recipe = recipe.model_copy(update={"output": recipe.output / _name_run(recipe)})
+        self._set_up(recipe, callbacks)
+
+    @classmethod
+    def from_recipe(
+        cls,
+        recipe: str | os.PathLike[str],
+        overrides: Sequence[str] = (),
+        *,
+        callbacks: Callback | Iterable[Callback] | None = None,
+    ) -> Self:
+        """Reads the settings from a YAML file and from `key=value` overrides."""
+        trainer = cls.__new__(cls)
+        trainer._set_up(load_recipe(recipe, overrides), callbacks)
+        return trainer
+
+    def train(self) -> dict[str, Any]:
+        """Trains to the last step, or until a callback asks to stop, and saves the model.
+
+        Returns `steps`, the folders `model` and `adapter`, and the held-out score before and after,
+        where the run has them. Under torchrun or srun, ranks other than 0 return an empty dict.
+        """
+        self._result = self._run(self.recipe, trains=True)
+        return dict(self._result)
+
+    def evaluate(self, eval_data: object = None) -> dict[str, Any]:
+        """Returns the held-out metrics of the model that `train` has saved, or before that of the
+        starting model. `eval_data` replaces the Trainer's own for this call. Nothing is written."""
+        recipe, step = self.recipe, self._result.get("steps", 0)
+        if eval_data is not None:
+            sources = read_data_sources(eval_data, "eval_data", "evaluate")
+            data = recipe.data.model_copy(update={"eval": sources})
+            recipe = recipe.model_copy(update={"data": data})
+        if self.model_path:
+            recipe = recipe.model_copy(update={"model": str(self.model_path)})
+        # DPO's loss needs the starting model too, so only the run itself can measure it.
+        stored = {entry.pop("step"): entry for entry in self.eval_history}
+        if recipe.algorithm == "dpo" and eval_data is None and self.model_path and step in stored:
+            result = stored[step]
+        else:
+            result = self._run(recipe, trains=False)
+        if result:
+            callbacks = CallbackList(self.callbacks, RunState(self.output, step, step))
+            callbacks.notify(lambda each, state: each.on_evaluate(state, dict(result)))
+            callbacks.raise_error()
+        return result
+
+    @property
+    def output(self) -> Path:
+        """The run's folder."""
+        return self.recipe.output
+
+    @property
+    def model_path(self) -> Path | None:
+        """The folder of the model that `train` has saved, for `from_pretrained`."""
+        return Path(self._result[run_files.MODEL]) if run_files.MODEL in self._result else None
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The metrics of each step so far, including the steps before the run resumed."""
+        return list(read_log(self.output / run_files.METRICS))
+
+    @property
+    def eval_history(self) -> list[dict[str, Any]]:
+        """The result of each evaluation during training, with its `step`."""
+        return list(read_log(self.output / run_files.EVALUATIONS))
+
+    def _set_up(self, recipe: Recipe, callbacks: Callback | Iterable[Callback] | None) -> None:
+        self.recipe = recipe
+        self.callbacks = _list_callbacks(callbacks)
+        self._result = {}
+
+    def _run(self, recipe: Recipe, *, trains: bool) -> dict[str, Any]:
+        launch_env = find_launch_env(recipe)
+        if launch_env and not launch_env.is_rank_zero:
+            join_as_worker_quietly(launch_env.credentials)
+            return {}
+        # The engine is imported only after the settings have passed, since torch loads slowly.
+        from rollmesh.trainer.recovery import run_with_restarts
+
+        return run_with_restarts(recipe, launch_env, self.callbacks, trains=trains)
+
+
+def _list_callbacks(given: object) -> list[Callback]:
+    if given is None:
+        return []
+    callbacks: list[Any] = list(given) if isinstance(given, Iterable) else [given]
+    for each in callbacks:
+        if isinstance(each, type) and issubclass(each, Callback):
+            raise InputError(
+                f"Trainer: `callbacks` has the class {each.__name__}. Give an instance, "
+                f"{each.__name__}()."
+            )
+        if not isinstance(each, Callback):
+            raise InputError(
+                f"Trainer: `callbacks` has a {type(each).__name__}. Give an instance of a subclass "
+                "of rollmesh.Callback."
+            )
+    return callbacks
+
+
+def _name_run(recipe: Recipe) -> str:
+    """The same program gets the same name, and so resumes. Other settings or another function
+    give another name, so that two trainers in one notebook do not claim one folder."""
+    identity = [run_settings.list_fixed(recipe), list(map(fingerprint, list_callables(recipe)))]
+    checksum = files.Hash(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+    return f"{Path(recipe.model).name}-{recipe.algorithm}-{checksum[:8]}"

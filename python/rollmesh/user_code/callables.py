@@ -1,0 +1,167 @@
+"""Prepares a callable that a program has given, so that a pool's processes can run it.
+
+The pickle goes only to this process's own children, over a socket pair. It is never stored.
+"""
+
+import contextlib
+import functools
+import inspect
+import json
+import sys
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from rollmesh.config.objects import PythonFunction
+from rollmesh.config.recipe import Recipe
+from rollmesh.errors import InputError, first_line, secrets
+from rollmesh.system import files
+from rollmesh.user_code.protocol import FunctionKind, PickledFunction
+
+# Larger or deeper containers are left out of a fingerprint and of the search for secrets.
+_MAX_ITEMS = 1000
+_MAX_DEPTH = 4
+
+
+def pickle_function(kind: FunctionKind, given: PythonFunction) -> PickledFunction:
+    try:
+        return PickledFunction(given.name, _dump(given.function))
+    except Exception as error:  # an object's own `__reduce__` may raise anything
+        culprits = [
+            name for name, value in _list_variables(given.function) if _is_unpicklable(value)
+        ]
+        culprit = f"`{culprits[0]}`" if culprits else "that object"
+        raise InputError(
+            f"{kind} {given} cannot be sent to the process that runs it, because it uses {culprit}"
+            f", which cannot be pickled ({first_line(error)}). Create {culprit} inside the "
+            "function, or move the function to a file and give it as file.py:function."
+        ) from None
+
+
+def fingerprint(given: PythonFunction) -> str:
+    """Returns a checksum of the callable's bytecode and of the plain values that it uses.
+
+    The same program gives the same checksum in every process. Secrets do not enter it.
+    """
+    parts = [given.function, *(value for _, value in _list_variables(given.function))]
+    code = [_describe_code(each.__code__) for each in parts if inspect.isfunction(each)]
+    values = secrets.redact(_list_plain_values(given))
+    return files.Hash(json.dumps([code, values]).encode()).hexdigest()
+
+
+def list_callables(recipe: Recipe) -> list[PythonFunction]:
+    functions = (each for kind in recipe.functions.values() for each in kind)
+    return [each for each in functions if isinstance(each, PythonFunction)]
+
+
+def find_secrets(recipe: Recipe) -> secrets.KnownSecrets:
+    """Returns the secrets in the recipe's settings, and in the variables of its callables."""
+    values = map(_list_plain_values, list_callables(recipe))
+    return secrets.KnownSecrets([recipe.model_dump(mode="json"), *values])
+
+
+def _dump(value: object) -> bytes:
+    """cloudpickle copies what `__main__` defines, and refers to other modules by name. A module
+    that a new process could not find, such as one loaded from a path, is copied too."""
+    import cloudpickle
+
+    name = getattr(_unwrap_partial(value), "__module__", None) or ""
+    module = sys.modules.get(name)
+    finders = (each for each in sys.meta_path if hasattr(each, "find_spec"))
+    is_findable = any(finder.find_spec(name.partition(".")[0], None) for finder in finders)
+    with contextlib.ExitStack() as stack:
+        if module and not is_findable and name not in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        return bytes(cloudpickle.dumps(value))
+
+
+def _list_plain_values(given: PythonFunction) -> list[dict[str, Any]]:
+    """Each value is put under `args`, which is where `secrets` looks for secrets."""
+    variables = _list_variables(given.function)
+    return [{"args": {name: _keep_plain(value)}} for name, value in variables]
+
+
+def _keep_plain(value: object, depth: int = 0) -> object:
+    """Replaces whatever JSON cannot hold with None."""
+    if isinstance(value, str | int | float):
+        return value
+    if not isinstance(value, dict | list | tuple) or len(value) > _MAX_ITEMS or depth == _MAX_DEPTH:
+        return None
+    if not isinstance(value, dict):
+        return [_keep_plain(inner, depth + 1) for inner in value]
+    named = {str(key): inner for key, inner in value.items() if isinstance(key, str | int)}
+    return {key: _keep_plain(named[key], depth + 1) for key in sorted(named)}
+
+
+def _list_variables(function: object) -> Iterator[tuple[str, Any]]:
+    """Yields the name and the value of each variable that travels with the callable.
+
+    It follows the callable's helpers in the same module, and no library's.
+    """
+    module = getattr(inspect.unwrap(_unwrap_partial(function)), "__module__", None)
+    pending, seen = [function], {id(function): function}
+    while pending:
+        for name, value in _list_own_variables(pending.pop(), module):
+            yield name, value
+            if callable(value) and id(value) not in seen:
+                seen[id(value)] = value
+                pending.append(value)
+
+
+def _unwrap_partial(function: Any) -> Any:
+    return _unwrap_partial(function.func) if isinstance(function, functools.partial) else function
+
+
+def _list_own_variables(owner: Any, module: str | None) -> Iterator[tuple[str, Any]]:
+    if isinstance(owner, functools.partial):
+        yield "func", owner.func
+        yield from ((f"args[{index}]", value) for index, value in enumerate(owner.args))
+        yield from owner.keywords.items()
+    elif inspect.ismethod(owner):
+        yield owner.__name__, owner.__func__
+        yield from _list_own_variables(owner.__self__, module)
+    elif getattr(owner, "__module__", None) != module:
+        return
+    elif inspect.isfunction(owner):
+        code = owner.__code__
+        for name, cell in zip(code.co_freevars, owner.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # the variable has no value yet
+                yield name, cell.cell_contents
+        names = code.co_varnames[: code.co_argcount]
+        yield from zip(reversed(names), reversed(owner.__defaults__ or ()), strict=False)
+        yield from (owner.__kwdefaults__ or {}).items()
+        used = sorted(_list_names(code) & owner.__globals__.keys())
+        yield from ((name, owner.__globals__[name]) for name in used)
+    else:  # a class or an instance
+        for holder in [owner] if inspect.isclass(owner) else [owner, type(owner)]:
+            for name, value in getattr(holder, "__dict__", {}).items():
+                if inspect.isfunction(value) or not name.startswith(("__", "_abc_")):
+                    yield name, value
+
+
+def _list_names(code: CodeType) -> set[str]:
+    nested = (each for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*map(_list_names, nested))
+
+
+def _describe_code(code: CodeType) -> object:
+    """The description has no file name or line number, which differ between runs of a cell."""
+
+    def describe(constant: object) -> object:
+        if isinstance(constant, CodeType):
+            return _describe_code(constant)
+        return sorted(map(repr, constant)) if isinstance(constant, frozenset) else repr(constant)
+
+    return [code.co_code.hex(), code.co_names, list(map(describe, code.co_consts))]
+
+
+def _is_unpicklable(value: object) -> bool:
+    """False for a function or a class, so that the variable at fault inside it gets named."""
+    if inspect.isroutine(value) or isinstance(value, functools.partial | type):
+        return False
+    try:
+        _dump(value)
+    except Exception:
+        return True
+    return False
