@@ -28,6 +28,11 @@ def project(tmp_path):
 
 @pytest.fixture(scope="module")
 def workers(tmp_path_factory):
+    """Running workers for `project.train(on=workers)`.
+
+    They end with the module, because they would disturb the tests that check for leaked shared
+    memory.
+    """
     recipe = Project(tmp_path_factory.mktemp("workers")).recipe
     with open_workers(load_recipe(recipe, [f"workers={WORKERS}"]), None) as started:
         yield Workers(started.pool)

@@ -12,7 +12,7 @@ from served_llm import POSITIONS, adapters
 from servers import serving
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("served")
     model = tiny.make_model("llama3", max_position_embeddings=POSITIONS, num_hidden_layers=3)
@@ -31,12 +31,13 @@ def folder(tmp_path_factory):
     return path
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def model(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder / "model")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def whole(folder):
+    """A server whose one replica does both prefill and decode."""
     with serving(folder / "model", *adapters(folder), "--max-body-mib=1") as server:
         yield server

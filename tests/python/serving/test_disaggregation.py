@@ -20,6 +20,7 @@ from servers import KEY, serving, until
 
 @pytest.fixture(scope="module")
 def split(folder):
+    """A server with one prefill replica and two decode replicas."""
     stages = "--stages=prefill=1,decode=2:pp=2:batch=4"
     with serving(folder / "model", *adapters(folder), stages, "--dispatch=pull") as server:
         yield server

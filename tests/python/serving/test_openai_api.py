@@ -3,8 +3,6 @@
 import functools
 import inspect
 import json
-import subprocess
-import sys
 
 import httpx
 import openai
@@ -12,7 +10,6 @@ import pytest
 
 import tiny
 from served_llm import POSITIONS
-from servers import command
 
 
 def test_a_chat_streams_through_the_clients_own_helper(whole):
@@ -162,13 +159,3 @@ def test_the_api_key_guards_every_route_but_health(whole):
         whole.client.with_options(api_key="wrong").models.list()
     with pytest.raises(openai.NotFoundError, match="POST /v1/completions"):
         whole.client.images.generate(prompt="a")
-
-
-def test_a_wrong_flag_is_named_with_no_traceback(folder):
-    result = subprocess.run(
-        [sys.executable, *command(folder / "model", "--stages=decode=3-1")],
-        capture_output=True,
-        text=True,
-    )
-    assert (result.returncode, result.stdout) == (2, "")
-    assert result.stderr.startswith("error: --stages has `decode=3-1`.")

@@ -15,7 +15,7 @@ ENDLESS = {"ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
+def model_folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("model")
     tiny.make_model("llama3", max_position_embeddings=1024).save_pretrained(path)
     tiny.make_tokenizer().save_pretrained(path)
@@ -23,17 +23,17 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(model):
+def server(model_folder):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_NOFILE, (FILES, FILES))
 
-    with serving(model, "--dtype=bfloat16", preexec_fn=limit_files) as started:
+    with serving(model_folder, "--dtype=bfloat16", preexec_fn=limit_files) as started:
         yield started
 
 
 @pytest.fixture(scope="module")
-def on_aten(model):
-    with serving(model, "--dtype=bfloat16", "--kernels=reference") as started:
+def on_aten(model_folder):
+    with serving(model_folder, "--dtype=bfloat16", "--kernels=reference") as started:
         yield started
 
 
