@@ -12,7 +12,7 @@ CXX_FILES = $(shell find src tests benchmarks examples/cpp/*.cpp -name '*.h' -o 
 # --no-build-isolation builds against the torch in .venv, and keeps rebuilds incremental.
 INSTALL = pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD)
 
-.PHONY: quickstart test sanitize lint format benchmark benchmark-generation benchmark-ray benchmark-layouts benchmark-offline benchmark-overlap benchmark-planner benchmark-scaling benchmark-serving gpu-wheels gpu-check install develop
+.PHONY: quickstart test test-quick sanitize lint format benchmark benchmark-generation benchmark-ray benchmark-layouts benchmark-offline benchmark-overlap benchmark-planner benchmark-scaling benchmark-serving gpu-wheels gpu-check install develop
 
 quickstart: install
 	python examples/quickstart/task.py
@@ -21,6 +21,11 @@ quickstart: install
 test: develop
 	ctest --test-dir $(BUILD) --output-on-failure
 	pytest -q
+
+# The C++ suite `plain` is left out, because it alone takes a minute.
+test-quick: develop
+	ctest --test-dir $(BUILD) --output-on-failure -E '^plain$$'
+	pytest -q -m quick
 
 # A round is 10,000 damaged inputs for the C++ decoders, and 60 damaged checkpoints.
 FUZZ_ROUNDS ?= 30

@@ -41,6 +41,7 @@ def with_game(project):
     return set_up
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "settings", [[], ["sampling.top_k=20", "placement.generate.cache_tokens=208"]], ids=" ".join
 )

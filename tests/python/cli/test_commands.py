@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from projects import finish
 
 
@@ -43,6 +45,7 @@ def test_results_are_utf_8_in_any_locale(project, monkeypatch):
     assert "The model writes its sample at \u27e6\u27e7." in out
 
 
+@pytest.mark.quick
 def test_wrong_input_is_exit_2_without_a_traceback(project):
     status, out, err = finish(project.command("train", "recipe.yaml", "stpes=2"))
     assert (status, out) == (2, "")

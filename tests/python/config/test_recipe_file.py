@@ -96,6 +96,7 @@ def test_a_dumped_recipe_reads_back(load):
         assert load(dump_recipe(recipe)) == recipe
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("extra", "message"),
     [

@@ -134,6 +134,7 @@ def test_each_turn_has_the_samplers_context_and_its_whole_content_as_target(
             assert whole.count("<think>") == whole.count("</think>")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", chats.KINDS[:2])
 def test_a_system_text_that_the_template_moves_stays_in_each_context(open_family, kind):
     found = trained_texts(*open_family("mistral", kind), talk("Hi", "Oak", "Go", "7", system="Sys"))
@@ -143,6 +144,7 @@ def test_a_system_text_that_the_template_moves_stays_in_each_context(open_family
     ]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("turn", "target"),
     [

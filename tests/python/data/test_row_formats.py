@@ -115,6 +115,7 @@ def test_every_tool_call_format_gives_the_same_sequence(preview, row):
 BRIEF = {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "row",
     [
@@ -159,6 +160,7 @@ def test_a_turn_that_is_switched_off_is_context_alone(preview, switch):
 NO = OAK | {"content": "No"}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "row",
     [

@@ -56,6 +56,7 @@ def take_all(see, views, slot_stages=()):
     return [hardware.take_device("auto", share).index for share in shares]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("views", "numbers"),
     [

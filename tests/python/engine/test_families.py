@@ -12,9 +12,13 @@ from rollmesh._engine import core
 from rollmesh.distributed.launch import open_thread_worker
 from rollmesh.models import pretrained
 
-KERNELS = core.available_kernels(torch.device("cpu"))
+BEST_KERNELS, *OTHER_KERNELS = core.available_kernels(torch.device("cpu"))
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-BACK_ENDS = [*(("cpu", name) for name in KERNELS), pytest.param("cuda", "auto", marks=NEEDS_GPU)]
+BACK_ENDS = [
+    pytest.param("cpu", BEST_KERNELS, marks=pytest.mark.quick),
+    *(("cpu", name) for name in OTHER_KERNELS),
+    pytest.param("cuda", "auto", marks=NEEDS_GPU),
+]
 
 
 def our_logits(model, ids, device="cpu", kernels="auto", bfloat16=False):

@@ -101,6 +101,7 @@ def test_an_impossible_layout_is_refused_before_weights_load(project, workers, p
         project.train(f"placement={{{placement}}}", on=workers)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("lora", [(), ("lora.rank=2",)])
 def test_bfloat16_has_no_logprob_gap_and_a_pasted_plan_repeats_the_run(project, workers, lora):
     project.set_model("qwen3", SIZES)

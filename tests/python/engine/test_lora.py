@@ -51,6 +51,7 @@ def test_lora_training_matches_peft_in_any_placement(project, workers, family, p
     replay(project, project.train(LORA, *STEPS, f"placement={{{placement}}}", on=workers))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 def test_the_export_is_a_merged_model_and_a_peft_adapter(project, kernels):
     settings = (LORA, "optimizer.lr=0.05", f"kernels={kernels}")

@@ -76,6 +76,7 @@ def dpo_loss(reference, rows=ROWS, kind="sigmoid", limit=None):
     return loss
 
 
+@pytest.mark.quick
 def test_sft_on_prompts_and_completions_matches_torch(project, train):
     project.set_rows([{"prompt": p, "completion": c} for p, c, _ in ROWS])
     run = train(*SETTINGS, "algorithm=sft", "steps=3")
@@ -128,6 +129,7 @@ def test_rows_with_no_room_or_no_answer_are_dropped_and_counted(project, capfd):
     )
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", ["sigmoid", "ipo"])
 def test_dpo_matches_torch(project, train, kind):
     project.set_rows(PAIRS)
@@ -190,6 +192,7 @@ def test_dpo_scores_the_reference_once_even_across_a_resume(project, capfd):
     assert Run(again, None).change(unbroken.model()).count_nonzero() == 0
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_reward_model_training_matches_torch(project, train, family):
     project.set_model(family)

@@ -76,6 +76,7 @@ def test_samples_do_not_depend_on_batch_order_layout_or_threads(project):
     assert bits("seed=1") != together
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_reusing_the_samplers_activations_changes_no_bit(project, family):
     project.set_model(family)

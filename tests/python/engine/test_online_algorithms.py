@@ -85,6 +85,7 @@ def check_ppo(project, run, **maths):
     )
 
 
+@pytest.mark.quick
 def test_ppo_matches_torch(project, train):
     run = train(*STEPS, "algorithm=ppo", "steps=3", "critic.lr=0.1")
     assert any(step["critic/clipped"] > 0 for step in run.metrics)
@@ -148,6 +149,7 @@ def test_streaming_groups_to_the_trainer_changes_no_result(project, workers):
     assert streamed.change(held.model()).count_nonzero() == 0
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("staleness", "versions"), [(1, [0, 0, 1, 2, 3, 4, 5]), (2, [0, 0, 0, 2, 2, 4, 4])]
 )

@@ -7,6 +7,7 @@ import truth
 from projects import TRUNCATED, overrides
 
 
+@pytest.mark.quick
 def test_adamw_with_decay_clipping_and_a_schedule_matches_torch(project):
     settings = {"lr": 1e-3, "weight_decay": 0.5, "max_grad_norm": 0.2, "warmup_steps": 2}
     run = project.train("steps=5", "optimizer.schedule=cosine", *overrides("optimizer", settings))

@@ -13,6 +13,7 @@ SECRET = "Zq7-made-up-9x"
 SHAPED = ["sk-" + "a1B2" * 6, "hf_" + "aB" * 17, "ghp_" + "a1" * 18, "0a1b" * 8]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "args",
     [

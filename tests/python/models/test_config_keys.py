@@ -171,6 +171,7 @@ def test_a_folder_with_a_model_and_an_adapter_is_refused(project):
     assert "adapter_config.json beside its model" in refusal(project.path / "model")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "settings",
     [

@@ -7,6 +7,7 @@ import torch
 from rollmesh.models import tensor_files
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("family", ["llama3", "gpt2"])
 def test_sharded_weights_load_and_save(project, family, monkeypatch):
     project.set_model(family)

@@ -48,6 +48,7 @@ def plan(tmp_path):
     )
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("algorithm", ["grpo", "ppo", "dpo", "sft", "reward"])
 def test_a_config_is_enough_and_the_plan_can_be_pasted(plan, algorithm):
     chosen = plan("2x8xH100", f"algorithm={algorithm}")

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from locations import REPOSITORY
 
 WITHOUT_TENSORS = {"base", "schema", "planner", "dataflow"}
@@ -17,6 +19,7 @@ def layers_below():
     return below | {"bindings": {"bindings", *below}}
 
 
+@pytest.mark.quick
 def test_includes_point_down():
     below = layers_below()
     sources = [path for path in (REPOSITORY / "src").rglob("*") if path.suffix in (".h", ".cpp")]

@@ -6,6 +6,7 @@ import pyarrow.parquet
 import pytest
 
 
+@pytest.mark.quick
 def test_a_reward_gets_the_arguments_that_trl_passes(project):
     chat = [{"role": "user", "content": "hi"}]
     project.set_rows([{"prompt": chat, "answer": {"is": 4}}, {"prompt": "ho", "level": 2}])

@@ -12,6 +12,7 @@ from served_llm import ENDLESS, IDS, PROMPT, assert_greedy, log_probs
 from servers import KEY
 
 
+@pytest.mark.quick
 def test_concurrent_requests_to_different_adapters_match_peft(whole, folder, model):
     names = ["m", "some", "all"] * 2
     assert [each.id for each in whole.client.models.list()] == names[:3]

@@ -55,6 +55,7 @@ def stall_a_transfer(server):
     return task, senders
 
 
+@pytest.mark.quick
 def test_tensors_and_values_reach_the_client_with_timings(server):
     task = server.submit(bytes=2 * MIB, value=9)
     result = server.result(task).json()

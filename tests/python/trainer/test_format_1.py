@@ -25,6 +25,7 @@ def old(tmp_path):
     return tmp_path
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ["lora", "dpo"])
 def test_an_old_run_resumes_and_owns_its_files_and_no_others(old, name):
     run = old / name

@@ -100,6 +100,7 @@ def test_a_loop_that_samples_scores_trains_and_saves_matches_torch(project, plac
     )
 
 
+@pytest.mark.quick
 def test_wrong_use_is_named_and_harms_nothing(project):
     with pytest.raises(rollmesh.InputError, match="nearest is `optimizer`"):
         open_policy(project, optimiser={})

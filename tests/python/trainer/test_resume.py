@@ -48,6 +48,7 @@ def checkpoints(path):
     return sorted(each.name for each in (path / "checkpoints").iterdir())
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("family", "dtype"), [("gpt2", "float32"), ("qwen3", "bfloat16")])
 def test_a_moved_run_resumes_with_more_steps_and_equals_an_unbroken_one(project, family, dtype):
     project.set_model(family)

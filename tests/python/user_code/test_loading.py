@@ -6,6 +6,7 @@ from pools import call, write
 from rollmesh import InputError
 
 
+@pytest.mark.quick
 def test_each_file_imports_the_modules_in_its_own_folder(tmp_path, monkeypatch, open_pool):
     source = (
         "import utils, yaml\n"

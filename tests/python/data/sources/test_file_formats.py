@@ -44,6 +44,7 @@ FORMS = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", FORMS)
 def test_each_format_gives_the_same_rows_by_path_pattern_or_folder(write, name):
     path = write(f"x[v2]/parts/{name}", FORMS[name])
