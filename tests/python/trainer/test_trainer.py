@@ -20,6 +20,7 @@ from trainers import ROWS, make_trainer, read_results
 SECRET = "Zq7-made-up-9x"
 
 
+@pytest.mark.quick
 def test_objects_give_the_samples_and_weights_of_the_equivalent_recipe(project):
     expected = project.train("steps=2", "preset=gspo", "loss.entropy=0.01", "optimizer.lr=0.01")
     modulus = 7
