@@ -1,4 +1,4 @@
-"""Answers the turns of samples, each as soon as its own tools or its environment have."""
+"""Replies to each turn of a sample as soon as its tools or its environment have answered."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -23,16 +23,17 @@ _WAIT_SECONDS = 0.005
 class _Conversation:
     episode: Episode | None
     messages: Messages = field(default_factory=list)
-    parsed_messages: Messages = field(default_factory=list)  # the same, in TRL's form
+    parsed_messages: Messages = field(default_factory=list)  # with tool calls parsed, as in TRL
     turns: int = 0
-    calls: list[ToolCall] = field(default_factory=list)  # of the newest turn
+    calls: list[ToolCall] = field(default_factory=list)  # the calls of the newest turn
     is_stepping: bool = False
     tool_calls: int = 0
     failed_tool_calls: int = 0
 
 
 class Conversations:
-    """Of one stream of batches. Without tools or an environment, each has a single turn."""
+    """The conversations of one training or evaluation pass. Without tools or an environment, each
+    has a single turn."""
 
     def __init__(
         self,
@@ -47,7 +48,7 @@ class Conversations:
         self._tools = tools
         self._environments = environments
         self._max_turns = max_turns
-        # By batch and row.
+        # The key is the batch's number and the row's number.
         self._groups: dict[tuple[int, int], tuple[PromptRow, list[_Conversation]]] = {}
         self._waiting: list[core.Turn] = []
 
@@ -56,7 +57,8 @@ class Conversations:
         return bool(self._tools.schemas or self._environments)
 
     def begin(self, batch: int, row: PromptRow, samples: int) -> PromptRow:
-        """Returns the row with what its environments first show added to its prompt."""
+        """Starts the row's conversations. Returns the row with the environment's first observation
+        added to its prompt."""
         episodes = [
             self._environments.begin(row.values) if self._environments else None
             for _ in range(samples)
@@ -78,7 +80,7 @@ class Conversations:
         self._waiting.append(turn)
 
     def receive(self) -> core.Turn | None:
-        """Any reply that is ready, or None if all take longer than a moment."""
+        """Returns any reply that is ready, or None after a short wait."""
         self._poll(0)
         for index, turn in enumerate(self._waiting):
             conversation = self._find(turn)
@@ -96,7 +98,8 @@ class Conversations:
     def finish(
         self, group: core.Group, rollout_metrics: RolloutMetrics
     ) -> tuple[PromptRow, list[Completion]]:
-        """`rollout_metrics` gets each sample's metrics."""
+        """Ends a group's conversations, and adds their counts of turns and tool calls to
+        `rollout_metrics`."""
         row, conversations = self._groups.pop((group.step, group.prompt.row))
         completions = []
         for conversation, sample in zip(conversations, group.samples, strict=True):
@@ -105,10 +108,11 @@ class Conversations:
             starts = [
                 at for at, sampled in enumerate(mask) if sampled and not (at and mask[at - 1])
             ]
-            if len(starts) > conversation.turns:  # nobody was asked about the last
+            if len(starts) > conversation.turns:  # the engine requested no reply to the last turn
                 last = self._tokenizer.decode(ids[starts[-1] :]) if messages else text
                 self._add_turn(conversation, last)
-            while mask[-1] and messages[-1]["role"] != "assistant":  # replies that did not fit
+            # Drops replies that did not fit.
+            while mask[-1] and messages[-1]["role"] != "assistant":
                 del messages[-1], conversation.parsed_messages[-1]
             episode = conversation.episode
             completions.append(
@@ -139,7 +143,8 @@ class Conversations:
         return self._groups[turn.step, turn.row][1][turn.sample]
 
     def _collect(self, conversation: _Conversation) -> Messages | None:
-        """Adds the replies to its newest turn, and returns them. None if they are still to come."""
+        """Adds the replies to the conversation's newest turn, and returns them. Returns None if
+        they are not ready yet."""
         if conversation.episode and conversation.is_stepping:
             observation = conversation.episode.poll()
             if observation is None:

@@ -11,7 +11,7 @@ from rollmesh.user_code.pool import ProcessPool
 from rollmesh.user_code.process import PoolTask
 from rollmesh.user_code.protocol import EpisodeRequest, Failure, Interrupted, Observation, Score
 
-# An episode may be a bystander at the end of many processes, but not for ever.
+# Other episodes may keep crashing an episode's process. It is replayed at most this often.
 _MOST_REPLAYS = 64
 
 
@@ -40,27 +40,29 @@ class Environments:
 
 
 class Episode:
-    """It begins with `reset`. After a failure, it is done and has no reward.
+    """One sample's episode, which starts with `reset`. After a failure, it is done and has no
+    reward.
 
-    If its process is lost through what may be another episode's fault, its calls so far are made
-    again on a new instance. It goes on from there if they show the model the same as before.
+    If its process is lost, possibly through another episode, its calls so far are replayed on a new
+    instance. It continues only if the replay gives the same observations.
     """
 
     def __init__(self, environments: Environments, columns: dict[str, object]) -> None:
         self._environments = environments
         self._columns = columns
         self._turns: list[str] = []
-        self._seen: list[Observation] = []  # from `reset`, and from a `step` for each turn
-        self._suspects: set[int] = set()  # calls that were running when a process was lost
+        self._observations: list[Observation] = []  # from `reset`, and from a `step` for each turn
+        self._interrupted_calls: set[int] = set()  # calls that were running when a process was lost
         self._replays = 0
         self._failure: Failure | None = None
         self._task: PoolTask | None = None  # the call under way
-        self._number = self._position = 0  # of the instance, and of that call
+        # `_number` identifies the instance, and `_position` the call under way.
+        self._number = self._position = 0
         self._submit(0)
 
     @property
     def outcome(self) -> Score | Failure:
-        scores = [seen.score for seen in self._seen if seen.score]
+        scores = [seen.score for seen in self._observations if seen.score]
         rewards = [score.value for score in scores if score.value is not None]
         extras = {key: value for score in scores for key, value in score.extras.items()}
         return self._failure or Score(sum(rewards) if rewards else None, extras)
@@ -71,7 +73,7 @@ class Episode:
             self._submit(len(self._turns))
 
     def poll(self) -> Observation | None:
-        """What the newest call gave, once it has ended."""
+        """Returns the newest call's observation, or None while that call is running."""
         while self._task and (result := self._task.result) is not None:
             self._task = None
             if isinstance(result, Observation):
@@ -82,7 +84,7 @@ class Episode:
                 self._failure = result
         if self._failure:
             return Observation(is_done=True)
-        return None if self._task else self._seen[-1]
+        return None if self._task else self._observations[-1]
 
     def close(self) -> None:
         request = EpisodeRequest(self._number, "close")
@@ -98,23 +100,23 @@ class Episode:
             request = EpisodeRequest(self._number, "step", self._turns[position - 1])
         self._position = position
         self._task = self._environments.pool.submit(
-            PoolTask(request, settings.timeout, runs_alone=position in self._suspects)
+            PoolTask(request, settings.timeout, runs_alone=position in self._interrupted_calls)
         )
 
     def _observe(self, seen: Observation) -> None:
-        if self._position == len(self._seen):
-            self._seen.append(seen)
+        if self._position == len(self._observations):
+            self._observations.append(seen)
             return
-        before = self._seen[self._position]
+        before = self._observations[self._position]
         if (seen.text, seen.is_done) == (before.text, before.is_done):
-            self._seen[self._position] = seen
+            self._observations[self._position] = seen
             self._submit(self._position + 1)
         else:
             self._failure = Failure("lost its process, and went differently when played again.")
 
     def _replay(self, interruption: Interrupted) -> None:
         if interruption.was_running:
-            self._suspects.add(self._position)
+            self._interrupted_calls.add(self._position)
         self._replays += 1
         if self._replays > _MOST_REPLAYS:
             self._failure = Failure(f"lost its process {self._replays} times.")

@@ -1,4 +1,4 @@
-"""The tokens that follow a turn. Those of the sample so far are never encoded again."""
+"""Encodes the replies that follow a turn. The sample's earlier tokens are never encoded again."""
 
 from rollmesh.data.chat.messages import Chat, Messages
 from rollmesh.data.chat.template import MARKER, PLACEHOLDER_QUESTION, PLACEHOLDER_REPLY
@@ -9,10 +9,10 @@ from rollmesh.errors import InputError
 def encode_replies(
     tokenizer: Tokenizer, chat: Chat | None, replies: Messages, last: int
 ) -> list[int]:
-    """From the end of the assistant's turn, whose `last` token it drew, to the start of its next.
+    """Returns the tokens between the assistant's turn, which ended with `last`, and its next turn.
 
-    The template renders a stand-in for that turn, so whatever it would do to the real ones does not
-    matter. `chat` is the prompt's, or None if the prompt is plain text.
+    The template renders a placeholder for the turn, so it cannot rewrite what was sampled. `chat`
+    is the prompt's chat, or None if the prompt is plain text.
     """
     replies = [reply | {"content": tokenizer.as_plain_text(reply["content"])} for reply in replies]
     if chat is None:

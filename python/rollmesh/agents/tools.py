@@ -35,7 +35,8 @@ class Tools:
             raise InputError(f"two `tools` are called {repeated[0]}. Rename one.")
 
     def start(self, text: str) -> list[ToolCall]:
-        """The calls that a turn makes. One that cannot be made has already failed."""
+        """Starts the tool calls in a turn's text. A call of an unknown tool is returned as
+        failed."""
         calls: list[ToolCall] = []
         for name, arguments in find_tool_calls(text) if self._tools else ():
             if len(calls) == _CALLS_PER_TURN:
@@ -52,7 +53,8 @@ class Tools:
         return calls
 
     def read(self, call: ToolCall) -> ToolResult:
-        """A failure may well be the model's own doing, so it is told of that too."""
+        """Returns a finished call's result. A failure becomes an error message for the model, which
+        may have caused it."""
         result = call.task.result
         if isinstance(result, ToolResult):
             return result

@@ -22,7 +22,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace the file's."),
 ]
-# So that `--steps 3` is told how a setting is written.
+# Unknown flags reach the override parser, whose error shows how to write `--steps 3` as a setting.
 _FLAGS_AS_OVERRIDES = {"ignore_unknown_options": True}
 
 
@@ -42,7 +42,7 @@ def _options(
 
 
 def _print_result(result: dict[str, object]) -> None:
-    if result:  # of a job's processes, only rank 0 has one
+    if result:  # under torchrun or srun, only rank 0 has a result
         print(to_json(result))
 
 
@@ -83,7 +83,9 @@ def plan(
     overrides: Overrides = None,
     cluster: Annotated[
         str | None,
-        typer.Option(help="Such as 16x8xH100, or a file. Unless set, this machine's workers."),
+        typer.Option(
+            help="A cluster such as 16x8xH100, or a cluster file. The default is this machine."
+        ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
     html: Annotated[Path | None, typer.Option(help="Write a timeline to this file.")] = None,
@@ -100,7 +102,9 @@ def plan(
 
 @app.command()
 def simulate(
-    runs: Annotated[Path, typer.Argument(metavar="RUNS.csv", help="A row per run.")],
+    runs: Annotated[
+        Path, typer.Argument(metavar="RUNS.csv", help="A table with a row for each run.")
+    ],
 ) -> None:
     """Print the rows with the time and memory that the planner's cost model predicts for each."""
     with exit_on_errors():
@@ -112,11 +116,14 @@ def simulate(
 
 @app.command()
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs' folders.")],
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="The folders of one or more runs.")
+    ],
     output: Annotated[
         Path | None,
         typer.Option(
-            help="Unless set, report.html: in the folder of one run, or here for several."
+            help="The page to write. The default is report.html in the run's folder, or in "
+            "the working folder for several runs."
         ),
     ] = None,
 ) -> None:

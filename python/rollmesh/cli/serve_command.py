@@ -35,51 +35,73 @@ def serve(
     ],
     host: Annotated[str, _flag("HTTP", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[
-        int, _flag("HTTP", "0 takes a free one.", min=0, max=65535, metavar="N")
+        int, _flag("HTTP", "The port. 0 takes a free one.", min=0, max=65535, metavar="N")
     ] = 8000,
     api_key: Annotated[
-        str | None, _flag("HTTP", "Guards all but /health.", envvar="ROLLMESH_API_KEY")
+        str | None,
+        _flag(
+            "HTTP", "The key that every route except /health requires.", envvar="ROLLMESH_API_KEY"
+        ),
     ] = None,
     name: Annotated[
-        str | None, _flag("HTTP", "The model's name in requests. Unless set, MODEL.")
+        str | None, _flag("HTTP", "The model's name in requests. The default is MODEL.")
     ] = None,
-    stages: Annotated[str, _flag("Placement", "Such as prefill=1:tp=2,decode=1-4:batch=32.")] = "",
-    tp: Annotated[int, _count("Placement", "Workers that split each layer.")] = 1,
-    pp: Annotated[int, _count("Placement", "Workers that split the layers.")] = 1,
-    device: Annotated[Device, _flag("Placement", "auto is the GPU, if any.")] = "auto",
-    dtype: Annotated[Dtype, _flag("Placement", "auto is the faster.")] = "auto",
-    kernels: Annotated[str, _flag("Placement", "As in a recipe.")] = "auto",
-    launcher: Annotated[Launcher, _flag("Placement", "As in a recipe.")] = "auto",
+    stages: Annotated[
+        str,
+        _flag("Placement", "Each stage's replicas, such as prefill=1:tp=2,decode=1-4:batch=32."),
+    ] = "",
+    tp: Annotated[int, _count("Placement", "The tensor-parallel size.")] = 1,
+    pp: Annotated[int, _count("Placement", "The pipeline-parallel size.")] = 1,
+    device: Annotated[Device, _flag("Placement", "auto is the GPU if there is one.")] = "auto",
+    dtype: Annotated[
+        Dtype, _flag("Placement", "auto is whichever is faster on the device.")
+    ] = "auto",
+    kernels: Annotated[str, _flag("Placement", "The set of kernels, as in a recipe.")] = "auto",
+    launcher: Annotated[
+        Launcher, _flag("Placement", "What starts the workers, as in a recipe.")
+    ] = "auto",
     interface: Annotated[
         str | None, _flag("Placement", "The network interface between workers.")
     ] = None,
     dispatch: Annotated[
         Literal["central", "pull"], _flag("Placement", "How requests find a replica.")
     ] = "central",
-    idle_seconds: Annotated[float, _amount("Placement", "Before a spare replica is let go.")] = 60,
+    idle_seconds: Annotated[
+        float, _amount("Placement", "Seconds before an idle spare replica is stopped.")
+    ] = 60,
     lora: Annotated[
-        list[str] | None, _flag("Language models", "NAME=FOLDER of an adapter; repeatable.")
+        list[str] | None,
+        _flag("Language models", "An adapter, as NAME=FOLDER. It may be repeated."),
     ] = None,
     max_context: Annotated[
-        int | None, _count("Language models", "Tokens of prompt and answer.", 2)
+        int | None,
+        _count("Language models", "The most tokens in a prompt and its answer together.", 2),
     ] = None,
     cache_tokens: Annotated[
-        int | None, _count("Language models", "The size of a replica's KV cache.")
+        int | None, _count("Language models", "The tokens in a replica's KV cache.")
     ] = None,
     queue: Annotated[
-        int, _count("Limits", "Requests that may wait. Further ones get 429.", 0)
+        int, _count("Limits", "The most requests that wait. Further ones get 429.", 0)
     ] = 1024,
-    max_body_mib: Annotated[float, _amount("Limits", "Of a request's body.")] = 16,
-    max_pixels: Annotated[int, _count("Limits", "Of an image or a frame, in or out.")] = 2**24,
+    max_body_mib: Annotated[float, _amount("Limits", "The largest request body.")] = 16,
+    max_pixels: Annotated[
+        int, _count("Limits", "The most pixels in an input or output image or frame.")
+    ] = 2**24,
     buffer_mib: Annotated[
-        float, _amount("Limits", "For a replica's inputs, and again for its outputs.")
+        float, _amount("Limits", "The memory for a replica's inputs. Its outputs get as much.")
     ] = 4096,
-    timeout: Annotated[float, _amount("Limits", "Seconds for a request.")] = 3600,
-    step_timeout: Annotated[float, _amount("Limits", "Seconds for one step of a stage.", 2)] = 900,
+    timeout: Annotated[
+        float, _amount("Limits", "The time limit for a request, in seconds.")
+    ] = 3600,
+    step_timeout: Annotated[
+        float, _amount("Limits", "The time limit for one step of a stage, in seconds.", 2)
+    ] = 900,
     worker_timeout: Annotated[
-        float, _amount("Limits", "Seconds of silence before a worker is frozen.", 1)
+        float, _amount("Limits", "Seconds of silence after which a worker counts as frozen.", 1)
     ] = _CLUSTER.timeout,
-    replays: Annotated[int, _count("Limits", "Of a request whose replicas are lost.", 0)] = 5,
+    replays: Annotated[
+        int, _count("Limits", "How often a request is replayed when its replica is lost.", 0)
+    ] = 5,
 ) -> None:
     """Serve a model over OpenAI's API. Its address is printed once it is ready."""
     flags = dict(locals())
@@ -109,7 +131,8 @@ def serve(
         if (launch_env := find_launch_env(settings)) and not launch_env.is_rank_zero:
             join_as_worker_quietly(dataclasses.replace(launch_env.credentials, is_elastic=True))
             return
-        # Only now, since torch takes seconds to load.
+        # The server is imported only after the flags have passed, since torch takes seconds to
+        # load.
         from rollmesh.serving import server
 
         server.serve(options, launch_env)

@@ -1,4 +1,4 @@
-"""The arguments of a reward function, in TRL's form or in one of verl's two."""
+"""Builds the arguments of a reward function, in TRL's form or in verl's single or batched form."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ Arguments = dict[str, Any]
 
 
 class RolloutGroup(NamedTuple):
-    """A row's samples, and how far the run had come when they were drawn."""
+    """A row's completions, and how far the run had come when they were sampled."""
 
     data: PromptDataset
     row: PromptRow
@@ -34,20 +34,20 @@ class RolloutGroup(NamedTuple):
 def check_arguments(reward: RewardConfig, signature: Signature, data: PromptDataset) -> None:
     """Refuses a function that needs an argument which these rows cannot give."""
     group = RolloutGroup(data, data.rows[0], [Completion([], "", [])])
-    offered = next(_offer(signature, group, RewardLog())) | reward.args
+    available = next(_list_available(signature, group, RewardLog())) | reward.args
     for name in signature.required:
-        if name not in offered:
+        if name not in available:
             raise InputError(
                 f"reward {reward.name} takes `{name}`, but with {data.name} it can "
-                f"take {', '.join(offered)}. Rename it, add the column, or set it in `args`."
+                f"take {', '.join(available)}. Rename it, add the column, or set it in `args`."
             )
     if not signature.takes_any and (unknown := reward.args.keys() - signature.names):
         raise InputError(f"reward {reward.name} takes no `{unknown.pop()}`. Remove it from `args`.")
     needed = {*signature.required} - reward.args.keys()
-    needs_answers = _is_verls(signature) and needed & {"ground_truth", "ground_truths"}
-    # verl hands a null to the user's function, which may judge such rows in another way.
+    needs_answers = _has_verl_signature(signature) and needed & {"ground_truth", "ground_truths"}
+    # verl passes a null answer to the user's function, which may judge such rows in another way.
     takes_nulls = reward.function not in builtin_rewards.NAMES
-    if needs_answers and not (takes_nulls and all(_has_verls_answer(row) for row in data.rows)):
+    if needs_answers and not (takes_nulls and all(_has_verl_answer(row) for row in data.rows)):
         data.require_answers(f"reward {reward.name}")
 
 
@@ -56,22 +56,24 @@ def make_requests(
 ) -> Iterator[CallRequest]:
     samples = None if "solution_str" in signature.names else len(group.completions)
     log = RewardLog()
-    for offered in _offer(signature, group, log):
+    for available in _list_available(signature, group, log):
         taken = {
             name: value
-            for name, value in offered.items()
+            for name, value in available.items()
             if signature.takes_any or name in signature.names
         }
         yield CallRequest(function, taken | reward.args, samples, log)
 
 
-def _is_verls(signature: Signature) -> bool:
+def _has_verl_signature(signature: Signature) -> bool:
     return "solution_str" in signature.names or "solution_strs" in signature.names
 
 
-def _offer(signature: Signature, group: RolloutGroup, log: RewardLog) -> Iterator[Arguments]:
-    """What each call for one group could take."""
-    if not _is_verls(signature):
+def _list_available(
+    signature: Signature, group: RolloutGroup, log: RewardLog
+) -> Iterator[Arguments]:
+    """Yields, for each call that scores the group, all arguments that the function could take."""
+    if not _has_verl_signature(signature):
         yield _as_trl(signature, group, log)
         return
     samples = [_as_verl(group, completion) for completion in group.completions]
@@ -86,7 +88,8 @@ def _as_trl(signature: Signature, group: RolloutGroup, log: RewardLog) -> Argume
     is_chat = not isinstance(row.prompt, str)
 
     def repeat(name: str, value: object) -> list[object]:
-        """A function may change one sample's entry, as by appending to a prompt, and no other's."""
+        """Each sample gets its own copy, since a function may change one, as by appending to a
+        prompt."""
         is_taken = signature.takes_any or name in signature.names
         return [copy.deepcopy(value) if is_taken else value for _ in completions]
 
@@ -112,9 +115,12 @@ def _as_verl(group: RolloutGroup, completion: Completion) -> Arguments:
     data, values = group.data, group.row.values
     extra_info = look_up(values, "extra_info")
     if extra_info is None:
-        # Rows that are not laid out for verl have no other way to the function.
-        is_laid_out = any(match_name(data.columns, name) for name in ("reward_model", "extra_info"))
-        extra_info = {} if is_laid_out else values
+        # A row that is not in verl's layout is passed whole as `extra_info`, since the function
+        # could not see its columns otherwise.
+        has_verl_layout = any(
+            match_name(data.columns, name) for name in ("reward_model", "extra_info")
+        )
+        extra_info = {} if has_verl_layout else values
     if isinstance(extra_info, dict):
         added = {
             "num_turns": completion.turns,
@@ -134,6 +140,6 @@ def _as_verl(group: RolloutGroup, completion: Completion) -> Arguments:
     }
 
 
-def _has_verls_answer(row: PromptRow) -> bool:
-    """Which may be null."""
+def _has_verl_answer(row: PromptRow) -> bool:
+    """Whether the row has verl's `reward_model` column, even if the answer in it is null."""
     return isinstance(look_up(row.values, "reward_model"), dict)

@@ -9,8 +9,9 @@ from rollmesh.user_code.protocol import Failure, Score
 @dataclass(frozen=True)
 class Completion:
     ids: list[int]
-    text: str  # with the replies to its turns
-    messages: Messages  # each turn's whole text, which any chat template shows
-    parsed_messages: Messages = field(default_factory=list)  # as TRL gives them to a function
-    turns: int = 2  # as verl counts: the prompt, the model's turns and each round of replies
-    outcome: Score | Failure | None = None  # in an environment
+    text: str  # includes the replies of tools and of the environment
+    messages: Messages  # each turn's unparsed text, which any chat template can render
+    # With tool calls parsed, as TRL passes them.
+    parsed_messages: Messages = field(default_factory=list)
+    turns: int = 2  # verl's count: the prompt, the model's turns and each round of replies
+    outcome: Score | Failure | None = None  # the environment's reward, if there is one

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from rollmesh.data.prompts import PromptDataset
 from rollmesh.errors import RewardError
 
-# Limits on consecutive rows. A whole batch is allowed, if that is more.
+# The limits on consecutive failed rows. Each is raised to the batch size if that is larger.
 _FEW_ROWS = 4
 _MANY_ROWS = 64
 
@@ -17,7 +17,7 @@ class RewardFailureMonitor:
     ) -> None:
         """`sources` has the name and the weight of each source of rewards."""
         self._names = [name for name, _ in sources]
-        # One of weight 0 is only watched, unless all are.
+        # A source of weight 0 teaches nothing, so it counts only if every source has weight 0.
         self._weighted_sources = {at for at, (_, weight) in enumerate(sources) if weight} or {
             *range(len(sources))
         }
@@ -26,10 +26,11 @@ class RewardFailureMonitor:
         self._warn = warn
         self._last_failure = ""
         self._has_worked = False
-        self._failed_rows = 0  # consecutive
+        self._failed_rows = 0  # consecutive rows whose samples all failed
         self._failed_environment_rows = 0
         self._rows: collections.Counter[PromptDataset] = collections.Counter()
-        self._with_numbers: dict[PromptDataset, set[int]] = collections.defaultdict(set)  # sources
+        # For each data set, the indices of the sources that have given a number.
+        self._with_numbers: dict[PromptDataset, set[int]] = collections.defaultdict(set)
 
     def note_failure(self, text: str) -> None:
         if not self._last_failure:
@@ -44,7 +45,11 @@ class RewardFailureMonitor:
         has_failed: bool,
         environment_has_failed: bool,
     ) -> None:
-        """Takes a row: whether each source gave any number, and whether all its samples failed."""
+        """Records one row, and raises RewardError at a limit.
+
+        `gave_number` says for each source whether it scored any sample, and `has_failed` whether
+        all samples failed.
+        """
         self._rows[data] += 1
         if not has_failed:
             self._has_worked = True
@@ -53,7 +58,8 @@ class RewardFailureMonitor:
         self._failed_environment_rows = (
             self._failed_environment_rows + 1 if environment_has_failed else 0
         )
-        # A function that has worked is probed for an outage. An environment cannot be.
+        # A function that has worked gets the higher limit, since probing detects its outages. An
+        # environment cannot be probed.
         limit = self._many if self._has_worked else self._few
         if self._failed_rows >= limit or self._failed_environment_rows >= self._few:
             raise RewardError(
@@ -63,7 +69,7 @@ class RewardFailureMonitor:
             self._require_number(data)
 
     def finish(self, data: PromptDataset) -> None:
-        """For the end of a run, which may have been too short to reach a limit."""
+        """Makes the checks at the end of a run, which may have been too short to reach a limit."""
         self._require_number(data)
         for at, name in enumerate(self._names):
             if at not in self._with_numbers[data]:

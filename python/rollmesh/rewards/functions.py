@@ -17,10 +17,11 @@ _OUTAGE_SECONDS = 30
 
 
 class RewardFunction:
-    """When a call fails, the latest call that worked is made again, as a probe.
+    """A reward function whose failed calls are checked with a probe.
 
-    If the probe works, the samples were at fault. If not, the function is down. It is then probed
-    until it is back, and the failed calls are made again, so that the outage changes no result.
+    The probe repeats the latest call that worked. If the probe works, the samples caused the
+    failure. Otherwise the function is down, and is probed until it is back. The failed calls are
+    then repeated, so that the outage changes no result.
     """
 
     def __init__(
@@ -50,7 +51,8 @@ class RewardFunction:
         return [self._pool.submit(PoolTask(request, self._reward.timeout)) for request in requests]
 
     def settle(self, tasks: list[PoolTask]) -> bool:
-        """Whether one group's tasks have their final results. It replaces those that it repeats."""
+        """Returns whether a group's tasks have their final results. A task that failed in an outage
+        is replaced in the list by a new one."""
         if any(task.result is None for task in tasks):
             return False
         failed = {at for at, task in enumerate(tasks) if isinstance(task.result, Failure)}
@@ -58,14 +60,14 @@ class RewardFunction:
         self._latest_success = next(worked, self._latest_success)
         if not failed or not self._latest_success:
             return True
-        if not self._list_outage_victims(tasks) and not self._is_up(self._latest_success):
+        if not self._list_failed_in_outage(tasks) and not self._is_up(self._latest_success):
             return False
-        victims = self._list_outage_victims(tasks)
-        for at in victims:
+        to_repeat = self._list_failed_in_outage(tasks)
+        for at in to_repeat:
             tasks[at] = self._repeat(tasks[at])
-        return not victims
+        return not to_repeat
 
-    def _list_outage_victims(self, tasks: list[PoolTask]) -> list[int]:
+    def _list_failed_in_outage(self, tasks: list[PoolTask]) -> list[int]:
         return [
             at
             for at, task in enumerate(tasks)
@@ -73,7 +75,7 @@ class RewardFunction:
         ]
 
     def _is_up(self, success: PoolTask) -> bool:
-        """Takes the probing a step further. True means that a probe has just worked."""
+        """Advances the probing without blocking. Returns True if a probe has just worked."""
         now = time.monotonic()
         if not self._probe and now >= self._next_probe:
             self._probe = self._repeat(success)

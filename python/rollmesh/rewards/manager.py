@@ -28,14 +28,14 @@ _WAIT_SECONDS = 0.02
 class _Pending:
     batch: int
     group: RolloutGroup
-    # By the reward's index in the recipe.
+    # These three are keyed by the reward's index in the recipe.
     calls: dict[int, list[PoolTask]]
     model_tasks: dict[int, ModelTask]
     settled: set[int] = field(default_factory=set)
 
 
 class RewardManager:
-    """Answers groups in the order in which they were requested."""
+    """Scores groups concurrently, and returns their rewards in the order of the requests."""
 
     def __init__(self, job: Job, recipe: Recipe, pool: ProcessPool) -> None:
         """`pool` has the recipe's reward functions, in order."""
@@ -62,9 +62,8 @@ class RewardManager:
             if isinstance(reward.function, PythonFunction):  # lambdas all have the same name
                 self._sources[index] = f"reward {self._labels[index]}"
         self._pending: collections.deque[_Pending] = collections.deque()
-        self.rollout_metrics: dict[int, RolloutMetrics] = collections.defaultdict(
-            RolloutMetrics
-        )  # by batch
+        # The key is the batch's number.
+        self.rollout_metrics: dict[int, RolloutMetrics] = collections.defaultdict(RolloutMetrics)
         weights = zip(self._sources, self._weights, strict=True)
         self.failure_monitor = RewardFailureMonitor(list(weights), recipe.batch.rows, self._warn)
 
@@ -82,7 +81,7 @@ class RewardManager:
         self._pending.append(_Pending(batch, group, calls, model_tasks))
 
     def receive(self) -> list[float | None] | None:
-        """The oldest group's rewards, or None if they take longer than a moment."""
+        """Returns the oldest group's rewards, or None if they are not ready after a short wait."""
         if not self._wait(self._pending[0]):
             return None
         pending = self._pending.popleft()
@@ -104,7 +103,8 @@ class RewardManager:
         return [None if isinstance(total, Failure) else total for total in totals]
 
     def take_metrics(self, last_batch: int) -> RolloutMetrics:
-        """Of the batches up to that one, whose groups must all have been received."""
+        """Removes and returns the metrics of the batches up to `last_batch`, whose groups must all
+        have been received."""
         taken = RolloutMetrics()
         for batch in sorted(batch for batch in self.rollout_metrics if batch <= last_batch):
             taken.extend(self.rollout_metrics.pop(batch))
@@ -126,7 +126,7 @@ class RewardManager:
         return True
 
     def _list_outcomes(self, pending: _Pending) -> Iterator[Sequence[Score | Failure]]:
-        """Each source's outcome for each sample."""
+        """Yields, for each source of rewards, its outcome for each sample."""
         completions, row = pending.group.completions, pending.group.row
         for index in range(len(self._recipe.reward)):
             if model_task := pending.model_tasks.get(index):
@@ -152,7 +152,8 @@ class RewardManager:
         rollout_metrics: RolloutMetrics,
         outcomes: Sequence[Score | Failure],
     ) -> float | Failure | None:
-        """A sum without a term that failed would rank the sample by accident, so it fails whole."""
+        """Returns one sample's weighted sum. If any term has failed, the sum fails, since a partial
+        sum would rank the sample wrongly."""
         terms, failure = [], None
         for source, label, weight, outcome in zip(
             self._sources, self._labels, self._weights, outcomes, strict=True

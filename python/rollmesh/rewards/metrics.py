@@ -13,7 +13,7 @@ from rollmesh.user_code.protocol import RewardLog
 _LARGEST_FLOAT32 = 3.4028234e38
 _COUNTS = ("failed_rewards", "failed_tool_calls")
 
-SampleKey = tuple[int, int, tuple[int, ...]]  # its row, its index in the group, and its ids
+SampleKey = tuple[int, int, tuple[int, ...]]  # a sample's row, its index in the group, and its ids
 
 
 def is_finite(value: float) -> bool:
@@ -22,11 +22,12 @@ def is_finite(value: float) -> bool:
 
 @dataclass
 class RolloutMetrics:
-    """Of one batch or of several."""
+    """The metrics and logged columns of one or more batches."""
 
     values: list[tuple[str, float]] = field(default_factory=list)
-    logged_values: list[tuple[str, float]] = field(default_factory=list)  # by `log_metric`
-    logged_columns: dict[SampleKey, dict[str, Any]] = field(default_factory=dict)  # by `log_extra`
+    logged_values: list[tuple[str, float]] = field(default_factory=list)  # from `log_metric`
+    # From `log_extra`.
+    logged_columns: dict[SampleKey, dict[str, Any]] = field(default_factory=dict)
 
     def add(self, name: str, value: float) -> None:
         self.values.append((name, value))
@@ -43,7 +44,8 @@ class RolloutMetrics:
         self.logged_columns |= other.logged_columns
 
     def metrics(self, taken: Container[str]) -> dict[str, float]:
-        """Means, or sums for counts of failures. `taken` has the names of the run's own metrics."""
+        """Returns each metric's mean, or the sum for a count of failures. A logged metric whose
+        name is in `taken` gets the prefix `logged/`."""
         own = {
             name: sum(values) if name in _COUNTS else statistics.fmean(values)
             for name, values in _gather(self.values).items()

@@ -35,7 +35,8 @@ class ModelTask:
 
 
 class RewardModel(abc.ABC):
-    """Making one reads no weights. It needs `load` once the job has a plan with its `call`."""
+    """A reward model. The constructor reads no weights: call `load` once the job has a plan that
+    includes `call`."""
 
     call: ModelCall
     _scorer: core.Scorer
@@ -64,7 +65,7 @@ class RewardModel(abc.ABC):
 
 
 class _NativeRewardModel(RewardModel):
-    """One of our families, with one label."""
+    """A classifier with one label, from a model family that the engine implements."""
 
     def __init__(self, job: Job, source: Pretrained, call: str) -> None:
         super().__init__(job, source.name, call, source.model.max_positions)
@@ -85,13 +86,13 @@ class _NativeRewardModel(RewardModel):
         self._note_lengths(sequences)
         for ids in sequences:
             while len(ids) > 1 and ids[-1] == self._source.config.pad_token_id:
-                ids.pop()  # as transformers scores the last token that is not padding
+                ids.pop()  # transformers scores the last token that is not padding
         group = make_group(0, [mask_for_scalar_head(ids[: self._limit]) for ids in sequences])
         return ModelTask(self._scorer.submit(group), -1)
 
 
 class _TransformersRewardModel(RewardModel):
-    """Any other, which transformers computes."""
+    """Any other sequence classifier. The workers run it with transformers."""
 
     def __init__(self, job: Job, name: str, call: str, config: Any, label: int) -> None:
         files = job.open_files(name)
@@ -132,7 +133,7 @@ class _TransformersRewardModel(RewardModel):
 
 
 def open_reward_models(job: Job, recipe: Recipe) -> dict[int, RewardModel]:
-    """By their place among the recipe's rewards."""
+    """Returns the reward models, keyed by their index among the recipe's rewards."""
     indices = [index for index, reward in enumerate(recipe.reward) if reward.model]
     return {
         index: _open(job, recipe.reward[index], f"reward {number}" if number > 1 else "reward")

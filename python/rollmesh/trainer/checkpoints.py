@@ -1,4 +1,4 @@
-"""The state that a run resumes from: each model that trains, with its optimiser's moments."""
+"""Saves, verifies and prunes checkpoints, which hold each trained model and its optimiser state."""
 
 import dataclasses
 import json
@@ -23,9 +23,9 @@ _Count = Annotated[int, Field(ge=0, lt=2**62)]
 
 class _CheckpointHeader(BaseModel):
     format_version: int
-    # Format 1 has none of these.
+    # Format 1 has neither of these fields.
     run: str = ""
-    files: dict[str, str] = {}  # the checksum of each
+    files: dict[str, str] = {}  # each file's checksum
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +34,8 @@ class CheckpointState:
     updates: _Count
     data_fingerprint: str
     critic_updates: _Count = 0
-    # Those that `batch.resample` has added. The order of rows and the sampling noise follow from
-    # the sum of these and the steps.
+    # The batches that `batch.resample` has added. This plus `step` determines the order of rows and
+    # the sampling noise.
     extra_batches: _Count = 0
     # With `max_staleness`, the version of the older weights that sample the next batch.
     sampler_updates: _Count | None = None
@@ -48,11 +48,11 @@ class Checkpoint(NamedTuple):
 
 
 class _DamageError(Exception):
-    """Its text names the file and the fault."""
+    """A checkpoint is damaged. The message names the file and what is wrong with it."""
 
 
 def list_checkpoints(run: Path) -> list[Path]:
-    """The oldest first."""
+    """Returns the run's checkpoint folders, oldest first."""
     found = (path.parent for path in (run / run_files.CHECKPOINTS).glob(f"step-*/{_STATE}"))
     return sorted(path for path in found if _NAME.fullmatch(path.name))
 
@@ -69,10 +69,11 @@ class CheckpointManager:
         return bool(self._list_own() or list_checkpoints(self._owned.folder))
 
     def find_newest(self, warn: Callable[[str], None]) -> Checkpoint | None:
-        """The newest that is whole. Raises if there are only damaged ones."""
+        """Returns the newest intact checkpoint, or None if there is none. Raises if all are
+        damaged."""
         folder, faults = self._owned.folder, []
         own = [folder / name for name in self._list_own()]
-        # One that the user has put back from a backup is read, but never deleted.
+        # A checkpoint that the user has restored from a backup is read, but never deleted.
         for path in sorted({*own, *list_checkpoints(folder)}, reverse=True):
             try:
                 state = _read_state(path, self._owned.id, is_own=path in own)
@@ -91,17 +92,18 @@ class CheckpointManager:
         return None
 
     def set_damaged_aside(self) -> list[Path]:
-        """Frees the names of those that `find_newest` passed over, and returns their new ones."""
+        """Renames the damaged checkpoints that `find_newest` skipped, and returns their new
+        paths."""
         return [self._owned.set_aside(name, "damaged") for name in self._damaged]
 
     def save(self, state: CheckpointState, fill: Callable[[Path], None]) -> None:
         with self._owned.write_folder(_name(state.step)) as folder:
             fill(folder)
             checksums = {name: files.checksum(folder / name) for name in files.list_files(folder)}
-            stamp = _CheckpointHeader(
+            header = _CheckpointHeader(
                 format_version=FORMAT_VERSION, run=self._owned.id, files=checksums
             )
-            content = {**dataclasses.asdict(state), **stamp.model_dump()}
+            content = {**dataclasses.asdict(state), **header.model_dump()}
             (folder / _STATE).write_text(files.seal(content))
 
     def prune(self, keep: int) -> None:
@@ -112,7 +114,7 @@ class CheckpointManager:
         self._owned.remove_folder(_name(step))
 
     def _list_own(self) -> list[str]:
-        """Those of which any file is left."""
+        """Returns the run's own checkpoints that still have at least one file."""
         names = (
             name
             for name in self._owned.listed(run_files.CHECKPOINTS)
@@ -128,10 +130,10 @@ def _name(step: int) -> str:
 def _read_state(checkpoint: Path, run: str, *, is_own: bool) -> CheckpointState:
     try:
         text = (checkpoint / _STATE).read_bytes()
-        stamp = _CheckpointHeader.model_validate_json(text)
-        if stamp.format_version > FORMAT_VERSION:
+        header = _CheckpointHeader.model_validate_json(text)
+        if header.format_version > FORMAT_VERSION:
             raise InputError(
-                f"{checkpoint} has format {stamp.format_version}, but this Rollmesh reads "
+                f"{checkpoint} has format {header.format_version}, but this Rollmesh reads "
                 f"{FORMAT_VERSION}. Upgrade it."
             )
         state = TypeAdapter(CheckpointState).validate_json(text, strict=True)
@@ -140,16 +142,16 @@ def _read_state(checkpoint: Path, run: str, *, is_own: bool) -> CheckpointState:
     except ValidationError as error:
         first = error.errors()[0]
         raise _DamageError(": ".join(map(str, [_STATE, *first["loc"], first["msg"]]))) from None
-    if (stamp.format_version != 1 or stamp.run) and not files.is_sealed(json.loads(text)):
+    if (header.format_version != 1 or header.run) and not files.is_sealed(json.loads(text)):
         raise _DamageError(f"{_STATE} does not match its checksum")
-    if stamp.run != run and (stamp.run or not is_own):
+    if header.run != run and (header.run or not is_own):
         raise InputError(
             f"{checkpoint} is a checkpoint of another run. Move it away, or choose another "
             "`output`."
         )
     if checkpoint.name != Path(_name(state.step)).name:
         raise _DamageError(f"{_STATE} is that of step {state.step}")
-    for name, checksum in stamp.files.items():
+    for name, checksum in header.files.items():
         try:
             if files.checksum(checkpoint / name) != checksum:
                 raise _DamageError(f"{name} does not match its checksum")

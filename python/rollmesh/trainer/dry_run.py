@@ -36,8 +36,11 @@ def run_plan(recipe: Recipe, cluster: str | None, page: Path | None) -> dict[str
 
 
 def plan_from_sizes(recipe: Recipe, place: core.Pool | ClusterSpec) -> Job:
-    """It reads only the models' configs. Time is planned for the lengths in `plan`, and memory for
-    the longest that the recipe's limits allow, or for the same lengths if it sets no limit."""
+    """Plans from the models' configs and the lengths in `plan`, without reading data.
+
+    Time is predicted for those lengths. Memory is planned for the longest sequences that the recipe
+    allows, or for the same lengths if it sets no limit.
+    """
     job = Job(recipe, place)
     if not recipe.is_online:
         plan_offline(job, recipe, _size_rows(recipe, job.pretrained.model), trains=True)
@@ -52,14 +55,15 @@ def plan_from_sizes(recipe: Recipe, place: core.Pool | ClusterSpec) -> Job:
 
 
 def _size_rows(recipe: Recipe, model: core.Model) -> SequenceLengths:
-    """For SFT and pairs. `plan` gives the mean lengths, and `data.max_tokens` the longest."""
+    """Returns the lengths for SFT and pairs: the means from `plan`, and the longest from
+    `data.max_tokens`."""
     data = recipe.data
     limit = min(model.max_positions, data.max_tokens or model.max_positions)
     prompt, answer = recipe.plan.prompt_tokens or 1, recipe.plan.completion_tokens or 1
     prompt = min(prompt, data.max_prompt_tokens or prompt)
     if prompt + answer > limit:
         prompt, answer = (max(1, part * limit // (prompt + answer)) for part in (prompt, answer))
-    if data.max_tokens:  # the largest pair that it allows has the shortest prompt
+    if data.max_tokens:  # the largest pair within this limit has the shortest prompt
         return SequenceLengths(1, prompt, limit, answer)
     # The planner counts an answer without its last token, and the engine needs room for that too.
     return SequenceLengths(prompt, prompt, answer + 1, answer)

@@ -1,4 +1,4 @@
-"""A recipe's maths, as the engine's settings."""
+"""Converts a recipe's sampling, loss, advantage and optimiser settings to the engine's types."""
 
 from typing import Any
 

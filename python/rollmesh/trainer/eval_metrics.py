@@ -1,4 +1,4 @@
-"""What held-out samples' rewards say, and how surely."""
+"""Summarises the rewards of held-out samples: their mean, pass@k and confidence intervals."""
 
 import math
 import statistics
@@ -9,7 +9,8 @@ _Z_95 = statistics.NormalDist().inv_cdf(0.975)
 
 
 def summarise(rewards: Sequence[Sequence[float | None]], pass_reward: float) -> dict[str, Any]:
-    """Intervals are 95%, and count rows, since a row's samples are not independent."""
+    """`rewards` has a list for each row. The 95% intervals treat each row as one observation, since
+    its samples are not independent."""
     samples = len(rewards[0])
     scored = [[reward for reward in row if reward is not None] for row in rewards]
     means = [statistics.fmean(row) for row in scored if row]
@@ -17,32 +18,35 @@ def summarise(rewards: Sequence[Sequence[float | None]], pass_reward: float) -> 
     is_binary = all(reward in (0, 1) for row in scored for reward in row)
     result: dict[str, Any] = {
         "reward": mean,
-        "reward_interval": _share_interval(means) if is_binary else _mean_interval(means),
+        "reward_interval": _wilson_interval(means) if is_binary else _mean_interval(means),
         "rows": len(rewards),
         "samples": len(rewards) * samples,
         "unscored_samples": len(rewards) * samples - sum(map(len, scored)),
     }
     passes = [sum(reward >= pass_reward for reward in row) for row in scored]
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
-        # The chance that k of a row's samples, taken at random, hold one that passes.
+        # pass@k is the chance that k of a row's samples, chosen at random, include one that passes.
         chances = [1 - math.comb(samples - count, k) / math.comb(samples, k) for count in passes]
         result[f"pass@{k}"] = statistics.fmean(chances)
-        result[f"pass@{k}_interval"] = _share_interval(chances)
+        result[f"pass@{k}_interval"] = _wilson_interval(chances)
     return result
 
 
 def _mean_interval(values: Sequence[float]) -> list[float] | None:
     if len(values) < 2:
         return None
-    reach = _Z_95 * statistics.stdev(values) / math.sqrt(len(values))
-    return [statistics.fmean(values) - reach, statistics.fmean(values) + reach]
+    half_width = _Z_95 * statistics.stdev(values) / math.sqrt(len(values))
+    return [statistics.fmean(values) - half_width, statistics.fmean(values) + half_width]
 
 
-def _share_interval(shares: Sequence[float]) -> list[float] | None:
-    """Wilson's, which stays honest at 0 and 1. For shares between them it errs on the wide side."""
+def _wilson_interval(shares: Sequence[float]) -> list[float] | None:
+    """Returns the Wilson interval, which is valid at 0 and 1 too. It is conservative if the shares
+    lie between 0 and 1."""
     if not shares:
         return None
     share = statistics.fmean(shares)
     prior = _Z_95**2 / len(shares)
-    reach = math.sqrt(prior * (share * (1 - share) + prior / 4))
-    return [min(1, max(0, (share + prior / 2 + sign * reach) / (1 + prior))) for sign in (-1, 1)]
+    half_width = math.sqrt(prior * (share * (1 - share) + prior / 4))
+    return [
+        min(1, max(0, (share + prior / 2 + sign * half_width) / (1 + prior))) for sign in (-1, 1)
+    ]

@@ -1,4 +1,4 @@
-"""A run that only evaluates."""
+"""Evaluates a model on the held-out rows, without training or writing anything."""
 
 from typing import Any
 

@@ -30,7 +30,8 @@ _SAVED = re.compile(
     rf"|adapter_config\.json|{'|'.join(map(re.escape, (_ADAPTER, *SMALL_FILES)))})"
 )
 _LEFTOVER = re.compile(r"\.(model|adapter|step-\d{8})\.(partial|removed)")
-# A model's last files were written right after its weights. One that is much newer is the user's.
+# A model's small files were written right after its weights. A file that is newer by more than this
+# has been edited by the user.
 _SAVING_SECONDS = 600
 
 
@@ -42,13 +43,14 @@ class Format1Run(NamedTuple):
 
 
 def read_run(folder: Path) -> Format1Run | None:
-    """None unless plan.json and recipe.yaml are those of such a run."""
+    """Returns None unless the folder's plan.json and recipe.yaml are those of a format 1 run."""
     try:
         plan = json.loads((folder / run_files.PLAN).read_bytes())
         if plan["format_version"] != 1:
             return None
         recipe = Recipe.model_validate(yaml.safe_load((folder / run_files.RECIPE).read_bytes()))
-        # It was written at each start, and none passed unless its templates saw the first's date.
+        # plan.json was rewritten at each start, and a start was refused if the date changed the
+        # rendered prompts. Its date therefore gives the first start's prompts.
         started = datetime.datetime.fromtimestamp((folder / run_files.PLAN).stat().st_mtime)
         inputs = RunInputs(started=started, dtype=plan["dtype"])
         placement = None
@@ -62,7 +64,8 @@ def read_run(folder: Path) -> Format1Run | None:
 
 
 def adopt_files(owned: OwnedFiles, recipe: Recipe) -> None:
-    """By the names that such a run wrote."""
+    """Adds the files that a format 1 run wrote to the manifest. They are recognised by their
+    names."""
     folder = owned.folder
     saved = checkpoints.list_checkpoints(folder)
     stored = (folder / run_files.RECIPE).read_bytes()
@@ -78,7 +81,7 @@ def adopt_files(owned: OwnedFiles, recipe: Recipe) -> None:
             owned.adopt(name)
     for log in folder.glob("logs/worker-*.log"):
         owned.adopt(f"logs/{log.name}", grows=True)
-    # It wrote its results only after its last checkpoint.
+    # A format 1 run wrote model/ and adapter/ only after its last checkpoint.
     results = [folder / "model", *[folder / "adapter"] * bool(recipe.lora)] if saved else []
     for path in (*saved, *results):
         for name in filter(_SAVED.fullmatch, files.list_files(path)):
@@ -87,7 +90,8 @@ def adopt_files(owned: OwnedFiles, recipe: Recipe) -> None:
 
 
 def _is_edited(model: Path, name: str, checkpoint: Path, recipe: Recipe) -> bool:
-    """Without LoRA, a checkpoint has a copy of each small file of the model."""
+    """Whether the user has edited a small file of model/. It is compared with the checkpoint's copy
+    if there is one, and judged by its age otherwise."""
     if not (model / name).is_file() or name not in SMALL_FILES:
         return False
     if not recipe.lora and (name != "config.json" or recipe.save_dtype == "float32"):
@@ -114,8 +118,8 @@ def has_same_files(recipe: Recipe, checkpoint: Path) -> bool:
 
 
 def check_base(job: Job, folder: Path, *, scalar_head: bool) -> None:
-    """A finished LoRA run's model/ is its base with its adapter/ merged in, so the two show whether
-    the base is still the same."""
+    """Refuses a changed base model. A finished LoRA run's model/ is its base merged with its
+    adapter/, so merging again must give the same weights."""
     merged, adapter = list(folder.glob("model/model*.safetensors")), folder / "adapter" / _ADAPTER
     if not merged or not adapter.is_file():
         return

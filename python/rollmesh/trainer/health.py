@@ -1,13 +1,13 @@
-"""Plain warnings when learning is in trouble."""
+"""Warns when a step's metrics show that learning is in trouble."""
 
 import collections
 import statistics
 from collections.abc import Iterator, Mapping
 
 _WINDOW_STEPS = 5
-_QUIET_STEPS = 50  # before a warning is repeated
-# Rounding alone keeps the sampler and the trainer well within these.
-_ALARMING_GAP = {"float32": 0.01, "bfloat16": 1.0}
+_QUIET_STEPS = 50  # the steps before a warning is repeated
+# Rounding alone keeps `logprob_gap` well below these values.
+_MAX_GAP = {"float32": 0.01, "bfloat16": 1.0}
 
 
 class HealthMonitor:
@@ -15,7 +15,7 @@ class HealthMonitor:
         self, dtype: str, samples_per_step: int, last_step: int, *, is_exact: bool = False
     ) -> None:
         self._is_exact = is_exact
-        self._alarming_gap = 0 if is_exact else _ALARMING_GAP[dtype]
+        self._max_gap = 0 if is_exact else _MAX_GAP[dtype]
         self._samples_per_step = samples_per_step
         self._last_step = last_step
         self._recent: collections.deque[Mapping[str, float]] = collections.deque(
@@ -25,7 +25,7 @@ class HealthMonitor:
         self._warned_at: dict[str, float] = {}
 
     def review(self, metrics: Mapping[str, float]) -> Iterator[str]:
-        """The warnings that a step calls for."""
+        """Records a step's metrics, and yields the warnings that are due."""
         self._recent.append(metrics)
         step = metrics["step"]
         has_trend = "entropy" in metrics and (
@@ -41,7 +41,7 @@ class HealthMonitor:
             yield "gradient", "a gradient was not finite, and was not applied. Lower optimizer.lr."
         if metrics.get("critic/skipped_updates"):
             yield "critic", "a gradient of the critic's was not finite. Lower critic.lr."
-        if not metrics.get("logprob_gap", 0) <= self._alarming_gap:
+        if not metrics.get("logprob_gap", 0) <= self._max_gap:
             meaning = (
                 "though these kernels should agree exactly. This is a fault of Rollmesh or of the "
                 "machine's memory. Please report it."
@@ -71,7 +71,7 @@ class HealthMonitor:
                 "rewards",
                 f"{unscored:.0%} of recent samples got no reward, and were left out. {cause}",
             )
-        # Groups with no rewards count as flat too, but are named above.
+        # Groups with no rewards count as flat too, but the warning above covers those.
         if (share := mean("flat_groups")) >= 0.75 and unscored < 0.5:
             yield (
                 "flat",

@@ -57,7 +57,8 @@ def open_loggers(recipe: Recipe, resumed_step: int) -> Iterator[list[Callback]]:
 
 @contextlib.contextmanager
 def _open_tensorboard(recipe: Recipe, resumed_step: int) -> Iterator[Log]:
-    """Torch's writer has a thread of its own, which would meet a full disk with a traceback."""
+    """Writes the event file directly. Torch's writer uses a background thread, which would report a
+    full disk with a traceback."""
     events: Any = importlib.import_module("tensorboard.compat.proto.event_pb2")
     records: Any = importlib.import_module("tensorboard.summary.writer.record_writer")
     folder = recipe.output / "tensorboard"
@@ -75,7 +76,7 @@ def _open_tensorboard(recipe: Recipe, resumed_step: int) -> Iterator[Log]:
         write(step=step, summary={"value": values})
 
     write(file_version="brain.Event:2")
-    # It hides what earlier starts logged from that step on.
+    # This event makes TensorBoard hide what earlier starts logged from that step on.
     write(step=resumed_step + 1, session_log={"status": events.SessionLog.START})
     yield log
 
@@ -97,7 +98,7 @@ def _open_wandb(recipe: Recipe, resumed_step: int) -> Iterator[Log]:
             resume="allow",
             config=secrets.redact(recipe.model_dump(mode="json")),
             allow_val_change=True,
-            # Its links, such as latest-run, would replace those of the user's other runs.
+            # wandb's links, such as latest-run, would replace those of the user's other runs.
             settings=wandb.Settings(symlink=False),
         )
     except wandb.Error as error:
@@ -110,7 +111,7 @@ def _open_wandb(recipe: Recipe, resumed_step: int) -> Iterator[Log]:
 
 
 class TraceWriter:
-    """trace.json, written as the run goes. Perfetto opens it even if the run is killed."""
+    """Writes trace.json as the run goes. Perfetto can open the file even if the run is killed."""
 
     def __init__(self, owned: OwnedFiles, pool: core.Pool) -> None:
         self.trace = core.Trace()

@@ -1,7 +1,8 @@
-"""Old log-probabilities for `Policy.train`, on kernels that are not exact.
+"""Old log-probabilities for `Policy.train`, on kernels where sampler and trainer differ slightly.
 
-A ratio is taken against the trainer's log-probabilities under the weights that drew the sample. An
-update replaces those weights, so it first scores every sample that a later update may be given.
+A ratio is taken against the trainer's log-probabilities under the weights that generated the
+sample. An update replaces those weights, so it first scores every sample that a later update may be
+given.
 """
 
 import weakref
@@ -12,7 +13,8 @@ from rollmesh.trainer.sample import Sample
 
 
 class OldLogProbs:
-    """Follows the samples that the policy's present weights drew, while the user holds them."""
+    """Tracks the samples that the current weights have generated, for as long as the user holds
+    them."""
 
     def __init__(self, policy: core.HostedModel) -> None:
         self._policy = policy
@@ -20,7 +22,7 @@ class OldLogProbs:
         self._groups: list[tuple[core.Prompt, list[weakref.ref[Sample]]]] = []
 
     def follow(self, groups: Iterable[Sequence[Sample]]) -> None:
-        """Takes what `Policy.sample` is about to return."""
+        """Starts tracking the groups that `Policy.sample` is about to return."""
         self._forget_stale()
         self._groups += [
             (core.Prompt(0, group[0].prompt_ids), [weakref.ref(sample) for sample in group])
@@ -36,7 +38,8 @@ class OldLogProbs:
         step: int,
         check: Callable[[], None],
     ) -> dict[str, float]:
-        """`core.train` on `groups`, which hold `samples` in their order."""
+        """Trains on `groups`, which hold `samples` in order, and stores the old log-probabilities
+        of all tracked samples."""
         self._forget_stale()
         given = {id(sample) for sample in samples}
         sampled = [sample._sampled for sample in samples]
@@ -46,7 +49,7 @@ class OldLogProbs:
             others = [each._sampled for each in alive if each and id(each) not in given]
             if own := [each for each in others if each and not each.old_log_probs]:
                 for each in own:
-                    each.reward = 0  # one without would be left out
+                    each.reward = 0  # the engine leaves out a sample that has no reward
                 sampled += own
                 waiting.append(core.Group(prompt, own))
         metrics, scores = core.train_and_score(

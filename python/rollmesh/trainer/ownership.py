@@ -20,7 +20,7 @@ from rollmesh.errors import InputError
 from rollmesh.system import files
 from rollmesh.trainer import run_files
 
-# Of the whole folder but for its checkpoints.
+# The format of the run's folder. Checkpoints have a version of their own.
 FORMAT_VERSION = 2
 
 
@@ -33,17 +33,19 @@ class _Entry(BaseModel):
     checksum: str
     # While the file has this `files.stamp`, it need not be read again.
     stamp: str = ""
-    # A log that is being written. Whatever follows its first `size` bytes is the run's too.
+    # True for a log that is being written. Whatever follows its first `size` bytes belongs to the
+    # run too.
     grows: bool = False
 
 
 class _Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
-    # It is in the names of the run's temporary files, and in its checkpoints.
+    # The run's id appears in the names of its temporary files, and in its checkpoints.
     id: str = Field(default_factory=files.new_tag, pattern="^[0-9a-f]{16}$")
     run: dict[str, Any] = {}
     files: dict[str, _Entry] = {}
-    # Those that may or may not have replaced the entries above yet.
+    # Files that are being written. After a crash, each may or may not have replaced its entry in
+    # `files`.
     pending: dict[str, _Entry] = {}
 
     @field_validator("files", "pending")
@@ -55,7 +57,7 @@ class _Manifest(BaseModel):
 
 
 class _Log:
-    """What a log holds, as far as this process has checked or written it."""
+    """The size and the running hash of a log, as far as this process has checked or written it."""
 
     def __init__(self, path: Path, size: int) -> None:
         self.size = size
@@ -66,7 +68,8 @@ class _Log:
 
 
 class OwnedFiles:
-    """Names are relative to the run's folder. Nothing is written before the first change."""
+    """Writes and deletes a run's files, and keeps its manifest. Names are relative to the run's
+    folder. The manifest is first written with the first change."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -89,7 +92,7 @@ class OwnedFiles:
 
     @property
     def record(self) -> dict[str, Any]:
-        """What the run notes about itself. It is stored with the next change, or by `save`."""
+        """The run's settings and inputs. They are stored with the next change, or by `save`."""
         return self._manifest.run
 
     @record.setter
@@ -97,7 +100,8 @@ class OwnedFiles:
         self._manifest.run = record
 
     def listed(self, folder: str) -> list[str]:
-        """What the run has written under a folder, whatever has become of it since."""
+        """Returns the names that the run has written under a folder, even if the files have since
+        changed or gone."""
         with self._lock:
             return sorted(name for name in self._entries if name.startswith(f"{folder}/"))
 
@@ -111,7 +115,7 @@ class OwnedFiles:
         return os.path.lexists(self.folder / name) and not self.owns(name)
 
     def require(self, names: Iterable[str]) -> None:
-        """Raises unless the run may write each of these."""
+        """Raises ForeignFileError if any of the names belongs to a file that is not the run's."""
         for name in names:
             if self.is_foreign(name):
                 raise self._refusal(name)
@@ -137,7 +141,8 @@ class OwnedFiles:
         path = self.folder / name
         with self._lock, files.writing(path):
             if not path.is_file() or not path.stat().st_size:
-                # A log is known by its start, so that must be in the manifest.
+                # A log is recognised by the checksum of its first bytes, so those must enter the
+                # manifest.
                 if data and not self._is_closed:
                     self.write(name, data, grows=True)
                 return
@@ -171,8 +176,10 @@ class OwnedFiles:
 
     @contextlib.contextmanager
     def write_folder(self, name: str) -> Iterator[Path]:
-        """Yields an empty folder to fill. Its files then replace the run's own under `name`, and
-        all others there stay. The logs so far are on the disk before it is."""
+        """Yields an empty folder, whose files then replace the run's own files under `name`.
+
+        Other files there stay. The logs are synced to disk before the new files appear.
+        """
         path = self.folder / name
         with files.staging(path, self.id) as partial:
             yield partial
@@ -184,22 +191,24 @@ class OwnedFiles:
             with self._lock:
                 self._sync_logs(grows=True)
                 with self._adding(new):
-                    self._remove_each(name)  # first, so that old and new files never mix
+                    self._remove_each(name)  # old files go first, so that old and new never mix
                     files.publish(partial, path)
 
     def remove_folder(self, name: str) -> None:
-        """Others' files in it stay. So does all of a folder that the user has linked to."""
+        """Deletes the run's own files in a folder. A folder that is a symbolic link is left
+        whole."""
         path, listed = self.folder / name, self.listed(name)
         if path.is_dir() and not path.is_symlink():
             if all(self.owns(f"{name}/{each}") for each in files.list_files(path)):
-                # It loses its name first, so that what is left of it is never taken for whole.
+                # The folder is renamed first, so that a half-deleted folder is never taken for a
+                # whole one.
                 shutil.rmtree(path.rename(files.partial_path(path, self.id)))
             else:
                 self._remove_each(name)
         self._forget(listed)
 
     def set_aside(self, name: str, ending: str) -> Path:
-        """Gives one of the run's folders a name that is free, and leaves it to the user."""
+        """Renames one of the run's folders to an unused name, and drops it from the manifest."""
         aside, count = self.folder / f"{name}.{ending}", 1
         while os.path.lexists(aside):
             count += 1
@@ -209,11 +218,11 @@ class OwnedFiles:
         return aside
 
     def scratch(self) -> contextlib.AbstractContextManager[Path]:
-        """An empty folder for the length of a `with`."""
+        """Returns a context manager for an empty temporary folder."""
         return files.staging(self.folder, self.id)
 
     def remove_leftovers(self) -> None:
-        """The temporary files of a start that was killed."""
+        """Deletes the temporary files that a killed run has left."""
         pattern = files.partial_path(Path("*"), self.id).name
         with self._lock:
             for depth in ("", "*/", f"{run_files.CHECKPOINTS}/*/"):
@@ -230,11 +239,11 @@ class OwnedFiles:
             self._is_changed = self.has_manifest = True
 
     def close(self, still_growing: str) -> None:
-        """Notes where each log ends, so that what the user adds to one is noticed. Those under the
-        folder `still_growing` may still be appended to."""
+        """Records where each log ends, so that later additions by the user are noticed. Logs under
+        the folder `still_growing` may still be appended to."""
         with self._lock:
             self._is_closed = True
-            # If this fails, the manifest stays as after a crash, which is safe.
+            # If saving fails, the manifest stays as it would after a crash, which is safe.
             with contextlib.suppress(OSError):
                 if self._is_changed:
                     for name, entry in self._entries.items():
@@ -271,7 +280,7 @@ class OwnedFiles:
 
     @contextlib.contextmanager
     def _adding(self, entries: dict[str, _Entry]) -> Iterator[None]:
-        """The body gives these files their names."""
+        """Lists the entries as pending while the `with` body moves their files into place."""
         self._manifest.pending = entries
         self.save()
         try:
@@ -306,7 +315,8 @@ class OwnedFiles:
     def _sync_logs(self, *, grows: bool) -> None:
         for name, log in self._logs.items():
             path = self.folder / name
-            if path.is_file() and path.stat().st_size == log.size:  # unless a write has failed
+            # The sizes differ after a failed write.
+            if path.is_file() and path.stat().st_size == log.size:
                 files.sync(path)
                 self._entries[name] = log.describe(grows=grows)
 

@@ -1,4 +1,4 @@
-"""The verbs of a training loop that the user owns."""
+"""`Policy`, with which a user writes a training loop: sample, score, train and save."""
 
 import contextlib
 import math
@@ -40,7 +40,8 @@ LossFunction = Callable[[list[torch.Tensor]], torch.Tensor]
 
 _RATIO_LOSSES = {"grpo": "clipped", "gspo": "gspo", "cispo": "cispo"}
 _PAIR_LOSSES = {"dpo": "sigmoid", "ipo": "ipo"}
-# A call may bring any number of samples. These only bound the KV cache and the micro-batches.
+# A method may be given any number of samples. These sizes only bound the KV cache and the
+# micro-batches.
 _PLANNED_ROWS = 32
 _PLANNED_SAMPLES = 8
 
@@ -74,7 +75,7 @@ class Policy:
             )
         if (launch_env := find_launch_env(own)) and not launch_env.is_rank_zero:
             join_as_worker(launch_env.credentials)
-            raise SystemExit(0)  # the loop is rank 0's
+            raise SystemExit(0)  # only rank 0 runs the user's loop
         self._last_step = steps if steps and own.optimizer.schedule != "constant" else math.inf
         self._steps = self._batches = 0
         with contextlib.ExitStack() as stack:
@@ -92,9 +93,9 @@ class Policy:
         *,
         temperature: float | None = None,
     ) -> list[list[Sample]]:
-        """`samples` for each prompt. Those of another `temperature` than the settings' count as
-        given completions afterwards."""
-        job, usual = self._open_job(), self._settings.sampling.temperature
+        """Returns `samples` completions for each prompt. If `temperature` differs from the
+        settings', `score` and `train` treat them like completions from `encode`."""
+        job, default_temperature = self._open_job(), self._settings.sampling.temperature
         prompts = prompts if isinstance(prompts, str) else list(prompts)
         if isinstance(prompts, str) or any(isinstance(prompt, dict) for prompt in prompts):
             raise InputError("`sample` takes a list of prompts. Put this one in a list of its own.")
@@ -108,7 +109,7 @@ class Policy:
         ]
         self._batches += 1
         sampling = engine_settings.sampling(
-            job, samples, usual if temperature is None else temperature
+            job, samples, default_temperature if temperature is None else temperature
         )
         sampled = core.sample(
             self._sampler, sampling, core.Batch(self._batches, groups), _allow_signals
@@ -118,7 +119,10 @@ class Policy:
             for group in sampled
         ]
         for sample in (
-            each for group in result for each in group if temperature not in (None, usual)
+            each
+            for group in result
+            for each in group
+            if temperature not in (None, default_temperature)
         ):
             sample._sampled = None
         if self._old:
@@ -126,7 +130,7 @@ class Policy:
         return result
 
     def encode(self, prompt: str | Messages, completion: str) -> Sample:
-        """A given completion, with its end token."""
+        """Returns a Sample of the given completion, followed by the end token."""
         tokenizer = self._open_job().tokenizer
         prompt = read_text(prompt, "prompt")
         if isinstance(prompt, str):
@@ -139,7 +143,7 @@ class Policy:
         return Sample(masked.ids[:start], masked.ids[start:], masked.mask[start:], completion)
 
     def score(self, samples: Iterable[Sample], *, reference: bool = False) -> list[torch.Tensor]:
-        """For each sample, its completion's log-probabilities, with 0 outside its mask."""
+        """Returns each sample's log-probabilities over its completion, with 0 outside its mask."""
         listed = self._check(samples)
         return [
             torch.tensor(each) for each in self._score(listed, self._are_sampled(listed), reference)
@@ -148,7 +152,8 @@ class Policy:
     def train(
         self, samples: Iterable[Sample], loss: LossName | LossFunction = "grpo"
     ) -> dict[str, float]:
-        """One update. A function gets what `score` gives, and returns the loss as a scalar."""
+        """Makes one optimiser update, and returns its metrics. A `loss` function receives what
+        `score` returns, and returns a scalar."""
         listed = self._check(samples)
         if self._steps >= self._last_step:
             raise InputError(
@@ -181,7 +186,8 @@ class Policy:
         return metrics | value
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """For `from_pretrained`. With LoRA the model is merged, and `adapter/` in it is PEFT's."""
+        """Writes a model folder for `from_pretrained`. With LoRA, the model is merged, and its
+        subfolder `adapter/` is for PEFT."""
         self._open_job()
         path = Path(folder).absolute()
         with files.new_folder(path) as partial:
@@ -208,7 +214,8 @@ class Policy:
 
     def _load(self, max_prompt_tokens: int, has_reference: bool, steps: int) -> None:
         job, settings = self._job, self._settings
-        self._vocabulary = job.tokenizer.vocabulary  # first, since new tokens enlarge the model
+        # The tokenizer loads first, since tokens that it adds enlarge the model.
+        self._vocabulary = job.tokenizer.vocabulary
         self._max_prompt_tokens = job.room_for_prompts(max(1, max_prompt_tokens))
         self._positions = self._max_prompt_tokens + settings.sampling.max_new_tokens
         calls = [ModelCall("train", job.describe()), ModelCall("generate", job.describe(), "train")]
@@ -310,7 +317,8 @@ class Policy:
     def _prepare(
         self, loss: str, samples: Sequence[Sample], own: Sequence[core.Sample], as_sampled: bool
     ) -> str:
-        """Gives `own` what a built-in loss reads, and returns the engine's name for that."""
+        """Sets the inputs of a built-in loss on the engine's samples, and returns the engine's name
+        for that loss."""
         if loss == "sft":
             return "likelihood"
         if loss in _PAIR_LOSSES:
@@ -349,8 +357,11 @@ class Policy:
         own: Sequence[core.Sample],
         as_sampled: bool,
     ) -> float:
-        """By the chain rule, a sum of the log-probabilities weighed by the loss's slopes has the
-        loss's gradient. So the function runs here, once, and only numbers go to the workers."""
+        """Evaluates a user's loss here, once, and stores its gradient as each token's weight.
+
+        By the chain rule, the weighted sum of the log-probabilities has the same gradient as the
+        loss, so only numbers go to the workers.
+        """
         log_probs = [
             torch.tensor(each, requires_grad=True)
             for each in self._score(samples, as_sampled, False)
@@ -370,4 +381,5 @@ class Policy:
 
 
 def _allow_signals() -> None:
-    """Python's handlers run only while Python does."""
+    """The engine calls this while it waits, since signal handlers run only while Python code
+    does."""

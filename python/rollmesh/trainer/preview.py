@@ -23,7 +23,8 @@ _LEGENDS = {
 
 
 def preview_data(recipe: Recipe, count: int) -> str:
-    """The first `count` rows of `data.train` and of `data.eval`, and what was dropped of each."""
+    """Returns the first `count` rows of `data.train` and of `data.eval` as text, with counts of
+    dropped rows."""
     pretrained = Pretrained(recipe.model, recipe.revision)
     tokenizer, positions = Tokenizer(pretrained, recipe), pretrained.model.max_positions
     splits: Mapping[str, RowDataset[Any]]
@@ -56,7 +57,7 @@ def _show_example(row: Example, tokenizer: Tokenizer, algorithm: str) -> Iterato
     sequences = [(group.prompt.tokens, each) for group in row.groups for each in group.samples]
     for number, (prompt, sample) in enumerate(sequences):
         ids, mask = prompt + sample.tokens, [False] * len(prompt) + sample.mask
-        if algorithm == "reward":  # its last id only carries the score of the token before
+        if algorithm == "reward":  # the last id is a placeholder that carries the score
             ids, mask = ids[:-1], mask[1:]
         label = f", sequence {number + 1} of {len(sequences)}" if len(sequences) > 1 else ""
         if algorithm != "sft":
@@ -67,10 +68,11 @@ def _show_example(row: Example, tokenizer: Tokenizer, algorithm: str) -> Iterato
 
 
 def _mark_tokens(tokenizer: Tokenizer, ids: list[int], mask: list[bool]) -> str:
-    """Each stretch is decoded after those before it, or it would lose its leading space."""
+    """Brackets the trained tokens. Each span is decoded together with the tokens before it, since
+    it would lose its leading space otherwise."""
     pieces, end, shown = [], 0, 0
-    for is_trained, stretch in itertools.groupby(mask):
-        end += len(list(stretch))
+    for is_trained, span in itertools.groupby(mask):
+        end += len(list(span))
         text = tokenizer.decode(ids[:end], with_special=True)
         pieces.append(f"{_OPEN}{text[shown:]}{_CLOSE}" if is_trained else text[shown:])
         shown = len(text)

@@ -1,4 +1,4 @@
-"""Runs a job on its workers, and goes on from the last checkpoint with new ones if one is lost."""
+"""Runs a job, and restarts it on new workers from the last checkpoint if a worker is lost."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,9 +22,9 @@ def run_with_restarts(
 def _run_until_done(
     recipe: Recipe, launch_env: LaunchEnv | None, callbacks: Sequence[Callback], *, trains: bool
 ) -> dict[str, Any]:
-    """All workers are replaced: the survivors are past the checkpoint, and one that waits for the
-    lost worker in a collective cannot be called back. Under torchrun or srun, the launcher
-    replaces them."""
+    """A restart replaces all workers, since the survivors' weights are past the checkpoint, and a
+    worker that waits in a collective cannot be interrupted. Under torchrun or srun, restarting is
+    left to that launcher."""
     allowed = 0 if launch_env else recipe.cluster.restarts
     restarts, restarted_from = 0, None
     while True:
@@ -56,7 +56,8 @@ def _run_once(
     is_restart: bool,
 ) -> dict[str, Any]:
     with open_workers(recipe, launch_env) as workers:
-        # Only now, so that workers are not kept waiting for transformers to load.
+        # These imports come after the workers have started, so that those need not wait for
+        # transformers to load.
         from rollmesh.trainer.evaluation import run_evaluation
         from rollmesh.trainer.training_loop import run_training
 

@@ -1,7 +1,7 @@
-"""Tells the steps in which the reward was down, so that no checkpoint holds them.
+"""Finds the steps during which the reward was down, so that no checkpoint includes them.
 
-The scorer waits out most outages before any update is made. This covers those that it cannot tell
-from faults of single rows, such as an environment's, until they have lasted a whole step.
+`RewardFunction` waits out most outages before any update is made. This module covers those that
+look like failures of single rows until they have lasted a whole step, such as an environment's.
 """
 
 from collections.abc import Mapping
@@ -13,8 +13,8 @@ class RewardOutage:
     def __init__(self, rows_per_step: int) -> None:
         self._least_rows = max(2, rows_per_step)
         self._has_whole_step = self._has_had_reward = False
-        self.failed_rows = 0  # in a row, up to the last one trained on
-        self.first_step = 0  # of those rows
+        self.failed_rows = 0  # consecutive rows, up to the last one trained on
+        self.first_step = 0  # the step of the first of those rows
 
     @property
     def is_on(self) -> bool:
@@ -24,7 +24,7 @@ class RewardOutage:
         scored = [any(each.reward is not None for each in group.samples) for group in record.groups]
         self._has_had_reward |= any(scored)
         if self._has_had_reward and not metrics.get("failed_rewards"):
-            scored = []  # a reward that has given numbers may choose to give None
+            scored = []  # a reward that has given numbers before may return None on purpose
         trailing = scored[::-1].index(True) if any(scored) else len(scored)
         is_whole = bool(scored) and not any(scored)
         if not is_whole or not self.failed_rows:

@@ -1,4 +1,4 @@
-"""The files that a run leaves in `output`, and whether another may go on from them."""
+"""Writes a run's files in `output`, and decides whether a new start may resume from them."""
 
 import contextlib
 import fcntl
@@ -26,7 +26,7 @@ from rollmesh.trainer.algorithms.base import Algorithm
 from rollmesh.trainer.ownership import FORMAT_VERSION, ForeignFileError, OwnedFiles
 from rollmesh.trainer.report.page import check_page_path, write_report
 
-# What a loader would read of a folder, beside the run's own files or in their place.
+# The files that `from_pretrained` reads. A foreign one would change or replace the saved model.
 _MODEL_FILES = (*SMALL_FILES, "model*.safetensors*", "adapter_config.json", "adapter_model.*")
 _LINE_START = re.compile(rb'\{"step": (\d+)[,}]')
 
@@ -39,12 +39,12 @@ class _RunRecord(BaseModel):
     workers: int
     placement: PlacementConfig | None
     code: list[run_inputs.CodeVersion] = []
-    # The step and the dtype of model/, once that is whole.
+    # The step and the dtype of model/, once it is completely written.
     model: tuple[int, str] | None = None
 
 
 class RunFolder:
-    """A context manager: no other run can use the folder meanwhile."""
+    """A context manager that locks the folder against other runs."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.path = recipe.output
@@ -69,7 +69,7 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         self.files.close(run_files.WORKER_LOGS)
         with contextlib.suppress(OSError):
-            self.path.rmdir()  # if the run was refused before it wrote anything
+            self.path.rmdir()  # succeeds only if the run has written nothing
         os.close(self._lock)
 
     @property
@@ -79,9 +79,12 @@ class RunFolder:
             lambda name, data: self.files.append(f"{run_files.WORKER_LOGS}/{name}", data),
         )
 
-    def recall(self, workers: int) -> ResumedChoices | None:
-        """The placement is kept too, unless the user has asked for another. Speeds that were
-        measured anew could lead to another plan, and so to other bits."""
+    def read_earlier_choices(self, workers: int) -> ResumedChoices | None:
+        """Returns what the earlier start chose, or None for a new run.
+
+        The placement is kept unless the user has asked for another. Newly measured speeds could
+        lead to another plan, which would round differently.
+        """
         if not (record := self._earlier):
             return None
         keeps_plan = record.workers == workers and run_settings.asks_for_same_plan(
@@ -100,13 +103,13 @@ class RunFolder:
         *,
         is_restart: bool,
     ) -> None:
-        """Refuses inputs that have changed, and records them. The run goes from `state` to
-        `steps`."""
+        """Refuses changed inputs, and records the inputs, the plan and the recipe. The run is about
+        to go from `state` to step `steps`."""
         job, earlier, step = algorithm.job, self._earlier, state.step
         inputs = run_inputs.read_inputs(algorithm)
         changes = run_inputs.compare_inputs(earlier.inputs, inputs, self._recipe) if earlier else []
         if not changes and state.data_fingerprint != algorithm.data["train"].fingerprint:
-            self._review_other_tokens(state)
+            self._check_changed_tokens(state)
         if changes and (step or is_restart):
             raise self._refusal(changes)
         if earlier and not earlier.inputs.models and self._recipe.lora:
@@ -139,8 +142,9 @@ class RunFolder:
         self.write_unless_edited(run_files.PLAN, json.dumps(plan, indent=2) + "\n")
         self.write_unless_edited(run_files.RECIPE, dump_recipe(self._recipe))
 
-    def _review_other_tokens(self, state: checkpoints.CheckpointState) -> None:
-        """For when the model would be given other tokens than before, and no record says why."""
+    def _check_changed_tokens(self, state: checkpoints.CheckpointState) -> None:
+        """Handles training data whose tokens have changed although no recorded input has. It warns
+        for a run of format 1 with unchanged files, and refuses otherwise."""
         newest = self.checkpoints.path(state.step)
         if state.format_version == 1 and format_1.has_same_files(self._recipe, newest):
             self._progress.warn(
@@ -148,11 +152,11 @@ class RunFolder:
                 f"the run had up to step {state.step}. `rollmesh data` shows the new ones."
             )
             return
-        way_on = "" if self._recipe.lora else f" With `model={newest}`, it has these weights."
+        hint = "" if self._recipe.lora else f" With `model={newest}`, it has these weights."
         raise InputError(
             f"{self.path} holds a run to resume, but the prompts of `data.train` have changed, or "
             "the way in which Rollmesh turns them into tokens has. Undo that, or start a run with "
-            f"another `output`.{way_on}"
+            f"another `output`.{hint}"
         )
 
     def _refusal(self, changes: Iterable[str]) -> InputError:
@@ -195,7 +199,8 @@ class RunFolder:
     def write_results(
         self, job: Job, step: int, fill: Mapping[str, Callable[[Path], None]]
     ) -> None:
-        """`fill` has a function for each of `results`. Those that are up to date stay."""
+        """Writes model/ and adapter/, unless they are up to date. `fill` has the function that
+        writes each of `results`."""
         if self.has_results(step):
             for name in (name for folder in self.results for name in self.files.listed(folder)):
                 if not self.files.owns(name):
@@ -225,7 +230,8 @@ class RunFolder:
                 self._progress.warn(str(error))
 
     def write_unless_edited(self, name: str, text: str) -> bool:
-        """For the files that only describe the run. Returns whether it wrote the file."""
+        """Writes a file that only describes the run, unless the user has edited it. Returns whether
+        it wrote the file."""
         if self.files.is_foreign(name):
             self._progress.warn(
                 f"{self.path / name} is not as the run wrote it, so the run leaves it alone. Move "
@@ -261,7 +267,7 @@ class RunFolder:
                     "another `output`."
                 )
         if not self.files.record:
-            self._require_room()
+            self._require_free_names()
             return
         self.files.require([*run_files.STEP_LOGS, run_files.REFERENCE])
         has_model = any((self.path / name).exists() for name in self.files.listed(run_files.MODEL))
@@ -291,8 +297,9 @@ class RunFolder:
                 placement=old.placement,
             ).model_dump(mode="json")
 
-    def _require_room(self) -> None:
-        """For a new run. The folder may hold anything whose name the run has no use for."""
+    def _require_free_names(self) -> None:
+        """Refuses a new run if the folder already has a file under a name that the run will
+        write."""
         taken = (self.path / run_files.CHECKPOINTS).glob(f"step-{'[0-9]' * 8}")
         self.files.require(
             [*run_files.LISTED, *(f"{run_files.CHECKPOINTS}/{path.name}" for path in taken)]
@@ -326,7 +333,8 @@ class RunFolder:
 
 
 def _measure_log(path: Path, step: int) -> int:
-    """The bytes of its lines up to that step. A crash may have left anything after those."""
+    """Returns the size in bytes of the log's lines up to `step`. A crash may have left anything
+    after those."""
     size = 0
     with path.open("rb") as log:
         for line in log:

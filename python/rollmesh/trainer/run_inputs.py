@@ -1,4 +1,5 @@
-"""What a run reads beside its recipe: models, data, the date and the user's code."""
+"""Records and compares what a run reads besides its recipe: models, data, the date and user
+code."""
 
 import datetime
 from collections.abc import Iterator
@@ -17,17 +18,19 @@ from rollmesh.user_code.callables import fingerprint, list_callables
 
 class ModelInput(BaseModel):
     name: str
-    files: dict[str, str]  # the checksums of a folder's; a hub model has a commit instead
+    # The checksums of a local model's files; a hub model has a commit instead.
+    files: dict[str, str]
 
 
 class RunInputs(BaseModel):
-    """All of these stay the same when a run resumes. A run of format 1 had only the first two."""
+    """The inputs that must not change when a run resumes. A run of format 1 has only `started` and
+    `dtype`."""
 
-    started: datetime.datetime  # as chat templates see it
+    started: datetime.datetime  # the date that chat templates see
     dtype: str
     models: list[ModelInput] = []  # the policy, and then the reward models
-    commits: dict[str, str] = {}  # of each hub model, which is read at that commit again
-    chat_template: str | None = None  # its checksum
+    commits: dict[str, str] = {}  # each hub model's commit, which a resumed run reads again
+    chat_template: str | None = None  # the template's checksum
     data: dict[str, str] = {}  # the digests of `train` and `eval`
 
 
@@ -66,7 +69,7 @@ def compare_models(before: ModelInput, now: ModelInput) -> Iterator[str]:
 
 
 def compare_inputs(before: RunInputs, now: RunInputs, recipe: Recipe) -> list[str]:
-    """A clause for each input that has changed."""
+    """Returns a clause for an error message about each input that has changed."""
     changes = [
         change
         for pair in zip(before.models, now.models, strict=False)
@@ -82,7 +85,7 @@ def compare_inputs(before: RunInputs, now: RunInputs, recipe: Recipe) -> list[st
 
 
 def read_code(algorithm: Algorithm[Any], from_step: int) -> CodeVersion:
-    """Files go by their names alone, since the project may move."""
+    """Files are recorded by name and not by path, since the project's folder may move."""
     paths: set[Path] = set(algorithm.source_files())
     found = sorted((path.name, files.checksum(path)) for path in paths if path.is_file())
     found += [(describe(each), fingerprint(each)) for each in list_callables(algorithm.recipe)]
@@ -90,11 +93,13 @@ def read_code(algorithm: Algorithm[Any], from_step: int) -> CodeVersion:
 
 
 def list_edited(versions: list[CodeVersion], now: CodeVersion) -> list[str]:
-    """The files that differ from the latest version, if there is one."""
+    """Returns the names of the code that differs from the latest recorded version, if there is
+    one."""
     return sorted({name for last in versions[-1:] for name, _ in set(last.files) ^ set(now.files)})
 
 
 def add_version(versions: list[CodeVersion], now: CodeVersion) -> list[CodeVersion]:
-    """Without the versions whose steps have all been undone."""
+    """Returns the versions with `now` added, and without those whose steps the resumed run will
+    repeat."""
     kept = [version for version in versions if version.from_step < now.from_step]
     return kept if kept and kept[-1].files == now.files else [*kept, now]

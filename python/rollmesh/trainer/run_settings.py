@@ -1,4 +1,4 @@
-"""The settings that a run keeps when it resumes."""
+"""Stores a run's settings, and finds those that have changed when it resumes."""
 
 import json
 import operator
@@ -15,7 +15,8 @@ _FREE_ON_RESUME = find_markers(Recipe, OnResume)
 
 
 def to_store(recipe: Recipe) -> dict[str, Any]:
-    """With no secret in it. `Recipe.model_validate` reads it back."""
+    """Returns the recipe as JSON values without secrets. `Recipe.model_validate` reads them
+    back."""
     return dict(secrets.redact(recipe.model_dump(mode="json")))
 
 
@@ -31,8 +32,8 @@ def list_fixed(recipe: Recipe) -> dict[str, object]:
 
 
 def list_changes(earlier: Recipe, recipe: Recipe, resolved: Mapping[str, object]) -> list[str]:
-    """A clause for each setting that must not change, and has. `resolved` has what the run made of
-    settings such as `dtype: auto`, which the recipe may now spell out."""
+    """Returns a clause for each setting that has changed although it must not. `resolved` has the
+    values that the run chose for settings such as `dtype: auto`, which the recipe may now state."""
     before, now = (dict(_list_leaves(to_store(each), "", "")) for each in (earlier, recipe))
     changes = []
     for label in before | now:
@@ -44,7 +45,7 @@ def list_changes(earlier: Recipe, recipe: Recipe, resolved: Mapping[str, object]
             or (key in resolved and resolved[key] == new)
             or (key.startswith(("eval.", "data.eval")) and not earlier.data.eval)
             or (key == "loss.kl_estimator" and not recipe.loss.kl)
-            # A path may have moved together with the folder.
+            # An input may have moved together with the run's folder.
             or (key in PATH_KEYS and _from_output(old, earlier) == _from_output(new, recipe))
         )
         if not is_same:
@@ -53,7 +54,8 @@ def list_changes(earlier: Recipe, recipe: Recipe, resolved: Mapping[str, object]
 
 
 def _list_leaves(value: Any, key: str, label: str) -> Iterator[tuple[str, tuple[str, object]]]:
-    """A label is the dotted key, with the index in any list of several sections."""
+    """Yields (label, (key, value)) for each setting that must not change. A label is the dotted key
+    with list indices, such as `reward[1].weight`."""
     if key in _FREE_ON_RESUME:
         return
     if isinstance(value, dict):

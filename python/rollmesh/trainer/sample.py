@@ -1,4 +1,4 @@
-"""What `Policy`'s verbs pass to each other."""
+"""`Sample`, which the methods of `Policy` take and return, and its conversion for the engine."""
 
 import itertools
 from collections.abc import Sequence
@@ -18,17 +18,18 @@ class Sample:
     prompt_ids: list[int]
     completion_ids: list[int]
     mask: list[bool]
-    """Which of the completion's tokens count."""
+    """Which of the completion's tokens enter the loss."""
     text: str = ""
     logprobs: list[float] | None = None
-    """The sampler's, or None if the completion was given."""
+    """The sampler's log-probabilities, or None if the completion came from `Policy.encode`."""
     finish: Literal["stop", "length"] = "stop"
     advantage: float | Sequence[float] | torch.Tensor | None = None
-    """Yours to set: one number, or one per token of the completion."""
+    """You set this before `Policy.train`: one number, or one for each token of the completion."""
     _sampled: core.Sample | None = field(default=None, repr=False, compare=False)
 
 
 def is_sampled(sample: Sample) -> bool:
+    """Whether the sample came from the sampler, and its tokens are unchanged since."""
     return sample._sampled is not None and sample._sampled.tokens == sample.completion_ids
 
 
@@ -48,14 +49,14 @@ def from_group(group: core.Group, texts: Sequence[str]) -> list[Sample]:
 
 
 def to_engine(sample: Sample, *, as_sampled: bool) -> core.Sample:
-    """`as_sampled` keeps what the sampler knew of it."""
+    """`as_sampled` keeps what the sampler recorded, such as its log-probabilities."""
     own = (
         sample._sampled.copy()
         if as_sampled and sample._sampled
         else core.Sample(sample.completion_ids, [])
     )
     own.mask = [bool(counts) for counts in sample.mask]
-    own.reward = 0  # one without would be left out
+    own.reward = 0  # the engine leaves out a sample that has no reward
     return own
 
 
@@ -79,7 +80,8 @@ def set_advantage(
 def to_groups(
     samples: Sequence[Sample], own: Sequence[core.Sample], size: int | None = None
 ) -> list[core.Group]:
-    """Neighbours with the same prompt share it, `size` at a time if that is given."""
+    """Groups consecutive samples that have the same prompt. With `size`, a group also ends at each
+    multiple of that many samples."""
 
     def key(index: int) -> tuple[list[int], int]:
         return samples[index].prompt_ids, index // size if size else 0

@@ -1,4 +1,5 @@
-"""Turns Ctrl-C, SIGTERM and SIGHUP into a request to stop, which the run answers where it can."""
+"""Turns Ctrl-C, SIGTERM and SIGHUP into a request to stop, which the run handles at a safe
+point."""
 
 import contextlib
 import signal
@@ -17,7 +18,8 @@ class StopRequested(KeyboardInterrupt):
 
 
 def check_workers(pool: core.Pool) -> None:
-    """A scheduler may send its SIGTERM to any of a job's processes."""
+    """Raises StopRequested if a worker has had a signal. A scheduler may send SIGTERM to any of a
+    job's processes."""
     if request := pool.stop_request():
         raise StopRequested(request)
 
@@ -46,7 +48,7 @@ def deferred_signals(pool: core.Pool) -> Iterator[Callable[[], None]]:
         try:
             yield check
         except WorkerError as error:
-            # New workers must not take up a run that was told to stop.
+            # A run that was asked to stop must not be restarted on new workers.
             if received or pool.stop_request():
                 raise StopRequested(f"the run was stopped, and then failed: {error}") from None
             raise
@@ -54,7 +56,8 @@ def deferred_signals(pool: core.Pool) -> Iterator[Callable[[], None]]:
 
 @contextlib.contextmanager
 def _abandoning_at_second_ctrl_c(pool: core.Pool) -> Iterator[None]:
-    """Python's handlers cannot run while the main thread waits for a worker that is frozen."""
+    """Watches for a second Ctrl-C on another thread, since Python's signal handlers cannot run
+    while the main thread waits for a frozen worker."""
     reader, writer = socket.socketpair()
 
     def watch() -> None:

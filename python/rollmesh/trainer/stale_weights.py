@@ -1,4 +1,4 @@
-"""The older weights that the sampler holds under `max_staleness`, as part of a run's state."""
+"""Saves and restores the older weights that the sampler holds under `max_staleness`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -26,9 +26,9 @@ def load(sampler: core.Mirror, folder: Path, version: int) -> None:
 
 @contextlib.contextmanager
 def preserved(sampler: core.Mirror | None, owned: OwnedFiles) -> Iterator[None]:
-    """An evaluation gives the sampler the newest weights. This puts its own back afterwards, and
-    keeps them on the disk meanwhile."""
-    if sampler is None or (version := sampler.version) < 0:  # it has no weights yet
+    """Keeps the sampler's stale weights on disk while an evaluation gives it the newest ones, and
+    restores them afterwards."""
+    if sampler is None or (version := sampler.version) < 0:  # the sampler has no weights yet
         yield
         return
     with owned.scratch() as folder:

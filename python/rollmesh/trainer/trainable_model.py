@@ -14,7 +14,8 @@ from rollmesh.trainer.untrained_tokens import find_untrained_tokens
 
 
 class TrainableModel:
-    """On the workers of a call that trains. It needs `start` or `resume`."""
+    """A model with its optimiser, on the workers of a training call. Call `start` or `resume`
+    before using it."""
 
     hosted: core.HostedModel
 
@@ -47,7 +48,7 @@ class TrainableModel:
             )
 
     def resume(self, folder: Path, version: int) -> None:
-        """From what `save_state` wrote."""
+        """Loads the weights and the optimiser state that `save_state` wrote."""
         try:
             tokens = adapters.read_trainable_tokens(folder, self._model) if self.base else []
         except InputError:
@@ -78,7 +79,8 @@ class TrainableModel:
         save_tensors(self.hosted.moments(), torch.float32, folder, "optimizer")
 
     def save_model(self, folder: Path, dtype: str) -> None:
-        """Adapters are merged into the files' weights, which the workers may hold rounded."""
+        """With LoRA, the adapters are merged into the base weights from the model's files, since
+        the workers may hold those rounded."""
         pretrained, own = self._job.pretrained, self.hosted.weights()
         if self.base:
             with pretrained.open_weights(scalar_head=self._scalar_head) as weights:
@@ -89,7 +91,8 @@ class TrainableModel:
         self._job.tokenizer.save(folder, is_classifier=self._scalar_head)
 
     def save_adapters(self, folder: Path) -> None:
-        """With the tokenizer, whose template and end token may not be the base's."""
+        """Saves the tokenizer too, since its template and end token may differ from the base
+        model's."""
         self._save_adapter_weights(folder)
         self._job.tokenizer.save(folder, is_classifier=self._scalar_head)
 
@@ -101,7 +104,8 @@ class TrainableModel:
         )
 
     def _host(self, tokens: list[int]) -> None:
-        """The rows of `tokens` train beside the adapters."""
+        """Creates the model on its workers. The embedding and head rows of `tokens` train beside
+        the adapters."""
         job, model = self._job, self._model
         if tokens:
             has_own_head = not (model.tied or model.scalar_head)

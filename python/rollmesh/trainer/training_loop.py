@@ -38,7 +38,8 @@ def run_training(
     *,
     is_restart: bool = False,
 ) -> dict[str, Any]:
-    """`is_restart` says that the same command has started the run before, on other workers."""
+    """`is_restart` is true when this process has already started the run, and has lost its
+    workers."""
     if recipe.is_online and recipe.sampling.temperature == 0:
         raise InputError(
             "`sampling.temperature` is 0, so a group's samples would all be the same and nothing "
@@ -50,7 +51,7 @@ def run_training(
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(RunFolder(recipe))
         workers.collect_logs(folder.worker_logs)
-        earlier = folder.recall(workers.pool.size)
+        earlier = folder.read_earlier_choices(workers.pool.size)
         algorithm = stack.enter_context(
             open_algorithm(recipe, workers.pool, trains=True, earlier=earlier)
         )
@@ -79,7 +80,8 @@ class _TrainingLoop:
             job.dtype, rows_per_step * recipe.batch.samples, self._steps, is_exact=job.is_exact
         )
         self._outage = RewardOutage(rows_per_step)
-        # While the newest checkpoint may hold the start of an outage: the step saved before it.
+        # The step of the previous checkpoint. That one is kept while the newest may include the
+        # start of a reward outage.
         self._fallback_step: int | None = None
 
         newest = folder.checkpoints.find_newest(job.progress.warn)
@@ -99,7 +101,7 @@ class _TrainingLoop:
         for path in folder.checkpoints.set_damaged_aside():
             job.progress.say(f"the damaged checkpoint is now {path}, and yours to delete.")
         folder.rewind(state.step)
-        self._versions = self._read_versions()  # at the end of `_step`
+        self._versions = self._read_versions()  # the weights' versions at the end of `_step`
         if checkpoint:
             folder.checkpoints.prune(recipe.checkpoint.keep)
             job.progress.say(f"resuming from step {state.step} of {self._steps}")
@@ -170,9 +172,11 @@ class _TrainingLoop:
             raise _StoppedByCallbackError
 
     def _save_on_stop(self, *, has_reward_failed: bool) -> None:
+        """Saves the last finished step, unless it was trained during a reward outage or the weights
+        have already moved on from it."""
         try:
             if self._outage.is_on or (has_reward_failed and self._outage.failed_rows):
-                self._discard_doubtful_checkpoint()
+                self._discard_outage_checkpoint()
             elif self._step > self._saved_step and self._read_versions() == self._versions:
                 self._save()
         finally:
@@ -196,7 +200,8 @@ class _TrainingLoop:
         return core.Monitor(check, self._timeline.trace if self._timeline else None)
 
     def _batches(self, last_step: int) -> Batches[Any]:
-        """From the next one on. With resampling, it is not known how many the steps will take."""
+        """Returns the batches after the last finished step, up to `last_step`. With resampling they
+        never end, since a step may take several."""
         recipe = self._recipe
         done = self._step + self._extra_batches
         first_epoch, skipped = divmod(done, self._batches_per_epoch)
@@ -214,7 +219,7 @@ class _TrainingLoop:
         return self._recipe.is_online and self._recipe.batch.resample > 0
 
     def _count_batches(self, record: core.Record) -> int:
-        """How many the step after `_step` has taken."""
+        """Returns how many batches the step that has just ended has used."""
         size, groups, count = self._recipe.batch.rows, len(record.groups), 0
         while groups > 0 and self._resamples:
             first = (self._step + self._extra_batches + count) % self._batches_per_epoch * size
@@ -223,12 +228,15 @@ class _TrainingLoop:
         return max(1, count)
 
     def _train(self) -> None:
-        """Generation that runs ahead stops short of each checkpoint and evaluation, so that none
-        has samples in flight. The sampler keeps its older weights meanwhile, so no result depends
-        on where those fall."""
+        """Runs the remaining steps.
+
+        With `max_staleness`, generation does not run ahead past a checkpoint or an evaluation, so
+        no samples are in flight at either. The sampler keeps its older weights meanwhile, so
+        results do not depend on when those fall.
+        """
         recipe = self._recipe
-        # Within a step, a sampler that lags lets go of the weights that a checkpoint needs. So a
-        # signal then waits for the end of the step.
+        # With `max_staleness`, the sampler replaces within a step the weights that a checkpoint
+        # needs. A signal is therefore answered only at the end of a step.
         monitor = self._open_monitor(
             (lambda: None) if recipe.max_staleness else self._check_signals
         )
@@ -270,11 +278,11 @@ class _TrainingLoop:
         if self._recipe.is_online:
             self._outage.review(record, metrics)
         if self._outage.is_on:
-            self._note_outage()
+            self._handle_outage()
         elif self._is_due(self._recipe.checkpoint.every):
             self._save()
         elif not self._outage.failed_rows:
-            self._prune_if_put_off()
+            self._prune_if_deferred()
         self._evaluate_if_due()
         if self._timeline:
             self._timeline.flush()
@@ -282,8 +290,8 @@ class _TrainingLoop:
             self._check_signals()
         self._check_callbacks()
 
-    def _note_outage(self) -> None:
-        self._discard_doubtful_checkpoint()
+    def _handle_outage(self) -> None:
+        self._discard_outage_checkpoint()
         if self._step == self._steps:
             raise RewardError(
                 f"there was no reward for any of the last {self._outage.failed_rows} rows, from "
@@ -304,11 +312,11 @@ class _TrainingLoop:
             extra_batches=self._extra_batches,
             sampler_updates=self._versions.get(_SAMPLER),
         )
-        self._prune_if_put_off()
+        self._prune_if_deferred()
         self._folder.checkpoints.save(saved, self._fill_checkpoint)
         self._fallback_step, self._saved_step = self._saved_step, self._step
         if not self._outage.failed_rows:
-            self._prune_if_put_off()
+            self._prune_if_deferred()
         if self._timeline:
             self._timeline.trace.add("checkpoint", 0, start)
         path = self._folder.checkpoints.path(self._step)
@@ -321,12 +329,12 @@ class _TrainingLoop:
         if sampler := self._algorithm.stale_sampler:
             stale_weights.save(sampler, folder)
 
-    def _prune_if_put_off(self) -> None:
+    def _prune_if_deferred(self) -> None:
         if self._fallback_step is not None:
             self._fallback_step = None
             self._folder.checkpoints.prune(self._recipe.checkpoint.keep)
 
-    def _discard_doubtful_checkpoint(self) -> None:
+    def _discard_outage_checkpoint(self) -> None:
         if self._fallback_step is not None and self._saved_step >= self._outage.first_step:
             self._folder.checkpoints.discard(self._saved_step)
             self._saved_step, self._fallback_step = self._fallback_step, None

@@ -1,7 +1,7 @@
-"""Which tokens' rows of the embedding and the head must train beside LoRA's adapters.
+"""Finds the tokens whose embedding and head rows must train beside LoRA's adapters.
 
-A base model has never seen the tokens of a chat template. Their rows are alike, so no adapter can
-make the model tell them apart, or write the one that ends a turn.
+A base model has never seen the tokens of a chat template. Their rows are nearly equal, so no
+adapter can make the model tell them apart, or write the token that ends a turn.
 """
 
 import math
@@ -14,15 +14,15 @@ from rollmesh.config.recipe import Settings
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.models.pretrained import Pretrained
 
-# A row's gap is its distance to the nearest other row. One that is untrained has at most these
-# shares of an ordinary row's gap. Instruction tuning moves rows only a little, so a model that is
-# given its own format has the benefit of the doubt. SmolLM2-135M's <|im_end|> has 0.02, and 0.2
-# once it is tuned.
+# A row's gap is its distance to the nearest other row. A row counts as untrained if its gap is at
+# most one of these shares of an ordinary row's gap. Instruction tuning moves rows only a little, so
+# the limits are lower when a model keeps its own chat format. The share for SmolLM2-135M's
+# <|im_end|> is 0.02 in the base model, and 0.2 in the tuned one.
 _IN_NEW_FORMAT = 0.25
 _OWN_OUTPUT = 0.05
 _OWN_INPUT = 0.01
 # A row counts as initial noise only where ordinary rows differ from noise by this factor.
-_LEARNT = 1.4
+_TRAINED_FACTOR = 1.4
 _ORDINARY_ROWS = 32
 _CHUNK_ROWS = 8192
 
@@ -30,17 +30,19 @@ _CHUNK_ROWS = 8192
 def find_untrained_tokens(
     pretrained: Pretrained, tokenizer: Tokenizer, settings: Settings
 ) -> list[int]:
-    """In rising order. It reads the weights only if the tokenizer leaves a doubt."""
+    """Returns the ids in ascending order. The weights are read only if the tokenizer alone cannot
+    decide."""
     model = pretrained.model
     found = {*tokenizer.new_ids, *range(pretrained.stored_vocabulary, model.vocabulary)}
-    doubtful = sorted(set(tokenizer.trainable_candidates()) - found)
-    if not doubtful:
+    candidates = sorted(set(tokenizer.trainable_candidates()) - found)
+    if not candidates:
         return sorted(found)
     is_new = bool(found or settings.chat_template or settings.eos_token)
-    # Even a tuned model never writes some of its tokens, so only the end tokens' outputs count.
-    ends = [token for token in doubtful if token in tokenizer.end_ids and not model.scalar_head]
+    # Even a tuned model never writes some of its tokens, so head rows are checked only for end
+    # tokens.
+    ends = [token for token in candidates if token in tokenizer.end_ids and not model.scalar_head]
     checks = [
-        (model.embedding_name, doubtful, _OWN_INPUT),
+        (model.embedding_name, candidates, _OWN_INPUT),
         (model.embedding_name if model.tied else model.head_name, ends, _OWN_OUTPUT),
     ]
     with pretrained.open_weights() as weights:
@@ -62,30 +64,34 @@ def _pick_untrained(
     rows, width = matrix.shape
     ordinary = torch.linspace(0, rows - 1, _ORDINARY_ROWS).long().tolist()
     gaps, neighbours = _find_nearest(matrix, [*ids, *ordinary])
-    # The upper quartile, since many rows of a padded vocabulary may be untrained themselves.
+    # The upper quartile is used, since many rows of a padded vocabulary may be untrained
+    # themselves.
     usual_gap = gaps[len(ids) :].quantile(0.75)
     gaps, neighbours = gaps[: len(ids)], neighbours[: len(ids)]
     untrained = gaps <= share * usual_gap
 
     def is_noise(length: torch.Tensor, draws: int = 1) -> torch.Tensor:
-        """Within three deviations of the length of a sum of `draws` initial rows."""
+        """Whether `length` is within three standard deviations of the norm of a sum of `draws`
+        randomly initialised rows."""
         expected = initial_std * math.sqrt(draws * width)
         return (length / expected - 1).abs() < 3 / math.sqrt(2 * width)
 
-    # With no weight decay, a row that got no gradient is still as it was drawn.
+    # Without weight decay, a row that never got a gradient still has its initial values.
     norms = matrix[list(ids)].float().norm(dim=1)
     usual_norm = matrix[ordinary].float().norm(dim=1).median()
-    if (usual_norm / (initial_std * math.sqrt(width))).log().abs().exp() > _LEARNT:
+    if (usual_norm / (initial_std * math.sqrt(width))).log().abs().exp() > _TRAINED_FACTOR:
         untrained |= is_noise(norms)
-    # Rows of the head that were never a target have all moved alike, and differ by that noise.
-    apart_by_noise = is_noise(gaps, 2) & (usual_gap > _LEARNT * gaps)
+    # Head rows that were never a target have all had the same updates, so they differ only by their
+    # initial noise.
+    apart_by_noise = is_noise(gaps, 2) & (usual_gap > _TRAINED_FACTOR * gaps)
     if apart_by_noise.any():
         untrained |= apart_by_noise & is_noise(_find_nearest(matrix, neighbours.tolist())[0], 2)
     return {token for token, verdict in zip(ids, untrained.tolist(), strict=True) if verdict}
 
 
 def _find_nearest(matrix: torch.Tensor, ids: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each id's nearest other row, and its distance to that, to zero or to the mean row."""
+    """Returns each id's gap and its nearest other row. The gap is the least distance to that row,
+    to zero or to the mean row."""
     probes = matrix[list(ids)].float()
     total = torch.zeros(matrix.shape[1])
     parts = []

@@ -1,4 +1,4 @@
-"""The rewards that a recipe can name without a file. Each gives 1 or 0, and has verl's form."""
+"""The rewards that a recipe can name without a file. Each has verl's signature and gives 1 or 0."""
 
 import ast
 import contextlib
@@ -9,14 +9,16 @@ from decimal import Decimal
 
 NAMES = ("exact_match", "regex", "gsm8k", "gsm8k_lenient", "math_verify")
 
-# A minus sign counts unless it follows a word or a bracket, as in 10-4.
+# A minus sign belongs to the number unless it follows a word or a bracket, as in 10-4.
 _NUMBER = r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
-# As JSON writes numbers. The exponent is short, so that no text can ask for endless digits.
+# A number in JSON's syntax. The exponent has at most three digits, so that a completion cannot make
+# us expand a huge number.
 _JSON_NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,3})?"
 
 
 def exact_match(solution_str: str, ground_truth: object) -> float:
-    """A file does not keep the spelling of an answer that is no text, so its value is compared."""
+    """Compares text with text. Any other answer is compared by value, since a data file does not
+    keep its spelling."""
     text = solution_str.strip()
     if isinstance(ground_truth, bool):
         return float(text.lower() == str(ground_truth).lower())
@@ -33,7 +35,8 @@ def exact_match(solution_str: str, ground_truth: object) -> float:
 
 
 def regex(solution_str: str, pattern: str, ground_truth: object = None) -> float:
-    """With a group, the last match's must be the answer. Without one, any match will do."""
+    """If the pattern has a group, that group of the last match must equal the answer. Otherwise any
+    match scores 1."""
     matches = list(re.finditer(str(pattern), solution_str, re.DOTALL))
     if not matches or not matches[-1].groups():
         return float(bool(matches))
@@ -43,26 +46,28 @@ def regex(solution_str: str, pattern: str, ground_truth: object = None) -> float
 
 
 def gsm8k(solution_str: str, ground_truth: object) -> float:
-    return _ends_on_answer(re.findall(rf"####\s*({_NUMBER})", solution_str), ground_truth)
+    return _last_number_matches(re.findall(rf"####\s*({_NUMBER})", solution_str), ground_truth)
 
 
 def gsm8k_lenient(solution_str: str, ground_truth: object) -> float:
-    return _ends_on_answer(re.findall(_NUMBER, solution_str), ground_truth)
+    return _last_number_matches(re.findall(_NUMBER, solution_str), ground_truth)
 
 
 def math_verify(solution_str: str, ground_truth: object) -> float:
     from math_verify import parse, verify
 
-    answer = _spell(ground_truth)
+    answer = _format_answer(ground_truth)
     return float(verify(parse(answer if "$" in answer else f"${answer}$"), parse(solution_str)))
 
 
 def _read_number(number: float | Decimal) -> Decimal:
-    """What was written before it was stored. A float32 column gives 0.1 as 0.10000000149011612."""
+    """Returns the decimal that the data's author wrote. A float32 column turns 0.1 into
+    0.10000000149011612."""
     value = Decimal(str(number))
     if not value.is_finite():
         raise ValueError(f"the row's answer is {number}")
-    # Six digits always survive float32. With more, a double could be taken for a rounded number.
+    # Six digits always survive float32. Trying more could mistake an exact double for a rounded
+    # number.
     if isinstance(number, float) and not number.is_integer() and _as_float32(number) == number:
         shorter = (f"{number:.{digits}g}" for digits in range(1, 7))
         return next(
@@ -77,25 +82,29 @@ def _as_float32(number: float) -> float:
 
 
 def _parse_literal(text: str) -> object:
-    """A list or a mapping in JSON's spelling or in Python's. None if it is neither."""
+    """Parses a JSON or Python literal. Returns None if the text is neither."""
     for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return parse(text)
     return None
 
 
-def _spell(answer: object) -> str:
-    """The final answer as text, with numbers in plain digits."""
+def _format_answer(answer: object) -> str:
+    """Returns the final answer as text, with numbers in plain digits."""
     if isinstance(answer, list):
-        return _spell(answer[0]) if len(answer) == 1 else f"[{', '.join(map(_spell, answer))}]"
+        return (
+            _format_answer(answer[0])
+            if len(answer) == 1
+            else f"[{', '.join(map(_format_answer, answer))}]"
+        )
     if isinstance(answer, float | Decimal):
         answer = _read_number(answer)
     text = str(answer).rpartition("####")[2].strip()
     return f"{Decimal(text):f}" if re.fullmatch(_JSON_NUMBER, text) else text
 
 
-def _ends_on_answer(numbers: list[str], ground_truth: object) -> float:
-    answer = _spell(ground_truth)
+def _last_number_matches(numbers: list[str], ground_truth: object) -> float:
+    answer = _format_answer(ground_truth)
     if not re.fullmatch(_NUMBER, answer):
         raise ValueError(f"the row's answer, {answer[:80]!r}, is not a number")
     return float(bool(numbers) and _value(numbers[-1]) == _value(answer))

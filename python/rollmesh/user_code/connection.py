@@ -11,7 +11,8 @@ from typing import Any
 
 
 class NonBlockingConnection:
-    """The other end may be frozen, or busy for minutes, with many messages still to read."""
+    """Threads do the reading and the writing, since the other process may be frozen or busy for
+    minutes."""
 
     def __init__(self, connection: Connection, deliver: Callable[[Any], object]) -> None:
         """`deliver` is called on another thread with each message, and at the end with None."""
@@ -44,6 +45,6 @@ class NonBlockingConnection:
             self._deliver(None)
 
     def _write(self) -> None:
-        with contextlib.suppress(OSError):  # the reader reports the end
+        with contextlib.suppress(OSError):  # the reader thread reports the closed connection
             while message := self._outbox.get():
                 self._connection.send_bytes(message)

@@ -20,7 +20,10 @@ _CLOSE_SECONDS = 60
 
 
 def list_reset_parameters(name: str, make: Callable[..., Any]) -> list[inspect.Parameter]:
-    """Refuses a class that is no environment. Of a factory, nothing is known before it runs."""
+    """Returns the parameters of `reset`, and refuses a class that lacks `reset` or `step`.
+
+    A factory function gives an empty list, since its class is unknown until it runs.
+    """
     if isinstance(make, functools.partial):
         make = make.func
     if inspect.isclass(make) and not hasattr(make, "__getattr__"):
@@ -38,7 +41,8 @@ def list_reset_parameters(name: str, make: Callable[..., Any]) -> list[inspect.P
 
 
 class _EnvironmentInstance:
-    """Its plain methods all run on one thread, which a database's connection may insist on."""
+    """One episode's instance. Its synchronous methods all run on one thread, which objects such as
+    SQLite connections require."""
 
     def __init__(self) -> None:
         self._instance: Any = None
@@ -66,12 +70,13 @@ class _EnvironmentInstance:
         return Observation()
 
     def interrupt(self) -> None:
-        """Ends a late call at its next line of Python. A blocked one ends with the process."""
+        """Stops an overdue call at its next line of Python. A call that is blocked outside Python
+        ends only with the process."""
         if thread := self._busy_thread:
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
                 ctypes.c_ulong(thread), ctypes.py_object(SystemExit)
             )
-        self._executor = ThreadPoolExecutor(1)  # for `close`
+        self._executor = ThreadPoolExecutor(1)  # `close` needs a thread that is not stuck
 
     async def _call(
         self, function: Callable[..., Any], /, *arguments: object, **named: object
@@ -80,7 +85,7 @@ class _EnvironmentInstance:
             self._busy_thread = threading.get_ident()
             try:
                 return function(*arguments, **named), None
-            except BaseException as error:  # a future cannot carry every kind
+            except BaseException as error:  # a future cannot carry StopIteration, for example
                 return None, error
             finally:
                 self._busy_thread = None
@@ -92,17 +97,18 @@ class _EnvironmentInstance:
 
 
 async def host_episodes(connection: Connection, make: Callable[..., Any]) -> None:
-    """Answers each Envelope when its call ends or is late. At the end, it closes all episodes."""
+    """Answers each Envelope when its call ends or times out, and closes all open episodes when the
+    connection ends."""
     loop = asyncio.get_running_loop()
     inbox: asyncio.Queue[Envelope | None] = asyncio.Queue()
     pipe = NonBlockingConnection(
         connection, lambda each: loop.call_soon_threadsafe(inbox.put_nowait, each)
     )
     episodes: dict[int, _EnvironmentInstance] = {}
-    has_late_calls = False
+    has_overdue_calls = False
 
     async def answer(number: int, request: EpisodeRequest, seconds: float) -> None:
-        nonlocal has_late_calls
+        nonlocal has_overdue_calls
         episode = episodes.setdefault(request.episode, _EnvironmentInstance())
         if request.method == "close":
             del episodes[request.episode]
@@ -113,7 +119,7 @@ async def host_episodes(connection: Connection, make: Callable[..., Any]) -> Non
         except BaseException as error:
             result = read_error(error)
         if limit.expired():
-            has_late_calls = True
+            has_overdue_calls = True
             episode.interrupt()
             result = Failure(f"took over {seconds:g} s, and was ended.", is_still_running=True)
         pipe.send((number, result))
@@ -122,8 +128,8 @@ async def host_episodes(connection: Connection, make: Callable[..., Any]) -> Non
         while envelope := await inbox.get():
             assert isinstance(envelope.request, EpisodeRequest)
             group.create_task(answer(envelope.number, envelope.request, envelope.timeout))
-        await asyncio.sleep(0)  # so that the calls which came last have begun
+        await asyncio.sleep(0)  # lets the newest calls start before their episodes close
         for episode in list(episodes):
             group.create_task(answer(-1, EpisodeRequest(episode, "close"), _CLOSE_SECONDS))
-    if has_late_calls:
-        os._exit(0)  # an orderly exit would wait for their threads
+    if has_overdue_calls:
+        os._exit(0)  # a normal exit would wait for the threads of the overdue calls

@@ -26,6 +26,7 @@ _INSTALLED = [*site.getsitepackages(), site.getusersitepackages()]
 
 
 def users_traceback(error: BaseException) -> str:
+    """Formats the error's traceback without the frames of Rollmesh and of importlib."""
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [
         frame
@@ -36,15 +37,16 @@ def users_traceback(error: BaseException) -> str:
 
 
 def find_folder(name: str) -> Path | None:
-    """Of the file that holds a function. None for a module's function, or a built-in."""
+    """Returns the folder of a `file.py:function`, or None for a module's function or a built-in."""
     source = name if name.endswith(".py") else name.rpartition(":")[0]
     return Path(source).absolute().parent if source.endswith(".py") else None
 
 
 def list_users_files() -> list[Path]:
-    """Of the modules imported so far, those that are not Python's, installed, or ours."""
+    """Returns the files of the imported modules, except the standard library, installed packages
+    and Rollmesh."""
     others = (f"{_STANDARD_LIBRARY}/", _PACKAGE, *(f"{folder}/" for folder in _INSTALLED))
-    # Statically, since lazy modules import things when they are asked for an attribute.
+    # The lookup is static, since a lazy module imports others when it is asked for an attribute.
     files = (inspect.getattr_static(each, "__file__", None) for each in list(sys.modules.values()))
     return [
         Path(file)
@@ -53,15 +55,17 @@ def list_users_files() -> list[Path]:
     ]
 
 
-def _put_neighbours_first(path: Path) -> None:
-    """Only the standard library stays ahead of them, since libraries count on it."""
+def _add_folder_to_path(path: Path) -> None:
+    """Puts the file's folder first on `sys.path`, behind only the standard library, which other
+    libraries rely on."""
     ahead = [
         entry
         for entry in sys.path
         if entry.startswith(_STANDARD_LIBRARY) and not entry.startswith(tuple(_INSTALLED))
     ]
     installed = PathFinder.find_spec(path.stem, _INSTALLED)
-    if installed and installed.origin:  # math_verify.py must not get itself for that package
+    # A user's math_verify.py must import the installed package of that name, and not itself.
+    if installed and installed.origin:
         ahead += [entry for entry in sys.path if entry in _INSTALLED]
     sys.path[:] = dict.fromkeys([*ahead, str(path.parent), *sys.path])
 
@@ -70,7 +74,7 @@ def _import_file(path: Path) -> ModuleType:
     name = f"{user_files.__name__}.{path.stem.replace('.', '_')}"
     if name in sys.modules and sys.modules[name].__file__ == str(path):
         return sys.modules[name]
-    _put_neighbours_first(path)
+    _add_folder_to_path(path)
     user_files.__path__[:] = [str(path.parent)]
     os.environ[user_files.FOLDER_VARIABLE] = str(path.parent)
     spec = importlib.util.spec_from_file_location(name, path)
@@ -81,7 +85,7 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _spell_out_reward(name: str) -> str:
+def _expand_reward_name(name: str) -> str:
     if name == "math_verify" and not importlib.util.find_spec(name):
         raise InputError("reward math_verify needs a package. Run `pip install math-verify`.")
     if name in builtin_rewards.NAMES:
@@ -144,7 +148,7 @@ def _as_plain_function(
 def _import_function(kind: str, name: str) -> Callable[..., Any]:
     key = "tools" if kind == "tool" else kind
     if kind == "reward":
-        name = _spell_out_reward(name)
+        name = _expand_reward_name(name)
     source, _, function = name.rpartition(":")
     if not source or not function:
         others = (

@@ -29,7 +29,8 @@ from rollmesh.user_code.protocol import (
     Signature,
 )
 
-# Quick functions keep to one process: each more costs their imports' time and memory.
+# The pool grows only under load, since each new process repeats the time and the memory of the
+# imports.
 _SECONDS_BEFORE_GROWING = 0.5
 _EPISODES_BEFORE_GROWING = 32
 _EXIT_SECONDS = 5
@@ -37,16 +38,22 @@ _EXIT_SECONDS = 5
 
 @dataclasses.dataclass
 class _Folder:
-    """The functions of one folder have processes of their own, so that each has its own `utils`."""
+    """The functions of one folder, and the tasks that wait for them.
+
+    Each folder has its own processes, so that two folders can each import their own `utils.py`.
+    Built-ins, functions of modules and callables count as one folder.
+    """
 
     setup: ProcessSetup
-    tasks: collections.deque[PoolTask] = dataclasses.field(
-        default_factory=collections.deque
-    )  # not yet assigned
+    # These are not yet assigned to a process.
+    tasks: collections.deque[PoolTask] = dataclasses.field(default_factory=collections.deque)
 
 
 class ProcessPool:
-    """Work advances while `poll` is called. `size` is the most processes for each folder."""
+    """Runs functions of one kind, in at most `size` processes for each folder.
+
+    Tasks are assigned, finished and timed out only while the owner calls `submit` or `poll`.
+    """
 
     def __init__(
         self,
@@ -84,13 +91,14 @@ class ProcessPool:
             self._processes.pop().kill(grace=deadline - time.monotonic())
 
     def signatures(self) -> list[Signature]:
-        """Waits for the functions to be imported."""
+        """Returns each function's signature, after waiting for the functions to load."""
         while len(self._signatures) < len(self._folder_of):
             self.poll(1)
         return [signature for _, signature in sorted(self._signatures.items())]
 
     def submit(self, task: PoolTask) -> PoolTask:
-        """All of an episode's tasks go to the process that took its `reset`."""
+        """Queues the task and returns it. An episode's tasks go to the process that ran its
+        `reset`."""
         request = task.request
         if not isinstance(request, EpisodeRequest) or request.method == "reset":
             folder = self._folder_of[request.function]
@@ -103,14 +111,16 @@ class ProcessPool:
         return task
 
     def poll(self, seconds: float) -> None:
-        """Waits at most that long for something to happen."""
+        """Handles results and time-outs, after waiting up to `seconds` for a message."""
         with contextlib.suppress(queue.Empty):
             self._handle(*self._inbox.get(timeout=seconds))
         while not self._inbox.empty():
             self._handle(*self._inbox.get())
         for process in list(self._processes):
             if not self._inbox.empty():
-                break  # an answer has come while another process was being killed
+                # A result arrived while another process was being killed, so this one may no longer
+                # be overdue.
+                break
             if limit := process.find_overrun():
                 self._end(process, f"took over {limit:g} s, and was ended")
             elif process.is_retired and process.is_unused:

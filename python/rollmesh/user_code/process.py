@@ -1,4 +1,4 @@
-"""The pool's end of one process, and the tasks that it has been given."""
+"""The pool's handle on one of its processes, and the tasks that the process has been given."""
 
 import collections
 import contextlib
@@ -35,21 +35,24 @@ _KILL_SECONDS = 10
 class PoolTask:
     request: CallRequest | EpisodeRequest
     timeout: float
-    runs_alone: bool = False  # so that it is surely to blame if its process is lost
+    # If its process is lost while it runs alone, the task is known to be the cause.
+    runs_alone: bool = False
     submitted: float = field(default_factory=time.monotonic)
     deadline: float = math.inf
     result: Result | None = None
 
 
 class PoolProcess:
-    """It runs one task at a time, unless it hosts episodes, whose tasks run side by side."""
+    """A process that runs one task at a time. One that hosts episodes runs their tasks
+    concurrently."""
 
     def __init__(
         self, setup: ProcessSetup, deliver: Callable[["PoolProcess", Any], object]
     ) -> None:
         self.setup = setup
         self.is_ready = False
-        self.is_retired = False  # it takes no new episodes, and is killed after its last
+        # A retired process takes no new episodes, and is killed after its last.
+        self.is_retired = False
         self.episodes: set[int] = set()
         self._hosts_episodes = setup.kind == "environment"
         self._waiting: collections.deque[PoolTask] = collections.deque()
@@ -64,7 +67,8 @@ class PoolProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=2,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # out of the reach of Ctrl-C
+                # Ctrl-C must not reach it, since the run decides when it ends.
+                start_new_session=True,
             )
         self._connection = NonBlockingConnection(ours, lambda message: deliver(self, message))
         self._connection.send(setup)
@@ -91,7 +95,7 @@ class PoolProcess:
         self._start_waiting()
 
     def find_overrun(self) -> float | None:
-        """The time limit that it has passed, if any."""
+        """Returns the time limit that the process has exceeded, or None."""
         now = time.monotonic()
         if not self.is_ready:
             return IMPORT_SECONDS if now > self._last_heard + IMPORT_SECONDS else None
@@ -102,14 +106,16 @@ class PoolProcess:
         return next((task.timeout for task in self._running.values() if now > task.deadline), None)
 
     def abandon_tasks(self, failure: Failure) -> None:
-        """For a process that is lost. Only a task that was running alone gets the blame."""
+        """Ends the tasks of a lost process. A task gets `failure` only if it was running alone, and
+        the others are marked as interrupted."""
         for task in self._running.values():
             task.result = failure if len(self._running) == 1 else Interrupted(was_running=True)
         for task in self._waiting:
             task.result = Interrupted(was_running=False)
 
     def ask_to_exit(self) -> None:
-        """Lets its episodes close and its exit handlers run, unless it is too busy to listen."""
+        """Asks for a normal exit, which closes episodes and runs exit handlers. A busy process is
+        terminated."""
         if self.has_room:
             self._connection.send(None)
         else:
@@ -118,7 +124,7 @@ class PoolProcess:
     def kill(self, grace: float = 0) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(grace)
-        self._process.terminate()  # which has the reaper kill all its descendants
+        self._process.terminate()  # on SIGTERM, the reaper kills all its descendants
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_KILL_SECONDS)
         self._process.kill()

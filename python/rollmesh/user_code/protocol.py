@@ -1,4 +1,4 @@
-"""What passes between the pool and its processes, over a socket pair that only they hold."""
+"""The messages between a pool and its processes, which travel over a private socket pair."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,7 +33,7 @@ class ProcessSetup:
 
     kind: FunctionKind
     functions: dict[int, str | PickledFunction]  # the functions to load, by their index in the pool
-    path: list[str]  # its sys.path
+    path: list[str]  # the process's sys.path
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,13 @@ class ProcessReady:
     """A process's answer to its ProcessSetup."""
 
     signatures: dict[int, Signature]
-    source_files: list[Path]  # of the user's modules that it has imported
+    source_files: list[Path]  # the user's modules that the process has imported
 
 
 @dataclass
 class RewardLog:
-    """What one call has logged. Its methods are the callables that TRL gives a reward."""
+    """What one call of a reward has logged. Its methods are the `log_metric` and `log_extra` that
+    TRL passes to a reward."""
 
     metrics: list[tuple[str, float]] = field(default_factory=list)
     columns: dict[str, list[Any]] = field(default_factory=dict)
@@ -65,7 +66,7 @@ class CallRequest:
     function: int
     arguments: dict[str, object] | None  # None asks for a tool's schema
     samples: int | None = None  # how many scores a reward's list must hold, if it returns one
-    log: RewardLog = field(default_factory=RewardLog)  # whose methods may be among `arguments`
+    log: RewardLog = field(default_factory=RewardLog)  # its methods may be among `arguments`
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class EpisodeRequest:
 
 @dataclass(frozen=True)
 class Envelope:
-    """A request on its way. The process answers with the pair of `number` and a Result."""
+    """A numbered request. The process answers with the pair of `number` and a Result."""
 
     number: int
     request: CallRequest | EpisodeRequest
@@ -90,7 +91,7 @@ class Envelope:
 
 
 class CompletionMessages(list[dict[str, Any]]):
-    """A completion's messages. A reward that searched them as a text would always give 0."""
+    """A completion's messages. `"text" in completion` raises, since it would always be False."""
 
     def __contains__(self, item: object) -> bool:
         if isinstance(item, str):
@@ -122,7 +123,7 @@ class TrainerState:
 
 @dataclass(frozen=True)
 class Score:
-    value: float | None  # None where the reward does not apply. It need not be finite.
+    value: float | None  # None where the reward does not apply. It may be NaN or infinite
     extras: dict[str, float]
 
 
@@ -136,27 +137,27 @@ class Scores:
 
 @dataclass(frozen=True)
 class ToolResult:
-    text: str  # for the model
-    content: str | list[Any]  # for rewards, as TRL would put it in the tool's message
+    text: str  # the text that the model sees
+    content: str | list[Any]  # what rewards see, as TRL would put it in the tool's message
 
 
 @dataclass(frozen=True)
 class Observation:
     text: str = ""
     is_done: bool = False
-    score: Score | None = None  # of a `step`
+    score: Score | None = None  # only `step` gives one
 
 
 @dataclass(frozen=True)
 class Failure:
-    text: str  # follows the name of what failed
-    message: str | None = None  # of the exception, if there was one
-    is_still_running: bool = False  # so its process must be replaced
+    text: str  # continues a sentence that starts with the function's name
+    message: str | None = None  # the exception's message, if there was one
+    is_still_running: bool = False  # if so, the process must be replaced
 
 
 @dataclass(frozen=True)
 class Interrupted:
-    """The request's process was lost, perhaps through another request."""
+    """The request's process was lost, possibly because of another request."""
 
     was_running: bool
 

@@ -1,4 +1,4 @@
-"""Sees to it that nothing which a user's function starts outlives its process, or the run."""
+"""Ensures that no process which a user's function starts outlives its pool process or the run."""
 
 import contextlib
 import os
@@ -9,16 +9,18 @@ from typing import NoReturn
 from rollmesh.system import linux
 
 _SIGNALS = {signal.SIGTERM, signal.SIGCHLD}
-# multiprocessing's tracker ends by itself, once it has removed its dead users' semaphores.
+# multiprocessing's resource tracker gets a moment to remove leaked semaphores. It then exits by
+# itself.
 _TRACKER = "multiprocessing.resource_tracker"
 _TRACKER_SECONDS = 1
 
 
 def fork_under_reaper(parent: int, descriptor: int) -> None:
-    """Returns in a child, which alone keeps `descriptor` open.
+    """Forks, and returns only in the child, which alone keeps `descriptor` open.
 
-    This process stays behind and runs no user's code. When the child ends, `parent` dies or SIGTERM
-    comes, it kills all its descendants. It adopts orphans, so a new session hides none of them.
+    The original process becomes the reaper, and runs no user code. It kills all its descendants
+    when the child ends, when `parent` dies or on SIGTERM. It adopts orphans, so a descendant cannot
+    escape by starting a new session.
     """
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
@@ -61,7 +63,7 @@ def _has_children() -> bool:
 
 
 def _kill_descendants(*, spares_tracker: bool) -> None:
-    import psutil  # most reapers end with nothing to kill
+    import psutil  # imported late, since most reapers have nothing to kill
 
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):

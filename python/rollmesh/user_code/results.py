@@ -1,4 +1,5 @@
-"""Reads what users' functions return or raise, into plain values that any process can unpickle."""
+"""Converts what users' functions return or raise into plain values that any process can
+unpickle."""
 
 import decimal
 import json
@@ -33,7 +34,8 @@ def read_tool_result(result: object) -> ToolResult:
 
 
 def read_scores(result: object, samples: int | None, log: RewardLog) -> Scores:
-    """`samples` is None where the result is one sample's."""
+    """`samples` is the number of scores that the result must list, or None if the result is a
+    single score."""
     if samples is None:
         return Scores([_read_score(result)])
     is_list = isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping)
@@ -57,9 +59,9 @@ def read_step(result: object) -> Observation:
         raise InputError(
             f"returned {_quote(result)} from `step`. Return (observation, reward, done)."
         )
-    is_cut_short = len(result) == 5 and result[3]  # Gymnasium's form
+    is_truncated = len(result) == 5 and result[3]  # Gymnasium's `truncated`
     return Observation(
-        _read_observation(result[0]), bool(result[2] or is_cut_short), _read_score(result[1])
+        _read_observation(result[0]), bool(result[2] or is_truncated), _read_score(result[1])
     )
 
 
@@ -89,14 +91,14 @@ def _read_observation(value: object) -> str:
 
 
 def _read_text(result: object) -> str:
-    """What the model is shown of it."""
+    """Returns the text that the model sees for a result."""
     if isinstance(result, str):
         return _exact_str(result)
     return json.dumps(result, ensure_ascii=False, default=str)
 
 
 def _exact_str(text: str) -> str:
-    """The characters of what may be a subclass, such as a user's enumeration."""
+    """Converts a subclass of str, such as a user's enum, to a plain str."""
     return str.__str__(text)
 
 
@@ -112,6 +114,7 @@ def _plain(value: Any) -> Any:
 
 
 def _quote(result: object) -> str:
-    """Whole or not at all, since the half of a secret could no longer be found and hidden."""
+    """Quotes the whole result or none of it, since a truncated secret could not be found and
+    hidden."""
     text = repr(result)
     return text if len(text) <= _LONGEST_QUOTE else f"a long {type(result).__name__}"

@@ -1,7 +1,8 @@
-"""The package of which a user's file is imported as a member. Its folder is the user's.
+"""The package under which a user's file is imported. Its `__path__` is the user's folder.
 
-A file called math.py thus displaces no module, and `from . import utils` works. The folder comes
-from the environment, so that a process which the file spawns can import the file by the same name.
+A file called math.py therefore shadows no module, and `from . import utils` works. The folder comes
+from an environment variable, so that a process which the file spawns can import the file by the
+same name.
 """
 
 import os

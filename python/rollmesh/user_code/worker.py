@@ -1,4 +1,4 @@
-"""The process that imports and calls users' functions. It imports nothing heavy of ours."""
+"""The process that loads and calls users' functions. It must not import torch or the engine."""
 
 import asyncio
 import contextlib
@@ -46,7 +46,8 @@ def serve(connection: Connection) -> None:
         connection.send(Failure(str(error)))
         return
     connection.send(ProcessReady(signatures, list_users_files()))
-    with asyncio.Runner() as runner:  # one loop for all calls: clients and semaphores bind to it
+    # All calls share one event loop, since async clients and semaphores are bound to a loop.
+    with asyncio.Runner() as runner:
         if setup.kind == "environment":
             runner.run(host_episodes(connection, functions[0]))
             return

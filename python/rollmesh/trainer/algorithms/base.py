@@ -1,4 +1,4 @@
-"""What a run asks of its algorithm."""
+"""The interface between the training loop and an algorithm."""
 
 import abc
 from collections.abc import Callable, Iterable, Iterator
@@ -15,21 +15,22 @@ from rollmesh.trainer.ownership import OwnedFiles
 from rollmesh.trainer.trainable_model import TrainableModel
 
 T = TypeVar("T")
-Batches = Iterator[tuple[int, list[T]]]  # each with its number, from 1
+Batches = Iterator[tuple[int, list[T]]]  # each batch with its number, from 1
 Observe = Callable[[core.Record], None]
 CRITIC = "critic"
 
 
 class Algorithm(abc.ABC, Generic[T]):
-    """Making one finds all that can be wrong with the input but for the weights, and plans."""
+    """The constructor checks all input except the weights, and makes the plan. It loads no
+    weights."""
 
-    main_metric: str  # the key of an evaluation that sums it up
+    main_metric: str  # the evaluation metric that the run's result reports
 
     def __init__(self, job: Job, recipe: Recipe) -> None:
         self.job = job
         self.recipe = recipe
-        self.trainables: dict[str, TrainableModel] = {}  # by their folder in a checkpoint
-        # With `max_staleness`, once it is loaded. Its weights belong in a checkpoint too.
+        self.trainables: dict[str, TrainableModel] = {}  # keyed by their folder in a checkpoint
+        # With `max_staleness`, this is the sampler after `load`. Checkpoints include its weights.
         self.stale_sampler: core.Mirror | None = None
 
     @property
@@ -39,11 +40,12 @@ class Algorithm(abc.ABC, Generic[T]):
     @property
     @abc.abstractmethod
     def data(self) -> dict[str, RowDataset[T]]:
-        """`train` and `eval`, where the run has them."""
+        """The splits `train` and `eval`, or the one of them that the run reads."""
 
     @abc.abstractmethod
     def prepare(self, files: OwnedFiles, batches: Batches[T], check: Callable[[], None]) -> None:
-        """Work on the batches to come, before the models that train take their room."""
+        """Does the work that must come before the trained models take their memory, such as scoring
+        `batches` with the starting model."""
 
     @abc.abstractmethod
     def load(self, steps: int, checkpoint: Path | None, state: CheckpointState) -> None: ...
@@ -62,14 +64,15 @@ class Algorithm(abc.ABC, Generic[T]):
     def finish_step(
         self, record: core.Record, last_batch: int, *, is_last: bool
     ) -> dict[str, float]:
-        """The metrics that the engine does not have."""
+        """Returns the step's metrics that the engine does not compute."""
         return {}
 
     def describe_samples(self, record: core.Record) -> Iterable[dict[str, object]]:
+        """Returns the step's lines for samples.jsonl."""
         return ()
 
     def source_files(self) -> list[Path]:
-        """Of the user's code that the run calls."""
+        """Returns the files of the user's code that the run calls."""
         return []
 
     def _load_trainable(

@@ -30,11 +30,11 @@ def open_algorithm(
                 if recipe.is_online
                 else OfflineAlgorithm(recipe, place, earlier, trains=trains)
             )
-        _announce(algorithm, trains)
+        _print_summary(algorithm, trains)
         yield algorithm
 
 
-def _announce(algorithm: Algorithm[Any], trains: bool) -> None:
+def _print_summary(algorithm: Algorithm[Any], trains: bool) -> None:
     job, recipe = algorithm.job, algorithm.recipe
     progress, calls = job.progress, job.plan.calls
     job.announce()
@@ -58,7 +58,8 @@ def _announce(algorithm: Algorithm[Any], trains: bool) -> None:
 
 @contextlib.contextmanager
 def _without_gc() -> Iterator[None]:
-    """The collector would walk the rows again and again as they pile up, and free none."""
+    """Pauses the garbage collector, which would scan the growing list of rows again and again and
+    free nothing."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

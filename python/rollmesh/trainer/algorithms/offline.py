@@ -1,4 +1,4 @@
-"""SFT, DPO and reward models: the rows hold the answers."""
+"""SFT, DPO and reward modelling, which train on the answers that the rows hold."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ from rollmesh.trainer.algorithms.base import Algorithm, Batches, Observe
 from rollmesh.trainer.checkpoints import CheckpointState
 from rollmesh.trainer.ownership import OwnedFiles
 
-# Enough to keep every replica busy, and few enough for the progress to show.
+# A chunk of this many rows keeps each replica busy, and still lets the progress bar move.
 _ROWS_PER_REPLICA = 32
 
 
@@ -46,12 +46,12 @@ class OfflineAlgorithm(Algorithm[Example]):
         self._scalar_head = recipe.algorithm == "reward"
         kind = {"sft": "likelihood", "dpo": recipe.loss.kind, "reward": "ranking"}[recipe.algorithm]
         self._objective = engine_settings.objective(recipe, kind)
-        self._reference: dict[tuple[str, int], list[float]] = {}  # by data and row
+        self._reference: dict[tuple[str, int], list[float]] = {}  # keyed by split and row number
         positions = job.pretrained.model.max_positions
         self._data = load_examples(recipe, job.tokenizer, positions, trains=trains)
         longest = max(each.longest for each in self._data.values())
         has_pairs = recipe.algorithm != "sft"
-        # Planned as if one row had both the longest sequence and the largest pair.
+        # The plan assumes that one row has both the longest sequence and the largest pair.
         answer = (
             max(each.largest for each in self._data.values()) - longest
             if has_pairs
@@ -73,17 +73,19 @@ class OfflineAlgorithm(Algorithm[Example]):
             return
         log = run_files.REFERENCE
         wanted = {key: self._list_used(key, batches) for key in self._data}
-        prints = {key: data.fingerprint[:16] for key, data in self._data.items()}
+        fingerprints = {key: data.fingerprint[:16] for key, data in self._data.items()}
         entries = [
-            entry for entry in read_log(files.folder / log) if entry["data"] in prints.values()
+            entry
+            for entry in read_log(files.folder / log)
+            if entry["data"] in fingerprints.values()
         ]
         files.write(log, to_json_lines(entries))
         known = {(entry["data"], entry["row"]): entry["logprobs"] for entry in entries}
         missing = {
-            (prints[key], row.number): row
+            (fingerprints[key], row.number): row
             for key in self._data
             for row in wanted[key]
-            if (prints[key], row.number) not in known
+            if (fingerprints[key], row.number) not in known
         }
         for chunk in self._score_reference(missing, check):
             new = (
@@ -92,7 +94,7 @@ class OfflineAlgorithm(Algorithm[Example]):
             files.append(log, to_json_lines(new))
             known |= chunk
         self._reference = {
-            (key, row.number): known[prints[key], row.number]
+            (key, row.number): known[fingerprints[key], row.number]
             for key in self._data
             for row in wanted[key]
         }
@@ -146,7 +148,7 @@ class OfflineAlgorithm(Algorithm[Example]):
         rows = self._data[key].rows
         if key == "eval":
             return rows
-        # Two epochs' worth of batches, from anywhere, hold a whole one.
+        # Any two epochs' worth of consecutive batches include one whole epoch.
         enough = itertools.islice(batches, 2 * math.ceil(len(rows) / self.recipe.batch.rows))
         return [row for _, batch in enough for row in batch]
 

@@ -1,4 +1,5 @@
-"""GRPO, its family and PPO: the model samples, and learns from the rewards."""
+"""GRPO, its variants and PPO, in which the model samples completions and learns from their
+rewards."""
 
 import contextlib
 import math
@@ -29,9 +30,11 @@ from rollmesh.trainer.eval_metrics import summarise
 from rollmesh.trainer.ownership import OwnedFiles
 from rollmesh.user_code.protocol import TrainerState
 
-# The engine admits as many of these as its cache holds, and the next as each one ends.
+# The rows in one evaluation batch. The engine runs as many as its KV cache holds, and starts the
+# next as each one ends.
 _EVALUATION_ROWS = 1024
-# Each sample of a batch has an environment from the start.
+# Evaluation batches are smaller with an environment, since every sample's instance is created at
+# the start.
 _EVALUATION_EPISODES = 512
 
 
@@ -71,7 +74,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
             check=self._check_data,
         )
         longest = max(data.longest_prompt for data in self._data.values())
-        if recipe.environment:  # whose `reset` may add to a prompt
+        if recipe.environment:  # its `reset` may lengthen a prompt
             longest = min(
                 self.job.room_for_prompts(data.max_prompt_tokens),
                 data.max_prompt_tokens or longest + recipe.sampling.max_new_tokens,
@@ -100,7 +103,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         frozen = None
         if "reference" in calls and not self.recipe.lora:
             frozen = job.load_frozen("reference", "reference", job.pretrained)
-            frozen.offload([])  # before the policy needs its room
+            frozen.offload([])  # frees its memory before the policy loads
         policy = self._load_trainable("", steps, checkpoint, state)
         frozen = frozen or policy.base
         critic = (
@@ -112,7 +115,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
             "generate", policy.hosted, lags=self.recipe.max_staleness > 0
         )
         self.stale_sampler = self._sampler if self.recipe.max_staleness else None
-        # The engine holds these without owning them.
+        # The engine does not own these replicas, so they are kept alive here.
         self._reference = (
             job.open_replica("reference", frozen) if frozen and "reference" in calls else None
         )
@@ -130,7 +133,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         self, steps: range, batches: Batches[PromptRow], monitor: core.Monitor, observe: Observe
     ) -> None:
         recipe = self.recipe
-        callbacks, sampling = self._open_callbacks(
+        callbacks, sampling = self._make_engine_callbacks(
             self._data["train"], batches, monitor, recipe.batch.samples, recipe.sampling.temperature
         )
         settings = core.Online(
@@ -156,9 +159,12 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         )
         samples = settings.samples or (recipe.batch.samples if temperature > 0 else 1)
         size = max(1, _EVALUATION_EPISODES // samples) if recipe.environment else _EVALUATION_ROWS
-        # Every evaluation draws batch 0's noise, so that two of them differ by their weights alone.
+        # Every evaluation uses the sampling noise of batch 0, so that two evaluations differ only
+        # through the weights.
         batches = ((0, rows) for rows in data.batches(size))
-        callbacks, sampling = self._open_callbacks(data, batches, monitor, samples, temperature)
+        callbacks, sampling = self._make_engine_callbacks(
+            data, batches, monitor, samples, temperature
+        )
         rewards: list[list[float | None]] = []
         with self.job.progress.bar("evaluating", len(data.rows)) as advance:
 
@@ -215,7 +221,8 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         self._rewards.check(data)
         if self._environments:
             self._environments.check(data)
-        if self._tools.schemas:  # a template that takes no reply is refused now
+        # Refuses a template that cannot render a tool's reply, before training.
+        if self._tools.schemas:
             reply = {"role": "tool", "name": "tool", "tool_call_id": "call00000", "content": "1"}
             encode_replies(self.job.tokenizer, data.chat(data.rows[0]), [reply], -1)
 
@@ -239,21 +246,23 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         for model in self._rewards.models.values():
             model.load()
 
-    def _locate(self, batch: int) -> tuple[int, TrainerState]:
-        """The steps before a batch's own, and TRL's account of them. An evaluation's batch is 0.
+    def _find_progress(self, batch: int) -> tuple[int, TrainerState]:
+        """Returns the number of steps before the batch's own step, and the same as TRL's
+        TrainerState.
 
-        Neither depends on how far generation runs ahead of training.
+        An evaluation has batch 0. Neither value depends on how far generation runs ahead of
+        training.
         """
         recipe = self.recipe
         batches_done = batch - 1 if batch else self._batches_done
         steps_done = self._steps_done
-        if not recipe.batch.resample:  # so each step has one batch
+        if not recipe.batch.resample:  # without resampling, each step has one batch
             steps_done += batches_done - self._batches_done
         rows = len(self._data["train"].rows) if "train" in self._data else 1
         batches_per_epoch, updates = math.ceil(rows / recipe.batch.rows), recipe.batch.updates
         return steps_done, TrainerState(
             global_step=steps_done * updates,
-            max_steps=max(1, self._steps * updates),  # which rewards divide by
+            max_steps=max(1, self._steps * updates),  # never 0, since rewards may divide by it
             epoch=batches_done / batches_per_epoch,
             num_train_epochs=math.ceil(self._steps / batches_per_epoch),
             train_batch_size=recipe.batch.rows * recipe.batch.samples // updates,
@@ -261,7 +270,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
             save_steps=recipe.checkpoint.every * updates,
         )
 
-    def _open_callbacks(
+    def _make_engine_callbacks(
         self,
         data: PromptDataset,
         batches: Batches[PromptRow],
@@ -269,7 +278,8 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         samples: int,
         temperature: float,
     ) -> tuple[core.Front, core.Sampling]:
-        """Feeds the engine `batches`, answers its samples' turns, and scores them."""
+        """Returns the callbacks that give the engine `batches`, replies to turns and rewards, and
+        the sampling settings that go with them."""
         conversations = Conversations(
             data,
             self.job.tokenizer,
@@ -294,7 +304,9 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         def request_rewards(group: core.Group) -> None:
             batch = group.step
             row, completions = conversations.finish(group, self._rewards.rollout_metrics[batch])
-            self._rewards.request(batch, RolloutGroup(data, row, completions, *self._locate(batch)))
+            self._rewards.request(
+                batch, RolloutGroup(data, row, completions, *self._find_progress(batch))
+            )
 
         callbacks = core.Front(next_batch, monitor)
         callbacks.request_rewards, callbacks.receive_rewards = (

@@ -18,14 +18,15 @@ from rollmesh.system.json_lines import read_log
 from rollmesh.trainer import run_files
 from rollmesh.trainer.ownership import ForeignFileError
 
-# The page shows this much of a long run. Its logs keep everything.
+# These limits bound what the page shows of a long run. The logs keep everything.
 _POINTS = 400
 _SAMPLED_STEPS = 20
 _GROUPS_PER_STEP = 8
 _SAMPLES_PER_GROUP = 32
 _CHARACTERS = 4000
 
-# A page may lie anywhere, so no manifest lists it. Its first line has the checksum of the rest.
+# A page may be written anywhere, so no manifest lists it. Its first line holds the checksum of the
+# rest.
 _SEAL = "<!-- Rollmesh replaces this page only while it has the checksum {} -->\n"
 # Pages of format 1 have no such line.
 _UNSEALED = re.compile(
@@ -45,7 +46,8 @@ def write_report(runs: Sequence[Path], path: Path) -> None:
 
 
 def write_page(name: str, data: object, path: Path) -> None:
-    """From this folder's template and script of that name."""
+    """Writes a page from the template `name`.html and the script `name`.js, with `data`
+    embedded."""
     from plotly.offline import get_plotlyjs
 
     if path.is_dir() or not path.parent.is_dir():
@@ -53,7 +55,7 @@ def write_page(name: str, data: object, path: Path) -> None:
     check_page_path(path, "Move it away, or name another file.")
     folder = resources.files("rollmesh.trainer.report")
     parts = {
-        # With no < left in it, nothing that a model wrote can end the script element.
+        # Escaping every < prevents a model's text from closing the script element.
         "data": json.dumps(data).replace("<", "\\u003c"),
         "head": (folder / "head.html").read_text(encoding="utf-8"),
         "plotly": get_plotlyjs(),
@@ -65,7 +67,7 @@ def write_page(name: str, data: object, path: Path) -> None:
 
 
 def check_page_path(path: Path, remedy: str) -> None:
-    """Raises if something is there, other than a page as Rollmesh wrote it."""
+    """Raises if the path holds anything but an unedited page that Rollmesh wrote."""
     if not os.path.lexists(path):
         return
     if path.is_file() and path.stat().st_size < _MAX_PAGE_BYTES:
@@ -82,7 +84,8 @@ def _seal(page: bytes) -> bytes:
 
 
 def _read_recipe(path: Path) -> str:
-    """A run of format 1 stored its secrets, and the user may have written one in."""
+    """Returns the recipe without secrets. A run of format 1 stored them, and a user may have added
+    one to the file."""
     with contextlib.suppress(OSError, ValueError, RecursionError, yaml.YAMLError):
         tree = secrets.redact(yaml.safe_load(path.read_bytes()))
         return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)

@@ -1,4 +1,4 @@
-"""A plan's simulated steps, and the memory of its workers over them, as one page."""
+"""Writes a page that shows a plan's simulated steps and each worker's memory during them."""
 
 import collections
 from collections.abc import Mapping
@@ -13,13 +13,13 @@ from rollmesh.trainer.report.page import write_page
 def write_timeline(job: Job, plan: Mapping[str, Any], path: Path) -> None:
     names = [call.name for call in job.forecast.calls]
     meshes = [set(job.plan.calls[name].mesh) for name in names]
-    # Workers that have the same calls have one row.
-    alike = collections.defaultdict(list)
+    # Workers that run the same calls share one row of the timeline.
+    by_calls = collections.defaultdict(list)
     for worker in range(job.workers):
-        alike[tuple(index for index, mesh in enumerate(meshes) if worker in mesh)].append(worker)
+        by_calls[tuple(index for index, mesh in enumerate(meshes) if worker in mesh)].append(worker)
     events = sorted(job.forecast.timeline.events, key=lambda event: event.start)
     rows = []
-    for calls, workers in alike.items():
+    for calls, workers in by_calls.items():
         spans = [
             {
                 "call": names[event.call],
