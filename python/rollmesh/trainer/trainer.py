@@ -81,19 +81,18 @@ class Trainer:
             sources = read_data_sources(eval_data, "eval_data", "evaluate")
             data = recipe.data.model_copy(update={"eval": sources})
             recipe = recipe.model_copy(update={"data": data})
+        stored = None
         if self.model_path:
             recipe = recipe.model_copy(update={"model": str(self.model_path)})
-        # DPO's loss needs the starting model too, so only the run itself can measure it.
-        stored = {entry.pop("step"): entry for entry in self.eval_history}
-        if recipe.algorithm == "dpo" and eval_data is None and self.model_path and step in stored:
-            result = stored[step]
-        else:
-            result = self._run(recipe, trains=False)
-        if result:
+            # DPO's loss needs the starting model too, so only the run itself can measure it.
+            if recipe.algorithm == "dpo" and eval_data is None:
+                stored = {entry.pop("step"): entry for entry in self.eval_history}.get(step)
+        metrics = stored or self._run(recipe, trains=False)
+        if metrics:
             callbacks = CallbackList(self.callbacks, RunState(self.output, step, step))
-            callbacks.notify(lambda each, state: each.on_evaluate(state, dict(result)))
+            callbacks.notify(lambda each, state: each.on_evaluate(state, dict(metrics)))
             callbacks.raise_error()
-        return result
+        return metrics
 
     @property
     def output(self) -> Path:

@@ -19,8 +19,8 @@ from rollmesh.system import files
 from rollmesh.user_code.protocol import FunctionKind, PickledFunction
 
 # Larger or deeper containers are left out of a fingerprint and of the search for secrets.
-_MAX_ITEMS = 1000
-_MAX_DEPTH = 4
+_MAX_ITEMS = 100
+_MAX_DEPTH = 3
 
 
 def pickle_function(kind: FunctionKind, given: PythonFunction) -> PickledFunction:

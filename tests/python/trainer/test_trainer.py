@@ -151,6 +151,24 @@ def test_rows_in_memory_reach_the_reward_as_a_files_would(project):
     assert rows[1]["meta"] is not None
 
 
+def test_other_collections_give_the_rows_of_a_list(project):
+    def list_prompts(name, data):
+        trainer = make_trainer(project, name, train_data=data, batch={"rows": 5, "samples": 2})
+        return Run(trainer.output, trainer.train()).column("prompt")
+
+    whole = datasets.Dataset.from_list(ROWS)
+    renamed = whole.rename_column("prompt", "raw")
+    forms = {
+        "transform": renamed.with_transform(lambda batch: {"prompt": batch["raw"]}),
+        "iterable": whole.to_iterable_dataset(),
+        "frame": whole.to_pandas(),
+        "parts": [whole.select(range(2)), whole.select(range(2, 5))],
+    }
+    expected = list_prompts("list", ROWS)
+    for name, data in forms.items():
+        assert list_prompts(name, data) == expected, name
+
+
 def test_the_same_code_resumes_and_other_rows_are_refused(project, capfd):
     def start(output, steps, k=7, rows=ROWS):
         def score(completion_ids, k):
