@@ -71,6 +71,7 @@ class Trainer:
         where the run has them. Under torchrun or srun, ranks other than 0 return an empty dict.
         """
         self._result = self._run(self.recipe, trains=True)
+        self._has_trained = True
         return dict(self._result)
 
     def evaluate(self, eval_data: object = None) -> dict[str, Any]:
@@ -81,13 +82,12 @@ class Trainer:
             sources = read_data_sources(eval_data, "eval_data", "evaluate")
             data = recipe.data.model_copy(update={"eval": sources})
             recipe = recipe.model_copy(update={"data": data})
-        stored = None
         if self.model_path:
             recipe = recipe.model_copy(update={"model": str(self.model_path)})
-            # DPO's loss needs the starting model too, so only the run itself can measure it.
-            if recipe.algorithm == "dpo" and eval_data is None:
-                stored = {entry.pop("step"): entry for entry in self.eval_history}.get(step)
-        metrics = stored or self._run(recipe, trains=False)
+        if recipe.algorithm == "dpo" and eval_data is None and self._has_trained:
+            metrics = self._read_evaluation(step)
+        else:
+            metrics = self._run(recipe, trains=False)
         if metrics:
             callbacks = CallbackList(self.callbacks, RunState(self.output, step, step))
             callbacks.notify(lambda each, state: each.on_evaluate(state, dict(metrics)))
@@ -118,6 +118,19 @@ class Trainer:
         self.recipe = recipe
         self.callbacks = _list_callbacks(callbacks)
         self._result = {}
+        self._has_trained = False
+
+    def _read_evaluation(self, step: int) -> dict[str, Any]:
+        """DPO's loss needs the starting model too, so only the run itself can measure it."""
+        if not self._result:  # under torchrun or srun, only rank 0 has results
+            return {}
+        stored = {entry.pop("step"): entry for entry in self.eval_history}
+        if step not in stored:
+            raise InputError(
+                f"DPO evaluates only during training, and step {step} has no evaluation. Give "
+                "the Trainer `eval_data`, and train to the last step."
+            )
+        return stored[step]
 
     def _run(self, recipe: Recipe, *, trains: bool) -> dict[str, Any]:
         launch_env = find_launch_env(recipe)
