@@ -1,5 +1,6 @@
-// Prints the GFLOP/s of each set of kernels on SmolLM2-135M's matrices. Every product has weights
-// of its own, which come from main memory as in a real pass.
+// Prints the GFLOP/s of linear layers with SmolLM2-135M's shapes, for each implementation of the
+// kernels named on the command line. Every matmul has its own weights, so that they come from main
+// memory as in a real pass.
 #include <algorithm>
 #include <cstdio>
 
@@ -11,12 +12,13 @@ namespace {
 
 constexpr int64_t weight_floats = 100'000'000;
 
-template <class Product>
-double rate(const std::vector<WeightAndBias>& layers, double flops, const Product& product) {
+// Runs `matmul` on every layer, and returns the best GFLOP/s of three trials.
+template <class Matmul>
+double best_gflops(const std::vector<WeightAndBias>& layers, double flops, const Matmul& matmul) {
   double best = 0;
   for (int trial = 0; trial < 3; ++trial) {
     const Stopwatch watch;
-    for (const WeightAndBias& layer : layers) product(layer);
+    for (const WeightAndBias& layer : layers) matmul(layer);
     best = std::max(best, flops * static_cast<double>(layers.size()) / watch.seconds() / 1e9);
   }
   return best;
@@ -33,12 +35,12 @@ void measure(const Kernels& kernels, int64_t outputs, int64_t inputs) {
   for (const int64_t tokens : {8, 32, 128, 600}) {
     const Tensor x = filled(tokens, inputs);
     const auto flops = static_cast<double>(2 * tokens * outputs * inputs);
-    std::printf(" %9.0f", rate(layers, flops, [&](const WeightAndBias& layer) {
+    std::printf(" %9.0f", best_gflops(layers, flops, [&](const WeightAndBias& layer) {
                   return kernels.linear(x, layer, {});
                 }));
     if (tokens < 600) continue;
     const Tensor dy = filled(tokens, outputs);
-    std::printf(" %12.0f\n", rate(layers, 2 * flops, [&](const WeightAndBias& layer) {
+    std::printf(" %12.0f\n", best_gflops(layers, 2 * flops, [&](const WeightAndBias& layer) {
                   return kernels.linear_backward(dy, x, layer);
                 }));
   }

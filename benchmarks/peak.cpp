@@ -1,6 +1,6 @@
-// Prints the machine's float32 peak in GFLOP/s: independent multiply-adds on every thread, with no
-// memory traffic. It gives the best trial and the mean, which is lower where cores are shared.
-// Built for this machine alone.
+// Prints the machine's peak float32 GFLOP/s, measured with independent multiply-adds on every
+// thread and no memory traffic. The two numbers are the best trial and the mean, which is lower on
+// shared cores. The program is compiled with -march=native, so it may not run on another machine.
 #include <algorithm>
 #include <cstdio>
 
@@ -21,8 +21,8 @@ using Vec [[gnu::vector_size(4 * lanes)]] = float;
 constexpr int chains = 12;
 constexpr rollmesh::int64_t rounds = 100'000'000;
 
-void spin() {
-  volatile float unknown = 0.5F;  // so that the compiler can neither fold nor merge the chains
+void run_multiply_adds() {
+  volatile float unknown = 0.5F;  // volatile stops the compiler from folding or merging the chains
   const Vec factor = Vec{} + unknown;
   Vec sums[chains];  // NOLINT(*-avoid-c-arrays): std::array drops a vector type's attributes
   for (Vec& sum : sums) sum = Vec{} + unknown;
@@ -47,7 +47,7 @@ int main() {
     const rollmesh::Stopwatch watch;
 #pragma omp parallel reduction(+ : flops)
     {
-      spin();
+      run_multiply_adds();
       flops += 2.0 * lanes * chains * rounds;
     }
     best = std::max(best, flops / watch.seconds());

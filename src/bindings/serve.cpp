@@ -6,7 +6,7 @@
 #include "serve/language_stage.h"
 #include "serve/router_service.h"
 
-// JSON crosses as text.
+// JSON values pass between Python and C++ as text.
 namespace rollmesh::bindings {
 namespace {
 
@@ -25,18 +25,18 @@ Tensors by_name(const control::TensorNames& names, const std::vector<at::Tensor>
   return named;
 }
 
-// With copies, since the memory may be the interpreter's to change or free.
-Payload make_bundle(const std::string& metadata, const Tensors& tensors) {
-  Payload bundle = {Json::parse(metadata)};
+// The tensors are copied, because Python may change or free their memory afterwards.
+Payload make_payload(const std::string& metadata, const Tensors& tensors) {
+  Payload payload = {Json::parse(metadata)};
   for (const auto& [name, tensor] : tensors) {
-    bundle.names.push_back(name);
-    bundle.tensors.push_back(
+    payload.names.push_back(name);
+    payload.tensors.push_back(
         tensor.detach().to(at::device(at::kCPU), false, true, at::MemoryFormat::Contiguous));
   }
-  return bundle;
+  return payload;
 }
 
-void bind_station(const py::module_& module) {
+void bind_stage_runtime(const py::module_& module) {
   using serve::StageRuntime;
   py::enum_<serve::ReplicaUpdate::Kind>(module, "Ending")
       .value("refused", serve::ReplicaUpdate::Kind::refused)
@@ -49,27 +49,29 @@ void bind_station(const py::module_& module) {
           "is_busy"_a, WithoutGil())
       .def(
           "take",
-          [](StageRuntime& self, int64_t visit) {
-            const auto [message, names] = self.take(visit);
+          [](StageRuntime& self, int64_t assignment_id) {
+            const auto [message, names] = self.take_input(assignment_id);
             return by_name(names, message.tensors);
           },
           "visit"_a, WithoutGil())
-      .def("begin", &StageRuntime::begin, "visit"_a)
+      .def("begin", &StageRuntime::mark_started, "visit"_a)
       .def(
           "report",
-          [](StageRuntime& self, int64_t visit, const std::string& value) {
-            self.report(visit, Json::parse(value));
+          [](StageRuntime& self, int64_t assignment_id, const std::string& value) {
+            self.report(assignment_id, Json::parse(value));
           },
           "visit"_a, "value"_a)
       .def(
           "finish",
-          [](StageRuntime& self, int64_t visit, const std::string& metadata,
-             const Tensors& tensors) { self.finish(visit, make_bundle(metadata, tensors)); },
+          [](StageRuntime& self, int64_t assignment_id, const std::string& metadata,
+             const Tensors& tensors) {
+            self.finish(assignment_id, make_payload(metadata, tensors));
+          },
           "visit"_a, "metadata"_a, "tensors"_a, WithoutGil())
       .def(
           "end",
-          [](StageRuntime& self, int64_t visit, serve::ReplicaUpdate::Kind kind,
-             const std::string& reason) { self.end(visit, kind, reason); },
+          [](StageRuntime& self, int64_t assignment_id, serve::ReplicaUpdate::Kind kind,
+             const std::string& reason) { self.end(assignment_id, kind, reason); },
           "visit"_a, "ending"_a, "reason"_a);
 }
 
@@ -102,9 +104,9 @@ void bind_service(const py::module_& module) {
            "stages"_a, "dispatch"_a, "queue"_a, "buffer_bytes"_a, "replays"_a, "request_timeout"_a,
            "step_timeout"_a, "transfer_timeout"_a, "idle"_a);
   py::class_<serve::StageStatus>(module, "StageStatus")
-      .def_readonly("wanted", &serve::StageStatus::wanted)
+      .def_readonly("wanted", &serve::StageStatus::target_replicas)
       .def_readonly("meshes", &serve::StageStatus::meshes)
-      .def_readonly("figures", &serve::StageStatus::figures);
+      .def_readonly("figures", &serve::StageStatus::metrics);
   const auto take_events = [](RouterService& self) {
     constexpr std::array kinds = {"start",   "report", "timing",      "notice",   "done",
                                   "refused", "failed", "unavailable", "timed_out"};
@@ -122,12 +124,12 @@ void bind_service(const py::module_& module) {
       .def(
           "submit",
           [](RouterService& self, const std::string& metadata, const Tensors& tensors) {
-            return self.submit(make_bundle(metadata, tensors));
+            return self.submit(make_payload(metadata, tensors));
           },
           "metadata"_a, "tensors"_a, WithoutGil())
       .def("cancel", &RouterService::cancel, "request"_a, WithoutGil())
       .def("add_replica", &RouterService::add_replica, "stage"_a, "program"_a, WithoutGil())
-      .def("give_up", &RouterService::give_up, "stage"_a, "reason"_a, WithoutGil())
+      .def("give_up", &RouterService::mark_unavailable, "stage"_a, "reason"_a, WithoutGil())
       .def("status", &RouterService::status, WithoutGil())
       .def("fileno", &RouterService::descriptor)
       .def("take_events", take_events, WithoutGil())
@@ -137,7 +139,7 @@ void bind_service(const py::module_& module) {
 }  // namespace
 
 void bind_serve(py::module_& module) {
-  bind_station(module);
+  bind_stage_runtime(module);
   bind_programs(module);
   bind_service(module);
 }

@@ -13,20 +13,22 @@ namespace rollmesh::kernels {
 #ifdef __SSE2__
 namespace {
 
-constexpr std::size_t line = 64;
+constexpr std::size_t cache_line_bytes = 64;
 
-// Only whole lines gain from it.
-void stream(std::byte* to, const std::byte* from, std::size_t size) {
-  std::size_t at = std::min(size, -reinterpret_cast<std::uintptr_t>(to) % line);
+// Non-temporal stores are faster only for whole cache lines, so the unaligned head and the tail of
+// the destination are copied with memcpy.
+void stream_bytes(std::byte* to, const std::byte* from, std::size_t size) {
+  std::size_t at = std::min(size, -reinterpret_cast<std::uintptr_t>(to) % cache_line_bytes);
   std::memcpy(to, from, at);
-  for (const std::size_t end = at + ((size - at) / line * line); at < end; at += sizeof(__m128i)) {
+  for (const std::size_t end = at + ((size - at) / cache_line_bytes * cache_line_bytes); at < end;
+       at += sizeof(__m128i)) {
     _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
                      _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
   }
   std::memcpy(to + at, from + at, size - at);
 }
 
-std::byte* find_row(const Tensor& matrix, int64_t row) {
+std::byte* row_start(const Tensor& matrix, int64_t row) {
   return static_cast<std::byte*>(matrix.data_ptr()) +
          (row * matrix.stride(0) * matrix.element_size());
 }
@@ -41,7 +43,7 @@ void copy_non_temporal(const Tensor& to, const Tensor& from) {
     const int64_t grain = 1 + (at::internal::GRAIN_SIZE / std::max<int64_t>(1, to.size(1)));
     at::parallel_for(0, to.size(0), grain, [&](int64_t first, int64_t end) {
       for (int64_t row = first; row < end; ++row) {
-        stream(find_row(to, row), find_row(from, row), to.size(1) * to.element_size());
+        stream_bytes(row_start(to, row), row_start(from, row), to.size(1) * to.element_size());
       }
       _mm_sfence();
     });

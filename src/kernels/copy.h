@@ -4,8 +4,8 @@
 
 namespace rollmesh::kernels {
 
-// Copies a matrix that will not be read soon. On x86 it writes past the cache, which saves reading
-// what it overwrites.
+// Copies a matrix to a destination that will not be read soon. On x86 the stores bypass the CPU
+// cache, so the destination is not loaded before it is overwritten. Shapes and dtypes must match.
 void copy_non_temporal(const Tensor& to, const Tensor& from);
 
 }  // namespace rollmesh::kernels

@@ -10,54 +10,59 @@ constexpr int64_t head_size = 64;
 constexpr int64_t vocabulary = 32768;
 constexpr int64_t narrow_tokens = 16;
 
-class Probe {
-  // How often `work` runs in a second, after a first run. It returns something that it has
-  // computed. A GPU is waited for only now and then, as it is in a real pass.
+// Times each kind of kernel on constant inputs, and fills in its fields of `DeviceSpeeds`.
+class SpeedBenchmark {
+  // Calls `work` once to warm up, then repeatedly for at least `seconds`, and returns the calls per
+  // second. `work` returns a result tensor, which is read to synchronise with the device. A GPU is
+  // synchronised only once per burst of calls, since a real pass also queues many kernels at a
+  // time.
   template <class Work>
-  [[nodiscard]] double rate(double seconds, const Work& work) const {
-    const auto finish = [](const Tensor& result) {
+  [[nodiscard]] double calls_per_second(double seconds, const Work& work) const {
+    const auto synchronize = [](const Tensor& result) {
       std::ignore = result.flatten()[0].item<double>();
     };
     const int64_t burst = kernels_.is_on_host() ? 1 : 16;
-    finish(work());
+    synchronize(work());
     const Stopwatch watch;
     int64_t runs = 0;
     for (; runs == 0 || watch.seconds() < seconds; runs += burst) {
       for (int64_t run = 1; run < burst; ++run) std::ignore = work();
-      finish(work());
+      synchronize(work());
     }
     return real(runs) / watch.seconds();
   }
 
  public:
-  Probe(const Kernels& kernels, bool bfloat16)
+  SpeedBenchmark(const Kernels& kernels, bool bfloat16)
       : kernels_(kernels),
         dtype_(bfloat16 ? at::kBFloat16 : at::kFloat),
         scale_(kernels.is_on_host() ? 1 : 4) {}
 
-  void measure_products(DeviceSpeeds& speeds) const {
-    // Together they outgrow the caches, as a model's weights do.
+  void measure_linear(DeviceSpeeds& speeds) const {
+    // The benchmark cycles through enough matrices to overflow the caches, as a model's weights do.
     constexpr int64_t matrices = 12;
     const int64_t inputs = 768 * scale_;
     const int64_t outputs = 2048 * scale_;
     const Tensor grad = filled({outputs, inputs});
-    std::vector<WeightAndBias> affines;
+    std::vector<WeightAndBias> layers;
     for (int64_t index = 0; index < matrices * 4 / static_cast<int64_t>(c10::elementSize(dtype_));
          ++index) {
-      affines.push_back({{.value = filled({outputs, inputs}, dtype_), .grad = grad}});
+      layers.push_back({{.value = filled({outputs, inputs}, dtype_), .grad = grad}});
     }
-    std::size_t turn = 0;
-    const auto next = [&]() -> const WeightAndBias& { return affines[turn++ % affines.size()]; };
+    std::size_t calls = 0;
+    const auto next_layer = [&]() -> const WeightAndBias& {
+      return layers[calls++ % layers.size()];
+    };
     const auto forward = [&](int64_t tokens) {
       const Tensor x = filled({tokens, inputs});
-      return rate(0.25, [&] { return kernels_.linear(x, next(), {}); });
+      return calls_per_second(0.25, [&] { return kernels_.linear(x, next_layer(), {}); });
     };
     const double size = real(inputs * outputs);
     const int64_t tokens = std::min<int64_t>(kernels_.efficient_tokens(), 192 * scale_ * scale_);
     const Tensor x = filled({tokens, inputs});
-    speeds.flops = 6 * size * real(tokens) * rate(0.6, [&] {
-                     const Tensor y = kernels_.linear(x, next(), {});
-                     return kernels_.linear_backward(y, x, next());
+    speeds.flops = 6 * size * real(tokens) * calls_per_second(0.6, [&] {
+                     const Tensor y = kernels_.linear(x, next_layer(), {});
+                     return kernels_.linear_backward(y, x, next_layer());
                    });
     speeds.narrow_flops = 2 * size * narrow_tokens * forward(narrow_tokens);
     speeds.bandwidth = size * static_cast<double>(c10::elementSize(dtype_)) * forward(1);
@@ -73,32 +78,34 @@ class Probe {
     const int64_t heads = 8 * scale_;
     const KeyValues kv = {filled({heads / 2, sequences * length, head_size}, dtype_),
                           filled({heads / 2, sequences * length, head_size}, dtype_)};
-    std::vector<Segment> whole;
-    std::vector<Segment> last;
+    std::vector<Segment> prefill;
+    std::vector<Segment> decode;
     for (int64_t index = 0; index < sequences; ++index) {
       const Range slots = {index * length, length};
-      whole.push_back({slots, {slots}});
-      last.push_back({{index, 1}, {slots}});
+      prefill.push_back({slots, {slots}});
+      decode.push_back({{index, 1}, {slots}});
     }
     const Tensor queries = filled({sequences * length, heads, head_size});
-    const double per_query = 4 * real(sequences * length * heads * head_size);
+    const double decode_step_flops = 4 * real(sequences * length * heads * head_size);
     speeds.attention_flops =
-        3.5 * per_query * real(length) / 2 * rate(0.2, [&] {
+        3.5 * decode_step_flops * real(length) / 2 * calls_per_second(0.2, [&] {
           return kernels_
-              .attention_backward(kernels_.attention(queries, kv, whole, 0), queries, kv, whole, 0)
+              .attention_backward(kernels_.attention(queries, kv, prefill, 0), queries, kv, prefill,
+                                  0)
               .queries;
         });
     speeds.decoding_flops =
-        per_query *
-        rate(0.1, [&] { return kernels_.attention(queries.narrow(0, 0, sequences), kv, last, 0); });
+        decode_step_flops * calls_per_second(0.1, [&] {
+          return kernels_.attention(queries.narrow(0, 0, sequences), kv, decode, 0);
+        });
   }
 
-  void measure_the_rest(DeviceSpeeds& speeds) const {
+  void measure_logits_and_optimizer(DeviceSpeeds& speeds) const {
     const int64_t tokens = 64 * scale_;
     const Tensor logits = filled({tokens, vocabulary});
     const Tensor ids = kernels_.upload(std::vector<int64_t>(tokens));
     speeds.logits =
-        real(tokens * vocabulary) * rate(0.1, [&] {
+        real(tokens * vocabulary) * calls_per_second(0.1, [&] {
           return kernels_.log_probs_backward(kernels_.log_probs(logits, 1, ids), logits, 1, ids);
         });
     const int64_t size = int64_t{6} * 1024 * 1024 * scale_;
@@ -106,7 +113,7 @@ class Probe {
     const Parameter parameter = {dtype_ == at::kFloat ? master : filled({size}, dtype_), master,
                                  filled({size})};
     const AdamMoments moments = {filled({size}), filled({size})};
-    speeds.weights = real(size) * rate(0.15, [&] {
+    speeds.weights = real(size) * calls_per_second(0.15, [&] {
                        std::ignore = kernels_.sum_squares(parameter.grad);
                        kernels_.optimizer_step(parameter, moments, {.epsilon = 1});
                        return parameter.master;
@@ -116,9 +123,10 @@ class Probe {
   void measure_host_link(DeviceSpeeds& speeds) const {
     constexpr int64_t bytes = int64_t{32} * 1024 * 1024;
     const OffloadBuffer pinned(kernels_.device(), bytes);
-    const Tensor own = kernels_.empty({bytes}, at::kByte).zero_();
-    speeds.host_link =
-        2 * real(bytes) * rate(0.1, [&] { return own.copy_(pinned.bytes().copy_(own)); });
+    const Tensor on_device = kernels_.empty({bytes}, at::kByte).zero_();
+    speeds.host_link = 2 * real(bytes) * calls_per_second(0.1, [&] {
+                         return on_device.copy_(pinned.bytes().copy_(on_device));
+                       });
   }
 
  private:
@@ -128,18 +136,18 @@ class Probe {
 
   const Kernels& kernels_;
   at::ScalarType dtype_;
-  int64_t scale_;  // a GPU needs larger shapes to be busy
+  int64_t scale_;  // multiplies the shapes, since a GPU needs larger ones to be saturated
 };
 
 }  // namespace
 
 DeviceSpeeds measure_speeds(const Kernels& kernels, bool bfloat16) {
-  const Probe probe(kernels, bfloat16);
+  const SpeedBenchmark benchmark(kernels, bfloat16);
   DeviceSpeeds speeds;
-  probe.measure_products(speeds);
-  probe.measure_attention(speeds);
-  probe.measure_the_rest(speeds);
-  if (!kernels.is_on_host()) probe.measure_host_link(speeds);
+  benchmark.measure_linear(speeds);
+  benchmark.measure_attention(speeds);
+  benchmark.measure_logits_and_optimizer(speeds);
+  if (!kernels.is_on_host()) benchmark.measure_host_link(speeds);
   return speeds;
 }
 

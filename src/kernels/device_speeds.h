@@ -4,25 +4,26 @@
 
 namespace rollmesh::kernels {
 
-// What some kernels reach on a model of a common shape, per second.
+// The measured throughput of the main kernels on shapes typical of a transformer, for the planner.
+// Every rate is per second.
 struct DeviceSpeeds {
-  double flops = 0;            // of products on `wide_tokens`, forward and backward
-  double narrow_flops = 0;     // of forward products on `narrow_tokens`
-  double bandwidth = 0;        // in reading weights for one token
-  double attention_flops = 0;  // forward and backward, on whole sequences
-  double decoding_flops = 0;   // of attention, for one query per sequence
-  double logits = 0;           // scored and differentiated, or drawn from and scored
-  double weights = 0;          // that AdamW updates
+  double flops = 0;            // FLOPs of linear layers, forward and backward, on `wide_tokens`
+  double narrow_flops = 0;     // FLOPs of linear layers, forward only, on `narrow_tokens`
+  double bandwidth = 0;        // bytes of weights that linear layers read for a single token
+  double attention_flops = 0;  // FLOPs of attention, forward and backward, on whole sequences
+  double decoding_flops = 0;   // FLOPs of attention with one query per sequence
+  double logits = 0;           // logits through `log_probs`, forward and backward
+  double weights = 0;          // parameters through the gradient norm and an AdamW step
   double host_link = 0;        // bytes between a GPU and pinned host memory; 0 on a CPU
-  // The shapes of the products, which depend on the device:
+  // The shapes on which the linear layers were measured, which depend on the device.
   double wide_tokens = 0;
   double narrow_tokens = 0;
   double inputs = 0;
   double outputs = 0;
 };
 
-// It takes about two seconds, and gives back its memory: a few hundred megabytes on a CPU, and
-// about two gigabytes on a GPU.
+// Benchmarks `kernels` for about two seconds. The memory used is freed afterwards: a few hundred
+// megabytes on a CPU, and about two gigabytes on a GPU.
 DeviceSpeeds measure_speeds(const Kernels& kernels, bool bfloat16);
 
 }  // namespace rollmesh::kernels

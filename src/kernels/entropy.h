@@ -5,13 +5,13 @@
 
 namespace rollmesh::kernels {
 
-// Of softmax(logits / temperature), for logits [tokens, vocabulary]. It is plain ATen on every
-// device: no sampler has to match it bit for bit.
+// The entropy of softmax(logits / temperature) and its gradient, for logits [tokens, vocabulary].
+// This is plain ATen on every device, because no value from generation has to match it bit for bit.
 struct Entropy {
   Entropy(const at::Tensor& logits, float temperature);
 
   at::Tensor values;  // [tokens]
-  at::Tensor grads;   // each row's derivative by its logits
+  at::Tensor grads;   // [tokens, vocabulary]: the gradient of each entropy by its row of logits
 };
 
 }  // namespace rollmesh::kernels

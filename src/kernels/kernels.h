@@ -14,96 +14,108 @@ namespace rollmesh::kernels {
 
 using at::Tensor;
 
-// A weight and its gradient. Backward kernels add to `grad`, which a frozen weight lacks. All are
-// undefined for an absent bias.
+// A weight and its gradient. Backward kernels accumulate into `grad`, which is undefined for a
+// frozen weight. For a bias that the model lacks, all three tensors are undefined.
 struct Parameter {
   Tensor value;   // what kernels read: bfloat16 or float32 for a matrix, float32 for a vector
-  Tensor master;  // float32, for the optimiser; the same tensor as `value` unless that is rounded
+  Tensor master;  // the optimiser's float32 copy; the same tensor as `value` if that is float32
   Tensor grad;    // float32
 };
 
+// The parameters of a linear layer or a norm.
 struct WeightAndBias {
   Parameter weight;
   Parameter bias;
 };
 
-// Keys and values of one layer, each [kv heads, slots, head size].
+// One layer's KV cache. Each tensor is [KV heads, slots, head size], and a slot holds one token.
 struct KeyValues {
   Tensor keys;
   Tensor values;
 };
 
-// Each [tokens or slots, heads, head size].
+// The gradients of attention's inputs. `queries` is [tokens, heads, head size], and `keys` and
+// `values` are [slots, KV heads, head size].
 struct AttentionGrads {
   Tensor queries;
   Tensor keys;
   Tensor values;
 };
 
-// Undefined for SGD.
+// Adam's running averages of the gradient and of its square. Both are undefined for SGD.
 struct AdamMoments {
   Tensor mean;
   Tensor square;
 };
 
-// A pass through a model's layers. Each of `rows` has one per token, or is undefined.
-using ForwardFn = std::function<Tensor(std::span<const Segment>, const std::vector<Tensor>& rows)>;
+// A forward pass through a model's layers. Each tensor of `token_inputs` (hidden states, KV slots,
+// RoPE angles) has one row per token, or is undefined.
+using ForwardFn =
+    std::function<Tensor(std::span<const Segment>, const std::vector<Tensor>& token_inputs)>;
 
-// Records what a function starts on the device, and returns one that starts the same again. It may
-// run the function more than once.
+// Captures the kernels that a function launches as a CUDA graph, and returns a function that
+// replays the graph. Capturing may call the function more than once.
 using GraphCapture = std::function<std::function<void()>(const std::function<void()>&)>;
 
-// All arithmetic of a model, and the only code that knows which device it runs on.
+// The operations that a model is computed with, implemented once per kind of device.
 // `reference::Kernels` defines what each operation means.
 //
-// Activations are [tokens, ...] with a contiguous last dimension. The kernels choose their dtype.
-// A matrix in bfloat16 rounds the other factor of its products too.
-// Optional tensors are undefined when absent.
+// Activations are [tokens, ...] with a contiguous last dimension, in a dtype that the
+// implementation chooses. When a weight matrix is bfloat16, the other operand of each of its
+// matmuls is rounded to bfloat16 too. An optional tensor is undefined when absent. In a backward
+// function, `dy` is the gradient of the forward function's output.
 class Kernels {
  public:
   virtual ~Kernels() = default;
 
   [[nodiscard]] virtual std::string name() const = 0;
   [[nodiscard]] virtual at::Device device() const = 0;
-  // Whether its tensors are in the memory that messages are sent from.
+  // Whether tensors live in host memory, from which a message can be sent without a copy.
   [[nodiscard]] bool is_on_host() const { return device().is_cpu(); }
   [[nodiscard]] virtual bool bfloat16_is_faster() const = 0;
-  // The number of tokens beyond which a larger batch is no faster.
+  // The batch size, in tokens, beyond which the time per token stops falling.
   [[nodiscard]] virtual int64_t efficient_tokens() const = 0;
-  // Whether operations hold next to nothing but their inputs and outputs.
+  // Whether operations need almost no memory beyond their inputs and outputs.
   [[nodiscard]] virtual bool is_fused() const = 0;
-  // Whether a token's forward results are the same bits however it is batched, packed or cached. If
-  // not, a sampler and a trainer with the same weights disagree by rounding.
+  // Whether the kernels are batch-invariant: a token's forward results have the same bits however
+  // it is batched, packed or cached. Otherwise generation and training compute slightly different
+  // log-probabilities from the same weights.
   [[nodiscard]] virtual bool is_exact() const = 0;
+  // An uninitialised tensor on this device.
   [[nodiscard]] virtual Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) const = 0;
 
-  // x * weight^T + bias + skip
-  [[nodiscard]] virtual Tensor linear(const Tensor& x, const WeightAndBias& affine,
-                                      const Tensor& skip) const = 0;
+  // Returns x * weight^T + bias + residual. The bias and the residual are optional.
+  [[nodiscard]] virtual Tensor linear(const Tensor& x, const WeightAndBias& params,
+                                      const Tensor& residual) const = 0;
+  // Returns the gradient of `x`, and accumulates the gradients of the weight and the bias.
   [[nodiscard]] virtual Tensor linear_backward(const Tensor& dy, const Tensor& x,
-                                               const WeightAndBias& affine) const = 0;
+                                               const WeightAndBias& params) const = 0;
 
-  // Over the last dimension. The backward pass adds `skip` to its result.
-  [[nodiscard]] virtual Tensor norm(const Tensor& x, const WeightAndBias& affine,
-                                    NormOptions kind) const = 0;
+  // RMSNorm or LayerNorm over the last dimension.
+  [[nodiscard]] virtual Tensor norm(const Tensor& x, const WeightAndBias& params,
+                                    NormOptions options) const = 0;
+  // Returns the gradient of `x` plus the optional `residual_grad`, and accumulates the gradients of
+  // the weight and the bias.
   [[nodiscard]] virtual Tensor norm_backward(const Tensor& dy, const Tensor& x,
-                                             const WeightAndBias& affine, NormOptions kind,
-                                             const Tensor& skip) const = 0;
+                                             const WeightAndBias& params, NormOptions options,
+                                             const Tensor& residual_grad) const = 0;
 
-  [[nodiscard]] virtual Tensor activate(const Tensor& x, ActivationOptions kind) const = 0;
+  // The MLP's activation function. A gated one returns rows half as wide as those of `x`.
+  [[nodiscard]] virtual Tensor activate(const Tensor& x, ActivationOptions options) const = 0;
   [[nodiscard]] virtual Tensor activate_backward(const Tensor& dy, const Tensor& x,
-                                                 ActivationOptions kind) const = 0;
+                                                 ActivationOptions options) const = 0;
 
-  // Turns value i of each head of x [tokens, heads, size] with value i + size / 2, by the angles
-  // in [tokens, size / 2]. Its backward pass is the turn by -sin.
+  // Applies RoPE to x [tokens, heads, size]: elements i and i + size / 2 of each head are rotated
+  // as a pair. `cos` and `sin` are [tokens, size / 2]. For the backward pass, call it with -sin.
   [[nodiscard]] virtual Tensor apply_rope(const Tensor& x, const Tensor& cos,
                                           const Tensor& sin) const = 0;
 
   // Writes each token of x [tokens, heads, size] to its slot of `cache` [heads, slots, size].
   virtual void write_kv_cache(const Tensor& x, const Tensor& slots, const Tensor& cache) const = 0;
 
-  // Causal attention of queries [tokens, heads, size] over the last `window` positions (0: all).
-  // The segments cover the tokens in order.
+  // Causal attention of queries [tokens, heads, size] to the KV cache, which must already hold the
+  // queries' own keys. A query sees a sliding window of `window` positions that ends with its own,
+  // or all earlier positions if `window` is 0. The segments must cover the tokens in order.
   [[nodiscard]] virtual Tensor attention(const Tensor& queries, const KeyValues& kv,
                                          std::span<const Segment> segments,
                                          int64_t window) const = 0;
@@ -112,38 +124,46 @@ class Kernels {
                                                           std::span<const Segment> segments,
                                                           int64_t window) const = 0;
 
-  // The same as `forward`, and maybe sooner. That must attend to tensors like `kv` through those
-  // windows, and read nothing else that changes from call to call.
+  // Returns a function that computes the same as `forward`, by replaying CUDA graphs where it can.
+  // `forward` must attend to KV tensors with the dtype and head size of `kv`, use only the sliding
+  // `windows` given, and read nothing that changes between calls except its arguments and the
+  // cache.
   [[nodiscard]] virtual ForwardFn with_graph_capture(ForwardFn forward, const KeyValues& /*kv*/,
                                                      std::span<const int64_t> /*windows*/) const {
     return forward;
   }
 
-  // These four work on softmax(logits / temperature), for logits [tokens, vocabulary].
-  // Sets the logits that top-k and then top-p leave out to -infinity. Ties go to the lower id.
+  // The next four functions work on softmax(logits / temperature), for logits [tokens, vocabulary].
+  //
+  // Applies top-k and then top-p in place, by setting the excluded logits to -infinity. Among equal
+  // logits, the lower token id is kept first.
   virtual void truncate(const Tensor& logits, float temperature, Truncation truncation) const = 0;
-  // The first id whose cumulative probability exceeds the row's float64 number in [0, 1).
+  // Samples one token id per row: the first id whose cumulative probability exceeds the row's entry
+  // of `uniforms`, a float64 number in [0, 1).
   [[nodiscard]] virtual Tensor sample(const Tensor& logits, float temperature,
                                       const Tensor& uniforms) const = 0;
+  // The log-probability of one token id per row.
   [[nodiscard]] virtual Tensor log_probs(const Tensor& logits, float temperature,
                                          const Tensor& ids) const = 0;
-  // May reuse the memory of `logits` for its result.
+  // Returns the gradient of the logits, and may overwrite `logits` with it.
   [[nodiscard]] virtual Tensor log_probs_backward(const Tensor& dy, const Tensor& logits,
                                                   float temperature, const Tensor& ids) const = 0;
 
-  // A float64 scalar.
+  // The sum of the squares of all elements, as a float64 scalar.
   [[nodiscard]] virtual Tensor sum_squares(const Tensor& x) const = 0;
-  // Updates `master` and the moments, refreshes `value` and zeroes `grad`.
+  // Updates the master weights and the moments, copies the new weights to `value` and zeroes
+  // `grad`.
   virtual void optimizer_step(const Parameter& parameter, const AdamMoments& moments,
                               const OptimizerStep& step) const = 0;
 
-  // Host values as a tensor on this device.
+  // Copies a vector to a tensor on this device, without waiting for the device.
   template <class T>
   [[nodiscard]] Tensor upload(const std::vector<T>& values) const {
     return at::tensor(values, at::dtype<T>()).to(at::device(device()), /*non_blocking=*/true);
   }
 };
 
+// Copies a tensor on any device to a flat vector, converting its elements to T.
 template <class T>
 std::vector<T> download(const Tensor& tensor) {
   const Tensor host = tensor.to(at::kCPU, c10::CppTypeToScalarType<T>::value).contiguous();

@@ -4,16 +4,17 @@
 
 namespace rollmesh::kernels {
 
-// Room for bytes outside a device's memory. For a GPU that is pinned host memory. For the CPU it is
-// a nameless file in the temporary folder.
+// Storage for tensors that are offloaded from a device. For a GPU it is pinned host memory. For the
+// CPU it is a memory-mapped, unlinked file in the temporary folder.
 class OffloadBuffer {
  public:
   // Throws InputError if the disk has no room.
   OffloadBuffer(at::Device device, int64_t bytes);
 
-  // On the host.
+  // The whole buffer, as a uint8 tensor on the host.
   [[nodiscard]] const Tensor& bytes() const { return bytes_; }
-  // Lets the system take back the memory that reading or writing them used.
+  // Lets the operating system reclaim the RAM that reading or writing the file used. The contents
+  // stay in the file. This does nothing for pinned memory.
   void release_pages() const;
 
  private:

@@ -4,44 +4,51 @@
 
 #include "base/integers.h"
 
-// The plain values that kernels take beside tensors.
+// The kernels' arguments that are not tensors. The SIMD code includes this header, so it must not
+// depend on ATen.
 namespace rollmesh::kernels {
 
 struct NormOptions {
-  bool centered = false;  // layer norm; otherwise RMS norm
+  bool centered = false;  // true for LayerNorm, which subtracts the mean; false for RMSNorm
   float epsilon = 0;
 };
 
-// x * sigmoid(linear * x + cubic * x^3), which covers SiLU and GELU's tanh form. If gated, a row
-// is [x | y] and the result is multiplied by y.
+// Describes the activation x * sigmoid(linear * x + cubic * x^3), which covers SiLU and the tanh
+// form of GELU. If `gated`, each input row is [gate | up], and the result is activation(gate) * up.
 struct ActivationOptions {
   float linear = 1;
   float cubic = 0;
   bool gated = false;
 };
 
-// Consecutive tokens of one sequence, and where all of that sequence's keys are.
+// One sequence's part of a packed batch: its query tokens, and the KV cache slots of all its tokens
+// so far, the queries included.
 struct Segment {
-  Range queries;            // rows of the batch; they are the sequence's last tokens
-  std::vector<Range> keys;  // slots of the KV tensors, in order of position from 0
+  Range queries;            // rows of the batch, which hold the sequence's last tokens
+  std::vector<Range> keys;  // runs of KV cache slots, in order of position from 0
 
+  // The number of tokens in the whole sequence.
   [[nodiscard]] int64_t length() const;
+  // The position of the first query in the sequence.
   [[nodiscard]] int64_t first_position() const { return length() - queries.size; }
   bool operator==(const Segment&) const = default;
-  // Of that many of its last positions.
+  // The KV cache slots of the sequence's last `count` tokens, in order of position.
   [[nodiscard]] std::vector<int64_t> last_slots(int64_t count) const;
 };
 
+// The top-k and top-p filters of sampling. The defaults keep every token.
 struct Truncation {
-  int64_t top_k = 0;  // 0 is off
+  int64_t top_k = 0;  // 0 disables top-k
   double top_p = 1;
 
   [[nodiscard]] bool is_on() const { return top_k > 0 || top_p < 1; }
   bool operator==(const Truncation&) const = default;
 };
 
-// One optimiser step: weight = weight * decay - rate * direction. The direction is the scaled
-// gradient for SGD, and mean / (sqrt(square) * square_scale + epsilon) for Adam.
+// The scalars of one optimiser step, which computes weight = weight * decay - rate * direction. For
+// SGD the direction is gradient * gradient_scale. For Adam that product updates the moments, and
+// the direction is mean / (sqrt(square) * square_scale + epsilon). The caller folds Adam's bias
+// corrections into `rate` and `square_scale`.
 struct OptimizerStep {
   float gradient_scale = 1;
   float decay = 1;

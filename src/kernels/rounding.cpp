@@ -15,9 +15,10 @@ void copy_weights(const at::Tensor& to, const at::Tensor& from) {
     to.copy_(from);
     return;
   }
-  // Rows go a few at a time, so that temporaries stay in a CPU's cache, and small on a GPU.
-  const int64_t most_values = to.is_cpu() ? 1U << 18U : 1U << 23U;
-  const int64_t rows = std::max<int64_t>(1, most_values / (to.numel() / to.size(0)));
+  // The rows are converted in chunks, so that the temporaries fit in a CPU's cache and use little
+  // of a GPU's memory.
+  const int64_t chunk_values = to.is_cpu() ? 1U << 18U : 1U << 23U;
+  const int64_t rows = std::max<int64_t>(1, chunk_values / (to.numel() / to.size(0)));
   for (int64_t first = 0; first < to.size(0); first += rows) {
     const at::Tensor values = from.slice(0, first, first + rows).to(to.device(), at::kFloat);
     const at::Tensor bits = values.view(at::kInt);

@@ -4,13 +4,13 @@
 
 namespace rollmesh::kernels {
 
-// Copies weights, and rounds them stochastically if `to` is bfloat16.
+// Copies weights, with stochastic rounding if `to` is bfloat16.
 //
-// Fine-tuning moves most weights by far less than a step of bfloat16, so rounding to nearest would
-// undo the change. Here a value rounds away from zero with a probability equal to its share of the
-// step, which keeps the change on average. The draw is a hash of the value's own bits, so the
-// result is the same in every layout, on every device and after resuming. A value that bfloat16
-// holds stays as it is.
+// Fine-tuning moves most weights by far less than the gap between two bfloat16 values, so rounding
+// to nearest would undo the update. Here a value that lies a fraction f of the way across its gap
+// is rounded away from zero with probability f, which preserves the update on average. The random
+// number is a hash of the value's own bits, so the result is the same in every parallel layout, on
+// every device and after resuming. A value that bfloat16 represents exactly is unchanged.
 void copy_weights(const at::Tensor& to, const at::Tensor& from);
 
 }  // namespace rollmesh::kernels

@@ -4,8 +4,8 @@
 
 namespace rollmesh::kernels {
 
-// 2^32 over the golden ratio. The high half of its product with a weight's bits is the draw for
-// that weight's stochastic rounding.
+// The multiplier of Fibonacci hashing: 2^32 divided by the golden ratio. Stochastic rounding
+// multiplies a weight's bits by it, and takes the upper 16 of the 32 bits as its random number.
 inline constexpr std::uint32_t rounding_hash_factor = 0x9e3779b9U;
 
 }  // namespace rollmesh::kernels

@@ -19,7 +19,7 @@ std::vector<std::shared_ptr<Kernels>> candidates(at::Device device,
       all.push_back(std::make_shared<cpu::Kernels>(*variant));
     }
   }
-  // A platform that records graphs on a CPU is a test's stand-in for a GPU.
+  // Tests pass a `capture` with a CPU device, to run the CUDA kernels' logic without a GPU.
   if (device.is_cuda() || capture)
     all.push_back(std::make_shared<cuda::Kernels>(device, print_warning, capture));
   all.push_back(std::make_shared<reference::Kernels>(device));
@@ -38,8 +38,8 @@ std::shared_ptr<const Kernels> select(at::Device device, const std::string& name
                                       const GraphCapture& capture) {
   for (const auto& kernels : candidates(device, capture)) {
     if (name != "auto" && name != kernels->name()) continue;
-    // They have never run on a GPU.
-    if (const auto* fused = dynamic_cast<const cuda::Kernels*>(kernels.get())) fused->check();
+    // The CUDA kernels have never run on a GPU, so they are compared with the reference before use.
+    if (const auto* fused = dynamic_cast<const cuda::Kernels*>(kernels.get())) fused->self_check();
     return kernels;
   }
   throw InputError(concat("kernels is ", name, ", but on ", device, " this machine runs ",

@@ -8,10 +8,12 @@
 
 namespace rollmesh::kernels {
 
-// The kernels that this machine can run on the device, fastest first. The last is "reference".
+// The names of the implementations that this machine can run on the device, fastest first. The last
+// is always "reference".
 std::vector<std::string> available(at::Device device);
 
-// `name` is one of those, or "auto" for the fastest.
+// Creates the implementation called `name`, or the fastest for "auto". Throws InputError if the
+// machine cannot run it. The CUDA kernels use `capture` to record graphs.
 std::shared_ptr<const Kernels> select(at::Device device, const std::string& name,
                                       const GraphCapture& capture = {});
 

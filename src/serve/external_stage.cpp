@@ -8,17 +8,17 @@ StageProgram load_external_stage(const control::WorkerGroup& group,
   return {group, "stage"};
 }
 
-control::CommandHandlers external_stage_handlers(control::Worker& worker, OpenStage open) {
-  const auto loop = std::make_shared<OpenStage::result_type>();
-  control::CommandHandlers calls;
-  calls["load"] = [loop, open = std::move(open)](const control::Command& request) {
-    *loop = open(request.arguments());
+control::CommandHandlers external_stage_handlers(control::Worker& worker, StageLoader load) {
+  const auto loop = std::make_shared<StageLoader::result_type>();
+  control::CommandHandlers handlers;
+  handlers["load"] = [loop, load = std::move(load)](const control::Command& command) {
+    *loop = load(command.arguments());
   };
-  calls["stage"] = [loop, &worker](control::Command& request) {
-    StageRuntime station(worker, request);
-    (*loop)(station);
+  handlers["stage"] = [loop, &worker](control::Command& command) {
+    StageRuntime runtime(worker, command);
+    (*loop)(runtime);
   };
-  return calls;
+  return handlers;
 }
 
 }  // namespace rollmesh::serve

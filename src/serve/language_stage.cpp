@@ -48,7 +48,7 @@ class Stage final : public generate::ServingHooks {
   void run() { generator_.serve(*this, adapters_); }
 
   void poll_requests(bool is_running) override {
-    station_.set_pages(generator_.pages_in_use());
+    station_.set_kv_pages(generator_.pages_in_use());
     for (const ReplicaCommand& order : station_.receive(is_running)) {
       if (order.cancels) {
         generator_.cancel(order.visit);
@@ -59,7 +59,7 @@ class Stage final : public generate::ServingHooks {
   }
 
   void on_start(int64_t request, int64_t known) override {
-    station_.begin(request);
+    station_.mark_started(request);
     prompts_.at(request).known += known;
   }
 
@@ -70,7 +70,7 @@ class Stage final : public generate::ServingHooks {
                                           ends ? Json(finish) : Json(), alternatives}));
   }
 
-  void on_kv_imported(int64_t request) override { station_.have_consumed(request); }
+  void on_kv_imported(int64_t request) override { station_.release_input(request); }
 
   void on_finish(int64_t request, Outcome ending) override {
     const Prompt prompt = prompts_.extract(request).mapped();
@@ -80,7 +80,7 @@ class Stage final : public generate::ServingHooks {
         station_.end(request, ReplicaUpdate::Kind::done, metadata);
         break;
       case Outcome::handed_over:
-        station_.pass(request, metadata, count_kv_bytes(decoder_, prompt.tokens));
+        station_.pass_to_next_stage(request, metadata, count_kv_bytes(decoder_, prompt.tokens));
         break;
       case Outcome::cancelled:
         station_.end(request, ReplicaUpdate::Kind::cancelled);
@@ -92,11 +92,11 @@ class Stage final : public generate::ServingHooks {
   }
 
   void import_kv(const SchedulerOutput::KvTransfer& move, const model::KvCache& cache) override {
-    write_kv(decoder_, cache, move.slots, station_.take(move.request));
+    write_kv(decoder_, cache, move.slots, station_.take_input(move.request));
   }
 
   void export_kv(const SchedulerOutput::KvTransfer& move, const model::KvCache& cache) override {
-    station_.keep(move.request, read_kv(decoder_, cache, move.slots));
+    station_.store_output(move.request, read_kv(decoder_, cache, move.slots));
   }
 
  private:
@@ -147,7 +147,8 @@ StageProgram make_language_program(const calls::DistributedModel& model,
                            {"handover", language.kv_role},
                            {"banned", language.banned}}};
   for (const int64_t worker : placement.mesh)
-    program.wanted.push_back(name_kv_tensors(schema::find_shard(model.spec(), placement, worker)));
+    program.input_names.push_back(
+        name_kv_tensors(schema::find_shard(model.spec(), placement, worker)));
   return program;
 }
 

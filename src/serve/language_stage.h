@@ -3,24 +3,28 @@
 #include "calls/distributed_model.h"
 #include "serve/replica_handle.h"
 
-// Both ends of a language model's stages: the whole model, prefill, or decode.
+// The stage that serves a language model: prefill and decode together, or one of them if they are
+// disaggregated. This file has the controller's side and the worker's side.
 //
-// A request's metadata is {prompt, adapter, cache_scope, sampling}. Each token is reported as
-// [sample, id, log-probability, finish or null, alternatives], and a request goes on from its
-// reports. That is how prefill's first tokens reach decode too.
+// A request's metadata is {prompt, adapter, cache_scope, sampling}. The stage reports each token as
+// [sample index, token id, log-probability, finish reason or null, top alternatives]. A replica
+// continues a request after the tokens already reported. That is how a replayed request resumes,
+// and how the first tokens, which prefill samples, reach decode.
 namespace rollmesh::serve {
 
 struct LanguageStageConfig {
   generate::KvTransferRole kv_role = generate::KvTransferRole::none;
-  std::vector<int64_t> banned;
-  std::string tokenizer;  // the text of a tokenizer.json
+  std::vector<int64_t> banned;  // token ids that are never sampled
+  std::string tokenizer;        // the contents of a tokenizer.json
 };
 
-// The placement's layout has the sizes of a pass and of the KV cache.
+// Sends the tokenizer to the model's workers, and returns the program that serves the model and its
+// LoRA adapters. The model's placement options set the batch size and the size of the KV cache.
 StageProgram make_language_program(const calls::DistributedModel& model,
                                    const std::vector<const calls::DistributedModel*>& adapters,
-                                   const LanguageStageConfig& language);
+                                   const LanguageStageConfig& config);
 
-control::CommandHandlers language_stage_handlers(calls::WorkerState& host);
+// The worker's handler for the command that runs the stage.
+control::CommandHandlers language_stage_handlers(calls::WorkerState& state);
 
 }  // namespace rollmesh::serve

@@ -2,12 +2,14 @@
 
 #include "control/result_store.h"
 
-// A replica runs one command for as long as it lives. The router's orders are that command's
-// replies, and the replica's updates are its questions. A visit is one request's stay on one
-// replica.
+// The messages between the router and the replicas of a stage.
+//
+// A replica runs a single worker command for its whole life. Within that command it sends
+// `ReplicaUpdate`s to the router, and receives `ReplicaCommand`s. Both refer to an assignment: one
+// request's stay on one replica. A request gets a new assignment id at each stage and each replay.
 namespace rollmesh::serve {
 
-// What goes into a stage and comes out of it.
+// A stage's input or output: JSON metadata and named tensors.
 struct Payload {
   Json metadata = Json::object();
   control::TensorNames names;
@@ -20,46 +22,49 @@ struct Payload {
   }
 };
 
-// The ids of a visit's tensors, on each of the replica's workers.
-constexpr int64_t input_of(int64_t visit) { return 2 * visit; }
-constexpr int64_t output_of(int64_t visit) { return (2 * visit) + 1; }
-constexpr int64_t visit_of(int64_t result) { return result / 2; }
+// The ids under which each of a replica's workers keeps an assignment's input and output tensors in
+// its result store.
+constexpr int64_t input_result_id(int64_t assignment_id) { return 2 * assignment_id; }
+constexpr int64_t output_result_id(int64_t assignment_id) { return (2 * assignment_id) + 1; }
+constexpr int64_t assignment_of_result(int64_t result_id) { return result_id / 2; }
 
+// Tells a replica to start an assignment, or to cancel one. Python stages read it as JSON.
 struct ReplicaCommand {
-  int64_t visit = 0;
+  int64_t visit = 0;  // the assignment's id
   bool cancels = false;
-  Json metadata;               // the request's, with what earlier stages have added
-  Json reports;                // all that a stage which resumes has reported of the request
-  control::TensorNames names;  // of the message's tensors, which only a first stage is sent
+  Json metadata;               // the request's metadata, with what earlier stages have added
+  Json reports;                // the request's reports so far, from stages that can resume
+  control::TensorNames names;  // the attached tensors' names; only the first stage gets any
 };
 ROLLMESH_JSON(ReplicaCommand, visit, cancels, metadata, reports, names)
 
+// Tells the router about an assignment's progress.
 struct ReplicaUpdate {
   enum class Kind {
-    report,    // any value, for the client
-    consumed,  // its input's buffers are free
-    // Each of the rest is a visit's last:
-    passed,     // metadata; the workers keep `bytes` of tensors for the next stage
-    done,       // metadata; the message has the tensors, if it has `names`
-    refused,    // why the request is wrong
-    failed,     // why the stage could not do it
-    cancelled,  // nothing
+    report,    // `value` is a partial result, such as a token, to stream to the client
+    consumed,  // the input tensors have been used, so their buffer space is free
+    // Each of the following ends the assignment.
+    passed,     // `value` is metadata; the workers hold `bytes` of tensors for the next stage
+    done,       // `value` is the final metadata; the tensors in `names` are attached
+    refused,    // `value` says why the request is invalid
+    failed,     // `value` says why the stage failed on the request
+    cancelled,  // acknowledges a cancellation
   };
 
-  int64_t visit = 0;
+  int64_t visit = 0;  // the assignment's id
   Kind kind = Kind::report;
   Json value;
-  double seconds = 0;  // since the visit's first step
+  double seconds = 0;  // time from the assignment's first step to its end
   int64_t bytes = 0;
   control::TensorNames names;
 };
 ROLLMESH_JSON(ReplicaUpdate, visit, kind, value, seconds, bytes, names)
 
-// What a replica's first worker measures of itself.
+// A replica's measurements, sent with every batch of updates by the worker that speaks for it.
 struct ReplicaStats {
-  double busy_seconds = 0;
-  int64_t results = 0;  // inputs and outputs that it holds or awaits
-  int64_t pages = 0;    // of a KV cache
+  double busy_seconds = 0;  // the total time spent outside `StageRuntime::receive`
+  int64_t results = 0;      // inputs and outputs that the worker holds or is fetching
+  int64_t pages = 0;        // KV cache pages in use
 };
 ROLLMESH_JSON(ReplicaStats, busy_seconds, results, pages)
 

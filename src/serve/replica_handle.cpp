@@ -3,7 +3,7 @@
 namespace rollmesh::serve {
 namespace {
 
-control::Future start(StageProgram& program, bool is_last) {
+control::Future start_program(StageProgram& program, bool is_last) {
   program.arguments["is_last"] = is_last;
   return program.group.run_on_replica(0, program.call, {program.arguments});
 }
@@ -11,43 +11,49 @@ control::Future start(StageProgram& program, bool is_last) {
 }  // namespace
 
 ReplicaHandle::ReplicaHandle(StageProgram program, bool is_last)
-    : program_(std::move(program)), command_(start(program_, is_last)) {}
+    : program_(std::move(program)), future_(start_program(program_, is_last)) {}
 
-void ReplicaHandle::send(const ReplicaCommand& order, std::vector<at::Tensor> tensors) const {
+void ReplicaHandle::send(const ReplicaCommand& command, std::vector<at::Tensor> tensors) const {
   const int64_t leader = program_.group.placement().group(mesh().front(), schema::Axis::pp).back();
-  command_.reply(leader, {order, std::move(tensors)});
+  future_.reply(leader, {command, std::move(tensors)});
 }
 
-void ReplicaHandle::gather(int64_t visit, const std::vector<schema::ResultRef>& sources) const {
+void ReplicaHandle::fetch_input(int64_t assignment_id,
+                                const std::vector<schema::ResultRef>& sources) const {
   for (std::size_t index = 0; index < mesh().size(); ++index) {
-    command_.gather(mesh()[index], input_of(visit), sources,
-                    program_.wanted.empty() ? std::nullopt : std::optional(program_.wanted[index]));
+    future_.gather(
+        mesh()[index], input_result_id(assignment_id), sources,
+        program_.input_names.empty() ? std::nullopt : std::optional(program_.input_names[index]));
   }
 }
 
-std::vector<schema::ResultRef> ReplicaHandle::hold(int64_t result) const {
-  std::vector<schema::ResultRef> handles;
-  for (const int64_t worker : mesh()) handles.push_back(program_.group.pool().hold(worker, result));
-  return handles;
+std::vector<schema::ResultRef> ReplicaHandle::make_result_refs(int64_t result_id) const {
+  std::vector<schema::ResultRef> result_refs;
+  for (const int64_t worker : mesh())
+    result_refs.push_back(program_.group.pool().hold(worker, result_id));
+  return result_refs;
 }
 
-void ReplicaHandle::dismiss() {
-  is_gone_ = true;
+void ReplicaHandle::evict() {
+  is_evicted_ = true;
   for (const int64_t worker : mesh()) program_.group.pool().evict(worker);
 }
 
-BufferLease::BufferLease(std::shared_ptr<ReplicaHandle> replica, int64_t result, Account account)
-    : replica_(std::move(replica)), handles_(replica_->hold(result)), account_(account) {
-  ++replica_->lots;
+BufferLease::BufferLease(std::shared_ptr<ReplicaHandle> replica, int64_t result_id,
+                         ByteCounter counter)
+    : replica_(std::move(replica)),
+      result_refs_(replica_->make_result_refs(result_id)),
+      counter_(counter) {
+  ++replica_->leases;
 }
 
 BufferLease::~BufferLease() {
   set_bytes(0);
-  --replica_->lots;
+  --replica_->leases;
 }
 
 void BufferLease::set_bytes(int64_t bytes) {
-  (*replica_).*account_ += bytes - std::exchange(bytes_, bytes);
+  (*replica_).*counter_ += bytes - std::exchange(bytes_, bytes);
 }
 
 }  // namespace rollmesh::serve

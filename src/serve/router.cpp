@@ -4,9 +4,9 @@
 
 namespace rollmesh::serve {
 
-Router::Router(RouterConfig rules) : rules_(std::move(rules)) {
-  for (const StageConfig& stage : rules_.stages)
-    stages_.push_back({stage, Autoscaler(stage.least)});
+Router::Router(RouterConfig config) : config_(std::move(config)) {
+  for (const StageConfig& stage : config_.stages)
+    stages_.push_back({stage, Autoscaler(stage.min_replicas)});
 }
 
 std::optional<int64_t> Router::submit(Payload input) {
@@ -17,7 +17,7 @@ std::optional<int64_t> Router::submit(Payload input) {
   enqueue(id, 0, nullptr);
   dispatch();
   const std::set<int64_t>& queue = stages_.front().queue;
-  if (!queue.contains(id) || std::ssize(queue) <= rules_.queue) return id;
+  if (!queue.contains(id) || std::ssize(queue) <= config_.max_queued) return id;
   cancel(id);
   return std::nullopt;
 }
@@ -26,151 +26,160 @@ void Router::cancel(int64_t request) {
   const auto entry = requests_.extract(request);
   if (entry.empty()) return;
   stages_[entry.mapped().stage].queue.erase(request);
-  const std::optional<int64_t> visit = entry.mapped().visit;
-  if (visit && visits_.at(*visit).awaited == 0) {
-    visits_.at(*visit).replica->send({.visit = *visit, .cancels = true});
+  const std::optional<int64_t> assignment_id = entry.mapped().assignment_id;
+  // A replica that is still fetching the input has not been told to start. `on_input_fetched`
+  // closes that assignment.
+  if (assignment_id && assignments_.at(*assignment_id).pending_fetches == 0) {
+    assignments_.at(*assignment_id).replica->send({.visit = *assignment_id, .cancels = true});
   }
 }
 
-void Router::fail(int64_t id, RouterEvent::Kind kind, const std::string& reason) {
-  cancel(id);
-  events_.push_back({id, kind, {reason}});
+void Router::fail(int64_t request_id, RouterEvent::Kind kind, const std::string& reason) {
+  cancel(request_id);
+  events_.push_back({request_id, kind, {reason}});
 }
 
 void Router::add_replica(int64_t stage, StageProgram program) {
   stages_.at(stage).replicas.push_back(
       std::make_shared<ReplicaHandle>(std::move(program), stage + 1 == std::ssize(stages_)));
-  stages_[stage].fault.reset();
+  stages_[stage].unavailable_reason.reset();
   dispatch();
 }
 
-void Router::give_up(int64_t stage, const std::string& reason) {
-  if (stages_.at(stage).replicas.empty()) stages_[stage].fault = reason;
+void Router::mark_unavailable(int64_t stage, const std::string& reason) {
+  if (stages_.at(stage).replicas.empty()) stages_[stage].unavailable_reason = reason;
   dispatch();
 }
 
 void Router::advance() {
   for (StageState& stage : stages_) {
-    for (const ReplicaPointer& replica : std::vector(stage.replicas)) listen(replica, stage);
+    for (const ReplicaPointer& replica : std::vector(stage.replicas)) poll_replica(replica, stage);
   }
   check_deadlines();
-  for (int64_t stage = 0; stage < std::ssize(stages_); ++stage) scale(stage);
+  for (int64_t stage = 0; stage < std::ssize(stages_); ++stage) autoscale(stage);
   dispatch();
 }
 
-void Router::listen(const ReplicaPointer& replica, StageState& stage) {
+void Router::poll_replica(const ReplicaPointer& replica, StageState& stage) {
   try {
-    while (!replica->is_gone()) {
-      std::optional<control::Response> answer = replica->poll();
-      if (!answer) break;
-      Json& body = answer->value.body;
-      if (answer->slot == control::gathered_slot) {
-        hear_gathered(visit_of(body.at(0)), body.at(1).get<std::optional<std::string>>());
+    while (!replica->is_evicted()) {
+      std::optional<control::Response> response = replica->poll();
+      if (!response) break;
+      Json& body = response->value.body;
+      if (response->slot == control::gathered_slot) {
+        on_input_fetched(assignment_of_result(body.at(0)),
+                         body.at(1).get<std::optional<std::string>>());
         continue;
       }
-      for (const Json& update : body.at(0)) hear(update, answer->value.tensors);
-      const ReplicaStats before = std::exchange(replica->gauges, body.at(1).get<ReplicaStats>());
-      stage.busy_seconds += replica->gauges.busy_seconds - before.busy_seconds;
-      replica->silence = {};
+      for (const Json& update : body.at(0)) on_update(update, response->value.tensors);
+      const ReplicaStats before = std::exchange(replica->stats, body.at(1).get<ReplicaStats>());
+      stage.busy_seconds += replica->stats.busy_seconds - before.busy_seconds;
+      replica->since_last_update = {};
     }
   } catch (const std::exception& error) {
-    lose(replica, error.what());
+    on_replica_lost(replica, error.what());
   }
-  if (replica->silence.elapsed() > rules_.step_timeout) {
-    lose(replica, concat("a step has taken over ", rules_.step_timeout.count(),
-                         " s. --step-timeout sets that limit."));
+  if (replica->since_last_update.elapsed() > config_.step_timeout) {
+    on_replica_lost(replica, concat("a step has taken over ", config_.step_timeout.count(),
+                                    " s. --step-timeout sets that limit."));
   }
 }
 
-void Router::hear_gathered(int64_t id, const std::optional<std::string>& fault) {
-  Assignment& visit = visits_.at(id);
-  if (fault) visit.fault = fault;
-  if (--visit.awaited > 0) return;
-  visit.transfer_seconds = visit.age.seconds();
-  // With the source, the sender's buffers go.
-  const ReplicaPointer sender = std::exchange(visit.source, nullptr)->replica();
-  if (const std::optional<std::string> reason = visit.fault) {
-    const int64_t request = close_visit(id).request;
-    lose(sender, *reason);
-    replay(request, true, *reason);
-  } else if (requests_.contains(visit.request)) {
-    start(id);
+void Router::on_input_fetched(int64_t assignment_id, const std::optional<std::string>& error) {
+  Assignment& assignment = assignments_.at(assignment_id);
+  if (error) assignment.fetch_error = error;
+  if (--assignment.pending_fetches > 0) return;
+  assignment.transfer_seconds = assignment.age.seconds();
+  // Dropping the lease on the source frees the sender's output buffer.
+  const ReplicaPointer sender = std::exchange(assignment.source, nullptr)->replica();
+  if (const std::optional<std::string> reason = assignment.fetch_error) {
+    const int64_t request_id = close_assignment(assignment_id).request;
+    on_replica_lost(sender, *reason);
+    replay(request_id, true, *reason);
+  } else if (requests_.contains(assignment.request)) {
+    start_assignment(assignment_id);
   } else {
-    close_visit(id);
+    close_assignment(assignment_id);
   }
 }
 
-void Router::hear(ReplicaUpdate update, std::vector<at::Tensor>& tensors) {
-  Assignment& visit = visits_.at(update.visit);
-  const auto request = requests_.find(visit.request);
+void Router::on_update(ReplicaUpdate update, std::vector<at::Tensor>& tensors) {
+  Assignment& assignment = assignments_.at(update.visit);
+  const auto request = requests_.find(assignment.request);
   if (update.kind == ReplicaUpdate::Kind::consumed) {
-    visit.input.reset();
+    assignment.input.reset();
   } else if (update.kind != ReplicaUpdate::Kind::report) {
-    Assignment closed = close_visit(update.visit);
-    if (request != requests_.end()) leave(std::move(closed), std::move(update), tensors);
+    Assignment closed = close_assignment(update.visit);
+    if (request != requests_.end()) leave_stage(std::move(closed), std::move(update), tensors);
   } else if (request != requests_.end()) {
-    if (stages_[visit.stage].rules.resumes) {
+    if (stages_[assignment.stage].config.resumes) {
       request->second.reports.push_back(update.value);
-      request->second.strikes = 0;
-      if (visit.replica->lone_visit == update.visit) visit.replica->lone_visit = -1;
+      request->second.failed_attempts = 0;
+      if (assignment.replica->exclusive_assignment == update.visit)
+        assignment.replica->exclusive_assignment = -1;
     }
-    events_.push_back({visit.request, RouterEvent::Kind::report, {std::move(update.value)}});
+    events_.push_back({assignment.request, RouterEvent::Kind::report, {std::move(update.value)}});
   }
 }
 
-void Router::leave(Assignment visit, ReplicaUpdate update, std::vector<at::Tensor>& tensors) {
-  RoutedRequest& request = requests_.at(visit.request);
-  const std::string& name = stages_[visit.stage].rules.name;
-  const double waiting = request.in_stage.seconds() - visit.transfer_seconds - update.seconds;
+void Router::leave_stage(Assignment assignment, ReplicaUpdate update,
+                         std::vector<at::Tensor>& tensors) {
+  RoutedRequest& request = requests_.at(assignment.request);
+  const std::string& name = stages_[assignment.stage].config.name;
+  const double waiting =
+      request.since_enqueued.seconds() - assignment.transfer_seconds - update.seconds;
   const Json timing = {{"stage", name},
                        {"waiting", std::max(0.0, waiting)},
-                       {"transfer", visit.transfer_seconds},
+                       {"transfer", assignment.transfer_seconds},
                        {"compute", update.seconds}};
-  events_.push_back({visit.request, RouterEvent::Kind::timing, {timing}});
+  events_.push_back({assignment.request, RouterEvent::Kind::timing, {timing}});
   if (update.kind == ReplicaUpdate::Kind::passed) {
     request.metadata.update(update.value);
-    visit.output->set_bytes(update.bytes);
-    enqueue(visit.request, visit.stage + 1, std::move(visit.output));
+    assignment.output->set_bytes(update.bytes);
+    enqueue(assignment.request, assignment.stage + 1, std::move(assignment.output));
   } else if (update.kind == ReplicaUpdate::Kind::done) {
     Payload output = {std::move(update.value), std::move(update.names)};
     if (!output.names.empty()) output.tensors = std::move(tensors);
-    events_.push_back({visit.request, RouterEvent::Kind::done, std::move(output)});
-    requests_.erase(visit.request);
+    events_.push_back({assignment.request, RouterEvent::Kind::done, std::move(output)});
+    requests_.erase(assignment.request);
   } else if (update.kind == ReplicaUpdate::Kind::refused) {
-    fail(visit.request, RouterEvent::Kind::refused, update.value);
+    fail(assignment.request, RouterEvent::Kind::refused, update.value);
   } else {
-    fail(visit.request, RouterEvent::Kind::failed,
+    fail(assignment.request, RouterEvent::Kind::failed,
          concat("`", name, "` failed: ", update.value.get<std::string>()));
   }
 }
 
-Router::Assignment Router::close_visit(int64_t id) {
-  Assignment visit = std::move(visits_.extract(id).mapped());
-  --visit.replica->visits;
-  if (visit.replica->lone_visit == id) visit.replica->lone_visit = -1;
-  if (const auto request = requests_.find(visit.request); request != requests_.end())
-    request->second.visit.reset();
-  return visit;
+Router::Assignment Router::close_assignment(int64_t assignment_id) {
+  Assignment assignment = std::move(assignments_.extract(assignment_id).mapped());
+  --assignment.replica->assignments;
+  if (assignment.replica->exclusive_assignment == assignment_id)
+    assignment.replica->exclusive_assignment = -1;
+  if (const auto request = requests_.find(assignment.request); request != requests_.end())
+    request->second.assignment_id.reset();
+  return assignment;
 }
 
-void Router::lose(const ReplicaPointer& replica, const std::string& reason) {
-  if (replica->is_gone()) return;
-  replica->dismiss();
+void Router::on_replica_lost(const ReplicaPointer& replica, const std::string& reason) {
+  if (replica->is_evicted()) return;
+  replica->evict();
   for (StageState& stage : stages_) {
     if (std::erase(stage.replicas, replica) == 0) continue;
-    ++stage.losses;
+    ++stage.lost_replicas;
     events_.push_back(
-        {.value = {concat("a replica of `", stage.rules.name, "` is lost: ", reason)}});
+        {.value = {concat("a replica of `", stage.config.name, "` is lost: ", reason)}});
   }
-  // Transfers from it end by themselves, once their receivers have heard.
-  std::vector<int64_t> visits;
-  for (const auto& [id, visit] : visits_) {
-    if (visit.replica == replica) visits.push_back(id);
+  // Transfers from the lost replica need no handling here. Their receivers report a failed fetch to
+  // `on_input_fetched`.
+  std::vector<int64_t> lost_assignments;
+  for (const auto& [id, assignment] : assignments_) {
+    if (assignment.replica == replica) lost_assignments.push_back(id);
   }
-  for (const int64_t id : visits) {
-    const Assignment visit = close_visit(id);
-    replay(visit.request, visit.awaited == 0, reason);
+  for (const int64_t id : lost_assignments) {
+    const Assignment assignment = close_assignment(id);
+    replay(assignment.request, assignment.pending_fetches == 0, reason);
   }
+  // Queued requests whose input tensors were on the lost replica must be recomputed.
   std::vector<int64_t> orphans;
   for (const auto& [id, request] : requests_) {
     if (request.source && request.source->replica() == replica) orphans.push_back(id);
@@ -178,60 +187,61 @@ void Router::lose(const ReplicaPointer& replica, const std::string& reason) {
   for (const int64_t id : orphans) replay(id, false, reason);
 }
 
-void Router::replay(int64_t id, bool is_strike, const std::string& reason) {
-  const auto found = requests_.find(id);
+void Router::replay(int64_t request_id, bool counts_as_failure, const std::string& reason) {
+  const auto found = requests_.find(request_id);
   if (found == requests_.end()) return;
   RoutedRequest& request = found->second;
   StageState& stage = stages_[request.stage];
-  if (is_strike && ++request.strikes > rules_.replays) {
-    fail(id, RouterEvent::Kind::failed,
-         concat("`", stage.rules.name, "` was lost under this request, which has had ",
-                rules_.replays, " replays: ", reason));
+  if (counts_as_failure && ++request.failed_attempts > config_.max_replays) {
+    fail(request_id, RouterEvent::Kind::failed,
+         concat("`", stage.config.name, "` was lost under this request, which has had ",
+                config_.max_replays, " replays: ", reason));
     return;
   }
   ++stage.replays;
-  stage.queue.erase(id);
+  stage.queue.erase(request_id);
   request.metadata = request.input.metadata;
-  enqueue(id, 0, nullptr);
+  enqueue(request_id, 0, nullptr);
 }
 
 void Router::check_deadlines() {
-  while (!requests_.empty() && requests_.begin()->second.age.elapsed() > rules_.request_timeout) {
+  // Ids grow with time, so the first request is the oldest.
+  while (!requests_.empty() && requests_.begin()->second.age.elapsed() > config_.request_timeout) {
     fail(requests_.begin()->first, RouterEvent::Kind::timed_out,
-         concat("the request was not done in ", rules_.request_timeout.count(),
+         concat("the request was not done in ", config_.request_timeout.count(),
                 " s. The server's --timeout sets that limit."));
   }
   std::vector<ReplicaPointer> senders;
-  for (const auto& [id, visit] : visits_) {
-    if (visit.source && visit.age.elapsed() > rules_.transfer_timeout)
-      senders.push_back(visit.source->replica());
+  for (const auto& [id, assignment] : assignments_) {
+    if (assignment.source && assignment.age.elapsed() > config_.transfer_timeout)
+      senders.push_back(assignment.source->replica());
   }
   for (const ReplicaPointer& sender : senders) {
-    lose(sender,
-         concat("it has not handed over its tensors in ", rules_.transfer_timeout.count(), " s."));
+    on_replica_lost(sender, concat("it has not handed over its tensors in ",
+                                   config_.transfer_timeout.count(), " s."));
   }
 }
 
 std::vector<StageStatus> Router::status() const {
   std::vector<StageStatus> all;
   for (const StageState& stage : stages_) {
-    StageStatus& status = all.emplace_back(StageStatus{stage.scaler.wanted()});
-    const auto total = [&](const auto& of) {
+    StageStatus& status = all.emplace_back(StageStatus{stage.autoscaler.target()});
+    const auto total = [&](const auto& field) {
       int64_t sum = 0;
-      for (const ReplicaPointer& replica : stage.replicas) sum += std::invoke(of, *replica);
+      for (const ReplicaPointer& replica : stage.replicas) sum += std::invoke(field, *replica);
       return real(sum);
     };
     for (const ReplicaPointer& replica : stage.replicas) status.meshes.push_back(replica->mesh());
-    status.figures = {
+    status.metrics = {
         {"replicas", real(std::ssize(stage.replicas))},
         {"queued_requests", real(std::ssize(stage.queue))},
-        {"running_requests", total(&ReplicaHandle::visits)},
+        {"running_requests", total(&ReplicaHandle::assignments)},
         {"input_bytes", total(&ReplicaHandle::input_bytes)},
         {"output_bytes", total(&ReplicaHandle::output_bytes)},
-        {"buffers", total([](const ReplicaHandle& one) { return one.gauges.results; })},
-        {"kv_pages", total([](const ReplicaHandle& one) { return one.gauges.pages; })},
+        {"buffers", total([](const ReplicaHandle& replica) { return replica.stats.results; })},
+        {"kv_pages", total([](const ReplicaHandle& replica) { return replica.stats.pages; })},
         {"busy_seconds_total", stage.busy_seconds},
-        {"lost_replicas_total", real(stage.losses)},
+        {"lost_replicas_total", real(stage.lost_replicas)},
         {"replays_total", real(stage.replays)}};
   }
   return all;

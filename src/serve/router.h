@@ -5,13 +5,15 @@
 
 namespace rollmesh::serve {
 
+// Something that the router has to tell the server's front end, usually about one request.
 struct RouterEvent {
   enum class Kind {
-    start,   // the first stage has it
-    report,  // what a stage reported
-    timing,  // {stage, waiting, transfer, compute} in seconds, as a request leaves a stage
-    notice,  // a sentence for the log, about no request
-    // Each of the rest is a request's last. All but the first have a sentence.
+    start,   // the request was sent to a replica of the first stage
+    report,  // a partial result from a stage, such as a token
+    timing,  // the request left a stage: {stage, waiting, transfer, compute}, in seconds
+    notice,  // a message for the log, which belongs to no request
+    // Each of the following ends the request. `done` carries its output, and the others an error
+    // message.
     done,
     refused,
     failed,
@@ -24,30 +26,35 @@ struct RouterEvent {
   Payload value;
 };
 
+// A snapshot of one stage, for the code that starts replicas and for the metrics endpoint.
 struct StageStatus {
-  int64_t wanted = 0;                        // replicas
-  std::vector<std::vector<int64_t>> meshes;  // of those that it has, draining or not
-  std::map<std::string, double> figures;
+  int64_t target_replicas = 0;               // the number of replicas that the autoscaler wants
+  std::vector<std::vector<int64_t>> meshes;  // each replica's workers, even if it is draining
+  std::map<std::string, double> metrics;
 };
 
-// Takes requests through the stages. It sees no tensor but those that enter and leave, and never
-// waits. It is for one thread at a time.
+// Routes requests through a pipeline of stages, each of which has replicas. Intermediate tensors go
+// directly from worker to worker, so the router sees only a request's input and final output. No
+// method blocks. The class is not thread-safe; `RouterService` is.
 //
-// A request enters a stage when a replica has a place and buffers for it, and the next stage's
-// queue has room. So a slow stage holds up those before it, until the first queue is full.
+// A request enters a stage when a replica has batch and buffer space for it, and the next stage's
+// queue has room. A slow stage thus applies backpressure to the earlier ones, until the first queue
+// fills and `submit` rejects requests. If a replica is lost, its requests are replayed from the
+// first stage.
 class Router {
  public:
-  explicit Router(RouterConfig rules);
+  explicit Router(RouterConfig config);
 
-  // Its id, or nothing if the queue is full.
+  // Returns the new request's id, or nothing if the first stage's queue is full.
   std::optional<int64_t> submit(Payload input);
-  // No event follows.
+  // Drops the request, which produces no further events. An unknown id is ignored.
   void cancel(int64_t request);
   void add_replica(int64_t stage, StageProgram program);
-  // If it has no replica, requests fail with that reason until it has one again.
-  void give_up(int64_t stage, const std::string& reason);
+  // If the stage has no replica, makes the requests that reach it fail with `reason` until one is
+  // added.
+  void mark_unavailable(int64_t stage, const std::string& reason);
 
-  // Acts on what the replicas have said, and on the time.
+  // Handles the replicas' messages, enforces timeouts, autoscales, and dispatches queued requests.
   void advance();
   std::vector<RouterEvent> take_events() { return std::exchange(events_, {}); }
   [[nodiscard]] bool has_events() const { return !events_.empty(); }
@@ -56,70 +63,84 @@ class Router {
  private:
   using ReplicaPointer = std::shared_ptr<ReplicaHandle>;
 
+  // A request that has been submitted and has not yet ended.
   struct RoutedRequest {
-    Payload input;
-    Json metadata;
+    Payload input;  // kept for replays
+    Json metadata;  // the input's metadata, with what the stages so far have added
     Json reports = Json::array();
     int64_t stage = 0;
-    std::shared_ptr<const BufferLease> source;  // the stage before's output, while it is queued
-    std::optional<int64_t> visit;
-    int64_t strikes = 0;  // replicas that were lost under it since it last got further
+    // The previous stage's output, held here while the request is queued.
+    std::shared_ptr<const BufferLease> source;
+    std::optional<int64_t> assignment_id;  // empty while the request is queued
+    // How often a replica was lost while running the request, or its input failed to transfer. A
+    // report from a stage that can resume is lasting progress, and resets the count.
+    int64_t failed_attempts = 0;
     Stopwatch age;
-    Stopwatch in_stage;
+    Stopwatch since_enqueued;
   };
 
-  // It outlives a request that is cancelled, until its replica is done with its buffers.
+  // One request's stay on one replica. If the request is cancelled, the assignment remains until
+  // the replica has finished with its buffers, so that a late transfer still has a place to land.
   struct Assignment {
     int64_t request;
     int64_t stage;
     ReplicaPointer replica;
     std::unique_ptr<BufferLease> input;
     std::unique_ptr<BufferLease> output;
-    std::shared_ptr<const BufferLease> source;  // during the transfer
-    int64_t awaited = 0;                        // workers that are still fetching
-    std::optional<std::string> fault;
+    std::shared_ptr<const BufferLease> source;  // the previous stage's output, until it is fetched
+    int64_t pending_fetches = 0;                // workers that are still fetching the input
+    std::optional<std::string> fetch_error;
     Stopwatch age;
     double transfer_seconds = 0;
   };
 
   struct StageState {
-    StageConfig rules;
-    Autoscaler scaler;
-    std::set<int64_t> queue;  // by age, so a replayed request goes first
+    StageConfig config;
+    Autoscaler autoscaler;
+    std::set<int64_t> queue;  // request ids, oldest first, so a replayed request goes first
     std::vector<ReplicaPointer> replicas;
-    std::optional<std::string> fault;
+    std::optional<std::string> unavailable_reason;
     double busy_seconds = 0;
-    int64_t losses = 0;
+    int64_t lost_replicas = 0;
     int64_t replays = 0;
   };
 
-  // Entering a stage, in dispatch.cpp.
-  void enqueue(int64_t id, int64_t stage, std::shared_ptr<const BufferLease> source);
+  // Queueing, dispatch and autoscaling, defined in router_dispatch.cpp.
+  void enqueue(int64_t request_id, int64_t stage, std::shared_ptr<const BufferLease> source);
   void dispatch();
-  [[nodiscard]] bool is_held_up(int64_t stage) const;
-  [[nodiscard]] ReplicaPointer choose(const StageState& stage, const RoutedRequest& request) const;
-  void open_visit(int64_t id, const ReplicaPointer& replica);
-  void start(int64_t visit);
-  void scale(int64_t index);
+  // Whether the stage must start no more requests, because the next stage's queue is longer than
+  // that stage could run at once with its maximum number of replicas.
+  [[nodiscard]] bool is_backpressured(int64_t stage) const;
+  // Returns the best replica that has room for the request, or null if none has.
+  [[nodiscard]] ReplicaPointer choose_replica(const StageState& stage,
+                                              const RoutedRequest& request) const;
+  // Reserves the replica's buffers for the request, and starts the transfer of its input.
+  void open_assignment(int64_t request_id, const ReplicaPointer& replica);
+  // Tells the replica to run an assignment whose input is ready.
+  void start_assignment(int64_t assignment_id);
+  void autoscale(int64_t index);
 
-  // What replicas say, and what becomes of them.
-  void listen(const ReplicaPointer& replica, StageState& stage);
-  void hear_gathered(int64_t id, const std::optional<std::string>& fault);
-  void hear(ReplicaUpdate update, std::vector<at::Tensor>& tensors);
-  void leave(Assignment visit, ReplicaUpdate update, std::vector<at::Tensor>& tensors);
-  Assignment close_visit(int64_t id);
-  void lose(const ReplicaPointer& replica, const std::string& reason);
-  void replay(int64_t id, bool is_strike, const std::string& reason);
+  // The handlers of replicas' messages and failures, defined in router.cpp.
+  void poll_replica(const ReplicaPointer& replica, StageState& stage);
+  void on_input_fetched(int64_t assignment_id, const std::optional<std::string>& error);
+  void on_update(ReplicaUpdate update, std::vector<at::Tensor>& tensors);
+  // Acts on an assignment's final update: queues the request for the next stage, or ends it.
+  void leave_stage(Assignment assignment, ReplicaUpdate update, std::vector<at::Tensor>& tensors);
+  Assignment close_assignment(int64_t assignment_id);
+  // Evicts a failed replica, and replays the requests that were on it or whose tensors it held.
+  void on_replica_lost(const ReplicaPointer& replica, const std::string& reason);
+  // Restarts a request from the first stage, or fails it if it has used up its replays.
+  void replay(int64_t request_id, bool counts_as_failure, const std::string& reason);
   void check_deadlines();
-  void fail(int64_t id, RouterEvent::Kind kind, const std::string& reason);
+  void fail(int64_t request_id, RouterEvent::Kind kind, const std::string& reason);
 
-  RouterConfig rules_;
+  RouterConfig config_;
   std::vector<StageState> stages_;
   std::map<int64_t, RoutedRequest> requests_;
-  std::map<int64_t, Assignment> visits_;
+  std::map<int64_t, Assignment> assignments_;
   std::vector<RouterEvent> events_;
   int64_t next_request_ = 0;
-  int64_t next_visit_ = 0;
+  int64_t next_assignment_ = 0;
 };
 
 }  // namespace rollmesh::serve

@@ -8,30 +8,37 @@
 
 namespace rollmesh::serve {
 
+// The batching and scaling limits of one stage.
 struct StageConfig {
   std::string name;
-  int64_t batch = 1;  // the requests that a replica works on at once
-  int64_t ahead = 0;  // and those that it keeps ready, under central dispatch
-  int64_t least = 1;  // replicas
-  int64_t most = 1;
-  bool resumes = false;  // a replayed request goes on from what has been reported of it
+  int64_t batch_size = 1;  // requests that a replica works on at once
+  int64_t prefetch = 0;    // further requests sent to a replica early, under central dispatch
+  int64_t min_replicas = 1;
+  int64_t max_replicas = 1;
+  bool resumes = false;  // whether a replayed request continues from its earlier reports
 };
 
+// How the router chooses a replica for a request.
 enum class DispatchPolicy {
-  central,  // to the least loaded, and ahead of time, so that an input travels while others compute
-  pull,     // to a replica only once it has a free place, so that a slow one holds nothing up
+  // The least loaded replica gets the request, up to `prefetch` requests ahead of its batch, so
+  // that transfers overlap with computation.
+  central,
+  // Replicas take turns, and one gets a request only when its batch has room, so no request waits
+  // behind a slow replica.
+  pull,
 };
 
+// The pipeline's stages, in order, and the router's limits.
 struct RouterConfig {
   std::vector<StageConfig> stages;
   DispatchPolicy dispatch = DispatchPolicy::central;
-  int64_t queue = 0;         // the requests that may wait for the first stage
-  int64_t buffer_bytes = 0;  // of a replica's inputs, and as many of its outputs
-  int64_t replays = 0;       // of a request that gets no further
+  int64_t max_queued = 0;    // requests that may wait for the first stage
+  int64_t buffer_bytes = 0;  // each replica's limit for input tensors, and again for outputs
+  int64_t max_replays = 0;   // failed attempts in a row that a request survives
   Seconds request_timeout{};
-  Seconds step_timeout{};      // a replica that is silent for longer is replaced
-  Seconds transfer_timeout{};  // and so is the sender of a transfer that takes longer
-  Seconds idle{};              // before a replica that is not needed is let go
+  Seconds step_timeout{};      // a replica that sends no update for this long is replaced
+  Seconds transfer_timeout{};  // a replica that takes this long to hand over tensors is replaced
+  Seconds scale_down_delay{};  // a replica that is not needed for this long is stopped
 };
 
 }  // namespace rollmesh::serve

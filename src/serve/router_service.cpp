@@ -4,8 +4,8 @@
 
 namespace rollmesh::serve {
 
-RouterService::RouterService(control::WorkerPool& pool, RouterConfig rules)
-    : router_(std::move(rules)), bell_(eventfd(0, EFD_CLOEXEC)) {
+RouterService::RouterService(control::WorkerPool& pool, RouterConfig config)
+    : router_(std::move(config)), event_fd_(eventfd(0, EFD_CLOEXEC)) {
   pool.isolate_failures();
   thread_ = std::jthread([this, &pool](const std::stop_token& stop) {
     constexpr Seconds tick{0.1};
@@ -16,10 +16,10 @@ RouterService::RouterService(control::WorkerPool& pool, RouterConfig rules)
   });
 }
 
-void RouterService::with_router(c10::function_ref<void()> use) {
+void RouterService::with_router(c10::function_ref<void()> action) {
   const std::scoped_lock lock(mutex_);
-  use();
-  if (router_.has_events() && !std::exchange(is_ringing_, true)) eventfd_write(bell_.get(), 1);
+  action();
+  if (router_.has_events() && !std::exchange(is_signaled_, true)) eventfd_write(event_fd_.get(), 1);
 }
 
 std::optional<int64_t> RouterService::submit(Payload input) {
@@ -36,8 +36,8 @@ void RouterService::add_replica(int64_t stage, StageProgram program) {
   with_router([&] { router_.add_replica(stage, std::move(program)); });
 }
 
-void RouterService::give_up(int64_t stage, const std::string& reason) {
-  with_router([&] { router_.give_up(stage, reason); });
+void RouterService::mark_unavailable(int64_t stage, const std::string& reason) {
+  with_router([&] { router_.mark_unavailable(stage, reason); });
 }
 
 std::vector<StageStatus> RouterService::status() {
@@ -47,8 +47,8 @@ std::vector<StageStatus> RouterService::status() {
 
 std::vector<RouterEvent> RouterService::take_events() {
   const std::scoped_lock lock(mutex_);
-  eventfd_t rings = 0;
-  if (std::exchange(is_ringing_, false)) eventfd_read(bell_.get(), &rings);
+  eventfd_t signals = 0;
+  if (std::exchange(is_signaled_, false)) eventfd_read(event_fd_.get(), &signals);
   return router_.take_events();
 }
 

@@ -8,31 +8,34 @@
 
 namespace rollmesh::serve {
 
-// A router with a thread of its own, so that hand-offs never wait for the front. Any thread may use
-// it. It must be closed before its pool.
+// A thread-safe `Router` that runs on its own thread, so that requests move between stages without
+// waiting for the HTTP front end. It must be closed before its worker pool is.
 class RouterService {
  public:
-  RouterService(control::WorkerPool& pool, RouterConfig rules);
+  RouterService(control::WorkerPool& pool, RouterConfig config);
 
-  // As the router's.
+  // These call the `Router` methods of the same names.
   std::optional<int64_t> submit(Payload input);
   void cancel(int64_t request);
   void add_replica(int64_t stage, StageProgram program);
-  void give_up(int64_t stage, const std::string& reason);
+  void mark_unavailable(int64_t stage, const std::string& reason);
   [[nodiscard]] std::vector<StageStatus> status();
 
-  // Readable while there are events.
-  [[nodiscard]] int descriptor() const { return bell_.get(); }
+  // A file descriptor for an event loop to poll. It is readable while `take_events` has events to
+  // return.
+  [[nodiscard]] int descriptor() const { return event_fd_.get(); }
   std::vector<RouterEvent> take_events();
+  // Stops and joins the router's thread.
   void close() { thread_ = {}; }
 
  private:
-  void with_router(c10::function_ref<void()> use);
+  // Calls `action` under the lock, and signals the event descriptor if there are new events.
+  void with_router(c10::function_ref<void()> action);
 
   std::mutex mutex_;
   Router router_;
-  FileDescriptor bell_;
-  bool is_ringing_ = false;
+  FileDescriptor event_fd_;
+  bool is_signaled_ = false;
   std::jthread thread_;
 };
 

@@ -3,74 +3,82 @@
 namespace rollmesh::serve {
 namespace {
 
-// An update, even an empty one, tells the router that the loop is not stuck.
-constexpr Seconds pulse{1};
+// A stage sends the router a message about this often, even with no updates, to show that its loop
+// is not stuck.
+constexpr Seconds heartbeat_interval{1};
 
 }  // namespace
 
 StageRuntime::StageRuntime(control::Worker& worker, control::Command& command,
-                           comm::ProcessGroup team)
-    : worker_(worker), command_(command), team_(std::move(team)) {}
+                           comm::ProcessGroup group)
+    : worker_(worker), command_(command), group_(std::move(group)) {}
 
 std::vector<ReplicaCommand> StageRuntime::receive(bool is_busy) {
-  gauges_.busy_seconds += since_received_.seconds();
-  if (!updates_.empty() || since_flush_.elapsed() >= pulse) flush();
-  Json orders = Json::array();
-  for (control::Message& message : command_.receive_from_controller(is_busy ? Seconds(0) : pulse)) {
+  stats_.busy_seconds += since_received_.seconds();
+  if (!updates_.empty() || since_flush_.elapsed() >= heartbeat_interval) flush();
+  Json commands = Json::array();
+  for (control::Message& message :
+       command_.receive_from_controller(is_busy ? Seconds(0) : heartbeat_interval)) {
     if (!message.tensors.empty()) {
-      const ReplicaCommand order = message.body;
-      worker_.keep(input_of(order.visit), {{.tensors = std::move(message.tensors)}, order.names});
+      const ReplicaCommand command = message.body;
+      worker_.keep(input_result_id(command.visit),
+                   {{.tensors = std::move(message.tensors)}, command.names});
     }
-    orders.push_back(std::move(message.body));
+    commands.push_back(std::move(message.body));
   }
-  orders = std::move(team_.all_gather_json(std::move(orders)).front());
+  // Only the group's first worker hears from the router, so it shares the commands with the rest.
+  commands = std::move(group_.all_gather_json(std::move(commands)).front());
   since_received_ = {};
-  return orders;
+  return commands;
 }
 
-control::StoredResult StageRuntime::take(int64_t visit) { return worker_.take(input_of(visit)); }
-
-void StageRuntime::begin(int64_t visit) { begun_.try_emplace(visit); }
-
-void StageRuntime::report(int64_t visit, Json value) {
-  updates_.push_back({visit, ReplicaUpdate::Kind::report, std::move(value)});
+control::StoredResult StageRuntime::take_input(int64_t assignment_id) {
+  return worker_.take(input_result_id(assignment_id));
 }
 
-void StageRuntime::have_consumed(int64_t visit) {
-  updates_.push_back({visit, ReplicaUpdate::Kind::consumed});
+void StageRuntime::mark_started(int64_t assignment_id) {
+  compute_timers_.try_emplace(assignment_id);
 }
 
-void StageRuntime::keep(int64_t visit, control::StoredResult output) {
-  worker_.keep(output_of(visit), std::move(output));
+void StageRuntime::report(int64_t assignment_id, Json value) {
+  updates_.push_back({assignment_id, ReplicaUpdate::Kind::report, std::move(value)});
 }
 
-void StageRuntime::pass(int64_t visit, Json metadata, int64_t bytes) {
-  end(visit, ReplicaUpdate::Kind::passed, std::move(metadata));
+void StageRuntime::release_input(int64_t assignment_id) {
+  updates_.push_back({assignment_id, ReplicaUpdate::Kind::consumed});
+}
+
+void StageRuntime::store_output(int64_t assignment_id, control::StoredResult output) {
+  worker_.keep(output_result_id(assignment_id), std::move(output));
+}
+
+void StageRuntime::pass_to_next_stage(int64_t assignment_id, Json metadata, int64_t bytes) {
+  end(assignment_id, ReplicaUpdate::Kind::passed, std::move(metadata));
   updates_.back().bytes = bytes;
 }
 
-void StageRuntime::finish(int64_t visit, Payload output) {
+void StageRuntime::finish(int64_t assignment_id, Payload output) {
   if (command_.arguments().at("is_last")) {
-    end(visit, ReplicaUpdate::Kind::done, std::move(output.metadata));
+    end(assignment_id, ReplicaUpdate::Kind::done, std::move(output.metadata));
     updates_.back().names = std::move(output.names);
     flush(std::move(output.tensors));
     return;
   }
   const int64_t bytes = output.bytes();
-  keep(visit, {{.tensors = std::move(output.tensors)}, std::move(output.names)});
-  pass(visit, std::move(output.metadata), bytes);
+  store_output(assignment_id, {{.tensors = std::move(output.tensors)}, std::move(output.names)});
+  pass_to_next_stage(assignment_id, std::move(output.metadata), bytes);
   flush();
 }
 
-void StageRuntime::end(int64_t visit, ReplicaUpdate::Kind kind, Json value) {
-  const auto begun = begun_.extract(visit);
-  updates_.push_back({visit, kind, std::move(value), begun ? begun.mapped().seconds() : 0});
+void StageRuntime::end(int64_t assignment_id, ReplicaUpdate::Kind kind, Json value) {
+  const auto timer = compute_timers_.extract(assignment_id);
+  updates_.push_back({assignment_id, kind, std::move(value), timer ? timer.mapped().seconds() : 0});
 }
 
 void StageRuntime::flush(std::vector<at::Tensor> tensors) {
-  gauges_.results = worker_.count_results();
+  stats_.results = worker_.count_results();
   command_.send_to_controller(
-      {Json::array({std::exchange(updates_, {}), gauges_}), std::move(tensors)});
+      {Json::array({std::exchange(updates_, {}), stats_}), std::move(tensors)});
   since_flush_ = {};
 }
 

@@ -3,25 +3,27 @@
 #include <cmath>
 
 #include "kernels/cpu/attention_tasks.h"
-#include "kernels/cpu/fetch.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/parallel.h"
+#include "kernels/cpu/prefetch.h"
 #include "kernels/cpu/token_rows.h"
 
-// Keys and values are read from their slots, and the scores have a lane per query. A score is one
-// chain of sums over the head; the softmax and the output are chains over positions in order. None
-// of that depends on which queries share a vector, or on how the keys are paged.
+// Paged attention on the CPU. Keys and values are read in place from their KV cache slots, and each
+// SIMD lane of the scores belongs to one query. A score is summed in order over the head dimension,
+// and the softmax and the output are summed in order of key position. The results therefore do not
+// depend on which queries share a vector, or on how the keys are paged.
 namespace rollmesh::kernels::cpu {
 namespace {
 
 using namespace attention;
 
-// For the sums of the backward pass's tasks, unless that would leave a thread without one.
-constexpr int64_t wave_floats = int64_t{4} * 1024 * 1024;
+// The memory budget, in floats, for the partial key and value gradients of one wave of backward
+// tasks. It is exceeded if a thread would otherwise have no task.
+constexpr int64_t max_wave_floats = int64_t{4} * 1024 * 1024;
 
-// One of the KV tensors.
-struct Slots {
-  explicit Slots(const Tensor& tensor)
+// A raw view of the keys or the values of a KV cache: [KV heads, slots, head size].
+struct KvTensorView {
+  explicit KvTensorView(const Tensor& tensor)
       : data(static_cast<const std::byte*>(tensor.const_data_ptr())),
         is_bfloat16(tensor.scalar_type() == at::kBFloat16),
         slot_bytes(tensor.size(2) * tensor.element_size()),
@@ -29,7 +31,7 @@ struct Slots {
     TORCH_CHECK(tensor.is_contiguous(), "keys and values must be contiguous");
   }
 
-  [[nodiscard]] std::span<const std::byte> find(int64_t head, Range slots) const {
+  [[nodiscard]] std::span<const std::byte> bytes_of(int64_t head, Range slots) const {
     return {data + (head * head_bytes) + (slots.first * slot_bytes),
             static_cast<std::size_t>(slots.size * slot_bytes)};
   }
@@ -40,242 +42,273 @@ struct Slots {
   int64_t head_bytes;
 };
 
-struct Problem {
+// The inputs that all tasks of one attention call share.
+struct AttentionArgs {
   const Variant& variant;
   TokenRows queries;
-  Slots keys;
-  Slots values;
-  int64_t group;  // query heads per KV head
+  KvTensorView keys;
+  KvTensorView values;
+  int64_t group_size;  // query heads per KV head
   int64_t window;
 };
 
-// A panel's vectors, one per column, in both orientations.
-struct Gathered {
-  Scratch<float> by_column;  // [columns, padded head size]
-  Scratch<float> by_value;   // [head size, width]
+// A contiguous copy of a panel's queries or output gradients, stored both ways round.
+struct PanelCopy {
+  ScratchBuffer<float> by_column;   // [columns, padded head size]
+  ScratchBuffer<float> transposed;  // [head size, columns rounded up to whole vectors]
 };
 
-struct Buffers {
-  Gathered queries;
-  Gathered grads;
-  Scratch<float> probs;
-  Scratch<float> score_grads;
-  Scratch<float> mixed;
-  Scratch<float> copied;
-  std::vector<std::int32_t> first;
-  std::vector<std::int32_t> last;
-  std::vector<Run> runs;
+// One thread's temporaries, reused by every panel that it computes.
+struct AttentionWorkspace {
+  PanelCopy queries;
+  PanelCopy grads;
+  ScratchBuffer<float> probs;
+  ScratchBuffer<float> score_grads;
+  ScratchBuffer<float> weighted_sums;
+  ScratchBuffer<float> kv_copy;  // a run's keys or values, where they cannot be read in place
+  std::vector<std::int32_t> first_visible;  // per column, the first key that it attends to
+  std::vector<std::int32_t> last_visible;   // per column, the last key that it attends to
+  std::vector<KeyRun> runs;
 };
 
-// One panel of a task's (query, head) pairs, each a column.
-class Panel {
+// Computes attention for one panel of a task. A panel is up to `panel_width` (query, head) pairs,
+// the width of a matmul tile. Each pair is a column of the score matrix, whose rows are the keys
+// that any column attends to.
+class QueryPanel {
  public:
-  Panel(const Problem& problem, const Task& task, Range columns, Buffers& buffers)
-      : problem_(problem),
-        variant_(problem.variant),
+  QueryPanel(const AttentionArgs& args, const AttentionTask& task, Range columns,
+             AttentionWorkspace& workspace)
+      : args_(args),
+        variant_(args.variant),
         task_(task),
-        buffers_(buffers),
+        workspace_(workspace),
         columns_(columns),
         width_(round_up(columns.size, variant_.lanes)),
-        size_(problem.queries.size()),
-        padded_size_(round_up(size_, variant_.lanes)),
-        keys_(find_keys()) {
-    const int64_t split = std::clamp(shared_positions(task.segments), keys_.first, keys_.end());
-    buffers.runs.clear();
-    add_runs(task.segments.front(), {keys_.first, split - keys_.first}, {0, columns.size},
-             buffers.runs);
+        head_size_(args.queries.size()),
+        padded_head_size_(round_up(head_size_, variant_.lanes)),
+        key_positions_(find_key_positions()) {
+    // All columns read the common prefix together. After it, each sibling reads its own slots.
+    const int64_t prefix_end =
+        std::clamp(shared_prefix_length(task.segments), key_positions_.first, key_positions_.end());
+    workspace.runs.clear();
+    append_key_runs(task.segments.front(),
+                    {key_positions_.first, prefix_end - key_positions_.first}, {0, columns.size},
+                    workspace.runs);
     for (int64_t index = 0; index < std::ssize(task.segments); ++index) {
-      add_runs(task.segments[index], {split, keys_.end() - split},
-               {index * problem.group, problem.group}, buffers.runs);
+      append_key_runs(task.segments[index], {prefix_end, key_positions_.end() - prefix_end},
+                      {index * args.group_size, args.group_size}, workspace.runs);
     }
   }
 
-  void attend(const TokenRows& outputs) { mix(probabilities().data, problem_.values, outputs); }
+  void forward(const TokenRows& outputs) {
+    sum_over_slots(probabilities().data, args_.values, outputs);
+  }
 
-  // Adds to the gradients of the keys and values, which have a row per position from `origin`.
-  void attend_backward(const TokenRows& dy, const TokenRows& query_grads, int64_t origin,
-                       float* key_grads, float* value_grads) {
-    const Scores probs = probabilities();
-    float* const score_grads = buffers_.score_grads.get(keys_.size * width_);
-    compare(problem_.values, gather(dy, buffers_.grads), score_grads);
+  // Writes the panel's rows of `query_grads`, and adds to `key_grads` and `value_grads`. Row 0 of
+  // those two belongs to the key at position `origin`.
+  void backward(const TokenRows& dy, const TokenRows& query_grads, int64_t origin, float* key_grads,
+                float* value_grads) {
+    const AttentionScores probs = probabilities();
+    float* const score_grads = workspace_.score_grads.get(key_positions_.size * width_);
+    dot_with_slots(args_.values, gather(dy, workspace_.grads), score_grads);
     variant_.softmax_columns_backward(probs, score_grads);
-    mix(score_grads, problem_.keys, query_grads);
-    const int64_t offset = (keys_.first - origin) * size_;
-    spread(score_grads, buffers_.queries, key_grads + offset);
-    spread(probs.data, buffers_.grads, value_grads + offset);
+    sum_over_slots(score_grads, args_.keys, query_grads);
+    const int64_t offset = (key_positions_.first - origin) * head_size_;
+    accumulate_kv_grads(score_grads, workspace_.queries, key_grads + offset);
+    accumulate_kv_grads(probs.data, workspace_.grads, value_grads + offset);
   }
 
  private:
   [[nodiscard]] int64_t position(int64_t column) const {
-    return task_.position((columns_.first + column) / problem_.group);
+    return task_.position((columns_.first + column) / args_.group_size);
   }
 
-  [[nodiscard]] Range find_keys() const {
-    int64_t least = position(0);
-    int64_t most = position(columns_.size - 1);
-    for (int64_t column = 0; column < columns_.size; column += problem_.group) {
-      least = std::min(least, position(column));
-      most = std::max(most, position(column));
+  [[nodiscard]] Range find_key_positions() const {
+    int64_t lowest = position(0);
+    int64_t highest = position(columns_.size - 1);
+    for (int64_t column = 0; column < columns_.size; column += args_.group_size) {
+      lowest = std::min(lowest, position(column));
+      highest = std::max(highest, position(column));
     }
-    return visible({least, most + 1 - least}, problem_.window);
+    return visible_positions({lowest, highest + 1 - lowest}, args_.window);
   }
 
-  // Where a run's first key meets its first column, among the scores.
-  [[nodiscard]] int64_t corner(const Run& run) const {
-    return ((run.position - keys_.first) * width_) + run.columns.first;
+  // The index in the score matrix of the run's first key and first column.
+  [[nodiscard]] int64_t score_offset(const KeyRun& run) const {
+    return ((run.position - key_positions_.first) * width_) + run.columns.first;
   }
 
-  [[nodiscard]] float* vector_of(const TokenRows& rows, int64_t column) const {
+  // The row of a [tokens, heads, size] tensor that belongs to a column's query and head.
+  [[nodiscard]] float* row_of(const TokenRows& rows, int64_t column) const {
     const int64_t pair = columns_.first + column;
-    return rows.at(task_.rows.first + (pair / problem_.group),
-                   (task_.kv_head * problem_.group) + (pair % problem_.group));
+    return rows.at(task_.rows.first + (pair / args_.group_size),
+                   (task_.kv_head * args_.group_size) + (pair % args_.group_size));
   }
 
-  const float* gather(const TokenRows& rows, Gathered& into) const {
-    float* const by_column = into.by_column.get(width_ * padded_size_);
+  // Copies each column's row of `rows` into `into`, pads the copy with zeros, and returns its
+  // transpose.
+  const float* gather(const TokenRows& rows, PanelCopy& into) const {
+    float* const by_column = into.by_column.get(width_ * padded_head_size_);
     for (int64_t column = 0; column < columns_.size; ++column) {
-      std::copy_n(vector_of(rows, column), size_, by_column + (column * padded_size_));
+      std::copy_n(row_of(rows, column), head_size_, by_column + (column * padded_head_size_));
     }
-    std::fill(by_column + (columns_.size * padded_size_), by_column + (width_ * padded_size_),
-              0.0F);
-    float* const by_value = into.by_value.get((size_ * width_) + variant_.lanes);
-    std::fill_n(by_value + (size_ * width_), variant_.lanes, 0.0F);  // read, and thrown away
-    variant_.transpose({by_column, padded_size_}, width_, size_, {}, {by_value, width_});
-    return by_value;
+    std::fill(by_column + (columns_.size * padded_head_size_),
+              by_column + (width_ * padded_head_size_), 0.0F);
+    float* const transposed = into.transposed.get((head_size_ * width_) + variant_.lanes);
+    // The matmul may read one vector past the end, and discards the results of those lanes.
+    std::fill_n(transposed + (head_size_ * width_), variant_.lanes, 0.0F);
+    variant_.transpose({by_column, padded_head_size_}, width_, head_size_, {},
+                       {transposed, width_});
+    return transposed;
   }
 
-  // The slots' vectors, each readable to a whole number of lanes.
-  [[nodiscard]] const float* read(const Slots& tensor, Range slots) const {
-    const std::byte* data = tensor.find(task_.kv_head, slots).data();
+  // The keys or values in `slots` as float32, where each row can be read in whole vectors. They are
+  // copied only if they are bfloat16 or the head size is not a multiple of `lanes`.
+  [[nodiscard]] const float* load_slots(const KvTensorView& kv_tensor, Range slots) const {
+    const std::byte* data = kv_tensor.bytes_of(task_.kv_head, slots).data();
     const auto* floats = reinterpret_cast<const float*>(data);
-    if (!tensor.is_bfloat16 && size_ == padded_size_) return floats;
-    float* const copy = buffers_.copied.get((slots.size * size_) + variant_.lanes);
-    if (tensor.is_bfloat16) {
-      variant_.widen(reinterpret_cast<const Bfloat16*>(data), slots.size * size_, copy);
+    if (!kv_tensor.is_bfloat16 && head_size_ == padded_head_size_) return floats;
+    float* const copy = workspace_.kv_copy.get((slots.size * head_size_) + variant_.lanes);
+    if (kv_tensor.is_bfloat16) {
+      variant_.to_float32(reinterpret_cast<const Bfloat16*>(data), slots.size * head_size_, copy);
     } else {
-      std::copy_n(floats, slots.size * size_, copy);
+      std::copy_n(floats, slots.size * head_size_, copy);
     }
     return copy;
   }
 
-  // A sample's own pages lie anywhere and are read once, so no hardware foresees the next one.
-  void fetch_after(const Run& run, const Slots& tensor) const {
-    if (task_.segments.front().queries.size > 1 || &run == &buffers_.runs.back()) return;
-    const std::span<const std::byte> next = tensor.find(task_.kv_head, std::next(&run)->slots);
-    for (std::size_t at = 0; at < next.size(); at += line_floats * sizeof(float))
-      fetch<Cache::second>(&next[at]);
+  // While decoding, prefetches the run after `run`. A sequence's pages are scattered over the KV
+  // cache and read only once, so the hardware prefetcher cannot predict the next one.
+  void prefetch_next_run(const KeyRun& run, const KvTensorView& kv_tensor) const {
+    if (task_.segments.front().queries.size > 1 || &run == &workspace_.runs.back()) return;
+    const std::span<const std::byte> next =
+        kv_tensor.bytes_of(task_.kv_head, std::next(&run)->slots);
+    for (std::size_t at = 0; at < next.size(); at += cache_line_floats * sizeof(float))
+      prefetch<CacheLevel::l2>(&next[at]);
   }
 
-  // scores(key, column) = the key's vector in `tensor` . the column's vector
-  void compare(const Slots& tensor, const float* vectors, float* scores) const {
-    for (const Run& run : buffers_.runs) {
-      fetch_after(run, tensor);
-      variant_.multiply({.a = read(tensor, run.slots),
-                         .a_row = size_,
-                         .b = vectors + run.columns.first,
-                         .b_step = width_,
-                         .c = {scores + corner(run), width_},
-                         .rows = run.slots.size,
-                         .columns = run.columns.size == columns_.size ? width_ : run.columns.size,
-                         .depth = size_});
+  // Computes scores(key, column) = the dot product of the key's row of `kv_tensor` with the column
+  // of `vectors`. This is K * Q^T for the scores, and V * dY^T for the probabilities' gradient.
+  void dot_with_slots(const KvTensorView& kv_tensor, const float* vectors, float* scores) const {
+    for (const KeyRun& run : workspace_.runs) {
+      prefetch_next_run(run, kv_tensor);
+      variant_.matmul({.a = load_slots(kv_tensor, run.slots),
+                       .a_row_stride = head_size_,
+                       .b = vectors + run.columns.first,
+                       .b_k_stride = width_,
+                       .c = {scores + score_offset(run), width_},
+                       .rows = run.slots.size,
+                       .columns = run.columns.size == columns_.size ? width_ : run.columns.size,
+                       .depth = head_size_});
     }
   }
 
-  Scores probabilities() {
-    const Scores scores = {buffers_.probs.get(keys_.size * width_), keys_.size, width_,
-                           1 / std::sqrt(static_cast<float>(size_))};
-    compare(problem_.keys, gather(problem_.queries, buffers_.queries), scores.data);
-    buffers_.first.assign(width_, 0);
-    buffers_.last.assign(width_, 0);
+  // Computes the panel's attention probabilities, with the causal and sliding-window mask.
+  AttentionScores probabilities() {
+    const AttentionScores scores = {workspace_.probs.get(key_positions_.size * width_),
+                                    key_positions_.size, width_,
+                                    1 / std::sqrt(static_cast<float>(head_size_))};
+    dot_with_slots(args_.keys, gather(args_.queries, workspace_.queries), scores.data);
+    workspace_.first_visible.assign(width_, 0);
+    workspace_.last_visible.assign(width_, 0);
     for (int64_t column = 0; column < columns_.size; ++column) {
-      const Range seen = visible({position(column), 1}, problem_.window);
-      buffers_.first[column] = static_cast<std::int32_t>(seen.first - keys_.first);
-      buffers_.last[column] = static_cast<std::int32_t>(seen.end() - 1 - keys_.first);
+      const Range seen = visible_positions({position(column), 1}, args_.window);
+      workspace_.first_visible[column] =
+          static_cast<std::int32_t>(seen.first - key_positions_.first);
+      workspace_.last_visible[column] =
+          static_cast<std::int32_t>(seen.end() - 1 - key_positions_.first);
     }
-    variant_.softmax_columns(scores, buffers_.first.data(), buffers_.last.data());
+    variant_.softmax_columns(scores, workspace_.first_visible.data(),
+                             workspace_.last_visible.data());
     return scores;
   }
 
-  // Each column's output = the sum over keys of weights(key, column) * the key's vector in `tensor`
-  void mix(const float* weights, const Slots& tensor, const TokenRows& outputs) const {
-    float* const mixed = buffers_.mixed.get(columns_.size * size_);
-    for (const Run& run : buffers_.runs) {
-      fetch_after(run, tensor);
-      variant_.multiply({.a = weights + corner(run),
-                         .a_row = 1,
-                         .a_step = width_,
-                         .b = read(tensor, run.slots),
-                         .b_step = size_,
-                         .b_panel = variant_.panel,
-                         .c = {mixed + (run.columns.first * size_), size_},
-                         .rows = run.columns.size,
-                         .columns = size_,
-                         .depth = run.slots.size,
-                         .into = run.position == keys_.first ? Into::assign : Into::resume});
+  // Writes each column's row of `outputs`: the sum over keys of weights(key, column) times the
+  // key's row of `kv_tensor`. This gives the attention output, or the queries' gradient.
+  void sum_over_slots(const float* weights, const KvTensorView& kv_tensor,
+                      const TokenRows& outputs) const {
+    float* const weighted_sums = workspace_.weighted_sums.get(columns_.size * head_size_);
+    for (const KeyRun& run : workspace_.runs) {
+      prefetch_next_run(run, kv_tensor);
+      variant_.matmul(
+          {.a = weights + score_offset(run),
+           .a_row_stride = 1,
+           .a_k_stride = width_,
+           .b = load_slots(kv_tensor, run.slots),
+           .b_k_stride = head_size_,
+           .b_panel_stride = variant_.panel_width,
+           .c = {weighted_sums + (run.columns.first * head_size_), head_size_},
+           .rows = run.columns.size,
+           .columns = head_size_,
+           .depth = run.slots.size,
+           .mode = run.position == key_positions_.first ? OutputMode::assign : OutputMode::resume});
     }
     for (int64_t column = 0; column < columns_.size; ++column) {
-      std::copy_n(mixed + (column * size_), size_, vector_of(outputs, column));
+      std::copy_n(weighted_sums + (column * head_size_), head_size_, row_of(outputs, column));
     }
   }
 
-  // Each key's row of `sums` += the sum over columns of weights(key, column) * the column's vector
-  void spread(const float* weights, Gathered& vectors, float* sums) const {
-    variant_.multiply({.a = weights,
-                       .a_row = width_,
-                       .b = vectors.by_column.get(width_ * padded_size_),
-                       .b_step = padded_size_,
-                       .b_panel = variant_.panel,
-                       .c = {sums, size_},
-                       .rows = keys_.size,
-                       .columns = size_,
-                       .depth = columns_.size,
-                       .into = Into::resume});
+  // Adds to each key's row of `sums` the sum over columns of weights(key, column) times the
+  // column's row of `vectors`. This gives the gradient of the keys or of the values.
+  void accumulate_kv_grads(const float* weights, PanelCopy& vectors, float* sums) const {
+    variant_.matmul({.a = weights,
+                     .a_row_stride = width_,
+                     .b = vectors.by_column.get(width_ * padded_head_size_),
+                     .b_k_stride = padded_head_size_,
+                     .b_panel_stride = variant_.panel_width,
+                     .c = {sums, head_size_},
+                     .rows = key_positions_.size,
+                     .columns = head_size_,
+                     .depth = columns_.size,
+                     .mode = OutputMode::resume});
   }
 
-  const Problem& problem_;
+  const AttentionArgs& args_;
   const Variant& variant_;
-  const Task& task_;
-  Buffers& buffers_;
-  Range columns_;
-  int64_t width_;
-  int64_t size_;
-  int64_t padded_size_;
-  Range keys_;
+  const AttentionTask& task_;
+  AttentionWorkspace& workspace_;
+  Range columns_;  // among the task's (query, head) pairs
+  int64_t width_;  // the number of columns, rounded up to whole vectors
+  int64_t head_size_;
+  int64_t padded_head_size_;
+  Range key_positions_;  // the positions that at least one column attends to
 };
 
 template <class Body>
-void for_each_panel(const Problem& problem, const Task& task, const Body& body) {
-  thread_local Buffers buffers;
-  const int64_t columns = task.rows.size * problem.group;
-  for (int64_t first = 0; first < columns; first += problem.variant.panel) {
-    body(Panel(problem, task, {first, std::min(problem.variant.panel, columns - first)}, buffers));
+void for_each_panel(const AttentionArgs& args, const AttentionTask& task, const Body& body) {
+  thread_local AttentionWorkspace workspace;
+  const int64_t columns = task.rows.size * args.group_size;
+  for (int64_t first = 0; first < columns; first += args.variant.panel_width) {
+    body(QueryPanel(args, task, {first, std::min(args.variant.panel_width, columns - first)},
+                    workspace));
   }
 }
 
-Problem describe(const Variant& variant, const Tensor& queries, const KeyValues& kv,
-                 int64_t window) {
+AttentionArgs make_attention_args(const Variant& variant, const Tensor& queries,
+                                  const KeyValues& kv, int64_t window) {
   return {variant,
           TokenRows(queries),
-          Slots(kv.keys),
-          Slots(kv.values),
+          KvTensorView(kv.keys),
+          KvTensorView(kv.values),
           queries.size(1) / kv.keys.size(0),
           window};
 }
 
-Range keys_of(const Task& task, int64_t window) {
-  return visible({task.first_position, task.rows.size}, window);
+Range key_positions_of(const AttentionTask& task, int64_t window) {
+  return visible_positions({task.first_position, task.rows.size}, window);
 }
 
-// Adds each task's rows of `partial` [tasks, positions, size] to their slots in `total`, in order.
-void add_to_slots(std::span<const Task> tasks, int64_t window, int64_t kv_head,
+// Adds the partial gradients [tasks, positions, size] of the tasks of `kv_head` to their slots in
+// `total` [slots, KV heads, size], in the order of the tasks.
+void add_to_slots(std::span<const AttentionTask> tasks, int64_t window, int64_t kv_head,
                   const TokenRows& partial, const TokenRows& total) {
-  std::vector<Run> runs;
+  std::vector<KeyRun> runs;
   for (int64_t index = 0; index < std::ssize(tasks); ++index) {
     if (tasks[index].kv_head != kv_head) continue;
-    const Range keys = keys_of(tasks[index], window);
+    const Range keys = key_positions_of(tasks[index], window);
     runs.clear();
-    add_runs(tasks[index].segments.front(), keys, {}, runs);
-    for (const Run& run : runs) {
+    append_key_runs(tasks[index].segments.front(), keys, {}, runs);
+    for (const KeyRun& run : runs) {
       for (int64_t key = 0; key < run.slots.size; ++key) {
         add_to(total.at(run.slots.first + key, kv_head),
                partial.at(index, run.position - keys.first + key), total.size());
@@ -293,11 +326,11 @@ void Kernels::write_kv_cache(const Tensor& x, const Tensor& slots, const Tensor&
   const int64_t head_stride = cache.stride(0);
   const bool is_bfloat16 = cache.scalar_type() == at::kBFloat16;
   void* const data = cache.data_ptr();
-  parallel_blocks(inputs.count(), inputs.block(), [&](Range rows) {
+  parallel_for_blocks(inputs.count(), inputs.rows_per_task(), [&](Range rows) {
     for (int64_t row = rows.first; row < rows.end(); ++row) {
       const int64_t offset = (row % heads * head_stride) + (targets[row / heads] * inputs.size());
       if (is_bfloat16) {
-        variant_.narrow(inputs[row], inputs.size(), static_cast<Bfloat16*>(data) + offset);
+        variant_.to_bfloat16(inputs[row], inputs.size(), static_cast<Bfloat16*>(data) + offset);
       } else {
         std::copy_n(inputs[row], inputs.size(), static_cast<float*>(data) + offset);
       }
@@ -309,14 +342,15 @@ Tensor Kernels::attention(const Tensor& queries, const KeyValues& kv,
                           std::span<const Segment> segments, int64_t window) const {
   const Tensor y = empty(queries.sizes(), at::kFloat);
   const TokenRows outputs(y);
-  const Problem problem = describe(variant_, queries, kv, window);
-  // Siblings fill one panel at most, and leave every thread a few tasks.
+  const AttentionArgs args = make_attention_args(variant_, queries, kv, window);
+  // A task joins no more siblings than fit in one panel, and few enough that each thread still gets
+  // about two tasks.
   const int64_t kv_heads = kv.keys.size(0);
-  const int64_t per_task = ceil_div(std::ssize(segments) * kv_heads, 2 * thread_count());
-  const std::vector<Task> tasks =
-      cut_into_tasks(segments, kv_heads, std::min(variant_.panel / problem.group, per_task));
+  const int64_t siblings_per_task = ceil_div(std::ssize(segments) * kv_heads, 2 * thread_count());
+  const std::vector<AttentionTask> tasks = make_tasks(
+      segments, kv_heads, std::min(variant_.panel_width / args.group_size, siblings_per_task));
   parallel_for(std::ssize(tasks), [&](int64_t index) {
-    for_each_panel(problem, tasks[index], [&](Panel panel) { panel.attend(outputs); });
+    for_each_panel(args, tasks[index], [&](QueryPanel panel) { panel.forward(outputs); });
   });
   return y;
 }
@@ -328,14 +362,17 @@ AttentionGrads Kernels::attention_backward(const Tensor& dy, const Tensor& queri
   const int64_t size = queries.size(2);
   const auto zeros = [&] { return empty({kv.keys.size(1), kv_heads, size}, at::kFloat).zero_(); };
   AttentionGrads grads = {empty(queries.sizes(), at::kFloat), zeros(), zeros()};
-  const Problem problem = describe(variant_, queries, kv, window);
-  const std::vector<Task> tasks = cut_into_tasks(segments, kv_heads, 1);
+  const AttentionArgs args = make_attention_args(variant_, queries, kv, window);
+  const std::vector<AttentionTask> tasks = make_tasks(segments, kv_heads, 1);
   int64_t longest = 0;
-  for (const Task& task : tasks) longest = std::max(longest, keys_of(task, window).size);
+  for (const AttentionTask& task : tasks)
+    longest = std::max(longest, key_positions_of(task, window).size);
 
-  // Many tasks add to a shared prompt's keys. So each sums into rows of its own, and those are
-  // added up in the tasks' order. Waves bound the memory for them, and do not change that order.
-  const int64_t affordable = std::max(thread_count(), wave_floats / (2 * longest * size));
+  // Many tasks contribute to the key and value gradients of a shared prompt. To fix the order of
+  // summation, each task accumulates into its own buffer, and the buffers are added up in the order
+  // of the tasks. The tasks run in waves to bound the buffers' memory, which does not change that
+  // order.
+  const int64_t affordable = std::max(thread_count(), max_wave_floats / (2 * longest * size));
   const int64_t wave_size = std::min({std::ssize(tasks), 8 * thread_count(), affordable});
   const Tensor partial = empty({2, wave_size, longest, size}, at::kFloat);
   const std::array partials = {TokenRows(partial[0]), TokenRows(partial[1])};
@@ -346,11 +383,11 @@ AttentionGrads Kernels::attention_backward(const Tensor& dy, const Tensor& queri
     const auto wave =
         std::span(tasks).subspan(first, std::min(wave_size, std::ssize(tasks) - first));
     parallel_for(std::ssize(wave), [&](int64_t index) {
-      const Range keys = keys_of(wave[index], window);
+      const Range keys = key_positions_of(wave[index], window);
       for (const TokenRows& rows : partials) std::fill_n(rows.at(index, 0), keys.size * size, 0.0F);
-      for_each_panel(problem, wave[index], [&](Panel panel) {
-        panel.attend_backward(output_grads, query_grads, keys.first, partials[0].at(index, 0),
-                              partials[1].at(index, 0));
+      for_each_panel(args, wave[index], [&](QueryPanel panel) {
+        panel.backward(output_grads, query_grads, keys.first, partials[0].at(index, 0),
+                       partials[1].at(index, 0));
       });
     });
     parallel_for(2 * kv_heads, [&](int64_t job) {

@@ -5,35 +5,37 @@
 namespace rollmesh::kernels::cpu::attention {
 namespace {
 
-constexpr int64_t task_queries = 128;
-// This many keys of a head stay in the L1 cache while every tile of rows passes over them.
-constexpr int64_t run_keys = 64;
+constexpr int64_t max_task_queries = 128;
+// This many keys of one head stay in the L1 cache while all the tiles of a matmul read them.
+constexpr int64_t max_run_keys = 64;
 
-// The first segment, and those after it that can be in its task.
-std::span<const Segment> find_siblings(std::span<const Segment> segments, int64_t most) {
+// Returns the first segment together with its siblings, at most `limit` in all. Siblings are
+// consecutive segments that have one query each and start with the same run of slots.
+std::span<const Segment> find_siblings(std::span<const Segment> segments, int64_t limit) {
   const auto is_sibling = [&](const Segment& segment) {
     return segment.queries.size == 1 && segment.keys.front() == segments.front().keys.front();
   };
-  const auto candidates = segments.first(std::min(most, std::ssize(segments)));
+  const auto candidates = segments.first(std::min(limit, std::ssize(segments)));
   const int64_t count = std::ranges::find_if_not(candidates, is_sibling) - candidates.begin();
   return segments.first(std::max<int64_t>(1, count));
 }
 
 }  // namespace
 
-std::vector<Task> cut_into_tasks(std::span<const Segment> segments, int64_t kv_heads,
-                                 int64_t most_siblings) {
-  std::vector<Task> tasks;
-  // By head first, so that the samples of a group find their prompt's keys in the cache.
+std::vector<AttentionTask> make_tasks(std::span<const Segment> segments, int64_t kv_heads,
+                                      int64_t max_siblings) {
+  std::vector<AttentionTask> tasks;
+  // Tasks are ordered by head first, so that the samples of one prompt run close together and find
+  // the prompt's keys in the CPU cache.
   for (int64_t kv_head = 0; kv_head < kv_heads; ++kv_head) {
     for (std::span<const Segment> rest = segments; !rest.empty();) {
-      const std::span<const Segment> siblings = find_siblings(rest, most_siblings);
+      const std::span<const Segment> siblings = find_siblings(rest, max_siblings);
       rest = rest.subspan(siblings.size());
       const int64_t position = siblings.front().first_position();
       const int64_t first = siblings.front().queries.first;
       const int64_t count = siblings.back().queries.end() - first;
-      for (int64_t done = 0; done < count; done += task_queries) {
-        const Range rows = {first + done, std::min(task_queries, count - done)};
+      for (int64_t done = 0; done < count; done += max_task_queries) {
+        const Range rows = {first + done, std::min(max_task_queries, count - done)};
         tasks.push_back({siblings, kv_head, rows, position + done});
       }
     }
@@ -41,7 +43,7 @@ std::vector<Task> cut_into_tasks(std::span<const Segment> segments, int64_t kv_h
   return tasks;
 }
 
-int64_t shared_positions(std::span<const Segment> segments) {
+int64_t shared_prefix_length(std::span<const Segment> segments) {
   const std::vector<Range>& keys = segments.front().keys;
   auto end = keys.end();
   for (const Segment& segment : segments.subspan(1)) {
@@ -52,17 +54,18 @@ int64_t shared_positions(std::span<const Segment> segments) {
   return count;
 }
 
-Range visible(Range positions, int64_t window) {
+Range visible_positions(Range positions, int64_t window) {
   const int64_t first = window > 0 ? std::max<int64_t>(0, positions.first - window + 1) : 0;
   return {first, positions.end() - first};
 }
 
-void add_runs(const Segment& segment, Range positions, Range columns, std::vector<Run>& runs) {
+void append_key_runs(const Segment& segment, Range positions, Range columns,
+                     std::vector<KeyRun>& runs) {
   int64_t start = 0;
   for (const Range& slots : segment.keys) {
     const int64_t end = std::min(start + slots.size, positions.end());
-    for (int64_t at = std::max(start, positions.first); at < end; at += run_keys) {
-      runs.push_back({{slots.first + at - start, std::min(run_keys, end - at)}, at, columns});
+    for (int64_t at = std::max(start, positions.first); at < end; at += max_run_keys) {
+      runs.push_back({{slots.first + at - start, std::min(max_run_keys, end - at)}, at, columns});
     }
     start += slots.size;
   }

@@ -5,38 +5,44 @@
 
 #include "kernels/options.h"
 
-// Cuts attention into tasks, and finds the keys that each one reads.
+// Splits attention into tasks for the threads, and finds the KV cache slots that each task reads.
 namespace rollmesh::kernels::cpu::attention {
 
-// Some of a segment's queries, for the heads that share one KV head. Or the single queries of
-// several segments that continue one prompt, whose keys they then read together.
-struct Task {
+// One thread's unit of work, for the query heads that share one KV head. A task is either some
+// consecutive queries of one segment, or one query from each of several sibling segments. Siblings
+// are decoding sequences with a common prompt, whose keys the task reads once for all of them.
+struct AttentionTask {
   std::span<const Segment> segments;
   int64_t kv_head;
-  Range rows;
-  int64_t first_position;  // of the first row
+  Range rows;              // the queries' rows in the batch
+  int64_t first_position;  // the first query's position in its sequence
 
+  // The position in its sequence of a query, where `row` counts from the task's first query.
   [[nodiscard]] int64_t position(int64_t row) const {
     return segments.size() == 1 ? first_position + row : segments[row].first_position();
   }
 };
 
-std::vector<Task> cut_into_tasks(std::span<const Segment> segments, int64_t kv_heads,
-                                 int64_t most_siblings);
+// Covers every query and KV head with tasks, each of which joins at most `max_siblings` segments.
+std::vector<AttentionTask> make_tasks(std::span<const Segment> segments, int64_t kv_heads,
+                                      int64_t max_siblings);
 
-// How many positions, from the first, are in the same slots for all of the segments.
-int64_t shared_positions(std::span<const Segment> segments);
+// The length of the segments' common prefix: the leading runs of slots that all of them share.
+int64_t shared_prefix_length(std::span<const Segment> segments);
 
-// The positions that the queries at `positions` see between them.
-Range visible(Range positions, int64_t window);
+// The positions of the keys that at least one of the queries at `positions` attends to.
+Range visible_positions(Range positions, int64_t window);
 
-// Neighbouring slots, their first position, and the columns that read them.
-struct Run {
+// Consecutive KV cache slots of one sequence.
+struct KeyRun {
   Range slots;
-  int64_t position;
-  Range columns;
+  int64_t position;  // the position in the sequence of the first slot's token
+  Range columns;     // the columns (queries) of the score matrix that read these slots
 };
 
-void add_runs(const Segment& segment, Range positions, Range columns, std::vector<Run>& runs);
+// Appends the runs that hold the segment's `positions`, in order of position. Each run is short
+// enough to stay in the L1 cache.
+void append_key_runs(const Segment& segment, Range positions, Range columns,
+                     std::vector<KeyRun>& runs);
 
 }  // namespace rollmesh::kernels::cpu::attention

@@ -4,42 +4,45 @@
 
 namespace rollmesh::kernels::cpu {
 
-// A factor of a matrix product, as it lies in memory. Its axes are `outer`, which is kept, and
-// `depth`, which is summed over. One of them is contiguous.
-struct Factor {
+// One input matrix of a GEMM, as it lies in memory. Its `depth` axis (K) is summed over, and its
+// `outer` axis (M or N) remains in the output. One of the two axes is contiguous.
+struct GemmOperand {
   const void* data;
   bool is_bfloat16;
   bool depth_is_contiguous;
-  int64_t stride;  // of the other axis
-  int64_t outer;
+  int64_t stride;  // in elements, of the axis that is not contiguous
+  int64_t outer;   // the size of the outer axis
 };
 
-// The most that a packed block of `b` spans and holds. It should stay in the L2 cache.
-struct Blocking {
+// Upper bounds on one packed block of `b`, chosen so that the block stays in the L2 cache.
+struct GemmBlocking {
   int64_t depth;
   int64_t packed_floats;
 };
 
-// out(i, j) = the sum over k of a(i, k) * b(j, k)
+// Describes the GEMM out(i, j) = addend(i, j) + the sum over k of a(i, k) * b(j, k).
 //
-// `b` is packed into panels a block at a time. `a` is read a value at a time, from where it lies
-// if its depth is contiguous. So a forward pass takes the weights as `a` and packs the tokens:
-// weights need no second, packed copy that goes stale with each update.
+// `b` is packed into panels, one block at a time. `a` is broadcast one element at a time, and is
+// read in place if its depth axis is contiguous. The forward pass therefore passes the weights as
+// `a` and the activations as `b`, so the weights need no packed copy that each update would make
+// stale.
 //
-// The depth is cut into blocks by `depth` and `blocking` alone. A block is summed in order,
-// and the blocks' sums are added to the output in order.
-struct Gemm {
-  Factor a;
-  Factor b;
+// The split of the depth axis into blocks depends only on `depth` and `blocking`. Each block is
+// summed in order of k, and the blocks' sums are added to the output in order. An output element
+// thus has the same bits for any number of rows, columns or threads.
+struct GemmArgs {
+  GemmOperand a;
+  GemmOperand b;
   int64_t depth;
-  Blocking blocking;
-  bool bfloat16;  // round both factors
-  Rows<float> out;
-  bool transposed = false;  // `out` has a row per j
-  // What the sums are added to, laid out as `out`. Unless transposed, it can only be `out` itself.
-  Rows<const float> addend = {};
+  GemmBlocking blocking;
+  bool bfloat16;  // whether both operands are rounded to bfloat16; the sums stay float32
+  MatrixView<float> out;
+  bool transposed = false;  // whether `out` is stored as [j, i]
+  // Optional, and laid out like `out`. Unless `transposed`, it must be `out` itself.
+  MatrixView<const float> addend = {};
 };
 
-void gemm(const Variant& variant, const Gemm& problem);
+// Runs the GEMM on torch's threads.
+void gemm(const Variant& variant, const GemmArgs& args);
 
 }  // namespace rollmesh::kernels::cpu

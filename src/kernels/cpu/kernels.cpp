@@ -13,23 +13,25 @@
 namespace rollmesh::kernels::cpu {
 namespace {
 
-// Deep blocks spare a product going over its sums again and again. The weights' gradient wants wide
-// ones too, since each block transposes the other factor anew. Processors with wider vectors have
-// larger L2 caches: 512 KiB is usual with AVX2, and 1 MiB or more with AVX-512.
-Blocking forward_blocking(const Variant& variant) {
+// Cache blocking for the three GEMMs of a linear layer. Each depth block reads and writes the whole
+// output, so deeper blocks save memory traffic. The weight gradient also needs blocks with many
+// columns, because it transposes `dy` again for every block of columns. The sizes grow with the
+// vector width since the L2 cache does: 512 KiB is usual with AVX2, and 1 MiB or more with AVX-512.
+GemmBlocking forward_blocking(const Variant& variant) {
   return {96 * variant.lanes, int64_t{72} * 1024};
 }
-Blocking input_grad_blocking(const Variant& variant) {
+GemmBlocking input_grad_blocking(const Variant& variant) {
   return {64 * variant.lanes, 3 * variant.lanes * 1024};
 }
-Blocking weight_grad_blocking(const Variant& variant) {
+GemmBlocking weight_grad_blocking(const Variant& variant) {
   return {40 * variant.lanes, 12 * variant.lanes * 1024};
 }
 
-// Values per task of the optimiser, and per float32 partial sum of squares.
+// The number of elements in one task of the optimiser, and in one float32 partial sum of squares.
 constexpr int64_t optimizer_block = 16384;
 
-Factor summed_over(const Tensor& matrix, int64_t axis) {
+// Describes a row-major matrix as a GEMM operand whose `axis` is the depth axis.
+GemmOperand summed_over(const Tensor& matrix, int64_t axis) {
   TORCH_CHECK(matrix.size(1) == 1 || matrix.stride(1) == 1, "rows must be contiguous");
   return {.data = matrix.const_data_ptr(),
           .is_bfloat16 = matrix.scalar_type() == at::kBFloat16,
@@ -40,16 +42,17 @@ Factor summed_over(const Tensor& matrix, int64_t axis) {
 
 template <class Body>
 void for_each_row(const TokenRows& rows, const Body& body) {
-  parallel_blocks(rows.count(), rows.block(), [&](Range block) {
+  parallel_for_blocks(rows.count(), rows.rows_per_task(), [&](Range block) {
     for (int64_t row = block.first; row < block.end(); ++row) body(row);
   });
 }
 
-// Adds the rows to `sums`, if that is defined, in order.
+// Adds every row to the vector `sums`, unless `sums` is undefined. The threads split the columns,
+// so each column is summed in row order.
 void add_rows(const TokenRows& rows, const Tensor& sums) {
   float* const first = optional_floats(sums);
   if (first == nullptr) return;
-  parallel_blocks(rows.size(), 256, [&](Range columns) {
+  parallel_for_blocks(rows.size(), 256, [&](Range columns) {
     for (int64_t row = 0; row < rows.count(); ++row) {
       add_to(first + columns.first, rows[row] + columns.first, columns.size);
     }
@@ -64,7 +67,8 @@ at::Device Kernels::device() const { return at::kCPU; }
 
 bool Kernels::bfloat16_is_faster() const { return cpu::bfloat16_is_faster(variant_); }
 
-// A backward pass of 200 tokens is a tenth slower, and one of 1,200 no faster.
+// In measurements of the backward pass, a batch of 200 tokens was a tenth slower per token than
+// this size, and a batch of 1,200 was no faster.
 int64_t Kernels::efficient_tokens() const { return 512; }
 
 bool Kernels::is_fused() const { return true; }
@@ -79,12 +83,13 @@ Tensor Kernels::empty(at::IntArrayRef shape, at::ScalarType dtype) const {
       at::dtype(dtype));
 }
 
-Tensor Kernels::linear(const Tensor& x, const WeightAndBias& affine, const Tensor& skip) const {
-  const Tensor& weight = affine.weight.value;
+Tensor Kernels::linear(const Tensor& x, const WeightAndBias& params, const Tensor& residual) const {
+  const Tensor& weight = params.weight.value;
   Tensor y = empty({x.size(0), weight.size(0)}, at::kFloat);
-  const Tensor& bias = affine.bias.value;
-  Tensor addend = skip;
-  if (bias.defined()) addend = skip.defined() ? at::add_out(y, skip, bias) : bias.expand_as(y);
+  const Tensor& bias = params.bias.value;
+  Tensor addend = residual;
+  if (bias.defined())
+    addend = residual.defined() ? at::add_out(y, residual, bias) : bias.expand_as(y);
   gemm(variant_, {.a = summed_over(weight, 1),
                   .b = summed_over(x, 1),
                   .depth = x.size(1),
@@ -97,8 +102,8 @@ Tensor Kernels::linear(const Tensor& x, const WeightAndBias& affine, const Tenso
 }
 
 Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x,
-                                const WeightAndBias& affine) const {
-  const Tensor& weight = affine.weight.value;
+                                const WeightAndBias& params) const {
+  const Tensor& weight = params.weight.value;
   const bool bfloat16 = weight.scalar_type() == at::kBFloat16;
   const Tensor dx = empty(x.sizes(), at::kFloat);
   gemm(variant_, {.a = summed_over(dy, 1),
@@ -107,8 +112,8 @@ Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x,
                   .blocking = input_grad_blocking(variant_),
                   .bfloat16 = bfloat16,
                   .out = {dx.data_ptr<float>(), dx.stride(0)}});
-  if (!affine.weight.grad.defined()) return dx;
-  const Rows<float> grad = {affine.weight.grad.data_ptr<float>(), weight.size(1)};
+  if (!params.weight.grad.defined()) return dx;
+  const MatrixView<float> grad = {params.weight.grad.data_ptr<float>(), weight.size(1)};
   gemm(variant_, {.a = summed_over(dy, 0),
                   .b = summed_over(x, 0),
                   .depth = dy.size(0),
@@ -116,59 +121,63 @@ Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x,
                   .bfloat16 = bfloat16,
                   .out = grad,
                   .addend = {grad.data, grad.stride}});
-  add_rows(TokenRows(dy), affine.bias.grad);
+  add_rows(TokenRows(dy), params.bias.grad);
   return dx;
 }
 
-Tensor Kernels::norm(const Tensor& x, const WeightAndBias& affine, NormOptions kind) const {
+Tensor Kernels::norm(const Tensor& x, const WeightAndBias& params, NormOptions options) const {
   const Tensor y = empty(x.sizes(), at::kFloat);
   const TokenRows inputs(x);
   const TokenRows outputs(y);
-  const float* weight = affine.weight.value.data_ptr<float>();
-  const float* bias = optional_floats(affine.bias.value);
+  const float* weight = params.weight.value.data_ptr<float>();
+  const float* bias = optional_floats(params.bias.value);
   for_each_row(inputs, [&](int64_t row) {
-    variant_.norm({inputs[row], weight, inputs.size(), kind}, bias, outputs[row]);
+    variant_.norm({inputs[row], weight, inputs.size(), options}, bias, outputs[row]);
   });
   return y;
 }
 
-Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const WeightAndBias& affine,
-                              NormOptions kind, const Tensor& skip) const {
+Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const WeightAndBias& params,
+                              NormOptions options, const Tensor& residual_grad) const {
   const Tensor dx = empty(x.sizes(), at::kFloat);
   const TokenRows inputs(x);
   const TokenRows grads(dy);
-  const TokenRows skips(skip);
+  const TokenRows residual_grads(residual_grad);
   const TokenRows outputs(dx);
-  const float* weight = affine.weight.value.data_ptr<float>();
+  const float* weight = params.weight.value.data_ptr<float>();
+  // Each task accumulates the weight's gradient into its own row, and those rows are then added in
+  // order, so the result does not depend on the threads.
   const Tensor partial =
-      empty({ceil_div(inputs.count(), inputs.block()), inputs.size()}, at::kFloat).zero_();
+      empty({ceil_div(inputs.count(), inputs.rows_per_task()), inputs.size()}, at::kFloat).zero_();
   const TokenRows block_grads(partial);
   for_each_row(inputs, [&](int64_t row) {
-    variant_.norm_backward({inputs[row], weight, inputs.size(), kind}, grads[row], skips[row],
-                           outputs[row], block_grads[row / inputs.block()]);
+    variant_.norm_backward({inputs[row], weight, inputs.size(), options}, grads[row],
+                           residual_grads[row], outputs[row],
+                           block_grads[row / inputs.rows_per_task()]);
   });
-  add_rows(block_grads, affine.weight.grad);
-  add_rows(grads, affine.bias.grad);
+  add_rows(block_grads, params.weight.grad);
+  add_rows(grads, params.bias.grad);
   return dx;
 }
 
-Tensor Kernels::activate(const Tensor& x, ActivationOptions kind) const {
-  const Tensor y = empty({x.size(0), x.size(1) / (kind.gated ? 2 : 1)}, at::kFloat);
+Tensor Kernels::activate(const Tensor& x, ActivationOptions options) const {
+  const Tensor y = empty({x.size(0), x.size(1) / (options.gated ? 2 : 1)}, at::kFloat);
   const TokenRows inputs(x);
   const TokenRows outputs(y);
   for_each_row(outputs, [&](int64_t row) {
-    variant_.activate(inputs[row], outputs.size(), kind, outputs[row]);
+    variant_.activate(inputs[row], outputs.size(), options, outputs[row]);
   });
   return y;
 }
 
-Tensor Kernels::activate_backward(const Tensor& dy, const Tensor& x, ActivationOptions kind) const {
+Tensor Kernels::activate_backward(const Tensor& dy, const Tensor& x,
+                                  ActivationOptions options) const {
   const Tensor dx = empty(x.sizes(), at::kFloat);
   const TokenRows grads(dy);
   const TokenRows inputs(x);
   const TokenRows outputs(dx);
   for_each_row(grads, [&](int64_t row) {
-    variant_.activate_backward(grads[row], inputs[row], grads.size(), kind, outputs[row]);
+    variant_.activate_backward(grads[row], inputs[row], grads.size(), options, outputs[row]);
   });
   return dx;
 }
@@ -180,11 +189,11 @@ Tensor Kernels::apply_rope(const Tensor& x, const Tensor& cos, const Tensor& sin
   const TokenRows cosines(cos);
   const TokenRows sines(sin);
   const int64_t heads = x.size(1);
-  parallel_blocks(x.size(0), ceil_div(4 * inputs.block(), heads), [&](Range tokens) {
+  parallel_for_blocks(x.size(0), ceil_div(4 * inputs.rows_per_task(), heads), [&](Range tokens) {
     for (int64_t token = tokens.first; token < tokens.end(); ++token) {
       for (int64_t head = 0; head < heads; ++head) {
-        variant_.rotate(inputs.at(token, head), cosines.at(token, 0), sines.at(token, 0),
-                        sines.size(), outputs.at(token, head));
+        variant_.apply_rope(inputs.at(token, head), cosines.at(token, 0), sines.at(token, 0),
+                            sines.size(), outputs.at(token, head));
       }
     }
   });
@@ -195,7 +204,7 @@ Tensor Kernels::sum_squares(const Tensor& x) const {
   const Tensor flat = x.view(-1);
   const float* values = flat.data_ptr<float>();
   std::vector<double> sums(ceil_div(flat.numel(), optimizer_block));
-  parallel_blocks(flat.numel(), optimizer_block, [&](Range block) {
+  parallel_for_blocks(flat.numel(), optimizer_block, [&](Range block) {
     sums[block.first / optimizer_block] = variant_.sum_squares(values + block.first, block.size);
   });
   return at::scalar_tensor(std::accumulate(sums.begin(), sums.end(), 0.0), at::kDouble);
@@ -204,16 +213,17 @@ Tensor Kernels::sum_squares(const Tensor& x) const {
 void Kernels::optimizer_step(const Parameter& parameter, const AdamMoments& moments,
                              const OptimizerStep& step) const {
   const bool is_rounded = !parameter.value.is_same(parameter.master);
-  parallel_blocks(parameter.master.numel(), optimizer_block, [&](Range block) {
+  parallel_for_blocks(parameter.master.numel(), optimizer_block, [&](Range block) {
     const auto part = [&](const Tensor& tensor) {
       return tensor.defined() ? tensor.data_ptr<float>() + block.first : nullptr;
     };
-    variant_.optimize({part(parameter.master), part(parameter.grad), part(moments.mean),
-                       part(moments.square), block.size},
-                      step);
+    variant_.optimizer_step({part(parameter.master), part(parameter.grad), part(moments.mean),
+                             part(moments.square), block.size},
+                            step);
     if (is_rounded) {
-      variant_.narrow_weights(part(parameter.master), block.size,
-                              static_cast<Bfloat16*>(parameter.value.data_ptr()) + block.first);
+      variant_.to_bfloat16_stochastic(
+          part(parameter.master), block.size,
+          static_cast<Bfloat16*>(parameter.value.data_ptr()) + block.first);
     }
   });
 }

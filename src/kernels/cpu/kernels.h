@@ -8,11 +8,12 @@
 
 namespace rollmesh::kernels::cpu {
 
-// Tuned, multi-threaded kernels with float32 activations. This class cuts work into blocks and
-// spreads them over threads; the variant does the arithmetic.
+// Tuned, multi-threaded CPU kernels with float32 activations. This class splits each operation into
+// blocks and schedules them on threads, and the SIMD variant does the arithmetic.
 //
-// Every output has one order of summation. So a token's forward results are the same bits whatever
-// else is in the batch and wherever its keys are stored, and no result depends on the threads.
+// Every output element has one fixed order of summation. So a token's forward results have the same
+// bits whatever else is in the batch and wherever its keys lie in the KV cache, and no result
+// depends on the number of threads.
 class Kernels final : public kernels::Kernels {
  public:
   explicit Kernels(const Variant& variant) : variant_(variant) {}
@@ -25,17 +26,18 @@ class Kernels final : public kernels::Kernels {
   [[nodiscard]] bool is_exact() const override;
   [[nodiscard]] Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) const override;
 
-  [[nodiscard]] Tensor linear(const Tensor& x, const WeightAndBias& affine,
-                              const Tensor& skip) const override;
+  [[nodiscard]] Tensor linear(const Tensor& x, const WeightAndBias& params,
+                              const Tensor& residual) const override;
   [[nodiscard]] Tensor linear_backward(const Tensor& dy, const Tensor& x,
-                                       const WeightAndBias& affine) const override;
-  [[nodiscard]] Tensor norm(const Tensor& x, const WeightAndBias& affine,
-                            NormOptions kind) const override;
-  [[nodiscard]] Tensor norm_backward(const Tensor& dy, const Tensor& x, const WeightAndBias& affine,
-                                     NormOptions kind, const Tensor& skip) const override;
-  [[nodiscard]] Tensor activate(const Tensor& x, ActivationOptions kind) const override;
+                                       const WeightAndBias& params) const override;
+  [[nodiscard]] Tensor norm(const Tensor& x, const WeightAndBias& params,
+                            NormOptions options) const override;
+  [[nodiscard]] Tensor norm_backward(const Tensor& dy, const Tensor& x, const WeightAndBias& params,
+                                     NormOptions options,
+                                     const Tensor& residual_grad) const override;
+  [[nodiscard]] Tensor activate(const Tensor& x, ActivationOptions options) const override;
   [[nodiscard]] Tensor activate_backward(const Tensor& dy, const Tensor& x,
-                                         ActivationOptions kind) const override;
+                                         ActivationOptions options) const override;
   [[nodiscard]] Tensor apply_rope(const Tensor& x, const Tensor& cos,
                                   const Tensor& sin) const override;
   void write_kv_cache(const Tensor& x, const Tensor& slots, const Tensor& cache) const override;

@@ -15,6 +15,8 @@
 namespace rollmesh::kernels::cpu {
 namespace {
 
+// Makes this thread treat denormal numbers as zero while the object lives. It has no effect outside
+// x86.
 class FlushDenormals {
 #ifdef __x86_64__
  public:
@@ -40,7 +42,7 @@ void parallel_for(int64_t tasks, c10::function_ref<void(int64_t)> body) {
   });
 }
 
-void parallel_blocks(int64_t total, int64_t block, c10::function_ref<void(Range)> body) {
+void parallel_for_blocks(int64_t total, int64_t block, c10::function_ref<void(Range)> body) {
   parallel_for(ceil_div(total, block), [&](int64_t task) {
     body({task * block, std::min(block, total - (task * block))});
   });

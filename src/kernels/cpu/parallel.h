@@ -11,25 +11,28 @@ namespace rollmesh::kernels::cpu {
 
 int64_t thread_count();
 
-// Runs body(0) to body(tasks - 1) on torch's threads, each task going to the next free one.
-// Denormal numbers count as zero meanwhile: softmax makes many, and x86 is slow on them.
+// Runs body(0) to body(tasks - 1) on torch's threads, each of which takes the next task when it is
+// free. Denormal numbers are flushed to zero meanwhile, because softmax produces many and x86 is
+// slow on them.
 void parallel_for(int64_t tasks, c10::function_ref<void(int64_t)> body);
 
-// The same over `total` items in blocks of `block`, so the cuts do not depend on the threads.
-void parallel_blocks(int64_t total, int64_t block, c10::function_ref<void(Range)> body);
+// Splits `total` items into ranges of `block` items, and runs `body` on each through
+// `parallel_for`. The ranges do not depend on the number of threads.
+void parallel_for_blocks(int64_t total, int64_t block, c10::function_ref<void(Range)> body);
 
-// A thread's working memory, aligned to a cache line. It only grows.
+// A reusable buffer for one thread's temporaries, aligned to a cache line. It never shrinks.
 template <class T>
-class Scratch {
+class ScratchBuffer {
  public:
-  // What an earlier call returned is no longer valid.
+  // Returns room for `size` elements. Pointers from earlier calls become invalid if the buffer
+  // grows.
   T* get(int64_t size) {
-    constexpr std::size_t line = 64;
-    const std::size_t needed = size + (line / sizeof(T));
+    constexpr std::size_t cache_line_bytes = 64;
+    const std::size_t needed = size + (cache_line_bytes / sizeof(T));
     if (storage_.size() < needed) storage_.resize(needed);
     void* start = storage_.data();
     std::size_t room = storage_.size() * sizeof(T);
-    return static_cast<T*>(std::align(line, size * sizeof(T), start, room));
+    return static_cast<T*>(std::align(cache_line_bytes, size * sizeof(T), start, room));
   }
 
  private:

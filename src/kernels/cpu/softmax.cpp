@@ -12,70 +12,80 @@
 namespace rollmesh::kernels::cpu {
 namespace {
 
-constexpr float left_out = -std::numeric_limits<float>::infinity();
+constexpr float masked_logit = -std::numeric_limits<float>::infinity();
 
-// Ids per float32 partial sum. The partial sums are added in order, in float64.
-constexpr int64_t block_ids = 512;
+// The softmax's denominator is summed in float32 over blocks of this many token ids. The blocks'
+// sums are then added in order, in float64.
+constexpr int64_t ids_per_block = 512;
 
-// The softmax of one row of logits. An id's weight is its probability times the total.
-class Softmax {
+// The softmax of one row of logits. A token's "weight" is its unnormalised probability,
+// exp((logit - max logit) / temperature), and `total` is the sum of all weights.
+class RowSoftmax {
  public:
-  Softmax(const Variant& variant, std::span<float> logits, float temperature)
+  RowSoftmax(const Variant& variant, std::span<float> logits, float temperature)
       : variant_(variant),
         logits_(logits),
         scale_(1 / temperature),
-        largest_(variant.largest(logits.data(), std::ssize(logits))) {
-    for (int64_t first = 0; first < std::ssize(logits); first += block_ids) {
-      total_ += weigh_block(first, nullptr);
+        max_logit_(variant.row_max(logits.data(), std::ssize(logits))) {
+    for (int64_t first = 0; first < std::ssize(logits); first += ids_per_block) {
+      total_ += compute_block_weights(first, nullptr);
       cumulative_.push_back(total_);
     }
   }
 
   [[nodiscard]] float log_prob(int64_t id) const {
-    return static_cast<float>(((logits_[id] - largest_) * scale_) - std::log(total_));
+    return static_cast<float>(((logits_[id] - max_logit_) * scale_) - std::log(total_));
   }
 
-  [[nodiscard]] int64_t draw(double uniform) const {
+  // Inverse-CDF sampling: finds the block in which the cumulative weight passes uniform * total,
+  // then the token within that block.
+  [[nodiscard]] int64_t sample(double uniform) const {
     const double target = uniform * total_;
     const auto block = std::ranges::upper_bound(cumulative_, target);
-    if (block == cumulative_.end()) return 0;  // NaN logits, which the log-probability will show
-    const int64_t first = (block - cumulative_.begin()) * block_ids;
-    std::array<float, block_ids> weights{};
-    weigh_block(first, weights.data());
+    // No block matches if the logits hold NaN. The caller sees that in the log-probability.
+    if (block == cumulative_.end()) return 0;
+    const int64_t first = (block - cumulative_.begin()) * ids_per_block;
+    std::array<float, ids_per_block> weights{};
+    compute_block_weights(first, weights.data());
     double sum = first == 0 ? 0 : *std::prev(block);
-    int64_t drawn = first;
-    // This sum may round below the block's, so it ends on the last id that can be drawn.
-    for (int64_t at = 0; at < block_ids && sum <= target; ++at) {
+    int64_t sampled = first;
+    // This sum is rounded differently from the block's sum and may never pass the target. The
+    // result is then the block's last token with a nonzero probability.
+    for (int64_t at = 0; at < ids_per_block && sum <= target; ++at) {
       sum += weights[at];
-      if (weights[at] > 0) drawn = first + at;
+      if (weights[at] > 0) sampled = first + at;
     }
-    return drawn;
+    return sampled;
   }
 
   // Overwrites the logits with the gradient of grad * log_prob(id).
-  void differentiate(int64_t id, float grad) const {
-    const float slope = grad * scale_;
-    variant_.exponentiate(logits_.data(), std::ssize(logits_), largest_, scale_,
-                          static_cast<float>(-slope / total_), logits_.data());
-    logits_[id] += slope;
+  void log_prob_backward(int64_t id, float grad) const {
+    const float scaled_grad = grad * scale_;
+    variant_.exp_and_sum(logits_.data(), std::ssize(logits_), max_logit_, scale_,
+                         static_cast<float>(-scaled_grad / total_), logits_.data());
+    logits_[id] += scaled_grad;
   }
 
   [[nodiscard]] double total() const { return total_; }
-  [[nodiscard]] double weight(float logit) const { return std::exp((logit - largest_) * scale_); }
-  [[nodiscard]] double logit(double weight) const { return largest_ + (std::log(weight) / scale_); }
+  [[nodiscard]] double weight(float logit) const { return std::exp((logit - max_logit_) * scale_); }
+  [[nodiscard]] double logit(double weight) const {
+    return max_logit_ + (std::log(weight) / scale_);
+  }
 
  private:
-  float weigh_block(int64_t first, float* weights) const {
-    const int64_t size = std::min(block_ids, std::ssize(logits_) - first);
-    return variant_.exponentiate(&logits_[first], size, largest_, scale_, 1, weights);
+  // Returns the sum of the weights of the block that starts at id `first`, and writes the weights
+  // too unless `weights` is null.
+  float compute_block_weights(int64_t first, float* weights) const {
+    const int64_t size = std::min(ids_per_block, std::ssize(logits_) - first);
+    return variant_.exp_and_sum(&logits_[first], size, max_logit_, scale_, 1, weights);
   }
 
   const Variant& variant_;
   std::span<float> logits_;
   float scale_;
-  float largest_;
+  float max_logit_;
   double total_ = 0;
-  std::vector<double> cumulative_;
+  std::vector<double> cumulative_;  // the running total after each block
 };
 
 struct Candidate {
@@ -83,62 +93,65 @@ struct Candidate {
   int64_t id;
 };
 
-bool precedes(const Candidate& a, const Candidate& b) {
+bool ranks_before(const Candidate& a, const Candidate& b) {
   return a.logit > b.logit || (a.logit == b.logit && a.id < b.id);
 }
 
-// NaN stays, so that it shows in the log-probability.
-void keep_up_to(std::span<float> logits, const Candidate& last) {
+// Masks every token that ranks after `last`. NaN logits are kept, so that they show in the
+// log-probability.
+void mask_ranked_after(std::span<float> logits, const Candidate& last) {
   const auto after = logits.begin() + last.id + 1;
   std::transform(logits.begin(), after, logits.begin(),
-                 [cut = last.logit](float x) { return x < cut ? left_out : x; });
+                 [cut = last.logit](float x) { return x < cut ? masked_logit : x; });
   std::transform(after, logits.end(), after,
-                 [cut = last.logit](float x) { return x <= cut ? left_out : x; });
+                 [cut = last.logit](float x) { return x <= cut ? masked_logit : x; });
 }
 
+// Masks all but the k best tokens in one pass, pruning the candidates whenever there are 2k.
 void keep_top_k(std::span<float> logits, int64_t k) {
   std::vector<Candidate> best;
-  float bar = left_out;
+  float threshold = masked_logit;
   const auto prune = [&] {
-    std::nth_element(best.begin(), best.begin() + k - 1, best.end(), precedes);
+    std::nth_element(best.begin(), best.begin() + k - 1, best.end(), ranks_before);
     best.resize(k);
-    bar = best.back().logit;
+    threshold = best.back().logit;
   };
   for (int64_t id = 0; id < std::ssize(logits); ++id) {
-    if (logits[id] > bar) best.push_back({logits[id], id});
+    if (logits[id] > threshold) best.push_back({logits[id], id});
     if (std::ssize(best) == 2 * k) prune();
   }
   if (std::ssize(best) < k) return;
   prune();
-  keep_up_to(logits, best.back());
+  mask_ranked_after(logits, best.back());
 }
 
-// Finds the id that takes the mass to p by halving, in linear time: a flat row keeps most ids.
-void keep_top_p(std::span<float> logits, const Softmax& softmax, double p) {
-  // Ids below this hold less than 1 - p between them, so none is kept.
-  const double bar =
+// Masks all tokens after the one at which the cumulative probability reaches p. That token is found
+// by bisection in linear time. Sorting would be slow, since a flat distribution keeps most tokens.
+void keep_top_p(std::span<float> logits, const RowSoftmax& softmax, double p) {
+  // The tokens below this logit have a total probability under 1 - p, so none of them can be kept.
+  const double threshold =
       softmax.logit((1 - p) * softmax.total() / static_cast<double>(2 * logits.size()));
   std::vector<Candidate> candidates;
   for (int64_t id = 0; id < std::ssize(logits); ++id) {
-    if (logits[id] >= bar) candidates.push_back({logits[id], id});
+    if (logits[id] >= threshold) candidates.push_back({logits[id], id});
   }
   if (candidates.empty()) return;
   double missing = p * softmax.total();
-  std::span<Candidate> open = candidates;
-  while (open.size() > 1) {
-    const auto middle = open.begin() + (std::ssize(open) / 2);
-    std::nth_element(open.begin(), middle, open.end(), precedes);
+  std::span<Candidate> undecided = candidates;
+  while (undecided.size() > 1) {
+    const auto middle = undecided.begin() + (std::ssize(undecided) / 2);
+    std::nth_element(undecided.begin(), middle, undecided.end(), ranks_before);
     double mass = 0;
-    for (const Candidate& candidate : std::span(open.begin(), middle))
+    for (const Candidate& candidate : std::span(undecided.begin(), middle))
       mass += softmax.weight(candidate.logit);
     if (mass >= missing) {
-      open = {open.begin(), middle};
+      undecided = {undecided.begin(), middle};
     } else {
       missing -= mass;
-      open = {middle, open.end()};
+      undecided = {middle, undecided.end()};
     }
   }
-  keep_up_to(logits, open.front());
+  mask_ranked_after(logits, undecided.front());
 }
 
 template <class Body>
@@ -154,16 +167,16 @@ void Kernels::truncate(const Tensor& logits, float temperature, Truncation trunc
     if (truncation.top_k > 0 && truncation.top_k < std::ssize(values))
       keep_top_k(values, truncation.top_k);
     if (truncation.top_p < 1)
-      keep_top_p(values, Softmax(variant_, values, temperature), truncation.top_p);
+      keep_top_p(values, RowSoftmax(variant_, values, temperature), truncation.top_p);
   });
 }
 
 Tensor Kernels::sample(const Tensor& logits, float temperature, const Tensor& uniforms) const {
   const Tensor ids = at::empty({logits.size(0)}, at::kLong);
-  auto drawn = ids.accessor<int64_t, 1>();
-  const auto numbers = uniforms.accessor<double, 1>();
+  auto sampled = ids.accessor<int64_t, 1>();
+  const auto row_uniforms = uniforms.accessor<double, 1>();
   for_each_row(logits, [&](int64_t row, std::span<float> values) {
-    drawn[row] = Softmax(variant_, values, temperature).draw(numbers[row]);
+    sampled[row] = RowSoftmax(variant_, values, temperature).sample(row_uniforms[row]);
   });
   return ids;
 }
@@ -173,7 +186,7 @@ Tensor Kernels::log_probs(const Tensor& logits, float temperature, const Tensor&
   auto results = y.accessor<float, 1>();
   const auto chosen = ids.accessor<int64_t, 1>();
   for_each_row(logits, [&](int64_t row, std::span<float> values) {
-    results[row] = Softmax(variant_, values, temperature).log_prob(chosen[row]);
+    results[row] = RowSoftmax(variant_, values, temperature).log_prob(chosen[row]);
   });
   return y;
 }
@@ -183,7 +196,7 @@ Tensor Kernels::log_probs_backward(const Tensor& dy, const Tensor& logits, float
   const auto grads = dy.accessor<float, 1>();
   const auto chosen = ids.accessor<int64_t, 1>();
   for_each_row(logits, [&](int64_t row, std::span<float> values) {
-    Softmax(variant_, values, temperature).differentiate(chosen[row], grads[row]);
+    RowSoftmax(variant_, values, temperature).log_prob_backward(chosen[row], grads[row]);
   });
   return logits;
 }

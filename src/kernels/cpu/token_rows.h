@@ -6,8 +6,9 @@
 
 namespace rollmesh::kernels::cpu {
 
-// The last-dimension rows of a float32 tensor [tokens, size] or [tokens, heads, size], which may be
-// a view. Every row of an undefined tensor is null.
+// Raw pointers to the rows of a float32 tensor [tokens, size] or [tokens, heads, size], where a row
+// is `size` contiguous floats. The tensor may be a strided view. For an undefined tensor, every row
+// is null.
 class TokenRows {
  public:
   explicit TokenRows(const Tensor& tensor) {
@@ -23,8 +24,8 @@ class TokenRows {
 
   [[nodiscard]] int64_t count() const { return count_; }
   [[nodiscard]] int64_t size() const { return size_; }
-  // Rows per task: enough work to be worth waking a thread for.
-  [[nodiscard]] int64_t block() const { return std::max<int64_t>(1, 8192 / size_); }
+  // The number of rows that is enough work to be worth waking a thread for.
+  [[nodiscard]] int64_t rows_per_task() const { return std::max<int64_t>(1, 8192 / size_); }
 
   [[nodiscard]] float* at(int64_t token, int64_t head) const {
     return data_ + (token * token_stride_) + (head * head_stride_);

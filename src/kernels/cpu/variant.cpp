@@ -34,8 +34,9 @@ std::vector<const Variant*> supported_variants() {
 
 bool bfloat16_is_faster([[maybe_unused]] const Variant& variant) {
 #ifdef __x86_64__
-  // The dot instruction doubles float32's rate on AMD's cores and halves it on Intel's.
-  return variant.multiply_pairs != nullptr && __builtin_cpu_is("amd");
+  // The bfloat16 dot instruction has twice the throughput of float32 on AMD's cores, but half of it
+  // on Intel's.
+  return variant.matmul_pairs != nullptr && __builtin_cpu_is("amd");
 #else
   return false;
 #endif

@@ -8,63 +8,72 @@
 
 namespace rollmesh::kernels::cpu {
 
+// The bits of a bfloat16 value.
 using Bfloat16 = std::uint16_t;
 
+// A row-major matrix whose rows start `stride` elements apart.
 template <class T>
-struct Rows {
+struct MatrixView {
   T* data = nullptr;
   int64_t stride = 0;
 };
 
-enum class Into {
+// How a matmul combines its sums with the output matrix c.
+enum class OutputMode {
   assign,  // c = sum
   add,     // c = c + sum
-  resume,  // the sum goes on from c, as if it had never been interrupted
+  resume,  // the accumulator starts from c, so a sum split over calls has the bits of one call
 };
 
-// The sums over k of a(row, k) * b(k, column), each a single chain in order of k.
-struct Product {
-  const float* a = nullptr;  // at a[row * a_row + k * a_step]
-  int64_t a_row = 0;
-  int64_t a_step = 1;
-  // At b[column / panel * b_panel + k * b_step + column % panel]; readable to a whole vector.
+// Describes the single-threaded matmul c(row, column) = the sum over k of a(row, k) * b(k, column).
+// Each sum is one chain of multiply-adds in order of k.
+struct MatmulArgs {
+  const float* a = nullptr;  // a(row, k) is a[row * a_row_stride + k * a_k_stride]
+  int64_t a_row_stride = 0;
+  int64_t a_k_stride = 1;
+  // `b` is stored in panels of `panel_width` columns. b(k, column) is
+  // b[column / panel_width * b_panel_stride + k * b_k_stride + column % panel_width].
+  // The columns must be readable up to a whole number of vectors.
   const float* b = nullptr;
-  int64_t b_step = 0;
-  int64_t b_panel = 0;
-  Rows<float> c;
+  int64_t b_k_stride = 0;
+  int64_t b_panel_stride = 0;
+  MatrixView<float> c;
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t depth = 0;
-  Into into = Into::assign;
+  OutputMode mode = OutputMode::assign;
 };
 
-// out(token, row) = the same chain over a(row, k) * b(token, k) [+ addend(token, row)]
-struct Thin {
-  Rows<const float> a;
-  Rows<const float> b;
-  Rows<const float> addend;
-  Rows<float> out;
-  int64_t rows = 0;    // a whole number of vectors
-  int64_t tokens = 0;  // at most half a vector
+// Describes a matmul for very few tokens, with an optional addend:
+// out(token, row) = addend(token, row) + the sum over k of a(row, k) * b(token, k).
+// Each sum has the same order, and so the same bits, as with `MatmulArgs`.
+struct SkinnyMatmulArgs {
+  MatrixView<const float> a;
+  MatrixView<const float> b;
+  MatrixView<const float> addend;
+  MatrixView<float> out;
+  int64_t rows = 0;    // a multiple of `lanes`
+  int64_t tokens = 0;  // at most lanes / 2
   int64_t depth = 0;
 };
 
-// Attention scores with a row per key and a column per query.
-struct Scores {
+// A matrix of attention scores or probabilities, with a row per key and a column per query.
+struct AttentionScores {
   float* data;
   int64_t keys;
-  int64_t columns;  // a whole number of vectors, and the stride
+  int64_t columns;  // a multiple of `lanes`; also the stride between rows
   float scale;
 };
 
-// Optional pointers are null when absent.
+// The inputs for normalising one row of `size` floats.
 struct NormRow {
   const float* x;
   const float* weight;
   int64_t size;
-  NormOptions kind;
+  NormOptions options;
 };
 
+// `size` consecutive elements of a parameter and its optimiser state. The moments are null for SGD.
 struct OptimizerBlock {
   float* master;
   float* grad;
@@ -73,52 +82,59 @@ struct OptimizerBlock {
   int64_t size;
 };
 
-// The single-threaded arithmetic of one instruction set. `simd/` holds its one source.
+// The table of single-threaded SIMD routines for one instruction set. All variants are compiled
+// from the same source in `simd/`. An optional pointer is null when absent.
 struct Variant {
   const char* name;
-  int64_t lanes;  // floats in a vector
-  int64_t panel;  // columns that `multiply` covers in one pass
+  int64_t lanes;        // floats in a vector
+  int64_t panel_width;  // the columns of one register tile of `matmul`
 
-  void (*multiply)(const Product&);
-  // The same, where each word of a and b holds two bfloat16. Null without a dot instruction.
-  void (*multiply_pairs)(const Product&);
-  void (*multiply_thin)(const Thin&);
-  void (*multiply_thin_pairs)(const Thin&);
+  void (*matmul)(const MatmulArgs&);
+  // Like `matmul`, but each 32-bit word of a and b holds two bfloat16 values that are adjacent in
+  // k. The `_pairs` functions are null if the instruction set has no bfloat16 dot product.
+  void (*matmul_pairs)(const MatmulArgs&);
+  void (*skinny_matmul)(const SkinnyMatmulArgs&);
+  void (*skinny_matmul_pairs)(const SkinnyMatmulArgs&);
 
-  // to(column, row) = from(row, column) [+ addend(column, row)]. Without an addend it moves bits.
-  void (*transpose)(Rows<const float> from, int64_t rows, int64_t columns, Rows<const float> addend,
-                    Rows<float> to);
-  void (*copy)(Rows<const float> from, int64_t rows, int64_t columns, Rows<float> to);
-  void (*narrow)(const float* from, int64_t size, Bfloat16* to);
-  void (*narrow_weights)(const float* from, int64_t size, Bfloat16* to);
-  void (*widen)(const Bfloat16* from, int64_t size, float* to);
-  // Words with `low` in their low halves and the optional `high` in their high halves.
+  // Computes to(column, row) = from(row, column) + addend(column, row). Without the optional addend
+  // the bits are copied unchanged, so the words may be bfloat16 pairs.
+  void (*transpose)(MatrixView<const float> from, int64_t rows, int64_t columns,
+                    MatrixView<const float> addend, MatrixView<float> to);
+  void (*copy)(MatrixView<const float> from, int64_t rows, int64_t columns, MatrixView<float> to);
+  void (*to_bfloat16)(const float* from, int64_t size, Bfloat16* to);
+  void (*to_bfloat16_stochastic)(const float* from, int64_t size, Bfloat16* to);
+  void (*to_float32)(const Bfloat16* from, int64_t size, float* to);
+  // Builds bfloat16 pairs: word i has low[i] in its low half, and high[i] in its high half, or zero
+  // if `high` is null.
   void (*interleave)(const Bfloat16* low, const Bfloat16* high, int64_t size, float* to);
 
   void (*norm)(const NormRow&, const float* bias, float* y);
-  // Adds the row's share to `weight_grad`.
-  void (*norm_backward)(const NormRow&, const float* dy, const float* skip, float* dx,
+  // Writes `dx`, and adds this row's contribution to `weight_grad`.
+  void (*norm_backward)(const NormRow&, const float* dy, const float* residual_grad, float* dx,
                         float* weight_grad);
   void (*activate)(const float* x, int64_t size, ActivationOptions, float* y);
   void (*activate_backward)(const float* dy, const float* x, int64_t size, ActivationOptions,
                             float* dx);
-  void (*rotate)(const float* x, const float* cos, const float* sin, int64_t pairs, float* y);
+  void (*apply_rope)(const float* x, const float* cos, const float* sin, int64_t pairs, float* y);
 
-  // In place. Column c sees the keys from first[c] to last[c]; the others become exactly 0.
-  void (*softmax_columns)(const Scores&, const std::int32_t* first, const std::int32_t* last);
-  // Turns `grads` from the probabilities' gradient into the scores'.
-  void (*softmax_columns_backward)(const Scores& probs, float* grads);
+  // Replaces each column of scores by the softmax of scale * scores. Column c sees the keys from
+  // first[c] to last[c] inclusive, and its other keys get a probability of exactly 0.
+  void (*softmax_columns)(const AttentionScores&, const std::int32_t* first,
+                          const std::int32_t* last);
+  // Converts `grads` in place from the gradient of the probabilities to that of the scores.
+  void (*softmax_columns_backward)(const AttentionScores& probs, float* grads);
 
-  float (*largest)(const float* x, int64_t size);
-  // y = exp((x - shift) * scale) * factor; returns the sum of y, which is optional.
-  float (*exponentiate)(const float* x, int64_t size, float shift, float scale, float factor,
-                        float* y);
+  float (*row_max)(const float* x, int64_t size);
+  // Computes y = exp((x - shift) * scale) * factor and returns its sum. Pass a null `y` to get only
+  // the sum.
+  float (*exp_and_sum)(const float* x, int64_t size, float shift, float scale, float factor,
+                       float* y);
 
   float (*sum_squares)(const float* x, int64_t size);
-  void (*optimize)(const OptimizerBlock&, const OptimizerStep&);
+  void (*optimizer_step)(const OptimizerBlock&, const OptimizerStep&);
 };
 
-// Those that this processor runs, fastest first.
+// The variants that this processor can run, fastest first.
 std::vector<const Variant*> supported_variants();
 
 // Whether the variant multiplies bfloat16 faster than float32 on this processor.

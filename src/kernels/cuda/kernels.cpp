@@ -6,94 +6,95 @@
 #include <ATen/ops/rms_norm.h>
 #include <ATen/ops/silu.h>
 
-#include "kernels/cuda/graphs.h"
+#include "kernels/cuda/decode_graphs.h"
 #include "kernels/reference/differentiate.h"
 #include "kernels/rounding.h"
 
 namespace rollmesh::kernels::cuda {
 namespace {
 
-Tensor fused_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, NormOptions kind) {
+Tensor fused_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, NormOptions options) {
   const Tensor input = x.to(at::kFloat).contiguous();
-  if (kind.centered) return at::layer_norm(input, {x.size(-1)}, weight, bias, kind.epsilon);
-  return at::rms_norm(input, {x.size(-1)}, weight, kind.epsilon);
+  if (options.centered) return at::layer_norm(input, {x.size(-1)}, weight, bias, options.epsilon);
+  return at::rms_norm(input, {x.size(-1)}, weight, options.epsilon);
 }
 
-// As [tokens, heads, size].
-Tensor gather_slots(const Tensor& cache, const Varlen& varlen) {
+// Copies the batch's keys or values out of the KV cache, as [tokens, heads, size].
+Tensor gather_slots(const Tensor& cache, const VarlenBatch& varlen) {
   return cache.transpose(0, 1).index_select(0, varlen.slots);
 }
 
-Tensor rows_in(const Tensor& x, const Varlen& varlen) {
+Tensor rows_in(const Tensor& x, const VarlenBatch& varlen) {
   return x.narrow(0, varlen.rows.first, varlen.rows.size);
 }
 
 }  // namespace
 
-bool Kernels::takes(Path path, bool suits) const {
-  const bool is_fast = suits && works(path);
+bool Kernels::choose_fast_path(FastPath path, bool is_supported) const {
+  const bool is_fast = is_supported && is_enabled(path);
   ++(is_fast ? usage_of(path).fast : usage_of(path).plain);
   return is_fast;
 }
 
 Usage Kernels::usage() const {
   Usage usage;
-  for (std::size_t path = 0; path < path_names.size(); ++path)
-    usage[path_names.at(path)] = usages_.at(path);
+  for (std::size_t path = 0; path < fast_path_names.size(); ++path)
+    usage[fast_path_names.at(path)] = usages_.at(path);
   return usage;
 }
 
 Usage find_usage(const kernels::Kernels& kernels) {
-  const auto* own = dynamic_cast<const Kernels*>(&kernels);
-  return own != nullptr ? own->usage() : Usage();
+  const auto* cuda_kernels = dynamic_cast<const Kernels*>(&kernels);
+  return cuda_kernels != nullptr ? cuda_kernels->usage() : Usage();
 }
 
-Tensor Kernels::norm(const Tensor& x, const WeightAndBias& affine, NormOptions kind) const {
-  if (!takes(Path::norm, kind.centered || !affine.bias.value.defined()))
-    return reference::Kernels::norm(x, affine, kind);
-  return fused_norm(x, affine.weight.value, affine.bias.value, kind);
+Tensor Kernels::norm(const Tensor& x, const WeightAndBias& params, NormOptions options) const {
+  if (!choose_fast_path(FastPath::norm, options.centered || !params.bias.value.defined()))
+    return reference::Kernels::norm(x, params, options);
+  return fused_norm(x, params.weight.value, params.bias.value, options);
 }
 
-Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const WeightAndBias& affine,
-                              NormOptions kind, const Tensor& skip) const {
-  if (!takes(Path::norm, !affine.bias.value.defined()))
-    return reference::Kernels::norm_backward(dy, x, affine, kind, skip);
+Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const WeightAndBias& params,
+                              NormOptions options, const Tensor& residual_grad) const {
+  if (!choose_fast_path(FastPath::norm, !params.bias.value.defined()))
+    return reference::Kernels::norm_backward(dy, x, params, options, residual_grad);
   const auto grads = reference::differentiate(
-      dy, {x, affine.weight.value},
-      [&](const auto& inputs) { return fused_norm(inputs[0], inputs[1], {}, kind); });
-  if (affine.weight.grad.defined()) affine.weight.grad.add_(grads[1]);
-  return skip.defined() ? grads[0].add_(skip) : grads[0];
+      dy, {x, params.weight.value},
+      [&](const auto& inputs) { return fused_norm(inputs[0], inputs[1], {}, options); });
+  if (params.weight.grad.defined()) params.weight.grad.add_(grads[1]);
+  return residual_grad.defined() ? grads[0].add_(residual_grad) : grads[0];
 }
 
-Tensor Kernels::activate(const Tensor& x, ActivationOptions kind) const {
-  if (!takes(Path::activation, kind.linear == 1 && kind.cubic == 0 && kind.gated))
-    return reference::Kernels::activate(x, kind);
+Tensor Kernels::activate(const Tensor& x, ActivationOptions options) const {
+  if (!choose_fast_path(FastPath::activation,
+                        options.linear == 1 && options.cubic == 0 && options.gated))
+    return reference::Kernels::activate(x, options);
   const std::vector<Tensor> halves = x.chunk(2, -1);
   return at::silu(halves[0]) * halves[1];
 }
 
-bool Kernels::can_flash(const KeyValues& kv) const {
+bool Kernels::can_use_flash(const KeyValues& kv) const {
   const int64_t size = kv.keys.size(2);
-  return works(Path::attention) && kv.keys.scalar_type() == at::kBFloat16 && size % 8 == 0 &&
-         size <= 256;
+  return is_enabled(FastPath::attention) && kv.keys.scalar_type() == at::kBFloat16 &&
+         size % 8 == 0 && size <= 256;
 }
 
-const std::vector<Varlen>& Kernels::find_varlens(std::span<const Segment> segments,
-                                                 int64_t window) const {
+const std::vector<VarlenBatch>& Kernels::cached_varlens(std::span<const Segment> segments,
+                                                        int64_t window) const {
   if (!std::ranges::equal(segments, segments_)) {
     segments_.assign(segments.begin(), segments.end());
     varlens_.clear();
   }
-  if (!varlens_.contains(window)) varlens_[window] = list_varlens(*this, segments, window);
+  if (!varlens_.contains(window)) varlens_[window] = make_varlen_batches(*this, segments, window);
   return varlens_.at(window);
 }
 
 Tensor Kernels::attention(const Tensor& queries, const KeyValues& kv,
                           std::span<const Segment> segments, int64_t window) const {
-  if (!takes(Path::attention, can_flash(kv)))
+  if (!choose_fast_path(FastPath::attention, can_use_flash(kv)))
     return reference::Kernels::attention(queries, kv, segments, window);
   const Tensor y = empty(queries.sizes(), at::kBFloat16).copy_(queries);
-  for (const Varlen& varlen : find_varlens(segments, window)) {
+  for (const VarlenBatch& varlen : cached_varlens(segments, window)) {
     const Tensor rows = rows_in(y, varlen);
     rows.copy_(flash_(rows, gather_slots(kv.keys, varlen), gather_slots(kv.values, varlen), varlen,
                       window));
@@ -104,11 +105,11 @@ Tensor Kernels::attention(const Tensor& queries, const KeyValues& kv,
 AttentionGrads Kernels::attention_backward(const Tensor& dy, const Tensor& queries,
                                            const KeyValues& kv, std::span<const Segment> segments,
                                            int64_t window) const {
-  if (!takes(Path::attention, can_flash(kv)))
+  if (!choose_fast_path(FastPath::attention, can_use_flash(kv)))
     return reference::Kernels::attention_backward(dy, queries, kv, segments, window);
   const auto zeros = [&] { return empty(kv.keys.transpose(0, 1).sizes(), at::kFloat).zero_(); };
   AttentionGrads total = {empty(queries.sizes(), at::kFloat), zeros(), zeros()};
-  for (const Varlen& varlen : find_varlens(segments, window)) {
+  for (const VarlenBatch& varlen : cached_varlens(segments, window)) {
     const auto grads = reference::differentiate(
         rows_in(dy, varlen),
         {rows_in(queries, varlen), gather_slots(kv.keys, varlen), gather_slots(kv.values, varlen)},
@@ -125,46 +126,48 @@ AttentionGrads Kernels::attention_backward(const Tensor& dy, const Tensor& queri
 
 ForwardFn Kernels::with_graph_capture(ForwardFn forward, const KeyValues& kv,
                                       std::span<const int64_t> windows) const {
-  // The reference's attention uploads its indices in the middle of a pass.
-  if (!capture_ || !can_flash(kv)) return forward;
-  const auto indexed = [this, forward](std::span<const Segment> segments,
-                                       const std::vector<Tensor>& rows, const Varlens& varlens) {
+  // Graphs need flash attention. The reference attention uploads indices in the middle of a pass,
+  // which cannot be captured.
+  if (!capture_ || !can_use_flash(kv)) return forward;
+  const auto varlen_forward = [this, forward](std::span<const Segment> segments,
+                                              const std::vector<Tensor>& token_inputs,
+                                              const VarlenBatchesByWindow& varlens) {
     segments_.assign(segments.begin(), segments.end());
     varlens_ = varlens;
-    Tensor output = forward(segments, rows);
+    Tensor output = forward(segments, token_inputs);
     segments_.clear();
     return output;
   };
-  const auto graphs = std::make_shared<Graphs>(
-      *this, capture_, std::set(windows.begin(), windows.end()), forward, indexed);
-  return
-      [this, forward, graphs](std::span<const Segment> segments, const std::vector<Tensor>& rows) {
-        Tensor output;
-        try {
-          if (works(Path::graphs)) output = graphs->run(segments, rows);
-        } catch (const std::exception& error) {
-          segments_.clear();
-          give_up(Path::graphs, error);
-        }
-        ++(output.defined() ? usage_of(Path::graphs).fast : usage_of(Path::graphs).plain);
-        return output.defined() ? output : forward(segments, rows);
-      };
+  const auto graphs = std::make_shared<DecodeGraphs>(
+      *this, capture_, std::set(windows.begin(), windows.end()), forward, varlen_forward);
+  return [this, forward, graphs](std::span<const Segment> segments,
+                                 const std::vector<Tensor>& token_inputs) {
+    Tensor output;
+    try {
+      if (is_enabled(FastPath::graphs)) output = graphs->run(segments, token_inputs);
+    } catch (const std::exception& error) {
+      segments_.clear();
+      disable(FastPath::graphs, error);
+    }
+    ++(output.defined() ? usage_of(FastPath::graphs).fast : usage_of(FastPath::graphs).plain);
+    return output.defined() ? output : forward(segments, token_inputs);
+  };
 }
 
 void Kernels::optimizer_step(const Parameter& parameter, const AdamMoments& moments,
                              const OptimizerStep& step) const {
   if (parameter.master.numel() == 0) return;
-  if (!takes(Path::optimizer, moments.mean.defined() && step.rate != 0)) {
+  if (!choose_fast_path(FastPath::optimizer, moments.mean.defined() && step.rate != 0)) {
     reference::Kernels::optimizer_step(parameter, moments, step);
     return;
   }
-  // The step has its corrections of the moments, so the operator is told of so many updates that
-  // its own are 1.
-  constexpr double countless = 1e7;
+  // `step` already includes Adam's bias corrections. The fused operator is given a step count so
+  // large that its own corrections are 1.
+  constexpr double huge_step_count = 1e7;
   const auto scalar = [&](double value) { return at::full({}, value, parameter.master.options()); };
   const double rate = double{step.rate} / step.square_scale;
   at::_fused_adamw_({parameter.master}, {parameter.grad}, {moments.mean}, {moments.square}, {},
-                    {scalar(countless)}, rate, 1 - double{step.mean_weight},
+                    {scalar(huge_step_count)}, rate, 1 - double{step.mean_weight},
                     1 - double{step.square_weight}, (1 - double{step.decay}) / rate,
                     double{step.epsilon} / step.square_scale, /*amsgrad=*/false, /*maximize=*/false,
                     scalar(1 / double{step.gradient_scale}));

@@ -8,33 +8,39 @@
 
 namespace rollmesh::kernels::cuda {
 
-enum class Path { attention, norm, activation, optimizer, graphs };
-inline constexpr std::array path_names = {
+// The optimisations that are checked, counted and disabled separately.
+enum class FastPath { attention, norm, activation, optimizer, graphs };
+inline constexpr std::array fast_path_names = {
     "flash attention", "the fused norm", "the fused activation", "the fused AdamW", "a CUDA graph"};
 
-// ATen's fused operators, where they mean what the reference does. They need no CUDA header, and
-// all but flash attention also run on a CPU, which is how they are tested.
+// The GPU's kernels: the reference, with ATen's fused operators as fast paths wherever they compute
+// the same thing. They need no CUDA header. All but flash attention also run on a CPU, which is how
+// they are tested.
 class Kernels final : public reference::Kernels {
  public:
   using Warn = std::function<void(const std::string&)>;
 
-  // `warn` hears of each path that is given up. Without `capture`, nothing is replayed.
-  Kernels(at::Device device, Warn warn, GraphCapture capture, Flash flash = flash_attention)
+  // `warn` is called for each fast path that gets disabled. If `capture` is empty, CUDA graphs are
+  // not used. Tests replace `flash` with a function that runs on a CPU.
+  Kernels(at::Device device, Warn warn, GraphCapture capture,
+          FlashAttentionFn flash = flash_attention)
       : reference::Kernels(device),
         warn_(std::move(warn)),
         capture_(std::move(capture)),
         flash_(std::move(flash)) {}
 
-  // Tries each operator beside the reference, and gives up those that throw or differ.
-  void check() const;
+  // Compares each fused operator with the reference on small inputs, and disables those that throw
+  // or differ. CUDA graphs are checked later, on their first replay.
+  void self_check() const;
   [[nodiscard]] Usage usage() const;
 
   [[nodiscard]] std::string name() const override { return "cuda"; }
-  [[nodiscard]] Tensor norm(const Tensor& x, const WeightAndBias& affine,
-                            NormOptions kind) const override;
-  [[nodiscard]] Tensor norm_backward(const Tensor& dy, const Tensor& x, const WeightAndBias& affine,
-                                     NormOptions kind, const Tensor& skip) const override;
-  [[nodiscard]] Tensor activate(const Tensor& x, ActivationOptions kind) const override;
+  [[nodiscard]] Tensor norm(const Tensor& x, const WeightAndBias& params,
+                            NormOptions options) const override;
+  [[nodiscard]] Tensor norm_backward(const Tensor& dy, const Tensor& x, const WeightAndBias& params,
+                                     NormOptions options,
+                                     const Tensor& residual_grad) const override;
+  [[nodiscard]] Tensor activate(const Tensor& x, ActivationOptions options) const override;
   [[nodiscard]] Tensor attention(const Tensor& queries, const KeyValues& kv,
                                  std::span<const Segment> segments, int64_t window) const override;
   [[nodiscard]] AttentionGrads attention_backward(const Tensor& dy, const Tensor& queries,
@@ -47,24 +53,26 @@ class Kernels final : public reference::Kernels {
                       const OptimizerStep& step) const override;
 
  private:
-  [[nodiscard]] PathUsage& usage_of(Path path) const {
+  [[nodiscard]] PathUsage& usage_of(FastPath path) const {
     return usages_.at(static_cast<std::size_t>(path));
   }
-  [[nodiscard]] bool works(Path path) const { return usage_of(path).failure.empty(); }
-  // Decides whether a call takes the path, and counts it. `suits` says if its arguments allow that.
-  [[nodiscard]] bool takes(Path path, bool suits) const;
-  void give_up(Path path, const std::exception& error) const;
-  [[nodiscard]] bool can_flash(const KeyValues& kv) const;
-  [[nodiscard]] const std::vector<Varlen>& find_varlens(std::span<const Segment> segments,
-                                                        int64_t window) const;
+  [[nodiscard]] bool is_enabled(FastPath path) const { return usage_of(path).failure.empty(); }
+  // Returns whether a call should take the fast path, and counts the call. `is_supported` says
+  // whether the fused operator can handle the call's arguments.
+  [[nodiscard]] bool choose_fast_path(FastPath path, bool is_supported) const;
+  void disable(FastPath path, const std::exception& error) const;
+  [[nodiscard]] bool can_use_flash(const KeyValues& kv) const;
+  [[nodiscard]] const std::vector<VarlenBatch>& cached_varlens(std::span<const Segment> segments,
+                                                               int64_t window) const;
 
   Warn warn_;
   GraphCapture capture_;
-  Flash flash_;
-  mutable std::array<PathUsage, path_names.size()> usages_;
-  // Of the newest pass, so that its layers upload no index again.
+  FlashAttentionFn flash_;
+  mutable std::array<PathUsage, fast_path_names.size()> usages_;
+  // The latest pass's segments and their index tensors, cached so that the indices are uploaded
+  // once per pass and not once per layer.
   mutable std::vector<Segment> segments_;
-  mutable Varlens varlens_;
+  mutable VarlenBatchesByWindow varlens_;
 };
 
 }  // namespace rollmesh::kernels::cuda

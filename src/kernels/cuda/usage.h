@@ -7,16 +7,16 @@
 
 namespace rollmesh::kernels::cuda {
 
-// The calls of one fast path since its start-up check.
+// How often one fast path has been used since the self-check at start-up.
 struct PathUsage {
-  int64_t fast = 0;
-  int64_t plain = 0;    // that the reference served in its place
-  std::string failure;  // why it was given up, if it was
+  int64_t fast = 0;     // calls that took the fast path
+  int64_t plain = 0;    // calls that fell back to the reference
+  std::string failure;  // why the path was disabled; empty if it is enabled
 };
 
 using Usage = std::map<std::string, PathUsage>;  // by the path's name
 
-// Empty unless they are the GPU's kernels.
+// The usage of each fast path, or an empty map if `kernels` are not the CUDA kernels.
 Usage find_usage(const kernels::Kernels& kernels);
 
 }  // namespace rollmesh::kernels::cuda

@@ -7,31 +7,34 @@
 
 namespace rollmesh::kernels::cuda {
 
-// Whole segments, as one call of flash attention takes them. Each has its own copy of its keys, a
-// shared prompt's too, and the gradients of the copies are added up.
-struct Varlen {
-  Range rows;
-  Tensor slots;       // of every segment's keys, end to end
-  Tensor query_ends;  // int32, from a 0
-  Tensor key_ends;
-  int64_t most_queries = 0;
-  int64_t most_keys = 0;
+// The indices for one call of variable-length flash attention, which covers whole segments. Each
+// segment gets its own gathered copy of its keys and values, even of a shared prompt. The backward
+// pass adds up the gradients of those copies.
+struct VarlenBatch {
+  Range rows;           // the queries' rows in the packed input
+  Tensor slots;         // the KV cache slots of all segments, concatenated
+  Tensor cu_seqlens_q;  // int32: the cumulative numbers of queries, starting with 0
+  Tensor cu_seqlens_k;  // int32: the cumulative numbers of keys, starting with 0
+  int64_t max_seqlen_q = 0;
+  int64_t max_seqlen_k = 0;
 };
 
-using Varlens = std::map<int64_t, std::vector<Varlen>>;  // by window
+using VarlenBatchesByWindow = std::map<int64_t, std::vector<VarlenBatch>>;
 
-// Keys that no query sees through the window are left out. `most_keys` bounds the copies that one
-// call makes, unless a single segment has more.
-std::vector<Varlen> list_varlens(const kernels::Kernels& kernels, std::span<const Segment> segments,
-                                 int64_t window, int64_t most_keys = 65536);
+// Splits the segments into batches that gather at most `max_keys` keys each, except that a longer
+// segment gets a batch to itself. Keys outside every query's sliding window are left out.
+std::vector<VarlenBatch> make_varlen_batches(const kernels::Kernels& kernels,
+                                             std::span<const Segment> segments, int64_t window,
+                                             int64_t max_keys = 65536);
 
-// Causal attention in which a segment's queries are its last tokens. All three tensors are [tokens,
-// heads, size], and autograd can differentiate it.
-using Flash = std::function<Tensor(const Tensor& queries, const Tensor& keys, const Tensor& values,
-                                   const Varlen& varlen, int64_t window)>;
+// Variable-length causal attention, in which a segment's queries are its last tokens. All three
+// tensors are [tokens, heads, size]. The function must be differentiable by autograd.
+using FlashAttentionFn =
+    std::function<Tensor(const Tensor& queries, const Tensor& keys, const Tensor& values,
+                         const VarlenBatch& varlen, int64_t window)>;
 
-// ATen's, which needs a GPU from Ampere on.
+// Calls ATen's flash attention, which needs an Ampere or newer GPU.
 Tensor flash_attention(const Tensor& queries, const Tensor& keys, const Tensor& values,
-                       const Varlen& varlen, int64_t window);
+                       const VarlenBatch& varlen, int64_t window);
 
 }  // namespace rollmesh::kernels::cuda

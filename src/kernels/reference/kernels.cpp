@@ -17,14 +17,14 @@ Tensor plus(const Tensor& x, const Tensor& optional) {
   return optional.defined() ? x + optional : x;
 }
 
-Tensor scaled_norm(const Tensor& x, const Tensor& weight, NormOptions kind) {
-  const Tensor centered = kind.centered ? x - x.mean(-1, true) : x;
-  return centered * at::rsqrt(centered.square().mean(-1, true) + kind.epsilon) * weight;
+Tensor scaled_norm(const Tensor& x, const Tensor& weight, NormOptions options) {
+  const Tensor centered = options.centered ? x - x.mean(-1, true) : x;
+  return centered * at::rsqrt(centered.square().mean(-1, true) + options.epsilon) * weight;
 }
 
-void add_bias_grad(const WeightAndBias& affine, const Tensor& dy) {
-  if (!affine.bias.grad.defined()) return;
-  affine.bias.grad.add_(dy.flatten(0, -2).sum(0, false, at::kFloat));
+void add_bias_grad(const WeightAndBias& params, const Tensor& dy) {
+  if (!params.bias.grad.defined()) return;
+  params.bias.grad.add_(dy.flatten(0, -2).sum(0, false, at::kFloat));
 }
 
 }  // namespace
@@ -45,43 +45,45 @@ Tensor Kernels::empty(at::IntArrayRef shape, at::ScalarType dtype) const {
   return at::empty(shape, at::device(device_).dtype(dtype));
 }
 
-Tensor Kernels::linear(const Tensor& x, const WeightAndBias& affine, const Tensor& skip) const {
-  const Tensor& weight = affine.weight.value;
-  return plus(plus(at::linear(x.to(weight.dtype()), weight), affine.bias.value), skip);
+Tensor Kernels::linear(const Tensor& x, const WeightAndBias& params, const Tensor& residual) const {
+  const Tensor& weight = params.weight.value;
+  return plus(plus(at::linear(x.to(weight.dtype()), weight), params.bias.value), residual);
 }
 
 Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x,
-                                const WeightAndBias& affine) const {
-  const Tensor& weight = affine.weight.value;
+                                const WeightAndBias& params) const {
+  const Tensor& weight = params.weight.value;
   const Tensor rounded = dy.to(weight.dtype());
-  if (affine.weight.grad.defined()) affine.weight.grad.add_(rounded.t().mm(x.to(weight.dtype())));
-  add_bias_grad(affine, dy);
+  if (params.weight.grad.defined()) params.weight.grad.add_(rounded.t().mm(x.to(weight.dtype())));
+  add_bias_grad(params, dy);
   return rounded.mm(weight);
 }
 
-Tensor Kernels::norm(const Tensor& x, const WeightAndBias& affine, NormOptions kind) const {
-  return plus(scaled_norm(x.to(at::kFloat), affine.weight.value, kind), affine.bias.value);
+Tensor Kernels::norm(const Tensor& x, const WeightAndBias& params, NormOptions options) const {
+  return plus(scaled_norm(x.to(at::kFloat), params.weight.value, options), params.bias.value);
 }
 
-Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const WeightAndBias& affine,
-                              NormOptions kind, const Tensor& skip) const {
-  const auto grads = differentiate(dy, {x, affine.weight.value}, [&](const auto& inputs) {
-    return scaled_norm(inputs[0], inputs[1], kind);
+Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const WeightAndBias& params,
+                              NormOptions options, const Tensor& residual_grad) const {
+  const auto grads = differentiate(dy, {x, params.weight.value}, [&](const auto& inputs) {
+    return scaled_norm(inputs[0], inputs[1], options);
   });
-  if (affine.weight.grad.defined()) affine.weight.grad.add_(grads[1]);
-  add_bias_grad(affine, dy);
-  return plus(grads[0], skip);
+  if (params.weight.grad.defined()) params.weight.grad.add_(grads[1]);
+  add_bias_grad(params, dy);
+  return plus(grads[0], residual_grad);
 }
 
-Tensor Kernels::activate(const Tensor& x, ActivationOptions kind) const {
-  const std::vector<Tensor> halves = x.to(at::kFloat).chunk(kind.gated ? 2 : 1, -1);
+Tensor Kernels::activate(const Tensor& x, ActivationOptions options) const {
+  const std::vector<Tensor> halves = x.to(at::kFloat).chunk(options.gated ? 2 : 1, -1);
   const Tensor& input = halves.front();
-  const Tensor y = input * at::sigmoid(input * (kind.linear + kind.cubic * input.square()));
-  return kind.gated ? y * halves.back() : y;
+  const Tensor y = input * at::sigmoid(input * (options.linear + options.cubic * input.square()));
+  return options.gated ? y * halves.back() : y;
 }
 
-Tensor Kernels::activate_backward(const Tensor& dy, const Tensor& x, ActivationOptions kind) const {
-  return differentiate(dy, {x}, [&](const auto& inputs) { return activate(inputs[0], kind); })[0];
+Tensor Kernels::activate_backward(const Tensor& dy, const Tensor& x,
+                                  ActivationOptions options) const {
+  return differentiate(dy, {x},
+                       [&](const auto& inputs) { return activate(inputs[0], options); })[0];
 }
 
 Tensor Kernels::apply_rope(const Tensor& x, const Tensor& cos, const Tensor& sin) const {
@@ -92,7 +94,7 @@ Tensor Kernels::apply_rope(const Tensor& x, const Tensor& cos, const Tensor& sin
 }
 
 Tensor Kernels::sum_squares(const Tensor& x) const {
-  // By rows, because a float64 copy of a whole matrix would be large.
+  // Each row's norm is taken first, because a float64 copy of the whole matrix would be large.
   return at::linalg_vector_norm(x, 2, -1).to(at::kDouble).square().sum();
 }
 
@@ -103,7 +105,7 @@ void Kernels::optimizer_step(const Parameter& parameter, const AdamMoments& mome
   if (moments.mean.defined()) {
     moments.mean.lerp_(grad, step.mean_weight);
     moments.square.mul_(1 - step.square_weight).addcmul_(grad, grad, step.square_weight);
-    // The gradient is spent, so its memory holds the denominator.
+    // The gradient is no longer needed, so its memory is reused for Adam's denominator.
     grad.copy_(moments.square).sqrt_().mul_(step.square_scale).add_(step.epsilon);
     parameter.master.addcdiv_(moments.mean, grad, -step.rate);
   } else {

@@ -4,9 +4,9 @@
 
 namespace rollmesh::kernels::reference {
 
-// Plain ATen, on any device. Products with a matrix come out in the matrix's dtype, as under
-// autocast; norms, softmax and the residual stream are float32. Results depend on the batch in
-// their last bits.
+// The definition of every operation, in plain ATen on any device. A linear layer's matmul returns
+// the dtype of its weights, as under autocast. Norms, softmax and the residual stream are float32.
+// These kernels are not batch-invariant: the last bits of a result depend on the rest of the batch.
 class Kernels : public kernels::Kernels {
  public:
   explicit Kernels(at::Device device) : device_(device) {}
@@ -19,17 +19,18 @@ class Kernels : public kernels::Kernels {
   [[nodiscard]] bool is_exact() const override;
   [[nodiscard]] Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) const override;
 
-  [[nodiscard]] Tensor linear(const Tensor& x, const WeightAndBias& affine,
-                              const Tensor& skip) const override;
+  [[nodiscard]] Tensor linear(const Tensor& x, const WeightAndBias& params,
+                              const Tensor& residual) const override;
   [[nodiscard]] Tensor linear_backward(const Tensor& dy, const Tensor& x,
-                                       const WeightAndBias& affine) const override;
-  [[nodiscard]] Tensor norm(const Tensor& x, const WeightAndBias& affine,
-                            NormOptions kind) const override;
-  [[nodiscard]] Tensor norm_backward(const Tensor& dy, const Tensor& x, const WeightAndBias& affine,
-                                     NormOptions kind, const Tensor& skip) const override;
-  [[nodiscard]] Tensor activate(const Tensor& x, ActivationOptions kind) const override;
+                                       const WeightAndBias& params) const override;
+  [[nodiscard]] Tensor norm(const Tensor& x, const WeightAndBias& params,
+                            NormOptions options) const override;
+  [[nodiscard]] Tensor norm_backward(const Tensor& dy, const Tensor& x, const WeightAndBias& params,
+                                     NormOptions options,
+                                     const Tensor& residual_grad) const override;
+  [[nodiscard]] Tensor activate(const Tensor& x, ActivationOptions options) const override;
   [[nodiscard]] Tensor activate_backward(const Tensor& dy, const Tensor& x,
-                                         ActivationOptions kind) const override;
+                                         ActivationOptions options) const override;
   [[nodiscard]] Tensor apply_rope(const Tensor& x, const Tensor& cos,
                                   const Tensor& sin) const override;
   void write_kv_cache(const Tensor& x, const Tensor& slots, const Tensor& cache) const override;

@@ -13,8 +13,10 @@ using testing::is_close;
 
 class AttentionTest : public testing::EachVariant {
  protected:
-  // Stores x [2, tokens, heads, size] with the tuned kernels.
-  [[nodiscard]] KeyValues stored(const Tensor& x, const Tensor& slots, at::ScalarType dtype) const {
+  // Writes keys and values x [2, tokens, heads, size] to `slots` of a new KV cache, whose other
+  // slots hold NaN.
+  [[nodiscard]] KeyValues make_kv_cache(const Tensor& x, const Tensor& slots,
+                                        at::ScalarType dtype) const {
     const Tensor cache =
         at::full({2, x.size(2), slots.max().item<int64_t>() + 1, x.size(3)}, NAN, dtype);
     tuned_->write_kv_cache(x[0], slots, cache[0]);
@@ -24,7 +26,7 @@ class AttentionTest : public testing::EachVariant {
 };
 ROLLMESH_ON_EACH_VARIANT(AttentionTest);
 
-// A prompt with two samples, and a sequence of one token.
+// A packed batch: a prompt, two samples that share its keys, and a separate sequence of one token.
 constexpr int64_t tokens = 301;
 std::vector<Segment> packed_segments() {
   return {{{0, 140}, {{0, 140}}},
@@ -33,7 +35,7 @@ std::vector<Segment> packed_segments() {
           {{300, 1}, {{300, 1}}}};
 }
 
-TEST_P(AttentionTest, MatchesTheReference) {
+TEST_P(AttentionTest, ForwardAndBackwardMatchTheReference) {
   for (const auto& [group, size, window] :
        {std::tuple{3, 64, 0}, {1, 6, 0}, {4, 20, 33}, {2, 16, 1}}) {
     for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
@@ -41,35 +43,38 @@ TEST_P(AttentionTest, MatchesTheReference) {
       const Tensor queries = at::randn({tokens, int64_t{2} * group, size});
       const Tensor dy = at::randn(queries.sizes());
       const Tensor x = at::randn({2, tokens, 2, size});
-      const KeyValues kv = stored(x, at::arange(tokens), dtype);
-      const KeyValues exact = {at::empty(kv.keys.sizes()), at::empty(kv.keys.sizes())};
-      reference_->write_kv_cache(x[0].to(dtype), at::arange(tokens), exact.keys);
-      reference_->write_kv_cache(x[1].to(dtype), at::arange(tokens), exact.values);
+      const KeyValues kv = make_kv_cache(x, at::arange(tokens), dtype);
+      const KeyValues float32_kv = {at::empty(kv.keys.sizes()), at::empty(kv.keys.sizes())};
+      reference_->write_kv_cache(x[0].to(dtype), at::arange(tokens), float32_kv.keys);
+      reference_->write_kv_cache(x[1].to(dtype), at::arange(tokens), float32_kv.values);
       const std::vector<Segment> segments = packed_segments();
 
       EXPECT_TRUE(is_close(tuned_->attention(queries, kv, segments, window),
-                           reference_->attention(queries, exact, segments, window)));
-      const AttentionGrads ours = tuned_->attention_backward(dy, queries, kv, segments, window);
-      const AttentionGrads theirs =
-          reference_->attention_backward(dy, queries, exact, segments, window);
-      // Together, since with a window of one the queries' gradient is zero.
-      EXPECT_TRUE(is_close(at::cat({ours.queries, ours.keys, ours.values}, 1),
-                           at::cat({theirs.queries, theirs.keys, theirs.values}, 1)));
+                           reference_->attention(queries, float32_kv, segments, window)));
+      const AttentionGrads tuned_grads =
+          tuned_->attention_backward(dy, queries, kv, segments, window);
+      const AttentionGrads reference_grads =
+          reference_->attention_backward(dy, queries, float32_kv, segments, window);
+      // The three gradients are compared as one tensor, because the tolerance is relative and the
+      // queries' gradient is zero with a window of 1.
+      EXPECT_TRUE(is_close(
+          at::cat({tuned_grads.queries, tuned_grads.keys, tuned_grads.values}, 1),
+          at::cat({reference_grads.queries, reference_grads.keys, reference_grads.values}, 1)));
     }
   }
 }
 
-TEST_P(AttentionTest, DecodingFromScatteredPagesHasTheBitsOfOnePass) {
+TEST_P(AttentionTest, DecodingFromScatteredPagesIsBitwiseEqualToPrefill) {
   for (const int64_t window : {0, 40}) {
     const Tensor queries = at::randn({150, 6, 24});
     const Tensor x = at::randn({2, 150, 2, 24});
     const std::vector<Segment> whole = {{{0, 150}, {{0, 150}}}};
     const Tensor expected =
-        tuned_->attention(queries, stored(x, at::arange(150), at::kFloat), whole, window);
+        tuned_->attention(queries, make_kv_cache(x, at::arange(150), at::kFloat), whole, window);
 
-    // Pages of 10 in reverse order, with NaN between them.
+    // The KV cache has pages of 10 slots in reverse order, with NaN between the pages.
     const Tensor page = at::arange(150).floor_divide(10);
-    const KeyValues paged = stored(x, (14 - page) * 13 + at::arange(150) % 10, at::kFloat);
+    const KeyValues paged = make_kv_cache(x, (14 - page) * 13 + at::arange(150) % 10, at::kFloat);
     std::vector<Segment> step = {{{0, 1}, {}}};
     for (int64_t position = 0; position < 150; ++position) {
       if (position % 10 == 0) step[0].keys.push_back({(14 - (position / 10)) * 13, 0});
@@ -80,9 +85,9 @@ TEST_P(AttentionTest, DecodingFromScatteredPagesHasTheBitsOfOnePass) {
   }
 }
 
-TEST_P(AttentionTest, SamplesThatReadTheirPromptTogetherHaveTheBitsOfEachAlone) {
+TEST_P(AttentionTest, DecodingSamplesOfOnePromptTogetherIsBitwiseEqualToDecodingEachAlone) {
   const testing::Threads threads(1);
-  const KeyValues kv = stored(at::randn({2, 900, 2, 24}), at::arange(900), at::kFloat);
+  const KeyValues kv = make_kv_cache(at::randn({2, 900, 2, 24}), at::arange(900), at::kFloat);
   std::vector<Segment> step;
   for (int64_t row = 0; row < 20; ++row) {
     step.push_back(
@@ -99,10 +104,10 @@ TEST_P(AttentionTest, SamplesThatReadTheirPromptTogetherHaveTheBitsOfEachAlone) 
   }
 }
 
-TEST_P(AttentionTest, BackwardHasTheSameBitsOnAnyThreads) {
+TEST_P(AttentionTest, BackwardIsBitwiseEqualForAnyThreadCount) {
   const Tensor queries = at::randn({tokens, 6, 16});
   const Tensor dy = at::randn(queries.sizes());
-  const KeyValues kv = stored(at::randn({2, tokens, 2, 16}), at::arange(tokens), at::kFloat);
+  const KeyValues kv = make_kv_cache(at::randn({2, tokens, 2, 16}), at::arange(tokens), at::kFloat);
   const auto run = [&](int count) {
     const testing::Threads threads(count);
     const AttentionGrads grads = tuned_->attention_backward(dy, queries, kv, packed_segments(), 0);

@@ -13,9 +13,9 @@ namespace {
 
 // What flash attention's documentation says that it computes.
 Tensor attend_each(const Tensor& queries, const Tensor& keys, const Tensor& values,
-                   const Varlen& varlen, int64_t window) {
-  const auto query_ends = download<int64_t>(varlen.query_ends);
-  const auto key_ends = download<int64_t>(varlen.key_ends);
+                   const VarlenBatch& varlen, int64_t window) {
+  const auto query_ends = download<int64_t>(varlen.cu_seqlens_q);
+  const auto key_ends = download<int64_t>(varlen.cu_seqlens_k);
   std::vector<Tensor> outputs;
   for (std::size_t at = 1; at < query_ends.size(); ++at) {
     const auto cut = [&](const Tensor& x, const auto& ends) {
@@ -23,7 +23,7 @@ Tensor attend_each(const Tensor& queries, const Tensor& keys, const Tensor& valu
     };
     const int64_t count = query_ends[at] - query_ends[at - 1];
     const int64_t length = key_ends[at] - key_ends[at - 1];
-    EXPECT_TRUE(count <= varlen.most_queries && length <= varlen.most_keys);
+    EXPECT_TRUE(count <= varlen.max_seqlen_q && length <= varlen.max_seqlen_k);
     const Tensor age = at::arange(length - count, length).unsqueeze(1) - at::arange(length);
     const Tensor mask = (age >= 0).logical_and(age < (window > 0 ? window : length));
     outputs.push_back(at::scaled_dot_product_attention(cut(queries, query_ends),
@@ -38,7 +38,7 @@ void fail_on(const std::string& warning) { ADD_FAILURE() << warning; }
 
 TEST(CudaKernelsTest, EveryPathPassesItsCheck) {
   int64_t warnings = 0;
-  Kernels(at::kCPU, [&](const std::string&) { ++warnings; }, {}, attend_each).check();
+  Kernels(at::kCPU, [&](const std::string&) { ++warnings; }, {}, attend_each).self_check();
   EXPECT_EQ(warnings, 0);
 }
 
@@ -95,7 +95,7 @@ TEST(CudaKernelsTest, AGraphThatIsWrongGivesWay) {
 
 TEST(CudaKernelsTest, APathThatThrowsOrIsWrongGivesWayToTheReference) {
   const auto sees_one_more = [](const Tensor& queries, const Tensor& keys, const Tensor& values,
-                                const Varlen& varlen, int64_t window) {
+                                const VarlenBatch& varlen, int64_t window) {
     return attend_each(queries, keys, values, varlen, window > 0 ? window + 1 : 0);
   };
   const Tensor queries = at::randn({20, 2, 8});
@@ -103,11 +103,12 @@ TEST(CudaKernelsTest, APathThatThrowsOrIsWrongGivesWayToTheReference) {
   const std::vector<Segment> segments = {{{0, 20}, {{0, 20}}}};
   const Tensor expected =
       reference::Kernels(at::kCPU).attention(queries, {cache[0], cache[1]}, segments, 3);
-  for (const Flash& flash : {Flash(flash_attention), Flash(sees_one_more)}) {
+  for (const FlashAttentionFn& flash :
+       {FlashAttentionFn(flash_attention), FlashAttentionFn(sees_one_more)}) {
     std::vector<std::string> warnings;
     const Kernels kernels(
         at::kCPU, [&](const std::string& warning) { warnings.push_back(warning); }, {}, flash);
-    kernels.check();
+    kernels.self_check();
     EXPECT_THAT(warnings, ::testing::ElementsAre(::testing::HasSubstr("attention")));
     EXPECT_TRUE(kernels.attention(queries, {cache[0], cache[1]}, segments, 3).equal(expected));
   }
@@ -118,7 +119,7 @@ TEST(CudaKernelsTest, ManyKeysAreCutIntoSeveralCalls) {
   std::vector<Segment> segments;
   for (int64_t row = 0; row < 40; ++row)
     segments.push_back({{row, 1}, {{0, 4000}, {4000 + row, 1}}});
-  EXPECT_EQ(list_varlens(kernels, segments, 0).size(), 3);
+  EXPECT_EQ(make_varlen_batches(kernels, segments, 0).size(), 3);
   const Tensor queries = at::randn({40, 2, 8}) * 4;
   const Tensor cache = at::randn({2, 1, 4040, 8}).to(at::kBFloat16);
   EXPECT_TRUE(testing::is_close(

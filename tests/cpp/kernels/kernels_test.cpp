@@ -20,18 +20,19 @@ using testing::is_close;
 class KernelsTest : public testing::EachVariant {};
 ROLLMESH_ON_EACH_VARIANT(KernelsTest);
 
-Parameter parameter_of(const Tensor& value) {
-  // Gradients start from something, since kernels add to them.
+Parameter make_parameter(const Tensor& value) {
+  // The gradient starts at 1, to check that the kernels accumulate into it and do not overwrite it.
   return {.value = value, .master = value, .grad = at::ones(value.sizes())};
 }
 
-WeightAndBias affine_of(const Tensor& weight, const Tensor& bias) {
-  return {parameter_of(weight), bias.defined() ? parameter_of(bias) : Parameter{}};
+WeightAndBias make_params(const Tensor& weight, const Tensor& bias) {
+  return {make_parameter(weight), bias.defined() ? make_parameter(bias) : Parameter{}};
 }
 
 Tensor rounded(const Tensor& x) { return x.to(at::kBFloat16).to(at::kFloat); }
 
-// Tokens, outputs and inputs: single values, ragged edges, and more than one block each way.
+// Each shape is {tokens, outputs, inputs}. They cover single elements, partial tiles, and several
+// GEMM blocks along each axis.
 constexpr std::array<std::array<int64_t, 3>, 7> shapes = {{{1, 1, 1},
                                                            {3, 17, 5},
                                                            {16, 48, 64},
@@ -48,44 +49,46 @@ TEST_P(KernelsTest, LinearMatchesTheReference) {
       const Tensor dy = at::randn({tokens, outputs});
       const Tensor weight = at::randn({outputs, inputs});
       const Tensor bias = extras % 2 == 1 ? at::randn({outputs}) : Tensor();
-      const Tensor skip = extras >= 2 ? at::randn({tokens, outputs}) : Tensor();
-      const WeightAndBias ours = affine_of(weight, bias);
-      const WeightAndBias theirs = affine_of(weight, bias);
-      EXPECT_TRUE(is_close(tuned_->linear(x, ours, skip), reference_->linear(x, theirs, skip)));
-      EXPECT_TRUE(is_close(tuned_->linear_backward(dy, x, ours),
-                           reference_->linear_backward(dy, x, theirs)));
-      EXPECT_TRUE(is_close(ours.weight.grad, theirs.weight.grad));
-      EXPECT_TRUE(!bias.defined() || is_close(ours.bias.grad, theirs.bias.grad));
+      const Tensor residual = extras >= 2 ? at::randn({tokens, outputs}) : Tensor();
+      const WeightAndBias tuned_params = make_params(weight, bias);
+      const WeightAndBias reference_params = make_params(weight, bias);
+      EXPECT_TRUE(is_close(tuned_->linear(x, tuned_params, residual),
+                           reference_->linear(x, reference_params, residual)));
+      EXPECT_TRUE(is_close(tuned_->linear_backward(dy, x, tuned_params),
+                           reference_->linear_backward(dy, x, reference_params)));
+      EXPECT_TRUE(is_close(tuned_params.weight.grad, reference_params.weight.grad));
+      EXPECT_TRUE(!bias.defined() || is_close(tuned_params.bias.grad, reference_params.bias.grad));
     }
   }
 }
 
-TEST_P(KernelsTest, Bfloat16LinearRoundsItsFactorsAndSumsInFloat32) {
+TEST_P(KernelsTest, Bfloat16LinearRoundsItsOperandsAndSumsInFloat32) {
   for (const auto [tokens, outputs, inputs] : shapes) {
     SCOPED_TRACE(::testing::Message() << tokens << " x " << outputs << " x " << inputs);
     const Tensor x = at::randn({tokens, inputs});
     const Tensor dy = at::randn({tokens, outputs});
     const Tensor weight = at::randn({outputs, inputs});
-    const WeightAndBias ours = affine_of(weight.to(at::kBFloat16), {});
-    const WeightAndBias theirs = affine_of(rounded(weight), {});
-    EXPECT_TRUE(is_close(tuned_->linear(x, ours, {}), reference_->linear(rounded(x), theirs, {})));
-    EXPECT_TRUE(is_close(tuned_->linear_backward(dy, x, ours),
-                         reference_->linear_backward(rounded(dy), rounded(x), theirs)));
-    EXPECT_TRUE(is_close(ours.weight.grad, theirs.weight.grad));
+    const WeightAndBias tuned_params = make_params(weight.to(at::kBFloat16), {});
+    const WeightAndBias reference_params = make_params(rounded(weight), {});
+    EXPECT_TRUE(is_close(tuned_->linear(x, tuned_params, {}),
+                         reference_->linear(rounded(x), reference_params, {})));
+    EXPECT_TRUE(is_close(tuned_->linear_backward(dy, x, tuned_params),
+                         reference_->linear_backward(rounded(dy), rounded(x), reference_params)));
+    EXPECT_TRUE(is_close(tuned_params.weight.grad, reference_params.weight.grad));
   }
 }
 
-TEST_P(KernelsTest, LinearHasTheSameBitsInAnyBatchOnAnyThreads) {
+TEST_P(KernelsTest, LinearIsBitwiseEqualForAnyBatchAndThreadCount) {
   for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
     const Tensor x = at::randn({211, 1601});
     const Tensor dy = at::randn({211, 101});
     const Tensor weight = at::randn({101, 1601}).to(dtype);
-    const WeightAndBias first = affine_of(weight, at::randn({101}));
+    const WeightAndBias first = make_params(weight, at::randn({101}));
     const Tensor y = tuned_->linear(x, first, {});
     const Tensor dx = tuned_->linear_backward(dy, x, first);
     for (const int count : {1, 3, 7}) {
       const testing::Threads threads(count);
-      const WeightAndBias again = affine_of(weight, first.bias.value);
+      const WeightAndBias again = make_params(weight, first.bias.value);
       EXPECT_TRUE(tuned_->linear_backward(dy, x, again).equal(dx));
       EXPECT_TRUE(again.weight.grad.equal(first.weight.grad));
       for (const int64_t tokens : {1, 9, 32, 50}) {
@@ -96,61 +99,64 @@ TEST_P(KernelsTest, LinearHasTheSameBitsInAnyBatchOnAnyThreads) {
   }
 }
 
-TEST_P(KernelsTest, ThreadsThatHelpEachOtherAddTheBlocksOfASumInOrder) {
-  // Every product is several blocks deep, and has few chunks of rows, so that helpers catch up.
+TEST_P(KernelsTest, ThreadsThatShareAGemmPartitionAddItsDepthBlocksInOrder) {
+  // The GEMMs have several depth blocks and few chunks of rows, so a thread that joins another's
+  // partition has to wait for the previous depth block.
   const Tensor x = at::randn({2000, 20});
   const Tensor dy = at::randn({2000, 200});
   const Tensor weight = at::randn({200, 20});
   const Tensor wide = at::randn({200, 5000});
   const auto run = [&](int count) {
     const testing::Threads threads(count);
-    const WeightAndBias affine = affine_of(weight, {});
-    std::ignore = tuned_->linear_backward(dy, x, affine);
-    return std::pair(affine.weight.grad,
-                     tuned_->linear(wide.narrow(0, 0, 9), affine_of(wide, {}), {}));
+    const WeightAndBias params = make_params(weight, {});
+    std::ignore = tuned_->linear_backward(dy, x, params);
+    return std::pair(params.weight.grad,
+                     tuned_->linear(wide.narrow(0, 0, 9), make_params(wide, {}), {}));
   };
   const auto [grad, y] = run(1);
   for (int round = 0; round < 5; ++round) {
-    const auto [helped_grad, helped_y] = run(2);
-    EXPECT_TRUE(helped_grad.equal(grad) && helped_y.equal(y));
+    const auto [shared_grad, shared_y] = run(2);
+    EXPECT_TRUE(shared_grad.equal(grad) && shared_y.equal(y));
   }
 }
 
 TEST_P(KernelsTest, NormsMatchTheReference) {
   for (const bool centered : {false, true}) {
-    // The second is a view of some heads, as in a query norm.
+    // The second input is a strided view of some heads, as in QK-norm.
     for (const Tensor& x : {at::randn({300, 70}) + 3, at::randn({9, 5, 6}).narrow(1, 1, 3)}) {
-      const NormOptions kind = {.centered = centered, .epsilon = 1e-5F};
+      const NormOptions options = {.centered = centered, .epsilon = 1e-5F};
       const Tensor weight = at::randn({x.size(-1)});
       const Tensor bias = centered ? at::randn({x.size(-1)}) : Tensor();
       const Tensor dy = at::randn(x.sizes());
-      const Tensor skip = x.dim() == 2 ? at::randn(x.sizes()) : Tensor();
-      const WeightAndBias ours = affine_of(weight, bias);
-      const WeightAndBias theirs = affine_of(weight, bias);
-      EXPECT_TRUE(is_close(tuned_->norm(x, ours, kind), reference_->norm(x, theirs, kind)));
-      EXPECT_TRUE(is_close(tuned_->norm_backward(dy, x, ours, kind, skip),
-                           reference_->norm_backward(dy, x, theirs, kind, skip)));
-      EXPECT_TRUE(is_close(ours.weight.grad, theirs.weight.grad));
-      EXPECT_TRUE(!centered || is_close(ours.bias.grad, theirs.bias.grad));
+      const Tensor residual_grad = x.dim() == 2 ? at::randn(x.sizes()) : Tensor();
+      const WeightAndBias tuned_params = make_params(weight, bias);
+      const WeightAndBias reference_params = make_params(weight, bias);
+      EXPECT_TRUE(is_close(tuned_->norm(x, tuned_params, options),
+                           reference_->norm(x, reference_params, options)));
+      EXPECT_TRUE(
+          is_close(tuned_->norm_backward(dy, x, tuned_params, options, residual_grad),
+                   reference_->norm_backward(dy, x, reference_params, options, residual_grad)));
+      EXPECT_TRUE(is_close(tuned_params.weight.grad, reference_params.weight.grad));
+      EXPECT_TRUE(!centered || is_close(tuned_params.bias.grad, reference_params.bias.grad));
     }
   }
 }
 
 TEST_P(KernelsTest, ActivationsMatchTheReferenceOnLargeInputsToo) {
-  for (const ActivationOptions kind :
+  for (const ActivationOptions options :
        {ActivationOptions{.gated = true}, ActivationOptions{.linear = 1.6F, .cubic = 0.07F}}) {
     for (const double scale : {2.0, 200.0}) {
       const Tensor x = at::randn({40, 74}) * scale;
-      const Tensor y = reference_->activate(x, kind);
+      const Tensor y = reference_->activate(x, options);
       const Tensor dy = at::randn(y.sizes());
-      EXPECT_TRUE(is_close(tuned_->activate(x, kind), y));
-      EXPECT_TRUE(is_close(tuned_->activate_backward(dy, x, kind),
-                           reference_->activate_backward(dy, x, kind)));
+      EXPECT_TRUE(is_close(tuned_->activate(x, options), y));
+      EXPECT_TRUE(is_close(tuned_->activate_backward(dy, x, options),
+                           reference_->activate_backward(dy, x, options)));
     }
   }
 }
 
-TEST_P(KernelsTest, RotationMatchesTheReference) {
+TEST_P(KernelsTest, RopeMatchesTheReference) {
   const Tensor x = at::randn({11, 7, 38}).narrow(1, 2, 4);
   const Tensor angles = at::randn({11, 19});
   EXPECT_TRUE(is_close(tuned_->apply_rope(x, angles.cos(), angles.sin()),
@@ -184,7 +190,7 @@ TEST_P(KernelsTest, OptimizerMatchesTheReference) {
   }
 }
 
-TEST(RoundingTest, KeepsOnAverageAChangeThatIsFarSmallerThanAStep) {
+TEST(RoundingTest, PreservesOnAverageAnUpdateFarBelowBfloat16Precision) {
   const Tensor start = at::randn({700, 900}).to(at::kBFloat16).to(at::kFloat).t();
   const Tensor rounded = at::zeros(start.sizes(), at::kBFloat16);
   copy_weights(rounded, start);
@@ -192,16 +198,16 @@ TEST(RoundingTest, KeepsOnAverageAChangeThatIsFarSmallerThanAStep) {
 
   const Tensor change = start * at::randn(start.sizes()) * 2e-4;
   const Tensor moved = start + change;
-  const auto share_kept = [&](const Tensor& weights) {
+  const auto fraction_kept = [&](const Tensor& weights) {
     return (((weights - start) * change).sum() / change.square().sum()).item<double>();
   };
   copy_weights(rounded, moved);
-  EXPECT_EQ(share_kept(moved.to(at::kBFloat16)), 0);
-  EXPECT_NEAR(share_kept(rounded), 1, 0.05);
+  EXPECT_EQ(fraction_kept(moved.to(at::kBFloat16)), 0);
+  EXPECT_NEAR(fraction_kept(rounded), 1, 0.05);
   EXPECT_TRUE((rounded - moved).abs().le(moved.abs() / 128).all().item<bool>());
 }
 
-TEST(RoundingTest, LeavesWhatIsNotFinite) {
+TEST(RoundingTest, PreservesNanAndInfinity) {
   const Tensor values = at::tensor({std::bit_cast<float>(0x7fffffffU), -INFINITY});
   const Tensor rounded = at::zeros({2}, at::kBFloat16);
   copy_weights(rounded, values);
@@ -209,7 +215,7 @@ TEST(RoundingTest, LeavesWhatIsNotFinite) {
   EXPECT_EQ(rounded[1].item<float>(), -INFINITY);
 }
 
-TEST(CopyTest, WritesItsRowsAndNothingElseAtAnyAlignment) {
+TEST(CopyTest, NonTemporalCopyWritesOnlyItsDestinationAtAnyAlignment) {
   const Tensor from = at::randn({300, 190}).to(at::kBFloat16);
   for (const int64_t columns : {1, 31, 32, 150}) {
     const Tensor actual = at::zeros({300, 171}, at::kBFloat16);

@@ -18,8 +18,9 @@ ROLLMESH_ON_EACH_VARIANT(SoftmaxTest);
 
 Tensor row_of(const std::vector<float>& values) { return at::tensor(values).unsqueeze(0); }
 
-Tensor kept(const Kernels& kernels, const Tensor& logits, float temperature,
-            Truncation truncation) {
+// A boolean mask of the tokens that top-k and top-p keep.
+Tensor kept_mask(const Kernels& kernels, const Tensor& logits, float temperature,
+                 Truncation truncation) {
   const Tensor copy = logits.clone();
   kernels.truncate(copy, temperature, truncation);
   return copy.isfinite();
@@ -36,14 +37,14 @@ TEST_P(SoftmaxTest, LogProbsMatchTheReference) {
                        reference_->log_probs_backward(dy, logits, 0.7F, ids)));
 }
 
-TEST_P(SoftmaxTest, M3TemperatureIsInTheLogProbability) {
+TEST_P(SoftmaxTest, LogProbsIncludeTheTemperature) {
   for (const auto& kernels : {tuned_, reference_}) {
     EXPECT_NEAR(kernels->log_probs(row_of({1, 0}), 0.5F, at::zeros({1}, at::kLong)).item<float>(),
                 -0.126928, 1e-6);
   }
 }
 
-TEST_P(SoftmaxTest, M4TopKRenormalises) {
+TEST_P(SoftmaxTest, LogProbsAreRenormalisedAfterTopK) {
   for (const auto& kernels : {tuned_, reference_}) {
     const Tensor logits = row_of({0.5F, 0.3F, 0.2F}).log();
     kernels->truncate(logits, 1, {.top_k = 2});
@@ -52,38 +53,38 @@ TEST_P(SoftmaxTest, M4TopKRenormalises) {
   }
 }
 
-TEST_P(SoftmaxTest, TruncationMatchesTheReference) {
-  // The second has many ties.
+TEST_P(SoftmaxTest, TopKAndTopPMatchTheReference) {
+  // The second input is rounded to integers, so it has many ties.
   for (const Tensor& logits : {at::randn({20, 1301}) * 3, (at::randn({20, 1301}) * 3).round()}) {
     for (const Truncation truncation :
          {Truncation{1, 1}, {40, 1}, {5000, 1}, {0, 1e-9}, {0, 0.6}, {0, 0.95}, {50, 0.8}}) {
-      EXPECT_TRUE(kept(*tuned_, logits, 0.8F, truncation)
-                      .equal(kept(*reference_, logits, 0.8F, truncation)))
+      EXPECT_TRUE(kept_mask(*tuned_, logits, 0.8F, truncation)
+                      .equal(kept_mask(*reference_, logits, 0.8F, truncation)))
           << truncation.top_k << ", " << truncation.top_p;
     }
   }
 }
 
-TEST_P(SoftmaxTest, TiesGoToTheLowerId) {
+TEST_P(SoftmaxTest, TopKAndTopPKeepTheLowerIdOfTiedLogits) {
   for (const auto& kernels : {tuned_, reference_}) {
     for (const Truncation truncation : {Truncation{.top_k = 2}, {.top_p = 0.5}}) {
-      EXPECT_TRUE(
-          kept(*kernels, row_of({-9, 1, 1, 1}), 1, truncation).equal(row_of({0, 1, 1, 0}) > 0));
+      EXPECT_TRUE(kept_mask(*kernels, row_of({-9, 1, 1, 1}), 1, truncation)
+                      .equal(row_of({0, 1, 1, 0}) > 0));
     }
   }
 }
 
-TEST_P(SoftmaxTest, EvenlySpreadNumbersDrawEachIdInProportion) {
-  constexpr int64_t draws = 4000;
+TEST_P(SoftmaxTest, EvenlySpacedUniformsSampleEachIdInProportionToItsProbability) {
+  constexpr int64_t samples = 4000;
   Tensor logits = at::randn({1, 1100}) * 3;
   logits.narrow(1, 0, 3).fill_(-INFINITY);
   logits.narrow(1, 1000, 100).fill_(-INFINITY);
-  const Tensor uniforms = at::linspace(0, std::nextafter(1.0, 0.0), draws, at::kDouble);
+  const Tensor uniforms = at::linspace(0, std::nextafter(1.0, 0.0), samples, at::kDouble);
   const Tensor probs = (logits[0] / 1.3).softmax(0);
   for (const auto& kernels : {tuned_, reference_}) {
     const Tensor counts =
-        kernels->sample(logits.repeat({draws, 1}), 1.3F, uniforms).bincount({}, 1100);
-    EXPECT_LT((counts - probs * draws).abs().max().item<float>(), 1.1);
+        kernels->sample(logits.repeat({samples, 1}), 1.3F, uniforms).bincount({}, 1100);
+    EXPECT_LT((counts - probs * samples).abs().max().item<float>(), 1.1);
     EXPECT_EQ(counts.masked_select(probs == 0).sum().item<int64_t>(), 0);
   }
 }

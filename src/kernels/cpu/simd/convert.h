@@ -2,16 +2,18 @@
 
 #include <utility>
 
-#include "kernels/cpu/fetch.h"
+#include "kernels/cpu/prefetch.h"
 #include "kernels/cpu/simd/vector.h"
 #include "kernels/rounding_hash.h"
 
 namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT {
 
-// Of two rows that differ in one bit of their index, the low or the high one after that bit has
-// changed places with the same bit of the lane. Each such shuffle is one or two instructions.
+// One step of a transpose. `low` and `high` are two rows whose indices differ only in `Bit`. The
+// step swaps that bit of the row index with the same bit of the lane index, and returns the new
+// high row if `High`, or else the new low row. The shuffle takes one or two instructions.
 template <std::size_t Bit, bool High, std::size_t... Lane>
-[[gnu::always_inline]] inline Vec trade(Vec low, Vec high, std::index_sequence<Lane...> /*all*/) {
+[[gnu::always_inline]] inline Vec swap_index_bit(Vec low, Vec high,
+                                                 std::index_sequence<Lane...> /*all*/) {
 #ifdef __clang__
   return __builtin_shufflevector(
       low, high, ((Lane & ~Bit) + (High ? Bit : 0) + ((Lane & Bit) != 0 ? lanes : 0))...);
@@ -22,29 +24,30 @@ template <std::size_t Bit, bool High, std::size_t... Lane>
 }
 
 // NOLINTBEGIN(*-avoid-c-arrays): std::array drops a vector type's attributes.
+// Transposes a square of `lanes` vectors by swapping each bit of the row and lane indices in turn.
 template <std::size_t Bit = 1>
-[[gnu::always_inline]] inline void turn(Vec (&square)[lanes]) {
+[[gnu::always_inline]] inline void transpose_in_registers(Vec (&square)[lanes]) {
   constexpr auto all = std::make_index_sequence<lanes>();
 #pragma GCC unroll 16
   for (std::size_t row = 0; row < lanes; ++row) {
     if ((row & Bit) != 0) continue;
     const Vec low = square[row];
-    square[row] = trade<Bit, false>(low, square[row + Bit], all);
-    square[row + Bit] = trade<Bit, true>(low, square[row + Bit], all);
+    square[row] = swap_index_bit<Bit, false>(low, square[row + Bit], all);
+    square[row + Bit] = swap_index_bit<Bit, true>(low, square[row + Bit], all);
   }
-  if constexpr (2 * Bit < lanes) turn<2 * Bit>(square);
+  if constexpr (2 * Bit < lanes) transpose_in_registers<2 * Bit>(square);
 }
 
-// A square of at most `lanes` each way, in registers.
-[[gnu::always_inline]] inline void transpose_square(Rows<const float> from, int64_t rows,
-                                                    int64_t columns, Rows<const float> addend,
-                                                    Rows<float> to) {
+// Transposes a block of at most `lanes` rows and columns, and adds the optional addend.
+[[gnu::always_inline]] inline void transpose_square(MatrixView<const float> from, int64_t rows,
+                                                    int64_t columns, MatrixView<const float> addend,
+                                                    MatrixView<float> to) {
   Vec square[lanes];
 #pragma GCC unroll 16
   for (int64_t row = 0; row < lanes; ++row) {
     square[row] = row < rows ? load(from.data + (row * from.stride), columns) : Vec{};
   }
-  turn(square);
+  transpose_in_registers(square);
 #pragma GCC unroll 16
   for (int64_t column = 0; column < lanes; ++column) {
     if (column >= columns) break;
@@ -55,20 +58,20 @@ template <std::size_t Bit = 1>
 }
 // NOLINTEND(*-avoid-c-arrays)
 
-// The hardware does not foresee short runs that lie far apart, so those are fetched into L2 this
-// many rows ahead.
+// The hardware prefetcher does not predict short rows that lie far apart, so such rows are
+// prefetched into L2 this many rows ahead.
 inline constexpr int64_t rows_ahead = 32;
 
-[[gnu::always_inline]] inline void fetch_ahead(Rows<const float> from, int64_t row,
-                                               int64_t columns) {
-  for (int64_t at = 0; at < columns; at += line_floats)
-    fetch<Cache::second>(from.data + ((row + rows_ahead) * from.stride) + at);
+[[gnu::always_inline]] inline void prefetch_row_ahead(MatrixView<const float> from, int64_t row,
+                                                      int64_t columns) {
+  for (int64_t at = 0; at < columns; at += cache_line_floats)
+    prefetch<CacheLevel::l2>(from.data + ((row + rows_ahead) * from.stride) + at);
 }
 
-inline void transpose(Rows<const float> from, int64_t rows, int64_t columns,
-                      Rows<const float> addend, Rows<float> to) {
-  const auto move = [&](int64_t row, int64_t height, int64_t column,
-                        int64_t width) __attribute__((always_inline)) {
+inline void transpose(MatrixView<const float> from, int64_t rows, int64_t columns,
+                      MatrixView<const float> addend, MatrixView<float> to) {
+  const auto transpose_at = [&](int64_t row, int64_t height, int64_t column,
+                                int64_t width) __attribute__((always_inline)) {
     const float* added =
         addend.data != nullptr ? addend.data + (column * addend.stride) + row : nullptr;
     transpose_square({from.data + (row * from.stride) + column, from.stride}, height, width,
@@ -76,23 +79,25 @@ inline void transpose(Rows<const float> from, int64_t rows, int64_t columns,
   };
   if (from.stride > 2 * columns && rows > rows_ahead) {
     for_each_vector(rows, [&](int64_t row, int64_t height) __attribute__((always_inline)) {
-      for (int64_t next = row; next < lesser(row + height, rows - rows_ahead); ++next)
-        fetch_ahead(from, next, columns);
+      for (int64_t next = row; next < scalar_min(row + height, rows - rows_ahead); ++next)
+        prefetch_row_ahead(from, next, columns);
       for_each_vector(columns, [&](int64_t column, int64_t width) __attribute__((always_inline)) {
-        move(row, height, column, width);
+        transpose_at(row, height, column, width);
       });
     });
     return;
   }
   for_each_vector(columns, [&](int64_t column, int64_t width) __attribute__((always_inline)) {
-    for_each_vector(rows, [&](int64_t row, int64_t height)
-                              __attribute__((always_inline)) { move(row, height, column, width); });
+    for_each_vector(rows, [&](int64_t row, int64_t height) __attribute__((always_inline)) {
+      transpose_at(row, height, column, width);
+    });
   });
 }
 
-inline void copy(Rows<const float> from, int64_t rows, int64_t columns, Rows<float> to) {
+inline void copy(MatrixView<const float> from, int64_t rows, int64_t columns,
+                 MatrixView<float> to) {
   for (int64_t row = 0; row < rows; ++row) {
-    fetch_ahead(from, row, columns);
+    prefetch_row_ahead(from, row, columns);
     for_each_vector(columns, [&](int64_t at, int64_t count) {
       store(to.data + (row * to.stride) + at, load(from.data + (row * from.stride) + at, count),
             count);
@@ -100,8 +105,8 @@ inline void copy(Rows<const float> from, int64_t rows, int64_t columns, Rows<flo
   }
 }
 
-// To nearest, ties to even, as ATen rounds.
-inline void narrow(const float* from, int64_t size, Bfloat16* to) {
+// Rounds to the nearest bfloat16 with ties to even, as ATen does.
+inline void to_bfloat16(const float* from, int64_t size, Bfloat16* to) {
   for (int64_t at = 0; at < size; ++at) {
     const auto bits = __builtin_bit_cast(std::uint32_t, from[at]);
     const bool is_nan = (bits & 0x7fffffffU) > 0x7f800000U;
@@ -109,8 +114,8 @@ inline void narrow(const float* from, int64_t size, Bfloat16* to) {
   }
 }
 
-// Stochastically, as `copy_weights` rounds.
-inline void narrow_weights(const float* from, int64_t size, Bfloat16* to) {
+// Rounds stochastically, with the same results as `copy_weights` in kernels/rounding.h.
+inline void to_bfloat16_stochastic(const float* from, int64_t size, Bfloat16* to) {
   for (int64_t at = 0; at < size; ++at) {
     const auto bits = __builtin_bit_cast(std::uint32_t, from[at]);
     const bool is_nan = (bits & 0x7fffffffU) > 0x7f800000U;
@@ -118,7 +123,7 @@ inline void narrow_weights(const float* from, int64_t size, Bfloat16* to) {
   }
 }
 
-inline void widen(const Bfloat16* from, int64_t size, float* to) {
+inline void to_float32(const Bfloat16* from, int64_t size, float* to) {
   for (int64_t at = 0; at < size; ++at) {
     to[at] = __builtin_bit_cast(float, std::uint32_t{from[at]} << 16U);
   }

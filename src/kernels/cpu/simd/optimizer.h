@@ -13,9 +13,10 @@ inline float sum_squares(const float* x, int64_t size) {
   return sum_lanes(sum);
 }
 
-// Plain loops: each operation is correctly rounded, so it does not matter how they are vectorised.
-inline void optimize(const OptimizerBlock& block, const OptimizerStep& shared_step) {
-  const OptimizerStep step = shared_step;  // a copy, which the stores below cannot alias
+// These loops are left to the compiler's vectoriser. Every operation in them is correctly rounded
+// and elementwise, so the result does not depend on how they are vectorised.
+inline void optimizer_step(const OptimizerBlock& block, const OptimizerStep& shared_step) {
+  const OptimizerStep step = shared_step;  // a local copy, which the stores below cannot alias
   const auto [master, grad, mean, square, size] = block;
   if (mean == nullptr) {
     for (int64_t at = 0; at < size; ++at) {

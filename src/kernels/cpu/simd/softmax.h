@@ -4,39 +4,40 @@
 
 namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT {
 
-// A lane is a query, so each sum runs over that query's keys in order of position. Keys that it
-// does not see add exact zeros.
-inline void softmax_columns(const Scores& scores, const std::int32_t* first,
+// Each lane holds one query, so that query's sum runs over its keys in order of position. Masked
+// keys add exact zeros, so the sum does not depend on the other queries of the panel.
+inline void softmax_columns(const AttentionScores& scores, const std::int32_t* first,
                             const std::int32_t* last) {
   const int64_t stride = scores.columns;
   const int64_t keys = scores.keys;
   const float scale = scores.scale;
   for (int64_t column = 0; column < stride; column += lanes) {
-    float* const top = scores.data + column;
+    float* const column_start = scores.data + column;
     const auto from = load<Ints>(first + column);
     const auto to = load<Ints>(last + column);
-    Vec largest = splat(minus_infinity);
+    Vec max_score = splat(minus_infinity);
     Ints position = {};
     for (int64_t key = 0; key < keys; ++key, position += 1) {
-      const Vec score = ((position >= from) & (position <= to)) ? load(top + (key * stride))
-                                                                : splat(minus_infinity);
-      store(top + (key * stride), score);
-      largest = greater(largest, score);
+      const Vec score = ((position >= from) & (position <= to))
+                            ? load(column_start + (key * stride))
+                            : splat(minus_infinity);
+      store(column_start + (key * stride), score);
+      max_score = vector_max(max_score, score);
     }
     Vec sum = {};
     for (int64_t key = 0; key < keys; ++key) {
-      const Vec weight = exp((load(top + (key * stride)) - largest) * scale);
-      store(top + (key * stride), weight);
+      const Vec weight = exp((load(column_start + (key * stride)) - max_score) * scale);
+      store(column_start + (key * stride), weight);
       sum += weight;
     }
-    const Vec share = 1 / sum;
+    const Vec inverse_sum = 1 / sum;
     for (int64_t key = 0; key < keys; ++key) {
-      store(top + (key * stride), load(top + (key * stride)) * share);
+      store(column_start + (key * stride), load(column_start + (key * stride)) * inverse_sum);
     }
   }
 }
 
-inline void softmax_columns_backward(const Scores& probs, float* grads) {
+inline void softmax_columns_backward(const AttentionScores& probs, float* grads) {
   const int64_t stride = probs.columns;
   const int64_t end = probs.keys * stride;
   for (int64_t column = 0; column < stride; column += lanes) {
@@ -50,18 +51,18 @@ inline void softmax_columns_backward(const Scores& probs, float* grads) {
   }
 }
 
-inline float largest(const float* x, int64_t size) {
+inline float row_max(const float* x, int64_t size) {
   Vec best = splat(minus_infinity);
   for_each_vector(size, [&](int64_t at, int64_t count) {
-    best = greater(best, load(x + at, count, minus_infinity));
+    best = vector_max(best, load(x + at, count, minus_infinity));
   });
   float result = minus_infinity;
   for (int64_t lane = 0; lane < lanes; ++lane) result = best[lane] > result ? best[lane] : result;
   return result;
 }
 
-inline float exponentiate(const float* x, int64_t size, float shift, float scale, float factor,
-                          float* y) {
+inline float exp_and_sum(const float* x, int64_t size, float shift, float scale, float factor,
+                         float* y) {
   Vec sum = {};
   for_each_vector(size, [&](int64_t at, int64_t count) {
     const Vec weight = exp((load(x + at, count, minus_infinity) - shift) * scale) * factor;

@@ -1,42 +1,43 @@
 #include "kernels/cpu/simd/convert.h"
-#include "kernels/cpu/simd/multiply.h"
+#include "kernels/cpu/simd/matmul.h"
 #include "kernels/cpu/simd/optimizer.h"
-#include "kernels/cpu/simd/rows.h"
+#include "kernels/cpu/simd/row_ops.h"
+#include "kernels/cpu/simd/skinny_matmul.h"
 #include "kernels/cpu/simd/softmax.h"
-#include "kernels/cpu/simd/thin.h"
 
 namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT {
 
-// Constant-initialised, so none of this file's instructions runs before the variant is chosen.
+// The table is constant-initialised, so no code compiled for this instruction set runs at start-up,
+// before the processor is known to support it.
 extern constinit const Variant variant = {
     .name = ROLLMESH_VARIANT_NAME,
     .lanes = lanes,
-    .panel = panel,
-    .multiply = multiply<false>,
+    .panel_width = panel_width,
+    .matmul = matmul<false>,
 #if ROLLMESH_PAIRS
-    .multiply_pairs = multiply<true>,
-    .multiply_thin = multiply_thin<false>,
-    .multiply_thin_pairs = multiply_thin<true>,
+    .matmul_pairs = matmul<true>,
+    .skinny_matmul = skinny_matmul<false>,
+    .skinny_matmul_pairs = skinny_matmul<true>,
 #else
-    .multiply_thin = multiply_thin<false>,
+    .skinny_matmul = skinny_matmul<false>,
 #endif
     .transpose = transpose,
     .copy = copy,
-    .narrow = narrow,
-    .narrow_weights = narrow_weights,
-    .widen = widen,
+    .to_bfloat16 = to_bfloat16,
+    .to_bfloat16_stochastic = to_bfloat16_stochastic,
+    .to_float32 = to_float32,
     .interleave = interleave,
     .norm = norm,
     .norm_backward = norm_backward,
     .activate = activate,
     .activate_backward = activate_backward,
-    .rotate = rotate,
+    .apply_rope = apply_rope,
     .softmax_columns = softmax_columns,
     .softmax_columns_backward = softmax_columns_backward,
-    .largest = largest,
-    .exponentiate = exponentiate,
+    .row_max = row_max,
+    .exp_and_sum = exp_and_sum,
     .sum_squares = sum_squares,
-    .optimize = optimize,
+    .optimizer_step = optimizer_step,
 };
 
 }  // namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT

@@ -11,11 +11,13 @@
 
 #include "kernels/cpu/variant.h"
 
-// The vector type of one variant, chosen by ROLLMESH_VARIANT, ROLLMESH_LANES and ROLLMESH_PAIRS.
+// The vector types and primitives of one SIMD variant, which the macros ROLLMESH_VARIANT,
+// ROLLMESH_LANES and ROLLMESH_PAIRS select.
 //
-// Code in this folder is compiled with instructions that the processor may lack. So it all lives in
-// the variant's namespace, and calls nothing from outside that could be left out of line: the
-// linker might keep that copy for everyone. A test checks the objects for this.
+// Code in this folder is compiled with instructions that the processor may lack. It must therefore
+// stay in the variant's namespace, and call no outside inline function or template (such as
+// std::min) that the compiler might emit out of line. The linker could keep that copy for the whole
+// program. tests/cpp/kernels/check_symbols.sh checks the object files for this.
 namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT {
 
 inline constexpr int64_t lanes = ROLLMESH_LANES;
@@ -25,9 +27,10 @@ using Vec [[gnu::vector_size(4 * lanes)]] = float;
 using Ints [[gnu::vector_size(4 * lanes)]] = std::int32_t;
 using Words [[gnu::vector_size(4 * lanes)]] = std::uint32_t;
 
-constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t scalar_min(int64_t a, int64_t b) { return a < b ? a : b; }
 
-// Bits are copied, never computed on: the word may be a pair of bfloat16.
+// Broadcasts `x` to every lane. It uses integer arithmetic to preserve the bits, since the word may
+// be a bfloat16 pair.
 inline Vec splat(float x) {
   return __builtin_bit_cast(Vec, Words{} + __builtin_bit_cast(std::uint32_t, x));
 }
@@ -44,13 +47,16 @@ void store(T* to, V vector) {
   std::memcpy(to, &vector, sizeof vector);
 }
 
-constexpr unsigned first_lanes(int64_t count) { return (1U << static_cast<unsigned>(count)) - 1; }
+constexpr unsigned first_lanes_mask(int64_t count) {
+  return (1U << static_cast<unsigned>(count)) - 1;
+}
 
-// These two touch only the first `count` floats.
+// This `load` and the `store` below access only the first `count` floats in memory. The load sets
+// the remaining lanes to `fill`.
 inline Vec load(const float* from, int64_t count, float fill = 0) {
   if (count >= lanes) return load(from);
 #if defined(__AVX512F__) && ROLLMESH_LANES == 16
-  return _mm512_mask_loadu_ps(splat(fill), first_lanes(count), from);
+  return _mm512_mask_loadu_ps(splat(fill), first_lanes_mask(count), from);
 #else
   Vec vector = splat(fill);
   for (int64_t lane = 0; lane < count; ++lane) vector[lane] = from[lane];
@@ -64,14 +70,15 @@ inline void store(float* to, Vec vector, int64_t count) {
     return;
   }
 #if defined(__AVX512F__) && ROLLMESH_LANES == 16
-  _mm512_mask_storeu_ps(to, first_lanes(count), vector);
+  _mm512_mask_storeu_ps(to, first_lanes_mask(count), vector);
 #else
   for (int64_t lane = 0; lane < count; ++lane) to[lane] = vector[lane];
 #endif
 }
 
-// Calls body(offset, count) for each vector. A tail is computed as a whole vector too, so a value's
-// result does not depend on where it lies.
+// Calls body(offset, count) for each vector of `size` elements, where `count` is less than `lanes`
+// only for the last. The tail goes through the same vector code as the rest, so an element's result
+// does not depend on its offset.
 template <class Body>
 [[gnu::always_inline]] inline void for_each_vector(int64_t size, const Body& body) {
   int64_t offset = 0;
@@ -79,7 +86,9 @@ template <class Body>
   if (offset < size) body(offset, size - offset);
 }
 
-// a * b + c. The compiler's own contraction is off, since it could differ between two loops.
+// Returns a * b + c, fused if the variant has FMA. Automatic contraction is off
+// (-ffp-contract=off), because the compiler might fuse one loop and not another, and so change the
+// rounding.
 inline Vec multiply_add(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__) && ROLLMESH_LANES == 16
   return _mm512_fmadd_ps(a, b, c);
@@ -92,7 +101,8 @@ inline Vec multiply_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// c plus the products of the high and then of the low bfloat16 halves of a and b.
+// Treats each lane of a and b as a bfloat16 pair, and adds to c the product of the high halves and
+// then that of the low halves. The fallback emulates the instruction for tests.
 inline Vec dot_add(Vec a, Vec b, Vec c) {
 #if defined(__AVX512BF16__) && ROLLMESH_LANES == 16
   return _mm512_dpbf16_ps(c, __builtin_bit_cast(__m512bh, a), __builtin_bit_cast(__m512bh, b));
@@ -107,15 +117,16 @@ inline Vec dot_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// Keeps a sum in its register through an unrolled loop, where the compiler would move and spill it.
+// Keeps an accumulator in a register throughout an unrolled loop, where the compiler would
+// otherwise move it around and spill it.
 // NOLINTNEXTLINE(misc-const-correctness): written only in some variants.
-[[gnu::always_inline]] inline void pin([[maybe_unused]] Vec& sum) {
+[[gnu::always_inline]] inline void keep_in_register([[maybe_unused]] Vec& sum) {
 #if (defined(__AVX512F__) && ROLLMESH_LANES == 16) || (defined(__FMA__) && ROLLMESH_LANES == 8)
   asm volatile("" : "+v"(sum));
 #endif
 }
 
-inline Vec greater(Vec a, Vec b) { return a > b ? a : b; }
+inline Vec vector_max(Vec a, Vec b) { return a > b ? a : b; }
 
 inline float sum_lanes(Vec vector) {
   float sum = 0;
@@ -123,13 +134,15 @@ inline float sum_lanes(Vec vector) {
   return sum;
 }
 
-// Within 2 ulp for x <= 0. Exactly 1 at 0, exactly 0 below -87, and NaN for NaN.
+// The exponential of each lane, accurate to 2 ulp for x <= 0. The result is exactly 1 at 0, exactly
+// 0 below -87, and NaN for NaN.
 inline Vec exp(Vec x) {
-  // Adding 1.5 * 2^23 rounds to an integer, which is then in the low bits.
+  // Splits x into power * ln 2 + rest. Adding 1.5 * 2^23 rounds x / ln 2 to an integer, and leaves
+  // that integer in the low bits of `shifted`.
   const Vec rounder = splat(0x1.8p23F);
   const Vec shifted = multiply_add(x, splat(0x1.715476p0F), rounder);
   const Vec power = shifted - rounder;
-  // ln 2 in two parts; the first is short enough for an exact product.
+  // ln 2 is subtracted in two parts. The first has so few bits that its product is exact.
   Vec rest = multiply_add(power, splat(-0x1.62e4p-1F), x);
   rest = multiply_add(power, splat(-0x1.7f7d1cp-20F), rest);
   Vec series = splat(1.0F / 5040);

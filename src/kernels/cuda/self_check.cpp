@@ -1,4 +1,4 @@
-#include "kernels/cuda/check.h"
+#include "kernels/cuda/self_check.h"
 
 #include <ATen/ops/arange.h>
 
@@ -9,9 +9,11 @@
 namespace rollmesh::kernels::cuda {
 namespace {
 
+// Runs one operation on fixed inputs, and returns the tensors to compare between implementations.
 using Trial = std::vector<Tensor> (*)(const kernels::Kernels&);
 
-// Irregular values that leave the user's random state alone.
+// Deterministic, random-looking values. torch's generator is not used, so the user's random state
+// is unchanged.
 Tensor make_values(const kernels::Kernels& kernels, at::IntArrayRef shape, double seed) {
   return at::arange(c10::multiply_integers(shape), at::kDouble)
       .add_(seed)
@@ -21,7 +23,8 @@ Tensor make_values(const kernels::Kernels& kernels, at::IntArrayRef shape, doubl
       .to(kernels.device(), at::kFloat);
 }
 
-// A prompt with two samples, and then a token of each, with and without a window.
+// Runs attention forward and backward on a prompt packed with two of its samples, and on one decode
+// step of both samples. Each case runs with and without a sliding window.
 std::vector<Tensor> try_attention(const kernels::Kernels& kernels) {
   const Tensor cache = make_values(kernels, {2, 2, 330, 64}, 1).to(at::kBFloat16);
   const std::vector<Segment> packed = {{{0, 140}, {{0, 140}}},
@@ -45,11 +48,11 @@ std::vector<Tensor> try_attention(const kernels::Kernels& kernels) {
 std::vector<Tensor> try_norm(const kernels::Kernels& kernels) {
   const Tensor x = make_values(kernels, {9, 3, 40}, 2).narrow(1, 0, 2);
   const Tensor weight = make_values(kernels, {40}, 3);
-  const WeightAndBias affine = {{weight, weight, weight.clone()}};
-  std::vector<Tensor> results = {affine.weight.grad};
-  for (const NormOptions kind : {NormOptions{false, 0.01F}, NormOptions{true, 0.01F}}) {
-    results.insert(results.end(), {kernels.norm(x, affine, kind),
-                                   kernels.norm_backward(x.flip(0), x, affine, kind, x)});
+  const WeightAndBias params = {{weight, weight, weight.clone()}};
+  std::vector<Tensor> results = {params.weight.grad};
+  for (const NormOptions options : {NormOptions{false, 0.01F}, NormOptions{true, 0.01F}}) {
+    results.insert(results.end(), {kernels.norm(x, params, options),
+                                   kernels.norm_backward(x.flip(0), x, params, options, x)});
   }
   return results;
 }
@@ -79,37 +82,38 @@ std::vector<Tensor> try_optimizer(const kernels::Kernels& kernels) {
 
 }  // namespace
 
-void compare(const std::vector<Tensor>& found, const std::vector<Tensor>& expected,
-             double tolerance) {
+void require_close(const std::vector<Tensor>& found, const std::vector<Tensor>& expected,
+                   double tolerance) {
   for (std::size_t index = 0; index < expected.size(); ++index) {
-    const Tensor right = expected[index].to(at::kFloat);
-    const auto error = (found.at(index).to(at::kFloat) - right).abs().max().item<double>();
-    const bool is_close = error <= tolerance * right.abs().max().item<double>();
+    const Tensor target = expected[index].to(at::kFloat);
+    const auto error = (found.at(index).to(at::kFloat) - target).abs().max().item<double>();
+    const bool is_close = error <= tolerance * target.abs().max().item<double>();
     if (!is_close) throw std::runtime_error(concat("a result is off by ", error));
   }
 }
 
-void Kernels::give_up(Path path, const std::exception& error) const {
+void Kernels::disable(FastPath path, const std::exception& error) const {
   const std::string_view reason = error.what();
-  usage_of(path).failure = concat(path_names.at(static_cast<std::size_t>(path)),
+  usage_of(path).failure = concat(fast_path_names.at(static_cast<std::size_t>(path)),
                                   " fails its check (", reason.substr(0, reason.find('\n')), ")");
   warn_(usage_of(path).failure + ", so the slower reference runs in its place.");
 }
 
-void Kernels::check() const {
+void Kernels::self_check() const {
   struct Case {
-    Path path;
+    FastPath path;
     Trial trial;
     double tolerance;
   };
-  const reference::Kernels plain(device());
+  const reference::Kernels reference_kernels(device());
   for (const auto& [path, trial, tolerance] :
-       {Case{Path::attention, try_attention, 0.04}, Case{Path::norm, try_norm, 1e-4},
-        Case{Path::activation, try_activation, 1e-4}, Case{Path::optimizer, try_optimizer, 1e-4}}) {
+       {Case{FastPath::attention, try_attention, 0.04}, Case{FastPath::norm, try_norm, 1e-4},
+        Case{FastPath::activation, try_activation, 1e-4},
+        Case{FastPath::optimizer, try_optimizer, 1e-4}}) {
     try {
-      compare(trial(*this), trial(plain), tolerance);
+      require_close(trial(*this), trial(reference_kernels), tolerance);
     } catch (const std::exception& error) {
-      give_up(path, error);
+      disable(path, error);
     }
   }
   for (PathUsage& usage : usages_) usage.fast = usage.plain = 0;

@@ -1,0 +1,119 @@
+#pragma once
+
+#include "kernels/cpu/simd/vector.h"
+
+// Norms, activations and RoPE on one token's row. A sum over a row is accumulated separately in
+// each lane, and the lanes are added at the end.
+namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT {
+
+// Computes a row's statistics once, and then yields its normalised values, before the norm's weight
+// and bias, one vector at a time.
+class NormalizedRow {
+ public:
+  explicit NormalizedRow(const NormRow& row) : x_(row.x) {
+    const auto size = static_cast<float>(row.size);
+    if (row.options.centered) {
+      Vec sum = {};
+      for_each_vector(row.size, [&](int64_t at, int64_t count) { sum += load(x_ + at, count); });
+      mean_ = sum_lanes(sum) / size;
+    }
+    Vec squares = {};
+    for_each_vector(row.size, [&](int64_t at, int64_t count) {
+      const Vec x = centered(at, count);
+      squares = multiply_add(x, x, squares);
+    });
+    scale_ = 1 / __builtin_sqrtf((sum_lanes(squares) / size) + row.options.epsilon);
+  }
+
+  [[nodiscard]] float scale() const { return scale_; }
+  Vec operator()(int64_t at, int64_t count) const { return centered(at, count) * scale_; }
+
+ private:
+  // Lanes past `count` are filled with the mean, so they come out as 0 and add nothing to a sum.
+  [[nodiscard]] Vec centered(int64_t at, int64_t count) const {
+    return load(x_ + at, count, mean_) - mean_;
+  }
+
+  const float* x_;
+  float mean_ = 0;
+  float scale_ = 0;
+};
+
+inline void norm(const NormRow& row, const float* bias, float* y) {
+  const NormalizedRow normalized(row);
+  for_each_vector(row.size, [&](int64_t at, int64_t count) {
+    const Vec scaled = normalized(at, count) * load(row.weight + at, count);
+    store(y + at, bias != nullptr ? scaled + load(bias + at, count) : scaled, count);
+  });
+}
+
+inline void norm_backward(const NormRow& row, const float* dy, const float* residual_grad,
+                          float* dx, float* weight_grad) {
+  const NormalizedRow normalized(row);
+  const auto normalized_grad = [&](int64_t at, int64_t count) {
+    return load(dy + at, count) * load(row.weight + at, count);
+  };
+  Vec sum = {};
+  Vec dot = {};
+  for_each_vector(row.size, [&](int64_t at, int64_t count) {
+    sum += normalized_grad(at, count);
+    dot = multiply_add(normalized_grad(at, count), normalized(at, count), dot);
+  });
+  const float mean_grad = row.options.centered ? sum_lanes(sum) / static_cast<float>(row.size) : 0;
+  const float projection = sum_lanes(dot) / static_cast<float>(row.size);
+  for_each_vector(row.size, [&](int64_t at, int64_t count) {
+    const Vec x = normalized(at, count);
+    const Vec grad =
+        (normalized_grad(at, count) - mean_grad - (x * projection)) * normalized.scale();
+    store(dx + at, residual_grad != nullptr ? grad + load(residual_grad + at, count) : grad, count);
+    store(weight_grad + at, multiply_add(load(dy + at, count), x, load(weight_grad + at, count)),
+          count);
+  });
+}
+
+// Returns sigmoid(linear * x + cubic * x^3). `exp` is only given arguments of at most 0, so it
+// cannot overflow.
+inline Vec activation_sigmoid(Vec x, ActivationOptions options) {
+  const Vec u = x * multiply_add(x * x, splat(options.cubic), splat(options.linear));
+  const Vec small = exp(u > 0 ? -u : u);
+  return (u > 0 ? splat(1) : small) / (small + 1);
+}
+
+inline void activate(const float* x, int64_t size, ActivationOptions options, float* y) {
+  for_each_vector(size, [&](int64_t at, int64_t count) {
+    const Vec input = load(x + at, count);
+    const Vec output = input * activation_sigmoid(input, options);
+    store(y + at, options.gated ? output * load(x + size + at, count) : output, count);
+  });
+}
+
+inline void activate_backward(const float* dy, const float* x, int64_t size,
+                              ActivationOptions options, float* dx) {
+  for_each_vector(size, [&](int64_t at, int64_t count) {
+    const Vec input = load(x + at, count);
+    const Vec sigmoid = activation_sigmoid(input, options);
+    const Vec inner_derivative =
+        multiply_add(input * input, splat(3 * options.cubic), splat(options.linear));
+    const Vec derivative = multiply_add(input * sigmoid * (1 - sigmoid), inner_derivative, sigmoid);
+    Vec grad = load(dy + at, count);
+    if (options.gated) {
+      store(dx + size + at, grad * input * sigmoid, count);
+      grad *= load(x + size + at, count);
+    }
+    store(dx + at, grad * derivative, count);
+  });
+}
+
+inline void apply_rope(const float* x, const float* cos, const float* sin, int64_t pairs,
+                       float* y) {
+  for_each_vector(pairs, [&](int64_t at, int64_t count) {
+    const Vec first = load(x + at, count);
+    const Vec second = load(x + pairs + at, count);
+    const Vec c = load(cos + at, count);
+    const Vec s = load(sin + at, count);
+    store(y + at, (first * c) - (second * s), count);
+    store(y + pairs + at, (second * c) + (first * s), count);
+  });
+}
+
+}  // namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT
