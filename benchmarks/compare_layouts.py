@@ -16,22 +16,27 @@ from rollmesh.distributed.launch import open_workers
 from rollmesh.trainer.training_loop import run_training
 from step_rollmesh import write_recipe
 
+
+def place(ranks: list[int], **shape: int) -> dict[str, object]:
+    return {"mesh": {"ranks": ranks, "shape": shape}}
+
+
 RESHARDS = {
-    "one worker to another": (([0], {}), ([1], {})),
-    "pp 2 to tp 2, on the same workers": (([0, 1], {"pp": 2}), ([0, 1], {"tp": 2})),
-    "tp 2 to dp 2, on the same workers": (([0, 1], {"tp": 2}), ([0, 1], {"dp": 2})),
+    "one worker to another": (place([0]), place([1])),
+    "pp 2 to tp 2, on the same workers": (place([0, 1], pp=2), place([0, 1], tp=2)),
+    "tp 2 to dp 2, on the same workers": (place([0, 1], tp=2), place([0, 1], dp=2)),
     "sharded weights to dp 2, on the same workers": (
-        ([0, 1], {"dp": 2, "shard_weights": True}),
-        ([0, 1], {"dp": 2}),
+        place([0, 1], dp=2) | {"options": {"shard_weights": True}},
+        place([0, 1], dp=2),
     ),
-    "tp 2 to pp 2, on other workers": (([0, 1], {"tp": 2}), ([2, 3], {"pp": 2})),
+    "tp 2 to pp 2, on other workers": (place([0, 1], tp=2), place([2, 3], pp=2)),
 }
 # The first has one worker, in a process like the others and with as many cores as each of them.
 LAYOUTS = ("dp: 1", "pp: 2", "tp: 2", "dp: 2")
 
 
 def time_reshard(build: Path, name: str) -> str:
-    placements = [json.dumps({"mesh": mesh, "options": layout}) for mesh, layout in RESHARDS[name]]
+    placements = [json.dumps(placement) for placement in RESHARDS[name]]
     result = json.loads(
         subprocess.check_output([build / "benchmarks/rollmesh_reshard", *placements])
     )

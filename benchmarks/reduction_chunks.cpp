@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <cstdio>
-#include <deque>
 
 #include "base/stopwatch.h"
 #include "kernels/select.h"
-#include "model/decoder.h"
+#include "model/model.h"
+#include "schema/model/family.h"
 
 namespace rollmesh::model {
 namespace {
@@ -16,36 +16,27 @@ constexpr std::array<int64_t, 4> other_tps = {1, 2, 4, 8};
 constexpr int turns = 21;
 
 schema::ModelSpec make_small_model() {
-  return {.family = "llama",
-          .vocabulary = 16,
-          .hidden = 576,
-          .intermediate = 1536,
-          .heads = 9,
-          .kv_heads = 3,
-          .head_size = 64,
-          .max_positions = 512,
-          .windows = std::vector<int64_t>(30),
-          .rope_frequencies = std::vector<float>(32),
-          .gated = true,
-          .tied = true};
+  return schema::describe_model(Json::parse(R"({
+      "model_type": "llama", "vocab_size": 16, "hidden_size": 576, "intermediate_size": 1536,
+      "num_attention_heads": 9, "num_key_value_heads": 3, "num_hidden_layers": 30,
+      "max_position_embeddings": 512, "hidden_act": "silu", "rms_norm_eps": 1e-5,
+      "rope_parameters": {"rope_type": "default", "rope_theta": 1e5}, "tie_word_embeddings": true})"));
 }
 
-double time_pass(const Decoder& decoder, int64_t tokens) {
+double time_pass(const Model& model, int64_t tokens) {
   const Range all = {0, tokens};
-  const ForwardContext pass = decoder.make_context({std::vector<int64_t>(tokens), {{all, {all}}}});
+  const ForwardContext context = model.make_context({std::vector<int64_t>(tokens), {{all, {all}}}});
   const Stopwatch watch;
-  const Tensor stream = decoder.forward(pass, decoder.embed(pass));
+  const Tensor residual = model.forward(context, model.embed(context), {}, nullptr);
   return watch.seconds();
 }
 
 void compare_cuts() {
-  std::deque<Decoder> decoders;
+  std::vector<std::unique_ptr<Model>> models;
   for (const int64_t tp : other_tps) {
-    Weights& weights =
-        decoders
-            .emplace_back(make_small_model(), kernels::select(at::kCPU, "auto"), StorageOptions{},
-                          ParallelContext{.matched_tp_sizes = {1, tp}})
-            .weights();
+    models.push_back(make_model(make_small_model(), kernels::select(at::kCPU, "auto"), {},
+                                {.matched_tp_sizes = {1, tp}}));
+    Weights& weights = models.back()->weights();
     for (const Tensor& values : weights.owned()) values.fill_(0.01);
     weights.finish_loading(0);
   }
@@ -53,12 +44,12 @@ void compare_cuts() {
   for (const int64_t tokens : {32, 256}) {
     std::array<std::array<double, turns>, other_tps.size()> ratios = {};
     for (int turn = 0; turn < turns; ++turn) {
-      const double whole = time_pass(decoders.front(), tokens);
-      for (std::size_t index = 1; index < decoders.size(); ++index)
-        ratios[index][turn] = time_pass(decoders[index], tokens) / whole;
+      const double whole = time_pass(*models.front(), tokens);
+      for (std::size_t index = 1; index < models.size(); ++index)
+        ratios[index][turn] = time_pass(*models[index], tokens) / whole;
     }
     std::printf("| %ld |", tokens);
-    for (std::size_t index = 1; index < decoders.size(); ++index) {
+    for (std::size_t index = 1; index < models.size(); ++index) {
       std::ranges::sort(ratios[index]);
       std::printf(" %+.1f%% |", 100 * (ratios[index][turns / 2] - 1));
     }

@@ -1,5 +1,6 @@
 // Times resharding between real processes, in turns with the bare transport, and prints JSON.
-// Usage: rollmesh_reshard FROM TO, each as {"mesh": [0, 1], "options": {"tp": 2}}
+// Usage: rollmesh_reshard FROM TO, each as
+//   {"mesh": {"ranks": [0, 1], "shape": {"dp": 2}}, "options": {"shard_weights": true}}
 #include <ATen/Parallel.h>
 
 #include <cstring>
@@ -15,19 +16,11 @@ namespace {
 
 // The sizes of Qwen2.5-0.5B, in float32.
 schema::ModelSpec make_model() {
-  return {.family = "qwen2",
-          .vocabulary = 151936,
-          .hidden = 896,
-          .intermediate = 4864,
-          .heads = 14,
-          .kv_heads = 2,
-          .head_size = 64,
-          .max_positions = 1,
-          .windows = std::vector<int64_t>(24),
-          .rope_frequencies = std::vector<float>(32),
-          .gated = true,
-          .qkv_bias = true,
-          .tied = true};
+  return schema::describe_model(Json::parse(R"({
+      "model_type": "llama", "vocab_size": 151936, "hidden_size": 896, "intermediate_size": 4864,
+      "num_attention_heads": 14, "num_key_value_heads": 2, "num_hidden_layers": 24,
+      "max_position_embeddings": 1, "hidden_act": "silu", "rms_norm_eps": 1e-6,
+      "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}, "tie_word_embeddings": true})"));
 }
 
 int64_t read_status_bytes(const std::string& key) {
@@ -137,7 +130,7 @@ schema::Placement parse(const char* text) {
 }
 
 void run(const schema::Placement& from, const schema::Placement& to) {
-  run_job(1 + std::max(std::ranges::max(from.mesh), std::ranges::max(to.mesh)), serve,
+  run_job(1 + std::max(std::ranges::max(from.mesh.ranks), std::ranges::max(to.mesh.ranks)), serve,
           [&](control::WorkerPool& pool, const Json&) { return measure(pool, from, to); });
 }
 

@@ -14,6 +14,13 @@ add_layer(algorithms USES calls)
 add_layer(serve USES calls)
 add_layer(api USES algorithms planner)
 
+# Each file of schema/families is a model family, so adding one touches no other file.
+file(GLOB families CONFIGURE_DEPENDS schema/families/*.cpp)
+list(TRANSFORM families REPLACE "^.*/(.*)\\.cpp$" "ROLLMESH_FAMILY(\\1)")
+list(JOIN families "\n" families)
+file(CONFIGURE OUTPUT generated/families.inc CONTENT "${families}\n")
+target_include_directories(rollmesh_schema PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
+
 target_link_libraries(rollmesh_base PUBLIC Threads::Threads json ${CMAKE_DL_LIBS})
 target_link_libraries(rollmesh_kernels PUBLIC torch)
 target_link_libraries(rollmesh_cluster PUBLIC torch)

@@ -14,6 +14,8 @@ class Model:
     embedding_name: str
     head_name: str
     architecture: str
+
+class DenseSizes:
     def __init__(
         self,
         layers: int,
@@ -31,7 +33,7 @@ def with_scalar_head(model: Model) -> Model: ...
 def with_lora(model: Model, rank: int, alpha: float) -> Model: ...
 def with_trainable_tokens(model: Model, embedding: Sequence[int], head: Sequence[int]) -> Model: ...
 def match_checkpoint(model: Model, stored: Mapping[str, Sequence[int]]) -> dict[str, str]: ...
-def check_family(model_type: str) -> None: ...
+def list_config_keys(model_type: str) -> list[str]: ...
 def describe(config: Mapping[str, bool | int | float | str | list[str]]) -> Model: ...
 
 class Prompt:
@@ -82,10 +84,18 @@ class Record:
     groups: list[Group]
     metrics: dict[str, float]
 
-class Layout:
+class MeshShape:
     dp: int
     pp: int
     tp: int
+    def __init__(self, dp: int = 1, pp: int = 1, tp: int = 1) -> None: ...
+
+class DeviceMesh:
+    ranks: list[int]
+    shape: MeshShape
+    def __init__(self, ranks: Sequence[int], shape: MeshShape) -> None: ...
+
+class CallOptions:
     shard_gradients: bool
     shard_weights: bool
     offload: bool
@@ -93,12 +103,11 @@ class Layout:
     recompute: bool
     cache_tokens: int
     reuse_tokens: int
-    def __init__(self, dp: int, pp: int, tp: int) -> None: ...
 
 class Placement:
-    mesh: list[int]
-    layout: Layout
-    def __init__(self, mesh: Sequence[int] = ..., layout: Layout = ...) -> None: ...
+    mesh: DeviceMesh
+    options: CallOptions
+    def __init__(self, mesh: DeviceMesh = ..., options: CallOptions = ...) -> None: ...
 
 class Plan:
     calls: dict[str, Placement]
@@ -146,8 +155,8 @@ class Style:
 class Run:
     def __init__(
         self,
-        model: Model,
-        layout: Layout,
+        model: DenseSizes,
+        shape: MeshShape,
         node_size: int,
         batch: int,
         tokens: int,
@@ -636,7 +645,7 @@ class Replica:
         self,
         model: Model,
         adapters: Sequence[Model],
-        layout: Layout,
+        shape: MeshShape,
         bfloat16: bool,
         context: int,
         batch: int,
@@ -646,7 +655,7 @@ class Replica:
 
 def fit_replica(
     replica: Replica, free_bytes: int, efficient_tokens: int, is_fused: bool
-) -> Layout: ...
+) -> CallOptions: ...
 
 class Ending(enum.Enum):
     refused = ...

@@ -16,7 +16,7 @@ bool offloads(const calls::DistributedModel* model) {
 }
 
 bool offloads(const calls::WeightReplica* mirror) {
-  return mirror != nullptr && mirror->layout().offload;
+  return mirror != nullptr && mirror->options().offload;
 }
 
 // docs/internals/architecture.md draws the graph.

@@ -9,7 +9,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "schema/families/family.h"
+#include "schema/model/family.h"
 
 namespace rollmesh::api {
 namespace {
@@ -27,27 +27,6 @@ Json read_json(const fs::path& path) {
   return content;
 }
 
-// Nested keys are joined by dots.
-schema::HfConfig::Values flatten(const Json& content) {
-  schema::HfConfig::Values values;
-  std::vector<std::pair<std::string, Json>> sections = {{"", content}};
-  while (!sections.empty()) {
-    const auto [prefix, section] = std::move(sections.back());
-    sections.pop_back();
-    for (const auto& [name, value] : section.items()) {
-      const std::string key = prefix + name;
-      if (value.is_object()) sections.emplace_back(key + ".", value);
-      if (value.is_boolean()) values[key] = value.get<bool>();
-      if (value.is_number_integer()) values[key] = value.get<int64_t>();
-      if (value.is_number_float()) values[key] = value.get<double>();
-      if (value.is_string()) values[key] = value.get<std::string>();
-      if (value.is_array() && std::ranges::all_of(value, &Json::is_string))
-        values[key] = value.get<std::vector<std::string>>();
-    }
-  }
-  return values;
-}
-
 schema::HfConfig read_config(const fs::path& path) {
   const Json content = read_json(path);
   // transformers acts on these as it loads a model, and nothing here does.
@@ -62,14 +41,14 @@ schema::HfConfig read_config(const fs::path& path) {
         path.parent_path(),
         " holds an adapter_config.json beside its model. Merge the adapter, or move it away."));
   }
-  schema::HfConfig::Values values = flatten(content);
+  schema::HfConfig config = content;
   // transformers fills these in as it reads a config, and nothing here does.
-  if (!values.contains("transformers_version") || values.contains("rope_theta")) {
+  if (!config.has("transformers_version") || config.has("rope_theta")) {
     throw InputError(concat(
         path,
         " has an older form. Load the model with transformers 5, and call `save_pretrained`."));
   }
-  return schema::HfConfig(std::move(values));
+  return config;
 }
 
 struct Entry {
@@ -175,7 +154,7 @@ void write_tensors(const model::StateDict& tensors, const fs::path& path) {
 }  // namespace
 
 ModelFolder::ModelFolder(fs::path path)
-    : path_(std::move(path)), model_(schema::describe(read_config(path_ / "config.json"))) {
+    : path_(std::move(path)), model_(schema::describe_model(read_config(path_ / "config.json"))) {
   if (model_.scalar_head)
     throw InputError(concat(path_, " is a reward model. Give a language model."));
 }

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "model/state_dict.h"
+#include "model/weights/state_dict.h"
 #include "schema/rollout.h"
 
 namespace rollmesh::api {

@@ -8,7 +8,7 @@
 #include "api/rollmesh.h"
 #include "calls/devices.h"
 #include "control/thread_workers.h"
-#include "model/derived_weights.h"
+#include "model/weights/derived_weights.h"
 #include "planner/find_plan.h"
 
 namespace rollmesh {
@@ -64,10 +64,10 @@ class Policy::Engine {
     require(
         settings.temperature > 0 && settings.max_prompt_tokens > 0 && settings.max_new_tokens > 0,
         "temperature, max_prompt_tokens and max_new_tokens must be above 0.");
-    require(settings.max_new_tokens < plain.max_positions,
+    require(settings.max_new_tokens < plain.max_positions(),
             "max_new_tokens leaves the model no position for a prompt. Lower it.");
     settings_.max_prompt_tokens =
-        std::min(settings.max_prompt_tokens, plain.max_positions - settings.max_new_tokens);
+        std::min(settings.max_prompt_tokens, plain.max_positions() - settings.max_new_tokens);
     const schema::ModelSpec model =
         settings.lora_rank > 0 ? schema::with_lora(plain, settings.lora_rank, settings.lora_alpha)
                                : plain;
@@ -172,9 +172,9 @@ class Policy::Engine {
                               " tokens, but the settings allow 1 to ", limit, "."));
     }
     const auto [least, most] = std::ranges::minmax(tokens);
-    if (least < 0 || most >= folder_.model().vocabulary) {
+    if (least < 0 || most >= folder_.model().vocabulary()) {
       throw InputError(concat("a ", what, " has an id outside the model's ",
-                              folder_.model().vocabulary, ". Use its own tokenizer."));
+                              folder_.model().vocabulary(), ". Use its own tokenizer."));
     }
   }
 

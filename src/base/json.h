@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <memory>
 #include <optional>
 #include <string_view>
 
@@ -9,16 +10,33 @@ namespace rollmesh {
 
 using Json = nlohmann::json;
 
-// The library reads MessagePack, and copies any value, by recursion.
+// The JSON library recurses when it reads MessagePack or copies a value, so depth must be limited.
 inline constexpr int max_json_depth = 256;
 
-// Of JSON or MessagePack. The result `is_discarded` if that is malformed or nested deeper.
+// Parses JSON or MessagePack. The result `is_discarded` if the input is malformed or too deep.
 Json parse(std::string_view bytes, Json::input_format_t format = Json::input_format_t::json);
 
 }  // namespace rollmesh
 
-// Lets the listed fields of a struct travel as a JSON object. It goes in the struct's namespace.
-#define ROLLMESH_JSON NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE
+// Lets a struct travel between workers as a JSON object. It goes in the struct's namespace.
+//
+// It must list every field. A structured binding needs one name for each, so a struct that gains a
+// field stops compiling until the field is listed here.
+#define ROLLMESH_JSON(Type, ...)                                                 \
+  [[maybe_unused]] inline void check_that_all_fields_travel(const Type& whole) { \
+    [[maybe_unused]] const auto& [__VA_ARGS__] = whole;                          \
+  }                                                                              \
+  NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Type, __VA_ARGS__)
+
+template <class T>
+struct nlohmann::adl_serializer<std::shared_ptr<const T>> {
+  static void to_json(json& to, const std::shared_ptr<const T>& from) {
+    to = from ? json(*from) : json();
+  }
+  static void from_json(const json& from, std::shared_ptr<const T>& to) {
+    to = from.is_null() ? nullptr : std::make_shared<const T>(from.get<T>());
+  }
+};
 
 template <class T>
 struct nlohmann::adl_serializer<std::optional<T>> {

@@ -11,7 +11,7 @@
 #include "calls/scorer.h"
 #include "kernels/rounding.h"
 #include "kernels/select.h"
-#include "model/derived_weights.h"
+#include "model/weights/derived_weights.h"
 
 namespace rollmesh::bindings {
 namespace {

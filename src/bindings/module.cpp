@@ -1,8 +1,8 @@
 #include "base/error.h"
 #include "bindings/bindings.h"
 #include "dataflow/executor.h"
-#include "schema/families/family.h"
-#include "schema/model/param_spec.h"
+#include "schema/model/checkpoint.h"
+#include "schema/model/family.h"
 #include "schema/rollout.h"
 
 namespace rollmesh::bindings {
@@ -10,58 +10,33 @@ namespace rollmesh::bindings {
 using namespace py::literals;
 
 void bind_spec(py::module_& module) {
-  const auto of_sizes = [](int64_t layers, int64_t hidden, int64_t heads, int64_t kv_heads,
-                           int64_t head_size, int64_t intermediate, int64_t vocabulary, bool gated,
-                           bool tied) {
-    return schema::ModelSpec{.vocabulary = vocabulary,
-                             .hidden = hidden,
-                             .intermediate = intermediate,
-                             .heads = heads,
-                             .kv_heads = kv_heads,
-                             .head_size = head_size,
-                             .windows = std::vector<int64_t>(layers),
-                             .gated = gated,
-                             .tied = tied};
-  };
-  py::class_<schema::ModelSpec>(module, "Model")
-      .def(py::init(of_sizes), "layers"_a, "hidden"_a, "heads"_a, "kv_heads"_a, "head_size"_a,
-           "intermediate"_a, "vocabulary"_a, "gated"_a, "tied"_a)
-      .def_readonly("vocabulary", &schema::ModelSpec::vocabulary)
-      .def_readonly("max_positions", &schema::ModelSpec::max_positions)
-      .def_readonly("tied", &schema::ModelSpec::tied)
-      .def_readonly("embedding_tokens", &schema::ModelSpec::embedding_tokens)
-      .def_readonly("head_tokens", &schema::ModelSpec::head_tokens)
+  using schema::ModelSpec;
+  py::class_<ModelSpec>(module, "Model")
+      .def_property_readonly("vocabulary", &ModelSpec::vocabulary)
+      .def_property_readonly("max_positions", &ModelSpec::max_positions)
+      .def_property_readonly("tied", &ModelSpec::is_tied)
+      .def_property_readonly("embedding_tokens",
+                             [](const ModelSpec& model) { return model.lora.embedding_tokens; })
+      .def_property_readonly("head_tokens",
+                             [](const ModelSpec& model) { return model.lora.head_tokens; })
       .def_property_readonly("embedding_name", schema::embedding_name)
-      .def_property_readonly("head_name", schema::head_name)
-      .def_property_readonly("architecture",
-                             [](const schema::ModelSpec& model) {
-                               const schema::Family& family = schema::find_family(model.family);
-                               return model.scalar_head ? family.classifier : family.architecture;
-                             })
-      .def_readonly("scalar_head", &schema::ModelSpec::scalar_head);
-  module.def(
-      "list_shapes",
-      [](const schema::ModelSpec& model) {
-        std::map<std::string, schema::Shape> shapes;
-        for (const schema::ParamSpec& weight : schema::list_params(model)) {
-          for (const schema::Part& part : weight.parts)
-            shapes[part.name] = schema::stored_shape(weight, part);
-        }
-        return shapes;
-      },
-      "model"_a);
+      .def_property_readonly("head_name", schema::lm_head_name)
+      .def_property_readonly("architecture", schema::transformers_class)
+      .def_readonly("scalar_head", &ModelSpec::scalar_head);
+  module.def("list_shapes", schema::list_stored_shapes, "model"_a);
   module.def("with_scalar_head", schema::with_scalar_head, "model"_a);
   module.def("with_lora", schema::with_lora, "model"_a, "rank"_a, "alpha"_a);
   module.def("with_trainable_tokens", schema::with_trainable_tokens, "model"_a, "embedding"_a,
              "head"_a);
   module.def("match_checkpoint", schema::match_checkpoint, "model"_a, "stored"_a);
   module.def(
-      "check_family", [](const std::string& model_type) { schema::find_family(model_type); },
+      "list_config_keys",
+      [](const std::string& model_type) { return schema::find_family(model_type).config_keys; },
       "model_type"_a);
   module.def(
       "describe",
       [](schema::HfConfig::Values config) {
-        return schema::describe(schema::HfConfig(std::move(config)));
+        return schema::describe_model(schema::HfConfig(std::move(config)));
       },
       "config"_a);
 }

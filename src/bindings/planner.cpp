@@ -11,11 +11,14 @@ using namespace planner;
 using std::optional;
 
 void bind_placements(const py::module_& module) {
-  py::class_<schema::CallOptions>(module, "Layout")
-      .def(py::init<int64_t, int64_t, int64_t>(), "dp"_a, "pp"_a, "tp"_a)
-      .def_readonly("dp", &schema::CallOptions::dp)
-      .def_readonly("pp", &schema::CallOptions::pp)
-      .def_readonly("tp", &schema::CallOptions::tp)
+  py::class_<schema::MeshShape> shape(module, "MeshShape");
+  shape.def(py::init<int64_t, int64_t, int64_t>(), "dp"_a = 1, "pp"_a = 1, "tp"_a = 1);
+  for (const schema::MeshAxis& axis : schema::mesh_axes) shape.def_readonly(axis.name, axis.size);
+  py::class_<schema::DeviceMesh>(module, "DeviceMesh")
+      .def(py::init<std::vector<int64_t>, schema::MeshShape>(), "ranks"_a, "shape"_a)
+      .def_readonly("ranks", &schema::DeviceMesh::ranks)
+      .def_readonly("shape", &schema::DeviceMesh::shape);
+  py::class_<schema::CallOptions>(module, "CallOptions")
       .def_readonly("shard_weights", &schema::CallOptions::shard_weights)
       .def_readonly("offload", &schema::CallOptions::offload)
       .def_readonly("shard_gradients", &schema::CallOptions::shard_gradients)
@@ -25,9 +28,10 @@ void bind_placements(const py::module_& module) {
       .def_readonly("reuse_tokens", &schema::CallOptions::reuse_tokens);
   py::class_<schema::Placement>(module, "Placement")
       .def(py::init())
-      .def(py::init<std::vector<int64_t>, schema::CallOptions>(), "mesh"_a, "layout"_a)
+      .def(py::init<schema::DeviceMesh>(), "mesh"_a)
+      .def(py::init<schema::DeviceMesh, schema::CallOptions>(), "mesh"_a, "options"_a)
       .def_readonly("mesh", &schema::Placement::mesh)
-      .def_readonly("layout", &schema::Placement::options);
+      .def_readonly("options", &schema::Placement::options);
   py::class_<schema::Plan>(module, "Plan")
       .def_readonly("calls", &schema::Plan::calls)
       .def_readonly("peak_bytes", &schema::Plan::peak_bytes);
@@ -51,10 +55,14 @@ void bind_hardware(py::module_& module) {
   py::class_<ExecutionStyle>(module, "Style")
       .def(py::init<double, bool, bool, double, int, int64_t>(), "value_bytes"_a,
            "splits_sequences"_a, "stores_scores"_a, "recomputed"_a, "sharding"_a, "interleave"_a);
+  py::class_<DenseSizes>(module, "DenseSizes")
+      .def(py::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, bool, bool>(),
+           "layers"_a, "hidden"_a, "heads"_a, "kv_heads"_a, "head_size"_a, "intermediate"_a,
+           "vocabulary"_a, "gated"_a, "tied"_a);
   py::class_<PublishedRun>(module, "Run")
-      .def(py::init<schema::ModelSpec, schema::CallOptions, int64_t, int64_t, int64_t, int64_t,
+      .def(py::init<DenseSizes, schema::MeshShape, int64_t, int64_t, int64_t, int64_t,
                     ExecutionStyle, int64_t>(),
-           "model"_a, "layout"_a, "node_size"_a, "batch"_a, "tokens"_a, "micro_batch"_a, "style"_a,
+           "model"_a, "shape"_a, "node_size"_a, "batch"_a, "tokens"_a, "micro_batch"_a, "style"_a,
            "new_tokens"_a);
   py::class_<RunPrediction>(module, "Outcome")
       .def_readonly("seconds", &RunPrediction::seconds)
@@ -120,9 +128,9 @@ void bind_forecast(py::module_& module) {
       .def_readonly("lower_bound_seconds", &Forecast::lower_bound_seconds)
       .def_readonly("pinned_bytes", &Forecast::pinned_bytes);
   py::class_<ServingReplica>(module, "Replica")
-      .def(py::init<schema::ModelSpec, std::vector<schema::ModelSpec>, schema::CallOptions, bool,
+      .def(py::init<schema::ModelSpec, std::vector<schema::ModelSpec>, schema::MeshShape, bool,
                     int64_t, int64_t, double, optional<int64_t>>(),
-           "model"_a, "adapters"_a, "layout"_a, "bfloat16"_a, "context"_a, "batch"_a,
+           "model"_a, "adapters"_a, "shape"_a, "bfloat16"_a, "context"_a, "batch"_a,
            "cache_share"_a, "cache_tokens"_a);
   module.def(
       "fit_replica",

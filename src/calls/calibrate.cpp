@@ -26,8 +26,8 @@ double rate(int runs, const Work& work) {
 }
 
 void measure_links(WorkerState& host, const kernels::Kernels& kernels,
-                   const schema::Placement& everyone, Json& speeds) {
-  const int64_t count = everyone.options.dp;
+                   const schema::DeviceMesh& everyone, Json& speeds) {
+  const int64_t count = everyone.shape.dp;
   const comm::ProcessGroup messages =
       host.worker.process_group(everyone, schema::Axis::dp, !kernels.is_on_host());
   speeds["sums"] = rate(100, [&] {
@@ -59,8 +59,7 @@ std::map<std::string, double> calibrate(control::WorkerPool& pool, bool bfloat16
   const control::WorkerGroup everyone(pool);
   std::map<std::string, double> least;
   for (const control::Response& answer :
-       everyone
-           .run_on_all("calibrate", {{{"bfloat16", bfloat16}, {"placement", everyone.placement()}}})
+       everyone.run_on_all("calibrate", {{{"bfloat16", bfloat16}, {"mesh", everyone.mesh()}}})
            .get()) {
     for (const auto& [name, value] : answer.value.body.get<std::map<std::string, double>>()) {
       double& lowest = least.try_emplace(name, value).first->second;
@@ -83,9 +82,9 @@ control::CommandHandlers calibration_handlers(WorkerState& host) {
     // Kernels of its own, whose memory goes when they do.
     const auto kernels =
         kernels::select(host.hardware.device, host.kernels->name(), host.hardware.capture);
-    const schema::Placement everyone = request.arguments().at("placement");
+    const schema::DeviceMesh everyone = request.arguments().at("mesh");
     Json speeds = Json::object();
-    if (everyone.options.dp > 1) measure_links(host, *kernels, everyone, speeds);
+    if (everyone.shape.dp > 1) measure_links(host, *kernels, everyone, speeds);
     speeds.update(kernels::measure_speeds(*kernels, request.arguments().at("bfloat16")));
     request.respond({speeds});
   };

@@ -4,7 +4,7 @@
 
 #include "calls/wire.h"
 #include "kernels/rounding.h"
-#include "model/lm_head.h"
+#include "model/heads/vocab_projection.h"
 
 namespace rollmesh::calls {
 namespace {
@@ -154,7 +154,7 @@ std::map<int64_t, schema::ParamSlices> DistributedModel::find_owners(
   for (auto [at, end] = owners_.equal_range(stored.param); at != end; ++at) {
     const auto& [slot, patch] = at->second;
     const schema::Rect box = intersect(patch.rect, stored.rect);
-    if (box.size() > 0 && (with_copies || !patch.is_copy)) found[slot].push_back(patch.cut(box));
+    if (box.size() > 0 && (with_copies || !patch.is_copy)) found[slot].push_back(patch.narrow(box));
   }
   return found;
 }
@@ -207,9 +207,9 @@ control::CommandHandlers model_handlers(WorkerState& host) {
     const Json& arguments = request.arguments();
     const std::string name = arguments.at("model");
     host.models.erase(name);
-    auto decoder = std::make_shared<model::Decoder>(
-        arguments.at("spec"), host.kernels, arguments.at("storage"),
-        host.join(arguments.at("placement"), false), host.base(arguments));
+    std::shared_ptr<model::Model> decoder =
+        model::make_model(arguments.at("spec"), host.kernels, arguments.at("storage"),
+                          host.join(arguments.at("placement"), false), host.base(arguments));
     host.models.emplace(name,
                         LocalModel{std::move(decoder), nullptr, model::Offloader(host.kernels),
                                    arguments.at("placement").at("options").at("reuse_tokens")});

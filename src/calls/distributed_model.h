@@ -2,7 +2,7 @@
 
 #include "calls/worker_state.h"
 #include "control/worker_group.h"
-#include "model/state_dict.h"
+#include "model/weights/state_dict.h"
 
 namespace rollmesh::calls {
 

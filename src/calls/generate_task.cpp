@@ -30,12 +30,12 @@ PendingTurn make_question(const control::Future& future, const control::Response
 
 void sample_groups(WorkerState& host, control::Command& request) {
   const Json& arguments = request.arguments();
-  const model::Decoder& decoder = host.decoder(request);
+  const model::Model& decoder = host.decoder(request);
   if (const int64_t version = arguments.at("version"); decoder.weights().version() != version) {
     throw std::logic_error(concat("its weights are not those of update ", version));
   }
   const MaskStorage keep = arguments.at("keep");
-  generate::Generator generator(decoder, arguments.at("layout"), arguments.at("sampling"),
+  generate::Generator generator(decoder, arguments.at("options"), arguments.at("sampling"),
                                 keep != MaskStorage::nowhere, host.decode);
   if (LocalModel& hosted = host.model(request);
       hosted.reuse_tokens > 0 && keep != MaskStorage::nowhere) {
@@ -70,9 +70,12 @@ control::Future GenerateTask::start(const schema::Batch& batch) const {
     items.push_back(
         {group.prompt, group.count_tokens() + (sampling_.samples * sampling_.max_new_tokens)});
   }
-  const Json arguments = {{"model", sampler_.name()},    {"version", sampler_.version()},
-                          {"layout", sampler_.layout()}, {"sampling", sampling_},
-                          {"step", batch.step},          {"keep", keep_}};
+  const Json arguments = {{"model", sampler_.name()},
+                          {"version", sampler_.version()},
+                          {"options", sampler_.options()},
+                          {"sampling", sampling_},
+                          {"step", batch.step},
+                          {"keep", keep_}};
   return sampler_.group().run_split("generate", {arguments}, std::move(items));
 }
 

@@ -19,15 +19,13 @@ Json send_group(schema::Group group) {
   if (!group.on_worker) return group;
   group.prompt = {};
   for (schema::Sample& sample : group.samples) take_drawn(sample, {});
-  Json sent = group;
-  sent["whole"] = *group.on_worker;
-  return sent;
+  return group;
 }
 
 schema::Group receive_group(WorkerState& host, const Json& sent) {
   schema::Group group = sent;
-  if (!sent.contains("whole")) return group;
-  schema::Group drawn = host.worker.fetch(sent.at("whole")).body;
+  if (!group.on_worker) return group;
+  schema::Group drawn = host.worker.fetch(*group.on_worker).body;
   group.prompt = std::move(drawn.prompt);
   for (std::size_t index = 0; index < group.samples.size(); ++index) {
     take_drawn(group.samples[index], std::move(drawn.samples.at(index)));

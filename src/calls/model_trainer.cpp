@@ -11,9 +11,9 @@ namespace {
 
 // A worker's state within an update.
 struct Update {
-  Update(const model::Decoder& decoder, const Json& settings, MakeLoss make_loss)
+  Update(const model::Model& decoder, const Json& settings, MakeLoss make_loss)
       : loss(make_loss(settings.at("loss"))),
-        accumulator(decoder, settings.at("layout"), settings.at("distribution"), *loss) {}
+        accumulator(decoder, settings.at("options"), settings.at("distribution"), *loss) {}
 
   std::unique_ptr<const train::Loss> loss;
   train::GradientAccumulator accumulator;
@@ -52,7 +52,7 @@ ModelTrainer::ModelTrainer(DistributedModel& model, const model::Distribution& d
                            const Json& loss, MakeLoss make_loss)
     : model_(&model), loss_(make_loss(loss)), balancer_(model.group().replicas()) {
   const Json settings = {{"model", model.name()},
-                         {"layout", model.group().placement().options},
+                         {"options", model.group().placement().options},
                          {"distribution", distribution},
                          {"loss", loss}};
   const Json state =

@@ -9,9 +9,9 @@ namespace rollmesh::calls {
 Scorer::Scorer(const WeightReplica& mirror, const model::Distribution& distribution)
     : workers_(mirror.group()),
       call_("score"),
-      settings_(
-          {{"model", mirror.name()}, {"layout", mirror.layout()}, {"distribution", distribution}}) {
-}
+      settings_({{"model", mirror.name()},
+                 {"options", mirror.options()},
+                 {"distribution", distribution}}) {}
 
 Scorer::Scorer(control::WorkerPool& pool, const std::string& classifier,
                const schema::Placement& placement)
@@ -32,7 +32,7 @@ control::CommandHandlers scorer_handlers(WorkerState& host) {
   calls["score"] = [&host](control::Command& request) {
     const Json& arguments = request.arguments();
     request.respond(
-        {train::score(host.decoder(request), arguments.at("layout"), arguments.at("distribution"),
+        {train::score(host.decoder(request), arguments.at("options"), arguments.at("distribution"),
                       receive_group(host, arguments.at("group")))});
   };
   calls["open_classifier"] = [&host, classifiers](control::Command& request) {

@@ -1,7 +1,7 @@
 #include "calls/weight_replica.h"
 
 #include "calls/wire.h"
-#include "model/reshard.h"
+#include "model/weights/reshard.h"
 
 namespace rollmesh::calls {
 namespace {
@@ -10,19 +10,19 @@ namespace {
 struct Mover {
   std::string source;
   std::vector<schema::ReshardRoute> routes;
-  std::function<std::shared_ptr<model::Decoder>()> make_copy;  // null if it only sends
+  std::function<std::shared_ptr<model::Model>()> make_copy;  // null if it only sends
 };
 
 Mover make_mover(WorkerState& host, const Json& arguments) {
   Mover mover = {arguments.at("source"), arguments.at("routes")};
   const schema::Placement placement = arguments.at("placement");
-  if (!placement.has(host.worker.rank())) return mover;
+  if (!placement.mesh.has(host.worker.rank())) return mover;
   host.models.insert_or_assign(arguments.at("model"),
                                LocalModel{.offload = model::Offloader(host.kernels)});
   mover.make_copy = [&host, team = host.join(placement, true), base = host.base(arguments),
                      model = arguments.at("spec").get<schema::ModelSpec>(),
                      storage = model::StorageOptions{.bfloat16 = arguments.at("bfloat16")}] {
-    return std::make_shared<model::Decoder>(model, host.kernels, storage, team, base);
+    return model::make_model(model, host.kernels, storage, team, base);
   };
   return mover;
 }
@@ -30,7 +30,7 @@ Mover make_mover(WorkerState& host, const Json& arguments) {
 void move_weights(WorkerState& host, const Mover& mover, const control::Command& request) {
   std::vector<model::Tensor> to;
   if (mover.make_copy) {
-    std::shared_ptr<model::Decoder>& copy = host.model(request).decoder;
+    std::shared_ptr<model::Model>& copy = host.model(request).decoder;
     if (!copy) copy = mover.make_copy();
     copy->weights().begin_loading();
     to = copy->weights().resident();
@@ -66,25 +66,25 @@ WeightReplica::WeightReplica(const DistributedModel& model, const std::string& c
   }
   // A stage may have no adapter to receive.
   std::map<int64_t, std::vector<schema::ReshardRoute>> routes;
-  for (const int64_t worker : placement.mesh) routes.try_emplace(worker);
+  for (const int64_t worker : placement.mesh.ranks) routes.try_emplace(worker);
   for (const schema::ReshardRoute& route :
        schema::plan_reshard(model.spec(), source, placement, group_.pool().hosts())) {
     for (const int64_t worker : std::set{route.sender, route.receiver})
       routes[worker].push_back(route);
   }
-  schema::Placement movers = {.mesh = {}, .options = {.dp = std::ssize(routes)}};
+  std::vector<int64_t> movers;
   std::map<int64_t, control::Message> arguments;
   for (const auto& [worker, own] : routes) {
     common["routes"] = own;
-    arguments[std::ssize(movers.mesh)] = {common};
-    movers.mesh.push_back(worker);
+    arguments[std::ssize(movers)] = {common};
+    movers.push_back(worker);
   }
-  movers_.emplace(group_.pool(), movers).run_on_each("plan_copy", std::move(arguments)).get();
-  const int64_t size = placement.options.pp * placement.options.tp;
-  for (auto first = placement.mesh.begin(); first != placement.mesh.end(); first += size) {
+  movers_.emplace(group_.pool(), schema::Placement{schema::data_parallel_mesh(movers)})
+      .run_on_each("plan_copy", std::move(arguments))
+      .get();
+  for (int64_t index = 0; index < placement.mesh.shape.dp; ++index) {
     schema::Placement replica = placement;
-    replica.mesh.assign(first, first + size);
-    replica.options.dp = 1;
+    replica.mesh = placement.mesh.replica(index);
     replicas_.emplace_back(model, name_, replica);
   }
 }
@@ -94,7 +94,7 @@ void WeightReplica::add_tokenizer(const std::string& tokenizer) const {
 }
 
 void WeightReplica::offload_source() const {
-  model_.offload(movers_ ? std::vector<int64_t>() : group_.placement().mesh);
+  model_.offload(movers_ ? std::vector<int64_t>() : group_.mesh().ranks);
 }
 
 void WeightReplica::sync() {
@@ -112,7 +112,7 @@ void WeightReplica::load(const model::StateDict& weights, int64_t version) {
 }
 
 void WeightReplica::release() {
-  if (!movers_ || !layout().offload) return;
+  if (!movers_ || !options().offload) return;
   version_ = model::no_version;
   std::ignore = group_.run_on_all("release", {{{"model", name_}}});
 }

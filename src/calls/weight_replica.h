@@ -31,7 +31,7 @@ class WeightReplica {
 
   [[nodiscard]] const DistributedModel& model() const { return model_; }
   [[nodiscard]] const control::WorkerGroup& group() const { return group_; }
-  [[nodiscard]] const schema::CallOptions& layout() const { return group_.placement().options; }
+  [[nodiscard]] const schema::CallOptions& options() const { return group_.placement().options; }
   [[nodiscard]] bool is_copy() const { return movers_.has_value(); }
   // Both of what it reads, on the workers.
   [[nodiscard]] const std::string& name() const { return name_; }

@@ -1,12 +1,15 @@
 #pragma once
 
 #include "base/json.h"
+#include "control/protocol.h"
 #include "generate/generator.h"
+#include "schema/model/family.h"
 #include "schema/parallel/reshard_plan.h"
 #include "train/gradient_accumulator.h"
 #include "train/optimizer.h"
 
-// The values that travel in commands and results.
+// The structs that travel in commands and responses. ROLLMESH_JSON does not compile unless it lists
+// every field of its struct.
 
 namespace rollmesh {
 ROLLMESH_JSON(Range, first, size)
@@ -14,22 +17,29 @@ ROLLMESH_JSON(Range, first, size)
 
 namespace rollmesh::schema {
 
-ROLLMESH_JSON(ModelSpec, family, vocabulary, hidden, intermediate, heads, kv_heads, head_size,
-              max_positions, windows, rope_frequencies, activation, gated, layer_norm, norm_epsilon,
-              head_norms, qkv_bias, attention_out_bias, mlp_bias, tied, scalar_head, lora_rank,
-              lora_scale, embedding_tokens, head_tokens)
-ROLLMESH_JSON(CallOptions, dp, pp, tp, micro_batch_tokens, recompute, shard_gradients,
-              shard_weights, offload, cache_tokens, reuse_tokens)
+// An architecture travels as its config, and the receiver describes it again. So new kinds of block
+// need no serialisation.
+inline void to_json(Json& to, const Architecture& from) { to = from.config; }
+inline void from_json(const Json& from, Architecture& to) {
+  to = *describe_model(from.get<HfConfig>()).architecture;
+}
+
+ROLLMESH_JSON(LoraSpec, rank, scale, embedding_tokens, head_tokens)
+ROLLMESH_JSON(ModelSpec, architecture, scalar_head, lora)
+ROLLMESH_JSON(MeshShape, dp, pp, tp)
+ROLLMESH_JSON(DeviceMesh, ranks, shape)
+ROLLMESH_JSON(CallOptions, micro_batch_tokens, recompute, shard_gradients, shard_weights, offload,
+              cache_tokens, reuse_tokens)
 ROLLMESH_JSON(Placement, mesh, options, matched_tp_sizes)
 ROLLMESH_JSON(Rect, rows, columns)
-ROLLMESH_JSON(ParamSlice, rect, tensor, offset, stride)
+ROLLMESH_JSON(ParamSlice, param, rect, tensor, offset, stride, is_copy)
 ROLLMESH_JSON(SliceCopy, from, to)
 ROLLMESH_JSON(ReshardRoute, sender, receiver, messages)
 ROLLMESH_JSON(Prompt, row, tokens)
 ROLLMESH_JSON(Sample, tokens, mask, log_probs, versions, sampling_masks, finish, reward,
               reference_log_probs, reference_sum, values, returns, advantages, advantage,
               old_log_probs, old_values)
-ROLLMESH_JSON(Group, prompt, samples)
+ROLLMESH_JSON(Group, step, index, batch_size, spare, prompt, samples, generate_seconds, on_worker)
 ROLLMESH_JSON(Turn, step, row, sample, tokens)
 
 }  // namespace rollmesh::schema

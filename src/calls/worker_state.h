@@ -6,7 +6,7 @@
 
 #include "control/worker.h"
 #include "generate/generator.h"
-#include "model/offloader.h"
+#include "model/weights/offloader.h"
 #include "train/optimizer.h"
 
 // Each file of this folder holds both ends of some commands: a class or function for the
@@ -36,7 +36,7 @@ struct WorkerHooks {
 
 // One worker's part of a model.
 struct LocalModel {
-  std::shared_ptr<model::Decoder> decoder;  // null while a copy is released
+  std::shared_ptr<model::Model> decoder;  // null while a copy is released
   std::unique_ptr<train::Optimizer> optimizer;
   model::Offloader offload;
   int64_t reuse_tokens = 0;
@@ -64,7 +64,7 @@ struct WorkerState {
   }
 
   // Its decoder, to compute with.
-  model::Decoder& decoder(const control::Command& request) {
+  model::Model& decoder(const control::Command& request) {
     const LocalModel& hosted = model(request);
     if (!hosted.decoder || hosted.is_offloaded(&model::Bucket::values)) {
       throw std::logic_error("its model is not in memory");
@@ -73,7 +73,7 @@ struct WorkerState {
   }
 
   // The decoder that a command's argument `base` names, if it has one.
-  std::shared_ptr<const model::Decoder> base(const Json& arguments) {
+  std::shared_ptr<const model::Model> base(const Json& arguments) {
     return arguments.contains("base") ? models.at(arguments.at("base")).decoder : nullptr;
   }
 
@@ -81,10 +81,11 @@ struct WorkerState {
   model::ParallelContext join(const schema::Placement& placement, bool is_alone) {
     using schema::Axis;
     return {.channel = &worker,
-            .dp = is_alone ? comm::ProcessGroup() : worker.process_group(placement, Axis::dp, true),
-            .tp = worker.process_group(placement, Axis::tp, !kernels->is_on_host()),
-            .stages = placement.group(worker.rank(), Axis::pp),
-            .stage = placement.coordinate(worker.rank(), Axis::pp),
+            .dp = is_alone ? comm::ProcessGroup()
+                           : worker.process_group(placement.mesh, Axis::dp, true),
+            .tp = worker.process_group(placement.mesh, Axis::tp, !kernels->is_on_host()),
+            .stages = placement.mesh.group(worker.rank(), Axis::pp),
+            .stage = placement.mesh.coordinate(worker.rank(), Axis::pp).index,
             .matched_tp_sizes = placement.matched_tp_sizes};
   }
 };

@@ -164,9 +164,9 @@ int64_t Worker::count_results() const {
   return results_.size();
 }
 
-comm::ProcessGroup Worker::process_group(const schema::Placement& placement, schema::Axis axis,
+comm::ProcessGroup Worker::process_group(const schema::DeviceMesh& mesh, schema::Axis axis,
                                          bool has_backend) {
-  const std::vector<int64_t> ranks = placement.group(rank(), axis);
+  const std::vector<int64_t> ranks = mesh.group(rank(), axis);
   if (ranks.size() == 1 || !has_backend || !open_backend_) return {*this, ranks, nullptr};
   if (!backends_.contains(ranks)) backends_[ranks] = open_backend_(ranks);
   return {*this, ranks, backends_.at(ranks)};

@@ -7,7 +7,7 @@
 
 #include "comm/process_group.h"
 #include "control/result_store.h"
-#include "schema/parallel/placement.h"
+#include "schema/parallel/device_mesh.h"
 
 namespace rollmesh::control {
 
@@ -99,7 +99,7 @@ class Worker final : public comm::PeerChannel, comm::Mailbox::Handler {
   // Returns this worker's process group along `axis`. With `has_backend`, the group uses Gloo or
   // NCCL if the worker can open one. The backend is opened on first use, so all workers of the
   // group must make that first call together.
-  comm::ProcessGroup process_group(const schema::Placement& placement, schema::Axis axis,
+  comm::ProcessGroup process_group(const schema::DeviceMesh& mesh, schema::Axis axis,
                                    bool has_backend);
 
  private:

@@ -8,8 +8,6 @@
 namespace rollmesh::control {
 namespace {
 
-using schema::Axis;
-
 std::vector<int64_t> count_to(int64_t end) {
   std::vector<int64_t> numbers(end);
   std::iota(numbers.begin(), numbers.end(), 0);
@@ -20,45 +18,46 @@ std::vector<int64_t> count_to(int64_t end) {
 
 WorkerGroup::WorkerGroup(WorkerPool& pool, schema::Placement placement)
     : pool_(&pool), placement_(std::move(placement)) {
-  const auto& [mesh, layout, tps] = placement_;
-  const std::set<int64_t> ranks(mesh.begin(), mesh.end());
-  if (ranks.empty() || std::ssize(ranks) != layout.dp * layout.pp * layout.tp ||
-      ranks.size() != mesh.size() || *ranks.begin() < 0 ||
-      !std::ranges::all_of(ranks, [&](int64_t rank) { return pool.has_joined(rank); })) {
+  const auto has_joined = [&](int64_t rank) { return rank >= 0 && pool.has_joined(rank); };
+  if (!mesh().is_valid() || !std::ranges::all_of(mesh().ranks, has_joined)) {
     throw std::invalid_argument("a mesh must hold dp * pp * tp different workers of its pool");
   }
 }
 
 WorkerGroup::WorkerGroup(WorkerPool& pool)
-    : WorkerGroup(pool, {.mesh = count_to(pool.size()), .options = {.dp = pool.size()}}) {}
+    : WorkerGroup(pool, {schema::data_parallel_mesh(count_to(pool.size()))}) {}
 
-Future WorkerGroup::run_on_all(const std::string& call, const Message& arguments) const {
-  std::vector<WorkerCommand> orders;
-  for (const int64_t worker : placement_.mesh) {
-    orders.push_back({.worker = worker, .arguments = arguments, .slots = {std::ssize(orders)}});
-  }
-  return pool_->submit(call, std::move(orders));
+int64_t WorkerGroup::leader(int64_t replica) const {
+  return mesh().group(mesh().replica(replica).ranks.front(), schema::Axis::pp).back();
 }
 
-Future WorkerGroup::run_on_each(const std::string& call,
+Future WorkerGroup::run_on_all(const std::string& name, const Message& arguments) const {
+  std::vector<WorkerCommand> commands;
+  for (const int64_t worker : mesh().ranks) {
+    commands.push_back({.worker = worker, .arguments = arguments, .slots = {std::ssize(commands)}});
+  }
+  return pool_->submit(name, std::move(commands));
+}
+
+Future WorkerGroup::run_on_each(const std::string& name,
                                 std::map<int64_t, Message> arguments) const {
-  std::vector<WorkerCommand> orders;
+  std::vector<WorkerCommand> commands;
   for (auto& [slot, own] : arguments) {
-    orders.push_back(
-        {.worker = placement_.mesh.at(slot), .arguments = std::move(own), .slots = {slot}});
+    commands.push_back(
+        {.worker = mesh().ranks.at(slot), .arguments = std::move(own), .slots = {slot}});
   }
-  return pool_->submit(call, std::move(orders));
+  return pool_->submit(name, std::move(commands));
 }
 
-Future WorkerGroup::run_on_replica(int64_t replica, const std::string& call,
+Future WorkerGroup::run_on_replica(int64_t replica, const std::string& name,
                                    const Message& arguments,
                                    std::vector<schema::ResultRef> inputs) const {
-  std::vector<WorkerCommand> orders;
-  add_orders(orders, replica, {.arguments = arguments, .slots = {0}});
-  return pool_->submit(call, std::move(orders), std::move(inputs));
+  std::vector<WorkerCommand> commands;
+  add_commands(commands, replica, {.arguments = arguments, .slots = {0}});
+  return pool_->submit(name, std::move(commands), std::move(inputs));
 }
 
-Future WorkerGroup::run_split(const std::string& call, const Message& arguments,
+Future WorkerGroup::run_split(const std::string& name, const Message& arguments,
                               std::vector<Item> items) const {
   // The largest are placed first, which leaves the small ones to even things out.
   std::vector<int64_t> by_size = count_to(std::ssize(items));
@@ -67,29 +66,26 @@ Future WorkerGroup::run_split(const std::string& call, const Message& arguments,
   std::map<int64_t, std::vector<int64_t>> shares;
   for (const int64_t index : by_size) shares[balancer.assign(items[index].tokens)].push_back(index);
 
-  std::vector<WorkerCommand> orders;
+  std::vector<WorkerCommand> commands;
   for (auto& [replica, indices] : shares) {
     std::ranges::sort(indices);
     Json values = Json::array();
     for (const int64_t index : indices) values.push_back(std::move(items[index].value));
-    add_orders(orders, replica,
-               {.arguments = arguments, .items = std::move(values), .slots = indices});
+    add_commands(commands, replica,
+                 {.arguments = arguments, .items = std::move(values), .slots = indices});
   }
-  return pool_->submit(call, std::move(orders));
+  return pool_->submit(name, std::move(commands));
 }
 
-void WorkerGroup::add_orders(std::vector<WorkerCommand>& orders, int64_t replica,
-                             WorkerCommand order) const {
-  const int64_t first = placement_.group(placement_.mesh.front(), Axis::dp).at(replica);
-  const std::vector<int64_t> stages = placement_.group(first, Axis::pp);
-  for (const int64_t stage : stages) {
-    for (const int64_t worker : placement_.group(stage, Axis::tp)) {
-      if (worker != stages.back())
-        orders.push_back({worker, order.arguments, order.items, {no_slot}});
-    }
+void WorkerGroup::add_commands(std::vector<WorkerCommand>& commands, int64_t replica,
+                               WorkerCommand command) const {
+  command.worker = leader(replica);
+  const schema::DeviceMesh workers = mesh().replica(replica);
+  for (const int64_t worker : workers.ranks) {
+    if (worker != command.worker)
+      commands.push_back({worker, command.arguments, command.items, {no_slot}});
   }
-  order.worker = stages.back();
-  orders.push_back(std::move(order));
+  commands.push_back(std::move(command));
 }
 
 }  // namespace rollmesh::control

@@ -5,26 +5,31 @@
 
 namespace rollmesh::control {
 
-// Some of a pool's workers, as a mesh of dp replicas that have pp * tp workers each. Groups split a
-// pool where their meshes are apart, and share it where they overlap.
+// Sends commands to the workers of one placement. Several groups may share workers of a pool.
 //
-// A command for a replica goes to all its workers, and the first of its last stage answers.
+// A command for a replica goes to all of its workers. Only the replica's leader responds, which is
+// the first tp rank of its last pipeline stage.
 class WorkerGroup {
  public:
+  // Throws std::invalid_argument unless the mesh is valid and its workers have joined the pool.
   WorkerGroup(WorkerPool& pool, schema::Placement placement);
-  // All of the pool, with a replica on each worker.
+  // The whole pool, with each worker as a replica of its own.
   explicit WorkerGroup(WorkerPool& pool);
 
   [[nodiscard]] WorkerPool& pool() const { return *pool_; }
   [[nodiscard]] const schema::Placement& placement() const { return placement_; }
-  [[nodiscard]] int64_t replicas() const { return placement_.options.dp; }
+  [[nodiscard]] const schema::DeviceMesh& mesh() const { return placement_.mesh; }
+  [[nodiscard]] int64_t replicas() const { return mesh().shape.dp; }
+  // The rank of the worker that responds for a replica.
+  [[nodiscard]] int64_t leader(int64_t replica) const;
 
-  // Every worker answers, in the slot of its place in the mesh.
-  [[nodiscard]] Future run_on_all(const std::string& call, const Message& arguments) const;
-  // The same for those places alone, each with arguments of its own.
-  [[nodiscard]] Future run_on_each(const std::string& call,
+  // Every worker responds, and a response's slot is its worker's position in the mesh.
+  [[nodiscard]] Future run_on_all(const std::string& name, const Message& arguments) const;
+  // Runs on the workers at the given positions in the mesh, each with its own arguments.
+  [[nodiscard]] Future run_on_each(const std::string& name,
                                    std::map<int64_t, Message> arguments) const;
-  [[nodiscard]] Future run_on_replica(int64_t replica, const std::string& call,
+  // The workers that hold `inputs` keep them until the command is done.
+  [[nodiscard]] Future run_on_replica(int64_t replica, const std::string& name,
                                       const Message& arguments,
                                       std::vector<schema::ResultRef> inputs = {}) const;
 
@@ -32,12 +37,15 @@ class WorkerGroup {
     Json value;
     int64_t tokens;
   };
-  // Gives the replicas about equal tokens. Each item gets an answer, in the slot of its index.
-  [[nodiscard]] Future run_split(const std::string& call, const Message& arguments,
+  // Divides the items among the replicas so that each gets about as many tokens. Each item gets a
+  // response, whose slot is the item's index.
+  [[nodiscard]] Future run_split(const std::string& name, const Message& arguments,
                                  std::vector<Item> items) const;
 
  private:
-  void add_orders(std::vector<WorkerCommand>& orders, int64_t replica, WorkerCommand order) const;
+  // Adds a copy of `command` for each worker of the replica.
+  void add_commands(std::vector<WorkerCommand>& commands, int64_t replica,
+                    WorkerCommand command) const;
 
   WorkerPool* pool_;
   schema::Placement placement_;

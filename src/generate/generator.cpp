@@ -10,15 +10,15 @@ namespace rollmesh::generate {
 
 using Outcome = ServingHooks::Outcome;
 
-Generator::Generator(const model::Decoder& decoder, const schema::CallOptions& layout,
+Generator::Generator(const model::Model& decoder, const schema::CallOptions& layout,
                      SamplingParams sampling, bool keep_sets, Detokenizer decode)
     : decoder_(decoder),
-      head_(decoder, sampling.distribution),
+      sampler_(decoder, sampling.distribution),
       sampling_(std::make_shared<SamplingParams>(std::move(sampling))),
       keep_sets_(keep_sets),
       decode_(std::move(decode)),
       cache_tokens_(layout.cache_tokens),
-      scheduler_(layout) {}
+      scheduler_(layout, decoder.parallel().pp()) {}
 
 void Generator::add(schema::Group group) {
   group.samples.clear();
@@ -58,7 +58,7 @@ void Generator::run(Deliver deliver, TurnHandler partner) {
   });
 }
 
-void Generator::serve(ServingHooks& attendant, std::vector<const model::Decoder*> adapters) {
+void Generator::serve(ServingHooks& attendant, std::vector<const model::Adapter*> adapters) {
   attendant_ = &attendant;
   adapters_ = std::move(adapters);
   go_round([&] {
@@ -135,7 +135,7 @@ void Generator::load(InFlightPass& flight, ScheduledTokens work) {
 model::ForwardContext Generator::make_pass(const SchedulerOutput& errand) const {
   model::ForwardContext pass = decoder_.make_context(errand.packed);
   for (const auto& [rows, adapter] : errand.adapted)
-    pass.adapted.push_back(adapters_.at(adapter - 1)->adapt(rows));
+    pass.adapted.push_back({rows, adapters_.at(adapter - 1)});
   return pass;
 }
 
@@ -186,7 +186,7 @@ void Generator::land(const comm::Message& message, const CacheScope& run) {
   if (message.tensors.empty()) return;
   const auto [errand, requests, draws, owners] = std::move(flights_.front());
   flights_.pop_front();
-  take_in(owners, head_.sample(run_errand(errand, message, run), draws, keep_sets_, memo_));
+  take_in(owners, sampler_.sample(run_errand(errand, message, run), draws, keep_sets_, memo_));
   for (const SchedulerOutput::KvTransfer& move : errand.imports)
     attendant_->on_kv_imported(move.request);
   for (const SchedulerOutput::KvTransfer& move : errand.exports) {

@@ -67,8 +67,8 @@ class Generator {
  public:
   // `keep_sets` records what truncation left at each token, which training needs. Only stop
   // strings need `decode`.
-  Generator(const model::Decoder& decoder, const schema::CallOptions& layout,
-            SamplingParams sampling, bool keep_sets, Detokenizer decode = {});
+  Generator(const model::Model& decoder, const schema::CallOptions& layout, SamplingParams sampling,
+            bool keep_sets, Detokenizer decode = {});
 
   using Deliver = std::function<void(schema::Group)>;
 
@@ -80,7 +80,7 @@ class Generator {
   void run(Deliver deliver, TurnHandler partner = {});
 
   // In place of those two. Adapter 1 is the first of `adapters`, whose base the decoder is.
-  void serve(ServingHooks& attendant, std::vector<const model::Decoder*> adapters);
+  void serve(ServingHooks& attendant, std::vector<const model::Adapter*> adapters);
   void add(int64_t request, GenerationRequest order);
   void cancel(int64_t request, ServingHooks::Outcome ending = ServingHooks::Outcome::cancelled);
   [[nodiscard]] int64_t pages_in_use() const { return scheduler_.pages_in_use(); }
@@ -100,13 +100,13 @@ class Generator {
 
   // What lasts for one run.
   struct CacheScope {
-    CacheScope(const model::Decoder& decoder, int64_t slots, const model::ActivationCache* memo)
-        : cache(decoder.make_kv_cache(slots)), forward(decoder.make_forward(cache, memo)) {}
+    CacheScope(const model::Model& decoder, int64_t slots, const model::ActivationCache* memo)
+        : cache(decoder.make_kv_cache(slots)), forward(decoder.bind_cache(cache, memo)) {}
     CacheScope(const CacheScope&) = delete;
     CacheScope& operator=(const CacheScope&) = delete;
 
     model::KvCache cache;
-    model::Decoder::Forward forward;
+    model::Model::CachedForward forward;
   };
 
   // A pass that is on its way through the stages.
@@ -134,8 +134,8 @@ class Generator {
   void settle(int64_t request);
   schema::Sample& sample_of(const SampleId& owner);
 
-  const model::Decoder& decoder_;
-  model::LmHead head_;
+  const model::Model& decoder_;
+  model::Sampler sampler_;
   std::shared_ptr<const SamplingParams> sampling_;
   bool keep_sets_;
   Detokenizer decode_;
@@ -148,7 +148,7 @@ class Generator {
   TurnHandler partner_;
   ServingHooks* attendant_ = nullptr;
   model::ActivationCache* memo_ = nullptr;
-  std::vector<const model::Decoder*> adapters_;
+  std::vector<const model::Adapter*> adapters_;
   int64_t unanswered_ = 0;
   bool is_starved_ = false;  // the newest launch found nothing to feed
 };

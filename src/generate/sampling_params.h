@@ -3,7 +3,7 @@
 #include <functional>
 #include <string>
 
-#include "model/lm_head.h"
+#include "model/heads/sampler.h"
 #include "schema/rollout.h"
 
 namespace rollmesh::generate {

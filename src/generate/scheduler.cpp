@@ -6,10 +6,10 @@
 
 namespace rollmesh::generate {
 
-Scheduler::Scheduler(const schema::CallOptions& layout)
-    : pass_tokens_(layout.micro_batch_tokens),
-      in_flight_(layout.pp),
-      pool_(layout.cache_tokens / schema::page_tokens) {}
+Scheduler::Scheduler(const schema::CallOptions& options, int64_t pp)
+    : pass_tokens_(options.micro_batch_tokens),
+      in_flight_(pp),
+      pool_(options.cache_tokens / schema::page_tokens) {}
 
 void Scheduler::add(SchedulerRequest request) {
   const int64_t prompt_tokens = std::ssize(request.prompt);

@@ -53,7 +53,7 @@ struct ScheduledTokens {
 // oldest always advances, and groups finish in about the order in which they came.
 class Scheduler {
  public:
-  explicit Scheduler(const schema::CallOptions& layout);
+  Scheduler(const schema::CallOptions& options, int64_t pp);
 
   // Throws InputError if the prompt and one sample could outgrow the cache.
   void add(SchedulerRequest request);

@@ -5,40 +5,47 @@
 namespace rollmesh::generate {
 namespace {
 
-// Calls `number` on each of its numbers in order, and `size` on each list before its items.
-template <class AnErrand, class Number, class Size>
-void walk(AnErrand& errand, const Number& number, const Size& size) {
+// Calls `number` on each number of the output in order, and `size` on each list before its items.
+// The structured bindings stop compiling if a struct gains a field that is not visited.
+template <class Output, class Number, class Size>
+void walk(Output& output, const Number& number, const Size& size) {
   const auto each = [&](auto& list, const auto& visit) {
     size(list);
     for (auto& item : list) visit(item);
   };
   const auto range = [&](auto& run) {
-    number(run.first);
-    number(run.size);
+    auto& [first, count] = run;
+    number(first);
+    number(count);
   };
-  const auto move = [&](auto& one) {
-    number(one.request);
-    each(one.slots, range);
+  const auto transfer = [&](auto& item) {
+    auto& [request, slots] = item;
+    number(request);
+    each(slots, range);
   };
-  each(errand.imports, move);
-  each(errand.packed.ids, number);
-  each(errand.packed.segments, [&](auto& segment) {
-    range(segment.queries);
-    each(segment.keys, range);
+  auto& [imports, packed, adapted, exports] = output;
+  auto& [ids, segments] = packed;
+  each(imports, transfer);
+  each(ids, number);
+  each(segments, [&](auto& segment) {
+    auto& [queries, keys] = segment;
+    range(queries);
+    each(keys, range);
   });
-  each(errand.adapted, [&](auto& part) {
-    range(part.rows);
-    number(part.adapter);
+  each(adapted, [&](auto& item) {
+    auto& [rows, adapter] = item;
+    range(rows);
+    number(adapter);
   });
-  each(errand.exports, move);
+  each(exports, transfer);
 }
 
 }  // namespace
 
-at::Tensor encode(const SchedulerOutput& errand) {
+at::Tensor encode(const SchedulerOutput& output) {
   std::vector<int64_t> numbers;
   walk(
-      errand, [&](int64_t value) { numbers.push_back(value); },
+      output, [&](int64_t value) { numbers.push_back(value); },
       [&](const auto& list) { numbers.push_back(std::ssize(list)); });
   return at::tensor(numbers);
 }
@@ -46,15 +53,15 @@ at::Tensor encode(const SchedulerOutput& errand) {
 SchedulerOutput decode(const at::Tensor& tensor) {
   const std::vector<int64_t> numbers = kernels::download<int64_t>(tensor);
   std::size_t at = 0;
-  SchedulerOutput errand;
+  SchedulerOutput output;
   walk(
-      errand, [&](int64_t& value) { value = numbers.at(at++); },
+      output, [&](int64_t& value) { value = numbers.at(at++); },
       [&](auto& list) {
         const auto size = static_cast<std::size_t>(numbers.at(at++));
-        TORCH_CHECK(size <= numbers.size() - at, "a list is longer than its errand");
+        TORCH_CHECK(size <= numbers.size() - at, "a list is longer than its tensor");
         list.resize(size);
       });
-  return errand;
+  return output;
 }
 
 }  // namespace rollmesh::generate

@@ -1,202 +1,160 @@
 #include "model/decoder.h"
 
-#include <tuple>
+#include <ranges>
 #include <utility>
 
 namespace rollmesh::model {
+namespace {
 
-Decoder::Decoder(const schema::ModelSpec& model, std::shared_ptr<const kernels::Kernels> kernels,
-                 StorageOptions storage, ParallelContext team, std::shared_ptr<const Decoder> base)
-    : model_(model),
-      team_(std::move(team)),
-      shard_(schema::find_shard(model, {.pp = team_.pp(), .tp = team_.tp.size()}, team_.stage,
-                                team_.tp.rank())),
-      part_(schema::narrow(model, shard_)),
-      kernels_(std::move(kernels)),
-      base_(std::move(base)),
-      weights_(model, shard_, *kernels_, storage, team_),
-      embedding_(this->base().at(schema::Role::embedding).weight),
-      positions_(this->base().at(schema::Role::positions).weight),
-      embedding_tokens_(model, shard_, *kernels_, weights_, schema::Role::embedding),
-      head_tokens_(model, shard_, *kernels_, weights_,
-                   model.tied ? schema::Role::embedding : schema::Role::head) {
-  const schema::ReductionChunks leaves =
-      schema::find_reduction_chunks(model, shard_, team_.matched_tp_sizes);
-  for (int64_t index = 0; index < part_.layers(); ++index) {
-    layers_.emplace_back(part_, *kernels_, this->base(), weights_, team_.tp, leaves, index);
+auto indices_of(Range range) { return std::views::iota(range.first, range.end()); }
+
+}  // namespace
+
+Decoder::Decoder(const schema::ModelSpec& spec, std::shared_ptr<const kernels::Kernels> kernels,
+                 StorageOptions storage, ParallelContext parallel,
+                 std::shared_ptr<const Model> base)
+    : Model(spec, std::move(kernels), storage, std::move(parallel), std::move(base)),
+      embedding_(spec, module_context()) {
+  for (const int64_t layer : indices_of(shard().layers)) {
+    const std::vector<schema::BlockSpec>& blocks = this->spec().layers()[layer].blocks;
+    layers_.push_back({std::ssize(blocks_), std::ssize(blocks)});
+    for (const schema::BlockSpec& block : blocks)
+      blocks_.emplace_back(block, module_context(), make_block(block.kind, module_context()));
   }
 }
 
-void Decoder::fetch(int64_t layer, int64_t next) const {
-  if (base_) base_->weights_.fetch(layer, next);
-  weights_.fetch(layer, next);
+BlockState Decoder::find_state(int64_t block, const ForwardContext& context,
+                               const KvCache& cache) const {
+  return cache.empty() ? make_state(block, context.slots.size(0)) : cache[block];
 }
 
-kernels::KeyValues Decoder::make_key_values(int64_t slots) const {
-  const schema::Shape shape = {part_.kv_heads, slots, part_.head_size};
-  const at::ScalarType dtype = weights_.storage().bfloat16 ? at::kBFloat16 : at::kFloat;
-  return {kernels_->empty(shape, dtype), kernels_->empty(shape, dtype)};
-}
-
-KvCache Decoder::make_kv_cache(int64_t slots) const {
-  KvCache cache;
-  for (int64_t index = 0; index < part_.layers(); ++index) cache.push_back(make_key_values(slots));
-  return cache;
-}
-
-PromptCache Decoder::make_prompt_cache(int64_t slots) const {
-  const auto zeros = [&] {
-    return kernels_->empty({slots, part_.kv_heads, part_.head_size}, at::kFloat).zero_();
-  };
-  PromptCache shared = {.cache = make_kv_cache(slots)};
-  for (int64_t index = 0; index < part_.layers(); ++index)
-    shared.grads.push_back({zeros(), zeros()});
-  return shared;
-}
-
-ForwardContext Decoder::make_context(const PackedBatch& packed) const {
-  if (weights_.version() == no_version) throw std::logic_error("its weights are not whole");
-  return {part_, *kernels_, packed};
-}
-
-std::pair<Tensor, Tensor> Decoder::find_own_ids(const ForwardContext& pass) const {
-  const Tensor ids = pass.ids - shard_.vocabulary.first;
-  const Tensor rows = ids.ge(0).logical_and_(ids.lt(shard_.vocabulary.size)).nonzero().view(-1);
-  return {rows, ids.index_select(0, rows)};
-}
-
-Tensor Decoder::embed(const ForwardContext& pass) const {
-  const auto look_up = [](const kernels::Parameter& table, const Tensor& ids) {
-    return table.value.index_select(0, ids).to(at::kFloat);
-  };
-  Tensor x;
-  if (shard_.is_split) {
-    const auto [rows, ids] = find_own_ids(pass);
-    x = kernels_->empty({pass.ids.size(0), part_.hidden}, at::kFloat).zero_();
-    x.index_copy_(0, rows, look_up(embedding_, ids));
-  } else {
-    x = look_up(embedding_, pass.ids);
-  }
-  embedding_tokens_.embed(pass.ids, x);
-  for (const auto& [rows, layers, tokens] : pass.adapted)
-    tokens->embed(pass.ids.narrow(0, rows.first, rows.size), x.narrow(0, rows.first, rows.size));
-  if (positions_.value.defined()) x.add_(look_up(positions_, pass.positions));
-  return team_.tp.all_reduce(std::move(x));
-}
-
-void Decoder::embed_backward(const ForwardContext& pass, const Tensor& grad) const {
-  embedding_tokens_.embed_backward(pass.ids, grad);
-  if (base_) return;
-  if (shard_.is_split) {
-    const auto [rows, ids] = find_own_ids(pass);
-    embedding_.grad.index_add_(0, ids, grad.index_select(0, rows));
-  } else {
-    embedding_.grad.index_add_(0, pass.ids, grad);
-  }
-  if (positions_.grad.defined()) positions_.grad.index_add_(0, pass.positions, grad);
-}
-
-Tensor Decoder::run_layer(int64_t index, const Tensor& x, const ForwardContext& pass,
-                          const KvCache& cache, Layer::Saved& saved) const {
-  return layers_[index].forward(x, pass, cache.empty() ? make_key_values(x.size(0)) : cache[index],
-                                saved);
-}
-
-Tensor Decoder::forward(const ForwardContext& pass, Tensor stream, const KvCache& cache,
-                        const ActivationCache* memo) const {
-  for (int64_t index = 0; index < part_.layers(); ++index) {
-    fetch(index, index + 1);
-    Layer::Saved saved;
-    stream = run_layer(index, stream, pass, cache, saved);
-    if (memo != nullptr) memo->write(index, saved);
-  }
-  if (memo != nullptr) memo->write_output(stream);
-  return stream;
-}
-
-Decoder::Forward Decoder::make_forward(const KvCache& cache, const ActivationCache* memo) const {
-  Forward plain = [this, &cache, memo](const ForwardContext& pass, Tensor stream) {
-    return forward(pass, std::move(stream), cache, memo);
-  };
-  // A recording repeats the device's work alone, and no talk with other workers.
-  if (memo != nullptr || shard_.is_split || weights_.storage().shard_weights || cache.empty())
-    return plain;
-  const auto from_rows = [plain](std::span<const kernels::Segment> segments,
-                                 const std::vector<Tensor>& rows) {
-    ForwardContext pass;
-    pass.segments.assign(segments.begin(), segments.end());
-    std::tie(pass.slots, pass.cos, pass.sin) = std::tie(rows[1], rows[2], rows[3]);
-    return plain(pass, rows[0]);
-  };
-  return [plain, replayed = kernels_->with_graph_capture(from_rows, cache.front(), part_.windows)](
-             const ForwardContext& pass, Tensor stream) {
-    if (!pass.adapted.empty()) return plain(pass, std::move(stream));
-    return replayed(pass.segments, {std::move(stream), pass.slots, pass.cos, pass.sin});
-  };
-}
-
-void Decoder::place(int64_t index, const Tape& tape, Layer::Saved& saved) const {
-  const KvCache& cache = tape.prompt_cache.cache;
-  layers_[index].place(
-      tape.context, cache.empty() ? make_key_values(tape.residual.size(0)) : cache[index], saved);
-}
-
-void Decoder::recall(Tape& tape) const {
-  const ActivationCache::Lookup& recall = *tape.cached;
-  tape.layers.resize(part_.layers());
-  if (recall.rest.ids.empty()) {
-    // The backward pass reads each layer as it gets there. Only other passes need the keys sooner.
-    for (int64_t index = 0; index < std::ssize(tape.prompt_cache.cache); ++index) {
-      Layer::Saved keys = {.projected = recall.memo->read_projected(index, recall)};
-      place(index, tape, keys);
+Tensor Decoder::forward(const ForwardContext& context, Tensor residual, const KvCache& cache,
+                        const ActivationCache* activations) const {
+  for (int64_t layer = 0; layer < std::ssize(layers_); ++layer) {
+    gather_layer(layer, layer + 1);
+    for (const int64_t block : indices_of(layers_[layer])) {
+      BlockActivations own = {.state = find_state(block, context, cache)};
+      residual = blocks_[block].forward(residual, context, own);
+      if (activations != nullptr) activations->write(block, own);
     }
-    tape.residual = recall.memo->read_output(recall);
+  }
+  if (activations != nullptr) activations->write_output(residual);
+  return residual;
+}
+
+Model::CachedForward Decoder::bind_cache(const KvCache& cache,
+                                         const ActivationCache* activations) const {
+  CachedForward eager = [this, &cache, activations](const ForwardContext& context,
+                                                    Tensor residual) {
+    return forward(context, std::move(residual), cache, activations);
+  };
+  // A graph replays only the device's work. It would skip collectives and the activation cache.
+  if (activations != nullptr || shard().tp.size > 1 || weights().storage().shard_weights)
+    return eager;
+  // The kernels prepare their graphs for keys and values of one shape.
+  std::vector<int64_t> windows;
+  const BlockState* first = nullptr;
+  for (std::size_t block = 0; block < cache.size(); ++block) {
+    if (cache[block].empty()) continue;
+    if (first == nullptr) first = &cache[block];
+    if (cache[block].size() != 2 || cache[block][0].sizes() != first->front().sizes()) return eager;
+    windows.push_back(blocks_[block].footprint().window);
+  }
+  if (first == nullptr) return eager;
+
+  const auto from_tensors = [eager](std::span<const kernels::Segment> segments,
+                                    const std::vector<Tensor>& tensors) {
+    return eager(ForwardContext::from_block_inputs(segments, std::span(tensors).subspan(1)),
+                 tensors.front());
+  };
+  return [eager, captured = kernels().with_graph_capture(from_tensors, {first->at(0), first->at(1)},
+                                                         windows)](const ForwardContext& context,
+                                                                   Tensor residual) {
+    if (!context.adapted.empty()) return eager(context, std::move(residual));
+    std::vector<Tensor> tensors = context.block_inputs();
+    tensors.insert(tensors.begin(), std::move(residual));
+    return captured(context.segments, tensors);
+  };
+}
+
+Tensor Decoder::record_layer(int64_t layer, Tensor residual, Tape& tape) const {
+  for (const int64_t block : indices_of(layers_[layer])) {
+    BlockActivations& own = tape.blocks[block];
+    own.state = find_state(block, tape.context, tape.prompt_cache.state);
+    residual = blocks_[block].forward(residual, tape.context, own);
+    blocks_[block].drop_unsaved(own);
+  }
+  return residual;
+}
+
+BlockActivations Decoder::read_cached(int64_t block, const Tape& tape) const {
+  BlockActivations own = {tape.cached->cache->read(block, *tape.cached),
+                          find_state(block, tape.context, tape.prompt_cache.state)};
+  blocks_[block].restore(tape.context, own);
+  return own;
+}
+
+void Decoder::forward_from_cache(Tape& tape) const {
+  const ActivationCache::Lookup& lookup = *tape.cached;
+  if (lookup.missing.ids.empty()) {
+    // The backward pass reads each block when it gets there. Only a state that other passes share
+    // is needed sooner.
+    const KvCache& shared = tape.prompt_cache.state;
+    for (int64_t block = 0; block < std::ssize(shared); ++block) {
+      if (!shared[block].empty()) std::ignore = read_cached(block, tape);
+    }
+    tape.residual = lookup.cache->read_output(lookup);
     return;
   }
-  const ForwardContext rest = make_context(recall.rest);
-  Tensor stream = tape.residual.index_select(0, recall.rest_rows);
-  for (int64_t index = 0; index < part_.layers(); ++index) {
-    Layer::Saved& saved = tape.layers[index] = recall.memo->read(index, recall);
-    place(index, tape, saved);
-    // Its keys replace those that were placed for it.
-    Layer::Saved fresh;
-    stream = layers_[index].forward(stream, rest, saved.kv, fresh);
-    ActivationCache::complete(saved, fresh, recall);
+  const ForwardContext missing = make_context(lookup.missing);
+  Tensor residual = tape.residual.index_select(0, lookup.missing_rows);
+  for (int64_t block = 0; block < std::ssize(blocks_); ++block) {
+    // The missing tokens get placeholders at first, and their forward pass overwrites those.
+    const BlockActivations& all = tape.blocks[block] = read_cached(block, tape);
+    BlockActivations fresh = {.state = all.state};
+    residual = blocks_[block].forward(residual, missing, fresh);
+    for (std::size_t index = 0; index < all.tensors.size(); ++index) {
+      if (const Tensor& tensor = all.tensors[index]; tensor.defined())
+        tensor.index_copy_(0, lookup.missing_rows, fresh.tensors[index].to(tensor.scalar_type()));
+    }
   }
-  tape.residual = recall.memo->read_output(recall).index_copy_(0, recall.rest_rows, stream);
+  tape.residual = lookup.cache->read_output(lookup).index_copy_(0, lookup.missing_rows, residual);
 }
 
 void Decoder::forward_for_backward(std::span<Tape> tapes, bool recompute) const {
-  // A later tape reads an earlier one's keys, and is known only if that is.
-  for (; !tapes.empty() && tapes.front().cached; tapes = tapes.subspan(1)) recall(tapes.front());
-  for (int64_t index = 0; index < part_.layers(); ++index) {
-    fetch(index, index + 1);
+  for (Tape& tape : tapes) tape.blocks.resize(blocks_.size());
+  // A later tape attends to an earlier one, so it has cached tokens only if the earlier one has.
+  for (; !tapes.empty() && tapes.front().cached; tapes = tapes.subspan(1))
+    forward_from_cache(tapes.front());
+  for (int64_t layer = 0; layer < std::ssize(layers_); ++layer) {
+    gather_layer(layer, layer + 1);
     for (Tape& tape : tapes) {
-      Layer::Saved& saved = tape.layers.emplace_back();
-      tape.residual = run_layer(index, tape.residual, tape.context, tape.prompt_cache.cache, saved);
-      if (recompute) saved = {.input = saved.input};
-      if (!part_.head_norms) saved.projected.reset();
+      if (recompute) tape.layer_inputs.push_back(tape.residual);
+      tape.residual = record_layer(layer, tape.residual, tape);
+      if (recompute)
+        std::fill_n(tape.blocks.begin() + layers_[layer].first, layers_[layer].size,
+                    BlockActivations());
     }
+  }
+}
+
+void Decoder::backward_layer(int64_t layer, Tape& tape) const {
+  if (!tape.layer_inputs.empty())
+    std::ignore = record_layer(layer, std::move(tape.layer_inputs[layer]), tape);
+  const std::vector<BlockState>& state_grads = tape.prompt_cache.grads;
+  for (const int64_t block : indices_of(layers_[layer]) | std::views::reverse) {
+    BlockActivations own = std::move(tape.blocks[block]);
+    if (own.tensors.empty()) own = read_cached(block, tape);
+    tape.residual = blocks_[block].backward(
+        tape.residual, tape.context, own, state_grads.empty() ? BlockState() : state_grads[block]);
   }
 }
 
 void Decoder::backward(std::span<Tape> tapes, const AfterLayer& after_layer) const {
-  for (int64_t index = part_.layers() - 1; index >= 0; --index) {
-    fetch(index, index - 1);
-    for (Tape& tape : tapes) {
-      auto& [pass, shared, grad, layers, known] = tape;
-      Layer::Saved& saved = layers.back();
-      if (known && !saved.input.defined()) {
-        saved = known->memo->read(index, *known);
-        place(index, tape, saved);
-      } else if (!saved.middle.defined()) {
-        std::ignore = run_layer(index, saved.input, pass, shared.cache, saved);
-      }
-      grad = layers_[index].backward(grad, pass, saved,
-                                     shared.cache.empty() ? nullptr : &shared.grads[index]);
-      layers.pop_back();
-    }
-    if (after_layer) after_layer(index);
+  for (int64_t layer = std::ssize(layers_) - 1; layer >= 0; --layer) {
+    gather_layer(layer, layer - 1);
+    for (Tape& tape : tapes) backward_layer(layer, tape);
+    if (after_layer) after_layer(layer);
   }
 }
 

@@ -84,15 +84,16 @@ class Fitter {
 
   void fit_generation() {
     const PinnedSettings& pins = placed_.call->pins;
-    const int64_t rows = ceil_div(workload_.rows, layout_.dp);
+    const int64_t rows = ceil_div(workload_.rows, placed_.shape.dp);
     const int64_t prompt = round_up(workload_.prompt_tokens, page_tokens);
     const int64_t sample = round_up(workload_.completion_tokens - 1, page_tokens);
     const int64_t least = prompt + sample;
     const int64_t whole = rows * (prompt + (workload_.samples * sample));
     // A narrow pass completes the first groups sooner, for others to work on.
     const int64_t busiest =
-        placed_.narrowing == 1 ? rows * std::max(workload_.prompt_tokens, workload_.samples)
-                               : ceil_div(rows * workload_.samples, layout_.pp * placed_.narrowing);
+        placed_.narrowing == 1
+            ? rows * std::max(workload_.prompt_tokens, workload_.samples)
+            : ceil_div(rows * workload_.samples, placed_.shape.pp * placed_.narrowing);
     layout_.cache_tokens =
         pinned_at_least(pins.cache_tokens.value_or(least), least, *placed_.call, "cache_tokens");
     // Half of the spare memory at most: the cache decides how many samples advance together.
@@ -115,9 +116,9 @@ class Fitter {
     const int64_t least =
         workload_.packed_tokens(workload_.has_pairs && call.kind == CallKind::train ? 2 : 1);
     int64_t most =
-        ceil_div(workload_.rows, layout_.dp) * workload_.packed_tokens(workload_.samples);
+        ceil_div(workload_.rows, placed_.shape.dp) * workload_.packed_tokens(workload_.samples);
     // With four micro-batches for each stage but one, a pipeline idles for a fifth of its time.
-    if (layout_.pp > 1) most /= 4 * (layout_.pp - 1);
+    if (placed_.shape.pp > 1) most /= 4 * (placed_.shape.pp - 1);
     most = std::min(most, workload_.prompt_tokens + placed_.device().efficient_tokens) /
            placed_.narrowing;
     const std::optional<int64_t> pinned = call.pins.micro_batch_tokens;
@@ -132,10 +133,6 @@ class Fitter {
   int64_t others_;
   int64_t room_;
 };
-
-schema::Placement place(const PlacedCall& placed) {
-  return {placed.mesh().workers, placed.options};
-}
 
 // A call that reads another's weights frees its copy, and pins nothing.
 int64_t count_pinned(const PlacedCall& placed) {
@@ -187,17 +184,16 @@ CandidatePlan::CandidatePlan(const SearchSpace& space, const Choices& choices)
         space.strategies(index)[choices[index].strategy];
     PlacedCall& placed = calls_.emplace_back(
         PlacedCall{&space.problem().calls[index], frame, narrowing, space.holder(index)});
-    placed.options = {.dp = frame.mesh->size() / (frame.pp * frame.tp),
-                      .pp = frame.pp,
-                      .tp = frame.tp,
-                      .recompute = recompute,
+    placed.shape = frame.shape();
+    placed.options = {.recompute = recompute,
                       .shard_gradients = sharding >= 2,
                       .shard_weights = sharding == 3,
                       .offload = offload};
     placed.shares = can_share(placed);
-    if (frame.split == nullptr) continue;
-    for (const ShardInventory& inventory : frame.split->inventories)
-      placed.memories.emplace_back(inventory, workload_, placed.device(), placed.options);
+    if (frame.divided == nullptr) continue;
+    for (const ShardInventory& inventory : frame.divided->inventories)
+      placed.memories.emplace_back(inventory, workload_, placed.device(), placed.shape,
+                                   placed.options);
   }
   for (PlacedCall& running : calls_) {
     const int64_t foreign = running.call->foreign_weights * foreign_bytes_per_weight;
@@ -217,7 +213,7 @@ CandidatePlan::CandidatePlan(const SearchSpace& space, const Choices& choices)
 void CandidatePlan::fit_reuse(const PlacedCall& sampler) {
   PlacedCall& trainer = calls_[sampler.holder];
   CallOptions& layout = trainer.options;
-  if (layout.dp > 1 || layout.recompute || layout.offload ||
+  if (trainer.shape.dp > 1 || layout.recompute || layout.offload ||
       trainer.call->kind != CallKind::train || !trainer.device().is_exact)
     return;
   std::vector<PlacedCall*> neighbours;
@@ -231,7 +227,7 @@ void CandidatePlan::fit_reuse(const PlacedCall& sampler) {
   const int64_t per_token = trainer.most(&MemoryModel::reused);
   const int64_t whole = workload_.rows * workload_.packed_tokens(workload_.samples);
   // A tape that is taken from there is a little wider than the trainer's own.
-  const int64_t extra = layout.pp * layout.micro_batch_tokens / 4;
+  const int64_t extra = trainer.shape.pp * layout.micro_batch_tokens / 4;
   const std::optional<int64_t> pinned = trainer.call->pins.reuse_tokens;
   // Unless asked, it takes half at most: a host's memory is other programs' too.
   const int64_t room = static_cast<int64_t>(spare / (pinned ? 1 : 2)) / per_token;
@@ -246,16 +242,16 @@ bool CandidatePlan::can_share(const PlacedCall& reader) const {
   if (reader.holder < 0 || (reader.call->kind == CallKind::generate && workload_.max_staleness > 0))
     return false;
   const PlacedCall& holder = calls_[reader.holder];
-  if (holder.options.shard_weights || reader.options.pp != holder.options.pp ||
-      reader.options.tp != holder.options.tp)
+  if (holder.options.shard_weights || reader.shape.pp != holder.shape.pp ||
+      reader.shape.tp != holder.shape.tp)
     return false;
   if (reader.mesh().runs.size() > 1 || holder.mesh().runs.size() > 1)
-    return schema::can_share_weights(place(reader), place(holder));
+    return schema::can_share_weights(reader.placement(), holder.placement());
   // The same, without a look at each of thousands of workers.
   const Range own = reader.mesh().runs.front();
   const Range theirs = holder.mesh().runs.front();
   return intersect(own, theirs) == own &&
-         (own.first - theirs.first) % (reader.options.pp * reader.options.tp) == 0;
+         (own.first - theirs.first) % reader.shape.replica_workers() == 0;
 }
 
 bool CandidatePlan::is_present(const PlacedCall& placed, const PlacedCall& running) const {
@@ -301,11 +297,11 @@ schema::Plan CandidatePlan::plan() const {
   };
   std::set<int64_t> tps;
   for (const PlacedCall& placed : calls_) {
-    if (is_compared(placed)) tps.insert(placed.options.tp);
+    if (is_compared(placed)) tps.insert(placed.shape.tp);
   }
   schema::Plan plan;
   for (const PlacedCall& placed : calls_) {
-    schema::Placement& placement = plan.calls[placed.call->name] = place(placed);
+    schema::Placement& placement = plan.calls[placed.call->name] = placed.placement();
     if (is_compared(placed) && tps.size() > 1)
       placement.matched_tp_sizes.assign(tps.begin(), tps.end());
     plan.peak_bytes = std::max(plan.peak_bytes, placed.peak_bytes);  // the calls take turns

@@ -11,6 +11,7 @@ struct PlacedCall {
   int narrowing = 1;
   int holder = -1;
   bool shares = false;  // it reads its holder's own weights, and no copy
+  schema::MeshShape shape;
   schema::CallOptions options;
   std::vector<MemoryModel> memories;  // one for each of its split's stages
   // On its fullest worker while it runs, with what other calls hold there:
@@ -19,6 +20,7 @@ struct PlacedCall {
   int64_t pinned_bytes = 0;  // of host memory, that all calls offload to
 
   [[nodiscard]] const WorkerSet& mesh() const { return *layout.mesh; }
+  [[nodiscard]] schema::Placement placement() const { return {{mesh().workers, shape}, options}; }
   [[nodiscard]] const DeviceSpec& device() const { return layout.mesh->device; }
   [[nodiscard]] int64_t most(int64_t (MemoryModel::*bytes)() const) const;
   // The shares of the usable memory that it needs.

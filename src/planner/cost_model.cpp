@@ -6,7 +6,7 @@
 namespace rollmesh::planner {
 namespace {
 
-// Two limits that are close cost more than either, since neither is steady.
+// A smooth maximum. Two limits that are close cost more than either alone, since neither is steady.
 double soft_max(double a, double b) {
   const auto fourth = [](double x) { return x * x * x * x; };
   return std::sqrt(std::sqrt(fourth(a) + fourth(b)));
@@ -14,23 +14,8 @@ double soft_max(double a, double b) {
 
 }  // namespace
 
-std::vector<StageGroup> list_stages(const schema::ModelSpec& model, int64_t pp, int64_t tp,
-                                    const std::vector<int64_t>& layers) {
-  std::vector<StageGroup> all;
-  for (int64_t stage = 0; stage < pp; ++stage) {
-    schema::Shard shard = schema::find_shard(model, {.pp = pp, .tp = tp}, stage, 0);
-    if (!layers.empty()) shard.layers = {0, layers[stage]};
-    const bool is_inner = stage > 1 && stage < pp - 1;
-    if (is_inner && all.back().shard.layers.size == shard.layers.size) {
-      ++all.back().count;
-    } else {
-      all.push_back({shard, stage});
-    }
-  }
-  return all;
-}
-
-// The host launches work ahead of the device, so the slower of the two counts.
+// Seconds on the device and on the host. The host launches kernels ahead of the device, so the
+// slower of the two decides.
 struct CostModel::BusyTime {
   double device = 0;
   double host = 0;
@@ -42,167 +27,184 @@ struct CostModel::BusyTime {
   [[nodiscard]] double seconds() const { return soft_max(device, host); }
 };
 
-CostModel::CostModel(const schema::ModelSpec& model, const std::vector<StageGroup>& stages,
-                     const DeviceSpec& device, const CostConstants& tuning,
-                     const CollectiveGroups& rings, const ExecutionStyle& style)
-    : model_(model),
-      stages_(stages),
-      device_(device),
-      tuning_(tuning),
-      rings_(rings),
-      style_(style),
-      pp_(stages.back().first + 1),
-      hidden_(real(model.hidden)),
-      heads_(real(stages.front().shard.heads.size)),
-      queries_(heads_ * real(model.head_size)),
-      keys_(real(stages.front().shard.kv_heads.size * model.head_size)),
-      intermediate_(real(stages.front().shard.intermediate.size)),
-      mlp_in_(intermediate_ * (model.gated ? 2 : 1)),
-      outputs_(model.scalar_head ? 1 : real(stages.front().shard.vocabulary.size)) {}
-
-double CostModel::traffic(double bytes) const {
-  return bytes / (device_.bandwidth * tuning_.memory_share);
+double CostModel::memory_traffic(double bytes) const {
+  return bytes / (device_.bandwidth * constants_.memory_share);
 }
 
 double CostModel::matmul(double rows, double inputs, double outputs) const {
-  const double waste = 1 + (tuning_.matmul_edge * ((1 / rows) + (1 / inputs) + (1 / outputs)));
+  const double waste = 1 + (constants_.matmul_edge * ((1 / rows) + (1 / inputs) + (1 / outputs)));
   const double values = (inputs * outputs) + (rows * (inputs + outputs));
-  return soft_max(2 * rows * inputs * outputs * waste / (device_.flops * tuning_.matmul_share),
-                  traffic(values * style_.value_bytes));
+  return soft_max(2 * rows * inputs * outputs * waste / (device_.flops * constants_.matmul_share),
+                  memory_traffic(values * style_.value_bytes));
 }
 
-double CostModel::spread(double bytes, const CollectiveGroup& ring) const {
-  if (ring.size == 1) return 0;
-  const double near = real(ring.per_node);
-  const double nodes = real(ceil_div(ring.size, ring.per_node));
+double CostModel::collective(double bytes, const CollectiveGroup& group) const {
+  if (group.size == 1) return 0;
+  const double per_node = real(group.per_node);
+  const double nodes = real(ceil_div(group.size, group.per_node));
   // Each of a node's workers carries a part over the network, on a link of its own.
-  return (bytes * (1 - (1 / near)) / (device_.link * tuning_.link_share)) +
-         (bytes * (1 - (1 / nodes)) / (near * device_.network * tuning_.network_share)) +
-         (std::log2(near) * tuning_.link_latency) + (std::log2(nodes) * tuning_.network_latency);
+  return (bytes * (1 - (1 / per_node)) / (device_.link * constants_.link_share)) +
+         (bytes * (1 - (1 / nodes)) / (per_node * device_.network * constants_.network_share)) +
+         (std::log2(per_node) * constants_.link_latency) +
+         (std::log2(nodes) * constants_.network_latency);
 }
 
-double CostModel::products(double tokens, Direction way) const {
-  const double qkv = queries_ + (2 * keys_);
-  const double base = matmul(tokens, hidden_, qkv) + matmul(tokens, queries_, hidden_) +
-                      matmul(tokens, hidden_, mlp_in_) + matmul(tokens, intermediate_, hidden_);
-  if (model_.lora_rank == 0) return way == Direction::forward ? base : 2 * base;
-  const double rank = real(model_.lora_rank);
-  const double adapters = matmul(tokens, (5 * hidden_) + queries_ + intermediate_, rank) +
-                          matmul(tokens, rank, qkv + mlp_in_ + (2 * hidden_));
-  return base + (way == Direction::forward ? adapters : 3 * adapters);
+double CostModel::layer_matmuls(const LayerFootprint& layer, double tokens,
+                                Direction direction) const {
+  double base = 0;
+  double adapter_inputs = 0;
+  double adapter_outputs = 0;
+  for (const schema::BlockFootprint& block : layer) {
+    for (const auto& [inputs, outputs, modules] : block.matmuls) {
+      base += matmul(tokens, real(inputs), real(outputs));
+      adapter_inputs += real(modules * inputs);
+      adapter_outputs += real(outputs);
+    }
+  }
+  if (!model_.spec.has_lora()) return direction == Direction::forward ? base : 2 * base;
+  // The frozen base needs no weight gradient, and the adapters' backward pass repeats their A.
+  const double rank = real(model_.spec.lora.rank);
+  const double adapters =
+      matmul(tokens, adapter_inputs, rank) + matmul(tokens, rank, adapter_outputs);
+  return base + (direction == Direction::forward ? adapters : 3 * adapters);
 }
 
-double CostModel::attention(const PassShape& pass) const {
-  // Stored scores are computed for the hidden half of the square too.
+double CostModel::attention(const schema::BlockFootprint& block, const PassShape& pass) const {
+  if (block.attention_heads == 0) return 0;
+  // Unfused attention computes the masked half of the scores too.
   const double pairs = style_.stores_scores ? 2 * pass.pairs : pass.pairs;
-  const double arithmetic = 4 * pairs * queries_ / (device_.flops * tuning_.attention_share);
-  const double reading =
-      2 * pass.cached * keys_ * style_.value_bytes / (device_.bandwidth * tuning_.cache_share);
-  return soft_max(arithmetic, reading) +
-         (style_.stores_scores ? traffic(pairs * heads_ * tuning_.score_bytes) : 0);
+  const double arithmetic =
+      4 * pairs * real(block.attention_width) / (device_.flops * constants_.attention_share);
+  const double reading = pass.cached * real(block.state_width) * style_.value_bytes /
+                         (device_.bandwidth * constants_.cache_share);
+  const double score_bytes =
+      style_.stores_scores ? pairs * real(block.attention_heads) * constants_.score_bytes : 0;
+  return soft_max(arithmetic, reading) + memory_traffic(score_bytes);
 }
 
-CostModel::BusyTime CostModel::layer(const PassShape& pass, Direction way) const {
-  const bool is_forward = way == Direction::forward;
-  const double tp = real(rings_.tp.size);
-  const double widths =
-      (4 * hidden_ / (style_.splits_sequences ? tp : 1)) + queries_ + (2 * keys_) + mlp_in_;
+CostModel::BusyTime CostModel::layer(const LayerFootprint& layer, const PassShape& pass,
+                                     Direction direction) const {
+  const bool is_forward = direction == Direction::forward;
+  const double tp = real(groups_.tp.size);
+  const double hidden = real(model_.spec.hidden());
+  const double blocks = real(std::ssize(layer));
+  // Each block's norm and residual connection go over the residual stream once each.
+  double widths = 2 * blocks * hidden / (style_.splits_sequences ? tp : 1);
+  double attending = 0;
+  for (const schema::BlockFootprint& block : layer) {
+    widths += real(block.pointwise_width);
+    attending += attention(block, pass);
+  }
   const double pointwise =
-      traffic(pass.tokens * widths * style_.value_bytes * tuning_.pointwise_passes) +
-      tuning_.layer_seconds;
-  const double sums =
-      4 * spread(pass.tokens * hidden_ * style_.value_bytes, rings_.tp) * tuning_.tp_exposed;
-  const double attention_times = style_.stores_scores ? 2 : 2.5;  // fused, it is computed again
-  return {products(pass.tokens, way) + (attention(pass) * (is_forward ? 1 : attention_times)) +
-              (pointwise * (is_forward ? 1 : 2)) + sums,
-          (tuning_.launch_seconds * (is_forward ? 1 : 2)) +
-              (tuning_.launch_sum_seconds * std::log2(tp))};
+      memory_traffic(pass.tokens * widths * style_.value_bytes * constants_.pointwise_passes) +
+      constants_.layer_seconds;
+  // Each block ends in an all-reduce, which is a reduce-scatter and an all-gather.
+  const double all_reduces = 2 * blocks *
+                             collective(pass.tokens * hidden * style_.value_bytes, groups_.tp) *
+                             constants_.tp_exposed;
+  // Fused attention computes its scores again in the backward pass.
+  const double attention_backward = style_.stores_scores ? 2 : 2.5;
+  return {layer_matmuls(layer, pass.tokens, direction) +
+              (attending * (is_forward ? 1 : attention_backward)) +
+              (pointwise * (is_forward ? 1 : 2)) + all_reduces,
+          (constants_.launch_seconds * (is_forward ? 1 : 2)) +
+              (constants_.launch_sum_seconds * std::log2(tp))};
 }
 
-double CostModel::head(double scored, Direction way) const {
+std::vector<CostModel::BusyTime> CostModel::layer_kinds(const PassShape& pass,
+                                                        Direction direction) const {
+  std::vector<BusyTime> times;
+  for (const LayerFootprint& kind : model_.layer_kinds)
+    times.push_back(layer(kind, pass, direction));
+  return times;
+}
+
+CostModel::BusyTime CostModel::stage_layers(const StageGroup& stage,
+                                            const std::vector<BusyTime>& kinds) {
+  BusyTime total;
+  for (std::size_t kind = 0; kind < kinds.size(); ++kind)
+    total = total + (kinds[kind] * real(stage.layer_counts[kind]));
+  return total;
+}
+
+double CostModel::head(double scored, Direction direction) const {
   if (scored == 0) return 0;
-  const double times = way == Direction::backward && model_.lora_rank == 0 ? 2 : 1;
-  return (times * matmul(scored, hidden_, outputs_)) +
-         traffic(scored * outputs_ * tuning_.logit_bytes);
+  const double outputs = real(model_.head_outputs);
+  const double times = direction == Direction::backward && !model_.spec.has_lora() ? 2 : 1;
+  return (times * matmul(scored, real(model_.spec.hidden()), outputs)) +
+         memory_traffic(scored * outputs * constants_.logit_bytes);
 }
 
-CostModel::BusyTime CostModel::hand_off(double tokens) const {
-  if (pp_ == 1) return {};
-  const double bytes = tokens * hidden_ * (style_.has_float32_residual ? 4 : style_.value_bytes) /
-                       (style_.splits_sequences ? real(rings_.tp.size) : 1);
-  const bool is_far = rings_.stages_are_apart;
-  const double seconds = (is_far ? tuning_.network_latency : tuning_.link_latency) +
-                         device_.send_seconds(bytes, is_far, tuning_);
-  return BusyTime{seconds, tuning_.hand_off_seconds} * real(style_.interleave);
+CostModel::BusyTime CostModel::send_to_next_stage(double tokens) const {
+  if (pp() == 1) return {};
+  const double bytes = tokens * real(model_.spec.hidden()) *
+                       (style_.has_float32_residual ? 4 : style_.value_bytes) /
+                       (style_.splits_sequences ? real(groups_.tp.size) : 1);
+  const bool is_far = groups_.stages_are_apart;
+  const double seconds = (is_far ? constants_.network_latency : constants_.link_latency) +
+                         device_.send_seconds(bytes, is_far, constants_);
+  return BusyTime{seconds, constants_.hand_off_seconds} * real(style_.interleave);
 }
 
-double CostModel::beside(double arithmetic, double communication) const {
+double CostModel::overlapped(double arithmetic, double communication) const {
   return std::max(arithmetic, communication) +
-         (tuning_.dp_exposed * std::min(arithmetic, communication));
-}
-
-double CostModel::weights(const schema::Shard& shard) const {
-  const double layer = hidden_ * ((2 * queries_) + (2 * keys_) + mlp_in_ + intermediate_);
-  const double embedding = shard.has_embedding ? real(shard.vocabulary.size) : 0;
-  return (real(shard.layers.size) * layer) +
-         (hidden_ * (embedding + (shard.has_head && !model_.tied ? outputs_ : 0)));
-}
-
-double CostModel::trained_weights(const schema::Shard& shard) const {
-  if (model_.lora_rank == 0) return weights(shard);
-  return real(shard.layers.size * model_.lora_rank) *
-         ((7 * hidden_) + (2 * queries_) + (2 * keys_) + mlp_in_ + intermediate_);
+         (constants_.dp_exposed * std::min(arithmetic, communication));
 }
 
 PipelineTime CostModel::forward(const PassShape& pass) const {
-  const BusyTime one = layer(pass, Direction::forward);
-  const BusyTime sending = hand_off(pass.tokens);
-  PipelineTime transit;
-  for (const auto& [shard, first, count] : stages_) {
+  const std::vector<BusyTime> kinds = layer_kinds(pass, Direction::forward);
+  const BusyTime sending = send_to_next_stage(pass.tokens);
+  PipelineTime time;
+  for (const StageGroup& stage : model_.stages) {
     const BusyTime ends =
-        sending + BusyTime{shard.has_head ? head(pass.scored, Direction::forward) : 0};
-    const double seconds = ((one * real(shard.layers.size)) + ends).seconds();
-    transit = {std::max(transit.slowest, seconds), transit.total + (real(count) * seconds)};
+        sending + BusyTime{stage.shard.has_head ? head(pass.scored, Direction::forward) : 0};
+    const double seconds = (stage_layers(stage, kinds) + ends).seconds();
+    time = {std::max(time.slowest, seconds), time.total + (real(stage.count) * seconds)};
   }
-  return transit;
+  return time;
 }
 
 UpdateTime CostModel::train(const PassShape& pass, double passes) const {
   constexpr double grad_bytes = 4;
-  const BusyTime there = layer(pass, Direction::forward);
-  const BusyTime back = layer(pass, Direction::backward) + (there * style_.recomputed);
-  const BusyTime sending = hand_off(pass.tokens);
-  PipelineTime transit;
+  const std::vector<BusyTime> forward_kinds = layer_kinds(pass, Direction::forward);
+  const std::vector<BusyTime> backward_kinds = layer_kinds(pass, Direction::backward);
+  const BusyTime sending = send_to_next_stage(pass.tokens);
+  PipelineTime time;
   double finish = 0;
-  for (const auto& [shard, first, count] : stages_) {
-    const double layers = real(shard.layers.size);
-    const auto go = [&, has_head = shard.has_head](const BusyTime& each, Direction way) {
-      return ((each * layers) + sending + BusyTime{has_head ? head(pass.scored, way) : 0})
-          .seconds();
+  for (const StageGroup& stage : model_.stages) {
+    const auto with_ends = [&](const BusyTime& layers, Direction direction) {
+      const BusyTime heading = {stage.shard.has_head ? head(pass.scored, direction) : 0};
+      return (layers + sending + heading).seconds();
     };
-    const double trained = trained_weights(shard);
-    const double reducing = spread(trained * grad_bytes, rings_.dp);
+    const BusyTime forward_layers = stage_layers(stage, forward_kinds);
+    const double backward =
+        with_ends(stage_layers(stage, backward_kinds) + (forward_layers * style_.recomputed),
+                  Direction::backward);
+    const double trained = stage.trained_weights;
+    const double reducing = collective(trained * grad_bytes, groups_.dp);
     const double gathering =
-        style_.sharding == 3 ? spread(weights(shard) * style_.value_bytes, rings_.dp) : 0;
-    const double backward = go(back, Direction::backward);
-    // Logits are reused with the activations, and are never recomputed.
-    const double spared =
-        shard.has_head ? head(pass.scored, Direction::forward) * std::max(0.0, -style_.recomputed)
-                       : 0;
-    const double seconds = beside(go(there, Direction::forward) - spared, gathering) +
-                           beside(backward, gathering + (style_.sharding >= 2 ? reducing : 0));
-    transit = {std::max(transit.slowest, seconds), transit.total + (real(count) * seconds)};
+        style_.sharding == 3 ? collective(stage.weights * style_.value_bytes, groups_.dp) : 0;
+    // Logits are reused along with the activations, and are never recomputed.
+    const double reused_head = stage.shard.has_head ? head(pass.scored, Direction::forward) *
+                                                          std::max(0.0, -style_.recomputed)
+                                                    : 0;
+    const double seconds =
+        overlapped(with_ends(forward_layers, Direction::forward) - reused_head, gathering) +
+        overlapped(backward, gathering + (style_.sharding >= 2 ? reducing : 0));
+    time = {std::max(time.slowest, seconds), time.total + (real(stage.count) * seconds)};
 
-    const double owned = style_.sharding == 0 ? trained : trained / real(rings_.dp.size);
-    double ending = traffic(owned * tuning_.optimizer_bytes) + (layers * tuning_.update_seconds);
+    const double layers = real(stage.shard.layers.size);
+    const double owned = style_.sharding == 0 ? trained : trained / real(groups_.dp.size);
+    double ending =
+        memory_traffic(owned * constants_.optimizer_bytes) + (layers * constants_.update_seconds);
     if (style_.sharding < 2)
-      ending += beside(backward, reducing * (style_.sharding == 0 ? 2 : 1)) - backward;
+      ending += overlapped(backward, reducing * (style_.sharding == 0 ? 2 : 1)) - backward;
     if (style_.sharding == 1 || style_.sharding == 2)
-      ending += spread(trained * style_.value_bytes, rings_.dp) +
-                (layers * real(rings_.dp.size - 1) * tuning_.gather_latency);
+      ending += collective(trained * style_.value_bytes, groups_.dp) +
+                (layers * real(groups_.dp.size - 1) * constants_.gather_latency);
     finish = std::max(finish, ending);
   }
-  return {transit.seconds(passes, real(style_.interleave)), finish};
+  return {time.seconds(passes, real(style_.interleave)), finish};
 }
 
 }  // namespace rollmesh::planner

@@ -31,11 +31,10 @@ CostModel make_cost(const PlacedCall& placed, const Workload& workload) {
       .recomputed = layout.recompute ? 1.0 : -reused,
       .sharding = 1 + (layout.shard_gradients ? 1 : 0) + (layout.shard_weights ? 1 : 0),
       .has_float32_residual = true};
-  return {placed.call->model,
-          placed.layout.split->stages,
+  return {placed.layout.divided->sharded,
           device,
           placed.call->kind == CallKind::generate ? device.generation : device.training,
-          {layout.dp, layout.pp, layout.tp, placed.mesh().per_node},
+          {placed.shape, placed.mesh().per_node},
           style};
 }
 
@@ -58,7 +57,7 @@ void measure_work(const Problem& problem, const PlacedCall& placed,
   const Workload& workload = problem.workload;
   const schema::CallOptions& layout = placed.options;
   const DeviceSpec& device = placed.device();
-  const double rows = real(ceil_div(workload.rows, layout.dp));
+  const double rows = real(ceil_div(workload.rows, placed.shape.dp));
   if (placed.call->foreign_weights > 0) {
     const double tokens = rows * real(workload.samples) *
                           (workload.mean_prompt_tokens + workload.mean_completion_tokens);
@@ -74,7 +73,7 @@ void measure_work(const Problem& problem, const PlacedCall& placed,
                                workload.mean_prompt_tokens,
                                real(layout.cache_tokens),
                                most,
-                               real(std::min(layout.dp, workload.rows))};
+                               real(std::min(placed.shape.dp, workload.rows))};
     durations.generation = decode(cost, batch, lengths);
     return;
   }
@@ -90,7 +89,7 @@ void measure_work(const Problem& problem, const PlacedCall& placed,
   }
   const int64_t updates = std::min(workload.updates, workload.rows);
   const auto [pass, passes] =
-      pack(workload, real(ceil_div(ceil_div(workload.rows, updates), layout.dp)), most);
+      pack(workload, real(ceil_div(ceil_div(workload.rows, updates), placed.shape.dp)), most);
   const UpdateTime update = cost.train(pass, passes);
   durations.passes = real(updates) * update.passes;
   durations.finish = real(updates) * update.finish;
@@ -115,8 +114,8 @@ struct Traffic {
 double estimate_resharding(const PlacedCall& reader, const PlacedCall& holder, double bytes) {
   const WorkerSet& from = holder.mesh();
   const WorkerSet& to = reader.mesh();
-  const double parts = real(holder.options.pp * holder.options.tp *
-                            (holder.options.shard_weights ? holder.options.dp : 1));
+  const double parts =
+      real(holder.shape.replica_workers() * (holder.options.shard_weights ? holder.shape.dp : 1));
   const bool is_within = to.count_shared(from) == to.size();
   const double own = is_within ? 1 / parts : 0;
   double on_node = is_within ? std::min(1.0, real(from.per_node) / parts) : 0;
@@ -136,8 +135,7 @@ double list_resharding(const Problem& problem, const PlacedCall& reader, const P
   std::vector<Traffic> sent(hosts.size());
   std::vector<Traffic> received(hosts.size());
   for (const auto& [sender, receiver, parcels] :
-       schema::plan_reshard(reader.call->model, {holder.mesh().workers, holder.options},
-                            {reader.mesh().workers, reader.options}, hosts)) {
+       schema::plan_reshard(reader.call->model, holder.placement(), reader.placement(), hosts)) {
     auto way = hosts[sender] == hosts[receiver] ? &Traffic::near : &Traffic::far;
     if (sender == receiver) way = &Traffic::own;
     for (const schema::SliceCopy& transfer : parcels | std::views::join) {
@@ -154,16 +152,20 @@ double list_resharding(const Problem& problem, const PlacedCall& reader, const P
   return most;
 }
 
+double count_layer_weights(const schema::ModelSpec& model) {
+  int64_t weights = 0;
+  for (const schema::LayerSpec& layer : model.layers()) weights += layer.matmul_weights();
+  return real(weights);
+}
+
 double count_flops(const ModelCall& call, const Workload& workload, bool may_reuse) {
   const PassShape group = describe_group(workload);
   const schema::ModelSpec& model = call.model;
-  const int64_t layer = model.hidden * (model.qkv_width() + model.query_width() +
-                                        model.mlp_in_width() + model.intermediate);
-  const double body = 2 * real(workload.rows) * group.tokens * real(layer * model.layers());
+  const double body = 2 * real(workload.rows) * group.tokens * count_layer_weights(model);
   const double forward =
-      body + (2 * real(workload.rows) * group.scored * real(model.hidden * model.head_width()));
+      body + (2 * real(workload.rows) * group.scored * real(model.hidden() * model.head_outputs()));
   if (call.kind != CallKind::train) return forward;
-  return (forward * (model.lora_rank > 0 ? 2 : 3)) - (may_reuse ? forward : 0);
+  return (forward * (model.has_lora() ? 2 : 3)) - (may_reuse ? forward : 0);
 }
 
 }  // namespace
@@ -184,7 +186,7 @@ std::vector<CallDurations> measure_calls(const Problem& problem, const Candidate
     }
     // LoRA's base is copied only once, unless the copy is released.
     const PlacedCall& holder = draft.calls()[placed.holder];
-    const bool is_frozen = placed.call->model.lora_rank != holder.call->model.lora_rank;
+    const bool is_frozen = placed.call->model.lora.rank != holder.call->model.lora.rank;
     if (placed.shares || (is_frozen && !placed.options.offload)) continue;
     durations.reshard = transfers == Transfers::listed && !is_frozen
                             ? list_resharding(problem, placed, holder)
@@ -213,13 +215,9 @@ double lower_bound(const SearchSpace& space, const LengthDistribution& lengths) 
     if (call.aside > 0 || call.foreign_weights > 0) continue;
     flops += count_flops(call, workload, may_reuse);
     if (call.kind != CallKind::generate) continue;
-    const schema::ModelSpec& model = call.model;
-    const int64_t weights =
-        model.layers() * model.hidden *
-        (model.qkv_width() + model.query_width() + model.mlp_in_width() + model.intermediate);
     const int64_t tp = std::ranges::max(space.layouts(index), {}, &CallLayout::tp).tp;
-    decoding = count_rounds(lengths, real(workload.rows * workload.samples)) * real(weights) *
-               workload.value_bytes() / (real(tp) * bandwidth);
+    decoding = count_rounds(lengths, real(workload.rows * workload.samples)) *
+               count_layer_weights(call.model) * workload.value_bytes() / (real(tp) * bandwidth);
   }
   return std::max(flops / rate, decoding);
 }

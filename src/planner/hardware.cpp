@@ -33,9 +33,9 @@ int64_t count_workers(const Cluster& cluster) {
   return workers;
 }
 
-CollectiveGroups::CollectiveGroups(int64_t dp_size, int64_t pp, int64_t tp_size, int64_t per_node)
-    : tp{tp_size, std::min(tp_size, per_node)},
-      dp{dp_size, std::clamp<int64_t>(per_node / (pp * tp_size), 1, dp_size)},
-      stages_are_apart(pp * tp_size > per_node) {}
+CollectiveGroups::CollectiveGroups(const schema::MeshShape& shape, int64_t per_node)
+    : tp{shape.tp, std::min(shape.tp, per_node)},
+      dp{shape.dp, std::clamp<int64_t>(per_node / shape.replica_workers(), 1, shape.dp)},
+      stages_are_apart(shape.replica_workers() > per_node) {}
 
 }  // namespace rollmesh::planner

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "base/integers.h"
+#include "schema/parallel/device_mesh.h"
 
 namespace rollmesh::planner {
 
@@ -103,7 +103,7 @@ struct CollectiveGroup {
 
 // Where a layout's workers are, in a mesh that has `per_node` on each node.
 struct CollectiveGroups {
-  CollectiveGroups(int64_t dp_size, int64_t pp, int64_t tp_size, int64_t per_node);
+  CollectiveGroups(const schema::MeshShape& shape, int64_t per_node);
 
   CollectiveGroup tp;
   CollectiveGroup dp;

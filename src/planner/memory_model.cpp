@@ -9,135 +9,168 @@ namespace {
 constexpr int64_t float32 = 4;
 constexpr int64_t bfloat16 = 2;
 
-// Plain ATen holds copies of its input: sorted logits with their ids and float64 sums, what
-// autograd records of an activation, and the scores of up to 256 queries with their gradients.
+// The reference kernels hold copies of their inputs: sorted logits with their ids and float64 sums,
+// what autograd records of an activation function, and the scores of up to 256 queries with their
+// gradients.
 constexpr int64_t unfused_logit_bytes = 40;
 constexpr int64_t unfused_activation_copies = 6;
 constexpr int64_t score_rows = int64_t{3} * 256;
 
 int64_t compute_bytes(const Workload& workload) { return workload.bfloat16 ? bfloat16 : float32; }
 
-// torch rounds every pinned allocation up to a power of two.
-int64_t round_pinned(int64_t bytes) {
-  return static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(bytes)));
+int64_t value_bytes(const schema::FlatBuffer& buffer, const Workload& workload) {
+  return buffer.is_float32 ? float32 : compute_bytes(workload);
 }
 
-// Mirrors model::Layer::Saved.
-int64_t saved_floats(const schema::ModelSpec& model) {
-  return (2 * model.hidden) + (2 * model.query_width()) + (2 * model.kv_width()) +
-         model.mlp_in_width() + (model.head_norms || !model.has_rope() ? model.qkv_width() : 0);
+// The optimiser's moments, and the master weights unless the values themselves are in float32.
+int64_t count_optimizer_copies(const schema::FlatBuffer& buffer, const Workload& workload) {
+  return workload.optimizer_moments + (value_bytes(buffer, workload) == float32 ? 0 : 1);
+}
+
+// When layers share two buffers, those are counted with the first two layers.
+int64_t count_shared_values(const std::vector<schema::FlatBuffer>& buffers, int64_t layer) {
+  return layer < 2 ? schema::rotating_buffer_size(buffers, layer) : 0;
+}
+
+// torch rounds every pinned allocation up to a power of two.
+int64_t round_pinned(int64_t bytes) {
+  return bytes == 0 ? 0 : static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(bytes)));
+}
+
+std::vector<schema::FlatBuffer> list_buffers(const schema::ModelSpec& spec,
+                                             const schema::Shard& shard) {
+  return schema::FlatLayout(schema::list_params(spec, shard.layers), shard, 1).buffers();
 }
 
 }  // namespace
 
-ShardInventory::ShardInventory(const schema::ModelSpec& model, const schema::Shard& own,
-                               int64_t number)
-    : shard(own),
-      stage(number),
-      part(schema::narrow(model, shard)),
-      blocks(schema::FlatLayout(model, shard, 1).buffers()) {
-  if (model.lora_rank > 0)
-    base_blocks = schema::FlatLayout(schema::base_of(model), shard, 1).buffers();
+ShardInventory::ShardInventory(const schema::ModelSpec& spec, const schema::Shard& shard,
+                               int64_t stage)
+    : stage(stage),
+      layers(shard.layers.size),
+      hidden(spec.hidden()),
+      head_outputs(spec.scalar_head ? 1 : spec.vocabulary_dim().values(shard.tp).size),
+      buffers(list_buffers(spec, shard)) {
+  if (!shard.has_head) head_outputs = 0;
+  if (spec.has_lora()) base_buffers = list_buffers(schema::base_of(spec), shard);
+  matmul_weights = head_outputs * hidden;
+  for (int64_t layer = shard.layers.first; layer < shard.layers.end(); ++layer) {
+    int64_t saved = 0;
+    for (const schema::BlockSpec& block : spec.layers()[layer].blocks) {
+      const schema::BlockFootprint footprint = block.footprint(shard.tp);
+      state_width += footprint.state_width;
+      saved += footprint.state_width;
+      for (const auto& [width, is_saved, is_cached] : footprint.activations) {
+        saved += is_saved ? width : 0;
+        cached_width += is_cached ? width : 0;
+      }
+      temporary_width = std::max(temporary_width, footprint.temporary_width);
+      attention_heads = std::max(attention_heads, footprint.attention_heads);
+      for (const schema::MatmulShape& matmul : footprint.matmuls)
+        matmul_weights = std::max(matmul_weights, matmul.weights());
+    }
+    saved_width += saved;
+    layer_saved_width = std::max(layer_saved_width, saved);
+  }
 }
 
 MemoryModel::MemoryModel(const ShardInventory& inventory, const Workload& workload,
-                         const DeviceSpec& device, const schema::CallOptions& layout)
-    : in_flight_(layout.pp - inventory.stage) {
-  const auto& [shard, stage, part, blocks, base_blocks] = inventory;
-  count_weights(blocks, workload, layout, false);
-  count_weights(base_blocks, workload, layout, true);
-  if (layout.offload) count_pinned(blocks, workload, layout);
-  layers_ = part.layers();
-  attention_ = score_rows * part.heads * workload.packed_tokens(1) * float32;
-  const int64_t vocabulary = shard.has_head ? part.head_width() : 0;
-  if (!device.is_fused) {
-    weight_grad_ =
-        std::max(vocabulary, part.mlp_in_width()) * part.hidden * compute_bytes(workload);
-  }
-  // Split logits are packed, received and joined.
-  logits_ = vocabulary *
+                         const DeviceSpec& device, const schema::MeshShape& shape,
+                         const schema::CallOptions& options)
+    : in_flight_(shape.pp - inventory.stage) {
+  count_weights(inventory.buffers, workload, shape.dp, options, false);
+  count_weights(inventory.base_buffers, workload, shape.dp, options, true);
+  if (options.offload) count_pinned(inventory.buffers, workload, shape.dp, options);
+  attention_ = score_rows * inventory.attention_heads * workload.packed_tokens(1) * float32;
+  if (!device.is_fused) weight_grad_ = inventory.matmul_weights * compute_bytes(workload);
+  // Under tp, logits are also packed, received and concatenated.
+  logits_ = inventory.head_outputs *
             ((device.is_fused ? float32 + 1 : unfused_logit_bytes) +
-             (shard.is_split ? 3 * float32 : 0) + (workload.reads_entropy ? 4 * float32 : 0));
-  stream_ = part.hidden * float32;
-  cache_ = layers_ * 2 * part.kv_width() * compute_bytes(workload);
-  shared_keys_ = cache_ + (layers_ * 2 * part.kv_width() * float32);
-  saved_ = saved_floats(part) * float32;
-  reused_ = stream_ + (vocabulary * float32) +
-            (layers_ * float32 *
-             ((2 * part.hidden) + part.qkv_width() + part.query_width() + part.mlp_in_width()));
-  // Four of the stream within a layer, the other workers' parts of it, and those between stages.
-  const int64_t streams = 4 + (2 * (layout.tp - 1)) + (4 * (layout.pp - 1));
-  temporary_ = ((device.is_fused ? 2 : unfused_activation_copies) * part.mlp_in_width() * float32) +
-               (streams * stream_);
+             (shape.tp > 1 ? 3 * float32 : 0) + (workload.reads_entropy ? 4 * float32 : 0));
+  kv_cache_ = inventory.state_width * compute_bytes(workload);
+  prompt_cache_ = kv_cache_ + (inventory.state_width * float32);
+  saved_ = inventory.saved_width * float32;
+  layer_inputs_ = inventory.layers * inventory.hidden * float32;
+  reused_ = (inventory.cached_width + inventory.hidden + inventory.head_outputs) * float32;
+  // Copies of the residual stream: four within a layer, the other tp ranks' terms of it, and those
+  // that travel between stages.
+  const int64_t residuals = 4 + (2 * (shape.tp - 1)) + (4 * (shape.pp - 1));
+  const int64_t temporaries = device.is_fused ? 2 : unfused_activation_copies;
+  in_layer_ = float32 * (inventory.layer_saved_width + (temporaries * inventory.temporary_width) +
+                         (residuals * inventory.hidden));
 }
 
-// Mirrors model::Weights and train::Optimizer.
-void MemoryModel::count_weights(const std::vector<schema::FlatBuffer>& blocks,
-                                const Workload& workload, const schema::CallOptions& layout,
-                                bool is_base) {
-  for (const schema::FlatBuffer& block : blocks) {
-    const int64_t width = block.holds_matrices ? compute_bytes(workload) : float32;
-    const int64_t own = block.size / layout.dp;
+// This follows the allocations of model::Weights and train::Optimizer.
+void MemoryModel::count_weights(const std::vector<schema::FlatBuffer>& buffers,
+                                const Workload& workload, int64_t dp,
+                                const schema::CallOptions& options, bool is_base) {
+  for (const schema::FlatBuffer& buffer : buffers) {
+    const int64_t width = value_bytes(buffer, workload);
+    const int64_t own = buffer.size / dp;
     const auto values = [&](bool is_sharded) {
-      if (!is_sharded || block.layer == schema::no_layer) return block.size;
-      return own + (block.layer < 2 ? block.size : 0);
+      if (!is_sharded || buffer.layer == schema::no_layer) return buffer.size;
+      return own + count_shared_values(buffers, buffer.layer);
     };
-    const int64_t copies = workload.optimizer_moments + (width == float32 ? 0 : 1);
-    weights_ += block.size * width;
-    trained_ += values(layout.shard_weights) * width;
+    weights_ += buffer.size * width;
+    trained_ += values(options.shard_weights) * width;
     if (is_base) {
-      base_ += values(layout.shard_weights) * width;
-      whole_base_ += block.size * width;
+      base_ += values(options.shard_weights) * width;
+      whole_base_ += buffer.size * width;
       continue;
     }
-    grads_ += values(layout.shard_gradients) * float32;
-    trained_ += (values(layout.shard_gradients) + (copies * own)) * float32;
-    if (layout.dp == 1) continue;
-    const int64_t travelling =
-        block.layer == schema::no_layer ? std::min(block.size, schema::bucket_values) : block.size;
-    reduction_ = std::max(reduction_, 2 * travelling / layout.dp * float32);
+    const int64_t grads = values(options.shard_gradients) * float32;
+    grads_ += grads;
+    trained_ += grads + (count_optimizer_copies(buffer, workload) * own * float32);
+    if (dp == 1) continue;
+    const int64_t reduced = buffer.layer == schema::no_layer
+                                ? std::min(buffer.size, schema::bucket_values)
+                                : buffer.size;
+    reduction_ = std::max(reduction_, 2 * reduced / dp * float32);
   }
 }
 
-// model::Offloader pins one buffer for each tensor of model::Weights and train::Optimizer, but for
-// the gradients.
-void MemoryModel::count_pinned(const std::vector<schema::FlatBuffer>& blocks,
-                               const Workload& workload, const schema::CallOptions& layout) {
-  for (const schema::FlatBuffer& block : blocks) {
-    if (block.size == 0) continue;
-    const int64_t width = block.holds_matrices ? compute_bytes(workload) : float32;
-    const int64_t buckets = layout.dp == 1 ? 1 : ceil_div(block.size, schema::bucket_values);
-    const auto slices = [&](int64_t bytes_per_value) {
-      return buckets * round_pinned(ceil_div(block.size, buckets * layout.dp) * bytes_per_value);
+// model::Offloader pins one buffer for each tensor of model::Weights and train::Optimizer, except
+// for the gradients.
+void MemoryModel::count_pinned(const std::vector<schema::FlatBuffer>& buffers,
+                               const Workload& workload, int64_t dp,
+                               const schema::CallOptions& options) {
+  for (const schema::FlatBuffer& buffer : buffers) {
+    if (buffer.size == 0) continue;
+    const int64_t width = value_bytes(buffer, workload);
+    const int64_t buckets = dp == 1 ? 1 : ceil_div(buffer.size, schema::bucket_values);
+    const auto owned = [&](int64_t bytes_per_value) {
+      return buckets * round_pinned(ceil_div(buffer.size, buckets * dp) * bytes_per_value);
     };
-    const int64_t whole = round_pinned(block.size * width);
-    const bool is_gathered = layout.shard_weights && block.layer != schema::no_layer;
-    const int64_t copies = workload.optimizer_moments + (width == float32 ? 0 : 1);
+    const int64_t whole = round_pinned(buffer.size * width);
     pinned_weights_ += whole;
-    pinned_trained_ += (is_gathered ? slices(width) + (block.layer < 2 ? whole : 0) : whole) +
-                       (copies * slices(float32));
+    pinned_trained_ += count_optimizer_copies(buffer, workload) * owned(float32);
+    pinned_trained_ +=
+        options.shard_weights && buffer.layer != schema::no_layer
+            ? owned(width) + round_pinned(count_shared_values(buffers, buffer.layer) * width)
+            : whole;
   }
 }
 
 int64_t MemoryModel::pass(int64_t tokens) const {
-  return (tokens * (saved_ + temporary_)) + attention_ +
+  return (tokens * in_layer_) + attention_ +
          (std::min(tokens, schema::head_chunk_tokens) * logits_);
 }
 
-int64_t MemoryModel::generate(const schema::CallOptions& layout) const {
-  return (layout.cache_tokens * cache_) + pass(layout.micro_batch_tokens);
+int64_t MemoryModel::generate(const schema::CallOptions& options) const {
+  return (options.cache_tokens * kv_cache_) + pass(options.micro_batch_tokens);
 }
 
-int64_t MemoryModel::score(const schema::CallOptions& layout) const {
-  return (layout.micro_batch_tokens * cache_) + pass(layout.micro_batch_tokens);
+int64_t MemoryModel::score(const schema::CallOptions& options) const {
+  return (options.micro_batch_tokens * kv_cache_) + pass(options.micro_batch_tokens);
 }
 
-int64_t MemoryModel::train(const schema::CallOptions& layout) const {
-  const int64_t tape = layers_ * (layout.recompute ? stream_ : saved_);
-  // The oldest and the newest group in flight have slots for micro-batches that are not.
-  const int64_t keys = ((3 * in_flight_) - 2) * shared_keys_;
-  return (layout.micro_batch_tokens * ((in_flight_ * tape) + keys)) + weight_grad_ + reduction_ +
-         pass(layout.micro_batch_tokens);
+int64_t MemoryModel::train(const schema::CallOptions& options) const {
+  const int64_t tape = options.recompute ? layer_inputs_ : saved_;
+  // The oldest and the newest cut group in flight also have slots for micro-batches that are not in
+  // flight.
+  const int64_t prompt_caches = ((3 * in_flight_) - 2) * prompt_cache_;
+  return (options.micro_batch_tokens * ((in_flight_ * tape) + prompt_caches)) + weight_grad_ +
+         reduction_ + pass(options.micro_batch_tokens);
 }
 
 }  // namespace rollmesh::planner

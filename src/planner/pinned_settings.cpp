@@ -1,5 +1,6 @@
 #include "planner/pinned_settings.h"
 
+#include <algorithm>
 #include <set>
 
 #include "base/error.h"
@@ -22,47 +23,53 @@ void check_workers(const std::string& key, const std::vector<int64_t>& mesh, int
   }
 }
 
+int64_t count_attention_heads(const schema::ModelSpec& model) {
+  int64_t heads = 0;
+  for (const schema::BlockSpec* block : schema::list_blocks(model, {{0, model.layer_count()}}))
+    heads = std::max(heads, block->footprint({}).attention_heads);
+  return heads;
+}
+
 void check_split(const std::string& key, const schema::ModelSpec& model,
-                 const schema::CallOptions& layout) {
-  if (layout.tp > schema::max_tp(model)) {
-    throw InputError(concat(key, ".tp is ", layout.tp, ", but this model, with ", model.heads,
-                            " attention heads, splits over at most ", schema::max_tp(model),
+                 const schema::MeshShape& shape) {
+  if (shape.tp > 1 && shape.tp > schema::max_tp(model)) {
+    throw InputError(concat(key, ".tp is ", shape.tp, ", but this model, with ",
+                            count_attention_heads(model), " attention heads, splits over at most ",
+                            schema::max_tp(model),
                             " workers. Lower it, and use pp or dp for the rest."));
   }
-  if (layout.pp > model.layers()) {
-    throw InputError(concat(key, ".pp is ", layout.pp, ", but this model has ", model.layers(),
+  if (shape.pp > model.layer_count()) {
+    throw InputError(concat(key, ".pp is ", shape.pp, ", but this model has ", model.layer_count(),
                             " layers. Lower it, and use tp or dp for the rest."));
   }
 }
 
 }  // namespace
 
-schema::Placement choose_mesh(const schema::ModelSpec* model, int64_t workers,
-                              const std::string& call, const PinnedSettings& pins,
-                              const schema::Placement& fallback) {
+schema::DeviceMesh choose_mesh(const schema::ModelSpec* model, int64_t workers,
+                               const std::string& call, const PinnedSettings& pins,
+                               const schema::DeviceMesh& fallback) {
   const std::string key = "placement." + call;
-  const bool follows = !pins.workers && !pins.tp && !pins.pp;
-  schema::Placement placement = {
-      .mesh = pins.workers.value_or(fallback.mesh),
-      .options = {.pp = follows ? fallback.options.pp : pins.pp.value_or(1),
-                  .tp = follows ? fallback.options.tp : pins.tp.value_or(1)}};
-  auto& [mesh, layout, tps] = placement;
+  const bool is_pinned = pins.workers || pins.tp || pins.pp;
+  const std::vector<int64_t> ranks = pins.workers.value_or(fallback.ranks);
+  schema::MeshShape shape = fallback.shape;
+  if (is_pinned) shape = {.pp = pins.pp.value_or(1), .tp = pins.tp.value_or(1)};
+  const int64_t replica = shape.replica_workers();
   if (model != nullptr) {
-    check_split(key, *model, layout);
-  } else if (layout.pp * layout.tp > 1) {
+    check_split(key, *model, shape);
+  } else if (replica > 1) {
     throw InputError(
         key + " has tp or pp, but transformers runs its model, whole on each worker. Use dp.");
   }
-  check_workers(key, mesh, workers);
-  const int64_t replica = layout.pp * layout.tp;
-  if (std::ssize(mesh) % replica != 0) {
-    throw InputError(concat(key, " has tp ", layout.tp, " and pp ", layout.pp,
+  check_workers(key, ranks, workers);
+  if (std::ssize(ranks) % replica != 0) {
+    throw InputError(concat(key, " has tp ", shape.tp, " and pp ", shape.pp,
                             ", so a replica takes ", replica, " workers, but the call has ",
-                            mesh.size(), ". Give it a multiple of ", replica,
+                            ranks.size(), ". Give it a multiple of ", replica,
                             ", with `workers` or ", key, ".workers."));
   }
-  layout.dp = std::ssize(mesh) / replica;
-  return placement;
+  shape.dp = std::ssize(ranks) / replica;
+  return {ranks, shape};
 }
 
 }  // namespace rollmesh::planner

@@ -23,11 +23,11 @@ struct PinnedSettings {
   bool operator==(const PinnedSettings&) const = default;
 };
 
-// A call's mesh, dp, pp and tp. What is not pinned comes from `fallback`: its workers, and its pp
-// and tp if none of the three is pinned. Throws InputError for what this model or pool cannot do.
-// `model` is null for one that cannot be split.
-schema::Placement choose_mesh(const schema::ModelSpec* model, int64_t workers,
-                              const std::string& call, const PinnedSettings& pins,
-                              const schema::Placement& fallback);
+// The mesh that a call's pins give. The workers come from `fallback` unless they are pinned, and so
+// do pp and tp if none of the three is pinned. `model` is null for a model that cannot be divided.
+// Throws InputError for a mesh that the model or the job's workers do not allow.
+schema::DeviceMesh choose_mesh(const schema::ModelSpec* model, int64_t workers,
+                               const std::string& call, const PinnedSettings& pins,
+                               const schema::DeviceMesh& fallback);
 
 }  // namespace rollmesh::planner

@@ -10,90 +10,122 @@ namespace {
 
 constexpr double gib = 1U << 30U;
 
-// Equally, or else each stage takes layers until those so far have had their share of the cost.
-std::vector<int64_t> deal_layers(const schema::ModelSpec& model, int64_t pp, bool is_balanced) {
-  std::vector<int64_t> layers(pp);
-  const double head = real(model.vocabulary) /
-                      real((4 * model.query_width()) + model.mlp_in_width() + model.intermediate);
-  const double each = (real(model.layers()) + head) / real(pp);
-  for (int64_t stage = 0, dealt = 0; stage < pp; dealt += layers[stage++]) {
-    const int64_t end = std::max(dealt + 1, static_cast<int64_t>(each * real(stage + 1)) + 1);
-    layers[stage] = is_balanced ? std::min(end, model.layers()) - dealt
-                                : split_evenly(model.layers(), pp, stage).size;
+// The weights have placeholder names, since the model is only priced and never loaded.
+schema::ModelSpec make_dense_model(const DenseSizes& sizes) {
+  const schema::StoredLinear linear = {{"linear"}};
+  const schema::NormSpec norm = {"norm", sizes.hidden};
+  const schema::AttentionSpec attention = {sizes.hidden,    sizes.heads, sizes.kv_heads,
+                                           sizes.head_size, linear,      linear};
+  const schema::MlpSpec mlp = {sizes.hidden, sizes.intermediate,           linear,
+                               linear,       schema::ActivationFunction{}, sizes.is_gated};
+  return {std::make_shared<const schema::Architecture>(schema::Architecture{
+      .hidden = sizes.hidden,
+      .layers = std::vector(sizes.layers, schema::LayerSpec{{{norm, attention}, {norm, mlp}}}),
+      .vocabulary = sizes.vocabulary,
+      .ties_embedding = sizes.is_tied})};
+}
+
+// Other frameworks give every stage as many layers. Those that balance their stages let each take
+// layers until the stages so far have their share of the cost, with the head included.
+std::vector<schema::Shard> list_shards(const PublishedRun& run, bool is_balanced) {
+  const DenseSizes& sizes = run.model;
+  const int64_t pp = run.shape.pp;
+  const double head =
+      real(sizes.vocabulary) /
+      real((4 * sizes.heads * sizes.head_size) + ((sizes.is_gated ? 3 : 2) * sizes.intermediate));
+  const double each = (real(sizes.layers) + head) / real(pp);
+  std::vector<schema::Shard> shards;
+  Range layers;
+  for (int64_t stage = 0; stage < pp; ++stage) {
+    const int64_t end =
+        std::max(layers.end() + 1, static_cast<int64_t>(each * real(stage + 1)) + 1);
+    layers = is_balanced ? Range{layers.end(), std::min(end, sizes.layers) - layers.end()}
+                         : split_evenly(sizes.layers, pp, stage);
+    const bool is_last = stage == pp - 1;
+    shards.push_back({layers, {0, run.shape.tp}, sizes.is_tied ? is_last : stage == 0, is_last});
   }
-  return layers;
+  return shards;
 }
 
-// What a layer keeps for a token's backward pass, and what it keeps if it will be repeated.
-std::pair<double, double> count_saved_bytes(const PublishedRun& run, const schema::Shard& shard,
-                                            const CostConstants& tuning) {
-  const schema::ModelSpec part = schema::narrow(run.model, shard);
-  const double stream = real(part.hidden) / (run.style.splits_sequences ? real(run.layout.tp) : 1);
-  const double values = (4 * stream) + real(part.qkv_width() + part.query_width() +
-                                            part.mlp_in_width() + part.intermediate);
-  const double scores = run.style.stores_scores ? 2.5 * real(part.heads * run.tokens) : 0;
-  return {((values * tuning.activation_copies) + scores) * run.style.value_bytes,
-          stream * run.style.value_bytes};
+// The bytes per token that a layer saves for its backward pass, without and with recomputation.
+std::pair<double, double> count_saved_bytes(const PublishedRun& run, const LayerFootprint& layer,
+                                            const CostConstants& constants) {
+  const int64_t hidden = run.model.hidden;
+  const double residual = real(hidden) / (run.style.splits_sequences ? real(run.shape.tp) : 1);
+  double values = 0;
+  double scores = 0;
+  for (const schema::BlockFootprint& block : layer) {
+    // Autograd saves both sides of every matmul. One side of each has the residual stream's width.
+    for (const schema::MatmulShape& matmul : block.matmuls)
+      values += residual + real(matmul.inputs + matmul.outputs - hidden);
+    if (run.style.stores_scores) scores += 2.5 * real(block.attention_heads * run.tokens);
+  }
+  return {((values * constants.activation_copies) + scores) * run.style.value_bytes,
+          residual * run.style.value_bytes};
 }
 
-RunPrediction predict_training(const PublishedRun& run, const std::vector<StageGroup>& stages,
+RunPrediction predict_training(const PublishedRun& run, const ShardedModel& model,
                                const CostModel& cost, const DeviceSpec& device) {
-  const CostConstants& tuning = cost.tuning();
+  const CostConstants& constants = cost.tuning();
   const ExecutionStyle& style = run.style;
-  const double dp = real(run.layout.dp);
+  const double dp = real(run.shape.dp);
+  const double hidden = real(run.model.hidden);
+  const double vocabulary = real(model.head_outputs);
   const double tokens = real(run.micro_batch * run.tokens);
   const double passes = std::ceil(real(run.batch) / (dp * real(run.micro_batch)));
   const auto [passing, finish] =
       cost.train({tokens, tokens * real(run.tokens) / 2, 0, tokens}, passes);
+  const auto [saved, input] = count_saved_bytes(run, model.layer_kinds.front(), constants);
 
   std::vector<double> peaks;
-  for (const auto& [shard, stage, count] : stages) {
-    // They keep a tied embedding on the first stage too.
-    const bool has_copy = run.model.tied && stage == 0 && !shard.has_embedding;
-    const double weights =
-        cost.weights(shard) + (has_copy ? real(shard.vocabulary.size * run.model.hidden) : 0);
-    const double kept_whole = std::array{1.0, 1.0, 1.0 / 3, 0.0}.at(style.sharding);
-    const double state = (tuning.weight_bytes * (kept_whole + ((1 - kept_whole) / dp))) +
-                         (tuning.state_bytes / (style.sharding == 0 ? 1 : dp));
-    const auto [all, input] = count_saved_bytes(run, shard, tuning);
-    // Repeating a small share of a layer frees most of what it keeps.
+  for (const StageGroup& stage : model.stages) {
+    const schema::Shard& shard = stage.shard;
+    // Other frameworks keep a second copy of a tied embedding on the first stage.
+    const bool has_copy = run.model.is_tied && stage.first == 0 && !shard.has_embedding;
+    const double weights = stage.weights + (has_copy ? vocabulary * hidden : 0);
+    const double unsharded = std::array{1.0, 1.0, 1.0 / 3, 0.0}.at(style.sharding);
+    const double bytes_per_weight =
+        (constants.weight_bytes * (unsharded + ((1 - unsharded) / dp))) +
+        (constants.state_bytes / (style.sharding == 0 ? 1 : dp));
+    // Recomputing a small share of a layer frees most of what it saves.
     const double freed = std::sqrt(style.recomputed);
-    const double in_flight = std::min(passes, real(run.layout.pp - stage));
-    const double kept = (real(shard.layers.size) * std::lerp(all, input, freed)) +
-                        (real(run.model.hidden) * style.value_bytes * tuning.stream_copies);
-    const double logits =
-        shard.has_head ? real(shard.vocabulary.size) * tuning.kept_logit_bytes : 0;
-    const double spare = tuning.spare_gib + (shard.has_head ? tuning.head_spare_gib : 0);
-    peaks.push_back((weights * state) + (spare * gib) +
-                    (tokens * ((in_flight * kept) + (freed * all) + logits)));
+    const double in_flight = std::min(passes, real(run.shape.pp - stage.first));
+    const double kept = (real(shard.layers.size) * std::lerp(saved, input, freed)) +
+                        (hidden * style.value_bytes * constants.stream_copies);
+    const double logits = shard.has_head ? vocabulary * constants.kept_logit_bytes : 0;
+    const double spare = constants.spare_gib + (shard.has_head ? constants.head_spare_gib : 0);
+    peaks.push_back((weights * bytes_per_weight) + (spare * gib) +
+                    (tokens * ((in_flight * kept) + (freed * saved) + logits)));
   }
   const double peak = std::ranges::max(peaks);
   const double load = peak / real(device.free_bytes);
   constexpr double ramp = 0.1;
-  const double crowding = std::clamp((load - tuning.crowded_share) / ramp, 0.0, 1.0);
-  return {(passing + finish) * (1 + (crowding * tuning.crowded_slowdown)),
-          tuning.reports_first_stage > 0 ? peaks.front() : peak, load <= 1};
+  const double crowding = std::clamp((load - constants.crowded_share) / ramp, 0.0, 1.0);
+  return {(passing + finish) * (1 + (crowding * constants.crowded_slowdown)),
+          constants.reports_first_stage > 0 ? peaks.front() : peak, load <= 1};
 }
 
-RunPrediction predict_generation(const PublishedRun& run, const std::vector<StageGroup>& stages,
+RunPrediction predict_generation(const PublishedRun& run, const ShardedModel& model,
                                  const CostModel& cost, const DeviceSpec& device) {
   constexpr double pass_tokens = 8192;
-  const double rows = std::ceil(real(run.batch) / real(run.layout.dp));
+  const CostConstants& constants = cost.tuning();
+  const double rows = std::ceil(real(run.batch) / real(run.shape.dp));
   const double length = real(run.tokens + run.new_tokens);
-  const double usable = real(device.free_bytes) * cost.tuning().cache_memory_share;
-  double cache = rows * length;
+  int64_t state_width = 0;
+  for (const schema::BlockFootprint& block : model.layer_kinds.front())
+    state_width += block.state_width;
   double weights = 0;
   double per_token = 0;
-  for (const auto& [shard, stage, count] : stages) {
-    weights = std::max(weights, cost.weights(shard) * run.style.value_bytes);
-    per_token = std::max(per_token,
-                         real(2 * shard.layers.size * shard.kv_heads.size * run.model.head_size) *
-                             run.style.value_bytes);
+  for (const StageGroup& stage : model.stages) {
+    weights = std::max(weights, stage.weights * run.style.value_bytes);
+    per_token =
+        std::max(per_token, real(stage.shard.layers.size * state_width) * run.style.value_bytes);
   }
-  cache = std::clamp((usable - weights) / per_token, length, cache);
+  const double usable = real(device.free_bytes) * constants.cache_memory_share;
+  const double cache = std::clamp((usable - weights) / per_token, length, rows * length);
   const LengthDistribution lengths(real(run.new_tokens), real(run.new_tokens));
-  const double peak = weights + (cache * per_token) +
-                      ((cost.tuning().spare_gib + cost.tuning().head_spare_gib) * gib);
+  const double peak =
+      weights + (cache * per_token) + ((constants.spare_gib + constants.head_spare_gib) * gib);
   return {decode(cost, {rows, 1, real(run.tokens), cache, pass_tokens}, lengths).seconds, peak,
           peak <= real(device.free_bytes)};
 }
@@ -101,14 +133,11 @@ RunPrediction predict_generation(const PublishedRun& run, const std::vector<Stag
 }  // namespace
 
 RunPrediction predict_run(const PublishedRun& run, const DeviceSpec& device,
-                          const CostConstants& tuning) {
-  const schema::CallOptions& layout = run.layout;
-  const std::vector<StageGroup> stages =
-      list_stages(run.model, layout.pp, layout.tp,
-                  deal_layers(run.model, layout.pp, tuning.balances_stages > 0));
-  const CostModel cost(run.model, stages, device, tuning,
-                       {layout.dp, layout.pp, layout.tp, run.node_size}, run.style);
-  return (run.new_tokens > 0 ? predict_generation : predict_training)(run, stages, cost, device);
+                          const CostConstants& constants) {
+  const ShardedModel model(make_dense_model(run.model),
+                           list_shards(run, constants.balances_stages > 0));
+  const CostModel cost(model, device, constants, {run.shape, run.node_size}, run.style);
+  return (run.new_tokens > 0 ? predict_generation : predict_training)(run, model, cost, device);
 }
 
 }  // namespace rollmesh::planner

@@ -59,7 +59,7 @@ std::optional<std::string> suggest_lengths(Problem problem) {
 
 std::optional<std::string> suggest_workers(Problem problem) {
   const int64_t deepest =
-      problem.calls.front().model.layers() * schema::max_tp(problem.calls.front().model);
+      problem.calls.front().model.layer_count() * schema::max_tp(problem.calls.front().model);
   while (count_workers(problem.cluster) * 2 <= std::min(most_workers, 2 * deepest)) {
     for (NodeGroup& nodes : problem.cluster)
       (nodes.count == 1 && nodes.size <= 4 ? nodes.size : nodes.count) *= 2;
@@ -79,7 +79,7 @@ std::vector<std::string> list_remedies(const Problem& pinned) {
     if (fits(changed)) ways.emplace_back(text);
   };
   const ModelCall& first = problem.calls.front();
-  if (first.kind == CallKind::train && first.model.lora_rank == 0) {
+  if (first.kind == CallKind::train && first.model.lora.rank == 0) {
     try_change("lora: {rank: 16}", [](Problem& changed) { changed = with_lora(changed); });
   }
   try_change("optimizer.name: sgd",

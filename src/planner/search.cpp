@@ -27,9 +27,9 @@ double charge_for_tp(const SearchSpace& space, const CandidatePlan& draft) {
   double toll = 1;
   for (int call = 0; space.problem().prefers_its_tp && call < space.calls(); ++call) {
     const PlacedCall& placed = draft.calls()[call];
-    if (placed.holder >= 0 && placed.options.tp != draft.calls()[placed.holder].options.tp)
+    if (placed.holder >= 0 && placed.shape.tp != draft.calls()[placed.holder].shape.tp)
       return tp_toll * tp_toll;
-    if (placed.options.tp != space.layouts(call)[space.plain()[call].layout].tp) toll = tp_toll;
+    if (placed.shape.tp != space.layouts(call)[space.plain()[call].layout].tp) toll = tp_toll;
   }
   return toll;
 }

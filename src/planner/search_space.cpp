@@ -93,12 +93,13 @@ std::vector<MemoryStrategy> list_strategies(const Problem& problem, const ModelC
 }
 
 // Each (pp, tp) that has a stage within a node, and no idle worker.
-std::vector<std::pair<int64_t, int64_t>> list_splits(const ModelCall& call, const WorkerSet& mesh) {
+std::vector<std::pair<int64_t, int64_t>> list_splits(const ModelCall& call, int64_t max_tp,
+                                                     const WorkerSet& mesh) {
   if (call.foreign_weights > 0) return {{1, 1}};
   std::vector<std::pair<int64_t, int64_t>> splits;
-  for (int64_t tp = 1; tp <= std::min(mesh.per_node, schema::max_tp(call.model)); ++tp) {
+  for (int64_t tp = 1; tp <= std::min(mesh.per_node, max_tp); ++tp) {
     if (mesh.size() % tp != 0 || mesh.per_node % tp != 0) continue;
-    for (int64_t pp = 1; pp <= std::min(mesh.size() / tp, call.model.layers()); ++pp) {
+    for (int64_t pp = 1; pp <= std::min(mesh.size() / tp, call.model.layer_count()); ++pp) {
       if (mesh.size() / tp % pp == 0) splits.emplace_back(pp, tp);
     }
   }
@@ -106,6 +107,12 @@ std::vector<std::pair<int64_t, int64_t>> list_splits(const ModelCall& call, cons
 }
 
 }  // namespace
+
+DividedModel::DividedModel(const schema::ModelSpec& spec, int64_t pp, int64_t tp)
+    : sharded(spec, pp, tp) {
+  for (const StageGroup& stage : sharded.stages)
+    inventories.emplace_back(spec, stage.shard, stage.first);
+}
 
 bool WorkerSet::has(int64_t worker) const {
   return std::ranges::any_of(
@@ -128,13 +135,14 @@ SearchSpace::SearchSpace(const Problem& problem)
       meshes_.back().cuts = {first, end};
     }
   }
-  std::vector<schema::Placement> plain;
+  std::vector<schema::DeviceMesh> plain;
   for (const ModelCall& call : problem.calls) {
     const auto holder = std::ranges::find(problem.calls, call.holder, &ModelCall::name);
     holders_.push_back(call.holder.empty() ? -1 : static_cast<int>(holder - problem.calls.begin()));
-    schema::Placement fallback = plain.empty() ? schema::Placement{list_ranks(0, cuts_.back())}
-                                               : plain.at(std::max(0, holders_.back()));
-    if (call.foreign_weights > 0) fallback.options = {};
+    schema::DeviceMesh fallback = plain.empty()
+                                      ? schema::data_parallel_mesh(list_ranks(0, cuts_.back()))
+                                      : plain.at(std::max(0, holders_.back()));
+    if (call.foreign_weights > 0) fallback.shape = {};
     plain.push_back(choose_mesh(call.foreign_weights > 0 ? nullptr : &call.model, cuts_.back(),
                                 call.name, call.pins, fallback));
     add_call(call, plain.back());
@@ -174,18 +182,13 @@ CallLayout SearchSpace::make_layout(const ModelCall& call, const WorkerSet& mesh
   // A call and its holder have the same model, but for LoRA's reference.
   const schema::ModelSpec& model = call.model;
   const bool is_holders =
-      !call.holder.empty() && problem_.calls[holders_.back()].model.lora_rank == model.lora_rank;
-  const auto [entry, is_new] = splits_.try_emplace({is_holders ? call.holder : call.name, pp, tp});
-  ShardedModel& split = entry->second;
-  if (is_new) {
-    split.stages = list_stages(model, pp, tp);
-    for (const StageGroup& stages : split.stages)
-      split.inventories.emplace_back(model, stages.shard, stages.first);
-  }
-  return {&mesh, pp, tp, &split};
+      !call.holder.empty() && problem_.calls[holders_.back()].model.lora.rank == model.lora.rank;
+  const auto entry =
+      divided_.try_emplace({is_holders ? call.holder : call.name, pp, tp}, model, pp, tp).first;
+  return {&mesh, pp, tp, &entry->second};
 }
 
-void SearchSpace::add_call(const ModelCall& call, const schema::Placement& plain) {
+void SearchSpace::add_call(const ModelCall& call, const schema::DeviceMesh& plain) {
   const PinnedSettings& pins = call.pins;
   if (pins.reuse_tokens.value_or(0) > 0 && !problem_.cluster.front().device.is_exact) {
     throw InputError(concat("placement.", call.name,
@@ -197,13 +200,14 @@ void SearchSpace::add_call(const ModelCall& call, const schema::Placement& plain
   auto& by_cuts = layouts_by_cuts_.emplace_back();
   strategies_.push_back(list_strategies(problem_, call));
   plain_.emplace_back();
-  frames.push_back(make_layout(call, add_mesh(plain.mesh), plain.options.pp, plain.options.tp));
+  frames.push_back(make_layout(call, add_mesh(plain.ranks), plain.shape.pp, plain.shape.tp));
   if (pins.workers || pins.pp || pins.tp) return;
+  const int64_t max_tp = schema::max_tp(call.model);
   for (const WorkerSet& mesh : meshes_) {
     if (!mesh.cuts) continue;
     const std::pair<int, int> cuts = *mesh.cuts;
     const int64_t first = std::ssize(frames);
-    for (const auto& [pp, tp] : list_splits(call, mesh))
+    for (const auto& [pp, tp] : list_splits(call, max_tp, mesh))
       frames.push_back(make_layout(call, mesh, pp, tp));
     by_cuts[cuts] = {first, std::ssize(frames) - first};
   }

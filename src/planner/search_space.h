@@ -22,10 +22,12 @@ struct WorkerSet {
   [[nodiscard]] int64_t count_shared(const WorkerSet& other) const;
 };
 
-// A model, cut for a pp and a tp.
-struct ShardedModel {
-  std::vector<StageGroup> stages;
-  std::vector<ShardInventory> inventories;  // one for each of those
+// What the cost and memory models need of a model that is divided for one pp and tp.
+struct DividedModel {
+  DividedModel(const schema::ModelSpec& spec, int64_t pp, int64_t tp);
+
+  ShardedModel sharded;
+  std::vector<ShardInventory> inventories;  // one for each of its stage groups
 };
 
 // Where a call runs.
@@ -33,7 +35,9 @@ struct CallLayout {
   const WorkerSet* mesh = nullptr;
   int64_t pp = 1;
   int64_t tp = 1;
-  const ShardedModel* split = nullptr;  // null for a foreign model
+  const DividedModel* divided = nullptr;  // null for a foreign model
+
+  [[nodiscard]] schema::MeshShape shape() const { return {mesh->size() / (pp * tp), pp, tp}; }
 };
 
 // And how.
@@ -82,14 +86,14 @@ class SearchSpace {
 
  private:
   const WorkerSet& add_mesh(std::vector<int64_t> workers);
-  void add_call(const ModelCall& call, const schema::Placement& plain);
+  void add_call(const ModelCall& call, const schema::DeviceMesh& plain);
   [[nodiscard]] CallLayout make_layout(const ModelCall& call, const WorkerSet& mesh, int64_t pp,
                                        int64_t tp);
 
   const Problem& problem_;
   std::vector<int64_t> cuts_;
   std::deque<WorkerSet> meshes_;
-  std::map<std::tuple<std::string, int64_t, int64_t>, ShardedModel> splits_;
+  std::map<std::tuple<std::string, int64_t, int64_t>, DividedModel> divided_;
   std::vector<std::vector<CallLayout>> layouts_;
   std::vector<std::map<std::pair<int, int>, Range>> layouts_by_cuts_;
   std::vector<std::vector<MemoryStrategy>> strategies_;

@@ -10,24 +10,30 @@
 namespace rollmesh::planner {
 namespace {
 
-// The tokens of cache that the fullest worker has room for. It is negative if the rest does not
-// fit.
+// The tokens of KV cache that a shard has room for, or -1 if the rest does not fit.
 int64_t find_room(const ServingReplica& replica, const DeviceSpec& device,
-                  const schema::CallOptions& layout) {
+                  const schema::CallOptions& options, const schema::Shard& shard, int64_t stage) {
   const Workload workload = {.prompt_tokens = replica.context, .bfloat16 = replica.bfloat16};
+  const auto measure = [&](const schema::ModelSpec& model) {
+    return MemoryModel({model, shard, stage}, workload, device, replica.shape, options);
+  };
+  const MemoryModel memory = measure(replica.model);
+  int64_t left = device.free_bytes - memory.weights() - memory.pass(options.micro_batch_tokens);
+  for (const schema::ModelSpec& adapter : replica.adapters)
+    left -= measure(adapter).weights() - memory.weights();
+  const int64_t per_token = memory.generate({.cache_tokens = 1}) - memory.generate({});
+  return left < 0 ? -1 : left / std::max<int64_t>(1, per_token);
+}
+
+// The same for the fullest of the replica's workers.
+int64_t find_room(const ServingReplica& replica, const DeviceSpec& device,
+                  const schema::CallOptions& options) {
+  const schema::MeshShape& shape = replica.shape;
   int64_t least = std::numeric_limits<int32_t>::max();
-  for (int64_t place = 0; place < layout.pp * layout.tp; ++place) {
-    const int64_t stage = place / layout.tp;
-    const schema::Shard shard = schema::find_shard(replica.model, layout, stage, place % layout.tp);
-    const auto measure = [&](const schema::ModelSpec& model) {
-      return MemoryModel({model, shard, stage}, workload, device, layout);
-    };
-    const MemoryModel memory = measure(replica.model);
-    int64_t left = device.free_bytes - memory.weights() - memory.pass(layout.micro_batch_tokens);
-    for (const schema::ModelSpec& adapter : replica.adapters)
-      left -= measure(adapter).weights() - memory.weights();
-    const int64_t per_token = memory.generate({.cache_tokens = 1}) - memory.generate({});
-    least = std::min(least, left < 0 ? -1 : left / std::max<int64_t>(1, per_token));
+  for (int64_t rank = 0; rank < shape.tp; ++rank) {
+    const auto shards = schema::list_stage_shards(replica.model, shape.pp, {rank, shape.tp});
+    for (int64_t stage = 0; stage < shape.pp; ++stage)
+      least = std::min(least, find_room(replica, device, options, shards[stage], stage));
   }
   return least;
 }
@@ -35,22 +41,23 @@ int64_t find_room(const ServingReplica& replica, const DeviceSpec& device,
 }  // namespace
 
 schema::CallOptions fit_replica(const ServingReplica& replica, const DeviceSpec& device) {
-  schema::CallOptions layout = replica.layout;
-  if (layout.tp > schema::max_tp(replica.model) || layout.pp > replica.model.layers()) {
-    throw InputError(concat("tp is ", layout.tp, " and pp is ", layout.pp,
+  const schema::MeshShape& shape = replica.shape;
+  if (shape.tp > schema::max_tp(replica.model) || shape.pp > replica.model.layer_count()) {
+    throw InputError(concat("tp is ", shape.tp, " and pp is ", shape.pp,
                             ", but this model takes at most tp ", schema::max_tp(replica.model),
-                            " and pp ", replica.model.layers(), ". Lower them."));
+                            " and pp ", replica.model.layer_count(), ". Lower them."));
   }
-  // A forward pass is efficient sooner, and a longer one holds up the samples that are being
-  // decoded.
-  layout.micro_batch_tokens = (device.efficient_tokens / 2) + replica.batch;
-  // A prompt and its sample each begin a page.
+  // A forward pass reaches full speed on fewer tokens than training does, and a longer pass would
+  // delay the requests that are decoding.
+  schema::CallOptions options = {.micro_batch_tokens =
+                                     (device.efficient_tokens / 2) + replica.batch};
+  // One request needs its context and a spare page, since its completion starts on a new page.
   const int64_t one = round_up(replica.context, schema::page_tokens) + schema::page_tokens;
   if (replica.cache_tokens.value_or(one) < one) {
     throw InputError(concat("--cache-tokens is too small for a request of ", replica.context,
                             " tokens. Raise it to ", one, ", or lower --max-context."));
   }
-  const int64_t room = find_room(replica, device, layout);
+  const int64_t room = find_room(replica, device, options);
   if (const int64_t needed = replica.cache_tokens.value_or(one); room < needed) {
     throw InputError(concat(
         "a worker has ", std::setprecision(3), real(device.free_bytes) / (1U << 30U),
@@ -64,8 +71,8 @@ schema::CallOptions fit_replica(const ServingReplica& replica, const DeviceSpec&
                      ", or use --tp or --pp over more devices.")));
   }
   const auto share = static_cast<int64_t>(real(room) * replica.cache_share);
-  layout.cache_tokens = replica.cache_tokens.value_or(std::clamp(share, one, one * replica.batch));
-  return layout;
+  options.cache_tokens = replica.cache_tokens.value_or(std::clamp(share, one, one * replica.batch));
+  return options;
 }
 
 }  // namespace rollmesh::planner

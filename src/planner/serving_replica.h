@@ -10,15 +10,16 @@ namespace rollmesh::planner {
 struct ServingReplica {
   schema::ModelSpec model;
   std::vector<schema::ModelSpec> adapters;
-  schema::CallOptions layout;  // pp and tp
+  schema::MeshShape shape;
   bool bfloat16 = false;
-  int64_t context = 0;  // a request's most tokens
-  int64_t batch = 0;
-  double cache_share = 1;               // of the memory that the rest leaves
-  std::optional<int64_t> cache_tokens;  // in place of that
+  int64_t context = 0;                  // the most tokens of a request
+  int64_t batch = 0;                    // the most requests at a time
+  double cache_share = 1;               // of the memory that is left for the KV cache
+  std::optional<int64_t> cache_tokens;  // replaces `cache_share`
 };
 
-// Adds the sizes of a pass and of the KV cache. If it does not fit, InputError says what would.
+// Chooses the sizes of a pass and of the KV cache. If the replica does not fit, it throws an
+// InputError that says what would.
 schema::CallOptions fit_replica(const ServingReplica& replica, const DeviceSpec& device);
 
 }  // namespace rollmesh::planner

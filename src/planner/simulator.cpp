@@ -202,7 +202,7 @@ class Simulation {
                      ? after
                      : move(call, Activity::restore, {after, groups_.front()});
       // Only the first update can begin early, and only where replicas need not keep in step.
-      const bool streams = placed.options.pp == 1 && !placed.options.shard_gradients;
+      const bool streams = placed.shape.pp == 1 && !placed.options.shard_gradients;
       const int early =
           streams ? parts / static_cast<int>(std::min<int64_t>(workload_.updates, parts + 1)) : 0;
       for (int part = 0; part < parts; ++part) {

@@ -7,57 +7,83 @@ namespace {
 
 using model::Tensor;
 
-Tensor list_slots(const model::Decoder& decoder, const std::vector<Range>& runs) {
+// The heads that a shard holds of one block's state.
+struct HeldHeads {
+  control::TensorNames names;
+  bool is_copy = false;
+};
+
+// Has an entry for each block of the shard's KV cache.
+std::vector<HeldHeads> list_held_heads(const schema::ModelSpec& spec, const schema::Shard& shard) {
+  std::vector<HeldHeads> all;
+  for (const schema::BlockSpec* block : schema::list_blocks(spec, shard)) {
+    HeldHeads& held = all.emplace_back();
+    const std::optional<schema::StateSpec> state = block->state();
+    if (!state) continue;
+    held.is_copy = state->heads.is_copy(shard.tp);
+    const Range heads = state->heads.units(shard.tp);
+    // The name of a block's norm identifies the block in the whole model.
+    for (int64_t head = heads.first; head < heads.end(); ++head)
+      held.names.push_back(block->input_norm.module + "." + std::to_string(head));
+  }
+  return all;
+}
+
+Tensor upload_slots(const model::Model& model, const std::vector<Range>& runs) {
   std::vector<int64_t> slots;
   for (const Range& run : runs) {
     for (int64_t slot = run.first; slot < run.end(); ++slot) slots.push_back(slot);
   }
-  return decoder.kernels().upload(slots);
+  return model.kernels().upload(slots);
 }
 
 }  // namespace
 
-control::TensorNames name_kv_tensors(const schema::Shard& shard) {
+control::TensorNames name_kv_tensors(const schema::ModelSpec& spec, const schema::Shard& shard) {
   control::TensorNames names;
-  for (int64_t layer = shard.layers.first; layer < shard.layers.end(); ++layer) {
-    for (int64_t head = shard.kv_heads.first; head < shard.kv_heads.end(); ++head)
-      names.push_back(std::to_string(layer) + "." + std::to_string(head));
-  }
+  for (const HeldHeads& held : list_held_heads(spec, shard))
+    names.insert(names.end(), held.names.begin(), held.names.end());
   return names;
 }
 
-int64_t count_kv_bytes(const model::Decoder& decoder, int64_t tokens) {
-  const schema::ModelSpec& model = decoder.spec();
-  return 2 * model.layers() * model.kv_width() * tokens *
-         (decoder.weights().storage().bfloat16 ? 2 : 4);
+int64_t count_kv_bytes(const model::Model& model, int64_t tokens) {
+  const schema::ModelSpec& spec = model.spec();
+  int64_t width = 0;
+  for (const schema::BlockSpec* block : schema::list_blocks(spec, {{0, spec.layer_count()}})) {
+    if (const auto state = block->state()) width += state->tensors * state->heads.size();
+  }
+  return width * tokens * (model.weights().storage().bfloat16 ? 2 : 4);
 }
 
-control::StoredResult read_kv(const model::Decoder& decoder, const model::KvCache& cache,
+control::StoredResult read_kv(const model::Model& model, const model::KvCache& cache,
                               const std::vector<Range>& slots) {
-  if (!decoder.shard().leads_kv) return {};
-  const Tensor index = list_slots(decoder, slots);
-  control::StoredResult result = {.names = name_kv_tensors(decoder.shard())};
-  for (const auto& [keys, values] : cache) {
-    const Tensor heads = at::stack({keys.index_select(1, index), values.index_select(1, index)}, 1);
-    // In host memory, since the mailbox's thread sends them.
-    std::ranges::move(heads.cpu().unbind(), std::back_inserter(result.message.tensors));
+  const Tensor index = upload_slots(model, slots);
+  const std::vector<HeldHeads> held = list_held_heads(model.spec(), model.shard());
+  control::StoredResult result;
+  for (std::size_t block = 0; block < cache.size(); ++block) {
+    if (cache[block].empty() || held[block].is_copy) continue;
+    std::vector<Tensor> parts;
+    for (const Tensor& state : cache[block]) parts.push_back(state.index_select(1, index));
+    // The mailbox's thread sends these, so they must be in host memory.
+    std::ranges::move(at::stack(parts, 1).cpu().unbind(),
+                      std::back_inserter(result.message.tensors));
+    std::ranges::copy(held[block].names, std::back_inserter(result.names));
   }
   return result;
 }
 
-void write_kv(const model::Decoder& decoder, const model::KvCache& cache,
-              const std::vector<Range>& slots, const control::StoredResult& keys) {
+void write_kv(const model::Model& model, const model::KvCache& cache,
+              const std::vector<Range>& slots, const control::StoredResult& received) {
   std::map<std::string, Tensor> by_name;
-  for (std::size_t index = 0; index < keys.names.size(); ++index)
-    by_name[keys.names[index]] = keys.message.tensors.at(index);
-  const Tensor index = list_slots(decoder, slots);
-  const control::TensorNames names = name_kv_tensors(decoder.shard());
-  auto name = names.begin();
-  for (const kernels::KeyValues& layer : cache) {
-    for (int64_t head = 0; head < layer.keys.size(0); ++head) {
-      const Tensor pair = by_name.at(*name++).to(decoder.kernels().device());
-      layer.keys[head].index_copy_(0, index, pair[0]);
-      layer.values[head].index_copy_(0, index, pair[1]);
+  for (std::size_t index = 0; index < received.names.size(); ++index)
+    by_name[received.names[index]] = received.message.tensors.at(index);
+  const Tensor index = upload_slots(model, slots);
+  const std::vector<HeldHeads> held = list_held_heads(model.spec(), model.shard());
+  for (std::size_t block = 0; block < cache.size(); ++block) {
+    for (int64_t head = 0; head < std::ssize(held[block].names); ++head) {
+      const Tensor parts = by_name.at(held[block].names[head]).to(model.kernels().device());
+      for (int64_t part = 0; part < std::ssize(cache[block]); ++part)
+        cache[block][part][head].index_copy_(0, index, parts[part]);
     }
   }
 }

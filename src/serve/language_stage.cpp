@@ -38,11 +38,11 @@ class Stage final : public generate::ServingHooks {
       : decoder_(host.decoder(command)),
         handover_(command.arguments().at("handover")),
         station_(host.worker, command, decoder_.parallel().tp),
-        generator_(decoder_, command.arguments().at("layout"),
+        generator_(decoder_, command.arguments().at("options"),
                    {.distribution = {.banned = command.arguments().at("banned")}}, false,
                    host.decode) {
     for (const std::string name : command.arguments().at("adapters"))
-      adapters_.push_back(host.models.at(name).decoder.get());
+      adapters_.push_back(&host.models.at(name).decoder->adapter());
   }
 
   void run() { generator_.serve(*this, adapters_); }
@@ -122,11 +122,11 @@ class Stage final : public generate::ServingHooks {
     }
   }
 
-  const model::Decoder& decoder_;
+  const model::Model& decoder_;
   KvTransferRole handover_;
   StageRuntime station_;
   generate::Generator generator_;
-  std::vector<const model::Decoder*> adapters_;
+  std::vector<const model::Adapter*> adapters_;
   std::map<int64_t, Prompt> prompts_;  // by visit
 };
 
@@ -143,12 +143,12 @@ StageProgram make_language_program(const calls::DistributedModel& model,
                           "serve",
                           {{"model", model.name()},
                            {"adapters", names},
-                           {"layout", placement.options},
+                           {"options", placement.options},
                            {"handover", language.kv_role},
                            {"banned", language.banned}}};
-  for (const int64_t worker : placement.mesh)
+  for (const int64_t worker : placement.mesh.ranks)
     program.input_names.push_back(
-        name_kv_tensors(schema::find_shard(model.spec(), placement, worker)));
+        name_kv_tensors(model.spec(), schema::find_shard(model.spec(), placement.mesh, worker)));
   return program;
 }
 

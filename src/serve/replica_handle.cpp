@@ -14,8 +14,7 @@ ReplicaHandle::ReplicaHandle(StageProgram program, bool is_last)
     : program_(std::move(program)), future_(start_program(program_, is_last)) {}
 
 void ReplicaHandle::send(const ReplicaCommand& command, std::vector<at::Tensor> tensors) const {
-  const int64_t leader = program_.group.placement().group(mesh().front(), schema::Axis::pp).back();
-  future_.reply(leader, {command, std::move(tensors)});
+  future_.reply(program_.group.leader(0), {command, std::move(tensors)});
 }
 
 void ReplicaHandle::fetch_input(int64_t assignment_id,

@@ -9,7 +9,7 @@
 
 namespace rollmesh::train {
 
-GradientAccumulator::GradientAccumulator(const model::Decoder& decoder,
+GradientAccumulator::GradientAccumulator(const model::Model& decoder,
                                          const schema::CallOptions& layout,
                                          const model::Distribution& distribution, const Loss& loss)
     : decoder_(decoder),
@@ -86,7 +86,7 @@ LossStats GradientAccumulator::finish() {
   totals_.clear();
   LossStats sums = std::exchange(sums_, {});
   // All of a replica's workers have the same counts, so only one gives them.
-  if (!decoder_.shard().has_head || !decoder_.shard().leads)
+  if (!decoder_.shard().has_head || decoder_.shard().tp.index > 0)
     sums.denominator = sums.fed_tokens = sums.reused_tokens = 0;
   return sums;
 }
@@ -101,7 +101,7 @@ TokenOutputs GradientAccumulator::score(std::span<const schema::Group* const> gr
   std::ranges::move(packer.flush(), std::back_inserter(batches));
   TokenOutputs outputs;
   score_batches(decoder_, *head_, batches, [&](const TokenOrigin& origin, float output) {
-    if (decoder_.shard().leads) outputs.set(origin, output);
+    if (decoder_.shard().tp.index == 0) outputs.set(origin, output);
   });
   return outputs;
 }
@@ -140,7 +140,7 @@ void GradientAccumulator::forward(const MicroBatch& batch, Residuals& streams) {
     tapes.push_back({decoder_.make_context(packed), shared_keys_, streams[at]});
     if (!memo_) continue;
     const auto& recall = tapes.back().cached = memo_->look_up(packed);
-    if (recall) sums_.reused_tokens += std::ssize(packed.ids) - std::ssize(recall->rest.ids);
+    if (recall) sums_.reused_tokens += std::ssize(packed.ids) - std::ssize(recall->missing.ids);
   }
   if (batch.backward.size() > 1) shared_keys_ = {};
   decoder_.forward_for_backward(tapes, layout_.recompute);

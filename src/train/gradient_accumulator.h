@@ -17,7 +17,7 @@ namespace rollmesh::train {
 // wherever that call had the same weights, the loss gets the trainer's own output in their place.
 class GradientAccumulator {
  public:
-  GradientAccumulator(const model::Decoder& decoder, const schema::CallOptions& layout,
+  GradientAccumulator(const model::Model& decoder, const schema::CallOptions& layout,
                       const model::Distribution& distribution, const Loss& loss);
 
   // All of a replica's workers call each. Once the command is cancelled they skip what is left, and
@@ -60,7 +60,7 @@ class GradientAccumulator {
   Residuals backward(const MicroBatch& batch, const Residuals& grads, bool reduces);
   [[nodiscard]] model::Tensor differentiate(const PackedInput& piece, const model::Tape& tape);
 
-  const model::Decoder& decoder_;
+  const model::Model& decoder_;
   std::unique_ptr<model::OutputHead> head_;
   const Loss& loss_;
   schema::CallOptions layout_;

@@ -15,7 +15,7 @@ void GradientReducer::finish() {
   if (!std::exchange(has_begun_, false) && !reduces_every_pass()) {
     for (int64_t layer = decoder_.shard().layers.size - 1; layer >= 0; --layer) after_layer(layer);
   }
-  decoder_.weights().sum_shared_grads(schema::no_layer);
+  decoder_.weights().sum_replicated_grads(schema::no_layer);
   for (const model::Bucket& bucket : decoder_.weights().buckets()) {
     if (bucket.layer != schema::no_layer) continue;
     launch(bucket);
@@ -25,7 +25,7 @@ void GradientReducer::finish() {
 }
 
 void GradientReducer::after_layer(int64_t layer) {
-  decoder_.weights().sum_shared_grads(layer);
+  decoder_.weights().sum_replicated_grads(layer);
   const std::size_t earlier = flights_.size();
   for (const model::Bucket& bucket : decoder_.weights().buckets()) {
     if (bucket.layer == layer) launch(bucket);

@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "model/decoder.h"
+#include "model/model.h"
 
 namespace rollmesh::train {
 
@@ -10,7 +10,7 @@ namespace rollmesh::train {
 // the backward pass computes the next.
 class GradientReducer {
  public:
-  explicit GradientReducer(const model::Decoder& decoder) : decoder_(decoder) {}
+  explicit GradientReducer(const model::Model& decoder) : decoder_(decoder) {}
 
   // Then replicas must have equally many backward passes. Otherwise only an update's last one
   // reduces, and they do not wait for each other until then.
@@ -32,7 +32,7 @@ class GradientReducer {
   void launch(const model::Bucket& bucket);
   void land(std::size_t keep);
 
-  const model::Decoder& decoder_;
+  const model::Model& decoder_;
   std::deque<PendingReduce> flights_;
   bool has_begun_ = false;
 };

@@ -21,14 +21,14 @@ float rate_factor(const schema::ModelSpec& model, const model::Bucket& bucket,
   constexpr float wide = 2048;
   constexpr float most = 4;
   const bool holds_tokens =
-      model.lora_rank > 0 && !model.scalar_head && bucket.layer == schema::no_layer;
+      model.has_lora() && !model.scalar_head && bucket.layer == schema::no_layer;
   if (!holds_tokens || method != OptimizerKind::adamw) return 1;
-  return std::clamp(wide / static_cast<float>(model.hidden), 1.0F, most);
+  return std::clamp(wide / static_cast<float>(model.hidden()), 1.0F, most);
 }
 
 }  // namespace
 
-Optimizer::Optimizer(model::Decoder& decoder, const OptimizerConfig& settings)
+Optimizer::Optimizer(model::Model& decoder, const OptimizerConfig& settings)
     : decoder_(decoder), settings_(settings) {
   for (const model::Bucket& bucket : decoder.weights().buckets()) {
     const auto zeros = [&] {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "model/decoder.h"
+#include "model/model.h"
 #include "train/lr_schedule.h"
 
 namespace rollmesh::train {
@@ -20,7 +20,7 @@ struct OptimizerConfig {
 // for those alone.
 class Optimizer {
  public:
-  Optimizer(model::Decoder& decoder, const OptimizerConfig& settings);
+  Optimizer(model::Model& decoder, const OptimizerConfig& settings);
 
   // This worker's part of the gradient's squared norm, once it is reduced.
   [[nodiscard]] double sum_squares() const;
@@ -40,7 +40,7 @@ class Optimizer {
  private:
   [[nodiscard]] kernels::OptimizerStep make_step(int64_t step, double gradient_scale) const;
 
-  model::Decoder& decoder_;
+  model::Model& decoder_;
   OptimizerConfig settings_;
   std::vector<kernels::AdamMoments> moments_;  // one per bucket
   int64_t idle_updates_ = 0;                   // how many of the first updates had no effect

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "model/output_head.h"
+#include "model/heads/output_head.h"
 #include "schema/rollout.h"
 
 namespace rollmesh::train {

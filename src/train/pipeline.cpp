@@ -19,13 +19,13 @@ constexpr const char* tape = "tape";  // no value: it keeps two nodes of a worke
 // model's last stage also has `embed`, before the first node, and `embed backward`, after the last.
 class Pipeline {
  public:
-  Pipeline(const model::Decoder& decoder, const PipelineStage& stage)
+  Pipeline(const model::Model& decoder, const PipelineStage& stage)
       : decoder_(decoder),
         team_(decoder.parallel()),
         stage_(stage),
         last_(team_.pp() - 1),
         trains_(stage.backward),
-        embeds_apart_(decoder.spec().tied && last_ > 0) {}
+        embeds_apart_(decoder.spec().is_tied() && last_ > 0) {}
 
   void run() {
     // First in line, since the first stage is waiting for it.
@@ -143,7 +143,7 @@ class Pipeline {
     embed_backward(index, take(ports, grad));
   }
 
-  const model::Decoder& decoder_;
+  const model::Model& decoder_;
   const model::ParallelContext& team_;
   const PipelineStage& stage_;
   int64_t last_;
@@ -158,7 +158,7 @@ class Pipeline {
 
 int64_t count_in_flight(const model::ParallelContext& team) { return team.pp() - team.stage; }
 
-bool should_continue(const model::Decoder& decoder, bool has_more, bool in_step) {
+bool should_continue(const model::Model& decoder, bool has_more, bool in_step) {
   const model::ParallelContext& team = decoder.parallel();
   std::vector<int64_t> votes = {has_more ? 1 : 0, team.is_cancelled() ? 1 : 0};
   if (in_step)
@@ -166,7 +166,7 @@ bool should_continue(const model::Decoder& decoder, bool has_more, bool in_step)
   return votes[0] > 0 && votes[1] == 0;
 }
 
-void run_pipeline(const model::Decoder& decoder, const PipelineStage& stage) {
+void run_pipeline(const model::Model& decoder, const PipelineStage& stage) {
   Pipeline(decoder, stage).run();
 }
 

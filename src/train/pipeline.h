@@ -22,10 +22,10 @@ int64_t count_in_flight(const model::ParallelContext& team);
 
 // An answer for `PipelineStage::has_batch`, which is false once the command is cancelled. Replicas
 // that are `in_step` all go on while any of them has more.
-bool should_continue(const model::Decoder& decoder, bool has_more, bool in_step);
+bool should_continue(const model::Model& decoder, bool has_more, bool in_step);
 
 // All of a replica's workers call it, and it takes micro-batches through their stages until there
 // are no more. After a stage's first `count_in_flight`, one goes back for each that goes forward.
-void run_pipeline(const model::Decoder& decoder, const PipelineStage& stage);
+void run_pipeline(const model::Model& decoder, const PipelineStage& stage);
 
 }  // namespace rollmesh::train

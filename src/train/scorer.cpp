@@ -6,7 +6,7 @@
 
 namespace rollmesh::train {
 
-void score_batches(const model::Decoder& decoder, const model::OutputHead& head,
+void score_batches(const model::Model& decoder, const model::OutputHead& head,
                    const std::vector<MicroBatch>& batches, const OnOutput& on_output) {
   // With one piece in each, every micro-batch gathers sharded weights once.
   std::vector<MicroBatch> singles;
@@ -32,7 +32,7 @@ void score_batches(const model::Decoder& decoder, const model::OutputHead& head,
     }
     const PackedInput& piece = *batch.forward.front();
     model::Tensor& stream = streams.front();
-    stream = decoder.forward(decoder.make_context(piece.packed), stream, cache);
+    stream = decoder.forward(decoder.make_context(piece.packed), stream, cache, nullptr);
     if (!decoder.shard().has_head) return streams;
     const std::vector<float> outputs = head.score(stream, piece.targets, nullptr);
     for (std::size_t target = 0; target < outputs.size(); ++target)
@@ -46,7 +46,7 @@ void score_batches(const model::Decoder& decoder, const model::OutputHead& head,
   run_pipeline(decoder, {.has_batch = has_batch, .batch = batch_at, .forward = forward});
 }
 
-schema::Scores score(const model::Decoder& decoder, const schema::CallOptions& layout,
+schema::Scores score(const model::Model& decoder, const schema::CallOptions& layout,
                      const model::Distribution& distribution, const schema::Group& group) {
   schema::Scores scores;
   std::vector<const schema::Sample*> samples;

@@ -39,7 +39,7 @@ schema::Sample keep_window(schema::Sample sample, int64_t window, int64_t versio
 
 }  // namespace
 
-double spot_check(const model::Decoder& decoder, const model::OutputHead& head,
+double spot_check(const model::Model& decoder, const model::OutputHead& head,
                   model::ActivationCache& memo, std::span<const schema::Group* const> groups) {
   const int64_t version = decoder.weights().version();
   std::vector<std::pair<const schema::Prompt*, const schema::Sample*>> candidates;

@@ -10,7 +10,7 @@ namespace rollmesh::train {
 //
 // The sample and its tokens are drawn anew for each version of the weights. All of a replica's
 // workers call it, and those of the last stage get the result.
-double spot_check(const model::Decoder& decoder, const model::OutputHead& head,
+double spot_check(const model::Model& decoder, const model::OutputHead& head,
                   model::ActivationCache& memo, std::span<const schema::Group* const> groups);
 
 }  // namespace rollmesh::train

@@ -2,7 +2,8 @@ include(googletest.cmake)
 
 add_executable(rollmesh_plain_tests algorithms/maths_test.cpp generate/scheduler_test.cpp planner/find_plan_test.cpp
                                     planner/search_test.cpp schema/sampling_mask_test.cpp
-                                    schema/parallel/flat_layout_test.cpp schema/parallel/reshard_plan_test.cpp)
+                                    schema/parallel/device_mesh_test.cpp schema/parallel/flat_layout_test.cpp
+                                    schema/parallel/shard_test.cpp schema/parallel/reshard_plan_test.cpp)
 target_include_directories(rollmesh_plain_tests PRIVATE .)
 target_link_libraries(rollmesh_plain_tests PRIVATE rollmesh_algorithms rollmesh_planner googletest)
 
@@ -11,7 +12,7 @@ add_variant(emulated 16 1 -O1 -Wno-psabi)
 add_engine_program(rollmesh_engine_tests
   fixtures.cpp algorithms/online_test.cpp calls/weight_replica_test.cpp generate/generator_test.cpp kernels/attention_test.cpp kernels/cuda_test.cpp
   kernels/kernels_test.cpp kernels/softmax_test.cpp train/gradient_accumulator_test.cpp train/optimizer_test.cpp
-  train/spot_check_test.cpp)
+  train/spot_check_test.cpp model/block_test.cpp model/decoder_test.cpp)
 target_include_directories(rollmesh_engine_tests PRIVATE .)
 target_link_libraries(rollmesh_engine_tests PRIVATE rollmesh_algorithms rollmesh_simd_emulated googletest)
 

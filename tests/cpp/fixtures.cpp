@@ -7,7 +7,9 @@
 
 #include "base/random.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/rounding.h"
 #include "kernels/select.h"
+#include "models.h"
 
 namespace rollmesh::kernels::cpu::emulated {
 extern const Variant variant;
@@ -45,53 +47,79 @@ Threads::~Threads() { at::set_num_threads(previous_); }
   return ::testing::AssertionFailure() << "off by " << error << " in " << scale;
 }
 
-schema::ModelSpec tiny_model() {
-  return {.family = "qwen3",
-          .vocabulary = tiny_vocabulary,
-          .hidden = 37,
-          .intermediate = 53,
-          .heads = 6,
-          .kv_heads = 2,
-          .head_size = 6,
-          .max_positions = 512,
-          .windows = {0, 21},
-          .rope_frequencies = {1, 0.1F, 0.01F},
-          .norm_epsilon = 1e-6,
-          .head_norms = true,
-          .qkv_bias = true,
-          .tied = true};
+schema::ModelSpec tiny_spec(int64_t head_size) {
+  return make_spec("qwen3", 2,
+                   {{"vocab_size", tiny_vocabulary},
+                    {"hidden_size", 37},
+                    {"intermediate_size", 53},
+                    {"num_attention_heads", 6},
+                    {"num_key_value_heads", 2},
+                    {"head_dim", head_size},
+                    {"layer_types", Json::array({"full_attention", "sliding_attention"})},
+                    {"sliding_window", 21},
+                    {"attention_bias", true},
+                    {"tie_word_embeddings", true}});
 }
 
-model::StateDict tiny_weights(const schema::ModelSpec& model) {
+schema::ModelSpec uneven_spec() {
+  return edit_architecture(tiny_spec(), [](schema::Architecture& model) {
+    const auto add_layer = [&](int64_t intermediate) {
+      const std::string name = concat("extra.", model.layers.size());
+      const schema::MlpSpec mlp = {model.hidden,
+                                   intermediate,
+                                   {{name + ".up"}},
+                                   {{name + ".down"}},
+                                   schema::ActivationFunction::gelu_tanh,
+                                   /*is_gated=*/false};
+      model.layers.push_back(
+          {{{{name + ".norm", model.hidden, 1e-5, /*is_layer_norm=*/true}, mlp}}});
+    };
+    add_layer(301);
+    add_layer(9);
+    model.embedding_scale = 2.5;
+    schema::BlockSpec& block = model.layers[1].blocks.front();
+    block.output_norm = {.module = "extra.norm", .width = model.hidden, .weight_offset = 1};
+    auto& attention = std::get<schema::AttentionSpec>(block.kind);
+    attention.kv_heads = 3;
+    attention.key_norm.reset();
+    attention.scale = 0.3;
+    attention.rope = model.add_rope({0.5F, 0.2F, 0.01F});
+  });
+}
+
+model::StateDict tiny_weights(const schema::ModelSpec& spec) {
   at::manual_seed(0);
-  model::StateDict source;
   std::map<std::string, Tensor> tensors;
-  for (const schema::ParamSpec& weight : schema::list_params(model)) {
-    for (const schema::Part& part : weight.parts) {
-      schema::Shape& shape = source.shapes[part.name] = weight.shape;
-      shape.front() = part.rows.size;
-      tensors[part.name] =
-          at::randn(shape) * 0.2 + (shape.size() == 1 && weight.form != schema::Form::bias ? 1 : 0);
-    }
+  for (const schema::ParamSpec& param : schema::list_params(spec)) {
+    const bool is_gain = param.shape.size() == 1 && param.kind != schema::ParamKind::bias;
+    for (const schema::ParamPart& part : param.parts)
+      tensors[param.stored_name(part)] =
+          at::randn(param.stored_shape(part)) * 0.2 + (is_gain ? 1 : 0);
   }
-  source.read = [tensors](const std::string& name) { return tensors.at(name); };
-  return source;
+  return {schema::list_stored_shapes(spec),
+          [tensors](const std::string& name) { return tensors.at(name); }};
 }
 
-std::unique_ptr<model::Decoder> tiny_decoder(const KernelsPointer& kernels, bool bfloat16,
-                                             bool shard_gradients, const schema::ModelSpec& model) {
-  auto decoder = std::make_unique<model::Decoder>(
-      model, kernels, model::StorageOptions{bfloat16, true, shard_gradients});
-  const schema::ParamSlices patches = schema::list_owned(model, {}).at(0);
-  model::read_state_dict(model, tiny_weights(model),
-                         [&](const model::ParamRegion& stored, const Tensor& values) {
-                           for (const schema::ParamSlice& patch : patches) {
-                             if (patch.param != stored.param || patch.rect != stored.rect) continue;
-                             model::view_slice(decoder->weights().owned(), patch).copy_(values);
-                           }
-                         });
-  decoder->weights().finish_loading(0);
-  return decoder;
+std::unique_ptr<model::Model> make_tiny_model(const KernelsPointer& kernels,
+                                              model::StorageOptions storage,
+                                              const schema::ModelSpec& spec) {
+  const auto make_loaded = [&](const schema::ModelSpec& own, bool trainable,
+                               std::shared_ptr<const model::Model> base) {
+    storage.trainable = trainable;
+    auto result = model::make_model(own, kernels, storage, {}, std::move(base));
+    const schema::ParamSlices slices = schema::list_owned(own, {}).at(0);
+    model::read_state_dict(
+        own, tiny_weights(own), [&](const model::ParamRegion& region, const Tensor& values) {
+          for (const schema::ParamSlice& slice : slices) {
+            if (slice.param != region.param || slice.rect != region.rect) continue;
+            kernels::copy_weights(model::view_slice(result->weights().owned(), slice), values);
+          }
+        });
+    result->weights().finish_loading(0);
+    return result;
+  };
+  return make_loaded(spec, true,
+                     spec.has_lora() ? make_loaded(schema::base_of(spec), false, {}) : nullptr);
 }
 
 schema::Prompt make_prompt(int64_t row, int64_t tokens) {
@@ -102,7 +130,7 @@ schema::Prompt make_prompt(int64_t row, int64_t tokens) {
   return prompt;
 }
 
-std::vector<schema::Group> sample_groups(const model::Decoder& decoder,
+std::vector<schema::Group> sample_groups(const model::Model& decoder,
                                          const schema::CallOptions& layout,
                                          const generate::SamplingParams& sampling,
                                          const std::vector<schema::Prompt>& prompts) {
@@ -116,7 +144,7 @@ std::vector<schema::Group> sample_groups(const model::Decoder& decoder,
   return groups;
 }
 
-Tensor flatten(const model::Decoder& decoder, Tensor kernels::Parameter::* field) {
+Tensor flatten(const model::Model& decoder, Tensor kernels::Parameter::* field) {
   std::vector<Tensor> parts;
   for (const model::Bucket& bucket : decoder.weights().buckets())
     parts.push_back(bucket.own.*field);

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "generate/generator.h"
-#include "model/decoder.h"
-#include "model/state_dict.h"
+#include "model/model.h"
+#include "model/weights/state_dict.h"
 
 namespace rollmesh::testing {
 
@@ -49,23 +49,28 @@ class Threads {
 ::testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected,
                                     double tolerance = 2e-5);
 
-// A seeded model whose sizes divide into no vector. Its second layer has a sliding window.
-schema::ModelSpec tiny_model();
-model::StateDict tiny_weights(const schema::ModelSpec& model = tiny_model());
-std::unique_ptr<model::Decoder> tiny_decoder(const KernelsPointer& kernels, bool bfloat16 = false,
-                                             bool shard_gradients = false,
-                                             const schema::ModelSpec& model = tiny_model());
 inline constexpr int64_t tiny_vocabulary = 83;
+
+// A model whose sizes are no multiple of any SIMD width. Its second layer has a sliding window.
+schema::ModelSpec tiny_spec(int64_t head_size = 6);
+// A model whose layers differ in their sizes and blocks, and which uses every option of a block.
+schema::ModelSpec uneven_spec();
+// Seeded values for the model's own weights.
+model::StateDict tiny_weights(const schema::ModelSpec& spec = tiny_spec());
+// A trainable model with those weights, on one worker. With LoRA, it has a base of its own.
+std::unique_ptr<model::Model> make_tiny_model(const KernelsPointer& kernels,
+                                              model::StorageOptions storage = {},
+                                              const schema::ModelSpec& spec = tiny_spec());
 
 schema::Prompt make_prompt(int64_t row, int64_t tokens);
 
 // The groups, in the prompts' order.
-std::vector<schema::Group> sample_groups(const model::Decoder& decoder,
+std::vector<schema::Group> sample_groups(const model::Model& decoder,
                                          const schema::CallOptions& layout,
                                          const generate::SamplingParams& sampling,
                                          const std::vector<schema::Prompt>& prompts);
 
 // All of the decoder's gradients or master weights, in one vector.
-Tensor flatten(const model::Decoder& decoder, Tensor kernels::Parameter::* field);
+Tensor flatten(const model::Model& decoder, Tensor kernels::Parameter::* field);
 
 }  // namespace rollmesh::testing

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import transformers
 
+from rollmesh._engine import core
 from rollmesh.errors import InputError
 
 _LONGEST_VALUE = 80
@@ -52,24 +53,6 @@ _EVERY_MODEL = ConfigKeys(
         "is_encoder_decoder text_config text_encoder decoder generator configuration_files"
     ),
 )
-_ROPE_DECODER = _names(
-    "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads "
-    "head_dim hidden_act max_position_embeddings rms_norm_eps rope_parameters rope_scaling "
-    "rope_theta partial_rotary_factor original_max_position_embeddings"
-)
-_QWEN = _ROPE_DECODER | _names("use_sliding_window sliding_window max_window_layers layer_types")
-# What src/spec/family.cpp reads of each family, after transformers has filled its config in.
-_HONOURED_BY_FAMILY = {
-    "llama": _ROPE_DECODER | _names("attention_bias mlp_bias"),
-    "mistral": _ROPE_DECODER | _names("sliding_window"),
-    "qwen2": _QWEN,
-    "qwen3": _QWEN | _names("attention_bias"),
-    "gpt2": _names(
-        "n_embd hidden_size n_layer num_hidden_layers n_head num_attention_heads n_positions "
-        "max_position_embeddings n_inner activation_function layer_norm_epsilon "
-        "scale_attn_weights scale_attn_by_inverse_layer_idx add_cross_attention"
-    ),
-}
 
 ADAPTER_KEYS = ConfigKeys(
     honoured=_names(
@@ -93,13 +76,13 @@ ADAPTER_KEYS = ConfigKeys(
 
 
 def list_model_keys(model_type: str) -> ConfigKeys:
-    honoured = _EVERY_MODEL.honoured | _HONOURED_BY_FAMILY[model_type]
+    honoured = _EVERY_MODEL.honoured | frozenset(core.list_config_keys(model_type))
     return ConfigKeys(honoured, _EVERY_MODEL.harmless, _EVERY_MODEL.refused - honoured)
 
 
 def check_model_keys(stored: Mapping[str, Any]) -> None:
     """Keys that transformers would only carry along, such as other tools' notes, pass."""
-    keys = list_model_keys(stored["model_type"])
+    keys = list_model_keys(str(stored.get("model_type", "missing")))
     fields = dataclasses.fields(transformers.CONFIG_MAPPING[stored["model_type"]])
     defaults = {field.name: field.default for field in fields}
     for key in sorted(stored.keys() - keys.honoured - keys.harmless):

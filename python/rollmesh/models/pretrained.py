@@ -39,7 +39,6 @@ class Pretrained:
                 if Path(name, ADAPTER_CONFIG).is_file():
                     remedy = "It is an adapter. Use a merged model, such as a run's model/."
                 raise InputError(f"there is no config.json. {remedy}")
-            core.check_family(str(stored.get("model_type", "missing")))
             check_model_keys(stored)
             if self.files.find(ADAPTER_CONFIG):
                 raise InputError(

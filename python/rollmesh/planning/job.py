@@ -198,13 +198,13 @@ class Job:
             + (f" on each of {count} workers" if count > 1 else "")
         )
         for name, call in self.plan.calls.items() if count > 1 else ():
-            layout = call.layout
+            shape = call.mesh.shape
             self.progress.say(
-                f"{name}: dp {layout.dp}, pp {layout.pp}, tp {layout.tp} on "
+                f"{name}: dp {shape.dp}, pp {shape.pp}, tp {shape.tp} on "
                 + (
                     "all workers"
-                    if len(call.mesh) == count
-                    else f"workers {name_workers(call.mesh)}"
+                    if len(call.mesh.ranks) == count
+                    else f"workers {name_workers(call.mesh.ranks)}"
                 )
             )
 

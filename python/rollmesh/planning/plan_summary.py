@@ -3,22 +3,27 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rollmesh._engine import core
 from rollmesh.config.placement import PlacementConfig, list_layout_keys
 from rollmesh.planning.job import Job, name_workers
 
 _GIB = 2**30
 
 
+def _describe_placement(name: str, placement: core.Placement) -> dict[str, Any]:
+    """Returns the settings that pin a call to this placement in a recipe."""
+    shape = placement.mesh.shape
+    settings: dict[str, Any] = {"workers": placement.mesh.ranks, "dp": shape.dp}
+    for key in list_layout_keys(name):
+        settings[key] = getattr(shape if hasattr(shape, key) else placement.options, key)
+    # A model that transformers runs has no micro-batches.
+    return {key: value for key, value in settings.items() if value or key != "micro_batch_tokens"}
+
+
 def describe_plan(job: Job) -> dict[str, Any]:
     forecast = job.forecast
     placement = {
-        name: {"workers": call.mesh, "dp": call.layout.dp}
-        # A model that transformers runs has no micro-batches.
-        | {
-            key: value
-            for key in list_layout_keys(name)
-            if (value := getattr(call.layout, key)) or key != "micro_batch_tokens"
-        }
+        name: _describe_placement(name, call)
         for name, call in job.plan.calls.items()
         if name in PlacementConfig.model_fields
     }

@@ -113,7 +113,7 @@ def describe(values: RowValues) -> SimulatedRun:
     )
     run = core.Run(
         model,
-        core.Layout(dp, pp, tp),
+        core.MeshShape(dp, pp, tp),
         node_size,
         batch=row.size("batch" if generates else "global_batch"),
         tokens=row.size("prompt_len" if generates else "seq_len"),
@@ -151,7 +151,7 @@ class _RunRow:
         return meanings[text]
 
 
-def _read_model(row: _RunRow, tp: int, pp: int) -> core.Model:
+def _read_model(row: _RunRow, tp: int, pp: int) -> core.DenseSizes:
     layers, hidden, heads = row.size("layers"), row.size("hidden"), row.size("heads")
     kv_heads = row.size("kv_heads", heads)
     if max(pp, layers) > _MAX_LAYERS or tp > heads or heads % kv_heads:
@@ -160,7 +160,7 @@ def _read_model(row: _RunRow, tp: int, pp: int) -> core.Model:
             "multiple of kv_heads. Correct the row."
         )
     gated = row.among("gated", _FLAGS | {"": False})
-    return core.Model(
+    return core.DenseSizes(
         layers,
         hidden,
         heads,

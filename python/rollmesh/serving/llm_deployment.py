@@ -65,7 +65,7 @@ class LanguageModelDeployment:
             self._tokenizer if each.pretrained is pretrained else Tokenizer(each.pretrained)
             for each in self._adapters
         ]
-        self._layouts: list[core.Layout] = []
+        self._call_options: list[core.CallOptions] = []
         self._bfloat16 = False
 
     def fit(self, devices: core.Devices) -> list[core.StageRules]:
@@ -77,14 +77,14 @@ class LanguageModelDeployment:
             replica = core.Replica(
                 model=self._pretrained.model,
                 adapters=[adapter.model for adapter in self._adapters],
-                layout=core.Layout(1, plan.pp, plan.tp),
+                shape=core.MeshShape(pp=plan.pp, tp=plan.tp),
                 bfloat16=self._bfloat16,
                 context=self._context,
                 batch=batch,
                 cache_share=_CACHE_SHARE[devices.type],
                 cache_tokens=self._options.cache_tokens,
             )
-            self._layouts.append(
+            self._call_options.append(
                 core.fit_replica(
                     replica, devices.free_bytes, devices.efficient_tokens, devices.is_fused
                 )
@@ -95,11 +95,12 @@ class LanguageModelDeployment:
 
     def describe(self) -> str:
         dtype = "bfloat16" if self._bfloat16 else "float32"
-        cache = self._layouts[-1].cache_tokens
+        cache = self._call_options[-1].cache_tokens
         return f"{self._options.name} in {dtype}, with {cache:,} tokens of KV cache,"
 
     def load(self, pool: core.Pool, stage: int, mesh: list[int]) -> core.Program:
-        placement = core.Placement(mesh, self._layouts[stage])
+        shape = core.MeshShape(pp=self.plans[stage].pp, tp=self.plans[stage].tp)
+        placement = core.Placement(core.DeviceMesh(mesh, shape), self._call_options[stage])
 
         def host(
             name: str, source: Pretrained | LoraAdapter, base: core.HostedModel | None

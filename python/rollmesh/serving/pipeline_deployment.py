@@ -68,7 +68,7 @@ class PipelineDeployment:
         description = StageSpec(
             self._function, self._arguments, self.plans[stage].name, self._batch(stage), self._dtype
         )
-        group = core.WorkerGroup(pool, core.Placement(mesh, core.Layout(1, 1, 1)))
+        group = core.WorkerGroup(pool, core.Placement(core.DeviceMesh(mesh, core.MeshShape())))
         return core.load_hosted(group, json.dumps(dataclasses.asdict(description)))
 
     def add_routes(

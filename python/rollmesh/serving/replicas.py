@@ -135,6 +135,7 @@ class ReplicaManager:
                 )
 
     def _load(self, stage: int, mesh: list[int]) -> None:
-        group = core.WorkerGroup(self._pool, core.Placement(mesh, core.Layout(len(mesh), 1, 1)))
+        workers = core.DeviceMesh(mesh, core.MeshShape(dp=len(mesh)))
+        group = core.WorkerGroup(self._pool, core.Placement(workers))
         core.open_devices(group, self._devices.type, self._devices.kernels)
         self._service.add_replica(stage, self._deployment.load(self._pool, stage, mesh))

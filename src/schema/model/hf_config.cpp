@@ -1,5 +1,6 @@
 #include "schema/model/hf_config.h"
 
+#include <algorithm>
 #include <type_traits>
 
 #include "base/error.h"
@@ -71,6 +72,40 @@ void HfConfig::refuse(const std::string& key, const std::string& supported) cons
   const std::string value = found == values_.end() ? "set" : show(found->second);
   throw InputError(concat("config.json: ", key, " is ", value,
                           ", which Rollmesh does not compute. It supports ", supported, "."));
+}
+
+void HfConfig::require_absent(const std::string& key, const std::string& supported) const {
+  if (has(key)) refuse(key, supported);
+}
+
+void HfConfig::require_flag(const std::string& key, bool supported) const {
+  if (flag_or(key, supported) != supported) refuse(key, supported ? "true" : "false");
+}
+
+void to_json(Json& to, const HfConfig& from) {
+  to = Json::object();
+  for (const auto& entry : from.values())
+    std::visit([&](const auto& value) { to[entry.first] = value; }, entry.second);
+}
+
+void from_json(const Json& from, HfConfig& to) {
+  HfConfig::Values values;
+  std::vector<std::pair<std::string, const Json*>> sections = {{"", &from}};
+  while (!sections.empty()) {
+    const auto [prefix, section] = std::move(sections.back());
+    sections.pop_back();
+    for (const auto& [name, value] : section->items()) {
+      const std::string key = prefix + name;
+      if (value.is_object()) sections.emplace_back(key + ".", &value);
+      if (value.is_boolean()) values[key] = value.get<bool>();
+      if (value.is_number_integer()) values[key] = value.get<int64_t>();
+      if (value.is_number_float()) values[key] = value.get<double>();
+      if (value.is_string()) values[key] = value.get<std::string>();
+      if (value.is_array() && std::ranges::all_of(value, &Json::is_string))
+        values[key] = value.get<std::vector<std::string>>();
+    }
+  }
+  to = HfConfig(std::move(values));
 }
 
 }  // namespace rollmesh::schema

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/integers.h"
+#include "base/json.h"
 
 namespace rollmesh::schema {
 
@@ -17,12 +18,14 @@ class HfConfig {
   using Value = std::variant<bool, int64_t, double, std::string, std::vector<std::string>>;
   using Values = std::map<std::string, Value>;
 
+  HfConfig() = default;
   explicit HfConfig(Values values) : values_(std::move(values)) {}
 
-  // True also for a key that only has nested keys.
+  [[nodiscard]] const Values& values() const { return values_; }
+  // Whether the key is set, or has nested keys that are.
   [[nodiscard]] bool has(const std::string& key) const;
 
-  // Each throws InputError if the key is missing or has another type.
+  // These getters throw InputError if the key is missing or has another type.
   [[nodiscard]] int64_t size(const std::string& key) const;  // a positive integer
   [[nodiscard]] double number(const std::string& key) const;
   [[nodiscard]] const std::string& text(const std::string& key) const;
@@ -33,6 +36,10 @@ class HfConfig {
 
   // Throws an InputError that names the key, its value and the `supported` alternative.
   [[noreturn]] void refuse(const std::string& key, const std::string& supported) const;
+  // Refuses the key if it is set.
+  void require_absent(const std::string& key, const std::string& supported) const;
+  // Refuses the key if it is set to the other value.
+  void require_flag(const std::string& key, bool supported) const;
 
  private:
   template <class T>
@@ -40,5 +47,9 @@ class HfConfig {
 
   Values values_;
 };
+
+void to_json(Json& to, const HfConfig& from);
+// Flattens nested objects. It leaves out nulls, and lists of anything but strings.
+void from_json(const Json& from, HfConfig& to);
 
 }  // namespace rollmesh::schema

@@ -1,75 +1,62 @@
 #pragma once
 
-#include <string>
+#include <memory>
 #include <vector>
 
-#include "base/integers.h"
+#include "schema/model/architecture.h"
 
 namespace rollmesh::schema {
 
-enum class Activation { silu, gelu_tanh };
-
-// What a decoder computes. Every family is a choice of these values.
-struct ModelSpec {
-  std::string family;  // config.json's model_type
-  int64_t vocabulary = 0;
-  int64_t hidden = 0;
-  int64_t intermediate = 0;
-  int64_t heads = 0;
-  int64_t kv_heads = 0;
-  int64_t head_size = 0;
-  int64_t max_positions = 0;
-  // One per layer: how many positions a token sees, itself included. 0 is all before it.
-  std::vector<int64_t> windows;
-  // Radians per position for each pair of a head's values. Empty for learned positions.
-  std::vector<float> rope_frequencies;
-  Activation activation = Activation::silu;
-  bool gated = true;
-  bool layer_norm = false;  // centred and with a bias, in place of RMS norm
-  double norm_epsilon = 0;
-  bool head_norms = false;  // each query and key head is normalised before rope
-  bool qkv_bias = false;
-  bool attention_out_bias = false;
-  bool mlp_bias = false;
-  bool tied = false;
-  bool scalar_head = false;  // a number per token in place of logits: a critic's or a reward's
-
-  // Above 0, the model's own weights are LoRA's adapters and any scalar head. The rest are its
-  // base's, and frozen.
-  int64_t lora_rank = 0;
-  double lora_scale = 0;  // alpha / rank
-  // With LoRA, the ids whose rows of the embedding and of the head are its own too, in rising
-  // order. A tied head has the embedding's, and none in `head_tokens`.
-  std::vector<int64_t> embedding_tokens;
-  std::vector<int64_t> head_tokens;
-
-  [[nodiscard]] int64_t layers() const { return std::ssize(windows); }
-  [[nodiscard]] bool has_rope() const { return !rope_frequencies.empty(); }
-  [[nodiscard]] int64_t query_width() const { return heads * head_size; }
-  [[nodiscard]] int64_t kv_width() const { return kv_heads * head_size; }
-  [[nodiscard]] int64_t qkv_width() const { return query_width() + (2 * kv_width()); }
-  [[nodiscard]] int64_t mlp_in_width() const { return gated ? 2 * intermediate : intermediate; }
-  [[nodiscard]] int64_t head_width() const { return scalar_head ? 1 : vocabulary; }
+struct LoraSpec {
+  int64_t rank = 0;  // 0 means no LoRA
+  double scale = 0;  // alpha / rank
+  // The ids whose rows of the embedding and of the head train too, in rising order. A tied head
+  // uses the embedding's rows, and has none in `head_tokens`.
+  std::vector<int64_t> embedding_tokens = {};
+  std::vector<int64_t> head_tokens = {};
 };
 
-inline ModelSpec with_scalar_head(ModelSpec model) {
-  model.scalar_head = true;
-  model.tied = false;
-  model.head_tokens.clear();
-  return model;
-}
+// A model as a job uses it: an architecture, its kind of head, and any adapter. Copies are cheap.
+//
+// With LoRA, the model's own weights are the adapter's and any scalar head. All other weights
+// belong to its frozen base, `base_of(model)`.
+struct ModelSpec {
+  std::shared_ptr<const Architecture> architecture;
+  bool scalar_head = false;  // one number per token in place of logits, for a critic or a reward
+  LoraSpec lora = {};
 
-inline ModelSpec with_lora(ModelSpec model, int64_t rank, double alpha) {
-  model.lora_rank = rank;
-  model.lora_scale = alpha / static_cast<double>(rank);
-  return model;
-}
+  [[nodiscard]] int64_t hidden() const { return architecture->hidden; }
+  [[nodiscard]] int64_t vocabulary() const { return architecture->vocabulary; }
+  [[nodiscard]] int64_t max_positions() const { return architecture->max_positions; }
+  [[nodiscard]] const std::vector<LayerSpec>& layers() const { return architecture->layers; }
+  [[nodiscard]] int64_t layer_count() const { return std::ssize(layers()); }
+  [[nodiscard]] bool has_lora() const { return lora.rank > 0; }
+  // Whether the head multiplies by the embedding's matrix.
+  [[nodiscard]] bool is_tied() const { return architecture->ties_embedding && !scalar_head; }
+  // The module that holds the head's matrix.
+  [[nodiscard]] const std::string& head_module() const;
+  [[nodiscard]] int64_t head_outputs() const { return scalar_head ? 1 : vocabulary(); }
+  [[nodiscard]] SplitDim vocabulary_dim() const { return SplitDim::features(vocabulary()); }
+  // The ids of the rows that the adapter has for the embedding's or the head's module.
+  [[nodiscard]] const std::vector<int64_t>& trainable_tokens(const std::string& module) const {
+    return module == architecture->embedding ? lora.embedding_tokens : lora.head_tokens;
+  }
+};
 
-inline ModelSpec base_of(ModelSpec model) {
-  model.lora_rank = 0;
-  model.embedding_tokens.clear();
-  model.head_tokens.clear();
-  return model;
-}
+// The model's own weights, in a fixed order. A tied head has no entry.
+std::vector<ParamSpec> list_params(const ModelSpec& model);
+// The same without the weights of the layers outside that range.
+std::vector<ParamSpec> list_params(const ModelSpec& model, Range layers);
+
+// The most tensor-parallel ranks among which the model can be divided.
+int64_t max_tp(const ModelSpec& model);
+
+ModelSpec with_scalar_head(ModelSpec model);
+ModelSpec with_lora(ModelSpec model, int64_t rank, double alpha);
+// Gives a LoRA model's adapter the rows of these ids. Throws std::invalid_argument unless the ids
+// rise and lie in the vocabulary, or if a tied or scalar head is given any.
+ModelSpec with_trainable_tokens(ModelSpec model, std::vector<int64_t> embedding,
+                                std::vector<int64_t> head);
+ModelSpec base_of(ModelSpec model);
 
 }  // namespace rollmesh::schema

@@ -1,11 +1,9 @@
 #pragma once
 
-#include <map>
 #include <string>
 #include <vector>
 
-#include "schema/families/family.h"
-#include "schema/model/model_spec.h"
+#include "schema/model/split.h"
 #include "schema/parallel/param_slice.h"
 
 namespace rollmesh::schema {
@@ -14,53 +12,73 @@ using Shape = std::vector<int64_t>;
 
 inline constexpr int64_t no_layer = -1;
 
-// Rows of a weight that a checkpoint stores as one tensor.
-struct Part {
-  std::string name;
+// The prefix that PEFT gives the names of an adapter's tensors.
+inline constexpr const char* adapter_prefix = "base_model.model.";
+
+// What a tensor is to its module. A LoRA adapter adds `lora_b` times `lora_a` to the module's
+// weight, and its `token_rows` replace some rows of the embedding or the head.
+enum class ParamKind { weight, bias, lora_a, lora_b, token_rows };
+
+// The part of the model that a weight belongs to, which decides its pipeline stage.
+struct ParamSite {
+  enum class Part { embedding, layer, head };
+
+  Part part;
+  int64_t layer = no_layer;
+};
+
+// What trains in a weight's place under LoRA.
+enum class LoraUse {
+  frozen,      // nothing
+  low_rank,    // a `lora_a` and a `lora_b`
+  token_rows,  // the rows of the trainable tokens, if there are any
+  trained,     // a copy of the whole weight
+};
+
+// The rows of a weight that a checkpoint stores as one tensor. A fused weight has several parts.
+struct ParamPart {
+  std::string module;  // such as "model.layers.0.self_attn.k_proj"
   Range rows;
 };
 
-// What a tensor is to its module. An adapter adds `up` times `down` to the module's matrix. Its
-// `tokens` take the place of some rows of the embedding or the head.
-enum class Form { weight, bias, down, up, tokens };
-
-// What PEFT puts before the names of an adapter's tensors.
-inline constexpr const char* adapter_prefix = "base_model.model.";
-
-// One tensor of the decoder. Matrices are [outputs, inputs].
+// One weight of a model: its names in checkpoints, its shape, and how the mesh divides it.
+// Loading, saving, resharding, the optimiser and the planner know a model's weights only by these.
+//
+// Pipeline parallelism places the weight by its `site`, and tensor parallelism divides it by its
+// `tp_split`. Data parallelism needs no rule, since it shards flat buffers (see FlatLayout).
 struct ParamSpec {
-  Role role = Role::embedding;
-  int64_t layer = no_layer;
-  Form form = Form::weight;
-  Shape shape;
-  std::vector<Part> parts;
-  bool transposed = false;  // in the checkpoint
+  std::vector<ParamPart> parts;
+  ParamKind kind = ParamKind::weight;
+  Shape shape;  // [outputs, inputs] for a matrix
+  ParamSite site;
+  TpSplit tp_split;
+  LoraUse lora = LoraUse::frozen;
+  bool transposed = false;     // checkpoints store it as [inputs, outputs]
+  bool keeps_float32 = false;  // a matrix that is never rounded to bfloat16; no vector is either
+  bool in_adapter = false;
 
-  [[nodiscard]] Rect box() const { return {{0, shape[0]}, {0, shape.size() == 2 ? shape[1] : 1}}; }
+  // Together with `kind`, this identifies the weight inside the engine.
+  [[nodiscard]] const std::string& module() const { return parts.front().module; }
+  // The whole weight. A vector has one column.
+  [[nodiscard]] Rect rect() const { return {{0, shape[0]}, {0, shape.size() == 2 ? shape[1] : 1}}; }
+  // The name and the shape of a part's tensor in a checkpoint.
+  [[nodiscard]] std::string stored_name(const ParamPart& part) const;
+  [[nodiscard]] Shape stored_shape(const ParamPart& part) const;
 };
 
-// A tied head has no entry of its own. Stacked modules have an adapter each, stacked likewise.
-std::vector<ParamSpec> list_params(const ModelSpec& model);
+// A rectangle of a weight that one tensor-parallel rank holds.
+struct HeldRect {
+  Rect rect;
+  // If several ranks hold some of these rows, the rows of the section that they lie in. The ranks
+  // sum their gradients for that whole section.
+  Range replicated_rows = {};
+  bool is_copy = false;  // a lower rank holds the same rectangle
+};
 
-Shape stored_shape(const ParamSpec& weight, const Part& part);
+// The rectangles that a rank holds of a weight, from top to bottom. There may be none.
+std::vector<HeldRect> split_param(const ParamSpec& param, Coordinate tp);
 
-// A model with LoRA, whose adapter also has these ids' rows. Throws std::invalid_argument unless
-// they rise and lie in the vocabulary, and unless a tied or scalar head gets none.
-ModelSpec with_trainable_tokens(ModelSpec model, std::vector<int64_t> embedding,
-                                std::vector<int64_t> head);
-// Those of the embedding or the head.
-const std::vector<int64_t>& trainable_tokens(const ModelSpec& model, Role role);
-// The indices of those of the rising `tokens` that lie in `ids`.
-Range find_tokens(const std::vector<int64_t>& tokens, Range ids);
-
-std::string embedding_name(const ModelSpec& model);
-// The name of the head's matrix, which checkpoints of tied models may or may not hold.
-std::string head_name(const ModelSpec& model);
-std::string score_name(const ModelSpec& model);
-
-// Maps each part's name to its name in a checkpoint that holds the `stored` tensors. Throws
-// InputError for a tensor that is missing, has another shape, or would go unused.
-std::map<std::string, std::string> match_checkpoint(const ModelSpec& model,
-                                                    const std::map<std::string, Shape>& stored);
+// The most ranks among which a weight can be divided.
+int64_t max_tp(const ParamSpec& param);
 
 }  // namespace rollmesh::schema

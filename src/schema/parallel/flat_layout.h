@@ -1,78 +1,85 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <vector>
 
-#include "schema/model/param_spec.h"
-#include "schema/parallel/param_slice.h"
+#include "schema/parallel/placement.h"
 #include "schema/parallel/shard.h"
 
 namespace rollmesh::schema {
 
-// Rows that several workers of a stage hold. Each computes a part of their gradient.
+// Values of a buffer that several tensor-parallel ranks hold. Each rank computes a part of their
+// gradient, and the ranks add the parts up in one all-reduce for the whole buffer.
 struct ReplicatedRange {
-  Range in_block;
-  Range in_sum;  // where they lie among all such values of the block, on any of those workers
+  Range in_buffer;
+  Range in_sum;  // where the values lie in the tensor that is all-reduced
 };
 
-// Weights that lie end to end in one flat tensor: a layer's matrices, the other matrices, or all
-// the vectors.
+// Weights that lie end to end in one flat tensor. A shard has one buffer for each layer's matrices,
+// then one for its other matrices, and last one for everything that stays in float32.
 struct FlatBuffer {
-  int64_t layer = no_layer;  // counted from the shard's first
-  bool holds_matrices = true;
+  int64_t layer = no_layer;  // counted from the shard's first layer
+  bool is_float32 = false;   // even if the model computes in bfloat16
   int64_t size = 0;
-  std::vector<ReplicatedRange> shared;
-  int64_t sum_size = 0;
+  std::vector<ReplicatedRange> replicated;
+  int64_t sum_size = 0;  // of the tensor in which those ranges are all-reduced
 };
 
-// Consecutive values of a block.
+// Consecutive values of a buffer.
 struct BufferRange {
   int64_t buffer = 0;
   Range values;
 };
 
-// What a shard has of a weight: its patches, one below the other.
+// A shard's part of one weight: the rectangles that it holds, stacked into one tensor.
 struct LocalParam {
   BufferRange place;
   Shape shape;
 };
 
-// How a shard's values are laid out, and which of its data-parallel replicas owns each. Blocks are
-// cut into buckets, the units of collectives, and every replica owns an equal slice of every
-// bucket. Zeros pad them, so nothing has to divide evenly.
+// Lays a shard's weights out in flat buffers, and shards those over the data-parallel replicas as
+// ZeRO does. Buffers are cut into buckets, which are the units of collectives, and every replica
+// owns an equal slice of every bucket. Zeros pad the buffers, so nothing has to divide evenly.
 class FlatLayout {
  public:
-  FlatLayout(const ModelSpec& model, const Shard& shard, int64_t replicas);
+  // `params` must include all of the shard's. The slices refer to them by position.
+  FlatLayout(const std::vector<ParamSpec>& params, const Shard& shard, int64_t replicas);
 
-  [[nodiscard]] const std::vector<FlatBuffer>& buffers() const { return blocks_; }
+  [[nodiscard]] const std::vector<FlatBuffer>& buffers() const { return buffers_; }
   [[nodiscard]] const std::vector<BufferRange>& buckets() const { return buckets_; }
-  // `layer` is counted from the shard's first.
-  [[nodiscard]] std::optional<LocalParam> find(Role role, int64_t layer, Form form) const;
+  // Nothing if the shard holds no part of that weight.
+  [[nodiscard]] std::optional<LocalParam> find(const std::string& module, ParamKind kind) const;
 
-  // All of the shard, in its blocks.
+  // All of the shard's values. Each slice's `tensor` is the index of a buffer.
   [[nodiscard]] const ParamSlices& whole() const { return whole_; }
-  // What a replica owns of that, in its slices of the buckets.
+  // The values that a replica owns. Each slice's `tensor` is the index of a bucket, and its offset
+  // counts from the start of the replica's part of that bucket.
   [[nodiscard]] ParamSlices owned(int64_t replica) const;
-  // A replica's slice of a bucket, counted from its block's start.
-  [[nodiscard]] Range slice(const BufferRange& bucket, int64_t replica) const;
+  // A replica's part of a bucket, counted from the start of the bucket's buffer.
+  [[nodiscard]] Range owned_range(const BufferRange& bucket, int64_t replica) const;
 
  private:
-  void add_weight(const ModelSpec& model, const Shard& shard, const ParamSpec& weight,
-                  int64_t index);
+  void add_param(const ParamSpec& param, int64_t index, const Shard& shard);
 
   int64_t replicas_;
-  std::vector<FlatBuffer> blocks_;
+  std::vector<FlatBuffer> buffers_;
   std::vector<BufferRange> buckets_;
-  std::map<std::tuple<Role, int64_t, Form>, LocalParam> locals_;
+  std::map<std::pair<std::string, ParamKind>, LocalParam> locals_;
   ParamSlices whole_;
 };
 
-// The most values in a bucket, give or take padding, where there are several replicas. Collectives
-// copy a bucket at a time.
+// With several replicas, a bucket holds at most this many values, apart from padding.
 inline constexpr int64_t bucket_values = int64_t{8} * 1024 * 1024;
 
-// For each worker of a mesh, in its order: what it owns, or else all that it keeps between passes.
+// For each worker of the mesh, in order, the values whose master weights it owns.
 std::vector<ParamSlices> list_owned(const ModelSpec& model, const Placement& placement);
+// For each worker of the mesh, in order, the values that it holds between passes. Those are its
+// whole shard, or with `shard_weights` only what it owns.
 std::vector<ParamSlices> list_resident(const ModelSpec& model, const Placement& placement);
+
+// The size of the largest of the layers' buffers that have this parity. When weights or gradients
+// are sharded, even layers take turns in one tensor of that size, and odd layers in another.
+int64_t rotating_buffer_size(const std::vector<FlatBuffer>& buffers, int64_t parity);
 
 }  // namespace rollmesh::schema

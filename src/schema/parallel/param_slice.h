@@ -20,17 +20,17 @@ inline Rect intersect(const Rect& a, const Rect& b) {
 }
 
 // A rectangle of a weight, and where it lies in one of a worker's flat tensors. Loading, saving and
-// resharding all copy patches.
+// resharding all copy these slices.
 struct ParamSlice {
   int64_t param = 0;  // an index into `list_params`
   Rect rect;
-  int64_t tensor = 0;
-  int64_t offset = 0;    // of its first value
-  int64_t stride = 0;    // from row to row
-  bool is_copy = false;  // an earlier worker of its stage holds these values too
+  int64_t tensor = 0;    // an index into the worker's flat tensors
+  int64_t offset = 0;    // of the rectangle's first value in that tensor
+  int64_t stride = 0;    // from one row to the next
+  bool is_copy = false;  // a lower tensor-parallel rank holds these values too
 
-  // A part of it.
-  [[nodiscard]] ParamSlice cut(const Rect& inner) const {
+  // The slice of a smaller rectangle, which must lie within `rect`.
+  [[nodiscard]] ParamSlice narrow(const Rect& inner) const {
     ParamSlice part = *this;
     part.rect = inner;
     part.offset +=

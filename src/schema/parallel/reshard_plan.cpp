@@ -7,51 +7,53 @@
 namespace rollmesh::schema {
 namespace {
 
+// A slice that a worker of the source placement can send.
 struct Offer {
   int64_t worker;
-  ParamSlice patch;
+  ParamSlice slice;
 };
 
-// What is left of `box` around `hole`, which lies within it.
-void add_rest(const Rect& box, const Rect& hole, std::vector<Rect>& rest) {
+// Adds the rectangles that are left of `rect` once `hole`, which lies within it, is taken out.
+void add_remainder(const Rect& rect, const Rect& hole, std::vector<Rect>& rest) {
   const auto between = [](int64_t first, int64_t end) { return Range{first, end - first}; };
-  for (const Rect& side : {Rect{between(box.rows.first, hole.rows.first), box.columns},
-                           Rect{between(hole.rows.end(), box.rows.end()), box.columns},
-                           Rect{hole.rows, between(box.columns.first, hole.columns.first)},
-                           Rect{hole.rows, between(hole.columns.end(), box.columns.end())}}) {
+  for (const Rect& side : {Rect{between(rect.rows.first, hole.rows.first), rect.columns},
+                           Rect{between(hole.rows.end(), rect.rows.end()), rect.columns},
+                           Rect{hole.rows, between(rect.columns.first, hole.columns.first)},
+                           Rect{hole.rows, between(hole.columns.end(), rect.columns.end())}}) {
     if (side.size() > 0) rest.push_back(side);
   }
 }
 
+// Chooses a sender for every value that a receiver wants.
 class Matcher {
  public:
   Matcher(const ModelSpec& model, const Placement& from, const std::vector<std::string>& hosts)
       : hosts_(hosts), sent_(hosts.size()) {
-    const std::vector<ParamSlices> kept = list_resident(model, from);
-    for (std::size_t slot = 0; slot < kept.size(); ++slot) {
-      for (const ParamSlice& patch : kept[slot])
-        offers_[patch.param].push_back({from.mesh[slot], patch});
+    const std::vector<ParamSlices> resident = list_resident(model, from);
+    for (std::size_t slot = 0; slot < resident.size(); ++slot) {
+      for (const ParamSlice& slice : resident[slot])
+        offers_[slice.param].push_back({from.mesh.ranks[slot], slice});
     }
   }
 
   void supply(int64_t receiver, const ParamSlice& wanted) {
     std::vector<Rect> missing = {wanted.rect};
-    for (const auto& [sender, patch] : nearest_first(receiver, wanted)) {
-      for (const Rect& box : std::exchange(missing, {})) {
-        const Rect common = intersect(box, patch.rect);
+    for (const auto& [sender, slice] : nearest_first(receiver, wanted)) {
+      for (const Rect& rect : std::exchange(missing, {})) {
+        const Rect common = intersect(rect, slice.rect);
         if (common.size() == 0) {
-          missing.push_back(box);
+          missing.push_back(rect);
           continue;
         }
-        transfers_[{sender, receiver}].push_back({patch.cut(common), wanted.cut(common)});
+        transfers_[{sender, receiver}].push_back({slice.narrow(common), wanted.narrow(common)});
         sent_[sender] += sender == receiver ? 0 : common.size();
-        add_rest(box, common, missing);
+        add_remainder(rect, common, missing);
       }
     }
     if (!missing.empty()) throw std::logic_error("no worker holds a part of a weight");
   }
 
-  // By sender and receiver.
+  // The copies that were chosen, by sender and receiver.
   [[nodiscard]] const auto& transfers() const { return transfers_; }
 
  private:
@@ -59,11 +61,11 @@ class Matcher {
     std::vector<Offer> offers;
     std::ranges::copy_if(
         offers_.at(wanted.param), std::back_inserter(offers),
-        [&](const Offer& offer) { return intersect(offer.patch.rect, wanted.rect).size() > 0; });
+        [&](const Offer& offer) { return intersect(offer.slice.rect, wanted.rect).size() > 0; });
     std::ranges::sort(offers, {}, [&](const Offer& offer) {
-      const auto& [worker, patch] = offer;
+      const auto& [worker, slice] = offer;
       return std::tuple(worker != receiver, hosts_[worker] != hosts_[receiver], sent_[worker],
-                        worker, patch.tensor, patch.offset);
+                        worker, slice.tensor, slice.offset);
     });
     return offers;
   }
@@ -74,24 +76,24 @@ class Matcher {
   std::map<std::pair<int64_t, int64_t>, std::vector<SliceCopy>> transfers_;
 };
 
-std::vector<std::vector<SliceCopy>> cut_parcels(const std::vector<SliceCopy>& transfers,
-                                                int64_t limit) {
-  std::vector<std::vector<SliceCopy>> parcels;
+std::vector<std::vector<SliceCopy>> cut_into_messages(const std::vector<SliceCopy>& transfers,
+                                                      int64_t limit) {
+  std::vector<std::vector<SliceCopy>> messages;
   int64_t room = 0;
   for (const auto& [from, to] : transfers) {
     const auto [rows, columns] = from.rect;
     for (int64_t row = rows.first; row < rows.end();) {
       if (room < columns.size) {
-        parcels.emplace_back();
+        messages.emplace_back();
         room = std::max(limit, columns.size);
       }
-      const Rect box = {{row, std::min(rows.end() - row, room / columns.size)}, columns};
-      parcels.back().push_back({from.cut(box), to.cut(box)});
-      room -= box.size();
-      row = box.rows.end();
+      const Rect rect = {{row, std::min(rows.end() - row, room / columns.size)}, columns};
+      messages.back().push_back({from.narrow(rect), to.narrow(rect)});
+      room -= rect.size();
+      row = rect.rows.end();
     }
   }
-  return parcels;
+  return messages;
 }
 
 }  // namespace
@@ -101,7 +103,7 @@ std::vector<ReshardRoute> plan_reshard(const ModelSpec& model, const Placement& 
   Matcher matcher(model, from, hosts);
   const std::vector<ParamSlices> wanted = list_resident(model, to);
   for (std::size_t slot = 0; slot < wanted.size(); ++slot) {
-    for (const ParamSlice& patch : wanted[slot]) matcher.supply(to.mesh[slot], patch);
+    for (const ParamSlice& slice : wanted[slot]) matcher.supply(to.mesh.ranks[slot], slice);
   }
 
   std::map<int64_t, int64_t> outgoing;
@@ -113,8 +115,8 @@ std::vector<ReshardRoute> plan_reshard(const ModelSpec& model, const Placement& 
   std::vector<ReshardRoute> routes;
   for (const auto& [ends, transfers] : matcher.transfers()) {
     const auto [sender, receiver] = ends;
-    const int64_t on_their_way = route_credits * std::max(outgoing[sender], incoming[receiver]);
-    routes.push_back({sender, receiver, cut_parcels(transfers, bucket_values / on_their_way)});
+    const int64_t in_flight = route_credits * std::max(outgoing[sender], incoming[receiver]);
+    routes.push_back({sender, receiver, cut_into_messages(transfers, bucket_values / in_flight)});
   }
   return routes;
 }

@@ -18,8 +18,8 @@ struct Placements {
 };
 
 schema::Placement place(std::vector<int64_t> mesh, int64_t pp, int64_t tp, bool offload = false) {
-  return {std::move(mesh),
-          {.pp = pp, .tp = tp, .micro_batch_tokens = 12, .offload = offload, .cache_tokens = 512}};
+  return {{std::move(mesh), {.pp = pp, .tp = tp}},
+          {.micro_batch_tokens = 12, .offload = offload, .cache_tokens = 512}};
 }
 
 class OnlineTest : public ::testing::TestWithParam<Placements> {
@@ -56,7 +56,7 @@ class OnlineTest : public ::testing::TestWithParam<Placements> {
                                            }});
                               }};
   calls::DistributedModel policy_{with_devices(job_.pool()), "policy",
-                                  testing::tiny_model(),     GetParam().train,
+                                  testing::tiny_spec(),      GetParam().train,
                                   /*bfloat16=*/true,         /*trainable=*/true};
   calls::WeightReplica sampler_{policy_, "generate", GetParam().generate};
 };

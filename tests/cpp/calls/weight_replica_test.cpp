@@ -4,15 +4,15 @@
 
 #include "calls/generate_task.h"
 #include "calls/wire.h"
-#include "drawn.h"
 #include "fixtures.h"
 #include "job_fixtures.h"
+#include "random_models.h"
 
 namespace rollmesh::calls {
 namespace {
 
-using testing::Drawn;
 using ::testing::HasSubstr;
+using testing::RandomModels;
 using ::testing::ThrowsMessage;
 
 // Calls `visit(stored, expected)` for each value that a worker keeps, where each value has a number
@@ -21,9 +21,10 @@ template <class Visit>
 void for_each_kept(WorkerState& host, const control::Command& request, const Visit& visit) {
   const std::vector<model::Tensor> tensors = host.decoder(request).weights().resident();
   const int64_t version = request.arguments().at("version");
-  const model::Decoder& decoder = host.decoder(request);
+  const model::Model& decoder = host.decoder(request);
   const schema::Placement placement = request.arguments().at("placement");
-  const auto slot = std::ranges::find(placement.mesh, host.worker.rank()) - placement.mesh.begin();
+  const std::vector<int64_t>& ranks = placement.mesh.ranks;
+  const auto slot = std::ranges::find(ranks, host.worker.rank()) - ranks.begin();
   const std::vector<schema::ParamSlices> kept = schema::list_resident(decoder.spec(), placement);
   for (const schema::ParamSlice& patch : kept.at(slot)) {
     auto* const first = tensors.at(patch.tensor).data_ptr<float>();
@@ -67,10 +68,11 @@ class MirrorTest : public ::testing::Test {
     model.set_version(version);
   }
 
-  std::array<WorkerState*, Drawn::workers> hosts_ = {};
+  std::array<WorkerState*, RandomModels::workers> hosts_ = {};
   cluster::StoreServer server_{"127.0.0.1", 0};
   control::ThreadWorkers job_{
-      testing::open_mailboxes(testing::form_job(testing::rendezvous_at(server_, Drawn::workers))),
+      testing::open_mailboxes(
+          testing::form_job(testing::rendezvous_at(server_, RandomModels::workers))),
       [this](control::Worker& worker) {
         WorkerState host = {.worker = worker, .kernels = testing::kernels_named("auto")};
         worker.serve(make_calls(host));
@@ -79,7 +81,7 @@ class MirrorTest : public ::testing::Test {
 
 TEST_F(MirrorTest, AThousandPairsOfPlacementsReshardBitForBit) {
   for (int64_t seed = 0, pairs = 0; pairs < 1000; ++seed) {
-    Drawn drawn(seed);
+    RandomModels drawn(seed);
     const schema::ModelSpec model = drawn.model();
     DistributedModel source(job_.pool(), "model", model, drawn.placement(model, true), false,
                             false);
@@ -98,15 +100,15 @@ TEST_F(MirrorTest, AThousandPairsOfPlacementsReshardBitForBit) {
 }
 
 TEST_F(MirrorTest, ReplicasThatHoldTheSameShardsShareThem) {
-  const DistributedModel source(job_.pool(), "model", testing::tiny_model(),
-                                {{0, 1, 2, 3}, {.dp = 2, .tp = 2}}, false, false);
-  EXPECT_EQ(WeightReplica(source, "generate", {{2, 3}, {.tp = 2}}).name(), source.name());
-  EXPECT_NE(WeightReplica(source, "generate", {{3, 2}, {.tp = 2}}).name(), source.name());
+  const DistributedModel source(job_.pool(), "model", testing::tiny_spec(),
+                                {{{0, 1, 2, 3}, {.dp = 2, .tp = 2}}}, false, false);
+  EXPECT_EQ(WeightReplica(source, "generate", {{{2, 3}, {.tp = 2}}}).name(), source.name());
+  EXPECT_NE(WeightReplica(source, "generate", {{{3, 2}, {.tp = 2}}}).name(), source.name());
 }
 
 TEST_F(MirrorTest, C4AVersionThatAReceiverFailedToTakeNeverSamples) {
-  DistributedModel source(job_.pool(), "model", testing::tiny_model(), {}, false, false);
-  WeightReplica sampler(source, "generate", {{1, 2}, {.dp = 2}});
+  DistributedModel source(job_.pool(), "model", testing::tiny_spec(), {}, false, false);
+  WeightReplica sampler(source, "generate", {{{1, 2}, {.dp = 2}}});
   fill(source, 1);
   sampler.sync();
   sampler.group().run_on_replica(1, "break", {{{"model", sampler.name()}}}).get();
@@ -116,7 +118,7 @@ TEST_F(MirrorTest, C4AVersionThatAReceiverFailedToTakeNeverSamples) {
   EXPECT_THAT([&] { sampler.group().run_on_all("generate", {}).get(); }, is_heard);
   // Nor would the workers themselves, even the one that got every byte.
   for (const int64_t worker : {1, 2}) {
-    const model::Decoder& copy = *hosts_.at(worker)->models.at(sampler.name()).decoder;
+    const model::Model& copy = *hosts_.at(worker)->models.at(sampler.name()).decoder;
     EXPECT_TRUE(cluster::poll_until([&] { return copy.weights().version() == model::no_version; },
                                     {Seconds(20)}));
     EXPECT_THAT([&] { model::sequence_logits(copy, {1}); },

@@ -62,16 +62,16 @@ class WorkerPoolTest : public ::testing::TestWithParam<bool> {
 INSTANTIATE_TEST_SUITE_P(, WorkerPoolTest, ::testing::Bool());
 
 TEST_P(WorkerPoolTest, OverlappingGroupsRespondInTheOrderOfTheirMeshes) {
-  const WorkerGroup part(job_.pool(), {.mesh = {3, 1}, .options = {.dp = 2}});
+  const WorkerGroup part(job_.pool(), {.mesh = {{3, 1}, {.dp = 2}}});
   const Future first = part.run_on_all("rank", {});
   EXPECT_THAT(values(everyone_.run_on_all("rank", {})), ElementsAre(0, 1, 2, 3));
   EXPECT_THAT(values(first), ElementsAre(3, 1));
   EXPECT_THAT(values(part.run_on_replica(1, "rank", {})), ElementsAre(1));
-  EXPECT_THROW(WorkerGroup(job_.pool(), {.mesh = {4}}), std::invalid_argument);
+  EXPECT_THROW(WorkerGroup(job_.pool(), {.mesh = {.ranks = {4}}}), std::invalid_argument);
 }
 
 TEST_P(WorkerPoolTest, RunSplitBalancesTokensAndReturnsResponsesInItemOrder) {
-  const WorkerGroup pair(job_.pool(), {.mesh = {0, 1}, .options = {.dp = 2}});
+  const WorkerGroup pair(job_.pool(), {.mesh = {{0, 1}, {.dp = 2}}});
   EXPECT_THAT(values(pair.run_split("backwards", {}, {{1, 3}, {2, 3}, {3, 9}, {4, 3}})),
               ElementsAre(11, 21, 30, 41));
   EXPECT_THAT(values(everyone_.run_split("backwards", {}, {{1, 5}})), ElementsAre(10));
@@ -79,7 +79,7 @@ TEST_P(WorkerPoolTest, RunSplitBalancesTokensAndReturnsResponsesInItemOrder) {
 }
 
 TEST_P(WorkerPoolTest, EveryWorkerOfAReplicaRunsACommandAndOneResponds) {
-  const WorkerGroup staged(job_.pool(), {.mesh = {0, 1, 2, 3}, .options = {.pp = 2, .tp = 2}});
+  const WorkerGroup staged(job_.pool(), {.mesh = {{0, 1, 2, 3}, {.pp = 2, .tp = 2}}});
   EXPECT_THAT(values(staged.run_on_replica(0, "rank", {})), ElementsAre(2));
   everyone_.run_on_all("backwards", {}).get();
   EXPECT_EQ(runs_, 4);
@@ -100,7 +100,7 @@ TEST_P(WorkerPoolTest, AResultCanBeFetchedFromABusyWorkerUntilItIsReleased) {
 }
 
 TEST_P(WorkerPoolTest, ALateErrorOnANonRespondingWorkerFailsTheCommand) {
-  const WorkerGroup staged(job_.pool(), {.mesh = {0, 1}, .options = {.pp = 2}});
+  const WorkerGroup staged(job_.pool(), {.mesh = {{0, 1}, {.pp = 2}}});
   EXPECT_THAT([&] { staged.run_on_replica(0, "refuse late on 0", {}).get(); },
               ThrowsMessage<InputError>(ContainsRegex("failed on worker 0")));
 }

@@ -65,7 +65,7 @@ TEST_F(FolderFuzzTest, ADamagedConfigIsAnInputError) {
     write("config.json",
           mutator.below(2) == 0 ? mutator.bytes(config_.dump()) : mutator.values(config_).dump());
     const api::ModelFolder folder(folder_);
-    EXPECT_GT(folder.model().query_width(), 0);
+    EXPECT_GT(schema::max_tp(folder.model()), 0);
     std::ignore = folder.end_ids();
   });
 }

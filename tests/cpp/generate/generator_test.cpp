@@ -33,7 +33,7 @@ TEST_P(GeneratorTest, ASampleHasTheSameBitsAloneAndInAnyBatchOnAnyThreads) {
   const std::vector prompts = {make_prompt(0, 1), make_prompt(1, 16), make_prompt(2, 45),
                                make_prompt(3, 7)};
   for (const bool bfloat16 : {false, true}) {
-    const auto decoder = testing::tiny_decoder(tuned_, bfloat16);
+    const auto decoder = testing::make_tiny_model(tuned_, {bfloat16});
     const std::vector together = sample_groups(*decoder, roomy, truncated_sampling(), prompts);
 
     const testing::Threads threads(3);
@@ -57,7 +57,7 @@ class SamplingTest : public ::testing::Test {
     return sample_groups(*decoder_, roomy, sampling, {{.row = row, .tokens = {4, 5, 6}}})[0];
   }
 
-  std::unique_ptr<model::Decoder> decoder_ = testing::tiny_decoder(testing::kernels_named("auto"));
+  std::unique_ptr<model::Model> decoder_ = testing::make_tiny_model(testing::kernels_named("auto"));
 };
 
 TEST_F(SamplingTest, NoiseDependsOnSeedRowAndSample) {

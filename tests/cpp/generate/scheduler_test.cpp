@@ -23,9 +23,10 @@ SchedulerRequest make_request(int64_t id, int64_t prompt, int64_t samples, int64
 class Simulation {
  public:
   Simulation(const schema::CallOptions& layout, std::vector<SchedulerRequest> requests,
-             int end_one_in)
+             int end_one_in, int64_t pp = 1)
       : layout_(layout),
-        scheduler_(layout),
+        pp_(pp),
+        scheduler_(layout, pp),
         requests_(std::move(requests)),
         slots_(layout.cache_tokens),
         end_one_in_(end_one_in) {
@@ -46,7 +47,7 @@ class Simulation {
     for (const ScheduledTokens& work : pass) feed(work);
     EXPECT_LE(fed_ - before, layout_.micro_batch_tokens);
     flights_.push_back(pass);
-    if (std::ssize(flights_) == layout_.pp) land();
+    if (std::ssize(flights_) == pp_) land();
     passes_ += pass.empty() ? 0 : 1;
   }
 
@@ -82,6 +83,7 @@ class Simulation {
   }
 
   schema::CallOptions layout_;
+  int64_t pp_;
   Scheduler scheduler_;
   std::vector<SchedulerRequest> requests_;
   std::vector<Key> slots_;
@@ -122,8 +124,8 @@ TEST(SchedulerTest, SharesNoPageBetweenAdaptersOrCacheScopes) {
 }
 
 TEST(SchedulerTest, EveryStageHasAPassToWorkOn) {
-  const Simulation run({.pp = 4, .micro_batch_tokens = 1000, .cache_tokens = 4096},
-                       {make_request(0, 70, 8, 64), make_request(1, 90, 8, 64)}, 0);
+  const Simulation run({.micro_batch_tokens = 1000, .cache_tokens = 4096},
+                       {make_request(0, 70, 8, 64), make_request(1, 90, 8, 64)}, 0, 4);
   EXPECT_EQ(run.fed(), 70 + 90 + (16 * 63));
   EXPECT_NEAR(run.passes(), 4 * 64, 16);
 }
@@ -140,16 +142,16 @@ TEST(SchedulerTest, FinishesAnyRequestsInAnyCacheThatHoldsOneSample) {
       pages = std::max(
           pages, pages_for(std::ssize(request.prompt)) + pages_for(request.max_new_tokens - 1));
     }
+    const int64_t pp = up_to(4);
     const schema::CallOptions layout = {
-        .pp = up_to(4),
         .micro_batch_tokens = up_to(80),
         .cache_tokens = (pages + up_to(12) - 1) * schema::page_tokens};
-    EXPECT_GT(Simulation(layout, requests, trial % 2 * 30).fed(), 0);
+    EXPECT_GT(Simulation(layout, requests, trial % 2 * 30, pp).fed(), 0);
   }
 }
 
 TEST(SchedulerTest, RefusesWhatCouldNeverFit) {
-  Scheduler scheduler({.micro_batch_tokens = 8, .cache_tokens = 32});
+  Scheduler scheduler({.micro_batch_tokens = 8, .cache_tokens = 32}, 1);
   EXPECT_THROW(scheduler.add(make_request(0, 17, 1, 2)), InputError);
   EXPECT_THROW(scheduler.add(make_request(0, 0, 1, 2)), InputError);
   EXPECT_TRUE(scheduler.schedule().empty());

@@ -47,11 +47,9 @@ TEST(CudaKernelsTest, EveryPathPassesItsCheck) {
 // suits flash attention.
 std::vector<std::vector<schema::TokenId>> sample_with(const Kernels::Warn& warn,
                                                       const GraphCapture& capture) {
-  schema::ModelSpec model = testing::tiny_model();
-  model.head_size = 8;
-  model.rope_frequencies.push_back(0.001F);
-  const auto decoder = testing::tiny_decoder(
-      std::make_shared<Kernels>(at::kCPU, warn, capture, attend_each), true, false, model);
+  const auto decoder =
+      testing::make_tiny_model(std::make_shared<Kernels>(at::kCPU, warn, capture, attend_each),
+                               {.bfloat16 = true}, testing::tiny_spec(8));
   std::vector<std::vector<schema::TokenId>> tokens;
   for (const std::vector<schema::TokenId>& ends : {std::vector<schema::TokenId>{2, 7, 9, 11}, {}}) {
     for (const schema::Group& group :

@@ -16,7 +16,7 @@ using testing::gib;
 schema::Plan fit_in(int64_t bytes, std::map<std::string, PinnedSettings> pins = {},
                     int64_t workers = 1, int64_t lora_rank = 0) {
   schema::ModelSpec model = testing::small_model();
-  model.lora_rank = lora_rank;
+  model.lora.rank = lora_rank;
   Problem problem = testing::grpo_problem(model, bytes, workers);
   for (ModelCall& call : problem.calls) call.pins = pins[call.name];
   problem.prefers_its_tp = true;
@@ -54,8 +54,8 @@ TEST(FitTest, ReplicasShareTheOptimiserAndWithoutRoomTheModelIsSplit) {
   const schema::Plan roomy =
       fit_in(64 * gib, {{"train", {.tp = 1, .pp = 1}}, {"generate", {.tp = 1, .pp = 1}}}, 8);
   EXPECT_LT(roomy.peak_bytes, fit_in(64 * gib).peak_bytes - (gib / 2));
-  const schema::CallOptions tight = fit_in(gib, {}, 8).calls.at("train").options;
-  EXPECT_TRUE(tight.pp > 1 || tight.tp > 1 || tight.shard_weights);
+  const schema::Placement tight = fit_in(gib, {}, 8).calls.at("train");
+  EXPECT_TRUE(tight.mesh.shape.replica_workers() > 1 || tight.options.shard_weights);
 }
 
 TEST(FitTest, ALoneRowIsSplitByTpUnlessSumsAreExact) {
@@ -63,10 +63,10 @@ TEST(FitTest, ALoneRowIsSplitByTpUnlessSumsAreExact) {
   problem.workload.rows = problem.workload.samples = 1;
   problem.cluster.front().device.link = 1e11;
   problem.cluster.front().device.flops = 1e11;
-  EXPECT_GT(find_plan(problem).plan.calls.at("train").options.tp, 1);
+  EXPECT_GT(find_plan(problem).plan.calls.at("train").mesh.shape.tp, 1);
   problem.prefers_its_tp = true;
   const schema::Plan plan = find_plan(problem).plan;
-  for (const auto& [name, call] : plan.calls) EXPECT_EQ(call.options.tp, 1) << name;
+  for (const auto& [name, call] : plan.calls) EXPECT_EQ(call.mesh.shape.tp, 1) << name;
 }
 
 TEST(FitTest, RefusesMeshesThatCannotRun) {
@@ -90,13 +90,13 @@ TEST(FitTest, PinsHoldAndOtherCallsKeepTrainingsTp) {
   const auto generate = [](const PinnedSettings& pins) {
     const schema::Plan plan =
         fit_in(64 * gib, {{"train", {.tp = 2, .pp = 2}}, {"generate", pins}}, 8);
-    EXPECT_EQ(plan.calls.at("train").options.dp, 2);
-    return plan.calls.at("generate").options;
+    EXPECT_EQ(plan.calls.at("train").mesh.shape.dp, 2);
+    return plan.calls.at("generate");
   };
-  EXPECT_EQ(generate({.cache_tokens = 4096}).tp, 2);
-  EXPECT_EQ(generate({.cache_tokens = 4096}).cache_tokens, 4096);
-  EXPECT_EQ(generate({.tp = 2}).dp, 4);
-  EXPECT_EQ(generate({.workers = {{7}}}).dp, 1);
+  EXPECT_EQ(generate({.cache_tokens = 4096}).mesh.shape.tp, 2);
+  EXPECT_EQ(generate({.cache_tokens = 4096}).options.cache_tokens, 4096);
+  EXPECT_EQ(generate({.tp = 2}).mesh.shape.dp, 4);
+  EXPECT_EQ(generate({.workers = {{7}}}).mesh.shape.dp, 1);
 }
 
 TEST(FitTest, SplittingAndOffloadingLowerThePeak) {

@@ -1,23 +1,21 @@
 #pragma once
 
+#include "models.h"
 #include "planner/problem.h"
 
 namespace rollmesh::testing {
 
 inline constexpr int64_t gib = int64_t{1024} * 1024 * 1024;
 
-// SmolLM2-135M.
-inline schema::ModelSpec small_model() {
-  return {.family = "llama",
-          .vocabulary = 49152,
-          .hidden = 576,
-          .intermediate = 1536,
-          .heads = 9,
-          .kv_heads = 3,
-          .head_size = 64,
-          .windows = std::vector<int64_t>(30),
-          .rope_frequencies = {1},
-          .tied = true};
+// The sizes of SmolLM2-135M.
+inline schema::ModelSpec small_model(int64_t layers = 30, bool is_tied = true) {
+  return make_spec("llama", layers,
+                   {{"vocab_size", 49152},
+                    {"hidden_size", 576},
+                    {"intermediate_size", 1536},
+                    {"num_attention_heads", 9},
+                    {"num_key_value_heads", 3},
+                    {"tie_word_embeddings", is_tied}});
 }
 
 inline planner::DeviceSpec device_with(int64_t bytes) {

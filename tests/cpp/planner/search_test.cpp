@@ -18,10 +18,9 @@ Problem draw_problem(int64_t seed) {
     return *(values.begin() +
              static_cast<int64_t>(uniform({seed, draws++}) * real(std::ssize(values))));
   };
-  schema::ModelSpec model = testing::small_model();
-  model.windows.resize(among({2, 5, 12}));
-  model.tied = among({0, 1}) == 1;
-  model.lora_rank = among({0, 0, 8});
+  const int64_t layers = among({2, 5, 12});
+  schema::ModelSpec model = testing::small_model(layers, among({0, 1}) == 1);
+  model.lora.rank = among({0, 0, 8});
   Problem problem = testing::grpo_problem(model, among({2, 3, 4, 6, 9, 40}) * gib / 4, 2);
   DeviceSpec& device = problem.cluster.front().device;
   device.link *= real(among({1, 10})) / 10;
@@ -39,7 +38,7 @@ Problem draw_problem(int64_t seed) {
                              CallKind::score,
                              schema::base_of(model),
                              {},
-                             model.lora_rank > 0 ? "train" : ""});
+                             model.lora.rank > 0 ? "train" : ""});
     problem.calls.front().pins.micro_batch_tokens = 1500;
     problem.calls[1].pins.micro_batch_tokens = 64;
   }

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "fixtures.h"
+#include "model/heads/vocab_projection.h"
 
 namespace rollmesh::train {
 namespace {
@@ -38,7 +39,7 @@ schema::Sample sample_of(std::vector<schema::TokenId> tokens, std::vector<float>
           .reference_log_probs = std::move(losses)};
 }
 
-LossStats accumulate(const model::Decoder& decoder, const schema::CallOptions& layout,
+LossStats accumulate(const model::Model& decoder, const schema::CallOptions& layout,
                      const Loss& loss, const std::vector<schema::Group>& groups,
                      const model::Distribution& distribution = {}) {
   GradientAccumulator accumulator(decoder, layout, distribution, loss);
@@ -53,7 +54,7 @@ class AccumulatorTest : public ::testing::Test {
                       {{.prompt = {.tokens = {9, 8}}, .samples = std::move(samples)}});
   }
 
-  std::unique_ptr<model::Decoder> decoder_ = testing::tiny_decoder(testing::kernels_named("auto"));
+  std::unique_ptr<model::Model> decoder_ = testing::make_tiny_model(testing::kernels_named("auto"));
 };
 
 TEST_F(AccumulatorTest, T1EndTokensAreTrainedOn) {
@@ -131,12 +132,13 @@ TEST_P(PackingTest, AnyLayoutHasNoGapAndTheSameGradient) {
       .end_ids = {2, 3, 4}};
   for (const bool bfloat16 : {false, true}) {
     const std::vector groups = testing::sample_groups(
-        *testing::tiny_decoder(tuned_, bfloat16), {.micro_batch_tokens = 64, .cache_tokens = 1024},
-        sampling,
+        *testing::make_tiny_model(tuned_, {bfloat16}),
+        {.micro_batch_tokens = 64, .cache_tokens = 1024}, sampling,
         {testing::make_prompt(0, 1), testing::make_prompt(1, 35), testing::make_prompt(2, 9)});
     const auto gradient = [&](const schema::CallOptions& layout, int count) {
       const testing::Threads threads(count);
-      const auto decoder = testing::tiny_decoder(tuned_, bfloat16, layout.shard_gradients);
+      const auto decoder = testing::make_tiny_model(
+          tuned_, {.bfloat16 = bfloat16, .shard_gradients = layout.shard_gradients});
       EXPECT_EQ(
           accumulate(*decoder, layout, ListedLoss(), groups, sampling.distribution).log_prob_gap,
           0);

@@ -10,13 +10,13 @@ namespace {
 using kernels::Parameter;
 using testing::flatten;
 
-void fill(const model::Decoder& decoder, model::Tensor Parameter::* field, double value) {
+void fill(const model::Model& decoder, model::Tensor Parameter::* field, double value) {
   for (const model::Bucket& bucket : decoder.weights().buckets()) (bucket.own.*field).fill_(value);
 }
 
 TEST(OptimizerTest, M9SmallStepsAddUpUnderBfloat16) {
   for (const char* name : {"auto", "reference"}) {
-    const auto decoder = testing::tiny_decoder(testing::kernels_named(name), /*bfloat16=*/true);
+    const auto decoder = testing::make_tiny_model(testing::kernels_named(name), /*bfloat16=*/true);
     Optimizer optimizer(*decoder, {.schedule = {.peak = 1e-6}});
     fill(*decoder, &Parameter::master, 1);
     for (int64_t step = 1; step <= 1000; ++step) {
@@ -29,7 +29,7 @@ TEST(OptimizerTest, M9SmallStepsAddUpUnderBfloat16) {
 
 TEST(OptimizerTest, AGradientThatIsNotFiniteLeavesNoTrace) {
   const auto train = [](const std::vector<double>& gradients) {
-    const auto decoder = testing::tiny_decoder(testing::kernels_named("auto"));
+    const auto decoder = testing::make_tiny_model(testing::kernels_named("auto"));
     Optimizer optimizer(*decoder, {.schedule = {.peak = 0.1}, .weight_decay = 0.1});
     for (const double gradient : gradients) {
       decoder->weights().buckets().back().own.grad.add_(gradient);
@@ -43,7 +43,7 @@ TEST(OptimizerTest, AGradientThatIsNotFiniteLeavesNoTrace) {
 }
 
 TEST(OptimizerTest, ReportsTheNormBeforeClipping) {
-  const auto decoder = testing::tiny_decoder(testing::kernels_named("auto"));
+  const auto decoder = testing::make_tiny_model(testing::kernels_named("auto"));
   const model::Tensor before = flatten(*decoder, &Parameter::master);
   fill(*decoder, &Parameter::grad, 6);
   Optimizer optimizer(

@@ -1,7 +1,7 @@
 #include "train/spot_check.h"
 
 #include "fixtures.h"
-#include "model/lm_head.h"
+#include "model/heads/sampler.h"
 #include "train/gradient_accumulator.h"
 
 namespace rollmesh::train {
@@ -25,12 +25,12 @@ enum class Fault { none, corrupt_cache, stale_weights, one_prompt_token };
 double gap_with(Fault fault, int64_t version) {
   constexpr int64_t prompt_tokens = 40;
   constexpr int64_t all_tokens = 90;
-  const auto decoder = testing::tiny_decoder(testing::kernels_named("auto"));
+  const auto decoder = testing::make_tiny_model(testing::kernels_named("auto"));
   decoder->weights().finish_loading(version);
   const auto memo =
       std::make_shared<model::ActivationCache>(decoder->make_activation_cache(all_tokens));
   const model::KvCache cache = decoder->make_kv_cache(all_tokens);
-  const model::LmHead head(*decoder, {});
+  const model::Sampler head(*decoder, {});
   schema::Group group = {.prompt = testing::make_prompt(0, prompt_tokens), .samples = {{}}};
   schema::Sample& sample = group.samples.front();
 
@@ -43,7 +43,7 @@ double gap_with(Fault fault, int64_t version) {
     if (is_prompt && fault == Fault::one_prompt_token) embedded[0].neg_();
     memo->add(packed);
     const model::Tensor hidden = decoder->forward(pass, embedded, cache, memo.get());
-    if (is_prompt && fault == Fault::corrupt_cache) cache.front().values.select(1, 7).zero_();
+    if (is_prompt && fault == Fault::corrupt_cache) cache.front().back().select(1, 7).zero_();
     const std::vector<model::SampleRequest> draws = {{std::ssize(ids) - 1, 0.5}};
     const model::SamplerOutput drawn = head.sample(hidden, draws, false, memo.get());
     ids = drawn.ids;

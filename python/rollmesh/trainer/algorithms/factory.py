@@ -44,7 +44,7 @@ def _print_summary(algorithm: Algorithm[Any], trains: bool) -> None:
             progress.warn(warning)
     if not trains:
         return
-    if recipe.batch.rows < calls["train"].layout.dp:
+    if recipe.batch.rows < calls["train"].mesh.shape.dp:
         progress.warn(
             f"`batch.rows` is {recipe.batch.rows}, and a row's samples stay together, so some "
             "workers will be idle. Raise it."

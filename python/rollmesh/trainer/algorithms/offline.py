@@ -130,7 +130,9 @@ class OfflineAlgorithm(Algorithm[Example]):
         data = self._data["eval"]
         sums: list[core.Sums] = []
         with self.job.progress.bar("evaluating", len(data.rows)) as advance:
-            for rows in data.batches(_ROWS_PER_REPLICA * self.job.plan.calls["score"].layout.dp):
+            for rows in data.batches(
+                _ROWS_PER_REPLICA * self.job.plan.calls["score"].mesh.shape.dp
+            ):
                 sums += core.measure_losses(
                     self._replica, self._objective, self._list_groups("eval", rows), monitor.poll
                 )
@@ -161,7 +163,7 @@ class OfflineAlgorithm(Algorithm[Example]):
         job.progress.say(f"scoring {len(rows):,} pairs with the starting model")
         model = job.load_frozen("reference", "reference", job.pretrained)
         replica = job.open_replica("reference", model)
-        keys, size = list(rows), _ROWS_PER_REPLICA * job.plan.calls["reference"].layout.dp
+        keys, size = list(rows), _ROWS_PER_REPLICA * job.plan.calls["reference"].mesh.shape.dp
         with job.progress.bar("scoring", len(keys)) as advance:
             for chunk in (keys[first : first + size] for first in range(0, len(keys), size)):
                 scores = core.score(

@@ -235,7 +235,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         if (
             trains
             and recipe.max_staleness
-            and set(calls["generate"].mesh) & set(calls["train"].mesh)
+            and set(calls["generate"].mesh.ranks) & set(calls["train"].mesh.ranks)
         ):
             warn(
                 "`max_staleness` saves no time while generate and train share workers. Give each "

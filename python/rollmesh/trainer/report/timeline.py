@@ -12,7 +12,7 @@ from rollmesh.trainer.report.page import write_page
 
 def write_timeline(job: Job, plan: Mapping[str, Any], path: Path) -> None:
     names = [call.name for call in job.forecast.calls]
-    meshes = [set(job.plan.calls[name].mesh) for name in names]
+    meshes = [set(job.plan.calls[name].mesh.ranks) for name in names]
     # Workers that run the same calls share one row of the timeline.
     by_calls = collections.defaultdict(list)
     for worker in range(job.workers):

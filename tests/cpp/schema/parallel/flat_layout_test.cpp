@@ -1,81 +1,34 @@
 #include "schema/parallel/flat_layout.h"
 
-#include <gmock/gmock.h>
+#include <gtest/gtest.h>
 
 #include <set>
 
-#include "drawn.h"
+#include "random_models.h"
 
 namespace rollmesh::schema {
 namespace {
 
-using ::testing::ElementsAre;
-
-TEST(PartitionTest, EveryValueHasOneOwnerAndAPlaceOfItsOwn) {
-  for (int64_t seed = 0; seed < 200; ++seed) {
-    testing::Drawn drawn(seed);
-    const ModelSpec model = drawn.model();
+TEST(FlatLayoutTest, EveryValueHasOneOwnerAndAPlaceOfItsOwn) {
+  for (int64_t seed = 0; seed < 300; ++seed) {
+    testing::RandomModels random(seed);
+    ModelSpec model = seed % 2 == 0 ? random.model() : random.uneven_model();
+    if (seed % 3 == 0) model = with_scalar_head(model);
+    if (seed % 5 == 0) model = with_trainable_tokens(with_lora(model, 3, 1), {0, 7}, {});
     std::set<int64_t> values;
-    for (const ParamSlices& patches : list_owned(model, drawn.placement(model, false))) {
+    for (const ParamSlices& slices : list_owned(model, random.placement(model, false))) {
       std::set<std::pair<int64_t, int64_t>> places;
-      for (const ParamSlice& patch : patches) {
-        testing::for_each_value(patch, [&](int64_t value, int64_t offset) {
-          ASSERT_TRUE(places.emplace(patch.tensor, offset).second);
-          ASSERT_TRUE(patch.is_copy || values.insert(value).second);
+      for (const ParamSlice& slice : slices) {
+        testing::for_each_value(slice, [&](int64_t value, int64_t offset) {
+          ASSERT_TRUE(places.emplace(slice.tensor, offset).second);
+          ASSERT_TRUE(slice.is_copy || values.insert(value).second);
         });
       }
     }
     int64_t count = 0;
-    for (const ParamSpec& weight : list_params(model)) count += weight.box().size();
-    ASSERT_EQ(values.size(), count);
+    for (const ParamSpec& param : list_params(model)) count += param.rect().size();
+    ASSERT_EQ(values.size(), count) << seed;
   }
-}
-
-constexpr auto large_model = [](int64_t heads, int64_t kv_heads) {
-  return ModelSpec{.family = "qwen2",
-                   .vocabulary = 152064,
-                   .hidden = 3584,
-                   .intermediate = 18944,
-                   .heads = heads,
-                   .kv_heads = kv_heads,
-                   .head_size = 128,
-                   .windows = std::vector<int64_t>(28),
-                   .rope_frequencies = {1}};
-};
-
-TEST(ShardTest, W5EveryQueryHeadHasItsKvHead) {
-  const auto split = [](const ModelSpec& model, int64_t tp) {
-    std::vector<int64_t> sizes;
-    for (int64_t index = 0; index < tp; ++index) {
-      const Shard shard = find_shard(model, {.tp = tp}, 0, index);
-      const int64_t group = model.heads / model.kv_heads;
-      EXPECT_EQ(shard.heads.first / group, shard.kv_heads.first);
-      EXPECT_EQ(ceil_div(shard.heads.end(), group), shard.kv_heads.end());
-      sizes.push_back(shard.heads.size);
-    }
-    return sizes;
-  };
-  EXPECT_THAT(split(large_model(28, 4), 8), ElementsAre(4, 3, 4, 3, 4, 3, 4, 3));
-  EXPECT_THAT(split(large_model(14, 2), 4), ElementsAre(4, 3, 4, 3));
-  EXPECT_THAT(split(large_model(9, 3), 2), ElementsAre(6, 3));
-}
-
-TEST(ShardTest, TheHeadCountsAsLayers) {
-  std::vector<int64_t> sizes;
-  for (int64_t stage = 0; stage < 4; ++stage)
-    sizes.push_back(stage_layers(large_model(28, 4), 4, stage).size);
-  EXPECT_THAT(sizes, ElementsAre(7, 8, 8, 5));
-}
-
-TEST(PlacementTest, KnowsEachWorkersCoordinates) {
-  const Placement placement = {.mesh = {11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0},
-                               .options = {.dp = 3, .pp = 2, .tp = 2}};
-  EXPECT_EQ(placement.coordinate(5, Axis::dp), 1);
-  EXPECT_EQ(placement.coordinate(5, Axis::pp), 1);
-  EXPECT_EQ(placement.coordinate(5, Axis::tp), 0);
-  EXPECT_THAT(placement.group(5, Axis::dp), ElementsAre(9, 5, 1));
-  EXPECT_THAT(placement.group(5, Axis::pp), ElementsAre(7, 5));
-  EXPECT_THAT(placement.group(5, Axis::tp), ElementsAre(5, 4));
 }
 
 }  // namespace

@@ -4,12 +4,12 @@
 
 #include <set>
 
-#include "drawn.h"
+#include "random_models.h"
 
 namespace rollmesh::schema {
 namespace {
 
-using testing::Drawn;
+using testing::RandomModels;
 using Values = std::map<int64_t, std::set<int64_t>>;  // by worker
 
 std::vector<std::string> two_hosts() { return {"a", "a", "a", "b", "b", "b", "b", "b"}; }
@@ -23,7 +23,8 @@ Values values_of(const ModelSpec& model, const Placement& placement) {
   Values values;
   const std::vector<ParamSlices> kept = list_resident(model, placement);
   for (std::size_t slot = 0; slot < kept.size(); ++slot) {
-    for (const ParamSlice& patch : kept[slot]) add_values(values[placement.mesh[slot]], patch);
+    for (const ParamSlice& patch : kept[slot])
+      add_values(values[placement.mesh.ranks[slot]], patch);
   }
   return values;
 }
@@ -42,8 +43,8 @@ void expect_none_nearer(const Values& held, const ReshardRoute& route, const Par
 
 TEST(TransfersTest, EachValueGoesOnceToEachThatLacksItFromTheNearest) {
   for (int64_t seed = 0; seed < 1000 && !HasFailure(); ++seed) {
-    Drawn drawn(seed);
-    const ModelSpec model = drawn.model();
+    RandomModels drawn(seed);
+    const ModelSpec model = seed % 2 == 0 ? drawn.model() : drawn.uneven_model();
     const Placement from = drawn.placement(model, true);
     const Placement to = drawn.placement(model, false);
     const Values held = values_of(model, from);
@@ -61,21 +62,18 @@ TEST(TransfersTest, EachValueGoesOnceToEachThatLacksItFromTheNearest) {
 }
 
 TEST(TransfersTest, ALargeModelTravelsInBoundedParcelsFromAllItsReplicas) {
-  const ModelSpec model = {.family = "llama",
-                           .vocabulary = 128256,
-                           .hidden = 8192,
-                           .intermediate = 28672,
-                           .heads = 64,
-                           .kv_heads = 8,
-                           .head_size = 128,
-                           .windows = std::vector<int64_t>(8),
-                           .rope_frequencies = {1}};
-  Placement from = {std::vector<int64_t>(32), {.dp = 2, .pp = 2, .tp = 8}};
-  std::iota(from.mesh.begin(), from.mesh.end(), 0);
+  const ModelSpec model = testing::make_spec("llama", 8,
+                                             {{"vocab_size", 128256},
+                                              {"hidden_size", 8192},
+                                              {"intermediate_size", 28672},
+                                              {"num_attention_heads", 64},
+                                              {"num_key_value_heads", 8}});
+  Placement from = {{std::vector<int64_t>(32), {.dp = 2, .pp = 2, .tp = 8}}};
+  std::iota(from.mesh.ranks.begin(), from.mesh.ranks.end(), 0);
   std::map<int64_t, int64_t> on_their_way;
   std::set<int64_t> senders;
   for (const ReshardRoute& route :
-       plan_reshard(model, from, {{32, 33, 34}, {.tp = 3}}, std::vector<std::string>(35))) {
+       plan_reshard(model, from, {{{32, 33, 34}, {.tp = 3}}}, std::vector<std::string>(35))) {
     int64_t largest = 0;
     for (const auto& parcel : route.messages) {
       int64_t size = 0;

@@ -1,0 +1,79 @@
+#include "model/blocks/block.h"
+
+#include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include "kernels/reference/kernels.h"
+#include "model/blocks/attention.h"
+#include "model/blocks/mlp.h"
+
+namespace rollmesh::model {
+namespace {
+
+// The class that computes each kind of spec.
+struct BlockFactory {
+  const schema::BlockKind& kind;
+  const ModuleContext& context;
+
+  std::unique_ptr<Block> operator()(const schema::AttentionSpec& /*spec*/) const {
+    return std::make_unique<Attention>(kind, context);
+  }
+  std::unique_ptr<Block> operator()(const schema::MlpSpec& /*spec*/) const {
+    return std::make_unique<Mlp>(kind, context);
+  }
+};
+
+Tensor make_autograd_leaf(const Tensor& value) {
+  return value.detach().to(at::kFloat).requires_grad_();
+}
+
+}  // namespace
+
+std::unique_ptr<Block> make_block(const schema::BlockKind& spec, const ModuleContext& context) {
+  return std::visit(BlockFactory{spec, context}, spec);
+}
+
+Tensor Block::backward(const Tensor& dy, const Tensor& x, const ForwardContext& context,
+                       const BlockActivations& activations, const BlockState& state_grads) const {
+  const c10::AutoGradMode enable_autograd(true);
+  // The leaves are `x`, then the state, and then the weights that train.
+  std::vector<Tensor> leaves = {make_autograd_leaf(x)};
+  BlockActivations scratch = {std::vector<Tensor>(activations.tensors.size())};
+  for (const Tensor& state : activations.state)
+    scratch.state.push_back(leaves.emplace_back(make_autograd_leaf(state)).clone());
+  const std::size_t first_weight = leaves.size();
+  std::vector<Tensor> weight_grads;
+  const auto find_leaf = [&](const std::string& module, schema::ParamKind kind) {
+    const kernels::Parameter param = context_.find_param(module, kind);
+    if (!param.value.defined()) return param;
+    if (!param.grad.defined()) return kernels::Parameter{param.value.to(at::kFloat)};
+    weight_grads.push_back(param.grad);
+    return kernels::Parameter{leaves.emplace_back(make_autograd_leaf(param.value))};
+  };
+
+  // The copy has no peers, so it returns this rank's term of the output. The gradient of every term
+  // of a sum is `dy`.
+  const kernels::reference::Kernels reference(kernels().device());
+  const comm::ProcessGroup alone;
+  const std::unique_ptr<Block> copy =
+      make_block(spec_, {reference, alone, context_.tp, {}, context_.lora, find_leaf});
+  std::vector<Tensor> outputs = {copy->forward(leaves.front(), {}, context, scratch)};
+  std::vector<Tensor> output_grads = {dy};
+  for (std::size_t index = 0; index < state_grads.size(); ++index) {
+    outputs.push_back(scratch.state[index]);
+    output_grads.push_back(state_grads[index]);
+  }
+  const std::vector<Tensor> grads =
+      torch::autograd::grad(outputs, leaves, output_grads, /*retain_graph=*/false,
+                            /*create_graph=*/false, /*allow_unused=*/true);
+
+  for (std::size_t index = 0; index < state_grads.size(); ++index)
+    state_grads[index].copy_(grads[1 + index]);
+  for (std::size_t index = 0; index < weight_grads.size(); ++index) {
+    if (const Tensor& grad = grads[first_weight + index]; grad.defined())
+      weight_grads[index].add_(grad);
+  }
+  return grads.front().contiguous();
+}
+
+}  // namespace rollmesh::model

@@ -1,0 +1,53 @@
+#include "model/blocks/residual_block.h"
+
+namespace rollmesh::model {
+
+ResidualBlock::ResidualBlock(const schema::BlockSpec& spec, const ModuleContext& context,
+                             std::unique_ptr<Block> block)
+    : tp_group_(context.tp_group),
+      footprint_(spec.footprint(context.tp)),
+      input_(footprint_.activations.size() - (spec.output_norm ? 2 : 1)),
+      input_norm_(spec.input_norm, context),
+      block_(std::move(block)) {
+  if (!spec.output_norm) return;
+  output_norm_.emplace(*spec.output_norm, context);
+  // This norm follows the all-reduce, so every rank would compute its whole gradient. The ranks'
+  // gradients of a replicated weight are summed, so only the first may count.
+  if (context.tp.index > 0) output_norm_->freeze();
+}
+
+Tensor ResidualBlock::forward(const Tensor& residual, const ForwardContext& context,
+                              BlockActivations& activations) const {
+  activations.tensors.resize(footprint_.activations.size());
+  activations.tensors[input_] = residual;
+  const Tensor x = input_norm_.forward(residual);
+  // The block's last matmul adds the residual at no cost.
+  if (!output_norm_) return block_->forward(x, residual, context, activations);
+  const Tensor& output = activations.tensors.back() = block_->forward(x, {}, context, activations);
+  return output_norm_->forward(output).to(at::kFloat).add_(residual);
+}
+
+Tensor ResidualBlock::backward(const Tensor& dy, const ForwardContext& context,
+                               const BlockActivations& activations,
+                               const BlockState& state_grads) const {
+  const Tensor& residual = activations.tensors[input_];
+  Tensor grad = output_norm_ ? output_norm_->backward(dy, activations.tensors.back()) : dy;
+  grad = block_->backward(grad, input_norm_.forward(residual), context, activations, state_grads);
+  // The norm's backward pass is linear, so the ranks' terms can be summed after it.
+  const Tensor skip = tp_group_.rank() == 0 ? dy : Tensor();
+  return tp_group_.all_reduce(input_norm_.backward(grad, residual, skip).to(at::kFloat));
+}
+
+void ResidualBlock::restore(const ForwardContext& context, BlockActivations& activations) const {
+  if (block_->restore(context, activations) || activations.state.empty()) return;
+  BlockActivations scratch = {.state = activations.state};
+  std::ignore = forward(activations.tensors[input_], context, scratch);
+}
+
+void ResidualBlock::drop_unsaved(BlockActivations& activations) const {
+  for (std::size_t index = 0; index < activations.tensors.size(); ++index) {
+    if (!footprint_.activations[index].is_saved) activations.tensors[index].reset();
+  }
+}
+
+}  // namespace rollmesh::model

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <optional>
+
+#include "model/blocks/block.h"
+#include "model/modules/norm.h"
+
+namespace rollmesh::model {
+
+// A block with its norms and its residual connection: x + output_norm(block(input_norm(x))). Every
+// rank of the tp group holds the same residual stream, and the same gradient of it.
+class ResidualBlock {
+ public:
+  // `block` computes `spec.kind`.
+  ResidualBlock(const schema::BlockSpec& spec, const ModuleContext& context,
+                std::unique_ptr<Block> block);
+
+  [[nodiscard]] const schema::BlockFootprint& footprint() const { return footprint_; }
+
+  // `activations.state` must be set. This fills in `activations.tensors`.
+  [[nodiscard]] Tensor forward(const Tensor& residual, const ForwardContext& context,
+                               BlockActivations& activations) const;
+  // Returns the gradient of the residual stream before the block. See `Block::backward`.
+  [[nodiscard]] Tensor backward(const Tensor& dy, const ForwardContext& context,
+                                const BlockActivations& activations,
+                                const BlockState& state_grads) const;
+  // Completes activations that were read from the activation cache, and writes the tokens' state.
+  void restore(const ForwardContext& context, BlockActivations& activations) const;
+  // Frees the tensors that the backward pass does not read.
+  void drop_unsaved(BlockActivations& activations) const;
+
+ private:
+  const comm::ProcessGroup& tp_group_;
+  schema::BlockFootprint footprint_;
+  std::size_t input_;  // the position of the block's input among the activations
+  Norm input_norm_;
+  std::unique_ptr<Block> block_;
+  std::optional<Norm> output_norm_;  // its input is the last activation
+};
+
+}  // namespace rollmesh::model

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "model/model.h"
+#include "schema/sampling_mask.h"
+
+namespace rollmesh::model {
+
+// How logits become the probabilities that tokens are sampled from.
+struct Distribution {
+  float temperature = 1;  // 0 is greedy
+  kernels::Truncation truncation;
+  std::vector<int64_t> banned;  // ids that are never sampled
+
+  // Greedy decoding is top-k with a k of 1, at a temperature of 1.
+  [[nodiscard]] float softmax_temperature() const { return temperature > 0 ? temperature : 1; }
+  [[nodiscard]] kernels::Truncation effective_truncation() const {
+    return temperature > 0 ? truncation : kernels::Truncation{.top_k = 1};
+  }
+};
+
+// A token to be scored, which follows one row of the residual stream.
+struct ScoredToken {
+  int64_t row;
+  int64_t id;
+  const schema::SamplingMask* sampling_mask;  // null if it was sampled without top-k and top-p
+};
+
+// A head's outputs for one token, or a loss's gradients with respect to those.
+struct HeadOutput {
+  float output = 0;  // the token's log-probability, or a scalar head's number for its row
+  float entropy = 0;
+};
+
+// A language-model head or a scalar head, as scoring and training use it. All ranks of the tp group
+// must make each call. In both functions, `cached` is the tape's lookup, or null.
+class OutputHead {
+ public:
+  // Returns the loss's gradients with respect to the outputs of the token with that index.
+  using LossGrad = std::function<HeadOutput(int64_t index, HeadOutput outputs)>;
+
+  virtual ~OutputHead() = default;
+
+  // Returns every token's output, on every rank.
+  [[nodiscard]] virtual std::vector<float> score(const Tensor& hidden,
+                                                 std::span<const ScoredToken> tokens,
+                                                 const ActivationCache::Lookup* cached) const = 0;
+  // Adds to the weights' gradients, and returns the gradient of `hidden`. Each rank calls
+  // `loss_grad` for its own share of the tokens.
+  [[nodiscard]] virtual Tensor backward(const Tensor& hidden, std::span<const ScoredToken> tokens,
+                                        const LossGrad& loss_grad, bool with_entropy,
+                                        const ActivationCache::Lookup* cached) const = 0;
+};
+
+std::unique_ptr<OutputHead> make_output_head(const Model& model, const Distribution& distribution);
+
+// One field of each item, such as the rows of some tokens.
+template <class Item, class Field>
+std::vector<Field> list_field(std::span<const Item> items, Field Item::* field) {
+  std::vector<Field> values;
+  for (const Item& item : items) values.push_back(item.*field);
+  return values;
+}
+
+}  // namespace rollmesh::model

@@ -1,0 +1,69 @@
+#include "model/heads/vocab_projection.h"
+
+#include <ATen/ops/cat.h>
+
+#include "model/modules/slices.h"
+
+namespace rollmesh::model {
+namespace {
+
+Tensor concatenate(const kernels::Kernels& kernels, const std::vector<Tensor>& parts, int64_t dim) {
+  std::vector<int64_t> shape = parts.front().sizes().vec();
+  shape[dim] = 0;
+  for (const Tensor& part : parts) shape[dim] += part.size(dim);
+  Tensor whole = kernels.empty(shape, parts.front().scalar_type());
+  return at::cat_out(whole, parts, dim);
+}
+
+}  // namespace
+
+VocabProjection::VocabProjection(const Model& model, const std::vector<int64_t>& banned)
+    : kernels_(model.kernels()),
+      tp_(model.parallel().tp),
+      final_norm_(model.spec().architecture->final_norm, model.module_context()),
+      projection_(model.module_context().find_weight_and_bias(model.spec().head_module())),
+      trainable_tokens_(model.adapter().head_tokens()),
+      banned_(kernels_.upload(banned)) {
+  for (int64_t rank = 0; rank < tp_.size(); ++rank)
+    widths_.push_back(model.spec().vocabulary_dim().values({rank, tp_.size()}).size);
+}
+
+Tensor VocabProjection::project(const Tensor& normed) const {
+  Tensor logits = kernels_.linear(normed, projection_, {});
+  trainable_tokens_.project(normed, logits);
+  return logits;
+}
+
+Tensor VocabProjection::gather_own_rows(Tensor logits) const {
+  if (tp_.size() > 1) {
+    std::vector<Tensor> parts;
+    std::vector<schema::Shape> shapes;
+    for (int64_t rank = 0; rank < tp_.size(); ++rank) {
+      parts.push_back(rows_of(logits, split_evenly(logits.size(0), tp_.size(), rank)));
+      shapes.push_back({own_rows(logits.size(0)).size, widths_[rank]});
+    }
+    logits = concatenate(kernels_, tp_.all_to_all(std::move(parts), shapes), 1);
+  }
+  return logits.index_fill_(1, banned_, masked_logit);
+}
+
+Tensor VocabProjection::backward(const Tensor& grad, const Tensor& normed) const {
+  if (tp_.size() == 1) return trainable_tokens_.project_backward(grad, normed, projection_);
+  std::vector<schema::Shape> shapes;
+  for (int64_t rank = 0; rank < tp_.size(); ++rank)
+    shapes.push_back({split_evenly(normed.size(0), tp_.size(), rank).size, widths_[tp_.rank()]});
+  return trainable_tokens_.project_backward(
+      concatenate(kernels_, tp_.all_to_all(grad.split_with_sizes(widths_, 1), shapes), 0), normed,
+      projection_);
+}
+
+Tensor sequence_logits(const Model& model, const std::vector<int64_t>& ids) {
+  TORCH_CHECK(model.shard().tp.size == 1, "the model must be whole");
+  const Range all = {0, std::ssize(ids)};
+  const ForwardContext context = model.make_context({ids, {{all, {all}}}});
+  const VocabProjection projection(model, {});
+  return projection.project(
+      projection.final_norm().forward(model.forward(context, model.embed(context), {}, nullptr)));
+}
+
+}  // namespace rollmesh::model

@@ -1,0 +1,78 @@
+#include "model/model.h"
+
+#include "model/decoder.h"
+
+namespace rollmesh::model {
+
+Model::Model(schema::ModelSpec spec, std::shared_ptr<const kernels::Kernels> kernels,
+             StorageOptions storage, ParallelContext parallel, std::shared_ptr<const Model> base)
+    : spec_(std::move(spec)),
+      parallel_(std::move(parallel)),
+      shard_(schema::list_stage_shards(spec_, parallel_.pp(),
+                                       {parallel_.tp.rank(), parallel_.tp.size()})
+                 .at(parallel_.stage)),
+      block_specs_(schema::list_blocks(spec_, shard_)),
+      kernels_(std::move(kernels)),
+      base_(std::move(base)),
+      weights_(spec_, shard_, *kernels_, storage, parallel_),
+      module_context_{.kernels = *kernels_,
+                      .tp_group = parallel_.tp,
+                      .tp = shard_.tp,
+                      .matched_tp_sizes = parallel_.matched_tp_sizes,
+                      .lora = spec_.lora,
+                      .find_param = std::bind_front(&Model::find_param, this)},
+      adapter_(spec_, shard_, module_context_) {}
+
+kernels::Parameter Model::find_param(const std::string& module, schema::ParamKind kind) const {
+  kernels::Parameter own = weights_.find(module, kind);
+  return own.value.defined() || !base_ ? own : base_->weights_.find(module, kind);
+}
+
+void Model::gather_layer(int64_t layer, int64_t next) const {
+  if (base_) base_->weights_.gather_layer(layer, next);
+  weights_.gather_layer(layer, next);
+}
+
+BlockState Model::make_state(int64_t block, int64_t slots) const {
+  const std::optional<schema::StateSpec> spec = block_specs_[block]->state();
+  if (!spec) return {};
+  const schema::Shape shape = {spec->heads.units(shard_.tp).size, slots, spec->heads.unit_size()};
+  BlockState state(spec->tensors);
+  for (Tensor& tensor : state)
+    tensor = kernels_->empty(shape, weights_.storage().bfloat16 ? at::kBFloat16 : at::kFloat);
+  return state;
+}
+
+KvCache Model::make_kv_cache(int64_t slots) const {
+  KvCache cache;
+  for (int64_t block = 0; block < std::ssize(block_specs_); ++block)
+    cache.push_back(make_state(block, slots));
+  return cache;
+}
+
+PromptCache Model::make_prompt_cache(int64_t slots) const {
+  PromptCache cache = {.state = make_kv_cache(slots)};
+  for (const BlockState& state : cache.state) {
+    BlockState& grads = cache.grads.emplace_back();
+    // Backward kernels return gradients slot by slot, so these are laid out that way.
+    for (const Tensor& tensor : state)
+      grads.push_back(
+          kernels_->empty(tensor.transpose(0, 1).sizes(), at::kFloat).zero_().transpose(0, 1));
+  }
+  return cache;
+}
+
+ForwardContext Model::make_context(const PackedBatch& batch) const {
+  if (weights_.version() == no_version) throw std::logic_error("its weights are not whole");
+  return {spec_, *kernels_, batch};
+}
+
+std::unique_ptr<Model> make_model(const schema::ModelSpec& spec,
+                                  std::shared_ptr<const kernels::Kernels> kernels,
+                                  StorageOptions storage, ParallelContext parallel,
+                                  std::shared_ptr<const Model> base) {
+  return std::make_unique<Decoder>(spec, std::move(kernels), storage, std::move(parallel),
+                                   std::move(base));
+}
+
+}  // namespace rollmesh::model

@@ -1,0 +1,125 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "model/activation_cache.h"
+#include "model/modules/adapter.h"
+#include "model/weights/weights.h"
+
+namespace rollmesh::model {
+
+// The state of each of a shard's blocks, in the order of `schema::list_blocks`.
+using KvCache = std::vector<BlockState>;
+
+// Lets the training passes over a group's samples attend to one pass over their prompt. The
+// prompt's backward pass must come after theirs. Both vectors are empty for a pass that shares
+// nothing.
+struct PromptCache {
+  KvCache state;
+  std::vector<BlockState> grads;
+};
+
+// What a training forward pass leaves for its backward pass.
+struct Tape {
+  ForwardContext context;
+  PromptCache prompt_cache;
+  Tensor residual;  // the residual stream on the way forward, and its gradient on the way back
+  std::unique_ptr<const ActivationCache::Lookup> cached = {};  // null if no token is cached
+  // The model's own record of the pass:
+  std::vector<BlockActivations> blocks = {};
+  std::vector<Tensor> layer_inputs = {};  // kept in place of `blocks` under recomputation
+};
+
+// Called for each layer, from the last, once a backward pass has added that layer's gradients.
+using AfterLayer = std::function<void(int64_t layer)>;
+
+// One worker's shard of a model. Generation, scoring and training all go through this interface, so
+// the policy that trains is the one that sampled.
+//
+// A model maps tokens to the residual stream, [tokens, hidden]. A `Sampler` or an `OutputHead`
+// takes it from there. All ranks of a tp group must make the same calls.
+class Model {
+ public:
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
+  virtual ~Model() = default;
+
+  // The spec of the whole model, and the part of it that this worker holds.
+  [[nodiscard]] const schema::ModelSpec& spec() const { return spec_; }
+  [[nodiscard]] const schema::Shard& shard() const { return shard_; }
+  [[nodiscard]] const ParallelContext& parallel() const { return parallel_; }
+  [[nodiscard]] const kernels::Kernels& kernels() const { return *kernels_; }
+  // The model's own weights, which train and are resharded. With LoRA, those are the adapter's.
+  [[nodiscard]] const Weights& weights() const { return weights_; }
+  Weights& weights() { return weights_; }
+  [[nodiscard]] const ModuleContext& module_context() const { return module_context_; }
+  [[nodiscard]] const Adapter& adapter() const { return adapter_; }
+
+  [[nodiscard]] KvCache make_kv_cache(int64_t slots) const;
+  [[nodiscard]] PromptCache make_prompt_cache(int64_t slots) const;
+  [[nodiscard]] ActivationCache make_activation_cache(int64_t tokens) const {
+    return {spec_, shard_, *kernels_, tokens};
+  }
+  // Throws std::logic_error while the weights are being loaded or updated.
+  [[nodiscard]] ForwardContext make_context(const PackedBatch& batch) const;
+
+  // These two are for the shard that has the embedding.
+  [[nodiscard]] virtual Tensor embed(const ForwardContext& context) const = 0;
+  virtual void embed_backward(const ForwardContext& context, const Tensor& grad) const = 0;
+
+  // Runs the shard's layers for inference. With an empty `cache`, the batch must hold whole
+  // sequences, and each token's slot must be its row. If `activations` is not null, the batch must
+  // have been added to it, and it receives the pass's activations.
+  [[nodiscard]] virtual Tensor forward(const ForwardContext& context, Tensor residual,
+                                       const KvCache& cache,
+                                       const ActivationCache* activations) const = 0;
+
+  // `forward`, bound to one cache, so that a GPU can capture passes of the same shape as a graph
+  // and replay them. The function is valid while the cache and the weights stay where they are.
+  using CachedForward = std::function<Tensor(const ForwardContext& context, Tensor residual)>;
+  [[nodiscard]] virtual CachedForward bind_cache(const KvCache& cache,
+                                                 const ActivationCache* activations) const = 0;
+
+  // The two training passes take all tapes through one layer, in order, before the next layer. So
+  // replicas that shard their weights or gradients stay in step however many tapes each has, even
+  // none.
+  //
+  // With `recompute`, a tape keeps only each layer's input. A tape that has `cached` tokens needs
+  // weights that are not sharded.
+  virtual void forward_for_backward(std::span<Tape> tapes, bool recompute) const = 0;
+  // Adds to the weights' gradients.
+  virtual void backward(std::span<Tape> tapes, const AfterLayer& after_layer) const = 0;
+
+ protected:
+  Model(schema::ModelSpec spec, std::shared_ptr<const kernels::Kernels> kernels,
+        StorageOptions storage, ParallelContext parallel, std::shared_ptr<const Model> base);
+
+  // Must be called before each use of a layer. See `Weights::gather_layer`.
+  void gather_layer(int64_t layer, int64_t next) const;
+  // A block's state, with room for that many tokens. Blocks are counted through all layers.
+  [[nodiscard]] BlockState make_state(int64_t block, int64_t slots) const;
+
+ private:
+  [[nodiscard]] kernels::Parameter find_param(const std::string& module,
+                                              schema::ParamKind kind) const;
+
+  schema::ModelSpec spec_;
+  ParallelContext parallel_;
+  schema::Shard shard_;
+  std::vector<const schema::BlockSpec*> block_specs_;
+  std::shared_ptr<const kernels::Kernels> kernels_;
+  std::shared_ptr<const Model> base_;
+  Weights weights_;
+  ModuleContext module_context_;
+  Adapter adapter_;
+};
+
+// With LoRA, `base` must be the same shard of `schema::base_of(spec)`. Many models may share a
+// base. The weights have no values until they are loaded.
+std::unique_ptr<Model> make_model(const schema::ModelSpec& spec,
+                                  std::shared_ptr<const kernels::Kernels> kernels,
+                                  StorageOptions storage, ParallelContext parallel = {},
+                                  std::shared_ptr<const Model> base = {});
+
+}  // namespace rollmesh::model

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "model/modules/lora.h"
+#include "model/modules/trainable_tokens.h"
+#include "schema/parallel/shard.h"
+
+namespace rollmesh::model {
+
+// This worker's shard of a whole LoRA adapter. A server uses it to apply different adapters to
+// different rows of one pass through their base model.
+class Adapter {
+ public:
+  Adapter(const schema::ModelSpec& spec, const schema::Shard& shard, const ModuleContext& context)
+      : embedding_tokens_(spec, spec.architecture->embedding, context),
+        head_tokens_(spec, spec.head_module(), context) {
+    for (const schema::BlockSpec* block : schema::list_blocks(spec, shard)) {
+      for (const schema::LinearSpec& linear : block->linears())
+        loras_.try_emplace(linear.module(), linear, context);
+    }
+  }
+
+  [[nodiscard]] const Lora& lora(const std::string& module) const { return loras_.at(module); }
+  [[nodiscard]] const TrainableTokens& embedding_tokens() const { return embedding_tokens_; }
+  [[nodiscard]] const TrainableTokens& head_tokens() const { return head_tokens_; }
+
+ private:
+  TrainableTokens embedding_tokens_;
+  TrainableTokens head_tokens_;
+  std::unordered_map<std::string, Lora> loras_;
+};
+
+}  // namespace rollmesh::model

@@ -1,0 +1,64 @@
+#include "model/modules/embedding.h"
+
+#include "model/modules/adapter.h"
+#include "model/modules/slices.h"
+
+namespace rollmesh::model {
+namespace {
+
+Tensor look_up(const kernels::Parameter& table, const Tensor& ids) {
+  return table.value.index_select(0, ids).to(at::kFloat);
+}
+
+}  // namespace
+
+Embedding::Embedding(const schema::ModelSpec& spec, const ModuleContext& context)
+    : kernels_(context.kernels),
+      tp_group_(context.tp_group),
+      vocabulary_(spec.vocabulary_dim().values(context.tp)),
+      tokens_(context.find_param(spec.architecture->embedding, schema::ParamKind::weight)),
+      trainable_tokens_(spec, spec.architecture->embedding, context),
+      scale_(static_cast<float>(spec.architecture->embedding_scale)) {
+  if (const std::optional<std::string>& module = spec.architecture->position_embedding)
+    positions_ = context.find_param(*module, schema::ParamKind::weight);
+  if (tokens_.value.defined() && tokens_.value.scalar_type() == at::kBFloat16)
+    scale_ = at::BFloat16(scale_);
+}
+
+std::pair<Tensor, Tensor> Embedding::find_own_tokens(const Tensor& ids) const {
+  const Tensor local = ids - vocabulary_.first;
+  const Tensor rows = local.ge(0).logical_and_(local.lt(vocabulary_.size)).nonzero().view(-1);
+  return {rows, local.index_select(0, rows)};
+}
+
+Tensor Embedding::forward(const ForwardContext& context) const {
+  Tensor x;
+  if (tp_group_.size() > 1) {
+    const auto [rows, ids] = find_own_tokens(context.ids);
+    x = kernels_.empty({context.ids.size(0), tokens_.value.size(1)}, at::kFloat).zero_();
+    x.index_copy_(0, rows, look_up(tokens_, ids));
+  } else {
+    x = look_up(tokens_, context.ids);
+  }
+  trainable_tokens_.embed(context.ids, x);
+  for (const auto& [rows, adapter] : context.adapted)
+    adapter->embedding_tokens().embed(rows_of(context.ids, rows), rows_of(x, rows));
+  if (scale_ != 1) x.mul_(scale_);
+  if (positions_.value.defined()) x.add_(look_up(positions_, context.positions));
+  return tp_group_.all_reduce(std::move(x));
+}
+
+void Embedding::backward(const ForwardContext& context, const Tensor& grad) const {
+  if (positions_.grad.defined()) positions_.grad.index_add_(0, context.positions, grad);
+  const Tensor scaled = scale_ == 1 ? grad : grad * scale_;
+  trainable_tokens_.embed_backward(context.ids, scaled);
+  if (!tokens_.grad.defined()) return;
+  if (tp_group_.size() > 1) {
+    const auto [rows, ids] = find_own_tokens(context.ids);
+    tokens_.grad.index_add_(0, ids, scaled.index_select(0, rows));
+  } else {
+    tokens_.grad.index_add_(0, context.ids, scaled);
+  }
+}
+
+}  // namespace rollmesh::model

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "model/forward_context.h"
+#include "model/modules/trainable_tokens.h"
+
+namespace rollmesh::model {
+
+// The token embedding, divided over tp by vocabulary, and any learned position embedding.
+class Embedding {
+ public:
+  Embedding(const schema::ModelSpec& spec, const ModuleContext& context);
+
+  // Returns the residual stream, [tokens, hidden], all-reduced over tp.
+  [[nodiscard]] Tensor forward(const ForwardContext& context) const;
+  void backward(const ForwardContext& context, const Tensor& grad) const;
+
+ private:
+  // The rows of the tokens that lie in this rank's part of the vocabulary, and their ids counted
+  // from its first.
+  [[nodiscard]] std::pair<Tensor, Tensor> find_own_tokens(const Tensor& ids) const;
+
+  const kernels::Kernels& kernels_;
+  const comm::ProcessGroup& tp_group_;
+  Range vocabulary_;
+  kernels::Parameter tokens_;
+  kernels::Parameter positions_;
+  TrainableTokens trainable_tokens_;
+  float scale_;
+};
+
+}  // namespace rollmesh::model

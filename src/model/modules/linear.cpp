@@ -1,0 +1,54 @@
+#include "model/modules/linear.h"
+
+#include "model/modules/adapter.h"
+#include "model/modules/slices.h"
+
+namespace rollmesh::model {
+
+Linear::Linear(const schema::LinearSpec& spec, const ModuleContext& context)
+    : kernels_(context.kernels),
+      tp_group_(context.tp_group),
+      is_first_rank_(context.tp.index == 0),
+      module_(spec.module()),
+      params_(context.find_weight_and_bias(module_)),
+      lora_(spec, context) {
+  if (const auto* split = std::get_if<schema::SplitInputs>(&spec.split()))
+    reduction_chunks_ = split->dim.reduction_chunks(context.tp, context.matched_tp_sizes);
+}
+
+Tensor Linear::multiply(const Tensor& x, const ForwardContext& context, const Tensor& skip) const {
+  Tensor y = kernels_.linear(x, params_, skip);
+  lora_.add_forward(x, y);
+  for (const auto& [rows, adapter] : context.adapted)
+    adapter->lora(module_).add_forward(rows_of(x, rows), rows_of(y, rows));
+  return y;
+}
+
+Tensor Linear::multiply_chunk(const Tensor& x, Range chunk, const Tensor& skip) const {
+  const bool is_first = chunk.first == 0;
+  const kernels::WeightAndBias params = {{columns_of(params_.weight.value, chunk)},
+                                         is_first ? params_.bias : kernels::Parameter()};
+  Tensor y = kernels_.linear(columns_of(x, chunk), params, is_first ? skip : Tensor());
+  lora_.narrow(chunk).add_forward(columns_of(x, chunk), y);
+  return y;
+}
+
+Tensor Linear::forward(const Tensor& x, const ForwardContext& context, const Tensor& skip) const {
+  if (reduction_chunks_.empty()) return multiply(x, context, skip);
+  const Tensor own_skip = is_first_rank_ ? skip : Tensor();
+  if (reduction_chunks_.size() == 1)
+    return tp_group_.all_reduce(multiply(x, context, own_skip).to(at::kFloat));
+  TORCH_CHECK(context.adapted.empty(), "a server's calls have no other tp to agree with");
+  std::vector<Tensor> terms;
+  for (const Range chunk : reduction_chunks_)
+    terms.push_back(multiply_chunk(x, chunk, own_skip).to(at::kFloat));
+  return tp_group_.all_reduce(std::move(terms));
+}
+
+Tensor Linear::backward(const Tensor& dy, const Tensor& x) const {
+  Tensor dx = kernels_.linear_backward(dy, x, params_);
+  lora_.add_backward(dy, x, dx);
+  return dx;
+}
+
+}  // namespace rollmesh::model

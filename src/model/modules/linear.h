@@ -1,0 +1,35 @@
+#pragma once
+
+#include "model/forward_context.h"
+#include "model/modules/lora.h"
+
+namespace rollmesh::model {
+
+// This rank's part of a column-parallel or row-parallel linear layer, with any LoRA adapters.
+class Linear {
+ public:
+  Linear(const schema::LinearSpec& spec, const ModuleContext& context);
+
+  // A column-parallel layer returns this rank's outputs. A row-parallel layer multiplies this
+  // rank's inputs and then all-reduces over tp. It adds `skip`, if that is defined, once.
+  [[nodiscard]] Tensor forward(const Tensor& x, const ForwardContext& context,
+                               const Tensor& skip = {}) const;
+  // Adds to the weights' gradients, and returns the gradient of `x`. For a column-parallel layer
+  // that is only this rank's term, and the caller sums the terms.
+  [[nodiscard]] Tensor backward(const Tensor& dy, const Tensor& x) const;
+
+ private:
+  [[nodiscard]] Tensor multiply(const Tensor& x, const ForwardContext& context,
+                                const Tensor& skip) const;
+  [[nodiscard]] Tensor multiply_chunk(const Tensor& x, Range chunk, const Tensor& skip) const;
+
+  const kernels::Kernels& kernels_;
+  const comm::ProcessGroup& tp_group_;
+  bool is_first_rank_;
+  std::string module_;
+  kernels::WeightAndBias params_;
+  Lora lora_;
+  std::vector<Range> reduction_chunks_;  // empty for a column-parallel layer
+};
+
+}  // namespace rollmesh::model

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "model/parallel_context.h"
+#include "schema/parallel/flat_layout.h"
+
+namespace rollmesh::model {
+
+using kernels::Tensor;
+
+struct StorageOptions {
+  bool bfloat16 = false;   // the type of the matrices that kernels read
+  bool trainable = false;  // there are float32 master weights and gradients
+  // All layers share two gradient buffers, so a layer's gradient must be reduced before the layer
+  // two below it is computed.
+  bool shard_gradients = false;
+  // All layers share two buffers for their values, which are all-gathered for each pass.
+  bool shard_weights = false;
+};
+
+// Flat views of one bucket of the `schema::FlatLayout`.
+struct Bucket {
+  int64_t layer = schema::no_layer;
+  Tensor values;
+  Tensor grads;            // this replica's backward passes add to these
+  kernels::Parameter own;  // the slice that this replica updates, with its master weights
+};
+
+// The version of weights that are being loaded or updated, and so must not be used.
+inline constexpr int64_t no_version = -1;
+
+// A view, as a matrix, of a slice of these flat tensors.
+Tensor view_slice(const std::vector<Tensor>& tensors, const schema::ParamSlice& slice);
+
+// The tensors of one worker's shard of a model, with their ZeRO sharding over dp. Layers are
+// counted from the shard's first.
+class Weights {
+ public:
+  Weights(const schema::ModelSpec& spec, const schema::Shard& shard,
+          const kernels::Kernels& kernels, StorageOptions storage, const ParallelContext& parallel);
+
+  // Views of one weight and its gradient. They are undefined if the shard holds none of it.
+  [[nodiscard]] kernels::Parameter find(const std::string& module, schema::ParamKind kind) const;
+  [[nodiscard]] const std::vector<Bucket>& buckets() const { return buckets_; }
+  [[nodiscard]] const StorageOptions& storage() const { return storage_; }
+
+  // The tensors that the slices of `schema::list_resident` refer to.
+  [[nodiscard]] std::vector<Tensor> resident() const;
+  // The tensors that the slices of `schema::list_owned` refer to: the master weights, if any.
+  [[nodiscard]] std::vector<Tensor> owned() const;
+  // The gradients that this worker owns, without those that a lower tp rank has too. Over all
+  // workers, each value of the model then counts once.
+  [[nodiscard]] std::vector<Tensor> distinct_grads() const;
+
+  // With `shard_weights`, waits until a layer is all-gathered, and starts to gather the layer that
+  // comes `next` if there is one. All replicas must call it before they use the layer.
+  void gather_layer(int64_t layer, int64_t next) const;
+  // Sums over tp the gradients of the values that several ranks hold. Those of a layer's vectors
+  // belong to `no_layer`. All tp ranks must call it once before each reduction over dp.
+  void sum_replicated_grads(int64_t layer) const;
+
+  // Calls `change` for each bucket, which updates the slice that this replica owns, and then
+  // all-gathers the results. All replicas must call it.
+  void update(const std::function<void(std::size_t bucket)>& change);
+  // The same once the tensors of `owned` have been overwritten.
+  void finish_loading(int64_t version);
+  void begin_loading() { version_ = no_version; }
+
+  // How many updates the weights have had.
+  [[nodiscard]] int64_t version() const { return version_; }
+
+ private:
+  // The state of one of the two buffers that layers share under `shard_weights`.
+  struct GatherBuffer {
+    int64_t layer = schema::no_layer;
+    std::vector<comm::ProcessGroup::Wait> pending;
+  };
+
+  [[nodiscard]] Tensor allocate(int64_t size, at::ScalarType dtype = at::kFloat) const;
+  void allocate_buffers();
+  void allocate_buckets();
+  [[nodiscard]] bool is_gathered(int64_t layer) const {
+    return storage_.shard_weights && layer != schema::no_layer;
+  }
+  [[nodiscard]] bool shares_grad_buffer(int64_t layer) const {
+    return storage_.shard_gradients && layer != schema::no_layer;
+  }
+  void start_gathering(int64_t layer) const;
+
+  const kernels::Kernels& kernels_;
+  const ParallelContext& parallel_;
+  int64_t layers_;
+  schema::FlatLayout layout_;
+  StorageOptions storage_;
+  std::vector<kernels::Parameter> buffers_;  // the master weights are in `buckets_`
+  std::vector<Bucket> buckets_;
+  mutable std::array<GatherBuffer, 2> gather_buffers_;
+  int64_t version_ = no_version;
+};
+
+}  // namespace rollmesh::model

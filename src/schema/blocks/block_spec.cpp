@@ -1,0 +1,49 @@
+#include "schema/blocks/block_spec.h"
+
+#include <algorithm>
+
+namespace rollmesh::schema {
+
+std::vector<LinearSpec> BlockSpec::linears() const {
+  return std::visit([](const auto& spec) { return spec.linears(); }, kind);
+}
+
+std::optional<StateSpec> BlockSpec::state() const {
+  return std::visit([](const auto& spec) { return spec.state(); }, kind);
+}
+
+BlockFootprint BlockSpec::footprint(Coordinate tp) const {
+  BlockFootprint result = std::visit([&](const auto& spec) { return spec.footprint(tp); }, kind);
+  // A norm is cheaper to repeat than its output is to keep, so only its input is saved.
+  result.activations.push_back({input_norm.width});
+  if (output_norm) result.activations.push_back({output_norm->width});
+  for (const LinearSpec& linear : linears()) result.matmuls.push_back(linear.shape(tp));
+  if (const std::optional<StateSpec> kept = state())
+    result.state_width = kept->tensors * kept->heads.values(tp).size;
+  return result;
+}
+
+std::vector<ParamSpec> LayerSpec::params(int64_t index) const {
+  std::vector<ParamSpec> all;
+  const auto add = [&](const auto& module) {
+    std::ranges::move(module.params({ParamSite::Part::layer, index}), std::back_inserter(all));
+  };
+  for (const BlockSpec& block : blocks) {
+    add(block.input_norm);
+    std::ranges::for_each(block.linears(), add);
+  }
+  for (const BlockSpec& block : blocks) {
+    std::ranges::for_each(std::visit([](const auto& spec) { return spec.norms(); }, block.kind),
+                          add);
+    if (block.output_norm) add(*block.output_norm);
+  }
+  return all;
+}
+
+int64_t LayerSpec::matmul_weights() const {
+  int64_t total = 0;
+  for (const BlockSpec& block : blocks) total += block.footprint({}).weights();
+  return total;
+}
+
+}  // namespace rollmesh::schema

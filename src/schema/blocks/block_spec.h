@@ -1,0 +1,38 @@
+#pragma once
+
+#include <variant>
+
+#include "schema/blocks/attention_spec.h"
+#include "schema/blocks/mlp_spec.h"
+
+namespace rollmesh::schema {
+
+// Every kind of block. Each has `linears()`, `norms()`, `state()` and `footprint(tp)`, and a class
+// in model/blocks that computes it.
+using BlockKind = std::variant<AttentionSpec, MlpSpec>;
+
+// One residual step of a layer: x + output_norm(block(input_norm(x))).
+struct BlockSpec {
+  NormSpec input_norm;
+  BlockKind kind;
+  std::optional<NormSpec> output_norm = {};
+
+  [[nodiscard]] std::vector<LinearSpec> linears() const;
+  [[nodiscard]] std::optional<StateSpec> state() const;
+  // The kind's footprint, with the norms around it. The activations are the kind's own, then the
+  // input of `input_norm`, and then the input of `output_norm` if there is one.
+  [[nodiscard]] BlockFootprint footprint(Coordinate tp) const;
+};
+
+// The unit of pipeline stages, of recomputation and of weight sharding. The layers of a model may
+// differ in their kinds of block and in their sizes.
+struct LayerSpec {
+  std::vector<BlockSpec> blocks;
+
+  // `index` is the layer's number in the model.
+  [[nodiscard]] std::vector<ParamSpec> params(int64_t index) const;
+  // The number of weights in the whole layer's matmuls.
+  [[nodiscard]] int64_t matmul_weights() const;
+};
+
+}  // namespace rollmesh::schema

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <vector>
+
+#include "schema/model/modules.h"
+
+// The terms in which a block states its memory and its arithmetic.
+namespace rollmesh::schema {
+
+// What a block keeps of each token for later tokens to read: `tensors` tensors of shape
+// [heads, slots, head size] in the KV cache.
+struct StateSpec {
+  SplitDim heads;
+  int64_t tensors = 1;
+};
+
+// A tensor with a row per token that a block's forward pass leaves behind.
+struct ActivationSpec {
+  int64_t width = 0;
+  // The backward pass reads it, so training keeps it until then.
+  bool is_saved = true;
+  // The activation cache stores it. The block must be able to rebuild one that is not cached.
+  bool is_cached = true;
+
+  bool operator==(const ActivationSpec&) const = default;
+};
+
+// The memory and arithmetic of one block on one tensor-parallel rank. This is all that the planner
+// knows of a block. A width is a number of values per token.
+struct BlockFootprint {
+  std::vector<ActivationSpec> activations;
+  int64_t pointwise_width = 0;  // read or written by norms, RoPE and activation functions
+  int64_t temporary_width = 0;  // of the widest tensor that exists only inside a pass
+  // For a block that attends: its query heads, their total width, and its sliding window.
+  int64_t attention_heads = 0;
+  int64_t attention_width = 0;
+  int64_t window = 0;
+  // `BlockSpec::footprint` derives these two from the block's linear layers and state.
+  std::vector<MatmulShape> matmuls = {};
+  int64_t state_width = 0;
+
+  // The number of weights in its matmuls. A forward pass takes two FLOPs per token for each.
+  [[nodiscard]] int64_t weights() const {
+    int64_t total = 0;
+    for (const MatmulShape& matmul : matmuls) total += matmul.weights();
+    return total;
+  }
+  bool operator==(const BlockFootprint&) const = default;
+};
+
+}  // namespace rollmesh::schema

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+
+#include "schema/blocks/footprint.h"
+
+namespace rollmesh::schema {
+
+enum class ActivationFunction { silu, gelu_tanh };
+
+// A feed-forward block: down(activation(gate(x)) * up(x)), or down(activation(up(x))) if it is not
+// gated.
+struct MlpSpec {
+  // The positions of the block's activations in its footprint.
+  enum Activation : std::uint8_t { expanded };  // the input of the activation function
+
+  int64_t hidden = 0;
+  int64_t intermediate = 0;
+  StoredLinear up;  // the gate first, if there is one
+  StoredLinear down;
+  ActivationFunction activation = ActivationFunction::silu;
+  bool is_gated = true;
+
+  [[nodiscard]] LinearSpec up_linear() const {
+    return LinearSpec::column_parallel(
+        up, hidden, std::vector(is_gated ? 2 : 1, SplitDim::features(intermediate)));
+  }
+  [[nodiscard]] LinearSpec down_linear() const {
+    return LinearSpec::row_parallel(down, SplitDim::features(intermediate), hidden);
+  }
+
+  [[nodiscard]] std::vector<LinearSpec> linears() const { return {up_linear(), down_linear()}; }
+  [[nodiscard]] static std::vector<NormSpec> norms() { return {}; }
+  [[nodiscard]] static std::optional<StateSpec> state() { return std::nullopt; }
+  // The activation function is cheaper to repeat than its result is to keep.
+  [[nodiscard]] BlockFootprint footprint(Coordinate tp) const {
+    const int64_t width = up_linear().shape(tp).outputs;
+    return {.activations = {{width}}, .pointwise_width = width, .temporary_width = width};
+  }
+};
+
+}  // namespace rollmesh::schema

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "schema/blocks/block_spec.h"
+#include "schema/model/hf_config.h"
+
+namespace rollmesh::schema {
+
+// What a decoder-only language model computes, and what its checkpoints call each weight. A family
+// builds one from a config.json.
+struct Architecture {
+  int64_t hidden = 0;
+  int64_t max_positions = 0;
+
+  std::string embedding;       // the module's name
+  double embedding_scale = 1;  // rounded to the weights' type, as transformers does
+  std::optional<std::string> position_embedding = {};  // for learned positions
+  std::vector<LayerSpec> layers = {};
+  NormSpec final_norm;
+  std::string lm_head = "lm_head";
+  std::string score = "score";  // the head of the family's sequence classifier
+
+  // For each distinct rotary embedding, the radians per position of each pair of a head's values.
+  std::vector<std::vector<float>> ropes = {};
+
+  // The prefix of every module but the heads. Some checkpoints leave it out.
+  std::string base_model_prefix;
+  // The endings of the names of stored tensors that are not weights.
+  std::vector<std::string> ignored_tensors = {};
+
+  // `describe_model` fills these in for every family.
+  HfConfig config = {};
+  int64_t vocabulary = 0;
+  bool ties_embedding = false;
+
+  // Returns the index for `AttentionSpec::rope`.
+  std::size_t add_rope(std::vector<float> frequencies) {
+    ropes.push_back(std::move(frequencies));
+    return ropes.size() - 1;
+  }
+};
+
+}  // namespace rollmesh::schema

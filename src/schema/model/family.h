@@ -1,0 +1,41 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "schema/model/model_spec.h"
+
+namespace rollmesh::schema {
+
+// The models of one `model_type`. Each file of schema/families defines one family, as the function
+// `families::NAME()` where NAME is the file's. The build finds those files by itself.
+struct Family {
+  std::string model_type;
+  // The names of transformers' classes with a language-model head and with a scalar head.
+  std::string causal_lm_class;
+  std::string classifier_class;
+  // Throws InputError, naming the key, for any feature that the blocks do not compute.
+  Architecture (*describe)(const HfConfig&);
+  // The keys of config.json that `describe` honours or refuses, and the older spellings that
+  // transformers converts to them. Any other key that transformers declares for the family is
+  // refused unless it has its default.
+  std::vector<std::string> config_keys;
+};
+
+// Throws InputError for a family that Rollmesh does not compute.
+const Family& find_family(const std::string& model_type);
+
+// The model of a config.json, without LoRA. Throws InputError, naming the key, for any feature that
+// Rollmesh does not compute.
+ModelSpec describe_model(const HfConfig& config);
+
+// The name of the transformers class that loads the model.
+const std::string& transformers_class(const ModelSpec& model);
+
+// Readers for the keys that most families have.
+int64_t read_layer_count(const HfConfig& config, const std::string& key);
+ActivationFunction read_activation(const HfConfig& config, const std::string& key);
+// For each layer of `layer_types`, its sliding window, or 0 if it has full attention.
+std::vector<int64_t> read_windows(const HfConfig& config);
+
+}  // namespace rollmesh::schema

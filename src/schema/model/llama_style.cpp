@@ -1,0 +1,86 @@
+#include "schema/model/llama_style.h"
+
+#include "base/error.h"
+#include "schema/model/rope.h"
+
+namespace rollmesh::schema::llama_style {
+
+std::vector<std::string> config_keys(const std::vector<std::string>& own) {
+  std::vector<std::string> keys = {"hidden_size",          "intermediate_size",
+                                   "num_hidden_layers",    "num_attention_heads",
+                                   "num_key_value_heads",  "head_dim",
+                                   "rms_norm_eps",         "max_position_embeddings",
+                                   "rope_parameters",      "rope_scaling",
+                                   "rope_theta",           "original_max_position_embeddings",
+                                   "partial_rotary_factor"};
+  keys.insert(keys.end(), own.begin(), own.end());
+  return keys;
+}
+
+std::string layer_prefix(int64_t layer) { return concat("model.layers.", layer, "."); }
+
+NormSpec rms_norm(const HfConfig& config, std::string module, int64_t width) {
+  return {std::move(module), width, config.number("rms_norm_eps")};
+}
+
+AttentionSpec attention(const HfConfig& config, int64_t layer) {
+  const std::string prefix = layer_prefix(layer) + "self_attn.";
+  const int64_t hidden = config.size("hidden_size");
+  const int64_t heads = config.size("num_attention_heads");
+  const int64_t kv_heads = config.size_or("num_key_value_heads", heads);
+  if (heads % kv_heads != 0)
+    config.refuse("num_key_value_heads", "divisors of num_attention_heads");
+  const int64_t head_size = config.size_or("head_dim", hidden / heads);
+  if (head_size == 0 || head_size % 2 != 0) config.refuse("head_dim", "even sizes");
+  return {.hidden = hidden,
+          .heads = heads,
+          .kv_heads = kv_heads,
+          .head_size = head_size,
+          .qkv = {{prefix + "q_proj", prefix + "k_proj", prefix + "v_proj"}},
+          .output = {{prefix + "o_proj"}}};
+}
+
+void add_head_norms(const HfConfig& config, int64_t layer, AttentionSpec& attention) {
+  const std::string prefix = layer_prefix(layer) + "self_attn.";
+  attention.query_norm = rms_norm(config, prefix + "q_norm", attention.head_size);
+  attention.key_norm = rms_norm(config, prefix + "k_norm", attention.head_size);
+}
+
+MlpSpec mlp(const HfConfig& config, int64_t layer, const std::string& activation_key) {
+  const std::string prefix = layer_prefix(layer) + "mlp.";
+  return {.hidden = config.size("hidden_size"),
+          .intermediate = config.size("intermediate_size"),
+          .up = {{prefix + "gate_proj", prefix + "up_proj"}},
+          .down = {{prefix + "down_proj"}},
+          .activation = read_activation(config, activation_key)};
+}
+
+Architecture without_layers(const HfConfig& config) {
+  const int64_t hidden = config.size("hidden_size");
+  return {.hidden = hidden,
+          .max_positions = config.size("max_position_embeddings"),
+          .embedding = "model.embed_tokens",
+          .final_norm = rms_norm(config, "model.norm", hidden),
+          .base_model_prefix = "model.",
+          .ignored_tensors = {"rotary_emb.inv_freq"}};
+}
+
+Architecture describe(const HfConfig& config, const EditLayer& edit) {
+  Architecture model = without_layers(config);
+  const std::size_t rope =
+      model.add_rope(rope_frequencies(config, "rope_parameters", attention(config, 0).head_size));
+  for (int64_t layer = 0; layer < read_layer_count(config, "num_hidden_layers"); ++layer) {
+    const auto norm = [&](const char* name) {
+      return rms_norm(config, layer_prefix(layer) + name, model.hidden);
+    };
+    AttentionSpec mixer = attention(config, layer);
+    MlpSpec feed_forward = mlp(config, layer, "hidden_act");
+    mixer.rope = rope;
+    edit(layer, mixer, feed_forward);
+    model.layers.push_back(
+        {{{norm("input_layernorm"), mixer}, {norm("post_attention_layernorm"), feed_forward}}});
+  }
+  return model;
+}
+
+}  // namespace rollmesh::schema::llama_style

@@ -1,0 +1,141 @@
+#include "schema/model/model_spec.h"
+
+#include <algorithm>
+#include <limits>
+#include <stdexcept>
+
+namespace rollmesh::schema {
+namespace {
+
+std::vector<ParamSpec> list_base_params(const ModelSpec& model, Range layers) {
+  using Part = ParamSite::Part;
+  const Architecture& architecture = *model.architecture;
+  const auto table = [&](const std::string& module, int64_t rows, Part part, TpSplit split,
+                         LoraUse lora) {
+    return ParamSpec{.parts = {{module, {0, rows}}},
+                     .shape = {rows, model.hidden()},
+                     .site = {part},
+                     .tp_split = std::move(split),
+                     .lora = lora};
+  };
+  const auto vocabulary_table = [&](const std::string& module, Part part) {
+    return table(module, model.vocabulary(), part, SplitOutputs{{model.vocabulary_dim()}},
+                 LoraUse::token_rows);
+  };
+
+  std::vector<ParamSpec> params = {vocabulary_table(architecture.embedding, Part::embedding)};
+  std::ranges::move(architecture.final_norm.params({Part::head}), std::back_inserter(params));
+  if (architecture.position_embedding) {
+    params.push_back(table(*architecture.position_embedding, model.max_positions(), Part::embedding,
+                           FirstRankOnly(), LoraUse::frozen));
+  }
+  if (model.scalar_head) {
+    params.push_back(table(architecture.score, 1, Part::head, Replicated(), LoraUse::trained));
+    params.back().keeps_float32 = true;
+  } else if (!model.is_tied()) {
+    params.push_back(vocabulary_table(architecture.lm_head, Part::head));
+  }
+  for (int64_t layer = layers.first; layer < layers.end(); ++layer)
+    std::ranges::move(model.layers()[layer].params(layer), std::back_inserter(params));
+  return params;
+}
+
+// Each fused module has an adapter of its own, and the adapters are fused likewise. The factor on
+// the side that tensor parallelism divides is divided too, and the other factor is replicated.
+std::vector<ParamSpec> list_low_rank_factors(ParamSpec base, int64_t rank) {
+  const bool splits_inputs = std::holds_alternative<SplitInputs>(base.tp_split);
+  base.transposed = false;
+  ParamSpec a = base;
+  a.kind = ParamKind::lora_a;
+  a.shape[0] = rank * std::ssize(a.parts);
+  for (int64_t index = 0; index < std::ssize(a.parts); ++index)
+    a.parts[index].rows = {index * rank, rank};
+  ParamSpec b = std::move(base);
+  b.kind = ParamKind::lora_b;
+  b.shape[1] = rank;
+  (splits_inputs ? b : a).tp_split = Replicated();
+  return {std::move(a), std::move(b)};
+}
+
+// The weights of the adapter that train in the place of one weight of its base.
+std::vector<ParamSpec> adapt(const ModelSpec& model, ParamSpec param) {
+  param.in_adapter = true;
+  switch (param.lora) {
+    case LoraUse::frozen:
+      break;
+    case LoraUse::low_rank:
+      return list_low_rank_factors(std::move(param), model.lora.rank);
+    case LoraUse::token_rows: {
+      const std::vector<int64_t>& ids = model.trainable_tokens(param.module());
+      if (ids.empty()) break;
+      param.kind = ParamKind::token_rows;
+      param.shape[0] = param.parts.front().rows.size = std::ssize(ids);
+      param.tp_split = SplitTokenRows{model.vocabulary_dim(), ids};
+      return {std::move(param)};
+    }
+    case LoraUse::trained:
+      return {std::move(param)};
+  }
+  return {};
+}
+
+}  // namespace
+
+const std::string& ModelSpec::head_module() const {
+  if (scalar_head) return architecture->score;
+  return is_tied() ? architecture->embedding : architecture->lm_head;
+}
+
+std::vector<ParamSpec> list_params(const ModelSpec& model) {
+  return list_params(model, {0, model.layer_count()});
+}
+
+std::vector<ParamSpec> list_params(const ModelSpec& model, Range layers) {
+  std::vector<ParamSpec> base = list_base_params(model, layers);
+  if (!model.has_lora()) return base;
+  std::vector<ParamSpec> adapter;
+  for (ParamSpec& param : base)
+    std::ranges::move(adapt(model, std::move(param)), std::back_inserter(adapter));
+  return adapter;
+}
+
+int64_t max_tp(const ModelSpec& model) {
+  int64_t most = std::numeric_limits<int64_t>::max();
+  for (const ParamSpec& param : list_params(base_of(model))) most = std::min(most, max_tp(param));
+  return most;
+}
+
+ModelSpec with_scalar_head(ModelSpec model) {
+  model.scalar_head = true;
+  model.lora.head_tokens.clear();
+  return model;
+}
+
+ModelSpec with_lora(ModelSpec model, int64_t rank, double alpha) {
+  model.lora.rank = rank;
+  model.lora.scale = alpha / real(rank);
+  return model;
+}
+
+ModelSpec with_trainable_tokens(ModelSpec model, std::vector<int64_t> embedding,
+                                std::vector<int64_t> head) {
+  const auto is_valid = [&](const std::vector<int64_t>& ids) {
+    return std::ranges::adjacent_find(ids, std::greater_equal{}) == ids.end() &&
+           find_ids(ids, {0, model.vocabulary()}).size == std::ssize(ids);
+  };
+  const bool has_own_head = !model.is_tied() && !model.scalar_head;
+  if (!model.has_lora() || !is_valid(embedding) || !is_valid(head) ||
+      (!head.empty() && !has_own_head)) {
+    throw std::invalid_argument("these are no rows that the model's adapter can have");
+  }
+  model.lora.embedding_tokens = std::move(embedding);
+  model.lora.head_tokens = std::move(head);
+  return model;
+}
+
+ModelSpec base_of(ModelSpec model) {
+  model.lora = {};
+  return model;
+}
+
+}  // namespace rollmesh::schema

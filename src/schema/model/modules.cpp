@@ -1,0 +1,76 @@
+#include "schema/model/modules.h"
+
+#include <numeric>
+#include <stdexcept>
+
+namespace rollmesh::schema {
+
+LinearSpec LinearSpec::column_parallel(StoredLinear stored, int64_t inputs,
+                                       std::vector<SplitDim> outputs) {
+  if (stored.modules.size() != 1 && stored.modules.size() != outputs.size())
+    throw std::invalid_argument("a fused linear layer needs one name, or one for each section");
+  int64_t total = 0;
+  for (const SplitDim& section : outputs) total += section.size();
+  return {std::move(stored), inputs, total, SplitOutputs{std::move(outputs)}};
+}
+
+LinearSpec LinearSpec::row_parallel(StoredLinear stored, SplitDim inputs, int64_t outputs) {
+  if (stored.modules.size() != 1)
+    throw std::invalid_argument("a row-parallel linear layer needs one name");
+  return {std::move(stored), inputs.size(), outputs, SplitInputs{inputs}};
+}
+
+std::vector<int64_t> LinearSpec::module_outputs(Coordinate tp) const {
+  const auto* split = std::get_if<SplitOutputs>(&split_);
+  if (split == nullptr) return {outputs_};
+  std::vector<int64_t> sizes;
+  for (const SplitDim& section : split->sections) sizes.push_back(section.values(tp).size);
+  if (stored_.modules.size() == 1) return {std::reduce(sizes.begin(), sizes.end())};
+  return sizes;
+}
+
+MatmulShape LinearSpec::shape(Coordinate tp) const {
+  const auto* split = std::get_if<SplitInputs>(&split_);
+  const std::vector<int64_t> outputs = module_outputs(tp);
+  return {.inputs = split != nullptr ? split->dim.values(tp).size : inputs_,
+          .outputs = std::reduce(outputs.begin(), outputs.end()),
+          .modules = std::ssize(outputs)};
+}
+
+std::vector<ParamSpec> LinearSpec::params(ParamSite site) const {
+  std::vector<ParamPart> parts;
+  Range rows;
+  for (const int64_t size : module_outputs({})) {
+    rows = {rows.end(), size};
+    parts.push_back({stored_.modules[parts.size()], rows});
+  }
+  std::vector<ParamSpec> params = {{.parts = parts,
+                                    .shape = {outputs_, inputs_},
+                                    .site = site,
+                                    .tp_split = split_,
+                                    .lora = LoraUse::low_rank,
+                                    .transposed = stored_.transposed}};
+  if (stored_.has_bias) {
+    const bool is_summed = std::holds_alternative<SplitInputs>(split_);
+    params.push_back({.parts = parts,
+                      .kind = ParamKind::bias,
+                      .shape = {outputs_},
+                      .site = site,
+                      .tp_split = is_summed ? TpSplit(FirstRankOnly()) : split_});
+  }
+  return params;
+}
+
+std::vector<ParamSpec> NormSpec::params(ParamSite site) const {
+  const auto vector = [&](ParamKind kind) {
+    return ParamSpec{.parts = {{module, {0, width}}},
+                     .kind = kind,
+                     .shape = {width},
+                     .site = site,
+                     .tp_split = Replicated()};
+  };
+  if (!is_layer_norm) return {vector(ParamKind::weight)};
+  return {vector(ParamKind::weight), vector(ParamKind::bias)};
+}
+
+}  // namespace rollmesh::schema

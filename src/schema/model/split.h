@@ -1,0 +1,91 @@
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "schema/parallel/device_mesh.h"
+
+// The rules by which tensor parallelism divides weights among ranks. Nothing has to divide evenly.
+namespace rollmesh::schema {
+
+// A dimension of a weight or an activation that tensor parallelism divides. It consists of units,
+// which are heads or single features, and a unit is never divided.
+class SplitDim {
+ public:
+  static SplitDim features(int64_t count) { return {Rule::features, count, 1, 1}; }
+  // A rank gets the query heads that read its KV heads.
+  static SplitDim query_heads(int64_t heads, int64_t kv_heads, int64_t head_size) {
+    return {Rule::query_heads, heads, head_size, kv_heads};
+  }
+  // With more ranks than heads, several ranks hold each head.
+  static SplitDim kv_heads(int64_t kv_heads, int64_t head_size) {
+    return {Rule::kv_heads, kv_heads, head_size, kv_heads};
+  }
+
+  // The number of values in the whole dimension, and in one unit.
+  [[nodiscard]] int64_t size() const { return count_ * unit_size_; }
+  [[nodiscard]] int64_t unit_size() const { return unit_size_; }
+  // A rank's part of the dimension, counted in units and in values.
+  [[nodiscard]] Range units(Coordinate tp) const;
+  [[nodiscard]] Range values(Coordinate tp) const;
+
+  // The most ranks among which the dimension can be divided.
+  [[nodiscard]] int64_t max_tp() const;
+  // Whether several ranks hold some of the same units.
+  [[nodiscard]] bool is_replicated(int64_t tp) const {
+    return rule_ == Rule::kv_heads && tp > count_;
+  }
+  // Whether a lower rank holds this rank's units too.
+  [[nodiscard]] bool is_copy(Coordinate tp) const;
+
+  // A rank's values, cut wherever a mesh with one of `tp_sizes` cuts the dimension, and counted
+  // from the rank's first. A matmul that sums these chunks in order gives the same bits on each of
+  // those meshes.
+  [[nodiscard]] std::vector<Range> reduction_chunks(Coordinate tp,
+                                                    const std::vector<int64_t>& tp_sizes) const;
+
+ private:
+  enum class Rule { features, query_heads, kv_heads };
+
+  SplitDim(Rule rule, int64_t count, int64_t unit_size, int64_t kv_heads)
+      : rule_(rule), count_(count), unit_size_(unit_size), kv_heads_(kv_heads) {}
+
+  Rule rule_;
+  int64_t count_;
+  int64_t unit_size_;
+  int64_t kv_heads_;
+};
+
+// Each rank holds some of the matrix's inputs, as in Megatron's row-parallel linear layer.
+struct SplitInputs {
+  SplitDim dim;
+};
+
+// Each rank holds some of the outputs, as in Megatron's column-parallel linear layer. A fused
+// weight has several sections, one after another, and a rank holds its part of each.
+struct SplitOutputs {
+  std::vector<SplitDim> sections;
+};
+
+// The weight has a row for each of `ids`, which rise. A row goes to the rank whose part of the
+// vocabulary has its id.
+struct SplitTokenRows {
+  SplitDim vocabulary;
+  std::vector<int64_t> ids;
+};
+
+// Every rank holds the whole weight and computes a part of its gradient. The parts are summed.
+struct Replicated {};
+
+// Only the first rank holds the weight, because it is a term of a sum over all ranks.
+struct FirstRankOnly {};
+
+// How tensor parallelism divides one weight. It has no default value, so a weight whose rule was
+// forgotten does not compile.
+using TpSplit = std::variant<SplitInputs, SplitOutputs, SplitTokenRows, Replicated, FirstRankOnly>;
+static_assert(!std::is_default_constructible_v<TpSplit>);
+
+// The positions in the rising `ids` of those that lie in `vocabulary`.
+Range find_ids(const std::vector<int64_t>& ids, Range vocabulary);
+
+}  // namespace rollmesh::schema

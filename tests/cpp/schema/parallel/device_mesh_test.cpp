@@ -1,0 +1,28 @@
+#include "schema/parallel/device_mesh.h"
+
+#include <gmock/gmock.h>
+
+namespace rollmesh::schema {
+namespace {
+
+using ::testing::ElementsAre;
+
+TEST(DeviceMeshTest, KnowsEachWorkersCoordinatesAndGroups) {
+  const DeviceMesh mesh = {{11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0}, {.dp = 3, .pp = 2, .tp = 2}};
+  EXPECT_EQ(mesh.coordinate(5, Axis::dp).index, 1);
+  EXPECT_EQ(mesh.coordinate(5, Axis::dp).size, 3);
+  EXPECT_EQ(mesh.coordinate(5, Axis::pp).index, 1);
+  EXPECT_EQ(mesh.coordinate(5, Axis::tp).index, 0);
+  EXPECT_THAT(mesh.group(5, Axis::dp), ElementsAre(9, 5, 1));
+  EXPECT_THAT(mesh.group(5, Axis::pp), ElementsAre(7, 5));
+  EXPECT_THAT(mesh.group(5, Axis::tp), ElementsAre(5, 4));
+  EXPECT_THAT(mesh.replica(1).ranks, ElementsAre(7, 6, 5, 4));
+  EXPECT_EQ(mesh.replica(1).shape, (MeshShape{.pp = 2, .tp = 2}));
+}
+
+TEST(DeviceMeshTest, TheTableOfAxesCoversEverySizeOfAShape) {
+  EXPECT_EQ(sizeof(MeshShape), mesh_axes.size() * sizeof(int64_t));
+}
+
+}  // namespace
+}  // namespace rollmesh::schema
