@@ -100,7 +100,7 @@ TEST_F(SamplingTest, TemperatureZeroIsGreedy) {
 }
 
 TEST_F(SamplingTest, LogitsThatAreNotFiniteAreAnError) {
-  decoder_->weights().at(schema::Role::final_norm).weight.value.fill_(NAN);
+  decoder_->weights().find("model.norm", schema::ParamKind::weight).value.fill_(NAN);
   EXPECT_THROW(std::ignore = sample({}), InputError);
   EXPECT_THROW(std::ignore = sample(truncated_sampling()), InputError);
 }

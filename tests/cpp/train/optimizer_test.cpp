@@ -16,7 +16,7 @@ void fill(const model::Model& decoder, model::Tensor Parameter::* field, double 
 
 TEST(OptimizerTest, M9SmallStepsAddUpUnderBfloat16) {
   for (const char* name : {"auto", "reference"}) {
-    const auto decoder = testing::make_tiny_model(testing::kernels_named(name), /*bfloat16=*/true);
+    const auto decoder = testing::make_tiny_model(testing::kernels_named(name), {.bfloat16 = true});
     Optimizer optimizer(*decoder, {.schedule = {.peak = 1e-6}});
     fill(*decoder, &Parameter::master, 1);
     for (int64_t step = 1; step <= 1000; ++step) {

@@ -82,7 +82,8 @@ def test_every_key_of_pefts_config_is_classified_exactly_once():
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_every_key_that_transformers_declares_or_reads_is_classified_exactly_once(model_type):
     root = Path(transformers.__file__).parent
-    files = [f"models/{model_type}/modeling_{model_type}.py", "masking_utils.py", "cache_utils.py"]
+    module = transformers.CONFIG_MAPPING[model_type].__module__.split(".")[-2]
+    files = [f"models/{module}/modeling_{module}.py", "masking_utils.py", "cache_utils.py"]
     read = {"".join(key) for name in files for key in READ.findall((root / name).read_text())}
     kind = transformers.CONFIG_MAPPING[model_type]
     declared = {field.name for field in dataclasses.fields(kind)} | kind.attribute_map.keys()
