@@ -1,4 +1,4 @@
-"""The HTTP application, with the routes that every server has."""
+"""Builds the FastAPI application, with the health, metrics and model-list routes."""
 
 import re
 import time
@@ -22,10 +22,15 @@ def make_app(
     service: core.Service,
     engine_client: EngineClient,
 ) -> fastapi.FastAPI:
+    """Returns the application, including the routes that `deployment` adds for its own API."""
     app = fastapi.FastAPI(openapi_url=None, redirect_slashes=False)
-    body_bytes = int(options.max_body_mib * 2**20)
+    max_body_bytes = int(options.max_body_mib * 2**20)
     app.add_middleware(
-        RequestMiddleware, options.api_key, body_bytes, engine_client.metrics, engine_client.slicer
+        RequestMiddleware,
+        options.api_key,
+        max_body_bytes,
+        engine_client.metrics,
+        engine_client.slicer,
     )
     models = {
         name: {"id": name, "object": "model", "created": int(time.time()), "owned_by": "rollmesh"}
@@ -33,7 +38,9 @@ def make_app(
     }
 
     @app.exception_handler(HTTPException)
-    async def refuse(request: fastapi.Request, error: HTTPException) -> fastapi.Response:
+    async def handle_unknown_route(
+        request: fastapi.Request, error: HTTPException
+    ) -> fastapi.Response:
         routes = [
             f"{method} {re.sub('{.*}', 'ID', route.path)}"
             for route in app.routes
@@ -49,13 +56,13 @@ def make_app(
     @app.get("/health")
     async def health() -> fastapi.Response:
         replicas = {
-            plan.name: len(status.meshes)
-            for plan, status in zip(deployment.plans, service.status(), strict=True)
+            config.name: len(status.meshes)
+            for config, status in zip(deployment.stage_configs, service.status(), strict=True)
         }
-        is_whole = all(replicas.values())
+        is_ready = all(replicas.values())
         return respond(
-            {"status": "ok" if is_whole else "recovering", "replicas": replicas},
-            200 if is_whole else 503,
+            {"status": "ok" if is_ready else "recovering", "replicas": replicas},
+            200 if is_ready else 503,
         )
 
     @app.get("/metrics")
@@ -73,5 +80,5 @@ def make_app(
         check_model(name, list(models))
         return respond(models[name])
 
-    deployment.add_routes(app, engine_client, BodyReader(body_bytes))
+    deployment.add_routes(app, engine_client, BodyReader(max_body_bytes))
     return app

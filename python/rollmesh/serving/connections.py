@@ -1,7 +1,7 @@
 """Accepts HTTP connections, and closes those whose clients keep the server waiting.
 
-uvicorn has no time-out for headers or for a client that does not read, and it accepts connections
-until the process has no descriptor left.
+uvicorn has no timeout for headers or for a client that does not read, and it accepts connections
+until the process has no file descriptor left.
 """
 
 import asyncio
@@ -22,32 +22,34 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
 BODY_SECONDS = 120
-# Longer than clients keep theirs, so that none sends on a connection that is just being closed.
+# This is longer than HTTP clients keep an idle connection, so that no client sends a request on a
+# connection that the server is just closing.
 KEEP_ALIVE_SECONDS = 75
 _HEADER_SECONDS = 10
-# A client has this long for its next bytes before its connection may be closed to make room.
+# A connection is not evicted for a new one until its client has stalled for this long.
 _GRACE_SECONDS = 0.25
 _RETRY_SECONDS = 0.02
 _EVICTED_AT_ONCE = 16
-_WANTED_FILES = 2**16
-# For replacement workers, the weights that they load, and the files that a pipeline opens.
-_SPARE_FILES = 128
-_REPEAT_SECONDS = 600
+_TARGET_FILE_LIMIT = 2**16
+# These file descriptors are kept free for replacement workers, the weights that they load, and the
+# files that a pipeline opens.
+_RESERVED_FILES = 128
+_WARNING_INTERVAL_SECONDS = 600
 
 _log = logging.getLogger(__name__)
 
 
 class _Wait(enum.Enum):
-    """What the server needs from a client. The value is the seconds that it may take."""
+    """What the server is waiting for a client to do. Each value is a timeout in seconds."""
 
     FIRST_HEADERS = _HEADER_SECONDS
     READING = 60
     NEXT_HEADERS = KEEP_ALIVE_SECONDS + _HEADER_SECONDS
-    BODY = BODY_SECONDS + 5  # the application answers 408 first
+    BODY = BODY_SECONDS + 5  # longer than the middleware's timeout, so the client gets a 408
 
 
-class _NoRepeats(logging.Filter):
-    """Shows each warning once in a while, since clients can cause them at any rate."""
+class _RateLimitFilter(logging.Filter):
+    """Logs each warning at most once per interval, since clients can cause them at any rate."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -56,7 +58,7 @@ class _NoRepeats(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
         if record.levelno != logging.WARNING:
             return True
-        if record.created - self._shown_at.get(record.msg, -math.inf) < _REPEAT_SECONDS:
+        if record.created - self._shown_at.get(record.msg, -math.inf) < _WARNING_INTERVAL_SECONDS:
             return False
         self._shown_at[record.msg] = record.created
         return True
@@ -64,21 +66,25 @@ class _NoRepeats(logging.Filter):
 
 def hide_repeated_warnings() -> None:
     for name in (__name__, "uvicorn.error", "asyncio"):
-        logging.getLogger(name).addFilter(_NoRepeats())
+        logging.getLogger(name).addFilter(_RateLimitFilter())
 
 
-def claim_descriptors() -> int:
+def raise_file_limit() -> int:
     """Raises the soft limit on open files, and returns how many connections fit under it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    limit = max(soft, min(hard, _WANTED_FILES))
+    limit = max(soft, min(hard, _TARGET_FILE_LIMIT))
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
-    free = min(limit, _WANTED_FILES) - psutil.Process().num_fds()
-    return max(free - _SPARE_FILES, free // 2)
+    free = min(limit, _TARGET_FILE_LIMIT) - psutil.Process().num_fds()
+    return max(free - _RESERVED_FILES, free // 2)
 
 
 @dataclasses.dataclass
 class _Activity:
-    """Counts, since a pipelined request begins before the one before it has returned."""
+    """What a connection is doing.
+
+    `requests` and `bodies` are counts and not flags, because with HTTP pipelining a request starts
+    before the handler of the previous one has returned.
+    """
 
     requests: int = 0
     bodies: int = 0
@@ -86,6 +92,7 @@ class _Activity:
     is_write_blocked: bool = False
 
     def find_wait(self) -> _Wait | None:
+        """Returns what the client must do next, or None while the server is the one at work."""
         if self.is_write_blocked:
             return _Wait.READING
         if self.bodies:
@@ -96,7 +103,11 @@ class _Activity:
 
 
 class Connection(H11Protocol):
-    """The application finds it in `scope["state"]["connection"]`, and says what it is doing."""
+    """An HTTP connection that reports to `Connections` whenever it is waiting for its client.
+
+    The middleware finds it in `scope["state"]["connection"]`, and wraps each request in `serving`
+    and `awaiting_body`.
+    """
 
     def __init__(self, owner: "Connections", config: uvicorn.Config, state: ServerState) -> None:
         super().__init__(config, state, {"connection": self})
@@ -148,26 +159,29 @@ class Connection(H11Protocol):
         self._update()
 
     def _update(self) -> None:
-        self._owner.note_wait(self, self._activity.find_wait())
+        self._owner.set_wait(self, self._activity.find_wait())
 
 
 class Connections:
-    """At most `most` are open. A new one replaces those that are nearest to their time-outs."""
+    """Keeps at most `limit` connections open, and times out those with stalled clients.
 
-    def __init__(self, config: uvicorn.Config, state: ServerState, most: int) -> None:
-        self._config, self._state, self._most = config, state, most
+    At the limit, a new connection evicts the waiting connections that are closest to timing out.
+    """
+
+    def __init__(self, config: uvicorn.Config, state: ServerState, limit: int) -> None:
+        self._config, self._state, self._limit = config, state, limit
         self._open: dict[Connection, _Wait | None] = {}
-        # When each began to wait, the oldest first.
+        # For each kind of wait, the time at which each connection began to wait, oldest first.
         self._waiting = {wait: OrderedDict[Connection, float]() for wait in _Wait}
         self._working: set[Connection] = set()
-        self._starters: set[asyncio.Task[None]] = set()
+        self._start_tasks: set[asyncio.Task[None]] = set()
 
     @property
     def is_crowded(self) -> bool:
-        return len(self._working) > self._most * 7 // 8
+        return len(self._working) > self._limit * 7 // 8
 
     async def accept(self, listener: socket.socket) -> None:
-        """Runs until it is cancelled."""
+        """Accepts connections from `listener` until this coroutine is cancelled."""
         loop = asyncio.get_running_loop()
         listener.setblocking(False)
         while True:
@@ -175,16 +189,16 @@ class Connections:
                 client, _ = await loop.sock_accept(listener)
             except OSError as error:
                 _log.warning("cannot accept a connection: %s.", error.strerror)
-                self._make_room()
+                self._evict()
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
-            while len(self._open) >= self._most:
-                await asyncio.sleep(0 if self._make_room() else _RETRY_SECONDS)
+            while len(self._open) >= self._limit:
+                await asyncio.sleep(0 if self._evict() else _RETRY_SECONDS)
             connection = Connection(self, self._config, self._state)
             self._open[connection] = None
-            starter = loop.create_task(self._start(connection, client))
-            self._starters.add(starter)
-            starter.add_done_callback(self._starters.discard)
+            task = loop.create_task(self._start(connection, client))
+            self._start_tasks.add(task)
+            task.add_done_callback(self._start_tasks.discard)
 
     def close_overdue(self) -> None:
         now = time.monotonic()
@@ -192,7 +206,8 @@ class Connections:
             while self._find_oldest(wait) + wait.value < now:
                 self._close_oldest(wait)
 
-    def note_wait(self, connection: Connection, wait: _Wait | None) -> None:
+    def set_wait(self, connection: Connection, wait: _Wait | None) -> None:
+        """Records what the connection is waiting for. Repeating a wait does not reset its timer."""
         if connection not in self._open or (wait and wait == self._open[connection]):
             return
         self.forget(connection)
@@ -214,10 +229,13 @@ class Connections:
             self.forget(connection)
             client.close()
 
-    def _make_room(self) -> bool:
-        """Returns whether it has closed any. Their descriptors are free after the next `await`."""
+    def _evict(self) -> bool:
+        """Closes a few stalled connections, and returns whether it closed any.
+
+        Their file descriptors become free after the caller's next `await`.
+        """
         latest = time.monotonic() - _GRACE_SECONDS
-        for count in range(min(_EVICTED_AT_ONCE, 1 + self._most // 16)):
+        for count in range(min(_EVICTED_AT_ONCE, 1 + self._limit // 16)):
             waits = [wait for wait in _Wait if self._find_oldest(wait) < latest]
             if not waits:
                 return count > 0
@@ -231,7 +249,7 @@ class Connections:
         _log.warning(
             "closing connections whose clients are silent or too slow. The limit on open files "
             "leaves room for %d at once.",
-            self._most,
+            self._limit,
         )
         connection = next(iter(self._waiting[wait]))
         self.forget(connection)

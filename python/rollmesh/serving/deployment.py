@@ -1,4 +1,4 @@
-"""What a server needs to know of the thing that it serves."""
+"""Defines the interface between the HTTP server and the model or pipeline that it serves."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -12,27 +12,31 @@ from rollmesh.serving.options import StageConfig
 
 
 class Deployment(Protocol):
-    """Making one checks the model and the settings, but loads no weights."""
+    """A language model or a pipeline. Constructing one validates it, but loads no weights."""
 
     @property
-    def plans(self) -> Sequence[StageConfig]: ...
+    def stage_configs(self) -> Sequence[StageConfig]:
+        """The replica counts and parallelism of each stage, in the order that requests follow."""
 
     @property
     def preload(self) -> Sequence[str]:
-        """Modules that its workers need."""
+        """The Python modules to import once, before the worker processes are forked."""
 
     @property
     def names(self) -> Sequence[str]:
-        """For `/v1/models`."""
+        """The model names that `/v1/models` lists and that a request may ask for."""
 
-    def fit(self, devices: core.Devices) -> list[core.StageRules]:
-        """Before any load."""
+    def configure(self, devices: core.Devices) -> list[core.StageRules]:
+        """Chooses the dtype and the batch sizes for these devices, and returns the router's
+        settings for each stage. The server calls this once, before any `load`.
+        """
 
     def describe(self) -> str:
-        """After `fit`, for the log."""
+        """Returns a phrase about the model for the start-up log. Call it after `configure`."""
 
-    def load(self, pool: core.Pool, stage: int, mesh: list[int]) -> core.Program: ...
+    def load(self, pool: core.Pool, stage: int, mesh: list[int]) -> core.Program:
+        """Loads one replica of a stage on the workers whose ranks are `mesh`."""
 
     def add_routes(
-        self, app: fastapi.FastAPI, engine_client: EngineClient, bodies: BodyReader
+        self, app: fastapi.FastAPI, engine_client: EngineClient, body_reader: BodyReader
     ) -> None: ...

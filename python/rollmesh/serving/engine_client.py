@@ -1,4 +1,4 @@
-"""The event loop's end of the router."""
+"""Submits requests to the C++ router, and delivers the router's events to asyncio tasks."""
 
 import asyncio
 import json
@@ -14,29 +14,31 @@ from rollmesh.serving.event_loop import TimeSlicer
 from rollmesh.serving.metrics import ServerMetrics
 from rollmesh.stages import payloads
 
-# Of the inputs of open requests, which are kept for a replay.
-_MOST_BYTES = 2**31
-_STATUSES = {"refused": 400, "failed": 500, "unavailable": 503, "timed_out": 504}
+# The router keeps the inputs of every unfinished request, to replay it if a replica is lost. New
+# requests get a 429 once those inputs total this size.
+_MAX_INPUT_BYTES = 2**31
+_ERROR_STATUSES = {"refused": 400, "failed": 500, "unavailable": 503, "timed_out": 504}
 
 Tensors = dict[str, torch.Tensor]
-# What `payloads.pack` makes of a request's inputs.
+# A request's inputs as JSON text and named tensors, as `payloads.pack` returns them.
 Packed = tuple[str, Tensors]
 
 
 class Event(NamedTuple):
-    request: int  # which of the stream's
+    request: int  # the request's index among those of its stream
     kind: str  # start, report, timing or done
     value: Any
 
 
 class RequestStream:
-    """The events of requests that were submitted together. Closing it cancels what is left."""
+    """The events of requests submitted together. Closing it cancels the unfinished requests."""
 
     def __init__(self, engine_client: "EngineClient") -> None:
         self._engine_client = engine_client
-        self.open: dict[int, int] = {}  # indices, by the router's ids
+        self.open: dict[int, int] = {}  # the index of each unfinished request, by the router's id
         self.bytes = 0
-        # Each value stays text until its turn, which is compact and gives the collector no work.
+        # Values stay JSON text until `next` reads them. Text is compact, and the garbage collector
+        # does not have to scan it.
         self.events: asyncio.Queue[tuple[int, str, str, Tensors]] = asyncio.Queue()
 
     def __enter__(self) -> Self:
@@ -50,15 +52,18 @@ class RequestStream:
         return not self.open and self.events.empty()
 
     async def next(self) -> Event:
+        """Waits for the next event. Raises `ApiError` if that event is a request's failure."""
         request, kind, text, tensors = await self.events.get()
         await self._engine_client.slicer.pause()
         value = json.loads(text)
-        if kind in _STATUSES:
-            raise ApiError(_STATUSES[kind], value, code=kind)
+        if kind in _ERROR_STATUSES:
+            raise ApiError(_ERROR_STATUSES[kind], value, code=kind)
         return Event(request, kind, payloads.unpack(value, tensors) if kind == "done" else value)
 
 
 class EngineClient:
+    """The HTTP routes' handle on the router. Use it only from the event loop's thread."""
+
     def __init__(self, service: core.Service, metrics: ServerMetrics) -> None:
         self.metrics = metrics
         self.slicer = TimeSlicer()
@@ -67,10 +72,11 @@ class EngineClient:
         self._bytes = 0
 
     def listen(self) -> None:
+        """Makes the running event loop read the router's events as they arrive."""
         asyncio.get_running_loop().add_reader(self._service.fileno(), self._read)
 
     async def open(self, requests: Sequence[Packed]) -> RequestStream:
-        """All are accepted, or none."""
+        """Submits the requests. If the queue refuses one, cancels the others and raises a 429."""
         stream = RequestStream(self)
         try:
             for index, request in enumerate(requests):
@@ -82,31 +88,31 @@ class EngineClient:
         return stream
 
     def close(self, stream: RequestStream) -> None:
-        for number in stream.open:
-            self._service.cancel(number)
-            del self._streams[number]
+        for request_id in stream.open:
+            self._service.cancel(request_id)
+            del self._streams[request_id]
         stream.open.clear()
         self._bytes -= stream.bytes
         stream.bytes = 0
 
     def _submit(self, stream: RequestStream, index: int, text: str, tensors: Tensors) -> None:
-        number = self._service.submit(text, tensors) if self._bytes < _MOST_BYTES else None
-        if number is None:
+        request_id = self._service.submit(text, tensors) if self._bytes < _MAX_INPUT_BYTES else None
+        if request_id is None:
             raise ApiError(429, "the server's queue is full. Try again shortly.", code="queue_full")
         size = len(text) + sum(tensor.nbytes for tensor in tensors.values())
         stream.bytes += size
         self._bytes += size
-        stream.open[number] = index
-        self._streams[number] = stream
+        stream.open[request_id] = index
+        self._streams[request_id] = stream
 
     def _read(self) -> None:
-        for number, kind, text, tensors in self._service.take_events():
+        for request_id, kind, text, tensors in self._service.take_events():
             if kind == "notice":
                 print_stderr(json.loads(text))
             elif kind == "timing":
                 self.metrics.add_timing(json.loads(text))
-            if not (stream := self._streams.get(number)):
+            if not (stream := self._streams.get(request_id)):
                 continue
-            stream.events.put_nowait((stream.open[number], kind, text, tensors))
+            stream.events.put_nowait((stream.open[request_id], kind, text, tensors))
             if kind not in ("start", "report", "timing"):
-                del stream.open[number], self._streams[number]
+                del stream.open[request_id], self._streams[request_id]

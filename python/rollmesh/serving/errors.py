@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Defines the API's errors in OpenAI's format, and validates request bodies."""
 
 import difflib
 from collections.abc import Mapping
@@ -10,11 +10,13 @@ from rollmesh.errors import InputError
 
 BodyT = TypeVar("BodyT", bound="RequestBody")
 
-_MOST_KEYS = 1024
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_MAX_KEYS = 1024
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 class ApiError(InputError):
+    """An error that the client receives with an HTTP status. `param` names the field at fault."""
+
     def __init__(
         self, status: int, message: str, *, param: str | None = None, code: str | None = None
     ) -> None:
@@ -22,21 +24,21 @@ class ApiError(InputError):
         self.status, self.param, self.code = status, param, code
 
     def describe(self) -> dict[str, Any]:
-        kind = _TYPES.get(
+        kind = _ERROR_TYPES.get(
             self.status, "invalid_request_error" if self.status < 500 else "server_error"
         )
         return {"message": str(self), "type": kind, "param": self.param, "code": self.code}
 
 
 def check_size(value: object) -> object:
-    """pydantic would make an error of each wrong entry."""
-    if isinstance(value, dict) and len(value) > _MOST_KEYS:
-        raise ValueError(f"an object may have {_MOST_KEYS} keys")
+    """Rejects a huge JSON object early, before pydantic builds an error for each bad entry."""
+    if isinstance(value, dict) and len(value) > _MAX_KEYS:
+        raise ValueError(f"an object may have {_MAX_KEYS} keys")
     return value
 
 
 class RequestBody(pydantic.BaseModel):
-    """A null is a field that is not given. One that is not known is refused, and not ignored."""
+    """Base of all request schemas. A null field counts as absent; an unknown one is an error."""
 
     model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -50,30 +52,32 @@ class RequestBody(pydantic.BaseModel):
 
 
 def parse_body(body: type[BodyT], fields: Mapping[str, Any]) -> BodyT:
+    """Validates `fields` against the schema `body`, or raises a 400 that names the bad field."""
     try:
         return body.model_validate(fields)
     except pydantic.ValidationError as error:
-        fault = max(error.errors(), key=lambda each: len(each["loc"]))
-    # The names of a union's members are no part of the field's.
+        deepest = max(error.errors(), key=lambda each: len(each["loc"]))
+    # pydantic puts the type names of a union's members in an error's location. Leave them out of
+    # the field's name.
     name = ".".join(
         str(part)[:80]
-        for part in fault["loc"]
+        for part in deepest["loc"]
         if "[" not in str(part) and part not in ("str", "int", "constrained-str")
     )
-    if fault["type"] == "extra_forbidden":
+    if deepest["type"] == "extra_forbidden":
         near = difflib.get_close_matches(name, body.model_fields, n=1, cutoff=0.8)
         hint = f"The nearest is `{near[0]}`." if near else "Remove it."
         raise ApiError(
             400, f"`{name}` is not supported. {hint}", param=name, code="unknown_parameter"
         )
-    raise ApiError(400, f"`{name}`: {fault['msg']}.", param=name)
+    raise ApiError(400, f"`{name}`: {deepest['msg']}.", param=name)
 
 
-def check_model(asked: str | None, names: list[str]) -> None:
-    if asked is not None and asked not in names:
+def check_model(requested: str | None, names: list[str]) -> None:
+    if requested is not None and requested not in names:
         raise ApiError(
             404,
-            f"there is no model `{asked[:200]}`. This server has {', '.join(names)}.",
+            f"there is no model `{requested[:200]}`. This server has {', '.join(names)}.",
             param="model",
             code="model_not_found",
         )

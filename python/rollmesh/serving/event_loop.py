@@ -1,7 +1,8 @@
-"""Keeps the event loop free while requests need the processor.
+"""Keeps the event loop responsive while requests do CPU-bound work.
 
-A thread does not do that by itself, since a call into C holds the GIL until it returns. So work on
-the loop is cut into short turns, and work on a thread is made of calls whose inputs are bounded.
+Moving work to a thread is not enough, because a call into C holds the GIL until it returns. So work
+on the loop is cut into short time slices, and work on a thread consists of calls whose inputs have
+a bounded size.
 """
 
 import asyncio
@@ -14,42 +15,44 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_TURN_SECONDS = 0.005
+_SLICE_SECONDS = 0.005
 _LARGE_BYTES = 2**18
-# After each large body. In it the loop can serve a whole request without competing for the GIL.
-_REST_SECONDS = 0.05
+# The thread for large bodies sleeps this long after each one, so that the event loop can serve a
+# whole request without competing for the GIL.
+_PAUSE_SECONDS = 0.05
 _SWITCH_SECONDS = 0.0005
 
 
 def tune_interpreter() -> None:
-    # The loop gives up the GIL in every system call, and would wait 5 ms to get it back.
+    # The event loop releases the GIL in every system call, and with Python's default interval it
+    # would wait 5 ms to get the GIL back from a busy thread.
     sys.setswitchinterval(_SWITCH_SECONDS)
     # A full collection would stop the loop to walk all of torch's and transformers' objects.
     gc.freeze()
 
 
 class TimeSlicer:
-    """Gives all tasks that call `pause` one short turn between them, in each round of the loop."""
+    """Makes all tasks that call `pause` share one short time slice per event loop iteration."""
 
     def __init__(self) -> None:
-        self._turn_ends: float | None = None
-        self._line = asyncio.Lock()
+        self._slice_ends: float | None = None
+        self._queue = asyncio.Lock()
 
     async def pause(self) -> None:
-        """Returns at once while the turn lasts. Otherwise the callers go on in order."""
-        if self._turn_ends is not None and time.monotonic() > self._turn_ends:
-            async with self._line:
+        """Yields to the event loop if the time slice is used up. Callers resume in FIFO order."""
+        if self._slice_ends is not None and time.monotonic() > self._slice_ends:
+            async with self._queue:
                 await asyncio.sleep(0)
-        if self._turn_ends is None:
-            self._turn_ends = time.monotonic() + _TURN_SECONDS
-            asyncio.get_running_loop().call_soon(self._end_turn)
+        if self._slice_ends is None:
+            self._slice_ends = time.monotonic() + _SLICE_SECONDS
+            asyncio.get_running_loop().call_soon(self._end_slice)
 
-    def _end_turn(self) -> None:
-        self._turn_ends = None
+    def _end_slice(self) -> None:
+        self._slice_ends = None
 
 
 class BodyExecutor:
-    """The threads that work on requests' bodies. Small ones never wait behind large ones."""
+    """Processes request bodies on two threads, so small bodies never wait behind large ones."""
 
     def __init__(self) -> None:
         self._small = ThreadPoolExecutor(1, "small bodies")
@@ -59,5 +62,5 @@ class BodyExecutor:
         if size < _LARGE_BYTES:
             return await asyncio.wrap_future(self._small.submit(work))
         result = self._large.submit(work)
-        self._large.submit(time.sleep, _REST_SECONDS)
+        self._large.submit(time.sleep, _PAUSE_SECONDS)
         return await asyncio.wrap_future(result)

@@ -1,4 +1,4 @@
-"""What all routes share: the key, the limits on bodies, errors, and clients that leave."""
+"""Handles what all routes share: the API key, body limits, errors and client disconnects."""
 
 import asyncio
 import contextlib
@@ -24,20 +24,22 @@ T = TypeVar("T")
 _CLIENT_LEFT = 499
 _OBJECT = pydantic.TypeAdapter(dict[str, Any])
 _HEALTH = "/health"
-_HEALTH_BODY_BYTES = 1024  # it needs no key, so it must not be a way to fill the memory
-_HELD_BYTES = 2**31  # of the bodies of all open requests
-_SENT_AT_ONCE = 4 * BLOCK_BYTES
-# Parsing holds the GIL for a time that follows the number of values, and not of bytes. Keys,
-# arrays and objects cost the most. These limits grow with one on the body that is above the usual.
-_MOST_MARKS = ((b",", "commas", 2**21), (b":[{", "colons and opening brackets", 2**19))
-_USUAL_BODY_BYTES = 2**24
+# /health needs no API key, so it must not let anyone fill the server's memory.
+_HEALTH_BODY_BYTES = 1024
+_MAX_TOTAL_BODY_BYTES = 2**31  # summed over all open requests
+_SEND_CHUNK_BYTES = 4 * BLOCK_BYTES
+# The time for which the JSON parser holds the GIL depends on the number of values, not of bytes,
+# and keys, arrays and objects cost the most. Counting punctuation bounds that number before
+# parsing. The limits grow in proportion when --max-body-mib is above its default.
+_PUNCTUATION_LIMITS = ((b",", "commas", 2**21), (b":[{", "colons and opening brackets", 2**19))
+_DEFAULT_BODY_BYTES = 2**24
 
 
 class BodyReader:
-    """Parses a request's JSON, and makes something of it, away from the event loop."""
+    """Parses a request's JSON body, and converts it, on a thread outside the event loop."""
 
-    def __init__(self, body_bytes: int) -> None:
-        self._scale = max(1, body_bytes / _USUAL_BODY_BYTES)
+    def __init__(self, max_body_bytes: int) -> None:
+        self._scale = max(1, max_body_bytes / _DEFAULT_BODY_BYTES)
         self._executor = BodyExecutor()
 
     async def read(self, request: fastapi.Request, convert: Callable[[dict[str, Any]], T]) -> T:
@@ -45,17 +47,17 @@ class BodyReader:
         return await self._executor.run(lambda: convert(self._parse(body)), len(body))
 
     def _parse(self, body: bytes) -> dict[str, Any]:
-        for marks, name, count in _MOST_MARKS:
-            most = int(count * self._scale)
-            if len(body) > most and sum(map(body.count, marks)) > most:
+        for characters, name, count in _PUNCTUATION_LIMITS:
+            limit = int(count * self._scale)
+            if len(body) > limit and sum(map(body.count, characters)) > limit:
                 raise ApiError(
                     413,
-                    f"the body has over {most:,} {name}. Send less at once, or raise the server's "
+                    f"the body has over {limit:,} {name}. Send less at once, or raise the server's "
                     "--max-body-mib.",
                 )
         try:
             fields = _OBJECT.validate_json(body.removeprefix(b"\xef\xbb\xbf"))
-            payloads.to_text(fields)
+            payloads.to_text(fields)  # raises ValueError for NaN and infinity
         except pydantic.ValidationError as error:
             fault = error.errors(include_input=False)[0]["msg"]
             raise ApiError(400, f"the body must be a JSON object. {fault}.") from None
@@ -65,19 +67,22 @@ class BodyReader:
 
 
 class RequestMiddleware:
-    """Reads the whole body before a route runs, and cancels the route if its client leaves."""
+    """Checks the API key, reads the whole body, and then runs the route.
+
+    It turns errors into responses, and cancels the route if the client disconnects.
+    """
 
     def __init__(
         self,
         app: ASGIApp,
         key: str | None,
-        body_bytes: int,
+        max_body_bytes: int,
         metrics: ServerMetrics,
         slicer: TimeSlicer,
     ) -> None:
-        self._app, self._key, self._body_bytes = app, key, body_bytes
+        self._app, self._key, self._max_body_bytes = app, key, max_body_bytes
         self._metrics, self._slicer = metrics, slicer
-        self._room = max(_HELD_BYTES, body_bytes)
+        self._free_bytes = max(_MAX_TOTAL_BODY_BYTES, max_body_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status = _CLIENT_LEFT
@@ -88,12 +93,12 @@ class RequestMiddleware:
             await self._send_in_slices(message, send)
 
         connection: Connection = scope["state"]["connection"]
-        with connection.serving(), contextlib.ExitStack() as held:
+        with connection.serving(), contextlib.ExitStack() as cleanup:
             try:
                 if scope["path"] != _HEALTH:
                     self._admit(scope, connection)
                 with connection.awaiting_body():
-                    body = await self._read_body(scope, receive, held)
+                    body = await self._read_body(scope, receive, cleanup)
                 if body is not None:
                     await self._run(scope, body, receive, reply)
             except ApiError as error:
@@ -126,34 +131,37 @@ class RequestMiddleware:
             )
 
     async def _read_body(
-        self, scope: Scope, receive: Receive, held: contextlib.ExitStack
+        self, scope: Scope, receive: Receive, cleanup: contextlib.ExitStack
     ) -> bytes | None:
-        """Returns None if the client has left. The body takes up room until `held` closes."""
+        """Returns the body, or None if the client has disconnected.
+
+        The body counts against the limit for all open requests until `cleanup` closes.
+        """
         body = bytearray()
         size = 0
 
-        @held.callback
-        def give_back() -> None:
-            self._room += size
+        @cleanup.callback
+        def release() -> None:
+            self._free_bytes += size
 
-        most = _HEALTH_BODY_BYTES if scope["path"] == _HEALTH else self._body_bytes
-        announced = int(Headers(scope=scope).get("content-length", 0))
+        limit = _HEALTH_BODY_BYTES if scope["path"] == _HEALTH else self._max_body_bytes
+        content_length = int(Headers(scope=scope).get("content-length", 0))
         try:
             async with asyncio.timeout(BODY_SECONDS):
-                while max(announced, size) <= most:
+                while max(content_length, size) <= limit:
                     message = await receive()
                     if message["type"] == "http.disconnect":
                         return None
-                    if len(message["body"]) > self._room:
+                    if len(message["body"]) > self._free_bytes:
                         raise ApiError(
                             429,
                             "the open requests' bodies fill the server. Try again shortly.",
                             code="queue_full",
                         )
                     body += message["body"]
-                    self._room -= len(body) - size
+                    self._free_bytes -= len(body) - size
                     size = len(body)
-                    if not message.get("more_body") and size <= most:
+                    if not message.get("more_body") and size <= limit:
                         return bytes(body)
         except TimeoutError:
             raise ApiError(408, f"the body did not arrive in {BODY_SECONDS} s.") from None
@@ -162,14 +170,16 @@ class RequestMiddleware:
             if scope["path"] == _HEALTH
             else "The server's --max-body-mib sets that limit."
         )
-        raise ApiError(413, f"the body has over {most:,} bytes. {remedy}")
+        raise ApiError(413, f"the body has over {limit:,} bytes. {remedy}")
 
     async def _send_in_slices(self, message: Message, send: Send) -> None:
-        """A client that does not read then holds up its own response, and fills no buffer."""
+        """Sends a large body in chunks, so a client that does not read cannot fill a buffer."""
         body, start = message.get("body", b""), 0
-        while len(body) - start > _SENT_AT_ONCE:
-            await send({**message, "body": body[start : start + _SENT_AT_ONCE], "more_body": True})
-            start += _SENT_AT_ONCE
+        while len(body) - start > _SEND_CHUNK_BYTES:
+            await send(
+                {**message, "body": body[start : start + _SEND_CHUNK_BYTES], "more_body": True}
+            )
+            start += _SEND_CHUNK_BYTES
             await self._slicer.pause()
         await send({**message, "body": body[start:]} if start else message)
         if message.get("more_body"):
@@ -180,11 +190,11 @@ class RequestMiddleware:
             return {"type": "http.request", "body": body}
 
         route = asyncio.ensure_future(self._app(scope, replay, send))
-        departure = asyncio.ensure_future(receive())
+        disconnect = asyncio.ensure_future(receive())
         try:
-            await asyncio.wait([route, departure], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([route, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            departure.cancel()
+            disconnect.cancel()
             route.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await route

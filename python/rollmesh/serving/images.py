@@ -1,4 +1,4 @@
-"""`/v1/images/generations`."""
+"""Implements OpenAI's `/v1/images/generations` route on top of a pipeline."""
 
 import asyncio
 import secrets
@@ -17,7 +17,7 @@ from rollmesh.stages.pipeline import Pipeline
 
 
 class _ImageGenerationRequest(RequestBody, extra="allow"):
-    """The other fields are the pipeline's."""
+    """The fields that the route handles itself. Other fields go to the pipeline's `prepare`."""
 
     model: str | None = None
     n: Annotated[int, Field(ge=1, le=10)] = 1
@@ -33,13 +33,13 @@ class _ImageGenerationRequest(RequestBody, extra="allow"):
 def add_image_route(
     app: fastapi.FastAPI,
     engine_client: EngineClient,
-    bodies: BodyReader,
+    body_reader: BodyReader,
     pipeline: Pipeline,
     names: list[str],
 ) -> None:
     @app.post("/v1/images/generations")
     async def generate(request: fastapi.Request) -> fastapi.Response:
-        body = await bodies.read(
+        body = await body_reader.read(
             request, lambda fields: parse_body(_ImageGenerationRequest, fields)
         )
         check_model(body.model, names)

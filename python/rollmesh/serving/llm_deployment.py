@@ -1,4 +1,4 @@
-"""A language model on the engine: whole, or as prefill and decode."""
+"""Serves a language model on the C++ engine, as one stage or as prefill and decode stages."""
 
 from collections.abc import Sequence
 
@@ -16,17 +16,20 @@ from rollmesh.serving.openai.request_builder import RequestBuilder
 from rollmesh.serving.openai.routes import add_text_routes
 from rollmesh.serving.options import ServerOptions
 
-_HANDOVERS = {
+_KV_TRANSFER_ROLES = {
     "model": core.Handover.none,
     "prefill": core.Handover.exports,
     "decode": core.Handover.imports,
 }
-_BATCH = {"cpu": 64, "cuda": 256}
-# Of the free memory. A host's is other programs' too.
-_CACHE_SHARE = {"cpu": 0.25, "cuda": 0.85}
+_DEFAULT_BATCH = {"cpu": 64, "cuda": 256}
+# The fraction of free memory that the KV cache may take. It is low on a CPU, whose memory other
+# programs need too.
+_KV_CACHE_FRACTION = {"cpu": 0.25, "cuda": 0.85}
 
 
 class LanguageModelDeployment:
+    """The `Deployment` of a language model and of the LoRA adapters served on top of it."""
+
     preload: Sequence[str] = ()
 
     def __init__(self, options: ServerOptions) -> None:
@@ -42,12 +45,14 @@ class LanguageModelDeployment:
             raise InputError(
                 "--stages names `model` and its parts. Give either model, or prefill and decode."
             )
-        if unknown := given - _HANDOVERS.keys():
+        if unknown := given - _KV_TRANSFER_ROLES.keys():
             raise InputError(
                 f"--stages names `{min(unknown)}`. A language model has `model`, or `prefill` and "
                 "`decode`."
             )
-        self.plans = options.plan_stages(["model"] if given <= {"model"} else ["prefill", "decode"])
+        self.stage_configs = options.resolve_stages(
+            ["model"] if given <= {"model"} else ["prefill", "decode"]
+        )
         positions = pretrained.model.max_positions
         self._context = options.max_context or positions
         if self._context > positions:
@@ -68,20 +73,20 @@ class LanguageModelDeployment:
         self._call_options: list[core.CallOptions] = []
         self._bfloat16 = False
 
-    def fit(self, devices: core.Devices) -> list[core.StageRules]:
+    def configure(self, devices: core.Devices) -> list[core.StageRules]:
         dtype = self._options.settings.dtype
         self._bfloat16 = devices.bfloat16_is_faster if dtype == "auto" else dtype == "bfloat16"
         rules = []
-        for plan in self.plans:
-            batch = plan.batch or _BATCH[devices.type]
+        for config in self.stage_configs:
+            batch = config.batch or _DEFAULT_BATCH[devices.type]
             replica = core.Replica(
                 model=self._pretrained.model,
                 adapters=[adapter.model for adapter in self._adapters],
-                shape=core.MeshShape(pp=plan.pp, tp=plan.tp),
+                shape=core.MeshShape(pp=config.pp, tp=config.tp),
                 bfloat16=self._bfloat16,
                 context=self._context,
                 batch=batch,
-                cache_share=_CACHE_SHARE[devices.type],
+                cache_share=_KV_CACHE_FRACTION[devices.type],
                 cache_tokens=self._options.cache_tokens,
             )
             self._call_options.append(
@@ -89,8 +94,13 @@ class LanguageModelDeployment:
                     replica, devices.free_bytes, devices.efficient_tokens, devices.is_fused
                 )
             )
-            # None ahead, since it works on all that it has.
-            rules.append(core.StageRules(plan.name, batch, 0, plan.least, plan.most, resumes=True))
+            # The router queues no requests ahead on a replica (the 0), because continuous batching
+            # starts every request that a replica receives.
+            rules.append(
+                core.StageRules(
+                    config.name, batch, 0, config.min_replicas, config.max_replicas, resumes=True
+                )
+            )
         return rules
 
     def describe(self) -> str:
@@ -99,10 +109,11 @@ class LanguageModelDeployment:
         return f"{self._options.name} in {dtype}, with {cache:,} tokens of KV cache,"
 
     def load(self, pool: core.Pool, stage: int, mesh: list[int]) -> core.Program:
-        shape = core.MeshShape(pp=self.plans[stage].pp, tp=self.plans[stage].tp)
+        config = self.stage_configs[stage]
+        shape = core.MeshShape(pp=config.pp, tp=config.tp)
         placement = core.Placement(core.DeviceMesh(mesh, shape), self._call_options[stage])
 
-        def host(
+        def load_model(
             name: str, source: Pretrained | LoraAdapter, base: core.HostedModel | None
         ) -> core.HostedModel:
             model = core.HostedModel(
@@ -112,20 +123,22 @@ class LanguageModelDeployment:
                 model.load(weights, 0)
             return model
 
-        base = host("model", self._pretrained, None)
+        base = load_model("model", self._pretrained, None)
         adapters = [
-            host(f"adapter {index}", each, base) for index, each in enumerate(self._adapters)
+            load_model(f"adapter {index}", each, base) for index, each in enumerate(self._adapters)
         ]
         language = core.Language(
-            _HANDOVERS[self.plans[stage].name], self._tokenizer.unknown_ids, self._tokenizer_text
+            _KV_TRANSFER_ROLES[self.stage_configs[stage].name],
+            self._tokenizer.unknown_ids,
+            self._tokenizer_text,
         )
         return core.make_language_program(base, adapters, language)
 
     def add_routes(
-        self, app: fastapi.FastAPI, engine_client: EngineClient, bodies: BodyReader
+        self, app: fastapi.FastAPI, engine_client: EngineClient, body_reader: BodyReader
     ) -> None:
-        prompts = {
+        builders = {
             name: RequestBuilder(tokenizer, self._context, self.names)
             for name, tokenizer in zip(self.names, self._tokenizers, strict=True)
         }
-        add_text_routes(app, engine_client, bodies, prompts)
+        add_text_routes(app, engine_client, body_reader, builders)

@@ -1,4 +1,4 @@
-"""What `/metrics` shows."""
+"""Defines the Prometheus metrics that `/metrics` reports."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -9,8 +9,8 @@ from prometheus_client.registry import Collector
 
 from rollmesh._engine import core
 
-_SECONDS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5)]
-_FIGURES = {
+_SECONDS_BUCKETS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5)]
+_STAGE_METRICS = {
     "replicas": "Replicas that are loaded.",
     "queued_requests": "Requests that wait for a replica.",
     "running_requests": "Requests that replicas have.",
@@ -25,16 +25,18 @@ _FIGURES = {
 
 
 class _StageCollector(Collector):
+    """Reads the router's gauges and counters for each stage whenever `/metrics` is scraped."""
+
     def __init__(self, service: core.Service, names: Sequence[str]) -> None:
         self._service, self._names = service, names
 
     def collect(self) -> Iterator[Metric]:
         statuses = self._service.status()
-        for figure, meaning in _FIGURES.items():
-            kind = CounterMetricFamily if figure.endswith("_total") else GaugeMetricFamily
-            family = kind(f"rollmesh_{figure}", meaning, labels=["stage"])
+        for metric, description in _STAGE_METRICS.items():
+            kind = CounterMetricFamily if metric.endswith("_total") else GaugeMetricFamily
+            family = kind(f"rollmesh_{metric}", description, labels=["stage"])
             for name, status in zip(self._names, statuses, strict=True):
-                family.add_metric([name], status.figures[figure])
+                family.add_metric([name], status.figures[metric])
             yield family
 
 
@@ -58,14 +60,14 @@ class ServerMetrics:
         self.first_token = prometheus_client.Histogram(
             "rollmesh_first_token_seconds",
             "From a request's submission.",
-            buckets=_SECONDS,
+            buckets=_SECONDS_BUCKETS,
             registry=registry,
         )
         self._stage_seconds = prometheus_client.Histogram(
             "rollmesh_stage_seconds",
             "A request's time in a stage.",
             ["stage", "phase"],
-            buckets=_SECONDS,
+            buckets=_SECONDS_BUCKETS,
             registry=registry,
         )
 

@@ -1,4 +1,4 @@
-"""The command's settings."""
+"""Holds the options of `rollmesh serve`, and parses its `--stages` and `--lora` flags."""
 
 import dataclasses
 import re
@@ -14,22 +14,23 @@ _STAGE = re.compile(r"(\w+)=(\d{1,5})(?:-(\d{1,5}))?((?::(?:tp|pp|batch)=\d{1,5}
 
 @dataclasses.dataclass(frozen=True)
 class StageConfig:
+    """One entry of `--stages`. `batch` is None where the deployment chooses the batch size."""
+
     name: str
-    least: int = 1
-    most: int = 1
+    min_replicas: int = 1
+    max_replicas: int = 1
     tp: int = 1
     pp: int = 1
     batch: int | None = None
 
     @property
-    def size(self) -> int:
-        """The workers of a replica."""
+    def workers_per_replica(self) -> int:
         return self.tp * self.pp
 
 
 @dataclasses.dataclass(frozen=True)
 class ServerOptions:
-    """Each is the flag of that name."""
+    """The flags of `rollmesh serve`. `settings` has those that it shares with training recipes."""
 
     settings: Settings
     name: str
@@ -53,8 +54,8 @@ class ServerOptions:
     idle_seconds: float
 
     def read_stages(self) -> dict[str, StageConfig]:
-        """Those that `--stages` names."""
-        plans = {}
+        """Parses `--stages`. A stage that the flag does not name is not in the result."""
+        configs = {}
         for entry in filter(None, "".join(self.stages.split()).split(",")):
             found = _STAGE.fullmatch(entry)
             if not found:
@@ -62,29 +63,35 @@ class ServerOptions:
                     f"--stages has `{entry}`. Write name=replicas or name=least-most, and then any "
                     "of :tp=N, :pp=N and :batch=N, as in prefill=1:tp=2,decode=1-4."
                 )
-            name, least, most = found[1], int(found[2]), int(found[3] or found[2])
+            name, min_replicas, max_replicas = found[1], int(found[2]), int(found[3] or found[2])
             sizes = {key: int(value) for key, value in re.findall(r"(\w+)=(\d+)", found[4])}
-            if not 1 <= least <= most or 0 in sizes.values() or name in plans:
+            if not 1 <= min_replicas <= max_replicas or 0 in sizes.values() or name in configs:
                 raise InputError(
                     f"--stages has `{entry}`. Name a stage once, with numbers from 1 up, and the "
                     "least number of replicas first."
                 )
-            plans[name] = StageConfig(name, least, most, **{"tp": self.tp, "pp": self.pp} | sizes)
-        return plans
+            configs[name] = StageConfig(
+                name, min_replicas, max_replicas, **{"tp": self.tp, "pp": self.pp} | sizes
+            )
+        return configs
 
-    def plan_stages(self, names: Sequence[str]) -> list[StageConfig]:
+    def resolve_stages(self, names: Sequence[str]) -> list[StageConfig]:
+        """Returns each named stage's configuration, with defaults where `--stages` has none."""
         given = self.read_stages()
         for name in given.keys() - set(names):
             raise InputError(
                 f"--stages names `{name}`, but the stages are {', '.join(names)}. "
                 f"{suggest(name, names)}"
             )
-        plans = [given.get(name, StageConfig(name, tp=self.tp, pp=self.pp)) for name in names]
-        if (workers := sum(plan.most * plan.size for plan in plans)) > MAX_WORKERS:
+        configs = [given.get(name, StageConfig(name, tp=self.tp, pp=self.pp)) for name in names]
+        if (
+            workers := sum(config.max_replicas * config.workers_per_replica for config in configs)
+        ) > MAX_WORKERS:
             raise InputError(f"the stages take {workers} workers. The most is {MAX_WORKERS}.")
-        return plans
+        return configs
 
     def read_adapters(self) -> Mapping[str, str]:
+        """Parses `--lora`, and returns each adapter's folder or hub name by its served name."""
         adapters: dict[str, str] = {}
         for entry in self.lora:
             name, _, source = entry.partition("=")

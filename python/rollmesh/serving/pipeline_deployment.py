@@ -1,4 +1,4 @@
-"""A pipeline of Python stages: the user's, or diffusers' components."""
+"""Serves a pipeline of Python stages: one that the user wrote, or a diffusers model."""
 
 import dataclasses
 import importlib.util
@@ -20,6 +20,8 @@ _DIFFUSION = "rollmesh.serving.diffusion.pipelines"
 
 
 class PipelineDeployment:
+    """The `Deployment` of the pipeline that `function` returns when called with `arguments`."""
+
     def __init__(
         self,
         options: ServerOptions,
@@ -29,12 +31,12 @@ class PipelineDeployment:
     ) -> None:
         self._options, self._function, self._arguments = options, function, arguments
         self._pipeline = make_pipeline(function, arguments)
-        self.plans = options.plan_stages(list(self._pipeline.stages))
+        self.stage_configs = options.resolve_stages(list(self._pipeline.stages))
         if (
             options.lora
             or options.max_context
             or options.cache_tokens
-            or any(plan.size > 1 for plan in self.plans)
+            or any(config.workers_per_replica > 1 for config in self.stage_configs)
         ):
             raise InputError(
                 "tp, pp, --lora, --max-context and --cache-tokens are for language models. Remove "
@@ -44,43 +46,47 @@ class PipelineDeployment:
         self.names = [options.name]
         self._dtype = options.settings.dtype
 
-    def fit(self, devices: core.Devices) -> list[core.StageRules]:
+    def configure(self, devices: core.Devices) -> list[core.StageRules]:
         if self._dtype == "auto":
             self._dtype = (
                 "bfloat16" if devices.type == "cuda" and devices.bfloat16_is_faster else "float32"
             )
         return [
             core.StageRules(
-                plan.name,
+                config.name,
                 self._batch(index),
                 self._batch(index),
-                plan.least,
-                plan.most,
-                self._pipeline.stages[plan.name].resumes,
+                config.min_replicas,
+                config.max_replicas,
+                self._pipeline.stages[config.name].resumes,
             )
-            for index, plan in enumerate(self.plans)
+            for index, config in enumerate(self.stage_configs)
         ]
 
     def describe(self) -> str:
         return f"{self._options.name} ({', '.join(self._pipeline.stages)}) in {self._dtype}"
 
     def load(self, pool: core.Pool, stage: int, mesh: list[int]) -> core.Program:
-        description = StageSpec(
-            self._function, self._arguments, self.plans[stage].name, self._batch(stage), self._dtype
+        spec = StageSpec(
+            self._function,
+            self._arguments,
+            self.stage_configs[stage].name,
+            self._batch(stage),
+            self._dtype,
         )
         group = core.WorkerGroup(pool, core.Placement(core.DeviceMesh(mesh, core.MeshShape())))
-        return core.load_hosted(group, json.dumps(dataclasses.asdict(description)))
+        return core.load_hosted(group, json.dumps(dataclasses.asdict(spec)))
 
     def add_routes(
-        self, app: fastapi.FastAPI, engine_client: EngineClient, bodies: BodyReader
+        self, app: fastapi.FastAPI, engine_client: EngineClient, body_reader: BodyReader
     ) -> None:
-        add_task_routes(app, engine_client, bodies, self._pipeline, self.names)
+        add_task_routes(app, engine_client, body_reader, self._pipeline, self.names)
         if self._pipeline.makes_images:
-            add_image_route(app, engine_client, bodies, self._pipeline, self.names)
+            add_image_route(app, engine_client, body_reader, self._pipeline, self.names)
 
     def _batch(self, stage: int) -> int:
-        plan = self.plans[stage]
-        return plan.batch or max(1, self._pipeline.stages[plan.name].batch)
+        config = self.stage_configs[stage]
+        return config.batch or max(1, self._pipeline.stages[config.name].batch)
 
 
 def open_diffusers(options: ServerOptions) -> PipelineDeployment:

@@ -1,4 +1,4 @@
-"""Loads replicas onto free workers, whenever a stage has fewer than the router wants."""
+"""Loads a replica onto free workers whenever a stage has fewer than the router wants."""
 
 import dataclasses
 import itertools
@@ -11,39 +11,52 @@ from rollmesh.errors import LostWorkerError, print_stderr
 from rollmesh.serving.deployment import Deployment
 
 _TICK_SECONDS = 0.05
-_LONGEST_PAUSE_SECONDS = 30
-# Workers that die while loading may be unlucky, but not this often in a row.
+_MAX_BACKOFF_SECONDS = 30
+# A load that fails because a worker died is retried at once. After this many failures in a row, it
+# is treated as any other error: retries back off, and a stage with no replica fails requests.
 _MAX_LOAD_FAILURES = 5
 
 
 @dataclasses.dataclass(eq=False)
 class _ReplicaState:
-    """The slots of one replica. They are fixed, so that the user decides which host has what."""
+    """One possible replica of a stage, whether or not it is loaded.
+
+    A slot is a worker's original rank, which the worker's replacement inherits. A replica's slots
+    are fixed, so the user decides which host runs which stage.
+    """
 
     stage: int
     slots: range
     loading: Future[None] | None = None
-    mesh: list[int] = dataclasses.field(default_factory=list)
-    used_at: float = 0
+    mesh: list[int] = dataclasses.field(default_factory=list)  # the workers' ranks
+    available_at: float = 0  # when it was last loaded, loading, or had all its workers
     failures: int = 0
     next_try: float = 0
 
 
 def list_slot_stages(deployment: Deployment) -> list[int]:
-    """The stage of each slot."""
+    """Returns the index of the stage that each worker slot belongs to."""
     return [
-        stage for stage, plan in enumerate(deployment.plans) for _ in range(plan.most * plan.size)
+        stage
+        for stage, config in enumerate(deployment.stage_configs)
+        for _ in range(config.max_replicas * config.workers_per_replica)
     ]
 
 
 def list_tp_groups(deployment: Deployment) -> list[range]:
-    """The slots of each set of workers that split a layer."""
-    sizes = [plan.tp for plan in deployment.plans for _ in range(plan.most * plan.pp)]
+    """Returns the worker slots of each tensor-parallel group."""
+    sizes = [
+        config.tp
+        for config in deployment.stage_configs
+        for _ in range(config.max_replicas * config.pp)
+    ]
     ends = itertools.accumulate(sizes)
     return [range(end - size, end) for size, end in zip(sizes, ends, strict=True)]
 
 
 class ReplicaManager:
+    """Loads replicas from a background thread, to scale a stage up or to replace a lost one."""
+
     def __init__(
         self,
         deployment: Deployment,
@@ -52,7 +65,9 @@ class ReplicaManager:
         devices: core.Devices,
         outage_timeout: float,
     ) -> None:
-        """`outage_timeout` is how long a stage may lack both a replica and workers to load one."""
+        """A stage that has had no replica, and no workers to load one on, for `outage_timeout`
+        seconds starts to fail its requests.
+        """
         self._deployment, self._pool, self._service, self._devices = (
             deployment,
             pool,
@@ -61,17 +76,19 @@ class ReplicaManager:
         )
         self._outage_timeout = outage_timeout
         self._replicas: list[_ReplicaState] = []
-        for stage, plan in enumerate(deployment.plans):
-            for _ in range(plan.most):
+        for stage, config in enumerate(deployment.stage_configs):
+            for _ in range(config.max_replicas):
                 first = self._replicas[-1].slots.stop if self._replicas else 0
-                self._replicas.append(_ReplicaState(stage, range(first, first + plan.size)))
+                self._replicas.append(
+                    _ReplicaState(stage, range(first, first + config.workers_per_replica))
+                )
         self._loaders = ThreadPoolExecutor(len(self._replicas))
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._keep, daemon=True)
+        self._thread = threading.Thread(target=self._monitor, daemon=True)
 
     def start(self) -> None:
-        """Returns when each stage has its least number of replicas, or raises the first failure."""
-        self._fill()
+        """Waits until each stage has its minimum of replicas. Raises the first load error."""
+        self._load_missing()
         for replica in self._replicas:
             if replica.loading:
                 replica.loading.result()
@@ -81,55 +98,56 @@ class ReplicaManager:
         self._closing.set()
         if self._thread.is_alive():
             self._thread.join()
-        self._service.close()  # or it would replace the replicas that fail next
+        # Stop the router first, or it would treat the replicas that abort next as lost.
+        self._service.close()
         self._pool.abandon("the server is stopping.")
         self._loaders.shutdown()
 
-    def _keep(self) -> None:
+    def _monitor(self) -> None:
         while not self._closing.wait(_TICK_SECONDS):
             for replica in self._replicas:
                 if replica.loading and replica.loading.done():
-                    self._note_outcome(replica, replica.loading.exception())
+                    self._handle_load_result(replica, replica.loading.exception())
                     replica.loading = None
-            self._fill()
+            self._load_missing()
 
-    def _note_outcome(self, replica: _ReplicaState, error: BaseException | None) -> None:
+    def _handle_load_result(self, replica: _ReplicaState, error: BaseException | None) -> None:
         replica.failures = replica.failures + 1 if error else 0
         if not error:
             return
         for worker in replica.mesh:
             self._pool.dismiss(worker)
-        reason = (
-            f"a replica of `{self._deployment.plans[replica.stage].name}` does not load: {error}"
-        )
+        name = self._deployment.stage_configs[replica.stage].name
+        reason = f"a replica of `{name}` does not load: {error}"
         print_stderr(reason)
         if not isinstance(error, LostWorkerError) or replica.failures >= _MAX_LOAD_FAILURES:
             self._service.give_up(replica.stage, reason)
-            replica.next_try = time.monotonic() + min(2**replica.failures, _LONGEST_PAUSE_SECONDS)
+            replica.next_try = time.monotonic() + min(2**replica.failures, _MAX_BACKOFF_SECONDS)
 
-    def _fill(self) -> None:
+    def _load_missing(self) -> None:
         now = time.monotonic()
-        # In this order, a replica that has just been lost is not mistaken for free workers.
+        # Read the router's status before the live workers. In the other order, the dead workers of
+        # a replica that was lost in between would look free.
         statuses = self._service.status()
         by_slot = {rank % self._pool.size: rank for rank in sorted(self._pool.present())}
         for stage, status in enumerate(statuses):
-            own = [replica for replica in self._replicas if replica.stage == stage]
+            stage_replicas = [replica for replica in self._replicas if replica.stage == stage]
             free = [
                 replica
-                for replica in own
+                for replica in stage_replicas
                 if not replica.loading and replica.mesh not in status.meshes
             ]
-            missing = status.wanted - (len(own) - len(free))
-            for replica in own:
+            missing = status.wanted - (len(stage_replicas) - len(free))
+            for replica in stage_replicas:
                 mesh = [by_slot[slot] for slot in replica.slots if slot in by_slot]
-                is_whole = len(mesh) == len(replica.slots)
-                if replica not in free or is_whole:
-                    replica.used_at = now
-                if replica in free and is_whole and missing > 0 and now >= replica.next_try:
+                has_all_workers = len(mesh) == len(replica.slots)
+                if replica not in free or has_all_workers:
+                    replica.available_at = now
+                if replica in free and has_all_workers and missing > 0 and now >= replica.next_try:
                     replica.mesh, missing = mesh, missing - 1
                     replica.loading = self._loaders.submit(self._load, stage, mesh)
-            if now - max(replica.used_at for replica in own) > self._outage_timeout:
-                name = self._deployment.plans[stage].name
+            if now - max(replica.available_at for replica in stage_replicas) > self._outage_timeout:
+                name = self._deployment.stage_configs[stage].name
                 self._service.give_up(
                     stage, f"`{name}` has lost its workers, and no others have joined."
                 )

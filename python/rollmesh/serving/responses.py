@@ -1,4 +1,4 @@
-"""Responses in JSON, which are written a block at a time so that none holds up the event loop."""
+"""Writes JSON and server-sent events in blocks, so that no response stalls the event loop."""
 
 import base64
 import contextlib
@@ -18,18 +18,21 @@ _SLICE_BYTES = 3 * 2**14  # base64 pads no slice whose size is a multiple of 3
 _SLICE_VALUES = 2048
 _SLICE_ITEMS = 16
 _SCALARS = {int, float, bool, type(None)}
-_dump = json.JSONEncoder(allow_nan=False, default=list).encode
+_to_json = json.JSONEncoder(allow_nan=False, default=list).encode
 
 
 class DataUrl(NamedTuple):
+    """Bytes that `write_json` writes as a base64 `data:` URL."""
+
     media_type: str
     data: bytes
 
 
 def write_json(value: object) -> Iterator[bytes]:
-    """Yields blocks of which only the last is shorter than BLOCK_BYTES. That one may be empty.
+    """Yields the JSON of `value` in blocks.
 
-    Bytes become base64, and tensors and iterators become arrays. An iterator's items must be small.
+    Only the last block is shorter than BLOCK_BYTES, and it may be empty. Bytes become base64, and
+    tensors and iterators become arrays. An iterator's items are not split, so they must be small.
     """
     block = bytearray()
     for piece in _write(value):
@@ -44,7 +47,7 @@ def _write(value: object) -> Iterator[str]:
     if isinstance(value, dict):
         yield "{"
         for index, (key, item) in enumerate(value.items()):
-            yield f"{', ' if index else ''}{_dump(key)}: "
+            yield f"{', ' if index else ''}{_to_json(key)}: "
             yield from _write(item)
         yield "}"
     elif isinstance(value, DataUrl):
@@ -54,10 +57,10 @@ def _write(value: object) -> Iterator[str]:
         yield '"'
         for start in range(0, len(value), _SLICE_BYTES):
             part = value[start : start + _SLICE_BYTES]
-            yield _dump(part)[1:-1] if isinstance(part, str) else base64.b64encode(part).decode()
+            yield _to_json(part)[1:-1] if isinstance(part, str) else base64.b64encode(part).decode()
         yield '"'
     elif isinstance(value, torch.Tensor) and value.numel() <= _SLICE_VALUES:
-        yield _dump(value.tolist())
+        yield _to_json(value.tolist())
     elif isinstance(value, list | torch.Tensor | Iterator):
         yield "["
         for index, pieces in enumerate(_write_items(value)):
@@ -65,35 +68,35 @@ def _write(value: object) -> Iterator[str]:
             yield from pieces
         yield "]"
     else:
-        yield _dump(value)
+        yield _to_json(value)
 
 
 def _write_items(
     items: list[Any] | torch.Tensor | Iterator[Any],
 ) -> Iterator[Iterator[str] | Sequence[str]]:
-    """Yields the text of an item, or of a run of small items with their commas."""
+    """Yields the JSON of each large item, or of a chunk of small items joined by commas."""
     if isinstance(items, list):
         for start in range(0, len(items), _SLICE_VALUES):
-            run = items[start : start + _SLICE_VALUES]
-            if set(map(type, run)) <= _SCALARS:
-                yield [_dump(run)[1:-1]]
+            chunk = items[start : start + _SLICE_VALUES]
+            if set(map(type, chunk)) <= _SCALARS:
+                yield [_to_json(chunk)[1:-1]]
             else:
-                yield from map(_write, run)
+                yield from map(_write, chunk)
     elif isinstance(items, torch.Tensor):
         rows = _SLICE_VALUES // items[0].numel()
         for start in range(0, len(items), rows or 1):
             yield (
-                [_dump(items[start : start + rows].tolist())[1:-1]]
+                [_to_json(items[start : start + rows].tolist())[1:-1]]
                 if rows
                 else _write(items[start])
             )
     else:
-        while run := list(itertools.islice(items, _SLICE_ITEMS)):
-            yield [_dump(run)[1:-1]]
+        while chunk := list(itertools.islice(items, _SLICE_ITEMS)):
+            yield [_to_json(chunk)[1:-1]]
 
 
 class _JsonResponse(fastapi.Response):
-    """One of several blocks is sent in chunks, and never held whole."""
+    """A JSON response. A body of several blocks is sent chunked, and is never whole in memory."""
 
     def __init__(self, value: object, status: int) -> None:
         super().__init__(status_code=status)
@@ -109,8 +112,8 @@ class _JsonResponse(fastapi.Response):
             headers.append((b"retry-after", b"1"))
         await send({"type": "http.response.start", "status": self.status_code, "headers": headers})
         for block in itertools.chain([first], blocks):
-            goes_on = len(block) >= BLOCK_BYTES
-            await send({"type": "http.response.body", "body": block, "more_body": goes_on})
+            has_more = len(block) >= BLOCK_BYTES
+            await send({"type": "http.response.body", "body": block, "more_body": has_more})
 
 
 def respond(value: object, status: int = 200) -> fastapi.Response:
@@ -122,9 +125,10 @@ def respond_to_error(error: ApiError) -> fastapi.Response:
 
 
 class EventStream(fastapi.Response):
-    """Its headers wait for the first events, so that an early error has its own status.
+    """A response of server-sent events, written one batch of events at a time.
 
-    Each batch must be small.
+    The headers are sent with the first batch, so an error before that gets its own HTTP status. A
+    batch is serialised without yielding to the event loop, so it must be small.
     """
 
     def __init__(self, batches: AsyncGenerator[list[dict[str, Any]], None]) -> None:
@@ -132,9 +136,9 @@ class EventStream(fastapi.Response):
         self._batches = batches
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def write(values: list[str], *, ends: bool = False) -> None:
+        async def write(values: list[str], *, is_last: bool = False) -> None:
             body = "".join(f"data: {value}\n\n" for value in values).encode()
-            await send({"type": "http.response.body", "body": body, "more_body": not ends})
+            await send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
         async with contextlib.aclosing(self._batches) as batches:
             first = await anext(batches)
@@ -143,11 +147,11 @@ class EventStream(fastapi.Response):
                 (b"cache-control", b"no-cache"),
             ]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
-            await write([_dump(value) for value in first])
+            await write([_to_json(value) for value in first])
             try:
                 async for batch in batches:
-                    await write([_dump(value) for value in batch])
+                    await write([_to_json(value) for value in batch])
             except ApiError as error:
-                await write([_dump({"error": error.describe()})], ends=True)
+                await write([_to_json({"error": error.describe()})], is_last=True)
             else:
-                await write(["[DONE]"], ends=True)
+                await write(["[DONE]"], is_last=True)

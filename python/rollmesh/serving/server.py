@@ -1,4 +1,4 @@
-"""A server's life, from its flags to its last request."""
+"""Runs `rollmesh serve`: starts the workers and the router, loads replicas, and runs uvicorn."""
 
 import asyncio
 import contextlib
@@ -18,8 +18,8 @@ from rollmesh.serving.app import make_app
 from rollmesh.serving.connections import (
     KEEP_ALIVE_SECONDS,
     Connections,
-    claim_descriptors,
     hide_repeated_warnings,
+    raise_file_limit,
 )
 from rollmesh.serving.deployment import Deployment
 from rollmesh.serving.engine_client import EngineClient
@@ -34,8 +34,10 @@ _DRAIN_SECONDS = 30
 
 
 def serve(options: ServerOptions, launch_env: LaunchEnv | None) -> None:
+    """Serves until a signal stops the server. `launch_env` is set under torchrun or Slurm."""
     with contextlib.ExitStack() as stack:
-        # Until uvicorn takes it over, and again when that passes it on.
+        # Treat SIGTERM like Ctrl-C. This handler applies until uvicorn installs its own, and again
+        # when uvicorn re-raises the signal after shutting down.
         stack.callback(
             signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler)
         )
@@ -57,14 +59,16 @@ def serve(options: ServerOptions, launch_env: LaunchEnv | None) -> None:
         devices = core.open_devices(core.WorkerGroup(pool), settings.device, settings.kernels)
         workers.require_own_gpus(list_tp_groups(deployment), "--tp, or tp in --stages,")
         service = stack.enter_context(
-            contextlib.closing(core.Service(pool, _make_rules(options, deployment.fit(devices))))
+            contextlib.closing(
+                core.Service(pool, _make_router_config(options, deployment.configure(devices)))
+            )
         )
         print_stderr(f"loading {deployment.describe()} on {devices.type}")
         replicas = ReplicaManager(deployment, pool, service, devices, settings.cluster.timeout + 10)
         stack.enter_context(contextlib.closing(replicas)).start()
 
         engine_client = EngineClient(
-            service, ServerMetrics(service, [plan.name for plan in deployment.plans])
+            service, ServerMetrics(service, [stage.name for stage in deployment.stage_configs])
         )
         config = uvicorn.Config(
             make_app(options, deployment, service, engine_client),
@@ -99,7 +103,7 @@ def _open_deployment(options: ServerOptions) -> Deployment:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Before the weights load, so that a taken port is found at once."""
+    """Opens the listening socket. Call it before loading weights, so a busy port fails at once."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
@@ -111,7 +115,7 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _make_rules(options: ServerOptions, stages: list[core.StageRules]) -> core.Rules:
+def _make_router_config(options: ServerOptions, stages: list[core.StageRules]) -> core.Rules:
     return core.Rules(
         stages=stages,
         dispatch=getattr(core.Dispatch, options.dispatch),
@@ -126,7 +130,7 @@ def _make_rules(options: ServerOptions, stages: list[core.StageRules]) -> core.R
 
 
 class _Server(uvicorn.Server):
-    """uvicorn gets no socket of its own: `Connections` accepts for it."""
+    """A uvicorn server with no socket of its own: `Connections` accepts connections for it."""
 
     def __init__(
         self,
@@ -137,7 +141,7 @@ class _Server(uvicorn.Server):
     ) -> None:
         super().__init__(config)
         self._engine_client, self._workers, self._listener = engine_client, workers, listener
-        self._connections = Connections(config, self.server_state, claim_descriptors())
+        self._connections = Connections(config, self.server_state, raise_file_limit())
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._engine_client.listen()
@@ -156,12 +160,12 @@ class _Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         self._connections.close_overdue()
-        if self._acceptor.done():  # `shutdown` raises its error
+        if self._acceptor.done():  # accepting has failed, and `shutdown` raises the error
             return True
         try:
             self._workers.check_host()
         except (InputError, WorkerError):
             self.config.timeout_graceful_shutdown = 1
             return True
-        # A scheduler may send its SIGTERM to any of a job's processes.
+        # A cluster scheduler may send its SIGTERM to a worker instead of this process.
         return await super().on_tick(counter) or self._workers.pool.stop_request() is not None

@@ -1,4 +1,4 @@
-"""Long jobs: submit, status, result and cancel."""
+"""Implements `/v1/tasks`, where a client submits a long request and polls for its result."""
 
 import asyncio
 import dataclasses
@@ -19,9 +19,9 @@ from rollmesh.serving.responses import respond, write_json
 from rollmesh.stages import payloads
 from rollmesh.stages.pipeline import Pipeline
 
-# Of tasks that have ended. Beyond either, the oldest are forgotten.
-_KEPT_BYTES = 2**30
-_KEPT_TASKS = 10_000
+# These limit the ended tasks that the server remembers. Beyond either, it drops the oldest.
+_MAX_ENDED_BYTES = 2**30
+_MAX_ENDED_TASKS = 10_000
 
 
 @dataclasses.dataclass
@@ -31,17 +31,17 @@ class _Task:
     status: str = "queued"
     progress: Any = None
     timings: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    result: dict[str, Any] | None = None  # but for a file
+    result: dict[str, Any] | None = None  # the outputs other than bytes and tensors
     error: ApiError | None = None
-    content: fastapi.Response | None = None
-    follower: asyncio.Task[None] | None = None
+    content: fastapi.Response | None = None  # what the `result` route returns
+    watcher: asyncio.Task[None] | None = None  # it updates this task from the router's events
 
     def describe(self) -> dict[str, Any]:
-        shown = {
+        fields = {
             key: getattr(self, key)
             for key in ("id", "created", "status", "progress", "timings", "result")
         }
-        return shown | {"object": "task", "error": self.error and self.error.describe()}
+        return fields | {"object": "task", "error": self.error and self.error.describe()}
 
     async def complete(self, outputs: dict[str, Any], slicer: TimeSlicer) -> None:
         if isinstance(outputs.get("file"), bytes):
@@ -60,10 +60,10 @@ class _Task:
 
 
 def _respond_with_file(file: bytes, kind: str) -> fastapi.Response:
-    is_type = re.fullmatch(r"[\w.+-]+/[\w.+-]+", kind, re.ASCII)
+    is_valid = re.fullmatch(r"[\w.+-]+/[\w.+-]+", kind, re.ASCII)
     return fastapi.Response(
         file,
-        media_type=kind if is_type else "application/octet-stream",
+        media_type=kind if is_valid else "application/octet-stream",
         # A browser must not run what a model wrote.
         headers={"Content-Security-Policy": "sandbox", "X-Content-Type-Options": "nosniff"},
     )
@@ -74,7 +74,7 @@ def _check_integer(text: str) -> None:
         raise ApiError(400, f"{text:.30} does not fit 64 bits. Send it as a string.")
 
 
-class _Tasks:
+class _TaskStore:
     def __init__(self, engine_client: EngineClient) -> None:
         self._engine_client = engine_client
         self._open: dict[str, tuple[_Task, RequestStream]] = {}
@@ -84,7 +84,7 @@ class _Tasks:
     def add(self, stream: RequestStream) -> _Task:
         task = _Task(f"task-{uuid.uuid4().hex}", int(time.time()))
         self._open[task.id] = task, stream
-        task.follower = asyncio.create_task(self._follow(task, stream))
+        task.watcher = asyncio.create_task(self._watch(task, stream))
         return task
 
     def find(self, name: str) -> _Task:
@@ -97,18 +97,18 @@ class _Tasks:
         )
 
     def cancel(self, task: _Task) -> None:
-        if task.follower and task.id in self._open:
-            task.follower.cancel()
+        if task.watcher and task.id in self._open:
+            task.watcher.cancel()
             task.status = "cancelled"
             self._end(task)
 
-    async def _follow(self, task: _Task, stream: RequestStream) -> None:
+    async def _watch(self, task: _Task, stream: RequestStream) -> None:
         try:
             while not stream.is_done:
                 _, kind, value = await stream.next()
                 task.status = "running"
                 if kind == "report":
-                    task.progress = value[1]  # after its stage's name
+                    task.progress = value[1]  # a report is [stage name, value]
                 elif kind == "timing":
                     task.timings.append(value)
                 elif kind == "done":
@@ -123,11 +123,11 @@ class _Tasks:
 
     def _end(self, task: _Task) -> None:
         self._engine_client.close(self._open.pop(task.id)[1])
-        task.follower = None
+        task.watcher = None
         self._ended[task.id] = task
         self._bytes += len(task.content.body) if task.content else 0
         while len(self._ended) > 1 and (
-            self._bytes > _KEPT_BYTES or len(self._ended) > _KEPT_TASKS
+            self._bytes > _MAX_ENDED_BYTES or len(self._ended) > _MAX_ENDED_TASKS
         ):
             oldest = self._ended.pop(next(iter(self._ended)))
             self._bytes -= len(oldest.content.body) if oldest.content else 0
@@ -136,11 +136,11 @@ class _Tasks:
 def add_task_routes(
     app: fastapi.FastAPI,
     engine_client: EngineClient,
-    bodies: BodyReader,
+    body_reader: BodyReader,
     pipeline: Pipeline,
     names: list[str],
 ) -> None:
-    tasks = _Tasks(engine_client)
+    tasks = _TaskStore(engine_client)
 
     def check(fields: dict[str, Any]) -> dict[str, Any]:
         json.loads(json.dumps(fields), parse_int=_check_integer)
@@ -150,8 +150,8 @@ def add_task_routes(
 
     @app.post("/v1/tasks")
     async def submit(request: fastapi.Request) -> fastapi.Response:
-        fields = await bodies.read(request, check)
-        # On a thread of its own, since the user's `prepare` may wait for something.
+        fields = await body_reader.read(request, check)
+        # The user's `prepare` may block, so it must not run on the body reader's threads.
         inputs = await asyncio.to_thread(lambda: payloads.pack(pipeline.prepare(fields)))
         return respond(tasks.add(await engine_client.open([inputs])).describe(), 202)
 

@@ -1,4 +1,4 @@
-"""Named values, as the JSON text and the tensors that the engine carries between stages."""
+"""Converts named values to and from the JSON and tensors that travel between stages."""
 
 import json
 from collections.abc import Mapping
@@ -7,19 +7,23 @@ from typing import Any
 import numpy
 import torch
 
-_BYTES = "bytes "
+_BYTES_PREFIX = "bytes "
 
 
 def to_text(value: object) -> str:
-    """Raises for what the engine would not read back: NaN, and half of a surrogate pair."""
+    """Returns JSON.
+
+    Raises ValueError for NaN, infinity and lone surrogates, which the engine's parser rejects.
+    """
     return json.dumps(value, allow_nan=False, ensure_ascii=False).encode().decode()
 
 
 def pack(values: Mapping[str, Any]) -> tuple[str, dict[str, torch.Tensor]]:
+    """Splits values into JSON text and tensors. Bytes travel as uint8 tensors."""
     plain, tensors = {}, {}
     for name, value in values.items():
         if isinstance(value, bytes):
-            tensors[_BYTES + name] = torch.tensor(numpy.frombuffer(value, numpy.uint8))
+            tensors[_BYTES_PREFIX + name] = torch.tensor(numpy.frombuffer(value, numpy.uint8))
         elif isinstance(value, torch.Tensor):
             tensors[name] = value
         else:
@@ -32,9 +36,10 @@ def unpack(
     tensors: Mapping[str, torch.Tensor],
     device: torch.device | str = "cpu",
 ) -> dict[str, Any]:
+    """Reverses `pack`, given its JSON already parsed, and moves the tensors to `device`."""
     return dict(plain) | {
-        name.removeprefix(_BYTES): tensor.numpy().tobytes()
-        if name.startswith(_BYTES)
+        name.removeprefix(_BYTES_PREFIX): tensor.numpy().tobytes()
+        if name.startswith(_BYTES_PREFIX)
         else tensor.to(device)
         for name, tensor in tensors.items()
     }

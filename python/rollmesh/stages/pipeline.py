@@ -1,4 +1,4 @@
-"""What a pipeline of Python stages is made of."""
+"""Defines the public classes with which a user writes a pipeline of stages to serve."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -9,58 +9,75 @@ if TYPE_CHECKING:
 
 
 class Request:
-    """One request's stay in one stage."""
+    """A request as one stage sees it. Each stage gets a new `Request` object."""
 
     def __init__(self, inputs: Mapping[str, Any], reports: Sequence[Any] = ()) -> None:
         self.inputs = inputs
-        """Tensors and bytes from the stage before, and plain values from all stages before."""
+        """The previous stage's tensors and bytes, and the JSON values of all earlier stages."""
         self.reports = list(reports)
-        """What has been reported of it. A stage that `resumes` also gets those of lost replicas."""
+        """The values passed to `report` so far.
+
+        If the stage sets `resumes`, they include those from a replica that was lost while it had
+        this request.
+        """
         self.state: Any = None
-        """The stage's own, between steps."""
+        """Whatever the stage wants to keep for this request between steps."""
         self.outputs: dict[str, Any] | None = None
 
     def report(self, value: Any) -> None:
-        """A JSON value, which a task shows as its `progress`."""
+        """Sends a JSON value to the client, which sees it as its task's `progress`."""
         self.reports.append(value)
 
     def finish(self, **outputs: Any) -> None:
-        """Tensors, bytes and JSON values, for the next stage or the client."""
+        """Ends this stage's work on the request.
+
+        `outputs` are tensors, bytes and JSON values. They go to the next stage, or from the last
+        stage to the client.
+        """
         self.outputs = outputs
 
 
 class Stage:
-    """Every process makes one, so whatever is costly belongs in `load`."""
+    """One stage of a pipeline. Subclass it, and implement `step`.
+
+    The server and every worker construct all the stages, so costly setup belongs in `load`.
+    """
 
     batch = 1
-    """The most requests in one step."""
+    """The maximum number of requests in one call of `step`."""
     resumes = False
-    """Whether a replayed request goes on from its `reports`."""
+    """Whether a request that is replayed after a replica's loss keeps its earlier `reports`."""
 
     def load(self, device: "torch.device", dtype: "torch.dtype") -> None:
-        """Runs once on each of this stage's replicas."""
+        """Loads the stage's model. It is called once on each replica of this stage."""
 
     def step(self, requests: Sequence[Request]) -> None:
-        """Advances each request. Others join and leave between steps, so keep them short.
+        """Advances each request, and calls `finish` on those that are done.
 
-        An `InputError` refuses a request, and any other exception fails it. If there were several,
-        each is first tried again alone, with no `state`.
+        Requests join and leave the batch only between steps, so keep a step short. Raising
+        `InputError` rejects a request as invalid, and any other exception fails it. If the batch
+        had several requests, each is first retried alone with its `state` reset.
         """
         raise NotImplementedError
 
     def can_batch(self, first: Request, other: Request) -> bool:
-        """Whether they can be in one step."""
+        """Returns whether two requests may be passed to the same call of `step`."""
         return True
 
     def cancel(self, request: Request) -> None:
-        """It leaves, or starts again, without having finished."""
+        """Cleans up after an unfinished request that is cancelled, has failed or restarts."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
+    """The stages that each request passes through, and how a request enters the first one."""
+
     stages: Mapping[str, Stage]
-    """In order."""
+    """The stages by name, in the order in which they run."""
     prepare: Callable[[dict[str, Any]], Mapping[str, Any]] = dict
     """Turns a task's JSON into the first stage's inputs, or raises `InputError`."""
     makes_images: bool = False
-    """Whether it turns a `prompt`, a `size` and a `seed` into a PNG `file`, for OpenAI's route."""
+    """Whether to serve OpenAI's `/v1/images/generations` route too.
+
+    The pipeline must then turn a `prompt`, a `size` and a `seed` into a PNG output named `file`.
+    """

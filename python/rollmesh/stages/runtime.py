@@ -1,4 +1,4 @@
-"""A Python stage, as a worker hosts it."""
+"""Loads a Python stage on a worker, and runs its loop of batching and stepping requests."""
 
 import dataclasses
 import itertools
@@ -18,7 +18,10 @@ from rollmesh.user_code.loading import load_function, users_traceback
 
 @dataclasses.dataclass(frozen=True)
 class StageSpec:
-    """How a worker finds its stage. It makes the whole pipeline, and loads that one."""
+    """Tells a worker which stage to run.
+
+    The worker calls `function(*arguments)` to build the whole pipeline, and loads only `stage`.
+    """
 
     function: str
     arguments: list[str]
@@ -28,6 +31,7 @@ class StageSpec:
 
 
 def make_pipeline(function: str, arguments: list[str]) -> Pipeline:
+    """Calls the function that `function` names, such as `file.py:name`, and checks its result."""
     make = load_function("MODEL", function)
     try:
         pipeline = make(*arguments)
@@ -49,6 +53,7 @@ def make_pipeline(function: str, arguments: list[str]) -> Pipeline:
 
 
 def open_stage(text: str, device: torch.device) -> Callable[[core.Station], None]:
+    """Loads the stage that `text`, a `StageSpec` as JSON, describes. Returns the stage's loop."""
     spec = StageSpec(**json.loads(text))
     stage = make_pipeline(spec.function, spec.arguments).stages[spec.stage]
     try:
@@ -62,13 +67,15 @@ def open_stage(text: str, device: torch.device) -> Callable[[core.Station], None
 
 @dataclasses.dataclass
 class _ActiveRequest:
-    number: int
+    assignment: int  # the router's id for this request's stay on this replica
     request: Request
-    sent: int  # of its reports
-    is_alone: bool = False
+    sent_reports: int  # how many of the request's reports the router already has
+    runs_alone: bool = False  # set after its batch has failed, to find the request at fault
 
 
 class _StageLoop:
+    """Takes commands from the router and steps the stage, until `receive` raises an error."""
+
     def __init__(
         self, stage: Stage, spec: StageSpec, device: torch.device, runtime: core.Station
     ) -> None:
@@ -79,59 +86,62 @@ class _StageLoop:
     @torch.no_grad()
     def run(self) -> None:
         while True:
-            for order in json.loads(self._runtime.receive(bool(self._active))):
-                if not order["cancels"]:
-                    self._add(order["visit"], order["metadata"], order["reports"])
-                elif order["visit"] in self._active:
-                    self._end(self._active[order["visit"]], core.Ending.cancelled, "")
+            for command in json.loads(self._runtime.receive(bool(self._active))):
+                if not command["cancels"]:
+                    self._add(command["visit"], command["metadata"], command["reports"])
+                elif command["visit"] in self._active:
+                    self._end(self._active[command["visit"]], core.Ending.cancelled, "")
             if self._active:
                 self._step()
 
-    def _add(self, number: int, metadata: dict[str, Any], reports: list[Any]) -> None:
-        inputs = payloads.unpack(metadata, self._runtime.take(number), self._device)
+    def _add(self, assignment: int, metadata: dict[str, Any], reports: list[Any]) -> None:
+        inputs = payloads.unpack(metadata, self._runtime.take(assignment), self._device)
         request = Request(inputs, [value for name, value in reports if name == self._name])
-        self._active[number] = _ActiveRequest(number, request, len(request.reports))
+        self._active[assignment] = _ActiveRequest(assignment, request, len(request.reports))
 
     def _step(self) -> None:
         first, *others = self._active.values()
         batchable = (other for other in others if self._can_join(first, other))
-        entries = [first, *itertools.islice(batchable, 0 if first.is_alone else self._batch - 1)]
+        entries = [first, *itertools.islice(batchable, 0 if first.runs_alone else self._batch - 1)]
         try:
             for entry in entries:
-                self._runtime.begin(entry.number)
+                self._runtime.begin(entry.assignment)
             self._stage.step([entry.request for entry in entries])
             for entry in entries:
                 self._send(entry)
         except torch.AcceleratorError:
-            raise  # the device is of no more use to this process
+            raise  # this process can no longer use the device, so the whole replica must fail
         except Exception as error:
             self._recover(
-                [entry for entry in entries if entry.number in self._active],
+                [entry for entry in entries if entry.assignment in self._active],
                 error,
                 len(entries) > 1,
             )
 
     def _can_join(self, first: _ActiveRequest, other: _ActiveRequest) -> bool:
         try:
-            return not other.is_alone and self._stage.can_batch(first.request, other.request)
-        except Exception:  # whose fault it is shows when each is alone
+            return not other.runs_alone and self._stage.can_batch(first.request, other.request)
+        except Exception:  # `step` will show which request is at fault when each runs alone
             return False
 
     def _send(self, entry: _ActiveRequest) -> None:
         request = entry.request
-        for report in request.reports[entry.sent :]:
-            self._runtime.report(entry.number, payloads.to_text([self._name, report]))
-            entry.sent += 1
+        for report in request.reports[entry.sent_reports :]:
+            self._runtime.report(entry.assignment, payloads.to_text([self._name, report]))
+            entry.sent_reports += 1
         if request.outputs is not None:
-            self._runtime.finish(entry.number, *payloads.pack(request.outputs))
-            del self._active[entry.number]
+            self._runtime.finish(entry.assignment, *payloads.pack(request.outputs))
+            del self._active[entry.assignment]
 
     def _recover(self, entries: list[_ActiveRequest], error: Exception, was_batched: bool) -> None:
+        """Handles an error in `step`: retries a batch's requests singly, or ends a lone request."""
         if was_batched:
             for entry in entries:
                 self._stage.cancel(entry.request)
-                entry.request = Request(entry.request.inputs, entry.request.reports[: entry.sent])
-                entry.is_alone = True
+                entry.request = Request(
+                    entry.request.inputs, entry.request.reports[: entry.sent_reports]
+                )
+                entry.runs_alone = True
         elif isinstance(error, InputError):
             self._end(entries[0], core.Ending.refused, str(error))
         else:
@@ -140,7 +150,7 @@ class _StageLoop:
                 entries[0], core.Ending.failed, f"{type(error).__name__}: {first_line(error)}."
             )
 
-    def _end(self, entry: _ActiveRequest, ending: core.Ending, reason: str) -> None:
-        del self._active[entry.number]
+    def _end(self, entry: _ActiveRequest, outcome: core.Ending, reason: str) -> None:
+        del self._active[entry.assignment]
         self._stage.cancel(entry.request)
-        self._runtime.end(entry.number, ending, reason.encode(errors="replace").decode())
+        self._runtime.end(entry.assignment, outcome, reason.encode(errors="replace").decode())

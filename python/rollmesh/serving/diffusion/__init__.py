@@ -1,1 +1,1 @@
-"""diffusers' pipelines, as an encoder, a denoiser and a decoder."""
+"""Serves diffusers pipelines as three stages: an encoder, a denoiser and a decoder."""

@@ -1,4 +1,4 @@
-"""What the stages of all diffusion models have in common."""
+"""Defines the base classes of the stages that all diffusion models share."""
 
 import dataclasses
 import inspect
@@ -12,7 +12,7 @@ from rollmesh.stages.pipeline import Request, Stage
 
 
 class DiffusionStage(Stage):
-    """Some components of a diffusers pipeline."""
+    """A stage that loads only the named `components` of a diffusers pipeline."""
 
     components: ClassVar[set[str]]
 
@@ -21,50 +21,58 @@ class DiffusionStage(Stage):
 
     def load(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
-        # In fewer bits, a VAE shows in the picture.
+        # The VAE stays in float32, because lower precision visibly degrades the image.
         dtypes = {"default": dtype, "vae": torch.float32, "image_encoder": torch.float32}
         self.pipeline = self.repository.load(self.components, device, dtypes)
 
 
 class Encoder(DiffusionStage):
+    """Encodes each request's prompt as `cond`, and its negative prompt as `uncond`."""
+
     def step(self, requests: Sequence[Request]) -> None:
         prompts, negatives = (
             [each.inputs[key] for each in requests] for key in ("prompt", "negative_prompt")
         )
         for request, cond, uncond in zip(requests, *self.encode(prompts, negatives), strict=True):
-            request.finish(cond=cond[None], uncond=uncond[None], **self.describe_more(request))
+            request.finish(cond=cond[None], uncond=uncond[None], **self.extra_outputs(request))
 
     def encode(self, prompts: list[str], negatives: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
         raise NotImplementedError
 
-    def describe_more(self, request: Request) -> dict[str, Any]:
+    def extra_outputs(self, request: Request) -> dict[str, Any]:
+        """Returns further values to pass to the next stage, beside the prompt embeddings."""
         return {}
 
 
 @dataclasses.dataclass
 class DenoisingState:
-    """One request's way from noise. Each has a scheduler, so they can be at different steps."""
+    """One request's progress through denoising.
+
+    Each request has its own scheduler, so the requests of a batch can be at different timesteps.
+    """
 
     scheduler: Any
     generator: torch.Generator
     latents: torch.Tensor
-    done: int = 0
+    step_index: int = 0
 
     @property
-    def time(self) -> torch.Tensor:
-        time: torch.Tensor = self.scheduler.timesteps[self.done]
-        return time
+    def timestep(self) -> torch.Tensor:
+        timestep: torch.Tensor = self.scheduler.timesteps[self.step_index]
+        return timestep
 
     def advance(self, noise: torch.Tensor) -> None:
         is_random = "generator" in inspect.signature(self.scheduler.step).parameters
         extra = {"generator": self.generator} if is_random else {}
         self.latents = self.scheduler.step(
-            noise, self.time, self.latents, **extra, return_dict=False
+            noise, self.timestep, self.latents, **extra, return_dict=False
         )[0]
-        self.done += 1
+        self.step_index += 1
 
 
 class Denoiser(DiffusionStage):
+    """Runs one denoising step per `step` call, with classifier-free guidance."""
+
     def can_batch(self, first: Request, other: Request) -> bool:
         return bool(first.inputs["shape"] == other.inputs["shape"]) and is_guided(
             first
@@ -72,24 +80,24 @@ class Denoiser(DiffusionStage):
 
     def step(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            request.state = request.state or self._begin(request)
+            request.state = request.state or self._init_state(request)
         cond, uncond = self.predict(requests)
         for index, request in enumerate(requests):
             noise = cond[index : index + 1]
             if uncond is not None:
-                away = uncond[index : index + 1]
-                noise = away + request.inputs["guidance_scale"] * (noise - away)
+                uncond_noise = uncond[index : index + 1]
+                noise = uncond_noise + request.inputs["guidance_scale"] * (noise - uncond_noise)
             state: DenoisingState = request.state
             state.advance(noise)
             steps = len(state.scheduler.timesteps)
-            request.report({"step": state.done, "steps": steps})
-            if state.done == steps:
+            request.report({"step": state.step_index, "steps": steps})
+            if state.step_index == steps:
                 request.finish(latents=state.latents)
 
-    def _begin(self, request: Request) -> DenoisingState:
+    def _init_state(self, request: Request) -> DenoisingState:
         scheduler = type(self.pipeline.scheduler).from_config(self.pipeline.scheduler.config)
         scheduler.set_timesteps(request.inputs["steps"], device=self.device)
-        # On the CPU, so that a seed means the same on every device.
+        # The generator is on the CPU, so that a seed gives the same noise on every device.
         generator = torch.Generator().manual_seed(request.inputs["seed"])
         return DenoisingState(
             scheduler, generator, self.sample_noise(request.inputs["shape"], scheduler, generator)
@@ -101,7 +109,10 @@ class Denoiser(DiffusionStage):
         raise NotImplementedError
 
     def predict(self, requests: Sequence[Request]) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The noise under the prompts and, with guidance, under the negative ones."""
+        """Returns the noise predicted for the prompts, and for the negative prompts.
+
+        The second tensor is None if the requests use no guidance.
+        """
         raise NotImplementedError
 
 
@@ -110,4 +121,5 @@ def is_guided(request: Request) -> bool:
 
 
 def stack(requests: Sequence[Request], name: str) -> torch.Tensor:
+    """Concatenates the requests' input tensors called `name` along the batch dimension."""
     return torch.cat([request.inputs[name] for request in requests])

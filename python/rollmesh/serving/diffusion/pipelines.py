@@ -1,4 +1,4 @@
-"""The pipelines that are built in."""
+"""Chooses the built-in pipeline for a diffusers model from its `model_index.json`."""
 
 import diffusers
 
@@ -13,7 +13,8 @@ _OPENERS = {
     "WanImageToVideoPipeline": open_wan,
 }
 
-# diffusers imports on first use, which takes seconds. Here, all workers gain from one import.
+# diffusers imports a pipeline class on first use, which takes seconds. This module is imported
+# before the workers are forked, so importing the classes here saves each worker that time.
 for _name in _OPENERS:
     getattr(diffusers, _name)
 
@@ -22,5 +23,5 @@ def open_pipeline(name: str, max_pixels: str) -> Pipeline:
     repository = DiffusersRepository(name)
     kind = str(repository.index.get("_class_name"))
     if kind not in _OPENERS:
-        raise repository.refuse(f"{kind}, unlike {', '.join(_OPENERS)},")
+        raise repository.unsupported(f"{kind}, unlike {', '.join(_OPENERS)},")
     return _OPENERS[kind](repository, int(max_pixels))

@@ -1,4 +1,4 @@
-"""What a request for an image or a video holds."""
+"""Defines the request schemas for generating images and videos."""
 
 import re
 import secrets
@@ -20,14 +20,17 @@ class ImageRequest(RequestBody):
         int, Field(ge=1, le=500, validation_alias=AliasChoices("steps", "num_inference_steps"))
     ] = 50
     guidance_scale: Annotated[float, Field(ge=0, le=100)] = 7.5
-    # OpenAI's fields, with the values that change no picture.
+    # These fields of OpenAI's API are accepted only with values that do not change the image.
     background: Literal["auto", "opaque"] = Field("auto", exclude=True)
     moderation: Literal["auto"] = Field("auto", exclude=True)
-    output_compression: int = Field(100, exclude=True)  # PNG loses nothing at any level
+    output_compression: int = Field(100, exclude=True)  # PNG is lossless at every level
     partial_images: Literal[0] = Field(0, exclude=True)
 
-    def describe(self, default: tuple[int, int], unit: int, max_pixels: int) -> dict[str, Any]:
-        """With a `width` and a `height`, which must be multiples of `unit`."""
+    def to_inputs(self, default: tuple[int, int], multiple: int, max_pixels: int) -> dict[str, Any]:
+        """Returns the first stage's inputs, with `size` parsed into `width` and `height`.
+
+        Both must be divisible by `multiple`. `default` is the (width, height) for the size "auto".
+        """
         found = re.fullmatch(r"(\d{1,6})x(\d{1,6})", self.size, re.ASCII)
         if not found and self.size != "auto":
             raise ApiError(
@@ -36,10 +39,10 @@ class ImageRequest(RequestBody):
                 param="size",
             )
         width, height = (int(found[1]), int(found[2])) if found else default
-        if not width or not height or width % unit or height % unit:
+        if not width or not height or width % multiple or height % multiple:
             raise ApiError(
                 400,
-                f"`size` is {width}x{height}, but this model takes multiples of {unit}.",
+                f"`size` is {width}x{height}, but this model takes multiples of {multiple}.",
                 param="size",
             )
         if width * height > max_pixels:

@@ -1,4 +1,4 @@
-"""A diffusers model's components."""
+"""Reads the configs of a diffusers model, and loads chosen components of it."""
 
 from typing import Any
 
@@ -11,6 +11,8 @@ from rollmesh.models.model_files import ModelFiles
 
 
 class DiffusersRepository:
+    """A diffusers model in a folder or on the hub. `index` is its `model_index.json`."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._files = ModelFiles(name, first="model_index.json")
@@ -24,16 +26,19 @@ class DiffusersRepository:
                 )
         return config
 
-    def refuse(self, feature: str) -> InputError:
+    def unsupported(self, feature: str) -> InputError:
         return InputError(
             f"model {self.name}: {feature} is not supported. Write a pipeline of your own stages "
             "for it."
         )
 
     def load(
-        self, parts: set[str], device: torch.device, dtype: torch.dtype | dict[str, torch.dtype]
+        self,
+        components: set[str],
+        device: torch.device,
+        dtype: torch.dtype | dict[str, torch.dtype],
     ) -> Any:
-        """The pipeline, with those components alone. The others are not even fetched."""
+        """Returns the diffusers pipeline with only these components. The rest are not fetched."""
         library: Any = diffusers
         for each in (library.utils.logging, transformers.logging):
             each.disable_progress_bar()
@@ -41,7 +46,7 @@ class DiffusersRepository:
         others = {
             key: None
             for key, value in self.index.items()
-            if isinstance(value, list) and key not in parts
+            if isinstance(value, list) and key not in components
         }
         try:
             pipeline = getattr(library, self.index["_class_name"]).from_pretrained(
@@ -49,7 +54,7 @@ class DiffusersRepository:
             )
         except Exception as error:  # diffusers raises many kinds
             raise InputError(
-                f"model {self.name}: {', '.join(sorted(parts))} did not load "
+                f"model {self.name}: {', '.join(sorted(components))} did not load "
                 f"({first_line(error)}). "
                 "Each worker needs their safetensors weights, from the hub or under that path."
             ) from None

@@ -1,4 +1,4 @@
-"""Stable Diffusion 1 and 2, from text to an image."""
+"""Builds the text-to-image pipeline of Stable Diffusion 1 and 2."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -19,14 +19,16 @@ class _Encoder(base.Encoder):
         cond, uncond = self.pipeline.encode_prompt(prompts, self.device, 1, True, negatives)
         return cond, uncond
 
-    def describe_more(self, request: Request) -> dict[str, Any]:
-        """The encoder reads only so many tokens. The client is told what was left of its prompt."""
+    def extra_outputs(self, request: Request) -> dict[str, Any]:
+        """If the text encoder truncates the prompt, returns what it read as `revised_prompt`."""
         tokenizer = self.pipeline.tokenizer
         ids = tokenizer(request.inputs["prompt"]).input_ids
         kept = ids[: tokenizer.model_max_length - 1]
-        is_cut = len(ids) > tokenizer.model_max_length
+        is_truncated = len(ids) > tokenizer.model_max_length
         return {
-            "revised_prompt": tokenizer.decode(kept, skip_special_tokens=True) if is_cut else None
+            "revised_prompt": tokenizer.decode(kept, skip_special_tokens=True)
+            if is_truncated
+            else None
         }
 
 
@@ -42,17 +44,17 @@ class _Denoiser(base.Denoiser):
     def predict(self, requests: Sequence[Request]) -> tuple[torch.Tensor, torch.Tensor | None]:
         states = [request.state for request in requests]
         latents = torch.cat(
-            [each.scheduler.scale_model_input(each.latents, each.time) for each in states]
+            [each.scheduler.scale_model_input(each.latents, each.timestep) for each in states]
         )
-        times = torch.stack([each.time for each in states])
-        texts = ["uncond", "cond"] if base.is_guided(requests[0]) else ["cond"]
+        timesteps = torch.stack([each.timestep for each in states])
+        embeddings = ["uncond", "cond"] if base.is_guided(requests[0]) else ["cond"]
         noise = self.pipeline.unet(
-            torch.cat([latents] * len(texts)),
-            times.repeat(len(texts)),
-            encoder_hidden_states=torch.cat([base.stack(requests, name) for name in texts]),
+            torch.cat([latents] * len(embeddings)),
+            timesteps.repeat(len(embeddings)),
+            encoder_hidden_states=torch.cat([base.stack(requests, name) for name in embeddings]),
             return_dict=False,
-        )[0].chunk(len(texts))
-        return noise[-1], noise[0] if len(texts) > 1 else None
+        )[0].chunk(len(embeddings))
+        return noise[-1], noise[0] if len(embeddings) > 1 else None
 
 
 class _Decoder(base.DiffusionStage):
@@ -72,22 +74,25 @@ class _Decoder(base.DiffusionStage):
             pixels, do_denormalize=[not flag for flag in flags]
         )
         for request, image, flag in zip(requests, images, flags, strict=True):
-            shown = {key: request.inputs[key] for key in ("seed", "revised_prompt")}
+            echoed = {key: request.inputs[key] for key in ("seed", "revised_prompt")}
             request.finish(
-                file=media.write_png(image), media_type="image/png", is_filtered=bool(flag), **shown
+                file=media.write_png(image),
+                media_type="image/png",
+                is_filtered=bool(flag),
+                **echoed,
             )
 
 
 def open_stable_diffusion(repository: DiffusersRepository, max_pixels: int) -> Pipeline:
     unet, vae = (repository.read_config(f"{part}/config.json") for part in ("unet", "vae"))
     if unet.get("time_cond_proj_dim"):
-        raise repository.refuse("guidance that is distilled into the UNet")
+        raise repository.unsupported("guidance that is distilled into the UNet")
     scale = 2 ** (len(vae["block_out_channels"]) - 1)
     sizes = unet["sample_size"]
     height, width = [sizes] * 2 if isinstance(sizes, int) else sizes
 
     def prepare(fields: dict[str, Any]) -> dict[str, Any]:
-        inputs = parse_body(ImageRequest, fields).describe(
+        inputs = parse_body(ImageRequest, fields).to_inputs(
             (width * scale, height * scale), 8, max_pixels
         )
         return inputs | {

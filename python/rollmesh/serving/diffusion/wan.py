@@ -1,4 +1,4 @@
-"""Wan 2.1, from text or from an image to a video."""
+"""Builds the text-to-video and image-to-video pipelines of Wan 2.1."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -12,7 +12,7 @@ from rollmesh.serving.errors import ApiError, parse_body
 from rollmesh.stages.pipeline import Pipeline, Request
 
 _PROMPT_TOKENS = 512
-_SIZE = (832, 480)
+_DEFAULT_SIZE = (832, 480)
 
 
 class _Encoder(base.Encoder):
@@ -28,7 +28,7 @@ class _Encoder(base.Encoder):
 class _ImageEncoder(_Encoder):
     components: ClassVar = _Encoder.components | {"image_processor", "image_encoder", "vae"}
 
-    def describe_more(self, request: Request) -> dict[str, Any]:
+    def extra_outputs(self, request: Request) -> dict[str, Any]:
         inputs, pipeline = request.inputs, self.pipeline
         image = media.read_image(inputs["image"])
         sizes = {"height": inputs["height"], "width": inputs["width"]}
@@ -42,12 +42,12 @@ class _ImageEncoder(_Encoder):
             dtype=torch.float32,
             device=self.device,
         )
-        seen = (
-            {"seen": pipeline.encode_image(image, self.device).to(self.dtype)}
+        image_outputs = (
+            {"image_embeds": pipeline.encode_image(image, self.device).to(self.dtype)}
             if pipeline.image_encoder
             else {}
         )
-        return {"condition": condition, **seen}
+        return {"condition": condition, **image_outputs}
 
 
 class _Denoiser(base.Denoiser):
@@ -64,20 +64,21 @@ class _Denoiser(base.Denoiser):
         if "condition" in given:
             latents = torch.cat([latents, base.stack(requests, "condition")], dim=1)
 
-        # One text at a time, since a video's activations are large.
-        def under(text: str) -> torch.Tensor:
+        # The two guidance passes run one after the other and not as one batch, because a video's
+        # activations are large.
+        def predict_with(embedding: str) -> torch.Tensor:
             noise: torch.Tensor = self.pipeline.transformer(
                 hidden_states=latents.to(self.dtype),
-                timestep=torch.stack([request.state.time for request in requests]),
-                encoder_hidden_states=base.stack(requests, text),
-                encoder_hidden_states_image=base.stack(requests, "seen")
-                if "seen" in given
+                timestep=torch.stack([request.state.timestep for request in requests]),
+                encoder_hidden_states=base.stack(requests, embedding),
+                encoder_hidden_states_image=base.stack(requests, "image_embeds")
+                if "image_embeds" in given
                 else None,
                 return_dict=False,
             )[0]
             return noise
 
-        return under("cond"), under("uncond") if base.is_guided(requests[0]) else None
+        return predict_with("cond"), predict_with("uncond") if base.is_guided(requests[0]) else None
 
 
 class _Decoder(base.DiffusionStage):
@@ -90,7 +91,7 @@ class _Decoder(base.DiffusionStage):
             for values in (vae.config.latents_mean, vae.config.latents_std)
         )
         for request in requests:
-            # By the inverse, which rounds as diffusers does.
+            # Dividing by the reciprocal, instead of multiplying, rounds exactly as diffusers does.
             video = vae.decode(
                 request.inputs["latents"].float() / (1 / deviation) + mean, return_dict=False
             )[0]
@@ -104,30 +105,35 @@ class _Decoder(base.DiffusionStage):
 
 def open_wan(repository: DiffusersRepository, max_pixels: int) -> Pipeline:
     if repository.index.get("boundary_ratio") or repository.index.get("expand_timesteps"):
-        raise repository.refuse("Wan 2.2")
+        raise repository.unsupported("Wan 2.2")
     transformer, vae = (
         repository.read_config(f"{part}/config.json") for part in ("transformer", "vae")
     )
     if transformer.get("pos_embed_seq_len"):
-        raise repository.refuse("a video between two frames")
-    space, time = vae.get("scale_factor_spatial") or 8, vae.get("scale_factor_temporal") or 4
+        raise repository.unsupported("a video between two frames")
+    spatial_scale, temporal_scale = (
+        vae.get("scale_factor_spatial") or 8,
+        vae.get("scale_factor_temporal") or 4,
+    )
     has_image = repository.index["_class_name"] == "WanImageToVideoPipeline"
 
     def prepare(fields: dict[str, Any]) -> dict[str, Any]:
         body = parse_body(ImageToVideoRequest if has_image else VideoRequest, fields)
-        if (body.frames - 1) % time:
+        if (body.frames - 1) % temporal_scale:
             raise ApiError(
                 400,
-                f"`frames` must be one more than a multiple of {time}, such as 81.",
+                f"`frames` must be one more than a multiple of {temporal_scale}, such as 81.",
                 param="frames",
             )
-        inputs = body.describe(_SIZE, space * transformer["patch_size"][1], max_pixels)
+        inputs = body.to_inputs(
+            _DEFAULT_SIZE, spatial_scale * transformer["patch_size"][1], max_pixels
+        )
         inputs["shape"] = [
             1,
             vae["z_dim"],
-            1 + body.frames // time,
-            inputs["height"] // space,
-            inputs["width"] // space,
+            1 + body.frames // temporal_scale,
+            inputs["height"] // spatial_scale,
+            inputs["width"] // spatial_scale,
         ]
         if isinstance(body, ImageToVideoRequest):
             inputs["image"] = media.check_image(body.image, max_pixels)

@@ -1,1 +1,1 @@
-"""OpenAI's routes for text."""
+"""Implements OpenAI's completions and chat completions API."""

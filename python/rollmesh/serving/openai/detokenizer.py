@@ -1,4 +1,4 @@
-"""A sample's tokens, as the text that a client may see."""
+"""Turns the tokens of one choice into text as they arrive, and applies stop strings."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,51 +6,58 @@ from typing import NamedTuple
 
 from rollmesh.data.tokenizer import Tokenizer
 
-# Of a prompt. Some tokenizers drop a text's leading space, which a continuation must keep.
+# This many of the prompt's last tokens are decoded along with the completion. Some tokenizers drop
+# the leading space of a text, and a completion must keep that space.
 _CONTEXT_TOKENS = 8
-# In a row that each end inside a character. Beyond that, the bytes are taken to be no text.
+# After this many tokens in a row that end inside a UTF-8 character, the bytes are taken to be
+# invalid and are no longer held back.
 _PARTIAL_TOKENS = 64
 
 
 class Token(NamedTuple):
     id: int
     log_prob: float
-    alternatives: Sequence[tuple[int, float]]
-    offset: int  # of its text in the choice's
+    top_logprobs: Sequence[tuple[int, float]]
+    offset: int  # where this token's text starts in the choice's text
 
 
 @dataclasses.dataclass
 class ChoiceDelta:
+    """The text and tokens that a choice has gained. `finish` is its finish reason, if it ended."""
+
     text: str = ""
     tokens: list[Token] = dataclasses.field(default_factory=list)
     finish: str | None = None
 
 
 class IncrementalDetokenizer:
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], before: Sequence[int]) -> None:
-        """`before` is the prompt, if the text continues it."""
+    """Decodes one choice. It holds back incomplete characters and partial stop strings."""
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], prompt: Sequence[int]) -> None:
+        """`prompt` is empty for a chat reply, whose text does not continue the prompt's text."""
         self._tokenizer, self._stops = tokenizer, stops
-        self._window = list(before[-_CONTEXT_TOKENS:])
+        self._window = list(prompt[-_CONTEXT_TOKENS:])
         while self._window and tokenizer.decode(self._window).startswith("\ufffd"):
-            del self._window[0]  # it is the middle of a character
-        self._read = len(self._window)  # how many of those tokens have become text
-        self._held = ""  # what may be the start of a stop string
+            del self._window[0]  # this token starts in the middle of a character
+        self._read_offset = len(self._window)  # the window's tokens already turned into text
+        self._held = ""  # text that may be the start of a stop string
         self._length = 0
         self._delta = ChoiceDelta()
         self.finish: str | None = None
-        self.is_cut = False  # it ended here, while the engine went on
+        self.stopped_early = False  # a stop string matched here, and the engine has not stopped
 
     def add(
         self,
         token: int,
         log_prob: float,
         finish: str | None,
-        alternatives: Sequence[tuple[int, float]],
+        top_logprobs: Sequence[tuple[int, float]],
     ) -> None:
         if self.finish:
             return
-        # The garbage collector stops following tuples of numbers, and an answer may have millions.
-        pairs = tuple((each, value) for each, value in alternatives)
+        # The garbage collector stops tracking tuples of numbers, but not lists, and a response may
+        # hold millions of these pairs.
+        pairs = tuple((each, value) for each, value in top_logprobs)
         self._delta.tokens.append(Token(token, log_prob, pairs, self._length))
         is_end = finish == "stop" and token in self._tokenizer.end_ids
         if not is_end and token not in self._tokenizer.special_tokens:
@@ -59,29 +66,31 @@ class IncrementalDetokenizer:
         self._length += len(new)
         text = self._held + new
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            text, self.is_cut, finish = text[: min(found)], finish is None, "stop"
+            text, self.stopped_early, finish = text[: min(found)], finish is None, "stop"
         kept = len(text) if finish else self._find_partial_stop(text)
         self._delta.text += text[:kept]
         self._held = text[kept:]
         self.finish = self._delta.finish = finish
 
     def take(self) -> ChoiceDelta:
-        """What is new since the last time."""
+        """Returns the text and tokens added since the previous call."""
         delta, self._delta = self._delta, ChoiceDelta()
         return delta
 
     def _decode(self, *, is_last: bool) -> str:
-        known = self._tokenizer.decode(self._window[: self._read])
+        prefix = self._tokenizer.decode(self._window[: self._read_offset])
         text = self._tokenizer.decode(self._window)
-        is_partial = text.endswith("\ufffd") and len(self._window) - self._read < _PARTIAL_TOKENS
-        if (is_partial and not is_last) or text == known:
+        is_partial = (
+            text.endswith("\ufffd") and len(self._window) - self._read_offset < _PARTIAL_TOKENS
+        )
+        if (is_partial and not is_last) or text == prefix:
             return ""
-        del self._window[: self._read]
-        self._read = len(self._window)
-        return text[len(known) :]
+        del self._window[: self._read_offset]
+        self._read_offset = len(self._window)
+        return text[len(prefix) :]
 
     def _find_partial_stop(self, text: str) -> int:
-        """Where the text begins to look like the start of a stop string."""
+        """Returns the start of the longest suffix that could begin a stop string, or len(text)."""
         ends = (
             at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)
         )

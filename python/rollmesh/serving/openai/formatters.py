@@ -1,6 +1,7 @@
-"""A choice, or a piece of one, as each route's JSON.
+"""Formats a choice, or a streamed delta of one, as the JSON of each OpenAI route.
 
-What is said of each token is an iterator, which does its work while the response is written.
+Per-token fields such as `logprobs` are generators, so they are computed a block at a time while the
+response is written.
 """
 
 import functools
@@ -21,39 +22,39 @@ def _token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
     return tokenizer.token_bytes(token)
 
 
-def _describe_any(body: SamplingRequest, index: int, delta: ChoiceDelta) -> dict[str, Any]:
+def _format_common(body: SamplingRequest, index: int, delta: ChoiceDelta) -> dict[str, Any]:
     ids = {"token_ids": (token.id for token in delta.tokens)} if body.return_token_ids else {}
     return {"index": index, "finish_reason": delta.finish, "logprobs": None, **ids}
 
 
 class CompletionFormatter:
-    prefix, whole, chunk = "cmpl", "text_completion", "text_completion"
+    id_prefix, object_type, chunk_object_type = "cmpl", "text_completion", "text_completion"
 
     def __init__(
         self, body: CompletionRequest, tokenizer: Tokenizer, prompts: list[list[int]]
     ) -> None:
         self.body, self._tokenizer = body, tokenizer
-        self.alternatives = body.logprobs or 0
-        self.reads_calls = False
-        # Each is sent once.
+        self.top_logprobs = body.logprobs or 0
+        self.parses_tool_calls = False
+        # With `echo`, these are the prompts' texts by choice index. Each is removed once sent.
         self._echoes = {
             (number * body.n) + sample: text
             for number, text in enumerate(map(tokenizer.decode, prompts if body.echo else ()))
             for sample in range(body.n)
         }
 
-    def describe(self, index: int, delta: ChoiceDelta) -> dict[str, Any]:
-        choice = _describe_any(self.body, index, delta) | {
+    def format_choice(self, index: int, delta: ChoiceDelta) -> dict[str, Any]:
+        choice = _format_common(self.body, index, delta) | {
             "text": self._echoes.pop(index, "") + delta.text
         }
         if self.body.logprobs is not None:
             choice["logprobs"] = {
-                "tokens": (self._name(token.id) for token in delta.tokens),
+                "tokens": (self._token_text(token.id) for token in delta.tokens),
                 "token_logprobs": (token.log_prob for token in delta.tokens),
                 "top_logprobs": (
                     {
-                        self._name(each): value
-                        for each, value in (*token.alternatives, (token.id, token.log_prob))
+                        self._token_text(each): value
+                        for each, value in (*token.top_logprobs, (token.id, token.log_prob))
                     }
                     for token in delta.tokens
                 ),
@@ -61,7 +62,7 @@ class CompletionFormatter:
             }
         return choice
 
-    def _name(self, token: int) -> str:
+    def _token_text(self, token: int) -> str:
         data = _token_bytes(self._tokenizer, token)
         try:
             return data.decode()
@@ -70,36 +71,40 @@ class CompletionFormatter:
 
 
 class ChatFormatter:
-    prefix, whole, chunk = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix, object_type, chunk_object_type = (
+        "chatcmpl",
+        "chat.completion",
+        "chat.completion.chunk",
+    )
 
     def __init__(self, body: ChatCompletionRequest, tokenizer: Tokenizer) -> None:
         self.body, self._tokenizer = body, tokenizer
-        self.alternatives = body.top_logprobs
-        self.reads_calls = bool(body.tools)
-        self._readers: dict[int, StreamingToolParser] = {}
+        self.top_logprobs = body.top_logprobs
+        self.parses_tool_calls = bool(body.tools)
+        self._parsers: dict[int, StreamingToolParser] = {}
 
-    def describe(self, index: int, delta: ChoiceDelta) -> dict[str, Any]:
+    def format_choice(self, index: int, delta: ChoiceDelta) -> dict[str, Any]:
         message: dict[str, Any] = {}
-        if index not in self._readers:
-            message["role"], self._readers[index] = "assistant", StreamingToolParser(self.body)
-        message["content"], calls = self._readers[index].read(
+        if index not in self._parsers:
+            message["role"], self._parsers[index] = "assistant", StreamingToolParser(self.body)
+        message["content"], calls = self._parsers[index].parse(
             delta.text, is_last=bool(delta.finish)
         )
         if calls:
             message["tool_calls"] = [call | {"index": at} for at, call in enumerate(calls)]
             delta.finish = "tool_calls"
-        choice = _describe_any(self.body, index, delta) | {
+        choice = _format_common(self.body, index, delta) | {
             "delta" if self.body.stream else "message": message
         }
         if self.body.logprobs:
             content = (
-                self._rate(token.id, token.log_prob)
-                | {"top_logprobs": [self._rate(*each) for each in token.alternatives]}
+                self._format_logprob(token.id, token.log_prob)
+                | {"top_logprobs": [self._format_logprob(*each) for each in token.top_logprobs]}
                 for token in delta.tokens
             )
             choice["logprobs"] = {"content": content, "refusal": None}
         return choice
 
-    def _rate(self, token: int, log_prob: float) -> dict[str, Any]:
+    def _format_logprob(self, token: int, log_prob: float) -> dict[str, Any]:
         data = _token_bytes(self._tokenizer, token)
         return {"token": data.decode(errors="replace"), "logprob": log_prob, "bytes": list(data)}

@@ -1,7 +1,7 @@
-"""The bodies of the requests.
+"""Defines the request schemas of `/v1/completions` and `/v1/chat/completions`.
 
-Each of OpenAI's fields is honoured, or changes no answer, or is taken only with the values that
-change none. Any other field is refused by name.
+No field that would change the output is silently ignored. Such a field is either implemented or
+accepted only with values that have no effect. An unknown field gets an error that names it.
 """
 
 from typing import Annotated, Any, Literal, TypeVar
@@ -10,10 +10,10 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from rollmesh.serving.errors import RequestBody, check_size
 
-MOST_CHOICES = 128
+MAX_CHOICES = 128
 
 T = TypeVar("T")
-# With one error, however many items are wrong.
+# A list whose validation stops at the first bad item, instead of making an error for each.
 Items = Annotated[list[T], Field(fail_fast=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
@@ -22,7 +22,7 @@ Ids = Items[Annotated[int, Field(strict=True)]]
 
 
 def _list_stops(value: object) -> object:
-    """An empty stop string is none."""
+    """Wraps a single stop string in a list, and drops empty stop strings."""
     stops = [value] if isinstance(value, str) else value
     return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
 
@@ -30,12 +30,14 @@ def _list_stops(value: object) -> object:
 class StreamOptions(RequestBody):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: bool = False  # it would only add a field of padding
+    include_obfuscation: bool = False  # ignored: it would only add a field of padding
 
 
 class SamplingRequest(RequestBody):
+    """The fields that completion and chat requests have in common."""
+
     model: str | None = None
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] = 1
     top_p: Annotated[float, Field(ge=0, le=1)] = 1
@@ -51,12 +53,13 @@ class SamplingRequest(RequestBody):
     return_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    # These keep one client's cached prompts from another.
+    # Requests share prefix cache entries only if these fields are equal. See `_cache_scope` in
+    # routes.py.
     cache_salt: Any = None
     prompt_cache_key: Any = None
     safety_identifier: Any = None
     user: Any = None
-    # These have no effect.
+    # These fields are accepted and ignored.
     metadata: Any = None
     store: Any = None
     service_tier: Any = None
@@ -80,7 +83,10 @@ class CompletionRequest(SamplingRequest):
 
 
 class ChatMessage(RequestBody, extra="allow"):
-    """`rollmesh.data.chat.messages` reads the parts of its content, and its other fields."""
+    """A chat message.
+
+    `rollmesh.data.chat.messages` validates its content parts and extra fields.
+    """
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Items[dict[str, Any]] = ""
@@ -111,8 +117,8 @@ class ChatCompletionRequest(SamplingRequest):
     response_format: PlainText | None = None
     modalities: Items[Literal["text"]] = []
     verbosity: Literal["medium"] = "medium"
-    prediction: Any = None  # a hint for speed
-    # The former names of `tools` and `tool_choice`.
+    prediction: Any = None  # ignored: it is only a hint for speed
+    # These are OpenAI's deprecated names for `tools` and `tool_choice`. No functions may be given.
     functions: Annotated[list[Any], Field(max_length=0)] = []
     function_call: Literal["auto", "none"] = "none"
     chat_template_kwargs: Annotated[dict[str, bool | int | str], BeforeValidator(check_size)] = {}

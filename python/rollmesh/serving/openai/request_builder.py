@@ -1,4 +1,4 @@
-"""Turns a request's body into the engine's requests."""
+"""Turns the body of an OpenAI request into engine requests, one for each prompt."""
 
 import contextlib
 import secrets
@@ -11,20 +11,25 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 from rollmesh.serving.errors import ApiError, check_model
 from rollmesh.serving.openai.protocol import (
-    MOST_CHOICES,
+    MAX_CHOICES,
     ChatCompletionRequest,
     CompletionRequest,
     SamplingRequest,
 )
 
-_COMPLETION_TOKENS = 16  # OpenAI's default
-_GREEDY_BELOW = 1e-5  # logits over a smaller temperature could overflow
+_DEFAULT_MAX_TOKENS = 16  # OpenAI's default
+_GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
 
 
 class RequestBuilder:
-    def __init__(self, tokenizer: Tokenizer, context: int, names: list[str]) -> None:
+    """Tokenizes and validates the requests for one served model name.
+
+    `names` lists the base model and then its adapters. The engine knows each by its index there.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, max_context: int, names: list[str]) -> None:
         self.tokenizer, self.names = tokenizer, names
-        self._context = context
+        self._max_context = max_context
 
     def for_completion(self, body: CompletionRequest) -> list[dict[str, Any]]:
         if body.echo and body.logprobs is not None:
@@ -37,18 +42,18 @@ class RequestBuilder:
             isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
         )
         prompts = cast(list[str | list[int]], [body.prompt] if is_single else body.prompt)
-        if len(prompts) * body.n > MOST_CHOICES:
+        if len(prompts) * body.n > MAX_CHOICES:
             raise ApiError(
                 400,
-                f"prompts times `n` is over {MOST_CHOICES}. Send several requests.",
+                f"prompts times `n` is over {MAX_CHOICES}. Send several requests.",
                 param="prompt",
             )
         requests = []
         for prompt in prompts:
             ids = self._encode(prompt, "prompt") if isinstance(prompt, str) else prompt
-            default = max(1, min(_COMPLETION_TOKENS, self._context - len(ids)))
+            default = max(1, min(_DEFAULT_MAX_TOKENS, self._max_context - len(ids)))
             requests.append(
-                self._make(body, ids, body.max_tokens or default, body.logprobs, "prompt")
+                self._make_request(body, ids, body.max_tokens or default, body.logprobs, "prompt")
             )
         return requests
 
@@ -63,10 +68,10 @@ class RequestBuilder:
             tool.model_dump(exclude_unset=True) for tool in body.tools if body.tool_choice == "auto"
         ]
         stored = [message.model_dump(exclude_unset=True) for message in body.messages]
-        with _blaming("chat_template_kwargs"):
+        with _as_error_in("chat_template_kwargs"):
             variables = self.tokenizer.template.check_variables(body.chat_template_kwargs)
-        with _blaming("messages"):
-            # OpenAI takes a message with no content for an empty one.
+        with _as_error_in("messages"):
+            # OpenAI treats a message without content as an empty message.
             messages = read_messages(
                 [each | {"content": each.get("content") or ""} for each in stored]
             )
@@ -77,22 +82,26 @@ class RequestBuilder:
                 400, "this model's chat template takes no tools. Remove them.", param="tools"
             )
         ids = self._encode(text, "messages")
-        limit = body.max_completion_tokens or body.max_tokens or max(1, self._context - len(ids))
+        limit = (
+            body.max_completion_tokens or body.max_tokens or max(1, self._max_context - len(ids))
+        )
         return [
-            self._make(body, ids, limit, body.top_logprobs if body.logprobs else None, "messages")
+            self._make_request(
+                body, ids, limit, body.top_logprobs if body.logprobs else None, "messages"
+            )
         ]
 
     def _encode(self, text: str, param: str) -> list[int]:
-        (ids,) = self.tokenizer.encode([text], is_chat=param == "messages", limit=self._context)
-        if len(ids) > self._context:
+        (ids,) = self.tokenizer.encode([text], is_chat=param == "messages", limit=self._max_context)
+        if len(ids) > self._max_context:
             raise self._too_long(f"the prompt has at least {len(ids):,} tokens", param)
         return ids
 
     def _too_long(self, found: str, param: str) -> ApiError:
         return ApiError(
             400,
-            f"{found}, but this model's context is {self._context:,} tokens. Shorten the prompt, "
-            "or lower `max_tokens`.",
+            f"{found}, but this model's context is {self._max_context:,} tokens. Shorten the "
+            "prompt, or lower `max_tokens`.",
             param=param,
             code="context_length_exceeded",
         )
@@ -105,18 +114,18 @@ class RequestBuilder:
                 param=param,
             )
 
-    def _make(
+    def _make_request(
         self,
         body: SamplingRequest,
         ids: list[int],
         limit: int,
-        alternatives: int | None,
+        top_logprobs: int | None,
         param: str,
     ) -> dict[str, Any]:
         check_model(body.model, self.names)
         if not ids:
             raise ApiError(400, "the prompt has no tokens. Give it some text.", param=param)
-        if len(ids) + limit > self._context:
+        if len(ids) + limit > self._max_context:
             raise self._too_long(
                 f"the prompt has {len(ids):,} tokens and the answer up to {limit:,}", param
             )
@@ -136,7 +145,9 @@ class RequestBuilder:
             "max_new_tokens": limit,
             "distribution": distribution,
             "end_ids": [] if body.ignore_eos else self.tokenizer.end_ids,
-            # The engine sees special tokens' text, unlike the client. A choice finds the rest.
+            # The engine matches stop strings against text that includes special tokens, which the
+            # client never sees. So a stop string that is part of a special token is left to
+            # `IncrementalDetokenizer`.
             "stops": [
                 stop
                 for stop in body.stop
@@ -149,7 +160,7 @@ class RequestBuilder:
             "bias": list(body.logit_bias.items()),
             "presence_penalty": body.presence_penalty,
             "frequency_penalty": body.frequency_penalty,
-            "alternatives": alternatives,
+            "alternatives": top_logprobs,
         }
         return {
             "prompt": ids,
@@ -159,7 +170,8 @@ class RequestBuilder:
 
 
 @contextlib.contextmanager
-def _blaming(param: str) -> Iterator[None]:
+def _as_error_in(param: str) -> Iterator[None]:
+    """Turns an `InputError` into a 400 that names the request field `param`."""
     try:
         yield
     except InputError as error:

@@ -1,4 +1,4 @@
-"""`/v1/completions` and `/v1/chat/completions`."""
+"""Implements the `/v1/completions` and `/v1/chat/completions` routes."""
 
 import asyncio
 import contextlib
@@ -24,22 +24,22 @@ from rollmesh.serving.openai.request_builder import RequestBuilder
 from rollmesh.serving.responses import EventStream, respond
 from rollmesh.stages import payloads
 
-_BATCH_TOKENS = 64  # in the chunks that a stream sends together
-_MOST_ALTERNATIVES = 2**22  # of an answer that is held until it is whole
+_BATCH_TOKENS = 64  # the most tokens that a stream sends in one write
+_MAX_TOP_LOGPROBS = 2**22  # in a response that is not streamed, and so is held in memory
 
 
 def add_text_routes(
     app: fastapi.FastAPI,
     engine_client: EngineClient,
-    bodies: BodyReader,
-    by_model: Mapping[str, RequestBuilder],
+    body_reader: BodyReader,
+    builders: Mapping[str, RequestBuilder],
 ) -> None:
-    """The first of `by_model` serves requests that name no model."""
-    names = list(by_model)
+    """`builders` is keyed by model name. Its first entry serves requests that name no model."""
+    names = list(builders)
 
     def find_builder(body: SamplingRequest) -> RequestBuilder:
         check_model(body.model, names)
-        return by_model[body.model or names[0]]
+        return builders[body.model or names[0]]
 
     @app.post("/v1/completions")
     async def complete(request: fastapi.Request) -> fastapi.Response:
@@ -53,7 +53,7 @@ def add_text_routes(
                 engine_client, builder, formatter, requests, _cache_scope(request, body)
             )
 
-        return await (await bodies.read(request, read)).respond()
+        return await (await body_reader.read(request, read)).respond()
 
     @app.post("/v1/chat/completions")
     async def chat(request: fastapi.Request) -> fastapi.Response:
@@ -64,13 +64,13 @@ def add_text_routes(
                 engine_client, builder, formatter, requests, _cache_scope(request, body)
             )
 
-        return await (await bodies.read(request, read)).respond()
+        return await (await body_reader.read(request, read)).respond()
 
 
 def _cache_scope(request: fastapi.Request, body: SamplingRequest) -> int:
-    """A number for all that tells this client from others.
+    """Returns a hash of the client's identity, which becomes part of the prefix cache's key.
 
-    A hit in the prefix cache shows in the usage and in the time. If clients shared the cache, one
+    A cache hit shows in a response's usage and latency. If clients shared the cache, one client
     could test guesses of another's prompt.
     """
     identity = [
@@ -85,7 +85,10 @@ def _cache_scope(request: fastapi.Request, body: SamplingRequest) -> int:
 
 
 class _Generation:
-    """It is made on a thread, and then used on the event loop."""
+    """Runs one HTTP request on the engine, and builds its response.
+
+    It is constructed on a thread of the body reader, and then used only on the event loop.
+    """
 
     def __init__(
         self,
@@ -110,9 +113,9 @@ class _Generation:
             for _ in range(body.n)
         ]
         self._cached_tokens = 0
-        self._head = {
-            "id": f"{formatter.prefix}-{uuid.uuid4().hex}",
-            "object": formatter.chunk if body.stream else formatter.whole,
+        self._common_fields = {
+            "id": f"{formatter.id_prefix}-{uuid.uuid4().hex}",
+            "object": formatter.chunk_object_type if body.stream else formatter.object_type,
             "created": int(time.time()),
             "model": body.model or builder.names[0],
         }
@@ -120,21 +123,21 @@ class _Generation:
     async def respond(self) -> fastapi.Response:
         if self._body.stream:
             return EventStream(self._stream())
-        async with contextlib.aclosing(self._follow()) as changes:
+        async with contextlib.aclosing(self._generate()) as changes:
             async for _ in changes:
-                if self._completion_tokens * self._formatter.alternatives > _MOST_ALTERNATIVES:
+                if self._completion_tokens * self._formatter.top_logprobs > _MAX_TOP_LOGPROBS:
                     raise ApiError(
                         400,
-                        f"the answer has over {_MOST_ALTERNATIVES:,} log-probabilities. Set "
+                        f"the answer has over {_MAX_TOP_LOGPROBS:,} log-probabilities. Set "
                         "`stream`, or ask for fewer.",
                         code="answer_too_large",
                     )
-        choices = [await self._describe(index) for index in range(len(self._choices))]
-        return respond(self._head | {"choices": choices, "usage": self._usage()})
+        choices = [await self._format_choice(index) for index in range(len(self._choices))]
+        return respond(self._common_fields | {"choices": choices, "usage": self._usage()})
 
     async def _stream(self) -> AsyncGenerator[list[dict[str, Any]], None]:
         options = self._body.stream_options
-        async with contextlib.aclosing(self._follow()) as changes:
+        async with contextlib.aclosing(self._generate()) as changes:
             async for changed in changes:
                 extra = (
                     {"usage": self._usage() if options.continuous_usage_stats else None}
@@ -142,20 +145,24 @@ class _Generation:
                     else {}
                 )
                 yield [
-                    self._head | {"choices": [await self._describe(index)]} | extra
+                    self._common_fields | {"choices": [await self._format_choice(index)]} | extra
                     for index in changed
                 ]
         if options.include_usage:
-            yield [self._head | {"choices": [], "usage": self._usage()}]
+            yield [self._common_fields | {"choices": [], "usage": self._usage()}]
 
-    async def _describe(self, index: int) -> dict[str, Any]:
+    async def _format_choice(self, index: int) -> dict[str, Any]:
         delta = self._choices[index].take()
-        if delta.finish and self._formatter.reads_calls:  # which searches the whole text
-            return await asyncio.to_thread(self._formatter.describe, index, delta)
-        return self._formatter.describe(index, delta)
+        # Parsing tool calls searches the whole text, which is too slow for the event loop.
+        if delta.finish and self._formatter.parses_tool_calls:
+            return await asyncio.to_thread(self._formatter.format_choice, index, delta)
+        return self._formatter.format_choice(index, delta)
 
-    async def _follow(self) -> AsyncGenerator[list[int], None]:
-        """Yields the choices that have grown, after a batch of tokens or all that there are."""
+    async def _generate(self) -> AsyncGenerator[list[int], None]:
+        """Submits the requests, and yields the indices of the choices that have new tokens.
+
+        It yields after every _BATCH_TOKENS tokens, and whenever no further event is waiting.
+        """
         metrics, choices = self._engine_client.metrics, self._choices
         start: float | None = time.monotonic()
         changed: list[int] = []
@@ -169,13 +176,15 @@ class _Generation:
                         kind == "report"
                         and not choices[index := request * self._body.n + value[0]].finish
                     ):
+                        # A report is [sample, token id, log-probability, finish reason, top
+                        # log-probabilities].
                         choices[index].add(*value[1:])
                         changed.append(index)
                         self._completion_tokens += 1
                         if (
                             choices[index].finish
                             and all(each.finish for each in choices)
-                            and any(each.is_cut for each in choices)
+                            and any(each.stopped_early for each in choices)
                         ):
                             self._engine_client.close(stream)
                     if changed and (stream.events.empty() or len(changed) == _BATCH_TOKENS):

@@ -1,4 +1,4 @@
-"""Tool calls, between OpenAI's form and a model's text."""
+"""Extracts tool calls from a model's streamed text, and returns them in OpenAI's format."""
 
 import json
 import re
@@ -8,27 +8,31 @@ from typing import Any
 from rollmesh.data.chat.tool_parser import find_tool_calls
 from rollmesh.serving.openai.protocol import ChatCompletionRequest
 
-_DOUBT = re.compile(r"[<{\[`]")
-_CALL = re.compile(r"<tool_call>|\[TOOL_CALLS\]|(```\w*\s*)?(\[\s*)?\{")
+_POSSIBLE_CALL_START = re.compile(r"[<{\[`]")
+_CALL_START = re.compile(r"<tool_call>|\[TOOL_CALLS\]|(```\w*\s*)?(\[\s*)?\{")
 
 
 class StreamingToolParser:
-    """Holds a choice's text back from where a call could begin, until it has ended."""
+    """Holds back a choice's text from where a tool call could begin, until the choice ends."""
 
     def __init__(self, body: ChatCompletionRequest) -> None:
         self._names = {tool.function.name for tool in body.tools if body.tool_choice == "auto"}
-        self._most = None if body.parallel_tool_calls else 1
+        self._max_calls = None if body.parallel_tool_calls else 1
         self._held = ""
 
-    def read(self, text: str, *, is_last: bool) -> tuple[str, list[dict[str, Any]]]:
+    def parse(self, text: str, *, is_last: bool) -> tuple[str, list[dict[str, Any]]]:
+        """Takes the choice's next text, and returns the text to send now and the tool calls.
+
+        Tool calls are returned only when `is_last` is true.
+        """
         if not self._names:
             return text, []
         text = self._held + text
         if not is_last:
-            doubt = _DOUBT.search(text)
-            shown = doubt.start() if doubt else len(text)
-            self._held = text[shown:]
-            return text[:shown], []
+            match = _POSSIBLE_CALL_START.search(text)
+            safe = match.start() if match else len(text)
+            self._held = text[safe:]
+            return text[:safe], []
         calls = [
             {
                 "id": f"call_{uuid.uuid4().hex[:24]}",
@@ -37,6 +41,6 @@ class StreamingToolParser:
             }
             for name, arguments in find_tool_calls(text)
             if name in self._names
-        ][: self._most]
-        start = _CALL.search(text, text.rfind("</think>") + 1)
+        ][: self._max_calls]
+        start = _CALL_START.search(text, text.rfind("</think>") + 1)
         return text[: start.start()] if calls and start else text, calls
