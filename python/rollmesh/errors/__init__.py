@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator
 
 from rollmesh.errors import secrets
 
-# Control characters but for tab and newline, the marks that reorder a line, and halves of
-# surrogate pairs, which no stream can encode.
+# This matches control characters other than tab and newline, Unicode line separators, the marks
+# that change text direction, and lone surrogates, which no stream can encode.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class _MessageError(Exception):
-    """Its message may quote a user's or a model's text, and is safe for any program to print."""
+    """An error whose message is passed through `printable`, since it may quote untrusted text."""
 
     def __str__(self) -> str:
         return printable(super().__str__())
@@ -25,48 +25,53 @@ class _MessageError(Exception):
 
 
 class InputError(_MessageError):
-    """Wrong input. The message names the file, row or key, and the remedy."""
+    """The user's input is wrong. The message names the file, row or key, and the remedy."""
 
 
 class WorkerError(_MessageError, RuntimeError):
-    """A worker has failed, died or frozen. The message names it."""
+    """A worker has failed, died or frozen. The message names the worker."""
 
 
 class LostWorkerError(WorkerError):
-    """A worker has died, frozen or been cut off, so new workers may well succeed."""
+    """A worker has died, frozen or lost its connection, so a retry on new workers may succeed."""
 
 
 class RewardError(InputError):
-    """A reward function that has stopped working."""
+    """A reward function keeps failing, so the run cannot continue."""
 
 
 def printable(text: str) -> str:
-    """Hides secrets, and spells out whatever a terminal would obey, such as `\\x1b`. Line breaks
-    and tabs stay."""
+    """Hides the credentials of URLs in `text`, and escapes control characters such as `\\x1b`.
+
+    Newlines and tabs are kept.
+    """
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], secrets.hide(text))
 
 
 def print_stderr(text: str) -> None:
-    """Prints a line on stderr, where no `Progress` is at hand."""
+    """Prints a line safely on stderr. Code that has a `Progress` uses that instead."""
     print(printable(text), file=sys.stderr)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest of the known words."""
+    """Returns a sentence for an error message that names the known word closest to `word`."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0)
     return f"The nearest is `{nearest[0]}`." if nearest else "There are none."
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, to quote inside one of ours."""
+    """Returns the first line of a library's error, for quoting in an error message of ours."""
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".:")
 
 
 @contextlib.contextmanager
 def exit_on_errors() -> Iterator[None]:
-    """For a command."""
+    """Runs a CLI command's body, and turns an error into a message and an exit status.
+
+    The status is 2 for bad input, and 1 for any other failure.
+    """
     try:
-        # Whatever a library prints is progress; stdout holds the result alone.
+        # Whatever a library prints goes to stderr, so that stdout has only the command's result.
         with contextlib.redirect_stdout(sys.stderr):
             yield
     except (InputError, WorkerError, OSError) as error:
@@ -75,6 +80,6 @@ def exit_on_errors() -> Iterator[None]:
     except KeyboardInterrupt as stop:
         print_stderr(str(stop) or "interrupted")
         raise SystemExit(1) from None
-    except Exception:  # a fault of ours or of a library, which may quote the user's text too
+    except Exception:  # a bug; its traceback may quote secrets, so it is sanitised too
         print_stderr(traceback.format_exc().rstrip())
         raise SystemExit(1) from None

@@ -11,18 +11,18 @@ from typing import Any
 
 PLACEHOLDER = "<hidden>"
 
-# The patterns for keys match their words in lower case, joined by underscores.
+# The key patterns below match a key after `_split_words` has turned it into snake_case.
 _SECRET_KEY = re.compile(
     r"pass(word|wd|phrase|code)|(^|_)(secrets?|credentials?|creds|authorization|webhook)(_|$)"
     r"|(api|access|auth|private|secret|license|subscription|signing|session|refresh|bearer|service"
     r"|client|app|account|master|hf|hub|openai|anthropic|github|wandb)_?(key|token|secret)s?(_|$)"
     r"|(^|_)(auth|pwd|pat|jwt|bearer|cookies?)$|^pass$|(db|user|smtp|proxy)_pass$"
 )
-# Such a key describes a secret, and does not hold one.
+# A key like `api_key_file` or `token_env` describes a secret, and does not hold one.
 _DESCRIBING_KEY = re.compile(
     r"^(max|min|num)_|_(env|var|file|path|dir|name|type|len|length|count|size|range)$"
 )
-# `key` and `token` also mean a column's name and a piece of text.
+# `key` and `token` may name a secret, but also a data column or a tokenizer's token.
 _AMBIGUOUS_KEY = re.compile(r"(^|_)(keys?|token)$")
 _HARMLESS_KEY = re.compile(
     r"(answer|solution|truth|label|prompt|question|input|output|target|text|column|field|sort|group"
@@ -33,7 +33,7 @@ _PLAIN_WORD = re.compile(r"[a-z_.]{0,20}|[A-Z][a-z]{0,19}|[<\[].*[>\]]|\W+")
 _HASH_KEY = re.compile(r"(^|_)(revision|commit|sha|md|hash|digest|checksum|id|answer)$")
 _RANDOM_VALUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+]{32,}={0,2}")
 
-# In each of these, the group `secret` is what must not be shown.
+# In each pattern below, the group named `secret` matches the text to hide.
 _URL_CREDENTIALS = re.compile(r"://(?P<secret>[^\s/?#]+|[^\s/:]*:(?!\d+/)[^\s@]+)@")
 _KNOWN_SHAPES = (
     re.compile(
@@ -44,16 +44,18 @@ _KNOWN_SHAPES = (
     re.compile(r"(?:^|[:=]\s*['\"]?)(?:[Bb]earer|Basic(?= \S*[\d=A-Z]))\s+(?P<secret>[\w.~+/=-]+)"),
     re.compile(r"(?P<secret>-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:KEY-----|$))", re.DOTALL),
 )
-# As in a query string, a connection string, a header, a command line or JSON.
+# This matches `key=value` or `key: value` in a query string, connection string, header, command
+# line or JSON.
 _ASSIGNMENT = re.compile(
     r"(?<![\w-])(?P<key>[\w-]+)(?:\"?\s*[=:]\s*\"?)(?!//)(?=(?P<secret>[^\s&;,#\"']+))"
 )
-_SECRET_PARAMETER = re.compile(r"^key$|(^|_)(sig|signature)$")  # in a query string alone
-_SHORTEST = 4  # a shorter secret cannot be told from other text
+# These names mark a secret only in a URL's query string.
+_SECRET_PARAMETER = re.compile(r"^key$|(^|_)(sig|signature)$")
+_MIN_SECRET_LENGTH = 4  # hiding a shorter string would also hide ordinary text
 
 
 def redact(tree: Any) -> Any:
-    """A recipe's tree, with the placeholder in place of each secret."""
+    """Returns a copy of a parsed recipe in which PLACEHOLDER replaces each secret."""
     return _walk(tree, lambda _: None)
 
 
@@ -73,7 +75,7 @@ class KnownSecrets:
                 urllib.parse.quote(secret, safe=""),
                 urllib.parse.unquote(secret),
             )
-            if len(spelling) >= _SHORTEST and spelling not in PLACEHOLDER
+            if len(spelling) >= _MIN_SECRET_LENGTH and spelling not in PLACEHOLDER
         }
         self._spellings = sorted(spellings, key=len, reverse=True)
 
@@ -86,19 +88,19 @@ class KnownSecrets:
 
 def hide(text: str) -> str:
     """Returns the text without the credentials of any URL."""
-    return _cut(text, _find_in_urls(text), lambda _: None)
+    return _mask(text, _find_in_urls(text), lambda _: None)
 
 
 def hide_setting(override: str) -> str:
-    """A `key=value` that is safe to quote, even if its value could not be parsed."""
+    """Makes a command-line `key=value` override safe to quote, even if it cannot be parsed."""
     key, equals, value = override.partition("=")
     if equals and ("args" in key.split(".") or "args" in value):
         return f"{key}={PLACEHOLDER}"
-    return hide(_cut(override, _find_in_text(override), lambda _: None))
+    return hide(_mask(override, _find_in_text(override), lambda _: None))
 
 
 def find_placeholders(tree: Any, key: str = "") -> Iterator[str]:
-    """The dotted keys whose secrets `redact` has taken out."""
+    """Yields the dotted keys of a stored recipe whose secrets `redact` has replaced."""
     if isinstance(tree, dict):
         for name, value in tree.items():
             yield from find_placeholders(value, f"{key}.{name}" if key else name)
@@ -111,26 +113,30 @@ def find_placeholders(tree: Any, key: str = "") -> Iterator[str]:
             yield key
 
 
-def _walk(value: Any, note: Callable[[str], None], keys: tuple[str, ...] | None = None) -> Any:
-    """`keys` leads from `args` to the value, and is None outside `args`."""
+def _walk(value: Any, on_secret: Callable[[str], None], keys: tuple[str, ...] | None = None) -> Any:
+    """Returns `value` with its secrets replaced, and calls `on_secret` with each one.
+
+    `keys` is the path from the enclosing `args` section to `value`, or None outside `args`.
+    """
     if isinstance(value, dict):
         return {
             key: _walk(
                 inner,
-                note,
+                on_secret,
                 (*keys, str(key)) if keys is not None else () if key == "args" else None,
             )
             for key, inner in value.items()
         }
     if isinstance(value, list):
-        return [_walk(inner, note, keys) for inner in value]
+        return [_walk(inner, on_secret, keys) for inner in value]
     if keys and _is_secret(keys, value):
-        note(str(value))
-        _cut(str(value), _find_in_text(str(value)), note)  # a message may quote just a part
+        on_secret(str(value))
+        # A message may quote only a part of the value, so secrets inside it are recorded too.
+        _mask(str(value), _find_in_text(str(value)), on_secret)
         return PLACEHOLDER
     if not isinstance(value, str):
         return value
-    return _cut(value, _find_in_urls(value) if keys is None else _find_in_text(value), note)
+    return _mask(value, _find_in_urls(value) if keys is None else _find_in_text(value), on_secret)
 
 
 def _split_words(key: str) -> str:
@@ -148,7 +154,7 @@ def _is_secret(keys: tuple[str, ...], value: object) -> bool:
     text = str(value)
     if _AMBIGUOUS_KEY.search(words[-1]):
         if not isinstance(value, str):
-            return isinstance(value, int) and len(text) > 6  # too large for a token's id
+            return isinstance(value, int) and len(text) > 6  # too large to be a token id
         is_word = _PLAIN_WORD.fullmatch(text)
         return not is_word or (words[-1].endswith("token") and text[0].isalpha())
     return bool(_RANDOM_VALUE.fullmatch(text)) and not _HASH_KEY.search(words[-1])
@@ -175,13 +181,13 @@ def _find_assignments(text: str, start: int, end: int) -> Iterator[re.Match[str]
             yield match
 
 
-def _cut(text: str, matches: Iterator[re.Match[str]], note: Callable[[str], None]) -> str:
+def _mask(text: str, matches: Iterator[re.Match[str]], on_secret: Callable[[str], None]) -> str:
     pieces, done = [], 0
     for match in sorted(matches, key=lambda match: match.start("secret")):
         start, end = match.span("secret")
-        note(match["secret"])
+        on_secret(match["secret"])
         if match.re is _URL_CREDENTIALS:
-            note(match["secret"].partition(":")[2])  # the password alone
+            on_secret(match["secret"].partition(":")[2])  # the password without the user name
         if start >= done:
             pieces += [text[done:start], PLACEHOLDER]
         done = max(done, end)

@@ -1,4 +1,4 @@
-"""LoRA's adapters, in the form that PEFT loads."""
+"""Reads and writes LoRA adapters in PEFT's format."""
 
 import contextlib
 import json
@@ -21,10 +21,11 @@ from rollmesh.models.tensor_files import open_tensors, save_tensors
 
 STEM = "adapter_model"
 _PREFIX = "base_model.model."
-_TOKENS = ".token_adapter.trainable_tokens_delta"
+_TRAINABLE_TOKENS_SUFFIX = ".token_adapter.trainable_tokens_delta"
 _MERGE = "Merge the adapter into its model, and serve that."
-# The others, such as PiSSA and OLoRA, change the base's weights too.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+# These are the values of `init_lora_weights` that leave the base weights unchanged. Others, such as
+# PiSSA and OLoRA, modify them.
+_SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 def save_adapters(
@@ -52,14 +53,14 @@ def save_adapters(
 
 
 def read_trainable_tokens(folder: Path, model: core.Model) -> list[int]:
-    """Those of an adapter that `save_adapters` wrote."""
+    """Returns the ids of the trainable embedding rows of an adapter that `save_adapters` wrote."""
     return _AdapterConfig.read(ModelFiles(str(folder), "adapter", ADAPTER_CONFIG)).list_tokens(
         model
     )[0]
 
 
 class _AdapterConfig(pydantic.BaseModel, strict=True):
-    """The keys of adapter_config.json that we honour."""
+    """The keys of adapter_config.json that Rollmesh implements. `stored` is the whole file."""
 
     peft_type: Literal["LORA"]
     r: Annotated[int, pydantic.Field(ge=1, le=2**16)]
@@ -90,7 +91,7 @@ class _AdapterConfig(pydantic.BaseModel, strict=True):
             ) from None
 
     def check_servable(self) -> None:
-        if self.init_lora_weights not in _PLAIN_STARTS:
+        if self.init_lora_weights not in _SUPPORTED_INITS:
             raise InputError(
                 f"`init_lora_weights` is {self.init_lora_weights}, so it was trained on changed "
                 f"base weights. {_MERGE} Or have PEFT convert it to a plain LoRA, with "
@@ -104,7 +105,10 @@ class _AdapterConfig(pydantic.BaseModel, strict=True):
         check_adapter_keys(self.stored)
 
     def list_tokens(self, model: core.Model) -> tuple[list[int], list[int]]:
-        """Of the embedding and of an untied head, each in the order of its stored rows."""
+        """Returns the trainable token ids of the embedding, and those of an untied head.
+
+        Each list is in the order in which the adapter stores its rows.
+        """
         given = self.trainable_token_indices or {}
         modules = [name.removesuffix(".weight") for name in (model.embedding_name, model.head_name)]
         if isinstance(given, list):
@@ -132,7 +136,7 @@ class _AdapterConfig(pydantic.BaseModel, strict=True):
         return embedding, [] if model.tied else head
 
     def targets(self, module: str) -> bool:
-        """Whether PEFT would adapt this linear layer, such as `model.layers.0.mlp.up_proj`."""
+        """Returns whether PEFT would adapt a linear layer like `model.layers.0.mlp.up_proj`."""
         if self.exclude_modules and _matches(self.exclude_modules, module):
             return False
         targets, layers = self.target_modules, self.layers_to_transform
@@ -153,7 +157,7 @@ class _AdapterConfig(pydantic.BaseModel, strict=True):
 
 
 def _matches(wanted: list[str] | str, module: str) -> bool:
-    """As in PEFT, a list holds the ends of names, and a string is a regular expression."""
+    """Matches a module name as PEFT does: a list holds suffixes, and a string is a regex."""
     if isinstance(wanted, list):
         return any(f".{module}".endswith(f".{name}") for name in wanted)
     try:
@@ -165,9 +169,9 @@ def _matches(wanted: list[str] | str, module: str) -> bool:
 
 
 class LoraAdapter:
-    """One that PEFT or a run has saved. Making it checks the config, but fetches no weights.
+    """An adapter saved by PEFT or by a run. Constructing it checks the config but no weights.
 
-    `pretrained` is the base with the tokenizer and the end ids that the adapter was trained with.
+    `pretrained` is the base model with the tokenizer and EOS ids that the adapter was trained with.
     """
 
     def __init__(self, name: str, base: Pretrained) -> None:
@@ -184,13 +188,15 @@ class LoraAdapter:
             self._targeted = {
                 name
                 for name in self._shapes
-                if name.endswith(_TOKENS)
+                if name.endswith(_TRAINABLE_TOKENS_SUFFIX)
                 or config.targets(name.removeprefix(_PREFIX).rpartition(".lora_")[0])
             }
             has_tokenizer = self._files.find("tokenizer_config.json")
-        # The engine keeps rows in the order of their ids.
-        self._orders = {
-            f"{_PREFIX}{name.removesuffix('.weight')}{_TOKENS}": torch.tensor(ids).argsort()
+        # The engine wants trainable token rows sorted by id, but PEFT stores them in any order.
+        self._row_orders = {
+            f"{_PREFIX}{name.removesuffix('.weight')}{_TRAINABLE_TOKENS_SUFFIX}": torch.tensor(
+                ids
+            ).argsort()
             for name, ids in ((self.model.embedding_name, embedding), (self.model.head_name, head))
         }
         self.pretrained = base.with_tokenizer_of(self._files) if has_tokenizer else base
@@ -199,7 +205,7 @@ class LoraAdapter:
 
     @contextlib.contextmanager
     def open_weights(self) -> Iterator[core.Source]:
-        """The adapters of the layers that it does not target are zero."""
+        """Yields the adapter's weights. Layers that it does not target get all-zero matrices."""
         with self._files.prefixing_errors():
             if not (path := self._files.find(f"{STEM}.safetensors")):
                 raise InputError(f"there is no {STEM}.safetensors. Pickled weights are not read.")
@@ -210,18 +216,18 @@ class LoraAdapter:
                 def read(name: str) -> torch.Tensor:
                     if name not in given:
                         return torch.zeros(self._shapes[name])
-                    return stored.read(name)[self._orders.get(name, ...)]
+                    return stored.read(name)[self._row_orders.get(name, ...)]
 
                 yield core.Source(self._shapes | given, read)
 
     def _check_names(self, given: set[str]) -> None:
-        if foreign := given - self._shapes.keys():
+        if unknown := given - self._shapes.keys():
             raise InputError(
-                f"it has {min(foreign)}, which is no adapter of this model's linear layers. Serve "
+                f"it has {min(unknown)}, which is no adapter of this model's linear layers. Serve "
                 "it with its own base model, or merge it."
             )
-        if unlike := given ^ self._targeted:
-            name = min(unlike)
+        if mismatched := given ^ self._targeted:
+            name = min(mismatched)
             fault = f"has {name}, which is not" if name in given else f"lacks {name}, which is"
             raise InputError(
                 f"it {fault} among those that `target_modules` and the other keys of "
@@ -229,14 +235,17 @@ class LoraAdapter:
             )
 
     def _check_vocabulary(self, base: Pretrained) -> None:
-        """A server's models share the list of ids that may be drawn, and their texts."""
-        theirs = base.load_tokenizer().get_vocab()
-        own = self.pretrained.load_tokenizer().get_vocab()
-        # A pad token that was added beyond the model's rows is never read or written.
+        """Rejects an adapter whose tokenizer has tokens that the base lacks or numbers otherwise.
+
+        All models of a server share one set of token ids that may be sampled, and one vocabulary.
+        """
+        base_vocabulary = base.load_tokenizer().get_vocab()
+        adapter_vocabulary = self.pretrained.load_tokenizer().get_vocab()
+        # An added pad token whose id is beyond the embedding is never used, so it may differ.
         changed = [
             token
-            for token, number in own.items()
-            if theirs.get(token) != number and number < self.model.vocabulary
+            for token, number in adapter_vocabulary.items()
+            if base_vocabulary.get(token) != number and number < self.model.vocabulary
         ]
         if changed:
             with self._files.prefixing_errors():

@@ -1,4 +1,4 @@
-"""The files of a folder, or of a repository on the hub."""
+"""Finds a model's files in a local folder, or downloads them from the Hugging Face Hub."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ import huggingface_hub.errors
 from rollmesh.errors import InputError, first_line
 from rollmesh.system import files
 
-# What transformers reads of a model, beside its weights.
+# The files other than weights that transformers may read from a model's folder.
 SMALL_FILES = (
     "config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json",
     "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
@@ -24,16 +24,19 @@ SMALL_FILES = (
 _WEIGHTS = "model.safetensors"
 _INDEX_ENDING = ".safetensors.index.json"
 _INDEX = f"model{_INDEX_ENDING}"
-# The hub's client has retries of its own for some faults. They count towards this time.
+# How long a download is retried. Time spent in huggingface_hub's own retries counts too.
 _RETRY_SECONDS = 10
 
 
 class HubDownError(InputError):
-    """The hub has not said whether a file exists, so the file must not be taken for absent."""
+    """The hub did not answer, so it is unknown whether the file exists. Do not assume it absent."""
 
 
 def locate(name: str) -> str:
-    """Of a name on the command line. Here a folder is known by its absolute path."""
+    """Turns a model name from the command line into an absolute path, if it is a local one.
+
+    `ModelFiles` takes any name that is not an absolute path for a hub name.
+    """
     path = Path(name).expanduser()
     if not path.exists() and ":" not in name and (name.count("/") > 1 or name[0] in "./~"):
         raise InputError(f"there is no folder {path.absolute()}. Correct the path.")
@@ -41,12 +44,16 @@ def locate(name: str) -> str:
 
 
 class ModelFiles:
-    """All the files of a hub model are read at one commit: the one that `revision` first gave."""
+    """The files of one model or adapter. `name` is an absolute path or a hub name.
+
+    `revision` is resolved to a commit at the first download, and all later files come from that
+    commit.
+    """
 
     def __init__(
         self, name: str, kind: str = "model", first: str = "config.json", revision: str = "main"
     ) -> None:
-        """`first` is a file that every one of its kind has."""
+        """`kind` is the word for it in errors, and `first` is a file that it must have."""
         self.name, self._kind, self._first = name, kind, first
         self._is_local = Path(name).is_absolute()
         self._revision = revision
@@ -55,14 +62,17 @@ class ModelFiles:
 
     @property
     def commit(self) -> str | None:
-        """None for a folder."""
+        """The hub commit that the files come from, or None for a local folder."""
         if not self._is_local and not self._snapshot:
             self.find(self._first)
         return self._snapshot.name if self._snapshot else None
 
     def folder(self) -> str:
-        """A local folder with the config and the tokenizer, to give to transformers. Given a hub
-        name, it would take a file that the hub fails to deliver for an absent one."""
+        """Returns a local folder with the config and the tokenizer, to pass to transformers.
+
+        Given a hub name instead, transformers would treat a failed download as a file that does not
+        exist.
+        """
         if self._is_local:
             return self.name
         for filename in (self._first, *SMALL_FILES):
@@ -72,16 +82,19 @@ class ModelFiles:
         return str(self._snapshot)
 
     def checksums(self) -> dict[str, str]:
-        """Of a folder's config, tokenizer and weights. A hub model is known by its commit."""
+        """Returns the checksums of a local model's config, tokenizer and weight files.
+
+        A hub model has none, because its commit identifies it.
+        """
         if not self._is_local:
             return {}
         paths = [path for name in SMALL_FILES if (path := self.find(name))]
-        with contextlib.suppress(InputError):  # whatever loads the weights reports that
+        with contextlib.suppress(InputError):  # loading the weights will report the error
             paths += self.weight_files()
         return {str(path.relative_to(self.name)): files.checksum(path) for path in paths}
 
     def weight_files(self) -> list[Path]:
-        """Those that transformers would read, fetched if need be."""
+        """Returns the safetensors files that transformers would load, downloading as needed."""
         named = (self.read_json("config.json") or {}).get("transformers_weights")
         if named is not None and not str(named).endswith((".safetensors", _INDEX_ENDING)):
             raise InputError(
@@ -113,6 +126,7 @@ class ModelFiles:
 
     @contextlib.contextmanager
     def prefixing_errors(self) -> Iterator[None]:
+        """Puts the model's name in front of any `InputError` raised inside the block."""
         try:
             yield
         except InputError as error:
@@ -120,28 +134,30 @@ class ModelFiles:
             raise kind(f"{self._kind} {self.name}: {error}") from None
 
     def find(self, filename: str) -> Path | None:
-        """None only if the model certainly has no such file."""
+        """Returns a file's local path, or None if the model certainly has no such file."""
         if self._is_local:
             path = Path(self.name, filename)
             return path if path.is_file() else None
         if filename not in self._found:
-            self._found[filename] = self._download_patiently(filename)
+            self._found[filename] = self._download_with_retries(filename)
         return self._found[filename]
 
-    def _find_listed(self, filename: str, lister: str) -> Path:
+    def _find_listed(self, filename: str, listed_in: str) -> Path:
         if Path(filename).is_absolute() or ".." in Path(filename).parts:
-            raise InputError(f"{lister} names {filename}, outside the model's folder. Correct it.")
+            raise InputError(
+                f"{listed_in} names {filename}, outside the model's folder. Correct it."
+            )
         if not (path := self.find(filename)):
-            raise InputError(f"{lister} names {filename}, which is missing. Copy it in.")
+            raise InputError(f"{listed_in} names {filename}, which is missing. Copy it in.")
         return path
 
-    def _download_patiently(self, filename: str) -> Path | None:
+    def _download_with_retries(self, filename: str) -> Path | None:
         deadline, pause = time.monotonic() + _RETRY_SECONDS, 0.5
         while True:
             try:
                 return self._download(filename)
-            except Exception as error:  # each version of the client has its own HTTP library
-                if not _may_pass(error):
+            except Exception as error:  # the exception types depend on huggingface_hub's version
+                if not _is_transient(error):
                     at = "" if self._revision == "main" else f" at revision {self._revision}"
                     raise InputError(
                         f"it is no folder, and the hub has no {filename} for it{at} "
@@ -168,8 +184,8 @@ class ModelFiles:
         except huggingface_hub.errors.RemoteEntryNotFoundError:
             return None
         except huggingface_hub.errors.LocalEntryNotFoundError as error:
-            # A mirror may answer with a bare 404, which the client does not recognise. In offline
-            # mode, the user vouches that the cache has the whole model.
+            # A mirror may answer with a bare 404, which huggingface_hub does not recognise as a
+            # missing file. In offline mode, the cache is trusted to hold the whole model.
             is_absent = is_known_absent or _read_status(error) == 404
             if filename != self._first and (is_absent or huggingface_hub.constants.HF_HUB_OFFLINE):
                 return None
@@ -188,13 +204,13 @@ class ModelFiles:
 
 
 def _read_status(error: BaseException) -> int | None:
-    """The HTTP status behind an error of the client, if the server has answered."""
+    """Returns the HTTP status behind a huggingface_hub error, or None if there was no response."""
     responses = (getattr(each, "response", None) for each in (error, error.__cause__))
     return next((each.status_code for each in responses if each is not None), None)
 
 
-def _may_pass(error: BaseException) -> bool:
-    """Whether it is a fault of the network or the server, and not an answer."""
+def _is_transient(error: BaseException) -> bool:
+    """Returns whether a download failed for a network or server fault, so a retry may work."""
     if isinstance(error, huggingface_hub.errors.LocalEntryNotFoundError):
         error = error.__cause__ or error
     if huggingface_hub.constants.HF_HUB_OFFLINE or isinstance(error, ValueError):
@@ -202,5 +218,5 @@ def _may_pass(error: BaseException) -> bool:
     if status := _read_status(error):
         return status >= 500 or status in (408, 429)
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-        raise error  # of the cache's disk
+        raise error  # a local disk error while writing the cache
     return True

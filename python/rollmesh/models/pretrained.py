@@ -21,7 +21,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 
 class Pretrained:
-    """Making one checks the config, but fetches no weights."""
+    """A Hugging Face model. Constructing one checks its config, but downloads no weights."""
 
     def __init__(self, name: str, revision: str = "main") -> None:
         self.name = name
@@ -54,23 +54,25 @@ class Pretrained:
                 fault = " ".join(str(error).split())
                 raise InputError(f"transformers refuses config.json: {fault}") from None
             if hasattr(self.config, "rope_parameters"):
-                # As a model does when it is built: some top-level keys override the nested ones.
+                # transformers does the same when it builds a model. Some top-level keys then
+                # override those inside `rope_parameters`.
                 self.config.standardize_rope_params()
             self.model = self._describe()
         self.stored_vocabulary = self.model.vocabulary
 
     def grow_vocabulary(self, size: int) -> None:
-        """Adds rows to the embedding and the head, up to `size`. Each is the mean of the others."""
+        """Grows the embedding and the head to `size` rows. New rows start at the old rows' mean."""
         self.config.vocab_size = max(size, self.model.vocabulary)
         self.model = self._describe()
 
     def with_tokenizer_of(self, files: ModelFiles) -> Self:
-        """The same model, with the tokenizer and any end ids that an adapter was saved with."""
+        """Returns a copy that reads its tokenizer and EOS ids from an adapter's `files`."""
         other = copy.copy(self)
         other._tokenizer_files = files
         return other
 
     def end_ids(self) -> list[int]:
+        """Returns the EOS ids from generation_config.json, or from config.json without it."""
         settings = None
         for files in (self._tokenizer_files, self.files):
             with files.prefixing_errors():
@@ -86,7 +88,7 @@ class Pretrained:
                 tokenizer = transformers.AutoTokenizer.from_pretrained(
                     folder, trust_remote_code=False
                 )
-            except Exception as error:  # tokenizers raises the base class
+            except Exception as error:  # the tokenizers library raises plain Exception
                 raise InputError(f"its tokenizer is missing or damaged. {remedy}") from error
             # Without files, transformers may make up a tokenizer that has only special tokens.
             if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -95,7 +97,7 @@ class Pretrained:
 
     @contextlib.contextmanager
     def open_weights(self, *, scalar_head: bool = False) -> Iterator[core.Source]:
-        """A scalar head that the files lack is zero."""
+        """Yields the weights. With `scalar_head`, a model that has none gets an all-zero one."""
         with self.files.prefixing_errors(), open_tensors(self.files.weight_files()) as stored:
             weights = self._add_rows(stored)
             yield (
@@ -105,7 +107,7 @@ class Pretrained:
             )
 
     def save(self, tensors: core.Source, dtype: str, folder: Path, *, scalar_head: bool) -> None:
-        """Writes the weights, in float32 if float16 overflows, and our configs."""
+        """Writes the weights and configs to `folder`. If float16 would overflow, uses float32."""
         if dtype == "float16" and any(
             torch.linalg.vector_norm(tensors.read(name), torch.inf) > torch.finfo(torch.float16).max
             for name in tensors.shapes
@@ -116,7 +118,8 @@ class Pretrained:
         model = core.with_scalar_head(self.model) if scalar_head else self.model
         config.architectures = [model.architecture]
         if scalar_head:
-            # For any other problem, transformers' pipeline would squash the score with a sigmoid.
+            # With another `problem_type`, transformers' pipeline would apply a sigmoid to the
+            # score.
             config.num_labels, config.problem_type = 1, "regression"
         config.save_pretrained(folder)
         save_tensors(tensors, getattr(torch, dtype), folder, "model")
@@ -131,7 +134,7 @@ class Pretrained:
         if not added:
             return stored
         embedding = self.model.embedding_name
-        # Some checkpoints leave the first part of a name out.
+        # Some checkpoints omit the first part of a weight's name, such as `transformer.`.
         names = (embedding, embedding.partition(".")[2], self.model.head_name)
         grown = {
             name: [shape[0] + added, shape[1]]

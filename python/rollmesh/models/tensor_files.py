@@ -1,4 +1,4 @@
-"""Named tensors in safetensors files, sharded as Hugging Face shards them."""
+"""Reads and writes safetensors files, with Hugging Face's naming of shards."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ import torch
 from rollmesh._engine import core
 from rollmesh.errors import InputError, first_line
 
-# Saving copies at most this much at a time.
+# Saving holds one shard in memory at a time, so this bounds the extra memory that it needs.
 _SHARD_BYTES = 10**9
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
@@ -26,13 +26,14 @@ class DamagedFileError(InputError):
 
 @contextlib.contextmanager
 def open_tensors(paths: Iterable[Path]) -> Iterator[core.Source]:
-    homes: dict[str, Any] = {}
+    """Yields the tensors of several safetensors files as one state dict that reads lazily."""
+    open_files: dict[str, Any] = {}
     sources: dict[str, Path] = {}
 
     def read(name: str) -> torch.Tensor:
-        if (dtype := homes[name].get_slice(name).get_dtype()) not in _FLOAT_TYPES:
+        if (dtype := open_files[name].get_slice(name).get_dtype()) not in _FLOAT_TYPES:
             raise InputError(f"{name} is stored as {dtype}. Use unquantised weights.")
-        tensor: torch.Tensor = homes[name].get_tensor(name)
+        tensor: torch.Tensor = open_files[name].get_tensor(name)
         return tensor
 
     with contextlib.ExitStack() as stack:
@@ -42,16 +43,20 @@ def open_tensors(paths: Iterable[Path]) -> Iterator[core.Source]:
             except (OSError, safetensors.SafetensorError) as error:
                 raise DamagedFileError(path.name, first_line(error)) from None
             for name in file.keys():  # noqa: SIM118 (it is no mapping)
-                if name in homes:
+                if name in open_files:
                     raise DamagedFileError(path.name, f"{sources[name].name} holds {name} too")
-                homes[name], sources[name] = file, path
+                open_files[name], sources[name] = file, path
         yield core.Source(
-            {name: file.get_slice(name).get_shape() for name, file in homes.items()}, read
+            {name: file.get_slice(name).get_shape() for name, file in open_files.items()}, read
         )
 
 
 def _convert(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """To bfloat16 it rounds as the engine does, which keeps changes below that type's step."""
+    """Converts a tensor to `dtype` on the CPU.
+
+    Conversion to bfloat16 uses the engine's stochastic rounding, which on average preserves updates
+    that are smaller than bfloat16's precision.
+    """
     if tensor.dtype == dtype:
         return tensor.cpu().contiguous()
     converted = torch.empty(tensor.shape, dtype=dtype)
@@ -64,13 +69,13 @@ def save_tensors(
 ) -> None:
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in tensors.shapes.items()}
     shards: list[list[str]] = []
-    room = 0
+    free_bytes = 0
     for name, size in sizes.items():
-        if size > room:
+        if size > free_bytes:
             shards.append([])
-            room = _SHARD_BYTES if in_shards else sum(sizes.values())
+            free_bytes = _SHARD_BYTES if in_shards else sum(sizes.values())
         shards[-1].append(name)
-        room -= size
+        free_bytes -= size
 
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
@@ -81,7 +86,8 @@ def save_tensors(
             safetensors.torch.save_file(shard, path, metadata={"format": "pt"})
         except safetensors.SafetensorError as error:
             raise OSError(f"{path}: {error}") from None
-        path.chmod(folder.stat().st_mode & 0o666)  # safetensors leaves it private
+        # safetensors creates it readable by its owner only
+        path.chmod(folder.stat().st_mode & 0o666)
         weight_map.update(dict.fromkeys(names, path.name))
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}

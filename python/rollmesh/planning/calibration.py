@@ -1,4 +1,4 @@
-"""The workers at hand, as the planner sees them. Their speeds are measured, and kept for a day."""
+"""Measures the speeds of the running workers, and describes their devices to the planner."""
 
 import contextlib
 import hashlib
@@ -17,9 +17,9 @@ from rollmesh.system.version import __version__
 
 Speeds = dict[str, float]
 
-# They may have been measured while the machine was busy.
-_KEPT_SECONDS = 24 * 3600
-_MEASURED = (
+# Cached speeds expire after a day, because they may have been measured on a busy machine.
+_CACHE_SECONDS = 24 * 3600
+_REQUIRED_SPEEDS = (
     "flops",
     "narrow_flops",
     "bandwidth",
@@ -32,9 +32,16 @@ _MEASURED = (
     "inputs",
     "outputs",
 )
-_SHARES = ("matmul_share", "memory_share", "cache_share", "link_share", "network_share")
-# On a CPU nothing runs beside the arithmetic, and a layer's few calls cost little.
-_ON_CPU = {
+_EFFICIENCY_CONSTANTS = (
+    "matmul_share",
+    "memory_share",
+    "cache_share",
+    "link_share",
+    "network_share",
+)
+# These are the cost model's constants for a CPU. There, communication does not overlap with
+# computation, and launching a kernel costs almost nothing.
+_CPU_CONSTANTS = {
     "pointwise_passes": 1.5,
     "layer_seconds": 5e-5,
     "launch_seconds": 0,
@@ -51,12 +58,15 @@ _ON_CPU = {
 def describe_workers(
     pool: core.Pool, devices: core.Devices, cap: float, *, bfloat16: bool
 ) -> list[core.Nodes]:
-    """With at most `cap` free bytes on each."""
+    """Returns the pool's hosts as the planner's node groups. `cap` limits each worker's bytes."""
     sizes = [len(list(ranks)) for _, ranks in itertools.groupby(pool.hosts())]
     device = describe_device(
         devices, _find_speeds(pool, devices, bfloat16), pool.size, 2 if bfloat16 else 4, cap
     )
-    return [core.Nodes(device, len(list(alike)), size) for size, alike in itertools.groupby(sizes)]
+    return [
+        core.Nodes(device, len(list(same_size)), size)
+        for size, same_size in itertools.groupby(sizes)
+    ]
 
 
 def _find_speeds(pool: core.Pool, devices: core.Devices, bfloat16: bool) -> Speeds:
@@ -70,7 +80,7 @@ def _find_speeds(pool: core.Pool, devices: core.Devices, bfloat16: bool) -> Spee
         (
             __version__,
             pool.hosts(),
-            _name_processor(),
+            _read_cpu_model(),
             threads,
             gpus,
             devices.type,
@@ -82,18 +92,21 @@ def _find_speeds(pool: core.Pool, devices: core.Devices, bfloat16: bool) -> Spee
     path = folder / f"speeds-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
     with contextlib.suppress(KeyError, OSError, TypeError, ValueError):
         speeds: Speeds = json.loads(path.read_text())
-        is_fresh = time.time() - path.stat().st_mtime < _KEPT_SECONDS
-        if is_fresh and all(speeds[name] > 0 for name in _MEASURED):
+        is_fresh = time.time() - path.stat().st_mtime < _CACHE_SECONDS
+        if is_fresh and all(speeds[name] > 0 for name in _REQUIRED_SPEEDS):
             return speeds
     speeds = core.calibrate(pool, bfloat16)
-    with contextlib.suppress(OSError):  # then they are measured each time
+    with contextlib.suppress(OSError):  # without a writable cache, every run measures again
         folder.mkdir(parents=True, exist_ok=True)
         write_whole(path, json.dumps(speeds))
     return speeds
 
 
-def _name_processor() -> list[str]:
-    """A home folder may be shared by machines of several kinds, under one host name."""
+def _read_cpu_model() -> list[str]:
+    """Identifies the CPU model, for the cache key.
+
+    The host name is not enough: different machines may share both it and a home folder.
+    """
     lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
     return [line for line in lines if line.startswith(("model", "cpu family", "CPU part"))]
 
@@ -101,22 +114,25 @@ def _name_processor() -> list[str]:
 def describe_device(
     devices: core.Devices, speeds: Speeds, workers: int, value_bytes: int, cap: float
 ) -> core.Device:
-    """The cost model's figures for a device on which the probe has measured `speeds`."""
+    """Converts the measured `speeds` of a device into the cost model's description of it."""
     is_cpu = devices.type == "cpu"
     bandwidth, link = speeds["bandwidth"], speeds.get("link", speeds["bandwidth"])
     wide_tokens, narrow_tokens = speeds["wide_tokens"], speeds["narrow_tokens"]
     sides = 1 / speeds["inputs"] + 1 / speeds["outputs"]
-    # A backward pass reads and writes each gradient once, whatever its tokens.
+    # `edge` is the cost model's matmul overhead: a dimension of size n costs as much as n + edge.
+    # It comes from the backward pass, which reads and writes each weight's gradient once however
+    # few tokens there are.
     edge = min(speeds["flops"] / bandwidth, wide_tokens / 2)
-    # The peak at which the cost model gives the probe's product its measured time.
+    # Choose the peak FLOP/s so that the cost model reproduces the measured large matmul's time.
     flops = speeds["flops"] * (1 + edge * (1 / wide_tokens + sides))
-    # What reading the weights does not explain of a narrow product's time.
+    # The cost model combines compute time and memory time as a 4-norm. Invert that to get the
+    # compute time of the measured small-batch matmul, relative to its time at peak FLOP/s.
     narrow, reading = 2 * narrow_tokens / speeds["narrow_flops"], value_bytes / bandwidth
     arithmetic = max(0, narrow**4 - reading**4) ** 0.25 * flops / (2 * narrow_tokens)
     latency = 0.5 / speeds.get("sums", math.inf) / max(1, math.log2(workers))
     common = (
-        (_ON_CPU if is_cpu else {})
-        | dict.fromkeys(_SHARES, 1.0)
+        (_CPU_CONSTANTS if is_cpu else {})
+        | dict.fromkeys(_EFFICIENCY_CONSTANTS, 1.0)
         | {
             "logit_bytes": bandwidth / speeds["logits"] / 2,
             "optimizer_bytes": bandwidth / speeds["weights"],

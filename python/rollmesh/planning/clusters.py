@@ -1,4 +1,4 @@
-"""Clusters that are described, to plan for without having them."""
+"""Parses the description of a cluster, so that a run can be planned without having the cluster."""
 
 import math
 import re
@@ -15,45 +15,52 @@ from rollmesh.errors import InputError
 from rollmesh.planning.constants import make_device
 from rollmesh.planning.gpus import Gpu, find_gpu
 
-_Figure = Annotated[float, pydantic.Field(ge=1e-3, le=1e6)] | None
+_HardwareValue = Annotated[float, pydantic.Field(ge=1e-3, le=1e6)] | None
 
 
 class _Nodes(Section):
+    """One entry of a cluster file: `count` identical nodes with `gpus` GPUs each."""
+
     gpu: str
     count: WorkerCount = 1
     gpus: WorkerCount = 8
-    tflops: _Figure = None
-    memory_gb: _Figure = None
-    memory_gb_s: _Figure = None
-    link_gb_s: _Figure = None
-    network_gbit: _Figure = None
-    host_memory_gb: _Figure = None
+    tflops: _HardwareValue = None
+    memory_gb: _HardwareValue = None
+    memory_gb_s: _HardwareValue = None
+    link_gb_s: _HardwareValue = None
+    network_gbit: _HardwareValue = None
+    host_memory_gb: _HardwareValue = None
 
     def describe_gpu(self) -> Gpu:
-        figures = self.model_dump(include=set(Gpu._fields), exclude_none=True)
+        overrides = self.model_dump(include=set(Gpu._fields), exclude_none=True)
         if self.network_gbit:
-            figures["network_gbit"] *= 8 / self.gpus
-        is_whole = len(figures) == len(Gpu._fields) - 1
-        return Gpu(self.gpu, **figures) if is_whole else find_gpu(self.gpu)._replace(**figures)
+            # `Gpu.network_gbit` is the bandwidth of a node of eight GPUs.
+            overrides["network_gbit"] *= 8 / self.gpus
+        is_complete = len(overrides) == len(Gpu._fields) - 1
+        return (
+            Gpu(self.gpu, **overrides) if is_complete else find_gpu(self.gpu)._replace(**overrides)
+        )
 
 
-class _File(Section):
+class _ClusterFile(Section):
     nodes: Annotated[list[_Nodes], pydantic.Field(min_length=1, max_length=16)]
 
 
 class ClusterSpec:
     def __init__(self, text: str) -> None:
-        """`text` is as in 16x8xH100, 8xH100 or H100, or the path of a file."""
+        """`text` is a shorthand such as 16x8xH100, 8xH100 or H100, or a cluster file's path."""
         self.name = text
-        short = re.fullmatch(r"(?:(\d+)x)??(?:(\d+)x)?([^\W\d][\w -]*|4090)", text, re.IGNORECASE)
+        shorthand = re.fullmatch(
+            r"(?:(\d+)x)??(?:(\d+)x)?([^\W\d][\w -]*|4090)", text, re.IGNORECASE
+        )
         try:
-            if short and not Path(text).is_file():
-                count, gpus = int(short[1] or 1), int(short[2] or 1)
-                if not short[1] and gpus > 8 and gpus % 8 == 0:
+            if shorthand and not Path(text).is_file():
+                count, gpus = int(shorthand[1] or 1), int(shorthand[2] or 1)
+                if not shorthand[1] and gpus > 8 and gpus % 8 == 0:
                     count, gpus = gpus // 8, 8
-                self._nodes = [_Nodes(gpu=short[3], count=count, gpus=gpus)]
+                self._nodes = [_Nodes(gpu=shorthand[3], count=count, gpus=gpus)]
             else:
-                self._nodes = _File.model_validate(
+                self._nodes = _ClusterFile.model_validate(
                     read_yaml(Path(text), "cluster file, or NODESxGPUSxNAME")
                 ).nodes
         except pydantic.ValidationError as error:
@@ -72,7 +79,7 @@ class ClusterSpec:
             )
 
     def describe(self, cap: float, *, bfloat16: bool) -> list[core.Nodes]:
-        """With at most `cap` free bytes on each GPU."""
+        """Returns the cluster as the planner's node groups. `cap` limits each GPU's free bytes."""
         described = []
         for gpu, nodes in zip(self._gpus, self._nodes, strict=True):
             host_bytes = (nodes.host_memory_gb or math.inf) * 2**30 / nodes.gpus

@@ -1,4 +1,4 @@
-"""The cost model's constants, as benchmarks/fit_costs.py has fitted them to published runs."""
+"""Loads the cost model's constants, which benchmarks/fit_costs.py fits to published runs."""
 
 import functools
 import json
@@ -11,17 +11,17 @@ from rollmesh._engine import core
 from rollmesh.planning.gpus import HOST_COPY_GB_S, HOST_LINK_GB_S, Gpu
 
 WorkloadKind = Literal["training", "generation"]
-# By framework, and then by chip. "" stands for any other.
+# The constants by framework and then by chip. The key "" is the fallback at both levels.
 Table = dict[str, dict[str, dict[str, float]]]
 
-# Of a GPU's memory, what the driver and the communication libraries leave.
-_FREE_SHARE = 0.97
-# As the engine's kernels report them on a GPU.
+# The fraction of a GPU's memory that is left after the driver and the communication libraries.
+_USABLE_MEMORY_FRACTION = 0.97
+# These repeat what the engine's kernels report on a GPU, so that planning needs no GPU.
 _EFFICIENT_TOKENS, _IS_FUSED = 16384, False
 
 
 def family_of(framework: str) -> str:
-    """Its name without versions and remarks."""
+    """Returns a framework's name in lower case, without its version or remarks in parentheses."""
     return re.sub(r"\(.*\)|\sv?[\d.]+", "", framework).strip().lower()
 
 
@@ -45,18 +45,21 @@ def make_device(
     sends_through_host: bool = False,
     host_bytes: float = math.inf,
 ) -> core.Device:
-    """With the constants of a framework that is as good as the published ones. Unlike those,
-    Rollmesh `sends_through_host` memory all that is not a collective."""
+    """Describes a GPU to the planner, with the constants fitted across all published frameworks.
+
+    Set `sends_through_host` for Rollmesh's own runs: unlike those frameworks, it sends
+    point-to-point messages through host memory. `cap` limits the free bytes.
+    """
     network = gpu.network_gbit * 1e9 / 8 / 8
     training = find_tuning("training", "", gpu.chip)
-    # Seconds per byte: down to the sender's host, across, and up to the receiver.
-    near = (2 / HOST_LINK_GB_S + 1 / HOST_COPY_GB_S) / 1e9
-    far = near + 1 / (network * training.constants["network_share"])
+    # A message costs these seconds per byte: GPU to host, process to process, and host to GPU.
+    within_node = (2 / HOST_LINK_GB_S + 1 / HOST_COPY_GB_S) / 1e9
+    across_nodes = within_node + 1 / (network * training.constants["network_share"])
     return core.Device(
-        free_bytes=int(min(cap, gpu.memory_gb * 2**30 * _FREE_SHARE)),
+        free_bytes=int(min(cap, gpu.memory_gb * 2**30 * _USABLE_MEMORY_FRACTION)),
         efficient_tokens=_EFFICIENT_TOKENS,
         is_fused=_IS_FUSED,
-        # float32 does without the tensor cores.
+        # `tflops` is for bfloat16. fp8 is twice as fast, and float32 cannot use the tensor cores.
         flops=gpu.tflops * 1e12 * {1: 2, 2: 1, 4: 1 / 15}[value_bytes],
         bandwidth=gpu.memory_gb_s * 1e9,
         link=gpu.link_gb_s * 1e9,
@@ -64,7 +67,7 @@ def make_device(
         host_link=HOST_LINK_GB_S * 1e9,
         training=training,
         generation=find_tuning("generation", "", gpu.chip),
-        message_link=1 / near if sends_through_host else 0,
-        message_network=1 / far if sends_through_host else 0,
+        message_link=1 / within_node if sends_through_host else 0,
+        message_network=1 / across_nodes if sends_through_host else 0,
         host_bytes=host_bytes,
     )

@@ -1,4 +1,4 @@
-"""The GPUs that can be named, with their makers' figures."""
+"""Lists the GPUs that a cluster description can name, with their data-sheet figures."""
 
 import re
 from typing import NamedTuple
@@ -11,11 +11,11 @@ class Gpu(NamedTuple):
     tflops: float  # dense bfloat16
     memory_gb: float
     memory_gb_s: float
-    link_gb_s: float  # each way, to another of its node
-    network_gbit: float  # of a node of eight
+    link_gb_s: float  # bandwidth in each direction to another GPU of the same node
+    network_gbit: float  # network bandwidth of a node with eight GPUs
 
 
-# Of one chip, the usual one comes first. Those without NVLink talk over PCIe.
+# A chip's most common variant comes first, as its default. GPUs without NVLink have PCIe's speed.
 _GPUS = (
     Gpu("A100", 312, 80, 2039, 300, 1600),
     Gpu("A100", 312, 40, 1555, 300, 400),
@@ -26,19 +26,19 @@ _GPUS = (
     Gpu("L40S", 362, 48, 864, 31, 200),
     Gpu("4090", 165.2, 24, 1008, 31, 100),
 )
-# Assumed, for all of them: PCIe between a GPU and its host, and a copy between two processes.
+# These two rates are assumed for every GPU: PCIe to the host, and a copy between two processes.
 HOST_LINK_GB_S = 25
 HOST_COPY_GB_S = 10
 
 
 def find_gpu(name: str) -> Gpu:
-    """By its chip and any memory size in the name, as in H100 or A100-SXM-40GB."""
-    alike = [gpu for gpu in _GPUS if gpu.chip in name.upper()]
-    if not alike:
+    """Looks up a GPU by the chip and optional memory size in a name like A100-SXM-40GB."""
+    variants = [gpu for gpu in _GPUS if gpu.chip in name.upper()]
+    if not variants:
         known = ", ".join(dict.fromkeys(gpu.chip for gpu in _GPUS))
         raise InputError(f"the GPU `{name[:80]}` is not known. Name one of {known}.")
     size = re.search(r"(?<!\d)([1-9]\d{0,3}) ?GB", name.upper())
-    memory = int(size[1]) if size else alike[0].memory_gb
+    memory = int(size[1]) if size else variants[0].memory_gb
     return next(
-        (gpu for gpu in alike if gpu.memory_gb == memory), alike[0]._replace(memory_gb=memory)
+        (gpu for gpu in variants if gpu.memory_gb == memory), variants[0]._replace(memory_gb=memory)
     )

@@ -1,4 +1,4 @@
-"""A model and its workers: the plan, which is made before any weight loads, and the loading."""
+"""Defines `Job`, which plans where each model call runs and then loads models accordingly."""
 
 import contextlib
 import dataclasses
@@ -21,33 +21,47 @@ from rollmesh.planning.calibration import describe_workers
 from rollmesh.planning.clusters import ClusterSpec
 from rollmesh.system.progress import Progress
 
-_WORKS = {"generate": core.Work.generate, "train": core.Work.train, "train_critic": core.Work.train}
+_CALL_KINDS = {
+    "generate": core.Work.generate,
+    "train": core.Work.train,
+    "train_critic": core.Work.train,
+}
 
 
 class StepShape(NamedTuple):
-    rows: int
-    samples: int
-    has_pairs: bool = False
-    updates: int = 1
-    streams: bool = True
+    """The batch structure of one training step, as far as it affects the plan."""
+
+    rows: int  # prompts or examples per step
+    samples: int  # sequences per row
+    has_pairs: bool = False  # a row is a chosen and rejected pair, which stays together
+    updates: int = 1  # optimizer updates per step
+    streams: bool = True  # training may start before the whole batch is generated
     max_staleness: int = 0
 
 
 class ModelCall(NamedTuple):
-    """Calls that share a placement key have a number after their name. See plan/problem.h."""
+    """One use of a model that the planner must place, such as generation or training.
+
+    The first word of `name` is the call's key in the recipe's `placement` section. Calls that share
+    a key have a number after it.
+    """
 
     name: str
     model: core.Model
-    holder: str = ""
+    holder: str = ""  # the earlier call that trains the weights which this one reads
+    # If above 0, the call runs outside the steps, and handles this fraction of a step's rows for
+    # each step.
     aside: float = 0
+    # If above 0, transformers runs the model, which has this many parameters and cannot be sharded.
     foreign_weights: int = 0
 
-    def pin(self, placement: PlacementConfig) -> core.Call:
+    def to_core(self, placement: PlacementConfig) -> core.Call:
+        """Returns the planner's form of the call, with the settings that `placement` pins."""
         key = self.name.split()[0]
         pins = core.Pins()
         if own := getattr(placement, key):
             pins = core.Pins(own.ranks, **own.model_dump(include=set(list_layout_keys(key))))
-        work = _WORKS.get(key, core.Work.score)
+        work = _CALL_KINDS.get(key, core.Work.score)
         return core.Call(
             self.name, work, self.model, pins, self.holder, self.aside, self.foreign_weights
         )
@@ -55,16 +69,19 @@ class ModelCall(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ResumedChoices:
-    """What a run chose at an earlier start, and keeps when it resumes."""
+    """The choices that a run made when it first started, and that it keeps when it resumes."""
 
-    placement: PlacementConfig | None = None  # it is kept only if it still fits
+    placement: PlacementConfig | None = None  # reused only if it still fits
     dtype: str | None = None
     started: datetime.datetime | None = None
-    commits: Mapping[str, str] = dataclasses.field(default_factory=dict)  # by hub name
+    # the commit of each hub model, by name
+    commits: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 class Job:
-    # From `make_plan`:
+    """A run's model, devices and plan. The plan is made before any weights are loaded."""
+
+    # `make_plan` sets these attributes.
     problem: core.Problem
     forecast: core.Forecast
     plan: core.Plan
@@ -76,10 +93,11 @@ class Job:
         place: core.Pool | ClusterSpec,
         earlier: ResumedChoices | None = None,
     ) -> None:
-        """On a described cluster, it can plan but not load."""
+        """`place` is the running workers, or a cluster description, which allows only planning."""
         self.settings = settings
         self._earlier = earlier = earlier or ResumedChoices()
-        self.started = earlier.started or datetime.datetime.now()  # as chat templates see it
+        # the date that chat templates see
+        self.started = earlier.started or datetime.datetime.now()
         self.progress = Progress()
         self.pretrained = Pretrained(
             settings.model, earlier.commits.get(settings.model, settings.revision)
@@ -116,17 +134,18 @@ class Job:
         return "bfloat16" if self.bfloat16 else "float32"
 
     def open_files(self, name: str) -> ModelFiles:
-        """Of any model that the job reads. A hub model is at the commit that the run began with."""
+        """Returns the files of a model. A hub model stays at the commit that the run began with."""
         if name not in self._model_files:
             revision = self._earlier.commits.get(name, "main")
             self._model_files[name] = ModelFiles(name, revision=revision)
         return self._model_files[name]
 
     def list_commits(self) -> dict[str, str]:
-        """Of the hub models that the job has opened, by name."""
+        """Returns the commit of each hub model that the job has opened, by name."""
         return {name: each.commit for name, each in self._model_files.items() if each.commit}
 
     def describe(self, *, scalar_head: bool = False, adapted: bool = True) -> core.Model:
+        """Returns the model's spec. With `adapted`, it includes the recipe's LoRA adapters."""
         model, lora = self.pretrained.model, self.settings.lora
         if model.scalar_head and not scalar_head:
             raise InputError(
@@ -141,7 +160,7 @@ class Job:
         return room_for_prompts(self.settings, self.pretrained.model.max_positions, limit)
 
     def reference_call(self) -> ModelCall:
-        """Under LoRA, it reads the policy's base."""
+        """Returns the reference model's call. With LoRA, it shares the policy's frozen base."""
         return ModelCall(
             "reference", self.describe(adapted=False), "train" if self.settings.lora else ""
         )
@@ -155,6 +174,7 @@ class Job:
         longest_answer: int,
         mean_answer: float,
     ) -> None:
+        """Searches for the fastest plan that fits. A resumed run tries its old placement first."""
         workload = core.Workload(
             prompt_tokens=longest_prompt,
             completion_tokens=longest_answer,
@@ -184,13 +204,14 @@ class Job:
         placement: PlacementConfig,
     ) -> None:
         start = time.perf_counter()
-        pinned = [call.pin(placement) for call in calls]
+        pinned = [call.to_core(placement) for call in calls]
         problem = core.Problem(pinned, workload, nodes, prefers_its_tp=self.device == "cpu")
         self.problem, self.forecast = problem, core.fit(problem)
         self.plan = self.forecast.plan
         self.search_seconds = time.perf_counter() - start
 
     def announce(self) -> None:
+        """Prints the dtype, the device and the predicted memory, and where each call runs."""
         count = self.workers
         self.progress.say(
             f"{self.settings.model} in {self.dtype} on {self.device} ({self.kernels} "
@@ -211,6 +232,7 @@ class Job:
     def load_frozen(
         self, call: str, name: str, source: Pretrained, *, scalar_head: bool = False
     ) -> core.HostedModel:
+        """Loads a model that is not trained, on the workers that the plan gives to `call`."""
         model = core.with_scalar_head(source.model) if scalar_head else source.model
         hosted = core.HostedModel(
             self.pool, name, model, self.plan.calls[call], self.bfloat16, False
@@ -222,6 +244,10 @@ class Job:
     def open_replica(
         self, call: str, model: core.HostedModel, *, lags: bool = False
     ) -> core.Mirror:
+        """Returns `model`'s weights in the layout of `call`.
+
+        With `lags`, they are always a separate copy, which can be read while `model` is trained.
+        """
         replica = core.Mirror(model, call, self.plan.calls[call], lags)
         if call == "generate" and self.settings.sampling.stop:
             replica.add_tokenizer(self.tokenizer.to_json())
@@ -229,5 +255,6 @@ class Job:
 
 
 def name_workers(ranks: Sequence[int]) -> str:
-    is_run = len(ranks) > 1 and list(ranks) == list(range(ranks[0], ranks[-1] + 1))
-    return f"{ranks[0]}-{ranks[-1]}" if is_run else ",".join(map(str, ranks))
+    """Formats ranks as "0-3" if they are consecutive, and otherwise as "0,2,5"."""
+    is_contiguous = len(ranks) > 1 and list(ranks) == list(range(ranks[0], ranks[-1] + 1))
+    return f"{ranks[0]}-{ranks[-1]}" if is_contiguous else ",".join(map(str, ranks))

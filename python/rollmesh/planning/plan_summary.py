@@ -1,4 +1,4 @@
-"""A plan, as `plan.json` and `rollmesh plan` show it."""
+"""Formats a plan for `plan.json` and for the table that `rollmesh plan` prints."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -51,6 +51,7 @@ def describe_plan(job: Job) -> dict[str, Any]:
 
 
 def write_table(plan: Mapping[str, Any]) -> str:
+    """Returns the text that `rollmesh plan` prints: a row per call, then the predicted times."""
     rows = [["call", "workers", "dp", "pp", "tp", "micro-batch", "also", "seconds", "peak GiB"]]
     for name, call in plan["calls"].items():
         layout = plan["placement"][name.split()[0]]
@@ -66,7 +67,7 @@ def write_table(plan: Mapping[str, Any]) -> str:
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    step, alike = plan["step_seconds"], plan["one_layout_seconds"]
+    step, single = plan["step_seconds"], plan["one_layout_seconds"]
     busy = {worker for call in plan["placement"].values() for worker in call["workers"]}
     if idle := plan["workers"] - len(busy):
         lines += ["", f"{idle} of the {plan['workers']} workers are left idle."]
@@ -78,17 +79,17 @@ def write_table(plan: Mapping[str, Any]) -> str:
             "",
             f"A step is predicted to take {step:.3g} s, and no plan could take under "
             f"{plan['lower_bound_seconds']:.3g} s.",
-            _compare(step, alike),
+            _compare(step, single),
         ]
     )
 
 
-def _compare(step: float, alike: float | None) -> str:
-    if not alike:
+def _compare(step: float, single: float | None) -> str:
+    if not single:
         return "No one layout for every call would fit."
-    if round(alike / step, 2) < 1:
+    if round(single / step, 2) < 1:
         return (
-            f"Another layout is predicted to take {alike:.3g} s. It is not chosen, since the "
+            f"Another layout is predicted to take {single:.3g} s. It is not chosen, since the "
             "forecast is too rough for so small a gain or so small a step."
         )
-    return f"That is {alike / step:.2f}x as fast as one layout for every call, at {alike:.3g} s."
+    return f"That is {single / step:.2f}x as fast as one layout for every call, at {single:.3g} s."

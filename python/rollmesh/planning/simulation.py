@@ -1,4 +1,4 @@
-"""Predicts runs of other frameworks, which the rows of a table describe."""
+"""Predicts the time and memory of other frameworks' runs, each described by a row of a table."""
 
 import csv
 import io
@@ -34,7 +34,7 @@ _VALUE_BYTES = {
     "fp32": 4,
     "float32": 4,
 }
-# The share of the forward pass that is repeated.
+# The fraction of the forward pass that each kind of activation recomputation repeats.
 _RECOMPUTED = {"": 0.0, "none": 0.0, "selective": 0.05, "selective_op": 0.2, "full": 1.0}
 _FLAGS = {"0": False, "1": True, "false": False, "true": True}
 
@@ -48,7 +48,7 @@ class SimulatedRun(NamedTuple):
 
 
 def simulate(path: Path) -> str:
-    """The table as CSV, with the predictions in three more columns."""
+    """Returns the table at `path` as CSV, with three added columns of predictions."""
     rows = []
     unknown: dict[tuple[WorkloadKind, str], None] = {}
     source = open_file(path.absolute(), ("layers",))
@@ -88,7 +88,7 @@ def simulate(path: Path) -> str:
 
 
 def describe(values: RowValues) -> SimulatedRun:
-    """It reads none of the measured columns."""
+    """Builds the run that a row describes, without reading the row's measured time or memory."""
     row = _RunRow(values)
     generates = bool(row.text("gen_len"))
     prefix = "gen_" if generates else ""
@@ -102,13 +102,13 @@ def describe(values: RowValues) -> SimulatedRun:
     gpu, node_size = find_gpu(row.text("gpu")), row.size("gpus_per_node", 8)
     if row.text("inter_node_gbit_per_node"):
         gpu = gpu._replace(network_gbit=row.size("inter_node_gbit_per_node") * 8 / node_size)
-    value_bytes = row.among("dtype", _VALUE_BYTES)
+    value_bytes = row.choice("dtype", _VALUE_BYTES)
     style = core.Style(
         value_bytes=value_bytes if generates else max(2, value_bytes),
-        splits_sequences=row.among("sequence_parallel", _FLAGS | {"": False}),
+        splits_sequences=row.choice("sequence_parallel", _FLAGS | {"": False}),
         stores_scores=row.text("attention") == "unfused",
-        recomputed=row.among("recompute", _RECOMPUTED),
-        sharding=row.among("zero_stage", {"": 0, "0": 0, "1": 1, "2": 2, "3": 3}),
+        recomputed=row.choice("recompute", _RECOMPUTED),
+        sharding=row.choice("zero_stage", {"": 0, "0": 0, "1": 1, "2": 2, "3": 3}),
         interleave=row.size("interleave", 1),
     )
     run = core.Run(
@@ -143,7 +143,7 @@ class _RunRow:
             )
         return int(text)
 
-    def among(self, name: str, meanings: Mapping[str, T]) -> T:
+    def choice(self, name: str, meanings: Mapping[str, T]) -> T:
         if (text := self.text(name)) not in meanings:
             raise InputError(
                 f"`{name}` is {text[:80]}. Give one of {', '.join(filter(None, meanings))}."
@@ -159,7 +159,7 @@ def _read_model(row: _RunRow, tp: int, pp: int) -> core.DenseSizes:
             f"layers and pp must be at most {_MAX_LAYERS}, tp at most the heads, and those a "
             "multiple of kv_heads. Correct the row."
         )
-    gated = row.among("gated", _FLAGS | {"": False})
+    gated = row.choice("gated", _FLAGS | {"": False})
     return core.DenseSizes(
         layers,
         hidden,
@@ -169,5 +169,5 @@ def _read_model(row: _RunRow, tp: int, pp: int) -> core.DenseSizes:
         intermediate=max(tp, row.size("ffn", 4 * hidden)),
         vocabulary=max(tp, row.size("vocab", 50257)),
         gated=gated,
-        tied=row.among("tied_embeddings", _FLAGS | {"": not gated}),
+        tied=row.choice("tied_embeddings", _FLAGS | {"": not gated}),
     )

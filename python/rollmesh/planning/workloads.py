@@ -1,4 +1,4 @@
-"""The calls and the sizes of a step of each algorithm."""
+"""Lists the model calls and the sequence lengths of each algorithm's step, and plans them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,14 +6,15 @@ from typing import NamedTuple
 from rollmesh.config.recipe import Recipe
 from rollmesh.planning.job import Job, ModelCall, StepShape
 
-# Where nobody knows how long answers will be, this share of their limit.
-_USUAL_LENGTH = 0.5
-# Of the work of a step, for a call that is no part of one. It only weighs that call's placement.
-_EVALUATION_SHARE = 0.05
+# Without `plan.completion_tokens`, the mean completion is assumed to be this fraction of the limit.
+_DEFAULT_LENGTH_FRACTION = 0.5
+# Evaluation runs outside the steps. The planner counts it as this fraction of a step's rows, only
+# so that it gets a sensible placement.
+_EVALUATION_FRACTION = 0.05
 
 
 class SequenceLengths(NamedTuple):
-    """In tokens."""
+    """Lengths in tokens. The longest determine the memory, and the means determine the time."""
 
     longest_prompt: int
     mean_prompt: float
@@ -22,18 +23,23 @@ class SequenceLengths(NamedTuple):
 
 
 def size_samples(recipe: Recipe, longest_prompt: int, mean_prompt: float) -> SequenceLengths:
+    """Adds the longest and the expected completion length to the given prompt lengths."""
     sampling, mean = recipe.sampling, recipe.plan.completion_tokens
     longest = sampling.max_new_tokens
     if sampling.ignore_eos and not sampling.stop:
         return SequenceLengths(longest_prompt, mean_prompt, longest, longest)
     return SequenceLengths(
-        longest_prompt, mean_prompt, longest, min(longest, mean or max(1, _USUAL_LENGTH * longest))
+        longest_prompt,
+        mean_prompt,
+        longest,
+        min(longest, mean or max(1, _DEFAULT_LENGTH_FRACTION * longest)),
     )
 
 
 def plan_online(
     job: Job, recipe: Recipe, sizes: SequenceLengths, rewards: Sequence[ModelCall], *, trains: bool
 ) -> None:
+    """Plans an algorithm that generates. Without `trains`, it plans only for evaluation."""
     calls = [ModelCall("generate", job.describe(adapted=False))]
     if trains:
         calls = [ModelCall("train", job.describe()), ModelCall("generate", job.describe(), "train")]
@@ -54,10 +60,11 @@ def plan_online(
 
 
 def plan_offline(job: Job, recipe: Recipe, sizes: SequenceLengths, *, trains: bool) -> None:
+    """Plans SFT, DPO or reward modelling. Without `trains`, it plans only for evaluation."""
     model = job.describe(scalar_head=recipe.algorithm == "reward", adapted=trains)
     calls = [ModelCall("train", model) if trains else ModelCall("score", model)]
     if trains and recipe.data.eval:
-        calls.append(ModelCall("score", model, "train", aside=_EVALUATION_SHARE))
+        calls.append(ModelCall("score", model, "train", aside=_EVALUATION_FRACTION))
     if recipe.algorithm == "dpo":
         calls.append(
             ModelCall("reference", job.describe(adapted=False), aside=1 / (recipe.epochs or 1))

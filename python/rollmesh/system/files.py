@@ -1,4 +1,4 @@
-"""Checksums, and writing that a crash cannot leave half done."""
+"""Computes checksums, and writes files and folders so that a crash never leaves them partial."""
 
 import contextlib
 import functools
@@ -15,22 +15,22 @@ import xxhash
 
 from rollmesh.errors import InputError
 
-# It finds damage and edits at the speed of memory. It is no defence against forgery.
+# xxHash detects corruption and edits at memory speed. It gives no protection against forgery.
 Hash = xxhash.xxh3_128
 
-# A folder counts as a model, an adapter or a checkpoint only while it has these.
+# A folder is recognised as a model, an adapter or a checkpoint only if it has one of these files.
 _MARKERS = ("config.json", "adapter_config.json", "state.json")
 _CHUNK_BYTES = 2**20
 
 
 def stamp(path: Path) -> str:
-    """It changes whenever the file does, and also when the file is copied."""
+    """Returns a cheap fingerprint from `stat`. It changes when the file is modified or copied."""
     status = path.stat()
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def hash_start(path: Path, size: int) -> Hash:
-    """Of the file's first `size` bytes."""
+    """Returns the hash state of the file's first `size` bytes, which the caller may extend."""
     state = Hash()
     with path.open("rb", buffering=0) as file:
         while chunk := file.read(min(size, _CHUNK_BYTES)):
@@ -40,7 +40,7 @@ def hash_start(path: Path, size: int) -> Hash:
 
 
 def checksum(path: Path) -> str:
-    """A process reads a file once, as long as the file stays as it is."""
+    """Returns the file's checksum. The result is cached until the file's `stamp` changes."""
     return _checksum(path, stamp(path))
 
 
@@ -50,19 +50,19 @@ def _checksum(path: Path, _stamp: str) -> str:
 
 
 def seal(content: Mapping[str, Any]) -> str:
-    """JSON that holds its own checksum."""
+    """Returns `content` as JSON with an added `checksum` key, which `is_sealed` verifies."""
     own = Hash(json.dumps(content, sort_keys=True).encode()).hexdigest()
     return json.dumps({**content, "checksum": own}, indent=2) + "\n"
 
 
 def is_sealed(content: Mapping[str, Any]) -> bool:
-    """Whether parsed JSON is still what `seal` wrote."""
+    """Returns whether parsed JSON still matches the checksum that `seal` stored in it."""
     rest = {key: value for key, value in content.items() if key != "checksum"}
     return bool(json.loads(seal(rest))["checksum"] == content.get("checksum"))
 
 
 def list_files(folder: Path) -> list[str]:
-    """At any depth, relative to the folder. Links are listed, and not followed."""
+    """Lists a folder's files recursively, as relative paths. Symlinks are listed, not followed."""
     return sorted(
         str(path.relative_to(folder))
         for path in folder.rglob("*")
@@ -71,6 +71,7 @@ def list_files(folder: Path) -> list[str]:
 
 
 def is_marker(name: str) -> bool:
+    """Returns whether this file makes its folder look like a complete model or checkpoint."""
     return Path(name).name in _MARKERS
 
 
@@ -84,8 +85,11 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """A write that fails raises an OSError that names a file. Python's own name none, and the
-    libraries that are written in Rust raise a plain Exception."""
+    """Makes a failed write inside the block raise an OSError that names a file.
+
+    Python's own write errors have no file name, and libraries written in Rust raise a plain
+    Exception.
+    """
     try:
         yield
     except OSError as error:
@@ -104,11 +108,15 @@ def new_tag() -> str:
 
 
 def partial_path(path: Path, tag: str) -> Path:
-    """Where `path` is put together. With a tag from `new_tag`, no other program has that name."""
+    """Returns the hidden temporary name under which `path` is written before it is renamed.
+
+    A tag from `new_tag` keeps the name apart from those of other processes.
+    """
     return path.with_name(f".{path.name}.{tag}.partial")
 
 
 def write_whole(path: Path, content: str | bytes, tag: str | None = None) -> None:
+    """Writes a file atomically: a crash leaves either the old content or the new."""
     partial = partial_path(path, tag or new_tag())
     try:
         with writing(path):
@@ -122,8 +130,11 @@ def write_whole(path: Path, content: str | bytes, tag: str | None = None) -> Non
 
 @contextlib.contextmanager
 def staging(path: Path, tag: str) -> Iterator[Path]:
-    """Yields an empty folder for `publish`. If `path` exists, it is inside that, since a link or a
-    mount may lead to another disk."""
+    """Yields an empty temporary folder to fill and pass to `publish`, and then removes it.
+
+    If `path` is an existing folder, the temporary one is inside it. `path` may be a symlink or a
+    mount point, and a rename cannot cross file systems.
+    """
     partial = partial_path(path / "new" if path.is_dir() else path, tag)
     try:
         with writing(path):
@@ -139,8 +150,11 @@ def sync_folder(folder: Path) -> None:
 
 
 def publish(partial: Path, path: Path) -> None:
-    """Gives a folder that is on the disk its name. Into a folder that exists, the files move one by
-    one, and those that make it look whole go last."""
+    """Moves the folder `partial`, already synced to disk, to `path`.
+
+    If `path` exists, the files move into it one by one. Marker files such as config.json move last,
+    so a crash does not leave a folder that only looks complete.
+    """
     if not path.is_dir():
         partial.rename(path)
         sync(path.parent)
@@ -153,7 +167,7 @@ def publish(partial: Path, path: Path) -> None:
 
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Yields a folder to fill, which then becomes `path`. That must be absent or empty."""
+    """Yields a temporary folder to fill, and publishes it as `path`, which must be new or empty."""
 
     def refuse_if_taken(own: Path | None) -> None:
         if os.path.lexists(path) and (not path.is_dir() or set(path.iterdir()) - {own}):

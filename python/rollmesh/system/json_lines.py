@@ -20,7 +20,7 @@ def _parse(line: bytes, path: Path, number: int) -> dict[str, Any]:
 
 
 def to_json(entry: Mapping[str, object]) -> str:
-    """One line. JSON has no NaN or infinity, so those become null."""
+    """Returns one line of JSON. JSON has no NaN or infinity, so those values become null."""
     finite = {
         key: None if isinstance(value, float) and not math.isfinite(value) else value
         for key, value in entry.items()
@@ -33,7 +33,7 @@ def to_json_lines(entries: Iterable[Mapping[str, object]]) -> str:
 
 
 def read_log(path: Path) -> Iterator[dict[str, Any]]:
-    """A log of ours, which may be absent, or end in half a line after a crash."""
+    """Yields a log's entries. A missing file has none, and a line cut by a crash is skipped."""
     if not path.is_file():
         return
     with path.open("rb") as file:

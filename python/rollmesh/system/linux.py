@@ -1,4 +1,4 @@
-"""What Linux lets a process set about itself."""
+"""Wraps the `prctl` calls with which a Linux process changes its own attributes."""
 
 import ctypes
 import os
@@ -10,17 +10,20 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def die_with_parent(parent: int, by: signal.Signals = signal.SIGKILL) -> None:
-    """The kernel signals this process when the thread that started it ends."""
+    """Asks the kernel to send this process the signal `by` when its parent thread ends.
+
+    It exits at once if the process `parent` has already died.
+    """
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, by)
     if os.getppid() != parent:
         os._exit(1)
 
 
 def adopt_orphans() -> None:
-    """A descendant whose parent dies becomes this process's child, and not init's."""
+    """Makes this process a subreaper: orphaned descendants become its children, not init's."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def name_process(name: str) -> None:
-    """As `ps` and `pgrep` know it: at most 15 bytes."""
+    """Sets the name that `ps` and `pgrep` show. Linux keeps only the first 15 bytes."""
     ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())

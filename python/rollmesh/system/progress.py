@@ -1,4 +1,4 @@
-"""What a run tells the user on stderr."""
+"""Shows a run's progress, metrics and warnings on stderr."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -9,7 +9,7 @@ from rich.console import Console
 
 from rollmesh.errors import printable
 
-_STEP_PARTS = {
+_METRIC_FORMATS = {
     "reward": "reward {:.3f}",
     "loss": "loss {:+.4f}",
     "accuracy": "accuracy {:.2f}",
@@ -21,7 +21,7 @@ _STEP_PARTS = {
 
 
 class Progress:
-    """A line for each event, and on a terminal a bar under them."""
+    """Prints a line for each event. On a terminal, it also shows progress bars below the lines."""
 
     def __init__(self) -> None:
         self._console = Console(
@@ -48,7 +48,10 @@ class Progress:
 
     @contextlib.contextmanager
     def bar(self, title: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
-        """Yields the function that advances it. Bars may nest."""
+        """Shows a progress bar, and yields a function that advances it by a count.
+
+        Bars may nest.
+        """
         task = self._display.add_task(printable(title), total=total, completed=done)
         self._display.start()
         try:
@@ -59,7 +62,11 @@ class Progress:
                 self._display.stop()
 
     def show_step(self, metrics: Mapping[str, float], steps: int) -> None:
-        parts = [form.format(metrics[key]) for key, form in _STEP_PARTS.items() if key in metrics]
+        parts = [
+            template.format(metrics[key])
+            for key, template in _METRIC_FORMATS.items()
+            if key in metrics
+        ]
         self.say("  ".join([f"step {metrics['step']:>{len(str(steps))}}/{steps}", *parts]))
 
     def show_evaluation(self, result: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Keeps printing from ending a process, in any locale and after a reader like `head` exits."""
+"""Keeps a failed print from killing the process, as when a reader like `head` has exited."""
 
 import contextlib
 import errno
@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 
-class _Surviving:
-    """A stream that drops its text from the first write that fails."""
+class _TolerantStream:
+    """Wraps a text stream, and discards all output once a write to it has failed."""
 
     def __init__(self, stream: TextIO, *, holds_results: bool) -> None:
         self._stream = stream
@@ -19,28 +19,29 @@ class _Surviving:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        with self._surviving():
+        with self._tolerating_errors():
             self._stream.write(text)
             if self._holds_results:
                 self._stream.flush()  # at exit, it would be too late to report a failure
         return len(text)
 
     def flush(self) -> None:
-        with self._surviving():
+        with self._tolerating_errors():
             self._stream.flush()
 
     @contextlib.contextmanager
-    def _surviving(self) -> Iterator[None]:
+    def _tolerating_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            _discard(self._stream.fileno())
-            # A result that nobody reads is no loss, but one that did not fit on the disk is.
+            _redirect_to_null(self._stream.fileno())
+            # A closed pipe or terminal means that nobody wants the result. Any other error, such as
+            # a full disk, loses a result that somebody expects.
             if self._holds_results and error.errno not in (errno.EPIPE, errno.EIO):
                 raise SystemExit(f"error: stdout cannot be written: {error.strerror}.") from None
 
 
-def _discard(descriptor: int) -> None:
+def _redirect_to_null(descriptor: int) -> None:
     null = os.open(os.devnull, os.O_RDWR)
     if null == descriptor:
         os.set_inheritable(null, True)
@@ -50,21 +51,23 @@ def _discard(descriptor: int) -> None:
 
 
 def protect_output() -> None:
-    """Covers stdout and stderr for the rest of the process."""
+    """Makes stdout and stderr tolerate write errors from now on, and makes stdout UTF-8."""
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         stream = getattr(sys, name)
-        if stream is None:  # closed from the start, so the next file opened would take its place
-            _discard(descriptor)
+        # The stream was closed when the process started. Fill its descriptor, or the next file to
+        # be opened would get that number and receive the output.
+        if stream is None:
+            _redirect_to_null(descriptor)
             stream = os.fdopen(descriptor, "w", closefd=False)
-        if not isinstance(stream, _Surviving):
-            if name == "stdout":  # stderr already escapes what its encoding lacks
+        if not isinstance(stream, _TolerantStream):
+            if name == "stdout":  # stderr already escapes characters that it cannot encode
                 stream.reconfigure(encoding="utf-8", errors=stream.errors)
-            setattr(sys, name, _Surviving(stream, holds_results=name == "stdout"))
+            setattr(sys, name, _TolerantStream(stream, holds_results=name == "stdout"))
 
 
 @contextlib.contextmanager
 def surviving_stderr() -> Iterator[None]:
-    """Covers the progress of a run inside another's program."""
-    stream: Any = sys.stderr and _Surviving(sys.stderr, holds_results=False)
+    """Makes stderr tolerate write errors within the block, for a run inside a user's program."""
+    stream: Any = sys.stderr and _TolerantStream(sys.stderr, holds_results=False)
     with contextlib.redirect_stderr(stream):
         yield

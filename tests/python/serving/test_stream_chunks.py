@@ -28,7 +28,7 @@ def test_a_tool_call_is_held_back_from_the_text_and_given_whole():
         text = f'Well. <tool_call>{{"name": "{name}", "arguments": {{"a": 1}}}}</tool_call>'
         shape = ChatFormatter(form, None)
         chunks = [
-            shape.describe(0, piece)
+            shape.format_choice(0, piece)
             for piece in [*map(ChoiceDelta, text), ChoiceDelta(finish="stop")]
         ]
         assert "".join(chunk["delta"]["content"] for chunk in chunks) == (content or text)
