@@ -1,4 +1,4 @@
-"""Finds a row's columns by name. `Final Answer` answers to `final_answer`, in every format."""
+"""Looks up a row's columns by name, loosely: `Final Answer` matches `final_answer`."""
 
 import functools
 import re
@@ -7,7 +7,7 @@ from typing import Any
 
 from rollmesh.errors import InputError
 
-# Of lists and objects within a row. Templates, pickle and JSON all recurse on each level.
+# The deepest nesting of lists and objects in a row. Jinja, pickle and JSON recurse on each level.
 MAX_DEPTH = 100
 
 RowValues = dict[str, Any]
@@ -15,17 +15,17 @@ NumberedRows = Iterator[tuple[int, RowValues]]
 
 
 class JsonObject(dict[str, Any]):
-    """An object that a table stored as JSON. Its nulls were written, and not filled in."""
+    """An object that Arrow stored as JSON text, so its nulls are real and must be kept."""
 
 
 @functools.lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
-    """What names have in common that differ only in case, or in how their words are parted."""
+    """Normalises a column name: lower case, with underscores for spaces and hyphens."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 def match_name(names: Collection[str], wanted: str) -> str | None:
-    """The one of the names that is `wanted`, or else that differs from it in case or spaces."""
+    """Returns the name that equals `wanted`, or else the one with the same `plain_name`."""
     if wanted in names:
         return wanted
     plain = plain_name(wanted)
@@ -38,7 +38,7 @@ def match_name(names: Collection[str], wanted: str) -> str | None:
 
 
 def look_up(values: Mapping[str, Any], name: str) -> Any:
-    """A column's value, or with dots that of a key inside a column. None if there is none."""
+    """Returns a column's value, or None. A dotted name selects a key inside a column."""
     if (column := match_name(values, name)) is not None:
         return values[column]
     outer, dot, inner = name.partition(".")
@@ -47,7 +47,7 @@ def look_up(values: Mapping[str, Any], name: str) -> Any:
 
 
 def find_column(values: Mapping[str, Any], candidates: Sequence[str]) -> str | None:
-    """The first candidate that the row has, as the row spells it. Exact spellings come first."""
+    """Returns the row's name for the first candidate that it has. Exact matches come first."""
     for name in candidates:
         if name in values or ("." in name and look_up(values, name) is not None):
             return name

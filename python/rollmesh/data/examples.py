@@ -1,4 +1,4 @@
-"""Rows that hold their answers: demonstrations for SFT, and pairs for DPO and reward models."""
+"""Loads data with given completions: demonstrations for SFT, and preference pairs."""
 
 import array
 import collections
@@ -36,7 +36,7 @@ from rollmesh.data.sources.reader import DataFile
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 
-# What OpenAI's files call a pair's answers.
+# These are the names of a preference pair's columns in OpenAI's fine-tuning files.
 _PAIR_ALIASES = {"chosen": "preferred_output", "rejected": "non_preferred_output"}
 _WARNINGS = {
     "long": "dropped {count:,} more, whose prompts leave no room within {limit} tokens",
@@ -46,14 +46,17 @@ _WARNINGS = {
 
 
 class Example(NamedTuple):
-    number: int  # from 0, over all files
+    number: int  # the row's index, counted from 0 across all files
     source: DataFile
-    position: int  # in its source, for messages
-    groups: list[core.Group]  # several only where the template rewrites earlier turns
+    position: int  # its line or record number in `source`, for error messages
+    groups: list[core.Group]  # more than one only if the chat template rewrites earlier turns
 
 
 class ExampleDataset(RowDataset[Example]):
-    """Every row is encoded here, so that none fails in the middle of a run."""
+    """A data set for SFT, DPO or a reward model.
+
+    Every row is tokenized on loading, so that none can fail in the middle of a run.
+    """
 
     def __init__(
         self,
@@ -65,8 +68,8 @@ class ExampleDataset(RowDataset[Example]):
         algorithm: str,
     ) -> None:
         super().__init__(names, settings, tokenizer)
-        self.longest = 0  # of a prompt and one answer, in tokens
-        self.largest = 0  # of a prompt and all its answers
+        self.longest = 0  # the most tokens in a prompt plus one completion
+        self.largest = 0  # the most tokens in a prompt plus all its completions
         self._prompt_tokens = self._tokens = 0
         self._limit = limit
         self._algorithm = algorithm
@@ -117,8 +120,8 @@ class ExampleDataset(RowDataset[Example]):
         row.refuse_weights()
         is_pair = self._algorithm != "sft"
         sequences = self._read_pair(row) if is_pair else self._read_demonstration(row)
-        room = min(self._limit - 1, self._settings.max_prompt_tokens or self._limit)
-        kept = [each.cut(self._limit) for each in sequences if each.prompt_tokens <= room]
+        max_prompt = min(self._limit - 1, self._settings.max_prompt_tokens or self._limit)
+        kept = [each.cut(self._limit) for each in sequences if each.prompt_tokens <= max_prompt]
         if len(kept) < (2 if is_pair else 1):
             self._counts["long" if sequences else "empty"] += 1
             return
@@ -144,7 +147,8 @@ class ExampleDataset(RowDataset[Example]):
         if not (whole or columns.prompt or columns.completion):
             has_parts = completion and row.find([*PROMPT_COLUMNS, "input"])
             whole = row.find([*CONVERSATION_COLUMNS, *([] if has_parts else ["text"])])
-            if has_parts and whole and not row.has_value(whole):  # a table of both kinds of row
+            # The file mixes both formats, and this row uses the prompt and completion columns.
+            if has_parts and whole and not row.has_value(whole):
                 whole = None
         if not whole:
             prompt = row.read_prompt()
@@ -169,16 +173,16 @@ class ExampleDataset(RowDataset[Example]):
         chats = [
             each for each in answers if isinstance(each, list) and each[0]["role"] != "assistant"
         ]
-        if len(chats) == 2:  # each is the whole conversation
-            wholes = [row.make_chat(self._complete(row, each)) for each in chats]
-            shared = common_prefix_length([each.messages[:-1] for each in wholes])
-            turns = [self._encode_chat(each, shared) for each in wholes]
+        if len(chats) == 2:  # `chosen` and `rejected` are whole conversations
+            conversations = [row.make_chat(self._prepend_prompt(row, each)) for each in chats]
+            shared = common_prefix_length([each.messages[:-1] for each in conversations])
+            turns = [self._encode_chat(each, shared) for each in conversations]
         elif row.find_prompt() or not all(isinstance(answer, str) for answer in answers):
             prompt = row.read_prompt()
             if not prompt.chat and row.is_chat(*answers):
                 prompt = RowPrompt(prompt.text, row.make_chat(prompt.text))
             turns = [self._encode_answer(row, prompt, answer) for answer in answers]
-        else:  # each is the whole text
+        else:  # there is no prompt, so `chosen` and `rejected` are whole texts
             for answer in answers:
                 row.require_plain(str(answer))
             texts = [
@@ -195,8 +199,8 @@ class ExampleDataset(RowDataset[Example]):
         return [each[0] for each in turns] if all(turns) else []
 
     @staticmethod
-    def _complete(row: RowReader, conversation: Messages) -> Messages:
-        """A prompt beside a whole conversation either repeats part of it, or comes before it."""
+    def _prepend_prompt(row: RowReader, conversation: Messages) -> Messages:
+        """Prepends the row's prompt column to a conversation, unless that already contains it."""
         column = row.find_prompt()
         prompt = row.read_text(column, "prompt") if column and row.has_value(column) else []
         if isinstance(prompt, str) or all(message in conversation for message in prompt):
@@ -212,9 +216,11 @@ class ExampleDataset(RowDataset[Example]):
         self, row: RowReader, prompt: RowPrompt, answer: TextOrMessages
     ) -> list[MaskedSequence]:
         if prompt.chat or not isinstance(answer, str):
-            asked = prompt.chat or row.make_chat(prompt.text)
-            chat = asked.with_messages([*asked.messages, *as_messages(answer, "assistant")])
-            return self._encode_chat(chat, len(asked.messages), continues=True)
+            prompt_chat = prompt.chat or row.make_chat(prompt.text)
+            chat = prompt_chat.with_messages(
+                [*prompt_chat.messages, *as_messages(answer, "assistant")]
+            )
+            return self._encode_chat(chat, len(prompt_chat.messages), continues=True)
         text = str(prompt.text)
         row.require_plain(text)
         masked = encode_completion(self._tokenizer, text, answer, self._limit)
@@ -241,7 +247,7 @@ class ExampleDataset(RowDataset[Example]):
 def load_examples(
     recipe: Recipe, tokenizer: Tokenizer, positions: int, *, trains: bool
 ) -> dict[str, ExampleDataset]:
-    """`positions` is the model's limit."""
+    """Loads the train and eval splits. `positions` is the model's maximum sequence length."""
     limit = min(positions, recipe.data.max_tokens or positions)
 
     def load(names: list[DataSource], split: str) -> ExampleDataset:

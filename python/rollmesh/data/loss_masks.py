@@ -1,7 +1,8 @@
-"""Given answers as tokens, for SFT, pairs and reward models.
+"""Tokenizes given completions and builds their loss masks, for SFT, DPO and reward models.
 
-A trained turn's context is the ids that the sampler would be given at that turn, and its target
-decodes to all that the turn says, with an end token. A row for which that cannot hold is refused.
+The context of a trained turn is exactly the ids that sampling would get as its prompt. Its target
+decodes to the turn's whole text, followed by an EOS token. A row for which either cannot hold is
+rejected.
 """
 
 import json
@@ -16,12 +17,12 @@ from rollmesh.data.chat.template import common_prefix_length, find_hidden_tool
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 
-# Characters at the end of a cut text that are not compared, since the cut may split one.
-_CUT_CHARACTERS = 4
+# This many final characters of a truncated text are not compared, since truncation may split one.
+_TRUNCATION_SLACK = 4
 
 
 class MaskedSequence(NamedTuple):
-    """A whole sequence, and which of its tokens count."""
+    """A sequence's token ids. `mask` is true for the tokens that are in the loss."""
 
     ids: list[int]
     mask: list[bool]
@@ -35,7 +36,7 @@ class MaskedSequence(NamedTuple):
 
 
 def mask_from(ids: list[int], start: int) -> MaskedSequence:
-    """Nothing predicts a sequence's first token, so that never counts."""
+    """Puts the tokens from `start` on in the loss, except the first, which nothing predicts."""
     return MaskedSequence(ids, [index >= max(1, start) for index in range(len(ids))])
 
 
@@ -55,10 +56,11 @@ def encode_completion(tokenizer: Tokenizer, prompt: str, answer: str, limit: int
 def encode_turns(
     tokenizer: Tokenizer, chat: Chat, first: int, limit: int, *, continues: bool = False
 ) -> list[MaskedSequence]:
-    """The assistant's turns from message `first` on. Those past `limit` tokens may be missing.
+    """Tokenizes a chat, with the assistant turns from message `first` on in the loss.
 
-    With `continues`, a turn that the messages before `first` have begun is finished by the next
-    message. Turns share a sequence for as long as the template leaves the earlier ones alone.
+    Turns share one sequence until the template rewrites an earlier turn, which starts a new
+    sequence. Turns that begin after `limit` tokens may be left out. With `continues`, message
+    `first` completes an assistant turn that the message before it has begun.
     """
     messages, template = chat.messages, tokenizer.template
     if not any(message["role"] == "assistant" for message in messages[max(1, first) :]):
@@ -98,6 +100,7 @@ def encode_turns(
 
 
 def require_tools(chat: Chat, text: str) -> None:
+    """Raises unless the rendered `text` mentions each of the chat's tools."""
     if name := find_hidden_tool(chat.tools, text):
         raise InputError(
             f"the chat template does not show the tool `{name}`. Describe the tools in a system "
@@ -106,8 +109,10 @@ def require_tools(chat: Chat, text: str) -> None:
 
 
 def encode_for_classifier(tokenizer: Tokenizer, exchange: str | Chat, limit: int) -> list[int]:
-    """A prompt with its answer, as transformers' users give them to a reward model: the chat as
-    its template closes it, or the one text with an end token."""
+    """Tokenizes a prompt with its completion, as transformers' reward models expect.
+
+    A chat is rendered with no generation prompt, and plain text gets an EOS token.
+    """
     if isinstance(exchange, str):
         return _with_end(tokenizer, tokenizer.encode([exchange], limit=limit)[0])
     text = tokenizer.template.render(exchange, "closed")
@@ -126,8 +131,8 @@ def _encode_turn(
     if not context:
         raise InputError("the chat template writes nothing before it. Add a user's message.")
     if len(context) >= limit:
-        return mask_from([*context, 0], len(context))  # it is cut before its target
-    for ending in tokenizer.turn_ends:  # some files have it written out
+        return mask_from([*context, 0], len(context))  # truncation will remove this dummy target
+    for ending in tokenizer.turn_ends:  # some data sets include the EOS token in the content
         if turn["content"].rstrip().endswith(ending):
             turn = turn | {"content": turn["content"].rstrip().removesuffix(ending)}
     if has_begun:
@@ -136,13 +141,13 @@ def _encode_turn(
         turn_text = render_turn(tokenizer.template, history, prompt_text, turn)
     pieces, end = _split_at_ends(tokenizer, turn, turn_text)
     if len(pieces) == 1:
-        # The conversation's own ids are those that later turns see, so they are preferred.
+        # Prefer to tokenize context and turn together, since later turns will see those ids.
         (whole,) = tokenizer.encode([prompt_text + pieces[0]], is_chat=True, limit=limit)
         target = whole[len(context) :]
         if whole[: len(context)] != context:
             target = tokenizer.encode_continuation(pieces[0], limit)
     else:
-        # An end token inside a turn would teach the model to stop there.
+        # Encode EOS tokens inside the turn as ordinary text, or they would teach the model to stop.
         target = []
         for number, piece in enumerate(pieces):
             is_token = number % 2 == 1
@@ -161,15 +166,16 @@ def _finish_turn(begun: Message, prompt_text: str, turn: Message) -> str:
             "it goes on from a turn that the prompt has begun, so it can only be text. Move that "
             "beginning into it."
         )
+    # The template may have trimmed trailing whitespace from the begun turn. If so, put it back.
     space: str = begun["content"][len(begun["content"].rstrip()) :]
-    return ("" if prompt_text.endswith(space) else space) + str(
-        turn["content"]
-    )  # if it was trimmed
+    return ("" if prompt_text.endswith(space) else space) + str(turn["content"])
 
 
 def _split_at_ends(tokenizer: Tokenizer, turn: Message, turn_text: str) -> tuple[list[str], int]:
-    """A turn's text up to its end token, and that token's id. Any end tokens that the turn's own
-    words hold are every second piece."""
+    """Returns a turn's text up to its closing EOS token, in pieces, and that token's id.
+
+    If the message itself contains EOS tokens, they are the pieces at odd indices.
+    """
     ends = tokenizer.turn_ends
     pattern = re.compile(
         f"({'|'.join(map(re.escape, sorted(ends, key=len, reverse=True))) or '(?!)'})"
@@ -178,7 +184,7 @@ def _split_at_ends(tokenizer: Tokenizer, turn: Message, turn_text: str) -> tuple
     pieces = pattern.split(turn_text)
     if len(pieces) > 2 * own + 1:
         return pieces[: 2 * own + 1], ends[pieces[2 * own + 1]]
-    # The template closes the turn with no end token, so one takes the place of its closing.
+    # The template closes the turn without an EOS token, so replace its closing text with one.
     pieces[-1] = pieces[-1].removesuffix(tokenizer.template.footer)
     return pieces, _require_end(tokenizer.turn_end)
 
@@ -198,15 +204,15 @@ def _require_end(token: int | None) -> int:
 def _require_round_trip(
     tokenizer: Tokenizer, text: str, ids: list[int], limit: int, *, may_add_bos: bool = False
 ) -> None:
-    """Past `limit` tokens, `ids` may lack the rest of the text."""
-    is_cut = len(ids) > limit
+    """Raises unless `ids` decode to `text`. Only the first `limit` tokens are compared."""
+    is_truncated = len(ids) > limit
     decoded = tokenizer.decode(ids[:limit], with_special=True)
     if decoded == text:
         return
     wanted, found = normalize_text(text), normalize_text(decoded)
     if may_add_bos and ids and (bos := tokenizer.special_tokens.get(ids[0])):
         wanted, found = wanted.replace(bos, ""), found.replace(bos, "")
-    if wanted.startswith(found[:-_CUT_CHARACTERS]) if is_cut else wanted == found:
+    if wanted.startswith(found[:-_TRUNCATION_SLACK]) if is_truncated else wanted == found:
         return
     at = common_prefix_length([wanted, found])
     raise InputError(
@@ -216,13 +222,16 @@ def _require_round_trip(
 
 
 def mask_for_scalar_head(ids: list[int]) -> MaskedSequence:
-    """For a scalar head, whose number for a token is the one that it gives before it. So a token
-    is added, which is scored and never fed."""
+    """Masks a sequence so that only the scalar head's output at its last token is used.
+
+    The engine attributes the output at one position to the next token. So a dummy token is
+    appended, which is scored but never fed to the model.
+    """
     return mask_from([*ids, 0], len(ids))
 
 
 def make_group(row: int, sequences: Sequence[MaskedSequence]) -> core.Group:
-    """What they share before the first token that counts is their prompt."""
+    """Groups sequences. Their prompt is the prefix that they share before any trained token."""
     size = min(
         common_prefix_length([each.ids for each in sequences]),
         *(each.prompt_tokens for each in sequences),

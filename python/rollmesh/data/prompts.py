@@ -1,4 +1,4 @@
-"""Rows as prompts to sample from."""
+"""Loads a data set of prompts to sample from."""
 
 import array
 import itertools
@@ -20,21 +20,21 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 
 _ANSWER_COLUMNS = ("reward_model.ground_truth", "ground_truth", "answer", "solution")
-# Past this many rows, a prompt is encoded at load only if its size says that it could be too long.
+# After this many rows, loading tokenizes a prompt only if its byte count says it may be too long.
 _ROWS_MEASURED_EXACTLY = 10_000
 
 
 class PromptRow(NamedTuple):
-    number: int  # from 0, over all files
+    number: int  # the row's index, counted from 0 across all files
     source: DataFile
-    position: int  # in its source, for messages
+    position: int  # its line or record number in `source`, for error messages
     values: RowValues
     prompt: TextOrMessages
     is_chat: bool  # whether the prompt goes through the chat template
 
 
 class PromptDataset(RowDataset[PromptRow]):
-    """Every row is checked and rendered here, so that none fails in the middle of a run."""
+    """Prompts for RL. Every row is checked on loading, so none fails in the middle of a run."""
 
     def __init__(
         self,
@@ -51,10 +51,10 @@ class PromptDataset(RowDataset[PromptRow]):
         self._dropped = 0
         self.longest_prompt = 0  # in tokens; an upper bound for a large file
         self._measured = array.array("i")  # the lengths of prompts that were encoded
-        self._prompt_columns: dict[DataFile, str | None] = {}  # as each file's first row has it
+        self._prompt_columns: dict[DataFile, str | None] = {}  # found from each file's first row
         columns: dict[str, None] = {}
         for chunk in self._read_chunks(split):
-            self._keep_those_that_fit([self._read_row(stored) for stored in chunk])
+            self._add_rows_that_fit([self._read_row(stored) for stored in chunk])
             columns |= dict.fromkeys(name for stored in chunk for name in stored.values)
         if self._dropped and not self.rows:
             raise InputError(
@@ -88,11 +88,13 @@ class PromptDataset(RowDataset[PromptRow]):
         return row.source.place(row.position)
 
     def answer(self, row: PromptRow) -> Any:
+        """Returns the row's ground-truth answer, or None if it has none."""
         chosen = self._settings.columns.answer
         answers = (look_up(row.values, name) for name in ((chosen,) if chosen else _ANSWER_COLUMNS))
         return next((answer for answer in answers if answer is not None), None)
 
     def require_answers(self, user: str) -> None:
+        """Raises unless every row has an answer. `user` names what needs them, for the error."""
         if row := next((row for row in self.rows if self.answer(row) is None), None):
             raise InputError(
                 f"{self.place(row)} has no `{self._settings.columns.answer or 'answer'}`, "
@@ -101,7 +103,7 @@ class PromptDataset(RowDataset[PromptRow]):
             )
 
     def chat(self, row: PromptRow) -> Chat | None:
-        """None for a prompt that is used as it is."""
+        """Returns the chat template's inputs, or None if the row's prompt is plain text."""
         if not row.is_chat:
             return None
         return self._open_row(row.values, row.source).make_chat(row.prompt, self._tools)
@@ -110,7 +112,7 @@ class PromptDataset(RowDataset[PromptRow]):
         return self._encode([(row, self._render(row, self.chat(row))) for row in rows], None)
 
     def _read_row(self, stored: StoredRow) -> tuple[PromptRow, str]:
-        """With its prompt's text, as the model is given it."""
+        """Returns the row, and its prompt as the text that the model will get."""
         try:
             reader = self._open_row(stored.values, stored.source)
             if stored.source not in self._prompt_columns:
@@ -129,13 +131,15 @@ class PromptDataset(RowDataset[PromptRow]):
             return str(row.prompt)
         try:
             text = self._tokenizer.template.render_prompt(chat, continues=is_answered(row.prompt))
-            if not self._tools:  # a model may have learnt the recipe's tools by heart
+            # Only a row's own tools must appear in the text. The model may have been fine-tuned to
+            # know the recipe's tools without being shown them.
+            if not self._tools:
                 require_tools(chat, text)
         except InputError as error:
             raise InputError(f"{self.place(row)}: {error}") from None
         return text
 
-    def _keep_those_that_fit(self, rendered: Sequence[tuple[PromptRow, str]]) -> None:
+    def _add_rows_that_fit(self, rendered: Sequence[tuple[PromptRow, str]]) -> None:
         lengths = []
         for row, text in rendered:
             try:
@@ -145,15 +149,16 @@ class PromptDataset(RowDataset[PromptRow]):
                     f"{self.place(row)}: the prompt holds half of a \\u escape pair. Remove it."
                 ) from None
             self._digest.update(content + b"\0")
-            # A token is a byte or more. Then come BOS and a leading space.
+            # This bounds the token count: a token has at least one byte, and the tokenizer may add
+            # a BOS token and a leading space.
             lengths.append(len(content) + 2)
-        unsure = [
+        to_encode = [
             index
             for index, (row, _) in enumerate(rendered)
             if row.number < _ROWS_MEASURED_EXACTLY or lengths[index] > self.max_tokens
         ]
-        encoded = self._encode([rendered[index] for index in unsure], self.max_tokens)
-        for index, ids in zip(unsure, encoded, strict=True):
+        encoded = self._encode([rendered[index] for index in to_encode], self.max_tokens)
+        for index, ids in zip(to_encode, encoded, strict=True):
             lengths[index] = len(ids)
             if rendered[index][0].number < _ROWS_MEASURED_EXACTLY and len(ids) <= self.max_tokens:
                 self._measured.append(len(ids))
@@ -168,8 +173,8 @@ class PromptDataset(RowDataset[PromptRow]):
         self, rendered: Sequence[tuple[PromptRow, str]], limit: int | None
     ) -> list[list[int]]:
         encoded: list[list[int]] = []
-        for is_chat, alike in itertools.groupby(rendered, lambda each: each[0].is_chat):
-            texts = [text for _, text in alike]
+        for is_chat, same_kind in itertools.groupby(rendered, lambda each: each[0].is_chat):
+            texts = [text for _, text in same_kind]
             encoded += self._tokenizer.encode(texts, is_chat=is_chat, limit=limit)
         for (row, _), ids in zip(rendered, encoded, strict=True):
             try:
@@ -182,7 +187,7 @@ class PromptDataset(RowDataset[PromptRow]):
 
 
 def room_for_prompts(settings: Settings, positions: int, limit: int | None) -> int:
-    """The most tokens of a prompt that leave a model of `positions` room for a whole sample."""
+    """Returns the longest prompt that leaves room for `max_new_tokens`, at most `limit`."""
     new_tokens = settings.sampling.max_new_tokens
     if new_tokens >= positions:
         raise InputError(

@@ -1,6 +1,6 @@
-"""What a row's columns mean: its prompt, its answers, and what a chat template gets with them.
+"""Interprets a row's columns in the common formats, such as Alpaca, ShareGPT and OpenAI.
 
-A column that would change what is learnt is honoured here or refused, and never passed over.
+A column that would change what the model learns is either used or rejected, never ignored.
 """
 
 import re
@@ -23,14 +23,14 @@ from rollmesh.errors import InputError
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "instruction")
 COMPLETION_COLUMNS = ("completion", "response", "answer", "solution", "output")
-# The last three are OpenAI's: its pairs, its logs and its batches.
+# The last three come from OpenAI's preference files, request logs and batch files.
 CONVERSATION_COLUMNS = (
     "messages", "conversations", "conversation", "input.messages", "request.messages",
     "body.messages",
 )  # fmt: skip
 _CHOICES_COLUMNS = ("choices", "response.choices", "response.body.choices")
 _MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
-# With the value, if any, that changes nothing.
+# Each of these columns is rejected unless it has the neutral value given here.
 _UNSUPPORTED_COLUMNS = {
     "weight": 1, "sample_weight": 1, "loss_weight": 1, "margin": 0, "loss_mask": None,
     "completion_mask": None, "assistant_masks": None,
@@ -43,14 +43,14 @@ TextOrMessages = str | Messages
 
 
 class RowPrompt(NamedTuple):
-    """`text` is as the row has it. `chat` is None if the model is given that text as it is."""
+    """`text` is the row's prompt as stored. `chat` is None if no chat template is applied."""
 
     text: TextOrMessages
     chat: Chat | None
 
 
 class RowReader:
-    """Reads one row. Afterwards, `read_columns` names those that it has used."""
+    """Reads one row, and records in `read_columns` which columns it has used."""
 
     def __init__(
         self,
@@ -66,9 +66,9 @@ class RowReader:
         self._has_template = has_template
         self._fills_nulls = fills_nulls
         self._names = {plain_name(name): name for name in values}
-        # OpenAI's nested forms keep the tools beside the messages.
+        # In OpenAI's nested formats, keys such as `tools` are beside `messages` in one object.
         nested = (values[name] for name in ("input", "request", "body") if name in values)
-        self._holder = next(
+        self._nested_request = next(
             (each for each in nested if isinstance(each, dict) and "messages" in each), {}
         )
         for name in _MEDIA_COLUMNS:
@@ -76,7 +76,7 @@ class RowReader:
                 raise InputError(f"it has `{name}`, but only text is read. Remove the column.")
 
     def find(self, candidates: Sequence[str]) -> str | None:
-        """The first that the row has, as the row spells it."""
+        """Returns the row's own name for the first of `candidates` that it has, or None."""
         present = [
             name
             for name in candidates
@@ -94,11 +94,11 @@ class RowReader:
         return self.find(PROMPT_COLUMNS) or self.find([*CONVERSATION_COLUMNS, "input"])
 
     def read_prompt(self, column: str | None = None, tools: Sequence[Any] = ()) -> RowPrompt:
-        """`tools` are the recipe's, which take the place of the row's."""
+        """Reads the prompt. `tools` are the recipe's tools, which replace any in the row."""
         column = column or self.find_prompt() or PROMPT_COLUMNS[0]
         text = self.read_text(column, "prompt")
         is_named = bool(self._settings.columns.prompt)
-        if isinstance(text, str) and plain_name(column) == "instruction":  # Alpaca's form
+        if isinstance(text, str) and plain_name(column) == "instruction":  # the Alpaca format
             parts = (self._extra(name) for name in ("input", "context"))
             text = "\n\n".join([text, *(str(part) for part in parts if part not in (None, ""))])
             if not is_named and self._has_template:
@@ -114,7 +114,7 @@ class RowReader:
         return RowPrompt(text, None)
 
     def read_text(self, column: str, key: str) -> TextOrMessages:
-        """`key` is the column's setting in `data.columns`."""
+        """Reads a string or messages. Errors suggest setting `data.columns.<key>`."""
         values = self._values
         value = look_up(values, column)
         if value is None and not find_column(values, [column]):
@@ -136,7 +136,7 @@ class RowReader:
         return read_text(value, column, fills_nulls=self._fills_nulls)
 
     def read_answer(self, column: str, key: str) -> TextOrMessages:
-        """It may be empty, or a number."""
+        """Like `read_text`, but allows an empty value, and turns a number into a string."""
         answer = look_up(self._values, column)
         if isinstance(answer, int | float) or (not answer and find_column(self._values, [column])):
             self.read_columns.add(column)
@@ -144,13 +144,13 @@ class RowReader:
         return self.read_text(column, key)
 
     def read_logged_reply(self) -> Messages:
-        """The answer in a log of OpenAI's API, if the row is one."""
+        """Returns the assistant's reply if the row is a logged OpenAI response, and else []."""
         column = self.find(_CHOICES_COLUMNS)
         choices = look_up(self._values, column) if column else None
         if not column or not isinstance(choices, list) or not choices:
             return []
         if not isinstance(choices[0], dict) or "message" not in choices[0]:
-            return []  # the options of a question
+            return []  # here `choices` holds a multiple-choice question's options
         if len(choices) > 1:
             raise InputError(f"`{column}` has {len(choices)} answers. Give each a row of its own.")
         if (reason := choices[0].get("finish_reason")) in ("length", "content_filter"):
@@ -166,7 +166,7 @@ class RowReader:
         return bool(settings.chat or settings.system or any(isinstance(t, list) for t in texts))
 
     def make_chat(self, text: TextOrMessages, tools: Sequence[Any] = ()) -> Chat:
-        """With the row's system text, history, tools and variables."""
+        """Builds a chat from `text` and the row's system prompt, history, tools and variables."""
         messages = as_messages(text, "user")
         has_system = messages[0]["role"] == "system"
         system = self._read_system()
@@ -178,7 +178,7 @@ class RowReader:
         return Chat(messages, list(tools) or self._read_tools(), self._read_variables())
 
     def require_plain(self, text: str) -> None:
-        """A text that passes through no template must already hold what one would have added."""
+        """Raises if the row has a system prompt, history or tools that the plain `text` lacks."""
         system = self._read_system()
         lacks = {
             "system": system and system.strip() not in text,
@@ -192,7 +192,10 @@ class RowReader:
             )
 
     def refuse_weights(self) -> None:
-        """For rows that hold their answers. Elsewhere, such columns are the rewards' business."""
+        """Rejects columns that weight rows or tokens, which SFT and DPO do not implement.
+
+        RL does not call this, because reward functions may read such columns.
+        """
         for name, neutral in _UNSUPPORTED_COLUMNS.items():
             value = self._extra(name)
             if isinstance(value, int | float | list) and value not in (neutral, []):
@@ -206,9 +209,9 @@ class RowReader:
             )
 
     def _extra(self, name: str) -> Any:
-        """An optional column, or a key beside nested messages."""
+        """Returns an optional column, or the key of that name in a nested OpenAI request."""
         if name not in self._names:
-            return self._holder.get(name)
+            return self._nested_request.get(name)
         self.read_columns.add(self._names[name])
         return look_up(self._values, name)
 
@@ -217,7 +220,7 @@ class RowReader:
         return system if isinstance(system, str) and system.strip() else None
 
     def _read_history(self) -> Messages:
-        """Alpaca's earlier turns, as pairs of a question and its answer."""
+        """Reads Alpaca's `history` column, whose earlier turns are [question, answer] pairs."""
         history = parse_json(self._extra("history"))
         if not isinstance(history, list):
             return []
@@ -257,13 +260,16 @@ class RowReader:
         return {key: value for key, value in variables.items() if value is not None} or None
 
     def _read_json(self, name: str) -> Any:
-        """A table fills in no keys inside JSON text."""
+        """Reads a column that may be JSON text. Nulls inside such text are real, and are kept."""
         value = self._extra(name)
         return parse_json(without_nulls(value) if self._fills_nulls else value)
 
 
 def list_text_columns(settings: DataConfig) -> list[str]:
-    """A table's header has one of these. The first that it has is never read as numbers."""
+    """Lists the column names that identify a CSV file's header line.
+
+    The first of them that the file has is always read as text, never as numbers.
+    """
     columns = settings.columns
     prompts = [columns.prompt] if columns.prompt else [*PROMPT_COLUMNS, "input"]
     wholes = [columns.messages] if columns.messages else [*CONVERSATION_COLUMNS[:3], "text"]
@@ -309,5 +315,5 @@ def as_messages(text: TextOrMessages, role: str) -> Messages:
 
 
 def is_answered(text: TextOrMessages) -> bool:
-    """Whether it is a chat whose last message is the assistant's."""
+    """Returns whether `text` is a list of messages that ends with the assistant's."""
     return not isinstance(text, str) and text[-1]["role"] == "assistant"

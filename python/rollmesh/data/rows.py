@@ -1,4 +1,4 @@
-"""What every kind of data has in common: numbered rows, what was dropped, and batches."""
+"""Defines the base class of data sets, which reads, numbers, fingerprints and batches rows."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ from rollmesh.errors import InputError
 
 MAX_ROWS = 5_000_000
 
-# A chunk ends at either limit, so that rows which will be dropped never pile up.
+# Rows are read in chunks that end at either limit, so rows to be dropped never pile up in memory.
 _CHUNK_ROWS = 1024
 _CHUNK_CHARACTERS = 2**20
 _to_json = json.JSONEncoder(sort_keys=True, default=repr).encode
@@ -27,9 +27,9 @@ R = TypeVar("R", bound="RowDataset[Any]")
 
 
 class StoredRow(NamedTuple):
-    number: int  # from 0, over all files
+    number: int  # the row's index, counted from 0 across all files
     source: DataFile
-    position: int  # in its source, for messages
+    position: int  # its line or record number in `source`, for error messages
     values: RowValues
 
     @property
@@ -54,12 +54,12 @@ class RowDataset(Generic[T]):
 
     @property
     def fingerprint(self) -> str:
-        """Of what the model is given, in order."""
+        """A hash of the model's inputs, in order, after templating."""
         return self._digest.hexdigest()
 
     @property
     def content_digest(self) -> str:
-        """Of the whole rows as they are stored, the dropped ones too."""
+        """A hash of all columns of all rows as stored, including the rows that were dropped."""
         return self._content.hexdigest()
 
     @property
@@ -68,7 +68,7 @@ class RowDataset(Generic[T]):
         return f"{self.name}: {len(self.rows):,} rows{unread}"
 
     def batches(self, size: int, shuffle_seed: str | None = None) -> Iterator[list[T]]:
-        """One epoch. Its last batch may be short."""
+        """Yields the batches of one epoch. The last batch may be smaller than `size`."""
         order = list(self.rows)
         if shuffle_seed is not None:
             random.Random(shuffle_seed).shuffle(order)
@@ -110,7 +110,7 @@ def load_splits(
     *,
     trains: bool,
 ) -> dict[str, R]:
-    """`train` and `eval`, where the run has them. `load` gets the sources and the split's name."""
+    """Returns the run's "train" and "eval" data sets, each from `load(sources, split_name)`."""
     data, splits = recipe.data, {}
     if trains:
         check_disjoint(data, list_text_columns(data))

@@ -1,4 +1,4 @@
-"""Fits a tokenizer to a recipe's chat template and end token, and a saved model to both."""
+"""Applies a recipe's chat template and EOS token to a tokenizer and to a saved model's configs."""
 
 import copy
 import itertools
@@ -16,7 +16,10 @@ from rollmesh.models.model_files import ModelFiles
 
 
 def adopt_template(tokenizer: Any, name: str, open_files: Callable[[str], ModelFiles]) -> None:
-    """`name` is a template's text, its file, or a model, whose special tokens come with it."""
+    """Sets the chat template from `name`, which is Jinja source, a file or another model.
+
+    From another model, it also copies the added tokens that the template uses.
+    """
     try:
         if is_jinja(name):
             tokenizer.chat_template = name
@@ -29,7 +32,7 @@ def adopt_template(tokenizer: Any, name: str, open_files: Callable[[str], ModelF
 
 
 def set_end_token(tokenizer: Any, token: str) -> None:
-    """A token that the tokenizer lacks is added if the template writes it. Any other is a typo."""
+    """Sets the EOS token. An unknown one is added if the chat template uses it, else rejected."""
     if token not in tokenizer.get_vocab() and token not in str(tokenizer.chat_template):
         raise InputError(
             f"`eos_token` is {token}, which is neither a token of the model's nor in its chat "
@@ -39,9 +42,10 @@ def set_end_token(tokenizer: Any, token: str) -> None:
 
 
 def adopt_turn_end(tokenizer: Any, template: ChatTemplate, own_ends: Collection[int]) -> int | None:
-    """The added token with which the template ends the assistant's turn. It becomes special.
+    """Returns the added token that ends an assistant turn, if any, and marks it as special.
 
-    A base model often has the template of its chat model, but does not stop at this token.
+    A base model often ships with its chat model's template, but does not list this token as EOS.
+    `own_ends` are the EOS ids that it does list.
     """
     added = tokenizer.added_tokens_decoder
     written = [
@@ -51,7 +55,7 @@ def adopt_turn_end(tokenizer: Any, template: ChatTemplate, own_ends: Collection[
     ]
     if not written:
         return None
-    # Some templates add the model's end token only after the whole conversation.
+    # Prefer the model's own EOS token, unless the template writes it only after the final turn.
     own = (n for n in written if n in own_ends and added[n].content in template.turn_footer)
     end: int = next(itertools.chain(own, (n for n in written if added[n].special), written))
     if not added[end].special:
@@ -62,10 +66,11 @@ def adopt_turn_end(tokenizer: Any, template: ChatTemplate, own_ends: Collection[
 
 
 def choose_padding(tokenizer: Any, last_ids: Collection[int]) -> str:
-    """A pad token for a classifier whose sequences end in one of `last_ids`.
+    """Chooses a pad token for a classifier whose sequences end in one of `last_ids`.
 
-    transformers scores the last token that is not padding, so padding must be none of those. If
-    no special token is left, the token with the longest name serves: no text spells that name.
+    transformers scores the last token that is not padding, so the pad token must not be one of
+    `last_ids`. If no special token qualifies, a token with a long, preferably non-ASCII name is
+    used, since real text is unlikely to contain that name.
     """
     vocabulary: dict[str, int] = tokenizer.get_vocab()
     special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
@@ -82,7 +87,7 @@ def choose_padding(tokenizer: Any, last_ids: Collection[int]) -> str:
 def write_token_ids(
     folder: Path, end_ids: list[int], pad_id: int | None, *, generates: bool
 ) -> None:
-    """Makes a saved model stop and pad in transformers as its tokenizer does."""
+    """Writes the EOS and pad ids into a saved model's configs, so transformers uses them."""
     ends = end_ids[0] if len(end_ids) == 1 else end_ids or None
     config_path, generation_path = folder / "config.json", folder / "generation_config.json"
     if config_path.is_file():
@@ -94,7 +99,7 @@ def write_token_ids(
         _write_json(config_path, config)
     if generates:
         settings = json.loads(generation_path.read_bytes()) if generation_path.is_file() else {}
-        settings.pop("_from_model_config", None)  # or transformers may go by config.json instead
+        settings.pop("_from_model_config", None)  # or transformers may use config.json instead
         _write_json(generation_path, settings | {"eos_token_id": ends, "pad_token_id": pad_id})
 
 
@@ -117,7 +122,7 @@ def _copy_template(tokenizer: Any, files: ModelFiles) -> None:
     folder = files.folder()
     try:
         other = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # tokenizers raises the base class
+    except Exception as error:  # the tokenizers library raises plain Exception
         raise InputError(
             f"its tokenizer does not load ({first_line(error)}). Give a Jinja file, or a model."
         ) from None

@@ -1,4 +1,4 @@
-"""Text to token ids and back, for one model."""
+"""Wraps a model's Hugging Face tokenizer, with its chat template and its EOS tokens."""
 
 import copy
 import datetime
@@ -17,11 +17,12 @@ from rollmesh.errors import InputError
 from rollmesh.models.model_files import ModelFiles
 from rollmesh.models.pretrained import Pretrained
 
-_BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
-# Where a text is cut, this many tokens before the cut may differ from those of the whole text.
+_BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
+# Truncating a text may change this many tokens before the cut, compared with the whole text's.
 _UNSETTLED_TOKENS = 256
-_CHARACTERS_PER_TOKEN = 6  # more than most texts have
-# Texts after which a tokenizer adds no space. One is taken that does not merge with what follows.
+_CHARACTERS_PER_TOKEN = 6  # an upper estimate for most texts
+# `encode_continuation` puts one of these before a text, so that SentencePiece adds no leading space
+# to it. It uses the first that does not merge with the text into one token.
 _ANCHORS = ("\n", "0", "\u2603", ".")
 
 
@@ -33,8 +34,11 @@ class Tokenizer:
         now: datetime.datetime | None = None,
         open_files: Callable[[str], ModelFiles] = ModelFiles,
     ) -> None:
-        """`settings` may replace the chat template and the end token. If that adds tokens, the
-        model's vocabulary grows. `now` is the time that the template sees, if not the clock's."""
+        """`settings` may replace the chat template and the EOS token.
+
+        If that adds tokens, `pretrained`'s vocabulary grows. `now` fixes the time that the chat
+        template sees.
+        """
         self._tokenizer = tokenizer = pretrained.load_tokenizer()
         own_ends = [
             each for each in (tokenizer.eos_token_id, *pretrained.end_ids()) if each is not None
@@ -51,7 +55,7 @@ class Tokenizer:
             tokenizer, settings.chat_template_kwargs if settings else {}, now
         )
         self._is_end_chosen = bool(settings and settings.eos_token)
-        # The token that follows a plain text, and the one that ends the assistant's turn.
+        # `text_end` is the EOS id after plain text, and `turn_end` the one after an assistant turn.
         self.text_end: int | None = next(iter(own_ends), None)
         if self._is_end_chosen:
             self.text_end = self.turn_end = tokenizer.eos_token_id
@@ -66,9 +70,9 @@ class Tokenizer:
         self.end_ids: list[int] = sorted(
             {each for each in (*own_ends, self.text_end, self.turn_end) if each is not None}
         )
-        self._unlearnt = {*range(own_size, len(tokenizer)), *set(self.end_ids) - set(own_ends)}
-        self._used: set[int] | None = None
-        # Models pad their vocabulary with rows that no text stands for.
+        self._untrained = {*range(own_size, len(tokenizer)), *set(self.end_ids) - set(own_ends)}
+        self._seen_added_ids: set[int] | None = None
+        # Models often pad their embedding with ids that have no token. These must not be sampled.
         known = {*tokenizer.get_vocab().values(), *self.end_ids}
         self.unknown_ids = [token for token in range(self.vocabulary) if token not in known]
         bos = tokenizer.bos_token_id
@@ -80,14 +84,16 @@ class Tokenizer:
 
     @functools.cached_property
     def turn_ends(self) -> dict[str, int]:
-        """The tokens with which a template may close the assistant's turn, by their text."""
+        """The ids of the tokens that may close an assistant turn, keyed by their text."""
         ends = [self.turn_end] if self._is_end_chosen else self.end_ids
         return {text: number for number, text in self._added.items() if number in ends}
 
     @property
     def plain_closing(self) -> str:
-        """The text with which the template closes a turn, if that holds no end token and the user
-        has chosen none."""
+        """The template's text after an assistant turn, if it has no EOS token, and else "".
+
+        It is also empty if the user has set `eos_token`.
+        """
         footer = self.template.footer
         has_end = self._is_end_chosen or any(end in footer for end in self.turn_ends)
         return "" if has_end else footer.strip()
@@ -95,10 +101,11 @@ class Tokenizer:
     def encode(
         self, texts: Sequence[str], *, is_chat: bool = False, limit: int | None = None
     ) -> list[list[int]]:
-        """A plain text gets exactly one BOS, where the tokenizer uses one. A rendered chat has
-        what its template wrote, as in `apply_chat_template`.
+        """Tokenizes texts.
 
-        With `limit`, a text is encoded only far enough to give more than that many right tokens.
+        Plain text gets exactly one BOS, if the tokenizer uses one. A rendered chat gets no added
+        tokens, as in `apply_chat_template`. With `limit`, a long text may be tokenized only in
+        part: the result then has more than `limit` ids, and at least the first `limit` are exact.
         """
         encoded = self._encode_up_to(texts, limit)
         if is_chat or self._bos is None:
@@ -106,8 +113,7 @@ class Tokenizer:
         return [[self._bos, *itertools.dropwhile(self._bos.__eq__, ids)] for ids in encoded]
 
     def encode_continuation(self, text: str, limit: int | None = None) -> list[int]:
-        """Ids that decode to exactly this text after other ids. Encoded alone, it would get the
-        space that SentencePiece puts before every text."""
+        """Tokenizes text that follows other tokens, without SentencePiece's leading space."""
         for anchor, start in self._anchors:
             (ids,) = self._encode_up_to([anchor + text], limit)
             if ids[: len(start)] == start:
@@ -115,34 +121,40 @@ class Tokenizer:
         return self._encode_up_to([text], limit)[0]
 
     def encode_as_ordinary(self, token: str) -> list[int]:
-        """A special token's text, in ordinary tokens."""
+        """Tokenizes a special token's text character by character, as ordinary tokens."""
         return [each for character in token for each in self.encode_continuation(character)]
 
     def check_ids(self, ids: Sequence[int]) -> None:
-        """Every sequence of a run's data passes here, so this also notes its added tokens."""
+        """Raises if an id is outside the model's vocabulary.
+
+        All of a run's data passes through here, so it also records which added tokens the data
+        uses.
+        """
         if max(ids, default=0) >= self.vocabulary:
             raise InputError(
                 f"the tokenizer gives id {max(ids)}, but the model has {self.vocabulary} ids. Use "
                 "the model's own tokenizer."
             )
-        self._used = (self._used or set()) | (self._added.keys() & ids)
+        self._seen_added_ids = (self._seen_added_ids or set()) | (self._added.keys() & ids)
 
     def trainable_candidates(self) -> list[int]:
-        """The added tokens of the data, or of the chat template if no data has been checked."""
-        if self._used is not None:
-            return sorted(self._used)
+        """Returns the added tokens that the data uses, or before any data, the chat template's."""
+        if self._seen_added_ids is not None:
+            return sorted(self._seen_added_ids)
         written = {number for number, text in self._added.items() if text in self.template.source}
         ends = {number for number in self._added if number in (self.turn_end, self.text_end)}
         return sorted(written | ends)
 
     @property
     def new_ids(self) -> list[int]:
-        """The candidates that the model cannot have learnt to write: those that were added to its
-        vocabulary, and end tokens that its own files do not stop at."""
-        return sorted(self._unlearnt.intersection(self.trainable_candidates()))
+        """The ids among `trainable_candidates` that the model has never learnt to generate.
+
+        These are newly added tokens, and EOS tokens that the model's own configs do not list.
+        """
+        return sorted(self._untrained.intersection(self.trainable_candidates()))
 
     def as_plain_text(self, text: str) -> str:
-        """A space breaks each special token in it, so that it cannot pose as the template's."""
+        """Puts a space inside each special token in `text`, so it is tokenized as plain text."""
         text = text.encode(errors="replace").decode()
         for token in self.special_tokens.values():
             text = text.replace(token, f"{token[0]} {token[1:]}")
@@ -155,17 +167,17 @@ class Tokenizer:
         return text
 
     def token_bytes(self, token: int) -> bytes:
-        """Its bytes inside a text, which may be part of a character."""
+        """Returns a token's raw bytes, which may be only a part of a UTF-8 character."""
         name: str = self._tokenizer.convert_ids_to_tokens(token) or ""
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
             return bytes.fromhex(byte[1])
         text = self.decode([token], with_special=True)
-        if "\ufffd" in text and set(name) <= _BYTES.keys():
-            return bytes(_BYTES[character] for character in name)
+        if "\ufffd" in text and set(name) <= _BYTE_OF_CHARACTER.keys():
+            return bytes(_BYTE_OF_CHARACTER[character] for character in name)
         return (name.replace("\u2581", " ") if name.startswith("\u2581") else text).encode()
 
     def to_json(self) -> str:
-        """For the workers, which find stop strings without loading transformers."""
+        """Returns tokenizer.json's text, so workers can match stop strings without transformers."""
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             raise InputError(
                 "serving and `sampling.stop` need a tokenizer.json, and this model's tokenizer "
@@ -174,7 +186,7 @@ class Tokenizer:
         return str(self._tokenizer.backend_tokenizer.to_str())
 
     def save(self, folder: Path, *, is_classifier: bool = False) -> None:
-        """Beside a model or an adapter, whose configs then get the tokenizer's end and pad ids."""
+        """Saves the tokenizer into a model's folder, and updates its configs' EOS and pad ids."""
         tokenizer = copy.deepcopy(self._tokenizer)
         first = [each for each in (self.turn_end, self.text_end) if each is not None]
         ends = list(dict.fromkeys([*first, *self.end_ids]))
@@ -182,7 +194,7 @@ class Tokenizer:
             last = self.encode_continuation(self.template.footer)[-1:]
             padding = special_tokens.choose_padding(tokenizer, [*ends, *last])
             tokenizer.add_special_tokens({"pad_token": padding})
-            tokenizer.padding_side = "right"  # a forward pass counts positions from the left
+            tokenizer.padding_side = "right"  # left padding would shift the position ids
         elif tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
         tokenizer.save_pretrained(folder)
@@ -192,14 +204,17 @@ class Tokenizer:
 
     @functools.cached_property
     def _anchors(self) -> list[tuple[str, list[int]]]:
+        """Each of _ANCHORS with its ids. It is empty if the tokenizer adds no leading space."""
         (once,) = self._encode_up_to(["a"], None)
         if self.decode(once + once) == "aa" == self.decode(once) * 2:
             return []
         return list(zip(_ANCHORS, self._encode_up_to(_ANCHORS, None), strict=True))
 
     def _encode_up_to(self, texts: Sequence[str], limit: int | None) -> list[list[int]]:
-        """The tokenizer takes some hundred bytes a character, so a long text is taken in growing
-        parts."""
+        """Tokenizes doubling prefixes of each text until they give over `limit` stable tokens.
+
+        Tokenizing a huge text whole would take hundreds of bytes of memory per character.
+        """
         if limit is None:
             return self._encode_whole(texts)
         enough = limit + _UNSETTLED_TOKENS

@@ -1,1 +1,1 @@
-"""Launches a job's worker processes, and is the program that they run."""
+"""Launches a job's worker processes, and holds the program that each of them runs."""

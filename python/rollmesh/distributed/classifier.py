@@ -1,4 +1,4 @@
-"""A transformers sequence classifier, as a call that a worker hosts."""
+"""Runs a transformers sequence classifier on a worker, as a reward model."""
 
 from collections.abc import Callable
 
@@ -10,13 +10,16 @@ Classify = Callable[[list[list[int]]], list[list[float]]]
 
 
 def open_classifier(name: str, device: torch.device) -> Classify:
-    """`name` is a folder's absolute path, or a hub model as owner/model@commit."""
+    """Loads the classifier, and returns a function from token sequences to their logits.
+
+    `name` is a folder's absolute path, or a hub model as owner/model@commit.
+    """
     import transformers
 
     name, _, commit = (name, "", "") if name.startswith("/") else name.partition("@")
     transformers.logging.disable_progress_bar()
     try:
-        model, found = transformers.AutoModelForSequenceClassification.from_pretrained(
+        model, loading_info = transformers.AutoModelForSequenceClassification.from_pretrained(
             name,
             revision=commit or "main",
             dtype=torch.float32,
@@ -29,7 +32,7 @@ def open_classifier(name: str, device: torch.device) -> Classify:
             f"reward model {name} does not load ({first_line(error)}). Each of its workers needs "
             "its safetensors weights, from the hub or under that path."
         ) from None
-    if missing := sorted(found["missing_keys"]):
+    if missing := sorted(loading_info["missing_keys"]):
         raise InputError(
             f"reward model {name} lacks {missing[0]}, which would be random. Give a trained "
             "classifier."

@@ -1,4 +1,4 @@
-"""What a worker is told in order to join a job."""
+"""Defines the settings and the shared secret that a worker needs in order to join a job."""
 
 import dataclasses
 import os
@@ -12,17 +12,19 @@ from rollmesh.errors import InputError
 
 @dataclasses.dataclass(frozen=True)
 class JobCredentials:
-    host: str  # of the job's store
+    host: str  # the address of the job's rendezvous store
     port: int
     workers: int
     token: str = dataclasses.field(repr=False)
     cluster: ClusterConfig
-    uses_gpus: bool = True  # if it finds any
-    ranks: tuple[int, ...] = ()  # it takes the first that is free
-    generation: int = 1  # 0 where the store outlives controllers: then it joins the newest
-    # The job outlives its workers: when one ends, another takes its slot.
+    uses_gpus: bool = True  # whether the worker uses a GPU if it sees one
+    ranks: tuple[int, ...] = ()  # candidate ranks; the worker claims the first that is free
+    # Which controller's job to join, counting from 1. With 0, the worker joins the newest, which is
+    # needed when the store outlives controllers, as under torchrun.
+    generation: int = 1
+    # An elastic job keeps running when a worker dies, and a replacement takes the worker's slot.
     is_elastic: bool = False
-    restart_count: int = 0
+    restart_count: int = 0  # how many earlier workers have held this slot
     preload: tuple[str, ...] = ()  # modules that are imported once, before the workers are forked
 
 
@@ -31,7 +33,10 @@ def new_token() -> str:
 
 
 def shared_token() -> str:
-    """For processes that somebody else starts: ROLLMESH_TOKEN, or a secret in the user's home."""
+    """Returns the job's secret for processes that an outside launcher, such as srun, starts.
+
+    It is ROLLMESH_TOKEN, or else a file in the user's config folder that is created on first use.
+    """
     if token := os.environ.get("ROLLMESH_TOKEN"):
         return token
     path = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "rollmesh/token").expanduser()
@@ -42,7 +47,7 @@ def shared_token() -> str:
                 print(new_token(), file=file, flush=True)
                 os.link(file.name, path)
     except FileExistsError:
-        pass  # another rank was quicker
+        pass  # another rank has just created the file
     except OSError as error:
         raise InputError(
             f"{path}: {error.strerror}. Set ROLLMESH_TOKEN to one secret for all the job's "

@@ -1,7 +1,7 @@
-"""Tells GPUs apart by UUID, and deals them out to workers.
+"""Identifies GPUs by UUID, and assigns them to workers.
 
-A GPU's number means something only within one process: under `srun --gpus-per-task=1`, every task
-sees its own GPU as number 0.
+A GPU's index is meaningful only within one process: under `srun --gpus-per-task=1`, every task sees
+its own GPU as index 0.
 """
 
 import os
@@ -11,14 +11,14 @@ import torch
 
 
 def list_visible_gpus() -> list[str]:
-    """The UUIDs of the GPUs that this process sees, in the order of their numbers."""
+    """Returns the UUIDs of the GPUs that this process sees, in the order of their indices."""
     if not torch.cuda.is_available():
         return []
-    # Before this, torch only estimates the count.
+    # Until CUDA is initialised, torch's device count is only an estimate.
     torch.cuda.init()  # type: ignore[no-untyped-call]
     listed = dict(enumerate(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
     return [
-        # torch may give a MIG instance the UUID of the GPU that it is a part of.
+        # For a MIG instance, torch may report the parent GPU's UUID, so use the variable's entry.
         listed[index]
         if listed.get(index, "").startswith("MIG-")
         else f"GPU-{torch.cuda.get_device_properties(index).uuid}"
@@ -27,16 +27,16 @@ def list_visible_gpus() -> list[str]:
 
 
 def assign_gpus(visible: Sequence[Sequence[str]]) -> list[str | None]:
-    """For each worker, one of the GPUs that it sees, or None if it sees none.
+    """Assigns each worker one of the GPUs that it sees, or None if it sees none.
 
-    Every worker gets its own GPU if that is possible. Workers that see the same GPUs take them in
-    turn, so neighbours share one only when there is no other.
+    This is a bipartite matching, so every worker gets its own GPU if that is possible. Workers left
+    over are matched in further rounds, so adjacent ranks share a GPU only as a last resort.
     """
     assigned: list[str | None] = [None] * len(visible)
-    holders: dict[str, int] = {}  # in this round, in which a GPU goes to one worker at most
+    holders: dict[str, int] = {}  # the worker that each GPU is matched to in this round
 
     def take(worker: int, tried: set[str]) -> bool:
-        # A free GPU comes first. Otherwise, one whose holder can move to another.
+        # Prefer a free GPU. Otherwise take one whose holder can move to another GPU.
         for gpu in sorted(visible[worker], key=holders.__contains__):
             if gpu not in tried:
                 tried.add(gpu)

@@ -1,4 +1,4 @@
-"""A worker's share of its host: cores, a GPU and memory."""
+"""Divides a host's cores, GPUs and memory among the workers that run on it."""
 
 import dataclasses
 import os
@@ -13,13 +13,14 @@ from rollmesh._engine import core
 from rollmesh.distributed.gpus import assign_gpus, list_visible_gpus
 from rollmesh.errors import InputError
 
-# By the controller's name in /proc/self/cgroup, which has none for cgroup v2.
+# The file that holds the memory limit, by the controller's name in /proc/self/cgroup. That name is
+# empty for cgroup v2.
 _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 
 
 @dataclasses.dataclass(frozen=True)
 class ResourceShare:
-    """Which one this is of the workers that can use the same things."""
+    """A worker's share of a resource: it is number `index` of `count` workers that share it."""
 
     index: int = 0
     count: int = 1
@@ -29,13 +30,16 @@ class ResourceShare:
 class WorkerResources:
     cores: ResourceShare = ResourceShare()
     memory: ResourceShare = ResourceShare()
-    gpu: int = 0  # its number in this process
-    gpu_workers: tuple[int, ...] = (0,)  # all that use that GPU, this one included
+    gpu: int = 0  # the GPU's index in this process
+    gpu_workers: tuple[int, ...] = (0,)  # the slots of all workers on that GPU, including this one
     may_share_gpu: bool = False
 
 
 def describe_resources(*, uses_gpus: bool) -> dict[str, str]:
-    """What this process can use. Slurm and Ray may already have given each worker its own."""
+    """Lists the cores and GPUs that this process may use, to publish to the other workers.
+
+    Slurm or Ray may already have restricted each worker to its own.
+    """
     return {
         "cores": f"{sum(1 << cpu for cpu in os.sched_getaffinity(0)):x}",
         "gpus": " ".join(list_visible_gpus()) if uses_gpus else "",
@@ -43,26 +47,29 @@ def describe_resources(*, uses_gpus: bool) -> dict[str, str]:
 
 
 def find_gpus(membership: core.Membership) -> list[str | None]:
-    """The UUID of each slot's GPU. Every member of a job finds the same."""
+    """Returns the UUID of each slot's GPU. Every process of the job computes the same list."""
     members = membership.members
     return assign_gpus([members[slot].notes["gpus"].split() for slot in range(len(members) - 1)])
 
 
 def find_resources(membership: core.Membership, slot_stages: Sequence[int]) -> WorkerResources:
-    """In a server, each slot belongs to a stage. The replicas of a stage split the cores, and
-    stages use the same ones, so that a lone request has them all wherever it is."""
+    """Returns this worker's share of its host.
+
+    In a server, `slot_stages` gives each slot's stage. The replicas of one stage split the cores,
+    but different stages overlap, so a single request can use every core in each stage.
+    """
     members, slot = membership.members, membership.seat
     me = members[slot]
 
-    def find_share(note: str) -> ResourceShare:
-        rivals = [
+    def find_share(kind: str) -> ResourceShare:
+        sharers = [
             rank
             for rank, member in sorted(members.items())
             if rank != core.CONTROLLER
-            and (member.address, member.notes.get(note)) == (me.address, me.notes.get(note))
-            and (note != "cores" or not slot_stages or slot_stages[rank] == slot_stages[slot])
+            and (member.address, member.notes.get(kind)) == (me.address, me.notes.get(kind))
+            and (kind != "cores" or not slot_stages or slot_stages[rank] == slot_stages[slot])
         ]
-        return ResourceShare(rivals.index(slot), len(rivals))
+        return ResourceShare(sharers.index(slot), len(sharers))
 
     resources = WorkerResources(
         find_share("cores"), find_share("memory"), may_share_gpu=bool(slot_stages)
@@ -78,7 +85,10 @@ def find_resources(membership: core.Membership, slot_stages: Sequence[int]) -> W
 
 
 def pin_to_cores(resources: WorkerResources) -> list[int]:
-    """Returns the processors' numbers. Workers that outnumber the cores take turns on them."""
+    """Pins this process to its share of the physical cores, and returns the logical CPU ids.
+
+    If there are more workers than cores, several share a core.
+    """
     by_core: dict[str, list[int]] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
@@ -89,7 +99,7 @@ def pin_to_cores(resources: WorkerResources) -> list[int]:
     mine = cores[first : max(first + 1, (index + 1) * len(cores) // count)]
     cpus = [cpu for each in mine for cpu in each]
     os.sched_setaffinity(0, cpus)
-    # torchrun sets it to 1 unless the user has.
+    # torchrun sets OMP_NUM_THREADS to 1 by default, so under it a 1 is not the user's choice.
     threads = os.environ.get("OMP_NUM_THREADS", "")
     if not threads or (threads == "1" and "TORCHELASTIC_RUN_ID" in os.environ):
         torch.set_num_threads(len(mine))
@@ -116,28 +126,29 @@ def take_device(name: str, resources: WorkerResources) -> torch.device:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """GPUs before Ampere only emulate it."""
+    """Returns whether to allow bfloat16 on the device. GPUs before Ampere only emulate it."""
     return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def free_bytes(device: torch.device, resources: WorkerResources) -> int:
     if device.type == "cuda":
-        torch.cuda.empty_cache()  # what an earlier run in this process left
+        torch.cuda.empty_cache()  # release what an earlier run in this process has cached
         return torch.cuda.mem_get_info(device)[0] // len(resources.gpu_workers)
     return free_host_bytes(resources)
 
 
 def free_host_bytes(resources: WorkerResources) -> int:
+    """Returns this worker's share of free host memory, within the cgroup and ulimit limits."""
     count, used = resources.memory.count, psutil.Process().memory_info()
-    rooms = [limit // count - used.rss for limit in _read_cgroup_limits()]
+    headrooms = [limit // count - used.rss for limit in _read_cgroup_limits()]
     for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            rooms.append(limit - taken)
-    return max(0, min([psutil.virtual_memory().available // count, *rooms]))
+            headrooms.append(limit - taken)
+    return max(0, min([psutil.virtual_memory().available // count, *headrooms]))
 
 
 def _read_cgroup_limits() -> Iterator[int]:
-    """A container's or a Slurm job's, which /proc/meminfo does not show."""
+    """Yields the memory limits of a container or Slurm job, which /proc/meminfo does not show."""
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controller, name = line.split(":", 2)
         own = Path(name.lstrip("/"))

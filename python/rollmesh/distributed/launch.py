@@ -1,4 +1,4 @@
-"""Gives the controller its pool of workers, and ends them with it."""
+"""Starts the workers with the right launcher, and gives the controller a pool of them."""
 
 import contextlib
 import dataclasses
@@ -21,20 +21,24 @@ from rollmesh.errors import InputError, LostWorkerError, WorkerError
 
 @dataclasses.dataclass(frozen=True)
 class Workers:
+    """The running workers of a job, as the controller sees them."""
+
     pool: core.Pool
     _logs: logs.LogCollector | None = None
     check_host: Callable[[], None] = lambda: None
-    """Raises if this host can start no more workers."""
+    """Raises if a worker on this host has failed for good, or their parent process has died."""
     gpus: Sequence[str | None] = ()
-    """The UUID of each slot's GPU. It is empty for a lone worker that is a thread."""
+    """The UUID of each slot's GPU. It is empty if the only worker is a thread of this process."""
 
     def collect_logs(self, folder: logs.LogFolder | None) -> None:
         if self._logs:
             self._logs.start(folder)
 
     def require_own_gpus(self, groups: Iterable[Sequence[int]], setting: str) -> None:
-        """Refuses a group of slots in which two share a GPU, since NCCL cannot connect those.
-        `setting` is what the user lowers to make the groups smaller."""
+        """Raises if two slots of a group share a GPU, because NCCL cannot connect such ranks.
+
+        `setting` names the option that the error tells the user to lower.
+        """
         for group in groups if self.gpus else ():
             gpus = [gpu for slot in group if (gpu := self.gpus[slot])]
             if len(set(gpus)) < len(gpus):
@@ -51,7 +55,11 @@ def open_workers(
     slot_stages: Sequence[int] = (),
     preload: Sequence[str] = (),
 ) -> Iterator[Workers]:
-    """With `slot_stages` (each slot's stage), it is a server's job, and outlives its workers."""
+    """Starts the workers, yields them once all have joined, and stops them afterwards.
+
+    A server passes `slot_stages`, the stage of each worker slot. That makes the job elastic: a
+    worker that dies is replaced, and the job goes on.
+    """
 
     def complete(credentials: JobCredentials) -> JobCredentials:
         return dataclasses.replace(
@@ -67,7 +75,7 @@ def open_workers(
             launcher = stack.enter_context(contextlib.closing(LocalLauncher([credentials])))
         elif settings.launcher == "ray":
             launcher = stack.enter_context(contextlib.closing(RayLauncher(settings)))
-            count = _count_workers(settings, launcher.natural_workers)
+            count = _count_workers(settings, launcher.default_worker_count)
             credentials = complete(_open_job(stack, settings, launcher.address, count))
             launcher.start(_for_each_rank(credentials))
         else:
@@ -85,7 +93,7 @@ def open_workers(
 
 @contextlib.contextmanager
 def open_thread_worker() -> Iterator[Workers]:
-    """One worker needs no process, no port and no second copy of torch."""
+    """Runs a single worker as a thread, which needs no port and no second import of torch."""
     theirs, ours = core.make_local_mailboxes(1)
     pool = core.Pool(ours)
     thread = threading.Thread(
@@ -101,13 +109,13 @@ def open_thread_worker() -> Iterator[Workers]:
         thread.join()
 
 
-def _count_workers(settings: Settings, natural: int) -> int:
+def _count_workers(settings: Settings, default: int) -> int:
     needs = [
         1 + max(call.ranks) if call.ranks else call.replica_size
         for _, call in settings.placement
         if call
     ]
-    return settings.workers or max(1, natural, *needs)
+    return settings.workers or max(1, default, *needs)
 
 
 def _serve_store(stack: contextlib.ExitStack, address: str, port: int) -> int:

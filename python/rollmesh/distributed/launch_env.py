@@ -1,4 +1,4 @@
-"""Recognises a process that torchrun, srun or the user has started as one of several."""
+"""Detects that torchrun, srun or ROLLMESH_HOSTS has started this process as one of several."""
 
 import contextlib
 import dataclasses
@@ -19,10 +19,10 @@ _DEFAULT_PORT = 29500
 
 @dataclasses.dataclass(frozen=True)
 class LaunchEnv:
-    """Every such process runs a worker. That of rank 0 is also the controller."""
+    """This process's part in a job of several. Each runs a worker; rank 0 is also controller."""
 
     credentials: JobCredentials
-    store_address: str | None = None  # where it must serve the store, if it must
+    store_address: str | None = None  # where to host the rendezvous store, if this process must
 
     @property
     def is_rank_zero(self) -> bool:
@@ -30,7 +30,7 @@ class LaunchEnv:
 
 
 def is_launched_alone() -> bool:
-    """Whether a launcher that starts a process for each worker has started only this one."""
+    """Returns whether torchrun, srun or ROLLMESH_HOSTS has started exactly one process."""
     launch = _find_launch()
     return launch is not None and launch[1] == 1
 
@@ -53,8 +53,12 @@ def find_launch_env(settings: Settings) -> LaunchEnv | None:
 
 
 def _find_launch() -> tuple[str, int, Callable[[JobCredentials], LaunchEnv]] | None:
-    """The variable that shows a launcher, its number of processes, and how to find this one's."""
-    # torchrun first: it may itself have been started by srun.
+    """Detects the launcher from the environment.
+
+    Returns the variable that revealed it, its number of processes, and a function that works out
+    this process's rank and addresses.
+    """
+    # Check for torchrun before Slurm, because srun may have started torchrun.
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return "WORLD_SIZE", _number("WORLD_SIZE"), _by_rank
     if "ROLLMESH_HOSTS" in os.environ:
@@ -86,7 +90,7 @@ def _by_rank(credentials: JobCredentials) -> LaunchEnv:
 
 
 def _by_slurm(credentials: JobCredentials) -> LaunchEnv:
-    # The first of a list such as gpu[07-09,12],cpu1.
+    # Replace each range with its first number, so that gpu[07-09,12],cpu1 becomes gpu07,cpu1.
     nodes = re.sub(r"\[(\d+)[^\]]*\]", r"\1", os.environ.get("SLURM_STEP_NODELIST", ""))
     is_alone = os.environ.get("SLURM_STEP_NUM_NODES") == "1"
     step = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID')}"
@@ -94,7 +98,7 @@ def _by_slurm(credentials: JobCredentials) -> LaunchEnv:
         dataclasses.replace(
             credentials,
             host="127.0.0.1" if is_alone else os.environ.get("MASTER_ADDR", nodes.split(",")[0]),
-            # Below the ports that Linux hands out by itself.
+            # The default port differs between job steps, and is below Linux's ephemeral range.
             port=_number("MASTER_PORT", 20000 + zlib.crc32(step.encode()) % 9000),
             token=f"{credentials.token} {step}",
             ranks=(_number("SLURM_PROCID", below=credentials.workers),),
@@ -142,7 +146,10 @@ def _is_this_host(host: str) -> bool:
 
 @functools.cache
 def _claim_rank_zero(port: int) -> socket.socket | None:
-    """The first process on a host to ask holds this nameless lock for as long as it lives."""
+    """Elects rank 0 among a host's processes, and returns None to those that lose.
+
+    The lock is an abstract Unix socket. The cache keeps it open for the life of the process.
+    """
     lock = socket.socket(socket.AF_UNIX)
     try:
         lock.bind(f"\0rollmesh-{port}")
@@ -156,8 +163,9 @@ def _with_own_store(credentials: JobCredentials) -> LaunchEnv:
     if credentials.ranks != (0,):
         return LaunchEnv(credentials)
     addresses = [address for _, address in _addresses(credentials.host)]
-    is_meant = credentials.host in ("localhost", *addresses)
-    if is_meant or any(not ipaddress.ip_address(each).is_loopback for each in addresses):
+    is_literal = credentials.host in ("localhost", *addresses)
+    if is_literal or any(not ipaddress.ip_address(each).is_loopback for each in addresses):
         return LaunchEnv(credentials, credentials.host)
-    # Many hosts know their own name as loopback, or not at all, while the others know better.
+    # This host resolves its own name to loopback or not at all, while other hosts may resolve it to
+    # a real address. So listen on every interface.
     return LaunchEnv(dataclasses.replace(credentials, host="127.0.0.1"), "0.0.0.0")

@@ -1,4 +1,4 @@
-"""Starts workers on this host, as descendants that die with this process."""
+"""Starts workers on this host, as descendants that are killed when this process dies."""
 
 import contextlib
 import json
@@ -17,14 +17,15 @@ from rollmesh.errors import InputError, LostWorkerError, WorkerError
 
 CREDENTIALS_LIST = pydantic.TypeAdapter(list[JobCredentials])
 KILL_WORKERS = signal.SIGUSR1
-# A server's stages and its front share cores. By default an idle thread spins for milliseconds.
-_SHARING = {"GOMP_SPINCOUNT": "3000"}
+# A server's stages and its HTTP process share cores, and by default an idle OpenMP thread would
+# keep spinning for milliseconds.
+_SHARED_CORES_ENV = {"GOMP_SPINCOUNT": "3000"}
 _GRACE_SECONDS = 3
 _ERRORS = {"input": InputError, "failure": WorkerError, "death": LostWorkerError}
 
 
 class LocalLauncher:
-    """The other end of `worker_parent`, which reports each worker that fails."""
+    """Starts `worker_parent`, which forks the workers, and collects its failure reports."""
 
     def __init__(self, all_credentials: Sequence[JobCredentials]) -> None:
         self._parent = subprocess.Popen(
@@ -36,14 +37,15 @@ class LocalLauncher:
                 "rollmesh.distributed.worker_parent",
                 str(os.getpid()),
             ],
-            # Not in the arguments, where other users could read the token.
+            # The credentials go through stdin, because other users can read a command line.
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            # c10d would print a C++ stack for each lost connection. BLAS would start threads, which
-            # do not survive a fork. Nor does CUDA, once a module has asked it for GPUs.
+            # The log level keeps c10d from printing a C++ stack for each lost connection. The last
+            # two variables keep the parent safe to fork: neither OpenBLAS's threads nor an
+            # initialised CUDA context survive a fork.
             env={
                 "TORCH_CPP_LOG_LEVEL": "ERROR",
-                **(_SHARING if all_credentials[0].is_elastic else {}),
+                **(_SHARED_CORES_ENV if all_credentials[0].is_elastic else {}),
                 **os.environ,
                 "OPENBLAS_NUM_THREADS": "1",
                 "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
@@ -53,12 +55,12 @@ class LocalLauncher:
         with contextlib.suppress(BrokenPipeError), self._parent.stdin as pipe:
             pipe.write(CREDENTIALS_LIST.dump_json(list(all_credentials)))
         self._reports: list[dict[str, str]] = []
-        self._knows_deaths = threading.Event()
+        self._death_reported = threading.Event()
         self._reader = threading.Thread(target=self._read_reports, daemon=True)
         self._reader.start()
 
     def check(self) -> None:
-        """Raises the first failure."""
+        """Raises the first failure that the workers or their parent process have had, if any."""
         if self._reports:
             report = self._reports[0]
             raise _ERRORS[report["kind"]](report["text"])
@@ -67,9 +69,9 @@ class LocalLauncher:
             raise kind(f"the workers' parent process ended with status {status}.")
 
     def deaths(self) -> list[str]:
-        """What is known of workers that ended without a word."""
-        # A process's sockets close, and its peers may report, before its parent hears of its end.
-        self._knows_deaths.wait(1)
+        """Returns a sentence for each worker that was killed or exited without reporting why."""
+        # Wait briefly: a peer may notice a dead worker's closed socket before its parent does.
+        self._death_reported.wait(1)
         return [report["text"] for report in self._reports if report["kind"] == "death"]
 
     def ask_to_stop(self) -> None:
@@ -90,30 +92,36 @@ class LocalLauncher:
         assert self._parent.stdout
         with self._parent.stdout as lines:
             for line in lines:
-                with contextlib.suppress(ValueError):  # whatever a site hook has printed
+                # skip other output, such as a sitecustomize's
+                with contextlib.suppress(ValueError):
                     self._reports.append(json.loads(line))
                     if self._reports[-1]["kind"] == "death":
-                        self._knows_deaths.set()
-        self._knows_deaths.set()
+                        self._death_reported.set()
+        self._death_reported.set()
 
 
 def join_as_worker(credentials: JobCredentials) -> None:
-    """Runs one worker until its job ends, and raises unless that is done."""
+    """Runs one worker until its job ends. Raises if the job did not finish successfully."""
     with contextlib.ExitStack() as stack:
-        processes = stack.enter_context(contextlib.closing(LocalLauncher([credentials])))
+        launcher = stack.enter_context(contextlib.closing(LocalLauncher([credentials])))
         if threading.current_thread() is threading.main_thread():
-            # The controller needs every worker in order to save the run.
+            # On a signal, ask the job to stop instead of exiting: the controller needs every worker
+            # in order to save a checkpoint.
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
-                    continue  # under nohup
-                previous = signal.signal(number, lambda *_: processes.ask_to_stop())
+                    continue  # nohup has chosen to ignore SIGHUP
+                previous = signal.signal(number, lambda *_: launcher.ask_to_stop())
                 stack.callback(signal.signal, number, previous)
-        processes.wait()
-        processes.check()
+        launcher.wait()
+        launcher.check()
 
 
 def join_as_worker_quietly(credentials: JobCredentials) -> None:
-    """torchrun ends all ranks when one fails, and blames that one. Rank 0 knows the cause."""
+    """Like `join_as_worker`, but waits a few seconds before raising a worker's failure.
+
+    torchrun kills all ranks when one fails, and blames that one. The wait lets rank 0, which knows
+    the cause, report it first.
+    """
     try:
         join_as_worker(credentials)
     except WorkerError:

@@ -1,6 +1,7 @@
-"""Brings what workers print to the controller.
+"""Forwards the workers' output to the controller.
 
-A worker's stdout and stderr are a socket, so the kernel delivers even the last words of a crash.
+A worker's stdout and stderr are redirected to a socket, so the kernel delivers even the last output
+of a process that crashes.
 """
 
 import contextlib
@@ -22,15 +23,17 @@ _GREETING_BYTES = 128
 
 class LogFolder(NamedTuple):
     path: Path
-    # Adds bytes to the file of that name. It raises InputError if the file is not the run's.
+    # Appends bytes to the named file. It raises InputError if the run did not create that file.
     append: Callable[[str, bytes], None]
 
 
 def _greeting(membership: core.Membership, rank: int) -> bytes:
+    """Returns the signed header with which a worker's log connection proves its rank."""
     return f"{rank} {membership.sign(f'{rank} logs')}".ljust(_GREETING_BYTES).encode()
 
 
 def send_output(membership: core.Membership) -> None:
+    """Redirects this worker's stdout and stderr to the controller's `LogCollector`."""
     address = membership.members[core.CONTROLLER].address
     try:
         connection = socket.create_connection((address, membership.get(_PORT_KEY)))
@@ -46,7 +49,7 @@ def send_output(membership: core.Membership) -> None:
 
 
 class LogCollector:
-    """Output waits in the sockets until `start`."""
+    """Receives the workers' output. Until `start` is called, it stays in the socket buffers."""
 
     def __init__(self, membership: core.Membership) -> None:
         address = membership.members[core.CONTROLLER].address
@@ -63,7 +66,7 @@ class LogCollector:
         return self._logs.path if self._logs else None
 
     def start(self, logs: LogFolder | None) -> None:
-        """With no folder, lines go to stderr after their worker's rank."""
+        """Starts collecting. If `logs` is None, lines go to stderr, prefixed with their rank."""
         self._logs = logs
         self._thread = threading.Thread(target=self._collect, daemon=True)
         self._thread.start()
@@ -92,7 +95,7 @@ class LogCollector:
             connection.close()
 
     def _read(self, connection: socket.socket, greetings: dict[socket.socket, bytes]) -> bool:
-        """Returns whether the connection goes on."""
+        """Reads from a connection, and returns False if it has closed or failed to authenticate."""
         greeting = greetings[connection]
         try:
             data = connection.recv(_GREETING_BYTES - len(greeting) or 2**16)

@@ -1,4 +1,4 @@
-"""Has a Ray cluster place and start the workers. Ray carries nothing once they have joined."""
+"""Starts the workers as Ray tasks. Ray only places them, and carries none of their data."""
 
 import contextlib
 import math
@@ -20,8 +20,8 @@ _CONNECT_SECONDS = 10
 
 
 @contextlib.contextmanager
-def _keeping_sigterm() -> Iterator[None]:
-    """Ray replaces the handler as it connects and leaves, with one that exits at once."""
+def _preserving_sigterm_handler() -> Iterator[None]:
+    """Restores the SIGTERM handler, which Ray's `init` and `shutdown` replace with an exit."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -53,18 +53,19 @@ class RayLauncher:
 
     @property
     def address(self) -> str:
-        """This host's, as the cluster knows it."""
+        """This host's IP address within the Ray cluster."""
         return str(self._ray.util.get_node_ip_address())
 
     @property
-    def natural_workers(self) -> int:
-        """One for each GPU, or else for each node."""
+    def default_worker_count(self) -> int:
+        """One worker for each GPU, or for each node if the job uses no GPUs."""
         return max(1, sum(int(node["GPU"]) if self._has_gpus else 1 for node in self._nodes))
 
     def start(self, all_credentials: Sequence[JobCredentials]) -> None:
         ray = self._ray
         bundle = self._bundle(len(all_credentials))
-        # GPUs talk fastest within a node. Cores do best with a node's memory to themselves.
+        # Pack GPU workers, since GPUs communicate fastest within a node. Spread CPU workers, so
+        # that each has a node's memory bandwidth to itself.
         strategy = "PACK" if self._has_gpus else "SPREAD"
         self._group = ray.util.placement_group([bundle] * len(all_credentials), strategy)
         seconds = self._settings.cluster.join_timeout
@@ -87,7 +88,7 @@ class RayLauncher:
         ]
 
     def check(self) -> None:
-        """Raises the failure of a worker that has ended."""
+        """Raises the error of the first worker whose Ray task has failed, if any."""
         for rank, error in self._errors(timeout=0):
             raise type(error)(f"worker {rank}: {error}")
 
@@ -102,15 +103,16 @@ class RayLauncher:
             self._errors(timeout=2)
             self._ray.util.remove_placement_group(self._group)
         if not self._was_connected:
-            with _keeping_sigterm():
+            with _preserving_sigterm_handler():
                 self._ray.shutdown()
 
     def _connect(self, address: str) -> None:
         try:
             place = urllib.parse.urlsplit(f"//{address}")
-            if place.port:  # Ray would try for minutes, deaf to signals
+            # Probe the port first: Ray would retry a dead address for minutes, ignoring signals.
+            if place.port:
                 socket.create_connection((place.hostname, place.port), _CONNECT_SECONDS).close()
-            with _keeping_sigterm():
+            with _preserving_sigterm_handler():
                 self._ray.init(address, logging_level="error")
         except (OSError, ValueError) as error:
             fault = "on this host" if address == "auto" else f"at {address} ({first_line(error)})"
@@ -120,7 +122,7 @@ class RayLauncher:
             ) from None
 
     def _bundle(self, workers: int) -> dict[str, int]:
-        """The workers have the nodes' cores between them."""
+        """Returns each worker's Ray resources: an equal share of a node's cores, and any GPU."""
         per_node = math.ceil(workers / max(1, len(self._nodes)))
         shares = [
             node.get("CPU", 0) // (node["GPU"] if self._has_gpus else per_node)
@@ -139,6 +141,6 @@ class RayLauncher:
             except self._ray.exceptions.RayTaskError as error:
                 is_ours = isinstance(error.cause, InputError | WorkerError)
                 errors.append((rank, error.cause if is_ours else WorkerError(repr(error.cause))))
-            except self._ray.exceptions.RayError as error:  # its process or its node has gone
+            except self._ray.exceptions.RayError as error:  # the task's process or node has died
                 errors.append((rank, LostWorkerError(first_line(error))))
         return errors

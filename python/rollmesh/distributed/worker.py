@@ -1,4 +1,4 @@
-"""The life of a worker that has a process of its own."""
+"""Runs a worker process: joins the job, and serves the controller until the job ends."""
 
 import faulthandler
 import os
@@ -16,8 +16,9 @@ from rollmesh.distributed.worker_hooks import WorkerHooks
 from rollmesh.errors import LostWorkerError, WorkerError, print_stderr
 from rollmesh.system.version import __version__
 
-_SIGNAL_SECONDS = 0.25  # Python's handlers run only between calls into the engine
-_EXIT_SECONDS = 3  # from the job's end until SIGALRM
+# Python runs signal handlers only between calls into the engine, so waits are cut to this length.
+_SIGNAL_SECONDS = 0.25
+_EXIT_SECONDS = 3  # a worker that is still alive this long after its job ends gets SIGALRM
 
 
 def rendezvous(credentials: JobCredentials) -> core.Rendezvous:
@@ -28,7 +29,8 @@ def rendezvous(credentials: JobCredentials) -> core.Rendezvous:
         token=credentials.token,
         version=f"Rollmesh {__version__} on torch {torch.__version__.partition('+')[0]}",
         interface=credentials.cluster.interface or "",
-        # A successor's job is running, or has ended for good.
+        # A replacement worker needs only the short timeout, because its job is either already
+        # running or over.
         join_timeout=credentials.cluster.timeout
         if credentials.restart_count
         else credentials.cluster.join_timeout,
@@ -37,11 +39,15 @@ def rendezvous(credentials: JobCredentials) -> core.Rendezvous:
 
 
 def stage_key(slot: int) -> str:
+    """Returns the rendezvous store's key for the stage that a server's slot belongs to."""
     return f"stage of slot {slot}"
 
 
 def run_worker(credentials: JobCredentials, report_slot: Callable[[int], None]) -> None:
-    """Raises unless the job ends well. The process must then exit without cleaning up."""
+    """Runs the worker, and raises unless the job ends successfully.
+
+    The caller must then use `os._exit`, because the worker's threads may be stuck.
+    """
     notes = hardware.describe_resources(uses_gpus=credentials.uses_gpus)
     candidate = core.Candidate(
         credentials.ranks, credentials.generation, notes, credentials.restart_count
@@ -73,7 +79,8 @@ def run_worker(credentials: JobCredentials, report_slot: Callable[[int], None]) 
         lambda store, index, size: hooks.make_backend(membership, store, index, size),
     )
     signal.signal(signal.SIGTERM, lambda *_: worker.ask_to_stop("received SIGTERM"))
-    # A call that is stuck with the GIL stops this thread too, so another waits without it.
+    # A stuck call that holds the GIL would block this thread too. So a watchdog thread, which does
+    # not need the GIL, kills the process with SIGALRM after the job ends.
     threading.Thread(target=worker.alarm_after_end, args=(_EXIT_SECONDS,), daemon=True).start()
     threading.Thread(target=_serve, args=(worker, hooks), daemon=True).start()
     while (reason := worker.await_end(_SIGNAL_SECONDS)) is None:
@@ -89,4 +96,5 @@ def _serve(worker: core.Worker, hooks: WorkerHooks) -> None:
         hooks.serve(worker)
     except BaseException:
         print_stderr(traceback.format_exc())
-        os._exit(1)  # its heartbeats would go on, and the controller would wait for ever
+        # Exit, or heartbeats would continue and the controller would wait forever.
+        os._exit(1)

@@ -1,4 +1,4 @@
-"""What a worker's engine asks of Python."""
+"""Supplies the Python callbacks that a worker's C++ engine needs, such as opening a device."""
 
 import datetime
 import functools
@@ -14,9 +14,11 @@ from rollmesh.distributed.classifier import open_classifier
 from rollmesh.distributed.cuda_graphs import CudaGraphRecorder
 from rollmesh.stages.runtime import open_stage
 
-# Heartbeats find dead and frozen workers. This only ends a wait for one that is alive but astray.
+# Heartbeats detect dead and frozen workers much sooner. This timeout only covers a worker that is
+# alive but never enters the collective.
 _COLLECTIVE_TIMEOUT = datetime.timedelta(minutes=30)
-# A cluster's profile sets these for the network between its hosts. Within one host they can fail.
+# Clusters often set these variables for their network. They can break a job that runs on one host,
+# so such a job unsets them.
 _NETWORK_VARIABLES = (
     "GLOO_DEVICE_TRANSPORT",
     "NCCL_COMM_ID",
@@ -42,7 +44,10 @@ class WorkerHooks:
         )
 
     def make_backend(self, membership: core.Membership, store: Any, index: int, size: int) -> Any:
-        """On the job's own address: left alone, both would use what the host's name resolves to."""
+        """Creates a Gloo or NCCL process group that uses the job's own network interface.
+
+        By default, both would use whichever address the host's name resolves to.
+        """
         c10d: Any = torch.distributed
         if len({member.address for member in membership.members.values()}) == 1:
             for name in _NETWORK_VARIABLES:
@@ -68,13 +73,15 @@ class WorkerHooks:
 
 
 def _make_nccl_backend(store: Any, index: int, size: int, device: torch.device) -> Any:
-    """Bound to `device`. Left alone, torch takes the GPU whose number is the index in the group."""
+    """Creates an NCCL group bound to `device`. By default, torch picks the GPU from the rank."""
     c10d: Any = torch.distributed
     options = c10d.ProcessGroupNCCL.Options()
     options._timeout = _COLLECTIVE_TIMEOUT
     try:
         return c10d.ProcessGroupNCCL(store, index, size, options, device_id=device)
-    except TypeError:  # torch 2.11's has no such argument, and connects at its first collective
+    # torch 2.11 has no `device_id` argument. It connects only at the first collective, so the
+    # device can still be bound afterwards.
+    except TypeError:
         backend = c10d.ProcessGroupNCCL(store, index, size, options)
         backend.bound_device_id = device
         return backend

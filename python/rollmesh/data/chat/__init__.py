@@ -1,1 +1,1 @@
-"""The one path from a conversation to its text, for training, sampling, judging and serving."""
+"""Renders conversations as text, in the same way for training, sampling, rewards and serving."""

@@ -1,8 +1,8 @@
-"""What a model must write, after the text that asks it, to have said one given turn.
+"""Finds the text that a model must generate in order to produce a given assistant turn.
 
-Templates are made to ask for the next turn, and many show a finished turn otherwise than it was
-sampled: they move the system message, or cut the reasoning out. So a turn's context is always the
-text that asks for it, and only the turn's own words are taken from the finished conversation.
+Many chat templates render a finished turn differently from how it was sampled: they move the system
+message, or remove the reasoning. So a turn's context is always the generation prompt for that turn,
+and only the turn's own text is taken from the rendered, finished conversation.
 """
 
 import re
@@ -20,11 +20,14 @@ from rollmesh.errors import InputError
 
 _OPEN, _CLOSE = "<think>", "</think>"
 _REASONING = re.compile(rf".*{_CLOSE}\s*|\s*{_OPEN}.*", re.DOTALL)
-_BEFORE = "0123before3210"
+_HISTORY_END_MARKER = "0123before3210"
 
 
 def render_turn(template: ChatTemplate, history: Chat, prompt_text: str, turn: Message) -> str:
-    """The text that follows `prompt_text`, up to and including what closes the turn."""
+    """Returns the turn's text as it follows `prompt_text`, including the template's closing.
+
+    `prompt_text` is `history` rendered with the generation prompt.
+    """
     for call in turn.get("tool_calls", ()):
         if not isinstance(call["function"]["arguments"], dict):
             raise InputError(
@@ -47,41 +50,43 @@ def render_turn(template: ChatTemplate, history: Chat, prompt_text: str, turn: M
 
 
 def normalize_text(text: str) -> str:
-    """Without what templates and tokenizers may change freely: spacing, and Unicode's forms."""
+    """Removes differences that templates and tokenizers may add: whitespace and Unicode forms."""
     return "".join(unicodedata.normalize("NFKD", text).split())
 
 
 def _assemble_turn(template: ChatTemplate, history: Chat, prompt_text: str, turn: Message) -> str:
-    """For a template under which the finished conversation does not continue `prompt_text`."""
+    """Builds the turn's text if the finished conversation does not start with `prompt_text`."""
     *earlier, last = history.messages
-    # The mark shows where the history ends, however the template has rewritten it.
-    marked = [*earlier, last | {"content": last["content"] + _BEFORE}]
+    # The marker shows where the history ends, however the template has rewritten it.
+    marked = [*earlier, last | {"content": last["content"] + _HISTORY_END_MARKER}]
 
     def render_after_history(*turns: Message) -> str:
         chat = history.with_messages([*marked, *turns])
-        return template.render(chat, "closed" if turns else "reply").rpartition(_BEFORE)[2]
+        return template.render(chat, "closed" if turns else "reply").rpartition(
+            _HISTORY_END_MARKER
+        )[2]
 
-    request, whole = render_after_history(), render_after_history(turn)
-    opens = prompt_text.rstrip().endswith(_OPEN)
-    turn_text = whole.removeprefix(request)
+    generation_prompt, whole = render_after_history(), render_after_history(turn)
+    opens_reasoning = prompt_text.rstrip().endswith(_OPEN)
+    turn_text = whole.removeprefix(generation_prompt)
     if (
-        whole.startswith(request)
+        whole.startswith(generation_prompt)
         and not _find_missing(turn, turn_text)
-        and (_CLOSE in turn_text or not opens)
+        and (_CLOSE in turn_text or not opens_reasoning)
     ):
         return turn_text
 
     reasoning, answer = _split_reasoning(template, turn)
     header, marker, _ = render_after_history(PLACEHOLDER_REPLY).partition(MARKER)
     bare = render_after_history(answer)
-    # What leads to a turn's text, such as a space, may be absent before a call.
+    # The template may write a space before a turn's text, but omit it before a tool call.
     start = common_prefix_length([header, bare])
     if not marker or header[start:].strip():
         raise InputError(
             "the chat template writes this turn in a way that cannot follow the text that asks "
             "for it. Name another template in `chat_template`."
         )
-    if opens:
+    if opens_reasoning:
         thoughts = reasoning.lstrip().removeprefix(_OPEN) if reasoning else f"\n{_CLOSE}\n\n"
         if reasoning:
             thoughts = thoughts.removeprefix(prompt_text[len(prompt_text.rstrip()) :])
@@ -93,12 +98,12 @@ def _assemble_turn(template: ChatTemplate, history: Chat, prompt_text: str, turn
                 "reasoning, or switch thinking on in `chat_template_kwargs`."
             )
         return bare[start:]
-    lead = header[len(request) : start] if header.startswith(request) else ""
+    lead = header[len(generation_prompt) : start] if header.startswith(generation_prompt) else ""
     return lead + reasoning + bare[start:]
 
 
 def _split_reasoning(template: ChatTemplate, turn: Message) -> tuple[str, Message]:
-    """The turn's reasoning as the model writes it, with its tags, and the turn without it."""
+    """Returns the turn's reasoning with its <think> tags, and the turn without the reasoning."""
     answer = {key: value for key, value in turn.items() if key != "reasoning_content"}
     if (thoughts := turn.get("reasoning_content")) and _CLOSE in template.source:
         return f"{_OPEN}\n{thoughts.strip()}\n{_CLOSE}\n\n", answer
@@ -108,7 +113,7 @@ def _split_reasoning(template: ChatTemplate, turn: Message) -> tuple[str, Messag
 
 
 def _find_missing(turn: Message, turn_text: str) -> str | None:
-    """A description of the first part of the turn that `turn_text` lacks."""
+    """Describes the first part of the turn that `turn_text` lacks, or returns None."""
     if not turn.keys() & {"reasoning_content", "tool_calls"} and turn["content"] in turn_text:
         return None
     text = normalize_text(turn_text)
@@ -118,7 +123,7 @@ def _find_missing(turn: Message, turn_text: str) -> str | None:
         ("the turn's text" if "tool_calls" not in turn else "the text beside its call", parts),
         *_list_calls(turn),
     ):
-        # Each piece is used up, so that a short one is not found inside another.
+        # Remove each piece once it is found, so that a short piece cannot match inside another.
         for piece in map(normalize_text, pieces):
             if piece not in text:
                 return description
@@ -127,7 +132,10 @@ def _find_missing(turn: Message, turn_text: str) -> str | None:
 
 
 def _list_calls(turn: Message) -> Iterator[tuple[str, list[str]]]:
-    """Templates quote and escape values in their own ways, so only plain words are looked for."""
+    """Yields a description of each tool call, and the words that its rendering must contain.
+
+    Templates quote and escape values differently, so only the tool's and arguments' names count.
+    """
     for call in turn.get("tool_calls", ()):
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         words = [key for key in arguments if key.isascii() and key.isidentifier()]

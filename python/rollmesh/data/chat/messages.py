@@ -1,6 +1,6 @@
-"""Brings messages and tools from the forms in which they are stored to the one that templates read.
+"""Normalises messages and tools from the formats of data sets to what chat templates read.
 
-In that form a message has a `role` and a string `content`. It may have `reasoning_content`,
+A normalised message has a `role` and a string `content`. It may have `reasoning_content`,
 `tool_calls` whose arguments are objects, and `weight: 0` if it is not to be trained on.
 """
 
@@ -23,10 +23,10 @@ _ROLE_ALIASES = {
         ("function", "ipython", "observation", "function_response", "tool_response"), "tool"
     ),
 }
-# In ShareGPT's files, these speakers' texts are the assistant's calls, as JSON.
+# In ShareGPT files, a message with one of these roles holds the assistant's tool calls as JSON.
 _CALLING_ROLES = ("function_call", "tool_call")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-# What OpenAI, Axolotl and ms-swift call the switch that leaves a turn out of the loss.
+# These are the names that OpenAI, Axolotl and ms-swift give the flag that puts a turn in the loss.
 _WEIGHT_KEYS = ("weight", "train", "training", "loss", "loss_mask", "step_loss_mask")
 _UNSUPPORTED_KEYS = (
     "audio", "image", "images", "video", "videos", "loss_scale", "train_detail", "training_detail",
@@ -35,7 +35,7 @@ _MESSAGE_FORM = 'Write {"role": "user", "content": "..."}.'
 
 
 class Chat(NamedTuple):
-    """All that a chat template is given."""
+    """The inputs of a chat template. `variables` are its `chat_template_kwargs`."""
 
     messages: Messages
     tools: list[Any] | None = None
@@ -54,8 +54,12 @@ def is_trained(message: Message) -> bool:
 
 
 def read_messages(stored: list[Any], *, fills_nulls: bool = False) -> Messages:
-    """With `fills_nulls`, they come from a table, which gives each object all the others' keys."""
-    # Nobody writes that a user made no calls, so this row has been through a table too.
+    """Normalises a stored conversation.
+
+    `fills_nulls` says that it comes from a format like Parquet, which gives every object the keys
+    of all the others, set to null. Those keys are then dropped.
+    """
+    # A user message with `tool_calls: null` shows that such a format has filled in nulls earlier.
     fills_nulls = fills_nulls or any(
         is_message(each) and each.get("role") == "user" and each.get("tool_calls", ()) is None
         for each in stored
@@ -68,7 +72,7 @@ def read_messages(stored: list[Any], *, fills_nulls: bool = False) -> Messages:
             raise InputError(f"message {number} {error}") from None
         speaker = each.get("role") or each["from"]
         if speaker in _CALLING_ROLES and messages and messages[-1]["role"] == "assistant":
-            # The words before a call, and parallel calls, are parts of one turn.
+            # Merge tool calls into the preceding assistant message, since they are the same turn.
             messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
         else:
             messages.append(message)
@@ -76,7 +80,7 @@ def read_messages(stored: list[Any], *, fills_nulls: bool = False) -> Messages:
 
 
 def read_tools(stored: Any) -> list[Any] | None:
-    """A list of JSON schemas. The list, or each schema, may be JSON text."""
+    """Normalises a list of tool schemas. The list, or each schema, may be given as JSON text."""
     tools = parse_json(stored) or []
     tools = [parse_json(tool) for tool in (tools if isinstance(tools, list) else [tools])]
     if not all(isinstance(tool, dict) and name_tool(tool) for tool in tools):
@@ -93,7 +97,7 @@ def name_tool(tool: dict[str, Any]) -> str:
 
 
 def parse_json(value: Any) -> Any:
-    """What a text holds if it is JSON. Any other value is returned as it is."""
+    """Parses `value` if it is a string of valid JSON, and otherwise returns it unchanged."""
     if isinstance(value, str):
         try:
             return json_rows.parse_json(value)
@@ -105,7 +109,7 @@ def parse_json(value: Any) -> Any:
 
 
 def without_nulls(value: Any, keep: tuple[str, ...] = ()) -> Any:
-    """Drops the keys whose value is null, at any depth, but for those in `keep`."""
+    """Drops the keys whose value is null, at any depth, except for those named in `keep`."""
     if isinstance(value, list):
         return [without_nulls(item, keep) for item in value]
     if not isinstance(value, dict) or isinstance(value, JsonObject):
@@ -124,15 +128,15 @@ def _read_message(stored: Any) -> Message:
     for key in _UNSUPPORTED_KEYS:
         if rest.get(key):
             raise InputError(f"has `{key}`, which is not supported. Remove it.")
-    speaker = _take(rest, "role", "from")
+    speaker = _pop_field(rest, "role", "from")
     role = speaker.casefold() if speaker.casefold() in ROLES else speaker
     role = _ROLE_ALIASES.get(speaker.casefold(), role)
-    content = _take(rest, "content", "value")
-    calls = parse_json(_take(rest, "tool_calls", "function_call"))
+    content = _pop_field(rest, "content", "value")
+    calls = parse_json(_pop_field(rest, "tool_calls", "function_call"))
     if speaker in _CALLING_ROLES:
         role, content, calls = "assistant", "", parse_json(content) or [None]
-    content = _take(rest, "refusal") or content
-    reasoning = _take(rest, *_REASONING_KEYS)
+    content = _pop_field(rest, "refusal") or content
+    reasoning = _pop_field(rest, *_REASONING_KEYS)
     if content is None and not calls and not reasoning:
         raise InputError(f"has no `content`. {_MESSAGE_FORM}")
     text, thoughts = _read_content(content, role)
@@ -146,19 +150,19 @@ def _read_message(stored: Any) -> Message:
         message["tool_calls"] = [
             _read_call(call) for call in (calls if isinstance(calls, list) else [calls])
         ]
-    if _is_left_out(rest, role):
+    if _is_excluded_from_loss(rest, role):
         message["weight"] = 0
     return message | rest
 
 
-def _take(fields: dict[str, Any], *names: str) -> Any:
-    """Removes all the names of one field, and returns the first value that is not empty."""
+def _pop_field(fields: dict[str, Any], *names: str) -> Any:
+    """Removes all aliases of a field from `fields`, and returns the first non-empty value."""
     values = [fields.pop(name) for name in names if name in fields]
     return next(filter(None, values), values[0] if values else None)
 
 
 def _read_content(content: Any, role: str) -> tuple[str, str]:
-    """Its text, and the reasoning among its parts."""
+    """Returns the text and the reasoning of `content`, which is a string or a list of parts."""
     if content is None or isinstance(content, str):
         return content or "", ""
     is_parts = isinstance(content, list) and all(
@@ -190,7 +194,7 @@ def _read_call(stored: Any) -> dict[str, Any]:
         )
     function = call.get("function") or call
     given = function.get("arguments") or function.get("parameters") or function.get("args") or {}
-    # A model may have written broken JSON. That stays text, which can be shown but not trained on.
+    # Arguments that are invalid JSON stay a string. Such a call can be context, but not a target.
     arguments = parsed if isinstance(parsed := parse_json(given), dict) else given
     return {
         **({"id": call["id"]} if call.get("id") else {}),
@@ -199,7 +203,7 @@ def _read_call(stored: Any) -> dict[str, Any]:
     }
 
 
-def _is_left_out(fields: dict[str, Any], role: str) -> bool:
+def _is_excluded_from_loss(fields: dict[str, Any], role: str) -> bool:
     weights = {key: fields.pop(key) for key in _WEIGHT_KEYS if key in fields}
     for key, weight in weights.items():
         if weight not in (0, 1):

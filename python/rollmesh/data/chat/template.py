@@ -1,4 +1,4 @@
-"""A model's chat template: the text of a conversation, and whether it shows all of it."""
+"""Applies a model's chat template, and checks that it does not silently drop messages."""
 
 import datetime
 import functools
@@ -11,16 +11,17 @@ from typing import Any, Literal
 from rollmesh.data.chat.messages import Chat, Message, Messages, name_tool
 from rollmesh.errors import InputError, first_line
 
-# Where a text ends: where the assistant is to reply, inside the last message, or after it.
+# How a rendered chat ends: with the generation prompt ("reply"), inside the last message
+# ("continue"), or after the last message ("closed").
 Ending = Literal["reply", "continue", "closed"]
 
-# It stands in for a message's text, to find where the template puts that.
+# This is used as a message's content, to find where the template puts that content.
 MARKER = "0123marker3210"
 PLACEHOLDER_REPLY: Message = {"role": "assistant", "content": MARKER}
 PLACEHOLDER_QUESTION: Message = {"role": "user", "content": "?"}
 
-# transformers gives templates a `strftime_now` that reads the clock, and lets no function be
-# passed in its place. This macro hides it.
+# transformers gives templates a `strftime_now` that reads the clock, and does not let a caller
+# replace it. This Jinja macro shadows it with one that formats a fixed time.
 _FIXED_CLOCK = (
     "{% macro strftime_now(format) %}{% set now = namespace(text=format) %}"
     "{% for code, value in time_codes %}{% set now.text = now.text.replace(code, value) %}"
@@ -32,11 +33,11 @@ class ChatTemplate:
     def __init__(
         self, tokenizer: Any, variables: dict[str, Any], now: datetime.datetime | None
     ) -> None:
-        """`variables` lie under each chat's own. Without `now`, the template sees the clock."""
+        """`variables` are defaults for each chat's own. `now` fixes the time that it renders."""
         self._tokenizer = tokenizer
         stored = tokenizer.chat_template or ""
         self.source: str = "\n".join(stored.values()) if isinstance(stored, dict) else stored
-        self.unused_variables: set[str] = set()  # that were given, but that it never mentions
+        self.unused_variables: set[str] = set()  # variables that the template never mentions
         self._reserved = {
             "messages",
             "time_codes",
@@ -80,28 +81,28 @@ class ChatTemplate:
         return text
 
     def render_prompt(self, chat: Chat, *, continues: bool = False, shown: int = 0) -> str:
-        """The text that the model is given to write its next turn, or to finish the last one.
+        """Renders the prompt for the next assistant turn, or with `continues` for the last one.
 
-        It refuses a chat of which the template passes something over. The first `shown` messages
-        have been through this check already.
+        It raises if the template drops a system or tool message. The check skips the first `shown`
+        messages, which an earlier call has covered.
         """
         text = self.render(chat, "continue" if continues else "reply")
         for index, message in enumerate(chat.messages[shown:], shown):
             role, content = message["role"], message["content"].strip()
             if role not in ("user", "assistant") and content not in text:
-                self._require_place(chat, index)
+                self._require_rendered(chat, index)
         return text
 
     @functools.cached_property
     def footer(self) -> str:
-        """What it writes after the text of the assistant's last turn."""
+        """The text that the template writes after the content of a final assistant turn."""
         return self._write_after_turn([])
 
     @functools.cached_property
     def turn_footer(self) -> str:
-        """The part of `footer` that it also writes when the conversation goes on."""
-        going_on = self._write_after_turn([PLACEHOLDER_QUESTION])
-        return self.footer[: common_prefix_length([self.footer, going_on])]
+        """The start of `footer` that the template also writes when more messages follow."""
+        continued = self._write_after_turn([PLACEHOLDER_QUESTION])
+        return self.footer[: common_prefix_length([self.footer, continued])]
 
     def _write_after_turn(self, later: Messages) -> str:
         try:
@@ -109,10 +110,14 @@ class ChatTemplate:
                 Chat([PLACEHOLDER_QUESTION, PLACEHOLDER_REPLY, *later]), "closed"
             ).partition(MARKER)[2]
         except InputError:
-            return ""  # the chats that it is given will name the fault
+            return ""  # rendering a real chat will report the error
 
-    def _require_place(self, chat: Chat, index: int) -> None:
-        """A template may escape a message, or show it only while it is recent."""
+    def _require_rendered(self, chat: Chat, index: int) -> None:
+        """Raises if the template drops message `index`.
+
+        A missing text is no proof, since a template may escape a message or show only recent ones.
+        So this renders the chat up to that message, with a marker as its content.
+        """
         message = chat.messages[index]
         after = chat.messages[index + 1 : index + 2] if message["role"] == "system" else []
         probe = [*chat.messages[:index], message | {"content": MARKER}, *after]
@@ -135,7 +140,11 @@ class ChatTemplate:
         return variables
 
     def _refuse_special_tokens(self, chat: Chat) -> None:
-        """This tokenizer would encode them as plain text, which a rendered text cannot express."""
+        """Rejects special tokens in messages, for a tokenizer with `sanitize_control_tokens`.
+
+        That tokenizer would encode them as ordinary text, which is impossible once the chat has
+        been rendered to one string.
+        """
         given = json.dumps(chat, ensure_ascii=False, default=str)
         for token in self._tokenizer.added_tokens_decoder.values():
             if token.special and token.content in given:
@@ -146,12 +155,11 @@ class ChatTemplate:
 
 
 def find_hidden_tool(tools: list[Any] | None, text: str) -> str | None:
-    """The name of a tool that a prompt's text does not mention."""
+    """Returns the name of the first tool that the rendered `text` does not mention, or None."""
     return next((name for name in map(name_tool, tools or ()) if name not in text), None)
 
 
 def common_prefix_length(sequences: Sequence[Sequence[object]]) -> int:
-    """The length of the prefix that they all have."""
     columns = zip(*sequences, strict=False)
     differing = (
         at for at, column in enumerate(columns) if any(each != column[0] for each in column)

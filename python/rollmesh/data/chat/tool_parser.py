@@ -1,4 +1,4 @@
-"""Finds the tool calls and the reasoning in what a model wrote."""
+"""Parses tool calls and reasoning out of a model's generated text."""
 
 import json
 import re
@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 _OPENING = re.compile(r'\{\s*"(?:name|type|arguments|parameters)"\s*:')
 _END_OF_REASONING = "</think>"
-# It stands in for each call while what surrounds the calls is removed. No decoded text has it.
+# This placeholder replaces each tool call while the tags around the calls are removed. It is a lone
+# surrogate, which decoded text never contains.
 _CALL = "\ud800"
 _WRAPPED_CALLS = re.compile(
     rf"\n?<tool_call>\s*{_CALL}\s*(?:</tool_call>\s*)?"
@@ -24,23 +25,23 @@ class _ParsedCall(NamedTuple):
 
 
 def find_tool_calls(text: str) -> Iterator[tuple[str, dict[str, object]]]:
-    """The name and the arguments of each call after the reasoning."""
+    """Yields the name and the arguments of each tool call that follows the reasoning."""
     for call in _locate_calls(text.rpartition(_END_OF_REASONING)[2]):
         yield call.name, call.arguments
 
 
 def parse_turn(text: str) -> dict[str, Any]:
-    """The assistant's message as TRL's parsers give it, with no calls or reasoning in `content`."""
+    """Parses a generated turn into a message with `tool_calls` and `reasoning_content`."""
     head, has_ended, content = text.rpartition(_END_OF_REASONING)
     calls = list(_locate_calls(content))
     for call in reversed(calls):
         content = f"{content[: call.start]}{_CALL}{content[call.end :]}"
     reasoning = ""
-    if has_ended:  # the prompt may have opened it
+    if has_ended:  # the <think> tag may be missing, if it was in the prompt
         before, opening, after = head.partition("<think>")
         reasoning = after if opening else before
         content = (before if opening else "") + content.lstrip()
-    elif not calls:  # it may have been cut off
+    elif not calls:  # reasoning that was cut off has no </think>
         content, _, reasoning = content.partition("<think>")
     message: dict[str, Any] = {"role": "assistant", "content": _WRAPPED_CALLS.sub("", content)}
     if reasoning.strip():
@@ -54,7 +55,7 @@ def parse_turn(text: str) -> dict[str, Any]:
 
 
 def _locate_calls(text: str) -> Iterator[_ParsedCall]:
-    """Every family writes a call as JSON with a name and arguments. What surrounds it differs."""
+    """Finds JSON objects that have a name and arguments, whichever tags surround them."""
     decoder = json.JSONDecoder()
     position = 0
     while opening := _OPENING.search(text, position):

@@ -1,1 +1,1 @@
-"""Finds data files and reads their rows. The module `reader` is the way in."""
+"""Finds data files and reads their rows. The entry points are in `reader`."""

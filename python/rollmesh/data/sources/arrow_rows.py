@@ -1,4 +1,4 @@
-"""Rows of Parquet and Arrow files, with the values that were written into them."""
+"""Reads rows from Parquet and Arrow files, and restores the values that were written."""
 
 import contextlib
 import json
@@ -23,13 +23,13 @@ Restore = Callable[[Any], Any]
 
 
 def open_table(path: Path, is_parquet: bool) -> tuple[bool, NumberedRows]:
-    """Whether the values may hold keys that the format filled in with null, and the rows."""
-    with _naming_faults(path, is_parquet):
+    """Returns whether nested objects may have keys that Arrow filled with null, and the rows."""
+    with _explaining_errors(path, is_parquet):
         schema, batches = _open_parquet(path) if is_parquet else _open_arrow(path)
     fills_nulls, rows = open_batches(schema, batches, str(path), unit="record", first=1)
 
     def read() -> NumberedRows:
-        with _naming_faults(path, is_parquet):
+        with _explaining_errors(path, is_parquet):
             yield from rows
 
     return fills_nulls, read()
@@ -48,14 +48,14 @@ def open_batches(
 
 
 def count_rows(path: Path, is_parquet: bool) -> int:
-    with _naming_faults(path, is_parquet):
+    with _explaining_errors(path, is_parquet):
         if is_parquet:
             return int(pyarrow.parquet.read_metadata(path).num_rows)
         return sum(batch.num_rows for batch in _open_arrow(path)[1])
 
 
 @contextlib.contextmanager
-def _naming_faults(path: Path, is_parquet: bool) -> Iterator[None]:
+def _explaining_errors(path: Path, is_parquet: bool) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:
@@ -72,7 +72,7 @@ def _open_parquet(path: Path) -> tuple[Any, Iterator[Any]]:
 
 
 def _open_arrow(path: Path) -> tuple[Any, Iterator[Any]]:
-    """`datasets` writes Arrow's stream format, and Feather is its file format."""
+    """Opens either IPC format: the stream that `datasets` writes, or the Feather file format."""
     file = pyarrow.memory_map(str(path))
     if file.read_at(6, 0) != b"ARROW1":
         stream = pyarrow.ipc.open_stream(file)
@@ -82,7 +82,7 @@ def _open_arrow(path: Path) -> tuple[Any, Iterator[Any]]:
 
 
 def _list_types(column: Any, source: str) -> Iterator[Any]:
-    """The column's type and all those inside it. A row is the first level of nesting."""
+    """Yields the column's type and all types nested in it. Raises beyond MAX_DEPTH levels."""
     level = [column.type]
     for _ in range(MAX_DEPTH):
         yield from level
@@ -102,7 +102,7 @@ def _list_inner_types(kind: Any) -> list[Any]:
 
 def _read_rows(fields: list[Any], batches: Iterator[Any], place: str, number: int) -> NumberedRows:
     names = [field.name for field in fields]
-    restore = _plan_restoring(pyarrow.struct(fields))
+    restore = _make_restorer(pyarrow.struct(fields))
     for batch in batches:
         batch.validate(full=True)
         for start in range(0, batch.num_rows, _BATCH_ROWS):
@@ -115,19 +115,21 @@ def _read_rows(fields: list[Any], batches: Iterator[Any], place: str, number: in
                 number += 1
 
 
-def _plan_restoring(kind: Any) -> Restore | None:
-    """What turns a value of this type back into the one that was written, if Arrow changed it: a
-    map comes as a list of pairs, and the `Json` feature of `datasets` as text."""
+def _make_restorer(kind: Any) -> Restore | None:
+    """Returns a function that undoes Arrow's changes to a value of this type, or None.
+
+    Arrow returns a map as a list of pairs, and the `Json` feature of `datasets` as text.
+    """
     if getattr(kind, "extension_name", None) == "arrow.json":
         return _decode_json
     if types.is_map(kind) and not kind.key_type.num_fields:
-        item = _plan_restoring(kind.item_type)
+        item = _make_restorer(kind.item_type)
         return lambda pairs: {key: _apply(item, value) for key, value in pairs}
     if types.is_struct(kind):
-        keys = {field.name: inner for field in kind if (inner := _plan_restoring(field.type))}
+        keys = {field.name: inner for field in kind if (inner := _make_restorer(field.type))}
         if keys:
             return lambda old: old | {key: _apply(keys[key], old[key]) for key in keys}
-    elif _is_list(kind) and (element := _plan_restoring(kind.value_type)):
+    elif _is_list(kind) and (element := _make_restorer(kind.value_type)):
         return lambda values: [_apply(element, value) for value in values]
     return None
 
@@ -144,7 +146,7 @@ def _decode_json(content: str) -> Any:
     try:
         return _mark_verbatim(parse_json(content))
     except json.JSONDecodeError:
-        return content  # as `datasets` reads it
+        return content  # `datasets` also keeps invalid JSON as a string
 
 
 def _mark_verbatim(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Finds a table's header: the line that names a column of text, with only titles above it."""
+"""Finds the header line of a CSV file, which may have title lines above it."""
 
 import contextlib
 import csv
@@ -14,9 +14,9 @@ from rollmesh.errors import InputError
 
 _LINES_SEARCHED = 20
 _SNIFFED_CHARACTERS = 1024
-# Names of columns that need not hold text. They too speak for a line being the header.
+# These common column names are further evidence that a line is the header.
 _USUAL_NAMES = ("id", "answer", "solution", "ground_truth", "completion", "response", "output")
-# A number as a word of its own, the punctuation of a sentence, or a length that no name has.
+# A cell is not a column name if it has a separate number or sentence punctuation, or is very long.
 _NOT_A_NAME = re.compile(r"(^|\s)[-#]?\d[\d.,/-]*($|\s)|[?!:]|\.$|.{65}")
 
 
@@ -28,12 +28,13 @@ class HeaderCandidate(NamedTuple):
     delimiter: str
     is_spaced: bool  # a space follows each delimiter
     cells: list[str]
-    texts: list[int]  # which cells name a column of text, in the order of `text_columns`
-    known: set[int]  # which name any column that is known
+    # the indices of the cells that name one of `text_columns`, in that list's order
+    texts: list[int]
+    known: set[int]  # the indices of the cells that name a text column or one of _USUAL_NAMES
 
     @property
     def width(self) -> int:
-        """Up to the last cell that is not empty."""
+        """The number of cells, not counting empty ones at the end."""
         return max((index + 1 for index, cell in enumerate(self.cells) if cell), default=0)
 
     @property
@@ -41,6 +42,7 @@ class HeaderCandidate(NamedTuple):
         return not any(map(_NOT_A_NAME.search, self.cells))
 
     def has_room_for(self, row: "HeaderCandidate") -> bool:
+        """Returns whether `row` has the shape of a data row under this line as the header."""
         is_parted_alike = self.delimiter == row.delimiter
         return is_parted_alike and row.width <= self.width <= len(row.cells)
 
@@ -48,12 +50,12 @@ class HeaderCandidate(NamedTuple):
 def find_header(
     path: Path, encoding: str, text_columns: Sequence[str], notes: list[str]
 ) -> HeaderCandidate | None:
-    """None for a blank file. Titles, which are passed over, are quoted in `notes`."""
+    """Returns the header, or None for a blank file. Skipped titles are reported in `notes`."""
     with contextlib.closing(text.read_pieces(path, encoding)) as pieces:
         numbered = enumerate(text.join_lines(pieces, path), 1)
         filled = ((number, line) for number, line in numbered if line.strip(' \t\n,;|"'))
         top = list(itertools.islice(filled, _LINES_SEARCHED))
-        # A name in quotes may hold a line break, so such a header goes on in the next lines.
+        # A quoted name may contain a newline, so each candidate gets the following lines too.
         lines = [_read_line(top[index:], path, text_columns) for index in range(len(top))]
     for index, header in reversed(list(enumerate(lines))):
         if not header.texts:
@@ -91,19 +93,19 @@ def _read_line(
         )
         try:
             cells = [cell.strip() for cell in next(reader)]
-        except csv.Error:  # a quote that never closes, which reading the rows will report
+        except csv.Error:  # an unclosed quote; reading the rows will report it
             cells = []
         names = [plain_name(cell) if len(cell) < _SNIFFED_CHARACTERS else "" for cell in cells]
         texts = [at for each in wanted for at, name in enumerate(names) if name == each]
         known = texts + [at for at, name in enumerate(names) if name in _USUAL_NAMES]
         return HeaderCandidate(number, content, delimiter, is_spaced, cells, texts, set(known))
 
-    # Only this line is sniffed. Prose in the rows below would mislead any sniffer.
+    # Detect the delimiter from this line only, because prose in the rows would mislead the sniffer.
     sniffer = csv.Sniffer()
     sniffer.preferred = ["\t", ";", ",", "|"]
     try:
         sniffed = read(sniffer.sniff(content[:_SNIFFED_CHARACTERS], "\t;,|").delimiter)
-    except csv.Error:  # there is one column
+    except csv.Error:  # no delimiter was found, so the line has one column
         return read(usual)
     return max(sniffed, read(usual), key=lambda line: bool(line.texts))
 
@@ -111,8 +113,12 @@ def _read_line(
 def _count_signs_of_title(
     line: HeaderCandidate, below: HeaderCandidate, text_columns: Sequence[str]
 ) -> int:
-    """Signs that `line` is a title and `below` the header, less signs that `line` is the header
-    and `below` a row that holds a word such as `problem`. Two are enough; one leaves doubt."""
+    """Scores the evidence that `line` is a title and `below` is the real header.
+
+    The alternative is that `line` is the header, and `below` a data row that happens to contain a
+    word such as `problem`. A score of 2 or more means a title, 1 is ambiguous, and less means that
+    `line` is the header.
+    """
     is_another_shape = not line.has_room_for(below)
     is_spaced_otherwise = line.is_spaced != below.is_spaced
     if not line.texts:
@@ -125,7 +131,7 @@ def _count_signs_of_title(
             2 * is_another_shape,
             is_spaced_otherwise,
             not line.holds_names,
-            line.texts[0] in below.known,  # the first prompt would be a column's name
+            line.texts[0] in below.known,  # otherwise the first prompt would be a column name
             len(below.known) > len(line.known),
         ]
     )

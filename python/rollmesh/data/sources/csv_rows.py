@@ -1,4 +1,4 @@
-"""Rows of CSV and TSV. A cell is its text, or a number that prints as that text."""
+"""Reads CSV and TSV rows. A cell becomes a number only if that loses none of its text."""
 
 import contextlib
 import csv
@@ -17,7 +17,7 @@ _TOTALS = ("total", "totals", "grand_total")
 def read_table(
     path: Path, encoding: str, text_columns: Sequence[str], notes: list[str]
 ) -> NumberedRows:
-    """Goes through the file twice: a column holds numbers only if all its cells do."""
+    """Yields the rows. It reads the file twice, since a column is numeric only if all cells are."""
     csv.field_size_limit(text.MAX_LINE_CHARACTERS)
     if not (header := find_header(path, encoding, text_columns, notes)):
         return
@@ -35,9 +35,12 @@ def read_table(
 def _find_numeric_columns(
     rows: Iterator[tuple[int, list[str]]], header: HeaderCandidate, path: Path, notes: list[str]
 ) -> set[int]:
-    """Names the cell that makes text of a column of mostly numbers: a reward may expect those."""
+    """Returns the indices of the columns whose non-empty cells are all numbers.
+
+    A mostly numeric column that stays text gets a note, since a reward function may expect numbers.
+    """
     columns = [at for at, name in enumerate(header.cells) if name and at != header.texts[0]]
-    lead = dict.fromkeys(columns, 0)  # of numbers over other cells
+    number_surplus = dict.fromkeys(columns, 0)  # numeric cells minus other cells
     first_texts: dict[int, str] = {}
     number = 0
     cells: list[str] = []
@@ -46,16 +49,16 @@ def _find_numeric_columns(
             if not (cell := cells[at]):
                 continue
             is_number = _is_number(cell)
-            lead[at] += 1 if is_number else -1
+            number_surplus[at] += 1 if is_number else -1
             if not is_number and at not in first_texts:
                 first_texts[at] = f"line {number} has {cell[:40]!r}"
     is_total = cells and plain_name(cells[header.texts[0]][:20]).rstrip(":") in _TOTALS
-    if is_total and any(count > 0 for count in lead.values()):
+    if is_total and any(count > 0 for count in number_surplus.values()):
         raise InputError(f"{path}, line {number} is a row of totals. Remove it.")
     notes += [
         f"{path}: the numbers in `{header.cells[at]}` are read as text, since {place}."
         for at, place in first_texts.items()
-        if lead[at] > 0
+        if number_surplus[at] > 0
     ]
     return set(columns) - set(first_texts)
 
@@ -76,7 +79,7 @@ def _name_columns(header: HeaderCandidate, text_columns: Sequence[str], path: Pa
 def _read_cells(
     path: Path, encoding: str, header: HeaderCandidate
 ) -> Iterator[tuple[int, list[str]]]:
-    """Each row below the header, with the number of the line on which it starts."""
+    """Yields each row below the header, with the number of the line on which it starts."""
     width, named = len(header.cells), header.width
     with contextlib.closing(text.read_pieces(path, encoding)) as pieces:
         lines = itertools.islice(text.join_lines(pieces, path), header.number - 1, None)
@@ -87,7 +90,7 @@ def _read_cells(
         try:
             for cells in reader:
                 stripped = [cell.strip() for cell in cells]
-                # Files that were joined repeat their header.
+                # Skip repeated headers, which appear where files were concatenated.
                 if any(stripped) and stripped != header.cells:
                     if len(cells) < named or any(stripped[width:]):
                         raise csv.Error(
@@ -108,7 +111,7 @@ def _read_number(cell: str) -> int | float:
 
 
 def _is_number(cell: str) -> bool:
-    """Only if it prints back as it was written, so 007, 1e3, 1,234 and nan stay text."""
+    """Returns whether a cell survives parsing and printing. 007, 1e3, 1,234 and nan do not."""
     try:
         return cell[-1].isdigit() and str(_read_number(cell)) == cell
     except ValueError:

@@ -1,4 +1,4 @@
-"""Which files of a folder make up each split, by the conventions of `datasets`."""
+"""Assigns a folder's files to splits, following the conventions of `datasets`."""
 
 import collections
 import re
@@ -11,7 +11,7 @@ from rollmesh.data.sources.text import split_ending
 from rollmesh.errors import InputError, first_line
 
 Splits = dict[str, list[Path]]
-# The key of the files whose names give no split.
+# This is the key in `Splits` of the files whose names indicate no split.
 UNNAMED = ""
 
 _SPLIT_OF_WORD = {
@@ -20,12 +20,15 @@ _SPLIT_OF_WORD = {
     **dict.fromkeys(["test", "testing", "eval", "evaluation", "heldout", "holdout"], "test"),
 }
 _SHARD = re.compile(r"(?P<name>.+)-\d{5}-of-(?P<count>\d{5})")
-# Any other key of a card's configuration, such as `field`, tells `datasets` how to parse.
+# These keys of a data set card's config only select files. Others, like `field`, affect parsing.
 _PLAIN_KEYS = {"config_name", "data_files", "data_dir", "default", "description", "version"}
 
 
 def list_splits(folder: Path, subset: str | None, notes: list[str]) -> Splits | None:
-    """None if only `datasets` can read the folder: for an archive, or by its card's options."""
+    """Returns the folder's files by split, or None if only `datasets` can read the folder.
+
+    That is so for zip archives, and for a card that sets parsing options or lists other formats.
+    """
     config = _choose_config(folder, subset)
     if config and config.keys() - _PLAIN_KEYS - {"sep", "delimiter"}:
         return None
@@ -58,17 +61,17 @@ def list_splits(folder: Path, subset: str | None, notes: list[str]) -> Splits | 
 
 
 def name_split(path: Path) -> str:
-    """The split that a path, relative to its data set, belongs to by its words."""
+    """Returns the split that a path's words indicate. `path` is relative to the data set."""
     stem = split_ending(path)[0]
     if path.parent == Path("data") and (shard := _SHARD.match(stem)):
         return shard["name"]
     of_folder, of_file = _find_split_word(str(path.parent)), _find_split_word(stem)
-    is_just_that = stem.lower().rstrip("-._ 0123456789") in _SPLIT_OF_WORD
-    return of_file if not of_folder or (of_folder == "train" and is_just_that) else of_folder
+    is_only_split_word = stem.lower().rstrip("-._ 0123456789") in _SPLIT_OF_WORD
+    return of_file if not of_folder or (of_folder == "train" and is_only_split_word) else of_folder
 
 
 def _find_split_word(name: str) -> str:
-    """The last one counts, so that `unit_test_train` is for training."""
+    """Returns the split of the last split word in `name`, so `unit_test_train` is "train"."""
     parted = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     joined = re.sub(r"(held|hold)[-_ ]out", r"\1out", parted)
     words = re.findall(r"[^\W\d_]+", re.sub(r"(train|test|valid|val|dev|eval)set", r"\1", joined))
@@ -81,17 +84,18 @@ def choose_split(splits: Splits, split: str, folder: Path) -> list[Path]:
     everything = sorted({path for files in splits.values() for path in files}, key=str)
     usual = _SPLIT_OF_WORD.get(split)
 
-    def is_called_so(path: Path) -> bool:
+    def has_split_name(path: Path) -> bool:
         stem = split_ending(path)[0]
         shard = _SHARD.match(stem)
         is_in_its_folder = path.parent != folder and path.parent.name == split
         return is_in_its_folder or split == (shard["name"] if shard else stem)
 
-    # Files that name no split are for training, or for any usual split if there are no others.
+    # Files with no split in their name are training data. If the folder has only such files, they
+    # also serve as the validation or test split.
     is_one_split = splits.keys() == {UNNAMED}
     if files := (
         splits.get(split)
-        or list(filter(is_called_so, everything))
+        or list(filter(has_split_name, everything))
         or splits.get(usual or split)
         or (everything if split == "all" or (is_one_split and usual) else None)
         or (everything if paths.list_saved_shards(folder) else None)
@@ -106,7 +110,7 @@ def choose_split(splits: Splits, split: str, folder: Path) -> list[Path]:
 
 
 def note_irregular_files(files: Sequence[Path], folder: Path, notes: list[str]) -> None:
-    """Names the shards of a set that lacks some, and the files that may be copies of each other."""
+    """Adds warnings about missing shards, and about files that may be copies of each other."""
     sets = collections.defaultdict(list)
     for path in files:
         stem = split_ending(path)[0]
@@ -132,7 +136,7 @@ def _find_subset(folder: Path, subset: str | None) -> Path:
 
 
 def _choose_config(folder: Path, subset: str | None) -> dict[str, Any] | None:
-    """Of those that the front matter of the data set's card lists."""
+    """Returns the subset's entry under `configs` in the YAML header of README.md, if any."""
     card = folder / "README.md"
     if not card.is_file() or b"configs:" not in card.read_bytes():
         return None
@@ -141,7 +145,7 @@ def _choose_config(folder: Path, subset: str | None) -> dict[str, Any] | None:
     try:
         listed = (metadata_load(card) or {}).get("configs") or []
         configs: dict[str, dict[str, Any]] = {each["config_name"]: each for each in listed}
-    except Exception as error:  # of YAML, of decoding, or of the shape
+    except Exception as error:  # bad YAML, a bad encoding or an unexpected structure
         raise InputError(
             f"{card}: `configs` cannot be read ({first_line(error)}). Correct it."
         ) from None
@@ -157,7 +161,7 @@ def _choose_config(folder: Path, subset: str | None) -> dict[str, Any] | None:
 
 
 def _match_card(base: Path, data_files: Any, folder: Path) -> Splits:
-    """`data_files` is a pattern, a list of patterns, or a list of `split` and `path`."""
+    """Expands a card's `data_files`: a pattern, a list of them, or `split` and `path` entries."""
     splits: Splits = {}
     for entry in data_files if isinstance(data_files, list) else [data_files]:
         split, patterns = (
@@ -165,7 +169,7 @@ def _match_card(base: Path, data_files: Any, folder: Path) -> Splits:
         )
         for pattern in patterns if isinstance(patterns, list) else [patterns]:
             matches = paths.match_pattern(base, str(pattern))
-            # A split that was not downloaded is absent, and refused only if it is asked for.
+            # A split may not have been downloaded. That is an error only if the recipe asks for it.
             if files := [
                 path for path in matches if not path.is_dir() and path.name != "README.md"
             ]:

@@ -1,8 +1,8 @@
-"""Fetches a split of a hub data set, as local files for our own readers.
+"""Downloads a split of a hub data set, as local files for Rollmesh's own readers.
 
-`datasets` says which files make up the split. It would guess the types in CSV and JSON files, and
-turn `007` into 7 and `NA` into null, so those files are taken as they are. Other formats are taken
-from its Arrow cache.
+`datasets` decides which files make up the split. CSV and JSON files are downloaded unconverted,
+because `datasets` would guess their types, turning `007` into 7 and `NA` into null. Other formats
+are read from its Arrow cache.
 """
 
 import dataclasses
@@ -19,13 +19,16 @@ from rollmesh.data.sources.text import MAX_FILE_BYTES, split_ending
 from rollmesh.errors import InputError, first_line
 
 _TEXT_BUILDERS = ("csv", "json")
-# These options do not change what our readers make of a file.
+# Rollmesh's readers give the same rows whatever these options of `datasets` are set to.
 _HARMLESS_OPTIONS = {"sep", "delimiter", "features", "chunksize", "on_mixed_types"}
 
 
 def fetch_split(name: str, subset: str | None, split: str, notes: list[str]) -> dict[Path, str]:
-    """Each file, with its name for messages. `name` may be a folder that only `datasets` reads."""
-    # With no hub, `datasets` knows only what it has converted, so we keep our own list of files.
+    """Returns the split's local files, each with the name that error messages use for it.
+
+    `name` is a hub data set, or a local folder that only `datasets` can read.
+    """
+    # Offline, `datasets` finds only data that it has converted, so keep our own list of downloads.
     key = hashlib.sha256(json.dumps([name, subset, split]).encode()).hexdigest()
     record = Path(huggingface_hub.constants.HF_ASSETS_CACHE, "rollmesh", f"{key}.json")
     builder = None
@@ -33,13 +36,15 @@ def fetch_split(name: str, subset: str | None, split: str, notes: list[str]) -> 
         try:
             builder = datasets.load_dataset_builder(name, subset)
         except ConnectionError:
-            if not _recall(record):
+            if not _load_file_list(record):
                 raise
-        if (builder is None or not builder.config.data_files) and (files := _recall(record)):
+        if (builder is None or not builder.config.data_files) and (
+            files := _load_file_list(record)
+        ):
             return files
         files = dict(map(_download, _list_text_files(builder, split)))
         if files and all(path.stat().st_size <= MAX_FILE_BYTES for path in files):
-            _remember(record, files)
+            _save_file_list(record, files)
             return files
         table = datasets.load_dataset(name, subset, split=split, keep_in_memory=False)
     except Exception as error:  # datasets raises many kinds
@@ -60,7 +65,7 @@ def fetch_split(name: str, subset: str | None, split: str, notes: list[str]) -> 
 
 
 def _list_text_files(builder: Any, split: str) -> list[str]:
-    """Empty unless the split is CSV or JSON files on the hub that need no options to be read."""
+    """Returns the split's URLs if they are CSV or JSON on the hub with default options, else []."""
     config = builder.config
     if builder.name not in _TEXT_BUILDERS or not config.data_files:
         return []
@@ -68,7 +73,8 @@ def _list_text_files(builder: Any, split: str) -> list[str]:
     options = {field.name for field in dataclasses.fields(config)} - common - _HARMLESS_OPTIONS
     plain = type(config)()
     has_options = any(getattr(config, name) != getattr(plain, name) for name in options)
-    has_labels = "ClassLabel" in repr(builder.info.features)  # whose names become numbers
+    # `datasets` turns label names into numbers
+    has_labels = "ClassLabel" in repr(builder.info.features)
     addresses = [str(address) for address in config.data_files.get(split, [])]
     are_ours = all(
         each.startswith("hf://datasets/") and split_ending(Path(each))[1] for each in addresses
@@ -89,14 +95,14 @@ def _download(address: str) -> tuple[Path, str]:
     return Path(path), f"{file.repo_id}/{file.path_in_repo}"
 
 
-def _remember(record: Path, files: dict[Path, str]) -> None:
+def _save_file_list(record: Path, files: dict[Path, str]) -> None:
     try:
         record.parent.mkdir(parents=True, exist_ok=True)
         record.write_text(json.dumps({str(path): name for path, name in files.items()}))
-    except OSError:  # a cache that is read-only still serves while the hub answers
+    except OSError:  # the list is needed only offline, so a read-only cache is no error
         return
 
 
-def _recall(record: Path) -> dict[Path, str]:
+def _load_file_list(record: Path) -> dict[Path, str]:
     files = {Path(path): str(name) for path, name in read_index(record).items()}
     return files if all(path.is_file() for path in files) else {}

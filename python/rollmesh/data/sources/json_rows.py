@@ -1,4 +1,4 @@
-"""Rows of JSON: one object per line, an array of objects, or indented objects one after another."""
+"""Reads rows from JSON Lines, a JSON array of objects, or a sequence of indented objects."""
 
 import itertools
 import json
@@ -19,7 +19,10 @@ _WINDOW_CHARACTERS = 2**16
 
 
 def open_json(path: Path, encoding: str) -> tuple[str, NumberedRows]:
-    """What the rows' numbers count, and the rows. The first characters decide, not the ending."""
+    """Returns the unit of the row numbers, "line" or "record", and the rows.
+
+    The format is detected from the file's first characters, not from its extension.
+    """
     rest = text.read_pieces(path, encoding)
     blank_lines = 0
     while (first := next(rest, "")).isspace():
@@ -31,7 +34,10 @@ def open_json(path: Path, encoding: str) -> tuple[str, NumberedRows]:
 
 
 def parse_json(content: str) -> Any:
-    """Raises JSONDecodeError, or past a limit an InputError that lacks only its subject."""
+    """Parses JSON. Raises JSONDecodeError, or InputError for deep nesting or a huge number.
+
+    The InputError's message starts with a verb, so the caller must put the location in front.
+    """
     try:
         value = json.loads(content)
     except (RecursionError, ValueError) as error:
@@ -100,7 +106,7 @@ def _read_records(window: "_Window") -> NumberedRows:
 
 
 class _Window:
-    """The part of a file that is being parsed, so that a large array is never whole in memory."""
+    """A sliding window over a JSON file's text, so a large array is never whole in memory."""
 
     def __init__(self, pieces: Iterator[str], path: Path) -> None:
         self._pieces = pieces
@@ -110,7 +116,7 @@ class _Window:
         self._lines_before = 0
 
     def has_text(self) -> bool:
-        """Moves past white space."""
+        """Skips whitespace, and returns whether any text remains."""
         while True:
             if space := _SPACE.match(self._text, self._at):
                 self._at = space.end()
@@ -120,6 +126,7 @@ class _Window:
                 return False
 
     def take(self, mark: str) -> bool:
+        """Consumes the character `mark` if it comes next, and returns whether it did."""
         is_there = self.has_text() and self._text[self._at] == mark
         self._at += is_there
         return is_there
@@ -130,7 +137,8 @@ class _Window:
             try:
                 return self._decode_row(number)
             except json.JSONDecodeError as error:
-                # No token spans lines, so a fault before the window's last line is a true one.
+                # No JSON token spans lines, so only an error on the window's last line can be
+                # caused by the window ending too early.
                 may_be_cut = self._text.find("\n", error.pos) < 0
                 if may_be_cut and len(self._text) - self._at > text.MAX_LINE_CHARACTERS:
                     raise InputError(
@@ -163,7 +171,7 @@ class _Window:
             raise InputError(f"{self._path}, record {number} {error}") from None
 
     def _extend(self) -> bool:
-        """Drops what is parsed, and at least doubles the rest. False at the end of the file."""
+        """Drops the parsed text, and at least doubles the rest. Returns False at end of file."""
         self._lines_before += self._text.count("\n", 0, self._at)
         parts = [self._text[self._at :]]
         wanted = max(_WINDOW_CHARACTERS, len(parts[0]))

@@ -10,7 +10,7 @@ from rollmesh.config.objects import InMemoryRows
 from rollmesh.data.columns import MAX_DEPTH, NumberedRows, RowValues
 from rollmesh.errors import InputError
 
-# What a Parquet file can hold besides JSON's values.
+# These are the scalar types that a Parquet file can hold and JSON cannot.
 _OTHER_SCALARS = (decimal.Decimal, datetime.date, datetime.time, datetime.timedelta, uuid.UUID)
 _BATCH_ROWS = 1024
 
@@ -54,14 +54,16 @@ def _copy_row(row: object) -> RowValues:
 
 
 def _copy_value(value: Any, column: str, depth: int) -> Any:
-    """The copy has built-in types alone, so that it has a stable digest, and any process can
-    unpickle it. `depth` counts the containers around the value."""
+    """Copies a value into built-in types, so its hash is stable and any process can unpickle it.
+
+    `depth` counts the containers around the value.
+    """
     if value is None or type(value) in (str, bool, int, float, bytes):
         return value
     if isinstance(value, str):
         return str.__str__(value)
     if hasattr(value, "tolist") and type(listed := value.tolist()) is not type(value):
-        return _copy_value(listed, column, depth)  # of NumPy or torch
+        return _copy_value(listed, column, depth)  # a NumPy array or a torch tensor
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
     if isinstance(value, _OTHER_SCALARS):

@@ -1,4 +1,4 @@
-"""Lists the files under a folder or a pattern, and sets aside those that are not data."""
+"""Lists the files in a folder or matching a glob pattern, and filters out what is not data."""
 
 import fnmatch
 import json
@@ -12,13 +12,13 @@ from rollmesh.config.paths import has_wildcard
 from rollmesh.data.sources.text import split_ending
 from rollmesh.errors import InputError
 
-# Nobody takes these for data, so they are passed over without a word.
+# These files are obviously not data, so they are skipped without a warning.
 _NEVER_DATA = re.compile(
     r"(readme|licen[cs]e|dataset_(infos?|dict))(\.(md|txt|rst|json))?|\.git.*|\.cache|\.ds_store"
     r"|__pycache__|_success",
     re.IGNORECASE,
 )
-_HIDDEN = (".", "__", "~$")  # the last is a spreadsheet's lock file
+_HIDDEN = (".", "__", "~$")  # "~$" starts the name of Excel's lock files
 _DESCRIBING_STEMS = ("config", "info", "manifest", "meta", "metadata", "schema", "state", "stats")
 _RUN_MARKS = ("rollmesh.json", "plan.json")
 _RUN_OUTPUT = (
@@ -34,8 +34,11 @@ def is_pattern(name: str) -> bool:
 
 
 def match_pattern(folder: Path, pattern: str) -> list[Path]:
-    """In the order of their names. A part of the pattern that exists as it is written, such as
-    a folder `x[v2]`, is not a pattern. As in a shell, `*` matches no hidden name."""
+    """Returns the sorted paths under `folder` that match a glob pattern.
+
+    A path component that exists literally, such as a folder `x[v2]`, is not treated as a pattern.
+    As in a shell, `*` does not match hidden names.
+    """
     parts = Path(re.sub(r"\*\*(?=[^/*])", "**/*", pattern)).parts
     return sorted(set(_match(folder, parts)), key=str)
 
@@ -44,7 +47,7 @@ def _match(folder: Path, parts: Sequence[str]) -> Iterator[Path]:
     if not parts:
         yield folder
     elif parts[0] == "**":
-        # Folders are left out of the matches, since the files in them are matches too.
+        # `**` matches only files. A matched folder's files would otherwise be read twice.
         for inner in _walk_folders(folder, set()):
             yield from (path for path in _match(inner, parts[1:] or ["*"]) if not path.is_dir())
     elif os.path.lexists(folder / parts[0]):
@@ -64,7 +67,7 @@ def _list(folder: Path) -> list[Path]:
 
 
 def _walk_folders(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """The folder and those under it, each once, however links lead there."""
+    """Yields the folder and its subfolders, each only once even if symlinks lead to it."""
     if not folder.is_dir() or (real := folder.resolve()) in seen:
         return
     seen.add(real)
@@ -79,12 +82,12 @@ def is_searched(path: Path) -> bool:
 
 
 def list_folder(folder: Path, notes: list[str]) -> list[Path]:
-    """All files under it, and the folders that are not searched, in the order of their names."""
+    """Returns all files under the folder, and the subfolders that it skipped, sorted by name."""
     found: list[Path] = []
     for inner in _walk_folders(folder, set()):
         entries = [path for path in _list(inner) if not path.is_dir() or not is_searched(path)]
         if shards := list_saved_shards(inner):
-            # An earlier save may have left shards of its own.
+            # An earlier `save_to_disk` may have left shards that are not part of the data set.
             strays = {path for path in entries if is_data(path) and not path.match("cache-*.arrow")}
             note_passed_over(folder, strays - set(shards), "not in the saved data set", notes)
         found += shards or entries
@@ -92,7 +95,7 @@ def list_folder(folder: Path, notes: list[str]) -> list[Path]:
 
 
 def list_saved_shards(folder: Path) -> list[Path]:
-    """The files of a data set that `save_to_disk` wrote into this folder, if it did."""
+    """Returns the shards that `save_to_disk` wrote into this folder, or [] if it wrote none."""
     try:
         listed = read_index(folder / "state.json")["_data_files"]
         return [folder / each["filename"] for each in listed]
@@ -101,7 +104,7 @@ def list_saved_shards(folder: Path) -> list[Path]:
 
 
 def read_index(path: Path) -> dict[str, Any]:
-    """A small JSON file that describes its folder. Empty if the file is anything else."""
+    """Reads a small JSON object from a file. Returns {} if the file is missing or anything else."""
     try:
         is_small = path.is_file() and path.stat().st_size < _MAX_INDEX_BYTES
         content = json.loads(path.read_bytes()) if is_small else None
@@ -111,23 +114,26 @@ def read_index(path: Path) -> dict[str, Any]:
 
 
 def is_run_output(path: Path) -> bool:
-    """A run's logs hold prompts too, and would change its data between one start and the next."""
+    """Returns whether a Rollmesh run wrote this path.
+
+    A run's logs contain prompts too. If they were read as data, the data would change on resuming.
+    """
     return path.name in _RUN_OUTPUT and any(
         "format_version" in read_index(path.parent / mark) for mark in _RUN_MARKS
     )
 
 
 def is_data(path: Path) -> bool:
-    """Whether a file that was found, and not named, is one to read."""
+    """Returns whether a file found in a folder or by a pattern looks like a data file."""
     stem, ending = split_ending(path)
     describes = ending == ".json" and stem.lower() in _DESCRIBING_STEMS
     return bool(ending) and not describes and not _NEVER_DATA.fullmatch(path.name)
 
 
 def keep_data(paths: Sequence[Path], place: Path | str, notes: list[str]) -> list[Path]:
-    """The data files among those found. The others are named in `notes`."""
+    """Returns the data files among `paths`, and reports the others in `notes`."""
     kept = [path for path in paths if is_data(path) and is_searched(path)]
-    # Beside tables, a .txt file is a note.
+    # A .txt file counts as data only if there are no files of another data format.
     kept = [path for path in kept if split_ending(path)[1] != ".txt"] or kept
     others = [path for path in set(paths) - set(kept) if not _NEVER_DATA.fullmatch(path.name)]
     note_passed_over(place, others, "not data, hidden, or the output of a run", notes)
@@ -142,7 +148,7 @@ def note_passed_over(
 
 
 def show_names(place: Path | str, paths: Iterable[Path]) -> str:
-    """Relative to the folder, or to the part of the pattern before its first wildcard."""
+    """Joins the first few paths for a message, relative to the folder or pattern `place`."""
     names = sorted(
         os.path.relpath(path, os.path.commonpath([place, path.parent])) for path in paths
     )

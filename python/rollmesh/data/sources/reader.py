@@ -1,7 +1,7 @@
-"""Reads rows from files, patterns, folders, hub data sets and memory, as they were written.
+"""Reads rows from files, glob patterns, folders, hub data sets and memory.
 
-Each kind of name is turned into a list of files, and a file is read in the same way however it was
-found. Rows stream, so one that the caller drops takes no memory.
+Each source is resolved to a list of files, and a file is read in the same way however it was found.
+Rows are streamed, so one that the caller drops takes no memory.
 """
 
 import contextlib
@@ -26,14 +26,18 @@ from rollmesh.errors import InputError, first_line
 
 @dataclasses.dataclass(eq=False)
 class DataFile:
-    """One file, or one collection in memory. `rows` gives each row with its number in `unit`s."""
+    """The rows of one file or in-memory collection.
+
+    `rows` yields each row with its position, and `unit` says what that counts: "line", "record" or
+    "index".
+    """
 
     name: str
     unit: str
     rows: NumberedRows
-    # Whether the format gives each object in a column every key that any has, filled with null.
+    # Whether the format gives each nested object the keys of all others in its column, set to null.
     fills_nulls: bool = False
-    # What the user must be told, such as which files were passed over. Whole once `rows` has ended.
+    # Warnings for the user, such as skipped files. They are complete once `rows` is exhausted.
     notes: list[str] = dataclasses.field(default_factory=list)
 
     def place(self, position: int) -> str:
@@ -41,7 +45,7 @@ class DataFile:
 
 
 class _FileSlice(NamedTuple):
-    """A file to read, or with a split such as `train[:100]` some of its rows."""
+    """A file to read, or a range of its rows for a split such as `train[:100]`."""
 
     path: Path
     name: str
@@ -56,8 +60,11 @@ class _FileSlice(NamedTuple):
 def open_sources(
     names: Sequence[DataSource], settings: DataConfig, split: str, text_columns: Sequence[str]
 ) -> Iterator[DataFile]:
-    """A table's header is the line that names one of `text_columns`. The cells of the first of
-    them that it has stay text."""
+    """Yields each file of the given split of the sources.
+
+    A CSV file's header is the line that names one of `text_columns`. The first of those columns
+    that the file has is never parsed as numbers.
+    """
     text.check_encoding(settings.encoding)
     for name in names:
         if isinstance(name, InMemoryRows):
@@ -86,13 +93,13 @@ def _open_rows(given: InMemoryRows, settings: DataConfig) -> DataFile:
 
 
 def check_disjoint(settings: DataConfig, text_columns: Sequence[str]) -> None:
-    """Refuses a held-out file that `data.train` reaches too, by whatever path or link."""
+    """Raises if `data.train` also reads a file of `data.eval`, through any path or link."""
 
     def list_parts(
         sources: Sequence[DataSource], split: str
     ) -> Iterator[tuple[object, str, _FileSlice]]:
         for name in _list_names(sources):
-            # Two data sets of the hub share no files, so there is no need to ask it.
+            # Different hub data sets share no files, so list one only if both settings name it.
             if os.path.isabs(name) or (name in settings.train and name in settings.eval):
                 for part in _find_parts(name, settings, split, text_columns, []):
                     status = _stat(part.path)
@@ -119,7 +126,7 @@ def _list_names(sources: Sequence[DataSource]) -> list[str]:
 
 
 def _is_in_both_on_purpose(name: str, settings: DataConfig) -> bool:
-    """To see that a model can learn its rows, people name one file, or one split, for both."""
+    """Returns whether train and eval name the same file or split, as in an overfitting test."""
     is_one_split = settings.train_split == settings.eval_split and not paths.is_pattern(name)
     is_in_both = name in settings.train and name in settings.eval
     return is_in_both and (os.path.isfile(name) or is_one_split)
@@ -155,7 +162,7 @@ def _finish_rows(rows: NumberedRows, source: DataFile) -> NumberedRows:
     position = None
     for position, values in rows:
         for name, value in values.items():
-            if isinstance(value, float) and value != value:  # NaN is pandas' empty cell
+            if isinstance(value, float) and value != value:  # pandas writes a missing value as NaN
                 values[name] = None
         yield position, values
     if position is None:
@@ -173,7 +180,7 @@ def _stat(path: Path) -> os.stat_result:
 def _find_parts(
     name: str, settings: DataConfig, split: str, text_columns: Sequence[str], notes: list[str]
 ) -> list[_FileSlice]:
-    """A recipe's paths are absolute, so any other name is that of a hub data set."""
+    """Resolves a source to files. A recipe's paths are absolute, so other names are on the hub."""
     if not os.path.isabs(name) or os.path.isdir(name):
         return _find_split(name, settings, split, text_columns, notes)
     if not paths.is_pattern(name):
@@ -181,7 +188,7 @@ def _find_parts(
     matches = paths.match_pattern(Path("/"), name)
     inner_folders = {path for path in matches if os.path.isdir(path) and paths.is_searched(path)}
     files = [path for path in matches if path not in inner_folders]
-    # Patterns such as */samples.jsonl and .part-* ask for what would be passed over.
+    # A pattern like */samples.jsonl or .part-* explicitly asks for files that are normally skipped.
     last = Path(name).name
     is_named = last.startswith(".") or not has_wildcard(last)
     kept = set(files if is_named else paths.keep_data(files, name, notes))
@@ -204,7 +211,7 @@ def _find_parts(
 def _find_split(
     name: str, settings: DataConfig, split: str, text_columns: Sequence[str], notes: list[str]
 ) -> list[_FileSlice]:
-    """Of a folder or a hub data set. As in `datasets`, it may be `train[:90%]` or `train+test`."""
+    """Resolves a split of a folder or hub data set. `train[:90%]` and `train+test` work too."""
     folder = Path(name)
     splits = folders.list_splits(folder, settings.subset, notes) if folder.is_absolute() else None
 
@@ -224,7 +231,7 @@ def _find_split(
         read |= {part.path for part in whole}
         parts += _slice(whole, term, settings.encoding, text_columns) if "[" in term else whole
     if splits is not None:
-        # What the recipe's other side reads needs no word.
+        # Do not warn about skipping files that the recipe reads as its other split.
         read |= set(map(Path, _list_names([*settings.train, *settings.eval])))
         if name in settings.train and name in settings.eval:
             for other in (settings.train_split, settings.eval_split):

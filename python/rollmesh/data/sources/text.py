@@ -34,7 +34,10 @@ _OPENERS: dict[str, Callable[[Path, str], Any]] = {
 
 
 def split_ending(path: Path) -> tuple[str, str | None]:
-    """The file's stem, and its format as one of `ENDINGS`. A text format may be compressed."""
+    """Returns the file's stem and its format, ignoring a compression suffix.
+
+    The format is one of `ENDINGS`, or None if it is not supported.
+    """
     is_compressed = path.suffix.lower() in COMPRESSIONS
     inner = Path(path.stem) if is_compressed else path
     ending = inner.suffix.lower()
@@ -52,18 +55,19 @@ def check_encoding(encoding: str) -> None:
 
 
 def read_pieces(path: Path, encoding: str) -> Generator[str, None, None]:
-    """The file's text, in pieces that never reach past a line's end. Each line ends in "\\n"."""
+    """Yields the file's text in bounded pieces, none of which crosses the end of a line."""
     line, size = 1, 0
     try:
         binary = _OPENERS.get(path.suffix.lower(), open)(path, "rb")
         with io.TextIOWrapper(binary, encoding) as file:
             starts_line = True
             while piece := file.readline(_PIECE_CHARACTERS):
-                if not size and "\0" in piece[:2]:  # valid UTF-8, as half of UTF-16's bytes are
+                # UTF-16 text can be valid UTF-8, so detect it by its NUL bytes.
+                if not size and "\0" in piece[:2]:
                     raise UnicodeError
                 if (size := size + len(piece)) > MAX_FILE_BYTES:
                     raise too_large(path)
-                # Files that were joined each bring their byte-order mark.
+                # Concatenated files may have a byte-order mark at the start of any line.
                 yield piece.removeprefix("\ufeff") if starts_line else piece
                 starts_line = piece.endswith("\n")
                 line += starts_line
