@@ -10,7 +10,7 @@ from compare import print_table
 from compare_layouts import train_on_two
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
-# For two workers.
+# These are the `placement` settings to measure, each on two workers.
 PLANS = {
     "auto": "auto",
     "one worker": "{train: {dp: 1}, generate: {dp: 1}}",

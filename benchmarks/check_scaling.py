@@ -34,6 +34,7 @@ class Size(NamedTuple):
 
     @property
     def arithmetic(self) -> float:
+        """The multiply-adds of one forward pass over the step's tokens."""
         pairs = self.prompt**2 / 2 + workload.SAMPLES * self.answer * (
             self.prompt + self.answer / 2
         )
@@ -52,9 +53,10 @@ def save_model(folder: Path) -> None:
 
 
 def measure(folder: Path, size: Size, count: int, overrides: list[str]) -> tuple[float, float]:
-    """The mean seconds of `count` steps after a first one, and the peak in GiB.
+    """Returns the mean seconds of `count` steps after a warm-up, and the peak memory in GiB.
 
-    The fastest would flatter short steps, which fit into the machine's quiet spells.
+    The minimum would favour short steps, which can fall entirely into a moment when the machine is
+    otherwise idle.
     """
     prompts = random_text.draw_prompts([size.prompt] * size.rows)
     step = workload.Step([random_text.spell(prompt) for prompt in prompts], size.answer)
@@ -76,7 +78,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         save_model(Path(name))
         small, large = [], []
-        for size in sizes[1:]:  # in turns, so that both meet the same spells
+        for size in sizes[1:]:  # alternate, so that both sizes see the same background load
             small.append(measure(Path(name), first, 8, overrides))
             large.append(measure(Path(name), size, 2, overrides))
     first_seconds, first_peak = map(statistics.mean, zip(*small, strict=True))

@@ -22,8 +22,8 @@ ROLLMESH_SETTINGS = (
     "dtype=bfloat16",
     "dtype=float32 placement.train.reuse_tokens=0",
 )
-# Rollmesh reuses its memory, in huge pages. These settings make glibc do the same for a peer, where
-# it would otherwise map each large tensor anew and take a fault on every page.
+# Rollmesh reuses freed memory and uses huge pages. These settings make glibc do the same for the
+# framework being compared, which would otherwise mmap each large tensor and fault on every page.
 KEEP_MEMORY = {
     "GLIBC_TUNABLES": (
         f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}:glibc.malloc.hugetlb=1"
@@ -39,13 +39,13 @@ class Result:
     figures: dict[str, float] = field(default_factory=dict)
 
     @property
-    def pace(self) -> float:
-        """Seconds per new token: where answers end by themselves, no two steps have as many."""
+    def seconds_per_token(self) -> float:
+        """Steps are compared by this, since completions that end at EOS differ in length."""
         return self.seconds / self.figures["new_tokens"]
 
 
 def run(*command: object, env: dict[str, str] | None = None) -> tuple[str, float]:
-    """The last line of output, and the process's peak resident memory in GiB."""
+    """Runs a command. Returns its last line of output, and its peak resident memory in GiB."""
     words = [str(word) for word in command]
     print("running", *words, file=sys.stderr)
     with tempfile.TemporaryFile("w+") as log:
@@ -71,13 +71,13 @@ def time_steps(
     print(line, file=sys.stderr)
     report = json.loads(line)
     steps = [dict(zip(report, step, strict=True)) for step in zip(*report.values(), strict=True)]
-    # The fastest step of each side: the first one warms up, and other jobs only ever add time.
+    # Take the fastest step: the first is a warm-up, and background load only ever adds time.
     results = [Result(name, step["step_seconds"], peak, step) for step in steps]
-    return min(results, key=lambda result: result.pace)
+    return min(results, key=lambda result: result.seconds_per_token)
 
 
 def count_forward_gflop(result: Result) -> float:
-    """The weights' products in one forward pass over Rollmesh's step, with each prompt once."""
+    """Returns the GFLOP of the linear layers in one forward pass, counting each prompt once."""
     path = Path(huggingface_hub.hf_hub_download(workload.MODEL, "config.json"))
     config = argparse.Namespace(**json.loads(path.read_text()))
     head_size = config.hidden_size // config.num_attention_heads
@@ -90,7 +90,7 @@ def count_forward_gflop(result: Result) -> float:
 
 
 def count_step_gflop(result: Result) -> float:
-    """Sampling, the backward pass, and the trainer's forward pass as far as it is not spared."""
+    """Returns a step's GFLOP: sampling, backward, and the forward pass over tokens not reused."""
     reused = result.figures["reused_tokens"] / result.figures["trained_tokens"]
     return count_forward_gflop(result) * (4 - reused)
 
@@ -101,23 +101,23 @@ def print_table(header: str, rows: list[str]) -> None:
 
 
 def print_steps(ours: list[Result], peers: list[Result], peak: float) -> None:
-    best = min(peers, key=lambda result: result.pace)
-    # The peak is that of float32.
+    best = min(peers, key=lambda result: result.seconds_per_token)
+    # `peak` was measured in float32, so only float32 runs get a share of it.
     shares = [
         f"{count_step_gflop(r) / r.seconds / peak:.0%}" if "float32" in r.name else "" for r in ours
     ] + [""] * len(peers)
     print_table(
         "Step | Seconds | New tokens | Speed | Peak memory, GiB | Share of peak",
         [
-            f"{r.name} | {r.seconds:.1f} | {r.figures['new_tokens']} | {best.pace / r.pace:.2f}x | "
-            f"{r.peak_gib:.2f} | {share}"
+            f"{r.name} | {r.seconds:.1f} | {r.figures['new_tokens']} | "
+            f"{best.seconds_per_token / r.seconds_per_token:.2f}x | {r.peak_gib:.2f} | {share}"
             for r, share in zip(ours + peers, shares, strict=True)
         ],
     )
 
 
 def read_trl_setting(text: str) -> list[str]:
-    """TRL's flags for PRECISION:MICRO_BATCH."""
+    """Converts a PRECISION:MICRO_BATCH argument into flags for step_trl.py or offline_trl.py."""
     precision, size = text.split(":")
     if precision not in workload.TRL_PRECISIONS:
         raise ValueError(precision)
@@ -152,7 +152,7 @@ def main() -> None:
         HF_HUB_DISABLE_TELEMETRY="1",
         VLLM_NO_USAGE_STATS="1",
         VLLM_HOST_IP="127.0.0.1",
-        OMP_NUM_THREADS=str(psutil.cpu_count(logical=False)),  # or vLLM keeps a core back
+        OMP_NUM_THREADS=str(psutil.cpu_count(logical=False)),  # by default, vLLM leaves a core idle
     )
 
     data = ["--gsm8k", args.gsm8k] if args.gsm8k else []
@@ -167,14 +167,14 @@ def main() -> None:
         name, flags = f"TRL `{' '.join(settings)}`", ["--steps", args.steps, *data, *settings]
         peers.append(time_steps(name, "step_trl.py", *flags, python=python, env=KEEP_MEMORY))
 
-    # In turns, so that both sides meet the machine's busy and quiet spells.
+    # Alternate between Rollmesh and TRL, so that both see the same background load.
     for overrides, settings in itertools.zip_longest(ROLLMESH_SETTINGS, args.trl):
         if overrides:
             time_rollmesh(overrides)
         if settings:
             time_trl(settings)
     if args.vllm:
-        _, fastest = min(zip((peer.pace for peer in peers), args.trl, strict=True))
+        _, fastest = min(zip((peer.seconds_per_token for peer in peers), args.trl, strict=True))
         time_trl([*fastest, "--vllm"], args.vllm)
 
     peak, mean = max(best for best, _ in peaks), statistics.mean(mean for _, mean in peaks)

@@ -24,8 +24,7 @@ SIZE, STEPS, CLIENTS = 128, 20, 4
 
 
 def make_pipeline() -> diffusers.StableDiffusionPipeline:
-    """Stable Diffusion 1.5's blocks, at a fifth of their width in the UNet and a quarter
-    elsewhere."""
+    """Builds a random Stable Diffusion 1.5, with the UNet at 1/5 width and the rest at 1/4."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.MODEL, model_max_length=77)
     text = transformers.CLIPTextConfig(
         vocab_size=len(tokenizer),
@@ -94,7 +93,8 @@ def main() -> None:
                     own.append(time.perf_counter() - start)
             with ThreadPoolExecutor(CLIENTS) as pool:
                 answers = pool.map(served, range(rounds + CLIENTS))
-                # From the first answer to the last at which all clients are still asking.
+                # Measure from the first response to the last one at which all clients are still
+                # busy.
                 first, *_, last = [
                     busy_seconds() for _ in zip(range(rounds), answers, strict=False)
                 ]

@@ -44,7 +44,10 @@ def time_rollmesh(policy: rollmesh.Policy, rng: random.Random) -> Times:
 
 
 def time_llama(llama: llama_cpp.LlamaCpp, model: Path, settings: str) -> Times:
-    """It draws no tokens. The prompt's pass gives the first one, so there is one pass fewer."""
+    """Times llama-batched-bench, which runs forward passes but samples no tokens.
+
+    The prefill would yield the first token, so it runs one decode step fewer than NEW_TOKENS.
+    """
     times = {}
     for count in SEQUENCES:
         flags = (
@@ -56,7 +59,7 @@ def time_llama(llama: llama_cpp.LlamaCpp, model: Path, settings: str) -> Times:
 
 
 def report(results: list[tuple[str, str, Times]]) -> None:
-    """Each row has its fastest round and settings: other jobs only ever add time."""
+    """Prints each engine's fastest round and settings, since background load only adds time."""
     rows = []
     for name in dict.fromkeys(name for name, _, _ in results):
         best = [
@@ -87,7 +90,7 @@ def main() -> None:
         for _ in range(args.rounds):
             for dtype in ("float32", "bfloat16"):
                 with open_policy(dtype) as policy:
-                    for _ in range(2):  # the first warms up, as llama.cpp does by itself
+                    for _ in range(2):  # the first is a warm-up, which llama.cpp does by itself
                         record(f"Rollmesh, {dtype}", "", time_rollmesh(policy, rng))
             for name, settings in itertools.product(models, LLAMA_SETTINGS):
                 times = time_llama(llama, models[name], settings)

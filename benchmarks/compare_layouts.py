@@ -31,7 +31,8 @@ RESHARDS = {
     ),
     "tp 2 to pp 2, on other workers": (place([0, 1], tp=2), place([2, 3], pp=2)),
 }
-# The first has one worker, in a process like the others and with as many cores as each of them.
+# The first layout is the baseline: one worker process, with as many cores as each worker of the
+# others.
 LAYOUTS = ("dp: 1", "pp: 2", "tp: 2", "dp: 2")
 
 
@@ -59,7 +60,7 @@ def read_peaks_gib() -> list[float]:
 
 
 def describe_idling(spans: list[dict[str, Any]]) -> str:
-    """In the last step's training passes, for a pipeline of two stages."""
+    """Describes the pipeline bubble of the last step's training, for two pipeline stages."""
     start = max(span["ts"] for span in spans if span["name"] == "generate")
     passes = [
         span
@@ -75,9 +76,10 @@ def describe_idling(spans: list[dict[str, Any]]) -> str:
 
 
 def train_on_two(folder: Path, steps: int, *overrides: str) -> tuple[Path, list[dict], float]:
-    """The run's folder, its metrics, and how many GiB the fuller worker grew by.
+    """Trains on two workers. Returns the run's folder, its metrics and its peak memory.
 
-    No activations are reused, since that would spend the memory which a layout saves.
+    The peak is the largest worker's growth in GiB. Reuse of activations is off, since it would fill
+    the memory that a layout saves.
     """
     recipe = load_recipe(
         write_recipe(folder, steps), ["workers=2", *overrides, "placement.train.reuse_tokens=0"]

@@ -26,7 +26,7 @@ class Run:
 
 
 def choose_rows(source: Path, target: Path, steps: int) -> None:
-    """The first whose prompts leave room for an answer, so that neither side drops any."""
+    """Copies the first rows whose prompts are short enough that neither framework drops them."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     lines = []
     for line in source.read_text().splitlines():
@@ -53,7 +53,7 @@ def run_rollmesh(algorithm: str, data: Path, steps: int, dtype: str) -> Run:
     _, peak = run(sys.executable, "-m", "rollmesh", "train", data.with_name("recipe.yaml"))
     folder = data.with_name(dtype)
     metrics = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    # From the plan to the last step's line, so with DPO's reference scores and loading the weights.
+    # This runs from planning to the last step, so it includes loading and DPO's reference pass.
     seconds = (folder / "metrics.jsonl").stat().st_mtime - (folder / "plan.json").stat().st_mtime
     return Run(f"Rollmesh `dtype={dtype}`", [step["loss"] for step in metrics], seconds, peak)
 

@@ -40,7 +40,7 @@ MODES = {
 
 
 def reward(completions: list[object]) -> list[float]:
-    """Differs within every group, so that no sample can be skipped."""
+    """Returns rewards that differ within every group, so no sample's advantage is zero."""
     return [float(index) for index in range(len(completions))]
 
 

@@ -92,7 +92,7 @@ def time_our_start() -> dict[str, float]:
 
 
 def measure(build: Path, rounds: int) -> dict[str, float]:
-    """Each figure is the median over rounds, in which every side runs in a fresh process."""
+    """Returns each timing's median over `rounds`. Every measurement runs in a fresh process."""
     program = build / "benchmarks/rollmesh_messages"
     commands = {
         "ray": (sys.executable, __file__, "--side", "ray"),

@@ -33,7 +33,7 @@ LLAMA_SETTINGS = ("-fa on -no-kvu", "-fa off -no-kvu", "-fa on -kvu")
 
 @contextlib.contextmanager
 def started(*command: object) -> Iterator[str]:
-    """Yields the address of a server that takes `--port`."""
+    """Starts a server with a free `--port`, and yields its URL once it is healthy."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url, words = f"http://127.0.0.1:{port}", [*map(str, command), "--port", str(port)]
@@ -62,7 +62,7 @@ def is_healthy(url: str) -> bool:
 
 
 def complete(url: str, prompt: str) -> float:
-    """The seconds of one streamed completion.
+    """Returns the seconds of one streamed completion.
 
     The client shares the server's cores, and a busy one would stall the server's threads. So it
     parses nothing until the stream has ended.
@@ -91,9 +91,9 @@ def complete(url: str, prompt: str) -> float:
 
 
 def load(url: str, requests: int) -> tuple[float, float]:
-    """A lone request's median seconds, and the new tokens per second for `CLIENTS` at once."""
+    """Returns one request's median latency, and the tokens per second with CLIENTS at once."""
     rng = random.Random(0)
-    # No two are alike, so that no server's cache has seen one.
+    # All prompts differ, so that neither server's prefix cache helps.
     prompts = [workload.make_prompt(PROMPT_TOKENS, rng) for _ in range(3 + requests)]
     alone = statistics.median(complete(url, prompt) for prompt in prompts[:3])
     start = time.perf_counter()
@@ -103,7 +103,7 @@ def load(url: str, requests: int) -> tuple[float, float]:
 
 
 def report(results: list[tuple[str, str, float, float]]) -> None:
-    """Each row has its best round and settings: other jobs only ever add time."""
+    """Prints each server's best round and settings, since background load only adds time."""
     rows = []
     for name in dict.fromkeys(name for name, *_ in results):
         own = [result[1:] for result in results if result[0] == name]

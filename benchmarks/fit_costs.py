@@ -59,7 +59,7 @@ MEMORY = (
     "spare_gib",
     "head_spare_gib",
 )
-# What is known of frameworks, or where their fit starts.
+# These override the priors for particular frameworks, as fixed values or as starting points.
 KNOWN = {
     "nanotron": {
         "balances_stages": 1.0,
@@ -68,12 +68,12 @@ KNOWN = {
         "crowded_share": 0.8,
     }
 }
-# Engines that generate capture their launches in graphs, or nearly so.
+# Inference engines mostly use CUDA graphs, so their kernel launches cost much less.
 GENERATION_PRIORS = {"launch_seconds": 1e-4, "launch_sum_seconds": 1e-5}
-# A constant that is e times its prior costs as much as a row that is off by this share.
-PULL = 0.08
-# Errors above this count in proportion, not squared, so that a few wild rows decide nothing.
-KNEE = 0.03
+# A constant that is e times its prior is penalised like a row with this relative error.
+REGULARIZATION = 0.08
+# Errors above this count linearly and not squared, so that a few outliers cannot dominate the fit.
+HUBER_DELTA = 0.03
 
 
 @dataclass
@@ -104,20 +104,21 @@ def read_rows(path: Path) -> list[Row]:
                     gib,
                 )
             )
-    for group in split(rows, lambda row: row.group).values():
-        if group[0].source == "nanotron":  # its slow runs are mostly noise
+    for group in group_by(rows, lambda row: row.group).values():
+        if group[0].source == "nanotron":  # its slow runs are mostly noise, so weight them down
             for row in group:
                 row.weight = (min(each.seconds for each in group) / row.seconds) ** 2
-    # Or a source's many runs on one node would decide for its few on several.
-    for own in split(rows, lambda row: row.source).values():
-        parts = split(own, lambda row: row.nodes == 1).values()
+    # Weight up the smaller of a source's single-node and multi-node sets, or the larger would
+    # dominate.
+    for own in group_by(rows, lambda row: row.source).values():
+        parts = group_by(own, lambda row: row.nodes == 1).values()
         for part in parts:
             for row in part:
                 row.weight *= (max(map(len, parts)) / len(part)) ** 0.5
     return rows
 
 
-def split(rows, key):
+def group_by(rows, key):
     parts = collections.defaultdict(list)
     for row in rows:
         parts[key(row)].append(row)
@@ -129,21 +130,26 @@ def predict(rows: list[Row], values: dict[str, float]) -> list[core.Outcome]:
     return [core.predict_run(row.described.run, row.described.device, tuning) for row in rows]
 
 
-def solve(names, prior, errors, pull):
+def solve(names, prior, errors, regularization):
+    """Fits the constants `names` in log space, with a Huber loss and a pull towards `prior`."""
+
     def named(logs):
         return prior | {
             name: prior[name] * np.exp(log) for name, log in zip(names, logs, strict=True)
         }
 
     def residuals(logs):
-        misses = errors(named(logs)) / KNEE
+        misses = errors(named(logs)) / HUBER_DELTA
         return np.concatenate(
-            [KNEE * np.sign(misses) * np.sqrt(2 * (np.hypot(1, misses) - 1)), pulls * logs]
+            [
+                HUBER_DELTA * np.sign(misses) * np.sqrt(2 * (np.hypot(1, misses) - 1)),
+                penalties * logs,
+            ]
         )
 
     is_share = np.array([name.endswith(("_share", "_exposed")) for name in names])
-    pulls = pull * np.where(is_share, 2, 1)
-    # A share may pass 1 a little, since a name such as A100 covers several models.
+    penalties = regularization * np.where(is_share, 2, 1)
+    # An efficiency may slightly exceed 1, since a name such as A100 covers several GPU models.
     highest = np.where(is_share, np.log(1.15 / np.array([prior[name] for name in names])) + 1e-6, 4)
     return named(
         least_squares(
@@ -153,25 +159,33 @@ def solve(names, prior, errors, pull):
 
 
 def fit(
-    rows: list[Row], prior: dict[str, float], pull: float = PULL, shares=None
+    rows: list[Row],
+    prior: dict[str, float],
+    regularization: float = REGULARIZATION,
+    framework_weights=None,
 ) -> dict[str, float]:
-    """`shares` weighs each framework's rows."""
+    """Fits the memory constants and then the time constants.
+
+    With `framework_weights`, which weights each framework's rows, only the time is fitted.
+    """
     values = prior
-    if sized := [row for row in rows if row.gib and not shares]:
+    if sized := [row for row in rows if row.gib and not framework_weights]:
         sizes = np.array([row.gib * 2**30 for row in sized])
         values = solve(
             MEMORY,
             values,
             lambda trial: [each.peak_bytes for each in predict(sized, trial)] / sizes - 1,
-            pull,
+            regularization,
         )
     times = np.log([row.seconds for row in rows])
-    weights = np.array([row.weight * (shares[family(row)] if shares else 1) for row in rows])
+    weights = np.array(
+        [row.weight * (framework_weights[family(row)] if framework_weights else 1) for row in rows]
+    )
     return solve(
         FITTED[rows[0].described.kind],
         values,
         lambda trial: weights * (np.log([each.seconds for each in predict(rows, trial)]) - times),
-        pull,
+        regularization,
     )
 
 
@@ -179,25 +193,33 @@ def family(row: Row) -> str:
     return constants.family_of(row.described.framework)
 
 
-def fit_chips(rows: list[Row], known: dict[str, float], shares=None) -> dict[str, dict[str, float]]:
+def fit_chips(
+    rows: list[Row], known: dict[str, float], framework_weights=None
+) -> dict[str, dict[str, float]]:
     prior = PRIORS | (GENERATION_PRIORS if rows[0].described.kind == "generation" else {}) | known
-    common = fit(rows, prior, PULL, shares)
-    chips = split(rows, lambda row: row.described.chip)
+    common = fit(rows, prior, REGULARIZATION, framework_weights)
+    chips = group_by(rows, lambda row: row.described.chip)
     return {"": common} | {
-        chip: fit(part, common, 2 * PULL, shares) for chip, part in chips.items() if len(chips) > 1
+        chip: fit(part, common, 2 * REGULARIZATION, framework_weights)
+        for chip, part in chips.items()
+        if len(chips) > 1
     }
 
 
 def fit_table(rows: list[Row]) -> constants.Table:
-    return {name: fit_chips(own, KNOWN.get(name, {})) for name, own in split(rows, family).items()}
+    return {
+        name: fit_chips(own, KNOWN.get(name, {})) for name, own in group_by(rows, family).items()
+    }
 
 
 def fit_any(rows: list[Row]) -> constants.Table:
-    """For a framework that has no rows. None of the others counts for more than 30 rows."""
+    """Fits the fallback for unknown frameworks. No framework weighs more than 30 rows."""
     usual = [row for row in rows if family(row) not in KNOWN]
     return {
         "": fit_chips(
-            usual, {}, {name: min(1, 30 / len(own)) for name, own in split(usual, family).items()}
+            usual,
+            {},
+            {name: min(1, 30 / len(own)) for name, own in group_by(usual, family).items()},
         )
     }
 
@@ -208,9 +230,9 @@ def look_up(table: constants.Table, row: Row) -> core.Outcome:
 
 
 def cross_validate(rows: list[Row]) -> dict[int, core.Outcome]:
-    """Each source's groups are dealt into folds in turn."""
+    """Predicts each row from a fit without its fold. A group's rows all go into one fold."""
     folds = {}
-    for own in split(rows, lambda row: row.source).values():
+    for own in group_by(rows, lambda row: row.source).values():
         folds |= {
             group: index % FOLDS for index, group in enumerate(sorted({row.group for row in own}))
         }
@@ -237,7 +259,7 @@ def summarise(name, rows, outcomes, everything) -> str:
         min(group, key=lambda row: outcomes[id(row)].seconds).seconds
         / min(row.seconds for row in group)
         - 1
-        for group in split(rows, lambda row: row.group).values()
+        for group in group_by(rows, lambda row: row.group).values()
         if len(group) > 1 and group[0].described.kind == "training"
     ]
     return " | ".join(
@@ -253,7 +275,7 @@ def summarise(name, rows, outcomes, everything) -> str:
 
 
 def write_tables(tables: dict[str, constants.Table]) -> str:
-    """Only what differs from the priors."""
+    """Returns constants.json's text, leaving out the constants that equal their priors."""
 
     def shorten(values):
         return {
@@ -282,7 +304,7 @@ def main() -> None:
         rows = read_rows(args.folder / f"{kind}.csv")
         tables[kind], outcomes = fit_table(rows) | fit_any(rows), cross_validate(rows)
         lines += [
-            summarise(name, part, outcomes, rows) for name, part in split(rows, label).items()
+            summarise(name, part, outcomes, rows) for name, part in group_by(rows, label).items()
         ]
     print_table(
         "Runs | Rows | Time | Memory | Median group's pick | Time, as an unknown framework", lines

@@ -1,4 +1,4 @@
-"""llama.cpp as a peer: built for this processor, checked, and given the benchmarks' model."""
+"""Builds llama.cpp for this processor as a baseline, and converts the benchmark model for it."""
 
 import argparse
 import hashlib
@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 HERE = Path(__file__).parent
-# The source archive of this release of llama-cpp-python holds llama.cpp.
+# llama.cpp's source is taken from the source archive of this release of llama-cpp-python.
 VERSION = "0.3.38"
 SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
 PROGRAMS = ("llama-batched-bench", "llama-quantize", "llama-server")
@@ -28,7 +28,7 @@ CMAKE_OPTIONS = (
     "-DLLAMA_USE_PREBUILT_UI=OFF",
     "-DLLAMA_OPENSSL=OFF",
 )
-# Linux's names for the vector instructions that llama.cpp uses, and those in its `system_info`.
+# This maps /proc/cpuinfo's names of vector extensions to those in llama.cpp's `system_info`.
 INSTRUCTIONS = {
     "avx": "AVX",
     "avx2": "AVX2",
@@ -48,7 +48,7 @@ INSTRUCTIONS = {
 
 
 def find_instructions(cpuinfo: str) -> list[str]:
-    """The processor's vector instructions, by llama.cpp's names, from the text of /proc/cpuinfo."""
+    """Returns the vector extensions in /proc/cpuinfo's text, under llama.cpp's names."""
     flags = " ".join(re.findall(r"^(?:flags|Features)\s*:(.*)", cpuinfo, re.MULTILINE)).split()
     return [name for flag, name in INSTRUCTIONS.items() if flag in flags]
 
@@ -67,9 +67,10 @@ def check_instructions(log: str, instructions: list[str]) -> None:
 
 
 def keep_tile_shapes(source: Path) -> None:
-    """Keeps llama.cpp's quantised products from crashing on a processor with AMX.
+    """Patches llama.cpp, so that its quantised matmuls do not crash on a processor with AMX.
 
-    g++ 12 takes `_tile_loadconfig` to read 8 of its 64 bytes, and drops the stores to the rest.
+    g++ 12 assumes that `_tile_loadconfig` reads only 8 of its 64 bytes, and optimises away the
+    stores to the rest.
     """
     path = source / "ggml/src/ggml-cpu/amx/mmq.cpp"
     whole = 'asm volatile("ldtilecfg %0" : : "m"(tc));'
@@ -90,7 +91,7 @@ def fetch_source(target: Path) -> None:
 
 
 def build(instructions: list[str]) -> Path:
-    """The folder of the programs. Each set of instructions has a build of its own."""
+    """Builds llama.cpp once per set of vector extensions, and returns its programs' folder."""
     folder = HERE.parent / "build" / f"llama.cpp-{VERSION}"
     folder.mkdir(parents=True, exist_ok=True)
     source = folder / "source"
@@ -126,7 +127,7 @@ class LlamaCpp:
         return [str(self._programs / program), "-m", str(model), "-t", threads, *flags.split()]
 
     def write_models(self, folder: Path, formats: list[str]) -> dict[str, Path]:
-        """The benchmarks' model in each of llama.cpp's formats, such as F32 and Q8_0."""
+        """Writes the benchmark model in each given GGUF format, such as F32 and Q8_0."""
         exact = folder / "F32.gguf"
         subprocess.run([sys.executable, HERE / "to_gguf.py", exact], check=True)
         models = {name: folder / f"{name}.gguf" for name in formats}

@@ -13,7 +13,7 @@ from datasets import Dataset
 from compare_offline import LEARNING_RATE, MAX_TOKENS, ROWS
 from workload import MODEL, TRL_PRECISIONS
 
-# TRL finds the assistant's tokens only by such marks in the template.
+# TRL's `assistant_only_loss` needs {% generation %} tags in the chat template, so add them.
 _TURN = "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}"
 _MARKED_TURN = (
     "{{'<|im_start|>' + message['role'] + '\n'}}{% if message['role'] == 'assistant' %}"
@@ -37,7 +37,7 @@ def main() -> None:
         tokenizer.chat_template = tokenizer.chat_template.replace(_TURN, _MARKED_TURN)
         trainer, config, own = trl.SFTTrainer, trl.SFTConfig, {"assistant_only_loss": True}
     else:
-        # As text, since from messages TRL would train on the newline after the end token too.
+        # Pass plain text. Given messages, TRL would also train on the newline after the EOS token.
         for row in rows:
             row["prompt"] = tokenizer.apply_chat_template(
                 row["prompt"], tokenize=False, add_generation_prompt=True

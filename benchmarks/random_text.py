@@ -1,4 +1,4 @@
-"""A tokenizer and prompts for models with random weights."""
+"""Makes a tokenizer and prompts for benchmark models with random weights."""
 
 import random
 from collections.abc import Iterable
@@ -7,11 +7,12 @@ from pathlib import Path
 import tokenizers
 import transformers
 
-# Prompts use only the first ids, since each must be an added token.
+# Prompts use only this many ids, since each must be an added token for its text to map back to it.
 _SPELLED = 200
 
 
 def spell(tokens: Iterable[int]) -> str:
+    """Returns the text that this module's tokenizer encodes as exactly these tokens."""
     return "".join(f"<{token}>" for token in tokens)
 
 

@@ -10,7 +10,7 @@ from rollmesh.config.recipe_file import load_recipe
 from rollmesh.planning.clusters import ClusterSpec
 from rollmesh.trainer.dry_run import plan_from_sizes
 
-# The sizes of Llama 3, and the nodes to plan for.
+# Each entry has a Llama 3 model's dimensions, and the node counts to plan for.
 MODELS = {
     "8B": (
         {

@@ -30,7 +30,8 @@ def adapt_to_cpu_vllm(precision: str) -> None:
     # TRL has no setting for vLLM's dtype.
     dtype = "float32" if precision == "float32" else "bfloat16"
     vllm_generation.LLM = functools.partial(vllm_generation.LLM, dtype=dtype)
-    # The CPU build packs its weights once and cannot take new ones. Skipping that only favours it.
+    # vLLM's CPU build packs its weights once and cannot load new ones, so skip the weight sync.
+    # That can only make TRL look faster.
     vllm_generation.VLLMGeneration.sync_weights = lambda self: self.llm.reset_prefix_cache()
 
 

@@ -11,7 +11,7 @@ import workload
 
 
 def interleave_halves(weight: torch.Tensor, heads: int) -> torch.Tensor:
-    """llama.cpp's rope turns neighbouring values, where transformers' turns a head's halves."""
+    """Reorders rows for llama.cpp's RoPE, which pairs adjacent values and not a head's halves."""
     return weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
 
 

@@ -1,4 +1,4 @@
-"""The steps that the benchmarks run: their model, prompts, lengths and reward."""
+"""Defines the training step that the benchmarks run: its model, prompts, lengths and reward."""
 
 import argparse
 import itertools
@@ -12,14 +12,14 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS = (70, 90, 110, 130)
 SAMPLES = 8
 NEW_TOKENS = 64
-NATURAL_TOKENS = 256
+NATURAL_TOKENS = 256  # the limit for completions that may end at EOS
 
 # TRL's settings for each precision. `mixed` is its default: float32 weights under autocast. torch
 # multiplies float32 with MKL, which is slow on AMD's processors, and bfloat16 with oneDNN.
 TRL_PRECISIONS = {
     "float32": {"model_init_kwargs": {"dtype": "float32"}, "bf16": False},
     "mixed": {"model_init_kwargs": {"dtype": "float32"}, "bf16": True},
-    # At these lengths, eager attention is the faster one for bfloat16 on a CPU.
+    # At these sequence lengths on a CPU, eager attention is faster than SDPA in bfloat16.
     "bfloat16": {
         "model_init_kwargs": {"dtype": "bfloat16", "attn_implementation": "eager"},
         "bf16": False,
@@ -40,7 +40,7 @@ def prompts() -> list[str]:
 
 
 def reward(completions: list[Any], **_: object) -> list[float]:
-    """Differs within every group, so that no sample can be skipped."""
+    """Returns rewards that differ within every group, so no sample's advantage is zero."""
     return [float(index % SAMPLES) for index in range(len(completions))]
 
 
@@ -48,7 +48,7 @@ def reward(completions: list[Any], **_: object) -> list[float]:
 class Step:
     prompts: list[Any]
     new_tokens: int
-    may_end: bool = False
+    may_end: bool = False  # whether completions stop at EOS, or always run to `new_tokens`
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:

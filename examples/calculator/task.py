@@ -1,4 +1,4 @@
-"""Products that a small model cannot do in its head. Run this file to write the data."""
+"""Multiplications that a small model needs a tool for. Run this file to write the data."""
 
 import json
 import random
@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 
 SYSTEM = {"role": "system", "content": "You may call multiply(a, b)."}
-# Most demonstrations only guess, so the model learns what a call looks like, but not to make one.
+# This fraction of the demonstrations call the tool, and the rest guess. So SFT teaches the format
+# of a tool call, but leaves it to RL to make the model use one.
 SHOWN_WITH_TOOL = 0.25
 
 
@@ -21,7 +22,7 @@ def multiply(a: int, b: int) -> int:
 
 
 def score(completions: list[list[dict[str, str]]], answer: list[int]) -> list[float]:
-    """1 if the last number of the model's last turn is the answer."""
+    """Gives 1 if the last number in the model's last turn is the answer, and otherwise 0."""
     said = [
         [each["content"] for each in turns if each["role"] == "assistant"] for turns in completions
     ]

@@ -1,4 +1,4 @@
-"""Sums, with careless demonstrations and careful preferences. Run this file to write the data."""
+"""Sums with noisy demonstrations and correct preferences. Run this file to write the data."""
 
 import itertools
 import json
@@ -11,7 +11,7 @@ CARELESS = 0.5  # the share of demonstrations that are wrong
 
 
 def score(completions: list[list[dict[str, str]]], answer: list[int]) -> list[float]:
-    """1 for the right answer in the demonstrated form."""
+    """Gives 1 for the right answer in the form "That makes N.", and otherwise 0."""
     found = [re.fullmatch(r"That makes (\d+)\.", turns[0]["content"]) for turns in completions]
     return [
         float(bool(match) and int(match[1]) == right)

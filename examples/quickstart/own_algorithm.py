@@ -1,7 +1,7 @@
 """Trajectory balance, an algorithm that Rollmesh does not have, on the quickstart's problems.
 
-The best policy under a KL penalty has log(policy / reference) = reward / BETA + a constant for each
-prompt. So the loss is the variance, within each group, of the difference between those two.
+The optimal policy under a KL penalty has log(policy / reference) = reward / BETA + a constant for
+each prompt. So the loss is the variance, within each group, of BETA * that log ratio - reward.
 """
 
 import functools

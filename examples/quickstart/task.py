@@ -15,14 +15,14 @@ HELD_OUT = 128
 
 
 def score(completions: list[str], answer: list[int], **_: object) -> list[float]:
-    """1 if the completion's last number is the answer."""
+    """Gives 1 if the completion's last number is the answer, and otherwise 0."""
     numbers = [re.findall(r"\d+", completion) for completion in completions]
     return [float(found[-1:] == [str(right)]) for found, right in zip(numbers, answer, strict=True)]
 
 
 def main() -> None:
     rng = random.Random(0)
-    # Each sum is asked once, so the held-out ones are never trained on.
+    # Each calculation appears in only one row, so the held-out ones are never trained on.
     rows = [
         {
             "prompt": f"Question: {question.format(a=a, b=b, things=rng.choice(THINGS))}\nAnswer:",

@@ -15,11 +15,14 @@ import rollmesh
 
 MODEL = "openai/whisper-tiny"
 RATE = 16_000
-SECONDS = 30  # all that the encoder hears
+SECONDS = 30  # Whisper's encoder takes at most this much audio
 
 
 def load(part, dtype):
-    """Weights stay in the file until they are read, so a stage holds only its own."""
+    """Loads the encoder or the decoder.
+
+    The file is memory-mapped, so the other part is not read.
+    """
     model = transformers.WhisperForConditionalGeneration.from_pretrained(MODEL, dtype="auto")
     return getattr(model.model, part).to(dtype), model.generation_config
 
@@ -36,11 +39,11 @@ class Encoder(rollmesh.Stage):
         features = self.extractor(sounds, sampling_rate=RATE, return_tensors="pt").input_features
         states = self.encoder(features.to(self.encoder.device, self.encoder.dtype))[0]
         for request, state in zip(requests, states, strict=True):
-            request.finish(heard=state[None])
+            request.finish(encoder_states=state[None])
 
 
 class Decoder(rollmesh.Stage):
-    """Greedy, with a token per step, so that a request can be cancelled between two."""
+    """Decodes greedily, one token per step, so that a request can be cancelled at any token."""
 
     batch = 4
 
@@ -54,7 +57,7 @@ class Decoder(rollmesh.Stage):
             ids, cache = request.state or (self.begin(request.inputs["language"]), None)
             output = self.decoder(
                 torch.tensor([ids[-1:] if cache else ids], device=self.decoder.device),
-                encoder_hidden_states=request.inputs["heard"],
+                encoder_hidden_states=request.inputs["encoder_states"],
                 past_key_values=cache,
                 use_cache=True,
             )
@@ -82,7 +85,7 @@ class Decoder(rollmesh.Stage):
 
 
 def prepare(fields):
-    """{"audio": a WAV file in base64, "language": "en"}"""
+    """Decodes a request like {"audio": a WAV file in base64, "language": "en"} into samples."""
     resampler = av.AudioResampler("flt", "mono", RATE)
     pieces, length = [], 0
     try:
