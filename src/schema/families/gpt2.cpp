@@ -11,15 +11,19 @@ Architecture describe_gpt2(const HfConfig& config) {
   const int64_t hidden = config.size("n_embd");
   const int64_t heads = config.size("n_head");
   if (hidden % heads != 0) config.refuse("n_head", "divisors of n_embd");
+  const int64_t intermediate = config.size_or("n_inner", 4 * hidden);
+  const int64_t max_positions = config.size("n_positions");
+  const double epsilon = config.number("layer_norm_epsilon");
+  const ActivationFunction activation = read_activation(config, "activation_function");
   const auto norm = [&](const std::string& module) {
-    return NormSpec{module, hidden, config.number("layer_norm_epsilon"), /*is_layer_norm=*/true};
+    return NormSpec{module, hidden, epsilon, /*is_layer_norm=*/true};
   };
   const auto conv1d = [](const std::string& module) {
     return StoredLinear{.modules = {module}, .has_bias = true, .transposed = true};
   };
 
   Architecture model = {.hidden = hidden,
-                        .max_positions = config.size("n_positions"),
+                        .max_positions = max_positions,
                         .embedding = "transformer.wte",
                         .position_embedding = "transformer.wpe",
                         .final_norm = norm("transformer.ln_f"),
@@ -34,10 +38,10 @@ Architecture describe_gpt2(const HfConfig& config) {
                                      .qkv = conv1d(prefix + "attn.c_attn"),
                                      .output = conv1d(prefix + "attn.c_proj")};
     const MlpSpec mlp = {.hidden = hidden,
-                         .intermediate = config.size_or("n_inner", 4 * hidden),
+                         .intermediate = intermediate,
                          .up = conv1d(prefix + "mlp.c_fc"),
                          .down = conv1d(prefix + "mlp.c_proj"),
-                         .activation = read_activation(config, "activation_function"),
+                         .activation = activation,
                          .is_gated = false};
     model.layers.push_back({{{norm(prefix + "ln_1"), attention}, {norm(prefix + "ln_2"), mlp}}});
   }

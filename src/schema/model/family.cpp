@@ -15,6 +15,8 @@ namespace {
 // Every layer is described before any weight is read, so a damaged count must not get that far.
 constexpr int64_t max_layers = 4096;
 
+}  // namespace
+
 const std::vector<Family>& list_families() {
   static const std::vector<Family> all = {
 #define ROLLMESH_FAMILY(name) families::name(),
@@ -23,8 +25,6 @@ const std::vector<Family>& list_families() {
   };
   return all;
 }
-
-}  // namespace
 
 const Family& find_family(const std::string& model_type) {
   std::vector<std::string> known;

@@ -15,6 +15,9 @@ struct Family {
   std::string causal_lm_class;
   std::string classifier_class;
   // Throws InputError, naming the key, for any feature that the blocks do not compute.
+  //
+  // It must not read the config inside a braced list that also builds a nested struct. If a later
+  // element of such a list throws, GCC 12 destroys the nested struct twice.
   Architecture (*describe)(const HfConfig&);
   // The keys of config.json that `describe` honours or refuses, and the older spellings that
   // transformers converts to them. Any other key that transformers declares for the family is
@@ -22,6 +25,7 @@ struct Family {
   std::vector<std::string> config_keys;
 };
 
+const std::vector<Family>& list_families();
 // Throws InputError for a family that Rollmesh does not compute.
 const Family& find_family(const std::string& model_type);
 

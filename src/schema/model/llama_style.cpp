@@ -48,21 +48,22 @@ void add_head_norms(const HfConfig& config, int64_t layer, AttentionSpec& attent
 
 MlpSpec mlp(const HfConfig& config, int64_t layer, const std::string& activation_key) {
   const std::string prefix = layer_prefix(layer) + "mlp.";
-  return {.hidden = config.size("hidden_size"),
-          .intermediate = config.size("intermediate_size"),
-          .up = {{prefix + "gate_proj", prefix + "up_proj"}},
-          .down = {{prefix + "down_proj"}},
-          .activation = read_activation(config, activation_key)};
+  MlpSpec mlp = {.up = {{prefix + "gate_proj", prefix + "up_proj"}},
+                 .down = {{prefix + "down_proj"}}};
+  mlp.hidden = config.size("hidden_size");
+  mlp.intermediate = config.size("intermediate_size");
+  mlp.activation = read_activation(config, activation_key);
+  return mlp;
 }
 
 Architecture without_layers(const HfConfig& config) {
-  const int64_t hidden = config.size("hidden_size");
-  return {.hidden = hidden,
-          .max_positions = config.size("max_position_embeddings"),
-          .embedding = "model.embed_tokens",
-          .final_norm = rms_norm(config, "model.norm", hidden),
-          .base_model_prefix = "model.",
-          .ignored_tensors = {"rotary_emb.inv_freq"}};
+  Architecture model = {.embedding = "model.embed_tokens",
+                        .base_model_prefix = "model.",
+                        .ignored_tensors = {"rotary_emb.inv_freq"}};
+  model.hidden = config.size("hidden_size");
+  model.max_positions = config.size("max_position_embeddings");
+  model.final_norm = rms_norm(config, "model.norm", model.hidden);
+  return model;
 }
 
 Architecture describe(const HfConfig& config, const EditLayer& edit) {

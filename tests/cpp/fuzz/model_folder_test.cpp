@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "fuzz/mutator.h"
+#include "schema/model/family.h"
 
 namespace rollmesh::testing {
 namespace {
@@ -60,14 +61,28 @@ TEST_F(FolderFuzzTest, ASingleFileComesBeforeTheShardsThatTheIndexLists) {
   EXPECT_EQ(folder.weights().shapes, (Shapes{{"single", {1}}}));
 }
 
-TEST_F(FolderFuzzTest, ADamagedConfigIsAnInputError) {
-  fuzz<InputError>(1000, [&](Mutator& mutator) {
-    write("config.json",
-          mutator.below(2) == 0 ? mutator.bytes(config_.dump()) : mutator.values(config_).dump());
-    const api::ModelFolder folder(folder_);
-    EXPECT_GT(schema::max_tp(folder.model()), 0);
-    std::ignore = folder.end_ids();
-  });
+TEST_F(FolderFuzzTest, ADamagedConfigOfAnyFamilyIsAnInputError) {
+  for (const schema::Family& family : schema::list_families()) {
+    // One config has the keys of all families, and each family reads its own.
+    Json whole = config_;
+    whole.update(Json::parse(R"({
+      "n_embd": 8, "n_head": 2, "n_layer": 2, "n_positions": 9, "layer_norm_epsilon": 1e-5,
+      "activation_function": "gelu_new", "hidden_activation": "gelu_new", "query_pre_attn_scalar": 4})"));
+    for (const std::string type : whole["layer_types"])
+      whole["rope_parameters"][type] = config_["rope_parameters"];
+    for (const char* key : {"layer_types", "sliding_window"}) {
+      if (std::ranges::count(family.config_keys, key) == 0) whole.erase(key);
+    }
+    whole["model_type"] = family.model_type;
+    whole["architectures"] = {family.causal_lm_class};
+    fuzz<InputError>(500, [&](Mutator& mutator) {
+      write("config.json",
+            mutator.below(2) == 0 ? mutator.bytes(whole.dump()) : mutator.values(whole).dump());
+      const api::ModelFolder folder(folder_);
+      EXPECT_GT(schema::max_tp(folder.model()), 0);
+      std::ignore = folder.end_ids();
+    });
+  }
 }
 
 TEST_F(FolderFuzzTest, DamagedWeightsAreAnInputErrorOrWithinTheirFile) {
