@@ -45,7 +45,7 @@ def test_lora_training_matches_peft(project, train, family):
         f"train: {DP2_PP2}, generate: {{workers: [4, 5, 6, 7], tp: 4}}",
     ],
 )
-@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+@pytest.mark.parametrize("family", ["qwen2", "gpt2", "gemma3"])
 def test_lora_training_matches_peft_in_any_placement(project, workers, family, placement):
     project.set_model(family)
     replay(project, project.train(LORA, *STEPS, f"placement={{{placement}}}", on=workers))

@@ -50,6 +50,18 @@ FAMILIES = {
     "mistral": ("mistral", {**_SIZES, "sliding_window": 5, "head_dim": 16}),
     "qwen2": ("qwen2", {**_SIZES, **_WINDOWS}),
     "qwen3": ("qwen3", {**_SIZES, "head_dim": 18, "tie_word_embeddings": True}),
+    "gemma3": (
+        "gemma3_text",
+        {
+            **_SIZES,
+            "head_dim": 16,
+            "query_pre_attn_scalar": 23,
+            "sliding_window": 6,
+            "sliding_window_pattern": 2,
+            "rope_local_base_freq": 100.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+    ),
     "gpt2": (
         "gpt2",
         {
