@@ -87,6 +87,10 @@ def test_every_key_that_transformers_declares_or_reads_is_classified_exactly_onc
     read = {"".join(key) for name in files for key in READ.findall((root / name).read_text())}
     kind = transformers.CONFIG_MAPPING[model_type]
     declared = {field.name for field in dataclasses.fields(kind)} | kind.attribute_map.keys()
+    # The same source file may hold a multimodal model, which has a config class of its own.
+    outer = transformers.CONFIG_MAPPING[module]
+    read -= {field.name for field in dataclasses.fields(outer)} - declared
+    read -= outer.attribute_map.keys() - declared
     assert {"per_layer_config", "is_causal", "vocab_size"} <= read
     tables = config_keys.list_model_keys(model_type)
     unlisted = {key for key in read | declared if sum(key in table for table in tables) != 1}
