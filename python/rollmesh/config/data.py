@@ -22,45 +22,45 @@ DataSources = Annotated[list[DataSource], OneOrMore, PathKind.LOCAL_OR_HUB]
 
 class ColumnsConfig(Section):
     prompt: Text | None = None
-    """The column that holds the prompt. A dot reaches inside a column. The default is the first of
-    `prompt`, `question`, `problem` and `instruction` that the data has."""
+    """Names the column that holds the prompt. A dot reaches inside a column. The default is the
+    first of `prompt`, `question`, `problem` and `instruction` that the data has."""
     answer: Annotated[Text | None, ONLINE] = None
-    """The column that rewards compare a completion with. The default is the first of
+    """Names the column that rewards compare a completion with. The default is the first of
     `reward_model.ground_truth`, `ground_truth`, `answer` and `solution` that the row has."""
     completion: Annotated[Text | None, SFT] = None
-    """The column that SFT learns to write. The default is the first of `completion`, `response`,
-    `answer`, `solution` and `output` that the row has."""
+    """Names the column that SFT learns to write. The default is the first of `completion`,
+    `response`, `answer`, `solution` and `output` that the row has."""
     messages: Annotated[Text | None, SFT] = None
-    """The column that holds a whole conversation or text for SFT. The default is `messages`,
+    """Names the column that holds a whole conversation or text for SFT. The default is `messages`,
     `conversations` or `text`."""
     chosen: Annotated[Text, PAIRS] = "chosen"
-    """The column that holds the preferred answer of a preference pair."""
+    """Names the column that holds the preferred answer of a preference pair."""
     rejected: Annotated[Text, PAIRS] = "rejected"
-    """The column that holds the other answer of a preference pair."""
+    """Names the column that holds the other answer of a preference pair."""
 
 
 class DataConfig(Section):
     # `Recipe` requires it. The default lets a program give this section beside `train_data`.
     train: Annotated[DataSources, Field(min_length=1)] = []
-    """The training rows: a file, a pattern such as `parts/*.parquet`, a folder, a hub data set, or
-    a list of these. It is required."""
+    """Names the training rows: a file, a pattern such as `parts/*.parquet`, a folder, a hub data
+    set, or a list of these. It is required."""
     eval: DataSources = []
-    """The held-out rows, in the same forms as `data.train`."""
+    """Names the held-out rows, in the same forms as `data.train`."""
     subset: Text | None = None
-    """The subset to read from a folder or a hub data set, such as `main`."""
+    """Names the subset to read from a folder or a hub data set, such as `main`."""
     train_split: Text = "train"
-    """The split that `data.train` reads from a folder or a hub data set."""
+    """Names the split that `data.train` reads from a folder or a hub data set."""
     eval_split: Text = "test"
-    """The split that `data.eval` reads from a folder or a hub data set."""
+    """Names the split that `data.eval` reads from a folder or a hub data set."""
     encoding: Text = "utf-8"
-    """The encoding of text files, by Python's name for it, such as `cp1252` or `utf-16`."""
+    """Names the encoding of text files, by Python's name for it, such as `cp1252` or `utf-16`."""
     columns: ColumnsConfig = ColumnsConfig()
     shuffle: bool = True
-    """Whether each epoch takes the rows in a new random order."""
+    """Sets whether each epoch takes the rows in a new random order."""
     chat: bool = False
-    """Whether a string prompt is sent through the chat template as a user message."""
+    """Sets whether a string prompt is sent through the chat template as a user message."""
     system: Text | None = None
-    """A system message for each prompt that has none. It implies `data.chat`."""
+    """Gives a system message for each prompt that has none. It implies `data.chat`."""
     max_prompt_tokens: Count | None = None
     """Rows with longer prompts are dropped. A prompt that leaves the model no room for a whole
     completion is dropped in any case."""

@@ -22,19 +22,21 @@ class FunctionSection(Section):
 
 class RewardConfig(FunctionSection):
     function: Annotated[FunctionSource | None, PathKind.FUNCTION] = None
-    """The reward function: `file.py:function`, `module:function` or the name of a built-in."""
+    """Names the reward function: `file.py:function`, `module:function` or the name of a
+    built-in."""
     model: Annotated[Text | None, PathKind.LOCAL_OR_HUB] = None
-    """The hub name or the folder of a sequence classifier, which scores in place of a function."""
+    """Gives the hub name or the folder of a sequence classifier, which scores in place of a
+    function."""
     label: Text | None = None
-    """The classifier's label whose logit is the reward. If the classifier has one or two labels,
-    the default is the last."""
+    """Names the classifier's label whose logit is the reward. If the classifier has one or two
+    labels, the default is the last."""
     weight: float = 1.0
-    """The factor of this reward in the sum of all rewards."""
+    """Sets the factor of this reward in the sum of all rewards."""
     timeout: Timeout = _TIMEOUT_SECONDS
-    """The time limit for one call of the function, in seconds."""
+    """Sets the time limit for one call of the function, in seconds."""
     args: dict[str, JsonValue] = {}
-    """Further keyword arguments for the function. Unquoted numbers, `true` and `false` arrive as
-    numbers and booleans."""
+    """Gives further keyword arguments for the function. Unquoted numbers, `true` and `false` arrive
+    as numbers and booleans."""
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -53,15 +55,17 @@ class RewardConfig(FunctionSection):
 
 class ToolConfig(FunctionSection):
     function: Annotated[FunctionSource, PathKind.FUNCTION]
-    """The tool: `file.py:function` or `module:function`. It needs type hints and a docstring."""
+    """Names the tool: `file.py:function` or `module:function`. It needs type hints and a
+    docstring."""
     timeout: Timeout = _TIMEOUT_SECONDS
-    """The time limit for one call of the tool, in seconds."""
+    """Sets the time limit for one call of the tool, in seconds."""
 
 
 class EnvironmentConfig(FunctionSection):
     function: Annotated[FunctionSource, PathKind.FUNCTION]
-    """The environment: `file.py:Class` or `module:Class`. It needs `reset` and `step` methods."""
+    """Names the environment: `file.py:Class` or `module:Class`. It needs `reset` and `step`
+    methods."""
     timeout: Timeout = _TIMEOUT_SECONDS
-    """The time limit for one call of `reset` or `step`, in seconds."""
+    """Sets the time limit for one call of `reset` or `step`, in seconds."""
     args: dict[str, JsonValue] = {}
-    """Keyword arguments for the environment's constructor."""
+    """Gives keyword arguments for the environment's constructor."""

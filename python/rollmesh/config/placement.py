@@ -15,15 +15,16 @@ class ClusterConfig(Section):
     timeout: Annotated[float, Field(ge=1, le=2**24)] = 60.0
     """A worker, or the controller, counts as frozen after this many seconds of silence."""
     join_timeout: Annotated[float, Field(ge=1, le=2**24)] = 300.0
-    """The time limit for all workers to start and join, in seconds."""
+    """Sets the time limit for all workers to start and join, in seconds."""
     restarts: CountOrZero = 5
-    """How many times lost workers are replaced between one checkpoint and the next. With 0, they
-    are never replaced."""
+    """Sets how many times lost workers are replaced between one checkpoint and the next. With 0,
+    they are never replaced."""
     interface: Text | None = None
-    """The network interface for Gloo, NCCL and UCX. The default is the one that leads to rank 0."""
+    """Names the network interface for Gloo, NCCL and UCX. The default is the one that leads to rank
+    0."""
     ray_address: Text | None = None
-    """The address of the Ray cluster's head. The default is `RAY_ADDRESS`, or else the cluster that
-    this host is in."""
+    """Gives the address of the Ray cluster's head. The default is `RAY_ADDRESS`, or else the
+    cluster that this host is in."""
 
 
 class CallPlacement(Section):

@@ -43,62 +43,63 @@ _AUTO_AS_EMPTY = BeforeValidator(lambda value: {} if value == "auto" else value)
 
 class PlanConfig(Section):
     prompt_tokens: Count | None = None
-    """The prompts' length for `rollmesh plan`, which then reads neither the data nor the reward
-    functions."""
+    """Sets the prompts' length for `rollmesh plan`, which then reads neither the data nor the
+    reward functions."""
     completion_tokens: Count | None = None
-    """The mean completion length that the planner assumes. The default is half of
+    """Sets the mean completion length that the planner assumes. The default is half of
     `sampling.max_new_tokens`."""
 
 
 class CheckpointConfig(Section):
     every: CountOrZero = 20
-    """The number of steps between checkpoints. With 0, only the last step is saved."""
+    """Sets the number of steps between checkpoints. With 0, only the last step is saved."""
     keep: Count = 2
-    """The number of checkpoints to keep. Older ones are deleted."""
+    """Sets the number of checkpoints to keep. Older ones are deleted."""
 
 
 class Settings(Section):
     """The settings that a recipe and a `Policy` have in common."""
 
     model: Annotated[Text, PathKind.LOCAL_OR_HUB]
-    """The model to start from, as a hub name or a folder."""
+    """Names the model to start from, as a hub name or a folder."""
     revision: Text = "main"
-    """The branch, tag or commit of a hub model. A resumed run reads the commit that it began
+    """Names the branch, tag or commit of a hub model. A resumed run reads the commit that it began
     with."""
     chat_template: Annotated[Text | None, PathKind.TEMPLATE] = None
-    """A Jinja file, or another model's name or folder, whose chat template replaces the model's
-    own. The template is saved with the model."""
+    """Names a Jinja file, or another model's name or folder, whose chat template replaces the
+    model's own. The template is saved with the model."""
     chat_template_kwargs: dict[str, JsonValue] = {}
-    """Variables for the chat template, such as `enable_thinking`. A row's own variables take
+    """Gives variables for the chat template, such as `enable_thinking`. A row's own variables take
     precedence."""
     eos_token: Text | None = None
-    """The token that ends a turn. The default is the one with which the chat template ends turns.
-    It is saved with the model."""
+    """Names the token that ends a turn. The default is the one with which the chat template ends
+    turns. It is saved with the model."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """The random seed for the order of rows, for sampling and for new adapters."""
+    """Sets the random seed for the order of rows, for sampling and for new adapters."""
     sampling: Annotated[SamplingConfig, ONLINE] = SamplingConfig()
     loss: LossConfig = LossConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     lora: LoraConfig | None = None
     dtype: Dtype = "auto"
-    """The precision of the computation. `auto` is bfloat16 on GPUs from Ampere on and on AMD
+    """Sets the precision of the computation. `auto` is bfloat16 on GPUs from Ampere on and on AMD
     processors with AVX-512 BF16, and float32 elsewhere."""
     save_dtype: Annotated[Literal["float32", "bfloat16", "float16"], OnResume.FREE] = "float32"
-    """The precision of the weights in `model/`. Weights too large for it are saved in float32."""
+    """Sets the precision of the weights in `model/`. Weights too large for it are saved in
+    float32."""
     device: Device = "auto"
-    """The device that computes. `auto` is the GPU if torch finds one."""
+    """Chooses the device that computes. `auto` is the GPU if torch finds one."""
     kernels: Text = "auto"
-    """The set of kernels: `cuda`, `avx512_bf16`, `avx512`, `avx2`, `portable` or `reference`.
-    `auto` is the first of these that runs on the device."""
+    """Chooses the set of kernels: `cuda`, `avx512_bf16`, `avx512`, `avx2`, `portable` or
+    `reference`. `auto` is the first of these that runs on the device."""
     workers: Annotated[WorkerCount | None, _AUTO_AS_NONE, OnResume.FREE] = None
-    """The number of workers, or `auto`. `auto` is the number of processes that torchrun or srun
-    started, or else one for each GPU, or else one."""
+    """Sets the number of workers, or `auto`. `auto` is the number of processes that torchrun or
+    srun started, or else one for each GPU, or else one."""
     memory_gib: Annotated[Annotated[float, Field(gt=0, le=2**20)] | None, OnResume.REPLANS] = None
-    """A limit on the memory that one worker's tensors take, in GiB. The default is the free
+    """Sets a limit on the memory that one worker's tensors take, in GiB. The default is the free
     memory."""
     launcher: Annotated[Launcher, OnResume.FREE] = "auto"
-    """What starts the workers. `auto` is `local`, unless torchrun, srun or you have started several
-    processes."""
+    """Chooses what starts the workers. `auto` is `local`, unless torchrun, srun or you have started
+    several processes."""
     cluster: Annotated[ClusterConfig, OnResume.FREE] = ClusterConfig()
     placement: Annotated[PlacementConfig, _AUTO_AS_EMPTY, OnResume.REPLANS] = PlacementConfig()
 
@@ -107,40 +108,40 @@ class Recipe(Settings):
     """All settings of a run, whether they come from a YAML file or from `Trainer`'s keywords."""
 
     algorithm: Literal["grpo", "ppo", "dpo", "sft", "reward"] = "grpo"
-    """The training algorithm. PPO and DPO have [defaults of their own](algorithms.md)."""
+    """Chooses the training algorithm. PPO and DPO have [defaults of their own](algorithms.md)."""
     preset: (
         Literal["rloo", "reinforce++", "dr-grpo", "dapo", "gspo", "cispo", "verl", "trl"] | None
     ) = None
-    """A variant of GRPO, whose [defaults](algorithms.md#presets) replace the usual ones."""
+    """Chooses a variant of GRPO, whose [defaults](algorithms.md#presets) replace the usual ones."""
     output: Annotated[Path, PathKind.LOCAL, OnResume.FREE]
-    """The run's folder. For a recipe file, the default is `runs/` and the file's name, beside the
-    file."""
+    """Names the run's folder. For a recipe file, the default is `runs/` and the file's name, beside
+    the file."""
     steps: Annotated[Count | None, OnResume.FREE] = None
-    """The number of training steps. It is 100 if neither this nor `epochs` is set."""
+    """Sets the number of training steps. It is 100 if neither this nor `epochs` is set."""
     epochs: Annotated[Count | None, OnResume.FREE] = None
-    """The number of passes over the training rows, in place of `steps`."""
+    """Sets the number of passes over the training rows, in place of `steps`."""
     data: DataConfig
     reward: Annotated[list[RewardConfig], OneOrMore, ONLINE] = []
     reward_processes: Annotated[int, Field(ge=1, le=1024), ONLINE, OnResume.FREE] = 8
-    """The most processes that run the reward functions of one folder. Tools and the environment
-    each have the same limit. Processes after the first start only under load."""
+    """Limits the processes that run the reward functions of one folder. Tools and the
+    environment each have the same limit. Processes after the first start only under load."""
     tools: Annotated[list[ToolConfig], OneOrMore, ONLINE] = []
     environment: Annotated[EnvironmentConfig | None, ONLINE] = None
     batch: BatchConfig = BatchConfig()
     advantage: Annotated[AdvantageConfig, ONLINE] = AdvantageConfig()
     critic: Annotated[CriticConfig, PPO] = CriticConfig()
     stream: Annotated[bool, ONLINE, OnResume.REPLANS] = True
-    """Whether rewards, scoring and training begin on a finished group while other groups are still
-    being sampled."""
+    """Sets whether rewards, scoring and training begin on a finished group while other groups are
+    still being sampled."""
     max_staleness: Annotated[int, Field(ge=0, le=1024), ONLINE] = 0
-    """The number of steps by which generation may run ahead of training."""
+    """Sets the number of steps by which generation may run ahead of training."""
     eval: EvalConfig = EvalConfig()
     plan: Annotated[PlanConfig, OnResume.REPLANS] = PlanConfig()
     checkpoint: Annotated[CheckpointConfig, OnResume.FREE] = CheckpointConfig()
     loggers: Annotated[list[Literal["tensorboard", "wandb"]], OneOrMore, OnResume.FREE] = []
-    """Where metrics are sent besides `metrics.jsonl`. It may be a list."""
+    """Sets where metrics are sent besides `metrics.jsonl`. It may be a list."""
     trace: Annotated[bool, OnResume.FREE] = False
-    """Whether the run writes `trace.json`, a timeline for Perfetto."""
+    """Sets whether the run writes `trace.json`, a timeline for Perfetto."""
 
     @property
     def is_online(self) -> bool:

@@ -28,13 +28,16 @@ Aggregation = Literal[
 
 class BatchConfig(Section):
     rows: Annotated[int, Field(ge=1, le=2**16)] = 4
-    """The number of data rows in a step, at most 65,536. An epoch's last batch may have fewer."""
+    """Sets the number of data rows in a step, at most 65,536. An epoch's last batch may have
+    fewer."""
     samples: Annotated[SampleCount, ONLINE] = 8
-    """The number of completions sampled for each row, at most 4,096. They form the row's group."""
+    """Sets the number of completions sampled for each row, at most 4,096. They form the row's
+    group."""
     updates: Count = 1
-    """The number of optimiser updates in a step. Each trains on its own part of the step's rows."""
+    """Sets the number of optimiser updates in a step. Each trains on its own part of the step's
+    rows."""
     resample: Annotated[int, Field(ge=0, le=255), ONLINE] = 0
-    """The most extra batches that a step may sample to replace groups whose rewards are all
+    """Limits the extra batches that a step may sample to replace groups whose rewards are all
     equal."""
 
     @model_validator(mode="after")
@@ -49,52 +52,53 @@ class BatchConfig(Section):
 
 class SamplingConfig(Section):
     max_new_tokens: Count = 256
-    """The most tokens in a completion, counting all its turns and the replies to them."""
+    """Limits the tokens in a completion, counting all its turns and the replies to them."""
     temperature: NonNegative = 1.0
-    """The sampling temperature. 0 is greedy decoding, which only evaluation accepts."""
+    """Sets the sampling temperature. 0 is greedy decoding, which only evaluation accepts."""
     top_k: CountOrZero = 0
     """Sampling keeps only this many of the most likely tokens. 0 keeps all."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Sampling keeps only the most likely tokens that together have this probability. 1 keeps
     all."""
     ignore_eos: bool = False
-    """Whether a completion continues past an end-of-sequence token."""
+    """Sets whether a completion continues past an end-of-sequence token."""
     stop: Annotated[list[Text], OneOrMore] = []
-    """A stop string, or a list of them. A completion ends with the token that completes one, and
-    keeps that token."""
+    """Gives a stop string, or a list of them. A completion ends with the token that completes one,
+    and keeps that token."""
     max_turns: Count = 8
-    """With tools or an environment, the most turns that the model takes in one completion."""
+    """With tools or an environment, the model takes at most this many turns in a completion."""
 
 
 class EvalConfig(Section):
     every: Annotated[CountOrZero, OnResume.FREE] = 0
-    """The number of steps between evaluations. With 0, the run evaluates only before and after
+    """Sets the number of steps between evaluations. With 0, the run evaluates only before and after
     training."""
     samples: Annotated[SampleCount | None, ONLINE] = None
-    """The number of completions for each held-out row. The default is `batch.samples`, or 1 if
+    """Sets the number of completions for each held-out row. The default is `batch.samples`, or 1 if
     evaluation is greedy."""
     temperature: Annotated[NonNegative | None, ONLINE] = None
-    """The sampling temperature in evaluation. The default is `sampling.temperature`."""
+    """Sets the sampling temperature in evaluation. The default is `sampling.temperature`."""
     pass_reward: Annotated[float, ONLINE] = 1.0
-    """The lowest reward that counts as a pass in pass@k."""
+    """Sets the lowest reward that counts as a pass in pass@k."""
 
 
 class AdvantageConfig(Section):
     baseline: Literal["group", "leave-one-out", "none", "critic"] = "group"
-    """The baseline that is subtracted from the reward. PPO uses `critic`."""
+    """Chooses the baseline that is subtracted from the reward. PPO uses `critic`."""
     scale: Literal["group", "batch", "none"] = "group"
-    """How advantages are normalised: `group` divides by the group's standard deviation, and `batch`
-    whitens over all tokens of the step."""
+    """Chooses how advantages are normalised: `group` divides by the group's standard deviation, and
+    `batch` whitens over all tokens of the step."""
     epsilon: Positive = 1e-6
-    """This is added to the group's standard deviation before dividing by it."""
+    """This constant is added to the group's standard deviation before dividing by it."""
     gamma: Proportion = 1.0
-    """The discount factor per token. It applies with the baselines `none` and `critic`."""
+    """Sets the discount factor per token. It applies with the baselines `none` and `critic`."""
     gae_lambda: Annotated[Proportion, PPO] = 0.95
-    """The lambda of generalised advantage estimation. It applies with the baseline `critic`."""
+    """Sets the lambda of generalised advantage estimation. It applies with the baseline
+    `critic`."""
     overlong_share: Proportion = 0.0
     """A length penalty grows over this last share of `sampling.max_new_tokens`. 0 turns it off."""
     overlong_penalty: NonNegative = 1.0
-    """The length penalty of a completion that reaches `sampling.max_new_tokens`."""
+    """Sets the length penalty of a completion that reaches `sampling.max_new_tokens`."""
 
     @model_validator(mode="after")
     def _has_a_group_to_scale_by(self) -> Self:
@@ -112,9 +116,9 @@ class AdvantageConfig(Section):
 
 class LossConfig(Section):
     kind: Literal["clipped", "gspo", "cispo", "sigmoid", "ipo"] = "clipped"
-    """The loss function. DPO takes `sigmoid` or `ipo`, and GRPO and PPO take the others."""
+    """Chooses the loss function. DPO takes `sigmoid` or `ipo`, and GRPO and PPO take the others."""
     aggregation: Annotated[Aggregation, UsedBy(("grpo", "ppo", "sft"))] = "token-mean"
-    """How the token losses of an update are reduced to one number."""
+    """Chooses how the token losses of an update are reduced to one number."""
     clip_low: Annotated[Proportion, ONLINE] = 0.2
     """The probability ratio is clipped below at 1 minus this."""
     clip_high: Annotated[NonNegative, ONLINE] = 0.2
@@ -122,45 +126,46 @@ class LossConfig(Section):
     clip_dual: Annotated[Annotated[float, Field(gt=1)] | None, ONLINE] = None
     """Where the advantage is negative, the probability ratio is clipped above at this."""
     kl: Annotated[NonNegative, ONLINE] = 0.0
-    """The coefficient of the KL divergence to the starting model. Without LoRA, a value above 0
-    loads a second copy of that model."""
+    """Sets the coefficient of the KL divergence to the starting model. Without LoRA, a value above
+    0 loads a second copy of that model."""
     kl_estimator: Annotated[Literal["k1", "k2", "k3", "k3-weighted", "k3-clamped"], ONLINE] = "k3"
-    """How the KL divergence is estimated from a sampled token."""
+    """Chooses how the KL divergence is estimated from a sampled token."""
     kl_in: Annotated[Literal["loss", "reward"], ONLINE] = "loss"
-    """Whether the KL penalty is added to the loss or subtracted from the reward."""
+    """Sets whether the KL penalty is added to the loss or subtracted from the reward."""
     entropy: Annotated[float, ONLINE] = 0.0
-    """The coefficient of the entropy bonus on each token."""
+    """Sets the coefficient of the entropy bonus on each token."""
     max_weight: Annotated[float, Field(ge=1), ONLINE] = 2.0
     """With `max_staleness`, importance weights are truncated at this value."""
     beta: Annotated[Positive, DPO] = 0.1
-    """The beta of DPO. A higher value keeps the model closer to the starting model."""
+    """Sets the beta of DPO. A higher value keeps the model closer to the starting model."""
 
 
 class CriticConfig(Section):
     lr: NonNegative = 1e-5
-    """The learning rate of PPO's critic. Its other optimiser settings are those of `optimizer`."""
+    """Sets the learning rate of PPO's critic. Its other optimiser settings are those of
+    `optimizer`."""
     clip: NonNegative = 0.2
-    """How far a predicted value may move within a step before the value loss is clipped."""
+    """Sets how far a predicted value may move within a step before the value loss is clipped."""
 
 
 class LoraConfig(Section):
     rank: Annotated[int, Field(ge=1, le=4096)] = 16
-    """The rank of the adapters, which are on every linear layer except the output head. Without a
-    `lora` section, all weights train."""
+    """Sets the rank of the adapters, which are on every linear layer except the output head.
+    Without a `lora` section, all weights train."""
     alpha: Positive = 32.0
     """The adapters' output is scaled by alpha / rank."""
 
 
 class OptimizerConfig(Section):
     name: Literal["adamw", "sgd"] = "adamw"
-    """The optimiser. SGD has no momentum."""
+    """Chooses the optimiser. SGD has no momentum."""
     lr: NonNegative = 1e-6
-    """The peak learning rate."""
+    """Sets the peak learning rate."""
     weight_decay: NonNegative = 0.0
-    """The decoupled weight decay, which applies to every weight that trains."""
+    """Sets the decoupled weight decay, which applies to every weight that trains."""
     max_grad_norm: NonNegative = 1.0
     """The gradient is clipped to this norm. 0 turns clipping off."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the learning rate decays after the warm-up."""
+    """Chooses how the learning rate decays after the warm-up."""
     warmup_steps: CountOrZero = 0
-    """The number of steps over which the learning rate rises to its peak."""
+    """Sets the number of steps over which the learning rate rises to its peak."""
