@@ -7,51 +7,31 @@
 #include "generate/sampling_params.h"
 #include "generate/scheduler.h"
 #include "generate/scheduler_output.h"
+#include "generate/serving_hooks.h"
 
 namespace rollmesh::generate {
 
-// A group to fill, with settings of its own.
+// A prompt to be sampled from, with sampling parameters of its own.
 struct GenerationRequest {
-  schema::Group group;  // its samples may have begun
+  schema::Group group;  // a resumed request's samples already have tokens
   std::shared_ptr<const SamplingParams> sampling;
-  std::vector<bool> has_ended = {};  // for each that has
-  int64_t adapter = 0;
+  std::vector<bool> has_ended = {};  // by sample; missing entries count as false
+  int64_t adapter = 0;               // the LoRA adapter's number, from 1, or 0 for the base model
   KvTransferRole kv_role = KvTransferRole::none;
-  int64_t cache_scope = 0;
+  int64_t cache_scope = 0;  // only requests of the same scope share cached prefixes
 };
 
-// A server's side of a generator that never ends. But for the keys, only the last stage is asked.
-class ServingHooks {
- public:
-  enum class Outcome { done, handed_over, cancelled, not_finite };
-
-  // Between passes, when orders may be added and cancelled. It may wait if nothing `is_running`.
-  virtual void poll_requests(bool is_running) = 0;
-  // Its first pass is next, and skips the `known` tokens of the prompt.
-  virtual void on_start(int64_t request, int64_t known) = 0;
-  // Of the sample's newest token.
-  virtual void on_token(int64_t request, int64_t index, const schema::Sample& sample, bool ends,
-                        const model::TokenValues& alternatives) = 0;
-  virtual void on_kv_imported(int64_t request) = 0;
-  // No pass in flight has to do with it any more.
-  virtual void on_finish(int64_t request, Outcome ending) = 0;
-
-  // On every worker.
-  virtual void import_kv(const SchedulerOutput::KvTransfer& move, const model::KvCache& cache) = 0;
-  virtual void export_kv(const SchedulerOutput::KvTransfer& move, const model::KvCache& cache) = 0;
-
- protected:
-  ~ServingHooks() = default;
-};
-
-// The tokens that follow a turn, outside the mask. With none, the sample ends.
+// The environment's reply to a turn. Its tokens are appended to the sample, outside the loss mask.
+// A reply without tokens ends the sample.
 struct TurnReply {
   int64_t request = 0;
   int64_t sample = 0;
   std::vector<schema::TokenId> tokens;
 };
 
-// Who answers turns. Of a stage's workers, only the first need hear the replies.
+// The link to the environment in multi-turn generation. `ask` sends a turn without waiting for its
+// reply, and `listen` returns the replies that have arrived. Only tp rank 0 of the last stage needs
+// to receive them, since the generator passes them on to the other ranks.
 struct TurnHandler {
   std::function<void(int64_t request, const schema::Turn&)> ask;
   std::function<std::vector<TurnReply>(Seconds timeout)> listen;
@@ -59,38 +39,47 @@ struct TurnHandler {
 
 ROLLMESH_JSON(TurnReply, request, sample, tokens)
 
-// Fills groups with samples.
+// The generation engine of one replica, with continuous batching over a paged KV cache. `run`
+// samples a fixed set of groups, and `serve` takes requests for as long as a server runs.
 //
-// The stages form a ring, round which as many passes go as there are stages. The last one
-// schedules: it draws a pass's tokens, and sends a new pass to the first in its place.
+// The pipeline stages form a ring, with up to one batch in flight per stage. The last stage runs
+// the scheduler: it samples a batch's next tokens, and then sends a new batch to the first stage.
 class Generator {
  public:
-  // `keep_sets` records what truncation left at each token, which training needs. Only stop
-  // strings need `decode`.
-  Generator(const model::Model& decoder, const schema::CallOptions& layout, SamplingParams sampling,
-            bool keep_sets, Detokenizer decode = {});
+  // With `keep_masks`, each token records the ids that top-k and top-p kept, which training needs.
+  // `detokenize` is needed only for stop strings.
+  Generator(const model::Model& model, const schema::CallOptions& options, SamplingParams sampling,
+            bool keep_masks, Detokenizer detokenize = {});
 
   using Deliver = std::function<void(schema::Group)>;
 
+  // Queues a group for `run`, with the constructor's sampling parameters. Any samples that it has
+  // are discarded.
   void add(schema::Group group);
-  void write_into(model::ActivationCache& memo) { memo_ = &memo; }
-  // All of a replica's workers call it, with the same groups. It ends when those are done or the
-  // command is cancelled, and the last stage delivers each as it is completed. The KV cache exists
-  // only meanwhile, so that other calls have its memory in between.
-  void run(Deliver deliver, TurnHandler partner = {});
+  // Makes the forward passes store their activations in that cache, for the trainer to reuse.
+  void write_into(model::ActivationCache& activations) { activations_ = &activations; }
+  // Generates until all groups are complete or the command is cancelled. All workers of a replica
+  // must call this, after adding the same groups. The last stage calls `deliver` for each group as
+  // it completes. The KV cache exists only during the call, which leaves its memory to other calls
+  // in between.
+  void run(Deliver deliver, TurnHandler turn_handler = {});
 
-  // In place of those two. Adapter 1 is the first of `adapters`, whose base the decoder is.
-  void serve(ServingHooks& attendant, std::vector<const model::Adapter*> adapters);
-  void add(int64_t request, GenerationRequest order);
-  void cancel(int64_t request, ServingHooks::Outcome ending = ServingHooks::Outcome::cancelled);
+  // Serves the requests that `hooks` adds, and never returns normally. Adapter number n is
+  // `adapters[n - 1]`, and the generator's model must be the base of them all.
+  void serve(ServingHooks& hooks, std::vector<const model::Adapter*> adapters);
+  // Queues a request under an id of the caller's choice. Throws InputError if its prompt is empty
+  // or it can never fit the KV cache.
+  void add(int64_t id, GenerationRequest request);
+  // Ends a request early. An unknown id is ignored.
+  void cancel(int64_t request, ServingHooks::Outcome outcome = ServingHooks::Outcome::cancelled);
   [[nodiscard]] int64_t pages_in_use() const { return scheduler_.pages_in_use(); }
 
  private:
   struct RequestState {
-    GenerationRequest order;
-    bool has_begun = false;
-    int64_t works = 0;  // in the passes that are in flight
-    std::optional<ServingHooks::Outcome> ending = {};
+    GenerationRequest request;
+    bool has_started = false;
+    int64_t chunks_in_flight = 0;  // its `ScheduledTokens` in the batches that are in flight
+    std::optional<ServingHooks::Outcome> outcome = {};  // set once the request has ended
   };
 
   struct SampleId {
@@ -98,59 +87,71 @@ class Generator {
     int64_t sample;
   };
 
-  // What lasts for one run.
-  struct CacheScope {
-    CacheScope(const model::Model& decoder, int64_t slots, const model::ActivationCache* memo)
-        : cache(decoder.make_kv_cache(slots)), forward(decoder.bind_cache(cache, memo)) {}
-    CacheScope(const CacheScope&) = delete;
-    CacheScope& operator=(const CacheScope&) = delete;
+  // The KV cache of one call of `run` or `serve`, and the forward function that is bound to it.
+  struct BoundCache {
+    BoundCache(const model::Model& model, int64_t slots, const model::ActivationCache* activations)
+        : kv(model.make_kv_cache(slots)), forward(model.bind_cache(kv, activations)) {}
+    BoundCache(const BoundCache&) = delete;
+    BoundCache& operator=(const BoundCache&) = delete;
 
-    model::KvCache cache;
+    model::KvCache kv;
     model::Model::CachedForward forward;
   };
 
-  // A pass that is on its way through the stages.
-  struct InFlightPass {
-    SchedulerOutput errand;
-    std::vector<int64_t> requests;  // of each work
-    std::vector<model::SampleRequest> draws;
-    std::vector<SampleId> owners;
+  // The last stage's record of a batch that is on its way through the pipeline.
+  struct InFlightBatch {
+    SchedulerOutput scheduled;
+    std::vector<int64_t> requests;  // the request of each `ScheduledTokens` in the batch
+    std::vector<model::SampleRequest> sample_requests;
+    std::vector<SampleId> sample_ids;  // the sample that each of `sample_requests` extends
   };
 
-  void go_round(const std::function<bool()>& goes_on);
-  void load(InFlightPass& flight, ScheduledTokens work);
-  [[nodiscard]] model::ForwardContext make_pass(const SchedulerOutput& errand) const;
-  // Each takes or returns what goes round the stages: an errand, and its stream once embedded.
-  [[nodiscard]] comm::Message launch();
-  [[nodiscard]] comm::Message carry(comm::Message message, const CacheScope& run) const;
-  void land(const comm::Message& message, const CacheScope& run);
-  [[nodiscard]] model::Tensor run_errand(const SchedulerOutput& errand,
-                                         const comm::Message& message, const CacheScope& run) const;
+  // Runs this worker's stage of the ring. The last stage asks `should_continue` before each batch.
+  void run_loop(const std::function<bool()>& should_continue);
+  void add_to_batch(InFlightBatch& batch, ScheduledTokens chunk);
+  [[nodiscard]] model::ForwardContext make_context(const SchedulerOutput& scheduled) const;
+  // The next three functions pass a batch around the ring. Its message holds the encoded
+  // `SchedulerOutput`, followed by the residual stream once the tokens are embedded. A message
+  // without tensors means that nothing was scheduled.
+  //
+  // Schedules a new batch, on the last stage.
+  [[nodiscard]] comm::Message launch_batch();
+  // Runs a batch on a stage other than the last, and returns the message for the next stage.
+  [[nodiscard]] comm::Message forward_batch(comm::Message message, const BoundCache& cache) const;
+  // Runs a batch on the last stage, samples its next tokens and updates its requests.
+  void complete_batch(const comm::Message& message, const BoundCache& cache);
+  // Runs this stage's KV imports, layers and KV exports. Returns the residual stream, which is
+  // undefined if the batch has no tokens.
+  [[nodiscard]] model::Tensor execute(const SchedulerOutput& scheduled,
+                                      const comm::Message& message, const BoundCache& cache) const;
 
-  void append(const std::vector<SampleId>& owners, model::SamplerOutput& drawn);
-  void take_in(const std::vector<SampleId>& owners, model::SamplerOutput drawn);
-  void hear_replies();
-  void report(const SampleId& owner, bool ends, int64_t given = 0);
-  void settle(int64_t request);
-  schema::Sample& sample_of(const SampleId& owner);
+  void append_tokens(const std::vector<SampleId>& sample_ids, model::SamplerOutput& output);
+  // Appends the sampled tokens. Each sample then continues, ends, or waits for a reply to its turn.
+  void process_outputs(const std::vector<SampleId>& sample_ids, model::SamplerOutput output);
+  void receive_replies();
+  // Tells the scheduler of a sample's new token, and of the `given` reply tokens that follow it.
+  void update_scheduler(const SampleId& id, bool ends, int64_t given = 0);
+  // Delivers and forgets a request if it has ended and no batch in flight refers to it.
+  void finish_if_ended(int64_t request);
+  schema::Sample& sample_of(const SampleId& id);
 
-  const model::Model& decoder_;
+  const model::Model& model_;
   model::Sampler sampler_;
   std::shared_ptr<const SamplingParams> sampling_;
-  bool keep_sets_;
-  Detokenizer decode_;
+  bool keep_masks_;
+  Detokenizer detokenize_;
   int64_t cache_tokens_;
   Scheduler scheduler_;
-  std::deque<InFlightPass> flights_;
-  std::map<int64_t, RequestState> entries_;  // by request
-  int64_t requests_ = 0;
+  std::deque<InFlightBatch> in_flight_;
+  std::map<int64_t, RequestState> requests_;  // by request id
+  int64_t next_id_ = 0;
   Deliver deliver_;
-  TurnHandler partner_;
-  ServingHooks* attendant_ = nullptr;
-  model::ActivationCache* memo_ = nullptr;
+  TurnHandler turn_handler_;
+  ServingHooks* hooks_ = nullptr;  // null unless serving
+  model::ActivationCache* activations_ = nullptr;
   std::vector<const model::Adapter*> adapters_;
-  int64_t unanswered_ = 0;
-  bool is_starved_ = false;  // the newest launch found nothing to feed
+  int64_t pending_turns_ = 0;  // the turns that await a reply
+  bool is_idle_ = false;       // the scheduler's latest batch was empty
 };
 
 }  // namespace rollmesh::generate

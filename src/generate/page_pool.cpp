@@ -21,60 +21,64 @@ void append_slots(const PageTable& table, int64_t tokens, std::vector<Range>& ru
   }
 }
 
-int64_t PagePool::take() {
-  if (!returned_.empty()) return returned_.extract(returned_.begin()).value();
+// Returns a free page if there is one, and otherwise evicts the least recently used cached page.
+int64_t PagePool::allocate() {
+  if (!free_.empty()) return free_.extract(free_.begin()).value();
   if (std::ssize(pages_) < capacity_) {
     pages_.emplace_back();
     return std::ssize(pages_) - 1;
   }
-  if (idle_.empty()) throw std::logic_error("the KV cache has no free page");
-  const int64_t page = idle_.extract(idle_.begin()).mapped();
-  if (const std::optional<Key>& key = pages_[page].key) known_.erase(*key);
+  if (evictable_.empty()) throw std::logic_error("the KV cache has no free page");
+  const int64_t page = evictable_.extract(evictable_.begin()).mapped();
+  if (const std::optional<Key>& key = pages_[page].key) prefix_cache_.erase(*key);
   return page;
 }
 
 void PagePool::grow(PageTable& table, int64_t tokens) {
   while (std::ssize(table) < pages_for(tokens)) {
-    table.push_back(take());
-    pages_[table.back()] = {.users = 1};
+    table.push_back(allocate());
+    pages_[table.back()] = {.ref_count = 1};
   }
 }
 
 void PagePool::release(PageTable& table) {
-  // From the end, so that a text loses its last pages first.
+  // Pages are released from the end, so that a cached prefix has its last pages evicted first.
   for (; !table.empty(); table.pop_back()) {
     Page& page = pages_[table.back()];
-    if (--page.users > 0) continue;
+    if (--page.ref_count > 0) continue;
     if (page.key) {
       page.idle_since = ++clock_;
-      idle_[page.idle_since] = table.back();
+      evictable_[page.idle_since] = table.back();
     } else {
-      returned_.insert(table.back());
+      free_.insert(table.back());
     }
   }
 }
 
-PagePool::Key PagePool::key_of(const PageTable& table, Prefix text, int64_t index) const {
-  Key key = {text.cache_scope, index == 0 ? -text.adapter : pages_[table[index - 1]].name};
-  std::ranges::copy(text.tokens.subspan(index * page_tokens, page_tokens), key.tokens.begin());
+PagePool::Key PagePool::key_of(const PageTable& table, Prefix prefix, int64_t index) const {
+  // A first page has no parent. The negated adapter number takes its place, and cannot collide with
+  // a prefix id, since those are positive.
+  Key key = {prefix.cache_scope, index == 0 ? -prefix.adapter : pages_[table[index - 1]].prefix_id};
+  std::ranges::copy(prefix.tokens.subspan(index * page_tokens, page_tokens), key.tokens.begin());
   return key;
 }
 
-void PagePool::reuse(PageTable& table, Prefix text) {
-  while (std::ssize(table) < std::ssize(text.tokens) / page_tokens) {
-    const auto found = known_.find(key_of(table, text, std::ssize(table)));
-    if (found == known_.end()) return;
+void PagePool::match_prefix(PageTable& table, Prefix prefix) {
+  while (std::ssize(table) < std::ssize(prefix.tokens) / page_tokens) {
+    const auto found = prefix_cache_.find(key_of(table, prefix, std::ssize(table)));
+    if (found == prefix_cache_.end()) return;
     Page& page = pages_[found->second];
-    if (page.users++ == 0) idle_.erase(page.idle_since);
+    if (page.ref_count++ == 0) evictable_.erase(page.idle_since);
     table.push_back(found->second);
   }
 }
 
-void PagePool::publish(const PageTable& table, Prefix text, int64_t first) {
-  for (int64_t index = first; index < std::ssize(text.tokens) / page_tokens; ++index) {
-    const auto [entry, is_new] = known_.try_emplace(key_of(table, text, index), table[index]);
+void PagePool::cache_prefix(const PageTable& table, Prefix prefix, int64_t first) {
+  for (int64_t index = first; index < std::ssize(prefix.tokens) / page_tokens; ++index) {
+    const auto [entry, is_new] =
+        prefix_cache_.try_emplace(key_of(table, prefix, index), table[index]);
     Page& page = pages_[table[index]];
-    page.name = is_new ? ++clock_ : pages_[entry->second].name;
+    page.prefix_id = is_new ? ++clock_ : pages_[entry->second].prefix_id;
     if (is_new) page.key = entry->first;
   }
 }

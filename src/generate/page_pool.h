@@ -13,19 +13,21 @@
 
 namespace rollmesh::generate {
 
-// The pages that hold one sequence's keys, in order of position.
+// The KV cache pages of one sequence, in order of position. vLLM calls this a block table.
 using PageTable = std::vector<int64_t>;
 
 int64_t pages_for(int64_t tokens);
 
-// Appends the slots of a table's first `tokens` to `runs`, with neighbours merged.
+// Appends the KV slots of a sequence's first `tokens` tokens to `runs`, merging adjacent ranges.
 void append_slots(const PageTable& table, int64_t tokens, std::vector<Range>& runs);
 
-// The pages of a KV cache. Sequences that begin alike share those of their beginning, and such a
-// page keeps its keys after its last user has gone, until another sequence needs its room.
+// Allocates the pages of a KV cache, with prefix caching. Sequences with a common prefix share its
+// full pages. A cached page keeps its contents after its last user releases it, until it is evicted
+// to make room.
 class PagePool {
  public:
-  // Texts share pages only if they have the same adapter and the same cache scope.
+  // The first tokens of a sequence. Two prefixes share pages only if they have the same adapter and
+  // the same cache scope.
   struct Prefix {
     std::span<const schema::TokenId> tokens;
     int64_t adapter = 0;
@@ -36,43 +38,46 @@ class PagePool {
 
   [[nodiscard]] int64_t capacity() const { return capacity_; }
   [[nodiscard]] int64_t in_use() const {
-    return std::ssize(pages_) - std::ssize(returned_) - std::ssize(idle_);
+    return std::ssize(pages_) - std::ssize(free_) - std::ssize(evictable_);
   }
 
-  // The lowest pages go first: they are often neighbours, and memory above them stays untouched.
+  // Extends a table until it can hold `tokens` tokens. The lowest free pages are used first,
+  // because they are often contiguous and the memory above them stays untouched.
   void grow(PageTable& table, int64_t tokens);
+  // Releases all of a table's pages, and empties the table.
   void release(PageTable& table);
 
-  // Fills an empty table with the whole pages that are known of the text's beginning.
-  void reuse(PageTable& table, Prefix text);
-  // Offers the table's whole pages of the text, from `first` on, for reuse.
-  void publish(const PageTable& table, Prefix text, int64_t first);
+  // Fills an empty table with the longest run of the prefix's full pages that is cached.
+  void match_prefix(PageTable& table, Prefix prefix);
+  // Adds the prefix's full pages to the prefix cache, from the table's entry `first` on.
+  void cache_prefix(const PageTable& table, Prefix prefix, int64_t first);
 
  private:
+  // Identifies a full page in the prefix cache.
   struct Key {
     int64_t cache_scope = 0;
-    int64_t prefix = 0;  // the name of all that comes before the page
+    int64_t parent = 0;  // the `prefix_id` of the previous page
     std::array<schema::TokenId, schema::page_tokens> tokens = {};
 
     auto operator<=>(const Key&) const = default;
   };
 
   struct Page {
-    int64_t users = 0;
-    int64_t name = 0;        // of the text up to its end, once it is published
-    std::optional<Key> key;  // if it is the one that `known_` has for that text
+    int64_t ref_count = 0;
+    int64_t prefix_id = 0;   // identifies all tokens up to this page's end, once it is cached
+    std::optional<Key> key;  // set if the prefix cache points to this page
     int64_t idle_since = 0;
   };
 
-  [[nodiscard]] Key key_of(const PageTable& table, Prefix text, int64_t index) const;
-  int64_t take();
+  [[nodiscard]] Key key_of(const PageTable& table, Prefix prefix, int64_t index) const;
+  int64_t allocate();
 
   int64_t capacity_;
-  std::vector<Page> pages_;  // those that have been touched
-  std::set<int64_t> returned_;
-  std::map<Key, int64_t> known_;
-  std::map<int64_t, int64_t> idle_;  // known pages with no user, by when that was
-  int64_t clock_ = 0;
+  std::vector<Page> pages_;  // the pages that have ever been allocated
+  std::set<int64_t> free_;
+  std::map<Key, int64_t> prefix_cache_;
+  std::map<int64_t, int64_t> evictable_;  // cached pages that have no user, by `idle_since`
+  int64_t clock_ = 0;                     // a counter that provides both prefix ids and idle times
 };
 
 }  // namespace rollmesh::generate

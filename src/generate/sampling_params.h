@@ -8,37 +8,32 @@
 
 namespace rollmesh::generate {
 
-// The text of each list of tokens, special ones included.
+// Returns the text of each list of tokens, including special tokens.
 using Detokenizer =
     std::function<std::vector<std::string>(const std::vector<std::vector<schema::TokenId>>&)>;
 
+// How the completions of a prompt are sampled, and when they stop.
 struct SamplingParams {
   int64_t seed = 0;
-  int64_t samples = 1;
+  int64_t samples = 1;  // the number of completions per prompt
   int64_t max_new_tokens = 1;
   model::Distribution distribution;
-  std::vector<schema::TokenId> end_ids;
-  std::vector<std::string> stops;
-  bool has_turns = false;  // a sample that stops is answered, and may go on
+  std::vector<schema::TokenId> end_ids;  // the tokens that end a sample, such as EOS
+  std::vector<std::string> stops;        // the strings that end a sample
+  bool has_turns = false;  // multi-turn: a sample that stops gets a reply, and may continue
 
-  // Only a server's requests have these, since training does not repeat them.
-  model::TokenValues bias = {};
-  float presence_penalty = 0;   // off the logit of each id that the sample has
-  float frequency_penalty = 0;  // likewise, for each time that it has it
-  std::optional<int64_t> alternatives = {};
+  // Only served requests may set the rest, because the trainer does not apply them when it
+  // recomputes log-probabilities.
+  model::TokenValues bias = {};  // added to the logits
+  float presence_penalty = 0;    // subtracted from the logit of each id that is in the sample
+  float frequency_penalty = 0;   // subtracted once for each occurrence of the id in the sample
+  std::optional<int64_t> alternatives = {};  // how many top log-probabilities to return
 };
 
-// The draw of a sample's next token. Its noise depends on (seed, step, row, sample, position)
-// alone.
+// Returns the request to sample the next token of `group.samples[sample]` from batch row `row`. Its
+// random number depends only on the seed, the step, the prompt's row in the data, the sample's
+// index and the token's position, so batching does not affect it.
 model::SampleRequest make_sample_request(const SamplingParams& sampling, const schema::Group& group,
                                          int64_t sample, int64_t row);
-
-// The tokens that a sample has drawn since it was last answered, but at most `limit`.
-std::vector<schema::TokenId> newest_turn(const schema::Sample& sample, int64_t limit);
-
-// Whether each sample's newest token is an end id, or completes a stop string.
-std::vector<bool> find_stops(
-    const std::vector<std::pair<const schema::Sample*, const SamplingParams*>>& samples,
-    const Detokenizer& decode);
 
 }  // namespace rollmesh::generate

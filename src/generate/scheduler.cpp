@@ -7,37 +7,37 @@
 namespace rollmesh::generate {
 
 Scheduler::Scheduler(const schema::CallOptions& options, int64_t pp)
-    : pass_tokens_(options.micro_batch_tokens),
-      in_flight_(pp),
+    : max_batch_tokens_(options.micro_batch_tokens),
+      max_in_flight_(pp),
       pool_(options.cache_tokens / schema::page_tokens) {}
 
 void Scheduler::add(SchedulerRequest request) {
   const int64_t prompt_tokens = std::ssize(request.prompt);
-  // A sample's last token is never fed.
-  const int64_t fed = request.max_new_tokens - 1;
+  // A sample's last token is never run through the model, so it needs no KV slot.
+  const int64_t max_cached = request.max_new_tokens - 1;
   if (prompt_tokens == 0) throw InputError("a prompt has no tokens. Give it some text.");
-  if (pages_for(prompt_tokens) + pages_for(fed) > pool_.capacity()) {
+  if (pages_for(prompt_tokens) + pages_for(max_cached) > pool_.capacity()) {
     throw InputError(concat("a prompt of ", prompt_tokens, " tokens and ", request.max_new_tokens,
                             " new ones do not fit a KV cache of ",
                             pool_.capacity() * schema::page_tokens,
                             " tokens. Raise placement.generate.cache_tokens."));
   }
-  SequenceGroup& family = requests_[request.id];
-  family.prompt = {.request = request.id, .length = prompt_tokens, .limit = prompt_tokens};
-  for (const int64_t drawn : request.drawn) {
-    family.samples.push_back({.request = request.id,
-                              .sample = std::ssize(family.samples),
-                              .length = drawn,
-                              .limit = fed});
-    family.has_drawn |= drawn != 0;
+  SequenceGroup& group = requests_[request.id];
+  group.prompt = {.request = request.id, .length = prompt_tokens, .limit = prompt_tokens};
+  for (const int64_t length : request.sample_lengths) {
+    group.samples.push_back({.request = request.id,
+                             .sample = std::ssize(group.samples),
+                             .length = length,
+                             .limit = max_cached});
+    group.has_sampled |= length != 0;
   }
-  waiting_.push_back(&family.prompt);
-  for (Sequence& sample : family.samples) {
-    if (sample.length == has_ended || request.kv_role == KvTransferRole::producer) continue;
+  waiting_.push_back(&group.prompt);
+  for (Sequence& sample : group.samples) {
+    if (sample.length == ended_length || request.kv_role == KvTransferRole::producer) continue;
     waiting_.push_back(&sample);
-    ++family.open;
+    ++group.unfinished;
   }
-  family.request = std::move(request);
+  group.request = std::move(request);
 }
 
 void Scheduler::remove(Sequence& sequence) {
@@ -51,31 +51,34 @@ void Scheduler::remove(int64_t request) {
   const auto entry = requests_.extract(request);
   if (entry.empty()) return;
   for (Sequence& sample : entry.mapped().samples) {
-    if (sample.length != has_ended) remove(sample);
+    if (sample.length != ended_length) remove(sample);
   }
   remove(entry.mapped().prompt);
 }
 
-void Scheduler::rebalance() {
+// Preempts the newest running sequences until the rest fit the KV cache. Then admits waiting
+// sequences, in order, while there is room.
+void Scheduler::preempt_and_admit() {
   int64_t needed = 0;
   for (const Sequence* sequence : running_) needed += pages_for(sequence->length);
   while (needed > pool_.capacity()) {
-    Sequence* youngest = running_.back();
-    needed -= pages_for(youngest->length);
-    pool_.release(youngest->pages);
-    youngest->cached = 0;
+    Sequence* newest = running_.back();
+    needed -= pages_for(newest->length);
+    pool_.release(newest->pages);
+    newest->computed = 0;
     running_.pop_back();
-    waiting_.push_front(youngest);
+    waiting_.push_front(newest);
   }
 
-  // With room for everyone's next page, so that a sequence is not evicted as soon as it is let in.
-  const auto soon_needs = [](const Sequence* sequence) {
+  // Admission reserves every sequence's next page too, so that a sequence is not preempted as soon
+  // as it is admitted.
+  const auto pages_to_reserve = [](const Sequence* sequence) {
     return pages_for(std::min(sequence->length + schema::page_tokens, sequence->limit));
   };
   int64_t reserved = 0;
-  for (const Sequence* sequence : running_) reserved += soon_needs(sequence);
+  for (const Sequence* sequence : running_) reserved += pages_to_reserve(sequence);
   for (; !waiting_.empty(); waiting_.pop_front()) {
-    reserved += soon_needs(waiting_.front());
+    reserved += pages_to_reserve(waiting_.front());
     if (reserved > pool_.capacity()) break;
     running_.push_back(waiting_.front());
   }
@@ -83,84 +86,86 @@ void Scheduler::rebalance() {
 
 void Scheduler::reuse_prefix(Sequence& prompt) {
   const SchedulerRequest& request = requests_.at(prompt.request).request;
-  // The last token is always fed, since its output is needed.
-  pool_.reuse(prompt.pages, request.prefix(prompt.length - 1));
-  prompt.cached = std::ssize(prompt.pages) * schema::page_tokens;
+  // The prompt's last token is always computed, because the first token is sampled from its output.
+  pool_.match_prefix(prompt.pages, request.prefix(prompt.length - 1));
+  prompt.computed = std::ssize(prompt.pages) * schema::page_tokens;
 }
 
-ScheduledTokens Scheduler::feed(Sequence& sequence, int64_t tokens) {
-  SequenceGroup& family = requests_.at(sequence.request);
-  ScheduledTokens work = {sequence.request, sequence.sample, {sequence.cached, tokens}, {}, {}};
-  sequence.cached += tokens;
-  pool_.grow(sequence.pages, sequence.cached);
-  const bool is_prompt = sequence.sample == the_prompt;
-  if (!is_prompt) append_slots(family.prompt.pages, family.prompt.length, work.keys);
-  append_slots(sequence.pages, sequence.cached, work.keys);
+ScheduledTokens Scheduler::schedule_tokens(Sequence& sequence, int64_t tokens) {
+  SequenceGroup& group = requests_.at(sequence.request);
+  ScheduledTokens chunk = {sequence.request, sequence.sample, {sequence.computed, tokens}, {}, {}};
+  sequence.computed += tokens;
+  pool_.grow(sequence.pages, sequence.computed);
+  const bool is_prompt = sequence.sample == prompt_index;
+  if (!is_prompt) append_slots(group.prompt.pages, group.prompt.length, chunk.keys);
+  append_slots(sequence.pages, sequence.computed, chunk.keys);
   if (is_prompt) {
-    pool_.publish(sequence.pages, family.request.prefix(sequence.cached),
-                  work.tokens.first / schema::page_tokens);
+    pool_.cache_prefix(sequence.pages, group.request.prefix(sequence.computed),
+                       chunk.tokens.first / schema::page_tokens);
   }
 
-  if (sequence.cached < sequence.length) return work;
+  if (sequence.computed < sequence.length) return chunk;
   if (!is_prompt) {
-    work.sampled = {sequence.sample, 1};
-  } else if (!family.has_drawn) {
-    work.sampled = {0, std::ssize(family.samples)};
-    family.has_drawn = true;
+    chunk.sampled = {sequence.sample, 1};
+  } else if (!group.has_sampled) {
+    chunk.sampled = {0, std::ssize(group.samples)};
+    group.has_sampled = true;
   }
-  work.kv_role = family.request.kv_role;
-  return work;
+  chunk.kv_role = group.request.kv_role;
+  return chunk;
 }
 
-ScheduledTokens Scheduler::import(Sequence& prompt) {
-  // If it is evicted, it is computed here.
+ScheduledTokens Scheduler::schedule_import(Sequence& prompt) {
+  // The KV cache is imported only once. After a preemption, this replica does the prefill itself.
   requests_.at(prompt.request).request.kv_role = KvTransferRole::none;
-  prompt.cached = prompt.length;
+  prompt.computed = prompt.length;
   pool_.grow(prompt.pages, prompt.length);
-  ScheduledTokens work = {.request = prompt.request, .kv_role = KvTransferRole::consumer};
-  append_slots(prompt.pages, prompt.length, work.keys);
-  return work;
+  ScheduledTokens chunk = {.request = prompt.request, .kv_role = KvTransferRole::consumer};
+  append_slots(prompt.pages, prompt.length, chunk.keys);
+  return chunk;
 }
 
 std::vector<ScheduledTokens> Scheduler::schedule() {
-  rebalance();
-  std::vector<ScheduledTokens> pass;
-  const auto unfed = [](const Sequence* sequence) {
-    return sequence->is_drawing ? 0 : sequence->length - sequence->cached;
+  preempt_and_admit();
+  std::vector<ScheduledTokens> batch;
+  const auto uncomputed = [](const Sequence* sequence) {
+    return sequence->awaits_output ? 0 : sequence->length - sequence->computed;
   };
-  int64_t load = 0;
-  for (const Sequence* sequence : running_) load += sequence->is_drawing ? 1 : unfed(sequence);
-  int64_t room = std::min(pass_tokens_, ceil_div(load, in_flight_));
-  // In order, so a sample is reached only once its prompt is whole.
+  int64_t pending_tokens = 0;
+  for (const Sequence* sequence : running_)
+    pending_tokens += sequence->awaits_output ? 1 : uncomputed(sequence);
+  int64_t budget = std::min(max_batch_tokens_, ceil_div(pending_tokens, max_in_flight_));
+  // A prompt precedes its samples in the queue, so a sample is scheduled only once its prompt's
+  // prefill has been scheduled in full.
   for (Sequence* sequence : running_) {
-    if (room > 0 && sequence->sample == the_prompt && sequence->cached == 0) {
+    if (budget > 0 && sequence->sample == prompt_index && sequence->computed == 0) {
       if (requests_.at(sequence->request).request.kv_role == KvTransferRole::consumer) {
-        pass.push_back(import(*sequence));
+        batch.push_back(schedule_import(*sequence));
         continue;
       }
       reuse_prefix(*sequence);
     }
-    const int64_t tokens = std::min(room, unfed(sequence));
-    if (tokens > 0) pass.push_back(feed(*sequence, tokens));
-    room -= tokens;
+    const int64_t tokens = std::min(budget, uncomputed(sequence));
+    if (tokens > 0) batch.push_back(schedule_tokens(*sequence, tokens));
+    budget -= tokens;
   }
-  for (const ScheduledTokens& work : pass) {
-    for (int64_t sample = work.sampled.first; sample < work.sampled.end(); ++sample) {
-      requests_.at(work.request).samples[sample].is_drawing = true;
+  for (const ScheduledTokens& chunk : batch) {
+    for (int64_t sample = chunk.sampled.first; sample < chunk.sampled.end(); ++sample) {
+      requests_.at(chunk.request).samples[sample].awaits_output = true;
     }
-    if (work.kv_role == KvTransferRole::producer) remove(work.request);
+    if (chunk.kv_role == KvTransferRole::producer) remove(chunk.request);
   }
-  return pass;
+  return batch;
 }
 
 bool Scheduler::update_from_output(int64_t request, int64_t sample, bool ends, int64_t given) {
-  SequenceGroup& family = requests_.at(request);
-  Sequence& sequence = family.samples[sample];
-  sequence.is_drawing = false;
-  sequence.length = ends ? has_ended : sequence.length + 1 + given;
+  SequenceGroup& group = requests_.at(request);
+  Sequence& sequence = group.samples[sample];
+  sequence.awaits_output = false;
+  sequence.length = ends ? ended_length : sequence.length + 1 + given;
   if (!ends) return false;
   remove(sequence);
-  if (--family.open > 0) return false;
+  if (--group.unfinished > 0) return false;
   remove(request);
   return true;
 }

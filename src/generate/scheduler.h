@@ -9,73 +9,82 @@
 
 namespace rollmesh::generate {
 
-// Where a prompt's keys are computed, if its samples are drawn elsewhere.
+// A replica's role in disaggregated serving, where prefill and decode run on different replicas.
 enum class KvTransferRole {
   none,
-  producer,  // here, and the request ends with its samples' first tokens
-  consumer,  // there
+  producer,  // runs the prefill, samples the first tokens and exports the prompt's KV cache
+  consumer,  // imports the prompt's KV cache and decodes
 };
 
-inline constexpr int64_t has_ended = -1;
+// Takes the place of a sample's length once the sample has ended.
+inline constexpr int64_t ended_length = -1;
 
 // A prompt and the samples that continue it.
 struct SchedulerRequest {
   int64_t id = 0;
   std::vector<schema::TokenId> prompt;
-  std::vector<int64_t> drawn;  // each sample's tokens so far, or `has_ended`; all are 0, or none is
+  // The length of each sample so far, or `ended_length`. Either all are 0, or none is.
+  std::vector<int64_t> sample_lengths;
   int64_t max_new_tokens = 0;
-  int64_t adapter = 0;  // 0 is none
+  int64_t adapter = 0;  // the LoRA adapter's number, or 0 for the base model
   KvTransferRole kv_role = KvTransferRole::none;
-  int64_t cache_scope = 0;  // only requests of the same scope reuse each other's pages
+  int64_t cache_scope = 0;  // only requests of the same scope share cached prefixes
 
   [[nodiscard]] PagePool::Prefix prefix(int64_t tokens) const {
     return {std::span(prompt).first(tokens), adapter, cache_scope};
   }
 };
 
-inline constexpr int64_t the_prompt = -1;
+// Takes the place of a sample's index to refer to the request's prompt.
+inline constexpr int64_t prompt_index = -1;
 
-// Tokens of one sequence to feed to the model.
+// One sequence's part of a batch: a chunk of its prefill, or a decode step.
 struct ScheduledTokens {
   int64_t request = 0;
-  int64_t sample = the_prompt;
-  Range tokens;             // of the prompt, or of the sample's own
-  std::vector<Range> keys;  // slots from position 0 to the last of those tokens
-  Range sampled;            // the samples whose next token follows that last token
-  // A prompt's keys leave after the pass. Or they come before it, and nothing is fed.
+  int64_t sample = prompt_index;
+  Range tokens;             // positions in the prompt, or in the sample's own tokens
+  std::vector<Range> keys;  // the KV slots from the prompt's start through the last of `tokens`
+  Range sampled;            // the samples whose next token is sampled after the last of `tokens`
+  // With `producer`, the prompt's KV cache is exported after the forward pass. With `consumer`, it
+  // is imported before the pass, and `tokens` is empty.
   KvTransferRole kv_role = KvTransferRole::none;
 };
 
-// Continuous batching: decides which tokens each pass feeds, and where their keys go.
+// Continuous batching with chunked prefill: decides which tokens each batch runs, and which KV
+// slots they use.
 //
-// Sequences queue in order, each prompt before its samples, and the front of the queue holds pages.
-// When those run out, the youngest sequence gives its pages back and is fed again later. So the
-// oldest always advances, and groups finish in about the order in which they came.
+// Sequences are served first come, first served, each prompt before its samples. When pages run
+// out, the newest running sequence is preempted and later recomputed. So the oldest sequence always
+// advances, and requests finish in about the order in which they arrived.
 class Scheduler {
  public:
   Scheduler(const schema::CallOptions& options, int64_t pp);
 
-  // Throws InputError if the prompt and one sample could outgrow the cache.
+  // Throws InputError if the prompt is empty, or if it and one sample could outgrow the KV cache.
   void add(SchedulerRequest request);
-  // Passes in flight may still write to its pages, but do so before any later pass.
+  // Drops a request and frees its pages at once. Batches in flight may still write to those pages,
+  // which is safe because every stage runs them before any later batch.
   void remove(int64_t request);
   [[nodiscard]] int64_t pages_in_use() const { return pool_.in_use(); }
 
-  // The work of one pass, which may be none while others are in flight. Up to `pp` may be, and the
-  // work is spread over that many. Each stage must run them in order.
+  // Returns the next batch, which can be empty while other batches are in flight. Up to `pp`
+  // batches may be in flight, and the work is spread over that many. Each stage must run them in
+  // order.
   std::vector<ScheduledTokens> schedule();
-  // For each token that a pass drew, with the number of `given` ones that follow it. Until then the
-  // sample rests, and keeps its pages. Returns whether it ended the request's last open sample.
+  // Must be called for each sampled token. Until then, the sample keeps its pages and is not
+  // scheduled. `given` is the number of tokens that the environment appended after the sampled one.
+  // Returns whether this ended the request's last unfinished sample.
   bool update_from_output(int64_t request, int64_t sample, bool ends, int64_t given = 0);
 
  private:
+  // A prompt, or one sample's own tokens. A sample also attends to its prompt's pages.
   struct Sequence {
     int64_t request = 0;
-    int64_t sample = the_prompt;
-    int64_t length = 0;  // of the tokens that are known
-    int64_t limit = 0;   // the most that it will ever feed
-    int64_t cached = 0;
-    bool is_drawing = false;
+    int64_t sample = prompt_index;
+    int64_t length = 0;          // the number of tokens so far
+    int64_t limit = 0;           // the most tokens that it can ever have in the KV cache
+    int64_t computed = 0;        // the tokens that are in the KV cache, or are scheduled to be
+    bool awaits_output = false;  // its next token is being sampled, or awaits a reply
     PageTable pages = {};
   };
 
@@ -83,18 +92,18 @@ class Scheduler {
     SchedulerRequest request;
     Sequence prompt;
     std::vector<Sequence> samples;
-    int64_t open = 0;
-    bool has_drawn = false;
+    int64_t unfinished = 0;    // the number of samples that have not ended
+    bool has_sampled = false;  // whether the samples' first tokens have been scheduled for sampling
   };
 
-  void rebalance();
+  void preempt_and_admit();
   void remove(Sequence& sequence);
   void reuse_prefix(Sequence& prompt);
-  ScheduledTokens feed(Sequence& sequence, int64_t tokens);
-  ScheduledTokens import(Sequence& prompt);
+  ScheduledTokens schedule_tokens(Sequence& sequence, int64_t tokens);
+  ScheduledTokens schedule_import(Sequence& prompt);
 
-  int64_t pass_tokens_;
-  int64_t in_flight_;
+  int64_t max_batch_tokens_;
+  int64_t max_in_flight_;
   PagePool pool_;
   std::map<int64_t, SequenceGroup> requests_;
   std::deque<Sequence*> running_;

@@ -5,7 +5,7 @@
 namespace rollmesh::generate {
 namespace {
 
-// Calls `number` on each number of the output in order, and `size` on each list before its items.
+// Calls `number` on each integer of the output in order, and `size` on each list before its items.
 // The structured bindings stop compiling if a struct gains a field that is not visited.
 template <class Output, class Number, class Size>
 void walk(Output& output, const Number& number, const Size& size) {

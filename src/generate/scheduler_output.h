@@ -5,14 +5,16 @@
 
 namespace rollmesh::generate {
 
-// What each stage does in one pass.
+// One scheduled batch, as every pipeline stage receives it. A stage does the KV imports, then runs
+// the packed tokens, and then does the KV exports.
 struct SchedulerOutput {
-  // A prompt's keys, and their slots.
+  // The KV slots of a prompt that is imported from another replica or exported to one.
   struct KvTransfer {
     int64_t request = 0;
     std::vector<Range> slots;
   };
 
+  // The rows of the batch that use one LoRA adapter. Adapters are numbered from 1.
   struct AdapterRows {
     Range rows;
     int64_t adapter = 0;
@@ -24,8 +26,8 @@ struct SchedulerOutput {
   std::vector<KvTransfer> exports;
 };
 
-// As int64 numbers.
-at::Tensor encode(const SchedulerOutput& errand);
+// Serializes a batch as a flat int64 tensor, to be sent between stages. `decode` is the inverse.
+at::Tensor encode(const SchedulerOutput& output);
 SchedulerOutput decode(const at::Tensor& tensor);
 
 }  // namespace rollmesh::generate

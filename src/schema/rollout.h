@@ -9,44 +9,47 @@
 #include "base/integers.h"
 #include "schema/sampling_mask.h"
 
-// The items that flow between calls.
+// The data that flows between the calls of a training step: prompts, samples, groups and records.
 namespace rollmesh::schema {
 
 using TokenId = std::int32_t;
 
 struct Prompt {
-  int64_t row = 0;  // in the data file
+  int64_t row = 0;  // the prompt's row in the data file
   std::vector<TokenId> tokens;
 };
 
 enum class FinishReason { stop, length };
 
-// One completion. Each vector that is filled has an entry per token.
+// One completion of a prompt. Each vector is either empty or has an entry per token.
 struct Sample {
   std::vector<TokenId> tokens;
   std::vector<bool> mask;                    // whether the token counts in the loss
-  std::vector<float> log_probs;              // the sampler's
-  std::vector<int64_t> versions;             // of the weights that drew it
+  std::vector<float> log_probs;              // as the sampler computed them
+  std::vector<int64_t> versions;             // the version of the weights that sampled the token
   std::vector<SamplingMask> sampling_masks;  // empty without top-k and top-p
   FinishReason finish = FinishReason::length;
 
-  // What later calls say of it:
-  std::optional<double> reward;  // a sample without one is left out of baseline and loss
+  // The remaining fields are filled in after generation.
+  std::optional<double> reward;  // a sample without a reward is left out of the baseline and loss
   std::vector<float> reference_log_probs;
-  double reference_sum = 0;   // of those, which is all that a loss on pairs reads
-  std::vector<float> values;  // the critic's, before each token
+  double reference_sum = 0;   // the sum of the reference log-probabilities, for pairwise losses
+  std::vector<float> values;  // the critic's value of the state before each token
   std::vector<float> returns;
   std::vector<float> advantages;  // empty if every token has `advantage`
-  double advantage = 0;           // or else their mean
-  // The trainers' outputs before the step's first update. They are filled only on kernels that are
-  // not exact, and only where they are needed after the weights have changed or before training.
+  double advantage = 0;           // the sample's advantage, or the mean of `advantages`
+  // The actor's and the critic's outputs before the step's first update, as their trainers compute
+  // them. They are filled in only on kernels that are not exact, and only if they are needed before
+  // training or after the weights have changed.
   std::vector<float> old_log_probs;
   std::vector<float> old_values;
 
+  // Whether that version of the weights sampled the first token.
   [[nodiscard]] bool was_sampled_by(int64_t version) const {
     return !versions.empty() && versions.front() == version;
   }
-  // Under the weights that drew it: the trainer's if there are any, and otherwise the sampler's.
+  // The log-probabilities under the weights that generated the sample. These are the trainer's if
+  // it has computed them, and otherwise the sampler's.
   [[nodiscard]] const std::vector<float>& policy_log_probs() const {
     return old_log_probs.empty() ? log_probs : old_log_probs;
   }
@@ -55,26 +58,28 @@ struct Sample {
   }
 };
 
-// Names a result that a worker holds.
+// Identifies a result that is stored on a worker.
 struct ResultHandle {
   int64_t worker = 0;
   int64_t id = 0;
 };
 
-// The worker keeps the result while a copy of this lives.
+// A reference to a stored result. The worker keeps the result while any copy of the reference
+// lives.
 using ResultRef = std::shared_ptr<const ResultHandle>;
 
-// One prompt's samples, or a pair with the preferred one first.
+// A prompt with its samples. In a preference pair, the chosen sample comes first.
 struct Group {
   int64_t step = 0;
-  int64_t index = 0;       // of the prompt in its batch
-  int64_t batch_size = 0;  // so that a consumer knows when the step is complete
-  int64_t spare = 0;       // how many of the batch's groups, the last ones, are not trained on
+  int64_t index = 0;       // the group's index in its batch
+  int64_t batch_size = 0;  // the batch's number of groups, which tells when a step is complete
+  int64_t spare = 0;       // the number of groups at the batch's end that are not trained on
   Prompt prompt;
   std::vector<Sample> samples;
-  double generate_seconds = 0;  // since the batch's previous group was done
-  ResultRef
-      on_worker;  // if set, consumers get the sampler's part from there, and `kept` is empty here
+  double generate_seconds = 0;  // the time since the batch's previous group was completed
+  // If set, a worker stores the group as it was generated, and other workers fetch the prompt and
+  // the sampler's fields from there. This copy then has no `sampling_masks`.
+  ResultRef on_worker;
 
   [[nodiscard]] bool is_spare() const { return spare > 0 && index >= batch_size - spare; }
   [[nodiscard]] int64_t count_tokens() const {
@@ -84,40 +89,42 @@ struct Group {
   }
 };
 
+// The groups of one step.
 struct Batch {
   int64_t step = 0;
-  std::vector<Group> groups;  // with no samples, if those are to be drawn
+  std::vector<Group> groups;  // they have no samples yet if those are to be generated
 };
 
-// What a sample has said since it was last answered. It waits for the answer.
+// The tokens that a sample has generated since the environment's last reply, in multi-turn
+// generation. The sample is paused until the next reply.
 struct Turn {
   int64_t step = 0;
-  int64_t row = 0;
-  int64_t sample = 0;
+  int64_t row = 0;     // the prompt's row in the data file
+  int64_t sample = 0;  // the sample's index in its group
   std::vector<TokenId> tokens;
 };
 
-// A number for each token of each sample of a group: 0 outside the mask.
+// A model's output for each token of each sample of a group. It is 0 outside the loss mask.
 using Scores = std::vector<std::vector<float>>;
 
 using Metrics = std::map<std::string, double>;
 
-// All that a step did.
+// The groups and metrics of a finished step.
 struct StepRecord {
   int64_t step = 0;
   std::vector<Group> groups;
   Metrics metrics;
 };
 
-// The names of the edges that carry them.
+// The names of the items on the dataflow graph's edges.
 namespace items {
 inline constexpr const char* batch = "batch";
 inline constexpr const char* group = "group";
 inline constexpr const char* record = "record";
 inline constexpr const char* turn = "turn";
-inline constexpr const char* train_permit = "leave";  // no value: leave to train on one more batch
-inline constexpr const char* sampled = "sampled";     // no value: a batch has been
-inline constexpr const char* weights = "weights";     // no value: leave to sample one more batch
+inline constexpr const char* train_permit = "leave";  // a signal: one more batch may be trained on
+inline constexpr const char* sampled = "sampled";     // a signal: a batch has been sampled
+inline constexpr const char* weights = "weights";     // a signal: one more batch may be sampled
 }  // namespace items
 
 }  // namespace rollmesh::schema

@@ -27,12 +27,12 @@ SamplingMask::SamplingMask(std::span<const bool> kept)
 }
 
 SamplingMask SamplingMask::from_bytes(std::span<const std::uint8_t> bytes) {
-  SamplingMask set;
-  set.words_.resize(bytes.size() / sizeof(std::uint32_t));
-  if (set.words_.empty()) return set;
-  std::memcpy(set.words_.data(), bytes.data(), std::span(set.words_).size_bytes());
-  set.is_bitmap_ = bytes.back() != 0;
-  return set;
+  SamplingMask mask;
+  mask.words_.resize(bytes.size() / sizeof(std::uint32_t));
+  if (mask.words_.empty()) return mask;
+  std::memcpy(mask.words_.data(), bytes.data(), std::span(mask.words_).size_bytes());
+  mask.is_bitmap_ = bytes.back() != 0;
+  return mask;
 }
 
 std::vector<std::uint8_t> SamplingMask::to_bytes() const {

@@ -8,17 +8,19 @@
 
 namespace rollmesh::schema {
 
-// The ids that top-k and top-p left when a token was drawn. Stored as a list or as a bitmap,
-// whichever is smaller, since top-p may keep two ids or nearly all.
+// The token ids that top-k and top-p kept when a token was sampled. They are stored as a list or as
+// a bitmap, whichever is smaller, since top-p may keep two ids or nearly all.
 class SamplingMask {
  public:
   SamplingMask() = default;
+  // `kept` has an entry for each id of the vocabulary.
   explicit SamplingMask(std::span<const bool> kept);
 
+  // The serialized form is the 32-bit words, followed by one byte that is 1 for a bitmap.
   static SamplingMask from_bytes(std::span<const std::uint8_t> bytes);
   [[nodiscard]] std::vector<std::uint8_t> to_bytes() const;
 
-  // Sets the entries of the kept ids to true.
+  // Sets `kept[id]` to true for each id in the mask, and leaves the other entries as they are.
   void mark(std::span<bool> kept) const;
 
  private:

@@ -10,8 +10,10 @@ namespace {
 using generate::KvTransferRole;
 using generate::SchedulerOutput;
 
-generate::GenerationRequest read_order(const ReplicaCommand& order, KvTransferRole kv_role) {
-  const Json& request = order.metadata;
+// Builds a generation request from the router's command. A request that is replayed on a new
+// replica resumes from the tokens that were already reported.
+generate::GenerationRequest read_request(const ReplicaCommand& command, KvTransferRole kv_role) {
+  const Json& request = command.metadata;
   const auto sampling = std::make_shared<generate::SamplingParams>(
       request.at("sampling").get<generate::SamplingParams>());
   generate::GenerationRequest result = {
@@ -22,7 +24,7 @@ generate::GenerationRequest read_order(const ReplicaCommand& order, KvTransferRo
       .adapter = request.at("adapter"),
       .kv_role = kv_role,
       .cache_scope = request.at("cache_scope")};
-  for (const Json& report : order.reports) {
+  for (const Json& report : command.reports) {
     const std::size_t index = report.at(0);
     schema::Sample& sample = result.group.samples.at(index);
     sample.tokens.push_back(report.at(1));
@@ -32,13 +34,14 @@ generate::GenerationRequest read_order(const ReplicaCommand& order, KvTransferRo
   return result;
 }
 
-class Stage final : public generate::ServingHooks {
+// One worker's part of a language-model replica. It connects the generator to the router.
+class LanguageStage final : public generate::ServingHooks {
  public:
-  Stage(calls::WorkerState& host, control::Command& command)
-      : decoder_(host.decoder(command)),
-        handover_(command.arguments().at("handover")),
-        station_(host.worker, command, decoder_.parallel().tp),
-        generator_(decoder_, command.arguments().at("options"),
+  LanguageStage(calls::WorkerState& host, control::Command& command)
+      : model_(host.decoder(command)),
+        kv_role_(command.arguments().at("handover")),
+        runtime_(host.worker, command, model_.parallel().tp),
+        generator_(model_, command.arguments().at("options"),
                    {.distribution = {.banned = command.arguments().at("banned")}}, false,
                    host.decode) {
     for (const std::string name : command.arguments().at("adapters"))
@@ -48,86 +51,90 @@ class Stage final : public generate::ServingHooks {
   void run() { generator_.serve(*this, adapters_); }
 
   void poll_requests(bool is_running) override {
-    station_.set_kv_pages(generator_.pages_in_use());
-    for (const ReplicaCommand& order : station_.receive(is_running)) {
-      if (order.cancels) {
-        generator_.cancel(order.visit);
+    runtime_.set_kv_pages(generator_.pages_in_use());
+    for (const ReplicaCommand& command : runtime_.receive(is_running)) {
+      if (command.cancels) {
+        generator_.cancel(command.visit);
       } else {
-        add(order);
+        add(command);
       }
     }
   }
 
-  void on_start(int64_t request, int64_t known) override {
-    station_.mark_started(request);
-    prompts_.at(request).known += known;
+  void on_start(int64_t request, int64_t cached_tokens) override {
+    runtime_.mark_started(request);
+    prompts_.at(request).cached_tokens += cached_tokens;
   }
 
   void on_token(int64_t request, int64_t index, const schema::Sample& sample, bool ends,
                 const model::TokenValues& alternatives) override {
     const char* finish = sample.finish == schema::FinishReason::stop ? "stop" : "length";
-    station_.report(request, Json::array({index, sample.tokens.back(), sample.log_probs.back(),
+    runtime_.report(request, Json::array({index, sample.tokens.back(), sample.log_probs.back(),
                                           ends ? Json(finish) : Json(), alternatives}));
   }
 
-  void on_kv_imported(int64_t request) override { station_.release_input(request); }
+  void on_kv_imported(int64_t request) override { runtime_.release_input(request); }
 
-  void on_finish(int64_t request, Outcome ending) override {
+  void on_finish(int64_t request, Outcome outcome) override {
     const Prompt prompt = prompts_.extract(request).mapped();
-    const Json metadata = {{"cached_tokens", prompt.known}};
-    switch (ending) {
+    const Json metadata = {{"cached_tokens", prompt.cached_tokens}};
+    switch (outcome) {
       case Outcome::done:
-        station_.end(request, ReplicaUpdate::Kind::done, metadata);
+        runtime_.end(request, ReplicaUpdate::Kind::done, metadata);
         break;
       case Outcome::handed_over:
-        station_.pass_to_next_stage(request, metadata, count_kv_bytes(decoder_, prompt.tokens));
+        runtime_.pass_to_next_stage(request, metadata, count_kv_bytes(model_, prompt.tokens));
         break;
       case Outcome::cancelled:
-        station_.end(request, ReplicaUpdate::Kind::cancelled);
+        runtime_.end(request, ReplicaUpdate::Kind::cancelled);
         break;
       case Outcome::not_finite:
-        station_.end(request, ReplicaUpdate::Kind::failed,
+        runtime_.end(request, ReplicaUpdate::Kind::failed,
                      "the model's logits are not finite. Check its weights.");
     }
   }
 
-  void import_kv(const SchedulerOutput::KvTransfer& move, const model::KvCache& cache) override {
-    write_kv(decoder_, cache, move.slots, station_.take_input(move.request));
+  void import_kv(const SchedulerOutput::KvTransfer& transfer,
+                 const model::KvCache& cache) override {
+    write_kv(model_, cache, transfer.slots, runtime_.take_input(transfer.request));
   }
 
-  void export_kv(const SchedulerOutput::KvTransfer& move, const model::KvCache& cache) override {
-    station_.store_output(move.request, read_kv(decoder_, cache, move.slots));
+  void export_kv(const SchedulerOutput::KvTransfer& transfer,
+                 const model::KvCache& cache) override {
+    runtime_.store_output(transfer.request, read_kv(model_, cache, transfer.slots));
   }
 
  private:
   struct Prompt {
     int64_t tokens = 0;
-    int64_t known = 0;
+    int64_t cached_tokens = 0;  // the tokens that the prefix cache supplied
   };
 
-  void add(const ReplicaCommand& order) {
-    generate::GenerationRequest read = read_order(order, handover_);
-    const Prompt prompt = {std::ssize(read.group.prompt.tokens),
-                           order.metadata.value("cached_tokens", 0)};
-    // Its replica was lost between the last token and the end.
-    if (std::ranges::count(read.has_ended, false) == 0) {
-      station_.end(order.visit, ReplicaUpdate::Kind::done, {{"cached_tokens", prompt.known}});
+  void add(const ReplicaCommand& command) {
+    generate::GenerationRequest request = read_request(command, kv_role_);
+    const Prompt prompt = {std::ssize(request.group.prompt.tokens),
+                           command.metadata.value("cached_tokens", 0)};
+    // Every sample has already ended if the previous replica was lost after reporting the last
+    // token.
+    if (std::ranges::count(request.has_ended, false) == 0) {
+      runtime_.end(command.visit, ReplicaUpdate::Kind::done,
+                   {{"cached_tokens", prompt.cached_tokens}});
       return;
     }
     try {
-      generator_.add(order.visit, std::move(read));
-      prompts_[order.visit] = prompt;
+      generator_.add(command.visit, std::move(request));
+      prompts_[command.visit] = prompt;
     } catch (const InputError& error) {
-      station_.end(order.visit, ReplicaUpdate::Kind::refused, error.what());
+      runtime_.end(command.visit, ReplicaUpdate::Kind::refused, error.what());
     }
   }
 
-  const model::Model& decoder_;
-  KvTransferRole handover_;
-  StageRuntime station_;
+  const model::Model& model_;
+  KvTransferRole kv_role_;
+  StageRuntime runtime_;
   generate::Generator generator_;
   std::vector<const model::Adapter*> adapters_;
-  std::map<int64_t, Prompt> prompts_;  // by visit
+  std::map<int64_t, Prompt> prompts_;  // by request id, which is the router's visit number
 };
 
 }  // namespace
@@ -153,7 +160,7 @@ StageProgram make_language_program(const calls::DistributedModel& model,
 }
 
 control::CommandHandlers language_stage_handlers(calls::WorkerState& host) {
-  return {{"serve", [&](control::Command& request) { Stage(host, request).run(); }}};
+  return {{"serve", [&](control::Command& command) { LanguageStage(host, command).run(); }}};
 }
 
 }  // namespace rollmesh::serve

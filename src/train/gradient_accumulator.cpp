@@ -9,18 +9,18 @@
 
 namespace rollmesh::train {
 
-GradientAccumulator::GradientAccumulator(const model::Model& decoder,
-                                         const schema::CallOptions& layout,
+GradientAccumulator::GradientAccumulator(const model::Model& model,
+                                         const schema::CallOptions& options,
                                          const model::Distribution& distribution, const Loss& loss)
-    : decoder_(decoder),
-      head_(model::make_output_head(decoder, distribution)),
+    : model_(model),
+      head_(model::make_output_head(model, distribution)),
       loss_(loss),
-      layout_(layout),
+      options_(options),
       packer_(make_packer()),
-      reducer_(decoder) {}
+      reducer_(model) {}
 
 Packer GradientAccumulator::make_packer() const {
-  return {layout_.micro_batch_tokens, count_in_flight(decoder_.parallel()),
+  return {options_.micro_batch_tokens, count_in_flight(model_.parallel()),
           loss_.scope() != LossScope::group};
 }
 
@@ -34,61 +34,67 @@ std::vector<const schema::Sample*> GradientAccumulator::select(const schema::Gro
   return samples;
 }
 
-const std::vector<float>* GradientAccumulator::find_old(const schema::Sample& sample) const {
-  const auto [inferred, trained] = old_fields(decoder_.spec());
+// Returns the outputs that the loss takes as the sample's old ones, or null if the trainer's
+// current outputs stand in for them.
+const std::vector<float>* GradientAccumulator::find_old_outputs(
+    const schema::Sample& sample) const {
+  const auto [inferred, trained] = old_fields(model_.spec());
   if ((sample.*inferred).empty()) return nullptr;
-  if (decoder_.kernels().is_exact()) return &(sample.*inferred);
-  // A critic values samples just before a step, and its later updates bring the trainer's values.
-  const bool has_same_weights = decoder_.spec().scalar_head
+  if (model_.kernels().is_exact()) return &(sample.*inferred);
+  // A critic computes its values just before a step. The trainer's values are stored only once an
+  // update has changed the weights, so their absence means that the weights are the same.
+  const bool has_same_weights = model_.spec().scalar_head
                                     ? (sample.*trained).empty()
-                                    : sample.was_sampled_by(decoder_.weights().version());
+                                    : sample.was_sampled_by(model_.weights().version());
   if (has_same_weights || is_starting_model_) return nullptr;
   return (sample.*trained).empty() ? &(sample.*inferred) : &(sample.*trained);
 }
 
 bool GradientAccumulator::is_own_reference() const {
-  return is_starting_model_ && !decoder_.kernels().is_exact() && !decoder_.spec().scalar_head;
+  return is_starting_model_ && !model_.kernels().is_exact() && !model_.spec().scalar_head;
 }
 
 void GradientAccumulator::add(const schema::Group& group) {
   groups_.push_back(&group);
-  std::vector<SampleSums>& totals = totals_.emplace_back();
-  std::ranges::transform(group.samples, std::back_inserter(totals), sum_sample);
+  std::vector<SampleSums>& group_sums = sample_sums_.emplace_back();
+  std::ranges::transform(group.samples, std::back_inserter(group_sums), sum_sample);
   for (const schema::Sample* sample : select(group, Participation::counted))
-    sums_.denominator +=
-        sample_denominator(loss_.aggregation(), totals[sample - group.samples.data()]);
+    stats_.denominator +=
+        sample_denominator(loss_.aggregation(), group_sums[sample - group.samples.data()]);
   const std::vector<const schema::Sample*> trained = select(group, Participation::trained);
   for (const schema::Sample* sample : trained) {
     const auto position = static_cast<std::size_t>(sample - group.samples.data());
-    const std::vector<float>* old = find_old(*sample);
-    members_[sample] = {totals, position, old};
+    const std::vector<float>* old = find_old_outputs(*sample);
+    samples_[sample] = {group_sums, position, old};
     for (std::size_t index = 0; old != nullptr && index < sample->mask.size(); ++index) {
-      if (sample->mask[index]) totals[position].old += (*old)[index];
+      if (sample->mask[index]) group_sums[position].old += (*old)[index];
     }
   }
   std::vector<MicroBatch> complete = packer_.add(group.prompt, trained);
-  // The newest stay behind, so that there is a last pass for the reduction to hide in. A pipeline
-  // waits for all, so that it fills and drains once.
-  if (!complete.empty() && decoder_.parallel().pp() == 1 && !reducer_.reduces_every_pass()) {
-    run_waiting(false);
+  // The newest micro-batches are held back, so that the gradient reduction has a final backward
+  // pass to overlap with. With pp > 1 all are held back, so that the pipeline fills and drains only
+  // once.
+  if (!complete.empty() && model_.parallel().pp() == 1 && !reducer_.reduces_every_pass()) {
+    run_queued(false);
   }
-  std::ranges::move(complete, std::back_inserter(waiting_));
+  std::ranges::move(complete, std::back_inserter(queued_));
 }
 
 LossStats GradientAccumulator::finish() {
-  std::ranges::move(packer_.flush(), std::back_inserter(waiting_));
-  run_waiting(true);
+  std::ranges::move(packer_.flush(), std::back_inserter(queued_));
+  run_queued(true);
   reducer_.finish();
-  if (memo_) sums_.add({.log_prob_gap = spot_check(decoder_, *head_, *memo_, groups_)});
-  memo_.reset();
+  if (activations_)
+    stats_.add({.log_prob_gap = spot_check(model_, *head_, *activations_, groups_)});
+  activations_.reset();
   groups_.clear();
-  members_.clear();
-  totals_.clear();
-  LossStats sums = std::exchange(sums_, {});
-  // All of a replica's workers have the same counts, so only one gives them.
-  if (!decoder_.shard().has_head || decoder_.shard().tp.index > 0)
-    sums.denominator = sums.fed_tokens = sums.reused_tokens = 0;
-  return sums;
+  samples_.clear();
+  sample_sums_.clear();
+  LossStats stats = std::exchange(stats_, {});
+  // All workers of a replica have the same counts, so only one of them reports the counts.
+  if (!model_.shard().has_head || model_.shard().tp.index > 0)
+    stats.denominator = stats.fed_tokens = stats.reused_tokens = 0;
+  return stats;
 }
 
 TokenOutputs GradientAccumulator::score(std::span<const schema::Group* const> groups,
@@ -100,116 +106,118 @@ TokenOutputs GradientAccumulator::score(std::span<const schema::Group* const> gr
                       std::back_inserter(batches));
   std::ranges::move(packer.flush(), std::back_inserter(batches));
   TokenOutputs outputs;
-  score_batches(decoder_, *head_, batches, [&](const TokenOrigin& origin, float output) {
-    if (decoder_.shard().tp.index == 0) outputs.set(origin, output);
+  score_batches(model_, *head_, batches, [&](const TokenOrigin& origin, float output) {
+    if (model_.shard().tp.index == 0) outputs.set(origin, output);
   });
   return outputs;
 }
 
-void GradientAccumulator::run_waiting(bool ends_update) {
-  const auto go_forward = [&](int64_t index, Residuals streams) {
-    forward(batch(index), streams);
-    return streams;
+void GradientAccumulator::run_queued(bool ends_update) {
+  const auto run_forward = [&](int64_t index, Residuals residuals) {
+    forward(batch(index), residuals);
+    return residuals;
   };
-  const auto go_backward = [&](int64_t index, const Residuals& grads) {
-    const bool is_last = ends_update && index + 1 == std::ssize(waiting_);
+  const auto run_backward = [&](int64_t index, const Residuals& grads) {
+    const bool is_last = ends_update && index + 1 == std::ssize(queued_);
     return backward(batch(index), grads, is_last || reducer_.reduces_every_pass());
   };
-  run_pipeline(decoder_,
+  run_pipeline(model_,
                {std::bind_front(&GradientAccumulator::has_batch, this),
-                std::bind_front(&GradientAccumulator::batch, this), go_forward, go_backward});
-  waiting_.clear();
-  // What a cancelled group has left.
-  shared_keys_ = {};
+                std::bind_front(&GradientAccumulator::batch, this), run_forward, run_backward});
+  queued_.clear();
+  // A cancelled command can leave a prompt cache and tapes behind.
+  prompt_cache_ = {};
   tapes_.clear();
 }
 
 bool GradientAccumulator::has_batch(int64_t index) const {
-  return should_continue(decoder_, index < std::ssize(waiting_), reducer_.reduces_every_pass());
+  return should_continue(model_, index < std::ssize(queued_), reducer_.reduces_every_pass());
 }
 
 const MicroBatch& GradientAccumulator::batch(int64_t index) const {
-  return index < std::ssize(waiting_) ? waiting_[index] : idle_;
+  return index < std::ssize(queued_) ? queued_[index] : empty_batch_;
 }
 
-void GradientAccumulator::forward(const MicroBatch& batch, Residuals& streams) {
-  if (batch.has_prompt()) shared_keys_ = decoder_.make_prompt_cache(batch.shared_slots);
+void GradientAccumulator::forward(const MicroBatch& batch, Residuals& residuals) {
+  if (batch.has_prompt()) prompt_cache_ = model_.make_prompt_cache(batch.prompt_cache_slots);
   std::vector<model::Tape> tapes;
-  for (std::size_t at = 0; at < streams.size(); ++at) {
+  for (std::size_t at = 0; at < residuals.size(); ++at) {
     const model::PackedBatch& packed = batch.forward.at(at)->packed;
-    tapes.push_back({decoder_.make_context(packed), shared_keys_, streams[at]});
-    if (!memo_) continue;
-    const auto& recall = tapes.back().cached = memo_->look_up(packed);
-    if (recall) sums_.reused_tokens += std::ssize(packed.ids) - std::ssize(recall->missing.ids);
+    tapes.push_back({model_.make_context(packed), prompt_cache_, residuals[at]});
+    if (!activations_) continue;
+    const auto& cached = tapes.back().cached = activations_->look_up(packed);
+    if (cached) stats_.reused_tokens += std::ssize(packed.ids) - std::ssize(cached->missing.ids);
   }
-  if (batch.backward.size() > 1) shared_keys_ = {};
-  decoder_.forward_for_backward(tapes, layout_.recompute);
-  for (std::size_t at = 0; at < streams.size(); ++at) {
-    streams[at] = tapes[at].residual;
-    if (decoder_.shard().has_head && loss_.scope() != LossScope::token) {
+  if (batch.backward.size() > 1) prompt_cache_ = {};
+  model_.forward_for_backward(tapes, options_.recompute);
+  for (std::size_t at = 0; at < residuals.size(); ++at) {
+    residuals[at] = tapes[at].residual;
+    if (model_.shard().has_head && loss_.scope() != LossScope::token) {
       add_outputs(*batch.forward[at], tapes[at]);
     }
     tapes_.emplace(batch.forward[at].get(), std::move(tapes[at]));
   }
 }
 
-void GradientAccumulator::add_outputs(const PackedInput& piece, const model::Tape& tape) {
-  const std::vector<float> outputs = head_->score(tape.residual, piece.targets, tape.cached.get());
+// Adds the head's outputs to their samples' sums, for a loss whose scope is wider than one token.
+void GradientAccumulator::add_outputs(const PackedInput& input, const model::Tape& tape) {
+  const std::vector<float> outputs = head_->score(tape.residual, input.targets, tape.cached.get());
   for (std::size_t target = 0; target < outputs.size(); ++target) {
-    const auto [group, position, old] = members_.at(piece.origins[target].sample);
-    SampleSums& totals = group[position];
-    totals.output += outputs[target];
-    if (old == nullptr) totals.old = totals.output;
-    if (is_own_reference()) totals.reference = totals.output;
+    const auto [group, position, old] = samples_.at(input.origins[target].sample);
+    SampleSums& sums = group[position];
+    sums.output += outputs[target];
+    if (old == nullptr) sums.old = sums.output;
+    if (is_own_reference()) sums.reference = sums.output;
   }
 }
 
 Residuals GradientAccumulator::backward(const MicroBatch& batch, const Residuals& grads,
                                         bool reduces) {
   std::vector<model::Tape> tapes;
-  for (const auto& piece : batch.backward) {
-    model::Tape tape = std::move(tapes_.extract(piece.get()).mapped());
-    tape.residual =
-        decoder_.shard().has_head ? differentiate(*piece, tape) : grads.at(tapes.size());
+  for (const auto& input : batch.backward) {
+    model::Tape tape = std::move(tapes_.extract(input.get()).mapped());
+    tape.residual = model_.shard().has_head ? loss_backward(*input, tape) : grads.at(tapes.size());
     tapes.push_back(std::move(tape));
-    sums_.fed_tokens += piece->size();
+    stats_.fed_tokens += input->size();
   }
-  decoder_.backward(tapes, reduces ? reducer_.begin_pass() : nullptr);
+  model_.backward(tapes, reduces ? reducer_.begin_pass() : nullptr);
   Residuals results;
   for (const model::Tape& tape : tapes) results.push_back(tape.residual);
   return results;
 }
 
-LossInput GradientAccumulator::make_token(const TokenOrigin& origin,
-                                          model::HeadOutput reading) const {
+LossInput GradientAccumulator::make_loss_input(const TokenOrigin& origin,
+                                               model::HeadOutput head_output) const {
   const auto [sample, index] = origin;
-  const auto [group, position, old] = members_.at(sample);
+  const auto [group, position, old] = samples_.at(sample);
   const std::vector<float>& reference = sample->reference_log_probs;
-  return {.sample = *sample,
-          .index = index,
-          .output = reading.output,
-          .entropy = reading.entropy,
-          .group = group,
-          .position = position,
-          .old = old == nullptr ? reading.output : (*old)[index],
-          .reference = reference.empty() || is_own_reference() ? reading.output : reference[index]};
+  return {
+      .sample = *sample,
+      .index = index,
+      .output = head_output.output,
+      .entropy = head_output.entropy,
+      .group = group,
+      .position = position,
+      .old = old == nullptr ? head_output.output : (*old)[index],
+      .reference = reference.empty() || is_own_reference() ? head_output.output : reference[index]};
 }
 
-model::Tensor GradientAccumulator::differentiate(const PackedInput& piece,
+// Evaluates the loss on the input's targets, and returns the gradient of the final residual stream.
+model::Tensor GradientAccumulator::loss_backward(const PackedInput& input,
                                                  const model::Tape& tape) {
-  const auto slope = [&](int64_t target, model::HeadOutput reading) -> model::HeadOutput {
-    const TokenOrigin& origin = piece.origins[target];
-    const LossInput token = make_token(origin, reading);
+  const auto loss_grad = [&](int64_t target, model::HeadOutput head_output) -> model::HeadOutput {
+    const TokenOrigin& origin = input.origins[target];
+    const LossInput token = make_loss_input(origin, head_output);
     const TokenLoss loss = loss_.evaluate(token);
     const double weight = token_weight(loss_.aggregation(), token.sums());
-    sums_.add(loss, weight);
-    if (!decoder_.spec().scalar_head && token.sample.was_sampled_by(decoder_.weights().version()))
-      sums_.add({.log_prob_gap = std::abs(token.output - token.sample.log_probs[token.index])});
-    if (members_.at(origin.sample).old == nullptr && !token.sample.log_probs.empty())
-      old_outputs_.set(origin, reading.output);
+    stats_.add(loss, weight);
+    if (!model_.spec().scalar_head && token.sample.was_sampled_by(model_.weights().version()))
+      stats_.add({.log_prob_gap = std::abs(token.output - token.sample.log_probs[token.index])});
+    if (samples_.at(origin.sample).old == nullptr && !token.sample.log_probs.empty())
+      old_outputs_.set(origin, head_output.output);
     return {static_cast<float>(weight * loss.grad), static_cast<float>(weight * loss.entropy_grad)};
   };
-  return head_->backward(tape.residual, piece.targets, slope, loss_.reads_entropy(),
+  return head_->backward(tape.residual, input.targets, loss_grad, loss_.reads_entropy(),
                          tape.cached.get());
 }
 

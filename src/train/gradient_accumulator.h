@@ -10,74 +10,85 @@
 
 namespace rollmesh::train {
 
-// Adds the gradients of an update's groups to the weights, a micro-batch at a time. Nothing is
-// divided yet, so it can start before the update's size is known.
+// Accumulates the gradient of one optimizer update, one micro-batch at a time. The gradient is not
+// normalized here, so accumulation can start before the update's size is known.
 //
-// On kernels that are not exact, another call's outputs differ from the trainer's by rounding. So
-// wherever that call had the same weights, the loss gets the trainer's own output in their place.
+// Kernels that are not exact round differently in the sampler and in the trainer. So where an old
+// or reference output came from the same weights as the trainer has, the loss gets the trainer's
+// own output instead, which makes the probability ratio exactly 1.
+//
+// All workers of a replica must make the same calls. Once the command is cancelled, they skip the
+// remaining micro-batches, and the results are meaningless.
 class GradientAccumulator {
  public:
-  GradientAccumulator(const model::Model& decoder, const schema::CallOptions& layout,
+  GradientAccumulator(const model::Model& model, const schema::CallOptions& options,
                       const model::Distribution& distribution, const Loss& loss);
 
-  // All of a replica's workers call each. Once the command is cancelled they skip what is left, and
-  // the result means nothing.
-  //
-  // The group must stay where it is until `finish`. It never waits for another replica.
+  // Adds a group to the update, and may run micro-batches that are complete. The group must stay at
+  // its address until `finish`. This never waits for another replica.
   void add(const schema::Group& group);
-  // For the rest of this update. It must be of these weights.
-  void reuse(std::shared_ptr<model::ActivationCache> memo) { memo_ = std::move(memo); }
-  // Whether the weights are still those of the starting model, whatever their version.
+  // Reuses the sampler's activations for the rest of this update. They must have been computed with
+  // the current weights.
+  void reuse(std::shared_ptr<model::ActivationCache> activations) {
+    activations_ = std::move(activations);
+  }
+  // Tells the accumulator whether the weights still equal the starting model's, whatever their
+  // version. If they do, the model is its own reference.
   void set_is_starting_model(bool value) { is_starting_model_ = value; }
-  // All replicas call it. Afterwards each holds the sum of their gradients, for what it owns.
+  // Runs the remaining micro-batches and reduce-scatters the gradients. All replicas must call
+  // this. Each then holds the summed gradient of the parameters that it owns.
   LossStats finish();
-  // Those of the last update's outputs that stood in for old ones.
+  // Returns and clears the trainer's outputs that stood in for old outputs, so that the step's
+  // later updates can use them as their old outputs.
   TokenOutputs take_old_outputs() { return std::exchange(old_outputs_, {}); }
 
-  // The outputs for the samples whose part is at least `least`, from the very passes that an update
-  // on these groups would make, so they round alike. All replicas call it, at any time.
+  // Scores the samples whose participation is at least `least`. It packs them as an update on these
+  // groups would, so the outputs round the same way. All replicas must call this. An update in
+  // progress is not affected.
   [[nodiscard]] TokenOutputs score(std::span<const schema::Group* const> groups,
                                    Participation least) const;
 
  private:
-  struct Member {
-    std::span<SampleSums> group;
-    std::size_t position;
-    const std::vector<float>* old;  // null if its present outputs are its old ones
+  struct SampleState {
+    std::span<SampleSums> group;    // the sums of every sample in this sample's group
+    std::size_t position;           // this sample's index in `group`
+    const std::vector<float>* old;  // null if the current outputs stand in for the old ones
   };
 
   [[nodiscard]] Packer make_packer() const;
   [[nodiscard]] std::vector<const schema::Sample*> select(const schema::Group& group,
                                                           Participation least) const;
-  [[nodiscard]] const std::vector<float>* find_old(const schema::Sample& sample) const;
+  [[nodiscard]] const std::vector<float>* find_old_outputs(const schema::Sample& sample) const;
+  // Whether the trainer's outputs stand in for the reference model's log-probabilities.
   [[nodiscard]] bool is_own_reference() const;
-  [[nodiscard]] LossInput make_token(const TokenOrigin& origin, model::HeadOutput reading) const;
-  void run_waiting(bool ends_update);
+  [[nodiscard]] LossInput make_loss_input(const TokenOrigin& origin,
+                                          model::HeadOutput head_output) const;
+  void run_queued(bool ends_update);
   [[nodiscard]] bool has_batch(int64_t index) const;
   [[nodiscard]] const MicroBatch& batch(int64_t index) const;
-  void forward(const MicroBatch& batch, Residuals& streams);
-  void add_outputs(const PackedInput& piece, const model::Tape& tape);
+  void forward(const MicroBatch& batch, Residuals& residuals);
+  void add_outputs(const PackedInput& input, const model::Tape& tape);
   Residuals backward(const MicroBatch& batch, const Residuals& grads, bool reduces);
-  [[nodiscard]] model::Tensor differentiate(const PackedInput& piece, const model::Tape& tape);
+  [[nodiscard]] model::Tensor loss_backward(const PackedInput& input, const model::Tape& tape);
 
-  const model::Model& decoder_;
+  const model::Model& model_;
   std::unique_ptr<model::OutputHead> head_;
   const Loss& loss_;
-  schema::CallOptions layout_;
+  schema::CallOptions options_;
   bool is_starting_model_ = false;
   Packer packer_;
   GradientReducer reducer_;
-  std::vector<MicroBatch> waiting_;
-  MicroBatch idle_;  // for a replica that keeps in step with a busier one
-  model::PromptCache
-      shared_keys_;  // of the newest cut group, until its last piece has gone forward
-  std::map<const PackedInput*, model::Tape> tapes_;
+  std::vector<MicroBatch> queued_;
+  MicroBatch empty_batch_;  // run by a replica that must keep in step with a busier one
+  // The prompt cache of the newest split group, until its last input has run forward.
+  model::PromptCache prompt_cache_;
+  std::map<const PackedInput*, model::Tape> tapes_;  // kept until their backward passes
   std::vector<const schema::Group*> groups_;
-  std::deque<std::vector<SampleSums>> totals_;  // by group
-  std::map<const schema::Sample*, Member> members_;
-  LossStats sums_;
+  std::deque<std::vector<SampleSums>> sample_sums_;  // indexed by group, then by sample
+  std::map<const schema::Sample*, SampleState> samples_;
+  LossStats stats_;
   TokenOutputs old_outputs_;
-  std::shared_ptr<model::ActivationCache> memo_;
+  std::shared_ptr<model::ActivationCache> activations_;
 };
 
 }  // namespace rollmesh::train

@@ -3,7 +3,7 @@
 namespace rollmesh::train {
 
 bool GradientReducer::reduces_every_pass() const {
-  return decoder_.weights().storage().shard_gradients;
+  return model_.weights().storage().shard_gradients;
 }
 
 model::AfterLayer GradientReducer::begin_pass() {
@@ -13,38 +13,39 @@ model::AfterLayer GradientReducer::begin_pass() {
 
 void GradientReducer::finish() {
   if (!std::exchange(has_begun_, false) && !reduces_every_pass()) {
-    for (int64_t layer = decoder_.shard().layers.size - 1; layer >= 0; --layer) after_layer(layer);
+    for (int64_t layer = model_.shard().layers.size - 1; layer >= 0; --layer) after_layer(layer);
   }
-  decoder_.weights().sum_replicated_grads(schema::no_layer);
-  for (const model::Bucket& bucket : decoder_.weights().buckets()) {
+  model_.weights().sum_replicated_grads(schema::no_layer);
+  for (const model::Bucket& bucket : model_.weights().buckets()) {
     if (bucket.layer != schema::no_layer) continue;
-    launch(bucket);
-    land(1);
+    start_reduce(bucket);
+    wait_for_pending(1);
   }
-  land(0);
+  wait_for_pending(0);
 }
 
 void GradientReducer::after_layer(int64_t layer) {
-  decoder_.weights().sum_replicated_grads(layer);
-  const std::size_t earlier = flights_.size();
-  for (const model::Bucket& bucket : decoder_.weights().buckets()) {
-    if (bucket.layer == layer) launch(bucket);
+  model_.weights().sum_replicated_grads(layer);
+  const std::size_t earlier = pending_.size();
+  for (const model::Bucket& bucket : model_.weights().buckets()) {
+    if (bucket.layer == layer) start_reduce(bucket);
   }
-  // The layer before is about to lend its buffer to the next.
-  land(layer > 0 ? flights_.size() - earlier : 0);
+  // The backward pass is about to reuse the previous layer's gradient buffer, so only this layer's
+  // reductions may stay pending. After layer 0, none may.
+  wait_for_pending(layer > 0 ? pending_.size() - earlier : 0);
 }
 
-void GradientReducer::launch(const model::Bucket& bucket) {
-  if (bucket.own.grad.is_set_to(bucket.grads)) return;  // a lone replica, which adds to its own
-  const model::Tensor sum = decoder_.kernels().empty(bucket.own.grad.sizes(), at::kFloat);
-  flights_.push_back({&bucket, sum, decoder_.parallel().dp.reduce_scatter(sum, bucket.grads)});
+void GradientReducer::start_reduce(const model::Bucket& bucket) {
+  if (bucket.own.grad.is_set_to(bucket.grads)) return;  // with dp = 1, there is nothing to reduce
+  const model::Tensor sum = model_.kernels().empty(bucket.own.grad.sizes(), at::kFloat);
+  pending_.push_back({&bucket, sum, model_.parallel().dp.reduce_scatter(sum, bucket.grads)});
 }
 
-void GradientReducer::land(std::size_t keep) {
-  for (; flights_.size() > keep; flights_.pop_front()) {
-    const auto& [bucket, sum, wait] = flights_.front();
+void GradientReducer::wait_for_pending(std::size_t keep) {
+  for (; pending_.size() > keep; pending_.pop_front()) {
+    const auto& [bucket, sum, wait] = pending_.front();
     wait();
-    bucket->grads.zero_();  // and with it the replica's own slice, unless that lies apart
+    bucket->grads.zero_();  // this also zeroes `own.grad`, if that is a view of `grads`
     bucket->own.grad.add_(sum);
   }
 }

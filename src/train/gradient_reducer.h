@@ -6,19 +6,20 @@
 
 namespace rollmesh::train {
 
-// Sums the replicas' gradients into the slices that each one owns. A layer's gradient travels while
-// the backward pass computes the next.
+// Reduce-scatters gradients over dp, so that each replica gets the sum for the slices that it owns.
+// One layer's reduction overlaps with the backward pass of the next.
 class GradientReducer {
  public:
-  explicit GradientReducer(const model::Model& decoder) : decoder_(decoder) {}
+  explicit GradientReducer(const model::Model& model) : model_(model) {}
 
-  // Then replicas must have equally many backward passes. Otherwise only an update's last one
-  // reduces, and they do not wait for each other until then.
+  // True if gradients are sharded (ZeRO-2). All replicas must then run the same number of backward
+  // passes. Otherwise only an update's last pass reduces, and replicas are independent until then.
   [[nodiscard]] bool reduces_every_pass() const;
 
-  // Begins a backward pass that reduces, and returns what it must call after each layer.
+  // Begins a backward pass that reduces. Returns the hook to pass to `Model::backward`.
   [[nodiscard]] model::AfterLayer begin_pass();
-  // After an update's last pass, even if there was none.
+  // Reduces whatever is left and waits for all reductions. Every replica must call this at the end
+  // of an update, even if it ran no backward pass.
   void finish();
 
  private:
@@ -29,12 +30,13 @@ class GradientReducer {
   };
 
   void after_layer(int64_t layer);
-  void launch(const model::Bucket& bucket);
-  void land(std::size_t keep);
+  void start_reduce(const model::Bucket& bucket);
+  // Completes the oldest reductions, until at most `keep` are pending.
+  void wait_for_pending(std::size_t keep);
 
-  const model::Model& decoder_;
-  std::deque<PendingReduce> flights_;
-  bool has_begun_ = false;
+  const model::Model& model_;
+  std::deque<PendingReduce> pending_;
+  bool has_begun_ = false;  // whether `begin_pass` was called in this update
 };
 
 }  // namespace rollmesh::train

@@ -5,34 +5,34 @@
 namespace rollmesh::train {
 
 SampleSums sum_sample(const schema::Sample& sample) {
-  SampleSums totals = {.reference = sample.reference_sum};
+  SampleSums sums = {.reference = sample.reference_sum};
   for (int64_t index = 0; index < std::ssize(sample.mask); ++index) {
     if (!sample.mask[index]) continue;
-    ++totals.tokens;
-    totals.last = index;
+    ++sums.tokens;
+    sums.last = index;
   }
-  return totals;
+  return sums;
 }
 
-double sample_denominator(Aggregation aggregation, const SampleSums& totals) {
-  if (totals.tokens == 0) return 0;
-  return aggregation == Aggregation::token_mean ? totals.tokens : 1;
+double sample_denominator(Aggregation aggregation, const SampleSums& sums) {
+  if (sums.tokens == 0) return 0;
+  return aggregation == Aggregation::token_mean ? sums.tokens : 1;
 }
 
-double token_weight(Aggregation aggregation, const SampleSums& totals) {
-  return aggregation == Aggregation::seq_mean_token_mean ? 1 / totals.tokens : 1;
+double token_weight(Aggregation aggregation, const SampleSums& sums) {
+  return aggregation == Aggregation::seq_mean_token_mean ? 1 / sums.tokens : 1;
 }
 
-void LossStats::add(const LossStats& more) {
-  loss += more.loss;
-  denominator += more.denominator;
-  if (more.log_prob_gap > log_prob_gap || std::isnan(more.log_prob_gap)) {
-    log_prob_gap = more.log_prob_gap;
+void LossStats::add(const LossStats& other) {
+  loss += other.loss;
+  denominator += other.denominator;
+  if (other.log_prob_gap > log_prob_gap || std::isnan(other.log_prob_gap)) {
+    log_prob_gap = other.log_prob_gap;
   }
-  fed_tokens += more.fed_tokens;
-  reused_tokens += more.reused_tokens;
-  flags += more.flags;
-  true_flags += more.true_flags;
+  fed_tokens += other.fed_tokens;
+  reused_tokens += other.reused_tokens;
+  flags += other.flags;
+  true_flags += other.true_flags;
 }
 
 void LossStats::add(const TokenLoss& token, double weight) {
@@ -43,22 +43,22 @@ void LossStats::add(const TokenLoss& token, double weight) {
 
 LossStats measure_loss(const Loss& loss, const schema::Group& group,
                        const schema::Scores& outputs) {
-  std::vector<SampleSums> totals;
+  std::vector<SampleSums> sums;
   for (std::size_t position = 0; position < outputs.size(); ++position) {
-    totals.push_back(sum_sample(group.samples[position]));
-    for (const float output : outputs[position]) totals.back().output += output;
+    sums.push_back(sum_sample(group.samples[position]));
+    for (const float output : outputs[position]) sums.back().output += output;
   }
-  LossStats sums;
+  LossStats stats;
   for (std::size_t position = 0; position < outputs.size(); ++position) {
     const schema::Sample& sample = group.samples[position];
-    sums.denominator += sample_denominator(loss.aggregation(), totals[position]);
+    stats.denominator += sample_denominator(loss.aggregation(), sums[position]);
     for (int64_t index = 0; index < std::ssize(sample.mask); ++index) {
       if (!sample.mask[index]) continue;
-      sums.add(loss.evaluate({sample, index, outputs[position][index], 0, totals, position}),
-               token_weight(loss.aggregation(), totals[position]));
+      stats.add(loss.evaluate({sample, index, outputs[position][index], 0, sums, position}),
+                token_weight(loss.aggregation(), sums[position]));
     }
   }
-  return sums;
+  return stats;
 }
 
 }  // namespace rollmesh::train

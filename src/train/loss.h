@@ -7,52 +7,55 @@
 
 namespace rollmesh::train {
 
-// What a sample is to an update.
+// How a sample takes part in an update. The values are in increasing order.
 enum class Participation {
-  none,     // left out, of the denominator too
-  counted,  // its loss and gradient are exactly 0, so it is not computed
-  trained,
+  none,     // left out of both the loss and its denominator
+  counted,  // in the denominator only: its loss and gradient are exactly 0, so it is not run
+  trained,  // run forward and backward
 };
 
-// How an update's token losses become one number.
+// How an update's token losses are reduced to one number.
 enum class Aggregation { token_mean, seq_mean_token_mean, seq_mean_token_sum, sum };
 
-// Whose outputs a token's loss depends on. Beyond the token, the head runs once more, and a group
-// that is reached as a whole is never cut.
+// The outputs that one token's loss depends on: its own, its sample's or its group's. A scope wider
+// than `token` costs an extra forward pass of the head. With `group`, a group is never split over
+// micro-batches.
 enum class LossScope { token, sample, group };
 
-// A sample's sums under its mask.
+// Sums over those tokens of a sample that are in the loss mask.
 struct SampleSums {
   double tokens = 0;
-  int64_t last = 0;   // the index of the last of them
-  double output = 0;  // only within the loss's reach
-  double old = 0;
-  double reference = 0;
+  int64_t last = 0;      // the index of the last token in the mask
+  double output = 0;     // the current outputs; in training, 0 if the scope is `token`
+  double old = 0;        // the outputs from before the step's first update
+  double reference = 0;  // the reference model's log-probabilities
 };
 
-// A token under the mask, and what the model now says of it.
+// What a loss is given for one token in the loss mask.
 struct LossInput {
   const schema::Sample& sample;
-  int64_t index;
-  double output;  // its log-probability, or a scalar head's number
+  int64_t index;  // the token's index in the sample
+  double output;  // the token's current log-probability, or a scalar head's value
   double entropy = 0;
   std::span<const SampleSums> group = {};
-  std::size_t position = 0;  // of its sample in that
-  double old = 0;            // its output under the weights that drew or valued the sample
-  double reference = 0;      // its log-probability under the starting model, if that is known
+  std::size_t position = 0;  // the sample's index in `group`
+  double old = 0;            // the output under the weights that sampled or valued the token
+  double reference = 0;      // the reference model's log-probability, if that is known
 
   [[nodiscard]] const SampleSums& sums() const { return group[position]; }
 };
 
+// One token's term of the loss.
 struct TokenLoss {
   double value = 0;
-  // The derivatives, by this token's output and entropy, of the sum of all values within reach.
+  // The derivatives of the sum of all `value`s in the loss's scope, with respect to this token's
+  // output and to its entropy.
   double grad = 0;
   double entropy_grad = 0;
-  std::optional<bool> flag;  // an update reports the share of these that are true
+  std::optional<bool> flag;  // such as "clipped"; see `Loss::flag_metric`
 };
 
-// What an algorithm minimises.
+// The objective that an algorithm minimizes, defined token by token with its derivatives.
 class Loss {
  public:
   virtual ~Loss() = default;
@@ -60,7 +63,8 @@ class Loss {
   [[nodiscard]] virtual Aggregation aggregation() const = 0;
   [[nodiscard]] virtual LossScope scope() const { return LossScope::token; }
   [[nodiscard]] virtual bool reads_entropy() const { return false; }
-  // That of the metric which is made of the marks, or null if it sets none.
+  // The name of the metric that reports the fraction of `TokenLoss::flag`s that are true. It is
+  // null if the loss sets no flags.
   [[nodiscard]] virtual const char* flag_metric() const { return nullptr; }
   [[nodiscard]] virtual Participation participation(const schema::Sample& /*sample*/) const {
     return Participation::trained;
@@ -68,29 +72,32 @@ class Loss {
   [[nodiscard]] virtual TokenLoss evaluate(const LossInput& token) const = 0;
 };
 
-// All but `output` and `old`.
+// Returns a sample's sums, with `output` and `old` left at 0.
 SampleSums sum_sample(const schema::Sample& sample);
 
-// What a sample adds to its update's denominator, and the factor of each of its tokens' losses.
-double sample_denominator(Aggregation aggregation, const SampleSums& totals);
-double token_weight(Aggregation aggregation, const SampleSums& totals);
+// What a sample adds to its update's denominator.
+double sample_denominator(Aggregation aggregation, const SampleSums& sums);
+// The factor by which each token loss of a sample is multiplied.
+double token_weight(Aggregation aggregation, const SampleSums& sums);
 
-// A worker's part of the sums for an update, or all of theirs. Its loss is `loss / denominator`,
-// and its gradient is divided likewise.
+// The statistics of one update, from one worker or summed over all workers. The update's loss is
+// `loss / denominator`, and its gradient is divided by the same number.
 struct LossStats {
   double loss = 0;
   double denominator = 0;
-  double log_prob_gap = 0;  // the largest difference from a sampler that had the same weights
-  int64_t fed_tokens = 0;
-  int64_t reused_tokens = 0;  // of those, from the sampler's forward pass
-  int64_t flags = 0;
+  // The largest difference in log-probability from a sampler that had the same weights.
+  double log_prob_gap = 0;
+  int64_t fed_tokens = 0;     // the tokens that went through the model, prompts included
+  int64_t reused_tokens = 0;  // those of `fed_tokens` whose activations came from the sampler
+  int64_t flags = 0;          // the tokens whose `TokenLoss::flag` was set
   int64_t true_flags = 0;
 
-  void add(const LossStats& more);
+  void add(const LossStats& other);
   void add(const TokenLoss& token, double weight);
 };
 
-// Of a group whose outputs are known. Every sample is trained on.
+// Evaluates a loss on a group whose outputs are already known, without gradients. Every sample
+// counts, whatever `Loss::participation` says.
 LossStats measure_loss(const Loss& loss, const schema::Group& group, const schema::Scores& outputs);
 
 }  // namespace rollmesh::train

@@ -6,8 +6,8 @@ namespace rollmesh::train {
 
 enum class LrDecay { constant, linear, cosine };
 
-// The learning rate rises in equal steps to `peak` at step `warmup_steps`. Then it decays so as to
-// reach 0 just after the last step. No step has a rate of 0.
+// The learning rate warms up linearly to `peak` at step `warmup_steps`. A linear or cosine decay
+// then reaches 0 just after the last step, so no step has a rate of 0.
 struct LrSchedule {
   double peak = 0;
   LrDecay decay = LrDecay::constant;

@@ -13,28 +13,28 @@ constexpr double beta2 = 0.999;
 constexpr float adam_epsilon = 1e-8F;
 constexpr double clip_epsilon = 1e-6;  // as in torch's clip_grad_norm_
 
-// Under LoRA, a language model's only weights outside its layers are the rows of trainable tokens.
-// An AdamW step moves such a token's logit in proportion to the model's width, so a narrow model's
-// rows take longer steps.
-float rate_factor(const schema::ModelSpec& model, const model::Bucket& bucket,
+// The multiplier of a bucket's learning rate. Under LoRA, a language model's only weights outside
+// its layers are the rows of trainable tokens. An AdamW step moves such a token's logit in
+// proportion to the hidden size, so a narrow model gets a higher rate for those rows.
+float rate_factor(const schema::ModelSpec& spec, const model::Bucket& bucket,
                   OptimizerKind method) {
-  constexpr float wide = 2048;
-  constexpr float most = 4;
+  constexpr float base_hidden_size = 2048;
+  constexpr float max_factor = 4;
   const bool holds_tokens =
-      model.has_lora() && !model.scalar_head && bucket.layer == schema::no_layer;
+      spec.has_lora() && !spec.scalar_head && bucket.layer == schema::no_layer;
   if (!holds_tokens || method != OptimizerKind::adamw) return 1;
-  return std::clamp(wide / static_cast<float>(model.hidden()), 1.0F, most);
+  return std::clamp(base_hidden_size / static_cast<float>(spec.hidden()), 1.0F, max_factor);
 }
 
 }  // namespace
 
-Optimizer::Optimizer(model::Model& decoder, const OptimizerConfig& settings)
-    : decoder_(decoder), settings_(settings) {
-  for (const model::Bucket& bucket : decoder.weights().buckets()) {
+Optimizer::Optimizer(model::Model& model, const OptimizerConfig& config)
+    : model_(model), config_(config) {
+  for (const model::Bucket& bucket : model.weights().buckets()) {
     const auto zeros = [&] {
-      return decoder.kernels().empty(bucket.own.master.sizes(), at::kFloat).zero_();
+      return model.kernels().empty(bucket.own.master.sizes(), at::kFloat).zero_();
     };
-    moments_.push_back(settings.method == OptimizerKind::adamw
+    moments_.push_back(config.method == OptimizerKind::adamw
                            ? kernels::AdamMoments{zeros(), zeros()}
                            : kernels::AdamMoments{});
   }
@@ -48,49 +48,49 @@ std::vector<model::Tensor> Optimizer::slices(model::Tensor kernels::AdamMoments:
 
 double Optimizer::sum_squares() const {
   std::vector<model::Tensor> sums;
-  for (const model::Tensor& grad : decoder_.weights().distinct_grads()) {
-    sums.push_back(decoder_.kernels().sum_squares(grad));
+  for (const model::Tensor& grad : model_.weights().distinct_grads()) {
+    sums.push_back(model_.kernels().sum_squares(grad));
   }
   return sums.empty() ? 0 : at::stack(sums).sum().item<double>();
 }
 
 bool Optimizer::has_starting_weights() const {
-  return settings_.schedule.peak == 0 || decoder_.weights().version() == idle_updates_;
+  return config_.schedule.peak == 0 || model_.weights().version() == no_op_updates_;
 }
 
 kernels::OptimizerStep Optimizer::make_step(int64_t step, double gradient_scale) const {
-  const double rate = settings_.schedule.rate(step);
-  const auto updates = static_cast<double>(decoder_.weights().version() + 1);
-  const auto bias = [&](double beta) {
-    return settings_.method == OptimizerKind::adamw ? 1 - std::pow(beta, updates) : 1;
+  const double rate = config_.schedule.rate(step);
+  const auto updates = static_cast<double>(model_.weights().version() + 1);
+  const auto bias_correction = [&](double beta) {
+    return config_.method == OptimizerKind::adamw ? 1 - std::pow(beta, updates) : 1;
   };
   return {.gradient_scale = static_cast<float>(gradient_scale),
-          .decay = static_cast<float>(1 - (rate * settings_.weight_decay)),
-          .rate = static_cast<float>(rate / bias(beta1)),
+          .decay = static_cast<float>(1 - (rate * config_.weight_decay)),
+          .rate = static_cast<float>(rate / bias_correction(beta1)),
           .mean_weight = static_cast<float>(1 - beta1),
           .square_weight = static_cast<float>(1 - beta2),
-          .square_scale = static_cast<float>(1 / std::sqrt(bias(beta2))),
+          .square_scale = static_cast<float>(1 / std::sqrt(bias_correction(beta2))),
           .epsilon = adam_epsilon};
 }
 
 double Optimizer::update(int64_t step, double denominator, double squares) {
-  const std::vector<model::Bucket>& buckets = decoder_.weights().buckets();
-  if (denominator == 0) return 0;  // nothing was scored, so momentum must not move the weights
+  const std::vector<model::Bucket>& buckets = model_.weights().buckets();
+  if (denominator == 0) return 0;  // no token counted, so momentum must not move the weights
   double scale = 1 / denominator;
   const double norm = std::sqrt(squares) * scale;
   if (!std::isfinite(norm)) {
     for (const model::Bucket& bucket : buckets) bucket.own.grad.zero_();
     return norm;
   }
-  if (settings_.max_grad_norm > 0)
-    scale *= std::min(1.0, settings_.max_grad_norm / (norm + clip_epsilon));
+  if (config_.max_grad_norm > 0)
+    scale *= std::min(1.0, config_.max_grad_norm / (norm + clip_epsilon));
 
-  if (norm == 0 && settings_.weight_decay == 0 && has_starting_weights()) ++idle_updates_;
-  const kernels::OptimizerStep change = make_step(step, scale);
-  decoder_.weights().update([&](std::size_t index) {
-    kernels::OptimizerStep own = change;
-    own.rate *= rate_factor(decoder_.spec(), buckets[index], settings_.method);
-    decoder_.kernels().optimizer_step(buckets[index].own, moments_[index], own);
+  if (norm == 0 && config_.weight_decay == 0 && has_starting_weights()) ++no_op_updates_;
+  const kernels::OptimizerStep base_step = make_step(step, scale);
+  model_.weights().update([&](std::size_t index) {
+    kernels::OptimizerStep own = base_step;
+    own.rate *= rate_factor(model_.spec(), buckets[index], config_.method);
+    model_.kernels().optimizer_step(buckets[index].own, moments_[index], own);
   });
   return norm;
 }

@@ -13,37 +13,37 @@ struct OptimizerConfig {
   OptimizerKind method = OptimizerKind::adamw;
   LrSchedule schedule;
   double weight_decay = 0;
-  double max_grad_norm = 0;  // 0 is off
+  double max_grad_norm = 0;  // 0 turns gradient clipping off
 };
 
-// Updates the float32 master weights that a replica owns, in one pass over each. It holds moments
-// for those alone.
+// AdamW or SGD on the float32 master weights that this replica owns. It holds moments for those
+// weights only (ZeRO-1).
 class Optimizer {
  public:
-  Optimizer(model::Model& decoder, const OptimizerConfig& settings);
+  Optimizer(model::Model& model, const OptimizerConfig& config);
 
-  // This worker's part of the gradient's squared norm, once it is reduced.
+  // This worker's part of the squared gradient norm. The gradient must already be reduced over dp.
   [[nodiscard]] double sum_squares() const;
-  // All workers call it, with the sum of those.
-  // Divides the gradient by `denominator`, clips it, applies it and clears it. Returns its norm
-  // before clipping. If that is not finite, weights and moments stay as they were.
+  // Divides the gradient by `denominator`, clips it, applies it and clears it. All workers must
+  // call this, with `squares` as the total of their `sum_squares`. Returns the gradient norm before
+  // clipping. If the norm is not finite, the weights and moments stay as they were.
   double update(int64_t step, double denominator, double squares);
 
-  // Whether no update has had any effect yet: the rate is 0, or so were all gradients. Weights that
-  // were loaded after some updates count as changed, unless the rate is 0.
+  // Whether no update has changed the weights yet, because the learning rate or every gradient was
+  // 0. Weights resumed from a checkpoint count as changed, unless the learning rate is 0.
   [[nodiscard]] bool has_starting_weights() const;
 
-  // One of the moments, with a tensor per bucket.
+  // Returns one of Adam's two moments, as a tensor per bucket. With SGD the tensors are undefined.
   [[nodiscard]] std::vector<model::Tensor> slices(
       model::Tensor kernels::AdamMoments::* moment) const;
 
  private:
   [[nodiscard]] kernels::OptimizerStep make_step(int64_t step, double gradient_scale) const;
 
-  model::Model& decoder_;
-  OptimizerConfig settings_;
+  model::Model& model_;
+  OptimizerConfig config_;
   std::vector<kernels::AdamMoments> moments_;  // one per bucket
-  int64_t idle_updates_ = 0;                   // how many of the first updates had no effect
+  int64_t no_op_updates_ = 0;                  // how many of the first updates had no effect
 };
 
 }  // namespace rollmesh::train

@@ -6,43 +6,47 @@
 namespace rollmesh::train {
 namespace {
 
-// The tokens before the last scored one.
-std::span<const schema::TokenId> fed_tokens(const schema::Sample& sample) {
+// The tokens that the model must read to score a sample: those before its last token in the mask.
+std::span<const schema::TokenId> input_tokens(const schema::Sample& sample) {
   int64_t last = std::ssize(sample.mask) - 1;
   while (last > 0 && !sample.mask[last]) --last;
   return std::span(sample.tokens).first(std::max<int64_t>(0, last));
 }
 
-// Adds a sequence that continues `keys`, and returns its rows. The piece's slots start at `offset`.
-Range feed(PackedInput& piece, int64_t offset, std::span<const schema::TokenId> tokens,
-           std::vector<Range> keys) {
-  const Range rows = {piece.size(), std::ssize(tokens)};
+// Appends a sequence that attends to the KV slots in `keys` and to itself, and returns its rows.
+// Row 0 of the input writes to KV slot `offset`.
+Range append_sequence(PackedInput& input, int64_t offset, std::span<const schema::TokenId> tokens,
+                      std::vector<Range> keys) {
+  const Range rows = {input.size(), std::ssize(tokens)};
   keys.push_back({offset + rows.first, rows.size});
-  piece.packed.ids.insert(piece.packed.ids.end(), tokens.begin(), tokens.end());
-  piece.packed.segments.push_back({rows, std::move(keys)});
+  input.packed.ids.insert(input.packed.ids.end(), tokens.begin(), tokens.end());
+  input.packed.segments.push_back({rows, std::move(keys)});
   return rows;
 }
 
-void score(PackedInput& piece, int64_t row, const schema::Sample& sample, int64_t index) {
+// Makes the sample's token at `index` a target of the output at `row`, if it is in the loss mask.
+void add_target(PackedInput& input, int64_t row, const schema::Sample& sample, int64_t index) {
   if (index >= std::ssize(sample.mask) || !sample.mask[index]) return;
-  piece.targets.push_back(
+  input.targets.push_back(
       {.row = row,
        .id = sample.tokens[index],
        .sampling_mask = sample.sampling_masks.empty() ? nullptr : &sample.sampling_masks[index]});
-  piece.origins.push_back({&sample, index});
+  input.origins.push_back({&sample, index});
 }
 
-// Adds a sample but for its first token's score, which follows the prompt.
-void feed_sample(PackedInput& piece, int64_t offset, Range prefix, const schema::Sample& sample) {
-  const std::span<const schema::TokenId> tokens = fed_tokens(sample);
+// Appends a sample and its targets. The caller adds the target for the sample's first token, since
+// the prompt's last row predicts that token.
+void append_sample(PackedInput& input, int64_t offset, Range prefix, const schema::Sample& sample) {
+  const std::span<const schema::TokenId> tokens = input_tokens(sample);
   if (tokens.empty()) return;
-  const Range rows = feed(piece, offset, tokens, {prefix});
-  for (int64_t row = 0; row < rows.size; ++row) score(piece, rows.first + row, sample, row + 1);
+  const Range rows = append_sequence(input, offset, tokens, {prefix});
+  for (int64_t row = 0; row < rows.size; ++row)
+    add_target(input, rows.first + row, sample, row + 1);
 }
 
-MicroBatch alone(PackedInput piece, int64_t shared_slots = 0) {
-  const PackedInputs pieces = {std::make_shared<const PackedInput>(std::move(piece))};
-  return {pieces, pieces, shared_slots};
+MicroBatch make_micro_batch(PackedInput input, int64_t prompt_cache_slots = 0) {
+  const PackedInputs inputs = {std::make_shared<const PackedInput>(std::move(input))};
+  return {inputs, inputs, prompt_cache_slots};
 }
 
 }  // namespace
@@ -50,59 +54,62 @@ MicroBatch alone(PackedInput piece, int64_t shared_slots = 0) {
 std::vector<MicroBatch> Packer::add(const schema::Prompt& prompt,
                                     std::span<const schema::Sample* const> samples) {
   if (samples.empty()) return {};
-  int64_t fed = 0;
-  for (const schema::Sample* sample : samples) fed += std::ssize(fed_tokens(*sample));
-  const int64_t whole = std::ssize(prompt.tokens) + fed;
+  int64_t sample_tokens = 0;
+  for (const schema::Sample* sample : samples) sample_tokens += std::ssize(input_tokens(*sample));
+  const int64_t group_tokens = std::ssize(prompt.tokens) + sample_tokens;
   std::vector<MicroBatch> complete;
-  if (open_.size() + whole > max_tokens_) complete = flush();
-  if (whole > max_tokens_ && fed > 0 && may_cut_) {
-    cut(prompt, samples, complete);
+  if (current_.size() + group_tokens > max_tokens_) complete = flush();
+  if (group_tokens > max_tokens_ && sample_tokens > 0 && may_split_) {
+    split_group(prompt, samples, complete);
     return complete;
   }
-  const Range prefix = feed(open_, 0, prompt.tokens, {});
+  const Range prefix = append_sequence(current_, 0, prompt.tokens, {});
   for (const schema::Sample* sample : samples) {
-    score(open_, prefix.end() - 1, *sample, 0);
-    feed_sample(open_, 0, prefix, *sample);
+    add_target(current_, prefix.end() - 1, *sample, 0);
+    append_sample(current_, 0, prefix, *sample);
   }
   return complete;
 }
 
-void Packer::cut(const schema::Prompt& prompt, std::span<const schema::Sample* const> samples,
-                 std::vector<MicroBatch>& complete) const {
-  const auto trunk = std::make_shared<PackedInput>();
-  const Range prefix = feed(*trunk, 0, prompt.tokens, {});
-  std::vector<std::vector<const schema::Sample*>> branches;
+void Packer::split_group(const schema::Prompt& prompt,
+                         std::span<const schema::Sample* const> samples,
+                         std::vector<MicroBatch>& complete) const {
+  const auto prompt_input = std::make_shared<PackedInput>();
+  const Range prefix = append_sequence(*prompt_input, 0, prompt.tokens, {});
+  std::vector<std::vector<const schema::Sample*>> chunks;
   int64_t size = 0;
   int64_t widest = 0;
   for (const schema::Sample* sample : samples) {
-    score(*trunk, prefix.end() - 1, *sample, 0);
-    const int64_t tokens = std::ssize(fed_tokens(*sample));
+    add_target(*prompt_input, prefix.end() - 1, *sample, 0);
+    const int64_t tokens = std::ssize(input_tokens(*sample));
     if (tokens == 0) continue;
-    if (branches.empty() || prefix.size + size + tokens > max_tokens_) {
-      branches.emplace_back();
+    if (chunks.empty() || prefix.size + size + tokens > max_tokens_) {
+      chunks.emplace_back();
       size = 0;
     }
-    branches.back().push_back(sample);
+    chunks.back().push_back(sample);
     size += tokens;
     widest = std::max(widest, size);
   }
 
   const std::size_t first = complete.size();
-  const int64_t turns = std::min(in_flight_, std::ssize(branches));
-  for (int64_t index = 0; index < std::ssize(branches); ++index) {
-    PackedInput piece;
-    for (const schema::Sample* sample : branches[index]) {
-      feed_sample(piece, prefix.size + (index % turns * widest), prefix, *sample);
+  // Micro-batches that are in flight together need separate KV slots, so they rotate through this
+  // many regions after the prompt's slots.
+  const int64_t regions = std::min(in_flight_, std::ssize(chunks));
+  for (int64_t index = 0; index < std::ssize(chunks); ++index) {
+    PackedInput input;
+    for (const schema::Sample* sample : chunks[index]) {
+      append_sample(input, prefix.size + (index % regions * widest), prefix, *sample);
     }
-    complete.push_back(alone(std::move(piece), prefix.size + (turns * widest)));
+    complete.push_back(make_micro_batch(std::move(input), prefix.size + (regions * widest)));
   }
-  complete[first].forward.insert(complete[first].forward.begin(), trunk);
-  complete.back().backward.push_back(trunk);
+  complete[first].forward.insert(complete[first].forward.begin(), prompt_input);
+  complete.back().backward.push_back(prompt_input);
 }
 
 std::vector<MicroBatch> Packer::flush() {
   std::vector<MicroBatch> rest;
-  if (open_.size() > 0) rest.push_back(alone(std::exchange(open_, {})));
+  if (current_.size() > 0) rest.push_back(make_micro_batch(std::exchange(current_, {})));
   return rest;
 }
 

@@ -8,12 +8,14 @@
 
 namespace rollmesh::train {
 
+// The sample that a scored token belongs to, and the token's index in that sample.
 struct TokenOrigin {
   const schema::Sample* sample;
-  int64_t index;  // of the token
+  int64_t index;
 };
 
-// The tokens of one pass, and those that it scores. It points into the samples.
+// The packed tokens of one forward pass, and the tokens that the pass scores. It points into the
+// samples, which must outlive it.
 struct PackedInput {
   model::PackedBatch packed;
   std::vector<model::ScoredToken> targets;
@@ -24,42 +26,46 @@ struct PackedInput {
 
 using PackedInputs = std::vector<std::shared_ptr<const PackedInput>>;
 
-// What goes forward through the stages together, and later back. Most are one piece of whole
-// groups.
+// The unit of work of the pipeline: the inputs that run forward together, and those that later run
+// backward together. Usually both lists are the same single input, which holds whole groups.
 //
-// A group that is too large for that is cut: its samples pass in a piece per micro-batch, and read
-// its prompt's keys. The prompt goes forward before the first of them, and back after the last.
+// A group that exceeds the token budget is split. Its samples are spread over several
+// micro-batches, and attend to the prompt's cached keys and values. The prompt is an input of its
+// own, which runs forward in the first of those micro-batches and backward in the last.
 struct MicroBatch {
   PackedInputs forward;
   PackedInputs backward;
-  int64_t shared_slots = 0;  // for the keys of a cut group
+  int64_t prompt_cache_slots = 0;  // the size of a split group's prompt cache, or 0
 
+  // Whether this is the first micro-batch of a split group, which also runs the prompt forward.
   [[nodiscard]] bool has_prompt() const { return forward.size() > 1; }
 };
 
-// Lays groups end to end, each prompt once and its samples after it. Tokens after a sample's last
-// scored one are not fed, and nor is that one.
+// Packs groups into micro-batches without padding. Each prompt appears once, followed by its
+// samples. A sample's last scored token and all later ones are left out, since no target needs
+// their outputs.
 class Packer {
  public:
-  // A piece and its prompt have more than `max_tokens` only if one sample and its prompt do, or a
-  // group that it may not cut. Any
-  // `in_flight` micro-batches in a row have slots of their own.
-  Packer(int64_t max_tokens, int64_t in_flight, bool may_cut = true)
-      : max_tokens_(max_tokens), in_flight_(in_flight), may_cut_(may_cut) {}
+  // `max_tokens` is the budget of a micro-batch, including the prompt that it attends to. It is
+  // exceeded only by a single sample with its prompt, or by a group that may not be split. Any
+  // `in_flight` consecutive micro-batches get separate KV slots.
+  Packer(int64_t max_tokens, int64_t in_flight, bool may_split = true)
+      : max_tokens_(max_tokens), in_flight_(in_flight), may_split_(may_split) {}
 
-  // Each returns the micro-batches that are now complete.
+  // Adds a prompt with its samples, and returns the micro-batches that are now complete.
   std::vector<MicroBatch> add(const schema::Prompt& prompt,
                               std::span<const schema::Sample* const> samples);
+  // Returns the partly filled micro-batch, if there is one.
   std::vector<MicroBatch> flush();
 
  private:
-  void cut(const schema::Prompt& prompt, std::span<const schema::Sample* const> samples,
-           std::vector<MicroBatch>& complete) const;
+  void split_group(const schema::Prompt& prompt, std::span<const schema::Sample* const> samples,
+                   std::vector<MicroBatch>& complete) const;
 
   int64_t max_tokens_;
   int64_t in_flight_;
-  bool may_cut_;
-  PackedInput open_;
+  bool may_split_;
+  PackedInput current_;  // the input that is being filled
 };
 
 }  // namespace rollmesh::train

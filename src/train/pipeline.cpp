@@ -5,49 +5,51 @@
 namespace rollmesh::train {
 namespace {
 
-constexpr const char* stream = "stream";
-constexpr const char* grad = "grad";
-constexpr const char* tape = "tape";  // no value: it keeps two nodes of a worker in strict turns
+constexpr const char* residual_item = "stream";
+constexpr const char* grad_item = "grad";
+// An empty item whose only purpose is to order two nodes of the same worker.
+constexpr const char* order_item = "tape";
 
-// For stages 0 to 2 of a model that is not tied:
+// The pipeline as a dataflow graph. With three stages and untied embeddings, the graph is:
 //
 //     forward 0 -> forward 1 -> forward and backward 2
 //         | 3          | 2            |
 //     backward 0 <- backward 1 <------+
 //
-// The numbers are the credits of edges that delay, and they alone make the schedule 1F1B. A tied
-// model's last stage also has `embed`, before the first node, and `embed backward`, after the last.
+// The numbers are the credits of edges that wait until they are full, and those edges alone make
+// the schedule 1F1B. With tied embeddings the last stage holds the embedding, so it also runs
+// `embed` before the first node and `embed backward` after the last.
 class Pipeline {
  public:
-  Pipeline(const model::Model& decoder, const PipelineStage& stage)
-      : decoder_(decoder),
-        team_(decoder.parallel()),
+  Pipeline(const model::Model& model, const PipelineStage& stage)
+      : model_(model),
+        parallel_(model.parallel()),
         stage_(stage),
-        last_(team_.pp() - 1),
+        last_(parallel_.pp() - 1),
         trains_(stage.backward),
-        embeds_apart_(decoder.spec().is_tied() && last_ > 0) {}
+        embeds_on_last_stage_(model.spec().is_tied() && last_ > 0) {}
 
   void run() {
-    // First in line, since the first stage is waiting for it.
-    if (embeds_apart_) add("embed", last_, &Pipeline::fire_embed);
-    for (int64_t at = 0; at <= last_; ++at) add(forward_name(at), at, &Pipeline::fire_forward);
+    // The embedding node is added first to give it priority, because stage 0 is waiting for it.
+    if (embeds_on_last_stage_) add_node("embed", last_, &Pipeline::fire_embed);
+    for (int64_t at = 0; at <= last_; ++at) add_node(forward_name(at), at, &Pipeline::fire_forward);
     for (int64_t at = 0; at < last_; ++at) {
-      edges_.push_back({forward_name(at), forward_name(at + 1), stream});
+      edges_.push_back({forward_name(at), forward_name(at + 1), residual_item});
       if (!trains_) continue;
-      add(backward_name(at), at, &Pipeline::fire_backward);
-      edges_.push_back({backward_name(at + 1), backward_name(at), grad});
-      delay(forward_name(at), backward_name(at), team_.pp() - at);
+      add_node(backward_name(at), at, &Pipeline::fire_backward);
+      edges_.push_back({backward_name(at + 1), backward_name(at), grad_item});
+      add_lag(forward_name(at), backward_name(at), parallel_.pp() - at);
     }
-    if (embeds_apart_) {
-      edges_.push_back({"embed", forward_name(0), stream, team_.pp()});
-      delay("embed", forward_name(last_), team_.pp());
+    if (embeds_on_last_stage_) {
+      edges_.push_back({"embed", forward_name(0), residual_item, parallel_.pp()});
+      add_lag("embed", forward_name(last_), parallel_.pp());
     }
-    if (embeds_apart_ && trains_) {
-      add("embed backward", last_, &Pipeline::fire_embed_backward);
-      edges_.push_back({backward_name(0), "embed backward", grad, team_.pp()});
-      delay(forward_name(last_), "embed backward", team_.pp());
+    if (embeds_on_last_stage_ && trains_) {
+      add_node("embed backward", last_, &Pipeline::fire_embed_backward);
+      edges_.push_back({backward_name(0), "embed backward", grad_item, parallel_.pp()});
+      add_lag(forward_name(last_), "embed backward", parallel_.pp());
     }
-    team_.run(nodes_, edges_);
+    parallel_.run(nodes_, edges_);
   }
 
  private:
@@ -59,58 +61,60 @@ class Pipeline {
     return at == last_ ? forward_name(at) : concat("backward ", at);
   }
 
-  void add(std::string name, int64_t at, void (Pipeline::*fire)(dataflow::Ports&, int64_t) const) {
+  void add_node(std::string name, int64_t at,
+                void (Pipeline::*fire)(dataflow::Ports&, int64_t) const) {
     tasks_.push_back(
         dataflow::make_task([this, fire, index = int64_t{0}](dataflow::Ports& ports) mutable {
           (this->*fire)(ports, index++);
         }));
-    nodes_.push_back({std::move(name), tasks_.back().get(), team_.stages[at]});
+    nodes_.push_back({std::move(name), tasks_.back().get(), parallel_.stages[at]});
   }
 
-  void delay(std::string from, std::string to, int64_t credits) {
+  // Makes node `to` run `credits` micro-batches behind node `from`.
+  void add_lag(std::string from, std::string to, int64_t credits) {
     edges_.push_back({.from = std::move(from),
                       .to = std::move(to),
-                      .item = tape,
+                      .item = order_item,
                       .credits = credits,
                       .waits_until_full = true});
   }
 
   [[nodiscard]] Residuals take(dataflow::Ports& ports, const char* item) const {
-    Residuals streams = ports.take<comm::Message>(item).tensors;
-    for (model::Tensor& each : streams) each = each.to(decoder_.kernels().device());
-    return streams;
+    Residuals residuals = ports.take<comm::Message>(item).tensors;
+    for (model::Tensor& each : residuals) each = each.to(model_.kernels().device());
+    return residuals;
   }
 
-  // Nothing if there are no more.
+  // Embeds the micro-batch with that index. Returns nothing if there are no more micro-batches.
   [[nodiscard]] std::optional<Residuals> embed(int64_t index) const {
     if (!stage_.has_batch(index)) return std::nullopt;
-    Residuals streams;
-    for (const auto& piece : stage_.batch(index).forward) {
-      streams.push_back(decoder_.embed(decoder_.make_context(piece->packed)));
+    Residuals residuals;
+    for (const auto& input : stage_.batch(index).forward) {
+      residuals.push_back(model_.embed(model_.make_context(input->packed)));
     }
-    return streams;
+    return residuals;
   }
 
   void embed_backward(int64_t index, const Residuals& grads) const {
-    const PackedInputs& pieces = stage_.batch(index).backward;
-    for (std::size_t piece = 0; piece < pieces.size(); ++piece) {
-      decoder_.embed_backward(decoder_.make_context(pieces[piece]->packed), grads.at(piece));
+    const PackedInputs& inputs = stage_.batch(index).backward;
+    for (std::size_t at = 0; at < inputs.size(); ++at) {
+      model_.embed_backward(model_.make_context(inputs[at]->packed), grads.at(at));
     }
   }
 
   void run_backward(dataflow::Ports& ports, int64_t index, Residuals grads) const {
     grads = stage_.backward(index, std::move(grads));
-    if (team_.stage == 0 && !embeds_apart_) {
+    if (parallel_.stage == 0 && !embeds_on_last_stage_) {
       embed_backward(index, grads);
     } else {
-      ports.emit(grad, comm::Message{.tensors = std::move(grads)});
+      ports.emit(grad_item, comm::Message{.tensors = std::move(grads)});
     }
   }
 
   void fire_embed(dataflow::Ports& ports, int64_t index) const {
-    if (std::optional<Residuals> streams = embed(index)) {
-      ports.emit(stream, comm::Message{.tensors = std::move(*streams)});
-      ports.emit(tape, {});
+    if (std::optional<Residuals> residuals = embed(index)) {
+      ports.emit(residual_item, comm::Message{.tensors = std::move(*residuals)});
+      ports.emit(order_item, {});
     } else {
       ports.finish();
     }
@@ -118,37 +122,37 @@ class Pipeline {
 
   void fire_forward(dataflow::Ports& ports, int64_t index) const {
     std::optional<Residuals> input =
-        team_.stage == 0 && !embeds_apart_ ? embed(index) : take(ports, stream);
+        parallel_.stage == 0 && !embeds_on_last_stage_ ? embed(index) : take(ports, residual_item);
     if (!input) {
       ports.finish();
       return;
     }
-    if (team_.is_last_stage() && embeds_apart_) ports.drop(tape);
+    if (parallel_.is_last_stage() && embeds_on_last_stage_) ports.drop(order_item);
     Residuals output = stage_.forward(index, std::move(*input));
-    if (!team_.is_last_stage()) {
-      ports.emit(stream, comm::Message{.tensors = std::move(output)});
+    if (!parallel_.is_last_stage()) {
+      ports.emit(residual_item, comm::Message{.tensors = std::move(output)});
     } else if (trains_) {
       run_backward(ports, index, std::move(output));
     }
-    ports.emit(tape, {});
+    ports.emit(order_item, {});
   }
 
   void fire_backward(dataflow::Ports& ports, int64_t index) const {
-    ports.drop(tape);
-    run_backward(ports, index, take(ports, grad));
+    ports.drop(order_item);
+    run_backward(ports, index, take(ports, grad_item));
   }
 
   void fire_embed_backward(dataflow::Ports& ports, int64_t index) const {
-    ports.drop(tape);
-    embed_backward(index, take(ports, grad));
+    ports.drop(order_item);
+    embed_backward(index, take(ports, grad_item));
   }
 
-  const model::Model& decoder_;
-  const model::ParallelContext& team_;
+  const model::Model& model_;
+  const model::ParallelContext& parallel_;
   const PipelineStage& stage_;
   int64_t last_;
   bool trains_;
-  bool embeds_apart_;
+  bool embeds_on_last_stage_;  // true if the embedding is tied and pp > 1
   std::vector<std::unique_ptr<dataflow::Task>> tasks_;
   std::vector<dataflow::Node> nodes_;
   std::vector<schema::Edge> edges_;
@@ -156,18 +160,20 @@ class Pipeline {
 
 }  // namespace
 
-int64_t count_in_flight(const model::ParallelContext& team) { return team.pp() - team.stage; }
+int64_t count_in_flight(const model::ParallelContext& parallel) {
+  return parallel.pp() - parallel.stage;
+}
 
-bool should_continue(const model::Model& decoder, bool has_more, bool in_step) {
-  const model::ParallelContext& team = decoder.parallel();
-  std::vector<int64_t> votes = {has_more ? 1 : 0, team.is_cancelled() ? 1 : 0};
+bool should_continue(const model::Model& model, bool has_more, bool in_step) {
+  const model::ParallelContext& parallel = model.parallel();
+  std::vector<int64_t> votes = {has_more ? 1 : 0, parallel.is_cancelled() ? 1 : 0};
   if (in_step)
-    votes = kernels::download<int64_t>(team.dp.all_reduce(decoder.kernels().upload(votes)));
+    votes = kernels::download<int64_t>(parallel.dp.all_reduce(model.kernels().upload(votes)));
   return votes[0] > 0 && votes[1] == 0;
 }
 
-void run_pipeline(const model::Model& decoder, const PipelineStage& stage) {
-  Pipeline(decoder, stage).run();
+void run_pipeline(const model::Model& model, const PipelineStage& stage) {
+  Pipeline(model, stage).run();
 }
 
 }  // namespace rollmesh::train

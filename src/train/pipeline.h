@@ -4,28 +4,30 @@
 
 namespace rollmesh::train {
 
-// The residual stream of each of a micro-batch's pieces, or its gradient.
+// The residual stream of each input of a micro-batch, or the gradient of each.
 using Residuals = std::vector<model::Tensor>;
 
-// What one worker does with the micro-batches of a pipeline, which it knows by their numbers.
+// The callbacks through which the pipeline runs one worker's stage. Micro-batches are identified by
+// their index, from 0.
 struct PipelineStage {
-  // Asked before each one, on the stage that has the embedding.
+  // Called before each micro-batch, only on the stage that has the embedding. False ends the run.
   std::function<bool(int64_t index)> has_batch;
   std::function<const MicroBatch&(int64_t index)> batch;
-  std::function<Residuals(int64_t index, Residuals streams)> forward;
-  // Null for scoring. The last stage gets what its `forward` returned.
+  std::function<Residuals(int64_t index, Residuals residuals)> forward;
+  // Null for a forward-only run. On the last stage, `grads` is whatever `forward` returned.
   std::function<Residuals(int64_t index, Residuals grads)> backward;
 };
 
-// The most micro-batches that have gone forward through a worker's stage and not yet back.
-int64_t count_in_flight(const model::ParallelContext& team);
+// The largest number of micro-batches that have run forward on this stage and not yet backward.
+int64_t count_in_flight(const model::ParallelContext& parallel);
 
-// An answer for `PipelineStage::has_batch`, which is false once the command is cancelled. Replicas
-// that are `in_step` all go on while any of them has more.
-bool should_continue(const model::Model& decoder, bool has_more, bool in_step);
+// Implements `PipelineStage::has_batch`. Returns `has_more`, or false once the command is
+// cancelled. With `in_step`, the dp replicas vote, and all continue while any has more.
+bool should_continue(const model::Model& model, bool has_more, bool in_step);
 
-// All of a replica's workers call it, and it takes micro-batches through their stages until there
-// are no more. After a stage's first `count_in_flight`, one goes back for each that goes forward.
-void run_pipeline(const model::Model& decoder, const PipelineStage& stage);
+// Runs micro-batches through the pipeline stages until there are no more. All workers of a replica
+// must call this. The schedule is 1F1B: after `count_in_flight` warm-up forward passes, a stage
+// alternates between backward and forward passes.
+void run_pipeline(const model::Model& model, const PipelineStage& stage);
 
 }  // namespace rollmesh::train

@@ -7,14 +7,16 @@ namespace rollmesh::train {
 
 using OnOutput = std::function<void(const TokenOrigin& origin, float output)>;
 
-// A forward pass alone. All of a replica's workers call it, and those of the last stage are told of
-// each target's output. Replicas that shard their weights must all call it, even with no batches.
-void score_batches(const model::Model& decoder, const model::OutputHead& head,
+// Runs micro-batches forward only. All workers of a replica must call this, and those of the last
+// stage call `on_output` for each target. If the weights are sharded over dp, every replica must
+// call it, even one that has no micro-batches.
+void score_batches(const model::Model& model, const model::OutputHead& head,
                    const std::vector<MicroBatch>& batches, const OnOutput& on_output);
 
-// The model's output for each token under the mask. All of a replica's workers call it, and those
-// of the last stage get the result, unless the command is cancelled.
-schema::Scores score(const model::Model& decoder, const schema::CallOptions& layout,
+// Returns the model's output for each token in the loss mask. All workers of a replica must call
+// this. Only those of the last stage get the result, which is incomplete if the command is
+// cancelled.
+schema::Scores score(const model::Model& model, const schema::CallOptions& options,
                      const model::Distribution& distribution, const schema::Group& group);
 
 }  // namespace rollmesh::train

@@ -11,20 +11,21 @@
 namespace rollmesh::train {
 namespace {
 
-// Each of the two windows has one in this many of the groups' tokens.
+// Two windows of tokens are recomputed. The length of each is the update's tokens divided by this.
 constexpr int64_t tokens_per_checked = 128;
-// A shorter one would be no quicker, since the pass reads all the weights in any case.
-constexpr int64_t least_window = 16;
+// A shorter window would be no faster, since the forward pass reads all the weights in any case.
+constexpr int64_t min_window = 16;
 
-// The draws that decide what is checked.
+// The random choices that decide which tokens are checked. Each has its own random number.
 enum class Choice { sample, last_token, early_window };
 
 int64_t choose(int64_t count, int64_t version, Choice choice) {
   return static_cast<int64_t>(real(count) * uniform({version, static_cast<int64_t>(choice)}));
 }
 
-// The sample with its mask cut down to `window` tokens, the last of which counts. The window lies
-// within the completion if that is long enough, so that it checks decoding.
+// Returns the sample with its loss mask narrowed to a random window of `window` tokens, the last of
+// which is in the mask. The window lies within the completion if that is long enough, so that it
+// checks the sampler's decode steps.
 schema::Sample keep_window(schema::Sample sample, int64_t window, int64_t version) {
   const int64_t least = std::min(window, sum_sample(sample).last);
   std::vector<int64_t> ends;
@@ -39,9 +40,10 @@ schema::Sample keep_window(schema::Sample sample, int64_t window, int64_t versio
 
 }  // namespace
 
-double spot_check(const model::Model& decoder, const model::OutputHead& head,
-                  model::ActivationCache& memo, std::span<const schema::Group* const> groups) {
-  const int64_t version = decoder.weights().version();
+double spot_check(const model::Model& model, const model::OutputHead& head,
+                  model::ActivationCache& activations,
+                  std::span<const schema::Group* const> groups) {
+  const int64_t version = model.weights().version();
   std::vector<std::pair<const schema::Prompt*, const schema::Sample*>> candidates;
   int64_t tokens = 0;
   for (const schema::Group* group : groups) {
@@ -52,40 +54,39 @@ double spot_check(const model::Model& decoder, const model::OutputHead& head,
     }
   }
   if (candidates.empty()) return 0;
-  const auto [prompt, whole] = candidates[choose(std::ssize(candidates), version, Choice::sample)];
-  const int64_t window = std::max(least_window, tokens / tokens_per_checked);
-  const schema::Sample sample = keep_window(*whole, window, version);
-  Packer packer(0, 1, /*may_cut=*/false);
+  const auto [prompt, chosen] = candidates[choose(std::ssize(candidates), version, Choice::sample)];
+  const int64_t window = std::max(min_window, tokens / tokens_per_checked);
+  const schema::Sample sample = keep_window(*chosen, window, version);
+  Packer packer(0, 1, /*may_split=*/false);
   packer.add(*prompt, std::array{&sample});
   const MicroBatch batch = packer.flush().front();
-  const PackedInput& piece = *batch.forward.front();
+  const PackedInput& input = *batch.forward.front();
 
-  // The late window has the targets. They attend to the keys of the early one, which can lie in the
-  // prompt, so a fault there shows in their log-probabilities too.
-  const Range late = intersect({piece.size() - window, window}, {0, piece.size()});
+  // The late window holds the targets. They attend to the keys of the early window, which can lie
+  // in the prompt, so a fault in the early window also shows in their log-probabilities.
+  const Range late = intersect({input.size() - window, window}, {0, input.size()});
   const int64_t start = choose(late.first + window, version, Choice::early_window) - window;
   const Range early = intersect({start + 1, window}, {0, late.first});
 
-  LossStats sums;
-  const auto forward = [&](int64_t, Residuals streams) {
-    model::Tape tape = {.context = decoder.make_context(piece.packed),
-                        .residual = streams.front(),
-                        .cached = memo.look_up(piece.packed, std::array{early, late})};
-    decoder.forward_for_backward({&tape, 1}, /*recompute=*/true);
-    if (!decoder.shard().has_head) return Residuals{tape.residual};
-    const std::vector<float> outputs = head.score(tape.residual, piece.targets, nullptr);
+  LossStats stats;
+  const auto forward = [&](int64_t, Residuals residuals) {
+    model::Tape tape = {.context = model.make_context(input.packed),
+                        .residual = residuals.front(),
+                        .cached = activations.look_up(input.packed, std::array{early, late})};
+    model.forward_for_backward({&tape, 1}, /*recompute=*/true);
+    if (!model.shard().has_head) return Residuals{tape.residual};
+    const std::vector<float> outputs = head.score(tape.residual, input.targets, nullptr);
     for (std::size_t target = 0; target < outputs.size(); ++target) {
-      const double sampled = sample.log_probs[piece.origins[target].index];
-      sums.add({.log_prob_gap = std::abs(outputs[target] - sampled)});
+      const double sampled = sample.log_probs[input.origins[target].index];
+      stats.add({.log_prob_gap = std::abs(outputs[target] - sampled)});
     }
     return Residuals();
   };
   run_pipeline(
-      decoder,
-      {.has_batch = [&](int64_t index) { return should_continue(decoder, index == 0, false); },
-       .batch = [&](int64_t) -> const MicroBatch& { return batch; },
-       .forward = forward});
-  return sums.log_prob_gap;
+      model, {.has_batch = [&](int64_t index) { return should_continue(model, index == 0, false); },
+              .batch = [&](int64_t) -> const MicroBatch& { return batch; },
+              .forward = forward});
+  return stats.log_prob_gap;
 }
 
 }  // namespace rollmesh::train

@@ -4,13 +4,14 @@
 
 namespace rollmesh::train {
 
-// A trainer that reuses the sampler's activations agrees with the sampler even where that is wrong.
-// So this computes some tokens of one sample again, from the weights, and returns the largest
-// difference from the sampler's log-probabilities. It changes no gradient.
+// Recomputes some tokens of one sample from the weights, and returns the largest difference from
+// the sampler's log-probabilities. Without this check, a trainer that reuses the sampler's
+// activations would agree with the sampler even where the sampler is wrong. No gradient changes.
 //
-// The sample and its tokens are drawn anew for each version of the weights. All of a replica's
-// workers call it, and those of the last stage get the result.
-double spot_check(const model::Model& decoder, const model::OutputHead& head,
-                  model::ActivationCache& memo, std::span<const schema::Group* const> groups);
+// The sample and its tokens are chosen at random, seeded by the version of the weights. All workers
+// of a replica must call this, and those of the last stage get the result.
+double spot_check(const model::Model& model, const model::OutputHead& head,
+                  model::ActivationCache& activations,
+                  std::span<const schema::Group* const> groups);
 
 }  // namespace rollmesh::train

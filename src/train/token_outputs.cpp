@@ -19,8 +19,8 @@ schema::Scores TokenOutputs::of(const schema::Group& group) const {
   return scores;
 }
 
-OldFields old_fields(const schema::ModelSpec& model) {
-  if (model.scalar_head) return {&schema::Sample::values, &schema::Sample::old_values};
+OldFields old_fields(const schema::ModelSpec& spec) {
+  if (spec.scalar_head) return {&schema::Sample::values, &schema::Sample::old_values};
   return {&schema::Sample::log_probs, &schema::Sample::old_log_probs};
 }
 

@@ -6,24 +6,26 @@
 
 namespace rollmesh::train {
 
-// Those of a model's outputs that one worker has computed, by sample and token.
+// The model outputs that one worker has computed, by sample and token.
 class TokenOutputs {
  public:
   void set(const TokenOrigin& origin, float output);
-  // With NaN for a token that it lacks, and no numbers for a sample that it lacks.
+  // Returns the outputs for a group. A token without an output gets NaN, and a sample without any
+  // gets an empty vector.
   [[nodiscard]] schema::Scores of(const schema::Group& group) const;
 
  private:
   std::map<const schema::Sample*, std::vector<float>> by_sample_;
 };
 
-// The fields of a sample that can hold a model's outputs from before the step's first update.
+// The two fields of a sample that can hold a model's outputs from before the step's first update.
 struct OldFields {
-  std::vector<float> schema::Sample::*
-      inferred;                                  // from the sampler, or the call that values tokens
-  std::vector<float> schema::Sample::* trained;  // from the model's trainer
+  std::vector<float> schema::Sample::* inferred;  // from the sampler, or the critic's inference
+  std::vector<float> schema::Sample::* trained;   // from the model's trainer
 };
 
-OldFields old_fields(const schema::ModelSpec& model);
+// Returns the value fields for a model with a scalar head, and otherwise the log-probability
+// fields.
+OldFields old_fields(const schema::ModelSpec& spec);
 
 }  // namespace rollmesh::train

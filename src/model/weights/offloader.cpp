@@ -19,14 +19,14 @@ void Offloader::offload(const Tensor& tensor, Content content) {
 }
 
 void Offloader::restore() {
-  // The largest first, since the small ones then fill the gaps.
-  std::vector<Entry*> away;
+  // The largest storages are allocated first, so that the small ones can fill the gaps.
+  std::vector<Entry*> offloaded;
   for (auto& [key, entry] : entries_) {
-    if (is_offloaded(entry.storage)) away.push_back(&entry);
+    if (is_offloaded(entry.storage)) offloaded.push_back(&entry);
   }
-  std::ranges::sort(away, std::greater{},
+  std::ranges::sort(offloaded, std::greater{},
                     [](const Entry* entry) { return entry->storage.nbytes(); });
-  for (Entry* entry : away) {
+  for (Entry* entry : offloaded) {
     auto& [storage, copy] = *entry;
     const Tensor fresh = kernels_->empty({static_cast<int64_t>(storage.nbytes())}, at::kByte);
     if (copy) {

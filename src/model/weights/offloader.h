@@ -9,14 +9,16 @@ namespace rollmesh::model {
 
 using kernels::Tensor;
 
-// Takes the memory from under tensors, and later gives it back. Their views stay valid throughout,
-// but nothing may use them in between except through `readable`.
+// Frees the memory of tensors while they are not needed, and later restores it with its contents.
+// The tensors and their views stay valid, but while offloaded they may only be read through
+// `readable`.
 class Offloader {
  public:
+  // What a tensor holds, which decides whether offloading must copy it.
   enum class Content {
-    changing,
-    frozen,  // so it is copied out only once
-    zeros,   // so it is not copied at all
+    changing,  // copied out at every offload
+    frozen,    // copied out only the first time
+    zeros,     // never copied, and restored as zeros
   };
 
   explicit Offloader(std::shared_ptr<const kernels::Kernels> kernels)
@@ -26,13 +28,15 @@ class Offloader {
     return is_offloaded(tensor.storage());
   }
 
-  // The whole of the memory that the tensor views, unless that is away already.
+  // Offloads the whole storage that the tensor views. This does nothing if it is already offloaded.
   void offload(const Tensor& tensor, Content content);
+  // Restores every offloaded tensor.
   void restore();
 
-  // Each tensor itself, or its copy on the host while it is away.
+  // Returns the tensors, with each offloaded one replaced by a view of its copy on the host. Throws
+  // std::logic_error for a tensor that was offloaded as `zeros`.
   [[nodiscard]] std::vector<Tensor> readable(std::vector<Tensor> tensors) const;
-  // To be called after such reading.
+  // Lets the operating system reclaim the RAM that reading the results of `readable` used.
   void release_pages() const;
 
  private:

@@ -5,9 +5,10 @@
 
 namespace rollmesh::model {
 
-// Carries out the routes that begin or end at this worker, from its tensors `from` and into its
-// tensors `to`. Those of `from` may still be read until the receivers have returned too.
+// Runs the routes of a reshard plan that begin or end at this worker, reading its tensors `from`
+// and writing its tensors `to`. The tensors in `from` must not change until the receivers have
+// returned too, because sends may still be reading them.
 void reshard(const std::vector<schema::ReshardRoute>& routes, const std::vector<Tensor>& from,
-             const std::vector<Tensor>& to, comm::PeerChannel& exchange);
+             const std::vector<Tensor>& to, comm::PeerChannel& channel);
 
 }  // namespace rollmesh::model

@@ -7,12 +7,13 @@
 
 namespace rollmesh::schema {
 
-// Gives each piece of work to the replica that has had the fewest tokens. The choice depends on
-// the order of the pieces alone, never on timing, so a run repeats bit for bit.
+// Balances work over dp replicas by token count. The assignment depends only on the order of the
+// calls, never on timing, so a run is reproducible bit for bit.
 class TokenBalancer {
  public:
   explicit TokenBalancer(int64_t replicas) : tokens_(replicas) {}
 
+  // Assigns that many tokens to the replica that has had the fewest, and returns its index.
   int64_t assign(int64_t tokens) {
     const auto lightest = std::ranges::min_element(tokens_);
     *lightest += tokens;

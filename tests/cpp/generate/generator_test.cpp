@@ -33,19 +33,19 @@ TEST_P(GeneratorTest, ASampleHasTheSameBitsAloneAndInAnyBatchOnAnyThreads) {
   const std::vector prompts = {make_prompt(0, 1), make_prompt(1, 16), make_prompt(2, 45),
                                make_prompt(3, 7)};
   for (const bool bfloat16 : {false, true}) {
-    const auto decoder = testing::make_tiny_model(tuned_, {bfloat16});
-    const std::vector together = sample_groups(*decoder, roomy, truncated_sampling(), prompts);
+    const auto model = testing::make_tiny_model(tuned_, {bfloat16});
+    const std::vector together = sample_groups(*model, roomy, truncated_sampling(), prompts);
 
     const testing::Threads threads(3);
-    // So small that prompts are fed in pieces, and samples are evicted and fed again.
+    // These limits are small enough to force chunked prefill, and preemption with recomputation.
     const schema::CallOptions cramped = {.micro_batch_tokens = 5, .cache_tokens = 96};
     const std::vector squeezed =
-        sample_groups(*decoder, cramped, truncated_sampling(), {prompts.rbegin(), prompts.rend()});
+        sample_groups(*model, cramped, truncated_sampling(), {prompts.rbegin(), prompts.rend()});
     SamplingParams single = truncated_sampling();
     single.samples = 1;
     for (std::size_t index = 0; index < prompts.size(); ++index) {
       EXPECT_EQ(bits_of(squeezed[prompts.size() - 1 - index]), bits_of(together[index]));
-      EXPECT_EQ(bits_of(sample_groups(*decoder, roomy, single, {prompts[index]})[0])[0],
+      EXPECT_EQ(bits_of(sample_groups(*model, roomy, single, {prompts[index]})[0])[0],
                 bits_of(together[index])[0]);
     }
   }
@@ -54,13 +54,13 @@ TEST_P(GeneratorTest, ASampleHasTheSameBitsAloneAndInAnyBatchOnAnyThreads) {
 class SamplingTest : public ::testing::Test {
  protected:
   [[nodiscard]] schema::Group sample(const SamplingParams& sampling, int64_t row = 0) const {
-    return sample_groups(*decoder_, roomy, sampling, {{.row = row, .tokens = {4, 5, 6}}})[0];
+    return sample_groups(*model_, roomy, sampling, {{.row = row, .tokens = {4, 5, 6}}})[0];
   }
 
-  std::unique_ptr<model::Model> decoder_ = testing::make_tiny_model(testing::kernels_named("auto"));
+  std::unique_ptr<model::Model> model_ = testing::make_tiny_model(testing::kernels_named("auto"));
 };
 
-TEST_F(SamplingTest, NoiseDependsOnSeedRowAndSample) {
+TEST_F(SamplingTest, RandomnessDependsOnSeedRowAndSample) {
   SamplingParams sampling = {.samples = 2, .max_new_tokens = 20};
   const auto first = bits_of(sample(sampling));
   EXPECT_NE(first[0], first[1]);
@@ -73,17 +73,17 @@ TEST_F(SamplingTest, AnEndIdIsTheSamplesLastToken) {
   SamplingParams sampling = truncated_sampling();
   sampling.samples = 40;
   int stopped = 0;
-  for (const schema::Sample& drawn : sample(sampling).samples) {
-    const auto end = std::ranges::find_first_of(drawn.tokens, sampling.end_ids);
-    const bool has_stopped = drawn.finish == schema::FinishReason::stop;
-    EXPECT_EQ(end - drawn.tokens.begin(),
-              has_stopped ? std::ssize(drawn.tokens) - 1 : sampling.max_new_tokens);
+  for (const schema::Sample& completion : sample(sampling).samples) {
+    const auto end = std::ranges::find_first_of(completion.tokens, sampling.end_ids);
+    const bool has_stopped = completion.finish == schema::FinishReason::stop;
+    EXPECT_EQ(end - completion.tokens.begin(),
+              has_stopped ? std::ssize(completion.tokens) - 1 : sampling.max_new_tokens);
     stopped += has_stopped ? 1 : 0;
   }
   EXPECT_THAT(stopped, ::testing::AllOf(::testing::Gt(0), ::testing::Lt(40)));
 }
 
-TEST_F(SamplingTest, BannedIdsAreNeverDrawn) {
+TEST_F(SamplingTest, BannedIdsAreNeverSampled) {
   SamplingParams sampling = {.max_new_tokens = 100};
   for (int64_t id = 2; id < testing::tiny_vocabulary; ++id)
     sampling.distribution.banned.push_back(id);
@@ -94,13 +94,13 @@ TEST_F(SamplingTest, TemperatureZeroIsGreedy) {
   const schema::Group group = sample({.max_new_tokens = 10, .distribution = {.temperature = 0}});
   std::vector<int64_t> ids = {4, 5, 6};
   for (const schema::TokenId token : group.samples[0].tokens) {
-    EXPECT_EQ(token, model::sequence_logits(*decoder_, ids)[-1].argmax().item<int64_t>());
+    EXPECT_EQ(token, model::sequence_logits(*model_, ids)[-1].argmax().item<int64_t>());
     ids.push_back(token);
   }
 }
 
 TEST_F(SamplingTest, LogitsThatAreNotFiniteAreAnError) {
-  decoder_->weights().find("model.norm", schema::ParamKind::weight).value.fill_(NAN);
+  model_->weights().find("model.norm", schema::ParamKind::weight).value.fill_(NAN);
   EXPECT_THROW(std::ignore = sample({}), InputError);
   EXPECT_THROW(std::ignore = sample(truncated_sampling()), InputError);
 }

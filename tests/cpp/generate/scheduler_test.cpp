@@ -11,7 +11,7 @@
 namespace rollmesh::generate {
 namespace {
 
-// Its prompt begins with `shared` tokens that all have.
+// Returns a request whose prompt begins with `shared` tokens that are the same in every request.
 SchedulerRequest make_request(int64_t id, int64_t prompt, int64_t samples, int64_t new_tokens,
                               int64_t shared = 0) {
   std::vector<schema::TokenId> tokens(prompt, static_cast<schema::TokenId>(id + 1));
@@ -19,70 +19,72 @@ SchedulerRequest make_request(int64_t id, int64_t prompt, int64_t samples, int64
   return {id, tokens, std::vector<int64_t>(samples), new_tokens};
 }
 
-// Runs requests to their end, and checks that each pass reads the keys that its sequences wrote.
+// Runs requests to their end, and checks that every KV slot that a sequence reads holds what that
+// sequence expects.
 class Simulation {
  public:
-  Simulation(const schema::CallOptions& layout, std::vector<SchedulerRequest> requests,
+  Simulation(const schema::CallOptions& options, std::vector<SchedulerRequest> requests,
              int end_one_in, int64_t pp = 1)
-      : layout_(layout),
+      : options_(options),
         pp_(pp),
-        scheduler_(layout, pp),
+        scheduler_(options, pp),
         requests_(std::move(requests)),
-        slots_(layout.cache_tokens),
+        slots_(options.cache_tokens),
         end_one_in_(end_one_in) {
     for (const SchedulerRequest& request : requests_) scheduler_.add(request);
-    while (finished_ < std::ssize(requests_) && !::testing::Test::HasFailure()) run_pass();
+    while (finished_ < std::ssize(requests_) && !::testing::Test::HasFailure()) run_batch();
     EXPECT_EQ(scheduler_.pages_in_use(), 0);
   }
 
-  [[nodiscard]] int64_t fed() const { return fed_; }
-  [[nodiscard]] int64_t passes() const { return passes_; }
+  [[nodiscard]] int64_t computed_tokens() const { return computed_tokens_; }
+  [[nodiscard]] int64_t batches() const { return batches_; }
 
  private:
-  using Key = std::tuple<int64_t, int64_t, int64_t>;  // request or a prompt's id, sample, position
+  // What a KV slot holds: (request, sample, position), or (token id, `prompt_index`, position).
+  using Key = std::tuple<int64_t, int64_t, int64_t>;
 
-  void run_pass() {
-    const std::vector<ScheduledTokens> pass = scheduler_.schedule();
-    const int64_t before = fed_;
-    for (const ScheduledTokens& work : pass) feed(work);
-    EXPECT_LE(fed_ - before, layout_.micro_batch_tokens);
-    flights_.push_back(pass);
-    if (std::ssize(flights_) == pp_) land();
-    passes_ += pass.empty() ? 0 : 1;
+  void run_batch() {
+    const std::vector<ScheduledTokens> batch = scheduler_.schedule();
+    const int64_t before = computed_tokens_;
+    for (const ScheduledTokens& chunk : batch) execute(chunk);
+    EXPECT_LE(computed_tokens_ - before, options_.micro_batch_tokens);
+    in_flight_.push_back(batch);
+    if (std::ssize(in_flight_) == pp_) complete_oldest_batch();
+    batches_ += batch.empty() ? 0 : 1;
   }
 
-  void land() {
-    ASSERT_FALSE(std::ranges::all_of(flights_, &std::vector<ScheduledTokens>::empty));
-    for (const ScheduledTokens& work : flights_.front()) {
-      for (int64_t sample = work.sampled.first; sample < work.sampled.end(); ++sample) {
-        int64_t& length = lengths_[{work.request, sample}];
-        EXPECT_EQ(length, work.sample == the_prompt ? 0 : work.tokens.end());
-        const bool ends = ++length == requests_[work.request].max_new_tokens ||
+  void complete_oldest_batch() {
+    ASSERT_FALSE(std::ranges::all_of(in_flight_, &std::vector<ScheduledTokens>::empty));
+    for (const ScheduledTokens& chunk : in_flight_.front()) {
+      for (int64_t sample = chunk.sampled.first; sample < chunk.sampled.end(); ++sample) {
+        int64_t& length = lengths_[{chunk.request, sample}];
+        EXPECT_EQ(length, chunk.sample == prompt_index ? 0 : chunk.tokens.end());
+        const bool ends = ++length == requests_[chunk.request].max_new_tokens ||
                           (end_one_in_ > 0 && random_() % end_one_in_ == 0);
-        if (scheduler_.update_from_output(work.request, sample, ends)) ++finished_;
+        if (scheduler_.update_from_output(chunk.request, sample, ends)) ++finished_;
       }
     }
-    flights_.pop_front();
+    in_flight_.pop_front();
   }
 
-  void feed(const ScheduledTokens& work) {
-    const std::vector<schema::TokenId>& prompt = requests_[work.request].prompt;
-    const int64_t prefix = work.sample == the_prompt ? 0 : std::ssize(prompt);
+  void execute(const ScheduledTokens& chunk) {
+    const std::vector<schema::TokenId>& prompt = requests_[chunk.request].prompt;
+    const int64_t prefix = chunk.sample == prompt_index ? 0 : std::ssize(prompt);
     int64_t position = 0;
-    for (const Range& run : work.keys) {
+    for (const Range& run : chunk.keys) {
       for (int64_t slot = run.first; slot < run.end(); ++slot, ++position) {
         const Key key = position < std::ssize(prompt)
-                            ? Key{prompt[position], the_prompt, position}
-                            : Key{work.request, work.sample, position - prefix};
-        if (position >= prefix + work.tokens.first) slots_.at(slot) = key;
+                            ? Key{prompt[position], prompt_index, position}
+                            : Key{chunk.request, chunk.sample, position - prefix};
+        if (position >= prefix + chunk.tokens.first) slots_.at(slot) = key;
         ASSERT_EQ(slots_.at(slot), key);
       }
     }
-    EXPECT_EQ(position, prefix + work.tokens.end());
-    fed_ += work.tokens.size;
+    EXPECT_EQ(position, prefix + chunk.tokens.end());
+    computed_tokens_ += chunk.tokens.size;
   }
 
-  schema::CallOptions layout_;
+  schema::CallOptions options_;
   int64_t pp_;
   Scheduler scheduler_;
   std::vector<SchedulerRequest> requests_;
@@ -90,26 +92,26 @@ class Simulation {
   int end_one_in_;
   std::map<std::pair<int64_t, int64_t>, int64_t> lengths_;
   std::mt19937 random_{1};
-  std::deque<std::vector<ScheduledTokens>> flights_;
-  int64_t fed_ = 0;
-  int64_t passes_ = 0;
+  std::deque<std::vector<ScheduledTokens>> in_flight_;
+  int64_t computed_tokens_ = 0;
+  int64_t batches_ = 0;
   int64_t finished_ = 0;
 };
 
-TEST(SchedulerTest, FeedsAndStoresEachPromptOnce) {
-  // Exactly the pages of two prompts and sixteen samples.
+TEST(SchedulerTest, PrefillsAndStoresEachPromptOnce) {
+  // The KV cache has exactly the pages that two prompts and sixteen samples need.
   const Simulation run({.micro_batch_tokens = 1000, .cache_tokens = 80 + 96 + (16 * 64)},
                        {make_request(0, 70, 8, 64), make_request(1, 90, 8, 64)}, 0);
-  EXPECT_EQ(run.fed(), 70 + 90 + (16 * 63));
-  EXPECT_EQ(run.passes(), 64);
+  EXPECT_EQ(run.computed_tokens(), 70 + 90 + (16 * 63));
+  EXPECT_EQ(run.batches(), 64);
 }
 
-TEST(SchedulerTest, FeedsTheWholePagesOfASharedBeginningOnce) {
-  // Together, and then one after the other.
+TEST(SchedulerTest, PrefillsTheFullPagesOfASharedPrefixOnce) {
+  // The large cache runs both requests together, and the small one runs them one after the other.
   for (const int64_t cache_tokens : {4096, 96}) {
     const Simulation run({.micro_batch_tokens = 1000, .cache_tokens = cache_tokens},
                          {make_request(0, 70, 1, 1, 50), make_request(1, 70, 1, 1, 50)}, 0);
-    EXPECT_EQ(run.fed(), 70 + (70 - 48));
+    EXPECT_EQ(run.computed_tokens(), 70 + (70 - 48));
   }
 }
 
@@ -120,14 +122,14 @@ TEST(SchedulerTest, SharesNoPageBetweenAdaptersOrCacheScopes) {
   scoped.cache_scope = 1;
   const Simulation run({.micro_batch_tokens = 1000, .cache_tokens = 4096},
                        {make_request(0, 70, 1, 1, 70), adapted, scoped}, 0);
-  EXPECT_EQ(run.fed(), 3 * 70);
+  EXPECT_EQ(run.computed_tokens(), 3 * 70);
 }
 
-TEST(SchedulerTest, EveryStageHasAPassToWorkOn) {
+TEST(SchedulerTest, KeepsABatchInFlightForEveryPipelineStage) {
   const Simulation run({.micro_batch_tokens = 1000, .cache_tokens = 4096},
                        {make_request(0, 70, 8, 64), make_request(1, 90, 8, 64)}, 0, 4);
-  EXPECT_EQ(run.fed(), 70 + 90 + (16 * 63));
-  EXPECT_NEAR(run.passes(), 4 * 64, 16);
+  EXPECT_EQ(run.computed_tokens(), 70 + 90 + (16 * 63));
+  EXPECT_NEAR(run.batches(), 4 * 64, 16);
 }
 
 TEST(SchedulerTest, FinishesAnyRequestsInAnyCacheThatHoldsOneSample) {
@@ -143,10 +145,10 @@ TEST(SchedulerTest, FinishesAnyRequestsInAnyCacheThatHoldsOneSample) {
           pages, pages_for(std::ssize(request.prompt)) + pages_for(request.max_new_tokens - 1));
     }
     const int64_t pp = up_to(4);
-    const schema::CallOptions layout = {
+    const schema::CallOptions options = {
         .micro_batch_tokens = up_to(80),
         .cache_tokens = (pages + up_to(12) - 1) * schema::page_tokens};
-    EXPECT_GT(Simulation(layout, requests, trial % 2 * 30, pp).fed(), 0);
+    EXPECT_GT(Simulation(options, requests, trial % 2 * 30, pp).computed_tokens(), 0);
   }
 }
 

@@ -7,13 +7,14 @@
 #include "fixtures.h"
 #include "kernels/cuda/kernels.h"
 
-// The GPU's kernels, on the CPU.
+// These tests run the CUDA kernels' logic on the CPU, with stand-ins for flash attention and
+// graphs.
 namespace rollmesh::kernels::cuda {
 namespace {
 
-// What flash attention's documentation says that it computes.
-Tensor attend_each(const Tensor& queries, const Tensor& keys, const Tensor& values,
-                   const VarlenBatch& varlen, int64_t window) {
+// A stand-in for variable-length flash attention, written from its documentation.
+Tensor fake_flash_attention(const Tensor& queries, const Tensor& keys, const Tensor& values,
+                            const VarlenBatch& varlen, int64_t window) {
   const auto query_ends = download<int64_t>(varlen.cu_seqlens_q);
   const auto key_ends = download<int64_t>(varlen.cu_seqlens_k);
   std::vector<Tensor> outputs;
@@ -36,24 +37,24 @@ Tensor attend_each(const Tensor& queries, const Tensor& keys, const Tensor& valu
 
 void fail_on(const std::string& warning) { ADD_FAILURE() << warning; }
 
-TEST(CudaKernelsTest, EveryPathPassesItsCheck) {
+TEST(CudaKernelsTest, EveryFastPathPassesTheSelfCheck) {
   int64_t warnings = 0;
-  Kernels(at::kCPU, [&](const std::string&) { ++warnings; }, {}, attend_each).self_check();
+  Kernels(at::kCPU, [&](const std::string&) { ++warnings; }, {}, fake_flash_attention).self_check();
   EXPECT_EQ(warnings, 0);
 }
 
-// Samples end at different times, so the passes have many sizes. When they do depends on torch's
-// random weights, which differ by processor, so they also run to their limit once. The head's size
-// suits flash attention.
+// Samples twice. With end ids, samples end at different times, so the batches have many sizes.
+// Those times depend on torch's random weights, which differ by processor, so the second run has no
+// end ids and reaches the length limit. The head size is one that flash attention supports.
 std::vector<std::vector<schema::TokenId>> sample_with(const Kernels::Warn& warn,
                                                       const GraphCapture& capture) {
-  const auto decoder =
-      testing::make_tiny_model(std::make_shared<Kernels>(at::kCPU, warn, capture, attend_each),
-                               {.bfloat16 = true}, testing::tiny_spec(8));
+  const auto model = testing::make_tiny_model(
+      std::make_shared<Kernels>(at::kCPU, warn, capture, fake_flash_attention), {.bfloat16 = true},
+      testing::tiny_spec(8));
   std::vector<std::vector<schema::TokenId>> tokens;
   for (const std::vector<schema::TokenId>& ends : {std::vector<schema::TokenId>{2, 7, 9, 11}, {}}) {
     for (const schema::Group& group :
-         testing::sample_groups(*decoder, {.micro_batch_tokens = 64, .cache_tokens = 512},
+         testing::sample_groups(*model, {.micro_batch_tokens = 64, .cache_tokens = 512},
                                 {.samples = 3, .max_new_tokens = 60, .end_ids = ends},
                                 {testing::make_prompt(0, 5), testing::make_prompt(1, 19)})) {
       for (const schema::Sample& sample : group.samples) tokens.push_back(sample.tokens);
@@ -62,10 +63,11 @@ std::vector<std::vector<schema::TokenId>> sample_with(const Kernels::Warn& warn,
   return tokens;
 }
 
-TEST(CudaKernelsTest, AGraphReadsAllThatChangesFromItsOwnTensors) {
+TEST(CudaKernelsTest, ReplayedGraphsSampleTheSameTokensAsEagerExecution) {
   int64_t graphs = 0;
   int64_t replays = 0;
-  // The function has the recorded pass's segments, as a real graph has its sizes.
+  // This stand-in for a CUDA graph reruns the captured function. That function keeps the captured
+  // batch's segments, just as a real graph keeps its sizes.
   const GraphCapture run_again = [&](const std::function<void()>& work) {
     ++graphs;
     work();
@@ -79,7 +81,7 @@ TEST(CudaKernelsTest, AGraphReadsAllThatChangesFromItsOwnTensors) {
   EXPECT_GT(replays, graphs);
 }
 
-TEST(CudaKernelsTest, AGraphThatIsWrongGivesWay) {
+TEST(CudaKernelsTest, AWrongGraphFallsBackToEagerExecution) {
   std::vector<std::string> warnings;
   const GraphCapture do_nothing = [](const std::function<void()>& work) {
     work();
@@ -91,10 +93,10 @@ TEST(CudaKernelsTest, AGraphThatIsWrongGivesWay) {
   EXPECT_THAT(warnings, ::testing::ElementsAre(::testing::HasSubstr("a CUDA graph")));
 }
 
-TEST(CudaKernelsTest, APathThatThrowsOrIsWrongGivesWayToTheReference) {
+TEST(CudaKernelsTest, AFastPathThatThrowsOrIsWrongFallsBackToTheReference) {
   const auto sees_one_more = [](const Tensor& queries, const Tensor& keys, const Tensor& values,
                                 const VarlenBatch& varlen, int64_t window) {
-    return attend_each(queries, keys, values, varlen, window > 0 ? window + 1 : 0);
+    return fake_flash_attention(queries, keys, values, varlen, window > 0 ? window + 1 : 0);
   };
   const Tensor queries = at::randn({20, 2, 8});
   const Tensor cache = at::randn({2, 2, 20, 8}).to(at::kBFloat16);
@@ -112,8 +114,8 @@ TEST(CudaKernelsTest, APathThatThrowsOrIsWrongGivesWayToTheReference) {
   }
 }
 
-TEST(CudaKernelsTest, ManyKeysAreCutIntoSeveralCalls) {
-  const Kernels kernels(at::kCPU, fail_on, {}, attend_each);
+TEST(CudaKernelsTest, AttentionOverManyKeysIsSplitIntoSeveralCalls) {
+  const Kernels kernels(at::kCPU, fail_on, {}, fake_flash_attention);
   std::vector<Segment> segments;
   for (int64_t row = 0; row < 40; ++row)
     segments.push_back({{row, 1}, {{0, 4000}, {4000 + row, 1}}});

@@ -9,10 +9,10 @@
 namespace rollmesh::schema {
 namespace {
 
-TEST(KeptSetTest, GivesBackSparseAndDenseSets) {
-  for (const double share : {0.0, 0.01, 0.5, 1.0}) {
+TEST(SamplingMaskTest, RoundTripsSparseAndDenseMasks) {
+  for (const double density : {0.0, 0.01, 0.5, 1.0}) {
     std::array<bool, 1001> kept{};
-    for (int id = 0; id < 1001; ++id) kept.at(id) = uniform({id}) < share;
+    for (int id = 0; id < 1001; ++id) kept.at(id) = uniform({id}) < density;
     std::array<bool, 1001> marked{};
     SamplingMask(kept).mark(marked);
     EXPECT_EQ(marked, kept);

@@ -11,7 +11,8 @@ namespace {
 using testing::flatten;
 using testing::is_close;
 
-// A token's loss is the number stored as its reference log-probability. It notes what it is asked.
+// A loss whose value for a token is the number stored as that token's reference log-probability. It
+// records each token and output that it is given.
 class ListedLoss final : public Loss {
  public:
   explicit ListedLoss(Aggregation aggregation = Aggregation::token_mean)
@@ -39,37 +40,37 @@ schema::Sample sample_of(std::vector<schema::TokenId> tokens, std::vector<float>
           .reference_log_probs = std::move(losses)};
 }
 
-LossStats accumulate(const model::Model& decoder, const schema::CallOptions& layout,
+LossStats accumulate(const model::Model& model, const schema::CallOptions& options,
                      const Loss& loss, const std::vector<schema::Group>& groups,
                      const model::Distribution& distribution = {}) {
-  GradientAccumulator accumulator(decoder, layout, distribution, loss);
+  GradientAccumulator accumulator(model, options, distribution, loss);
   for (const schema::Group& group : groups) accumulator.add(group);
   return accumulator.finish();
 }
 
-class AccumulatorTest : public ::testing::Test {
+class GradientAccumulatorTest : public ::testing::Test {
  protected:
   LossStats run(std::vector<schema::Sample> samples, const Loss& loss, int64_t tokens = 100) {
-    return accumulate(*decoder_, {.micro_batch_tokens = tokens}, loss,
+    return accumulate(*model_, {.micro_batch_tokens = tokens}, loss,
                       {{.prompt = {.tokens = {9, 8}}, .samples = std::move(samples)}});
   }
 
-  std::unique_ptr<model::Model> decoder_ = testing::make_tiny_model(testing::kernels_named("auto"));
+  std::unique_ptr<model::Model> model_ = testing::make_tiny_model(testing::kernels_named("auto"));
 };
 
-TEST_F(AccumulatorTest, T1EndTokensAreTrainedOn) {
+TEST_F(GradientAccumulatorTest, EndTokensAreTrainedOn) {
   const ListedLoss loss;
   EXPECT_EQ(run({sample_of({5, 6, 2}), sample_of({5, 2})}, loss).denominator, 5);
   EXPECT_EQ(std::ranges::count(loss.seen, 2, [](const auto& entry) { return entry.first; }), 2);
 }
 
-TEST_F(AccumulatorTest, T5PackedSamplesScoreAsUnpackedOnes) {
+TEST_F(GradientAccumulatorTest, PackedSamplesScoreAsUnpackedOnes) {
   const ListedLoss loss;
   EXPECT_EQ(run({sample_of({1, 2, 3}), sample_of({4, 5, 6})}, loss).fed_tokens, 2 + 2 + 2);
   ASSERT_EQ(loss.seen.size(), 6);
   for (const int64_t first : {1, 4}) {
     const model::Tensor alone =
-        model::sequence_logits(*decoder_, {9, 8, first, first + 1}).log_softmax(-1);
+        model::sequence_logits(*model_, {9, 8, first, first + 1}).log_softmax(-1);
     for (int64_t index = 0; index < 3; ++index) {
       EXPECT_NEAR(loss.seen[first - 1 + index].second,
                   alone[1 + index][first + index].item<double>(), 1e-6);
@@ -77,52 +78,52 @@ TEST_F(AccumulatorTest, T5PackedSamplesScoreAsUnpackedOnes) {
   }
 }
 
-TEST_F(AccumulatorTest, APromptIsFedOnceEvenIfItsGroupIsCut) {
+TEST_F(GradientAccumulatorTest, APromptIsComputedOnceEvenIfItsGroupIsSplit) {
   EXPECT_EQ(
       run({sample_of({1, 2, 3}), sample_of({4}), sample_of({4, 5, 6})}, ListedLoss(), 4).fed_tokens,
       2 + 2 + 2);
 }
 
-TEST_F(AccumulatorTest, T11AnEmptyCompletionAddsNothing) {
+TEST_F(GradientAccumulatorTest, AnEmptyCompletionAddsNothing) {
   const ListedLoss loss(Aggregation::seq_mean_token_mean);
   EXPECT_EQ(run({sample_of({})}, loss).denominator, 0);
-  EXPECT_FALSE(flatten(*decoder_, &kernels::Parameter::grad).any().item<bool>());
-  const LossStats sums = run({sample_of({}), sample_of({5}, {3})}, loss);
-  EXPECT_EQ(sums.loss / sums.denominator, 3);
+  EXPECT_FALSE(flatten(*model_, &kernels::Parameter::grad).any().item<bool>());
+  const LossStats stats = run({sample_of({}), sample_of({5}, {3})}, loss);
+  EXPECT_EQ(stats.loss / stats.denominator, 3);
 }
 
-TEST_F(AccumulatorTest, M1AggregationIsOverTheWholeUpdate) {
+TEST_F(GradientAccumulatorTest, AggregationIsOverTheWholeUpdate) {
   for (const auto& [aggregation, expected] : {std::pair{Aggregation::token_mean, 2.5},
                                               {Aggregation::seq_mean_token_mean, 2},
                                               {Aggregation::seq_mean_token_sum, 5}}) {
     for (const int64_t tokens : {1, 100}) {
-      const LossStats sums = run({sample_of({5}, {1}), sample_of({5, 6, 7}, {3, 3, 3})},
-                                 ListedLoss(aggregation), tokens);
-      EXPECT_DOUBLE_EQ(sums.loss / sums.denominator, expected);
+      const LossStats stats = run({sample_of({5}, {1}), sample_of({5, 6, 7}, {3, 3, 3})},
+                                  ListedLoss(aggregation), tokens);
+      EXPECT_DOUBLE_EQ(stats.loss / stats.denominator, expected);
     }
   }
 }
 
-TEST_F(AccumulatorTest, M8MaskedValuesAreNeverRead) {
+TEST_F(GradientAccumulatorTest, MaskedValuesAreNeverRead) {
   schema::Sample sample = sample_of({5, 6, 7, 8}, {1, 2, NAN, 4});
   sample.mask = {true, false, false, true};
-  const LossStats sums = run({sample}, ListedLoss());
-  EXPECT_EQ(sums.loss / sums.denominator, 2.5);
+  const LossStats stats = run({sample}, ListedLoss());
+  EXPECT_EQ(stats.loss / stats.denominator, 2.5);
 }
 
-TEST_F(AccumulatorTest, MeasuresTheGapToTheSampler) {
+TEST_F(GradientAccumulatorTest, MeasuresTheLogProbGapToTheSampler) {
   schema::Sample sample = sample_of({5});
   sample.log_probs = {1};
-  sample.versions = {decoder_->weights().version()};
+  sample.versions = {model_->weights().version()};
   const ListedLoss loss;
-  const LossStats sums = run({sample}, loss);
-  EXPECT_EQ(sums.log_prob_gap, 1 - loss.seen.at(0).second);
+  const LossStats stats = run({sample}, loss);
+  EXPECT_EQ(stats.log_prob_gap, 1 - loss.seen.at(0).second);
 }
 
 class PackingTest : public testing::EachVariant {};
 ROLLMESH_ON_EACH_VARIANT(PackingTest);
 
-TEST_P(PackingTest, AnyLayoutHasNoGapAndTheSameGradient) {
+TEST_P(PackingTest, AnyCallOptionsGiveTheSamplersLogProbsAndTheSameGradient) {
   const generate::SamplingParams sampling = {
       .samples = 4,
       .max_new_tokens = 30,
@@ -135,21 +136,20 @@ TEST_P(PackingTest, AnyLayoutHasNoGapAndTheSameGradient) {
         *testing::make_tiny_model(tuned_, {bfloat16}),
         {.micro_batch_tokens = 64, .cache_tokens = 1024}, sampling,
         {testing::make_prompt(0, 1), testing::make_prompt(1, 35), testing::make_prompt(2, 9)});
-    const auto gradient = [&](const schema::CallOptions& layout, int count) {
+    const auto gradient = [&](const schema::CallOptions& options, int count) {
       const testing::Threads threads(count);
-      const auto decoder = testing::make_tiny_model(
-          tuned_, {.bfloat16 = bfloat16, .shard_gradients = layout.shard_gradients});
+      const auto model = testing::make_tiny_model(
+          tuned_, {.bfloat16 = bfloat16, .shard_gradients = options.shard_gradients});
       EXPECT_EQ(
-          accumulate(*decoder, layout, ListedLoss(), groups, sampling.distribution).log_prob_gap,
-          0);
-      return flatten(*decoder, &kernels::Parameter::grad);
+          accumulate(*model, options, ListedLoss(), groups, sampling.distribution).log_prob_gap, 0);
+      return flatten(*model, &kernels::Parameter::grad);
     };
     const model::Tensor whole = gradient({.micro_batch_tokens = 1000}, 1);
     EXPECT_TRUE(gradient({.micro_batch_tokens = 1000, .recompute = true}, 3).equal(whole));
-    const model::Tensor cut = gradient({.micro_batch_tokens = 40}, 2);
-    EXPECT_TRUE(is_close(cut, whole, bfloat16 ? 1e-2 : 1e-5));
-    EXPECT_TRUE(gradient({.micro_batch_tokens = 40, .recompute = true}, 1).equal(cut));
-    EXPECT_TRUE(is_close(gradient({.micro_batch_tokens = 40, .shard_gradients = true}, 2), cut));
+    const model::Tensor split = gradient({.micro_batch_tokens = 40}, 2);
+    EXPECT_TRUE(is_close(split, whole, bfloat16 ? 1e-2 : 1e-5));
+    EXPECT_TRUE(gradient({.micro_batch_tokens = 40, .recompute = true}, 1).equal(split));
+    EXPECT_TRUE(is_close(gradient({.micro_batch_tokens = 40, .shard_gradients = true}, 2), split));
   }
 }
 

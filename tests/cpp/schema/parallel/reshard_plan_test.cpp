@@ -10,50 +10,50 @@ namespace rollmesh::schema {
 namespace {
 
 using testing::RandomModels;
-using Values = std::map<int64_t, std::set<int64_t>>;  // by worker
+using Values = std::map<int64_t, std::set<int64_t>>;  // the parameter elements on each worker
 
 std::vector<std::string> two_hosts() { return {"a", "a", "a", "b", "b", "b", "b", "b"}; }
 
-void add_values(std::set<int64_t>& values, const ParamSlice& patch) {
+void add_values(std::set<int64_t>& values, const ParamSlice& slice) {
   testing::for_each_value(
-      patch, [&](int64_t value, int64_t) { ASSERT_TRUE(values.insert(value).second); });
+      slice, [&](int64_t value, int64_t) { ASSERT_TRUE(values.insert(value).second); });
 }
 
 Values values_of(const ModelSpec& model, const Placement& placement) {
   Values values;
-  const std::vector<ParamSlices> kept = list_resident(model, placement);
-  for (std::size_t slot = 0; slot < kept.size(); ++slot) {
-    for (const ParamSlice& patch : kept[slot])
-      add_values(values[placement.mesh.ranks[slot]], patch);
+  const std::vector<ParamSlices> resident = list_resident(model, placement);
+  for (std::size_t slot = 0; slot < resident.size(); ++slot) {
+    for (const ParamSlice& slice : resident[slot])
+      add_values(values[placement.mesh.ranks[slot]], slice);
   }
   return values;
 }
 
-void expect_none_nearer(const Values& held, const ReshardRoute& route, const ParamSlice& patch) {
+void expect_none_nearer(const Values& held, const ReshardRoute& route, const ParamSlice& slice) {
   const std::vector<std::string> hosts = two_hosts();
   const auto distance = [&](int64_t worker) {
     return std::pair(worker != route.receiver, hosts[worker] != hosts[route.receiver]);
   };
   for (const auto& [worker, values] : held) {
     if (distance(worker) >= distance(route.sender)) continue;
-    testing::for_each_value(patch,
+    testing::for_each_value(slice,
                             [&](int64_t value, int64_t) { ASSERT_FALSE(values.contains(value)); });
   }
 }
 
-TEST(TransfersTest, EachValueGoesOnceToEachThatLacksItFromTheNearest) {
+TEST(ReshardPlanTest, EachWorkerReceivesEachValueOnceFromTheNearestHolder) {
   for (int64_t seed = 0; seed < 1000 && !HasFailure(); ++seed) {
-    RandomModels drawn(seed);
-    const ModelSpec model = seed % 2 == 0 ? drawn.model() : drawn.uneven_model();
-    const Placement from = drawn.placement(model, true);
-    const Placement to = drawn.placement(model, false);
+    RandomModels random(seed);
+    const ModelSpec model = seed % 2 == 0 ? random.model() : random.uneven_model();
+    const Placement from = random.placement(model, true);
+    const Placement to = random.placement(model, false);
     const Values held = values_of(model, from);
     Values received;
     for (const ReshardRoute& route : plan_reshard(model, from, to, two_hosts())) {
-      for (const auto& parcel : route.messages) {
-        for (const SliceCopy& transfer : parcel) {
-          add_values(received[route.receiver], transfer.to);
-          expect_none_nearer(held, route, transfer.from);
+      for (const auto& message : route.messages) {
+        for (const SliceCopy& copy : message) {
+          add_values(received[route.receiver], copy.to);
+          expect_none_nearer(held, route, copy.from);
         }
       }
     }
@@ -61,7 +61,7 @@ TEST(TransfersTest, EachValueGoesOnceToEachThatLacksItFromTheNearest) {
   }
 }
 
-TEST(TransfersTest, ALargeModelTravelsInBoundedParcelsFromAllItsReplicas) {
+TEST(ReshardPlanTest, ALargeModelIsSentInBoundedMessagesFromAllItsReplicas) {
   const ModelSpec model = testing::make_spec("llama", 8,
                                              {{"vocab_size", 128256},
                                               {"hidden_size", 8192},
@@ -70,18 +70,18 @@ TEST(TransfersTest, ALargeModelTravelsInBoundedParcelsFromAllItsReplicas) {
                                               {"num_key_value_heads", 8}});
   Placement from = {{std::vector<int64_t>(32), {.dp = 2, .pp = 2, .tp = 8}}};
   std::iota(from.mesh.ranks.begin(), from.mesh.ranks.end(), 0);
-  std::map<int64_t, int64_t> on_their_way;
+  std::map<int64_t, int64_t> in_flight;
   std::set<int64_t> senders;
   for (const ReshardRoute& route :
        plan_reshard(model, from, {{{32, 33, 34}, {.tp = 3}}}, std::vector<std::string>(35))) {
     int64_t largest = 0;
-    for (const auto& parcel : route.messages) {
+    for (const auto& message : route.messages) {
       int64_t size = 0;
-      for (const SliceCopy& transfer : parcel) size += transfer.to.rect.size();
+      for (const SliceCopy& copy : message) size += copy.to.rect.size();
       largest = std::max(largest, size);
     }
     for (const int64_t worker : {route.sender, route.receiver}) {
-      EXPECT_LE(on_their_way[worker] += route_credits * largest, bucket_values);
+      EXPECT_LE(in_flight[worker] += route_credits * largest, bucket_values);
     }
     senders.insert(route.sender);
   }
