@@ -134,7 +134,7 @@ std::vector<schema::Group> sample_groups(const model::Model& decoder,
                                          const schema::CallOptions& layout,
                                          const generate::SamplingParams& sampling,
                                          const std::vector<schema::Prompt>& prompts) {
-  generate::Generator generator(decoder, layout, sampling, /*keep_sets=*/true);
+  generate::Generator generator(decoder, layout, sampling, /*keep_masks=*/true);
   for (int64_t index = 0; index < std::ssize(prompts); ++index) {
     generator.add(
         {.step = 1, .index = index, .batch_size = std::ssize(prompts), .prompt = prompts[index]});
