@@ -58,8 +58,8 @@ def measure(folder: Path, size: Size, count: int, overrides: list[str]) -> tuple
     The minimum would favour short steps, which can fall entirely into a moment when the machine is
     otherwise idle.
     """
-    prompts = random_text.draw_prompts([size.prompt] * size.rows)
-    step = workload.Step([random_text.spell(prompt) for prompt in prompts], size.answer)
+    prompts = random_text.sample_prompts([size.prompt] * size.rows)
+    step = workload.Step([random_text.to_text(prompt) for prompt in prompts], size.answer)
     with tempfile.TemporaryDirectory() as name:
         recipe = write_recipe(Path(name), 1 + count, step)
         _, peak = run(

@@ -32,7 +32,7 @@ STEPS = 3
 
 
 def time_rollmesh(model: str, prompts: list[list[int]], device: str) -> float:
-    step = workload.Step(list(map(random_text.spell, prompts)), workload.NEW_TOKENS)
+    step = workload.Step(list(map(random_text.to_text, prompts)), workload.NEW_TOKENS)
     overrides = [f"model={model}", "dtype=bfloat16", f"device={device}"]
     with tempfile.TemporaryDirectory() as folder, open_thread_worker() as workers:
         recipe = load_recipe(write_recipe(Path(folder), STEPS, step), overrides)
@@ -89,7 +89,7 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.manual_seed(0)
     lengths = (workload.PROMPT_TOKENS * arguments.rows)[: arguments.rows]
-    prompts = random_text.draw_prompts(lengths)
+    prompts = random_text.sample_prompts(lengths)
     config = transformers.Qwen2Config(
         vocab_size=arguments.vocabulary, num_hidden_layers=arguments.layers, eos_token_id=0, **SHAPE
     )

@@ -8,23 +8,23 @@ import tokenizers
 import transformers
 
 # Prompts use only this many ids, since each must be an added token for its text to map back to it.
-_SPELLED = 200
+_PROMPT_IDS = 200
 
 
-def spell(tokens: Iterable[int]) -> str:
+def to_text(tokens: Iterable[int]) -> str:
     """Returns the text that this module's tokenizer encodes as exactly these tokens."""
     return "".join(f"<{token}>" for token in tokens)
 
 
-def draw_prompts(lengths: Iterable[int]) -> list[list[int]]:
+def sample_prompts(lengths: Iterable[int]) -> list[list[int]]:
     rng = random.Random(0)
-    return [rng.choices(range(1, _SPELLED), k=length) for length in lengths]
+    return [rng.choices(range(1, _PROMPT_IDS), k=length) for length in lengths]
 
 
 def save_tokenizer(folder: Path, vocabulary: int) -> None:
-    words = {spell([token]): token for token in range(vocabulary)}
+    words = {to_text([token]): token for token in range(vocabulary)}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(words, []))
-    backend.add_tokens(list(words)[:_SPELLED])
+    backend.add_tokens(list(words)[:_PROMPT_IDS])
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<0>", pad_token="<0>", unk_token="<0>"
     ).save_pretrained(folder)

@@ -49,7 +49,7 @@ class PromptDataset(RowDataset[PromptRow]):
         self._tools = list(tools)
         self.max_tokens = max_tokens
         self._dropped = 0
-        self.longest_prompt = 0  # in tokens; an upper bound for a large file
+        self.longest_prompt = 0  # in tokens; only an upper bound for a large data set
         self._measured = array.array("i")  # the lengths of prompts that were encoded
         self._prompt_columns: dict[DataFile, str | None] = {}  # found from each file's first row
         columns: dict[str, None] = {}

@@ -92,7 +92,7 @@ class LocalLauncher:
         assert self._parent.stdout
         with self._parent.stdout as lines:
             for line in lines:
-                # skip other output, such as a sitecustomize's
+                # Skip lines that are not reports, such as the output of a sitecustomize module.
                 with contextlib.suppress(ValueError):
                     self._reports.append(json.loads(line))
                     if self._reports[-1]["kind"] == "death":

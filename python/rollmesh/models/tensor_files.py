@@ -86,7 +86,7 @@ def save_tensors(
             safetensors.torch.save_file(shard, path, metadata={"format": "pt"})
         except safetensors.SafetensorError as error:
             raise OSError(f"{path}: {error}") from None
-        # safetensors creates it readable by its owner only
+        # safetensors creates the file readable by its owner only.
         path.chmod(folder.stat().st_mode & 0o666)
         weight_map.update(dict.fromkeys(names, path.name))
     if len(shards) > 1:

@@ -74,7 +74,7 @@ class ResumedChoices:
     placement: PlacementConfig | None = None  # reused only if it still fits
     dtype: str | None = None
     started: datetime.datetime | None = None
-    # the commit of each hub model, by name
+    # The commit of each hub model, by the model's name.
     commits: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
@@ -96,7 +96,7 @@ class Job:
         """`place` is the running workers, or a cluster description, which allows only planning."""
         self.settings = settings
         self._earlier = earlier = earlier or ResumedChoices()
-        # the date that chat templates see
+        # Chat templates see this as the current time, also after resuming.
         self.started = earlier.started or datetime.datetime.now()
         self.progress = Progress()
         self.pretrained = Pretrained(

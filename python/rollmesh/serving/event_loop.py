@@ -27,7 +27,7 @@ def tune_interpreter() -> None:
     # The event loop releases the GIL in every system call, and with Python's default interval it
     # would wait 5 ms to get the GIL back from a busy thread.
     sys.setswitchinterval(_SWITCH_SECONDS)
-    # A full collection would stop the loop to walk all of torch's and transformers' objects.
+    # A full garbage collection would stall the loop while it scans torch and transformers.
     gc.freeze()
 
 

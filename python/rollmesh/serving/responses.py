@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from rollmesh.serving.errors import ApiError
 
 BLOCK_BYTES = 2**16
-_SLICE_BYTES = 3 * 2**14  # base64 pads no slice whose size is a multiple of 3
+_SLICE_BYTES = 3 * 2**14  # a multiple of 3, so that base64 adds no padding between slices
 _SLICE_VALUES = 2048
 _SLICE_ITEMS = 16
 _SCALARS = {int, float, bool, type(None)}
@@ -52,7 +52,7 @@ def _write(value: object) -> Iterator[str]:
         yield "}"
     elif isinstance(value, DataUrl):
         yield f'"data:{value.media_type};base64,'
-        yield from itertools.islice(_write(value.data), 1, None)  # after its opening quote
+        yield from itertools.islice(_write(value.data), 1, None)  # skips the opening quote
     elif isinstance(value, str | bytes):
         yield '"'
         for start in range(0, len(value), _SLICE_BYTES):

@@ -64,7 +64,7 @@ def _respond_with_file(file: bytes, kind: str) -> fastapi.Response:
     return fastapi.Response(
         file,
         media_type=kind if is_valid else "application/octet-stream",
-        # A browser must not run what a model wrote.
+        # These headers keep a browser from running scripts in a file that a model generated.
         headers={"Content-Security-Policy": "sandbox", "X-Content-Type-Options": "nosniff"},
     )
 

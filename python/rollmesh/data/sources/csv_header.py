@@ -28,7 +28,7 @@ class HeaderCandidate(NamedTuple):
     delimiter: str
     is_spaced: bool  # a space follows each delimiter
     cells: list[str]
-    # the indices of the cells that name one of `text_columns`, in that list's order
+    # The indices of the cells that name one of `text_columns`, in that list's order.
     texts: list[int]
     known: set[int]  # the indices of the cells that name a text column or one of _USUAL_NAMES
 
