@@ -3,7 +3,7 @@ project(rollmesh LANGUAGES CXX)
 
 option(ROLLMESH_BINDINGS "Build the Python extension" ON)
 option(ROLLMESH_DEVELOP "Build the C++ tests and benchmarks too, with warnings as errors" OFF)
-# Most of a file's time goes into torch's headers, so this halves a first build, and slows a rebuild.
+# Most compile time goes into torch's headers, so a unity build halves a first build, but slows a rebuild.
 option(ROLLMESH_UNITY "Compile each layer as one file" ON)
 set(ROLLMESH_SANITIZE "" CACHE STRING "The compiler's sanitizers, such as address,undefined")
 
@@ -16,7 +16,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-# Only the SIMD variants gain from -O3, and they ask for it.
+# Only the SIMD variants gain from -O3, and they set that flag themselves.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)

@@ -1,5 +1,7 @@
-// Prints what exact sums across tp cost: the time of SmolLM2-135M's layers on one worker, when it
-// cuts its sums as a call with another tp does. The cases take turns.
+// Prints the cost of making results bit-identical across tp sizes. It times SmolLM2-135M's layers
+// on one worker that splits its reductions into the same chunks as a call with a larger tp,
+// relative to unsplit reductions. The cases are interleaved, so that a change in load affects them
+// all.
 #include <algorithm>
 #include <array>
 #include <cstdio>
@@ -12,8 +14,8 @@
 namespace rollmesh::model {
 namespace {
 
-constexpr std::array<int64_t, 4> other_tps = {1, 2, 4, 8};
-constexpr int turns = 21;
+constexpr std::array<int64_t, 4> matched_tps = {1, 2, 4, 8};
+constexpr int rounds = 21;
 
 schema::ModelSpec make_small_model() {
   return schema::describe_model(Json::parse(R"({
@@ -31,9 +33,9 @@ double time_pass(const Model& model, int64_t tokens) {
   return watch.seconds();
 }
 
-void compare_cuts() {
+void compare_chunkings() {
   std::vector<std::unique_ptr<Model>> models;
-  for (const int64_t tp : other_tps) {
+  for (const int64_t tp : matched_tps) {
     models.push_back(make_model(make_small_model(), kernels::select(at::kCPU, "auto"), {},
                                 {.matched_tp_sizes = {1, tp}}));
     Weights& weights = models.back()->weights();
@@ -42,16 +44,16 @@ void compare_cuts() {
   }
   std::puts("| Tokens in a pass | Beside `tp: 2` | `tp: 4` | `tp: 8` |\n|---|---|---|---|");
   for (const int64_t tokens : {32, 256}) {
-    std::array<std::array<double, turns>, other_tps.size()> ratios = {};
-    for (int turn = 0; turn < turns; ++turn) {
-      const double whole = time_pass(*models.front(), tokens);
+    std::array<std::array<double, rounds>, matched_tps.size()> ratios = {};
+    for (int round = 0; round < rounds; ++round) {
+      const double unsplit = time_pass(*models.front(), tokens);
       for (std::size_t index = 1; index < models.size(); ++index)
-        ratios[index][turn] = time_pass(*models[index], tokens) / whole;
+        ratios[index][round] = time_pass(*models[index], tokens) / unsplit;
     }
     std::printf("| %ld |", tokens);
     for (std::size_t index = 1; index < models.size(); ++index) {
       std::ranges::sort(ratios[index]);
-      std::printf(" %+.1f%% |", 100 * (ratios[index][turns / 2] - 1));
+      std::printf(" %+.1f%% |", 100 * (ratios[index][rounds / 2] - 1));
     }
     std::puts("");
   }
@@ -60,4 +62,4 @@ void compare_cuts() {
 }  // namespace
 }  // namespace rollmesh::model
 
-int main() { rollmesh::model::compare_cuts(); }
+int main() { rollmesh::model::compare_chunkings(); }

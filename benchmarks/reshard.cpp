@@ -1,5 +1,5 @@
-// Times resharding between real processes, in turns with the bare transport, and prints JSON.
-// Usage: rollmesh_reshard FROM TO, each as
+// Times resharding between processes against a raw transfer of the same bytes, and prints JSON.
+// Usage: rollmesh_reshard FROM TO, where each argument is a placement such as
 //   {"mesh": {"ranks": [0, 1], "shape": {"dp": 2}}, "options": {"shard_weights": true}}
 #include <ATen/Parallel.h>
 
@@ -32,9 +32,10 @@ int64_t read_status_bytes(const std::string& key) {
   return kibibytes * 1024;
 }
 
-// The same bytes between the same workers, but each route as one message from one warm block into
-// another, or as one memcpy.
-void move_bare(control::Worker& worker, const Json& routes, std::map<int64_t, at::Tensor>& blocks) {
+// The baseline: moves as many bytes between the same workers as resharding does, but sends each
+// route as one message from a reused buffer. A route within one worker is one memcpy.
+void transfer_raw(control::Worker& worker, const Json& routes,
+                  std::map<int64_t, at::Tensor>& buffers) {
   const int64_t rank = worker.rank();
   int64_t expected = 0;
   for (const auto& [sender, receiver, bytes] : routes.get<std::vector<std::array<int64_t, 3>>>()) {
@@ -42,12 +43,12 @@ void move_bare(control::Worker& worker, const Json& routes, std::map<int64_t, at
       expected += receiver == rank ? 1 : 0;
       continue;
     }
-    at::Tensor& block = blocks[receiver];
-    if (!block.defined())
-      block = comm::BufferPool().allocate({receiver == rank ? 2 : 1, bytes}).fill_(1);
-    if (receiver != rank) worker.send(receiver, "bare", {.tensors = {block}});
+    at::Tensor& buffer = buffers[receiver];
+    if (!buffer.defined())
+      buffer = comm::BufferPool().allocate({receiver == rank ? 2 : 1, bytes}).fill_(1);
+    if (receiver != rank) worker.send(receiver, "bare", {.tensors = {buffer}});
   }
-  if (const auto own = blocks.find(rank); own != blocks.end()) {
+  if (const auto own = buffers.find(rank); own != buffers.end()) {
     std::memcpy(own->second[0].data_ptr(), own->second[1].data_ptr(), own->second.size(1));
   }
   for (; expected > 0; --expected) TORCH_CHECK(worker.receive("bare", {}, Seconds(60)));
@@ -55,35 +56,36 @@ void move_bare(control::Worker& worker, const Json& routes, std::map<int64_t, at
 
 void serve(control::Worker& worker) {
   at::set_num_threads(1);
-  calls::WorkerState host = {
+  calls::WorkerState state = {
       worker, {.open_device = [](const std::string&) { return calls::LocalDevice(); }}};
-  control::CommandHandlers all = calls::device_handlers(host);
-  all.merge(calls::model_handlers(host));
-  all.merge(calls::weight_replica_handlers(host));
-  all["nothing"] = [](control::Command&) {};
-  // Answers with the most that it has held besides weights, once it has touched them all.
-  all["weigh"] = [&](control::Command& request) {
+  control::CommandHandlers handlers = calls::device_handlers(state);
+  handlers.merge(calls::model_handlers(state));
+  handlers.merge(calls::weight_replica_handlers(state));
+  handlers["nothing"] = [](control::Command&) {};
+  // Touches all weights, then responds with the process's peak resident memory minus their size.
+  handlers["weigh"] = [&](control::Command& command) {
     int64_t weights = 0;
-    for (const auto& [name, hosted] : host.models) {
+    for (const auto& [name, local] : state.models) {
       for (const at::Tensor& tensor :
-           hosted.decoder ? hosted.decoder->weights().resident() : std::vector<at::Tensor>()) {
+           local.decoder ? local.decoder->weights().resident() : std::vector<at::Tensor>()) {
         weights += static_cast<int64_t>(tensor.fill_(1).nbytes());
       }
     }
-    request.respond({read_status_bytes("VmHWM:") - weights});
+    command.respond({read_status_bytes("VmHWM:") - weights});
   };
-  all["bare"] = [&, blocks = std::map<int64_t, at::Tensor>()](control::Command& request) mutable {
-    move_bare(worker, request.arguments(), blocks);
+  handlers["bare"] = [&, buffers =
+                             std::map<int64_t, at::Tensor>()](control::Command& command) mutable {
+    transfer_raw(worker, command.arguments(), buffers);
   };
-  worker.serve(all);
+  worker.serve(handlers);
 }
 
 Json list_bytes(const std::vector<schema::ReshardRoute>& routes) {
   Json listed;
-  for (const auto& [sender, receiver, parcels] : routes) {
+  for (const auto& [sender, receiver, messages] : routes) {
     int64_t values = 0;
-    for (const auto& parcel : parcels) {
-      for (const schema::SliceCopy& transfer : parcel) values += transfer.to.rect.size();
+    for (const auto& message : messages) {
+      for (const schema::SliceCopy& copy : message) values += copy.to.rect.size();
     }
     listed.push_back({sender, receiver, values * sizeof(float)});
   }
@@ -92,7 +94,7 @@ Json list_bytes(const std::vector<schema::ReshardRoute>& routes) {
 
 Json measure(control::WorkerPool& pool, const schema::Placement& from,
              const schema::Placement& to) {
-  const control::WorkerGroup everyone(pool);
+  const control::WorkerGroup all_workers(pool);
   calls::open_devices(control::WorkerGroup(pool), "cpu", "auto");
   calls::DistributedModel model(pool, "model", make_model(), from, false, false);
   calls::WeightReplica sampler(model, "generate", to);
@@ -101,26 +103,29 @@ Json measure(control::WorkerPool& pool, const schema::Placement& from,
     sampler.sync();
   };
 
-  const std::vector<control::Response> before = everyone.run_on_all("weigh", {}).get();
+  const std::vector<control::Response> before = all_workers.run_on_all("weigh", {}).get();
   for (int round = 0; round < 3; ++round) reshard();
   int64_t extra = 0;
-  for (const control::Response& after : everyone.run_on_all("weigh", {}).get()) {
+  for (const control::Response& after : all_workers.run_on_all("weigh", {}).get()) {
     extra = std::max(
         extra, after.value.body.get<int64_t>() - before[after.slot].value.body.get<int64_t>());
   }
 
   const Json routes = list_bytes(schema::plan_reshard(model.spec(), from, to, pool.hosts()));
   std::vector<double> bare;
-  std::vector<double> ours;
-  std::vector<double> shares;
+  std::vector<double> resharded;
+  std::vector<double> ratios;
   for (int round = 0; round < 21; ++round) {
-    bare.push_back(seconds([&] { everyone.run_on_all("bare", {routes}).get(); }));
-    ours.push_back(seconds(reshard));
-    shares.push_back(bare.back() / ours.back());
+    bare.push_back(seconds([&] { all_workers.run_on_all("bare", {routes}).get(); }));
+    resharded.push_back(seconds(reshard));
+    ratios.push_back(bare.back() / resharded.back());
   }
-  return {{"routes", routes},        {"bare", median(bare)},
-          {"reshard", median(ours)}, {"share", median(shares)},
-          {"extra_bytes", extra},    {"bucket_bytes", schema::bucket_values * sizeof(float)}};
+  return {{"routes", routes},
+          {"bare", median(bare)},
+          {"reshard", median(resharded)},
+          {"share", median(ratios)},
+          {"extra_bytes", extra},
+          {"bucket_bytes", schema::bucket_values * sizeof(float)}};
 }
 
 schema::Placement parse(const char* text) {

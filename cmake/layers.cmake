@@ -1,7 +1,7 @@
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${ROLLMESH_DEVELOP}>:-Werror>)
 
-# add_layer(<folder> [USES <layer>...]): a library of the folder's sources. tests/python/project/test_layers.py reads
-# these lines, and checks every include against them.
+# add_layer(<folder> [USES <layer>...]): builds a library from the folder's sources.
+# tests/python/project/test_layers.py reads the add_layer calls, and checks every include against their USES.
 function(add_layer name)
   cmake_parse_arguments(PARSE_ARGV 1 layer "" "" USES)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.cpp)
@@ -12,7 +12,7 @@ function(add_layer name)
   target_link_libraries(rollmesh_${name} PUBLIC ${layer_USES})
 endfunction()
 
-# add_variant(<name> <lanes> <has bfloat16 pairs> [<flag>...]): the SIMD source for one instruction set.
+# add_variant(<name> <lanes> <has bfloat16 pairs> [<flag>...]): compiles the SIMD kernels for one instruction set.
 function(add_variant name lanes pairs)
   set(target rollmesh_simd_${name})
   if(NOT ROLLMESH_SANITIZE)
@@ -25,12 +25,12 @@ function(add_variant name lanes pairs)
   target_compile_options(${target} PRIVATE ${speed} -ffp-contract=off -fno-math-errno ${ARGN})
 endfunction()
 
-# add_engine_program(<name> <source>...): a test or benchmark that uses tensors.
+# add_engine_program(<name> <source>...): builds a test or benchmark that uses tensors.
 function(add_engine_program name)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE rollmesh_kernels)
   target_precompile_headers(${name} REUSE_FROM rollmesh_kernels)
-  # The precompiled header was made with -fPIC, and a program would get -fPIE.
+  # The precompiled header is built with -fPIC, so it does not match the -fPIE that an executable would get.
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
   target_compile_options(${name} PRIVATE -fPIC)
 endfunction()

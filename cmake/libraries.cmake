@@ -1,4 +1,4 @@
-# UCX and nlohmann/json, from their wheels where those are installed, and otherwise from the system.
+# Finds UCX and nlohmann/json in their wheels where those are installed, and otherwise on the system.
 function(find_wheel package variable)
   execute_process(
     COMMAND "${Python_EXECUTABLE}" -c

@@ -27,12 +27,12 @@ target_link_libraries(rollmesh_cluster PUBLIC torch)
 target_link_libraries(rollmesh_comm PUBLIC ucx)
 
 if(ROLLMESH_SANITIZE)
-  # The planner's tests search for minutes otherwise.
+  # Without optimisation, the searches in the planner's tests take minutes.
   target_compile_options(rollmesh_planner PRIVATE -O2)
 endif()
 
-# Parsing these takes longer than the rest of a typical file. Files include the operators that they
-# call one by one, since all of ATen takes three times as long again, in clang-tidy too.
+# These headers take longer to parse than the rest of a typical file. Sources include each ATen operator
+# that they call, since including all of ATen is several times slower, for clang-tidy too.
 target_precompile_headers(rollmesh_kernels PRIVATE <ATen/core/Tensor.h> <nlohmann/json.hpp>)
 foreach(layer cluster comm dataflow control model train generate calls algorithms serve api)
   target_precompile_headers(rollmesh_${layer} REUSE_FROM rollmesh_kernels)
@@ -51,7 +51,7 @@ foreach(variant ${variants})
   target_sources(rollmesh_kernels PRIVATE $<TARGET_OBJECTS:rollmesh_simd_${variant}>)
 endforeach()
 
-# The C++ package lies inside the Python one, which brings torch and UCX.
+# The C++ library is installed inside the Python package, whose dependencies provide torch and UCX.
 add_library(rollmesh SHARED $<TARGET_OBJECTS:rollmesh_api>)
 target_link_libraries(rollmesh PRIVATE rollmesh_algorithms rollmesh_planner)
 target_link_options(rollmesh PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)

@@ -1,4 +1,4 @@
-// Teaches a model to write one token as often as it can, with REINFORCE as a loss of its own.
+// Teaches a model to write one token as often as it can, with REINFORCE as a custom loss.
 // Usage: favour MODEL_FOLDER NEW_FOLDER TOKEN_ID LEARNING_RATE
 #include <rollmesh/rollmesh.h>
 
@@ -22,11 +22,11 @@ void learn(rollmesh::Policy& policy, int favourite) {
     }
     const float mean = std::reduce(rewards.begin(), rewards.end()) / samples_per_step;
     policy.train(samples, [&](const rollmesh::PerToken& log_probs) {
-      rollmesh::PerToken slopes;
+      rollmesh::PerToken grads;
       for (std::size_t index = 0; index < log_probs.size(); ++index) {
-        slopes.emplace_back(log_probs[index].size(), (mean - rewards[index]) / samples_per_step);
+        grads.emplace_back(log_probs[index].size(), (mean - rewards[index]) / samples_per_step);
       }
-      return slopes;
+      return grads;
     });
     std::cout << "step " << step << " reward " << mean << '\n';
   }
@@ -37,7 +37,7 @@ void learn(rollmesh::Policy& policy, int favourite) {
 int main(int count, char** arguments) try {
   if (count != 5)
     throw std::runtime_error("usage: favour MODEL_FOLDER NEW_FOLDER TOKEN_ID LEARNING_RATE");
-  // Training is split over two workers, and a third samples.
+  // Workers 0 and 1 train as two pipeline stages, and worker 2 generates.
   rollmesh::Policy policy(arguments[1], {.max_prompt_tokens = 1,
                                          .max_new_tokens = length,
                                          .learning_rate = std::stod(arguments[4]),

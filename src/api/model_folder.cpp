@@ -16,7 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A safetensors file is its header's size, that header in JSON, and the tensors' bytes.
+// A safetensors file holds the size of its header, then the JSON header, then the tensors' bytes.
 using HeaderSize = std::array<char, sizeof(int64_t)>;
 constexpr int64_t max_header_bytes = 100'000'000;
 
@@ -29,7 +29,7 @@ Json read_json(const fs::path& path) {
 
 schema::HfConfig read_config(const fs::path& path) {
   const Json content = read_json(path);
-  // transformers acts on these as it loads a model, and nothing here does.
+  // These keys change how transformers loads a model. This reader does not implement them.
   for (const char* key : {"transformers_weights", "configuration_files", "per_layer_config",
                           "kv_sharing_modes", "attention_chunk_size", "text_config"}) {
     if (!content.value(key, Json()).empty())
@@ -42,7 +42,8 @@ schema::HfConfig read_config(const fs::path& path) {
         " holds an adapter_config.json beside its model. Merge the adapter, or move it away."));
   }
   schema::HfConfig config = content;
-  // transformers fills these in as it reads a config, and nothing here does.
+  // transformers upgrades an older config as it reads it. This reader cannot, so it needs the
+  // format of transformers 5.
   if (!config.has("transformers_version") || config.has("rope_theta")) {
     throw InputError(concat(
         path,
@@ -51,33 +52,35 @@ schema::HfConfig read_config(const fs::path& path) {
   return config;
 }
 
-struct Entry {
+// Where a tensor is stored. `bytes` counts from the start of the file.
+struct TensorEntry {
   fs::path file;
   std::string dtype;
   schema::Shape shape;
   Range bytes;
 };
 
-[[noreturn]] void refuse_damaged(const fs::path& path) {
+[[noreturn]] void throw_damaged(const fs::path& path) {
   throw InputError(concat(path, " is damaged. Fetch it again."));
 }
 
-void read_header(const fs::path& path, std::map<std::string, Entry>& entries) {
+void read_header(const fs::path& path, std::map<std::string, TensorEntry>& entries) {
   std::ifstream file(path, std::ios::binary);
   HeaderSize bytes = {};
   file.read(bytes.data(), bytes.size());
   const auto size = std::bit_cast<int64_t>(bytes);
-  const int64_t room = file ? static_cast<int64_t>(fs::file_size(path)) - std::ssize(bytes) : 0;
-  if (size <= 0 || size > std::min(room, max_header_bytes)) refuse_damaged(path);
+  const int64_t remaining_bytes =
+      file ? static_cast<int64_t>(fs::file_size(path)) - std::ssize(bytes) : 0;
+  if (size <= 0 || size > std::min(remaining_bytes, max_header_bytes)) throw_damaged(path);
   std::string text(size, ' ');
   file.read(text.data(), size);
   const Json header = parse(text);
-  if (!header.is_object()) refuse_damaged(path);
+  if (!header.is_object()) throw_damaged(path);
   try {
     for (const auto& [name, entry] : header.items()) {
       if (name == "__metadata__") continue;
       const auto [first, end] = entry.at("data_offsets").get<std::pair<int64_t, int64_t>>();
-      if (first < 0 || end < first || end > room - size) refuse_damaged(path);
+      if (first < 0 || end < first || end > remaining_bytes - size) throw_damaged(path);
       if (entries.contains(name))
         throw InputError(
             concat(entries[name].file, " and ", path, " both hold ", name, ". Fetch them again."));
@@ -87,11 +90,12 @@ void read_header(const fs::path& path, std::map<std::string, Entry>& entries) {
                        {std::ssize(bytes) + size + first, end - first}};
     }
   } catch (const Json::exception&) {
-    refuse_damaged(path);
+    throw_damaged(path);
   }
 }
 
-// As in transformers, a single file comes before an index of shards, and no other file counts.
+// As in transformers, model.safetensors takes precedence over an index of shards, and any other
+// weight file is ignored.
 std::set<fs::path> list_weight_files(const fs::path& folder) {
   if (fs::exists(folder / "model.safetensors")) return {folder / "model.safetensors"};
   const fs::path index = folder / "model.safetensors.index.json";
@@ -102,26 +106,26 @@ std::set<fs::path> list_weight_files(const fs::path& folder) {
   }
   std::set<fs::path> files;
   for (const Json& name : read_json(index).value("weight_map", Json())) {
-    if (!name.is_string()) refuse_damaged(index);
+    if (!name.is_string()) throw_damaged(index);
     files.insert(folder / name.get<std::string>());
   }
   return files;
 }
 
-model::Tensor read_tensor(const std::string& name, const Entry& entry) {
+model::Tensor read_tensor(const std::string& name, const TensorEntry& entry) {
   const std::map<std::string, at::ScalarType> types = {
       {"F64", at::kDouble}, {"F32", at::kFloat}, {"F16", at::kHalf}, {"BF16", at::kBFloat16}};
   if (!types.contains(entry.dtype))
     throw InputError(concat(name, " is stored as ", entry.dtype, ". Use unquantised weights."));
-  auto bytes =
-      static_cast<double>(at::elementSize(types.at(entry.dtype)));  // so as not to overflow
+  // The size is computed as a double, so that a damaged shape cannot overflow it.
+  auto bytes = static_cast<double>(at::elementSize(types.at(entry.dtype)));
   for (const int64_t size : entry.shape) bytes *= size > 0 ? real(size) : NAN;
-  if (bytes != real(entry.bytes.size)) refuse_damaged(entry.file);
+  if (bytes != real(entry.bytes.size)) throw_damaged(entry.file);
   model::Tensor tensor = at::empty(entry.shape, types.at(entry.dtype));
   std::ifstream file(entry.file, std::ios::binary);
   file.seekg(entry.bytes.first);
   if (!file.read(static_cast<char*>(tensor.data_ptr()), static_cast<int64_t>(tensor.nbytes())))
-    refuse_damaged(entry.file);
+    throw_damaged(entry.file);
   return tensor;
 }
 
@@ -154,8 +158,8 @@ void write_tensors(const model::StateDict& tensors, const fs::path& path) {
 }  // namespace
 
 ModelFolder::ModelFolder(fs::path path)
-    : path_(std::move(path)), model_(schema::describe_model(read_config(path_ / "config.json"))) {
-  if (model_.scalar_head)
+    : path_(std::move(path)), spec_(schema::describe_model(read_config(path_ / "config.json"))) {
+  if (spec_.scalar_head)
     throw InputError(concat(path_, " is a reward model. Give a language model."));
 }
 
@@ -165,16 +169,16 @@ std::vector<schema::TokenId> ModelFolder::end_ids() const {
                        .value("eos_token_id", Json());
   if (!std::ranges::all_of(ids, &Json::is_number_unsigned))
     throw InputError(concat(path_, ": eos_token_id is not a token's id. Give one, or a list."));
-  return {ids.begin(), ids.end()};  // of a list, one number or null
+  return {ids.begin(), ids.end()};  // `ids` may be a list, one number or null
 }
 
 model::StateDict ModelFolder::weights() const {
-  std::map<std::string, Entry> entries;
+  std::map<std::string, TensorEntry> entries;
   for (const fs::path& file : list_weight_files(path_)) read_header(file, entries);
-  model::StateDict source = {
+  model::StateDict state_dict = {
       .read = [entries](const std::string& name) { return read_tensor(name, entries.at(name)); }};
-  for (const auto& [name, entry] : entries) source.shapes[name] = entry.shape;
-  return source;
+  for (const auto& [name, entry] : entries) state_dict.shapes[name] = entry.shape;
+  return state_dict;
 }
 
 void ModelFolder::save_with(const model::StateDict& weights, const fs::path& target) const {
@@ -182,13 +186,13 @@ void ModelFolder::save_with(const model::StateDict& weights, const fs::path& tar
     throw InputError(concat(target, " already exists. Choose another folder."));
   fs::create_directories(target);
   write_tensors(weights, target / "model.safetensors");
-  const std::set<fs::path> endings = {".json", ".jinja", ".txt", ".model"};
-  const std::set<fs::path> left_out = {"config.json", "model.safetensors.index.json"};
+  const std::set<fs::path> extensions = {".json", ".jinja", ".txt", ".model"};
+  const std::set<fs::path> excluded = {"config.json", "model.safetensors.index.json"};
   for (const fs::path& file : fs::directory_iterator(path_)) {
-    if (endings.contains(file.extension()) && !left_out.contains(file.filename()))
+    if (extensions.contains(file.extension()) && !excluded.contains(file.filename()))
       fs::copy_file(file, target / file.filename());
   }
-  // Last, so that a folder which is not whole is no model.
+  // config.json is written last, so that a partly written folder does not load as a model.
   Json config = read_json(path_ / "config.json");
   config["dtype"] = "float32";
   create(target / "config.json") << config.dump(2) << std::flush;

@@ -7,21 +7,25 @@
 
 namespace rollmesh::api {
 
-// A Hugging Face model's folder, for programs without Python.
+// Reads and writes a Hugging Face model folder (config.json and safetensors) without Python.
 class ModelFolder {
  public:
+  // Reads the config. Throws InputError if it is damaged or unsupported.
   explicit ModelFolder(std::filesystem::path path);
 
-  [[nodiscard]] const schema::ModelSpec& model() const { return model_; }
+  [[nodiscard]] const schema::ModelSpec& spec() const { return spec_; }
+  // Returns `eos_token_id` from generation_config.json, or from config.json if that file is absent.
   [[nodiscard]] std::vector<schema::TokenId> end_ids() const;
+  // Returns a lazy state dict, which reads each tensor from disk on demand.
   [[nodiscard]] model::StateDict weights() const;
 
-  // Writes a new folder: these weights in float32, and copies of the configs and the tokenizer.
+  // Creates the folder `target` with `weights` in float32, and with copies of this folder's configs
+  // and tokenizer.
   void save_with(const model::StateDict& weights, const std::filesystem::path& target) const;
 
  private:
   std::filesystem::path path_;
-  schema::ModelSpec model_;
+  schema::ModelSpec spec_;
 };
 
 }  // namespace rollmesh::api

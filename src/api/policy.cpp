@@ -17,7 +17,8 @@ namespace {
 using algorithms::LossKind;
 namespace primitives = algorithms::primitives;
 
-// A call may bring any number of samples. These only bound the KV cache and the micro-batches.
+// The batch size that the planner assumes. It only sizes the KV cache and the micro-batches, so a
+// caller may still pass any number of samples.
 constexpr int64_t planned_rows = 16;
 constexpr int64_t planned_samples = 8;
 constexpr int max_workers = 256;
@@ -36,13 +37,14 @@ int64_t count_workers(const Settings& settings) {
   return workers;
 }
 
-planner::PinnedSettings pin(const Mesh& mesh) {
+planner::PinnedSettings pin_mesh(const Mesh& mesh) {
   std::vector<int64_t> workers(int64_t{mesh.tp} * mesh.pp);
   std::iota(workers.begin(), workers.end(), mesh.first_worker);
   return {workers, mesh.tp, mesh.pp};
 }
 
-control::ThreadWorkers::Serve serve_one_of(int64_t workers) {
+// Returns the main function of a worker thread, which gets an equal share of the machine's memory.
+control::ThreadWorkers::Serve make_worker_main(int64_t workers) {
   const int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / workers;
   return [bytes](control::Worker& worker) {
     const auto open = [bytes](const std::string&) {
@@ -54,29 +56,31 @@ control::ThreadWorkers::Serve serve_one_of(int64_t workers) {
 
 }  // namespace
 
+// Owns the worker threads and the models behind a `Policy`.
 class Policy::Engine {
  public:
   Engine(const std::filesystem::path& folder, const Settings& settings)
       : settings_(settings),
         folder_(folder),
-        threads_(count_workers(settings), serve_one_of(count_workers(settings))) {
-    const schema::ModelSpec& plain = folder_.model();
+        threads_(count_workers(settings), make_worker_main(count_workers(settings))) {
+    const schema::ModelSpec& base_spec = folder_.spec();
     require(
         settings.temperature > 0 && settings.max_prompt_tokens > 0 && settings.max_new_tokens > 0,
         "temperature, max_prompt_tokens and max_new_tokens must be above 0.");
-    require(settings.max_new_tokens < plain.max_positions(),
+    require(settings.max_new_tokens < base_spec.max_positions(),
             "max_new_tokens leaves the model no position for a prompt. Lower it.");
     settings_.max_prompt_tokens =
-        std::min(settings.max_prompt_tokens, plain.max_positions() - settings.max_new_tokens);
+        std::min(settings.max_prompt_tokens, base_spec.max_positions() - settings.max_new_tokens);
     const schema::ModelSpec model =
-        settings.lora_rank > 0 ? schema::with_lora(plain, settings.lora_rank, settings.lora_alpha)
-                               : plain;
-    const schema::Plan plan = fit(model);
+        settings.lora_rank > 0
+            ? schema::with_lora(base_spec, settings.lora_rank, settings.lora_alpha)
+            : base_spec;
+    const schema::Plan plan = make_plan(model);
     const schema::Placement& placement = plan.calls.at("train");
     model::StateDict weights = folder_.weights();
     if (settings.lora_rank > 0) {
-      base_ = std::make_unique<calls::DistributedModel>(threads_.pool(), "base", plain, placement,
-                                                        settings.bfloat16, false);
+      base_ = std::make_unique<calls::DistributedModel>(threads_.pool(), "base", base_spec,
+                                                        placement, settings.bfloat16, false);
       base_->load(weights, 0);
       weights = model::init_adapters(model, weights, settings.seed);
     }
@@ -94,7 +98,7 @@ class Policy::Engine {
     require(count > 0, "sample needs a count above 0.");
     schema::Batch batch = {.step = ++batches_};
     for (const Tokens& prompt : prompts) {
-      check(prompt, settings_.max_prompt_tokens, "prompt");
+      check_tokens(prompt, settings_.max_prompt_tokens, "prompt");
       batch.groups.push_back({.prompt = {std::ssize(batch.groups), prompt}});
     }
     return primitives::sample(
@@ -112,21 +116,23 @@ class Policy::Engine {
     Metrics metrics = primitives::train(
         *policy_, kind == LossKind::likelihood ? model::Distribution() : distribution(), {kind},
         groups, ++steps_, {});
-    metrics.erase("logprob_gap");  // these samples do not say which weights drew them
+    metrics.erase("logprob_gap");  // a `Sample` does not record its weights' version
     return metrics;
   }
 
   void save(const std::filesystem::path& target) const {
-    const model::StateDict own = policy_->weights();
-    folder_.save_with(base_ ? model::merge_adapters(policy_->spec(), folder_.weights(), own) : own,
-                      target);
+    const model::StateDict trained = policy_->weights();
+    folder_.save_with(
+        base_ ? model::merge_adapters(policy_->spec(), folder_.weights(), trained) : trained,
+        target);
   }
 
-  [[nodiscard]] std::vector<schema::Group> group(const std::vector<Sample>& samples) const {
+  // Validates the samples, and puts consecutive samples with the same prompt into one group.
+  [[nodiscard]] std::vector<schema::Group> make_groups(const std::vector<Sample>& samples) const {
     std::vector<schema::Group> groups;
     for (const auto& [prompt, completion, log_probs, advantage] : samples) {
-      check(prompt, settings_.max_prompt_tokens, "prompt");
-      check(completion, settings_.max_new_tokens, "completion");
+      check_tokens(prompt, settings_.max_prompt_tokens, "prompt");
+      check_tokens(completion, settings_.max_new_tokens, "completion");
       require(log_probs.empty() || log_probs.size() == completion.size(),
               "a sample needs a log-probability per completion token, or none.");
       if (groups.empty() || groups.back().prompt.tokens != prompt)
@@ -143,7 +149,7 @@ class Policy::Engine {
  private:
   [[nodiscard]] model::Distribution distribution() const { return {settings_.temperature}; }
 
-  schema::Plan fit(const schema::ModelSpec& model) {
+  schema::Plan make_plan(const schema::ModelSpec& model) {
     const calls::DeviceCapabilities devices =
         calls::open_devices(control::WorkerGroup(threads_.pool()), "cpu", "auto");
     const planner::Workload workload = {planned_rows,
@@ -154,27 +160,29 @@ class Policy::Engine {
                                         real(settings_.max_new_tokens),
                                         settings_.bfloat16,
                                         2};
-    // The meshes are pinned, so the rates only rank ways to save memory. They are a common core's.
+    // The meshes are pinned, so the planner uses these rates only to rank the ways of saving
+    // memory. Those of a typical CPU core are good enough for that.
     planner::DeviceSpec device = {
         devices.free_bytes, devices.efficient_tokens, devices.is_fused, 1e11, 1e10, 1e9, 1e9, 1e9};
     device.is_exact = devices.is_exact;
-    return planner::find_plan({{{"train", planner::CallKind::train, model, pin(settings_.train)},
-                                {"generate", planner::CallKind::generate, model,
-                                 pin(settings_.generate), "train"}},
-                               workload,
-                               {{device, 1, threads_.pool().size()}}})
+    return planner::find_plan(
+               {{{"train", planner::CallKind::train, model, pin_mesh(settings_.train)},
+                 {"generate", planner::CallKind::generate, model, pin_mesh(settings_.generate),
+                  "train"}},
+                workload,
+                {{device, 1, threads_.pool().size()}}})
         .plan;
   }
 
-  void check(const Tokens& tokens, int64_t limit, const char* what) const {
+  void check_tokens(const Tokens& tokens, int64_t limit, const char* what) const {
     if (tokens.empty() || std::ssize(tokens) > limit) {
       throw InputError(concat("a ", what, " has ", tokens.size(),
                               " tokens, but the settings allow 1 to ", limit, "."));
     }
-    const auto [least, most] = std::ranges::minmax(tokens);
-    if (least < 0 || most >= folder_.model().vocabulary()) {
+    const auto [min_id, max_id] = std::ranges::minmax(tokens);
+    if (min_id < 0 || max_id >= folder_.spec().vocabulary()) {
       throw InputError(concat("a ", what, " has an id outside the model's ",
-                              folder_.model().vocabulary(), ". Use its own tokenizer."));
+                              folder_.spec().vocabulary(), ". Use its own tokenizer."));
     }
   }
 
@@ -196,44 +204,47 @@ Policy::~Policy() = default;
 std::vector<Sample> Policy::sample(const std::vector<Tokens>& prompts, int count) {
   std::vector<Sample> samples;
   for (schema::Group& group : engine_->sample(prompts, count)) {
-    for (schema::Sample& drawn : group.samples)
-      samples.push_back({group.prompt.tokens, std::move(drawn.tokens), std::move(drawn.log_probs)});
+    for (schema::Sample& sampled : group.samples)
+      samples.push_back(
+          {group.prompt.tokens, std::move(sampled.tokens), std::move(sampled.log_probs)});
   }
   return samples;
 }
 
 PerToken Policy::score(const std::vector<Sample>& samples) {
   PerToken all;
-  for (schema::Scores& scores : engine_->score(engine_->group(samples)))
+  for (schema::Scores& scores : engine_->score(engine_->make_groups(samples)))
     std::ranges::move(scores, std::back_inserter(all));
   return all;
 }
 
 Metrics Policy::train(const std::vector<Sample>& samples, Loss loss) {
-  const auto is_given = [](const Sample& sample) { return sample.log_probs.empty(); };
-  require(loss != Loss::clipped || std::ranges::none_of(samples, is_given),
+  const auto lacks_log_probs = [](const Sample& sample) { return sample.log_probs.empty(); };
+  require(loss != Loss::clipped || std::ranges::none_of(samples, lacks_log_probs),
           "Loss::clipped needs samples from `sample`.");
-  return engine_->train(engine_->group(samples),
+  return engine_->train(engine_->make_groups(samples),
                         loss == Loss::clipped ? LossKind::clipped : LossKind::likelihood);
 }
 
 Metrics Policy::train(const std::vector<Sample>& samples, const Slopes& loss) {
-  const PerToken slopes = loss(score(samples));
-  const auto fits = [](const std::vector<float>& own, const Sample& sample) {
-    return own.size() == sample.completion.size();
+  const PerToken grads = loss(score(samples));
+  const auto fits = [](const std::vector<float>& sample_grads, const Sample& sample) {
+    return sample_grads.size() == sample.completion.size();
   };
-  require(std::ranges::equal(slopes, samples, fits),
+  require(std::ranges::equal(grads, samples, fits),
           "a loss must return a slope for each log-probability.");
-  std::vector<schema::Group> groups = engine_->group(samples);
-  auto own = slopes.begin();
+  // The weighted loss is -advantage * log_prob for each token, so an advantage of -grad gives it
+  // the custom loss's gradient.
+  std::vector<schema::Group> groups = engine_->make_groups(samples);
+  auto sample_grads = grads.begin();
   for (schema::Group& group : groups) {
     for (schema::Sample& sample : group.samples) {
       sample.advantage = 0;
-      std::ranges::transform(*own++, std::back_inserter(sample.advantages), std::negate{});
+      std::ranges::transform(*sample_grads++, std::back_inserter(sample.advantages), std::negate{});
     }
   }
   Metrics metrics = engine_->train(groups, LossKind::weighted);
-  metrics.erase("loss");  // only its slopes are known
+  metrics.erase("loss");  // a custom loss gives only its gradient, not its value
   return metrics;
 }
 

@@ -13,9 +13,10 @@
 namespace rollmesh {
 
 using Tokens = std::vector<std::int32_t>;
-using PerToken = std::vector<std::vector<float>>;  // for each sample, a number per completion token
+using PerToken = std::vector<std::vector<float>>;  // indexed by sample, then by completion token
 
-// A call's workers: tp * pp ranks, from `first_worker` on.
+// The workers that training or generation runs on: tp * pp consecutive ranks from `first_worker`.
+// tp and pp are the tensor-parallel and pipeline-parallel sizes.
 struct Mesh {
   int first_worker = 0;
   int tp = 1;
@@ -29,7 +30,7 @@ struct Settings {
   float temperature = 1;
   double learning_rate = 1e-6;  // of AdamW
   double weight_decay = 0;
-  double max_grad_norm = 1;    // 0 is off
+  double max_grad_norm = 1;    // 0 disables gradient clipping
   std::int64_t lora_rank = 0;  // 0 trains all weights
   double lora_alpha = 32;
   bool bfloat16 = false;
@@ -40,8 +41,8 @@ struct Settings {
 struct Sample {
   Tokens prompt;
   Tokens completion;
-  std::vector<float> log_probs;  // the sampler's; empty for a completion that was given
-  double advantage = 0;
+  std::vector<float> log_probs;  // from `Policy::sample`; empty for a completion of your own
+  double advantage = 0;          // set it before training with `Loss::clipped`
 };
 
 enum class Loss {
@@ -49,27 +50,31 @@ enum class Loss {
   likelihood,  // cross-entropy
 };
 
-// A loss of your own. From the log-probabilities, it returns the loss's derivative by each.
+// A custom loss. It takes the completion tokens' log-probabilities, and returns the gradient of the
+// loss with respect to each of them.
 using Slopes = std::function<PerToken(const PerToken& log_probs)>;
 
 using Metrics = std::map<std::string, double>;
 
+// A language model with its optimiser, which can be sampled from, trained and saved.
 class __attribute__((visibility("default"))) Policy {
  public:
-  // From a folder that transformers 5 or Rollmesh has saved.
+  // Loads a model folder that transformers 5 or Rollmesh has saved.
   explicit Policy(const std::filesystem::path& folder, const Settings& settings = {});
   Policy(const Policy&) = delete;
   Policy& operator=(const Policy&) = delete;
   ~Policy();
 
-  // `count` for each prompt in turn.
+  // Samples `count` completions for each prompt, and returns them in the order of the prompts.
   std::vector<Sample> sample(const std::vector<Tokens>& prompts, int count);
-  // Under the current weights, at the settings' temperature.
+  // Returns the completion tokens' log-probabilities under the current weights, at
+  // `Settings::temperature`.
   PerToken score(const std::vector<Sample>& samples);
-  // One update. Neighbours with the same prompt compute it once.
+  // Runs one optimiser step. Consecutive samples with the same prompt share its forward pass.
   Metrics train(const std::vector<Sample>& samples, Loss loss);
   Metrics train(const std::vector<Sample>& samples, const Slopes& loss);
-  // For `from_pretrained`, with any adapters merged. The folder must not exist yet.
+  // Saves a model that `from_pretrained` can load, with any LoRA adapters merged. The folder must
+  // not exist yet.
   void save(const std::filesystem::path& folder) const;
 
  private:

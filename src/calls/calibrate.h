@@ -6,16 +6,17 @@
 
 namespace rollmesh::calls {
 
-// The least that any worker reaches while all are busy, by the names of `kernels::DeviceSpeeds`.
-// With several workers also `sums`, of small tensors per second, and `link`, in bytes per second of
-// a reduce-scatter or an all-gather over them all, and `messages`, in bytes per second from one's
-// device to the next one's by way of host memory.
+// Benchmarks all workers at once, and returns the slowest worker's value for each field of
+// `kernels::DeviceSpeeds`. With several workers, the result also has:
+// - `sums`: all-reduces of a small tensor per second;
+// - `link`: bytes per second of a reduce-scatter or an all-gather over all workers;
+// - `messages`: bytes per second from one device to the next, through host memory.
 std::map<std::string, double> calibrate(control::WorkerPool& pool, bool bfloat16);
 
-// For each worker, how its GPU kernels have run since it last opened its device. Other kernels
-// have no entries.
+// Returns, for each worker, how often its GPU kernels took their fast path and their fallback since
+// it last opened its device. The result is empty for a worker with other kernels.
 std::vector<kernels::cuda::Usage> count_fast_paths(control::WorkerPool& pool);
 
-control::CommandHandlers calibration_handlers(WorkerState& host);
+control::CommandHandlers calibration_handlers(WorkerState& state);
 
 }  // namespace rollmesh::calls

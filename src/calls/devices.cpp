@@ -9,24 +9,26 @@ namespace rollmesh::calls {
 ROLLMESH_JSON(DeviceCapabilities, type, kernels, bfloat16_is_faster, free_bytes, efficient_tokens,
               is_fused, is_exact, host_bytes)
 
-DeviceCapabilities open_devices(const control::WorkerGroup& everyone, const std::string& device,
+DeviceCapabilities open_devices(const control::WorkerGroup& all_workers, const std::string& device,
                                 const std::string& kernels) {
-  const std::vector<control::Response> offers = everyone.run_on_all("open_device", {device}).get();
-  std::vector<std::string> shared = offers.front().value.body;
+  const std::vector<control::Response> offers =
+      all_workers.run_on_all("open_device", {device}).get();
+  std::vector<std::string> common_kernels = offers.front().value.body;
   for (const control::Response& offer : offers) {
     const std::vector<std::string> names = offer.value.body;
-    std::erase_if(shared,
+    std::erase_if(common_kernels,
                   [&](const std::string& name) { return std::ranges::count(names, name) == 0; });
   }
 
-  const std::vector<control::Response> answers =
-      everyone.run_on_all("open_kernels", {kernels == "auto" ? shared.at(0) : kernels}).get();
-  DeviceCapabilities all = answers.front().value.body;
-  for (const control::Response& answer : answers) {
-    const DeviceCapabilities one = answer.value.body;
+  const std::vector<control::Response> responses =
+      all_workers.run_on_all("open_kernels", {kernels == "auto" ? common_kernels.at(0) : kernels})
+          .get();
+  DeviceCapabilities all = responses.front().value.body;
+  for (const control::Response& response : responses) {
+    const DeviceCapabilities one = response.value.body;
     if (one.type != all.type) {
-      throw InputError(concat("worker 0 runs on ", all.type, ", but worker ", answer.worker, " on ",
-                              one.type, ". Give each worker a GPU, or set `device: cpu`."));
+      throw InputError(concat("worker 0 runs on ", all.type, ", but worker ", response.worker,
+                              " on ", one.type, ". Give each worker a GPU, or set `device: cpu`."));
     }
     all.bfloat16_is_faster &= one.bfloat16_is_faster;
     all.free_bytes = std::min(all.free_bytes, one.free_bytes);
@@ -35,26 +37,26 @@ DeviceCapabilities open_devices(const control::WorkerGroup& everyone, const std:
   return all;
 }
 
-control::CommandHandlers device_handlers(WorkerState& host) {
-  control::CommandHandlers calls;
-  calls["open_device"] = [&](control::Command& request) {
-    host.hardware = host.platform.open_device(request.arguments());
-    request.respond({kernels::available(host.hardware.device)});
+control::CommandHandlers device_handlers(WorkerState& state) {
+  control::CommandHandlers handlers;
+  handlers["open_device"] = [&](control::Command& command) {
+    state.local_device = state.platform.open_device(command.arguments());
+    command.respond({kernels::available(state.local_device.device)});
   };
-  calls["open_kernels"] = [&](control::Command& request) {
-    const auto& [device, free_bytes, has_bfloat16, capture, host_bytes] = host.hardware;
-    host.kernels = kernels::select(device, request.arguments(), capture);
-    request.respond({DeviceCapabilities{
+  handlers["open_kernels"] = [&](control::Command& command) {
+    const auto& [device, free_bytes, has_bfloat16, capture, host_bytes] = state.local_device;
+    state.kernels = kernels::select(device, command.arguments(), capture);
+    command.respond({DeviceCapabilities{
         .type = c10::DeviceTypeName(device.type(), /*lower_case=*/true),
-        .kernels = host.kernels->name(),
-        .bfloat16_is_faster = has_bfloat16 && host.kernels->bfloat16_is_faster(),
+        .kernels = state.kernels->name(),
+        .bfloat16_is_faster = has_bfloat16 && state.kernels->bfloat16_is_faster(),
         .free_bytes = free_bytes,
-        .efficient_tokens = host.kernels->efficient_tokens(),
-        .is_fused = host.kernels->is_fused(),
-        .is_exact = host.kernels->is_exact(),
+        .efficient_tokens = state.kernels->efficient_tokens(),
+        .is_fused = state.kernels->is_fused(),
+        .is_exact = state.kernels->is_exact(),
         .host_bytes = host_bytes}});
   };
-  return calls;
+  return handlers;
 }
 
 }  // namespace rollmesh::calls

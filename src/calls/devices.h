@@ -5,23 +5,25 @@
 
 namespace rollmesh::calls {
 
-// What holds for all of a group's workers.
+// The capabilities that all workers of a group have in common. `kernels::Kernels` describes the
+// fields that come from the kernels.
 struct DeviceCapabilities {
   std::string type;  // cpu or cuda
   std::string kernels;
   bool bfloat16_is_faster = false;
-  int64_t free_bytes = 0;  // the least
+  int64_t free_bytes = 0;  // the smallest free device memory of any worker
   int64_t efficient_tokens = 0;
   bool is_fused = false;
   bool is_exact = false;
-  int64_t host_bytes = 0;  // the least, for what a GPU offloads
+  int64_t host_bytes = 0;  // the smallest free host memory, which bounds offloading
 };
 
-// Has every worker take its device, and the same kernels: for `auto`, the fastest that they all
-// run. Other kernels round otherwise, so a sample would depend on the worker that drew it.
-DeviceCapabilities open_devices(const control::WorkerGroup& everyone, const std::string& device,
+// Opens every worker's device and selects the same kernels on all of them. With "auto", those are
+// the fastest kernels that every worker supports. Different kernels round differently, so mixing
+// them would make a sample depend on the worker that generated it.
+DeviceCapabilities open_devices(const control::WorkerGroup& all_workers, const std::string& device,
                                 const std::string& kernels);
 
-control::CommandHandlers device_handlers(WorkerState& host);
+control::CommandHandlers device_handlers(WorkerState& state);
 
 }  // namespace rollmesh::calls

@@ -11,24 +11,26 @@ namespace {
 
 using model::Tensor;
 
-constexpr const char* weights_state = "weights";
+constexpr const char* weights_kind = "weights";
 
-// Views of the command's `patches`, in what the worker owns of its `state`.
-std::vector<Tensor> find_owned(WorkerState& host, const control::Command& request) {
-  const auto& [decoder, optimizer, offload, reuse_tokens, memo] = host.model(request);
-  const std::string state = request.arguments().at("state");
-  const auto moment = state == "mean" ? &kernels::AdamMoments::mean : &kernels::AdamMoments::square;
-  const std::vector<Tensor> slices = offload.readable(
-      state == weights_state ? decoder->weights().owned() : optimizer->slices(moment));
+// Returns views of the slices that the command's `patches` argument lists. Its `state` argument
+// says whether they are slices of the weights or of one of Adam's moments.
+std::vector<Tensor> view_owned_slices(WorkerState& state, const control::Command& command) {
+  const auto& [shard, optimizer, offloader, reuse_tokens, activation_cache] =
+      state.local_model(command);
+  const std::string kind = command.arguments().at("state");
+  const auto moment = kind == "mean" ? &kernels::AdamMoments::mean : &kernels::AdamMoments::square;
+  const std::vector<Tensor> buffers = offloader.readable(
+      kind == weights_kind ? shard->weights().owned() : optimizer->slices(moment));
   std::vector<Tensor> views;
-  for (const Json& patch : request.arguments().at("patches")) {
-    views.push_back(model::view_slice(slices, patch));
+  for (const Json& slice : command.arguments().at("patches")) {
+    views.push_back(model::view_slice(buffers, slice));
   }
   return views;
 }
 
-// `inner` of a matrix that holds `outer`.
-Tensor view_box(const Tensor& matrix, const schema::Rect& outer, const schema::Rect& inner) {
+// Returns a view of the rectangle `inner`, given a `matrix` that holds the rectangle `outer`.
+Tensor view_rect(const Tensor& matrix, const schema::Rect& outer, const schema::Rect& inner) {
   return matrix.narrow(0, inner.rows.first - outer.rows.first, inner.rows.size)
       .narrow(1, inner.columns.first - outer.columns.first, inner.columns.size);
 }
@@ -38,45 +40,45 @@ std::multimap<int64_t, std::pair<int64_t, schema::ParamSlice>> list_owners(
   std::multimap<int64_t, std::pair<int64_t, schema::ParamSlice>> owners;
   const std::vector<schema::ParamSlices> owned = schema::list_owned(model, placement);
   for (int64_t slot = 0; slot < std::ssize(owned); ++slot) {
-    for (const schema::ParamSlice& patch : owned[slot]) owners.insert({patch.param, {slot, patch}});
+    for (const schema::ParamSlice& slice : owned[slot]) owners.insert({slice.param, {slot, slice}});
   }
   return owners;
 }
 
-void offload_model(LocalModel& hosted, bool keeps_weights) {
+void offload_model(LocalModel& local, bool keeps_weights) {
   using Content = model::Offloader::Content;
-  auto& [decoder, optimizer, offload, reuse_tokens, memo] = hosted;
+  auto& [shard, optimizer, offloader, reuse_tokens, activation_cache] = local;
   const Content weights =
-      decoder->weights().storage().trainable ? Content::changing : Content::frozen;
-  for (const auto& [layer, values, grads, own] : decoder->weights().buckets()) {
+      shard->weights().storage().trainable ? Content::changing : Content::frozen;
+  for (const auto& [layer, values, grads, own] : shard->weights().buckets()) {
     for (const Tensor& tensor : {values, own.value, own.master}) {
       if (tensor.defined() && !(keeps_weights && tensor.is_alias_of(values)))
-        offload.offload(tensor, weights);
+        offloader.offload(tensor, weights);
     }
-    for (const Tensor& tensor : {grads, own.grad}) offload.offload(tensor, Content::zeros);
+    for (const Tensor& tensor : {grads, own.grad}) offloader.offload(tensor, Content::zeros);
   }
   if (!optimizer) return;
   for (const auto moment : {&kernels::AdamMoments::mean, &kernels::AdamMoments::square}) {
     for (const Tensor& tensor : optimizer->slices(moment))
-      offload.offload(tensor, Content::changing);
+      offloader.offload(tensor, Content::changing);
   }
 }
 
 }  // namespace
 
 DistributedModel::DistributedModel(control::WorkerPool& pool, std::string name,
-                                   schema::ModelSpec model, const schema::Placement& placement,
+                                   schema::ModelSpec spec, const schema::Placement& placement,
                                    bool bfloat16, bool trainable, const DistributedModel* base)
     : name_(std::move(name)),
-      model_(std::move(model)),
+      spec_(std::move(spec)),
       group_(pool, placement),
       bfloat16_(bfloat16),
       base_(base),
-      owners_(list_owners(model_, placement)) {
+      owners_(list_owners(spec_, placement)) {
   const model::StorageOptions storage = {bfloat16, trainable, placement.options.shard_gradients,
                                          placement.options.shard_weights};
   Json arguments = {
-      {"model", name_}, {"spec", model_}, {"placement", placement}, {"storage", storage}};
+      {"model", name_}, {"spec", spec_}, {"placement", placement}, {"storage", storage}};
   if (base != nullptr) arguments["base"] = base->name();
   group_.run_on_all("create", {arguments}).get();
 }
@@ -84,23 +86,23 @@ DistributedModel::DistributedModel(control::WorkerPool& pool, std::string name,
 DistributedModel::DistributedModel(const DistributedModel& original, std::string name,
                                    const schema::Placement& placement)
     : name_(std::move(name)),
-      model_(original.model_),
+      spec_(original.spec_),
       group_(original.group_.pool(), placement),
       bfloat16_(original.bfloat16_),
       base_(nullptr),
-      owners_(list_owners(model_, placement)) {}
+      owners_(list_owners(spec_, placement)) {}
 
 void DistributedModel::unload() const { group_.run_on_all("unload", {{{"model", name_}}}).get(); }
 
 void DistributedModel::load(const model::StateDict& weights, int64_t version) {
-  scatter(weights_state, weights);
+  scatter(weights_kind, weights);
   group_.run_on_all("finish_loading", {{{"model", name_}, {"version", version}}}).get();
   version_ = version;
 }
 
 void DistributedModel::add_optimizer(const train::OptimizerConfig& settings) {
   group_.run_on_all("add_optimizer", {{{"model", name_}, {"settings", settings}}}).get();
-  optimization_ = settings;
+  optimizer_config_ = settings;
 }
 
 void DistributedModel::offload(const std::vector<int64_t>& keep_weights) const {
@@ -113,24 +115,24 @@ void DistributedModel::restore() const {
     std::ignore = group_.run_on_all("restore", {{{"model", name_}}});
 }
 
-model::StateDict DistributedModel::weights() const { return gather(weights_state); }
+model::StateDict DistributedModel::weights() const { return gather(weights_kind); }
 
 std::vector<std::string> DistributedModel::moment_names() const {
-  if (optimization_.method == train::OptimizerKind::sgd) return {};
+  if (optimizer_config_.method == train::OptimizerKind::sgd) return {};
   return {"mean", "square"};
 }
 
 model::StateDict DistributedModel::moments() const {
   model::StateDict all;
-  std::map<std::string, model::StateDict> sources;
+  std::map<std::string, model::StateDict> by_moment;
   for (const std::string& moment : moment_names()) {
-    sources[moment] = gather(moment);
-    for (const auto& [name, shape] : sources[moment].shapes)
+    by_moment[moment] = gather(moment);
+    for (const auto& [name, shape] : by_moment[moment].shapes)
       all.shapes[concat(moment, ".", name)] = shape;
   }
-  all.read = [sources](const std::string& name) {
+  all.read = [by_moment](const std::string& name) {
     const std::size_t dot = name.find('.');
-    return sources.at(name.substr(0, dot)).read(name.substr(dot + 1));
+    return by_moment.at(name.substr(0, dot)).read(name.substr(dot + 1));
   };
   return all;
 }
@@ -149,102 +151,106 @@ Tensor DistributedModel::logits(const std::vector<int64_t>& ids) const {
 }
 
 std::map<int64_t, schema::ParamSlices> DistributedModel::find_owners(
-    const model::ParamRegion& stored, bool with_copies) const {
+    const model::ParamRegion& region, bool with_copies) const {
   std::map<int64_t, schema::ParamSlices> found;
-  for (auto [at, end] = owners_.equal_range(stored.param); at != end; ++at) {
-    const auto& [slot, patch] = at->second;
-    const schema::Rect box = intersect(patch.rect, stored.rect);
-    if (box.size() > 0 && (with_copies || !patch.is_copy)) found[slot].push_back(patch.narrow(box));
+  for (auto [at, end] = owners_.equal_range(region.param); at != end; ++at) {
+    const auto& [slot, slice] = at->second;
+    const schema::Rect rect = intersect(slice.rect, region.rect);
+    if (rect.size() > 0 && (with_copies || !slice.is_copy))
+      found[slot].push_back(slice.narrow(rect));
   }
   return found;
 }
 
-model::StateDict DistributedModel::gather(const std::string& state) const {
-  return model::make_state_dict(model_, [this, state](const model::ParamRegion& stored) {
-    const auto owners = find_owners(stored, false);
+model::StateDict DistributedModel::gather(const std::string& kind) const {
+  return model::make_state_dict(spec_, [this, kind](const model::ParamRegion& region) {
+    const auto owners = find_owners(region, false);
     std::map<int64_t, control::Message> reads;
-    for (const auto& [slot, patches] : owners) {
-      reads[slot] = {{{"model", name_}, {"state", state}, {"patches", patches}}};
+    for (const auto& [slot, slices] : owners) {
+      reads[slot] = {{{"model", name_}, {"state", kind}, {"patches", slices}}};
     }
-    const std::vector<control::Response> answers =
+    const std::vector<control::Response> responses =
         group_.run_on_each("read", std::move(reads)).get();
-    const Tensor& first = answers.at(0).value.tensors.at(0);
-    if (first.numel() == stored.rect.size()) return first;
-    const Tensor whole = at::empty({stored.rect.rows.size, stored.rect.columns.size}, at::kFloat);
-    for (const control::Response& answer : answers) {
-      const schema::ParamSlices& patches = owners.at(answer.slot);
-      for (std::size_t index = 0; index < patches.size(); ++index) {
-        view_box(whole, stored.rect, patches[index].rect).copy_(answer.value.tensors.at(index));
+    const Tensor& first = responses.at(0).value.tensors.at(0);
+    if (first.numel() == region.rect.size()) return first;
+    const Tensor whole = at::empty({region.rect.rows.size, region.rect.columns.size}, at::kFloat);
+    for (const control::Response& response : responses) {
+      const schema::ParamSlices& slices = owners.at(response.slot);
+      for (std::size_t index = 0; index < slices.size(); ++index) {
+        view_rect(whole, region.rect, slices[index].rect).copy_(response.value.tensors.at(index));
       }
     }
     return whole;
   });
 }
 
-void DistributedModel::scatter(const std::string& state, const model::StateDict& source) {
-  // One tensor travels while the next is read.
-  std::optional<control::Future> written;
+void DistributedModel::scatter(const std::string& kind, const model::StateDict& tensors) {
+  // Reading the next tensor overlaps with sending the previous one.
+  std::optional<control::Future> pending_write;
   model::read_state_dict(
-      model_, source, [&](const model::ParamRegion& stored, const Tensor& matrix) {
+      spec_, tensors, [&](const model::ParamRegion& region, const Tensor& matrix) {
         std::map<int64_t, control::Message> writes;
-        for (const auto& [slot, patches] : find_owners(stored, true)) {
-          writes[slot] = {{{"model", name_}, {"state", state}, {"patches", patches}}};
-          for (const schema::ParamSlice& patch : patches) {
-            // A copy, since the source's memory may be an interpreter's to free.
+        for (const auto& [slot, slices] : find_owners(region, true)) {
+          writes[slot] = {{{"model", name_}, {"state", kind}, {"patches", slices}}};
+          for (const schema::ParamSlice& slice : slices) {
+            // The slice is cloned because Python may own the tensor and free it during the send.
             writes[slot].tensors.push_back(
-                view_box(matrix, stored.rect, patch.rect).clone(at::MemoryFormat::Contiguous));
+                view_rect(matrix, region.rect, slice.rect).clone(at::MemoryFormat::Contiguous));
           }
         }
-        if (written) written->get();
-        written = group_.run_on_each("write", std::move(writes));
+        if (pending_write) pending_write->get();
+        pending_write = group_.run_on_each("write", std::move(writes));
       });
-  if (written) written->get();
+  if (pending_write) pending_write->get();
 }
 
-control::CommandHandlers model_handlers(WorkerState& host) {
-  control::CommandHandlers calls;
-  calls["create"] = [&](control::Command& request) {
-    const Json& arguments = request.arguments();
+control::CommandHandlers model_handlers(WorkerState& state) {
+  control::CommandHandlers handlers;
+  handlers["create"] = [&](control::Command& command) {
+    const Json& arguments = command.arguments();
     const std::string name = arguments.at("model");
-    host.models.erase(name);
-    std::shared_ptr<model::Model> decoder =
-        model::make_model(arguments.at("spec"), host.kernels, arguments.at("storage"),
-                          host.join(arguments.at("placement"), false), host.base(arguments));
-    host.models.emplace(name,
-                        LocalModel{std::move(decoder), nullptr, model::Offloader(host.kernels),
-                                   arguments.at("placement").at("options").at("reuse_tokens")});
+    state.models.erase(name);
+    std::shared_ptr<model::Model> shard = model::make_model(
+        arguments.at("spec"), state.kernels, arguments.at("storage"),
+        state.make_parallel_context(arguments.at("placement"), false), state.base_model(arguments));
+    state.models.emplace(name,
+                         LocalModel{std::move(shard), nullptr, model::Offloader(state.kernels),
+                                    arguments.at("placement").at("options").at("reuse_tokens")});
   };
-  calls["unload"] = [&](control::Command& request) {
-    host.model(request).activation_cache.reset();
-    host.model(request).decoder.reset();
+  handlers["unload"] = [&](control::Command& command) {
+    state.local_model(command).activation_cache.reset();
+    state.local_model(command).decoder.reset();
   };
-  calls["write"] = [&](control::Command& request) {
-    const std::vector<Tensor> views = find_owned(host, request);
+  handlers["write"] = [&](control::Command& command) {
+    const std::vector<Tensor> views = view_owned_slices(state, command);
     for (std::size_t index = 0; index < views.size(); ++index) {
-      kernels::copy_weights(views[index], request.tensors().at(index));
+      kernels::copy_weights(views[index], command.tensors().at(index));
     }
   };
-  calls["read"] = [&](control::Command& request) {
-    request.respond({.tensors = find_owned(host, request)});
+  handlers["read"] = [&](control::Command& command) {
+    command.respond({.tensors = view_owned_slices(state, command)});
   };
-  calls["finish_loading"] = [&](control::Command& request) {
-    host.model(request).activation_cache.reset();
-    host.decoder(request).weights().finish_loading(request.arguments().at("version"));
+  handlers["finish_loading"] = [&](control::Command& command) {
+    state.local_model(command).activation_cache.reset();
+    state.decoder(command).weights().finish_loading(command.arguments().at("version"));
   };
-  calls["add_optimizer"] = [&](control::Command& request) {
-    host.model(request).optimizer = std::make_unique<train::Optimizer>(
-        host.decoder(request), request.arguments().at("settings"));
+  handlers["add_optimizer"] = [&](control::Command& command) {
+    state.local_model(command).optimizer = std::make_unique<train::Optimizer>(
+        state.decoder(command), command.arguments().at("settings"));
   };
-  calls["offload"] = [&](control::Command& request) {
-    const std::vector<int64_t> keepers = request.arguments().at("keep_weights");
-    offload_model(host.model(request), std::ranges::count(keepers, host.worker.rank()) > 0);
+  handlers["offload"] = [&](control::Command& command) {
+    const std::vector<int64_t> keeping_ranks = command.arguments().at("keep_weights");
+    offload_model(state.local_model(command),
+                  std::ranges::count(keeping_ranks, state.worker.rank()) > 0);
   };
-  calls["restore"] = [&](control::Command& request) { host.model(request).offload.restore(); };
-  calls["logits"] = [&](control::Command& request) {
-    request.respond({.tensors = {model::sequence_logits(host.decoder(request),
-                                                        request.arguments().at("ids"))}});
+  handlers["restore"] = [&](control::Command& command) {
+    state.local_model(command).offloader.restore();
   };
-  return calls;
+  handlers["logits"] = [&](control::Command& command) {
+    command.respond({.tensors = {model::sequence_logits(state.decoder(command),
+                                                        command.arguments().at("ids"))}});
+  };
+  return handlers;
 }
 
 }  // namespace rollmesh::calls

@@ -6,71 +6,81 @@
 
 namespace rollmesh::calls {
 
-// A model whose shards are on the workers of a group.
+// The controller's handle on a model that is sharded over a group of workers.
 //
-// Only the controller touches files, so workers need no shared disk. It holds a tensor at a time,
-// and sends each worker what that owns of it. Replicas pass it on among themselves.
+// Only the controller reads and writes files, so workers need no shared disk. It holds one tensor
+// at a time and sends each worker the slices that the worker owns. Data-parallel replicas then
+// all-gather the rest.
 class DistributedModel {
  public:
-  // With LoRA it holds the adapters alone, and `base` has the rest in the same placement.
-  DistributedModel(control::WorkerPool& pool, std::string name, schema::ModelSpec model,
+  // Allocates the shards on the workers. With LoRA, this model holds only the adapters, and `base`
+  // holds the frozen weights in the same placement.
+  DistributedModel(control::WorkerPool& pool, std::string name, schema::ModelSpec spec,
                    const schema::Placement& placement, bool bfloat16, bool trainable,
                    const DistributedModel* base = nullptr);
-  // A handle on the shards of a copy of `original` that the workers already hold under `name`.
+  // Refers to a copy of `original` that the workers already hold under `name`. It allocates
+  // nothing.
   DistributedModel(const DistributedModel& original, std::string name,
                    const schema::Placement& placement);
 
-  // Frees it on the workers. Nothing works afterwards.
+  // Frees the model's weights on the workers. The model cannot be used afterwards.
   void unload() const;
 
-  // `version` is how many updates the weights have had.
+  // Scatters `weights` to the workers. `version` is the number of updates that they have had.
   void load(const model::StateDict& weights, int64_t version);
   void add_optimizer(const train::OptimizerConfig& settings);
 
-  // Neither waits, nor does anything unless the layout has `offload`. All that the model holds
-  // leaves the workers' devices, but for the weights on those that `keep_weights`. It can still be
-  // read.
+  // `offload` moves the weights, gradients and optimiser state off the devices, and `restore`
+  // brings them back. The workers whose ranks are in `keep_weights` keep their weights on the
+  // device. `weights` and `moments` can still read an offloaded model.
+  //
+  // Both return without waiting, and do nothing unless the placement has the `offload` option.
   void offload(const std::vector<int64_t>& keep_weights = {}) const;
   void restore() const;
 
-  // Each tensor is gathered when it is read, and may be a view that the next update changes.
+  // Returns a lazy state dict, which gathers each tensor from the workers when it is read. A tensor
+  // may be a view that the next update changes.
   [[nodiscard]] model::StateDict weights() const;
-  // Their names are "mean." or "square." and then a weight's. SGD has none.
+  // Returns Adam's moments as a lazy state dict, with the keys "mean.<weight>" and
+  // "square.<weight>". It is empty for SGD.
   [[nodiscard]] model::StateDict moments() const;
-  // `read` must have all the tensors of `moments`.
+  // Restores Adam's moments. `read` must return a tensor for every key of `moments()`.
   void load_moments(const std::function<model::Tensor(const std::string&)>& read);
 
-  // After each token of one sequence, [tokens, vocabulary], for comparison with a peer. A
-  // replica must be one worker.
+  // Returns the logits of one sequence, [tokens, vocabulary], for comparison with another
+  // implementation. It needs a tp and a pp of 1.
   [[nodiscard]] model::Tensor logits(const std::vector<int64_t>& ids) const;
 
   [[nodiscard]] const std::string& name() const { return name_; }
-  [[nodiscard]] const schema::ModelSpec& spec() const { return model_; }
+  [[nodiscard]] const schema::ModelSpec& spec() const { return spec_; }
   [[nodiscard]] const DistributedModel* base() const { return base_; }
   [[nodiscard]] bool is_bfloat16() const { return bfloat16_; }
   [[nodiscard]] const control::WorkerGroup& group() const { return group_; }
-  [[nodiscard]] const train::OptimizerConfig& optimization() const { return optimization_; }
+  [[nodiscard]] const train::OptimizerConfig& optimizer_config() const { return optimizer_config_; }
   [[nodiscard]] int64_t version() const { return version_; }
   void set_version(int64_t version) { version_ = version; }
 
  private:
   [[nodiscard]] std::vector<std::string> moment_names() const;
-  // What each worker owns of a tensor, by its place in the mesh.
-  [[nodiscard]] std::map<int64_t, schema::ParamSlices> find_owners(const model::ParamRegion& stored,
+  // Returns the slices of `region` that each worker owns, by the worker's position in the mesh.
+  // Without `with_copies`, a slice that several workers hold is listed only once.
+  [[nodiscard]] std::map<int64_t, schema::ParamSlices> find_owners(const model::ParamRegion& region,
                                                                    bool with_copies) const;
-  [[nodiscard]] model::StateDict gather(const std::string& state) const;
-  void scatter(const std::string& state, const model::StateDict& source);
+  // In these two, `kind` is "weights" or the name of a moment.
+  [[nodiscard]] model::StateDict gather(const std::string& kind) const;
+  void scatter(const std::string& kind, const model::StateDict& tensors);
 
   std::string name_;
-  schema::ModelSpec model_;
+  schema::ModelSpec spec_;
   control::WorkerGroup group_;
   bool bfloat16_;
   const DistributedModel* base_;
-  std::multimap<int64_t, std::pair<int64_t, schema::ParamSlice>> owners_;  // by weight
-  train::OptimizerConfig optimization_ = {.method = train::OptimizerKind::sgd};
+  // Maps a parameter's index to its slices, each with its owner's position in the mesh.
+  std::multimap<int64_t, std::pair<int64_t, schema::ParamSlice>> owners_;
+  train::OptimizerConfig optimizer_config_ = {.method = train::OptimizerKind::sgd};
   std::atomic<int64_t> version_ = 0;
 };
 
-control::CommandHandlers model_handlers(WorkerState& host);
+control::CommandHandlers model_handlers(WorkerState& state);
 
 }  // namespace rollmesh::calls

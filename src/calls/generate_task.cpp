@@ -5,64 +5,65 @@
 namespace rollmesh::calls {
 namespace {
 
-generate::TurnHandler make_partner(control::Command& request) {
+// Forwards the generator's turns to the controller, and brings the replies back.
+generate::TurnHandler make_turn_handler(control::Command& command) {
   return {.ask =
-              [&](int64_t number, const schema::Turn& turn) {
-                request.send_to_controller({.body = {{"request", number}, {"turn", turn}}});
+              [&](int64_t request_id, const schema::Turn& turn) {
+                command.send_to_controller({.body = {{"request", request_id}, {"turn", turn}}});
               },
           .listen =
               [&](Seconds timeout) {
                 std::vector<generate::TurnReply> replies;
-                for (const control::Message& reply : request.receive_from_controller(timeout))
+                for (const control::Message& reply : command.receive_from_controller(timeout))
                   replies.push_back(reply.body);
                 return replies;
               }};
 }
 
-PendingTurn make_question(const control::Future& future, const control::Response& answer) {
-  const schema::Turn turn = answer.value.body.at("turn");
-  const int64_t number = answer.value.body.at("request");
-  return {turn, [future, number, worker = answer.worker,
+PendingTurn make_pending_turn(const control::Future& future, const control::Response& response) {
+  const schema::Turn turn = response.value.body.at("turn");
+  const int64_t request_id = response.value.body.at("request");
+  return {turn, [future, request_id, worker = response.worker,
                  sample = turn.sample](std::vector<schema::TokenId> tokens) {
-            future.reply(worker, {generate::TurnReply{number, sample, std::move(tokens)}});
+            future.reply(worker, {generate::TurnReply{request_id, sample, std::move(tokens)}});
           }};
 }
 
-void sample_groups(WorkerState& host, control::Command& request) {
-  const Json& arguments = request.arguments();
-  const model::Model& decoder = host.decoder(request);
-  if (const int64_t version = arguments.at("version"); decoder.weights().version() != version) {
+void sample_groups(WorkerState& state, control::Command& command) {
+  const Json& arguments = command.arguments();
+  const model::Model& shard = state.decoder(command);
+  if (const int64_t version = arguments.at("version"); shard.weights().version() != version) {
     throw std::logic_error(concat("its weights are not those of update ", version));
   }
-  const MaskStorage keep = arguments.at("keep");
-  generate::Generator generator(decoder, arguments.at("options"), arguments.at("sampling"),
-                                keep != MaskStorage::nowhere, host.decode);
-  if (LocalModel& hosted = host.model(request);
-      hosted.reuse_tokens > 0 && keep != MaskStorage::nowhere) {
-    if (!hosted.activation_cache)
-      hosted.activation_cache = std::make_shared<model::ActivationCache>(
-          decoder.make_activation_cache(hosted.reuse_tokens));
-    generator.write_into(*hosted.activation_cache);
+  const MaskStorage mask_storage = arguments.at("keep");
+  generate::Generator generator(shard, arguments.at("options"), arguments.at("sampling"),
+                                mask_storage != MaskStorage::nowhere, state.decode);
+  if (LocalModel& local = state.local_model(command);
+      local.reuse_tokens > 0 && mask_storage != MaskStorage::nowhere) {
+    if (!local.activation_cache)
+      local.activation_cache =
+          std::make_shared<model::ActivationCache>(shard.make_activation_cache(local.reuse_tokens));
+    generator.write_into(*local.activation_cache);
   }
-  for (int64_t item = 0; item < std::ssize(request.items()); ++item) {
-    generator.add({.step = arguments.at("step"), .index = item, .prompt = request.items()[item]});
+  for (int64_t item = 0; item < std::ssize(command.items()); ++item) {
+    generator.add({.step = arguments.at("step"), .index = item, .prompt = command.items()[item]});
   }
   const auto deliver = [&](schema::Group group) {
-    std::optional<control::Message> whole;
-    if (keep == MaskStorage::on_workers) {
-      whole = {group};
+    std::optional<control::Message> with_masks;
+    if (mask_storage == MaskStorage::on_workers) {
+      with_masks = {group};
       for (schema::Sample& sample : group.samples) sample.sampling_masks.clear();
     }
-    request.respond({group.samples}, group.index, std::move(whole));
+    command.respond({group.samples}, group.index, std::move(with_masks));
   };
-  generator.run(deliver, make_partner(request));
+  generator.run(deliver, make_turn_handler(command));
 }
 
 }  // namespace
 
 GenerateTask::GenerateTask(const WeightReplica& sampler, generate::SamplingParams sampling,
-                           MaskStorage keep)
-    : sampler_(sampler), sampling_(std::move(sampling)), keep_(keep) {}
+                           MaskStorage mask_storage)
+    : sampler_(sampler), sampling_(std::move(sampling)), mask_storage_(mask_storage) {}
 
 control::Future GenerateTask::start(const schema::Batch& batch) const {
   std::vector<control::WorkerGroup::Item> items;
@@ -75,39 +76,39 @@ control::Future GenerateTask::start(const schema::Batch& batch) const {
                           {"options", sampler_.options()},
                           {"sampling", sampling_},
                           {"step", batch.step},
-                          {"keep", keep_}};
+                          {"keep", mask_storage_}};
   return sampler_.group().run_split("generate", {arguments}, std::move(items));
 }
 
 void GenerateTask::fire(dataflow::Ports& ports) {
   auto& batch = ports.peek<schema::Batch>(schema::items::batch);
   if (!groups_) {
-    since_sent_ = {};
+    since_emitted_ = {};
     groups_ = start(batch);
   }
-  const control::Response answer = groups_->next([&] { ports.check_cancelled(); });
-  if (answer.slot == control::question_slot) {
-    ports.emit(schema::items::turn, make_question(*groups_, answer));
+  const control::Response response = groups_->next([&] { ports.check_cancelled(); });
+  if (response.slot == control::question_slot) {
+    ports.emit(schema::items::turn, make_pending_turn(*groups_, response));
     return;
   }
   ports.emit(schema::items::group,
              schema::Group{.step = batch.step,
-                           .index = answer.slot,
+                           .index = response.slot,
                            .batch_size = std::ssize(batch.groups),
-                           .prompt = std::move(batch.groups[answer.slot].prompt),
-                           .samples = answer.value.body,
-                           .generate_seconds = std::exchange(since_sent_, {}).seconds(),
-                           .on_worker = answer.kept});
-  if (++sent_ < std::ssize(batch.groups)) return;
-  sent_ = 0;
+                           .prompt = std::move(batch.groups[response.slot].prompt),
+                           .samples = response.value.body,
+                           .generate_seconds = std::exchange(since_emitted_, {}).seconds(),
+                           .on_worker = response.kept});
+  if (++emitted_ < std::ssize(batch.groups)) return;
+  emitted_ = 0;
   groups_.reset();
   ports.drop(schema::items::batch);
-  if (keep_ == MaskStorage::on_workers) ports.drop(schema::items::weights);
+  if (mask_storage_ == MaskStorage::on_workers) ports.drop(schema::items::weights);
   ports.emit(schema::items::sampled, {});
 }
 
-control::CommandHandlers generate_handlers(WorkerState& host) {
-  return {{"generate", [&](control::Command& request) { sample_groups(host, request); }}};
+control::CommandHandlers generate_handlers(WorkerState& state) {
+  return {{"generate", [&](control::Command& command) { sample_groups(state, command); }}};
 }
 
 }  // namespace rollmesh::calls

@@ -5,20 +5,25 @@
 
 namespace rollmesh::calls {
 
-// A `turn` item. Its sample rests until `reply` has been called with the tokens that follow it.
+// The item on a `turn` edge: one turn of a multi-turn sample. The sample is paused until `reply` is
+// called with the environment's tokens.
 struct PendingTurn {
   schema::Turn turn;
   std::function<void(std::vector<schema::TokenId>)> reply;
 };
 
-// Where the ids go that top-k and top-p kept, which training needs.
+// Where to store the sampling masks, the token ids that top-k and top-p allowed. Training needs
+// them to compute the same distribution. They are discarded, kept on the workers that sampled, or
+// returned to the controller.
 enum class MaskStorage { nowhere, on_workers, here };
 
-// Turns a `batch` into a `group` per prompt, each sent on as soon as its replica has completed it,
-// and then sends `sampled`. It spends a `weights` credit on each batch that the workers keep.
+// The dataflow task that generates rollouts. For each `batch` item, it emits one `group` per prompt
+// as soon as that group is complete, and then emits `sampled`. With `MaskStorage::on_workers`, each
+// batch also consumes one `weights` credit.
 class GenerateTask final : public dataflow::Task {
  public:
-  GenerateTask(const WeightReplica& sampler, generate::SamplingParams sampling, MaskStorage keep);
+  GenerateTask(const WeightReplica& sampler, generate::SamplingParams sampling,
+               MaskStorage mask_storage);
 
   void fire(dataflow::Ports& ports) override;
 
@@ -27,12 +32,12 @@ class GenerateTask final : public dataflow::Task {
 
   const WeightReplica& sampler_;
   generate::SamplingParams sampling_;
-  MaskStorage keep_;
-  std::optional<control::Future> groups_;  // of the current batch
-  int64_t sent_ = 0;
-  Stopwatch since_sent_;
+  MaskStorage mask_storage_;
+  std::optional<control::Future> groups_;  // the responses for the current batch
+  int64_t emitted_ = 0;                    // groups of the current batch
+  Stopwatch since_emitted_;
 };
 
-control::CommandHandlers generate_handlers(WorkerState& host);
+control::CommandHandlers generate_handlers(WorkerState& state);
 
 }  // namespace rollmesh::calls

@@ -5,7 +5,7 @@
 namespace rollmesh::calls {
 namespace {
 
-void take_drawn(schema::Sample& sample, schema::Sample from) {
+void set_rollout_fields(schema::Sample& sample, schema::Sample from) {
   sample.tokens = std::move(from.tokens);
   sample.mask = std::move(from.mask);
   sample.log_probs = std::move(from.log_probs);
@@ -15,20 +15,20 @@ void take_drawn(schema::Sample& sample, schema::Sample from) {
 
 }  // namespace
 
-Json send_group(schema::Group group) {
+Json encode_group(schema::Group group) {
   if (!group.on_worker) return group;
   group.prompt = {};
-  for (schema::Sample& sample : group.samples) take_drawn(sample, {});
+  for (schema::Sample& sample : group.samples) set_rollout_fields(sample, {});
   return group;
 }
 
-schema::Group receive_group(WorkerState& host, const Json& sent) {
-  schema::Group group = sent;
+schema::Group decode_group(WorkerState& state, const Json& encoded) {
+  schema::Group group = encoded;
   if (!group.on_worker) return group;
-  schema::Group drawn = host.worker.fetch(*group.on_worker).body;
-  group.prompt = std::move(drawn.prompt);
+  schema::Group rollout = state.worker.fetch(*group.on_worker).body;
+  group.prompt = std::move(rollout.prompt);
   for (std::size_t index = 0; index < group.samples.size(); ++index) {
-    take_drawn(group.samples[index], std::move(drawn.samples.at(index)));
+    set_rollout_fields(group.samples[index], std::move(rollout.samples.at(index)));
   }
   return group;
 }

@@ -2,12 +2,15 @@
 
 #include "calls/worker_state.h"
 
-// A group as a command's argument. What a worker holds of it goes straight from there, and the
-// controller sends only what later calls have said of it.
+// Passes a group as a command's argument. If a worker holds the group's rollout (`on_worker`), the
+// receiver fetches the rollout straight from that worker. The controller then sends only the fields
+// that later calls added, such as rewards and advantages.
 namespace rollmesh::calls {
 
-// The command must keep `group.whole` among its inputs.
-Json send_group(schema::Group group);
-schema::Group receive_group(WorkerState& host, const Json& sent);
+// Runs on the controller. The command must list `group.on_worker` among its inputs, so that the
+// rollout is not freed before it is fetched.
+Json encode_group(schema::Group group);
+// Runs on the worker that receives the command.
+schema::Group decode_group(WorkerState& state, const Json& encoded);
 
 }  // namespace rollmesh::calls

@@ -9,15 +9,15 @@
 namespace rollmesh::calls {
 namespace {
 
-// A worker's state within an update.
-struct Update {
-  Update(const model::Model& decoder, const Json& settings, MakeLoss make_loss)
+// A worker's state for training one model.
+struct TrainingState {
+  TrainingState(const model::Model& shard, const Json& settings, MakeLoss make_loss)
       : loss(make_loss(settings.at("loss"))),
-        accumulator(decoder, settings.at("options"), settings.at("distribution"), *loss) {}
+        accumulator(shard, settings.at("options"), settings.at("distribution"), *loss) {}
 
   std::unique_ptr<const train::Loss> loss;
   train::GradientAccumulator accumulator;
-  // Each group is known by the number that it came with.
+  // The groups that await an update or scoring, by the `number` that the controller sent with each.
   std::map<int64_t, schema::Group> trained;
   std::map<int64_t, schema::Group> to_score;
 };
@@ -37,11 +37,12 @@ std::vector<const schema::Group*> list_groups(const std::map<int64_t, schema::Gr
   return listed;
 }
 
+// Counts the tokens of the samples with at least `min_participation`, and of their shared prompt.
 int64_t count_computed_tokens(const schema::Group& group, const train::Loss& loss,
-                              train::Participation least) {
+                              train::Participation min_participation) {
   int64_t tokens = 0;
   for (const schema::Sample& sample : group.samples) {
-    if (loss.participation(sample) >= least) tokens += std::ssize(sample.tokens);
+    if (loss.participation(sample) >= min_participation) tokens += std::ssize(sample.tokens);
   }
   return tokens > 0 ? std::ssize(group.prompt.tokens) + tokens : 0;
 }
@@ -55,24 +56,24 @@ ModelTrainer::ModelTrainer(DistributedModel& model, const model::Distribution& d
                          {"options", model.group().placement().options},
                          {"distribution", distribution},
                          {"loss", loss}};
-  const Json state =
+  const Json status =
       model.group().run_on_all("start_training", {settings}).get().front().value.body;
-  is_exact_ = state.at("is_exact");
-  is_starting_model_ = state.at("is_starting_model");
+  is_exact_ = status.at("is_exact");
+  is_starting_model_ = status.at("is_starting_model");
 }
 
-void ModelTrainer::send(const std::string& call, int64_t replica, const schema::Group& group,
-                        int64_t number) {
+void ModelTrainer::send(const std::string& command_name, int64_t replica,
+                        const schema::Group& group, int64_t number) {
   const Json arguments = {
-      {"model", model_->name()}, {"group", send_group(group)}, {"number", number}};
-  additions_.push_back(
-      model_->group().run_on_replica(replica, call, {arguments}, {group.on_worker}));
+      {"model", model_->name()}, {"group", encode_group(group)}, {"number", number}};
+  pending_sends_.push_back(
+      model_->group().run_on_replica(replica, command_name, {arguments}, {group.on_worker}));
 }
 
 void ModelTrainer::add(const schema::Group& group) {
   send("train",
        balancer_.assign(count_computed_tokens(group, *loss_, train::Participation::trained)), group,
-       added_++);
+       groups_added_++);
 }
 
 bool ModelTrainer::needs_scores(const schema::Group& group) const {
@@ -89,26 +90,27 @@ bool ModelTrainer::needs_scores(const schema::Group& group) const {
          std::ranges::none_of(group.samples, is_scored);
 }
 
-void ModelTrainer::score(std::span<schema::Group* const> groups, train::Participation least,
-                         const CancelCheck& check) {
+void ModelTrainer::score(std::span<schema::Group* const> groups,
+                         train::Participation min_participation, const CancelCheck& check) {
   schema::TokenBalancer balancer(model_->group().replicas());
   bool has_work = false;
   for (int64_t number = 0; number < std::ssize(groups); ++number) {
     const schema::Group& group = *groups[number];
-    const int64_t tokens = count_computed_tokens(group, *loss_, least);
+    const int64_t tokens = count_computed_tokens(group, *loss_, min_participation);
     if (tokens == 0 || !needs_scores(group)) continue;
     send("add_to_score", balancer.assign(tokens), group, number);
     has_work = true;
   }
   if (!has_work) return;
-  await_additions(check);
-  const Json arguments = {{"model", model_->name()}, {"least", least}};
-  for (const control::Response& answer :
+  await_sends(check);
+  const Json arguments = {{"model", model_->name()}, {"least", min_participation}};
+  for (const control::Response& response :
        await(model_->group().run_on_all("score_added", {arguments}), check))
-    store_scores(answer.value.body, groups);
+    store_scores(response.value.body, groups);
 }
 
-// A token that no worker has computed keeps the other call's number.
+// Copies one worker's outputs into the samples. NaN marks a token that the worker did not compute.
+// A token that no worker computes keeps the value from the sampler or the critic's inference pass.
 void ModelTrainer::store_scores(const Json& scores, std::span<schema::Group* const> groups) const {
   const auto [inferred, trained] = train::old_fields(model_->spec());
   for (const auto& [number, by_sample] : scores.get<NumberedScores>()) {
@@ -129,7 +131,7 @@ std::vector<schema::Metrics> ModelTrainer::update(std::span<ModelTrainer> traine
   for (ModelTrainer& trainer : trainers) futures.push_back(trainer.reduce(check));
   std::vector<Json> arguments;
   for (std::size_t index = 0; index < trainers.size(); ++index) {
-    arguments.push_back(trainers[index].gather_sums(futures[index], step, check));
+    arguments.push_back(trainers[index].gather_stats(futures[index], step, check));
   }
   if (check) check();
   for (std::size_t index = 0; index < trainers.size(); ++index) {
@@ -137,133 +139,138 @@ std::vector<schema::Metrics> ModelTrainer::update(std::span<ModelTrainer> traine
   }
   std::vector<schema::Metrics> metrics;
   for (std::size_t index = 0; index < trainers.size(); ++index) {
-    metrics.push_back(trainers[index].finish(futures[index], step));
+    metrics.push_back(trainers[index].finish_update(futures[index], step));
   }
   return metrics;
 }
 
 std::vector<control::Response> ModelTrainer::await(control::Future future,
                                                    const CancelCheck& check) {
-  std::vector<control::Response> answers = future.get(check);
-  for (const control::Response& answer : answers) seconds_[answer.worker] += answer.seconds;
-  return answers;
+  std::vector<control::Response> responses = future.get(check);
+  for (const control::Response& response : responses) seconds_[response.worker] += response.seconds;
+  return responses;
 }
 
-// Replicas wait here and not in a collective, where a long wait would count as a failure.
-void ModelTrainer::await_additions(const CancelCheck& check) {
-  for (const control::Future& addition : std::exchange(additions_, {})) await(addition, check);
+// The controller waits for the slowest replica before it starts a collective. If the other replicas
+// waited inside the collective, a long wait would count as a failure.
+void ModelTrainer::await_sends(const CancelCheck& check) {
+  for (const control::Future& sent : std::exchange(pending_sends_, {})) await(sent, check);
 }
 
 control::Future ModelTrainer::reduce(const CancelCheck& check) {
-  await_additions(check);
-  added_ = 0;
+  await_sends(check);
+  groups_added_ = 0;
   balancer_ = schema::TokenBalancer(model_->group().replicas());
   const Json arguments = {{"model", model_->name()}, {"with_scores", !scored_in_update_.empty()}};
   return model_->group().run_on_all("reduce", {arguments});
 }
 
-Json ModelTrainer::gather_sums(control::Future reduction, int64_t step, const CancelCheck& check) {
-  sums_ = {};
-  double squares = 0;
-  for (const control::Response& answer : await(std::move(reduction), check)) {
-    sums_.add(answer.value.body.at("sums").get<train::LossStats>());
-    squares += answer.value.body.at("squares").get<double>();
-    store_scores(answer.value.body.at("scores"), scored_in_update_);
+Json ModelTrainer::gather_stats(control::Future reduction, int64_t step, const CancelCheck& check) {
+  stats_ = {};
+  double squared_norm = 0;
+  for (const control::Response& response : await(std::move(reduction), check)) {
+    stats_.add(response.value.body.at("sums").get<train::LossStats>());
+    squared_norm += response.value.body.at("squares").get<double>();
+    store_scores(response.value.body.at("scores"), scored_in_update_);
   }
   scored_in_update_.clear();
   if (loss_->aggregation() == train::Aggregation::sum)
-    sums_.denominator = std::min(sums_.denominator, 1.0);
+    stats_.denominator = std::min(stats_.denominator, 1.0);
   return {{"model", model_->name()},
           {"step", step},
-          {"denominator", sums_.denominator},
-          {"squares", squares}};
+          {"denominator", stats_.denominator},
+          {"squares", squared_norm}};
 }
 
-schema::Metrics ModelTrainer::finish(control::Future change, int64_t step) {
-  const Json result = await(std::move(change), {}).front().value.body;
+schema::Metrics ModelTrainer::finish_update(control::Future optimizer_step, int64_t step) {
+  const Json result = await(std::move(optimizer_step), {}).front().value.body;
   model_->set_version(result.at("version"));
   is_starting_model_ = result.at("is_starting_model");
   const double norm = result.at("norm");
-  schema::Metrics metrics = {{"loss", sums_.denominator > 0 ? sums_.loss / sums_.denominator : 0},
-                             {"grad_norm", norm},
-                             {"lr", model_->optimization().schedule.rate(step)},
-                             {"skipped_updates", std::isfinite(norm) ? 0 : 1},
-                             {"trained_tokens", static_cast<double>(sums_.fed_tokens)}};
+  schema::Metrics metrics = {
+      {"loss", stats_.denominator > 0 ? stats_.loss / stats_.denominator : 0},
+      {"grad_norm", norm},
+      {"lr", model_->optimizer_config().schedule.rate(step)},
+      {"skipped_updates", std::isfinite(norm) ? 0 : 1},
+      {"trained_tokens", static_cast<double>(stats_.fed_tokens)}};
   if (model_->group().placement().options.reuse_tokens > 0)
-    metrics["reused_tokens"] = real(sums_.reused_tokens);
-  if (!model_->spec().scalar_head) metrics["logprob_gap"] = sums_.log_prob_gap;
+    metrics["reused_tokens"] = real(stats_.reused_tokens);
+  if (!model_->spec().scalar_head) metrics["logprob_gap"] = stats_.log_prob_gap;
   if (const char* name = loss_->flag_metric()) {
-    metrics[name] = static_cast<double>(sums_.true_flags) /
-                    static_cast<double>(std::max<int64_t>(1, sums_.flags));
+    metrics[name] = static_cast<double>(stats_.true_flags) /
+                    static_cast<double>(std::max<int64_t>(1, stats_.flags));
   }
   return metrics;
 }
 
-control::CommandHandlers trainer_handlers(WorkerState& host, MakeLoss make_loss) {
-  const auto updates = std::make_shared<std::map<std::string, std::unique_ptr<Update>>>();
-  const auto update_of = [&host, updates](const control::Command& request) -> Update& {
-    if (host.model(request).is_offloaded(&model::Bucket::grads)) {
+control::CommandHandlers trainer_handlers(WorkerState& state, MakeLoss make_loss) {
+  const auto training_states =
+      std::make_shared<std::map<std::string, std::unique_ptr<TrainingState>>>();
+  const auto training_state_of =
+      [&state, training_states](const control::Command& command) -> TrainingState& {
+    if (state.local_model(command).is_offloaded(&model::Bucket::grads)) {
       throw std::logic_error("its training state is not in memory");
     }
-    return *updates->at(request.arguments().at("model"));
+    return *training_states->at(command.arguments().at("model"));
   };
-  control::CommandHandlers calls;
-  calls["start_training"] = [&host, updates, make_loss](control::Command& request) {
-    const auto& decoder = host.model(request).decoder;
-    (*updates)[request.arguments().at("model")] =
-        std::make_unique<Update>(*decoder, request.arguments(), make_loss);
-    for (const model::Bucket& bucket : decoder->weights().buckets()) {
+  control::CommandHandlers handlers;
+  handlers["start_training"] = [&state, training_states, make_loss](control::Command& command) {
+    const auto& shard = state.local_model(command).decoder;
+    (*training_states)[command.arguments().at("model")] =
+        std::make_unique<TrainingState>(*shard, command.arguments(), make_loss);
+    for (const model::Bucket& bucket : shard->weights().buckets()) {
       if (model::Offloader::is_offloaded(bucket.grads)) continue;
-      bucket.grads.zero_();  // a cancelled run may have left some
+      bucket.grads.zero_();  // a cancelled run may have left gradients
       bucket.own.grad.zero_();
     }
-    request.respond(
-        {{{"is_exact", decoder->kernels().is_exact()},
-          {"is_starting_model", host.model(request).optimizer->has_starting_weights()}}});
+    command.respond(
+        {{{"is_exact", shard->kernels().is_exact()},
+          {"is_starting_model", state.local_model(command).optimizer->has_starting_weights()}}});
   };
-  calls["train"] = [&host, update_of](control::Command& request) {
-    Update& update = update_of(request);
-    update.accumulator.reuse(host.model(request).activation_cache);
-    update.accumulator.set_is_starting_model(host.model(request).optimizer->has_starting_weights());
-    const Json& arguments = request.arguments();
-    schema::Group& group = update.trained[arguments.at("number").get<int64_t>()];
-    group = receive_group(host, arguments.at("group"));
-    update.accumulator.add(group);
+  handlers["train"] = [&state, training_state_of](control::Command& command) {
+    TrainingState& training = training_state_of(command);
+    training.accumulator.reuse(state.local_model(command).activation_cache);
+    training.accumulator.set_is_starting_model(
+        state.local_model(command).optimizer->has_starting_weights());
+    const Json& arguments = command.arguments();
+    schema::Group& group = training.trained[arguments.at("number").get<int64_t>()];
+    group = decode_group(state, arguments.at("group"));
+    training.accumulator.add(group);
   };
-  calls["add_to_score"] = [&host, update_of](control::Command& request) {
-    const Json& arguments = request.arguments();
-    update_of(request).to_score[arguments.at("number").get<int64_t>()] =
-        receive_group(host, arguments.at("group"));
+  handlers["add_to_score"] = [&state, training_state_of](control::Command& command) {
+    const Json& arguments = command.arguments();
+    training_state_of(command).to_score[arguments.at("number").get<int64_t>()] =
+        decode_group(state, arguments.at("group"));
   };
-  calls["score_added"] = [update_of](control::Command& request) {
-    Update& update = update_of(request);
+  handlers["score_added"] = [training_state_of](control::Command& command) {
+    TrainingState& training = training_state_of(command);
     const train::TokenOutputs outputs =
-        update.accumulator.score(list_groups(update.to_score), request.arguments().at("least"));
-    request.respond({Json(list_scores(outputs, update.to_score))});
-    update.to_score.clear();
+        training.accumulator.score(list_groups(training.to_score), command.arguments().at("least"));
+    command.respond({Json(list_scores(outputs, training.to_score))});
+    training.to_score.clear();
   };
-  calls["reduce"] = [&host, update_of](control::Command& request) {
-    Update& update = update_of(request);
-    const train::LossStats sums = update.accumulator.finish();
-    const train::TokenOutputs outputs = update.accumulator.take_old_outputs();
-    const bool with_scores = request.arguments().at("with_scores");
-    request.respond(
-        {{{"sums", sums},
-          {"squares", host.model(request).optimizer->sum_squares()},
-          {"scores", with_scores ? list_scores(outputs, update.trained) : NumberedScores()}}});
-    update.trained.clear();
+  handlers["reduce"] = [&state, training_state_of](control::Command& command) {
+    TrainingState& training = training_state_of(command);
+    const train::LossStats stats = training.accumulator.finish();
+    const train::TokenOutputs outputs = training.accumulator.take_old_outputs();
+    const bool with_scores = command.arguments().at("with_scores");
+    command.respond(
+        {{{"sums", stats},
+          {"squares", state.local_model(command).optimizer->sum_squares()},
+          {"scores", with_scores ? list_scores(outputs, training.trained) : NumberedScores()}}});
+    training.trained.clear();
   };
-  calls["update"] = [&host](control::Command& request) {
-    const Json& arguments = request.arguments();
-    host.model(request).activation_cache.reset();
-    train::Optimizer& optimizer = *host.model(request).optimizer;
+  handlers["update"] = [&state](control::Command& command) {
+    const Json& arguments = command.arguments();
+    state.local_model(command).activation_cache.reset();
+    train::Optimizer& optimizer = *state.local_model(command).optimizer;
     const double norm = optimizer.update(arguments.at("step"), arguments.at("denominator"),
                                          arguments.at("squares"));
-    request.respond({{{"norm", norm},
-                      {"version", host.decoder(request).weights().version()},
+    command.respond({{{"norm", norm},
+                      {"version", state.decoder(command).weights().version()},
                       {"is_starting_model", optimizer.has_starting_weights()}}});
   };
-  return calls;
+  return handlers;
 }
 
 }  // namespace rollmesh::calls

@@ -10,65 +10,77 @@
 
 namespace rollmesh::calls {
 
-// Every worker makes the loss anew, from its description.
+// Builds a loss from its JSON description. The controller and every worker build their own.
 using MakeLoss = std::unique_ptr<train::Loss> (*)(const Json& description);
 
-// Adds up one model's gradient on its workers, and applies it.
+// The controller's side of training one model: it sends groups to the data-parallel replicas, which
+// accumulate gradients, and then runs the optimiser step.
 class ModelTrainer {
  public:
   ModelTrainer(DistributedModel& model, const model::Distribution& distribution, const Json& loss,
                MakeLoss make_loss);
 
-  // It does not wait. The order of the groups decides the order of the sums.
+  // Sends a group to the replica with the fewest tokens so far, for its forward and backward
+  // passes, and returns without waiting. The order of the calls fixes the order in which gradients
+  // are summed.
   void add(const schema::Group& group);
 
-  // Gives samples their `old_log_probs` or `old_values`: those whose part in the loss is at least
-  // `least`, in the groups that the present weights drew or valued and that have none yet. They
-  // round as in an update on the same groups. On exact kernels it does nothing.
-  void score(std::span<schema::Group* const> groups, train::Participation least,
+  // Fills `old_log_probs` or `old_values` with the trainer's own forward pass, which rounds as an
+  // update on the same groups would. It covers the samples with at least `min_participation` in the
+  // loss, in groups that the current weights sampled or valued and that are not scored yet. It does
+  // nothing on exact (batch-invariant) kernels, where the trainer would get the same bits.
+  void score(std::span<schema::Group* const> groups, train::Participation min_participation,
              const CancelCheck& check);
-  // Has the next update do the same for the groups that are added to it, in this order, at no cost.
-  // They must stay where they are until then.
+  // Makes the next update fill the same fields as `score`, from its own forward pass and so at no
+  // extra cost. `groups` must list the groups in the order in which they are added, and they must
+  // stay at their addresses until that update.
   void score_in_update(std::vector<schema::Group*> groups) {
     scored_in_update_ = std::move(groups);
   }
 
-  // Applies the gradient of the groups that were added, and returns each trainer's metrics. They
-  // work at once. `check` is not called after a weight has changed, so all are updated or none.
+  // Runs the optimiser step of all trainers concurrently, on the groups that were added, and
+  // returns each trainer's metrics. `check` is never called after a weight has changed, so a
+  // cancellation updates either all models or none.
   static std::vector<schema::Metrics> update(std::span<ModelTrainer> trainers, int64_t step,
                                              const CancelCheck& check);
 
   [[nodiscard]] const DistributedModel& model() const { return *model_; }
-  // Whether the kernels are.
+  // Whether the workers' kernels are batch-invariant. See `kernels::Kernels::is_exact`.
   [[nodiscard]] bool is_exact() const { return is_exact_; }
-  // Whether no update has changed a weight yet.
+  // Whether the weights are still the initial ones, because no update has changed them.
   [[nodiscard]] bool is_starting_model() const { return is_starting_model_; }
-  // By worker, since the last call.
+  // Returns the seconds that each worker has spent on this trainer's commands, by rank, and resets
+  // them.
   std::map<int64_t, double> take_seconds() { return std::exchange(seconds_, {}); }
 
  private:
+  // Waits for the responses, and adds their durations to `seconds_`.
   std::vector<control::Response> await(control::Future future, const CancelCheck& check);
-  void await_additions(const CancelCheck& check);
-  void send(const std::string& call, int64_t replica, const schema::Group& group, int64_t number);
+  void await_sends(const CancelCheck& check);
+  // `number` identifies the group in the scores that the workers return.
+  void send(const std::string& command_name, int64_t replica, const schema::Group& group,
+            int64_t number);
   [[nodiscard]] bool needs_scores(const schema::Group& group) const;
   void store_scores(const Json& scores, std::span<schema::Group* const> groups) const;
+  // The three phases of `update`. `gather_stats` returns the arguments of the optimiser step.
   [[nodiscard]] control::Future reduce(const CancelCheck& check);
-  [[nodiscard]] Json gather_sums(control::Future reduction, int64_t step, const CancelCheck& check);
-  [[nodiscard]] schema::Metrics finish(control::Future change, int64_t step);
+  [[nodiscard]] Json gather_stats(control::Future reduction, int64_t step,
+                                  const CancelCheck& check);
+  [[nodiscard]] schema::Metrics finish_update(control::Future optimizer_step, int64_t step);
 
   DistributedModel* model_;
   std::unique_ptr<const train::Loss> loss_;
   bool is_exact_ = false;
   bool is_starting_model_ = false;
   std::map<int64_t, double> seconds_;
-  // Of the current update:
+  // The state of the current update:
   schema::TokenBalancer balancer_;
-  int64_t added_ = 0;  // groups
-  std::vector<control::Future> additions_;
+  int64_t groups_added_ = 0;
+  std::vector<control::Future> pending_sends_;
   std::vector<schema::Group*> scored_in_update_;
-  train::LossStats sums_;
+  train::LossStats stats_;
 };
 
-control::CommandHandlers trainer_handlers(WorkerState& host, MakeLoss make_loss);
+control::CommandHandlers trainer_handlers(WorkerState& state, MakeLoss make_loss);
 
 }  // namespace rollmesh::calls

@@ -6,47 +6,47 @@
 
 namespace rollmesh::calls {
 
-Scorer::Scorer(const WeightReplica& mirror, const model::Distribution& distribution)
-    : workers_(mirror.group()),
-      call_("score"),
-      settings_({{"model", mirror.name()},
-                 {"options", mirror.options()},
-                 {"distribution", distribution}}) {}
+Scorer::Scorer(const WeightReplica& replica, const model::Distribution& distribution)
+    : workers_(replica.group()),
+      command_name_("score"),
+      arguments_({{"model", replica.name()},
+                  {"options", replica.options()},
+                  {"distribution", distribution}}) {}
 
 Scorer::Scorer(control::WorkerPool& pool, const std::string& classifier,
                const schema::Placement& placement)
-    : workers_(pool, placement), call_("classify"), settings_({{"model", classifier}}) {
-  workers_.run_on_all("open_classifier", {settings_}).get();
+    : workers_(pool, placement), command_name_("classify"), arguments_({{"model", classifier}}) {
+  workers_.run_on_all("open_classifier", {arguments_}).get();
 }
 
 PendingScores Scorer::submit(const schema::Group& group) {
-  Json arguments = settings_;
-  arguments["group"] = send_group(group);
-  return PendingScores(workers_.run_on_replica(balancer_.assign(group.count_tokens()), call_,
-                                               {arguments}, {group.on_worker}));
+  Json arguments = arguments_;
+  arguments["group"] = encode_group(group);
+  return PendingScores(workers_.run_on_replica(balancer_.assign(group.count_tokens()),
+                                               command_name_, {arguments}, {group.on_worker}));
 }
 
-control::CommandHandlers scorer_handlers(WorkerState& host) {
+control::CommandHandlers scorer_handlers(WorkerState& state) {
   const auto classifiers = std::make_shared<std::map<std::string, Classify>>();
-  control::CommandHandlers calls;
-  calls["score"] = [&host](control::Command& request) {
-    const Json& arguments = request.arguments();
-    request.respond(
-        {train::score(host.decoder(request), arguments.at("options"), arguments.at("distribution"),
-                      receive_group(host, arguments.at("group")))});
+  control::CommandHandlers handlers;
+  handlers["score"] = [&state](control::Command& command) {
+    const Json& arguments = command.arguments();
+    command.respond(
+        {train::score(state.decoder(command), arguments.at("options"), arguments.at("distribution"),
+                      decode_group(state, arguments.at("group")))});
   };
-  calls["open_classifier"] = [&host, classifiers](control::Command& request) {
-    const std::string name = request.arguments().at("model");
-    (*classifiers)[name] = host.platform.open_classifier(name);
+  handlers["open_classifier"] = [&state, classifiers](control::Command& command) {
+    const std::string name = command.arguments().at("model");
+    (*classifiers)[name] = state.platform.open_classifier(name);
   };
-  calls["classify"] = [&host, classifiers](control::Command& request) {
+  handlers["classify"] = [&state, classifiers](control::Command& command) {
     std::vector<std::vector<schema::TokenId>> sequences;
-    for (schema::Sample& sample : receive_group(host, request.arguments().at("group")).samples) {
+    for (schema::Sample& sample : decode_group(state, command.arguments().at("group")).samples) {
       sequences.push_back(std::move(sample.tokens));
     }
-    request.respond({classifiers->at(request.arguments().at("model"))(sequences)});
+    command.respond({classifiers->at(command.arguments().at("model"))(sequences)});
   };
-  return calls;
+  return handlers;
 }
 
 }  // namespace rollmesh::calls

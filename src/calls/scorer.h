@@ -5,13 +5,13 @@
 
 namespace rollmesh::calls {
 
-// A group's scores, on their way. They can be taken once.
+// A future for one group's scores. The scores can be taken only once.
 class PendingScores {
  public:
   explicit PendingScores(control::Future future) : future_(std::move(future)) {}
 
   schema::Scores get(const CancelCheck& check) { return future_.next(check).value.body; }
-  // Waits at most that long.
+  // Returns nothing if the scores are not ready within `timeout`.
   std::optional<schema::Scores> poll(Seconds timeout) {
     return future_.is_done(timeout) ? std::optional(get({})) : std::nullopt;
   }
@@ -20,13 +20,15 @@ class PendingScores {
   control::Future future_;
 };
 
-// Hands groups to a model's replicas without waiting, so that they all work at once.
+// Runs forward-only passes over groups, for a reference model, a critic or a reward model. `submit`
+// picks the replica with the fewest tokens so far and does not wait, so all replicas work at once.
 class Scorer {
  public:
-  // For each token's log-probability, or a scalar head's number before it.
-  Scorer(const WeightReplica& mirror, const model::Distribution& distribution);
-  // For each sample's logits, from a classifier that every worker's platform loads. The prompt is
-  // not read.
+  // Scores each completion token with its log-probability or, for a model with a scalar head, with
+  // the value at the position before it.
+  Scorer(const WeightReplica& replica, const model::Distribution& distribution);
+  // Scores each sample with the logits of a classifier that every worker loads through
+  // `WorkerHooks::open_classifier`. The classifier sees only the sample's tokens, not the prompt's.
   Scorer(control::WorkerPool& pool, const std::string& classifier,
          const schema::Placement& placement);
 
@@ -34,11 +36,11 @@ class Scorer {
 
  private:
   control::WorkerGroup workers_;
-  std::string call_;
-  Json settings_;
+  std::string command_name_;
+  Json arguments_;
   schema::TokenBalancer balancer_{workers_.replicas()};
 };
 
-control::CommandHandlers scorer_handlers(WorkerState& host);
+control::CommandHandlers scorer_handlers(WorkerState& state);
 
 }  // namespace rollmesh::calls

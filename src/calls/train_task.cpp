@@ -5,35 +5,37 @@
 namespace rollmesh::calls {
 namespace {
 
-// The groups of each of a step's updates, by their index in its batch. `any` is one of them.
-std::vector<Range> split_batch(const schema::Group& any, int64_t most_updates) {
-  const int64_t trained = any.batch_size - any.spare;
-  const int64_t updates = std::clamp<int64_t>(trained, 1, most_updates);
-  std::vector<Range> parts;
+// Returns the range of group indices in each of a step's mini-batches. `member` is any group of the
+// step's batch.
+std::vector<Range> split_batch(const schema::Group& member, int64_t max_updates) {
+  const int64_t trained = member.batch_size - member.spare;
+  const int64_t updates = std::clamp<int64_t>(trained, 1, max_updates);
+  std::vector<Range> mini_batches;
   for (int64_t index = 0; index < updates; ++index)
-    parts.push_back(split_evenly(trained, updates, index));
-  return parts;
+    mini_batches.push_back(split_evenly(trained, updates, index));
+  return mini_batches;
 }
 
 template <class Batch>
-std::vector<schema::Group*> groups_in(Batch& batch, Range part) {
+std::vector<schema::Group*> groups_in(Batch& batch, Range mini_batch) {
   std::vector<schema::Group*> groups;
-  for (int64_t index = part.first; index < part.end(); ++index) groups.push_back(&batch[index]);
+  for (int64_t index = mini_batch.first; index < mini_batch.end(); ++index)
+    groups.push_back(&batch[index]);
   return groups;
 }
 
 }  // namespace
 
 void TrainTask::score_batch(std::deque<schema::Group>& batch) {
-  for (const Range part : split_batch(batch.front(), updates_))
-    trainers_.front().score(groups_in(batch, part), train::Participation::counted, {});
+  for (const Range mini_batch : split_batch(batch.front(), updates_))
+    trainers_.front().score(groups_in(batch, mini_batch), train::Participation::counted, {});
 }
 
 void TrainTask::fire(dataflow::Ports& ports) {
   schema::StepRecord& record = step_.record;
   auto group = ports.take<schema::Group>(schema::items::group);
   const int64_t size = group.batch_size;
-  const std::vector<Range> parts = split_batch(group, updates_);
+  const std::vector<Range> mini_batches = split_batch(group, updates_);
   record.step = group.step;
   record.groups.resize(size);
   step_.arrived.resize(size);
@@ -43,19 +45,21 @@ void TrainTask::fire(dataflow::Ports& ports) {
   const int64_t in_order =
       std::find(step_.arrived.begin() + step_.added, step_.arrived.end(), false) -
       step_.arrived.begin();
-  add_groups(std::min(in_order, parts.front().end()));
+  add_groups(std::min(in_order, mini_batches.front().end()));
   if (in_order < size) return;
 
   const CancelCheck check = [&] { ports.check_cancelled(); };
-  const int64_t updates = std::ssize(parts);
-  // The first update's own outputs are its old ones. The others' must be computed before it.
+  const int64_t updates = std::ssize(mini_batches);
+  // The first update gets its old log-probabilities and values from its own forward pass. Those of
+  // the later mini-batches must be computed now, before the weights change.
   for (int64_t index = 1; index < updates; ++index) {
     for (ModelTrainer& trainer : trainers_)
-      trainer.score(groups_in(record.groups, parts[index]), train::Participation::trained, check);
+      trainer.score(groups_in(record.groups, mini_batches[index]), train::Participation::trained,
+                    check);
   }
   update(0, updates, check);
   for (int64_t index = 1; index < updates; ++index) {
-    add_groups(parts[index].end());
+    add_groups(mini_batches[index].end());
     update(index, updates, {});
   }
   record.metrics["train_seconds"] = take_seconds();
@@ -87,15 +91,15 @@ void TrainTask::update(int64_t index, int64_t count, const CancelCheck& check) {
   }
 }
 
-// On the busiest worker.
+// Returns the training time of the busiest worker since the previous call.
 double TrainTask::take_seconds() {
   std::map<int64_t, double> by_worker;
-  double most = 0;
+  double longest = 0;
   for (ModelTrainer& trainer : trainers_) {
     for (const auto& [worker, seconds] : trainer.take_seconds())
-      most = std::max(most, by_worker[worker] += seconds);
+      longest = std::max(longest, by_worker[worker] += seconds);
   }
-  return most;
+  return longest;
 }
 
 }  // namespace rollmesh::calls

@@ -7,33 +7,39 @@
 
 namespace rollmesh::calls {
 
-// The training loop of every algorithm. It takes each `group` of a step, and sends its `record`.
+// The dataflow task that trains, for every algorithm. It consumes the `group` items of a step, runs
+// the step's updates, and emits a `record`.
 //
-// Groups go to the replicas as they arrive, but in the batch's order, so timing never changes a
-// bit. No weight changes until the whole batch is in, since other calls may still be reading them.
-// Once one has changed, the step is completed even if the run is cancelled.
+// Groups are sent to the replicas as early as possible but in batch order, so the result does not
+// depend on timing. No weight changes until the whole batch has arrived, since other calls may
+// still be reading the weights. After the first update, the step completes even if the run is
+// cancelled.
 class TrainTask final : public dataflow::Task {
  public:
-  // `updates` per step, on disjoint parts of its groups. Every trainer gets them all, and the
-  // metrics of those after the first begin with their model's name.
+  // Each step is split into at most `updates` disjoint mini-batches, with an optimiser step for
+  // each. Every trainer trains on all of them. The metrics of all trainers but the first are
+  // prefixed with their model's name.
   TrainTask(std::vector<ModelTrainer> trainers, int64_t updates)
       : trainers_(std::move(trainers)), updates_(updates) {}
 
   void fire(dataflow::Ports& ports) override;
 
-  // Both are for the calls before it, between the end of one step and the next step's first group.
+  // These two are for upstream tasks. Call them only between the end of one step and the arrival of
+  // the next step's first group.
   [[nodiscard]] const ModelTrainer& first_trainer() const { return trainers_.front(); }
-  // Has the first trainer score every sample of a step's batch that has a reward.
+  // Runs the first trainer's `score` on every sample of the batch that counts in the loss.
   void score_batch(std::deque<schema::Group>& batch);
 
  private:
   struct Step {
     schema::StepRecord record;
-    std::vector<bool> arrived;
-    int64_t added = 0;  // groups, from the first
+    std::vector<bool> arrived;  // by the group's index in the batch
+    int64_t added = 0;          // how many of the leading groups the trainers have been sent
   };
 
+  // Sends the trainers each group before index `end` that they do not have yet.
   void add_groups(int64_t end);
+  // Runs update `index` of the step's `count`, and merges its metrics into the record.
   void update(int64_t index, int64_t count, const CancelCheck& check);
   [[nodiscard]] double take_seconds();
 

@@ -6,53 +6,54 @@
 namespace rollmesh::calls {
 namespace {
 
-// A worker's part in keeping a copy fresh.
-struct Mover {
-  std::string source;
+// What one worker sends and receives each time a copy is synced.
+struct ReshardRole {
+  std::string source;  // the name of the model that is copied
   std::vector<schema::ReshardRoute> routes;
-  std::function<std::shared_ptr<model::Model>()> make_copy;  // null if it only sends
+  std::function<std::shared_ptr<model::Model>()> make_copy;  // null on a worker that only sends
 };
 
-Mover make_mover(WorkerState& host, const Json& arguments) {
-  Mover mover = {arguments.at("source"), arguments.at("routes")};
+ReshardRole make_reshard_role(WorkerState& state, const Json& arguments) {
+  ReshardRole role = {arguments.at("source"), arguments.at("routes")};
   const schema::Placement placement = arguments.at("placement");
-  if (!placement.mesh.has(host.worker.rank())) return mover;
-  host.models.insert_or_assign(arguments.at("model"),
-                               LocalModel{.offload = model::Offloader(host.kernels)});
-  mover.make_copy = [&host, team = host.join(placement, true), base = host.base(arguments),
-                     model = arguments.at("spec").get<schema::ModelSpec>(),
-                     storage = model::StorageOptions{.bfloat16 = arguments.at("bfloat16")}] {
-    return model::make_model(model, host.kernels, storage, team, base);
+  if (!placement.mesh.has(state.worker.rank())) return role;
+  state.models.insert_or_assign(arguments.at("model"),
+                                LocalModel{.offloader = model::Offloader(state.kernels)});
+  role.make_copy = [&state, parallel = state.make_parallel_context(placement, true),
+                    base = state.base_model(arguments),
+                    model = arguments.at("spec").get<schema::ModelSpec>(),
+                    storage = model::StorageOptions{.bfloat16 = arguments.at("bfloat16")}] {
+    return model::make_model(model, state.kernels, storage, parallel, base);
   };
-  return mover;
+  return role;
 }
 
-void move_weights(WorkerState& host, const Mover& mover, const control::Command& request) {
+void reshard_weights(WorkerState& state, const ReshardRole& role, const control::Command& command) {
   std::vector<model::Tensor> to;
-  if (mover.make_copy) {
-    std::shared_ptr<model::Model>& copy = host.model(request).decoder;
-    if (!copy) copy = mover.make_copy();
+  if (role.make_copy) {
+    std::shared_ptr<model::Model>& copy = state.local_model(command).decoder;
+    if (!copy) copy = role.make_copy();
     copy->weights().begin_loading();
     to = copy->weights().resident();
   }
-  const auto source = host.models.find(mover.source);
-  if (source == host.models.end()) {
-    model::reshard(mover.routes, {}, to, host.worker);
+  const auto source = state.models.find(role.source);
+  if (source == state.models.end()) {
+    model::reshard(role.routes, {}, to, state.worker);
     return;
   }
-  const auto& [decoder, optimizer, offload, reuse_tokens, memo] = source->second;
-  model::reshard(mover.routes, offload.readable(decoder->weights().resident()), to, host.worker);
-  offload.release_pages();
+  const auto& [shard, optimizer, offloader, reuse_tokens, activation_cache] = source->second;
+  model::reshard(role.routes, offloader.readable(shard->weights().resident()), to, state.worker);
+  offloader.release_pages();
 }
 
 }  // namespace
 
 // NOLINTNEXTLINE(misc-no-recursion): a base has no base
 WeightReplica::WeightReplica(const DistributedModel& model, const std::string& call,
-                             const schema::Placement& placement, bool lags)
+                             const schema::Placement& placement, bool may_be_stale)
     : model_(model), group_(model.group().pool(), placement), name_(model.name()) {
   const schema::Placement& source = model.group().placement();
-  if (!lags && schema::can_share_weights(placement, source)) return;
+  if (!may_be_stale && schema::can_share_weights(placement, source)) return;
   name_ += " for " + call;
   Json common = {{"model", name_},
                  {"source", model.name()},
@@ -64,7 +65,8 @@ WeightReplica::WeightReplica(const DistributedModel& model, const std::string& c
     base.sync();
     common["base"] = base.name();
   }
-  // A stage may have no adapter to receive.
+  // Every worker of the copy takes part, even one without routes: with LoRA, a pipeline stage may
+  // have no adapter to receive.
   std::map<int64_t, std::vector<schema::ReshardRoute>> routes;
   for (const int64_t worker : placement.mesh.ranks) routes.try_emplace(worker);
   for (const schema::ReshardRoute& route :
@@ -72,14 +74,14 @@ WeightReplica::WeightReplica(const DistributedModel& model, const std::string& c
     for (const int64_t worker : std::set{route.sender, route.receiver})
       routes[worker].push_back(route);
   }
-  std::vector<int64_t> movers;
+  std::vector<int64_t> ranks;
   std::map<int64_t, control::Message> arguments;
-  for (const auto& [worker, own] : routes) {
-    common["routes"] = own;
-    arguments[std::ssize(movers)] = {common};
-    movers.push_back(worker);
+  for (const auto& [worker, worker_routes] : routes) {
+    common["routes"] = worker_routes;
+    arguments[std::ssize(ranks)] = {common};
+    ranks.push_back(worker);
   }
-  movers_.emplace(group_.pool(), schema::Placement{schema::data_parallel_mesh(movers)})
+  reshard_group_.emplace(group_.pool(), schema::Placement{schema::data_parallel_mesh(ranks)})
       .run_on_each("plan_copy", std::move(arguments))
       .get();
   for (int64_t index = 0; index < placement.mesh.shape.dp; ++index) {
@@ -94,43 +96,45 @@ void WeightReplica::add_tokenizer(const std::string& tokenizer) const {
 }
 
 void WeightReplica::offload_source() const {
-  model_.offload(movers_ ? std::vector<int64_t>() : group_.mesh().ranks);
+  model_.offload(reshard_group_ ? std::vector<int64_t>() : group_.mesh().ranks);
 }
 
 void WeightReplica::sync() {
-  if (!movers_ || version_ == model_.version()) return;
+  if (!reshard_group_ || version_ == model_.version()) return;
   const Json arguments = {{"model", name_}, {"version", model_.version()}};
-  movers_->run_on_all("reshard", {arguments}).get();
+  reshard_group_->run_on_all("reshard", {arguments}).get();
   group_.run_on_all("finish_loading", {arguments}).get();
   version_ = model_.version();
 }
 
 void WeightReplica::load(const model::StateDict& weights, int64_t version) {
-  if (version_ == model::no_version) sync();  // which makes the copy on the workers
+  if (version_ == model::no_version) sync();  // allocates the copy on the workers
   for (DistributedModel& replica : replicas_) replica.load(weights, version);
   version_ = version;
 }
 
 void WeightReplica::release() {
-  if (!movers_ || !options().offload) return;
+  if (!reshard_group_ || !options().offload) return;
   version_ = model::no_version;
   std::ignore = group_.run_on_all("release", {{{"model", name_}}});
 }
 
-control::CommandHandlers weight_replica_handlers(WorkerState& host) {
-  const auto movers = std::make_shared<std::map<std::string, Mover>>();
-  control::CommandHandlers calls;
-  calls["plan_copy"] = [&host, movers](control::Command& request) {
-    (*movers)[request.arguments().at("model")] = make_mover(host, request.arguments());
+control::CommandHandlers weight_replica_handlers(WorkerState& state) {
+  const auto roles = std::make_shared<std::map<std::string, ReshardRole>>();
+  control::CommandHandlers handlers;
+  handlers["plan_copy"] = [&state, roles](control::Command& command) {
+    (*roles)[command.arguments().at("model")] = make_reshard_role(state, command.arguments());
   };
-  calls["reshard"] = [&host, movers](control::Command& request) {
-    move_weights(host, movers->at(request.arguments().at("model")), request);
+  handlers["reshard"] = [&state, roles](control::Command& command) {
+    reshard_weights(state, roles->at(command.arguments().at("model")), command);
   };
-  calls["release"] = [&host](control::Command& request) { host.model(request).decoder.reset(); };
-  calls["add_tokenizer"] = [&host](control::Command& request) {
-    host.decode = host.platform.open_tokenizer(request.arguments());
+  handlers["release"] = [&state](control::Command& command) {
+    state.local_model(command).decoder.reset();
   };
-  return calls;
+  handlers["add_tokenizer"] = [&state](control::Command& command) {
+    state.decode = state.platform.open_tokenizer(command.arguments());
+  };
+  return handlers;
 }
 
 }  // namespace rollmesh::calls

@@ -6,46 +6,55 @@
 
 namespace rollmesh::calls {
 
-// The weights that a call reads of a model. They are the model's own where the call's workers hold
-// the very same shards, and otherwise a copy in the call's layout. With LoRA the base is copied
-// once, and from then on only adapters move.
+// A model's weights as one call, such as generation, reads them. If the call's workers already hold
+// the same shards, the call uses the model's own weights. Otherwise it uses a copy that `sync`
+// reshards into the call's placement. With LoRA, the base is copied once and each sync moves only
+// the adapters.
 class WeightReplica {
  public:
-  // One that `lags` is always a copy, so it can be read while the model changes.
+  // `may_be_stale` forces a copy, so that the call can read old weights while the model trains.
   WeightReplica(const DistributedModel& model, const std::string& call,
-                const schema::Placement& placement, bool lags = false);
+                const schema::Placement& placement, bool may_be_stale = false);
 
-  // The text of a tokenizer.json, which stop strings need.
+  // Gives the workers the contents of a tokenizer.json, which they need to detect stop strings.
   void add_tokenizer(const std::string& tokenizer) const;
 
-  // Has the model offload all that the call does not read, if its layout says so.
+  // Offloads everything of the source model that this call does not read, if the model's placement
+  // has the `offload` option.
   void offload_source() const;
-  // Brings a copy up to the model's version, which must rest meanwhile. The copy has no version
-  // from its first byte until every worker has its last, so a half-written one is never read.
+  // Reshards the model's current weights into the copy, if there is one. The model must not be
+  // updated meanwhile. The workers mark the copy as having no version until all of them have
+  // received everything, so a half-written copy is never read.
   void sync();
-  // Frees a copy, if the call's layout has `offload`. It does not wait.
+  // Frees the copy without waiting, if the call's placement has the `offload` option. The next
+  // `sync` allocates it again.
   void release();
-  // These two save and restore a copy that lags. Only one that has been refreshed can be read.
+  // These two save and restore a stale copy for a checkpoint. `weights` needs an earlier `sync` or
+  // `load`.
   [[nodiscard]] model::StateDict weights() const { return replicas_.at(0).weights(); }
   void load(const model::StateDict& weights, int64_t version);
 
   [[nodiscard]] const DistributedModel& model() const { return model_; }
   [[nodiscard]] const control::WorkerGroup& group() const { return group_; }
   [[nodiscard]] const schema::CallOptions& options() const { return group_.placement().options; }
-  [[nodiscard]] bool is_copy() const { return movers_.has_value(); }
-  // Both of what it reads, on the workers.
+  [[nodiscard]] bool is_copy() const { return reshard_group_.has_value(); }
+  // The workers' name for the weights that the call reads, and the version of those weights.
   [[nodiscard]] const std::string& name() const { return name_; }
-  [[nodiscard]] int64_t version() const { return movers_ ? version_.load() : model_.version(); }
+  [[nodiscard]] int64_t version() const {
+    return reshard_group_ ? version_.load() : model_.version();
+  }
 
  private:
   const DistributedModel& model_;
   control::WorkerGroup group_;
   std::string name_;
-  std::optional<control::WorkerGroup> movers_;  // who sends or receives, if there is a copy
-  std::deque<DistributedModel> replicas_;       // of a copy; each holds all the weights
+  // The workers that send or receive in `sync`. It is empty if there is no copy.
+  std::optional<control::WorkerGroup> reshard_group_;
+  // One handle for each data-parallel replica of the copy.
+  std::deque<DistributedModel> replicas_;
   std::atomic<int64_t> version_ = model::no_version;
 };
 
-control::CommandHandlers weight_replica_handlers(WorkerState& host);
+control::CommandHandlers weight_replica_handlers(WorkerState& state);
 
 }  // namespace rollmesh::calls

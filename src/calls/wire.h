@@ -8,8 +8,8 @@
 #include "train/gradient_accumulator.h"
 #include "train/optimizer.h"
 
-// The structs that travel in commands and responses. ROLLMESH_JSON does not compile unless it lists
-// every field of its struct.
+// JSON serialisation for the structs in commands and responses. ROLLMESH_JSON does not compile
+// unless it lists every field of its struct.
 
 namespace rollmesh {
 ROLLMESH_JSON(Range, first, size)
@@ -17,8 +17,8 @@ ROLLMESH_JSON(Range, first, size)
 
 namespace rollmesh::schema {
 
-// An architecture travels as its config, and the receiver describes it again. So new kinds of block
-// need no serialisation.
+// An architecture is sent as its Hugging Face config, and the receiver rebuilds it from that. So a
+// new kind of block needs no serialisation code.
 inline void to_json(Json& to, const Architecture& from) { to = from.config; }
 inline void from_json(const Json& from, Architecture& to) {
   to = *describe_model(from.get<HfConfig>()).architecture;

@@ -9,40 +9,48 @@
 #include "model/weights/offloader.h"
 #include "train/optimizer.h"
 
-// Each file of this folder holds both ends of some commands: a class or function for the
-// controller, and a function that returns the workers' calls.
+// The `calls` layer implements the model calls of an algorithm (generate, score and train) and the
+// commands that load, offload and reshard their models.
+//
+// Most files hold both ends of some commands: a class or function that sends them from the
+// controller, and a `*_handlers` function that returns the handlers that run them on a worker.
 namespace rollmesh::calls {
 
+// The device that a worker computes on. Workers that share a device or a host divide its memory.
 struct LocalDevice {
   at::Device device = at::kCPU;
-  int64_t free_bytes = 0;  // this worker's share
+  int64_t free_bytes = 0;  // this worker's share of the free device memory
   bool has_bfloat16 = true;
   kernels::GraphCapture capture = {};
-  int64_t host_bytes = 0;  // this worker's share of the host's free memory
+  int64_t host_bytes = 0;  // this worker's share of the free host memory
 };
 
-// Each sequence's logits, from a model that the program around the worker computes.
+// Returns each sequence's logits from a classifier, such as a reward model, that runs outside the
+// engine.
 using Classify = std::function<schema::Scores(const std::vector<std::vector<schema::TokenId>>&)>;
 
-// What a worker asks of the program around it, on the thread that serves.
+// The callbacks that the embedding program, usually Python, gives a worker. They are called on the
+// thread that runs the worker's commands.
 struct WorkerHooks {
-  // For `auto`, `cpu` or `cuda`.
+  // Opens the worker's device. `device` is "auto", "cpu" or "cuda".
   std::function<LocalDevice(const std::string& device)> open_device;
-  // From the text of a tokenizer.json.
+  // Builds a detokenizer from the contents of a tokenizer.json.
   std::function<generate::Detokenizer(const std::string& tokenizer)> open_tokenizer;
-  // From a hub name or a folder.
+  // Loads a classifier from a Hugging Face Hub name or a folder.
   std::function<Classify(const std::string& name)> open_classifier;
 };
 
-// One worker's part of a model.
+// One worker's shard of a model, with its training state.
 struct LocalModel {
-  std::shared_ptr<model::Model> decoder;  // null while a copy is released
+  std::shared_ptr<model::Model> decoder;  // null once unloaded or released
   std::unique_ptr<train::Optimizer> optimizer;
-  model::Offloader offload;
-  int64_t reuse_tokens = 0;
-  std::shared_ptr<model::ActivationCache>
-      activation_cache;  // from sampling until the weights change
+  model::Offloader offloader;
+  int64_t reuse_tokens = 0;  // the capacity of `activation_cache`
+  // The activations that generation saves for training to reuse. It is reset when the weights
+  // change.
+  std::shared_ptr<model::ActivationCache> activation_cache;
 
+  // Whether `part` of the shard, its values or its gradients, is offloaded from the device.
   [[nodiscard]] bool is_offloaded(model::Tensor model::Bucket::* part) const {
     const std::vector<model::Bucket>& buckets = decoder->weights().buckets();
     return !buckets.empty() && model::Offloader::is_offloaded(buckets.front().*part);
@@ -53,36 +61,39 @@ struct LocalModel {
 struct WorkerState {
   control::Worker& worker;
   WorkerHooks platform;
-  LocalDevice hardware;
-  std::shared_ptr<const kernels::Kernels> kernels;  // one for all models, so they share its memory
+  LocalDevice local_device;
+  std::shared_ptr<const kernels::Kernels> kernels;  // all models share these and their buffers
   std::map<std::string, LocalModel> models;
   generate::Detokenizer decode;
 
-  // The one that the command's argument `model` names.
-  LocalModel& model(const control::Command& request) {
-    return models.at(request.arguments().at("model"));
+  // Returns the model that the command's `model` argument names.
+  LocalModel& local_model(const control::Command& command) {
+    return models.at(command.arguments().at("model"));
   }
 
-  // Its decoder, to compute with.
-  model::Model& decoder(const control::Command& request) {
-    const LocalModel& hosted = model(request);
-    if (!hosted.decoder || hosted.is_offloaded(&model::Bucket::values)) {
+  // Returns the shard of the command's model, ready to compute. Throws std::logic_error if its
+  // weights are released or offloaded.
+  model::Model& decoder(const control::Command& command) {
+    const LocalModel& local = local_model(command);
+    if (!local.decoder || local.is_offloaded(&model::Bucket::values)) {
       throw std::logic_error("its model is not in memory");
     }
-    return *hosted.decoder;
+    return *local.decoder;
   }
 
-  // The decoder that a command's argument `base` names, if it has one.
-  std::shared_ptr<const model::Model> base(const Json& arguments) {
+  // Returns the LoRA base model that the `base` argument names, or null without that argument.
+  std::shared_ptr<const model::Model> base_model(const Json& arguments) {
     return arguments.contains("base") ? models.at(arguments.at("base")).decoder : nullptr;
   }
 
-  // All the placement's workers must ask for it. A replica that `is_alone` knows of no others.
-  model::ParallelContext join(const schema::Placement& placement, bool is_alone) {
+  // Builds this worker's process groups for a placement. All workers of the placement must call it
+  // together. With `without_dp`, the replica gets no data-parallel group.
+  model::ParallelContext make_parallel_context(const schema::Placement& placement,
+                                               bool without_dp) {
     using schema::Axis;
     return {.channel = &worker,
-            .dp = is_alone ? comm::ProcessGroup()
-                           : worker.process_group(placement.mesh, Axis::dp, true),
+            .dp = without_dp ? comm::ProcessGroup()
+                             : worker.process_group(placement.mesh, Axis::dp, true),
             .tp = worker.process_group(placement.mesh, Axis::tp, !kernels->is_on_host()),
             .stages = placement.mesh.group(worker.rank(), Axis::pp),
             .stage = placement.mesh.coordinate(worker.rank(), Axis::pp).index,

@@ -7,7 +7,7 @@ add_executable(rollmesh_plain_tests algorithms/maths_test.cpp generate/scheduler
 target_include_directories(rollmesh_plain_tests PRIVATE .)
 target_link_libraries(rollmesh_plain_tests PRIVATE rollmesh_algorithms rollmesh_planner googletest)
 
-# AVX-512's tiles and bfloat16 pairs in plain arithmetic, so that every machine tests their logic.
+# This variant emulates AVX-512's tile sizes and bfloat16 pairs in portable code, so every machine tests that logic.
 add_variant(emulated 16 1 -O1 -Wno-psabi)
 add_engine_program(rollmesh_engine_tests
   fixtures.cpp algorithms/online_test.cpp calls/weight_replica_test.cpp generate/generator_test.cpp kernels/attention_test.cpp kernels/cuda_test.cpp
@@ -25,14 +25,15 @@ add_engine_program(rollmesh_fuzz_tests fuzz/messages_test.cpp fuzz/model_folder_
 target_include_directories(rollmesh_fuzz_tests PRIVATE .)
 target_link_libraries(rollmesh_fuzz_tests PRIVATE rollmesh_api googletest)
 
-# Their time is spent in the libraries, so they are optimised only as far as the precompiled header demands.
+# These suites spend their run time in the libraries, so they get the least optimisation that the
+# precompiled header allows.
 foreach(suite engine job fuzz)
   target_compile_options(rollmesh_${suite}_tests PRIVATE -Og)
 endforeach()
 
 foreach(suite plain engine job fuzz)
   add_test(NAME ${suite} COMMAND rollmesh_${suite}_tests)
-  set_tests_properties(${suite} PROPERTIES TIMEOUT 1800)  # for the sanitizers
+  set_tests_properties(${suite} PROPERTIES TIMEOUT 1800)  # sanitizer builds are slow
 endforeach()
 get_directory_property(variants DIRECTORY ${PROJECT_SOURCE_DIR}/src DEFINITION variants)
 foreach(variant ${variants})

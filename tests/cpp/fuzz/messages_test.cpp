@@ -7,7 +7,7 @@
 namespace rollmesh::testing {
 namespace {
 
-constexpr std::size_t kept_ids = 100;
+constexpr std::size_t vocabulary = 100;
 
 std::string to_msgpack(const Json& document) {
   std::string text;
@@ -15,10 +15,10 @@ std::string to_msgpack(const Json& document) {
   return text;
 }
 
-// As they arrive: plain bytes.
+// Returns an encoded message as a receiver sees it, with each part as a flat tensor of bytes.
 std::vector<at::Tensor> make_parts() {
-  std::array<bool, kept_ids> few = {true};
-  std::array<bool, kept_ids> many = {};
+  std::array<bool, vocabulary> few = {true};
+  std::array<bool, vocabulary> many = {};
   many.fill(true);
   const schema::Sample sample = {{4, 5},
                                  {true, true},
@@ -32,24 +32,24 @@ std::vector<at::Tensor> make_parts() {
   return parts;
 }
 
-TEST(FuzzTest, ADamagedMessageIsRefusedOrStaysWithinItsBytes) {
+TEST(MessageFuzzTest, ADamagedMessageIsRefusedOrStaysWithinItsBytes) {
   std::vector<at::Tensor> parts = make_parts();
-  const std::string whole(comm::to_text(parts.front()));
-  const Json outline = Json::from_msgpack(whole);
+  const std::string intact(comm::to_text(parts.front()));
+  const Json header = Json::from_msgpack(intact);
   fuzz(5000, [&](Mutator& mutator) {
-    parts.front() = comm::to_bytes(mutator.below(2) == 0 ? mutator.bytes(whole)
-                                                         : to_msgpack(mutator.values(outline)));
+    parts.front() = comm::to_bytes(mutator.below(2) == 0 ? mutator.bytes(intact)
+                                                         : to_msgpack(mutator.values(header)));
     const comm::Message message = comm::decode(parts);
     for (std::size_t index = 0; index < message.tensors.size(); ++index)
       EXPECT_EQ(message.tensors[index].nbytes(), parts.at(index + 1).nbytes());
-    std::array<bool, kept_ids> kept = {};
+    std::array<bool, vocabulary> allowed = {};
     for (const schema::Sample& sample : message.body.get<schema::Group>().samples) {
-      for (const schema::SamplingMask& set : sample.sampling_masks) set.mark(kept);
+      for (const schema::SamplingMask& mask : sample.sampling_masks) mask.mark(allowed);
     }
   });
 }
 
-TEST(FuzzTest, AMessageNestedTooDeeplyIsRefused) {
+TEST(MessageFuzzTest, AMessageNestedTooDeeplyIsRefused) {
   const auto nested = [](std::size_t depth) {
     return comm::decode({comm::to_bytes(std::string(depth, '\x91') + '\x01')});
   };
@@ -58,12 +58,12 @@ TEST(FuzzTest, AMessageNestedTooDeeplyIsRefused) {
   EXPECT_THROW(nested(10'000'000), std::exception);
 }
 
-TEST(FuzzTest, ADamagedErrandIsRefusedOrNoLargerThanItsNumbers) {
-  const generate::SchedulerOutput errand = {
+TEST(MessageFuzzTest, ADamagedSchedulerOutputIsRefusedOrNoLargerThanItsEncoding) {
+  const generate::SchedulerOutput output = {
       {{1, {{0, 16}}}}, {{7, 8}, {{{0, 2}, {{0, 16}, {32, 2}}}}}, {{{0, 2}, 1}}, {{2, {{16, 3}}}}};
-  const std::vector<int64_t> whole = kernels::download<int64_t>(generate::encode(errand));
+  const std::vector<int64_t> intact = kernels::download<int64_t>(generate::encode(output));
   fuzz(2000, [&](Mutator& mutator) {
-    std::vector<int64_t> numbers = whole;
+    std::vector<int64_t> numbers = intact;
     numbers[mutator.below(numbers.size())] = mutator.edge();
     if (mutator.below(4) == 0) numbers.resize(mutator.below(numbers.size()));
     EXPECT_LE(generate::encode(generate::decode(at::tensor(numbers))).numel(), std::ssize(numbers));

@@ -12,7 +12,7 @@
 namespace rollmesh::testing {
 namespace {
 
-class FolderFuzzTest : public ::testing::Test {
+class ModelFolderTest : public ::testing::Test {
  protected:
   void SetUp() override {
     std::filesystem::create_directories(folder_);
@@ -21,7 +21,7 @@ class FolderFuzzTest : public ::testing::Test {
   void TearDown() override { std::filesystem::remove_all(folder_); }
 
   void write(const char* name, const std::string& bytes) const {
-    std::filesystem::remove(folder_ / name);  // cutting a file short would wait for the disk
+    std::filesystem::remove(folder_ / name);  // truncating the file would wait for the disk
     std::ofstream(folder_ / name, std::ios::binary) << bytes;
   }
 
@@ -34,7 +34,7 @@ class FolderFuzzTest : public ::testing::Test {
     "eos_token_id": [1, 2], "rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 100}})");
 };
 
-TEST_F(FolderFuzzTest, WhatOnlyTransformersWouldActOnIsRefused) {
+TEST_F(ModelFolderTest, UnsupportedConfigKeysAndUnmergedAdaptersAreRefused) {
   Json config = config_;
   config["per_layer_config"] = Json::parse(R"({"1": {"sliding_window": null}})");
   write("config.json", config.dump());
@@ -44,7 +44,7 @@ TEST_F(FolderFuzzTest, WhatOnlyTransformersWouldActOnIsRefused) {
   EXPECT_THROW(api::ModelFolder{folder_}, InputError);
 }
 
-TEST_F(FolderFuzzTest, ASingleFileComesBeforeTheShardsThatTheIndexLists) {
+TEST_F(ModelFolderTest, ASingleWeightFileTakesPrecedenceOverAShardIndex) {
   const auto write_tensor = [&](const char* file, const char* name) {
     const std::string text =
         Json{{name, {{"dtype", "F32"}, {"shape", {1}}, {"data_offsets", {0, 4}}}}}.dump();
@@ -61,7 +61,7 @@ TEST_F(FolderFuzzTest, ASingleFileComesBeforeTheShardsThatTheIndexLists) {
   EXPECT_EQ(folder.weights().shapes, (Shapes{{"single", {1}}}));
 }
 
-TEST_F(FolderFuzzTest, ADamagedConfigOfAnyFamilyIsAnInputError) {
+TEST_F(ModelFolderTest, ADamagedConfigOfAnyFamilyIsAnInputError) {
   for (const schema::Family& family : schema::list_families()) {
     // One config has the keys of all families, and each family reads its own.
     Json whole = config_;
@@ -79,13 +79,13 @@ TEST_F(FolderFuzzTest, ADamagedConfigOfAnyFamilyIsAnInputError) {
       write("config.json",
             mutator.below(2) == 0 ? mutator.bytes(whole.dump()) : mutator.values(whole).dump());
       const api::ModelFolder folder(folder_);
-      EXPECT_GT(schema::max_tp(folder.model()), 0);
+      EXPECT_GT(schema::max_tp(folder.spec()), 0);
       std::ignore = folder.end_ids();
     });
   }
 }
 
-TEST_F(FolderFuzzTest, DamagedWeightsAreAnInputErrorOrWithinTheirFile) {
+TEST_F(ModelFolderTest, DamagedWeightsAreAnInputErrorOrWithinTheirFile) {
   const Json header = Json::parse(R"({"__metadata__": {"format": "pt"},
     "a": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]},
     "b": {"dtype": "BF16", "shape": [4], "data_offsets": [24, 32]}})");

@@ -11,12 +11,14 @@
 
 namespace rollmesh::testing {
 
-// Damages well-formed input. It takes GoogleTest's seed, so `--gtest_shuffle --gtest_repeat=N` goes
-// on to new cases.
+// Randomly damages well-formed input. The seed is fixed, except under `--gtest_shuffle`, where it
+// is GoogleTest's. So `--gtest_shuffle --gtest_repeat=N` explores new cases.
 class Mutator {
  public:
+  // Returns a random number in [0, bound).
   std::size_t below(std::size_t bound) { return random_() % bound; }
 
+  // Returns a random integer that is likely to hit an edge case.
   int64_t edge() {
     const auto power = static_cast<int64_t>(std::uint64_t{1} << below(63));
     const std::array edges = {power,
@@ -28,7 +30,7 @@ class Mutator {
     return edges.at(below(edges.size()));
   }
 
-  // Changes, cuts or repeats a few runs of bytes.
+  // Overwrites, deletes or repeats a few runs of bytes, or truncates the text.
   std::string bytes(std::string text) {
     for (std::size_t left = 1 + below(3); left > 0 && !text.empty(); --left) {
       const std::size_t at = below(text.size());
@@ -53,7 +55,7 @@ class Mutator {
     return text;
   }
 
-  // Replaces or removes a few values, so that the damage gets past the parser.
+  // Replaces or removes a few values. The result is valid JSON, so the damage gets past the parser.
   Json values(Json document) {
     for (std::size_t left = 1 + below(3); left > 0; --left) {
       std::vector<Json*> all = {&document};
@@ -78,7 +80,8 @@ class Mutator {
       GTEST_FLAG_GET(shuffle) ? ::testing::UnitTest::GetInstance()->random_seed() : 0)};
 };
 
-// Both outcomes must occur, or the damage would be too slight or too gross to show anything.
+// Calls `decode` `cases` times, and expects it to throw `Refusal` in some cases but not in all.
+// Otherwise the damage would be too slight or too severe to test anything.
 template <class Refusal = std::exception, class Decode>
 void fuzz(int64_t cases, const Decode& decode) {
   Mutator mutator;

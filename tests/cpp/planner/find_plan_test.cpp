@@ -13,8 +13,9 @@ using ::testing::ThrowsMessage;
 
 using testing::gib;
 
-schema::Plan fit_in(int64_t bytes, std::map<std::string, PinnedSettings> pins = {},
-                    int64_t workers = 1, int64_t lora_rank = 0) {
+// Plans GRPO for a small model, on workers that each have `bytes` of free memory.
+schema::Plan plan_with_memory(int64_t bytes, std::map<std::string, PinnedSettings> pins = {},
+                              int64_t workers = 1, int64_t lora_rank = 0) {
   schema::ModelSpec model = testing::small_model();
   model.lora.rank = lora_rank;
   Problem problem = testing::grpo_problem(model, bytes, workers);
@@ -23,42 +24,42 @@ schema::Plan fit_in(int64_t bytes, std::map<std::string, PinnedSettings> pins = 
   return find_plan(problem).plan;
 }
 
-TEST(FitTest, WithRoomNothingIsComputedTwice) {
-  const schema::Plan plan = fit_in(64 * gib);
+TEST(FindPlanTest, AmpleMemoryAvoidsRecomputationAndPreemption) {
+  const schema::Plan plan = plan_with_memory(64 * gib);
   EXPECT_EQ(plan.calls.at("train").options.micro_batch_tokens, 1000 + 1024);
   EXPECT_FALSE(plan.calls.at("train").options.recompute);
   EXPECT_GE(plan.calls.at("generate").options.cache_tokens, 8 * (1000 + (8 * 999)));
 }
 
-TEST(FitTest, EveryPlanFitsAndTheTightestRecomputes) {
+TEST(FindPlanTest, EveryPlanFitsAndTheTightestRecomputes) {
   for (int64_t bytes = 3 * gib; bytes < 12 * gib; bytes += gib / 4)
-    EXPECT_LE(fit_in(bytes).peak_bytes, bytes);
-  EXPECT_TRUE(fit_in(3 * gib).calls.at("train").options.recompute);
+    EXPECT_LE(plan_with_memory(bytes).peak_bytes, bytes);
+  EXPECT_TRUE(plan_with_memory(3 * gib).calls.at("train").options.recompute);
 }
 
-TEST(FitTest, SaysWhatWouldFit) {
+TEST(FindPlanTest, ARefusalSuggestsSettingsThatWouldFit) {
   EXPECT_THAT(
-      [] { fit_in(2 * gib); },
+      [] { plan_with_memory(2 * gib); },
       ThrowsMessage<InputError>(HasSubstr("lora: {rank: 16}; optimizer.name: sgd; 2 workers")));
-  EXPECT_THAT([] { fit_in(gib * 5 / 2); },
+  EXPECT_THAT([] { plan_with_memory(gib * 5 / 2); },
               ThrowsMessage<InputError>(HasSubstr("with sampling.max_new_tokens: ")));
-  EXPECT_THAT([] { fit_in(3 * gib, {{"train", {.recompute = false}}}); },
+  EXPECT_THAT([] { plan_with_memory(3 * gib, {{"train", {.recompute = false}}}); },
               ThrowsMessage<InputError>(HasSubstr("would fit: placement: auto.")));
 }
 
-TEST(FitTest, LoraFitsWhereAllWeightsDoNot) {
-  EXPECT_LE(fit_in(2 * gib, {}, 1, 16).peak_bytes, 2 * gib);
+TEST(FindPlanTest, LoraFitsWhereFullFineTuningDoesNot) {
+  EXPECT_LE(plan_with_memory(2 * gib, {}, 1, 16).peak_bytes, 2 * gib);
 }
 
-TEST(FitTest, ReplicasShareTheOptimiserAndWithoutRoomTheModelIsSplit) {
-  const schema::Plan roomy =
-      fit_in(64 * gib, {{"train", {.tp = 1, .pp = 1}}, {"generate", {.tp = 1, .pp = 1}}}, 8);
-  EXPECT_LT(roomy.peak_bytes, fit_in(64 * gib).peak_bytes - (gib / 2));
-  const schema::Placement tight = fit_in(gib, {}, 8).calls.at("train");
+TEST(FindPlanTest, ReplicasShardTheOptimiserAndTightMemoryShardsTheModel) {
+  const schema::Plan roomy = plan_with_memory(
+      64 * gib, {{"train", {.tp = 1, .pp = 1}}, {"generate", {.tp = 1, .pp = 1}}}, 8);
+  EXPECT_LT(roomy.peak_bytes, plan_with_memory(64 * gib).peak_bytes - (gib / 2));
+  const schema::Placement tight = plan_with_memory(gib, {}, 8).calls.at("train");
   EXPECT_TRUE(tight.mesh.shape.replica_workers() > 1 || tight.options.shard_weights);
 }
 
-TEST(FitTest, ALoneRowIsSplitByTpUnlessSumsAreExact) {
+TEST(FindPlanTest, ASinglePromptUsesTpUnlessTheDefaultTpIsPreferred) {
   Problem problem = testing::grpo_problem(testing::small_model(), 64 * gib, 3);
   problem.workload.rows = problem.workload.samples = 1;
   problem.cluster.front().device.link = 1e11;
@@ -69,27 +70,27 @@ TEST(FitTest, ALoneRowIsSplitByTpUnlessSumsAreExact) {
   for (const auto& [name, call] : plan.calls) EXPECT_EQ(call.mesh.shape.tp, 1) << name;
 }
 
-TEST(FitTest, RefusesMeshesThatCannotRun) {
+TEST(FindPlanTest, RefusesMissingAndRepeatedWorkers) {
   const auto refusal = [](std::vector<int64_t> generate, std::vector<int64_t> train) {
-    return [=] { fit_in(64 * gib, {{"generate", {generate}}, {"train", {train}}}, 3); };
+    return [=] { plan_with_memory(64 * gib, {{"generate", {generate}}, {"train", {train}}}, 3); };
   };
   EXPECT_THAT(refusal({0}, {0, 3}), ThrowsMessage<InputError>(HasSubstr("needs worker 3")));
   EXPECT_THAT(refusal({1, 1}, {1}), ThrowsMessage<InputError>(HasSubstr("worker 1 twice")));
 }
 
-TEST(FitTest, W5RefusesSplitsThatTheModelOrTheWorkersLack) {
+TEST(FindPlanTest, RefusesTpAndPpThatTheModelOrTheWorkersDoNotAllow) {
   const auto refusal = [](const PinnedSettings& pins) {
-    return [=] { fit_in(64 * gib, {{"train", pins}}, 40); };
+    return [=] { plan_with_memory(64 * gib, {{"train", pins}}, 40); };
   };
   EXPECT_THAT(refusal({.tp = 10}), ThrowsMessage<InputError>(HasSubstr("at most 9 workers")));
   EXPECT_THAT(refusal({.pp = 40}), ThrowsMessage<InputError>(HasSubstr("has 30 layers")));
   EXPECT_THAT(refusal({.tp = 3}), ThrowsMessage<InputError>(HasSubstr("a multiple of 3")));
 }
 
-TEST(FitTest, PinsHoldAndOtherCallsKeepTrainingsTp) {
+TEST(FindPlanTest, KeepsPinnedSettingsAndOtherwiseUsesTheTrainersTp) {
   const auto generate = [](const PinnedSettings& pins) {
     const schema::Plan plan =
-        fit_in(64 * gib, {{"train", {.tp = 2, .pp = 2}}, {"generate", pins}}, 8);
+        plan_with_memory(64 * gib, {{"train", {.tp = 2, .pp = 2}}, {"generate", pins}}, 8);
     EXPECT_EQ(plan.calls.at("train").mesh.shape.dp, 2);
     return plan.calls.at("generate");
   };
@@ -99,13 +100,13 @@ TEST(FitTest, PinsHoldAndOtherCallsKeepTrainingsTp) {
   EXPECT_EQ(generate({.workers = {{7}}}).mesh.shape.dp, 1);
 }
 
-TEST(FitTest, SplittingAndOffloadingLowerThePeak) {
+TEST(FindPlanTest, SplittingAndOffloadingLowerThePeak) {
   const auto peak = [](PinnedSettings train, PinnedSettings generate) {
     train.micro_batch_tokens = 2000;
     train.recompute = false;
     train.reuse_tokens = 0;
     generate.offload = generate.offload.value_or(false);
-    return fit_in(64 * gib, {{"train", train}, {"generate", generate}}, 2).peak_bytes;
+    return plan_with_memory(64 * gib, {{"train", train}, {"generate", generate}}, 2).peak_bytes;
   };
   const int64_t alone = peak({.workers = {{0}}}, {.workers = {{0}}});
   EXPECT_LT(peak({.tp = 2}, {.tp = 2}), alone * 3 / 4);
@@ -114,9 +115,9 @@ TEST(FitTest, SplittingAndOffloadingLowerThePeak) {
             peak({.tp = 2}, {.tp = 1}));
 }
 
-TEST(FitTest, ReusesTheSamplersActivationsOnlyWithMemoryToSpare) {
+TEST(FindPlanTest, ReusesTheSamplersActivationsOnlyWithMemoryToSpare) {
   const auto reused = [](int64_t bytes, const PinnedSettings& train) {
-    const schema::Plan plan = fit_in(bytes, {{"train", train}}, 1);
+    const schema::Plan plan = plan_with_memory(bytes, {{"train", train}}, 1);
     EXPECT_LE(plan.peak_bytes, bytes);
     return plan.calls.at("train").options.reuse_tokens;
   };
@@ -126,12 +127,12 @@ TEST(FitTest, ReusesTheSamplersActivationsOnlyWithMemoryToSpare) {
   EXPECT_EQ(reused(64 * gib, {.recompute = true}), 0);
 }
 
-TEST(FitTest, KeepsPinsThatHoldASample) {
-  EXPECT_EQ(fit_in(64 * gib, {{"train", {.micro_batch_tokens = 2222}}})
+TEST(FindPlanTest, KeepsAPinnedTokenCountUnlessOneSampleExceedsIt) {
+  EXPECT_EQ(plan_with_memory(64 * gib, {{"train", {.micro_batch_tokens = 2222}}})
                 .calls.at("train")
                 .options.micro_batch_tokens,
             2222);
-  EXPECT_THAT([] { fit_in(64 * gib, {{"generate", {.cache_tokens = 100}}}); },
+  EXPECT_THAT([] { plan_with_memory(64 * gib, {{"generate", {.cache_tokens = 100}}}); },
               ThrowsMessage<InputError>(HasSubstr("placement.generate.cache_tokens is 100")));
 }
 
