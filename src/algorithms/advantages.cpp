@@ -6,18 +6,19 @@
 namespace rollmesh::algorithms {
 namespace {
 
-// The mean of equal numbers can round to another number, so they are looked for.
+// Equal values need a test of their own: their mean can round to a different number, which would
+// give them advantages that are not exactly 0.
 bool are_equal(const std::vector<double>& values) {
   return std::ranges::adjacent_find(values, std::not_equal_to{}) == values.end();
 }
 
-struct Spread {
+struct MeanAndStd {
   double mean;
-  double deviation;  // of a sample, not of a population
+  double deviation;  // the sample standard deviation, with n - 1 in the denominator
 };
 
-// Of two or more.
-Spread measure_spread(const std::vector<double>& values) {
+// `values` must have at least two elements.
+MeanAndStd mean_and_std(const std::vector<double>& values) {
   const auto count = static_cast<double>(values.size());
   const double mean = std::accumulate(values.begin(), values.end(), 0.0) / count;
   double norm = 0;
@@ -25,34 +26,33 @@ Spread measure_spread(const std::vector<double>& values) {
   return {mean, norm / std::sqrt(count - 1)};
 }
 
-double final_reward(const AdvantageConfig& estimator, const schema::Sample& sample) {
-  const auto [first, size] = estimator.overlong;
+double final_reward(const AdvantageConfig& config, const schema::Sample& sample) {
+  const auto [first, size] = config.overlong;
   const int64_t excess = std::clamp<int64_t>(std::ssize(sample.tokens) - first, 0, size);
-  const double share = excess > 0 ? static_cast<double>(excess) / static_cast<double>(size) : 0;
-  return sample.reward.value_or(0) - (estimator.overlong_penalty * share);
+  const double fraction = excess > 0 ? static_cast<double>(excess) / static_cast<double>(size) : 0;
+  return sample.reward.value_or(0) - (config.overlong_penalty * fraction);
 }
 
-double token_reward(const AdvantageConfig& estimator, const schema::Sample& sample,
-                    std::size_t index) {
-  if (estimator.kl == 0 || !sample.mask[index]) return 0;
-  return -estimator.kl * estimate_kl(estimator.divergence, sample.policy_log_probs()[index],
-                                     sample.reference_log_probs[index])
-                             .value;
+double kl_reward(const AdvantageConfig& config, const schema::Sample& sample, std::size_t index) {
+  if (config.kl == 0 || !sample.mask[index]) return 0;
+  return -config.kl * estimate_kl(config.kl_estimator, sample.policy_log_probs()[index],
+                                  sample.reference_log_probs[index])
+                          .value;
 }
 
-void compare(const AdvantageConfig& estimator, const std::vector<schema::Sample*>& samples) {
+void assign_group_relative(const AdvantageConfig& config,
+                           const std::vector<schema::Sample*>& samples) {
   std::vector<double> rewards;
   for (const schema::Sample* sample : samples) {
-    double& reward = rewards.emplace_back(final_reward(estimator, *sample));
+    double& reward = rewards.emplace_back(final_reward(config, *sample));
     for (std::size_t index = 0; index < sample->mask.size(); ++index)
-      reward += token_reward(estimator, *sample, index);
+      reward += kl_reward(config, *sample, index);
   }
   if (are_equal(rewards)) return;
-  const auto [mean, deviation] = measure_spread(rewards);
+  const auto [mean, deviation] = mean_and_std(rewards);
   const auto count = static_cast<double>(rewards.size());
-  const double factor = estimator.baseline == Baseline::leave_one_out ? count / (count - 1) : 1;
-  const double divisor =
-      estimator.scale == AdvantageScale::group ? deviation + estimator.epsilon : 1;
+  const double factor = config.baseline == Baseline::leave_one_out ? count / (count - 1) : 1;
+  const double divisor = config.scale == AdvantageScale::group ? deviation + config.epsilon : 1;
   for (std::size_t index = 0; index < samples.size(); ++index) {
     samples[index]->advantage = factor * (rewards[index] - mean) / divisor;
   }
@@ -64,27 +64,28 @@ void average_advantages(schema::Sample& sample) {
                      std::max(count, 1.0);
 }
 
-// Generalised advantage estimation. Tokens outside the mask are no steps, and nothing follows the
-// last one, even if it was cut off.
-void discount(const AdvantageConfig& estimator, schema::Sample& sample) {
+// Generalised advantage estimation. Tokens outside the loss mask are skipped, and do not count as
+// time steps. The last token is terminal, with no bootstrapped value, even in a truncated sample.
+void assign_gae(const AdvantageConfig& config, schema::Sample& sample) {
   const std::size_t size = sample.mask.size();
   sample.advantages.assign(size, 0);
   sample.returns.assign(size, 0);
-  double ahead = final_reward(estimator, sample);  // all that follows a token but its own reward
-  double carried = 0;
+  // The next token's discounted value. For the last token, it is the sample's reward.
+  double next_value = final_reward(config, sample);
+  double next_advantage = 0;  // the next token's advantage, times gamma and lambda
   for (std::size_t index = size; index-- > 0;) {
     if (!sample.mask[index]) continue;
     const double value = sample.values.empty() ? 0 : sample.values[index];
-    const double advantage = token_reward(estimator, sample, index) + ahead - value + carried;
+    const double advantage = kl_reward(config, sample, index) + next_value - value + next_advantage;
     sample.advantages[index] = static_cast<float>(advantage);
     sample.returns[index] = static_cast<float>(advantage + value);
-    ahead = estimator.gamma * value;
-    carried = estimator.gamma * estimator.lambda * advantage;
+    next_value = config.gamma * value;
+    next_advantage = config.gamma * config.lambda * advantage;
   }
   average_advantages(sample);
 }
 
-void add_trained(schema::Group& group, std::vector<schema::Sample*>& samples) {
+void append_trained_samples(schema::Group& group, std::vector<schema::Sample*>& samples) {
   for (schema::Sample& sample : group.samples) {
     if (sample.reward && !group.is_spare()) samples.push_back(&sample);
   }
@@ -100,36 +101,36 @@ bool has_equal_rewards(const schema::Group& group) {
   return are_equal(rewards);
 }
 
-void assign_advantages(const AdvantageConfig& estimator, schema::Group& group) {
+void assign_advantages(const AdvantageConfig& config, schema::Group& group) {
   std::vector<schema::Sample*> samples;
-  add_trained(group, samples);
-  if (estimator.compares_samples()) {
-    compare(estimator, samples);
+  append_trained_samples(group, samples);
+  if (config.compares_samples()) {
+    assign_group_relative(config, samples);
   } else {
-    for (schema::Sample* sample : samples) discount(estimator, *sample);
+    for (schema::Sample* sample : samples) assign_gae(config, *sample);
   }
 }
 
 void whiten(std::deque<schema::Group>& batch) {
-  constexpr double epsilon = 1e-8;  // of the variance
+  constexpr double epsilon = 1e-8;  // added to the variance
   std::vector<schema::Sample*> samples;
-  for (schema::Group& group : batch) add_trained(group, samples);
+  for (schema::Group& group : batch) append_trained_samples(group, samples);
   std::vector<double> all;
   for (const schema::Sample* sample : samples) {
     for (std::size_t index = 0; index < sample->mask.size(); ++index) {
       if (sample->mask[index]) all.push_back(sample->advantage_at(index));
     }
   }
-  const bool is_even = are_equal(all);
-  const auto [mean, deviation] = is_even ? Spread{} : measure_spread(all);
+  const bool are_all_equal = are_equal(all);
+  const auto [mean, deviation] = are_all_equal ? MeanAndStd{} : mean_and_std(all);
   const double divisor = std::sqrt((deviation * deviation) + epsilon);
   for (schema::Sample* sample : samples) {
-    std::vector<float> white(sample->mask.size());
-    for (std::size_t index = 0; index < white.size() && !is_even; ++index) {
+    std::vector<float> whitened(sample->mask.size());
+    for (std::size_t index = 0; index < whitened.size() && !are_all_equal; ++index) {
       if (sample->mask[index])
-        white[index] = static_cast<float>((sample->advantage_at(index) - mean) / divisor);
+        whitened[index] = static_cast<float>((sample->advantage_at(index) - mean) / divisor);
     }
-    sample->advantages = std::move(white);
+    sample->advantages = std::move(whitened);
     average_advantages(*sample);
   }
 }

@@ -6,13 +6,14 @@
 
 namespace rollmesh::algorithms {
 
-// Samples and scores. Groups reach `observe` in the order in which they finish.
+// Samples completions for every batch and collects their rewards, without training. `on_group` gets
+// the groups in the order in which they finish.
 void evaluate(calls::WeightReplica& sampler, const generate::SamplingParams& sampling,
-              const RunCallbacks& front, const std::function<void(schema::Group)>& observe);
+              const RunCallbacks& callbacks, const OnGroup& on_group);
 
-// The loss of each group of given samples. Nothing is trained.
-std::vector<train::LossStats> measure_losses(calls::WeightReplica& mirror,
-                                             const LossConfig& objective,
+// Returns the loss of each group, whose samples come from a data set. No weight changes.
+std::vector<train::LossStats> measure_losses(calls::WeightReplica& replica,
+                                             const LossConfig& config,
                                              const std::vector<schema::Group>& groups,
                                              const CancelCheck& check);
 

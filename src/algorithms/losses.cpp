@@ -5,7 +5,7 @@
 namespace rollmesh::algorithms {
 
 ROLLMESH_JSON(LossConfig, kind, aggregation, scale, clip_low, clip_high, clip_dual, max_weight, kl,
-              divergence, entropy, beta)
+              kl_estimator, entropy, beta)
 
 namespace {
 
@@ -22,68 +22,68 @@ bool has_advantage(const schema::Sample& sample) {
 
 class PolicyLoss final : public train::Loss {
  public:
-  explicit PolicyLoss(const LossConfig& objective) : settings_(objective) {}
+  explicit PolicyLoss(const LossConfig& config) : config_(config) {}
 
-  [[nodiscard]] Aggregation aggregation() const override { return settings_.aggregation; }
+  [[nodiscard]] Aggregation aggregation() const override { return config_.aggregation; }
   [[nodiscard]] LossScope scope() const override {
-    return settings_.kind == LossKind::gspo ? LossScope::sample : LossScope::token;
+    return config_.kind == LossKind::gspo ? LossScope::sample : LossScope::token;
   }
-  [[nodiscard]] bool reads_entropy() const override { return settings_.entropy != 0; }
+  [[nodiscard]] bool reads_entropy() const override { return config_.entropy != 0; }
   [[nodiscard]] const char* flag_metric() const override { return "clipped"; }
 
   [[nodiscard]] Participation participation(const schema::Sample& sample) const override {
     if (!sample.reward) return Participation::none;
-    return has_advantage(sample) || settings_.kl > 0 || reads_entropy() ? Participation::trained
-                                                                        : Participation::counted;
+    return has_advantage(sample) || config_.kl > 0 || reads_entropy() ? Participation::trained
+                                                                      : Participation::counted;
   }
 
   [[nodiscard]] TokenLoss evaluate(const LossInput& token) const override {
     TokenLoss loss = surrogate(token);
-    if (settings_.kl > 0) {
-      const double ratio = settings_.max_weight > 0 ? 1 : std::exp(token.output - token.old);
-      const auto [value, slope] =
-          estimate_kl(settings_.divergence, token.output, token.reference, ratio);
-      loss.value += settings_.kl * value;
-      loss.grad += settings_.kl * slope;
+    if (config_.kl > 0) {
+      const double ratio = config_.max_weight > 0 ? 1 : std::exp(token.output - token.old);
+      const auto [value, grad] =
+          estimate_kl(config_.kl_estimator, token.output, token.reference, ratio);
+      loss.value += config_.kl * value;
+      loss.grad += config_.kl * grad;
     }
-    const double scale = settings_.scale;
-    return {scale * (loss.value - (settings_.entropy * token.entropy)), scale * loss.grad,
-            -scale * settings_.entropy, loss.flag};
+    const double scale = config_.scale;
+    return {scale * (loss.value - (config_.entropy * token.entropy)), scale * loss.grad,
+            -scale * config_.entropy, loss.flag};
   }
 
  private:
   [[nodiscard]] TokenLoss surrogate(const LossInput& token) const {
-    const train::SampleSums& totals = token.sums();
+    const train::SampleSums& sums = token.sums();
     const double advantage = token.sample.advantage_at(token.index);
-    // A sample's ratio changes by 1 / tokens with each of them, and each has it in its loss. So
-    // the slopes are those of a token's own ratio.
+    // GSPO's ratio has the derivative ratio / n by each of a sample's n log-probabilities, and it
+    // appears in all n token losses. The gradient is therefore the same as for a per-token ratio.
     const double ratio =
-        std::exp(settings_.kind == LossKind::gspo ? (totals.output - totals.old) / totals.tokens
-                                                  : token.output - token.old);
-    const double bounded = std::clamp(ratio, 1 - settings_.clip_low, 1 + settings_.clip_high);
-    if (settings_.kind == LossKind::cispo) {
-      return {-advantage * bounded * token.output, -advantage * bounded, 0, bounded != ratio};
+        std::exp(config_.kind == LossKind::gspo ? (sums.output - sums.old) / sums.tokens
+                                                : token.output - token.old);
+    const double clipped = std::clamp(ratio, 1 - config_.clip_low, 1 + config_.clip_high);
+    if (config_.kind == LossKind::cispo) {
+      return {-advantage * clipped * token.output, -advantage * clipped, 0, clipped != ratio};
     }
-    if (settings_.max_weight > 0) {
-      const double weighed = -advantage * std::min(ratio, settings_.max_weight);
-      return {weighed, weighed, 0, ratio > settings_.max_weight};
+    if (config_.max_weight > 0) {
+      const double weighted = -advantage * std::min(ratio, config_.max_weight);
+      return {weighted, weighted, 0, ratio > config_.max_weight};
     }
-    const double plain = -advantage * ratio;
-    if (-advantage * bounded > plain) return {-advantage * bounded, 0, 0, true};
-    if (advantage < 0 && settings_.clip_dual > 0 && ratio > settings_.clip_dual) {
-      return {-advantage * settings_.clip_dual, 0, 0, true};
+    const double unclipped = -advantage * ratio;
+    if (-advantage * clipped > unclipped) return {-advantage * clipped, 0, 0, true};
+    if (advantage < 0 && config_.clip_dual > 0 && ratio > config_.clip_dual) {
+      return {-advantage * config_.clip_dual, 0, 0, true};
     }
-    return {plain, plain, 0, false};
+    return {unclipped, unclipped, 0, false};
   }
 
-  LossConfig settings_;
+  LossConfig config_;
 };
 
 class ValueLoss final : public train::Loss {
  public:
-  explicit ValueLoss(const LossConfig& objective) : settings_(objective) {}
+  explicit ValueLoss(const LossConfig& config) : config_(config) {}
 
-  [[nodiscard]] Aggregation aggregation() const override { return settings_.aggregation; }
+  [[nodiscard]] Aggregation aggregation() const override { return config_.aggregation; }
   [[nodiscard]] const char* flag_metric() const override { return "clipped"; }
   [[nodiscard]] Participation participation(const schema::Sample& sample) const override {
     return sample.reward ? Participation::trained : Participation::none;
@@ -93,28 +93,28 @@ class ValueLoss final : public train::Loss {
     const double old = token.old;
     const double target = token.sample.returns[token.index];
     const double error = token.output - target;
-    const double bounded =
-        std::clamp(token.output, old - settings_.clip_low, old + settings_.clip_low) - target;
-    const double scale = settings_.scale;
-    if (std::abs(bounded) > std::abs(error)) return {scale * bounded * bounded / 2, 0, 0, true};
+    const double clipped =
+        std::clamp(token.output, old - config_.clip_low, old + config_.clip_low) - target;
+    const double scale = config_.scale;
+    if (std::abs(clipped) > std::abs(error)) return {scale * clipped * clipped / 2, 0, 0, true};
     return {scale * error * error / 2, scale * error, 0, false};
   }
 
  private:
-  LossConfig settings_;
+  LossConfig config_;
 };
 
 class LikelihoodLoss final : public train::Loss {
  public:
-  explicit LikelihoodLoss(const LossConfig& objective) : settings_(objective) {}
+  explicit LikelihoodLoss(const LossConfig& config) : config_(config) {}
 
-  [[nodiscard]] Aggregation aggregation() const override { return settings_.aggregation; }
+  [[nodiscard]] Aggregation aggregation() const override { return config_.aggregation; }
   [[nodiscard]] TokenLoss evaluate(const LossInput& token) const override {
-    return {-settings_.scale * token.output, -settings_.scale};
+    return {-config_.scale * token.output, -config_.scale};
   }
 
  private:
-  LossConfig settings_;
+  LossConfig config_;
 };
 
 class WeightedLoss final : public train::Loss {
@@ -130,27 +130,27 @@ class WeightedLoss final : public train::Loss {
   }
 };
 
-// The last token of each of the two carries the pair's loss, so the mean over samples is the mean
-// over pairs.
+// DPO, IPO and Bradley-Terry. Both samples of a pair report the pair's loss on their last token, so
+// the mean over samples equals the mean over pairs.
 class PairLoss final : public train::Loss {
  public:
-  explicit PairLoss(const LossConfig& objective)
-      : kind_(objective.kind), beta_(kind_ == LossKind::ranking ? 1 : objective.beta) {}
+  explicit PairLoss(const LossConfig& config)
+      : kind_(config.kind), beta_(kind_ == LossKind::ranking ? 1 : config.beta) {}
 
   [[nodiscard]] Aggregation aggregation() const override { return Aggregation::seq_mean_token_sum; }
   [[nodiscard]] LossScope scope() const override { return LossScope::group; }
   [[nodiscard]] const char* flag_metric() const override { return "accuracy"; }
 
   [[nodiscard]] TokenLoss evaluate(const LossInput& token) const override {
-    const auto divisor = [&](const train::SampleSums& totals) {
-      return kind_ == LossKind::ipo ? totals.tokens : 1;
+    const auto divisor = [&](const train::SampleSums& sums) {
+      return kind_ == LossKind::ipo ? sums.tokens : 1;
     };
-    const auto gain = [&](const train::SampleSums& totals) {
-      return (totals.output - totals.reference) / divisor(totals);
+    const auto implicit_reward = [&](const train::SampleSums& sums) {
+      return (sums.output - sums.reference) / divisor(sums);
     };
-    const double margin = gain(token.group[0]) - gain(token.group[1]);
-    const auto [value, slope] = of_margin(margin);
-    TokenLoss loss = {.grad = (token.position == 0 ? 2 : -2) * slope / divisor(token.sums())};
+    const double margin = implicit_reward(token.group[0]) - implicit_reward(token.group[1]);
+    const auto [value, grad] = loss_at(margin);
+    TokenLoss loss = {.grad = (token.position == 0 ? 2 : -2) * grad / divisor(token.sums())};
     if (token.index == token.sums().last) {
       loss.value = value;
       loss.flag = margin > 0;
@@ -159,14 +159,15 @@ class PairLoss final : public train::Loss {
   }
 
  private:
-  [[nodiscard]] KlEstimate of_margin(double margin) const {
+  // Returns the pair's loss and its derivative with respect to the margin.
+  [[nodiscard]] std::pair<double, double> loss_at(double margin) const {
     if (kind_ == LossKind::ipo) {
-      const double miss = margin - (1 / (2 * beta_));
-      return {miss * miss, 2 * miss};
+      const double error = margin - (1 / (2 * beta_));
+      return {error * error, 2 * error};
     }
-    const double odds = beta_ * margin;
-    return {std::max(0.0, -odds) + std::log1p(std::exp(-std::abs(odds))),
-            -beta_ / (1 + std::exp(odds))};
+    const double logit = beta_ * margin;
+    return {std::max(0.0, -logit) + std::log1p(std::exp(-std::abs(logit))),
+            -beta_ / (1 + std::exp(logit))};
   }
 
   LossKind kind_;
@@ -175,24 +176,27 @@ class PairLoss final : public train::Loss {
 
 }  // namespace
 
-Json describe(const LossConfig& objective) { return objective; }
+Json describe(const LossConfig& config) { return config; }
 
 std::unique_ptr<train::Loss> make_loss(const Json& description) {
-  const LossConfig objective = description;
-  switch (objective.kind) {
+  const LossConfig config = description;
+  switch (config.kind) {
     case LossKind::clipped:
     case LossKind::gspo:
     case LossKind::cispo:
-      return std::make_unique<PolicyLoss>(objective);
+      return std::make_unique<PolicyLoss>(config);
     case LossKind::value:
-      return std::make_unique<ValueLoss>(objective);
+      return std::make_unique<ValueLoss>(config);
     case LossKind::likelihood:
-      return std::make_unique<LikelihoodLoss>(objective);
+      return std::make_unique<LikelihoodLoss>(config);
     case LossKind::weighted:
       return std::make_unique<WeightedLoss>();
-    default:
-      return std::make_unique<PairLoss>(objective);
+    case LossKind::sigmoid:
+    case LossKind::ipo:
+    case LossKind::ranking:
+      return std::make_unique<PairLoss>(config);
   }
+  throw std::invalid_argument("a loss has an unknown kind: " + description.at("kind").dump());
 }
 
 }  // namespace rollmesh::algorithms

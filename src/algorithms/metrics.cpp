@@ -16,12 +16,12 @@ struct Mean {
   [[nodiscard]] double value() const { return sum / count; }
 };
 
-struct Tally {
+struct SampleMeans {
   Mean reward;
   Mean length;
   Mean truncated;
-  Mean surprise;
-  Mean divergence;
+  Mean negative_log_prob;
+  Mean kl;
   Mean version;
 
   void add(const schema::Sample& sample) {
@@ -30,39 +30,38 @@ struct Tally {
     truncated.add(sample.finish == schema::FinishReason::length ? 1 : 0);
     for (std::size_t index = 0; index < sample.mask.size(); ++index) {
       if (!sample.mask[index]) continue;
-      surprise.add(-sample.log_probs[index]);
+      negative_log_prob.add(-sample.log_probs[index]);
       version.add(static_cast<double>(sample.versions[index]));
       if (sample.reference_log_probs.empty()) continue;
-      divergence.add(estimate_kl(KlEstimator::k3, sample.policy_log_probs()[index],
-                                 sample.reference_log_probs[index])
-                         .value);
+      kl.add(estimate_kl(KlEstimator::k3, sample.policy_log_probs()[index],
+                         sample.reference_log_probs[index])
+                 .value);
     }
   }
 };
 
 }  // namespace
 
-void measure_samples(const OnlineConfig& settings, int64_t version, schema::StepRecord& record) {
+void add_sample_metrics(const OnlineConfig& config, int64_t version, schema::StepRecord& record) {
   schema::Metrics& metrics = record.metrics;
-  Tally tally;
-  Mean flat;
+  SampleMeans means;
+  Mean equal_rewards;
   for (const schema::Group& group : record.groups) {
     metrics["generate_seconds"] += group.generate_seconds;
-    flat.add(has_equal_rewards(group) ? 1 : 0);
-    for (const schema::Sample& sample : group.samples) tally.add(sample);
+    equal_rewards.add(has_equal_rewards(group) ? 1 : 0);
+    for (const schema::Sample& sample : group.samples) means.add(sample);
   }
-  metrics["reward"] = tally.reward.value();
-  metrics["unscored_samples"] = tally.length.count - tally.reward.count;
-  metrics["completion_tokens"] = tally.length.value();
-  metrics["cut_off"] = tally.truncated.value();
-  metrics["entropy"] = tally.surprise.value();
-  if (settings.estimator.compares_samples()) metrics["flat_groups"] = flat.value();
-  if (settings.objective.kl > 0 || settings.estimator.kl > 0)
-    metrics["kl"] = tally.divergence.value();
-  if (settings.resample > 0)
+  metrics["reward"] = means.reward.value();
+  metrics["unscored_samples"] = means.length.count - means.reward.count;
+  metrics["completion_tokens"] = means.length.value();
+  metrics["cut_off"] = means.truncated.value();
+  metrics["entropy"] = means.negative_log_prob.value();
+  if (config.advantage.compares_samples()) metrics["flat_groups"] = equal_rewards.value();
+  if (config.loss.kl > 0 || config.advantage.kl > 0) metrics["kl"] = means.kl.value();
+  if (config.resample > 0)
     metrics["spare_groups"] = static_cast<double>(record.groups.front().spare);
-  if (settings.max_staleness > 0)
-    metrics["staleness"] = static_cast<double>(version) - tally.version.value();
+  if (config.max_staleness > 0)
+    metrics["staleness"] = static_cast<double>(version) - means.version.value();
 }
 
 }  // namespace rollmesh::algorithms

@@ -4,8 +4,9 @@
 
 namespace rollmesh::algorithms {
 
-// Adds what a step's samples say to its metrics. `version` is that of the weights that it began
-// with. A mean over no sample is NaN.
-void measure_samples(const OnlineConfig& settings, int64_t version, schema::StepRecord& record);
+// Adds the statistics of a step's samples (reward, length, entropy, KL and staleness) to its
+// metrics. `version` is the policy's weight version when the step began. A mean over no samples is
+// NaN.
+void add_sample_metrics(const OnlineConfig& config, int64_t version, schema::StepRecord& record);
 
 }  // namespace rollmesh::algorithms

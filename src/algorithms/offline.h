@@ -6,9 +6,9 @@
 
 namespace rollmesh::algorithms {
 
-// SFT, DPO and reward models: rows -> deal -> train -> record, until the front has no more batches.
-// Their groups hold the samples. `observe` is called as by `run_online`.
-void run_offline(calls::DistributedModel& model, const LossConfig& objective, int64_t updates,
-                 const RunCallbacks& front, const OnStep& observe);
+// Runs SFT, DPO or reward-model training until `callbacks.next_batch` has no more batches. The
+// batches' groups must already hold their samples. `on_step` has the contract of `run_online`'s.
+void run_offline(calls::DistributedModel& model, const LossConfig& loss, int64_t updates,
+                 const RunCallbacks& callbacks, const OnStep& on_step);
 
 }  // namespace rollmesh::algorithms

@@ -7,34 +7,39 @@
 
 namespace rollmesh::algorithms {
 
-// GRPO, its family and PPO.
+// The settings of a run of GRPO, one of its variants, or PPO.
 struct OnlineConfig {
-  Range steps;
-  int64_t rows = 1;  // the most in a batch
-  int64_t updates = 1;
+  Range steps;          // the numbers of the steps to run, which count from 1
+  int64_t rows = 1;     // the most prompts in a batch
+  int64_t updates = 1;  // optimiser updates in a step
   generate::SamplingParams sampling;
-  AdvantageConfig estimator;
-  LossConfig objective;
+  AdvantageConfig advantage;
+  LossConfig loss;
   double value_clip = 0.2;
-  bool streams = true;        // otherwise nothing begins until the whole batch has been sampled
-  int64_t max_staleness = 0;  // in steps. Above 0, the sampler must lag and nothing may offload.
-  int64_t resample = 0;       // more batches for a step, at most. It needs fresh samples.
+  bool streams = true;  // if false, scoring and training wait until the whole batch is sampled
+  // How many steps the sampler's weights may lag behind the trainer's. Above 0, the sampler must be
+  // a replica that lags, and neither it nor a trained model may offload.
+  int64_t max_staleness = 0;
+  // The most extra batches that dynamic sampling may ask for in a step. It needs a staleness of 0.
+  int64_t resample = 0;
 };
 
-// Those that train have an optimiser. The last three are null where they are not needed.
+// `policy` and `critic` must have optimisers. A model that the settings do not need is null.
 struct OnlineModels {
   calls::DistributedModel* policy = nullptr;
   calls::WeightReplica* sampler = nullptr;
   calls::WeightReplica* reference = nullptr;
   calls::DistributedModel* critic = nullptr;
-  calls::WeightReplica* values = nullptr;
+  calls::WeightReplica* values = nullptr;  // the critic's weights, as the `values` call reads them
 };
 
-// The front must have a batch for each step, with its number, or with `resample` as many as it is
-// asked for. While `observe` runs, the weights and optimisers rest at the end of that step, and so
-// does the sampler unless it is running ahead. It sees every step that changed them, even if the
-// run is being cancelled.
-void run_online(const OnlineModels& models, const OnlineConfig& settings, const RunCallbacks& front,
-                const OnStep& observe);
+// `callbacks.next_batch` must supply a batch for each step, with that step's number. With
+// `resample`, it must supply as many batches as it is asked for.
+//
+// `on_step` is called for every step that changed the weights, even if the run is being cancelled.
+// While it runs, the weights and optimisers stay as that step left them, so it can save or evaluate
+// them. The sampler is idle too, unless `max_staleness` is above 0.
+void run_online(const OnlineModels& models, const OnlineConfig& config,
+                const RunCallbacks& callbacks, const OnStep& on_step);
 
 }  // namespace rollmesh::algorithms

@@ -1,6 +1,6 @@
 #include "algorithms/primitives.h"
 
-#include "algorithms/graph_builder.h"
+#include "algorithms/node_tasks.h"
 #include "calls/model_trainer.h"
 #include "calls/scorer.h"
 
@@ -8,10 +8,9 @@ namespace rollmesh::algorithms::primitives {
 namespace {
 
 calls::ModelTrainer open_trainer(calls::DistributedModel& model,
-                                 const model::Distribution& distribution,
-                                 const LossConfig& objective) {
+                                 const model::Distribution& distribution, const LossConfig& loss) {
   model.restore();
-  return {model, distribution, describe(objective), make_loss};
+  return {model, distribution, describe(loss), make_loss};
 }
 
 schema::Metrics update_on(calls::ModelTrainer& trainer, const std::vector<schema::Group>& groups,
@@ -36,44 +35,47 @@ std::vector<schema::Group> sample(calls::WeightReplica& sampler,
   sampler.offload_source();
   sampler.sync();
   std::optional<schema::Batch> next = std::move(batch);
-  const RunCallbacks front = {[&] { return std::exchange(next, {}); }, {check}};
-  GraphBuilder chain(front, std::ssize(groups));
-  chain.append_generate(sampler, sampling, calls::MaskStorage::here);
-  chain.append("gather", "", dataflow::make_task([&](dataflow::Ports& ports) {
-                 auto group = ports.take<schema::Group>(schema::items::group);
-                 groups.at(group.index) = std::move(group);
-               }));
-  chain.run(sampler.group().pool());
+  const RunCallbacks callbacks = {[&] { return std::exchange(next, {}); }, {check}};
+  const schema::GraphSettings settings = {.kind = schema::GraphKind::sampling,
+                                          .has_turns = sampling.has_turns,
+                                          .rows = std::ssize(groups),
+                                          .samples = sampling.samples};
+  RunResources resources = {
+      .replicas = {{schema::call_names::generate, &sampler}},
+      .sampling = sampling,
+      .mask_storage = calls::MaskStorage::here,
+      .on_group = [&](schema::Group group) { groups.at(group.index) = std::move(group); }};
+  run_graph(settings, {}, std::move(resources), callbacks, sampler.group().pool());
   return groups;
 }
 
-std::vector<schema::Scores> score(calls::WeightReplica& mirror,
+std::vector<schema::Scores> score(calls::WeightReplica& replica,
                                   const model::Distribution& distribution,
                                   const std::vector<schema::Group>& groups,
                                   const CancelCheck& check) {
-  mirror.sync();
-  calls::Scorer scorer(mirror, distribution);
-  std::vector<calls::PendingScores> scorings;
-  for (const schema::Group& group : groups) scorings.push_back(scorer.submit(group));
+  replica.sync();
+  calls::Scorer scorer(replica, distribution);
+  std::vector<calls::PendingScores> pending;
+  for (const schema::Group& group : groups) pending.push_back(scorer.submit(group));
   std::vector<schema::Scores> scores;
-  for (calls::PendingScores& scoring : scorings) scores.push_back(scoring.get(check));
+  for (calls::PendingScores& each : pending) scores.push_back(each.get(check));
   return scores;
 }
 
 schema::Metrics train(calls::DistributedModel& model, const model::Distribution& distribution,
-                      const LossConfig& objective, const std::vector<schema::Group>& groups,
+                      const LossConfig& loss, const std::vector<schema::Group>& groups,
                       int64_t step, const CancelCheck& check) {
-  calls::ModelTrainer trainer = open_trainer(model, distribution, objective);
+  calls::ModelTrainer trainer = open_trainer(model, distribution, loss);
   return update_on(trainer, groups, step, check);
 }
 
 schema::Metrics train_and_score(calls::DistributedModel& model,
-                                const model::Distribution& distribution,
-                                const LossConfig& objective, std::vector<schema::Group>& groups,
-                                std::vector<schema::Group>& waiting, int64_t step,
+                                const model::Distribution& distribution, const LossConfig& loss,
+                                std::vector<schema::Group>& groups,
+                                std::vector<schema::Group>& later_groups, int64_t step,
                                 const CancelCheck& check) {
-  calls::ModelTrainer trainer = open_trainer(model, distribution, objective);
-  trainer.score(addresses_of(waiting), train::Participation::counted, check);
+  calls::ModelTrainer trainer = open_trainer(model, distribution, loss);
+  trainer.score(addresses_of(later_groups), train::Participation::counted, check);
   trainer.score_in_update(addresses_of(groups));
   return update_on(trainer, groups, step, check);
 }

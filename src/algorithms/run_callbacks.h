@@ -11,19 +11,22 @@ namespace rollmesh::algorithms {
 
 using Rewards = std::vector<std::optional<double>>;  // one per sample
 
-// What a run asks of the program around it. All of it is called on the thread that started the run.
+// How a run gets batches, rewards and replies from the program that started it, usually Python.
+// Every callback is called on the thread that started the run.
 struct RunCallbacks {
-  std::function<std::optional<schema::Batch>()> next_batch;
+  std::function<std::optional<schema::Batch>()> next_batch;  // nothing ends the run
   dataflow::Monitor monitor;
-  // Several groups may be out at a time. `receive_rewards` answers for the oldest, after a short
-  // wait at most, with nothing if it is not done.
+  // Several groups may await their rewards at once. `receive_rewards` returns the oldest group's
+  // rewards, or nothing if they are not ready after a short wait.
   std::function<void(const schema::Group&)> request_rewards;
   std::function<std::optional<Rewards>()> receive_rewards;
-  // Likewise for turns, but in any order. A reply is the turn with the tokens that follow it.
+  // Tools and environments reply to samples' turns in any order. `receive_reply` returns a turn
+  // whose `tokens` are the reply, or nothing if none is ready after a short wait.
   std::function<void(const schema::Turn&)> request_reply;
   std::function<std::optional<schema::Turn>()> receive_reply;
 };
 
 using OnStep = std::function<void(schema::StepRecord)>;
+using OnGroup = std::function<void(schema::Group)>;
 
 }  // namespace rollmesh::algorithms

@@ -10,19 +10,20 @@
 
 namespace rollmesh::algorithms {
 
-void run_worker(control::Worker& worker, calls::WorkerHooks platform,
-                const std::function<control::CommandHandlers(calls::WorkerState&)>& more) {
-  calls::WorkerState host = {.worker = worker, .platform = std::move(platform)};
-  control::CommandHandlers all;
-  all.merge(calls::device_handlers(host));
-  all.merge(calls::calibration_handlers(host));
-  all.merge(calls::model_handlers(host));
-  all.merge(calls::weight_replica_handlers(host));
-  all.merge(calls::generate_handlers(host));
-  all.merge(calls::scorer_handlers(host));
-  all.merge(calls::trainer_handlers(host, make_loss));
-  if (more) all.merge(more(host));
-  worker.serve(all);
+void run_worker(
+    control::Worker& worker, calls::WorkerHooks hooks,
+    const std::function<control::CommandHandlers(calls::WorkerState&)>& extra_handlers) {
+  calls::WorkerState state = {.worker = worker, .platform = std::move(hooks)};
+  control::CommandHandlers handlers;
+  handlers.merge(calls::device_handlers(state));
+  handlers.merge(calls::calibration_handlers(state));
+  handlers.merge(calls::model_handlers(state));
+  handlers.merge(calls::weight_replica_handlers(state));
+  handlers.merge(calls::generate_handlers(state));
+  handlers.merge(calls::scorer_handlers(state));
+  handlers.merge(calls::trainer_handlers(state, make_loss));
+  if (extra_handlers) handlers.merge(extra_handlers(state));
+  worker.serve(handlers);
 }
 
 }  // namespace rollmesh::algorithms

@@ -4,8 +4,10 @@
 
 namespace rollmesh::algorithms {
 
-// Runs the calls of every algorithm on a worker, and any `more`, until its job ends.
-void run_worker(control::Worker& worker, calls::WorkerHooks platform,
-                const std::function<control::CommandHandlers(calls::WorkerState&)>& more = {});
+// Serves the controller's commands on this worker until the job ends. It handles the commands that
+// the algorithms send, and any others that `extra_handlers` adds.
+void run_worker(
+    control::Worker& worker, calls::WorkerHooks hooks,
+    const std::function<control::CommandHandlers(calls::WorkerState&)>& extra_handlers = {});
 
 }  // namespace rollmesh::algorithms

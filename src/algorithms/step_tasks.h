@@ -2,27 +2,37 @@
 
 #include <deque>
 #include <functional>
+#include <string>
 
 #include "dataflow/task.h"
 #include "schema/rollout.h"
 
-// Calls that pass a step's items on, and act at one point of it or hold them back.
+// Tasks that control when a step's groups move on through a graph. None of them uses a model.
 namespace rollmesh::algorithms {
 
-using Action = std::function<void()>;
 using Groups = std::deque<schema::Group>;
+using GroupAction = std::function<void(Groups&)>;
 
-std::unique_ptr<dataflow::Task> edit_groups(std::function<void(schema::Group&)> edit);
-std::unique_ptr<dataflow::Task> before_first_group(Action action);
-// It holds a step's groups back until it has them all, and `edit` gets them in the batch's order.
-std::unique_ptr<dataflow::Task> after_last_group(std::function<void(Groups&)> edit);
-std::unique_ptr<dataflow::Task> before_weights(Action action);
-// It spends a `leave` credit on each step.
+// Calls `action` with each group on its own, and passes the group on.
+std::unique_ptr<dataflow::Task> on_each_group(GroupAction action);
+// Passes every group on, but calls `action` with a step's first group before it does so.
+std::unique_ptr<dataflow::Task> before_first_group(GroupAction action);
+// Holds a step's groups back until all have arrived, and calls `action` with them in batch order.
+std::unique_ptr<dataflow::Task> after_last_group(GroupAction action);
+// Calls `action` with no groups, takes a credit from each input, and emits one on each output.
+std::unique_ptr<dataflow::Task> on_each_credit(std::vector<std::string> inputs,
+                                               std::vector<std::string> outputs,
+                                               GroupAction action);
+
+// Passes groups on, and spends one `train_permit` credit on each step.
 std::unique_ptr<dataflow::Task> await_train_permit();
+// Emits a batch's groups one by one, and spends one `train_permit` credit on each batch.
+std::unique_ptr<dataflow::Task> split_batch();
 
-// Dynamic sampling. While a step has fewer than `rows` groups whose rewards differ, it sends a
-// `weights` credit for another batch, at most `resample` times. Then it passes all the groups on as
-// one step of `steps`, with those that are flat or too many as spares. It ends after the last.
+// Dynamic sampling, as in DAPO. While a step has fewer than `rows` groups whose rewards differ, the
+// task asks for another batch with a `weights` credit, at most `resample` times. It then emits all
+// the groups as one step. Groups with equal rewards, and any beyond `rows`, come last and are
+// marked as spare. The task ends after the last of `steps`.
 std::unique_ptr<dataflow::Task> select_groups(int64_t rows, int64_t resample, Range steps);
 
 }  // namespace rollmesh::algorithms

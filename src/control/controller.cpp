@@ -5,10 +5,10 @@ namespace rollmesh::control {
 void run(const schema::Graph& graph, const Tasks& tasks, const WorkerPool& pool,
          const dataflow::Monitor& monitor) {
   std::vector<dataflow::Node> nodes;
-  for (const schema::Call& call : graph.calls) {
-    nodes.push_back({.name = call.name,
-                     .task = tasks.at(call.name).get(),
-                     .lane = call.model.empty() ? 0 : 1 + std::ssize(nodes)});
+  for (const schema::GraphNode& node : graph.nodes) {
+    nodes.push_back({.name = node.name,
+                     .task = tasks.at(node.name).get(),
+                     .lane = node.waits_for_workers() ? 1 + std::ssize(nodes) : 0});
   }
   const auto poll = [&] {
     pool.check();

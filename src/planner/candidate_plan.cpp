@@ -239,7 +239,8 @@ void CandidatePlan::fit_reuse(const PlacedCall& sampler) {
 }
 
 bool CandidatePlan::can_share(const PlacedCall& reader) const {
-  if (reader.holder < 0 || (reader.call->kind == CallKind::generate && workload_.max_staleness > 0))
+  if (reader.holder < 0 ||
+      (reader.call->kind == CallKind::generate && workload_.algorithm.max_staleness > 0))
     return false;
   const PlacedCall& holder = calls_[reader.holder];
   if (holder.options.shard_weights || reader.shape.pp != holder.shape.pp ||
@@ -259,7 +260,8 @@ bool CandidatePlan::is_present(const PlacedCall& placed, const PlacedCall& runni
   if (placed.call->aside > 0) return false;
   if (placed.call->kind == running.call->kind) return true;
   // The others run at any time while generation runs ahead.
-  if (workload_.max_staleness > 0 && running.call->kind == CallKind::generate) return true;
+  if (workload_.algorithm.max_staleness > 0 && running.call->kind == CallKind::generate)
+    return true;
   if (placed.call->kind != CallKind::train || running.call->kind != CallKind::score) return false;
   // The policy's training begins while groups are still being scored, unless it waits for a scorer
   // to leave. A critic is back before that.

@@ -6,17 +6,20 @@
 namespace rollmesh::planner {
 namespace {
 
-// Of a length's logarithm. The longest of a hundred answers is then about four times the mean.
+// The standard deviation of the logarithm of a completion's length. With this value, the longest of
+// a hundred completions is about four times the mean.
 constexpr double length_deviation = 0.7;
 
-// The chance that any of that many answers is still going.
-double any_alive(double alive, double answers) { return 1 - std::pow(1 - alive, answers); }
+// The probability that at least one of `completions` is unfinished, if each is with probability
+// `alive`.
+double any_alive(double alive, double completions) { return 1 - std::pow(1 - alive, completions); }
 
 }  // namespace
 
 LengthDistribution::LengthDistribution(double mean, double longest)
     : mean_(std::min(mean, longest)) {
-  // The first token comes with the prompt. Slices widen, since most answers end early.
+  // The slices start after the first token, which the prefill samples. Later slices are wider,
+  // because most completions end early.
   const auto edge = [&](int index) { return (longest - 1) * std::pow(real(index) / slices, 2); };
   const auto fill = [&](double log_median) {
     double sum = 1;
@@ -29,6 +32,7 @@ LengthDistribution::LengthDistribution(double mean, double longest)
     }
     return sum;
   };
+  // Bisects for the median at which the truncated distribution has the requested mean.
   double low = -10;
   double high = 40;
   for (int round = 0; round < 50; ++round) {
@@ -37,10 +41,10 @@ LengthDistribution::LengthDistribution(double mean, double longest)
   }
 }
 
-double count_rounds(const LengthDistribution& lengths, double answers) {
+double count_rounds(const LengthDistribution& lengths, double completions) {
   double rounds = 0;
   for (const auto& [position, width, alive] : lengths.list())
-    rounds += width * any_alive(alive, answers);
+    rounds += width * any_alive(alive, completions);
   return rounds;
 }
 
@@ -52,45 +56,48 @@ DecodeTime decode(const CostModel& cost, const DecodeBatch& batch,
 
   const double prefills =
       std::max(std::ceil(rows * prompt / pass_tokens), std::min(pp, rows * prompt));
-  const double piece = rows * prompt / prefills;
+  const double chunk = rows * prompt / prefills;
   const double prefill =
-      cost.forward({piece, piece * prompt / 2, 0, rows * samples / prefills}).seconds(prefills) +
+      cost.forward({chunk, chunk * prompt / 2, 0, rows * samples / prefills}).seconds(prefills) +
       (rows * samples * per_token);
 
-  const double answers = rows * samples;
+  const double completions = rows * samples;
   DecodeTime result = {.seconds = prefill};
   result.ready.fill(prefill);
   double waves = 0;
   for (const auto& [position, width, alive] : lengths.list()) {
-    // The tail is that of the longest answer on any replica.
-    const double going = any_alive(alive, answers * replicas);
-    if (going < 1e-6) break;
-    const double count = std::max(1.0, answers * alive / going);
-    const double held = position + (prompt / samples);
-    const double together = std::clamp(std::min(cache / held, pp * pass_tokens), 1.0, count);
-    const double in_flight = std::min(pp, together);
-    const double tokens = together / in_flight;
+    // Generation lasts until the longest completion on any replica has ended.
+    const double any_running = any_alive(alive, completions * replicas);
+    if (any_running < 1e-6) break;
+    const double unfinished = std::max(1.0, completions * alive / any_running);
+    const double cached_per_sequence = position + (prompt / samples);
+    const double concurrent =
+        std::clamp(std::min(cache / cached_per_sequence, pp * pass_tokens), 1.0, unfinished);
+    const double in_flight = std::min(pp, concurrent);
+    const double tokens = concurrent / in_flight;
     const double prompts =
-        std::min(tokens, rows * any_alive(alive, samples) / going * tokens / count);
-    const PipelineTime transit =
+        std::min(tokens, rows * any_alive(alive, samples) / any_running * tokens / unfinished);
+    const PipelineTime pass =
         cost.forward({tokens, tokens * (prompt + position),
                       (tokens * position) + (std::max(1.0, prompts) * prompt), tokens});
-    const double round =
-        std::max(in_flight * transit.slowest, transit.total) + (together * per_token);
-    const double seconds = width * round * count / together;
-    result.seconds += going * seconds;
-    waves += going * seconds * count / together;
+    const double decode_step =
+        std::max(in_flight * pass.slowest, pass.total) + (concurrent * per_token);
+    const double seconds = width * decode_step * unfinished / concurrent;
+    result.seconds += any_running * seconds;
+    waves += any_running * seconds * unfinished / concurrent;
     for (int part = 0; part < DecodeTime::parts; ++part) {
       result.ready.at(part) +=
-          any_alive(alive, std::max(samples, answers * replicas * (part + 1) / DecodeTime::parts)) *
+          any_alive(alive,
+                    std::max(samples, completions * replicas * (part + 1) / DecodeTime::parts)) *
           seconds;
     }
   }
-  // Where not all advance together, the oldest go first.
+  // If the cache or the pass cannot hold all sequences, they run in waves, oldest first. The first
+  // rows are then complete sooner.
   waves = std::max(1.0, (waves + prefill) / result.seconds);
   for (int part = 0; part < DecodeTime::parts; ++part) {
-    const double before = std::ceil(rows * (part + 1) / DecodeTime::parts) / std::ceil(rows);
-    result.ready.at(part) *= before + ((1 - before) / waves);
+    const double row_fraction = std::ceil(rows * (part + 1) / DecodeTime::parts) / std::ceil(rows);
+    result.ready.at(part) *= row_fraction + ((1 - row_fraction) / waves);
   }
   return result;
 }

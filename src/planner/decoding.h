@@ -6,15 +6,17 @@
 
 namespace rollmesh::planner {
 
-// The spread of answers' lengths: log-normal, and cut off at the longest.
+// The distribution of completion lengths: log-normal with the given mean, and truncated at
+// `longest`.
 class LengthDistribution {
  public:
   static constexpr int slices = 24;
 
+  // A range of token positions in a completion.
   struct Slice {
-    double position;  // its middle, in tokens
-    double width;
-    double alive;  // the share of answers that reach it
+    double position;  // the middle of the range
+    double width;     // in tokens
+    double alive;     // the fraction of completions that are long enough to reach `position`
   };
 
   LengthDistribution(double mean, double longest);
@@ -27,28 +29,30 @@ class LengthDistribution {
   std::array<Slice, slices> slices_ = {};
 };
 
-// The expected length of the longest of that many, less its first token.
-double count_rounds(const LengthDistribution& lengths, double answers);
+// The expected number of decode steps until the longest of `completions` has ended. A completion's
+// first token comes from the prefill, and is not counted.
+double count_rounds(const LengthDistribution& lengths, double completions);
 
-// A batch on one of several replicas.
+// The part of a batch that one of several data-parallel replicas generates.
 struct DecodeBatch {
   double rows = 1;
-  double samples = 1;  // which share their row's prompt
+  double samples = 1;  // for each row; they share its prompt
   double prompt_tokens = 1;
-  double cache_tokens = 1;
-  double pass_tokens = 1;  // the most
+  double cache_tokens = 1;  // the capacity of the KV cache
+  double pass_tokens = 1;   // the most tokens in one forward pass
   double replicas = 1;
 };
 
 struct DecodeTime {
   static constexpr int parts = 4;
 
-  double seconds = 0;  // on the slowest replica
-  // When the first quarter of the rows is complete, then the first half, and so on.
+  double seconds = 0;  // until the slowest replica has finished
+  // The times at which a quarter, a half, three quarters and all of the rows are complete.
   std::array<double, parts> ready = {};
 };
 
-// Follows the batch from position to position, as answers end and contexts grow.
+// Predicts the time to prefill and decode a batch. It sums over token positions, because the batch
+// shrinks as completions end, while the remaining contexts grow.
 DecodeTime decode(const CostModel& cost, const DecodeBatch& batch,
                   const LengthDistribution& lengths);
 

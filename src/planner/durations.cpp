@@ -94,8 +94,10 @@ void measure_work(const Problem& problem, const PlacedCall& placed,
   durations.passes = real(updates) * update.passes;
   durations.finish = real(updates) * update.finish;
   // On inexact kernels, the trainer scores the later updates' samples before the first update.
-  if (problem.generates() && !device.is_exact)
-    durations.passes += real(updates - 1) * cost.forward(pass).seconds(passes);
+  if (problem.generates() && !device.is_exact) {
+    durations.old_log_probs = cost.forward(pass).seconds(passes);
+    durations.passes += real(updates - 1) * durations.old_log_probs;
+  }
 }
 
 // Bytes that a worker copies itself, gets from its node, and gets from elsewhere.

@@ -13,6 +13,8 @@ struct CallDurations {
   double fetch = 0;    // of the groups, from the workers that made them
   double reshard = 0;  // of its copy
   double offload = 0;  // each way
+  // The extra forward passes of a trainer that must score the whole batch before it trains.
+  double old_log_probs = 0;
 
   [[nodiscard]] double work() const { return generation.seconds + passes + finish + fetch; }
 };

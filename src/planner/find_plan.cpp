@@ -6,25 +6,29 @@
 namespace rollmesh::planner {
 namespace {
 
-// The cost model does not know a smaller gain from none.
-constexpr double least_gain = 1.02;
-// A step with less arithmetic than this is all overheads, which it knows only roughly.
+// A plan must beat the default by this factor. Smaller gains are within the cost model's error.
+constexpr double min_speedup = 1.02;
+// A step whose lower bound is shorter than this is mostly overhead, which the cost model knows only
+// roughly. The default plan is then used without a search, if it fits.
 constexpr double shortest_searched_seconds = 0.05;
-// For more, the transfer lists would take longer to make than the search.
-constexpr int64_t most_listed_workers = 64;
+// Up to this many workers, the forecast times resharding from the real transfer lists. For more,
+// making those lists would take longer than the search.
+constexpr int64_t max_listed_workers = 64;
 constexpr int64_t seed = 0;
 
 Forecast make_forecast(const SearchSpace& space, const Search& search, const Choices& choices) {
   const Problem& problem = space.problem();
-  const CandidatePlan draft(space, choices);
-  const Transfers transfers = count_workers(problem.cluster) <= most_listed_workers
+  const CandidatePlan candidate(space, choices);
+  const Transfers transfers = count_workers(problem.cluster) <= max_listed_workers
                                   ? Transfers::listed
                                   : Transfers::estimated;
   const std::vector<CallDurations> durations =
-      measure_calls(problem, draft, search.lengths(), transfers);
-  Forecast forecast = {
-      draft.plan(), {}, simulate(draft, durations), lower_bound(space, search.lengths())};
-  for (const PlacedCall& placed : draft.calls()) {
+      measure_calls(problem, candidate, search.lengths(), transfers);
+  Forecast forecast = {candidate.plan(),
+                       {},
+                       search.simulator().run(candidate, durations),
+                       lower_bound(space, search.lengths())};
+  for (const PlacedCall& placed : candidate.calls()) {
     forecast.calls.push_back({placed.call->name, durations[forecast.calls.size()].work(),
                               placed.call->aside == 0, placed.resident_bytes, placed.peak_bytes});
     forecast.pinned_bytes = std::max(forecast.pinned_bytes, placed.pinned_bytes);
@@ -33,11 +37,11 @@ Forecast make_forecast(const SearchSpace& space, const Search& search, const Cho
 }
 
 ScoredCandidate choose(const SearchSpace& space, const Search& search) {
-  ScoredCandidate plain = search.judge(space.plain());
+  ScoredCandidate plain = search.score(space.plain());
   if (plain.fits() && lower_bound(space, search.lengths()) < shortest_searched_seconds)
     return plain;
   ScoredCandidate best = search.best(seed);
-  if (plain.fits() && plain.seconds < least_gain * best.seconds) return plain;
+  if (plain.fits() && plain.seconds < min_speedup * best.seconds) return plain;
   return best;
 }
 
@@ -46,17 +50,17 @@ ScoredCandidate choose(const SearchSpace& space, const Search& search) {
 Forecast find_plan(const Problem& problem) {
   const SearchSpace space(problem);
   const Search search(space);
-  const ScoredCandidate verdict = choose(space, search);
-  if (!verdict.fits()) refuse(problem, CandidatePlan(space, verdict.choices));
-  return make_forecast(space, search, verdict.choices);
+  const ScoredCandidate chosen = choose(space, search);
+  if (!chosen.fits()) refuse(problem, CandidatePlan(space, chosen.choices));
+  return make_forecast(space, search, chosen.choices);
 }
 
 std::optional<double> time_one_layout(const Problem& problem, int64_t tp) {
   const SearchSpace space(problem);
   const Search search(space);
-  const ScoredCandidate verdict = search.uniform(tp);
-  if (!verdict.fits()) return std::nullopt;
-  return make_forecast(space, search, verdict.choices).timeline.step_seconds;
+  const ScoredCandidate chosen = search.uniform(tp);
+  if (!chosen.fits()) return std::nullopt;
+  return make_forecast(space, search, chosen.choices).timeline.step_seconds;
 }
 
 }  // namespace rollmesh::planner

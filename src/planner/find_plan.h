@@ -7,27 +7,28 @@ namespace rollmesh::planner {
 
 struct CallForecast {
   std::string name;
-  double seconds = 0;      // of work on one step's rows
-  bool is_in_step = true;  // otherwise that work is done before or between steps
-  // On its fullest worker, with what the other calls hold there:
+  double seconds = 0;      // how long the call works on one batch
+  bool is_in_step = true;  // false for a call that runs before or between steps
+  // The memory in use on the call's fullest worker, including what other calls hold there.
   int64_t resident_bytes = 0;
   int64_t peak_bytes = 0;
 };
 
 struct Forecast {
   schema::Plan plan;
-  std::vector<CallForecast> calls;  // in the problem's order
+  std::vector<CallForecast> calls;  // in the order of `Problem::calls`
   Timeline timeline;
-  double lower_bound_seconds = 0;
-  int64_t pinned_bytes = 0;  // the most host memory that a worker offloads to, if it has a GPU
+  double lower_bound_seconds = 0;  // no plan can have a shorter step
+  int64_t pinned_bytes = 0;  // the most pinned host memory that a GPU worker needs for offloading
 };
 
-// The fastest plan that fits and keeps the pins. That is the plain one, with a replica on every
-// worker, unless another is clearly faster. Throws InputError, with what would help, if none fits.
+// Returns the fastest plan that fits in memory and keeps the user's pinned settings. The default
+// plan, plain data parallelism over all workers, is kept unless another is clearly faster. If no
+// plan fits, throws an InputError that lists the changes which would help.
 Forecast find_plan(const Problem& problem);
 
-// A step's seconds if every call has all workers in the same layout, with that tp if it is above 0.
-// Nothing if that does not fit.
+// Returns the step time of the best plan in which every call runs on all workers with the same pp
+// and tp, or nothing if no such plan fits. If `tp` is above 0, only that tp is tried.
 std::optional<double> time_one_layout(const Problem& problem, int64_t tp);
 
 }  // namespace rollmesh::planner

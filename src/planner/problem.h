@@ -4,27 +4,31 @@
 
 #include "planner/hardware.h"
 #include "planner/pinned_settings.h"
+#include "schema/algorithm_graph.h"
 
-// What is to be planned.
+// The planner's input: the model calls of a job, the work of one step, and the cluster.
 namespace rollmesh::planner {
 
+using schema::CallKind;
+
+// The work of one step.
 struct Workload {
-  int64_t rows = 0;
-  int64_t samples = 0;
-  // The longest, which decide the memory.
+  int64_t rows = 0;     // prompts in a batch
+  int64_t samples = 0;  // for each prompt
+  // The longest prompt and completion, which decide how much memory is needed.
   int64_t prompt_tokens = 0;
   int64_t completion_tokens = 0;
-  // The means, which decide the time.
+  // The mean lengths, which decide how long a step takes.
   double mean_prompt_tokens = 0;
   double mean_completion_tokens = 0;
   bool bfloat16 = false;
-  int64_t optimizer_moments = 0;  // float32 values per weight
-  bool has_pairs = false;         // training cannot cut a group
-  bool reads_entropy = false;
-  int64_t updates = 1;
-  bool streams = true;  // training may begin before the batch is whole
-  int64_t max_staleness = 0;
+  int64_t optimizer_moments = 0;  // how many float32 values the optimiser keeps for each weight
+  bool has_pairs = false;         // both samples of a pair must be in one micro-batch
+  bool reads_entropy = false;     // the loss needs each token's entropy
+  int64_t updates = 1;            // optimiser updates in a step
+  schema::GraphSettings algorithm;
 
+  // The tokens fed for the longest prompt, packed with `sample_count` of the longest completions.
   // A completion's last token is scored but never fed to the model.
   [[nodiscard]] int64_t packed_tokens(int64_t sample_count) const {
     return prompt_tokens + (sample_count * (completion_tokens - 1));
@@ -32,31 +36,34 @@ struct Workload {
   [[nodiscard]] double value_bytes() const { return bfloat16 ? 2 : 4; }
 };
 
-enum class CallKind { generate, score, train };
-
-// A call that uses a model.
+// A `schema::CallSpec` of the algorithm's graph, with its model and the user's placement settings.
 struct ModelCall {
   std::string name;
   CallKind kind = CallKind::score;
   schema::ModelSpec model;
   PinnedSettings pins;
-  std::string holder;  // the earlier call that trains the weights which it reads, if there is one
-  // Above 0, it is no part of a step, and has this share of a step's rows to do for each step.
+  // The earlier training call whose weights this call reads. Empty if it loads its own weights.
+  std::string holder;
+  // Above 0 for a call that runs before or between steps, such as evaluation. The value is its work
+  // per step, as a fraction of a batch.
   double aside = 0;
-  // Above 0, the workers' platform computes the model, which has this many weights and cannot be
-  // split.
+  // Above 0 for a model that transformers computes and that cannot be split. The value is its
+  // number of parameters.
   int64_t foreign_weights = 0;
 
-  // It is done and gone before the others load.
+  // Whether the call finishes and is unloaded before the other calls load, as DPO's reference is.
   [[nodiscard]] bool is_early() const { return aside > 0 && holder.empty(); }
 };
 
 struct Problem {
-  std::vector<ModelCall> calls;
+  std::vector<ModelCall> calls;  // one for each of the graph's calls
   Workload workload;
   Cluster cluster;
-  // Another tp rounds otherwise. So where sums are exact, it is changed only to make a plan fit.
+  // Whether the search keeps the default plan's tp unless nothing else fits. Another tp rounds
+  // differently, so it can change a sample.
   bool prefers_its_tp = false;
+  // Gives the graph that the planner simulates for a candidate plan.
+  decltype(&schema::describe_graph) describe_graph = schema::describe_graph;
 
   [[nodiscard]] bool generates() const {
     return std::ranges::count(calls, CallKind::generate, &ModelCall::kind) > 0;

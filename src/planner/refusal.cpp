@@ -9,15 +9,15 @@
 namespace rollmesh::planner {
 namespace {
 
-constexpr int64_t suggested_rank = 16;
-constexpr int64_t most_workers = 16384;
-constexpr int64_t shortest_suggestion = 16;
+constexpr int64_t suggested_lora_rank = 16;
+constexpr int64_t max_suggested_workers = 16384;
+constexpr int64_t shortest_suggestion = 16;  // in tokens, for a prompt and a completion together
 
-std::string show_bytes(double bytes) {
+std::string format_gib(double bytes) {
   return concat(std::fixed, std::setprecision(2), bytes / (1U << 30U), " GiB");
 }
 
-// One layout for all is enough to tell, and is quick to find.
+// Tries only the plans that give all calls one layout. That is quick, and enough to test a remedy.
 bool fits(const Problem& problem) {
   const SearchSpace space(problem);
   return Search(space).uniform().fits();
@@ -31,12 +31,16 @@ Problem without_pins(Problem problem) {
 Problem with_lora(Problem problem) {
   for (ModelCall& call : problem.calls) {
     if (call.kind == CallKind::train || !call.holder.empty())
-      call.model = schema::with_lora(call.model, suggested_rank, 1);
-    if (call.name == "reference" && call.aside == 0) call.holder = problem.calls.front().name;
+      call.model = schema::with_lora(call.model, suggested_lora_rank, 1);
   }
+  // Under LoRA, the graph may give a call another weight source.
+  problem.workload.algorithm.has_lora = true;
+  for (const schema::CallSpec& spec : problem.describe_graph(problem.workload.algorithm, {}).calls)
+    std::ranges::find(problem.calls, spec.name, &ModelCall::name)->holder = spec.weight_source;
   return problem;
 }
 
+// Halves the longer of the prompt and the completion until a plan fits.
 std::optional<std::string> suggest_lengths(Problem problem) {
   Workload& workload = problem.workload;
   const auto halve = [](int64_t& longest, double& mean) {
@@ -57,10 +61,11 @@ std::optional<std::string> suggest_lengths(Problem problem) {
   return std::nullopt;
 }
 
+// Doubles the cluster until a plan fits, or until the model cannot be split any further.
 std::optional<std::string> suggest_workers(Problem problem) {
-  const int64_t deepest =
+  const int64_t max_shards =
       problem.calls.front().model.layer_count() * schema::max_tp(problem.calls.front().model);
-  while (count_workers(problem.cluster) * 2 <= std::min(most_workers, 2 * deepest)) {
+  while (count_workers(problem.cluster) * 2 <= std::min(max_suggested_workers, 2 * max_shards)) {
     for (NodeGroup& nodes : problem.cluster)
       (nodes.count == 1 && nodes.size <= 4 ? nodes.size : nodes.count) *= 2;
     if (fits(problem))
@@ -72,11 +77,11 @@ std::optional<std::string> suggest_workers(Problem problem) {
 std::vector<std::string> list_remedies(const Problem& pinned) {
   const Problem problem = without_pins(pinned);
   if (fits(problem)) return {"placement: auto"};
-  std::vector<std::string> ways;
+  std::vector<std::string> remedies;
   const auto try_change = [&](const char* text, auto change) {
     Problem changed = problem;
     change(changed);
-    if (fits(changed)) ways.emplace_back(text);
+    if (fits(changed)) remedies.emplace_back(text);
   };
   const ModelCall& first = problem.calls.front();
   if (first.kind == CallKind::train && first.model.lora.rank == 0) {
@@ -85,11 +90,11 @@ std::vector<std::string> list_remedies(const Problem& pinned) {
   try_change("optimizer.name: sgd",
              [](Problem& changed) { changed.workload.optimizer_moments = 0; });
   try_change("dtype: bfloat16", [](Problem& changed) { changed.workload.bfloat16 = true; });
-  for (const std::optional<std::string>& way :
+  for (const std::optional<std::string>& remedy :
        {suggest_lengths(problem), suggest_workers(problem)}) {
-    if (way) ways.push_back(*way);
+    if (remedy) remedies.push_back(*remedy);
   }
-  return ways;
+  return remedies;
 }
 
 std::string describe_shortage(const Problem& problem, const CandidatePlan& smallest) {
@@ -98,28 +103,28 @@ std::string describe_shortage(const Problem& problem, const CandidatePlan& small
   if (fullest.device_load() <= 1) {
     const PlacedCall& pinning =
         *std::ranges::max_element(smallest.calls(), {}, &PlacedCall::host_load);
-    return concat("this run needs ", show_bytes(real(pinning.pinned_bytes) / usable_share),
+    return concat("this run needs ", format_gib(real(pinning.pinned_bytes) / usable_share),
                   " of free host memory per worker to `offload` to, but one has ",
-                  show_bytes(pinning.device().host_bytes), ".");
+                  format_gib(pinning.device().host_bytes), ".");
   }
-  const bool is_alone = count_workers(problem.cluster) == 1;
+  const bool has_one_worker = count_workers(problem.cluster) == 1;
   return concat(
-      "this run needs ", show_bytes(real(fullest.peak_bytes) / usable_share), " of free memory",
-      is_alone ? " (" : " per worker (", show_bytes(real(fullest.resident_bytes)),
+      "this run needs ", format_gib(real(fullest.peak_bytes) / usable_share), " of free memory",
+      has_one_worker ? " (" : " per worker (", format_gib(real(fullest.resident_bytes)),
       " of it for weights and their training state), but ",
-      is_alone ? "the device has " : "one has ", show_bytes(real(fullest.device().free_bytes)),
-      " (or `memory_gib` allows no more).");
+      has_one_worker ? "the device has " : "one has ",
+      format_gib(real(fullest.device().free_bytes)), " (or `memory_gib` allows no more).");
 }
 
 }  // namespace
 
 void refuse(const Problem& problem, const CandidatePlan& smallest) {
-  std::string remedy;
-  for (const std::string& way : list_remedies(problem))
-    remedy += (remedy.empty() ? "Any one of these would fit: " : "; ") + way;
+  std::string advice;
+  for (const std::string& remedy : list_remedies(problem))
+    advice += (advice.empty() ? "Any one of these would fit: " : "; ") + remedy;
   throw InputError(
       concat(describe_shortage(problem, smallest), " ",
-             remedy.empty() ? "No one change makes it fit. Use a smaller model" : remedy, "."));
+             advice.empty() ? "No one change makes it fit. Use a smaller model" : advice, "."));
 }
 
 }  // namespace rollmesh::planner

@@ -4,8 +4,8 @@
 
 namespace rollmesh::planner {
 
-// Throws an InputError that says what the smallest draft needs, and which changes were found to
-// fit.
+// Reports that no plan fits. Throws an InputError that says how much memory the `smallest`
+// candidate needs, and which changes to the recipe were tried and found to fit.
 [[noreturn]] void refuse(const Problem& problem, const CandidatePlan& smallest);
 
 }  // namespace rollmesh::planner

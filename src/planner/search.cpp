@@ -12,31 +12,34 @@
 namespace rollmesh::planner {
 namespace {
 
-constexpr double largest_exact_space = 30'000;
+constexpr double max_exhaustive_candidates = 30'000;
 constexpr int64_t chains = 8;
-constexpr int64_t moves_per_call = 1500;  // of each chain
-// A move that is worse by this share is taken about every third time, at a chain's start and end.
-constexpr double hottest = 0.15;
-constexpr double coldest = 0.002;
-// Ties go to the plainer manner.
-constexpr double manner_toll = 1e-9;
-// See Problem::prefers_its_tp. Leaving the holder's tp pays it twice.
-constexpr double tp_toll = 1000;
+constexpr int64_t moves_per_call = 1500;  // in each chain
+// A chain accepts a move that slows the step by this fraction with a probability of about 1/e.
+constexpr double start_temperature = 0.15;
+constexpr double end_temperature = 0.002;
+// A tiny penalty that breaks ties in favour of the simpler memory strategy.
+constexpr double strategy_penalty = 1e-9;
+// The penalty factor for leaving the default tp under `Problem::prefers_its_tp`. It is squared if a
+// call's tp differs from that of its weight source.
+constexpr double tp_penalty = 1000;
 
-double charge_for_tp(const SearchSpace& space, const CandidatePlan& draft) {
-  double toll = 1;
+double find_tp_penalty(const SearchSpace& space, const CandidatePlan& candidate) {
+  double penalty = 1;
   for (int call = 0; space.problem().prefers_its_tp && call < space.calls(); ++call) {
-    const PlacedCall& placed = draft.calls()[call];
-    if (placed.holder >= 0 && placed.shape.tp != draft.calls()[placed.holder].shape.tp)
-      return tp_toll * tp_toll;
-    if (placed.shape.tp != space.layouts(call)[space.plain()[call].layout].tp) toll = tp_toll;
+    const PlacedCall& placed = candidate.calls()[call];
+    if (placed.holder >= 0 && placed.shape.tp != candidate.calls()[placed.holder].shape.tp)
+      return tp_penalty * tp_penalty;
+    if (placed.shape.tp != space.layouts(call)[space.plain()[call].layout].tp)
+      penalty = tp_penalty;
   }
-  return toll;
+  return penalty;
 }
 
-// Lets a chain cross drafts that do not quite fit.
-double energy(const ScoredCandidate& verdict) {
-  return std::log(verdict.seconds) + (verdict.fits() ? 0 : 0.2 + (4 * std::log(verdict.load)));
+// What annealing minimises. Candidates that do not fit have a finite penalty, so that a chain can
+// pass through them.
+double energy(const ScoredCandidate& scored) {
+  return std::log(scored.seconds) + (scored.fits() ? 0 : 0.2 + (4 * std::log(scored.load)));
 }
 
 void keep_better(ScoredCandidate& best, ScoredCandidate other) {
@@ -44,7 +47,7 @@ void keep_better(ScoredCandidate& best, ScoredCandidate other) {
 }
 
 template <class Work>
-std::vector<ScoredCandidate> on_all_cores(int64_t count, const Work& work) {
+std::vector<ScoredCandidate> parallel_map(int64_t count, const Work& work) {
   std::vector<ScoredCandidate> results(count);
   std::atomic<int64_t> next = 0;
   std::vector<std::future<void>> threads;
@@ -58,70 +61,75 @@ std::vector<ScoredCandidate> on_all_cores(int64_t count, const Work& work) {
   return results;
 }
 
-ScoredCandidate pick(std::vector<ScoredCandidate> verdicts) {
+ScoredCandidate pick_best(std::vector<ScoredCandidate> results) {
   ScoredCandidate best;
-  for (ScoredCandidate& verdict : verdicts) keep_better(best, std::move(verdict));
+  for (ScoredCandidate& scored : results) keep_better(best, std::move(scored));
   return best;
 }
 
-// Random changes to a draft. Calls on one mesh gain from moving together, so some moves are joint.
-class Mover {
+// Proposes random changes to a candidate's choices. Calls that share a mesh often gain only if they
+// move together, so some proposals change several calls.
+class Proposer {
  public:
-  Mover(const SearchSpace& space, int64_t seed, int64_t chain)
+  Proposer(const SearchSpace& space, int64_t seed, int64_t chain)
       : space_(space), seed_(seed), chain_(chain) {}
 
-  double draw() { return uniform({seed_, chain_, draws_++}); }
+  double random_fraction() { return uniform({seed_, chain_, counter_++}); }
 
-  void move(Choices& choices) {
-    const int call = below(space_.calls());
-    const CallLayout& own = frame(choices, call);
-    const CallLayout& any = space_.layouts(call)[below(std::ssize(space_.layouts(call)))];
-    const CallLayout& theirs = frame(choices, below(space_.calls()));
-    switch (below(8)) {
+  void propose(Choices& choices) {
+    const int call = random_index(space_.calls());
+    const CallLayout& own = layout_of(choices, call);
+    const CallLayout& any = space_.layouts(call)[random_index(std::ssize(space_.layouts(call)))];
+    const CallLayout& other = layout_of(choices, random_index(space_.calls()));
+    switch (random_index(8)) {
       case 0:
-        set(choices, call, *any.mesh, any);
+        place(choices, call, *any.mesh, any);
         break;
       case 1:
-        set(choices, call, *own.mesh, any);
+        place(choices, call, *own.mesh, any);
         break;
       case 2:
-        set(choices, call, *any.mesh, own);
+        place(choices, call, *any.mesh, own);
         break;
       case 3:
-        set(choices, call, *theirs.mesh, theirs);
+        place(choices, call, *other.mesh, other);
         break;
       case 4:
-        move_mates(choices, own, draw() < 0.5 ? *own.mesh : *any.mesh, any);
+        move_colocated(choices, own, random_fraction() < 0.5 ? *own.mesh : *any.mesh, any);
         break;
       case 5:
-        shift_cut(choices, below(std::ssize(space_.cuts())), below(std::ssize(space_.cuts())));
+        shift_cut(choices, random_index(std::ssize(space_.cuts())),
+                  random_index(std::ssize(space_.cuts())));
         break;
       default:
-        choices[call].strategy = below(std::ssize(space_.strategies(call)));
+        choices[call].strategy = random_index(std::ssize(space_.strategies(call)));
     }
   }
 
  private:
-  int below(int64_t end) { return static_cast<int>(draw() * real(end)); }
+  int random_index(int64_t end) { return static_cast<int>(random_fraction() * real(end)); }
 
-  [[nodiscard]] const CallLayout& frame(const Choices& choices, int call) const {
+  [[nodiscard]] const CallLayout& layout_of(const Choices& choices, int call) const {
     return space_.layouts(call)[choices[call].layout];
   }
 
-  void set(Choices& choices, int call, const WorkerSet& mesh, const CallLayout& like) const {
+  // Places a call on `mesh`, with the pp and tp that are nearest to those of `like`.
+  void place(Choices& choices, int call, const WorkerSet& mesh, const CallLayout& like) const {
     if (mesh.cuts) choices[call].layout = space_.find_layout(call, *mesh.cuts, like.pp, like.tp);
   }
 
-  void move_mates(Choices& choices, const CallLayout& own, const WorkerSet& mesh,
-                  const CallLayout& like) const {
+  // Moves all the calls that share the mesh of `own`.
+  void move_colocated(Choices& choices, const CallLayout& own, const WorkerSet& mesh,
+                      const CallLayout& like) const {
     for (int call = 0; call < space_.calls(); ++call) {
-      if (frame(choices, call).mesh == own.mesh) set(choices, call, mesh, like);
+      if (layout_of(choices, call).mesh == own.mesh) place(choices, call, mesh, like);
     }
   }
 
+  // Moves every mesh boundary that lies at cut `from` to cut `to`.
   void shift_cut(Choices& choices, int from, int to) const {
     for (int call = 0; call < space_.calls(); ++call) {
-      const CallLayout& own = frame(choices, call);
+      const CallLayout& own = layout_of(choices, call);
       if (!own.mesh->cuts) continue;
       auto [first, end] = *own.mesh->cuts;
       first = first == from ? to : first;
@@ -134,7 +142,7 @@ class Mover {
   const SearchSpace& space_;
   int64_t seed_;
   int64_t chain_;
-  int64_t draws_ = 0;
+  int64_t counter_ = 0;
 };
 
 }  // namespace
@@ -146,69 +154,71 @@ bool ScoredCandidate::beats(const ScoredCandidate& other) const {
 Search::Search(const SearchSpace& space)
     : space_(space),
       lengths_(space.problem().workload.mean_completion_tokens,
-               real(space.problem().workload.completion_tokens)) {}
+               real(space.problem().workload.completion_tokens)),
+      simulator_(space.problem()) {}
 
-ScoredCandidate Search::judge(Choices choices) const {
-  const CandidatePlan draft(space_, choices);
+ScoredCandidate Search::score(Choices choices) const {
+  const CandidatePlan candidate(space_, choices);
   const std::vector<CallDurations> durations =
-      measure_calls(space_.problem(), draft, lengths_, Transfers::estimated);
-  double seconds = simulate(draft, durations).step_seconds;
-  double toll = charge_for_tp(space_, draft);
+      measure_calls(space_.problem(), candidate, lengths_, Transfers::estimated);
+  double seconds = simulator_.run(candidate, durations).step_seconds;
+  double penalty = find_tp_penalty(space_, candidate);
   for (int call = 0; call < space_.calls(); ++call) {
     seconds += space_.problem().calls[call].aside * durations[call].work();
-    toll += manner_toll * choices[call].strategy;
+    penalty += strategy_penalty * choices[call].strategy;
   }
-  return {std::move(choices), draft.load(), seconds * toll};
+  return {std::move(choices), candidate.load(), seconds * penalty};
 }
 
-ScoredCandidate Search::descend(ScoredCandidate verdict, bool moves_frames) const {
-  for (Choices before; before != verdict.choices;) {
-    before = verdict.choices;
+ScoredCandidate Search::descend(ScoredCandidate scored, bool changes_layouts) const {
+  for (Choices before; before != scored.choices;) {
+    before = scored.choices;
     for (int call = 0; call < space_.calls(); ++call) {
       const auto try_each = [&](int Choice::* part, int64_t count) {
-        Choices trial = verdict.choices;
+        Choices trial = scored.choices;
         for (int index = 0; index < count; ++index) {
           trial[call].*part = index;
-          keep_better(verdict, judge(trial));
+          keep_better(scored, score(trial));
         }
       };
       try_each(&Choice::strategy, std::ssize(space_.strategies(call)));
-      if (moves_frames) try_each(&Choice::layout, std::ssize(space_.layouts(call)));
+      if (changes_layouts) try_each(&Choice::layout, std::ssize(space_.layouts(call)));
     }
   }
-  return verdict;
+  return scored;
 }
 
 ScoredCandidate Search::uniform(int64_t tp) const {
   const std::pair<int, int> all = {0, static_cast<int>(space_.cuts().size()) - 1};
   std::set<std::pair<int64_t, int64_t>> layouts;
   for (int call = 0; call < space_.calls(); ++call) {
-    for (const CallLayout& frame : space_.layouts(call)) {
-      if (frame.mesh->cuts == all && (tp == 0 || frame.tp == tp))
-        layouts.emplace(frame.pp, frame.tp);
+    for (const CallLayout& layout : space_.layouts(call)) {
+      if (layout.mesh->cuts == all && (tp == 0 || layout.tp == tp))
+        layouts.emplace(layout.pp, layout.tp);
     }
   }
-  if (layouts.empty()) return descend(judge(space_.plain()), false);
+  if (layouts.empty()) return descend(score(space_.plain()), false);
   const std::vector<std::pair<int64_t, int64_t>> listed(layouts.begin(), layouts.end());
-  return pick(on_all_cores(std::ssize(listed), [&](int64_t index) {
+  return pick_best(parallel_map(std::ssize(listed), [&](int64_t index) {
     Choices plain;
     Choices frugal;
     for (int call = 0; call < space_.calls(); ++call) {
-      const int frame = space_.find_layout(call, all, listed[index].first, listed[index].second);
-      plain.push_back({frame, 0});
-      frugal.push_back({frame, static_cast<int>(space_.strategies(call).size()) - 1});
+      const int layout = space_.find_layout(call, all, listed[index].first, listed[index].second);
+      plain.push_back({layout, 0});
+      frugal.push_back({layout, static_cast<int>(space_.strategies(call).size()) - 1});
     }
-    // Where several calls are too large, no change to one of them shows any gain.
-    const ScoredCandidate first = descend(judge(plain), false);
-    return first.fits() ? first : pick({first, descend(judge(frugal), false)});
+    // If several calls exceed the memory, changing only one does not lower the load and the descent
+    // stalls. So it is tried again from the strategies that save the most memory.
+    const ScoredCandidate first = descend(score(plain), false);
+    return first.fits() ? first : pick_best({first, descend(score(frugal), false)});
   }));
 }
 
-ScoredCandidate Search::exhaust() const {
-  return pick(on_all_cores(std::ssize(space_.layouts(0)), [&](int64_t first) {
+ScoredCandidate Search::exhaustive() const {
+  return pick_best(parallel_map(std::ssize(space_.layouts(0)), [&](int64_t first) {
     Choices choices(space_.calls());
     choices[0].layout = static_cast<int>(first);
-    // Counts through all but the first call's frame.
+    // Steps to the next combination of choices, like an odometer. The first call's layout is fixed.
     const auto advance = [&] {
       for (int call = 0; call < space_.calls(); ++call) {
         if (++choices[call].strategy < std::ssize(space_.strategies(call))) return true;
@@ -219,13 +229,14 @@ ScoredCandidate Search::exhaust() const {
       }
       return false;
     };
-    ScoredCandidate best = judge(choices);
-    while (advance()) keep_better(best, judge(choices));
+    ScoredCandidate best = score(choices);
+    while (advance()) keep_better(best, score(choices));
     return best;
   }));
 }
 
-// One layout for all, and then that with generation apart from the rest, at each cut.
+// The chains' starting points. The first is the best uniform plan. Each of the others splits the
+// workers at one cut, with generation on one side and all other calls on the other.
 std::vector<ScoredCandidate> Search::list_starts() const {
   std::vector<ScoredCandidate> starts = {uniform()};
   const int last = static_cast<int>(space_.cuts().size()) - 1;
@@ -237,26 +248,27 @@ std::vector<ScoredCandidate> Search::list_starts() const {
       choices[call].layout = space_.find_layout(
           call, generates ? std::pair(0, cut) : std::pair(cut, last), own.pp, own.tp);
     }
-    starts.push_back(judge(choices));
+    starts.push_back(score(choices));
   }
   std::ranges::sort(starts.begin() + 1, starts.end(), {}, energy);
   return starts;
 }
 
 ScoredCandidate Search::run_chain(ScoredCandidate start, int64_t seed, int64_t chain) const {
-  Mover mover(space_, seed, chain);
+  Proposer proposer(space_, seed, chain);
   ScoredCandidate best = start;
   ScoredCandidate current = std::move(start);
   const int64_t moves = moves_per_call * space_.calls();
   for (int64_t move = 0; move < moves; ++move) {
     Choices choices = current.choices;
-    mover.move(choices);
-    while (mover.draw() < 0.4) mover.move(choices);
+    proposer.propose(choices);
+    while (proposer.random_fraction() < 0.4) proposer.propose(choices);
     if (choices == current.choices) continue;
-    ScoredCandidate trial = judge(std::move(choices));
+    ScoredCandidate trial = score(std::move(choices));
     keep_better(best, trial);
-    const double temperature = hottest * std::pow(coldest / hottest, real(move) / real(moves));
-    if (mover.draw() < std::exp((energy(current) - energy(trial)) / temperature))
+    const double temperature =
+        start_temperature * std::pow(end_temperature / start_temperature, real(move) / real(moves));
+    if (proposer.random_fraction() < std::exp((energy(current) - energy(trial)) / temperature))
       current = std::move(trial);
   }
   return descend(std::move(best), false);
@@ -267,11 +279,11 @@ ScoredCandidate Search::anneal(int64_t seed) const {
   const auto run = [&](int64_t chain) {
     return run_chain(starts[chain % 2 == 0 ? 0 : (1 + (chain / 2)) % starts.size()], seed, chain);
   };
-  return descend(pick(on_all_cores(chains, run)), true);
+  return descend(pick_best(parallel_map(chains, run)), true);
 }
 
 ScoredCandidate Search::best(int64_t seed) const {
-  return space_.size() <= largest_exact_space ? exhaust() : anneal(seed);
+  return space_.size() <= max_exhaustive_candidates ? exhaustive() : anneal(seed);
 }
 
 }  // namespace rollmesh::planner

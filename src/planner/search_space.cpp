@@ -73,7 +73,8 @@ bool may_offload(const Problem& problem, const ModelCall& call) {
   if (call.aside > 0) return !call.holder.empty();
   if (call.name.starts_with("reward")) return false;  // it may be asked at any time
   const bool takes_turns = problem.generates() && problem.calls.size() > 1;
-  return takes_turns && (problem.workload.max_staleness == 0 || call.kind == CallKind::score);
+  return takes_turns &&
+         (problem.workload.algorithm.max_staleness == 0 || call.kind == CallKind::score);
 }
 
 std::vector<MemoryStrategy> list_strategies(const Problem& problem, const ModelCall& call) {

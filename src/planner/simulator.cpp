@@ -1,246 +1,115 @@
 #include "planner/simulator.h"
 
 #include <algorithm>
+#include <mutex>
 #include <queue>
 
 namespace rollmesh::planner {
 namespace {
 
-constexpr int none = -1;
-constexpr int parts = DecodeTime::parts;
-// A longer period changes little but how often the copy is refreshed.
-constexpr int64_t longest_period = 4;
+CallTraits find_traits(const PlacedCall& placed, const Workload& workload) {
+  constexpr int64_t parts = DecodeTime::parts;
+  // Only a step's first update can begin on part of the batch. Pipelines and sharded gradients wait
+  // for the whole batch, because their workers must run in lockstep.
+  const bool starts_early = placed.call->kind == CallKind::train && placed.shape.pp == 1 &&
+                            !placed.options.shard_gradients;
+  return {{.offloads = placed.options.offload,
+           .reads_copy = placed.holder >= 0 && !placed.shares,
+           .is_exact = placed.device().is_exact},
+          starts_early ? static_cast<int>(parts / workload.updates) : 0};
+}
 
-// Tasks, and what each waits for.
-class Schedule {
+// Tracks when each call's workers next become free. Calls that share a worker take turns.
+class WorkerQueues {
  public:
-  struct Task {
-    TimelineEvent event;
-    double seconds = 0;
-    int partner = none;   // another call whose workers it takes
-    bool trails = false;  // it counts from the start of what it waits for, not from the end
-    int waits = 0;
-  };
-
-  // With `none` as its call, it takes no workers.
-  int add(Task task, std::initializer_list<int> after) {
-    tasks_.push_back(task);
-    const int index = static_cast<int>(tasks_.size()) - 1;
-    for (const int earlier : after) order(earlier, index);
-    return index;
-  }
-
-  void order(int earlier, int later) {
-    if (earlier == none) return;
-    edges_.emplace_back(earlier, later);
-    ++tasks_[later].waits;
-  }
-
-  // `meshes` has, for each call, those whose workers overlap its own.
-  void run(const std::vector<std::vector<int>>& meshes) {
-    std::ranges::sort(edges_);
-    std::vector<double> free(meshes.size());
-    std::priority_queue<std::pair<double, int>, std::vector<std::pair<double, int>>, std::greater<>>
-        ready;
-    for (int index = 0; index < std::ssize(tasks_); ++index) {
-      if (tasks_[index].waits == 0) ready.emplace(0, index);
-    }
-    while (!ready.empty()) {
-      const int index = ready.top().second;
-      ready.pop();
-      const TimelineEvent& done = occupy(tasks_[index], meshes, free);
-      for (const auto& [from, to] :
-           std::ranges::equal_range(edges_, index, {}, &std::pair<int, int>::first)) {
-        Task& next = tasks_[to];
-        next.event.start = std::max(next.event.start, next.trails ? done.start : done.end);
-        if (--next.waits == 0) ready.emplace(next.event.start, to);
-      }
+  explicit WorkerQueues(const std::vector<PlacedCall>& calls)
+      : calls_(calls), overlaps_(calls.size() * calls.size()), free_at_(calls.size()) {
+    std::size_t pair = 0;
+    for (const PlacedCall& first : calls) {
+      for (const PlacedCall& second : calls)
+        overlaps_[pair++] = first.mesh().count_shared(second.mesh()) > 0;
     }
   }
 
-  [[nodiscard]] const std::vector<Task>& tasks() const { return tasks_; }
+  // Queues a command that is ready at time `ready`, and returns when it starts.
+  double occupy(const ScheduledTask& task, double ready, double seconds) {
+    // Resharding takes the senders as well as the receivers.
+    const int sender = task.activity == Activity::reshard ? calls_[task.call].holder : task.call;
+    const double start = std::max({ready, free_at_[task.call], free_at_[sender]});
+    const std::size_t count = calls_.size();
+    for (std::size_t other = 0; other < count; ++other) {
+      if (overlaps_[(task.call * count) + other] || overlaps_[(sender * count) + other])
+        free_at_[other] = std::max(free_at_[other], start + seconds);
+    }
+    return start;
+  }
 
  private:
-  static const TimelineEvent& occupy(Task& task, const std::vector<std::vector<int>>& meshes,
-                                     std::vector<double>& free) {
-    TimelineEvent& event = task.event;
-    const std::array calls = {event.call, task.partner};
-    for (const int call : calls) {
-      if (call == none) continue;
-      for (const int other : meshes[call]) event.start = std::max(event.start, free[other]);
-    }
-    event.end = event.start + task.seconds;
-    for (const int call : calls) {
-      if (call != none) free[call] = event.end;
-    }
-    return event;
-  }
-
-  std::vector<Task> tasks_;
-  std::vector<std::pair<int, int>> edges_;
+  const std::vector<PlacedCall>& calls_;
+  std::vector<bool> overlaps_;  // for each pair of calls, whether they share a worker
+  std::vector<double> free_at_;
 };
 
-class Simulation {
- public:
-  Simulation(const CandidatePlan& draft, const std::vector<CallDurations>& durations)
-      : calls_(draft.calls()),
-        durations_(durations),
-        workload_(draft.workload()),
-        period_(static_cast<int>(std::min(workload_.max_staleness, longest_period))) {
-    for (int call = 0; call < std::ssize(calls_); ++call) {
-      const ModelCall& own = *calls_[call].call;
-      if (own.aside > 0) continue;
-      if (own.kind == CallKind::generate) {
-        generator_ = call;
-      } else {
-        (own.kind == CallKind::train ? trainers_ : scorers_).push_back(call);
-      }
-    }
-  }
-
-  Timeline run() {
-    // On-policy, every step is like the first. Where generation runs ahead, all calls wait for
-    // each refresh of its copy, and between two refreshes each does one period's work. A step is
-    // timed there, since the first steps train less than they generate, and the last ones more.
-    const int steps = (2 * period_) + 1;
-    std::vector<int> refreshes;
-    int sampled = none;
-    int refreshed = none;
-    int leave = none;
-    int recorded = none;
-    for (step_ = 1; step_ <= steps; ++step_) {
-      // Ahead, the copy is refreshed between the batch after a period's last step and the next.
-      const bool is_due = period_ > 0 && step_ > 1 && (step_ - 1) % period_ == 0;
-      sampled = add_generation(period_ > 0 ? mark({sampled, refreshed}) : add_preparation());
-      if (is_due) {
-        leave = refreshed = move(generator_, Activity::reshard, {sampled, recorded});
-        refreshes.push_back(refreshed);
-      }
-      leave = recorded = add_training(add_scoring(leave));
-    }
-    schedule_.run(list_overlaps());
-
-    const auto end = [&](int task) { return schedule_.tasks()[task].event.end; };
-    Timeline timeline = {period_ > 0 ? (end(refreshes.at(1)) - end(refreshes.at(0))) / period_
-                                     : end(recorded)};
-    for (const Schedule::Task& task : schedule_.tasks()) {
-      if (task.event.call != none) timeline.events.push_back(task.event);
-    }
-    return timeline;
-  }
-
- private:
-  int mark(std::initializer_list<int> after) { return schedule_.add({{none}}, after); }
-
-  int add(int call, Activity activity, double seconds, std::initializer_list<int> after) {
-    if (seconds == 0) return mark(after);
-    return schedule_.add({{call, activity, step_},
-                          seconds,
-                          activity == Activity::reshard ? calls_[call].holder : none},
-                         after);
-  }
-
-  int move(int call, Activity activity, std::initializer_list<int> after) {
-    if (call == none) return mark(after);
-    return add(call, activity,
-               activity == Activity::reshard ? durations_[call].reshard : durations_[call].offload,
-               after);
-  }
-
-  int add_preparation() {
-    int last = none;
-    for (const int call : trainers_) last = move(call, Activity::offload, {last});
-    return move(generator_, Activity::reshard, {last});
-  }
-
-  int add_generation(int after) {
-    groups_.fill(after);
-    if (generator_ == none) return after;
-    const DecodeTime& generation = durations_[generator_].generation;
-    const int task = add(generator_, Activity::work, generation.seconds, {after});
-    for (int part = 0; part < parts; ++part) {
-      groups_.at(part) = schedule_.add(
-          {.event = {none}, .seconds = generation.ready.at(part), .trails = true}, {task});
-    }
-    return task;
-  }
-
-  // Returns what every part must wait for besides itself.
-  int add_scoring(int leave) {
-    const int first = mark({groups_.front(), leave});
-    int prepared = first;
-    for (const int call : trainers_) {
-      if (calls_[call].call->model.scalar_head)
-        prepared = move(call, Activity::restore, {prepared});
-    }
-    std::array<int, parts> scored = {};
-    for (int part = 0; part < parts; ++part) scored.at(part) = mark({groups_.at(part), prepared});
-    bool waits = !workload_.streams;
-    for (const int call : scorers_) {
-      const int loaded =
-          move(call, calls_[call].holder < 0 ? Activity::restore : Activity::reshard, {prepared});
-      for (int part = 0; part < parts; ++part) {
-        schedule_.order(
-            add(call, Activity::work, durations_[call].work() / parts, {groups_.at(part), loaded}),
-            scored.at(part));
-      }
-      waits |= calls_[call].options.offload;
-    }
-    groups_ = scored;
-    if (!waits) return first;
-    const int all = mark({});
-    for (const int part : scored) schedule_.order(part, all);
-    return all;
-  }
-
-  int add_training(int after) {
-    const int record = mark({groups_.back(), after});
-    for (const int call : trainers_) {
-      const PlacedCall& placed = calls_[call];
-      const CallDurations& own = durations_[call];
-      int last = placed.call->model.scalar_head
-                     ? after
-                     : move(call, Activity::restore, {after, groups_.front()});
-      // Only the first update can begin early, and only where replicas need not keep in step.
-      const bool streams = placed.shape.pp == 1 && !placed.options.shard_gradients;
-      const int early =
-          streams ? parts / static_cast<int>(std::min<int64_t>(workload_.updates, parts + 1)) : 0;
-      for (int part = 0; part < parts; ++part) {
-        last = add(call, Activity::work, (own.passes + own.fetch) / parts,
-                   {last, groups_.at(part < early ? part : parts - 1)});
-      }
-      schedule_.order(add(call, Activity::update, own.finish, {last}), record);
-    }
-    return record;
-  }
-
-  [[nodiscard]] std::vector<std::vector<int>> list_overlaps() const {
-    std::vector<std::vector<int>> overlaps(calls_.size());
-    for (std::size_t call = 0; call < calls_.size(); ++call) {
-      for (int other = 0; other < std::ssize(calls_); ++other) {
-        if (calls_[call].mesh().count_shared(calls_[other].mesh()) > 0)
-          overlaps[call].push_back(other);
-      }
-    }
-    return overlaps;
-  }
-
-  const std::vector<PlacedCall>& calls_;
-  const std::vector<CallDurations>& durations_;
-  const Workload& workload_;
-  int period_;
-  int generator_ = none;
-  std::vector<int> scorers_;
-  std::vector<int> trainers_;
-  Schedule schedule_;
-  int step_ = 0;
-  std::array<int, parts> groups_ = {};  // the task after which each part of the step's is at hand
+struct TaskState {
+  int finished_predecessors = 0;
+  double ready = 0;
+  double end = 0;
 };
 
 }  // namespace
 
-Timeline simulate(const CandidatePlan& draft, const std::vector<CallDurations>& durations) {
-  return Simulation(draft, durations).run();
+const Schedule& Simulator::find_schedule(const CandidatePlan& candidate) const {
+  std::vector<CallTraits> traits;
+  traits.reserve(candidate.calls().size());
+  std::string key;
+  for (const PlacedCall& placed : candidate.calls()) {
+    const auto [facts, early_parts] = traits.emplace_back(find_traits(placed, problem_.workload));
+    const auto [offloads, reads_copy, is_exact] = facts;
+    key += {static_cast<char>(offloads), static_cast<char>(reads_copy), static_cast<char>(is_exact),
+            static_cast<char>(early_parts)};
+  }
+  {
+    const std::shared_lock lock(mutex_);
+    if (const auto found = schedules_.find(key); found != schedules_.end()) return found->second;
+  }
+  Schedule schedule = unroll_graph(problem_, traits);
+  const std::unique_lock lock(mutex_);
+  return schedules_.try_emplace(std::move(key), std::move(schedule)).first->second;
+}
+
+Timeline Simulator::run(const CandidatePlan& candidate,
+                        const std::vector<CallDurations>& durations) const {
+  const Schedule& schedule = find_schedule(candidate);
+  WorkerQueues workers(candidate.calls());
+  std::vector<TaskState> states(schedule.tasks.size());
+  Timeline timeline;
+  timeline.events.reserve(states.size());
+  using Entry = std::pair<double, int>;  // when a task is ready, and its index
+  std::priority_queue<Entry, std::vector<Entry>, std::greater<>> queue;
+  queue.emplace(0, 0);  // every other task follows from the first
+  while (!queue.empty()) {
+    const auto [ready, index] = queue.top();
+    queue.pop();
+    const ScheduledTask& task = schedule.tasks[index];
+    const double seconds =
+        task.seconds == nullptr ? 0 : task.seconds(durations[task.call], task.part);
+    double start = ready;
+    if (seconds > 0 && !task.is_milestone) {
+      start = workers.occupy(task, ready, seconds);
+      timeline.events.push_back({task.call, task.activity, task.step, start, start + seconds});
+    }
+    const double end = states[index].end = start + seconds;
+    const double done = task.is_async ? ready : end;
+    for (const int successor : task.successors) {
+      const ScheduledTask& next = schedule.tasks[successor];
+      TaskState& state = states[successor];
+      state.ready = std::max(state.ready, next.is_milestone ? start : done);
+      if (++state.finished_predecessors == next.predecessors) queue.emplace(state.ready, successor);
+    }
+  }
+  const double from = schedule.timed_from ? states[*schedule.timed_from].end : 0;
+  timeline.step_seconds = (states[schedule.timed_to].end - from) / real(schedule.timed_steps);
+  return timeline;
 }
 
 }  // namespace rollmesh::planner

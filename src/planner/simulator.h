@@ -1,14 +1,15 @@
 #pragma once
 
-#include "planner/durations.h"
+#include <shared_mutex>
+#include <unordered_map>
+
+#include "planner/schedule.h"
 
 namespace rollmesh::planner {
 
-enum class Activity { work, update, reshard, offload, restore };
-
-// A command, on the workers of a call.
+// A span of time in which a command occupies a call's workers.
 struct TimelineEvent {
-  int call = 0;
+  int call = 0;  // an index into `Problem::calls`
   Activity activity = Activity::work;
   int step = 0;
   double start = 0;
@@ -16,13 +17,27 @@ struct TimelineEvent {
 };
 
 struct Timeline {
-  double step_seconds = 0;  // once the run has settled
+  double step_seconds = 0;  // in the steady state
   std::vector<TimelineEvent> events;
 };
 
-// Plays the graph of `algorithms::run_online`, or of `run_offline` if no call generates, for a few
-// steps. Commands queue on their workers in the order in which they became ready, and a batch flows
-// in a few parts.
-Timeline simulate(const CandidatePlan& draft, const std::vector<CallDurations>& durations);
+// Times a few steps of the problem's graph under a candidate plan. Commands queue on their workers
+// in the order in which they become ready, and a batch flows through the graph in quarters. One
+// simulator may be used by several threads at once.
+class Simulator {
+ public:
+  explicit Simulator(const Problem& problem) : problem_(problem) {}
+
+  [[nodiscard]] Timeline run(const CandidatePlan& candidate,
+                             const std::vector<CallDurations>& durations) const;
+
+ private:
+  // A search tries very many candidates, but they have few distinct graphs. Each is unrolled once.
+  [[nodiscard]] const Schedule& find_schedule(const CandidatePlan& candidate) const;
+
+  const Problem& problem_;
+  mutable std::shared_mutex mutex_;
+  mutable std::unordered_map<std::string, Schedule> schedules_;  // by the bytes of the CallTraits
+};
 
 }  // namespace rollmesh::planner

@@ -13,45 +13,45 @@ using ::testing::FloatNear;
 using ::testing::Pointwise;
 using Rewards = std::vector<std::optional<double>>;
 
-std::vector<double> advantages(const Rewards& rewards, const AdvantageConfig& estimator = {}) {
+std::vector<double> advantages(const Rewards& rewards, const AdvantageConfig& config = {}) {
   schema::Group group;
   for (const std::optional<double>& reward : rewards) group.samples.push_back({.reward = reward});
-  assign_advantages(estimator, group);
+  assign_advantages(config, group);
   std::vector<double> values;
   for (const schema::Sample& sample : group.samples) values.push_back(sample.advantage);
   return values;
 }
 
-schema::Sample discounted(const AdvantageConfig& estimator, schema::Sample sample) {
+schema::Sample discounted(const AdvantageConfig& config, schema::Sample sample) {
   schema::Group group = {.samples = {std::move(sample)}};
-  assign_advantages(estimator, group);
+  assign_advantages(config, group);
   return group.samples.front();
 }
 
-TEST(AdvantageTest, M5AMissingRewardIsLeftOut) {
+TEST(AdvantageTest, AMissingRewardIsLeftOut) {
   EXPECT_THAT(advantages({1, 0, std::nullopt}),
               ElementsAre(DoubleNear(0.707106, 1e-6), DoubleNear(-0.707106, 1e-6), 0));
   EXPECT_EQ(make_loss(describe({}))->participation({}), train::Participation::none);
 }
 
-TEST(AdvantageTest, M6EqualRewardsGiveExactlyZero) {
+TEST(AdvantageTest, EqualRewardsGiveExactlyZero) {
   EXPECT_THAT(advantages(Rewards(8, 0.7)), Each(0));
   EXPECT_THAT(advantages(Rewards(3, 1e9 + 0.1)), Each(0));
   EXPECT_THAT(advantages({5}), Each(0));
   EXPECT_THAT(advantages({5}, {Baseline::leave_one_out}), Each(0));
 }
 
-TEST(AdvantageTest, M7UsesTheSampleDeviation) {
+TEST(AdvantageTest, RewardsAreScaledByTheSampleStandardDeviation) {
   EXPECT_NEAR(advantages({1, 0, 0, 0})[0], 1.499997, 1e-6);
 }
 
-TEST(AdvantageTest, M10MaskedTokensAreNoSteps) {
+TEST(AdvantageTest, DiscountingSkipsMaskedTokens) {
   const schema::Sample sample = discounted({.baseline = Baseline::none, .gamma = 0.5},
                                            {.mask = {true, true, false, false, true}, .reward = 2});
   EXPECT_THAT(sample.returns, ElementsAre(0.5, 1, 0, 0, 2));
 }
 
-TEST(AdvantageTest, M11Gae) {
+TEST(AdvantageTest, GaeDiscountsLaterErrorsByLambda) {
   const schema::Sample sample =
       discounted({.baseline = Baseline::critic, .lambda = 0.95},
                  {.mask = {true, true, true}, .reward = 1, .values = {0.5, 0.5, 0.5}});
@@ -67,13 +67,13 @@ TEST(AdvantageTest, OneTokenWhitensToZero) {
 TEST(LossTest, ClipsOnlyWhereTheRatioHasAlreadyGained) {
   const auto loss = make_loss(describe({.clip_low = 0.2, .clip_high = 0.3, .clip_dual = 3}));
   const auto at = [&](double advantage, double ratio) {
-    const std::vector<train::SampleSums> totals(1);
+    const std::vector<train::SampleSums> sums(1);
     const train::TokenLoss token =
-        loss->evaluate({{.advantage = advantage}, 0, std::log(ratio), 0, totals});
+        loss->evaluate({{.advantage = advantage}, 0, std::log(ratio), 0, sums});
     return std::vector{token.value, token.grad};
   };
-  const auto is = [](double value, double slope) {
-    return ElementsAre(DoubleNear(value, 1e-9), DoubleNear(slope, 1e-9));
+  const auto is = [](double value, double grad) {
+    return ElementsAre(DoubleNear(value, 1e-9), DoubleNear(grad, 1e-9));
   };
   EXPECT_THAT(at(1, 1.5), is(-1.3, 0));
   EXPECT_THAT(at(1, 0.5), is(-0.5, -0.5));
@@ -82,7 +82,7 @@ TEST(LossTest, ClipsOnlyWhereTheRatioHasAlreadyGained) {
   EXPECT_THAT(at(-1, 4), is(3, 0));
 }
 
-TEST(LossTest, M12Divergences) {
+TEST(LossTest, KlEstimatorsMatchTheirFormulas) {
   EXPECT_EQ(estimate_kl(KlEstimator::k1, -1, -1.5).value, 0.5);
   EXPECT_EQ(estimate_kl(KlEstimator::k2, -1, -1.5).value, 0.125);
   EXPECT_NEAR(estimate_kl(KlEstimator::k3, -1, -1.5).value, 0.106531, 1e-6);
@@ -92,7 +92,7 @@ TEST(LossTest, M12Divergences) {
   EXPECT_EQ(estimate_kl(KlEstimator::k3_clamped, -4, -1).grad, 0);
 }
 
-TEST(LossTest, M13Dpo) {
+TEST(LossTest, DpoIsTheNegativeLogSigmoidOfTheMarginAndDoesNotOverflow) {
   const auto at = [](float margin) {
     const schema::Group pair = {.samples = {{.mask = {true, true}, .reference_sum = -4},
                                             {.mask = {true}, .reference_sum = -7}}};
@@ -105,12 +105,14 @@ TEST(LossTest, M13Dpo) {
   EXPECT_DOUBLE_EQ(at(-1e5), 1e4);
 }
 
-TEST(LossTest, M1TheCriticsLossIsAggregatedAlike) {
+TEST(LossTest, TheValueLossFollowsEachAggregation) {
   using train::Aggregation;
-  const float six = std::sqrt(6.0F);  // half of its square is 3
+  const float root_six = std::sqrt(6.0F);  // an error of this size has a loss of 3
   const schema::Group group = {
       .samples = {{.mask = {true}, .values = {0}, .returns = {std::sqrt(2.0F)}},
-                  {.mask = {true, true, true}, .values = {0, 0, 0}, .returns = {six, six, six}}}};
+                  {.mask = {true, true, true},
+                   .values = {0, 0, 0},
+                   .returns = {root_six, root_six, root_six}}}};
   for (const auto& [aggregation, expected] : {std::pair{Aggregation::token_mean, 2.5},
                                               {Aggregation::seq_mean_token_mean, 2},
                                               {Aggregation::seq_mean_token_sum, 5}}) {
@@ -118,6 +120,12 @@ TEST(LossTest, M1TheCriticsLossIsAggregatedAlike) {
         *make_loss(describe({LossKind::value, aggregation})), group, {{0}, {0, 0, 0}});
     EXPECT_NEAR(sums.loss / sums.denominator, expected, 1e-6);
   }
+}
+
+TEST(LossTest, AnUnknownKindIsRefused) {
+  Json description = describe({});
+  description["kind"] = 99;
+  EXPECT_THROW(make_loss(description), std::invalid_argument);
 }
 
 }  // namespace

@@ -4,10 +4,12 @@
 
 #include <thread>
 
+#include "algorithms/node_tasks.h"
 #include "algorithms/run_worker.h"
 #include "calls/devices.h"
 #include "control/thread_workers.h"
 #include "fixtures.h"
+#include "schema/graphs.h"
 
 namespace rollmesh::algorithms {
 namespace {
@@ -41,12 +43,12 @@ class OnlineTest : public ::testing::TestWithParam<Placements> {
       return schema::Batch{
           step, {{.prompt = testing::make_prompt(0, 5)}, {.prompt = testing::make_prompt(1, 9)}}};
     };
-    const RunCallbacks front = {
+    const RunCallbacks callbacks = {
         next_batch, {poll}, [](const schema::Group&) {}, [&] { return rewards; }};
     run_online(
         {&policy_, &sampler_},
         {.steps = {1, 3}, .rows = 2, .updates = 2, .sampling = {.samples = 2, .max_new_tokens = 4}},
-        front, [&](schema::StepRecord record) { records_.push_back(std::move(record)); });
+        callbacks, [&](schema::StepRecord record) { records_.push_back(std::move(record)); });
   }
 
   std::vector<schema::StepRecord> records_;
@@ -67,7 +69,7 @@ INSTANTIATE_TEST_SUITE_P(
                       Placements{place({0, 1, 2, 3}, 2, 2, true), place({0, 1, 2, 3}, 2, 2)},
                       Placements{place({0, 1, 2}, 1, 3, true), place({3, 1, 0}, 1, 3, true)}));
 
-TEST_P(OnlineTest, W1EachStepSamplesFromTheWeightsThatItTrains) {
+TEST_P(OnlineTest, EachStepSamplesFromTheWeightsThatItTrains) {
   run({0, 1});
   ASSERT_EQ(records_.size(), 3);
   for (const schema::StepRecord& record : records_) {
@@ -76,7 +78,7 @@ TEST_P(OnlineTest, W1EachStepSamplesFromTheWeightsThatItTrains) {
   }
 }
 
-TEST_P(OnlineTest, FlatGroupsAreNotComputedButTheOptimizerSteps) {
+TEST_P(OnlineTest, GroupsWithEqualRewardsAreNotComputedButTheOptimizerSteps) {
   run({0.7, 0.7});
   for (const schema::StepRecord& record : records_) {
     EXPECT_EQ(record.metrics.at("trained_tokens"), 0);
@@ -85,7 +87,7 @@ TEST_P(OnlineTest, FlatGroupsAreNotComputedButTheOptimizerSteps) {
   EXPECT_EQ(policy_.version(), 6);
 }
 
-TEST_P(OnlineTest, ACancelledRunEndsOnAStepThatWasObserved) {
+TEST_P(OnlineTest, ACancelledRunEndsOnAStepThatWasRecorded) {
   for (int polls = 1; polls < 25; ++polls) {
     int left = polls;
     const auto poll = [&] {
@@ -96,6 +98,23 @@ TEST_P(OnlineTest, ACancelledRunEndsOnAStepThatWasObserved) {
     };
     EXPECT_THROW(run({0, 1}, poll), std::runtime_error);
     EXPECT_EQ(policy_.version(), 2 * std::ssize(records_));
+  }
+}
+
+TEST_P(OnlineTest, EveryNodeOfEveryGraphHasATask) {
+  for (const schema::GraphSettings& settings : testing::list_graph_settings()) {
+    const schema::Graph graph =
+        schema::describe_graph(settings, testing::facts_with_most_nodes(settings));
+    RunResources resources = {
+        .train_task = std::make_unique<calls::TrainTask>(std::vector<calls::ModelTrainer>(), 1)};
+    for (const schema::CallSpec& call : graph.calls) {
+      resources.models[call.name] = &policy_;
+      resources.replicas[call.name] = &sampler_;
+    }
+    const RunCallbacks callbacks;
+    const control::Tasks tasks = make_node_tasks(graph, settings, std::move(resources), callbacks);
+    ASSERT_EQ(tasks.size(), graph.nodes.size());
+    for (const auto& [name, task] : tasks) ASSERT_NE(task, nullptr) << name;
   }
 }
 

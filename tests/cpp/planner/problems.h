@@ -44,4 +44,17 @@ inline planner::Problem grpo_problem(const schema::ModelSpec& model, int64_t byt
           .cluster = {{device_with(bytes), 1, workers}}};
 }
 
+// Replaces the problem's calls with those of its graph. `policy` also gives the other models'
+// sizes.
+inline void set_calls_from_graph(planner::Problem& problem, const schema::ModelSpec& policy) {
+  const std::map<schema::ModelRole, schema::ModelSpec> models = {
+      {schema::ModelRole::policy, policy},
+      {schema::ModelRole::reference, schema::base_of(policy)},
+      {schema::ModelRole::critic, schema::with_scalar_head(policy)},
+      {schema::ModelRole::reward, schema::with_scalar_head(schema::base_of(policy))}};
+  problem.calls.clear();
+  for (const schema::CallSpec& call : problem.describe_graph(problem.workload.algorithm, {}).calls)
+    problem.calls.push_back({call.name, call.kind, models.at(call.role), {}, call.weight_source});
+}
+
 }  // namespace rollmesh::testing
