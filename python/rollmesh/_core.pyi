@@ -172,6 +172,45 @@ class Outcome:
 
 def predict_run(run: Run, device: Device, tuning: Tuning) -> Outcome: ...
 
+class ModelRole(enum.Enum):
+    policy = ...
+    reference = ...
+    critic = ...
+    reward = ...
+
+class CallSpec:
+    name: str
+    kind: Work
+    role: ModelRole
+    weight_source: str
+
+class GraphKind(enum.Enum):
+    online = ...
+    offline = ...
+    evaluation = ...
+    sampling = ...
+    scoring = ...
+
+class GraphSettings:
+    def __init__(
+        self,
+        kind: GraphKind,
+        *,
+        has_reference: bool = False,
+        has_critic: bool = False,
+        has_lora: bool = False,
+        has_eval_set: bool = False,
+        has_turns: bool = False,
+        kl_in_reward: bool = False,
+        whitens: bool = False,
+        streams: bool = True,
+        max_staleness: int = 0,
+        resample: int = 0,
+        reward_models: Sequence[str] = ...,
+    ) -> None: ...
+
+def list_model_calls(algorithm: GraphSettings) -> list[CallSpec]: ...
+
 class Workload:
     def __init__(
         self,
@@ -186,8 +225,7 @@ class Workload:
         has_pairs: bool,
         reads_entropy: bool,
         updates: int,
-        streams: bool,
-        max_staleness: int,
+        algorithm: GraphSettings,
     ) -> None: ...
 
 class Pins:

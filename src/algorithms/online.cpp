@@ -61,8 +61,7 @@ schema::PlanFacts read_plan_facts(const RunResources& resources) {
     facts[call] = {.offloads = model->group().placement().options.offload};
   // A call that reads a replica has a placement of its own, which replaces its model's.
   for (const auto& [call, replica] : resources.replicas) {
-    facts[call] = {.offloads = replica->options().offload,
-                   .reads_copy = replica->is_copy()};
+    facts[call] = {.offloads = replica->options().offload, .reads_copy = replica->is_copy()};
   }
   facts[call_names::train].is_exact = resources.train_task->first_trainer().is_exact();
   return facts;

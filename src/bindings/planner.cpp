@@ -71,13 +71,49 @@ void bind_hardware(py::module_& module) {
   module.def("predict_run", predict_run, "run"_a, "device"_a, "tuning"_a);
 }
 
+void bind_graph(py::module_& module) {
+  py::enum_<CallKind>(module, "Work")
+      .value("generate", CallKind::generate)
+      .value("score", CallKind::score)
+      .value("train", CallKind::train);
+  py::enum_<schema::ModelRole>(module, "ModelRole")
+      .value("policy", schema::ModelRole::policy)
+      .value("reference", schema::ModelRole::reference)
+      .value("critic", schema::ModelRole::critic)
+      .value("reward", schema::ModelRole::reward);
+  py::class_<schema::CallSpec>(module, "CallSpec")
+      .def_readonly("name", &schema::CallSpec::name)
+      .def_readonly("kind", &schema::CallSpec::kind)
+      .def_readonly("role", &schema::CallSpec::role)
+      .def_readonly("weight_source", &schema::CallSpec::weight_source);
+  py::enum_<schema::GraphKind>(module, "GraphKind")
+      .value("online", schema::GraphKind::online)
+      .value("offline", schema::GraphKind::offline)
+      .value("evaluation", schema::GraphKind::evaluation)
+      .value("sampling", schema::GraphKind::sampling)
+      .value("scoring", schema::GraphKind::scoring);
+  py::class_<schema::GraphSettings>(module, "GraphSettings")
+      .def(py::init<schema::GraphKind, bool, bool, bool, bool, bool, bool, bool, bool, int64_t,
+                    int64_t, std::vector<std::string>>(),
+           "kind"_a, py::kw_only(), "has_reference"_a = false, "has_critic"_a = false,
+           "has_lora"_a = false, "has_eval_set"_a = false, "has_turns"_a = false,
+           "kl_in_reward"_a = false, "whitens"_a = false, "streams"_a = true, "max_staleness"_a = 0,
+           "resample"_a = 0, "reward_models"_a = std::vector<std::string>());
+  module.def(
+      "list_model_calls",
+      [](const schema::GraphSettings& algorithm) {
+        return schema::describe_graph(algorithm).calls;
+      },
+      "algorithm"_a);
+}
+
 void bind_problem(const py::module_& module) {
   py::class_<Workload>(module, "Workload")
       .def(py::init<int64_t, int64_t, int64_t, int64_t, double, double, bool, int64_t, bool, bool,
-                    int64_t, bool, int64_t>(),
+                    int64_t, schema::GraphSettings>(),
            "rows"_a, "samples"_a, "prompt_tokens"_a, "completion_tokens"_a, "mean_prompt_tokens"_a,
            "mean_completion_tokens"_a, "bfloat16"_a, "optimizer_moments"_a, "has_pairs"_a,
-           "reads_entropy"_a, "updates"_a, "streams"_a, "max_staleness"_a);
+           "reads_entropy"_a, "updates"_a, "algorithm"_a);
   py::class_<PinnedSettings>(module, "Pins")
       .def(py::init<optional<std::vector<int64_t>>, optional<int64_t>, optional<int64_t>,
                     optional<int64_t>, optional<bool>, optional<bool>, optional<bool>,
@@ -86,10 +122,6 @@ void bind_problem(const py::module_& module) {
            "micro_batch_tokens"_a = py::none(), "recompute"_a = py::none(),
            "shard_gradients"_a = py::none(), "shard_weights"_a = py::none(),
            "offload"_a = py::none(), "cache_tokens"_a = py::none(), "reuse_tokens"_a = py::none());
-  py::enum_<CallKind>(module, "Work")
-      .value("generate", CallKind::generate)
-      .value("score", CallKind::score)
-      .value("train", CallKind::train);
   py::class_<ModelCall>(module, "Call")
       .def(py::init<std::string, CallKind, schema::ModelSpec, PinnedSettings, std::string, double,
                     int64_t>(),
@@ -146,6 +178,7 @@ void bind_forecast(py::module_& module) {
 void bind_plan(py::module_& module) {
   bind_placements(module);
   bind_hardware(module);
+  bind_graph(module);
   bind_problem(module);
   bind_forecast(module);
 }

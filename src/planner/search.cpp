@@ -30,8 +30,7 @@ double find_tp_penalty(const SearchSpace& space, const CandidatePlan& candidate)
     const PlacedCall& placed = candidate.calls()[call];
     if (placed.holder >= 0 && placed.shape.tp != candidate.calls()[placed.holder].shape.tp)
       return tp_penalty * tp_penalty;
-    if (placed.shape.tp != space.layouts(call)[space.plain()[call].layout].tp)
-      penalty = tp_penalty;
+    if (placed.shape.tp != space.layouts(call)[space.plain()[call].layout].tp) penalty = tp_penalty;
   }
   return penalty;
 }

@@ -21,22 +21,15 @@ from rollmesh.planning.calibration import describe_workers
 from rollmesh.planning.clusters import ClusterSpec
 from rollmesh.system.progress import Progress
 
-_CALL_KINDS = {
-    "generate": core.Work.generate,
-    "train": core.Work.train,
-    "train_critic": core.Work.train,
-}
-
 
 class StepShape(NamedTuple):
     """The batch structure of one training step, as far as it affects the plan."""
 
     rows: int  # prompts or examples per step
     samples: int  # sequences per row
+    algorithm: core.GraphSettings  # decides the graph that the planner simulates
     has_pairs: bool = False  # a row is a chosen and rejected pair, which stays together
     updates: int = 1  # optimizer updates per step
-    streams: bool = True  # training may start before the whole batch is generated
-    max_staleness: int = 0
 
 
 class ModelCall(NamedTuple):
@@ -48,6 +41,7 @@ class ModelCall(NamedTuple):
 
     name: str
     model: core.Model
+    kind: core.Work = core.Work.score
     holder: str = ""  # the earlier call that trains the weights which this one reads
     # If above 0, the call runs outside the steps, and handles this fraction of a step's rows for
     # each step.
@@ -61,9 +55,8 @@ class ModelCall(NamedTuple):
         pins = core.Pins()
         if own := getattr(placement, key):
             pins = core.Pins(own.ranks, **own.model_dump(include=set(list_layout_keys(key))))
-        work = _CALL_KINDS.get(key, core.Work.score)
         return core.Call(
-            self.name, work, self.model, pins, self.holder, self.aside, self.foreign_weights
+            self.name, self.kind, self.model, pins, self.holder, self.aside, self.foreign_weights
         )
 
 
@@ -158,12 +151,6 @@ class Job:
 
     def room_for_prompts(self, limit: int | None) -> int:
         return room_for_prompts(self.settings, self.pretrained.model.max_positions, limit)
-
-    def reference_call(self) -> ModelCall:
-        """Returns the reference model's call. With LoRA, it shares the policy's frozen base."""
-        return ModelCall(
-            "reference", self.describe(adapted=False), "train" if self.settings.lora else ""
-        )
 
     def make_plan(
         self,

@@ -1,8 +1,9 @@
-"""Lists the model calls and the sequence lengths of each algorithm's step, and plans them."""
+"""Describes each algorithm's graph settings and sequence lengths to the planner."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from rollmesh._engine import core
 from rollmesh.config.recipe import Recipe
 from rollmesh.planning.job import Job, ModelCall, StepShape
 
@@ -36,40 +37,74 @@ def size_samples(recipe: Recipe, longest_prompt: int, mean_prompt: float) -> Seq
     )
 
 
+def list_calls(
+    job: Job,
+    algorithm: core.GraphSettings,
+    rewards: Sequence[ModelCall] = (),
+    *,
+    scalar_head: bool = False,
+    off_step_shares: Mapping[str, float] | None = None,
+) -> list[ModelCall]:
+    """Lists the model calls of the algorithm's graph, each with the model that it computes.
+
+    `scalar_head` says that the policy is a reward model. `off_step_shares` gives the work per step,
+    as a fraction of a batch, of each call that runs before or between steps.
+    """
+    specs = core.list_model_calls(algorithm)
+    trains = any(spec.kind == core.Work.train for spec in specs)
+    reward_calls = {call.name: call for call in rewards}
+
+    def make_call(spec: core.CallSpec) -> ModelCall:
+        match spec.role:
+            case core.ModelRole.policy:
+                model = job.describe(scalar_head=scalar_head, adapted=trains)
+            case core.ModelRole.reference:
+                model = job.describe(adapted=False)
+            case core.ModelRole.critic:
+                model = job.describe(scalar_head=True)
+            case core.ModelRole.reward:
+                return reward_calls[spec.name]
+        share = (off_step_shares or {}).get(spec.name, 0)
+        return ModelCall(spec.name, model, spec.kind, spec.weight_source, share)
+
+    return [make_call(spec) for spec in specs]
+
+
 def plan_online(
     job: Job, recipe: Recipe, sizes: SequenceLengths, rewards: Sequence[ModelCall], *, trains: bool
 ) -> None:
     """Plans an algorithm that generates. Without `trains`, it plans only for evaluation."""
-    calls = [ModelCall("generate", job.describe(adapted=False))]
-    if trains:
-        calls = [ModelCall("train", job.describe()), ModelCall("generate", job.describe(), "train")]
-    if trains and recipe.loss.kl > 0:
-        calls.append(job.reference_call())
-    if trains and recipe.algorithm == "ppo":
-        critic = job.describe(scalar_head=True)
-        calls += [ModelCall("train_critic", critic), ModelCall("values", critic, "train_critic")]
-    batch = recipe.batch
-    step = StepShape(
-        batch.rows,
-        batch.samples,
-        updates=batch.updates,
-        streams=recipe.stream and recipe.advantage.scale != "batch" and not batch.resample,
+    batch, loss = recipe.batch, recipe.loss
+    algorithm = core.GraphSettings(
+        core.GraphKind.online if trains else core.GraphKind.evaluation,
+        has_reference=loss.kl > 0,
+        has_critic=recipe.algorithm == "ppo",
+        has_lora=recipe.lora is not None,
+        has_turns=bool(recipe.tools or recipe.environment),
+        kl_in_reward=loss.kl > 0 and loss.kl_in == "reward",
+        whitens=recipe.advantage.scale == "batch",
+        streams=recipe.stream,
         max_staleness=recipe.max_staleness if trains else 0,
+        resample=batch.resample,
+        reward_models=[call.name for call in rewards],
     )
-    job.make_plan([*calls, *rewards], step, *sizes)
+    step = StepShape(batch.rows, batch.samples, algorithm, updates=batch.updates)
+    job.make_plan(list_calls(job, algorithm, rewards), step, *sizes)
 
 
 def plan_offline(job: Job, recipe: Recipe, sizes: SequenceLengths, *, trains: bool) -> None:
     """Plans SFT, DPO or reward modelling. Without `trains`, it plans only for evaluation."""
-    model = job.describe(scalar_head=recipe.algorithm == "reward", adapted=trains)
-    calls = [ModelCall("train", model) if trains else ModelCall("score", model)]
-    if trains and recipe.data.eval:
-        calls.append(ModelCall("score", model, "train", aside=_EVALUATION_FRACTION))
-    if recipe.algorithm == "dpo":
-        calls.append(
-            ModelCall("reference", job.describe(adapted=False), aside=1 / (recipe.epochs or 1))
-        )
-    has_pairs = recipe.algorithm != "sft"
-    job.make_plan(
-        calls, StepShape(recipe.batch.rows, 1 + has_pairs, has_pairs, recipe.batch.updates), *sizes
+    algorithm = core.GraphSettings(
+        core.GraphKind.offline if trains else core.GraphKind.scoring,
+        has_reference=recipe.algorithm == "dpo",
+        has_eval_set=bool(recipe.data.eval),
     )
+    shares = (
+        {"score": _EVALUATION_FRACTION, "reference": 1 / (recipe.epochs or 1)} if trains else {}
+    )
+    calls = list_calls(
+        job, algorithm, scalar_head=recipe.algorithm == "reward", off_step_shares=shares
+    )
+    has_pairs = recipe.algorithm != "sft"
+    step = StepShape(recipe.batch.rows, 1 + has_pairs, algorithm, has_pairs, recipe.batch.updates)
+    job.make_plan(calls, step, *sizes)

@@ -21,7 +21,8 @@ from rollmesh.distributed.launch import open_workers
 from rollmesh.distributed.launch_env import find_launch_env
 from rollmesh.distributed.local_launcher import join_as_worker
 from rollmesh.errors import InputError
-from rollmesh.planning.job import Job, ModelCall, StepShape
+from rollmesh.planning.job import Job, StepShape
+from rollmesh.planning.workloads import list_calls
 from rollmesh.system import files
 from rollmesh.trainer import engine_settings
 from rollmesh.trainer.old_log_probs import OldLogProbs
@@ -218,9 +219,14 @@ class Policy:
         self._vocabulary = job.tokenizer.vocabulary
         self._max_prompt_tokens = job.room_for_prompts(max(1, max_prompt_tokens))
         self._positions = self._max_prompt_tokens + settings.sampling.max_new_tokens
-        calls = [ModelCall("train", job.describe()), ModelCall("generate", job.describe(), "train")]
-        calls += [job.reference_call()] if has_reference else []
-        step = StepShape(_PLANNED_ROWS, _PLANNED_SAMPLES, has_pairs=has_reference, streams=False)
+        algorithm = core.GraphSettings(
+            core.GraphKind.online,
+            has_reference=has_reference,
+            has_lora=settings.lora is not None,
+            streams=False,
+        )
+        calls = list_calls(job, algorithm)
+        step = StepShape(_PLANNED_ROWS, _PLANNED_SAMPLES, algorithm, has_pairs=has_reference)
         prompt, answer = self._max_prompt_tokens, settings.sampling.max_new_tokens
         job.make_plan(calls, step, prompt, prompt / 2, answer, max(1, answer / 2))
         job.announce()

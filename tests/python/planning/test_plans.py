@@ -175,7 +175,8 @@ def test_a_gpu_is_not_forecast_to_beat_the_rate_that_the_probe_measured(tmp_path
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | shape | {"vocab_size": 8}))
     model = Pretrained(str(tmp_path)).model
     call = core.Call("train", core.Work.train, model, core.Pins(), "", 0, 0)
-    workload = core.Workload(64, 1, tokens, 1, tokens, 1, True, 0, False, False, 1, True, 0)
+    sft = core.GraphSettings(core.GraphKind.offline)
+    workload = core.Workload(64, 1, tokens, 1, tokens, 1, True, 0, False, False, 1, sft)
     seconds = core.fit(core.Problem([call], workload, [nodes], False)).timeline.step_seconds
     work = 6 * 64 * tokens * 32 * hidden * (4 * hidden + 3 * wide)
     assert 0.7 < work / seconds / flops < 0.9
