@@ -39,8 +39,8 @@ void bind_placements(const py::module_& module) {
 
 void bind_hardware(py::module_& module) {
   py::class_<CostConstants>(module, "Tuning")
-      .def(py::init(&make_tuning), "constants"_a)
-      .def_property_readonly("constants", name_constants);
+      .def(py::init(&constants_from_map), "constants"_a)
+      .def_property_readonly("constants", constants_to_map);
   py::class_<DeviceSpec>(module, "Device")
       .def(py::init<int64_t, int64_t, bool, double, double, double, double, double, CostConstants,
                     CostConstants, bool, double, double, double>(),

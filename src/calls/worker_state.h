@@ -29,8 +29,8 @@ struct LocalDevice {
 // engine.
 using Classify = std::function<schema::Scores(const std::vector<std::vector<schema::TokenId>>&)>;
 
-// The callbacks that the embedding program, usually Python, gives a worker. They are called on the
-// thread that runs the worker's commands.
+// The callbacks that the surrounding program, usually Python, gives a worker. They are called on
+// the thread that runs the worker's commands.
 struct WorkerHooks {
   // Opens the worker's device. `device` is "auto", "cpu" or "cuda".
   std::function<LocalDevice(const std::string& device)> open_device;

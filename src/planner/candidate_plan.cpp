@@ -11,12 +11,13 @@ namespace {
 using schema::CallOptions;
 using schema::page_tokens;
 
-// A foreign model's weights are in float32, and a pass may take as much again.
-constexpr int64_t foreign_bytes_per_weight = 8;
+// A model that transformers runs has float32 weights, and its forward pass may need as much memory
+// again.
+constexpr int64_t transformers_bytes_per_param = 8;
 
-// The largest value in [least, most] that passes, or `least` if none does.
+// Binary search for the largest value in [least, most] that passes. Returns `least` if none does.
 template <class Test>
-int64_t largest(int64_t least, int64_t most, const Test& passes) {
+int64_t largest_passing(int64_t least, int64_t most, const Test& passes) {
   if (most <= least || passes(most)) return std::max(least, most);
   while (least < most) {
     const int64_t middle = least + ceil_div(most - least, 2);
@@ -29,7 +30,7 @@ int64_t largest(int64_t least, int64_t most, const Test& passes) {
   return least;
 }
 
-int64_t pinned_at_least(int64_t pinned, int64_t least, const ModelCall& call, const char* key) {
+int64_t check_pinned_tokens(int64_t pinned, int64_t least, const ModelCall& call, const char* key) {
   if (pinned < least) {
     throw InputError(concat("placement.", call.name, ".", key, " is ", pinned,
                             ", but the longest prompt and one sample, or pair, need ", least,
@@ -38,47 +39,51 @@ int64_t pinned_at_least(int64_t pinned, int64_t least, const ModelCall& call, co
   return pinned;
 }
 
-// Chooses one call's token counts.
-class Fitter {
+// Chooses one call's `micro_batch_tokens` and `cache_tokens`, and fills in its memory figures.
+// `other_bytes` is the memory that other calls keep on its workers.
+class TokenCountFitter {
  public:
-  Fitter(PlacedCall& placed, const Workload& workload, int64_t others)
+  TokenCountFitter(PlacedCall& placed, const Workload& workload, int64_t other_bytes)
       : placed_(placed),
-        layout_(placed.options),
+        options_(placed.options),
         workload_(workload),
-        others_(others),
-        room_(static_cast<int64_t>(real(placed.device().free_bytes) * usable_share)) {}
+        other_bytes_(other_bytes),
+        usable_bytes_(static_cast<int64_t>(real(placed.device().free_bytes) * usable_share)) {}
 
   void fit() {
-    const CallKind work = placed_.call->kind;
+    const CallKind kind = placed_.call->kind;
     placed_.resident_bytes = peak([](const MemoryModel&, const CallOptions&) { return 0; });
-    if (work == CallKind::generate) {
+    if (kind == CallKind::generate) {
       fit_generation();
       placed_.peak_bytes = peak(&MemoryModel::generate);
     } else {
-      const auto passing = work == CallKind::train ? &MemoryModel::train : &MemoryModel::score;
-      fit_micro_batch(passing);
-      placed_.peak_bytes = peak(passing);
+      const auto working_bytes =
+          kind == CallKind::train ? &MemoryModel::train : &MemoryModel::score;
+      fit_micro_batch(working_bytes);
+      placed_.peak_bytes = peak(working_bytes);
     }
   }
 
  private:
-  // `passing` is a function of a stage's Memory and the layout.
-  template <class Passing>
-  [[nodiscard]] int64_t peak(const Passing& passing) const {
+  // Returns the peak memory of the fullest stage. `working_bytes(memory, options)` gives what a
+  // stage needs beyond its weights and training state.
+  template <class WorkingBytes>
+  [[nodiscard]] int64_t peak(const WorkingBytes& working_bytes) const {
     int64_t most = 0;
     for (const MemoryModel& memory : placed_.memories) {
       const int64_t own =
           placed_.call->kind == CallKind::train ? memory.trained() : memory.weights();
-      most = std::max(most, (placed_.shares ? 0 : own) + std::invoke(passing, memory, layout_));
+      most =
+          std::max(most, (placed_.shares ? 0 : own) + std::invoke(working_bytes, memory, options_));
     }
-    return others_ + most;
+    return other_bytes_ + most;
   }
 
-  template <class Passing>
-  int64_t widest(int64_t least, int64_t most, const Passing& passing) {
-    return largest(least, most, [&](int64_t tokens) {
-      layout_.micro_batch_tokens = tokens;
-      return peak(passing) <= room_;
+  template <class WorkingBytes>
+  int64_t largest_micro_batch(int64_t least, int64_t most, const WorkingBytes& working_bytes) {
+    return largest_passing(least, most, [&](int64_t tokens) {
+      options_.micro_batch_tokens = tokens;
+      return peak(working_bytes) <= usable_bytes_;
     });
   }
 
@@ -88,62 +93,68 @@ class Fitter {
     const int64_t prompt = round_up(workload_.prompt_tokens, page_tokens);
     const int64_t sample = round_up(workload_.completion_tokens - 1, page_tokens);
     const int64_t least = prompt + sample;
-    const int64_t whole = rows * (prompt + (workload_.samples * sample));
-    // A narrow pass completes the first groups sooner, for others to work on.
-    const int64_t busiest =
-        placed_.narrowing == 1
+    const int64_t full_batch = rows * (prompt + (workload_.samples * sample));
+    // A smaller token budget per pass finishes the first groups sooner, so that later calls can
+    // start on them.
+    const int64_t useful_tokens =
+        placed_.micro_batch_divisor == 1
             ? rows * std::max(workload_.prompt_tokens, workload_.samples)
-            : ceil_div(rows * workload_.samples, placed_.shape.pp * placed_.narrowing);
-    layout_.cache_tokens =
-        pinned_at_least(pins.cache_tokens.value_or(least), least, *placed_.call, "cache_tokens");
-    // Half of the spare memory at most: the cache decides how many samples advance together.
+            : ceil_div(rows * workload_.samples, placed_.shape.pp * placed_.micro_batch_divisor);
+    options_.cache_tokens = check_pinned_tokens(pins.cache_tokens.value_or(least), least,
+                                                *placed_.call, "cache_tokens");
+    // Counting the pass twice limits it to half of the spare memory. The KV cache needs the other
+    // half, since it decides how many samples decode together.
     const auto with_two_passes = [](const MemoryModel& memory, const CallOptions& trial) {
       return memory.generate(trial) + memory.pass(trial.micro_batch_tokens);
     };
-    layout_.micro_batch_tokens = pins.micro_batch_tokens.value_or(
-        widest(1, std::min(busiest, placed_.device().efficient_tokens), with_two_passes));
+    options_.micro_batch_tokens = pins.micro_batch_tokens.value_or(largest_micro_batch(
+        1, std::min(useful_tokens, placed_.device().efficient_tokens), with_two_passes));
     if (pins.cache_tokens) return;
-    const int64_t pages = largest(least / page_tokens, whole / page_tokens, [&](int64_t trial) {
-      layout_.cache_tokens = trial * page_tokens;
-      return peak(&MemoryModel::generate) <= room_;
-    });
-    layout_.cache_tokens = pages * page_tokens;
+    const int64_t pages =
+        largest_passing(least / page_tokens, full_batch / page_tokens, [&](int64_t trial) {
+          options_.cache_tokens = trial * page_tokens;
+          return peak(&MemoryModel::generate) <= usable_bytes_;
+        });
+    options_.cache_tokens = pages * page_tokens;
   }
 
-  // As many tokens as fit and make the kernels faster. Cutting a group costs no arithmetic.
-  void fit_micro_batch(int64_t (MemoryModel::*passing)(const CallOptions&) const) {
+  // Chooses the largest micro-batch that fits and that still makes the kernels faster. Splitting a
+  // group costs no extra arithmetic, since its micro-batches share one pass over the prompt.
+  void fit_micro_batch(int64_t (MemoryModel::*working_bytes)(const CallOptions&) const) {
     const ModelCall& call = *placed_.call;
     const int64_t least =
         workload_.packed_tokens(workload_.has_pairs && call.kind == CallKind::train ? 2 : 1);
     int64_t most =
         ceil_div(workload_.rows, placed_.shape.dp) * workload_.packed_tokens(workload_.samples);
-    // With four micro-batches for each stage but one, a pipeline idles for a fifth of its time.
+    // With 4 * (pp - 1) micro-batches, the pipeline bubble is a fifth of the time.
     if (placed_.shape.pp > 1) most /= 4 * (placed_.shape.pp - 1);
     most = std::min(most, workload_.prompt_tokens + placed_.device().efficient_tokens) /
-           placed_.narrowing;
+           placed_.micro_batch_divisor;
     const std::optional<int64_t> pinned = call.pins.micro_batch_tokens;
-    layout_.micro_batch_tokens = pinned
-                                     ? pinned_at_least(*pinned, least, call, "micro_batch_tokens")
-                                     : widest(least, most, passing);
+    options_.micro_batch_tokens =
+        pinned ? check_pinned_tokens(*pinned, least, call, "micro_batch_tokens")
+               : largest_micro_batch(least, most, working_bytes);
   }
 
   PlacedCall& placed_;
-  CallOptions& layout_;
+  CallOptions& options_;
   const Workload& workload_;
-  int64_t others_;
-  int64_t room_;
+  int64_t other_bytes_;
+  int64_t usable_bytes_;
 };
 
-// A call that reads another's weights frees its copy, and pins nothing.
-int64_t count_pinned(const PlacedCall& placed) {
+// Returns the pinned host memory that a call offloads to. A call that reads a trainer's weights
+// needs none, since it frees its copy instead.
+int64_t count_pinned_bytes(const PlacedCall& placed) {
   if (placed.holder >= 0) return 0;
-  return placed.most(placed.call->kind == CallKind::train ? &MemoryModel::pinned_trained
-                                                          : &MemoryModel::pinned_weights);
+  return placed.max_over_stages(placed.call->kind == CallKind::train
+                                    ? &MemoryModel::pinned_trained
+                                    : &MemoryModel::pinned_weights);
 }
 
 }  // namespace
 
-int64_t PlacedCall::most(int64_t (MemoryModel::*bytes)() const) const {
+int64_t PlacedCall::max_over_stages(int64_t (MemoryModel::*bytes)() const) const {
   int64_t most = 0;
   for (const MemoryModel& memory : memories) most = std::max(most, (memory.*bytes)());
   return most;
@@ -158,10 +169,11 @@ double PlacedCall::host_load() const {
 }
 
 template <class Bytes>
-int64_t CandidatePlan::sum_on_fullest(const WorkerSet& mesh, const Bytes& bytes) const {
+int64_t CandidatePlan::max_sum_per_worker(const WorkerSet& mesh, const Bytes& bytes) const {
   std::vector<int64_t> amounts;
   for (const PlacedCall& placed : calls_) amounts.push_back(bytes(placed));
-  // The sum grows only where a mesh begins.
+  // The sum can rise only at the first rank of a call's run of workers, so only those ranks are
+  // checked.
   int64_t most = 0;
   for (const PlacedCall& beginning : calls_) {
     for (const Range& run : beginning.mesh().runs) {
@@ -179,63 +191,69 @@ CandidatePlan::CandidatePlan(const SearchSpace& space, const Choices& choices)
     : workload_(space.problem().workload) {
   calls_.reserve(space.calls());
   for (int index = 0; index < space.calls(); ++index) {
-    const CallLayout& frame = space.layouts(index)[choices[index].layout];
-    const auto [sharding, recompute, offload, narrowing] =
+    const CallLayout& layout = space.layouts(index)[choices[index].layout];
+    const auto [sharding, recompute, offload, micro_batch_divisor] =
         space.strategies(index)[choices[index].strategy];
-    PlacedCall& placed = calls_.emplace_back(
-        PlacedCall{&space.problem().calls[index], frame, narrowing, space.holder(index)});
-    placed.shape = frame.shape();
+    PlacedCall& placed = calls_.emplace_back(PlacedCall{&space.problem().calls[index], layout,
+                                                        micro_batch_divisor, space.holder(index)});
+    placed.shape = layout.shape();
     placed.options = {.recompute = recompute,
                       .shard_gradients = sharding >= 2,
                       .shard_weights = sharding == 3,
                       .offload = offload};
     placed.shares = can_share(placed);
-    if (frame.divided == nullptr) continue;
-    for (const ShardInventory& inventory : frame.divided->inventories)
+    if (layout.divided == nullptr) continue;
+    for (const ShardInventory& inventory : layout.divided->inventories)
       placed.memories.emplace_back(inventory, workload_, placed.device(), placed.shape,
                                    placed.options);
   }
   for (PlacedCall& running : calls_) {
-    const int64_t foreign = running.call->foreign_weights * foreign_bytes_per_weight;
-    const auto held_by = [&](const PlacedCall& placed) { return held(placed, running); };
-    Fitter(running, workload_, sum_on_fullest(running.mesh(), held_by) + foreign).fit();
+    const int64_t transformers_bytes = running.call->foreign_weights * transformers_bytes_per_param;
+    const auto held_by = [&](const PlacedCall& placed) { return held_bytes(placed, running); };
+    TokenCountFitter(running, workload_,
+                     max_sum_per_worker(running.mesh(), held_by) + transformers_bytes)
+        .fit();
     if (running.options.offload)
-      running.pinned_bytes = sum_on_fullest(running.mesh(), count_pinned);
+      running.pinned_bytes = max_sum_per_worker(running.mesh(), count_pinned_bytes);
   }
   for (const PlacedCall& placed : calls_) {
     if (placed.call->kind == CallKind::generate && placed.shares && placed.call->aside == 0)
-      fit_reuse(placed);
+      fit_activation_cache(placed);
   }
 }
 
-// With memory that is left over. A group is trained on whichever replica has least to do, so
-// there must be only one. Other kernels than ours round a sampler's pass differently.
-void CandidatePlan::fit_reuse(const PlacedCall& sampler) {
+// Gives left-over memory to the activation cache, through which training reuses generation's
+// forward pass. That needs a single data-parallel replica, because a group may be trained on any
+// replica, and exact kernels, because others round the two passes differently.
+void CandidatePlan::fit_activation_cache(const PlacedCall& sampler) {
   PlacedCall& trainer = calls_[sampler.holder];
-  CallOptions& layout = trainer.options;
-  if (trainer.shape.dp > 1 || layout.recompute || layout.offload ||
+  CallOptions& options = trainer.options;
+  if (trainer.shape.dp > 1 || options.recompute || options.offload ||
       trainer.call->kind != CallKind::train || !trainer.device().is_exact)
     return;
-  std::vector<PlacedCall*> neighbours;
+  std::vector<PlacedCall*> colocated;
   int64_t peak = 0;
   for (PlacedCall& placed : calls_) {
     if (placed.mesh().count_shared(trainer.mesh()) == 0) continue;
-    neighbours.push_back(&placed);
+    colocated.push_back(&placed);
     peak = std::max(peak, placed.peak_bytes);
   }
   const double spare = (real(trainer.device().free_bytes) * usable_share) - real(peak);
-  const int64_t per_token = trainer.most(&MemoryModel::reused);
-  const int64_t whole = workload_.rows * workload_.packed_tokens(workload_.samples);
-  // A tape that is taken from there is a little wider than the trainer's own.
-  const int64_t extra = trainer.shape.pp * layout.micro_batch_tokens / 4;
+  const int64_t per_token = trainer.max_over_stages(&MemoryModel::reused);
+  const int64_t full_batch = workload_.rows * workload_.packed_tokens(workload_.samples);
+  // A micro-batch that is read from the cache needs a little more memory than one that the trainer
+  // computes.
+  const int64_t extra = trainer.shape.pp * options.micro_batch_tokens / 4;
   const std::optional<int64_t> pinned = trainer.call->pins.reuse_tokens;
-  // Unless asked, it takes half at most: a host's memory is other programs' too.
+  // Unless its size is pinned, the cache takes at most half of the spare memory, since other
+  // programs use the host's memory too.
   const int64_t room = static_cast<int64_t>(spare / (pinned ? 1 : 2)) / per_token;
-  const int64_t tokens = std::min({room - extra, whole, pinned.value_or(whole)});
-  // Writing them takes about a tenth of a forward pass, and only the first update reads any.
+  const int64_t tokens = std::min({room - extra, full_batch, pinned.value_or(full_batch)});
+  // Filling the cache costs about a tenth of a forward pass, and only a step's first update can
+  // read it. So it does not pay with many updates.
   if (tokens <= 0 || (!pinned && workload_.updates > 4)) return;
-  layout.reuse_tokens = tokens;
-  for (PlacedCall* placed : neighbours) placed->peak_bytes += (tokens + extra) * per_token;
+  options.reuse_tokens = tokens;
+  for (PlacedCall* placed : colocated) placed->peak_bytes += (tokens + extra) * per_token;
 }
 
 bool CandidatePlan::can_share(const PlacedCall& reader) const {
@@ -248,14 +266,14 @@ bool CandidatePlan::can_share(const PlacedCall& reader) const {
     return false;
   if (reader.mesh().runs.size() > 1 || holder.mesh().runs.size() > 1)
     return schema::can_share_weights(reader.placement(), holder.placement());
-  // The same, without a look at each of thousands of workers.
+  // For consecutive ranks, this equals `can_share_weights` without visiting every worker.
   const Range own = reader.mesh().runs.front();
   const Range theirs = holder.mesh().runs.front();
   return intersect(own, theirs) == own &&
          (own.first - theirs.first) % reader.shape.replica_workers() == 0;
 }
 
-bool CandidatePlan::is_present(const PlacedCall& placed, const PlacedCall& running) const {
+bool CandidatePlan::is_resident(const PlacedCall& placed, const PlacedCall& running) const {
   if (!placed.options.offload) return true;
   if (placed.call->aside > 0) return false;
   if (placed.call->kind == running.call->kind) return true;
@@ -263,25 +281,24 @@ bool CandidatePlan::is_present(const PlacedCall& placed, const PlacedCall& runni
   if (workload_.algorithm.max_staleness > 0 && running.call->kind == CallKind::generate)
     return true;
   if (placed.call->kind != CallKind::train || running.call->kind != CallKind::score) return false;
-  // The policy's training begins while groups are still being scored, unless it waits for a scorer
-  // to leave. A critic is back before that.
-  const auto leaves = [](const PlacedCall& other) {
+  // The policy starts training while groups are still being scored, unless it must wait for a
+  // scorer to be offloaded. A critic's trainer counts as resident during all scoring.
+  const auto is_offloaded_scorer = [](const PlacedCall& other) {
     return other.call->kind == CallKind::score && other.options.offload;
   };
-  return placed.call->model.scalar_head || std::ranges::none_of(calls_, leaves);
+  return placed.call->model.scalar_head || std::ranges::none_of(calls_, is_offloaded_scorer);
 }
 
-// On the fullest of its workers.
-int64_t CandidatePlan::held(const PlacedCall& placed, const PlacedCall& running) const {
+int64_t CandidatePlan::held_bytes(const PlacedCall& placed, const PlacedCall& running) const {
   if (&placed == &running || placed.shares || placed.call->is_early() || running.call->is_early())
     return 0;
   if (placed.call->foreign_weights > 0)
-    return placed.call->foreign_weights * foreign_bytes_per_weight;
-  if (is_present(placed, running))
-    return placed.most(placed.call->kind == CallKind::train ? &MemoryModel::trained
-                                                            : &MemoryModel::weights);
+    return placed.call->foreign_weights * transformers_bytes_per_param;
+  if (is_resident(placed, running))
+    return placed.max_over_stages(placed.call->kind == CallKind::train ? &MemoryModel::trained
+                                                                       : &MemoryModel::weights);
   const bool is_read = running.shares && &calls_[running.holder] == &placed;
-  return placed.most(is_read ? &MemoryModel::weights : &MemoryModel::base);
+  return placed.max_over_stages(is_read ? &MemoryModel::weights : &MemoryModel::base);
 }
 
 double CandidatePlan::load() const {
@@ -292,7 +309,8 @@ double CandidatePlan::load() const {
 }
 
 schema::Plan CandidatePlan::plan() const {
-  // The calls whose log-probabilities are compared, on kernels that can make them the same bits.
+  // These are the calls whose log-probabilities are compared with each other, and whose kernels can
+  // make them bit-identical across tp sizes.
   const auto is_compared = [](const PlacedCall& placed) {
     return placed.device().is_exact && placed.call->foreign_weights == 0 &&
            !placed.call->model.scalar_head;
@@ -306,7 +324,8 @@ schema::Plan CandidatePlan::plan() const {
     schema::Placement& placement = plan.calls[placed.call->name] = placed.placement();
     if (is_compared(placed) && tps.size() > 1)
       placement.matched_tp_sizes.assign(tps.begin(), tps.end());
-    plan.peak_bytes = std::max(plan.peak_bytes, placed.peak_bytes);  // the calls take turns
+    // The calls on a worker take turns, and each call's peak includes what the others keep there.
+    plan.peak_bytes = std::max(plan.peak_bytes, placed.peak_bytes);
   }
   return plan;
 }

@@ -4,32 +4,35 @@
 
 namespace rollmesh::planner {
 
-// A call of a draft.
+// One call of a candidate plan: where it runs, its options, and the memory that it needs.
 struct PlacedCall {
   const ModelCall* call;
   CallLayout layout;
-  int narrowing = 1;
-  int holder = -1;
-  bool shares = false;  // it reads its holder's own weights, and no copy
+  int micro_batch_divisor = 1;  // see `MemoryStrategy`
+  int holder = -1;              // the index of the training call whose weights it reads, or -1
+  bool shares = false;          // whether it reads those weights in place, without a copy
   schema::MeshShape shape;
   schema::CallOptions options;
-  std::vector<MemoryModel> memories;  // one for each of its split's stages
-  // On its fullest worker while it runs, with what other calls hold there:
+  std::vector<MemoryModel> memories;  // one for each stage group of its model
+  // The memory on the call's fullest worker, including what other calls keep there.
+  // `resident_bytes` leaves out the call's activations and KV cache, and `peak_bytes` includes
+  // them.
   int64_t resident_bytes = 0;
   int64_t peak_bytes = 0;
-  int64_t pinned_bytes = 0;  // of host memory, that all calls offload to
+  int64_t pinned_bytes = 0;  // the pinned host memory for all calls' offloading
 
   [[nodiscard]] const WorkerSet& mesh() const { return *layout.mesh; }
   [[nodiscard]] schema::Placement placement() const { return {{mesh().workers, shape}, options}; }
   [[nodiscard]] const DeviceSpec& device() const { return layout.mesh->device; }
-  [[nodiscard]] int64_t most(int64_t (MemoryModel::*bytes)() const) const;
-  // The shares of the usable memory that it needs.
+  // Returns the largest value of a `MemoryModel` figure over the call's pipeline stages.
+  [[nodiscard]] int64_t max_over_stages(int64_t (MemoryModel::*bytes)() const) const;
+  // The fractions of the usable device memory and host memory that the call needs.
   [[nodiscard]] double device_load() const;
   [[nodiscard]] double host_load() const;
 };
 
-// A plan that is being considered. It has the largest KV cache and micro-batches that fit beside
-// what the other calls hold, and that are worth having.
+// One point of the search space, with its memory worked out. Each call gets the largest KV cache
+// and micro-batch that are useful and that fit beside what the other calls keep in memory.
 class CandidatePlan {
  public:
   // Throws InputError for a pinned token count that is too low.
@@ -37,25 +40,29 @@ class CandidatePlan {
 
   [[nodiscard]] const std::vector<PlacedCall>& calls() const { return calls_; }
   [[nodiscard]] const Workload& workload() const { return workload_; }
-  // The largest share of a worker's usable memory that it needs, on the device or on its host.
-  // Above 1, it does not fit.
+  // The largest fraction of any worker's usable device or host memory that the plan needs. Above 1,
+  // the plan does not fit.
   [[nodiscard]] double load() const;
   [[nodiscard]] schema::Plan plan() const;
 
  private:
+  // Whether `reader` can use the trainer's weights in place, without a resharded copy.
   [[nodiscard]] bool can_share(const PlacedCall& reader) const;
-  void fit_reuse(const PlacedCall& sampler);
-  [[nodiscard]] bool is_present(const PlacedCall& placed, const PlacedCall& running) const;
-  [[nodiscard]] int64_t held(const PlacedCall& placed, const PlacedCall& running) const;
-  // On the worker of `mesh` where that is most, the sum of `bytes` over the calls that it runs.
+  void fit_activation_cache(const PlacedCall& sampler);
+  // Whether the weights of `placed` are on the device while `running` runs.
+  [[nodiscard]] bool is_resident(const PlacedCall& placed, const PlacedCall& running) const;
+  // The bytes that `placed` keeps on its fullest worker while `running` runs.
+  [[nodiscard]] int64_t held_bytes(const PlacedCall& placed, const PlacedCall& running) const;
+  // Sums `bytes(call)` over the calls on each worker of `mesh`, and returns the largest sum.
   template <class Bytes>
-  [[nodiscard]] int64_t sum_on_fullest(const WorkerSet& mesh, const Bytes& bytes) const;
+  [[nodiscard]] int64_t max_sum_per_worker(const WorkerSet& mesh, const Bytes& bytes) const;
 
   const Workload& workload_;
   std::vector<PlacedCall> calls_;
 };
 
-// The rest is left for fragmentation, the tokenizer and reward functions.
+// The fraction of free memory that a plan may use. The remainder is left for fragmentation, the
+// tokenizer and reward functions.
 inline constexpr double usable_share = 0.9;
 
 }  // namespace rollmesh::planner

@@ -9,10 +9,10 @@
 namespace rollmesh::planner {
 namespace {
 
-constexpr double bytes_per_token = 20;  // of a group, as it travels
-constexpr double foreign_share = 0.5;   // of the engine's rate, that transformers reaches
+constexpr double bytes_per_token = 20;           // when a group is sent between workers
+constexpr double transformers_efficiency = 0.5;  // transformers' speed relative to the engine's
 
-// The mean group, as one pass.
+// Returns the shape of one pass over a group with mean lengths.
 PassShape describe_group(const Workload& workload) {
   const double prompt = workload.mean_prompt_tokens;
   const double fed = workload.mean_completion_tokens - 1;
@@ -21,15 +21,15 @@ PassShape describe_group(const Workload& workload) {
           0, samples * (fed + 1)};
 }
 
-CostModel make_cost(const PlacedCall& placed, const Workload& workload) {
-  const schema::CallOptions& layout = placed.options;
+CostModel make_cost_model(const PlacedCall& placed, const Workload& workload) {
+  const schema::CallOptions& options = placed.options;
   const double tokens = real(workload.rows) * describe_group(workload).tokens;
-  const double reused = std::min(1.0, real(layout.reuse_tokens) / tokens) / real(workload.updates);
+  const double reused = std::min(1.0, real(options.reuse_tokens) / tokens) / real(workload.updates);
   const DeviceSpec& device = placed.device();
   const ExecutionStyle style = {
       .value_bytes = workload.value_bytes(),
-      .recomputed = layout.recompute ? 1.0 : -reused,
-      .sharding = 1 + (layout.shard_gradients ? 1 : 0) + (layout.shard_weights ? 1 : 0),
+      .recomputed = options.recompute ? 1.0 : -reused,
+      .sharding = 1 + (options.shard_gradients ? 1 : 0) + (options.shard_weights ? 1 : 0),
       .has_float32_residual = true};
   return {placed.layout.divided->sharded,
           device,
@@ -38,15 +38,16 @@ CostModel make_cost(const PlacedCall& placed, const Workload& workload) {
           style};
 }
 
-// As `train::Packer` fills micro-batches, for that many groups.
-std::pair<PassShape, double> pack(const Workload& workload, double groups, double most) {
+// Packs `groups` into micro-batches of at most `max_tokens`, as `train::Packer` does. Returns the
+// mean micro-batch and the number of micro-batches.
+std::pair<PassShape, double> pack(const Workload& workload, double groups, double max_tokens) {
   const PassShape group = describe_group(workload);
   const double fed = std::max(1.0, workload.mean_completion_tokens - 1);
-  double passes = std::ceil(groups / std::max(1.0, std::floor(most / group.tokens)));
-  if (group.tokens > most && !workload.has_pairs) {
-    passes =
-        groups * std::ceil(real(workload.samples) /
-                           std::max(1.0, std::floor((most - workload.mean_prompt_tokens) / fed)));
+  double passes = std::ceil(groups / std::max(1.0, std::floor(max_tokens / group.tokens)));
+  if (group.tokens > max_tokens && !workload.has_pairs) {
+    passes = groups *
+             std::ceil(real(workload.samples) /
+                       std::max(1.0, std::floor((max_tokens - workload.mean_prompt_tokens) / fed)));
   }
   const double share = groups / passes;
   return {{group.tokens * share, group.pairs * share, 0, group.scored * share}, passes};
@@ -55,24 +56,24 @@ std::pair<PassShape, double> pack(const Workload& workload, double groups, doubl
 void measure_work(const Problem& problem, const PlacedCall& placed,
                   const LengthDistribution& lengths, CallDurations& durations) {
   const Workload& workload = problem.workload;
-  const schema::CallOptions& layout = placed.options;
+  const schema::CallOptions& options = placed.options;
   const DeviceSpec& device = placed.device();
   const double rows = real(ceil_div(workload.rows, placed.shape.dp));
   if (placed.call->foreign_weights > 0) {
     const double tokens = rows * real(workload.samples) *
                           (workload.mean_prompt_tokens + workload.mean_completion_tokens);
     durations.passes = 2 * real(placed.call->foreign_weights) * tokens /
-                       (device.flops * device.training.matmul_share * foreign_share);
+                       (device.flops * device.training.matmul_share * transformers_efficiency);
     return;
   }
-  const CostModel cost = make_cost(placed, workload);
-  const double most = real(layout.micro_batch_tokens);
+  const CostModel cost = make_cost_model(placed, workload);
+  const double max_tokens = real(options.micro_batch_tokens);
   if (placed.call->kind == CallKind::generate) {
     const DecodeBatch batch = {rows,
                                real(workload.samples),
                                workload.mean_prompt_tokens,
-                               real(layout.cache_tokens),
-                               most,
+                               real(options.cache_tokens),
+                               max_tokens,
                                real(std::min(placed.shape.dp, workload.rows))};
     durations.generation = decode(cost, batch, lengths);
     return;
@@ -82,14 +83,15 @@ void measure_work(const Problem& problem, const PlacedCall& placed,
       (rows * (is_local ? device.training.link_latency : device.training.network_latency)) +
       device.send_seconds(rows * describe_group(workload).tokens * bytes_per_token, !is_local,
                           device.training);
-  if (placed.call->kind == CallKind::score) {  // a group at a time, so a pipeline drains after each
-    const auto [pass, passes] = pack(workload, 1, most);
+  if (placed.call->kind == CallKind::score) {
+    // A scorer runs one group at a time, so its pipeline drains after each group.
+    const auto [pass, passes] = pack(workload, 1, max_tokens);
     durations.passes = rows * cost.forward(pass).seconds(passes);
     return;
   }
   const int64_t updates = std::min(workload.updates, workload.rows);
   const auto [pass, passes] =
-      pack(workload, real(ceil_div(ceil_div(workload.rows, updates), placed.shape.dp)), most);
+      pack(workload, real(ceil_div(ceil_div(workload.rows, updates), placed.shape.dp)), max_tokens);
   const UpdateTime update = cost.train(pass, passes);
   durations.passes = real(updates) * update.passes;
   durations.finish = real(updates) * update.finish;
@@ -100,19 +102,23 @@ void measure_work(const Problem& problem, const PlacedCall& placed,
   }
 }
 
-// Bytes that a worker copies itself, gets from its node, and gets from elsewhere.
+// The bytes that a worker copies locally, exchanges within its node, and exchanges with other
+// nodes.
 struct Traffic {
   double own = 0;
-  double near = 0;
-  double far = 0;
+  double intra_node = 0;
+  double inter_node = 0;
 
   [[nodiscard]] double seconds(const DeviceSpec& device) const {
-    const CostConstants& tuning = device.training;
-    return (2 * own / (device.bandwidth * tuning.memory_share)) +
-           device.send_seconds(near, false, tuning) + device.send_seconds(far, true, tuning);
+    const CostConstants& constants = device.training;
+    return (2 * own / (device.bandwidth * constants.memory_share)) +
+           device.send_seconds(intra_node, false, constants) +
+           device.send_seconds(inter_node, true, constants);
   }
 };
 
+// Estimates the seconds to give each of the reader's workers `bytes` of the trainer's weights, from
+// the fractions that are already on the worker and on its node.
 double estimate_resharding(const PlacedCall& reader, const PlacedCall& holder, double bytes) {
   const WorkerSet& from = holder.mesh();
   const WorkerSet& to = reader.mesh();
@@ -122,13 +128,14 @@ double estimate_resharding(const PlacedCall& reader, const PlacedCall& holder, d
   const double own = is_within ? 1 / parts : 0;
   double on_node = is_within ? std::min(1.0, real(from.per_node) / parts) : 0;
   if (from.node >= 0 && from.node == to.node) on_node = 1;
-  // A few senders may have many receivers.
-  const double crowding = std::max(1.0, real(to.size()) / real(from.size()));
-  return Traffic{bytes * own, bytes * (on_node - own) * crowding, bytes * (1 - on_node) * crowding}
+  // With fewer senders than receivers, each sender serves several receivers in turn.
+  const double fan_out = std::max(1.0, real(to.size()) / real(from.size()));
+  return Traffic{bytes * own, bytes * (on_node - own) * fan_out, bytes * (1 - on_node) * fan_out}
       .seconds(to.device);
 }
 
-double list_resharding(const Problem& problem, const PlacedCall& reader, const PlacedCall& holder) {
+double time_reshard_plan(const Problem& problem, const PlacedCall& reader,
+                         const PlacedCall& holder) {
   std::vector<std::string> hosts;
   for (const NodeGroup& nodes : problem.cluster) {
     for (int64_t node = 0; node < nodes.count; ++node)
@@ -136,22 +143,22 @@ double list_resharding(const Problem& problem, const PlacedCall& reader, const P
   }
   std::vector<Traffic> sent(hosts.size());
   std::vector<Traffic> received(hosts.size());
-  for (const auto& [sender, receiver, parcels] :
+  for (const auto& [sender, receiver, messages] :
        schema::plan_reshard(reader.call->model, holder.placement(), reader.placement(), hosts)) {
-    auto way = hosts[sender] == hosts[receiver] ? &Traffic::near : &Traffic::far;
-    if (sender == receiver) way = &Traffic::own;
-    for (const schema::SliceCopy& transfer : parcels | std::views::join) {
-      const double bytes = real(transfer.from.rect.size()) * problem.workload.value_bytes();
-      sent[sender].*way += bytes;
-      received[receiver].*way += bytes;
+    auto path = hosts[sender] == hosts[receiver] ? &Traffic::intra_node : &Traffic::inter_node;
+    if (sender == receiver) path = &Traffic::own;
+    for (const schema::SliceCopy& copy : messages | std::views::join) {
+      const double bytes = real(copy.from.rect.size()) * problem.workload.value_bytes();
+      sent[sender].*path += bytes;
+      received[receiver].*path += bytes;
     }
   }
-  double most = 0;
+  double slowest = 0;
   for (std::size_t worker = 0; worker < hosts.size(); ++worker) {
-    most = std::max(
-        {most, sent[worker].seconds(reader.device()), received[worker].seconds(reader.device())});
+    slowest = std::max({slowest, sent[worker].seconds(reader.device()),
+                        received[worker].seconds(reader.device())});
   }
-  return most;
+  return slowest;
 }
 
 double count_layer_weights(const schema::ModelSpec& model) {
@@ -172,27 +179,28 @@ double count_flops(const ModelCall& call, const Workload& workload, bool may_reu
 
 }  // namespace
 
-std::vector<CallDurations> measure_calls(const Problem& problem, const CandidatePlan& draft,
+std::vector<CallDurations> measure_calls(const Problem& problem, const CandidatePlan& candidate,
                                          const LengthDistribution& lengths, Transfers transfers) {
   std::vector<CallDurations> all;
-  for (const PlacedCall& placed : draft.calls()) {
+  for (const PlacedCall& placed : candidate.calls()) {
     CallDurations& durations = all.emplace_back();
     measure_work(problem, placed, lengths, durations);
-    const int64_t moving =
-        placed.most(&MemoryModel::weights) - placed.most(&MemoryModel::whole_base);
+    const int64_t moved_bytes = placed.max_over_stages(&MemoryModel::weights) -
+                                placed.max_over_stages(&MemoryModel::whole_base);
     if (placed.holder < 0) {
-      const int64_t bytes =
-          placed.call->kind == CallKind::train ? placed.most(&MemoryModel::offloaded) : moving;
+      const int64_t bytes = placed.call->kind == CallKind::train
+                                ? placed.max_over_stages(&MemoryModel::offloaded)
+                                : moved_bytes;
       durations.offload = placed.options.offload ? real(bytes) / placed.device().host_link : 0;
       continue;
     }
     // LoRA's base is copied only once, unless the copy is released.
-    const PlacedCall& holder = draft.calls()[placed.holder];
+    const PlacedCall& holder = candidate.calls()[placed.holder];
     const bool is_frozen = placed.call->model.lora.rank != holder.call->model.lora.rank;
     if (placed.shares || (is_frozen && !placed.options.offload)) continue;
     durations.reshard = transfers == Transfers::listed && !is_frozen
-                            ? list_resharding(problem, placed, holder)
-                            : estimate_resharding(placed, holder, real(moving));
+                            ? time_reshard_plan(problem, placed, holder)
+                            : estimate_resharding(placed, holder, real(moved_bytes));
   }
   return all;
 }
@@ -207,8 +215,9 @@ double lower_bound(const SearchSpace& space, const LengthDistribution& lengths) 
             std::max(device.training.matmul_share, device.generation.matmul_share);
     bandwidth = std::max(bandwidth, device.bandwidth * device.generation.memory_share);
   }
-  // All workers at their best rate on the large products alone; or a token after another, for each
-  // of which a stage's workers read every weight.
+  // The bound is the larger of two times. One is the matmuls alone, with all workers at their best
+  // rate. The other is sequential decoding, in which every step reads all layers' weights, divided
+  // over the largest tp.
   double flops = 0;
   double decoding = 0;
   const bool may_reuse = problem.cluster.front().device.is_exact && problem.generates();

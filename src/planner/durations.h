@@ -5,28 +5,30 @@
 
 namespace rollmesh::planner {
 
-// What one call of a draft takes in a step, in seconds.
+// The seconds that one call of a candidate plan takes in each step.
 struct CallDurations {
   DecodeTime generation;
-  double passes = 0;   // scoring, or forward and backward
-  double finish = 0;   // of all its updates
-  double fetch = 0;    // of the groups, from the workers that made them
-  double reshard = 0;  // of its copy
+  double passes = 0;   // forward passes, and backward passes if it trains
+  double finish = 0;   // gradient reduction and the optimiser, over all updates
+  double fetch = 0;    // fetching the groups from the workers that generated them
+  double reshard = 0;  // syncing its copy of the weights
   double offload = 0;  // each way
   // The extra forward passes of a trainer that must score the whole batch before it trains.
   double old_log_probs = 0;
 
+  // The call's time without resharding and offloading.
   [[nodiscard]] double work() const { return generation.seconds + passes + finish + fetch; }
 };
 
-// Resharding is priced by an estimate of who lacks what, or from the transfer lists themselves,
-// which take too long to make for every draft.
+// How to predict the time of resharding. `estimated` uses a formula. `listed` builds the actual
+// reshard plan, which is too slow to do for every candidate.
 enum class Transfers { estimated, listed };
 
-std::vector<CallDurations> measure_calls(const Problem& problem, const CandidatePlan& draft,
+// Predicts the durations of each of the candidate's calls, in order.
+std::vector<CallDurations> measure_calls(const Problem& problem, const CandidatePlan& candidate,
                                          const LengthDistribution& lengths, Transfers transfers);
 
-// No draft of the space has a shorter step.
+// Returns a step time, in seconds, that no candidate plan in the space can beat.
 double lower_bound(const SearchSpace& space, const LengthDistribution& lengths);
 
 }  // namespace rollmesh::planner

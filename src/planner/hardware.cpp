@@ -14,17 +14,21 @@ ROLLMESH_JSON(CostConstants, matmul_share, attention_share, memory_share, cache_
               head_spare_gib, cache_memory_share, balances_stages, stream_copies, gather_latency,
               crowded_share, crowded_slowdown, reports_first_stage)
 
-std::map<std::string, double> name_constants(const CostConstants& tuning) { return Json(tuning); }
+std::map<std::string, double> constants_to_map(const CostConstants& constants) {
+  return Json(constants);
+}
 
-CostConstants make_tuning(const std::map<std::string, double>& constants) {
+CostConstants constants_from_map(const std::map<std::string, double>& overrides) {
   Json all = CostConstants();
-  for (const auto& [name, value] : constants) all.at(name) = value;
+  for (const auto& [name, value] : overrides) all.at(name) = value;
   return all;
 }
 
-double DeviceSpec::send_seconds(double bytes, bool is_far, const CostConstants& tuning) const {
-  if (const double rate = is_far ? message_network : message_link; rate > 0) return bytes / rate;
-  return bytes / (is_far ? network * tuning.network_share : link * tuning.link_share);
+double DeviceSpec::send_seconds(double bytes, bool crosses_nodes,
+                                const CostConstants& constants) const {
+  if (const double rate = crosses_nodes ? message_network : message_link; rate > 0)
+    return bytes / rate;
+  return bytes / (crosses_nodes ? network * constants.network_share : link * constants.link_share);
 }
 
 int64_t count_workers(const Cluster& cluster) {

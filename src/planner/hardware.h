@@ -9,105 +9,110 @@
 
 namespace rollmesh::planner {
 
-// The constants of a framework on a device. They are fitted or measured; these are the priors.
+// The cost model's constants for one framework on one kind of device. They are fitted or measured,
+// and the defaults are the priors for fitting.
 struct CostConstants {
-  // Shares of a device's peak rates that are reached:
-  double matmul_share = 0.75;  // by a product that is large on all sides
+  // The fractions of the device's peak rates that are reached:
+  double matmul_share = 0.75;  // by a matmul whose dimensions are all large
   double attention_share = 0.45;
   double memory_share = 0.8;
-  double cache_share = 0.7;  // of the memory bandwidth, in reading keys and values
+  double cache_share = 0.7;  // of the memory bandwidth, when reading the KV cache
   double link_share = 0.65;
   double network_share = 0.7;
-  // Work beside the large products:
-  double matmul_edge = 100;     // a side of n costs as much as one of n and this
-  double pointwise_passes = 3;  // over the activations of a layer, in a forward pass
-  double score_bytes = 10;      // moved per score, where attention is not fused
-  double logit_bytes = 10;      // moved per logit, each way
-  double optimizer_bytes = 40;  // moved per weight
+  // Overheads beyond the arithmetic of large matmuls:
+  double matmul_edge = 100;     // a dimension of n adds matmul_edge / n to the relative cost
+  double pointwise_passes = 3;  // memory passes over a layer's activations, per forward pass
+  double score_bytes = 10;      // memory traffic per attention score, if attention is not fused
+  double logit_bytes = 10;      // memory traffic per logit, forward and again backward
+  double optimizer_bytes = 40;  // memory traffic per parameter in an optimiser step
   // Fixed costs, in seconds:
-  double layer_seconds = 4e-5;       // on the device, per forward pass
-  double launch_seconds = 4e-4;      // the same on the host, which works ahead
-  double launch_sum_seconds = 1e-4;  // added to that for each doubling of tp
-  double hand_off_seconds = 3e-4;    // on the host, for a micro-batch that changes stage
-  double token_seconds = 3e-5;       // per token that is drawn
-  double update_seconds = 5e-4;      // per layer
-  double link_latency = 5e-6;        // per doubling of the workers of a collective
-  double network_latency = 2e-5;
-  double gather_latency = 5e-6;  // per replica and layer, in sharing updated weights out
-  // The shares of communication that arithmetic does not hide:
+  double layer_seconds = 4e-5;       // device time per layer and forward pass
+  double launch_seconds = 4e-4;      // host time per layer and forward pass; overlaps the device's
+  double launch_sum_seconds = 1e-4;  // added to `launch_seconds` for each doubling of tp
+  double hand_off_seconds = 3e-4;    // host time to send a micro-batch to the next stage
+  double token_seconds = 3e-5;       // per sampled token
+  double update_seconds = 5e-4;      // per layer and optimiser step
+  double link_latency = 5e-6;        // per doubling of a collective's size, within a node
+  double network_latency = 2e-5;     // per doubling of a collective's size, across nodes
+  double gather_latency = 5e-6;      // per replica and layer, to all-gather updated weights
+  // The fractions of communication that do not overlap with computation:
   double tp_exposed = 0.9;
   double dp_exposed = 0.4;
-  // Memory, for other frameworks' runs. The engine's own is counted in `MemoryModel`.
-  double weight_bytes = 6;  // with the gradient
-  double state_bytes = 12;
-  double activation_copies = 1.3;  // of what the engine saves
+  // These predict the memory of other frameworks' published runs. `MemoryModel` counts the engine's
+  // own.
+  double weight_bytes = 6;         // per parameter, with its gradient
+  double state_bytes = 12;         // optimiser state per parameter
+  double activation_copies = 1.3;  // saved activations, relative to the engine's
   double kept_logit_bytes = 4;
-  double stream_copies = 2;  // whole ones, whatever the tp, per micro-batch in flight
-  double spare_gib = 0.5;
-  double head_spare_gib = 0.5;
-  double cache_memory_share = 0.85;  // for weights and the KV cache
-  // From this share of the memory on, the allocator frees and retries, and a tenth further on a
-  // step takes this much longer.
+  double stream_copies = 2;          // unsharded residual copies per micro-batch in flight
+  double spare_gib = 0.5;            // fixed overhead on each device
+  double head_spare_gib = 0.5;       // further overhead on the stage with the head
+  double cache_memory_share = 0.85;  // the fraction of memory for weights and the KV cache
+  // Above `crowded_share` of the memory, the allocator starts to free and retry. The slowdown grows
+  // linearly, and reaches `crowded_slowdown` when another tenth of the memory is used.
   double crowded_share = 0.9;
   double crowded_slowdown = 0.1;
-  // Each 0 or 1:
-  double balances_stages = 0;      // the head counts in dealing the layers out
-  double reports_first_stage = 0;  // its peak memory is that of rank 0
+  // Flags, each 0 or 1:
+  double balances_stages = 0;      // the head's cost counts when layers are assigned to stages
+  double reports_first_stage = 0;  // the published peak memory is that of rank 0
 };
 
-std::map<std::string, double> name_constants(const CostConstants& tuning);
-// The priors, but for these.
-CostConstants make_tuning(const std::map<std::string, double>& constants);
+std::map<std::string, double> constants_to_map(const CostConstants& constants);
+// Returns the default constants, with the named ones replaced.
+CostConstants constants_from_map(const std::map<std::string, double>& overrides);
 
-// A device and its kernels. Rates are per second, and links' are each way.
+// A device and its kernels. Rates are per second, and link rates are bytes in each direction.
 struct DeviceSpec {
   int64_t free_bytes = 0;
   int64_t efficient_tokens = 0;  // a larger micro-batch is no faster
-  bool is_fused = false;         // operations hold little but their inputs and outputs
+  bool is_fused = false;         // operations need little memory beyond their inputs and outputs
   double flops = 1;
-  double bandwidth = 1;
-  double link = 1;         // to a device of its node
-  double network = 1;      // its share of its node's
-  double host_link = 1;    // for offloading
-  CostConstants training;  // and scoring
+  double bandwidth = 1;    // of device memory
+  double link = 1;         // to another device of the same node
+  double network = 1;      // this device's share of the node's network bandwidth
+  double host_link = 1;    // between device and host memory, for offloading
+  CostConstants training;  // also used for scoring
   CostConstants generation;
-  bool is_exact = false;  // a token's results have the same bits in any batch
-  // The engine sends pipeline activations and resharded weights as messages, which pass through
-  // host memory. These are the rates that they reach. With 0, they travel as collectives do.
+  bool is_exact = false;  // whether the kernels are batch-invariant
+  // The rates of point-to-point messages within a node and across nodes. The engine sends pipeline
+  // activations and resharded weights this way, through host memory. With 0, the rates of
+  // collectives apply.
   double message_link = 0;
   double message_network = 0;
-  // Its share of the host's free memory, which bounds what `offload` may pin there.
+  // This device's share of the free host memory, which bounds how much `offload` may pin.
   double host_bytes = std::numeric_limits<double>::infinity();
 
-  // The time to send that many bytes to one other device, of its node or of another.
-  [[nodiscard]] double send_seconds(double bytes, bool is_far, const CostConstants& tuning) const;
+  // Returns the seconds to send `bytes` to one other device.
+  [[nodiscard]] double send_seconds(double bytes, bool crosses_nodes,
+                                    const CostConstants& constants) const;
 };
 
-// Nodes that are alike.
+// A number of identical nodes.
 struct NodeGroup {
   DeviceSpec device;
   int64_t count = 1;
-  int64_t size = 1;  // devices in each
+  int64_t size = 1;  // devices per node
 };
 
-// Workers are numbered through its nodes, in order.
+// Ranks are assigned node by node, in this order.
 using Cluster = std::vector<NodeGroup>;
 
 int64_t count_workers(const Cluster& cluster);
 
-// The workers of a collective.
+// The number of workers in a collective, and how many of them share a node.
 struct CollectiveGroup {
   int64_t size = 1;
   int64_t per_node = 1;
 };
 
-// Where a layout's workers are, in a mesh that has `per_node` on each node.
+// How a mesh's tp groups, dp groups and pipeline stages lie across nodes, given `per_node` workers
+// on each node.
 struct CollectiveGroups {
   CollectiveGroups(const schema::MeshShape& shape, int64_t per_node);
 
   CollectiveGroup tp;
   CollectiveGroup dp;
-  bool stages_are_apart;  // on different nodes
+  bool stages_are_apart;  // whether a pipeline spans several nodes
 };
 
 }  // namespace rollmesh::planner

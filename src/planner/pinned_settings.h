@@ -7,7 +7,7 @@
 
 namespace rollmesh::planner {
 
-// The parts of a call's placement that the user has chosen.
+// The parts of a call's placement that the user has fixed. The planner chooses the empty ones.
 struct PinnedSettings {
   std::optional<std::vector<int64_t>> workers;
   std::optional<int64_t> tp;
@@ -18,14 +18,15 @@ struct PinnedSettings {
   std::optional<bool> shard_weights;
   std::optional<bool> offload;
   std::optional<int64_t> cache_tokens;
-  std::optional<int64_t> reuse_tokens;  // the most
+  std::optional<int64_t> reuse_tokens;  // an upper limit
 
   bool operator==(const PinnedSettings&) const = default;
 };
 
-// The mesh that a call's pins give. The workers come from `fallback` unless they are pinned, and so
-// do pp and tp if none of the three is pinned. `model` is null for a model that cannot be divided.
-// Throws InputError for a mesh that the model or the job's workers do not allow.
+// Returns the mesh that a call's pinned settings give. The workers come from `fallback` unless they
+// are pinned. pp and tp come from `fallback` if none of the three is pinned, and otherwise default
+// to 1. `model` is null for a model that cannot be sharded. Throws InputError for a mesh that the
+// model or the job's number of `workers` does not allow.
 schema::DeviceMesh choose_mesh(const schema::ModelSpec* model, int64_t workers,
                                const std::string& call, const PinnedSettings& pins,
                                const schema::DeviceMesh& fallback);

@@ -10,9 +10,10 @@
 namespace rollmesh::planner {
 namespace {
 
-// A cluster is cut into at most about this many parts, and a mesh is some neighbouring ones.
-constexpr int64_t most_parts = 8;
-constexpr int most_narrowing = 8;
+// The search divides a cluster into about this many parts at most, and gives each call a range of
+// consecutive parts.
+constexpr int64_t max_parts = 8;
+constexpr int max_micro_batch_divisor = 8;
 
 std::vector<int64_t> list_ranks(int64_t first, int64_t end) {
   std::vector<int64_t> ranks(end - first);
@@ -20,13 +21,14 @@ std::vector<int64_t> list_ranks(int64_t first, int64_t end) {
   return ranks;
 }
 
-// Between nodes, or within them where they are few, and always where their kind changes.
-std::vector<int64_t> list_cuts(const Cluster& cluster) {
+// Returns the ranks that separate the parts. Boundaries fall between nodes, or inside nodes if
+// there are few. There is always one where the kind of node changes.
+std::vector<int64_t> list_boundaries(const Cluster& cluster) {
   std::set<int64_t> cuts = {0};
   const int64_t workers = count_workers(cluster);
   int64_t first = 0;
   for (const auto& [device, count, size] : cluster) {
-    const int64_t parts = std::max<int64_t>(1, most_parts * count * size / workers);
+    const int64_t parts = std::max<int64_t>(1, max_parts * count * size / workers);
     int64_t unit = size;
     while (unit % 2 == 0 && count * size / unit * 2 <= parts) unit /= 2;
     if (count * size <= parts) unit = 1;
@@ -37,7 +39,9 @@ std::vector<int64_t> list_cuts(const Cluster& cluster) {
   return {cuts.begin(), cuts.end()};
 }
 
-void lower_to(DeviceSpec& least, const DeviceSpec& other) {
+// Lowers each figure of `least` to that of `other`. The cost constants are those of the device with
+// fewer FLOPS.
+void take_minimum(DeviceSpec& least, const DeviceSpec& other) {
   if (other.flops < least.flops)
     std::tie(least.training, least.generation) = std::tie(other.training, other.generation);
   least.free_bytes = std::min(least.free_bytes, other.free_bytes);
@@ -48,9 +52,10 @@ void lower_to(DeviceSpec& least, const DeviceSpec& other) {
   }
 }
 
-std::vector<bool> list_flags(std::optional<bool> pinned, bool is_open) {
+// Returns the values of a boolean option that the search tries.
+std::vector<bool> list_flags(std::optional<bool> pinned, bool is_searched) {
   if (pinned) return {*pinned};
-  return is_open ? std::vector{false, true} : std::vector{false};
+  return is_searched ? std::vector{false, true} : std::vector{false};
 }
 
 std::vector<int> list_shardings(const ModelCall& call) {
@@ -71,7 +76,7 @@ std::vector<int> list_shardings(const ModelCall& call) {
 
 bool may_offload(const Problem& problem, const ModelCall& call) {
   if (call.aside > 0) return !call.holder.empty();
-  if (call.name.starts_with("reward")) return false;  // it may be asked at any time
+  if (call.name.starts_with("reward")) return false;  // a reward may be needed at any time
   const bool takes_turns = problem.generates() && problem.calls.size() > 1;
   return takes_turns &&
          (problem.workload.algorithm.max_staleness == 0 || call.kind == CallKind::score);
@@ -79,21 +84,22 @@ bool may_offload(const Problem& problem, const ModelCall& call) {
 
 std::vector<MemoryStrategy> list_strategies(const Problem& problem, const ModelCall& call) {
   const PinnedSettings& pins = call.pins;
-  const bool is_narrowed =
+  const bool may_shrink_passes =
       !pins.micro_batch_tokens && call.foreign_weights == 0 && call.kind != CallKind::score;
-  std::vector<MemoryStrategy> manners;
+  std::vector<MemoryStrategy> strategies;
   for (const int sharding : list_shardings(call)) {
     for (const bool offload : list_flags(pins.offload, may_offload(problem, call))) {
       for (const bool recompute : list_flags(pins.recompute, call.kind == CallKind::train)) {
-        for (int narrowing = 1; narrowing <= (is_narrowed ? most_narrowing : 1); narrowing *= 2)
-          manners.push_back({sharding, recompute, offload, narrowing});
+        for (int divisor = 1; divisor <= (may_shrink_passes ? max_micro_batch_divisor : 1);
+             divisor *= 2)
+          strategies.push_back({sharding, recompute, offload, divisor});
       }
     }
   }
-  return manners;
+  return strategies;
 }
 
-// Each (pp, tp) that has a stage within a node, and no idle worker.
+// Returns each (pp, tp) that keeps a tp group within one node and leaves no worker idle.
 std::vector<std::pair<int64_t, int64_t>> list_splits(const ModelCall& call, int64_t max_tp,
                                                      const WorkerSet& mesh) {
   if (call.foreign_weights > 0) return {{1, 1}};
@@ -129,24 +135,24 @@ int64_t WorkerSet::count_shared(const WorkerSet& other) const {
 }
 
 SearchSpace::SearchSpace(const Problem& problem)
-    : problem_(problem), cuts_(list_cuts(problem.cluster)) {
+    : problem_(problem), cuts_(list_boundaries(problem.cluster)) {
   for (int first = 0; first < std::ssize(cuts_); ++first) {
     for (int end = first + 1; end < std::ssize(cuts_); ++end) {
       add_mesh(list_ranks(cuts_[first], cuts_[end]));
       meshes_.back().cuts = {first, end};
     }
   }
-  std::vector<schema::DeviceMesh> plain;
+  std::vector<schema::DeviceMesh> default_meshes;
   for (const ModelCall& call : problem.calls) {
     const auto holder = std::ranges::find(problem.calls, call.holder, &ModelCall::name);
     holders_.push_back(call.holder.empty() ? -1 : static_cast<int>(holder - problem.calls.begin()));
-    schema::DeviceMesh fallback = plain.empty()
+    schema::DeviceMesh fallback = default_meshes.empty()
                                       ? schema::data_parallel_mesh(list_ranks(0, cuts_.back()))
-                                      : plain.at(std::max(0, holders_.back()));
+                                      : default_meshes.at(std::max(0, holders_.back()));
     if (call.foreign_weights > 0) fallback.shape = {};
-    plain.push_back(choose_mesh(call.foreign_weights > 0 ? nullptr : &call.model, cuts_.back(),
-                                call.name, call.pins, fallback));
-    add_call(call, plain.back());
+    default_meshes.push_back(choose_mesh(call.foreign_weights > 0 ? nullptr : &call.model,
+                                         cuts_.back(), call.name, call.pins, fallback));
+    add_call(call, default_meshes.back());
   }
 }
 
@@ -170,7 +176,7 @@ const WorkerSet& SearchSpace::add_mesh(std::vector<int64_t> workers) {
       mesh.per_node = std::min(mesh.per_node, here);
       if (here == mesh.size()) mesh.node = node.first;
       if (!least) least = device;
-      lower_to(*least, device);
+      take_minimum(*least, device);
     }
   }
   mesh.device = least.value_or(DeviceSpec());
@@ -180,16 +186,18 @@ const WorkerSet& SearchSpace::add_mesh(std::vector<int64_t> workers) {
 CallLayout SearchSpace::make_layout(const ModelCall& call, const WorkerSet& mesh, int64_t pp,
                                     int64_t tp) {
   if (call.foreign_weights > 0) return {&mesh};
-  // A call and its holder have the same model, but for LoRA's reference.
+  // A call reuses the `DividedModel` of the trainer whose weights it reads. The exception is LoRA's
+  // reference, which has no adapters.
   const schema::ModelSpec& model = call.model;
-  const bool is_holders =
+  const bool has_trainers_model =
       !call.holder.empty() && problem_.calls[holders_.back()].model.lora.rank == model.lora.rank;
   const auto entry =
-      divided_.try_emplace({is_holders ? call.holder : call.name, pp, tp}, model, pp, tp).first;
+      divided_.try_emplace({has_trainers_model ? call.holder : call.name, pp, tp}, model, pp, tp)
+          .first;
   return {&mesh, pp, tp, &entry->second};
 }
 
-void SearchSpace::add_call(const ModelCall& call, const schema::DeviceMesh& plain) {
+void SearchSpace::add_call(const ModelCall& call, const schema::DeviceMesh& default_mesh) {
   const PinnedSettings& pins = call.pins;
   if (pins.reuse_tokens.value_or(0) > 0 && !problem_.cluster.front().device.is_exact) {
     throw InputError(concat("placement.", call.name,
@@ -197,20 +205,21 @@ void SearchSpace::add_call(const ModelCall& call, const schema::DeviceMesh& plai
                             "activations only on the tuned CPU kernels, and not on a GPU or with "
                             "`kernels: reference`. Remove it, or set it to 0."));
   }
-  std::vector<CallLayout>& frames = layouts_.emplace_back();
+  std::vector<CallLayout>& layouts = layouts_.emplace_back();
   auto& by_cuts = layouts_by_cuts_.emplace_back();
   strategies_.push_back(list_strategies(problem_, call));
   plain_.emplace_back();
-  frames.push_back(make_layout(call, add_mesh(plain.ranks), plain.shape.pp, plain.shape.tp));
+  layouts.push_back(make_layout(call, add_mesh(default_mesh.ranks), default_mesh.shape.pp,
+                                default_mesh.shape.tp));
   if (pins.workers || pins.pp || pins.tp) return;
   const int64_t max_tp = schema::max_tp(call.model);
   for (const WorkerSet& mesh : meshes_) {
     if (!mesh.cuts) continue;
     const std::pair<int, int> cuts = *mesh.cuts;
-    const int64_t first = std::ssize(frames);
+    const int64_t first = std::ssize(layouts);
     for (const auto& [pp, tp] : list_splits(call, max_tp, mesh))
-      frames.push_back(make_layout(call, mesh, pp, tp));
-    by_cuts[cuts] = {first, std::ssize(frames) - first};
+      layouts.push_back(make_layout(call, mesh, pp, tp));
+    by_cuts[cuts] = {first, std::ssize(layouts) - first};
   }
 }
 
@@ -225,9 +234,9 @@ int SearchSpace::find_layout(int call, std::pair<int, int> cuts, int64_t pp, int
   const auto found = layouts_by_cuts_[call].find(cuts);
   if (found == layouts_by_cuts_[call].end()) return 0;
   const auto distance = [&](int64_t index) {
-    const CallLayout& frame = layouts_[call][index];
-    return (2 * std::abs(std::log(real(frame.tp) / real(tp)))) +
-           std::abs(std::log(real(frame.pp) / real(pp)));
+    const CallLayout& layout = layouts_[call][index];
+    return (2 * std::abs(std::log(real(layout.tp) / real(tp)))) +
+           std::abs(std::log(real(layout.pp) / real(pp)));
   };
   int64_t best = 0;
   for (int64_t index = found->second.first; index < found->second.end(); ++index) {

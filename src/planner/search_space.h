@@ -6,23 +6,25 @@
 #include "planner/cost_model.h"
 #include "planner/memory_model.h"
 
-// All the ways in which each call of a problem may be placed.
 namespace rollmesh::planner {
 
+// A set of workers that a call may run on.
 struct WorkerSet {
   std::vector<int64_t> workers;
-  std::vector<Range> runs;  // the same, as runs of consecutive ranks
-  DeviceSpec device;        // the least of its devices, in each respect
-  int64_t per_node = 1;     // the fewest that it has on a node
-  int64_t node = -1;        // the first rank of the node that has it all, if one does
-  std::optional<std::pair<int, int>> cuts;  // that it lies between, unless the user has named it
+  std::vector<Range> runs;  // `workers`, as ranges of consecutive ranks
+  DeviceSpec device;        // the worst value of each figure among their devices
+  int64_t per_node = 1;     // the fewest workers that the set has on any of its nodes
+  int64_t node = -1;        // the first rank of the set's only node, or -1 if it has several
+  // The indices in `SearchSpace::cuts` of the boundaries at which the set begins and ends. Empty
+  // for a pinned set that does not lie between two boundaries.
+  std::optional<std::pair<int, int>> cuts;
 
   [[nodiscard]] int64_t size() const { return std::ssize(workers); }
   [[nodiscard]] bool has(int64_t worker) const;
   [[nodiscard]] int64_t count_shared(const WorkerSet& other) const;
 };
 
-// What the cost and memory models need of a model that is divided for one pp and tp.
+// A model divided for one pp and tp, in the forms that the cost model and the memory model read.
 struct DividedModel {
   DividedModel(const schema::ModelSpec& spec, int64_t pp, int64_t tp);
 
@@ -30,25 +32,26 @@ struct DividedModel {
   std::vector<ShardInventory> inventories;  // one for each of its stage groups
 };
 
-// Where a call runs.
+// The workers that a call runs on, and its parallelism. dp follows from the number of workers.
 struct CallLayout {
   const WorkerSet* mesh = nullptr;
   int64_t pp = 1;
   int64_t tp = 1;
-  const DividedModel* divided = nullptr;  // null for a foreign model
+  const DividedModel* divided = nullptr;  // null for a model that transformers runs
 
   [[nodiscard]] schema::MeshShape shape() const { return {mesh->size() / (pp * tp), pp, tp}; }
 };
 
-// And how.
+// The ways in which a call trades time for memory.
 struct MemoryStrategy {
-  int sharding = 1;  // ZeRO's stage
+  int sharding = 1;  // the ZeRO stage, from 1 to 3
   bool recompute = false;
   bool offload = false;
-  int narrowing = 1;  // divides the widest pass that is worth having
+  int micro_batch_divisor = 1;  // divides the largest useful number of tokens per pass
 };
 
-// Indices of a call's frame and manner. The first manner is the plainest.
+// Indices into a call's `SearchSpace::layouts` and `SearchSpace::strategies`. Index 0 is the
+// default of each.
 struct Choice {
   int layout = 0;
   int strategy = 0;
@@ -58,9 +61,10 @@ struct Choice {
 
 using Choices = std::vector<Choice>;  // one per call
 
+// All layouts and memory strategies that each call of a problem may have.
 class SearchSpace {
  public:
-  // Throws InputError for pins that cannot be.
+  // Throws InputError for pinned settings that are invalid or that contradict each other.
   explicit SearchSpace(const Problem& problem);
   SearchSpace(const SearchSpace&) = delete;
   SearchSpace& operator=(const SearchSpace&) = delete;
@@ -71,22 +75,24 @@ class SearchSpace {
   [[nodiscard]] const std::vector<MemoryStrategy>& strategies(int call) const {
     return strategies_[call];
   }
-  // The index of the call that a call's `holder` names, or -1.
+  // Returns the index of the training call whose weights `call` reads, or -1.
   [[nodiscard]] int holder(int call) const { return holders_[call]; }
-  // The ranks at which a mesh may begin or end.
+  // The boundaries: the ranks at which a call's set of workers may begin or end, in ascending
+  // order.
   [[nodiscard]] const std::vector<int64_t>& cuts() const { return cuts_; }
+  // The number of candidate plans.
   [[nodiscard]] double size() const;
 
-  // Unless pinned, the first call is replicated over all workers, and the others are placed as
-  // their holder is, or else as the first.
+  // The default plan. Unless pinned, the first call is data-parallel over all workers. Each other
+  // call is placed like the training call whose weights it reads, or else like the first call.
   [[nodiscard]] const Choices& plain() const { return plain_; }
-  // The call's frame between those cuts whose pp and tp are nearest to these. A call whose mesh is
-  // pinned has only one.
+  // Returns the index of the call's layout between the two boundaries whose pp and tp are nearest
+  // to those given. Returns 0 if the call's workers, tp or pp are pinned.
   [[nodiscard]] int find_layout(int call, std::pair<int, int> cuts, int64_t pp, int64_t tp) const;
 
  private:
   const WorkerSet& add_mesh(std::vector<int64_t> workers);
-  void add_call(const ModelCall& call, const schema::DeviceMesh& plain);
+  void add_call(const ModelCall& call, const schema::DeviceMesh& default_mesh);
   [[nodiscard]] CallLayout make_layout(const ModelCall& call, const WorkerSet& mesh, int64_t pp,
                                        int64_t tp);
 
@@ -95,6 +101,7 @@ class SearchSpace {
   std::deque<WorkerSet> meshes_;
   std::map<std::tuple<std::string, int64_t, int64_t>, DividedModel> divided_;
   std::vector<std::vector<CallLayout>> layouts_;
+  // For each call, maps a pair of boundaries to a range of indices in `layouts_`.
   std::vector<std::map<std::pair<int, int>, Range>> layouts_by_cuts_;
   std::vector<std::vector<MemoryStrategy>> strategies_;
   std::vector<int> holders_;

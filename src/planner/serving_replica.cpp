@@ -10,9 +10,11 @@
 namespace rollmesh::planner {
 namespace {
 
-// The tokens of KV cache that a shard has room for, or -1 if the rest does not fit.
-int64_t find_room(const ServingReplica& replica, const DeviceSpec& device,
-                  const schema::CallOptions& options, const schema::Shard& shard, int64_t stage) {
+// Returns how many tokens of KV cache fit beside one shard, or -1 if even its weights and
+// activations do not fit.
+int64_t max_cache_tokens(const ServingReplica& replica, const DeviceSpec& device,
+                         const schema::CallOptions& options, const schema::Shard& shard,
+                         int64_t stage) {
   const Workload workload = {.prompt_tokens = replica.context, .bfloat16 = replica.bfloat16};
   const auto measure = [&](const schema::ModelSpec& model) {
     return MemoryModel({model, shard, stage}, workload, device, replica.shape, options);
@@ -25,15 +27,15 @@ int64_t find_room(const ServingReplica& replica, const DeviceSpec& device,
   return left < 0 ? -1 : left / std::max<int64_t>(1, per_token);
 }
 
-// The same for the fullest of the replica's workers.
-int64_t find_room(const ServingReplica& replica, const DeviceSpec& device,
-                  const schema::CallOptions& options) {
+// Returns how many tokens of KV cache fit on the fullest of the replica's workers, or -1.
+int64_t max_cache_tokens(const ServingReplica& replica, const DeviceSpec& device,
+                         const schema::CallOptions& options) {
   const schema::MeshShape& shape = replica.shape;
   int64_t least = std::numeric_limits<int32_t>::max();
   for (int64_t rank = 0; rank < shape.tp; ++rank) {
     const auto shards = schema::list_stage_shards(replica.model, shape.pp, {rank, shape.tp});
     for (int64_t stage = 0; stage < shape.pp; ++stage)
-      least = std::min(least, find_room(replica, device, options, shards[stage], stage));
+      least = std::min(least, max_cache_tokens(replica, device, options, shards[stage], stage));
   }
   return least;
 }
@@ -52,26 +54,30 @@ schema::CallOptions fit_replica(const ServingReplica& replica, const DeviceSpec&
   schema::CallOptions options = {.micro_batch_tokens =
                                      (device.efficient_tokens / 2) + replica.batch};
   // One request needs its context and a spare page, since its completion starts on a new page.
-  const int64_t one = round_up(replica.context, schema::page_tokens) + schema::page_tokens;
-  if (replica.cache_tokens.value_or(one) < one) {
+  const int64_t request_tokens =
+      round_up(replica.context, schema::page_tokens) + schema::page_tokens;
+  if (replica.cache_tokens.value_or(request_tokens) < request_tokens) {
     throw InputError(concat("--cache-tokens is too small for a request of ", replica.context,
-                            " tokens. Raise it to ", one, ", or lower --max-context."));
+                            " tokens. Raise it to ", request_tokens, ", or lower --max-context."));
   }
-  const int64_t room = find_room(replica, device, options);
-  if (const int64_t needed = replica.cache_tokens.value_or(one); room < needed) {
+  const int64_t available_tokens = max_cache_tokens(replica, device, options);
+  if (const int64_t needed = replica.cache_tokens.value_or(request_tokens);
+      available_tokens < needed) {
     throw InputError(concat(
         "a worker has ", std::setprecision(3), real(device.free_bytes) / (1U << 30U),
         " GiB free, which ",
-        room < 4 * schema::page_tokens
+        available_tokens < 4 * schema::page_tokens
             ? "is too little for the weights. Use --dtype bfloat16, or --tp or --pp over more "
               "devices."
-            : concat("leaves a KV cache of ", room, " tokens where ", needed, " are needed. Set ",
+            : concat("leaves a KV cache of ", available_tokens, " tokens where ", needed,
+                     " are needed. Set ",
                      replica.cache_tokens ? "--cache-tokens " : "--max-context ",
-                     room - (2 * schema::page_tokens),
+                     available_tokens - (2 * schema::page_tokens),
                      ", or use --tp or --pp over more devices.")));
   }
-  const auto share = static_cast<int64_t>(real(room) * replica.cache_share);
-  options.cache_tokens = replica.cache_tokens.value_or(std::clamp(share, one, one * replica.batch));
+  const auto share = static_cast<int64_t>(real(available_tokens) * replica.cache_share);
+  options.cache_tokens = replica.cache_tokens.value_or(
+      std::clamp(share, request_tokens, request_tokens * replica.batch));
   return options;
 }
 

@@ -12,14 +12,14 @@ struct ServingReplica {
   std::vector<schema::ModelSpec> adapters;
   schema::MeshShape shape;
   bool bfloat16 = false;
-  int64_t context = 0;                  // the most tokens of a request
-  int64_t batch = 0;                    // the most requests at a time
-  double cache_share = 1;               // of the memory that is left for the KV cache
-  std::optional<int64_t> cache_tokens;  // replaces `cache_share`
+  int64_t context = 0;                  // the maximum tokens per request
+  int64_t batch = 0;                    // the maximum number of concurrent requests
+  double cache_share = 1;               // the fraction of the remaining memory for the KV cache
+  std::optional<int64_t> cache_tokens;  // overrides `cache_share`
 };
 
-// Chooses the sizes of a pass and of the KV cache. If the replica does not fit, it throws an
-// InputError that says what would.
+// Chooses the token budget of a forward pass and the size of the KV cache. If the replica does not
+// fit, throws an InputError that suggests settings which would.
 schema::CallOptions fit_replica(const ServingReplica& replica, const DeviceSpec& device);
 
 }  // namespace rollmesh::planner
