@@ -277,7 +277,7 @@ bool CandidatePlan::is_resident(const PlacedCall& placed, const PlacedCall& runn
   if (!placed.options.offload) return true;
   if (placed.call->aside > 0) return false;
   if (placed.call->kind == running.call->kind) return true;
-  // The others run at any time while generation runs ahead.
+  // In asynchronous training, any other call may run during generation.
   if (workload_.algorithm.max_staleness > 0 && running.call->kind == CallKind::generate)
     return true;
   if (placed.call->kind != CallKind::train || running.call->kind != CallKind::score) return false;

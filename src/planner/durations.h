@@ -12,7 +12,7 @@ struct CallDurations {
   double finish = 0;   // gradient reduction and the optimiser, over all updates
   double fetch = 0;    // fetching the groups from the workers that generated them
   double reshard = 0;  // syncing its copy of the weights
-  double offload = 0;  // each way
+  double offload = 0;  // offloading, and the same again for restoring
   // The extra forward passes of a trainer that must score the whole batch before it trains.
   double old_log_probs = 0;
 
