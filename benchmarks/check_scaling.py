@@ -1,7 +1,8 @@
-"""Takes a step with ten times the rows, prompt and answer, each in turn, beside what that needs.
+"""Checks that a step's time grows no faster than its arithmetic.
 
-The model has SmolLM2-135M's layers, but few of them and a small vocabulary, with random weights.
-So attention and the engine's own bookkeeping have nowhere to hide.
+It multiplies the rows, the prompt's length and the answer's length by ten, one at a time. The model
+has a few of SmolLM2-135M's layers and a small vocabulary, so that the costs of attention and of the
+engine's own bookkeeping stand out. Its weights are random.
 """
 
 import argparse

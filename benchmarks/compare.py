@@ -1,4 +1,4 @@
-"""Runs the benchmark step, or one on GSM8K, on Rollmesh and on TRL in turns."""
+"""Runs the benchmark step, or one on GSM8K, alternately on Rollmesh and on TRL."""
 
 import argparse
 import itertools

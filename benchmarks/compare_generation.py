@@ -1,4 +1,4 @@
-"""Generates from one prompt with Rollmesh and with llama.cpp in turns, and prints a table."""
+"""Generates from one prompt alternately with Rollmesh and llama.cpp, and prints a table."""
 
 import argparse
 import itertools

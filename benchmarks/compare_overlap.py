@@ -1,4 +1,4 @@
-"""Times generation and training on a worker each: in turns, streaming, and running ahead."""
+"""Times generation and training on a worker each: sequential, streaming and running ahead."""
 
 import argparse
 import json

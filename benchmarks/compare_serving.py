@@ -1,4 +1,4 @@
-"""Loads Rollmesh's server and llama.cpp's in turns, and prints a Markdown table."""
+"""Sends the same load alternately to Rollmesh and llama.cpp, and prints a Markdown table."""
 
 import argparse
 import contextlib

@@ -130,11 +130,11 @@ schema::Prompt make_prompt(int64_t row, int64_t tokens) {
   return prompt;
 }
 
-std::vector<schema::Group> sample_groups(const model::Model& decoder,
-                                         const schema::CallOptions& layout,
+std::vector<schema::Group> sample_groups(const model::Model& model,
+                                         const schema::CallOptions& options,
                                          const generate::SamplingParams& sampling,
                                          const std::vector<schema::Prompt>& prompts) {
-  generate::Generator generator(decoder, layout, sampling, /*keep_masks=*/true);
+  generate::Generator generator(model, options, sampling, /*keep_masks=*/true);
   for (int64_t index = 0; index < std::ssize(prompts); ++index) {
     generator.add(
         {.step = 1, .index = index, .batch_size = std::ssize(prompts), .prompt = prompts[index]});
@@ -144,10 +144,9 @@ std::vector<schema::Group> sample_groups(const model::Model& decoder,
   return groups;
 }
 
-Tensor flatten(const model::Model& decoder, Tensor kernels::Parameter::* field) {
+Tensor flatten(const model::Model& model, Tensor kernels::Parameter::* field) {
   std::vector<Tensor> parts;
-  for (const model::Bucket& bucket : decoder.weights().buckets())
-    parts.push_back(bucket.own.*field);
+  for (const model::Bucket& bucket : model.weights().buckets()) parts.push_back(bucket.own.*field);
   return at::cat(parts);
 }
 

@@ -45,7 +45,7 @@ class Threads {
   int previous_;
 };
 
-// The largest difference is at most `tolerance` times the largest expected value.
+// Passes if the largest difference is at most `tolerance` times the largest expected value.
 ::testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected,
                                     double tolerance = 2e-5);
 
@@ -64,13 +64,13 @@ std::unique_ptr<model::Model> make_tiny_model(const KernelsPointer& kernels,
 
 schema::Prompt make_prompt(int64_t row, int64_t tokens);
 
-// The groups, in the prompts' order.
-std::vector<schema::Group> sample_groups(const model::Model& decoder,
-                                         const schema::CallOptions& layout,
+// Generates a group for each prompt, and returns them in the prompts' order.
+std::vector<schema::Group> sample_groups(const model::Model& model,
+                                         const schema::CallOptions& options,
                                          const generate::SamplingParams& sampling,
                                          const std::vector<schema::Prompt>& prompts);
 
-// All of the decoder's gradients or master weights, in one vector.
-Tensor flatten(const model::Model& decoder, Tensor kernels::Parameter::* field);
+// All of the model's gradients or master weights, in one vector.
+Tensor flatten(const model::Model& model, Tensor kernels::Parameter::* field);
 
 }  // namespace rollmesh::testing

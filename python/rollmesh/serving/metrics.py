@@ -13,10 +13,10 @@ _SECONDS_BUCKETS = [digit * 10.0**power for power in range(-3, 4) for digit in (
 _STAGE_METRICS = {
     "replicas": "Replicas that are loaded.",
     "queued_requests": "Requests that wait for a replica.",
-    "running_requests": "Requests that replicas have.",
-    "input_bytes": "Buffers that are reserved for inputs.",
-    "output_bytes": "Outputs that the next stage has not yet fetched.",
-    "buffers": "Inputs and outputs that the replicas' first workers hold or await.",
+    "running_requests": "Requests that are assigned to a replica.",
+    "input_bytes": "Bytes that are reserved for the replicas' inputs.",
+    "output_bytes": "Bytes of outputs that the next stage has not yet fetched.",
+    "buffers": "Inputs and outputs that each replica's first worker holds or is fetching.",
     "kv_pages": "Pages of the KV cache that requests are using.",
     "busy_seconds_total": "Time in which replicas were working.",
     "lost_replicas_total": "Replicas that died, froze or failed.",
@@ -47,19 +47,19 @@ class ServerMetrics:
         prometheus_client.ProcessCollector(registry=registry)
         self.responses = prometheus_client.Counter(
             "rollmesh_responses",
-            "By HTTP status; 499 if the client left.",
+            "Responses by HTTP status. The status is 499 if the client disconnected.",
             ["status"],
             registry=registry,
         )
         self.tokens = prometheus_client.Counter(
             "rollmesh_tokens",
-            "Of prompts, cached prompts and completions.",
+            "Prompt tokens, cached prompt tokens and completion tokens.",
             ["kind"],
             registry=registry,
         )
         self.first_token = prometheus_client.Histogram(
             "rollmesh_first_token_seconds",
-            "From a request's submission.",
+            "Time from a request's submission to its first token.",
             buckets=_SECONDS_BUCKETS,
             registry=registry,
         )
