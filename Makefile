@@ -22,9 +22,9 @@ test: develop
 	ctest --test-dir $(BUILD) --output-on-failure
 	pytest -q
 
-# The C++ suite `plain` is left out, because it alone takes a minute.
+# The C++ suite `search` is left out, because it alone takes a minute.
 test-quick: develop
-	ctest --test-dir $(BUILD) --output-on-failure -E '^plain$$'
+	ctest --test-dir $(BUILD) --output-on-failure -E '^search$$'
 	pytest -q -m quick
 
 # A round is 10,000 damaged inputs for the C++ decoders, and 60 damaged checkpoints.
@@ -35,7 +35,7 @@ sanitize: export UCX_MEM_EVENTS = no
 sanitize: develop
 	$(SANITIZED) -B build/address -DROLLMESH_SANITIZE=address,undefined
 	cmake --build build/address --target $(foreach suite,plain engine job fuzz,rollmesh_$(suite)_tests)
-	ctest --test-dir build/address --output-on-failure -R '^(plain|engine|job)$$'
+	ctest --test-dir build/address --output-on-failure -R '^(plain|search|engine|job)$$'
 	build/address/tests/cpp/rollmesh_fuzz_tests --gtest_brief=1 --gtest_shuffle --gtest_repeat=$(FUZZ_ROUNDS)
 	FUZZ_ROUNDS=$(FUZZ_ROUNDS) pytest -q tests/python/trainer/test_checkpoint_fuzzing.py
 	$(SANITIZED) -B build/thread -DROLLMESH_SANITIZE=thread
@@ -118,6 +118,7 @@ install: .venv/ready
 
 develop: .venv/ready
 	$(INSTALL) --editable '.[develop]' -Ccmake.define.ROLLMESH_DEVELOP=ON -Ccmake.define.ROLLMESH_UNITY=$(UNITY)
+	python cmake/write_stubs.py
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

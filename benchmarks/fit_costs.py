@@ -21,7 +21,7 @@ from rollmesh.planning import constants
 from rollmesh.planning.simulation import SimulatedRun, describe
 
 FOLDS = 4
-PRIORS = core.Tuning({}).constants
+PRIORS = core.CostConstants({}).constants
 SHARED = (
     "matmul_share",
     "matmul_edge",
@@ -125,8 +125,8 @@ def group_by(rows, key):
     return parts
 
 
-def predict(rows: list[Row], values: dict[str, float]) -> list[core.Outcome]:
-    tuning = core.Tuning(values)
+def predict(rows: list[Row], values: dict[str, float]) -> list[core.RunPrediction]:
+    tuning = core.CostConstants(values)
     return [core.predict_run(row.described.run, row.described.device, tuning) for row in rows]
 
 
@@ -224,12 +224,12 @@ def fit_any(rows: list[Row]) -> constants.Table:
     }
 
 
-def look_up(table: constants.Table, row: Row) -> core.Outcome:
+def look_up(table: constants.Table, row: Row) -> core.RunPrediction:
     by_chip = table.get(family(row)) or table[""]
     return predict([row], by_chip.get(row.described.chip, by_chip[""]))[0]
 
 
-def cross_validate(rows: list[Row]) -> dict[int, core.Outcome]:
+def cross_validate(rows: list[Row]) -> dict[int, core.RunPrediction]:
     """Predicts each row from a fit without its fold. A group's rows all go into one fold."""
     folds = {}
     for own in group_by(rows, lambda row: row.source).values():

@@ -45,8 +45,8 @@ Json time_tensor(const control::WorkerGroup& group) {
   const comm::BufferPool buffers;
   const std::array copies = {buffers.allocate(tensor_bytes).fill_(1),
                              buffers.allocate(tensor_bytes).fill_(2)};
-  const schema::ResultRef pooled = group.run_on_replica(0, "make", {true}).next().kept;
-  const schema::ResultRef plain = group.run_on_replica(0, "make", {false}).next().kept;
+  const schema::ResultRef pooled = group.run_on_replica(0, "make", {true}).next().result;
+  const schema::ResultRef plain = group.run_on_replica(0, "make", {false}).next().result;
   std::map<std::string, std::vector<double>> times;
   for (int round = 0; round < 15; ++round) {
     times["memcpy"].push_back(

@@ -67,7 +67,7 @@ void serve(control::Worker& worker) {
     int64_t weights = 0;
     for (const auto& [name, local] : state.models) {
       for (const at::Tensor& tensor :
-           local.decoder ? local.decoder->weights().resident() : std::vector<at::Tensor>()) {
+           local.shard ? local.shard->weights().resident() : std::vector<at::Tensor>()) {
         weights += static_cast<int64_t>(tensor.fill_(1).nbytes());
       }
     }

@@ -271,13 +271,13 @@ void run_graph(const schema::GraphSettings& settings, const schema::PlanFacts& f
                RunResources resources, const RunCallbacks& callbacks,
                const control::WorkerPool& pool) {
   const schema::Graph graph = schema::describe_graph(settings, facts);
-  control::run(graph, make_node_tasks(graph, settings, std::move(resources), callbacks), pool,
-               callbacks.monitor);
+  control::run_graph(graph, make_node_tasks(graph, settings, std::move(resources), callbacks), pool,
+                     callbacks.monitor);
 }
 
 bool differs_only_by_rounding(const calls::TrainTask& train_task) {
   const calls::ModelTrainer& trainer = train_task.first_trainer();
-  return trainer.is_starting_model() && !trainer.is_exact();
+  return trainer.has_starting_weights() && !trainer.is_exact();
 }
 
 }  // namespace rollmesh::algorithms

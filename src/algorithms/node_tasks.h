@@ -16,7 +16,7 @@ struct RunResources {
   std::map<std::string, const calls::DistributedModel*> models;
   std::map<std::string, calls::WeightReplica*> replicas;
   generate::SamplingParams sampling;
-  calls::MaskStorage mask_storage = calls::MaskStorage::nowhere;
+  calls::MaskStorage mask_storage = calls::MaskStorage::discard;
   AdvantageConfig advantage;
   // The run builds this task itself, because the graph depends on the trainers' kernels.
   std::unique_ptr<calls::TrainTask> train_task;

@@ -43,7 +43,7 @@ std::vector<schema::Group> sample(calls::WeightReplica& sampler,
   RunResources resources = {
       .replicas = {{schema::call_names::generate, &sampler}},
       .sampling = sampling,
-      .mask_storage = calls::MaskStorage::here,
+      .mask_storage = calls::MaskStorage::on_controller,
       .on_group = [&](schema::Group group) { groups.at(group.index) = std::move(group); }};
   run_graph(settings, {}, std::move(resources), callbacks, sampler.group().pool());
   return groups;

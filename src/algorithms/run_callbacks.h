@@ -15,7 +15,7 @@ using Rewards = std::vector<std::optional<double>>;  // one per sample
 // Every callback is called on the thread that started the run.
 struct RunCallbacks {
   std::function<std::optional<schema::Batch>()> next_batch;  // nothing ends the run
-  dataflow::Monitor monitor;
+  dataflow::ExecutionHooks monitor;
   // Several groups may await their rewards at once. `receive_rewards` returns the oldest group's
   // rewards, or nothing if they are not ready after a short wait.
   std::function<void(const schema::Group&)> request_rewards;

@@ -13,7 +13,7 @@ namespace rollmesh::algorithms {
 void run_worker(
     control::Worker& worker, calls::WorkerHooks hooks,
     const std::function<control::CommandHandlers(calls::WorkerState&)>& extra_handlers) {
-  calls::WorkerState state = {.worker = worker, .platform = std::move(hooks)};
+  calls::WorkerState state = {.worker = worker, .hooks = std::move(hooks)};
   control::CommandHandlers handlers;
   handlers.merge(calls::device_handlers(state));
   handlers.merge(calls::calibration_handlers(state));

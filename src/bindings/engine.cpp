@@ -1,4 +1,3 @@
-#include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "algorithms/evaluate.h"
@@ -21,9 +20,9 @@ using namespace py::literals;
 void bind_model(py::module_& module) {
   using calls::DeviceCapabilities;
   using calls::DistributedModel;
-  module.def("available_kernels", kernels::available, "device"_a);
+  module.def("available_kernels", kernels::available_kernels, "device"_a);
   module.def("copy_weights", kernels::copy_weights, "to"_a, "source"_a, WithoutGil());
-  py::class_<DeviceCapabilities>(module, "Devices")
+  py::class_<DeviceCapabilities>(module, "DeviceCapabilities")
       .def_readonly("type", &DeviceCapabilities::type)
       .def_readonly("kernels", &DeviceCapabilities::kernels)
       .def_readonly("bfloat16_is_faster", &DeviceCapabilities::bfloat16_is_faster)
@@ -34,7 +33,7 @@ void bind_model(py::module_& module) {
       .def_readonly("host_bytes", &DeviceCapabilities::host_bytes);
   module.def("open_devices", calls::open_devices, "group"_a, "device"_a, "kernels"_a, WithoutGil());
   module.def("calibrate", calls::calibrate, "pool"_a, "bfloat16"_a, WithoutGil());
-  py::class_<model::StateDict>(module, "Source")
+  py::class_<model::StateDict>(module, "StateDict")
       .def(py::init<decltype(model::StateDict::shapes), decltype(model::StateDict::read)>(),
            "shapes"_a, "read"_a)
       .def_readonly("shapes", &model::StateDict::shapes)
@@ -43,14 +42,20 @@ void bind_model(py::module_& module) {
           [](const model::StateDict& source, const std::string& name) { return source.read(name); },
           "name"_a, WithoutGil());
   module.def("add_scalar_head", model::add_scalar_head, "model"_a, "source"_a);
-  module.def("draw_adapters", model::init_adapters, "model"_a, "base"_a, "seed"_a);
+  module.def("init_adapters", model::init_adapters, "model"_a, "base"_a, "seed"_a);
   module.def("merge_adapters", model::merge_adapters, "model"_a, "base"_a, "adapters"_a,
              py::keep_alive<0, 3>());
-  py::class_<DistributedModel>(module, "HostedModel")
-      .def(py::init<control::WorkerPool&, std::string, schema::ModelSpec, const schema::Placement&,
-                    bool, bool, const DistributedModel*>(),
+  py::class_<DistributedModel>(module, "DistributedModel")
+      .def(py::init([](control::WorkerPool& pool, std::string name, schema::ModelSpec spec,
+                       const schema::Placement& placement, bool bfloat16, bool trainable,
+                       Nullable<const DistributedModel> base) {
+             const py::gil_scoped_release without_gil;
+             return std::make_unique<DistributedModel>(pool, std::move(name), std::move(spec),
+                                                       placement, bfloat16, trainable,
+                                                       base.value_or(nullptr));
+           }),
            "pool"_a, "name"_a, "model"_a, "placement"_a, "bfloat16"_a, "trainable"_a,
-           "base"_a = nullptr, py::keep_alive<1, 2>(), py::keep_alive<1, 8>(), WithoutGil())
+           "base"_a = py::none(), py::keep_alive<1, 2>(), py::keep_alive<1, 8>())
       .def("load", &DistributedModel::load, "weights"_a, "version"_a, WithoutGil())
       .def("add_optimizer", &DistributedModel::add_optimizer, "settings"_a, WithoutGil())
       .def("offload", &DistributedModel::offload, "keep_weights"_a, WithoutGil())
@@ -61,7 +66,7 @@ void bind_model(py::module_& module) {
       .def("load_moments", &DistributedModel::load_moments, "read"_a, WithoutGil())
       .def("logits", &DistributedModel::logits, "ids"_a, WithoutGil())
       .def_property_readonly("version", &DistributedModel::version);
-  py::class_<calls::WeightReplica>(module, "Mirror")
+  py::class_<calls::WeightReplica>(module, "WeightReplica")
       .def(py::init<const DistributedModel&, const std::string&, const schema::Placement&, bool>(),
            "model"_a, "call"_a, "placement"_a, "lags"_a = false, py::keep_alive<1, 2>(),
            WithoutGil())
@@ -70,10 +75,10 @@ void bind_model(py::module_& module) {
       .def("weights", &calls::WeightReplica::weights, py::keep_alive<0, 1>())
       .def("load", &calls::WeightReplica::load, "weights"_a, "version"_a, WithoutGil())
       .def_property_readonly("version", &calls::WeightReplica::version);
-  py::class_<calls::PendingScores>(module, "Scoring")
+  py::class_<calls::PendingScores>(module, "PendingScores")
       .def("poll", &calls::PendingScores::poll, "timeout"_a, WithoutGil());
   py::class_<calls::Scorer>(module, "Scorer")
-      .def(py::init<const calls::WeightReplica&, const model::Distribution&>(), "mirror"_a,
+      .def(py::init<const calls::WeightReplica&, const model::Distribution&>(), "replica"_a,
            "distribution"_a, py::keep_alive<1, 2>())
       .def(py::init<control::WorkerPool&, const std::string&, const schema::Placement&>(), "pool"_a,
            "classifier"_a, "placement"_a, py::keep_alive<1, 2>(), WithoutGil())
@@ -87,34 +92,34 @@ void bind_settings(const py::module_& module) {
       .def(py::init())
       .def(py::init<float, kernels::Truncation, std::vector<int64_t>>(), "temperature"_a,
            "truncation"_a, "banned"_a);
-  py::class_<generate::SamplingParams>(module, "Sampling")
+  py::class_<generate::SamplingParams>(module, "SamplingParams")
       .def(py::init<int64_t, int64_t, int64_t, model::Distribution, std::vector<schema::TokenId>,
                     std::vector<std::string>, bool>(),
            "seed"_a, "samples"_a, "max_new_tokens"_a, "distribution"_a, "end_ids"_a, "stops"_a,
            "has_turns"_a);
 
-  py::enum_<train::LrDecay>(module, "Decay")
+  py::enum_<train::LrDecay>(module, "LrDecay")
       .value("constant", train::LrDecay::constant)
       .value("linear", train::LrDecay::linear)
       .value("cosine", train::LrDecay::cosine);
-  py::enum_<train::OptimizerKind>(module, "Method")
+  py::enum_<train::OptimizerKind>(module, "OptimizerKind")
       .value("adamw", train::OptimizerKind::adamw)
       .value("sgd", train::OptimizerKind::sgd);
   py::enum_<train::Aggregation>(module, "Aggregation")
       .value("token_mean", train::Aggregation::token_mean)
       .value("seq_mean_token_mean", train::Aggregation::seq_mean_token_mean)
       .value("seq_mean_token_sum", train::Aggregation::seq_mean_token_sum);
-  py::class_<train::LrSchedule>(module, "Schedule")
+  py::class_<train::LrSchedule>(module, "LrSchedule")
       .def(py::init<double, train::LrDecay, int64_t, int64_t>(), "peak"_a, "decay"_a,
            "warmup_steps"_a, "steps"_a);
-  py::class_<train::OptimizerConfig>(module, "Optimization")
+  py::class_<train::OptimizerConfig>(module, "OptimizerConfig")
       .def(py::init<train::OptimizerKind, train::LrSchedule, double, double>(), "method"_a,
            "schedule"_a, "weight_decay"_a, "max_grad_norm"_a);
 }
 
 void bind_objectives(const py::module_& module) {
   using namespace algorithms;
-  py::enum_<KlEstimator>(module, "Divergence")
+  py::enum_<KlEstimator>(module, "KlEstimator")
       .value("k1", KlEstimator::k1)
       .value("k2", KlEstimator::k2)
       .value("k3", KlEstimator::k3)
@@ -129,7 +134,7 @@ void bind_objectives(const py::module_& module) {
       .value("sigmoid", LossKind::sigmoid)
       .value("ipo", LossKind::ipo)
       .value("ranking", LossKind::ranking);
-  py::class_<LossConfig>(module, "Objective")
+  py::class_<LossConfig>(module, "LossConfig")
       .def(py::init<LossKind, train::Aggregation, double, double, double, double, double, double,
                     KlEstimator, double, double>(),
            "kind"_a, "aggregation"_a, "scale"_a, "clip_low"_a, "clip_high"_a, "clip_dual"_a,
@@ -139,21 +144,21 @@ void bind_objectives(const py::module_& module) {
       .value("leave_one_out", Baseline::leave_one_out)
       .value("none", Baseline::none)
       .value("critic", Baseline::critic);
-  py::enum_<AdvantageScale>(module, "Scale")
+  py::enum_<AdvantageScale>(module, "AdvantageScale")
       .value("group", AdvantageScale::group)
       .value("batch", AdvantageScale::batch)
       .value("none", AdvantageScale::none);
   py::class_<Range>(module, "Range").def(py::init<int64_t, int64_t>(), "first"_a, "size"_a);
-  py::class_<AdvantageConfig>(module, "Estimator")
+  py::class_<AdvantageConfig>(module, "AdvantageConfig")
       .def(py::init<Baseline, AdvantageScale, double, double, double, double, KlEstimator, Range,
                     double>(),
            "baseline"_a, "scale"_a, "epsilon"_a, "gamma"_a, "gae_lambda"_a, "kl"_a, "divergence"_a,
            "overlong"_a, "overlong_penalty"_a);
-  py::class_<train::LossStats>(module, "Sums")
+  py::class_<train::LossStats>(module, "LossStats")
       .def_readonly("loss", &train::LossStats::loss)
       .def_readonly("denominator", &train::LossStats::denominator)
-      .def_readonly("marks", &train::LossStats::flags)
-      .def_readonly("true_marks", &train::LossStats::true_flags);
+      .def_readonly("flags", &train::LossStats::flags)
+      .def_readonly("true_flags", &train::LossStats::true_flags);
 }
 
 // The metrics, and the `old_log_probs` of each sample of `groups` and then of `waiting`.
@@ -178,37 +183,42 @@ void bind_algorithms(py::module_& module) {
   using namespace algorithms;
   using calls::DistributedModel;
   using calls::WeightReplica;
-  py::class_<RunCallbacks>(module, "Front")
-      .def(py::init<decltype(RunCallbacks::next_batch), dataflow::Monitor>(), "next_batch"_a,
-           "monitor"_a, py::keep_alive<1, 3>())
+  py::class_<RunCallbacks>(module, "RunCallbacks")
+      .def(py::init<decltype(RunCallbacks::next_batch), dataflow::ExecutionHooks>(), "next_batch"_a,
+           "hooks"_a, py::keep_alive<1, 3>())
       .def_readwrite("request_rewards", &RunCallbacks::request_rewards)
       .def_readwrite("receive_rewards", &RunCallbacks::receive_rewards)
       .def_readwrite("request_reply", &RunCallbacks::request_reply)
       .def_readwrite("receive_reply", &RunCallbacks::receive_reply);
-  py::class_<OnlineConfig>(module, "Online")
+  py::class_<OnlineConfig>(module, "OnlineConfig")
       .def(py::init<Range, int64_t, int64_t, generate::SamplingParams, AdvantageConfig, LossConfig,
                     double, bool, int64_t, int64_t>(),
-           "steps"_a, "rows"_a, "updates"_a, "sampling"_a, "estimator"_a, "objective"_a,
-           "value_clip"_a, "streams"_a, "max_staleness"_a, "resample"_a);
+           "steps"_a, "rows"_a, "updates"_a, "sampling"_a, "advantage"_a, "loss"_a, "value_clip"_a,
+           "streams"_a, "max_staleness"_a, "resample"_a);
   py::class_<OnlineModels>(module, "OnlineModels")
-      .def(py::init<DistributedModel*, WeightReplica*, WeightReplica*, DistributedModel*,
-                    WeightReplica*>(),
+      .def(py::init([](DistributedModel* policy, WeightReplica* sampler,
+                       Nullable<WeightReplica> reference, Nullable<DistributedModel> critic,
+                       Nullable<WeightReplica> values) {
+             return OnlineModels{policy, sampler, reference.value_or(nullptr),
+                                 critic.value_or(nullptr), values.value_or(nullptr)};
+           }),
            "policy"_a, "sampler"_a, "reference"_a, "critic"_a, "values"_a);
-  module.def("run_online", run_online, "models"_a, "settings"_a, "front"_a, "observe"_a,
+  module.def("run_online", run_online, "models"_a, "settings"_a, "callbacks"_a, "observe"_a,
              WithoutGil());
-  module.def("run_offline", run_offline, "model"_a, "objective"_a, "updates"_a, "front"_a,
+  module.def("run_offline", run_offline, "model"_a, "loss"_a, "updates"_a, "callbacks"_a,
              "observe"_a, WithoutGil());
-  module.def("evaluate", evaluate, "sampler"_a, "sampling"_a, "front"_a, "observe"_a, WithoutGil());
-  module.def("measure_losses", measure_losses, "mirror"_a, "objective"_a, "groups"_a, "check"_a,
+  module.def("evaluate", evaluate, "sampler"_a, "sampling"_a, "callbacks"_a, "observe"_a,
+             WithoutGil());
+  module.def("measure_losses", measure_losses, "replica"_a, "loss"_a, "groups"_a, "check"_a,
              WithoutGil());
   module.def("sample", primitives::sample, "sampler"_a, "sampling"_a, "batch"_a, "check"_a,
              WithoutGil());
-  module.def("score", primitives::score, "mirror"_a, "distribution"_a, "groups"_a, "check"_a,
+  module.def("score", primitives::score, "replica"_a, "distribution"_a, "groups"_a, "check"_a,
              WithoutGil());
-  module.def("train", primitives::train, "model"_a, "distribution"_a, "objective"_a, "groups"_a,
+  module.def("train", primitives::train, "model"_a, "distribution"_a, "loss"_a, "groups"_a,
              "step"_a, "check"_a, WithoutGil());
-  module.def("train_and_score", train_and_score, "model"_a, "distribution"_a, "objective"_a,
-             "groups"_a, "waiting"_a, "step"_a, "check"_a, WithoutGil());
+  module.def("train_and_score", train_and_score, "model"_a, "distribution"_a, "loss"_a, "groups"_a,
+             "waiting"_a, "step"_a, "check"_a, WithoutGil());
 }
 
 }  // namespace

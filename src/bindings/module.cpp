@@ -9,21 +9,21 @@ namespace rollmesh::bindings {
 
 using namespace py::literals;
 
-void bind_spec(py::module_& module) {
+void bind_model_spec(py::module_& module) {
   using schema::ModelSpec;
-  py::class_<ModelSpec>(module, "Model")
+  py::class_<ModelSpec>(module, "ModelSpec")
       .def_property_readonly("vocabulary", &ModelSpec::vocabulary)
       .def_property_readonly("max_positions", &ModelSpec::max_positions)
-      .def_property_readonly("tied", &ModelSpec::is_tied)
+      .def_property_readonly("is_tied", &ModelSpec::is_tied)
       .def_property_readonly("embedding_tokens",
                              [](const ModelSpec& model) { return model.lora.embedding_tokens; })
       .def_property_readonly("head_tokens",
                              [](const ModelSpec& model) { return model.lora.head_tokens; })
       .def_property_readonly("embedding_name", schema::embedding_name)
-      .def_property_readonly("head_name", schema::lm_head_name)
-      .def_property_readonly("architecture", schema::transformers_class)
+      .def_property_readonly("lm_head_name", schema::lm_head_name)
+      .def_property_readonly("transformers_class", schema::transformers_class)
       .def_readonly("scalar_head", &ModelSpec::scalar_head);
-  module.def("list_shapes", schema::list_stored_shapes, "model"_a);
+  module.def("list_stored_shapes", schema::list_stored_shapes, "model"_a);
   module.def("with_scalar_head", schema::with_scalar_head, "model"_a);
   module.def("with_lora", schema::with_lora, "model"_a, "rank"_a, "alpha"_a);
   module.def("with_trainable_tokens", schema::with_trainable_tokens, "model"_a, "embedding"_a,
@@ -34,7 +34,7 @@ void bind_spec(py::module_& module) {
       [](const std::string& model_type) { return schema::find_family(model_type).config_keys; },
       "model_type"_a);
   module.def(
-      "describe",
+      "describe_model",
       [](schema::HfConfig::Values config) {
         return schema::describe_model(schema::HfConfig(std::move(config)));
       },
@@ -49,7 +49,7 @@ void bind_rollout(const py::module_& module) {
       .def(py::init<int64_t, std::vector<schema::TokenId>>(), "row"_a, "tokens"_a)
       .def_readonly("row", &schema::Prompt::row)
       .def_readonly("tokens", &schema::Prompt::tokens);
-  py::enum_<schema::FinishReason>(module, "Finish")
+  py::enum_<schema::FinishReason>(module, "FinishReason")
       .value("stop", schema::FinishReason::stop)
       .value("length", schema::FinishReason::length);
   py::class_<Sample>(module, "Sample")
@@ -88,13 +88,13 @@ void bind_rollout(const py::module_& module) {
       .def_readonly("row", &schema::Turn::row)
       .def_readonly("sample", &schema::Turn::sample)
       .def_readonly("tokens", &schema::Turn::tokens);
-  py::class_<schema::StepRecord>(module, "Record")
+  py::class_<schema::StepRecord>(module, "StepRecord")
       .def_readonly("step", &schema::StepRecord::step)
       .def_readonly("groups", &schema::StepRecord::groups)
       .def_readonly("metrics", &schema::StepRecord::metrics);
 }
 
-void bind_flow(const py::module_& module) {
+void bind_tracing(const py::module_& module) {
   py::class_<Span>(module, "Span")
       .def_readonly("name", &Span::name)
       .def_readonly("lane", &Span::lane)
@@ -106,15 +106,18 @@ void bind_flow(const py::module_& module) {
       .def("add", py::overload_cast<std::string, int64_t, double>(&Trace::add), "name"_a, "lane"_a,
            "start"_a)
       .def("take", &Trace::take);
-  py::class_<dataflow::Monitor>(module, "Monitor")
-      .def(py::init<std::function<void()>, Trace*>(), "poll"_a, "trace"_a, py::keep_alive<1, 3>())
-      .def_readonly("poll", &dataflow::Monitor::poll);
+  py::class_<dataflow::ExecutionHooks>(module, "ExecutionHooks")
+      .def(py::init([](std::function<void()> poll, Nullable<Trace> trace) {
+             return dataflow::ExecutionHooks{std::move(poll), trace.value_or(nullptr)};
+           }),
+           "poll"_a, "trace"_a, py::keep_alive<1, 3>())
+      .def_readonly("poll", &dataflow::ExecutionHooks::poll);
 }
 
 }  // namespace rollmesh::bindings
 
 PYBIND11_MODULE(_core, module) {
-  module.doc() = "Rollmesh's engine. Private: the names and meanings are those of the C++ headers.";
+  module.doc() = "Rollmesh's engine. It is private, and the C++ headers document its names.";
   const auto errors = pybind11::module_::import("rollmesh.errors");
   pybind11::register_exception<rollmesh::InputError>(module, "InputError",
                                                      errors.attr("InputError"));
@@ -122,11 +125,12 @@ PYBIND11_MODULE(_core, module) {
                                                       errors.attr("WorkerError"));
   pybind11::register_exception<rollmesh::LostWorkerError>(module, "LostWorkerError",
                                                           errors.attr("LostWorkerError"));
-  rollmesh::bindings::bind_spec(module);
+  rollmesh::bindings::bind_model_spec(module);
   rollmesh::bindings::bind_rollout(module);
-  rollmesh::bindings::bind_plan(module);
-  rollmesh::bindings::bind_flow(module);
+  rollmesh::bindings::bind_planner(module);
+  rollmesh::bindings::bind_tracing(module);
   rollmesh::bindings::bind_cluster(module);
   rollmesh::bindings::bind_engine(module);
   rollmesh::bindings::bind_serve(module);
+  rollmesh::bindings::bind_worker_main(module);
 }

@@ -38,41 +38,41 @@ void bind_placements(const py::module_& module) {
 }
 
 void bind_hardware(py::module_& module) {
-  py::class_<CostConstants>(module, "Tuning")
+  py::class_<CostConstants>(module, "CostConstants")
       .def(py::init(&constants_from_map), "constants"_a)
       .def_property_readonly("constants", constants_to_map);
-  py::class_<DeviceSpec>(module, "Device")
+  py::class_<DeviceSpec>(module, "DeviceSpec")
       .def(py::init<int64_t, int64_t, bool, double, double, double, double, double, CostConstants,
                     CostConstants, bool, double, double, double>(),
            "free_bytes"_a, "efficient_tokens"_a, "is_fused"_a, "flops"_a, "bandwidth"_a, "link"_a,
            "network"_a, "host_link"_a, "training"_a, "generation"_a, "is_exact"_a = false,
            "message_link"_a = 0.0, "message_network"_a = 0.0,
            "host_bytes"_a = DeviceSpec().host_bytes);
-  py::class_<NodeGroup>(module, "Nodes")
+  py::class_<NodeGroup>(module, "NodeGroup")
       .def(py::init<DeviceSpec, int64_t, int64_t>(), "device"_a, "count"_a, "size"_a)
       .def_readonly("count", &NodeGroup::count)
       .def_readonly("size", &NodeGroup::size);
-  py::class_<ExecutionStyle>(module, "Style")
+  py::class_<ExecutionStyle>(module, "ExecutionStyle")
       .def(py::init<double, bool, bool, double, int, int64_t>(), "value_bytes"_a,
            "splits_sequences"_a, "stores_scores"_a, "recomputed"_a, "sharding"_a, "interleave"_a);
   py::class_<DenseSizes>(module, "DenseSizes")
       .def(py::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, bool, bool>(),
            "layers"_a, "hidden"_a, "heads"_a, "kv_heads"_a, "head_size"_a, "intermediate"_a,
            "vocabulary"_a, "gated"_a, "tied"_a);
-  py::class_<PublishedRun>(module, "Run")
+  py::class_<PublishedRun>(module, "PublishedRun")
       .def(py::init<DenseSizes, schema::MeshShape, int64_t, int64_t, int64_t, int64_t,
                     ExecutionStyle, int64_t>(),
            "model"_a, "shape"_a, "node_size"_a, "batch"_a, "tokens"_a, "micro_batch"_a, "style"_a,
            "new_tokens"_a);
-  py::class_<RunPrediction>(module, "Outcome")
+  py::class_<RunPrediction>(module, "RunPrediction")
       .def_readonly("seconds", &RunPrediction::seconds)
       .def_readonly("peak_bytes", &RunPrediction::peak_bytes)
       .def_readonly("fits", &RunPrediction::fits);
-  module.def("predict_run", predict_run, "run"_a, "device"_a, "tuning"_a);
+  module.def("predict_run", predict_run, "run"_a, "device"_a, "constants"_a);
 }
 
 void bind_graph(py::module_& module) {
-  py::enum_<CallKind>(module, "Work")
+  py::enum_<CallKind>(module, "CallKind")
       .value("generate", CallKind::generate)
       .value("score", CallKind::score)
       .value("train", CallKind::train);
@@ -114,7 +114,7 @@ void bind_problem(const py::module_& module) {
            "rows"_a, "samples"_a, "prompt_tokens"_a, "completion_tokens"_a, "mean_prompt_tokens"_a,
            "mean_completion_tokens"_a, "bfloat16"_a, "optimizer_moments"_a, "has_pairs"_a,
            "reads_entropy"_a, "updates"_a, "algorithm"_a);
-  py::class_<PinnedSettings>(module, "Pins")
+  py::class_<PinnedSettings>(module, "PinnedSettings")
       .def(py::init<optional<std::vector<int64_t>>, optional<int64_t>, optional<int64_t>,
                     optional<int64_t>, optional<bool>, optional<bool>, optional<bool>,
                     optional<bool>, optional<int64_t>, optional<int64_t>>(),
@@ -122,13 +122,14 @@ void bind_problem(const py::module_& module) {
            "micro_batch_tokens"_a = py::none(), "recompute"_a = py::none(),
            "shard_gradients"_a = py::none(), "shard_weights"_a = py::none(),
            "offload"_a = py::none(), "cache_tokens"_a = py::none(), "reuse_tokens"_a = py::none());
-  py::class_<ModelCall>(module, "Call")
+  py::class_<ModelCall>(module, "ModelCall")
       .def(py::init<std::string, CallKind, schema::ModelSpec, PinnedSettings, std::string, double,
                     int64_t>(),
-           "name"_a, "work"_a, "model"_a, "pins"_a, "holder"_a, "aside"_a, "foreign_weights"_a);
+           "name"_a, "kind"_a, "model"_a, "pins"_a, "weight_source"_a, "off_step_share"_a,
+           "transformers_params"_a);
   py::class_<Problem>(module, "Problem")
       .def(py::init<std::vector<ModelCall>, Workload, Cluster, bool>(), "calls"_a, "workload"_a,
-           "cluster"_a, "prefers_its_tp"_a);
+           "cluster"_a, "prefers_default_tp"_a);
 }
 
 void bind_forecast(py::module_& module) {
@@ -138,7 +139,7 @@ void bind_forecast(py::module_& module) {
       .value("reshard", Activity::reshard)
       .value("offload", Activity::offload)
       .value("restore", Activity::restore);
-  py::class_<TimelineEvent>(module, "Event")
+  py::class_<TimelineEvent>(module, "TimelineEvent")
       .def_readonly("call", &TimelineEvent::call)
       .def_readonly("activity", &TimelineEvent::activity)
       .def_readonly("step", &TimelineEvent::step)
@@ -159,7 +160,7 @@ void bind_forecast(py::module_& module) {
       .def_readonly("timeline", &Forecast::timeline)
       .def_readonly("lower_bound_seconds", &Forecast::lower_bound_seconds)
       .def_readonly("pinned_bytes", &Forecast::pinned_bytes);
-  py::class_<ServingReplica>(module, "Replica")
+  py::class_<ServingReplica>(module, "ServingReplica")
       .def(py::init<schema::ModelSpec, std::vector<schema::ModelSpec>, schema::MeshShape, bool,
                     int64_t, int64_t, double, optional<int64_t>>(),
            "model"_a, "adapters"_a, "shape"_a, "bfloat16"_a, "context"_a, "batch"_a,
@@ -169,13 +170,13 @@ void bind_forecast(py::module_& module) {
       [](const ServingReplica& replica, int64_t free_bytes, int64_t efficient_tokens,
          bool is_fused) { return fit_replica(replica, {free_bytes, efficient_tokens, is_fused}); },
       "replica"_a, "free_bytes"_a, "efficient_tokens"_a, "is_fused"_a);
-  module.def("fit", find_plan, "problem"_a, WithoutGil());
+  module.def("find_plan", find_plan, "problem"_a, WithoutGil());
   module.def("time_one_layout", time_one_layout, "problem"_a, "tp"_a, WithoutGil());
 }
 
 }  // namespace
 
-void bind_plan(py::module_& module) {
+void bind_planner(py::module_& module) {
   bind_placements(module);
   bind_hardware(module);
   bind_graph(module);

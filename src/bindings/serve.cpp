@@ -1,4 +1,3 @@
-#include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "bindings/bindings.h"
@@ -38,75 +37,76 @@ Payload make_payload(const std::string& metadata, const Tensors& tensors) {
 
 void bind_stage_runtime(const py::module_& module) {
   using serve::StageRuntime;
-  py::enum_<serve::ReplicaUpdate::Kind>(module, "Ending")
+  py::enum_<serve::ReplicaUpdate::Kind>(module, "ReplicaUpdateKind")
       .value("refused", serve::ReplicaUpdate::Kind::refused)
       .value("failed", serve::ReplicaUpdate::Kind::failed)
       .value("cancelled", serve::ReplicaUpdate::Kind::cancelled);
-  py::class_<StageRuntime>(module, "Station")
+  py::class_<StageRuntime>(module, "StageRuntime")
       .def(
           "receive",
           [](StageRuntime& self, bool is_busy) { return to_text(self.receive(is_busy)); },
           "is_busy"_a, WithoutGil())
       .def(
-          "take",
+          "take_input",
           [](StageRuntime& self, int64_t assignment_id) {
             const auto [message, names] = self.take_input(assignment_id);
             return by_name(names, message.tensors);
           },
-          "visit"_a, WithoutGil())
-      .def("begin", &StageRuntime::mark_started, "visit"_a)
+          "assignment_id"_a, WithoutGil())
+      .def("mark_started", &StageRuntime::mark_started, "assignment_id"_a)
       .def(
           "report",
           [](StageRuntime& self, int64_t assignment_id, const std::string& value) {
             self.report(assignment_id, Json::parse(value));
           },
-          "visit"_a, "value"_a)
+          "assignment_id"_a, "value"_a)
       .def(
           "finish",
           [](StageRuntime& self, int64_t assignment_id, const std::string& metadata,
              const Tensors& tensors) {
             self.finish(assignment_id, make_payload(metadata, tensors));
           },
-          "visit"_a, "metadata"_a, "tensors"_a, WithoutGil())
+          "assignment_id"_a, "metadata"_a, "tensors"_a, WithoutGil())
       .def(
           "end",
           [](StageRuntime& self, int64_t assignment_id, serve::ReplicaUpdate::Kind kind,
              const std::string& reason) { self.end(assignment_id, kind, reason); },
-          "visit"_a, "ending"_a, "reason"_a);
+          "assignment_id"_a, "kind"_a, "reason"_a);
 }
 
 void bind_programs(py::module_& module) {
-  const py::class_<serve::StageProgram> program(module, "Program");
-  py::enum_<generate::KvTransferRole>(module, "Handover")
+  const py::class_<serve::StageProgram> program(module, "StageProgram");
+  py::enum_<generate::KvTransferRole>(module, "KvTransferRole")
       .value("none", generate::KvTransferRole::none)
-      .value("exports", generate::KvTransferRole::producer)
-      .value("imports", generate::KvTransferRole::consumer);
-  py::class_<serve::LanguageStageConfig>(module, "Language")
-      .def(py::init<generate::KvTransferRole, std::vector<int64_t>, std::string>(), "handover"_a,
+      .value("producer", generate::KvTransferRole::producer)
+      .value("consumer", generate::KvTransferRole::consumer);
+  py::class_<serve::LanguageStageConfig>(module, "LanguageStageConfig")
+      .def(py::init<generate::KvTransferRole, std::vector<int64_t>, std::string>(), "kv_role"_a,
            "banned"_a, "tokenizer"_a);
   module.def("make_language_program", serve::make_language_program, "model"_a, "adapters"_a,
              "language"_a, WithoutGil());
-  module.def("load_hosted", serve::load_external_stage, "group"_a, "description"_a, WithoutGil());
+  module.def("load_external_stage", serve::load_external_stage, "group"_a, "description"_a,
+             WithoutGil());
 }
 
 void bind_service(const py::module_& module) {
   using serve::RouterEvent;
   using serve::RouterService;
-  py::class_<serve::StageConfig>(module, "StageRules")
-      .def(py::init<std::string, int64_t, int64_t, int64_t, int64_t, bool>(), "name"_a, "batch"_a,
-           "ahead"_a, "least"_a, "most"_a, "resumes"_a);
-  py::enum_<serve::DispatchPolicy>(module, "Dispatch")
+  py::class_<serve::StageConfig>(module, "StageConfig")
+      .def(py::init<std::string, int64_t, int64_t, int64_t, int64_t, bool>(), "name"_a,
+           "batch_size"_a, "prefetch"_a, "min_replicas"_a, "max_replicas"_a, "resumes"_a);
+  py::enum_<serve::DispatchPolicy>(module, "DispatchPolicy")
       .value("central", serve::DispatchPolicy::central)
       .value("pull", serve::DispatchPolicy::pull);
-  py::class_<serve::RouterConfig>(module, "Rules")
+  py::class_<serve::RouterConfig>(module, "RouterConfig")
       .def(py::init<std::vector<serve::StageConfig>, serve::DispatchPolicy, int64_t, int64_t,
                     int64_t, Seconds, Seconds, Seconds, Seconds>(),
-           "stages"_a, "dispatch"_a, "queue"_a, "buffer_bytes"_a, "replays"_a, "request_timeout"_a,
-           "step_timeout"_a, "transfer_timeout"_a, "idle"_a);
+           "stages"_a, "dispatch"_a, "max_queued"_a, "buffer_bytes"_a, "max_replays"_a,
+           "request_timeout"_a, "step_timeout"_a, "transfer_timeout"_a, "scale_down_delay"_a);
   py::class_<serve::StageStatus>(module, "StageStatus")
-      .def_readonly("wanted", &serve::StageStatus::target_replicas)
+      .def_readonly("target_replicas", &serve::StageStatus::target_replicas)
       .def_readonly("meshes", &serve::StageStatus::meshes)
-      .def_readonly("figures", &serve::StageStatus::metrics);
+      .def_readonly("metrics", &serve::StageStatus::metrics);
   const auto take_events = [](RouterService& self) {
     constexpr std::array kinds = {"start",   "report", "timing",      "notice",   "done",
                                   "refused", "failed", "unavailable", "timed_out"};
@@ -118,8 +118,8 @@ void bind_service(const py::module_& module) {
     }
     return events;
   };
-  py::class_<RouterService>(module, "Service")
-      .def(py::init<control::WorkerPool&, serve::RouterConfig>(), "pool"_a, "rules"_a,
+  py::class_<RouterService>(module, "RouterService")
+      .def(py::init<control::WorkerPool&, serve::RouterConfig>(), "pool"_a, "config"_a,
            py::keep_alive<1, 2>(), WithoutGil())
       .def(
           "submit",
@@ -129,7 +129,8 @@ void bind_service(const py::module_& module) {
           "metadata"_a, "tensors"_a, WithoutGil())
       .def("cancel", &RouterService::cancel, "request"_a, WithoutGil())
       .def("add_replica", &RouterService::add_replica, "stage"_a, "program"_a, WithoutGil())
-      .def("give_up", &RouterService::mark_unavailable, "stage"_a, "reason"_a, WithoutGil())
+      .def("mark_unavailable", &RouterService::mark_unavailable, "stage"_a, "reason"_a,
+           WithoutGil())
       .def("status", &RouterService::status, WithoutGil())
       .def("fileno", &RouterService::descriptor)
       .def("take_events", take_events, WithoutGil())

@@ -9,7 +9,7 @@ namespace rollmesh::kernels {
 ROLLMESH_JSON(DeviceSpeeds, flops, narrow_flops, bandwidth, attention_flops, decoding_flops, logits,
               weights, host_link, wide_tokens, narrow_tokens, inputs, outputs)
 namespace cuda {
-ROLLMESH_JSON(PathUsage, fast, plain, failure)
+ROLLMESH_JSON(FastPathUsage, fast, plain, failure)
 }
 }  // namespace rollmesh::kernels
 
@@ -73,8 +73,8 @@ std::map<std::string, double> calibrate(control::WorkerPool& pool, bool bfloat16
   return slowest;
 }
 
-std::vector<kernels::cuda::Usage> count_fast_paths(control::WorkerPool& pool) {
-  std::vector<kernels::cuda::Usage> all(pool.size());
+std::vector<kernels::cuda::FastPathUsages> count_fast_paths(control::WorkerPool& pool) {
+  std::vector<kernels::cuda::FastPathUsages> all(pool.size());
   for (const control::Response& response :
        control::WorkerGroup(pool).run_on_all("count_fast_paths", {}).get())
     response.value.body.get_to(all.at(response.slot));
@@ -93,7 +93,7 @@ control::CommandHandlers calibration_handlers(WorkerState& state) {
     command.respond({speeds});
   };
   const auto count = [&state](control::Command& command) {
-    command.respond({kernels::cuda::find_usage(*state.kernels)});
+    command.respond({kernels::cuda::fast_path_usages(*state.kernels)});
   };
   return {{"calibrate", measure}, {"count_fast_paths", count}};
 }

@@ -15,7 +15,7 @@ std::map<std::string, double> calibrate(control::WorkerPool& pool, bool bfloat16
 
 // Returns, for each worker, how often its GPU kernels took their fast path and their fallback since
 // it last opened its device. The result is empty for a worker with other kernels.
-std::vector<kernels::cuda::Usage> count_fast_paths(control::WorkerPool& pool);
+std::vector<kernels::cuda::FastPathUsages> count_fast_paths(control::WorkerPool& pool);
 
 control::CommandHandlers calibration_handlers(WorkerState& state);
 

@@ -40,8 +40,8 @@ DeviceCapabilities open_devices(const control::WorkerGroup& all_workers, const s
 control::CommandHandlers device_handlers(WorkerState& state) {
   control::CommandHandlers handlers;
   handlers["open_device"] = [&](control::Command& command) {
-    state.local_device = state.platform.open_device(command.arguments());
-    command.respond({kernels::available(state.local_device.device)});
+    state.local_device = state.hooks.open_device(command.arguments());
+    command.respond({kernels::available_kernels(state.local_device.device)});
   };
   handlers["open_kernels"] = [&](control::Command& command) {
     const auto& [device, free_bytes, has_bfloat16, capture, host_bytes] = state.local_device;

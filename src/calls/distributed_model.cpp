@@ -19,9 +19,10 @@ std::vector<Tensor> view_owned_slices(WorkerState& state, const control::Command
   const auto& [shard, optimizer, offloader, reuse_tokens, activation_cache] =
       state.local_model(command);
   const std::string kind = command.arguments().at("state");
-  const auto moment = kind == "mean" ? &kernels::AdamMoments::mean : &kernels::AdamMoments::square;
+  const auto moment =
+      kind == "mean" ? &kernels::AdamMoments::exp_avg : &kernels::AdamMoments::exp_avg_sq;
   const std::vector<Tensor> buffers = offloader.readable(
-      kind == weights_kind ? shard->weights().owned() : optimizer->slices(moment));
+      kind == weights_kind ? shard->weights().owned() : optimizer->moment_tensors(moment));
   std::vector<Tensor> views;
   for (const Json& slice : command.arguments().at("patches")) {
     views.push_back(model::view_slice(buffers, slice));
@@ -58,8 +59,8 @@ void offload_model(LocalModel& local, bool keeps_weights) {
     for (const Tensor& tensor : {grads, own.grad}) offloader.offload(tensor, Content::zeros);
   }
   if (!optimizer) return;
-  for (const auto moment : {&kernels::AdamMoments::mean, &kernels::AdamMoments::square}) {
-    for (const Tensor& tensor : optimizer->slices(moment))
+  for (const auto moment : {&kernels::AdamMoments::exp_avg, &kernels::AdamMoments::exp_avg_sq}) {
+    for (const Tensor& tensor : optimizer->moment_tensors(moment))
       offloader.offload(tensor, Content::changing);
   }
 }
@@ -219,7 +220,7 @@ control::CommandHandlers model_handlers(WorkerState& state) {
   };
   handlers["unload"] = [&](control::Command& command) {
     state.local_model(command).activation_cache.reset();
-    state.local_model(command).decoder.reset();
+    state.local_model(command).shard.reset();
   };
   handlers["write"] = [&](control::Command& command) {
     const std::vector<Tensor> views = view_owned_slices(state, command);
@@ -232,11 +233,11 @@ control::CommandHandlers model_handlers(WorkerState& state) {
   };
   handlers["finish_loading"] = [&](control::Command& command) {
     state.local_model(command).activation_cache.reset();
-    state.decoder(command).weights().finish_loading(command.arguments().at("version"));
+    state.shard(command).weights().finish_loading(command.arguments().at("version"));
   };
   handlers["add_optimizer"] = [&](control::Command& command) {
     state.local_model(command).optimizer = std::make_unique<train::Optimizer>(
-        state.decoder(command), command.arguments().at("settings"));
+        state.shard(command), command.arguments().at("settings"));
   };
   handlers["offload"] = [&](control::Command& command) {
     const std::vector<int64_t> keeping_ranks = command.arguments().at("keep_weights");
@@ -247,8 +248,8 @@ control::CommandHandlers model_handlers(WorkerState& state) {
     state.local_model(command).offloader.restore();
   };
   handlers["logits"] = [&](control::Command& command) {
-    command.respond({.tensors = {model::sequence_logits(state.decoder(command),
-                                                        command.arguments().at("ids"))}});
+    command.respond(
+        {.tensors = {model::sequence_logits(state.shard(command), command.arguments().at("ids"))}});
   };
   return handlers;
 }

@@ -7,11 +7,11 @@ namespace {
 
 // Forwards the generator's turns to the controller, and brings the replies back.
 generate::TurnHandler make_turn_handler(control::Command& command) {
-  return {.ask =
+  return {.send_turn =
               [&](int64_t request_id, const schema::Turn& turn) {
                 command.send_to_controller({.body = {{"request", request_id}, {"turn", turn}}});
               },
-          .listen =
+          .receive_replies =
               [&](Seconds timeout) {
                 std::vector<generate::TurnReply> replies;
                 for (const control::Message& reply : command.receive_from_controller(timeout))
@@ -25,25 +25,26 @@ PendingTurn make_pending_turn(const control::Future& future, const control::Resp
   const int64_t request_id = response.value.body.at("request");
   return {turn, [future, request_id, worker = response.worker,
                  sample = turn.sample](std::vector<schema::TokenId> tokens) {
-            future.reply(worker, {generate::TurnReply{request_id, sample, std::move(tokens)}});
+            future.send_to_worker(worker,
+                                  {generate::TurnReply{request_id, sample, std::move(tokens)}});
           }};
 }
 
 void sample_groups(WorkerState& state, control::Command& command) {
   const Json& arguments = command.arguments();
-  const model::Model& shard = state.decoder(command);
+  const model::Model& shard = state.shard(command);
   if (const int64_t version = arguments.at("version"); shard.weights().version() != version) {
     throw std::logic_error(concat("its weights are not those of update ", version));
   }
   const MaskStorage mask_storage = arguments.at("keep");
   generate::Generator generator(shard, arguments.at("options"), arguments.at("sampling"),
-                                mask_storage != MaskStorage::nowhere, state.decode);
+                                mask_storage != MaskStorage::discard, state.detokenizer);
   if (LocalModel& local = state.local_model(command);
-      local.reuse_tokens > 0 && mask_storage != MaskStorage::nowhere) {
+      local.reuse_tokens > 0 && mask_storage != MaskStorage::discard) {
     if (!local.activation_cache)
       local.activation_cache =
           std::make_shared<model::ActivationCache>(shard.make_activation_cache(local.reuse_tokens));
-    generator.write_into(*local.activation_cache);
+    generator.set_activation_cache(*local.activation_cache);
   }
   for (int64_t item = 0; item < std::ssize(command.items()); ++item) {
     generator.add({.step = arguments.at("step"), .index = item, .prompt = command.items()[item]});
@@ -87,7 +88,7 @@ void GenerateTask::fire(dataflow::Ports& ports) {
     groups_ = start(batch);
   }
   const control::Response response = groups_->next([&] { ports.check_cancelled(); });
-  if (response.slot == control::question_slot) {
+  if (response.slot == control::worker_message_slot) {
     ports.emit(schema::items::turn, make_pending_turn(*groups_, response));
     return;
   }
@@ -98,7 +99,7 @@ void GenerateTask::fire(dataflow::Ports& ports) {
                            .prompt = std::move(batch.groups[response.slot].prompt),
                            .samples = response.value.body,
                            .generate_seconds = std::exchange(since_emitted_, {}).seconds(),
-                           .on_worker = response.kept});
+                           .on_worker = response.result});
   if (++emitted_ < std::ssize(batch.groups)) return;
   emitted_ = 0;
   groups_.reset();

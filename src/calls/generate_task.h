@@ -15,7 +15,7 @@ struct PendingTurn {
 // Where to store the sampling masks, the token ids that top-k and top-p allowed. Training needs
 // them to compute the same distribution. They are discarded, kept on the workers that sampled, or
 // returned to the controller.
-enum class MaskStorage { nowhere, on_workers, here };
+enum class MaskStorage { discard, on_workers, on_controller };
 
 // The dataflow task that generates rollouts. For each `batch` item, it emits one `group` per prompt
 // as soon as that group is complete, and then emits `sampled`. With `MaskStorage::on_workers`, each

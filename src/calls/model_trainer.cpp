@@ -27,7 +27,7 @@ using NumberedScores = std::vector<std::pair<int64_t, schema::Scores>>;
 NumberedScores list_scores(const train::TokenOutputs& outputs,
                            const std::map<int64_t, schema::Group>& groups) {
   NumberedScores scores;
-  for (const auto& [number, group] : groups) scores.emplace_back(number, outputs.of(group));
+  for (const auto& [number, group] : groups) scores.emplace_back(number, outputs.for_group(group));
   return scores;
 }
 
@@ -77,14 +77,14 @@ void ModelTrainer::add(const schema::Group& group) {
 }
 
 bool ModelTrainer::needs_scores(const schema::Group& group) const {
-  const train::OldFields fields = train::old_fields(model_->spec());
+  const train::OldOutputFields fields = train::old_output_fields(model_->spec());
   const auto is_current = [&](const schema::Sample& sample) {
-    return !(sample.*fields.inferred).empty() &&
+    return !(sample.*fields.from_inference).empty() &&
            (model_->spec().scalar_head || is_starting_model_ ||
             sample.was_sampled_by(model_->version()));
   };
   const auto is_scored = [&](const schema::Sample& sample) {
-    return !(sample.*fields.trained).empty();
+    return !(sample.*fields.from_trainer).empty();
   };
   return !is_exact_ && std::ranges::all_of(group.samples, is_current) &&
          std::ranges::none_of(group.samples, is_scored);
@@ -112,7 +112,7 @@ void ModelTrainer::score(std::span<schema::Group* const> groups,
 // Copies one worker's outputs into the samples. NaN marks a token that the worker did not compute.
 // A token that no worker computes keeps the value from the sampler or the critic's inference pass.
 void ModelTrainer::store_scores(const Json& scores, std::span<schema::Group* const> groups) const {
-  const auto [inferred, trained] = train::old_fields(model_->spec());
+  const auto [inferred, trained] = train::old_output_fields(model_->spec());
   for (const auto& [number, by_sample] : scores.get<NumberedScores>()) {
     for (std::size_t position = 0; position < by_sample.size(); ++position) {
       schema::Sample& sample = groups[number]->samples.at(position);
@@ -215,7 +215,7 @@ control::CommandHandlers trainer_handlers(WorkerState& state, MakeLoss make_loss
   };
   control::CommandHandlers handlers;
   handlers["start_training"] = [&state, training_states, make_loss](control::Command& command) {
-    const auto& shard = state.local_model(command).decoder;
+    const auto& shard = state.local_model(command).shard;
     (*training_states)[command.arguments().at("model")] =
         std::make_unique<TrainingState>(*shard, command.arguments(), make_loss);
     for (const model::Bucket& bucket : shard->weights().buckets()) {
@@ -229,7 +229,7 @@ control::CommandHandlers trainer_handlers(WorkerState& state, MakeLoss make_loss
   };
   handlers["train"] = [&state, training_state_of](control::Command& command) {
     TrainingState& training = training_state_of(command);
-    training.accumulator.reuse(state.local_model(command).activation_cache);
+    training.accumulator.reuse_activations(state.local_model(command).activation_cache);
     training.accumulator.set_is_starting_model(
         state.local_model(command).optimizer->has_starting_weights());
     const Json& arguments = command.arguments();
@@ -267,7 +267,7 @@ control::CommandHandlers trainer_handlers(WorkerState& state, MakeLoss make_loss
     const double norm = optimizer.update(arguments.at("step"), arguments.at("denominator"),
                                          arguments.at("squares"));
     command.respond({{{"norm", norm},
-                      {"version", state.decoder(command).weights().version()},
+                      {"version", state.shard(command).weights().version()},
                       {"is_starting_model", optimizer.has_starting_weights()}}});
   };
   return handlers;

@@ -32,12 +32,12 @@ control::CommandHandlers scorer_handlers(WorkerState& state) {
   handlers["score"] = [&state](control::Command& command) {
     const Json& arguments = command.arguments();
     command.respond(
-        {train::score(state.decoder(command), arguments.at("options"), arguments.at("distribution"),
+        {train::score(state.shard(command), arguments.at("options"), arguments.at("distribution"),
                       decode_group(state, arguments.at("group")))});
   };
   handlers["open_classifier"] = [&state, classifiers](control::Command& command) {
     const std::string name = command.arguments().at("model");
-    (*classifiers)[name] = state.platform.open_classifier(name);
+    (*classifiers)[name] = state.hooks.open_classifier(name);
   };
   handlers["classify"] = [&state, classifiers](control::Command& command) {
     std::vector<std::vector<schema::TokenId>> sequences;

@@ -31,7 +31,7 @@ ReshardRole make_reshard_role(WorkerState& state, const Json& arguments) {
 void reshard_weights(WorkerState& state, const ReshardRole& role, const control::Command& command) {
   std::vector<model::Tensor> to;
   if (role.make_copy) {
-    std::shared_ptr<model::Model>& copy = state.local_model(command).decoder;
+    std::shared_ptr<model::Model>& copy = state.local_model(command).shard;
     if (!copy) copy = role.make_copy();
     copy->weights().begin_loading();
     to = copy->weights().resident();
@@ -129,10 +129,10 @@ control::CommandHandlers weight_replica_handlers(WorkerState& state) {
     reshard_weights(state, roles->at(command.arguments().at("model")), command);
   };
   handlers["release"] = [&state](control::Command& command) {
-    state.local_model(command).decoder.reset();
+    state.local_model(command).shard.reset();
   };
   handlers["add_tokenizer"] = [&state](control::Command& command) {
-    state.decode = state.platform.open_tokenizer(command.arguments());
+    state.detokenizer = state.hooks.open_tokenizer(command.arguments());
   };
   return handlers;
 }

@@ -42,7 +42,7 @@ struct WorkerHooks {
 
 // One worker's shard of a model, with its training state.
 struct LocalModel {
-  std::shared_ptr<model::Model> decoder;  // null once unloaded or released
+  std::shared_ptr<model::Model> shard;  // null once unloaded or released
   std::unique_ptr<train::Optimizer> optimizer;
   model::Offloader offloader;
   int64_t reuse_tokens = 0;  // the capacity of `activation_cache`
@@ -52,7 +52,7 @@ struct LocalModel {
 
   // Whether `part` of the shard, its values or its gradients, is offloaded from the device.
   [[nodiscard]] bool is_offloaded(model::Tensor model::Bucket::* part) const {
-    const std::vector<model::Bucket>& buckets = decoder->weights().buckets();
+    const std::vector<model::Bucket>& buckets = shard->weights().buckets();
     return !buckets.empty() && model::Offloader::is_offloaded(buckets.front().*part);
   }
 };
@@ -60,11 +60,11 @@ struct LocalModel {
 // What a worker holds between commands.
 struct WorkerState {
   control::Worker& worker;
-  WorkerHooks platform;
+  WorkerHooks hooks;
   LocalDevice local_device;
   std::shared_ptr<const kernels::Kernels> kernels;  // all models share these and their buffers
   std::map<std::string, LocalModel> models;
-  generate::Detokenizer decode;
+  generate::Detokenizer detokenizer;
 
   // Returns the model that the command's `model` argument names.
   LocalModel& local_model(const control::Command& command) {
@@ -73,17 +73,17 @@ struct WorkerState {
 
   // Returns the shard of the command's model, ready to compute. Throws std::logic_error if its
   // weights are released or offloaded.
-  model::Model& decoder(const control::Command& command) {
+  model::Model& shard(const control::Command& command) {
     const LocalModel& local = local_model(command);
-    if (!local.decoder || local.is_offloaded(&model::Bucket::values)) {
+    if (!local.shard || local.is_offloaded(&model::Bucket::values)) {
       throw std::logic_error("its model is not in memory");
     }
-    return *local.decoder;
+    return *local.shard;
   }
 
   // Returns the LoRA base model that the `base` argument names, or null without that argument.
   std::shared_ptr<const model::Model> base_model(const Json& arguments) {
-    return arguments.contains("base") ? models.at(arguments.at("base")).decoder : nullptr;
+    return arguments.contains("base") ? models.at(arguments.at("base")).shard : nullptr;
   }
 
   // Builds this worker's process groups for a placement. All workers of the placement must call it

@@ -2,8 +2,8 @@
 
 namespace rollmesh::control {
 
-void run(const schema::Graph& graph, const Tasks& tasks, const WorkerPool& pool,
-         const dataflow::Monitor& monitor) {
+void run_graph(const schema::Graph& graph, const Tasks& tasks, const WorkerPool& pool,
+               const dataflow::ExecutionHooks& monitor) {
   std::vector<dataflow::Node> nodes;
   for (const schema::GraphNode& node : graph.nodes) {
     nodes.push_back({.name = node.name,
@@ -11,7 +11,7 @@ void run(const schema::Graph& graph, const Tasks& tasks, const WorkerPool& pool,
                      .lane = node.waits_for_workers() ? 1 + std::ssize(nodes) : 0});
   }
   const auto poll = [&] {
-    pool.check();
+    pool.check_failure();
     if (monitor.poll) monitor.poll();
   };
   dataflow::execute(nodes, graph.edges, {poll, monitor.trace});

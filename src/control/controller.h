@@ -15,7 +15,7 @@ using Tasks = std::map<std::string, std::unique_ptr<dataflow::Task>>;
 
 // Runs a graph on the controller until it ends, or throws the pool's failure. Each call that uses a
 // model gets its own thread, because it blocks on workers. Other calls run on the calling thread.
-void run(const schema::Graph& graph, const Tasks& tasks, const WorkerPool& pool,
-         const dataflow::Monitor& monitor = {});
+void run_graph(const schema::Graph& graph, const Tasks& tasks, const WorkerPool& pool,
+               const dataflow::ExecutionHooks& monitor = {});
 
 }  // namespace rollmesh::control

@@ -18,10 +18,10 @@ using comm::Message;
 // value. The controller waits for it, but the command's Future does not return it.
 inline constexpr int64_t no_slot = -1;
 // Marks a message that a running command sent with `Command::send_to_controller`.
-inline constexpr int64_t question_slot = -2;
+inline constexpr int64_t worker_message_slot = -2;
 // Marks a worker's report that a fetch which the controller requested has ended. The value is
 // [result id, error], where the error is null on success.
-inline constexpr int64_t gathered_slot = -3;
+inline constexpr int64_t fetch_done_slot = -3;
 // The topic of the messages that the controller sends to a running command.
 inline constexpr const char* controller_topic = "reply";
 
@@ -40,7 +40,7 @@ enum class MessageKind {
   response,        // [command id, slot, value, stored result's id or null, seconds, spans]
   worker_message,  // [command id, slot, value]; sent while the command runs
   failure,         // [command id, handler name, error text, whether it is an InputError]
-  ask_to_stop,     // [reason]
+  request_stop,    // [reason]
   stopped,         // []; acknowledges `stop`
   joined,          // []; the first message of a replacement worker
 

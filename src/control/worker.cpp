@@ -20,7 +20,8 @@ void Command::respond(Message value, int64_t item, std::optional<Message> result
 void Command::send_to_controller(Message message) {
   if (slots().front() == no_slot) return;
   message.body =
-      make_message(MessageKind::worker_message, id(), question_slot, std::move(message.body)).body;
+      make_message(MessageKind::worker_message, id(), worker_message_slot, std::move(message.body))
+          .body;
   worker_.mailbox_->send(controller_rank, std::move(message));
 }
 
@@ -107,13 +108,13 @@ void Worker::run(const CommandHandlers& handlers, Command command) {
   active_commands_.erase(command.id());
 }
 
-std::optional<std::string> Worker::await_end(Seconds timeout) const {
+std::optional<std::string> Worker::wait_for_job_end(Seconds timeout) const {
   if (end_reason_.wait_for(timeout) != std::future_status::ready) return {};
   return end_reason_.get();
 }
 
-void Worker::ask_to_stop(const std::string& reason) {
-  mailbox_->send(controller_rank, make_message(MessageKind::ask_to_stop, reason));
+void Worker::request_stop(const std::string& reason) {
+  mailbox_->send(controller_rank, make_message(MessageKind::request_stop, reason));
 }
 
 Message Worker::fetch(const schema::ResultHandle& handle) {
@@ -145,16 +146,16 @@ void Worker::start_fetch(const Json& body) {
                  [this, command_id, id](const std::optional<std::string>& error) {
                    mailbox_->send(controller_rank,
                                   make_message(MessageKind::worker_message, command_id,
-                                               gathered_slot, Json::array({id, error})));
+                                               fetch_done_slot, Json::array({id, error})));
                  });
 }
 
-void Worker::keep(int64_t id, StoredResult result) {
+void Worker::store_result(int64_t id, StoredResult result) {
   const auto lock = mailbox_->lock();
   results_.put(id, std::move(result));
 }
 
-StoredResult Worker::take(int64_t id) {
+StoredResult Worker::take_result(int64_t id) {
   const auto lock = mailbox_->lock();
   return results_.take(id);
 }

@@ -72,9 +72,9 @@ class Worker final : public comm::PeerChannel, comm::Mailbox::Handler {
 
   // Waits for the job to end, and returns the reason, which is "" if the job succeeded. Returns
   // nullopt at the timeout. Any thread may call this, and it works even while a handler is stuck.
-  [[nodiscard]] std::optional<std::string> await_end(Seconds timeout) const;
+  [[nodiscard]] std::optional<std::string> wait_for_job_end(Seconds timeout) const;
   // Asks the controller to stop the run (see `WorkerPool::stop_request`). Any thread may call this.
-  void ask_to_stop(const std::string& reason);
+  void request_stop(const std::string& reason);
 
   // The remaining public functions are for command handlers.
   [[nodiscard]] int64_t rank() const override { return mailbox_->rank(); }
@@ -91,9 +91,9 @@ class Worker final : public comm::PeerChannel, comm::Mailbox::Handler {
   // PeerError if that worker is lost or has no such result, or after a timeout.
   Message fetch(const schema::ResultHandle& handle);
   // Stores a result for other workers to fetch, under an id that the controller has chosen.
-  void keep(int64_t id, StoredResult result);
+  void store_result(int64_t id, StoredResult result);
   // Removes and returns a stored or fetched result. Returns an empty result if there is none.
-  StoredResult take(int64_t id);
+  StoredResult take_result(int64_t id);
   // Returns the number of stored results plus the number of fetches in progress.
   [[nodiscard]] int64_t count_results() const;
   // Returns this worker's process group along `axis`. With `has_backend`, the group uses Gloo or

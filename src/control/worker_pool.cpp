@@ -47,7 +47,7 @@ void Future::wait(c10::function_ref<bool()> condition, const CancelCheck& check)
 }
 
 void Future::check_failure() const {
-  pool_->check();
+  pool_->check_failure();
   const auto lock = pool_->mailbox_->lock();
   if (state_->failure) std::rethrow_exception(state_->failure);
 }
@@ -85,15 +85,15 @@ bool Future::is_done(Seconds timeout) const {
       [&] { return pool_->failure_ || state_->failure || state_->outstanding.empty(); }, timeout);
 }
 
-void Future::reply(int64_t worker, Message value) const {
+void Future::send_to_worker(int64_t worker, Message value) const {
   value.body =
       make_message(MessageKind::peer_message, state_->id, controller_topic, std::move(value.body))
           .body;
   pool_->mailbox_->send(worker, std::move(value));
 }
 
-void Future::gather(int64_t worker, int64_t id, const std::vector<schema::ResultRef>& sources,
-                    const std::optional<TensorNames>& wanted) const {
+void Future::start_fetch(int64_t worker, int64_t id, const std::vector<schema::ResultRef>& sources,
+                         const std::optional<TensorNames>& wanted) const {
   std::vector<schema::ResultHandle> handles;
   for (const schema::ResultRef& source : sources) handles.push_back(*source);
   pool_->mailbox_->send(worker,
@@ -110,14 +110,14 @@ WorkerPool::WorkerPool(std::shared_ptr<comm::Mailbox> mailbox)
 WorkerPool::~WorkerPool() { close("the controller has ended."); }
 
 std::vector<std::string> WorkerPool::hosts() const {
-  check();
+  check_failure();
   std::vector<std::string> hosts;
   for (int64_t worker = 0; worker < size_; ++worker) hosts.push_back(mailbox_->host(worker));
   return hosts;
 }
 
 std::set<int64_t> WorkerPool::live_workers() const {
-  check();
+  check_failure();
   const auto lock = mailbox_->lock();
   return live_workers_;
 }
@@ -130,7 +130,7 @@ bool WorkerPool::has_joined(int64_t worker) const {
 
 Future WorkerPool::submit(const std::string& name, std::vector<WorkerCommand> parts,
                           std::vector<schema::ResultRef> inputs) {
-  check();
+  check_failure();
   const auto lock = mailbox_->lock();
   const auto state = std::make_shared<Future::State>();
   state->id = next_id_++;
@@ -153,7 +153,7 @@ Future WorkerPool::submit(const std::string& name, std::vector<WorkerCommand> pa
   return {*this, state};
 }
 
-schema::ResultRef WorkerPool::hold(int64_t worker, int64_t id) const {
+schema::ResultRef WorkerPool::make_result_ref(int64_t worker, int64_t id) const {
   const auto release = [mailbox = std::weak_ptr(mailbox_)](const schema::ResultHandle* handle) {
     const std::unique_ptr<const schema::ResultHandle> owner(handle);
     // The reference may outlive the pool, and then there is no worker left to tell.
@@ -179,7 +179,7 @@ void WorkerPool::evict(int64_t worker) {
   if (mailbox_) mailbox_->disconnect(worker, "was dismissed");
 }
 
-void WorkerPool::check() const {
+void WorkerPool::check_failure() const {
   if (!mailbox_) throw std::logic_error("the workers have been stopped");
   const auto lock = mailbox_->lock();
   if (failure_) std::rethrow_exception(failure_);
@@ -234,7 +234,7 @@ void WorkerPool::on_message(int64_t sender, Message message) {
                                                 : std::make_exception_ptr(WorkerError(text)));
       break;
     }
-    case MessageKind::ask_to_stop:
+    case MessageKind::request_stop:
       stop_request_ = concat(mailbox_->name(sender), " ", body.at(1).get<std::string>());
       break;
     case MessageKind::stopped:
@@ -273,7 +273,7 @@ void WorkerPool::add_response(int64_t sender, Message message) {
                        .worker = sender,
                        .value = {std::move(body.at(3)), std::move(message.tensors)},
                        .seconds = body.at(5)};
-  if (!body.at(4).is_null()) response.kept = hold(sender, body.at(4));
+  if (!body.at(4).is_null()) response.result = make_result_ref(sender, body.at(4));
   const std::shared_ptr<Future::State> state = find_pending(body.at(1));
   if (!state) return;
   if (trace_) add_spans(state->name, sender, response.seconds, body.at(6));

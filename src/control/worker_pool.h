@@ -17,8 +17,8 @@ struct Response {
   int64_t slot = 0;  // the index of the item or worker that this is for; see protocol.h
   int64_t worker = 0;
   Message value;
-  schema::ResultRef kept;  // the result that the worker stored, or null
-  double seconds = 0;      // the worker's time since its last response or the command's start
+  schema::ResultRef result;  // the result that the worker stored, or null
+  double seconds = 0;        // the worker's time since its last response or the command's start
 };
 
 // The pending responses of one command. Destroying the last copy before all have arrived cancels
@@ -38,12 +38,12 @@ class Future {
   [[nodiscard]] bool is_done(Seconds timeout) const;
 
   // Sends a message to the running command, which reads it with `Command::receive_from_controller`.
-  void reply(int64_t worker, Message value) const;
+  void send_to_worker(int64_t worker, Message value) const;
   // Makes `worker`, which must be running this command, fetch `sources` in the background and store
   // them as result `id`. With `wanted`, it fetches only the tensors with those names. The outcome
-  // arrives as a response in `gathered_slot`.
-  void gather(int64_t worker, int64_t id, const std::vector<schema::ResultRef>& sources,
-              const std::optional<TensorNames>& wanted) const;
+  // arrives as a response in `fetch_done_slot`.
+  void start_fetch(int64_t worker, int64_t id, const std::vector<schema::ResultRef>& sources,
+                   const std::optional<TensorNames>& wanted) const;
 
  private:
   friend WorkerPool;
@@ -94,7 +94,7 @@ class WorkerPool final : comm::Mailbox::Handler {
 
   // Returns an owning reference to result `id` on `worker`. When its last copy is destroyed, the
   // worker is told to free the result.
-  [[nodiscard]] schema::ResultRef hold(int64_t worker, int64_t id) const;
+  [[nodiscard]] schema::ResultRef make_result_ref(int64_t worker, int64_t id) const;
   // Waits up to `timeout` for the count of received messages and lost workers to differ from
   // `seen`. Returns the current count, which the caller passes as `seen` next time.
   int64_t wait_for_activity(int64_t seen, Seconds timeout) const;  // NOLINT(*-nodiscard)
@@ -106,10 +106,10 @@ class WorkerPool final : comm::Mailbox::Handler {
   void evict(int64_t worker);
 
   // Throws the pool's failure if there is one, or std::logic_error if the pool is closed.
-  void check() const;
+  void check_failure() const;
   // Fails the pool with a WorkerError that gives `reason`, unless it has already failed.
   void abort(const std::string& reason);
-  // Returns the reason from the latest `Worker::ask_to_stop`, or nullopt if no worker has asked.
+  // Returns the reason from the latest `Worker::request_stop`, or nullopt if no worker has asked.
   [[nodiscard]] std::optional<std::string> stop_request() const;
   // Starts tracing. Each response adds its own span and the worker's spans, in lane 1 + rank.
   void trace_into(std::shared_ptr<Trace> trace);

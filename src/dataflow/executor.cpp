@@ -232,7 +232,7 @@ class Execution {
 }  // namespace
 
 void execute(const std::vector<Node>& nodes, const std::vector<schema::Edge>& edges,
-             const Monitor& monitor) {
+             const ExecutionHooks& monitor) {
   GraphState graph(nodes, edges);
   Execution(graph, nullptr, 0, monitor.trace).run(monitor.poll);
 }

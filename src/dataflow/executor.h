@@ -25,7 +25,7 @@ struct Node {
 };
 
 // Optional hooks with which the caller observes or cancels a running graph.
-struct Monitor {
+struct ExecutionHooks {
   // Called on the caller's thread between its firings, and several times a second while that thread
   // is idle. It can cancel the graph by throwing.
   std::function<void()> poll;
@@ -36,7 +36,7 @@ struct Monitor {
 // `monitor.poll` cancels the other tasks and is rethrown here. A deadlock throws a std::logic_error
 // that lists the waits, and so does a cycle that could never start, before any task fires.
 void execute(const std::vector<Node>& nodes, const std::vector<schema::Edge>& edges,
-             const Monitor& monitor = {});
+             const ExecutionHooks& monitor = {});
 
 // Runs a graph across the workers of the current command. A node's lane is the rank of its worker,
 // and only that worker needs the node's task. A worker may omit edges that touch none of its nodes.

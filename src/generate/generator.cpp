@@ -245,8 +245,8 @@ void Generator::process_outputs(const std::vector<SampleId>& sample_ids,
     sample.finish = stops[index] ? schema::FinishReason::stop : schema::FinishReason::length;
     if (stops[index] && state.request.sampling->has_turns) {
       const schema::Group& group = state.request.group;
-      turn_handler_.ask(id.request,
-                        {group.step, group.prompt.row, id.sample, newest_turn(sample, limit)});
+      turn_handler_.send_turn(
+          id.request, {group.step, group.prompt.row, id.sample, newest_turn(sample, limit)});
       ++pending_turns_;
       continue;
     }
@@ -261,7 +261,7 @@ void Generator::receive_replies() {
   // Waiting for a reply is worthwhile only when there is nothing else to run.
   const Seconds timeout(is_idle_ && in_flight_.empty() ? 0.05 : 0);
   const std::vector<TurnReply> replies =
-      model_.parallel().tp.all_gather_json(turn_handler_.listen(timeout)).front();
+      model_.parallel().tp.all_gather_json(turn_handler_.receive_replies(timeout)).front();
   for (const auto& [request, index, tokens] : replies) {
     --pending_turns_;
     schema::Sample& sample = sample_of({request, index});

@@ -33,8 +33,8 @@ struct TurnReply {
 // reply, and `listen` returns the replies that have arrived. Only tp rank 0 of the last stage needs
 // to receive them, since the generator passes them on to the other ranks.
 struct TurnHandler {
-  std::function<void(int64_t request, const schema::Turn&)> ask;
-  std::function<std::vector<TurnReply>(Seconds timeout)> listen;
+  std::function<void(int64_t request, const schema::Turn&)> send_turn;
+  std::function<std::vector<TurnReply>(Seconds timeout)> receive_replies;
 };
 
 ROLLMESH_JSON(TurnReply, request, sample, tokens)
@@ -57,7 +57,7 @@ class Generator {
   // are discarded.
   void add(schema::Group group);
   // Makes the forward passes store their activations in that cache, for the trainer to reuse.
-  void write_into(model::ActivationCache& activations) { activations_ = &activations; }
+  void set_activation_cache(model::ActivationCache& activations) { activations_ = &activations; }
   // Generates until all groups are complete or the command is cancelled. All workers of a replica
   // must call this, after adding the same groups. The last stage calls `deliver` for each group as
   // it completes. The KV cache exists only during the call, which leaves its memory to other calls

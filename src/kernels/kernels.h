@@ -44,8 +44,8 @@ struct AttentionGrads {
 
 // Adam's running averages of the gradient and of its square. Both are undefined for SGD.
 struct AdamMoments {
-  Tensor mean;
-  Tensor square;
+  Tensor exp_avg;
+  Tensor exp_avg_sq;
 };
 
 // A forward pass through a model's layers. Each tensor of `token_inputs` (hidden states, KV slots,
@@ -137,7 +137,8 @@ class Kernels {
   //
   // Applies top-k and then top-p in place, by setting the excluded logits to -infinity. Among equal
   // logits, the lower token id is kept first.
-  virtual void truncate(const Tensor& logits, float temperature, Truncation truncation) const = 0;
+  virtual void apply_top_k_top_p(const Tensor& logits, float temperature,
+                                 Truncation truncation) const = 0;
   // Samples one token id per row: the first id whose cumulative probability exceeds the row's entry
   // of `uniforms`, a float64 number in [0, 1).
   [[nodiscard]] virtual Tensor sample(const Tensor& logits, float temperature,

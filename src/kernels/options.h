@@ -45,17 +45,17 @@ struct Truncation {
   bool operator==(const Truncation&) const = default;
 };
 
-// The scalars of one optimiser step, which computes weight = weight * decay - rate * direction. For
+// The scalars of one optimiser step: weight = weight * decay_factor - step_size * direction. For
 // SGD the direction is gradient * gradient_scale. For Adam that product updates the moments, and
-// the direction is mean / (sqrt(square) * square_scale + epsilon). The caller folds Adam's bias
-// corrections into `rate` and `square_scale`.
+// the direction is exp_avg / (sqrt(exp_avg_sq) * denominator_scale + epsilon). The caller folds
+// Adam's bias corrections into `step_size` and `denominator_scale`.
 struct OptimizerStep {
   float gradient_scale = 1;
-  float decay = 1;
-  float rate = 0;
-  float mean_weight = 0;    // 1 - beta1
-  float square_weight = 0;  // 1 - beta2
-  float square_scale = 1;
+  float decay_factor = 1;
+  float step_size = 0;
+  float one_minus_beta1 = 0;
+  float one_minus_beta2 = 0;
+  float denominator_scale = 1;
   float epsilon = 0;
 };
 

@@ -15,7 +15,7 @@ std::vector<std::shared_ptr<Kernels>> candidates(at::Device device,
                                                  const GraphCapture& capture = {}) {
   std::vector<std::shared_ptr<Kernels>> all;
   if (device.is_cpu()) {
-    for (const cpu::Variant* variant : cpu::supported_variants()) {
+    for (const cpu::SimdVariant* variant : cpu::supported_variants()) {
       all.push_back(std::make_shared<cpu::Kernels>(*variant));
     }
   }
@@ -28,7 +28,7 @@ std::vector<std::shared_ptr<Kernels>> candidates(at::Device device,
 
 }  // namespace
 
-std::vector<std::string> available(at::Device device) {
+std::vector<std::string> available_kernels(at::Device device) {
   std::vector<std::string> names;
   for (const auto& kernels : candidates(device)) names.push_back(kernels->name());
   return names;
@@ -43,7 +43,7 @@ std::shared_ptr<const Kernels> select(at::Device device, const std::string& name
     return kernels;
   }
   throw InputError(concat("kernels is ", name, ", but on ", device, " this machine runs ",
-                          join(available(device)), ". Use one of these, or auto."));
+                          join(available_kernels(device)), ". Use one of these, or auto."));
 }
 
 }  // namespace rollmesh::kernels

@@ -10,7 +10,7 @@ namespace rollmesh::kernels {
 
 // The names of the implementations that this machine can run on the device, fastest first. The last
 // is always "reference".
-std::vector<std::string> available(at::Device device);
+std::vector<std::string> available_kernels(at::Device device);
 
 // Creates the implementation called `name`, or the fastest for "auto". Throws InputError if the
 // machine cannot run it. The CUDA kernels use `capture` to record graphs.

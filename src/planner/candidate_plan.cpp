@@ -73,8 +73,8 @@ class TokenCountFitter {
     for (const MemoryModel& memory : placed_.memories) {
       const int64_t own =
           placed_.call->kind == CallKind::train ? memory.trained() : memory.weights();
-      most =
-          std::max(most, (placed_.shares ? 0 : own) + std::invoke(working_bytes, memory, options_));
+      most = std::max(
+          most, (placed_.shares_weights ? 0 : own) + std::invoke(working_bytes, memory, options_));
     }
     return other_bytes_ + most;
   }
@@ -146,7 +146,7 @@ class TokenCountFitter {
 // Returns the pinned host memory that a call offloads to. A call that reads a trainer's weights
 // needs none, since it frees its copy instead.
 int64_t count_pinned_bytes(const PlacedCall& placed) {
-  if (placed.holder >= 0) return 0;
+  if (placed.weight_source >= 0) return 0;
   return placed.max_over_stages(placed.call->kind == CallKind::train
                                     ? &MemoryModel::pinned_trained
                                     : &MemoryModel::pinned_weights);
@@ -176,11 +176,11 @@ int64_t CandidatePlan::max_sum_per_worker(const WorkerSet& mesh, const Bytes& by
   // checked.
   int64_t most = 0;
   for (const PlacedCall& beginning : calls_) {
-    for (const Range& run : beginning.mesh().runs) {
+    for (const Range& run : beginning.worker_set().runs) {
       if (!mesh.has(run.first)) continue;
       int64_t sum = 0;
       for (std::size_t index = 0; index < calls_.size(); ++index)
-        sum += calls_[index].mesh().has(run.first) ? amounts[index] : 0;
+        sum += calls_[index].worker_set().has(run.first) ? amounts[index] : 0;
       most = std::max(most, sum);
     }
   }
@@ -194,30 +194,32 @@ CandidatePlan::CandidatePlan(const SearchSpace& space, const Choices& choices)
     const CallLayout& layout = space.layouts(index)[choices[index].layout];
     const auto [sharding, recompute, offload, micro_batch_divisor] =
         space.strategies(index)[choices[index].strategy];
-    PlacedCall& placed = calls_.emplace_back(PlacedCall{&space.problem().calls[index], layout,
-                                                        micro_batch_divisor, space.holder(index)});
+    PlacedCall& placed = calls_.emplace_back(PlacedCall{
+        &space.problem().calls[index], layout, micro_batch_divisor, space.weight_source(index)});
     placed.shape = layout.shape();
     placed.options = {.recompute = recompute,
                       .shard_gradients = sharding >= 2,
                       .shard_weights = sharding == 3,
                       .offload = offload};
-    placed.shares = can_share(placed);
+    placed.shares_weights = can_share(placed);
     if (layout.divided == nullptr) continue;
     for (const ShardInventory& inventory : layout.divided->inventories)
       placed.memories.emplace_back(inventory, workload_, placed.device(), placed.shape,
                                    placed.options);
   }
   for (PlacedCall& running : calls_) {
-    const int64_t transformers_bytes = running.call->foreign_weights * transformers_bytes_per_param;
+    const int64_t transformers_bytes =
+        running.call->transformers_params * transformers_bytes_per_param;
     const auto held_by = [&](const PlacedCall& placed) { return held_bytes(placed, running); };
     TokenCountFitter(running, workload_,
-                     max_sum_per_worker(running.mesh(), held_by) + transformers_bytes)
+                     max_sum_per_worker(running.worker_set(), held_by) + transformers_bytes)
         .fit();
     if (running.options.offload)
-      running.pinned_bytes = max_sum_per_worker(running.mesh(), count_pinned_bytes);
+      running.pinned_bytes = max_sum_per_worker(running.worker_set(), count_pinned_bytes);
   }
   for (const PlacedCall& placed : calls_) {
-    if (placed.call->kind == CallKind::generate && placed.shares && placed.call->aside == 0)
+    if (placed.call->kind == CallKind::generate && placed.shares_weights &&
+        placed.call->off_step_share == 0)
       fit_activation_cache(placed);
   }
 }
@@ -226,7 +228,7 @@ CandidatePlan::CandidatePlan(const SearchSpace& space, const Choices& choices)
 // forward pass. That needs a single data-parallel replica, because a group may be trained on any
 // replica, and exact kernels, because others round the two passes differently.
 void CandidatePlan::fit_activation_cache(const PlacedCall& sampler) {
-  PlacedCall& trainer = calls_[sampler.holder];
+  PlacedCall& trainer = calls_[sampler.weight_source];
   CallOptions& options = trainer.options;
   if (trainer.shape.dp > 1 || options.recompute || options.offload ||
       trainer.call->kind != CallKind::train || !trainer.device().is_exact)
@@ -234,7 +236,7 @@ void CandidatePlan::fit_activation_cache(const PlacedCall& sampler) {
   std::vector<PlacedCall*> colocated;
   int64_t peak = 0;
   for (PlacedCall& placed : calls_) {
-    if (placed.mesh().count_shared(trainer.mesh()) == 0) continue;
+    if (placed.worker_set().count_shared(trainer.worker_set()) == 0) continue;
     colocated.push_back(&placed);
     peak = std::max(peak, placed.peak_bytes);
   }
@@ -257,25 +259,25 @@ void CandidatePlan::fit_activation_cache(const PlacedCall& sampler) {
 }
 
 bool CandidatePlan::can_share(const PlacedCall& reader) const {
-  if (reader.holder < 0 ||
+  if (reader.weight_source < 0 ||
       (reader.call->kind == CallKind::generate && workload_.algorithm.max_staleness > 0))
     return false;
-  const PlacedCall& holder = calls_[reader.holder];
-  if (holder.options.shard_weights || reader.shape.pp != holder.shape.pp ||
-      reader.shape.tp != holder.shape.tp)
+  const PlacedCall& weight_source = calls_[reader.weight_source];
+  if (weight_source.options.shard_weights || reader.shape.pp != weight_source.shape.pp ||
+      reader.shape.tp != weight_source.shape.tp)
     return false;
-  if (reader.mesh().runs.size() > 1 || holder.mesh().runs.size() > 1)
-    return schema::can_share_weights(reader.placement(), holder.placement());
+  if (reader.worker_set().runs.size() > 1 || weight_source.worker_set().runs.size() > 1)
+    return schema::can_share_weights(reader.placement(), weight_source.placement());
   // For consecutive ranks, this equals `can_share_weights` without visiting every worker.
-  const Range own = reader.mesh().runs.front();
-  const Range theirs = holder.mesh().runs.front();
+  const Range own = reader.worker_set().runs.front();
+  const Range theirs = weight_source.worker_set().runs.front();
   return intersect(own, theirs) == own &&
          (own.first - theirs.first) % reader.shape.replica_workers() == 0;
 }
 
 bool CandidatePlan::is_resident(const PlacedCall& placed, const PlacedCall& running) const {
   if (!placed.options.offload) return true;
-  if (placed.call->aside > 0) return false;
+  if (placed.call->off_step_share > 0) return false;
   if (placed.call->kind == running.call->kind) return true;
   // In asynchronous training, any other call may run during generation.
   if (workload_.algorithm.max_staleness > 0 && running.call->kind == CallKind::generate)
@@ -290,18 +292,19 @@ bool CandidatePlan::is_resident(const PlacedCall& placed, const PlacedCall& runn
 }
 
 int64_t CandidatePlan::held_bytes(const PlacedCall& placed, const PlacedCall& running) const {
-  if (&placed == &running || placed.shares || placed.call->is_early() || running.call->is_early())
+  if (&placed == &running || placed.shares_weights || placed.call->runs_before_training() ||
+      running.call->runs_before_training())
     return 0;
-  if (placed.call->foreign_weights > 0)
-    return placed.call->foreign_weights * transformers_bytes_per_param;
+  if (placed.call->transformers_params > 0)
+    return placed.call->transformers_params * transformers_bytes_per_param;
   if (is_resident(placed, running))
     return placed.max_over_stages(placed.call->kind == CallKind::train ? &MemoryModel::trained
                                                                        : &MemoryModel::weights);
-  const bool is_read = running.shares && &calls_[running.holder] == &placed;
+  const bool is_read = running.shares_weights && &calls_[running.weight_source] == &placed;
   return placed.max_over_stages(is_read ? &MemoryModel::weights : &MemoryModel::base);
 }
 
-double CandidatePlan::load() const {
+double CandidatePlan::memory_load() const {
   double most = 0;
   for (const PlacedCall& placed : calls_)
     most = std::max({most, placed.device_load(), placed.host_load()});
@@ -312,7 +315,7 @@ schema::Plan CandidatePlan::plan() const {
   // These are the calls whose log-probabilities are compared with each other, and whose kernels can
   // make them bit-identical across tp sizes.
   const auto is_compared = [](const PlacedCall& placed) {
-    return placed.device().is_exact && placed.call->foreign_weights == 0 &&
+    return placed.device().is_exact && placed.call->transformers_params == 0 &&
            !placed.call->model.scalar_head;
   };
   std::set<int64_t> tps;

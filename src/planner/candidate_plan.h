@@ -9,8 +9,8 @@ struct PlacedCall {
   const ModelCall* call;
   CallLayout layout;
   int micro_batch_divisor = 1;  // see `MemoryStrategy`
-  int holder = -1;              // the index of the training call whose weights it reads, or -1
-  bool shares = false;          // whether it reads those weights in place, without a copy
+  int weight_source = -1;       // the index of the training call whose weights it reads, or -1
+  bool shares_weights = false;  // whether it reads those weights in place, without a copy
   schema::MeshShape shape;
   schema::CallOptions options;
   std::vector<MemoryModel> memories;  // one for each stage group of its model
@@ -21,9 +21,11 @@ struct PlacedCall {
   int64_t peak_bytes = 0;
   int64_t pinned_bytes = 0;  // the pinned host memory for all calls' offloading
 
-  [[nodiscard]] const WorkerSet& mesh() const { return *layout.mesh; }
-  [[nodiscard]] schema::Placement placement() const { return {{mesh().workers, shape}, options}; }
-  [[nodiscard]] const DeviceSpec& device() const { return layout.mesh->device; }
+  [[nodiscard]] const WorkerSet& worker_set() const { return *layout.worker_set; }
+  [[nodiscard]] schema::Placement placement() const {
+    return {{worker_set().workers, shape}, options};
+  }
+  [[nodiscard]] const DeviceSpec& device() const { return layout.worker_set->device; }
   // Returns the largest value of a `MemoryModel` figure over the call's pipeline stages.
   [[nodiscard]] int64_t max_over_stages(int64_t (MemoryModel::*bytes)() const) const;
   // The fractions of the usable device memory and host memory that the call needs.
@@ -42,7 +44,7 @@ class CandidatePlan {
   [[nodiscard]] const Workload& workload() const { return workload_; }
   // The largest fraction of any worker's usable device or host memory that the plan needs. Above 1,
   // the plan does not fit.
-  [[nodiscard]] double load() const;
+  [[nodiscard]] double memory_load() const;
   [[nodiscard]] schema::Plan plan() const;
 
  private:

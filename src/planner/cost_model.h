@@ -55,7 +55,7 @@ class CostModel {
   // One update on each replica, made of `passes` micro-batches.
   [[nodiscard]] UpdateTime train(const PassShape& pass, double passes) const;
 
-  [[nodiscard]] const CostConstants& tuning() const { return constants_; }
+  [[nodiscard]] const CostConstants& constants() const { return constants_; }
   [[nodiscard]] int64_t pp() const { return model_.pp(); }
 
  private:

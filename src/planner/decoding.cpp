@@ -41,18 +41,18 @@ LengthDistribution::LengthDistribution(double mean, double longest)
   }
 }
 
-double count_rounds(const LengthDistribution& lengths, double completions) {
+double count_decode_steps(const LengthDistribution& lengths, double completions) {
   double rounds = 0;
-  for (const auto& [position, width, alive] : lengths.list())
+  for (const auto& [position, width, alive] : lengths.list_slices())
     rounds += width * any_alive(alive, completions);
   return rounds;
 }
 
-DecodeTime decode(const CostModel& cost, const DecodeBatch& batch,
-                  const LengthDistribution& lengths) {
+DecodeTime time_generation(const CostModel& cost, const DecodeBatch& batch,
+                           const LengthDistribution& lengths) {
   const auto [rows, samples, prompt, cache, pass_tokens, replicas] = batch;
   const double pp = real(cost.pp());
-  const double per_token = cost.tuning().token_seconds;
+  const double per_token = cost.constants().token_seconds;
 
   const double prefills =
       std::max(std::ceil(rows * prompt / pass_tokens), std::min(pp, rows * prompt));
@@ -65,7 +65,7 @@ DecodeTime decode(const CostModel& cost, const DecodeBatch& batch,
   DecodeTime result = {.seconds = prefill};
   result.ready.fill(prefill);
   double waves = 0;
-  for (const auto& [position, width, alive] : lengths.list()) {
+  for (const auto& [position, width, alive] : lengths.list_slices()) {
     // Generation lasts until the longest completion on any replica has ended.
     const double any_running = any_alive(alive, completions * replicas);
     if (any_running < 1e-6) break;

@@ -22,7 +22,7 @@ class LengthDistribution {
   LengthDistribution(double mean, double longest);
 
   [[nodiscard]] double mean() const { return mean_; }
-  [[nodiscard]] const std::array<Slice, slices>& list() const { return slices_; }
+  [[nodiscard]] const std::array<Slice, slices>& list_slices() const { return slices_; }
 
  private:
   double mean_;
@@ -31,7 +31,7 @@ class LengthDistribution {
 
 // The expected number of decode steps until the longest of `completions` has ended. A completion's
 // first token comes from the prefill, and is not counted.
-double count_rounds(const LengthDistribution& lengths, double completions);
+double count_decode_steps(const LengthDistribution& lengths, double completions);
 
 // The part of a batch that one of several data-parallel replicas generates.
 struct DecodeBatch {
@@ -53,7 +53,7 @@ struct DecodeTime {
 
 // Predicts the time to prefill and decode a batch. It sums over token positions, because the batch
 // shrinks as completions end, while the remaining contexts grow.
-DecodeTime decode(const CostModel& cost, const DecodeBatch& batch,
-                  const LengthDistribution& lengths);
+DecodeTime time_generation(const CostModel& cost, const DecodeBatch& batch,
+                           const LengthDistribution& lengths);
 
 }  // namespace rollmesh::planner

@@ -34,7 +34,7 @@ CostModel make_cost_model(const PlacedCall& placed, const Workload& workload) {
   return {placed.layout.divided->sharded,
           device,
           placed.call->kind == CallKind::generate ? device.generation : device.training,
-          {placed.shape, placed.mesh().per_node},
+          {placed.shape, placed.worker_set().per_node},
           style};
 }
 
@@ -59,10 +59,10 @@ void measure_work(const Problem& problem, const PlacedCall& placed,
   const schema::CallOptions& options = placed.options;
   const DeviceSpec& device = placed.device();
   const double rows = real(ceil_div(workload.rows, placed.shape.dp));
-  if (placed.call->foreign_weights > 0) {
+  if (placed.call->transformers_params > 0) {
     const double tokens = rows * real(workload.samples) *
                           (workload.mean_prompt_tokens + workload.mean_completion_tokens);
-    durations.passes = 2 * real(placed.call->foreign_weights) * tokens /
+    durations.passes = 2 * real(placed.call->transformers_params) * tokens /
                        (device.flops * device.training.matmul_share * transformers_efficiency);
     return;
   }
@@ -75,10 +75,10 @@ void measure_work(const Problem& problem, const PlacedCall& placed,
                                real(options.cache_tokens),
                                max_tokens,
                                real(std::min(placed.shape.dp, workload.rows))};
-    durations.generation = decode(cost, batch, lengths);
+    durations.generation = time_generation(cost, batch, lengths);
     return;
   }
-  const bool is_local = placed.mesh().node >= 0;
+  const bool is_local = placed.worker_set().node >= 0;
   durations.fetch =
       (rows * (is_local ? device.training.link_latency : device.training.network_latency)) +
       device.send_seconds(rows * describe_group(workload).tokens * bytes_per_token, !is_local,
@@ -119,11 +119,12 @@ struct Traffic {
 
 // Estimates the seconds to give each of the reader's workers `bytes` of the trainer's weights, from
 // the fractions that are already on the worker and on its node.
-double estimate_resharding(const PlacedCall& reader, const PlacedCall& holder, double bytes) {
-  const WorkerSet& from = holder.mesh();
-  const WorkerSet& to = reader.mesh();
-  const double parts =
-      real(holder.shape.replica_workers() * (holder.options.shard_weights ? holder.shape.dp : 1));
+double estimate_resharding(const PlacedCall& reader, const PlacedCall& weight_source,
+                           double bytes) {
+  const WorkerSet& from = weight_source.worker_set();
+  const WorkerSet& to = reader.worker_set();
+  const double parts = real(weight_source.shape.replica_workers() *
+                            (weight_source.options.shard_weights ? weight_source.shape.dp : 1));
   const bool is_within = to.count_shared(from) == to.size();
   const double own = is_within ? 1 / parts : 0;
   double on_node = is_within ? std::min(1.0, real(from.per_node) / parts) : 0;
@@ -135,7 +136,7 @@ double estimate_resharding(const PlacedCall& reader, const PlacedCall& holder, d
 }
 
 double time_reshard_plan(const Problem& problem, const PlacedCall& reader,
-                         const PlacedCall& holder) {
+                         const PlacedCall& weight_source) {
   std::vector<std::string> hosts;
   for (const NodeGroup& nodes : problem.cluster) {
     for (int64_t node = 0; node < nodes.count; ++node)
@@ -143,8 +144,8 @@ double time_reshard_plan(const Problem& problem, const PlacedCall& reader,
   }
   std::vector<Traffic> sent(hosts.size());
   std::vector<Traffic> received(hosts.size());
-  for (const auto& [sender, receiver, messages] :
-       schema::plan_reshard(reader.call->model, holder.placement(), reader.placement(), hosts)) {
+  for (const auto& [sender, receiver, messages] : schema::plan_reshard(
+           reader.call->model, weight_source.placement(), reader.placement(), hosts)) {
     auto path = hosts[sender] == hosts[receiver] ? &Traffic::intra_node : &Traffic::inter_node;
     if (sender == receiver) path = &Traffic::own;
     for (const schema::SliceCopy& copy : messages | std::views::join) {
@@ -179,15 +180,16 @@ double count_flops(const ModelCall& call, const Workload& workload, bool may_reu
 
 }  // namespace
 
-std::vector<CallDurations> measure_calls(const Problem& problem, const CandidatePlan& candidate,
-                                         const LengthDistribution& lengths, Transfers transfers) {
+std::vector<CallDurations> predict_durations(const Problem& problem, const CandidatePlan& candidate,
+                                             const LengthDistribution& lengths,
+                                             ReshardTiming transfers) {
   std::vector<CallDurations> all;
   for (const PlacedCall& placed : candidate.calls()) {
     CallDurations& durations = all.emplace_back();
     measure_work(problem, placed, lengths, durations);
     const int64_t moved_bytes = placed.max_over_stages(&MemoryModel::weights) -
                                 placed.max_over_stages(&MemoryModel::whole_base);
-    if (placed.holder < 0) {
+    if (placed.weight_source < 0) {
       const int64_t bytes = placed.call->kind == CallKind::train
                                 ? placed.max_over_stages(&MemoryModel::offloaded)
                                 : moved_bytes;
@@ -195,12 +197,12 @@ std::vector<CallDurations> measure_calls(const Problem& problem, const Candidate
       continue;
     }
     // LoRA's base is copied only once, unless the copy is released.
-    const PlacedCall& holder = candidate.calls()[placed.holder];
-    const bool is_frozen = placed.call->model.lora.rank != holder.call->model.lora.rank;
-    if (placed.shares || (is_frozen && !placed.options.offload)) continue;
-    durations.reshard = transfers == Transfers::listed && !is_frozen
-                            ? time_reshard_plan(problem, placed, holder)
-                            : estimate_resharding(placed, holder, real(moved_bytes));
+    const PlacedCall& weight_source = candidate.calls()[placed.weight_source];
+    const bool is_frozen = placed.call->model.lora.rank != weight_source.call->model.lora.rank;
+    if (placed.shares_weights || (is_frozen && !placed.options.offload)) continue;
+    durations.reshard = transfers == ReshardTiming::listed && !is_frozen
+                            ? time_reshard_plan(problem, placed, weight_source)
+                            : estimate_resharding(placed, weight_source, real(moved_bytes));
   }
   return all;
 }
@@ -223,11 +225,11 @@ double lower_bound(const SearchSpace& space, const LengthDistribution& lengths) 
   const bool may_reuse = problem.cluster.front().device.is_exact && problem.generates();
   for (int index = 0; index < space.calls(); ++index) {
     const ModelCall& call = problem.calls[index];
-    if (call.aside > 0 || call.foreign_weights > 0) continue;
+    if (call.off_step_share > 0 || call.transformers_params > 0) continue;
     flops += count_flops(call, workload, may_reuse);
     if (call.kind != CallKind::generate) continue;
     const int64_t tp = std::ranges::max(space.layouts(index), {}, &CallLayout::tp).tp;
-    decoding = count_rounds(lengths, real(workload.rows * workload.samples)) *
+    decoding = count_decode_steps(lengths, real(workload.rows * workload.samples)) *
                count_layer_weights(call.model) * workload.value_bytes() / (real(tp) * bandwidth);
   }
   return std::max(flops / rate, decoding);

@@ -17,16 +17,19 @@ struct CallDurations {
   double old_log_probs = 0;
 
   // The call's time without resharding and offloading.
-  [[nodiscard]] double work() const { return generation.seconds + passes + finish + fetch; }
+  [[nodiscard]] double compute_seconds() const {
+    return generation.seconds + passes + finish + fetch;
+  }
 };
 
 // How to predict the time of resharding. `estimated` uses a formula. `listed` builds the actual
 // reshard plan, which is too slow to do for every candidate.
-enum class Transfers { estimated, listed };
+enum class ReshardTiming { estimated, listed };
 
 // Predicts the durations of each of the candidate's calls, in order.
-std::vector<CallDurations> measure_calls(const Problem& problem, const CandidatePlan& candidate,
-                                         const LengthDistribution& lengths, Transfers transfers);
+std::vector<CallDurations> predict_durations(const Problem& problem, const CandidatePlan& candidate,
+                                             const LengthDistribution& lengths,
+                                             ReshardTiming transfers);
 
 // Returns a step time, in seconds, that no candidate plan in the space can beat.
 double lower_bound(const SearchSpace& space, const LengthDistribution& lengths);

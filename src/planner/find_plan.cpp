@@ -19,25 +19,26 @@ constexpr int64_t seed = 0;
 Forecast make_forecast(const SearchSpace& space, const Search& search, const Choices& choices) {
   const Problem& problem = space.problem();
   const CandidatePlan candidate(space, choices);
-  const Transfers transfers = count_workers(problem.cluster) <= max_listed_workers
-                                  ? Transfers::listed
-                                  : Transfers::estimated;
+  const ReshardTiming transfers = count_workers(problem.cluster) <= max_listed_workers
+                                      ? ReshardTiming::listed
+                                      : ReshardTiming::estimated;
   const std::vector<CallDurations> durations =
-      measure_calls(problem, candidate, search.lengths(), transfers);
+      predict_durations(problem, candidate, search.lengths(), transfers);
   Forecast forecast = {candidate.plan(),
                        {},
                        search.simulator().run(candidate, durations),
                        lower_bound(space, search.lengths())};
   for (const PlacedCall& placed : candidate.calls()) {
-    forecast.calls.push_back({placed.call->name, durations[forecast.calls.size()].work(),
-                              placed.call->aside == 0, placed.resident_bytes, placed.peak_bytes});
+    forecast.calls.push_back({placed.call->name, durations[forecast.calls.size()].compute_seconds(),
+                              placed.call->off_step_share == 0, placed.resident_bytes,
+                              placed.peak_bytes});
     forecast.pinned_bytes = std::max(forecast.pinned_bytes, placed.pinned_bytes);
   }
   return forecast;
 }
 
 ScoredCandidate choose(const SearchSpace& space, const Search& search) {
-  ScoredCandidate plain = search.score(space.plain());
+  ScoredCandidate plain = search.score(space.default_choices());
   if (plain.fits() && lower_bound(space, search.lengths()) < shortest_searched_seconds)
     return plain;
   ScoredCandidate best = search.best(seed);

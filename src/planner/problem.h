@@ -43,16 +43,18 @@ struct ModelCall {
   schema::ModelSpec model;
   PinnedSettings pins;
   // The earlier training call whose weights this call reads. Empty if it loads its own weights.
-  std::string holder;
+  std::string weight_source;
   // Above 0 for a call that runs before or between steps, such as evaluation. The value is its work
   // per step, as a fraction of a batch.
-  double aside = 0;
+  double off_step_share = 0;
   // Above 0 for a model that transformers computes and that cannot be split. The value is its
   // number of parameters.
-  int64_t foreign_weights = 0;
+  int64_t transformers_params = 0;
 
   // Whether the call finishes and is unloaded before the other calls load, as DPO's reference is.
-  [[nodiscard]] bool is_early() const { return aside > 0 && holder.empty(); }
+  [[nodiscard]] bool runs_before_training() const {
+    return off_step_share > 0 && weight_source.empty();
+  }
 };
 
 struct Problem {
@@ -61,7 +63,7 @@ struct Problem {
   Cluster cluster;
   // Whether the search keeps the default plan's tp unless nothing else fits. Another tp rounds
   // differently, so it can change a sample.
-  bool prefers_its_tp = false;
+  bool prefers_default_tp = false;
   // Gives the graph that the planner simulates for a candidate plan.
   decltype(&schema::describe_graph) describe_graph = schema::describe_graph;
 

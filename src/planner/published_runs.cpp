@@ -66,7 +66,7 @@ std::pair<double, double> count_saved_bytes(const PublishedRun& run, const Layer
 
 RunPrediction predict_training(const PublishedRun& run, const ShardedModel& model,
                                const CostModel& cost, const DeviceSpec& device) {
-  const CostConstants& constants = cost.tuning();
+  const CostConstants& constants = cost.constants();
   const ExecutionStyle& style = run.style;
   const double dp = real(run.shape.dp);
   const double hidden = real(run.model.hidden);
@@ -108,7 +108,7 @@ RunPrediction predict_training(const PublishedRun& run, const ShardedModel& mode
 RunPrediction predict_generation(const PublishedRun& run, const ShardedModel& model,
                                  const CostModel& cost, const DeviceSpec& device) {
   constexpr double pass_tokens = 8192;
-  const CostConstants& constants = cost.tuning();
+  const CostConstants& constants = cost.constants();
   const double rows = std::ceil(real(run.batch) / real(run.shape.dp));
   const double length = real(run.tokens + run.new_tokens);
   int64_t state_width = 0;
@@ -126,8 +126,8 @@ RunPrediction predict_generation(const PublishedRun& run, const ShardedModel& mo
   const LengthDistribution lengths(real(run.new_tokens), real(run.new_tokens));
   const double peak =
       weights + (cache * per_token) + ((constants.spare_gib + constants.head_spare_gib) * gib);
-  return {decode(cost, {rows, 1, real(run.tokens), cache, pass_tokens}, lengths).seconds, peak,
-          peak <= real(device.free_bytes)};
+  return {time_generation(cost, {rows, 1, real(run.tokens), cache, pass_tokens}, lengths).seconds,
+          peak, peak <= real(device.free_bytes)};
 }
 
 }  // namespace

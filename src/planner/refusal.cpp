@@ -30,13 +30,14 @@ Problem without_pins(Problem problem) {
 
 Problem with_lora(Problem problem) {
   for (ModelCall& call : problem.calls) {
-    if (call.kind == CallKind::train || !call.holder.empty())
+    if (call.kind == CallKind::train || !call.weight_source.empty())
       call.model = schema::with_lora(call.model, suggested_lora_rank, 1);
   }
   // Under LoRA, the graph may give a call another weight source.
   problem.workload.algorithm.has_lora = true;
   for (const schema::CallSpec& spec : problem.describe_graph(problem.workload.algorithm, {}).calls)
-    std::ranges::find(problem.calls, spec.name, &ModelCall::name)->holder = spec.weight_source;
+    std::ranges::find(problem.calls, spec.name, &ModelCall::name)->weight_source =
+        spec.weight_source;
   return problem;
 }
 

@@ -52,7 +52,7 @@ void check_calls(const Problem& problem, const schema::Graph& graph) {
   std::vector<std::string> given;
   std::vector<std::string> described;
   for (const ModelCall& call : problem.calls)
-    given.push_back(describe(call.name, call.kind, call.holder));
+    given.push_back(describe(call.name, call.kind, call.weight_source));
   for (const schema::CallSpec& call : graph.calls)
     described.push_back(describe(call.name, call.kind, call.weight_source));
   if (std::ranges::is_permutation(given, described)) return;
@@ -191,7 +191,7 @@ class Unroller {
       Item scored = groups;
       for (int& task : scored.ready) {
         task = add({find_call(name), Activity::work, groups.step,
-                    [](const CallDurations& own, int) { return own.work() / parts; }},
+                    [](const CallDurations& own, int) { return own.compute_seconds() / parts; }},
                    {task});
       }
       all = merge(all, scored);
@@ -248,7 +248,7 @@ class Unroller {
       case Kind::offload:  // A frozen model is copied to the host only once in a run.
         return own.kind == CallKind::train ? transfer(call, Activity::offload) : after;
       case Kind::offload_source:
-        return transfer(find_call(own.holder), Activity::offload);
+        return transfer(find_call(own.weight_source), Activity::offload);
       case Kind::restore:
         return transfer(call, Activity::restore);
       case Kind::sync: {

@@ -20,17 +20,19 @@ constexpr double start_temperature = 0.15;
 constexpr double end_temperature = 0.002;
 // A tiny penalty that breaks ties in favour of the simpler memory strategy.
 constexpr double strategy_penalty = 1e-9;
-// The penalty factor for leaving the default tp under `Problem::prefers_its_tp`. It is squared if a
-// call's tp differs from that of its weight source.
+// The penalty factor for leaving the default tp under `Problem::prefers_default_tp`. It is squared
+// if a call's tp differs from that of its weight source.
 constexpr double tp_penalty = 1000;
 
 double find_tp_penalty(const SearchSpace& space, const CandidatePlan& candidate) {
   double penalty = 1;
-  for (int call = 0; space.problem().prefers_its_tp && call < space.calls(); ++call) {
+  for (int call = 0; space.problem().prefers_default_tp && call < space.calls(); ++call) {
     const PlacedCall& placed = candidate.calls()[call];
-    if (placed.holder >= 0 && placed.shape.tp != candidate.calls()[placed.holder].shape.tp)
+    if (placed.weight_source >= 0 &&
+        placed.shape.tp != candidate.calls()[placed.weight_source].shape.tp)
       return tp_penalty * tp_penalty;
-    if (placed.shape.tp != space.layouts(call)[space.plain()[call].layout].tp) penalty = tp_penalty;
+    if (placed.shape.tp != space.layouts(call)[space.default_choices()[call].layout].tp)
+      penalty = tp_penalty;
   }
   return penalty;
 }
@@ -82,23 +84,24 @@ class Proposer {
     const CallLayout& other = layout_of(choices, random_index(space_.calls()));
     switch (random_index(8)) {
       case 0:
-        place(choices, call, *any.mesh, any);
+        place(choices, call, *any.worker_set, any);
         break;
       case 1:
-        place(choices, call, *own.mesh, any);
+        place(choices, call, *own.worker_set, any);
         break;
       case 2:
-        place(choices, call, *any.mesh, own);
+        place(choices, call, *any.worker_set, own);
         break;
       case 3:
-        place(choices, call, *other.mesh, other);
+        place(choices, call, *other.worker_set, other);
         break;
       case 4:
-        move_colocated(choices, own, random_fraction() < 0.5 ? *own.mesh : *any.mesh, any);
+        move_colocated(choices, own, random_fraction() < 0.5 ? *own.worker_set : *any.worker_set,
+                       any);
         break;
       case 5:
-        shift_cut(choices, random_index(std::ssize(space_.cuts())),
-                  random_index(std::ssize(space_.cuts())));
+        shift_cut(choices, random_index(std::ssize(space_.boundaries())),
+                  random_index(std::ssize(space_.boundaries())));
         break;
       default:
         choices[call].strategy = random_index(std::ssize(space_.strategies(call)));
@@ -114,14 +117,15 @@ class Proposer {
 
   // Places a call on `mesh`, with the pp and tp that are nearest to those of `like`.
   void place(Choices& choices, int call, const WorkerSet& mesh, const CallLayout& like) const {
-    if (mesh.cuts) choices[call].layout = space_.find_layout(call, *mesh.cuts, like.pp, like.tp);
+    if (mesh.boundaries)
+      choices[call].layout = space_.find_layout(call, *mesh.boundaries, like.pp, like.tp);
   }
 
   // Moves all the calls that share the mesh of `own`.
   void move_colocated(Choices& choices, const CallLayout& own, const WorkerSet& mesh,
                       const CallLayout& like) const {
     for (int call = 0; call < space_.calls(); ++call) {
-      if (layout_of(choices, call).mesh == own.mesh) place(choices, call, mesh, like);
+      if (layout_of(choices, call).worker_set == own.worker_set) place(choices, call, mesh, like);
     }
   }
 
@@ -129,8 +133,8 @@ class Proposer {
   void shift_cut(Choices& choices, int from, int to) const {
     for (int call = 0; call < space_.calls(); ++call) {
       const CallLayout& own = layout_of(choices, call);
-      if (!own.mesh->cuts) continue;
-      auto [first, end] = *own.mesh->cuts;
+      if (!own.worker_set->boundaries) continue;
+      auto [first, end] = *own.worker_set->boundaries;
       first = first == from ? to : first;
       end = end == from ? to : end;
       if (first < end)
@@ -159,14 +163,14 @@ Search::Search(const SearchSpace& space)
 ScoredCandidate Search::score(Choices choices) const {
   const CandidatePlan candidate(space_, choices);
   const std::vector<CallDurations> durations =
-      measure_calls(space_.problem(), candidate, lengths_, Transfers::estimated);
+      predict_durations(space_.problem(), candidate, lengths_, ReshardTiming::estimated);
   double seconds = simulator_.run(candidate, durations).step_seconds;
   double penalty = find_tp_penalty(space_, candidate);
   for (int call = 0; call < space_.calls(); ++call) {
-    seconds += space_.problem().calls[call].aside * durations[call].work();
+    seconds += space_.problem().calls[call].off_step_share * durations[call].compute_seconds();
     penalty += strategy_penalty * choices[call].strategy;
   }
-  return {std::move(choices), candidate.load(), seconds * penalty};
+  return {std::move(choices), candidate.memory_load(), seconds * penalty};
 }
 
 ScoredCandidate Search::descend(ScoredCandidate scored, bool changes_layouts) const {
@@ -188,15 +192,15 @@ ScoredCandidate Search::descend(ScoredCandidate scored, bool changes_layouts) co
 }
 
 ScoredCandidate Search::uniform(int64_t tp) const {
-  const std::pair<int, int> all = {0, static_cast<int>(space_.cuts().size()) - 1};
+  const std::pair<int, int> all = {0, static_cast<int>(space_.boundaries().size()) - 1};
   std::set<std::pair<int64_t, int64_t>> layouts;
   for (int call = 0; call < space_.calls(); ++call) {
     for (const CallLayout& layout : space_.layouts(call)) {
-      if (layout.mesh->cuts == all && (tp == 0 || layout.tp == tp))
+      if (layout.worker_set->boundaries == all && (tp == 0 || layout.tp == tp))
         layouts.emplace(layout.pp, layout.tp);
     }
   }
-  if (layouts.empty()) return descend(score(space_.plain()), false);
+  if (layouts.empty()) return descend(score(space_.default_choices()), false);
   const std::vector<std::pair<int64_t, int64_t>> listed(layouts.begin(), layouts.end());
   return pick_best(parallel_map(std::ssize(listed), [&](int64_t index) {
     Choices plain;
@@ -238,7 +242,7 @@ ScoredCandidate Search::exhaustive() const {
 // workers at one cut, with generation on one side and all other calls on the other.
 std::vector<ScoredCandidate> Search::list_starts() const {
   std::vector<ScoredCandidate> starts = {uniform()};
-  const int last = static_cast<int>(space_.cuts().size()) - 1;
+  const int last = static_cast<int>(space_.boundaries().size()) - 1;
   for (int cut = 1; cut < last; ++cut) {
     Choices choices = starts.front().choices;
     for (int call = 0; call < space_.calls(); ++call) {

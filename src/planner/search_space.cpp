@@ -75,7 +75,7 @@ std::vector<int> list_shardings(const ModelCall& call) {
 }
 
 bool may_offload(const Problem& problem, const ModelCall& call) {
-  if (call.aside > 0) return !call.holder.empty();
+  if (call.off_step_share > 0) return !call.weight_source.empty();
   if (call.name.starts_with("reward")) return false;  // a reward may be needed at any time
   const bool takes_turns = problem.generates() && problem.calls.size() > 1;
   return takes_turns &&
@@ -85,7 +85,7 @@ bool may_offload(const Problem& problem, const ModelCall& call) {
 std::vector<MemoryStrategy> list_strategies(const Problem& problem, const ModelCall& call) {
   const PinnedSettings& pins = call.pins;
   const bool may_shrink_passes =
-      !pins.micro_batch_tokens && call.foreign_weights == 0 && call.kind != CallKind::score;
+      !pins.micro_batch_tokens && call.transformers_params == 0 && call.kind != CallKind::score;
   std::vector<MemoryStrategy> strategies;
   for (const int sharding : list_shardings(call)) {
     for (const bool offload : list_flags(pins.offload, may_offload(problem, call))) {
@@ -102,7 +102,7 @@ std::vector<MemoryStrategy> list_strategies(const Problem& problem, const ModelC
 // Returns each (pp, tp) that keeps a tp group within one node and leaves no worker idle.
 std::vector<std::pair<int64_t, int64_t>> list_splits(const ModelCall& call, int64_t max_tp,
                                                      const WorkerSet& mesh) {
-  if (call.foreign_weights > 0) return {{1, 1}};
+  if (call.transformers_params > 0) return {{1, 1}};
   std::vector<std::pair<int64_t, int64_t>> splits;
   for (int64_t tp = 1; tp <= std::min(mesh.per_node, max_tp); ++tp) {
     if (mesh.size() % tp != 0 || mesh.per_node % tp != 0) continue;
@@ -135,23 +135,25 @@ int64_t WorkerSet::count_shared(const WorkerSet& other) const {
 }
 
 SearchSpace::SearchSpace(const Problem& problem)
-    : problem_(problem), cuts_(list_boundaries(problem.cluster)) {
-  for (int first = 0; first < std::ssize(cuts_); ++first) {
-    for (int end = first + 1; end < std::ssize(cuts_); ++end) {
-      add_mesh(list_ranks(cuts_[first], cuts_[end]));
-      meshes_.back().cuts = {first, end};
+    : problem_(problem), boundaries_(list_boundaries(problem.cluster)) {
+  for (int first = 0; first < std::ssize(boundaries_); ++first) {
+    for (int end = first + 1; end < std::ssize(boundaries_); ++end) {
+      add_mesh(list_ranks(boundaries_[first], boundaries_[end]));
+      meshes_.back().boundaries = {first, end};
     }
   }
   std::vector<schema::DeviceMesh> default_meshes;
   for (const ModelCall& call : problem.calls) {
-    const auto holder = std::ranges::find(problem.calls, call.holder, &ModelCall::name);
-    holders_.push_back(call.holder.empty() ? -1 : static_cast<int>(holder - problem.calls.begin()));
-    schema::DeviceMesh fallback = default_meshes.empty()
-                                      ? schema::data_parallel_mesh(list_ranks(0, cuts_.back()))
-                                      : default_meshes.at(std::max(0, holders_.back()));
-    if (call.foreign_weights > 0) fallback.shape = {};
-    default_meshes.push_back(choose_mesh(call.foreign_weights > 0 ? nullptr : &call.model,
-                                         cuts_.back(), call.name, call.pins, fallback));
+    const auto weight_source =
+        std::ranges::find(problem.calls, call.weight_source, &ModelCall::name);
+    weight_sources_.push_back(
+        call.weight_source.empty() ? -1 : static_cast<int>(weight_source - problem.calls.begin()));
+    schema::DeviceMesh fallback =
+        default_meshes.empty() ? schema::data_parallel_mesh(list_ranks(0, boundaries_.back()))
+                               : default_meshes.at(std::max(0, weight_sources_.back()));
+    if (call.transformers_params > 0) fallback.shape = {};
+    default_meshes.push_back(choose_mesh(call.transformers_params > 0 ? nullptr : &call.model,
+                                         boundaries_.back(), call.name, call.pins, fallback));
     add_call(call, default_meshes.back());
   }
 }
@@ -185,14 +187,16 @@ const WorkerSet& SearchSpace::add_mesh(std::vector<int64_t> workers) {
 
 CallLayout SearchSpace::make_layout(const ModelCall& call, const WorkerSet& mesh, int64_t pp,
                                     int64_t tp) {
-  if (call.foreign_weights > 0) return {&mesh};
+  if (call.transformers_params > 0) return {&mesh};
   // A call reuses the `DividedModel` of the trainer whose weights it reads. The exception is LoRA's
   // reference, which has no adapters.
   const schema::ModelSpec& model = call.model;
   const bool has_trainers_model =
-      !call.holder.empty() && problem_.calls[holders_.back()].model.lora.rank == model.lora.rank;
+      !call.weight_source.empty() &&
+      problem_.calls[weight_sources_.back()].model.lora.rank == model.lora.rank;
   const auto entry =
-      divided_.try_emplace({has_trainers_model ? call.holder : call.name, pp, tp}, model, pp, tp)
+      divided_
+          .try_emplace({has_trainers_model ? call.weight_source : call.name, pp, tp}, model, pp, tp)
           .first;
   return {&mesh, pp, tp, &entry->second};
 }
@@ -206,16 +210,16 @@ void SearchSpace::add_call(const ModelCall& call, const schema::DeviceMesh& defa
                             "`kernels: reference`. Remove it, or set it to 0."));
   }
   std::vector<CallLayout>& layouts = layouts_.emplace_back();
-  auto& by_cuts = layouts_by_cuts_.emplace_back();
+  auto& by_cuts = layouts_by_boundaries_.emplace_back();
   strategies_.push_back(list_strategies(problem_, call));
-  plain_.emplace_back();
+  default_choices_.emplace_back();
   layouts.push_back(make_layout(call, add_mesh(default_mesh.ranks), default_mesh.shape.pp,
                                 default_mesh.shape.tp));
   if (pins.workers || pins.pp || pins.tp) return;
   const int64_t max_tp = schema::max_tp(call.model);
   for (const WorkerSet& mesh : meshes_) {
-    if (!mesh.cuts) continue;
-    const std::pair<int, int> cuts = *mesh.cuts;
+    if (!mesh.boundaries) continue;
+    const std::pair<int, int> cuts = *mesh.boundaries;
     const int64_t first = std::ssize(layouts);
     for (const auto& [pp, tp] : list_splits(call, max_tp, mesh))
       layouts.push_back(make_layout(call, mesh, pp, tp));
@@ -231,8 +235,8 @@ double SearchSpace::size() const {
 }
 
 int SearchSpace::find_layout(int call, std::pair<int, int> cuts, int64_t pp, int64_t tp) const {
-  const auto found = layouts_by_cuts_[call].find(cuts);
-  if (found == layouts_by_cuts_[call].end()) return 0;
+  const auto found = layouts_by_boundaries_[call].find(cuts);
+  if (found == layouts_by_boundaries_[call].end()) return 0;
   const auto distance = [&](int64_t index) {
     const CallLayout& layout = layouts_[call][index];
     return (2 * std::abs(std::log(real(layout.tp) / real(tp)))) +

@@ -17,7 +17,7 @@ struct WorkerSet {
   int64_t node = -1;        // the first rank of the set's only node, or -1 if it has several
   // The indices in `SearchSpace::cuts` of the boundaries at which the set begins and ends. Empty
   // for a pinned set that does not lie between two boundaries.
-  std::optional<std::pair<int, int>> cuts;
+  std::optional<std::pair<int, int>> boundaries;
 
   [[nodiscard]] int64_t size() const { return std::ssize(workers); }
   [[nodiscard]] bool has(int64_t worker) const;
@@ -34,12 +34,12 @@ struct DividedModel {
 
 // The workers that a call runs on, and its parallelism. dp follows from the number of workers.
 struct CallLayout {
-  const WorkerSet* mesh = nullptr;
+  const WorkerSet* worker_set = nullptr;
   int64_t pp = 1;
   int64_t tp = 1;
   const DividedModel* divided = nullptr;  // null for a model that transformers runs
 
-  [[nodiscard]] schema::MeshShape shape() const { return {mesh->size() / (pp * tp), pp, tp}; }
+  [[nodiscard]] schema::MeshShape shape() const { return {worker_set->size() / (pp * tp), pp, tp}; }
 };
 
 // The ways in which a call trades time for memory.
@@ -76,16 +76,16 @@ class SearchSpace {
     return strategies_[call];
   }
   // Returns the index of the training call whose weights `call` reads, or -1.
-  [[nodiscard]] int holder(int call) const { return holders_[call]; }
+  [[nodiscard]] int weight_source(int call) const { return weight_sources_[call]; }
   // The boundaries: the ranks at which a call's set of workers may begin or end, in ascending
   // order.
-  [[nodiscard]] const std::vector<int64_t>& cuts() const { return cuts_; }
+  [[nodiscard]] const std::vector<int64_t>& boundaries() const { return boundaries_; }
   // The number of candidate plans.
   [[nodiscard]] double size() const;
 
   // The default plan. Unless pinned, the first call is data-parallel over all workers. Each other
   // call is placed like the training call whose weights it reads, or else like the first call.
-  [[nodiscard]] const Choices& plain() const { return plain_; }
+  [[nodiscard]] const Choices& default_choices() const { return default_choices_; }
   // Returns the index of the call's layout between the two boundaries whose pp and tp are nearest
   // to those given. Returns 0 if the call's workers, tp or pp are pinned.
   [[nodiscard]] int find_layout(int call, std::pair<int, int> cuts, int64_t pp, int64_t tp) const;
@@ -97,15 +97,15 @@ class SearchSpace {
                                        int64_t tp);
 
   const Problem& problem_;
-  std::vector<int64_t> cuts_;
+  std::vector<int64_t> boundaries_;
   std::deque<WorkerSet> meshes_;
   std::map<std::tuple<std::string, int64_t, int64_t>, DividedModel> divided_;
   std::vector<std::vector<CallLayout>> layouts_;
   // For each call, maps a pair of boundaries to a range of indices in `layouts_`.
-  std::vector<std::map<std::pair<int, int>, Range>> layouts_by_cuts_;
+  std::vector<std::map<std::pair<int, int>, Range>> layouts_by_boundaries_;
   std::vector<std::vector<MemoryStrategy>> strategies_;
-  std::vector<int> holders_;
-  Choices plain_;
+  std::vector<int> weight_sources_;
+  Choices default_choices_;
 };
 
 }  // namespace rollmesh::planner

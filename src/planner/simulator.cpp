@@ -14,7 +14,7 @@ CallTraits find_traits(const PlacedCall& placed, const Workload& workload) {
   const bool starts_early = placed.call->kind == CallKind::train && placed.shape.pp == 1 &&
                             !placed.options.shard_gradients;
   return {{.offloads = placed.options.offload,
-           .reads_copy = placed.holder >= 0 && !placed.shares,
+           .reads_copy = placed.weight_source >= 0 && !placed.shares_weights,
            .is_exact = placed.device().is_exact},
           starts_early ? static_cast<int>(parts / workload.updates) : 0};
 }
@@ -27,14 +27,15 @@ class WorkerQueues {
     std::size_t pair = 0;
     for (const PlacedCall& first : calls) {
       for (const PlacedCall& second : calls)
-        overlaps_[pair++] = first.mesh().count_shared(second.mesh()) > 0;
+        overlaps_[pair++] = first.worker_set().count_shared(second.worker_set()) > 0;
     }
   }
 
   // Queues a command that is ready at time `ready`, and returns when it starts.
   double occupy(const ScheduledTask& task, double ready, double seconds) {
     // Resharding takes the senders as well as the receivers.
-    const int sender = task.activity == Activity::reshard ? calls_[task.call].holder : task.call;
+    const int sender =
+        task.activity == Activity::reshard ? calls_[task.call].weight_source : task.call;
     const double start = std::max({ready, free_at_[task.call], free_at_[sender]});
     const std::size_t count = calls_.size();
     for (std::size_t other = 0; other < count; ++other) {

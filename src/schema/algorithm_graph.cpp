@@ -132,7 +132,7 @@ class GraphBuilder {
       append({"select", select_groups, after_last_group});
       connect({"select", "generate", items::weights, 1});
     }
-    if (settings_.max_staleness > 0) append({"await leave", await_permit});
+    if (settings_.max_staleness > 0) append({"await permit", await_permit});
     const CallFacts sampler = facts_of(call_names::generate);
     if (sampler.reads_copy && sampler.offloads)
       append_moves("release", before_first_group, {{Move::release, call_names::generate}});
@@ -227,9 +227,9 @@ class GraphBuilder {
     connect({"pace", "generate", items::weights});
     connect({"pace", "reshard", items::sampled});
     connect({"record", "reshard", items::weights, 1, syncs_first ? 1 : 0});
-    connect({"record", "await leave", items::train_permit, 2, syncs_first ? 0 : 1});
+    connect({"record", "await permit", items::train_permit, 2, syncs_first ? 0 : 1});
     connect({"reshard", "generate", items::weights});
-    connect({"reshard", "await leave", items::train_permit});
+    connect({"reshard", "await permit", items::train_permit});
   }
 
   void add_sampler_sync() {

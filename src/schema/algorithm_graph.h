@@ -4,7 +4,7 @@
 
 #include "schema/graph.h"
 
-// The one description of every algorithm's graph. docs/internals/architecture.md draws it.
+// The one description of every algorithm's graph. docs/internals/runtime.md draws it.
 namespace rollmesh::schema {
 
 // The names of the model calls. They are also the keys of a recipe's `placement`.

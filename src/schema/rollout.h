@@ -122,9 +122,10 @@ inline constexpr const char* batch = "batch";
 inline constexpr const char* group = "group";
 inline constexpr const char* record = "record";
 inline constexpr const char* turn = "turn";
-inline constexpr const char* train_permit = "leave";  // a signal: one more batch may be trained on
-inline constexpr const char* sampled = "sampled";     // a signal: a batch has been sampled
-inline constexpr const char* weights = "weights";     // a signal: one more batch may be sampled
+inline constexpr const char* train_permit =
+    "train permit";                                // a signal: one more batch may be trained on
+inline constexpr const char* sampled = "sampled";  // a signal: a batch has been sampled
+inline constexpr const char* weights = "weights";  // a signal: one more batch may be sampled
 }  // namespace items
 
 }  // namespace rollmesh::schema

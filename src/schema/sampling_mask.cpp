@@ -42,7 +42,7 @@ std::vector<std::uint8_t> SamplingMask::to_bytes() const {
   return bytes;
 }
 
-void SamplingMask::mark(std::span<bool> kept) const {
+void SamplingMask::set_kept(std::span<bool> kept) const {
   if (is_bitmap_) {
     for (std::uint32_t id = 0; id < kept.size(); ++id) {
       kept[id] |= ((words_.at(id / word_bits) >> (id % word_bits)) & 1U) != 0;

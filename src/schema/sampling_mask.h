@@ -21,7 +21,7 @@ class SamplingMask {
   [[nodiscard]] std::vector<std::uint8_t> to_bytes() const;
 
   // Sets `kept[id]` to true for each id in the mask, and leaves the other entries as they are.
-  void mark(std::span<bool> kept) const;
+  void set_kept(std::span<bool> kept) const;
 
  private:
   bool is_bitmap_ = false;

@@ -38,14 +38,14 @@ generate::GenerationRequest read_request(const ReplicaCommand& command, KvTransf
 class LanguageStage final : public generate::ServingHooks {
  public:
   LanguageStage(calls::WorkerState& host, control::Command& command)
-      : model_(host.decoder(command)),
+      : model_(host.shard(command)),
         kv_role_(command.arguments().at("handover")),
         runtime_(host.worker, command, model_.parallel().tp),
         generator_(model_, command.arguments().at("options"),
                    {.distribution = {.banned = command.arguments().at("banned")}}, false,
-                   host.decode) {
+                   host.detokenizer) {
     for (const std::string name : command.arguments().at("adapters"))
-      adapters_.push_back(&host.models.at(name).decoder->adapter());
+      adapters_.push_back(&host.models.at(name).shard->adapter());
   }
 
   void run() { generator_.serve(*this, adapters_); }
@@ -54,7 +54,7 @@ class LanguageStage final : public generate::ServingHooks {
     runtime_.set_kv_pages(generator_.pages_in_use());
     for (const ReplicaCommand& command : runtime_.receive(is_running)) {
       if (command.cancels) {
-        generator_.cancel(command.visit);
+        generator_.cancel(command.assignment_id);
       } else {
         add(command);
       }
@@ -117,15 +117,15 @@ class LanguageStage final : public generate::ServingHooks {
     // Every sample has already ended if the previous replica was lost after reporting the last
     // token.
     if (std::ranges::count(request.has_ended, false) == 0) {
-      runtime_.end(command.visit, ReplicaUpdate::Kind::done,
+      runtime_.end(command.assignment_id, ReplicaUpdate::Kind::done,
                    {{"cached_tokens", prompt.cached_tokens}});
       return;
     }
     try {
-      generator_.add(command.visit, std::move(request));
-      prompts_[command.visit] = prompt;
+      generator_.add(command.assignment_id, std::move(request));
+      prompts_[command.assignment_id] = prompt;
     } catch (const InputError& error) {
-      runtime_.end(command.visit, ReplicaUpdate::Kind::refused, error.what());
+      runtime_.end(command.assignment_id, ReplicaUpdate::Kind::refused, error.what());
     }
   }
 
@@ -134,7 +134,7 @@ class LanguageStage final : public generate::ServingHooks {
   StageRuntime runtime_;
   generate::Generator generator_;
   std::vector<const model::Adapter*> adapters_;
-  std::map<int64_t, Prompt> prompts_;  // by request id, which is the router's visit number
+  std::map<int64_t, Prompt> prompts_;  // by request id, which is the router's assignment id
 };
 
 }  // namespace

@@ -30,13 +30,13 @@ constexpr int64_t assignment_of_result(int64_t result_id) { return result_id / 2
 
 // Tells a replica to start an assignment, or to cancel one. Python stages read it as JSON.
 struct ReplicaCommand {
-  int64_t visit = 0;  // the assignment's id
+  int64_t assignment_id = 0;
   bool cancels = false;
   Json metadata;               // the request's metadata, with what earlier stages have added
   Json reports;                // the request's reports so far, from stages that can resume
   control::TensorNames names;  // the attached tensors' names; only the first stage gets any
 };
-ROLLMESH_JSON(ReplicaCommand, visit, cancels, metadata, reports, names)
+ROLLMESH_JSON(ReplicaCommand, assignment_id, cancels, metadata, reports, names)
 
 // Tells the router about an assignment's progress.
 struct ReplicaUpdate {
@@ -51,14 +51,14 @@ struct ReplicaUpdate {
     cancelled,  // acknowledges a cancellation
   };
 
-  int64_t visit = 0;  // the assignment's id
+  int64_t assignment_id = 0;
   Kind kind = Kind::report;
   Json value;
   double seconds = 0;  // time from the assignment's first step to its end
   int64_t bytes = 0;
   control::TensorNames names;
 };
-ROLLMESH_JSON(ReplicaUpdate, visit, kind, value, seconds, bytes, names)
+ROLLMESH_JSON(ReplicaUpdate, assignment_id, kind, value, seconds, bytes, names)
 
 // A replica's measurements, sent with every batch of updates by the worker that speaks for it.
 struct ReplicaStats {

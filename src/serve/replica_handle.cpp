@@ -14,13 +14,13 @@ ReplicaHandle::ReplicaHandle(StageProgram program, bool is_last)
     : program_(std::move(program)), future_(start_program(program_, is_last)) {}
 
 void ReplicaHandle::send(const ReplicaCommand& command, std::vector<at::Tensor> tensors) const {
-  future_.reply(program_.group.leader(0), {command, std::move(tensors)});
+  future_.send_to_worker(program_.group.leader(0), {command, std::move(tensors)});
 }
 
 void ReplicaHandle::fetch_input(int64_t assignment_id,
                                 const std::vector<schema::ResultRef>& sources) const {
   for (std::size_t index = 0; index < mesh().size(); ++index) {
-    future_.gather(
+    future_.start_fetch(
         mesh()[index], input_result_id(assignment_id), sources,
         program_.input_names.empty() ? std::nullopt : std::optional(program_.input_names[index]));
   }
@@ -29,7 +29,7 @@ void ReplicaHandle::fetch_input(int64_t assignment_id,
 std::vector<schema::ResultRef> ReplicaHandle::make_result_refs(int64_t result_id) const {
   std::vector<schema::ResultRef> result_refs;
   for (const int64_t worker : mesh())
-    result_refs.push_back(program_.group.pool().hold(worker, result_id));
+    result_refs.push_back(program_.group.pool().make_result_ref(worker, result_id));
   return result_refs;
 }
 

@@ -30,7 +30,8 @@ void Router::cancel(int64_t request) {
   // A replica that is still fetching the input has not been told to start. `on_input_fetched`
   // closes that assignment.
   if (assignment_id && assignments_.at(*assignment_id).pending_fetches == 0) {
-    assignments_.at(*assignment_id).replica->send({.visit = *assignment_id, .cancels = true});
+    assignments_.at(*assignment_id)
+        .replica->send({.assignment_id = *assignment_id, .cancels = true});
   }
 }
 
@@ -66,7 +67,7 @@ void Router::poll_replica(const ReplicaPointer& replica, StageState& stage) {
       std::optional<control::Response> response = replica->poll();
       if (!response) break;
       Json& body = response->value.body;
-      if (response->slot == control::gathered_slot) {
+      if (response->slot == control::fetch_done_slot) {
         on_input_fetched(assignment_of_result(body.at(0)),
                          body.at(1).get<std::optional<std::string>>());
         continue;
@@ -104,18 +105,18 @@ void Router::on_input_fetched(int64_t assignment_id, const std::optional<std::st
 }
 
 void Router::on_update(ReplicaUpdate update, std::vector<at::Tensor>& tensors) {
-  Assignment& assignment = assignments_.at(update.visit);
+  Assignment& assignment = assignments_.at(update.assignment_id);
   const auto request = requests_.find(assignment.request);
   if (update.kind == ReplicaUpdate::Kind::consumed) {
     assignment.input.reset();
   } else if (update.kind != ReplicaUpdate::Kind::report) {
-    Assignment closed = close_assignment(update.visit);
+    Assignment closed = close_assignment(update.assignment_id);
     if (request != requests_.end()) leave_stage(std::move(closed), std::move(update), tensors);
   } else if (request != requests_.end()) {
     if (stages_[assignment.stage].config.resumes) {
       request->second.reports.push_back(update.value);
       request->second.failed_attempts = 0;
-      if (assignment.replica->exclusive_assignment == update.visit)
+      if (assignment.replica->exclusive_assignment == update.assignment_id)
         assignment.replica->exclusive_assignment = -1;
     }
     events_.push_back({assignment.request, RouterEvent::Kind::report, {std::move(update.value)}});

@@ -103,7 +103,7 @@ void Router::open_assignment(int64_t request_id, const ReplicaPointer& replica) 
 void Router::start_assignment(int64_t assignment_id) {
   const RoutedRequest& request = requests_.at(assignments_.at(assignment_id).request);
   ReplicaCommand command = {
-      .visit = assignment_id, .metadata = request.metadata, .reports = request.reports};
+      .assignment_id = assignment_id, .metadata = request.metadata, .reports = request.reports};
   if (request.stage > 0) {
     assignments_.at(assignment_id).replica->send(command);
     return;

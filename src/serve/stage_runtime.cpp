@@ -21,8 +21,8 @@ std::vector<ReplicaCommand> StageRuntime::receive(bool is_busy) {
        command_.receive_from_controller(is_busy ? Seconds(0) : heartbeat_interval)) {
     if (!message.tensors.empty()) {
       const ReplicaCommand command = message.body;
-      worker_.keep(input_result_id(command.visit),
-                   {{.tensors = std::move(message.tensors)}, command.names});
+      worker_.store_result(input_result_id(command.assignment_id),
+                           {{.tensors = std::move(message.tensors)}, command.names});
     }
     commands.push_back(std::move(message.body));
   }
@@ -33,7 +33,7 @@ std::vector<ReplicaCommand> StageRuntime::receive(bool is_busy) {
 }
 
 control::StoredResult StageRuntime::take_input(int64_t assignment_id) {
-  return worker_.take(input_result_id(assignment_id));
+  return worker_.take_result(input_result_id(assignment_id));
 }
 
 void StageRuntime::mark_started(int64_t assignment_id) {
@@ -49,7 +49,7 @@ void StageRuntime::release_input(int64_t assignment_id) {
 }
 
 void StageRuntime::store_output(int64_t assignment_id, control::StoredResult output) {
-  worker_.keep(output_result_id(assignment_id), std::move(output));
+  worker_.store_result(output_result_id(assignment_id), std::move(output));
 }
 
 void StageRuntime::pass_to_next_stage(int64_t assignment_id, Json metadata, int64_t bytes) {

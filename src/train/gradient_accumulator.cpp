@@ -38,7 +38,7 @@ std::vector<const schema::Sample*> GradientAccumulator::select(const schema::Gro
 // current outputs stand in for them.
 const std::vector<float>* GradientAccumulator::find_old_outputs(
     const schema::Sample& sample) const {
-  const auto [inferred, trained] = old_fields(model_.spec());
+  const auto [inferred, trained] = old_output_fields(model_.spec());
   if ((sample.*inferred).empty()) return nullptr;
   if (model_.kernels().is_exact()) return &(sample.*inferred);
   // A critic computes its values just before a step. The trainer's values are stored only once an

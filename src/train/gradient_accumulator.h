@@ -29,7 +29,7 @@ class GradientAccumulator {
   void add(const schema::Group& group);
   // Reuses the sampler's activations for the rest of this update. They must have been computed with
   // the current weights.
-  void reuse(std::shared_ptr<model::ActivationCache> activations) {
+  void reuse_activations(std::shared_ptr<model::ActivationCache> activations) {
     activations_ = std::move(activations);
   }
   // Tells the accumulator whether the weights still equal the starting model's, whatever their

@@ -40,7 +40,8 @@ Optimizer::Optimizer(model::Model& model, const OptimizerConfig& config)
   }
 }
 
-std::vector<model::Tensor> Optimizer::slices(model::Tensor kernels::AdamMoments::* moment) const {
+std::vector<model::Tensor> Optimizer::moment_tensors(
+    model::Tensor kernels::AdamMoments::* moment) const {
   std::vector<model::Tensor> tensors;
   for (const kernels::AdamMoments& moments : moments_) tensors.push_back(moments.*moment);
   return tensors;
@@ -65,11 +66,11 @@ kernels::OptimizerStep Optimizer::make_step(int64_t step, double gradient_scale)
     return config_.method == OptimizerKind::adamw ? 1 - std::pow(beta, updates) : 1;
   };
   return {.gradient_scale = static_cast<float>(gradient_scale),
-          .decay = static_cast<float>(1 - (rate * config_.weight_decay)),
-          .rate = static_cast<float>(rate / bias_correction(beta1)),
-          .mean_weight = static_cast<float>(1 - beta1),
-          .square_weight = static_cast<float>(1 - beta2),
-          .square_scale = static_cast<float>(1 / std::sqrt(bias_correction(beta2))),
+          .decay_factor = static_cast<float>(1 - (rate * config_.weight_decay)),
+          .step_size = static_cast<float>(rate / bias_correction(beta1)),
+          .one_minus_beta1 = static_cast<float>(1 - beta1),
+          .one_minus_beta2 = static_cast<float>(1 - beta2),
+          .denominator_scale = static_cast<float>(1 / std::sqrt(bias_correction(beta2))),
           .epsilon = adam_epsilon};
 }
 
@@ -89,7 +90,7 @@ double Optimizer::update(int64_t step, double denominator, double squares) {
   const kernels::OptimizerStep base_step = make_step(step, scale);
   model_.weights().update([&](std::size_t index) {
     kernels::OptimizerStep own = base_step;
-    own.rate *= rate_factor(model_.spec(), buckets[index], config_.method);
+    own.step_size *= rate_factor(model_.spec(), buckets[index], config_.method);
     model_.kernels().optimizer_step(buckets[index].own, moments_[index], own);
   });
   return norm;

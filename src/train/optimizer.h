@@ -34,7 +34,7 @@ class Optimizer {
   [[nodiscard]] bool has_starting_weights() const;
 
   // Returns one of Adam's two moments, as a tensor per bucket. With SGD the tensors are undefined.
-  [[nodiscard]] std::vector<model::Tensor> slices(
+  [[nodiscard]] std::vector<model::Tensor> moment_tensors(
       model::Tensor kernels::AdamMoments::* moment) const;
 
  private:

@@ -10,7 +10,7 @@ void TokenOutputs::set(const TokenOrigin& origin, float output) {
   outputs[origin.index] = output;
 }
 
-schema::Scores TokenOutputs::of(const schema::Group& group) const {
+schema::Scores TokenOutputs::for_group(const schema::Group& group) const {
   schema::Scores scores;
   for (const schema::Sample& sample : group.samples) {
     const auto found = by_sample_.find(&sample);
@@ -19,7 +19,7 @@ schema::Scores TokenOutputs::of(const schema::Group& group) const {
   return scores;
 }
 
-OldFields old_fields(const schema::ModelSpec& spec) {
+OldOutputFields old_output_fields(const schema::ModelSpec& spec) {
   if (spec.scalar_head) return {&schema::Sample::values, &schema::Sample::old_values};
   return {&schema::Sample::log_probs, &schema::Sample::old_log_probs};
 }

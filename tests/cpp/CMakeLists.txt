@@ -32,10 +32,13 @@ foreach(suite engine job fuzz)
   target_compile_options(rollmesh_${suite}_tests PRIVATE -Og)
 endforeach()
 
-foreach(suite plain engine job fuzz)
+# The planner's search tests are a suite of their own, so that a quick run can leave them out.
+add_test(NAME plain COMMAND rollmesh_plain_tests --gtest_filter=-SearchTest.*)
+add_test(NAME search COMMAND rollmesh_plain_tests --gtest_filter=SearchTest.*)
+foreach(suite engine job fuzz)
   add_test(NAME ${suite} COMMAND rollmesh_${suite}_tests)
-  set_tests_properties(${suite} PROPERTIES TIMEOUT 1800)  # sanitizer builds are slow
 endforeach()
+set_tests_properties(plain search engine job fuzz PROPERTIES TIMEOUT 1800)  # sanitizer builds are slow
 get_directory_property(variants DIRECTORY ${PROJECT_SOURCE_DIR}/src DEFINITION variants)
 foreach(variant ${variants})
   add_test(NAME ${variant}_keeps_to_its_namespace

@@ -12,7 +12,7 @@
 #include "models.h"
 
 namespace rollmesh::kernels::cpu::emulated {
-extern const Variant variant;
+extern const SimdVariant variant;
 }
 
 namespace rollmesh::testing {
@@ -24,7 +24,7 @@ KernelsPointer kernels_named(const std::string& name) {
 }
 
 std::vector<std::string> EachVariant::names() {
-  std::vector<std::string> names = kernels::available(at::kCPU);
+  std::vector<std::string> names = kernels::available_kernels(at::kCPU);
   names.back() = "emulated";
   return names;
 }

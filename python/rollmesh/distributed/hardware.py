@@ -49,7 +49,7 @@ def describe_resources(*, uses_gpus: bool) -> dict[str, str]:
 def find_gpus(membership: core.Membership) -> list[str | None]:
     """Returns the UUID of each slot's GPU. Every process of the job computes the same list."""
     members = membership.members
-    return assign_gpus([members[slot].notes["gpus"].split() for slot in range(len(members) - 1)])
+    return assign_gpus([members[slot].metadata["gpus"].split() for slot in range(len(members) - 1)])
 
 
 def find_resources(membership: core.Membership, slot_stages: Sequence[int]) -> WorkerResources:
@@ -58,7 +58,7 @@ def find_resources(membership: core.Membership, slot_stages: Sequence[int]) -> W
     In a server, `slot_stages` gives each slot's stage. The replicas of one stage split the cores,
     but different stages overlap, so a single request can use every core in each stage.
     """
-    members, slot = membership.members, membership.seat
+    members, slot = membership.members, membership.original_rank
     me = members[slot]
 
     def find_share(kind: str) -> ResourceShare:
@@ -66,7 +66,7 @@ def find_resources(membership: core.Membership, slot_stages: Sequence[int]) -> W
             rank
             for rank, member in sorted(members.items())
             if rank != core.CONTROLLER
-            and (member.address, member.notes.get(kind)) == (me.address, me.notes.get(kind))
+            and (member.address, member.metadata.get(kind)) == (me.address, me.metadata.get(kind))
             and (kind != "cores" or not slot_stages or slot_stages[rank] == slot_stages[slot])
         ]
         return ResourceShare(sharers.index(slot), len(sharers))
@@ -79,7 +79,7 @@ def find_resources(membership: core.Membership, slot_stages: Sequence[int]) -> W
         return resources
     return dataclasses.replace(
         resources,
-        gpu=me.notes["gpus"].split().index(own),
+        gpu=me.metadata["gpus"].split().index(own),
         gpu_workers=tuple(other for other, gpu in enumerate(gpus) if gpu == own),
     )
 

@@ -23,7 +23,7 @@ from rollmesh.errors import InputError, LostWorkerError, WorkerError
 class Workers:
     """The running workers of a job, as the controller sees them."""
 
-    pool: core.Pool
+    pool: core.WorkerPool
     _logs: logs.LogCollector | None = None
     check_host: Callable[[], None] = lambda: None
     """Raises if a worker on this host has failed for good, or their parent process has died."""
@@ -95,7 +95,7 @@ def open_workers(
 def open_thread_worker() -> Iterator[Workers]:
     """Runs a single worker as a thread, which needs no port and no second import of torch."""
     theirs, ours = core.make_local_mailboxes(1)
-    pool = core.Pool(ours)
+    pool = core.WorkerPool(ours)
     thread = threading.Thread(
         target=WorkerHooks(hardware.WorkerResources()).serve,
         args=(core.Worker(theirs),),
@@ -120,7 +120,7 @@ def _count_workers(settings: Settings, default: int) -> int:
 
 def _serve_store(stack: contextlib.ExitStack, address: str, port: int) -> int:
     try:
-        server = core.Server(address, port)
+        server = core.StoreServer(address, port)
     except InputError as error:
         raise InputError(
             f"{error} Start one process as rank 0, on the master's host, with a free MASTER_PORT."
@@ -146,11 +146,11 @@ def _for_each_rank(credentials: JobCredentials) -> list[JobCredentials]:
 def _run_controller(
     credentials: JobCredentials, launcher: LocalLauncher | RayLauncher, slot_stages: Sequence[int]
 ) -> Iterator[Workers]:
-    membership = core.Membership.lead(rendezvous(credentials), launcher.check)
+    membership = core.Membership.start_as_controller(rendezvous(credentials), launcher.check)
     for slot, stage in enumerate(slot_stages):
         membership.set(stage_key(slot), stage)
     with contextlib.closing(logs.LogCollector(membership)) as collector:
-        pool = core.Pool(
+        pool = core.WorkerPool(
             core.open_network_mailbox(
                 membership, launcher.check, shares_memory=not credentials.is_elastic
             )

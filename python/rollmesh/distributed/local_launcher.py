@@ -74,7 +74,7 @@ class LocalLauncher:
         self._death_reported.wait(1)
         return [report["text"] for report in self._reports if report["kind"] == "death"]
 
-    def ask_to_stop(self) -> None:
+    def request_stop(self) -> None:
         self._parent.terminate()
 
     def wait(self) -> None:
@@ -110,7 +110,7 @@ def join_as_worker(credentials: JobCredentials) -> None:
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
                     continue  # nohup has chosen to ignore SIGHUP
-                previous = signal.signal(number, lambda *_: launcher.ask_to_stop())
+                previous = signal.signal(number, lambda *_: launcher.request_stop())
                 stack.callback(signal.signal, number, previous)
         launcher.wait()
         launcher.check()

@@ -49,11 +49,11 @@ def run_worker(credentials: JobCredentials, report_slot: Callable[[int], None]) 
     The caller must then use `os._exit`, because the worker's threads may be stuck.
     """
     notes = hardware.describe_resources(uses_gpus=credentials.uses_gpus)
-    candidate = core.Candidate(
+    candidate = core.JoinRequest(
         credentials.ranks, credentials.generation, notes, credentials.restart_count
     )
     membership = core.Membership.join(rendezvous(credentials), candidate, lambda: None)
-    report_slot(membership.seat)
+    report_slot(membership.original_rank)
     logs.send_output(membership)
     faulthandler.enable()
     slot_stages = [
@@ -63,8 +63,8 @@ def run_worker(credentials: JobCredentials, report_slot: Callable[[int], None]) 
     ]
     resources = hardware.find_resources(membership, slot_stages)
     cores = hardware.pin_to_cores(resources)
-    me = membership.members[membership.seat]
-    gpu = hardware.find_gpus(membership)[membership.seat]
+    me = membership.members[membership.original_rank]
+    gpu = hardware.find_gpus(membership)[membership.original_rank]
     print(
         f"{membership.name(membership.rank)} joined from {me.address}, on cores {cores}"
         + (f" and {gpu}" if gpu else "")
@@ -78,12 +78,12 @@ def run_worker(credentials: JobCredentials, report_slot: Callable[[int], None]) 
         membership,
         lambda store, index, size: hooks.make_backend(membership, store, index, size),
     )
-    signal.signal(signal.SIGTERM, lambda *_: worker.ask_to_stop("received SIGTERM"))
+    signal.signal(signal.SIGTERM, lambda *_: worker.request_stop("received SIGTERM"))
     # A stuck call that holds the GIL would block this thread too. So a watchdog thread, which does
     # not need the GIL, kills the process with SIGALRM after the job ends.
     threading.Thread(target=worker.alarm_after_end, args=(_EXIT_SECONDS,), daemon=True).start()
     threading.Thread(target=_serve, args=(worker, hooks), daemon=True).start()
-    while (reason := worker.await_end(_SIGNAL_SECONDS)) is None:
+    while (reason := worker.wait_for_job_end(_SIGNAL_SECONDS)) is None:
         pass
     if reason:
         raise (LostWorkerError if credentials.is_elastic else WorkerError)(

@@ -35,7 +35,7 @@ class WorkerHooks:
         self._device = torch.device("cpu")
 
     def serve(self, worker: core.Worker) -> None:
-        core.serve(
+        core.run_worker(
             worker,
             self._open_device,
             _open_tokenizer,
@@ -55,15 +55,15 @@ class WorkerHooks:
         if self._device.type == "cuda":
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={membership.interface}")
             return _make_nccl_backend(store, index, size, self._device)
-        address = membership.members[membership.seat].address
+        address = membership.members[membership.original_rank].address
         options = c10d.ProcessGroupGloo._Options()
         options._timeout = _COLLECTIVE_TIMEOUT
         options._devices = [c10d.ProcessGroupGloo.create_device(hostname=address)]
         return c10d.ProcessGroupGloo(store, index, size, options)
 
-    def _open_device(self, name: str) -> core.Hardware:
+    def _open_device(self, name: str) -> core.LocalDevice:
         self._device = device = hardware.take_device(name, self._resources)
-        return core.Hardware(
+        return core.LocalDevice(
             device,
             hardware.free_bytes(device, self._resources),
             hardware.has_bfloat16(device),

@@ -29,7 +29,11 @@ _SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora"
 
 
 def save_adapters(
-    adapters: core.Source, model: core.Model, lora: LoraConfig, base: Pretrained, folder: Path
+    adapters: core.StateDict,
+    model: core.ModelSpec,
+    lora: LoraConfig,
+    base: Pretrained,
+    folder: Path,
 ) -> None:
     modules = {name.split(".")[-3] for name in adapters.shapes if ".lora_A." in name}
     config = {
@@ -44,7 +48,7 @@ def save_adapters(
         "fan_in_fan_out": base.config.model_type == "gpt2",
     }
     if model.embedding_tokens:
-        rows = {model.embedding_name: model.embedding_tokens, model.head_name: model.head_tokens}
+        rows = {model.embedding_name: model.embedding_tokens, model.lm_head_name: model.head_tokens}
         config["trainable_token_indices"] = {
             name.split(".")[-2]: ids for name, ids in rows.items() if ids
         }
@@ -52,7 +56,7 @@ def save_adapters(
     save_tensors(adapters, torch.float32, folder, STEM, in_shards=False)
 
 
-def read_trainable_tokens(folder: Path, model: core.Model) -> list[int]:
+def read_trainable_tokens(folder: Path, model: core.ModelSpec) -> list[int]:
     """Returns the ids of the trainable embedding rows of an adapter that `save_adapters` wrote."""
     return _AdapterConfig.read(ModelFiles(str(folder), "adapter", ADAPTER_CONFIG)).list_tokens(
         model
@@ -104,13 +108,15 @@ class _AdapterConfig(pydantic.BaseModel, strict=True):
             )
         check_adapter_keys(self.stored)
 
-    def list_tokens(self, model: core.Model) -> tuple[list[int], list[int]]:
+    def list_tokens(self, model: core.ModelSpec) -> tuple[list[int], list[int]]:
         """Returns the trainable token ids of the embedding, and those of an untied head.
 
         Each list is in the order in which the adapter stores its rows.
         """
         given = self.trainable_token_indices or {}
-        modules = [name.removesuffix(".weight") for name in (model.embedding_name, model.head_name)]
+        modules = [
+            name.removesuffix(".weight") for name in (model.embedding_name, model.lm_head_name)
+        ]
         if isinstance(given, list):
             given = {modules[0]: given}
         found: dict[str, list[int]] = {}
@@ -128,12 +134,12 @@ class _AdapterConfig(pydantic.BaseModel, strict=True):
                 )
             found[module] = ids
         embedding, head = (found.get(module, []) for module in modules)
-        if model.tied and head not in ([], embedding):
+        if model.is_tied and head not in ([], embedding):
             raise InputError(
                 "`trainable_token_indices` gives the head other ids than the embedding, to which "
                 "it is tied. Untie the model, merge the adapter into it, and serve that."
             )
-        return embedding, [] if model.tied else head
+        return embedding, [] if model.is_tied else head
 
     def targets(self, module: str) -> bool:
         """Returns whether PEFT would adapt a linear layer like `model.layers.0.mlp.up_proj`."""
@@ -184,7 +190,7 @@ class LoraAdapter:
             self.model = core.with_trainable_tokens(
                 core.with_lora(base.model, config.r, alpha), sorted(embedding), sorted(head)
             )
-            self._shapes = core.list_shapes(self.model)
+            self._shapes = core.list_stored_shapes(self.model)
             self._targeted = {
                 name
                 for name in self._shapes
@@ -197,14 +203,17 @@ class LoraAdapter:
             f"{_PREFIX}{name.removesuffix('.weight')}{_TRAINABLE_TOKENS_SUFFIX}": torch.tensor(
                 ids
             ).argsort()
-            for name, ids in ((self.model.embedding_name, embedding), (self.model.head_name, head))
+            for name, ids in (
+                (self.model.embedding_name, embedding),
+                (self.model.lm_head_name, head),
+            )
         }
         self.pretrained = base.with_tokenizer_of(self._files) if has_tokenizer else base
         if has_tokenizer:
             self._check_vocabulary(base)
 
     @contextlib.contextmanager
-    def open_weights(self) -> Iterator[core.Source]:
+    def open_weights(self) -> Iterator[core.StateDict]:
         """Yields the adapter's weights. Layers that it does not target get all-zero matrices."""
         with self._files.prefixing_errors():
             if not (path := self._files.find(f"{STEM}.safetensors")):
@@ -218,7 +227,7 @@ class LoraAdapter:
                         return torch.zeros(self._shapes[name])
                     return stored.read(name)[self._row_orders.get(name, ...)]
 
-                yield core.Source(self._shapes | given, read)
+                yield core.StateDict(self._shapes | given, read)
 
     def _check_names(self, given: set[str]) -> None:
         if unknown := given - self._shapes.keys():

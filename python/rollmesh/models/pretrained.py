@@ -96,7 +96,7 @@ class Pretrained:
         return tokenizer
 
     @contextlib.contextmanager
-    def open_weights(self, *, scalar_head: bool = False) -> Iterator[core.Source]:
+    def open_weights(self, *, scalar_head: bool = False) -> Iterator[core.StateDict]:
         """Yields the weights. With `scalar_head`, a model that has none gets an all-zero one."""
         with self.files.prefixing_errors(), open_tensors(self.files.weight_files()) as stored:
             weights = self._add_rows(stored)
@@ -106,7 +106,7 @@ class Pretrained:
                 else weights
             )
 
-    def save(self, tensors: core.Source, dtype: str, folder: Path, *, scalar_head: bool) -> None:
+    def save(self, tensors: core.StateDict, dtype: str, folder: Path, *, scalar_head: bool) -> None:
         """Writes the weights and configs to `folder`. If float16 would overflow, uses float32."""
         if dtype == "float16" and any(
             torch.linalg.vector_norm(tensors.read(name), torch.inf) > torch.finfo(torch.float16).max
@@ -116,7 +116,7 @@ class Pretrained:
         config = copy.deepcopy(self.config)
         config.dtype = dtype
         model = core.with_scalar_head(self.model) if scalar_head else self.model
-        config.architectures = [model.architecture]
+        config.architectures = [model.transformers_class]
         if scalar_head:
             # With another `problem_type`, transformers' pipeline would apply a sigmoid to the
             # score.
@@ -126,16 +126,16 @@ class Pretrained:
         if not scalar_head and (generation_config := self.files.find(_GENERATION_CONFIG)):
             shutil.copyfile(generation_config, folder / _GENERATION_CONFIG)
 
-    def _describe(self) -> core.Model:
-        return core.describe(dict(_flatten(self.config.to_dict())))
+    def _describe(self) -> core.ModelSpec:
+        return core.describe_model(dict(_flatten(self.config.to_dict())))
 
-    def _add_rows(self, stored: core.Source) -> core.Source:
+    def _add_rows(self, stored: core.StateDict) -> core.StateDict:
         added = self.model.vocabulary - self.stored_vocabulary
         if not added:
             return stored
         embedding = self.model.embedding_name
         # Some checkpoints omit the first part of a weight's name, such as `transformer.`.
-        names = (embedding, embedding.partition(".")[2], self.model.head_name)
+        names = (embedding, embedding.partition(".")[2], self.model.lm_head_name)
         grown = {
             name: [shape[0] + added, shape[1]]
             for name, shape in stored.shapes.items()
@@ -149,7 +149,7 @@ class Pretrained:
             mean = tensor.mean(0, dtype=torch.float32).to(tensor.dtype)
             return torch.cat([tensor, mean.expand(added, -1)])
 
-        return core.Source(stored.shapes | grown, read)
+        return core.StateDict(stored.shapes | grown, read)
 
 
 def _flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -25,7 +25,7 @@ class DamagedFileError(InputError):
 
 
 @contextlib.contextmanager
-def open_tensors(paths: Iterable[Path]) -> Iterator[core.Source]:
+def open_tensors(paths: Iterable[Path]) -> Iterator[core.StateDict]:
     """Yields the tensors of several safetensors files as one state dict that reads lazily."""
     open_files: dict[str, Any] = {}
     sources: dict[str, Path] = {}
@@ -46,7 +46,7 @@ def open_tensors(paths: Iterable[Path]) -> Iterator[core.Source]:
                 if name in open_files:
                     raise DamagedFileError(path.name, f"{sources[name].name} holds {name} too")
                 open_files[name], sources[name] = file, path
-        yield core.Source(
+        yield core.StateDict(
             {name: file.get_slice(name).get_shape() for name, file in open_files.items()}, read
         )
 
@@ -65,7 +65,7 @@ def _convert(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def save_tensors(
-    tensors: core.Source, dtype: torch.dtype, folder: Path, stem: str, *, in_shards: bool = True
+    tensors: core.StateDict, dtype: torch.dtype, folder: Path, stem: str, *, in_shards: bool = True
 ) -> None:
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in tensors.shapes.items()}
     shards: list[list[str]] = []

@@ -56,20 +56,20 @@ _CPU_CONSTANTS = {
 
 
 def describe_workers(
-    pool: core.Pool, devices: core.Devices, cap: float, *, bfloat16: bool
-) -> list[core.Nodes]:
+    pool: core.WorkerPool, devices: core.DeviceCapabilities, cap: float, *, bfloat16: bool
+) -> list[core.NodeGroup]:
     """Returns the pool's hosts as the planner's node groups. `cap` limits each worker's bytes."""
     sizes = [len(list(ranks)) for _, ranks in itertools.groupby(pool.hosts())]
     device = describe_device(
         devices, _find_speeds(pool, devices, bfloat16), pool.size, 2 if bfloat16 else 4, cap
     )
     return [
-        core.Nodes(device, len(list(same_size)), size)
+        core.NodeGroup(device, len(list(same_size)), size)
         for size, same_size in itertools.groupby(sizes)
     ]
 
 
-def _find_speeds(pool: core.Pool, devices: core.Devices, bfloat16: bool) -> Speeds:
+def _find_speeds(pool: core.WorkerPool, devices: core.DeviceCapabilities, bfloat16: bool) -> Speeds:
     threads = (
         len(os.sched_getaffinity(0)),
         os.environ.get("OMP_NUM_THREADS"),
@@ -112,8 +112,8 @@ def _read_cpu_model() -> list[str]:
 
 
 def describe_device(
-    devices: core.Devices, speeds: Speeds, workers: int, value_bytes: int, cap: float
-) -> core.Device:
+    devices: core.DeviceCapabilities, speeds: Speeds, workers: int, value_bytes: int, cap: float
+) -> core.DeviceSpec:
     """Converts the measured `speeds` of a device into the cost model's description of it."""
     is_cpu = devices.type == "cpu"
     bandwidth, link = speeds["bandwidth"], speeds.get("link", speeds["bandwidth"])
@@ -147,7 +147,7 @@ def describe_device(
         "logit_bytes": bandwidth / speeds["logits"],
     }
     messages = speeds.get("messages", link)
-    return core.Device(
+    return core.DeviceSpec(
         int(min(cap, devices.free_bytes)),
         devices.efficient_tokens,
         devices.is_fused,
@@ -156,8 +156,8 @@ def describe_device(
         link,
         link,
         host_link=bandwidth / 8 if is_cpu else speeds["host_link"],
-        training=core.Tuning(common | training),
-        generation=core.Tuning(common | generation),
+        training=core.CostConstants(common | training),
+        generation=core.CostConstants(common | generation),
         is_exact=devices.is_exact,
         message_link=messages,
         message_network=messages,

@@ -78,7 +78,7 @@ class ClusterSpec:
                 f"cluster {text} has {self.size:,} GPUs, but a run has at most {MAX_WORKERS:,}."
             )
 
-    def describe(self, cap: float, *, bfloat16: bool) -> list[core.Nodes]:
+    def describe(self, cap: float, *, bfloat16: bool) -> list[core.NodeGroup]:
         """Returns the cluster as the planner's node groups. `cap` limits each GPU's free bytes."""
         described = []
         for gpu, nodes in zip(self._gpus, self._nodes, strict=True):
@@ -86,5 +86,5 @@ class ClusterSpec:
             device = make_device(
                 gpu, 2 if bfloat16 else 4, cap, sends_through_host=True, host_bytes=host_bytes
             )
-            described.append(core.Nodes(device, nodes.count, nodes.gpus))
+            described.append(core.NodeGroup(device, nodes.count, nodes.gpus))
         return described

@@ -31,10 +31,10 @@ def read_table(kind: WorkloadKind) -> Table:
     return table
 
 
-def find_tuning(kind: WorkloadKind, framework: str, chip: str) -> core.Tuning:
+def find_tuning(kind: WorkloadKind, framework: str, chip: str) -> core.CostConstants:
     table = read_table(kind)
     by_chip = table.get(family_of(framework), table[""])
-    return core.Tuning(by_chip.get(chip, by_chip[""]))
+    return core.CostConstants(by_chip.get(chip, by_chip[""]))
 
 
 def make_device(
@@ -44,7 +44,7 @@ def make_device(
     *,
     sends_through_host: bool = False,
     host_bytes: float = math.inf,
-) -> core.Device:
+) -> core.DeviceSpec:
     """Describes a GPU to the planner, with the constants fitted across all published frameworks.
 
     Set `sends_through_host` for Rollmesh's own runs: unlike those frameworks, it sends
@@ -55,7 +55,7 @@ def make_device(
     # A message costs these seconds per byte: GPU to host, process to process, and host to GPU.
     within_node = (2 / HOST_LINK_GB_S + 1 / HOST_COPY_GB_S) / 1e9
     across_nodes = within_node + 1 / (network * training.constants["network_share"])
-    return core.Device(
+    return core.DeviceSpec(
         free_bytes=int(min(cap, gpu.memory_gb * 2**30 * _USABLE_MEMORY_FRACTION)),
         efficient_tokens=_EFFICIENT_TOKENS,
         is_fused=_IS_FUSED,

@@ -40,23 +40,31 @@ class ModelCall(NamedTuple):
     """
 
     name: str
-    model: core.Model
-    kind: core.Work = core.Work.score
-    holder: str = ""  # the earlier call that trains the weights which this one reads
+    model: core.ModelSpec
+    kind: core.CallKind = core.CallKind.score
+    weight_source: str = ""  # the earlier call that trains the weights which this one reads
     # If above 0, the call runs outside the steps, and handles this fraction of a step's rows for
     # each step.
-    aside: float = 0
+    off_step_share: float = 0
     # If above 0, transformers runs the model, which has this many parameters and cannot be sharded.
-    foreign_weights: int = 0
+    transformers_params: int = 0
 
-    def to_core(self, placement: PlacementConfig) -> core.Call:
+    def to_core(self, placement: PlacementConfig) -> core.ModelCall:
         """Returns the planner's form of the call, with the settings that `placement` pins."""
         key = self.name.split()[0]
-        pins = core.Pins()
+        pins = core.PinnedSettings()
         if own := getattr(placement, key):
-            pins = core.Pins(own.ranks, **own.model_dump(include=set(list_layout_keys(key))))
-        return core.Call(
-            self.name, self.kind, self.model, pins, self.holder, self.aside, self.foreign_weights
+            pins = core.PinnedSettings(
+                own.ranks, **own.model_dump(include=set(list_layout_keys(key)))
+            )
+        return core.ModelCall(
+            self.name,
+            self.kind,
+            self.model,
+            pins,
+            self.weight_source,
+            self.off_step_share,
+            self.transformers_params,
         )
 
 
@@ -83,7 +91,7 @@ class Job:
     def __init__(
         self,
         settings: Settings,
-        place: core.Pool | ClusterSpec,
+        place: core.WorkerPool | ClusterSpec,
         earlier: ResumedChoices | None = None,
     ) -> None:
         """`place` is the running workers, or a cluster description, which allows only planning."""
@@ -100,7 +108,7 @@ class Job:
         self._place = place
         self.device, self.kernels, is_faster = "cuda", "reference", True
         self.is_exact = False  # whether the sampler and the trainer agree bit for bit
-        if isinstance(place, core.Pool):
+        if isinstance(place, core.WorkerPool):
             self._devices = devices = core.open_devices(
                 core.WorkerGroup(place), settings.device, settings.kernels
             )
@@ -114,8 +122,8 @@ class Job:
         self.bfloat16 = is_faster if dtype == "auto" else dtype == "bfloat16"
 
     @property
-    def pool(self) -> core.Pool:
-        assert isinstance(self._place, core.Pool)
+    def pool(self) -> core.WorkerPool:
+        assert isinstance(self._place, core.WorkerPool)
         return self._place
 
     @functools.cached_property
@@ -137,7 +145,7 @@ class Job:
         """Returns the commit of each hub model that the job has opened, by name."""
         return {name: each.commit for name, each in self._model_files.items() if each.commit}
 
-    def describe(self, *, scalar_head: bool = False, adapted: bool = True) -> core.Model:
+    def describe(self, *, scalar_head: bool = False, adapted: bool = True) -> core.ModelSpec:
         """Returns the model's spec. With `adapted`, it includes the recipe's LoRA adapters."""
         model, lora = self.pretrained.model, self.settings.lora
         if model.scalar_head and not scalar_head:
@@ -187,13 +195,13 @@ class Job:
         self,
         calls: Sequence[ModelCall],
         workload: core.Workload,
-        nodes: list[core.Nodes],
+        nodes: list[core.NodeGroup],
         placement: PlacementConfig,
     ) -> None:
         start = time.perf_counter()
         pinned = [call.to_core(placement) for call in calls]
-        problem = core.Problem(pinned, workload, nodes, prefers_its_tp=self.device == "cpu")
-        self.problem, self.forecast = problem, core.fit(problem)
+        problem = core.Problem(pinned, workload, nodes, prefers_default_tp=self.device == "cpu")
+        self.problem, self.forecast = problem, core.find_plan(problem)
         self.plan = self.forecast.plan
         self.search_seconds = time.perf_counter() - start
 
@@ -218,10 +226,10 @@ class Job:
 
     def load_frozen(
         self, call: str, name: str, source: Pretrained, *, scalar_head: bool = False
-    ) -> core.HostedModel:
+    ) -> core.DistributedModel:
         """Loads a model that is not trained, on the workers that the plan gives to `call`."""
         model = core.with_scalar_head(source.model) if scalar_head else source.model
-        hosted = core.HostedModel(
+        hosted = core.DistributedModel(
             self.pool, name, model, self.plan.calls[call], self.bfloat16, False
         )
         with source.open_weights(scalar_head=scalar_head) as weights:
@@ -229,13 +237,13 @@ class Job:
         return hosted
 
     def open_replica(
-        self, call: str, model: core.HostedModel, *, lags: bool = False
-    ) -> core.Mirror:
+        self, call: str, model: core.DistributedModel, *, lags: bool = False
+    ) -> core.WeightReplica:
         """Returns `model`'s weights in the layout of `call`.
 
         With `lags`, they are always a separate copy, which can be read while `model` is trained.
         """
-        replica = core.Mirror(model, call, self.plan.calls[call], lags)
+        replica = core.WeightReplica(model, call, self.plan.calls[call], lags)
         if call == "generate" and self.settings.sampling.stop:
             replica.add_tokenizer(self.tokenizer.to_json())
         return replica

@@ -43,8 +43,8 @@ class SimulatedRun(NamedTuple):
     kind: WorkloadKind
     framework: str
     chip: str
-    run: core.Run
-    device: core.Device
+    run: core.PublishedRun
+    device: core.DeviceSpec
 
 
 def simulate(path: Path) -> str:
@@ -103,7 +103,7 @@ def describe(values: RowValues) -> SimulatedRun:
     if row.text("inter_node_gbit_per_node"):
         gpu = gpu._replace(network_gbit=row.size("inter_node_gbit_per_node") * 8 / node_size)
     value_bytes = row.choice("dtype", _VALUE_BYTES)
-    style = core.Style(
+    style = core.ExecutionStyle(
         value_bytes=value_bytes if generates else max(2, value_bytes),
         splits_sequences=row.choice("sequence_parallel", _FLAGS | {"": False}),
         stores_scores=row.text("attention") == "unfused",
@@ -111,7 +111,7 @@ def describe(values: RowValues) -> SimulatedRun:
         sharding=row.choice("zero_stage", {"": 0, "0": 0, "1": 1, "2": 2, "3": 3}),
         interleave=row.size("interleave", 1),
     )
-    run = core.Run(
+    run = core.PublishedRun(
         model,
         core.MeshShape(dp, pp, tp),
         node_size,

@@ -51,7 +51,7 @@ def list_calls(
     as a fraction of a batch, of each call that runs before or between steps.
     """
     specs = core.list_model_calls(algorithm)
-    trains = any(spec.kind == core.Work.train for spec in specs)
+    trains = any(spec.kind == core.CallKind.train for spec in specs)
     reward_calls = {call.name: call for call in rewards}
 
     def make_call(spec: core.CallSpec) -> ModelCall:

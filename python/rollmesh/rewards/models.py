@@ -24,7 +24,7 @@ from rollmesh.user_code.protocol import Score
 
 
 class ModelTask:
-    def __init__(self, scoring: core.Scoring, position: int) -> None:
+    def __init__(self, scoring: core.PendingScores, position: int) -> None:
         self.result: list[Score] | None = None
         self._scoring = scoring
         self._position = position
@@ -106,7 +106,9 @@ class _TransformersRewardModel(RewardModel):
         super().__init__(job, name, call, min(self._tokenizer.model_max_length, positions))
         with torch.device("meta"):
             shell = transformers.AutoModelForSequenceClassification.from_config(config)
-        self.call = ModelCall(call, job.pretrained.model, foreign_weights=shell.num_parameters())
+        self.call = ModelCall(
+            call, job.pretrained.model, transformers_params=shell.num_parameters()
+        )
         self._label = label
 
     def load(self) -> None:

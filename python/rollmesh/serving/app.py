@@ -19,7 +19,7 @@ from rollmesh.serving.responses import respond, respond_to_error
 def make_app(
     options: ServerOptions,
     deployment: Deployment,
-    service: core.Service,
+    service: core.RouterService,
     engine_client: EngineClient,
 ) -> fastapi.FastAPI:
     """Returns the application, including the routes that `deployment` adds for its own API."""

@@ -26,7 +26,7 @@ class Deployment(Protocol):
     def names(self) -> Sequence[str]:
         """The model names that `/v1/models` lists and that a request may ask for."""
 
-    def configure(self, devices: core.Devices) -> list[core.StageRules]:
+    def configure(self, devices: core.DeviceCapabilities) -> list[core.StageConfig]:
         """Chooses the dtype and the batch sizes for these devices, and returns the router's
         settings for each stage. The server calls this once, before any `load`.
         """
@@ -34,7 +34,7 @@ class Deployment(Protocol):
     def describe(self) -> str:
         """Returns a phrase about the model for the start-up log. Call it after `configure`."""
 
-    def load(self, pool: core.Pool, stage: int, mesh: list[int]) -> core.Program:
+    def load(self, pool: core.WorkerPool, stage: int, mesh: list[int]) -> core.StageProgram:
         """Loads one replica of a stage on the workers whose ranks are `mesh`."""
 
     def add_routes(

@@ -64,7 +64,7 @@ class RequestStream:
 class EngineClient:
     """The HTTP routes' handle on the router. Use it only from the event loop's thread."""
 
-    def __init__(self, service: core.Service, metrics: ServerMetrics) -> None:
+    def __init__(self, service: core.RouterService, metrics: ServerMetrics) -> None:
         self.metrics = metrics
         self.slicer = TimeSlicer()
         self._service = service

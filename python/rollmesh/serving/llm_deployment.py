@@ -17,9 +17,9 @@ from rollmesh.serving.openai.routes import add_text_routes
 from rollmesh.serving.options import ServerOptions
 
 _KV_TRANSFER_ROLES = {
-    "model": core.Handover.none,
-    "prefill": core.Handover.exports,
-    "decode": core.Handover.imports,
+    "model": core.KvTransferRole.none,
+    "prefill": core.KvTransferRole.producer,
+    "decode": core.KvTransferRole.consumer,
 }
 _DEFAULT_BATCH = {"cpu": 64, "cuda": 256}
 # The fraction of free memory that the KV cache may take. It is low on a CPU, whose memory other
@@ -73,13 +73,13 @@ class LanguageModelDeployment:
         self._call_options: list[core.CallOptions] = []
         self._bfloat16 = False
 
-    def configure(self, devices: core.Devices) -> list[core.StageRules]:
+    def configure(self, devices: core.DeviceCapabilities) -> list[core.StageConfig]:
         dtype = self._options.settings.dtype
         self._bfloat16 = devices.bfloat16_is_faster if dtype == "auto" else dtype == "bfloat16"
         rules = []
         for config in self.stage_configs:
             batch = config.batch or _DEFAULT_BATCH[devices.type]
-            replica = core.Replica(
+            replica = core.ServingReplica(
                 model=self._pretrained.model,
                 adapters=[adapter.model for adapter in self._adapters],
                 shape=core.MeshShape(pp=config.pp, tp=config.tp),
@@ -97,7 +97,7 @@ class LanguageModelDeployment:
             # The router queues no requests ahead on a replica (the 0), because continuous batching
             # starts every request that a replica receives.
             rules.append(
-                core.StageRules(
+                core.StageConfig(
                     config.name, batch, 0, config.min_replicas, config.max_replicas, resumes=True
                 )
             )
@@ -108,15 +108,15 @@ class LanguageModelDeployment:
         cache = self._call_options[-1].cache_tokens
         return f"{self._options.name} in {dtype}, with {cache:,} tokens of KV cache,"
 
-    def load(self, pool: core.Pool, stage: int, mesh: list[int]) -> core.Program:
+    def load(self, pool: core.WorkerPool, stage: int, mesh: list[int]) -> core.StageProgram:
         config = self.stage_configs[stage]
         shape = core.MeshShape(pp=config.pp, tp=config.tp)
         placement = core.Placement(core.DeviceMesh(mesh, shape), self._call_options[stage])
 
         def load_model(
-            name: str, source: Pretrained | LoraAdapter, base: core.HostedModel | None
-        ) -> core.HostedModel:
-            model = core.HostedModel(
+            name: str, source: Pretrained | LoraAdapter, base: core.DistributedModel | None
+        ) -> core.DistributedModel:
+            model = core.DistributedModel(
                 pool, name, source.model, placement, self._bfloat16, False, base
             )
             with source.open_weights() as weights:
@@ -127,7 +127,7 @@ class LanguageModelDeployment:
         adapters = [
             load_model(f"adapter {index}", each, base) for index, each in enumerate(self._adapters)
         ]
-        language = core.Language(
+        language = core.LanguageStageConfig(
             _KV_TRANSFER_ROLES[self.stage_configs[stage].name],
             self._tokenizer.unknown_ids,
             self._tokenizer_text,

@@ -27,7 +27,7 @@ _STAGE_METRICS = {
 class _StageCollector(Collector):
     """Reads the router's gauges and counters for each stage whenever `/metrics` is scraped."""
 
-    def __init__(self, service: core.Service, names: Sequence[str]) -> None:
+    def __init__(self, service: core.RouterService, names: Sequence[str]) -> None:
         self._service, self._names = service, names
 
     def collect(self) -> Iterator[Metric]:
@@ -36,12 +36,12 @@ class _StageCollector(Collector):
             kind = CounterMetricFamily if metric.endswith("_total") else GaugeMetricFamily
             family = kind(f"rollmesh_{metric}", description, labels=["stage"])
             for name, status in zip(self._names, statuses, strict=True):
-                family.add_metric([name], status.figures[metric])
+                family.add_metric([name], status.metrics[metric])
             yield family
 
 
 class ServerMetrics:
-    def __init__(self, service: core.Service, stages: Sequence[str]) -> None:
+    def __init__(self, service: core.RouterService, stages: Sequence[str]) -> None:
         self._registry = registry = prometheus_client.CollectorRegistry()
         registry.register(_StageCollector(service, stages))
         prometheus_client.ProcessCollector(registry=registry)

@@ -46,13 +46,13 @@ class PipelineDeployment:
         self.names = [options.name]
         self._dtype = options.settings.dtype
 
-    def configure(self, devices: core.Devices) -> list[core.StageRules]:
+    def configure(self, devices: core.DeviceCapabilities) -> list[core.StageConfig]:
         if self._dtype == "auto":
             self._dtype = (
                 "bfloat16" if devices.type == "cuda" and devices.bfloat16_is_faster else "float32"
             )
         return [
-            core.StageRules(
+            core.StageConfig(
                 config.name,
                 self._batch(index),
                 self._batch(index),
@@ -66,7 +66,7 @@ class PipelineDeployment:
     def describe(self) -> str:
         return f"{self._options.name} ({', '.join(self._pipeline.stages)}) in {self._dtype}"
 
-    def load(self, pool: core.Pool, stage: int, mesh: list[int]) -> core.Program:
+    def load(self, pool: core.WorkerPool, stage: int, mesh: list[int]) -> core.StageProgram:
         spec = StageSpec(
             self._function,
             self._arguments,
@@ -75,7 +75,7 @@ class PipelineDeployment:
             self._dtype,
         )
         group = core.WorkerGroup(pool, core.Placement(core.DeviceMesh(mesh, core.MeshShape())))
-        return core.load_hosted(group, json.dumps(dataclasses.asdict(spec)))
+        return core.load_external_stage(group, json.dumps(dataclasses.asdict(spec)))
 
     def add_routes(
         self, app: fastapi.FastAPI, engine_client: EngineClient, body_reader: BodyReader

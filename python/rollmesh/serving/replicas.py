@@ -60,9 +60,9 @@ class ReplicaManager:
     def __init__(
         self,
         deployment: Deployment,
-        pool: core.Pool,
-        service: core.Service,
-        devices: core.Devices,
+        pool: core.WorkerPool,
+        service: core.RouterService,
+        devices: core.DeviceCapabilities,
         outage_timeout: float,
     ) -> None:
         """A stage that has had no replica, and no workers to load one on, for `outage_timeout`
@@ -100,7 +100,7 @@ class ReplicaManager:
             self._thread.join()
         # Stop the router first, or it would treat the replicas that abort next as lost.
         self._service.close()
-        self._pool.abandon("the server is stopping.")
+        self._pool.abort("the server is stopping.")
         self._loaders.shutdown()
 
     def _monitor(self) -> None:
@@ -116,12 +116,12 @@ class ReplicaManager:
         if not error:
             return
         for worker in replica.mesh:
-            self._pool.dismiss(worker)
+            self._pool.evict(worker)
         name = self._deployment.stage_configs[replica.stage].name
         reason = f"a replica of `{name}` does not load: {error}"
         print_stderr(reason)
         if not isinstance(error, LostWorkerError) or replica.failures >= _MAX_LOAD_FAILURES:
-            self._service.give_up(replica.stage, reason)
+            self._service.mark_unavailable(replica.stage, reason)
             replica.next_try = time.monotonic() + min(2**replica.failures, _MAX_BACKOFF_SECONDS)
 
     def _load_missing(self) -> None:
@@ -129,7 +129,7 @@ class ReplicaManager:
         # Read the router's status before the live workers. In the other order, the dead workers of
         # a replica that was lost in between would look free.
         statuses = self._service.status()
-        by_slot = {rank % self._pool.size: rank for rank in sorted(self._pool.present())}
+        by_slot = {rank % self._pool.size: rank for rank in sorted(self._pool.live_workers())}
         for stage, status in enumerate(statuses):
             stage_replicas = [replica for replica in self._replicas if replica.stage == stage]
             free = [
@@ -137,7 +137,7 @@ class ReplicaManager:
                 for replica in stage_replicas
                 if not replica.loading and replica.mesh not in status.meshes
             ]
-            missing = status.wanted - (len(stage_replicas) - len(free))
+            missing = status.target_replicas - (len(stage_replicas) - len(free))
             for replica in stage_replicas:
                 mesh = [by_slot[slot] for slot in replica.slots if slot in by_slot]
                 has_all_workers = len(mesh) == len(replica.slots)
@@ -148,7 +148,7 @@ class ReplicaManager:
                     replica.loading = self._loaders.submit(self._load, stage, mesh)
             if now - max(replica.available_at for replica in stage_replicas) > self._outage_timeout:
                 name = self._deployment.stage_configs[stage].name
-                self._service.give_up(
+                self._service.mark_unavailable(
                     stage, f"`{name}` has lost its workers, and no others have joined."
                 )
 

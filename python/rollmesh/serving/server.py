@@ -60,7 +60,9 @@ def serve(options: ServerOptions, launch_env: LaunchEnv | None) -> None:
         workers.require_own_gpus(list_tp_groups(deployment), "--tp, or tp in --stages,")
         service = stack.enter_context(
             contextlib.closing(
-                core.Service(pool, _make_router_config(options, deployment.configure(devices)))
+                core.RouterService(
+                    pool, _make_router_config(options, deployment.configure(devices))
+                )
             )
         )
         print_stderr(f"loading {deployment.describe()} on {devices.type}")
@@ -115,17 +117,19 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _make_router_config(options: ServerOptions, stages: list[core.StageRules]) -> core.Rules:
-    return core.Rules(
+def _make_router_config(
+    options: ServerOptions, stages: list[core.StageConfig]
+) -> core.RouterConfig:
+    return core.RouterConfig(
         stages=stages,
-        dispatch=getattr(core.Dispatch, options.dispatch),
-        queue=options.queue,
+        dispatch=getattr(core.DispatchPolicy, options.dispatch),
+        max_queued=options.queue,
         buffer_bytes=int(options.buffer_mib * 2**20),
-        replays=options.replays,
+        max_replays=options.replays,
         request_timeout=options.timeout,
         step_timeout=options.step_timeout,
         transfer_timeout=2 * options.settings.cluster.timeout,
-        idle=options.idle_seconds,
+        scale_down_delay=options.idle_seconds,
     )
 
 

@@ -52,7 +52,7 @@ def make_pipeline(function: str, arguments: list[str]) -> Pipeline:
     return pipeline
 
 
-def open_stage(text: str, device: torch.device) -> Callable[[core.Station], None]:
+def open_stage(text: str, device: torch.device) -> Callable[[core.StageRuntime], None]:
     """Loads the stage that `text`, a `StageSpec` as JSON, describes. Returns the stage's loop."""
     spec = StageSpec(**json.loads(text))
     stage = make_pipeline(spec.function, spec.arguments).stages[spec.stage]
@@ -77,7 +77,7 @@ class _StageLoop:
     """Takes commands from the router and steps the stage, until `receive` raises an error."""
 
     def __init__(
-        self, stage: Stage, spec: StageSpec, device: torch.device, runtime: core.Station
+        self, stage: Stage, spec: StageSpec, device: torch.device, runtime: core.StageRuntime
     ) -> None:
         self._stage, self._device, self._runtime = stage, device, runtime
         self._name, self._batch = spec.stage, spec.batch
@@ -88,14 +88,16 @@ class _StageLoop:
         while True:
             for command in json.loads(self._runtime.receive(bool(self._active))):
                 if not command["cancels"]:
-                    self._add(command["visit"], command["metadata"], command["reports"])
-                elif command["visit"] in self._active:
-                    self._end(self._active[command["visit"]], core.Ending.cancelled, "")
+                    self._add(command["assignment_id"], command["metadata"], command["reports"])
+                elif command["assignment_id"] in self._active:
+                    self._end(
+                        self._active[command["assignment_id"]], core.ReplicaUpdateKind.cancelled, ""
+                    )
             if self._active:
                 self._step()
 
     def _add(self, assignment: int, metadata: dict[str, Any], reports: list[Any]) -> None:
-        inputs = payloads.unpack(metadata, self._runtime.take(assignment), self._device)
+        inputs = payloads.unpack(metadata, self._runtime.take_input(assignment), self._device)
         request = Request(inputs, [value for name, value in reports if name == self._name])
         self._active[assignment] = _ActiveRequest(assignment, request, len(request.reports))
 
@@ -105,7 +107,7 @@ class _StageLoop:
         entries = [first, *itertools.islice(batchable, 0 if first.runs_alone else self._batch - 1)]
         try:
             for entry in entries:
-                self._runtime.begin(entry.assignment)
+                self._runtime.mark_started(entry.assignment)
             self._stage.step([entry.request for entry in entries])
             for entry in entries:
                 self._send(entry)
@@ -143,14 +145,16 @@ class _StageLoop:
                 )
                 entry.runs_alone = True
         elif isinstance(error, InputError):
-            self._end(entries[0], core.Ending.refused, str(error))
+            self._end(entries[0], core.ReplicaUpdateKind.refused, str(error))
         else:
             print_stderr(traceback.format_exc())
             self._end(
-                entries[0], core.Ending.failed, f"{type(error).__name__}: {first_line(error)}."
+                entries[0],
+                core.ReplicaUpdateKind.failed,
+                f"{type(error).__name__}: {first_line(error)}.",
             )
 
-    def _end(self, entry: _ActiveRequest, outcome: core.Ending, reason: str) -> None:
+    def _end(self, entry: _ActiveRequest, outcome: core.ReplicaUpdateKind, reason: str) -> None:
         del self._active[entry.assignment]
         self._stage.cancel(entry.request)
         self._runtime.end(entry.assignment, outcome, reason.encode(errors="replace").decode())

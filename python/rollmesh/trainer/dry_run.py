@@ -18,7 +18,7 @@ from rollmesh.trainer.report.timeline import write_timeline
 
 def run_plan(recipe: Recipe, cluster: str | None, page: Path | None) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
-        place: core.Pool | ClusterSpec
+        place: core.WorkerPool | ClusterSpec
         if cluster:
             place = ClusterSpec(cluster)
         else:
@@ -35,7 +35,7 @@ def run_plan(recipe: Recipe, cluster: str | None, page: Path | None) -> dict[str
     return plan
 
 
-def plan_from_sizes(recipe: Recipe, place: core.Pool | ClusterSpec) -> Job:
+def plan_from_sizes(recipe: Recipe, place: core.WorkerPool | ClusterSpec) -> Job:
     """Plans from the models' configs and the lengths in `plan`, without reading data.
 
     Time is predicted for those lengths. Memory is planned for the longest sequences that the recipe
@@ -54,7 +54,7 @@ def plan_from_sizes(recipe: Recipe, place: core.Pool | ClusterSpec) -> Job:
     return job
 
 
-def _size_rows(recipe: Recipe, model: core.Model) -> SequenceLengths:
+def _size_rows(recipe: Recipe, model: core.ModelSpec) -> SequenceLengths:
     """Returns the lengths for SFT and pairs: the means from `plan`, and the longest from
     `data.max_tokens`."""
     data = recipe.data

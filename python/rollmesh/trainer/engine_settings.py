@@ -18,9 +18,9 @@ def distribution(job: Job, temperature: float) -> core.Distribution:
 
 def sampling(
     job: Job, samples: int, temperature: float, *, has_turns: bool = False
-) -> core.Sampling:
+) -> core.SamplingParams:
     settings = job.settings.sampling
-    return core.Sampling(
+    return core.SamplingParams(
         seed=job.settings.seed,
         samples=samples,
         max_new_tokens=settings.max_new_tokens,
@@ -31,10 +31,10 @@ def sampling(
     )
 
 
-def objective(settings: Settings, kind: str, *, is_stale: bool = False) -> core.Objective:
+def objective(settings: Settings, kind: str, *, is_stale: bool = False) -> core.LossConfig:
     loss = settings.loss
     is_normed = loss.aggregation.endswith("-norm")
-    return core.Objective(
+    return core.LossConfig(
         kind=_member(core.LossKind, kind),
         aggregation=_member(core.Aggregation, loss.aggregation.removesuffix("-norm")),
         scale=1 / settings.sampling.max_new_tokens if is_normed else 1,
@@ -43,35 +43,35 @@ def objective(settings: Settings, kind: str, *, is_stale: bool = False) -> core.
         clip_dual=loss.clip_dual or 0,
         max_weight=loss.max_weight if is_stale else 0,
         kl=loss.kl if loss.kl_in == "loss" else 0,
-        divergence=_member(core.Divergence, loss.kl_estimator),
+        divergence=_member(core.KlEstimator, loss.kl_estimator),
         entropy=loss.entropy,
         beta=loss.beta,
     )
 
 
-def estimator(recipe: Recipe) -> core.Estimator:
+def estimator(recipe: Recipe) -> core.AdvantageConfig:
     settings, loss = recipe.advantage, recipe.loss
     longest = recipe.sampling.max_new_tokens
     overlong = round(settings.overlong_share * longest)
-    return core.Estimator(
+    return core.AdvantageConfig(
         baseline=_member(core.Baseline, settings.baseline),
-        scale=_member(core.Scale, settings.scale),
+        scale=_member(core.AdvantageScale, settings.scale),
         epsilon=settings.epsilon,
         gamma=settings.gamma,
         gae_lambda=settings.gae_lambda if settings.baseline == "critic" else 1,
         kl=loss.kl if loss.kl_in == "reward" else 0,
-        divergence=_member(core.Divergence, loss.kl_estimator),
+        divergence=_member(core.KlEstimator, loss.kl_estimator),
         overlong=core.Range(longest - overlong, overlong),
         overlong_penalty=settings.overlong_penalty,
     )
 
 
-def optimization(settings: OptimizerConfig, lr: float, steps: int) -> core.Optimization:
-    return core.Optimization(
-        method=_member(core.Method, settings.name),
-        schedule=core.Schedule(
+def optimization(settings: OptimizerConfig, lr: float, steps: int) -> core.OptimizerConfig:
+    return core.OptimizerConfig(
+        method=_member(core.OptimizerKind, settings.name),
+        schedule=core.LrSchedule(
             peak=lr,
-            decay=_member(core.Decay, settings.schedule),
+            decay=_member(core.LrDecay, settings.schedule),
             warmup_steps=settings.warmup_steps,
             steps=steps,
         ),

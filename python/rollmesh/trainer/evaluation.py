@@ -16,6 +16,6 @@ def run_evaluation(recipe: Recipe, workers: Workers) -> dict[str, Any]:
     workers.collect_logs(None)
     with open_algorithm(recipe, workers.pool, trains=False) as algorithm:
         algorithm.load_for_evaluation()
-        result = algorithm.evaluate(core.Monitor(lambda: check_workers(workers.pool), None))
+        result = algorithm.evaluate(core.ExecutionHooks(lambda: check_workers(workers.pool), None))
         algorithm.job.progress.show_evaluation(result)
     return result

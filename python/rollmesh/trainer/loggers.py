@@ -113,7 +113,7 @@ def _open_wandb(recipe: Recipe, resumed_step: int) -> Iterator[Log]:
 class TraceWriter:
     """Writes trace.json as the run goes. Perfetto can open the file even if the run is killed."""
 
-    def __init__(self, owned: OwnedFiles, pool: core.Pool) -> None:
+    def __init__(self, owned: OwnedFiles, pool: core.WorkerPool) -> None:
         self.trace = core.Trace()
         pool.trace_into(self.trace)
         names = ["controller", *(f"worker {rank}" for rank in range(pool.size))]

@@ -16,7 +16,7 @@ class OldLogProbs:
     """Tracks the samples that the current weights have generated, for as long as the user holds
     them."""
 
-    def __init__(self, policy: core.HostedModel) -> None:
+    def __init__(self, policy: core.DistributedModel) -> None:
         self._policy = policy
         self._version = policy.version
         self._groups: list[tuple[core.Prompt, list[weakref.ref[Sample]]]] = []
@@ -33,7 +33,7 @@ class OldLogProbs:
         self,
         samples: Sequence[Sample],
         distribution: core.Distribution,
-        objective: core.Objective,
+        objective: core.LossConfig,
         groups: Sequence[core.Group],
         step: int,
         check: Callable[[], None],

@@ -20,7 +20,7 @@ class RewardOutage:
     def is_on(self) -> bool:
         return self._has_whole_step and self.failed_rows >= self._least_rows
 
-    def review(self, record: core.Record, metrics: Mapping[str, float]) -> None:
+    def review(self, record: core.StepRecord, metrics: Mapping[str, float]) -> None:
         scored = [any(each.reward is not None for each in group.samples) for group in record.groups]
         self._has_had_reward |= any(scored)
         if self._has_had_reward and not metrics.get("failed_rewards"):

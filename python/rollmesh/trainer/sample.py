@@ -41,7 +41,7 @@ def from_group(group: core.Group, texts: Sequence[str]) -> list[Sample]:
             each.mask,
             text,
             each.log_probs,
-            "stop" if each.finish == core.Finish.stop else "length",
+            "stop" if each.finish == core.FinishReason.stop else "length",
             _sampled=each,
         )
         for each, text in zip(group.samples, texts, strict=True)

@@ -17,7 +17,7 @@ class StopRequested(KeyboardInterrupt):
     pass
 
 
-def check_workers(pool: core.Pool) -> None:
+def check_workers(pool: core.WorkerPool) -> None:
     """Raises StopRequested if a worker has had a signal. A scheduler may send SIGTERM to any of a
     job's processes."""
     if request := pool.stop_request():
@@ -25,7 +25,7 @@ def check_workers(pool: core.Pool) -> None:
 
 
 @contextlib.contextmanager
-def deferred_signals(pool: core.Pool) -> Iterator[Callable[[], None]]:
+def deferred_signals(pool: core.WorkerPool) -> Iterator[Callable[[], None]]:
     """Yields a function that raises StopRequested after a signal. A second Ctrl-C acts at once."""
     received: list[int] = []
 
@@ -55,7 +55,7 @@ def deferred_signals(pool: core.Pool) -> Iterator[Callable[[], None]]:
 
 
 @contextlib.contextmanager
-def _abandoning_at_second_ctrl_c(pool: core.Pool) -> Iterator[None]:
+def _abandoning_at_second_ctrl_c(pool: core.WorkerPool) -> Iterator[None]:
     """Watches for a second Ctrl-C on another thread, since Python's signal handlers cannot run
     while the main thread waits for a frozen worker."""
     reader, writer = socket.socketpair()
@@ -65,7 +65,7 @@ def _abandoning_at_second_ctrl_c(pool: core.Pool) -> Iterator[None]:
         while numbers := reader.recv(64):
             count += numbers.count(signal.SIGINT)
             if count >= 2:
-                pool.abandon(_TWICE)
+                pool.abort(_TWICE)
 
     writer.setblocking(False)
     previous = signal.set_wakeup_fd(writer.fileno())

@@ -15,17 +15,17 @@ from rollmesh.trainer.signals import StopRequested
 _STEM = "sampler"
 
 
-def save(sampler: core.Mirror, folder: Path) -> None:
+def save(sampler: core.WeightReplica, folder: Path) -> None:
     save_tensors(sampler.weights(), torch.float32, folder, _STEM)
 
 
-def load(sampler: core.Mirror, folder: Path, version: int) -> None:
+def load(sampler: core.WeightReplica, folder: Path, version: int) -> None:
     with open_tensors(folder.glob(f"{_STEM}*.safetensors")) as weights:
         sampler.load(weights, version)
 
 
 @contextlib.contextmanager
-def preserved(sampler: core.Mirror | None, owned: OwnedFiles) -> Iterator[None]:
+def preserved(sampler: core.WeightReplica | None, owned: OwnedFiles) -> Iterator[None]:
     """Keeps the sampler's stale weights on disk while an evaluation gives it the newest ones, and
     restores them afterwards."""
     if sampler is None or (version := sampler.version) < 0:  # the sampler has no weights yet

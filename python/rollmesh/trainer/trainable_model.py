@@ -17,10 +17,10 @@ class TrainableModel:
     """A model with its optimiser, on the workers of a training call. Call `start` or `resume`
     before using it."""
 
-    hosted: core.HostedModel
+    hosted: core.DistributedModel
 
     def __init__(
-        self, job: Job, call: str, optimization: core.Optimization, *, scalar_head: bool = False
+        self, job: Job, call: str, optimization: core.OptimizerConfig, *, scalar_head: bool = False
     ) -> None:
         self._job = job
         self._call = call
@@ -41,7 +41,7 @@ class TrainableModel:
         )
         with job.pretrained.open_weights(scalar_head=self._scalar_head) as weights:
             self.hosted.load(
-                core.draw_adapters(self._model, weights, job.settings.seed)
+                core.init_adapters(self._model, weights, job.settings.seed)
                 if self.base
                 else weights,
                 0,
@@ -108,11 +108,11 @@ class TrainableModel:
         the adapters."""
         job, model = self._job, self._model
         if tokens:
-            has_own_head = not (model.tied or model.scalar_head)
+            has_own_head = not (model.is_tied or model.scalar_head)
             self._model = core.with_trainable_tokens(model, tokens, tokens if has_own_head else [])
             names = ", ".join(job.tokenizer.decode([each], with_special=True) for each in tokens)
             job.progress.say(f"beside its adapters, the {self._name} trains the rows of {names}")
-        self.hosted = core.HostedModel(
+        self.hosted = core.DistributedModel(
             job.pool,
             self._name,
             self._model,

@@ -196,8 +196,8 @@ class _TrainingLoop:
         sampler = self._algorithm.stale_sampler
         return versions | ({_SAMPLER: sampler.version} if sampler else {})
 
-    def _open_monitor(self, check: Callable[[], None]) -> core.Monitor:
-        return core.Monitor(check, self._timeline.trace if self._timeline else None)
+    def _open_monitor(self, check: Callable[[], None]) -> core.ExecutionHooks:
+        return core.ExecutionHooks(check, self._timeline.trace if self._timeline else None)
 
     def _batches(self, last_step: int) -> Batches[Any]:
         """Returns the batches after the last finished step, up to `last_step`. With resampling they
@@ -218,7 +218,7 @@ class _TrainingLoop:
     def _resamples(self) -> bool:
         return self._recipe.is_online and self._recipe.batch.resample > 0
 
-    def _count_batches(self, record: core.Record) -> int:
+    def _count_batches(self, record: core.StepRecord) -> int:
         """Returns how many batches the step that has just ended has used."""
         size, groups, count = self._recipe.batch.rows, len(record.groups), 0
         while groups > 0 and self._resamples:
@@ -257,7 +257,7 @@ class _TrainingLoop:
                     lambda record: self._end_step(record, advance),
                 )
 
-    def _end_step(self, record: core.Record, advance: Callable[[int], None]) -> None:
+    def _end_step(self, record: core.StepRecord, advance: Callable[[int], None]) -> None:
         algorithm = self._algorithm
         extra_batches = self._extra_batches + self._count_batches(record) - 1
         own = algorithm.finish_step(

@@ -43,7 +43,7 @@ def find_untrained_tokens(
     ends = [token for token in candidates if token in tokenizer.end_ids and not model.scalar_head]
     checks = [
         (model.embedding_name, candidates, _OWN_INPUT),
-        (model.embedding_name if model.tied else model.head_name, ends, _OWN_OUTPUT),
+        (model.embedding_name if model.is_tied else model.lm_head_name, ends, _OWN_OUTPUT),
     ]
     with pretrained.open_weights() as weights:
         stored = core.match_checkpoint(model, weights.shapes)

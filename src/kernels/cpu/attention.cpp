@@ -44,7 +44,7 @@ struct KvTensorView {
 
 // The inputs that all tasks of one attention call share.
 struct AttentionArgs {
-  const Variant& variant;
+  const SimdVariant& variant;
   TokenRows queries;
   KvTensorView keys;
   KvTensorView values;
@@ -264,7 +264,7 @@ class QueryPanel {
   }
 
   const AttentionArgs& args_;
-  const Variant& variant_;
+  const SimdVariant& variant_;
   const AttentionTask& task_;
   AttentionWorkspace& workspace_;
   Range columns_;  // among the task's (query, head) pairs
@@ -284,7 +284,7 @@ void for_each_panel(const AttentionArgs& args, const AttentionTask& task, const 
   }
 }
 
-AttentionArgs make_attention_args(const Variant& variant, const Tensor& queries,
+AttentionArgs make_attention_args(const SimdVariant& variant, const Tensor& queries,
                                   const KeyValues& kv, int64_t window) {
   return {variant,
           TokenRows(queries),

@@ -76,7 +76,7 @@ struct alignas(64) PartitionProgress {
 // bfloat16 values that are adjacent in depth.
 class PartitionRunner {
  public:
-  PartitionRunner(const Variant& variant, const GemmArgs& args, GemmWorkspace& workspace)
+  PartitionRunner(const SimdVariant& variant, const GemmArgs& args, GemmWorkspace& workspace)
       : variant_(variant),
         args_(args),
         workspace_(workspace),
@@ -253,7 +253,7 @@ class PartitionRunner {
                        out);
   }
 
-  const Variant& variant_;
+  const SimdVariant& variant_;
   const GemmArgs& args_;
   GemmWorkspace& workspace_;
   bool uses_pairs_;
@@ -261,7 +261,7 @@ class PartitionRunner {
 
 }  // namespace
 
-void gemm(const Variant& variant, const GemmArgs& args) {
+void gemm(const SimdVariant& variant, const GemmArgs& args) {
   const int64_t rows = args.a.outer;
   const int64_t columns = args.b.outer;
   const int64_t depth_blocks = ceil_div(args.depth, args.blocking.depth);

@@ -43,6 +43,6 @@ struct GemmArgs {
 };
 
 // Runs the GEMM on torch's threads.
-void gemm(const Variant& variant, const GemmArgs& args);
+void gemm(const SimdVariant& variant, const GemmArgs& args);
 
 }  // namespace rollmesh::kernels::cpu

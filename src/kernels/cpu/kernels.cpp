@@ -17,13 +17,13 @@ namespace {
 // output, so deeper blocks save memory traffic. The weight gradient also needs blocks with many
 // columns, because it transposes `dy` again for every block of columns. The sizes grow with the
 // vector width since the L2 cache does: 512 KiB is usual with AVX2, and 1 MiB or more with AVX-512.
-GemmBlocking forward_blocking(const Variant& variant) {
+GemmBlocking forward_blocking(const SimdVariant& variant) {
   return {96 * variant.lanes, int64_t{72} * 1024};
 }
-GemmBlocking input_grad_blocking(const Variant& variant) {
+GemmBlocking input_grad_blocking(const SimdVariant& variant) {
   return {64 * variant.lanes, 3 * variant.lanes * 1024};
 }
-GemmBlocking weight_grad_blocking(const Variant& variant) {
+GemmBlocking weight_grad_blocking(const SimdVariant& variant) {
   return {40 * variant.lanes, 12 * variant.lanes * 1024};
 }
 
@@ -217,8 +217,8 @@ void Kernels::optimizer_step(const Parameter& parameter, const AdamMoments& mome
     const auto part = [&](const Tensor& tensor) {
       return tensor.defined() ? tensor.data_ptr<float>() + block.first : nullptr;
     };
-    variant_.optimizer_step({part(parameter.master), part(parameter.grad), part(moments.mean),
-                             part(moments.square), block.size},
+    variant_.optimizer_step({part(parameter.master), part(parameter.grad), part(moments.exp_avg),
+                             part(moments.exp_avg_sq), block.size},
                             step);
     if (is_rounded) {
       variant_.to_bfloat16_stochastic(

@@ -16,7 +16,7 @@ namespace rollmesh::kernels::cpu {
 // depends on the number of threads.
 class Kernels final : public kernels::Kernels {
  public:
-  explicit Kernels(const Variant& variant) : variant_(variant) {}
+  explicit Kernels(const SimdVariant& variant) : variant_(variant) {}
 
   [[nodiscard]] std::string name() const override;
   [[nodiscard]] at::Device device() const override;
@@ -47,7 +47,8 @@ class Kernels final : public kernels::Kernels {
                                                   const KeyValues& kv,
                                                   std::span<const Segment> segments,
                                                   int64_t window) const override;
-  void truncate(const Tensor& logits, float temperature, Truncation truncation) const override;
+  void apply_top_k_top_p(const Tensor& logits, float temperature,
+                         Truncation truncation) const override;
   [[nodiscard]] Tensor sample(const Tensor& logits, float temperature,
                               const Tensor& uniforms) const override;
   [[nodiscard]] Tensor log_probs(const Tensor& logits, float temperature,
@@ -59,7 +60,7 @@ class Kernels final : public kernels::Kernels {
                       const OptimizerStep& step) const override;
 
  private:
-  const Variant& variant_;
+  const SimdVariant& variant_;
   std::shared_ptr<Arena> arena_ = std::make_shared<Arena>();
 };
 

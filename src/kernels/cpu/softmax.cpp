@@ -22,7 +22,7 @@ constexpr int64_t ids_per_block = 512;
 // exp((logit - max logit) / temperature), and `total` is the sum of all weights.
 class RowSoftmax {
  public:
-  RowSoftmax(const Variant& variant, std::span<float> logits, float temperature)
+  RowSoftmax(const SimdVariant& variant, std::span<float> logits, float temperature)
       : variant_(variant),
         logits_(logits),
         scale_(1 / temperature),
@@ -80,7 +80,7 @@ class RowSoftmax {
     return variant_.exp_and_sum(&logits_[first], size, max_logit_, scale_, 1, weights);
   }
 
-  const Variant& variant_;
+  const SimdVariant& variant_;
   std::span<float> logits_;
   float scale_;
   float max_logit_;
@@ -162,7 +162,8 @@ void for_each_row(const Tensor& logits, const Body& body) {
 
 }  // namespace
 
-void Kernels::truncate(const Tensor& logits, float temperature, Truncation truncation) const {
+void Kernels::apply_top_k_top_p(const Tensor& logits, float temperature,
+                                Truncation truncation) const {
   for_each_row(logits, [&](int64_t, std::span<float> values) {
     if (truncation.top_k > 0 && truncation.top_k < std::ssize(values))
       keep_top_k(values, truncation.top_k);

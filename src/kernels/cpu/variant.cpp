@@ -4,20 +4,20 @@ namespace rollmesh::kernels::cpu {
 
 // CMake compiles simd/variant.cpp once into each of these namespaces.
 namespace portable {
-extern const Variant variant;
+extern const SimdVariant variant;
 }
 namespace avx2 {
-extern const Variant variant;
+extern const SimdVariant variant;
 }
 namespace avx512 {
-extern const Variant variant;
+extern const SimdVariant variant;
 }
 namespace avx512_bf16 {
-extern const Variant variant;
+extern const SimdVariant variant;
 }
 
-std::vector<const Variant*> supported_variants() {
-  std::vector<const Variant*> variants;
+std::vector<const SimdVariant*> supported_variants() {
+  std::vector<const SimdVariant*> variants;
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
@@ -32,7 +32,7 @@ std::vector<const Variant*> supported_variants() {
   return variants;
 }
 
-bool bfloat16_is_faster([[maybe_unused]] const Variant& variant) {
+bool bfloat16_is_faster([[maybe_unused]] const SimdVariant& variant) {
 #ifdef __x86_64__
   // The bfloat16 dot instruction has twice the throughput of float32 on AMD's cores, but half of it
   // on Intel's.

@@ -77,14 +77,14 @@ struct NormRow {
 struct OptimizerBlock {
   float* master;
   float* grad;
-  float* mean;
-  float* square;
+  float* exp_avg;
+  float* exp_avg_sq;
   int64_t size;
 };
 
 // The table of single-threaded SIMD routines for one instruction set. All variants are compiled
 // from the same source in `simd/`. An optional pointer is null when absent.
-struct Variant {
+struct SimdVariant {
   const char* name;
   int64_t lanes;        // floats in a vector
   int64_t panel_width;  // the columns of one register tile of `matmul`
@@ -135,9 +135,9 @@ struct Variant {
 };
 
 // The variants that this processor can run, fastest first.
-std::vector<const Variant*> supported_variants();
+std::vector<const SimdVariant*> supported_variants();
 
 // Whether the variant multiplies bfloat16 faster than float32 on this processor.
-bool bfloat16_is_faster(const Variant& variant);
+bool bfloat16_is_faster(const SimdVariant& variant);
 
 }  // namespace rollmesh::kernels::cpu

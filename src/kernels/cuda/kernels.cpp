@@ -36,16 +36,16 @@ bool Kernels::choose_fast_path(FastPath path, bool is_supported) const {
   return is_fast;
 }
 
-Usage Kernels::usage() const {
-  Usage usage;
+FastPathUsages Kernels::usage() const {
+  FastPathUsages usage;
   for (std::size_t path = 0; path < fast_path_names.size(); ++path)
     usage[fast_path_names.at(path)] = usages_.at(path);
   return usage;
 }
 
-Usage find_usage(const kernels::Kernels& kernels) {
+FastPathUsages fast_path_usages(const kernels::Kernels& kernels) {
   const auto* cuda_kernels = dynamic_cast<const Kernels*>(&kernels);
-  return cuda_kernels != nullptr ? cuda_kernels->usage() : Usage();
+  return cuda_kernels != nullptr ? cuda_kernels->usage() : FastPathUsages();
 }
 
 Tensor Kernels::norm(const Tensor& x, const WeightAndBias& params, NormOptions options) const {
@@ -157,7 +157,7 @@ ForwardFn Kernels::with_graph_capture(ForwardFn forward, const KeyValues& kv,
 void Kernels::optimizer_step(const Parameter& parameter, const AdamMoments& moments,
                              const OptimizerStep& step) const {
   if (parameter.master.numel() == 0) return;
-  if (!choose_fast_path(FastPath::optimizer, moments.mean.defined() && step.rate != 0)) {
+  if (!choose_fast_path(FastPath::optimizer, moments.exp_avg.defined() && step.step_size != 0)) {
     reference::Kernels::optimizer_step(parameter, moments, step);
     return;
   }
@@ -165,12 +165,12 @@ void Kernels::optimizer_step(const Parameter& parameter, const AdamMoments& mome
   // large that its own corrections are 1.
   constexpr double huge_step_count = 1e7;
   const auto scalar = [&](double value) { return at::full({}, value, parameter.master.options()); };
-  const double rate = double{step.rate} / step.square_scale;
-  at::_fused_adamw_({parameter.master}, {parameter.grad}, {moments.mean}, {moments.square}, {},
-                    {scalar(huge_step_count)}, rate, 1 - double{step.mean_weight},
-                    1 - double{step.square_weight}, (1 - double{step.decay}) / rate,
-                    double{step.epsilon} / step.square_scale, /*amsgrad=*/false, /*maximize=*/false,
-                    scalar(1 / double{step.gradient_scale}));
+  const double rate = double{step.step_size} / step.denominator_scale;
+  at::_fused_adamw_({parameter.master}, {parameter.grad}, {moments.exp_avg}, {moments.exp_avg_sq},
+                    {}, {scalar(huge_step_count)}, rate, 1 - double{step.one_minus_beta1},
+                    1 - double{step.one_minus_beta2}, (1 - double{step.decay_factor}) / rate,
+                    double{step.epsilon} / step.denominator_scale, /*amsgrad=*/false,
+                    /*maximize=*/false, scalar(1 / double{step.gradient_scale}));
   parameter.grad.zero_();
   if (!parameter.value.is_same(parameter.master)) copy_weights(parameter.value, parameter.master);
 }

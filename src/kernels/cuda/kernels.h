@@ -32,7 +32,7 @@ class Kernels final : public reference::Kernels {
   // Compares each fused operator with the reference on small inputs, and disables those that throw
   // or differ. CUDA graphs are checked later, on their first replay.
   void self_check() const;
-  [[nodiscard]] Usage usage() const;
+  [[nodiscard]] FastPathUsages usage() const;
 
   [[nodiscard]] std::string name() const override { return "cuda"; }
   [[nodiscard]] Tensor norm(const Tensor& x, const WeightAndBias& params,
@@ -53,7 +53,7 @@ class Kernels final : public reference::Kernels {
                       const OptimizerStep& step) const override;
 
  private:
-  [[nodiscard]] PathUsage& usage_of(FastPath path) const {
+  [[nodiscard]] FastPathUsage& usage_of(FastPath path) const {
     return usages_.at(static_cast<std::size_t>(path));
   }
   [[nodiscard]] bool is_enabled(FastPath path) const { return usage_of(path).failure.empty(); }
@@ -68,7 +68,7 @@ class Kernels final : public reference::Kernels {
   Warn warn_;
   GraphCapture capture_;
   FlashAttentionFn flash_;
-  mutable std::array<PathUsage, fast_path_names.size()> usages_;
+  mutable std::array<FastPathUsage, fast_path_names.size()> usages_;
   // The latest pass's segments and their index tensors, cached so that the indices are uploaded
   // once per pass and not once per layer.
   mutable std::vector<Segment> segments_;

@@ -68,11 +68,11 @@ std::vector<Tensor> try_optimizer(const kernels::Kernels& kernels) {
   state.push_back(state[0].to(at::kBFloat16));
   kernels.optimizer_step({state[4], state[0], state[1]}, {state[2], state[3].abs_()},
                          {.gradient_scale = 0.5F,
-                          .decay = 0.9F,
-                          .rate = 0.1F,
-                          .mean_weight = 0.1F,
-                          .square_weight = 0.001F,
-                          .square_scale = 3,
+                          .decay_factor = 0.9F,
+                          .step_size = 0.1F,
+                          .one_minus_beta1 = 0.1F,
+                          .one_minus_beta2 = 0.001F,
+                          .denominator_scale = 3,
                           .epsilon = 0.1F});
   const Tensor rounded = state.back().clone();
   copy_weights(rounded, state[0]);
@@ -116,7 +116,7 @@ void Kernels::self_check() const {
       disable(path, error);
     }
   }
-  for (PathUsage& usage : usages_) usage.fast = usage.plain = 0;
+  for (FastPathUsage& usage : usages_) usage.fast = usage.plain = 0;
 }
 
 }  // namespace rollmesh::kernels::cuda

@@ -101,15 +101,15 @@ Tensor Kernels::sum_squares(const Tensor& x) const {
 void Kernels::optimizer_step(const Parameter& parameter, const AdamMoments& moments,
                              const OptimizerStep& step) const {
   const Tensor& grad = parameter.grad.mul_(step.gradient_scale);
-  parameter.master.mul_(step.decay);
-  if (moments.mean.defined()) {
-    moments.mean.lerp_(grad, step.mean_weight);
-    moments.square.mul_(1 - step.square_weight).addcmul_(grad, grad, step.square_weight);
+  parameter.master.mul_(step.decay_factor);
+  if (moments.exp_avg.defined()) {
+    moments.exp_avg.lerp_(grad, step.one_minus_beta1);
+    moments.exp_avg_sq.mul_(1 - step.one_minus_beta2).addcmul_(grad, grad, step.one_minus_beta2);
     // The gradient is no longer needed, so its memory is reused for Adam's denominator.
-    grad.copy_(moments.square).sqrt_().mul_(step.square_scale).add_(step.epsilon);
-    parameter.master.addcdiv_(moments.mean, grad, -step.rate);
+    grad.copy_(moments.exp_avg_sq).sqrt_().mul_(step.denominator_scale).add_(step.epsilon);
+    parameter.master.addcdiv_(moments.exp_avg, grad, -step.step_size);
   } else {
-    parameter.master.add_(grad, -step.rate);
+    parameter.master.add_(grad, -step.step_size);
   }
   grad.zero_();
   if (!parameter.value.is_same(parameter.master)) copy_weights(parameter.value, parameter.master);

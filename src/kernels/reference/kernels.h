@@ -40,7 +40,8 @@ class Kernels : public kernels::Kernels {
                                                   const KeyValues& kv,
                                                   std::span<const Segment> segments,
                                                   int64_t window) const override;
-  void truncate(const Tensor& logits, float temperature, Truncation truncation) const override;
+  void apply_top_k_top_p(const Tensor& logits, float temperature,
+                         Truncation truncation) const override;
   [[nodiscard]] Tensor sample(const Tensor& logits, float temperature,
                               const Tensor& uniforms) const override;
   [[nodiscard]] Tensor log_probs(const Tensor& logits, float temperature,

@@ -11,7 +11,8 @@ Tensor scale_by_temperature(const Tensor& logits, float temperature) {
 
 }  // namespace
 
-void Kernels::truncate(const Tensor& logits, float temperature, Truncation truncation) const {
+void Kernels::apply_top_k_top_p(const Tensor& logits, float temperature,
+                                Truncation truncation) const {
   constexpr float masked_logit = -std::numeric_limits<float>::infinity();
   auto [sorted, ids] = logits.sort(/*stable=*/std::optional(true), -1, /*descending=*/true);
   if (truncation.top_k > 0) sorted.slice(-1, truncation.top_k).fill_(masked_logit);

@@ -17,7 +17,7 @@ void apply_sampling_masks(const Tensor& logits, std::span<const ScoredToken> tok
   const Tensor kept = at::zeros(logits.sizes(), at::kBool);
   for (int64_t row = 0; row < std::ssize(tokens); ++row) {
     if (has_mask(tokens[row])) {
-      tokens[row].sampling_mask->mark(mask_row(kept, row));
+      tokens[row].sampling_mask->set_kept(mask_row(kept, row));
     } else {
       std::ranges::fill(mask_row(kept, row), true);
     }

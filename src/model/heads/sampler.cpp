@@ -67,7 +67,7 @@ void Sampler::sample_alike(const Tensor& logits, std::span<const SampleRequest> 
   const kernels::Truncation truncation = distribution.effective_truncation();
   const bool is_greedy = distribution.temperature == 0;
   const Tensor reported = is_greedy && first.alternatives ? logits.clone() : logits;
-  if (truncation.is_on()) kernels_.truncate(logits, temperature, truncation);
+  if (truncation.is_on()) kernels_.apply_top_k_top_p(logits, temperature, truncation);
   const Tensor ids = kernels_.sample(
       logits, temperature, kernels_.upload(list_field(requests, &SampleRequest::uniform)));
   const Tensor log_probs = kernels_.log_probs(reported, temperature, ids);

@@ -19,9 +19,9 @@ using ::testing::ThrowsMessage;
 // expected value depends on the value's position in the whole model and on the version.
 template <class Visit>
 void for_each_resident(WorkerState& state, const control::Command& command, const Visit& visit) {
-  const std::vector<model::Tensor> tensors = state.decoder(command).weights().resident();
+  const std::vector<model::Tensor> tensors = state.shard(command).weights().resident();
   const int64_t version = command.arguments().at("version");
-  const model::Model& shard = state.decoder(command);
+  const model::Model& shard = state.shard(command);
   const schema::Placement placement = command.arguments().at("placement");
   const std::vector<int64_t>& ranks = placement.mesh.ranks;
   const auto slot = std::ranges::find(ranks, state.worker.rank()) - ranks.begin();
@@ -52,7 +52,7 @@ class WeightReplicaTest : public ::testing::Test {
     };
     // Empties one of the worker's weight buffers, so that the next reshard into it fails.
     handlers["break"] = [&](control::Command& command) {
-      state.decoder(command).weights().resident().at(1).resize_(0);
+      state.shard(command).weights().resident().at(1).resize_(0);
     };
     states_.at(state.worker.rank()) = &state;
     return handlers;
@@ -119,7 +119,7 @@ TEST_F(WeightReplicaTest, AFailedReshardLeavesACopyThatCannotGenerate) {
   EXPECT_THAT([&] { sampler.group().run_on_all("generate", {}).get(); }, reports_the_failure);
   // The workers also refuse to compute with the copy, even the one that received all of its bytes.
   for (const int64_t worker : {1, 2}) {
-    const model::Model& copy = *states_.at(worker)->models.at(sampler.name()).decoder;
+    const model::Model& copy = *states_.at(worker)->models.at(sampler.name()).shard;
     EXPECT_TRUE(cluster::poll_until([&] { return copy.weights().version() == model::no_version; },
                                     {Seconds(20)}));
     EXPECT_THAT([&] { model::sequence_logits(copy, {1}); },

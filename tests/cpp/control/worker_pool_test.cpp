@@ -86,7 +86,7 @@ TEST_P(WorkerPoolTest, EveryWorkerOfAReplicaRunsACommandAndOneResponds) {
 }
 
 TEST_P(WorkerPoolTest, AResultCanBeFetchedFromABusyWorkerUntilItIsReleased) {
-  schema::ResultRef result = everyone_.run_on_replica(1, "keep", {}).next().kept;
+  schema::ResultRef result = everyone_.run_on_replica(1, "keep", {}).next().result;
   const Json handle = *result;
   EXPECT_THAT(values(everyone_.run_on_all("sum", {handle})), ::testing::Each(100000));
   {

@@ -44,7 +44,7 @@ TEST(MessageFuzzTest, ADamagedMessageIsRefusedOrStaysWithinItsBytes) {
       EXPECT_EQ(message.tensors[index].nbytes(), parts.at(index + 1).nbytes());
     std::array<bool, vocabulary> allowed = {};
     for (const schema::Sample& sample : message.body.get<schema::Group>().samples) {
-      for (const schema::SamplingMask& mask : sample.sampling_masks) mask.mark(allowed);
+      for (const schema::SamplingMask& mask : sample.sampling_masks) mask.set_kept(allowed);
     }
   });
 }

@@ -165,11 +165,11 @@ TEST_P(KernelsTest, RopeMatchesTheReference) {
 
 TEST_P(KernelsTest, OptimizerMatchesTheReference) {
   const OptimizerStep step = {.gradient_scale = 0.5F,
-                              .decay = 0.9F,
-                              .rate = 0.1F,
-                              .mean_weight = 0.1F,
-                              .square_weight = 0.001F,
-                              .square_scale = 3,
+                              .decay_factor = 0.9F,
+                              .step_size = 0.1F,
+                              .one_minus_beta1 = 0.1F,
+                              .one_minus_beta2 = 0.001F,
+                              .denominator_scale = 3,
                               .epsilon = 1e-8F};
   const Tensor start = at::randn({4, 131, 257});
   EXPECT_TRUE(is_close(tuned_->sum_squares(start[0]), reference_->sum_squares(start[0])));

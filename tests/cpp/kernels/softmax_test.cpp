@@ -22,7 +22,7 @@ Tensor row_of(const std::vector<float>& values) { return at::tensor(values).unsq
 Tensor kept_mask(const Kernels& kernels, const Tensor& logits, float temperature,
                  Truncation truncation) {
   const Tensor copy = logits.clone();
-  kernels.truncate(copy, temperature, truncation);
+  kernels.apply_top_k_top_p(copy, temperature, truncation);
   return copy.isfinite();
 }
 
@@ -47,7 +47,7 @@ TEST_P(SoftmaxTest, LogProbsIncludeTheTemperature) {
 TEST_P(SoftmaxTest, LogProbsAreRenormalisedAfterTopK) {
   for (const auto& kernels : {tuned_, reference_}) {
     const Tensor logits = row_of({0.5F, 0.3F, 0.2F}).log();
-    kernels->truncate(logits, 1, {.top_k = 2});
+    kernels->apply_top_k_top_p(logits, 1, {.top_k = 2});
     EXPECT_NEAR(kernels->log_probs(logits, 1, at::zeros({1}, at::kLong)).exp().item<float>(),
                 0.5 / 0.8, 1e-6);
   }

@@ -20,7 +20,7 @@ schema::Plan plan_with_memory(int64_t bytes, std::map<std::string, PinnedSetting
   model.lora.rank = lora_rank;
   Problem problem = testing::grpo_problem(model, bytes, workers);
   for (ModelCall& call : problem.calls) call.pins = pins[call.name];
-  problem.prefers_its_tp = true;
+  problem.prefers_default_tp = true;
   return find_plan(problem).plan;
 }
 
@@ -65,7 +65,7 @@ TEST(FindPlanTest, ASinglePromptUsesTpUnlessTheDefaultTpIsPreferred) {
   problem.cluster.front().device.link = 1e11;
   problem.cluster.front().device.flops = 1e11;
   EXPECT_GT(find_plan(problem).plan.calls.at("train").mesh.shape.tp, 1);
-  problem.prefers_its_tp = true;
+  problem.prefers_default_tp = true;
   const schema::Plan plan = find_plan(problem).plan;
   for (const auto& [name, call] : plan.calls) EXPECT_EQ(call.mesh.shape.tp, 1) << name;
 }

@@ -53,7 +53,7 @@ TEST(SearchTest, AnnealingFindsWhatExhaustiveSearchDoesAndNeitherBeatsTheLowerBo
     const ScoredCandidate exact = search.exhaustive();
     if (!exact.fits()) continue;
     ++fitting;
-    not_plain += exact.seconds < 0.98 * search.score(space.plain()).seconds ? 1 : 0;
+    not_plain += exact.seconds < 0.98 * search.score(space.default_choices()).seconds ? 1 : 0;
     const ScoredCandidate annealed = search.anneal(seed);
     ASSERT_TRUE(annealed.fits()) << seed;
     EXPECT_NEAR(annealed.seconds / exact.seconds, 1, 1e-6) << seed;
@@ -66,8 +66,8 @@ TEST(SearchTest, AnnealingFindsWhatExhaustiveSearchDoesAndNeitherBeatsTheLowerBo
 double count_busiest(const CandidatePlan& candidate, const std::vector<CallDurations>& durations) {
   std::map<int64_t, double> seconds;
   for (std::size_t call = 0; call < durations.size(); ++call) {
-    for (const int64_t worker : candidate.calls()[call].mesh().workers)
-      seconds[worker] += durations[call].work();
+    for (const int64_t worker : candidate.calls()[call].worker_set().workers)
+      seconds[worker] += durations[call].compute_seconds();
   }
   return std::ranges::max(seconds | std::views::values);
 }
@@ -100,7 +100,7 @@ TEST(SearchTest, NoStepIsForecastShorterThanTheLowerBoundOrThanAWorkersWork) {
                            random_index(std::ssize(space.strategies(call)))});
       const CandidatePlan candidate(space, choices);
       const auto durations =
-          measure_calls(problem, candidate, search.lengths(), Transfers::estimated);
+          predict_durations(problem, candidate, search.lengths(), ReshardTiming::estimated);
       const double step = search.simulator().run(candidate, durations).step_seconds * (1 + 1e-9);
       ASSERT_GE(step, bound) << seed;
       ASSERT_GE(step, count_busiest(candidate, durations)) << seed;

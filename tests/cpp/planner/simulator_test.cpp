@@ -57,10 +57,10 @@ class SimulatorTest : public ::testing::Test {
     problem_.calls[1].pins = {.workers = {{0}}, .micro_batch_tokens = 16};
   }
 
-  double run(Transfers transfers = Transfers::estimated) {
+  double run(ReshardTiming transfers = ReshardTiming::estimated) {
     const SearchSpace space(problem_);
-    const CandidatePlan candidate(space, space.plain());
-    durations_ = measure_calls(problem_, candidate, Search(space).lengths(), transfers);
+    const CandidatePlan candidate(space, space.default_choices());
+    durations_ = predict_durations(problem_, candidate, Search(space).lengths(), transfers);
     return Simulator(problem_).run(candidate, durations_).step_seconds;
   }
 
@@ -93,8 +93,8 @@ TEST_F(SimulatorTest, CallsThatAreNotTheGraphsAreRefused) {
 
 TEST_F(SimulatorTest, PhasesAddUpWithoutStreamingAndOverlapWithItOrWithStaleness) {
   const double streamed = run();
-  const double train = durations_[0].work();
-  const double generate = durations_[1].work();
+  const double train = durations_[0].compute_seconds();
+  const double generate = durations_[1].compute_seconds();
   const double reshard = durations_[1].reshard;
   algorithm_.streams = false;
   EXPECT_NEAR(run(), generate + train + reshard, 1e-9);
@@ -107,9 +107,11 @@ TEST_F(SimulatorTest, WhiteningHoldsBackOnlyTrainingButResamplingAlsoHoldsBackSc
   algorithm_ = {.has_reference = true, .resample = 1};
   update_calls();
   const double resampled = run();
-  const double scoring = durations_[2].work();
+  const double scoring = durations_[2].compute_seconds();
   EXPECT_NEAR(resampled,
-              durations_[1].reshard + durations_[1].work() + scoring + durations_[0].work(), 1e-9);
+              durations_[1].reshard + durations_[1].compute_seconds() + scoring +
+                  durations_[0].compute_seconds(),
+              1e-9);
   algorithm_ = {.has_reference = true, .whitens = true};
   EXPECT_THAT(resampled - run(),
               ::testing::AllOf(::testing::Gt(0.1 * scoring), ::testing::Lt(scoring)));
@@ -124,7 +126,7 @@ TEST_F(SimulatorTest, AKlPenaltyInTheRewardCostsAForwardPassOnInexactKernels) {
     const double in_loss = run();
     algorithm_.kl_in_reward = true;
     // The reference's scoring is also one forward pass over the batch.
-    EXPECT_NEAR((run() - in_loss) / durations_[2].work(), is_exact ? 0 : 1, 0.2);
+    EXPECT_NEAR((run() - in_loss) / durations_[2].compute_seconds(), is_exact ? 0 : 1, 0.2);
   }
 }
 
@@ -132,10 +134,10 @@ TEST_F(SimulatorTest, UnevenCompletionsTakeLongerThanEvenOnesOfTheSameMean) {
   problem_.calls[1].pins.micro_batch_tokens = 1024;
   problem_.workload.mean_completion_tokens = 200;
   run();
-  const double uneven = durations_[1].work();
+  const double uneven = durations_[1].compute_seconds();
   problem_.workload.completion_tokens = 200;
   run();
-  EXPECT_GT(uneven, 1.1 * durations_[1].work());
+  EXPECT_GT(uneven, 1.1 * durations_[1].compute_seconds());
 }
 
 TEST_F(SimulatorTest, TheEstimateOfReshardingIsNearThatOfItsTransferLists) {
@@ -145,7 +147,7 @@ TEST_F(SimulatorTest, TheEstimateOfReshardingIsNearThatOfItsTransferLists) {
   for (const auto& [from, to] : {std::pair{0, 1}, {1, 0}, {2, 3}, {3, 2}, {3, 1}}) {
     problem_.calls[0].pins = layouts[from];
     problem_.calls[1].pins = layouts[to];
-    run(Transfers::listed);
+    run(ReshardTiming::listed);
     const double listed = durations_[1].reshard;
     run();
     EXPECT_THAT(durations_[1].reshard / listed,

@@ -14,7 +14,7 @@ TEST(SamplingMaskTest, RoundTripsSparseAndDenseMasks) {
     std::array<bool, 1001> kept{};
     for (int id = 0; id < 1001; ++id) kept.at(id) = uniform({id}) < density;
     std::array<bool, 1001> marked{};
-    SamplingMask(kept).mark(marked);
+    SamplingMask(kept).set_kept(marked);
     EXPECT_EQ(marked, kept);
   }
 }

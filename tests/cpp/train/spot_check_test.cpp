@@ -58,7 +58,7 @@ double gap_with(Fault fault, int64_t version) {
 
   const AgreeingLoss loss;
   GradientAccumulator accumulator(*model, {.micro_batch_tokens = all_tokens}, {}, loss);
-  accumulator.reuse(activations);
+  accumulator.reuse_activations(activations);
   accumulator.add(group);
   const LossStats stats = accumulator.finish();
   EXPECT_EQ(stats.reused_tokens, stats.fed_tokens);

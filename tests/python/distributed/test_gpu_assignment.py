@@ -40,13 +40,13 @@ def see(monkeypatch):
 
 def join(see, views, slot):
     """Returns worker `slot`'s membership. `views` has the arguments of `see` for each worker."""
-    members = {core.CONTROLLER: types.SimpleNamespace(address="10.0.0.1", notes={})}
+    members = {core.CONTROLLER: types.SimpleNamespace(address="10.0.0.1", metadata={})}
     for rank, view in enumerate(views):
         see(*view)
-        notes = hardware.describe_resources(uses_gpus=True)
-        members[rank] = types.SimpleNamespace(address="10.0.0.1", notes=notes)
+        metadata = hardware.describe_resources(uses_gpus=True)
+        members[rank] = types.SimpleNamespace(address="10.0.0.1", metadata=metadata)
     see(*views[slot])
-    return types.SimpleNamespace(members=members, seat=slot, interface="lo")
+    return types.SimpleNamespace(members=members, original_rank=slot, interface="lo")
 
 
 def take_all(see, views, slot_stages=()):

@@ -25,7 +25,7 @@ def our_logits(model, ids, device="cpu", kernels="auto", bfloat16=False):
     source = pretrained.Pretrained(str(model))
     with open_thread_worker() as workers:
         core.open_devices(core.WorkerGroup(workers.pool), device, kernels)
-        hosted = core.HostedModel(
+        hosted = core.DistributedModel(
             workers.pool, "policy", source.model, core.Placement(), bfloat16, trainable=False
         )
         with source.open_weights() as weights:

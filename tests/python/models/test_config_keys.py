@@ -36,7 +36,7 @@ def our_logits(folder, adapter=None):
         core.open_devices(core.WorkerGroup(workers.pool), "cpu", "auto")
         hosted = None
         for index, source in enumerate(sources):
-            hosted = core.HostedModel(
+            hosted = core.DistributedModel(
                 workers.pool, str(index), source.model, core.Placement(), False, False, hosted
             )
             with source.open_weights() as weights:

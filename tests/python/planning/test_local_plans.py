@@ -47,7 +47,7 @@ def test_auto_placement_fits_a_memory_cap_that_plain_replicas_exceed(project):
 
 def test_a_resumed_run_keeps_its_plan_until_it_is_asked_for_another(project, monkeypatch):
     with monkeypatch.context() as patch:  # Pretend that the machine measured differently.
-        patch.setattr(core.Devices, "efficient_tokens", 20)
+        patch.setattr(core.DeviceCapabilities, "efficient_tokens", 20)
         output = project.train().path
 
     def resume(*settings):

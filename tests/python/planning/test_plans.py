@@ -169,15 +169,15 @@ def test_a_gpu_is_not_forecast_to_beat_the_rate_that_the_probe_measured(tmp_path
     devices = types.SimpleNamespace(
         type="cuda", free_bytes=2**40, host_bytes=0, efficient_tokens=1, **flags
     )
-    nodes = core.Nodes(describe_device(devices, speeds, 1, 2, 2**40), 1, 1)
+    nodes = core.NodeGroup(describe_device(devices, speeds, 1, 2, 2**40), 1, 1)
     # The model's matmuls have about the probe's shapes. The rest of a layer adds about a quarter.
     shape = {"hidden_size": hidden, "intermediate_size": wide, "num_key_value_heads": 32}
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | shape | {"vocab_size": 8}))
     model = Pretrained(str(tmp_path)).model
-    call = core.Call("train", core.Work.train, model, core.Pins(), "", 0, 0)
+    call = core.ModelCall("train", core.CallKind.train, model, core.PinnedSettings(), "", 0, 0)
     sft = core.GraphSettings(core.GraphKind.offline)
     workload = core.Workload(64, 1, tokens, 1, tokens, 1, True, 0, False, False, 1, sft)
-    seconds = core.fit(core.Problem([call], workload, [nodes], False)).timeline.step_seconds
+    seconds = core.find_plan(core.Problem([call], workload, [nodes], False)).timeline.step_seconds
     work = 6 * 64 * tokens * 32 * hidden * (4 * hidden + 3 * wide)
     assert 0.7 < work / seconds / flops < 0.9
 

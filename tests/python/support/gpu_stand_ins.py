@@ -43,7 +43,7 @@ def _flash_attention(queries, keys, values, query_ends, key_ends, *_, window_siz
 
 def _open_device(hooks, _name):
     free = hardware.free_host_bytes(hardware.WorkerResources())
-    return core.Hardware(torch.device("cpu"), free, True, capture, free)
+    return core.LocalDevice(torch.device("cpu"), free, True, capture, free)
 
 
 def install():

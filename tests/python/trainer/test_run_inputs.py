@@ -101,7 +101,7 @@ def test_a_resumed_run_keeps_its_date_and_its_dtype(project, monkeypatch):
     def set_machine(day, has_bfloat16):
         clock = types.SimpleNamespace(now=lambda: datetime.datetime(2030, 1, day))
         monkeypatch.setattr("rollmesh.planning.job.datetime", types.SimpleNamespace(datetime=clock))
-        monkeypatch.setattr(core.Devices, "bfloat16_is_faster", has_bfloat16)
+        monkeypatch.setattr(core.DeviceCapabilities, "bfloat16_is_faster", has_bfloat16)
 
     set_machine(17, False)
     unbroken, broken = project.train(*settings, "steps=2"), project.train(*settings)

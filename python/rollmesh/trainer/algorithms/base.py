@@ -16,7 +16,7 @@ from rollmesh.trainer.trainable_model import TrainableModel
 
 T = TypeVar("T")
 Batches = Iterator[tuple[int, list[T]]]  # each batch with its number, from 1
-Observe = Callable[[core.Record], None]
+Observe = Callable[[core.StepRecord], None]
 CRITIC = "critic"
 
 
@@ -31,7 +31,7 @@ class Algorithm(abc.ABC, Generic[T]):
         self.recipe = recipe
         self.trainables: dict[str, TrainableModel] = {}  # keyed by their folder in a checkpoint
         # With `max_staleness`, this is the sampler after `load`. Checkpoints include its weights.
-        self.stale_sampler: core.Mirror | None = None
+        self.stale_sampler: core.WeightReplica | None = None
 
     @property
     def policy(self) -> TrainableModel:
@@ -55,19 +55,19 @@ class Algorithm(abc.ABC, Generic[T]):
 
     @abc.abstractmethod
     def train(
-        self, steps: range, batches: Batches[T], monitor: core.Monitor, observe: Observe
+        self, steps: range, batches: Batches[T], monitor: core.ExecutionHooks, observe: Observe
     ) -> None: ...
 
     @abc.abstractmethod
-    def evaluate(self, monitor: core.Monitor) -> dict[str, Any]: ...
+    def evaluate(self, monitor: core.ExecutionHooks) -> dict[str, Any]: ...
 
     def finish_step(
-        self, record: core.Record, last_batch: int, *, is_last: bool
+        self, record: core.StepRecord, last_batch: int, *, is_last: bool
     ) -> dict[str, float]:
         """Returns the step's metrics that the engine does not compute."""
         return {}
 
-    def describe_samples(self, record: core.Record) -> Iterable[dict[str, object]]:
+    def describe_samples(self, record: core.StepRecord) -> Iterable[dict[str, object]]:
         """Returns the step's lines for samples.jsonl."""
         return ()
 

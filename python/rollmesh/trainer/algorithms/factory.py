@@ -18,7 +18,7 @@ from rollmesh.trainer.algorithms.online import OnlineAlgorithm
 @contextlib.contextmanager
 def open_algorithm(
     recipe: Recipe,
-    place: core.Pool | ClusterSpec,
+    place: core.WorkerPool | ClusterSpec,
     *,
     trains: bool,
     earlier: ResumedChoices | None = None,

@@ -26,12 +26,12 @@ _ROWS_PER_REPLICA = 32
 
 class OfflineAlgorithm(Algorithm[Example]):
     main_metric = "loss"
-    _replica: core.Mirror
+    _replica: core.WeightReplica
 
     def __init__(
         self,
         recipe: Recipe,
-        place: core.Pool | ClusterSpec,
+        place: core.WorkerPool | ClusterSpec,
         earlier: ResumedChoices | None,
         *,
         trains: bool,
@@ -115,20 +115,24 @@ class OfflineAlgorithm(Algorithm[Example]):
         )
 
     def train(
-        self, steps: range, batches: Batches[Example], monitor: core.Monitor, observe: Observe
+        self,
+        steps: range,
+        batches: Batches[Example],
+        monitor: core.ExecutionHooks,
+        observe: Observe,
     ) -> None:
         def next_batch() -> core.Batch | None:
             number, rows = next(batches, (0, []))
             return core.Batch(number, self._list_groups("train", rows)) if rows else None
 
-        callbacks = core.Front(next_batch, monitor)
+        callbacks = core.RunCallbacks(next_batch, monitor)
         core.run_offline(
             self.policy.hosted, self._objective, self.recipe.batch.updates, callbacks, observe
         )
 
-    def evaluate(self, monitor: core.Monitor) -> dict[str, Any]:
+    def evaluate(self, monitor: core.ExecutionHooks) -> dict[str, Any]:
         data = self._data["eval"]
-        sums: list[core.Sums] = []
+        sums: list[core.LossStats] = []
         with self.job.progress.bar("evaluating", len(data.rows)) as advance:
             for rows in data.batches(
                 _ROWS_PER_REPLICA * self.job.plan.calls["score"].mesh.shape.dp
@@ -142,8 +146,8 @@ class OfflineAlgorithm(Algorithm[Example]):
             "loss": math.fsum(each.loss for each in sums) / sum(each.denominator for each in sums),
             "rows": len(data.rows),
         }
-        if marks := sum(each.marks for each in sums):
-            result["accuracy"] = sum(each.true_marks for each in sums) / marks
+        if marks := sum(each.flags for each in sums):
+            result["accuracy"] = sum(each.true_flags for each in sums) / marks
         return result
 
     def _list_used(self, key: str, batches: Batches[Example]) -> list[Example]:

@@ -40,13 +40,13 @@ _EVALUATION_EPISODES = 512
 
 class OnlineAlgorithm(Algorithm[PromptRow]):
     main_metric = "reward"
-    _sampler: core.Mirror
+    _sampler: core.WeightReplica
     _models: core.OnlineModels
 
     def __init__(
         self,
         recipe: Recipe,
-        place: core.Pool | ClusterSpec,
+        place: core.WorkerPool | ClusterSpec,
         stack: contextlib.ExitStack,
         earlier: ResumedChoices | None,
         *,
@@ -130,19 +130,23 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         self._sampler = self.job.open_replica("generate", policy)
 
     def train(
-        self, steps: range, batches: Batches[PromptRow], monitor: core.Monitor, observe: Observe
+        self,
+        steps: range,
+        batches: Batches[PromptRow],
+        monitor: core.ExecutionHooks,
+        observe: Observe,
     ) -> None:
         recipe = self.recipe
         callbacks, sampling = self._make_engine_callbacks(
             self._data["train"], batches, monitor, recipe.batch.samples, recipe.sampling.temperature
         )
-        settings = core.Online(
+        settings = core.OnlineConfig(
             steps=core.Range(steps.start, len(steps)),
             rows=min(recipe.batch.rows, len(self._data["train"].rows)),
             updates=recipe.batch.updates,
             sampling=sampling,
-            estimator=engine_settings.estimator(recipe),
-            objective=engine_settings.objective(
+            advantage=engine_settings.estimator(recipe),
+            loss=engine_settings.objective(
                 recipe, recipe.loss.kind, is_stale=recipe.max_staleness > 0
             ),
             value_clip=recipe.critic.clip,
@@ -152,7 +156,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         )
         core.run_online(self._models, settings, callbacks, observe)
 
-    def evaluate(self, monitor: core.Monitor) -> dict[str, Any]:
+    def evaluate(self, monitor: core.ExecutionHooks) -> dict[str, Any]:
         recipe, data, settings = self.recipe, self._data["eval"], self.recipe.eval
         temperature = (
             recipe.sampling.temperature if settings.temperature is None else settings.temperature
@@ -179,7 +183,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         return summary | self._rewards.take_metrics(0).metrics({"step", *summary})
 
     def finish_step(
-        self, record: core.Record, last_batch: int, *, is_last: bool
+        self, record: core.StepRecord, last_batch: int, *, is_last: bool
     ) -> dict[str, float]:
         if is_last:
             self._rewards.failure_monitor.finish(self._data["train"])
@@ -187,7 +191,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         self._step_metrics = self._rewards.take_metrics(last_batch)
         return self._step_metrics.metrics({"step", *record.metrics})
 
-    def describe_samples(self, record: core.Record) -> Iterator[dict[str, object]]:
+    def describe_samples(self, record: core.StepRecord) -> Iterator[dict[str, object]]:
         recipe, tokenizer = self.recipe, self.job.tokenizer
         optional = {
             "mask": bool(recipe.tools or recipe.environment),
@@ -274,10 +278,10 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         self,
         data: PromptDataset,
         batches: Batches[PromptRow],
-        monitor: core.Monitor,
+        monitor: core.ExecutionHooks,
         samples: int,
         temperature: float,
-    ) -> tuple[core.Front, core.Sampling]:
+    ) -> tuple[core.RunCallbacks, core.SamplingParams]:
         """Returns the callbacks that give the engine `batches`, replies to turns and rewards, and
         the sampling settings that go with them."""
         conversations = Conversations(
@@ -308,7 +312,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
                 batch, RolloutGroup(data, row, completions, *self._find_progress(batch))
             )
 
-        callbacks = core.Front(next_batch, monitor)
+        callbacks = core.RunCallbacks(next_batch, monitor)
         callbacks.request_rewards, callbacks.receive_rewards = (
             request_rewards,
             self._rewards.receive,

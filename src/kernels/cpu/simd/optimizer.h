@@ -17,22 +17,23 @@ inline float sum_squares(const float* x, int64_t size) {
 // and elementwise, so the result does not depend on how they are vectorised.
 inline void optimizer_step(const OptimizerBlock& block, const OptimizerStep& shared_step) {
   const OptimizerStep step = shared_step;  // a local copy, which the stores below cannot alias
-  const auto [master, grad, mean, square, size] = block;
-  if (mean == nullptr) {
+  const auto [master, grad, exp_avg, exp_avg_sq, size] = block;
+  if (exp_avg == nullptr) {
     for (int64_t at = 0; at < size; ++at) {
-      master[at] = (master[at] * step.decay) - (step.rate * (grad[at] * step.gradient_scale));
+      master[at] =
+          (master[at] * step.decay_factor) - (step.step_size * (grad[at] * step.gradient_scale));
       grad[at] = 0;
     }
     return;
   }
   for (int64_t at = 0; at < size; ++at) {
     const float g = grad[at] * step.gradient_scale;
-    const float m = mean[at] + (step.mean_weight * (g - mean[at]));
-    const float v = (square[at] * (1 - step.square_weight)) + (step.square_weight * g * g);
-    const float direction = m / ((__builtin_sqrtf(v) * step.square_scale) + step.epsilon);
-    master[at] = (master[at] * step.decay) - (step.rate * direction);
-    mean[at] = m;
-    square[at] = v;
+    const float m = exp_avg[at] + (step.one_minus_beta1 * (g - exp_avg[at]));
+    const float v = (exp_avg_sq[at] * (1 - step.one_minus_beta2)) + (step.one_minus_beta2 * g * g);
+    const float direction = m / ((__builtin_sqrtf(v) * step.denominator_scale) + step.epsilon);
+    master[at] = (master[at] * step.decay_factor) - (step.step_size * direction);
+    exp_avg[at] = m;
+    exp_avg_sq[at] = v;
     grad[at] = 0;
   }
 }

@@ -9,7 +9,7 @@ namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT {
 
 // The table is constant-initialised, so no code compiled for this instruction set runs at start-up,
 // before the processor is known to support it.
-extern constinit const Variant variant = {
+extern constinit const SimdVariant variant = {
     .name = ROLLMESH_VARIANT_NAME,
     .lanes = lanes,
     .panel_width = panel_width,

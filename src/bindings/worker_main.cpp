@@ -1,0 +1,66 @@
+#include <torch/csrc/utils/pybind.h>
+
+#include "algorithms/run_worker.h"
+#include "bindings/bindings.h"
+#include "serve/external_stage.h"
+#include "serve/language_stage.h"
+
+namespace rollmesh::bindings {
+namespace {
+
+using namespace py::literals;
+using calls::WorkerHooks;
+// The loop takes a pointer, because pybind11 would give Python a copy of a reference.
+using OpenPythonStage =
+    std::function<std::function<void(serve::StageRuntime*)>(const std::string&)>;
+
+// Turns an InputError of the Python function into the engine's, so that the controller reports it
+// as the user's mistake and not as a failed worker.
+template <class Result>
+std::function<Result(const std::string&)> keeping_input_errors(
+    std::function<Result(const std::string&)> function) {
+  return [function = std::move(function)](const std::string& argument) {
+    try {
+      return function(argument);
+    } catch (const py::error_already_set& error) {
+      const py::gil_scoped_acquire gil;
+      if (!error.matches(py::module_::import("rollmesh.errors").attr("InputError"))) throw;
+      throw InputError(py::str(error.value()).cast<std::string>());
+    }
+  };
+}
+
+void run_python_worker(control::Worker& worker,
+                       const decltype(WorkerHooks::open_device)& open_device,
+                       const decltype(WorkerHooks::open_tokenizer)& open_tokenizer,
+                       const decltype(WorkerHooks::open_classifier)& open_classifier,
+                       const OpenPythonStage& open_stage) {
+  const auto open = [load = keeping_input_errors(open_stage)](const std::string& description) {
+    return [loop = load(description)](serve::StageRuntime& runtime) { loop(&runtime); };
+  };
+  const auto stage_handlers = [&](calls::WorkerState& state) {
+    control::CommandHandlers handlers = serve::language_stage_handlers(state);
+    handlers.merge(serve::external_stage_handlers(worker, open));
+    return handlers;
+  };
+  algorithms::run_worker(
+      worker,
+      {keeping_input_errors(open_device), open_tokenizer, keeping_input_errors(open_classifier)},
+      stage_handlers);
+}
+
+}  // namespace
+
+void bind_worker_main(py::module_& module) {
+  py::class_<calls::LocalDevice>(module, "LocalDevice")
+      .def(py::init([](at::Device device, int64_t free_bytes, bool has_bfloat16,
+                       const std::optional<kernels::GraphCapture>& capture, int64_t host_bytes) {
+             return calls::LocalDevice{device, free_bytes, has_bfloat16, capture.value_or(nullptr),
+                                       host_bytes};
+           }),
+           "device"_a, "free_bytes"_a, "has_bfloat16"_a, "capture"_a, "host_bytes"_a = 0);
+  module.def("run_worker", run_python_worker, "worker"_a, "open_device"_a, "open_tokenizer"_a,
+             "open_classifier"_a, "open_stage"_a, WithoutGil());
+}
+
+}  // namespace rollmesh::bindings
