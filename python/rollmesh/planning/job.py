@@ -229,12 +229,12 @@ class Job:
     ) -> core.DistributedModel:
         """Loads a model that is not trained, on the workers that the plan gives to `call`."""
         model = core.with_scalar_head(source.model) if scalar_head else source.model
-        hosted = core.DistributedModel(
+        engine_model = core.DistributedModel(
             self.pool, name, model, self.plan.calls[call], self.bfloat16, False
         )
         with source.open_weights(scalar_head=scalar_head) as weights:
-            hosted.load(weights, 0)
-        return hosted
+            engine_model.load(weights, 0)
+        return engine_model
 
     def open_replica(
         self, call: str, model: core.DistributedModel, *, lags: bool = False

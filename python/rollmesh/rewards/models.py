@@ -74,8 +74,10 @@ class _NativeRewardModel(RewardModel):
 
     def load(self) -> None:
         self._tokenizer = Tokenizer(self._source, now=self._job.started)
-        hosted = self._job.load_frozen(self._call, self._call, self._source)
-        self._scorer = core.Scorer(self._job.open_replica(self._call, hosted), core.Distribution())
+        engine_model = self._job.load_frozen(self._call, self._call, self._source)
+        self._scorer = core.Scorer(
+            self._job.open_replica(self._call, engine_model), core.Distribution()
+        )
 
     def submit(self, prompt: str | Messages, completions: Sequence[Completion]) -> ModelTask:
         tokenizer = self._tokenizer

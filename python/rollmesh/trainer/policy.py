@@ -180,7 +180,7 @@ class Policy:
         if self._old and loss in _RATIO_LOSSES:
             metrics = self._old.train(listed, *update)
         else:
-            metrics = core.train(self._trainable.hosted, *update)
+            metrics = core.train(self._trainable.engine_model, *update)
         self._steps += 1
         if not as_sampled:
             del metrics["logprob_gap"]
@@ -239,8 +239,8 @@ class Policy:
             job, "train", engine_settings.optimization(optimizer, optimizer.lr, steps)
         )
         self._trainable.start()
-        self._old = None if job.is_exact else OldLogProbs(self._trainable.hosted)
-        self._sampler = job.open_replica("generate", self._trainable.hosted)
+        self._old = None if job.is_exact else OldLogProbs(self._trainable.engine_model)
+        self._sampler = job.open_replica("generate", self._trainable.engine_model)
         start = self._frozen or self._trainable.base
         self._reference = job.open_replica("reference", start) if start and has_reference else None
 

@@ -17,7 +17,7 @@ class TrainableModel:
     """A model with its optimiser, on the workers of a training call. Call `start` or `resume`
     before using it."""
 
-    hosted: core.DistributedModel
+    engine_model: core.DistributedModel
 
     def __init__(
         self, job: Job, call: str, optimization: core.OptimizerConfig, *, scalar_head: bool = False
@@ -40,7 +40,7 @@ class TrainableModel:
             find_untrained_tokens(job.pretrained, job.tokenizer, job.settings) if self.base else []
         )
         with job.pretrained.open_weights(scalar_head=self._scalar_head) as weights:
-            self.hosted.load(
+            self.engine_model.load(
                 core.init_adapters(self._model, weights, job.settings.seed)
                 if self.base
                 else weights,
@@ -61,13 +61,13 @@ class TrainableModel:
                 if self.base
                 else Pretrained(str(folder)).open_weights() as weights
             ):
-                self.hosted.load(weights, version)
+                self.engine_model.load(weights, version)
             with open_tensors(folder.glob("optimizer*.safetensors")) as moments:
                 stored = moments.shapes
-                for name, shape in self.hosted.moments().shapes.items():
+                for name, shape in self.engine_model.moments().shapes.items():
                     if stored.get(name) != shape:
                         raise damaged(folder, f"it lacks {name}")
-                self.hosted.load_moments(moments.read)
+                self.engine_model.load_moments(moments.read)
         except DamagedFileError as error:
             raise damaged(folder, error.name) from None
 
@@ -76,12 +76,12 @@ class TrainableModel:
             self._save_adapter_weights(folder)
         else:
             self.save_model(folder, "float32")
-        save_tensors(self.hosted.moments(), torch.float32, folder, "optimizer")
+        save_tensors(self.engine_model.moments(), torch.float32, folder, "optimizer")
 
     def save_model(self, folder: Path, dtype: str) -> None:
         """With LoRA, the adapters are merged into the base weights from the model's files, since
         the workers may hold those rounded."""
-        pretrained, own = self._job.pretrained, self.hosted.weights()
+        pretrained, own = self._job.pretrained, self.engine_model.weights()
         if self.base:
             with pretrained.open_weights(scalar_head=self._scalar_head) as weights:
                 merged = core.merge_adapters(self._model, weights, own)
@@ -100,7 +100,7 @@ class TrainableModel:
         job = self._job
         assert job.settings.lora
         adapters.save_adapters(
-            self.hosted.weights(), self._model, job.settings.lora, job.pretrained, folder
+            self.engine_model.weights(), self._model, job.settings.lora, job.pretrained, folder
         )
 
     def _host(self, tokens: list[int]) -> None:
@@ -112,7 +112,7 @@ class TrainableModel:
             self._model = core.with_trainable_tokens(model, tokens, tokens if has_own_head else [])
             names = ", ".join(job.tokenizer.decode([each], with_special=True) for each in tokens)
             job.progress.say(f"beside its adapters, the {self._name} trains the rows of {names}")
-        self.hosted = core.DistributedModel(
+        self.engine_model = core.DistributedModel(
             job.pool,
             self._name,
             self._model,
@@ -121,7 +121,7 @@ class TrainableModel:
             True,
             self.base,
         )
-        self.hosted.add_optimizer(self._optimization)
+        self.engine_model.add_optimizer(self._optimization)
 
 
 def damaged(checkpoint: Path, fault: object) -> InputError:

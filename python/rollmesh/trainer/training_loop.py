@@ -192,7 +192,9 @@ class _TrainingLoop:
         self._job.progress.say(text)
 
     def _read_versions(self) -> dict[str, int]:
-        versions = {name: each.hosted.version for name, each in self._algorithm.trainables.items()}
+        versions = {
+            name: each.engine_model.version for name, each in self._algorithm.trainables.items()
+        }
         sampler = self._algorithm.stale_sampler
         return versions | ({_SAMPLER: sampler.version} if sampler else {})
 

@@ -102,7 +102,7 @@ class OfflineAlgorithm(Algorithm[Example]):
     def load(self, steps: int, checkpoint: Path | None, state: CheckpointState) -> None:
         trainable = self._load_trainable("", steps, checkpoint, state)
         if "eval" in self._data:
-            self._replica = self.job.open_replica("score", trainable.hosted)
+            self._replica = self.job.open_replica("score", trainable.engine_model)
 
     def load_for_evaluation(self) -> None:
         job = self.job
@@ -127,7 +127,7 @@ class OfflineAlgorithm(Algorithm[Example]):
 
         callbacks = core.RunCallbacks(next_batch, monitor)
         core.run_offline(
-            self.policy.hosted, self._objective, self.recipe.batch.updates, callbacks, observe
+            self.policy.engine_model, self._objective, self.recipe.batch.updates, callbacks, observe
         )
 
     def evaluate(self, monitor: core.ExecutionHooks) -> dict[str, Any]:

@@ -107,12 +107,12 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         policy = self._load_trainable("", steps, checkpoint, state)
         frozen = frozen or policy.base
         critic = (
-            self._load_trainable(CRITIC, steps, checkpoint, state).hosted
+            self._load_trainable(CRITIC, steps, checkpoint, state).engine_model
             if "values" in calls
             else None
         )
         self._sampler = job.open_replica(
-            "generate", policy.hosted, lags=self.recipe.max_staleness > 0
+            "generate", policy.engine_model, lags=self.recipe.max_staleness > 0
         )
         self.stale_sampler = self._sampler if self.recipe.max_staleness else None
         # The engine does not own these replicas, so they are kept alive here.
@@ -121,7 +121,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         )
         self._values = job.open_replica("values", critic) if critic else None
         self._models = core.OnlineModels(
-            policy.hosted, self._sampler, self._reference, critic, self._values
+            policy.engine_model, self._sampler, self._reference, critic, self._values
         )
 
     def load_for_evaluation(self) -> None:
