@@ -146,7 +146,7 @@ def test_the_logprob_gap_reveals_reused_activations_of_other_weights(project):
         sound = policy.train(draw(policy, ["a b c"])[0])
         (group,) = draw(policy, ["a b c"])
         # A single worker runs in this process, so `read` returns a view of its live weights.
-        policy._trainable.hosted.weights().read("model.layers.0.mlp.down_proj.weight").mul_(2)
+        policy._trainable.engine_model.weights().read("model.layers.0.mlp.down_proj.weight").mul_(2)
         faulty = policy.train(group)
     assert sound["reused_tokens"] == sound["trained_tokens"]
     assert faulty["reused_tokens"] == faulty["trained_tokens"]
