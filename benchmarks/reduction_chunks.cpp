@@ -62,4 +62,6 @@ void compare_chunkings() {
 }  // namespace
 }  // namespace rollmesh::model
 
-int main() { rollmesh::model::compare_chunkings(); }
+int main() {  // NOLINT(*-exception-escape)
+  rollmesh::model::compare_chunkings();
+}

@@ -24,8 +24,9 @@ Model::Model(schema::ModelSpec spec, std::shared_ptr<const kernels::Kernels> ker
       adapter_(spec_, shard_, module_context_) {}
 
 kernels::Parameter Model::find_param(const std::string& module, schema::ParamKind kind) const {
-  kernels::Parameter own = weights_.find(module, kind);
-  return own.value.defined() || !base_ ? own : base_->weights_.find(module, kind);
+  kernels::Parameter param = weights_.find(module, kind);
+  if (!param.value.defined() && base_) param = base_->weights_.find(module, kind);
+  return param;
 }
 
 void Model::gather_layer(int64_t layer, int64_t next) const {

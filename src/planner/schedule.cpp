@@ -121,37 +121,48 @@ class Unroller {
   void fire(const GraphNode& node, const Item& item) {
     switch (node.kind) {
       case NodeKind::read_batches:
-        return emit_everywhere(node, Item::after(++batches_read_, item.ready.front()));
+        emit_everywhere(node, Item::after(++batches_read_, item.ready.front()));
+        return;
       case NodeKind::generate:
-        return generate(node, item);
+        generate(node, item);
+        return;
       case NodeKind::request_rewards:
         pending_rewards_.push_back(score(node, item));
-        return emit_everywhere(node, item);
+        emit_everywhere(node, item);
+        return;
       case NodeKind::collect_rewards:
         emit_everywhere(node, merge(item, pending_rewards_.front()));
-        return pending_rewards_.pop_front();
+        pending_rewards_.pop_front();
+        return;
       case NodeKind::score:
         emit(node, node.calls.front(), score(node, item));
-        return emit(node, schema::items::group, item);
+        emit(node, schema::items::group, item);
+        return;
       case NodeKind::score_with_trainer:
-        return emit_everywhere(node, score_with_trainer(node, item));
+        emit_everywhere(node, score_with_trainer(node, item));
+        return;
       case NodeKind::train:
-        return emit_everywhere(node, train(node, item));
+        emit_everywhere(node, train(node, item));
+        return;
       case NodeKind::move_weights:
-        return emit_everywhere(node, move_weights(node, item));
+        emit_everywhere(node, move_weights(node, item));
+        return;
       case NodeKind::pace:
-        return emit(node,
-                    settings_.syncs_after_batch(batches_paced_++) ? schema::items::sampled
-                                                                  : schema::items::weights,
-                    item);
+        emit(node,
+             settings_.syncs_after_batch(batches_paced_++) ? schema::items::sampled
+                                                           : schema::items::weights,
+             item);
+        return;
       case NodeKind::record_step:
         step_ends_.push_back(await_all(item));
         if (const char* credit = settings_.credit_after(item.step)) emit(node, credit, item);
         return;
       case NodeKind::yield_groups:
-        return step_ends_.push_back(await_all(item));
+        step_ends_.push_back(await_all(item));
+        return;
       case NodeKind::select_groups:  // The forecast assumes that a step's first batch is enough.
-        return emit(node, schema::items::group, item);
+        emit(node, schema::items::group, item);
+        return;
       // These nodes use no worker, so only their inputs and their triggers cost time.
       case NodeKind::split_batch:
       case NodeKind::request_reply:
@@ -161,7 +172,8 @@ class Unroller {
       case NodeKind::whiten_advantages:
       case NodeKind::barrier:
       case NodeKind::await_permit:
-        return emit_everywhere(node, item);
+        emit_everywhere(node, item);
+        return;
     }
     throw std::logic_error(concat("the simulator does not know the kind of `", node.name, "`"));
   }
@@ -285,10 +297,10 @@ class Unroller {
   }
 
   // Returns a task that ends when both have ended.
-  int await_both(int first, int second) {
-    if (first == second) return first;
-    const auto [entry, is_new] = joins_.try_emplace(std::minmax(first, second));
-    if (is_new) entry->second = add({}, {first, second});
+  int await_both(int one, int other) {
+    if (one == other) return one;
+    const auto [entry, is_new] = joins_.try_emplace(std::minmax(one, other));
+    if (is_new) entry->second = add({}, {one, other});
     return entry->second;
   }
 

@@ -73,9 +73,8 @@ const Schedule& Simulator::find_schedule(const CandidatePlan& candidate) const {
     const std::shared_lock lock(mutex_);
     if (const auto found = schedules_.find(key); found != schedules_.end()) return found->second;
   }
-  Schedule schedule = unroll_graph(problem_, traits);
   const std::unique_lock lock(mutex_);
-  return schedules_.try_emplace(std::move(key), std::move(schedule)).first->second;
+  return schedules_.try_emplace(std::move(key), unroll_graph(problem_, traits)).first->second;
 }
 
 Timeline Simulator::run(const CandidatePlan& candidate,

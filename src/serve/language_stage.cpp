@@ -37,15 +37,15 @@ generate::GenerationRequest read_request(const ReplicaCommand& command, KvTransf
 // One worker's part of a language-model replica. It connects the generator to the router.
 class LanguageStage final : public generate::ServingHooks {
  public:
-  LanguageStage(calls::WorkerState& host, control::Command& command)
-      : model_(host.shard(command)),
-        kv_role_(command.arguments().at("handover")),
-        runtime_(host.worker, command, model_.parallel().tp),
+  LanguageStage(calls::WorkerState& state, control::Command& command)
+      : model_(state.shard(command)),
+        kv_role_(command.arguments().at("kv_role")),
+        runtime_(state.worker, command, model_.parallel().tp),
         generator_(model_, command.arguments().at("options"),
                    {.distribution = {.banned = command.arguments().at("banned")}}, false,
-                   host.detokenizer) {
+                   state.detokenizer) {
     for (const std::string name : command.arguments().at("adapters"))
-      adapters_.push_back(&host.models.at(name).shard->adapter());
+      adapters_.push_back(&state.models.at(name).shard->adapter());
   }
 
   void run() { generator_.serve(*this, adapters_); }
@@ -141,9 +141,9 @@ class LanguageStage final : public generate::ServingHooks {
 
 StageProgram make_language_program(const calls::DistributedModel& model,
                                    const std::vector<const calls::DistributedModel*>& adapters,
-                                   const LanguageStageConfig& language) {
+                                   const LanguageStageConfig& config) {
   const schema::Placement& placement = model.group().placement();
-  model.group().run_on_all("add_tokenizer", {language.tokenizer}).get();
+  model.group().run_on_all("add_tokenizer", {config.tokenizer}).get();
   std::vector<std::string> names;
   for (const calls::DistributedModel* adapter : adapters) names.push_back(adapter->name());
   StageProgram program = {model.group(),
@@ -151,16 +151,16 @@ StageProgram make_language_program(const calls::DistributedModel& model,
                           {{"model", model.name()},
                            {"adapters", names},
                            {"options", placement.options},
-                           {"handover", language.kv_role},
-                           {"banned", language.banned}}};
+                           {"kv_role", config.kv_role},
+                           {"banned", config.banned}}};
   for (const int64_t worker : placement.mesh.ranks)
     program.input_names.push_back(
         name_kv_tensors(model.spec(), schema::find_shard(model.spec(), placement.mesh, worker)));
   return program;
 }
 
-control::CommandHandlers language_stage_handlers(calls::WorkerState& host) {
-  return {{"serve", [&](control::Command& command) { LanguageStage(host, command).run(); }}};
+control::CommandHandlers language_stage_handlers(calls::WorkerState& state) {
+  return {{"serve", [&](control::Command& command) { LanguageStage(state, command).run(); }}};
 }
 
 }  // namespace rollmesh::serve

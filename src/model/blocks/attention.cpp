@@ -28,10 +28,9 @@ Attention::Attention(const schema::BlockKind& spec, const ModuleContext& context
       heads_(spec_.query_dim().units(context.tp).size),
       kv_heads_(spec_.kv_dim().units(context.tp).size),
       qkv_(spec_.qkv_linear(), context),
-      output_(spec_.output_linear(), context) {
-  if (spec_.query_norm) query_norm_.emplace(*spec_.query_norm, context);
-  if (spec_.key_norm) key_norm_.emplace(*spec_.key_norm, context);
-}
+      output_(spec_.output_linear(), context),
+      query_norm_(make_optional_norm(spec_.query_norm, context)),
+      key_norm_(make_optional_norm(spec_.key_norm, context)) {}
 
 Attention::Heads Attention::split_heads(const Tensor& projected) const {
   const std::vector<Tensor> parts = projected.view({projected.size(0), -1, spec_.head_size})

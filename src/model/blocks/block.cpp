@@ -45,7 +45,7 @@ Tensor Block::backward(const Tensor& dy, const Tensor& x, const ForwardContext& 
   std::vector<Tensor> weight_grads;
   const auto find_leaf = [&](const std::string& module, schema::ParamKind kind) {
     const kernels::Parameter param = context_.find_param(module, kind);
-    if (!param.value.defined()) return param;
+    if (!param.value.defined()) return kernels::Parameter();
     if (!param.grad.defined()) return kernels::Parameter{param.value.to(at::kFloat)};
     weight_grads.push_back(param.grad);
     return kernels::Parameter{leaves.emplace_back(make_autograd_leaf(param.value))};

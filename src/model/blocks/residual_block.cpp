@@ -8,12 +8,11 @@ ResidualBlock::ResidualBlock(const schema::BlockSpec& spec, const ModuleContext&
       footprint_(spec.footprint(context.tp)),
       input_(footprint_.activations.size() - (spec.output_norm ? 2 : 1)),
       input_norm_(spec.input_norm, context),
-      block_(std::move(block)) {
-  if (!spec.output_norm) return;
-  output_norm_.emplace(*spec.output_norm, context);
-  // This norm follows the all-reduce, so every rank would compute its whole gradient. The ranks'
-  // gradients of a replicated weight are summed, so only the first may count.
-  if (context.tp.index > 0) output_norm_->freeze();
+      block_(std::move(block)),
+      output_norm_(make_optional_norm(spec.output_norm, context)) {
+  // The output norm follows the all-reduce, so every rank would compute its whole gradient. The
+  // ranks' gradients of a replicated weight are summed, so only the first may count.
+  if (output_norm_ && context.tp.index > 0) output_norm_->freeze();
 }
 
 Tensor ResidualBlock::forward(const Tensor& residual, const ForwardContext& context,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "model/modules/module_context.h"
 
 namespace rollmesh::model {
@@ -38,5 +40,10 @@ class Norm {
   kernels::NormOptions options_;
   float weight_offset_;
 };
+
+inline std::optional<Norm> make_optional_norm(const std::optional<schema::NormSpec>& spec,
+                                              const ModuleContext& context) {
+  return spec ? std::optional(Norm(*spec, context)) : std::nullopt;
+}
 
 }  // namespace rollmesh::model

@@ -13,14 +13,14 @@ class UnevenDecoderTest : public ::testing::Test {
                                     testing::uneven_spec());
   }
 
-  double loss(const Model& model) const {
+  [[nodiscard]] double loss(const Model& model) const {
     const ForwardContext context = model.make_context(batch_);
     const Tensor residual = model.forward(context, model.embed(context), {}, nullptr);
     return (residual.to(at::kDouble) * loss_weights_).sum().item<double>();
   }
 
   // The gradient of each bucket, read as soon as its layer is done, as a reducer would.
-  std::vector<Tensor> gradient(const Model& model, bool recompute) const {
+  [[nodiscard]] std::vector<Tensor> gradient(const Model& model, bool recompute) const {
     const std::vector<Bucket>& buckets = model.weights().buckets();
     std::vector<Tensor> grads(buckets.size());
     const auto collect = [&](int64_t layer) {
