@@ -1,0 +1,108 @@
+"""The planner's forecast of a worker's peak memory, against what real worker processes use."""
+
+import json
+import random
+import re
+import string
+from pathlib import Path
+
+import psutil
+import pytest
+
+from projects import Project
+
+# The forecast counts only tensors. A worker's other allocations, and the rounding to huge pages,
+# were measured to exceed it by at most 3 MiB.
+SLACK_MIB = 24
+# The cases were measured to use between 89% and 102% of their forecasts.
+LEAST_SHARE = 0.75
+
+ROWS, TOKENS = 32, 64
+SFT = ("algorithm=sft", "reward=null")
+GRPO = (
+    "batch.samples=2",
+    "sampling={max_new_tokens: 2, ignore_eos: true}",
+    "placement.generate={workers: [0], micro_batch_tokens: 256}",
+)
+ONE_PASS = {"micro_batch_tokens": ROWS * TOKENS}
+SMALL_PASSES = {"micro_batch_tokens": 80}
+
+# In each case one kind of tensor takes most of 200 to 400 MiB, so that a mistake in its size shows.
+# The models have odd shapes so that they fill that memory with little arithmetic.
+LARGE_WEIGHTS = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 10}
+WIDE_MLPS = {"hidden_size": 16, "intermediate_size": 512, "num_hidden_layers": 32}
+WIDE_HEADS = {"hidden_size": 16, "head_dim": 128, "num_key_value_heads": 4, "num_hidden_layers": 32}
+WIDE_RESIDUAL = {
+    "hidden_size": 512,
+    "intermediate_size": 8,
+    "head_dim": 4,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
+CASES = {
+    "weights and optimiser state": ("llama", LARGE_WEIGHTS, (*SFT, "batch.rows=1"), {}),
+    "sharded weights": (
+        "llama",
+        LARGE_WEIGHTS,
+        (*SFT, "batch.rows=2"),
+        {"workers": [0, 1], "dp": 2, "shard_weights": True},
+    ),
+    "saved activations": ("llama", WIDE_MLPS, SFT, ONE_PASS),
+    "the inputs of Gemma 3's output norms": (
+        "gemma3",
+        WIDE_RESIDUAL | {"num_hidden_layers": 20},
+        SFT,
+        ONE_PASS,
+    ),
+    "recomputation": (
+        "llama",
+        WIDE_RESIDUAL | {"num_hidden_layers": 56},
+        SFT,
+        ONE_PASS | {"recompute": True},
+    ),
+    "micro-batches in a pipeline": (
+        "llama",
+        WIDE_MLPS,
+        (*SFT, f"batch.rows={3 * ROWS}"),
+        ONE_PASS | {"workers": [0, 1], "pp": 2},
+    ),
+    "the KV cache": ("llama", WIDE_HEADS, GRPO, SMALL_PASSES | {"reuse_tokens": 0}),
+    "the activation cache": ("llama", WIDE_MLPS, GRPO, SMALL_PASSES | {"reuse_tokens": 4096}),
+}
+
+
+@pytest.fixture(scope="module")
+def processes(workers, tmp_path_factory):
+    """The workers' folders in /proc. A first run may take memory to measure their speed."""
+    Project(tmp_path_factory.mktemp("first")).train(on=workers)
+    children = psutil.Process().children(recursive=True)
+    return [Path(f"/proc/{child.pid}") for child in children if child.name() == "rollmesh-worker"]
+
+
+def read_peak_mib(process):
+    return int(re.findall(r"VmHWM:\s+(\d+) kB", (process / "status").read_text())[0]) / 1024
+
+
+@pytest.mark.parametrize(("family", "sizes", "settings", "layout"), CASES.values(), ids=CASES)
+def test_the_forecast_is_a_little_above_the_fullest_workers_peak(
+    project, workers, processes, family, sizes, settings, layout
+):
+    # The rows differ, so that none shares its pages of the KV cache with another.
+    rng, column = random.Random(0), "prompt" if settings == GRPO else "text"
+    texts = ("".join(rng.choices(string.ascii_lowercase, k=TOKENS - 2)) for _ in range(3 * ROWS))
+    project.set_rows([{column: text} for text in texts])
+    layout = {"workers": [0], "recompute": False, "offload": False} | layout
+    settings = (f"batch.rows={ROWS}", *settings, f"placement.train={json.dumps(layout)}")
+
+    # A run of a tiny model loads the code that the case needs, and frees the last case's tensors.
+    project.train(*settings, on=workers)
+    for process in processes:
+        (process / "clear_refs").write_text("5")  # This resets the peak to the present size.
+    idle = {process: read_peak_mib(process) for process in processes}
+
+    project.set_model(family, sizes)
+    run = project.train(*settings, on=workers)
+    peak = max(read_peak_mib(process) - idle[process] for process in processes)
+    forecast = json.loads((run.path / "plan.json").read_text())["peak_memory_gib"] * 1024
+    print(f"The peak is {peak:.0f} MiB, {peak / forecast:.0%} of the forecast.")
+    assert LEAST_SHARE * forecast < peak < forecast + SLACK_MIB
