@@ -93,3 +93,36 @@ def test_an_older_config_gives_the_same_logits(project):
     assert (
         truth.relative_error(our_logits(path.parent, ids), their_logits(project.model, ids)) < 1e-5
     )
+
+
+def test_an_older_gemma_3_config_gives_the_same_logits(project):
+    project.set_model(
+        "gemma3", {"num_hidden_layers": 4, "sliding_window_pattern": 3, "rope_scaling": None}
+    )
+    path = project.path / "model/config.json"
+    config = json.loads(path.read_text())
+    ropes = config.pop("rope_parameters")
+    for key in ("layer_types", "_sliding_window_pattern", "use_bidirectional_attention"):
+        del config[key]
+    older = {
+        "sliding_window_pattern": 3,
+        "rope_theta": ropes["full_attention"]["rope_theta"],
+        "rope_local_base_freq": ropes["sliding_attention"]["rope_theta"],
+        "rope_scaling": None,
+        "cache_implementation": "hybrid",
+    }
+    path.write_text(json.dumps(config | older))
+    ids = tiny.encode(tiny.ALPHABET)
+    assert (
+        truth.relative_error(our_logits(path.parent, ids), their_logits(project.model, ids)) < 1e-5
+    )
+
+
+def test_gemma_3s_embedding_scale_is_rounded_to_bfloat16_as_in_transformers(project):
+    # Rounding changes the scale, the square root of 76, by 0.35%. With so large an epsilon the
+    # norms are linear, so the logits are proportional to the scale.
+    project.set_model("gemma3", {"hidden_size": 76, "rms_norm_eps": 1e4})
+    folder, ids = project.path / "model", tiny.encode(tiny.ALPHABET)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    ours, theirs = our_logits(folder, ids, bfloat16=True), their_logits(model, ids).float()
+    assert (ours.norm() / theirs.norm()).item() == pytest.approx(1, abs=1e-3)

@@ -193,7 +193,7 @@ def test_dpo_scores_the_reference_once_even_across_a_resume(project, capfd):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3"])
 def test_reward_model_training_matches_torch(project, train, family):
     project.set_model(family)
     project.set_rows(PAIRS)

@@ -85,8 +85,9 @@ def check_ppo(project, run, **maths):
     )
 
 
-@pytest.mark.quick
-def test_ppo_matches_torch(project, train):
+@pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.quick), "gemma3"])
+def test_ppo_matches_torch(project, train, family):
+    project.set_model(family)
     run = train(*STEPS, "algorithm=ppo", "steps=3", "critic.lr=0.1")
     assert any(step["critic/clipped"] > 0 for step in run.metrics)
     check_ppo(project, run)

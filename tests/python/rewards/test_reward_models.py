@@ -36,9 +36,11 @@ def logits_of(model, ids):
     return model(torch.tensor([ids])).logits[0].tolist()
 
 
-@pytest.mark.parametrize("is_chat", [False, True])
-def test_a_reward_model_of_a_supported_family_matches_transformers(project, train, is_chat):
-    judge = tiny.make_classifier(tiny.make_model("mistral"))
+@pytest.mark.parametrize(
+    ("family", "is_chat"), [("mistral", False), ("mistral", True), ("gemma3", False)]
+)
+def test_a_reward_model_of_a_supported_family_matches_transformers(project, train, family, is_chat):
+    judge = tiny.make_classifier(tiny.make_model(family))
     tokenizer = save_judge(project, judge)
     project.set_rows([{"prompt": "hi"}, {"prompt": "1 2"}])
     run = train(f"reward.model={project.path / 'judge'}", f"data.chat={is_chat}")

@@ -60,6 +60,8 @@ FAMILIES = {
             "sliding_window_pattern": 2,
             "rope_local_base_freq": 100.0,
             "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+            # The default is 0, and transformers drops the gradient of that id's input embedding.
+            "pad_token_id": None,
         },
     ),
     "gpt2": (

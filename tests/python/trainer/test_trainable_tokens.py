@@ -71,6 +71,7 @@ def trained_rows(folder):
         ("qwen2", "train: {dp: 1, tp: 3, offload: true}, generate: {dp: 1, pp: 2, offload: true}"),
         ("gpt2", "train: {dp: 2, pp: 2}, generate: {workers: [4, 5, 6, 7], tp: 4}"),
         ("llama3", "train: {dp: 2, tp: 2, pp: 2, shard_weights: true}, generate: {dp: 1, tp: 2}"),
+        ("gemma3", "train: {dp: 1, tp: 2, pp: 2}, generate: {workers: [0]}"),
     ],
 )
 def test_token_rows_train_as_in_peft_under_any_placement(project, workers, family, placement):
