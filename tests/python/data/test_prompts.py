@@ -79,3 +79,16 @@ def test_a_prompt_is_measured_with_its_system_message_and_tools(
     ids = [BOS, *encode("system:be brief\nuser:ab\nassistant:")]
     run = project.train("data.system=be brief", f"data.max_prompt_tokens={len(ids)}")
     assert {sample["row"]: sample["prompt_ids"] for sample in run.samples} == {0: ids}
+
+
+def test_a_prompt_of_multibyte_characters_is_measured_in_a_large_file(project, monkeypatch):
+    monkeypatch.setattr(prompts, "_ROWS_MEASURED_EXACTLY", 0)
+    project.set_model("llama", alphabet=tiny.ALPHABET + "Ã©")  # These are the two bytes of "é".
+    project.set_rows([{"prompt": "é" * 5}, {"prompt": "é" * 4}])
+    assert rows_by_step(project.train("data.max_prompt_tokens=9")) == [[1]]
+
+
+def test_an_answer_of_zero_is_not_missing(project):
+    project.set_rows([{"prompt": "a", "answer": 0, "solution": "one less than 1"}])
+    project.set_reward("def score(solution_str, ground_truth): return ground_truth == 0")
+    assert set(project.train().column("reward")) == {1}

@@ -142,6 +142,15 @@ def test_evaluation_leaves_an_offloaded_run_as_it_was(project, workers):
     assert {"offload", "restore", "release", "reshard"} <= {span["name"] for span in run.spans()}
 
 
+def test_an_offloaded_sampler_gets_its_weights_back_after_a_step_with_no_update(project, workers):
+    project.set_reward(
+        "def score(trainer_state): return [1 if trainer_state.global_step else None] * 4"
+    )
+    placement = "placement={train: {workers: [0]}, generate: {workers: [1], offload: true}}"
+    run = project.train("steps=2", placement, on=workers)
+    assert run.samples == project.train("steps=2").samples
+
+
 def test_a_checkpoint_from_four_workers_resumes_on_three(project):
     project.set_model("llama", SIZES)
     settings = ("optimizer.lr=1e-3", "checkpoint={every: 1, keep: 3}", "device=cpu", "steps=3")

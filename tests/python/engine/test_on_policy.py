@@ -76,6 +76,13 @@ def test_samples_do_not_depend_on_batch_order_layout_or_threads(project):
     assert bits("seed=1") != together
 
 
+def test_a_row_gets_new_sampling_noise_in_each_step(project):
+    project.set_rows([{"prompt": "a"}])
+    run = project.train("steps=2", "batch.rows=1", "optimizer.lr=0")
+    first, second = (run.column("completion_ids", step) for step in (1, 2))
+    assert not [ids for ids in first if ids in second]
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_reusing_the_samplers_activations_changes_no_bit(project, family):

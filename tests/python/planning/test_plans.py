@@ -142,6 +142,15 @@ def test_weights_between_gpus_are_priced_as_passing_through_the_host(plan, tmp_p
     assert reshard.end - reshard.start > 2 * 16e9 / 25e9
 
 
+def test_collectives_between_nodes_are_priced_at_the_networks_bandwidth(plan, tmp_path):
+    path = tmp_path / "cluster.yaml"
+    path.write_text("nodes: [{gpu: B200, count: 2, gpus: 1, network_gbit: 1}]")
+    seconds = plan(str(path), "algorithm=sft", "placement.train.dp=2")["step_seconds"]
+    # Each worker sends half of the float32 gradients, and then its half of the bfloat16 weights.
+    sending = 8e9 * (4 + 2) / 2 / (1e9 / 8)
+    assert 0.7 * sending < seconds < 2 * sending
+
+
 def test_pinned_memory_is_rounded_as_torch_does_and_must_fit_the_host(plan, tmp_path):
     settings = ("loss.kl=0.1", "optimizer.name=sgd", "placement.reference.offload=true")
     pins = ("placement.train.offload=false", *settings)

@@ -83,6 +83,13 @@ def test_a_row_that_hangs_or_kills_its_process_is_counted(project, fault, capsys
     assert psutil.Process().children(recursive=True) == before
 
 
+def test_any_number_of_failed_rows_is_tolerated_if_others_between_them_work(project):
+    project.set_rows([{"prompt": prompt} for prompt in "ab" * 70])
+    project.set_reward("def score(prompts): return [{'a': 1, 'b': float('nan')}[prompts[0]]] * 4")
+    run = project.train("epochs=1", "batch.rows=35", "sampling.max_new_tokens=1")
+    assert sum(step["failed_rewards"] for step in run.metrics) == 70 * 4
+
+
 @pytest.mark.parametrize("settings", [["steps=50"], ["steps=1", "batch.rows=1"]])
 def test_a_reward_that_always_raises_ends_the_run(project, settings):
     project.set_reward("def score(solution_str):\n    return {}['missing']")

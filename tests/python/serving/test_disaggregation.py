@@ -84,6 +84,24 @@ def test_the_kv_cache_passes_between_different_tp_and_pp(folder, model):
             list(stream)
 
 
+def test_the_kv_cache_of_gemma_3s_two_kinds_of_layer_passes_between_layouts(project):
+    project.set_model("gemma3")
+    with serving(project.path / "model", "--stages=prefill=1:tp=2,decode=1:pp=2") as server:
+        choice = server.complete(PROMPT, ENDLESS, temperature=0, logprobs=0).choices[0]
+        assert server.metric("stage_seconds_sum", stage="decode", phase="transfer") > 0
+    assert_greedy(project.model, IDS, choice)
+
+
+def test_a_kv_cache_too_large_for_the_buffers_is_refused_with_its_size(folder, model):
+    cache = model(torch.tensor([IDS])).past_key_values
+    size = 2 * sum(layer.keys.numel() + layer.values.numel() for layer in cache.layers)
+    flags = ("--stages=prefill=1,decode=1", "--dtype=bfloat16", "--buffer-mib=0.005")
+    with serving(folder / "model", *flags) as server:
+        with pytest.raises(openai.APIError, match=f"take {size} bytes.*--buffer-mib"):
+            server.complete(PROMPT, ENDLESS)
+        assert server.complete("a", ENDLESS, max_tokens=4).usage.completion_tokens == 4
+
+
 @pytest.mark.parametrize("name", ["whole", "split"])
 def test_a_stream_equals_the_unstreamed_answer_and_ends_with_usage(request, name):
     server = request.getfixturevalue(name)

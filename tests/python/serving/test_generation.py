@@ -80,7 +80,8 @@ def test_log_probabilities_include_the_temperature_and_the_bias(whole, model):
         )
 
 
-def test_penalties_count_the_samples_own_tokens(whole, model):
+@pytest.mark.parametrize("bias", [0, 5])
+def test_penalties_count_the_samples_own_tokens_and_add_to_the_bias(whole, model, bias):
     tokens = (
         whole.complete(
             PROMPT,
@@ -88,6 +89,7 @@ def test_penalties_count_the_samples_own_tokens(whole, model):
             temperature=0,
             presence_penalty=0.5,
             frequency_penalty=0.25,
+            logit_bias={"5": bias} if bias else {},
             max_tokens=40,
         )
         .choices[0]
@@ -95,9 +97,6 @@ def test_penalties_count_the_samples_own_tokens(whole, model):
     )
     seen = torch.nn.functional.one_hot(torch.tensor(tokens), tiny.VOCABULARY)
     counts = seen.cumsum(0) - seen
-    assert (
-        tokens
-        == log_probs(model, IDS, tokens, bias=-0.5 * (counts > 0) - 0.25 * counts)
-        .argmax(-1)
-        .tolist()
-    )
+    shifts = -0.5 * (counts > 0) - 0.25 * counts
+    shifts[:, 5] += bias
+    assert tokens == log_probs(model, IDS, tokens, bias=shifts).argmax(-1).tolist()

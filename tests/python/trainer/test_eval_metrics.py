@@ -20,6 +20,10 @@ def test_pass_at_k_is_the_fraction_of_subsets_with_a_pass():
     assert result["unscored_samples"] == 1
 
 
+def test_each_row_counts_once_in_the_mean_however_many_of_its_samples_are_scored():
+    assert summarise([[1, None, None], [0, 0, 0], [None] * 3], pass_reward=1)["reward"] == 0.5
+
+
 @pytest.mark.parametrize("scale", [1, 2.5])
 def test_intervals_cover_the_truth_when_a_rows_samples_agree(scale):
     chance = random.Random(0)
