@@ -26,6 +26,8 @@ MeanAndStd mean_and_std(const std::vector<double>& values) {
   return {mean, norm / std::sqrt(count - 1)};
 }
 
+// Returns the sample's reward minus DAPO's overlong penalty. `config.overlong` is the range of
+// completion lengths over which the penalty rises linearly from 0 to its full value.
 double final_reward(const AdvantageConfig& config, const schema::Sample& sample) {
   const auto [first, size] = config.overlong;
   const int64_t excess = std::clamp<int64_t>(std::ssize(sample.tokens) - first, 0, size);
@@ -33,6 +35,7 @@ double final_reward(const AdvantageConfig& config, const schema::Sample& sample)
   return sample.reward.value_or(0) - (config.overlong_penalty * fraction);
 }
 
+// Returns one token's KL penalty, as a negative reward.
 double kl_reward(const AdvantageConfig& config, const schema::Sample& sample, std::size_t index) {
   if (config.kl == 0 || !sample.mask[index]) return 0;
   return -config.kl * estimate_kl(config.kl_estimator, sample.policy_log_probs()[index],
@@ -51,6 +54,7 @@ void assign_group_relative(const AdvantageConfig& config,
   if (are_equal(rewards)) return;
   const auto [mean, deviation] = mean_and_std(rewards);
   const auto count = static_cast<double>(rewards.size());
+  // A reward minus the mean of the other n - 1 rewards equals n / (n - 1) * (reward - mean).
   const double factor = config.baseline == Baseline::leave_one_out ? count / (count - 1) : 1;
   const double divisor = config.scale == AdvantageScale::group ? deviation + config.epsilon : 1;
   for (std::size_t index = 0; index < samples.size(); ++index) {
@@ -58,14 +62,16 @@ void assign_group_relative(const AdvantageConfig& config,
   }
 }
 
+// Sets `sample.advantage` to the mean of the advantages of the tokens in the loss mask.
 void average_advantages(schema::Sample& sample) {
   const auto count = static_cast<double>(std::ranges::count(sample.mask, true));
   sample.advantage = std::accumulate(sample.advantages.begin(), sample.advantages.end(), 0.0) /
                      std::max(count, 1.0);
 }
 
-// Generalised advantage estimation. Tokens outside the loss mask are skipped, and do not count as
-// time steps. The last token is terminal, with no bootstrapped value, even in a truncated sample.
+// Generalised advantage estimation (GAE). Without a critic, every value counts as 0. Tokens outside
+// the loss mask are skipped, and do not count as time steps. The last token is terminal, with no
+// bootstrapped value, even in a truncated sample.
 void assign_gae(const AdvantageConfig& config, schema::Sample& sample) {
   const std::size_t size = sample.mask.size();
   sample.advantages.assign(size, 0);

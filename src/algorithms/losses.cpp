@@ -40,6 +40,7 @@ class PolicyLoss final : public train::Loss {
   [[nodiscard]] TokenLoss evaluate(const LossInput& token) const override {
     TokenLoss loss = surrogate(token);
     if (config_.kl > 0) {
+      // With stale samples, the weights being trained count as the old policy, so this ratio is 1.
       const double ratio = config_.max_weight > 0 ? 1 : std::exp(token.output - token.old);
       const auto [value, grad] =
           estimate_kl(config_.kl_estimator, token.output, token.reference, ratio);
@@ -52,6 +53,9 @@ class PolicyLoss final : public train::Loss {
   }
 
  private:
+  // Returns the policy-gradient term as {value, grad, entropy_grad, whether it was clipped}. The
+  // ratio is its own derivative with respect to the log-probability, so the term -advantage * ratio
+  // has `grad` equal to `value`. A term that PPO clips is constant, and has a `grad` of 0.
   [[nodiscard]] TokenLoss surrogate(const LossInput& token) const {
     const train::SampleSums& sums = token.sums();
     const double advantage = token.sample.advantage_at(token.index);
@@ -64,6 +68,8 @@ class PolicyLoss final : public train::Loss {
     if (config_.kind == LossKind::cispo) {
       return {-advantage * clipped * token.output, -advantage * clipped, 0, clipped != ratio};
     }
+    // Stale samples use truncated importance sampling in place of PPO's clipping. The capped ratio
+    // is a constant weight on the policy gradient, so a capped token still has a gradient.
     if (config_.max_weight > 0) {
       const double weighted = -advantage * std::min(ratio, config_.max_weight);
       return {weighted, weighted, 0, ratio > config_.max_weight};
@@ -90,6 +96,7 @@ class ValueLoss final : public train::Loss {
   }
 
   [[nodiscard]] TokenLoss evaluate(const LossInput& token) const override {
+    // PPO's value clip is symmetric, so `clip_low` is its range on both sides of the old value.
     const double old = token.old;
     const double target = token.sample.returns[token.index];
     const double error = token.output - target;
@@ -150,6 +157,7 @@ class PairLoss final : public train::Loss {
     };
     const double margin = implicit_reward(token.group[0]) - implicit_reward(token.group[1]);
     const auto [value, grad] = loss_at(margin);
+    // The chosen sample is at position 0. The factor is 2 because both samples report the loss.
     TokenLoss loss = {.grad = (token.position == 0 ? 2 : -2) * grad / divisor(token.sums())};
     if (token.index == token.sums().last) {
       loss.value = value;
@@ -166,6 +174,7 @@ class PairLoss final : public train::Loss {
       return {error * error, 2 * error};
     }
     const double logit = beta_ * margin;
+    // The loss is -log(sigmoid(logit)), in a form that does not overflow.
     return {std::max(0.0, -logit) + std::log1p(std::exp(-std::abs(logit))),
             -beta_ / (1 + std::exp(logit))};
   }

@@ -21,18 +21,21 @@ enum class LossKind {
   ranking,  // Bradley-Terry, on a scalar head
 };
 
-// docs/reference/maths.md has the formulas. Each kind reads only its own fields.
+// The settings of a loss. Each kind of loss ignores the fields that do not apply to it.
+// docs/reference/maths.md has the formulas.
 struct LossConfig {
   LossKind kind = LossKind::clipped;
   train::Aggregation aggregation = train::Aggregation::token_mean;
   double scale = 1;
-  double clip_low = 0.2;  // the value loss uses this as its clip range
+  // The importance ratio is clipped to [1 - clip_low, 1 + clip_high]. The value loss instead clips
+  // the critic's value to within `clip_low` of its old value, in both directions.
+  double clip_low = 0.2;
   double clip_high = 0.2;
-  double clip_dual =
-      0;  // dual-clip PPO's limit on the ratio for negative advantages; 0 turns it off
-  // Above 0, the loss is for stale samples. Truncated importance sampling then replaces PPO's
-  // clipping: each token's ratio of the trainer's probability to the sampler's is capped at this
-  // value.
+  // Dual-clip PPO's limit on the ratio for negative advantages. 0 turns it off.
+  double clip_dual = 0;
+  // Above 0 in a run that trains on stale samples. Truncated importance sampling then replaces
+  // PPO's clipping: the ratio of the trainer's probability to the sampler's weights the loss, and
+  // is capped at this value. CISPO keeps its own clipped weight instead.
   double max_weight = 0;
   double kl = 0;  // the coefficient of the KL penalty in the loss
   KlEstimator kl_estimator = KlEstimator::k3;

@@ -55,6 +55,7 @@ void add_sample_metrics(const OnlineConfig& config, int64_t version, schema::Ste
   metrics["unscored_samples"] = means.length.count - means.reward.count;
   metrics["completion_tokens"] = means.length.value();
   metrics["cut_off"] = means.truncated.value();
+  // The sampled tokens' mean negative log-probability is a Monte Carlo estimate of the entropy.
   metrics["entropy"] = means.negative_log_prob.value();
   if (config.advantage.compares_samples()) metrics["flat_groups"] = equal_rewards.value();
   if (config.loss.kl > 0 || config.advantage.kl > 0) metrics["kl"] = means.kl.value();

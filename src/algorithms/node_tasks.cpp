@@ -16,7 +16,7 @@ using schema::GraphNode;
 using schema::NodeKind;
 using TaskPtr = std::unique_ptr<dataflow::Task>;
 
-// The samples that wait for a reply, by their row and their index in its group.
+// The samples that wait for a reply, keyed by the prompt's row and the sample's index in its group.
 using PendingTurns = std::map<std::pair<int64_t, int64_t>, calls::PendingTurn>;
 
 TaskPtr read_batches(const RunCallbacks& callbacks) {
@@ -62,7 +62,8 @@ TaskPtr collect_rewards(const RunCallbacks& callbacks) {
   });
 }
 
-// Emits the pending scores under the call's name. Spare groups are not scored.
+// Submits each group to `scorer`, and emits the pending scores as an item named after the call. The
+// spare groups of dynamic sampling are not scored.
 TaskPtr submit_scores(calls::Scorer scorer, std::string call) {
   return dataflow::make_task(
       [scorer = std::move(scorer), call = std::move(call)](Ports& ports) mutable {
@@ -86,6 +87,8 @@ TaskPtr collect_scores(std::vector<schema::CallSpec> scorers) {
   });
 }
 
+// Has the trainer compute the batch's old log-probabilities. If they can differ from the
+// reference's only by rounding, they replace the reference's, so that the KL penalty is exactly 0.
 void score_with_trainer(calls::TrainTask& train_task, Groups& batch) {
   train_task.score_batch(batch);
   if (!differs_only_by_rounding(train_task)) return;
@@ -114,7 +117,9 @@ TaskPtr yield_groups(OnGroup on_group) {
   });
 }
 
-// The first firing takes the edge's initial item, and stands for the batch before the run's first.
+// With stale sampling, this task runs after each sampled batch. It either starts the next batch
+// (`weights`) or asks for a weight sync first (`sampled`). Its first firing takes the input edge's
+// initial item, which stands for a batch before the run's first.
 TaskPtr pace(const schema::GraphSettings& settings) {
   return dataflow::make_task([settings, batch = settings.steps.first - 1](Ports& ports) mutable {
     ports.drop(items::sampled);
@@ -185,7 +190,7 @@ class TaskFactory {
   }
 
  private:
-  // Makes a task that calls `action` whenever the node's trigger says.
+  // Makes a task that calls `action` at the times that the node's `schema::Trigger` defines.
   [[nodiscard]] TaskPtr on_trigger(const GraphNode& node, GroupAction action) const {
     switch (node.trigger) {
       case schema::Trigger::each_item:
@@ -253,7 +258,8 @@ class TaskFactory {
   const schema::GraphSettings& settings_;
   RunResources resources_;
   const RunCallbacks& callbacks_;
-  calls::TrainTask* train_task_ = resources_.train_task.get();  // the `train` node comes to own it
+  // This pointer stays valid after `resources_.train_task` has been moved to the `train` node.
+  calls::TrainTask* train_task_ = resources_.train_task.get();
   std::shared_ptr<PendingTurns> turns_ = std::make_shared<PendingTurns>();
 };
 

@@ -7,7 +7,8 @@
 namespace rollmesh::algorithms {
 
 // Runs SFT, DPO or reward-model training until `callbacks.next_batch` has no more batches. The
-// batches' groups must already hold their samples. `on_step` has the contract of `run_online`'s.
+// batches' groups must already hold their samples. `on_step` is called after each step, with the
+// guarantees that `run_online` documents.
 void run_offline(calls::DistributedModel& model, const LossConfig& loss, int64_t updates,
                  const RunCallbacks& callbacks, const OnStep& on_step);
 

@@ -30,6 +30,7 @@ std::unique_ptr<calls::TrainTask> make_train_task(const OnlineModels& models,
   trainers.emplace_back(*models.policy, config.sampling.distribution, describe(config.loss),
                         make_loss);
   if (models.critic != nullptr) {
+    // `value_clip` goes into `clip_low`, which the value loss reads as its clip range.
     const LossConfig value_loss = {LossKind::value, config.loss.aggregation, config.loss.scale,
                                    config.value_clip};
     trainers.emplace_back(*models.critic, model::Distribution(), describe(value_loss), make_loss);
@@ -78,7 +79,8 @@ void run_online(const OnlineModels& models, const OnlineConfig& config,
   }
   RunResources resources = make_resources(models, config);
   const calls::TrainTask& train_task = *resources.train_task;
-  // These two describe the policy as it was when the step that is now training began.
+  // `version` and `kl_is_rounding` describe the policy as it was at the start of the step that is
+  // now training.
   int64_t version = models.policy->version();
   bool kl_is_rounding = differs_only_by_rounding(train_task);
   resources.on_step = [&](schema::StepRecord record) {

@@ -17,10 +17,11 @@ struct OnlineConfig {
   LossConfig loss;
   double value_clip = 0.2;
   bool streams = true;  // if false, scoring and training wait until the whole batch is sampled
-  // How many steps the sampler's weights may lag behind the trainer's. Above 0, the sampler must be
-  // a replica that lags, and neither it nor a trained model may offload.
+  // How many steps the sampler's weights may lag behind the trainer's. Above 0, the sampler must
+  // have its own copy of the weights, and neither the sampler nor a trained model may offload.
   int64_t max_staleness = 0;
-  // The most extra batches that dynamic sampling may ask for in a step. It needs a staleness of 0.
+  // The most extra batches that DAPO's dynamic sampling may ask for in a step. A value above 0
+  // needs a `max_staleness` of 0.
   int64_t resample = 0;
 };
 

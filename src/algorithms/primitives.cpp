@@ -35,6 +35,7 @@ std::vector<schema::Group> sample(calls::WeightReplica& sampler,
   sampler.offload_source();
   sampler.sync();
   std::optional<schema::Batch> next = std::move(batch);
+  // `next_batch` supplies the one batch, and then ends the run.
   const RunCallbacks callbacks = {[&] { return std::exchange(next, {}); }, {check}};
   const schema::GraphSettings settings = {.kind = schema::GraphKind::sampling,
                                           .has_turns = sampling.has_turns,

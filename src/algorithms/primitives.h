@@ -4,7 +4,8 @@
 #include "calls/weight_replica.h"
 
 // Sampling, scoring and training as blocking functions, for a program that writes its own training
-// loop. Each brings its complete results to the controller. `check` may throw to cancel it.
+// loop. Each function brings its complete results to the controller. To cancel one, throw from its
+// `check` callback.
 namespace rollmesh::algorithms::primitives {
 
 // Returns a group of samples for each prompt, in the batch's order.
@@ -23,10 +24,10 @@ schema::Metrics train(calls::DistributedModel& model, const model::Distribution&
                       const LossConfig& loss, const std::vector<schema::Group>& groups,
                       int64_t step, const CancelCheck& check);
 
-// Makes one update like `train`, for a loop that makes several updates from one sampling. On
-// kernels that are not exact, it also fills `old_log_probs` in each sample of `groups` and
-// `later_groups` that the current weights sampled, since later updates take their ratios against
-// those.
+// Makes one update like `train`, for a loop that makes several updates from one sampled batch. On
+// kernels that are not exact (batch-invariant), it also fills `old_log_probs` in each sample of
+// `groups` and `later_groups` that the current weights sampled, since later updates compute their
+// importance ratios from that field.
 schema::Metrics train_and_score(calls::DistributedModel& model,
                                 const model::Distribution& distribution, const LossConfig& loss,
                                 std::vector<schema::Group>& groups,

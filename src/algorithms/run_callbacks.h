@@ -14,7 +14,8 @@ using Rewards = std::vector<std::optional<double>>;  // one per sample
 // How a run gets batches, rewards and replies from the program that started it, usually Python.
 // Every callback is called on the thread that started the run.
 struct RunCallbacks {
-  std::function<std::optional<schema::Batch>()> next_batch;  // nothing ends the run
+  // Returns the next batch, or std::nullopt to end the run.
+  std::function<std::optional<schema::Batch>()> next_batch;
   dataflow::ExecutionHooks monitor;
   // Several groups may await their rewards at once. `receive_rewards` returns the oldest group's
   // rewards, or nothing if they are not ready after a short wait.

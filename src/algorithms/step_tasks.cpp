@@ -84,7 +84,7 @@ class SelectTask final : public dataflow::Task {
   int64_t resample_;
   int64_t step_;
   int64_t end_;
-  int64_t extra_batches_ = 0;  // asked for in this step
+  int64_t extra_batches_ = 0;  // the extra batches asked for in this step
   BatchBuffer buffer_;
   Groups chosen_;
   Groups spares_;

@@ -19,7 +19,8 @@ std::unique_ptr<dataflow::Task> on_each_group(GroupAction action);
 std::unique_ptr<dataflow::Task> before_first_group(GroupAction action);
 // Holds a step's groups back until all have arrived, and calls `action` with them in batch order.
 std::unique_ptr<dataflow::Task> after_last_group(GroupAction action);
-// Calls `action` with no groups, takes a credit from each input, and emits one on each output.
+// Each time that it fires, the task calls `action` with no groups, takes a credit from each of
+// `inputs`, and emits a credit on each of `outputs`.
 std::unique_ptr<dataflow::Task> on_each_credit(std::vector<std::string> inputs,
                                                std::vector<std::string> outputs,
                                                GroupAction action);

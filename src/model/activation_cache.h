@@ -7,41 +7,43 @@
 
 namespace rollmesh::model {
 
-// Keeps the activations that the sampler computed, so that the trainer can skip its forward pass.
-// They are valid until the weights change.
+// Keeps the activations that the sampler computed, so that the trainer can skip its forward pass
+// for those tokens. The activations are valid until the weights change.
 //
-// A token is identified by its id and by the token before it, so it is found however it was
-// batched, paged or packed. Tokens that arrive once the cache is full are computed again.
+// A token's key is its id and the cache row of the token before it, which stands for the whole
+// prefix. A token is therefore found however it was batched, paged or packed. Tokens that arrive
+// once the cache is full are not stored, and the trainer computes them again.
 class ActivationCache {
  public:
-  // What the cache has of one training batch.
+  // The result of looking up one training batch: its cache hits and misses.
   struct Lookup {
     const ActivationCache* cache;
     std::vector<int64_t> found;  // each token's row in the cache, or -1
-    Tensor rows;                 // the same on the device, with row 0 for a missing token
+    Tensor rows;                 // `found` on the device, with 0 in place of -1
     PackedBatch missing;         // the tokens that must be computed
-    Tensor missing_rows;         // their rows in the batch
+    Tensor missing_rows;         // the rows of the missing tokens in the batch
   };
 
   ActivationCache(const schema::ModelSpec& spec, const schema::Shard& shard,
                   const kernels::Kernels& kernels, int64_t capacity);
 
-  // Gives rows to as many of a batch's first tokens as there is room for. The `write` functions
-  // then store that batch's values. Blocks are counted through all of the shard's layers.
+  // Assigns cache rows to a batch's tokens, in order, until the cache is full. The `write`
+  // functions then store that batch's values. `block` is an index into `schema::list_blocks`.
   void add(const PackedBatch& batch);
   void write(int64_t block, const BlockActivations& activations) const;
   void write_output(const Tensor& residual) const;
-  // `tokens` are the rows of the batch that the logits follow.
+  // Stores next-token logits. `tokens` gives the batch row that each row of `logits` came from.
   void write_logits(std::span<const int64_t> tokens, const Tensor& logits);
 
-  // Returns null if no token of the batch is cached. The tokens in `recomputed` count as missing.
-  // Batches must be looked up in the order in which they write their keys.
+  // Returns null if no token of the batch is cached. The tokens in `recomputed` count as missing. A
+  // batch that continues an earlier one, as samples continue their prompt, must be looked up after
+  // that batch and before its KV cache slots are reused.
   [[nodiscard]] std::unique_ptr<const Lookup> look_up(const PackedBatch& batch,
                                                       std::span<const Range> recomputed = {});
   // A block's activations for the batch. Those that are not `is_cached` are undefined.
   [[nodiscard]] std::vector<Tensor> read(int64_t block, const Lookup& lookup) const;
   [[nodiscard]] Tensor read_output(const Lookup& lookup) const;
-  // The logits after those rows of the batch, or an undefined tensor if any of them is missing.
+  // The next-token logits of the batch rows `tokens`, or an undefined tensor unless all are cached.
   [[nodiscard]] Tensor read_logits(std::span<const int64_t> tokens, const Lookup& lookup) const;
 
  private:
@@ -52,13 +54,14 @@ class ActivationCache {
   void fill(const Tensor& table, const Tensor& values) const;
 
   const kernels::Kernels& kernels_;
-  // By block and activation. Each table has `capacity` rows, or is undefined.
+  // One table for each activation of each block. A table has `capacity` rows, or is undefined if
+  // its activation is not `is_cached`.
   std::vector<std::vector<Tensor>> tables_;
   Tensor outputs_;
   Tensor logits_;
   std::vector<bool> has_logits_;
-  Range newest_;  // the rows of the batch that was added last
-  std::unordered_map<std::uint64_t, int64_t> rows_;
+  Range newest_;                                     // the rows of the batch that was added last
+  std::unordered_map<std::uint64_t, int64_t> rows_;  // the cache row of each token key
   std::vector<int64_t> row_by_slot_;  // the row of the token whose keys are in each KV slot
 };
 

@@ -48,10 +48,11 @@ Model::CachedForward Decoder::bind_cache(const KvCache& cache,
                                                     Tensor residual) {
     return forward(context, std::move(residual), cache, activations);
   };
-  // A graph replays only the device's work. It would skip collectives and the activation cache.
+  // A CUDA graph replays only the device's work, so it would skip collectives and the writes to the
+  // activation cache. Passes that need those run eagerly.
   if (activations != nullptr || shard().tp.size > 1 || weights().storage().shard_weights)
     return eager;
-  // The kernels prepare their graphs for keys and values of one shape.
+  // Graph capture needs every block with state to have keys and values, all of one shape.
   std::vector<int64_t> windows;
   const BlockState* first = nullptr;
   for (std::size_t block = 0; block < cache.size(); ++block) {
@@ -97,8 +98,8 @@ BlockActivations Decoder::read_cached(int64_t block, const Tape& tape) const {
 void Decoder::forward_from_cache(Tape& tape) const {
   const ActivationCache::Lookup& lookup = *tape.cached;
   if (lookup.missing.ids.empty()) {
-    // The backward pass reads each block when it gets there. Only a state that other passes share
-    // is needed sooner.
+    // Every token is cached, so the backward pass can read each block's activations when it gets
+    // there. Only the keys and values that other passes attend to must be restored now.
     const KvCache& shared = tape.prompt_cache.state;
     for (int64_t block = 0; block < std::ssize(shared); ++block) {
       if (!shared[block].empty()) std::ignore = read_cached(block, tape);
@@ -123,7 +124,8 @@ void Decoder::forward_from_cache(Tape& tape) const {
 
 void Decoder::forward_for_backward(std::span<Tape> tapes, bool recompute) const {
   for (Tape& tape : tapes) tape.blocks.resize(blocks_.size());
-  // A later tape attends to an earlier one, so it has cached tokens only if the earlier one has.
+  // The tapes with cached tokens come first: a later tape continues an earlier one, so it can have
+  // cached tokens only if the earlier one has.
   for (; !tapes.empty() && tapes.front().cached; tapes = tapes.subspan(1))
     forward_from_cache(tapes.front());
   for (int64_t layer = 0; layer < std::ssize(layers_); ++layer) {

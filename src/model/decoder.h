@@ -6,8 +6,8 @@
 
 namespace rollmesh::model {
 
-// The native model: an embedding, and then the blocks of each layer in turn. It knows no particular
-// kind of block.
+// The engine's implementation of `Model`: an embedding, and then the blocks of each layer in turn.
+// It uses blocks only through the `Block` interface.
 class Decoder final : public Model {
  public:
   Decoder(const schema::ModelSpec& spec, std::shared_ptr<const kernels::Kernels> kernels,
@@ -27,19 +27,20 @@ class Decoder final : public Model {
   void backward(std::span<Tape> tapes, const AfterLayer& after_layer) const override;
 
  private:
-  // The block's part of `cache`, or with no cache a new state for the pass's own tokens.
+  // Returns the block's part of `cache`. If `cache` is empty, it allocates a new state with room
+  // for the pass's own tokens.
   [[nodiscard]] BlockState find_state(int64_t block, const ForwardContext& context,
                                       const KvCache& cache) const;
   // Runs a layer, and keeps its blocks' activations in the tape.
   [[nodiscard]] Tensor record_layer(int64_t layer, Tensor residual, Tape& tape) const;
-  // A block's activations from the activation cache, with the tokens' state written.
+  // Reads a block's activations from the activation cache, and writes the tokens' state from them.
   [[nodiscard]] BlockActivations read_cached(int64_t block, const Tape& tape) const;
   void forward_from_cache(Tape& tape) const;
   void backward_layer(int64_t layer, Tape& tape) const;
 
   Embedding embedding_;
   std::vector<ResidualBlock> blocks_;
-  std::vector<Range> layers_;  // the blocks of each
+  std::vector<Range> layers_;  // for each layer, its range of indices in `blocks_`
 };
 
 }  // namespace rollmesh::model

@@ -23,7 +23,7 @@ struct AdaptedRows {
   const Adapter* adapter;
 };
 
-// The angles of one rotary embedding, each [tokens, head size / 2].
+// The cosines and sines of one rotary embedding (RoPE), each [tokens, head size / 2].
 struct RopeTable {
   Tensor cos;
   Tensor sin;
@@ -36,14 +36,16 @@ struct ForwardContext {
   ForwardContext(const schema::ModelSpec& spec, const kernels::Kernels& kernels,
                  const PackedBatch& batch);
 
-  // The tensors that blocks read. A captured GPU graph gets fresh values for exactly these.
+  // The tensors that blocks read. A replay of a captured CUDA graph gets new values for these
+  // tensors of the context, and for no others.
   [[nodiscard]] std::vector<Tensor> block_inputs() const;
   // The inverse of `block_inputs`.
   static ForwardContext from_block_inputs(std::span<const kernels::Segment> segments,
                                           std::span<const Tensor> inputs);
 
   std::vector<kernels::Segment> segments;
-  std::vector<AdaptedRows> adapted;  // only for passes that have no backward pass
+  // The served LoRA adapters of the batch's rows. It must be empty if a backward pass follows.
+  std::vector<AdaptedRows> adapted;
   Tensor ids;
   Tensor positions;
   Tensor slots;                  // where each token's state goes in the KV cache

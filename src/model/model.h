@@ -12,9 +12,9 @@ namespace rollmesh::model {
 // The state of each of a shard's blocks, in the order of `schema::list_blocks`.
 using KvCache = std::vector<BlockState>;
 
-// Lets the training passes over a group's samples attend to one pass over their prompt. The
-// prompt's backward pass must come after theirs. Both vectors are empty for a pass that shares
-// nothing.
+// Lets the training passes over a group's samples attend to the keys and values of one pass over
+// their prompt. The prompt's backward pass must come after those of the samples. Both vectors are
+// empty for a pass that shares no prompt.
 struct PromptCache {
   KvCache state;
   std::vector<BlockState> grads;
@@ -26,19 +26,20 @@ struct Tape {
   PromptCache prompt_cache;
   Tensor residual;  // the residual stream on the way forward, and its gradient on the way back
   std::unique_ptr<const ActivationCache::Lookup> cached = {};  // null if no token is cached
-  // The model's own record of the pass:
+  // `forward_for_backward` fills in the remaining fields.
   std::vector<BlockActivations> blocks = {};
   std::vector<Tensor> layer_inputs = {};  // kept in place of `blocks` under recomputation
 };
 
-// Called for each layer, from the last, once a backward pass has added that layer's gradients.
+// A callback that a backward pass calls for each layer, last layer first, once it has added that
+// layer's gradients.
 using AfterLayer = std::function<void(int64_t layer)>;
 
 // One worker's shard of a model. Generation, scoring and training all go through this interface, so
 // the policy that trains is the one that sampled.
 //
 // A model maps tokens to the residual stream, [tokens, hidden]. A `Sampler` or an `OutputHead`
-// takes it from there. All ranks of a tp group must make the same calls.
+// turns that into tokens or scores. All ranks of a tp group must run each pass together.
 class Model {
  public:
   Model(const Model&) = delete;
@@ -50,7 +51,8 @@ class Model {
   [[nodiscard]] const schema::Shard& shard() const { return shard_; }
   [[nodiscard]] const ParallelContext& parallel() const { return parallel_; }
   [[nodiscard]] const kernels::Kernels& kernels() const { return *kernels_; }
-  // The model's own weights, which train and are resharded. With LoRA, those are the adapter's.
+  // The model's own weights, which train and are resharded. With LoRA, they are the adapter's
+  // weights and any scalar head, and the frozen base holds the rest.
   [[nodiscard]] const Weights& weights() const { return weights_; }
   Weights& weights() { return weights_; }
   [[nodiscard]] const ModuleContext& module_context() const { return module_context_; }
@@ -64,7 +66,7 @@ class Model {
   // Throws std::logic_error while the weights are being loaded or updated.
   [[nodiscard]] ForwardContext make_context(const PackedBatch& batch) const;
 
-  // These two are for the shard that has the embedding.
+  // Only the shard that has the embedding may call `embed` and `embed_backward`.
   [[nodiscard]] virtual Tensor embed(const ForwardContext& context) const = 0;
   virtual void embed_backward(const ForwardContext& context, const Tensor& grad) const = 0;
 
@@ -75,18 +77,19 @@ class Model {
                                        const KvCache& cache,
                                        const ActivationCache* activations) const = 0;
 
-  // `forward`, bound to one cache, so that a GPU can capture passes of the same shape as a graph
-  // and replay them. The function is valid while the cache and the weights stay where they are.
+  // A `forward` that `bind_cache` has bound to one KV cache, so that a GPU can capture passes of
+  // the same shape as a CUDA graph and replay them. The function is valid until the cache or the
+  // weights are freed or offloaded.
   using CachedForward = std::function<Tensor(const ForwardContext& context, Tensor residual)>;
   [[nodiscard]] virtual CachedForward bind_cache(const KvCache& cache,
                                                  const ActivationCache* activations) const = 0;
 
-  // The two training passes take all tapes through one layer, in order, before the next layer. So
-  // replicas that shard their weights or gradients stay in step however many tapes each has, even
-  // none.
+  // `forward_for_backward` and `backward` take all tapes through one layer, in order, before the
+  // next layer. Replicas that shard their weights or gradients therefore run the same collectives
+  // however many tapes each has, even none.
   //
-  // With `recompute`, a tape keeps only each layer's input. A tape that has `cached` tokens needs
-  // weights that are not sharded.
+  // With `recompute` (activation checkpointing), a tape keeps only each layer's input. A tape that
+  // has `cached` tokens needs weights that are stored without `shard_weights`.
   virtual void forward_for_backward(std::span<Tape> tapes, bool recompute) const = 0;
   // Adds to the weights' gradients.
   virtual void backward(std::span<Tape> tapes, const AfterLayer& after_layer) const = 0;
@@ -97,7 +100,8 @@ class Model {
 
   // Must be called before each use of a layer. See `Weights::gather_layer`.
   void gather_layer(int64_t layer, int64_t next) const;
-  // A block's state, with room for that many tokens. Blocks are counted through all layers.
+  // Allocates a block's state, with room for `slots` tokens. `block` is an index into
+  // `schema::list_blocks`.
   [[nodiscard]] BlockState make_state(int64_t block, int64_t slots) const;
 
  private:

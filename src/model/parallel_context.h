@@ -28,9 +28,9 @@ struct ParallelContext {
     return std::ranges::count(votes, Json(true)) > 0;
   }
 
-  // Runs a dataflow graph whose lanes are among `stages`. Each tp rank runs a graph of its own, and
-  // those meet in collectives. So the order in which a worker's nodes fire must not depend on
-  // timing.
+  // Runs a dataflow graph whose nodes are placed on the workers in `stages`. Each tp rank runs its
+  // own copy of the graph, and the copies meet in collectives. The order in which a worker's nodes
+  // fire must therefore not depend on timing.
   void run(const std::vector<dataflow::Node>& nodes, const std::vector<schema::Edge>& edges) const {
     if (channel != nullptr) {
       dataflow::execute(nodes, edges, *channel);

@@ -11,8 +11,8 @@ namespace {
 using schema::CallOptions;
 using schema::page_tokens;
 
-// A model that transformers runs has float32 weights, and its forward pass may need as much memory
-// again.
+// A model that transformers runs has 4 bytes of float32 weights per parameter, and its forward pass
+// may need as much memory again.
 constexpr int64_t transformers_bytes_per_param = 8;
 
 // Binary search for the largest value in [least, most] that passes. Returns `least` if none does.
@@ -102,8 +102,8 @@ class TokenCountFitter {
             : ceil_div(rows * workload_.samples, placed_.shape.pp * placed_.micro_batch_divisor);
     options_.cache_tokens = check_pinned_tokens(pins.cache_tokens.value_or(least), least,
                                                 *placed_.call, "cache_tokens");
-    // Counting the pass twice limits it to half of the spare memory. The KV cache needs the other
-    // half, since it decides how many samples decode together.
+    // The forward pass's memory is counted twice, which limits it to half of the spare memory. The
+    // other half is left for the KV cache, whose size decides how many samples decode together.
     const auto with_two_passes = [](const MemoryModel& memory, const CallOptions& trial) {
       return memory.generate(trial) + memory.pass(trial.micro_batch_tokens);
     };
@@ -172,8 +172,8 @@ template <class Bytes>
 int64_t CandidatePlan::max_sum_per_worker(const WorkerSet& mesh, const Bytes& bytes) const {
   std::vector<int64_t> amounts;
   for (const PlacedCall& placed : calls_) amounts.push_back(bytes(placed));
-  // The sum can rise only at the first rank of a call's run of workers, so only those ranks are
-  // checked.
+  // The sum can rise only at the first rank of one of a call's `WorkerSet::runs`, so only those
+  // ranks are checked.
   int64_t most = 0;
   for (const PlacedCall& beginning : calls_) {
     for (const Range& run : beginning.worker_set().runs) {
@@ -252,7 +252,7 @@ void CandidatePlan::fit_activation_cache(const PlacedCall& sampler) {
   const int64_t room = static_cast<int64_t>(spare / (pinned ? 1 : 2)) / per_token;
   const int64_t tokens = std::min({room - extra, full_batch, pinned.value_or(full_batch)});
   // Filling the cache costs about a tenth of a forward pass, and only a step's first update can
-  // read it. So it does not pay with many updates.
+  // read it. The cache therefore saves no time in a step with many updates.
   if (tokens <= 0 || (!pinned && workload_.updates > 4)) return;
   options.reuse_tokens = tokens;
   for (PlacedCall* placed : colocated) placed->peak_bytes += (tokens + extra) * per_token;
@@ -300,6 +300,8 @@ int64_t CandidatePlan::held_bytes(const PlacedCall& placed, const PlacedCall& ru
   if (is_resident(placed, running))
     return placed.max_over_stages(placed.call->kind == CallKind::train ? &MemoryModel::trained
                                                                        : &MemoryModel::weights);
+  // An offloaded call keeps only its LoRA base on the device, or its weights if `running` reads
+  // them in place.
   const bool is_read = running.shares_weights && &calls_[running.weight_source] == &placed;
   return placed.max_over_stages(is_read ? &MemoryModel::weights : &MemoryModel::base);
 }
@@ -312,8 +314,8 @@ double CandidatePlan::memory_load() const {
 }
 
 schema::Plan CandidatePlan::plan() const {
-  // These are the calls whose log-probabilities are compared with each other, and whose kernels can
-  // make them bit-identical across tp sizes.
+  // `is_compared` selects the calls whose log-probabilities are compared with each other, and whose
+  // kernels can make them bit-identical across tp sizes.
   const auto is_compared = [](const PlacedCall& placed) {
     return placed.device().is_exact && placed.call->transformers_params == 0 &&
            !placed.call->model.scalar_head;

@@ -6,7 +6,8 @@
 namespace rollmesh::planner {
 namespace {
 
-// A smooth maximum. Two limits that are close cost more than either alone, since neither is steady.
+// A smooth maximum (the 4-norm) of the times that two limits allow, such as FLOPS and memory
+// bandwidth. Work that is close to both limits takes longer than either alone predicts.
 double soft_max(double a, double b) {
   const auto fourth = [](double x) { return x * x * x * x; };
   return std::sqrt(std::sqrt(fourth(a) + fourth(b)));
@@ -62,7 +63,8 @@ double CostModel::layer_matmuls(const LayerFootprint& layer, double tokens,
     }
   }
   if (!model_.spec.has_lora()) return direction == Direction::forward ? base : 2 * base;
-  // The frozen base needs no weight gradient, and the adapters' backward pass repeats their A.
+  // In the backward pass, the frozen base needs only the gradient of its input. The adapters need
+  // both gradients, and also repeat their multiplication by A.
   const double rank = real(model_.spec.lora.rank);
   const double adapters =
       matmul(tokens, adapter_inputs, rank) + matmul(tokens, rank, adapter_outputs);

@@ -8,22 +8,22 @@ namespace rollmesh::planner {
 // The size of one pass through a model.
 struct PassShape {
   double tokens = 0;
-  double pairs = 0;   // of a query and a key that it attends to
+  double pairs = 0;   // query-key pairs in attention
   double cached = 0;  // keys that are read from the KV cache
   double scored = 0;  // tokens that go through the head
 };
 
-// How a framework, this one or another, runs a replica.
+// How a framework (Rollmesh or another) executes a model, as far as that affects its time.
 struct ExecutionStyle {
-  double value_bytes = 2;
+  double value_bytes = 2;         // the size of a weight or an activation
   bool splits_sequences = false;  // sequence parallelism along tp, between the matmuls
   bool stores_scores = false;     // attention is not fused
-  // The share of the forward pass that the backward pass repeats. Below 0, it is the share that is
-  // skipped because the sampler's activations are reused.
+  // The fraction of the forward pass that activation checkpointing repeats. A negative value is the
+  // fraction that training skips because it reuses the sampler's activations.
   double recomputed = 0;
-  int sharding = 1;                   // the ZeRO stage
+  int sharding = 1;                   // the ZeRO stage, or 0 for plain data parallelism
   int64_t interleave = 1;             // virtual pipeline stages on each worker
-  bool has_float32_residual = false;  // between stages, whatever `value_bytes` is
+  bool has_float32_residual = false;  // stages exchange float32, whatever `value_bytes` is
 };
 
 // The seconds that one pass spends in a pipeline.
@@ -31,7 +31,7 @@ struct PipelineTime {
   double slowest = 0;  // in the slowest stage
   double total = 0;    // in all stages
 
-  // The time for that many passes in a row, with the pipeline's bubble.
+  // The time for `passes` consecutive passes, including the pipeline bubble.
   [[nodiscard]] double seconds(double passes, double interleave = 1) const {
     return (passes * slowest) + ((total - slowest) / interleave);
   }
@@ -46,13 +46,13 @@ struct UpdateTime {
 // Predicts the time of a model's passes from its blocks' footprints and the device's rates.
 class CostModel {
  public:
-  // It keeps references to `model`, `device` and `constants`.
+  // The cost model keeps references to `model`, `device` and `constants`.
   CostModel(const ShardedModel& model, const DeviceSpec& device, const CostConstants& constants,
             const CollectiveGroups& groups, const ExecutionStyle& style)
       : model_(model), device_(device), constants_(constants), groups_(groups), style_(style) {}
 
   [[nodiscard]] PipelineTime forward(const PassShape& pass) const;
-  // One update on each replica, made of `passes` micro-batches.
+  // The time of an update in which each replica runs `passes` micro-batches of the shape `pass`.
   [[nodiscard]] UpdateTime train(const PassShape& pass, double passes) const;
 
   [[nodiscard]] const CostConstants& constants() const { return constants_; }
@@ -62,21 +62,22 @@ class CostModel {
   struct BusyTime;
   enum class Direction { forward, backward };
 
-  // Each of these returns seconds.
+  // The functions below that return a `double` return seconds.
   [[nodiscard]] double memory_traffic(double bytes) const;
   [[nodiscard]] double matmul(double rows, double inputs, double outputs) const;
-  // An all-gather or a reduce-scatter.
+  // The time of one all-gather or reduce-scatter of `bytes`.
   [[nodiscard]] double collective(double bytes, const CollectiveGroup& group) const;
   [[nodiscard]] double layer_matmuls(const LayerFootprint& layer, double tokens,
                                      Direction direction) const;
   [[nodiscard]] double attention(const schema::BlockFootprint& block, const PassShape& pass) const;
   [[nodiscard]] double head(double scored, Direction direction) const;
-  // Arithmetic with dp communication beside it, which hides only a part of the shorter one.
+  // The time of arithmetic that overlaps with dp communication: the longer of the two, plus the
+  // fraction `dp_exposed` of the shorter.
   [[nodiscard]] double overlapped(double arithmetic, double communication) const;
 
   [[nodiscard]] BusyTime layer(const LayerFootprint& layer, const PassShape& pass,
                                Direction direction) const;
-  // For each of the model's kinds of layer.
+  // The time of one layer of each of `ShardedModel::layer_kinds`.
   [[nodiscard]] std::vector<BusyTime> layer_kinds(const PassShape& pass, Direction direction) const;
   [[nodiscard]] static BusyTime stage_layers(const StageGroup& stage,
                                              const std::vector<BusyTime>& kinds);

@@ -10,8 +10,8 @@ namespace {
 // a hundred completions is about four times the mean.
 constexpr double length_deviation = 0.7;
 
-// The probability that at least one of `completions` is unfinished, if each is with probability
-// `alive`.
+// The probability that at least one of `completions` completions is unfinished, if each is
+// unfinished with probability `alive`.
 double any_alive(double alive, double completions) { return 1 - std::pow(1 - alive, completions); }
 
 }  // namespace

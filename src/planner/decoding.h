@@ -33,10 +33,10 @@ class LengthDistribution {
 // first token comes from the prefill, and is not counted.
 double count_decode_steps(const LengthDistribution& lengths, double completions);
 
-// The part of a batch that one of several data-parallel replicas generates.
+// The part of a batch that one data-parallel replica generates.
 struct DecodeBatch {
   double rows = 1;
-  double samples = 1;  // for each row; they share its prompt
+  double samples = 1;  // samples per row, which share the row's prompt
   double prompt_tokens = 1;
   double cache_tokens = 1;  // the capacity of the KV cache
   double pass_tokens = 1;   // the most tokens in one forward pass

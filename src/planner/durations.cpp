@@ -9,12 +9,13 @@
 namespace rollmesh::planner {
 namespace {
 
-constexpr double bytes_per_token = 20;           // when a group is sent between workers
+constexpr double bytes_per_token = 20;           // the size of a token's fields in a sent group
 constexpr double transformers_efficiency = 0.5;  // transformers' speed relative to the engine's
 
 // Returns the shape of one pass over a group with mean lengths.
 PassShape describe_group(const Workload& workload) {
   const double prompt = workload.mean_prompt_tokens;
+  // A completion's last token is scored but not fed to the model.
   const double fed = workload.mean_completion_tokens - 1;
   const double samples = real(workload.samples);
   return {prompt + (samples * fed), (prompt * prompt / 2) + (samples * fed * (prompt + (fed / 2))),
@@ -95,7 +96,8 @@ void measure_work(const Problem& problem, const PlacedCall& placed,
   const UpdateTime update = cost.train(pass, passes);
   durations.passes = real(updates) * update.passes;
   durations.finish = real(updates) * update.finish;
-  // On inexact kernels, the trainer scores the later updates' samples before the first update.
+  // On kernels that are not batch-invariant, the trainer computes the old log-probabilities of the
+  // later updates' samples before the first update.
   if (problem.generates() && !device.is_exact) {
     durations.old_log_probs = cost.forward(pass).seconds(passes);
     durations.passes += real(updates - 1) * durations.old_log_probs;
@@ -196,7 +198,8 @@ std::vector<CallDurations> predict_durations(const Problem& problem, const Candi
       durations.offload = placed.options.offload ? real(bytes) / placed.device().host_link : 0;
       continue;
     }
-    // LoRA's base is copied only once, unless the copy is released.
+    // A LoRA reference (`is_frozen`) reads only the frozen base, so it is resharded in each step
+    // only if offloading frees its copy.
     const PlacedCall& weight_source = candidate.calls()[placed.weight_source];
     const bool is_frozen = placed.call->model.lora.rank != weight_source.call->model.lora.rank;
     if (placed.shares_weights || (is_frozen && !placed.options.offload)) continue;

@@ -12,7 +12,7 @@ struct CallDurations {
   double finish = 0;   // gradient reduction and the optimiser, over all updates
   double fetch = 0;    // fetching the groups from the workers that generated them
   double reshard = 0;  // syncing its copy of the weights
-  double offload = 0;  // offloading, and the same again for restoring
+  double offload = 0;  // one offload; restoring takes as long
   // The extra forward passes of a trainer that must score the whole batch before it trains.
   double old_log_probs = 0;
 
@@ -22,8 +22,8 @@ struct CallDurations {
   }
 };
 
-// How to predict the time of resharding. `estimated` uses a formula. `listed` builds the actual
-// reshard plan, which is too slow to do for every candidate.
+// How to predict the time of resharding. `estimated` uses a formula. `listed` adds up the copies
+// that `schema::plan_reshard` lists, which is too slow to do for every candidate.
 enum class ReshardTiming { estimated, listed };
 
 // Predicts the durations of each of the candidate's calls, in order.
@@ -31,7 +31,7 @@ std::vector<CallDurations> predict_durations(const Problem& problem, const Candi
                                              const LengthDistribution& lengths,
                                              ReshardTiming transfers);
 
-// Returns a step time, in seconds, that no candidate plan in the space can beat.
+// Returns a lower bound on the predicted step time of the space's candidate plans, in seconds.
 double lower_bound(const SearchSpace& space, const LengthDistribution& lengths);
 
 }  // namespace rollmesh::planner

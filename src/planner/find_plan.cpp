@@ -11,8 +11,8 @@ constexpr double min_speedup = 1.02;
 // A step whose lower bound is shorter than this is mostly overhead, which the cost model knows only
 // roughly. The default plan is then used without a search, if it fits.
 constexpr double shortest_searched_seconds = 0.05;
-// Up to this many workers, the forecast times resharding from the real transfer lists. For more,
-// making those lists would take longer than the search.
+// Up to this many workers, the forecast times resharding from the copies that
+// `schema::plan_reshard` lists. For more workers, listing them would take longer than the search.
 constexpr int64_t max_listed_workers = 64;
 constexpr int64_t seed = 0;
 

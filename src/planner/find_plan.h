@@ -18,17 +18,19 @@ struct Forecast {
   schema::Plan plan;
   std::vector<CallForecast> calls;  // in the order of `Problem::calls`
   Timeline timeline;
-  double lower_bound_seconds = 0;  // no plan can have a shorter step
+  double lower_bound_seconds = 0;  // no plan is predicted to have a shorter step
   int64_t pinned_bytes = 0;  // the most pinned host memory that a GPU worker needs for offloading
 };
 
-// Returns the fastest plan that fits in memory and keeps the user's pinned settings. The default
-// plan, plain data parallelism over all workers, is kept unless another is clearly faster. If no
-// plan fits, throws an InputError that lists the changes which would help.
+// Returns the fastest plan that the search finds among those that fit in memory and keep the user's
+// pinned settings. The default plan, plain data parallelism over all workers, is kept unless
+// another is clearly faster. If no plan fits, throws an InputError that lists the changes which
+// would help.
 Forecast find_plan(const Problem& problem);
 
-// Returns the step time of the best plan in which every call runs on all workers with the same pp
-// and tp, or nothing if no such plan fits. If `tp` is above 0, only that tp is tried.
+// Returns the predicted step time of the best plan in which every call that is not pinned runs on
+// all workers with the same pp and tp, or nothing if no such plan fits. If `tp` is above 0, only
+// that tp is tried.
 std::optional<double> time_one_layout(const Problem& problem, int64_t tp);
 
 }  // namespace rollmesh::planner

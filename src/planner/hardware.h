@@ -9,8 +9,8 @@
 
 namespace rollmesh::planner {
 
-// The cost model's constants for one framework on one kind of device. They are fitted or measured,
-// and the defaults are the priors for fitting.
+// The cost model's constants for one framework on one kind of device. They are measured, or fitted
+// to published runs. The defaults are the priors for that fit.
 struct CostConstants {
   // The fractions of the device's peak rates that are reached:
   double matmul_share = 0.75;  // by a matmul whose dimensions are all large
@@ -38,12 +38,12 @@ struct CostConstants {
   // The fractions of communication that do not overlap with computation:
   double tp_exposed = 0.9;
   double dp_exposed = 0.4;
-  // These predict the memory of other frameworks' published runs. `MemoryModel` counts the engine's
-  // own.
-  double weight_bytes = 6;         // per parameter, with its gradient
-  double state_bytes = 12;         // optimiser state per parameter
-  double activation_copies = 1.3;  // saved activations, relative to the engine's
-  double kept_logit_bytes = 4;
+  // The remaining constants are only for other frameworks' published runs, and mostly describe
+  // their memory. `MemoryModel` counts the engine's own memory.
+  double weight_bytes = 6;           // per parameter, with its gradient
+  double state_bytes = 12;           // optimiser state per parameter
+  double activation_copies = 1.3;    // saved activations, relative to the engine's
+  double kept_logit_bytes = 4;       // memory per logit of a micro-batch
   double stream_copies = 2;          // unsharded residual copies per micro-batch in flight
   double spare_gib = 0.5;            // fixed overhead on each device
   double head_spare_gib = 0.5;       // further overhead on the stage with the head
@@ -75,8 +75,8 @@ struct DeviceSpec {
   CostConstants generation;
   bool is_exact = false;  // whether the kernels are batch-invariant
   // The rates of point-to-point messages within a node and across nodes. The engine sends pipeline
-  // activations and resharded weights this way, through host memory. With 0, the rates of
-  // collectives apply.
+  // activations and resharded weights this way, through host memory. A rate of 0 means that `link`
+  // or `network` applies instead.
   double message_link = 0;
   double message_network = 0;
   // This device's share of the free host memory, which bounds how much `offload` may pin.

@@ -9,9 +9,9 @@ namespace {
 constexpr int64_t float32 = 4;
 constexpr int64_t bfloat16 = 2;
 
-// The reference kernels hold copies of their inputs: sorted logits with their ids and float64 sums,
-// what autograd records of an activation function, and the scores of up to 256 queries with their
-// gradients.
+// Kernels that are not fused need temporaries. In order, these constants cover the sorted logits
+// with their ids and float64 sums, what autograd records of an activation function, and the
+// attention scores of up to 256 queries with their gradients.
 constexpr int64_t unfused_logit_bytes = 40;
 constexpr int64_t unfused_activation_copies = 6;
 constexpr int64_t score_rows = int64_t{3} * 256;
@@ -22,12 +22,14 @@ int64_t value_bytes(const schema::FlatBuffer& buffer, const Workload& workload) 
   return buffer.is_float32 ? float32 : compute_bytes(workload);
 }
 
-// The optimiser's moments, and the master weights unless the values themselves are in float32.
+// Returns the number of float32 values of optimiser state per weight: the moments, and a master
+// weight unless the weight itself is in float32.
 int64_t count_optimizer_copies(const schema::FlatBuffer& buffer, const Workload& workload) {
   return workload.optimizer_moments + (value_bytes(buffer, workload) == float32 ? 0 : 1);
 }
 
-// When layers share two buffers, those are counted with the first two layers.
+// Under ZeRO sharding, even and odd layers each share one buffer. Returns the size of that buffer
+// for layers 0 and 1, and 0 for later layers, so that each buffer is counted once.
 int64_t count_shared_values(const std::vector<schema::FlatBuffer>& buffers, int64_t layer) {
   return layer < 2 ? schema::rotating_buffer_size(buffers, layer) : 0;
 }
@@ -92,8 +94,8 @@ MemoryModel::MemoryModel(const ShardInventory& inventory, const Workload& worklo
   saved_ = inventory.saved_width * float32;
   layer_inputs_ = inventory.layers * inventory.hidden * float32;
   reused_ = (inventory.cached_width + inventory.hidden + inventory.head_outputs) * float32;
-  // Copies of the residual stream: four within a layer, the other tp ranks' terms of it, and those
-  // that travel between stages.
+  // The copies of the residual stream: four within a layer, the other tp ranks' partial sums in an
+  // all-reduce, and the copies that travel between pipeline stages.
   const int64_t residuals = 4 + (2 * (shape.tp - 1)) + (4 * (shape.pp - 1));
   const int64_t temporaries = device.is_fused ? 2 : unfused_activation_copies;
   in_layer_ = float32 * (inventory.layer_saved_width + (temporaries * inventory.temporary_width) +
@@ -166,8 +168,8 @@ int64_t MemoryModel::score(const schema::CallOptions& options) const {
 
 int64_t MemoryModel::train(const schema::CallOptions& options) const {
   const int64_t tape = options.recompute ? layer_inputs_ : saved_;
-  // The oldest and the newest cut group in flight also have slots for micro-batches that are not in
-  // flight.
+  // A group that is split across micro-batches has one prompt cache for all of them. The oldest and
+  // the newest such group in flight also have slots for micro-batches that are not in flight.
   const int64_t prompt_caches = ((3 * in_flight_) - 2) * prompt_cache_;
   return (options.micro_batch_tokens * ((in_flight_ * tape) + prompt_caches)) + weight_grad_ +
          reduction_ + pass(options.micro_batch_tokens);

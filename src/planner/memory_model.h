@@ -6,7 +6,8 @@
 namespace rollmesh::planner {
 
 // The sizes of one shard that decide its memory, added up from its weights' and blocks' specs. They
-// are slow to work out, and the same for any number of replicas. A width is in values per token.
+// are slow to work out and do not depend on dp, so candidate plans share them. A width is a number
+// of values per token.
 struct ShardInventory {
   ShardInventory(const schema::ModelSpec& spec, const schema::Shard& shard, int64_t stage);
 
@@ -15,11 +16,11 @@ struct ShardInventory {
   int64_t hidden;
   int64_t head_outputs;  // 0 unless the shard has the head
   std::vector<schema::FlatBuffer> buffers;
-  std::vector<schema::FlatBuffer> base_buffers;  // with LoRA
+  std::vector<schema::FlatBuffer> base_buffers;  // the frozen base's buffers, under LoRA
   // Summed over all blocks:
   int64_t state_width = 0;
-  int64_t saved_width = 0;  // the state included
-  int64_t cached_width = 0;
+  int64_t saved_width = 0;   // what is saved for the backward pass, with `state_width`
+  int64_t cached_width = 0;  // what the activation cache stores
   // The largest of any layer or block:
   int64_t layer_saved_width = 0;
   int64_t temporary_width = 0;
@@ -30,17 +31,21 @@ struct ShardInventory {
 // Estimates, on the high side, the bytes of the tensors that a worker holds for one shard.
 class MemoryModel {
  public:
-  // The token counts of `options` are not read.
+  // The constructor ignores the token counts of `options`. `generate`, `score` and `train` take
+  // them.
   MemoryModel(const ShardInventory& inventory, const Workload& workload, const DeviceSpec& device,
               const schema::MeshShape& shape, const schema::CallOptions& options);
 
-  // What stays between calls: the weights alone, and the weights with their training state.
+  // The bytes that stay on the device between calls. `weights` is for a call that does not train,
+  // and `trained` also counts gradients, master weights and optimiser state.
   [[nodiscard]] int64_t weights() const { return weights_; }
   [[nodiscard]] int64_t trained() const { return trained_; }
-  // LoRA's base, which is never offloaded: its part of `trained`, and its part of `weights`.
+  // The bytes of LoRA's frozen base, which is never offloaded. `base` is its part of `trained`,
+  // which may be sharded, and `whole_base` is its part of `weights`.
   [[nodiscard]] int64_t base() const { return base_; }
   [[nodiscard]] int64_t whole_base() const { return whole_base_; }
-  // What offloading the training state copies. The gradients are zero then, and are not copied.
+  // The bytes that offloading a trainer copies to the host. Its gradients are zero at that time,
+  // and are not copied.
   [[nodiscard]] int64_t offloaded() const { return trained_ - base_ - grads_; }
 
   // The pinned host memory that a GPU offloads to: for the weights alone, and for the weights with
@@ -48,7 +53,7 @@ class MemoryModel {
   [[nodiscard]] int64_t pinned_weights() const { return pinned_weights_; }
   [[nodiscard]] int64_t pinned_trained() const { return pinned_trained_; }
 
-  // What a pass of this many tokens holds inside one layer and the head.
+  // The temporary bytes that a pass of `tokens` tokens needs for one layer and the head.
   [[nodiscard]] int64_t pass(int64_t tokens) const;
   // The activation cache's bytes for each token.
   [[nodiscard]] int64_t reused() const { return reused_; }
@@ -74,16 +79,17 @@ class MemoryModel {
   int64_t pinned_trained_ = 0;
   int64_t reduction_ = 0;  // the results of the two reduce-scatters that may be in flight
   int64_t attention_ = 0;  // the scores of one block of queries, on kernels that store them
-  int64_t weight_grad_ =
-      0;  // the largest matrix's gradient, on kernels that make it and then add it
+  // Kernels that are not fused compute a matrix's gradient in a temporary before they add it. This
+  // is the size of the largest such temporary.
+  int64_t weight_grad_ = 0;
   // Bytes per token:
   int64_t logits_ = 0;
   int64_t kv_cache_ = 0;
-  int64_t prompt_cache_ = 0;  // keys and values with their gradients, when a group is cut
-  int64_t saved_ = 0;         // by all layers for the backward pass
-  int64_t layer_inputs_ = 0;  // saved in place of that under recomputation
-  int64_t reused_ = 0;
-  int64_t in_layer_ = 0;  // while one layer runs
+  int64_t prompt_cache_ = 0;  // KV and its gradients, for a group split across micro-batches
+  int64_t saved_ = 0;         // what all layers save for the backward pass
+  int64_t layer_inputs_ = 0;  // the layers' inputs, which are all that recomputation saves
+  int64_t reused_ = 0;        // the activation cache
+  int64_t in_layer_ = 0;      // temporaries while one layer runs
 };
 
 }  // namespace rollmesh::planner

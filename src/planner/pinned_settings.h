@@ -24,9 +24,9 @@ struct PinnedSettings {
 };
 
 // Returns the mesh that a call's pinned settings give. The workers come from `fallback` unless they
-// are pinned. pp and tp come from `fallback` if none of the three is pinned, and otherwise default
-// to 1. `model` is null for a model that cannot be sharded. Throws InputError for a mesh that the
-// model or the job's number of `workers` does not allow.
+// are pinned. pp and tp come from `fallback` if none of `workers`, `pp` and `tp` is pinned, and
+// otherwise default to 1. `model` is null for a model that cannot be sharded. Throws InputError for
+// a mesh that the model or the job's number of `workers` does not allow.
 schema::DeviceMesh choose_mesh(const schema::ModelSpec* model, int64_t workers,
                                const std::string& call, const PinnedSettings& pins,
                                const schema::DeviceMesh& fallback);

@@ -14,7 +14,7 @@ using schema::CallKind;
 // The work of one step.
 struct Workload {
   int64_t rows = 0;     // prompts in a batch
-  int64_t samples = 0;  // for each prompt
+  int64_t samples = 0;  // samples per prompt
   // The longest prompt and completion, which decide how much memory is needed.
   int64_t prompt_tokens = 0;
   int64_t completion_tokens = 0;
@@ -61,8 +61,8 @@ struct Problem {
   std::vector<ModelCall> calls;  // one for each of the graph's calls
   Workload workload;
   Cluster cluster;
-  // Whether the search keeps the default plan's tp unless nothing else fits. Another tp rounds
-  // differently, so it can change a sample.
+  // Whether the search keeps the default plan's tp unless no plan with that tp fits. Another tp
+  // rounds differently, so it can change the sampled tokens.
   bool prefers_default_tp = false;
   // Gives the graph that the planner simulates for a candidate plan.
   decltype(&schema::describe_graph) describe_graph = schema::describe_graph;

@@ -25,11 +25,13 @@ schema::ModelSpec make_dense_model(const DenseSizes& sizes) {
       .ties_embedding = sizes.is_tied})};
 }
 
-// Other frameworks give every stage as many layers. Those that balance their stages let each take
-// layers until the stages so far have their share of the cost, with the head included.
+// Assigns layers to pipeline stages as other frameworks do. Without `is_balanced`, the layers are
+// split evenly. With it, each stage takes layers until the stages so far have their share of the
+// total cost, which includes the head.
 std::vector<schema::Shard> list_shards(const PublishedRun& run, bool is_balanced) {
   const DenseSizes& sizes = run.model;
   const int64_t pp = run.shape.pp;
+  // The head's cost, in layers.
   const double head =
       real(sizes.vocabulary) /
       real((4 * sizes.heads * sizes.head_size) + ((sizes.is_gated ? 3 : 2) * sizes.intermediate));
@@ -83,6 +85,7 @@ RunPrediction predict_training(const PublishedRun& run, const ShardedModel& mode
     // Other frameworks keep a second copy of a tied embedding on the first stage.
     const bool has_copy = run.model.is_tied && stage.first == 0 && !shard.has_embedding;
     const double weights = stage.weights + (has_copy ? vocabulary * hidden : 0);
+    // The fraction of the weights' and gradients' bytes that each ZeRO stage leaves unsharded.
     const double unsharded = std::array{1.0, 1.0, 1.0 / 3, 0.0}.at(style.sharding);
     const double bytes_per_weight =
         (constants.weight_bytes * (unsharded + ((1 - unsharded) / dp))) +

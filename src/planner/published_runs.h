@@ -2,7 +2,7 @@
 
 #include "planner/cost_model.h"
 
-// Predicts other frameworks' runs with the cost model that plans ours, so that the model can be
+// Predicts other frameworks' runs with the planner's cost model, so that the cost model can be
 // fitted to published measurements and checked against them.
 namespace rollmesh::planner {
 
@@ -25,10 +25,10 @@ struct PublishedRun {
   schema::MeshShape shape;
   int64_t node_size = 8;
   int64_t batch = 1;        // sequences, over all replicas
-  int64_t tokens = 1;       // of each sequence, or of its prompt
+  int64_t tokens = 1;       // the sequence length, or in generation the prompt length
   int64_t micro_batch = 1;  // sequences, in training
   ExecutionStyle style;
-  int64_t new_tokens = 0;  // above 0, the run generates this many and does not train
+  int64_t new_tokens = 0;  // tokens generated per sequence; 0 for a training run
 };
 
 struct RunPrediction {

@@ -33,7 +33,8 @@ Problem with_lora(Problem problem) {
     if (call.kind == CallKind::train || !call.weight_source.empty())
       call.model = schema::with_lora(call.model, suggested_lora_rank, 1);
   }
-  // Under LoRA, the graph may give a call another weight source.
+  // Under LoRA, the online graph's reference reads the policy's base, so the calls' weight sources
+  // are read from the graph again.
   problem.workload.algorithm.has_lora = true;
   for (const schema::CallSpec& spec : problem.describe_graph(problem.workload.algorithm, {}).calls)
     std::ranges::find(problem.calls, spec.name, &ModelCall::name)->weight_source =

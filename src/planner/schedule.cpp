@@ -13,10 +13,12 @@ using schema::NodeKind;
 using schema::Trigger;
 
 constexpr int parts = DecodeTime::parts;
-// A larger staleness is simulated as this one, since it only makes weight syncs rarer.
+// The simulation caps `max_staleness` at this value, since a larger one only makes weight syncs
+// rarer.
 constexpr int64_t max_simulated_staleness = 4;
 
-// Stands for all that an edge carries in one step: a batch's groups, or a credit.
+// A symbolic item, which stands for all that an edge carries in one step: a batch's groups, or a
+// credit.
 struct Item {
   int step = 0;
   std::array<int, parts> ready = {};  // for each quarter of the batch, the task that delivers it
@@ -237,7 +239,8 @@ class Unroller {
     return Item::after(groups.step, record);
   }
 
-  // Whatever the trigger, the moves begin when the node may act on its first quarter.
+  // For every kind of trigger, the weight moves begin when the first quarter of the node's input is
+  // ready.
   Item move_weights(const GraphNode& node, const Item& item) {
     int last = item.ready.front();
     for (const schema::WeightMove& move : node.moves) last = add_move(move, item.step, last);

@@ -20,8 +20,8 @@ struct ScheduledTask {
   // Whether the controller sends the command without waiting for it. Its successors are then ready
   // as soon as it is queued, and wait for it only if they need the same workers.
   bool is_async = false;
-  // Whether the task is a point inside its predecessor, `seconds` after that began. It takes no
-  // workers.
+  // Whether the task only marks a moment, `seconds` after its predecessor began, such as when a
+  // quarter of the batch has been generated. A milestone occupies no workers.
   bool is_milestone = false;
   int predecessors = 0;
   std::vector<int> successors;
@@ -37,7 +37,7 @@ struct Schedule {
   int64_t timed_steps = 1;
 };
 
-// What decides a schedule about one call of a candidate plan.
+// The properties of one call of a candidate plan that affect the schedule.
 struct CallTraits {
   schema::CallFacts facts;
   // How many quarters of a batch a trainer can work on before the rest has arrived.

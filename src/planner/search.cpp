@@ -15,7 +15,8 @@ namespace {
 constexpr double max_exhaustive_candidates = 30'000;
 constexpr int64_t chains = 8;
 constexpr int64_t moves_per_call = 1500;  // in each chain
-// A chain accepts a move that slows the step by this fraction with a probability of about 1/e.
+// The annealing temperatures. A chain accepts a move that slows the step by the fraction
+// `temperature` with a probability of about 1/e.
 constexpr double start_temperature = 0.15;
 constexpr double end_temperature = 0.002;
 // A tiny penalty that breaks ties in favour of the simpler memory strategy.
@@ -68,8 +69,8 @@ ScoredCandidate pick_best(std::vector<ScoredCandidate> results) {
   return best;
 }
 
-// Proposes random changes to a candidate's choices. Calls that share a mesh often gain only if they
-// move together, so some proposals change several calls.
+// Proposes random changes to a candidate's choices. Calls that share their workers often gain only
+// if they move together, so some proposals change several calls.
 class Proposer {
  public:
   Proposer(const SearchSpace& space, int64_t seed, int64_t chain)
@@ -121,7 +122,7 @@ class Proposer {
       choices[call].layout = space_.find_layout(call, *mesh.boundaries, like.pp, like.tp);
   }
 
-  // Moves all the calls that share the mesh of `own`.
+  // Places every call that has the same workers as `own` on `mesh`.
   void move_colocated(Choices& choices, const CallLayout& own, const WorkerSet& mesh,
                       const CallLayout& like) const {
     for (int call = 0; call < space_.calls(); ++call) {
@@ -129,7 +130,8 @@ class Proposer {
     }
   }
 
-  // Moves every mesh boundary that lies at cut `from` to cut `to`.
+  // Makes every call whose workers begin or end at boundary `from` begin or end at boundary `to`.
+  // Both are indices into `SearchSpace::boundaries`.
   void shift_cut(Choices& choices, int from, int to) const {
     for (int call = 0; call < space_.calls(); ++call) {
       const CallLayout& own = layout_of(choices, call);
@@ -238,8 +240,9 @@ ScoredCandidate Search::exhaustive() const {
   }));
 }
 
-// The chains' starting points. The first is the best uniform plan. Each of the others splits the
-// workers at one cut, with generation on one side and all other calls on the other.
+// Returns the starting points of the annealing chains. The first is the result of `uniform`. Each
+// of the others splits the workers at one boundary, with generation on one side and all other calls
+// on the other.
 std::vector<ScoredCandidate> Search::list_starts() const {
   std::vector<ScoredCandidate> starts = {uniform()};
   const int last = static_cast<int>(space_.boundaries().size()) - 1;
@@ -280,6 +283,7 @@ ScoredCandidate Search::run_chain(ScoredCandidate start, int64_t seed, int64_t c
 ScoredCandidate Search::anneal(int64_t seed) const {
   const std::vector<ScoredCandidate> starts = list_starts();
   const auto run = [&](int64_t chain) {
+    // Even chains start from the uniform plan, and odd ones from the other starts, best first.
     return run_chain(starts[chain % 2 == 0 ? 0 : (1 + (chain / 2)) % starts.size()], seed, chain);
   };
   return descend(pick_best(parallel_map(chains, run)), true);

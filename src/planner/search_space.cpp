@@ -21,8 +21,9 @@ std::vector<int64_t> list_ranks(int64_t first, int64_t end) {
   return ranks;
 }
 
-// Returns the ranks that separate the parts. Boundaries fall between nodes, or inside nodes if
-// there are few. There is always one where the kind of node changes.
+// Returns the ranks at which the cluster's parts begin and end. These boundaries fall between
+// nodes, and also inside nodes if the cluster has few. There is always a boundary between two
+// `NodeGroup`s.
 std::vector<int64_t> list_boundaries(const Cluster& cluster) {
   std::set<int64_t> cuts = {0};
   const int64_t workers = count_workers(cluster);
@@ -39,8 +40,8 @@ std::vector<int64_t> list_boundaries(const Cluster& cluster) {
   return {cuts.begin(), cuts.end()};
 }
 
-// Lowers each figure of `least` to that of `other`. The cost constants are those of the device with
-// fewer FLOPS.
+// Lowers the free memory and each rate of `least` to that of `other`, where that is lower. The cost
+// constants are those of the device with fewer FLOPS.
 void take_minimum(DeviceSpec& least, const DeviceSpec& other) {
   if (other.flops < least.flops)
     std::tie(least.training, least.generation) = std::tie(other.training, other.generation);

@@ -12,11 +12,11 @@ namespace rollmesh::planner {
 struct WorkerSet {
   std::vector<int64_t> workers;
   std::vector<Range> runs;  // `workers`, as ranges of consecutive ranks
-  DeviceSpec device;        // the worst value of each figure among their devices
+  DeviceSpec device;        // the lowest memory and rates among the workers' devices
   int64_t per_node = 1;     // the fewest workers that the set has on any of its nodes
   int64_t node = -1;        // the first rank of the set's only node, or -1 if it has several
-  // The indices in `SearchSpace::cuts` of the boundaries at which the set begins and ends. Empty
-  // for a pinned set that does not lie between two boundaries.
+  // The indices in `SearchSpace::boundaries` at which the set begins and ends. Empty for a pinned
+  // set that is not the range between two boundaries.
   std::optional<std::pair<int, int>> boundaries;
 
   [[nodiscard]] int64_t size() const { return std::ssize(workers); }
@@ -29,7 +29,7 @@ struct DividedModel {
   DividedModel(const schema::ModelSpec& spec, int64_t pp, int64_t tp);
 
   ShardedModel sharded;
-  std::vector<ShardInventory> inventories;  // one for each of its stage groups
+  std::vector<ShardInventory> inventories;  // one for each of `sharded.stages`
 };
 
 // The workers that a call runs on, and its parallelism. dp follows from the number of workers.
@@ -86,8 +86,9 @@ class SearchSpace {
   // The default plan. Unless pinned, the first call is data-parallel over all workers. Each other
   // call is placed like the training call whose weights it reads, or else like the first call.
   [[nodiscard]] const Choices& default_choices() const { return default_choices_; }
-  // Returns the index of the call's layout between the two boundaries whose pp and tp are nearest
-  // to those given. Returns 0 if the call's workers, tp or pp are pinned.
+  // Among the call's layouts on the workers between the two boundaries `cuts`, returns the index of
+  // the one whose pp and tp are nearest to those given. Returns 0 if the call's workers, tp or pp
+  // are pinned.
   [[nodiscard]] int find_layout(int call, std::pair<int, int> cuts, int64_t pp, int64_t tp) const;
 
  private:

@@ -49,8 +49,8 @@ schema::CallOptions fit_replica(const ServingReplica& replica, const DeviceSpec&
                             ", but this model takes at most tp ", schema::max_tp(replica.model),
                             " and pp ", replica.model.layer_count(), ". Lower them."));
   }
-  // A forward pass reaches full speed on fewer tokens than training does, and a longer pass would
-  // delay the requests that are decoding.
+  // An inference pass reaches full speed on fewer tokens than a training pass does, and a longer
+  // prefill would delay the requests that are decoding.
   schema::CallOptions options = {.micro_batch_tokens =
                                      (device.efficient_tokens / 2) + replica.batch};
   // One request needs its context and a spare page, since its completion starts on a new page.

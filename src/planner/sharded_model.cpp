@@ -5,7 +5,7 @@
 namespace rollmesh::planner {
 namespace {
 
-// Returns the index of the layer's kind, which it adds if it is new.
+// Returns the index of the layer's footprint in `kinds`, after appending it if it is new.
 std::size_t find_kind(std::vector<LayerFootprint>& kinds, const schema::LayerSpec& layer,
                       schema::Coordinate tp) {
   LayerFootprint footprint;
@@ -47,7 +47,8 @@ ShardedModel::ShardedModel(const schema::ModelSpec& spec, const std::vector<sche
     stage.layer_counts.resize(layer_kinds.size());
     for (int64_t layer = stage.shard.layers.first; layer < stage.shard.layers.end(); ++layer)
       ++stage.layer_counts[kinds[layer]];
-    // The first and the last stage also have the embedding and the head.
+    // The first and the last stage may also have the embedding or the head, so each is a group of
+    // its own.
     if (index > 1 && index < last && stages.back().layer_counts == stage.layer_counts) {
       ++stages.back().count;
     } else {

@@ -67,6 +67,8 @@ class GraphBuilder {
     groups_in_flight_ = 64;
     append({"deal", split_batch});
     append_training();
+    // The edge has room for one permit and starts with one, so each step waits for the previous
+    // one.
     connect({"record", "deal", items::train_permit, 1, 1});
   }
 
@@ -86,7 +88,8 @@ class GraphBuilder {
     append({"gather", yield_groups});
   }
 
-  // Only the planner reads this graph. `algorithms::primitives::score` makes its one call directly.
+  // Only the planner reads this graph. `algorithms::primitives::score` runs its scoring call
+  // directly, without a graph.
   void build_scoring() {
     graph_.calls = {{call_names::score, CallKind::score}};
     groups_in_flight_ = settings_.rows;
@@ -96,7 +99,8 @@ class GraphBuilder {
     append({"gather", yield_groups});
   }
 
-  // The nodes that score, train and move weights are derived from this list.
+  // Lists the model calls of an online run. The nodes that score, train and move weights are
+  // derived from this list.
   void add_online_calls() {
     std::vector<CallSpec>& calls = graph_.calls;
     calls = {{call_names::train, CallKind::train},
@@ -138,7 +142,8 @@ class GraphBuilder {
       append_moves("release", before_first_group, {{Move::release, call_names::generate}});
   }
 
-  // A group is sent to the rewards and to every scorer before any result is waited for.
+  // Appends the scoring nodes. A group is submitted to every scorer before any score is waited for.
+  // Without dynamic sampling, its rewards are computed meanwhile too.
   void append_scoring() {
     const std::vector<std::string> scorers = list_calls(CallKind::score);
     std::vector<WeightMove> loading;
@@ -171,8 +176,9 @@ class GraphBuilder {
       if (policy.offloads)
         append_moves("restore", before_first_group, {{Move::restore, call_names::train}});
     };
-    // On inexact kernels, a KL penalty from the sampler's log-probabilities would count rounding as
-    // divergence, and scaling the advantages could magnify it. So the trainer's are used instead.
+    // On kernels that are not batch-invariant, a KL penalty from the sampler's log-probabilities
+    // would count rounding as divergence, and scaling the advantages could magnify it. The
+    // trainer's log-probabilities are therefore used instead.
     const bool needs_old_log_probs = settings_.kl_in_reward && !policy.is_exact;
     if (needs_old_log_probs) {
       append_restore();
@@ -223,6 +229,7 @@ class GraphBuilder {
     const bool syncs_first = steps_done > 0 && steps_done % settings_.max_staleness == 0;
     add({"pace", pace});
     add_sampler_sync();
+    // Where an edge has two numbers, they are its `credits` and its `initial_items`.
     connect({"generate", "pace", items::sampled, 1, 1});
     connect({"pace", "generate", items::weights});
     connect({"pace", "reshard", items::sampled});
@@ -274,7 +281,8 @@ class GraphBuilder {
   const PlanFacts& facts_;
   Graph graph_;
   std::string last_ = "rows";  // the end of the main line
-  // The room on each edge of the main line. It is ample, so that a slow node stalls no earlier one.
+  // The capacity of each edge of the main line, in groups. It is generous, so that a slow node does
+  // not usually stall an earlier one.
   int64_t groups_in_flight_ = 0;
 };
 

@@ -4,7 +4,8 @@
 
 #include "schema/graph.h"
 
-// The one description of every algorithm's graph. docs/internals/runtime.md draws it.
+// Describes each algorithm's dataflow graph, for both the engine and the planner.
+// docs/internals/runtime.md has a diagram.
 namespace rollmesh::schema {
 
 // The names of the model calls. They are also the keys of a recipe's `placement`.
@@ -18,7 +19,7 @@ inline constexpr const char* score = "score";
 }  // namespace call_names
 
 enum class GraphKind {
-  online,      // GRPO, its family and PPO: samples, scores and trains
+  online,      // GRPO, its variants and PPO: samples, scores and trains
   offline,     // SFT, DPO and reward models: trains on the data set's samples
   evaluation,  // samples and collects rewards
   sampling,    // only samples
@@ -31,19 +32,19 @@ struct GraphSettings {
   bool has_reference = false;
   bool has_critic = false;
   bool has_lora = false;      // the reference is then the policy's own base model
-  bool has_eval_set = false;  // an offline run then scores it between steps
+  bool has_eval_set = false;  // an offline run scores an evaluation set between steps
   bool has_turns = false;     // samples pause for tools or an environment
   bool kl_in_reward = false;
   bool whitens = false;  // advantages are normalised over the whole batch
   bool streams = true;   // later nodes may start on a group while others are still being sampled
   int64_t max_staleness = 0;  // how many steps the sampler's weights may lag behind the trainer's
   int64_t resample = 0;       // the most extra batches that dynamic sampling may ask for in a step
-  std::vector<std::string> reward_models;  // the names of their calls
+  std::vector<std::string> reward_models;  // the names of the reward models' calls
 
-  // The size of the run, which sets the edges' credits and adds no node.
+  // The size of the run. These fields set the edges' capacities and initial items, and add no node.
   Range steps;          // empty if the run lasts as long as it has batches
   int64_t rows = 1;     // the most prompts in a batch
-  int64_t samples = 1;  // for each prompt
+  int64_t samples = 1;  // samples per prompt
 
   // The name of the credit that `record_step` emits after `step`, or null after the last step.
   [[nodiscard]] const char* credit_after(int64_t step) const;
@@ -55,11 +56,12 @@ struct GraphSettings {
 // The facts about a call's placement that add nodes to a graph.
 struct CallFacts {
   bool offloads = false;
-  bool reads_copy = false;  // it reads a resharded copy of its source's weights
-  bool is_exact = true;     // its kernels give the sampler and the trainer the same bits
+  bool reads_copy = false;  // the call reads a resharded copy of its source's weights
+  bool is_exact = true;     // its kernels are batch-invariant; see `Kernels::is_exact`
 };
 
-// By call name. A call that is not listed has the default facts.
+// The facts of each call, keyed by the call's name. A call that is not listed has the default
+// facts.
 using PlanFacts = std::map<std::string, CallFacts>;
 
 // The graph's `calls` depend on `settings` alone, so they can be listed before there is a plan.

@@ -5,7 +5,8 @@
 
 #include "schema/rollout.h"
 
-// A dataflow graph as plain values. The engine runs it and the planner simulates it.
+// A description of a dataflow graph, which holds no tasks or tensors. The engine runs it and the
+// planner simulates it. A credit is an empty item that allows its receiver to go ahead once.
 namespace rollmesh::schema {
 
 enum class CallKind { generate, score, train };
@@ -48,8 +49,8 @@ enum class NodeKind {
   train,         // takes a step's groups, updates the weights, and emits the step's record
   record_step,   // reports a finished step, and emits the credit that starts the next one
   yield_groups,  // hands each group to the caller, in a graph that does not train
-  move_weights,  // makes its `moves`, in order
-  barrier,       // only holds groups back, as its trigger says
+  move_weights,  // carries out `GraphNode::moves`, in order
+  barrier,       // does nothing but hold groups back until its trigger
   await_permit,  // holds a step's groups back until it has a `train_permit` credit
   pace,          // with stale sampling, starts the next batch or asks for a weight sync first
 };
@@ -59,7 +60,7 @@ enum class Trigger {
   each_item,           // on every item, such as a group, as it arrives
   before_first_group,  // once a step, before it passes the step's first group on
   after_last_group,    // once a step, when it has all the groups, which it holds back until then
-  each_credit,         // once for a credit on each input, after which it emits one on each output
+  each_credit,         // when each input has a credit; it then emits one on each output
 };
 
 // A change to where a call's weights are. It does nothing in a plan that has no need of it.
@@ -80,7 +81,7 @@ struct GraphNode {
   std::string name;  // as traces and error messages show it
   NodeKind kind;
   Trigger trigger = Trigger::each_item;
-  std::vector<std::string> calls;  // the model calls that do its work
+  std::vector<std::string> calls;  // the model calls that do the node's work
   std::vector<WeightMove> moves;
 
   // A node that blocks on workers needs a thread of its own.
@@ -95,7 +96,7 @@ struct Edge {
   std::string from;
   std::string to;
   std::string item;
-  int64_t credits = 2;  // how many items may wait on the edge
+  int64_t credits = 2;  // the capacity: how many items may wait on the edge
   // How many empty items wait on the edge at the start. A cycle needs one in order to begin.
   int64_t initial_items = 0;
   // Whether an item that is on the edge when the run fails is still delivered.

@@ -38,9 +38,9 @@ struct Sample {
   std::vector<float> returns;
   std::vector<float> advantages;  // empty if every token has `advantage`
   double advantage = 0;           // the sample's advantage, or the mean of `advantages`
-  // The actor's and the critic's outputs before the step's first update, as their trainers compute
-  // them. They are filled in only on kernels that are not exact, and only if they are needed before
-  // training or after the weights have changed.
+  // The policy's and the critic's outputs before the step's first update, as their trainers compute
+  // them. They are filled in only on kernels that are not exact (batch-invariant), and only if they
+  // are needed before training or after the weights have changed.
   std::vector<float> old_log_probs;
   std::vector<float> old_values;
 
@@ -78,7 +78,8 @@ struct Group {
   std::vector<Sample> samples;
   double generate_seconds = 0;  // the time since the batch's previous group was completed
   // If set, a worker stores the group as it was generated, and other workers fetch the prompt and
-  // the sampler's fields from there. This copy then has no `sampling_masks`.
+  // the sampler's fields from there. The controller's copy of the group then has no
+  // `sampling_masks`.
   ResultRef on_worker;
 
   [[nodiscard]] bool is_spare() const { return spare > 0 && index >= batch_size - spare; }
@@ -116,16 +117,16 @@ struct StepRecord {
   Metrics metrics;
 };
 
-// The names of the items on the dataflow graph's edges.
+// The names of the items on the dataflow graph's edges. `train_permit`, `sampled` and `weights` are
+// credits, which carry no data.
 namespace items {
 inline constexpr const char* batch = "batch";
 inline constexpr const char* group = "group";
 inline constexpr const char* record = "record";
 inline constexpr const char* turn = "turn";
-inline constexpr const char* train_permit =
-    "train permit";                                // a signal: one more batch may be trained on
-inline constexpr const char* sampled = "sampled";  // a signal: a batch has been sampled
-inline constexpr const char* weights = "weights";  // a signal: one more batch may be sampled
+inline constexpr const char* train_permit = "train permit";  // one more batch may be trained on
+inline constexpr const char* sampled = "sampled";            // a batch has been sampled
+inline constexpr const char* weights = "weights";            // one more batch may be sampled
 }  // namespace items
 
 }  // namespace rollmesh::schema

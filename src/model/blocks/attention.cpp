@@ -11,8 +11,9 @@ using schema::AttentionSpec;
 
 kernels::KeyValues as_key_values(const BlockState& state) { return {state.at(0), state.at(1)}; }
 
-// Adds one pass's gradients, [slots, heads, size], to those of a shared state. The gradients of the
-// pass's own slots are then complete, so it takes them out and returns them.
+// Adds one pass's key or value gradients, [slots, heads, head size], to `state_grad`, which several
+// passes share. The gradients of the pass's own `slots` are then complete, so the function returns
+// those and zeroes them in `state_grad`.
 Tensor take_own_grads(const Tensor& state_grad, const Tensor& grads, const Tensor& slots) {
   const Tensor by_slot = state_grad.transpose(0, 1);
   Tensor own = by_slot.add_(grads).index_select(0, slots);
@@ -38,7 +39,8 @@ Attention::Heads Attention::split_heads(const Tensor& projected) const {
   return {parts[0], parts[1], parts[2]};
 }
 
-// The kernels scale the scores by 1 / sqrt(head size), so the queries carry any other factor.
+// The kernels always scale the attention scores by 1 / sqrt(head size). A model with another scale
+// gets it by multiplying the queries by the ratio of the two.
 Tensor Attention::scale_queries(const Tensor& queries) const {
   if (!spec_.scale) return queries;
   const auto factor = static_cast<float>(*spec_.scale * std::sqrt(real(spec_.head_size)));
@@ -65,6 +67,7 @@ Tensor Attention::forward(const Tensor& x, const Tensor& skip, const ForwardCont
                           BlockActivations& activations) const {
   std::vector<Tensor>& saved = activations.tensors;
   saved[AttentionSpec::projected] = qkv_.forward(x, context);
+  // `restore` applies the head norms and RoPE, and writes the keys and values to the KV cache.
   restore(context, activations);
   saved[AttentionSpec::attended] =
       kernels()
@@ -89,6 +92,7 @@ Tensor Attention::backward(const Tensor& dy, const Tensor& x, const ForwardConte
   queries = scale_queries(queries);
   if (spec_.rope) {
     const auto& [cos, sin] = context.ropes[*spec_.rope];
+    // The backward pass of a rotation is the rotation by the opposite angle.
     const Tensor inverse = -sin;
     queries = kernels().apply_rope(queries, cos, inverse);
     keys = kernels().apply_rope(keys, cos, inverse);

@@ -51,8 +51,8 @@ Tensor Block::backward(const Tensor& dy, const Tensor& x, const ForwardContext& 
     return kernels::Parameter{leaves.emplace_back(make_autograd_leaf(param.value))};
   };
 
-  // The copy has no peers, so it returns this rank's term of the output. The gradient of every term
-  // of a sum is `dy`.
+  // The copy of the block has no tp peers, so it returns only this rank's partial output. The whole
+  // output is the sum of the partial ones, so the gradient of each is `dy`.
   const kernels::reference::Kernels reference(kernels().device());
   const comm::ProcessGroup alone;
   const std::unique_ptr<Block> copy =

@@ -8,14 +8,14 @@
 
 namespace rollmesh::model {
 
-// A block's part of the KV cache, or the gradient of that: the tensors of its `StateSpec`, each
-// [heads, slots, head size]. It is empty for a block that keeps no state.
+// A block's part of the KV cache, or the gradient of that part: the tensors of the block's
+// `schema::StateSpec`, each [heads, slots, head size]. It is empty for a block that keeps no state.
 using BlockState = std::vector<Tensor>;
 
 // What one forward pass through a block leaves for its backward pass.
 struct BlockActivations {
-  // One for each activation of the block's footprint, with a row per token. Training drops those
-  // that are not `is_saved`.
+  // One tensor for each of `BlockFootprint::activations`, with a row per token. Training drops the
+  // tensors that are not `is_saved`.
   std::vector<Tensor> tensors;
   BlockState state;
 };
@@ -23,7 +23,8 @@ struct BlockActivations {
 // Computes one kind of `schema::BlockSpec` on this rank: a mixer such as attention, or a
 // feed-forward part. `ResidualBlock` adds the norms and the residual connection around it.
 //
-// A new block only needs `forward`. The other two functions have defaults that are right but slow.
+// A new block only needs `forward`. `backward` and `restore` have defaults that are slower than a
+// specialised version.
 class Block {
  public:
   Block(const schema::BlockKind& spec, ModuleContext context)
@@ -32,28 +33,31 @@ class Block {
   Block& operator=(const Block&) = delete;
   virtual ~Block() = default;
 
-  // Returns the block's output for the normed input `x`, summed over tp, plus `skip` if that is
-  // defined. It writes the tokens' slots of `activations.state`, and sets the block's own tensors.
+  // Returns the block's output for the normed input `x`, all-reduced over tp, plus the residual
+  // `skip` if that is defined. It also writes the tokens' slots of `activations.state`, and stores
+  // the block's own activations in `activations.tensors`.
   [[nodiscard]] virtual Tensor forward(const Tensor& x, const Tensor& skip,
                                        const ForwardContext& context,
                                        BlockActivations& activations) const = 0;
 
-  // Adds to the weights' gradients, and returns this rank's term of the gradient of `x`.
+  // Adds to the weights' gradients, and returns this rank's partial gradient of `x`, which the
+  // caller all-reduces over tp.
   //
-  // `state_grads` is empty unless several passes share the state. It then holds the gradient from
-  // the later passes that read the state. The block consumes and zeroes its own tokens' slots, and
-  // adds to the slots that it read of earlier passes.
+  // `state_grads` is empty unless several passes share the state, as a prompt and its samples can.
+  // It then holds the state's gradient from the passes that come later in the sequence. The block
+  // consumes and zeroes its own tokens' slots, and adds to the slots of the earlier tokens that it
+  // attended to.
   //
   // The default repeats `forward` in float32 on the reference kernels, under autograd. That is
-  // right for any block whose only collective is the sum of its output.
+  // right for any block whose only collective is the all-reduce of its output.
   [[nodiscard]] virtual Tensor backward(const Tensor& dy, const Tensor& x,
                                         const ForwardContext& context,
                                         const BlockActivations& activations,
                                         const BlockState& state_grads) const;
 
   // Given the activations that are `is_cached`, rebuilds the others and writes the tokens' state,
-  // as `forward` would. The default returns false, and the caller then runs `forward` for the
-  // state.
+  // as `forward` would, and returns true. The default does nothing and returns false. If the block
+  // has state, the caller then runs `forward` to write it.
   virtual bool restore(const ForwardContext& /*context*/, BlockActivations& /*activations*/) const {
     return false;
   }

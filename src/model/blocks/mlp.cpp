@@ -9,7 +9,8 @@ using schema::MlpSpec;
 
 kernels::ActivationOptions make_activation_options(const MlpSpec& spec) {
   if (spec.activation == schema::ActivationFunction::silu) return {.gated = spec.is_gated};
-  // (1 + tanh(u)) / 2 is sigmoid(2u), and GELU's u is sqrt(2 / pi) * (x + 0.044715 x^3).
+  // The kernels compute x * sigmoid(linear * x + cubic * x^3). The tanh form of GELU is x *
+  // sigmoid(2u), with u = sqrt(2 / pi) * (x + 0.044715 x^3).
   constexpr double linear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
   return {.linear = static_cast<float>(linear),
           .cubic = static_cast<float>(0.044715 * linear),

@@ -10,8 +10,8 @@ ResidualBlock::ResidualBlock(const schema::BlockSpec& spec, const ModuleContext&
       input_norm_(spec.input_norm, context),
       block_(std::move(block)),
       output_norm_(make_optional_norm(spec.output_norm, context)) {
-  // The output norm follows the all-reduce, so every rank would compute its whole gradient. The
-  // ranks' gradients of a replicated weight are summed, so only the first may count.
+  // The output norm follows the all-reduce, so every tp rank would compute the whole gradient of
+  // its weight. The ranks' gradients of a replicated weight are summed, so only rank 0 adds to it.
   if (output_norm_ && context.tp.index > 0) output_norm_->freeze();
 }
 
@@ -32,7 +32,8 @@ Tensor ResidualBlock::backward(const Tensor& dy, const ForwardContext& context,
   const Tensor& residual = activations.tensors[input_];
   Tensor grad = output_norm_ ? output_norm_->backward(dy, activations.tensors.back()) : dy;
   grad = block_->backward(grad, input_norm_.forward(residual), context, activations, state_grads);
-  // The norm's backward pass is linear, so the ranks' terms can be summed after it.
+  // The norm's backward pass is linear, so the ranks' partial gradients can be all-reduced after
+  // it. Only rank 0 adds the gradient of the residual connection, so that the sum counts it once.
   const Tensor skip = tp_group_.rank() == 0 ? dy : Tensor();
   return tp_group_.all_reduce(input_norm_.backward(grad, residual, skip).to(at::kFloat));
 }

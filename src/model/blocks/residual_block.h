@@ -17,7 +17,8 @@ class ResidualBlock {
 
   [[nodiscard]] const schema::BlockFootprint& footprint() const { return footprint_; }
 
-  // `activations.state` must be set. This fills in `activations.tensors`.
+  // Returns the residual stream after the block, and fills in `activations.tensors`. The caller
+  // must have set `activations.state`.
   [[nodiscard]] Tensor forward(const Tensor& residual, const ForwardContext& context,
                                BlockActivations& activations) const;
   // Returns the gradient of the residual stream before the block. See `Block::backward`.

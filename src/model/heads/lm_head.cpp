@@ -10,7 +10,8 @@
 namespace rollmesh::model {
 namespace {
 
-// A token's probability is taken over the ids that top-k and top-p kept when it was sampled.
+// Masks the ids that top-k and top-p excluded when each token was sampled, so that the softmax
+// covers the same ids as the sampler's did.
 void apply_sampling_masks(const Tensor& logits, std::span<const ScoredToken> tokens) {
   const auto has_mask = [](const ScoredToken& token) { return token.sampling_mask != nullptr; };
   if (std::ranges::none_of(tokens, has_mask)) return;
@@ -32,7 +33,7 @@ struct LmHead::ScoredChunk {
   Tensor rows;
   Tensor hidden;
   Tensor normed;
-  // For this rank's share of them:
+  // For this tp rank's share of the tokens:
   Tensor ids;
   Tensor logits;
   std::vector<float> log_probs;

@@ -12,7 +12,8 @@ class LmHead final : public OutputHead {
 
   [[nodiscard]] std::vector<float> score(const Tensor& hidden, std::span<const ScoredToken> tokens,
                                          const ActivationCache::Lookup* cached) const override;
-  // Each chunk is scored and differentiated while its logits exist.
+  // Scores and differentiates one chunk of tokens at a time, so that only that chunk's logits
+  // exist.
   [[nodiscard]] Tensor backward(const Tensor& hidden, std::span<const ScoredToken> tokens,
                                 const LossGrad& loss_grad, bool with_entropy,
                                 const ActivationCache::Lookup* cached) const override;
@@ -22,7 +23,8 @@ class LmHead final : public OutputHead {
 
   [[nodiscard]] ScoredChunk score_chunk(const Tensor& hidden, std::span<const ScoredToken> tokens,
                                         const ActivationCache::Lookup* cached) const;
-  // The gradient of the chunk's logits. `first` is the index of the token in their first row.
+  // The gradient of `chunk.logits`. `first` is the index that `loss_grad` is given for their first
+  // row.
   [[nodiscard]] Tensor logits_grad(const ScoredChunk& chunk, int64_t first,
                                    const LossGrad& loss_grad, bool with_entropy) const;
 

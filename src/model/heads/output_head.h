@@ -11,7 +11,7 @@ namespace rollmesh::model {
 
 // How logits become the probabilities that tokens are sampled from.
 struct Distribution {
-  float temperature = 1;  // 0 is greedy
+  float temperature = 1;  // 0 means greedy decoding
   kernels::Truncation truncation;
   std::vector<int64_t> banned;  // ids that are never sampled
 
@@ -22,7 +22,7 @@ struct Distribution {
   }
 };
 
-// A token to be scored, which follows one row of the residual stream.
+// A token to be scored. `row` is the row of the residual stream that predicts it.
 struct ScoredToken {
   int64_t row;
   int64_t id;
@@ -36,7 +36,8 @@ struct HeadOutput {
 };
 
 // A language-model head or a scalar head, as scoring and training use it. All ranks of the tp group
-// must make each call. In both functions, `cached` is the tape's lookup, or null.
+// must call `score` and `backward` together. Their `cached` argument is `Tape::cached`, from which
+// the head may take the sampler's logits, or null.
 class OutputHead {
  public:
   // Returns the loss's gradients with respect to the outputs of the token with that index.
@@ -57,7 +58,7 @@ class OutputHead {
 
 std::unique_ptr<OutputHead> make_output_head(const Model& model, const Distribution& distribution);
 
-// One field of each item, such as the rows of some tokens.
+// Collects one field of each item, as in `list_field(tokens, &ScoredToken::row)`.
 template <class Item, class Field>
 std::vector<Field> list_field(std::span<const Item> items, Field Item::* field) {
   std::vector<Field> values;

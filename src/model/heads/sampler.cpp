@@ -26,6 +26,8 @@ void add_biases(const kernels::Kernels& kernels, const Tensor& logits,
   if (!cells.empty()) logits.view(-1).index_add_(0, kernels.upload(cells), kernels.upload(values));
 }
 
+// Returns one row's `top_logprobs`: its `count` likeliest ids that are not masked. The kernel gives
+// the log-probability of the best id, and the others follow from their differences in logit.
 TokenValues find_top_log_probs(const kernels::Kernels& kernels, const Tensor& row,
                                float temperature, int64_t count) {
   if (count == 0) return {};
@@ -66,6 +68,8 @@ void Sampler::sample_alike(const Tensor& logits, std::span<const SampleRequest> 
   const float temperature = distribution.softmax_temperature();
   const kernels::Truncation truncation = distribution.effective_truncation();
   const bool is_greedy = distribution.temperature == 0;
+  // Greedy decoding masks all logits but the largest, in place. A greedy request for `top_logprobs`
+  // reports the unmasked distribution, so it needs a copy of the logits from before that.
   const Tensor reported = is_greedy && first.alternatives ? logits.clone() : logits;
   if (truncation.is_on()) kernels_.apply_top_k_top_p(logits, temperature, truncation);
   const Tensor ids = kernels_.sample(

@@ -6,28 +6,31 @@
 
 namespace rollmesh::model {
 
-// Token ids, each with a number.
+// Pairs of a token id and a value, such as a logit bias or a log-probability.
 using TokenValues = std::vector<std::pair<int64_t, float>>;
 
-// A token to be sampled after one row of the residual stream.
+// A request to sample the next token from one row of the residual stream.
 struct SampleRequest {
   int64_t row;
   double uniform;  // the random number, in [0, 1)
   // If set, its temperature and truncation replace the sampler's.
   const Distribution* distribution = nullptr;
   TokenValues bias = {};  // added to the logits; no id may come twice
-  // If set, that many of the likeliest ids are returned too. A greedy request then gets its
-  // log-probabilities at temperature 1, because its own would all be 0.
+  // OpenAI's `top_logprobs`: if set, this many of the likeliest ids are returned with their
+  // log-probabilities. A greedy request then reports the log-probabilities of the full softmax at
+  // temperature 1, because the greedy distribution gives its one token a log-probability of 0.
   std::optional<int64_t> alternatives = {};
   const Adapter* adapter = nullptr;  // the served adapter that the pass applied to this row
 };
 
-// Each vector has an entry per request.
+// The results of sampling. Each vector that is not empty has an entry per request.
 struct SamplerOutput {
   std::vector<int64_t> ids;
   std::vector<float> log_probs;
-  std::vector<schema::SamplingMask> sampling_masks;  // empty unless asked for, with top-k or top-p
-  std::vector<TokenValues> alternatives;             // with log-probabilities, the likeliest first
+  // Empty unless `keep_masks` is set and the sampler's own distribution excludes ids by top-k,
+  // top-p or greedy decoding.
+  std::vector<schema::SamplingMask> sampling_masks;
+  std::vector<TokenValues> alternatives;  // `top_logprobs`, the likeliest first
 };
 
 // Samples next tokens from the residual stream, with temperature, top-k, top-p and logit biases.
@@ -41,13 +44,14 @@ class Sampler {
                                      bool keep_masks, ActivationCache* activations) const;
 
  private:
-  // For this rank's part of the vocabulary.
+  // Returns the requests' logits for this tp rank's part of the vocabulary.
   [[nodiscard]] Tensor local_logits(const Tensor& hidden,
                                     std::span<const SampleRequest> requests) const;
   [[nodiscard]] SamplerOutput sample_rows(const Tensor& logits,
                                           std::span<const SampleRequest> requests,
                                           bool keep_masks) const;
-  // For requests that have the same settings, and so can share kernel calls.
+  // Samples requests that have the same settings with one set of kernel launches, and appends the
+  // results to `output`.
   void sample_alike(const Tensor& logits, std::span<const SampleRequest> requests,
                     SamplerOutput& output) const;
 

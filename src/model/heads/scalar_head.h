@@ -5,8 +5,8 @@
 
 namespace rollmesh::model {
 
-// The head of a critic or a reward model: the final norm, and then a product with one vector. Every
-// rank of the tp group holds both, and computes the gradient for its share of the tokens.
+// The head of a critic or a reward model: the final norm, and then a linear layer with one output.
+// Every tp rank holds the weights of both, and computes the gradient for its share of the tokens.
 class ScalarHead final : public OutputHead {
  public:
   explicit ScalarHead(const Model& model);

@@ -14,26 +14,28 @@ inline constexpr float masked_logit = -std::numeric_limits<float>::infinity();
 // The final norm and the projection to logits, which the sampler and the language-model head share.
 //
 // Each tp rank projects all rows to its part of the vocabulary. An all-to-all then gives each rank
-// the whole vocabulary for its share of the rows. So softmax, top-k and top-p need no collective,
-// and give the same bits as on one worker.
+// the whole vocabulary for its share of the rows. Softmax, top-k and top-p therefore need no
+// collective, and run on whole rows as they would on one worker.
 class VocabProjection {
  public:
   VocabProjection(const Model& model, const std::vector<int64_t>& banned);
 
   [[nodiscard]] const Norm& final_norm() const { return final_norm_; }
-  // The share of that many rows for which this rank gets the whole vocabulary.
+  // Which of a chunk's `rows` rows this rank gets the whole vocabulary for.
   [[nodiscard]] Range own_rows(int64_t rows) const {
     return split_evenly(rows, tp_.size(), tp_.rank());
   }
 
   // The logits of every row, for this rank's part of the vocabulary.
   [[nodiscard]] Tensor project(const Tensor& normed) const;
-  // Turns those into the whole logits of `own_rows`, with the banned ids masked.
+  // Exchanges the results of `project` among the tp ranks. Returns the logits of `own_rows` for the
+  // whole vocabulary, with the banned ids masked.
   [[nodiscard]] Tensor gather_own_rows(Tensor logits) const;
-  // From the gradient of the logits of `own_rows`, to this rank's term of the gradient of `normed`.
+  // Takes the gradient of the logits of `own_rows`, adds to the weights' gradients, and returns
+  // this rank's partial gradient of `normed`.
   [[nodiscard]] Tensor backward(const Tensor& grad, const Tensor& normed) const;
 
-  // Concatenates the ranks' values for their own rows. Every rank gets the whole list.
+  // All-gathers each rank's `own` lists over tp, and appends them to `totals` in rank order.
   template <class... Values>
   void append_from_all_ranks(std::tuple<std::vector<Values>&...> totals,
                              const std::vector<Values>&... own) const {
@@ -51,7 +53,7 @@ class VocabProjection {
 
   const kernels::Kernels& kernels_;
   const comm::ProcessGroup& tp_;
-  std::vector<int64_t> widths_;  // of each rank's part of the vocabulary
+  std::vector<int64_t> widths_;  // the size of each tp rank's part of the vocabulary
   Norm final_norm_;
   kernels::WeightAndBias projection_;
   const TrainableTokens& trainable_tokens_;
@@ -59,8 +61,8 @@ class VocabProjection {
 };
 
 // Calls `body(chunk, first)` on chunks of at most `head_chunk_tokens` items, so that logits exist
-// only a chunk at a time. The chunks have equal sizes, because a short last one would read the
-// whole matrix for a few rows.
+// only a chunk at a time. `first` is the index of the chunk's first item. The chunks have nearly
+// equal sizes, because a short last one would read the head's whole matrix for a few rows.
 template <class Item, class Body>
 void for_each_head_chunk(std::span<const Item> items, const Body& body) {
   const int64_t chunks = ceil_div(std::ssize(items), schema::head_chunk_tokens);
@@ -75,8 +77,8 @@ inline std::span<bool> mask_row(const Tensor& mask, int64_t row) {
   return {mask.data_ptr<bool>() + (row * mask.size(1)), static_cast<std::size_t>(mask.size(1))};
 }
 
-// The logits after each token of one sequence, [tokens, vocabulary], for comparison with other
-// implementations. The model must be whole on this worker.
+// The next-token logits of one sequence, [tokens, vocabulary], for comparison with other
+// implementations. The model must not be split by tp or pp.
 Tensor sequence_logits(const Model& model, const std::vector<int64_t>& ids);
 
 }  // namespace rollmesh::model

@@ -15,8 +15,8 @@ class Embedding {
   void backward(const ForwardContext& context, const Tensor& grad) const;
 
  private:
-  // The rows of the tokens that lie in this rank's part of the vocabulary, and their ids counted
-  // from its first.
+  // Returns the positions in `ids` of the tokens in this rank's part of the vocabulary, and those
+  // tokens' ids relative to the start of that part.
   [[nodiscard]] std::pair<Tensor, Tensor> find_own_tokens(const Tensor& ids) const;
 
   const kernels::Kernels& kernels_;

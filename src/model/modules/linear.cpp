@@ -24,6 +24,8 @@ Tensor Linear::multiply(const Tensor& x, const ForwardContext& context, const Te
   return y;
 }
 
+// Returns the partial product of one chunk of a row-parallel layer's input columns. Only the rank's
+// first chunk adds the bias and `skip`.
 Tensor Linear::multiply_chunk(const Tensor& x, Range chunk, const Tensor& skip) const {
   const bool is_first = chunk.first == 0;
   const kernels::WeightAndBias params = {{columns_of(params_.weight.value, chunk)},
@@ -34,10 +36,16 @@ Tensor Linear::multiply_chunk(const Tensor& x, Range chunk, const Tensor& skip) 
 }
 
 Tensor Linear::forward(const Tensor& x, const ForwardContext& context, const Tensor& skip) const {
+  // A column-parallel layer needs no collective.
   if (reduction_chunks_.empty()) return multiply(x, context, skip);
+  // A row-parallel layer all-reduces the ranks' partial products, so only one rank may add `skip`.
   const Tensor own_skip = is_first_rank_ ? skip : Tensor();
   if (reduction_chunks_.size() == 1)
     return tp_group_.all_reduce(multiply(x, context, own_skip).to(at::kFloat));
+  // Floating-point addition is not associative, so model calls with different tp would round this
+  // sum differently. Each therefore cuts its inputs at the rank boundaries of all
+  // `matched_tp_sizes`, and adds the chunks' products in order. On batch-invariant kernels, the
+  // sampler and the trainer then get the same bits.
   TORCH_CHECK(context.adapted.empty(), "a server's calls have no other tp to agree with");
   std::vector<Tensor> terms;
   for (const Range chunk : reduction_chunks_)

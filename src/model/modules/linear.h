@@ -11,11 +11,12 @@ class Linear {
   Linear(const schema::LinearSpec& spec, const ModuleContext& context);
 
   // A column-parallel layer returns this rank's outputs. A row-parallel layer multiplies this
-  // rank's inputs and then all-reduces over tp. It adds `skip`, if that is defined, once.
+  // rank's inputs and then all-reduces over tp. The residual `skip`, if it is defined, is added to
+  // the result.
   [[nodiscard]] Tensor forward(const Tensor& x, const ForwardContext& context,
                                const Tensor& skip = {}) const;
   // Adds to the weights' gradients, and returns the gradient of `x`. For a column-parallel layer
-  // that is only this rank's term, and the caller sums the terms.
+  // that is only this rank's partial gradient, which the caller all-reduces over tp.
   [[nodiscard]] Tensor backward(const Tensor& dy, const Tensor& x) const;
 
  private:
@@ -29,7 +30,9 @@ class Linear {
   std::string module_;
   kernels::WeightAndBias params_;
   Lora lora_;
-  std::vector<Range> reduction_chunks_;  // empty for a column-parallel layer
+  // The ranges of input columns that a row-parallel layer multiplies separately (see
+  // `SplitDim::reduction_chunks`). Empty for a column-parallel layer.
+  std::vector<Range> reduction_chunks_;
 };
 
 }  // namespace rollmesh::model

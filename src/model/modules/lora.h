@@ -4,13 +4,14 @@
 
 namespace rollmesh::model {
 
-// The LoRA adapters of one fused linear layer. They are never merged into the layer's weight, so a
-// sampler and a trainer round alike. Without LoRA, every function does nothing.
+// The LoRA adapters of one fused linear layer. Neither the sampler nor the trainer merges them into
+// the layer's weight, so the two round alike. Without LoRA, `add_forward` and `add_backward` do
+// nothing.
 class Lora {
  public:
   Lora(const schema::LinearSpec& spec, const ModuleContext& context);
 
-  // The adapters for a forward pass over those input columns alone.
+  // Returns the adapters restricted to the input columns `inputs`, for a forward pass only.
   [[nodiscard]] Lora narrow(Range inputs) const;
 
   // Adds scale * B(A(x)) to `y`.

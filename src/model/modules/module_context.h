@@ -15,8 +15,8 @@ using kernels::Tensor;
 struct ModuleContext {
   const kernels::Kernels& kernels;
   const comm::ProcessGroup& tp_group;
-  schema::Coordinate tp;  // decides which part of each weight this rank has
-  std::vector<int64_t> matched_tp_sizes;
+  schema::Coordinate tp;                  // decides which part of each weight this rank has
+  std::vector<int64_t> matched_tp_sizes;  // see `schema::Placement`
   schema::LoraSpec lora;
   // This rank's part of a weight, whether it is the model's own or its LoRA base's. The tensors are
   // undefined if the rank holds none of it.

@@ -27,8 +27,8 @@ class Norm {
   }
 
  private:
-  // The offset is added on each use, because updates change the weight. It has no effect on the
-  // weight's gradient.
+  // Returns the parameters with `NormSpec::weight_offset` added to the weight. The offset is added
+  // on each use, because updates change the weight. It has no effect on the weight's gradient.
   [[nodiscard]] kernels::WeightAndBias with_offset() const {
     kernels::WeightAndBias params = params_;
     if (weight_offset_ != 0) params.weight.value = params.weight.value + weight_offset_;

@@ -4,9 +4,10 @@
 
 namespace rollmesh::model {
 
-// The rows that a LoRA adapter has in place of some rows of its base's embedding or head, within
-// this rank's part of the vocabulary. The base's matrix is only read, so the reference and other
-// adapters can share it. If the rank has no such rows, the base's results stay as they are.
+// PEFT's trainable tokens: rows of a LoRA adapter that replace some rows of the base model's
+// embedding or head, within this rank's part of the vocabulary. The base's matrix is only read, so
+// the reference and other adapters can share it. If the rank has no such rows, the base's results
+// stay as they are.
 class TrainableTokens {
  public:
   // `module` is the embedding or the head.

@@ -55,8 +55,8 @@ void reshard(const std::vector<schema::ReshardRoute>& routes, const std::vector<
   std::vector<std::unique_ptr<dataflow::Task>> tasks;
   std::vector<dataflow::Node> nodes;
   std::vector<schema::Edge> edges;
-  // Local copies are added last, so that they run only while no other worker is waiting for this
-  // one.
+  // The earliest ready node runs first. Local copies are added last, so that transfers for which
+  // another worker is waiting take priority.
   for (const bool is_local : {false, true}) {
     for (const schema::ReshardRoute& route : routes) {
       if ((route.sender == route.receiver) != is_local) continue;

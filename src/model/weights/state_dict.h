@@ -23,9 +23,9 @@ struct ParamRegion {
   schema::Rect rect;
 };
 
-// Calls `write` for each tensor in turn, with a matrix in the shape of its region. The matrix may
-// be a view of the tensor. Throws InputError unless the state dict holds exactly this model's
-// weights.
+// Calls `write` for each tensor of the state dict, with the region of the weight that it fills and
+// its values as a matrix of that shape. The matrix may be a view of the tensor. Throws InputError
+// if the state dict does not match the model (see `schema::match_checkpoint`).
 void read_state_dict(const schema::ModelSpec& spec, const StateDict& state_dict,
                      const std::function<void(const ParamRegion&, const Tensor&)>& write);
 

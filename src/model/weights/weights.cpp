@@ -26,7 +26,7 @@ Weights::Weights(const schema::ModelSpec& spec, const schema::Shard& shard,
 
 Tensor Weights::allocate(int64_t size, at::ScalarType dtype) const {
   const Tensor tensor = kernels_.empty({size}, dtype);
-  // Only the optimiser reads the padding between weights.
+  // The optimiser also reads the padding between weights, so trainable storage starts as zeros.
   return storage_.trainable ? tensor.zero_() : tensor;
 }
 

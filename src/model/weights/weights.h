@@ -12,12 +12,13 @@ namespace rollmesh::model {
 using kernels::Tensor;
 
 struct StorageOptions {
-  bool bfloat16 = false;   // the type of the matrices that kernels read
+  bool bfloat16 = false;   // kernels read the matrices in bfloat16, and not in float32
   bool trainable = false;  // there are float32 master weights and gradients
-  // All layers share two gradient buffers, so a layer's gradient must be reduced before the layer
-  // two below it is computed.
+  // ZeRO stage 2. Even and odd layers each share one gradient buffer, so the gradient of layer n
+  // must be reduced before the backward pass of layer n - 2.
   bool shard_gradients = false;
-  // All layers share two buffers for their values, which are all-gathered for each pass.
+  // ZeRO stage 3. Even and odd layers each share one weight buffer, into which a layer is
+  // all-gathered for each pass.
   bool shard_weights = false;
 };
 
@@ -32,7 +33,7 @@ struct Bucket {
 // The version of weights that are being loaded or updated, and so must not be used.
 inline constexpr int64_t no_version = -1;
 
-// A view, as a matrix, of a slice of these flat tensors.
+// Returns the matrix that `slice` describes, as a view of one of the flat `tensors`.
 Tensor view_slice(const std::vector<Tensor>& tensors, const schema::ParamSlice& slice);
 
 // The tensors of one worker's shard of a model, with their ZeRO sharding over dp. Layers are
@@ -51,21 +52,23 @@ class Weights {
   [[nodiscard]] std::vector<Tensor> resident() const;
   // The tensors that the slices of `schema::list_owned` refer to: the master weights, if any.
   [[nodiscard]] std::vector<Tensor> owned() const;
-  // The gradients that this worker owns, without those that a lower tp rank has too. Over all
-  // workers, each value of the model then counts once.
+  // The gradients that this worker owns, without those of values that a lower tp rank also holds. A
+  // sum over all workers, such as the gradient norm, then counts each value of the model once.
   [[nodiscard]] std::vector<Tensor> distinct_grads() const;
 
   // With `shard_weights`, waits until a layer is all-gathered, and starts to gather the layer that
   // comes `next` if there is one. All replicas must call it before they use the layer.
   void gather_layer(int64_t layer, int64_t next) const;
-  // Sums over tp the gradients of the values that several ranks hold. Those of a layer's vectors
-  // belong to `no_layer`. All tp ranks must call it once before each reduction over dp.
+  // Sums over tp the gradients of a layer's values that several tp ranks hold. Norm weights and
+  // biases are stored outside the layers' buffers, and are summed when `layer` is `no_layer`. All
+  // tp ranks must call this once before each reduction over dp.
   void sum_replicated_grads(int64_t layer) const;
 
   // Calls `change` for each bucket, which updates the slice that this replica owns, and then
   // all-gathers the results. All replicas must call it.
   void update(const std::function<void(std::size_t bucket)>& change);
-  // The same once the tensors of `owned` have been overwritten.
+  // Call this after overwriting the tensors of `owned`. It copies any master weights to the values
+  // that kernels read, all-gathers those as `update` does, and sets the version.
   void finish_loading(int64_t version);
   void begin_loading() { version_ = no_version; }
 

@@ -12,8 +12,8 @@ std::vector<NormSpec> AttentionSpec::norms() const {
 BlockFootprint AttentionSpec::footprint(Coordinate tp) const {
   const int64_t query_width = query_dim().values(tp).size;
   const int64_t qkv_width = query_width + (2 * kv_dim().values(tp).size);
-  // The head norms' backward passes read the projection. Without RoPE, the queries are a view of
-  // it.
+  // The `projected` activation is saved if the backward pass of a QK norm reads it, or if there is
+  // no RoPE, because the saved queries are then a view of it.
   const bool keeps_projected = query_norm || key_norm || !rope;
   return {.activations = {{.width = qkv_width, .is_saved = keeps_projected},
                           {.width = query_width, .is_cached = false},

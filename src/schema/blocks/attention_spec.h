@@ -11,7 +11,7 @@ struct AttentionSpec {
   // The positions of the block's activations in its footprint.
   enum Activation : std::uint8_t {
     projected,  // the queries, keys and values before their norms and RoPE
-    queries,    // after those
+    queries,    // the queries after their norm, RoPE and any scaling
     attended,   // the input of the output projection
   };
 
@@ -21,11 +21,12 @@ struct AttentionSpec {
   int64_t head_size = 0;
   StoredLinear qkv;
   StoredLinear output;
-  // How many positions a token attends to, itself included. 0 is all of them.
+  // The sliding window: how many positions a token attends to, itself included. 0 means full
+  // attention.
   int64_t window = 0;
   // An index into `Architecture::ropes`, unless the block has no rotary embedding.
   std::optional<std::size_t> rope = {};
-  // Each is applied to every head, before RoPE.
+  // QK norm: each of these norms is applied to every head separately, before RoPE.
   std::optional<NormSpec> query_norm = {};
   std::optional<NormSpec> key_norm = {};
   // The factor of the attention scores, if it is not 1 / sqrt(head_size).
@@ -44,7 +45,7 @@ struct AttentionSpec {
 
   [[nodiscard]] std::vector<LinearSpec> linears() const { return {qkv_linear(), output_linear()}; }
   [[nodiscard]] std::vector<NormSpec> norms() const;
-  // The keys and the values.
+  // The block keeps two tensors in the KV cache: the keys and the values.
   [[nodiscard]] std::optional<StateSpec> state() const { return StateSpec{kv_dim(), 2}; }
   [[nodiscard]] BlockFootprint footprint(Coordinate tp) const;
 };

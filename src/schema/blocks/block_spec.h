@@ -19,17 +19,17 @@ struct BlockSpec {
 
   [[nodiscard]] std::vector<LinearSpec> linears() const;
   [[nodiscard]] std::optional<StateSpec> state() const;
-  // The kind's footprint, with the norms around it. The activations are the kind's own, then the
-  // input of `input_norm`, and then the input of `output_norm` if there is one.
+  // The footprint of `kind`, extended by the norms around it. The activations are those of `kind`,
+  // then the input of `input_norm`, and then the input of `output_norm` if there is one.
   [[nodiscard]] BlockFootprint footprint(Coordinate tp) const;
 };
 
-// The unit of pipeline stages, of recomputation and of weight sharding. The layers of a model may
-// differ in their kinds of block and in their sizes.
+// A decoder layer, which is the unit of pipeline stages, of recomputation and of weight sharding.
+// The layers of a model may differ in their kinds of block and in their sizes.
 struct LayerSpec {
   std::vector<BlockSpec> blocks;
 
-  // `index` is the layer's number in the model.
+  // Lists the layer's weights. `index` is the layer's number in the model.
   [[nodiscard]] std::vector<ParamSpec> params(int64_t index) const;
   // The number of weights in the whole layer's matmuls.
   [[nodiscard]] int64_t matmul_weights() const;

@@ -4,7 +4,7 @@
 
 #include "schema/model/modules.h"
 
-// The terms in which a block states its memory and its arithmetic.
+// The types with which a block describes its memory and its arithmetic.
 namespace rollmesh::schema {
 
 // What a block keeps of each token for later tokens to read: `tensors` tensors of shape
@@ -17,29 +17,31 @@ struct StateSpec {
 // A tensor with a row per token that a block's forward pass leaves behind.
 struct ActivationSpec {
   int64_t width = 0;
-  // The backward pass reads it, so training keeps it until then.
+  // Whether the backward pass reads the tensor, so that training must keep it until then.
   bool is_saved = true;
-  // The activation cache stores it. The block must be able to rebuild one that is not cached.
+  // Whether the activation cache stores the tensor. If not, `Block::restore` must rebuild it.
   bool is_cached = true;
 
   bool operator==(const ActivationSpec&) const = default;
 };
 
-// The memory and arithmetic of one block on one tensor-parallel rank. This is all that the planner
-// knows of a block. A width is a number of values per token.
+// The memory and arithmetic of one block on one tensor-parallel rank, from which the planner
+// predicts the block's activation memory and time. A width is a number of values per token.
 struct BlockFootprint {
   std::vector<ActivationSpec> activations;
-  int64_t pointwise_width = 0;  // read or written by norms, RoPE and activation functions
-  int64_t temporary_width = 0;  // of the widest tensor that exists only inside a pass
-  // For a block that attends: its query heads, their total width, and its sliding window.
+  int64_t pointwise_width = 0;  // values touched by norms, RoPE and activation functions
+  int64_t temporary_width = 0;  // the width of the widest temporary tensor of a pass
+  // An attention block's number of query heads, their total width, and its sliding window.
   int64_t attention_heads = 0;
   int64_t attention_width = 0;
   int64_t window = 0;
-  // `BlockSpec::footprint` derives these two from the block's linear layers and state.
+  // `BlockSpec::footprint` derives `matmuls` and `state_width` from the block's linear layers and
+  // state.
   std::vector<MatmulShape> matmuls = {};
   int64_t state_width = 0;
 
-  // The number of weights in its matmuls. A forward pass takes two FLOPs per token for each.
+  // The number of weights in the block's matmuls. A forward pass takes two FLOPs per weight and
+  // token.
   [[nodiscard]] int64_t weights() const {
     int64_t total = 0;
     for (const MatmulShape& matmul : matmuls) total += matmul.weights();

@@ -16,7 +16,7 @@ struct MlpSpec {
 
   int64_t hidden = 0;
   int64_t intermediate = 0;
-  StoredLinear up;  // the gate first, if there is one
+  StoredLinear up;  // the up projection, fused after the gate projection if there is one
   StoredLinear down;
   ActivationFunction activation = ActivationFunction::silu;
   bool is_gated = true;
@@ -32,7 +32,8 @@ struct MlpSpec {
   [[nodiscard]] std::vector<LinearSpec> linears() const { return {up_linear(), down_linear()}; }
   [[nodiscard]] static std::vector<NormSpec> norms() { return {}; }
   [[nodiscard]] static std::optional<StateSpec> state() { return std::nullopt; }
-  // The activation function is cheaper to repeat than its result is to keep.
+  // Only the activation function's input is saved. The backward pass recomputes its output, which
+  // is cheap.
   [[nodiscard]] BlockFootprint footprint(Coordinate tp) const {
     const int64_t width = up_linear().shape(tp).outputs;
     return {.activations = {{width}}, .pointwise_width = width, .temporary_width = width};

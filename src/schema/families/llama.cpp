@@ -4,7 +4,8 @@ namespace rollmesh::schema::families {
 namespace {
 
 Architecture describe_llama(const HfConfig& config) {
-  // transformers' Llama ignores these keys in a forward pass, but obeys them in its cache.
+  // transformers' Llama ignores these keys in a plain forward pass but obeys them in its KV cache,
+  // so they have no single meaning and are refused.
   for (const char* key : {"sliding_window", "attention_chunk_size"})
     config.require_absent(key, "Llama with full attention");
   return llama_style::describe(config, [&](int64_t, AttentionSpec& attention, MlpSpec& mlp) {

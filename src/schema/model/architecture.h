@@ -23,20 +23,22 @@ struct Architecture {
   std::string lm_head = "lm_head";
   std::string score = "score";  // the head of the family's sequence classifier
 
-  // For each distinct rotary embedding, the radians per position of each pair of a head's values.
+  // The RoPE inverse frequencies (`inv_freq`) of each distinct rotary embedding: radians per
+  // position, for each pair of a head's values.
   std::vector<std::vector<float>> ropes = {};
 
   // The prefix of every module but the heads. Some checkpoints leave it out.
   std::string base_model_prefix;
-  // The endings of the names of stored tensors that are not weights.
+  // The name suffixes of a checkpoint's tensors that are not weights, such as
+  // "rotary_emb.inv_freq".
   std::vector<std::string> ignored_tensors = {};
 
-  // `describe_model` fills these in for every family.
+  // `describe_model` fills in the remaining fields, so a family need not set them.
   HfConfig config = {};
   int64_t vocabulary = 0;
   bool ties_embedding = false;
 
-  // Returns the index for `AttentionSpec::rope`.
+  // Adds a rotary embedding, and returns its index for `AttentionSpec::rope`.
   std::size_t add_rope(std::vector<float> frequencies) {
     ropes.push_back(std::move(frequencies));
     return ropes.size() - 1;

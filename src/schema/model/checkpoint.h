@@ -10,7 +10,8 @@ namespace rollmesh::schema {
 
 using TensorShapes = std::map<std::string, Shape>;  // by name
 
-// The tensors that a checkpoint of the model's own weights holds.
+// The names and shapes of the tensors in the model's checkpoint. With LoRA, that is the adapter's
+// checkpoint.
 TensorShapes list_stored_shapes(const ModelSpec& model);
 
 std::string embedding_name(const ModelSpec& model);

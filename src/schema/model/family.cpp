@@ -12,7 +12,8 @@ namespace rollmesh::schema::families {
 namespace rollmesh::schema {
 namespace {
 
-// Every layer is described before any weight is read, so a damaged count must not get that far.
+// Every layer is described before any weight is read, so an absurd layer count in a damaged
+// config.json must be refused before it exhausts the memory.
 constexpr int64_t max_layers = 4096;
 
 }  // namespace
@@ -40,6 +41,7 @@ ModelSpec describe_model(const HfConfig& config) {
   const auto is_class = [&](const std::string& name) {
     return config.has("architectures") && config.texts("architectures") == std::vector{name};
   };
+  // Labels are numbered from 0, so a classifier with a second label has the key "id2label.1".
   const bool has_one_label = !config.has("id2label.1");
   const bool has_scalar_head = is_class(family.classifier_class) && has_one_label;
   if (config.has("architectures") && !is_class(family.causal_lm_class) && !has_scalar_head) {

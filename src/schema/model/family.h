@@ -7,17 +7,18 @@
 
 namespace rollmesh::schema {
 
-// The models of one `model_type`. Each file of schema/families defines one family, as the function
-// `families::NAME()` where NAME is the file's. The build finds those files by itself.
+// A model family: the models of one `model_type`. Each file schema/families/NAME.cpp defines one
+// family, as the function `families::NAME()`. The build finds those files by itself.
 struct Family {
   std::string model_type;
   // The names of transformers' classes with a language-model head and with a scalar head.
   std::string causal_lm_class;
   std::string classifier_class;
-  // Throws InputError, naming the key, for any feature that the blocks do not compute.
+  // Builds the architecture from a config.json. Throws InputError, naming the key, for any feature
+  // that the blocks do not compute.
   //
-  // It must not read the config inside a braced list that also builds a nested struct. If a later
-  // element of such a list throws, GCC 12 destroys the nested struct twice.
+  // The function must not read the config inside a braced list that also builds a nested struct. If
+  // a later element of such a list throws, GCC 12 destroys the nested struct twice.
   Architecture (*describe)(const HfConfig&);
   // The keys of config.json that `describe` honours or refuses, and the older spellings that
   // transformers converts to them. Any other key that transformers declares for the family is

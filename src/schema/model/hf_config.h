@@ -38,7 +38,7 @@ class HfConfig {
   [[noreturn]] void refuse(const std::string& key, const std::string& supported) const;
   // Refuses the key if it is set.
   void require_absent(const std::string& key, const std::string& supported) const;
-  // Refuses the key if it is set to the other value.
+  // Refuses the key if it is set to a value other than `supported`.
   void require_flag(const std::string& key, bool supported) const;
 
  private:
@@ -49,7 +49,8 @@ class HfConfig {
 };
 
 void to_json(Json& to, const HfConfig& from);
-// Flattens nested objects. It leaves out nulls, and lists of anything but strings.
+// Flattens nested objects into dotted keys. Nulls are left out, as are lists that hold anything
+// other than strings.
 void from_json(const Json& from, HfConfig& to);
 
 }  // namespace rollmesh::schema

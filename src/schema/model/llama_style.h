@@ -9,10 +9,11 @@
 // The parts that most families share with Llama: its config keys, module names and layer.
 namespace rollmesh::schema::llama_style {
 
-// The keys that these functions read, followed by a family's `own`.
+// Returns the config.json keys that this namespace's functions read, followed by the family's `own`
+// keys.
 std::vector<std::string> config_keys(const std::vector<std::string>& own);
 
-// "model.layers.N."
+// Returns "model.layers.N." for layer N.
 std::string layer_prefix(int64_t layer);
 
 NormSpec rms_norm(const HfConfig& config, std::string module, int64_t width);
@@ -27,7 +28,8 @@ Architecture without_layers(const HfConfig& config);
 
 using EditLayer = std::function<void(int64_t layer, AttentionSpec&, MlpSpec&)>;
 
-// The whole model, with RoPE and a norm before each block. `edit` makes each layer the family's.
+// Describes the whole model, with RoPE and a norm before each block. `edit` is called on each
+// layer's specs to apply the family's differences, such as biases or sliding windows.
 Architecture describe(const HfConfig& config, const EditLayer& edit);
 
 }  // namespace rollmesh::schema::llama_style

@@ -40,8 +40,9 @@ std::vector<ParamSpec> list_base_params(const ModelSpec& model, Range layers) {
   return params;
 }
 
-// Each fused module has an adapter of its own, and the adapters are fused likewise. The factor on
-// the side that tensor parallelism divides is divided too, and the other factor is replicated.
+// Returns LoRA's A and B for one fused weight. Each of its modules has an adapter of its own, and
+// the adapters' A factors are stacked into one matrix, as are their B factors. Tensor parallelism
+// splits A for a row-parallel layer and B for a column-parallel one, and replicates the other.
 std::vector<ParamSpec> list_low_rank_factors(ParamSpec base, int64_t rank) {
   const bool splits_inputs = std::holds_alternative<SplitInputs>(base.tp_split);
   base.transposed = false;

@@ -10,8 +10,8 @@ namespace rollmesh::schema {
 struct LoraSpec {
   int64_t rank = 0;  // 0 means no LoRA
   double scale = 0;  // alpha / rank
-  // The ids whose rows of the embedding and of the head train too, in rising order. A tied head
-  // uses the embedding's rows, and has none in `head_tokens`.
+  // PEFT's trainable tokens: the ids whose rows of the embedding and of the head train too, in
+  // ascending order. A tied head uses the embedding's rows, and has none in `head_tokens`.
   std::vector<int64_t> embedding_tokens = {};
   std::vector<int64_t> head_tokens = {};
 };
@@ -37,7 +37,7 @@ struct ModelSpec {
   [[nodiscard]] const std::string& head_module() const;
   [[nodiscard]] int64_t head_outputs() const { return scalar_head ? 1 : vocabulary(); }
   [[nodiscard]] SplitDim vocabulary_dim() const { return SplitDim::features(vocabulary()); }
-  // The ids of the rows that the adapter has for the embedding's or the head's module.
+  // The ids of the adapter's trainable tokens in `module`, which is the embedding or the head.
   [[nodiscard]] const std::vector<int64_t>& trainable_tokens(const std::string& module) const {
     return module == architecture->embedding ? lora.embedding_tokens : lora.head_tokens;
   }
@@ -45,7 +45,8 @@ struct ModelSpec {
 
 // The model's own weights, in a fixed order. A tied head has no entry.
 std::vector<ParamSpec> list_params(const ModelSpec& model);
-// The same without the weights of the layers outside that range.
+// Lists only the model's own weights in `layers`, and those that belong to no layer, such as the
+// head.
 std::vector<ParamSpec> list_params(const ModelSpec& model, Range layers);
 
 // The most tensor-parallel ranks among which the model can be divided.
@@ -53,8 +54,9 @@ int64_t max_tp(const ModelSpec& model);
 
 ModelSpec with_scalar_head(ModelSpec model);
 ModelSpec with_lora(ModelSpec model, int64_t rank, double alpha);
-// Gives a LoRA model's adapter the rows of these ids. Throws std::invalid_argument unless the ids
-// rise and lie in the vocabulary, or if a tied or scalar head is given any.
+// Makes these ids' rows of the embedding and of the head trainable in a LoRA model's adapter.
+// Throws std::invalid_argument if the model has no LoRA, if the ids are not strictly ascending ids
+// of the vocabulary, or if `head` has ids for a tied or scalar head.
 ModelSpec with_trainable_tokens(ModelSpec model, std::vector<int64_t> embedding,
                                 std::vector<int64_t> head);
 ModelSpec base_of(ModelSpec model);

@@ -10,8 +10,8 @@ namespace rollmesh::schema {
 
 // How a family's checkpoints store a linear layer.
 struct StoredLinear {
-  // The modules whose outputs the engine fuses into one matmul, such as q_proj, k_proj and v_proj.
-  // A checkpoint that stores them fused already has one name.
+  // The modules that the engine fuses into one matmul, such as q_proj, k_proj and v_proj. There is
+  // only one name if the checkpoint already stores them fused, as GPT-2's c_attn is.
   std::vector<std::string> modules;
   bool has_bias = false;
   bool transposed = false;  // the weight is stored as [inputs, outputs]
@@ -29,7 +29,8 @@ struct MatmulShape {
 
 class LinearSpec {
  public:
-  // Each rank computes its part of every section of the outputs, from all of the inputs.
+  // Each rank computes its part of the outputs from all of the inputs. `outputs` has one section
+  // for each fused projection, such as q, k and v, and each section is split separately.
   static LinearSpec column_parallel(StoredLinear stored, int64_t inputs,
                                     std::vector<SplitDim> outputs);
   // Each rank multiplies its part of the inputs, and the ranks' results are summed.

@@ -15,7 +15,7 @@ inline constexpr int64_t no_layer = -1;
 // The prefix that PEFT gives the names of an adapter's tensors.
 inline constexpr const char* adapter_prefix = "base_model.model.";
 
-// What a tensor is to its module. A LoRA adapter adds `lora_b` times `lora_a` to the module's
+// The role of a tensor in its module. A LoRA adapter adds `lora_b` times `lora_a` to the module's
 // weight, and its `token_rows` replace some rows of the embedding or the head.
 enum class ParamKind { weight, bias, lora_a, lora_b, token_rows };
 
@@ -41,8 +41,8 @@ struct ParamPart {
   Range rows;
 };
 
-// One weight of a model: its names in checkpoints, its shape, and how the mesh divides it.
-// Loading, saving, resharding, the optimiser and the planner know a model's weights only by these.
+// One weight of a model: its names in checkpoints, its shape, and how the mesh divides it. Loading,
+// saving, resharding, the optimiser and the planner all work from these specs.
 //
 // Pipeline parallelism places the weight by its `site`, and tensor parallelism divides it by its
 // `tp_split`. Data parallelism needs no rule, since it shards flat buffers (see FlatLayout).
@@ -53,13 +53,15 @@ struct ParamSpec {
   ParamSite site;
   TpSplit tp_split;
   LoraUse lora = LoraUse::frozen;
-  bool transposed = false;     // checkpoints store it as [inputs, outputs]
-  bool keeps_float32 = false;  // a matrix that is never rounded to bfloat16; no vector is either
-  bool in_adapter = false;
+  bool transposed = false;  // checkpoints store it as [inputs, outputs]
+  // Whether this matrix stays in float32 in a bfloat16 model. Vectors always stay in float32.
+  bool keeps_float32 = false;
+  bool in_adapter = false;  // whether it is stored in a LoRA adapter's checkpoint
 
-  // Together with `kind`, this identifies the weight inside the engine.
+  // The name of the first part's module. Together with `kind`, it identifies the weight inside the
+  // engine.
   [[nodiscard]] const std::string& module() const { return parts.front().module; }
-  // The whole weight. A vector has one column.
+  // The rectangle that covers the whole weight. A vector has one column.
   [[nodiscard]] Rect rect() const { return {{0, shape[0]}, {0, shape.size() == 2 ? shape[1] : 1}}; }
   // The name and the shape of a part's tensor in a checkpoint.
   [[nodiscard]] std::string stored_name(const ParamPart& part) const;
@@ -69,8 +71,9 @@ struct ParamSpec {
 // A rectangle of a weight that one tensor-parallel rank holds.
 struct HeldRect {
   Rect rect;
-  // If several ranks hold some of these rows, the rows of the section that they lie in. The ranks
-  // sum their gradients for that whole section.
+  // Empty unless ranks hold copies of the same rows, as with a norm or replicated KV heads. It then
+  // covers all the rows of the rectangle's section of the weight, such as k_proj, and the ranks sum
+  // their gradients for that whole section.
   Range replicated_rows = {};
   bool is_copy = false;  // a lower rank holds the same rectangle
 };

@@ -39,7 +39,8 @@ std::vector<float> rope_frequencies(const HfConfig& config, const std::string& s
   const auto base = static_cast<float>(config.number(section + ".rope_theta"));
   std::vector<float> frequencies;
   for (int64_t pair = 0; pair < head_size / 2; ++pair) {
-    // The models were trained with float32 frequencies, and at far positions that rounding shows.
+    // The models were trained with float32 frequencies. More precise ones would give noticeably
+    // different angles at large positions.
     const float frequency =
         1.0F / std::pow(base, static_cast<float>(2 * pair) / static_cast<float>(head_size));
     frequencies.push_back(

@@ -7,8 +7,9 @@
 
 namespace rollmesh::schema {
 
-// The radians per position of each pair of a head's values, after any scaling. `section` is the key
-// of config.json that holds `rope_type` and `rope_theta`.
+// Returns RoPE's inverse frequencies (`inv_freq`) after any scaling: radians per position, for each
+// pair of a head's values. `section` is the key of config.json that holds `rope_type` and
+// `rope_theta`.
 std::vector<float> rope_frequencies(const HfConfig& config, const std::string& section,
                                     int64_t head_size);
 

@@ -8,7 +8,8 @@ namespace rollmesh::schema {
 
 Range SplitDim::units(Coordinate tp) const {
   if (rule_ == Rule::features) {
-    // Matmuls are fastest on multiples of 64, and a large dimension can afford the imbalance.
+    // Matmuls are fastest on multiples of 64, so a large dimension is split in tiles of 64. The
+    // resulting imbalance between ranks is then small.
     constexpr int64_t tile = 64;
     return split_evenly(count_, tp.size, tp.index, count_ >= 4 * tile * tp.size ? tile : 1);
   }

@@ -38,9 +38,9 @@ class SplitDim {
   // Whether a lower rank holds this rank's units too.
   [[nodiscard]] bool is_copy(Coordinate tp) const;
 
-  // A rank's values, cut wherever a mesh with one of `tp_sizes` cuts the dimension, and counted
-  // from the rank's first. A matmul that sums these chunks in order gives the same bits on each of
-  // those meshes.
+  // Cuts a rank's part of the dimension at every rank boundary of each of `tp_sizes`. The chunks
+  // are counted from the start of the rank's part. On batch-invariant kernels, a row-parallel layer
+  // that sums its chunks' products in order gives the same bits at each of those tp sizes.
   [[nodiscard]] std::vector<Range> reduction_chunks(Coordinate tp,
                                                     const std::vector<int64_t>& tp_sizes) const;
 
@@ -67,8 +67,8 @@ struct SplitOutputs {
   std::vector<SplitDim> sections;
 };
 
-// The weight has a row for each of `ids`, which rise. A row goes to the rank whose part of the
-// vocabulary has its id.
+// The weight has a row for each of `ids`, which are in ascending order. A row goes to the rank
+// whose part of the vocabulary has its id.
 struct SplitTokenRows {
   SplitDim vocabulary;
   std::vector<int64_t> ids;
@@ -77,7 +77,8 @@ struct SplitTokenRows {
 // Every rank holds the whole weight and computes a part of its gradient. The parts are summed.
 struct Replicated {};
 
-// Only the first rank holds the weight, because it is a term of a sum over all ranks.
+// Only the first rank holds the weight, because it is added before an all-reduce and must count
+// once. A row-parallel layer's bias is an example.
 struct FirstRankOnly {};
 
 // How tensor parallelism divides one weight. It has no default value, so a weight whose rule was
@@ -85,7 +86,7 @@ struct FirstRankOnly {};
 using TpSplit = std::variant<SplitInputs, SplitOutputs, SplitTokenRows, Replicated, FirstRankOnly>;
 static_assert(!std::is_default_constructible_v<TpSplit>);
 
-// The positions in the rising `ids` of those that lie in `vocabulary`.
+// Returns the range of positions in `ids`, which must be ascending, whose ids lie in `vocabulary`.
 Range find_ids(const std::vector<int64_t>& ids, Range vocabulary);
 
 }  // namespace rollmesh::schema

@@ -28,8 +28,9 @@ struct MeshAxis {
   int64_t MeshShape::* size;
 };
 
-// Every axis, from the outermost to the innermost. Neighbouring ranks differ along the last, which
-// communicates most. Code that is not about one particular axis iterates over this table.
+// Every axis, from the outermost to the innermost. Neighbouring ranks differ along the innermost
+// axis, tp, which communicates most. Code that is not about one particular axis iterates over this
+// table.
 inline constexpr std::array mesh_axes = {MeshAxis{Axis::dp, "dp", &MeshShape::dp},
                                          MeshAxis{Axis::pp, "pp", &MeshShape::pp},
                                          MeshAxis{Axis::tp, "tp", &MeshShape::tp}};

@@ -8,8 +8,8 @@ namespace {
 // Every weight and every replica's part starts on a cache line, in bfloat16 too.
 constexpr int64_t alignment = 64;
 
-// Consecutive values of a rectangle make up to three smaller ones: the end of a row, some whole
-// rows, and the start of a row.
+// Covers a range of a rectangle's values, in row-major order, with up to three smaller rectangles:
+// the end of a row, some whole rows, and the start of a row.
 std::vector<Rect> cover_values(const Rect& rect, Range values) {
   const int64_t width = rect.columns.size;
   std::vector<Rect> parts;
@@ -48,6 +48,7 @@ FlatLayout::FlatLayout(const std::vector<ParamSpec>& params, const Shard& shard,
   for (int64_t buffer = 0; buffer < std::ssize(buffers_); ++buffer) {
     int64_t& size = buffers_[buffer].size;
     size = round_up(size, unit);
+    // With one replica, a buffer is a single bucket, or none if it is empty.
     const int64_t count = ceil_div(size, replicas == 1 ? size + 1 : bucket_values);
     for (int64_t index = 0; index < count; ++index) {
       buckets_.push_back({buffer, split_evenly(size, count, index, unit)});

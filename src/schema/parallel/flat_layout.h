@@ -20,10 +20,10 @@ struct ReplicatedRange {
 // then one for its other matrices, and last one for everything that stays in float32.
 struct FlatBuffer {
   int64_t layer = no_layer;  // counted from the shard's first layer
-  bool is_float32 = false;   // even if the model computes in bfloat16
+  bool is_float32 = false;   // whether it stays in float32 in a bfloat16 model
   int64_t size = 0;
   std::vector<ReplicatedRange> replicated;
-  int64_t sum_size = 0;  // of the tensor in which those ranges are all-reduced
+  int64_t sum_size = 0;  // the size of the tensor in which `replicated` is all-reduced
 };
 
 // Consecutive values of a buffer.
@@ -43,12 +43,12 @@ struct LocalParam {
 // owns an equal slice of every bucket. Zeros pad the buffers, so nothing has to divide evenly.
 class FlatLayout {
  public:
-  // `params` must include all of the shard's. The slices refer to them by position.
+  // `params` must include all of the shard's weights. `ParamSlice::param` is an index into it.
   FlatLayout(const std::vector<ParamSpec>& params, const Shard& shard, int64_t replicas);
 
   [[nodiscard]] const std::vector<FlatBuffer>& buffers() const { return buffers_; }
   [[nodiscard]] const std::vector<BufferRange>& buckets() const { return buckets_; }
-  // Nothing if the shard holds no part of that weight.
+  // Returns the shard's part of a weight, or nothing if it holds no part of it.
   [[nodiscard]] std::optional<LocalParam> find(const std::string& module, ParamKind kind) const;
 
   // All of the shard's values. Each slice's `tensor` is the index of a buffer.
@@ -72,14 +72,15 @@ class FlatLayout {
 // With several replicas, a bucket holds at most this many values, apart from padding.
 inline constexpr int64_t bucket_values = int64_t{8} * 1024 * 1024;
 
-// For each worker of the mesh, in order, the values whose master weights it owns.
+// Lists, for each worker of the mesh in order, the values whose master weights that worker owns.
 std::vector<ParamSlices> list_owned(const ModelSpec& model, const Placement& placement);
-// For each worker of the mesh, in order, the values that it holds between passes. Those are its
-// whole shard, or with `shard_weights` only what it owns.
+// Lists, for each worker of the mesh in order, the values that the worker holds between passes.
+// Those are its whole shard, or with `shard_weights` only the values that it owns.
 std::vector<ParamSlices> list_resident(const ModelSpec& model, const Placement& placement);
 
-// The size of the largest of the layers' buffers that have this parity. When weights or gradients
-// are sharded, even layers take turns in one tensor of that size, and odd layers in another.
+// The size of the largest buffer among the even layers (`parity` 0) or the odd layers (1). When
+// weights or gradients are sharded, the layers of each parity take turns in one tensor of that
+// size.
 int64_t rotating_buffer_size(const std::vector<FlatBuffer>& buffers, int64_t parity);
 
 }  // namespace rollmesh::schema

@@ -29,7 +29,8 @@ struct CallOptions {
   bool offload = false;
   // The capacity of generation's KV cache.
   int64_t cache_tokens = 0;
-  // The capacity of the activation cache, from which training takes the sampler's forward pass.
+  // The capacity, in tokens, of the activation cache, through which training reuses the sampler's
+  // forward pass.
   int64_t reuse_tokens = 0;
 };
 
@@ -45,7 +46,7 @@ bool can_share_weights(const Placement& reader, const Placement& holder);
 
 struct Plan {
   std::map<std::string, Placement> calls;  // by name, for every call that uses a model
-  int64_t peak_bytes = 0;                  // of tensors, on the fullest worker
+  int64_t peak_bytes = 0;                  // the peak tensor memory of the fullest worker
 };
 
 }  // namespace rollmesh::schema

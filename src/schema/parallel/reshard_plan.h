@@ -24,9 +24,9 @@ struct ReshardRoute {
 // How many messages of a route may be in flight at a time.
 inline constexpr int64_t route_credits = 2;
 
-// Gives each worker of `to` every value of its shard exactly once. A worker takes a value from
-// itself if it can, then from its own host, and among equals from the worker that has sent least.
-// `hosts` has an entry for each rank.
+// Plans copies that give each worker of `to` each of its `list_resident` values exactly once. A
+// worker takes a value from itself if it can, then from a worker on its own host, and then from any
+// other. Ties go to the worker that has sent least. `hosts` has the host name of each rank.
 //
 // The messages in flight to or from any worker hold at most `bucket_values` values in all, unless a
 // single row is larger.

@@ -55,7 +55,7 @@ class StageBalancer {
 
   int64_t pp_;
   int64_t head_cost_;
-  std::vector<int64_t> cost_before_ = {0};  // by layer
+  std::vector<int64_t> cost_before_ = {0};  // the total cost of the layers before each one
 };
 
 }  // namespace

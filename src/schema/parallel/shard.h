@@ -20,8 +20,8 @@ struct Shard {
 };
 
 // The shard of one tensor-parallel rank on each of `pp` stages, where `pp` is at most the number of
-// layers. The layers are dealt out to make the slowest stage as fast as it can be. The head's
-// arithmetic counts, so the last stage may get no layer.
+// layers. The layers are assigned so as to balance the stages' FLOPs. The head's FLOPs count too,
+// so the last stage may get no layer.
 std::vector<Shard> list_stage_shards(const ModelSpec& model, int64_t pp, Coordinate tp);
 
 Shard find_shard(const ModelSpec& model, const DeviceMesh& mesh, int64_t worker);

@@ -7,8 +7,8 @@
 
 namespace rollmesh::schema {
 
-// Balances work over dp replicas by token count. The assignment depends only on the order of the
-// calls, never on timing, so a run is reproducible bit for bit.
+// Balances work over dp replicas by token count. The result depends only on the sequence of token
+// counts given to `assign`, and not on timing, so a run is reproducible bit for bit.
 class TokenBalancer {
  public:
   explicit TokenBalancer(int64_t replicas) : tokens_(replicas) {}
