@@ -79,13 +79,14 @@ class Policy::Engine {
     const schema::Placement& placement = plan.calls.at("train");
     model::StateDict weights = folder_.weights();
     if (settings.lora_rank > 0) {
-      base_ = std::make_unique<calls::DistributedModel>(threads_.pool(), "base", base_spec,
-                                                        placement, settings.bfloat16, false);
+      base_ = std::make_unique<calls::DistributedModel>(
+          threads_.pool(), "base", base_spec, placement, settings.bfloat16, /*trainable=*/false);
       base_->load(weights, 0);
       weights = model::init_adapters(model, weights, settings.seed);
     }
     policy_ = std::make_unique<calls::DistributedModel>(threads_.pool(), "policy", model, placement,
-                                                        settings.bfloat16, true, base_.get());
+                                                        settings.bfloat16, /*trainable=*/true,
+                                                        base_.get());
     policy_->load(weights, 0);
     policy_->add_optimizer({.schedule = {.peak = settings.learning_rate},
                             .weight_decay = settings.weight_decay,
@@ -159,9 +160,10 @@ class Policy::Engine {
                                         real(settings_.max_prompt_tokens),
                                         real(settings_.max_new_tokens),
                                         settings_.bfloat16,
-                                        2};
-    // The meshes are pinned, so the planner uses these rates only to rank the ways of saving
-    // memory. Those of a typical CPU core are good enough for that.
+                                        /*optimizer_moments=*/2};
+    // The five rates are FLOP/s and the bandwidths of memory, link, network and host link, for a
+    // typical CPU core. The meshes are pinned, so the planner uses the rates only to rank the ways
+    // of saving memory, and rough values will do.
     planner::DeviceSpec device = {
         devices.free_bytes, devices.efficient_tokens, devices.is_fused, 1e11, 1e10, 1e9, 1e9, 1e9};
     device.is_exact = devices.is_exact;

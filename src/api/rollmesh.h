@@ -28,7 +28,7 @@ struct Settings {
   std::int64_t max_prompt_tokens = 512;
   std::int64_t max_new_tokens = 256;
   float temperature = 1;
-  double learning_rate = 1e-6;  // of AdamW
+  double learning_rate = 1e-6;  // AdamW's learning rate, which is constant
   double weight_decay = 0;
   double max_grad_norm = 1;    // 0 disables gradient clipping
   std::int64_t lora_rank = 0;  // 0 trains all weights

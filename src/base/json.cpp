@@ -5,7 +5,7 @@
 namespace rollmesh {
 namespace {
 
-// Follows a document and builds nothing.
+// A SAX handler that builds no value, and fails on a document nested deeper than `max_json_depth`.
 class Nesting final : public nlohmann::json_sax<Json> {
  public:
   bool start_object(std::size_t /*size*/) override { return ++depth_ <= max_json_depth; }
@@ -32,7 +32,8 @@ class Nesting final : public nlohmann::json_sax<Json> {
 }  // namespace
 
 Json parse(std::string_view bytes, Json::input_format_t format) {
-  // A level takes a byte at least, which spares the many short commands a second reading.
+  // Each level of nesting takes at least one byte, so a short input, as most commands are, needs no
+  // depth check.
   if (Nesting nesting;
       std::ssize(bytes) > max_json_depth && !Json::sax_parse(bytes, &nesting, format))
     return Json::value_t::discarded;

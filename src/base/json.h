@@ -13,15 +13,17 @@ using Json = nlohmann::json;
 // The JSON library recurses when it reads MessagePack or copies a value, so depth must be limited.
 inline constexpr int max_json_depth = 256;
 
-// Parses JSON or MessagePack. The result `is_discarded` if the input is malformed or too deep.
+// Parses JSON or MessagePack. If the input is malformed or nested deeper than `max_json_depth`, the
+// result's `is_discarded()` is true.
 Json parse(std::string_view bytes, Json::input_format_t format = Json::input_format_t::json);
 
 }  // namespace rollmesh
 
-// Lets a struct travel between workers as a JSON object. It goes in the struct's namespace.
+// Defines a struct's conversion to and from a JSON object, so that it can be sent between workers.
+// Invoke the macro in the struct's namespace.
 //
-// It must list every field. A structured binding needs one name for each, so a struct that gains a
-// field stops compiling until the field is listed here.
+// The arguments must list every field. A structured binding checks that, so a struct that gains a
+// field stops compiling until the field is listed.
 #define ROLLMESH_JSON(Type, ...)                                                 \
   [[maybe_unused]] inline void check_that_all_fields_travel(const Type& whole) { \
     [[maybe_unused]] const auto& [__VA_ARGS__] = whole;                          \

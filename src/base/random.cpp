@@ -18,6 +18,7 @@ double uniform(std::initializer_list<std::int64_t> counters) {
   for (const std::int64_t counter : counters) {
     state = mix(mix(state) ^ static_cast<std::uint64_t>(counter));
   }
+  // The top 53 bits, which a double holds exactly, are scaled to [0, 1).
   return static_cast<double>(state >> 11U) * 0x1p-53;
 }
 

@@ -8,7 +8,7 @@
 
 #include "base/stopwatch.h"
 
-// A duration is a number of seconds in Python.
+// Converts `Seconds` to and from a Python float.
 template <>
 struct pybind11::detail::type_caster<rollmesh::Seconds> {
   PYBIND11_TYPE_CASTER(rollmesh::Seconds, const_name("float"));
@@ -37,7 +37,7 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 template <class T>
 using Nullable = std::optional<T*>;
 
-// These four bind plain values, and need no torch header.
+// The next four functions bind types that hold no tensors, so their files need no torch header.
 void bind_model_spec(py::module_& module);
 void bind_rollout(const py::module_& module);
 void bind_planner(py::module_& module);

@@ -95,6 +95,7 @@ void bind_control(py::module_& module) {
       .def(
           "alarm_after_end",
           [](const Worker& self, unsigned seconds) {
+            // SIGALRM kills the process if it is still alive `seconds` after the job ends.
             while (!self.wait_for_job_end(std::chrono::hours(1))) {
             }
             alarm(seconds);

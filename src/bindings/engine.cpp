@@ -161,7 +161,8 @@ void bind_objectives(const py::module_& module) {
       .def_readonly("true_flags", &train::LossStats::true_flags);
 }
 
-// The metrics, and the `old_log_probs` of each sample of `groups` and then of `waiting`.
+// Wraps `primitives::train_and_score`, whose changes to its arguments Python would not see. Returns
+// the metrics, and the `old_log_probs` of each sample of `groups` and then of `waiting`.
 std::pair<schema::Metrics, schema::Scores> train_and_score(calls::DistributedModel& model,
                                                            const model::Distribution& distribution,
                                                            const algorithms::LossConfig& objective,

@@ -29,8 +29,8 @@ Payload make_payload(const std::string& metadata, const Tensors& tensors) {
   Payload payload = {Json::parse(metadata)};
   for (const auto& [name, tensor] : tensors) {
     payload.names.push_back(name);
-    payload.tensors.push_back(
-        tensor.detach().to(at::device(at::kCPU), false, true, at::MemoryFormat::Contiguous));
+    payload.tensors.push_back(tensor.detach().to(at::device(at::kCPU), /*non_blocking=*/false,
+                                                 /*copy=*/true, at::MemoryFormat::Contiguous));
   }
   return payload;
 }
@@ -108,6 +108,7 @@ void bind_service(const py::module_& module) {
       .def_readonly("meshes", &serve::StageStatus::meshes)
       .def_readonly("metrics", &serve::StageStatus::metrics);
   const auto take_events = [](RouterService& self) {
+    // The names are in the order of `RouterEvent::Kind`.
     constexpr std::array kinds = {"start",   "report", "timing",      "notice",   "done",
                                   "refused", "failed", "unavailable", "timed_out"};
     std::vector<std::tuple<int64_t, std::string, std::string, Tensors>> events;

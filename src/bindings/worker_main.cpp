@@ -10,12 +10,13 @@ namespace {
 
 using namespace py::literals;
 using calls::WorkerHooks;
-// The loop takes a pointer, because pybind11 would give Python a copy of a reference.
+// Loads a stage written in Python, and returns its main loop. The loop takes a pointer, because
+// pybind11 would copy a `StageRuntime` that was passed by reference.
 using OpenPythonStage =
     std::function<std::function<void(serve::StageRuntime*)>(const std::string&)>;
 
-// Turns an InputError of the Python function into the engine's, so that the controller reports it
-// as the user's mistake and not as a failed worker.
+// Wraps a Python function so that its Python InputError is rethrown as the C++ InputError. The
+// controller then reports it as the user's mistake and not as a failed worker.
 template <class Result>
 std::function<Result(const std::string&)> keeping_input_errors(
     std::function<Result(const std::string&)> function) {

@@ -165,7 +165,7 @@ std::map<int64_t, schema::ParamSlices> DistributedModel::find_owners(
 
 model::StateDict DistributedModel::gather(const std::string& kind) const {
   return model::make_state_dict(spec_, [this, kind](const model::ParamRegion& region) {
-    const auto owners = find_owners(region, false);
+    const auto owners = find_owners(region, /*with_copies=*/false);
     std::map<int64_t, control::Message> reads;
     for (const auto& [slot, slices] : owners) {
       reads[slot] = {{{"model", name_}, {"state", kind}, {"patches", slices}}};
@@ -191,7 +191,7 @@ void DistributedModel::scatter(const std::string& kind, const model::StateDict& 
   model::read_state_dict(
       spec_, tensors, [&](const model::ParamRegion& region, const Tensor& matrix) {
         std::map<int64_t, control::Message> writes;
-        for (const auto& [slot, slices] : find_owners(region, true)) {
+        for (const auto& [slot, slices] : find_owners(region, /*with_copies=*/true)) {
           writes[slot] = {{{"model", name_}, {"state", kind}, {"patches", slices}}};
           for (const schema::ParamSlice& slice : slices) {
             // The slice is cloned because Python may own the tensor and free it during the send.
@@ -213,7 +213,8 @@ control::CommandHandlers model_handlers(WorkerState& state) {
     state.models.erase(name);
     std::shared_ptr<model::Model> shard = model::make_model(
         arguments.at("spec"), state.kernels, arguments.at("storage"),
-        state.make_parallel_context(arguments.at("placement"), false), state.base_model(arguments));
+        state.make_parallel_context(arguments.at("placement"), /*without_dp=*/false),
+        state.base_model(arguments));
     state.models.emplace(name,
                          LocalModel{std::move(shard), nullptr, model::Offloader(state.kernels),
                                     arguments.at("placement").at("options").at("reuse_tokens")});

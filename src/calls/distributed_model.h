@@ -8,9 +8,9 @@ namespace rollmesh::calls {
 
 // The controller's handle on a model that is sharded over a group of workers.
 //
-// Only the controller reads and writes files, so workers need no shared disk. It holds one tensor
-// at a time and sends each worker the slices that the worker owns. Data-parallel replicas then
-// all-gather the rest.
+// Only the controller reads and writes the model's files, so workers need no shared disk. It reads
+// one tensor at a time and sends each worker the slices that the worker owns. Data-parallel
+// replicas then all-gather the rest.
 class DistributedModel {
  public:
   // Allocates the shards on the workers. With LoRA, this model holds only the adapters, and `base`
@@ -34,7 +34,8 @@ class DistributedModel {
   // brings them back. The workers whose ranks are in `keep_weights` keep their weights on the
   // device. `weights` and `moments` can still read an offloaded model.
   //
-  // Both return without waiting, and do nothing unless the placement has the `offload` option.
+  // `offload` and `restore` return without waiting, and do nothing unless the placement has the
+  // `offload` option.
   void offload(const std::vector<int64_t>& keep_weights = {}) const;
   void restore() const;
 
@@ -66,7 +67,8 @@ class DistributedModel {
   // Without `with_copies`, a slice that several workers hold is listed only once.
   [[nodiscard]] std::map<int64_t, schema::ParamSlices> find_owners(const model::ParamRegion& region,
                                                                    bool with_copies) const;
-  // In these two, `kind` is "weights" or the name of a moment.
+  // `gather` and `scatter` read and write the workers' slices. `kind` is "weights", or "mean" or
+  // "square" for one of Adam's moments.
   [[nodiscard]] model::StateDict gather(const std::string& kind) const;
   void scatter(const std::string& kind, const model::StateDict& tensors);
 
@@ -77,6 +79,7 @@ class DistributedModel {
   const DistributedModel* base_;
   // Maps a parameter's index to its slices, each with its owner's position in the mesh.
   std::multimap<int64_t, std::pair<int64_t, schema::ParamSlice>> owners_;
+  // The default is SGD, so that a model without an optimiser has no moments.
   train::OptimizerConfig optimizer_config_ = {.method = train::OptimizerKind::sgd};
   std::atomic<int64_t> version_ = 0;
 };

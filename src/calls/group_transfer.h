@@ -7,10 +7,10 @@
 // that later calls added, such as rewards and advantages.
 namespace rollmesh::calls {
 
-// Runs on the controller. The command must list `group.on_worker` among its inputs, so that the
-// rollout is not freed before it is fetched.
+// Encodes a group on the controller. The command must list `group.on_worker` among its inputs, so
+// that the rollout is not freed before it is fetched.
 Json encode_group(schema::Group group);
-// Runs on the worker that receives the command.
+// Rebuilds the group on the worker that receives the command, and fetches its rollout if needed.
 schema::Group decode_group(WorkerState& state, const Json& encoded);
 
 }  // namespace rollmesh::calls

@@ -152,7 +152,7 @@ std::vector<control::Response> ModelTrainer::await(control::Future future,
 }
 
 // The controller waits for the slowest replica before it starts a collective. If the other replicas
-// waited inside the collective, a long wait would count as a failure.
+// waited inside the collective, a long wait could time out.
 void ModelTrainer::await_sends(const CancelCheck& check) {
   for (const control::Future& sent : std::exchange(pending_sends_, {})) await(sent, check);
 }
@@ -174,6 +174,8 @@ Json ModelTrainer::gather_stats(control::Future reduction, int64_t step, const C
     store_scores(response.value.body.at("scores"), scored_in_update_);
   }
   scored_in_update_.clear();
+  // A summed loss is divided by 1. A denominator of 0 stays, since it makes the optimiser skip the
+  // update.
   if (loss_->aggregation() == train::Aggregation::sum)
     stats_.denominator = std::min(stats_.denominator, 1.0);
   return {{"model", model_->name()},

@@ -31,9 +31,9 @@ class ModelTrainer {
   // nothing on exact (batch-invariant) kernels, where the trainer would get the same bits.
   void score(std::span<schema::Group* const> groups, train::Participation min_participation,
              const CancelCheck& check);
-  // Makes the next update fill the same fields as `score`, from its own forward pass and so at no
-  // extra cost. `groups` must list the groups in the order in which they are added, and they must
-  // stay at their addresses until that update.
+  // Makes the next update fill `old_log_probs` or `old_values` in `groups`, from its own forward
+  // pass and so at no extra cost. `groups` must list the groups in the order in which they are
+  // added, and they must stay at their addresses until that update.
   void score_in_update(std::vector<schema::Group*> groups) {
     scored_in_update_ = std::move(groups);
   }
@@ -57,12 +57,14 @@ class ModelTrainer {
   // Waits for the responses, and adds their durations to `seconds_`.
   std::vector<control::Response> await(control::Future future, const CancelCheck& check);
   void await_sends(const CancelCheck& check);
-  // `number` identifies the group in the scores that the workers return.
+  // Sends a group to a replica without waiting. `number` identifies the group in the scores that
+  // the workers return.
   void send(const std::string& command_name, int64_t replica, const schema::Group& group,
             int64_t number);
   [[nodiscard]] bool needs_scores(const schema::Group& group) const;
   void store_scores(const Json& scores, std::span<schema::Group* const> groups) const;
-  // The three phases of `update`. `gather_stats` returns the arguments of the optimiser step.
+  // `reduce`, `gather_stats` and `finish_update` are the phases of `update`. `gather_stats` returns
+  // the arguments of the optimiser step.
   [[nodiscard]] control::Future reduce(const CancelCheck& check);
   [[nodiscard]] Json gather_stats(control::Future reduction, int64_t step,
                                   const CancelCheck& check);

@@ -11,7 +11,7 @@ class PendingScores {
   explicit PendingScores(control::Future future) : future_(std::move(future)) {}
 
   schema::Scores get(const CancelCheck& check) { return future_.next(check).value.body; }
-  // Returns nothing if the scores are not ready within `timeout`.
+  // Returns nullopt if the scores are not ready within `timeout`.
   std::optional<schema::Scores> poll(Seconds timeout) {
     return future_.is_done(timeout) ? std::optional(get({})) : std::nullopt;
   }

@@ -50,8 +50,8 @@ void TrainTask::fire(dataflow::Ports& ports) {
 
   const CancelCheck check = [&] { ports.check_cancelled(); };
   const int64_t updates = std::ssize(mini_batches);
-  // The first update gets its old log-probabilities and values from its own forward pass. Those of
-  // the later mini-batches must be computed now, before the weights change.
+  // The first update gets its old log-probabilities and values from its own forward pass. The later
+  // mini-batches must be scored now, before the weights change.
   for (int64_t index = 1; index < updates; ++index) {
     for (ModelTrainer& trainer : trainers_)
       trainer.score(groups_in(record.groups, mini_batches[index]), train::Participation::trained,
@@ -81,6 +81,8 @@ void TrainTask::update(int64_t index, int64_t count, const CancelCheck& check) {
     const std::string prefix = at == 0 ? "" : trainers_[at].model().name() + "/";
     for (const auto& [name, value] : results[at]) {
       double& metric = step_.record.metrics[prefix + name];
+      // `lr` and `logprob_gap` come from the step's first update. Counts are summed over the
+      // updates, and the other metrics are averaged.
       if (name == "lr" || name == "logprob_gap") {
         if (index == 0) metric = value;
       } else {

@@ -24,8 +24,8 @@ class TrainTask final : public dataflow::Task {
 
   void fire(dataflow::Ports& ports) override;
 
-  // These two are for upstream tasks. Call them only between the end of one step and the arrival of
-  // the next step's first group.
+  // `first_trainer` and `score_batch` are for upstream tasks. Call them only between the end of one
+  // step and the arrival of the next step's first group.
   [[nodiscard]] const ModelTrainer& first_trainer() const { return trainers_.front(); }
   // Runs the first trainer's `score` on every sample of the batch that counts in the loss.
   void score_batch(std::deque<schema::Group>& batch);

@@ -19,7 +19,7 @@ ReshardRole make_reshard_role(WorkerState& state, const Json& arguments) {
   if (!placement.mesh.has(state.worker.rank())) return role;
   state.models.insert_or_assign(arguments.at("model"),
                                 LocalModel{.offloader = model::Offloader(state.kernels)});
-  role.make_copy = [&state, parallel = state.make_parallel_context(placement, true),
+  role.make_copy = [&state, parallel = state.make_parallel_context(placement, /*without_dp=*/true),
                     base = state.base_model(arguments),
                     model = arguments.at("spec").get<schema::ModelSpec>(),
                     storage = model::StorageOptions{.bfloat16 = arguments.at("bfloat16")}] {

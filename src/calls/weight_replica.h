@@ -29,8 +29,8 @@ class WeightReplica {
   // Frees the copy without waiting, if the call's placement has the `offload` option. The next
   // `sync` allocates it again.
   void release();
-  // These two save and restore a stale copy for a checkpoint. `weights` needs an earlier `sync` or
-  // `load`.
+  // `weights` and `load` save and restore a stale copy for a checkpoint. `weights` needs an earlier
+  // `sync` or `load`.
   [[nodiscard]] model::StateDict weights() const { return replicas_.at(0).weights(); }
   void load(const model::StateDict& weights, int64_t version);
 
@@ -38,7 +38,8 @@ class WeightReplica {
   [[nodiscard]] const control::WorkerGroup& group() const { return group_; }
   [[nodiscard]] const schema::CallOptions& options() const { return group_.placement().options; }
   [[nodiscard]] bool is_copy() const { return reshard_group_.has_value(); }
-  // The workers' name for the weights that the call reads, and the version of those weights.
+  // `name` is the key in `WorkerState::models` of the weights that the call reads, and `version` is
+  // their number of updates.
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] int64_t version() const {
     return reshard_group_ ? version_.load() : model_.version();

@@ -47,7 +47,8 @@ std::string host_name() {
   return name.data();
 }
 
-// Returns an id of this process's Linux namespace of that kind, unique across hosts.
+// Returns an id of this process's Linux namespace of `kind` ("ipc" or "net"). The id is unique
+// across hosts.
 std::string namespace_id(const std::string& kind) {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;

@@ -26,6 +26,7 @@ std::string xor_bytes(std::string key, unsigned char mask) {
 std::string sign(std::string key, std::string_view text) {
   if (key.size() > block_size) key = sha1_bytes(key);
   key.resize(block_size);
+  // 0x5c and 0x36 are HMAC's outer and inner padding bytes (RFC 2104).
   return c10::sha1(xor_bytes(key, 0x5c) + sha1_bytes(xor_bytes(key, 0x36).append(text))).str();
 }
 

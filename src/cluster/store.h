@@ -72,8 +72,8 @@ class Store {
   // Registers `rank` at the barrier `name`, with a value that other members can read. This does not
   // wait. Each name can be used for only one barrier.
   void arrive(const std::string& name, int64_t rank, const Json& value = {}) const;
-  // Like `arrive`, but does nothing if another process has already arrived as `rank`. Returns the
-  // value of whichever process was first.
+  // Registers `rank` at the barrier `name`, unless another process has already arrived as `rank`.
+  // Returns the value of whichever process was first.
   [[nodiscard]] Json arrive_if_first(const std::string& name, int64_t rank,
                                      const Json& value) const;
   // Waits until all of `ranks` have arrived at the barrier `name`. The error at a timeout lists the
@@ -84,7 +84,8 @@ class Store {
   [[nodiscard]] std::vector<Json> values(const std::string& name,
                                          const std::vector<int64_t>& ranks) const;
 
-  // Like `poll_until`, but throws SupersededError once a newer generation has begun.
+  // Polls `is_done` until it returns true, or returns false at the timeout. Throws SupersededError
+  // once a newer generation has begun.
   bool wait(const std::function<bool()>& is_done, const WaitOptions& options) const;
 
  private:

@@ -76,8 +76,8 @@ std::vector<Json> ProcessGroup::all_gather_json(Json value) const {
 }
 
 Tensor ProcessGroup::all_reduce(std::vector<Tensor> terms) const {
-  // | backend_) { | Rank 0's terms come first in the order of summation, so adding them locally
-  // changes no bits.
+  // Rank 0's terms come first in the order of summation, so adding them locally changes no bits.
+  // With a backend, every rank adds its terms locally, because the backend reduces one tensor.
   if (rank_ == 0 || backend_) {
     for (std::size_t at = 1; at < terms.size(); ++at) terms.front().add_(terms[at]);
     terms.resize(1);

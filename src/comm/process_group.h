@@ -53,7 +53,7 @@ class ProcessGroup {
     return all_reduce(std::vector{std::move(values)});
   }
   // Returns the sum of all workers' `terms`. With no backend, the terms are added one at a time, by
-  // rank and then by index. A sequence of terms thus has the same sum, bit for bit, however it is
+  // rank and then by index. A sequence of terms then has the same sum, bit for bit, however it is
   // split among the workers.
   [[nodiscard]] Tensor all_reduce(std::vector<Tensor> terms) const;
   // Sends `parts[i]` to rank i, and returns the tensor received from each rank. `shapes[i]` is the

@@ -12,8 +12,8 @@ namespace rollmesh::comm {
 namespace {
 
 constexpr unsigned message_id = 0;
-constexpr std::size_t max_handshake_bytes = 256;  // for the one packet of an untrusted peer
-constexpr Seconds max_spin{0.005};                // after which `progress` reports a stall
+constexpr std::size_t max_handshake_bytes = 256;  // the most that an untrusted peer may send
+constexpr Seconds max_spin{0.005};                // `progress` reports a stall after this long
 
 void require(ucs_status_t status, const char* action) {
   if (status != UCS_OK) {
@@ -127,7 +127,8 @@ UcxTransport::UcxTransport(const cluster::Address& address, FindTarget find_targ
 
   const auto accept = [](ucp_conn_request_h request, void* self) {
     static_cast<UcxTransport*>(self)->add_connection(
-        {.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST, .conn_request = request}, false);
+        {.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST, .conn_request = request},
+        /*is_trusted=*/false);
   };
   const ucp_listener_params_t parameters = {
       .field_mask = UCP_LISTENER_PARAM_FIELD_SOCK_ADDR | UCP_LISTENER_PARAM_FIELD_CONN_HANDLER,

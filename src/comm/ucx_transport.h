@@ -28,7 +28,7 @@ class UcxTransport {
   // A packet that has arrived, or the failure of a connection.
   struct Event {
     ConnectionId connection;
-    Packet packet;  // empty if the connection has broken; no event follows that one
+    Packet packet;  // empty if the connection has broken, which is the connection's last event
   };
 
   // Returns the byte tensor that is receive target `index` for the connection's peer, or an
@@ -45,8 +45,8 @@ class UcxTransport {
   [[nodiscard]] int port() const;
   [[nodiscard]] const BufferPool& buffers() const { return buffers_; }
   ConnectionId connect(const cluster::Address& peer);
-  // Lifts the limit on an incoming connection. Until then, the connection breaks if it sends more
-  // than one short, single-part packet, so an unauthenticated peer cannot force large allocations.
+  // Marks an incoming connection as authenticated. Until then, it breaks if the peer sends more
+  // than one short, single-part packet, so that a stranger cannot force large allocations.
   void trust(ConnectionId id);
   void close(ConnectionId id);
 

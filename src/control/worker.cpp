@@ -58,6 +58,7 @@ void Command::send_response(Message value, int64_t item, std::optional<Message> 
 Worker::Worker(std::shared_ptr<comm::Mailbox> mailbox, OpenBackend open_backend)
     : mailbox_(std::move(mailbox)), open_backend_(std::move(open_backend)) {
   mailbox_->set_handler(this);
+  // A replacement worker announces itself, since the controller knows only the original workers.
   if (rank() >= mailbox_->workers())
     mailbox_->send(controller_rank, make_message(MessageKind::joined));
 }

@@ -13,7 +13,8 @@ namespace rollmesh::control {
 
 class Worker;
 
-// A command from the controller, as its handler on a worker sees it.
+// A command from the controller, as its handler on a worker sees it. The indices into the message's
+// body follow the layout of `MessageKind::command` in protocol.h.
 class Command {
  public:
   [[nodiscard]] const Json& arguments() const { return message_.body[3]; }

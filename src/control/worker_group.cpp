@@ -59,7 +59,7 @@ Future WorkerGroup::run_on_replica(int64_t replica, const std::string& name,
 
 Future WorkerGroup::run_split(const std::string& name, const Message& arguments,
                               std::vector<Item> items) const {
-  // The largest are placed first, which leaves the small ones to even things out.
+  // The largest items are assigned first, so that the small ones can even out the replicas' loads.
   std::vector<int64_t> by_size = count_to(std::ssize(items));
   std::ranges::sort(by_size, {}, [&](int64_t at) { return std::pair(-items[at].tokens, at); });
   schema::TokenBalancer balancer(replicas());

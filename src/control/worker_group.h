@@ -7,28 +7,31 @@ namespace rollmesh::control {
 
 // Sends commands to the workers of one placement. Several groups may share workers of a pool.
 //
-// A command for a replica goes to all of its workers. Only the replica's leader responds, which is
-// the first tp rank of its last pipeline stage.
+// A command for a replica goes to all of its workers. Only the replica's leader, the first tp rank
+// of its last pipeline stage, responds with values.
 class WorkerGroup {
  public:
   // Throws std::invalid_argument unless the mesh is valid and its workers have joined the pool.
   WorkerGroup(WorkerPool& pool, schema::Placement placement);
-  // The whole pool, with each worker as a replica of its own.
+  // Makes a group of all the pool's original workers, in which each worker is a replica of its own.
   explicit WorkerGroup(WorkerPool& pool);
 
   [[nodiscard]] WorkerPool& pool() const { return *pool_; }
   [[nodiscard]] const schema::Placement& placement() const { return placement_; }
   [[nodiscard]] const schema::DeviceMesh& mesh() const { return placement_.mesh; }
   [[nodiscard]] int64_t replicas() const { return mesh().shape.dp; }
-  // The rank of the worker that responds for a replica.
+  // Returns the rank of the replica's leader.
   [[nodiscard]] int64_t leader(int64_t replica) const;
 
-  // Every worker responds, and a response's slot is its worker's position in the mesh.
+  // Runs the command `name` on every worker. Each responds, with its position in the mesh as the
+  // response's slot.
   [[nodiscard]] Future run_on_all(const std::string& name, const Message& arguments) const;
-  // Runs on the workers at the given positions in the mesh, each with its own arguments.
+  // Runs a command with different arguments on each worker. The keys of `arguments` are the
+  // workers' positions in the mesh, and become the responses' slots.
   [[nodiscard]] Future run_on_each(const std::string& name,
                                    std::map<int64_t, Message> arguments) const;
-  // The workers that hold `inputs` keep them until the command is done.
+  // Runs a command on one replica. `inputs` are the stored results that the command will fetch,
+  // which are kept alive until it is done.
   [[nodiscard]] Future run_on_replica(int64_t replica, const std::string& name,
                                       const Message& arguments,
                                       std::vector<schema::ResultRef> inputs = {}) const;
@@ -37,8 +40,8 @@ class WorkerGroup {
     Json value;
     int64_t tokens;
   };
-  // Divides the items among the replicas so that each gets about as many tokens. Each item gets a
-  // response, whose slot is the item's index.
+  // Runs a command on the items, divided among the replicas so that each gets about as many tokens.
+  // Each item gets a response, whose slot is the item's index.
   [[nodiscard]] Future run_split(const std::string& name, const Message& arguments,
                                  std::vector<Item> items) const;
 

@@ -18,9 +18,9 @@ namespace rollmesh::dataflow {
 struct Node {
   std::string name;
   Task* task = nullptr;
-  // The thread that runs the node; lane 0 is the caller's. Of a lane's ready nodes, the first in
-  // the list fires. A node whose last firing neither took nor emitted an item goes after the
-  // others, so that polling cannot starve them.
+  // The thread that runs the node; lane 0 is the caller's. If several nodes of a lane are ready,
+  // the earliest in the graph's list fires. A node whose last firing neither took nor emitted an
+  // item goes after the others, so that polling cannot starve them.
   int64_t lane = 0;
 };
 

@@ -29,9 +29,9 @@ struct TurnReply {
   std::vector<schema::TokenId> tokens;
 };
 
-// The link to the environment in multi-turn generation. `ask` sends a turn without waiting for its
-// reply, and `listen` returns the replies that have arrived. Only tp rank 0 of the last stage needs
-// to receive them, since the generator passes them on to the other ranks.
+// The link to the environment in multi-turn generation. `send_turn` sends a turn without waiting
+// for its reply, and `receive_replies` returns the replies that have arrived. Only tp rank 0 of the
+// last stage needs to receive them, since the generator passes them on to the other ranks.
 struct TurnHandler {
   std::function<void(int64_t request, const schema::Turn&)> send_turn;
   std::function<std::vector<TurnReply>(Seconds timeout)> receive_replies;
@@ -53,10 +53,10 @@ class Generator {
 
   using Deliver = std::function<void(schema::Group)>;
 
-  // Queues a group for `run`, with the constructor's sampling parameters. Any samples that it has
-  // are discarded.
+  // Queues a group for `run`, with the constructor's sampling parameters. Any samples that the
+  // group already has are discarded.
   void add(schema::Group group);
-  // Makes the forward passes store their activations in that cache, for the trainer to reuse.
+  // Makes the forward passes store their activations in `activations`, for the trainer to reuse.
   void set_activation_cache(model::ActivationCache& activations) { activations_ = &activations; }
   // Generates until all groups are complete or the command is cancelled. All workers of a replica
   // must call this, after adding the same groups. The last stage calls `deliver` for each group as
@@ -78,7 +78,7 @@ class Generator {
   struct RequestState {
     GenerationRequest request;
     bool has_started = false;
-    int64_t chunks_in_flight = 0;  // its `ScheduledTokens` in the batches that are in flight
+    int64_t chunks_in_flight = 0;  // the request's `ScheduledTokens` in batches that are in flight
     std::optional<ServingHooks::Outcome> outcome = {};  // set once the request has ended
   };
 
@@ -129,7 +129,8 @@ class Generator {
   // Appends the sampled tokens. Each sample then continues, ends, or waits for a reply to its turn.
   void process_outputs(const std::vector<SampleId>& sample_ids, model::SamplerOutput output);
   void receive_replies();
-  // Tells the scheduler of a sample's new token, and of the `given` reply tokens that follow it.
+  // Tells the scheduler that a sample has a new token, followed by `given` tokens of the
+  // environment's reply.
   void update_scheduler(const SampleId& id, bool ends, int64_t given = 0);
   // Delivers and forgets a request if it has ended and no batch in flight refers to it.
   void finish_if_ended(int64_t request);

@@ -27,7 +27,7 @@ void append_slots(const PageTable& table, int64_t tokens, std::vector<Range>& ru
 class PagePool {
  public:
   // The first tokens of a sequence. Two prefixes share pages only if they have the same adapter and
-  // the same cache scope.
+  // the same cache scope, which works like vLLM's `cache_salt`.
   struct Prefix {
     std::span<const schema::TokenId> tokens;
     int64_t adapter = 0;

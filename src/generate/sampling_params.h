@@ -22,12 +22,12 @@ struct SamplingParams {
   std::vector<std::string> stops;        // the strings that end a sample
   bool has_turns = false;  // multi-turn: a sample that stops gets a reply, and may continue
 
-  // Only served requests may set the rest, because the trainer does not apply them when it
+  // Only served requests may set the fields below, because the trainer does not apply them when it
   // recomputes log-probabilities.
   model::TokenValues bias = {};  // added to the logits
   float presence_penalty = 0;    // subtracted from the logit of each id that is in the sample
   float frequency_penalty = 0;   // subtracted once for each occurrence of the id in the sample
-  std::optional<int64_t> alternatives = {};  // how many top log-probabilities to return
+  std::optional<int64_t> alternatives = {};  // how many top_logprobs to return for each token
 };
 
 // Returns the request to sample the next token of `group.samples[sample]` from batch row `row`. Its

@@ -16,7 +16,7 @@ enum class KvTransferRole {
   consumer,  // imports the prompt's KV cache and decodes
 };
 
-// Takes the place of a sample's length once the sample has ended.
+// The value of a sample's length once the sample has ended.
 inline constexpr int64_t ended_length = -1;
 
 // A prompt and the samples that continue it.
@@ -35,7 +35,7 @@ struct SchedulerRequest {
   }
 };
 
-// Takes the place of a sample's index to refer to the request's prompt.
+// The sample index that refers to the request's prompt.
 inline constexpr int64_t prompt_index = -1;
 
 // One sequence's part of a batch: a chunk of its prefill, or a decode step.
@@ -71,7 +71,7 @@ class Scheduler {
   // batches may be in flight, and the work is spread over that many. Each stage must run them in
   // order.
   std::vector<ScheduledTokens> schedule();
-  // Must be called for each sampled token. Until then, the sample keeps its pages and is not
+  // Records a sample's newly sampled token. Until this call, the sample keeps its pages and is not
   // scheduled. `given` is the number of tokens that the environment appended after the sampled one.
   // Returns whether this ended the request's last unfinished sample.
   bool update_from_output(int64_t request, int64_t sample, bool ends, int64_t given = 0);

@@ -4,7 +4,8 @@
 
 namespace rollmesh::generate {
 
-// Returns the tokens sampled since the environment's last reply, or the last `limit` of them.
+// Returns the tokens sampled since the environment's last reply. If there are more than `limit`, it
+// returns only the last `limit`.
 std::vector<schema::TokenId> newest_turn(const schema::Sample& sample, int64_t limit);
 
 // Returns, for each sample, whether its newest token is an end id or completes a stop string.

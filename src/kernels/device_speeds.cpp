@@ -60,6 +60,7 @@ class SpeedBenchmark {
     const double size = real(inputs * outputs);
     const int64_t tokens = std::min<int64_t>(kernels_.efficient_tokens(), 192 * scale_ * scale_);
     const Tensor x = filled({tokens, inputs});
+    // Each weight takes 2 FLOPs per token in the forward pass, and 4 in the backward pass.
     speeds.flops = 6 * size * real(tokens) * calls_per_second(0.6, [&] {
                      const Tensor y = kernels_.linear(x, next_layer(), {});
                      return kernels_.linear_backward(y, x, next_layer());
@@ -87,6 +88,7 @@ class SpeedBenchmark {
     }
     const Tensor queries = filled({sequences * length, heads, head_size});
     const double decode_step_flops = 4 * real(sequences * length * heads * head_size);
+    // The backward pass counts as 2.5 forward passes, and the causal mask halves the work.
     speeds.attention_flops =
         3.5 * decode_step_flops * real(length) / 2 * calls_per_second(0.2, [&] {
           return kernels_

@@ -11,7 +11,7 @@ struct Entropy {
   Entropy(const at::Tensor& logits, float temperature);
 
   at::Tensor values;  // [tokens]
-  at::Tensor grads;   // [tokens, vocabulary]: the gradient of each entropy by its row of logits
+  at::Tensor grads;   // [tokens, vocabulary]: each entropy's gradient with respect to its logits
 };
 
 }  // namespace rollmesh::kernels

@@ -7,13 +7,14 @@ namespace {
 
 using model::Tensor;
 
-// The heads that a shard holds of one block's state.
+// The KV heads of one block that a shard holds. `is_copy` is true if an earlier tp rank holds them
+// too.
 struct HeldHeads {
   control::TensorNames names;
   bool is_copy = false;
 };
 
-// Has an entry for each block of the shard's KV cache.
+// Returns an entry for each block of the shard, in the order of the KV cache.
 std::vector<HeldHeads> list_held_heads(const schema::ModelSpec& spec, const schema::Shard& shard) {
   std::vector<HeldHeads> all;
   for (const schema::BlockSpec* block : schema::list_blocks(spec, shard)) {
@@ -64,7 +65,7 @@ control::StoredResult read_kv(const model::Model& model, const model::KvCache& c
     if (cache[block].empty() || held[block].is_copy) continue;
     std::vector<Tensor> parts;
     for (const Tensor& state : cache[block]) parts.push_back(state.index_select(1, index));
-    // The mailbox's thread sends these, so they must be in host memory.
+    // The mailbox's thread sends these tensors, so they must be in host memory.
     std::ranges::move(at::stack(parts, 1).cpu().unbind(),
                       std::back_inserter(result.message.tensors));
     std::ranges::copy(held[block].names, std::back_inserter(result.names));

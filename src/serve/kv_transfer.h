@@ -8,14 +8,16 @@
 // layout holds whole heads, so the two replicas may differ in tp and pp.
 namespace rollmesh::serve {
 
-// The names of the tensors that a shard holds.
+// Returns the names of the KV tensors that `shard` holds.
 control::TensorNames name_kv_tensors(const schema::ModelSpec& spec, const schema::Shard& shard);
-// The size of a prompt's tensors on all shards together.
+// Returns the bytes of the KV tensors of a prompt of `tokens` tokens, over all shards together.
 int64_t count_kv_bytes(const model::Model& model, int64_t tokens);
 
-// Copies those slots out of the cache. Of the ranks that share a KV head, only the first does.
+// Copies the keys and values in `slots` from the cache to host memory. If several tp ranks hold
+// copies of a KV head, only the first of them returns that head.
 control::StoredResult read_kv(const model::Model& model, const model::KvCache& cache,
                               const std::vector<Range>& slots);
+// Writes the received keys and values of this shard's heads into `slots` of the cache.
 void write_kv(const model::Model& model, const model::KvCache& cache,
               const std::vector<Range>& slots, const control::StoredResult& received);
 

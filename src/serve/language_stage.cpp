@@ -42,8 +42,8 @@ class LanguageStage final : public generate::ServingHooks {
         kv_role_(command.arguments().at("kv_role")),
         runtime_(state.worker, command, model_.parallel().tp),
         generator_(model_, command.arguments().at("options"),
-                   {.distribution = {.banned = command.arguments().at("banned")}}, false,
-                   state.detokenizer) {
+                   {.distribution = {.banned = command.arguments().at("banned")}},
+                   /*keep_masks=*/false, state.detokenizer) {
     for (const std::string name : command.arguments().at("adapters"))
       adapters_.push_back(&state.models.at(name).shard->adapter());
   }

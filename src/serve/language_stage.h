@@ -7,7 +7,7 @@
 // disaggregated. This file has the controller's side and the worker's side.
 //
 // A request's metadata is {prompt, adapter, cache_scope, sampling}. The stage reports each token as
-// [sample index, token id, log-probability, finish reason or null, top alternatives]. A replica
+// [sample index, token id, log-probability, finish reason or null, top_logprobs]. A replica
 // continues a request after the tokens already reported. That is how a replayed request resumes,
 // and how the first tokens, which prefill samples, reach decode.
 namespace rollmesh::serve {

@@ -60,7 +60,7 @@ struct ReplicaUpdate {
 };
 ROLLMESH_JSON(ReplicaUpdate, assignment_id, kind, value, seconds, bytes, names)
 
-// A replica's measurements, sent with every batch of updates by the worker that speaks for it.
+// A replica's measurements, which its leader (see `WorkerGroup`) sends with every batch of updates.
 struct ReplicaStats {
   double busy_seconds = 0;  // the total time spent outside `StageRuntime::receive`
   int64_t results = 0;      // inputs and outputs that the worker holds or is fetching

@@ -37,11 +37,11 @@ class ReplicaHandle {
   [[nodiscard]] bool is_evicted() const { return is_evicted_; }
 
   // The router maintains the following fields.
-  int64_t assignments = 0;   // open assignments on this replica
-  int64_t input_bytes = 0;   // bytes reserved for inputs
-  int64_t output_bytes = 0;  // bytes of outputs that wait for the next stage
-  int64_t leases = 0;        // live `BufferLease`s, for inputs and outputs
-  int64_t newest_assignment = -1;
+  int64_t assignments = 0;            // open assignments on this replica
+  int64_t input_bytes = 0;            // bytes reserved for inputs
+  int64_t output_bytes = 0;           // bytes of outputs that wait for the next stage
+  int64_t leases = 0;                 // live `BufferLease`s, for inputs and outputs
+  int64_t newest_assignment = -1;     // the id of the latest assignment, or -1
   int64_t exclusive_assignment = -1;  // an assignment that must run alone, or -1
   bool is_draining = false;           // being scaled down, so it gets no new assignments
   ReplicaStats stats;

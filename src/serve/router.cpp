@@ -72,6 +72,7 @@ void Router::poll_replica(const ReplicaPointer& replica, StageState& stage) {
                          body.at(1).get<std::optional<std::string>>());
         continue;
       }
+      // Any other message is [updates, stats], from `StageRuntime::flush`.
       for (const Json& update : body.at(0)) on_update(update, response->value.tensors);
       const ReplicaStats before = std::exchange(replica->stats, body.at(1).get<ReplicaStats>());
       stage.busy_seconds += replica->stats.busy_seconds - before.busy_seconds;
@@ -96,7 +97,7 @@ void Router::on_input_fetched(int64_t assignment_id, const std::optional<std::st
   if (const std::optional<std::string> reason = assignment.fetch_error) {
     const int64_t request_id = close_assignment(assignment_id).request;
     on_replica_lost(sender, *reason);
-    replay(request_id, true, *reason);
+    replay(request_id, /*counts_as_failure=*/true, *reason);
   } else if (requests_.contains(assignment.request)) {
     start_assignment(assignment_id);
   } else {
@@ -178,6 +179,7 @@ void Router::on_replica_lost(const ReplicaPointer& replica, const std::string& r
   }
   for (const int64_t id : lost_assignments) {
     const Assignment assignment = close_assignment(id);
+    // The loss counts as a failed attempt only if the request had started on the replica.
     replay(assignment.request, assignment.pending_fetches == 0, reason);
   }
   // Queued requests whose input tensors were on the lost replica must be recomputed.
@@ -185,7 +187,7 @@ void Router::on_replica_lost(const ReplicaPointer& replica, const std::string& r
   for (const auto& [id, request] : requests_) {
     if (request.source && request.source->replica() == replica) orphans.push_back(id);
   }
-  for (const int64_t id : orphans) replay(id, false, reason);
+  for (const int64_t id : orphans) replay(id, /*counts_as_failure=*/false, reason);
 }
 
 void Router::replay(int64_t request_id, bool counts_as_failure, const std::string& reason) {

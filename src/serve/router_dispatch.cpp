@@ -58,7 +58,8 @@ Router::ReplicaPointer Router::choose_replica(const StageState& stage,
                                ? 1
                                : stage.config.batch_size + (is_central ? stage.config.prefetch : 0);
   const int64_t bytes = request.source ? request.source->bytes() : request.input.bytes();
-  // The lowest rank wins. Ties go to the replica that has waited longest for an assignment.
+  // Under central dispatch, the replica with the fewest assignments is best. Ties, and every choice
+  // under pull dispatch, go to the replica that has waited longest for an assignment.
   const auto rank = [&](const ReplicaHandle& replica) {
     return std::pair(is_central ? replica.assignments : 0, replica.newest_assignment);
   };

@@ -14,7 +14,7 @@ class RouterService {
  public:
   RouterService(control::WorkerPool& pool, RouterConfig config);
 
-  // These call the `Router` methods of the same names.
+  // Each of the next five methods calls the `Router` method of the same name, under the lock.
   std::optional<int64_t> submit(Payload input);
   void cancel(int64_t request);
   void add_replica(int64_t stage, StageProgram program);

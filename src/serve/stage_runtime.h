@@ -19,8 +19,8 @@ class StageRuntime {
   // Removes this worker's part of an assignment's input from the result store, and returns it.
   control::StoredResult take_input(int64_t assignment_id);
 
-  // Marks the start of an assignment's computation. The time before the first such call is reported
-  // as waiting.
+  // Marks the start of an assignment's computation. The time before the first call for an
+  // assignment is reported as waiting.
   void mark_started(int64_t assignment_id);
   // Queues a partial result, such as a token, for the client.
   void report(int64_t assignment_id, Json value);

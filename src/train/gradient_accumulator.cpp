@@ -73,7 +73,8 @@ void GradientAccumulator::add(const schema::Group& group) {
   std::vector<MicroBatch> complete = packer_.add(group.prompt, trained);
   // The newest micro-batches are held back, so that the gradient reduction has a final backward
   // pass to overlap with. With pp > 1 all are held back, so that the pipeline fills and drains only
-  // once.
+  // once. With sharded gradients all are held back too, since every pass then waits for the other
+  // replicas.
   if (!complete.empty() && model_.parallel().pp() == 1 && !reducer_.reduces_every_pass()) {
     run_queued(false);
   }
@@ -148,6 +149,7 @@ void GradientAccumulator::forward(const MicroBatch& batch, Residuals& residuals)
     const auto& cached = tapes.back().cached = activations_->look_up(packed);
     if (cached) stats_.reused_tokens += std::ssize(packed.ids) - std::ssize(cached->missing.ids);
   }
+  // This is a split group's last micro-batch, so only the tapes still need the prompt cache.
   if (batch.backward.size() > 1) prompt_cache_ = {};
   model_.forward_for_backward(tapes, options_.recompute);
   for (std::size_t at = 0; at < residuals.size(); ++at) {

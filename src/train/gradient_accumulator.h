@@ -13,9 +13,10 @@ namespace rollmesh::train {
 // Accumulates the gradient of one optimizer update, one micro-batch at a time. The gradient is not
 // normalized here, so accumulation can start before the update's size is known.
 //
-// Kernels that are not exact round differently in the sampler and in the trainer. So where an old
-// or reference output came from the same weights as the trainer has, the loss gets the trainer's
-// own output instead, which makes the probability ratio exactly 1.
+// Kernels that are not batch-invariant (see `Kernels::is_exact`) round differently in the sampler
+// and in the trainer. On such kernels, if an old or reference output came from weights equal to the
+// trainer's, the loss gets the trainer's own output in its place. The importance sampling ratio is
+// then exactly 1.
 //
 // All workers of a replica must make the same calls. Once the command is cancelled, they skip the
 // remaining micro-batches, and the results are meaningless.
@@ -33,7 +34,8 @@ class GradientAccumulator {
     activations_ = std::move(activations);
   }
   // Tells the accumulator whether the weights still equal the starting model's, whatever their
-  // version. If they do, the model is its own reference.
+  // version. If they do and the kernels are not batch-invariant, the trainer's outputs stand in for
+  // the old and the reference outputs.
   void set_is_starting_model(bool value) { is_starting_model_ = value; }
   // Runs the remaining micro-batches and reduce-scatters the gradients. All replicas must call
   // this. Each then holds the summed gradient of the parameters that it owns.

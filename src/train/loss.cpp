@@ -54,8 +54,9 @@ LossStats measure_loss(const Loss& loss, const schema::Group& group,
     stats.denominator += sample_denominator(loss.aggregation(), sums[position]);
     for (int64_t index = 0; index < std::ssize(sample.mask); ++index) {
       if (!sample.mask[index]) continue;
-      stats.add(loss.evaluate({sample, index, outputs[position][index], 0, sums, position}),
-                token_weight(loss.aggregation(), sums[position]));
+      stats.add(
+          loss.evaluate({sample, index, outputs[position][index], /*entropy=*/0, sums, position}),
+          token_weight(loss.aggregation(), sums[position]));
     }
   }
   return stats;

@@ -14,7 +14,8 @@ enum class Participation {
   trained,  // run forward and backward
 };
 
-// How an update's token losses are reduced to one number.
+// How an update's token losses are reduced to one number: the mean over all tokens, the mean over
+// samples of each sample's token mean or token sum, or the plain sum.
 enum class Aggregation { token_mean, seq_mean_token_mean, seq_mean_token_sum, sum };
 
 // The outputs that one token's loss depends on: its own, its sample's or its group's. A scope wider
@@ -85,12 +86,13 @@ double token_weight(Aggregation aggregation, const SampleSums& sums);
 struct LossStats {
   double loss = 0;
   double denominator = 0;
-  // The largest difference in log-probability from a sampler that had the same weights.
+  // The largest absolute difference between the trainer's and the sampler's log-probability of a
+  // token, over the samples that the current weights sampled.
   double log_prob_gap = 0;
   int64_t fed_tokens = 0;     // the tokens that went through the model, prompts included
-  int64_t reused_tokens = 0;  // those of `fed_tokens` whose activations came from the sampler
-  int64_t flags = 0;          // the tokens whose `TokenLoss::flag` was set
-  int64_t true_flags = 0;
+  int64_t reused_tokens = 0;  // the fed tokens whose activations came from the sampler
+  int64_t flags = 0;          // the tokens whose `TokenLoss::flag` had a value
+  int64_t true_flags = 0;     // the tokens whose `TokenLoss::flag` was true
 
   void add(const LossStats& other);
   void add(const TokenLoss& token, double weight);

@@ -14,7 +14,7 @@ struct LrSchedule {
   int64_t warmup_steps = 0;
   int64_t steps = 0;
 
-  // Steps count from 1.
+  // Returns the learning rate of `step`, which counts from 1.
   [[nodiscard]] double rate(int64_t step) const;
 };
 

@@ -26,7 +26,8 @@ class Optimizer {
   [[nodiscard]] double sum_squares() const;
   // Divides the gradient by `denominator`, clips it, applies it and clears it. All workers must
   // call this, with `squares` as the total of their `sum_squares`. Returns the gradient norm before
-  // clipping. If the norm is not finite, the weights and moments stay as they were.
+  // clipping. If `denominator` is 0 or the norm is not finite, the weights and moments stay as they
+  // were.
   double update(int64_t step, double denominator, double squares);
 
   // Whether no update has changed the weights yet, because the learning rate or every gradient was

@@ -10,11 +10,13 @@ using Residuals = std::vector<model::Tensor>;
 // The callbacks through which the pipeline runs one worker's stage. Micro-batches are identified by
 // their index, from 0.
 struct PipelineStage {
-  // Called before each micro-batch, only on the stage that has the embedding. False ends the run.
+  // Returns whether micro-batch `index` exists, and false ends the run. It is called only on the
+  // stage that has the embedding.
   std::function<bool(int64_t index)> has_batch;
   std::function<const MicroBatch&(int64_t index)> batch;
   std::function<Residuals(int64_t index, Residuals residuals)> forward;
-  // Null for a forward-only run. On the last stage, `grads` is whatever `forward` returned.
+  // Runs a micro-batch backward, and is null for a forward-only run. On the last stage, `grads` is
+  // whatever `forward` returned.
   std::function<Residuals(int64_t index, Residuals grads)> backward;
 };
 

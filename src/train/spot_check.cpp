@@ -11,7 +11,8 @@
 namespace rollmesh::train {
 namespace {
 
-// Two windows of tokens are recomputed. The length of each is the update's tokens divided by this.
+// The check recomputes two windows of tokens. A window's length is the update's number of tokens
+// divided by this, and at least `min_window`.
 constexpr int64_t tokens_per_checked = 128;
 // A shorter window would be no faster, since the forward pass reads all the weights in any case.
 constexpr int64_t min_window = 16;
@@ -57,7 +58,7 @@ double spot_check(const model::Model& model, const model::OutputHead& head,
   const auto [prompt, chosen] = candidates[choose(std::ssize(candidates), version, Choice::sample)];
   const int64_t window = std::max(min_window, tokens / tokens_per_checked);
   const schema::Sample sample = keep_window(*chosen, window, version);
-  Packer packer(0, 1, /*may_split=*/false);
+  Packer packer(/*max_tokens=*/0, /*in_flight=*/1, /*may_split=*/false);
   packer.add(*prompt, std::array{&sample});
   const MicroBatch batch = packer.flush().front();
   const PackedInput& input = *batch.forward.front();
@@ -82,10 +83,12 @@ double spot_check(const model::Model& model, const model::OutputHead& head,
     }
     return Residuals();
   };
-  run_pipeline(
-      model, {.has_batch = [&](int64_t index) { return should_continue(model, index == 0, false); },
-              .batch = [&](int64_t) -> const MicroBatch& { return batch; },
-              .forward = forward});
+  run_pipeline(model, {.has_batch =
+                           [&](int64_t index) {
+                             return should_continue(model, index == 0, /*in_step=*/false);
+                           },
+                       .batch = [&](int64_t) -> const MicroBatch& { return batch; },
+                       .forward = forward});
   return stats.log_prob_gap;
 }
 

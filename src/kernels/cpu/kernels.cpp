@@ -67,8 +67,8 @@ at::Device Kernels::device() const { return at::kCPU; }
 
 bool Kernels::bfloat16_is_faster() const { return cpu::bfloat16_is_faster(variant_); }
 
-// In measurements of the backward pass, a batch of 200 tokens was a tenth slower per token than
-// this size, and a batch of 1,200 was no faster.
+// In measurements of the backward pass, a batch of 200 tokens was a tenth slower per token than a
+// batch of 512, and a batch of 1,200 was no faster.
 int64_t Kernels::efficient_tokens() const { return 512; }
 
 bool Kernels::is_fused() const { return true; }

@@ -11,9 +11,9 @@ namespace rollmesh::kernels::cpu {
 // Tuned, multi-threaded CPU kernels with float32 activations. This class splits each operation into
 // blocks and schedules them on threads, and the SIMD variant does the arithmetic.
 //
-// Every output element has one fixed order of summation. So a token's forward results have the same
-// bits whatever else is in the batch and wherever its keys lie in the KV cache, and no result
-// depends on the number of threads.
+// Every output element has one fixed order of summation. The kernels are therefore batch-invariant:
+// a token's forward results have the same bits whatever else is in the batch and wherever its keys
+// lie in the KV cache. No result depends on the number of threads.
 class Kernels final : public kernels::Kernels {
  public:
   explicit Kernels(const SimdVariant& variant) : variant_(variant) {}

@@ -6,7 +6,7 @@ namespace rollmesh::kernels::cpu {
 
 inline constexpr std::int64_t cache_line_floats = 16;
 
-// The values are the locality arguments of __builtin_prefetch.
+// The cache level to prefetch into. The values are the locality arguments of __builtin_prefetch.
 enum class CacheLevel { l1 = 3, l2 = 2 };
 
 // Prefetches the cache line at `address`. A core can have more prefetches in flight to L2 than to

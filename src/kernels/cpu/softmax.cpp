@@ -97,8 +97,8 @@ bool ranks_before(const Candidate& a, const Candidate& b) {
   return a.logit > b.logit || (a.logit == b.logit && a.id < b.id);
 }
 
-// Masks every token that ranks after `last`. NaN logits are kept, so that they show in the
-// log-probability.
+// Masks every token that `ranks_before` orders after `last`. NaN logits are kept, so that they show
+// in the log-probability.
 void mask_ranked_after(std::span<float> logits, const Candidate& last) {
   const auto after = logits.begin() + last.id + 1;
   std::transform(logits.begin(), after, logits.begin(),

@@ -24,8 +24,8 @@ class DecodeGraphs {
                ForwardFn eager, VarlenForwardFn varlen_forward);
 
   // Returns the pass's output, or an undefined tensor if the caller must run the pass eagerly. That
-  // is so if it is not a decode pass, is too large, or has a shape that was not captured before. A
-  // graph's first replay is compared with the eager pass, and throws if they differ.
+  // is so if it is not a decode pass, is too large, or has a shape that was not captured before.
+  // Throws if a graph's first replay differs from the eager pass.
   Tensor run(std::span<const Segment> segments, const std::vector<Tensor>& token_inputs);
 
  private:

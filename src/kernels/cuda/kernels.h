@@ -8,7 +8,7 @@
 
 namespace rollmesh::kernels::cuda {
 
-// The optimisations that are checked, counted and disabled separately.
+// The fast paths of the CUDA kernels. Each is checked, counted and disabled separately.
 enum class FastPath { attention, norm, activation, optimizer, graphs };
 inline constexpr std::array fast_path_names = {
     "flash attention", "the fused norm", "the fused activation", "the fused AdamW", "a CUDA graph"};

@@ -64,6 +64,7 @@ std::vector<Tensor> try_activation(const kernels::Kernels& kernels) {
 }
 
 std::vector<Tensor> try_optimizer(const kernels::Kernels& kernels) {
+  // `state` holds the master weights, the gradient, the two moments and the bfloat16 weights.
   std::vector<Tensor> state = make_values(kernels, {4, 1000}, 5).unbind();
   state.push_back(state[0].to(at::kBFloat16));
   kernels.optimizer_step({state[4], state[0], state[1]}, {state[2], state[3].abs_()},
@@ -74,6 +75,8 @@ std::vector<Tensor> try_optimizer(const kernels::Kernels& kernels) {
                           .one_minus_beta2 = 0.001F,
                           .denominator_scale = 3,
                           .epsilon = 0.1F});
+  // Master weights that differ in their last bits are rounded differently, so the bfloat16 weights
+  // are returned as their difference from the rounding of this run's own master weights.
   const Tensor rounded = state.back().clone();
   copy_weights(rounded, state[0]);
   state.back() = state.back() - rounded;

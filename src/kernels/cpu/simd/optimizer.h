@@ -13,8 +13,8 @@ inline float sum_squares(const float* x, int64_t size) {
   return sum_lanes(sum);
 }
 
-// These loops are left to the compiler's vectoriser. Every operation in them is correctly rounded
-// and elementwise, so the result does not depend on how they are vectorised.
+// Applies SGD or AdamW. The loops are left to the compiler's vectoriser. Every operation in them is
+// correctly rounded and elementwise, so the result does not depend on how they are vectorised.
 inline void optimizer_step(const OptimizerBlock& block, const OptimizerStep& shared_step) {
   const OptimizerStep step = shared_step;  // a local copy, which the stores below cannot alias
   const auto [master, grad, exp_avg, exp_avg_sq, size] = block;

@@ -4,8 +4,9 @@
 
 namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT {
 
-// Each lane holds one query, so that query's sum runs over its keys in order of position. Masked
-// keys add exact zeros, so the sum does not depend on the other queries of the panel.
+// Computes attention's masked softmax. Each lane holds one query, whose sum runs over its keys in
+// order of position. Masked keys add exact zeros, so the sum does not depend on the other queries
+// of the panel.
 inline void softmax_columns(const AttentionScores& scores, const std::int32_t* first,
                             const std::int32_t* last) {
   const int64_t stride = scores.columns;

@@ -145,6 +145,7 @@ inline Vec exp(Vec x) {
   // ln 2 is subtracted in two parts. The first has so few bits that its product is exact.
   Vec rest = multiply_add(power, splat(-0x1.62e4p-1F), x);
   rest = multiply_add(power, splat(-0x1.7f7d1cp-20F), rest);
+  // The Taylor series of exp(rest) up to degree 7, by Horner's rule.
   Vec series = splat(1.0F / 5040);
   series = multiply_add(series, rest, splat(1.0F / 720));
   series = multiply_add(series, rest, splat(1.0F / 120));
@@ -153,6 +154,7 @@ inline Vec exp(Vec x) {
   series = multiply_add(series, rest, splat(1.0F / 2));
   series = multiply_add(series, rest, splat(1));
   series = multiply_add(series, rest, splat(1));
+  // Builds 2^power by writing power + 127 into the exponent field of a float.
   const Vec scale = __builtin_bit_cast(Vec, (__builtin_bit_cast(Words, shifted) + 127U) << 23U);
   return x < splat(-87) ? Vec{} : series * scale;
 }
