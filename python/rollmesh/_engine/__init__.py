@@ -9,7 +9,10 @@ from rollmesh.errors import InputError
 
 
 def check_torch(built_with: str, installed: str) -> None:
-    """A build for another device, after the `+`, has the same C++ interface."""
+    """Raises unless the installed torch has the version that the engine was built with.
+
+    A suffix such as `+cpu` is ignored, since it does not change torch's C++ interface.
+    """
     wanted = built_with.partition("+")[0]
     if installed.partition("+")[0] != wanted:
         raise InputError(
@@ -22,13 +25,14 @@ def check_torch(built_with: str, installed: str) -> None:
 
 check_torch((files("rollmesh") / "_torch_version.txt").read_text().strip(), torch.__version__)
 
-# As it loads, UCX would take over SIGHUP and crashes, patch mmap, and send its warnings to stdout.
+# These variables are set only while the engine loads. Without them, UCX would install handlers for
+# SIGHUP and for crashes, patch mmap, and send its warnings to stdout.
 _UCX_SETTINGS = {
     "UCX_DEBUG_SIGNO": "0",
     "UCX_ERROR_SIGNALS": "",
     "UCX_MEM_EVENTS": "n",
     "UCX_LOG_FILE": "stderr",
-    "UCX_WARN_UNUSED_ENV_VARS": "n",  # a cluster's profile sets some for transports that it lacks
+    "UCX_WARN_UNUSED_ENV_VARS": "n",  # clusters set variables for transports that our UCX lacks
 }
 _added = {name: value for name, value in _UCX_SETTINGS.items() if name not in os.environ}
 os.environ.update(_added)

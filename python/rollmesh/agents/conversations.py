@@ -48,7 +48,7 @@ class Conversations:
         self._tools = tools
         self._environments = environments
         self._max_turns = max_turns
-        # The key is the batch's number and the row's number.
+        # Each row's conversations, keyed by the batch's number and the row's number.
         self._groups: dict[tuple[int, int], tuple[PromptRow, list[_Conversation]]] = {}
         self._waiting: list[core.Turn] = []
 
@@ -105,13 +105,14 @@ class Conversations:
         for conversation, sample in zip(conversations, group.samples, strict=True):
             ids, mask, messages = sample.tokens, sample.mask, conversation.messages
             text = self._tokenizer.decode(ids)
+            # `starts` has the index at which each of the model's turns begins.
             starts = [
                 at for at, sampled in enumerate(mask) if sampled and not (at and mask[at - 1])
             ]
             if len(starts) > conversation.turns:  # the engine requested no reply to the last turn
                 last = self._tokenizer.decode(ids[starts[-1] :]) if messages else text
                 self._add_turn(conversation, last)
-            # Drops replies that did not fit.
+            # If the sample ends with the model's turn, drop any later replies: they did not fit.
             while mask[-1] and messages[-1]["role"] != "assistant":
                 del messages[-1], conversation.parsed_messages[-1]
             episode = conversation.episode

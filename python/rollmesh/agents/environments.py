@@ -11,13 +11,14 @@ from rollmesh.user_code.pool import ProcessPool
 from rollmesh.user_code.process import PoolTask
 from rollmesh.user_code.protocol import EpisodeRequest, Failure, Interrupted, Observation, Score
 
-# Other episodes may keep crashing an episode's process. It is replayed at most this often.
+# An episode is replayed at most this many times, since other episodes may keep crashing its
+# process.
 _MOST_REPLAYS = 64
 
 
 class Environments:
     def __init__(self, settings: EnvironmentConfig, pool: ProcessPool) -> None:
-        """`pool` has the environment's class."""
+        """`pool` must have been opened with the environment's class as its only function."""
         self.settings = settings
         self.pool = pool
         self.numbers = itertools.count()
@@ -91,7 +92,7 @@ class Episode:
         self._environments.pool.submit(PoolTask(request, self._environments.settings.timeout))
 
     def _submit(self, position: int) -> None:
-        """Position 0 is `reset`, and the turns follow."""
+        """Submits one call of the episode: `reset` at position 0, or `step` for turn `position`."""
         settings = self._environments.settings
         if position == 0:
             self._number = next(self._environments.numbers)

@@ -9,10 +9,11 @@ from rollmesh.errors import InputError
 def encode_replies(
     tokenizer: Tokenizer, chat: Chat | None, replies: Messages, last: int
 ) -> list[int]:
-    """Returns the tokens between the assistant's turn, which ended with `last`, and its next turn.
+    """Returns the tokens of `replies`, with all that the template puts between two assistant turns.
 
-    The template renders a placeholder for the turn, so it cannot rewrite what was sampled. `chat`
-    is the prompt's chat, or None if the prompt is plain text.
+    `last` is the final token id of the turn that is answered. The template renders a placeholder
+    for that turn, so it cannot rewrite what was sampled. `chat` is the prompt's chat, or None if
+    the prompt is plain text.
     """
     replies = [reply | {"content": tokenizer.as_plain_text(reply["content"])} for reply in replies]
     if chat is None:

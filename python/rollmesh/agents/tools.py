@@ -23,12 +23,12 @@ class ToolCall:
 
 class Tools:
     def __init__(self, recipe: Recipe, pool: ProcessPool, warn: Callable[[str], None]) -> None:
-        """`pool` has the recipe's tools, in order."""
+        """`pool` must have been opened with the recipe's tools, in the recipe's order."""
         self.pool = pool
         self._tools = recipe.tools
         self._warn = warn
         self._has_warned = False
-        pool.signatures()
+        pool.signatures()  # waits until the tools have loaded
         self.schemas = [self._describe(index) for index in range(len(recipe.tools))]
         self._names = [schema["function"]["name"] for schema in self.schemas]
         if repeated := [name for name in self._names if self._names.count(name) > 1]:
@@ -48,6 +48,7 @@ class Tools:
                 )
             else:
                 unknown = Failure("there is no such tool.", f"Tool {name} not found.")
+                # This task is never submitted, so its function index and time limit are dummies.
                 task = PoolTask(CallRequest(-1, arguments), 0, result=unknown)
             calls.append(ToolCall(name, task))
         return calls

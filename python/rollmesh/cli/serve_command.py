@@ -131,8 +131,7 @@ def serve(
         if (launch_env := find_launch_env(settings)) and not launch_env.is_rank_zero:
             join_as_worker_quietly(dataclasses.replace(launch_env.credentials, is_elastic=True))
             return
-        # The server is imported only after the flags have passed, since torch takes seconds to
-        # load.
+        # The server is imported only after the flags are validated, since torch loads slowly.
         from rollmesh.serving import server
 
         server.serve(options, launch_env)

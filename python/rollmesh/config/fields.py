@@ -1,7 +1,7 @@
 """The types and the markers with which settings are declared.
 
 A setting's declaration has its type, limits, default and description. Markers in its `Annotated`
-type say how the rest of the program treats it, so that no other module lists settings by name.
+type say whether it is a path, which algorithms read it, and whether it may change on resuming.
 """
 
 import dataclasses
@@ -17,7 +17,10 @@ Tree = dict[str, Any]  # settings as nested dicts, before validation
 
 
 class OnResume(enum.Enum):
-    """Marks a setting that may change when a run resumes. Any other change is refused."""
+    """Marks a setting that may change when a run resumes.
+
+    A change to an unmarked setting is refused, with the exceptions in `run_settings.list_changes`.
+    """
 
     FREE = enum.auto()
     REPLANS = enum.auto()  # a change also makes the run search for a new placement

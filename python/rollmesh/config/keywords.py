@@ -17,12 +17,15 @@ _DATA_KEYWORDS = {"train": "train_data", "eval": "eval_data"}
 
 
 def read_settings(keywords: Mapping[str, Any], caller: str) -> Settings:
-    """`caller` names the class that was given the keywords, for error messages."""
+    """Validates keyword arguments as `Settings`. Errors start with `caller`, such as "Policy"."""
     return validate(Settings, _read_tree(keywords, caller), caller)
 
 
 def read_recipe(keywords: Mapping[str, Any], caller: str) -> Recipe:
-    """Also accepts `train_data` and `eval_data`, for `data.train` and `data.eval`."""
+    """Validates keyword arguments as a `Recipe`.
+
+    The keywords `train_data` and `eval_data` stand for `data.train` and `data.eval`.
+    """
     keywords = dict(keywords)
     data = keywords.get("data")
     data = _list_set_fields(data) if isinstance(data, Section) else {} if data is None else data
@@ -44,7 +47,7 @@ def read_recipe(keywords: Mapping[str, Any], caller: str) -> Recipe:
 
 
 def read_data_sources(given: object, keyword: str, caller: str) -> list[DataSource]:
-    """`given` is a collection of rows, a path, a hub name, or a list of these."""
+    """Lists the sources in `given`: a collection of rows, a path, a hub name or a list of these."""
     if isinstance(given, list | tuple) and given and all(map(_is_source, given)):
         named = {f"{keyword}[{index}]": each for index, each in enumerate(given)}
     else:
@@ -56,7 +59,7 @@ def read_data_sources(given: object, keyword: str, caller: str) -> list[DataSour
 
 
 def _is_source(value: object) -> bool:
-    """Tells an entry of a list of sources from a row."""
+    """Returns whether a list's entry is a whole data source, as opposed to a single row."""
     return isinstance(value, str | os.PathLike | InMemoryRows) or hasattr(value, "features")
 
 
@@ -106,5 +109,5 @@ def _to_plain(value: Any, key: str, caller: str) -> Any:
 
 
 def _list_set_fields(section: Section) -> Tree:
-    """Fields that were left at their defaults are omitted, so that a preset can fill them in."""
+    """Returns only the fields that the caller has set, so that a preset can fill in the others."""
     return {name: getattr(section, name) for name in section.model_fields_set}

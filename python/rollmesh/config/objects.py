@@ -44,7 +44,7 @@ class PythonFunction(PythonObject):
 
 
 def name_callable(function: object) -> str:
-    """Returns its `__name__`, or else the name of a partial's function or of an object's class.
+    """Returns a callable's `__name__`, or else that of a partial's function or an object's class.
 
     The name never depends on a repr, which may hold an address or a secret.
     """
@@ -74,8 +74,10 @@ def find_descriptions(tree: object, key: str = "") -> Iterator[str]:
 
 
 def _text_or(kind: type[PythonObject]) -> GetPydanticSchema:
-    """Validates as a string does, but lets a `kind` through. A union would report each mistake
-    once for each of its members."""
+    """Returns a pydantic schema that accepts a non-empty string or an instance of `kind`.
+
+    A union of the two would report each mistake twice, once for each member.
+    """
 
     def validate(value: object, validate_text: Callable[[object], str]) -> object:
         if kind is PythonFunction and callable(value):

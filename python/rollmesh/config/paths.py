@@ -65,7 +65,7 @@ def anchor_paths(tree: Tree, base: Path) -> None:
 
 
 def _edit(value: Any, key: Sequence[str], change: Callable[[str], str]) -> Any:
-    """Changes each string under the key, also inside lists. Validation refuses other values."""
+    """Applies `change` to each string under the key, also inside lists. Other values are kept."""
     if isinstance(value, list):
         return [_edit(item, key, change) for item in value]
     if isinstance(value, dict) and key and key[0] in value:

@@ -47,8 +47,10 @@ PRESETS: dict[str, Tree] = {
 
 
 def with_defaults(values: Tree) -> Tree:
-    """Returns the settings with those defaults added. An unknown name or a section that is no
-    mapping is passed over here, and refused by validation."""
+    """Returns the settings with the defaults of their preset and algorithm added.
+
+    An unknown name, or a section that is not a mapping, is left for validation to refuse.
+    """
     values = dict(values)
     for key, table in (("preset", PRESETS), ("algorithm", ALGORITHMS)):
         for name, defaults in table.get(str(values.get(key)), {}).items():

@@ -35,9 +35,10 @@ _SWITCH_WORDS = ("yes", "no", "on", "off")
 def load_recipe(
     file: str | os.PathLike[str], overrides: Sequence[str] = (), *, to_plan: bool = False
 ) -> Recipe:
-    """Paths in the file are relative to it, and those in overrides to the working directory.
+    """Reads a recipe file, applies the `key=value` overrides, and validates the result.
 
-    `to_plan` accepts a recipe that lacks what only running needs, such as its secrets.
+    Paths in the file are relative to its folder, and those in overrides to the working directory.
+    With `to_plan`, the recipe may lack what `rollmesh plan` does not need, such as its secrets.
     """
     path = Path(file)
     tree = read_yaml(path, "recipe")
@@ -117,7 +118,11 @@ def _parse_yaml(content: bytes | str, place: str, keys: tuple[str, ...] = ()) ->
 def _convert(
     node: yaml.Node | None, value_budget: Iterator[int], keys: tuple[str, ...], depth: int = 0
 ) -> Any:
-    """Leaves scalars as text for the schema to convert, since YAML misreads `1e-6` and `no`."""
+    """Converts a YAML node to dicts, lists and scalars.
+
+    The values of typed settings stay text for the schema to convert, since PyYAML would read `1e-6`
+    as a string and `no` as a boolean.
+    """
     next(value_budget)  # aliases can make a small file expand without limit
     if depth > MAX_DEPTH:
         raise RecursionError
@@ -125,6 +130,7 @@ def _convert(
         return None
     if isinstance(node, yaml.SequenceNode):
         items = [_convert(item, value_budget, keys, depth + 1) for item in node.value]
+        # YAML reads an unquoted token such as [EOS] as a list, so turn it back into text.
         is_token = keys == ("eos_token",) and node.flow_style and len(items) == 1
         return f"[{items[0]}]" if is_token else items
     if isinstance(node, yaml.ScalarNode):
@@ -185,7 +191,7 @@ def _merge(tree: Tree, change: Tree) -> None:
 
 
 class _Dumper(yaml.SafeDumper):
-    """Also quotes text such as `1e3`, which YAML's rules leave bare and ours read as a number."""
+    """A YAML dumper that quotes text such as `1e3`, which `load_recipe` could read as a number."""
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
         is_misread = _guess_type(text) != text or text.lower() in _SWITCH_WORDS

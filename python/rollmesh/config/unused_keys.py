@@ -8,7 +8,7 @@ from rollmesh.config.recipe import Recipe
 
 
 def find_unused_keys(recipe: Recipe) -> list[str]:
-    """A section that is unused as a whole is listed in place of its keys."""
+    """Returns the dotted keys that are set but unused. A wholly unused section is listed once."""
     changed = recipe.model_dump(exclude_defaults=True)
     unused = [
         key

@@ -50,8 +50,10 @@ _FOREIGN_KEYS = {
 
 
 def validate(kind: type[_Kind], tree: Tree, source: str, overridden: Sequence[str] = ()) -> _Kind:
-    """Raises an InputError with a line for each problem. A line starts with `source`, or with
-    "override" if its key is among the dotted keys in `overridden`."""
+    """Builds a `kind` from the tree, or raises an InputError with a line for each problem.
+
+    A line starts with `source`, or with "override" if its key is among those in `overridden`.
+    """
 
     def find_source(problem: ErrorDetails) -> str:
         key = _name_key(problem)

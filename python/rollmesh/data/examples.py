@@ -38,6 +38,7 @@ from rollmesh.errors import InputError
 
 # These are the names of a preference pair's columns in OpenAI's fine-tuning files.
 _PAIR_ALIASES = {"chosen": "preferred_output", "rejected": "non_preferred_output"}
+# Each of these is printed after the count of kept rows, to which "more" and "them" refer.
 _WARNINGS = {
     "long": "dropped {count:,} more, whose prompts leave no room within {limit} tokens",
     "empty": "dropped {count:,} more, whose completions are empty or have the weight 0",
@@ -133,6 +134,7 @@ class ExampleDataset(RowDataset[Example]):
         for ids, mask in kept:
             self._digest.update(array.array("i", [len(ids), *ids]).tobytes() + bytes(mask))
             self.longest = max(self.longest, len(ids))
+        # A pair is one group. In SFT, each sequence is a group of its own.
         groups = [make_group(stored.number, each) for each in ([kept] if is_pair else zip(kept))]
         self.largest = max(self.largest, *(group.count_tokens() for group in groups))
         for group in groups:

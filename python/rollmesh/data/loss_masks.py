@@ -36,7 +36,7 @@ class MaskedSequence(NamedTuple):
 
 
 def mask_from(ids: list[int], start: int) -> MaskedSequence:
-    """Puts the tokens from `start` on in the loss, except the first, which nothing predicts."""
+    """Puts `ids[start:]` in the loss, but never the token at index 0, which nothing predicts."""
     return MaskedSequence(ids, [index >= max(1, start) for index in range(len(ids))])
 
 
@@ -76,7 +76,7 @@ def encode_turns(
                 f"one of {', '.join(ROLES)}."
             )
     sequences: list[MaskedSequence] = []
-    shown = 0
+    shown = 0  # how many leading messages `render_prompt` has already checked for being dropped
     for index in range(max(1, first), len(messages)):
         if not is_trained(messages[index]):
             continue
@@ -180,6 +180,8 @@ def _split_at_ends(tokenizer: Tokenizer, turn: Message, turn_text: str) -> tuple
     pattern = re.compile(
         f"({'|'.join(map(re.escape, sorted(ends, key=len, reverse=True))) or '(?!)'})"
     )
+    # `own` counts the EOS tokens in the message itself. Splitting puts text at even indices and EOS
+    # tokens at odd ones, so the template's closing token, if any, is at index 2 * own + 1.
     own = len(pattern.findall(json.dumps(turn, ensure_ascii=False, default=str)))
     pieces = pattern.split(turn_text)
     if len(pieces) > 2 * own + 1:

@@ -34,7 +34,7 @@ class PromptRow(NamedTuple):
 
 
 class PromptDataset(RowDataset[PromptRow]):
-    """Prompts for RL. Every row is checked on loading, so none fails in the middle of a run."""
+    """Prompts for RL. Every row is rendered on loading, so a malformed one fails early."""
 
     def __init__(
         self,
@@ -187,7 +187,10 @@ class PromptDataset(RowDataset[PromptRow]):
 
 
 def room_for_prompts(settings: Settings, positions: int, limit: int | None) -> int:
-    """Returns the longest prompt that leaves room for `max_new_tokens`, at most `limit`."""
+    """Returns the longest prompt length that leaves room for `max_new_tokens`, at most `limit`.
+
+    `positions` is the model's context length.
+    """
     new_tokens = settings.sampling.max_new_tokens
     if new_tokens >= positions:
         raise InputError(

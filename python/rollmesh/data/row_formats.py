@@ -1,6 +1,7 @@
 """Interprets a row's columns in the common formats, such as Alpaca, ShareGPT and OpenAI.
 
-A column that would change what the model learns is either used or rejected, never ignored.
+A well-known column that would change what the model learns, such as `system` or `weight`, is used
+or rejected, and not silently ignored.
 """
 
 import re
@@ -30,7 +31,7 @@ CONVERSATION_COLUMNS = (
 )  # fmt: skip
 _CHOICES_COLUMNS = ("choices", "response.choices", "response.body.choices")
 _MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
-# Each of these columns is rejected unless it has the neutral value given here.
+# `refuse_weights` rejects a number or a list in one of these columns, unless it is the value here.
 _UNSUPPORTED_COLUMNS = {
     "weight": 1, "sample_weight": 1, "loss_weight": 1, "margin": 0, "loss_mask": None,
     "completion_mask": None, "assistant_masks": None,
@@ -136,7 +137,7 @@ class RowReader:
         return read_text(value, column, fills_nulls=self._fills_nulls)
 
     def read_answer(self, column: str, key: str) -> TextOrMessages:
-        """Like `read_text`, but allows an empty value, and turns a number into a string."""
+        """Reads a completion's text or messages. It may be empty, and a number becomes text."""
         answer = look_up(self._values, column)
         if isinstance(answer, int | float) or (not answer and find_column(self._values, [column])):
             self.read_columns.add(column)

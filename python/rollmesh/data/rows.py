@@ -17,7 +17,7 @@ from rollmesh.errors import InputError
 
 MAX_ROWS = 5_000_000
 
-# Rows are read in chunks that end at either limit, so rows to be dropped never pile up in memory.
+# Rows are read in chunks of at most about this size, so dropped rows do not pile up in memory.
 _CHUNK_ROWS = 1024
 _CHUNK_CHARACTERS = 2**20
 _to_json = json.JSONEncoder(sort_keys=True, default=repr).encode

@@ -90,9 +90,10 @@ class Tokenizer:
 
     @property
     def plain_closing(self) -> str:
-        """The template's text after an assistant turn, if it has no EOS token, and else "".
+        """The text with which the template closes an assistant turn without any EOS token.
 
-        It is also empty if the user has set `eos_token`.
+        It is empty if the template does write an EOS token there, or if the user has set
+        `eos_token`.
         """
         footer = self.template.footer
         has_end = self._is_end_chosen or any(end in footer for end in self.turn_ends)
@@ -138,7 +139,11 @@ class Tokenizer:
         self._seen_added_ids = (self._seen_added_ids or set()) | (self._added.keys() & ids)
 
     def trainable_candidates(self) -> list[int]:
-        """Returns the added tokens that the data uses, or before any data, the chat template's."""
+        """Returns the added tokens whose embedding rows may need training beside LoRA's adapters.
+
+        They are those that `check_ids` has seen in the data. If it has seen no data, they are the
+        EOS tokens and those in the chat template.
+        """
         if self._seen_added_ids is not None:
             return sorted(self._seen_added_ids)
         written = {number for number, text in self._added.items() if text in self.template.source}

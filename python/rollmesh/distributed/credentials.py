@@ -19,8 +19,9 @@ class JobCredentials:
     cluster: ClusterConfig
     uses_gpus: bool = True  # whether the worker uses a GPU if it sees one
     ranks: tuple[int, ...] = ()  # candidate ranks; the worker claims the first that is free
-    # Which controller's job to join, counting from 1. With 0, the worker joins the newest, which is
-    # needed when the store outlives controllers, as under torchrun.
+    # Controllers that use one store are numbered from 1, and the worker joins this one's job. With
+    # 0, it joins the newest, which is needed when the store outlives controllers, as under
+    # torchrun.
     generation: int = 1
     # An elastic job keeps running when a worker dies, and a replacement takes the worker's slot.
     is_elastic: bool = False

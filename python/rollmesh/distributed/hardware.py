@@ -13,8 +13,8 @@ from rollmesh._engine import core
 from rollmesh.distributed.gpus import assign_gpus, list_visible_gpus
 from rollmesh.errors import InputError
 
-# The file that holds the memory limit, by the controller's name in /proc/self/cgroup. That name is
-# empty for cgroup v2.
+# The file that holds the memory limit, by the cgroup controller's name in /proc/self/cgroup. That
+# name is empty for cgroup v2.
 _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 
 
@@ -49,6 +49,7 @@ def describe_resources(*, uses_gpus: bool) -> dict[str, str]:
 def find_gpus(membership: core.Membership) -> list[str | None]:
     """Returns the UUID of each slot's GPU. Every process of the job computes the same list."""
     members = membership.members
+    # `members` also has the controller, which takes no GPU.
     return assign_gpus([members[slot].metadata["gpus"].split() for slot in range(len(members) - 1)])
 
 

@@ -26,7 +26,7 @@ class Workers:
     pool: core.WorkerPool
     _logs: logs.LogCollector | None = None
     check_host: Callable[[], None] = lambda: None
-    """Raises if a worker on this host has failed for good, or their parent process has died."""
+    """Raises if a local worker has failed and will not be replaced, or its parent has died."""
     gpus: Sequence[str | None] = ()
     """The UUID of each slot's GPU. It is empty if the only worker is a thread of this process."""
 
@@ -57,8 +57,9 @@ def open_workers(
 ) -> Iterator[Workers]:
     """Starts the workers, yields them once all have joined, and stops them afterwards.
 
-    A server passes `slot_stages`, the stage of each worker slot. That makes the job elastic: a
-    worker that dies is replaced, and the job goes on.
+    A server passes `slot_stages`, the stage of each slot. That makes the job elastic: a worker that
+    dies is replaced, and the job goes on. A slot is a worker's original rank, which its replacement
+    inherits.
     """
 
     def complete(credentials: JobCredentials) -> JobCredentials:
@@ -105,7 +106,7 @@ def open_thread_worker() -> Iterator[Workers]:
     try:
         yield Workers(pool)
     finally:
-        pool.close("")
+        pool.close("")  # an empty reason ends the job without an error
         thread.join()
 
 

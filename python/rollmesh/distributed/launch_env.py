@@ -19,7 +19,10 @@ _DEFAULT_PORT = 29500
 
 @dataclasses.dataclass(frozen=True)
 class LaunchEnv:
-    """This process's part in a job of several. Each runs a worker; rank 0 is also controller."""
+    """This process's role among several that an outside launcher has started.
+
+    Each of them runs a worker, and rank 0 is also the controller.
+    """
 
     credentials: JobCredentials
     store_address: str | None = None  # where to host the rendezvous store, if this process must

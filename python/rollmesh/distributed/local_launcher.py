@@ -117,7 +117,7 @@ def join_as_worker(credentials: JobCredentials) -> None:
 
 
 def join_as_worker_quietly(credentials: JobCredentials) -> None:
-    """Like `join_as_worker`, but waits a few seconds before raising a worker's failure.
+    """Runs one worker until its job ends, and waits a few seconds before raising a `WorkerError`.
 
     torchrun kills all ranks when one fails, and blames that one. The wait lets rank 0, which knows
     the cause, report it first.

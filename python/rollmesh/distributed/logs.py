@@ -105,6 +105,7 @@ class LogCollector:
             greetings[connection] = greeting = greeting + data
             return bool(data) and (len(greeting) < _GREETING_BYTES or self._is_signed(greeting))
         with contextlib.suppress(OSError):  # a full disk must not block the workers
+            # The remainder is the original rank, so a replacement shares its predecessor's log.
             self._write(int(greeting.split()[0]) % (len(self._membership.members) - 1), data)
         return bool(data)
 

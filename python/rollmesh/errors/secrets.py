@@ -1,4 +1,4 @@
-"""Finds the secrets in a recipe, and keeps them out of whatever is stored or shown.
+"""Finds the secrets in a recipe, and hides them in stored recipes, logs and error messages.
 
 A secret is a value in `args` whose key or shape marks it as one, or the credentials in any URL.
 """

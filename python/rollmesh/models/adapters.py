@@ -244,7 +244,7 @@ class LoraAdapter:
             )
 
     def _check_vocabulary(self, base: Pretrained) -> None:
-        """Rejects an adapter whose tokenizer has tokens that the base lacks or numbers otherwise.
+        """Rejects an adapter that has a token which the base model lacks or gives another id.
 
         All models of a server share one set of token ids that may be sampled, and one vocabulary.
         """

@@ -1,4 +1,4 @@
-"""Every key of a model's or an adapter's config that can change its result, and what we do with it.
+"""Checks the keys of a model's or an adapter's config that could change its results.
 
 A key that transformers or PEFT would act on is honoured, known to be harmless, or refused by name.
 Refusal is the default, so a key that a newer release of either adds cannot pass in silence.
@@ -18,9 +18,9 @@ _LONGEST_VALUE = 80
 
 
 class ConfigKeys(NamedTuple):
-    honoured: frozenset[str]  # read; a value that we do not compute is refused where it is read
+    honoured: frozenset[str]  # implemented; the code that reads one refuses unsupported values
     harmless: frozenset[str]  # no value changes the result of a forward pass
-    refused: frozenset[str]  # whenever they are set
+    refused: frozenset[str]  # not implemented, so setting one is an error
 
 
 def _names(text: str) -> frozenset[str]:
@@ -33,7 +33,7 @@ _EVERY_MODEL = ConfigKeys(
         "eos_token_id transformers_weights quantization_config auto_map"
     ),
     harmless=_names(
-        # What is returned, and how it is computed.
+        # These choose the form of the outputs or an implementation, or are only metadata.
         "transformers_version name_or_path dtype torch_dtype return_dict output_hidden_states "
         "output_attentions use_cache chunk_size_feed_forward label2id problem_type "
         "bos_token_id pad_token_id sep_token_id pretraining_tp reorder_and_upcast_attn "
@@ -41,13 +41,14 @@ _EVERY_MODEL = ConfigKeys(
         # Dropout is never applied, and initial values are overwritten.
         "attention_dropout attn_pdrop embd_pdrop resid_pdrop gradient_checkpointing "
         "initializer_range initializer_factor init_std "
-        # For heads that we do not have.
+        # These configure heads that Rollmesh does not have.
         "classifier_dropout hidden_dropout summary_type summary_use_proj summary_activation "
         "summary_proj_to_labels summary_first_dropout summary_last_dropout "
-        # For kinds of layer that `layer_types` cannot name here.
+        # This configures a kind of layer that is already refused through `layer_types`.
         "number_of_conv_states"
     ),
-    # No family declares most of these, but transformers' masks, caches and loader read them.
+    # transformers' masks, caches and loader read these keys, even if the model's config class does
+    # not declare them. A family that implements one of them honours it instead.
     refused=_names(
         "per_layer_config kv_sharing_modes attention_chunk_size sliding_window layer_types "
         "is_encoder_decoder text_config text_encoder decoder generator configuration_files"
@@ -81,7 +82,10 @@ def list_model_keys(model_type: str) -> ConfigKeys:
 
 
 def check_model_keys(stored: Mapping[str, Any]) -> None:
-    """Keys that transformers would only carry along, such as other tools' notes, pass."""
+    """Raises if config.json sets a key that transformers acts on and Rollmesh does not implement.
+
+    Keys that transformers ignores, such as other tools' notes, are accepted.
+    """
     keys = list_model_keys(str(stored.get("model_type", "missing")))
     fields = dataclasses.fields(transformers.CONFIG_MAPPING[stored["model_type"]])
     defaults = {field.name: field.default for field in fields}
@@ -97,7 +101,10 @@ def check_model_keys(stored: Mapping[str, Any]) -> None:
 
 
 def check_adapter_keys(stored: Mapping[str, Any]) -> None:
-    """PEFT may not be installed, so any key that is set and unknown counts as one of its own."""
+    """Raises if adapter_config.json sets a key that is neither honoured nor harmless.
+
+    PEFT may not be installed, so an unknown key, other than Unsloth's, is assumed to matter.
+    """
     for key in sorted(stored.keys() - ADAPTER_KEYS.honoured - ADAPTER_KEYS.harmless):
         if _is_set(stored[key]) and not key.startswith("unsloth"):
             stray = "" if key in ADAPTER_KEYS.refused else " If PEFT ignores the key, remove it."

@@ -53,7 +53,11 @@ class ModelFiles:
     def __init__(
         self, name: str, kind: str = "model", first: str = "config.json", revision: str = "main"
     ) -> None:
-        """`kind` is the word for it in errors, and `first` is a file that it must have."""
+        """`kind` ("model" or "adapter") goes before `name` in error messages.
+
+        `first` names the file that must exist, such as config.json or adapter_config.json. `commit`
+        and `folder` download it first, to resolve `revision` and to detect a wrong name.
+        """
         self.name, self._kind, self._first = name, kind, first
         self._is_local = Path(name).is_absolute()
         self._revision = revision

@@ -54,8 +54,8 @@ class Pretrained:
                 fault = " ".join(str(error).split())
                 raise InputError(f"transformers refuses config.json: {fault}") from None
             if hasattr(self.config, "rope_parameters"):
-                # transformers does the same when it builds a model. Some top-level keys then
-                # override those inside `rope_parameters`.
+                # Standardise the RoPE parameters, as transformers does when it builds a model. Some
+                # top-level keys then override those inside `rope_parameters`.
                 self.config.standardize_rope_params()
             self.model = self._describe()
         self.stored_vocabulary = self.model.vocabulary

@@ -118,6 +118,7 @@ def describe_device(
     is_cpu = devices.type == "cpu"
     bandwidth, link = speeds["bandwidth"], speeds.get("link", speeds["bandwidth"])
     wide_tokens, narrow_tokens = speeds["wide_tokens"], speeds["narrow_tokens"]
+    # `inputs` and `outputs` are not speeds, but the dimensions of the measured matmul's weight.
     sides = 1 / speeds["inputs"] + 1 / speeds["outputs"]
     # `edge` is the cost model's matmul overhead: a dimension of size n costs as much as n + edge.
     # It comes from the backward pass, which reads and writes each weight's gradient once however
@@ -129,6 +130,7 @@ def describe_device(
     # compute time of the measured small-batch matmul, relative to its time at peak FLOP/s.
     narrow, reading = 2 * narrow_tokens / speeds["narrow_flops"], value_bytes / bandwidth
     arithmetic = max(0, narrow**4 - reading**4) ** 0.25 * flops / (2 * narrow_tokens)
+    # `sums` is small all-reduces per second, each taken to cost 2 * log2(workers) link latencies.
     latency = 0.5 / speeds.get("sums", math.inf) / max(1, math.log2(workers))
     common = (
         (_CPU_CONSTANTS if is_cpu else {})
@@ -154,7 +156,7 @@ def describe_device(
         flops,
         bandwidth,
         link,
-        link,
+        link,  # the network's rate is taken to be the measured rate between workers
         host_link=bandwidth / 8 if is_cpu else speeds["host_link"],
         training=core.CostConstants(common | training),
         generation=core.CostConstants(common | generation),

@@ -50,7 +50,7 @@ def make_device(
     Set `sends_through_host` for Rollmesh's own runs: unlike those frameworks, it sends
     point-to-point messages through host memory. `cap` limits the free bytes.
     """
-    network = gpu.network_gbit * 1e9 / 8 / 8
+    network = gpu.network_gbit * 1e9 / 8 / 8  # 8 bits in a byte, and 8 GPUs share the bandwidth
     training = find_tuning("training", "", gpu.chip)
     # A message costs these seconds per byte: GPU to host, process to process, and host to GPU.
     within_node = (2 / HOST_LINK_GB_S + 1 / HOST_COPY_GB_S) / 1e9

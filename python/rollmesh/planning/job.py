@@ -35,16 +35,16 @@ class StepShape(NamedTuple):
 class ModelCall(NamedTuple):
     """One use of a model that the planner must place, such as generation or training.
 
-    The first word of `name` is the call's key in the recipe's `placement` section. Calls that share
-    a key have a number after it.
+    The first word of `name` is the call's key in the recipe's `placement` section. Further calls
+    with the same key are numbered, as in "reward 2".
     """
 
     name: str
     model: core.ModelSpec
     kind: core.CallKind = core.CallKind.score
     weight_source: str = ""  # the earlier call that trains the weights which this one reads
-    # If above 0, the call runs outside the steps, and handles this fraction of a step's rows for
-    # each step.
+    # If above 0, the call runs before or between training steps, as evaluation does. Its work,
+    # averaged over the steps, is then this fraction of one step's rows.
     off_step_share: float = 0
     # If above 0, transformers runs the model, which has this many parameters and cannot be sharded.
     transformers_params: int = 0
@@ -94,7 +94,7 @@ class Job:
         place: core.WorkerPool | ClusterSpec,
         earlier: ResumedChoices | None = None,
     ) -> None:
-        """`place` is the running workers, or a cluster description, which allows only planning."""
+        """`place` is the pool of running workers, or a `ClusterSpec` if the job is only planned."""
         self.settings = settings
         self._earlier = earlier = earlier or ResumedChoices()
         # Chat templates see this as the current time, also after resuming.
@@ -229,11 +229,12 @@ class Job:
     ) -> core.DistributedModel:
         """Loads a model that is not trained, on the workers that the plan gives to `call`."""
         model = core.with_scalar_head(source.model) if scalar_head else source.model
+        # False means that the model is not trainable.
         engine_model = core.DistributedModel(
             self.pool, name, model, self.plan.calls[call], self.bfloat16, False
         )
         with source.open_weights(scalar_head=scalar_head) as weights:
-            engine_model.load(weights, 0)
+            engine_model.load(weights, 0)  # version 0: the weights have had no updates
         return engine_model
 
     def open_replica(
@@ -241,7 +242,8 @@ class Job:
     ) -> core.WeightReplica:
         """Returns `model`'s weights in the layout of `call`.
 
-        With `lags`, they are always a separate copy, which can be read while `model` is trained.
+        With `lags`, as under `max_staleness`, the weights are a separate copy even if the layouts
+        match, so that they can be read while `model` is trained.
         """
         replica = core.WeightReplica(model, call, self.plan.calls[call], lags)
         if call == "generate" and self.settings.sampling.stop:

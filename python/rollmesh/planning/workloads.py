@@ -106,5 +106,6 @@ def plan_offline(job: Job, recipe: Recipe, sizes: SequenceLengths, *, trains: bo
         job, algorithm, scalar_head=recipe.algorithm == "reward", off_step_shares=shares
     )
     has_pairs = recipe.algorithm != "sft"
+    # A row has two sequences if it is a preference pair, and one otherwise.
     step = StepShape(recipe.batch.rows, 1 + has_pairs, algorithm, has_pairs, recipe.batch.updates)
     job.make_plan(calls, step, *sizes)

@@ -54,6 +54,7 @@ def check_arguments(reward: RewardConfig, signature: Signature, data: PromptData
 def make_requests(
     function: int, reward: RewardConfig, signature: Signature, group: RolloutGroup
 ) -> Iterator[CallRequest]:
+    # verl's single form scores one sample per call, and returns a number instead of a list.
     samples = None if "solution_str" in signature.names else len(group.completions)
     log = RewardLog()
     for available in _list_available(signature, group, log):
@@ -88,8 +89,7 @@ def _as_trl(signature: Signature, group: RolloutGroup, log: RewardLog) -> Argume
     is_chat = not isinstance(row.prompt, str)
 
     def repeat(name: str, value: object) -> list[object]:
-        """Each sample gets its own copy, since a function may change one, as by appending to a
-        prompt."""
+        """Returns one copy of `value` for each sample, since a reward function may modify it."""
         is_taken = signature.takes_any or name in signature.names
         return [copy.deepcopy(value) if is_taken else value for _ in completions]
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from rollmesh.data.prompts import PromptDataset
 from rollmesh.errors import RewardError
 
-# The limits on consecutive failed rows. Each is raised to the batch size if that is larger.
+# A run ends after this many failed rows in succession: few if no row has worked yet, and many
+# otherwise. Each limit is raised to the batch size if that is larger.
 _FEW_ROWS = 4
 _MANY_ROWS = 64
 
@@ -58,8 +59,8 @@ class RewardFailureMonitor:
         self._failed_environment_rows = (
             self._failed_environment_rows + 1 if environment_has_failed else 0
         )
-        # A function that has worked gets the higher limit, since probing detects its outages. An
-        # environment cannot be probed.
+        # A function that has worked gets the higher limit, since `RewardFunction` detects its
+        # outages by repeating an earlier call. An environment has no such check.
         limit = self._many if self._has_worked else self._few
         if self._failed_rows >= limit or self._failed_environment_rows >= self._few:
             raise RewardError(

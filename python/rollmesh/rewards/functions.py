@@ -1,4 +1,4 @@
-"""Calls a reward function, and tells a sample that it cannot score from an outage."""
+"""Calls a reward function, and finds out whether a failure is due to the sample or an outage."""
 
 import math
 import time

@@ -38,7 +38,7 @@ class RewardManager:
     """Scores groups concurrently, and returns their rewards in the order of the requests."""
 
     def __init__(self, job: Job, recipe: Recipe, pool: ProcessPool) -> None:
-        """`pool` has the recipe's reward functions, in order."""
+        """`pool` must have been opened with the recipe's reward functions, in their order."""
         self._recipe = recipe
         self._warn = job.progress.warn
         self._pool = pool
@@ -62,7 +62,7 @@ class RewardManager:
             if isinstance(reward.function, PythonFunction):  # lambdas all have the same name
                 self._sources[index] = f"reward {self._labels[index]}"
         self._pending: collections.deque[_Pending] = collections.deque()
-        # The key is the batch's number.
+        # The metrics that no step has logged yet, keyed by the batch's number.
         self.rollout_metrics: dict[int, RolloutMetrics] = collections.defaultdict(RolloutMetrics)
         weights = zip(self._sources, self._weights, strict=True)
         self.failure_monitor = RewardFailureMonitor(list(weights), recipe.batch.rows, self._warn)

@@ -26,7 +26,7 @@ class RolloutMetrics:
 
     values: list[tuple[str, float]] = field(default_factory=list)
     logged_values: list[tuple[str, float]] = field(default_factory=list)  # from `log_metric`
-    # From `log_extra`.
+    # The columns that reward functions have added to each sample through `log_extra`.
     logged_columns: dict[SampleKey, dict[str, Any]] = field(default_factory=dict)
 
     def add(self, name: str, value: float) -> None:
@@ -45,7 +45,7 @@ class RolloutMetrics:
 
     def metrics(self, taken: Container[str]) -> dict[str, float]:
         """Returns each metric's mean, or the sum for a count of failures. A logged metric whose
-        name is in `taken` gets the prefix `logged/`."""
+        name is in `taken`, or is one of Rollmesh's own, gets the prefix `logged/`."""
         own = {
             name: sum(values) if name in _COUNTS else statistics.fmean(values)
             for name, values in _gather(self.values).items()

@@ -27,7 +27,7 @@ class ModelTask:
     def __init__(self, scoring: core.PendingScores, position: int) -> None:
         self.result: list[Score] | None = None
         self._scoring = scoring
-        self._position = position
+        self._position = position  # the reward's index among a sample's outputs; -1 is the last
 
     def wait(self, seconds: float) -> None:
         if self.result is None and (outputs := self._scoring.poll(seconds)) is not None:
@@ -53,7 +53,7 @@ class RewardModel(abc.ABC):
 
     @abc.abstractmethod
     def submit(self, prompt: str | Messages, completions: Sequence[Completion]) -> ModelTask:
-        """`prompt` is a list of messages if the policy was given a chat."""
+        """Starts scoring a group. `prompt` is a list of messages if the policy was given a chat."""
 
     def _note_lengths(self, sequences: Sequence[Sequence[int]]) -> None:
         if not self._has_cut and max(map(len, sequences)) > self._limit:
@@ -94,7 +94,7 @@ class _NativeRewardModel(RewardModel):
 
 
 class _TransformersRewardModel(RewardModel):
-    """Any other sequence classifier. The workers run it with transformers."""
+    """A sequence classifier that the engine does not implement. Workers run it in transformers."""
 
     def __init__(self, job: Job, name: str, call: str, config: Any, label: int) -> None:
         files = job.open_files(name)

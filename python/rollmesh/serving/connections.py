@@ -22,8 +22,8 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
 BODY_SECONDS = 120
-# This is longer than HTTP clients keep an idle connection, so that no client sends a request on a
-# connection that the server is just closing.
+# The keep-alive timeout is longer than HTTP clients usually keep an idle connection, so that a
+# client does not send a request on a connection that the server is just closing.
 KEEP_ALIVE_SECONDS = 75
 _HEADER_SECONDS = 10
 # A connection is not evicted for a new one until its client has stalled for this long.
@@ -116,7 +116,7 @@ class Connection(H11Protocol):
 
     @property
     def is_crowded(self) -> bool:
-        """Whether further requests would leave no connection for a health check."""
+        """Whether nearly all connections are busy. The rest are kept for /health and /metrics."""
         return self._owner.is_crowded
 
     @contextlib.contextmanager

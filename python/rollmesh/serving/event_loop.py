@@ -27,7 +27,8 @@ def tune_interpreter() -> None:
     # The event loop releases the GIL in every system call, and with Python's default interval it
     # would wait 5 ms to get the GIL back from a busy thread.
     sys.setswitchinterval(_SWITCH_SECONDS)
-    # A full garbage collection would stall the loop while it scans torch and transformers.
+    # Exempt the objects that exist now from garbage collection, which would stall the loop while it
+    # scans those of torch and transformers.
     gc.freeze()
 
 

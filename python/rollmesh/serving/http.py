@@ -21,7 +21,7 @@ from rollmesh.stages import payloads
 
 T = TypeVar("T")
 
-_CLIENT_LEFT = 499
+_CLIENT_LEFT = 499  # nginx's status for a client that disconnects before the response
 _OBJECT = pydantic.TypeAdapter(dict[str, Any])
 _HEALTH = "/health"
 # /health needs no API key, so it must not let anyone fill the server's memory.

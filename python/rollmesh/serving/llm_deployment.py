@@ -94,8 +94,8 @@ class LanguageModelDeployment:
                     replica, devices.free_bytes, devices.efficient_tokens, devices.is_fused
                 )
             )
-            # The router queues no requests ahead on a replica (the 0), because continuous batching
-            # starts every request that a replica receives.
+            # The 0 is `prefetch`: the router sends a replica no requests beyond its batch, because
+            # continuous batching starts every request that a replica receives.
             rules.append(
                 core.StageConfig(
                     config.name, batch, 0, config.min_replicas, config.max_replicas, resumes=True
@@ -116,6 +116,7 @@ class LanguageModelDeployment:
         def load_model(
             name: str, source: Pretrained | LoraAdapter, base: core.DistributedModel | None
         ) -> core.DistributedModel:
+            # False means that the model is not trainable.
             model = core.DistributedModel(
                 pool, name, source.model, placement, self._bfloat16, False, base
             )

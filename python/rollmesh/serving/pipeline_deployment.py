@@ -55,7 +55,7 @@ class PipelineDeployment:
             core.StageConfig(
                 config.name,
                 self._batch(index),
-                self._batch(index),
+                self._batch(index),  # `prefetch`: one further batch may be sent early
                 config.min_replicas,
                 config.max_replicas,
                 self._pipeline.stages[config.name].resumes,

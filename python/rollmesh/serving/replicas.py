@@ -129,6 +129,7 @@ class ReplicaManager:
         # Read the router's status before the live workers. In the other order, the dead workers of
         # a replica that was lost in between would look free.
         statuses = self._service.status()
+        # A replacement worker's rank is its slot plus a multiple of the pool's size.
         by_slot = {rank % self._pool.size: rank for rank in sorted(self._pool.live_workers())}
         for stage, status in enumerate(statuses):
             stage_replicas = [replica for replica in self._replicas if replica.stage == stage]

@@ -11,7 +11,7 @@ _BYTES_PREFIX = "bytes "
 
 
 def to_text(value: object) -> str:
-    """Returns JSON.
+    """Serialises a value as JSON for the engine.
 
     Raises ValueError for NaN, infinity and lone surrogates, which the engine's parser rejects.
     """

@@ -34,8 +34,8 @@ class CheckpointState:
     updates: _Count
     data_fingerprint: str
     critic_updates: _Count = 0
-    # The batches that `batch.resample` has added. This plus `step` determines the order of rows and
-    # the sampling noise.
+    # The number of batches that `batch.resample` has added. With `step`, it gives the next batch's
+    # number, which determines that batch's rows and sampling noise.
     extra_batches: _Count = 0
     # With `max_staleness`, the version of the older weights that sample the next batch.
     sampler_updates: _Count | None = None

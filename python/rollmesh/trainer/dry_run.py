@@ -1,4 +1,4 @@
-"""`rollmesh plan`: a plan for a recipe, with no weight loaded."""
+"""Implements `rollmesh plan`, which plans a recipe without loading any weights."""
 
 import contextlib
 from pathlib import Path
@@ -29,6 +29,7 @@ def run_plan(recipe: Recipe, cluster: str | None, page: Path | None) -> dict[str
             job = plan_from_sizes(recipe, place)
         else:
             job = stack.enter_context(open_algorithm(recipe, place, trains=True)).job
+        # The 0 lets the single layout, which the plan is compared with, have any tp.
         plan = describe_plan(job) | {"one_layout_seconds": core.time_one_layout(job.problem, 0)}
     if page:
         write_timeline(job, plan, page)
@@ -65,5 +66,5 @@ def _size_rows(recipe: Recipe, model: core.ModelSpec) -> SequenceLengths:
         prompt, answer = (max(1, part * limit // (prompt + answer)) for part in (prompt, answer))
     if data.max_tokens:  # the largest pair within this limit has the shortest prompt
         return SequenceLengths(1, prompt, limit, answer)
-    # The planner counts an answer without its last token, and the engine needs room for that too.
+    # The 1 is added because the planner leaves out an answer's last token, which needs room too.
     return SequenceLengths(prompt, prompt, answer + 1, answer)

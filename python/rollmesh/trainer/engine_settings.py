@@ -33,6 +33,7 @@ def sampling(
 
 def objective(settings: Settings, kind: str, *, is_stale: bool = False) -> core.LossConfig:
     loss = settings.loss
+    # The "-norm" aggregation is Dr. GRPO's: each sequence's sum is divided by `max_new_tokens`.
     is_normed = loss.aggregation.endswith("-norm")
     return core.LossConfig(
         kind=_member(core.LossKind, kind),
@@ -41,7 +42,7 @@ def objective(settings: Settings, kind: str, *, is_stale: bool = False) -> core.
         clip_low=loss.clip_low,
         clip_high=loss.clip_high,
         clip_dual=loss.clip_dual or 0,
-        max_weight=loss.max_weight if is_stale else 0,
+        max_weight=loss.max_weight if is_stale else 0,  # truncated importance sampling; 0 is off
         kl=loss.kl if loss.kl_in == "loss" else 0,
         divergence=_member(core.KlEstimator, loss.kl_estimator),
         entropy=loss.entropy,
@@ -52,6 +53,7 @@ def objective(settings: Settings, kind: str, *, is_stale: bool = False) -> core.
 def estimator(recipe: Recipe) -> core.AdvantageConfig:
     settings, loss = recipe.advantage, recipe.loss
     longest = recipe.sampling.max_new_tokens
+    # DAPO's overlong penalty grows over this many tokens before `max_new_tokens`.
     overlong = round(settings.overlong_share * longest)
     return core.AdvantageConfig(
         baseline=_member(core.Baseline, settings.baseline),

@@ -9,8 +9,11 @@ _Z_95 = statistics.NormalDist().inv_cdf(0.975)
 
 
 def summarise(rewards: Sequence[Sequence[float | None]], pass_reward: float) -> dict[str, Any]:
-    """`rewards` has a list for each row. The 95% intervals treat each row as one observation, since
-    its samples are not independent."""
+    """Returns the mean reward and pass@k, each with a 95% confidence interval.
+
+    `rewards` has a list for each row. The intervals treat each row as one observation, since its
+    samples are not independent.
+    """
     samples = len(rewards[0])
     scored = [[reward for reward in row if reward is not None] for row in rewards]
     means = [statistics.fmean(row) for row in scored if row]
@@ -40,8 +43,10 @@ def _mean_interval(values: Sequence[float]) -> list[float] | None:
 
 
 def _wilson_interval(shares: Sequence[float]) -> list[float] | None:
-    """Returns the Wilson interval, which is valid at 0 and 1 too. It is conservative if the shares
-    lie between 0 and 1."""
+    """Returns the Wilson score interval of the mean, which stays valid at a mean of 0 or 1.
+
+    The interval is conservative if some of `shares` are fractions, and not just 0 or 1.
+    """
     if not shares:
         return None
     share = statistics.fmean(shares)

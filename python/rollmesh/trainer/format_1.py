@@ -49,8 +49,9 @@ def read_run(folder: Path) -> Format1Run | None:
         if plan["format_version"] != 1:
             return None
         recipe = Recipe.model_validate(yaml.safe_load((folder / run_files.RECIPE).read_bytes()))
-        # plan.json was rewritten at each start, and a start was refused if the date changed the
-        # rendered prompts. Its date therefore gives the first start's prompts.
+        # Format 1 did not store the date that chat templates saw. It rewrote plan.json at each
+        # start, and refused a start whose date changed the prompts. So the modification time of
+        # plan.json renders the same prompts as the first start did.
         started = datetime.datetime.fromtimestamp((folder / run_files.PLAN).stat().st_mtime)
         inputs = RunInputs(started=started, dtype=plan["dtype"])
         placement = None
@@ -108,7 +109,7 @@ def remove_leftovers(folder: Path) -> None:
 
 
 def has_same_files(recipe: Recipe, checkpoint: Path) -> bool:
-    """Whether the training files and a folder's tokenizer are all older than the checkpoint."""
+    """Whether the training files and a local model's small files all predate the checkpoint."""
     saved = (checkpoint / "state.json").stat().st_mtime
     tokenizer = filter(Path.exists, (Path(recipe.model, name) for name in SMALL_FILES))
     return all(

@@ -71,7 +71,8 @@ class HealthMonitor:
                 "rewards",
                 f"{unscored:.0%} of recent samples got no reward, and were left out. {cause}",
             )
-        # Groups with no rewards count as flat too, but the warning above covers those.
+        # A group is flat if its rewards are all equal. Groups with no rewards count as flat too,
+        # but the warning above covers those.
         if (share := mean("flat_groups")) >= 0.75 and unscored < 0.5:
             yield (
                 "flat",

@@ -57,8 +57,10 @@ def open_loggers(recipe: Recipe, resumed_step: int) -> Iterator[list[Callback]]:
 
 @contextlib.contextmanager
 def _open_tensorboard(recipe: Recipe, resumed_step: int) -> Iterator[Log]:
-    """Writes the event file directly. Torch's writer uses a background thread, which would report a
-    full disk with a traceback."""
+    """Yields a function that appends metrics to a new TensorBoard event file.
+
+    Torch's `SummaryWriter` is not used, since its thread would report a full disk with a traceback.
+    """
     events: Any = importlib.import_module("tensorboard.compat.proto.event_pb2")
     records: Any = importlib.import_module("tensorboard.summary.writer.record_writer")
     folder = recipe.output / "tensorboard"

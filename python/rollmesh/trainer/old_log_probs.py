@@ -1,8 +1,8 @@
-"""Old log-probabilities for `Policy.train`, on kernels where sampler and trainer differ slightly.
+"""Keeps old log-probabilities for `Policy.train`, on kernels that are not batch-invariant.
 
-A ratio is taken against the trainer's log-probabilities under the weights that generated the
-sample. An update replaces those weights, so it first scores every sample that a later update may be
-given.
+On such kernels, the sampler's and the trainer's log-probabilities differ slightly. So the
+importance ratio's denominator is the trainer's own, under the weights that generated the sample. An
+update replaces those weights, so it first scores every sample that a later update may be given.
 """
 
 import weakref

@@ -1,8 +1,8 @@
-"""The manifest of the files that a run has written. A run changes and deletes no others.
+"""Keeps a manifest of the files that a run has written, so that it overwrites none of the user's.
 
 A file is the run's own while it has the checksum that the manifest lists, so one that the user has
-edited or replaced is the user's, as is any link. Each file enters the manifest before it gets its
-name, so that no crash can make the run disown it.
+edited or replaced is the user's, as is any symbolic link. A file enters the manifest before it is
+renamed into place, so that after a crash the run still recognises it.
 """
 
 import contextlib

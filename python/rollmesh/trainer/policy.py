@@ -41,8 +41,8 @@ LossFunction = Callable[[list[torch.Tensor]], torch.Tensor]
 
 _RATIO_LOSSES = {"grpo": "clipped", "gspo": "gspo", "cispo": "cispo"}
 _PAIR_LOSSES = {"dpo": "sigmoid", "ipo": "ipo"}
-# A method may be given any number of samples. These sizes only bound the KV cache and the
-# micro-batches.
+# `Policy` is planned for a batch of this size, which only bounds the KV cache and the
+# micro-batches. Its methods accept larger batches.
 _PLANNED_ROWS = 32
 _PLANNED_SAMPLES = 8
 
@@ -94,8 +94,11 @@ class Policy:
         *,
         temperature: float | None = None,
     ) -> list[list[Sample]]:
-        """Returns `samples` completions for each prompt. If `temperature` differs from the
-        settings', `score` and `train` treat them like completions from `encode`."""
+        """Returns `samples` completions for each prompt.
+
+        If `temperature` differs from `sampling.temperature`, the completions count as given text,
+        like those from `encode`, so the losses grpo, gspo and cispo refuse them.
+        """
         job, default_temperature = self._open_job(), self._settings.sampling.temperature
         prompts = prompts if isinstance(prompts, str) else list(prompts)
         if isinstance(prompts, str) or any(isinstance(prompt, dict) for prompt in prompts):
@@ -160,6 +163,7 @@ class Policy:
             raise InputError(
                 f"the learning rate has decayed over all {self._steps} `steps`. Give more."
             )
+        # If `as_sampled`, tokens are scored with the sampler's temperature, top-k and top-p.
         as_sampled = loss not in ("sft", *_PAIR_LOSSES) and self._are_sampled(listed)
         own = [to_engine(sample, as_sampled=as_sampled) for sample in listed]
         value = {}
@@ -226,6 +230,7 @@ class Policy:
             streams=False,
         )
         calls = list_calls(job, algorithm)
+        # With a reference model, the user may train on preference pairs, so plan for those too.
         step = StepShape(_PLANNED_ROWS, _PLANNED_SAMPLES, algorithm, has_pairs=has_reference)
         prompt, answer = self._max_prompt_tokens, settings.sampling.max_new_tokens
         job.make_plan(calls, step, prompt, prompt / 2, answer, max(1, answer / 2))
@@ -363,7 +368,7 @@ class Policy:
         own: Sequence[core.Sample],
         as_sampled: bool,
     ) -> float:
-        """Evaluates a user's loss here, once, and stores its gradient as each token's weight.
+        """Evaluates a user's loss in this process, and stores its gradient as each token's weight.
 
         By the chain rule, the weighted sum of the log-probabilities has the same gradient as the
         loss, so only numbers go to the workers.
@@ -387,5 +392,4 @@ class Policy:
 
 
 def _allow_signals() -> None:
-    """The engine calls this while it waits, since signal handlers run only while Python code
-    does."""
+    """Does nothing. The engine calls it while waiting, so that Python can run signal handlers."""

@@ -1,4 +1,4 @@
-"""`rollmesh data`: a few rows as the model sees them. No weight is loaded and no worker starts."""
+"""Implements `rollmesh data`, which shows rows as the model sees them, without loading weights."""
 
 import itertools
 from collections.abc import Iterator, Mapping

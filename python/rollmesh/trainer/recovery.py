@@ -22,9 +22,12 @@ def run_with_restarts(
 def _run_until_done(
     recipe: Recipe, launch_env: LaunchEnv | None, callbacks: Sequence[Callback], *, trains: bool
 ) -> dict[str, Any]:
-    """A restart replaces all workers, since the survivors' weights are past the checkpoint, and a
+    """Runs the job, and restarts it whenever a worker is lost, within `cluster.restarts`.
+
+    A restart replaces all workers, since the survivors' weights are past the checkpoint, and a
     worker that waits in a collective cannot be interrupted. Under torchrun or srun, restarting is
-    left to that launcher."""
+    left to that launcher.
+    """
     allowed = 0 if launch_env else recipe.cluster.restarts
     restarts, restarted_from = 0, None
     while True:

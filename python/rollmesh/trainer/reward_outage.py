@@ -1,7 +1,8 @@
 """Finds the steps during which the reward was down, so that no checkpoint includes them.
 
-`RewardFunction` waits out most outages before any update is made. This module covers those that
-look like failures of single rows until they have lasted a whole step, such as an environment's.
+`RewardFunction` waits out most outages before any update is made. Others, such as an environment's,
+look at first like failures of single rows. They count as an outage once every row of a step has
+failed.
 """
 
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ class RewardOutage:
     def __init__(self, rows_per_step: int) -> None:
         self._least_rows = max(2, rows_per_step)
         self._has_whole_step = self._has_had_reward = False
-        self.failed_rows = 0  # consecutive rows, up to the last one trained on
+        self.failed_rows = 0  # how many of the most recent rows in succession got no reward
         self.first_step = 0  # the step of the first of those rows
 
     @property

@@ -26,7 +26,8 @@ from rollmesh.trainer.algorithms.base import Algorithm
 from rollmesh.trainer.ownership import FORMAT_VERSION, ForeignFileError, OwnedFiles
 from rollmesh.trainer.report.page import check_page_path, write_report
 
-# The files that `from_pretrained` reads. A foreign one would change or replace the saved model.
+# The files that `from_pretrained` reads. One that the run did not write would change or replace the
+# saved model.
 _MODEL_FILES = (*SMALL_FILES, "model*.safetensors*", "adapter_config.json", "adapter_model.*")
 _LINE_START = re.compile(rb'\{"step": (\d+)[,}]')
 
@@ -44,7 +45,7 @@ class _RunRecord(BaseModel):
 
 
 class RunFolder:
-    """A context manager that locks the folder against other runs."""
+    """A run's `output` folder. As a context manager, it locks the folder against other runs."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.path = recipe.output
@@ -112,6 +113,7 @@ class RunFolder:
             self._check_changed_tokens(state)
         if changes and (step or is_restart):
             raise self._refusal(changes)
+        # An earlier start that recorded no models was of format 1.
         if earlier and not earlier.inputs.models and self._recipe.lora:
             format_1.check_base(job, self.path, scalar_head=self._recipe.algorithm == "reward")
         plan = {"format_version": FORMAT_VERSION, **describe_plan(job)}
@@ -333,8 +335,7 @@ class RunFolder:
 
 
 def _measure_log(path: Path, step: int) -> int:
-    """Returns the size in bytes of the log's lines up to `step`. A crash may have left anything
-    after those."""
+    """Returns the bytes in the log's lines up to `step`. It stops early at a damaged line."""
     size = 0
     with path.open("rb") as log:
         for line in log:

@@ -85,7 +85,10 @@ def compare_inputs(before: RunInputs, now: RunInputs, recipe: Recipe) -> list[st
 
 
 def read_code(algorithm: Algorithm[Any], from_step: int) -> CodeVersion:
-    """Files are recorded by name and not by path, since the project's folder may move."""
+    """Returns the checksums of the user's source files and callables, in use from `from_step` on.
+
+    Files are recorded by name and not by path, since the project's folder may move.
+    """
     paths: set[Path] = set(algorithm.source_files())
     found = sorted((path.name, files.checksum(path)) for path in paths if path.is_file())
     found += [(describe(each), fingerprint(each)) for each in list_callables(algorithm.recipe)]

@@ -49,7 +49,7 @@ def from_group(group: core.Group, texts: Sequence[str]) -> list[Sample]:
 
 
 def to_engine(sample: Sample, *, as_sampled: bool) -> core.Sample:
-    """`as_sampled` keeps what the sampler recorded, such as its log-probabilities."""
+    """Converts a `Sample` for the engine. `as_sampled` keeps the sampler's log-probabilities."""
     own = (
         sample._sampled.copy()
         if as_sampled and sample._sampled

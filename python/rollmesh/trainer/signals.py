@@ -18,8 +18,8 @@ class StopRequested(KeyboardInterrupt):
 
 
 def check_workers(pool: core.WorkerPool) -> None:
-    """Raises StopRequested if a worker has had a signal. A scheduler may send SIGTERM to any of a
-    job's processes."""
+    """Raises StopRequested if a worker has received SIGTERM, which a cluster scheduler may send to
+    any of a job's processes."""
     if request := pool.stop_request():
         raise StopRequested(request)
 

@@ -79,8 +79,10 @@ class TrainableModel:
         save_tensors(self.engine_model.moments(), torch.float32, folder, "optimizer")
 
     def save_model(self, folder: Path, dtype: str) -> None:
-        """With LoRA, the adapters are merged into the base weights from the model's files, since
-        the workers may hold those rounded."""
+        """Writes a Hugging Face model folder, with any LoRA adapters merged into the weights.
+
+        The merge reads the base weights from their files, since the workers may hold rounded ones.
+        """
         pretrained, own = self._job.pretrained, self.engine_model.weights()
         if self.base:
             with pretrained.open_weights(scalar_head=self._scalar_head) as weights:
@@ -91,8 +93,11 @@ class TrainableModel:
         self._job.tokenizer.save(folder, is_classifier=self._scalar_head)
 
     def save_adapters(self, folder: Path) -> None:
-        """Saves the tokenizer too, since its template and end token may differ from the base
-        model's."""
+        """Writes the LoRA adapters in PEFT's format.
+
+        The tokenizer is saved too, since its template and EOS token may differ from the base
+        model's.
+        """
         self._save_adapter_weights(folder)
         self._job.tokenizer.save(folder, is_classifier=self._scalar_head)
 
@@ -118,7 +123,7 @@ class TrainableModel:
             self._model,
             job.plan.calls[self._call],
             job.bfloat16,
-            True,
+            True,  # trainable
             self.base,
         )
         self.engine_model.add_optimizer(self._optimization)

@@ -33,7 +33,7 @@ class Trainer:
     recipe: Recipe
     """All settings of the run, with the defaults filled in."""
     callbacks: list[Callback]
-    _result: dict[str, Any]  # of the latest `train`
+    _result: dict[str, Any]  # what the latest call of `train` returned
 
     def __init__(
         self,
@@ -75,8 +75,11 @@ class Trainer:
         return dict(self._result)
 
     def evaluate(self, eval_data: object = None) -> dict[str, Any]:
-        """Returns the held-out metrics of the model that `train` has saved, or before that of the
-        starting model. `eval_data` replaces the Trainer's own for this call. Nothing is written."""
+        """Returns the held-out metrics of the trained model, or of the starting model before
+        `train`.
+
+        `eval_data` replaces the Trainer's own for this call. Nothing is written.
+        """
         recipe, step = self.recipe, self._result.get("steps", 0)
         if eval_data is not None:
             sources = read_data_sources(eval_data, "eval_data", "evaluate")
@@ -121,7 +124,10 @@ class Trainer:
         self._has_trained = False
 
     def _read_evaluation(self, step: int) -> dict[str, Any]:
-        """DPO's loss needs the starting model too, so only the run itself can measure it."""
+        """Returns the evaluation that a DPO run has logged at `step`.
+
+        DPO's loss needs the starting model too, so only the run itself can measure it.
+        """
         if not self._result:  # under torchrun or srun, only rank 0 has results
             return {}
         stored = {entry.pop("step"): entry for entry in self.eval_history}
@@ -137,7 +143,7 @@ class Trainer:
         if launch_env and not launch_env.is_rank_zero:
             join_as_worker_quietly(launch_env.credentials)
             return {}
-        # The engine is imported only after the settings have passed, since torch loads slowly.
+        # The engine is imported only after the settings are validated, since torch loads slowly.
         from rollmesh.trainer.recovery import run_with_restarts
 
         return run_with_restarts(recipe, launch_env, self.callbacks, trains=trains)
@@ -162,8 +168,11 @@ def _list_callbacks(given: object) -> list[Callback]:
 
 
 def _name_run(recipe: Recipe) -> str:
-    """The same program gets the same name, and so resumes. Other settings or another function
-    give another name, so that two trainers in one notebook do not claim one folder."""
+    """Returns the folder name for a Trainer that was given no `output`.
+
+    The name hashes the callables and the settings that must not change on resuming. So the same
+    program resumes its run, while two different trainers in one notebook get separate folders.
+    """
     identity = [run_settings.list_fixed(recipe), list(map(fingerprint, list_callables(recipe)))]
     checksum = files.Hash(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     return f"{Path(recipe.model).name}-{recipe.algorithm}-{checksum[:8]}"

@@ -38,8 +38,10 @@ def run_training(
     *,
     is_restart: bool = False,
 ) -> dict[str, Any]:
-    """`is_restart` is true when this process has already started the run, and has lost its
-    workers."""
+    """Starts or resumes a run on `workers`, and returns the result of `Trainer.train`.
+
+    `is_restart` is true if this process has already started the run once, and lost its workers.
+    """
     if recipe.is_online and recipe.sampling.temperature == 0:
         raise InputError(
             "`sampling.temperature` is 0, so a group's samples would all be the same and nothing "
@@ -80,8 +82,8 @@ class _TrainingLoop:
             job.dtype, rows_per_step * recipe.batch.samples, self._steps, is_exact=job.is_exact
         )
         self._outage = RewardOutage(rows_per_step)
-        # The step of the previous checkpoint. That one is kept while the newest may include the
-        # start of a reward outage.
+        # The step of the previous checkpoint, which is not pruned as long as the newest one may
+        # include the start of a reward outage.
         self._fallback_step: int | None = None
 
         newest = folder.checkpoints.find_newest(job.progress.warn)
@@ -159,7 +161,7 @@ class _TrainingLoop:
         except _StoppedByCallbackError:
             self._save_on_stop(has_reward_failed=False)
         except (StopRequested, RewardError) as error:
-            # The weights are intact after these, which they may not be after an engine failure.
+            # These errors leave the weights intact, unlike a failure in the engine, so save them.
             self._save_on_stop(has_reward_failed=isinstance(error, RewardError))
             raise
         except OSError:
@@ -234,11 +236,11 @@ class _TrainingLoop:
 
         With `max_staleness`, generation does not run ahead past a checkpoint or an evaluation, so
         no samples are in flight at either. The sampler keeps its older weights meanwhile, so
-        results do not depend on when those fall.
+        results do not depend on `checkpoint.every` or `eval.every`.
         """
         recipe = self._recipe
-        # With `max_staleness`, the sampler replaces within a step the weights that a checkpoint
-        # needs. A signal is therefore answered only at the end of a step.
+        # With `max_staleness`, a checkpoint needs the sampler's weights as they were at the end of
+        # a step, and the next step overwrites them. So signals are checked only between steps.
         monitor = self._open_monitor(
             (lambda: None) if recipe.max_staleness else self._check_signals
         )
@@ -320,7 +322,7 @@ class _TrainingLoop:
         if not self._outage.failed_rows:
             self._prune_if_deferred()
         if self._timeline:
-            self._timeline.trace.add("checkpoint", 0, start)
+            self._timeline.trace.add("checkpoint", 0, start)  # lane 0 is the controller's
         path = self._folder.checkpoints.path(self._step)
         self._callbacks.notify(lambda each, state: each.on_save(state, path))
 

@@ -18,10 +18,11 @@ from rollmesh.models.pretrained import Pretrained
 # most one of these shares of an ordinary row's gap. Instruction tuning moves rows only a little, so
 # the limits are lower when a model keeps its own chat format. The share for SmolLM2-135M's
 # <|im_end|> is 0.02 in the base model, and 0.2 in the tuned one.
-_IN_NEW_FORMAT = 0.25
-_OWN_OUTPUT = 0.05
-_OWN_INPUT = 0.01
-# A row counts as initial noise only where ordinary rows differ from noise by this factor.
+_IN_NEW_FORMAT = 0.25  # for all rows, if the run brings a chat template, an EOS token or new tokens
+_OWN_OUTPUT = 0.05  # for head rows, if the model keeps its own chat format
+_OWN_INPUT = 0.01  # for embedding rows, if the model keeps its own chat format
+# A row is tested for still being its random initialisation only if ordinary rows differ from that
+# by this factor, in their norm or their gap.
 _TRAINED_FACTOR = 1.4
 _ORDINARY_ROWS = 32
 _CHUNK_ROWS = 8192
@@ -30,8 +31,8 @@ _CHUNK_ROWS = 8192
 def find_untrained_tokens(
     pretrained: Pretrained, tokenizer: Tokenizer, settings: Settings
 ) -> list[int]:
-    """Returns the ids in ascending order. The weights are read only if the tokenizer alone cannot
-    decide."""
+    """Returns the ids, in ascending order, of the tokens that the run needs and the model has not
+    learnt. The weights are read only if the tokenizer alone cannot decide."""
     model = pretrained.model
     found = {*tokenizer.new_ids, *range(pretrained.stored_vocabulary, model.vocabulary)}
     candidates = sorted(set(tokenizer.trainable_candidates()) - found)

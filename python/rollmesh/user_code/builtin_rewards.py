@@ -17,8 +17,11 @@ _JSON_NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,3})?"
 
 
 def exact_match(solution_str: str, ground_truth: object) -> float:
-    """Compares text with text. Any other answer is compared by value, since a data file does not
-    keep its spelling."""
+    """Scores 1 if the completion, without surrounding whitespace, equals the answer.
+
+    An answer that is a number, a boolean, a list or a dict is compared by value, since a data file
+    does not keep its spelling.
+    """
     text = solution_str.strip()
     if isinstance(ground_truth, bool):
         return float(text.lower() == str(ground_truth).lower())
@@ -35,8 +38,10 @@ def exact_match(solution_str: str, ground_truth: object) -> float:
 
 
 def regex(solution_str: str, pattern: str, ground_truth: object = None) -> float:
-    """If the pattern has a group, that group of the last match must equal the answer. Otherwise any
-    match scores 1."""
+    """Scores 1 if `pattern` matches within the completion.
+
+    If the pattern has groups, the first group of the last match must also equal the answer.
+    """
     matches = list(re.finditer(str(pattern), solution_str, re.DOTALL))
     if not matches or not matches[-1].groups():
         return float(bool(matches))
@@ -66,8 +71,8 @@ def _read_number(number: float | Decimal) -> Decimal:
     value = Decimal(str(number))
     if not value.is_finite():
         raise ValueError(f"the row's answer is {number}")
-    # Six digits always survive float32. Trying more could mistake an exact double for a rounded
-    # number.
+    # float32 keeps six significant digits, so try decimals up to that length. Trying longer ones
+    # could mistake an exact double for a rounded number.
     if isinstance(number, float) and not number.is_integer() and _as_float32(number) == number:
         shorter = (f"{number:.{digits}g}" for digits in range(1, 7))
         return next(

@@ -39,9 +39,11 @@ def pickle_function(kind: FunctionKind, given: PythonFunction) -> PickledFunctio
 
 
 def fingerprint(given: PythonFunction) -> str:
-    """Returns a checksum of the callable's bytecode and of the plain values that it uses.
+    """Returns a checksum of the callable's bytecode and of its variables' JSON-like values.
 
-    The same program gives the same checksum in every process. Secrets do not enter it.
+    The variables are its closure, defaults, globals, attributes and a partial's arguments. Only
+    strings, numbers and small lists, tuples and dicts of those count, and secrets do not. The same
+    program gives the same checksum in every process.
     """
     parts = [given.function, *(value for _, value in _list_variables(given.function))]
     code = [_describe_code(each.__code__) for each in parts if inspect.isfunction(each)]
@@ -61,8 +63,11 @@ def find_secrets(recipe: Recipe) -> secrets.KnownSecrets:
 
 
 def _dump(value: object) -> bytes:
-    """cloudpickle copies what `__main__` defines, and refers to other modules by name. A module
-    that a new process could not find, such as one loaded from a path, is copied too."""
+    """Pickles a value with cloudpickle, which refers to modules other than `__main__` by name.
+
+    If a new process could not import the value's module, such as one loaded from a path, that
+    module is pickled by value instead.
+    """
     import cloudpickle
 
     name = getattr(_unwrap_partial(value), "__module__", None) or ""
@@ -77,13 +82,13 @@ def _dump(value: object) -> bytes:
 
 
 def _list_plain_values(given: PythonFunction) -> list[dict[str, Any]]:
-    """Each value is put under `args`, which is where `secrets` looks for secrets."""
+    """Returns the callable's variables as JSON values, each under `args` for `secrets` to scan."""
     variables = _list_variables(given.function)
     return [{"args": {name: _keep_plain(value)}} for name, value in variables]
 
 
 def _keep_plain(value: object, depth: int = 0) -> object:
-    """Replaces whatever JSON cannot hold with None."""
+    """Returns the value with None in place of non-JSON types and of large or deep containers."""
     if isinstance(value, str | int | float):
         return value
     if not isinstance(value, dict | list | tuple) or len(value) > _MAX_ITEMS or depth == _MAX_DEPTH:
@@ -95,9 +100,9 @@ def _keep_plain(value: object, depth: int = 0) -> object:
 
 
 def _list_variables(function: object) -> Iterator[tuple[str, Any]]:
-    """Yields the name and the value of each variable that travels with the callable.
+    """Yields the name and the value of each variable that the callable uses.
 
-    It follows the callable's helpers in the same module, and no library's.
+    It includes the variables of helpers in the callable's own module, but not those of libraries.
     """
     module = getattr(inspect.unwrap(_unwrap_partial(function)), "__module__", None)
     pending, seen = [function], {id(function): function}
@@ -146,7 +151,7 @@ def _list_names(code: CodeType) -> set[str]:
 
 
 def _describe_code(code: CodeType) -> object:
-    """The description has no file name or line number, which differ between runs of a cell."""
+    """Describes bytecode without file names or line numbers, which vary between notebook runs."""
 
     def describe(constant: object) -> object:
         if isinstance(constant, CodeType):
@@ -157,7 +162,10 @@ def _describe_code(code: CodeType) -> object:
 
 
 def _is_unpicklable(value: object) -> bool:
-    """False for a function or a class, so that the variable at fault inside it gets named."""
+    """Whether pickling `value` fails.
+
+    A function or a class gives False, so that the error names the variable at fault inside it.
+    """
     if inspect.isroutine(value) or isinstance(value, functools.partial | type):
         return False
     try:

@@ -11,8 +11,7 @@ from typing import Any
 
 
 class NonBlockingConnection:
-    """Threads do the reading and the writing, since the other process may be frozen or busy for
-    minutes."""
+    """Reads and writes a connection on threads, since the other process may be frozen or busy."""
 
     def __init__(self, connection: Connection, deliver: Callable[[Any], object]) -> None:
         """`deliver` is called on another thread with each message, and at the end with None."""
@@ -29,7 +28,7 @@ class NonBlockingConnection:
         self._outbox.put(pickle.dumps(message))
 
     def close(self) -> None:
-        self._outbox.put(b"")
+        self._outbox.put(b"")  # an empty message stops the writer thread
         with socket.fromfd(self._connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as end:
             end.shutdown(socket.SHUT_RDWR)
         for thread in self._threads:

@@ -130,6 +130,7 @@ async def host_episodes(connection: Connection, make: Callable[..., Any]) -> Non
             group.create_task(answer(envelope.number, envelope.request, envelope.timeout))
         await asyncio.sleep(0)  # lets the newest calls start before their episodes close
         for episode in list(episodes):
+            # The number -1 belongs to no request: the pool no longer waits for answers.
             group.create_task(answer(-1, EpisodeRequest(episode, "close"), _CLOSE_SECONDS))
     if has_overdue_calls:
         os._exit(0)  # a normal exit would wait for the threads of the overdue calls

@@ -127,7 +127,8 @@ def _as_plain_function(
 ) -> Callable[..., Any]:
     """Gives a partial or a callable object the name, docstring and hints that a function has.
 
-    A partial's keywords leave the signature, so that no data column and no model overrides them.
+    A partial's keywords are removed from the signature, so that neither a data column nor a model's
+    tool call can override them.
     """
     bound = function.keywords if isinstance(function, functools.partial) else {}
     inner: Any = function.func if isinstance(function, functools.partial) else function

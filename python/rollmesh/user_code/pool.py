@@ -45,7 +45,7 @@ class _Folder:
     """
 
     setup: ProcessSetup
-    # These are not yet assigned to a process.
+    # The tasks that are not yet assigned to a process.
     tasks: collections.deque[PoolTask] = dataclasses.field(default_factory=collections.deque)
 
 

@@ -35,7 +35,7 @@ _KILL_SECONDS = 10
 class PoolTask:
     request: CallRequest | EpisodeRequest
     timeout: float
-    # If its process is lost while it runs alone, the task is known to be the cause.
+    # Whether no other task may run beside this one, so that a crash can be attributed to it.
     runs_alone: bool = False
     submitted: float = field(default_factory=time.monotonic)
     deadline: float = math.inf
@@ -43,8 +43,7 @@ class PoolTask:
 
 
 class PoolProcess:
-    """A process that runs one task at a time. One that hosts episodes runs their tasks
-    concurrently."""
+    """One process of a pool. It runs rewards and tools one at a time, but episodes concurrently."""
 
     def __init__(
         self, setup: ProcessSetup, deliver: Callable[["PoolProcess", Any], object]
@@ -67,7 +66,7 @@ class PoolProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=2,
                 pass_fds=[theirs.fileno()],
-                # Ctrl-C must not reach it, since the run decides when it ends.
+                # Ctrl-C must not reach this process, since the run decides when to end it.
                 start_new_session=True,
             )
         self._connection = NonBlockingConnection(ours, lambda message: deliver(self, message))

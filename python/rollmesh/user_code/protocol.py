@@ -13,7 +13,7 @@ class Signature:
 
     names: list[str]
     required: list[str]
-    takes_any: bool
+    takes_any: bool  # whether it has `**kwargs`
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class EpisodeRequest:
     text: str = ""  # for `step`
     columns: dict[str, object] = field(default_factory=dict)  # for `reset`
     args: dict[str, Any] = field(default_factory=dict)  # for making the instance
-    function: int = 0
+    function: int = 0  # the environment's index in its pool, which holds no other function
 
 
 @dataclass(frozen=True)
@@ -104,9 +104,9 @@ class CompletionMessages(list[dict[str, Any]]):
 
 @dataclass(frozen=True)
 class TrainerState:
-    """The fields of transformers' class of this name that have a meaning here.
+    """The `trainer_state` argument of a TRL-style reward: a subset of transformers' `TrainerState`.
 
-    It is not that class, since importing it would cost each process seconds.
+    Importing the real class would cost each reward process seconds.
     """
 
     global_step: int = 0

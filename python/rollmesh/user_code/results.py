@@ -1,5 +1,7 @@
-"""Converts what users' functions return or raise into plain values that any process can
-unpickle."""
+"""Converts what users' functions return or raise into messages that hold only built-in types.
+
+The run's process can then unpickle them without importing the user's code.
+"""
 
 import decimal
 import json
@@ -34,8 +36,10 @@ def read_tool_result(result: object) -> ToolResult:
 
 
 def read_scores(result: object, samples: int | None, log: RewardLog) -> Scores:
-    """`samples` is the number of scores that the result must list, or None if the result is a
-    single score."""
+    """Converts a reward function's return value to `Scores`.
+
+    `samples` is the number of scores that it must list, or None if it is a single score.
+    """
     if samples is None:
         return Scores([_read_score(result)])
     is_list = isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping)
@@ -67,6 +71,7 @@ def read_step(result: object) -> Observation:
 
 def _read_score(result: object) -> Score:
     entries = dict(result) if isinstance(result, Mapping) else {"score": result}
+    # A missing key gives "", which is refused below. None would mean "no reward".
     value = entries.pop("score" if "score" in entries else "reward", "")
     number = _read_number(value)
     if number is None and value is not None:

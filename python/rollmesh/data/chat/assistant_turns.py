@@ -55,7 +55,10 @@ def normalize_text(text: str) -> str:
 
 
 def _assemble_turn(template: ChatTemplate, history: Chat, prompt_text: str, turn: Message) -> str:
-    """Builds the turn's text if the finished conversation does not start with `prompt_text`."""
+    """Builds the turn's text in pieces, when it is not simply the text after `prompt_text`.
+
+    That happens if the template rewrites the history, or drops or leaves open the turn's reasoning.
+    """
     *earlier, last = history.messages
     # The marker shows where the history ends, however the template has rewritten it.
     marked = [*earlier, last | {"content": last["content"] + _HISTORY_END_MARKER}]

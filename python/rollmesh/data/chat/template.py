@@ -15,7 +15,7 @@ from rollmesh.errors import InputError, first_line
 # ("continue"), or after the last message ("closed").
 Ending = Literal["reply", "continue", "closed"]
 
-# This is used as a message's content, to find where the template puts that content.
+# MARKER is rendered as a message's content, to find where the template puts that content.
 MARKER = "0123marker3210"
 PLACEHOLDER_REPLY: Message = {"role": "assistant", "content": MARKER}
 PLACEHOLDER_QUESTION: Message = {"role": "user", "content": "?"}
@@ -33,7 +33,10 @@ class ChatTemplate:
     def __init__(
         self, tokenizer: Any, variables: dict[str, Any], now: datetime.datetime | None
     ) -> None:
-        """`variables` are defaults for each chat's own. `now` fixes the time that it renders."""
+        """`variables` are default `chat_template_kwargs`, which each chat may override.
+
+        `now`, if given, is the time that the template's `strftime_now` sees.
+        """
         self._tokenizer = tokenizer
         stored = tokenizer.chat_template or ""
         self.source: str = "\n".join(stored.values()) if isinstance(stored, dict) else stored
@@ -81,10 +84,11 @@ class ChatTemplate:
         return text
 
     def render_prompt(self, chat: Chat, *, continues: bool = False, shown: int = 0) -> str:
-        """Renders the prompt for the next assistant turn, or with `continues` for the last one.
+        """Renders the prompt for the next assistant turn, and checks that no message is dropped.
 
-        It raises if the template drops a system or tool message. The check skips the first `shown`
-        messages, which an earlier call has covered.
+        With `continues`, the prompt ends inside the last message, as with `continue_final_message`.
+        The check skips user and assistant messages, and the first `shown` messages, which an
+        earlier call has covered.
         """
         text = self.render(chat, "continue" if continues else "reply")
         for index, message in enumerate(chat.messages[shown:], shown):

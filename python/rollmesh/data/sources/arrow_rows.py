@@ -23,7 +23,7 @@ Restore = Callable[[Any], Any]
 
 
 def open_table(path: Path, is_parquet: bool) -> tuple[bool, NumberedRows]:
-    """Returns whether nested objects may have keys that Arrow filled with null, and the rows."""
+    """Opens a Parquet or Arrow file, and returns its `DataFile.fills_nulls` flag and its rows."""
     with _explaining_errors(path, is_parquet):
         schema, batches = _open_parquet(path) if is_parquet else _open_arrow(path)
     fills_nulls, rows = open_batches(schema, batches, str(path), unit="record", first=1)
@@ -38,7 +38,10 @@ def open_table(path: Path, is_parquet: bool) -> tuple[bool, NumberedRows]:
 def open_batches(
     schema: Any, batches: Iterator[Any], source: str, *, unit: str, first: int
 ) -> tuple[bool, NumberedRows]:
-    """Does what `open_table` does for Arrow record batches, whose rows count from `first`."""
+    """Returns the `DataFile.fills_nulls` flag and the rows of Arrow record batches.
+
+    Rows are numbered from `first`. Errors locate a row as "`source`, `unit` number".
+    """
     if repeated := [name for name in schema.names if len(schema.get_all_field_indices(name)) > 1]:
         raise InputError(f"{source}: two columns are called `{repeated[0]}`. Rename one.")
     fields = [field for field in schema if not _PANDAS_INDEX.fullmatch(field.name)]

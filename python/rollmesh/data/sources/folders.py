@@ -11,7 +11,7 @@ from rollmesh.data.sources.text import split_ending
 from rollmesh.errors import InputError, first_line
 
 Splits = dict[str, list[Path]]
-# This is the key in `Splits` of the files whose names indicate no split.
+# Files whose names indicate no split are stored under this key in `Splits`.
 UNNAMED = ""
 
 _SPLIT_OF_WORD = {
@@ -27,7 +27,8 @@ _PLAIN_KEYS = {"config_name", "data_files", "data_dir", "default", "description"
 def list_splits(folder: Path, subset: str | None, notes: list[str]) -> Splits | None:
     """Returns the folder's files by split, or None if only `datasets` can read the folder.
 
-    That is so for zip archives, and for a card that sets parsing options or lists other formats.
+    `datasets` is needed for zip archives, and if the data set card (README.md) sets parsing options
+    or lists files of other formats.
     """
     config = _choose_config(folder, subset)
     if config and config.keys() - _PLAIN_KEYS - {"sep", "delimiter"}:

@@ -16,7 +16,7 @@ _BATCH_ROWS = 1024
 
 
 def open_in_memory(source: InMemoryRows) -> tuple[bool, NumberedRows]:
-    """Returns whether nested objects may have keys that Arrow filled with null, and the rows.
+    """Returns the `DataFile.fills_nulls` flag and the rows of an in-memory collection.
 
     The rows are copies, and their numbers are their indices.
     """

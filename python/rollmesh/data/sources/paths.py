@@ -104,7 +104,7 @@ def list_saved_shards(folder: Path) -> list[Path]:
 
 
 def read_index(path: Path) -> dict[str, Any]:
-    """Reads a small JSON object from a file. Returns {} if the file is missing or anything else."""
+    """Reads a small JSON object from a file. Returns {} if it is missing, large or malformed."""
     try:
         is_small = path.is_file() and path.stat().st_size < _MAX_INDEX_BYTES
         content = json.loads(path.read_bytes()) if is_small else None

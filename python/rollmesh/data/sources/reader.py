@@ -35,7 +35,8 @@ class DataFile:
     name: str
     unit: str
     rows: NumberedRows
-    # Whether the format gives each nested object the keys of all others in its column, set to null.
+    # Whether nested objects may have extra keys set to null. Arrow and Parquet add those, so that
+    # all objects in a column have the same keys.
     fills_nulls: bool = False
     # Warnings for the user, such as skipped files. They are complete once `rows` is exhausted.
     notes: list[str] = dataclasses.field(default_factory=list)

@@ -16,6 +16,7 @@ class _Encoder(base.Encoder):
     components: ClassVar = {"tokenizer", "text_encoder"}
 
     def encode(self, prompts: list[str], negatives: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
+        # 1 and True are `num_images_per_prompt` and `do_classifier_free_guidance`.
         cond, uncond = self.pipeline.encode_prompt(prompts, self.device, 1, True, negatives)
         return cond, uncond
 

@@ -134,6 +134,7 @@ class RequestBuilder:
         distribution: dict[str, Any] = {
             "temperature": body.temperature if body.temperature >= _GREEDY_BELOW else 0,
             "truncation": {
+                # A `top_p` of 0 keeps only the likeliest token. A `top_k` of -1 or 0 keeps all.
                 "top_k": max(0, body.top_k) if body.top_p else 1,
                 "top_p": body.top_p or 1,
             },

@@ -25,7 +25,8 @@ from rollmesh.serving.responses import EventStream, respond
 from rollmesh.stages import payloads
 
 _BATCH_TOKENS = 64  # the most tokens that a stream sends in one write
-_MAX_TOP_LOGPROBS = 2**22  # in a response that is not streamed, and so is held in memory
+# The most `top_logprobs` entries in a response that is not streamed, and so is held in memory.
+_MAX_TOP_LOGPROBS = 2**22
 
 
 def add_text_routes(

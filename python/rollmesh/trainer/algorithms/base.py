@@ -21,16 +21,20 @@ CRITIC = "critic"
 
 
 class Algorithm(abc.ABC, Generic[T]):
-    """The constructor checks all input except the weights, and makes the plan. It loads no
-    weights."""
+    """The data, models and steps of one kind of training, as the training loop sees them.
+
+    The constructor reads and checks the data and makes the plan, but loads no weights.
+    """
 
     main_metric: str  # the evaluation metric that the run's result reports
 
     def __init__(self, job: Job, recipe: Recipe) -> None:
         self.job = job
         self.recipe = recipe
-        self.trainables: dict[str, TrainableModel] = {}  # keyed by their folder in a checkpoint
-        # With `max_staleness`, this is the sampler after `load`. Checkpoints include its weights.
+        # The trained models by their subfolder in a checkpoint: "" for the policy, or CRITIC.
+        self.trainables: dict[str, TrainableModel] = {}
+        # With `max_staleness`, `load` sets this to the sampler, whose older weights are saved in
+        # checkpoints too.
         self.stale_sampler: core.WeightReplica | None = None
 
     @property

@@ -29,7 +29,10 @@ def load_prompts(
     trains: bool,
     check: Callable[[PromptDataset], None] = lambda _: None,
 ) -> dict[str, PromptDataset]:
-    """`positions` is the model's context length. `check` sees each split before the next loads."""
+    """Loads the train and eval prompts, and calls `check` on each split as soon as it has loaded.
+
+    `positions` is the model's context length.
+    """
     limit = room_for_prompts(recipe, positions, recipe.data.max_prompt_tokens)
 
     def load(sources: list[DataSource], split: str) -> PromptDataset:

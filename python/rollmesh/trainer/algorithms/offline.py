@@ -20,7 +20,8 @@ from rollmesh.trainer.algorithms.base import Algorithm, Batches, Observe
 from rollmesh.trainer.checkpoints import CheckpointState
 from rollmesh.trainer.ownership import OwnedFiles
 
-# A chunk of this many rows keeps each replica busy, and still lets the progress bar move.
+# Scoring sends this many rows at a time for each data-parallel replica. That keeps the replicas
+# busy, and still lets the progress bar move.
 _ROWS_PER_REPLICA = 32
 
 
@@ -51,13 +52,15 @@ class OfflineAlgorithm(Algorithm[Example]):
         self._data = load_examples(recipe, job.tokenizer, positions, trains=trains)
         longest = max(each.longest for each in self._data.values())
         has_pairs = recipe.algorithm != "sft"
-        # The plan assumes that one row has both the longest sequence and the largest pair.
+        # The planner takes one prompt length and one answer length. Choose them so that a sequence
+        # has `longest` tokens, and a prompt with two answers as many as the largest pair.
         answer = (
             max(each.largest for each in self._data.values()) - longest
             if has_pairs
             else longest - 1
         )
         first = next(iter(self._data.values()))
+        # The 1 is added because the planner leaves out an answer's last token.
         sizes = SequenceLengths(longest - answer, first.mean_prompt, answer + 1, first.mean_answer)
         plan_offline(job, recipe, sizes, trains=trains)
 

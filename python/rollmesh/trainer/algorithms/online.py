@@ -103,7 +103,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         frozen = None
         if "reference" in calls and not self.recipe.lora:
             frozen = job.load_frozen("reference", "reference", job.pretrained)
-            frozen.offload([])  # frees its memory before the policy loads
+            frozen.offload([])  # if the plan offloads it, this makes room for the policy to load
         policy = self._load_trainable("", steps, checkpoint, state)
         frozen = frozen or policy.base
         critic = (
@@ -225,7 +225,8 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         self._rewards.check(data)
         if self._environments:
             self._environments.check(data)
-        # Refuses a template that cannot render a tool's reply, before training.
+        # Encode a dummy tool reply, so that a template which cannot render one fails before
+        # training. The -1 stands for the last token of a turn, and matches no real id.
         if self._tools.schemas:
             reply = {"role": "tool", "name": "tool", "tool_call_id": "call00000", "content": "1"}
             encode_replies(self.job.tokenizer, data.chat(data.rows[0]), [reply], -1)
@@ -251,11 +252,11 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
             model.load()
 
     def _find_progress(self, batch: int) -> tuple[int, TrainerState]:
-        """Returns the number of steps before the batch's own step, and the same as TRL's
-        TrainerState.
+        """Returns the progress that reward functions see: the steps done, and TRL's
+        `trainer_state`.
 
-        An evaluation has batch 0. Neither value depends on how far generation runs ahead of
-        training.
+        Both count the steps before the one that trains on `batch`, so neither depends on how far
+        generation runs ahead of training. `batch` is 0 in an evaluation.
         """
         recipe = self.recipe
         batches_done = batch - 1 if batch else self._batches_done

@@ -57,7 +57,7 @@ function showCurves() {
     ...keysOf("evaluations").filter(isHeldOut).map((key) => ["evaluations", key]),
     ...rest.map((key) => ["metrics", key]),
   ];
-  // All cells first, so that each chart is drawn at its final width.
+  // Create all grid cells first, so that each chart is drawn at its final width.
   const cells = charts.map(() => add(byId("curves"), "div"));
   charts.forEach(([log, key], position) => {
     const title = { text: plain(log === "evaluations" ? `held-out ${key}` : key), font: { size: 14 } };

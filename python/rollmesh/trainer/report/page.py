@@ -28,7 +28,7 @@ _CHARACTERS = 4000
 # A page may be written anywhere, so no manifest lists it. Its first line holds the checksum of the
 # rest.
 _SEAL = "<!-- Rollmesh replaces this page only while it has the checksum {} -->\n"
-# Pages of format 1 have no such line.
+# This matches a page from a run of format 1, which has no checksum line.
 _UNSEALED = re.compile(
     rb"<!doctype html>.{0,1000}<title>Rollmesh (report|plan)</title>"
     rb".*</script>\n</body>\n</html>\n",

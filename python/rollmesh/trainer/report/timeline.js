@@ -23,7 +23,7 @@ const bars = calls.map((call, index) => {
 const yaxis = { type: "category", automargin: true, autorange: "reversed" };
 Plotly.newPlot("time", bars, { barmode: "overlay", height: 180 + 45 * rows.length, margin: { t: 10 }, xaxis: { ...xaxis }, yaxis }, options);
 
-// A call's peak holds while it works, and what is resident holds until the next begins.
+// A line shows a call's peak memory while the call works, and its resident memory until the next span.
 const lines = rows.map((row) => ({
   name: label(row),
   mode: "lines",
