@@ -49,16 +49,20 @@ def _print_result(result: dict[str, object]) -> None:
 @app.command(context_settings=_FLAGS_AS_OVERRIDES)
 def train(recipe: RecipePath, overrides: Overrides = None) -> None:
     """Train the recipe's model, or resume if `output` holds a checkpoint."""
-    with exit_on_errors():
-        result = Trainer.from_recipe(recipe, overrides or []).train()
+    with exit_on_errors() as secrets:
+        trainer = Trainer.from_recipe(recipe, overrides or [])
+        secrets.add(trainer.recipe.model_dump(mode="json"))
+        result = trainer.train()
     _print_result(result)
 
 
 @app.command("eval", context_settings=_FLAGS_AS_OVERRIDES)
 def evaluate(recipe: RecipePath, overrides: Overrides = None) -> None:
     """Evaluate on `data.eval`. Nothing is trained or written."""
-    with exit_on_errors():
-        result = Trainer.from_recipe(recipe, overrides or []).evaluate()
+    with exit_on_errors() as secrets:
+        trainer = Trainer.from_recipe(recipe, overrides or [])
+        secrets.add(trainer.recipe.model_dump(mode="json"))
+        result = trainer.evaluate()
     _print_result(result)
 
 
@@ -69,8 +73,9 @@ def data(
     rows: Annotated[int, typer.Option(min=0, help="How many rows to show of each source.")] = 3,
 ) -> None:
     """Show a few rows as the model sees them, and count those that are dropped."""
-    with exit_on_errors():
+    with exit_on_errors() as secrets:
         settings = load_recipe(recipe, overrides or [])
+        secrets.add(settings.model_dump(mode="json"))
         from rollmesh.trainer.preview import preview_data
 
         text = preview_data(settings, rows)
@@ -91,8 +96,9 @@ def plan(
     html: Annotated[Path | None, typer.Option(help="Write a timeline to this file.")] = None,
 ) -> None:
     """Show where each call would run, and its predicted time and memory. No weight is loaded."""
-    with exit_on_errors():
+    with exit_on_errors() as secrets:
         settings = load_recipe(recipe, overrides or [], to_plan=True)
+        secrets.add(settings.model_dump(mode="json"))
         from rollmesh.planning.plan_summary import write_table
         from rollmesh.trainer.dry_run import run_plan
 

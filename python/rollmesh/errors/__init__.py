@@ -65,21 +65,23 @@ def first_line(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def exit_on_errors() -> Iterator[None]:
+def exit_on_errors() -> Iterator[secrets.KnownSecrets]:
     """Runs a CLI command's body, and turns an error into a message and an exit status.
 
-    The status is 2 for bad input, and 1 for any other failure.
+    The status is 2 for bad input, and 1 for any other failure. The body adds its settings to the
+    object that is yielded, so that their secrets are hidden in the message.
     """
+    known = secrets.KnownSecrets()
     try:
         # Whatever a library prints goes to stderr, so that stdout has only the command's result.
         with contextlib.redirect_stdout(sys.stderr):
-            yield
+            yield known
     except (InputError, WorkerError, OSError) as error:
-        print_stderr(f"error: {error}")
+        print_stderr(known.hide(f"error: {error}"))
         raise SystemExit(2 if isinstance(error, InputError) else 1) from None
     except KeyboardInterrupt as stop:
         print_stderr(str(stop) or "interrupted")
         raise SystemExit(1) from None
-    except Exception:  # a bug; its traceback may quote secrets, so it is sanitised too
-        print_stderr(traceback.format_exc().rstrip())
+    except Exception:  # a bug, whose traceback may quote a secret too
+        print_stderr(known.hide(traceback.format_exc().rstrip()))
         raise SystemExit(1) from None

@@ -63,6 +63,10 @@ class KnownSecrets:
     """The secrets in a tree of settings, for hiding them in text that may quote them."""
 
     def __init__(self, tree: Any = None) -> None:
+        self._spellings: list[str] = []
+        self.add(tree)
+
+    def add(self, tree: Any) -> None:
         found: list[str] = []
         _walk(tree, found.append)
         spellings = {
@@ -77,7 +81,7 @@ class KnownSecrets:
             )
             if len(spelling) >= _MIN_SECRET_LENGTH and spelling not in PLACEHOLDER
         }
-        self._spellings = sorted(spellings, key=len, reverse=True)
+        self._spellings = sorted({*self._spellings, *spellings}, key=len, reverse=True)
 
     def hide(self, text: str) -> str:
         """Returns the text without these secrets, and without the credentials of any URL."""

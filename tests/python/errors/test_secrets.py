@@ -4,8 +4,10 @@ import json
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
 import rollmesh
+from rollmesh.cli import app
 from rollmesh.errors import secrets
 
 SECRET = "Zq7-made-up-9x"
@@ -104,3 +106,28 @@ def test_no_secret_is_stored_or_shown_and_a_new_one_resumes(project, capfd, monk
         rollmesh.train(project.recipe, ["device=cpu", *again, arguments("made-up-key-2")])["steps"]
         == 2
     )
+
+
+@pytest.mark.parametrize("error", [KeyError, OSError])
+@pytest.mark.parametrize(
+    ("command", "body"),
+    [
+        ("train", "rollmesh.Trainer.train"),
+        ("eval", "rollmesh.Trainer.evaluate"),
+        ("data", "rollmesh.trainer.preview.preview_data"),
+        ("plan", "rollmesh.trainer.dry_run.run_plan"),
+    ],
+)
+def test_a_command_hides_a_secret_that_an_unexpected_error_quotes(
+    project, monkeypatch, command, body, error
+):
+    def fail(*_):
+        raise error(f"cannot use {SECRET}")
+
+    monkeypatch.setattr(body, fail)
+    result = CliRunner().invoke(
+        app, [command, str(project.recipe), f"reward.args.api_key={SECRET}"]
+    )
+    assert result.exit_code == 1
+    assert "cannot use <hidden>" in result.output
+    assert SECRET not in result.output
