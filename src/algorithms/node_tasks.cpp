@@ -278,7 +278,7 @@ void run_graph(const schema::GraphSettings& settings, const schema::PlanFacts& f
                const control::WorkerPool& pool) {
   const schema::Graph graph = schema::describe_graph(settings, facts);
   control::run_graph(graph, make_node_tasks(graph, settings, std::move(resources), callbacks), pool,
-                     callbacks.monitor);
+                     callbacks.hooks);
 }
 
 bool differs_only_by_rounding(const calls::TrainTask& train_task) {

@@ -16,7 +16,7 @@ using Rewards = std::vector<std::optional<double>>;  // one per sample
 struct RunCallbacks {
   // Returns the next batch, or std::nullopt to end the run.
   std::function<std::optional<schema::Batch>()> next_batch;
-  dataflow::ExecutionHooks monitor;
+  dataflow::ExecutionHooks hooks;
   // Several groups may await their rewards at once. `receive_rewards` returns the oldest group's
   // rewards, or nothing if they are not ready after a short wait.
   std::function<void(const schema::Group&)> request_rewards;

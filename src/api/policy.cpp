@@ -228,7 +228,7 @@ Metrics Policy::train(const std::vector<Sample>& samples, Loss loss) {
                         loss == Loss::clipped ? LossKind::clipped : LossKind::likelihood);
 }
 
-Metrics Policy::train(const std::vector<Sample>& samples, const Slopes& loss) {
+Metrics Policy::train(const std::vector<Sample>& samples, const LossGradient& loss) {
   const PerToken grads = loss(score(samples));
   const auto fits = [](const std::vector<float>& sample_grads, const Sample& sample) {
     return sample_grads.size() == sample.completion.size();

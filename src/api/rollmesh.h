@@ -52,7 +52,7 @@ enum class Loss {
 
 // A custom loss. It takes the completion tokens' log-probabilities, and returns the gradient of the
 // loss with respect to each of them.
-using Slopes = std::function<PerToken(const PerToken& log_probs)>;
+using LossGradient = std::function<PerToken(const PerToken& log_probs)>;
 
 using Metrics = std::map<std::string, double>;
 
@@ -72,7 +72,7 @@ class __attribute__((visibility("default"))) Policy {
   PerToken score(const std::vector<Sample>& samples);
   // Runs one optimiser step. Consecutive samples with the same prompt share its forward pass.
   Metrics train(const std::vector<Sample>& samples, Loss loss);
-  Metrics train(const std::vector<Sample>& samples, const Slopes& loss);
+  Metrics train(const std::vector<Sample>& samples, const LossGradient& loss);
   // Saves a model that `from_pretrained` can load, with any LoRA adapters merged. The folder must
   // not exist yet.
   void save(const std::filesystem::path& folder) const;

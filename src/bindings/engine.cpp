@@ -68,7 +68,7 @@ void bind_model(py::module_& module) {
       .def_property_readonly("version", &DistributedModel::version);
   py::class_<calls::WeightReplica>(module, "WeightReplica")
       .def(py::init<const DistributedModel&, const std::string&, const schema::Placement&, bool>(),
-           "model"_a, "call"_a, "placement"_a, "lags"_a = false, py::keep_alive<1, 2>(),
+           "model"_a, "call"_a, "placement"_a, "may_be_stale"_a = false, py::keep_alive<1, 2>(),
            WithoutGil())
       .def("add_tokenizer", &calls::WeightReplica::add_tokenizer, "tokenizer"_a, WithoutGil())
       .def("release", &calls::WeightReplica::release, WithoutGil())
@@ -138,7 +138,7 @@ void bind_objectives(const py::module_& module) {
       .def(py::init<LossKind, train::Aggregation, double, double, double, double, double, double,
                     KlEstimator, double, double>(),
            "kind"_a, "aggregation"_a, "scale"_a, "clip_low"_a, "clip_high"_a, "clip_dual"_a,
-           "max_weight"_a, "kl"_a, "divergence"_a, "entropy"_a, "beta"_a);
+           "max_weight"_a, "kl"_a, "kl_estimator"_a, "entropy"_a, "beta"_a);
   py::enum_<Baseline>(module, "Baseline")
       .value("group", Baseline::group)
       .value("leave_one_out", Baseline::leave_one_out)
@@ -152,8 +152,8 @@ void bind_objectives(const py::module_& module) {
   py::class_<AdvantageConfig>(module, "AdvantageConfig")
       .def(py::init<Baseline, AdvantageScale, double, double, double, double, KlEstimator, Range,
                     double>(),
-           "baseline"_a, "scale"_a, "epsilon"_a, "gamma"_a, "gae_lambda"_a, "kl"_a, "divergence"_a,
-           "overlong"_a, "overlong_penalty"_a);
+           "baseline"_a, "scale"_a, "epsilon"_a, "gamma"_a, "gae_lambda"_a, "kl"_a,
+           "kl_estimator"_a, "overlong"_a, "overlong_penalty"_a);
   py::class_<train::LossStats>(module, "LossStats")
       .def_readonly("loss", &train::LossStats::loss)
       .def_readonly("denominator", &train::LossStats::denominator)

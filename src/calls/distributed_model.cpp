@@ -24,7 +24,7 @@ std::vector<Tensor> view_owned_slices(WorkerState& state, const control::Command
   const std::vector<Tensor> buffers = offloader.readable(
       kind == weights_kind ? shard->weights().owned() : optimizer->moment_tensors(moment));
   std::vector<Tensor> views;
-  for (const Json& slice : command.arguments().at("patches")) {
+  for (const Json& slice : command.arguments().at("slices")) {
     views.push_back(model::view_slice(buffers, slice));
   }
   return views;
@@ -168,7 +168,7 @@ model::StateDict DistributedModel::gather(const std::string& kind) const {
     const auto owners = find_owners(region, /*with_copies=*/false);
     std::map<int64_t, control::Message> reads;
     for (const auto& [slot, slices] : owners) {
-      reads[slot] = {{{"model", name_}, {"state", kind}, {"patches", slices}}};
+      reads[slot] = {{{"model", name_}, {"state", kind}, {"slices", slices}}};
     }
     const std::vector<control::Response> responses =
         group_.run_on_each("read", std::move(reads)).get();
@@ -192,7 +192,7 @@ void DistributedModel::scatter(const std::string& kind, const model::StateDict& 
       spec_, tensors, [&](const model::ParamRegion& region, const Tensor& matrix) {
         std::map<int64_t, control::Message> writes;
         for (const auto& [slot, slices] : find_owners(region, /*with_copies=*/true)) {
-          writes[slot] = {{{"model", name_}, {"state", kind}, {"patches", slices}}};
+          writes[slot] = {{{"model", name_}, {"state", kind}, {"slices", slices}}};
           for (const schema::ParamSlice& slice : slices) {
             // The slice is cloned because Python may own the tensor and free it during the send.
             writes[slot].tensors.push_back(

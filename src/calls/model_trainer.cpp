@@ -59,7 +59,7 @@ ModelTrainer::ModelTrainer(DistributedModel& model, const model::Distribution& d
   const Json status =
       model.group().run_on_all("start_training", {settings}).get().front().value.body;
   is_exact_ = status.at("is_exact");
-  is_starting_model_ = status.at("is_starting_model");
+  has_starting_weights_ = status.at("has_starting_weights");
 }
 
 void ModelTrainer::send(const std::string& command_name, int64_t replica,
@@ -80,7 +80,7 @@ bool ModelTrainer::needs_scores(const schema::Group& group) const {
   const train::OldOutputFields fields = train::old_output_fields(model_->spec());
   const auto is_current = [&](const schema::Sample& sample) {
     return !(sample.*fields.from_inference).empty() &&
-           (model_->spec().scalar_head || is_starting_model_ ||
+           (model_->spec().scalar_head || has_starting_weights_ ||
             sample.was_sampled_by(model_->version()));
   };
   const auto is_scored = [&](const schema::Sample& sample) {
@@ -103,7 +103,7 @@ void ModelTrainer::score(std::span<schema::Group* const> groups,
   }
   if (!has_work) return;
   await_sends(check);
-  const Json arguments = {{"model", model_->name()}, {"least", min_participation}};
+  const Json arguments = {{"model", model_->name()}, {"min_participation", min_participation}};
   for (const control::Response& response :
        await(model_->group().run_on_all("score_added", {arguments}), check))
     store_scores(response.value.body, groups);
@@ -112,14 +112,15 @@ void ModelTrainer::score(std::span<schema::Group* const> groups,
 // Copies one worker's outputs into the samples. NaN marks a token that the worker did not compute.
 // A token that no worker computes keeps the value from the sampler or the critic's inference pass.
 void ModelTrainer::store_scores(const Json& scores, std::span<schema::Group* const> groups) const {
-  const auto [inferred, trained] = train::old_output_fields(model_->spec());
+  const auto [from_inference, from_trainer] = train::old_output_fields(model_->spec());
   for (const auto& [number, by_sample] : scores.get<NumberedScores>()) {
     for (std::size_t position = 0; position < by_sample.size(); ++position) {
       schema::Sample& sample = groups[number]->samples.at(position);
       const std::vector<float>& outputs = by_sample[position];
-      if (!outputs.empty() && (sample.*trained).empty()) sample.*trained = sample.*inferred;
+      if (!outputs.empty() && (sample.*from_trainer).empty())
+        sample.*from_trainer = sample.*from_inference;
       for (std::size_t index = 0; index < outputs.size(); ++index) {
-        if (!std::isnan(outputs[index])) (sample.*trained).at(index) = outputs[index];
+        if (!std::isnan(outputs[index])) (sample.*from_trainer).at(index) = outputs[index];
       }
     }
   }
@@ -187,7 +188,7 @@ Json ModelTrainer::gather_stats(control::Future reduction, int64_t step, const C
 schema::Metrics ModelTrainer::finish_update(control::Future optimizer_step, int64_t step) {
   const Json result = await(std::move(optimizer_step), {}).front().value.body;
   model_->set_version(result.at("version"));
-  is_starting_model_ = result.at("is_starting_model");
+  has_starting_weights_ = result.at("has_starting_weights");
   const double norm = result.at("norm");
   schema::Metrics metrics = {
       {"loss", stats_.denominator > 0 ? stats_.loss / stats_.denominator : 0},
@@ -227,12 +228,12 @@ control::CommandHandlers trainer_handlers(WorkerState& state, MakeLoss make_loss
     }
     command.respond(
         {{{"is_exact", shard->kernels().is_exact()},
-          {"is_starting_model", state.local_model(command).optimizer->has_starting_weights()}}});
+          {"has_starting_weights", state.local_model(command).optimizer->has_starting_weights()}}});
   };
   handlers["train"] = [&state, training_state_of](control::Command& command) {
     TrainingState& training = training_state_of(command);
     training.accumulator.reuse_activations(state.local_model(command).activation_cache);
-    training.accumulator.set_is_starting_model(
+    training.accumulator.set_has_starting_weights(
         state.local_model(command).optimizer->has_starting_weights());
     const Json& arguments = command.arguments();
     schema::Group& group = training.trained[arguments.at("number").get<int64_t>()];
@@ -246,8 +247,8 @@ control::CommandHandlers trainer_handlers(WorkerState& state, MakeLoss make_loss
   };
   handlers["score_added"] = [training_state_of](control::Command& command) {
     TrainingState& training = training_state_of(command);
-    const train::TokenOutputs outputs =
-        training.accumulator.score(list_groups(training.to_score), command.arguments().at("least"));
+    const train::TokenOutputs outputs = training.accumulator.score(
+        list_groups(training.to_score), command.arguments().at("min_participation"));
     command.respond({Json(list_scores(outputs, training.to_score))});
     training.to_score.clear();
   };
@@ -270,7 +271,7 @@ control::CommandHandlers trainer_handlers(WorkerState& state, MakeLoss make_loss
                                          arguments.at("squares"));
     command.respond({{{"norm", norm},
                       {"version", state.shard(command).weights().version()},
-                      {"is_starting_model", optimizer.has_starting_weights()}}});
+                      {"has_starting_weights", optimizer.has_starting_weights()}}});
   };
   return handlers;
 }

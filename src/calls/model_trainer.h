@@ -48,7 +48,7 @@ class ModelTrainer {
   // Whether the workers' kernels are batch-invariant. See `kernels::Kernels::is_exact`.
   [[nodiscard]] bool is_exact() const { return is_exact_; }
   // Whether the weights are still the initial ones, because no update has changed them.
-  [[nodiscard]] bool has_starting_weights() const { return is_starting_model_; }
+  [[nodiscard]] bool has_starting_weights() const { return has_starting_weights_; }
   // Returns the seconds that each worker has spent on this trainer's commands, by rank, and resets
   // them.
   std::map<int64_t, double> take_seconds() { return std::exchange(seconds_, {}); }
@@ -73,7 +73,7 @@ class ModelTrainer {
   DistributedModel* model_;
   std::unique_ptr<const train::Loss> loss_;
   bool is_exact_ = false;
-  bool is_starting_model_ = false;
+  bool has_starting_weights_ = false;
   std::map<int64_t, double> seconds_;
   // The state of the current update:
   schema::TokenBalancer balancer_;

@@ -55,7 +55,7 @@ ROLLMESH_JSON(Distribution, temperature, truncation, banned)
 
 namespace rollmesh::generate {
 ROLLMESH_JSON(SamplingParams, seed, samples, max_new_tokens, distribution, end_ids, stops,
-              has_turns, bias, presence_penalty, frequency_penalty, alternatives)
+              has_turns, bias, presence_penalty, frequency_penalty, top_logprobs)
 }
 
 namespace rollmesh::train {

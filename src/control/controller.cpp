@@ -3,7 +3,7 @@
 namespace rollmesh::control {
 
 void run_graph(const schema::Graph& graph, const Tasks& tasks, const WorkerPool& pool,
-               const dataflow::ExecutionHooks& monitor) {
+               const dataflow::ExecutionHooks& hooks) {
   std::vector<dataflow::Node> nodes;
   for (const schema::GraphNode& node : graph.nodes) {
     nodes.push_back({.name = node.name,
@@ -12,9 +12,9 @@ void run_graph(const schema::Graph& graph, const Tasks& tasks, const WorkerPool&
   }
   const auto poll = [&] {
     pool.check_failure();
-    if (monitor.poll) monitor.poll();
+    if (hooks.poll) hooks.poll();
   };
-  dataflow::execute(nodes, graph.edges, {poll, monitor.trace});
+  dataflow::execute(nodes, graph.edges, {poll, hooks.trace});
 }
 
 }  // namespace rollmesh::control

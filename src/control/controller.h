@@ -17,6 +17,6 @@ using Tasks = std::map<std::string, std::unique_ptr<dataflow::Task>>;
 // on workers (`GraphNode::waits_for_workers`) gets its own thread, and the other nodes run on the
 // calling thread.
 void run_graph(const schema::Graph& graph, const Tasks& tasks, const WorkerPool& pool,
-               const dataflow::ExecutionHooks& monitor = {});
+               const dataflow::ExecutionHooks& hooks = {});
 
 }  // namespace rollmesh::control

@@ -232,9 +232,9 @@ class Execution {
 }  // namespace
 
 void execute(const std::vector<Node>& nodes, const std::vector<schema::Edge>& edges,
-             const ExecutionHooks& monitor) {
+             const ExecutionHooks& hooks) {
   GraphState graph(nodes, edges);
-  Execution(graph, nullptr, 0, monitor.trace).run(monitor.poll);
+  Execution(graph, nullptr, 0, hooks.trace).run(hooks.poll);
 }
 
 void execute(const std::vector<Node>& nodes, const std::vector<schema::Edge>& edges,

@@ -33,10 +33,10 @@ struct ExecutionHooks {
 };
 
 // Runs a graph in this process until every node has ended. The first exception from a task or from
-// `monitor.poll` cancels the other tasks and is rethrown here. A deadlock throws a std::logic_error
+// `hooks.poll` cancels the other tasks and is rethrown here. A deadlock throws a std::logic_error
 // that lists the waits, and so does a cycle that could never start, before any task fires.
 void execute(const std::vector<Node>& nodes, const std::vector<schema::Edge>& edges,
-             const ExecutionHooks& monitor = {});
+             const ExecutionHooks& hooks = {});
 
 // Runs a graph across the workers of the current command. A node's lane is the rank of its worker,
 // and only that worker needs the node's task. A worker may omit edges that touch none of its nodes.

@@ -70,7 +70,7 @@ void Generator::serve(ServingHooks& hooks, std::vector<const model::Adapter*> ad
 }
 
 void Generator::run_loop(const std::function<bool()>& should_continue) {
-  constexpr const char* item = "pass";
+  constexpr const char* item = "batch";
   const model::ParallelContext& parallel = model_.parallel();
   const BoundCache cache(model_, cache_tokens_, activations_);
   const auto task = dataflow::make_task([&](dataflow::Ports& ports) {
@@ -252,7 +252,7 @@ void Generator::process_outputs(const std::vector<SampleId>& sample_ids,
     }
     const bool ends = stops[index] || std::ssize(sample.tokens) == limit;
     if (hooks_ != nullptr)
-      hooks_->on_token(id.request, id.sample, sample, ends, output.alternatives[index]);
+      hooks_->on_token(id.request, id.sample, sample, ends, output.top_logprobs[index]);
     update_scheduler(id, ends);
   }
 }

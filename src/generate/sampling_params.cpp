@@ -27,7 +27,7 @@ model::SampleRequest make_sample_request(const SamplingParams& sampling, const s
           .uniform = uniform({sampling.seed, group.step, group.prompt.row, sample, position}),
           .distribution = &sampling.distribution,
           .bias = logit_bias(sampling, group.samples[sample]),
-          .alternatives = sampling.alternatives};
+          .top_logprobs = sampling.top_logprobs};
 }
 
 }  // namespace rollmesh::generate

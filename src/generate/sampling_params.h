@@ -27,7 +27,7 @@ struct SamplingParams {
   model::TokenValues bias = {};  // added to the logits
   float presence_penalty = 0;    // subtracted from the logit of each id that is in the sample
   float frequency_penalty = 0;   // subtracted once for each occurrence of the id in the sample
-  std::optional<int64_t> alternatives = {};  // how many top_logprobs to return for each token
+  std::optional<int64_t> top_logprobs = {};  // how many likeliest tokens to return at each step
 };
 
 // Returns the request to sample the next token of `group.samples[sample]` from batch row `row`. Its

@@ -21,9 +21,9 @@ class ServingHooks {
   // because the prefix cache has them.
   virtual void on_start(int64_t request, int64_t cached_tokens) = 0;
   // Called for each new token, which is the last of `sample`. `index` is the sample's index in its
-  // request, and `ends` says whether the sample has finished. `alternatives` are the top_logprobs.
+  // request, and `ends` says whether the sample has finished.
   virtual void on_token(int64_t request, int64_t index, const schema::Sample& sample, bool ends,
-                        const model::TokenValues& alternatives) = 0;
+                        const model::TokenValues& top_logprobs) = 0;
   // Called once all stages have imported a request's KV cache, so its source can be freed.
   virtual void on_kv_imported(int64_t request) = 0;
   // Called once a request has ended and no batch in flight refers to it.

@@ -8,7 +8,7 @@ namespace {
 
 // A smooth maximum (the 4-norm) of the times that two limits allow, such as FLOPS and memory
 // bandwidth. Work that is close to both limits takes longer than either alone predicts.
-double soft_max(double a, double b) {
+double smooth_max(double a, double b) {
   const auto fourth = [](double x) { return x * x * x * x; };
   return std::sqrt(std::sqrt(fourth(a) + fourth(b)));
 }
@@ -25,7 +25,7 @@ struct CostModel::BusyTime {
     return {device + more.device, host + more.host};
   }
   BusyTime operator*(double times) const { return {device * times, host * times}; }
-  [[nodiscard]] double seconds() const { return soft_max(device, host); }
+  [[nodiscard]] double seconds() const { return smooth_max(device, host); }
 };
 
 double CostModel::memory_traffic(double bytes) const {
@@ -35,8 +35,8 @@ double CostModel::memory_traffic(double bytes) const {
 double CostModel::matmul(double rows, double inputs, double outputs) const {
   const double waste = 1 + (constants_.matmul_edge * ((1 / rows) + (1 / inputs) + (1 / outputs)));
   const double values = (inputs * outputs) + (rows * (inputs + outputs));
-  return soft_max(2 * rows * inputs * outputs * waste / (device_.flops * constants_.matmul_share),
-                  memory_traffic(values * style_.value_bytes));
+  return smooth_max(2 * rows * inputs * outputs * waste / (device_.flops * constants_.matmul_share),
+                    memory_traffic(values * style_.value_bytes));
 }
 
 double CostModel::collective(double bytes, const CollectiveGroup& group) const {
@@ -81,7 +81,7 @@ double CostModel::attention(const schema::BlockFootprint& block, const PassShape
                          (device_.bandwidth * constants_.cache_share);
   const double score_bytes =
       style_.stores_scores ? pairs * real(block.attention_heads) * constants_.score_bytes : 0;
-  return soft_max(arithmetic, reading) + memory_traffic(score_bytes);
+  return smooth_max(arithmetic, reading) + memory_traffic(score_bytes);
 }
 
 CostModel::BusyTime CostModel::layer(const LayerFootprint& layer, const PassShape& pass,

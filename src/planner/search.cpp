@@ -101,8 +101,8 @@ class Proposer {
                        any);
         break;
       case 5:
-        shift_cut(choices, random_index(std::ssize(space_.boundaries())),
-                  random_index(std::ssize(space_.boundaries())));
+        shift_boundary(choices, random_index(std::ssize(space_.boundaries())),
+                       random_index(std::ssize(space_.boundaries())));
         break;
       default:
         choices[call].strategy = random_index(std::ssize(space_.strategies(call)));
@@ -132,7 +132,7 @@ class Proposer {
 
   // Makes every call whose workers begin or end at boundary `from` begin or end at boundary `to`.
   // Both are indices into `SearchSpace::boundaries`.
-  void shift_cut(Choices& choices, int from, int to) const {
+  void shift_boundary(Choices& choices, int from, int to) const {
     for (int call = 0; call < space_.calls(); ++call) {
       const CallLayout& own = layout_of(choices, call);
       if (!own.worker_set->boundaries) continue;

@@ -25,7 +25,7 @@ std::vector<int64_t> list_ranks(int64_t first, int64_t end) {
 // nodes, and also inside nodes if the cluster has few. There is always a boundary between two
 // `NodeGroup`s.
 std::vector<int64_t> list_boundaries(const Cluster& cluster) {
-  std::set<int64_t> cuts = {0};
+  std::set<int64_t> boundaries = {0};
   const int64_t workers = count_workers(cluster);
   int64_t first = 0;
   for (const auto& [device, count, size] : cluster) {
@@ -34,10 +34,10 @@ std::vector<int64_t> list_boundaries(const Cluster& cluster) {
     while (unit % 2 == 0 && count * size / unit * 2 <= parts) unit /= 2;
     if (count * size <= parts) unit = 1;
     for (int64_t part = 0; part < parts; ++part)
-      cuts.insert(first + split_evenly(count * size, parts, part, unit).end());
+      boundaries.insert(first + split_evenly(count * size, parts, part, unit).end());
     first += count * size;
   }
-  return {cuts.begin(), cuts.end()};
+  return {boundaries.begin(), boundaries.end()};
 }
 
 // Lowers the free memory and each rate of `least` to that of `other`, where that is lower. The cost
@@ -211,7 +211,7 @@ void SearchSpace::add_call(const ModelCall& call, const schema::DeviceMesh& defa
                             "`kernels: reference`. Remove it, or set it to 0."));
   }
   std::vector<CallLayout>& layouts = layouts_.emplace_back();
-  auto& by_cuts = layouts_by_boundaries_.emplace_back();
+  auto& by_boundaries = layouts_by_boundaries_.emplace_back();
   strategies_.push_back(list_strategies(problem_, call));
   default_choices_.emplace_back();
   layouts.push_back(make_layout(call, add_mesh(default_mesh.ranks), default_mesh.shape.pp,
@@ -220,11 +220,11 @@ void SearchSpace::add_call(const ModelCall& call, const schema::DeviceMesh& defa
   const int64_t max_tp = schema::max_tp(call.model);
   for (const WorkerSet& mesh : meshes_) {
     if (!mesh.boundaries) continue;
-    const std::pair<int, int> cuts = *mesh.boundaries;
+    const std::pair<int, int> boundaries = *mesh.boundaries;
     const int64_t first = std::ssize(layouts);
     for (const auto& [pp, tp] : list_splits(call, max_tp, mesh))
       layouts.push_back(make_layout(call, mesh, pp, tp));
-    by_cuts[cuts] = {first, std::ssize(layouts) - first};
+    by_boundaries[boundaries] = {first, std::ssize(layouts) - first};
   }
 }
 
@@ -235,8 +235,9 @@ double SearchSpace::size() const {
   return size;
 }
 
-int SearchSpace::find_layout(int call, std::pair<int, int> cuts, int64_t pp, int64_t tp) const {
-  const auto found = layouts_by_boundaries_[call].find(cuts);
+int SearchSpace::find_layout(int call, std::pair<int, int> boundaries, int64_t pp,
+                             int64_t tp) const {
+  const auto found = layouts_by_boundaries_[call].find(boundaries);
   if (found == layouts_by_boundaries_[call].end()) return 0;
   const auto distance = [&](int64_t index) {
     const CallLayout& layout = layouts_[call][index];

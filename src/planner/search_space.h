@@ -86,10 +86,11 @@ class SearchSpace {
   // The default plan. Unless pinned, the first call is data-parallel over all workers. Each other
   // call is placed like the training call whose weights it reads, or else like the first call.
   [[nodiscard]] const Choices& default_choices() const { return default_choices_; }
-  // Among the call's layouts on the workers between the two boundaries `cuts`, returns the index of
-  // the one whose pp and tp are nearest to those given. Returns 0 if the call's workers, tp or pp
-  // are pinned.
-  [[nodiscard]] int find_layout(int call, std::pair<int, int> cuts, int64_t pp, int64_t tp) const;
+  // Among the call's layouts on the workers between the two boundaries `boundaries`, returns the
+  // index of the one whose pp and tp are nearest to those given. Returns 0 if the call's workers,
+  // tp or pp are pinned.
+  [[nodiscard]] int find_layout(int call, std::pair<int, int> boundaries, int64_t pp,
+                                int64_t tp) const;
 
  private:
   const WorkerSet& add_mesh(std::vector<int64_t> workers);

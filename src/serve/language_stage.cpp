@@ -67,10 +67,10 @@ class LanguageStage final : public generate::ServingHooks {
   }
 
   void on_token(int64_t request, int64_t index, const schema::Sample& sample, bool ends,
-                const model::TokenValues& alternatives) override {
+                const model::TokenValues& top_logprobs) override {
     const char* finish = sample.finish == schema::FinishReason::stop ? "stop" : "length";
     runtime_.report(request, Json::array({index, sample.tokens.back(), sample.log_probs.back(),
-                                          ends ? Json(finish) : Json(), alternatives}));
+                                          ends ? Json(finish) : Json(), top_logprobs}));
   }
 
   void on_kv_imported(int64_t request) override { runtime_.release_input(request); }

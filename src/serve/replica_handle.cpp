@@ -19,23 +19,23 @@ void ReplicaHandle::send(const ReplicaCommand& command, std::vector<at::Tensor> 
 
 void ReplicaHandle::fetch_input(int64_t assignment_id,
                                 const std::vector<schema::ResultRef>& sources) const {
-  for (std::size_t index = 0; index < mesh().size(); ++index) {
+  for (std::size_t index = 0; index < ranks().size(); ++index) {
     future_.start_fetch(
-        mesh()[index], input_result_id(assignment_id), sources,
+        ranks()[index], input_result_id(assignment_id), sources,
         program_.input_names.empty() ? std::nullopt : std::optional(program_.input_names[index]));
   }
 }
 
 std::vector<schema::ResultRef> ReplicaHandle::make_result_refs(int64_t result_id) const {
   std::vector<schema::ResultRef> result_refs;
-  for (const int64_t worker : mesh())
+  for (const int64_t worker : ranks())
     result_refs.push_back(program_.group.pool().make_result_ref(worker, result_id));
   return result_refs;
 }
 
 void ReplicaHandle::evict() {
   is_evicted_ = true;
-  for (const int64_t worker : mesh()) program_.group.pool().evict(worker);
+  for (const int64_t worker : ranks()) program_.group.pool().evict(worker);
 }
 
 BufferLease::BufferLease(std::shared_ptr<ReplicaHandle> replica, int64_t result_id,

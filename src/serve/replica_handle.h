@@ -33,7 +33,7 @@ class ReplicaHandle {
   // Removes the replica's workers from the pool. They exit, and new processes replace them.
   void evict();
 
-  [[nodiscard]] const std::vector<int64_t>& mesh() const { return program_.group.mesh().ranks; }
+  [[nodiscard]] const std::vector<int64_t>& ranks() const { return program_.group.mesh().ranks; }
   [[nodiscard]] bool is_evicted() const { return is_evicted_; }
 
   // The router maintains the following fields.

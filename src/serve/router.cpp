@@ -234,7 +234,7 @@ std::vector<StageStatus> Router::status() const {
       for (const ReplicaPointer& replica : stage.replicas) sum += std::invoke(field, *replica);
       return real(sum);
     };
-    for (const ReplicaPointer& replica : stage.replicas) status.meshes.push_back(replica->mesh());
+    for (const ReplicaPointer& replica : stage.replicas) status.meshes.push_back(replica->ranks());
     status.metrics = {
         {"replicas", real(std::ssize(stage.replicas))},
         {"queued_requests", real(std::ssize(stage.queue))},

@@ -97,7 +97,7 @@ void Router::open_assignment(int64_t request_id, const ReplicaPointer& replica) 
     start_assignment(assignment_id);
     return;
   }
-  assignment.pending_fetches = std::ssize(replica->mesh());
+  assignment.pending_fetches = std::ssize(replica->ranks());
   replica->fetch_input(assignment_id, assignment.source->result_refs());
 }
 

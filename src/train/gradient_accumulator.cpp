@@ -46,12 +46,12 @@ const std::vector<float>* GradientAccumulator::find_old_outputs(
   const bool has_same_weights = model_.spec().scalar_head
                                     ? (sample.*trained).empty()
                                     : sample.was_sampled_by(model_.weights().version());
-  if (has_same_weights || is_starting_model_) return nullptr;
+  if (has_same_weights || has_starting_weights_) return nullptr;
   return (sample.*trained).empty() ? &(sample.*inferred) : &(sample.*trained);
 }
 
 bool GradientAccumulator::is_own_reference() const {
-  return is_starting_model_ && !model_.kernels().is_exact() && !model_.spec().scalar_head;
+  return has_starting_weights_ && !model_.kernels().is_exact() && !model_.spec().scalar_head;
 }
 
 void GradientAccumulator::add(const schema::Group& group) {

@@ -36,7 +36,7 @@ class GradientAccumulator {
   // Tells the accumulator whether the weights still equal the starting model's, whatever their
   // version. If they do and the kernels are not batch-invariant, the trainer's outputs stand in for
   // the old and the reference outputs.
-  void set_is_starting_model(bool value) { is_starting_model_ = value; }
+  void set_has_starting_weights(bool value) { has_starting_weights_ = value; }
   // Runs the remaining micro-batches and reduce-scatters the gradients. All replicas must call
   // this. Each then holds the summed gradient of the parameters that it owns.
   LossStats finish();
@@ -77,7 +77,7 @@ class GradientAccumulator {
   std::unique_ptr<model::OutputHead> head_;
   const Loss& loss_;
   schema::CallOptions options_;
-  bool is_starting_model_ = false;
+  bool has_starting_weights_ = false;
   Packer packer_;
   GradientReducer reducer_;
   std::vector<MicroBatch> queued_;

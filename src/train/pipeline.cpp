@@ -5,10 +5,10 @@
 namespace rollmesh::train {
 namespace {
 
-constexpr const char* residual_item = "stream";
+constexpr const char* residual_item = "residual";
 constexpr const char* grad_item = "grad";
 // An empty item whose only purpose is to order two nodes of the same worker.
-constexpr const char* order_item = "tape";
+constexpr const char* order_item = "order";
 
 // The pipeline as a dataflow graph. With three stages and untied embeddings, the graph is:
 //

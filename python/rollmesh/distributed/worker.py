@@ -48,11 +48,11 @@ def run_worker(credentials: JobCredentials, report_slot: Callable[[int], None]) 
 
     The caller must then use `os._exit`, because the worker's threads may be stuck.
     """
-    notes = hardware.describe_resources(uses_gpus=credentials.uses_gpus)
-    candidate = core.JoinRequest(
-        credentials.ranks, credentials.generation, notes, credentials.restart_count
+    metadata = hardware.describe_resources(uses_gpus=credentials.uses_gpus)
+    request = core.JoinRequest(
+        credentials.ranks, credentials.generation, metadata, credentials.restart_count
     )
-    membership = core.Membership.join(rendezvous(credentials), candidate, lambda: None)
+    membership = core.Membership.join(rendezvous(credentials), request, lambda: None)
     report_slot(membership.original_rank)
     logs.send_output(membership)
     faulthandler.enable()

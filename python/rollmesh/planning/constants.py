@@ -31,7 +31,7 @@ def read_table(kind: WorkloadKind) -> Table:
     return table
 
 
-def find_tuning(kind: WorkloadKind, framework: str, chip: str) -> core.CostConstants:
+def find_cost_constants(kind: WorkloadKind, framework: str, chip: str) -> core.CostConstants:
     table = read_table(kind)
     by_chip = table.get(family_of(framework), table[""])
     return core.CostConstants(by_chip.get(chip, by_chip[""]))
@@ -51,7 +51,7 @@ def make_device(
     point-to-point messages through host memory. `cap` limits the free bytes.
     """
     network = gpu.network_gbit * 1e9 / 8 / 8  # 8 bits in a byte, and 8 GPUs share the bandwidth
-    training = find_tuning("training", "", gpu.chip)
+    training = find_cost_constants("training", "", gpu.chip)
     # A message costs these seconds per byte: GPU to host, process to process, and host to GPU.
     within_node = (2 / HOST_LINK_GB_S + 1 / HOST_COPY_GB_S) / 1e9
     across_nodes = within_node + 1 / (network * training.constants["network_share"])
@@ -66,7 +66,7 @@ def make_device(
         network=network,
         host_link=HOST_LINK_GB_S * 1e9,
         training=training,
-        generation=find_tuning("generation", "", gpu.chip),
+        generation=find_cost_constants("generation", "", gpu.chip),
         message_link=1 / within_node if sends_through_host else 0,
         message_network=1 / across_nodes if sends_through_host else 0,
         host_bytes=host_bytes,

@@ -238,14 +238,14 @@ class Job:
         return engine_model
 
     def open_replica(
-        self, call: str, model: core.DistributedModel, *, lags: bool = False
+        self, call: str, model: core.DistributedModel, *, may_be_stale: bool = False
     ) -> core.WeightReplica:
         """Returns `model`'s weights in the layout of `call`.
 
-        With `lags`, as under `max_staleness`, the weights are a separate copy even if the layouts
-        match, so that they can be read while `model` is trained.
+        With `may_be_stale`, as under `max_staleness`, the weights are a separate copy even if the
+        layouts match, so that they can be read while `model` is trained.
         """
-        replica = core.WeightReplica(model, call, self.plan.calls[call], lags)
+        replica = core.WeightReplica(model, call, self.plan.calls[call], may_be_stale)
         if call == "generate" and self.settings.sampling.stop:
             replica.add_tokenizer(self.tokenizer.to_json())
         return replica

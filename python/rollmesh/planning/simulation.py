@@ -13,7 +13,7 @@ from rollmesh.errors import InputError
 from rollmesh.planning.constants import (
     WorkloadKind,
     family_of,
-    find_tuning,
+    find_cost_constants,
     make_device,
     read_table,
 )
@@ -59,7 +59,7 @@ def simulate(path: Path) -> str:
             raise InputError(f"{source.place(position)}: {error}") from None
         if family_of(framework) not in read_table(kind):
             unknown[kind, framework] = None
-        outcome = core.predict_run(run, device, find_tuning(kind, framework, chip))
+        outcome = core.predict_run(run, device, find_cost_constants(kind, framework, chip))
         rows.append(
             values
             | {

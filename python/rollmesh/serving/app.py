@@ -57,7 +57,7 @@ def make_app(
     async def health() -> fastapi.Response:
         replicas = {
             config.name: len(status.meshes)
-            for config, status in zip(deployment.stage_configs, service.status(), strict=True)
+            for config, status in zip(deployment.stage_options, service.status(), strict=True)
         }
         is_ready = all(replicas.values())
         return respond(

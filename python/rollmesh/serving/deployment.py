@@ -8,14 +8,14 @@ import fastapi
 from rollmesh._engine import core
 from rollmesh.serving.engine_client import EngineClient
 from rollmesh.serving.http import BodyReader
-from rollmesh.serving.options import StageConfig
+from rollmesh.serving.options import StageOptions
 
 
 class Deployment(Protocol):
     """A language model or a pipeline. Constructing one validates it, but loads no weights."""
 
     @property
-    def stage_configs(self) -> Sequence[StageConfig]:
+    def stage_options(self) -> Sequence[StageOptions]:
         """The replica counts and parallelism of each stage, in the order that requests follow."""
 
     @property

@@ -50,7 +50,7 @@ class LanguageModelDeployment:
                 f"--stages names `{min(unknown)}`. A language model has `model`, or `prefill` and "
                 "`decode`."
             )
-        self.stage_configs = options.resolve_stages(
+        self.stage_options = options.resolve_stages(
             ["model"] if given <= {"model"} else ["prefill", "decode"]
         )
         positions = pretrained.model.max_positions
@@ -76,8 +76,8 @@ class LanguageModelDeployment:
     def configure(self, devices: core.DeviceCapabilities) -> list[core.StageConfig]:
         dtype = self._options.settings.dtype
         self._bfloat16 = devices.bfloat16_is_faster if dtype == "auto" else dtype == "bfloat16"
-        rules = []
-        for config in self.stage_configs:
+        configs = []
+        for config in self.stage_options:
             batch = config.batch or _DEFAULT_BATCH[devices.type]
             replica = core.ServingReplica(
                 model=self._pretrained.model,
@@ -96,12 +96,12 @@ class LanguageModelDeployment:
             )
             # The 0 is `prefetch`: the router sends a replica no requests beyond its batch, because
             # continuous batching starts every request that a replica receives.
-            rules.append(
+            configs.append(
                 core.StageConfig(
                     config.name, batch, 0, config.min_replicas, config.max_replicas, resumes=True
                 )
             )
-        return rules
+        return configs
 
     def describe(self) -> str:
         dtype = "bfloat16" if self._bfloat16 else "float32"
@@ -109,7 +109,7 @@ class LanguageModelDeployment:
         return f"{self._options.name} in {dtype}, with {cache:,} tokens of KV cache,"
 
     def load(self, pool: core.WorkerPool, stage: int, mesh: list[int]) -> core.StageProgram:
-        config = self.stage_configs[stage]
+        config = self.stage_options[stage]
         shape = core.MeshShape(pp=config.pp, tp=config.tp)
         placement = core.Placement(core.DeviceMesh(mesh, shape), self._call_options[stage])
 
@@ -129,7 +129,7 @@ class LanguageModelDeployment:
             load_model(f"adapter {index}", each, base) for index, each in enumerate(self._adapters)
         ]
         language = core.LanguageStageConfig(
-            _KV_TRANSFER_ROLES[self.stage_configs[stage].name],
+            _KV_TRANSFER_ROLES[self.stage_options[stage].name],
             self._tokenizer.unknown_ids,
             self._tokenizer_text,
         )

@@ -13,7 +13,7 @@ _STAGE = re.compile(r"(\w+)=(\d{1,5})(?:-(\d{1,5}))?((?::(?:tp|pp|batch)=\d{1,5}
 
 
 @dataclasses.dataclass(frozen=True)
-class StageConfig:
+class StageOptions:
     """One entry of `--stages`. `batch` is None where the deployment chooses the batch size."""
 
     name: str
@@ -53,7 +53,7 @@ class ServerOptions:
     step_timeout: float
     idle_seconds: float
 
-    def read_stages(self) -> dict[str, StageConfig]:
+    def read_stages(self) -> dict[str, StageOptions]:
         """Parses `--stages`. A stage that the flag does not name is not in the result."""
         configs = {}
         for entry in filter(None, "".join(self.stages.split()).split(",")):
@@ -70,12 +70,12 @@ class ServerOptions:
                     f"--stages has `{entry}`. Name a stage once, with numbers from 1 up, and the "
                     "least number of replicas first."
                 )
-            configs[name] = StageConfig(
+            configs[name] = StageOptions(
                 name, min_replicas, max_replicas, **{"tp": self.tp, "pp": self.pp} | sizes
             )
         return configs
 
-    def resolve_stages(self, names: Sequence[str]) -> list[StageConfig]:
+    def resolve_stages(self, names: Sequence[str]) -> list[StageOptions]:
         """Returns each named stage's configuration, with defaults where `--stages` has none."""
         given = self.read_stages()
         for name in given.keys() - set(names):
@@ -83,7 +83,7 @@ class ServerOptions:
                 f"--stages names `{name}`, but the stages are {', '.join(names)}. "
                 f"{suggest(name, names)}"
             )
-        configs = [given.get(name, StageConfig(name, tp=self.tp, pp=self.pp)) for name in names]
+        configs = [given.get(name, StageOptions(name, tp=self.tp, pp=self.pp)) for name in names]
         if (
             workers := sum(config.max_replicas * config.workers_per_replica for config in configs)
         ) > MAX_WORKERS:

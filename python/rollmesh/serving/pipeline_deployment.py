@@ -31,12 +31,12 @@ class PipelineDeployment:
     ) -> None:
         self._options, self._function, self._arguments = options, function, arguments
         self._pipeline = make_pipeline(function, arguments)
-        self.stage_configs = options.resolve_stages(list(self._pipeline.stages))
+        self.stage_options = options.resolve_stages(list(self._pipeline.stages))
         if (
             options.lora
             or options.max_context
             or options.cache_tokens
-            or any(config.workers_per_replica > 1 for config in self.stage_configs)
+            or any(config.workers_per_replica > 1 for config in self.stage_options)
         ):
             raise InputError(
                 "tp, pp, --lora, --max-context and --cache-tokens are for language models. Remove "
@@ -60,7 +60,7 @@ class PipelineDeployment:
                 config.max_replicas,
                 self._pipeline.stages[config.name].resumes,
             )
-            for index, config in enumerate(self.stage_configs)
+            for index, config in enumerate(self.stage_options)
         ]
 
     def describe(self) -> str:
@@ -70,7 +70,7 @@ class PipelineDeployment:
         spec = StageSpec(
             self._function,
             self._arguments,
-            self.stage_configs[stage].name,
+            self.stage_options[stage].name,
             self._batch(stage),
             self._dtype,
         )
@@ -85,7 +85,7 @@ class PipelineDeployment:
             add_image_route(app, engine_client, body_reader, self._pipeline, self.names)
 
     def _batch(self, stage: int) -> int:
-        config = self.stage_configs[stage]
+        config = self.stage_options[stage]
         return config.batch or max(1, self._pipeline.stages[config.name].batch)
 
 

@@ -38,7 +38,7 @@ def list_slot_stages(deployment: Deployment) -> list[int]:
     """Returns the index of the stage that each worker slot belongs to."""
     return [
         stage
-        for stage, config in enumerate(deployment.stage_configs)
+        for stage, config in enumerate(deployment.stage_options)
         for _ in range(config.max_replicas * config.workers_per_replica)
     ]
 
@@ -47,7 +47,7 @@ def list_tp_groups(deployment: Deployment) -> list[range]:
     """Returns the worker slots of each tensor-parallel group."""
     sizes = [
         config.tp
-        for config in deployment.stage_configs
+        for config in deployment.stage_options
         for _ in range(config.max_replicas * config.pp)
     ]
     ends = itertools.accumulate(sizes)
@@ -76,7 +76,7 @@ class ReplicaManager:
         )
         self._outage_timeout = outage_timeout
         self._replicas: list[_ReplicaState] = []
-        for stage, config in enumerate(deployment.stage_configs):
+        for stage, config in enumerate(deployment.stage_options):
             for _ in range(config.max_replicas):
                 first = self._replicas[-1].slots.stop if self._replicas else 0
                 self._replicas.append(
@@ -117,7 +117,7 @@ class ReplicaManager:
             return
         for worker in replica.mesh:
             self._pool.evict(worker)
-        name = self._deployment.stage_configs[replica.stage].name
+        name = self._deployment.stage_options[replica.stage].name
         reason = f"a replica of `{name}` does not load: {error}"
         print_stderr(reason)
         if not isinstance(error, LostWorkerError) or replica.failures >= _MAX_LOAD_FAILURES:
@@ -148,7 +148,7 @@ class ReplicaManager:
                     replica.mesh, missing = mesh, missing - 1
                     replica.loading = self._loaders.submit(self._load, stage, mesh)
             if now - max(replica.available_at for replica in stage_replicas) > self._outage_timeout:
-                name = self._deployment.stage_configs[stage].name
+                name = self._deployment.stage_options[stage].name
                 self._service.mark_unavailable(
                     stage, f"`{name}` has lost its workers, and no others have joined."
                 )

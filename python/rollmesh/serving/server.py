@@ -70,7 +70,7 @@ def serve(options: ServerOptions, launch_env: LaunchEnv | None) -> None:
         stack.enter_context(contextlib.closing(replicas)).start()
 
         engine_client = EngineClient(
-            service, ServerMetrics(service, [stage.name for stage in deployment.stage_configs])
+            service, ServerMetrics(service, [stage.name for stage in deployment.stage_options])
         )
         config = uvicorn.Config(
             make_app(options, deployment, service, engine_client),

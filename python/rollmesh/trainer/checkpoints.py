@@ -79,7 +79,8 @@ class CheckpointManager:
                 state = _read_state(path, self._owned.id, is_own=path in own)
             except _DamageError as error:
                 faults.append(f"{path} is damaged ({error}).")
-                self._damaged += [f"{run_files.CHECKPOINTS}/{path.name}"] * (path in own)
+                if path in own:
+                    self._damaged.append(f"{run_files.CHECKPOINTS}/{path.name}")
                 continue
             for fault in faults:
                 warn(f"{fault} The run goes on from step {state.step}.")

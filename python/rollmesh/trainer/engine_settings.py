@@ -31,7 +31,7 @@ def sampling(
     )
 
 
-def objective(settings: Settings, kind: str, *, is_stale: bool = False) -> core.LossConfig:
+def loss_config(settings: Settings, kind: str, *, is_stale: bool = False) -> core.LossConfig:
     loss = settings.loss
     # The "-norm" aggregation is Dr. GRPO's: each sequence's sum is divided by `max_new_tokens`.
     is_normed = loss.aggregation.endswith("-norm")
@@ -44,13 +44,13 @@ def objective(settings: Settings, kind: str, *, is_stale: bool = False) -> core.
         clip_dual=loss.clip_dual or 0,
         max_weight=loss.max_weight if is_stale else 0,  # truncated importance sampling; 0 is off
         kl=loss.kl if loss.kl_in == "loss" else 0,
-        divergence=_member(core.KlEstimator, loss.kl_estimator),
+        kl_estimator=_member(core.KlEstimator, loss.kl_estimator),
         entropy=loss.entropy,
         beta=loss.beta,
     )
 
 
-def estimator(recipe: Recipe) -> core.AdvantageConfig:
+def advantage_config(recipe: Recipe) -> core.AdvantageConfig:
     settings, loss = recipe.advantage, recipe.loss
     longest = recipe.sampling.max_new_tokens
     # DAPO's overlong penalty grows over this many tokens before `max_new_tokens`.
@@ -62,13 +62,13 @@ def estimator(recipe: Recipe) -> core.AdvantageConfig:
         gamma=settings.gamma,
         gae_lambda=settings.gae_lambda if settings.baseline == "critic" else 1,
         kl=loss.kl if loss.kl_in == "reward" else 0,
-        divergence=_member(core.KlEstimator, loss.kl_estimator),
+        kl_estimator=_member(core.KlEstimator, loss.kl_estimator),
         overlong=core.Range(longest - overlong, overlong),
         overlong_penalty=settings.overlong_penalty,
     )
 
 
-def optimization(settings: OptimizerConfig, lr: float, steps: int) -> core.OptimizerConfig:
+def optimizer_config(settings: OptimizerConfig, lr: float, steps: int) -> core.OptimizerConfig:
     return core.OptimizerConfig(
         method=_member(core.OptimizerKind, settings.name),
         schedule=core.LrSchedule(

@@ -33,7 +33,7 @@ class OldLogProbs:
         self,
         samples: Sequence[Sample],
         distribution: core.Distribution,
-        objective: core.LossConfig,
+        loss_config: core.LossConfig,
         groups: Sequence[core.Group],
         step: int,
         check: Callable[[], None],
@@ -53,7 +53,7 @@ class OldLogProbs:
                 sampled += own
                 waiting.append(core.Group(prompt, own))
         metrics, scores = core.train_and_score(
-            self._policy, distribution, objective, groups, waiting, step, check
+            self._policy, distribution, loss_config, groups, waiting, step, check
         )
         for scored, old in zip(sampled, scores, strict=True):
             assert scored

@@ -173,10 +173,10 @@ class Policy:
             kind = self._prepare(loss, listed, own, as_sampled)
         groups = to_groups(listed, own, 2 if loss in _PAIR_LOSSES else None)
         self._sampler.release()
-        objective = engine_settings.objective(self._settings, kind)
+        loss_config = engine_settings.loss_config(self._settings, kind)
         update = (
             self._distribution(as_sampled),
-            objective,
+            loss_config,
             groups,
             self._steps + 1,
             _allow_signals,
@@ -241,7 +241,7 @@ class Policy:
             self._frozen.offload([])
         optimizer = settings.optimizer
         self._trainable = TrainableModel(
-            job, "train", engine_settings.optimization(optimizer, optimizer.lr, steps)
+            job, "train", engine_settings.optimizer_config(optimizer, optimizer.lr, steps)
         )
         self._trainable.start()
         self._old = None if job.is_exact else OldLogProbs(self._trainable.engine_model)

@@ -20,11 +20,16 @@ class TrainableModel:
     engine_model: core.DistributedModel
 
     def __init__(
-        self, job: Job, call: str, optimization: core.OptimizerConfig, *, scalar_head: bool = False
+        self,
+        job: Job,
+        call: str,
+        optimizer_config: core.OptimizerConfig,
+        *,
+        scalar_head: bool = False,
     ) -> None:
         self._job = job
         self._call = call
-        self._optimization = optimization
+        self._optimizer_config = optimizer_config
         self._scalar_head = scalar_head
         self._model = job.describe(scalar_head=scalar_head)
         self._name = name = "critic" if call == "train_critic" else "policy"
@@ -36,7 +41,7 @@ class TrainableModel:
 
     def start(self) -> None:
         job = self._job
-        self._host(
+        self._build(
             find_untrained_tokens(job.pretrained, job.tokenizer, job.settings) if self.base else []
         )
         with job.pretrained.open_weights(scalar_head=self._scalar_head) as weights:
@@ -53,7 +58,7 @@ class TrainableModel:
             tokens = adapters.read_trainable_tokens(folder, self._model) if self.base else []
         except InputError:
             raise damaged(folder, ADAPTER_CONFIG) from None
-        self._host(tokens)
+        self._build(tokens)
         adapter = [folder / f"{adapters.STEM}.safetensors"]
         try:
             with (
@@ -108,7 +113,7 @@ class TrainableModel:
             self.engine_model.weights(), self._model, job.settings.lora, job.pretrained, folder
         )
 
-    def _host(self, tokens: list[int]) -> None:
+    def _build(self, tokens: list[int]) -> None:
         """Creates the model on its workers. The embedding and head rows of `tokens` train beside
         the adapters."""
         job, model = self._job, self._model
@@ -126,7 +131,7 @@ class TrainableModel:
             True,  # trainable
             self.base,
         )
-        self.engine_model.add_optimizer(self._optimization)
+        self.engine_model.add_optimizer(self._optimizer_config)
 
 
 def damaged(checkpoint: Path, fault: object) -> InputError:

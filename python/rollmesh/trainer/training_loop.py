@@ -200,7 +200,7 @@ class _TrainingLoop:
         sampler = self._algorithm.stale_sampler
         return versions | ({_SAMPLER: sampler.version} if sampler else {})
 
-    def _open_monitor(self, check: Callable[[], None]) -> core.ExecutionHooks:
+    def _make_hooks(self, check: Callable[[], None]) -> core.ExecutionHooks:
         return core.ExecutionHooks(check, self._timeline.trace if self._timeline else None)
 
     def _batches(self, last_step: int) -> Batches[Any]:
@@ -241,9 +241,7 @@ class _TrainingLoop:
         recipe = self._recipe
         # With `max_staleness`, a checkpoint needs the sampler's weights as they were at the end of
         # a step, and the next step overwrites them. So signals are checked only between steps.
-        monitor = self._open_monitor(
-            (lambda: None) if recipe.max_staleness else self._check_signals
-        )
+        hooks = self._make_hooks((lambda: None) if recipe.max_staleness else self._check_signals)
         periods = [
             every
             for every in (recipe.checkpoint.every, recipe.eval.every)
@@ -257,7 +255,7 @@ class _TrainingLoop:
                 self._algorithm.train(
                     range(self._step + 1, last + 1),
                     self._batches(last),
-                    monitor,
+                    hooks,
                     lambda record: self._end_step(record, advance),
                 )
 
@@ -351,7 +349,7 @@ class _TrainingLoop:
             return
         sampler = self._algorithm.stale_sampler if self._step else None
         with stale_weights.preserved(sampler, self._folder.files):
-            result = self._algorithm.evaluate(self._open_monitor(self._check_signals))
+            result = self._algorithm.evaluate(self._make_hooks(self._check_signals))
         if result.get("failed_rewards") and result["unscored_samples"] == result["samples"]:
             raise RewardError(
                 f"the reward has failed for every held-out row at step {self._step}. Mend it, and "

@@ -6,7 +6,7 @@ namespace rollmesh::model {
 namespace {
 
 bool have_same_settings(const SampleRequest& one, const SampleRequest& other) {
-  if (one.alternatives != other.alternatives) return false;
+  if (one.top_logprobs != other.top_logprobs) return false;
   if (one.distribution == nullptr || other.distribution == nullptr)
     return one.distribution == other.distribution;
   return one.distribution->temperature == other.distribution->temperature &&
@@ -60,8 +60,9 @@ Tensor Sampler::local_logits(const Tensor& hidden, std::span<const SampleRequest
   return logits;
 }
 
-void Sampler::sample_alike(const Tensor& logits, std::span<const SampleRequest> requests,
-                           SamplerOutput& output) const {
+void Sampler::sample_with_same_settings(const Tensor& logits,
+                                        std::span<const SampleRequest> requests,
+                                        SamplerOutput& output) const {
   const SampleRequest& first = requests.front();
   const Distribution& distribution =
       first.distribution != nullptr ? *first.distribution : distribution_;
@@ -70,7 +71,7 @@ void Sampler::sample_alike(const Tensor& logits, std::span<const SampleRequest> 
   const bool is_greedy = distribution.temperature == 0;
   // Greedy decoding masks all logits but the largest, in place. A greedy request for `top_logprobs`
   // reports the unmasked distribution, so it needs a copy of the logits from before that.
-  const Tensor reported = is_greedy && first.alternatives ? logits.clone() : logits;
+  const Tensor reported = is_greedy && first.top_logprobs ? logits.clone() : logits;
   if (truncation.is_on()) kernels_.apply_top_k_top_p(logits, temperature, truncation);
   const Tensor ids = kernels_.sample(
       logits, temperature, kernels_.upload(list_field(requests, &SampleRequest::uniform)));
@@ -78,8 +79,8 @@ void Sampler::sample_alike(const Tensor& logits, std::span<const SampleRequest> 
   std::ranges::copy(kernels::download<int64_t>(ids), std::back_inserter(output.ids));
   std::ranges::copy(kernels::download<float>(log_probs), std::back_inserter(output.log_probs));
   for (int64_t row = 0; row < logits.size(0); ++row) {
-    output.alternatives.push_back(find_top_log_probs(kernels_, reported.narrow(0, row, 1),
-                                                     temperature, first.alternatives.value_or(0)));
+    output.top_logprobs.push_back(find_top_log_probs(kernels_, reported.narrow(0, row, 1),
+                                                     temperature, first.top_logprobs.value_or(0)));
   }
 }
 
@@ -93,7 +94,8 @@ SamplerOutput Sampler::sample_rows(const Tensor& logits, std::span<const SampleR
   for (auto first = requests.begin(); first != requests.end();) {
     const auto end = std::find_if_not(first, requests.end(),
                                       std::bind_front(have_same_settings, std::cref(*first)));
-    sample_alike(scores.narrow(0, first - requests.begin(), end - first), {first, end}, output);
+    sample_with_same_settings(scores.narrow(0, first - requests.begin(), end - first), {first, end},
+                              output);
     first = end;
   }
   if (!keep_masks || !distribution_.effective_truncation().is_on()) return output;
@@ -111,12 +113,12 @@ SamplerOutput Sampler::sample(const Tensor& hidden, std::span<const SampleReques
     Tensor logits = local_logits(hidden.index_select(0, kernels_.upload(rows)), chunk);
     if (activations != nullptr) activations->write_logits(rows, logits);
     const Range own = projection_.own_rows(std::ssize(chunk));
-    const auto [ids, log_probs, masks, alternatives] =
+    const auto [ids, log_probs, masks, top_logprobs] =
         sample_rows(projection_.gather_own_rows(std::move(logits)),
                     chunk.subspan(own.first, own.size), keep_masks);
     projection_.append_from_all_ranks(
-        std::tie(all.ids, all.log_probs, all.sampling_masks, all.alternatives), ids, log_probs,
-        masks, alternatives);
+        std::tie(all.ids, all.log_probs, all.sampling_masks, all.top_logprobs), ids, log_probs,
+        masks, top_logprobs);
   });
   return all;
 }

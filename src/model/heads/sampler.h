@@ -19,7 +19,7 @@ struct SampleRequest {
   // OpenAI's `top_logprobs`: if set, this many of the likeliest ids are returned with their
   // log-probabilities. A greedy request then reports the log-probabilities of the full softmax at
   // temperature 1, because the greedy distribution gives its one token a log-probability of 0.
-  std::optional<int64_t> alternatives = {};
+  std::optional<int64_t> top_logprobs = {};
   const Adapter* adapter = nullptr;  // the served adapter that the pass applied to this row
 };
 
@@ -30,7 +30,7 @@ struct SamplerOutput {
   // Empty unless `keep_masks` is set and the sampler's own distribution excludes ids by top-k,
   // top-p or greedy decoding.
   std::vector<schema::SamplingMask> sampling_masks;
-  std::vector<TokenValues> alternatives;  // `top_logprobs`, the likeliest first
+  std::vector<TokenValues> top_logprobs;  // the likeliest first
 };
 
 // Samples next tokens from the residual stream, with temperature, top-k, top-p and logit biases.
@@ -52,8 +52,8 @@ class Sampler {
                                           bool keep_masks) const;
   // Samples requests that have the same settings with one set of kernel launches, and appends the
   // results to `output`.
-  void sample_alike(const Tensor& logits, std::span<const SampleRequest> requests,
-                    SamplerOutput& output) const;
+  void sample_with_same_settings(const Tensor& logits, std::span<const SampleRequest> requests,
+                                 SamplerOutput& output) const;
 
   const kernels::Kernels& kernels_;
   Distribution distribution_;

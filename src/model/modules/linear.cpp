@@ -46,7 +46,8 @@ Tensor Linear::forward(const Tensor& x, const ForwardContext& context, const Ten
   // sum differently. Each therefore cuts its inputs at the rank boundaries of all
   // `matched_tp_sizes`, and adds the chunks' products in order. On batch-invariant kernels, the
   // sampler and the trainer then get the same bits.
-  TORCH_CHECK(context.adapted.empty(), "a server's calls have no other tp to agree with");
+  TORCH_CHECK(context.adapted.empty(),
+              "per-request adapters cannot be combined with matched_tp_sizes");
   std::vector<Tensor> terms;
   for (const Range chunk : reduction_chunks_)
     terms.push_back(multiply_chunk(x, chunk, own_skip).to(at::kFloat));

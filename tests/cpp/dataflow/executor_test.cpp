@@ -81,16 +81,16 @@ TEST(ExecutorTest, AnEdgeThatWaitsUntilFullGivesThe1F1BSchedule) {
   std::string order;
   const auto forward = make_task([&, left = 5](Ports& ports) mutable {
     order += 'F';
-    ports.emit("tape", {});
+    ports.emit("activations", {});
     if (--left == 0) ports.finish();
   });
   const auto backward = make_task([&](Ports& ports) {
     order += 'B';
-    ports.drop("tape");
+    ports.drop("activations");
   });
   execute({{"backward", backward.get()}, {"forward", forward.get()}}, {{.from = "forward",
                                                                         .to = "backward",
-                                                                        .item = "tape",
+                                                                        .item = "activations",
                                                                         .credits = 3,
                                                                         .waits_until_full = true}});
   EXPECT_EQ(order, "FFFBFBFBBB");

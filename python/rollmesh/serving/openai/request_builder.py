@@ -161,7 +161,7 @@ class RequestBuilder:
             "bias": list(body.logit_bias.items()),
             "presence_penalty": body.presence_penalty,
             "frequency_penalty": body.frequency_penalty,
-            "alternatives": top_logprobs,
+            "top_logprobs": top_logprobs,
         }
         return {
             "prompt": ids,

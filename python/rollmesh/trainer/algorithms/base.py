@@ -59,11 +59,11 @@ class Algorithm(abc.ABC, Generic[T]):
 
     @abc.abstractmethod
     def train(
-        self, steps: range, batches: Batches[T], monitor: core.ExecutionHooks, observe: Observe
+        self, steps: range, batches: Batches[T], hooks: core.ExecutionHooks, observe: Observe
     ) -> None: ...
 
     @abc.abstractmethod
-    def evaluate(self, monitor: core.ExecutionHooks) -> dict[str, Any]: ...
+    def evaluate(self, hooks: core.ExecutionHooks) -> dict[str, Any]: ...
 
     def finish_step(
         self, record: core.StepRecord, last_batch: int, *, is_last: bool
@@ -88,7 +88,7 @@ class Algorithm(abc.ABC, Generic[T]):
         trainable = self.trainables[name] = TrainableModel(
             self.job,
             "train_critic" if is_critic else "train",
-            engine_settings.optimization(recipe.optimizer, lr, steps),
+            engine_settings.optimizer_config(recipe.optimizer, lr, steps),
             scalar_head=is_critic or recipe.algorithm == "reward",
         )
         if checkpoint:

@@ -46,7 +46,7 @@ class OfflineAlgorithm(Algorithm[Example]):
         job = self.job
         self._scalar_head = recipe.algorithm == "reward"
         kind = {"sft": "likelihood", "dpo": recipe.loss.kind, "reward": "ranking"}[recipe.algorithm]
-        self._objective = engine_settings.objective(recipe, kind)
+        self._loss_config = engine_settings.loss_config(recipe, kind)
         self._reference: dict[tuple[str, int], list[float]] = {}  # keyed by split and row number
         positions = job.pretrained.model.max_positions
         self._data = load_examples(recipe, job.tokenizer, positions, trains=trains)
@@ -121,19 +121,23 @@ class OfflineAlgorithm(Algorithm[Example]):
         self,
         steps: range,
         batches: Batches[Example],
-        monitor: core.ExecutionHooks,
+        hooks: core.ExecutionHooks,
         observe: Observe,
     ) -> None:
         def next_batch() -> core.Batch | None:
             number, rows = next(batches, (0, []))
             return core.Batch(number, self._list_groups("train", rows)) if rows else None
 
-        callbacks = core.RunCallbacks(next_batch, monitor)
+        callbacks = core.RunCallbacks(next_batch, hooks)
         core.run_offline(
-            self.policy.engine_model, self._objective, self.recipe.batch.updates, callbacks, observe
+            self.policy.engine_model,
+            self._loss_config,
+            self.recipe.batch.updates,
+            callbacks,
+            observe,
         )
 
-    def evaluate(self, monitor: core.ExecutionHooks) -> dict[str, Any]:
+    def evaluate(self, hooks: core.ExecutionHooks) -> dict[str, Any]:
         data = self._data["eval"]
         sums: list[core.LossStats] = []
         with self.job.progress.bar("evaluating", len(data.rows)) as advance:
@@ -141,7 +145,7 @@ class OfflineAlgorithm(Algorithm[Example]):
                 _ROWS_PER_REPLICA * self.job.plan.calls["score"].mesh.shape.dp
             ):
                 sums += core.measure_losses(
-                    self._replica, self._objective, self._list_groups("eval", rows), monitor.poll
+                    self._replica, self._loss_config, self._list_groups("eval", rows), hooks.poll
                 )
                 advance(len(rows))
         self._replica.release()
@@ -149,8 +153,8 @@ class OfflineAlgorithm(Algorithm[Example]):
             "loss": math.fsum(each.loss for each in sums) / sum(each.denominator for each in sums),
             "rows": len(data.rows),
         }
-        if marks := sum(each.flags for each in sums):
-            result["accuracy"] = sum(each.true_flags for each in sums) / marks
+        if flags := sum(each.flags for each in sums):
+            result["accuracy"] = sum(each.true_flags for each in sums) / flags
         return result
 
     def _list_used(self, key: str, batches: Batches[Example]) -> list[Example]:

@@ -112,7 +112,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
             else None
         )
         self._sampler = job.open_replica(
-            "generate", policy.engine_model, lags=self.recipe.max_staleness > 0
+            "generate", policy.engine_model, may_be_stale=self.recipe.max_staleness > 0
         )
         self.stale_sampler = self._sampler if self.recipe.max_staleness else None
         # The engine does not own these replicas, so they are kept alive here.
@@ -133,20 +133,20 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         self,
         steps: range,
         batches: Batches[PromptRow],
-        monitor: core.ExecutionHooks,
+        hooks: core.ExecutionHooks,
         observe: Observe,
     ) -> None:
         recipe = self.recipe
         callbacks, sampling = self._make_engine_callbacks(
-            self._data["train"], batches, monitor, recipe.batch.samples, recipe.sampling.temperature
+            self._data["train"], batches, hooks, recipe.batch.samples, recipe.sampling.temperature
         )
         settings = core.OnlineConfig(
             steps=core.Range(steps.start, len(steps)),
             rows=min(recipe.batch.rows, len(self._data["train"].rows)),
             updates=recipe.batch.updates,
             sampling=sampling,
-            advantage=engine_settings.estimator(recipe),
-            loss=engine_settings.objective(
+            advantage=engine_settings.advantage_config(recipe),
+            loss=engine_settings.loss_config(
                 recipe, recipe.loss.kind, is_stale=recipe.max_staleness > 0
             ),
             value_clip=recipe.critic.clip,
@@ -156,7 +156,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         )
         core.run_online(self._models, settings, callbacks, observe)
 
-    def evaluate(self, monitor: core.ExecutionHooks) -> dict[str, Any]:
+    def evaluate(self, hooks: core.ExecutionHooks) -> dict[str, Any]:
         recipe, data, settings = self.recipe, self._data["eval"], self.recipe.eval
         temperature = (
             recipe.sampling.temperature if settings.temperature is None else settings.temperature
@@ -167,7 +167,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         # through the weights.
         batches = ((0, rows) for rows in data.batches(size))
         callbacks, sampling = self._make_engine_callbacks(
-            data, batches, monitor, samples, temperature
+            data, batches, hooks, samples, temperature
         )
         rewards: list[list[float | None]] = []
         with self.job.progress.bar("evaluating", len(data.rows)) as advance:
@@ -279,7 +279,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         self,
         data: PromptDataset,
         batches: Batches[PromptRow],
-        monitor: core.ExecutionHooks,
+        hooks: core.ExecutionHooks,
         samples: int,
         temperature: float,
     ) -> tuple[core.RunCallbacks, core.SamplingParams]:
@@ -313,7 +313,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
                 batch, RolloutGroup(data, row, completions, *self._find_progress(batch))
             )
 
-        callbacks = core.RunCallbacks(next_batch, monitor)
+        callbacks = core.RunCallbacks(next_batch, hooks)
         callbacks.request_rewards, callbacks.receive_rewards = (
             request_rewards,
             self._rewards.receive,
