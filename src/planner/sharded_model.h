@@ -13,9 +13,8 @@ struct StageGroup {
   int64_t first = 0;                       // the index of the first stage
   int64_t count = 1;                       // the number of stages
   std::vector<int64_t> layer_counts = {};  // per stage, by `ShardedModel::layer_kinds`
-  // The shard's number of weights in matrices, and the number of those that train.
-  double weights = 0;
-  double trained_weights = 0;
+  double weights = 0;                      // the parameter count of the base model's matrices
+  double trained_weights = 0;              // equal to `weights`, or with LoRA the adapters' count
 };
 
 // A model divided for one pp and tp, as the footprints of its blocks. Models have many layers but

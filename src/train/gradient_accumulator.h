@@ -33,9 +33,9 @@ class GradientAccumulator {
   void reuse_activations(std::shared_ptr<model::ActivationCache> activations) {
     activations_ = std::move(activations);
   }
-  // Tells the accumulator whether the weights still equal the starting model's, whatever their
-  // version. If they do and the kernels are not batch-invariant, the trainer's outputs stand in for
-  // the old and the reference outputs.
+  // Pass true while no update has changed the weights, even if one has raised their version. On
+  // kernels that are not batch-invariant, the loss then takes the trainer's own log-probabilities
+  // as the old and the reference ones, and a critic's own values as the old values.
   void set_has_starting_weights(bool value) { has_starting_weights_ = value; }
   // Runs the remaining micro-batches and reduce-scatters the gradients. All replicas must call
   // this. Each then holds the summed gradient of the parameters that it owns.

@@ -6,7 +6,7 @@ ResidualBlock::ResidualBlock(const schema::BlockSpec& spec, const ModuleContext&
                              std::unique_ptr<Block> block)
     : tp_group_(context.tp_group),
       footprint_(spec.footprint(context.tp)),
-      input_(footprint_.activations.size() - (spec.output_norm ? 2 : 1)),
+      residual_index_(footprint_.activations.size() - (spec.output_norm ? 2 : 1)),
       input_norm_(spec.input_norm, context),
       block_(std::move(block)),
       output_norm_(make_optional_norm(spec.output_norm, context)) {
@@ -18,7 +18,7 @@ ResidualBlock::ResidualBlock(const schema::BlockSpec& spec, const ModuleContext&
 Tensor ResidualBlock::forward(const Tensor& residual, const ForwardContext& context,
                               BlockActivations& activations) const {
   activations.tensors.resize(footprint_.activations.size());
-  activations.tensors[input_] = residual;
+  activations.tensors[residual_index_] = residual;
   const Tensor x = input_norm_.forward(residual);
   // The block's last matmul adds the residual at no cost.
   if (!output_norm_) return block_->forward(x, residual, context, activations);
@@ -29,7 +29,7 @@ Tensor ResidualBlock::forward(const Tensor& residual, const ForwardContext& cont
 Tensor ResidualBlock::backward(const Tensor& dy, const ForwardContext& context,
                                const BlockActivations& activations,
                                const BlockState& state_grads) const {
-  const Tensor& residual = activations.tensors[input_];
+  const Tensor& residual = activations.tensors[residual_index_];
   Tensor grad = output_norm_ ? output_norm_->backward(dy, activations.tensors.back()) : dy;
   grad = block_->backward(grad, input_norm_.forward(residual), context, activations, state_grads);
   // The norm's backward pass is linear, so the ranks' partial gradients can be all-reduced after
@@ -41,7 +41,7 @@ Tensor ResidualBlock::backward(const Tensor& dy, const ForwardContext& context,
 void ResidualBlock::restore(const ForwardContext& context, BlockActivations& activations) const {
   if (block_->restore(context, activations) || activations.state.empty()) return;
   BlockActivations scratch = {.state = activations.state};
-  std::ignore = forward(activations.tensors[input_], context, scratch);
+  std::ignore = forward(activations.tensors[residual_index_], context, scratch);
 }
 
 void ResidualBlock::drop_unsaved(BlockActivations& activations) const {

@@ -33,7 +33,7 @@ class ResidualBlock {
  private:
   const comm::ProcessGroup& tp_group_;
   schema::BlockFootprint footprint_;
-  std::size_t input_;  // the position of the block's input among the activations
+  std::size_t residual_index_;  // where the activations keep the input of `input_norm_`
   Norm input_norm_;
   std::unique_ptr<Block> block_;
   std::optional<Norm> output_norm_;  // its input is the last activation
