@@ -61,7 +61,7 @@ class Future {
 struct WorkerCommand {
   int64_t worker = 0;
   Message arguments;
-  Json items;
+  Json items;                  // this worker's share of the command's items, such as prompts
   std::vector<int64_t> slots;  // the slot of each response that the worker must send
 };
 

@@ -30,6 +30,7 @@ float rate_factor(const schema::ModelSpec& spec, const model::Bucket& bucket,
 
 Optimizer::Optimizer(model::Model& model, const OptimizerConfig& config)
     : model_(model), config_(config) {
+  // As in ZeRO, a data-parallel rank has moments only for the shard of a bucket that it owns.
   for (const model::Bucket& bucket : model.weights().buckets()) {
     const auto zeros = [&] {
       return model.kernels().empty(bucket.own.master.sizes(), at::kFloat).zero_();

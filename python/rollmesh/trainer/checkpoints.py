@@ -98,6 +98,7 @@ class CheckpointManager:
         return [self._owned.set_aside(name, "damaged") for name in self._damaged]
 
     def save(self, state: CheckpointState, fill: Callable[[Path], None]) -> None:
+        """Writes a checkpoint atomically: `fill` writes its files in a staging folder."""
         with self._owned.write_folder(_name(state.step)) as folder:
             fill(folder)
             checksums = {name: files.checksum(folder / name) for name in files.list_files(folder)}

@@ -55,9 +55,9 @@ class Block {
                                         const BlockActivations& activations,
                                         const BlockState& state_grads) const;
 
-  // Given the activations that are `is_cached`, rebuilds the others and writes the tokens' state,
-  // as `forward` would, and returns true. The default does nothing and returns false. If the block
-  // has state, the caller then runs `forward` to write it.
+  // Rebuilds the activations that the activation cache omits (see `ActivationSpec::is_cached`),
+  // writes the tokens' state as `forward` would, and returns true. The default does nothing and
+  // returns false, in which case the caller reruns `forward` if the block has state to write.
   virtual bool restore(const ForwardContext& /*context*/, BlockActivations& /*activations*/) const {
     return false;
   }

@@ -50,7 +50,10 @@ class HeaderCandidate(NamedTuple):
 def find_header(
     path: Path, encoding: str, text_columns: Sequence[str], notes: list[str]
 ) -> HeaderCandidate | None:
-    """Returns the header, or None for a blank file. Skipped titles are reported in `notes`."""
+    """Returns the header, or None for a blank file.
+
+    Lines above the header, such as a document's title, are skipped and reported in `notes`.
+    """
     with contextlib.closing(text.read_pieces(path, encoding)) as pieces:
         numbered = enumerate(text.join_lines(pieces, path), 1)
         filled = ((number, line) for number, line in numbered if line.strip(' \t\n,;|"'))
