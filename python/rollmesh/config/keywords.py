@@ -99,6 +99,11 @@ def _to_plain(value: Any, key: str, caller: str) -> Any:
         return {name: _to_plain(inner, f"{key}.{name}", caller) for name, inner in value.items()}
     if isinstance(value, list | tuple):
         return [_to_plain(inner, key, caller) for inner in value]
+    if hasattr(value, "peft_type"):
+        raise InputError(
+            f"{caller}: `{key}` is PEFT's {type(value).__name__}. Give its settings as "
+            'lora={"rank": r, "alpha": lora_alpha}.'
+        )
     if hasattr(value, "save_pretrained"):
         way = 'as {"model": folder}' if key == "reward" else "instead"
         raise InputError(

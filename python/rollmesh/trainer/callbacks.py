@@ -1,9 +1,12 @@
 """The hooks through which a program, the loggers and the progress display follow a run."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+from rollmesh.errors import InputError
 
 Metrics = dict[str, Any]
 
@@ -48,6 +51,33 @@ class Callback:
 
     def on_train_end(self, state: RunState) -> None:
         """Called once the model is saved, after the last step or after a requested stop."""
+
+
+def check_hooks(callback: Callback) -> None:
+    """Refuses a hook that would never be called, or that would fail only after a step."""
+    hooks = [name for name in vars(Callback) if name.startswith("on_")]
+    for name in dir(callback):
+        if not name.startswith("on_") or not callable(method := getattr(callback, name)):
+            continue
+        label = f"Trainer: `{type(callback).__name__}.{name}`"
+        if name not in hooks:
+            raise InputError(
+                f"{label} would never be called. Rename it. The hooks are {', '.join(hooks)}."
+            )
+        _, *expected = inspect.signature(getattr(Callback, name)).parameters
+        signature = inspect.signature(method)
+        # The hooks of transformers' TrainerCallback take `args, state, control`.
+        is_for_transformers = "control" in signature.parameters
+        if is_for_transformers or not _accepts(signature, expected):
+            raise InputError(f"{label} must take the arguments ({', '.join(expected)}).")
+
+
+def _accepts(signature: inspect.Signature, arguments: Sequence[object]) -> bool:
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        return False
+    return True
 
 
 class CallbackList:

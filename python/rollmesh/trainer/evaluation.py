@@ -12,7 +12,9 @@ from rollmesh.trainer.signals import check_workers
 
 def run_evaluation(recipe: Recipe, workers: Workers) -> dict[str, Any]:
     if not recipe.data.eval:
-        raise InputError("`data.eval` is not set. Give it the rows to evaluate on.")
+        raise InputError(
+            "`data.eval` is not set. Give it, or a Trainer's `eval_data`, the held-out rows."
+        )
     workers.collect_logs(None)
     with open_algorithm(recipe, workers.pool, trains=False) as algorithm:
         algorithm.load_for_evaluation()

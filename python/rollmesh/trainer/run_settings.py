@@ -25,12 +25,6 @@ def asks_for_same_plan(earlier: Recipe, recipe: Recipe) -> bool:
     return all(read(earlier) == read(recipe) for read in map(operator.attrgetter, keys))
 
 
-def list_fixed(recipe: Recipe) -> dict[str, object]:
-    """Returns the settings that must not change on resuming, except those at their defaults."""
-    changed = secrets.redact(recipe.model_dump(mode="json", exclude_defaults=True))
-    return {label: value for label, (_, value) in _list_leaves(changed, "", "")}
-
-
 def list_changes(earlier: Recipe, recipe: Recipe, resolved: Mapping[str, object]) -> list[str]:
     """Returns a clause for each setting that has changed although it must not. `resolved` has the
     values that the run chose for settings such as `dtype: auto`, which the recipe may now state."""

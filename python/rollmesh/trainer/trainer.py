@@ -1,7 +1,8 @@
 """`Trainer`, through which every run starts: from a program's objects, or from a recipe file."""
 
-import json
 import os
+import time
+import uuid
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -12,15 +13,13 @@ from rollmesh.config.recipe_file import load_recipe
 from rollmesh.distributed.launch_env import find_launch_env
 from rollmesh.distributed.local_launcher import join_as_worker_quietly
 from rollmesh.errors import InputError
-from rollmesh.system import files
 from rollmesh.system.json_lines import read_log
-from rollmesh.trainer import run_files, run_settings
-from rollmesh.trainer.callbacks import Callback, CallbackList, RunState
-from rollmesh.user_code.callables import fingerprint, list_callables
+from rollmesh.trainer import run_files
+from rollmesh.trainer.callbacks import Callback, CallbackList, RunState, check_hooks
 
 
 class Trainer:
-    """Trains a model, and resumes the run if its `output` folder holds a checkpoint.
+    """Trains a model. It resumes the run in `output`, or without `output` starts a new folder.
 
     `model` is a hub name or a folder. `train_data` and `eval_data` are each a `datasets.Dataset`,
     a list of dicts, a path or a hub name. `settings` are the keys of a recipe, with a dict or a
@@ -164,15 +163,15 @@ def _list_callbacks(given: object) -> list[Callback]:
                 f"Trainer: `callbacks` has a {type(each).__name__}. Give an instance of a subclass "
                 "of rollmesh.Callback."
             )
+        check_hooks(each)
     return callbacks
 
 
 def _name_run(recipe: Recipe) -> str:
-    """Returns the folder name for a Trainer that was given no `output`.
+    """Returns a folder name that no other run has, so that only a given `output` is ever resumed.
 
-    The name hashes the callables and the settings that must not change on resuming. So the same
-    program resumes its run, while two different trainers in one notebook get separate folders.
+    A name derived from the arguments would return an old model after a change that cannot be seen,
+    such as to a tensor that a reward reads.
     """
-    identity = [run_settings.list_fixed(recipe), list(map(fingerprint, list_callables(recipe)))]
-    checksum = files.Hash(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-    return f"{Path(recipe.model).name}-{recipe.algorithm}-{checksum[:8]}"
+    unique = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+    return f"{Path(recipe.model).name}-{recipe.algorithm}-{unique}"

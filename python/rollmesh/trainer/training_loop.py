@@ -107,6 +107,11 @@ class _TrainingLoop:
         if checkpoint:
             folder.checkpoints.prune(recipe.checkpoint.keep)
             job.progress.say(f"resuming from step {state.step} of {self._steps}")
+        if checkpoint and state.step == self._steps:
+            job.progress.say(
+                f"{folder.path} has all its steps, so nothing more is trained. To train, raise "
+                "`steps` or choose another `output`."
+            )
 
         loggers = stack.enter_context(open_loggers(recipe, state.step))
         self._callbacks = CallbackList(
@@ -188,9 +193,12 @@ class _TrainingLoop:
 
     def _say_saved(self) -> None:
         if self._saved_step:
-            text = f"step {self._saved_step} is saved. The same command goes on from there."
+            text = (
+                f"step {self._saved_step} is saved. Training again with `output` set to "
+                f"{self._folder.path} goes on from there."
+            )
         else:
-            text = "no step is saved. The same command starts again."
+            text = "no step is saved. Training again starts from the beginning."
         self._job.progress.say(text)
 
     def _read_versions(self) -> dict[str, int]:

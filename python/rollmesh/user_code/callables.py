@@ -7,6 +7,7 @@ import contextlib
 import functools
 import inspect
 import json
+import re
 import sys
 from collections.abc import Iterator
 from types import CodeType
@@ -42,8 +43,8 @@ def fingerprint(given: PythonFunction) -> str:
     """Returns a checksum of the callable's bytecode and of its variables' JSON-like values.
 
     The variables are its closure, defaults, globals, attributes and a partial's arguments. Only
-    strings, numbers and small lists, tuples and dicts of those count, and secrets do not. The same
-    program gives the same checksum in every process.
+    strings, numbers, compiled patterns and small containers of those count, and secrets do not. The
+    same program gives the same checksum in every process.
     """
     parts = [given.function, *(value for _, value in _list_variables(given.function))]
     code = [_describe_code(each.__code__) for each in parts if inspect.isfunction(each)]
@@ -88,9 +89,13 @@ def _list_plain_values(given: PythonFunction) -> list[dict[str, Any]]:
 
 
 def _keep_plain(value: object, depth: int = 0) -> object:
-    """Returns the value with None in place of non-JSON types and of large or deep containers."""
+    """Returns the value as JSON, with None in place of other objects and large containers."""
     if isinstance(value, str | int | float):
         return value
+    if isinstance(value, re.Pattern):
+        return [str(value.pattern), value.flags]
+    if isinstance(value, set | frozenset) and len(value) <= _MAX_ITEMS:
+        return sorted((_keep_plain(inner, depth + 1) for inner in value), key=repr)
     if not isinstance(value, dict | list | tuple) or len(value) > _MAX_ITEMS or depth == _MAX_DEPTH:
         return None
     if not isinstance(value, dict):

@@ -43,13 +43,16 @@ def start(project, *arguments):
 
 
 def test_a_cell_trains_and_a_script_with_no_guard_resumes_its_run(project):
-    cells = "print(in_cell(make().train)['model']); print(in_cell(make(seed=1).train)['model'])"
+    cells = """
+print(in_cell(make(output="first").train)["model"])
+print(in_cell(make(seed=1).train)["model"])
+"""
     status, out, err = finish(start(project, "-c", DEFINITIONS + cells))
     assert status == 0, err
     first, second = ((project.path / line).parent for line in out.splitlines())
     assert read_results(first) == read_results(project.train().path) != read_results(second)
 
-    script = "print('started'); print(make(steps=2, workers=2).train()['model'])"
+    script = "print('started'); print(make(steps=2, workers=2, output='first').train()['model'])"
     (project.path / "script.py").write_text(f"\n\n{DEFINITIONS}{script}")
     status, out, err = finish(start(project, "script.py"))
     assert status == 0, err
@@ -60,13 +63,13 @@ def test_a_cell_trains_and_a_script_with_no_guard_resumes_its_run(project):
 
 def test_ctrl_c_saves_the_run_leaves_no_process_and_the_session_goes_on(project):
     cells = """
-trainer = make(steps=100_000, workers=2)
+trainer = make(steps=100_000, workers=2, output='run')
 try:
     in_cell(trainer.train)
 except KeyboardInterrupt:
     left = [each.cmdline() for each in psutil.Process().children(recursive=True)]
     done = len(trainer.history)
-    print(json.dumps([left, done, in_cell(make(steps=done + 1).train)["steps"]]))
+    print(json.dumps([left, done, in_cell(make(steps=done + 1, output='run').train)["steps"]]))
 """
     with start(project, "-c", DEFINITIONS + cells) as process:
         try:

@@ -5,11 +5,13 @@ import concurrent.futures
 import functools
 import importlib.util
 import json
+import re
 import sys
 import threading
 
 import datasets
 import numpy
+import peft
 import pytest
 import transformers
 
@@ -192,17 +194,33 @@ def test_the_same_code_resumes_and_other_rows_are_refused(project, capfd):
     assert "the code in <python: score> has changed" in capfd.readouterr().err
 
 
-def test_the_default_folder_follows_the_settings_and_the_functions(project, monkeypatch):
-    def find_output(k=1, **keywords):
-        keywords = {"reward": lambda completions: [k] * len(completions)} | keywords
-        return make_trainer(project, None, **keywords).output
+def test_without_an_output_a_trainer_never_resumes_another_run(project, monkeypatch):
+    # No comparison of the two programs could tell them apart.
+    scale = numpy.array([1.0])
+
+    def train():
+        trainer = make_trainer(project, None, reward=lambda prompts: [scale[0]] * len(prompts))
+        trainer.train()
+        assert trainer.output.parent == project.path / "runs"
+        return [each["reward"] for each in trainer.history]
 
     monkeypatch.chdir(project.path)
-    first = find_output()
-    assert first.parent == project.path / "runs"
-    assert find_output(steps=9, workers=2) == first
-    others = [find_output(k=2), find_output(seed=1), find_output(reward=lambda completions: [])]
-    assert len({first, *others}) == 4
+    assert train() == [1]
+    scale[0] = -1
+    assert train() == [-1]
+
+
+@pytest.mark.parametrize("wrap", [re.compile, lambda text: {text, "other"}], ids=["pattern", "set"])
+def test_a_finished_run_says_that_an_edited_reward_trains_nothing(project, capfd, wrap):
+    def train(value):
+        make_trainer(project, reward=lambda prompts: [len(str(value))] * len(prompts)).train()
+        return capfd.readouterr().err
+
+    assert "nothing more is trained" not in train(wrap("a"))
+    assert "has changed" not in train(wrap("a"))
+    shown = train(wrap("b"))
+    assert "has changed" in shown
+    assert "nothing more is trained" in shown
 
 
 def test_a_run_folder_describes_objects_and_holds_no_secret(project, capfd):
@@ -282,6 +300,10 @@ def test_a_bad_row_gets_the_error_of_a_file_with_its_index(project):
         assert str(caught.value) == f"train_data, index 1{complaint}"
 
 
+def make_callback(**hooks):
+    return type("Mine", (rollmesh.Callback,), hooks)()
+
+
 def make_cycle():
     row = {"prompt": "a"}
     row["self"] = row
@@ -308,6 +330,13 @@ def make_cycle():
         ({"reward": lambda texts: []}, "reward lambda takes `texts`"),
         ({"callbacks": [rollmesh.Callback]}, r"Give an instance, Callback\(\)"),
         ({"callbacks": [print]}, "subclass of rollmesh.Callback"),
+        ({"callbacks": make_callback(on_log=lambda *_: None)}, "`Mine.on_log` would never be"),
+        ({"callbacks": make_callback(on_save=lambda self: None)}, r"arguments \(state, checkpoint"),
+        (
+            {"callbacks": make_callback(on_step_end=lambda self, args, state, control: None)},
+            r"arguments \(state, metrics, samples",
+        ),
+        ({"lora": peft.LoraConfig(r=4)}, 'PEFT.* lora={"rank"'),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
