@@ -12,6 +12,8 @@ from typing import Annotated, Any
 from pydantic import GetPydanticSchema
 from pydantic_core import core_schema
 
+from rollmesh.errors.secrets import list_strings
+
 _DESCRIPTION = re.compile(r"<python: .+>")
 
 
@@ -61,16 +63,9 @@ def describe(value: str | PythonObject) -> str:
     return f"<python: {value}>" if isinstance(value, PythonObject) else value
 
 
-def find_descriptions(tree: object, key: str = "") -> Iterator[str]:
+def find_descriptions(tree: object) -> Iterator[str]:
     """Yields the dotted keys of a stored recipe whose values were Python objects."""
-    if isinstance(tree, dict):
-        for name, value in tree.items():
-            yield from find_descriptions(value, f"{key}.{name}" if key else name)
-    elif isinstance(tree, list):
-        for value in tree:
-            yield from find_descriptions(value, key)
-    elif isinstance(tree, str) and _DESCRIPTION.fullmatch(tree):
-        yield key
+    return (key for key, text in list_strings(tree) if _DESCRIPTION.fullmatch(text))
 
 
 def _text_or(kind: type[PythonObject]) -> GetPydanticSchema:

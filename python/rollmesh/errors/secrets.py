@@ -103,18 +103,25 @@ def hide_setting(override: str) -> str:
     return hide(_mask(override, _find_in_text(override), lambda _: None))
 
 
-def find_placeholders(tree: Any, key: str = "") -> Iterator[str]:
+def find_placeholders(tree: Any) -> Iterator[str]:
     """Yields the dotted keys of a stored recipe whose secrets `redact` has replaced."""
+    for key, text in list_strings(tree):
+        if PLACEHOLDER in text:
+            is_in_url = any(match["secret"] == PLACEHOLDER for match in _find_in_urls(text))
+            if is_in_url or "args" in key.split("."):
+                yield key
+
+
+def list_strings(tree: object, key: str = "") -> Iterator[tuple[str, str]]:
+    """Yields each string in a parsed recipe, after its dotted key."""
     if isinstance(tree, dict):
         for name, value in tree.items():
-            yield from find_placeholders(value, f"{key}.{name}" if key else name)
+            yield from list_strings(value, f"{key}.{name}" if key else name)
     elif isinstance(tree, list):
         for value in tree:
-            yield from find_placeholders(value, key)
-    elif isinstance(tree, str) and PLACEHOLDER in tree:
-        is_in_url = any(match["secret"] == PLACEHOLDER for match in _find_in_urls(tree))
-        if is_in_url or "args" in key.split("."):
-            yield key
+            yield from list_strings(value, key)
+    elif isinstance(tree, str):
+        yield key, tree
 
 
 def _walk(value: Any, on_secret: Callable[[str], None], keys: tuple[str, ...] | None = None) -> Any:
