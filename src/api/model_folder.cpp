@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "calls/save_tensors.h"
+#include "model/weights/carried_tensors.h"
 #include "model/weights/tensor_file.h"
 #include "schema/model/family.h"
 
@@ -21,24 +22,35 @@ Json read_json(const fs::path& path) {
   return content;
 }
 
-schema::HfConfig read_config(const fs::path& path) {
-  const Json content = read_json(path);
-  // These keys change how transformers loads a model. This reader does not implement them.
+// These keys change how transformers loads a model. This reader does not implement them.
+void check_loader_keys(const fs::path& path, const Json& section) {
+  if (!section.is_object()) return;
   for (const char* key : {"transformers_weights", "configuration_files", "per_layer_config",
                           "kv_sharing_modes", "attention_chunk_size", "text_config"}) {
-    if (!content.value(key, Json()).empty())
+    if (!section.value(key, Json()).empty())
       throw InputError(
           concat(path, " has `", key, "`, which is not supported. Use a model without it."));
   }
+}
+
+schema::HfConfig read_config(const fs::path& path) {
+  Json content = read_json(path);
+  schema::HfConfig config = content;
+  const schema::Family& family = schema::find_family(config.text("model_type"));
+  if (std::ranges::count(family.config_keys, "text_config") > 0) {
+    check_loader_keys(path, content["text_config"]);
+    content.erase("text_config");
+  }
+  check_loader_keys(path, content);
   if (fs::exists(path.parent_path() / "adapter_config.json")) {
     throw InputError(concat(
         path.parent_path(),
         " holds an adapter_config.json beside its model. Merge the adapter, or move it away."));
   }
-  schema::HfConfig config = content;
   // transformers upgrades an older config as it reads it. This reader cannot, so it needs the
   // format of transformers 5.
-  if (!config.has("transformers_version") || config.has("rope_theta")) {
+  if (!config.has("transformers_version") || config.has("rope_theta") ||
+      config.has("text_config.rope_theta")) {
     throw InputError(concat(
         path,
         " has an older form. Load the model with transformers 5, and call `save_pretrained`."));
@@ -97,10 +109,13 @@ void ModelFolder::save_with(const model::StateDict& weights, const control::Work
                             const fs::path& target) const {
   if (fs::exists(target))
     throw InputError(concat(target, " already exists. Choose another folder."));
+  const model::StateDict saved = spec_.architecture->carried_tensors.empty()
+                                     ? weights
+                                     : model::add_carried_tensors(spec_, this->weights(), weights);
   fs::create_directories(target);
   std::vector<std::string> names;
-  for (const auto& [name, shape] : weights.shapes) names.push_back(name);
-  calls::save_tensors(weights, {{target / "model.safetensors", names}}, at::kFloat, &writers, {});
+  for (const auto& [name, shape] : saved.shapes) names.push_back(name);
+  calls::save_tensors(saved, {{target / "model.safetensors", names}}, at::kFloat, &writers, {});
   const std::set<fs::path> extensions = {".json", ".jinja", ".txt", ".model"};
   const std::set<fs::path> excluded = {"config.json", "model.safetensors.index.json"};
   for (const fs::path& file : fs::directory_iterator(path_)) {
@@ -110,6 +125,7 @@ void ModelFolder::save_with(const model::StateDict& weights, const control::Work
   // config.json is written last, so that a partly written folder does not load as a model.
   Json config = read_json(path_ / "config.json");
   config["dtype"] = "float32";
+  if (!spec_.architecture->text_model_prefix.empty()) config["text_config"]["dtype"] = "float32";
   create(target / "config.json") << config.dump(2) << std::flush;
 }
 

@@ -21,7 +21,8 @@ class ModelFolder {
   [[nodiscard]] model::StateDict weights() const;
 
   // Creates the folder `target` with `weights` in float32, and with copies of this folder's configs
-  // and tokenizer. `writers` are the workers that hold the weights.
+  // and tokenizer, and of the tensors that the model carries over. `writers` are the workers that
+  // hold the weights.
   void save_with(const model::StateDict& weights, const control::WorkerGroup& writers,
                  const std::filesystem::path& target) const;
 

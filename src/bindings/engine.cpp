@@ -10,7 +10,9 @@
 #include "calls/file_checksums.h"
 #include "calls/save_tensors.h"
 #include "calls/scorer.h"
+#include "model/weights/carried_tensors.h"
 #include "model/weights/derived_weights.h"
+#include "model/weights/quantized_tensors.h"
 #include "model/weights/tensor_file.h"
 
 namespace rollmesh::bindings {
@@ -42,22 +44,31 @@ void bind_tensor_files(py::module_& module) {
   py::class_<StateDict>(module, "StateDict")
       .def(py::init<decltype(StateDict::shapes), decltype(StateDict::read)>(), "shapes"_a, "read"_a)
       .def_readonly("shapes", &StateDict::shapes)
+      .def_readwrite("saved_dtypes", &StateDict::saved_dtypes)
       .def(
           "read",
           [](const StateDict& source, const std::string& name) { return source.read(name); },
           "name"_a, WithoutGil());
   module.def("overlay", model::overlay, "base"_a, "overrides"_a, py::keep_alive<0, 1>(),
              py::keep_alive<0, 2>());
+  module.def("rename_tensors", model::rename_tensors, "tensors"_a, "names"_a,
+             py::keep_alive<0, 1>());
+  module.def("carry_tensors", model::carry_tensors, "source"_a, "names"_a);
+  module.def("add_carried_tensors", model::add_carried_tensors, "model"_a, "source"_a, "weights"_a,
+             py::keep_alive<0, 3>());
+  module.def("dequantize_fp8", model::dequantize_fp8, "stored"_a, "block_rows"_a,
+             "block_columns"_a);
+  module.def("dequantize_mxfp4", model::dequantize_mxfp4, "stored"_a);
   module.def("add_scalar_head", model::add_scalar_head, "model"_a, "source"_a);
   module.def("init_adapters", model::init_adapters, "model"_a, "base"_a, "seed"_a);
   module.def("merge_adapters", model::merge_adapters, "model"_a, "base"_a, "adapters"_a,
              py::keep_alive<0, 3>());
   module.def(
       "open_tensor_files",
-      [](const std::vector<std::string>& paths) {
-        return model::open_tensor_files({paths.begin(), paths.end()});
+      [](const std::vector<std::string>& paths, bool keep_open) {
+        return model::open_tensor_files({paths.begin(), paths.end()}, keep_open);
       },
-      "paths"_a, WithoutGil());
+      "paths"_a, "keep_open"_a = false, WithoutGil());
   py::class_<calls::SavedFiles>(module, "SavedFiles")
       .def_readonly("checksums", &calls::SavedFiles::checksums)
       .def_readonly("has_overflowed", &calls::SavedFiles::has_overflowed);

@@ -22,6 +22,14 @@ void bind_model_spec(py::module_& module) {
       .def_property_readonly("embedding_name", schema::embedding_name)
       .def_property_readonly("lm_head_name", schema::lm_head_name)
       .def_property_readonly("transformers_class", schema::transformers_class)
+      .def_property_readonly(
+          "text_model_prefix",
+          [](const ModelSpec& model) { return model.architecture->text_model_prefix; })
+      .def_property_readonly(
+          "carried_tensors",
+          [](const ModelSpec& model) { return model.architecture->carried_tensors; })
+      .def("transformers_name", schema::transformers_name, "name"_a)
+      .def("list_stored_names", schema::list_stored_names, "name"_a)
       .def_readonly("scalar_head", &ModelSpec::scalar_head);
   module.def("list_stored_shapes", schema::list_stored_shapes, "model"_a);
   module.def("with_scalar_head", schema::with_scalar_head, "model"_a);

@@ -32,10 +32,10 @@ bool have_equal_values(const model::StateDict& tensors, const std::string& one,
 // would compute a different model.
 void check_tied_head(const schema::ModelSpec& spec, const model::StateDict& weights,
                      const std::string& embedding) {
-  const std::string head = schema::lm_head_name(spec);
-  if (!spec.is_tied() || !weights.shapes.contains(head)) return;
-  if (have_equal_values(weights, head, embedding)) return;
-  throw InputError(concat("config.json: tie_word_embeddings is true, but ", head, " differs from ",
+  const std::optional<std::string> head =
+      schema::find_stored_name(spec, schema::lm_head_name(spec), weights.shapes);
+  if (!spec.is_tied() || !head || have_equal_values(weights, *head, embedding)) return;
+  throw InputError(concat("config.json: tie_word_embeddings is true, but ", *head, " differs from ",
                           embedding, ". Set it to false."));
 }
 

@@ -3,13 +3,17 @@
 #include "calls/wire.h"
 #include "calls/worker_state.h"
 #include "control/worker_pool.h"
-#include "model/weights/state_dict.h"
+#include "model/weights/tensor_file.h"
 
 // What loading and saving share: access to the slices that workers hold, and commands on files.
 namespace rollmesh::model {
 ROLLMESH_JSON(HeldSlice, rect, tensor, offset, row_stride, column_stride)
 ROLLMESH_JSON(HeldSlices, model, state, slices)
-ROLLMESH_JSON(StoredTensor, file, offset, columns, dtype)
+inline void to_json(Json& to, const StoredFile& from) { to = from.stamp; }
+inline void from_json(const Json& from, StoredFile& to) { to = {from.get<FileStamp>()}; }
+ROLLMESH_JSON(StoredScales, format, file, offset, dtype, shape, block)
+ROLLMESH_JSON(StoredTensor, file, offset, columns, dtype, scales)
+ROLLMESH_JSON(OutputTensor, name, shape, dtype)
 }  // namespace rollmesh::model
 
 namespace rollmesh::calls {

@@ -53,17 +53,17 @@ control::Future start_reading(control::WorkerPool& pool, const std::vector<Tenso
 
 // Reads this worker's slices of one file. Returns false if it must get them from the controller.
 bool read_own_slices(WorkerState& state, const Json& reads) try {
-  const FileStamp stamp = reads.at(0).at("from").at("file");
-  const File file(stamp, File::Access::read);
+  model::InputFiles files;
   for (const Json& read : reads) {
     if (state.worker.is_cancelled()) return false;
     const model::StoredTensor stored = read.at("from");
+    for (const model::StoredFile& file : stored.files()) files.add(file.stamp);
     const model::HeldSlices held = read.at("to");
     const std::vector<model::Tensor> views = view_slices(state, held);
     for (std::size_t index = 0; index < views.size(); ++index)
-      model::read_rect_into(views[index], file, stored, held.slices[index].rect);
+      model::read_rect_into(views[index], files, stored, held.slices[index].rect);
   }
-  return file.is_unchanged(stamp);
+  return !files.find_changed();
 } catch (const FileError&) {
   return false;
 }
@@ -77,7 +77,7 @@ std::set<int64_t> load_tensors(control::WorkerPool& pool, const model::StateDict
   for (const auto& [name, target] : targets) {
     model::TensorLocation location = tensors.locate(name);
     if (location.stored && !location.read_update) {
-      std::vector<TensorLoad>& loads = by_file[location.stored->file.path];
+      std::vector<TensorLoad>& loads = by_file[location.stored->file.stamp.path];
       loads.push_back({name, std::move(location.stored), &target});
     } else {
       relay_tensor(pool, tensors, {name, std::nullopt, &target}, check);

@@ -19,7 +19,7 @@ constexpr int64_t max_sent_values = 4 * model::chunk_values;
 // One of the files to be saved.
 struct OutputFile {
   std::string path;
-  schema::TensorShapes shapes;
+  std::vector<model::OutputTensor> tensors;
   std::map<int64_t, int64_t> held_values;   // how many of its values each worker holds
   std::map<std::string, FileStamp> inputs;  // the files that its values are read from, by path
 };
@@ -31,15 +31,20 @@ int64_t count_held_values(const model::HeldSlices& held) {
 }
 
 OutputFile describe_output(const model::StateDict& tensors, const std::string& path,
-                           const std::vector<std::string>& names) {
+                           const std::vector<std::string>& names, at::ScalarType dtype) {
   OutputFile file = {path};
   for (const std::string& name : names) {
-    file.shapes[name] = tensors.shapes.at(name);
+    const auto own = tensors.saved_dtypes.find(name);
+    file.tensors.push_back(
+        {name, tensors.shapes.at(name), own == tensors.saved_dtypes.end() ? dtype : own->second});
     const model::TensorLocation location = tensors.locate(name);
     for (const auto& [worker, held] : location.held)
       file.held_values[worker] += count_held_values(held);
-    if (location.stored) file.inputs[location.stored->file.path] = location.stored->file;
+    if (!location.stored) continue;
+    for (const model::StoredFile& input : location.stored->files())
+      file.inputs[input.stamp.path] = input.stamp;
   }
+  model::sort_for_writing(file.tensors);
   return file;
 }
 
@@ -56,18 +61,18 @@ struct OutputChunk {
 class ChunkQueue {
  public:
   ChunkQueue(const model::StateDict& tensors, const OutputFile& file)
-      : tensors_(&tensors), next_(file.shapes.begin()), end_(file.shapes.end()) {}
+      : tensors_(&tensors), next_(file.tensors.begin()), end_(file.tensors.end()) {}
 
   // Returns the next chunk, or null after the last one.
   const OutputChunk* front() {
-    for (; chunks_.empty() && next_ != end_; ++next_) add_tensor(next_->first, next_->second);
+    for (; chunks_.empty() && next_ != end_; ++next_) add_tensor(next_->name, next_->shape);
     return chunks_.empty() ? nullptr : &chunks_.front();
   }
   void pop() { chunks_.pop_front(); }
 
  private:
   void add_tensor(const std::string& name, const schema::Shape& shape) {
-    const auto [stored, read_update, held] = tensors_->locate(name);
+    const auto [stored, read_update, held, codes] = tensors_->locate(name);
     const schema::Rect whole = model::whole_rect(shape);
     const model::LowRankUpdate update = read_update ? read_update() : model::LowRankUpdate();
     model::Tensor computed;
@@ -82,8 +87,8 @@ class ChunkQueue {
   }
 
   const model::StateDict* tensors_;
-  schema::TensorShapes::const_iterator next_;
-  schema::TensorShapes::const_iterator end_;
+  std::vector<model::OutputTensor>::const_iterator next_;
+  std::vector<model::OutputTensor>::const_iterator end_;
   std::deque<OutputChunk> chunks_;
 };
 
@@ -160,9 +165,9 @@ bool has_arrived(const FileStamp& written) try {
 // The controller's side of `save_tensors`. It works in waves, in which each writer has one file.
 class TensorSaver {
  public:
-  TensorSaver(const model::StateDict& tensors, at::ScalarType dtype,
-              const control::WorkerGroup* writers, CancelCheck check)
-      : tensors_(&tensors), dtype_(dtype), check_(std::move(check)) {
+  TensorSaver(const model::StateDict& tensors, const control::WorkerGroup* writers,
+              CancelCheck check)
+      : tensors_(&tensors), check_(std::move(check)) {
     if (writers == nullptr) return;
     pool_ = &writers->pool();
     writers_.insert(writers->mesh().ranks.begin(), writers->mesh().ranks.end());
@@ -215,8 +220,7 @@ class TensorSaver {
     for (const auto& [writer, file] : wave) {
       arguments[writer].body = {{"file", create_placeholder(file->path)},
                                 {"inputs", file->inputs},
-                                {"shapes", file->shapes},
-                                {"dtype", dtype_}};
+                                {"tensors", file->tensors}};
     }
     for (const control::Response& response :
          await(run_on_ranks(*pool_, "begin_file", std::move(arguments)), wave)) {
@@ -260,7 +264,7 @@ class TensorSaver {
   }
 
   void write_here(const OutputFile& file) {
-    model::TensorFileWriter writer(File::create(file.path), file.shapes, dtype_);
+    model::TensorFileWriter writer(File::create(file.path), file.tensors);
     for (ChunkQueue queue(*tensors_, file); queue.front() != nullptr; queue.pop()) {
       if (check_) check_();
       writer.append(read_chunk(*queue.front()));
@@ -292,7 +296,6 @@ class TensorSaver {
   }
 
   const model::StateDict* tensors_;
-  at::ScalarType dtype_;
   CancelCheck check_;
   control::WorkerPool* pool_ = nullptr;
   std::set<int64_t> writers_;            // the ranks that have not failed
@@ -309,11 +312,9 @@ class LocalWriter {
   bool begin_file(const Json& arguments) {
     drop_file();
     try {
-      for (const FileStamp stamp : arguments.at("inputs"))
-        inputs_.try_emplace(stamp.path, stamp, File(stamp, File::Access::read));
+      for (const FileStamp stamp : arguments.at("inputs")) inputs_.add(stamp);
       output_.emplace(File(arguments.at("file").get<FileStamp>(), File::Access::write),
-                      arguments.at("shapes").get<schema::TensorShapes>(),
-                      arguments.at("dtype").get<at::ScalarType>());
+                      arguments.at("tensors").get<std::vector<model::OutputTensor>>());
     } catch (const FileError&) {
       drop_file();
     }
@@ -340,11 +341,8 @@ class LocalWriter {
   // Returns null if the file has failed.
   Json finish_file() {
     Json result;
-    const auto is_unchanged = [](const auto& input) {
-      return input.second.second.is_unchanged(input.second.first);
-    };
     try {
-      if (output_ && std::ranges::all_of(inputs_, is_unchanged)) {
+      if (output_ && !inputs_.find_changed()) {
         output_->finish();
         const File& file = output_->file();
         result = {{"file", file.stamp()}, {"has_overflowed", output_->has_overflowed()}};
@@ -360,7 +358,7 @@ class LocalWriter {
 
   void drop_file() {
     output_.reset();
-    inputs_.clear();
+    inputs_ = {};
   }
 
  private:
@@ -400,13 +398,13 @@ class LocalWriter {
   }
 
   model::Tensor make_rows(const Json& chunk, const std::vector<TensorPiece>& pieces,
-                          std::deque<model::Tensor>& attached) const {
+                          std::deque<model::Tensor>& attached) {
     const schema::Rect rect = chunk.at("rect");
     if (!pieces.empty()) return join_pieces(rect, pieces);
     if (chunk.at("stored").is_null()) return take_first(attached);
     const model::StoredTensor stored = chunk.at("stored");
     model::Tensor values = at::empty({rect.rows.size, rect.columns.size}, stored.dtype);
-    model::read_rect_into(values, inputs_.at(stored.file.path).second, stored, rect);
+    model::read_rect_into(values, inputs_, stored, rect);
     if (!chunk.contains("update")) return values;
     const Json& update = chunk.at("update");
     return model::LowRankUpdate{take_first(attached), take_first(attached), update.at("scale"),
@@ -423,7 +421,7 @@ class LocalWriter {
 
   WorkerState* state_;
   std::optional<model::TensorFileWriter> output_;
-  std::map<std::string, std::pair<FileStamp, File>> inputs_;  // by path
+  model::InputFiles inputs_;
 };
 
 }  // namespace
@@ -433,8 +431,9 @@ SavedFiles save_tensors(const model::StateDict& tensors,
                         at::ScalarType dtype, const control::WorkerGroup* writers,
                         const CancelCheck& check) {
   std::vector<OutputFile> outputs;
-  for (const auto& [path, names] : files) outputs.push_back(describe_output(tensors, path, names));
-  return TensorSaver(tensors, dtype, writers, check).save(outputs);
+  for (const auto& [path, names] : files)
+    outputs.push_back(describe_output(tensors, path, names, dtype));
+  return TensorSaver(tensors, writers, check).save(outputs);
 }
 
 control::CommandHandlers save_handlers(WorkerState& state) {

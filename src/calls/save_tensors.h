@@ -12,7 +12,8 @@ struct SavedFiles {
 };
 
 // Writes safetensors files, and returns once they are on the disk. `files` maps each path to the
-// names of its tensors. The bytes do not depend on the placement, nor on who writes them.
+// names of its tensors, which are saved in `dtype` unless they have one of `saved_dtypes`. The
+// bytes do not depend on the placement, nor on who writes them.
 //
 // The files are dealt out to the workers of `writers`, which write side by side. Each file has one
 // writer, to which the other workers send their slices a chunk at a time. Several writers for one

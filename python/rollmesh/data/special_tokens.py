@@ -93,7 +93,7 @@ def write_token_ids(
     if config_path.is_file():
         config = json.loads(config_path.read_bytes())
         if not generates:
-            config["pad_token_id"] = pad_id
+            (config.get("text_config") or config)["pad_token_id"] = pad_id
         elif end_ids and end_ids[0] not in _as_list(config.get("eos_token_id")):
             config["eos_token_id"] = end_ids[0]
         _write_json(config_path, config)

@@ -203,6 +203,9 @@ class Tokenizer:
         elif tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
         tokenizer.save_pretrained(folder)
+        if tokenizer.chat_template:
+            # A processor would prefer this copy of the source's template to the one that was used.
+            (folder / "chat_template.json").unlink(missing_ok=True)
         special_tokens.write_token_ids(
             folder, ends, tokenizer.pad_token_id, generates=not is_classifier
         )

@@ -1,6 +1,7 @@
 """Reads and writes LoRA adapters in PEFT's format."""
 
 import contextlib
+import itertools
 import json
 import math
 import re
@@ -48,6 +49,10 @@ def save_adapters(
         "modules_to_save": ["score"] if model.scalar_head else None,
         "fan_in_fan_out": base.config.model_type == "gpt2",
     }
+    if model.text_model_prefix:
+        config |= _locate_text_model(model, modules)
+        names = {model.transformers_name(name): name for name in adapters.shapes}
+        adapters = core.rename_tensors(adapters, names)
     if model.embedding_tokens:
         rows = {model.embedding_name: model.embedding_tokens, model.lm_head_name: model.head_tokens}
         config["trainable_token_indices"] = {
@@ -55,6 +60,20 @@ def save_adapters(
         }
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
     save_tensors(adapters, torch.float32, folder, STEM, trained.group, in_shards=False)
+
+
+def _locate_text_model(model: core.ModelSpec, modules: set[str]) -> dict[str, Any]:
+    """Returns the keys with which PEFT finds the language model within a multimodal model."""
+    # A list of names would also match the vision tower's modules.
+    keys: dict[str, Any] = {
+        "target_modules": rf"{re.escape(model.text_model_prefix)}.*\.({'|'.join(sorted(modules))})"
+    }
+    if not model.scalar_head:
+        # AutoModelForCausalLM has no class for some of these models, and only the language model's
+        # for others. PEFT reads `auto_mapping` only if there is no task.
+        mapping = {"base_model_class": model.transformers_class, "parent_library": "transformers"}
+        keys |= {"task_type": None, "auto_mapping": mapping}
+    return keys
 
 
 def read_trainable_tokens(folder: Path, model: core.ModelSpec) -> list[int]:
@@ -122,7 +141,14 @@ class _AdapterConfig(pydantic.BaseModel, strict=True):
             given = {modules[0]: given}
         found: dict[str, list[int]] = {}
         for key, ids in given.items():
-            module = next((module for module in modules if module.endswith(key)), None)
+            module = next(
+                (
+                    module
+                    for module in modules
+                    if any(name.endswith(key) for name in model.list_stored_names(module))
+                ),
+                None,
+            )
             if module is None or module in found:
                 raise InputError(
                     f"`trainable_token_indices` names {key}, but only the embedding and the head "
@@ -151,7 +177,9 @@ class _AdapterConfig(pydantic.BaseModel, strict=True):
             return targets.lower() == "all-linear" or _matches(targets, module)
         if module in targets or layers in (None, []):
             return _matches(targets, module)
-        _, stack, index, *_ = module.split(".")
+        stack, index = next(
+            pair for pair in itertools.pairwise(module.split(".")) if pair[1].isdigit()
+        )
         patterns = self.layers_pattern or [stack]
         return (
             _matches(targets, module)
@@ -184,7 +212,7 @@ class LoraAdapter:
     def __init__(self, name: str, base: Pretrained) -> None:
         self._files = ModelFiles(name, "adapter", ADAPTER_CONFIG)
         with self._files.prefixing_errors():
-            config = _AdapterConfig.read(self._files)
+            self._config = config = _AdapterConfig.read(self._files)
             config.check_servable()
             embedding, head = config.list_tokens(base.model)
             alpha = config.lora_alpha * (math.sqrt(config.r) if config.use_rslora else 1)
@@ -192,12 +220,6 @@ class LoraAdapter:
                 core.with_lora(base.model, config.r, alpha), sorted(embedding), sorted(head)
             )
             self._shapes = core.list_stored_shapes(self.model)
-            self._targeted = {
-                name
-                for name in self._shapes
-                if name.endswith(_TRAINABLE_TOKENS_SUFFIX)
-                or config.targets(name.removeprefix(_PREFIX).rpartition(".lora_")[0])
-            }
             has_tokenizer = self._files.find("tokenizer_config.json")
         # The engine wants trainable token rows sorted by id, but PEFT stores them in any order.
         self._row_orders = {
@@ -220,8 +242,8 @@ class LoraAdapter:
             if not (path := self._files.find(f"{STEM}.safetensors")):
                 raise InputError(f"there is no {STEM}.safetensors. Pickled weights are not read.")
             stored = open_tensors([path])
+            stored = core.rename_tensors(stored, self._match_names(set(stored.shapes)))
             given = stored.shapes
-            self._check_names(set(given))
             computed = {
                 name: given.get(name, shape)
                 for name, shape in self._shapes.items()
@@ -235,19 +257,31 @@ class LoraAdapter:
 
             yield core.overlay(stored, core.StateDict(computed, read))
 
-    def _check_names(self, given: set[str]) -> None:
-        if unknown := given - self._shapes.keys():
+    def _match_names(self, given: set[str]) -> dict[str, str]:
+        """Maps the engine's name of each of the file's tensors to its `given` name there."""
+        names = {}
+        for own in self._shapes:
+            candidates = self.model.list_stored_names(own)
+            names[own] = next((name for name in candidates if name in given), candidates[0])
+        if unknown := given - set(names.values()):
             raise InputError(
                 f"it has {min(unknown)}, which is no adapter of this model's linear layers. Serve "
                 "it with its own base model, or merge it."
             )
-        if mismatched := given ^ self._targeted:
+        targeted = {
+            name
+            for name in names.values()
+            if name.endswith(_TRAINABLE_TOKENS_SUFFIX)
+            or self._config.targets(name.removeprefix(_PREFIX).rpartition(".lora_")[0])
+        }
+        if mismatched := given ^ targeted:
             name = min(mismatched)
             fault = f"has {name}, which is not" if name in given else f"lacks {name}, which is"
             raise InputError(
                 f"it {fault} among those that `target_modules` and the other keys of "
                 f"{ADAPTER_CONFIG} choose. Use the config and weights that were saved together."
             )
+        return {own: name for own, name in names.items() if name in given}
 
     def _check_vocabulary(self, base: Pretrained) -> None:
         """Rejects an adapter that has a token which the base model lacks or gives another id.

@@ -20,6 +20,11 @@ SMALL_FILES = (
     "tokenizer.model", "tiktoken.model", "spiece.model", "spm.model", "sentencepiece.model",
     "sentencepiece.bpe.model", "bpe.codes", "dict.txt",
 )  # fmt: skip
+# The further files of a multimodal model, from which transformers builds its processor.
+PROCESSOR_FILES = (
+    "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json",
+    "chat_template.json",
+)  # fmt: skip
 _WEIGHTS = "model.safetensors"
 _INDEX_ENDING = ".safetensors.index.json"
 _INDEX = f"model{_INDEX_ENDING}"
@@ -82,7 +87,14 @@ class ModelFiles:
             self.find(filename)
         if not self._snapshot:
             raise InputError(f"there is no {self._first}. Give a model's folder or hub name.")
+        self.processor_files()
         return str(self._snapshot)
+
+    def processor_files(self) -> list[Path]:
+        """Returns those of `PROCESSOR_FILES` that a multimodal model has, downloading as needed."""
+        if not (self.read_json("config.json") or {}).get("text_config"):
+            return []
+        return [path for name in PROCESSOR_FILES if (path := self.find(name))]
 
     def local_files(self) -> dict[str, Path]:
         """Returns a local model's config, tokenizer and weight files, by their names in its folder.
@@ -93,7 +105,7 @@ class ModelFiles:
             return {}
         paths = [path for name in SMALL_FILES if (path := self.find(name))]
         with contextlib.suppress(InputError):  # loading the weights will report the error
-            paths += self.weight_files()
+            paths += self.processor_files() + self.weight_files()
         return {str(path.relative_to(self.name)): path for path in paths}
 
     def weight_files(self) -> list[Path]:

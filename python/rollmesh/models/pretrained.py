@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +13,7 @@ from rollmesh._engine import core
 from rollmesh.errors import InputError
 from rollmesh.models.config_keys import check_model_keys
 from rollmesh.models.model_files import ModelFiles
+from rollmesh.models.quantized_files import read_quantization
 from rollmesh.models.tensor_files import open_tensors, save_tensors
 
 _GENERATION_CONFIG = "generation_config.json"
@@ -27,6 +27,9 @@ class Pretrained:
         self.name = name
         self.files = ModelFiles(name, revision=revision)
         self._tokenizer_files = self.files
+        # What `hold_source` keeps: the contents of small files by name, and the open weights.
+        self._held_files: dict[str, bytes] | None = None
+        self._held_weights: core.StateDict | None = None
         with self.files.prefixing_errors():
             stored = self.files.read_json("config.json")
             if stored is None and Path(name).is_absolute() and not Path(name).exists():
@@ -40,6 +43,7 @@ class Pretrained:
                     remedy = "It is an adapter. Use a merged model, such as a run's model/."
                 raise InputError(f"there is no config.json. {remedy}")
             check_model_keys(stored)
+            self._dequantize = read_quantization(stored.get("quantization_config"))
             if self.files.find(ADAPTER_CONFIG):
                 raise InputError(
                     f"it holds an {ADAPTER_CONFIG} beside its model, and transformers would apply "
@@ -53,16 +57,26 @@ class Pretrained:
             except Exception as error:  # transformers' validators raise many kinds
                 fault = " ".join(str(error).split())
                 raise InputError(f"transformers refuses config.json: {fault}") from None
-            if hasattr(self.config, "rope_parameters"):
+            # The engine computes with unquantised weights, and saves those.
+            vars(self.config).pop("quantization_config", None)
+            if self.text_config is not self.config:
+                text_type = {"model_type": self.text_config.model_type}
+                check_model_keys((stored.get("text_config") or {}) | text_type)
+            if hasattr(self.text_config, "rope_parameters"):
                 # Standardise the RoPE parameters, as transformers does when it builds a model. Some
                 # top-level keys then override those inside `rope_parameters`.
-                self.config.standardize_rope_params()
+                self.text_config.standardize_rope_params()
             self.model = self._describe()
         self.stored_vocabulary = self.model.vocabulary
 
+    @property
+    def text_config(self) -> Any:
+        """The language model's config, which is a part of `config` in a multimodal model."""
+        return getattr(self.config, "text_config", None) or self.config
+
     def grow_vocabulary(self, size: int) -> None:
         """Grows the embedding and the head to `size` rows. New rows start at the old rows' mean."""
-        self.config.vocab_size = max(size, self.model.vocabulary)
+        self.text_config.vocab_size = max(size, self.model.vocabulary)
         self.model = self._describe()
 
     def with_tokenizer_of(self, files: ModelFiles) -> Self:
@@ -77,7 +91,10 @@ class Pretrained:
         for files in (self._tokenizer_files, self.files):
             with files.prefixing_errors():
                 settings = files.read_json(_GENERATION_CONFIG) if settings is None else settings
-        ids = self.config.eos_token_id if settings is None else settings.get("eos_token_id")
+        if settings is not None:
+            ids = settings.get("eos_token_id")
+        elif (ids := getattr(self.config, "eos_token_id", None)) is None:
+            ids = getattr(self.text_config, "eos_token_id", None)
         return [ids] if isinstance(ids, int) else list(ids or [])
 
     def load_tokenizer(self) -> Any:
@@ -95,11 +112,24 @@ class Pretrained:
                 raise InputError(f"it has no tokenizer. {remedy}")
         return tokenizer
 
+    def hold_source(self, *, for_merging: bool = False) -> None:
+        """Keeps all that `save` takes from the model's files, so that a run can still save after
+        they have been deleted or replaced. `for_merging` keeps the weights in any case.
+
+        Weight files are only kept open. Saving fails with a message if one is overwritten in place.
+        """
+        with self.files.prefixing_errors():
+            if self._held_files is None:
+                paths = [self.files.find(_GENERATION_CONFIG), *self.files.processor_files()]
+                self._held_files = {path.name: path.read_bytes() for path in paths if path}
+            if self._held_weights is None and (for_merging or self.model.carried_tensors):
+                self._held_weights = self._open_files(keep_open=True)
+
     @contextlib.contextmanager
     def open_weights(self, *, scalar_head: bool = False) -> Iterator[core.StateDict]:
         """Yields the weights. With `scalar_head`, a model that has none gets an all-zero one."""
         with self.files.prefixing_errors():
-            weights = self._add_rows(open_tensors(self.files.weight_files()))
+            weights = self._add_rows(self._held_weights or self._open_files())
             yield (
                 core.add_scalar_head(self.model, weights)
                 if scalar_head and not self.model.scalar_head
@@ -117,8 +147,13 @@ class Pretrained:
     ) -> None:
         """Writes the weights and configs to `folder`. If float16 would overflow, uses float32.
 
-        `writers` are the workers that hold the tensors, if any do.
+        The weights get the names that they have in this model's files, and the tensors that the
+        model carries over are copied from there. `writers` are the workers that hold the tensors,
+        if any do.
         """
+        self.hold_source()
+        if self._held_weights:
+            tensors = core.add_carried_tensors(self.model, self._held_weights, tensors)
         try:
             save_tensors(tensors, getattr(torch, dtype), folder, "model", writers)
         except OverflowError:
@@ -126,15 +161,22 @@ class Pretrained:
             save_tensors(tensors, torch.float32, folder, "model", writers)
         config = copy.deepcopy(self.config)
         config.dtype = dtype
+        if self.text_config is not self.config:
+            config.text_config.dtype = dtype
+        vars(config).pop("auto_map", None)  # the code that it names is not saved
         model = core.with_scalar_head(self.model) if scalar_head else self.model
-        config.architectures = [model.transformers_class]
+        config.architectures = [model.transformers_class] if model.transformers_class else None
         if scalar_head:
             # With another `problem_type`, transformers' pipeline would apply a sigmoid to the
             # score.
             config.num_labels, config.problem_type = 1, "regression"
         config.save_pretrained(folder)
-        if not scalar_head and (generation_config := self.files.find(_GENERATION_CONFIG)):
-            shutil.copyfile(generation_config, folder / _GENERATION_CONFIG)
+        for name, content in (self._held_files or {}).items():
+            if not (scalar_head and name == _GENERATION_CONFIG):
+                (folder / name).write_bytes(content)
+
+    def _open_files(self, *, keep_open: bool = False) -> core.StateDict:
+        return self._dequantize(open_tensors(self.files.weight_files(), keep_open=keep_open))
 
     def _describe(self) -> core.ModelSpec:
         return core.describe_model(dict(_flatten(self.config.to_dict())))
@@ -143,9 +185,9 @@ class Pretrained:
         added = self.model.vocabulary - self.stored_vocabulary
         if not added:
             return stored
-        embedding = self.model.embedding_name
-        # Some checkpoints omit the first part of a weight's name, such as `transformer.`.
-        names = (embedding, embedding.partition(".")[2], self.model.lm_head_name)
+        model = self.model
+        names = model.list_stored_names(model.embedding_name)
+        names += model.list_stored_names(model.lm_head_name)
         grown = {
             name: [shape[0] + added, shape[1]]
             for name, shape in stored.shapes.items()

@@ -15,12 +15,13 @@ from rollmesh.system import files
 _SHARD_BYTES = 10**9
 
 
-def open_tensors(paths: Iterable[Path]) -> core.StateDict:
+def open_tensors(paths: Iterable[Path], *, keep_open: bool = False) -> core.StateDict:
     """Returns the tensors of several safetensors files as one state dict that reads lazily.
 
-    Raises `core.DamagedFileError` for a file that is not well formed.
+    With `keep_open`, it can still be read after the files have been deleted or replaced. Raises
+    `core.DamagedFileError` for a file that is not well formed.
     """
-    return core.open_tensor_files([str(path) for path in paths])
+    return core.open_tensor_files([str(path) for path in paths], keep_open)
 
 
 def checksum_on_workers(pool: core.WorkerPool, paths: Iterable[Path]) -> None:
@@ -52,7 +53,11 @@ def save_tensors(
     that are smaller than bfloat16's precision. If a value is too large for float16, this raises
     OverflowError and leaves no file.
     """
-    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in tensors.shapes.items()}
+    own_dtypes = tensors.saved_dtypes
+    sizes = {
+        name: math.prod(shape) * own_dtypes.get(name, dtype).itemsize
+        for name, shape in tensors.shapes.items()
+    }
     shards: list[list[str]] = []
     free_bytes = 0
     for name, size in sizes.items():

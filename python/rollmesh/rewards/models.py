@@ -87,7 +87,7 @@ class _NativeRewardModel(RewardModel):
         ]
         self._note_lengths(sequences)
         for ids in sequences:
-            while len(ids) > 1 and ids[-1] == self._source.config.pad_token_id:
+            while len(ids) > 1 and ids[-1] == self._source.text_config.pad_token_id:
                 ids.pop()  # transformers scores the last token that is not padding
         group = make_group(0, [mask_for_scalar_head(ids[: self._limit]) for ids in sequences])
         return ModelTask(self._scorer.submit(group), -1)

@@ -16,7 +16,7 @@ from rollmesh.config.recipe import Recipe
 from rollmesh.config.recipe_file import dump_recipe
 from rollmesh.distributed.logs import LogFolder
 from rollmesh.errors import InputError
-from rollmesh.models.model_files import SMALL_FILES
+from rollmesh.models.model_files import PROCESSOR_FILES, SMALL_FILES
 from rollmesh.planning.job import Job, ResumedChoices
 from rollmesh.planning.plan_summary import describe_plan
 from rollmesh.system.json_lines import read_log, to_json_lines
@@ -28,7 +28,13 @@ from rollmesh.trainer.report.page import check_page_path, write_report
 
 # The files that `from_pretrained` reads. One that the run did not write would change or replace the
 # saved model.
-_MODEL_FILES = (*SMALL_FILES, "model*.safetensors*", "adapter_config.json", "adapter_model.*")
+_MODEL_FILES = (
+    *SMALL_FILES,
+    *PROCESSOR_FILES,
+    "model*.safetensors*",
+    "adapter_config.json",
+    "adapter_model.*",
+)
 _LINE_START = re.compile(rb'\{"step": (\d+)[,}]')
 
 

@@ -34,6 +34,7 @@ class TrainableModel:
         self._scalar_head = scalar_head
         self._model = job.describe(scalar_head=scalar_head)
         self._name = name = "critic" if call == "train_critic" else "policy"
+        job.pretrained.hold_source(for_merging=job.settings.lora is not None)
         self.base = (
             job.load_frozen(call, f"{name}'s base", job.pretrained, scalar_head=scalar_head)
             if job.settings.lora

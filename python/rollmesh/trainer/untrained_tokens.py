@@ -54,7 +54,7 @@ def find_untrained_tokens(
                     weights.read(stored[name]),
                     ids,
                     _IN_NEW_FORMAT if is_new else share,
-                    pretrained.config.initializer_range,
+                    pretrained.text_config.initializer_range,
                 )
     return sorted(found)
 

@@ -68,13 +68,31 @@ Tensor LowRankUpdate::apply(const Tensor& stored) const {
 StateDict overlay(StateDict base, StateDict overrides) {
   schema::TensorShapes shapes = overrides.shapes;
   shapes.insert(base.shapes.begin(), base.shapes.end());
+  std::map<std::string, at::ScalarType> dtypes = overrides.saved_dtypes;
+  for (const auto& entry : base.saved_dtypes) {
+    if (!overrides.shapes.contains(entry.first)) dtypes.insert(entry);
+  }
   const auto both = std::make_shared<const std::pair<StateDict, StateDict>>(std::move(base),
                                                                             std::move(overrides));
   const auto pick = [both](const std::string& name) -> const StateDict& {
     return both->second.shapes.contains(name) ? both->second : both->first;
   };
   return {std::move(shapes), [pick](const std::string& name) { return pick(name).read(name); },
-          [pick](const std::string& name) { return pick(name).locate(name); }};
+          [pick](const std::string& name) { return pick(name).locate(name); }, std::move(dtypes)};
+}
+
+StateDict rename_tensors(StateDict tensors, std::map<std::string, std::string> names) {
+  StateDict renamed;
+  for (const auto& [name, old_name] : names) {
+    renamed.shapes[name] = tensors.shapes.at(old_name);
+    if (tensors.saved_dtypes.contains(old_name))
+      renamed.saved_dtypes[name] = tensors.saved_dtypes.at(old_name);
+  }
+  const auto old = std::make_shared<const StateDict>(std::move(tensors));
+  const auto old_names = std::make_shared<const decltype(names)>(std::move(names));
+  renamed.read = [=](const std::string& name) { return old->read(old_names->at(name)); };
+  renamed.locate = [=](const std::string& name) { return old->locate(old_names->at(name)); };
+  return renamed;
 }
 
 StateDict make_state_dict(const schema::ModelSpec& spec,

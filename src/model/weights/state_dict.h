@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -26,12 +27,41 @@ std::vector<schema::Rect> split_into_chunks(const schema::Rect& rect,
 // Returns a view of the rectangle `inner`, given a `matrix` that holds the rectangle `outer`.
 Tensor view_rect(const Tensor& matrix, const schema::Rect& outer, const schema::Rect& inner);
 
-// A tensor in a safetensors file.
+// A safetensors file. The process that opened it may keep it open, and can then still read it after
+// it has been deleted or replaced. Only the stamp is sent to other processes.
+struct StoredFile {
+  FileStamp stamp;
+  std::shared_ptr<const File> kept_open;
+};
+
+enum class QuantizationFormat {
+  fp8,    // a matrix of 8-bit floats, with a scale for each block of rows and columns
+  mxfp4,  // stacked matrices of 4-bit floats, stored transposed, with a scale for every 32 values
+};
+
+// The scales by which the stored codes of a quantised tensor are multiplied.
+struct StoredScales {
+  QuantizationFormat format = QuantizationFormat::fp8;
+  StoredFile file;
+  int64_t offset = 0;
+  at::ScalarType dtype = at::kFloat;
+  schema::Shape shape;  // of the tensor that they scale
+  schema::Shape block;  // the rows and the columns that share a scale
+};
+
+// A tensor in a safetensors file. If it has `scales`, then `file` and `offset` locate its codes,
+// and `columns` and `dtype` describe the values that those stand for.
 struct StoredTensor {
-  FileStamp file;
+  StoredFile file;
   int64_t offset = 0;  // in bytes, from the start of the file
   int64_t columns = 0;
   at::ScalarType dtype = at::kFloat;
+  std::optional<StoredScales> scales;
+
+  // The scales may lie in another file than the codes.
+  [[nodiscard]] std::vector<StoredFile> files() const {
+    return scales ? std::vector{file, scales->file} : std::vector{file};
+  }
 };
 
 // A rectangle of a tensor, and where it lies in one of a worker's flat tensors.
@@ -79,6 +109,9 @@ struct TensorLocation {
   std::optional<StoredTensor> stored;
   std::function<LowRankUpdate()> read_update;  // if set, its result is added to `stored`
   HeldTensor held;                             // each value is listed once
+  // A tensor of integers or of 8-bit floats has this in place of `stored`, since it is no weight as
+  // it stands.
+  std::optional<StoredTensor> codes;
 };
 
 // Tensors under their Hugging Face names. Each is read only when it is asked for.
@@ -88,10 +121,14 @@ struct StateDict {
   std::function<TensorLocation(const std::string& name)> locate = [](const std::string&) {
     return TensorLocation();
   };
+  // The tensors that are saved in a dtype of their own, whichever dtype the others are saved in.
+  std::map<std::string, at::ScalarType> saved_dtypes = {};
 };
 
 // Returns the tensors of both state dicts. Where both have a name, that of `overrides` counts.
 StateDict overlay(StateDict base, StateDict overrides);
+// Returns some of the tensors under new names. `names` maps each new name to the old one.
+StateDict rename_tensors(StateDict tensors, std::map<std::string, std::string> names);
 
 // The rectangle of a weight that one tensor of a checkpoint holds.
 struct ParamRegion {

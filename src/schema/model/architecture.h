@@ -9,6 +9,12 @@
 
 namespace rollmesh::schema {
 
+// A prefix of the model's own tensor names, and what some checkpoints have in its place.
+struct Renaming {
+  std::string own;
+  std::string stored;
+};
+
 // What a decoder-only language model computes, and what its checkpoints call each weight. A family
 // builds one from a config.json.
 struct Architecture {
@@ -32,6 +38,13 @@ struct Architecture {
   // The name suffixes of a checkpoint's tensors that are not weights, such as
   // "rotary_emb.inv_freq".
   std::vector<std::string> ignored_tensors = {};
+  // The name prefixes of tensors that the model does not compute with, but that a saved model must
+  // still have, such as those of a vision tower or of multi-token prediction.
+  std::vector<std::string> carried_tensors = {};
+  std::vector<Renaming> renamings = {};
+  // If the language model is a part of a multimodal model, the prefix that takes the place of
+  // `base_model_prefix` in transformers' class. See `describe_text_model`.
+  std::string text_model_prefix = {};
 
   // `describe_model` fills in the remaining fields, so a family need not set them.
   HfConfig config = {};

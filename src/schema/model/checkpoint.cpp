@@ -14,6 +14,15 @@ std::string show_shape(const Shape& shape) {
   return concat("[", join(sizes), "]");
 }
 
+// Returns `name` itself if it lacks the prefix. An adapter's own prefix stays in front.
+std::string apply_renaming(const Renaming& renaming, std::string name) {
+  const std::string_view adapter = adapter_prefix;
+  const std::size_t first = name.starts_with(adapter) ? adapter.size() : 0;
+  if (name.compare(first, renaming.own.size(), renaming.own) == 0)
+    name.replace(first, renaming.own.size(), renaming.stored);
+  return name;
+}
+
 [[noreturn]] void refuse_checkpoint(const std::string& fault) {
   throw InputError(fault + ". Use the config.json and weights that were saved together.");
 }
@@ -37,19 +46,47 @@ std::string lm_head_name(const ModelSpec& model) { return model.architecture->lm
 
 std::string score_name(const ModelSpec& model) { return model.architecture->score + ".weight"; }
 
+std::string transformers_name(const ModelSpec& model, const std::string& name) {
+  const Architecture& architecture = *model.architecture;
+  if (architecture.text_model_prefix.empty()) return name;
+  return apply_renaming({architecture.base_model_prefix, architecture.text_model_prefix}, name);
+}
+
+std::vector<std::string> list_stored_names(const ModelSpec& model, const std::string& name) {
+  const Architecture& architecture = *model.architecture;
+  std::vector<std::string> names = {transformers_name(model, name), name};
+  for (const Renaming& renaming : architecture.renamings)
+    names.push_back(apply_renaming(renaming, name));
+  if (name.starts_with(architecture.base_model_prefix))
+    names.push_back(name.substr(architecture.base_model_prefix.size()));
+  return names;
+}
+
+std::optional<std::string> find_stored_name(const ModelSpec& model, const std::string& name,
+                                            const TensorShapes& stored) {
+  for (const std::string& candidate : list_stored_names(model, name)) {
+    if (stored.contains(candidate)) return candidate;
+  }
+  return std::nullopt;
+}
+
+bool is_carried(const ModelSpec& model, const std::string& stored_name) {
+  return std::ranges::any_of(model.architecture->carried_tensors, [&](const std::string& prefix) {
+    return stored_name.starts_with(prefix);
+  });
+}
+
 std::map<std::string, std::string> match_checkpoint(const ModelSpec& model,
                                                     const TensorShapes& stored) {
   const Architecture& architecture = *model.architecture;
-  const std::string& prefix = architecture.base_model_prefix;
   std::map<std::string, std::string> matches;
-  std::set<std::string> used = {lm_head_name(model)};
+  std::set<std::string> used = {find_stored_name(model, lm_head_name(model), stored).value_or("")};
   for (const ParamSpec& param : list_params(model)) {
     for (const ParamPart& part : param.parts) {
       const std::string name = param.stored_name(part);
-      auto found = stored.find(name);
-      if (found == stored.end() && name.starts_with(prefix))
-        found = stored.find(name.substr(prefix.size()));
-      if (found == stored.end()) refuse_checkpoint("the weights lack " + name);
+      const auto found = stored.find(find_stored_name(model, name, stored).value_or(name));
+      if (found == stored.end())
+        refuse_checkpoint("the weights lack " + transformers_name(model, name));
       if (const Shape shape = param.stored_shape(part); found->second != shape) {
         refuse_checkpoint(concat(found->first, " has shape ", show_shape(found->second),
                                  ", but config.json implies ", show_shape(shape)));
@@ -60,7 +97,7 @@ std::map<std::string, std::string> match_checkpoint(const ModelSpec& model,
   }
   for (const auto& entry : stored) {
     const auto is_ignored = [&](const std::string& end) { return entry.first.ends_with(end); };
-    if (!used.contains(entry.first) &&
+    if (!used.contains(entry.first) && !is_carried(model, entry.first) &&
         std::ranges::none_of(architecture.ignored_tensors, is_ignored)) {
       refuse_checkpoint(concat("the weights hold ", entry.first, ", which config.json's ",
                                architecture.config.text("model_type"), " model has no place for"));

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "schema/model/model_spec.h"
 
@@ -19,8 +21,20 @@ std::string embedding_name(const ModelSpec& model);
 std::string lm_head_name(const ModelSpec& model);
 std::string score_name(const ModelSpec& model);
 
+// The name that transformers' class, or PEFT's wrapper of it, gives one of the model's tensors or
+// modules. It differs from the model's own `name` only inside a multimodal model.
+std::string transformers_name(const ModelSpec& model, const std::string& name);
+// Every name under which a checkpoint may store the tensor, beginning with `transformers_name`.
+std::vector<std::string> list_stored_names(const ModelSpec& model, const std::string& name);
+// Returns the first of those names that is among the `stored` tensors.
+std::optional<std::string> find_stored_name(const ModelSpec& model, const std::string& name,
+                                            const TensorShapes& stored);
+// Whether a checkpoint's tensor is one of `Architecture::carried_tensors`.
+bool is_carried(const ModelSpec& model, const std::string& stored_name);
+
 // Maps each name of `list_stored_shapes` to its name among the `stored` tensors of a checkpoint.
-// Throws InputError for a tensor that is missing, has another shape, or would go unused.
+// Throws InputError for a tensor that is missing, has another shape, or would be neither used
+// nor carried over.
 std::map<std::string, std::string> match_checkpoint(const ModelSpec& model,
                                                     const TensorShapes& stored);
 

@@ -1,5 +1,7 @@
 #include "schema/model/family.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 
 // CMake writes families.inc, with a line `ROLLMESH_FAMILY(name)` for each file of schema/families.
@@ -15,6 +17,15 @@ namespace {
 // Every layer is described before any weight is read, so an absurd layer count in a damaged
 // config.json must be refused before it exhausts the memory.
 constexpr int64_t max_layers = 4096;
+
+Architecture describe_architecture(const Family& family, const HfConfig& config) {
+  // The code that opens quantised files takes this key out of the config.
+  config.require_absent("quantization_config", "unquantised weights");
+  config.require_flag("is_causal", true);
+  Architecture architecture = family.describe(config);
+  if (architecture.text_model_prefix.empty()) architecture.vocabulary = config.size("vocab_size");
+  return architecture;
+}
 
 }  // namespace
 
@@ -45,18 +56,27 @@ ModelSpec describe_model(const HfConfig& config) {
   const bool has_one_label = !config.has("id2label.1");
   const bool has_scalar_head = is_class(family.classifier_class) && has_one_label;
   if (config.has("architectures") && !is_class(family.causal_lm_class) && !has_scalar_head) {
-    config.refuse("architectures", concat(family.causal_lm_class, ", and ", family.classifier_class,
-                                          " with one label"));
+    const std::string classifier = concat(", and ", family.classifier_class, " with one label");
+    config.refuse("architectures",
+                  family.causal_lm_class + (family.classifier_class.empty() ? "" : classifier));
   }
-  config.require_absent("quantization_config", "unquantised weights");
-  config.require_absent("auto_map", "models that need no code of their own");
-  config.require_flag("is_causal", true);
+  if (std::ranges::count(family.config_keys, "auto_map") == 0)
+    config.require_absent("auto_map", "models that need no code of their own");
 
-  Architecture architecture = family.describe(config);
+  Architecture architecture = describe_architecture(family, config);
   architecture.config = config;
-  architecture.vocabulary = config.size("vocab_size");
   architecture.ties_embedding = config.flag_or("tie_word_embeddings", false);
   return {std::make_shared<const Architecture>(std::move(architecture)), has_scalar_head};
+}
+
+Architecture describe_text_model(const HfConfig& config, const std::string& prefix,
+                                 const std::vector<std::string>& towers) {
+  const HfConfig text = config.section("text_config");
+  text.require_absent("text_config", "a language model");
+  Architecture model = describe_architecture(find_family(text.text("model_type")), text);
+  model.text_model_prefix = prefix;
+  model.carried_tensors.insert(model.carried_tensors.end(), towers.begin(), towers.end());
+  return model;
 }
 
 const std::string& transformers_class(const ModelSpec& model) {

@@ -11,7 +11,8 @@ namespace rollmesh::schema {
 // family, as the function `families::NAME()`. The build finds those files by itself.
 struct Family {
   std::string model_type;
-  // The names of transformers' classes with a language-model head and with a scalar head.
+  // The names of transformers' classes with a language-model head and with a scalar head. A name
+  // is empty if transformers has no such class.
   std::string causal_lm_class;
   std::string classifier_class;
   // Builds the architecture from a config.json. Throws InputError, naming the key, for any feature
@@ -22,7 +23,8 @@ struct Family {
   Architecture (*describe)(const HfConfig&);
   // The keys of config.json that `describe` honours or refuses, and the older spellings that
   // transformers converts to them. Any other key that transformers declares for the family is
-  // refused unless it has its default.
+  // refused unless it has its default. A family lists `auto_map` if its checkpoints name their
+  // makers' code, and transformers' own class computes the same.
   std::vector<std::string> config_keys;
 };
 
@@ -34,7 +36,14 @@ const Family& find_family(const std::string& model_type);
 // Rollmesh does not compute.
 ModelSpec describe_model(const HfConfig& config);
 
-// The name of the transformers class that loads the model.
+// Describes the language model of a multimodal model, for the `describe` of the outer family. The
+// family that `text_config` names does the work, and the weights keep that family's names inside
+// the engine. `prefix` is the language model's place in transformers' class, and `towers` are the
+// name prefixes of the other parts, which are carried over to the saved model.
+Architecture describe_text_model(const HfConfig& config, const std::string& prefix,
+                                 const std::vector<std::string>& towers);
+
+// The name of the transformers class that loads the model. It is empty if there is none.
 const std::string& transformers_class(const ModelSpec& model);
 
 // Readers for the keys that most families have.

@@ -28,13 +28,24 @@ template <class T>
 const T& HfConfig::get(const std::string& key, const char* expected) const {
   const auto found = values_.find(key);
   const T* value = found == values_.end() ? nullptr : std::get_if<T>(&found->second);
-  if (value == nullptr) throw InputError(concat("config.json: ", key, " must be ", expected, "."));
+  if (value == nullptr)
+    throw InputError(concat("config.json: ", section_, key, " must be ", expected, "."));
   return *value;
 }
 
 bool HfConfig::has(const std::string& key) const {
   const auto nested = values_.lower_bound(key + ".");
   return values_.contains(key) || (nested != values_.end() && nested->first.starts_with(key + "."));
+}
+
+HfConfig HfConfig::section(const std::string& key) const {
+  const std::string prefix = key + ".";
+  HfConfig nested;
+  nested.section_ = section_ + prefix;
+  for (const auto& [name, value] : values_) {
+    if (name.starts_with(prefix)) nested.values_[name.substr(prefix.size())] = value;
+  }
+  return nested;
 }
 
 int64_t HfConfig::size(const std::string& key) const {
@@ -70,7 +81,7 @@ bool HfConfig::flag_or(const std::string& key, bool fallback) const {
 void HfConfig::refuse(const std::string& key, const std::string& supported) const {
   const auto found = values_.find(key);
   const std::string value = found == values_.end() ? "set" : show(found->second);
-  throw InputError(concat("config.json: ", key, " is ", value,
+  throw InputError(concat("config.json: ", section_, key, " is ", value,
                           ", which Rollmesh does not compute. It supports ", supported, "."));
 }
 

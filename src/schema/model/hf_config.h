@@ -24,6 +24,8 @@ class HfConfig {
   [[nodiscard]] const Values& values() const { return values_; }
   // Whether the key is set, or has nested keys that are.
   [[nodiscard]] bool has(const std::string& key) const;
+  // The keys that are nested in `key`, as a config of their own.
+  [[nodiscard]] HfConfig section(const std::string& key) const;
 
   // These getters throw InputError if the key is missing or has another type.
   [[nodiscard]] int64_t size(const std::string& key) const;  // a positive integer
@@ -46,6 +48,7 @@ class HfConfig {
   const T& get(const std::string& key, const char* expected) const;
 
   Values values_;
+  std::string section_;  // what precedes a key in error messages
 };
 
 void to_json(Json& to, const HfConfig& from);

@@ -73,6 +73,7 @@ TEST_F(ModelFolderTest, ADamagedConfigOfAnyFamilyIsAnInputError) {
     for (const char* key : {"layer_types", "sliding_window"}) {
       if (std::ranges::count(family.config_keys, key) == 0) whole.erase(key);
     }
+    if (std::ranges::count(family.config_keys, "text_config") > 0) whole["text_config"] = config_;
     whole["model_type"] = family.model_type;
     whole["architectures"] = {family.causal_lm_class};
     fuzz<InputError>(500, [&](Mutator& mutator) {

@@ -15,10 +15,8 @@ import transformers
 import rollmesh
 import tiny
 import truth
-from rollmesh._engine import core
-from rollmesh.distributed.launch import open_thread_worker
+from hosted import our_logits
 from rollmesh.models import config_keys
-from rollmesh.models.adapters import LoraAdapter
 from rollmesh.models.pretrained import Pretrained
 
 MODEL_TYPES = sorted({model_type for model_type, _ in tiny.FAMILIES.values()})
@@ -27,21 +25,6 @@ IDS = tiny.encode(tiny.ALPHABET)
 READ = re.compile(
     r'(?:get|has)attr\(\s*(?:self\.|layer_)?config,\s*"(\w+)"|\bconfig\.(\w+)\b(?!\()'
 )
-
-
-def our_logits(folder, adapter=None):
-    base = Pretrained(str(folder))
-    sources = [base, LoraAdapter(str(adapter), base)] if adapter else [base]
-    with open_thread_worker() as workers:
-        core.open_devices(core.WorkerGroup(workers.pool), "cpu", "auto")
-        hosted = None
-        for index, source in enumerate(sources):
-            hosted = core.DistributedModel(
-                workers.pool, str(index), source.model, core.Placement(), False, False, hosted
-            )
-            with source.open_weights() as weights:
-                hosted.load(weights, 0)
-        return hosted.logits(IDS)
 
 
 def assert_as_in(model, logits):

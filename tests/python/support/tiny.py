@@ -75,6 +75,42 @@ FAMILIES = {
         },
     ),
 }
+_TOWER = {"hidden_size": 8, "intermediate_size": 12, "patch_size": 4}
+_SIGLIP = {**_TOWER, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
+_IDEFICS = {
+    "text_config": {**_SIZES, "model_type": "llama"},
+    "vision_config": _SIGLIP,
+    "image_token_id": KNOWN_IDS,
+    "pad_token_id": None,
+}
+# The settings of models that have a vision tower, by their `model_type`.
+MULTIMODAL = {
+    "gemma3": {
+        "text_config": FAMILIES["gemma3"][1],
+        "vision_config": {**_SIGLIP, "vision_use_head": False},
+        "mm_tokens_per_image": 4,
+        "image_token_index": KNOWN_IDS,
+    },
+    "idefics3": _IDEFICS,
+    "smolvlm": _IDEFICS,
+    "qwen3_vl": {
+        "text_config": {
+            **_SIZES,
+            "head_dim": 16,
+            "rope_parameters": {"rope_theta": 100.0, "mrope_section": [4, 2, 2]},
+        },
+        "vision_config": {
+            **_TOWER,
+            "depth": 2,
+            "num_heads": 2,
+            "out_hidden_size": 40,
+            "num_position_embeddings": 16,
+            "deepstack_visual_indexes": [0],
+        },
+        "image_token_id": KNOWN_IDS,
+        "tie_word_embeddings": True,
+    },
+}
 
 
 def make_model(family, **sizes):
@@ -83,7 +119,17 @@ def make_model(family, **sizes):
     config = transformers.AutoConfig.for_model(
         model_type, bos_token_id=BOS, eos_token_id=EOS, **settings
     )
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    return randomize(transformers.AutoModelForCausalLM.from_config(config).eval())
+
+
+def make_multimodal(model_type, **changes):
+    settings = copy.deepcopy(MULTIMODAL[model_type]) | changes
+    settings["text_config"] |= {"bos_token_id": BOS, "eos_token_id": EOS}
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    return randomize(transformers.AutoModelForImageTextToText.from_config(config).eval())
+
+
+def randomize(model):
     # The default initial values, with norms of 1 and biases of 0, would hide mistakes.
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():

@@ -45,6 +45,11 @@ class OfflineAlgorithm(Algorithm[Example]):
         super().__init__(Job(recipe, place, earlier), recipe)
         job = self.job
         self._scalar_head = recipe.algorithm == "reward"
+        if self._scalar_head and not core.with_scalar_head(job.pretrained.model).transformers_class:
+            raise InputError(
+                f"transformers has no sequence classifier for {job.pretrained.config.model_type}, "
+                "so it could not load the reward model. Start from a model of another family."
+            )
         kind = {"sft": "likelihood", "dpo": recipe.loss.kind, "reward": "ranking"}[recipe.algorithm]
         self._loss_config = engine_settings.loss_config(recipe, kind)
         self._reference: dict[tuple[str, int], list[float]] = {}  # keyed by split and row number
