@@ -10,6 +10,7 @@
 #include "control/thread_workers.h"
 #include "model/weights/derived_weights.h"
 #include "planner/find_plan.h"
+#include "schema/model/family.h"
 
 namespace rollmesh {
 namespace {
@@ -63,14 +64,16 @@ class Policy::Engine {
       : settings_(settings),
         folder_(folder),
         threads_(count_workers(settings), make_worker_main(count_workers(settings))) {
-    const schema::ModelSpec& base_spec = folder_.spec();
+    const int64_t positions = folder_.spec().max_positions();
     require(
         settings.temperature > 0 && settings.max_prompt_tokens > 0 && settings.max_new_tokens > 0,
         "temperature, max_prompt_tokens and max_new_tokens must be above 0.");
-    require(settings.max_new_tokens < base_spec.max_positions(),
+    require(settings.max_new_tokens < positions,
             "max_new_tokens leaves the model no position for a prompt. Lower it.");
     settings_.max_prompt_tokens =
-        std::min(settings.max_prompt_tokens, base_spec.max_positions() - settings.max_new_tokens);
+        std::min(settings.max_prompt_tokens, positions - settings.max_new_tokens);
+    const schema::ModelSpec base_spec = schema::with_sequence_limit(
+        folder_.spec(), settings_.max_prompt_tokens + settings.max_new_tokens);
     const schema::ModelSpec model =
         settings.lora_rank > 0
             ? schema::with_lora(base_spec, settings.lora_rank, settings.lora_alpha)

@@ -75,18 +75,30 @@ void bind_operands(const py::module_& module) {
   py::class_<kernels::HeadTransform>(module, "HeadTransform")
       .def(py::init([](int64_t heads, int64_t kv_heads, int64_t size, OptionalNorm query_norm,
                        OptionalNorm key_norm, const OptionalTensor& cos, const OptionalTensor& sin,
-                       float query_scale) {
+                       float query_scale, bool is_interleaved, OptionalNorm value_norm,
+                       bool has_gates) {
              return kernels::HeadTransform{heads,
                                            kv_heads,
                                            size,
                                            query_norm.value_or(nullptr),
                                            key_norm.value_or(nullptr),
-                                           {or_undefined(cos), or_undefined(sin)},
-                                           query_scale};
+                                           {or_undefined(cos), or_undefined(sin), is_interleaved},
+                                           query_scale,
+                                           value_norm.value_or(nullptr),
+                                           has_gates};
            }),
            "heads"_a, "kv_heads"_a, "size"_a, "query_norm"_a = py::none(),
            "key_norm"_a = py::none(), "cos"_a = py::none(), "sin"_a = py::none(),
-           "query_scale"_a = 1, py::keep_alive<1, 5>(), py::keep_alive<1, 6>());
+           "query_scale"_a = 1, "is_interleaved"_a = false, "value_norm"_a = py::none(),
+           "has_gates"_a = false, py::keep_alive<1, 5>(), py::keep_alive<1, 6>(),
+           py::keep_alive<1, 11>());
+  py::class_<kernels::AttentionOptions>(module, "AttentionOptions")
+      .def(py::init(
+               [](int64_t window, const OptionalTensor& sinks, const OptionalTensor& sink_grads) {
+                 return kernels::AttentionOptions{
+                     window, {.value = or_undefined(sinks), .grad = or_undefined(sink_grads)}};
+               }),
+           "window"_a = 0, "sinks"_a = py::none(), "sink_grads"_a = py::none());
   py::class_<kernels::KeyValues>(module, "KeyValues")
       .def(py::init<Tensor, Tensor>(), "keys"_a, "values"_a);
   py::class_<kernels::AttentionGrads>(module, "AttentionGrads")
@@ -162,14 +174,17 @@ void bind_layer_operations(KernelsClass& kernels_class) {
       .def("activate", &Kernels::activate, "x"_a, "options"_a)
       .def("activate_backward", &Kernels::activate_backward, "dy"_a, "x"_a, "options"_a,
            WithoutGil())
+      .def("sigmoid_gate", &Kernels::sigmoid_gate, "x"_a, "gates"_a)
       .def("rope_and_cache", &Kernels::rope_and_cache, "projected"_a, "transform"_a, "slots"_a,
            "kv"_a)
       .def("rope_and_cache_backward", &Kernels::rope_and_cache_backward, "grads"_a, "projected"_a,
            "transform"_a, WithoutGil())
       .def("plan_attention", &Kernels::plan_attention, "segments"_a)
-      .def("attention", &Kernels::attention, "queries"_a, "kv"_a, "metadata"_a, "window"_a = 0)
+      .def("attention", &Kernels::attention, "queries"_a, "kv"_a, "metadata"_a,
+           py::arg_v("options", kernels::AttentionOptions(), "AttentionOptions()"))
       .def("attention_backward", &Kernels::attention_backward, "dy"_a, "output"_a, "queries"_a,
-           "kv"_a, "metadata"_a, "window"_a = 0, WithoutGil());
+           "kv"_a, "metadata"_a,
+           py::arg_v("options", kernels::AttentionOptions(), "AttentionOptions()"), WithoutGil());
 }
 
 void bind_head_operands(const py::module_& module) {
@@ -217,16 +232,19 @@ void bind_head_operations(KernelsClass& kernels_class) {
             self.apply_masks(logits, words, ranges);
           },
           "logits"_a, "words"_a, "masks"_a)
+      .def("cap_logits", &Kernels::cap_logits, "logits"_a, "cap"_a)
       .def("log_probs", &Kernels::log_probs, "logits"_a, "temperature"_a, "ids"_a,
            "with_entropy"_a = false)
       .def(
           "log_probs_backward",
           [](const Kernels& self, const kernels::TokenScores& dy, const Tensor& logits,
-             float temperature, const Tensor& ids, const kernels::TokenScores& y, bool bfloat16) {
+             float temperature, const Tensor& ids, const kernels::TokenScores& y, bool bfloat16,
+             float logit_cap) {
             return self.log_probs_backward(dy, logits, temperature, ids, y,
-                                           bfloat16 ? at::kBFloat16 : at::kFloat);
+                                           bfloat16 ? at::kBFloat16 : at::kFloat, logit_cap);
           },
-          "dy"_a, "logits"_a, "temperature"_a, "ids"_a, "y"_a, "bfloat16"_a = false);
+          "dy"_a, "logits"_a, "temperature"_a, "ids"_a, "y"_a, "bfloat16"_a = false,
+          "logit_cap"_a = 0);
 }
 
 void bind_weight_operations(KernelsClass& kernels_class) {

@@ -36,6 +36,9 @@ void bind_model_spec(py::module_& module) {
   module.def("with_lora", schema::with_lora, "model"_a, "rank"_a, "alpha"_a);
   module.def("with_trainable_tokens", schema::with_trainable_tokens, "model"_a, "embedding"_a,
              "head"_a);
+  module.def("with_sequence_limit",
+             py::overload_cast<ModelSpec, int64_t>(schema::with_sequence_limit), "model"_a,
+             "tokens"_a);
   module.def("match_checkpoint", schema::match_checkpoint, "model"_a, "stored"_a);
   module.def(
       "list_config_keys",

@@ -96,12 +96,12 @@ class SpeedBenchmark {
     // The backward pass counts as 2.5 forward passes, and the causal mask halves the work.
     speeds.attention_flops =
         3.5 * decode_step_flops * real(length) / 2 * calls_per_second(0.2, [&] {
-          const Tensor output = kernels_.attention(queries, kv, whole, 0);
-          return kernels_.attention_backward(output, output, queries, kv, whole, 0).queries;
+          const Tensor output = kernels_.attention(queries, kv, whole, {});
+          return kernels_.attention_backward(output, output, queries, kv, whole, {}).queries;
         });
     speeds.decoding_flops =
         decode_step_flops * calls_per_second(0.1, [&] {
-          return kernels_.attention(queries.narrow(0, 0, sequences), kv, step, 0);
+          return kernels_.attention(queries.narrow(0, 0, sequences), kv, step, {});
         });
   }
 
@@ -112,7 +112,7 @@ class SpeedBenchmark {
     speeds.logits = real(tokens * vocabulary) * calls_per_second(0.1, [&] {
                       const TokenScores scores =
                           kernels_.log_probs(logits, 1, ids, /*with_entropy=*/false);
-                      return kernels_.log_probs_backward(scores, logits, 1, ids, scores, dtype_);
+                      return kernels_.log_probs_backward(scores, logits, 1, ids, scores, dtype_, 0);
                     });
     const int64_t size = int64_t{6} * 1024 * 1024 * scale_;
     const Tensor master = filled({size});

@@ -1,6 +1,5 @@
 #include "kernels/kernels.h"
 
-#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 
 #include "kernels/copy.h"
@@ -22,12 +21,6 @@ void add_low_rank(const Kernels& kernels, const Tensor& x, const Tensor& y, cons
   }
 }
 
-// Views of the queries, the keys and the values, each [tokens, heads, head size].
-std::vector<Tensor> split_heads(const Tensor& projected, const HeadTransform& transform) {
-  return projected.view({projected.size(0), -1, transform.size})
-      .split_with_sizes({transform.heads, transform.kv_heads, transform.kv_heads}, 1);
-}
-
 Tensor scale_queries(const Tensor& queries, const HeadTransform& transform) {
   return transform.query_scale == 1 ? queries : queries * transform.query_scale;
 }
@@ -36,6 +29,18 @@ Tensor scale_queries(const Tensor& queries, const HeadTransform& transform) {
 
 Tensor offset_weight(const Tensor& weight, NormOptions options) {
   return options.weight_offset == 0 ? weight : weight + options.weight_offset;
+}
+
+ProjectedHeads HeadTransform::split(const Tensor& projected) const {
+  const auto view = [&](int64_t first, int64_t count, int64_t width) {
+    return projected.narrow(1, first, count * width).unflatten(1, {count, width});
+  };
+  const int64_t stride = has_gates ? 2 * size : size;
+  const Tensor queries = view(0, heads, stride);
+  return {.queries = queries.narrow(2, 0, size),
+          .gates = has_gates ? queries.narrow(2, size, size) : Tensor(),
+          .keys = view(heads * stride, kv_heads, size),
+          .values = view((heads * stride) + (kv_heads * size), kv_heads, size)};
 }
 
 Tensor Kernels::fused_linear(const Tensor& x, const WeightAndBias& params,
@@ -61,33 +66,41 @@ NormedResidual Kernels::add_norm(const Tensor& x, const NormLayer& layer, const 
 
 Tensor Kernels::rope_and_cache(const Tensor& projected, const HeadTransform& transform,
                                const Tensor& slots, const KeyValues& kv) const {
-  const auto apply = [&](Tensor heads, const NormLayer* layer) {
-    const auto& [cos, sin] = transform.rope;
-    if (layer != nullptr) heads = norm(heads, layer->params, layer->options);
-    return cos.defined() ? apply_rope(heads, cos, sin) : heads;
+  const auto normalize = [&](const Tensor& heads, const NormLayer* layer) {
+    return layer != nullptr ? norm(heads, layer->params, layer->options) : heads;
   };
-  const std::vector<Tensor> heads = split_heads(projected, transform);
-  const Tensor queries = apply(heads[0], transform.query_norm);
-  write_kv_cache(apply(heads[1], transform.key_norm), slots, kv.keys);
-  write_kv_cache(heads[2], slots, kv.values);
+  const auto rotate = [&](const Tensor& heads) {
+    return transform.rope.pairs() > 0 ? apply_rope(heads, transform.rope) : heads;
+  };
+  const ProjectedHeads heads = transform.split(projected);
+  const Tensor queries = rotate(normalize(heads.queries, transform.query_norm));
+  if (transform.kv_heads > 0) {
+    write_kv_cache(rotate(normalize(heads.keys, transform.key_norm)), slots, kv.keys);
+    write_kv_cache(normalize(heads.values, transform.value_norm), slots, kv.values);
+  }
   return scale_queries(queries, transform);
 }
 
 Tensor Kernels::rope_and_cache_backward(const AttentionGrads& grads, const Tensor& projected,
                                         const HeadTransform& transform) const {
-  const auto undo = [&](Tensor grad, const NormLayer* layer, std::size_t part) {
-    // The backward pass of a rotation is the rotation by the opposite angle.
-    if (const auto& [cos, sin] = transform.rope; cos.defined()) grad = apply_rope(grad, cos, -sin);
-    if (layer != nullptr) {
-      grad = norm_backward(grad, split_heads(projected, transform)[part], layer->params,
-                           layer->options, {});
-    }
-    return grad.flatten(1);
+  const auto undo_rope = [&](const Tensor& grad) {
+    return transform.rope.pairs() > 0 ? apply_rope(grad, transform.rope.inverse()) : grad;
   };
-  const Tensor queries = undo(scale_queries(grads.queries, transform), transform.query_norm, 0);
-  const Tensor keys = undo(grads.keys, transform.key_norm, 1);
-  Tensor all = empty({queries.size(0), transform.all_heads() * transform.size}, at::kFloat);
-  return at::cat_out(all, {queries, keys, grads.values.flatten(1)}, 1);
+  const Tensor all = empty({grads.queries.size(0), transform.width()}, at::kFloat);
+  const auto undo_norm = [&](Tensor ProjectedHeads::* part, Tensor grad, const NormLayer* layer) {
+    if (layer != nullptr) {
+      grad =
+          norm_backward(grad, transform.split(projected).*part, layer->params, layer->options, {});
+    }
+    (transform.split(all).*part).copy_(grad);
+  };
+  undo_norm(&ProjectedHeads::queries, undo_rope(scale_queries(grads.queries, transform)),
+            transform.query_norm);
+  if (transform.kv_heads > 0) {
+    undo_norm(&ProjectedHeads::keys, undo_rope(grads.keys), transform.key_norm);
+    undo_norm(&ProjectedHeads::values, grads.values, transform.value_norm);
+  }
+  return all;
 }
 
 void Kernels::copy_all(std::span<const Copy> copies) const {

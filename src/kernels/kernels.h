@@ -72,10 +72,12 @@ class Kernels {
   [[nodiscard]] virtual Tensor activate_backward(const Tensor& dy, const Tensor& x,
                                                  ActivationOptions options) const = 0;
 
-  // Applies RoPE to x [tokens, heads, size]: elements i and i + size / 2 of each head are rotated
-  // as a pair. `cos` and `sin` are [tokens, size / 2]. For the backward pass, call it with -sin.
-  [[nodiscard]] virtual Tensor apply_rope(const Tensor& x, const Tensor& cos,
-                                          const Tensor& sin) const = 0;
+  // Returns x * sigmoid(gates). Both have one shape, [tokens, size] or [tokens, heads, size].
+  [[nodiscard]] virtual Tensor sigmoid_gate(const Tensor& x, const Tensor& gates) const = 0;
+
+  // Applies RoPE to x [tokens, heads, size]. The values of a head that follow the table's pairs are
+  // copied unchanged.
+  [[nodiscard]] virtual Tensor apply_rope(const Tensor& x, const RopeTable& rope) const = 0;
 
   // Writes each token of x [tokens, heads, size] to its slot of `cache` [heads, slots, size].
   virtual void write_kv_cache(const Tensor& x, const Tensor& slots, const Tensor& cache) const = 0;
@@ -86,17 +88,17 @@ class Kernels {
     return {std::move(segments)};
   }
   // Causal attention of queries [tokens, heads, size] to the KV cache, which must already hold the
-  // queries' own keys. A query sees a sliding window of `window` positions that ends with its own,
-  // or all earlier positions if `window` is 0.
+  // queries' own keys.
   [[nodiscard]] virtual Tensor attention(const Tensor& queries, const KeyValues& kv,
                                          const AttentionMetadata& metadata,
-                                         int64_t window) const = 0;
-  // `output` is what `attention` returned.
-  [[nodiscard]] virtual AttentionGrads attention_backward(const Tensor& dy, const Tensor& output,
-                                                          const Tensor& queries,
-                                                          const KeyValues& kv,
-                                                          const AttentionMetadata& metadata,
-                                                          int64_t window) const = 0;
+                                         const AttentionOptions& options) const = 0;
+  // `output` is what `attention` returned. The gradient of any sinks is accumulated.
+  [[nodiscard]] virtual AttentionGrads attention_backward(
+      const Tensor& dy, const Tensor& output, const Tensor& queries, const KeyValues& kv,
+      const AttentionMetadata& metadata, const AttentionOptions& options) const = 0;
+
+  // Replaces each logit x by cap * tanh(x / cap).
+  virtual void cap_logits(const Tensor& logits, float cap) const = 0;
 
   // The next five functions are the output head's. They work on softmax(logits / temperature), for
   // logits [tokens, vocabulary], and accept 0 tokens.
@@ -116,12 +118,13 @@ class Kernels {
   // The log-probability of one token id per row, which has the bits of `sample`'s.
   [[nodiscard]] virtual TokenScores log_probs(const Tensor& logits, float temperature,
                                               const Tensor& ids, bool with_entropy) const = 0;
-  // Returns the gradient of the logits, and may overwrite `logits` with it. `y` is the result of
-  // `log_probs`. The gradient is float32, or has the dtype of the matrix that made the logits.
+  // Returns the gradient of the logits, and may overwrite `logits` and `y.saved`. `y` is the result
+  // of `log_probs`. The gradient is float32, or has the dtype of the matrix that made the logits.
+  // Unless `logit_cap` is 0, `cap_logits` made the logits, and the gradient is that of its input.
   [[nodiscard]] virtual Tensor log_probs_backward(const TokenScores& dy, const Tensor& logits,
                                                   float temperature, const Tensor& ids,
-                                                  const TokenScores& y,
-                                                  at::ScalarType weight_dtype) const = 0;
+                                                  const TokenScores& y, at::ScalarType weight_dtype,
+                                                  float logit_cap) const = 0;
 
   // The sum of the squares of all elements, as a float64 scalar.
   [[nodiscard]] virtual Tensor sum_squares(const Tensor& x) const = 0;
@@ -148,7 +151,8 @@ class Kernels {
                                               const HeadTransform& transform, const Tensor& slots,
                                               const KeyValues& kv) const;
   // Takes gradients with a row per token, and returns the gradient of `projected`, which only head
-  // norms read. It accumulates the gradients of their weights.
+  // norms read. It accumulates the gradients of their weights. The caller must fill in the
+  // gradient of any gates.
   [[nodiscard]] virtual Tensor rope_and_cache_backward(const AttentionGrads& grads,
                                                        const Tensor& projected,
                                                        const HeadTransform& transform) const;

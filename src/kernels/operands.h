@@ -60,10 +60,24 @@ struct NormedResidual {
   Tensor normed;
 };
 
-// The cosines and sines of one rotary embedding (RoPE), each [tokens, head size / 2].
+// The cosines and sines of one rotary embedding (RoPE), each [tokens, pairs].
 struct RopeTable {
   Tensor cos;
   Tensor sin;
+  // Whether pair i of a head is its values 2i and 2i + 1. Otherwise it is i and i + pairs.
+  bool is_interleaved = false;
+
+  [[nodiscard]] int64_t pairs() const { return cos.defined() ? cos.size(1) : 0; }
+  // The rotation by the opposite angles, which is the backward pass of this one.
+  [[nodiscard]] RopeTable inverse() const { return {cos, sin.neg(), is_interleaved}; }
+};
+
+// Views of the parts of attention's fused projection, each [tokens, heads, head size].
+struct ProjectedHeads {
+  Tensor queries;
+  Tensor gates;  // optional
+  Tensor keys;
+  Tensor values;
 };
 
 // What happens to the heads between their projection and attention, in this order.
@@ -75,8 +89,22 @@ struct HeadTransform {
   const NormLayer* key_norm = nullptr;
   RopeTable rope;  // undefined without RoPE
   float query_scale = 1;
+  const NormLayer* value_norm = nullptr;  // its gain must be a frozen 1
+  bool has_gates = false;  // in the projection, each query head is followed by a gate of its size
 
   [[nodiscard]] int64_t all_heads() const { return heads + (2 * kv_heads); }
+  // The number of values in a token's row of the projection.
+  [[nodiscard]] int64_t width() const { return (all_heads() + (has_gates ? heads : 0)) * size; }
+  [[nodiscard]] ProjectedHeads split(const Tensor& projected) const;
+};
+
+// How one layer's attention differs from plain causal attention.
+struct AttentionOptions {
+  // A query sees this many positions, which end with its own. 0 means all earlier positions.
+  int64_t window = 0;
+  // Optional attention sinks, [heads]. A head's sink is one more score in each of its softmaxes,
+  // and has no value.
+  Parameter sinks = {};
 };
 
 // Which tokens of a batch attend to which KV cache slots.

@@ -9,7 +9,7 @@ namespace {
 template <class Context, class Residual>
 auto list_token_inputs(Context& context, Residual& residual) {
   std::vector inputs = {&context.slots, &residual};
-  for (auto& [cos, sin] : context.ropes) inputs.insert(inputs.end(), {&cos, &sin});
+  for (auto& rope : context.ropes) inputs.insert(inputs.end(), {&rope.cos, &rope.sin});
   return inputs;
 }
 

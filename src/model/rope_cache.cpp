@@ -7,18 +7,19 @@ namespace {
 
 // The values are computed one at a time, because ATen's cosine of a value depends on the device and
 // on where in the tensor the value lies.
-kernels::RopeTable make_rope_table(const kernels::Kernels& kernels,
-                                   const std::vector<float>& frequencies, int64_t length) {
+kernels::RopeTable make_rope_table(const kernels::Kernels& kernels, const schema::RopeSpec& rope,
+                                   int64_t length) {
   std::vector<float> cosines;
   std::vector<float> sines;
   for (int64_t position = 0; position < length; ++position) {
-    for (const float frequency : frequencies) {
+    for (const float frequency : rope.frequencies) {
       const float angle = static_cast<float>(position) * frequency;
-      cosines.push_back(std::cos(angle));
-      sines.push_back(std::sin(angle));
+      cosines.push_back(std::cos(angle) * rope.attention_factor);
+      sines.push_back(std::sin(angle) * rope.attention_factor);
     }
   }
-  return {kernels.upload(cosines).view({length, -1}), kernels.upload(sines).view({length, -1})};
+  return {kernels.upload(cosines).view({length, -1}), kernels.upload(sines).view({length, -1}),
+          rope.is_interleaved};
 }
 
 }  // namespace
@@ -28,12 +29,13 @@ std::vector<kernels::RopeTable> RopeCache::look_up(const kernels::Tensor& positi
     // Growing by half keeps the total work proportional to the longest sequence.
     length_ = end + (end / 2) + 1;
     tables_.clear();
-    for (const std::vector<float>& frequencies : frequencies_)
-      tables_.push_back(make_rope_table(kernels_, frequencies, length_));
+    for (const schema::RopeSpec& rope : ropes_)
+      tables_.push_back(make_rope_table(kernels_, rope, length_));
   }
   std::vector<kernels::RopeTable> rows;
-  for (const auto& [cos, sin] : tables_)
-    rows.push_back({cos.index_select(0, positions), sin.index_select(0, positions)});
+  for (const auto& [cos, sin, is_interleaved] : tables_)
+    rows.push_back(
+        {cos.index_select(0, positions), sin.index_select(0, positions), is_interleaved});
   return rows;
 }
 

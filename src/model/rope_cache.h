@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "kernels/kernels.h"
+#include "schema/model/rope.h"
 
 namespace rollmesh::model {
 
@@ -11,14 +12,14 @@ namespace rollmesh::model {
 class RopeCache {
  public:
   // The cache keeps references to both arguments.
-  RopeCache(const std::vector<std::vector<float>>& frequencies, const kernels::Kernels& kernels)
-      : frequencies_(frequencies), kernels_(kernels) {}
+  RopeCache(const std::vector<schema::RopeSpec>& ropes, const kernels::Kernels& kernels)
+      : ropes_(ropes), kernels_(kernels) {}
 
   // Returns each embedding's rows for `positions`, all of which are less than `end`.
   std::vector<kernels::RopeTable> look_up(const kernels::Tensor& positions, int64_t end);
 
  private:
-  const std::vector<std::vector<float>>& frequencies_;
+  const std::vector<schema::RopeSpec>& ropes_;
   const kernels::Kernels& kernels_;
   std::vector<kernels::RopeTable> tables_;
   int64_t length_ = 0;

@@ -23,9 +23,9 @@ std::vector<HeldHeads> list_held_heads(const schema::ModelSpec& spec, const sche
     if (!state) continue;
     held.is_copy = state->heads.is_copy(shard.tp);
     const Range heads = state->heads.units(shard.tp);
-    // The name of a block's norm identifies the block in the whole model.
+    // The name of a block's first linear layer identifies the block in the whole model.
     for (int64_t head = heads.first; head < heads.end(); ++head)
-      held.names.push_back(block->input_norm.module + "." + std::to_string(head));
+      held.names.push_back(block->linears().front().module() + "." + std::to_string(head));
   }
   return all;
 }

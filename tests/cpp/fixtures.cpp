@@ -61,6 +61,38 @@ schema::ModelSpec tiny_spec(int64_t head_size) {
                     {"tie_word_embeddings", true}});
 }
 
+namespace {
+
+// Adds a layer whose three blocks have attention's optional features between them.
+void add_attention_variants(schema::Architecture& model) {
+  const auto norm = [](const std::string& module, int64_t width) {
+    return schema::NormSpec{module, width, 1e-5};
+  };
+  const auto make_attention = [&](const std::string& name, int64_t norm_heads) {
+    schema::AttentionSpec attention = {model.hidden,        2, 2, 6, {{name + ".qkv"}},
+                                       {{name + ".output"}}};
+    attention.query_norm = norm(name + ".query_norm", 6 * norm_heads);
+    attention.key_norm = norm(name + ".key_norm", 6 * norm_heads);
+    return attention;
+  };
+  schema::AttentionSpec gated = make_attention("gated", 1);
+  gated.has_output_gate = true;
+  gated.sinks = "gated.sinks";
+  gated.rope = model.add_rope({{0.4F, 0.1F}, 1.2F, /*is_interleaved=*/true});
+  schema::AttentionSpec spanning = make_attention("spanning", 2);
+  spanning.norms_span_heads = true;
+  spanning.rope = model.add_rope({{0.3F}});
+  schema::AttentionSpec tied = make_attention("tied", 1);
+  tied.values_are_keys = true;
+  tied.value_norm = norm("", 6);
+  std::vector<schema::BlockSpec>& blocks = model.layers.emplace_back().blocks;
+  blocks.push_back({norm("gated.norm", model.hidden), gated, {}, /*output_scale=*/0.7});
+  blocks.push_back({{}, spanning, norm("spanning.norm", model.hidden)});
+  blocks.push_back({norm("tied.norm", model.hidden), tied});
+}
+
+}  // namespace
+
 schema::ModelSpec uneven_spec() {
   return edit_architecture(tiny_spec(), [](schema::Architecture& model) {
     const auto add_layer = [&](int64_t intermediate) {
@@ -72,7 +104,7 @@ schema::ModelSpec uneven_spec() {
                                    schema::ActivationFunction::gelu_tanh,
                                    /*is_gated=*/false};
       model.layers.push_back(
-          {{{{name + ".norm", model.hidden, 1e-5, /*is_layer_norm=*/true}, mlp}}});
+          {{{schema::NormSpec{name + ".norm", model.hidden, 1e-5, /*is_layer_norm=*/true}, mlp}}});
     };
     add_layer(301);
     add_layer(9);
@@ -83,7 +115,8 @@ schema::ModelSpec uneven_spec() {
     attention.kv_heads = 3;
     attention.key_norm.reset();
     attention.scale = 0.3;
-    attention.rope = model.add_rope({0.5F, 0.2F, 0.01F});
+    attention.rope = model.add_rope({{0.5F, 0.2F, 0.01F}});
+    add_attention_variants(model);
   });
 }
 

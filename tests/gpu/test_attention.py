@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import torch
 
 from kernel_checks import (
     BFLOAT16,
@@ -48,6 +49,20 @@ def test_a_token_has_the_same_bits_in_prefill_and_in_any_decoding_batch(
     kernels, device, dtype, window
 ):
     check_prefill_against_decoding(kernels, device, dtype, window)
+
+
+def test_sinks_and_their_gradient_are_right_and_keep_prefill_and_decoding_alike(kernels, device):
+    cache = Cache(device, BFLOAT16, heads=6, kv_heads=2, size=16, pages=10)
+    cache.sinks = torch.tensor([3.0, -1, 0, 200, 5, 2])
+    prompt = cache.add(40)
+    batch, queries = [(40, prompt), (1, prompt + cache.add(1))], cache.queries(41)
+    found, expected = (
+        [cache.attend(each, queries, batch, 20), *cache.differentiate(each, queries, batch, 20)]
+        for each in (kernels, REFERENCE)
+    )
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(ours, theirs, BFLOAT16)
+    check_prefill_against_decoding(kernels, device, BFLOAT16, 0, sinks=torch.tensor([9.0, 6]))
 
 
 @pytest.mark.parametrize("seed", range(3))

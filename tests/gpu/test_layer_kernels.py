@@ -121,30 +121,49 @@ def test_an_activation_and_its_gradient_are_right(kernels, device, dtype, width,
     assert_close(found, REFERENCE.activate_backward(dy, x, options), dtype)
 
 
+def test_a_sigmoid_gate_is_right(kernels, device):
+    x, projected = random((3, 5, 18), 1, BFLOAT16), random((3, 7, 36), 2, BFLOAT16) * 40
+    found = kernels.sigmoid_gate(x.to(device), projected.to(device)[:, :5, 18:])
+    assert_close(found, REFERENCE.sigmoid_gate(x, projected[:, :5, 18:]), BFLOAT16)
+
+
 @pytest.mark.parametrize(
-    ("dtype", "size", "has_norms", "has_rope"),
-    [(BFLOAT16, 128, True, True), (FLOAT32, 18, True, True), (FLOAT32, 7, False, False)],
+    ("dtype", "size", "has_norms", "pairs", "options"),
+    [
+        (BFLOAT16, 128, True, 64, ()),
+        (FLOAT32, 18, True, 9, ()),
+        (FLOAT32, 7, False, 0, ()),
+        (FLOAT32, 18, True, 3, ("has_gates", "value_norm")),
+        (FLOAT32, 18, False, 4, ("is_interleaved",)),
+    ],
     ids=str,
 )
 def test_rope_with_the_cache_write_and_its_gradients_are_right(
-    kernels, device, dtype, size, has_norms, has_rope
+    kernels, device, dtype, size, has_norms, pairs, options
 ):
     def run(kernels, device):
         norms = [make_norm(device, size, seed, weight_offset=1) for seed in (1, 2) if has_norms]
-        angles = random((3, size // 2), 3).to(device)
-        rope = {"cos": angles.cos(), "sin": angles.sin()} if has_rope else {}
+        angles = random((3, pairs), 3).to(device)
+        settings = {"cos": angles.cos(), "sin": angles.sin()} if pairs else {}
+        settings |= dict.fromkeys(options, True)
+        if "value_norm" in options:
+            gain_of_1 = core.WeightAndBias(torch.zeros(size).to(device))
+            settings["value_norm"] = core.NormLayer(gain_of_1, epsilon=0.01, weight_offset=1)
         layers = [layer for layer, _ in norms]
-        transform = core.HeadTransform(6, 2, size, *layers, **rope, query_scale=0.8)
-        projected = random((3, 10 * size), 4, dtype).to(device)
+        transform = core.HeadTransform(6, 2, size, *layers, **settings, query_scale=0.8)
+        gates = list(range(1, 12, 2)) if "has_gates" in options else []
+        heads = [head for head in range(10 + len(gates)) if head not in gates]
+        projected = random((3, (10 + len(gates)) * size), 4, dtype).to(device)
         cache = random((2, 2, 5, size), 5, dtype).to(device)
         slots = torch.tensor([4, 0, 2]).to(device)
         grads = core.AttentionGrads(
             random((3, 6, size), 6, dtype).to(device), *random((2, 3, 2, size), 7).to(device)
         )
+        projected_grad = kernels.rope_and_cache_backward(grads, projected, transform).cpu()
         return [
             kernels.rope_and_cache(projected, transform, slots, core.KeyValues(*cache)),
             cache,
-            kernels.rope_and_cache_backward(grads, projected, transform),
+            projected_grad.view(3, -1, size)[:, heads],
             *itertools.chain.from_iterable(grads for _, grads in norms),
         ]
 

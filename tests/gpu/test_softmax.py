@@ -111,25 +111,34 @@ def test_evenly_spaced_uniforms_sample_each_id_in_proportion(kernels, device):
     assert kernels.sample(logits.to(device), options).ids.tolist() == expected
 
 
-@pytest.mark.parametrize(("bfloat16", "with_entropy"), [(False, True), (True, False)])
-def test_scores_and_their_gradient_are_those_of_autograd(kernels, device, bfloat16, with_entropy):
+@pytest.mark.parametrize(
+    ("bfloat16", "with_entropy", "cap"), [(False, True, 0), (True, False, 0), (False, True, 3)]
+)
+def test_scores_and_their_gradient_are_those_of_autograd(
+    kernels, device, bfloat16, with_entropy, cap
+):
     logits = make_logits(4)
-    logits[1, 100 : 2 * BLOCK] = logits[2, 8:] = -math.inf
+    mask = torch.zeros_like(logits)
+    mask[1, 100 : 2 * BLOCK] = mask[2, 8:] = -math.inf
     ids = torch.tensor([BLOCK, VOCABULARY - 1, 7, 0])
     dy = make_logits(2, 4)[: 1 + with_entropy]
-    exact = logits.double().clamp_min(-1e4).requires_grad_()
-    log_probs = (exact / 0.75).log_softmax(1)
+    exact = logits.double().requires_grad_()
+    capped = cap * (exact / cap).tanh() if cap else exact
+    log_probs = ((capped + mask.clamp_min(-1e4)) / 0.75).log_softmax(1)
     outputs = torch.stack([log_probs[range(4), ids], -(log_probs.exp() * log_probs).sum(1)])
     (outputs[: len(dy)] * dy).sum().backward()
 
     logits, ids = logits.to(device), ids.to(device)
+    if cap:
+        kernels.cap_logits(logits, cap)
+    logits += mask.to(device)
     scores = kernels.log_probs(logits, 0.75, ids, with_entropy)
     for found, expected in zip(
         [scores.log_probs, scores.entropies][: len(dy)], outputs, strict=False
     ):
         torch.testing.assert_close(found.cpu(), expected.float(), rtol=1e-6, atol=2e-6)
     grads = core.TokenScores(*(each.to(device) for each in dy))
-    found = kernels.log_probs_backward(grads, logits, 0.75, ids, scores, bfloat16).cpu()
+    found = kernels.log_probs_backward(grads, logits, 0.75, ids, scores, bfloat16, cap).cpu()
     assert found.dtype == (torch.bfloat16 if bfloat16 else torch.float32)
     tolerance = 2**-8 if bfloat16 else 1e-4
     torch.testing.assert_close(found.double(), exact.grad, rtol=tolerance, atol=1e-6)

@@ -1,4 +1,7 @@
-"""The MLP's activation, x * sigmoid(linear * x + cubic * x^3), with or without a gate."""
+"""Elementwise functions: the MLP's activation, a sigmoid gate, and the soft cap of logits.
+
+The activation is x * sigmoid(linear * x + cubic * x^3), with or without a gate.
+"""
 
 import triton
 import triton.language as tl
@@ -49,3 +52,42 @@ def activate_backward(
         grad *= tl.load(x + source + width, inside).to(tl.float32)
     slope = sigmoid * (1 + gate * (1 - sigmoid) * (linear + 3 * square))
     tl.store(dx + source, grad * slope, inside)
+
+
+@triton.jit
+def sigmoid_gate(
+    x: tl.tensor,
+    gates: tl.tensor,
+    y: tl.tensor,
+    width: tl.tensor,
+    token_stride: tl.tensor,
+    head_stride: tl.tensor,
+    size: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    """A row of `x` is heads of `size` values. The strides are those of `gates`."""
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * block + tl.arange(0, block)
+    inside = column < width
+    source = token * token_stride + column // size * head_stride + column % size
+    gate = tl.sigmoid(tl.load(gates + source, inside).to(tl.float32))
+    values = tl.load(x + token * width + column, inside).to(tl.float32)
+    tl.store(y + token * width + column, values * gate, inside)
+
+
+@triton.jit
+def soft_cap(
+    x: tl.tensor, width: tl.tensor, stride: tl.tensor, cap: tl.tensor, block: tl.constexpr
+) -> None:
+    """Replaces each value by cap * tanh(value / cap)."""
+    column = tl.program_id(1) * block + tl.arange(0, block)
+    cells = x + tl.program_id(0).to(tl.int64) * stride + column
+    u = tl.load(cells, column < width, 0.0) / cap
+    small = tl.exp(-2 * tl.abs(u))
+    quotient = tl.where(u > 0, 1 - small, small - 1) / (1 + small)
+    # 1 - small would lose most of its bits near 0, where the Taylor series of tanh is accurate.
+    square = u * u
+    series = ((62 / 2835 * square - 17 / 315) * square + 2 / 15) * square - 1 / 3
+    tl.store(
+        cells, tl.where(square < 0.0625, u + u * square * series, quotient) * cap, column < width
+    )

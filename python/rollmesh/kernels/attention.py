@@ -16,6 +16,7 @@ from rollmesh.kernels.reductions import fixed_sum, split_columns
 
 # The maximum of no scores. It is finite, so that the difference of two such maxima is not NaN.
 NO_SCORE = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -123,9 +124,18 @@ def _merge(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _normalize(sums: tl.tuple) -> tl.tensor:
+def add_sinks(total: tl.tensor, peak: tl.tensor, sinks: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """Adds the weight of each row's attention sink, if there are any, to its total weight."""
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + head) * _LOG2_E - peak)
+    return total
+
+
+@triton.jit
+def _normalize(sums: tl.tuple, sinks: tl.tensor, head: tl.tensor) -> tl.tensor:
     """A row that pads the batch has no keys, and gives zeros."""
-    return sums[2] * (1 / tl.where(sums[1] == 0, 1.0, sums[1]))[:, None]
+    total = add_sinks(sums[1], sums[0], sinks, head)
+    return sums[2] * (1 / tl.where(total == 0, 1.0, total))[:, None]
 
 
 @triton.jit
@@ -181,6 +191,8 @@ def _finish_chunk(
     exists: tl.tensor,
     is_first: tl.tensor,
     is_last: tl.tensor,
+    sinks: tl.tensor,
+    head: tl.tensor,
     size: tl.constexpr,
 ) -> None:
     """Merges a chunk's sums into those in `scratch`, or into the output after the last chunk.
@@ -196,7 +208,7 @@ def _finish_chunk(
         if not is_first:
             merged = _merge(_load_sums(scratch, own, exists, size, width, half * width), merged)
         if is_last:
-            store_heads(output, index, exists, _normalize(merged), size, half * width)
+            store_heads(output, index, exists, _normalize(merged, sinks, head), size, half * width)
         else:
             tl.debug_barrier()  # the thread that writes a sum need not be the one that reads it
             if half == 0:
@@ -216,6 +228,7 @@ def prefill_attention(
     partials: tl.tensor,
     key_slots: tl.tensor,
     query_tiles: tl.tensor,
+    sinks: tl.tensor,
     chunk_keys: tl.constexpr,
     kv_heads: tl.tensor,
     group: tl.tensor,
@@ -257,7 +270,19 @@ def prefill_attention(
         token, member = _find_rows(tile, first_row, group, block_rows)
         index = (token * kv_heads + kv_head) * group + member
         exists = token < first_token + tokens
-        _finish_chunk(sums, scratch, output, index, exists, chunk <= start, end == stop, size)
+        query_head = kv_head * group + member
+        _finish_chunk(
+            sums,
+            scratch,
+            output,
+            index,
+            exists,
+            chunk <= start,
+            end == stop,
+            sinks,
+            query_head,
+            size,
+        )
 
 
 @triton.jit
@@ -321,6 +346,7 @@ def decode_attention_merge(
     partials: tl.tensor,
     key_slots: tl.tensor,
     decoded: tl.tensor,
+    sinks: tl.tensor,
     chunk_keys: tl.constexpr,
     kv_heads: tl.tensor,
     group: tl.tensor,
@@ -371,7 +397,8 @@ def decode_attention_merge(
         for chunk in range(start // chunk_keys, tl.cdiv(length, chunk_keys)):
             partial = first_partial + chunk * heads + own
             merged = _merge(merged, _load_sums(scratch, partial, own < group, size, block_size))
-        store_heads(output, first_query + own, own < group, _normalize(merged), size)
+        attended = _normalize(merged, sinks, first_head + own % group)
+        store_heads(output, first_query + own, own < group, attended, size)
 
 
 @triton.jit

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from rollmesh.kernels.attention import (
     NO_SCORE,
+    add_sinks,
     find_window_start,
     load_heads,
     store_heads,
@@ -25,6 +26,7 @@ def attention_query_grads(
     statistics: tl.tensor,
     key_slots: tl.tensor,
     query_tiles: tl.tensor,
+    sinks: tl.tensor,
     kv_heads: tl.tensor,
     group: tl.tensor,
     cache_slots: tl.tensor,
@@ -72,6 +74,7 @@ def attention_query_grads(
         weight_grads = tl.dot(output_grad, tl.trans(value), input_precision="ieee")
         score_grads = (weights * (weight_grads - baseline[:, None])).to(key.dtype)
         grad = tl.dot(score_grads, key, grad * decay[:, None], input_precision="ieee")
+    total = add_sinks(total, peak, sinks, tl.program_id(2) * group + row % group)
     store_heads(query_grads, index, exists, grad * (scale * _LN_2 / total)[:, None], size)
     tl.store(statistics + 2 * index, peak + tl.log2(total), exists)
     tl.store(statistics + 2 * index + 1, baseline, exists)

@@ -129,9 +129,10 @@ def score_backward(
     grads_stride: tl.tensor,
     vocabulary: tl.tensor,
     scale: tl.tensor,
+    inverse_cap: tl.tensor,
     block: tl.constexpr,
 ) -> None:
-    """`grads` may be `logits`."""
+    """`grads` may be `logits`. `inverse_cap` is 0 unless the logits were soft-capped."""
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * block + tl.arange(0, block)
     x = tl.load(logits + row * stride + column, column < vocabulary, MASKED)
@@ -143,6 +144,8 @@ def score_backward(
         factor = chosen_grad + tl.load(entropy_grads + row) * scale * surplus
     is_chosen = column == tl.load(ids + row).to(tl.int32)
     grad = tl.where(is_chosen, chosen_grad, 0.0) - exp(log_probs) * factor
+    tanh = tl.where(x == MASKED, 0.0, x * inverse_cap)
+    grad *= 1 - tanh * tanh
     tl.store(grads + row * grads_stride + column, grad, column < vocabulary)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -68,6 +69,7 @@ class Pretrained:
                 self.text_config.standardize_rope_params()
             self.model = self._describe()
         self.stored_vocabulary = self.model.vocabulary
+        self._sequence_limit = sys.maxsize
 
     @property
     def text_config(self) -> Any:
@@ -77,7 +79,12 @@ class Pretrained:
     def grow_vocabulary(self, size: int) -> None:
         """Grows the embedding and the head to `size` rows. New rows start at the old rows' mean."""
         self.text_config.vocab_size = max(size, self.model.vocabulary)
-        self.model = self._describe()
+        self.model = core.with_sequence_limit(self._describe(), self._sequence_limit)
+
+    def limit_sequences(self, tokens: int) -> None:
+        """Tells the model its job's longest sequence, which decides LongRoPE's frequencies."""
+        self._sequence_limit = tokens
+        self.model = core.with_sequence_limit(self.model, tokens)
 
     def with_tokenizer_of(self, files: ModelFiles) -> Self:
         """Returns a copy that reads its tokenizer and EOS ids from an adapter's `files`."""
@@ -207,6 +214,7 @@ def _flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
         if isinstance(value, Mapping):
             yield from _flatten(value, f"{prefix}{key}.")
         elif isinstance(value, int | float | str) or (
-            isinstance(value, list) and all(isinstance(item, str) for item in value)
+            isinstance(value, list)
+            and any(all(isinstance(item, kind) for item in value) for kind in (str, int | float))
         ):
             yield f"{prefix}{key}", value

@@ -87,6 +87,7 @@ class Job:
     forecast: core.Forecast
     plan: core.Plan
     search_seconds: float
+    longest_sequence: int
 
     def __init__(
         self,
@@ -175,6 +176,8 @@ class Job:
         mean_answer: float,
     ) -> None:
         """Searches for the fastest plan that fits. A resumed run tries its old placement first."""
+        self.longest_sequence = longest_prompt + longest_answer
+        self.pretrained.limit_sequences(self.longest_sequence)
         sampling = self.settings.sampling
         workload = core.Workload(
             prompt_tokens=longest_prompt,

@@ -73,6 +73,7 @@ class _NativeRewardModel(RewardModel):
         self._source = source
 
     def load(self) -> None:
+        self._source.limit_sequences(self._job.longest_sequence)
         self._tokenizer = Tokenizer(self._source, now=self._job.started)
         engine_model = self._job.load_frozen(self._call, self._call, self._source)
         self._scorer = core.Scorer(

@@ -60,6 +60,7 @@ class LanguageModelDeployment:
                 f"--max-context is {self._context}, but the model has {positions} positions. Lower "
                 "it."
             )
+        pretrained.limit_sequences(self._context)
         self._tokenizer = Tokenizer(pretrained)
         self._tokenizer_text = self._tokenizer.to_json()
         sources = options.read_adapters()

@@ -50,6 +50,7 @@ struct AttentionArgs {
   KvTensorView values;
   int64_t group_size;  // query heads per KV head
   int64_t window;
+  const float* sinks;  // optional: one for each query head
 };
 
 // A contiguous copy of a panel's queries or output gradients, stored both ways round.
@@ -65,6 +66,7 @@ struct AttentionWorkspace {
   ScratchBuffer<float> probs;
   ScratchBuffer<float> score_grads;
   ScratchBuffer<float> weighted_sums;
+  ScratchBuffer<float> sinks;
   ScratchBuffer<float> kv_copy;  // a run's keys or values, where they cannot be read in place
   std::vector<std::int32_t> first_visible;  // per column, the first key that it attends to
   std::vector<std::int32_t> last_visible;   // per column, the last key that it attends to
@@ -105,13 +107,16 @@ class QueryPanel {
   }
 
   // Writes the panel's rows of `query_grads`, and adds to `key_grads` and `value_grads`. Row 0 of
-  // those two belongs to the key at position `origin`.
-  void backward(const TokenRows& dy, const TokenRows& query_grads, int64_t origin, float* key_grads,
-                float* value_grads) {
+  // those two belongs to the key at position `origin`. With sinks, it also writes its rows of
+  // `sink_grads`, [tokens, heads, 1].
+  void backward(const TokenRows& dy, const TokenRows& query_grads, const TokenRows& sink_grads,
+                int64_t origin, float* key_grads, float* value_grads) {
     const AttentionScores probs = probabilities();
     float* const score_grads = workspace_.score_grads.get(key_positions_.size * width_);
     dot_with_slots(args_.values, gather(dy, workspace_.grads), score_grads);
     variant_.softmax_columns_backward(probs, score_grads);
+    for (int64_t column = 0; probs.sinks != nullptr && column < columns_.size; ++column)
+      *row_of(sink_grads, column) = probs.sinks[column];
     sum_over_slots(score_grads, args_.keys, query_grads);
     const int64_t offset = (key_positions_.first - origin) * head_size_;
     accumulate_kv_grads(score_grads, workspace_.queries, key_grads + offset);
@@ -162,6 +167,17 @@ class QueryPanel {
     return transposed;
   }
 
+  // Returns each column's sink, padded with zeros, or null if the layer has no sinks.
+  [[nodiscard]] float* gather_sinks() const {
+    if (args_.sinks == nullptr) return nullptr;
+    float* const sinks = workspace_.sinks.get(width_);
+    std::fill_n(sinks, width_, 0.0F);
+    const float* const group = args_.sinks + (task_.kv_head * args_.group_size);
+    for (int64_t column = 0; column < columns_.size; ++column)
+      sinks[column] = group[(columns_.first + column) % args_.group_size];
+    return sinks;
+  }
+
   // The keys or values in `slots` as float32, where each row can be read in whole vectors. They are
   // copied only if they are bfloat16 or the head size is not a multiple of `lanes`.
   [[nodiscard]] const float* load_slots(const KvTensorView& kv_tensor, Range slots) const {
@@ -207,7 +223,7 @@ class QueryPanel {
   AttentionScores probabilities() {
     const AttentionScores scores = {workspace_.probs.get(key_positions_.size * width_),
                                     key_positions_.size, width_,
-                                    1 / std::sqrt(static_cast<float>(head_size_))};
+                                    1 / std::sqrt(static_cast<float>(head_size_)), gather_sinks()};
     dot_with_slots(args_.keys, gather(args_.queries, workspace_.queries), scores.data);
     workspace_.first_visible.assign(width_, 0);
     workspace_.last_visible.assign(width_, 0);
@@ -285,13 +301,14 @@ void for_each_panel(const AttentionArgs& args, const AttentionTask& task, const 
 }
 
 AttentionArgs make_attention_args(const SimdVariant& variant, const Tensor& queries,
-                                  const KeyValues& kv, int64_t window) {
+                                  const KeyValues& kv, const AttentionOptions& options) {
   return {variant,
           TokenRows(queries),
           KvTensorView(kv.keys),
           KvTensorView(kv.values),
           queries.size(1) / kv.keys.size(0),
-          window};
+          options.window,
+          optional_floats(options.sinks.value)};
 }
 
 Range key_positions_of(const AttentionTask& task, int64_t window) {
@@ -339,10 +356,11 @@ void Kernels::write_kv_cache(const Tensor& x, const Tensor& slots, const Tensor&
 }
 
 Tensor Kernels::attention(const Tensor& queries, const KeyValues& kv,
-                          const AttentionMetadata& metadata, int64_t window) const {
+                          const AttentionMetadata& metadata,
+                          const AttentionOptions& options) const {
   const Tensor y = empty(queries.sizes(), at::kFloat);
   const TokenRows outputs(y);
-  const AttentionArgs args = make_attention_args(variant_, queries, kv, window);
+  const AttentionArgs args = make_attention_args(variant_, queries, kv, options);
   // A task joins no more siblings than fit in one panel, and few enough that each thread still gets
   // about two tasks.
   const int64_t kv_heads = kv.keys.size(0);
@@ -360,12 +378,13 @@ Tensor Kernels::attention(const Tensor& queries, const KeyValues& kv,
 AttentionGrads Kernels::attention_backward(const Tensor& dy, const Tensor& /*output*/,
                                            const Tensor& queries, const KeyValues& kv,
                                            const AttentionMetadata& metadata,
-                                           int64_t window) const {
+                                           const AttentionOptions& options) const {
   const int64_t kv_heads = kv.keys.size(0);
   const int64_t size = queries.size(2);
+  const int64_t window = options.window;
   const auto zeros = [&] { return empty({kv.keys.size(1), kv_heads, size}, at::kFloat).zero_(); };
   AttentionGrads grads = {empty(queries.sizes(), at::kFloat), zeros(), zeros()};
-  const AttentionArgs args = make_attention_args(variant_, queries, kv, window);
+  const AttentionArgs args = make_attention_args(variant_, queries, kv, options);
   const std::vector<AttentionTask> tasks = make_tasks(metadata.segments, kv_heads, 1);
   int64_t longest = 0;
   for (const AttentionTask& task : tasks)
@@ -382,6 +401,9 @@ AttentionGrads Kernels::attention_backward(const Tensor& dy, const Tensor& /*out
   const std::array totals = {TokenRows(grads.keys), TokenRows(grads.values)};
   const TokenRows output_grads(dy);
   const TokenRows query_grads(grads.queries);
+  const Tensor by_token =
+      args.sinks != nullptr ? empty({queries.size(0), queries.size(1), 1}, at::kFloat) : Tensor();
+  const TokenRows sink_grads(by_token);
   for (int64_t first = 0; first < std::ssize(tasks); first += wave_size) {
     const auto wave =
         std::span(tasks).subspan(first, std::min(wave_size, std::ssize(tasks) - first));
@@ -389,13 +411,17 @@ AttentionGrads Kernels::attention_backward(const Tensor& dy, const Tensor& /*out
       const Range keys = key_positions_of(wave[index], window);
       for (const TokenRows& rows : partials) std::fill_n(rows.at(index, 0), keys.size * size, 0.0F);
       for_each_panel(args, wave[index], [&](QueryPanel panel) {
-        panel.backward(output_grads, query_grads, keys.first, partials[0].at(index, 0),
+        panel.backward(output_grads, query_grads, sink_grads, keys.first, partials[0].at(index, 0),
                        partials[1].at(index, 0));
       });
     });
     parallel_for(2 * kv_heads, [&](int64_t job) {
       add_to_slots(wave, window, job / 2, partials[job % 2], totals[job % 2]);
     });
+  }
+  if (float* const sums = optional_floats(options.sinks.grad)) {
+    for (int64_t token = 0; token < queries.size(0); ++token)
+      add_to(sums, sink_grads.at(token, 0), queries.size(1));
   }
   return grads;
 }

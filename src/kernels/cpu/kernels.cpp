@@ -184,18 +184,33 @@ Tensor Kernels::activate_backward(const Tensor& dy, const Tensor& x,
   return dx;
 }
 
-Tensor Kernels::apply_rope(const Tensor& x, const Tensor& cos, const Tensor& sin) const {
+Tensor Kernels::sigmoid_gate(const Tensor& x, const Tensor& gates) const {
+  const Tensor y = empty(x.sizes(), at::kFloat);
+  const TokenRows inputs(x);
+  const TokenRows gate_rows(gates);
+  const TokenRows outputs(y);
+  for_each_row(outputs, [&](int64_t row) {
+    variant_.sigmoid_gate(inputs[row], gate_rows[row], outputs.size(), outputs[row]);
+  });
+  return y;
+}
+
+Tensor Kernels::apply_rope(const Tensor& x, const RopeTable& rope) const {
   const Tensor y = empty(x.sizes(), at::kFloat);
   const TokenRows inputs(x);
   const TokenRows outputs(y);
-  const TokenRows cosines(cos);
-  const TokenRows sines(sin);
+  const TokenRows cosines(rope.cos);
+  const TokenRows sines(rope.sin);
   const int64_t heads = x.size(1);
+  const int64_t pairs = rope.pairs();
+  const auto rotate = rope.is_interleaved ? variant_.apply_interleaved_rope : variant_.apply_rope;
   parallel_for_blocks(x.size(0), ceil_div(4 * inputs.rows_per_task(), heads), [&](Range tokens) {
     for (int64_t token = tokens.first; token < tokens.end(); ++token) {
       for (int64_t head = 0; head < heads; ++head) {
-        variant_.apply_rope(inputs.at(token, head), cosines.at(token, 0), sines.at(token, 0),
-                            sines.size(), outputs.at(token, head));
+        const float* const from = inputs.at(token, head);
+        float* const to = outputs.at(token, head);
+        rotate(from, cosines.at(token, 0), sines.at(token, 0), pairs, to);
+        std::copy(from + (2 * pairs), from + inputs.size(), to + (2 * pairs));
       }
     }
   });

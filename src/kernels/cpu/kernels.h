@@ -38,15 +38,17 @@ class Kernels final : public kernels::Kernels {
   [[nodiscard]] Tensor activate(const Tensor& x, ActivationOptions options) const override;
   [[nodiscard]] Tensor activate_backward(const Tensor& dy, const Tensor& x,
                                          ActivationOptions options) const override;
-  [[nodiscard]] Tensor apply_rope(const Tensor& x, const Tensor& cos,
-                                  const Tensor& sin) const override;
+  [[nodiscard]] Tensor sigmoid_gate(const Tensor& x, const Tensor& gates) const override;
+  [[nodiscard]] Tensor apply_rope(const Tensor& x, const RopeTable& rope) const override;
   void write_kv_cache(const Tensor& x, const Tensor& slots, const Tensor& cache) const override;
   [[nodiscard]] Tensor attention(const Tensor& queries, const KeyValues& kv,
-                                 const AttentionMetadata& metadata, int64_t window) const override;
+                                 const AttentionMetadata& metadata,
+                                 const AttentionOptions& options) const override;
   [[nodiscard]] AttentionGrads attention_backward(const Tensor& dy, const Tensor& output,
                                                   const Tensor& queries, const KeyValues& kv,
                                                   const AttentionMetadata& metadata,
-                                                  int64_t window) const override;
+                                                  const AttentionOptions& options) const override;
+  void cap_logits(const Tensor& logits, float cap) const override;
   [[nodiscard]] SampledTokens sample(const Tensor& logits, std::span<const SamplingOptions> options,
                                      bool with_bitmaps) const override;
   [[nodiscard]] PackedMasks pack_masks(const Tensor& bitmaps) const override;
@@ -56,8 +58,8 @@ class Kernels final : public kernels::Kernels {
                                       bool with_entropy) const override;
   [[nodiscard]] Tensor log_probs_backward(const TokenScores& dy, const Tensor& logits,
                                           float temperature, const Tensor& ids,
-                                          const TokenScores& y,
-                                          at::ScalarType weight_dtype) const override;
+                                          const TokenScores& y, at::ScalarType weight_dtype,
+                                          float logit_cap) const override;
   [[nodiscard]] Tensor sum_squares(const Tensor& x) const override;
   void optimizer_step(const Parameter& parameter, const AdamMoments& moments,
                       const OptimizerStep& step) const override;

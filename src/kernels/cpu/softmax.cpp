@@ -91,6 +91,17 @@ class RowSoftmax {
   std::vector<double> cumulative_;  // the running total after each block
 };
 
+// The derivative of the cap at each capped logit, or nothing if there is no cap. The derivative at
+// a masked logit is 0.
+std::vector<float> list_cap_slopes(std::span<const float> logits, float cap) {
+  if (cap == 0) return {};
+  std::vector<float> slopes(logits.size());
+  std::ranges::transform(logits, slopes.begin(), [inverse = 1 / cap](float logit) {
+    return std::max(0.0F, 1 - ((logit * inverse) * (logit * inverse)));
+  });
+  return slopes;
+}
+
 struct Candidate {
   float logit;
   int64_t id;
@@ -211,6 +222,12 @@ void for_each_row(const Tensor& logits, const Body& body) {
 
 }  // namespace
 
+void Kernels::cap_logits(const Tensor& logits, float cap) const {
+  for_each_row(logits, [&](int64_t, std::span<float> values) {
+    variant_.soft_cap(values.data(), std::ssize(values), cap);
+  });
+}
+
 SampledTokens Kernels::sample(const Tensor& logits, std::span<const SamplingOptions> options,
                               bool with_bitmaps) const {
   const int64_t rows = logits.size(0);
@@ -271,11 +288,17 @@ TokenScores Kernels::log_probs(const Tensor& logits, float temperature, const Te
 
 Tensor Kernels::log_probs_backward(const TokenScores& dy, const Tensor& logits, float temperature,
                                    const Tensor& ids, const TokenScores& y,
-                                   at::ScalarType /*weight_dtype*/) const {
+                                   at::ScalarType /*weight_dtype*/, float logit_cap) const {
   const auto grads = dy.log_probs.accessor<float, 1>();
   const auto chosen = ids.accessor<int64_t, 1>();
   for_each_row(logits, [&](int64_t row, std::span<float> values) {
+    const std::vector<float> slopes = list_cap_slopes(values, logit_cap);
     RowSoftmax(variant_, values, temperature).log_prob_backward(chosen[row], grads[row]);
+    std::transform(slopes.begin(), slopes.end(), values.begin(), values.begin(), std::multiplies());
+    if (dy.entropies.defined() && !slopes.empty()) {
+      float* const saved = TokenRows(y.saved)[row];
+      std::transform(slopes.begin(), slopes.end(), saved, saved, std::multiplies());
+    }
   });
   return reference::add_entropy_grad(logits, dy, y);
 }

@@ -63,6 +63,8 @@ struct AttentionScores {
   int64_t keys;
   int64_t columns;  // a multiple of `lanes`; also the stride between rows
   float scale;
+  // Optional: one more row, for each column's attention sink. It is not multiplied by `scale`.
+  float* sinks;
 };
 
 // The inputs for normalising one row of `size` floats.
@@ -115,13 +117,19 @@ struct SimdVariant {
   void (*activate)(const float* x, int64_t size, ActivationOptions, float* y);
   void (*activate_backward)(const float* dy, const float* x, int64_t size, ActivationOptions,
                             float* dx);
+  void (*sigmoid_gate)(const float* x, const float* gates, int64_t size, float* y);
   void (*apply_rope)(const float* x, const float* cos, const float* sin, int64_t pairs, float* y);
+  void (*apply_interleaved_rope)(const float* x, const float* cos, const float* sin, int64_t pairs,
+                                 float* y);
+  // Replaces each value x by cap * tanh(x / cap).
+  void (*soft_cap)(float* x, int64_t size, float cap);
 
   // Replaces each column of scores by the softmax of scale * scores. Column c sees the keys from
   // first[c] to last[c] inclusive, and its other keys get a probability of exactly 0.
   void (*softmax_columns)(const AttentionScores&, const std::int32_t* first,
                           const std::int32_t* last);
-  // Converts `grads` in place from the gradient of the probabilities to that of the scores.
+  // Converts `grads` in place from the gradient of the probabilities to that of the scores. The
+  // probabilities of any sinks become the gradients of the sinks.
   void (*softmax_columns_backward)(const AttentionScores& probs, float* grads);
 
   float (*row_max)(const float* x, int64_t size);

@@ -92,10 +92,11 @@ AttentionMetadata Kernels::plan_attention(std::vector<Segment> segments) const {
 }
 
 Tensor Kernels::attention(const Tensor& queries, const KeyValues& kv,
-                          const AttentionMetadata& metadata, int64_t window) const {
+                          const AttentionMetadata& metadata,
+                          const AttentionOptions& options) const {
   const Tensor output = empty(queries.sizes(), kv.keys.scalar_type());
   if (output.numel() == 0) return output;
-  const AttentionLayer layer(queries, kv, window);
+  const AttentionLayer layer(queries, kv, options.window);
   const std::vector<Tensor>& tables = metadata.tables;
   const auto make_scratch = [&](int64_t sums) {
     return std::pair(empty({sums, layer.heads, 2}, at::kFloat),
@@ -113,6 +114,7 @@ Tensor Kernels::attention(const Tensor& queries, const KeyValues& kv,
                                       {"partials", partials},
                                       {"key_slots", tables[key_list]},
                                       {"query_tiles", tables[prefill_tiles]},
+                                      {"sinks", options.sinks.value},
                                       {"chunk_keys", Constant{chunk_keys}}}));
   }
 
@@ -137,6 +139,7 @@ Tensor Kernels::attention(const Tensor& queries, const KeyValues& kv,
                                     {"partials", partials},
                                     {"key_slots", tables[key_list]},
                                     {"decoded", tables[decoded_tokens]},
+                                    {"sinks", options.sinks.value},
                                     {"chunk_keys", Constant{chunk_keys}}}));
   return output;
 }
@@ -144,7 +147,7 @@ Tensor Kernels::attention(const Tensor& queries, const KeyValues& kv,
 AttentionGrads Kernels::attention_backward(const Tensor& dy, const Tensor& output,
                                            const Tensor& queries, const KeyValues& kv,
                                            const AttentionMetadata& metadata,
-                                           int64_t window) const {
+                                           const AttentionOptions& options) const {
   const auto zeros = [&] { return empty(kv.keys.transpose(0, 1).sizes(), at::kFloat).zero_(); };
   AttentionGrads grads = {empty(queries.sizes(), kv.keys.scalar_type()), zeros(), zeros()};
   if (queries.numel() == 0) return grads;
@@ -153,7 +156,7 @@ AttentionGrads Kernels::attention_backward(const Tensor& dy, const Tensor& outpu
     const BackwardTables host(metadata.segments);
     tables = {upload(host.query_tiles), upload(host.key_tiles), upload(host.readers)};
   }
-  const AttentionLayer layer(queries, kv, window);
+  const AttentionLayer layer(queries, kv, options.window);
   const Tensor output_grad = dy.to(kv.keys.dtype()).contiguous();
   const Tensor statistics = empty({queries.size(0), layer.heads, 2}, at::kFloat);
   runtime_->launch("attention_backward.attention_query_grads", "query grads " + layer.tile,
@@ -163,7 +166,14 @@ AttentionGrads Kernels::attention_backward(const Tensor& dy, const Tensor& outpu
                                     {"query_grads", grads.queries},
                                     {"statistics", statistics},
                                     {"key_slots", metadata.tables[key_list]},
-                                    {"query_tiles", tables[all_query_tiles]}}));
+                                    {"query_tiles", tables[all_query_tiles]},
+                                    {"sinks", options.sinks.value}}));
+  if (options.sinks.grad.defined()) {
+    // The statistics are each query's log-sum-exp in base 2, and its dy . output.
+    const Tensor probs =
+        (options.sinks.value * std::numbers::log2e - statistics.select(2, 0)).exp2_();
+    options.sinks.grad.sub_(probs.mul_(statistics.select(2, 1)).sum(0));
+  }
   runtime_->launch(
       "attention_backward.attention_key_grads", "key grads " + layer.tile,
       [&](const Tile& tile) {

@@ -41,6 +41,30 @@ Tensor Kernels::activate_backward(const Tensor& dy, const Tensor& x,
   return dx;
 }
 
+Tensor Kernels::sigmoid_gate(const Tensor& x, const Tensor& gates) const {
+  TORCH_CHECK(x.sizes() == gates.sizes() && (gates.size(-1) == 1 || gates.stride(-1) == 1));
+  const Tensor y = empty(x.sizes(), x.scalar_type());
+  const int64_t width = c10::multiply_integers(x.sizes().slice(1));
+  runtime_->launch("activation.sigmoid_gate", "elementwise", blocks_of_rows(x.size(0), width),
+                   {{"x", x.contiguous()},
+                    {"gates", gates},
+                    {"y", y},
+                    {"width", Size{width}},
+                    {"token_stride", Size{gates.stride(0)}},
+                    {"head_stride", Size{gates.dim() == 3 ? gates.stride(1) : 0}},
+                    {"size", Constant{x.size(-1)}}});
+  return y;
+}
+
+void Kernels::cap_logits(const Tensor& logits, float cap) const {
+  runtime_->launch("activation.soft_cap", "elementwise",
+                   blocks_of_rows(logits.size(0), logits.size(1)),
+                   {{"x", logits},
+                    {"width", Size{logits.size(1)}},
+                    {"stride", Size{logits.stride(0)}},
+                    {"cap", cap}});
+}
+
 void Kernels::copy_all(std::span<const Copy> copies) const {
   constexpr int64_t max_programs_per_copy = 512;
   std::vector<int64_t> table;

@@ -49,6 +49,7 @@ class Kernels final : public reference::Kernels {
   [[nodiscard]] Tensor activate(const Tensor& x, ActivationOptions options) const override;
   [[nodiscard]] Tensor activate_backward(const Tensor& dy, const Tensor& x,
                                          ActivationOptions options) const override;
+  [[nodiscard]] Tensor sigmoid_gate(const Tensor& x, const Tensor& gates) const override;
 
   [[nodiscard]] Tensor rope_and_cache(const Tensor& projected, const HeadTransform& transform,
                                       const Tensor& slots, const KeyValues& kv) const override;
@@ -57,12 +58,14 @@ class Kernels final : public reference::Kernels {
 
   [[nodiscard]] AttentionMetadata plan_attention(std::vector<Segment> segments) const override;
   [[nodiscard]] Tensor attention(const Tensor& queries, const KeyValues& kv,
-                                 const AttentionMetadata& metadata, int64_t window) const override;
+                                 const AttentionMetadata& metadata,
+                                 const AttentionOptions& options) const override;
   [[nodiscard]] AttentionGrads attention_backward(const Tensor& dy, const Tensor& output,
                                                   const Tensor& queries, const KeyValues& kv,
                                                   const AttentionMetadata& metadata,
-                                                  int64_t window) const override;
+                                                  const AttentionOptions& options) const override;
 
+  void cap_logits(const Tensor& logits, float cap) const override;
   [[nodiscard]] SampledTokens sample(const Tensor& logits, std::span<const SamplingOptions> options,
                                      bool with_bitmaps) const override;
   [[nodiscard]] PackedMasks pack_masks(const Tensor& bitmaps) const override;
@@ -72,8 +75,8 @@ class Kernels final : public reference::Kernels {
                                       bool with_entropy) const override;
   [[nodiscard]] Tensor log_probs_backward(const TokenScores& dy, const Tensor& logits,
                                           float temperature, const Tensor& ids,
-                                          const TokenScores& y,
-                                          at::ScalarType weight_dtype) const override;
+                                          const TokenScores& y, at::ScalarType weight_dtype,
+                                          float logit_cap) const override;
 
   void copy_all(std::span<const Copy> copies) const override;
   void optimizer_step(const Parameter& parameter, const AdamMoments& moments,

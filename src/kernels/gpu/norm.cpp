@@ -16,15 +16,41 @@ Constant is_centered(NormOptions options) { return {options.centered ? 1 : 0}; }
 // Returns the norm of the query heads, or one without weights if the heads have no norms.
 NormLayer find_head_norm(const HeadTransform& transform) {
   const auto& [query, key] = std::tie(transform.query_norm, transform.key_norm);
-  if (query == nullptr && key == nullptr) return {};
-  TORCH_CHECK(query != nullptr && key != nullptr && query->options == key->options &&
-                  !query->options.centered && !query->params.bias.value.defined(),
-              "the GPU kernels need the same kind of RMSNorm for queries and keys");
+  const NormLayer* const value = transform.value_norm;
+  if (query == nullptr && key == nullptr && value == nullptr) return {};
+  const auto is_alike = [&](const NormLayer* other) {
+    return other != nullptr && other->options == transform.query_norm->options;
+  };
+  TORCH_CHECK(query != nullptr && (transform.kv_heads == 0 || is_alike(key)) &&
+                  (value == nullptr || is_alike(value)) && !query->options.centered &&
+                  !query->params.bias.value.defined(),
+              "the GPU kernels need the same kind of RMSNorm for all heads");
   return *query;
 }
 
+// The arguments of both RoPE kernels that follow their `own`.
+std::vector<Argument> with_head_arguments(std::vector<Argument> own,
+                                          const HeadTransform& transform) {
+  const NormOptions options = find_head_norm(transform).options;
+  const auto flag = [](bool is_set) { return Constant{is_set ? 1 : 0}; };
+  own.insert(own.end(), {{"heads", transform.heads},
+                         {"kv_heads", transform.kv_heads},
+                         {"epsilon", options.epsilon},
+                         {"weight_offset", options.weight_offset},
+                         {"query_scale", transform.query_scale},
+                         {"size", Constant{transform.size}},
+                         {"pairs", Constant{transform.rope.pairs()}},
+                         {"interleaved", flag(transform.rope.is_interleaved)},
+                         {"has_gates", flag(transform.has_gates)},
+                         {"norms_values", flag(transform.value_norm != nullptr)},
+                         {"block_half", block_for(ceil_div(transform.size, 2), 1)}});
+  return own;
+}
+
+// A layer that has no keys of its own passes the queries' weight, which the kernels then discard.
 Tensor key_weight(const HeadTransform& transform) {
-  return transform.key_norm != nullptr ? transform.key_norm->params.weight.value : Tensor();
+  return (transform.key_norm != nullptr ? *transform.key_norm : find_head_norm(transform))
+      .params.weight.value;
 }
 
 Runtime::MakeGrid blocks_of_heads(int64_t programs, const HeadTransform& transform) {
@@ -106,23 +132,17 @@ Tensor Kernels::rope_and_cache(const Tensor& projected, const HeadTransform& tra
   const Tensor queries =
       empty({projected.size(0), transform.heads, transform.size}, kv.keys.scalar_type());
   runtime_->launch("rope.rope_and_cache", "rope", blocks_of_heads(projected.size(0), transform),
-                   {{"projected", projected.contiguous()},
-                    {"query_weight", head_norm.params.weight.value},
-                    {"key_weight", key_weight(transform)},
-                    {"cos", contiguous(transform.rope.cos)},
-                    {"sin", contiguous(transform.rope.sin)},
-                    {"slots", slots},
-                    {"queries", queries},
-                    {"keys", kv.keys},
-                    {"values", kv.values},
-                    {"heads", transform.heads},
-                    {"kv_heads", transform.kv_heads},
-                    {"cache_slots", kv.keys.size(1)},
-                    {"epsilon", head_norm.options.epsilon},
-                    {"weight_offset", head_norm.options.weight_offset},
-                    {"query_scale", transform.query_scale},
-                    {"size", Constant{transform.size}},
-                    {"block_half", block_for(ceil_div(transform.size, 2), 1)}});
+                   with_head_arguments({{"projected", projected.contiguous()},
+                                        {"query_weight", head_norm.params.weight.value},
+                                        {"key_weight", key_weight(transform)},
+                                        {"cos", contiguous(transform.rope.cos)},
+                                        {"sin", contiguous(transform.rope.sin)},
+                                        {"slots", slots},
+                                        {"queries", queries},
+                                        {"keys", kv.keys},
+                                        {"values", kv.values},
+                                        {"cache_slots", kv.keys.size(1)}},
+                                       transform));
   return queries;
 }
 
@@ -131,36 +151,31 @@ Tensor Kernels::rope_and_cache_backward(const AttentionGrads& grads, const Tenso
   const NormLayer head_norm = find_head_norm(transform);
   const int64_t tokens = grads.queries.size(0);
   const int64_t programs = std::min(tokens, max_backward_programs);
-  const Tensor result =
-      empty({tokens, transform.all_heads() * transform.size}, grads.queries.scalar_type());
+  const Tensor result = empty({tokens, transform.width()}, grads.queries.scalar_type());
   const Tensor sums =
       head_norm.params.weight.grad.defined()
           ? empty({programs, transform.heads + transform.kv_heads, transform.size}, at::kFloat)
           : Tensor();
   runtime_->launch(
       "rope.rope_and_cache_backward", "rope", blocks_of_heads(programs, transform),
-      {{"query_grads", grads.queries.contiguous()},
-       {"key_grads", grads.keys.contiguous()},
-       {"value_grads", grads.values.contiguous()},
-       {"projected", transform.query_norm != nullptr ? projected.contiguous() : Tensor()},
-       {"query_weight", head_norm.params.weight.value},
-       {"key_weight", key_weight(transform)},
-       {"cos", contiguous(transform.rope.cos)},
-       {"sin", contiguous(transform.rope.sin)},
-       {"grads", result},
-       {"weight_grads", sums},
-       {"tokens", tokens},
-       {"heads", transform.heads},
-       {"kv_heads", transform.kv_heads},
-       {"epsilon", head_norm.options.epsilon},
-       {"weight_offset", head_norm.options.weight_offset},
-       {"query_scale", transform.query_scale},
-       {"size", Constant{transform.size}},
-       {"block_half", block_for(ceil_div(transform.size, 2), 1)}});
+      with_head_arguments(
+          {{"query_grads", grads.queries.contiguous()},
+           {"key_grads", grads.keys.contiguous()},
+           {"value_grads", grads.values.contiguous()},
+           {"projected", transform.query_norm != nullptr ? projected.contiguous() : Tensor()},
+           {"query_weight", head_norm.params.weight.value},
+           {"key_weight", key_weight(transform)},
+           {"cos", contiguous(transform.rope.cos)},
+           {"sin", contiguous(transform.rope.sin)},
+           {"grads", result},
+           {"weight_grads", sums},
+           {"tokens", tokens}},
+          transform));
   if (sums.defined()) {
     const Tensor by_head = sums.sum(0);
     head_norm.params.weight.grad.add_(by_head.slice(0, 0, transform.heads).sum(0));
-    transform.key_norm->params.weight.grad.add_(by_head.slice(0, transform.heads).sum(0));
+    if (transform.key_norm != nullptr)
+      transform.key_norm->params.weight.grad.add_(by_head.slice(0, transform.heads).sum(0));
   }
   return result;
 }

@@ -126,12 +126,12 @@ std::vector<Tensor> try_attention(const kernels::Kernels& kernels) {
   const std::vector<Range> second = {prompt, {prompt.size + 5, 5}};
   const AttentionMetadata packed = kernels.plan_attention({{{0, 5}, first}, {{5, 5}, second}});
   const AttentionMetadata step = kernels.plan_attention({{{0, 1}, first}, {{1, 1}, second}});
-  constexpr int64_t window = 130;
-  const Tensor y = kernels.attention(queries, kv, packed, window);
-  require_same_bits(kernels, kernels.attention(queries.slice(0, 4, 10, 5), kv, step, window),
+  const AttentionOptions options = {.window = 130};
+  const Tensor y = kernels.attention(queries, kv, packed, options);
+  require_same_bits(kernels, kernels.attention(queries.slice(0, 4, 10, 5), kv, step, options),
                     y.slice(0, 4, 10, 5));
   const AttentionGrads grads =
-      kernels.attention_backward(queries.flip(0), y, queries, kv, packed, window);
+      kernels.attention_backward(queries.flip(0), y, queries, kv, packed, options);
   return {y, grads.queries, grads.keys, grads.values};
 }
 
@@ -152,8 +152,9 @@ std::vector<Tensor> try_head(const kernels::Kernels& kernels) {
   if (!whole.equal(truncated)) throw std::runtime_error("a sampling mask masks other ids");
   const TokenScores scores = kernels.log_probs(whole, temperature, sampled.ids, true);
   require_same_bits(kernels, scores.log_probs, sampled.log_probs);
-  return {sampled.ids, scores.log_probs, scores.entropies,
-          kernels.log_probs_backward(scores, whole, temperature, sampled.ids, scores, at::kFloat)};
+  return {
+      sampled.ids, scores.log_probs, scores.entropies,
+      kernels.log_probs_backward(scores, whole, temperature, sampled.ids, scores, at::kFloat, 0)};
 }
 
 std::vector<Tensor> try_optimizer(const kernels::Kernels& kernels) {

@@ -171,7 +171,7 @@ TokenScores Kernels::log_probs(const Tensor& logits, float temperature, const Te
 
 Tensor Kernels::log_probs_backward(const TokenScores& dy, const Tensor& logits, float temperature,
                                    const Tensor& ids, const TokenScores& y,
-                                   at::ScalarType weight_dtype) const {
+                                   at::ScalarType weight_dtype, float logit_cap) const {
   const Logits matrix(logits);
   const Tensor grads = weight_dtype == at::kFloat ? logits : empty(logits.sizes(), weight_dtype);
   runtime_->launch("softmax.score_backward", "softmax", matrix.by_block(),
@@ -186,6 +186,7 @@ Tensor Kernels::log_probs_backward(const TokenScores& dy, const Tensor& logits, 
                     {"grads_stride", grads.stride(0)},
                     {"vocabulary", matrix.vocabulary},
                     {"scale", 1 / temperature},
+                    {"inverse_cap", logit_cap == 0 ? 0.0F : 1 / logit_cap},
                     {"block", block}});
   return grads;
 }

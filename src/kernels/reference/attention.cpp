@@ -1,9 +1,12 @@
 #include <ATen/Context.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/tensor.h>
 
 #include <algorithm>
+#include <limits>
 
 #include "kernels/reference/differentiate.h"
 #include "kernels/reference/kernels.h"
@@ -77,9 +80,20 @@ class WithoutCudnn {
   bool was_on_ = at::globalContext().userEnabledCuDNNSDP();
 };
 
-// Computes attention for one batch, where `inputs` are its queries and its gathered keys and
-// values. The query heads that share a KV head are passed as extra queries of one head, because
-// with a mask ATen would otherwise copy the keys for each query head.
+// Turns the mask [pieces, 1, queries, keys] into an additive one, which has a column for the sinks
+// [KV heads, group size] after the keys.
+Tensor mask_with_sinks(const Tensor& visible, const Tensor& sinks) {
+  const int64_t pieces = visible.size(0);
+  const Tensor of_keys = sinks.new_zeros({pieces, sinks.size(0), visible.size(2), visible.size(3)})
+                             .masked_fill_(~visible, -std::numeric_limits<float>::infinity());
+  const Tensor of_sinks = sinks.repeat({pieces, 1, visible.size(2) / sinks.size(1)});
+  return at::cat({of_keys, of_sinks.unsqueeze(3)}, 3);
+}
+
+// Computes attention for one batch, where `inputs` are its queries, its gathered keys and values,
+// and any sinks. A sink acts as a key and a value of zeros, whose score is in the mask. The query
+// heads that share a KV head are passed as extra queries of one head, because with a mask ATen
+// would otherwise copy the keys for each query head.
 Tensor batch_attention(const SdpaBatch& batch, const std::vector<Tensor>& inputs, int64_t window) {
   const int64_t pieces = std::ssize(batch.segments);
   const int64_t kv_heads = inputs[1].size(0);
@@ -90,8 +104,10 @@ Tensor batch_attention(const SdpaBatch& batch, const std::vector<Tensor>& inputs
                              .reshape({pieces, -1, kv_heads, group_size, size})
                              .transpose(1, 2)
                              .flatten(2, 3);
+  const bool has_sinks = inputs.size() > 3;
   const auto by_piece = [&](const Tensor& x) {
-    return x.unflatten(1, {pieces, -1}).transpose(0, 1);
+    const Tensor own = x.unflatten(1, {pieces, -1}).transpose(0, 1);
+    return has_sinks ? at::constant_pad_nd(own, {0, 0, 0, 1}) : own;
   };
   const Tensor positions = at::tensor(batch.positions)
                                .repeat_interleave(group_size)
@@ -100,9 +116,11 @@ Tensor batch_attention(const SdpaBatch& batch, const std::vector<Tensor>& inputs
       positions.view({pieces, 1, -1, 1}) - at::arange(batch.keys, positions.options());
   const Tensor visible =
       window > 0 ? (distance >= 0).logical_and(distance < window) : distance >= 0;
+  const Tensor mask =
+      has_sinks ? mask_with_sinks(visible, inputs[3].to(queries.dtype()).view({kv_heads, -1}))
+                : visible;
   const WithoutCudnn without_cudnn;
-  return at::scaled_dot_product_attention(queries, by_piece(inputs[1]), by_piece(inputs[2]),
-                                          visible)
+  return at::scaled_dot_product_attention(queries, by_piece(inputs[1]), by_piece(inputs[2]), mask)
       .unflatten(2, {-1, group_size})
       .transpose(1, 2)
       .reshape(inputs[0].sizes());
@@ -113,9 +131,12 @@ Tensor rows_of(const Tensor& x, const SdpaBatch& batch) {
 }
 
 std::vector<Tensor> gather_inputs(const SdpaBatch& batch, const Tensor& slots,
-                                  const Tensor& queries, const KeyValues& kv) {
-  return {rows_of(queries, batch), kv.keys.index_select(1, slots),
-          kv.values.index_select(1, slots)};
+                                  const Tensor& queries, const KeyValues& kv,
+                                  const AttentionOptions& options) {
+  std::vector inputs = {rows_of(queries, batch), kv.keys.index_select(1, slots),
+                        kv.values.index_select(1, slots)};
+  if (options.sinks.value.defined()) inputs.push_back(options.sinks.value);
+  return inputs;
 }
 
 }  // namespace
@@ -125,12 +146,13 @@ void Kernels::write_kv_cache(const Tensor& x, const Tensor& slots, const Tensor&
 }
 
 Tensor Kernels::attention(const Tensor& queries, const KeyValues& kv,
-                          const AttentionMetadata& metadata, int64_t window) const {
+                          const AttentionMetadata& metadata,
+                          const AttentionOptions& options) const {
   const Tensor y = empty(queries.sizes(), kv.keys.scalar_type());
   for (const SdpaBatch& batch : make_sdpa_batches(metadata.segments)) {
     const Tensor slots = upload(key_slots(batch));
     rows_of(y, batch).copy_(
-        batch_attention(batch, gather_inputs(batch, slots, queries, kv), window));
+        batch_attention(batch, gather_inputs(batch, slots, queries, kv, options), options.window));
   }
   return y;
 }
@@ -138,20 +160,20 @@ Tensor Kernels::attention(const Tensor& queries, const KeyValues& kv,
 AttentionGrads Kernels::attention_backward(const Tensor& dy, const Tensor& /*output*/,
                                            const Tensor& queries, const KeyValues& kv,
                                            const AttentionMetadata& metadata,
-                                           int64_t window) const {
+                                           const AttentionOptions& options) const {
   const auto zeros = [&] { return empty(kv.keys.transpose(0, 1).sizes(), at::kFloat).zero_(); };
   AttentionGrads total = {empty(queries.sizes(), at::kFloat), zeros(), zeros()};
   for (const SdpaBatch& batch : make_sdpa_batches(metadata.segments)) {
     const Tensor slots = upload(key_slots(batch));
-    const auto grads = differentiate(rows_of(dy, batch), gather_inputs(batch, slots, queries, kv),
-                                     [&](auto inputs) {
-                                       for (Tensor& input : inputs)
-                                         input = input.to(kv.keys.dtype());
-                                       return batch_attention(batch, inputs, window);
-                                     });
+    const auto grads = differentiate(
+        rows_of(dy, batch), gather_inputs(batch, slots, queries, kv, options), [&](auto inputs) {
+          for (Tensor& input : inputs) input = input.to(kv.keys.dtype());
+          return batch_attention(batch, inputs, options.window);
+        });
     rows_of(total.queries, batch).copy_(grads[0]);
     total.keys.index_add_(0, slots, grads[1].transpose(0, 1));
     total.values.index_add_(0, slots, grads[2].transpose(0, 1));
+    if (options.sinks.grad.defined()) options.sinks.grad.add_(grads[3]);
   }
   return total;
 }

@@ -6,6 +6,7 @@
 #include <ATen/ops/linear.h>
 #include <ATen/ops/rsqrt.h>
 #include <ATen/ops/sigmoid.h>
+#include <ATen/ops/stack.h>
 
 #include "kernels/reference/differentiate.h"
 #include "kernels/rounding.h"
@@ -87,11 +88,24 @@ Tensor Kernels::activate_backward(const Tensor& dy, const Tensor& x,
                        [&](const auto& inputs) { return activate(inputs[0], options); })[0];
 }
 
-Tensor Kernels::apply_rope(const Tensor& x, const Tensor& cos, const Tensor& sin) const {
-  const std::vector<Tensor> halves = x.chunk(2, -1);
-  const Tensor c = cos.unsqueeze(1);
-  const Tensor s = sin.unsqueeze(1);
-  return at::cat({halves[0] * c - halves[1] * s, halves[1] * c + halves[0] * s}, -1);
+Tensor Kernels::sigmoid_gate(const Tensor& x, const Tensor& gates) const {
+  return x * at::sigmoid(gates.to(at::kFloat));
+}
+
+Tensor Kernels::apply_rope(const Tensor& x, const RopeTable& rope) const {
+  const int64_t pairs = rope.pairs();
+  // A pair's two members lie along this dimension.
+  const int64_t member = rope.is_interleaved ? -1 : -2;
+  const Tensor paired =
+      x.narrow(-1, 0, 2 * pairs)
+          .unflatten(-1, {rope.is_interleaved ? pairs : 2, rope.is_interleaved ? 2 : pairs});
+  const Tensor first = paired.select(member, 0);
+  const Tensor second = paired.select(member, 1);
+  const Tensor c = rope.cos.unsqueeze(1);
+  const Tensor s = rope.sin.unsqueeze(1);
+  const Tensor rotated =
+      at::stack({first * c - second * s, second * c + first * s}, member).flatten(-2);
+  return 2 * pairs == x.size(-1) ? rotated : at::cat({rotated, x.slice(-1, 2 * pairs)}, -1);
 }
 
 Tensor Kernels::sum_squares(const Tensor& x) const {

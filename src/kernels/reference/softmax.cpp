@@ -67,7 +67,16 @@ Tensor from_bitmaps(const Tensor& bitmaps) {
       .flatten(1);
 }
 
+// The derivative of the cap at each capped logit. That of a masked logit is 0.
+Tensor cap_slopes(const Tensor& logits, float cap) {
+  return (logits.to(at::kFloat) / cap).square_().neg_().add_(1).clamp_min_(0);
+}
+
 }  // namespace
+
+void Kernels::cap_logits(const Tensor& logits, float cap) const {
+  logits.copy_((logits.to(at::kFloat) / cap).tanh_().mul_(cap));
+}
 
 SampledTokens Kernels::sample(const Tensor& logits, std::span<const SamplingOptions> options,
                               bool with_bitmaps) const {
@@ -136,14 +145,15 @@ TokenScores Kernels::log_probs(const Tensor& logits, float temperature, const Te
 
 Tensor Kernels::log_probs_backward(const TokenScores& dy, const Tensor& logits, float temperature,
                                    const Tensor& ids, const TokenScores& y,
-                                   at::ScalarType /*weight_dtype*/) const {
+                                   at::ScalarType /*weight_dtype*/, float logit_cap) const {
   const Tensor scaled_grad = dy.log_probs.unsqueeze(1) / temperature;
   // Each row gets one addend, so `scatter_add_` is deterministic on a GPU too.
-  return add_entropy_grad(scale_by_temperature(logits, temperature)
-                              .softmax(-1)
-                              .mul_(-scaled_grad)
-                              .scatter_add_(-1, ids.unsqueeze(1), scaled_grad),
-                          dy, y);
+  const Tensor grad = add_entropy_grad(scale_by_temperature(logits, temperature)
+                                           .softmax(-1)
+                                           .mul_(-scaled_grad)
+                                           .scatter_add_(-1, ids.unsqueeze(1), scaled_grad),
+                                       dy, y);
+  return logit_cap == 0 ? grad : grad.mul_(cap_slopes(logits, logit_cap));
 }
 
 }  // namespace rollmesh::kernels::reference

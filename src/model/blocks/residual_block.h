@@ -7,8 +7,9 @@
 
 namespace rollmesh::model {
 
-// A block with its norms and its residual connection: x + output_norm(block(input_norm(x))). Every
-// rank of the tp group holds the same residual stream, and the same gradient of it.
+// A block with its norms and its residual connection: x + output_scale *
+// output_norm(block(input_norm(x))). Every rank of the tp group holds the same residual stream, and
+// the same gradient of it.
 class ResidualBlock {
  public:
   // `block` computes `spec.kind`.
@@ -39,13 +40,18 @@ class ResidualBlock {
   void drop_unsaved(BlockActivations& activations) const;
 
  private:
+  [[nodiscard]] Tensor normalize(const Tensor& residual) const {
+    return input_norm_ ? input_norm_->forward(residual) : residual;
+  }
+
   const kernels::Kernels& kernels_;
   const comm::ProcessGroup& tp_group_;
   schema::BlockFootprint footprint_;
-  std::size_t residual_index_;  // where the activations keep the input of `input_norm_`
-  Norm input_norm_;
+  std::size_t residual_index_;  // where the activations keep the incoming residual stream
+  std::optional<Norm> input_norm_;
   std::unique_ptr<Block> block_;
   std::optional<Norm> output_norm_;  // its input is the last activation
+  float output_scale_;
 };
 
 }  // namespace rollmesh::model

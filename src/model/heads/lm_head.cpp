@@ -34,7 +34,7 @@ LmHead::ScoredChunk LmHead::score_chunk(const Tensor& hidden, std::span<const Sc
   const std::vector<int64_t> rows = list_field(tokens, &ScoredToken::row);
   chunk.rows = kernels_.upload(rows);
   chunk.hidden = hidden.index_select(0, chunk.rows);
-  chunk.normed = projection_.final_norm().forward(chunk.hidden);
+  chunk.normed = projection_.normalize(chunk.hidden);
   Tensor local_logits = cached != nullptr ? cached->cache->read_logits(rows, *cached) : Tensor();
   if (!local_logits.defined()) local_logits = projection_.project(chunk.normed);
   chunk.logits = projection_.gather_own_rows(std::move(local_logits));
@@ -88,10 +88,9 @@ Tensor LmHead::backward(const Tensor& hidden, std::span<const ScoredToken> token
     auto& [chunk, first_own, scores] = in_flight.front();
     const Tensor logits_grad = kernels_.log_probs_backward(
         evaluate_loss(scores.wait(), first_own, loss_grad), chunk.logits, temperature_, chunk.ids,
-        chunk.scores, projection_.weight_dtype());
+        chunk.scores, projection_.weight_dtype(), projection_.logit_cap());
     const Tensor grad = projection_.backward(logits_grad, chunk.normed);
-    kernels_.add_rows(hidden_grad, chunk.rows,
-                      projection_.final_norm().backward(grad, chunk.hidden));
+    kernels_.add_rows(hidden_grad, chunk.rows, projection_.normalize_backward(grad, chunk.hidden));
     in_flight.pop_front();
   };
   for_each_head_chunk(kernels_, tokens, [&](std::span<const ScoredToken> part, int64_t first) {

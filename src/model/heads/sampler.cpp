@@ -91,7 +91,7 @@ Sampler::Sampler(const Model& model, Distribution distribution)
       vocabulary_(model.spec().vocabulary()) {}
 
 Tensor Sampler::local_logits(const Tensor& hidden, std::span<const SampleRequest> requests) const {
-  const Tensor normed = projection_.final_norm().forward(hidden);
+  const Tensor normed = projection_.normalize(hidden);
   Tensor logits = projection_.project(normed);
   for (int64_t first = 0, end = 0; first < std::ssize(requests); first = end) {
     const Adapter* adapter = requests[first].adapter;

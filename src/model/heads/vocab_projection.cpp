@@ -20,12 +20,25 @@ Tensor concatenate(const kernels::Kernels& kernels, const std::vector<Tensor>& p
 VocabProjection::VocabProjection(const Model& model, const std::vector<int64_t>& banned)
     : kernels_(model.kernels()),
       tp_(model.parallel().tp),
-      final_norm_(model.spec().architecture->final_norm, model.module_context()),
+      logit_scale_(static_cast<float>(model.spec().architecture->logit_scale)),
+      logit_cap_(static_cast<float>(model.spec().architecture->logit_cap)),
+      final_norm_(model.spec().architecture->final_norm, model.module_context(),
+                  /*feeds_matmul=*/logit_scale_ == 1),
       projection_(model.module_context().find_weight_and_bias(model.spec().head_module())),
       trainable_tokens_(model.adapter().head_tokens()),
       banned_(kernels_.upload(banned)) {
   for (int64_t rank = 0; rank < tp_.size(); ++rank)
     widths_.push_back(model.spec().vocabulary_dim().values({rank, tp_.size()}).size);
+}
+
+Tensor VocabProjection::normalize(const Tensor& hidden) const {
+  const Tensor normed = final_norm_.forward(hidden);
+  return logit_scale_ == 1 ? normed : normed * logit_scale_;
+}
+
+Tensor VocabProjection::normalize_backward(const Tensor& grad, const Tensor& hidden) const {
+  return final_norm_.backward(logit_scale_ == 1 ? grad : grad.to(at::kFloat) * logit_scale_,
+                              hidden);
 }
 
 Tensor VocabProjection::project(const Tensor& normed) const {
@@ -44,6 +57,7 @@ Tensor VocabProjection::gather_own_rows(Tensor logits) const {
     }
     logits = concatenate(kernels_, tp_.all_to_all(std::move(parts), shapes), 1);
   }
+  if (logit_cap_ != 0) kernels_.cap_logits(logits, logit_cap_);
   return logits.index_fill_(1, banned_, masked_logit);
 }
 
@@ -72,8 +86,8 @@ Tensor sequence_logits(const Model& model, const std::vector<int64_t>& ids) {
   // The batch has one segment, whose queries and KV cache slots are both all of the tokens.
   const ForwardContext context = model.make_context({ids, {{all, {all}}}});
   const VocabProjection projection(model, {});
-  return projection.project(
-      projection.final_norm().forward(model.forward(context, model.embed(context), {}, nullptr)));
+  const Tensor hidden = model.forward(context, model.embed(context), {}, nullptr);
+  return projection.gather_own_rows(projection.project(projection.normalize(hidden)));
 }
 
 }  // namespace rollmesh::model

@@ -19,7 +19,10 @@ class VocabProjection {
  public:
   VocabProjection(const Model& model, const std::vector<int64_t>& banned);
 
-  [[nodiscard]] const Norm& final_norm() const { return final_norm_; }
+  // Applies the final norm, and then the model's `logit_scale`, which costs less here than on the
+  // logits.
+  [[nodiscard]] Tensor normalize(const Tensor& hidden) const;
+  [[nodiscard]] Tensor normalize_backward(const Tensor& grad, const Tensor& hidden) const;
   // Which of a chunk's `rows` rows this rank gets the whole vocabulary for.
   [[nodiscard]] Range own_rows(int64_t rows) const {
     return split_evenly(rows, tp_.size(), tp_.rank());
@@ -28,10 +31,10 @@ class VocabProjection {
   // The logits of every row, for this rank's part of the vocabulary.
   [[nodiscard]] Tensor project(const Tensor& normed) const;
   // Exchanges the results of `project` among the tp ranks. Returns the logits of `own_rows` for the
-  // whole vocabulary, with the banned ids masked.
+  // whole vocabulary, after any cap and with the banned ids masked.
   [[nodiscard]] Tensor gather_own_rows(Tensor logits) const;
-  // Takes the gradient of the logits of `own_rows`, adds to the weights' gradients, and returns
-  // this rank's partial gradient of `normed`.
+  // Takes the gradient of the uncapped logits of `own_rows`, adds to the weights' gradients, and
+  // returns this rank's partial gradient of `normed`.
   [[nodiscard]] Tensor backward(const Tensor& grad, const Tensor& normed) const;
 
   // Takes a matrix with a row for each of `own_rows(rows)`, and returns the rows of all tp ranks.
@@ -39,11 +42,14 @@ class VocabProjection {
   [[nodiscard]] at::ScalarType weight_dtype() const {
     return projection_.weight.value.scalar_type();
   }
+  [[nodiscard]] float logit_cap() const { return logit_cap_; }
 
  private:
   const kernels::Kernels& kernels_;
   const comm::ProcessGroup& tp_;
   std::vector<int64_t> widths_;  // the size of each tp rank's part of the vocabulary
+  float logit_scale_;
+  float logit_cap_;
   Norm final_norm_;
   kernels::WeightAndBias projection_;
   const TrainableTokens& trainable_tokens_;

@@ -21,8 +21,8 @@ Embedding::Embedding(const schema::ModelSpec& spec, const ModuleContext& context
       scale_(static_cast<float>(spec.architecture->embedding_scale)) {
   if (const std::optional<std::string>& module = spec.architecture->position_embedding)
     positions_ = context.find_param(*module, schema::ParamKind::weight);
-  // transformers rounds the scale to the type of the embedding's weights.
-  if (tokens_.value.defined() && tokens_.value.scalar_type() == at::kBFloat16)
+  if (spec.architecture->rounds_embedding_scale && tokens_.value.defined() &&
+      tokens_.value.scalar_type() == at::kBFloat16)
     scale_ = at::BFloat16(scale_);
 }
 

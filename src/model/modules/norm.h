@@ -16,7 +16,10 @@ class Norm {
                {.centered = spec.is_layer_norm,
                 .epsilon = static_cast<float>(spec.epsilon),
                 .weight_offset = spec.weight_offset,
-                .may_round = feeds_matmul && context.bfloat16}} {}
+                .may_round = feeds_matmul && context.bfloat16}} {
+    if (spec.module.empty())
+      layer_.params.weight.value = kernels_.empty({spec.width}, at::kFloat).fill_(1);
+  }
 
   // For kernels that fuse the norm with other operations.
   [[nodiscard]] const kernels::NormLayer& layer() const { return layer_; }
@@ -36,10 +39,11 @@ class Norm {
   kernels::NormLayer layer_;
 };
 
-// A norm that only some models have: of attention's heads, or of a block's output.
+// A norm that only some models have: of attention's heads, or around a block.
 inline std::optional<Norm> make_optional_norm(const std::optional<schema::NormSpec>& spec,
-                                              const ModuleContext& context) {
-  return spec ? std::optional(Norm(*spec, context, /*feeds_matmul=*/false)) : std::nullopt;
+                                              const ModuleContext& context,
+                                              bool feeds_matmul = false) {
+  return spec ? std::optional(Norm(*spec, context, feeds_matmul)) : std::nullopt;
 }
 
 }  // namespace rollmesh::model

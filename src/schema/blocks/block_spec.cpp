@@ -15,7 +15,8 @@ std::optional<StateSpec> BlockSpec::state() const {
 BlockFootprint BlockSpec::footprint(Coordinate tp) const {
   BlockFootprint result = std::visit([&](const auto& spec) { return spec.footprint(tp); }, kind);
   // A norm is cheaper to repeat than its output is to keep, so only its input is saved.
-  result.activations.push_back({.width = input_norm.width, .is_float32 = true});
+  const int64_t hidden = std::visit([](const auto& spec) { return spec.hidden; }, kind);
+  result.activations.push_back({.width = hidden, .is_float32 = true});
   if (output_norm) result.activations.push_back({.width = output_norm->width, .is_float32 = true});
   for (const LinearSpec& linear : linears()) result.matmuls.push_back(linear.shape(tp));
   if (const std::optional<StateSpec> kept = state())
@@ -29,12 +30,11 @@ std::vector<ParamSpec> LayerSpec::params(int64_t index) const {
     std::ranges::move(module.params({ParamSite::Part::layer, index}), std::back_inserter(all));
   };
   for (const BlockSpec& block : blocks) {
-    add(block.input_norm);
+    if (block.input_norm) add(*block.input_norm);
     std::ranges::for_each(block.linears(), add);
   }
   for (const BlockSpec& block : blocks) {
-    std::ranges::for_each(std::visit([](const auto& spec) { return spec.norms(); }, block.kind),
-                          add);
+    std::visit(add, block.kind);
     if (block.output_norm) add(*block.output_norm);
   }
   return all;

@@ -7,20 +7,21 @@
 
 namespace rollmesh::schema {
 
-// Every kind of block. Each has `linears()`, `norms()`, `state()` and `footprint(tp)`, and a class
-// in model/blocks that computes it.
+// Every kind of block. Each has `linears()`, `params(site)` for its other weights, `state()` and
+// `footprint(tp)`, and a class in model/blocks that computes it.
 using BlockKind = std::variant<AttentionSpec, MlpSpec>;
 
-// One residual step of a layer: x + output_norm(block(input_norm(x))).
+// One residual step of a layer: x + output_scale * output_norm(block(input_norm(x))).
 struct BlockSpec {
-  NormSpec input_norm;
+  std::optional<NormSpec> input_norm = {};
   BlockKind kind;
   std::optional<NormSpec> output_norm = {};
+  double output_scale = 1;
 
   [[nodiscard]] std::vector<LinearSpec> linears() const;
   [[nodiscard]] std::optional<StateSpec> state() const;
   // The footprint of `kind`, extended by the norms around it. The activations are those of `kind`,
-  // then the input of `input_norm`, and then the input of `output_norm` if there is one.
+  // then the incoming residual stream, and then the input of `output_norm` if there is one.
   [[nodiscard]] BlockFootprint footprint(Coordinate tp) const;
 };
 

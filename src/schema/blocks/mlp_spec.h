@@ -30,7 +30,7 @@ struct MlpSpec {
   }
 
   [[nodiscard]] std::vector<LinearSpec> linears() const { return {up_linear(), down_linear()}; }
-  [[nodiscard]] static std::vector<NormSpec> norms() { return {}; }
+  [[nodiscard]] static std::vector<ParamSpec> params(ParamSite /*site*/) { return {}; }
   [[nodiscard]] static std::optional<StateSpec> state() { return std::nullopt; }
   // Only the activation function's input is saved. The backward pass recomputes its output, which
   // is cheap.

@@ -1,7 +1,6 @@
 #include <cmath>
 
 #include "schema/model/llama_style.h"
-#include "schema/model/rope.h"
 
 namespace rollmesh::schema::families {
 namespace {
@@ -14,16 +13,15 @@ NormSpec gemma_norm(const HfConfig& config, std::string module, int64_t width) {
 }
 
 Architecture describe_gemma3(const HfConfig& config) {
-  config.require_absent("final_logit_softcapping", "logits without a cap");
   config.require_absent("attn_logit_softcapping", "attention scores without a cap");
   config.require_flag("use_bidirectional_attention", false);
 
   Architecture model = llama_style::without_layers(config);
   model.embedding_scale = std::sqrt(real(model.hidden));
+  model.rounds_embedding_scale = true;
+  model.logit_cap = read_logit_cap(config);
   model.final_norm = gemma_norm(config, "model.norm", model.hidden);
 
-  // Layers with a sliding window and layers with full attention have different rotary embeddings.
-  std::map<std::string, std::size_t> ropes;
   const std::vector<int64_t> windows = read_windows(config);
   for (int64_t layer = 0; layer < std::ssize(windows); ++layer) {
     const std::string prefix = llama_style::layer_prefix(layer);
@@ -33,10 +31,7 @@ Architecture describe_gemma3(const HfConfig& config) {
     attention.qkv.has_bias = attention.output.has_bias = config.flag_or("attention_bias", false);
     attention.query_norm = gemma_norm(config, prefix + "self_attn.q_norm", attention.head_size);
     attention.key_norm = gemma_norm(config, prefix + "self_attn.k_norm", attention.head_size);
-    const std::string section = "rope_parameters." + config.texts("layer_types")[layer];
-    if (!ropes.contains(section))
-      ropes[section] = model.add_rope(rope_frequencies(config, section, attention.head_size));
-    attention.rope = ropes[section];
+    attention.rope = model.add_rope(llama_style::layer_rope(config, layer, attention.head_size));
 
     const MlpSpec mlp = llama_style::mlp(config, layer, "hidden_activation");
     const auto norm = [&](const char* name) {

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "schema/blocks/block_spec.h"
 #include "schema/model/hf_config.h"
+#include "schema/model/rope.h"
 
 namespace rollmesh::schema {
 
@@ -21,17 +23,20 @@ struct Architecture {
   int64_t hidden = 0;
   int64_t max_positions = 0;
 
-  std::string embedding;       // the module's name
-  double embedding_scale = 1;  // rounded to the weights' type, as transformers does
+  std::string embedding;  // the module's name
+  double embedding_scale = 1;
+  bool rounds_embedding_scale = false;  // to the weights' type, as transformers does for Gemma
   std::optional<std::string> position_embedding = {};  // for learned positions
   std::vector<LayerSpec> layers = {};
   NormSpec final_norm;
   std::string lm_head = "lm_head";
   std::string score = "score";  // the head of the family's sequence classifier
+  // The output of `lm_head` is multiplied by `logit_scale`. Unless `logit_cap` is 0, each logit x
+  // then becomes cap * tanh(x / cap).
+  double logit_scale = 1;
+  double logit_cap = 0;
 
-  // The RoPE inverse frequencies (`inv_freq`) of each distinct rotary embedding: radians per
-  // position, for each pair of a head's values.
-  std::vector<std::vector<float>> ropes = {};
+  std::vector<RopeSpec> ropes = {};  // the distinct rotary embeddings
 
   // The prefix of every module but the heads. Some checkpoints leave it out.
   std::string base_model_prefix;
@@ -51,10 +56,12 @@ struct Architecture {
   int64_t vocabulary = 0;
   bool ties_embedding = false;
 
-  // Adds a rotary embedding, and returns its index for `AttentionSpec::rope`.
-  std::size_t add_rope(std::vector<float> frequencies) {
-    ropes.push_back(std::move(frequencies));
-    return ropes.size() - 1;
+  // Adds a rotary embedding unless the model has it already, and returns its index for
+  // `AttentionSpec::rope`.
+  std::size_t add_rope(RopeSpec rope) {
+    const auto index = static_cast<std::size_t>(std::ranges::find(ropes, rope) - ropes.begin());
+    if (index == ropes.size()) ropes.push_back(std::move(rope));
+    return index;
   }
 };
 

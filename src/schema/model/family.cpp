@@ -79,6 +79,13 @@ Architecture describe_text_model(const HfConfig& config, const std::string& pref
   return model;
 }
 
+ModelSpec with_sequence_limit(ModelSpec model, int64_t tokens) {
+  const HfConfig config = with_sequence_limit(model.architecture->config, tokens);
+  if (config.values() != model.architecture->config.values())
+    model.architecture = describe_model(config).architecture;
+  return model;
+}
+
 const std::string& transformers_class(const ModelSpec& model) {
   const Family& family = find_family(model.architecture->config.text("model_type"));
   return model.scalar_head ? family.classifier_class : family.causal_lm_class;
@@ -94,6 +101,12 @@ ActivationFunction read_activation(const HfConfig& config, const std::string& ke
   if (name == "silu" || name == "swish") return ActivationFunction::silu;
   if (name == "gelu_new" || name == "gelu_pytorch_tanh") return ActivationFunction::gelu_tanh;
   config.refuse(key, "silu, swish, gelu_new and gelu_pytorch_tanh");
+}
+
+double read_logit_cap(const HfConfig& config) {
+  const std::string key = "final_logit_softcapping";
+  if (config.has(key) && !(config.number(key) > 0)) config.refuse(key, "numbers above 0");
+  return config.number_or(key, 0);
 }
 
 std::vector<int64_t> read_windows(const HfConfig& config) {

@@ -36,6 +36,10 @@ const Family& find_family(const std::string& model_type);
 // Rollmesh does not compute.
 ModelSpec describe_model(const HfConfig& config);
 
+// Returns the model for a job whose sequences have at most `tokens` tokens, which decides
+// LongRoPE's frequencies. Any other model stays as it is.
+ModelSpec with_sequence_limit(ModelSpec model, int64_t tokens);
+
 // Describes the language model of a multimodal model, for the `describe` of the outer family. The
 // family that `text_config` names does the work, and the weights keep that family's names inside
 // the engine. `prefix` is the language model's place in transformers' class, and `towers` are the
@@ -49,6 +53,8 @@ const std::string& transformers_class(const ModelSpec& model);
 // Readers for the keys that most families have.
 int64_t read_layer_count(const HfConfig& config, const std::string& key);
 ActivationFunction read_activation(const HfConfig& config, const std::string& key);
+// The value of `Architecture::logit_cap`, from `final_logit_softcapping`.
+double read_logit_cap(const HfConfig& config);
 // For each layer of `layer_types`, its sliding window, or 0 if it has full attention.
 std::vector<int64_t> read_windows(const HfConfig& config);
 

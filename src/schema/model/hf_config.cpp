@@ -15,6 +15,8 @@ std::string show(const HfConfig::Value& value) {
       []<class T>(const T& held) -> std::string {
         if constexpr (std::is_same_v<T, std::vector<std::string>>) {
           return join(held);
+        } else if constexpr (std::is_same_v<T, std::vector<double>>) {
+          return concat("a list of ", held.size(), " numbers");
         } else {
           return concat(std::boolalpha, held);
         }
@@ -70,8 +72,19 @@ const std::vector<std::string>& HfConfig::texts(const std::string& key) const {
   return get<std::vector<std::string>>(key, "a list of strings");
 }
 
+std::vector<double> HfConfig::numbers(const std::string& key) const {
+  // An empty list has no type of its own, and is stored as a list of strings.
+  const auto found = values_.find(key);
+  if (found != values_.end() && found->second == Value(std::vector<std::string>())) return {};
+  return get<std::vector<double>>(key, "a list of numbers");
+}
+
 int64_t HfConfig::size_or(const std::string& key, int64_t fallback) const {
   return has(key) ? size(key) : fallback;
+}
+
+double HfConfig::number_or(const std::string& key, double fallback) const {
+  return has(key) ? number(key) : fallback;
 }
 
 bool HfConfig::flag_or(const std::string& key, bool fallback) const {
@@ -112,6 +125,8 @@ void from_json(const Json& from, HfConfig& to) {
       if (value.is_number_integer()) values[key] = value.get<int64_t>();
       if (value.is_number_float()) values[key] = value.get<double>();
       if (value.is_string()) values[key] = value.get<std::string>();
+      if (value.is_array() && std::ranges::all_of(value, &Json::is_number))
+        values[key] = value.get<std::vector<double>>();
       if (value.is_array() && std::ranges::all_of(value, &Json::is_string))
         values[key] = value.get<std::vector<std::string>>();
     }

@@ -15,7 +15,8 @@ namespace rollmesh::schema {
 // keys joined with dots.
 class HfConfig {
  public:
-  using Value = std::variant<bool, int64_t, double, std::string, std::vector<std::string>>;
+  using Value = std::variant<bool, int64_t, double, std::string, std::vector<std::string>,
+                             std::vector<double>>;
   using Values = std::map<std::string, Value>;
 
   HfConfig() = default;
@@ -32,8 +33,10 @@ class HfConfig {
   [[nodiscard]] double number(const std::string& key) const;
   [[nodiscard]] const std::string& text(const std::string& key) const;
   [[nodiscard]] const std::vector<std::string>& texts(const std::string& key) const;
+  [[nodiscard]] std::vector<double> numbers(const std::string& key) const;
 
   [[nodiscard]] int64_t size_or(const std::string& key, int64_t fallback) const;
+  [[nodiscard]] double number_or(const std::string& key, double fallback) const;
   [[nodiscard]] bool flag_or(const std::string& key, bool fallback) const;
 
   // Throws an InputError that names the key, its value and the `supported` alternative.
@@ -53,7 +56,7 @@ class HfConfig {
 
 void to_json(Json& to, const HfConfig& from);
 // Flattens nested objects into dotted keys. Nulls are left out, as are lists that hold anything
-// other than strings.
+// other than only strings or only numbers.
 void from_json(const Json& from, HfConfig& to);
 
 }  // namespace rollmesh::schema

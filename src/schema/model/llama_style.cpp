@@ -1,7 +1,6 @@
 #include "schema/model/llama_style.h"
 
 #include "base/error.h"
-#include "schema/model/rope.h"
 
 namespace rollmesh::schema::llama_style {
 
@@ -46,6 +45,10 @@ void add_head_norms(const HfConfig& config, int64_t layer, AttentionSpec& attent
   attention.key_norm = rms_norm(config, prefix + "k_norm", attention.head_size);
 }
 
+RopeSpec layer_rope(const HfConfig& config, int64_t layer, int64_t head_size) {
+  return read_rope(config, "rope_parameters." + config.texts("layer_types").at(layer), head_size);
+}
+
 MlpSpec mlp(const HfConfig& config, int64_t layer, const std::string& activation_key) {
   const std::string prefix = layer_prefix(layer) + "mlp.";
   MlpSpec mlp = {.up = {{prefix + "gate_proj", prefix + "up_proj"}},
@@ -67,21 +70,58 @@ Architecture without_layers(const HfConfig& config) {
 }
 
 Architecture describe(const HfConfig& config, const EditLayer& edit) {
+  return describe(config, read_rope(config, "rope_parameters", attention(config, 0).head_size),
+                  edit);
+}
+
+Architecture describe(const HfConfig& config, const RopeSpec& rope, const EditLayer& edit) {
   Architecture model = without_layers(config);
-  const std::size_t rope =
-      model.add_rope(rope_frequencies(config, "rope_parameters", attention(config, 0).head_size));
   for (int64_t layer = 0; layer < read_layer_count(config, "num_hidden_layers"); ++layer) {
     const auto norm = [&](const char* name) {
       return rms_norm(config, layer_prefix(layer) + name, model.hidden);
     };
     AttentionSpec mixer = attention(config, layer);
     MlpSpec feed_forward = mlp(config, layer, "hidden_act");
-    mixer.rope = rope;
+    mixer.rope = model.add_rope(rope);
     edit(layer, mixer, feed_forward);
     model.layers.push_back(
         {{{norm("input_layernorm"), mixer}, {norm("post_attention_layernorm"), feed_forward}}});
   }
   return model;
+}
+
+LayerSpec post_norm_layer(const HfConfig& config, int64_t layer, AttentionSpec mixer) {
+  const auto norm = [&](const char* name, int64_t width) {
+    return rms_norm(config, layer_prefix(layer) + name, width);
+  };
+  mixer.qkv.has_bias = mixer.output.has_bias = config.flag_or("attention_bias", false);
+  mixer.query_norm = norm("self_attn.q_norm", mixer.query_dim().size());
+  mixer.key_norm = norm("self_attn.k_norm", mixer.kv_dim().size());
+  mixer.norms_span_heads = true;
+  const MlpSpec feed_forward = mlp(config, layer, "hidden_act");
+  const NormSpec after_mixer = norm("post_attention_layernorm", mixer.hidden);
+  const NormSpec after_mlp = norm("post_feedforward_layernorm", mixer.hidden);
+  return {{{.kind = mixer, .output_norm = after_mixer},
+           {.kind = feed_forward, .output_norm = after_mlp}}};
+}
+
+void apply_multipliers(const HfConfig& config, Architecture& model) {
+  if (config.number("logits_scaling") == 0) config.refuse("logits_scaling", "numbers other than 0");
+  model.embedding_scale = config.number("embedding_multiplier");
+  model.logit_scale = 1 / config.number("logits_scaling");
+  for (LayerSpec& layer : model.layers) {
+    for (BlockSpec& block : layer.blocks) {
+      block.output_scale = config.number("residual_multiplier");
+      if (auto* mixer = std::get_if<AttentionSpec>(&block.kind))
+        mixer->scale = config.number("attention_multiplier");
+    }
+  }
+}
+
+std::vector<std::string> multiplier_keys(std::vector<std::string> own) {
+  own.insert(own.begin(), {"embedding_multiplier", "attention_multiplier", "residual_multiplier",
+                           "logits_scaling"});
+  return own;
 }
 
 }  // namespace rollmesh::schema::llama_style

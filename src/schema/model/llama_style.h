@@ -21,6 +21,8 @@ NormSpec rms_norm(const HfConfig& config, std::string module, int64_t width);
 AttentionSpec attention(const HfConfig& config, int64_t layer);
 // Gives the block the RMS norms q_norm and k_norm.
 void add_head_norms(const HfConfig& config, int64_t layer, AttentionSpec& attention);
+// The RoPE of a layer, for a family whose `rope_parameters` have a section for each layer type.
+RopeSpec layer_rope(const HfConfig& config, int64_t layer, int64_t head_size);
 // A gated MLP with no biases.
 MlpSpec mlp(const HfConfig& config, int64_t layer, const std::string& activation_key);
 // The embedding, the final norm and the head, with no layers yet.
@@ -31,5 +33,16 @@ using EditLayer = std::function<void(int64_t layer, AttentionSpec&, MlpSpec&)>;
 // Describes the whole model, with RoPE and a norm before each block. `edit` is called on each
 // layer's specs to apply the family's differences, such as biases or sliding windows.
 Architecture describe(const HfConfig& config, const EditLayer& edit);
+// The same, for a family that reads its RoPE in another way.
+Architecture describe(const HfConfig& config, const RopeSpec& rope, const EditLayer& edit);
+
+// OLMo's layer around `mixer`. The norms follow the blocks, and the QK norms span all heads.
+LayerSpec post_norm_layer(const HfConfig& config, int64_t layer, AttentionSpec mixer);
+
+// Applies Granite's multipliers of the embedding, the attention scores, the blocks' outputs and the
+// logits to a model that has all its layers.
+void apply_multipliers(const HfConfig& config, Architecture& model);
+// Returns the keys that `apply_multipliers` reads, followed by the family's `own` keys.
+std::vector<std::string> multiplier_keys(std::vector<std::string> own);
 
 }  // namespace rollmesh::schema::llama_style

@@ -62,6 +62,7 @@ std::vector<ParamSpec> LinearSpec::params(ParamSite site) const {
 }
 
 std::vector<ParamSpec> NormSpec::params(ParamSite site) const {
+  if (module.empty()) return {};
   const auto vector = [&](ParamKind kind) {
     return ParamSpec{.parts = {{module, {0, width}}},
                      .kind = kind,

@@ -56,7 +56,7 @@ class LinearSpec {
 
 // RMS norm or layer norm over the last dimension. Every tensor-parallel rank holds its weights.
 struct NormSpec {
-  std::string module;
+  std::string module;  // empty for a norm that has no weights, and so a gain of 1
   int64_t width = 0;
   double epsilon = 0;
   bool is_layer_norm = false;  // subtracts the mean and adds a bias

@@ -49,8 +49,12 @@ struct Splitter {
 
 std::string ParamSpec::stored_name(const ParamPart& part) const {
   // The suffixes are in the order of `ParamKind`.
-  constexpr std::array suffixes = {".weight", ".bias", ".lora_A.weight", ".lora_B.weight",
-                                   ".token_adapter.trainable_tokens_delta"};
+  constexpr std::array suffixes = {".weight",
+                                   ".bias",
+                                   ".lora_A.weight",
+                                   ".lora_B.weight",
+                                   ".token_adapter.trainable_tokens_delta",
+                                   ""};
   return (in_adapter ? adapter_prefix : "") + part.module +
          suffixes.at(static_cast<std::size_t>(kind));
 }

@@ -16,8 +16,9 @@ inline constexpr int64_t no_layer = -1;
 inline constexpr const char* adapter_prefix = "base_model.model.";
 
 // The role of a tensor in its module. A LoRA adapter adds `lora_b` times `lora_a` to the module's
-// weight, and its `token_rows` replace some rows of the embedding or the head.
-enum class ParamKind { weight, bias, lora_a, lora_b, token_rows };
+// weight, and its `token_rows` replace some rows of the embedding or the head. A `tensor` has a
+// name of its own, with no suffix.
+enum class ParamKind { weight, bias, lora_a, lora_b, token_rows, tensor };
 
 // The part of the model that a weight belongs to, which decides its pipeline stage.
 struct ParamSite {

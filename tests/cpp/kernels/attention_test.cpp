@@ -49,12 +49,12 @@ TEST_P(AttentionTest, ForwardAndBackwardMatchTheReference) {
       reference_->write_kv_cache(x[1].to(dtype), at::arange(tokens), float32_kv.values);
       const std::vector<Segment> segments = packed_segments();
 
-      EXPECT_TRUE(is_close(tuned_->attention(queries, kv, {segments}, window),
-                           reference_->attention(queries, float32_kv, {segments}, window)));
+      EXPECT_TRUE(is_close(tuned_->attention(queries, kv, {segments}, {window}),
+                           reference_->attention(queries, float32_kv, {segments}, {window})));
       const AttentionGrads tuned_grads =
-          tuned_->attention_backward(dy, {}, queries, kv, {segments}, window);
+          tuned_->attention_backward(dy, {}, queries, kv, {segments}, {window});
       const AttentionGrads reference_grads =
-          reference_->attention_backward(dy, {}, queries, float32_kv, {segments}, window);
+          reference_->attention_backward(dy, {}, queries, float32_kv, {segments}, {window});
       // The three gradients are compared as one tensor, because the tolerance is relative and the
       // queries' gradient is zero with a window of 1.
       EXPECT_TRUE(is_close(
@@ -69,8 +69,8 @@ TEST_P(AttentionTest, DecodingFromScatteredPagesIsBitwiseEqualToPrefill) {
     const Tensor queries = at::randn({150, 6, 24});
     const Tensor x = at::randn({2, 150, 2, 24});
     const std::vector<Segment> whole = {{{0, 150}, {{0, 150}}}};
-    const Tensor expected =
-        tuned_->attention(queries, make_kv_cache(x, at::arange(150), at::kFloat), {whole}, window);
+    const Tensor expected = tuned_->attention(
+        queries, make_kv_cache(x, at::arange(150), at::kFloat), {whole}, {window});
 
     // The KV cache has pages of 10 slots in reverse order, with NaN between the pages.
     const Tensor page = at::arange(150).floor_divide(10);
@@ -79,8 +79,9 @@ TEST_P(AttentionTest, DecodingFromScatteredPagesIsBitwiseEqualToPrefill) {
     for (int64_t position = 0; position < 150; ++position) {
       if (position % 10 == 0) step[0].keys.push_back({(14 - (position / 10)) * 13, 0});
       ++step[0].keys.back().size;
-      ASSERT_TRUE(tuned_->attention(queries.narrow(0, position, 1), paged, {step}, window)[0].equal(
-          expected[position]));
+      ASSERT_TRUE(
+          tuned_->attention(queries.narrow(0, position, 1), paged, {step}, {window})[0].equal(
+              expected[position]));
     }
   }
 }
@@ -95,10 +96,10 @@ TEST_P(AttentionTest, DecodingSamplesOfOnePromptTogetherIsBitwiseEqualToDecoding
   }
   for (const auto& [group, window] : {std::pair{3, 0}, {1, 0}, {2, 30}, {3, 1}, {50, 0}}) {
     const Tensor queries = at::randn({20, int64_t{2} * group, 24});
-    const Tensor together = tuned_->attention(queries, kv, {step}, window);
+    const Tensor together = tuned_->attention(queries, kv, {step}, {window});
     for (int64_t row = 0; row < 20; ++row) {
       const std::vector<Segment> alone = {{{0, 1}, step[row].keys}};
-      ASSERT_TRUE(tuned_->attention(queries.narrow(0, row, 1), kv, {alone}, window)[0].equal(
+      ASSERT_TRUE(tuned_->attention(queries.narrow(0, row, 1), kv, {alone}, {window})[0].equal(
           together[row]));
     }
   }
@@ -111,7 +112,7 @@ TEST_P(AttentionTest, BackwardIsBitwiseEqualForAnyThreadCount) {
   const auto run = [&](int count) {
     const testing::Threads threads(count);
     const AttentionGrads grads =
-        tuned_->attention_backward(dy, {}, queries, kv, {packed_segments()}, 0);
+        tuned_->attention_backward(dy, {}, queries, kv, {packed_segments()}, {});
     return at::cat({grads.queries, grads.keys, grads.values}, 1);
   };
   EXPECT_TRUE(run(1).equal(run(5)));

@@ -159,9 +159,21 @@ TEST_P(KernelsTest, ActivationsMatchTheReferenceOnLargeInputsToo) {
 
 TEST_P(KernelsTest, RopeMatchesTheReference) {
   const Tensor x = at::randn({11, 7, 38}).narrow(1, 2, 4);
-  const Tensor angles = at::randn({11, 19});
-  EXPECT_TRUE(is_close(tuned_->apply_rope(x, angles.cos(), angles.sin()),
-                       reference_->apply_rope(x, angles.cos(), angles.sin())));
+  for (const int64_t pairs : {19, 5}) {
+    const Tensor angles = at::randn({11, pairs});
+    for (const bool is_interleaved : {false, true}) {
+      const RopeTable rope = {angles.cos(), angles.sin(), is_interleaved};
+      EXPECT_TRUE(is_close(tuned_->apply_rope(x, rope), reference_->apply_rope(x, rope)));
+    }
+  }
+}
+
+TEST_P(KernelsTest, AGateMatchesTheReferenceAndIgnoresAValuesPlace) {
+  const Tensor x = at::randn({11, 3, 38});
+  const Tensor gates = (at::randn({11, 3, 76}) * 50).narrow(2, 38, 38);
+  const Tensor y = tuned_->sigmoid_gate(x, gates);
+  EXPECT_TRUE(is_close(y, reference_->sigmoid_gate(x, gates)));
+  EXPECT_TRUE(tuned_->sigmoid_gate(x.slice(2, 7), gates.slice(2, 7)).equal(y.slice(2, 7)));
 }
 
 TEST_P(KernelsTest, OptimizerMatchesTheReference) {

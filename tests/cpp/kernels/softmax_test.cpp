@@ -36,8 +36,25 @@ TEST_P(SoftmaxTest, LogProbsMatchTheReference) {
   const TokenScores expected = reference_->log_probs(logits, 0.7F, ids, true);
   EXPECT_TRUE(is_close(actual.log_probs, expected.log_probs, 1e-6));
   EXPECT_TRUE(
-      is_close(tuned_->log_probs_backward(dy, logits.clone(), 0.7F, ids, actual, at::kFloat),
-               reference_->log_probs_backward(dy, logits, 0.7F, ids, expected, at::kFloat)));
+      is_close(tuned_->log_probs_backward(dy, logits.clone(), 0.7F, ids, actual, at::kFloat, 0),
+               reference_->log_probs_backward(dy, logits, 0.7F, ids, expected, at::kFloat, 0)));
+}
+
+TEST_P(SoftmaxTest, CappedLogitsAndTheirGradientMatchTheReference) {
+  const Tensor logits = at::randn({9, 1301}) * 5;
+  const Tensor capped = logits.clone();
+  tuned_->cap_logits(capped, 4);
+  reference_->cap_logits(logits, 4);
+  EXPECT_TRUE(capped.allclose(logits, 1e-6, 0));
+
+  logits.narrow(1, 400, 700).fill_(-INFINITY);
+  const Tensor ids = at::randint(400, {9}, at::kLong);
+  const TokenScores dy = {at::randn({9}), at::randn({9})};
+  const auto differentiate = [&](const Kernels& kernels) {
+    const TokenScores scores = kernels.log_probs(logits, 0.7F, ids, true);
+    return kernels.log_probs_backward(dy, logits.clone(), 0.7F, ids, scores, at::kFloat, 4);
+  };
+  EXPECT_TRUE(is_close(differentiate(*tuned_), differentiate(*reference_)));
 }
 
 TEST_P(SoftmaxTest, LogProbsIncludeTheTemperature) {

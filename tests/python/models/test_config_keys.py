@@ -19,7 +19,7 @@ from hosted import our_logits
 from rollmesh.models import config_keys
 from rollmesh.models.pretrained import Pretrained
 
-MODEL_TYPES = sorted({model_type for model_type, _ in tiny.FAMILIES.values()})
+MODEL_TYPES = sorted({model_type for model_type, _ in (tiny.FAMILIES | tiny.VARIANTS).values()})
 IDS = tiny.encode(tiny.ALPHABET)
 # Matches `config.key`, `getattr(config, "key")` and `hasattr(config, "key")` in source code.
 READ = re.compile(
@@ -102,7 +102,7 @@ def test_a_key_that_a_newer_transformers_declares_is_refused_unless_it_has_its_d
         ("llama", "sliding_window", 4),
         ("llama", "layer_types", ["full_attention", "sliding_attention"]),
         ("qwen3", "kv_sharing_modes", ["own", "reuse"]),
-        ("gemma3", "final_logit_softcapping", 30.0),
+        ("gemma3", "final_logit_softcapping", -30.0),
         ("gemma3", "attn_logit_softcapping", 50.0),
         ("gemma3", "use_bidirectional_attention", True),
         ("llama", "text_config", {"hidden_size": 8}),

@@ -38,8 +38,8 @@ def test_save_dtype_rounds_the_saved_weights(project):
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         (
             "qwen2",
-            {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}},
-            "yarn",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}},
+            "dynamic",
         ),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("llama", {"num_hidden_layers": 3}, "lack model.layers.2"),

@@ -58,6 +58,7 @@ class Cache:
     def __init__(self, device, dtype, heads=6, kv_heads=2, size=16, pages=128):
         self.device, self.dtype, self.heads, self.size = device, dtype, heads, size
         self.tensor = torch.full((2, kv_heads, pages * PAGE, size), torch.nan, dtype=dtype)
+        self.sinks = None
         self._free = Random(0).sample(range(pages), pages)
 
     def add(self, tokens):
@@ -83,14 +84,25 @@ class Cache:
         ]
         return *moved[1:], core.KeyValues(*moved[0]), kernels.plan_attention(segments)
 
+    def _options(self, kernels, window):
+        """Returns the options, and a list that has the gradient of the sinks if there are any."""
+        if self.sinks is None:
+            return core.AttentionOptions(window), []
+        sinks = self.sinks.to("cpu" if kernels is REFERENCE else self.device)
+        grads = torch.zeros_like(sinks)
+        return core.AttentionOptions(window, sinks, grads), [grads]
+
     def attend(self, kernels, queries, batch, window=0):
-        return kernels.attention(*self._operands(kernels, batch, [queries]), window).cpu()
+        return kernels.attention(
+            *self._operands(kernels, batch, [queries]), self._options(kernels, window)[0]
+        ).cpu()
 
     def differentiate(self, kernels, queries, batch, window):
         dy, output = self.queries(len(queries), 2), self.attend(kernels, queries, batch, window)
         operands = self._operands(kernels, batch, [dy, output, queries])
-        grads = kernels.attention_backward(*operands, window)
-        return grads.queries, grads.keys, grads.values
+        options, sink_grads = self._options(kernels, window)
+        grads = kernels.attention_backward(*operands, options)
+        return grads.queries, grads.keys, grads.values, *sink_grads
 
 
 def cut(runs, tokens):
@@ -100,9 +112,10 @@ def cut(runs, tokens):
     return [(first, min(size, tokens - start)) for start, (first, size) in pairs if start < tokens]
 
 
-def check_prefill_against_decoding(kernels, device, dtype, window):
+def check_prefill_against_decoding(kernels, device, dtype, window, sinks=None):
     """Tokens around the end of a chunk of keys are run in prefill, alone, and with their group."""
     cache = Cache(device, dtype, heads=2, kv_heads=1)
+    cache.sinks = sinks
     prompt = cache.add(901)
     samples = [prompt + cache.add(130) for _ in range(3)]
     queries = cache.queries(3 * 12)

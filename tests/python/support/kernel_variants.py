@@ -83,7 +83,7 @@ class _Operations:
         x, options = self._new(TOKENS, sum(GATE_UP), dtype=BFLOAT16), core.ActivationOptions()
         self._kernels.activate_backward(self._kernels.activate(x, options), x, options)
 
-    def attention(self, size=HEAD_SIZE, dtype=BFLOAT16):
+    def attention(self, size=HEAD_SIZE, dtype=BFLOAT16, sinks=False):
         """Runs a prompt and one decoded token from the projection on, forward and backward."""
         kernels, norm, angles = self._kernels, self._norm(size), self._new(TOKENS, size // 2)
         transform = core.HeadTransform(HEADS, KV_HEADS, size, norm, norm, angles, angles)
@@ -95,12 +95,29 @@ class _Operations:
         metadata = kernels.plan_attention(
             [core.Segment(0, prompt, [(0, prompt)]), core.Segment(prompt, 1, [(0, TOKENS)])]
         )
-        output = kernels.attention(queries, kv, metadata)
-        grads = kernels.attention_backward(output, output, queries, kv, metadata)
+        options = core.AttentionOptions(sinks=self._new(HEADS) if sinks else None)
+        output = kernels.attention(queries, kv, metadata, options)
+        grads = kernels.attention_backward(output, output, queries, kv, metadata, options)
         kernels.rope_and_cache_backward(grads, projected, transform)
+
+    def gated_heads(self, size=256):
+        """Runs Qwen3.5's heads, which have gates and rotate a quarter of their values."""
+        kernels, norm, angles = self._kernels, self._norm(size), self._new(TOKENS, size // 8)
+        transform = core.HeadTransform(
+            HEADS, KV_HEADS, size, norm, norm, angles, angles, has_gates=True
+        )
+        projected = self._new(TOKENS, 2 * (HEADS + KV_HEADS) * size, dtype=BFLOAT16)
+        kv = core.KeyValues(*self._new(2, KV_HEADS, TOKENS, size, dtype=BFLOAT16))
+        queries = kernels.rope_and_cache(
+            projected, transform, self._new(TOKENS, dtype=torch.int64), kv
+        )
+        grads = core.AttentionGrads(queries, *self._new(2, TOKENS, KV_HEADS, size))
+        kernels.rope_and_cache_backward(grads, projected, transform)
+        kernels.sigmoid_gate(queries, queries)
 
     def head(self):
         kernels, logits = self._kernels, self._new(8, VOCABULARY)
+        kernels.cap_logits(logits, 30)
         sampled = kernels.sample(logits, [core.SamplingOptions(top_p=0.9)] * 8, with_bitmaps=True)
         words, _ = kernels.pack_masks(sampled.bitmaps)
         kernels.apply_masks(logits, words, [(0, 1)] * 8)
@@ -132,6 +149,8 @@ def _options(run):
     # 64 is the largest rank that a product fuses, so these need the most registers and memory.
     run.linear_tiles(rank=64, adds=True)
     run.norms(centered=True)
+    run.attention(size=64, sinks=True)
+    run.gated_heads()
 
 
 def _float32(run):

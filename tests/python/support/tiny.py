@@ -111,11 +111,63 @@ MULTIMODAL = {
         "tie_word_embeddings": True,
     },
 }
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 100.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+# transformers drops the gradient of the pad token's input embedding.
+_UNPADDED = {**_SIZES, "pad_token_id": None}
+# Families that differ from those above in small ways. Only test_variants.py runs each of them.
+VARIANTS = {
+    "phi3": (
+        "phi3",
+        {
+            **_UNPADDED,
+            "hidden_size": 64,
+            "sliding_window": 9,
+            "original_max_position_embeddings": 64,
+            "rope_parameters": {
+                "rope_type": "longrope",
+                "rope_theta": 100.0,
+                "partial_rotary_factor": 0.75,
+                "short_factor": [1, 1.1, 1.2, 1.4, 1.7, 2],
+                "long_factor": [1.5, 2, 3, 5, 8, 13],
+            },
+        },
+    ),
+    "smollm3": (
+        "smollm3",
+        {**_UNPADDED, "no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 6},
+    ),
+    "olmo2": ("olmo2", {**_UNPADDED, "attention_bias": True}),
+    "olmo3": (
+        "olmo3",
+        {
+            **_UNPADDED,
+            "sliding_window": 6,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_scaling": _YARN,
+        },
+    ),
+    "granite": (
+        "granite",
+        {
+            **_SIZES,
+            "embedding_multiplier": 3.3,
+            "attention_multiplier": 0.2,
+            "residual_multiplier": 0.6,
+            "logits_scaling": 1.7,
+        },
+    ),
+    "gemma3-capped": ("gemma3_text", FAMILIES["gemma3"][1] | {"final_logit_softcapping": 4.0}),
+}
 
 
 def make_model(family, **sizes):
-    model_type, settings = FAMILIES[family]
-    settings = settings | sizes
+    model_type, settings = (FAMILIES | VARIANTS)[family]
+    settings = copy.deepcopy(settings | sizes)
     config = transformers.AutoConfig.for_model(
         model_type, bos_token_id=BOS, eos_token_id=EOS, **settings
     )

@@ -71,12 +71,15 @@ inline void norm_backward(const NormRow& row, const float* dy, const float* resi
   });
 }
 
-// Returns sigmoid(linear * x + cubic * x^3). `exp` is only given arguments of at most 0, so it
-// cannot overflow.
-inline Vec activation_sigmoid(Vec x, ActivationOptions options) {
-  const Vec u = x * multiply_add(x * x, splat(options.cubic), splat(options.linear));
+// `exp` is only given arguments of at most 0, so it cannot overflow.
+inline Vec sigmoid_of(Vec u) {
   const Vec small = exp(u > 0 ? -u : u);
   return (u > 0 ? splat(1) : small) / (small + 1);
+}
+
+// Returns sigmoid(linear * x + cubic * x^3).
+inline Vec activation_sigmoid(Vec x, ActivationOptions options) {
+  return sigmoid_of(x * multiply_add(x * x, splat(options.cubic), splat(options.linear)));
 }
 
 inline void activate(const float* x, int64_t size, ActivationOptions options, float* y) {
@@ -104,6 +107,12 @@ inline void activate_backward(const float* dy, const float* x, int64_t size,
   });
 }
 
+inline void sigmoid_gate(const float* x, const float* gates, int64_t size, float* y) {
+  for_each_vector(size, [&](int64_t at, int64_t count) {
+    store(y + at, load(x + at, count) * sigmoid_of(load(gates + at, count)), count);
+  });
+}
+
 inline void apply_rope(const float* x, const float* cos, const float* sin, int64_t pairs,
                        float* y) {
   for_each_vector(pairs, [&](int64_t at, int64_t count) {
@@ -113,6 +122,33 @@ inline void apply_rope(const float* x, const float* cos, const float* sin, int64
     const Vec s = load(sin + at, count);
     store(y + at, (first * c) - (second * s), count);
     store(y + pairs + at, (second * c) + (first * s), count);
+  });
+}
+
+// Each result is two rounded products and their sum, so it has the same bits however the compiler
+// vectorises the loop.
+inline void apply_interleaved_rope(const float* x, const float* cos, const float* sin,
+                                   int64_t pairs, float* y) {
+  for (int64_t pair = 0; pair < pairs; ++pair) {
+    const float first = x[2 * pair];
+    const float second = x[(2 * pair) + 1];
+    y[2 * pair] = (first * cos[pair]) + (second * -sin[pair]);
+    y[(2 * pair) + 1] = (second * cos[pair]) + (first * sin[pair]);
+  }
+}
+
+inline void soft_cap(float* x, int64_t size, float cap) {
+  for_each_vector(size, [&](int64_t at, int64_t count) {
+    const Vec u = load(x + at, count) / cap;
+    const Vec small = exp((u > 0 ? -u : u) * 2);
+    const Vec quotient = (u > 0 ? 1 - small : small - 1) / (1 + small);
+    // 1 - small would lose most of its bits near 0, where the Taylor series of tanh is accurate.
+    const Vec square = u * u;
+    Vec series = multiply_add(square, splat(62.0F / 2835), splat(-17.0F / 315));
+    series = multiply_add(series, square, splat(2.0F / 15));
+    series = multiply_add(series, square, splat(-1.0F / 3));
+    series = multiply_add(series * square, u, u);
+    store(x + at, (square < splat(0.0625F) ? series : quotient) * cap, count);
   });
 }
 

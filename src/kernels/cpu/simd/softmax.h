@@ -16,7 +16,9 @@ inline void softmax_columns(const AttentionScores& scores, const std::int32_t* f
     float* const column_start = scores.data + column;
     const auto from = load<Ints>(first + column);
     const auto to = load<Ints>(last + column);
-    Vec max_score = splat(minus_infinity);
+    const Vec sink =
+        scores.sinks != nullptr ? load(scores.sinks + column) / scale : splat(minus_infinity);
+    Vec max_score = sink;
     Ints position = {};
     for (int64_t key = 0; key < keys; ++key, position += 1) {
       const Vec score = ((position >= from) & (position <= to))
@@ -25,13 +27,15 @@ inline void softmax_columns(const AttentionScores& scores, const std::int32_t* f
       store(column_start + (key * stride), score);
       max_score = vector_max(max_score, score);
     }
-    Vec sum = {};
+    const Vec sink_weight = scores.sinks != nullptr ? exp((sink - max_score) * scale) : Vec{};
+    Vec sum = sink_weight;
     for (int64_t key = 0; key < keys; ++key) {
       const Vec weight = exp((load(column_start + (key * stride)) - max_score) * scale);
       store(column_start + (key * stride), weight);
       sum += weight;
     }
     const Vec inverse_sum = 1 / sum;
+    if (scores.sinks != nullptr) store(scores.sinks + column, sink_weight * inverse_sum);
     for (int64_t key = 0; key < keys; ++key) {
       store(column_start + (key * stride), load(column_start + (key * stride)) * inverse_sum);
     }
@@ -46,6 +50,7 @@ inline void softmax_columns_backward(const AttentionScores& probs, float* grads)
     for (int64_t at = column; at < end; at += stride) {
       mean = multiply_add(load(probs.data + at), load(grads + at), mean);
     }
+    if (probs.sinks != nullptr) store(probs.sinks + column, -load(probs.sinks + column) * mean);
     for (int64_t at = column; at < end; at += stride) {
       store(grads + at, load(probs.data + at) * (load(grads + at) - mean) * probs.scale);
     }

@@ -1,0 +1,137 @@
+"""The families that vary Llama's layer, and the kinds of RoPE, against transformers."""
+
+import copy
+import json
+
+import peft
+import pytest
+import torch
+
+import rollmesh
+import tiny
+import truth
+from rollmesh._engine import core
+from rollmesh.distributed.launch import open_thread_worker
+from rollmesh.models.pretrained import Pretrained
+
+IDS = tiny.encode(tiny.ALPHABET * 3)
+
+
+def logits_error(project, ids=IDS, kernels="auto", bfloat16=False, limit=None):
+    source = Pretrained(str(project.path / "model"))
+    source.limit_sequences(limit or len(ids))
+    with open_thread_worker() as workers:
+        core.open_devices(core.WorkerGroup(workers.pool), "cpu", kernels)
+        hosted = core.DistributedModel(
+            workers.pool, "policy", source.model, core.Placement(), bfloat16, trainable=False
+        )
+        with source.open_weights() as weights:
+            hosted.load(weights, 0)
+        with torch.no_grad():
+            expected = project.model(torch.tensor([ids])).logits[0]
+        return truth.relative_error(hosted.logits(ids).float(), expected)
+
+
+@pytest.mark.parametrize("family", tiny.VARIANTS)
+def test_logits_match_transformers(project, family):
+    project.set_model(family)
+    assert logits_error(project) < 1e-5
+    assert logits_error(project, kernels="reference") < 1e-5
+    assert logits_error(project, bfloat16=True) < 5e-2
+
+
+@pytest.mark.parametrize("family", tiny.VARIANTS)
+def test_a_grpo_step_matches_autograd_alone_and_in_a_mixed_layout(project, workers, family):
+    project.set_model(family)
+    # The SGD step is so large that rounding the weights barely affects the recovered gradient.
+    rate = 1024
+    settings = (f"optimizer={{name: sgd, lr: {rate}, max_grad_norm: 0}}", "sampling.top_k=20")
+    run = project.train(*settings, "placement.train.reuse_tokens=90")
+    assert run.metrics[0]["logprob_gap"] == 0
+    assert run.metrics[0]["reused_tokens"] > 0
+    maths = truth.Maths(sampling={"top_k": 20})
+    maths.policy_loss(project.model, maths.prepare(run.samples, lambda _: project.model)).backward()
+    trained = dict(run.model().named_parameters())
+    norm = torch.cat([p.grad.flatten() for p in project.model.parameters()]).norm()
+    for name, start in project.model.named_parameters():
+        error = ((start - trained[name]) / rate - start.grad).norm()
+        assert error < 1e-4 * start.grad.norm() + 1e-7 * norm, name
+
+    # The trainer has more tp ranks than there are KV heads, and the sampler has another tp.
+    placement = {
+        "train": {
+            "workers": list(range(6)),
+            "tp": 3,
+            "pp": 2,
+            "micro_batch_tokens": 48,
+            "recompute": True,
+        },
+        "generate": {"workers": [6, 7], "tp": 2},
+    }
+    mixed = project.train(*settings, f"placement={json.dumps(placement)}", on=workers)
+    assert mixed.metrics[0]["logprob_gap"] == 0
+    assert mixed.column("completion_ids") == run.column("completion_ids")
+    assert truth.relative_error(mixed.change(project.model), run.change(project.model)) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["phi3", "olmo2"])
+def test_lora_training_matches_peft(project, family):
+    project.set_model(family)
+    lora = "lora={rank: 3, alpha: 5}"
+    run = project.train(lora, "steps=2", "optimizer={name: sgd, lr: 1}")
+    assert [step["logprob_gap"] for step in run.metrics] == [0, 0]
+    start = project.train(lora, "optimizer.lr=0").path / "adapter"
+    model = peft.PeftModel.from_pretrained(copy.deepcopy(project.model), start, is_trainable=True)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    truth.replay(run, model.eval(), torch.optim.SGD(trained))
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {},
+        {"truncate": False, "beta_fast": 4, "beta_slow": 0.5, "attention_factor": 1.4},
+        {"mscale": 3, "mscale_all_dim": 0.7},
+        {"rope_type": "proportional", "partial_rotary_factor": 0.5},
+        {"rope_type": "longrope", "short_factor": [1] * 5, "long_factor": [1, 2, 3, 5, 8]},
+    ],
+    ids=str,
+)
+def test_each_kind_of_rope_matches_transformers(project, rope):
+    yarn = tiny.VARIANTS["olmo3"][1]["rope_scaling"]
+    project.set_model("qwen2", {"rope_parameters": yarn | rope})
+    assert logits_error(project) < 1e-5
+
+
+def test_longrope_takes_the_short_or_the_long_frequencies_from_the_longest_sequence(project):
+    project.set_model("phi3")
+    assert logits_error(project, IDS[:64]) < 1e-5
+    assert logits_error(project, IDS[:65]) < 1e-5
+    assert logits_error(project, IDS[:64], limit=65) > 1e-2
+
+
+def test_a_job_that_may_outgrow_longropes_context_has_the_long_frequencies_throughout(project):
+    project.set_model("phi3")
+    run = project.train("sampling.max_new_tokens=40")
+    assert run.metrics[0]["logprob_gap"] == 0
+    assert "sequence_limit" not in (run.path / "model/config.json").read_text()
+    rope = project.model.config.rope_parameters
+    always_long = tiny.make_model(
+        "phi3", rope_parameters=rope | {"short_factor": rope["long_factor"]}
+    )
+    truth.Maths().prepare(run.samples, lambda _: always_long)
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "named"),
+    [
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"rope_type": "dynamic", "factor": 2.0}, "rope_type"),
+        ("phi3", {"short_factor": [0] * 6}, "short_factor"),
+    ],
+)
+def test_a_rope_that_is_not_computed_is_refused_by_name(project, family, change, named):
+    project.set_model(family)
+    project.edit_json("config.json", rope_parameters=project.model.config.rope_parameters | change)
+    with pytest.raises(rollmesh.InputError, match=named):
+        Pretrained(str(project.path / "model"))
