@@ -73,7 +73,7 @@ class Policy::Engine {
     settings_.max_prompt_tokens =
         std::min(settings.max_prompt_tokens, positions - settings.max_new_tokens);
     const schema::ModelSpec base_spec = schema::with_sequence_limit(
-        folder_.spec(), settings_.max_prompt_tokens + settings.max_new_tokens);
+        folder_.spec(), settings_.max_prompt_tokens + settings.max_new_tokens - 1);
     const schema::ModelSpec model =
         settings.lora_rank > 0
             ? schema::with_lora(base_spec, settings.lora_rank, settings.lora_alpha)

@@ -176,7 +176,7 @@ class Job:
         mean_answer: float,
     ) -> None:
         """Searches for the fastest plan that fits. A resumed run tries its old placement first."""
-        self.longest_sequence = longest_prompt + longest_answer
+        self.longest_sequence = longest_prompt + longest_answer - 1  # no model reads the last token
         self.pretrained.limit_sequences(self.longest_sequence)
         sampling = self.settings.sampling
         workload = core.Workload(

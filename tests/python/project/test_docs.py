@@ -1,4 +1,4 @@
-"""The manual's relative links lead to files and headings that exist."""
+"""The manual's links lead to files and headings that exist, and its code is the project's."""
 
 import collections
 import re
@@ -48,3 +48,10 @@ def test_the_readme_lists_every_page_of_the_manual():
     listed = {target for _, target, _ in list_links(REPOSITORY / "README.md")}
     assert MANUAL
     assert [page for page in MANUAL if page not in listed] == []
+
+
+def test_the_family_that_the_manual_shows_is_a_whole_file_of_under_100_lines():
+    page = (REPOSITORY / "docs/extending.md").read_text("utf-8")
+    path, code = re.search(r"`(src/\S+)`:\n\n```cpp\n(.*?)```", page, re.DOTALL).groups()
+    assert code == (REPOSITORY / path).read_text("utf-8")
+    assert code.count("\n") < 100
