@@ -29,7 +29,7 @@ ROLLMESH_JSON(ModelSpec, architecture, scalar_head, lora)
 ROLLMESH_JSON(MeshShape, dp, pp, tp)
 ROLLMESH_JSON(DeviceMesh, ranks, shape)
 ROLLMESH_JSON(CallOptions, micro_batch_tokens, recompute, shard_gradients, shard_weights, offload,
-              cache_tokens, reuse_tokens)
+              cache_tokens, reuse_tokens, state_slots)
 ROLLMESH_JSON(Placement, mesh, options, matched_tp_sizes)
 ROLLMESH_JSON(Rect, rows, columns)
 ROLLMESH_JSON(ParamSlice, param, rect, tensor, offset, stride, is_copy)

@@ -38,9 +38,12 @@ Generator::Generator(const model::Model& model, const schema::CallOptions& optio
       sampling_(std::make_shared<SamplingParams>(std::move(sampling))),
       keep_masks_(keep_masks),
       detokenize_(std::move(detokenize)),
-      cache_tokens_(options.cache_tokens),
+      options_(options),
       scheduler_(options, model.parallel().pp()),
-      looks_ahead_(model.kernels().is_asynchronous()) {}
+      looks_ahead_(model.kernels().is_asynchronous()) {
+  if (schema::has_sequence_state(model.spec()) && options.state_slots < schema::min_state_slots)
+    throw std::invalid_argument("a recurrent model needs at least two state slots to generate");
+}
 
 void Generator::add(schema::Group group) {
   group.samples.clear();
@@ -109,7 +112,7 @@ void Generator::serve(ServingHooks& hooks, std::vector<const model::Adapter*> ad
 void Generator::run_loop(const std::function<bool()>& should_continue) {
   constexpr const char* item = "batch";
   const model::ParallelContext& parallel = model_.parallel();
-  ModelRunner runner(model_, cache_tokens_, activations_, hooks_, adapters_);
+  ModelRunner runner(model_, options_, activations_, hooks_, adapters_);
   const auto task = dataflow::make_task([&](dataflow::Ports& ports) {
     const auto message = ports.take_or_default<comm::Message>(item);
     if (!parallel.is_last_stage()) {
@@ -167,10 +170,11 @@ void Generator::add_to_batch(InFlightBatch& batch, ScheduledTokens chunk) {
   auto& [imports, packed, adapted, exports, pending, resolved_ids] = batch.scheduled;
   if (chunk.kv_role != KvTransferRole::none) ++state.transfers_in_flight;
   if (chunk.kv_role == KvTransferRole::consumer) {
-    imports.push_back({chunk.request, std::move(chunk.keys)});
+    imports.push_back({chunk.request, std::move(chunk.keys), chunk.state.to});
     return;
   }
-  if (chunk.kv_role == KvTransferRole::producer) exports.push_back({chunk.request, chunk.keys});
+  if (chunk.kv_role == KvTransferRole::producer)
+    exports.push_back({chunk.request, chunk.keys, chunk.state.to});
 
   const GenerationRequest& request = state.request;
   const Range rows = {std::ssize(packed.ids), chunk.tokens.size};
@@ -183,7 +187,7 @@ void Generator::add_to_batch(InFlightBatch& batch, ScheduledTokens chunk) {
   const auto& tokens =
       is_prompt ? request.group.prompt.tokens : request.group.samples[chunk.sample].tokens;
   const int64_t known_end = std::min(chunk.tokens.end(), std::ssize(tokens));
-  packed.segments.push_back({rows, std::move(chunk.keys)});
+  packed.segments.push_back({rows, std::move(chunk.keys), chunk.state});
   packed.ids.insert(packed.ids.end(), tokens.begin() + chunk.tokens.first,
                     tokens.begin() + known_end);
   if (known_end < chunk.tokens.end()) {

@@ -165,7 +165,7 @@ class Generator {
   std::shared_ptr<const SamplingParams> sampling_;
   bool keep_masks_;
   Detokenizer detokenize_;
-  int64_t cache_tokens_;
+  schema::CallOptions options_;
   Scheduler scheduler_;
   bool looks_ahead_;
   std::deque<InFlightBatch> in_flight_;

@@ -6,14 +6,14 @@ namespace rollmesh::generate {
 
 using model::Tensor;
 
-ModelRunner::ModelRunner(const model::Model& model, int64_t cache_tokens,
+ModelRunner::ModelRunner(const model::Model& model, const schema::CallOptions& options,
                          model::ActivationCache* activations, ServingHooks* hooks,
                          std::span<const model::Adapter* const> adapters)
     : model_(model),
       activations_(activations),
       hooks_(hooks),
       adapters_(adapters),
-      cache_(model.make_kv_cache(cache_tokens)),
+      cache_(model.make_kv_cache(options.cache_tokens, options.state_slots)),
       forward_(model.bind_cache(cache_, activations, adapters)) {}
 
 model::ForwardContext ModelRunner::make_context(const SchedulerOutput& scheduled,

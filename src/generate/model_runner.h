@@ -5,6 +5,7 @@
 
 #include "generate/scheduler_output.h"
 #include "generate/serving_hooks.h"
+#include "schema/parallel/placement.h"
 
 namespace rollmesh::generate {
 
@@ -13,8 +14,9 @@ namespace rollmesh::generate {
 class ModelRunner {
  public:
   // `activations` and `hooks` may be null. Adapter number n is `adapters[n - 1]`.
-  ModelRunner(const model::Model& model, int64_t cache_tokens, model::ActivationCache* activations,
-              ServingHooks* hooks, std::span<const model::Adapter* const> adapters);
+  ModelRunner(const model::Model& model, const schema::CallOptions& options,
+              model::ActivationCache* activations, ServingHooks* hooks,
+              std::span<const model::Adapter* const> adapters);
   ModelRunner(const ModelRunner&) = delete;
   ModelRunner& operator=(const ModelRunner&) = delete;
 

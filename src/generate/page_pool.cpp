@@ -41,9 +41,9 @@ void PagePool::grow(PageTable& table, int64_t tokens) {
   }
 }
 
-void PagePool::release(PageTable& table) {
+void PagePool::release(PageTable& table, int64_t keep) {
   // Pages are released from the end, so that a cached prefix has its last pages evicted first.
-  for (; !table.empty(); table.pop_back()) {
+  for (; std::ssize(table) > keep; table.pop_back()) {
     Page& page = pages_[table.back()];
     if (--page.ref_count > 0) continue;
     if (page.key) {

@@ -44,13 +44,15 @@ class PagePool {
   // Extends a table until it can hold `tokens` tokens. The lowest free pages are used first,
   // because they are often contiguous and the memory above them stays untouched.
   void grow(PageTable& table, int64_t tokens);
-  // Releases all of a table's pages, and empties the table.
-  void release(PageTable& table);
+  // Releases a table's pages, except for the first `keep`, and removes them from the table.
+  void release(PageTable& table, int64_t keep = 0);
 
   // Fills an empty table with the longest run of the prefix's full pages that is cached.
   void match_prefix(PageTable& table, Prefix prefix);
   // Adds the prefix's full pages to the prefix cache, from the table's entry `first` on.
   void cache_prefix(const PageTable& table, Prefix prefix, int64_t first);
+  // A number that identifies all tokens up to the end of a page that one of those two has handled.
+  [[nodiscard]] int64_t prefix_id(int64_t page) const { return pages_[page].prefix_id; }
 
  private:
   // Identifies a full page in the prefix cache.

@@ -1,6 +1,7 @@
 #include "generate/scheduler.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 
@@ -9,7 +10,8 @@ namespace rollmesh::generate {
 Scheduler::Scheduler(const schema::CallOptions& options, int64_t pp)
     : max_batch_tokens_(options.micro_batch_tokens),
       max_in_flight_(pp),
-      pool_(options.cache_tokens / schema::page_tokens) {}
+      pool_(options.cache_tokens / schema::page_tokens),
+      states_(options.state_slots) {}
 
 void Scheduler::add(SchedulerRequest request) {
   const int64_t prompt_tokens = std::ssize(request.prompt);
@@ -40,8 +42,20 @@ void Scheduler::add(SchedulerRequest request) {
   group.request = std::move(request);
 }
 
-void Scheduler::remove(Sequence& sequence) {
+bool Scheduler::shares_state_slot(const Sequence& sequence) const {
+  return is_recurrent() && sequence.sample != prompt_index &&
+         requests_.at(sequence.request).samples.size() == 1;
+}
+
+void Scheduler::release(Sequence& sequence) {
   pool_.release(sequence.pages);
+  if (sequence.state.to != kernels::no_state) states_.release(sequence.state.to);
+  sequence.state = {};
+  sequence.computed = 0;
+}
+
+void Scheduler::remove(Sequence& sequence) {
+  release(sequence);
   if (std::erase(running_, &sequence) > 0) return;
   const auto found = std::ranges::find(waiting_, &sequence);
   if (found != waiting_.end()) waiting_.erase(found);
@@ -61,11 +75,12 @@ void Scheduler::remove(int64_t request) {
 void Scheduler::preempt_and_admit() {
   int64_t needed = 0;
   for (const Sequence* sequence : running_) needed += pages_for(sequence->length);
-  while (needed > pool_.capacity()) {
+  // A sample that has overwritten its prompt's state takes the prompt, which precedes it, along.
+  for (bool lost_prompt = false; lost_prompt || needed > pool_.capacity();) {
     Sequence* newest = running_.back();
+    lost_prompt = shares_state_slot(*newest) && newest->computed > 0;
     needed -= pages_for(newest->length);
-    pool_.release(newest->pages);
-    newest->computed = 0;
+    release(*newest);
     running_.pop_back();
     waiting_.push_front(newest);
   }
@@ -78,9 +93,14 @@ void Scheduler::preempt_and_admit() {
   int64_t reserved = 0;
   for (const Sequence* sequence : running_) reserved += pages_to_reserve(sequence);
   for (; !waiting_.empty(); waiting_.pop_front()) {
-    reserved += pages_to_reserve(waiting_.front());
+    Sequence* next = waiting_.front();
+    reserved += pages_to_reserve(next);
     if (reserved > pool_.capacity()) break;
-    running_.push_back(waiting_.front());
+    if (is_recurrent() && !shares_state_slot(*next)) {
+      if (states_.in_use() == schema::running_state_slots(states_.capacity())) break;
+      next->state.to = states_.allocate();
+    }
+    running_.push_back(next);
   }
 }
 
@@ -88,12 +108,38 @@ void Scheduler::reuse_prefix(Sequence& prompt) {
   const SchedulerRequest& request = requests_.at(prompt.request).request;
   // The prompt's last token is always computed, because the first token is sampled from its output.
   pool_.match_prefix(prompt.pages, request.prefix(prompt.length - 1));
+  if (is_recurrent()) {
+    int64_t pages = std::ssize(prompt.pages);
+    prompt.save_points = {pages * schema::page_tokens,
+                          (prompt.length - 1) / schema::page_tokens * schema::page_tokens};
+    while (pages > 0 && !states_.has_saved(pool_.prefix_id(prompt.pages[pages - 1]))) --pages;
+    pool_.release(prompt.pages, pages);
+    if (pages > 0) prompt.state.from = states_.reuse(pool_.prefix_id(prompt.pages.back()));
+  }
   prompt.computed = std::ssize(prompt.pages) * schema::page_tokens;
+}
+
+kernels::StateSlots Scheduler::advance_state(Sequence& sequence) {
+  if (!is_recurrent()) return {};
+  auto& [from, to] = sequence.state;
+  if (sequence.sample != prompt_index) {
+    const int64_t prompt = requests_.at(sequence.request).prompt.state.to;
+    const int64_t own = shares_state_slot(sequence) ? prompt : to;
+    return {sequence.computed == 0 ? prompt : own, own};
+  }
+  // Saving copies nothing: the pool keeps the slot, and the prompt continues in another.
+  if (from == to && std::ranges::count(sequence.save_points, sequence.computed) > 0)
+    to = states_.save(to, pool_.prefix_id(sequence.pages.back()));
+  return {std::exchange(from, to), to};
 }
 
 ScheduledTokens Scheduler::schedule_tokens(Sequence& sequence, int64_t tokens) {
   SequenceGroup& group = requests_.at(sequence.request);
+  for (const int64_t point : sequence.save_points) {
+    if (point > sequence.computed) tokens = std::min(tokens, point - sequence.computed);
+  }
   ScheduledTokens chunk = {sequence.request, sequence.sample, {sequence.computed, tokens}, {}, {}};
+  chunk.state = advance_state(sequence);
   sequence.computed += tokens;
   pool_.grow(sequence.pages, sequence.computed);
   const bool is_prompt = sequence.sample == prompt_index;
@@ -120,12 +166,14 @@ ScheduledTokens Scheduler::schedule_import(Sequence& prompt) {
   requests_.at(prompt.request).request.kv_role = KvTransferRole::none;
   prompt.computed = prompt.length;
   pool_.grow(prompt.pages, prompt.length);
-  ScheduledTokens chunk = {.request = prompt.request, .kv_role = KvTransferRole::consumer};
+  ScheduledTokens chunk = {
+      .request = prompt.request, .kv_role = KvTransferRole::consumer, .state = prompt.state};
   append_slots(prompt.pages, prompt.length, chunk.keys);
   return chunk;
 }
 
 std::vector<ScheduledTokens> Scheduler::schedule() {
+  states_.begin_batch();
   preempt_and_admit();
   std::vector<ScheduledTokens> batch;
   const auto uncomputed = [](const Sequence* sequence) {
@@ -145,9 +193,8 @@ std::vector<ScheduledTokens> Scheduler::schedule() {
       }
       reuse_prefix(*sequence);
     }
-    const int64_t tokens = std::min(budget, uncomputed(sequence));
-    if (tokens > 0) batch.push_back(schedule_tokens(*sequence, tokens));
-    budget -= tokens;
+    while (const int64_t tokens = std::min(budget, uncomputed(sequence)))
+      budget -= batch.emplace_back(schedule_tokens(*sequence, tokens)).tokens.size;
   }
   for (const ScheduledTokens& chunk : batch) {
     for (int64_t sample = chunk.sampled.first; sample < chunk.sampled.end(); ++sample) {

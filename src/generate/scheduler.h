@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "generate/page_pool.h"
+#include "generate/state_pool.h"
+#include "kernels/options.h"
 #include "schema/parallel/placement.h"
 
 namespace rollmesh::generate {
@@ -48,6 +50,7 @@ struct ScheduledTokens {
   // With `producer`, the prompt's KV cache is exported after the forward pass. With `consumer`, it
   // is imported before the pass, and `tokens` is empty.
   KvTransferRole kv_role = KvTransferRole::none;
+  kernels::StateSlots state = {};
 };
 
 // Continuous batching with chunked prefill: decides which tokens each batch runs, and which KV
@@ -56,6 +59,10 @@ struct ScheduledTokens {
 // Sequences are served first come, first served, each prompt before its samples. When pages run
 // out, the newest running sequence is preempted and later recomputed. So the oldest sequence always
 // advances, and requests finish in about the order in which they arrived.
+//
+// If the model is recurrent, a sequence is admitted only once it can have a state slot. Samples
+// start from their prompt's slot. A cached prefix can be reused only up to a state that was saved,
+// so a prefill is cut into separate chunks where it saves one.
 class Scheduler {
  public:
   Scheduler(const schema::CallOptions& options, int64_t pp);
@@ -66,6 +73,7 @@ class Scheduler {
   // which is safe because every stage runs them before any later batch.
   void remove(int64_t request);
   [[nodiscard]] int64_t pages_in_use() const { return pool_.in_use(); }
+  [[nodiscard]] int64_t state_slots_in_use() const { return states_.in_use(); }
 
   // Returns the next batch, which can be empty while other batches are in flight. Up to `pp`
   // batches may be in flight, and the work is spread over that many. Each stage must run them in
@@ -93,6 +101,11 @@ class Scheduler {
     int64_t computed = 0;        // the tokens that are in the KV cache, or are scheduled to be
     bool awaits_output = false;  // its next token is being sampled, or awaits a reply
     PageTable pages = {};
+    // `to` is the state slot that the sequence holds, and `from` has a prompt's state so far.
+    kernels::StateSlots state = {};
+    // A prompt saves its state at these two page boundaries: where it stops sharing tokens with the
+    // earlier prompts, and the last one before its end. A position of 0 means none.
+    std::array<int64_t, 2> save_points = {};
   };
 
   struct SequenceGroup {
@@ -104,14 +117,22 @@ class Scheduler {
   };
 
   void preempt_and_admit();
+  [[nodiscard]] bool is_recurrent() const { return states_.capacity() > 0; }
+  // Whether the sequence is an only sample that overwrites its prompt's state.
+  [[nodiscard]] bool shares_state_slot(const Sequence& sequence) const;
+  // Frees a sequence's pages and its state slot.
+  void release(Sequence& sequence);
   void remove(Sequence& sequence);
   void reuse_prefix(Sequence& prompt);
+  // Returns the state slots of the sequence's next chunk.
+  kernels::StateSlots advance_state(Sequence& sequence);
   ScheduledTokens schedule_tokens(Sequence& sequence, int64_t tokens);
   ScheduledTokens schedule_import(Sequence& prompt);
 
   int64_t max_batch_tokens_;
   int64_t max_in_flight_;
   PagePool pool_;
+  StatePool states_;
   std::map<int64_t, SequenceGroup> requests_;
   std::deque<Sequence*> running_;
   std::deque<Sequence*> waiting_;

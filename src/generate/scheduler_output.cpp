@@ -19,18 +19,22 @@ void walk(Output& output, const Number& number, const Size& size) {
     number(count);
   };
   const auto transfer = [&](auto& item) {
-    auto& [request, slots] = item;
+    auto& [request, slots, state_slot] = item;
     number(request);
     each(slots, range);
+    number(state_slot);
   };
   auto& [imports, packed, adapted, exports, pending, resolved_ids] = output;
   auto& [ids, segments] = packed;
   each(imports, transfer);
   each(ids, number);
   each(segments, [&](auto& segment) {
-    auto& [queries, keys] = segment;
+    auto& [queries, keys, state] = segment;
+    auto& [from, to] = state;
     range(queries);
     each(keys, range);
+    number(from);
+    number(to);
   });
   each(adapted, [&](auto& item) {
     auto& [rows, adapter] = item;

@@ -12,6 +12,7 @@ struct SchedulerOutput {
   struct KvTransfer {
     int64_t request = 0;
     std::vector<Range> slots;
+    int64_t state_slot = kernels::no_state;  // where a recurrent model has the prompt's final state
   };
 
   // The rows of the batch that use one LoRA adapter. Adapters are numbered from 1.

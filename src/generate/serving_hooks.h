@@ -29,10 +29,10 @@ class ServingHooks {
   // Called once a request has ended and none of its KV transfers is in flight.
   virtual void on_finish(int64_t request, Outcome outcome) = 0;
 
-  // Writes the prompt's keys and values, which another replica computed, into the transfer's slots.
+  // Writes the prompt's state, which another replica computed, into the transfer's slots.
   virtual void import_kv(const SchedulerOutput::KvTransfer& transfer,
                          const model::KvCache& cache) = 0;
-  // Reads the prompt's keys and values from the transfer's slots, to send them to another replica.
+  // Reads the prompt's state from the transfer's slots, to send it to another replica.
   virtual void export_kv(const SchedulerOutput::KvTransfer& transfer,
                          const model::KvCache& cache) = 0;
 

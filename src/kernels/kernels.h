@@ -100,6 +100,11 @@ class Kernels {
   // Replaces each logit x by cap * tanh(x / cap).
   virtual void cap_logits(const Tensor& logits, float cap) const = 0;
 
+  // Prepares what recurrent operations need to know about a batch, once for all layers. If a graph
+  // can run the batch, each of its rows of padding becomes a segment without state.
+  [[nodiscard]] StateMetadata plan_states(std::vector<StateSegment> segments,
+                                          int64_t graph_rows = 0) const;
+
   // The next five functions are the output head's. They work on softmax(logits / temperature), for
   // logits [tokens, vocabulary], and accept 0 tokens.
   //

@@ -117,6 +117,23 @@ struct AttentionMetadata {
   mutable std::vector<Tensor> backward_tables;  // made by the first backward pass
 };
 
+// The rows of a batch that continue one sequence's recurrent state.
+struct StateSegment {
+  Range rows;
+  StateSlots slots;
+};
+
+// A batch's segments, in the order in which recurrent operations run them.
+struct StateMetadata {
+  std::vector<StateSegment> segments;
+  // Consecutive ranges of `segments`. No segment of a wave uses a slot that another one writes, so
+  // they can run at the same time.
+  std::vector<Range> waves;
+  int64_t slots = 0;  // one more than the highest slot in use
+  // On a GPU, `segments` as a matrix, [segments, first row | rows | from | to].
+  Tensor table;
+};
+
 // One layer's KV cache. Each tensor is [KV heads, slots, head size], and a slot holds one token.
 struct KeyValues {
   Tensor keys;

@@ -25,11 +25,24 @@ struct ActivationOptions {
   bool gated = false;
 };
 
+inline constexpr int64_t no_state = -1;
+
+// Where a segment finds and leaves the state that recurrent blocks keep for its sequence. The slots
+// may differ, so many segments can start from one state, which then stays as it is. A batch's
+// segments take effect in order: a segment may start from a slot that an earlier one ends in.
+struct StateSlots {
+  int64_t from = no_state;  // `no_state` at the start of a sequence
+  int64_t to = no_state;    // `no_state` if nothing continues the segment
+
+  bool operator==(const StateSlots&) const = default;
+};
+
 // One sequence's part of a packed batch: its query tokens, and the KV cache slots of all its tokens
 // so far, the queries included.
 struct Segment {
   Range queries;            // rows of the batch, which hold the sequence's last tokens
   std::vector<Range> keys;  // runs of KV cache slots, in order of position from 0
+  StateSlots state = {};
 
   // The number of tokens in the whole sequence.
   [[nodiscard]] int64_t length() const;

@@ -114,7 +114,8 @@ std::unique_ptr<const ActivationCache::Lookup> ActivationCache::look_up(
   std::vector<int64_t> found = rows;
   PackedBatch missing;
   std::vector<int64_t> missing_rows;
-  for (const auto& [queries, keys] : batch.segments) {
+  for (const kernels::Segment& segment : batch.segments) {
+    const Range queries = segment.queries;
     // Each run of missing tokens becomes a segment, whose keys end where the run does.
     for (int64_t token = queries.first; token < queries.end(); ++token) {
       const int64_t first = std::ssize(missing.ids);
@@ -124,7 +125,7 @@ std::unique_ptr<const ActivationCache::Lookup> ActivationCache::look_up(
         missing_rows.push_back(token);
       }
       if (std::ssize(missing.ids) == first) continue;
-      missing.segments.push_back({{first, std::ssize(missing.ids) - first}, keys});
+      missing.segments.push_back({{first, std::ssize(missing.ids) - first}, segment.keys});
       missing.segments.back().keys.back().size -= queries.end() - token;
     }
   }

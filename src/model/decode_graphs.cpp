@@ -18,6 +18,7 @@ template <class Context>
 auto list_table_inputs(Context& context) {
   std::vector<decltype(&context.slots)> inputs;
   for (auto& table : context.attention.tables) inputs.push_back(&table);
+  if (context.states.table.defined()) inputs.push_back(&context.states.table);
   if (context.adapted_rows.defined()) inputs.push_back(&context.adapted_rows);
   return inputs;
 }
@@ -53,6 +54,7 @@ DecodeGraphs::Graph DecodeGraphs::allocate(const ForwardContext& context,
   // A block that read these would get the same values in every replay.
   graph.context.ids = graph.context.positions = Tensor();
   graph.context.attention.segments.clear();
+  graph.context.states.segments.clear();
   for (Tensor* input : list_token_inputs(graph.context, graph.residual)) {
     std::vector<int64_t> shape = input->sizes().vec();
     shape.front() = context.attention.graph_rows;

@@ -27,7 +27,8 @@ Decoder::Decoder(const schema::ModelSpec& spec, std::shared_ptr<const kernels::K
 
 BlockState Decoder::find_state(int64_t block, const ForwardContext& context,
                                const KvCache& cache) const {
-  return cache.empty() ? make_state(block, context.slots.size(0)) : cache[block];
+  return cache.empty() ? make_state(block, context.slots.size(0), context.states.slots)
+                       : cache[block];
 }
 
 Tensor Decoder::run_blocks(const ForwardContext& context, Tensor residual, const KvCache& cache,
@@ -104,7 +105,7 @@ void Decoder::forward_from_cache(Tape& tape) const {
   const ActivationCache::Lookup& lookup = *tape.cached;
   if (lookup.missing.ids.empty()) {
     // Every token is cached, so the backward pass can read each block's activations when it gets
-    // there. Only the keys and values that other passes attend to must be restored now.
+    // there. Only the state that other passes continue from must be restored now.
     const KvCache& shared = tape.prompt_cache.state;
     for (int64_t block = 0; block < std::ssize(shared); ++block) {
       if (!shared[block].empty()) std::ignore = read_cached(block, tape);
@@ -112,12 +113,14 @@ void Decoder::forward_from_cache(Tape& tape) const {
     tape.residual = lookup.cache->read_output(lookup);
     return;
   }
-  const ForwardContext missing = make_context(lookup.missing);
+  ForwardContext missing = make_context(lookup.missing);
+  missing.states = {};  // see `BlockActivations::whole_batch`
   Tensor residual = tape.residual.index_select(0, lookup.missing_rows);
   for (int64_t block = 0; block < std::ssize(blocks_); ++block) {
     // The missing tokens get placeholders at first, and their forward pass overwrites those.
     const BlockActivations& all = tape.blocks[block] = read_cached(block, tape);
-    BlockActivations fresh = {.state = all.state};
+    const PartlyCachedBatch whole = {tape.context, all.tensors, lookup.missing_rows};
+    BlockActivations fresh = {.state = all.state, .whole_batch = &whole};
     residual = blocks_[block].forward(residual, missing, fresh);
     for (std::size_t index = 0; index < all.tensors.size(); ++index) {
       if (const Tensor& tensor = all.tensors[index]; tensor.defined())

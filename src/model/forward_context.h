@@ -30,6 +30,7 @@ struct ForwardContext {
   ForwardContext(const kernels::Kernels& kernels, RopeCache& rope_cache, const PackedBatch& batch);
 
   kernels::AttentionMetadata attention;
+  kernels::StateMetadata states;  // empty unless the model keeps a state for each sequence
   // The served LoRA adapters of the batch's rows. It must be empty if a backward pass follows.
   std::vector<AdaptedRows> adapted;
   Tensor adapted_rows;  // in a CUDA graph, the rows of `adapted`; otherwise undefined

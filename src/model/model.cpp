@@ -36,20 +36,23 @@ void Model::gather_layer(int64_t layer, int64_t next) const {
   weights_.gather_layer(layer, next);
 }
 
-BlockState Model::make_state(int64_t block, int64_t slots) const {
+BlockState Model::make_state(int64_t block, int64_t slots, int64_t state_slots) const {
   const std::optional<schema::StateSpec> spec = block_specs_[block]->state();
   if (!spec) return {};
-  const schema::Shape shape = {spec->heads.units(shard_.tp).size, slots, spec->heads.unit_size()};
+  const schema::Shape shape = {spec->heads.units(shard_.tp).size,
+                               spec->is_per_sequence ? std::max<int64_t>(1, state_slots) : slots,
+                               spec->heads.unit_size()};
+  const bool is_bfloat16 = weights_.storage().bfloat16 && !spec->is_per_sequence;
   BlockState state(spec->tensors);
   for (Tensor& tensor : state)
-    tensor = kernels_->empty(shape, weights_.storage().bfloat16 ? at::kBFloat16 : at::kFloat);
+    tensor = kernels_->empty(shape, is_bfloat16 ? at::kBFloat16 : at::kFloat);
   return state;
 }
 
-KvCache Model::make_kv_cache(int64_t slots) const {
+KvCache Model::make_kv_cache(int64_t slots, int64_t state_slots) const {
   KvCache cache;
   for (int64_t block = 0; block < std::ssize(block_specs_); ++block)
-    cache.push_back(make_state(block, slots));
+    cache.push_back(make_state(block, slots, state_slots));
   return cache;
 }
 
@@ -67,7 +70,13 @@ PromptCache Model::make_prompt_cache(int64_t slots) const {
 
 ForwardContext Model::make_context(const PackedBatch& batch) const {
   if (weights_.version() == no_version) throw std::logic_error("its weights are not whole");
-  return {*kernels_, rope_cache_, batch};
+  ForwardContext context(*kernels_, rope_cache_, batch);
+  if (!has_sequence_state_) return context;
+  std::vector<kernels::StateSegment> segments;
+  for (const kernels::Segment& segment : batch.segments)
+    segments.push_back({segment.queries, segment.state});
+  context.states = kernels_->plan_states(std::move(segments), context.attention.graph_rows);
+  return context;
 }
 
 std::unique_ptr<Model> make_model(const schema::ModelSpec& spec,

@@ -13,8 +13,8 @@ namespace rollmesh::model {
 using KvCache = std::vector<BlockState>;
 
 // Lets the training passes over a group's samples attend to the keys and values of one pass over
-// their prompt. The prompt's backward pass must come after those of the samples. Both vectors are
-// empty for a pass that shares no prompt.
+// their prompt, and start from its recurrent state, which is in slot 0. The prompt's backward pass
+// must come after those of the samples. Both vectors are empty for a pass that shares no prompt.
 struct PromptCache {
   KvCache state;
   std::vector<BlockState> grads;
@@ -58,7 +58,8 @@ class Model {
   [[nodiscard]] const ModuleContext& module_context() const { return module_context_; }
   [[nodiscard]] const Adapter& adapter() const { return adapter_; }
 
-  [[nodiscard]] KvCache make_kv_cache(int64_t slots) const;
+  // The cache has room for `slots` tokens, and for the recurrent states of `state_slots` sequences.
+  [[nodiscard]] KvCache make_kv_cache(int64_t slots, int64_t state_slots = 1) const;
   [[nodiscard]] PromptCache make_prompt_cache(int64_t slots) const;
   [[nodiscard]] ActivationCache make_activation_cache(int64_t tokens) const {
     return {spec_, shard_, *kernels_, weights_.storage().bfloat16, tokens};
@@ -101,9 +102,8 @@ class Model {
 
   // Must be called before each use of a layer. See `Weights::gather_layer`.
   void gather_layer(int64_t layer, int64_t next) const;
-  // Allocates a block's state, with room for `slots` tokens. `block` is an index into
-  // `schema::list_blocks`.
-  [[nodiscard]] BlockState make_state(int64_t block, int64_t slots) const;
+  // Allocates one block's part of a KV cache. `block` is an index into `schema::list_blocks`.
+  [[nodiscard]] BlockState make_state(int64_t block, int64_t slots, int64_t state_slots) const;
 
  private:
   [[nodiscard]] kernels::Parameter find_param(const std::string& module,
@@ -119,6 +119,7 @@ class Model {
   ModuleContext module_context_;
   Adapter adapter_;
   mutable RopeCache rope_cache_;
+  bool has_sequence_state_ = schema::has_sequence_state(spec_);
 };
 
 // With LoRA, `base` must be the same shard of `schema::base_of(spec)`. Many models may share a

@@ -40,8 +40,8 @@ int64_t check_pinned_tokens(int64_t pinned, int64_t least, const ModelCall& call
   return pinned;
 }
 
-// Chooses one call's `micro_batch_tokens` and `cache_tokens`, and fills in its memory figures.
-// `other_bytes` is the memory that other calls keep on its workers.
+// Chooses one call's `micro_batch_tokens` and the size of its KV cache, and fills in its memory
+// figures. `other_bytes` is the memory that other calls keep on its workers.
 class TokenCountFitter {
  public:
   TokenCountFitter(PlacedCall& placed, const Workload& workload, int64_t other_bytes)
@@ -103,6 +103,7 @@ class TokenCountFitter {
             : ceil_div(rows * workload_.samples, placed_.shape.pp * placed_.micro_batch_divisor);
     options_.cache_tokens = check_pinned_tokens(pins.cache_tokens.value_or(least), least,
                                                 *placed_.call, "cache_tokens");
+    options_.state_slots = choose_state_slots(0);
     // The forward pass's memory is counted twice, which limits it to half of the spare memory. The
     // other half is left for the KV cache, whose size decides how many samples decode together.
     const auto with_two_passes = [](const MemoryModel& memory, const CallOptions& trial) {
@@ -110,13 +111,34 @@ class TokenCountFitter {
     };
     options_.micro_batch_tokens = pins.micro_batch_tokens.value_or(largest_micro_batch(
         1, std::min(useful_tokens, placed_.device().efficient_tokens), with_two_passes));
-    if (pins.cache_tokens) return;
-    const int64_t pages =
-        largest_passing(least / page_tokens, full_batch / page_tokens, [&](int64_t trial) {
-          options_.cache_tokens = trial * page_tokens;
-          return peak(&MemoryModel::generate) <= usable_bytes_;
-        });
-    options_.cache_tokens = pages * page_tokens;
+    const auto fits = [&](int64_t cache_tokens, int64_t state_slots) {
+      options_.cache_tokens = cache_tokens;
+      options_.state_slots = state_slots;
+      return peak(&MemoryModel::generate) <= usable_bytes_;
+    };
+    const auto pages_fit = [&](int64_t pages) {
+      return fits(pages * page_tokens, choose_state_slots(pages * page_tokens));
+    };
+    const int64_t tokens = pins.cache_tokens
+                               ? *pins.cache_tokens
+                               : page_tokens * largest_passing(least / page_tokens,
+                                                               full_batch / page_tokens, pages_fit);
+    options_.state_slots = largest_passing(choose_state_slots(0), choose_state_slots(tokens),
+                                           [&](int64_t slots) { return fits(tokens, slots); });
+    options_.cache_tokens = tokens;
+  }
+
+  // Returns enough state slots for the sequences that a KV cache holds on average, which is when
+  // the samples are half done.
+  [[nodiscard]] int64_t choose_state_slots(int64_t cache_tokens) const {
+    if (placed_.max_over_stages(&MemoryModel::sequence_state) == 0) return 0;
+    const double group_tokens = workload_.mean_prompt_tokens +
+                                (real(workload_.samples) * workload_.mean_completion_tokens / 2);
+    const double groups = std::min(real(cache_tokens) / std::max(1.0, group_tokens),
+                                   real(ceil_div(workload_.rows, placed_.shape.dp)));
+    const auto running =
+        static_cast<int64_t>(groups * real(schema::group_state_slots(workload_.samples)));
+    return std::max(schema::min_state_slots, schema::state_slots_for(running));
   }
 
   // Chooses the largest micro-batch that fits and that still makes the kernels faster. Splitting a

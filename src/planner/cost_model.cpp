@@ -84,6 +84,15 @@ double CostModel::attention(const schema::BlockFootprint& block, const PassShape
   return smooth_max(arithmetic, reading) + memory_traffic(score_bytes);
 }
 
+double CostModel::recurrence(const schema::BlockFootprint& block, const PassShape& pass) const {
+  // A token takes four multiply-adds for each value of the state. They are not matmuls, so a GPU,
+  // which is the device that has graphs, cannot use its tensor cores, and is about 16 times slower.
+  const double flops = device_.flops * constants_.attention_share / (device_.has_graphs ? 16 : 1);
+  const double values = real(block.recurrence_width);
+  return smooth_max(8 * pass.tokens * values / flops,
+                    memory_traffic(2 * pass.resumed * values * sizeof(float)));
+}
+
 CostModel::BusyTime CostModel::layer(const LayerFootprint& layer, const PassShape& pass,
                                      Direction direction) const {
   const bool is_forward = direction == Direction::forward;
@@ -93,9 +102,12 @@ CostModel::BusyTime CostModel::layer(const LayerFootprint& layer, const PassShap
   // Each block's norm and residual connection go over the residual stream once each.
   double widths = 2 * blocks * hidden / (style_.splits_sequences ? tp : 1);
   double attending = 0;
+  double recurring = 0;
   for (const schema::BlockFootprint& block : layer) {
     widths += real(block.pointwise_width);
     attending += attention(block, pass);
+    // A recurrence's backward pass sweeps over the tokens four times.
+    recurring += recurrence(block, pass) * (is_forward ? 1 : 4);
   }
   const double pointwise =
       memory_traffic(pass.tokens * widths * style_.value_bytes * constants_.pointwise_passes) +
@@ -107,7 +119,7 @@ CostModel::BusyTime CostModel::layer(const LayerFootprint& layer, const PassShap
   // Fused attention computes its scores again in the backward pass.
   const double attention_backward = style_.stores_scores ? 2 : 2.5;
   return {layer_matmuls(layer, pass.tokens, direction) +
-              (attending * (is_forward ? 1 : attention_backward)) +
+              (attending * (is_forward ? 1 : attention_backward)) + recurring +
               (pointwise * (is_forward ? 1 : 2)) + all_reduces,
           (constants_.launch_seconds * (is_forward ? 1 : 2)) +
               (constants_.launch_sum_seconds * std::log2(tp))};

@@ -8,9 +8,10 @@ namespace rollmesh::planner {
 // The size of one pass through a model.
 struct PassShape {
   double tokens = 0;
-  double pairs = 0;   // query-key pairs in attention
-  double cached = 0;  // keys that are read from the KV cache
-  double scored = 0;  // tokens that go through the head
+  double pairs = 0;    // query-key pairs in attention
+  double cached = 0;   // keys that are read from the KV cache
+  double scored = 0;   // tokens that go through the head
+  double resumed = 0;  // sequences whose recurrent state is read from memory and written back
 };
 
 // How a framework (Rollmesh or another) executes a model, as far as that affects its time.
@@ -73,6 +74,7 @@ class CostModel {
   [[nodiscard]] double layer_matmuls(const LayerFootprint& layer, double tokens,
                                      Direction direction) const;
   [[nodiscard]] double attention(const schema::BlockFootprint& block, const PassShape& pass) const;
+  [[nodiscard]] double recurrence(const schema::BlockFootprint& block, const PassShape& pass) const;
   [[nodiscard]] double head(double scored, Direction direction) const;
   // The time of arithmetic that overlaps with dp communication: the longer of the two, plus the
   // fraction `dp_exposed` of the shorter.

@@ -50,7 +50,8 @@ double count_decode_steps(const LengthDistribution& lengths, double completions)
 
 DecodeTime time_generation(const CostModel& cost, const DecodeBatch& batch,
                            const LengthDistribution& lengths) {
-  const auto [rows, samples, prompt, cache, pass_tokens, replicas, samples_per_read] = batch;
+  const auto [rows, samples, prompt, cache, pass_tokens, replicas, samples_per_read,
+              max_sequences] = batch;
   const double pp = real(cost.pp());
   const double per_token = cost.constants().token_seconds;
 
@@ -71,15 +72,16 @@ DecodeTime time_generation(const CostModel& cost, const DecodeBatch& batch,
     if (any_running < 1e-6) break;
     const double unfinished = std::max(1.0, completions * alive / any_running);
     const double cached_per_sequence = position + (prompt / samples);
-    const double concurrent =
-        std::clamp(std::min(cache / cached_per_sequence, pp * pass_tokens), 1.0, unfinished);
+    const double concurrent = std::clamp(
+        std::min({cache / cached_per_sequence, pp * pass_tokens, max_sequences}), 1.0, unfinished);
     const double in_flight = std::min(pp, concurrent);
     const double tokens = concurrent / in_flight;
     const double prompts =
         std::min(tokens, rows * any_alive(alive, samples) / any_running * tokens / unfinished);
     const double prompt_reads = std::max({1.0, prompts, tokens / samples_per_read});
-    const PipelineTime pass = cost.forward({tokens, tokens * (prompt + position),
-                                            (tokens * position) + (prompt_reads * prompt), tokens});
+    const PipelineTime pass =
+        cost.forward({tokens, tokens * (prompt + position),
+                      (tokens * position) + (prompt_reads * prompt), tokens, tokens});
     const double decode_step =
         std::max(in_flight * pass.slowest, pass.total) + (concurrent * per_token);
     const double seconds = width * decode_step * unfinished / concurrent;

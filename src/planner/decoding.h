@@ -42,6 +42,7 @@ struct DecodeBatch {
   double pass_tokens = 1;   // the most tokens in one forward pass
   double replicas = 1;
   double samples_per_prompt_read = DeviceSpec().samples_per_prompt_read;
+  double max_sequences = std::numeric_limits<double>::infinity();  // as the state slots allow
 };
 
 struct DecodeTime {

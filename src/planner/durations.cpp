@@ -70,13 +70,18 @@ void measure_work(const Problem& problem, const PlacedCall& placed,
   const CostModel cost = make_cost_model(placed, workload);
   const double max_tokens = real(options.micro_batch_tokens);
   if (placed.call->kind == CallKind::generate) {
-    const DecodeBatch batch = {rows,
-                               real(workload.samples),
-                               workload.mean_prompt_tokens,
-                               real(options.cache_tokens),
-                               max_tokens,
-                               real(std::min(placed.shape.dp, workload.rows)),
-                               device.samples_per_prompt_read};
+    DecodeBatch batch = {rows,
+                         real(workload.samples),
+                         workload.mean_prompt_tokens,
+                         real(options.cache_tokens),
+                         max_tokens,
+                         real(std::min(placed.shape.dp, workload.rows)),
+                         device.samples_per_prompt_read};
+    if (options.state_slots > 0) {
+      batch.max_sequences =
+          real(schema::running_state_slots(options.state_slots) * workload.samples) /
+          real(schema::group_state_slots(workload.samples));
+    }
     durations.generation = time_generation(cost, batch, lengths);
     return;
   }

@@ -16,6 +16,9 @@ constexpr int64_t unfused_logit_bytes = 40;
 constexpr int64_t unfused_activation_copies = 6;
 constexpr int64_t score_rows = int64_t{3} * 256;
 
+// `kernels::run_waves_backward` differentiates this many sequences at a time.
+constexpr int64_t samples_with_state_grads = 32;
+
 int64_t compute_bytes(const Workload& workload) { return workload.bfloat16 ? bfloat16 : float32; }
 
 int64_t value_bytes(const schema::FlatBuffer& buffer, const Workload& workload) {
@@ -73,6 +76,9 @@ ShardInventory::ShardInventory(const schema::ModelSpec& spec, const schema::Shar
     for (const schema::BlockSpec& block : spec.layers()[layer].blocks) {
       const schema::BlockFootprint footprint = block.footprint(shard.tp);
       state_width += footprint.state_width;
+      sequence_state_width += footprint.sequence_state_width;
+      block_sequence_state_width =
+          std::max(block_sequence_state_width, footprint.sequence_state_width);
       saved += footprint.state_width + sum_widths(footprint, &Activation::is_saved, false);
       cached_width += sum_widths(footprint, &Activation::is_cached, false);
       saved_float32_width += sum_widths(footprint, &Activation::is_saved, true);
@@ -107,6 +113,13 @@ MemoryModel::MemoryModel(const ShardInventory& inventory, const Workload& worklo
              (shape.tp > 1 ? 3 * float32 : 0) + (stores_entropy ? 4 * float32 : 0));
   waiting_logits_ = inventory.head_outputs * float32;
   kv_cache_ = inventory.state_width * compute_bytes(workload);
+  sequence_state_ = inventory.sequence_state_width * float32;
+  block_sequence_state_ = inventory.block_sequence_state_width * float32;
+  samples_ = workload.samples;
+  group_tokens_ = std::max<int64_t>(
+      1,
+      static_cast<int64_t>(workload.mean_prompt_tokens +
+                           (real(samples_) * std::max(0.0, workload.mean_completion_tokens - 1))));
   prompt_cache_ = kv_cache_ + (inventory.state_width * float32);
   const int64_t activation_bytes = device.rounds_activations ? compute_bytes(workload) : float32;
   const auto count_bytes = [&](int64_t width, int64_t float32_width) {
@@ -179,12 +192,18 @@ int64_t MemoryModel::pass(int64_t tokens) const {
   return (tokens * in_layer_) + attention_ + (std::min(tokens, head_chunk_tokens_) * logits_);
 }
 
+int64_t MemoryModel::count_prompts(const schema::CallOptions& options) const {
+  return ceil_div(options.micro_batch_tokens, group_tokens_);
+}
+
 int64_t MemoryModel::generate(const schema::CallOptions& options) const {
-  return (options.cache_tokens * kv_cache_) + pass(options.micro_batch_tokens);
+  return (options.cache_tokens * kv_cache_) + (options.state_slots * sequence_state_) +
+         pass(options.micro_batch_tokens);
 }
 
 int64_t MemoryModel::score(const schema::CallOptions& options) const {
-  return (options.micro_batch_tokens * kv_cache_) + pass(options.micro_batch_tokens);
+  return (options.micro_batch_tokens * kv_cache_) + sequence_state_ +
+         pass(options.micro_batch_tokens);
 }
 
 int64_t MemoryModel::train(const schema::CallOptions& options) const {
@@ -194,8 +213,16 @@ int64_t MemoryModel::train(const schema::CallOptions& options) const {
   const int64_t prompt_caches = ((3 * in_flight_) - 2) * prompt_cache_;
   const int64_t waiting_tokens = std::clamp<int64_t>(
       options.micro_batch_tokens - head_chunk_tokens_, 0, (head_chunks_ - 1) * head_chunk_tokens_);
-  return (options.micro_batch_tokens * ((in_flight_ * tape) + prompt_caches)) + weight_grad_ +
-         reduction_ + (waiting_tokens * waiting_logits_) + pass(options.micro_batch_tokens);
+  // A tape keeps its prompts' recurrent states, and a prompt cache one state with its gradient. The
+  // block that is being differentiated has a gradient for each prompt and for some of the samples.
+  const int64_t prompts = count_prompts(options);
+  const int64_t states =
+      (in_flight_ * std::max<int64_t>(2, options.recompute ? 0 : prompts) * sequence_state_) +
+      (((2 * prompts) + std::min(prompts * samples_, samples_with_state_grads)) *
+       block_sequence_state_);
+  return (options.micro_batch_tokens * ((in_flight_ * tape) + prompt_caches)) + states +
+         weight_grad_ + reduction_ + (waiting_tokens * waiting_logits_) +
+         pass(options.micro_batch_tokens);
 }
 
 }  // namespace rollmesh::planner

@@ -19,13 +19,15 @@ struct ShardInventory {
   std::vector<schema::FlatBuffer> base_buffers;  // the frozen base's buffers, under LoRA
   // Summed over all blocks:
   int64_t state_width = 0;
-  int64_t saved_width = 0;   // what is saved for the backward pass, with `state_width`
-  int64_t cached_width = 0;  // what the activation cache stores
+  int64_t sequence_state_width = 0;  // in float32 values per sequence
+  int64_t saved_width = 0;           // what is saved for the backward pass, with `state_width`
+  int64_t cached_width = 0;          // what the activation cache stores
   // The parts of those two that are float32 on all kernels:
   int64_t saved_float32_width = 0;
   int64_t cached_float32_width = 0;
   // The largest of any layer or block:
   int64_t layer_saved_width = 0;
+  int64_t block_sequence_state_width = 0;
   int64_t temporary_width = 0;
   int64_t attention_heads = 0;
   int64_t matmul_weights = 0;
@@ -60,6 +62,8 @@ class MemoryModel {
   [[nodiscard]] int64_t pass(int64_t tokens) const;
   // The activation cache's bytes for each token.
   [[nodiscard]] int64_t reused() const { return reused_; }
+  // The bytes of one sequence's recurrent state.
+  [[nodiscard]] int64_t sequence_state() const { return sequence_state_; }
 
   // What each kind of call holds while it runs, besides its weights and training state.
   [[nodiscard]] int64_t generate(const schema::CallOptions& options) const;
@@ -71,6 +75,9 @@ class MemoryModel {
                      int64_t dp, const schema::CallOptions& options, bool is_base);
   void count_pinned(const std::vector<schema::FlatBuffer>& buffers, const Workload& workload,
                     int64_t dp, const schema::CallOptions& options);
+
+  // How many prompts a micro-batch of the mean lengths holds. Each leaves a recurrent state.
+  [[nodiscard]] int64_t count_prompts(const schema::CallOptions& options) const;
 
   int64_t in_flight_;  // micro-batches whose activations the stage keeps at once
   int64_t head_chunk_tokens_;
@@ -87,6 +94,11 @@ class MemoryModel {
   // Kernels that are not fused compute a matrix's gradient in a temporary before they add it. This
   // is the size of the largest such temporary.
   int64_t weight_grad_ = 0;
+  // The bytes of one sequence's recurrent state, in all blocks and in the largest.
+  int64_t sequence_state_ = 0;
+  int64_t block_sequence_state_ = 0;
+  int64_t samples_ = 0;
+  int64_t group_tokens_ = 1;  // the mean tokens of a prompt and its samples
   // Bytes per token:
   int64_t logits_ = 0;
   int64_t waiting_logits_ = 0;  // of a chunk that is in flight behind the one being differentiated

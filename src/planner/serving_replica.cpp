@@ -12,8 +12,9 @@ namespace {
 
 // The memory that one worker has for its KV cache.
 struct CacheRoom {
-  int64_t bytes;  // negative if even the weights and activations do not fit
+  int64_t bytes;  // negative if even the weights, activations and state slots do not fit
   int64_t bytes_per_token;
+  int64_t bytes_per_state;
 };
 
 CacheRoom measure_room(const ServingReplica& replica, const DeviceSpec& device,
@@ -27,7 +28,8 @@ CacheRoom measure_room(const ServingReplica& replica, const DeviceSpec& device,
   int64_t left = device.free_bytes - memory.weights() - memory.pass(options.micro_batch_tokens);
   for (const schema::ModelSpec& adapter : replica.adapters)
     left -= measure(adapter).weights() - memory.weights();
-  return {left, memory.generate({.cache_tokens = 1}) - memory.generate({})};
+  return {left - (options.state_slots * memory.sequence_state()),
+          memory.generate({.cache_tokens = 1}) - memory.generate({}), memory.sequence_state()};
 }
 
 // Returns an entry for each of the replica's workers.
@@ -47,9 +49,26 @@ std::vector<CacheRoom> measure_rooms(const ServingReplica& replica, const Device
 int64_t max_cache_tokens(const ServingReplica& replica, const DeviceSpec& device,
                          const schema::CallOptions& options) {
   int64_t least = std::numeric_limits<int32_t>::max();
-  for (const auto& [bytes, per_token] : measure_rooms(replica, device, options))
-    least = std::min(least, bytes < 0 ? -1 : bytes / std::max<int64_t>(1, per_token));
+  for (const auto& [bytes, per_token, per_state] : measure_rooms(replica, device, options)) {
+    if (bytes < 0) return -1;
+    if (per_token > 0) least = std::min(least, bytes / per_token);
+  }
   return least;
+}
+
+// Returns how many state slots to add to those of `options`: up to one for each request and one for
+// its cached prefix. When memory is short, they get half of what the KV cache may use. `tokens` is
+// the range of sizes that the KV cache may have.
+int64_t count_extra_state_slots(const ServingReplica& replica, const DeviceSpec& device,
+                                const schema::CallOptions& options, Range tokens) {
+  int64_t extra = (2 * replica.batch) - options.state_slots;
+  for (const auto& [bytes, per_token, per_state] : measure_rooms(replica, device, options)) {
+    if (per_state == 0) continue;
+    const auto share = static_cast<int64_t>(real(bytes) * replica.cache_share);
+    const int64_t wanted = std::max(share / 2, share - (tokens.end() * per_token));
+    extra = std::min(extra, std::min(wanted, bytes - (tokens.first * per_token)) / per_state);
+  }
+  return std::max<int64_t>(0, extra);
 }
 
 }  // namespace
@@ -65,6 +84,7 @@ schema::CallOptions fit_replica(const ServingReplica& replica, const DeviceSpec&
   // prefill would delay the requests that are decoding.
   schema::CallOptions options = {.micro_batch_tokens =
                                      (device.efficient_tokens / 2) + replica.batch};
+  if (schema::has_sequence_state(replica.model)) options.state_slots = schema::min_state_slots;
   // One request needs its context and a spare page, since its completion starts on a new page.
   const int64_t request_tokens =
       round_up(replica.context, schema::page_tokens) + schema::page_tokens;
@@ -87,7 +107,14 @@ schema::CallOptions fit_replica(const ServingReplica& replica, const DeviceSpec&
                      available_tokens - (2 * schema::page_tokens),
                      ", or use --tp or --pp over more devices.")));
   }
-  const auto share = static_cast<int64_t>(real(available_tokens) * replica.cache_share);
+  auto share = static_cast<int64_t>(real(available_tokens) * replica.cache_share);
+  if (options.state_slots > 0) {
+    const Range tokens = replica.cache_tokens
+                             ? Range{*replica.cache_tokens, 0}
+                             : Range{request_tokens, request_tokens * (replica.batch - 1)};
+    options.state_slots += count_extra_state_slots(replica, device, options, tokens);
+    share -= available_tokens - max_cache_tokens(replica, device, options);
+  }
   options.cache_tokens = replica.cache_tokens.value_or(
       std::clamp(share, request_tokens, request_tokens * replica.batch));
   return options;
@@ -96,7 +123,7 @@ schema::CallOptions fit_replica(const ServingReplica& replica, const DeviceSpec&
 int64_t fit_transfers(const ServingReplica& replica, const DeviceSpec& device,
                       const schema::CallOptions& options) {
   int64_t spare = device.free_bytes;
-  for (const auto& [bytes, per_token] : measure_rooms(replica, device, options))
+  for (const auto& [bytes, per_token, per_state] : measure_rooms(replica, device, options))
     spare = std::min(spare, bytes - (options.cache_tokens * per_token));
   // Sending the waiting tensors may take a packed copy of all of them.
   return spare / 2;

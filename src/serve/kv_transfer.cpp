@@ -12,6 +12,7 @@ using model::Tensor;
 struct HeldHeads {
   control::TensorNames names;
   bool is_copy = false;
+  bool is_per_sequence = false;
 };
 
 // Returns an entry for each block of the shard, in the order of the KV cache.
@@ -22,6 +23,7 @@ std::vector<HeldHeads> list_held_heads(const schema::ModelSpec& spec, const sche
     const std::optional<schema::StateSpec> state = block->state();
     if (!state) continue;
     held.is_copy = state->heads.is_copy(shard.tp);
+    held.is_per_sequence = state->is_per_sequence;
     const Range heads = state->heads.units(shard.tp);
     // The name of a block's first linear layer identifies the block in the whole model.
     for (int64_t head = heads.first; head < heads.end(); ++head)
@@ -49,22 +51,29 @@ control::TensorNames name_kv_tensors(const schema::ModelSpec& spec, const schema
 
 int64_t count_kv_bytes(const model::Model& model, int64_t tokens) {
   const schema::ModelSpec& spec = model.spec();
-  int64_t width = 0;
+  const int64_t value_bytes = model.weights().storage().bfloat16 ? 2 : 4;
+  int64_t bytes = 0;
   for (const schema::BlockSpec* block : schema::list_blocks(spec, {{0, spec.layer_count()}})) {
-    if (const auto state = block->state()) width += state->tensors * state->heads.size();
+    if (const auto state = block->state())
+      bytes += state->tensors * state->heads.size() *
+               (state->is_per_sequence ? 4 : tokens * value_bytes);
   }
-  return width * tokens * (model.weights().storage().bfloat16 ? 2 : 4);
+  return bytes;
 }
 
 control::StoredResult read_kv(const model::Model& model, const model::KvCache& cache,
-                              const std::vector<Range>& slots, comm::TensorChannel& channel) {
-  const Tensor index = upload_slots(model, slots);
+                              const generate::SchedulerOutput::KvTransfer& transfer,
+                              comm::TensorChannel& channel) {
+  const Tensor index = upload_slots(model, transfer.slots);
   const std::vector<HeldHeads> held = list_held_heads(model.spec(), model.shard());
   control::StoredResult result;
   for (std::size_t block = 0; block < cache.size(); ++block) {
     if (cache[block].empty() || held[block].is_copy) continue;
     std::vector<Tensor> parts;
-    for (const Tensor& state : cache[block]) parts.push_back(state.index_select(1, index));
+    for (const Tensor& state : cache[block]) {
+      parts.push_back(held[block].is_per_sequence ? state.narrow(1, transfer.state_slot, 1)
+                                                  : state.index_select(1, index));
+    }
     std::ranges::move(channel.keep(at::stack(parts, 1)).unbind(),
                       std::back_inserter(result.message.tensors));
     std::ranges::copy(held[block].names, std::back_inserter(result.names));
@@ -73,11 +82,12 @@ control::StoredResult read_kv(const model::Model& model, const model::KvCache& c
 }
 
 void write_kv(const model::Model& model, const model::KvCache& cache,
-              const std::vector<Range>& slots, const control::StoredResult& received) {
+              const generate::SchedulerOutput::KvTransfer& transfer,
+              const control::StoredResult& received) {
   std::map<std::string, Tensor> by_name;
   for (std::size_t index = 0; index < received.names.size(); ++index)
     by_name[received.names[index]] = received.message.tensors.at(index);
-  const Tensor index = upload_slots(model, slots);
+  const Tensor index = upload_slots(model, transfer.slots);
   const std::vector<HeldHeads> held = list_held_heads(model.spec(), model.shard());
   for (std::size_t block = 0; block < cache.size(); ++block) {
     std::vector<Tensor> heads;
@@ -85,8 +95,13 @@ void write_kv(const model::Model& model, const model::KvCache& cache,
       heads.push_back(by_name.at(name).to(model.kernels().device()));
     if (heads.empty()) continue;
     const Tensor parts = at::stack(heads, 1);
-    for (int64_t part = 0; part < std::ssize(cache[block]); ++part)
-      cache[block][part].index_copy_(1, index, parts[part]);
+    for (int64_t part = 0; part < std::ssize(cache[block]); ++part) {
+      if (held[block].is_per_sequence) {
+        cache[block][part].narrow(1, transfer.state_slot, 1).copy_(parts[part]);
+      } else {
+        cache[block][part].index_copy_(1, index, parts[part]);
+      }
+    }
   }
 }
 

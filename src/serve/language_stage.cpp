@@ -98,12 +98,12 @@ class LanguageStage final : public generate::ServingHooks {
 
   void import_kv(const SchedulerOutput::KvTransfer& transfer,
                  const model::KvCache& cache) override {
-    write_kv(model_, cache, transfer.slots, runtime_.take_input(transfer.request));
+    write_kv(model_, cache, transfer, runtime_.take_input(transfer.request));
   }
 
   void export_kv(const SchedulerOutput::KvTransfer& transfer,
                  const model::KvCache& cache) override {
-    runtime_.store_output(transfer.request, read_kv(model_, cache, transfer.slots, channel_));
+    runtime_.store_output(transfer.request, read_kv(model_, cache, transfer, channel_));
   }
 
  private:

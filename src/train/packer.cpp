@@ -16,12 +16,16 @@ std::span<const schema::TokenId> input_tokens(const schema::Sample& sample) {
 // Appends a sequence that attends to the KV slots in `keys` and to itself, and returns its rows.
 // Row 0 of the input writes to KV slot `offset`.
 Range append_sequence(PackedInput& input, int64_t offset, std::span<const schema::TokenId> tokens,
-                      std::vector<Range> keys) {
+                      std::vector<Range> keys, kernels::StateSlots state) {
   const Range rows = {input.size(), std::ssize(tokens)};
   keys.push_back({offset + rows.first, rows.size});
   input.packed.ids.insert(input.packed.ids.end(), tokens.begin(), tokens.end());
-  input.packed.segments.push_back({rows, std::move(keys)});
+  input.packed.segments.push_back({rows, std::move(keys), state});
   return rows;
+}
+
+Range append_prompt(PackedInput& input, const schema::Prompt& prompt) {
+  return append_sequence(input, 0, prompt.tokens, {}, {.to = input.prompts++});
 }
 
 // Makes the sample's token at `index` a target of the output at `row`, if it is in the loss mask.
@@ -39,7 +43,9 @@ void add_target(PackedInput& input, int64_t row, const schema::Sample& sample, i
 void append_sample(PackedInput& input, int64_t offset, Range prefix, const schema::Sample& sample) {
   const std::span<const schema::TokenId> tokens = input_tokens(sample);
   if (tokens.empty()) return;
-  const Range rows = append_sequence(input, offset, tokens, {prefix});
+  // The sample continues the input's newest prompt, or else the prompt of its split group.
+  const int64_t state_slot = std::max<int64_t>(0, input.prompts - 1);
+  const Range rows = append_sequence(input, offset, tokens, {prefix}, {.from = state_slot});
   for (int64_t row = 0; row < rows.size; ++row)
     add_target(input, rows.first + row, sample, row + 1);
 }
@@ -63,7 +69,7 @@ std::vector<MicroBatch> Packer::add(const schema::Prompt& prompt,
     split_group(prompt, samples, complete);
     return complete;
   }
-  const Range prefix = append_sequence(current_, 0, prompt.tokens, {});
+  const Range prefix = append_prompt(current_, prompt);
   for (const schema::Sample* sample : samples) {
     add_target(current_, prefix.end() - 1, *sample, 0);
     append_sample(current_, 0, prefix, *sample);
@@ -75,7 +81,7 @@ void Packer::split_group(const schema::Prompt& prompt,
                          std::span<const schema::Sample* const> samples,
                          std::vector<MicroBatch>& complete) const {
   const auto prompt_input = std::make_shared<PackedInput>();
-  const Range prefix = append_sequence(*prompt_input, 0, prompt.tokens, {});
+  const Range prefix = append_prompt(*prompt_input, prompt);
   std::vector<std::vector<const schema::Sample*>> chunks;
   int64_t size = 0;
   int64_t widest = 0;

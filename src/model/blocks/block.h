@@ -12,12 +12,22 @@ namespace rollmesh::model {
 // `schema::StateSpec`, each [heads, slots, head size]. It is empty for a block that keeps no state.
 using BlockState = std::vector<Tensor>;
 
+// A training batch of which the activation cache has only some tokens.
+struct PartlyCachedBatch {
+  const ForwardContext& context;
+  const std::vector<Tensor>& tensors;  // a block's activations, with placeholders in `missing_rows`
+  const Tensor& missing_rows;
+};
+
 // What one forward pass through a block leaves for its backward pass.
 struct BlockActivations {
   // One tensor for each of `BlockFootprint::activations`, with a row per token. Training drops the
   // tensors that are not `is_saved`.
   std::vector<Tensor> tensors;
   BlockState state;
+  // Set if the pass has only the missing tokens of that batch. Their states exist nowhere, so a
+  // recurrent block must fill in their rows, and run its recurrence over the whole batch.
+  const PartlyCachedBatch* whole_batch = nullptr;
 };
 
 // Computes one kind of `schema::BlockSpec` on this rank: a mixer such as attention, or a
@@ -46,7 +56,8 @@ class Block {
   // `state_grads` is empty unless several passes share the state, as a prompt and its samples can.
   // It then holds the state's gradient from the passes that come later in the sequence. The block
   // consumes and zeroes its own tokens' slots, and adds to the slots of the earlier tokens that it
-  // attended to.
+  // attended to. A recurrent block does the same with the slots that its segments end in and start
+  // from.
   //
   // The default repeats `forward` in float32 on the reference kernels, under autograd. That is
   // right for any block whose only collective is the all-reduce of its output.

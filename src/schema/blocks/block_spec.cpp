@@ -19,8 +19,10 @@ BlockFootprint BlockSpec::footprint(Coordinate tp) const {
   result.activations.push_back({.width = hidden, .is_float32 = true});
   if (output_norm) result.activations.push_back({.width = output_norm->width, .is_float32 = true});
   for (const LinearSpec& linear : linears()) result.matmuls.push_back(linear.shape(tp));
-  if (const std::optional<StateSpec> kept = state())
-    result.state_width = kept->tensors * kept->heads.values(tp).size;
+  if (const std::optional<StateSpec> kept = state()) {
+    (kept->is_per_sequence ? result.sequence_state_width : result.state_width) =
+        kept->tensors * kept->heads.values(tp).size;
+  }
   return result;
 }
 

@@ -7,11 +7,13 @@
 // The types with which a block describes its memory and its arithmetic.
 namespace rollmesh::schema {
 
-// What a block keeps of each token for later tokens to read: `tensors` tensors of shape
-// [heads, slots, head size] in the KV cache.
+// What a block keeps for later tokens to read: `tensors` tensors of shape [heads, slots, head size]
+// in the KV cache. A slot holds one token, in the weights' dtype. If the state `is_per_sequence`,
+// a slot instead holds all that a recurrent block remembers of one sequence, in float32.
 struct StateSpec {
   SplitDim heads;
   int64_t tensors = 1;
+  bool is_per_sequence = false;
 };
 
 // A tensor with a row per token that a block's forward pass leaves behind.
@@ -37,10 +39,12 @@ struct BlockFootprint {
   int64_t attention_heads = 0;
   int64_t attention_width = 0;
   int64_t window = 0;
+  int64_t recurrence_width = 0;  // the values of a per-sequence state that each token updates
   // `BlockSpec::footprint` derives `matmuls` and `state_width` from the block's linear layers and
   // state.
   std::vector<MatmulShape> matmuls = {};
   int64_t state_width = 0;
+  int64_t sequence_state_width = 0;  // in place of `state_width`, the values per sequence
 
   // The number of weights in the block's matmuls. A forward pass takes two FLOPs per weight and
   // token.

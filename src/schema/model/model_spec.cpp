@@ -106,6 +106,15 @@ int64_t max_tp(const ModelSpec& model) {
   return most;
 }
 
+bool has_sequence_state(const ModelSpec& model) {
+  return std::ranges::any_of(model.layers(), [](const LayerSpec& layer) {
+    return std::ranges::any_of(layer.blocks, [](const BlockSpec& block) {
+      const std::optional<StateSpec> state = block.state();
+      return state && state->is_per_sequence;
+    });
+  });
+}
+
 ModelSpec with_scalar_head(ModelSpec model) {
   model.scalar_head = true;
   model.lora.head_tokens.clear();

@@ -51,6 +51,8 @@ std::vector<ParamSpec> list_params(const ModelSpec& model, Range layers);
 
 // The most tensor-parallel ranks among which the model can be divided.
 int64_t max_tp(const ModelSpec& model);
+// Whether any block is recurrent, and so keeps a state for each sequence.
+bool has_sequence_state(const ModelSpec& model);
 
 ModelSpec with_scalar_head(ModelSpec model);
 ModelSpec with_lora(ModelSpec model, int64_t rank, double alpha);

@@ -13,6 +13,16 @@ namespace rollmesh::schema {
 // The number of tokens in one page of the KV cache.
 inline constexpr int64_t page_tokens = 16;
 
+// A prompt keeps its final state in one slot while its samples take turns in another.
+inline constexpr int64_t min_state_slots = 2;
+// Running sequences leave an eighth of the state slots to the prefix cache. The first function
+// gives how many slots they may use, and the second how many slots it takes to let them use so
+// many.
+constexpr int64_t running_state_slots(int64_t slots) { return slots - (slots / 8); }
+constexpr int64_t state_slots_for(int64_t running) { return running + (running / 7); }
+// The state slots of a prompt and its samples. An only sample takes over its prompt's slot.
+constexpr int64_t group_state_slots(int64_t samples) { return samples == 1 ? 1 : samples + 1; }
+
 // The batch sizes of a call, and the ways in which it trades time for memory.
 struct CallOptions {
   int64_t micro_batch_tokens = 0;
@@ -29,6 +39,8 @@ struct CallOptions {
   // The capacity, in tokens, of the activation cache, through which training reuses the sampler's
   // forward pass.
   int64_t reuse_tokens = 0;
+  // How many sequences' recurrent states generation can hold. It is 0 for a model that has none.
+  int64_t state_slots = 0;
 };
 
 struct Placement {

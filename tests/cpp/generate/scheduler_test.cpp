@@ -20,7 +20,7 @@ SchedulerRequest make_request(int64_t id, int64_t prompt, int64_t samples, int64
 }
 
 // Runs requests to their end, and checks that every KV slot that a sequence reads holds what that
-// sequence expects.
+// sequence expects. With state slots, it checks the state that each chunk starts from too.
 class Simulation {
  public:
   Simulation(const schema::CallOptions& options, std::vector<SchedulerRequest> requests,
@@ -30,10 +30,12 @@ class Simulation {
         scheduler_(options, pp),
         requests_(std::move(requests)),
         slots_(options.cache_tokens),
+        states_(options.state_slots),
         end_one_in_(end_one_in) {
     for (const SchedulerRequest& request : requests_) scheduler_.add(request);
     while (finished_ < std::ssize(requests_) && !::testing::Test::HasFailure()) run_batch();
     EXPECT_EQ(scheduler_.pages_in_use(), 0);
+    EXPECT_EQ(scheduler_.state_slots_in_use(), 0);
   }
 
   [[nodiscard]] int64_t computed_tokens() const { return computed_tokens_; }
@@ -75,6 +77,7 @@ class Simulation {
     const std::vector<schema::TokenId>& prompt = requests_[chunk.request].prompt;
     const int64_t prefix = chunk.sample == prompt_index ? 0 : std::ssize(prompt);
     int64_t position = 0;
+    std::vector<Key> history;
     for (const Range& run : chunk.keys) {
       for (int64_t slot = run.first; slot < run.end(); ++slot, ++position) {
         const Key key = position < std::ssize(prompt)
@@ -82,10 +85,16 @@ class Simulation {
                             : Key{chunk.request, chunk.sample, position - prefix};
         if (position >= prefix + chunk.tokens.first) slots_.at(slot) = key;
         ASSERT_EQ(slots_.at(slot), key);
+        history.push_back(key);
       }
     }
     EXPECT_EQ(position, prefix + chunk.tokens.end());
     computed_tokens_ += chunk.tokens.size;
+    if (states_.empty()) return;
+    const auto [from, to] = chunk.state;
+    ASSERT_EQ(from == kernels::no_state ? std::vector<Key>() : states_.at(from),
+              std::vector(history.begin(), history.end() - chunk.tokens.size));
+    states_.at(to) = history;
   }
 
   schema::CallOptions options_;
@@ -93,6 +102,7 @@ class Simulation {
   Scheduler scheduler_;
   std::vector<SchedulerRequest> requests_;
   std::vector<Key> slots_;
+  std::vector<std::vector<Key>> states_;  // the tokens that each state slot has seen
   int end_one_in_;
   std::map<std::pair<int64_t, int64_t>, int64_t> lengths_;
   std::mt19937 random_{1};
@@ -149,11 +159,50 @@ TEST(SchedulerTest, FinishesAnyRequestsInAnyCacheThatHoldsOneSample) {
           pages, pages_for(std::ssize(request.prompt)) + pages_for(request.max_new_tokens - 1));
     }
     const int64_t pp = up_to(4);
-    const schema::CallOptions options = {
-        .micro_batch_tokens = up_to(80),
-        .cache_tokens = (pages + up_to(12) - 1) * schema::page_tokens};
+    schema::CallOptions options = {.micro_batch_tokens = up_to(80),
+                                   .cache_tokens = (pages + up_to(12) - 1) * schema::page_tokens};
+    EXPECT_GT(Simulation(options, requests, trial % 2 * 30, pp).computed_tokens(), 0);
+    options.state_slots = 1 + up_to(20);
     EXPECT_GT(Simulation(options, requests, trial % 2 * 30, pp).computed_tokens(), 0);
   }
+}
+
+TEST(SchedulerTest, RunsAsManySamplesAtOnceAsHaveStateSlots) {
+  // The prompt is computed once and keeps a slot, so the eight samples run in two waves.
+  const Simulation run({.micro_batch_tokens = 1000, .cache_tokens = 4096, .state_slots = 5},
+                       {make_request(0, 70, 8, 64)}, 0);
+  EXPECT_EQ(run.computed_tokens(), 70 + (8 * 63));
+  EXPECT_EQ(run.batches(), 1 + (2 * 63));
+}
+
+TEST(SchedulerTest, AnOnlySampleNeedsNoStateSlotBesideItsPrompts) {
+  const Simulation run({.micro_batch_tokens = 1000, .cache_tokens = 4096, .state_slots = 2},
+                       {make_request(0, 70, 1, 64), make_request(1, 70, 1, 64)}, 0);
+  EXPECT_EQ(run.batches(), 64);
+}
+
+TEST(SchedulerTest, ReusesAPrefixOnlyUpToASavedState) {
+  const schema::CallOptions options = {
+      .micro_batch_tokens = 1000, .cache_tokens = 4096, .state_slots = 16};
+  // A prompt saves its state before its last page, which serves a prompt that extends it.
+  EXPECT_EQ(Simulation(options, {make_request(0, 70, 1, 1, 70), make_request(1, 90, 1, 1, 90)}, 0)
+                .computed_tokens(),
+            70 + (90 - 64));
+  // The second prompt finds no state where it leaves the first, and saves one for the third.
+  EXPECT_EQ(Simulation(options,
+                       {make_request(0, 70, 1, 1, 50), make_request(1, 70, 1, 1, 50),
+                        make_request(2, 70, 1, 1, 50)},
+                       0)
+                .computed_tokens(),
+            70 + 70 + (70 - 48));
+}
+
+TEST(SchedulerTest, KeepsAMuchUsedStateWhileRequestsWaitForSlots) {
+  std::vector<SchedulerRequest> requests;
+  for (int64_t id = 0; id < 100; ++id) requests.push_back(make_request(id, 70, 1, 1, 50));
+  const Simulation run({.micro_batch_tokens = 70, .cache_tokens = 4096, .state_slots = 32},
+                       requests, 0);
+  EXPECT_EQ(run.computed_tokens(), 70 + 70 + (98 * (70 - 48)));
 }
 
 TEST(SchedulerTest, RefusesWhatCouldNeverFit) {
