@@ -187,6 +187,49 @@ void bind_layer_operations(KernelsClass& kernels_class) {
            py::arg_v("options", kernels::AttentionOptions(), "AttentionOptions()"), WithoutGil());
 }
 
+void bind_recurrent_operations(const py::module_& module, KernelsClass& kernels_class) {
+  using kernels::DeltaRuleInputs;
+  using kernels::StateMetadata;
+  py::class_<StateMetadata>(module, "StateMetadata").def_readonly("slots", &StateMetadata::slots);
+  py::class_<kernels::StateWithGrad>(module, "StateWithGrad")
+      .def(py::init<Tensor, Tensor>(), "value"_a, "grad"_a);
+  py::class_<DeltaRuleInputs>(module, "DeltaRuleInputs")
+      .def(py::init<Tensor, Tensor, Tensor, Tensor, Tensor>(), "queries"_a, "keys"_a, "values"_a,
+           "beta_logits"_a, "decay_logits"_a)
+      .def("to_list", [](const DeltaRuleInputs& self) {
+        return std::vector{self.queries, self.keys, self.values, self.beta_logits,
+                           self.decay_logits};
+      });
+  py::class_<kernels::DecayParams>(module, "DecayParams")
+      .def(py::init([](const kernels::WeightAndBias& params) {
+             return kernels::DecayParams{params.weight, params.bias};
+           }),
+           "log_rate_and_bias"_a);
+  kernels_class
+      .def(
+          "plan_states",
+          [](const Kernels& self,
+             const std::vector<std::tuple<int64_t, int64_t, int64_t, int64_t>>& segments) {
+            std::vector<kernels::StateSegment> all;
+            for (const auto& [first, rows, from, to] : segments)
+              all.push_back({{first, rows}, {from, to}});
+            return self.plan_states(std::move(all));
+          },
+          "segments"_a)
+      .def("causal_conv", &Kernels::causal_conv, "x"_a, "weight"_a, "history"_a, "metadata"_a)
+      .def(
+          "causal_conv_backward",
+          [](const Kernels& self, const Tensor& dy, const Tensor& x,
+             const kernels::WeightAndBias& params, const kernels::StateWithGrad& history,
+             const StateMetadata& metadata, const Tensor& dx) {
+            self.causal_conv_backward(dy, x, params.weight, history, metadata, dx);
+          },
+          "dy"_a, "x"_a, "params"_a, "history"_a, "metadata"_a, "dx"_a, WithoutGil())
+      .def("delta_rule", &Kernels::delta_rule, "inputs"_a, "params"_a, "state"_a, "metadata"_a)
+      .def("delta_rule_backward", &Kernels::delta_rule_backward, "dy"_a, "output"_a, "inputs"_a,
+           "params"_a, "state"_a, "metadata"_a, WithoutGil());
+}
+
 void bind_head_operands(const py::module_& module) {
   using kernels::SampledTokens;
   using kernels::TokenScores;
@@ -280,6 +323,7 @@ void bind_kernels(py::module_& module) {
   KernelsClass kernels_class(module, "Kernels");
   kernels_class.def_property_readonly("name", &Kernels::name);
   bind_layer_operations(kernels_class);
+  bind_recurrent_operations(module, kernels_class);
   bind_head_operations(kernels_class);
   bind_weight_operations(kernels_class);
   module.def(

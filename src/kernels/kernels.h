@@ -104,6 +104,35 @@ class Kernels {
   // can run the batch, each of its rows of padding becomes a segment without state.
   [[nodiscard]] StateMetadata plan_states(std::vector<StateSegment> segments,
                                           int64_t graph_rows = 0) const;
+  // The next four functions are recurrent. Each segment continues the state in its slot `from`, or
+  // a state of zeros. Rows that no segment covers have no defined result. In a backward pass, which
+  // `run_waves_backward` describes, no slot that a segment started from may have changed since.
+  //
+  // Returns SiLU of the causal depthwise convolution of x [tokens, heads, size], in float32. `x`
+  // may be a strided view, and `weight` is float32 [heads * size, taps] with the newest token's tap
+  // last. A head's `history` is its last taps - 1 inputs, oldest first.
+  [[nodiscard]] virtual Tensor causal_conv(const Tensor& x, const Tensor& weight,
+                                           const Tensor& history,
+                                           const StateMetadata& metadata) const = 0;
+  // Writes the gradient of `x` to `dx`, which has its dtype and strides, and accumulates the
+  // weight's.
+  virtual void causal_conv_backward(const Tensor& dy, const Tensor& x, const Parameter& weight,
+                                    const StateWithGrad& history, const StateMetadata& metadata,
+                                    const Tensor& dx) const = 0;
+  // The gated delta rule, token by token. A value head's state is a matrix S, [key size, value
+  // size], and a key head's row of `state` holds those of its group. Each token does
+  //
+  //   S *= decay;  S += key * (beta * (value - S^T key))^T;  output = S^T query
+  //
+  // where beta is the sigmoid of its logit. The output is float32, and has the shape of the values.
+  [[nodiscard]] virtual Tensor delta_rule(const DeltaRuleInputs& inputs, const DecayParams& params,
+                                          const Tensor& state,
+                                          const StateMetadata& metadata) const = 0;
+  // `output` is what `delta_rule` returned. It accumulates the gradients of `params`.
+  [[nodiscard]] virtual DeltaRuleInputs delta_rule_backward(
+      const Tensor& dy, const Tensor& output, const DeltaRuleInputs& inputs,
+      const DecayParams& params, const StateWithGrad& state,
+      const StateMetadata& metadata) const = 0;
 
   // The next five functions are the output head's. They work on softmax(logits / temperature), for
   // logits [tokens, vocabulary], and accept 0 tokens.

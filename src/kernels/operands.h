@@ -134,6 +134,30 @@ struct StateMetadata {
   Tensor table;
 };
 
+// A recurrent operation's state and its gradient, each float32 [heads, slots, width] with
+// contiguous rows.
+struct StateWithGrad {
+  Tensor value;
+  Tensor grad;
+};
+
+// The inputs of the gated delta rule, or their gradients. Each key head serves a group of
+// consecutive value heads. The first three tensors are contiguous float32.
+struct DeltaRuleInputs {
+  Tensor queries;  // [tokens, key heads, key size]
+  Tensor keys;     // the same shape
+  Tensor values;   // [tokens, value heads, value size]
+  // These two are [tokens, key heads, group], and may be strided views.
+  Tensor beta_logits;
+  Tensor decay_logits;
+};
+
+// A value head's decay is exp(-exp(log_rate) * softplus(decay logit + bias)).
+struct DecayParams {
+  Parameter log_rate;
+  Parameter bias;
+};
+
 // One layer's KV cache. Each tensor is [KV heads, slots, head size], and a slot holds one token.
 struct KeyValues {
   Tensor keys;

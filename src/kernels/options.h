@@ -53,6 +53,12 @@ struct Segment {
   [[nodiscard]] std::vector<int64_t> last_slots(int64_t count) const;
 };
 
+// The most tokens that a causal convolution may span.
+inline constexpr int64_t max_conv_taps = 8;
+
+// The backward pass of the delta rule saves the state after every so many tokens.
+inline constexpr int64_t state_checkpoint_tokens = 64;
+
 // The top-k and top-p filters of sampling. The defaults keep every token.
 struct Truncation {
   int64_t top_k = 0;  // 0 disables top-k

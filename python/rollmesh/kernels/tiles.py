@@ -64,6 +64,11 @@ _AMPERE = {
     "key slots": Tile({"block": 128}, warps=1),
     "norm": Tile({"block": 1024}, max_registers=_ALL_REGISTERS),
     "rope": Tile({"block_heads": 8}, max_registers=_ALL_REGISTERS),
+    "convolution": Tile({"block_tokens": 16, "block_columns": 64}, max_registers=_ALL_REGISTERS),
+    "gates": Tile({"block": 128}),
+    # With one warp, the sums of each token need no barrier.
+    "delta rule": Tile({"block_columns": 16}, warps=1, max_registers=_ALL_REGISTERS),
+    "delta rule grads": Tile({"block_columns": 8}, warps=1, max_registers=_ALL_REGISTERS),
     "softmax": Tile({}),
     "search": Tile({}, warps=8),  # a thread for each group of a block of logits
     "elementwise": Tile({"block": 1024}),

@@ -75,6 +75,44 @@ struct NormRow {
   NormOptions options;
 };
 
+// One token's part of a causal depthwise convolution over `size` channels.
+struct ConvRow {
+  const float* const* inputs;      // a row for each tap, oldest first
+  MatrixView<const float> weight;  // [taps, size]
+  int64_t taps;
+  int64_t size;
+};
+
+// One value head's part of the gated delta rule, over one segment. Matrices have a row per token.
+struct DeltaHead {
+  MatrixView<const float> queries;
+  MatrixView<const float> keys;
+  MatrixView<const float> values;
+  const float* betas;
+  const float* decays;
+  const float* initial_state;  // [key_size, value_size], or null for zeros
+  int64_t tokens;
+  int64_t key_size;
+  int64_t value_size;
+};
+
+// What the backward pass of a `DeltaHead` reads and writes.
+struct DeltaHeadGrads {
+  MatrixView<const float> output;
+  MatrixView<const float> dy;
+  const float* final_state;  // null for zeros
+  // The pass adds to the next four, and assigns the other two.
+  MatrixView<float> queries;
+  MatrixView<float> keys;
+  float* betas;
+  float* log_decays;
+  MatrixView<float> values;
+  float* initial_state;
+};
+
+// The delta rule works on strips of a state that have at most this many columns.
+inline constexpr int64_t max_strip_width = 64;
+
 // `size` consecutive elements of a parameter and its optimiser state. The moments are null for SGD.
 struct OptimizerBlock {
   float* master;
@@ -123,6 +161,18 @@ struct SimdVariant {
                                  float* y);
   // Replaces each value x by cap * tanh(x / cap).
   void (*soft_cap)(float* x, int64_t size, float cap);
+
+  void (*causal_conv)(const ConvRow&, float* y);
+  // Adds to the gradient of each input row, and to that of the weight, which is [taps, size].
+  void (*causal_conv_backward)(const ConvRow&, const float* dy, float* const* input_grads,
+                               MatrixView<float> weight_grad);
+  // `final_state` is optional, and may be the initial one. `scratch` is aligned to a cache line,
+  // and has room for one strip, which is `max_strip_width` floats for each row of the state.
+  void (*delta_rule)(const DeltaHead&, MatrixView<float> y, float* final_state, float* scratch);
+  // `scratch` has room for 2 + tokens / `state_checkpoint_tokens` strips of the state or of its
+  // transpose, and `errors` for [tokens, value_size].
+  void (*delta_rule_backward)(const DeltaHead&, const DeltaHeadGrads&, float* scratch,
+                              float* errors);
 
   // Replaces each column of scores by the softmax of scale * scores. Column c sees the keys from
   // first[c] to last[c] inclusive, and its other keys get a probability of exactly 0.

@@ -66,6 +66,20 @@ class Kernels final : public reference::Kernels {
                                                   const AttentionOptions& options) const override;
 
   void cap_logits(const Tensor& logits, float cap) const override;
+  [[nodiscard]] Tensor causal_conv(const Tensor& x, const Tensor& weight, const Tensor& history,
+                                   const StateMetadata& metadata) const override;
+  void causal_conv_backward(const Tensor& dy, const Tensor& x, const Parameter& weight,
+                            const StateWithGrad& history, const StateMetadata& metadata,
+                            const Tensor& dx) const override;
+  [[nodiscard]] Tensor delta_rule(const DeltaRuleInputs& inputs, const DecayParams& params,
+                                  const Tensor& state,
+                                  const StateMetadata& metadata) const override;
+  [[nodiscard]] DeltaRuleInputs delta_rule_backward(const Tensor& dy, const Tensor& output,
+                                                    const DeltaRuleInputs& inputs,
+                                                    const DecayParams& params,
+                                                    const StateWithGrad& state,
+                                                    const StateMetadata& metadata) const override;
+
   [[nodiscard]] SampledTokens sample(const Tensor& logits, std::span<const SamplingOptions> options,
                                      bool with_bitmaps) const override;
   [[nodiscard]] PackedMasks pack_masks(const Tensor& bitmaps) const override;

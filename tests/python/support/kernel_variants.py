@@ -115,6 +115,26 @@ class _Operations:
         kernels.rope_and_cache_backward(grads, projected, transform)
         kernels.sigmoid_gate(queries, queries)
 
+    def delta_net(self):
+        """Runs Qwen3.5-27B's convolution and delta rule, forward and backward."""
+        kernels, key_heads, group = self._kernels, 16, 3
+        metadata = kernels.plan_states([(0, TOKENS, -1, 0)])
+        x = self._new(TOKENS, key_heads, HEAD_SIZE, dtype=BFLOAT16)
+        weight = self._new(key_heads * HEAD_SIZE, 4)
+        history = self._new(2, key_heads, 1, 3 * HEAD_SIZE)
+        keys = kernels.causal_conv(x, weight, history[0], metadata)
+        params = core.WeightAndBias(weight, weight_grad=weight)
+        kernels.causal_conv_backward(keys, x, params, core.StateWithGrad(*history), metadata, x)
+        values = self._new(TOKENS, key_heads * group, HEAD_SIZE)
+        gates = self._new(TOKENS, key_heads, group, dtype=BFLOAT16)
+        inputs = core.DeltaRuleInputs(keys, keys, values, gates, gates)
+        decay = core.DecayParams(core.WeightAndBias(*self._new(2, key_heads * group)))
+        state = self._new(2, key_heads, 1, group * HEAD_SIZE**2)
+        output = kernels.delta_rule(inputs, decay, state[0], metadata)
+        kernels.delta_rule_backward(
+            output, output, inputs, decay, core.StateWithGrad(*state), metadata
+        )
+
     def head(self):
         kernels, logits = self._kernels, self._new(8, VOCABULARY)
         kernels.cap_logits(logits, 30)
@@ -136,6 +156,7 @@ def _qwen3(run):
     run.norms()
     run.activation()
     run.attention()
+    run.delta_net()
     run.head()
     run.weights()
 

@@ -1,4 +1,5 @@
 #include "kernels/cpu/simd/convert.h"
+#include "kernels/cpu/simd/delta_net.h"
 #include "kernels/cpu/simd/matmul.h"
 #include "kernels/cpu/simd/optimizer.h"
 #include "kernels/cpu/simd/row_ops.h"
@@ -35,6 +36,10 @@ extern constinit const SimdVariant variant = {
     .apply_rope = apply_rope,
     .apply_interleaved_rope = apply_interleaved_rope,
     .soft_cap = soft_cap,
+    .causal_conv = causal_conv,
+    .causal_conv_backward = causal_conv_backward,
+    .delta_rule = delta_rule,
+    .delta_rule_backward = delta_rule_backward,
     .softmax_columns = softmax_columns,
     .softmax_columns_backward = softmax_columns_backward,
     .row_max = row_max,
