@@ -70,7 +70,8 @@ void bind_operands(const py::module_& module) {
            "params"_a, "centered"_a = false, "epsilon"_a = 1e-6, "weight_offset"_a = 0,
            "may_round"_a = false);
   py::class_<kernels::ActivationOptions>(module, "ActivationOptions")
-      .def(py::init<float, float, bool>(), "linear"_a = 1, "cubic"_a = 0, "gated"_a = true);
+      .def(py::init<float, float, bool, float>(), "linear"_a = 1, "cubic"_a = 0, "gated"_a = true,
+           "limit"_a = 0);
   using OptionalNorm = Nullable<const kernels::NormLayer>;
   py::class_<kernels::HeadTransform>(module, "HeadTransform")
       .def(py::init([](int64_t heads, int64_t kv_heads, int64_t size, OptionalNorm query_norm,
@@ -230,6 +231,60 @@ void bind_recurrent_operations(const py::module_& module, KernelsClass& kernels_
            "params"_a, "state"_a, "metadata"_a, WithoutGil());
 }
 
+void bind_expert_operands(const py::module_& module) {
+  using kernels::Parameter;
+  using kernels::RouterLayer;
+  py::class_<RouterLayer>(module, "RouterLayer")
+      .def(py::init([](int64_t top_k, bool is_sigmoid, bool renormalizes, float scale,
+                       int64_t groups, int64_t top_groups, const OptionalTensor& selection_bias,
+                       const OptionalTensor& expert_scales) {
+             return RouterLayer{{top_k, is_sigmoid, renormalizes, scale, groups, top_groups},
+                                or_undefined(selection_bias),
+                                {or_undefined(expert_scales)}};
+           }),
+           "top_k"_a, "is_sigmoid"_a = false, "renormalizes"_a = true, "scale"_a = 1,
+           "groups"_a = 1, "top_groups"_a = 1, "selection_bias"_a = py::none(),
+           "expert_scales"_a = py::none());
+  py::class_<kernels::ExpertGroups>(module, "ExpertGroups")
+      .def_readonly("order", &kernels::ExpertGroups::order)
+      .def_readonly("starts", &kernels::ExpertGroups::starts);
+  // `values` holds the weight and then any A and B of LoRA. `grads` may hold their gradients.
+  py::class_<kernels::ExpertWeights>(module, "ExpertWeights")
+      .def(py::init([](std::vector<Tensor> values, std::vector<OptionalTensor> grads,
+                       const OptionalTensor& bias, float lora_scale) {
+             values.resize(3);
+             grads.resize(3);
+             const auto param = [&](std::size_t index) {
+               return Parameter{.value = values[index], .grad = or_undefined(grads[index])};
+             };
+             return kernels::ExpertWeights{param(0), or_undefined(bias), param(1), param(2),
+                                           lora_scale};
+           }),
+           "values"_a, "grads"_a = py::list(), "bias"_a = py::none(), "lora_scale"_a = 1);
+}
+
+void bind_expert_operations(KernelsClass& kernels_class) {
+  kernels_class
+      .def(
+          "route",
+          [](const Kernels& self, const Tensor& logits, const kernels::RouterLayer& router) {
+            const auto [choices, weights] = self.route(logits, router);
+            return std::pair(choices, weights);
+          },
+          "logits"_a, "router"_a)
+      .def("group_by_expert", &Kernels::group_by_expert, "choices"_a, "experts"_a)
+      .def("grouped_linear", &Kernels::grouped_linear, "x"_a, "groups"_a, "weights"_a)
+      .def("grouped_linear_backward", &Kernels::grouped_linear_backward, "dy"_a, "x"_a, "groups"_a,
+           "weights"_a)
+      .def(
+          "combine",
+          [](const Kernels& self, const Tensor& rows, const Tensor& weights,
+             const OptionalTensor& residual) {
+            return self.combine(rows, weights, or_undefined(residual));
+          },
+          "rows"_a, "weights"_a, "residual"_a = py::none());
+}
+
 void bind_head_operands(const py::module_& module) {
   using kernels::SampledTokens;
   using kernels::TokenScores;
@@ -319,11 +374,13 @@ void bind_kernels(py::module_& module) {
   using RuntimePointer = std::shared_ptr<kernels::gpu::Runtime>;
   bind_gpu_runtime(module);
   bind_operands(module);
+  bind_expert_operands(module);
   bind_head_operands(module);
   KernelsClass kernels_class(module, "Kernels");
   kernels_class.def_property_readonly("name", &Kernels::name);
   bind_layer_operations(kernels_class);
   bind_recurrent_operations(module, kernels_class);
+  bind_expert_operations(kernels_class);
   bind_head_operations(kernels_class);
   bind_weight_operations(kernels_class);
   module.def(

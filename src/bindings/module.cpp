@@ -15,6 +15,7 @@ void bind_model_spec(py::module_& module) {
       .def_property_readonly("vocabulary", &ModelSpec::vocabulary)
       .def_property_readonly("max_positions", &ModelSpec::max_positions)
       .def_property_readonly("is_tied", &ModelSpec::is_tied)
+      .def_property_readonly("has_experts", &ModelSpec::has_experts)
       .def_property_readonly("embedding_tokens",
                              [](const ModelSpec& model) { return model.lora.embedding_tokens; })
       .def_property_readonly("head_tokens",
@@ -31,9 +32,12 @@ void bind_model_spec(py::module_& module) {
       .def("transformers_name", schema::transformers_name, "name"_a)
       .def("list_stored_names", schema::list_stored_names, "name"_a)
       .def_readonly("scalar_head", &ModelSpec::scalar_head);
-  module.def("list_stored_shapes", schema::list_stored_shapes, "model"_a);
+  module.def(
+      "list_stored_shapes",
+      [](const ModelSpec& model) { return schema::list_stored_shapes(model); }, "model"_a);
   module.def("with_scalar_head", schema::with_scalar_head, "model"_a);
-  module.def("with_lora", schema::with_lora, "model"_a, "rank"_a, "alpha"_a);
+  module.def("with_lora", schema::with_lora, "model"_a, "rank"_a, "alpha"_a,
+             "adapts_experts"_a = true);
   module.def("with_trainable_tokens", schema::with_trainable_tokens, "model"_a, "embedding"_a,
              "head"_a);
   module.def("with_sequence_limit",

@@ -44,7 +44,7 @@ void offload_model(LocalModel& local, bool keeps_weights) {
   auto& [shard, optimizer, offloader, reuse_tokens, activation_cache] = local;
   const Content weights =
       shard->weights().storage().trainable ? Content::changing : Content::frozen;
-  for (const auto& [layer, values, grads, own] : shard->weights().buckets()) {
+  for (const auto& [layer, values, grads, own, is_frozen] : shard->weights().buckets()) {
     for (const Tensor& tensor : {values, own.value, own.master}) {
       if (tensor.defined() && !(keeps_weights && tensor.is_alias_of(values)))
         offloader.offload(tensor, weights);
@@ -83,11 +83,14 @@ DistributedModel::DistributedModel(const DistributedModel& original, std::string
       spec_(original.spec_),
       group_(original.group_.pool(), placement),
       bfloat16_(original.bfloat16_),
-      base_(nullptr) {
+      base_(nullptr),
+      format_(original.format_) {
   list_slices();
 }
 
 void DistributedModel::list_slices() {
+  slices_.clear();
+  copies_.clear();
   const std::vector<schema::ParamSpec> params = schema::list_params(spec_);
   std::vector<schema::ParamSlices> owned = schema::list_owned(spec_, group_.placement());
   for (std::size_t slot = 0; slot < owned.size(); ++slot) {
@@ -95,9 +98,9 @@ void DistributedModel::list_slices() {
     std::ranges::copy_if(owned[slot], std::back_inserter(copies), &schema::ParamSlice::is_copy);
     std::erase_if(owned[slot], std::mem_fn(&schema::ParamSlice::is_copy));
     const int64_t rank = group_.mesh().ranks[slot];
-    for (auto& [tensor, slices] : model::to_held_slices(params, owned[slot]))
+    for (auto& [tensor, slices] : model::to_held_slices(params, owned[slot], format_))
       slices_[tensor][rank] = std::move(slices);
-    for (auto& [tensor, slices] : model::to_held_slices(params, copies))
+    for (auto& [tensor, slices] : model::to_held_slices(params, copies, format_))
       copies_[tensor][rank] = std::move(slices);
   }
 }
@@ -106,6 +109,8 @@ void DistributedModel::unload() const { group_.run_on_all("unload", {{{"model", 
 
 std::set<int64_t> DistributedModel::load(const model::StateDict& weights, int64_t version,
                                          const CancelCheck& check) {
+  const schema::CheckpointFormat format = schema::find_format(spec_, weights.shapes);
+  if (std::exchange(format_, format) != format) list_slices();
   std::map<std::string, model::HeldTensor> targets;
   for (const auto& [tensor, stored_name] : schema::match_checkpoint(spec_, weights.shapes)) {
     if (tensor == schema::embedding_name(spec_)) check_tied_head(spec_, weights, stored_name);
@@ -149,7 +154,7 @@ model::StateDict DistributedModel::moments() const {
 void DistributedModel::load_moments(const model::StateDict& stored,
                                     const CancelCheck& check) const {
   std::map<std::string, model::HeldTensor> targets;
-  for (const auto& [tensor, shape] : schema::list_stored_shapes(spec_)) {
+  for (const auto& [tensor, shape] : schema::list_stored_shapes(spec_, format_)) {
     for (const std::string& moment : moment_names()) {
       const std::string key = concat(moment, ".", tensor);
       if (stored.shapes.at(key) != shape) throw std::invalid_argument(key + " has another shape");
@@ -184,7 +189,7 @@ model::HeldTensor DistributedModel::find_slices(const std::string& tensor, const
 model::StateDict DistributedModel::held_state(const std::string& state,
                                               const std::string& prefix) const {
   model::StateDict tensors;
-  for (const auto& [tensor, shape] : schema::list_stored_shapes(spec_))
+  for (const auto& [tensor, shape] : schema::list_stored_shapes(spec_, format_))
     tensors.shapes[prefix + tensor] = shape;
   tensors.locate = [this, state, prefix](const std::string& key) {
     return model::TensorLocation{

@@ -44,7 +44,7 @@ class DistributedModel {
   void restore() const;
 
   // Returns a lazy state dict, which gathers each tensor from the workers when it is read. A tensor
-  // may be a view that the next update changes.
+  // may be a view that the next update changes. The names are in the format that was last loaded.
   [[nodiscard]] model::StateDict weights() const;
   // Returns Adam's moments as a lazy state dict, with the keys "mean.<weight>" and
   // "square.<weight>". It is empty for SGD.
@@ -81,6 +81,7 @@ class DistributedModel {
   control::WorkerGroup group_;
   bool bfloat16_;
   const DistributedModel* base_;
+  schema::CheckpointFormat format_ = schema::CheckpointFormat::original;
   // The slices of each of the checkpoint's tensors, by the rank that owns them. Those that a lower
   // tp rank holds too are in `copies_`.
   using SliceTable = std::map<std::string, std::map<int64_t, std::vector<model::HeldSlice>>>;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "calls/group_transfer.h"
 #include "calls/wire.h"
@@ -46,6 +47,24 @@ int64_t count_computed_tokens(const schema::Group& group, const train::Loss& los
     if (loss.participation(sample) >= min_participation) tokens += std::ssize(sample.tokens);
   }
   return tokens > 0 ? std::ssize(group.prompt.tokens) + tokens : 0;
+}
+
+void add_expert_counts(const model::ExpertCounts& added, model::ExpertCounts& sums) {
+  for (const auto& [module, counts] : added) {
+    std::vector<int64_t>& sum = sums.try_emplace(module, counts.size()).first->second;
+    std::ranges::transform(sum, counts, sum.begin(), std::plus());
+  }
+}
+
+// Adds the means, over the layers with experts, of two measures of their load.
+void add_expert_metrics(const model::ExpertCounts& layers, schema::Metrics& metrics) {
+  const double share = 1 / real(std::max<int64_t>(1, std::ssize(layers)));
+  for (const auto& [module, counts] : layers) {
+    const double experts = real(std::ssize(counts));
+    const double mean = real(std::reduce(counts.begin(), counts.end())) / experts;
+    metrics["expert_imbalance"] += share * real(std::ranges::max(counts)) / mean;
+    metrics["unused_experts"] += share * real(std::ranges::count(counts, 0)) / experts;
+  }
 }
 
 }  // namespace
@@ -169,9 +188,11 @@ control::Future ModelTrainer::reduce(const CancelCheck& check) {
 
 Json ModelTrainer::gather_stats(control::Future reduction, int64_t step, const CancelCheck& check) {
   stats_ = {};
+  expert_counts_.clear();
   double squared_norm = 0;
   for (const control::Response& response : await(std::move(reduction), check)) {
     stats_.add(response.value.body.at("sums").get<train::LossStats>());
+    add_expert_counts(response.value.body.at("expert_counts"), expert_counts_);
     squared_norm += response.value.body.at("squares").get<double>();
     store_scores(response.value.body.at("scores"), scored_in_update_);
   }
@@ -200,6 +221,7 @@ schema::Metrics ModelTrainer::finish_update(control::Future optimizer_step, int6
   if (model_->group().placement().options.reuse_tokens > 0)
     metrics["reused_tokens"] = real(stats_.reused_tokens);
   if (!model_->spec().scalar_head) metrics["logprob_gap"] = stats_.log_prob_gap;
+  add_expert_metrics(expert_counts_, metrics);
   if (const char* name = loss_->flag_metric()) {
     metrics[name] = static_cast<double>(stats_.true_flags) /
                     static_cast<double>(std::max<int64_t>(1, stats_.flags));
@@ -223,6 +245,7 @@ control::CommandHandlers trainer_handlers(WorkerState& state, MakeLoss make_loss
     const auto& shard = state.local_model(command).shard;
     (*training_states)[command.arguments().at("model")] =
         std::make_unique<TrainingState>(*shard, command.arguments(), make_loss, state.mask_store);
+    std::ignore = shard->take_expert_counts();  // a cancelled run may have left some
     for (const model::Bucket& bucket : shard->weights().buckets()) {
       if (model::Offloader::is_offloaded(bucket.grads)) continue;
       bucket.grads.zero_();  // a cancelled run may have left gradients
@@ -261,6 +284,7 @@ control::CommandHandlers trainer_handlers(WorkerState& state, MakeLoss make_loss
     const bool with_scores = command.arguments().at("with_scores");
     command.respond(
         {{{"sums", stats},
+          {"expert_counts", state.shard(command).take_expert_counts()},
           {"squares", state.local_model(command).optimizer->sum_squares()},
           {"scores", with_scores ? list_scores(outputs, training.trained) : NumberedScores()}}});
     training.trained.clear();

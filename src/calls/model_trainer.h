@@ -81,6 +81,7 @@ class ModelTrainer {
   std::vector<control::Future> pending_sends_;
   std::vector<schema::Group*> scored_in_update_;
   train::LossStats stats_;
+  model::ExpertCounts expert_counts_;
 };
 
 control::CommandHandlers trainer_handlers(WorkerState& state, MakeLoss make_loss);

@@ -78,7 +78,8 @@ class ChunkQueue {
     model::Tensor computed;
     if (!stored && held.empty())
       computed = tensors_->read(name).reshape({whole.rows.size, whole.columns.size});
-    for (const schema::Rect& rect : model::split_into_chunks(whole)) {
+    for (const schema::Rect& rect :
+         read_update ? update.split_into_chunks(whole) : model::split_into_chunks(whole)) {
       OutputChunk chunk = {rect, model::slices_within(held, rect), stored};
       if (read_update) chunk.update = update.narrow(rect.rows);
       if (computed.defined()) chunk.computed = model::view_rect(computed, whole, rect);

@@ -24,7 +24,7 @@ inline void from_json(const Json& from, Architecture& to) {
   to = *describe_model(from.get<HfConfig>()).architecture;
 }
 
-ROLLMESH_JSON(LoraSpec, rank, scale, embedding_tokens, head_tokens)
+ROLLMESH_JSON(LoraSpec, rank, scale, embedding_tokens, head_tokens, adapts_experts)
 ROLLMESH_JSON(ModelSpec, architecture, scalar_head, lora)
 ROLLMESH_JSON(MeshShape, dp, pp, tp)
 ROLLMESH_JSON(DeviceMesh, ranks, shape)

@@ -134,6 +134,33 @@ class Kernels {
       const DecayParams& params, const StateWithGrad& state,
       const StateMetadata& metadata) const = 0;
 
+  // Chooses each token's experts from float32 logits [tokens, experts]. Among equals, the expert or
+  // the group with the lower number wins. A token's choices are distinct experts even if its logits
+  // are NaN.
+  [[nodiscard]] virtual Routes route(const Tensor& logits, const RouterLayer& router) const = 0;
+  // Returns the gradient of the logits, given that of the weights. It accumulates the gradient of
+  // the experts' scales.
+  [[nodiscard]] Tensor route_backward(const Tensor& dy, const Tensor& logits, const Tensor& choices,
+                                      const RouterLayer& router) const;
+  // Sorts int32 `choices` [tokens, slots] by expert. A choice of -1 is skipped.
+  [[nodiscard]] virtual ExpertGroups group_by_expert(const Tensor& choices,
+                                                     int64_t experts) const = 0;
+  // Applies each choice's expert to its row of `x`, which has a row per token or per choice. The
+  // result has a row per choice, of zeros if the choice is skipped, and may have the weight's
+  // dtype.
+  [[nodiscard]] virtual Tensor grouped_linear(const Tensor& x, const ExpertGroups& groups,
+                                              const ExpertWeights& weights) const = 0;
+  // Returns each choice's part of the gradient of `x`, and accumulates the gradients of the weight
+  // and of LoRA's factors. `dy` too may have a row per token. The bias is left out: it is the
+  // weight of a layer whose one input is 1.
+  [[nodiscard]] virtual Tensor grouped_linear_backward(const Tensor& dy, const Tensor& x,
+                                                       const ExpertGroups& groups,
+                                                       const ExpertWeights& weights) const = 0;
+  // Returns the float32 sum of each token's weighted rows, in order, and the optional `residual`.
+  // `rows` has a row per choice, and `weights` is float32 [tokens, slots].
+  [[nodiscard]] virtual Tensor combine(const Tensor& rows, const Tensor& weights,
+                                       const Tensor& residual) const = 0;
+
   // The next five functions are the output head's. They work on softmax(logits / temperature), for
   // logits [tokens, vocabulary], and accept 0 tokens.
   //

@@ -49,6 +49,41 @@ struct AdapterBatch {
   Tensor device_rows;       // if defined, a graph's copy of `rows`, which takes their place
 };
 
+// A router, apart from its linear layer. Both vectors are optional, and have a value per expert.
+struct RouterLayer {
+  RouterOptions options;
+  Tensor selection_bias;
+  Parameter expert_scales;
+};
+
+// Each token's experts, best first, and their weights. Both are [tokens, slots].
+struct Routes {
+  Tensor choices;  // int32
+  Tensor weights;  // float32
+};
+
+// A batch's choices, sorted by expert. Choice number `token * slots + slot` is a slot of a token.
+struct ExpertGroups {
+  // The int32 numbers of expert 0's choices in ascending order, then those of expert 1, and so on.
+  // The skipped choices come last.
+  Tensor order;
+  Tensor starts;  // int32: where each expert starts in `order`, and then where the last one ends
+
+  [[nodiscard]] int64_t choices() const { return order.size(0); }
+  [[nodiscard]] int64_t experts() const { return starts.size(0) - 1; }
+};
+
+// A linear layer that each expert has. The last dimension of each tensor is contiguous.
+struct ExpertWeights {
+  Parameter weight;       // [experts, outputs, inputs]
+  Tensor bias = {};       // optional: [experts, outputs]
+  Parameter lora_a = {};  // optional: [experts, rank, inputs]
+  Parameter lora_b = {};  // [experts, outputs, rank]
+  float lora_scale = 1;
+
+  [[nodiscard]] int64_t rank() const { return lora_a.value.defined() ? lora_a.value.size(1) : 0; }
+};
+
 struct NormLayer {
   WeightAndBias params;
   NormOptions options;

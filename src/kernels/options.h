@@ -23,6 +23,10 @@ struct ActivationOptions {
   float linear = 1;
   float cubic = 0;
   bool gated = false;
+  // If not 0, a gated activation is gpt-oss's instead. Gates and ups alternate along the row, the
+  // gate is at most `limit`, and up is clamped to +-limit. The result is
+  // activation(gate) * (up + 1).
+  float limit = 0;
 };
 
 inline constexpr int64_t no_state = -1;
@@ -36,6 +40,20 @@ struct StateSlots {
 
   bool operator==(const StateSlots&) const = default;
 };
+
+// How a router turns a token's logits into `top_k` experts and their weights. See
+// `schema::RouterSpec` for the meaning of each field.
+struct RouterOptions {
+  int64_t top_k = 1;
+  bool is_sigmoid = false;
+  bool renormalizes = true;
+  float scale = 1;
+  int64_t groups = 1;
+  int64_t top_groups = 1;
+};
+
+// Added to the sum by which a router divides its chosen scores, since sigmoids may all be 0.
+inline constexpr float router_epsilon = 1e-20F;
 
 // One sequence's part of a packed batch: its query tokens, and the KV cache slots of all its tokens
 // so far, the queries included.

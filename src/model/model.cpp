@@ -21,7 +21,8 @@ Model::Model(schema::ModelSpec spec, std::shared_ptr<const kernels::Kernels> ker
                       .matched_tp_sizes = parallel_.matched_tp_sizes,
                       .lora = spec_.lora,
                       .find_param = std::bind_front(&Model::find_param, this),
-                      .bfloat16 = storage.bfloat16},
+                      .bfloat16 = storage.bfloat16,
+                      .expert_load = &expert_load_},
       adapter_(spec_, shard_, module_context_),
       rope_cache_(spec_.architecture->ropes, *kernels_) {}
 

@@ -90,6 +90,7 @@ double Optimizer::update(int64_t step, double denominator, double squares) {
   if (norm == 0 && config_.weight_decay == 0 && has_starting_weights()) ++no_op_updates_;
   const kernels::OptimizerStep base_step = make_step(step, scale);
   model_.weights().update([&](std::size_t index) {
+    if (buckets[index].is_frozen) return;
     kernels::OptimizerStep own = base_step;
     own.step_size *= rate_factor(model_.spec(), buckets[index], config_.method);
     model_.kernels().optimizer_step(buckets[index].own, moments_[index], own);

@@ -10,6 +10,7 @@
 #include "kernels/rounding.h"
 #include "kernels/select.h"
 #include "models.h"
+#include "schema/model/llama_style.h"
 
 namespace rollmesh::kernels::cpu::emulated {
 extern const SimdVariant variant;
@@ -91,6 +92,49 @@ void add_attention_variants(schema::Architecture& model) {
   blocks.push_back({norm("tied.norm", model.hidden), tied});
 }
 
+// Adds three layers of experts, which between them use every option.
+void add_expert_layers(schema::Architecture& model) {
+  const auto norm = [&](const std::string& module) {
+    return schema::NormSpec{module, model.hidden, 1e-5};
+  };
+  const auto add_layer = [&](const auto& edit) {
+    const std::string name = concat("extra.", model.layers.size(), ".");
+    schema::ExpertsSpec experts = {model.hidden, 11, 6, 2, {name + "router"}, name + "experts"};
+    edit(name, experts);
+    model.layers.push_back({{{norm(name + "norm"), experts}}});
+  };
+  const auto shared = [&](const std::string& name) {
+    return schema::SharedExpertSpec{
+        schema::llama_style::gated_mlp(name, model.hidden, 19, schema::ActivationFunction::silu)};
+  };
+  add_layer([&](const std::string& name, schema::ExpertsSpec& experts) {
+    experts.router = {.module = name + "router",
+                      .keeps_float32 = true,
+                      .is_sigmoid = true,
+                      .scale = 2.5,
+                      .groups = 3,
+                      .top_groups = 2,
+                      .selection_bias = name + "selection_bias"};
+    experts.original_up = {name + "*.gate", name + "*.up"};
+    experts.shared.emplace(shared(name)).gate = name + "shared_gate";
+  });
+  add_layer([](const std::string& /*name*/, schema::ExpertsSpec& experts) {
+    experts.router.renormalizes = false;
+    experts.router.has_bias = experts.has_bias = experts.transposed = true;
+    experts.clamped = {.alpha = 1.7, .limit = 1.5};
+  });
+  add_layer([&](const std::string& name, schema::ExpertsSpec& experts) {
+    experts.activation = schema::ActivationFunction::gelu_tanh;
+    experts.router.expert_scales = name + "expert_scales";
+    experts.router.norm_gain = name + "router_gain";
+    experts.input_norm = norm(name + "before");
+    experts.output_norm = norm(name + "after");
+    schema::SharedExpertSpec& own = experts.shared.emplace(shared(name));
+    own.input_norm = norm(name + "shared_before");
+    own.output_norm = norm(name + "shared_after");
+  });
+}
+
 }  // namespace
 
 schema::ModelSpec uneven_spec() {
@@ -108,6 +152,7 @@ schema::ModelSpec uneven_spec() {
     };
     add_layer(301);
     add_layer(9);
+    add_expert_layers(model);
     model.embedding_scale = 2.5;
     schema::BlockSpec& block = model.layers[1].blocks.front();
     block.output_norm = {.module = "extra.norm", .width = model.hidden, .weight_offset = 1};
@@ -125,9 +170,8 @@ model::StateDict tiny_weights(const schema::ModelSpec& spec) {
   std::map<std::string, Tensor> tensors;
   for (const schema::ParamSpec& param : schema::list_params(spec)) {
     const bool is_gain = param.shape.size() == 1 && param.kind != schema::ParamKind::bias;
-    for (const schema::ParamPart& part : param.parts)
-      tensors[param.stored_name(part)] =
-          at::randn(param.stored_shape(part)) * 0.2 + (is_gain ? 1 : 0);
+    for (const schema::StoredPart& part : param.stored_parts(schema::CheckpointFormat::original))
+      tensors[part.name] = at::randn(part.shape) * 0.2 + (is_gain ? 1 : 0);
   }
   return {schema::list_stored_shapes(spec),
           [tensors](const std::string& name) { return tensors.at(name); }};

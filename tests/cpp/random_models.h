@@ -49,6 +49,7 @@ class RandomModels {
     return edit_architecture(model(), [&](schema::Architecture& architecture) {
       for (schema::LayerSpec& layer : architecture.layers) {
         std::get<schema::MlpSpec>(layer.blocks.back().kind).intermediate = 8 + up_to(100);
+        if (up_to(3) == 1) layer.blocks.back().kind = experts(architecture, layer);
         if (flip()) layer.blocks.erase(layer.blocks.begin());
       }
     });
@@ -69,6 +70,15 @@ class RandomModels {
   }
 
  private:
+  schema::ExpertsSpec experts(const schema::Architecture& model, const schema::LayerSpec& layer) {
+    const std::string name = layer.blocks.back().linears().front().module();
+    schema::ExpertsSpec spec = {model.hidden, 8 + up_to(30), up_to(3), 1, {name + ".router"}, name};
+    spec.has_bias = flip();
+    if (flip()) spec.clamped = {1, 1};
+    if (flip()) spec.router.selection_bias = name + ".selection_bias";
+    return spec;
+  }
+
   std::mt19937 random_;
 };
 

@@ -78,12 +78,14 @@ def test_kernels_fit_in_registers_and_shared_memory(device, workload, capability
 
 
 @TARGETS
-@pytest.mark.parametrize("workload", ["qwen3", "head_sizes", "options"])
+@pytest.mark.parametrize("workload", ["qwen3", "head_sizes", "options", "experts"])
 def test_tiles_that_must_agree_use_the_same_tensor_cores(device, workload, capability):
     """The interpreter rounds all tensor-core instructions alike, but a GPU need not."""
     used = {}
     for variant, kernel in build(device, workload, capability):
-        if match := re.fullmatch(r"(linear) bf16 .*|(?:attention|decoding) (.*)", variant.tile):
+        if match := re.fullmatch(
+            r"(linear|experts) bf16 .*|(?:attention|decoding) (.*)", variant.tile
+        ):
             instructions = re.findall(r"(mma\.sync|wgmma\.mma|tcgen05\.mma)", kernel.asm["ptx"])
             keys = list_tiles(capability)[variant.tile].sizes.get("block_keys")
             used.setdefault(match[1] or match[2], set()).update(

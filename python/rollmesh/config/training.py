@@ -150,10 +150,13 @@ class CriticConfig(Section):
 
 class LoraConfig(Section):
     rank: Annotated[int, Field(ge=1, le=4096)] = 16
-    """Sets the rank of the adapters, which are on every linear layer except the output head.
-    Without a `lora` section, all weights train."""
+    """Sets the rank of the adapters, which are on every linear layer except the output head
+    and the routers of experts. Without a `lora` section, all weights train."""
     alpha: Positive = 32.0
     """The adapters' output is scaled by alpha / rank."""
+    experts: bool = True
+    """Gives each routed expert adapters of its own. If false, the routed experts stay frozen. A
+    shared expert is adapted either way."""
 
 
 class OptimizerConfig(Section):

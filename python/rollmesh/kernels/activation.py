@@ -1,10 +1,26 @@
 """Elementwise functions: the MLP's activation, a sigmoid gate, and the soft cap of logits.
 
-The activation is x * sigmoid(linear * x + cubic * x^3), with or without a gate.
+The activation is x * sigmoid(linear * x + cubic * x^3), with or without a gate. In its `clamped`
+form, gates and ups alternate along a row, both are limited, and up gains 1.
 """
 
 import triton
 import triton.language as tl
+
+
+@triton.jit
+def _locate(
+    row: tl.tensor, column: tl.tensor, width: tl.tensor, gated: tl.constexpr, clamped: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the offsets of the gates and of the ups for the outputs at `row + column`."""
+    gates = (2 * row if gated else row) + (2 * column if clamped else column)
+    return gates, gates + (1 if clamped else width)
+
+
+@triton.jit
+def _limit(values: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """Returns the smaller of each value and the limit. Unlike `tl.minimum`, it keeps NaN."""
+    return tl.where(values > limit, limit, values)
 
 
 @triton.jit
@@ -14,17 +30,22 @@ def activate(
     width: tl.tensor,
     linear: tl.tensor,
     cubic: tl.tensor,
+    limit: tl.tensor,
     gated: tl.constexpr,
+    clamped: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * width
     column = tl.program_id(1) * block + tl.arange(0, block)
     inside = column < width
-    source = (2 * row if gated else row) + column
-    gate = tl.load(x + source, inside).to(tl.float32)
+    gates, ups = _locate(row, column, width, gated, clamped)
+    gate = tl.load(x + gates, inside).to(tl.float32)
+    if clamped:
+        gate = _limit(gate, limit)
     values = gate * tl.sigmoid(gate * (linear + cubic * gate * gate))
     if gated:
-        values *= tl.load(x + source + width, inside).to(tl.float32)
+        up = tl.load(x + ups, inside).to(tl.float32)
+        values *= 1 - _limit(-_limit(up, limit), limit) if clamped else up
     tl.store(y + row + column, values, inside)
 
 
@@ -36,22 +57,29 @@ def activate_backward(
     width: tl.tensor,
     linear: tl.tensor,
     cubic: tl.tensor,
+    limit: tl.tensor,
     gated: tl.constexpr,
+    clamped: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * width
     column = tl.program_id(1) * block + tl.arange(0, block)
     inside = column < width
-    source = (2 * row if gated else row) + column
-    gate = tl.load(x + source, inside).to(tl.float32)
+    gates, ups = _locate(row, column, width, gated, clamped)
+    raw_gate = tl.load(x + gates, inside).to(tl.float32)
+    gate = _limit(raw_gate, limit) if clamped else raw_gate
     grad = tl.load(dy + row + column, inside).to(tl.float32)
     square = cubic * gate * gate
     sigmoid = tl.sigmoid(gate * (linear + square))
     if gated:
-        tl.store(dx + source + width, grad * gate * sigmoid, inside)
-        grad *= tl.load(x + source + width, inside).to(tl.float32)
+        up, up_grad = tl.load(x + ups, inside).to(tl.float32), grad * gate * sigmoid
+        if clamped:
+            up_grad = tl.where(tl.abs(up) > limit, 0.0, up_grad)
+            up = tl.where(raw_gate > limit, 0.0, 1 - _limit(-_limit(up, limit), limit))
+        tl.store(dx + ups, up_grad, inside)
+        grad *= up
     slope = sigmoid * (1 + gate * (1 - sigmoid) * (linear + 3 * square))
-    tl.store(dx + source, grad * slope, inside)
+    tl.store(dx + gates, grad * slope, inside)
 
 
 @triton.jit

@@ -15,6 +15,7 @@ import torch
 from rollmesh._engine import core
 from rollmesh.config.training import LoraConfig
 from rollmesh.errors import InputError
+from rollmesh.models import expert_adapters
 from rollmesh.models.config_keys import check_adapter_keys
 from rollmesh.models.model_files import ModelFiles
 from rollmesh.models.pretrained import ADAPTER_CONFIG, Pretrained
@@ -36,8 +37,7 @@ def save_adapters(
     base: Pretrained,
     folder: Path,
 ) -> None:
-    adapters = trained.weights()
-    modules = {name.split(".")[-3] for name in adapters.shapes if ".lora_A." in name}
+    adapters = expert_adapters.to_peft(trained.weights())
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if model.scalar_head else "CAUSAL_LM",
@@ -45,14 +45,18 @@ def save_adapters(
         "revision": base.files.commit,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
-        "target_modules": sorted(modules),
+        **_list_targets(model),
         "modules_to_save": ["score"] if model.scalar_head else None,
         "fan_in_fan_out": base.config.model_type == "gpt2",
     }
     if model.text_model_prefix:
-        config |= _locate_text_model(model, modules)
         names = {model.transformers_name(name): name for name in adapters.shapes}
         adapters = core.rename_tensors(adapters, names)
+    if model.text_model_prefix and not model.scalar_head:
+        # AutoModelForCausalLM has no class for some of these models, and only the language model's
+        # for others. PEFT reads `auto_mapping` only if there is no task.
+        mapping = {"base_model_class": model.transformers_class, "parent_library": "transformers"}
+        config |= {"task_type": None, "auto_mapping": mapping}
     if model.embedding_tokens:
         rows = {model.embedding_name: model.embedding_tokens, model.lm_head_name: model.head_tokens}
         config["trainable_token_indices"] = {
@@ -62,18 +66,38 @@ def save_adapters(
     save_tensors(adapters, torch.float32, folder, STEM, trained.group, in_shards=False)
 
 
-def _locate_text_model(model: core.ModelSpec, modules: set[str]) -> dict[str, Any]:
-    """Returns the keys with which PEFT finds the language model within a multimodal model."""
-    # A list of names would also match the vision tower's modules.
-    keys: dict[str, Any] = {
-        "target_modules": rf"{re.escape(model.text_model_prefix)}.*\.({'|'.join(sorted(modules))})"
-    }
-    if not model.scalar_head:
-        # AutoModelForCausalLM has no class for some of these models, and only the language model's
-        # for others. PEFT reads `auto_mapping` only if there is no task.
-        mapping = {"base_model_class": model.transformers_class, "parent_library": "transformers"}
-        keys |= {"task_type": None, "auto_mapping": mapping}
+def _list_targets(model: core.ModelSpec) -> dict[str, Any]:
+    """Returns the keys of adapter_config.json that say what the model's adapter covers."""
+    shapes = core.list_stored_shapes(model)
+    modules = [
+        _module_of(model.transformers_name(name))
+        for name, shape in shapes.items()
+        if ".lora_A." in name and not expert_adapters.is_stacked(shape)
+    ]
+    names = sorted({module.rpartition(".")[2] for module in modules})
+    keys: dict[str, Any] = {"target_modules": names}
+    if model.has_experts:
+        # PEFT would take a bare name such as `down_proj` to mean the experts too.
+        keys["target_modules"] = modules
+    elif model.text_model_prefix:
+        # A list of bare names would also match the vision tower's modules.
+        keys["target_modules"] = rf"{re.escape(model.text_model_prefix)}.*\.({'|'.join(names)})"
+    if any(map(expert_adapters.is_stacked, shapes.values())):
+        keys["target_parameters"] = expert_adapters.TARGET_PARAMETERS
     return keys
+
+
+def _module_of(factor: str) -> str:
+    return factor.removeprefix(_PREFIX).rpartition(".lora_")[0]
+
+
+def open_saved_adapter(folder: Path, model: core.ModelSpec) -> core.StateDict:
+    """Returns the weights that `save_adapters` wrote, in the engine's layout."""
+    stored = open_tensors([folder / f"{STEM}.safetensors"])
+    shapes = core.list_stored_shapes(model)
+    return expert_adapters.from_peft(
+        stored, {model.transformers_name(name): shape for name, shape in shapes.items()}
+    )
 
 
 def read_trainable_tokens(folder: Path, model: core.ModelSpec) -> list[int]:
@@ -89,7 +113,8 @@ class _AdapterConfig(pydantic.BaseModel, strict=True):
     peft_type: Literal["LORA"]
     r: Annotated[int, pydantic.Field(ge=1, le=2**16)]
     lora_alpha: pydantic.FiniteFloat
-    target_modules: list[str] | str
+    target_modules: list[str] | str | None
+    target_parameters: list[str] | None = None
     exclude_modules: list[str] | str | None = None
     layers_to_transform: list[int] | int | None = None
     layers_pattern: list[str] | str | None = None
@@ -168,11 +193,15 @@ class _AdapterConfig(pydantic.BaseModel, strict=True):
             )
         return embedding, [] if model.is_tied else head
 
+    def targets_experts(self, weight: str) -> bool:
+        """Returns whether PEFT would adapt a stacked weight like `...mlp.experts.down_proj`."""
+        return _matches(self.target_parameters or [], weight)
+
     def targets(self, module: str) -> bool:
         """Returns whether PEFT would adapt a linear layer like `model.layers.0.mlp.up_proj`."""
         if self.exclude_modules and _matches(self.exclude_modules, module):
             return False
-        targets, layers = self.target_modules, self.layers_to_transform
+        targets, layers = self.target_modules or [], self.layers_to_transform
         if isinstance(targets, str):
             return targets.lower() == "all-linear" or _matches(targets, module)
         if module in targets or layers in (None, []):
@@ -216,10 +245,15 @@ class LoraAdapter:
             config.check_servable()
             embedding, head = config.list_tokens(base.model)
             alpha = config.lora_alpha * (math.sqrt(config.r) if config.use_rslora else 1)
-            self.model = core.with_trainable_tokens(
-                core.with_lora(base.model, config.r, alpha), sorted(embedding), sorted(head)
-            )
+            adapted = core.with_lora(base.model, config.r, alpha, bool(config.target_parameters))
+            self.model = core.with_trainable_tokens(adapted, sorted(embedding), sorted(head))
             self._shapes = core.list_stored_shapes(self.model)
+            self._stacked = {
+                name: shape
+                for name, shape in self._shapes.items()
+                if expert_adapters.is_stacked(shape)
+                and config.targets_experts(_module_of(self.model.transformers_name(name)))
+            }
             has_tokenizer = self._files.find("tokenizer_config.json")
         # The engine wants trainable token rows sorted by id, but PEFT stores them in any order.
         self._row_orders = {
@@ -243,6 +277,7 @@ class LoraAdapter:
                 raise InputError(f"there is no {STEM}.safetensors. Pickled weights are not read.")
             stored = open_tensors([path])
             stored = core.rename_tensors(stored, self._match_names(set(stored.shapes)))
+            stored = expert_adapters.from_peft(stored, self._stacked)
             given = stored.shapes
             computed = {
                 name: given.get(name, shape)
@@ -258,9 +293,13 @@ class LoraAdapter:
             yield core.overlay(stored, core.StateDict(computed, read))
 
     def _match_names(self, given: set[str]) -> dict[str, str]:
-        """Maps the engine's name of each of the file's tensors to its `given` name there."""
+        """Maps the engine's name of each of the file's tensors to its `given` name there. The
+        factors of experts keep PEFT's names, apart from the prefix."""
+        plain = [
+            own for own, shape in self._shapes.items() if not expert_adapters.is_stacked(shape)
+        ]
         names = {}
-        for own in self._shapes:
+        for own in (*plain, *expert_adapters.find_engine_names(self._stacked)):
             candidates = self.model.list_stored_names(own)
             names[own] = next((name for name in candidates if name in given), candidates[0])
         if unknown := given - set(names.values()):
@@ -270,9 +309,10 @@ class LoraAdapter:
             )
         targeted = {
             name
-            for name in names.values()
-            if name.endswith(_TRAINABLE_TOKENS_SUFFIX)
-            or self._config.targets(name.removeprefix(_PREFIX).rpartition(".lora_")[0])
+            for own, name in names.items()
+            if own not in self._shapes
+            or own.endswith(_TRAINABLE_TOKENS_SUFFIX)
+            or self._config.targets(_module_of(name))
         }
         if mismatched := given ^ targeted:
             name = min(mismatched)

@@ -41,6 +41,9 @@ _EVERY_MODEL = ConfigKeys(
         # Dropout is never applied, and initial values are overwritten.
         "attention_dropout attn_pdrop embd_pdrop resid_pdrop gradient_checkpointing "
         "initializer_range initializer_factor init_std "
+        # These configure the experts' balancing loss and their noise in training, which like
+        # dropout are never applied.
+        "output_router_logits router_aux_loss_coef router_jitter_noise "
         # These configure heads that Rollmesh does not have.
         "classifier_dropout hidden_dropout summary_type summary_use_proj summary_activation "
         "summary_proj_to_labels summary_first_dropout summary_last_dropout "
@@ -58,7 +61,7 @@ _EVERY_MODEL = ConfigKeys(
 ADAPTER_KEYS = ConfigKeys(
     honoured=_names(
         "peft_type task_type r lora_alpha use_rslora init_lora_weights trainable_token_indices "
-        "target_modules exclude_modules layers_to_transform layers_pattern"
+        "target_modules target_parameters exclude_modules layers_to_transform layers_pattern"
     ),
     harmless=_names(
         "peft_version auto_mapping base_model_name_or_path revision inference_mode runtime_config "
@@ -70,7 +73,7 @@ ADAPTER_KEYS = ConfigKeys(
     ),
     refused=_names(
         "bias lora_bias modules_to_save rank_pattern alpha_pattern layer_replication use_dora "
-        "use_qalora use_bdlora target_parameters alora_invocation_tokens megatron_config "
+        "use_qalora use_bdlora alora_invocation_tokens megatron_config "
         "velora_config monteclora_config arrow_config kasa_config"
     ),
 )

@@ -161,7 +161,9 @@ class Job:
             )
         if scalar_head:
             model = core.with_scalar_head(model)
-        return core.with_lora(model, lora.rank, lora.alpha) if lora and adapted else model
+        if lora and adapted:
+            model = core.with_lora(model, lora.rank, lora.alpha, lora.experts)
+        return model
 
     def room_for_prompts(self, limit: int | None) -> int:
         return room_for_prompts(self.settings, self.pretrained.model.max_positions, limit)

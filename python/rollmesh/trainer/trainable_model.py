@@ -64,7 +64,7 @@ class TrainableModel:
         self._build(tokens)
         try:
             if self.base:
-                adapter = open_tensors([folder / f"{adapters.STEM}.safetensors"])
+                adapter = adapters.open_saved_adapter(folder, self._model)
                 self._job.load(self.engine_model, adapter, version)
             else:
                 with Pretrained(str(folder)).open_weights() as weights:

@@ -259,34 +259,60 @@ class PartitionRunner {
   bool uses_pairs_;
 };
 
+// Divides the output of a GEMM into partitions for a number of threads.
+class Partitions {
+ public:
+  Partitions(const SimdVariant& variant, const GemmArgs& args, int64_t threads)
+      : variant_(variant), args_(args), depth_blocks_(ceil_div(args.depth, args.blocking.depth)) {
+    const int64_t rows = args.a.outer;
+    const int64_t block_depth = split_evenly(args.depth, depth_blocks_, 0, depth_unit).size;
+    const int64_t panels_per_block =
+        std::max<int64_t>(1, args.blocking.packed_floats / block_depth / variant.panel_width);
+    column_blocks_ = ceil_div(args.b.outer, panels_per_block * variant.panel_width);
+    // The number of row blocks is a multiple of this where possible, so that the partitions divide
+    // evenly among the threads.
+    const int64_t multiple = threads / std::gcd(column_blocks_, threads);
+    row_blocks_ = std::min(multiple * ceil_div(rows, multiple * max_partition_rows),
+                           ceil_div(rows, row_unit));
+  }
+
+  [[nodiscard]] int64_t count() const { return column_blocks_ * row_blocks_; }
+
+  void run(int64_t partition, PartitionProgress& progress) const {
+    thread_local GemmWorkspace workspace;
+    PartitionRunner(variant_, args_, workspace)
+        .run(split_evenly(args_.a.outer, row_blocks_, partition / column_blocks_, row_unit),
+             split_evenly(args_.b.outer, column_blocks_, partition % column_blocks_,
+                          variant_.panel_width),
+             depth_blocks_, progress);
+  }
+
+ private:
+  const SimdVariant& variant_;
+  const GemmArgs& args_;
+  int64_t depth_blocks_;
+  int64_t column_blocks_;
+  int64_t row_blocks_;
+};
+
 }  // namespace
 
 void gemm(const SimdVariant& variant, const GemmArgs& args) {
-  const int64_t rows = args.a.outer;
-  const int64_t columns = args.b.outer;
-  const int64_t depth_blocks = ceil_div(args.depth, args.blocking.depth);
-  const int64_t block_depth = split_evenly(args.depth, depth_blocks, 0, depth_unit).size;
-  const int64_t panels_per_block =
-      std::max<int64_t>(1, args.blocking.packed_floats / block_depth / variant.panel_width);
-  const int64_t column_blocks = ceil_div(columns, panels_per_block * variant.panel_width);
-  // The number of row blocks is a multiple of this where possible, so that the partitions divide
-  // evenly among the threads.
-  const int64_t row_block_multiple = thread_count() / std::gcd(column_blocks, thread_count());
-  const int64_t row_blocks =
-      std::min(row_block_multiple * ceil_div(rows, row_block_multiple * max_partition_rows),
-               ceil_div(rows, row_unit));
-  const int64_t partitions = column_blocks * row_blocks;
-  std::vector<PartitionProgress> progress(partitions);
+  const Partitions partitions(variant, args, thread_count());
+  const int64_t count = partitions.count();
+  std::vector<PartitionProgress> progress(count);
   // Each partition is scheduled twice. Cores vary in speed from moment to moment, so a thread that
   // finishes early joins a partition that is still running and takes some of its work items.
-  parallel_for(partitions > 1 ? 2 * partitions : 1, [&](int64_t task) {
-    thread_local GemmWorkspace workspace;
-    const int64_t partition = task % partitions;
-    PartitionRunner(variant, args, workspace)
-        .run(split_evenly(rows, row_blocks, partition / column_blocks, row_unit),
-             split_evenly(columns, column_blocks, partition % column_blocks, variant.panel_width),
-             depth_blocks, progress[partition]);
-  });
+  parallel_for(count > 1 ? 2 * count : 1,
+               [&](int64_t task) { partitions.run(task % count, progress[task % count]); });
+}
+
+void gemm_on_this_thread(const SimdVariant& variant, const GemmArgs& args) {
+  const Partitions partitions(variant, args, 1);
+  for (int64_t partition = 0; partition < partitions.count(); ++partition) {
+    PartitionProgress progress = {};
+    partitions.run(partition, progress);
+  }
 }
 
 }  // namespace rollmesh::kernels::cpu

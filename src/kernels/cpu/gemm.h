@@ -20,6 +20,20 @@ struct GemmBlocking {
   int64_t packed_floats;
 };
 
+// Cache blocking for the three GEMMs of a linear layer. Each depth block reads and writes the whole
+// output, so deeper blocks save memory traffic. The weight gradient also needs blocks with many
+// columns, because it transposes `dy` again for every block of columns. The sizes grow with the
+// vector width since the L2 cache does: 512 KiB is usual with AVX2, and 1 MiB or more with AVX-512.
+inline GemmBlocking forward_blocking(const SimdVariant& variant) {
+  return {96 * variant.lanes, int64_t{72} * 1024};
+}
+inline GemmBlocking input_grad_blocking(const SimdVariant& variant) {
+  return {64 * variant.lanes, 3 * variant.lanes * 1024};
+}
+inline GemmBlocking weight_grad_blocking(const SimdVariant& variant) {
+  return {40 * variant.lanes, 12 * variant.lanes * 1024};
+}
+
 // Describes the GEMM out(i, j) = addend(i, j) + the sum over k of a(i, k) * b(j, k).
 //
 // `b` is packed into panels, one block at a time. `a` is broadcast one element at a time, and is
@@ -44,5 +58,7 @@ struct GemmArgs {
 
 // Runs the GEMM on torch's threads.
 void gemm(const SimdVariant& variant, const GemmArgs& args);
+// Gives the same bits without any other thread, for a caller that is one task of many.
+void gemm_on_this_thread(const SimdVariant& variant, const GemmArgs& args);
 
 }  // namespace rollmesh::kernels::cpu

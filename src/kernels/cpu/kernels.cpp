@@ -13,20 +13,6 @@
 namespace rollmesh::kernels::cpu {
 namespace {
 
-// Cache blocking for the three GEMMs of a linear layer. Each depth block reads and writes the whole
-// output, so deeper blocks save memory traffic. The weight gradient also needs blocks with many
-// columns, because it transposes `dy` again for every block of columns. The sizes grow with the
-// vector width since the L2 cache does: 512 KiB is usual with AVX2, and 1 MiB or more with AVX-512.
-GemmBlocking forward_blocking(const SimdVariant& variant) {
-  return {96 * variant.lanes, int64_t{72} * 1024};
-}
-GemmBlocking input_grad_blocking(const SimdVariant& variant) {
-  return {64 * variant.lanes, 3 * variant.lanes * 1024};
-}
-GemmBlocking weight_grad_blocking(const SimdVariant& variant) {
-  return {40 * variant.lanes, 12 * variant.lanes * 1024};
-}
-
 // The number of elements in one task of the optimiser, and in one float32 partial sum of squares.
 constexpr int64_t optimizer_block = 16384;
 

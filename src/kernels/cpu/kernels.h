@@ -48,6 +48,15 @@ class Kernels final : public kernels::Kernels {
                                                   const Tensor& queries, const KeyValues& kv,
                                                   const AttentionMetadata& metadata,
                                                   const AttentionOptions& options) const override;
+  [[nodiscard]] Routes route(const Tensor& logits, const RouterLayer& router) const override;
+  [[nodiscard]] ExpertGroups group_by_expert(const Tensor& choices, int64_t experts) const override;
+  [[nodiscard]] Tensor grouped_linear(const Tensor& x, const ExpertGroups& groups,
+                                      const ExpertWeights& weights) const override;
+  [[nodiscard]] Tensor grouped_linear_backward(const Tensor& dy, const Tensor& x,
+                                               const ExpertGroups& groups,
+                                               const ExpertWeights& weights) const override;
+  [[nodiscard]] Tensor combine(const Tensor& rows, const Tensor& weights,
+                               const Tensor& residual) const override;
   void cap_logits(const Tensor& logits, float cap) const override;
   [[nodiscard]] Tensor causal_conv(const Tensor& x, const Tensor& weight, const Tensor& history,
                                    const StateMetadata& metadata) const override;

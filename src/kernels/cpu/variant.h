@@ -148,6 +148,9 @@ struct SimdVariant {
   // if `high` is null.
   void (*interleave)(const Bfloat16* low, const Bfloat16* high, int64_t size, float* to);
 
+  // Computes sums += factor * x.
+  void (*add_scaled)(const float* x, float factor, int64_t size, float* sums);
+
   void (*norm)(const NormRow&, const float* bias, float* y);
   // Writes `dx`, and adds this row's contribution to `weight_grad`.
   void (*norm_backward)(const NormRow&, const float* dy, const float* residual_grad, float* dx,

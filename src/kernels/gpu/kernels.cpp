@@ -22,7 +22,9 @@ Tensor Kernels::activate(const Tensor& x, ActivationOptions options) const {
                     {"width", Size{width}},
                     {"linear", options.linear},
                     {"cubic", options.cubic},
-                    {"gated", Constant{options.gated ? 1 : 0}}});
+                    {"limit", options.limit},
+                    {"gated", Constant{options.gated ? 1 : 0}},
+                    {"clamped", Constant{options.limit > 0 ? 1 : 0}}});
   return y;
 }
 
@@ -37,7 +39,9 @@ Tensor Kernels::activate_backward(const Tensor& dy, const Tensor& x,
                     {"width", Size{dy.size(1)}},
                     {"linear", options.linear},
                     {"cubic", options.cubic},
-                    {"gated", Constant{options.gated ? 1 : 0}}});
+                    {"limit", options.limit},
+                    {"gated", Constant{options.gated ? 1 : 0}},
+                    {"clamped", Constant{options.limit > 0 ? 1 : 0}}});
   return dx;
 }
 

@@ -76,7 +76,12 @@ Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const WeightAnd
 }
 
 Tensor Kernels::activate(const Tensor& x, ActivationOptions options) const {
-  const std::vector<Tensor> halves = x.to(at::kFloat).chunk(options.gated ? 2 : 1, -1);
+  std::vector<Tensor> halves = x.to(at::kFloat).chunk(options.gated ? 2 : 1, -1);
+  if (options.limit > 0) {
+    halves = x.to(at::kFloat).unflatten(-1, {-1, 2}).unbind(-1);
+    halves = {halves[0].clamp_max(options.limit),
+              halves[1].clamp(-options.limit, options.limit) + 1};
+  }
   const Tensor& input = halves.front();
   const Tensor y = input * at::sigmoid(input * (options.linear + options.cubic * input.square()));
   return options.gated ? y * halves.back() : y;

@@ -5,6 +5,7 @@
 
 #include "kernels/reference/kernels.h"
 #include "model/blocks/attention.h"
+#include "model/blocks/experts.h"
 #include "model/blocks/mlp.h"
 
 namespace rollmesh::model {
@@ -20,6 +21,9 @@ struct BlockFactory {
   }
   std::unique_ptr<Block> operator()(const schema::MlpSpec& /*spec*/) const {
     return std::make_unique<Mlp>(kind, context);
+  }
+  std::unique_ptr<Block> operator()(const schema::ExpertsSpec& /*spec*/) const {
+    return std::make_unique<Experts>(kind, context);
   }
 };
 

@@ -1,30 +1,17 @@
 #include "model/blocks/mlp.h"
 
-#include <numbers>
+#include "model/modules/activation.h"
 
 namespace rollmesh::model {
-namespace {
 
 using schema::MlpSpec;
-
-kernels::ActivationOptions make_activation_options(const MlpSpec& spec) {
-  if (spec.activation == schema::ActivationFunction::silu) return {.gated = spec.is_gated};
-  // The kernels compute x * sigmoid(linear * x + cubic * x^3). The tanh form of GELU is x *
-  // sigmoid(2u), with u = sqrt(2 / pi) * (x + 0.044715 x^3).
-  constexpr double linear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  return {.linear = static_cast<float>(linear),
-          .cubic = static_cast<float>(0.044715 * linear),
-          .gated = spec.is_gated};
-}
-
-}  // namespace
 
 Mlp::Mlp(const schema::BlockKind& spec, const ModuleContext& context)
     : Block(spec, context),
       spec_(std::get<MlpSpec>(spec)),
       up_(spec_.up_linear(), context),
       down_(spec_.down_linear(), context),
-      activation_(make_activation_options(spec_)) {}
+      activation_(make_activation_options(spec_.activation, spec_.is_gated)) {}
 
 Tensor Mlp::forward(const Tensor& x, const Tensor& skip, const ForwardContext& context,
                     BlockActivations& activations) const {

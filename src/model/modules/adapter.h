@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "model/modules/expert_bank.h"
 #include "model/modules/lora.h"
 #include "model/modules/trainable_tokens.h"
 #include "schema/parallel/shard.h"
@@ -18,10 +19,18 @@ class Adapter {
     for (const schema::BlockSpec* block : schema::list_blocks(spec, shard)) {
       for (const schema::LinearSpec& linear : block->linears())
         loras_.try_emplace(linear.module(), linear, context);
+      if (const auto* experts = std::get_if<schema::ExpertsSpec>(&block->kind)) {
+        for (const schema::LinearSpec& linear : {experts->up_linear(), experts->down_linear()})
+          experts_.emplace(linear.module(), find_expert_weights(linear, context));
+      }
     }
   }
 
   [[nodiscard]] const Lora& lora(const std::string& module) const { return loras_.at(module); }
+  // The weights of a linear layer of routed experts, with the adapter's factors if it has any.
+  [[nodiscard]] const kernels::ExpertWeights& expert_weights(const std::string& module) const {
+    return experts_.at(module);
+  }
   [[nodiscard]] const TrainableTokens& embedding_tokens() const { return embedding_tokens_; }
   [[nodiscard]] const TrainableTokens& head_tokens() const { return head_tokens_; }
 
@@ -29,6 +38,7 @@ class Adapter {
   TrainableTokens embedding_tokens_;
   TrainableTokens head_tokens_;
   std::unordered_map<std::string, Lora> loras_;
+  std::unordered_map<std::string, kernels::ExpertWeights> experts_;
 };
 
 }  // namespace rollmesh::model

@@ -5,6 +5,7 @@
 
 #include "comm/process_group.h"
 #include "kernels/kernels.h"
+#include "model/modules/expert_load.h"
 #include "schema/model/model_spec.h"
 
 namespace rollmesh::model {
@@ -21,7 +22,8 @@ struct ModuleContext {
   // This rank's part of a weight, whether it is the model's own or its LoRA base's. The tensors are
   // undefined if the rank holds none of it.
   std::function<kernels::Parameter(const std::string& module, schema::ParamKind kind)> find_param;
-  bool bfloat16 = false;  // whether the matrices are stored in bfloat16
+  bool bfloat16 = false;              // whether the matrices are stored in bfloat16
+  ExpertLoad* expert_load = nullptr;  // if not null, backward passes count their routes in it
 
   [[nodiscard]] kernels::WeightAndBias find_weight_and_bias(const std::string& module) const {
     return {find_param(module, schema::ParamKind::weight),

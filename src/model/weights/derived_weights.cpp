@@ -5,7 +5,6 @@
 #include <ATen/ops/zeros.h>
 
 #include <cmath>
-#include <set>
 
 #include "base/random.h"
 
@@ -30,6 +29,62 @@ Tensor init_lora_a(const ParamRegion& region, int64_t seed) {
   return at::zeros({rows.size, columns.size})
       .uniform_(-bound, bound, at::detail::createCPUGenerator(own_seed));
 }
+
+// Reads what an adapter adds to each tensor of its base's checkpoint.
+class UpdateReader {
+ public:
+  UpdateReader(const schema::ModelSpec& spec, StateDict adapters, schema::CheckpointFormat format)
+      : adapters_(std::move(adapters)), scale_(spec.lora.scale) {
+    for (const schema::ParamSpec& param : schema::list_params(schema::base_of(spec))) {
+      if (param.lora != schema::LoraUse::low_rank) continue;
+      const std::vector<schema::StoredPart> parts = param.stored_parts(format);
+      for (std::size_t index = 0; index < parts.size(); ++index) {
+        const std::string module =
+            schema::adapter_prefix + param.parts[param.experts > 0 ? 0 : index].module;
+        if (!adapters_.shapes.contains(module + ".lora_A.weight")) continue;
+        const bool is_one_expert = param.experts > parts[index].experts;
+        targets_[parts[index].name] = {module, param.transposed,
+                                       is_one_expert ? parts[index].rows : Range()};
+        ++factors_[module].tensors;
+      }
+    }
+  }
+
+  [[nodiscard]] bool adapts(const std::string& name) const { return targets_.contains(name); }
+
+  // Hundreds of tensors may share the stacked factors of a layer's experts. The factors are
+  // therefore kept until there has been a read for each of those tensors.
+  LowRankUpdate read(const std::string& name) {
+    const Target& target = targets_.at(name);
+    Factors& factors = factors_.at(target.module);
+    if (factors.reads == 0) {
+      factors.whole = {adapters_.read(target.module + ".lora_A.weight").cpu(),
+                       adapters_.read(target.module + ".lora_B.weight").cpu(), scale_,
+                       target.transposed};
+    }
+    factors.reads = (factors.reads + 1) % factors.tensors;
+    const LowRankUpdate whole =
+        factors.reads == 0 ? std::exchange(factors.whole, {}) : factors.whole;
+    return target.rows.size > 0 ? whole.narrow(target.rows) : whole;
+  }
+
+ private:
+  struct Target {
+    std::string module;
+    bool transposed = false;
+    Range rows;  // empty unless the tensor holds only some rows of stacked experts
+  };
+  struct Factors {
+    int64_t tensors = 0;
+    int64_t reads = 0;
+    LowRankUpdate whole;
+  };
+
+  StateDict adapters_;
+  double scale_;
+  std::map<std::string, Target> targets_;   // by tensor
+  std::map<std::string, Factors> factors_;  // by module
+};
 
 }  // namespace
 
@@ -59,27 +114,16 @@ StateDict merge_adapters(const schema::ModelSpec& spec, const StateDict& base,
                          const StateDict& adapters) {
   const schema::ModelSpec plain = schema::base_of(spec);
   const std::map<std::string, std::string> names = schema::match_checkpoint(plain, base.shapes);
-  std::set<std::string> transposed;
-  for (const schema::ParamSpec& param : schema::list_params(plain)) {
-    for (const schema::ParamPart& part : param.parts) {
-      if (param.transposed) transposed.insert(param.stored_name(part));
-    }
-  }
+  const schema::CheckpointFormat format = schema::find_format(plain, base.shapes);
   std::map<std::string, schema::ParamSpec> token_rows;
   for (const schema::ParamSpec& param : schema::list_params(spec)) {
     if (param.kind == ParamKind::token_rows) token_rows.emplace(base_weight_name(param), param);
   }
   // Returns the function that reads a weight's update, or null if LoRA does not adapt the weight.
-  const auto find_update =
-      [adapters = std::make_shared<const StateDict>(adapters), transposed,
-       scale = spec.lora.scale](const std::string& name) -> std::function<LowRankUpdate()> {
-    const std::string module = schema::adapter_prefix + name.substr(0, name.rfind('.'));
-    if (!name.ends_with(".weight") || !adapters->shapes.contains(module + ".lora_A.weight"))
-      return nullptr;
-    return [adapters, module, scale, is_transposed = transposed.contains(name)] {
-      return LowRankUpdate{adapters->read(module + ".lora_A.weight").cpu(),
-                           adapters->read(module + ".lora_B.weight").cpu(), scale, is_transposed};
-    };
+  const auto find_update = [reader = std::make_shared<UpdateReader>(spec, adapters, format)](
+                               const std::string& name) -> std::function<LowRankUpdate()> {
+    if (!reader->adapts(name)) return nullptr;
+    return [reader, name] { return reader->read(name); };
   };
   const auto read = [=](const std::string& name) {
     const std::string own = schema::adapter_prefix + name;
@@ -103,7 +147,7 @@ StateDict merge_adapters(const schema::ModelSpec& spec, const StateDict& base,
       return TensorLocation();
     return TensorLocation{location.stored, find_update(name)};
   };
-  return {schema::list_stored_shapes(plain), read, locate};
+  return {schema::list_stored_shapes(plain, format), read, locate};
 }
 
 }  // namespace rollmesh::model

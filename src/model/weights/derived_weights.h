@@ -13,7 +13,7 @@ StateDict add_scalar_head(const schema::ModelSpec& spec, StateDict state_dict);
 // `base`.
 StateDict init_adapters(const schema::ModelSpec& spec, const StateDict& base, int64_t seed);
 
-// Merges an adapter into its base. The result is in float32.
+// Merges an adapter into its base. The result is in float32, and in the base's format.
 StateDict merge_adapters(const schema::ModelSpec& spec, const StateDict& base,
                          const StateDict& adapters);
 

@@ -5,10 +5,37 @@
 #include "model/modules/slices.h"
 
 namespace rollmesh::model {
+namespace {
+
+// Adds a slice of a weight to those of the tensor that stores `part`, within whose rows it lies.
+void add_held_slices(const schema::ParamSpec& param, const schema::StoredPart& part,
+                     const schema::ParamSlice& slice, std::vector<HeldSlice>& held) {
+  const Range rows = {slice.rect.rows.first - part.rows.first, slice.rect.rows.size};
+  const Range columns = slice.rect.columns;
+  // Stacked vectors are stored as rows, so they are transposed matrices with one column.
+  if (!param.transposed && (part.experts == 0 || param.shape.size() == 2)) {
+    held.push_back({{rows, columns}, slice.tensor, slice.offset, slice.stride, 1});
+    return;
+  }
+  const int64_t height = part.rows.size / std::max<int64_t>(part.experts, 1);
+  const int64_t width = param.rect().columns.size;
+  for (int64_t expert = rows.first / height; expert * height < rows.end(); ++expert) {
+    const Range own = intersect(rows, {expert * height, height});
+    held.push_back(
+        {{{(expert * width) + columns.first, columns.size}, {own.first % height, own.size}},
+         slice.tensor,
+         slice.offset + ((own.first - rows.first) * slice.stride),
+         1,
+         slice.stride});
+  }
+}
+
+}  // namespace
 
 schema::Rect whole_rect(const schema::Shape& shape) {
   if (shape.empty()) return {{0, 1}, {0, 1}};
-  return {{0, shape.front()}, {0, c10::multiply_integers(shape.begin() + 1, shape.end())}};
+  if (shape.size() == 1) return {{0, shape.front()}, {0, 1}};
+  return {{0, c10::multiply_integers(shape.begin(), shape.end() - 1)}, {0, shape.back()}};
 }
 
 std::vector<schema::Rect> split_into_chunks(const schema::Rect& rect, int64_t values) {
@@ -54,14 +81,34 @@ HeldTensor slices_within(const HeldTensor& tensor, const schema::Rect& rect) {
   return found;
 }
 
+std::vector<schema::Rect> LowRankUpdate::split_into_chunks(const schema::Rect& whole) const {
+  const int64_t height = transposed ? a.size(-1) : b.size(-2);
+  std::vector<schema::Rect> chunks;
+  for (int64_t first = 0; first < whole.rows.size; first += height) {
+    std::ranges::copy(model::split_into_chunks({{first, height}, whole.columns}),
+                      std::back_inserter(chunks));
+  }
+  return chunks;
+}
+
 LowRankUpdate LowRankUpdate::narrow(Range rows) const {
-  return {(transposed ? columns_of(a, rows) : a).contiguous(),
-          (transposed ? b : rows_of(b, rows)).contiguous(), scale, transposed};
+  const int64_t height = transposed ? a.size(-1) : b.size(-2);
+  const auto own = [&](const Tensor& factor) {
+    return factor.dim() == 3 ? factor[rows.first / height] : factor;
+  };
+  const Range within = {rows.first % height, rows.size};
+  return {(transposed ? columns_of(own(a), within) : own(a)).contiguous(),
+          (transposed ? own(b) : rows_of(own(b), within)).contiguous(), scale, transposed};
 }
 
 Tensor LowRankUpdate::apply(const Tensor& stored) const {
   Tensor sum = stored.to(at::kFloat, false, /*copy=*/true);
-  (transposed ? sum.t() : sum).addmm_(b, a, 1, scale);
+  const Tensor weight = transposed ? sum.mT() : sum;
+  if (a.dim() == 3) {
+    weight.baddbmm_(b, a, 1, scale);
+  } else {
+    weight.addmm_(b, a, 1, scale);
+  }
   return sum;
 }
 
@@ -99,41 +146,42 @@ StateDict make_state_dict(const schema::ModelSpec& spec,
                           std::function<Tensor(const ParamRegion&)> read) {
   struct Entry {
     ParamRegion region;
-    bool is_matrix;
+    schema::Shape shape;  // before any transposition
     bool transposed;
   };
   std::map<std::string, Entry> entries;
   const std::vector<schema::ParamSpec> params = schema::list_params(spec);
   for (int64_t index = 0; index < std::ssize(params); ++index) {
     const schema::ParamSpec& param = params[index];
-    for (const schema::ParamPart& part : param.parts) {
-      entries[param.stored_name(part)] = {
-          {index, {part.rows, param.rect().columns}}, param.shape.size() == 2, param.transposed};
+    for (schema::StoredPart& part : param.stored_parts(schema::CheckpointFormat::original)) {
+      if (param.transposed) std::swap(part.shape.back(), part.shape.end()[-2]);
+      entries[part.name] = {
+          {index, {part.rows, param.rect().columns}}, part.shape, param.transposed};
     }
   }
   return {schema::list_stored_shapes(spec),
           [entries, read = std::move(read)](const std::string& name) {
-            const auto& [region, is_matrix, transposed] = entries.at(name);
-            const Tensor values = is_matrix ? read(region) : read(region).squeeze(1);
-            return transposed ? values.t() : values;
+            const auto& [region, shape, transposed] = entries.at(name);
+            const Tensor values = read(region).reshape(shape);
+            return transposed ? values.mT() : values;
           }};
 }
 
 std::map<std::string, std::vector<HeldSlice>> to_held_slices(
-    const std::vector<schema::ParamSpec>& params, const schema::ParamSlices& slices) {
+    const std::vector<schema::ParamSpec>& params, const schema::ParamSlices& slices,
+    schema::CheckpointFormat format) {
   std::map<std::string, std::vector<HeldSlice>> found;
+  std::map<int64_t, std::vector<schema::StoredPart>> parts_by_param;
   for (const schema::ParamSlice& slice : slices) {
     const schema::ParamSpec& param = params.at(slice.param);
-    for (const schema::ParamPart& part : param.parts) {
-      const schema::Rect common = schema::intersect(slice.rect, {part.rows, slice.rect.columns});
-      if (common.size() == 0) continue;
-      HeldSlice held = {common, slice.tensor, slice.narrow(common).offset, slice.stride, 1};
-      held.rect.rows.first -= part.rows.first;
-      if (param.transposed) {
-        std::swap(held.rect.rows, held.rect.columns);
-        std::swap(held.row_stride, held.column_stride);
-      }
-      found[param.stored_name(part)].push_back(held);
+    std::vector<schema::StoredPart>& parts = parts_by_param[slice.param];
+    if (parts.empty()) parts = param.stored_parts(format);
+    const auto [rows, columns] = slice.rect;
+    auto part = std::ranges::partition_point(
+        parts, [first = rows.first](const auto& each) { return each.rows.end() <= first; });
+    for (; part != parts.end() && part->rows.first < rows.end(); ++part) {
+      add_held_slices(param, *part, slice.narrow({intersect(rows, part->rows), columns}),
+                      found[part->name]);
     }
   }
   return found;

@@ -11,7 +11,7 @@
 
 // A checkpoint's named tensors: where their values are, and how they map to the model's fused
 // weights. A rectangle of such a tensor is one of the tensor as it is stored, where a vector has
-// one column.
+// one column, and stacked matrices lie one below another.
 namespace rollmesh::model {
 
 using kernels::Tensor;
@@ -90,14 +90,17 @@ using HeldTensor = std::map<int64_t, HeldSlices>;
 // Returns the slices that lie within `rect`, without the workers that hold none of it.
 HeldTensor slices_within(const HeldTensor& tensor, const schema::Rect& rect);
 
-// What merging a LoRA adapter adds to a weight: `scale` times `b` times `a`.
+// What merging a LoRA adapter adds to a weight: `scale` times `b` times `a`. For a tensor that
+// stacks experts, both factors have a first dimension of experts too.
 struct LowRankUpdate {
   Tensor a;
   Tensor b;
   double scale = 0;
   bool transposed = false;  // the weight is stored as [inputs, outputs]
 
-  // The update of some rows of the stored tensor.
+  // Cuts the stored tensor, whose rectangle is `whole`, into chunks that `narrow` accepts.
+  [[nodiscard]] std::vector<schema::Rect> split_into_chunks(const schema::Rect& whole) const;
+  // The update of some rows of the stored tensor, which must not belong to several experts.
   [[nodiscard]] LowRankUpdate narrow(Range rows) const;
   // Returns `stored` plus the update, as a new float32 tensor.
   [[nodiscard]] Tensor apply(const Tensor& stored) const;
@@ -144,6 +147,7 @@ StateDict make_state_dict(const schema::ModelSpec& spec,
 // Sorts a worker's slices of the model's weights by the tensors of the checkpoint that they belong
 // to. `params` is the model's `schema::list_params`.
 std::map<std::string, std::vector<HeldSlice>> to_held_slices(
-    const std::vector<schema::ParamSpec>& params, const schema::ParamSlices& slices);
+    const std::vector<schema::ParamSpec>& params, const schema::ParamSlices& slices,
+    schema::CheckpointFormat format = schema::CheckpointFormat::original);
 
 }  // namespace rollmesh::model

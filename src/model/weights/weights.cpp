@@ -62,8 +62,9 @@ void Weights::allocate_buckets() {
       own.master = own.value.scalar_type() == at::kFloat ? own.value : allocate(range.size);
       own.grad = shares_grad_buffer(layer) ? allocate(range.size) : rows_of(whole.grad, range);
     }
-    buckets_.push_back(
-        {layer, rows_of(whole.value, bucket.values), rows_of(whole.grad, bucket.values), own});
+    buckets_.push_back({layer, rows_of(whole.value, bucket.values),
+                        rows_of(whole.grad, bucket.values), own,
+                        layout_.buffers()[bucket.buffer].is_frozen});
   }
 }
 
@@ -73,7 +74,8 @@ kernels::Parameter Weights::find(const std::string& module, schema::ParamKind ki
     const auto& [place, shape] = *local;
     const kernels::Parameter& whole = buffers_[place.buffer];
     parameter.value = rows_of(whole.value, place.values).view(shape);
-    if (storage_.trainable) parameter.grad = rows_of(whole.grad, place.values).view(shape);
+    if (storage_.trainable && !layout_.buffers()[place.buffer].is_frozen)
+      parameter.grad = rows_of(whole.grad, place.values).view(shape);
   }
   return parameter;
 }

@@ -28,6 +28,7 @@ struct Bucket {
   Tensor values;
   Tensor grads;            // this replica's backward passes add to these
   kernels::Parameter own;  // the slice that this replica updates, with its master weights
+  bool is_frozen = false;  // see `schema::ParamSpec::is_buffer`
 };
 
 // The version of weights that are being loaded or updated, and so must not be used.

@@ -44,7 +44,7 @@ std::vector<ParamSpec> LayerSpec::params(int64_t index) const {
 
 int64_t LayerSpec::matmul_weights() const {
   int64_t total = 0;
-  for (const BlockSpec& block : blocks) total += block.footprint({}).weights();
+  for (const BlockSpec& block : blocks) total += block.footprint({}).active_weights();
   return total;
 }
 

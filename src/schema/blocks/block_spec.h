@@ -3,13 +3,14 @@
 #include <variant>
 
 #include "schema/blocks/attention_spec.h"
+#include "schema/blocks/experts_spec.h"
 #include "schema/blocks/mlp_spec.h"
 
 namespace rollmesh::schema {
 
 // Every kind of block. Each has `linears()`, `params(site)` for its other weights, `state()` and
 // `footprint(tp)`, and a class in model/blocks that computes it.
-using BlockKind = std::variant<AttentionSpec, MlpSpec>;
+using BlockKind = std::variant<AttentionSpec, MlpSpec, ExpertsSpec>;
 
 // One residual step of a layer: x + output_scale * output_norm(block(input_norm(x))).
 struct BlockSpec {
@@ -32,7 +33,7 @@ struct LayerSpec {
 
   // Lists the layer's weights. `index` is the layer's number in the model.
   [[nodiscard]] std::vector<ParamSpec> params(int64_t index) const;
-  // The number of weights in the whole layer's matmuls.
+  // The number of weights that the whole layer multiplies one token by.
   [[nodiscard]] int64_t matmul_weights() const;
 };
 

@@ -25,6 +25,8 @@ struct ActivationSpec {
   bool is_cached = true;
   // Whether the tensor stays float32 on kernels that round activations to bfloat16.
   bool is_float32 = false;
+  // Whether routed experts compute the tensor. It then has one part for each of a token's experts.
+  bool is_routed = false;
 
   bool operator==(const ActivationSpec&) const = default;
 };
@@ -40,17 +42,25 @@ struct BlockFootprint {
   int64_t attention_width = 0;
   int64_t window = 0;
   int64_t recurrence_width = 0;  // the values of a per-sequence state that each token updates
-  // `BlockSpec::footprint` derives `matmuls` and `state_width` from the block's linear layers and
-  // state.
+  // `BlockSpec::footprint` adds the block's linear layers to `matmuls`, and derives `state_width`
+  // from its state.
   std::vector<MatmulShape> matmuls = {};
   int64_t state_width = 0;
   int64_t sequence_state_width = 0;  // in place of `state_width`, the values per sequence
+  // The number of routed experts, how many of them compute each token, and the matmuls of one.
+  int64_t experts = 0;
+  int64_t active_experts = 0;
+  std::vector<MatmulShape> expert_matmuls = {};
 
-  // The number of weights in the block's matmuls. A forward pass takes two FLOPs per weight and
-  // token.
-  [[nodiscard]] int64_t weights() const {
+  // The number of weights in the block's matmuls.
+  [[nodiscard]] int64_t weights() const { return weights_with(experts); }
+  // The number of weights that one token is multiplied by. A forward pass takes two FLOPs for each.
+  [[nodiscard]] int64_t active_weights() const { return weights_with(active_experts); }
+  // The number of weights outside the routed experts, plus those of `expert_count` experts.
+  [[nodiscard]] int64_t weights_with(int64_t expert_count) const {
     int64_t total = 0;
     for (const MatmulShape& matmul : matmuls) total += matmul.weights();
+    for (const MatmulShape& matmul : expert_matmuls) total += expert_count * matmul.weights();
     return total;
   }
   bool operator==(const BlockFootprint&) const = default;

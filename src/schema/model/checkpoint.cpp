@@ -29,13 +29,21 @@ std::string apply_renaming(const Renaming& renaming, std::string name) {
 
 }  // namespace
 
-TensorShapes list_stored_shapes(const ModelSpec& model) {
+TensorShapes list_stored_shapes(const ModelSpec& model, CheckpointFormat format) {
   TensorShapes shapes;
   for (const ParamSpec& param : list_params(model)) {
-    for (const ParamPart& part : param.parts)
-      shapes[param.stored_name(part)] = param.stored_shape(part);
+    for (const StoredPart& part : param.stored_parts(format)) shapes[part.name] = part.shape;
   }
   return shapes;
+}
+
+CheckpointFormat find_format(const ModelSpec& model, const TensorShapes& stored) {
+  const auto has_module_name = [&](const ParamSpec& param) {
+    return !param.original_names.empty() &&
+           find_stored_name(model, param.stored_name(param.parts.front()), stored).has_value();
+  };
+  return std::ranges::any_of(list_params(model), has_module_name) ? CheckpointFormat::modules
+                                                                  : CheckpointFormat::original;
 }
 
 std::string embedding_name(const ModelSpec& model) {
@@ -79,20 +87,19 @@ bool is_carried(const ModelSpec& model, const std::string& stored_name) {
 std::map<std::string, std::string> match_checkpoint(const ModelSpec& model,
                                                     const TensorShapes& stored) {
   const Architecture& architecture = *model.architecture;
+  const CheckpointFormat format = find_format(model, stored);
   std::map<std::string, std::string> matches;
   std::set<std::string> used = {find_stored_name(model, lm_head_name(model), stored).value_or("")};
   for (const ParamSpec& param : list_params(model)) {
-    for (const ParamPart& part : param.parts) {
-      const std::string name = param.stored_name(part);
-      const auto found = stored.find(find_stored_name(model, name, stored).value_or(name));
-      if (found == stored.end())
-        refuse_checkpoint("the weights lack " + transformers_name(model, name));
-      if (const Shape shape = param.stored_shape(part); found->second != shape) {
-        refuse_checkpoint(concat(found->first, " has shape ", show_shape(found->second),
-                                 ", but config.json implies ", show_shape(shape)));
+    for (const StoredPart& part : param.stored_parts(format)) {
+      const std::optional<std::string> found = find_stored_name(model, part.name, stored);
+      if (!found) refuse_checkpoint("the weights lack " + transformers_name(model, part.name));
+      if (const Shape& shape = stored.at(*found); shape != part.shape) {
+        refuse_checkpoint(concat(*found, " has shape ", show_shape(shape),
+                                 ", but config.json implies ", show_shape(part.shape)));
       }
-      matches[name] = found->first;
-      used.insert(found->first);
+      matches[part.name] = *found;
+      used.insert(*found);
     }
   }
   for (const auto& entry : stored) {

@@ -14,7 +14,11 @@ using TensorShapes = std::map<std::string, Shape>;  // by name
 
 // The names and shapes of the tensors in the model's checkpoint. With LoRA, that is the adapter's
 // checkpoint.
-TensorShapes list_stored_shapes(const ModelSpec& model);
+TensorShapes list_stored_shapes(const ModelSpec& model,
+                                CheckpointFormat format = CheckpointFormat::original);
+
+// The format of a checkpoint of the model, judged by the names of its `stored` tensors.
+CheckpointFormat find_format(const ModelSpec& model, const TensorShapes& stored);
 
 std::string embedding_name(const ModelSpec& model);
 // The checkpoint of a tied model may or may not hold this tensor.
@@ -32,9 +36,9 @@ std::optional<std::string> find_stored_name(const ModelSpec& model, const std::s
 // Whether a checkpoint's tensor is one of `Architecture::carried_tensors`.
 bool is_carried(const ModelSpec& model, const std::string& stored_name);
 
-// Maps each name of `list_stored_shapes` to its name among the `stored` tensors of a checkpoint.
-// Throws InputError for a tensor that is missing, has another shape, or would be neither used
-// nor carried over.
+// Maps each name of `list_stored_shapes`, in the checkpoint's format, to its name among the
+// `stored` tensors. Throws InputError for a tensor that is missing, has another shape, or would be
+// neither used nor carried over.
 std::map<std::string, std::string> match_checkpoint(const ModelSpec& model,
                                                     const TensorShapes& stored);
 

@@ -1,5 +1,7 @@
 #include "schema/model/llama_style.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 
 namespace rollmesh::schema::llama_style {
@@ -50,13 +52,45 @@ RopeSpec layer_rope(const HfConfig& config, int64_t layer, int64_t head_size) {
 }
 
 MlpSpec mlp(const HfConfig& config, int64_t layer, const std::string& activation_key) {
+  const int64_t hidden = config.size("hidden_size");
+  const int64_t intermediate = config.size("intermediate_size");
+  return gated_mlp(layer_prefix(layer) + "mlp.", hidden, intermediate,
+                   read_activation(config, activation_key));
+}
+
+MlpSpec gated_mlp(const std::string& prefix, int64_t hidden, int64_t intermediate,
+                  ActivationFunction activation) {
+  return {.hidden = hidden,
+          .intermediate = intermediate,
+          .up = {{prefix + "gate_proj", prefix + "up_proj"}},
+          .down = {{prefix + "down_proj"}},
+          .activation = activation};
+}
+
+ExpertsSpec experts(const HfConfig& config, int64_t layer, const std::string& count_key,
+                    const std::string& size_key, const std::string& top_k_key) {
+  // Each expert may have tensors of its own, which are listed before any weight is read.
+  constexpr int64_t max_experts = 1024;
   const std::string prefix = layer_prefix(layer) + "mlp.";
-  MlpSpec mlp = {.up = {{prefix + "gate_proj", prefix + "up_proj"}},
-                 .down = {{prefix + "down_proj"}}};
-  mlp.hidden = config.size("hidden_size");
-  mlp.intermediate = config.size("intermediate_size");
-  mlp.activation = read_activation(config, activation_key);
-  return mlp;
+  ExpertsSpec spec = {
+      .router = {prefix + "gate"},
+      .module = prefix + "experts",
+      .original_up = {prefix + "experts.*.gate_proj.weight", prefix + "experts.*.up_proj.weight"},
+      .original_down = {prefix + "experts.*.down_proj.weight"}};
+  spec.hidden = config.size("hidden_size");
+  spec.intermediate = config.size(size_key);
+  spec.experts = config.size(count_key);
+  spec.top_k = config.size(top_k_key);
+  if (spec.experts > max_experts)
+    config.refuse(count_key, concat("at most ", max_experts, " experts"));
+  if (spec.top_k > spec.experts) config.refuse(top_k_key, "at most " + count_key);
+  return spec;
+}
+
+bool has_experts(const HfConfig& config, int64_t layer) {
+  const bool is_listed = config.has("mlp_only_layers") &&
+                         std::ranges::count(config.numbers("mlp_only_layers"), real(layer)) > 0;
+  return !is_listed && (layer + 1) % config.size_or("decoder_sparse_step", 1) == 0;
 }
 
 Architecture without_layers(const HfConfig& config) {

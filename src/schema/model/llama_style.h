@@ -25,6 +25,16 @@ void add_head_norms(const HfConfig& config, int64_t layer, AttentionSpec& attent
 RopeSpec layer_rope(const HfConfig& config, int64_t layer, int64_t head_size);
 // A gated MLP with no biases.
 MlpSpec mlp(const HfConfig& config, int64_t layer, const std::string& activation_key);
+// The same, for modules whose names start with `prefix`.
+MlpSpec gated_mlp(const std::string& prefix, int64_t hidden, int64_t intermediate,
+                  ActivationFunction activation);
+// Experts with SiLU and a renormalising softmax router, under Qwen's names. The keys hold the
+// number of experts, the intermediate size of each, and how many a token gets.
+ExpertsSpec experts(const HfConfig& config, int64_t layer, const std::string& count_key,
+                    const std::string& size_key,
+                    const std::string& top_k_key = "num_experts_per_tok");
+// Whether `mlp_only_layers` and `decoder_sparse_step` give a layer experts.
+bool has_experts(const HfConfig& config, int64_t layer);
 // The embedding, the final norm and the head, with no layers yet.
 Architecture without_layers(const HfConfig& config);
 

@@ -46,11 +46,13 @@ std::vector<ParamSpec> list_base_params(const ModelSpec& model, Range layers) {
 std::vector<ParamSpec> list_low_rank_factors(ParamSpec base, int64_t rank) {
   const bool splits_inputs = std::holds_alternative<SplitInputs>(base.tp_split);
   base.transposed = false;
+  base.original_names.clear();
   ParamSpec a = base;
   a.kind = ParamKind::lora_a;
-  a.shape[0] = rank * std::ssize(a.parts);
+  const int64_t part_rows = rank * std::max<int64_t>(a.experts, 1);
+  a.shape[0] = part_rows * std::ssize(a.parts);
   for (int64_t index = 0; index < std::ssize(a.parts); ++index)
-    a.parts[index].rows = {index * rank, rank};
+    a.parts[index].rows = {index * part_rows, part_rows};
   ParamSpec b = std::move(base);
   b.kind = ParamKind::lora_b;
   b.shape[1] = rank;
@@ -65,6 +67,7 @@ std::vector<ParamSpec> adapt(const ModelSpec& model, ParamSpec param) {
     case LoraUse::frozen:
       break;
     case LoraUse::low_rank:
+      if (param.experts > 0 && !model.lora.adapts_experts) break;
       return list_low_rank_factors(std::move(param), model.lora.rank);
     case LoraUse::token_rows: {
       const std::vector<int64_t>& ids = model.trainable_tokens(param.module());
@@ -81,6 +84,14 @@ std::vector<ParamSpec> adapt(const ModelSpec& model, ParamSpec param) {
 }
 
 }  // namespace
+
+bool ModelSpec::has_experts() const {
+  return std::ranges::any_of(layers(), [](const LayerSpec& layer) {
+    return std::ranges::any_of(layer.blocks, [](const BlockSpec& block) {
+      return std::holds_alternative<ExpertsSpec>(block.kind);
+    });
+  });
+}
 
 const std::string& ModelSpec::head_module() const {
   if (scalar_head) return architecture->score;
@@ -121,7 +132,8 @@ ModelSpec with_scalar_head(ModelSpec model) {
   return model;
 }
 
-ModelSpec with_lora(ModelSpec model, int64_t rank, double alpha) {
+ModelSpec with_lora(ModelSpec model, int64_t rank, double alpha, bool adapts_experts) {
+  model.lora.adapts_experts = adapts_experts;
   model.lora.rank = rank;
   model.lora.scale = alpha / real(rank);
   return model;

@@ -14,6 +14,7 @@ struct LoraSpec {
   // ascending order. A tied head uses the embedding's rows, and has none in `head_tokens`.
   std::vector<int64_t> embedding_tokens = {};
   std::vector<int64_t> head_tokens = {};
+  bool adapts_experts = true;  // whether each routed expert has adapters of its own
 };
 
 // A model as a job uses it: an architecture, its kind of head, and any adapter. Copies are cheap.
@@ -31,6 +32,7 @@ struct ModelSpec {
   [[nodiscard]] const std::vector<LayerSpec>& layers() const { return architecture->layers; }
   [[nodiscard]] int64_t layer_count() const { return std::ssize(layers()); }
   [[nodiscard]] bool has_lora() const { return lora.rank > 0; }
+  [[nodiscard]] bool has_experts() const;
   // Whether the head multiplies by the embedding's matrix.
   [[nodiscard]] bool is_tied() const { return architecture->ties_embedding && !scalar_head; }
   // The module that holds the head's matrix.
@@ -55,7 +57,7 @@ int64_t max_tp(const ModelSpec& model);
 bool has_sequence_state(const ModelSpec& model);
 
 ModelSpec with_scalar_head(ModelSpec model);
-ModelSpec with_lora(ModelSpec model, int64_t rank, double alpha);
+ModelSpec with_lora(ModelSpec model, int64_t rank, double alpha, bool adapts_experts = true);
 // Makes these ids' rows of the embedding and of the head trainable in a LoRA model's adapter.
 // Throws std::invalid_argument if the model has no LoRA, if the ids are not strictly ascending ids
 // of the vocabulary, or if `head` has ids for a tied or scalar head.

@@ -74,4 +74,12 @@ std::vector<ParamSpec> NormSpec::params(ParamSite site) const {
   return {vector(ParamKind::weight), vector(ParamKind::bias)};
 }
 
+ParamSpec vector_param(const std::string& name, int64_t size, ParamSite site) {
+  return {.parts = {{name, {0, size}}},
+          .kind = ParamKind::tensor,
+          .shape = {size},
+          .site = site,
+          .tp_split = Replicated()};
+}
+
 }  // namespace rollmesh::schema

@@ -66,4 +66,7 @@ struct NormSpec {
   [[nodiscard]] std::vector<ParamSpec> params(ParamSite site) const;
 };
 
+// A vector that every tensor-parallel rank holds, and whose name in checkpoints is just `name`.
+ParamSpec vector_param(const std::string& name, int64_t size, ParamSite site);
+
 }  // namespace rollmesh::schema

@@ -45,6 +45,29 @@ struct Splitter {
   }
 };
 
+// Repeats the rectangles that a rank holds of one expert, which has `rows` rows, for `experts`.
+std::vector<HeldRect> repeat_for_experts(const std::vector<HeldRect>& held, int64_t rows,
+                                         Range experts) {
+  if (held.empty() || experts.size == 0) return {};
+  int64_t held_rows = 0;
+  for (const HeldRect& each : held) held_rows += each.rect.rows.size;
+  if (held_rows == rows) {
+    HeldRect all = held.front();
+    all.rect.rows = {experts.first * rows, experts.size * rows};
+    if (all.replicated_rows.size > 0) all.replicated_rows = all.rect.rows;
+    return {all};
+  }
+  std::vector<HeldRect> repeated;
+  for (int64_t expert = experts.first; expert < experts.end(); ++expert) {
+    for (HeldRect each : held) {
+      each.rect.rows.first += expert * rows;
+      each.replicated_rows.first += expert * rows;
+      repeated.push_back(each);
+    }
+  }
+  return repeated;
+}
+
 }  // namespace
 
 std::string ParamSpec::stored_name(const ParamPart& part) const {
@@ -55,19 +78,46 @@ std::string ParamSpec::stored_name(const ParamPart& part) const {
                                    ".lora_B.weight",
                                    ".token_adapter.trainable_tokens_delta",
                                    ""};
+  if (experts > 0 && !in_adapter) return part.module + (kind == ParamKind::bias ? "_bias" : "");
   return (in_adapter ? adapter_prefix : "") + part.module +
          suffixes.at(static_cast<std::size_t>(kind));
 }
 
 Shape ParamSpec::stored_shape(const ParamPart& part) const {
   Shape stored = shape;
-  stored.front() = part.rows.size;
+  stored.front() = part.rows.size / std::max<int64_t>(experts, 1);
   if (transposed) std::ranges::reverse(stored);
+  if (experts > 0) stored.insert(stored.begin(), experts);
   return stored;
 }
 
-std::vector<HeldRect> split_param(const ParamSpec& param, Coordinate tp) {
-  return std::visit(Splitter{param.rect(), tp}, param.tp_split);
+std::vector<StoredPart> ParamSpec::stored_parts(CheckpointFormat format) const {
+  std::vector<StoredPart> stored;
+  for (const ParamPart& part : parts)
+    stored.push_back({stored_name(part), stored_shape(part), part.rows, experts});
+  if (format == CheckpointFormat::modules || original_names.empty()) return stored;
+  if (original_names.front().find('*') == std::string::npos) {
+    stored.front().name = original_names.front();
+    return stored;
+  }
+  stored.clear();
+  Shape each = shape;
+  each.front() /= experts * std::ssize(original_names);
+  for (int64_t expert = 0; expert < experts; ++expert) {
+    for (std::string name : original_names) {
+      name.replace(name.find('*'), 1, std::to_string(expert));
+      stored.push_back({std::move(name), each, {std::ssize(stored) * each.front(), each.front()}});
+    }
+  }
+  return stored;
+}
+
+std::vector<HeldRect> split_param(const ParamSpec& param, Coordinate tp, Coordinate ep) {
+  Rect whole = param.rect();
+  if (param.experts == 0) return std::visit(Splitter{whole, tp}, param.tp_split);
+  whole.rows.size /= param.experts;
+  return repeat_for_experts(std::visit(Splitter{whole, tp}, param.tp_split), whole.rows.size,
+                            split_evenly(param.experts, ep.size, ep.index));
 }
 
 int64_t max_tp(const ParamSpec& param) {

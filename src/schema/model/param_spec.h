@@ -16,9 +16,15 @@ inline constexpr int64_t no_layer = -1;
 inline constexpr const char* adapter_prefix = "base_model.model.";
 
 // The role of a tensor in its module. A LoRA adapter adds `lora_b` times `lora_a` to the module's
-// weight, and its `token_rows` replace some rows of the embedding or the head. A `tensor` has a
-// name of its own, with no suffix.
+// weight, and its `token_rows` replace some rows of the embedding or the head. A `tensor` is any
+// other weight, and its `module` is its whole name.
 enum class ParamKind { weight, bias, lora_a, lora_b, token_rows, tensor };
+
+// The two sets of names that a checkpoint may use. They differ only for models with experts.
+enum class CheckpointFormat {
+  original,  // the names in the makers' files, which `save_pretrained` also writes by default
+  modules,   // the names of transformers' modules, in which each layer's experts are stacked
+};
 
 // The part of the model that a weight belongs to, which decides its pipeline stage.
 struct ParamSite {
@@ -42,6 +48,14 @@ struct ParamPart {
   Range rows;
 };
 
+// One tensor of a checkpoint, and the rows of a weight that it holds.
+struct StoredPart {
+  std::string name;
+  Shape shape;
+  Range rows;
+  int64_t experts = 0;  // how many experts the tensor stacks along its first dimension, if any
+};
+
 // One weight of a model: its names in checkpoints, its shape, and how the mesh divides it. Loading,
 // saving, resharding, the optimiser and the planner all work from these specs.
 //
@@ -58,15 +72,25 @@ struct ParamSpec {
   // Whether this matrix stays in float32 in a bfloat16 model. Vectors always stay in float32.
   bool keeps_float32 = false;
   bool in_adapter = false;  // whether it is stored in a LoRA adapter's checkpoint
+  // Whether this is a vector that is loaded and saved, but neither trains nor decays.
+  bool is_buffer = false;
+  // If not 0, the weight stacks the matrices or vectors of this many experts, one below another.
+  // `shape` counts all their rows, and `tp_split` applies to each expert separately.
+  int64_t experts = 0;
+  // The weight's tensors in the original format, if they are not those of `parts`. Names with a "*"
+  // exist once for each expert, whose number replaces it, and share the expert's rows equally.
+  std::vector<std::string> original_names = {};
 
   // The name of the first part's module. Together with `kind`, it identifies the weight inside the
   // engine.
   [[nodiscard]] const std::string& module() const { return parts.front().module; }
   // The rectangle that covers the whole weight. A vector has one column.
   [[nodiscard]] Rect rect() const { return {{0, shape[0]}, {0, shape.size() == 2 ? shape[1] : 1}}; }
-  // The name and the shape of a part's tensor in a checkpoint.
+  // The name and the shape of a part's tensor in the format of transformers' modules.
   [[nodiscard]] std::string stored_name(const ParamPart& part) const;
   [[nodiscard]] Shape stored_shape(const ParamPart& part) const;
+  // The weight's tensors in a checkpoint, from top to bottom.
+  [[nodiscard]] std::vector<StoredPart> stored_parts(CheckpointFormat format) const;
 };
 
 // A rectangle of a weight that one tensor-parallel rank holds.
@@ -79,8 +103,9 @@ struct HeldRect {
   bool is_copy = false;  // a lower rank holds the same rectangle
 };
 
-// The rectangles that a rank holds of a weight, from top to bottom. There may be none.
-std::vector<HeldRect> split_param(const ParamSpec& param, Coordinate tp);
+// The rectangles that a rank holds of a weight, from top to bottom. There may be none. Of a
+// weight that stacks experts, the rank holds only those of its `ep` coordinate.
+std::vector<HeldRect> split_param(const ParamSpec& param, Coordinate tp, Coordinate ep = {});
 
 // The most ranks among which a weight can be divided.
 int64_t max_tp(const ParamSpec& param);

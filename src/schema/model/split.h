@@ -12,7 +12,10 @@ namespace rollmesh::schema {
 // which are heads or single features, and a unit is never divided.
 class SplitDim {
  public:
-  static SplitDim features(int64_t count) { return {Rule::features, count, 1, 1}; }
+  // Each feature has `unit_size` consecutive values, such as a gate and its up projection.
+  static SplitDim features(int64_t count, int64_t unit_size = 1) {
+    return {Rule::features, count, unit_size, 1};
+  }
   // A rank gets the query heads that read its KV heads.
   static SplitDim query_heads(int64_t heads, int64_t kv_heads, int64_t head_size) {
     return {Rule::query_heads, heads, head_size, kv_heads};

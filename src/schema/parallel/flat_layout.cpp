@@ -40,7 +40,8 @@ std::vector<ParamSlices> list_slices(const ModelSpec& model, const DeviceMesh& m
 FlatLayout::FlatLayout(const std::vector<ParamSpec>& params, const Shard& shard, int64_t replicas)
     : replicas_(replicas) {
   for (int64_t layer = 0; layer < shard.layers.size; ++layer) buffers_.push_back({.layer = layer});
-  buffers_.insert(buffers_.end(), {{}, {.is_float32 = true}});
+  buffers_.insert(buffers_.end(),
+                  {{}, {.is_float32 = true}, {.is_float32 = true, .is_frozen = true}});
   for (int64_t index = 0; index < std::ssize(params); ++index) {
     if (shard.has(params[index].site)) add_param(params[index], index, shard);
   }
@@ -63,13 +64,14 @@ void FlatLayout::add_param(const ParamSpec& param, int64_t index, const Shard& s
   int64_t buffer_index =
       param.site.layer == no_layer ? shard.layers.size : param.site.layer - shard.layers.first;
   if (!is_matrix || param.keeps_float32) buffer_index = shard.layers.size + 1;
+  if (param.is_buffer) buffer_index = shard.layers.size + 2;
   FlatBuffer& buffer = buffers_[buffer_index];
   const int64_t width = held.front().rect.columns.size;
 
   Range values = {buffer.size, 0};
   for (const auto& [rect, replicated_rows, is_copy] : held) {
     whole_.push_back({index, rect, buffer_index, values.end(), width, is_copy});
-    if (replicated_rows.size > 0) {
+    if (replicated_rows.size > 0 && !param.is_buffer) {
       const int64_t start = buffer.sum_size + ((rect.rows.first - replicated_rows.first) * width);
       buffer.replicated.push_back({{values.end(), rect.size()}, {start, rect.size()}});
       buffer.sum_size += replicated_rows.size * width;

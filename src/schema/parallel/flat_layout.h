@@ -17,10 +17,12 @@ struct ReplicatedRange {
 };
 
 // Weights that lie end to end in one flat tensor. A shard has one buffer for each layer's matrices,
-// then one for its other matrices, and last one for everything that stays in float32.
+// then one for its other matrices, one for everything that stays in float32, and last one for the
+// vectors that never train.
 struct FlatBuffer {
   int64_t layer = no_layer;  // counted from the shard's first layer
   bool is_float32 = false;   // whether it stays in float32 in a bfloat16 model
+  bool is_frozen = false;    // see `ParamSpec::is_buffer`
   int64_t size = 0;
   std::vector<ReplicatedRange> replicated;
   int64_t sum_size = 0;  // the size of the tensor in which `replicated` is all-reduced

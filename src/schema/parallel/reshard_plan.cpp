@@ -13,6 +13,15 @@ struct Offer {
   ParamSlice slice;
 };
 
+// All the offers of one weight, sorted by their first rows.
+struct WeightOffers {
+  std::vector<Offer> offers;
+  int64_t tallest = 0;      // the most rows of any offer
+  int64_t expert_rows = 0;  // the rows of one expert, if the weight stacks experts
+};
+
+int64_t first_row(const Offer& offer) { return offer.slice.rect.rows.first; }
+
 // Adds the rectangles that are left of `rect` once `hole`, which lies within it, is taken out.
 void add_remainder(const Rect& rect, const Rect& hole, std::vector<Rect>& rest) {
   const auto between = [](int64_t first, int64_t end) { return Range{first, end - first}; };
@@ -29,14 +38,34 @@ class Matcher {
  public:
   Matcher(const ModelSpec& model, const Placement& from, const std::vector<std::string>& hosts)
       : hosts_(hosts), sent_(hosts.size()) {
+    for (const ParamSpec& param : list_params(model))
+      weights_.push_back({.expert_rows = param.experts > 0 ? param.shape[0] / param.experts : 0});
     const std::vector<ParamSlices> resident = list_resident(model, from);
     for (std::size_t slot = 0; slot < resident.size(); ++slot) {
-      for (const ParamSlice& slice : resident[slot])
-        offers_[slice.param].push_back({from.mesh.ranks[slot], slice});
+      for (const ParamSlice& slice : resident[slot]) {
+        WeightOffers& weight = weights_[slice.param];
+        weight.offers.push_back({from.mesh.ranks[slot], slice});
+        weight.tallest = std::max(weight.tallest, slice.rect.rows.size);
+      }
     }
+    for (WeightOffers& weight : weights_) std::ranges::stable_sort(weight.offers, {}, first_row);
   }
 
+  // Matching takes quadratic time in the number of offers that a rectangle meets. If the experts
+  // are offered in stripes, they are therefore matched one at a time.
   void supply(int64_t receiver, const ParamSlice& wanted) {
+    const WeightOffers& weight = weights_[wanted.param];
+    const auto [rows, columns] = wanted.rect;
+    const int64_t band = weight.tallest < weight.expert_rows ? weight.expert_rows : rows.end();
+    for (int64_t first = rows.first / band * band; first < rows.end(); first += band)
+      supply_band(receiver, wanted.narrow({intersect(rows, {first, band}), columns}));
+  }
+
+  // The copies that were chosen, by sender and receiver.
+  [[nodiscard]] const auto& transfers() const { return transfers_; }
+
+ private:
+  void supply_band(int64_t receiver, const ParamSlice& wanted) {
     std::vector<Rect> missing = {wanted.rect};
     for (const auto& [sender, slice] : nearest_first(receiver, wanted)) {
       for (const Rect& rect : std::exchange(missing, {})) {
@@ -53,14 +82,15 @@ class Matcher {
     if (!missing.empty()) throw std::logic_error("no worker holds a part of a weight");
   }
 
-  // The copies that were chosen, by sender and receiver.
-  [[nodiscard]] const auto& transfers() const { return transfers_; }
-
- private:
   [[nodiscard]] std::vector<Offer> nearest_first(int64_t receiver, const ParamSlice& wanted) const {
+    const WeightOffers& weight = weights_[wanted.param];
+    const auto starting_at = [&](int64_t row) {
+      return std::ranges::lower_bound(weight.offers, row, {}, first_row);
+    };
     std::vector<Offer> offers;
     std::ranges::copy_if(
-        offers_.at(wanted.param), std::back_inserter(offers),
+        starting_at(wanted.rect.rows.first - weight.tallest), starting_at(wanted.rect.rows.end()),
+        std::back_inserter(offers),
         [&](const Offer& offer) { return intersect(offer.slice.rect, wanted.rect).size() > 0; });
     std::ranges::sort(offers, {}, [&](const Offer& offer) {
       const auto& [worker, slice] = offer;
@@ -72,7 +102,7 @@ class Matcher {
 
   const std::vector<std::string>& hosts_;
   std::vector<int64_t> sent_;
-  std::map<int64_t, std::vector<Offer>> offers_;  // by weight
+  std::vector<WeightOffers> weights_;
   std::map<std::pair<int64_t, int64_t>, std::vector<SliceCopy>> transfers_;
 };
 

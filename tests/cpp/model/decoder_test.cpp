@@ -51,6 +51,10 @@ TEST_F(UnevenDecoderTest, TheGradientMatchesFiniteDifferences) {
   const std::vector<Tensor> weights = model_->weights().owned();
   for (std::size_t index = 0; index < grads.size(); ++index) {
     const auto norm = grads[index].norm().item<double>();
+    if (model_->weights().buckets()[index].is_frozen) {
+      EXPECT_EQ(norm, 0);
+      continue;
+    }
     const Tensor start = weights[index].clone();
     const auto loss_at = [&](double distance) {
       weights[index].copy_(start + (grads[index] * (distance / norm)));

@@ -44,7 +44,9 @@ def test_logits_match_transformers(project, family, device, kernels):
     project.set_model(family)
     ids = tiny.encode(tiny.ALPHABET * 3)
     expected = their_logits(project.model, ids)
-    for bfloat16, tolerance in ((False, 1e-5), (True, 5e-2)):
+    # Rounding to bfloat16 sends a few tokens to other experts.
+    rounded = 0.1 if hasattr(project.model.config, "num_experts_per_tok") else 5e-2
+    for bfloat16, tolerance in ((False, 1e-5), (True, rounded)):
         logits = our_logits(project.path / "model", ids, device, kernels, bfloat16)
         assert truth.relative_error(logits, expected) < tolerance
 

@@ -135,6 +135,22 @@ class _Operations:
             output, output, inputs, decay, core.StateWithGrad(*state), metadata
         )
 
+    def experts(self, dtype=BFLOAT16, batches=(8, 2 * TOKENS)):
+        """Runs a layer of Qwen3-30B-A3B's experts with LoRA, forward and backward."""
+        kernels, count, width, rank = self._kernels, 128, 1536, 16
+        shapes = [(count, width, HIDDEN), (count, rank, HIDDEN), (count, width, rank)]
+        weights = core.ExpertWeights(
+            [self._new(*shape, dtype=dtype) for shape in shapes],
+            [self._new(*shape) for shape in shapes],
+        )
+        for tokens in batches:
+            choices, factors = kernels.route(self._new(tokens, count), core.RouterLayer(8))
+            groups = kernels.group_by_expert(choices, count)
+            x = self._new(tokens, HIDDEN, dtype=dtype)
+            y = kernels.grouped_linear(x, groups, weights)
+        dx = kernels.grouped_linear_backward(y, x, groups, weights)
+        kernels.combine(dx, factors, self._new(tokens, HIDDEN))
+
     def head(self):
         kernels, logits = self._kernels, self._new(8, VOCABULARY)
         kernels.cap_logits(logits, 30)
@@ -174,13 +190,24 @@ def _options(run):
     run.gated_heads()
 
 
+def _experts(run):
+    run.experts()
+
+
 def _float32(run):
+    run.experts(FLOAT32, batches=[8])
     run.linear(8, QKV, FLOAT32, rank=64, adds=True)
     run.adapters(FLOAT32)
     run.attention(dtype=FLOAT32)
 
 
-WORKLOADS = {"qwen3": _qwen3, "head_sizes": _head_sizes, "options": _options, "float32": _float32}
+WORKLOADS = {
+    "qwen3": _qwen3,
+    "head_sizes": _head_sizes,
+    "options": _options,
+    "experts": _experts,
+    "float32": _float32,
+}
 
 
 @functools.cache

@@ -74,6 +74,19 @@ FAMILIES = {
             "n_positions": 128,
         },
     ),
+    "qwen3_moe": (
+        "qwen3_moe",
+        {
+            **_SIZES,
+            "num_hidden_layers": 3,
+            "mlp_only_layers": [1],
+            "head_dim": 18,
+            "moe_intermediate_size": 20,
+            "num_experts": 7,
+            "num_experts_per_tok": 3,
+            "norm_topk_prob": True,
+        },
+    ),
 }
 _TOWER = {"hidden_size": 8, "intermediate_size": 12, "patch_size": 4}
 _SIGLIP = {**_TOWER, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
@@ -155,6 +168,18 @@ VARIANTS = {
         "granite",
         {
             **_SIZES,
+            "embedding_multiplier": 3.3,
+            "attention_multiplier": 0.2,
+            "residual_multiplier": 0.6,
+            "logits_scaling": 1.7,
+        },
+    ),
+    "mixtral": ("mixtral", {**_SIZES, "num_local_experts": 5, "sliding_window": 7}),
+    "granitemoe": (
+        "granitemoe",
+        {
+            **_SIZES,
+            "num_local_experts": 4,
             "embedding_multiplier": 3.3,
             "attention_multiplier": 0.2,
             "residual_multiplier": 0.6,

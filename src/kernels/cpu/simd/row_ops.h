@@ -6,6 +6,13 @@
 // each lane, and the lanes are added at the end.
 namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT {
 
+inline void add_scaled(const float* x, float factor, int64_t size, float* sums) {
+  for_each_vector(size, [&](int64_t at, int64_t count) {
+    store(sums + at, multiply_add(load(x + at, count), splat(factor), load(sums + at, count)),
+          count);
+  });
+}
+
 // Computes a row's statistics once, and then yields its normalised values, before the norm's weight
 // and bias, one vector at a time.
 class NormalizedRow {
@@ -82,7 +89,58 @@ inline Vec activation_sigmoid(Vec x, ActivationOptions options) {
   return sigmoid_of(x * multiply_add(x * x, splat(options.cubic), splat(options.linear)));
 }
 
+// The derivative of the activation at `x`, given its `activation_sigmoid`.
+inline Vec activation_slope(Vec x, Vec sigmoid, ActivationOptions options) {
+  const Vec inner = multiply_add(x * x, splat(3 * options.cubic), splat(options.linear));
+  return multiply_add(x * sigmoid * (1 - sigmoid), inner, sigmoid);
+}
+
+// Up to `lanes` gates and ups of a row in which they alternate, before and after clamping.
+struct ClampedPairs {
+  ClampedPairs(const float* x, int64_t count, float limit) {
+    for (int64_t lane = 0; lane < count; ++lane) {
+      raw_gate[lane] = x[2 * lane];
+      raw_up[lane] = x[(2 * lane) + 1];
+    }
+    gate = raw_gate > limit ? splat(limit) : raw_gate;
+    up = raw_up > limit ? splat(limit) : raw_up;
+    up = up < -limit ? splat(-limit) : up;
+  }
+
+  Vec raw_gate = {};
+  Vec raw_up = {};
+  Vec gate;
+  Vec up;
+};
+
+inline void activate_clamped(const float* x, int64_t size, ActivationOptions options, float* y) {
+  for_each_vector(size, [&](int64_t at, int64_t count) {
+    const ClampedPairs pairs(x + (2 * at), count, options.limit);
+    store(y + at, pairs.gate * activation_sigmoid(pairs.gate, options) * (pairs.up + 1), count);
+  });
+}
+
+inline void activate_clamped_backward(const float* dy, const float* x, int64_t size,
+                                      ActivationOptions options, float* dx) {
+  for_each_vector(size, [&](int64_t at, int64_t count) {
+    const ClampedPairs pairs(x + (2 * at), count, options.limit);
+    const Vec sigmoid = activation_sigmoid(pairs.gate, options);
+    const Vec grad = load(dy + at, count);
+    const Vec slope = (pairs.up + 1) * activation_slope(pairs.gate, sigmoid, options);
+    const Vec gate_grad = pairs.gate == pairs.raw_gate ? grad * slope : Vec{};
+    const Vec up_grad = pairs.up == pairs.raw_up ? grad * pairs.gate * sigmoid : Vec{};
+    for (int64_t lane = 0; lane < count; ++lane) {
+      dx[2 * (at + lane)] = gate_grad[lane];
+      dx[(2 * (at + lane)) + 1] = up_grad[lane];
+    }
+  });
+}
+
 inline void activate(const float* x, int64_t size, ActivationOptions options, float* y) {
+  if (options.limit > 0) {
+    activate_clamped(x, size, options, y);
+    return;
+  }
   for_each_vector(size, [&](int64_t at, int64_t count) {
     const Vec input = load(x + at, count);
     const Vec output = input * activation_sigmoid(input, options);
@@ -92,18 +150,19 @@ inline void activate(const float* x, int64_t size, ActivationOptions options, fl
 
 inline void activate_backward(const float* dy, const float* x, int64_t size,
                               ActivationOptions options, float* dx) {
+  if (options.limit > 0) {
+    activate_clamped_backward(dy, x, size, options, dx);
+    return;
+  }
   for_each_vector(size, [&](int64_t at, int64_t count) {
     const Vec input = load(x + at, count);
     const Vec sigmoid = activation_sigmoid(input, options);
-    const Vec inner_derivative =
-        multiply_add(input * input, splat(3 * options.cubic), splat(options.linear));
-    const Vec derivative = multiply_add(input * sigmoid * (1 - sigmoid), inner_derivative, sigmoid);
     Vec grad = load(dy + at, count);
     if (options.gated) {
       store(dx + size + at, grad * input * sigmoid, count);
       grad *= load(x + size + at, count);
     }
-    store(dx + at, grad * derivative, count);
+    store(dx + at, grad * activation_slope(input, sigmoid, options), count);
   });
 }
 

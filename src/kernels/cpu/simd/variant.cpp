@@ -28,6 +28,7 @@ extern constinit const SimdVariant variant = {
     .to_bfloat16_stochastic = to_bfloat16_stochastic,
     .to_float32 = to_float32,
     .interleave = interleave,
+    .add_scaled = add_scaled,
     .norm = norm,
     .norm_backward = norm_backward,
     .activate = activate,

@@ -88,5 +88,24 @@ TEST(ReshardPlanTest, ALargeModelIsSentInBoundedMessagesFromAllItsReplicas) {
   EXPECT_EQ(senders.size(), 32);
 }
 
+TEST(ReshardPlanTest, ManyExpertsAreCopiedInOneStripeForEachRank) {
+  constexpr int64_t experts = 1024;
+  const ModelSpec model = testing::make_spec("mixtral", 1,
+                                             {{"vocab_size", 64},
+                                              {"hidden_size", 64},
+                                              {"intermediate_size", 64},
+                                              {"num_attention_heads", 4},
+                                              {"num_local_experts", experts},
+                                              {"num_experts_per_tok", 2}});
+  Placement from = {{std::vector<int64_t>(16), {.dp = 4, .tp = 4}}};
+  std::iota(from.mesh.ranks.begin(), from.mesh.ranks.end(), 0);
+  int64_t copies = 0;
+  for (const ReshardRoute& route :
+       plan_reshard(model, from, {{{16}}}, std::vector<std::string>(17))) {
+    for (const auto& message : route.messages) copies += std::ssize(message);
+  }
+  EXPECT_NEAR(copies, experts * 2 * 4, 200);
+}
+
 }  // namespace
 }  // namespace rollmesh::schema

@@ -1,0 +1,140 @@
+#include "model/modules/expert_bank.h"
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/mul.h>
+#include <ATen/ops/ones_like.h>
+
+#include "model/modules/activation.h"
+#include "model/modules/adapter.h"
+#include "model/modules/slices.h"
+
+namespace rollmesh::model {
+namespace {
+
+// Views a stacked weight and its gradient as [experts, rows, columns].
+kernels::Parameter view_by_expert(const kernels::Parameter& param, int64_t rows, int64_t columns) {
+  const auto view = [&](const Tensor& tensor) {
+    return tensor.defined() ? tensor.view({-1, rows, columns}) : tensor;
+  };
+  return {.value = view(param.value), .grad = view(param.grad)};
+}
+
+kernels::ActivationOptions make_expert_activation(const schema::ExpertsSpec& spec) {
+  if (!spec.clamped) return make_activation_options(spec.activation, /*is_gated=*/true);
+  return {.linear = static_cast<float>(spec.clamped->alpha),
+          .gated = true,
+          .limit = static_cast<float>(spec.clamped->limit)};
+}
+
+// The part of a layer that reads the input columns `chunk`. Only the first chunk adds the bias.
+kernels::ExpertWeights narrow_inputs(kernels::ExpertWeights weights, Range chunk) {
+  for (Tensor* matrix : {&weights.weight.value, &weights.lora_a.value}) {
+    if (matrix->defined()) *matrix = matrix->narrow(2, chunk.first, chunk.size);
+  }
+  if (chunk.first > 0) weights.bias.reset();
+  return weights;
+}
+
+}  // namespace
+
+kernels::ExpertWeights find_expert_weights(const schema::LinearSpec& spec,
+                                           const ModuleContext& context) {
+  const schema::MatmulShape shape = spec.shape(context.tp);
+  const auto find = [&](schema::ParamKind kind, int64_t rows, int64_t columns) {
+    return view_by_expert(context.find_param(spec.module(), kind), rows, columns);
+  };
+  const Tensor bias = find(schema::ParamKind::bias, shape.outputs, 1).value;
+  return {find(schema::ParamKind::weight, shape.outputs, shape.inputs),
+          bias.defined() ? bias.squeeze(2) : bias,
+          find(schema::ParamKind::lora_a, context.lora.rank, shape.inputs),
+          find(schema::ParamKind::lora_b, shape.outputs, context.lora.rank),
+          static_cast<float>(context.lora.scale)};
+}
+
+ExpertBank::Projection::Projection(const schema::LinearSpec& spec, const ModuleContext& context)
+    : module(spec.module()),
+      weights(find_expert_weights(spec, context)),
+      bias{view_by_expert(context.find_param(module, schema::ParamKind::bias),
+                          spec.shape(context.tp).outputs, 1)} {}
+
+ExpertBank::ExpertBank(const schema::ExpertsSpec& spec, const ModuleContext& context)
+    : kernels_(context.kernels),
+      slots_(spec.top_k),
+      up_(spec.up_linear(), context),
+      down_(spec.down_linear(), context),
+      activation_(make_expert_activation(spec)),
+      reduction_chunks_(spec.features().reduction_chunks(context.tp, context.matched_tp_sizes)) {
+  for (int64_t rank = 0; rank < context.tp.size; ++rank) {
+    chunk_counts_.push_back(std::ssize(
+        spec.features().reduction_chunks({rank, context.tp.size}, context.matched_tp_sizes)));
+  }
+}
+
+kernels::ExpertGroups ExpertBank::group(const Tensor& choices) const {
+  return kernels_.group_by_expert(choices, up_.weights.weight.value.size(0));
+}
+
+// The choices of one adapter's tokens are spread over the experts' groups. Each adapter therefore
+// multiplies all choices by its A, and zeroes the other tokens' results before its B.
+void ExpertBank::add_served(const Projection& projection, const Tensor& x, const Tensor& y,
+                            const kernels::ExpertGroups& groups,
+                            const ServedAdapters& served) const {
+  for (int64_t index = 0; index < std::ssize(served.adapted); ++index) {
+    const auto& [own_rows, adapter] = served.adapted[index];
+    const kernels::ExpertWeights& lora = adapter->expert_weights(projection.module);
+    if (lora.rank() == 0) continue;
+    const Tensor rows = served.device_rows.defined() ? served.device_rows[index]
+                                                     : kernels_.upload_ranges({&own_rows, 1})[0];
+    const Tensor places = at::arange(groups.choices() / slots_, rows.options()) - rows[0];
+    const Tensor low_rank = kernels_.grouped_linear(x, groups, {lora.lora_a}).mul_(lora.lora_scale);
+    low_rank.view({places.size(0), -1})
+        .masked_fill_(places.lt(0).logical_or(places.ge(rows[1])).unsqueeze(1), 0);
+    y.add_(kernels_.grouped_linear(low_rank, groups, {lora.lora_b}));
+  }
+}
+
+Tensor ExpertBank::expand(const Tensor& x, const kernels::ExpertGroups& groups,
+                          const ServedAdapters& served) const {
+  Tensor expanded = kernels_.grouped_linear(x, groups, up_.weights);
+  add_served(up_, x, expanded, groups, served);
+  return expanded;
+}
+
+std::vector<Tensor> ExpertBank::contract(const Tensor& expanded,
+                                         const kernels::ExpertGroups& groups,
+                                         const ServedAdapters& served) const {
+  TORCH_CHECK(served.adapted.empty() || reduction_chunks_.size() == 1,
+              "per-request adapters cannot be combined with matched_tp_sizes");
+  const Tensor activated = kernels_.activate(expanded, activation_);
+  std::vector<Tensor> terms;
+  for (const Range chunk : reduction_chunks_) {
+    terms.push_back(kernels_.grouped_linear(columns_of(activated, chunk), groups,
+                                            narrow_inputs(down_.weights, chunk)));
+  }
+  add_served(down_, activated, terms.front(), groups, served);
+  return terms;
+}
+
+// The down projection is linear, so a choice's weight may multiply its input in place of its
+// output. The weight's gradient then needs no output of the forward pass.
+ExpertBank::Grads ExpertBank::backward(const Tensor& dy, const Tensor& x, const Tensor& expanded,
+                                       const kernels::ExpertGroups& groups,
+                                       const Tensor& weights) const {
+  const Tensor factors = weights.reshape({-1, 1});
+  const Tensor activated = kernels_.activate(expanded, activation_);
+  Tensor product = kernels_.empty(activated.sizes(), activated.scalar_type());
+  Tensor grad = kernels_.grouped_linear_backward(dy, at::mul_out(product, activated, factors),
+                                                 groups, down_.weights);
+  Tensor factor_grads = at::mul_out(product, activated, grad).sum(1, true, at::kFloat);
+  if (down_.bias.weight.value.defined())
+    factor_grads += kernels_.grouped_linear_backward(dy, factors, groups, down_.bias);
+
+  grad = kernels_.activate_backward(grad.mul_(factors), expanded, activation_);
+  const Tensor ones = at::ones_like(factors);
+  if (up_.bias.weight.grad.defined())
+    std::ignore = kernels_.grouped_linear_backward(grad, ones, groups, up_.bias);
+  grad = kernels_.grouped_linear_backward(grad, x, groups, up_.weights);
+  return {kernels_.combine(grad, ones.view_as(weights), {}), factor_grads.view_as(weights)};
+}
+
+}  // namespace rollmesh::model
