@@ -35,8 +35,11 @@ void bind_gpu_runtime(const py::module_& module) {
       .def_readonly("tile", &KernelVariant::tile)
       .def_readonly("parameters", &KernelVariant::parameters);
   py::class_<KernelBinary>(module, "KernelBinary")
-      .def(py::init<std::string, std::string, int64_t, int64_t, kernels::gpu::Tile>(), "image"_a,
-           "symbol"_a, "threads"_a, "shared_bytes"_a, "tile"_a);
+      .def(py::init([](const std::string& image, const std::string& symbol, int64_t threads,
+                       int64_t shared_bytes, bool overlaps, const kernels::gpu::Tile& tile) {
+             return KernelBinary{image, symbol, {threads, shared_bytes, overlaps}, tile};
+           }),
+           "image"_a, "symbol"_a, "threads"_a, "shared_bytes"_a, "overlaps"_a, "tile"_a);
   py::class_<Runtime, std::shared_ptr<Runtime>>(module, "GpuRuntime")
       .def(py::init([](at::Device device, int64_t capability, const std::string& driver,
                        const std::string& stream_library, const decltype(Options::compile)& compile,

@@ -24,7 +24,8 @@ pytestmark = pytest.mark.pretend
 
 LOOP = "depth = first + tl.arange(0, block_inputs)"
 BACKWARDS = LOOP.replace("first", "(inputs - 1) // block_inputs * block_inputs - first")
-EVEN_THEN_ODD = "fixed_sum(weights * (1 - position % 2)) + fixed_sum(weights * (position % 2))"
+ODD = "(tl.arange(0, block_keys) % 2)"
+EVEN_THEN_ODD = f"fixed_sum(weights * (1 - {ODD})) + fixed_sum(weights * {ODD})"
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import ctypes
 import datetime
 import os
+import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -54,12 +55,14 @@ class Doubler:
             self.driver.cuGetErrorString(status, ctypes.byref(text))
             raise RuntimeError(text.value.decode())
 
-    def __call__(self, values, threads=32, grid=(1, 1, 1), shared=0):
+    def __call__(self, values, threads=32, grid=(1, 1, 1), shared=0, overlaps=False):
         stream, address = ctypes.c_void_p(), ctypes.c_void_p(values.data_ptr())
         self.call("aoti_torch_get_current_cuda_stream", 0, ctypes.byref(stream))
         parameters = (ctypes.c_void_p * 1)(ctypes.addressof(address))
+        overlap = (ctypes.c_int * 18)(6, 0, overlaps)
         sizes = (*grid, threads, 1, 1, shared)
-        self.call("cuLaunchKernel", self.function, *sizes, stream, parameters, None)
+        config = struct.pack("7IPPI", *sizes, stream.value or 0, ctypes.addressof(overlap), 1)
+        self.call("cuLaunchKernelEx", config, self.function, parameters, None)
 
 
 @pytest.fixture
@@ -178,6 +181,7 @@ def test_the_driver_refuses_bad_launches(device, double):
         ({"grid": (1, 65536, 1)}, "grid"),
         ({"threads": 2048}, "threads"),
         ({"shared": 49 << 10}, "shared memory"),
+        ({"overlaps": True}, "does not begin by waiting"),
         ({"threads": 64}, "double_values"),  # The interpreter finds the access out of bounds.
     ]:
         with pytest.raises(RuntimeError, match=message):

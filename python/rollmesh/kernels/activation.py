@@ -7,6 +7,8 @@ form, gates and ups alternate along a row, both are limited, and up gains 1.
 import triton
 import triton.language as tl
 
+from rollmesh.kernels.overlap import wait_for_inputs
+
 
 @triton.jit
 def _locate(
@@ -34,7 +36,9 @@ def activate(
     gated: tl.constexpr,
     clamped: tl.constexpr,
     block: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
+    wait_for_inputs(overlaps)
     row = tl.program_id(0).to(tl.int64) * width
     column = tl.program_id(1) * block + tl.arange(0, block)
     inside = column < width

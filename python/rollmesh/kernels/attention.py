@@ -12,6 +12,7 @@ are in base 2. src/kernels/gpu/attention_tables.h describes the tables that list
 import triton
 import triton.language as tl
 
+from rollmesh.kernels.overlap import wait_for_inputs
 from rollmesh.kernels.reductions import fixed_sum, split_columns
 
 # The maximum of no scores. It is finite, so that the difference of two such maxima is not NaN.
@@ -55,18 +56,56 @@ def find_window_start(position: tl.tensor, window: tl.tensor, unit: tl.constexpr
 
 
 @triton.jit
-def update_softmax(
-    scores: tl.tensor, ages: tl.tensor, window: tl.tensor, peak: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns the new maximum score, the block's weights, and the factor for the earlier sums.
+def gather_heads(
+    tensor: tl.tensor, index: tl.tensor, size: tl.constexpr, block_size: tl.constexpr
+) -> tl.tensor:
+    """A faster `load_heads`, for rows that have all been written."""
+    column = tl.arange(0, block_size)[None, :]
+    cells = (tensor + column) + index[:, None].to(tl.int64) * size
+    return tl.load(cells) if size == block_size else tl.load(cells, column < size, 0.0)
 
-    A key's age is the query's position less its own.
-    """
+
+@triton.jit
+def load_slots(
+    slots: tl.tensor, first: tl.tensor, stop: tl.tensor, block_keys: tl.constexpr
+) -> tl.tensor:
+    """Returns a block's slots. The last key stands in for those after it, which no query sees."""
+    return tl.load(slots + tl.minimum(first + tl.arange(0, block_keys), stop - 1))
+
+
+@triton.jit
+def is_visible(ages: tl.tensor, window: tl.tensor) -> tl.tensor:
+    """A key's age is the query's position less its own."""
     # A negative age becomes a large unsigned number, so one comparison tests both ends.
-    visible = ages.to(tl.uint32) < window.to(tl.uint32)
-    scores = tl.where(visible, scores, -float("inf"))
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    return new_peak, tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+    return ages.to(tl.uint32) < window.to(tl.uint32)
+
+
+@triton.jit
+def make_mask(
+    rows: tl.tuple, first: tl.tensor, window: tl.tensor, block_keys: tl.constexpr
+) -> tl.tensor:
+    """Returns the additive mask of the block of keys at position `first`.
+
+    `rows` holds the queries' positions, and the least and the greatest of those. All queries see
+    most blocks whole, and skip the comparisons. The mask is the start of the scores' sum, because a
+    branch between two products makes Triton lay both out badly.
+    """
+    positions, least, greatest = rows
+    mask = tl.zeros((positions.shape[0], block_keys), tl.float32)
+    if greatest - first >= window or first + block_keys - 1 > least:
+        ages = (positions - first)[:, None] - tl.arange(0, block_keys)[None, :]
+        mask = tl.where(is_visible(ages, window), 0.0, -float("inf"))
+    return mask
+
+
+@triton.jit
+def update_softmax(
+    products: tl.tensor, scale: tl.tensor, peak: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns the new maximum score, the block's weights, and the factor for the earlier sums."""
+    new_peak = tl.maximum(peak, tl.max(products, 1) * scale)
+    weights = tl.exp2(tl.fma(products, scale, -new_peak[:, None]))
+    return new_peak, weights, tl.exp2(peak - new_peak)
 
 
 @triton.jit
@@ -142,7 +181,7 @@ def _normalize(sums: tl.tuple, sinks: tl.tensor, head: tl.tensor) -> tl.tensor:
 def _attend(
     sums: tl.tuple,
     query: tl.tensor,
-    positions: tl.tensor,
+    rows: tl.tuple,
     sequence: tl.tuple,
     start: tl.tensor,
     stop: tl.tensor,
@@ -155,14 +194,13 @@ def _attend(
     keys, values, slots = sequence
     peak, total, weighted = sums
     for first in range(start, stop, block_keys):
-        position = first + tl.arange(0, block_keys)
-        slot = tl.load(slots + position, position < stop, 0)
-        key = load_heads(keys, slot, position < stop, size, query.shape[1])
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        ages = positions[:, None] - position[None, :]
-        peak, weights, decay = update_softmax(scores, ages, window, peak)
+        slot = load_slots(slots, first, stop, block_keys)
+        key = gather_heads(keys, slot, size, query.shape[1])
+        mask = make_mask(rows, first, window, block_keys)
+        products = tl.dot(query, tl.trans(key), mask, input_precision="ieee")
+        peak, weights, decay = update_softmax(products, scale, peak)
         total = total * decay + fixed_sum(weights)
-        value = load_heads(values, slot, position < stop, size, query.shape[1])
+        value = gather_heads(values, slot, size, query.shape[1])
         weighted = tl.dot(
             weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee"
         )
@@ -253,20 +291,20 @@ def prefill_attention(
     token, member = _find_rows(tile, first_row, group, block_rows)
     index = (token * kv_heads + kv_head) * group + member
     query = load_heads(queries, index, token < first_token + tokens, size, block_size)
-    positions = first_position + token - first_token
     head = kv_head.to(tl.int64) * cache_slots * size
     sequence = (keys + head, values + head, key_slots + tl.load(tile + 3))
     first_sum = (first_token.to(tl.int64) * kv_heads + kv_head * tokens) * group + first_row
     scratch = (statistics + 2 * first_sum, partials + first_sum * size)
 
-    start = find_window_start(first_position + first_row // group, window, block_keys)
+    least = first_position + first_row // group
+    start = find_window_start(least, window, block_keys)
     stop = first_position + tl.minimum(tl.cdiv(first_row + block_rows, group), tokens)
     for chunk in tl.range(start // chunk_keys * chunk_keys, stop, chunk_keys, disable_licm=True):
         begin, end = tl.maximum(chunk, start), tl.minimum(chunk + chunk_keys, stop)
+        token, member = _find_rows(tile, first_row, group, block_rows)
+        rows = (first_position + token - first_token, least, stop - 1)
         sums = _make_sums(block_rows, block_size)
-        sums = _attend(
-            sums, query, positions, sequence, begin, end, window, scale, size, block_keys
-        )
+        sums = _attend(sums, query, rows, sequence, begin, end, window, scale, size, block_keys)
         token, member = _find_rows(tile, first_row, group, block_rows)
         index = (token * kv_heads + kv_head) * group + member
         exists = token < first_token + tokens
@@ -305,11 +343,13 @@ def decode_attention_chunks(
     block_size: tl.constexpr,
     block_rows: tl.constexpr,
     block_keys: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
     """The first half of decoding: sums each chunk of keys, for all the tokens that share it.
 
     The amount of work is read from the table, so one CUDA graph serves batches of any lengths.
     """
+    wait_for_inputs(overlaps)
     for work in range(tl.program_id(0), tl.load(chunks) * kv_heads, tl.num_programs(0)):
         chunk, kv_head = chunks + 4 * (1 + work // kv_heads), work % kv_heads
         first, tokens = tl.load(chunk), tl.load(chunk + 1)
@@ -320,14 +360,15 @@ def decode_attention_chunks(
             token, member = _find_rows(chunk, first_row, group, block_rows)
             exists = token < first + tokens
             positions = tl.load(decoded + 5 * token + 1, exists, 1 << 30) - 1
-            start = tl.maximum(begin, find_window_start(tl.min(positions), window, block_keys))
+            rows = (positions, tl.min(positions), tl.max(positions))
+            start = tl.maximum(begin, find_window_start(rows[1], window, block_keys))
             if start < end:
                 query_row = tl.load(decoded + 5 * token, exists, 0)
                 index = (query_row * kv_heads + kv_head) * group + member
                 query = load_heads(queries, index, exists, size, block_size)
                 sums = _make_sums(block_rows, block_size)
                 sums = _attend(
-                    sums, query, positions, sequence, start, end, window, scale, size, block_keys
+                    sums, query, rows, sequence, start, end, window, scale, size, block_keys
                 )
                 token, member = _find_rows(chunk, first_row, group, block_rows)
                 exists = token < first + tokens
@@ -358,12 +399,14 @@ def decode_attention_merge(
     block_heads: tl.constexpr,
     block_keys: tl.constexpr,
     block_merged: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
     """The second half of decoding: merges one token's chunks.
 
     If the keys that the token shares with others end inside a chunk, it first continues that
     chunk's sums over its own keys.
     """
+    wait_for_inputs(overlaps)
     token = decoded + 5 * tl.program_id(0)
     length, shared = tl.load(token + 1), tl.load(token + 4)
     heads, first_head = kv_heads * group, tl.program_id(1) * group
@@ -381,10 +424,10 @@ def decode_attention_merge(
             index = first_partial + shared // chunk_keys * heads + row
             query = load_heads(queries, first_query + row, row < group, size, block_size)
             sums = _load_sums(scratch, index, (row < group) & (start < shared), size, block_size)
-            positions = tl.full((block_heads,), length - 1, tl.int32)
+            rows = (tl.full((block_heads,), length - 1, tl.int32), length - 1, length - 1)
             begin = tl.maximum(shared, start)
             sums = _attend(
-                sums, query, positions, sequence, begin, stop, window, scale, size, block_keys
+                sums, query, rows, sequence, begin, stop, window, scale, size, block_keys
             )
             # The thread that writes a sum need not be the one that reads it.
             tl.debug_barrier()

@@ -7,7 +7,11 @@ from rollmesh.kernels.attention import (
     NO_SCORE,
     add_sinks,
     find_window_start,
+    gather_heads,
+    is_visible,
     load_heads,
+    load_slots,
+    make_mask,
     store_heads,
     update_softmax,
 )
@@ -60,16 +64,16 @@ def attention_query_grads(
     peak = tl.full((block_rows,), NO_SCORE, tl.float32)
     total = tl.zeros((block_rows,), tl.float32)
     grad = tl.zeros((block_rows, block_size), tl.float32)
-    start = find_window_start(first_position + first_row // group, window, block_keys)
+    least = first_position + first_row // group
+    start = find_window_start(least, window, block_keys)
     stop = first_position + tl.minimum(tl.cdiv(first_row + block_rows, group), tokens)
     for first in range(start, stop, block_keys):
-        position = first + tl.arange(0, block_keys)
-        slot = tl.load(slots + position, position < stop, 0)
-        key = load_heads(keys + head, slot, position < stop, size, block_size)
-        value = load_heads(values + head, slot, position < stop, size, block_size)
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        ages = positions[:, None] - position[None, :]
-        peak, weights, decay = update_softmax(scores, ages, window, peak)
+        slot = load_slots(slots, first, stop, block_keys)
+        key = gather_heads(keys + head, slot, size, block_size)
+        value = gather_heads(values + head, slot, size, block_size)
+        mask = make_mask((positions, least, stop - 1), first, window, block_keys)
+        products = tl.dot(query, tl.trans(key), mask, input_precision="ieee")
+        peak, weights, decay = update_softmax(products, scale, peak)
         total = total * decay + tl.sum(weights, 1)
         weight_grads = tl.dot(output_grad, tl.trans(value), input_precision="ieee")
         score_grads = (weights * (weight_grads - baseline[:, None])).to(key.dtype)
@@ -78,6 +82,14 @@ def attention_query_grads(
     store_heads(query_grads, index, exists, grad * (scale * _LN_2 / total)[:, None], size)
     tl.store(statistics + 2 * index, peak + tl.log2(total), exists)
     tl.store(statistics + 2 * index + 1, baseline, exists)
+
+
+@triton.jit
+def _load_pairs(pairs: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Loads rows of a float32 [..., 2] tensor, each with one instruction."""
+    bits = tl.load(pairs.to(tl.pointer_type(tl.int64)) + index)
+    first, second = bits.to(tl.int32), (bits >> 32).to(tl.int32)
+    return first.to(tl.float32, bitcast=True), second.to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -101,38 +113,46 @@ def attention_key_grads(
     block_rows: tl.constexpr,
     block_keys: tl.constexpr,
 ) -> None:
-    """Sums the gradients of consecutive KV slots over every sequence that reads them."""
-    tile = key_tiles + 5 * tl.program_id(0)
+    """Sums the gradients of consecutive KV slots over every sequence that reads them.
+
+    A prompt's keys have the most readers. They come first for all heads, so that the GPU does not
+    end by waiting for them.
+    """
+    tile, kv_head = key_tiles + 5 * (tl.program_id(0) // kv_heads), tl.program_id(0) % kv_heads
     first_key, count = tl.program_id(1) * block_keys, tl.load(tile + 1)
     if first_key >= count:
         return
     own = first_key + tl.arange(0, block_keys)
-    slot, kv_head = tl.load(tile) + own, tl.program_id(2)
+    slot = tl.load(tile) + own
     head = kv_head.to(tl.int64) * cache_slots * size
     key = load_heads(keys + head, slot, own < count, size, block_size)
     value = load_heads(values + head, slot, own < count, size, block_size)
 
+    row = tl.arange(0, block_rows)
     key_grad = tl.zeros((block_keys, block_size), tl.float32)
     value_grad = tl.zeros((block_keys, block_size), tl.float32)
     for reader in range(tl.load(tile + 3), tl.load(tile + 4)):
         first_token, tokens = tl.load(readers + 3 * reader), tl.load(readers + 3 * reader + 1)
         # The position of the reader's first query, counted from the tile's first key.
         offset = tl.load(readers + 3 * reader + 2) - tl.load(tile + 2)
-        start = tl.maximum(first_key - offset, 0) * group
-        stop = (
-            tl.maximum(tl.minimum(first_key + block_keys - 1 + window - offset, tokens), 0) * group
-        )
-        for first_row in range(start, stop, block_rows):
-            row = first_row + tl.arange(0, block_rows)
-            index = ((first_token + row // group) * kv_heads + kv_head) * group + row % group
-            query = load_heads(queries, index, row < stop, size, block_size)
-            output_grad = load_heads(dy, index, row < stop, size, block_size)
-            log_total = tl.load(statistics + 2 * index, row < stop, 0.0)
-            baseline = tl.load(statistics + 2 * index + 1, row < stop, 0.0)
-            ages = (offset + row // group)[None, :] - own[:, None]
-            scores = tl.dot(key, tl.trans(query), input_precision="ieee") * scale
-            weights = tl.exp2(scores - log_total[None, :])
-            weights = tl.where(ages.to(tl.uint32) < window.to(tl.uint32), weights, 0.0)
+        start = tl.maximum(first_key - offset, 0)
+        stop = tl.minimum(first_key + block_keys - 1 + window - offset, tokens)
+        # A step takes one query head of a block of tokens.
+        for step in range(tl.cdiv(tl.maximum(stop - start, 0), block_rows) * group):
+            first = start + step // group * block_rows
+            token = first_token + tl.minimum(first + row, stop - 1)
+            index = token * (kv_heads * group) + (kv_head * group + step % group)
+            query = gather_heads(queries, index, size, block_size)
+            output_grad = gather_heads(dy, index, size, block_size)
+            log_total, baseline = _load_pairs(statistics, index)
+            mask = tl.zeros((block_keys, block_rows), tl.float32)
+            age = offset + first - first_key
+            if age < block_keys - 1 or age + block_rows > window or first + block_rows > stop:
+                ages = (age - tl.arange(0, block_keys))[:, None] + row[None, :]
+                is_read = is_visible(ages, window) & (row < stop - first)[None, :]
+                mask = tl.where(is_read, 0.0, -float("inf"))
+            products = tl.dot(key, tl.trans(query), mask, input_precision="ieee")
+            weights = tl.exp2(tl.fma(products, scale, -log_total[None, :]))
             value_grad = tl.dot(
                 weights.to(key.dtype), output_grad, value_grad, input_precision="ieee"
             )

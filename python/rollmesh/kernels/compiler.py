@@ -13,6 +13,7 @@ from rollmesh.kernels.tiles import Tile, list_tiles
 
 _THREADS_PER_WARP = 32
 _ALIGNMENT = 16  # the engine marks the addresses and sizes that are multiples of this
+_FIRST_TO_OVERLAP = 90
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +35,9 @@ class Compiler:
         function = getattr(importlib.import_module(f"{__package__}.{module}"), name)
         tile = self.find_tile(variant.tile)
         signature = dict.fromkeys(function.arg_names, "constexpr")
+        settings = {"overlaps": self.capability >= _FIRST_TO_OVERLAP, **tile.sizes}
         constants: dict[str, int | None] = {
-            name: size for name, size in tile.sizes.items() if name in signature
+            name: value for name, value in settings.items() if name in signature
         }
         expected = [name for name in signature if name not in constants]
         if (given := [each.name for each in variant.parameters]) != expected:
@@ -55,6 +57,7 @@ class Compiler:
                 "num_warps": tile.warps,
                 "num_stages": tile.stages,
                 "maxnreg": tile.max_registers,
+                "launch_pdl": bool(constants.get("overlaps")),
                 # If the compiler chose which multiplications to fuse with an addition, two kernels
                 # could round the same expression differently.
                 "enable_fp_fusion": False,
@@ -70,5 +73,6 @@ class Compiler:
             symbol=kernel.metadata.name,
             threads=kernel.metadata.num_warps * _THREADS_PER_WARP,
             shared_bytes=kernel.metadata.shared,
+            overlaps=kernel.metadata.launch_pdl,
             tile=dict(self.find_tile(variant.tile).sizes),
         )

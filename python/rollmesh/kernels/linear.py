@@ -7,6 +7,7 @@ Tiles of any size therefore give the same bits, provided that they use the same 
 import triton
 import triton.language as tl
 
+from rollmesh.kernels.overlap import wait_for_inputs
 from rollmesh.kernels.reductions import split_columns
 
 
@@ -107,12 +108,14 @@ def linear(
     block_rows: tl.constexpr,
     block_outputs: tl.constexpr,
     block_inputs: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
     """Computes y = x * weight^T + (lora_scale * x * lora_a^T) * lora_b^T + bias + residual.
 
     With LoRA, the caller gives either `lora_a`, or `low_rank`, which is x * lora_a^T in float32.
     The first saves a launch and the second saves arithmetic. Both give the same bits.
     """
+    wait_for_inputs(overlaps)
     row_tile, column_tile = _find_tile(rows, block_rows)
     if lora_b is None:
         start, end = column_tile * block_outputs, outputs

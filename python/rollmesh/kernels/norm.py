@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from rollmesh.kernels.overlap import wait_for_inputs
 from rollmesh.kernels.reductions import fixed_sum
 
 
@@ -66,7 +67,9 @@ def norm(
     weight_offset: tl.tensor,
     centered: tl.constexpr,
     block: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
+    wait_for_inputs(overlaps)
     row = tl.program_id(0).to(tl.int64) * width
     _normalize_row(
         x + row, weight, bias, None, y + row, width, epsilon, weight_offset, centered, block
@@ -91,8 +94,10 @@ def add_norm(
     centered: tl.constexpr,
     next_centered: tl.constexpr,
     block: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
     """Computes y = residual + norm(x), and then next_y = next_norm(y) if `next_y` is given."""
+    wait_for_inputs(overlaps)
     row = tl.program_id(0).to(tl.int64) * width
     y += row
     _normalize_row(

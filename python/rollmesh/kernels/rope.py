@@ -8,6 +8,7 @@ block of heads, as two tiles that hold the two members of each of RoPE's pairs.
 import triton
 import triton.language as tl
 
+from rollmesh.kernels.overlap import wait_for_inputs
 from rollmesh.kernels.reductions import fixed_sum
 
 
@@ -122,8 +123,10 @@ def rope_and_cache(
     norms_values: tl.constexpr,
     block_half: tl.constexpr,
     block_heads: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
     """A token with a negative slot pads a CUDA graph's batch, and is not written to the cache."""
+    wait_for_inputs(overlaps)
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * block_heads + tl.arange(0, block_heads))[:, None]
     is_query, is_rotated = head < heads, head < heads + kv_heads

@@ -90,15 +90,20 @@ _HOPPER = _AMPERE | {
     "linear bf16 some": _linear(64, 128, 64, 4, 4),
     "linear bf16 many": _linear(128, 256, 64, 8, 3),
     "attention bf16 64": _attention(64, 64, 4, 3),
-    "attention bf16 128": _attention(64, 64, 4, 3),
+    "attention bf16 128": _attention(128, 64, 8, 5),
     "decoding bf16 64": _decoding(64, 64, 64, 4, 3),
-    "decoding bf16 128": _decoding(64, 64, 64, 4, 3),
+    "decoding bf16 128": _decoding(64, 64, 64, 4, 5),
+    "query grads bf16 128": _attention(128, 64, 8, 5),
+    "key grads bf16 128": _attention(32, 64, 4, 3),
 }
 # Data-centre Blackwell needs more registers, to move its sums out of tensor memory.
 _BLACKWELL = _HOPPER | {
     "linear bf16 many": _linear(128, 128, 64, 8, 4),
+    "attention bf16 64": _attention(64, 64, 8, 3),
     "attention bf16 128": _attention(64, 64, 8, 3),
+    "decoding bf16 64": _decoding(64, 64, 64, 8, 3),
     "decoding bf16 128": _decoding(64, 64, 64, 8, 3),
+    "key grads bf16 128": _attention(32, 64, 8, 2),
 }
 
 

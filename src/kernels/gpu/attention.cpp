@@ -177,8 +177,8 @@ AttentionGrads Kernels::attention_backward(const Tensor& dy, const Tensor& outpu
   runtime_->launch(
       "attention_backward.attention_key_grads", "key grads " + layer.tile,
       [&](const Tile& tile) {
-        return Grid{tables[all_key_tiles].numel() / BackwardTables::key_tile_width,
-                    tile_tokens / tile.at("block_keys"), layer.kv_heads};
+        return Grid{tables[all_key_tiles].numel() / BackwardTables::key_tile_width * layer.kv_heads,
+                    tile_tokens / tile.at("block_keys")};
       },
       layer.arguments({{"dy", output_grad},
                        {"key_grads", grads.keys},

@@ -14,6 +14,14 @@ struct Grid {
   int64_t z = 1;
 };
 
+// What each thread block of a kernel needs.
+struct BlockNeeds {
+  int64_t threads = 0;
+  int64_t shared_bytes = 0;
+  // Whether the kernel waits for earlier kernels by itself, so that it may start before they end.
+  bool overlaps = false;
+};
+
 // Loads and launches compiled kernels through CUDA's driver API. The libraries are opened at run
 // time, so the engine builds and runs where CUDA is not installed.
 class Driver {
@@ -22,19 +30,20 @@ class Driver {
   struct Function {
     std::shared_ptr<void> module;
     void* handle = nullptr;
-    int64_t threads = 0;
-    int64_t shared_bytes = 0;
+    BlockNeeds needs;
   };
 
   // `stream_library` is the library of torch's that knows the current stream.
   Driver(const std::string& driver_library, const std::string& stream_library, int device);
 
-  [[nodiscard]] Function load(const std::string& image, const std::string& symbol, int64_t threads,
-                              int64_t shared_bytes) const;
+  [[nodiscard]] Function load(const std::string& image, const std::string& symbol,
+                              BlockNeeds needs) const;
   // Queues the kernel on torch's current stream. `parameters` points to each argument's value.
   void launch(const Function& function, Grid grid, void** parameters) const;
 
  private:
+  struct LaunchConfig;
+
   // One function of a library, which returns 0 on success.
   template <class... Parameters>
   struct Entry {
@@ -54,11 +63,10 @@ class Driver {
   Entry<void*> unload_module_;
   Entry<void**, void*, const char*> find_function_;
   Entry<void*, int, int> set_attribute_;
-  Entry<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**,
-        void**>
-      launch_;
+  Entry<const LaunchConfig*, void*, void**, void**> launch_;
   Entry<std::int32_t, void**> find_stream_;
   int device_;
+  int version_ = 0;
   void* context_ = nullptr;  // the device's primary context, which torch uses too
 };
 

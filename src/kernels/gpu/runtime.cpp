@@ -21,12 +21,12 @@ const Runtime::LoadedKernel& Runtime::find_kernel(std::string_view kernel, std::
     variant.parameters.push_back(
         {argument.name, std::string(argument.type), argument.constant, argument.is_aligned});
   }
-  const auto [image, symbol, threads, shared_bytes, sizes] = options_.compile(variant);
+  const auto [image, symbol, needs, sizes] = options_.compile(variant);
   if (!driver_) {
     driver_ =
         std::make_unique<Driver>(options_.driver, options_.stream_library, options_.device.index());
   }
-  return kernels_[key] = {driver_->load(image, symbol, threads, shared_bytes), sizes};
+  return kernels_[key] = {driver_->load(image, symbol, needs), sizes};
 }
 
 void Runtime::launch(std::string_view kernel, std::string_view tile, const MakeGrid& make_grid,

@@ -31,8 +31,7 @@ using Tile = std::map<std::string, int64_t>;
 struct KernelBinary {
   std::string image;  // a cubin, or PTX
   std::string symbol;
-  int64_t threads = 0;
-  int64_t shared_bytes = 0;
+  BlockNeeds needs;
   Tile tile;
 };
 

@@ -1,7 +1,9 @@
 // The stand-in for libcuda, which runs kernels in the PTX interpreter.
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <array>
 #include <optional>
+#include <span>
 #include <utility>
 
 #include "device.h"
@@ -10,9 +12,24 @@
 #include "stream.h"
 
 namespace rollmesh::pretend {
+
+// CUlaunchAttribute and CUlaunchConfig.
+struct LaunchAttribute {
+  int id;
+  alignas(8) std::array<int, 16> value;
+};
+struct LaunchConfig {
+  ptx::Dim3 grid;
+  ptx::Dim3 block;
+  uint32_t shared_bytes;
+  void* stream;
+  const LaunchAttribute* attributes;
+  uint32_t attribute_count;
+};
+
 namespace {
 
-// The values of CUresult and CUfunction_attribute that are used.
+// The values of CUresult, CUfunction_attribute and CUlaunchAttributeID that are used.
 constexpr int success = 0;
 constexpr int invalid_value = 1;
 constexpr int invalid_ptx = 218;
@@ -20,6 +37,7 @@ constexpr int not_found = 500;
 constexpr int launch_failed = 719;
 constexpr int max_dynamic_shared_size_bytes = 8;
 constexpr int preferred_shared_memory_carveout = 9;
+constexpr int programmatic_stream_serialization = 6;
 
 constexpr uint32_t kibibyte = 1024;
 
@@ -27,6 +45,7 @@ constexpr uint32_t kibibyte = 1024;
 struct Module {
   std::string text;
   std::string name;
+  bool waits_first = false;  // for earlier kernels, before any branch or access to memory
   // It is not decoded while kernels do not run, so PTX for any GPU can be loaded then.
   std::optional<ptx::Kernel> kernel;
   uint32_t shared_limit = 48 * kibibyte;
@@ -71,6 +90,24 @@ void check_launch(const Module& module, ptx::Dim3 grid, ptx::Dim3 block, uint32_
               " bytes of shared memory, but its limit is ", module.shared_limit);
 }
 
+bool waits_first(const std::string& text) {
+  const size_t wait = text.find("griddepcontrol.wait");
+  return std::ranges::all_of(
+             std::array{"ld.global", "ld.volatile", "st.global", "atom.", "cp.async", "bra ",
+                        "bra.uni"},
+             [&](const char* instruction) { return wait <= text.find(instruction); }) &&
+         wait != std::string::npos;
+}
+
+// Kernels run one after another here, so only this check can find one that starts too early.
+void check_attributes(const Module& module, const LaunchConfig& config) {
+  for (const auto& [id, value] : std::span(config.attributes, config.attribute_count)) {
+    TORCH_CHECK(id == programmatic_stream_serialization, "attribute ", id, " is not emulated");
+    TORCH_CHECK(value[0] == 0 || module.waits_first, module.name,
+                " may start early, but does not begin by waiting for the kernels before it");
+  }
+}
+
 std::optional<ptx::Allocation> find_allocation(uint64_t address) {
   const Block* block = find_block(address);
   if (block == nullptr) return std::nullopt;
@@ -104,6 +141,11 @@ extern "C" {
 
 int cuInit(unsigned /*flags*/) { return success; }
 
+int cuDriverGetVersion(int* version) {
+  *version = 13000;
+  return success;
+}
+
 int cuDeviceGet(int* device, int index) {
   *device = index;
   return report(invalid_value, [&] { require_opened(static_cast<c10::DeviceIndex>(index)); });
@@ -127,6 +169,7 @@ int cuModuleLoadData(void** handle, const void* image) {
     require_opened();
     const auto module = std::make_shared<Module>();
     module->text = static_cast<const char*>(image);
+    module->waits_first = waits_first(module->text);
     if (is_executing()) module->decoded();
     module->self = module;
     *handle = module.get();
@@ -161,21 +204,19 @@ int cuFuncSetAttribute(void* function, int attribute, int value) {
   });
 }
 
-int cuLaunchKernel(void* function, uint32_t grid_x, uint32_t grid_y, uint32_t grid_z,
-                   uint32_t block_x, uint32_t block_y, uint32_t block_z, uint32_t shared_bytes,
-                   void* stream, void* const* parameters, void* const* extra) {
+int cuLaunchKernelEx(const LaunchConfig* config, void* function, void* const* parameters,
+                     void* const* extra) {
   Module& module = *static_cast<Module*>(function);
-  const ptx::Dim3 grid{grid_x, grid_y, grid_z};
-  const ptx::Dim3 block{block_x, block_y, block_z};
   const int refusal = report(invalid_value, [&] {
     TORCH_CHECK(extra == nullptr, "parameters in `extra` are not emulated");
-    check_launch(module, grid, block, shared_bytes);
+    check_launch(module, config->grid, config->block, config->shared_bytes);
+    check_attributes(module, *config);
   });
   if (refusal != success) return refusal;
   return report(launch_failed, [&] {
-    find_stream(reinterpret_cast<intptr_t>(stream))
+    find_stream(reinterpret_cast<intptr_t>(config->stream))
         .submit({.kind = "kernel", .name = module.name},
-                bind_launch(module, grid, block, shared_bytes, parameters));
+                bind_launch(module, config->grid, config->block, config->shared_bytes, parameters));
   });
 }
 

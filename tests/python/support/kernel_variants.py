@@ -32,7 +32,7 @@ class _Recorder(Compiler):
         # The engine only lends its variant for the length of this call.
         self.variants.append(core.KernelVariant(variant.kernel, variant.tile, parameters))
         sizes = dict(self.find_tile(variant.tile).sizes)
-        return core.KernelBinary(".entry unused(", "unused", 32, 0, sizes)
+        return core.KernelBinary(".entry unused(", "unused", 32, 0, False, sizes)
 
 
 class _Operations:

@@ -238,6 +238,9 @@ void define_memory_access(InstructionSet& set) {
   set.define(
       "{membar.cta|membar.gl|fence.acq_rel.gpu|fence.proxy.async|fence.proxy.async.shared::cta}",
       {Kind::Masked, "", "", [](Warp&, const Instruction&) {}});
+  set.define("griddepcontrol.{wait|launch_dependents}",
+             {Kind::Masked, "", "", [](Warp&, const Instruction&) {}});
+  set.define("prefetch.global.L2", {Kind::Masked, "", "di", [](Warp&, const Instruction&) {}});
 }
 
 }  // namespace rollmesh::ptx
