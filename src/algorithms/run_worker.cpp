@@ -5,6 +5,7 @@
 #include "calls/devices.h"
 #include "calls/distributed_model.h"
 #include "calls/generate_task.h"
+#include "calls/image_encoder.h"
 #include "calls/model_trainer.h"
 #include "calls/scorer.h"
 
@@ -20,6 +21,7 @@ void run_worker(
   handlers.merge(calls::model_handlers(state));
   handlers.merge(calls::weight_replica_handlers(state));
   handlers.merge(calls::generate_handlers(state));
+  handlers.merge(calls::image_encoder_handlers(state));
   handlers.merge(calls::scorer_handlers(state));
   handlers.merge(calls::trainer_handlers(state, make_loss));
   if (extra_handlers) handlers.merge(extra_handlers(state));

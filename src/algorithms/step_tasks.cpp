@@ -136,7 +136,9 @@ std::unique_ptr<dataflow::Task> on_each_credit(std::vector<std::string> inputs,
 
 std::unique_ptr<dataflow::Task> split_batch() {
   return dataflow::make_task([next = int64_t{0}](dataflow::Ports& ports) mutable {
-    auto& [step, groups] = ports.peek<schema::Batch>(items::batch);
+    auto& [step, groups, encode_images] = ports.peek<schema::Batch>(items::batch);
+    if (const auto encode = std::exchange(encode_images, {}))
+      encode(groups, [&ports] { ports.check_cancelled(); });
     schema::Group group = std::move(groups.at(next));
     group.step = step;
     group.index = next;

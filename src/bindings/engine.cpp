@@ -8,6 +8,7 @@
 #include "calls/calibrate.h"
 #include "calls/devices.h"
 #include "calls/file_checksums.h"
+#include "calls/image_encoder.h"
 #include "calls/save_tensors.h"
 #include "calls/scorer.h"
 #include "model/weights/carried_tensors.h"
@@ -161,6 +162,36 @@ void bind_model(py::module_& module) {
       .def("submit", &calls::Scorer::submit, "group"_a, WithoutGil());
 }
 
+void bind_image_encoder(const py::module_& module) {
+  using calls::ImageEncoder;
+  using Groups = std::vector<schema::Group>;
+  py::class_<ImageEncoder, std::shared_ptr<ImageEncoder>>(module, "ImageEncoder")
+      .def(py::init([](control::WorkerPool& pool, const std::vector<int64_t>& ranks,
+                       const std::string& description, int64_t kept_bytes) {
+             const py::gil_scoped_release without_gil;
+             return std::make_shared<ImageEncoder>(pool, ranks, description, kept_bytes);
+           }),
+           "pool"_a, "ranks"_a, "description"_a, "kept_bytes"_a, py::keep_alive<1, 2>())
+      .def(
+          "encode",
+          [](ImageEncoder& self, Groups groups, const calls::ImageFiles& files) {
+            self.encode(groups, files, check_signals);
+            return groups;
+          },
+          "groups"_a, "files"_a, WithoutGil())
+      .def(
+          "make_batch",
+          [](std::shared_ptr<ImageEncoder> self, int64_t step, Groups groups,
+             calls::ImageFiles files) {
+            return schema::Batch{
+                step, std::move(groups),
+                [self = std::move(self), files = std::move(files)](
+                    Groups& own, const CancelCheck& check) { self->encode(own, files, check); }};
+          },
+          "step"_a, "groups"_a, "files"_a)
+      .def_property_readonly("runs", &ImageEncoder::runs);
+}
+
 void bind_settings(const py::module_& module) {
   py::class_<kernels::Truncation>(module, "Truncation")
       .def(py::init<int64_t, double>(), "top_k"_a, "top_p"_a);
@@ -304,6 +335,7 @@ void bind_engine(py::module_& module) {
   bind_settings(module);
   bind_tensor_files(module);
   bind_model(module);
+  bind_image_encoder(module);
   bind_objectives(module);
   bind_algorithms(module);
 }

@@ -111,12 +111,14 @@ void bind_operands(const py::module_& module) {
       .def_readonly("keys", &kernels::AttentionGrads::keys)
       .def_readonly("values", &kernels::AttentionGrads::values);
   py::class_<kernels::Segment>(module, "Segment")
-      .def(py::init([](int64_t first_row, int64_t queries, const Ranges& keys) {
-             kernels::Segment segment = {{first_row, queries}};
-             for (const auto& [first, size] : keys) segment.keys.push_back({first, size});
-             return segment;
-           }),
-           "first_row"_a, "queries"_a, "keys"_a);
+      .def(py::init(
+               [](int64_t first_row, int64_t queries, const Ranges& keys, bool is_bidirectional) {
+                 kernels::Segment segment = {.queries = {first_row, queries},
+                                             .is_bidirectional = is_bidirectional};
+                 for (const auto& [first, size] : keys) segment.keys.push_back({first, size});
+                 return segment;
+               }),
+           "first_row"_a, "queries"_a, "keys"_a, "is_bidirectional"_a = false);
   py::class_<kernels::AttentionMetadata>(module, "AttentionMetadata")
       .def_readonly("graph_rows", &kernels::AttentionMetadata::graph_rows);
   py::class_<kernels::OptimizerStep>(module, "OptimizerStep")

@@ -11,7 +11,12 @@ using namespace py::literals;
 
 void bind_model_spec(py::module_& module) {
   using schema::ModelSpec;
+  py::class_<schema::ImageSpec>(module, "ImageSpec")
+      .def_readonly("extra_layers", &schema::ImageSpec::extra_layers)
+      .def_readonly("is_bidirectional", &schema::ImageSpec::is_bidirectional);
   py::class_<ModelSpec>(module, "ModelSpec")
+      .def_property_readonly("images",
+                             [](const ModelSpec& model) { return model.architecture->images; })
       .def_property_readonly("vocabulary", &ModelSpec::vocabulary)
       .def_property_readonly("max_positions", &ModelSpec::max_positions)
       .def_property_readonly("is_tied", &ModelSpec::is_tied)
@@ -60,8 +65,25 @@ void bind_rollout(const py::module_& module) {
   using schema::Group;
   using schema::Sample;
   using Tokens = std::vector<schema::TokenId>;
+  using schema::ImageSpan;
+  py::class_<ImageSpan>(module, "ImageSpan")
+      .def(py::init([](std::pair<int64_t, int64_t> tokens, int64_t key, int64_t first_feature,
+                       int64_t grid_width, int64_t extra_layers, bool is_bidirectional) {
+             return ImageSpan{{tokens.first, tokens.second},
+                              key,
+                              first_feature,
+                              grid_width,
+                              extra_layers,
+                              is_bidirectional};
+           }),
+           "tokens"_a, "key"_a, "first_feature"_a, "grid_width"_a, "extra_layers"_a,
+           "is_bidirectional"_a)
+      .def_readonly("key", &ImageSpan::key)
+      .def_readonly("first_feature", &ImageSpan::first_feature);
   py::class_<schema::Prompt>(module, "Prompt")
-      .def(py::init<int64_t, std::vector<schema::TokenId>>(), "row"_a, "tokens"_a)
+      .def(py::init<int64_t, Tokens, std::vector<ImageSpan>>(), "row"_a, "tokens"_a,
+           "images"_a = py::list())
+      .def_readonly("images", &schema::Prompt::images)
       .def_readonly("row", &schema::Prompt::row)
       .def_readonly("tokens", &schema::Prompt::tokens);
   py::enum_<schema::FinishReason>(module, "FinishReason")

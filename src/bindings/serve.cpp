@@ -81,8 +81,9 @@ void bind_programs(py::module_& module) {
       .value("producer", generate::KvTransferRole::producer)
       .value("consumer", generate::KvTransferRole::consumer);
   py::class_<serve::LanguageStageConfig>(module, "LanguageStageConfig")
-      .def(py::init<generate::KvTransferRole, std::vector<int64_t>, std::string, int64_t>(),
-           "kv_role"_a, "banned"_a, "tokenizer"_a, "transfer_bytes"_a);
+      .def(py::init<generate::KvTransferRole, std::vector<int64_t>, std::string, int64_t,
+                    std::string>(),
+           "kv_role"_a, "banned"_a, "tokenizer"_a, "transfer_bytes"_a, "image_encoder"_a = "");
   module.def("make_language_program", serve::make_language_program, "model"_a, "adapters"_a,
              "language"_a, WithoutGil());
   module.def("load_external_stage", serve::load_external_stage, "group"_a, "description"_a,

@@ -37,7 +37,8 @@ void run_python_worker(control::Worker& worker,
                        const decltype(WorkerHooks::open_tokenizer)& open_tokenizer,
                        const decltype(WorkerHooks::open_classifier)& open_classifier,
                        const decltype(WorkerHooks::checksum_file)& checksum_file,
-                       const OpenPythonStage& open_stage) {
+                       const OpenPythonStage& open_stage,
+                       const decltype(WorkerHooks::open_image_encoder)& open_image_encoder) {
   const auto open = [load = keeping_input_errors(open_stage)](const std::string& description) {
     return [loop = load(description)](serve::StageRuntime& runtime) { loop(&runtime); };
   };
@@ -46,9 +47,13 @@ void run_python_worker(control::Worker& worker,
     handlers.merge(serve::external_stage_handlers(worker, open));
     return handlers;
   };
+  const auto open_encoder =
+      [load = keeping_input_errors(open_image_encoder)](const std::string& description) {
+        return keeping_input_errors(load(description));
+      };
   algorithms::run_worker(worker,
                          {keeping_input_errors(open_device), open_tokenizer,
-                          keeping_input_errors(open_classifier), checksum_file},
+                          keeping_input_errors(open_classifier), checksum_file, open_encoder},
                          stage_handlers);
 }
 
@@ -64,7 +69,8 @@ void bind_worker_main(py::module_& module) {
            }),
            "device"_a, "free_bytes"_a, "has_bfloat16"_a, "gpu_runtime"_a, "host_bytes"_a = 0);
   module.def("run_worker", run_python_worker, "worker"_a, "open_device"_a, "open_tokenizer"_a,
-             "open_classifier"_a, "checksum_file"_a, "open_stage"_a, WithoutGil());
+             "open_classifier"_a, "checksum_file"_a, "open_stage"_a, "open_image_encoder"_a,
+             WithoutGil());
 }
 
 }  // namespace rollmesh::bindings

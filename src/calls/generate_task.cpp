@@ -108,6 +108,7 @@ void GenerateTask::fire(dataflow::Ports& ports) {
   auto& batch = ports.peek<schema::Batch>(schema::items::batch);
   if (!groups_) {
     since_emitted_ = {};
+    if (batch.encode_images) batch.encode_images(batch.groups, [&] { ports.check_cancelled(); });
     groups_ = start(batch);
   }
   const control::Response response = groups_->next([&] { ports.check_cancelled(); });

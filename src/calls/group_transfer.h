@@ -7,8 +7,8 @@
 // that later calls added, such as rewards and advantages.
 namespace rollmesh::calls {
 
-// Encodes a group on the controller. The command must list `group.on_worker` among its inputs, so
-// that the rollout is not freed before it is fetched.
+// Encodes a group on the controller. The command must have `group.list_results()` among its inputs,
+// so that they are not freed before they are fetched.
 Json encode_group(schema::Group group);
 // Rebuilds the group on the worker that receives the command, and fetches its rollout if needed.
 schema::Group decode_group(WorkerState& state, const Json& encoded);

@@ -87,7 +87,7 @@ void ModelTrainer::send(const std::string& command_name, int64_t replica,
   const Json arguments = {
       {"model", model_->name()}, {"group", encode_group(group)}, {"number", number}};
   pending_sends_.push_back(
-      model_->group().run_on_replica(replica, command_name, {arguments}, {group.on_worker}));
+      model_->group().run_on_replica(replica, command_name, {arguments}, group.list_results()));
 }
 
 void ModelTrainer::add(const schema::Group& group) {

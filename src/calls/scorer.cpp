@@ -23,7 +23,7 @@ PendingScores Scorer::submit(const schema::Group& group) {
   Json arguments = arguments_;
   arguments["group"] = encode_group(group);
   return PendingScores(workers_.run_on_replica(balancer_.assign(group.count_tokens()),
-                                               command_name_, {arguments}, {group.on_worker}));
+                                               command_name_, {arguments}, group.list_results()));
 }
 
 control::CommandHandlers scorer_handlers(WorkerState& state) {

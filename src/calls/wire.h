@@ -35,7 +35,9 @@ ROLLMESH_JSON(Rect, rows, columns)
 ROLLMESH_JSON(ParamSlice, param, rect, tensor, offset, stride, is_copy)
 ROLLMESH_JSON(SliceCopy, from, to)
 ROLLMESH_JSON(ReshardRoute, sender, receiver, messages)
-ROLLMESH_JSON(Prompt, row, tokens)
+ROLLMESH_JSON(ImageSpan, tokens, key, first_feature, grid_width, extra_layers, is_bidirectional,
+              features)
+ROLLMESH_JSON(Prompt, row, tokens, images)
 ROLLMESH_JSON(Sample, tokens, mask, log_probs, versions, sampling_masks, finish, reward,
               reference_log_probs, reference_sum, values, returns, advantages, advantage,
               old_log_probs, old_values)

@@ -31,6 +31,10 @@ struct LocalDevice {
 // engine.
 using Classify = std::function<schema::Scores(const std::vector<std::vector<schema::TokenId>>&)>;
 
+// Runs a vision tower on an image file, in a text form that the engine does not read. Returns
+// `schema::ImageSpan::features` in host memory.
+using EncodeImage = std::function<model::Tensor(const std::string& file)>;
+
 // The callbacks that the surrounding program, usually Python, gives a worker. They are called on
 // the thread that runs the worker's commands.
 struct WorkerHooks {
@@ -43,6 +47,8 @@ struct WorkerHooks {
   // Returns the checksum of an open file, as a run's folder records it, or nothing if the file
   // cannot be read. The hook may be null.
   std::function<std::optional<std::string>(int descriptor)> checksum_file;
+  // Loads the vision tower that a description names. The engine does not read the description.
+  std::function<EncodeImage(const std::string& description)> open_image_encoder = {};
 };
 
 // One worker's shard of a model, with its training state.
@@ -71,6 +77,7 @@ struct WorkerState {
   std::map<std::string, LocalModel> models;
   generate::Detokenizer detokenizer;
   model::MaskStore mask_store;  // the latest step's, under `MaskStorage::on_devices`
+  EncodeImage encode_image;
 
   // Returns the model that the command's `model` argument names.
   LocalModel& local_model(const control::Command& command) {
@@ -107,7 +114,10 @@ struct WorkerState {
             .tp = worker.process_group(placement.mesh, Axis::tp, !kernels->is_on_host()),
             .stages = placement.mesh.group(worker.rank(), Axis::pp),
             .stage = placement.mesh.coordinate(worker.rank(), Axis::pp).index,
-            .matched_tp_sizes = placement.matched_tp_sizes};
+            .matched_tp_sizes = placement.matched_tp_sizes,
+            .fetch_features = [&own = worker](const schema::ResultHandle& handle) {
+              return own.fetch(handle).tensors.at(0);
+            }};
   }
 };
 

@@ -158,6 +158,18 @@ void Worker::store_result(int64_t id, StoredResult result) {
   results_.put(id, std::move(result));
 }
 
+schema::ResultRef Worker::share_result(Message message) {
+  channel_.finish(message);
+  const auto release = [this](const schema::ResultHandle* handle) {
+    const std::unique_ptr<const schema::ResultHandle> owner(handle);
+    take_result(handle->id);
+  };
+  const auto lock = mailbox_->lock();
+  const int64_t id = results_.new_id();
+  results_.put(id, {std::move(message)});
+  return {new schema::ResultHandle{rank(), id}, release};
+}
+
 StoredResult Worker::take_result(int64_t id) {
   const auto lock = mailbox_->lock();
   return results_.take(id);

@@ -97,6 +97,9 @@ class Worker final : public comm::PeerChannel, comm::Mailbox::Handler {
   Message fetch(const schema::ResultHandle& handle);
   // Stores a result for other workers to fetch, under an id that the controller has chosen.
   void store_result(int64_t id, StoredResult result);
+  // Stores a result for other workers to fetch while any copy of the returned reference lives. The
+  // reference must not outlive this worker.
+  [[nodiscard]] schema::ResultRef share_result(Message message);
   // Removes and returns a stored or fetched result. Returns an empty result if there is none.
   StoredResult take_result(int64_t id);
   // Returns the number of stored results plus the number of fetches in progress.

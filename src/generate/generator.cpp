@@ -59,7 +59,7 @@ void Generator::add(int64_t id, GenerationRequest request) {
   }
   scheduler_.add({id, request.group.prompt.tokens, std::move(lengths),
                   request.sampling->max_new_tokens, request.adapter, request.kv_role,
-                  request.cache_scope});
+                  request.cache_scope, request.group.prompt.images});
   std::vector<SampleState> samples(request.group.samples.size());
   requests_.emplace(id, RequestState{std::move(request), std::move(samples)});
 }
@@ -188,6 +188,8 @@ void Generator::add_to_batch(InFlightBatch& batch, ScheduledTokens chunk) {
       is_prompt ? request.group.prompt.tokens : request.group.samples[chunk.sample].tokens;
   const int64_t known_end = std::min(chunk.tokens.end(), std::ssize(tokens));
   packed.segments.push_back({rows, std::move(chunk.keys), chunk.state});
+  if (is_prompt) encode_images(chunk.request, chunk.tokens);
+  packed.add_images(request.group.prompt.images);
   packed.ids.insert(packed.ids.end(), tokens.begin() + chunk.tokens.first,
                     tokens.begin() + known_end);
   if (known_end < chunk.tokens.end()) {
@@ -197,6 +199,18 @@ void Generator::add_to_batch(InFlightBatch& batch, ScheduledTokens chunk) {
   for (int64_t sample = chunk.sampled.first; sample < chunk.sampled.end(); ++sample) {
     batch.predictions.push_back(
         {{chunk.request, sample}, is_prompt ? 0 : chunk.tokens.end(), rows.end() - 1});
+  }
+}
+
+void Generator::encode_images(int64_t request, Range positions) {
+  std::vector<schema::ImageSpan>& spans = requests_.at(request).request.group.prompt.images;
+  for (const schema::ImageSpan& needed : spans) {
+    if (hooks_ == nullptr || needed.features || intersect(needed.tokens, positions).size == 0)
+      continue;
+    const schema::ResultRef features = hooks_->encode_image(request, needed.key);
+    for (schema::ImageSpan& span : spans) {
+      if (span.key == needed.key) span.features = features;
+    }
   }
 }
 

@@ -135,6 +135,9 @@ class Generator {
   // Schedules a new batch, and returns its message for the first stage.
   [[nodiscard]] comm::Message launch_batch(const ModelRunner& runner);
   void add_to_batch(InFlightBatch& batch, ScheduledTokens chunk);
+  // Has the server encode the images at the prompt's `positions` that have no features yet. So the
+  // vision tower never runs for an image that the prefix cache or another replica has prefilled.
+  void encode_images(int64_t request, Range positions);
   // Launches the last stage's pass and the sampling of a batch that has come around the ring. In
   // between, it finishes the batch before.
   void complete_batch(const comm::Message& message, ModelRunner& runner);

@@ -60,6 +60,10 @@ PagePool::Key PagePool::key_of(const PageTable& table, Prefix prefix, int64_t in
   // a prefix id, since those are positive.
   Key key = {prefix.cache_scope, index == 0 ? -prefix.adapter : pages_[table[index - 1]].prefix_id};
   std::ranges::copy(prefix.tokens.subspan(index * page_tokens, page_tokens), key.tokens.begin());
+  for (const schema::ImageSpan& span : prefix.images) {
+    if (intersect(span.tokens, {index * page_tokens, page_tokens}).size > 0)
+      key.images.insert(key.images.end(), {span.tokens.first, span.key});
+  }
   return key;
 }
 

@@ -32,6 +32,7 @@ class PagePool {
     std::span<const schema::TokenId> tokens;
     int64_t adapter = 0;
     int64_t cache_scope = 0;
+    std::span<const schema::ImageSpan> images = {};
   };
 
   explicit PagePool(int64_t pages) : capacity_(pages) {}
@@ -60,6 +61,7 @@ class PagePool {
     int64_t cache_scope = 0;
     int64_t parent = 0;  // the `prefix_id` of the previous page
     std::array<schema::TokenId, schema::page_tokens> tokens = {};
+    std::vector<int64_t> images = {};  // the position and the key of each image span on the page
 
     auto operator<=>(const Key&) const = default;
   };

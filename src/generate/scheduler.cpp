@@ -6,6 +6,20 @@
 #include "base/error.h"
 
 namespace rollmesh::generate {
+namespace {
+
+// Returns where a chunk of a prompt can end, at `end` or after it. The tokens of a bidirectional
+// image attend to later ones, so a chunk that reaches such an image runs to the image's end, even
+// beyond the batch's budget.
+int64_t find_chunk_end(const SchedulerRequest& request, int64_t end) {
+  for (const schema::ImageSpan& span : request.images) {
+    if (span.is_bidirectional && span.tokens.first < end && end < span.tokens.end())
+      return span.tokens.end();
+  }
+  return end;
+}
+
+}  // namespace
 
 Scheduler::Scheduler(const schema::CallOptions& options, int64_t pp)
     : max_batch_tokens_(options.micro_batch_tokens),
@@ -138,11 +152,13 @@ ScheduledTokens Scheduler::schedule_tokens(Sequence& sequence, int64_t tokens) {
   for (const int64_t point : sequence.save_points) {
     if (point > sequence.computed) tokens = std::min(tokens, point - sequence.computed);
   }
+  const bool is_prompt = sequence.sample == prompt_index;
+  if (is_prompt)
+    tokens = find_chunk_end(group.request, sequence.computed + tokens) - sequence.computed;
   ScheduledTokens chunk = {sequence.request, sequence.sample, {sequence.computed, tokens}, {}, {}};
   chunk.state = advance_state(sequence);
   sequence.computed += tokens;
   pool_.grow(sequence.pages, sequence.computed);
-  const bool is_prompt = sequence.sample == prompt_index;
   if (!is_prompt) append_slots(group.prompt.pages, group.prompt.length, chunk.keys);
   append_slots(sequence.pages, sequence.computed, chunk.keys);
   if (is_prompt) {
@@ -194,7 +210,8 @@ std::vector<ScheduledTokens> Scheduler::schedule() {
       reuse_prefix(*sequence);
     }
     while (const int64_t tokens = std::min(budget, uncomputed(sequence)))
-      budget -= batch.emplace_back(schedule_tokens(*sequence, tokens)).tokens.size;
+      budget -=
+          std::min(budget, batch.emplace_back(schedule_tokens(*sequence, tokens)).tokens.size);
   }
   for (const ScheduledTokens& chunk : batch) {
     for (int64_t sample = chunk.sampled.first; sample < chunk.sampled.end(); ++sample) {

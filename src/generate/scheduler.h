@@ -31,9 +31,10 @@ struct SchedulerRequest {
   int64_t adapter = 0;  // the LoRA adapter's number, or 0 for the base model
   KvTransferRole kv_role = KvTransferRole::none;
   int64_t cache_scope = 0;  // only requests of the same scope share cached prefixes
+  std::vector<schema::ImageSpan> images = {};
 
   [[nodiscard]] PagePool::Prefix prefix(int64_t tokens) const {
-    return {std::span(prompt).first(tokens), adapter, cache_scope};
+    return {std::span(prompt).first(tokens), adapter, cache_scope, images};
   }
 };
 

@@ -24,18 +24,37 @@ void walk(Output& output, const Number& number, const Size& size) {
     each(slots, range);
     number(state_slot);
   };
+  const auto image = [&](auto& span) {
+    auto& [tokens, key, first_feature, grid_width, extra_layers, is_bidirectional, features] = span;
+    int64_t flag = is_bidirectional ? 1 : 0;
+    schema::ResultHandle handle = features ? *features : schema::ResultHandle();
+    range(tokens);
+    number(key);
+    number(first_feature);
+    number(grid_width);
+    number(extra_layers);
+    number(flag);
+    number(handle.worker);
+    number(handle.id);
+    if constexpr (!std::is_const_v<std::remove_reference_t<decltype(span)>>) {
+      is_bidirectional = flag != 0;
+      features = std::make_shared<const schema::ResultHandle>(handle);
+    }
+  };
   auto& [imports, packed, adapted, exports, pending, resolved_ids] = output;
-  auto& [ids, segments] = packed;
+  auto& [ids, segments, images] = packed;
   each(imports, transfer);
   each(ids, number);
   each(segments, [&](auto& segment) {
-    auto& [queries, keys, state] = segment;
+    // Only the stages themselves mark segments as bidirectional, from the batch's images.
+    [[maybe_unused]] auto& [queries, keys, state, is_bidirectional] = segment;
     auto& [from, to] = state;
     range(queries);
     each(keys, range);
     number(from);
     number(to);
   });
+  each(images, [&](auto& spans) { each(spans, image); });
   each(adapted, [&](auto& item) {
     auto& [rows, adapter] = item;
     range(rows);

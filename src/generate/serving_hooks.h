@@ -20,6 +20,8 @@ class ServingHooks {
   // Called before a request's first forward pass, which skips the prompt's first `cached_tokens`
   // because the prefix cache has them.
   virtual void on_start(int64_t request, int64_t cached_tokens) = 0;
+  // Called before the first forward pass over an image of a request, for the image's features.
+  virtual schema::ResultRef encode_image(int64_t request, int64_t key) = 0;
   // Called for each new token, which is the last of `sample`. `index` is the sample's index in its
   // request, and `ends` says whether the sample has finished.
   virtual void on_token(int64_t request, int64_t index, const schema::Sample& sample, bool ends,

@@ -88,7 +88,7 @@ class Kernels {
     return {std::move(segments)};
   }
   // Causal attention of queries [tokens, heads, size] to the KV cache, which must already hold the
-  // queries' own keys.
+  // queries' own keys. A segment may be bidirectional instead.
   [[nodiscard]] virtual Tensor attention(const Tensor& queries, const KeyValues& kv,
                                          const AttentionMetadata& metadata,
                                          const AttentionOptions& options) const = 0;

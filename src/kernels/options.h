@@ -61,6 +61,9 @@ struct Segment {
   Range queries;            // rows of the batch, which hold the sequence's last tokens
   std::vector<Range> keys;  // runs of KV cache slots, in order of position from 0
   StateSlots state = {};
+  // Whether each query also attends to the later ones. A sliding window still limits how far back
+  // it sees.
+  bool is_bidirectional = false;
 
   // The number of tokens in the whole sequence.
   [[nodiscard]] int64_t length() const;

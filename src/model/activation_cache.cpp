@@ -35,8 +35,20 @@ ActivationCache::ActivationCache(const schema::ModelSpec& spec, const schema::Sh
   if (shard.has_head) logits_ = table(spec.vocabulary_dim().values(shard.tp).size);
 }
 
+std::vector<int64_t> ActivationCache::list_key_ids(const PackedBatch& batch) {
+  constexpr int64_t first_image_id = 1U << 31U;
+  std::vector<int64_t> ids = batch.ids;
+  for (const auto& [span, rows, first_feature] : list_image_rows(batch)) {
+    const int64_t next_id = first_image_id + std::ssize(image_ids_);
+    std::fill_n(ids.begin() + rows.first, rows.size,
+                image_ids_.try_emplace(span->key, next_id).first->second);
+  }
+  return ids;
+}
+
 template <class Find>
 void ActivationCache::walk(const PackedBatch& batch, const Find& find) {
+  const std::vector<int64_t> ids = list_key_ids(batch);
   for (const kernels::Segment& segment : batch.segments) {
     const bool continues = segment.first_position() > 0;
     const std::vector<int64_t> slots =
@@ -46,7 +58,7 @@ void ActivationCache::walk(const PackedBatch& batch, const Find& find) {
     auto slot = slots.begin();
     int64_t row = continues ? row_by_slot_[*slot++] : start_row;
     for (int64_t token = segment.queries.first; token < segment.queries.end(); ++token) {
-      row = row_by_slot_[*slot++] = find(token_key(row, batch.ids[token]));
+      row = row_by_slot_[*slot++] = find(token_key(row, ids[token]));
     }
   }
 }
@@ -111,10 +123,17 @@ std::unique_ptr<const ActivationCache::Lookup> ActivationCache::look_up(
   });
   for (const Range tokens : recomputed)
     std::fill_n(rows.begin() + tokens.first, tokens.size, missing_row);
+  // A bidirectional image's tokens attend to later ones, so a pass must not end inside it.
+  for (const ImageRows& image : list_image_rows(batch)) {
+    const auto own = std::span(rows).subspan(image.rows.first, image.rows.size);
+    if (image.span->is_bidirectional)
+      std::fill(std::ranges::find(own, missing_row), own.end(), missing_row);
+  }
   std::vector<int64_t> found = rows;
   PackedBatch missing;
   std::vector<int64_t> missing_rows;
-  for (const kernels::Segment& segment : batch.segments) {
+  for (std::size_t index = 0; index < batch.segments.size(); ++index) {
+    const kernels::Segment& segment = batch.segments[index];
     const Range queries = segment.queries;
     // Each run of missing tokens becomes a segment, whose keys end where the run does.
     for (int64_t token = queries.first; token < queries.end(); ++token) {
@@ -127,6 +146,7 @@ std::unique_ptr<const ActivationCache::Lookup> ActivationCache::look_up(
       if (std::ssize(missing.ids) == first) continue;
       missing.segments.push_back({{first, std::ssize(missing.ids) - first}, segment.keys});
       missing.segments.back().keys.back().size -= queries.end() - token;
+      missing.add_images(batch.images_of(index));
     }
   }
   if (missing.ids.size() == batch.ids.size()) return nullptr;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <unordered_map>
 
 #include "model/blocks/block.h"
@@ -12,7 +13,8 @@ namespace rollmesh::model {
 //
 // A token's key is its id and the cache row of the token before it, which stands for the whole
 // prefix. A token is therefore found however it was batched, paged or packed. Tokens that arrive
-// once the cache is full are not stored, and the trainer computes them again.
+// once the cache is full are not stored, and the trainer computes them again. An image's tokens
+// have an id of their own in the key.
 class ActivationCache {
  public:
   // The result of looking up one training batch: its cache hits and misses.
@@ -53,6 +55,8 @@ class ActivationCache {
   [[nodiscard]] Tensor read_logits(std::span<const int64_t> tokens, const Lookup& lookup) const;
 
  private:
+  // Returns the batch's ids, with a number above every id in place of an image's placeholder.
+  [[nodiscard]] std::vector<int64_t> list_key_ids(const PackedBatch& batch);
   // Walks along each sequence of the batch, and gives each token the row that `find(key)` returns.
   template <class Find>
   void walk(const PackedBatch& batch, const Find& find);
@@ -69,7 +73,8 @@ class ActivationCache {
   std::vector<bool> has_logits_;
   Range newest_;                                     // the rows that were reserved last
   std::unordered_map<std::uint64_t, int64_t> rows_;  // the cache row of each token key
-  std::vector<int64_t> row_by_slot_;  // the row of the token whose keys are in each KV slot
+  std::vector<int64_t> row_by_slot_;      // the row of the token whose keys are in each KV slot
+  std::map<int64_t, int64_t> image_ids_;  // the id that stands for an image, by the image's key
 };
 
 }  // namespace rollmesh::model

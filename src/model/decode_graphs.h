@@ -25,7 +25,8 @@ class DecodeGraphs {
         adapters_(adapters.begin(), adapters.end()) {}
 
   [[nodiscard]] static bool can_run(const ForwardContext& context) {
-    return context.attention.graph_rows > 0 && context.states.waves.size() <= 1;
+    return context.attention.graph_rows > 0 && context.states.waves.size() <= 1 &&
+           context.images.empty();
   }
   // Returns what `forward` would, with rows of padding. The next pass overwrites the results.
   std::vector<Tensor> run(const ForwardContext& context, const Tensor& residual);

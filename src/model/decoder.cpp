@@ -42,6 +42,7 @@ Tensor Decoder::run_blocks(const ForwardContext& context, Tensor residual, const
       stream = blocks_[block].forward(stream, context, own, next);
       after_block(block, own);
     }
+    stream = context.images.add_after_layer(shard().layers.first + layer, std::move(stream));
   }
   return stream.residual;
 }
@@ -91,7 +92,7 @@ Tensor Decoder::record_layer(int64_t layer, Tensor residual, Tape& tape) const {
     residual = blocks_[block].forward(residual, tape.context, own);
     blocks_[block].drop_unsaved(own);
   }
-  return residual;
+  return tape.context.images.add_after_layer(shard().layers.first + layer, {residual}).residual;
 }
 
 BlockActivations Decoder::read_cached(int64_t block, const Tape& tape) const {
@@ -116,7 +117,7 @@ void Decoder::forward_from_cache(Tape& tape) const {
   ForwardContext missing = make_context(lookup.missing);
   missing.states = {};  // see `BlockActivations::whole_batch`
   Tensor residual = tape.residual.index_select(0, lookup.missing_rows);
-  for (int64_t block = 0; block < std::ssize(blocks_); ++block) {
+  for (int64_t block = 0, layer = 0; block < std::ssize(blocks_); ++block) {
     // The missing tokens get placeholders at first, and their forward pass overwrites those.
     const BlockActivations& all = tape.blocks[block] = read_cached(block, tape);
     const PartlyCachedBatch whole = {tape.context, all.tensors, lookup.missing_rows};
@@ -126,6 +127,8 @@ void Decoder::forward_from_cache(Tape& tape) const {
       if (const Tensor& tensor = all.tensors[index]; tensor.defined())
         tensor.index_copy_(0, lookup.missing_rows, fresh.tensors[index].to(tensor.scalar_type()));
     }
+    if (block + 1 < layers_[layer].end()) continue;
+    residual = missing.images.add_after_layer(shard().layers.first + layer++, {residual}).residual;
   }
   tape.residual = lookup.cache->read_output(lookup).index_copy_(0, lookup.missing_rows, residual);
 }

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "kernels/kernels.h"
+#include "model/image_inputs.h"
 #include "model/rope_cache.h"
 
 namespace rollmesh::model {
@@ -10,12 +11,6 @@ namespace rollmesh::model {
 using kernels::Tensor;
 
 class Adapter;
-
-// Pieces of sequences, laid end to end with no padding.
-struct PackedBatch {
-  std::vector<int64_t> ids;
-  std::vector<kernels::Segment> segments;
-};
 
 // The rows of a base model's batch to which one served LoRA adapter applies.
 struct AdaptedRows {
@@ -27,7 +22,8 @@ struct AdaptedRows {
 // blocks read must be listed in decode_graphs.cpp too.
 struct ForwardContext {
   ForwardContext() = default;
-  ForwardContext(const kernels::Kernels& kernels, RopeCache& rope_cache, const PackedBatch& batch);
+  ForwardContext(const kernels::Kernels& kernels, RopeCache& rope_cache, const PackedBatch& batch,
+                 const std::optional<schema::ImageSpec>& image_spec = {});
 
   kernels::AttentionMetadata attention;
   kernels::StateMetadata states;  // empty unless the model keeps a state for each sequence
@@ -38,6 +34,7 @@ struct ForwardContext {
   Tensor positions;
   Tensor slots;                           // where each token's state goes in the KV cache
   std::vector<kernels::RopeTable> ropes;  // one for each of `Architecture::ropes`
+  ImageInputs images;
 };
 
 }  // namespace rollmesh::model

@@ -71,7 +71,8 @@ PromptCache Model::make_prompt_cache(int64_t slots) const {
 
 ForwardContext Model::make_context(const PackedBatch& batch) const {
   if (weights_.version() == no_version) throw std::logic_error("its weights are not whole");
-  ForwardContext context(*kernels_, rope_cache_, batch);
+  ForwardContext context(*kernels_, rope_cache_, batch, spec_.architecture->images);
+  context.images = {batch, spec_, shard_, *kernels_, parallel_.fetch_features};
   if (!has_sequence_state_) return context;
   std::vector<kernels::StateSegment> segments;
   for (const kernels::Segment& segment : batch.segments)

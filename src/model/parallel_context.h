@@ -5,8 +5,12 @@
 #include "comm/process_group.h"
 #include "dataflow/executor.h"
 #include "schema/parallel/device_mesh.h"
+#include "schema/rollout.h"
 
 namespace rollmesh::model {
+
+// Returns the tensor that `schema::ImageSpan::features` refers to.
+using FetchFeatures = std::function<at::Tensor(const schema::ResultHandle&)>;
 
 // This worker's process groups. The default is a single worker.
 struct ParallelContext {
@@ -16,6 +20,7 @@ struct ParallelContext {
   std::vector<int64_t> stages = {0};  // the rank of this worker's peer on each pipeline stage
   int64_t stage = 0;
   std::vector<int64_t> matched_tp_sizes = {};  // see `schema::Placement`
+  FetchFeatures fetch_features = {};
 
   [[nodiscard]] int64_t pp() const { return std::ssize(stages); }
   [[nodiscard]] bool is_last_stage() const { return stage == pp() - 1; }

@@ -32,10 +32,12 @@ std::vector<kernels::RopeTable> RopeCache::look_up(const kernels::Tensor& positi
     for (const schema::RopeSpec& rope : ropes_)
       tables_.push_back(make_rope_table(kernels_, rope, length_));
   }
+  const auto select = [&](const kernels::Tensor& table) {
+    return positions.dim() == 1 ? table.index_select(0, positions) : table.gather(0, positions);
+  };
   std::vector<kernels::RopeTable> rows;
   for (const auto& [cos, sin, is_interleaved] : tables_)
-    rows.push_back(
-        {cos.index_select(0, positions), sin.index_select(0, positions), is_interleaved});
+    rows.push_back({select(cos), select(sin), is_interleaved});
   return rows;
 }
 

@@ -15,7 +15,8 @@ class RopeCache {
   RopeCache(const std::vector<schema::RopeSpec>& ropes, const kernels::Kernels& kernels)
       : ropes_(ropes), kernels_(kernels) {}
 
-  // Returns each embedding's rows for `positions`, all of which are less than `end`.
+  // Returns each embedding's rows for `positions`, all of which are less than `end`. They are
+  // [tokens], or [tokens, pairs] if each pair has a position of its own.
   std::vector<kernels::RopeTable> look_up(const kernels::Tensor& positions, int64_t end);
 
  private:

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "base/error.h"
 #include "base/integers.h"
 #include "schema/sampling_mask.h"
 
@@ -14,9 +16,35 @@ namespace rollmesh::schema {
 
 using TokenId = std::int32_t;
 
+// Identifies a result that is stored on a worker.
+struct ResultHandle {
+  int64_t worker = 0;
+  int64_t id = 0;
+};
+
+// A reference to a stored result. The worker keeps the result while any copy of the reference
+// lives.
+using ResultRef = std::shared_ptr<const ResultHandle>;
+
+// A run of placeholder tokens whose embeddings a vision tower gives. An image that is cut into
+// tiles has a span for each tile.
+struct ImageSpan {
+  Range tokens;               // positions in the sequence
+  int64_t key = 0;            // a hash of the image, by which caches tell images apart
+  int64_t first_feature = 0;  // the row of `features` that belongs to the first token
+  // If above 0, the tokens form a grid of this width, row by row, and have positions on three RoPE
+  // axes.
+  int64_t grid_width = 0;
+  int64_t extra_layers = 0;       // the first layers after which further features are added
+  bool is_bidirectional = false;  // whether the span's tokens all attend to each other
+  ResultRef features = {};        // one tensor for the image: [tokens, 1 + extra_layers, hidden]
+};
+
 struct Prompt {
   int64_t row = 0;  // the prompt's row in the data file
   std::vector<TokenId> tokens;
+  // In order of position. A span may lie after the prompt's tokens if every sample has it there.
+  std::vector<ImageSpan> images = {};
 };
 
 enum class FinishReason { stop, length };
@@ -58,16 +86,6 @@ struct Sample {
   }
 };
 
-// Identifies a result that is stored on a worker.
-struct ResultHandle {
-  int64_t worker = 0;
-  int64_t id = 0;
-};
-
-// A reference to a stored result. The worker keeps the result while any copy of the reference
-// lives.
-using ResultRef = std::shared_ptr<const ResultHandle>;
-
 // A prompt with its samples. In a preference pair, the chosen sample comes first.
 struct Group {
   int64_t step = 0;
@@ -83,6 +101,12 @@ struct Group {
   ResultRef on_worker;
 
   [[nodiscard]] bool is_spare() const { return spare > 0 && index >= batch_size - spare; }
+  // The stored results that a command on this group fetches.
+  [[nodiscard]] std::vector<ResultRef> list_results() const {
+    std::vector<ResultRef> results = {on_worker};
+    for (const ImageSpan& span : prompt.images) results.push_back(span.features);
+    return results;
+  }
   [[nodiscard]] int64_t count_tokens() const {
     int64_t tokens = std::ssize(prompt.tokens);
     for (const Sample& sample : samples) tokens += std::ssize(sample.tokens);
@@ -94,6 +118,10 @@ struct Group {
 struct Batch {
   int64_t step = 0;
   std::vector<Group> groups;  // they have no samples yet if those are to be generated
+  // If set, it gives the groups' images their features, and the batch's first consumer must call
+  // it. The batch's source cannot, because a worker may be waiting for that thread to answer a
+  // turn.
+  std::function<void(std::vector<Group>&, const CancelCheck&)> encode_images = {};
 };
 
 // The tokens that a sample has generated since the environment's last reply, in multi-turn

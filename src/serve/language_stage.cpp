@@ -1,5 +1,6 @@
 #include "serve/language_stage.h"
 
+#include "calls/image_encoder.h"
 #include "calls/wire.h"
 #include "serve/kv_transfer.h"
 #include "serve/stage_runtime.h"
@@ -24,6 +25,7 @@ generate::GenerationRequest read_request(const ReplicaCommand& command, KvTransf
       .adapter = request.at("adapter"),
       .kv_role = kv_role,
       .cache_scope = request.at("cache_scope")};
+  if (request.contains("images")) request.at("images").get_to(result.group.prompt.images);
   for (const Json& report : command.reports) {
     const std::size_t index = report.at(0);
     schema::Sample& sample = result.group.samples.at(index);
@@ -38,7 +40,8 @@ generate::GenerationRequest read_request(const ReplicaCommand& command, KvTransf
 class LanguageStage final : public generate::ServingHooks {
  public:
   LanguageStage(calls::WorkerState& state, control::Command& command)
-      : model_(state.shard(command)),
+      : state_(state),
+        model_(state.shard(command)),
         kv_role_(command.arguments().at("kv_role")),
         channel_(state.worker.tensor_channel()),
         runtime_(state.worker, command, model_.parallel().tp),
@@ -68,6 +71,18 @@ class LanguageStage final : public generate::ServingHooks {
     prompts_.at(request).cached_tokens += cached_tokens;
   }
 
+  // The first tp rank runs the tower, and the other workers fetch the features from it.
+  schema::ResultRef encode_image(int64_t request, int64_t key) override {
+    const comm::ProcessGroup& tp = model_.parallel().tp;
+    schema::ResultRef features;
+    if (tp.rank() == 0) {
+      const std::string& file = prompts_.at(request).image_files.at(key);
+      features = state_.worker.share_result({.tensors = {state_.encode_image(file)}});
+    }
+    const Json shared = tp.all_gather_json(Json(features)).front();
+    return features ? features : shared.get<schema::ResultRef>();
+  }
+
   void on_token(int64_t request, int64_t index, const schema::Sample& sample, bool ends,
                 const model::TokenValues& top_logprobs) override {
     const char* finish = sample.finish == schema::FinishReason::stop ? "stop" : "length";
@@ -78,7 +93,7 @@ class LanguageStage final : public generate::ServingHooks {
   void on_kv_imported(int64_t request) override { runtime_.release_input(request); }
 
   void on_finish(int64_t request, Outcome outcome) override {
-    const Prompt prompt = prompts_.extract(request).mapped();
+    const Prompt prompt = std::move(prompts_.extract(request).mapped());
     const Json metadata = {{"cached_tokens", prompt.cached_tokens}};
     switch (outcome) {
       case Outcome::done:
@@ -110,12 +125,14 @@ class LanguageStage final : public generate::ServingHooks {
   struct Prompt {
     int64_t tokens = 0;
     int64_t cached_tokens = 0;  // the tokens that the prefix cache supplied
+    calls::ImageFiles image_files;
   };
 
   void add(const ReplicaCommand& command) {
     generate::GenerationRequest request = read_request(command, kv_role_);
-    const Prompt prompt = {std::ssize(request.group.prompt.tokens),
-                           command.metadata.value("cached_tokens", 0)};
+    Prompt prompt = {std::ssize(request.group.prompt.tokens),
+                     command.metadata.value("cached_tokens", 0),
+                     command.metadata.value("image_files", calls::ImageFiles())};
     // Every sample has already ended if the previous replica was lost after reporting the last
     // token.
     if (std::ranges::count(request.has_ended, false) == 0) {
@@ -125,12 +142,13 @@ class LanguageStage final : public generate::ServingHooks {
     }
     try {
       generator_.add(command.assignment_id, std::move(request));
-      prompts_[command.assignment_id] = prompt;
+      prompts_[command.assignment_id] = std::move(prompt);
     } catch (const InputError& error) {
       runtime_.end(command.assignment_id, ReplicaUpdate::Kind::refused, error.what());
     }
   }
 
+  calls::WorkerState& state_;
   const model::Model& model_;
   KvTransferRole kv_role_;
   comm::TensorChannel& channel_;
@@ -147,6 +165,12 @@ StageProgram make_language_program(const calls::DistributedModel& model,
                                    const LanguageStageConfig& config) {
   const schema::Placement& placement = model.group().placement();
   model.group().run_on_all("add_tokenizer", {config.tokenizer}).get();
+  if (!config.image_encoder.empty()) {
+    const schema::DeviceMesh leader = schema::data_parallel_mesh({model.group().leader(0)});
+    control::WorkerGroup(model.group().pool(), {.mesh = leader})
+        .run_on_all("open_image_encoder", {config.image_encoder})
+        .get();
+  }
   std::vector<std::string> names;
   for (const calls::DistributedModel* adapter : adapters) names.push_back(adapter->name());
   StageProgram program = {model.group(),

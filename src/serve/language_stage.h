@@ -6,7 +6,9 @@
 // The stage that serves a language model: prefill and decode together, or one of them if they are
 // disaggregated. This file has the controller's side and the worker's side.
 //
-// A request's metadata is {prompt, adapter, cache_scope, sampling}. The stage reports each token as
+// A request's metadata is {prompt, adapter, cache_scope, sampling}. With images it also has
+// `images`, a list of `schema::ImageSpan`, and `image_files`, which are `calls::ImageFiles`.
+// The stage reports each token as
 // [sample index, token id, log-probability, finish reason or null, top_logprobs]. A replica
 // continues a request after the tokens already reported. That is how a replayed request resumes,
 // and how the first tokens, which prefill samples, reach decode.
@@ -19,6 +21,7 @@ struct LanguageStageConfig {
   // The device memory that a worker may fill with KV tensors that wait to be handed over or used.
   // Further ones wait in host memory.
   int64_t transfer_bytes = 0;
+  std::string image_encoder = {};  // describes the vision tower, if the server takes images
 };
 
 // Sends the tokenizer to the model's workers, and returns the program that serves the model and its

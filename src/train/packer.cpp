@@ -16,16 +16,18 @@ std::span<const schema::TokenId> input_tokens(const schema::Sample& sample) {
 // Appends a sequence that attends to the KV slots in `keys` and to itself, and returns its rows.
 // Row 0 of the input writes to KV slot `offset`.
 Range append_sequence(PackedInput& input, int64_t offset, std::span<const schema::TokenId> tokens,
-                      std::vector<Range> keys, kernels::StateSlots state) {
+                      std::vector<Range> keys, kernels::StateSlots state,
+                      const schema::Prompt& prompt) {
   const Range rows = {input.size(), std::ssize(tokens)};
   keys.push_back({offset + rows.first, rows.size});
   input.packed.ids.insert(input.packed.ids.end(), tokens.begin(), tokens.end());
   input.packed.segments.push_back({rows, std::move(keys), state});
+  input.packed.add_images(prompt.images);
   return rows;
 }
 
 Range append_prompt(PackedInput& input, const schema::Prompt& prompt) {
-  return append_sequence(input, 0, prompt.tokens, {}, {.to = input.prompts++});
+  return append_sequence(input, 0, prompt.tokens, {}, {.to = input.prompts++}, prompt);
 }
 
 // Makes the sample's token at `index` a target of the output at `row`, if it is in the loss mask.
@@ -40,12 +42,13 @@ void add_target(PackedInput& input, int64_t row, const schema::Sample& sample, i
 
 // Appends a sample and its targets. The caller adds the target for the sample's first token, since
 // the prompt's last row predicts that token.
-void append_sample(PackedInput& input, int64_t offset, Range prefix, const schema::Sample& sample) {
+void append_sample(PackedInput& input, int64_t offset, Range prefix, const schema::Prompt& prompt,
+                   const schema::Sample& sample) {
   const std::span<const schema::TokenId> tokens = input_tokens(sample);
   if (tokens.empty()) return;
   // The sample continues the input's newest prompt, or else the prompt of its split group.
   const int64_t state_slot = std::max<int64_t>(0, input.prompts - 1);
-  const Range rows = append_sequence(input, offset, tokens, {prefix}, {.from = state_slot});
+  const Range rows = append_sequence(input, offset, tokens, {prefix}, {.from = state_slot}, prompt);
   for (int64_t row = 0; row < rows.size; ++row)
     add_target(input, rows.first + row, sample, row + 1);
 }
@@ -72,7 +75,7 @@ std::vector<MicroBatch> Packer::add(const schema::Prompt& prompt,
   const Range prefix = append_prompt(current_, prompt);
   for (const schema::Sample* sample : samples) {
     add_target(current_, prefix.end() - 1, *sample, 0);
-    append_sample(current_, 0, prefix, *sample);
+    append_sample(current_, 0, prefix, prompt, *sample);
   }
   return complete;
 }
@@ -105,7 +108,7 @@ void Packer::split_group(const schema::Prompt& prompt,
   for (int64_t index = 0; index < std::ssize(chunks); ++index) {
     PackedInput input;
     for (const schema::Sample* sample : chunks[index]) {
-      append_sample(input, prefix.size + (index % regions * widest), prefix, *sample);
+      append_sample(input, prefix.size + (index % regions * widest), prefix, prompt, *sample);
     }
     complete.push_back(make_micro_batch(std::move(input), prefix.size + (regions * widest)));
   }

@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
+from rollmesh.config.images import MAX_PIXELS, ImagesConfig
 from rollmesh.config.placement import ClusterConfig
 from rollmesh.config.recipe import Device, Dtype, Launcher, Settings
 from rollmesh.distributed.launch_env import find_launch_env
@@ -80,6 +82,29 @@ def serve(
     cache_tokens: Annotated[
         int | None, _count("Language models", "The tokens in a replica's KV cache.")
     ] = None,
+    max_images: Annotated[
+        int,
+        _flag(
+            "Language models",
+            "The most images in a chat. 0 loads no vision tower.",
+            min=0,
+            max=2**16,
+            metavar="N",
+        ),
+    ] = 32,
+    image_host: Annotated[
+        list[str] | None,
+        _flag("Language models", "A HOST or HOST:PORT to fetch images from. It may be repeated."),
+    ] = None,
+    image_folder: Annotated[
+        Path | None,
+        _flag(
+            "Language models",
+            "A folder whose images a chat may name.",
+            exists=True,
+            file_okay=False,
+        ),
+    ] = None,
     queue: Annotated[
         int, _count("Limits", "The most requests that wait. Further ones get 429.", 0)
     ] = 1024,
@@ -122,8 +147,14 @@ def serve(
             kernels=kernels,
             launcher=launcher,
             cluster=cluster,
+            images=ImagesConfig(
+                max_mib=min(max_body_mib, 1024),
+                max_pixels=min(max_pixels, MAX_PIXELS),
+                max_count=max(1, max_images),
+            ),
         )
         flags |= {"settings": settings, "name": name or model, "lora": lora or []}
+        flags["image_host"] = image_host or []
         options = ServerOptions(
             **{field.name: flags[field.name] for field in dataclasses.fields(ServerOptions)}
         )

@@ -37,6 +37,9 @@ class ColumnsConfig(Section):
     """Names the column that holds the preferred answer of a preference pair."""
     rejected: Annotated[Text, PAIRS] = "rejected"
     """Names the column that holds the other answer of a preference pair."""
+    images: Text | None = None
+    """Names the column that holds the row's image, or a list of them. The default is `images` or
+    `image`."""
 
 
 class DataConfig(Section):

@@ -18,6 +18,7 @@ from rollmesh.config.fields import (
     Text,
 )
 from rollmesh.config.functions import EnvironmentConfig, RewardConfig, ToolConfig
+from rollmesh.config.images import ImagesConfig
 from rollmesh.config.objects import FunctionSource
 from rollmesh.config.placement import ClusterConfig, PlacementConfig, WorkerCount
 from rollmesh.config.presets import with_defaults
@@ -80,6 +81,7 @@ class Settings(Section):
     loss: LossConfig = LossConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     lora: LoraConfig | None = None
+    images: ImagesConfig = ImagesConfig()
     dtype: Dtype = "auto"
     """Sets the precision of the computation. `auto` is bfloat16 on GPUs from Ampere on and on AMD
     processors with AVX-512 BF16, and float32 elsewhere."""

@@ -11,6 +11,8 @@ from rollmesh.config.objects import DataSource
 from rollmesh.config.recipe import Recipe
 from rollmesh.data.chat.messages import Chat, Messages
 from rollmesh.data.chat.template import common_prefix_length
+from rollmesh.data.images.reader import Image
+from rollmesh.data.images.tokens import ImageSpan
 from rollmesh.data.loss_masks import (
     MaskedSequence,
     encode_completion,
@@ -51,6 +53,7 @@ class Example(NamedTuple):
     source: DataFile
     position: int  # its line or record number in `source`, for error messages
     groups: list[core.Group]  # more than one only if the chat template rewrites earlier turns
+    images: Sequence[Image] = ()
 
 
 class ExampleDataset(RowDataset[Example]):
@@ -135,12 +138,31 @@ class ExampleDataset(RowDataset[Example]):
             self._digest.update(array.array("i", [len(ids), *ids]).tobytes() + bytes(mask))
             self.longest = max(self.longest, len(ids))
         # A pair is one group. In SFT, each sequence is a group of its own.
-        groups = [make_group(stored.number, each) for each in ([kept] if is_pair else zip(kept))]
+        images = tuple(row.images or ())
+        groups = [
+            make_group(stored.number, each, self._find_spans(each, images))
+            for each in ([kept] if is_pair else zip(kept))
+        ]
+        self._count_images(images)
         self.largest = max(self.largest, *(group.count_tokens() for group in groups))
         for group in groups:
             self._prompt_tokens += len(group.prompt.tokens)
             self._tokens += group.count_tokens()
-        self.rows.append(Example(stored.number, stored.source, stored.position, groups))
+        self.rows.append(Example(stored.number, stored.source, stored.position, groups, images))
+
+    def _find_spans(
+        self, sequences: Sequence[MaskedSequence], images: Sequence[Image]
+    ) -> list[ImageSpan]:
+        """Finds the images that a group's sequences have before their last trained tokens."""
+        if not images:
+            return []
+        first, *others = (
+            self._tokenizer.images.find_spans(ids[: len(bytes(mask).rstrip(b"\0"))], images)
+            for ids, mask in sequences
+        )
+        if any(spans != first for spans in others):
+            raise InputError("an image comes after its answers differ. Move it into the prompt.")
+        return first
 
     def _read_demonstration(self, row: RowReader) -> list[MaskedSequence]:
         columns = self._settings.columns
@@ -164,7 +186,7 @@ class ExampleDataset(RowDataset[Example]):
         reply = row.read_logged_reply()
         if not reply and completion and not is_answered(text) and row.has_value(completion):
             reply = as_messages(row.read_answer(completion, "completion"), "assistant")
-        return self._encode_chat(row.make_chat([*text, *reply]), 0)
+        return self._encode_chat(row, row.make_chat([*text, *reply]), 0)
 
     def _read_pair(self, row: RowReader) -> list[MaskedSequence]:
         columns = self._settings.columns
@@ -178,7 +200,7 @@ class ExampleDataset(RowDataset[Example]):
         if len(chats) == 2:  # `chosen` and `rejected` are whole conversations
             conversations = [row.make_chat(self._prepend_prompt(row, each)) for each in chats]
             shared = common_prefix_length([each.messages[:-1] for each in conversations])
-            turns = [self._encode_chat(each, shared) for each in conversations]
+            turns = [self._encode_chat(row, each, shared) for each in conversations]
         elif row.find_prompt() or not all(isinstance(answer, str) for answer in answers):
             prompt = row.read_prompt()
             if not prompt.chat and row.is_chat(*answers):
@@ -222,7 +244,7 @@ class ExampleDataset(RowDataset[Example]):
             chat = prompt_chat.with_messages(
                 [*prompt_chat.messages, *as_messages(answer, "assistant")]
             )
-            return self._encode_chat(chat, len(prompt_chat.messages), continues=True)
+            return self._encode_chat(row, chat, len(prompt_chat.messages), continues=True)
         text = str(prompt.text)
         row.require_plain(text)
         masked = encode_completion(self._tokenizer, text, answer, self._limit)
@@ -231,9 +253,10 @@ class ExampleDataset(RowDataset[Example]):
         ]
 
     def _encode_chat(
-        self, chat: Chat, first: int, *, continues: bool = False
+        self, row: RowReader, chat: Chat, first: int, *, continues: bool = False
     ) -> list[MaskedSequence]:
         self.has_chats = True
+        row.note_images(chat)
         turns = encode_turns(self._tokenizer, chat, first, self._limit, continues=continues)
         return (
             [self._for_classifier(chat, turns[0])]

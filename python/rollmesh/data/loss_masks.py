@@ -14,6 +14,7 @@ from rollmesh._engine import core
 from rollmesh.data.chat.assistant_turns import normalize_text, render_turn
 from rollmesh.data.chat.messages import ROLES, Chat, Message, is_trained
 from rollmesh.data.chat.template import common_prefix_length, find_hidden_tool
+from rollmesh.data.images.tokens import ImageSpan, to_engine
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 
@@ -232,7 +233,9 @@ def mask_for_scalar_head(ids: list[int]) -> MaskedSequence:
     return mask_from([*ids, 0], len(ids))
 
 
-def make_group(row: int, sequences: Sequence[MaskedSequence]) -> core.Group:
+def make_group(
+    row: int, sequences: Sequence[MaskedSequence], images: Sequence[ImageSpan] = ()
+) -> core.Group:
     """Groups sequences. Their prompt is the prefix that they share before any trained token."""
     size = min(
         common_prefix_length([each.ids for each in sequences]),
@@ -241,4 +244,4 @@ def make_group(row: int, sequences: Sequence[MaskedSequence]) -> core.Group:
     if size == 0:
         raise InputError("the answers share no prompt. Add one.")
     samples = [core.Sample(ids[size:], mask[size:]) for ids, mask in sequences]
-    return core.Group(core.Prompt(row, sequences[0].ids[:size]), samples)
+    return core.Group(core.Prompt(row, sequences[0].ids[:size], to_engine(images)), samples)

@@ -6,12 +6,15 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from rollmesh._engine import core
 from rollmesh.config.data import DataConfig
 from rollmesh.config.objects import DataSource
 from rollmesh.config.recipe import Settings
-from rollmesh.data.chat.messages import Chat
+from rollmesh.data.chat.messages import Chat, list_images
 from rollmesh.data.chat.template import find_hidden_tool
 from rollmesh.data.columns import RowValues, look_up
+from rollmesh.data.images.reader import Image
+from rollmesh.data.images.tokens import to_engine
 from rollmesh.data.loss_masks import require_tools
 from rollmesh.data.row_formats import TextOrMessages, is_answered
 from rollmesh.data.rows import RowDataset, StoredRow
@@ -31,6 +34,7 @@ class PromptRow(NamedTuple):
     values: RowValues
     prompt: TextOrMessages
     is_chat: bool  # whether the prompt goes through the chat template
+    images: Sequence[Image] = ()
 
 
 class PromptDataset(RowDataset[PromptRow]):
@@ -111,6 +115,11 @@ class PromptDataset(RowDataset[PromptRow]):
     def encode(self, rows: Sequence[PromptRow]) -> list[list[int]]:
         return self._encode([(row, self._render(row, self.chat(row))) for row in rows], None)
 
+    def make_prompt(self, row: PromptRow, ids: list[int]) -> core.Prompt:
+        """Returns a row's prompt for the engine, given what `encode` has made of it."""
+        spans = self._tokenizer.images.find_spans(ids, row.images) if row.images else []
+        return core.Prompt(row.number, ids, to_engine(spans))
+
     def _read_row(self, stored: StoredRow) -> tuple[PromptRow, str]:
         """Returns the row, and its prompt as the text that the model will get."""
         try:
@@ -122,7 +131,9 @@ class PromptDataset(RowDataset[PromptRow]):
                 reader.require_plain(str(prompt))
         except InputError as error:
             raise InputError(f"{stored.place}: {error}") from None
-        row = PromptRow(*stored, prompt, chat is not None)
+        row = PromptRow(
+            *stored, prompt, chat is not None, tuple(list_images(chat.messages) if chat else ())
+        )
         self.has_chats |= row.is_chat
         return row, self._render(row, chat)
 
@@ -155,7 +166,7 @@ class PromptDataset(RowDataset[PromptRow]):
         to_encode = [
             index
             for index, (row, _) in enumerate(rendered)
-            if row.number < _ROWS_MEASURED_EXACTLY or lengths[index] > self.max_tokens
+            if row.number < _ROWS_MEASURED_EXACTLY or row.images or lengths[index] > self.max_tokens
         ]
         encoded = self._encode([rendered[index] for index in to_encode], self.max_tokens)
         for index, ids in zip(to_encode, encoded, strict=True):
@@ -167,6 +178,7 @@ class PromptDataset(RowDataset[PromptRow]):
                 self._dropped += 1
             else:
                 self.rows.append(row)
+                self._count_images(row.images)
                 self.longest_prompt = max(self.longest_prompt, length)
 
     def _encode(

@@ -13,6 +13,7 @@ from rollmesh.data.chat.messages import (
     Chat,
     Messages,
     is_message,
+    list_images,
     parse_json,
     read_messages,
     read_tools,
@@ -20,6 +21,8 @@ from rollmesh.data.chat.messages import (
 )
 from rollmesh.data.chat.template import find_hidden_tool
 from rollmesh.data.columns import RowValues, find_column, look_up, plain_name
+from rollmesh.data.images.columns import find_image_columns, list_column_images, place_images
+from rollmesh.data.images.reader import Image
 from rollmesh.errors import InputError
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "instruction")
@@ -30,7 +33,7 @@ CONVERSATION_COLUMNS = (
     "body.messages",
 )  # fmt: skip
 _CHOICES_COLUMNS = ("choices", "response.choices", "response.body.choices")
-_MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+_MEDIA_COLUMNS = ("video", "videos", "audio", "audios")
 # `refuse_weights` rejects a number or a list in one of these columns, unless it is the value here.
 _UNSUPPORTED_COLUMNS = {
     "weight": 1, "sample_weight": 1, "loss_weight": 1, "margin": 0, "loss_mask": None,
@@ -60,6 +63,7 @@ class RowReader:
         *,
         has_template: bool,
         fills_nulls: bool = False,
+        sees_images: bool = False,
     ) -> None:
         self.read_columns: set[str] = set()
         self._values = values
@@ -74,7 +78,13 @@ class RowReader:
         )
         for name in _MEDIA_COLUMNS:
             if isinstance(media := self._extra(name), list | dict | bytes) and media:
-                raise InputError(f"it has `{name}`, but only text is read. Remove the column.")
+                raise InputError(
+                    f"it has `{name}`, but only text and images are read. Remove the column."
+                )
+        self._image_columns = find_image_columns(values, settings) if sees_images else []
+        self.read_columns.update(self._image_columns)
+        self._column_images = list_column_images(values, self._image_columns)
+        self.images: list[Image] | None = None  # what `note_images` has been shown
 
     def find(self, candidates: Sequence[str]) -> str | None:
         """Returns the row's own name for the first of `candidates` that it has, or None."""
@@ -164,10 +174,12 @@ class RowReader:
 
     def is_chat(self, *texts: TextOrMessages) -> bool:
         settings = self._settings
-        return bool(settings.chat or settings.system or any(isinstance(t, list) for t in texts))
+        is_asked_for = settings.chat or settings.system or self._column_images
+        return bool(is_asked_for or any(isinstance(text, list) for text in texts))
 
     def make_chat(self, text: TextOrMessages, tools: Sequence[Any] = ()) -> Chat:
-        """Builds a chat from `text` and the row's system prompt, history, tools and variables."""
+        """Builds a chat from `text` and the row's system prompt, history, images, tools and
+        variables."""
         messages = as_messages(text, "user")
         has_system = messages[0]["role"] == "system"
         system = self._read_system()
@@ -176,10 +188,24 @@ class RowReader:
         system = system or self._settings.system
         start = messages[:1] if has_system else as_messages(system, "system") if system else []
         messages = [*start, *self._read_history(), *messages[has_system:]]
+        if self._image_columns:
+            messages = place_images(messages, self._column_images)
         return Chat(messages, list(tools) or self._read_tools(), self._read_variables())
 
+    def note_images(self, chat: Chat) -> None:
+        """Records the images of a whole conversation. Both of a pair's must have the same."""
+        images = list_images(chat.messages)
+        if self.images not in (None, images):
+            raise InputError("its two answers come with different images. Put them in the prompt.")
+        self.images = images
+
     def require_plain(self, text: str) -> None:
-        """Raises if the row has a system prompt, history or tools that the plain `text` lacks."""
+        """Raises if the row has a system prompt, history, tools or images that `text` lacks."""
+        if self._column_images:
+            raise InputError(
+                "it has images, which only a chat can show to the model, but its text is one plain "
+                "string. Give a prompt and an answer, or messages."
+            )
         system = self._read_system()
         lacks = {
             "system": system and system.strip() not in text,

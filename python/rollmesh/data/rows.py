@@ -10,6 +10,9 @@ from rollmesh.config.data import DataConfig
 from rollmesh.config.objects import DataSource
 from rollmesh.config.recipe import Recipe
 from rollmesh.data.columns import RowValues
+from rollmesh.data.images.columns import RowImages
+from rollmesh.data.images.reader import Image
+from rollmesh.data.images.tokens import ImageLayout
 from rollmesh.data.row_formats import RowReader, list_text_columns
 from rollmesh.data.sources.reader import DataFile, check_disjoint, open_sources
 from rollmesh.data.tokenizer import Tokenizer
@@ -46,6 +49,8 @@ class RowDataset(Generic[T]):
         self.warnings: list[str] = []
         self.unread_columns: list[str] = []
         self.has_chats = False
+        self.image_tokens = 0  # in all rows together
+        self.largest_image: ImageLayout | None = None  # the one with the most patches
         self._names = names
         self._settings = settings
         self._tokenizer = tokenizer
@@ -78,12 +83,18 @@ class RowDataset(Generic[T]):
     def _read_chunks(self, split: str) -> Iterator[list[StoredRow]]:
         number = size = 0
         chunk: list[StoredRow] = []
+        tokenizer = self._tokenizer
+        images = RowImages(self._settings, tokenizer.image_settings, tokenizer.image_refusal)
         for source in open_sources(
             self._names, self._settings, split, list_text_columns(self._settings)
         ):
-            for position, values in source.rows:
+            for position, stored in source.rows:
                 if number == MAX_ROWS:
                     raise InputError(f"{self.name} has over {MAX_ROWS:,} rows. Use a part of it.")
+                try:
+                    values = images.read(stored, source.folder)
+                except InputError as error:
+                    raise InputError(f"{source.place(position)}: {error}") from None
                 content = _to_json(values)
                 self._content.update(content.encode())
                 chunk.append(StoredRow(number, source, position, values))
@@ -92,7 +103,25 @@ class RowDataset(Generic[T]):
                     yield chunk
                     chunk, size = [], 0
             self.warnings += source.notes
+        if (named := self._settings.columns.images) and number and not images.has_image_column:
+            raise InputError(
+                f"{self.name} has no column `{named}`. Name the right one in `data.columns.images`."
+            )
+        self.warnings += [
+            f"the model is not shown the images in `{name}`. To show them, name that column in "
+            "`data.columns.images`."
+            for name in sorted(images.other_columns)
+        ]
         yield chunk
+
+    def _count_images(self, images: Sequence[Image]) -> None:
+        """Adds the images of a row that is kept to the fingerprint and to the sizes."""
+        for image in images:
+            self._digest.update(image.digest.encode())
+            layout = self._tokenizer.images.lay_out(image.size)
+            self.image_tokens += sum(layout.runs)
+            if not self.largest_image or layout.patches > self.largest_image.patches:
+                self.largest_image = layout
 
     def _open_row(self, values: RowValues, source: DataFile) -> RowReader:
         return RowReader(
@@ -100,6 +129,7 @@ class RowDataset(Generic[T]):
             self._settings,
             has_template=self._tokenizer.has_template,
             fills_nulls=source.fills_nulls,
+            sees_images=not self._tokenizer.image_refusal,
         )
 
 

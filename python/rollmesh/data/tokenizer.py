@@ -10,9 +10,11 @@ from pathlib import Path
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from rollmesh.config.images import ImagesConfig
 from rollmesh.config.recipe import Settings
 from rollmesh.data import special_tokens
 from rollmesh.data.chat.template import ChatTemplate
+from rollmesh.data.images.tokens import ImageTokens, find_refusal, write_processor_options
 from rollmesh.errors import InputError
 from rollmesh.models.model_files import ModelFiles
 from rollmesh.models.pretrained import Pretrained
@@ -51,8 +53,11 @@ class Tokenizer:
         if own_size < len(tokenizer) > pretrained.model.vocabulary:
             pretrained.grow_vocabulary(len(tokenizer))
         self.vocabulary = pretrained.model.vocabulary
+        self._pretrained = pretrained
+        self.image_settings = settings.images if settings else ImagesConfig()
+        self.image_refusal = find_refusal(pretrained)  # why the model sees no images, or None
         self.template = ChatTemplate(
-            tokenizer, settings.chat_template_kwargs if settings else {}, now
+            tokenizer, settings.chat_template_kwargs if settings else {}, now, lambda: self.images
         )
         self._is_end_chosen = bool(settings and settings.eos_token)
         # `text_end` is the EOS id after plain text, and `turn_end` the one after an assistant turn.
@@ -81,6 +86,13 @@ class Tokenizer:
     @property
     def has_template(self) -> bool:
         return bool(self.template.source)
+
+    @functools.cached_property
+    def images(self) -> ImageTokens:
+        """Lays out the tokens of images. Raises if the model cannot see any."""
+        if self.image_refusal:
+            raise InputError(f"it has an image, but {self.image_refusal}")
+        return ImageTokens(self._pretrained, self.image_settings.processor)
 
     @functools.cached_property
     def turn_ends(self) -> dict[str, int]:
@@ -145,7 +157,9 @@ class Tokenizer:
         EOS tokens and those in the chat template.
         """
         if self._seen_added_ids is not None:
-            return sorted(self._seen_added_ids)
+            # An image token's row is never read, since the image's features take its place.
+            unread = getattr(self._pretrained.config, "image_token_id", None)
+            return sorted(self._seen_added_ids - {unread})
         written = {number for number, text in self._added.items() if text in self.template.source}
         ends = {number for number in self._added if number in (self.turn_end, self.text_end)}
         return sorted(written | ends)
@@ -206,6 +220,7 @@ class Tokenizer:
         if tokenizer.chat_template:
             # A processor would prefer this copy of the source's template to the one that was used.
             (folder / "chat_template.json").unlink(missing_ok=True)
+        write_processor_options(folder, self.image_settings.processor)
         special_tokens.write_token_ids(
             folder, ends, tokenizer.pad_token_id, generates=not is_classifier
         )

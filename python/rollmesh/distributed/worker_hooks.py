@@ -13,6 +13,7 @@ from rollmesh._engine import core
 from rollmesh.distributed import hardware
 from rollmesh.distributed.classifier import open_classifier
 from rollmesh.distributed.gpu_runtime import open_gpu_runtime
+from rollmesh.distributed.image_encoder import open_image_encoder
 from rollmesh.stages.runtime import open_stage
 from rollmesh.system import files
 
@@ -59,6 +60,7 @@ class WorkerHooks:
             lambda name: open_classifier(name, self._device),
             files.checksum_open_file,
             lambda description: open_stage(description, self._device),
+            lambda description: open_image_encoder(description, self._device),
         )
 
     def make_backend(self, membership: core.Membership, store: Any, index: int, size: int) -> Any:

@@ -117,6 +117,10 @@ class Pretrained:
             # Without files, transformers may make up a tokenizer that has only special tokens.
             if len(tokenizer) <= len(tokenizer.all_special_ids):
                 raise InputError(f"it has no tokenizer. {remedy}")
+            # A processor may have a template of its own, which is the one that shows images.
+            if self.text_config is not self.config:
+                stored = self._tokenizer_files.read_json("chat_template.json") or {}
+                tokenizer.chat_template = stored.get("chat_template") or tokenizer.chat_template
         return tokenizer
 
     def hold_source(self, *, for_merging: bool = False) -> None:
@@ -214,7 +218,7 @@ def _flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
         if isinstance(value, Mapping):
             yield from _flatten(value, f"{prefix}{key}.")
         elif isinstance(value, int | float | str) or (
-            isinstance(value, list)
+            isinstance(value, list | tuple)
             and any(all(isinstance(item, kind) for item in value) for kind in (str, int | float))
         ):
             yield f"{prefix}{key}", value

@@ -91,8 +91,9 @@ class ClusterSpec:
                 f"cluster {text} has {self.size:,} GPUs, but a run has at most {MAX_WORKERS:,}."
             )
 
-    def describe(self, cap: float, *, bfloat16: bool) -> list[core.NodeGroup]:
-        """Returns the cluster as the planner's node groups. `cap` limits each GPU's free bytes."""
+    def describe(self, cap: float, *, bfloat16: bool, reserved: int = 0) -> list[core.NodeGroup]:
+        """Returns the cluster as the planner's node groups. `cap` limits each GPU's free bytes, and
+        `reserved` of those are not the planner's to use."""
         described = []
         for gpu, nodes in zip(self._gpus, self._nodes, strict=True):
             host_bytes = (nodes.host_memory_gb or math.inf) * 2**30 / nodes.gpus
@@ -104,6 +105,7 @@ class ClusterSpec:
                 is_exact=self.is_exact,
                 has_tensor_channel=True,
                 host_bytes=host_bytes,
+                reserved=reserved,
             )
             described.append(core.NodeGroup(device, nodes.count, nodes.gpus))
         return described

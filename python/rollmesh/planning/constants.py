@@ -76,12 +76,13 @@ def make_device(
     is_exact: bool = False,
     has_tensor_channel: bool = False,
     host_bytes: float = math.inf,
+    reserved: int = 0,
 ) -> core.DeviceSpec:
     """Describes a GPU to the planner, with the constants fitted across all published frameworks.
 
     Set `has_own_kernels` if it runs Rollmesh's GPU kernels, which replace some of the constants.
     Set `has_tensor_channel` for Rollmesh's own runs, whose point-to-point transfers use only part
-    of a link's rate. `cap` limits the free bytes.
+    of a link's rate. `cap` limits the free bytes, and `reserved` is taken off them.
     """
     network = gpu.network_gbit * 1e9 / 8 / 8  # 8 bits in a byte, and 8 GPUs share the bandwidth
     training = find_cost_constants("training", "", gpu.chip)
@@ -94,7 +95,9 @@ def make_device(
     if has_own_kernels:
         generation = core.CostConstants(generation.constants | GPU_DECODING_CONSTANTS)
     return core.DeviceSpec(
-        free_bytes=int(min(cap, gpu.memory_gb * 2**30 * _USABLE_MEMORY_FRACTION)),
+        free_bytes=max(
+            1, int(min(cap, gpu.memory_gb * 2**30 * _USABLE_MEMORY_FRACTION)) - reserved
+        ),
         efficient_tokens=_EFFICIENT_TOKENS,
         is_fused=has_own_kernels,
         # `tflops` is for bfloat16. fp8 is twice as fast, and float32 cannot use the tensor cores.

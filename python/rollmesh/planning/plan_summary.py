@@ -37,6 +37,7 @@ def describe_plan(job: Job) -> dict[str, Any]:
         "lower_bound_seconds": forecast.lower_bound_seconds,
         "peak_memory_gib": job.plan.peak_bytes / _GIB,
         "pinned_memory_gib": 0 if job.device == "cpu" else forecast.pinned_bytes / _GIB,
+        **({"vision_tower_gib": job.tower_bytes / _GIB} if job.tower_bytes else {}),
         "search_seconds": job.search_seconds,
         "calls": {
             call.name: {
@@ -74,6 +75,8 @@ def write_table(plan: Mapping[str, Any]) -> str:
         lines += ["", f"{idle} of the {plan['workers']} workers are left idle."]
     if pinned := plan["pinned_memory_gib"]:
         lines += ["", f"Offloading pins up to {pinned:.3g} GiB of host memory for each worker."]
+    if tower := plan.get("vision_tower_gib"):
+        lines += ["", f"The vision tower takes up to {tower:.3g} GiB more on a worker."]
     if plan["device"] != "cpu" and not plan["is_exact"]:
         lines += ["", _explain_inexactness(plan["kernels"])]
     return "\n".join(

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rollmesh.config.functions import RewardConfig
+from rollmesh.data.chat.messages import with_parts
 from rollmesh.data.columns import look_up, match_name
 from rollmesh.data.prompts import PromptDataset, PromptRow
 from rollmesh.errors import InputError
@@ -87,6 +88,9 @@ def _list_available(
 def _as_trl(signature: Signature, group: RolloutGroup, log: RewardLog) -> Arguments:
     row, completions = group.row, group.completions
     is_chat = not isinstance(row.prompt, str)
+    prompt = row.prompt
+    if is_chat and row.images and (chat := group.data.chat(row)):
+        prompt = list(map(with_parts, chat.messages))
 
     def repeat(name: str, value: object) -> list[object]:
         """Returns one copy of `value` for each sample, since a reward function may modify it."""
@@ -94,7 +98,7 @@ def _as_trl(signature: Signature, group: RolloutGroup, log: RewardLog) -> Argume
         return [copy.deepcopy(value) if is_taken else value for _ in completions]
 
     own = {
-        "prompts": repeat("prompts", row.prompt),
+        "prompts": repeat("prompts", prompt),
         "completions": [
             CompletionMessages(each.parsed_messages) if is_chat else each.text
             for each in completions

@@ -10,6 +10,7 @@ from rollmesh.errors import InputError
 from rollmesh.models.adapters import LoraAdapter
 from rollmesh.models.model_files import locate
 from rollmesh.models.pretrained import Pretrained
+from rollmesh.planning.vision_tower import TYPICAL_SIZE, size_tower
 from rollmesh.serving.engine_client import EngineClient
 from rollmesh.serving.http import BodyReader
 from rollmesh.serving.openai.request_builder import RequestBuilder
@@ -71,6 +72,12 @@ class LanguageModelDeployment:
             self._tokenizer if each.pretrained is pretrained else Tokenizer(each.pretrained)
             for each in self._adapters
         ]
+        # The first call of `images` loads the processor, which no request should wait for.
+        seeing = [
+            each for each in self._tokenizers if options.max_images and not each.image_refusal
+        ]
+        layouts = [each.images.lay_out(TYPICAL_SIZE) for each in seeing]
+        self._typical_image = layouts[0] if layouts else None
         self._call_options: list[core.CallOptions] = []
         self._transfer_bytes: list[int] = []
         self._bfloat16 = False
@@ -78,7 +85,10 @@ class LanguageModelDeployment:
     def configure(self, devices: core.DeviceCapabilities) -> list[core.StageConfig]:
         dtype = self._options.settings.dtype
         self._bfloat16 = devices.bfloat16_is_faster if dtype == "auto" else dtype == "bfloat16"
-        configs = []
+        configs, free_bytes = [], devices.free_bytes
+        if self._typical_image:
+            tower = size_tower(self._pretrained, self._typical_image, 0, bfloat16=self._bfloat16)
+            free_bytes = max(1, free_bytes - tower.device)
         for config in self.stage_options:
             batch = config.batch or _DEFAULT_BATCH[devices.type]
             replica = core.ServingReplica(
@@ -93,7 +103,7 @@ class LanguageModelDeployment:
             )
             call_options, transfer_bytes = core.fit_replica(
                 replica,
-                devices.free_bytes,
+                free_bytes,
                 devices.efficient_tokens,
                 devices.is_fused,
                 devices.head_chunk_tokens,
@@ -109,10 +119,13 @@ class LanguageModelDeployment:
             )
         return configs
 
+    @property
+    def _dtype(self) -> str:
+        return "bfloat16" if self._bfloat16 else "float32"
+
     def describe(self) -> str:
-        dtype = "bfloat16" if self._bfloat16 else "float32"
         cache = self._call_options[-1].cache_tokens
-        return f"{self._options.name} in {dtype}, with {cache:,} tokens of KV cache,"
+        return f"{self._options.name} in {self._dtype}, with {cache:,} tokens of KV cache,"
 
     def load(self, pool: core.WorkerPool, stage: int, mesh: list[int]) -> core.StageProgram:
         config = self.stage_options[stage]
@@ -139,6 +152,7 @@ class LanguageModelDeployment:
             self._tokenizer.unknown_ids,
             self._tokenizer_text,
             self._transfer_bytes[stage],
+            self._tokenizer.images.describe_tower(self._dtype) if self._typical_image else "",
         )
         return core.make_language_program(base, adapters, language)
 
@@ -146,7 +160,7 @@ class LanguageModelDeployment:
         self, app: fastapi.FastAPI, engine_client: EngineClient, body_reader: BodyReader
     ) -> None:
         builders = {
-            name: RequestBuilder(tokenizer, self._context, self.names)
+            name: RequestBuilder(tokenizer, self._context, self.names, self._options)
             for name, tokenizer in zip(self.names, self._tokenizers, strict=True)
         }
         add_text_routes(app, engine_client, body_reader, builders)

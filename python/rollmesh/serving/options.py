@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Literal
 
 from rollmesh.config.placement import MAX_WORKERS
@@ -52,6 +53,9 @@ class ServerOptions:
     timeout: float
     step_timeout: float
     idle_seconds: float
+    max_images: int = 0  # in one request
+    image_host: Sequence[str] = ()
+    image_folder: Path | None = None
 
     def read_stages(self) -> dict[str, StageOptions]:
         """Parses `--stages`. A stage that the flag does not name is not in the result."""

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 
 from rollmesh._engine import core
-from rollmesh.trainer.sample import Sample
+from rollmesh.trainer.sample import Sample, make_prompt
 
 
 class OldLogProbs:
@@ -25,8 +25,7 @@ class OldLogProbs:
         """Starts tracking the groups that `Policy.sample` is about to return."""
         self._forget_stale()
         self._groups += [
-            (core.Prompt(0, group[0].prompt_ids), [weakref.ref(sample) for sample in group])
-            for group in groups
+            (make_prompt(group[0]), [weakref.ref(sample) for sample in group]) for group in groups
         ]
 
     def train(

@@ -14,7 +14,9 @@ import torch
 from rollmesh._engine import core
 from rollmesh.config.fields import MAX_SAMPLES
 from rollmesh.config.keywords import read_settings
-from rollmesh.data.chat.messages import Chat, Messages
+from rollmesh.data.chat.messages import Chat, Messages, list_images
+from rollmesh.data.images.reader import Image, ImageReader
+from rollmesh.data.images.tokens import to_engine as spans_to_engine
 from rollmesh.data.loss_masks import encode_completion, encode_turns
 from rollmesh.data.row_formats import as_messages, is_answered, read_text
 from rollmesh.distributed.launch import open_workers
@@ -22,6 +24,7 @@ from rollmesh.distributed.launch_env import find_launch_env
 from rollmesh.distributed.local_launcher import join_as_worker
 from rollmesh.errors import InputError
 from rollmesh.planning.job import Job, StepShape
+from rollmesh.planning.vision_tower import TYPICAL_SIZE
 from rollmesh.planning.workloads import list_calls
 from rollmesh.system import files
 from rollmesh.trainer import engine_settings
@@ -29,6 +32,7 @@ from rollmesh.trainer.old_log_probs import OldLogProbs
 from rollmesh.trainer.sample import (
     Sample,
     from_group,
+    identify_prompt,
     is_sampled,
     set_advantage,
     to_engine,
@@ -107,10 +111,8 @@ class Policy:
             raise InputError(
                 f"`sample` takes 1 to {MAX_SAMPLES:,} samples, and a temperature from 0."
             )
-        groups = [
-            core.Group(core.Prompt(row, self._encode_prompt(prompt)), [])
-            for row, prompt in enumerate(prompts)
-        ]
+        given = list(map(self._read_prompt, prompts))
+        groups = self._make_groups([(self._encode_prompt(each), each) for each in given])
         self._batches += 1
         sampling = engine_settings.sampling(
             job, samples, default_temperature if temperature is None else temperature
@@ -136,7 +138,7 @@ class Policy:
     def encode(self, prompt: str | Messages, completion: str) -> Sample:
         """Returns a Sample of the given completion, followed by the end token."""
         tokenizer = self._open_job().tokenizer
-        prompt = read_text(prompt, "prompt")
+        prompt = self._read_prompt(prompt)
         if isinstance(prompt, str):
             masked = encode_completion(tokenizer, prompt, completion, self._positions)
         else:
@@ -144,7 +146,10 @@ class Policy:
             (masked,) = encode_turns(tokenizer, chat, len(prompt), self._positions, continues=True)
         self._require_room(masked.ids)
         start = masked.prompt_tokens
-        return Sample(masked.ids[:start], masked.ids[start:], masked.mask[start:], completion)
+        sample = Sample(masked.ids[:start], masked.ids[start:], masked.mask[start:], completion)
+        if _list_images(prompt):
+            sample._image_prompt = self._make_groups([(sample.prompt_ids, prompt)])[0].prompt
+        return sample
 
     def score(self, samples: Iterable[Sample], *, reference: bool = False) -> list[torch.Tensor]:
         """Returns each sample's log-probabilities over its completion, with 0 outside its mask."""
@@ -233,6 +238,8 @@ class Policy:
         # With a reference model, the user may train on preference pairs, so plan for those too.
         step = StepShape(_PLANNED_ROWS, _PLANNED_SAMPLES, algorithm, has_pairs=has_reference)
         prompt, answer = self._max_prompt_tokens, settings.sampling.max_new_tokens
+        if not job.tokenizer.image_refusal:
+            job.reserve_tower(job.tokenizer.images.lay_out(TYPICAL_SIZE), _PLANNED_ROWS * prompt)
         job.make_plan(calls, step, prompt, prompt / 2, answer, max(1, answer / 2))
         job.announce()
         self._frozen = None
@@ -254,9 +261,26 @@ class Policy:
             raise InputError("this Policy is closed. Make another.")
         return self._job
 
-    def _encode_prompt(self, prompt: str | Messages) -> list[int]:
+    def _read_prompt(self, prompt: str | Messages) -> str | Messages:
+        if not self._job.tokenizer.image_refusal:
+            prompt = ImageReader(self._settings.images).read_nested(prompt)
+        return read_text(prompt, "prompt")
+
+    def _make_groups(self, prompts: Sequence[tuple[list[int], str | Messages]]) -> list[core.Group]:
+        """Returns a group without samples for each prompt's ids, with its images' features."""
+        groups, all_images = [], []
+        for row, (ids, prompt) in enumerate(prompts):
+            images = _list_images(prompt)
+            spans = self._job.tokenizer.images.find_spans(ids, images) if images else []
+            groups.append(core.Group(core.Prompt(row, ids, spans_to_engine(spans)), []))
+            all_images += images
+        if not all_images:
+            return groups
+        self._job.load_tower()
+        return self._job.encode_images(groups, all_images)
+
+    def _encode_prompt(self, given: str | Messages) -> list[int]:
         tokenizer = self._job.tokenizer
-        given = read_text(prompt, "prompt")
         if isinstance(given, str):
             (ids,) = tokenizer.encode([given])
         else:
@@ -335,7 +359,8 @@ class Policy:
         if loss in _PAIR_LOSSES:
             pairs = list(zip(samples[::2], samples[1::2], strict=False))
             if len(samples) % 2 or not all(
-                a.prompt_ids == b.prompt_ids and any(a.mask) and any(b.mask) for a, b in pairs
+                identify_prompt(a) == identify_prompt(b) and any(a.mask) and any(b.mask)
+                for a, b in pairs
             ):
                 raise InputError(
                     f"{loss} takes pairs: a chosen sample, and then a rejected one with the same "
@@ -389,6 +414,10 @@ class Policy:
         ):
             each.advantages = (-grads).tolist()
         return value.item()
+
+
+def _list_images(prompt: str | Messages) -> list[Image]:
+    return [] if isinstance(prompt, str) else list_images(prompt)
 
 
 def _allow_signals() -> None:

@@ -50,7 +50,8 @@ def preview_data(recipe: Recipe, count: int) -> str:
 def _show_prompt(data: PromptDataset, row: PromptRow, tokenizer: Tokenizer) -> Iterator[str]:
     (ids,) = data.encode([row])
     yield f"\n--- {data.place(row)}: {len(ids):,} tokens"
-    yield tokenizer.decode(ids, with_special=True) + _OPEN + _CLOSE
+    text = tokenizer.decode(ids, with_special=True) + _OPEN + _CLOSE
+    yield tokenizer.images.abbreviate(text) if row.images else text
 
 
 def _show_example(row: Example, tokenizer: Tokenizer, algorithm: str) -> Iterator[str]:
@@ -64,7 +65,8 @@ def _show_example(row: Example, tokenizer: Tokenizer, algorithm: str) -> Iterato
             label = (", chosen", ", rejected")[number]
         place = row.source.place(row.position)
         yield f"\n--- {place}{label}: {len(ids):,} tokens, {sum(mask):,} marked"
-        yield _mark_tokens(tokenizer, ids, mask)
+        text = _mark_tokens(tokenizer, ids, mask)
+        yield tokenizer.images.abbreviate(text) if row.images else text
 
 
 def _mark_tokens(tokenizer: Tokenizer, ids: list[int], mask: list[bool]) -> str:

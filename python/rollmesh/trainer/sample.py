@@ -26,6 +26,8 @@ class Sample:
     advantage: float | Sequence[float] | torch.Tensor | None = None
     """You set this before `Policy.train`: one number, or one for each token of the completion."""
     _sampled: core.Sample | None = field(default=None, repr=False, compare=False)
+    # The engine's prompt if it has images. It keeps their features alive on the workers.
+    _image_prompt: core.Prompt | None = field(default=None, repr=False, compare=False)
 
 
 def is_sampled(sample: Sample) -> bool:
@@ -43,6 +45,7 @@ def from_group(group: core.Group, texts: Sequence[str]) -> list[Sample]:
             each.log_probs,
             "stop" if each.finish == core.FinishReason.stop else "length",
             _sampled=each,
+            _image_prompt=group.prompt if group.prompt.images else None,
         )
         for each, text in zip(group.samples, texts, strict=True)
     ]
@@ -83,10 +86,25 @@ def to_groups(
     """Groups consecutive samples that have the same prompt. With `size`, a group also ends at each
     multiple of that many samples."""
 
-    def key(index: int) -> tuple[list[int], int]:
-        return samples[index].prompt_ids, index // size if size else 0
+    def key(index: int) -> tuple[object, int]:
+        return identify_prompt(samples[index]), index // size if size else 0
 
-    return [
-        core.Group(core.Prompt(0, prompt), [own[index] for index in indices])
-        for (prompt, _), indices in itertools.groupby(range(len(samples)), key)
-    ]
+    runs = (list(indices) for _, indices in itertools.groupby(range(len(samples)), key))
+    return [core.Group(make_prompt(samples[run[0]]), [own[at] for at in run]) for run in runs]
+
+
+def identify_prompt(sample: Sample) -> object:
+    """Returns a value that is equal for two samples if they have the same tokens and images."""
+    spans = sample._image_prompt.images if sample._image_prompt else []
+    return sample.prompt_ids, [span.key for span in spans]
+
+
+def make_prompt(sample: Sample) -> core.Prompt:
+    if not sample._image_prompt:
+        return core.Prompt(0, sample.prompt_ids)
+    if sample._image_prompt.tokens != sample.prompt_ids:
+        raise InputError(
+            "a sample's `prompt_ids` have changed, but its prompt has images. Make a new sample "
+            "with `encode`."
+        )
+    return sample._image_prompt

@@ -135,7 +135,7 @@ class QueryPanel {
       lowest = std::min(lowest, position(column));
       highest = std::max(highest, position(column));
     }
-    return visible_positions({lowest, highest + 1 - lowest}, args_.window);
+    return task_.visible_positions({lowest, highest + 1 - lowest}, args_.window);
   }
 
   // The index in the score matrix of the run's first key and first column.
@@ -228,7 +228,7 @@ class QueryPanel {
     workspace_.first_visible.assign(width_, 0);
     workspace_.last_visible.assign(width_, 0);
     for (int64_t column = 0; column < columns_.size; ++column) {
-      const Range seen = visible_positions({position(column), 1}, args_.window);
+      const Range seen = task_.visible_positions({position(column), 1}, args_.window);
       workspace_.first_visible[column] =
           static_cast<std::int32_t>(seen.first - key_positions_.first);
       workspace_.last_visible[column] =
@@ -312,7 +312,7 @@ AttentionArgs make_attention_args(const SimdVariant& variant, const Tensor& quer
 }
 
 Range key_positions_of(const AttentionTask& task, int64_t window) {
-  return visible_positions({task.first_position, task.rows.size}, window);
+  return task.visible_positions({task.first_position, task.rows.size}, window);
 }
 
 // Adds the partial gradients [tasks, positions, size] of the tasks of `kv_head` to their slots in

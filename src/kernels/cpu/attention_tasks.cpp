@@ -34,9 +34,12 @@ std::vector<AttentionTask> make_tasks(std::span<const Segment> segments, int64_t
       const int64_t position = siblings.front().first_position();
       const int64_t first = siblings.front().queries.first;
       const int64_t count = siblings.back().queries.end() - first;
+      // Siblings have one query each, which sees all its keys in any case.
+      const bool sees_ahead = siblings.size() == 1 && siblings.front().is_bidirectional;
+      const int64_t visible_end = sees_ahead ? position + count : 0;
       for (int64_t done = 0; done < count; done += max_task_queries) {
         const Range rows = {first + done, std::min(max_task_queries, count - done)};
-        tasks.push_back({siblings, kv_head, rows, position + done});
+        tasks.push_back({siblings, kv_head, rows, position + done, visible_end});
       }
     }
   }
@@ -54,9 +57,9 @@ int64_t shared_prefix_length(std::span<const Segment> segments) {
   return count;
 }
 
-Range visible_positions(Range positions, int64_t window) {
+Range AttentionTask::visible_positions(Range positions, int64_t window) const {
   const int64_t first = window > 0 ? std::max<int64_t>(0, positions.first - window + 1) : 0;
-  return {first, positions.end() - first};
+  return {first, std::max(positions.end(), visible_end) - first};
 }
 
 void append_key_runs(const Segment& segment, Range positions, Range columns,

@@ -16,7 +16,10 @@ struct AttentionTask {
   int64_t kv_head;
   Range rows;              // the queries' rows in the batch
   int64_t first_position;  // the first query's position in its sequence
+  int64_t visible_end;     // every query also sees the later keys before this position
 
+  // The positions of the keys that at least one of the queries at `positions` attends to.
+  [[nodiscard]] Range visible_positions(Range positions, int64_t window) const;
   // The position in its sequence of a query, where `row` counts from the task's first query.
   [[nodiscard]] int64_t position(int64_t row) const {
     return segments.size() == 1 ? first_position + row : segments[row].first_position();
@@ -29,9 +32,6 @@ std::vector<AttentionTask> make_tasks(std::span<const Segment> segments, int64_t
 
 // The length of the segments' common prefix: the leading runs of slots that all of them share.
 int64_t shared_prefix_length(std::span<const Segment> segments);
-
-// The positions of the keys that at least one of the queries at `positions` attends to.
-Range visible_positions(Range positions, int64_t window);
 
 // Consecutive KV cache slots of one sequence.
 struct KeyRun {

@@ -76,6 +76,11 @@ struct AttentionLayer {
 }  // namespace
 
 AttentionMetadata Kernels::plan_attention(std::vector<Segment> segments) const {
+  if (std::ranges::any_of(segments, &Segment::is_bidirectional)) {
+    throw InputError(
+        "the model's image tokens all attend to each other, but the GPU kernels' attention is "
+        "causal. Set `kernels: reference`.");
+  }
   ForwardTables tables(segments);
   AttentionMetadata metadata = {std::move(segments)};
   if (tables.query_tiles.empty()) {

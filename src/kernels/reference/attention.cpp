@@ -26,6 +26,7 @@ struct SdpaBatch {
   Range rows;  // the queries' rows in the packed input
   std::vector<const Segment*> segments;
   std::vector<int64_t> positions;  // of each query in its sequence
+  std::vector<int64_t> last_keys;  // the last position that each query sees
   int64_t keys = 0;                // the number of keys of the longest piece
 };
 
@@ -35,10 +36,11 @@ std::vector<SdpaBatch> make_sdpa_batches(std::span<const Segment> segments) {
     for (int64_t done = 0; done < segment.queries.size; done += max_batch_queries) {
       const int64_t count = std::min(max_batch_queries, segment.queries.size - done);
       const int64_t position = segment.first_position() + done;
+      const int64_t keys = segment.is_bidirectional ? segment.length() : position + count;
       const auto has_room = [&](const SdpaBatch& batch) {
         const int64_t pieces = std::ssize(batch.segments);
         return batch.rows.size == pieces * count && batch.rows.size + count <= max_batch_queries &&
-               (pieces + 1) * std::max(batch.keys, position + count) <= max_batch_keys;
+               (pieces + 1) * std::max(batch.keys, keys) <= max_batch_keys;
       };
       if (batches.empty() || !has_room(batches.back())) {
         batches.emplace_back().rows.first = segment.queries.first + done;
@@ -46,8 +48,11 @@ std::vector<SdpaBatch> make_sdpa_batches(std::span<const Segment> segments) {
       SdpaBatch& batch = batches.back();
       batch.rows.size += count;
       batch.segments.push_back(&segment);
-      for (int64_t query = 0; query < count; ++query) batch.positions.push_back(position + query);
-      batch.keys = std::max(batch.keys, position + count);
+      for (int64_t query = position; query < position + count; ++query) {
+        batch.positions.push_back(query);
+        batch.last_keys.push_back(segment.is_bidirectional ? keys - 1 : query);
+      }
+      batch.keys = std::max(batch.keys, keys);
     }
   }
   return batches;
@@ -109,13 +114,15 @@ Tensor batch_attention(const SdpaBatch& batch, const std::vector<Tensor>& inputs
     const Tensor own = x.unflatten(1, {pieces, -1}).transpose(0, 1);
     return has_sinks ? at::constant_pad_nd(own, {0, 0, 0, 1}) : own;
   };
-  const Tensor positions = at::tensor(batch.positions)
-                               .repeat_interleave(group_size)
-                               .to(queries.device(), at::kLong, /*non_blocking=*/true);
-  const Tensor distance =
-      positions.view({pieces, 1, -1, 1}) - at::arange(batch.keys, positions.options());
-  const Tensor visible =
-      window > 0 ? (distance >= 0).logical_and(distance < window) : distance >= 0;
+  const auto by_query = [&](const std::vector<int64_t>& values) {
+    return at::tensor(values)
+        .repeat_interleave(group_size)
+        .to(queries.device(), at::kLong, /*non_blocking=*/true)
+        .view({pieces, 1, -1, 1});
+  };
+  const Tensor key_positions = at::arange(batch.keys, queries.options().dtype(at::kLong));
+  const Tensor visible = key_positions <= by_query(batch.last_keys);
+  if (window > 0) visible.logical_and_(key_positions > by_query(batch.positions) - window);
   const Tensor mask =
       has_sinks ? mask_with_sinks(visible, inputs[3].to(queries.dtype()).view({kv_heads, -1}))
                 : visible;

@@ -47,10 +47,13 @@ Tensor Embedding::forward(const ForwardContext& context) const {
     adapter->embedding_tokens().embed(rows_of(context.ids, rows), rows_of(x, rows));
   if (scale_ != 1) x.mul_(scale_);
   if (positions_.value.defined()) x.add_(look_up(positions_, context.positions));
-  return tp_group_.all_reduce(std::move(x));
+  x = tp_group_.all_reduce(std::move(x));
+  context.images.replace_embeddings(x);
+  return x;
 }
 
-void Embedding::backward(const ForwardContext& context, const Tensor& grad) const {
+void Embedding::backward(const ForwardContext& context, const Tensor& residual_grad) const {
+  const Tensor grad = context.images.without_image_rows(residual_grad);
   if (positions_.grad.defined()) kernels_.add_rows(positions_.grad, context.positions, grad);
   const Tensor scaled = scale_ == 1 ? grad : grad * scale_;
   trainable_tokens_.embed_backward(context.ids, scaled);

@@ -10,9 +10,10 @@ class Embedding {
  public:
   Embedding(const schema::ModelSpec& spec, const ModuleContext& context);
 
-  // Returns the residual stream, [tokens, hidden], all-reduced over tp.
+  // Returns the residual stream, [tokens, hidden], all-reduced over tp. Image tokens get their
+  // features in place of an embedding.
   [[nodiscard]] Tensor forward(const ForwardContext& context) const;
-  void backward(const ForwardContext& context, const Tensor& grad) const;
+  void backward(const ForwardContext& context, const Tensor& residual_grad) const;
 
  private:
   // Returns a row of this rank's table for each of `ids`, and a [tokens, 1] mask of the tokens that

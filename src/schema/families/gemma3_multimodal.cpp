@@ -9,6 +9,7 @@ Architecture describe_gemma3_multimodal(const HfConfig& config) {
                                             "vision_tower.", "multi_modal_projector."});
   // The released checkpoints have the names of an earlier version of transformers' class.
   model.renamings = {{"model.", "language_model.model."}, {"lm_head.", "language_model.lm_head."}};
+  model.images = ImageSpec{.is_bidirectional = true};
   return model;
 }
 

@@ -4,7 +4,12 @@ namespace rollmesh::schema::families {
 namespace {
 
 Architecture describe_qwen3_vl(const HfConfig& config) {
-  return describe_text_model(config, "model.language_model.", {"model.visual."});
+  Architecture model = describe_text_model(config, "model.language_model.", {"model.visual."});
+  ImageSpec& images = model.images.emplace();
+  images.extra_layers = std::ssize(config.numbers("vision_config.deepstack_visual_indexes"));
+  images.rope_axes =
+      read_rope_axes(config, "text_config.rope_parameters", model.ropes.front(), {24, 20, 20});
+  return model;
 }
 
 }  // namespace

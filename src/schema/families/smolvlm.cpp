@@ -4,8 +4,10 @@ namespace rollmesh::schema::families {
 namespace {
 
 Architecture describe_smolvlm(const HfConfig& config) {
-  return describe_text_model(config, "model.text_model.",
-                             {"model.vision_model.", "model.connector."});
+  Architecture model =
+      describe_text_model(config, "model.text_model.", {"model.vision_model.", "model.connector."});
+  model.images.emplace();
+  return model;
 }
 
 }  // namespace

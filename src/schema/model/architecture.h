@@ -17,6 +17,14 @@ struct Renaming {
   std::string stored;
 };
 
+// How a language model reads the features that its vision tower gives for an image.
+struct ImageSpec {
+  int64_t extra_layers = 0;       // the first layers after which further features are added
+  bool is_bidirectional = false;  // whether an image's tokens all attend to each other
+  // For multimodal RoPE, the axis by whose position each pair is rotated. See `read_rope_axes`.
+  std::vector<int64_t> rope_axes = {};
+};
+
 // What a decoder-only language model computes, and what its checkpoints call each weight. A family
 // builds one from a config.json.
 struct Architecture {
@@ -50,6 +58,7 @@ struct Architecture {
   // If the language model is a part of a multimodal model, the prefix that takes the place of
   // `base_model_prefix` in transformers' class. See `describe_text_model`.
   std::string text_model_prefix = {};
+  std::optional<ImageSpec> images = {};  // unset if the model is computed only on text
 
   // `describe_model` fills in the remaining fields, so a family need not set them.
   HfConfig config = {};

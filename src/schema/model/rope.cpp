@@ -176,6 +176,17 @@ double yarn_score_factor(const HfConfig& config, const std::string& section) {
   return std::pow(yarn_magnitude(config.number(section + ".factor"), strength), 2);
 }
 
+std::vector<int64_t> read_rope_axes(const HfConfig& config, const std::string& section,
+                                    const RopeSpec& rope, const std::vector<double>& fallback) {
+  const std::string key = section + ".mrope_section";
+  const std::vector<double> pairs = config.has(key) ? config.numbers(key) : fallback;
+  if (pairs.size() != 3) config.refuse(key, "a number of pairs for each of three axes");
+  std::vector<int64_t> axes;
+  for (int64_t pair = 0; pair < std::ssize(rope.frequencies); ++pair)
+    axes.push_back(real(pair) < 3 * pairs[pair % 3] ? pair % 3 : 0);
+  return axes;
+}
+
 HfConfig with_sequence_limit(const HfConfig& config, int64_t tokens) {
   constexpr std::string_view type_key = "rope_type";
   HfConfig::Values values = config.values();

@@ -29,6 +29,10 @@ RopeSpec read_rope(const HfConfig& config, const std::string& section, int64_t h
 RopeSpec read_partial_rope(const HfConfig& config, const std::string& section, int64_t head_size);
 // The factor by which DeepSeek's `mscale_all_dim` multiplies the attention scores, or 1.
 double yarn_score_factor(const HfConfig& config, const std::string& section);
+// Reads `mrope_section`, and returns the axis of each of the RoPE's pairs: 0 for time, 1 for height
+// and 2 for width. The axes take turns, until height and width have had their numbers of pairs.
+std::vector<int64_t> read_rope_axes(const HfConfig& config, const std::string& section,
+                                    const RopeSpec& rope, const std::vector<double>& fallback);
 
 // Returns `config` for a job whose sequences have at most `tokens` tokens.
 //

@@ -251,6 +251,7 @@ class Server final : public ServingHooks {
 
   void on_start(int64_t, int64_t) override {}
 
+  schema::ResultRef encode_image(int64_t, int64_t) override { return {}; }
   void on_token(int64_t id, int64_t index, const schema::Sample& sample, bool ends,
                 const model::TokenValues& top_logprobs) override {
     Response& response = responses_[id % requests];

@@ -197,8 +197,11 @@ PICTURE = {"type": "image_url", "image_url": {"url": "x.png"}}
     [
         ({"messages": [HI, OAK | {"weight": 0.5}]}, "message 2 has the `weight` 0.5"),
         ({"messages": [HI | {"train": True}, OAK]}, "message 1 is the user's and has `train`"),
-        ({"messages": [HI | {"content": [PICTURE]}, OAK]}, "of the type `image_url`"),
-        ({"messages": [HI, OAK], "images": ["x.png"]}, "it has `images`"),
+        (
+            {"messages": [HI | {"content": [PICTURE]}, OAK]},
+            "it has an image, but .* reads only text",
+        ),
+        ({"messages": [HI, OAK], "images": ["x.png"]}, "it has an image in `images`"),
         ({"messages": [HI, OAK], "tools": "a hammer"}, "`tools` is no list of JSON schemas"),
         ({"messages": [HI, OAK], "chat_template_kwargs": {"tokenize": 1}}, "`tokenize` in"),
         ({"messages": [BRIEF, HI, OAK], "system": "Other."}, "system message differ"),

@@ -1,13 +1,15 @@
 """Normalises messages and tools from the formats of data sets to what chat templates read.
 
 A normalised message has a `role` and a string `content`. It may have `reasoning_content`,
-`tool_calls` whose arguments are objects, and `weight: 0` if it is not to be trained on.
+`tool_calls` whose arguments are objects, and `weight: 0` if it is not to be trained on. If it has
+`images`, its content has an `IMAGE_MARK` at the place of each.
 """
 
 import json
 from typing import Any, NamedTuple
 
 from rollmesh.data.columns import JsonObject
+from rollmesh.data.images.reader import PART_TYPES, find_content
 from rollmesh.data.sources import json_rows
 from rollmesh.errors import InputError
 
@@ -15,6 +17,7 @@ Message = dict[str, Any]
 Messages = list[Message]
 
 ROLES = ("system", "user", "assistant", "tool")
+IMAGE_MARK = "\ufdd0"  # Unicode reserves this character for a program's own use
 _ROLE_ALIASES = {
     "developer": "system",
     **dict.fromkeys(("human", "prompter"), "user"),
@@ -51,6 +54,27 @@ def is_message(value: object) -> bool:
 
 def is_trained(message: Message) -> bool:
     return bool(message["role"] == "assistant" and message.get("weight") != 0)
+
+
+def list_images(messages: Messages) -> list[Any]:
+    """Returns the images of a chat in order. An image part that is still empty gives None."""
+    return [
+        image
+        for each in messages
+        if each.get("images")
+        for image in each["images"][: each["content"].count(IMAGE_MARK)]
+    ]
+
+
+def with_parts(message: Message) -> Message:
+    """Returns the message with its content as a list of text and image parts."""
+    images = list_images([message])
+    texts = message["content"].split(IMAGE_MARK) if images else [message["content"]]
+    parts = []
+    for text, image in zip(texts, [*images, None], strict=True):
+        parts += [{"type": "text", "text": text}] if text or not images else []
+        parts += [{"type": "image", "image": image}] if image else []
+    return {key: value for key, value in message.items() if key != "images"} | {"content": parts}
 
 
 def read_messages(stored: list[Any], *, fills_nulls: bool = False) -> Messages:
@@ -139,7 +163,7 @@ def _read_message(stored: Any) -> Message:
     reasoning = _pop_field(rest, *_REASONING_KEYS)
     if content is None and not calls and not reasoning:
         raise InputError(f"has no `content`. {_MESSAGE_FORM}")
-    text, thoughts = _read_content(content, role)
+    text, thoughts, images = _read_content(content, role)
     if not isinstance(reasoning or "", str):
         raise InputError("has reasoning that is not text. Write it as a string.")
 
@@ -152,7 +176,7 @@ def _read_message(stored: Any) -> Message:
         ]
     if _is_excluded_from_loss(rest, role):
         message["weight"] = 0
-    return message | rest
+    return message | rest | ({"images": images} if images else {})
 
 
 def _pop_field(fields: dict[str, Any], *names: str) -> Any:
@@ -161,28 +185,35 @@ def _pop_field(fields: dict[str, Any], *names: str) -> Any:
     return next(filter(None, values), values[0] if values else None)
 
 
-def _read_content(content: Any, role: str) -> tuple[str, str]:
-    """Returns the text and the reasoning of `content`, which is a string or a list of parts."""
+def _read_content(content: Any, role: str) -> tuple[str, str, list[Any]]:
+    """Returns the text, the reasoning and the images of a string or a list of parts."""
     if content is None or isinstance(content, str):
-        return content or "", ""
+        return content or "", "", []
     is_parts = isinstance(content, list) and all(
         isinstance(part, dict) and ("type" in part or "text" in part) for part in content
     )
     if not is_parts:
         if role == "tool" or isinstance(content, int | float):
-            return json.dumps(content, ensure_ascii=False), ""
+            return json.dumps(content, ensure_ascii=False), "", []
         raise InputError(f"has a `content` that is not text. {_MESSAGE_FORM}")
-    texts, thoughts = [], []
+    texts, thoughts, images = [], [], []
     for part in content:
         kind = str(part.get("type") or "text")
         text = part.get("text") or part.get(kind) or ""
-        if isinstance(text, str) and kind in ("text", "input_text", "output_text", "refusal"):
+        if kind in PART_TYPES and role != "assistant":
+            images.append(find_content(part))
+            texts.append(IMAGE_MARK)
+        elif isinstance(text, str) and kind in ("text", "input_text", "output_text", "refusal"):
             texts.append(text)
         elif isinstance(text, str) and kind in _REASONING_KEYS:
             thoughts.append(text)
         else:
-            raise InputError(f"has a part of the type `{kind}`, but only text is read. Remove it.")
-    return "".join(texts), "".join(thoughts)
+            read = "only text is read" if role == "assistant" else "only text and images are read"
+            raise InputError(f"has a part of the type `{kind}`, but {read}. Remove it.")
+    joined = "".join(texts)
+    if images and joined.count(IMAGE_MARK) > len(images):
+        raise InputError("has the noncharacter U+FDD0 in its text. Remove it.")
+    return joined, "".join(thoughts), images
 
 
 def _read_call(stored: Any) -> dict[str, Any]:

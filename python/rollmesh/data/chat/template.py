@@ -5,10 +5,12 @@ import functools
 import inspect
 import json
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from rollmesh.data.chat.messages import Chat, Message, Messages, name_tool
+from rollmesh.data.chat.messages import Chat, Message, Messages, list_images, name_tool, with_parts
+from rollmesh.data.images.reader import Image
+from rollmesh.data.images.tokens import ImageTokens
 from rollmesh.errors import InputError, first_line
 
 # How a rendered chat ends: with the generation prompt ("reply"), inside the last message
@@ -31,12 +33,18 @@ _FIXED_CLOCK = (
 
 class ChatTemplate:
     def __init__(
-        self, tokenizer: Any, variables: dict[str, Any], now: datetime.datetime | None
+        self,
+        tokenizer: Any,
+        variables: dict[str, Any],
+        now: datetime.datetime | None,
+        open_images: Callable[[], ImageTokens] | None = None,
     ) -> None:
         """`variables` are default `chat_template_kwargs`, which each chat may override.
 
-        `now`, if given, is the time that the template's `strftime_now` sees.
+        `now`, if given, is the time that the template's `strftime_now` sees. `open_images` is
+        called for a chat with images, and raises if the model cannot see them.
         """
+        self._open_images = open_images
         self._tokenizer = tokenizer
         stored = tokenizer.chat_template or ""
         self.source: str = "\n".join(stored.values()) if isinstance(stored, dict) else stored
@@ -53,6 +61,41 @@ class ChatTemplate:
             self._time_codes = [(code, now.strftime(code)) for code in codes]
 
     def render(self, chat: Chat, ending: Ending) -> str:
+        """Returns the chat as text, in which each image has all its tokens."""
+        images = list_images(chat.messages)
+        if not images:
+            return self._apply(self._with_parts(chat) if self._needs_parts else chat, ending)
+        if not self._open_images:
+            raise InputError("it has an image, but this model is given only text. Remove it.")
+        tokens = self._open_images()
+        if not all(isinstance(image, Image) for image in images):
+            raise InputError(
+                "an image part holds no image. Put one in it, or in the row's `images` column."
+            )
+        return tokens.expand(self._apply(self._with_parts(chat), ending), images)
+
+    def _with_parts(self, chat: Chat) -> Chat:
+        return chat.with_messages(
+            [
+                with_parts(each) if self._needs_parts or each.get("images") else each
+                for each in chat.messages
+            ]
+        )
+
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        """Whether the template drops a content that is a string, as some vision models' do."""
+
+        def is_shown(message: Message) -> bool:
+            try:
+                return MARKER in self._apply(Chat([message]), "reply")
+            except InputError:
+                return False
+
+        question = PLACEHOLDER_QUESTION | {"content": MARKER}
+        return not is_shown(question) and is_shown(with_parts(question))
+
+    def _apply(self, chat: Chat, ending: Ending) -> str:
         if not self.source:
             raise InputError(
                 "the prompt is a chat, but the model has no chat template. Name a Jinja file or "

@@ -6,6 +6,8 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
+import PIL.Image
+
 from rollmesh.config.objects import InMemoryRows
 from rollmesh.data.columns import MAX_DEPTH, NumberedRows, RowValues
 from rollmesh.errors import InputError
@@ -60,6 +62,8 @@ def _copy_value(value: Any, column: str, depth: int) -> Any:
     """
     if value is None or type(value) in (str, bool, int, float, bytes):
         return value
+    if isinstance(value, PIL.Image.Image):
+        return value  # the data set replaces it
     if isinstance(value, str):
         return str.__str__(value)
     if hasattr(value, "tolist") and type(listed := value.tolist()) is not type(value):

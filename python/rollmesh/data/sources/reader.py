@@ -40,6 +40,7 @@ class DataFile:
     fills_nulls: bool = False
     # Warnings for the user, such as skipped files. They are complete once `rows` is exhausted.
     notes: list[str] = dataclasses.field(default_factory=list)
+    folder: Path | None = None  # the folder to which the rows' paths are relative, for a file
 
     def place(self, position: int) -> str:
         return f"{self.name}, {self.unit} {position}"
@@ -139,7 +140,7 @@ def open_file(path: Path, text_columns: Sequence[str], encoding: str = "utf-8") 
         raise InputError(f"{path} is not a regular file. Save the rows in one.")
     if status.st_size > text.MAX_FILE_BYTES:
         raise text.too_large(path)
-    source = DataFile(str(path), "line", iter(()))
+    source = DataFile(str(path), "line", iter(()), folder=path.absolute().parent)
     match ending := text.split_ending(path)[1]:
         case ".jsonl" | ".ndjson" | ".json":
             source.unit, rows = open_json(path, encoding)

@@ -5,17 +5,20 @@ import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
-from rollmesh.data.chat.messages import Chat, read_messages, read_tools
+from rollmesh.data.chat.messages import Chat, list_images, read_messages, read_tools
 from rollmesh.data.chat.template import find_hidden_tool
+from rollmesh.data.images.reader import PART_TYPES, Image
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 from rollmesh.serving.errors import ApiError, check_model
+from rollmesh.serving.openai.image_inputs import RequestImageReader
 from rollmesh.serving.openai.protocol import (
     MAX_CHOICES,
     ChatCompletionRequest,
     CompletionRequest,
     SamplingRequest,
 )
+from rollmesh.serving.options import ServerOptions
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's default
 _GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
@@ -27,7 +30,15 @@ class RequestBuilder:
     `names` lists the base model and then its adapters. The engine knows each by its index there.
     """
 
-    def __init__(self, tokenizer: Tokenizer, max_context: int, names: list[str]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        max_context: int,
+        names: list[str],
+        options: ServerOptions | None = None,
+    ) -> None:
+        """`options` has the limits on images. Without it, no image is accepted."""
+        self._options = options
         self.tokenizer, self.names = tokenizer, names
         self._max_context = max_context
 
@@ -71,6 +82,8 @@ class RequestBuilder:
         with _as_error_in("chat_template_kwargs"):
             variables = self.tokenizer.template.check_variables(body.chat_template_kwargs)
         with _as_error_in("messages"):
+            if has_images(body):
+                stored = self._read_images(stored)
             # OpenAI treats a message without content as an empty message.
             messages = read_messages(
                 [each | {"content": each.get("content") or ""} for each in stored]
@@ -85,11 +98,35 @@ class RequestBuilder:
         limit = (
             body.max_completion_tokens or body.max_tokens or max(1, self._max_context - len(ids))
         )
-        return [
-            self._make_request(
-                body, ids, limit, body.top_logprobs if body.logprobs else None, "messages"
+        top_logprobs = body.top_logprobs if body.logprobs else None
+        request = self._make_request(body, ids, limit, top_logprobs, "messages")
+        return [request | self._describe_images(ids, list_images(messages))]
+
+    def _read_images(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        if self.tokenizer.image_refusal:
+            raise InputError("a message has an image, but this model reads only text. Remove it.")
+        if not self._options or not self._options.max_images:
+            raise InputError(
+                "a message has an image, but the server's --max-images is 0. Remove it."
             )
+        reader = RequestImageReader(self._options)
+        return [
+            each | {"content": reader.read_nested(each["content"])}
+            if isinstance(each.get("content"), list)
+            else each
+            for each in messages
         ]
+
+    def _describe_images(self, ids: list[int], images: list[Image]) -> dict[str, Any]:
+        if not images:
+            return {}
+        tokens = self.tokenizer.images
+        spans = [
+            span._asdict()
+            | {"tokens": {"first": span.tokens[0], "size": span.tokens[1]}, "features": None}
+            for span in tokens.find_spans(ids, images)
+        ]
+        return {"images": spans, "image_files": list(tokens.pack(images).items())}
 
     def _encode(self, text: str, param: str) -> list[int]:
         (ids,) = self.tokenizer.encode([text], is_chat=param == "messages", limit=self._max_context)
@@ -168,6 +205,13 @@ class RequestBuilder:
             "adapter": self.names.index(body.model or self.names[0]),
             "sampling": sampling,
         }
+
+
+def has_images(body: ChatCompletionRequest) -> bool:
+    parts = (
+        part for each in body.messages if not isinstance(each.content, str) for part in each.content
+    )
+    return any(part.get("type") in PART_TYPES for part in parts)
 
 
 @contextlib.contextmanager

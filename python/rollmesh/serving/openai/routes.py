@@ -6,6 +6,7 @@ import hashlib
 import time
 import uuid
 from collections.abc import AsyncGenerator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import fastapi
@@ -20,10 +21,11 @@ from rollmesh.serving.openai.protocol import (
     CompletionRequest,
     SamplingRequest,
 )
-from rollmesh.serving.openai.request_builder import RequestBuilder
+from rollmesh.serving.openai.request_builder import RequestBuilder, has_images
 from rollmesh.serving.responses import EventStream, respond
 from rollmesh.stages import payloads
 
+_IMAGE_THREADS = 4
 _BATCH_TOKENS = 64  # the most tokens that a stream sends in one write
 # The most `top_logprobs` entries in a response that is not streamed, and so is held in memory.
 _MAX_TOP_LOGPROBS = 2**22
@@ -37,6 +39,8 @@ def add_text_routes(
 ) -> None:
     """`builders` is keyed by model name. Its first entry serves requests that name no model."""
     names = list(builders)
+    # Fetching and decoding images can take seconds, which other requests must not wait behind.
+    image_threads = ThreadPoolExecutor(_IMAGE_THREADS, "images")
 
     def find_builder(body: SamplingRequest) -> RequestBuilder:
         check_model(body.model, names)
@@ -58,14 +62,21 @@ def add_text_routes(
 
     @app.post("/v1/chat/completions")
     async def chat(request: fastapi.Request) -> fastapi.Response:
-        def read(fields: dict[str, Any]) -> _Generation:
-            builder = find_builder(body := parse_body(ChatCompletionRequest, fields))
+        def build(body: ChatCompletionRequest) -> _Generation:
+            builder = find_builder(body)
             formatter, requests = ChatFormatter(body, builder.tokenizer), builder.for_chat(body)
             return _Generation(
                 engine_client, builder, formatter, requests, _cache_scope(request, body)
             )
 
-        return await (await body_reader.read(request, read)).respond()
+        def read(fields: dict[str, Any]) -> _Generation | ChatCompletionRequest:
+            body = parse_body(ChatCompletionRequest, fields)
+            return body if has_images(body) else build(body)
+
+        result = await body_reader.read(request, read)
+        if isinstance(result, ChatCompletionRequest):
+            result = await asyncio.wrap_future(image_threads.submit(build, result))
+        return await result.respond()
 
 
 def _cache_scope(request: fastapi.Request, body: SamplingRequest) -> int:

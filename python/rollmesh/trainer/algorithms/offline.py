@@ -9,6 +9,7 @@ from typing import Any
 from rollmesh._engine import core
 from rollmesh.config.recipe import Recipe
 from rollmesh.data.examples import Example, load_examples
+from rollmesh.data.images.reader import Image
 from rollmesh.data.rows import RowDataset
 from rollmesh.errors import InputError
 from rollmesh.planning.clusters import ClusterSpec
@@ -67,6 +68,7 @@ class OfflineAlgorithm(Algorithm[Example]):
         first = next(iter(self._data.values()))
         # The 1 is added because the planner leaves out an answer's last token.
         sizes = SequenceLengths(longest - answer, first.mean_prompt, answer + 1, first.mean_answer)
+        job.reserve_tower_for(self._data.values(), recipe.batch.rows)
         plan_offline(job, recipe, sizes, trains=trains)
 
     @property
@@ -77,6 +79,7 @@ class OfflineAlgorithm(Algorithm[Example]):
         self, files: OwnedFiles, batches: Batches[Example], check: Callable[[], None]
     ) -> None:
         """Scores each pair that DPO will use with the starting model, once for the whole run."""
+        self.job.load_tower()
         if self.recipe.algorithm != "dpo":
             return
         log = run_files.REFERENCE
@@ -118,6 +121,7 @@ class OfflineAlgorithm(Algorithm[Example]):
             raise InputError(
                 f"model {job.settings.model} has no scalar head. Give a trained reward model."
             )
+        job.load_tower()
         self._replica = job.open_replica(
             "score", job.load_frozen("score", "policy", job.pretrained)
         )
@@ -131,7 +135,8 @@ class OfflineAlgorithm(Algorithm[Example]):
     ) -> None:
         def next_batch() -> core.Batch | None:
             number, rows = next(batches, (0, []))
-            return core.Batch(number, self._list_groups("train", rows)) if rows else None
+            groups = self._list_groups("train", rows)
+            return self.job.make_batch(number, groups, _list_images(rows)) if rows else None
 
         callbacks = core.RunCallbacks(next_batch, hooks)
         core.run_offline(
@@ -146,12 +151,9 @@ class OfflineAlgorithm(Algorithm[Example]):
         data = self._data["eval"]
         sums: list[core.LossStats] = []
         with self.job.progress.bar("evaluating", len(data.rows)) as advance:
-            for rows in data.batches(
-                _ROWS_PER_REPLICA * self.job.plan.calls["score"].mesh.shape.dp
-            ):
-                sums += core.measure_losses(
-                    self._replica, self._loss_config, self._list_groups("eval", rows), hooks.poll
-                )
+            for rows in data.batches(self._count_scored_rows("score")):
+                groups = self.job.encode_images(self._list_groups("eval", rows), _list_images(rows))
+                sums += core.measure_losses(self._replica, self._loss_config, groups, hooks.poll)
                 advance(len(rows))
         self._replica.release()
         result = {
@@ -161,6 +163,12 @@ class OfflineAlgorithm(Algorithm[Example]):
         if flags := sum(each.flags for each in sums):
             result["accuracy"] = sum(each.true_flags for each in sums) / flags
         return result
+
+    def _count_scored_rows(self, call: str) -> int:
+        """Returns how many rows a call scores at a time."""
+        rows = _ROWS_PER_REPLICA * self.job.plan.calls[call].mesh.shape.dp
+        # The plan has room for the image features of a step's rows.
+        return min(rows, self.recipe.batch.rows) if self.job.tower else rows
 
     def _list_used(self, key: str, batches: Batches[Example]) -> list[Example]:
         rows = self._data[key].rows
@@ -179,12 +187,12 @@ class OfflineAlgorithm(Algorithm[Example]):
         job.progress.say(f"scoring {len(rows):,} pairs with the starting model")
         model = job.load_frozen("reference", "reference", job.pretrained)
         replica = job.open_replica("reference", model)
-        keys, size = list(rows), _ROWS_PER_REPLICA * job.plan.calls["reference"].mesh.shape.dp
+        keys, size = list(rows), self._count_scored_rows("reference")
         with job.progress.bar("scoring", len(keys)) as advance:
             for chunk in (keys[first : first + size] for first in range(0, len(keys), size)):
-                scores = core.score(
-                    replica, core.Distribution(), [rows[key].groups[0] for key in chunk], check
-                )
+                pairs = [rows[key] for key in chunk]
+                groups = job.encode_images([row.groups[0] for row in pairs], _list_images(pairs))
+                scores = core.score(replica, core.Distribution(), groups, check)
                 yield {
                     key: [math.fsum(answer) for answer in pair]
                     for key, pair in zip(chunk, scores, strict=True)
@@ -200,3 +208,7 @@ class OfflineAlgorithm(Algorithm[Example]):
                     sample.reference_sum = total
             groups += row.groups
         return groups
+
+
+def _list_images(rows: Iterable[Example]) -> list[Image]:
+    return [image for row in rows for image in row.images]

@@ -13,6 +13,7 @@ from rollmesh.agents.environments import Environments
 from rollmesh.agents.replies import encode_replies
 from rollmesh.agents.tools import Tools
 from rollmesh.config.recipe import Recipe
+from rollmesh.data.images.reader import name_key
 from rollmesh.data.prompts import PromptDataset, PromptRow
 from rollmesh.data.rows import RowDataset
 from rollmesh.errors import InputError
@@ -81,6 +82,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
             )
         sizes = size_samples(recipe, longest, next(iter(self._data.values())).mean_prompt)
         calls = [model.call for model in self._rewards.models.values()]
+        self.job.reserve_tower_for(self._data.values(), recipe.batch.rows)
         plan_online(self.job, recipe, sizes, calls, trains=trains)
         self._warn(trains)
 
@@ -95,6 +97,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         self, files: OwnedFiles, batches: Batches[PromptRow], check: Callable[[], None]
     ) -> None:
         self._load_reward_models()
+        self.job.load_tower()
 
     def load(self, steps: int, checkpoint: Path | None, state: CheckpointState) -> None:
         job, calls = self.job, self.job.plan.calls
@@ -126,6 +129,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
 
     def load_for_evaluation(self) -> None:
         self._load_reward_models()
+        self.job.load_tower()
         policy = self.job.load_frozen("generate", "policy", self.job.pretrained)
         self._sampler = self.job.open_replica("generate", policy)
 
@@ -163,6 +167,8 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         )
         samples = settings.samples or (recipe.batch.samples if temperature > 0 else 1)
         size = max(1, _EVALUATION_EPISODES // samples) if recipe.environment else _EVALUATION_ROWS
+        if data.largest_image:  # the plan has room for the features of a step's rows
+            size = min(size, recipe.batch.rows)
         # Every evaluation uses the sampling noise of batch 0, so that two evaluations differ only
         # through the weights.
         batches = ((0, rows) for rows in data.batches(size))
@@ -201,6 +207,8 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         }
         for group in record.groups:
             prompt = tokenizer.decode(group.prompt.tokens, with_special=True)
+            images = [name_key(each.key) for each in group.prompt.images if not each.first_feature]
+            prompt = tokenizer.images.abbreviate(prompt) if images else prompt
             spare = {"spare": group.is_spare} if recipe.batch.resample else {}
             for index, sample in enumerate(group.samples):
                 own = {
@@ -217,12 +225,20 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
                     "advantage": sample.advantage,
                     **{key: getattr(sample, key) for key, is_on in optional.items() if is_on},
                     **spare,
+                    **({"images": images} if images else {}),
                 }
                 key = group.prompt.row, index, tuple(sample.tokens)
                 yield own | self._step_metrics.columns(key, {*own, *optional, "spare"})
 
     def _check_data(self, data: PromptDataset) -> None:
         self._rewards.check(data)
+        if data.largest_image and (
+            model := next(filter(None, (each.model for each in self.recipe.reward)), None)
+        ):
+            raise InputError(
+                f"{data.name} has images, but reward model {model} would be given only the text. "
+                "Score the completions with a reward function."
+            )
         if self._environments:
             self._environments.check(data)
         # Encode a dummy tool reply, so that a template which cannot render one fails before
@@ -303,8 +319,9 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
                         f"{data.place(row)}: with what the environment's `reset` adds, the prompt "
                         f"has {len(ids)} tokens. Keep it within {data.max_tokens}."
                     )
-                groups.append(core.Group(core.Prompt(row.number, ids), []))
-            return core.Batch(number, groups) if groups else None
+                groups.append(core.Group(data.make_prompt(row, ids), []))
+            images = (image for row in rows for image in row.images)
+            return self.job.make_batch(number, groups, images) if groups else None
 
         def request_rewards(group: core.Group) -> None:
             batch = group.step

@@ -1,0 +1,175 @@
+"""Lays out the placeholder tokens of images, as the model's processor does."""
+
+import functools
+import itertools
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import PIL.Image
+
+from rollmesh._engine import core
+from rollmesh.data.images.reader import Image
+from rollmesh.distributed.image_encoder import Processor, TowerSource, pack_image
+from rollmesh.errors import InputError, first_line
+from rollmesh.models.pretrained import Pretrained
+
+_PROCESSOR_CONFIG, _IMAGE_PROCESSOR_CONFIG = "processor_config.json", "preprocessor_config.json"
+# These settings spare the processor most of its work, and do not change the tokens.
+_LAYOUT_ONLY = {"do_normalize": False, "do_rescale": False, "resample": PIL.Image.NEAREST}
+
+
+class ImageLayout(NamedTuple):
+    """What an image of some size becomes."""
+
+    text: str  # the text that replaces the chat template's placeholder
+    runs: tuple[int, ...]  # the length of each run of image tokens in that text
+    grid_width: int  # the width of the grid that the tokens form, or 0
+    patches: int  # the number of the vision tower's own tokens
+
+
+class ImageSpan(NamedTuple):
+    """The fields of the engine's `ImageSpan`. `tokens` has a first position and a length."""
+
+    tokens: tuple[int, int]
+    key: int
+    first_feature: int
+    grid_width: int
+    extra_layers: int
+    is_bidirectional: bool
+
+
+def find_refusal(pretrained: Pretrained) -> str | None:
+    """Says why a model cannot be given images, with a remedy, or returns None if it can."""
+    model = f"model {pretrained.name}"
+    if not getattr(pretrained.config, "vision_config", None):
+        return f"{model} reads only text. Remove the image, or use a vision model."
+    if getattr(pretrained, "model_impl", "native") != "native" or not pretrained.model.images:
+        return (
+            f"{model} is computed as a text model, and would not see it. Remove the image, or use "
+            "a vision model that Rollmesh computes natively."
+        )
+    if not any(map(pretrained.files.has, (_PROCESSOR_CONFIG, _IMAGE_PROCESSOR_CONFIG))):
+        return f"{model} has no image processor. Save one beside it with `save_pretrained`."
+    return None
+
+
+def write_processor_options(folder: Path, options: dict[str, Any]) -> None:
+    """Adds the recipe's `images.processor` to the processor's files in a saved model."""
+    for name in (_PROCESSOR_CONFIG, _IMAGE_PROCESSOR_CONFIG) if options else ():
+        if (path := folder / name).is_file():
+            stored = json.loads(path.read_bytes())
+            own = stored.get("image_processor", {}) if name == _PROCESSOR_CONFIG else stored
+            own.update(options)
+            path.write_text(json.dumps(stored, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+class ImageTokens:
+    """Turns images into placeholder tokens, without reading their pixels."""
+
+    def __init__(self, pretrained: Pretrained, options: dict[str, Any]) -> None:
+        assert pretrained.model.images
+        self._pretrained, self._options, self._spec = pretrained, options, pretrained.model.images
+        self._processor = Processor(pretrained.files.folder(), options)
+        self._token_id: int = pretrained.config.image_token_id
+        self._token: str = self._processor.tokenizer.decode([self._token_id])
+        self.lay_out = functools.lru_cache(maxsize=4096)(self._lay_out)
+
+    def describe_tower(self, dtype: str) -> str:
+        """Returns the description from which a worker loads the model's vision tower."""
+        files = self._pretrained.files
+        with files.prefixing_errors():
+            weights = list(map(str, files.weight_files()))
+        source = TowerSource(
+            files.folder(), weights, files.name, files.commit, self._options, dtype
+        )
+        return source.to_text()
+
+    def expand(self, text: str, images: Sequence[Image]) -> str:
+        """Replaces each placeholder in a rendered chat with its image's tokens, as text.
+
+        Expanding the ids instead would miss tokens that merge with the text around the image.
+        """
+        placeholder = self._processor.placeholder
+        first, *rest = text.split(placeholder)
+        if len(rest) < len(images):
+            raise InputError(
+                f"the chat template shows {len(rest)} of the {len(images)} images. Put them in the "
+                "user's messages, or name another template in `chat_template`."
+            )
+        if len(rest) > len(images) or self._token in "".join([first, *rest]):
+            stray = placeholder if len(rest) > len(images) else self._token
+            raise InputError(f"its text has {stray}, which stands for an image. Remove that.")
+        pieces = zip(images, rest, strict=True)
+        return first + "".join(self.lay_out(image.size).text + after for image, after in pieces)
+
+    def find_spans(self, ids: Sequence[int], images: Iterable[Image]) -> list[ImageSpan]:
+        """Finds the images in the ids of an expanded text, which may have been truncated."""
+        spans, end, spec = [], 0, self._spec
+        for image in images:
+            layout, first_feature = self.lay_out(image.size), 0
+            for size in layout.runs:
+                try:
+                    start = ids.index(self._token_id, end)
+                except ValueError:
+                    return spans
+                end = start + size
+                if ids[start:end].count(self._token_id) != size:
+                    raise InputError("it is cut inside an image. Raise `data.max_tokens`.")
+                spans.append(
+                    ImageSpan(
+                        (start, size),
+                        image.key,
+                        first_feature,
+                        layout.grid_width,
+                        spec.extra_layers,
+                        spec.is_bidirectional,
+                    )
+                )
+                first_feature += size
+        return spans
+
+    def pack(self, images: Iterable[Image]) -> dict[int, str]:
+        """Reads the images' files, and returns them by key, as a worker's encoder takes them."""
+        return {
+            image.key: pack_image(image.read(), sum(self.lay_out(image.size).runs))
+            for image in dict.fromkeys(images)
+        }
+
+    def abbreviate(self, text: str) -> str:
+        """Writes each run of image tokens in a decoded text as one token and a count."""
+        return re.sub(
+            f"(?:{re.escape(self._token)}){{2,}}",
+            lambda run: f"{self._token}\u00d7{len(run[0]) // len(self._token)}",
+            text,
+        )
+
+    def _lay_out(self, size: tuple[int, int]) -> ImageLayout:
+        try:
+            inputs = self._processor(PIL.Image.new("RGB", size), **_LAYOUT_ONLY)
+        except Exception as error:  # transformers raises many kinds
+            raise InputError(
+                f"the model's processor refuses an image of {size[0]} x {size[1]} pixels "
+                f"({first_line(error)}). Resize it, or check `images.processor`."
+            ) from None
+        ids, pixels = inputs["input_ids"][0].tolist(), inputs["pixel_values"]
+        runs = tuple(len(list(run)) for id_, run in itertools.groupby(ids) if id_ == self._token_id)
+        if not runs:
+            raise InputError(
+                f"the model's processor never writes its `image_token_id`, {self._token_id}. Use "
+                "the model's own tokenizer."
+            )
+        tower = self._pretrained.config.vision_config
+        grid = inputs.get("image_grid_thw")
+        return ImageLayout(
+            self._processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False),
+            runs,
+            0 if grid is None else int(grid[0, 2]) // tower.spatial_merge_size,
+            pixels.numel() // (3 * tower.patch_size**2) if grid is None else len(pixels),
+        )
+
+
+def to_engine(spans: Iterable[ImageSpan]) -> list[core.ImageSpan]:
+    return list(itertools.starmap(core.ImageSpan, spans))

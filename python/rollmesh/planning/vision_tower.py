@@ -1,0 +1,86 @@
+"""Runs a job's frozen vision tower on its workers, and says how much memory that takes."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+import transformers
+
+from rollmesh._engine import core
+from rollmesh.data.images.reader import Image
+from rollmesh.data.images.tokens import ImageLayout, ImageTokens
+from rollmesh.distributed.image_encoder import without_language_model
+from rollmesh.models.pretrained import Pretrained
+
+# The features of a run's first images stay in host memory, up to this size on all workers together.
+# A small data set then goes through the tower once, however many epochs there are.
+_KEPT_BYTES = 2**28
+# At its peak, a layer of a tower holds about this many tensors of each of its two widths.
+_HIDDEN_COPIES, _INTERMEDIATE_COPIES = 8, 2
+# The size for which a job that has no data set, such as a server, sets memory aside.
+TYPICAL_SIZE = (1024, 1024)
+
+
+class TowerMemory(NamedTuple):
+    """The bytes that images take on one worker, besides those of their tokens."""
+
+    device: int = 0  # the tower's weights, and its activations for the largest image
+    host: int = 0  # the features that wait to be used
+
+    def on_device(self, device: str) -> int:
+        return self.device + (self.host if device == "cpu" else 0)
+
+
+def size_tower(
+    pretrained: Pretrained, largest: ImageLayout, held_tokens: float, *, bfloat16: bool
+) -> TowerMemory:
+    """`held_tokens` is the number of image tokens whose features one worker holds at a time."""
+    config, spec = without_language_model(pretrained.config), pretrained.model.images
+    assert spec
+    with torch.device("meta"):
+        weights = transformers.AutoModelForImageTextToText.from_config(config).num_parameters()
+    tower = config.vision_config
+    per_patch = _HIDDEN_COPIES * tower.hidden_size + _INTERMEDIATE_COPIES * tower.intermediate_size
+    per_token = (1 + spec.extra_layers) * config.text_config.hidden_size
+    value_bytes = 2 if bfloat16 else 4
+    return TowerMemory(
+        (weights + largest.patches * per_patch) * value_bytes,
+        int(held_tokens * per_token * value_bytes),
+    )
+
+
+def size_kept_features(pretrained: Pretrained, tokens: int, *, bfloat16: bool) -> int:
+    """Returns how many of a data set's `tokens` image tokens have their features kept."""
+    spec = pretrained.model.images
+    assert spec
+    per_token = (1 + spec.extra_layers) * pretrained.text_config.hidden_size
+    return int(min(tokens, _KEPT_BYTES // (per_token * (2 if bfloat16 else 4))))
+
+
+class VisionTower:
+    """Gives the images of groups their features. The workers `ranks` share the work."""
+
+    def __init__(
+        self, pool: core.WorkerPool, ranks: Sequence[int], tokens: ImageTokens, dtype: str
+    ) -> None:
+        self._tokens = tokens
+        self._encoder = core.ImageEncoder(pool, ranks, tokens.describe_tower(dtype), _KEPT_BYTES)
+
+    @property
+    def runs(self) -> int:
+        """The number of images that have gone through the tower."""
+        return self._encoder.runs
+
+    def encode(self, groups: list[core.Group], images: Iterable[Image]) -> list[core.Group]:
+        """Returns copies of the groups that have their features. `images` must hold the groups'."""
+        return self._encoder.encode(groups, self._pack(groups, images))
+
+    def make_batch(
+        self, step: int, groups: list[core.Group], images: Iterable[Image]
+    ) -> core.Batch:
+        """Returns a batch whose images the engine encodes when the batch's turn comes."""
+        return self._encoder.make_batch(step, groups, self._pack(groups, images))
+
+    def _pack(self, groups: list[core.Group], images: Iterable[Image]) -> dict[int, str]:
+        used = {span.key for group in groups for span in group.prompt.images}
+        return self._tokens.pack(image for image in images if image.key in used)
