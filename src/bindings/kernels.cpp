@@ -290,6 +290,21 @@ void bind_expert_operations(KernelsClass& kernels_class) {
           "rows"_a, "weights"_a, "residual"_a = py::none());
 }
 
+void bind_latent_operations(const py::module_& module, KernelsClass& kernels_class) {
+  using kernels::LatentAttentionGrads;
+  py::class_<kernels::LatentQueries>(module, "LatentQueries")
+      .def(py::init<Tensor, Tensor, float>(), "latent"_a, "rope"_a, "scale"_a);
+  py::class_<LatentAttentionGrads>(module, "LatentAttentionGrads")
+      .def_readonly("latent", &LatentAttentionGrads::latent)
+      .def_readonly("rope", &LatentAttentionGrads::rope)
+      .def_readonly("cache", &LatentAttentionGrads::cache);
+  kernels_class.def("head_linear", &Kernels::head_linear, "x"_a, "weight"_a)
+      .def("write_kv_cache", &Kernels::write_kv_cache, "x"_a, "slots"_a, "cache"_a)
+      .def("latent_attention", &Kernels::latent_attention, "queries"_a, "cache"_a, "metadata"_a)
+      .def("latent_attention_backward", &Kernels::latent_attention_backward, "dy"_a, "output"_a,
+           "queries"_a, "cache"_a, "metadata"_a, WithoutGil());
+}
+
 void bind_head_operands(const py::module_& module) {
   using kernels::SampledTokens;
   using kernels::TokenScores;
@@ -386,6 +401,7 @@ void bind_kernels(py::module_& module) {
   bind_layer_operations(kernels_class);
   bind_recurrent_operations(module, kernels_class);
   bind_expert_operations(kernels_class);
+  bind_latent_operations(module, kernels_class);
   bind_head_operations(kernels_class);
   bind_weight_operations(kernels_class);
   module.def(

@@ -58,6 +58,15 @@ class Kernels {
   [[nodiscard]] virtual Tensor linear_backward(const Tensor& dy, const Tensor& x,
                                                const WeightAndBias& params) const = 0;
 
+  // Multiplies each head of x [tokens, heads, inputs] by its own matrix of `weight` [heads,
+  // outputs, inputs], of which either of the last two dimensions is contiguous. The result is
+  // contiguous, and may have the weight's dtype. For the gradient of `x`, call it with the
+  // transposed weight.
+  [[nodiscard]] virtual Tensor head_linear(const Tensor& x, const Tensor& weight) const = 0;
+  // Accumulates the gradient of that weight.
+  virtual void add_head_linear_grad(const Tensor& dy, const Tensor& x,
+                                    const Parameter& weight) const = 0;
+
   // RMSNorm or LayerNorm over the last dimension.
   [[nodiscard]] virtual Tensor norm(const Tensor& x, const WeightAndBias& params,
                                     NormOptions options) const = 0;
@@ -217,12 +226,22 @@ class Kernels {
   [[nodiscard]] virtual Tensor rope_and_cache_backward(const AttentionGrads& grads,
                                                        const Tensor& projected,
                                                        const HeadTransform& transform) const;
+  // Causal attention of all heads to one `cache` [1, slots, size], in which a token's latent is its
+  // value too. Returns the attended latents, [tokens, heads, latent size].
+  [[nodiscard]] virtual Tensor latent_attention(const LatentQueries& queries, const Tensor& cache,
+                                                const AttentionMetadata& metadata) const;
+  [[nodiscard]] virtual LatentAttentionGrads latent_attention_backward(
+      const Tensor& dy, const Tensor& output, const LatentQueries& queries, const Tensor& cache,
+      const AttentionMetadata& metadata) const;
   // Copies matrices to destinations that will not be read soon.
   virtual void copy_all(std::span<const Copy> copies) const;
 
   // Adds each of `rows` to the row of `to` that `indices` names. Unlike `index_add_` on a GPU, it
   // adds the rows of a repeated index in the same order in every run.
   void add_rows(const Tensor& to, const Tensor& indices, const Tensor& rows) const;
+
+  // Joins two tensors [tokens, heads, size] along their last dimension, in float32.
+  [[nodiscard]] Tensor concatenate(const Tensor& first, const Tensor& second) const;
 
   // Copies a vector to a tensor on this device, without waiting for the device.
   template <class T>

@@ -207,6 +207,21 @@ struct AttentionGrads {
   Tensor values;
 };
 
+// The queries of latent attention, each part [tokens, heads, size]. A slot of its cache holds a
+// token's latent and then the rotated part of its key, which these two parts multiply.
+struct LatentQueries {
+  Tensor latent;
+  Tensor rope;
+  float scale = 1;  // the factor of the scores
+};
+
+// The gradients of the two parts of the queries, and that of the cache as [slots, 1, size].
+struct LatentAttentionGrads {
+  Tensor latent;
+  Tensor rope;
+  Tensor cache;
+};
+
 // Adam's running averages of the gradient and of its square. Both are undefined for SGD.
 struct AdamMoments {
   Tensor exp_avg;

@@ -92,6 +92,29 @@ void add_attention_variants(schema::Architecture& model) {
   blocks.push_back({norm("tied.norm", model.hidden), tied});
 }
 
+// Adds a layer with two blocks of latent attention, of which the second has a low-rank query.
+void add_latent_attention(schema::Architecture& model) {
+  const auto make_attention = [&](const std::string& name) {
+    return schema::LatentAttentionSpec{.hidden = model.hidden,
+                                       .heads = 6,
+                                       .content_size = 5,
+                                       .rope_size = 4,
+                                       .value_size = 3,
+                                       .query = {{name + ".query"}},
+                                       .kv_down = {{name + ".kv_down"}, /*has_bias=*/true},
+                                       .latent_norm = {name + ".latent_norm", 11, 1e-5},
+                                       .kv_up = {{name + ".kv_up"}},
+                                       .output = {{name + ".output"}},
+                                       .rope = model.add_rope({{0.4F, 0.1F}}),
+                                       .scale = 0.4};
+  };
+  schema::LatentAttentionSpec low_rank = make_attention("low_rank");
+  low_rank.query_up = {{"low_rank.query_norm", 7, 1e-5}, {{"low_rank.query_up"}}};
+  std::vector<schema::BlockSpec>& blocks = model.layers.emplace_back().blocks;
+  blocks.push_back({schema::NormSpec{"latent.norm", model.hidden, 1e-5}, make_attention("latent")});
+  blocks.push_back({schema::NormSpec{"low_rank.norm", model.hidden, 1e-5}, low_rank});
+}
+
 // Adds three layers of experts, which between them use every option.
 void add_expert_layers(schema::Architecture& model) {
   const auto norm = [&](const std::string& module) {
@@ -162,6 +185,7 @@ schema::ModelSpec uneven_spec() {
     attention.scale = 0.3;
     attention.rope = model.add_rope({{0.5F, 0.2F, 0.01F}});
     add_attention_variants(model);
+    add_latent_attention(model);
   });
 }
 

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gpu_servers import NEW_TOKENS, check_greedy_tokens, serve
-from gpus import IS_PRETEND, SIZES, list_decoding_steps
+from gpus import IS_PRETEND, LATENT, SIZES, list_decoding_steps
 from plain_lora import WithAdapter, save_random_adapter
 
-ADAPTERS = {"some": ["q_proj", "v_proj"], "other": ["o_proj", "up_proj", "down_proj"]}
+ADAPTERS = {"some": ["q_proj", "v_proj", "kv_b_proj"], "other": ["o_proj", "up_proj", "down_proj"]}
 
 
 @pytest.fixture
@@ -18,7 +18,10 @@ def project(project):
     return project
 
 
-def test_adapters_are_served_together_from_graphs(project, request):
+@pytest.mark.parametrize("is_latent", [False, True], ids=["attention", "latent attention"])
+def test_adapters_are_served_together_from_graphs(project, request, is_latent):
+    if is_latent:
+        project.set_model("deepseek_v3", LATENT)
     models = {"m": project.model}
     for seed, (name, modules) in enumerate(ADAPTERS.items()):
         save_random_adapter(project.model, project.path / name, modules, seed)

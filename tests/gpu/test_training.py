@@ -10,7 +10,7 @@ import torch
 import pretend_gpu
 import tiny
 import truth
-from gpus import SIZES, list_decoding_steps
+from gpus import LATENT, SIZES, list_decoding_steps
 from plain_lora import WithAdapter
 from projects import PLAIN_STEP, TRUNCATED, overrides
 from rollmesh._engine import core
@@ -127,6 +127,15 @@ def test_adapters_of_experts_train_exactly_in_bfloat16(project, lone_worker):
     settings = (LORA, BFLOAT16, "steps=2", "optimizer.lr=0.01")
     first, second = (train(project, lone_worker, *settings, reuse) for reuse in (NO_REUSE, REUSE))
     assert torch.equal(first.change(project.model), second.change(project.model))
+
+
+def test_latent_attention_trains_exactly(project, lone_worker):
+    project.set_model("deepseek_v3", LATENT)
+    check_float32(project, lone_worker, NO_REUSE)
+    settings = (LORA, BFLOAT16, "steps=2", "optimizer.lr=0.01")
+    first, second = (train(project, lone_worker, *settings, reuse) for reuse in (NO_REUSE, REUSE))
+    assert second.metrics[0]["reused_tokens"] > 0
+    assert first.samples == second.samples
 
 
 def find_first_adapter(project):

@@ -163,6 +163,8 @@ class Pretrained:
         if any do.
         """
         self.hold_source()
+        # Rounding a router's selection bias would change which experts it chooses.
+        tensors.saved_dtypes |= dict.fromkeys(self.model.buffer_names, torch.float32)
         if self._held_weights:
             tensors = core.add_carried_tensors(self.model, self._held_weights, tensors)
         try:

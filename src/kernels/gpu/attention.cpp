@@ -8,10 +8,6 @@
 namespace rollmesh::kernels::gpu {
 namespace {
 
-// The positions of the tables in `AttentionMetadata`.
-enum ForwardTable : std::uint8_t { key_list, prefill_tiles, decoded_tokens, decoded_chunks };
-enum BackwardTable : std::uint8_t { all_query_tiles, all_key_tiles, key_readers };
-
 constexpr int64_t max_head_size = 256;
 constexpr int64_t no_window = 1U << 30U;
 // The programs that sum the chunks of a decoding batch. They are enough to fill any GPU.
@@ -96,6 +92,15 @@ AttentionMetadata Kernels::plan_attention(std::vector<Segment> segments) const {
   return metadata;
 }
 
+const std::vector<Tensor>& Kernels::find_backward_tables(const AttentionMetadata& metadata) const {
+  std::vector<Tensor>& tables = metadata.backward_tables;
+  if (tables.empty()) {
+    const BackwardTables host(metadata.segments);
+    tables = {upload(host.query_tiles), upload(host.key_tiles), upload(host.readers)};
+  }
+  return tables;
+}
+
 Tensor Kernels::attention(const Tensor& queries, const KeyValues& kv,
                           const AttentionMetadata& metadata,
                           const AttentionOptions& options) const {
@@ -156,11 +161,7 @@ AttentionGrads Kernels::attention_backward(const Tensor& dy, const Tensor& outpu
   const auto zeros = [&] { return empty(kv.keys.transpose(0, 1).sizes(), at::kFloat).zero_(); };
   AttentionGrads grads = {empty(queries.sizes(), kv.keys.scalar_type()), zeros(), zeros()};
   if (queries.numel() == 0) return grads;
-  std::vector<Tensor>& tables = metadata.backward_tables;
-  if (tables.empty()) {
-    const BackwardTables host(metadata.segments);
-    tables = {upload(host.query_tiles), upload(host.key_tiles), upload(host.readers)};
-  }
+  const std::vector<Tensor>& tables = find_backward_tables(metadata);
   const AttentionLayer layer(queries, kv, options.window);
   const Tensor output_grad = dy.to(kv.keys.dtype()).contiguous();
   const Tensor statistics = empty({queries.size(0), layer.heads, 2}, at::kFloat);

@@ -19,6 +19,10 @@ inline constexpr int64_t max_sharing_tokens = 16;
 
 using Table = std::vector<std::int32_t>;
 
+// The positions of the tables in `AttentionMetadata`.
+enum ForwardTable : std::uint8_t { key_list, prefill_tiles, decoded_tokens, decoded_chunks };
+enum BackwardTable : std::uint8_t { all_query_tiles, all_key_tiles, key_readers };
+
 // The tables of a forward pass. The "key list" is the KV slots of every segment in turn, and a
 // segment's "offset" is where its slots begin in that list.
 struct ForwardTables {

@@ -36,6 +36,7 @@ class Kernels final : public reference::Kernels {
   void add_adapters(const Tensor& x, const Tensor& y, const AdapterBatch& batch) const override;
   [[nodiscard]] Tensor linear_backward(const Tensor& dy, const Tensor& x,
                                        const WeightAndBias& params) const override;
+  [[nodiscard]] Tensor head_linear(const Tensor& x, const Tensor& weight) const override;
 
   [[nodiscard]] Tensor norm(const Tensor& x, const WeightAndBias& params,
                             NormOptions options) const override;
@@ -55,6 +56,13 @@ class Kernels final : public reference::Kernels {
                                       const Tensor& slots, const KeyValues& kv) const override;
   [[nodiscard]] Tensor rope_and_cache_backward(const AttentionGrads& grads, const Tensor& projected,
                                                const HeadTransform& transform) const override;
+
+  void write_kv_cache(const Tensor& x, const Tensor& slots, const Tensor& cache) const override;
+  [[nodiscard]] Tensor latent_attention(const LatentQueries& queries, const Tensor& cache,
+                                        const AttentionMetadata& metadata) const override;
+  [[nodiscard]] LatentAttentionGrads latent_attention_backward(
+      const Tensor& dy, const Tensor& output, const LatentQueries& queries, const Tensor& cache,
+      const AttentionMetadata& metadata) const override;
 
   [[nodiscard]] AttentionMetadata plan_attention(std::vector<Segment> segments) const override;
   [[nodiscard]] Tensor attention(const Tensor& queries, const KeyValues& kv,
@@ -107,6 +115,9 @@ class Kernels final : public reference::Kernels {
                       const OptimizerStep& step) const override;
 
  private:
+  // Uploads the tables at the first call for a batch.
+  const std::vector<Tensor>& find_backward_tables(const AttentionMetadata& metadata) const;
+
   std::shared_ptr<Runtime> runtime_;
   // The tables of served adapters that CUDA graphs read, by their contents.
   mutable std::map<std::vector<int64_t>, Tensor> adapter_tables_;

@@ -61,6 +61,16 @@ Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x,
   return rounded.mm(weight);
 }
 
+Tensor Kernels::head_linear(const Tensor& x, const Tensor& weight) const {
+  return x.to(weight.dtype()).transpose(0, 1).bmm(weight.mT()).transpose(0, 1).contiguous();
+}
+
+void Kernels::add_head_linear_grad(const Tensor& dy, const Tensor& x,
+                                   const Parameter& weight) const {
+  const at::ScalarType dtype = weight.value.scalar_type();
+  weight.grad.add_(dy.to(dtype).permute({1, 2, 0}).bmm(x.to(dtype).transpose(0, 1)));
+}
+
 Tensor Kernels::norm(const Tensor& x, const WeightAndBias& params, NormOptions options) const {
   return plus(scaled_norm(x.to(at::kFloat), params.weight.value, options), params.bias.value);
 }

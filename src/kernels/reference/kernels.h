@@ -23,6 +23,9 @@ class Kernels : public kernels::Kernels {
                               const Tensor& residual) const override;
   [[nodiscard]] Tensor linear_backward(const Tensor& dy, const Tensor& x,
                                        const WeightAndBias& params) const override;
+  [[nodiscard]] Tensor head_linear(const Tensor& x, const Tensor& weight) const override;
+  void add_head_linear_grad(const Tensor& dy, const Tensor& x,
+                            const Parameter& weight) const override;
   [[nodiscard]] Tensor norm(const Tensor& x, const WeightAndBias& params,
                             NormOptions options) const override;
   [[nodiscard]] Tensor norm_backward(const Tensor& dy, const Tensor& x, const WeightAndBias& params,

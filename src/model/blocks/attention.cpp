@@ -15,16 +15,6 @@ using schema::AttentionSpec;
 
 kernels::KeyValues as_key_values(const BlockState& state) { return {state.at(0), state.at(1)}; }
 
-// Adds one pass's key or value gradients, [slots, heads, head size], to `state_grad`, which several
-// passes share. The gradients of the pass's own `slots` are then complete, so the function returns
-// those and zeroes them in `state_grad`.
-Tensor take_own_grads(const Tensor& state_grad, const Tensor& grads, const Tensor& slots) {
-  const Tensor by_slot = state_grad.transpose(0, 1);
-  Tensor own = by_slot.add_(grads).index_select(0, slots);
-  by_slot.index_fill_(0, slots, 0);
-  return own;
-}
-
 }  // namespace
 
 Attention::Attention(const schema::BlockKind& spec, const ModuleContext& context)

@@ -6,6 +6,7 @@
 #include "kernels/reference/kernels.h"
 #include "model/blocks/attention.h"
 #include "model/blocks/experts.h"
+#include "model/blocks/latent_attention.h"
 #include "model/blocks/mlp.h"
 
 namespace rollmesh::model {
@@ -18,6 +19,9 @@ struct BlockFactory {
 
   std::unique_ptr<Block> operator()(const schema::AttentionSpec& /*spec*/) const {
     return std::make_unique<Attention>(kind, context);
+  }
+  std::unique_ptr<Block> operator()(const schema::LatentAttentionSpec& /*spec*/) const {
+    return std::make_unique<LatentAttention>(kind, context);
   }
   std::unique_ptr<Block> operator()(const schema::MlpSpec& /*spec*/) const {
     return std::make_unique<Mlp>(kind, context);
@@ -35,6 +39,13 @@ Tensor make_autograd_leaf(const Tensor& value) {
 
 std::unique_ptr<Block> make_block(const schema::BlockKind& spec, const ModuleContext& context) {
   return std::visit(BlockFactory{spec, context}, spec);
+}
+
+Tensor take_own_grads(const Tensor& state_grad, const Tensor& grads, const Tensor& slots) {
+  const Tensor by_slot = state_grad.transpose(0, 1);
+  Tensor own = by_slot.add_(grads).index_select(0, slots);
+  by_slot.index_fill_(0, slots, 0);
+  return own;
 }
 
 Tensor Block::backward(const Tensor& dy, const Tensor& x, const ForwardContext& context,

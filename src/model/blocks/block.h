@@ -81,6 +81,11 @@ class Block {
   ModuleContext context_;
 };
 
+// Adds one pass's gradients of a tensor of the KV cache, [slots, heads, head size], to
+// `state_grad`, which several passes share. The gradients of the pass's own `slots` are then
+// complete, so the function returns those and zeroes them in `state_grad`.
+Tensor take_own_grads(const Tensor& state_grad, const Tensor& grads, const Tensor& slots);
+
 // The block keeps a reference to `spec`.
 std::unique_ptr<Block> make_block(const schema::BlockKind& spec, const ModuleContext& context);
 

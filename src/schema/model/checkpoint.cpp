@@ -46,6 +46,14 @@ CheckpointFormat find_format(const ModelSpec& model, const TensorShapes& stored)
                                                                   : CheckpointFormat::original;
 }
 
+std::vector<std::string> list_buffer_names(const ModelSpec& model) {
+  std::vector<std::string> names;
+  for (const ParamSpec& param : list_params(model)) {
+    if (param.is_buffer) names.push_back(param.stored_name(param.parts.front()));
+  }
+  return names;
+}
+
 std::string embedding_name(const ModelSpec& model) {
   return model.architecture->embedding + ".weight";
 }

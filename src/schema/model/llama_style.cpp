@@ -158,4 +158,47 @@ std::vector<std::string> multiplier_keys(std::vector<std::string> own) {
   return own;
 }
 
+void add_grouped_experts(const HfConfig& config, Architecture& model) {
+  const ActivationFunction activation = read_activation(config, "hidden_act");
+  const double dense_layers = config.number("first_k_dense_replace");
+  for (int64_t layer = 0; layer < std::ssize(model.layers); ++layer) {
+    if (real(layer) < dense_layers) continue;
+    ExpertsSpec spec = experts(config, layer, "n_routed_experts", "moe_intermediate_size");
+    spec.activation = activation;
+    RouterSpec& router = spec.router;
+    router.is_sigmoid = router.keeps_float32 = true;
+    router.selection_bias = router.module + ".e_score_correction_bias";
+    router.renormalizes = config.flag_or("norm_topk_prob", false);
+    router.scale = config.number("routed_scaling_factor");
+    router.groups = config.size("n_group");
+    router.top_groups = config.size("topk_group");
+    const int64_t group_size = spec.experts / router.groups;
+    if (spec.experts % router.groups != 0 || group_size < 2)
+      config.refuse("n_group", "equal groups of two or more experts");
+    if (router.top_groups > router.groups || router.top_groups * group_size < spec.top_k)
+      config.refuse("topk_group", "from as many groups as hold num_experts_per_tok up to n_group");
+    const int64_t shared_size = spec.intermediate * config.size("n_shared_experts");
+    spec.shared = {gated_mlp(layer_prefix(layer) + "mlp.shared_experts.", spec.hidden, shared_size,
+                             activation)};
+    model.layers[layer].blocks.back().kind = spec;
+  }
+}
+
+std::vector<std::string> grouped_experts_keys(std::vector<std::string> own) {
+  own.insert(own.begin(),
+             {"hidden_act", "first_k_dense_replace", "n_routed_experts", "num_local_experts",
+              "num_experts_per_tok", "moe_intermediate_size", "n_shared_experts", "norm_topk_prob",
+              "routed_scaling_factor", "n_group", "topk_group"});
+  return own;
+}
+
+void carry_prediction_layers(const HfConfig& config, Architecture& model) {
+  // The makers' files have the first key. transformers may write either.
+  for (const char* key : {"num_nextn_predict_layers", "num_mtp_layers"}) {
+    if (config.number_or(key, 0) == 0) continue;
+    for (int64_t index = 0; index < read_layer_count(config, key); ++index)
+      model.carried_tensors.push_back(layer_prefix(std::ssize(model.layers) + index));
+  }
+}
+
 }  // namespace rollmesh::schema::llama_style

@@ -55,4 +55,12 @@ void apply_multipliers(const HfConfig& config, Architecture& model);
 // Returns the keys that `apply_multipliers` reads, followed by the family's `own` keys.
 std::vector<std::string> multiplier_keys(std::vector<std::string> own);
 
+// Replaces the MLP of every layer from `first_k_dense_replace` on by DeepSeek's kind of experts,
+// which have a grouped sigmoid router with a selection bias, and shared experts.
+void add_grouped_experts(const HfConfig& config, Architecture& model);
+// Returns the keys that `add_grouped_experts` reads, followed by the family's `own` keys.
+std::vector<std::string> grouped_experts_keys(std::vector<std::string> own);
+// Carries over the multi-token-prediction layers that a checkpoint numbers after the model's own.
+void carry_prediction_layers(const HfConfig& config, Architecture& model);
+
 }  // namespace rollmesh::schema::llama_style

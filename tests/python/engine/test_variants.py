@@ -29,7 +29,9 @@ def logits_error(project, ids=IDS, kernels="auto", bfloat16=False, limit=None):
             hosted.load(weights, 0)
         with torch.no_grad():
             expected = project.model(torch.tensor([ids])).logits[0]
-        return truth.relative_error(hosted.logits(ids).float(), expected)
+        errors = (hosted.logits(ids).float() - expected).abs().amax(1) / expected.abs().max()
+    # Rounding to bfloat16 may send a few tokens to other experts.
+    return errors.quantile(0.95 if bfloat16 and source.model.has_experts else 1).item()
 
 
 @pytest.mark.parametrize("family", tiny.VARIANTS)

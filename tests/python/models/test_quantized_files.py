@@ -8,6 +8,7 @@ import torch
 
 import quantized
 import rollmesh
+import truth
 from hosted import our_logits
 
 
@@ -15,15 +16,53 @@ def read_tensors(folder):
     return safetensors.torch.load((folder / "model.safetensors").read_bytes())
 
 
-@pytest.mark.parametrize("lora", [(), ("lora.rank=2",)])
-def test_fp8_blocks_that_the_shards_cut_keep_their_values(project, workers, lora):
-    project.set_model("qwen3")
+def check_saved_values(project, workers, values, lora):
+    """Loads the model in a layout whose shards cut the blocks, and saves it unchanged."""
+    run = project.train("optimizer.lr=0", "placement.train={tp: 3, dp: 2}", *lora, on=workers)
+    assert run.metrics[0]["logprob_gap"] == 0
+    torch.testing.assert_close(read_tensors(run.path / "model"), values, rtol=0, atol=0)
+    config = json.loads((run.path / "model/config.json").read_text())
+    assert not {"quantization_config", "auto_map"} & config.keys()
+    saved = run.model()
+    truth.Maths().prepare(run.samples, lambda _: saved)
+
+
+def add_prediction_layer(folder):
+    """Adds tensors like those of DeepSeek's third layer, in several dtypes and odd sizes."""
+    added = {
+        "model.layers.2.eh_proj.weight": torch.randn(40, 80),
+        "model.layers.2.enorm.weight": torch.randn(7).bfloat16(),
+        "model.layers.2.mlp.gate.e_score_correction_bias": torch.randn(9),
+        "model.layers.2.counts": torch.arange(3) + 2**40,
+    }
+    safetensors.torch.save_file(read_tensors(folder) | added, folder / "model.safetensors")
+    return added
+
+
+@pytest.mark.parametrize("lora", [(), ("lora.rank=2",)], ids=["full", "lora"])
+def test_deepseeks_fp8_files_keep_their_values_and_their_prediction_layer(project, workers, lora):
+    project.set_model("deepseek_v3")
+    project.edit_json("config.json", auto_map={"AutoModel": "modeling_deepseek.DeepseekV3Model"})
+    add_prediction_layer(project.path / "model")
     # Neither the matrices nor the ranks' parts of them are whole numbers of blocks.
     values = quantized.rewrite_as_fp8(project.path / "model", 16, 7)
-    run = project.train("optimizer.lr=0", "placement.train={tp: 3, dp: 2}", *lora, on=workers)
-    torch.testing.assert_close(read_tensors(run.path / "model"), values, rtol=0, atol=0)
-    assert "quantization_config" not in json.loads((run.path / "model/config.json").read_text())
-    assert run.model().model.layers[0].mlp.up_proj.weight.dtype == torch.float32
+    check_saved_values(project, workers, values, lora)
+
+
+@pytest.mark.parametrize("lora", [(), ("lora.rank=2",)], ids=["full", "lora"])
+def test_the_mxfp4_files_of_gpt_oss_keep_their_values(project, workers, lora):
+    project.set_model("gpt_oss", {"hidden_size": 64, "intermediate_size": 128})
+    check_saved_values(project, workers, quantized.rewrite_as_mxfp4(project.path / "model"), lora)
+
+
+def test_saving_in_bfloat16_keeps_the_selection_bias_and_the_prediction_layer(project):
+    project.set_model("glm4_moe")
+    kept = add_prediction_layer(project.path / "model")
+    bias = "model.layers.1.mlp.gate.e_score_correction_bias"
+    kept[bias] = project.model.get_buffer(bias)
+    saved = read_tensors(project.train("save_dtype=bfloat16").path / "model")
+    torch.testing.assert_close({name: saved[name] for name in kept}, kept, rtol=0, atol=0)
+    assert saved["model.norm.weight"].dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(

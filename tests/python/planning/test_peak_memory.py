@@ -39,6 +39,16 @@ WIDE_RESIDUAL = {
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
 }
+# As in DeepSeek-V3, the heads' attended latents are most of what is saved, and the layers are many.
+MANY_LATENT_HEADS = {
+    "hidden_size": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 32,
+    "kv_lora_rank": 32,
+    "qk_rope_head_dim": 4,
+    "num_hidden_layers": 32,
+    "first_k_dense_replace": 32,
+}
 CASES = {
     "weights and optimiser state": ("llama", LARGE_WEIGHTS, (*SFT, "batch.rows=1"), {}),
     "sharded weights": (
@@ -54,6 +64,7 @@ CASES = {
         SFT,
         ONE_PASS,
     ),
+    "latent attention": ("deepseek_v3", MANY_LATENT_HEADS, SFT, ONE_PASS),
     "recomputation": (
         "llama",
         WIDE_RESIDUAL | {"num_hidden_layers": 56},
@@ -105,4 +116,8 @@ def test_the_forecast_is_a_little_above_the_fullest_workers_peak(
     peak = max(read_peak_mib(process) - idle[process] for process in processes)
     forecast = json.loads((run.path / "plan.json").read_text())["peak_memory_gib"] * 1024
     print(f"The peak is {peak:.0f} MiB, {peak / forecast:.0%} of the forecast.")
-    assert LEAST_SHARE * forecast < peak < forecast + SLACK_MIB
+    assert (
+        (0.9 if sizes is MANY_LATENT_HEADS else LEAST_SHARE) * forecast
+        < peak
+        < forecast + SLACK_MIB
+    )

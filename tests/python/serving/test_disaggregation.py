@@ -84,8 +84,10 @@ def test_the_kv_cache_passes_between_different_tp_and_pp(folder, model):
             list(stream)
 
 
-def test_the_kv_cache_of_gemma_3s_two_kinds_of_layer_passes_between_layouts(project):
-    project.set_model("gemma3")
+# Gemma 3 has two kinds of layer, and every tp rank of DeepSeek holds the same latents.
+@pytest.mark.parametrize("family", ["gemma3", "deepseek_v3"])
+def test_the_kv_cache_of_other_families_passes_between_layouts(project, family):
+    project.set_model(family)
     with serving(project.path / "model", "--stages=prefill=1:tp=2,decode=1:pp=2") as server:
         choice = server.complete(PROMPT, ENDLESS, temperature=0, logprobs=0).choices[0]
         assert server.metric("stage_seconds_sum", stage="decode", phase="transfer") > 0

@@ -151,6 +151,23 @@ class _Operations:
         dx = kernels.grouped_linear_backward(y, x, groups, weights)
         kernels.combine(dx, factors, self._new(tokens, HIDDEN))
 
+    def latent_attention(self, latent=512, dtype=BFLOAT16):
+        """Runs DeepSeek-V3's attention, from its queries to its values, forward and backward."""
+        kernels, heads, rope = self._kernels, 128, 64
+        cache = self._new(1, TOKENS, latent + rope, dtype=dtype)
+        slots = self._new(TOKENS, dtype=torch.int64)
+        kernels.write_kv_cache(self._new(TOKENS, 1, latent + rope), slots, cache)
+        keys, values = self._new(heads, 256, latent, dtype=dtype).chunk(2, 1)
+        queries = core.LatentQueries(
+            kernels.head_linear(self._new(TOKENS, heads, 128, dtype=dtype), keys.mT),
+            self._new(TOKENS, heads, rope),
+            0.1,
+        )
+        metadata = kernels.plan_attention([core.Segment(0, TOKENS, [(0, TOKENS)])])
+        output = kernels.latent_attention(queries, cache, metadata)
+        kernels.head_linear(output, values)
+        kernels.latent_attention_backward(output, output, queries, cache, metadata)
+
     def head(self):
         kernels, logits = self._kernels, self._new(8, VOCABULARY)
         kernels.cap_logits(logits, 30)
@@ -194,7 +211,12 @@ def _experts(run):
     run.experts()
 
 
+def _latent(run):
+    run.latent_attention()
+
+
 def _float32(run):
+    run.latent_attention(latent=64, dtype=FLOAT32)
     run.experts(FLOAT32, batches=[8])
     run.linear(8, QKV, FLOAT32, rank=64, adds=True)
     run.adapters(FLOAT32)
@@ -206,6 +228,7 @@ WORKLOADS = {
     "head_sizes": _head_sizes,
     "options": _options,
     "experts": _experts,
+    "latent": _latent,
     "float32": _float32,
 }
 

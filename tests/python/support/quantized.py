@@ -1,9 +1,10 @@
-"""Writes quantised checkpoints, and works out their values with plain loops."""
+"""Writes quantised checkpoints, and works out their values without Rollmesh."""
 
 import json
 
 import safetensors.torch
 import torch
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 
 def to_fp8(weight, rows, columns):
@@ -48,4 +49,23 @@ def rewrite_as_fp8(folder, rows, columns):
     edit_config(
         folder, {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [rows, columns]}
     )
+    return values
+
+
+def rewrite_as_mxfp4(folder):
+    """Gives a saved gpt-oss model random MXFP4 experts, and returns the values of all its tensors.
+
+    transformers decodes them.
+    """
+    values = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    stored, generator = dict(values), torch.Generator().manual_seed(0)
+    for name in [name for name in values if name.endswith("_proj")]:
+        experts, inputs, outputs = stored.pop(name).shape
+        shape = (experts, outputs, inputs // 32)
+        blocks = torch.randint(256, (*shape, 16), generator=generator, dtype=torch.uint8)
+        scales = torch.randint(121, 124, shape, generator=generator, dtype=torch.uint8)
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        values[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    safetensors.torch.save_file(stored, folder / "model.safetensors")
+    edit_config(folder, {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]})
     return values

@@ -132,6 +132,17 @@ _YARN = {
 }
 # transformers drops the gradient of the pad token's input embedding.
 _UNPADDED = {**_SIZES, "pad_token_id": None}
+_GROUPED_EXPERTS = {
+    **_SIZES,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 12,
+    "n_routed_experts": 9,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 3,
+    "n_group": 3,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+}
 # Families that differ from those above in small ways. Only test_variants.py runs each of them.
 VARIANTS = {
     "phi3": (
@@ -186,6 +197,37 @@ VARIANTS = {
             "logits_scaling": 1.7,
         },
     ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        {
+            **_GROUPED_EXPERTS,
+            "num_key_value_heads": 4,
+            "q_lora_rank": 14,
+            "kv_lora_rank": 18,
+            "qk_nope_head_dim": 10,
+            "qk_rope_head_dim": 8,
+            "v_head_dim": 6,
+            "attention_bias": True,
+            "rms_norm_eps": 1e-2,
+            "rope_parameters": _YARN | {"mscale": 0.8, "mscale_all_dim": 1.3},
+        },
+    ),
+    "glm4_moe": (
+        "glm4_moe",
+        {**_GROUPED_EXPERTS, "head_dim": 16, "use_qk_norm": True, "attention_bias": True},
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        {
+            **_SIZES,
+            "head_dim": 16,
+            "sliding_window": 6,
+            "num_local_experts": 5,
+            "num_experts_per_tok": 2,
+            "swiglu_limit": 1.2,
+            "rope_parameters": _YARN | {"truncate": False},
+        },
+    ),
     "gemma3-capped": ("gemma3_text", FAMILIES["gemma3"][1] | {"final_logit_softcapping": 4.0}),
 }
 
@@ -212,6 +254,9 @@ def randomize(model):
     for name, parameter in model.named_parameters():
         is_gain = parameter.ndim == 1 and name.endswith("weight")
         parameter.data = torch.randn(parameter.shape, generator=generator) * 0.15 + is_gain
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.copy_(torch.randn(buffer.shape, generator=generator) * 0.15)
     return model
 
 
