@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gpu_servers import NEW_TOKENS, check_greedy_tokens, serve
-from gpus import IS_PRETEND, LATENT, SIZES, list_decoding_steps
+from gpus import EXPERT_SIZES, IS_PRETEND, LATENT, SIZES, list_decoding_steps
 from plain_lora import WithAdapter, save_random_adapter
 
 ADAPTERS = {"some": ["q_proj", "v_proj", "kv_b_proj"], "other": ["o_proj", "up_proj", "down_proj"]}
@@ -41,6 +41,16 @@ def test_adapters_are_served_together_from_graphs(project, request, is_latent):
             assert {len(step.of("wait")) for step in list_decoding_steps(log)} == {1}
         with ThreadPoolExecutor(len(models)) as pool:
             assert len(set(pool.map(check_greedy_tokens, [url] * 3, models, models.values()))) == 3
+
+
+def test_an_adapter_of_experts_is_served_beside_its_base(project):
+    project.set_model("qwen3_moe", EXPERT_SIZES)
+    run = project.train("lora.rank=16", "optimizer.lr=0.02")
+    models = {"m": project.model, "tuned": run.model()}
+    with serve(project, f"--lora=tuned={run.path / 'adapter'}") as server:
+        urls = [server.stdout.readline().strip()] * 2
+        with ThreadPoolExecutor(2) as pool:
+            assert len(set(pool.map(check_greedy_tokens, urls, models, models.values()))) == 2
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch
 import pretend_gpu
 import tiny
 import truth
-from gpus import LATENT, SIZES, list_decoding_steps
+from gpus import EXPERT_SIZES, LATENT, SIZES, list_decoding_steps
 from plain_lora import WithAdapter
 from projects import PLAIN_STEP, TRUNCATED, overrides
 from rollmesh._engine import core
@@ -113,17 +113,14 @@ def test_other_families_train_exactly(project, lone_worker, family):
     check_float32(project, lone_worker, NO_REUSE)
 
 
-EXPERTS = SIZES | {"moe_intermediate_size": 32, "num_hidden_layers": 2}
-
-
 def test_experts_train_exactly_in_float32(project, lone_worker):
-    project.set_model("qwen3_moe", EXPERTS)
+    project.set_model("qwen3_moe", EXPERT_SIZES)
     run = check_float32(project, lone_worker, NO_REUSE)
     assert run.metrics[0]["expert_imbalance"] > 1
 
 
 def test_adapters_of_experts_train_exactly_in_bfloat16(project, lone_worker):
-    project.set_model("qwen3_moe", EXPERTS)
+    project.set_model("qwen3_moe", EXPERT_SIZES)
     settings = (LORA, BFLOAT16, "steps=2", "optimizer.lr=0.01")
     first, second = (train(project, lone_worker, *settings, reuse) for reuse in (NO_REUSE, REUSE))
     assert torch.equal(first.change(project.model), second.change(project.model))

@@ -12,6 +12,7 @@ WORKERS = 4 if IS_PRETEND else min(torch.cuda.device_count(), 4)
 # Triton compiles a kernel anew for each alignment of its sizes, so the models of all tests have
 # these, which stay multiples of 16 when `tp` halves them.
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "num_hidden_layers": 2}
+EXPERT_SIZES = SIZES | {"moe_intermediate_size": 32}
 # The same for a DeepSeek model without experts.
 LATENT = SIZES | {
     "q_lora_rank": 32,
