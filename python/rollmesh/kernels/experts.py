@@ -8,6 +8,8 @@ first input to the last, so a row's bits do not depend on the other rows.
 import triton
 import triton.language as tl
 
+from rollmesh.kernels.overlap import wait_for_inputs
+
 
 @triton.jit
 def _load_rows(
@@ -102,12 +104,14 @@ def grouped_product(
     block_rows: tl.constexpr,
     block_outputs: tl.constexpr,
     block_inputs: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
     """Computes y = scale * (x * weight^T + low_rank * factor^T + bias) with each choice's expert.
 
     A row of x serves `slots` consecutive choices. If `transposed`, the two matrices are stored as
     [inputs, outputs], as the backward pass finds them.
     """
+    wait_for_inputs(overlaps)
     column_tiles = tl.cdiv(outputs, block_outputs)
     expert, first, end = _find_rows(
         starts, tl.program_id(0) // column_tiles, choices, experts, block_experts, block_rows

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from rollmesh.kernels.overlap import wait_for_inputs
 from rollmesh.kernels.reductions import fixed_sum
 
 
@@ -53,8 +54,10 @@ def route(
     is_sigmoid: tl.constexpr,
     renormalizes: tl.constexpr,
     block_experts: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
     """Routes one token in each program."""
+    wait_for_inputs(overlaps)
     token = tl.program_id(0).to(tl.int64)
     index = tl.arange(0, block_experts)
     inside = index < experts
@@ -95,9 +98,15 @@ def _load_groups(choices: tl.tensor, index: tl.tensor, count: tl.tensor) -> tl.t
 
 @triton.jit
 def group_by_expert(
-    choices: tl.tensor, order: tl.tensor, starts: tl.tensor, count: tl.tensor, block: tl.constexpr
+    choices: tl.tensor,
+    order: tl.tensor,
+    starts: tl.tensor,
+    count: tl.tensor,
+    block: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
     """Each program counts the choices of lower experts, and lists its own expert's after those."""
+    wait_for_inputs(overlaps)
     expert = tl.program_id(0)
     lower = tl.zeros((block,), tl.int32)
     for first in range(0, count, block):
@@ -120,7 +129,9 @@ def combine(
     slots: tl.tensor,
     width: tl.tensor,
     block: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
+    wait_for_inputs(overlaps)
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * block + tl.arange(0, block)
     inside = column < width
