@@ -12,7 +12,9 @@ using std::optional;
 
 void bind_placements(const py::module_& module) {
   py::class_<schema::MeshShape> shape(module, "MeshShape");
-  shape.def(py::init<int64_t, int64_t, int64_t>(), "dp"_a = 1, "pp"_a = 1, "tp"_a = 1);
+  shape.def(py::init<int64_t, int64_t, int64_t, int64_t>(), "dp"_a = 1, "pp"_a = 1, "tp"_a = 1,
+            "ep"_a = 1);
+  shape.def_readonly("ep", &schema::MeshShape::ep);
   for (const schema::MeshAxis& axis : schema::mesh_axes) shape.def_readonly(axis.name, axis.size);
   py::class_<schema::DeviceMesh>(module, "DeviceMesh")
       .def(py::init<std::vector<int64_t>, schema::MeshShape>(), "ranks"_a, "shape"_a)
@@ -123,11 +125,12 @@ void bind_problem(const py::module_& module) {
   py::class_<PinnedSettings>(module, "PinnedSettings")
       .def(py::init<optional<std::vector<int64_t>>, optional<int64_t>, optional<int64_t>,
                     optional<int64_t>, optional<bool>, optional<bool>, optional<bool>,
-                    optional<bool>, optional<int64_t>, optional<int64_t>>(),
+                    optional<bool>, optional<int64_t>, optional<int64_t>, optional<int64_t>>(),
            "workers"_a = py::none(), "tp"_a = py::none(), "pp"_a = py::none(),
            "micro_batch_tokens"_a = py::none(), "recompute"_a = py::none(),
            "shard_gradients"_a = py::none(), "shard_weights"_a = py::none(),
-           "offload"_a = py::none(), "cache_tokens"_a = py::none(), "reuse_tokens"_a = py::none());
+           "offload"_a = py::none(), "cache_tokens"_a = py::none(), "reuse_tokens"_a = py::none(),
+           "ep"_a = py::none());
   py::class_<ModelCall>(module, "ModelCall")
       .def(py::init<std::string, CallKind, schema::ModelSpec, PinnedSettings, std::string, double,
                     int64_t>(),
@@ -174,13 +177,15 @@ void bind_forecast(py::module_& module) {
   module.def(
       "fit_replica",
       [](const ServingReplica& replica, int64_t free_bytes, int64_t efficient_tokens, bool is_fused,
-         int64_t head_chunk_tokens) {
+         int64_t head_chunk_tokens, bool has_graphs) {
         DeviceSpec device = {free_bytes, efficient_tokens, is_fused};
         device.head_chunk_tokens = head_chunk_tokens;
+        device.has_graphs = has_graphs;
         const schema::CallOptions options = fit_replica(replica, device);
         return std::pair(options, fit_transfers(replica, device, options));
       },
-      "replica"_a, "free_bytes"_a, "efficient_tokens"_a, "is_fused"_a, "head_chunk_tokens"_a);
+      "replica"_a, "free_bytes"_a, "efficient_tokens"_a, "is_fused"_a, "head_chunk_tokens"_a,
+      "has_graphs"_a = false);
   module.def("find_plan", find_plan, "problem"_a, WithoutGil());
   module.def("time_one_layout", time_one_layout, "problem"_a, "tp"_a, WithoutGil());
 }

@@ -44,7 +44,7 @@ void offload_model(LocalModel& local, bool keeps_weights) {
   auto& [shard, optimizer, offloader, reuse_tokens, activation_cache] = local;
   const Content weights =
       shard->weights().storage().trainable ? Content::changing : Content::frozen;
-  for (const auto& [layer, values, grads, own, is_frozen] : shard->weights().buckets()) {
+  for (const auto& [layer, values, grads, own, is_frozen, replicas] : shard->weights().buckets()) {
     for (const Tensor& tensor : {values, own.value, own.master}) {
       if (tensor.defined() && !(keeps_weights && tensor.is_alias_of(values)))
         offloader.offload(tensor, weights);
@@ -84,6 +84,7 @@ DistributedModel::DistributedModel(const DistributedModel& original, std::string
       group_(original.group_.pool(), placement),
       bfloat16_(original.bfloat16_),
       base_(nullptr),
+      is_sharded_(false),
       format_(original.format_) {
   list_slices();
 }
@@ -92,7 +93,9 @@ void DistributedModel::list_slices() {
   slices_.clear();
   copies_.clear();
   const std::vector<schema::ParamSpec> params = schema::list_params(spec_);
-  std::vector<schema::ParamSlices> owned = schema::list_owned(spec_, group_.placement());
+  std::vector<schema::ParamSlices> owned = is_sharded_
+                                               ? schema::list_owned(spec_, group_.placement())
+                                               : schema::list_unsharded(spec_, group_.mesh());
   for (std::size_t slot = 0; slot < owned.size(); ++slot) {
     schema::ParamSlices copies;
     std::ranges::copy_if(owned[slot], std::back_inserter(copies), &schema::ParamSlice::is_copy);

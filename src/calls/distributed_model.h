@@ -19,8 +19,8 @@ class DistributedModel {
   DistributedModel(control::WorkerPool& pool, std::string name, schema::ModelSpec spec,
                    const schema::Placement& placement, bool bfloat16, bool trainable,
                    const DistributedModel* base = nullptr);
-  // Refers to a copy of `original` that the workers already hold under `name`. It allocates
-  // nothing.
+  // Refers to a copy of `original` that the workers already hold under `name`, and that is not
+  // sharded over dp. It allocates nothing.
   DistributedModel(const DistributedModel& original, std::string name,
                    const schema::Placement& placement);
 
@@ -53,7 +53,7 @@ class DistributedModel {
   void load_moments(const model::StateDict& stored, const CancelCheck& check = {}) const;
 
   // Returns the logits of one sequence, [tokens, vocabulary], for comparison with another
-  // implementation. It needs a tp and a pp of 1.
+  // implementation. It needs a tp, a pp and an ep of 1.
   [[nodiscard]] model::Tensor logits(const std::vector<int64_t>& ids) const;
 
   [[nodiscard]] const std::string& name() const { return name_; }
@@ -81,9 +81,10 @@ class DistributedModel {
   control::WorkerGroup group_;
   bool bfloat16_;
   const DistributedModel* base_;
+  bool is_sharded_ = true;  // whether each replica owns only a part of its shard
   schema::CheckpointFormat format_ = schema::CheckpointFormat::original;
   // The slices of each of the checkpoint's tensors, by the rank that owns them. Those that a lower
-  // tp rank holds too are in `copies_`.
+  // rank holds too are in `copies_`.
   using SliceTable = std::map<std::string, std::map<int64_t, std::vector<model::HeldSlice>>>;
   SliceTable slices_;
   SliceTable copies_;

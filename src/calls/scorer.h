@@ -5,23 +5,28 @@
 
 namespace rollmesh::calls {
 
+class ScoreCommand;
+
 // A future for one group's scores. The scores can be taken only once.
 class PendingScores {
  public:
-  explicit PendingScores(control::Future future) : future_(std::move(future)) {}
+  PendingScores(std::shared_ptr<ScoreCommand> command, int64_t slot)
+      : command_(std::move(command)), slot_(slot) {}
 
-  schema::Scores get(const CancelCheck& check) { return future_.next(check).value.body; }
+  schema::Scores get(const CancelCheck& check);
   // Returns nullopt if the scores are not ready within `timeout`.
-  std::optional<schema::Scores> poll(Seconds timeout) {
-    return future_.is_done(timeout) ? std::optional(get({})) : std::nullopt;
-  }
+  std::optional<schema::Scores> poll(Seconds timeout);
 
  private:
-  control::Future future_;
+  std::shared_ptr<ScoreCommand> command_;
+  int64_t slot_;
 };
 
 // Runs forward-only passes over groups, for a reference model, a critic or a reward model. `submit`
 // picks the replica with the fewest tokens so far and does not wait, so all replicas work at once.
+//
+// The replicas of an ep group must run their passes together. They start when each has a group, or
+// as soon as anyone waits for the scores of one.
 class Scorer {
  public:
   // Scores each completion token with its log-probability or, for a model with a scalar head, with
@@ -38,7 +43,8 @@ class Scorer {
   control::WorkerGroup workers_;
   std::string command_name_;
   Json arguments_;
-  schema::TokenBalancer balancer_{workers_.replicas()};
+  schema::TokenBalancer balancer_{workers_.replicas() / workers_.mesh().shape.ep};
+  std::weak_ptr<ScoreCommand> newest_;
 };
 
 control::CommandHandlers scorer_handlers(WorkerState& state);

@@ -84,11 +84,7 @@ WeightReplica::WeightReplica(const DistributedModel& model, const std::string& c
   reshard_group_.emplace(group_.pool(), schema::Placement{schema::data_parallel_mesh(ranks)})
       .run_on_each("plan_copy", std::move(arguments))
       .get();
-  for (int64_t index = 0; index < placement.mesh.shape.dp; ++index) {
-    schema::Placement replica = placement;
-    replica.mesh = placement.mesh.replica(index);
-    replicas_.emplace_back(model, name_, replica);
-  }
+  copy_ = std::make_unique<DistributedModel>(model, name_, placement);
 }
 
 void WeightReplica::add_tokenizer(const std::string& tokenizer) const {
@@ -107,10 +103,15 @@ void WeightReplica::sync() {
   version_ = model_.version();
 }
 
+model::StateDict WeightReplica::weights() const {
+  if (!copy_) throw std::logic_error("the call has no copy of the weights");
+  return copy_->weights();
+}
+
 void WeightReplica::load(const model::StateDict& weights, int64_t version,
                          const CancelCheck& check) {
   if (version_ == model::no_version) sync();  // allocates the copy on the workers
-  for (DistributedModel& replica : replicas_) replica.load(weights, version, check);
+  if (copy_) copy_->load(weights, version, check);
   version_ = version;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deque>
+#include <memory>
 
 #include "calls/distributed_model.h"
 
@@ -31,7 +31,7 @@ class WeightReplica {
   void release();
   // `weights` and `load` save and restore a stale copy for a checkpoint. `weights` needs an earlier
   // `sync` or `load`.
-  [[nodiscard]] model::StateDict weights() const { return replicas_.at(0).weights(); }
+  [[nodiscard]] model::StateDict weights() const;
   void load(const model::StateDict& weights, int64_t version, const CancelCheck& check = {});
 
   [[nodiscard]] const DistributedModel& model() const { return model_; }
@@ -51,8 +51,7 @@ class WeightReplica {
   std::string name_;
   // The workers that send or receive in `sync`. It is empty if there is no copy.
   std::optional<control::WorkerGroup> reshard_group_;
-  // One handle for each data-parallel replica of the copy.
-  std::deque<DistributedModel> replicas_;
+  std::unique_ptr<DistributedModel> copy_;  // null if there is no copy
   std::atomic<int64_t> version_ = model::no_version;
 };
 

@@ -26,7 +26,7 @@ inline void from_json(const Json& from, Architecture& to) {
 
 ROLLMESH_JSON(LoraSpec, rank, scale, embedding_tokens, head_tokens, adapts_experts)
 ROLLMESH_JSON(ModelSpec, architecture, scalar_head, lora)
-ROLLMESH_JSON(MeshShape, dp, pp, tp)
+ROLLMESH_JSON(MeshShape, dp, pp, tp, ep)
 ROLLMESH_JSON(DeviceMesh, ranks, shape)
 ROLLMESH_JSON(CallOptions, micro_batch_tokens, recompute, shard_gradients, shard_weights, offload,
               cache_tokens, reuse_tokens, state_slots)

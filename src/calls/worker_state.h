@@ -104,20 +104,26 @@ struct WorkerState {
   }
 
   // Builds this worker's process groups for a placement. All workers of the placement must call it
-  // together. With `without_dp`, the replica gets no data-parallel group.
+  // together. With `without_dp`, the weights are not sharded over the replicas.
   model::ParallelContext make_parallel_context(const schema::Placement& placement,
                                                bool without_dp) {
     using schema::Axis;
+    const auto replicas = [&](Axis axis) {
+      return without_dp ? comm::ProcessGroup() : worker.process_group(placement.mesh, axis, true);
+    };
     return {.channel = &worker,
-            .dp = without_dp ? comm::ProcessGroup()
-                             : worker.process_group(placement.mesh, Axis::dp, true),
+            .dp = replicas(Axis::dp),
             .tp = worker.process_group(placement.mesh, Axis::tp, !kernels->is_on_host()),
             .stages = placement.mesh.group(worker.rank(), Axis::pp),
             .stage = placement.mesh.coordinate(worker.rank(), Axis::pp).index,
             .matched_tp_sizes = placement.matched_tp_sizes,
-            .fetch_features = [&own = worker](const schema::ResultHandle& handle) {
-              return own.fetch(handle).tensors.at(0);
-            }};
+            .fetch_features =
+                [&own = worker](const schema::ResultHandle& handle) {
+                  return own.fetch(handle).tensors.at(0);
+                },
+            .ep = worker.process_group(placement.mesh, Axis::ep, !kernels->is_on_host()),
+            .expert_dp =
+                placement.mesh.shape.ep > 1 ? replicas(Axis::expert_dp) : comm::ProcessGroup()};
   }
 };
 

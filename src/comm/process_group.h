@@ -45,6 +45,8 @@ class ProcessGroup {
   [[nodiscard]] int64_t rank() const { return rank_; }
   [[nodiscard]] int64_t size() const { return std::ssize(ranks_); }
 
+  // Sends `messages[i]` to rank i, and returns the message received from each rank.
+  [[nodiscard]] std::vector<Message> exchange_messages(std::vector<Message> messages) const;
   // Returns every worker's `value`, in rank order.
   [[nodiscard]] std::vector<Json> all_gather_json(Json value) const;
   // Returns the bitwise OR of every worker's `flags`. It uses a few messages, and not the device.
@@ -72,8 +74,6 @@ class ProcessGroup {
   [[nodiscard]] Wait all_gather(Tensor whole) const;
 
  private:
-  // Sends `messages[i]` to rank i, and returns the message received from each rank.
-  [[nodiscard]] std::vector<Message> exchange_messages(std::vector<Message> messages) const;
   [[nodiscard]] Message receive_from(int64_t peer) const;
   // These implement `all_reduce`. The first uses messages. In the second, every rank adds up all
   // the terms, which takes one collective. In the third, each rank adds up one slice of them, which

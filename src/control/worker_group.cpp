@@ -20,7 +20,8 @@ WorkerGroup::WorkerGroup(WorkerPool& pool, schema::Placement placement)
     : pool_(&pool), placement_(std::move(placement)) {
   const auto has_joined = [&](int64_t rank) { return rank >= 0 && pool.has_joined(rank); };
   if (!mesh().is_valid() || !std::ranges::all_of(mesh().ranks, has_joined)) {
-    throw std::invalid_argument("a mesh must hold dp * pp * tp different workers of its pool");
+    throw std::invalid_argument(
+        "a mesh must hold dp * pp * tp different workers of its pool, and ep must divide dp");
   }
 }
 
@@ -52,8 +53,16 @@ Future WorkerGroup::run_on_each(const std::string& name,
 Future WorkerGroup::run_on_replica(int64_t replica, const std::string& name,
                                    const Message& arguments,
                                    std::vector<schema::ResultRef> inputs) const {
+  return run_on_replicas(replica, name, {arguments}, std::move(inputs));
+}
+
+Future WorkerGroup::run_on_replicas(int64_t first, const std::string& name,
+                                    std::vector<Message> arguments,
+                                    std::vector<schema::ResultRef> inputs) const {
   std::vector<WorkerCommand> commands;
-  add_commands(commands, replica, {.arguments = arguments, .slots = {0}});
+  for (int64_t index = 0; index < std::ssize(arguments); ++index)
+    add_commands(commands, first + index,
+                 {.arguments = std::move(arguments[index]), .slots = {index}});
   return pool_->submit(name, std::move(commands), std::move(inputs));
 }
 
@@ -65,12 +74,17 @@ Future WorkerGroup::run_split(const std::string& name, const Message& arguments,
   schema::TokenBalancer balancer(replicas());
   std::map<int64_t, std::vector<int64_t>> shares;
   for (const int64_t index : by_size) shares[balancer.assign(items[index].tokens)].push_back(index);
+  // The replicas are filled in order, so only the last ep group can have some without items.
+  const int64_t last = shares.empty() ? 0 : shares.rbegin()->first + 1;
+  for (int64_t replica = 0; replica < round_up(last, mesh().shape.ep); ++replica)
+    shares.try_emplace(replica);
 
   std::vector<WorkerCommand> commands;
   for (auto& [replica, indices] : shares) {
     std::ranges::sort(indices);
     Json values = Json::array();
     for (const int64_t index : indices) values.push_back(std::move(items[index].value));
+    if (indices.empty()) indices = {no_slot};
     add_commands(commands, replica,
                  {.arguments = arguments, .items = std::move(values), .slots = indices});
   }

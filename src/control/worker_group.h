@@ -36,12 +36,19 @@ class WorkerGroup {
                                       const Message& arguments,
                                       std::vector<schema::ResultRef> inputs = {}) const;
 
+  // Runs a command on all replicas of an ep group, which are the `arguments.size()` replicas from
+  // `first` on. A response's slot is the index of its replica's arguments.
+  [[nodiscard]] Future run_on_replicas(int64_t first, const std::string& name,
+                                       std::vector<Message> arguments,
+                                       std::vector<schema::ResultRef> inputs = {}) const;
+
   struct Item {
     Json value;
     int64_t tokens;
   };
   // Runs a command on the items, divided among the replicas so that each gets about as many tokens.
-  // Each item gets a response, whose slot is the item's index.
+  // Each item gets a response, whose slot is the item's index. A replica with no items runs the
+  // command only if another replica of its ep group has some.
   [[nodiscard]] Future run_split(const std::string& name, const Message& arguments,
                                  std::vector<Item> items) const;
 

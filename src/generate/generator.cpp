@@ -1,6 +1,7 @@
 #include "generate/generator.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <utility>
 
@@ -96,7 +97,7 @@ void Generator::run(Deliver deliver, TurnHandler turn_handler) {
     if (pending_turns_ > 0) receive_replies();
     // The stages need the last `resolved_ids_` to complete their activation caches.
     const bool has_work = !requests_.empty() || has_batches() || !resolved_ids_.empty();
-    return has_work && !model_.parallel().is_cancelled();
+    return model_.parallel().should_continue(has_work, model_.parallel().ep);
   });
 }
 
@@ -104,7 +105,8 @@ void Generator::serve(ServingHooks& hooks, std::vector<const model::Adapter*> ad
   hooks_ = &hooks;
   adapters_ = std::move(adapters);
   run_loop([&] {
-    hooks.poll_requests(!requests_.empty() || has_batches());
+    const bool has_work = !requests_.empty() || has_batches();
+    hooks.poll_requests(model_.parallel().ep.all_reduce_flags(has_work ? 1 : 0) != 0);
     return true;
   });
 }
@@ -142,11 +144,36 @@ void Generator::run_loop(const std::function<bool()>& should_continue) {
   parallel.run(nodes, edges);
 }
 
+SchedulerOutput::ExpertStep Generator::agree_on_step(
+    const std::vector<ScheduledTokens>& chunks) const {
+  const comm::ProcessGroup& ep = model_.parallel().ep;
+  if (ep.size() == 1) return {};
+  // A replica sets the flag of the power of two that covers its tokens, so the highest such flag
+  // covers every replica's. The top flag rules out an exchange of fixed size, which is only for
+  // steps that could be a CUDA graph and whose rows all use the same expert weights.
+  constexpr std::uint64_t irregular_flag = std::uint64_t{1} << 63U;
+  std::uint64_t tokens = 0;
+  bool is_regular = looks_ahead_;
+  for (const ScheduledTokens& chunk : chunks) {
+    const int64_t adapter = requests_.at(chunk.request).request.adapter;
+    tokens += chunk.tokens.size;
+    is_regular &=
+        chunk.tokens.size <= 1 && (adapter == 0 || !adapters_.at(adapter - 1)->adapts_experts());
+  }
+  const std::uint64_t flags = ep.all_reduce_flags((tokens > 0 ? std::bit_ceil(tokens) : 0) |
+                                                  (is_regular ? 0 : irregular_flag));
+  const auto rows = static_cast<int64_t>(std::bit_floor(flags & ~irregular_flag));
+  const bool is_fixed = flags < irregular_flag && rows * ep.size() <= schema::max_gathered_rows;
+  return {rows > 0 ? 1 : 0, is_fixed ? rows : 0};
+}
+
 comm::Message Generator::launch_batch(const ModelRunner& runner) {
   std::vector<ScheduledTokens> chunks = scheduler_.schedule();
-  is_idle_ = chunks.empty();
+  const SchedulerOutput::ExpertStep experts = agree_on_step(chunks);
+  is_idle_ = chunks.empty() && experts.runs == 0;
   if (is_idle_ && resolved_ids_.empty()) return {};
   InFlightBatch& batch = in_flight_.emplace_back();
+  batch.scheduled.experts = experts;
   batch.scheduled.resolved_ids = std::exchange(resolved_ids_, {});
   // The batch is sorted by adapter, so that each adapter's weights are read once.
   std::multimap<int64_t, ScheduledTokens*> by_adapter;
@@ -167,7 +194,7 @@ void Generator::add_to_batch(InFlightBatch& batch, ScheduledTokens chunk) {
   RequestState& state = requests_.at(chunk.request);
   if (!std::exchange(state.has_started, true) && hooks_ != nullptr)
     hooks_->on_start(chunk.request, chunk.tokens.first);
-  auto& [imports, packed, adapted, exports, pending, resolved_ids] = batch.scheduled;
+  auto& [imports, packed, adapted, exports, pending, resolved_ids, experts] = batch.scheduled;
   if (chunk.kv_role != KvTransferRole::none) ++state.transfers_in_flight;
   if (chunk.kv_role == KvTransferRole::consumer) {
     imports.push_back({chunk.request, std::move(chunk.keys), chunk.state.to});
@@ -339,8 +366,10 @@ void Generator::process_outputs(const std::vector<Prediction>& predictions,
 }
 
 void Generator::receive_replies() {
-  // Waiting for a reply is worthwhile only when there is nothing else to run.
-  const Seconds timeout(is_idle_ && !has_batches() ? 0.05 : 0);
+  // Waiting for a reply is worthwhile only when there is nothing else to run. Under ep the wait is
+  // short, because it also holds up a replica whose reply has come.
+  const double longest_wait = model_.parallel().ep.size() > 1 ? 0.002 : 0.05;
+  const Seconds timeout(is_idle_ && !has_batches() ? longest_wait : 0);
   const std::vector<TurnReply> replies =
       model_.parallel().tp.all_gather_json(turn_handler_.receive_replies(timeout)).front();
   for (const auto& [request, index, tokens] : replies) {

@@ -50,6 +50,9 @@ ROLLMESH_JSON(TurnReply, request, sample, tokens)
 // every sample continues, and launches the next forward pass on ids that are still on the device.
 // Only then does it wait for those ids. That pass is sampled from after the wait, so penalties see
 // every token, and a sample that has ended costs one row of one pass and is never sampled again.
+//
+// The replicas of an ep group step together, and end together. Each has its own requests and KV
+// cache. One that has no tokens in a step still runs its experts for the others.
 class Generator {
  public:
   // With `keep_masks`, each token records the ids that top-k and top-p kept, which training needs.
@@ -70,9 +73,9 @@ class Generator {
   // the batches, and so no sample on exact kernels. All workers of a replica must choose alike.
   void set_look_ahead(bool looks_ahead) { looks_ahead_ = looks_ahead; }
   // Generates until all groups are complete or the command is cancelled. All workers of a replica
-  // must call this, after adding the same groups. The last stage calls `deliver` for each group as
-  // it completes. The KV cache exists only during the call, which leaves its memory to other calls
-  // in between.
+  // must call this, after adding the same groups, and so must the rest of its ep group. The last
+  // stage calls `deliver` for each group as it completes. The KV cache exists only during the call,
+  // which leaves its memory to other calls in between.
   void run(Deliver deliver, TurnHandler turn_handler = {});
 
   // Serves the requests that `hooks` adds, and never returns normally. Adapter number n is
@@ -134,6 +137,10 @@ class Generator {
   //
   // Schedules a new batch, and returns its message for the first stage.
   [[nodiscard]] comm::Message launch_batch(const ModelRunner& runner);
+  // Tells the other replicas of the ep group what this one has scheduled, and learns the same of
+  // them.
+  [[nodiscard]] SchedulerOutput::ExpertStep agree_on_step(
+      const std::vector<ScheduledTokens>& chunks) const;
   void add_to_batch(InFlightBatch& batch, ScheduledTokens chunk);
   // Has the server encode the images at the prompt's `positions` that have no features yet. So the
   // vision tower never runs for an image that the prefix cache or another replica has prefilled.
@@ -182,7 +189,7 @@ class Generator {
   model::ActivationCache* activations_ = nullptr;
   std::vector<const model::Adapter*> adapters_;
   int64_t pending_turns_ = 0;  // the turns that await a reply
-  bool is_idle_ = false;       // the latest batch was empty, and no token has come since
+  bool is_idle_ = false;       // the latest step was empty, and no token has come since
 };
 
 }  // namespace rollmesh::generate

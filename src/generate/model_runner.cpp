@@ -21,6 +21,8 @@ model::ForwardContext ModelRunner::make_context(const SchedulerOutput& scheduled
   model::ForwardContext context = model_.make_context(scheduled.packed);
   for (const auto& [rows, adapter] : scheduled.adapted)
     context.adapted.push_back({rows, adapters_[adapter - 1]});
+  context.exchange_rows = scheduled.experts.exchange_rows;
+  context.adapters = adapters_;
   if (!sampled_ids.defined()) return context;
 
   std::vector<int64_t> indices;
@@ -56,7 +58,13 @@ Tensor ModelRunner::execute(const SchedulerOutput& scheduled, const Tensor& inpu
   for (const SchedulerOutput::KvTransfer& transfer : scheduled.imports)
     hooks_->import_kv(transfer, cache_);
   if (activations_ != nullptr) update_activation_cache(scheduled);
-  if (scheduled.packed.ids.empty()) return {};
+  if (scheduled.packed.ids.empty()) {
+    model::ForwardContext context;
+    context.exchange_rows = scheduled.experts.exchange_rows;
+    context.adapters = adapters_;
+    if (scheduled.experts.runs != 0) model_.join_forward(context);
+    return {};
+  }
 
   const Tensor on_device = input.defined() ? input.to(model_.kernels().device()) : input;
   const bool embeds = model_.shard().has_embedding && model_.parallel().stage == 0;

@@ -41,7 +41,7 @@ void walk(Output& output, const Number& number, const Size& size) {
       features = std::make_shared<const schema::ResultHandle>(handle);
     }
   };
-  auto& [imports, packed, adapted, exports, pending, resolved_ids] = output;
+  auto& [imports, packed, adapted, exports, pending, resolved_ids, experts] = output;
   auto& [ids, segments, images] = packed;
   each(imports, transfer);
   each(ids, number);
@@ -67,6 +67,9 @@ void walk(Output& output, const Number& number, const Size& size) {
     number(source);
   });
   each(resolved_ids, number);
+  auto& [runs, exchange_rows] = experts;
+  number(runs);
+  number(exchange_rows);
 }
 
 }  // namespace

@@ -28,6 +28,12 @@ struct SchedulerOutput {
     int64_t source = 0;
   };
 
+  // What the replicas of an ep group have agreed on for this step. The default is for no ep.
+  struct ExpertStep {
+    int64_t runs = 0;           // 1 if any replica has tokens, so that all must run their experts
+    int64_t exchange_rows = 0;  // see `model::ForwardContext`
+  };
+
   std::vector<KvTransfer> imports;
   model::PackedBatch packed;
   std::vector<AdapterRows> adapted;
@@ -35,6 +41,7 @@ struct SchedulerOutput {
   std::vector<PendingToken> pending = {};
   // The sampled ids that the previous batch's pending tokens refer to, which the host now has.
   std::vector<int64_t> resolved_ids = {};
+  ExpertStep experts = {};
 };
 
 // Serializes a batch as a flat int64 tensor, to be sent between stages. `decode` is the inverse.

@@ -15,7 +15,7 @@ class ServingHooks {
   enum class Outcome { done, handed_over, cancelled, not_finite };
 
   // Called between batches, when the server may add and cancel requests. It may block if
-  // `is_running` is false, since the generator then has no requests.
+  // `is_running` is false, since no replica of the ep group then has requests.
   virtual void poll_requests(bool is_running) = 0;
   // Called before a request's first forward pass, which skips the prompt's first `cached_tokens`
   // because the prefix cache has them.

@@ -76,13 +76,25 @@ Model::CachedForward Decoder::bind_cache(const KvCache& cache, const ActivationC
       adapters);
   return [this, &cache, activations, graphs](const ForwardContext& context, Tensor residual) {
     // The host decides which buffer a sharded layer is gathered into, so a graph cannot replay
-    // that.
-    if (!DecodeGraphs::can_run(context) || weights().storage().shard_weights)
+    // that. Nor can it replay an exchange over ep whose sizes depend on the routing.
+    if (!DecodeGraphs::can_run(context) || weights().storage().shard_weights ||
+        (shard().ep.size > 1 && context.exchange_rows == 0))
       return forward(context, std::move(residual), cache, activations);
     const std::vector<Tensor> outputs = graphs->run(context, residual);
     if (activations != nullptr) activations->write_pass(outputs);
     return outputs.back().narrow(0, 0, residual.size(0)).clone();
   };
+}
+
+void Decoder::join_layer(int64_t layer, const ForwardContext& context) const {
+  for (const int64_t block : indices_of(layers_[layer])) blocks_[block].join_forward(context);
+}
+
+void Decoder::join_forward(const ForwardContext& context) const {
+  for (int64_t layer = 0; layer < std::ssize(layers_); ++layer) {
+    gather_layer(layer, layer + 1);
+    join_layer(layer, context);
+  }
 }
 
 Tensor Decoder::record_layer(int64_t layer, Tensor residual, Tape& tape) const {
@@ -134,6 +146,7 @@ void Decoder::forward_from_cache(Tape& tape) const {
 }
 
 void Decoder::forward_for_backward(std::span<Tape> tapes, bool recompute) const {
+  const int64_t missing = count_missing(tapes);
   for (Tape& tape : tapes) tape.blocks.resize(blocks_.size());
   // The tapes with cached tokens come first: a later tape continues an earlier one, so it can have
   // cached tokens only if the earlier one has.
@@ -148,6 +161,7 @@ void Decoder::forward_for_backward(std::span<Tape> tapes, bool recompute) const 
         std::fill_n(tape.blocks.begin() + layers_[layer].first, layers_[layer].size,
                     BlockActivations());
     }
+    for (int64_t pass = 0; pass < missing; ++pass) join_layer(layer, {});
   }
 }
 
@@ -164,9 +178,17 @@ void Decoder::backward_layer(int64_t layer, Tape& tape) const {
 }
 
 void Decoder::backward(std::span<Tape> tapes, const AfterLayer& after_layer) const {
+  const int64_t missing = count_missing(tapes);
+  const bool recomputes =
+      parallel().max_over_ep(tapes.empty() ? 0 : std::ssize(tapes.front().layer_inputs)) > 0;
   for (int64_t layer = std::ssize(layers_) - 1; layer >= 0; --layer) {
     gather_layer(layer, layer - 1);
     for (Tape& tape : tapes) backward_layer(layer, tape);
+    for (int64_t pass = 0; pass < missing; ++pass) {
+      if (recomputes) join_layer(layer, {});
+      for (const int64_t block : indices_of(layers_[layer]) | std::views::reverse)
+        blocks_[block].join_backward();
+    }
     if (after_layer) after_layer(layer);
   }
 }

@@ -23,6 +23,7 @@ class Decoder final : public Model {
                                const ActivationCache* activations) const override;
   [[nodiscard]] CachedForward bind_cache(const KvCache& cache, const ActivationCache* activations,
                                          std::span<const Adapter* const> adapters) const override;
+  void join_forward(const ForwardContext& context) const override;
   void forward_for_backward(std::span<Tape> tapes, bool recompute) const override;
   void backward(std::span<Tape> tapes, const AfterLayer& after_layer) const override;
 
@@ -39,6 +40,11 @@ class Decoder final : public Model {
   [[nodiscard]] Tensor record_layer(int64_t layer, Tensor residual, Tape& tape) const;
   // Reads a block's activations from the activation cache, and writes the tokens' state from them.
   [[nodiscard]] BlockActivations read_cached(int64_t block, const Tape& tape) const;
+  void join_layer(int64_t layer, const ForwardContext& context) const;
+  // Returns how many more tapes the busiest replica of the ep group has than this one.
+  [[nodiscard]] int64_t count_missing(std::span<Tape> tapes) const {
+    return parallel().max_over_ep(std::ssize(tapes)) - std::ssize(tapes);
+  }
   void forward_from_cache(Tape& tape) const;
   void backward_layer(int64_t layer, Tape& tape) const;
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "kernels/kernels.h"
@@ -30,11 +31,17 @@ struct ForwardContext {
   // The served LoRA adapters of the batch's rows. It must be empty if a backward pass follows.
   std::vector<AdaptedRows> adapted;
   Tensor adapted_rows;  // in a CUDA graph, the rows of `adapted`; otherwise undefined
+  std::span<const Adapter* const>
+      adapters;  // all that are served, which other replicas' rows may use
   Tensor ids;
   Tensor positions;
   Tensor slots;                           // where each token's state goes in the KV cache
   std::vector<kernels::RopeTable> ropes;  // one for each of `Architecture::ropes`
   ImageInputs images;
+  // Under ep, the number of rows that every replica sends to every other, which is at least any
+  // replica's number of tokens. With 0, tokens go only to their experts, and the host waits for the
+  // router to learn where those are.
+  int64_t exchange_rows = 0;
 };
 
 }  // namespace rollmesh::model

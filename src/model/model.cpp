@@ -9,7 +9,8 @@ Model::Model(schema::ModelSpec spec, std::shared_ptr<const kernels::Kernels> ker
     : spec_(std::move(spec)),
       parallel_(std::move(parallel)),
       shard_(schema::list_stage_shards(spec_, parallel_.pp(),
-                                       {parallel_.tp.rank(), parallel_.tp.size()})
+                                       {parallel_.tp.rank(), parallel_.tp.size()},
+                                       {parallel_.ep.rank(), parallel_.ep.size()})
                  .at(parallel_.stage)),
       block_specs_(schema::list_blocks(spec_, shard_)),
       kernels_(std::move(kernels)),
@@ -22,7 +23,8 @@ Model::Model(schema::ModelSpec spec, std::shared_ptr<const kernels::Kernels> ker
                       .lora = spec_.lora,
                       .find_param = std::bind_front(&Model::find_param, this),
                       .bfloat16 = storage.bfloat16,
-                      .expert_load = &expert_load_},
+                      .expert_load = &expert_load_,
+                      .ep_group = parallel_.ep.size() > 1 ? &parallel_.ep : nullptr},
       adapter_(spec_, shard_, module_context_),
       rope_cache_(spec_.architecture->ropes, *kernels_) {}
 

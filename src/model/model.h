@@ -39,7 +39,8 @@ using AfterLayer = std::function<void(int64_t layer)>;
 // the policy that trains is the one that sampled.
 //
 // A model maps tokens to the residual stream, [tokens, hidden]. A `Sampler` or an `OutputHead`
-// turns that into tokens or scores. All ranks of a tp group must run each pass together.
+// turns that into tokens or scores. All ranks of a tp group must run each pass together, and so
+// must the replicas of an ep group.
 class Model {
  public:
   Model(const Model&) = delete;
@@ -81,6 +82,13 @@ class Model {
                                        const KvCache& cache,
                                        const ActivationCache* activations) const = 0;
 
+  // Stands in for `forward` on a replica that has no tokens. It joins the other replicas'
+  // all-gathers of sharded weights, and runs its experts for their tokens. `context` has no
+  // tensors.
+  virtual void join_forward(const ForwardContext& /*context*/) const {
+    forward_for_backward({}, false);
+  }
+
   // A `forward` that `bind_cache` has bound to one KV cache, so that a GPU can capture passes of
   // the same shape as a CUDA graph and replay them. The function is valid until the cache or the
   // weights are freed or offloaded. `adapters` are all those that its passes may use.
@@ -90,8 +98,8 @@ class Model {
       std::span<const Adapter* const> adapters) const = 0;
 
   // `forward_for_backward` and `backward` take all tapes through one layer, in order, before the
-  // next layer. Replicas that shard their weights or gradients therefore run the same collectives
-  // however many tapes each has, even none.
+  // next layer. Replicas that shard their weights, gradients or experts therefore run the same
+  // collectives however many tapes each has, even none.
   //
   // With `recompute` (activation checkpointing), a tape keeps only each layer's input. A tape that
   // has `cached` tokens needs weights that are stored without `shard_weights`.

@@ -21,6 +21,8 @@ struct ParallelContext {
   int64_t stage = 0;
   std::vector<int64_t> matched_tp_sizes = {};  // see `schema::Placement`
   FetchFeatures fetch_features = {};
+  comm::ProcessGroup ep = {};         // the replicas that divide the routed experts among them
+  comm::ProcessGroup expert_dp = {};  // the replicas that hold the same experts
 
   [[nodiscard]] int64_t pp() const { return std::ssize(stages); }
   [[nodiscard]] bool is_last_stage() const { return stage == pp() - 1; }
@@ -31,6 +33,22 @@ struct ParallelContext {
     const std::vector<Json> votes =
         tp.all_gather_json(channel != nullptr && channel->is_cancelled());
     return std::ranges::count(votes, Json(true)) > 0;
+  }
+
+  // Whether any of the `voters` has more to do, and the command is not cancelled on any. The voters
+  // are `dp` or `ep`, and their tp groups must ask too.
+  [[nodiscard]] bool should_continue(bool has_more, const comm::ProcessGroup& voters) const {
+    constexpr std::uint64_t more_flag = 1;
+    constexpr std::uint64_t cancelled_flag = 2;
+    return voters.all_reduce_flags((has_more ? more_flag : 0) |
+                                   (is_cancelled() ? cancelled_flag : 0)) == more_flag;
+  }
+
+  // Returns the largest `value` in the ep group, all of whose replicas must ask together.
+  [[nodiscard]] int64_t max_over_ep(int64_t value) const {
+    for (const Json& other : ep.all_gather_json(value))
+      value = std::max(value, other.get<int64_t>());
+    return value;
   }
 
   // Runs a dataflow graph whose nodes are placed on the workers in `stages`. Each tp rank runs its

@@ -313,7 +313,7 @@ bool CandidatePlan::can_share(const PlacedCall& reader) const {
     return false;
   const PlacedCall& weight_source = calls_[reader.weight_source];
   if (weight_source.options.shard_weights || reader.shape.pp != weight_source.shape.pp ||
-      reader.shape.tp != weight_source.shape.tp)
+      reader.shape.tp != weight_source.shape.tp || reader.shape.ep != weight_source.shape.ep)
     return false;
   if (reader.worker_set().runs.size() > 1 || weight_source.worker_set().runs.size() > 1)
     return schema::can_share_weights(reader.placement(), weight_source.placement());
@@ -321,7 +321,7 @@ bool CandidatePlan::can_share(const PlacedCall& reader) const {
   const Range own = reader.worker_set().runs.front();
   const Range theirs = weight_source.worker_set().runs.front();
   return intersect(own, theirs) == own &&
-         (own.first - theirs.first) % reader.shape.replica_workers() == 0;
+         (own.first - theirs.first) % (reader.shape.ep * reader.shape.replica_workers()) == 0;
 }
 
 bool CandidatePlan::is_resident(const PlacedCall& placed, const PlacedCall& running) const {

@@ -13,7 +13,15 @@ double smooth_max(double a, double b) {
   return std::sqrt(std::sqrt(fourth(a) + fourth(b)));
 }
 
+// Under ep, a layer takes as long as the replica whose experts get the most rows. This is that
+// replica's share of the rows, relative to an even one.
+constexpr double busiest_replica_load = 1.2;
+
 }  // namespace
+
+double chosen_fraction(const schema::BlockFootprint& block, double tokens) {
+  return 1 - std::pow(1 - (real(block.active_experts) / real(block.experts)), tokens);
+}
 
 // Seconds on the device and on the host. The host launches kernels ahead of the device, so the
 // slower of the two decides.
@@ -50,6 +58,60 @@ double CostModel::collective(double bytes, const CollectiveGroup& group) const {
          (std::log2(nodes) * constants_.network_latency);
 }
 
+double CostModel::all_to_all(double bytes, const CollectiveGroup& group) const {
+  const double each = bytes / real(group.size);
+  const double far = real(group.size - group.per_node);
+  return (each * real(group.per_node - 1) / (device_.link * constants_.link_share)) +
+         (each * far / (device_.network * constants_.network_share)) +
+         (std::log2(real(group.size)) *
+          (far > 0 ? constants_.network_latency : constants_.link_latency));
+}
+
+double CostModel::over_replicas(double weights, double experts, double bytes) const {
+  if (groups_.ep.size == 1) return collective(weights * bytes, groups_.dp);
+  return collective((weights - experts) * bytes, groups_.dp) +
+         collective(experts * bytes, groups_.expert_dp);
+}
+
+double CostModel::expert_matmuls(const schema::BlockFootprint& block, double tokens,
+                                 Direction direction) const {
+  const int64_t ep = groups_.ep.size;
+  // Only the chosen experts' weights are read, which are few in a small decoding batch.
+  const double chosen = chosen_fraction(block, tokens * real(ep));
+  const double rows = tokens * real(ep * block.active_experts) / (chosen * real(block.experts)) *
+                      (ep > 1 ? busiest_replica_load : 1);
+  const schema::LoraSpec& lora = model_.spec.lora;
+  const bool is_forward = direction == Direction::forward;
+  double seconds = 0;
+  for (const schema::MatmulShape& shape : block.expert_matmuls) {
+    const double inputs = real(shape.inputs);
+    const double outputs = real(shape.outputs);
+    double products = is_forward || lora.rank > 0 ? 1 : 2;
+    // Under ep, the backward pass repeats the first product.
+    if (!is_forward && ep > 1 && &shape == block.expert_matmuls.data()) ++products;
+    seconds += products * matmul(rows, inputs, outputs);
+    if (lora.rank == 0 || !lora.adapts_experts) continue;
+    seconds += (is_forward ? 1 : 3) *
+               (matmul(rows, inputs, real(lora.rank)) + matmul(rows, real(lora.rank), outputs));
+  }
+  return seconds * chosen * real(ceil_div(block.experts, ep));
+}
+
+double CostModel::expert_exchanges(const schema::BlockFootprint& block, const PassShape& pass,
+                                   Direction direction) const {
+  const double ep = real(groups_.ep.size);
+  if (ep == 1) return 0;
+  const double batch_bytes = pass.tokens * real(model_.spec.hidden()) * style_.residual_bytes();
+  const double routed_bytes = batch_bytes * real(block.active_experts);
+  if (device_.has_graphs && pass.cached > 0 && pass.tokens * ep <= real(schema::max_gathered_rows))
+    return all_to_all(ep * batch_bytes, groups_.ep) + all_to_all(ep * routed_bytes, groups_.ep);
+  // The backward pass sends gradients along with the rows. In both passes the host waits for the
+  // routing, so its launches overlap with nothing.
+  return ((direction == Direction::forward ? 2 : 3) *
+          all_to_all(routed_bytes * busiest_replica_load, groups_.ep)) +
+         std::max(constants_.launch_seconds, device_.training.launch_seconds);
+}
+
 double CostModel::layer_matmuls(const LayerFootprint& layer, double tokens,
                                 Direction direction) const {
   double base = 0;
@@ -58,6 +120,7 @@ double CostModel::layer_matmuls(const LayerFootprint& layer, double tokens,
   for (const schema::BlockFootprint& block : layer) {
     for (const auto& [inputs, outputs, modules] : block.matmuls) {
       base += matmul(tokens, real(inputs), real(outputs));
+      if (modules == 0) continue;  // LoRA does not adapt a router
       adapter_inputs += real(modules * inputs);
       adapter_outputs += real(outputs);
     }
@@ -103,11 +166,15 @@ CostModel::BusyTime CostModel::layer(const LayerFootprint& layer, const PassShap
   double widths = 2 * blocks * hidden / (style_.splits_sequences ? tp : 1);
   double attending = 0;
   double recurring = 0;
+  double routing = 0;
   for (const schema::BlockFootprint& block : layer) {
     widths += real(block.pointwise_width);
     attending += attention(block, pass);
     // A recurrence's backward pass sweeps over the tokens four times.
     recurring += recurrence(block, pass) * (is_forward ? 1 : 4);
+    if (block.experts > 0)
+      routing +=
+          expert_matmuls(block, pass.tokens, direction) + expert_exchanges(block, pass, direction);
   }
   const double pointwise =
       memory_traffic(pass.tokens * widths * style_.value_bytes * constants_.pointwise_passes) +
@@ -119,7 +186,7 @@ CostModel::BusyTime CostModel::layer(const LayerFootprint& layer, const PassShap
   // Fused attention computes its scores again in the backward pass.
   const double attention_backward = style_.stores_scores ? 2 : 2.5;
   return {layer_matmuls(layer, pass.tokens, direction) +
-              (attending * (is_forward ? 1 : attention_backward)) + recurring +
+              (attending * (is_forward ? 1 : attention_backward)) + recurring + routing +
               (pointwise * (is_forward ? 1 : 2)) + all_reduces,
           (constants_.launch_seconds * (is_forward ? 1 : 2)) +
               (constants_.launch_sum_seconds * std::log2(tp))};
@@ -194,9 +261,12 @@ UpdateTime CostModel::train(const PassShape& pass, double passes) const {
         with_ends(stage_layers(stage, backward_kinds) + (forward_layers * style_.recomputed),
                   Direction::backward);
     const double trained = stage.trained_weights;
-    const double reducing = collective(trained * grad_bytes, groups_.dp);
+    const double experts = stage.trained_expert_weights;
+    const double reducing = over_replicas(trained, experts, grad_bytes);
     const double gathering =
-        style_.sharding == 3 ? collective(stage.weights * style_.value_bytes, groups_.dp) : 0;
+        style_.sharding == 3
+            ? over_replicas(stage.weights, stage.expert_weights, style_.value_bytes)
+            : 0;
     // Logits are reused along with the activations, and are never recomputed.
     const double reused_head = stage.shard.has_head ? head(pass.scored, Direction::forward) *
                                                           std::max(0.0, -style_.recomputed)
@@ -207,13 +277,15 @@ UpdateTime CostModel::train(const PassShape& pass, double passes) const {
     time = {std::max(time.slowest, seconds), time.total + (real(stage.count) * seconds)};
 
     const double layers = real(stage.shard.layers.size);
-    const double owned = style_.sharding == 0 ? trained : trained / real(groups_.dp.size);
+    const double owned = style_.sharding == 0 ? trained
+                                              : (trained + (experts * real(groups_.ep.size - 1))) /
+                                                    real(groups_.dp.size);
     double ending =
         memory_traffic(owned * constants_.optimizer_bytes) + (layers * constants_.update_seconds);
     if (style_.sharding < 2)
       ending += overlapped(backward, reducing * (style_.sharding == 0 ? 2 : 1)) - backward;
     if (style_.sharding == 1 || style_.sharding == 2)
-      ending += collective(trained * style_.value_bytes, groups_.dp) +
+      ending += over_replicas(trained, experts, style_.value_bytes) +
                 (layers * real(groups_.dp.size - 1) * constants_.gather_latency);
     finish = std::max(finish, ending);
   }

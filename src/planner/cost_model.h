@@ -47,6 +47,10 @@ struct UpdateTime {
   double finish = 0;  // reducing the gradients, the optimiser step and gathering the weights
 };
 
+// The expected fraction of a block's experts that at least one of `tokens` tokens chooses, if all
+// choices are equally likely.
+double chosen_fraction(const schema::BlockFootprint& block, double tokens);
+
 // Predicts the time of a model's passes from its blocks' footprints and the device's rates.
 class CostModel {
  public:
@@ -71,6 +75,16 @@ class CostModel {
   [[nodiscard]] double matmul(double rows, double inputs, double outputs) const;
   // The time of one all-gather or reduce-scatter of `bytes`.
   [[nodiscard]] double collective(double bytes, const CollectiveGroup& group) const;
+  // The time of an all-to-all in which each worker sends `bytes` in all, to itself included.
+  [[nodiscard]] double all_to_all(double bytes, const CollectiveGroup& group) const;
+  // The time of a collective over the replicas on `weights` values of `bytes` each. `experts` of
+  // those values are routed experts, which fewer replicas hold.
+  [[nodiscard]] double over_replicas(double weights, double experts, double bytes) const;
+  // The time of a block's routed experts, and of sending rows to them and back under ep.
+  [[nodiscard]] double expert_matmuls(const schema::BlockFootprint& block, double tokens,
+                                      Direction direction) const;
+  [[nodiscard]] double expert_exchanges(const schema::BlockFootprint& block, const PassShape& pass,
+                                        Direction direction) const;
   [[nodiscard]] double layer_matmuls(const LayerFootprint& layer, double tokens,
                                      Direction direction) const;
   [[nodiscard]] double attention(const schema::BlockFootprint& block, const PassShape& pass) const;

@@ -91,7 +91,7 @@ void measure_work(const Problem& problem, const PlacedCall& placed,
       device.send_seconds(rows * describe_group(workload).tokens * bytes_per_token, !is_local,
                           device.training);
   if (placed.call->kind == CallKind::score) {
-    // A scorer runs one group at a time, so its pipeline drains after each group.
+    // A scorer's replica runs one group at a time, so its pipeline drains after each group.
     const auto [pass, passes] = pack(workload, 1, max_tokens);
     durations.passes = rows * cost.forward(pass).seconds(passes);
     return;
@@ -131,8 +131,9 @@ double estimate_resharding(const PlacedCall& reader, const PlacedCall& weight_so
                            double bytes) {
   const WorkerSet& from = weight_source.worker_set();
   const WorkerSet& to = reader.worker_set();
-  const double parts = real(weight_source.shape.replica_workers() *
-                            (weight_source.options.shard_weights ? weight_source.shape.dp : 1));
+  const double parts =
+      real(weight_source.shape.replica_workers() *
+           (weight_source.options.shard_weights ? weight_source.shape.dp : weight_source.shape.ep));
   const bool is_within = to.count_shared(from) == to.size();
   const double own = is_within ? 1 / parts : 0;
   double on_node = is_within ? std::min(1.0, real(from.per_node) / parts) : 0;
@@ -174,6 +175,22 @@ double count_layer_weights(const schema::ModelSpec& model) {
   int64_t weights = 0;
   for (const schema::LayerSpec& layer : model.layers()) weights += layer.matmul_weights();
   return real(weights);
+}
+
+// The weights of the layers that one worker reads for each decoded token, at the least.
+double count_read_weights(const CallLayout& layout) {
+  const ShardedModel& model = layout.divided->sharded;
+  double weights = 0;
+  for (const StageGroup& stage : model.stages) {
+    for (std::size_t kind = 0; kind < model.layer_kinds.size(); ++kind) {
+      for (const schema::BlockFootprint& block : model.layer_kinds[kind]) {
+        const double dense = real(block.weights_with(0));
+        const double own = dense + ((real(block.active_weights()) - dense) / real(layout.ep));
+        weights += own * real(stage.count * stage.layer_counts[kind]);
+      }
+    }
+  }
+  return weights;
 }
 
 double count_flops(const ModelCall& call, const Workload& workload, bool may_reuse) {
@@ -227,8 +244,8 @@ double lower_bound(const SearchSpace& space, const LengthDistribution& lengths) 
     bandwidth = std::max(bandwidth, device.bandwidth * device.generation.memory_share);
   }
   // The bound is the larger of two times. One is the matmuls alone, with all workers at their best
-  // rate. The other is sequential decoding, in which every step reads all layers' weights, divided
-  // over the largest tp.
+  // rate. The other is sequential decoding, in which every step reads one token's weights in all
+  // layers, under the layout that divides them furthest.
   double flops = 0;
   double decoding = 0;
   const bool may_reuse = problem.cluster.front().device.is_exact && problem.generates();
@@ -237,9 +254,10 @@ double lower_bound(const SearchSpace& space, const LengthDistribution& lengths) 
     if (call.off_step_share > 0 || call.transformers_params > 0) continue;
     flops += count_flops(call, workload, may_reuse);
     if (call.kind != CallKind::generate) continue;
-    const int64_t tp = std::ranges::max(space.layouts(index), {}, &CallLayout::tp).tp;
-    decoding = count_decode_steps(lengths, real(workload.rows * workload.samples)) *
-               count_layer_weights(call.model) * workload.value_bytes() / (real(tp) * bandwidth);
+    const double weights =
+        std::ranges::min(space.layouts(index) | std::views::transform(count_read_weights));
+    decoding = count_decode_steps(lengths, real(workload.rows * workload.samples)) * weights *
+               workload.value_bytes() / bandwidth;
   }
   return std::max(flops / rate, decoding);
 }

@@ -14,14 +14,20 @@ constexpr double shortest_searched_seconds = 0.05;
 // Up to this many workers, the forecast times resharding from the copies that
 // `schema::plan_reshard` lists. For more workers, listing them would take longer than the search.
 constexpr int64_t max_listed_workers = 64;
+// Each worker of a tp group has slices of every expert, so a model with experts reaches the same
+// cost at this many workers times experts.
+constexpr int64_t max_listed_experts = 512;
 constexpr int64_t seed = 0;
 
 Forecast make_forecast(const SearchSpace& space, const Search& search, const Choices& choices) {
   const Problem& problem = space.problem();
   const CandidatePlan candidate(space, choices);
-  const ReshardTiming transfers = count_workers(problem.cluster) <= max_listed_workers
-                                      ? ReshardTiming::listed
-                                      : ReshardTiming::estimated;
+  const int64_t workers = count_workers(problem.cluster);
+  const int64_t experts = schema::max_ep(problem.calls.front().model);
+  const ReshardTiming transfers =
+      workers <= max_listed_workers && workers * experts <= max_listed_experts
+          ? ReshardTiming::listed
+          : ReshardTiming::estimated;
   const std::vector<CallDurations> durations =
       predict_durations(problem, candidate, search.lengths(), transfers);
   Forecast forecast = {candidate.plan(),

@@ -29,8 +29,8 @@ struct Forecast {
 Forecast find_plan(const Problem& problem);
 
 // Returns the predicted step time of the best plan in which every call that is not pinned runs on
-// all workers with the same pp and tp, or nothing if no such plan fits. If `tp` is above 0, only
-// that tp is tried.
+// all workers with the same pp, tp and ep, or nothing if no such plan fits. If `tp` is above 0,
+// only that tp is tried.
 std::optional<double> time_one_layout(const Problem& problem, int64_t tp);
 
 }  // namespace rollmesh::planner

@@ -117,13 +117,15 @@ struct CollectiveGroup {
   int64_t per_node = 1;
 };
 
-// How a mesh's tp groups, dp groups and pipeline stages lie across nodes, given `per_node` workers
-// on each node.
+// How a mesh's process groups and pipeline stages lie across nodes, given `per_node` workers on
+// each node.
 struct CollectiveGroups {
   CollectiveGroups(const schema::MeshShape& shape, int64_t per_node);
 
   CollectiveGroup tp;
   CollectiveGroup dp;
+  CollectiveGroup ep;
+  CollectiveGroup expert_dp;
   bool stages_are_apart;  // whether a pipeline spans several nodes
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <functional>
 
 namespace rollmesh::planner {
 namespace {
@@ -18,6 +19,8 @@ constexpr int64_t score_rows = int64_t{3} * 256;
 
 // `kernels::run_waves_backward` differentiates this many sequences at a time.
 constexpr int64_t samples_with_state_grads = 32;
+// Under ep, there is room for a replica's experts to get this many times an even share of the rows.
+constexpr int64_t routing_headroom = 2;
 
 int64_t compute_bytes(const Workload& workload) { return workload.bfloat16 ? bfloat16 : float32; }
 
@@ -33,8 +36,14 @@ int64_t count_optimizer_copies(const schema::FlatBuffer& buffer, const Workload&
 
 // Under ZeRO sharding, even and odd layers each share one buffer. Returns the size of that buffer
 // for layers 0 and 1, and 0 for later layers, so that each buffer is counted once.
-int64_t count_shared_values(const std::vector<schema::FlatBuffer>& buffers, int64_t layer) {
-  return layer < 2 ? schema::rotating_buffer_size(buffers, layer) : 0;
+int64_t count_shared_values(const std::vector<schema::FlatBuffer>& buffers,
+                            const schema::FlatBuffer& buffer) {
+  return buffer.layer < 2 ? schema::rotating_buffer_size(buffers, buffer) : 0;
+}
+
+// The number of replicas that a buffer is sharded over.
+int64_t count_replicas(const schema::FlatBuffer& buffer, const schema::MeshShape& shape) {
+  return buffer.is_expert ? shape.dp / shape.ep : shape.dp;
 }
 
 // torch rounds every pinned allocation up to a power of two.
@@ -74,7 +83,13 @@ ShardInventory::ShardInventory(const schema::ModelSpec& spec, const schema::Shar
   for (int64_t layer = shard.layers.first; layer < shard.layers.end(); ++layer) {
     int64_t saved = 0;
     for (const schema::BlockSpec& block : spec.layers()[layer].blocks) {
-      const schema::BlockFootprint footprint = block.footprint(shard.tp);
+      schema::BlockFootprint footprint = block.footprint(shard.tp);
+      if (shard.ep.size > 1) {
+        routed_hidden_width = std::max(routed_hidden_width, footprint.active_experts * hidden);
+        routed_expanded_width =
+            std::max(routed_expanded_width, sum_widths(footprint, &Activation::is_routed, false));
+        std::erase_if(footprint.activations, std::mem_fn(&Activation::is_routed));
+      }
       state_width += footprint.state_width;
       sequence_state_width += footprint.sequence_state_width;
       block_sequence_state_width =
@@ -98,10 +113,11 @@ MemoryModel::MemoryModel(const ShardInventory& inventory, const Workload& worklo
                          const schema::CallOptions& options)
     : in_flight_(shape.pp - inventory.stage),
       head_chunk_tokens_(device.head_chunk_tokens),
-      head_chunks_(device.head_chunks) {
-  count_weights(inventory.buffers, workload, shape.dp, options, false);
-  count_weights(inventory.base_buffers, workload, shape.dp, options, true);
-  if (options.offload) count_pinned(inventory.buffers, workload, shape.dp, options);
+      head_chunks_(device.head_chunks),
+      ep_(shape.ep) {
+  count_weights(inventory.buffers, workload, shape, options, false);
+  count_weights(inventory.base_buffers, workload, shape, options, true);
+  if (options.offload) count_pinned(inventory.buffers, workload, shape, options);
   attention_ = score_rows * inventory.attention_heads * workload.packed_tokens(1) * float32;
   if (!device.is_fused) weight_grad_ = inventory.matmul_weights * compute_bytes(workload);
   // Fused kernels need a byte for masks and the like, or two for a gradient in bfloat16. Under tp,
@@ -135,18 +151,30 @@ MemoryModel::MemoryModel(const ShardInventory& inventory, const Workload& worklo
   const int64_t temporaries = device.is_fused ? 2 : unfused_activation_copies;
   in_layer_ = float32 * (inventory.layer_saved_width + (temporaries * inventory.temporary_width) +
                          (residuals * inventory.hidden));
+  // In the backward pass, the experts' side holds rows, their outputs' gradients and two forms of
+  // their own gradients. It also holds the activation functions' inputs, and temporaries of that
+  // width. One even share of those temporaries is counted above.
+  const int64_t hidden_rows = inventory.routed_hidden_width;
+  const int64_t expanded_rows = inventory.routed_expanded_width;
+  const int64_t exchanged =
+      routing_headroom * ((hidden_rows * ((3 * activation_bytes) + float32)) +
+                          (expanded_rows * (1 + temporaries) * activation_bytes));
+  in_layer_ +=
+      std::max<int64_t>(0, exchanged - (float32 * temporaries * inventory.temporary_width));
+  if (device.has_graphs) gathered_ = activation_bytes * ((3 * hidden_rows) + (2 * expanded_rows));
 }
 
 // This follows the allocations of model::Weights and train::Optimizer.
 void MemoryModel::count_weights(const std::vector<schema::FlatBuffer>& buffers,
-                                const Workload& workload, int64_t dp,
+                                const Workload& workload, const schema::MeshShape& shape,
                                 const schema::CallOptions& options, bool is_base) {
   for (const schema::FlatBuffer& buffer : buffers) {
+    const int64_t dp = count_replicas(buffer, shape);
     const int64_t width = value_bytes(buffer, workload);
     const int64_t own = buffer.size / dp;
     const auto values = [&](bool is_sharded) {
-      if (!is_sharded || buffer.layer == schema::no_layer) return buffer.size;
-      return own + count_shared_values(buffers, buffer.layer);
+      if (!is_sharded || !buffer.takes_turns(dp)) return buffer.size;
+      return own + count_shared_values(buffers, buffer);
     };
     weights_ += buffer.size * width;
     trained_ += values(options.shard_weights) * width;
@@ -169,10 +197,11 @@ void MemoryModel::count_weights(const std::vector<schema::FlatBuffer>& buffers,
 // model::Offloader pins one buffer for each tensor of model::Weights and train::Optimizer, except
 // for the gradients.
 void MemoryModel::count_pinned(const std::vector<schema::FlatBuffer>& buffers,
-                               const Workload& workload, int64_t dp,
+                               const Workload& workload, const schema::MeshShape& shape,
                                const schema::CallOptions& options) {
   for (const schema::FlatBuffer& buffer : buffers) {
     if (buffer.size == 0) continue;
+    const int64_t dp = count_replicas(buffer, shape);
     const int64_t width = value_bytes(buffer, workload);
     const int64_t buckets = dp == 1 ? 1 : ceil_div(buffer.size, schema::bucket_values);
     const auto owned = [&](int64_t bytes_per_value) {
@@ -182,8 +211,8 @@ void MemoryModel::count_pinned(const std::vector<schema::FlatBuffer>& buffers,
     pinned_weights_ += whole;
     pinned_trained_ += count_optimizer_copies(buffer, workload) * owned(float32);
     pinned_trained_ +=
-        options.shard_weights && buffer.layer != schema::no_layer
-            ? owned(width) + round_pinned(count_shared_values(buffers, buffer.layer) * width)
+        options.shard_weights && buffer.takes_turns(dp)
+            ? owned(width) + round_pinned(count_shared_values(buffers, buffer) * width)
             : whole;
   }
 }
@@ -197,8 +226,10 @@ int64_t MemoryModel::count_prompts(const schema::CallOptions& options) const {
 }
 
 int64_t MemoryModel::generate(const schema::CallOptions& options) const {
+  const int64_t gathered_rows =
+      std::min(2 * ep_ * options.micro_batch_tokens, schema::max_gathered_rows);
   return (options.cache_tokens * kv_cache_) + (options.state_slots * sequence_state_) +
-         pass(options.micro_batch_tokens);
+         (gathered_rows * gathered_) + pass(options.micro_batch_tokens);
 }
 
 int64_t MemoryModel::score(const schema::CallOptions& options) const {

@@ -31,6 +31,10 @@ struct ShardInventory {
   int64_t temporary_width = 0;
   int64_t attention_heads = 0;
   int64_t matmul_weights = 0;
+  // Under ep, the widths of a token's rows for all its experts: their inputs or outputs, and the
+  // inputs of their activation functions.
+  int64_t routed_hidden_width = 0;
+  int64_t routed_expanded_width = 0;
 };
 
 // Estimates, on the high side, the bytes of the tensors that a worker holds for one shard.
@@ -72,9 +76,10 @@ class MemoryModel {
 
  private:
   void count_weights(const std::vector<schema::FlatBuffer>& buffers, const Workload& workload,
-                     int64_t dp, const schema::CallOptions& options, bool is_base);
+                     const schema::MeshShape& shape, const schema::CallOptions& options,
+                     bool is_base);
   void count_pinned(const std::vector<schema::FlatBuffer>& buffers, const Workload& workload,
-                    int64_t dp, const schema::CallOptions& options);
+                    const schema::MeshShape& shape, const schema::CallOptions& options);
 
   // How many prompts a micro-batch of the mean lengths holds. Each leaves a recurrent state.
   [[nodiscard]] int64_t count_prompts(const schema::CallOptions& options) const;
@@ -82,6 +87,7 @@ class MemoryModel {
   int64_t in_flight_;  // micro-batches whose activations the stage keeps at once
   int64_t head_chunk_tokens_;
   int64_t head_chunks_;
+  int64_t ep_;
   int64_t weights_ = 0;
   int64_t trained_ = 0;
   int64_t base_ = 0;
@@ -108,6 +114,8 @@ class MemoryModel {
   int64_t layer_inputs_ = 0;  // the layers' inputs, which are all that recomputation saves
   int64_t reused_ = 0;        // the activation cache
   int64_t in_layer_ = 0;      // temporaries while one layer runs
+  // Bytes per row of a decoding step's exchange of fixed size, on kernels that use one.
+  int64_t gathered_ = 0;
 };
 
 }  // namespace rollmesh::planner

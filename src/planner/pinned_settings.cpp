@@ -46,20 +46,32 @@ void check_split(const std::string& key, const schema::ModelSpec& model,
 
 }  // namespace
 
+void check_ep(const std::string& setting, const schema::ModelSpec& model, int64_t ep) {
+  const int64_t most = schema::max_ep(model);
+  if (ep <= most) return;
+  throw InputError(concat(setting, " is ", ep, ", but this model has ",
+                          most == 1 ? std::string("no experts to split. Remove it.")
+                                    : concat(most, " experts in a layer. Lower it.")));
+}
+
 schema::DeviceMesh choose_mesh(const schema::ModelSpec* model, int64_t workers,
                                const std::string& call, const PinnedSettings& pins,
                                const schema::DeviceMesh& fallback) {
   const std::string key = "placement." + call;
-  const bool is_pinned = pins.workers || pins.tp || pins.pp;
   const std::vector<int64_t> ranks = pins.workers.value_or(fallback.ranks);
   schema::MeshShape shape = fallback.shape;
-  if (is_pinned) shape = {.pp = pins.pp.value_or(1), .tp = pins.tp.value_or(1)};
+  if (pins.has_mesh()) {
+    shape = {.pp = pins.pp.value_or(1), .tp = pins.tp.value_or(1), .ep = pins.ep.value_or(1)};
+  } else if (model == nullptr || shape.ep > schema::max_ep(*model)) {
+    shape.ep = 1;  // the fallback may be the mesh of another model
+  }
   const int64_t replica = shape.replica_workers();
   if (model != nullptr) {
     check_split(key, *model, shape);
-  } else if (replica > 1) {
+    check_ep(key + ".ep", *model, shape.ep);
+  } else if (replica > 1 || shape.ep > 1) {
     throw InputError(
-        key + " has tp or pp, but transformers runs its model, whole on each worker. Use dp.");
+        key + " has ep, tp or pp, but transformers runs its model, whole on each worker. Use dp.");
   }
   check_workers(key, ranks, workers);
   if (std::ssize(ranks) % replica != 0) {
@@ -69,6 +81,13 @@ schema::DeviceMesh choose_mesh(const schema::ModelSpec* model, int64_t workers,
                             ", with `workers` or ", key, ".workers."));
   }
   shape.dp = std::ssize(ranks) / replica;
+  if (shape.dp % shape.ep != 0) {
+    throw InputError(concat(key, ".ep is ", shape.ep, ", but the call's ", ranks.size(),
+                            " workers make dp ", shape.dp,
+                            ". ep splits the experts over workers of dp, so "
+                            "make dp a multiple of it, with `workers` or ",
+                            key, ".workers."));
+  }
   return {ranks, shape};
 }
 

@@ -19,14 +19,20 @@ struct PinnedSettings {
   std::optional<bool> offload;
   std::optional<int64_t> cache_tokens;
   std::optional<int64_t> reuse_tokens;  // an upper limit
+  std::optional<int64_t> ep;
 
+  // Whether the user has fixed the mesh, so that the planner has no choice of it.
+  [[nodiscard]] bool has_mesh() const { return workers || tp || pp || ep; }
   bool operator==(const PinnedSettings&) const = default;
 };
 
+// Throws InputError if the model has too few experts for `ep`, which `setting` is the name of.
+void check_ep(const std::string& setting, const schema::ModelSpec& model, int64_t ep);
+
 // Returns the mesh that a call's pinned settings give. The workers come from `fallback` unless they
-// are pinned. pp and tp come from `fallback` if none of `workers`, `pp` and `tp` is pinned, and
-// otherwise default to 1. `model` is null for a model that cannot be sharded. Throws InputError for
-// a mesh that the model or the job's number of `workers` does not allow.
+// are pinned. pp, tp and ep come from `fallback` unless `pins.has_mesh()`, and then they default
+// to 1. `model` is null for a model that cannot be sharded. Throws InputError for a mesh that the
+// model or the job's number of `workers` does not allow.
 schema::DeviceMesh choose_mesh(const schema::ModelSpec* model, int64_t workers,
                                const std::string& call, const PinnedSettings& pins,
                                const schema::DeviceMesh& fallback);

@@ -1,6 +1,7 @@
 #include "planner/search.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cmath>
 #include <future>
@@ -116,10 +117,9 @@ class Proposer {
     return space_.layouts(call)[choices[call].layout];
   }
 
-  // Places a call on `mesh`, with the pp and tp that are nearest to those of `like`.
+  // Places a call on `mesh`, with the pp, tp and ep that are nearest to those of `like`.
   void place(Choices& choices, int call, const WorkerSet& mesh, const CallLayout& like) const {
-    if (mesh.boundaries)
-      choices[call].layout = space_.find_layout(call, *mesh.boundaries, like.pp, like.tp);
+    if (mesh.boundaries) choices[call].layout = space_.find_layout(call, *mesh.boundaries, like);
   }
 
   // Places every call that has the same workers as `own` on `mesh`.
@@ -139,8 +139,7 @@ class Proposer {
       auto [first, end] = *own.worker_set->boundaries;
       first = first == from ? to : first;
       end = end == from ? to : end;
-      if (first < end)
-        choices[call].layout = space_.find_layout(call, {first, end}, own.pp, own.tp);
+      if (first < end) choices[call].layout = space_.find_layout(call, {first, end}, own);
     }
   }
 
@@ -195,20 +194,22 @@ ScoredCandidate Search::descend(ScoredCandidate scored, bool changes_layouts) co
 
 ScoredCandidate Search::uniform(int64_t tp) const {
   const std::pair<int, int> all = {0, static_cast<int>(space_.boundaries().size()) - 1};
-  std::set<std::pair<int64_t, int64_t>> layouts;
+  std::set<std::array<int64_t, 3>> layouts;
   for (int call = 0; call < space_.calls(); ++call) {
     for (const CallLayout& layout : space_.layouts(call)) {
       if (layout.worker_set->boundaries == all && (tp == 0 || layout.tp == tp))
-        layouts.emplace(layout.pp, layout.tp);
+        layouts.insert({layout.pp, layout.tp, layout.ep});
     }
   }
   if (layouts.empty()) return descend(score(space_.default_choices()), false);
-  const std::vector<std::pair<int64_t, int64_t>> listed(layouts.begin(), layouts.end());
+  const std::vector<std::array<int64_t, 3>> listed(layouts.begin(), layouts.end());
   return pick_best(parallel_map(std::ssize(listed), [&](int64_t index) {
+    const CallLayout like = {
+        .pp = listed[index][0], .tp = listed[index][1], .ep = listed[index][2]};
     Choices plain;
     Choices frugal;
     for (int call = 0; call < space_.calls(); ++call) {
-      const int layout = space_.find_layout(call, all, listed[index].first, listed[index].second);
+      const int layout = space_.find_layout(call, all, like);
       plain.push_back({layout, 0});
       frugal.push_back({layout, static_cast<int>(space_.strategies(call).size()) - 1});
     }
@@ -251,8 +252,8 @@ std::vector<ScoredCandidate> Search::list_starts() const {
     for (int call = 0; call < space_.calls(); ++call) {
       const CallLayout& own = space_.layouts(call)[choices[call].layout];
       const bool generates = space_.problem().calls[call].kind == CallKind::generate;
-      choices[call].layout = space_.find_layout(
-          call, generates ? std::pair(0, cut) : std::pair(cut, last), own.pp, own.tp);
+      choices[call].layout =
+          space_.find_layout(call, generates ? std::pair(0, cut) : std::pair(cut, last), own);
     }
     starts.push_back(score(choices));
   }

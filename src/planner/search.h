@@ -27,7 +27,7 @@ class Search {
   [[nodiscard]] ScoredCandidate score(Choices choices) const;
 
   // Returns the best candidate in which every call that is not pinned runs on all workers with the
-  // same pp and tp. If `tp` is above 0, only that tp is tried.
+  // same pp, tp and ep. If `tp` is above 0, only that tp is tried.
   [[nodiscard]] ScoredCandidate uniform(int64_t tp = 0) const;
   // Scores every candidate of the space.
   [[nodiscard]] ScoredCandidate exhaustive() const;

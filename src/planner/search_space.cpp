@@ -100,24 +100,38 @@ std::vector<MemoryStrategy> list_strategies(const Problem& problem, const ModelC
   return strategies;
 }
 
-// Returns each (pp, tp) that keeps a tp group within one node and leaves no worker idle.
-std::vector<std::pair<int64_t, int64_t>> list_splits(const ModelCall& call, int64_t max_tp,
-                                                     const WorkerSet& mesh) {
-  if (call.transformers_params > 0) return {{1, 1}};
-  std::vector<std::pair<int64_t, int64_t>> splits;
-  for (int64_t tp = 1; tp <= std::min(mesh.per_node, max_tp); ++tp) {
+// Returns the sizes of ep that the search tries, which are few so that the search stays quick: 1,
+// the largest that stays within a node, the largest of all, and up to two in between.
+std::set<int64_t> list_eps(int64_t dp, int64_t replicas_per_node, int64_t max_ep) {
+  std::set<int64_t> eps;
+  for (const int64_t limit : {int64_t{1}, replicas_per_node, int64_t{8}, int64_t{32}, dp}) {
+    int64_t ep = std::clamp<int64_t>(limit, 1, std::min(dp, max_ep));
+    while (dp % ep != 0) --ep;
+    eps.insert(ep);
+  }
+  return eps;
+}
+
+// Returns the shapes that keep a tp group within one node and leave no worker idle. `most` has the
+// largest pp, tp and ep that the call's model allows.
+std::vector<schema::MeshShape> list_shapes(const schema::MeshShape& most, const WorkerSet& mesh) {
+  std::vector<schema::MeshShape> shapes;
+  for (int64_t tp = 1; tp <= std::min(mesh.per_node, most.tp); ++tp) {
     if (mesh.size() % tp != 0 || mesh.per_node % tp != 0) continue;
-    for (int64_t pp = 1; pp <= std::min(mesh.size() / tp, call.model.layer_count()); ++pp) {
-      if (mesh.size() / tp % pp == 0) splits.emplace_back(pp, tp);
+    for (int64_t pp = 1; pp <= std::min(mesh.size() / tp, most.pp); ++pp) {
+      if (mesh.size() / tp % pp != 0) continue;
+      const int64_t dp = mesh.size() / (tp * pp);
+      for (const int64_t ep : list_eps(dp, mesh.per_node / (tp * pp), most.ep))
+        shapes.push_back({dp, pp, tp, ep});
     }
   }
-  return splits;
+  return shapes;
 }
 
 }  // namespace
 
-DividedModel::DividedModel(const schema::ModelSpec& spec, int64_t pp, int64_t tp)
-    : sharded(spec, pp, tp) {
+DividedModel::DividedModel(const schema::ModelSpec& spec, const schema::MeshShape& shape)
+    : sharded(spec, shape.pp, shape.tp, shape.ep) {
   for (const StageGroup& stage : sharded.stages)
     inventories.emplace_back(spec, stage.shard, stage.first);
 }
@@ -186,8 +200,8 @@ const WorkerSet& SearchSpace::add_mesh(std::vector<int64_t> workers) {
   return mesh;
 }
 
-CallLayout SearchSpace::make_layout(const ModelCall& call, const WorkerSet& mesh, int64_t pp,
-                                    int64_t tp) {
+CallLayout SearchSpace::make_layout(const ModelCall& call, const WorkerSet& mesh,
+                                    const schema::MeshShape& shape) {
   if (call.transformers_params > 0) return {&mesh};
   // A call reuses the `DividedModel` of the trainer whose weights it reads. The exception is LoRA's
   // reference, which has no adapters.
@@ -195,11 +209,13 @@ CallLayout SearchSpace::make_layout(const ModelCall& call, const WorkerSet& mesh
   const bool has_trainers_model =
       !call.weight_source.empty() &&
       problem_.calls[weight_sources_.back()].model.lora.rank == model.lora.rank;
+  const auto [dp, pp, tp, ep] = shape;
   const auto entry =
       divided_
-          .try_emplace({has_trainers_model ? call.weight_source : call.name, pp, tp}, model, pp, tp)
+          .try_emplace({has_trainers_model ? call.weight_source : call.name, pp, tp, ep}, model,
+                       shape)
           .first;
-  return {&mesh, pp, tp, &entry->second};
+  return {&mesh, pp, tp, ep, &entry->second};
 }
 
 void SearchSpace::add_call(const ModelCall& call, const schema::DeviceMesh& default_mesh) {
@@ -215,16 +231,19 @@ void SearchSpace::add_call(const ModelCall& call, const schema::DeviceMesh& defa
   auto& by_boundaries = layouts_by_boundaries_.emplace_back();
   strategies_.push_back(list_strategies(problem_, call));
   default_choices_.emplace_back();
-  layouts.push_back(make_layout(call, add_mesh(default_mesh.ranks), default_mesh.shape.pp,
-                                default_mesh.shape.tp));
-  if (pins.workers || pins.pp || pins.tp) return;
-  const int64_t max_tp = schema::max_tp(call.model);
+  layouts.push_back(make_layout(call, add_mesh(default_mesh.ranks), default_mesh.shape));
+  if (pins.has_mesh()) return;
+  schema::MeshShape most;
+  if (call.transformers_params == 0)
+    most = {.pp = call.model.layer_count(),
+            .tp = schema::max_tp(call.model),
+            .ep = schema::max_ep(call.model)};
   for (const WorkerSet& mesh : meshes_) {
     if (!mesh.boundaries) continue;
     const std::pair<int, int> boundaries = *mesh.boundaries;
     const int64_t first = std::ssize(layouts);
-    for (const auto& [pp, tp] : list_splits(call, max_tp, mesh))
-      layouts.push_back(make_layout(call, mesh, pp, tp));
+    for (const schema::MeshShape& shape : list_shapes(most, mesh))
+      layouts.push_back(make_layout(call, mesh, shape));
     by_boundaries[boundaries] = {first, std::ssize(layouts) - first};
   }
 }
@@ -236,14 +255,15 @@ double SearchSpace::size() const {
   return size;
 }
 
-int SearchSpace::find_layout(int call, std::pair<int, int> boundaries, int64_t pp,
-                             int64_t tp) const {
+int SearchSpace::find_layout(int call, std::pair<int, int> boundaries,
+                             const CallLayout& like) const {
   const auto found = layouts_by_boundaries_[call].find(boundaries);
   if (found == layouts_by_boundaries_[call].end()) return 0;
   const auto distance = [&](int64_t index) {
     const CallLayout& layout = layouts_[call][index];
-    return (2 * std::abs(std::log(real(layout.tp) / real(tp)))) +
-           std::abs(std::log(real(layout.pp) / real(pp)));
+    return (2 * std::abs(std::log(real(layout.tp) / real(like.tp)))) +
+           std::abs(std::log(real(layout.pp) / real(like.pp))) +
+           (0.5 * std::abs(std::log(real(layout.ep) / real(like.ep))));
   };
   int64_t best = 0;
   for (int64_t index = found->second.first; index < found->second.end(); ++index) {

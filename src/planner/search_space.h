@@ -24,9 +24,10 @@ struct WorkerSet {
   [[nodiscard]] int64_t count_shared(const WorkerSet& other) const;
 };
 
-// A model divided for one pp and tp, in the forms that the cost model and the memory model read.
+// A model divided for one pp, tp and ep, in the forms that the cost model and the memory model
+// read.
 struct DividedModel {
-  DividedModel(const schema::ModelSpec& spec, int64_t pp, int64_t tp);
+  DividedModel(const schema::ModelSpec& spec, const schema::MeshShape& shape);
 
   ShardedModel sharded;
   std::vector<ShardInventory> inventories;  // one for each of `sharded.stages`
@@ -37,9 +38,12 @@ struct CallLayout {
   const WorkerSet* worker_set = nullptr;
   int64_t pp = 1;
   int64_t tp = 1;
+  int64_t ep = 1;
   const DividedModel* divided = nullptr;  // null for a model that transformers runs
 
-  [[nodiscard]] schema::MeshShape shape() const { return {worker_set->size() / (pp * tp), pp, tp}; }
+  [[nodiscard]] schema::MeshShape shape() const {
+    return {worker_set->size() / (pp * tp), pp, tp, ep};
+  }
 };
 
 // The ways in which a call trades time for memory.
@@ -87,21 +91,21 @@ class SearchSpace {
   // call is placed like the training call whose weights it reads, or else like the first call.
   [[nodiscard]] const Choices& default_choices() const { return default_choices_; }
   // Among the call's layouts on the workers between the two boundaries `boundaries`, returns the
-  // index of the one whose pp and tp are nearest to those given. Returns 0 if the call's workers,
-  // tp or pp are pinned.
-  [[nodiscard]] int find_layout(int call, std::pair<int, int> boundaries, int64_t pp,
-                                int64_t tp) const;
+  // index of the one whose pp, tp and ep are nearest to those of `like`. Returns 0 if the call's
+  // mesh is pinned.
+  [[nodiscard]] int find_layout(int call, std::pair<int, int> boundaries,
+                                const CallLayout& like) const;
 
  private:
   const WorkerSet& add_mesh(std::vector<int64_t> workers);
   void add_call(const ModelCall& call, const schema::DeviceMesh& default_mesh);
-  [[nodiscard]] CallLayout make_layout(const ModelCall& call, const WorkerSet& mesh, int64_t pp,
-                                       int64_t tp);
+  [[nodiscard]] CallLayout make_layout(const ModelCall& call, const WorkerSet& mesh,
+                                       const schema::MeshShape& shape);
 
   const Problem& problem_;
   std::vector<int64_t> boundaries_;
   std::deque<WorkerSet> meshes_;
-  std::map<std::tuple<std::string, int64_t, int64_t>, DividedModel> divided_;
+  std::map<std::tuple<std::string, int64_t, int64_t, int64_t>, DividedModel> divided_;
   std::vector<std::vector<CallLayout>> layouts_;
   // For each call, maps a pair of boundaries to a range of indices in `layouts_`.
   std::vector<std::map<std::pair<int, int>, Range>> layouts_by_boundaries_;

@@ -25,20 +25,22 @@ CacheRoom measure_room(const ServingReplica& replica, const DeviceSpec& device,
     return MemoryModel({model, shard, stage}, workload, device, replica.shape, options);
   };
   const MemoryModel memory = measure(replica.model);
-  int64_t left = device.free_bytes - memory.weights() - memory.pass(options.micro_batch_tokens);
+  int64_t left = device.free_bytes - memory.weights() -
+                 memory.generate({.micro_batch_tokens = options.micro_batch_tokens});
   for (const schema::ModelSpec& adapter : replica.adapters)
     left -= measure(adapter).weights() - memory.weights();
   return {left - (options.state_slots * memory.sequence_state()),
           memory.generate({.cache_tokens = 1}) - memory.generate({}), memory.sequence_state()};
 }
 
-// Returns an entry for each of the replica's workers.
+// Returns an entry for each worker of the replica's first dp rank, which has the most experts.
 std::vector<CacheRoom> measure_rooms(const ServingReplica& replica, const DeviceSpec& device,
                                      const schema::CallOptions& options) {
   const schema::MeshShape& shape = replica.shape;
   std::vector<CacheRoom> rooms;
   for (int64_t rank = 0; rank < shape.tp; ++rank) {
-    const auto shards = schema::list_stage_shards(replica.model, shape.pp, {rank, shape.tp});
+    const auto shards =
+        schema::list_stage_shards(replica.model, shape.pp, {rank, shape.tp}, {0, shape.ep});
     for (int64_t stage = 0; stage < shape.pp; ++stage)
       rooms.push_back(measure_room(replica, device, options, shards[stage], stage));
   }
@@ -80,6 +82,9 @@ schema::CallOptions fit_replica(const ServingReplica& replica, const DeviceSpec&
                             ", but this model takes at most tp ", schema::max_tp(replica.model),
                             " and pp ", replica.model.layer_count(), ". Lower them."));
   }
+  check_ep("ep", replica.model, shape.ep);
+  const std::string more_devices =
+      concat(schema::max_ep(replica.model) > 1 ? "--ep, " : "", "--tp or --pp over more devices.");
   // An inference pass reaches full speed on fewer tokens than a training pass does, and a longer
   // prefill would delay the requests that are decoding.
   schema::CallOptions options = {.micro_batch_tokens =
@@ -99,13 +104,11 @@ schema::CallOptions fit_replica(const ServingReplica& replica, const DeviceSpec&
         "a worker has ", std::setprecision(3), real(device.free_bytes) / (1U << 30U),
         " GiB free, which ",
         available_tokens < 4 * schema::page_tokens
-            ? "is too little for the weights. Use --dtype bfloat16, or --tp or --pp over more "
-              "devices."
+            ? "is too little for the weights. Use --dtype bfloat16, or " + more_devices
             : concat("leaves a KV cache of ", available_tokens, " tokens where ", needed,
                      " are needed. Set ",
                      replica.cache_tokens ? "--cache-tokens " : "--max-context ",
-                     available_tokens - (2 * schema::page_tokens),
-                     ", or use --tp or --pp over more devices.")));
+                     available_tokens - (2 * schema::page_tokens), ", or use ", more_devices)));
   }
   auto share = static_cast<int64_t>(real(available_tokens) * replica.cache_share);
   if (options.state_slots > 0) {

@@ -13,7 +13,7 @@ struct ServingReplica {
   schema::MeshShape shape;
   bool bfloat16 = false;
   int64_t context = 0;                  // the maximum tokens per request
-  int64_t batch = 0;                    // the maximum number of concurrent requests
+  int64_t batch = 0;                    // the maximum number of concurrent requests on each dp rank
   double cache_share = 1;               // the fraction of the remaining memory for the KV cache
   std::optional<int64_t> cache_tokens;  // overrides `cache_share`
 };

@@ -19,18 +19,30 @@ void count_weights(const ShardedModel& model, StageGroup& stage) {
   const schema::ModelSpec& spec = model.spec;
   int64_t table_rows = stage.shard.has_head && !spec.is_tied() ? model.head_outputs : 0;
   if (stage.shard.has_embedding) table_rows += spec.vocabulary_dim().values(stage.shard.tp).size;
-  int64_t weights = table_rows * spec.hidden();
-  int64_t adapter_weights = 0;
+  stage.weights = real(table_rows * spec.hidden());
+  stage.trained_weights = spec.has_lora() ? 0 : stage.weights;
+  const auto count_trained = [&](const schema::MatmulShape& matmul) {
+    const auto [inputs, outputs, modules] = matmul;
+    if (spec.has_lora() && modules == 0) return int64_t{0};
+    return spec.has_lora() ? spec.lora.rank * ((modules * inputs) + outputs) : matmul.weights();
+  };
   for (std::size_t kind = 0; kind < model.layer_kinds.size(); ++kind) {
+    const int64_t layers = stage.layer_counts[kind];
     for (const schema::BlockFootprint& block : model.layer_kinds[kind]) {
-      weights += stage.layer_counts[kind] * block.weights();
-      for (const auto& [inputs, outputs, modules] : block.matmuls)
-        adapter_weights +=
-            stage.layer_counts[kind] * spec.lora.rank * ((modules * inputs) + outputs);
+      for (const schema::MatmulShape& matmul : block.matmuls) {
+        stage.weights += real(layers * matmul.weights());
+        stage.trained_weights += real(layers * count_trained(matmul));
+      }
+      const int64_t experts = layers * ceil_div(block.experts, stage.shard.ep.size);
+      for (const schema::MatmulShape& matmul : block.expert_matmuls) {
+        stage.expert_weights += real(experts * matmul.weights());
+        if (!spec.has_lora() || spec.lora.adapts_experts)
+          stage.trained_expert_weights += real(experts * count_trained(matmul));
+      }
     }
   }
-  stage.weights = real(weights);
-  stage.trained_weights = real(spec.has_lora() ? adapter_weights : weights);
+  stage.weights += stage.expert_weights;
+  stage.trained_weights += stage.trained_expert_weights;
 }
 
 }  // namespace

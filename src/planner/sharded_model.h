@@ -15,14 +15,17 @@ struct StageGroup {
   std::vector<int64_t> layer_counts = {};  // per stage, by `ShardedModel::layer_kinds`
   double weights = 0;                      // the parameter count of the base model's matrices
   double trained_weights = 0;              // equal to `weights`, or with LoRA the adapters' count
+  // The parts of those two that are routed experts:
+  double expert_weights = 0;
+  double trained_expert_weights = 0;
 };
 
-// A model divided for one pp and tp, as the footprints of its blocks. Models have many layers but
-// few kinds of layer, so the planner prices each kind once.
+// A model divided for one pp, tp and ep, as the footprints of its blocks. Models have many layers
+// but few kinds of layer, so the planner prices each kind once.
 struct ShardedModel {
   // Divides the layers among the stages as the engine does.
-  ShardedModel(const schema::ModelSpec& spec, int64_t pp, int64_t tp)
-      : ShardedModel(spec, schema::list_stage_shards(spec, pp, {0, tp})) {}
+  ShardedModel(const schema::ModelSpec& spec, int64_t pp, int64_t tp, int64_t ep = 1)
+      : ShardedModel(spec, schema::list_stage_shards(spec, pp, {0, tp}, {0, ep})) {}
   // Uses the given division. `shards` has the shard of tp rank 0 for each stage.
   ShardedModel(const schema::ModelSpec& spec, const std::vector<schema::Shard>& shards);
 

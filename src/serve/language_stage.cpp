@@ -44,7 +44,7 @@ class LanguageStage final : public generate::ServingHooks {
         model_(state.shard(command)),
         kv_role_(command.arguments().at("kv_role")),
         channel_(state.worker.tensor_channel()),
-        runtime_(state.worker, command, model_.parallel().tp),
+        runtime_(state.worker, command, model_.parallel().tp, model_.parallel().ep),
         generator_(model_, command.arguments().at("options"),
                    {.distribution = {.banned = command.arguments().at("banned")}},
                    /*keep_masks=*/false, state.detokenizer) {
@@ -166,8 +166,10 @@ StageProgram make_language_program(const calls::DistributedModel& model,
   const schema::Placement& placement = model.group().placement();
   model.group().run_on_all("add_tokenizer", {config.tokenizer}).get();
   if (!config.image_encoder.empty()) {
-    const schema::DeviceMesh leader = schema::data_parallel_mesh({model.group().leader(0)});
-    control::WorkerGroup(model.group().pool(), {.mesh = leader})
+    std::vector<int64_t> leaders;
+    for (int64_t replica = 0; replica < model.group().replicas(); ++replica)
+      leaders.push_back(model.group().leader(replica));
+    control::WorkerGroup(model.group().pool(), {.mesh = schema::data_parallel_mesh(leaders)})
         .run_on_all("open_image_encoder", {config.image_encoder})
         .get();
   }
@@ -181,7 +183,8 @@ StageProgram make_language_program(const calls::DistributedModel& model,
                            {"kv_role", config.kv_role},
                            {"banned", config.banned},
                            {"transfer_bytes", config.transfer_bytes}}};
-  for (const int64_t worker : placement.mesh.ranks)
+  const std::vector<int64_t> ranks = placement.mesh.replica(0).ranks;
+  for (const int64_t worker : ranks)
     program.input_names.push_back(
         name_kv_tensors(model.spec(), schema::find_shard(model.spec(), placement.mesh, worker)));
   return program;

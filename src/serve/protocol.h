@@ -35,8 +35,9 @@ struct ReplicaCommand {
   Json metadata;               // the request's metadata, with what earlier stages have added
   Json reports;                // the request's reports so far, from stages that can resume
   control::TensorNames names;  // the attached tensors' names; only the first stage gets any
+  int64_t dp_rank = 0;         // which data-parallel part of the replica starts the assignment
 };
-ROLLMESH_JSON(ReplicaCommand, assignment_id, cancels, metadata, reports, names)
+ROLLMESH_JSON(ReplicaCommand, assignment_id, cancels, metadata, reports, names, dp_rank)
 
 // Tells the router about an assignment's progress.
 struct ReplicaUpdate {
@@ -60,7 +61,8 @@ struct ReplicaUpdate {
 };
 ROLLMESH_JSON(ReplicaUpdate, assignment_id, kind, value, seconds, bytes, names)
 
-// A replica's measurements, which its leader (see `WorkerGroup`) sends with every batch of updates.
+// A replica's measurements, which each of its leaders (see `WorkerGroup`) sends with every batch of
+// updates.
 struct ReplicaStats {
   double busy_seconds = 0;  // the total time spent outside `StageRuntime::receive`
   int64_t results = 0;      // inputs and outputs that the worker holds or is fetching

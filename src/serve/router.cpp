@@ -74,8 +74,10 @@ void Router::poll_replica(const ReplicaPointer& replica, StageState& stage) {
       }
       // Any other message is [updates, stats], from `StageRuntime::flush`.
       for (const Json& update : body.at(0)) on_update(update, response->value.tensors);
-      const ReplicaStats before = std::exchange(replica->stats, body.at(1).get<ReplicaStats>());
-      stage.busy_seconds += replica->stats.busy_seconds - before.busy_seconds;
+      ReplicaStats& stats = replica->stats[response->worker];
+      const ReplicaStats before = std::exchange(stats, body.at(1).get<ReplicaStats>());
+      stage.busy_seconds +=
+          (stats.busy_seconds - before.busy_seconds) / real(std::ssize(replica->dp_assignments));
       replica->since_last_update = {};
     }
   } catch (const std::exception& error) {
@@ -155,6 +157,7 @@ void Router::leave_stage(Assignment assignment, ReplicaUpdate update,
 Router::Assignment Router::close_assignment(int64_t assignment_id) {
   Assignment assignment = std::move(assignments_.extract(assignment_id).mapped());
   --assignment.replica->assignments;
+  --assignment.replica->dp_assignments[assignment.dp_rank];
   if (assignment.replica->exclusive_assignment == assignment_id)
     assignment.replica->exclusive_assignment = -1;
   if (const auto request = requests_.find(assignment.request); request != requests_.end())
@@ -234,18 +237,24 @@ std::vector<StageStatus> Router::status() const {
       for (const ReplicaPointer& replica : stage.replicas) sum += std::invoke(field, *replica);
       return real(sum);
     };
+    const auto total_stat = [&](int64_t ReplicaStats::* field) {
+      return total([&](const ReplicaHandle& replica) {
+        int64_t sum = 0;
+        for (const auto& [worker, stats] : replica.stats) sum += stats.*field;
+        return sum;
+      });
+    };
     for (const ReplicaPointer& replica : stage.replicas) status.meshes.push_back(replica->ranks());
-    status.metrics = {
-        {"replicas", real(std::ssize(stage.replicas))},
-        {"queued_requests", real(std::ssize(stage.queue))},
-        {"running_requests", total(&ReplicaHandle::assignments)},
-        {"input_bytes", total(&ReplicaHandle::input_bytes)},
-        {"output_bytes", total(&ReplicaHandle::output_bytes)},
-        {"buffers", total([](const ReplicaHandle& replica) { return replica.stats.results; })},
-        {"kv_pages", total([](const ReplicaHandle& replica) { return replica.stats.pages; })},
-        {"busy_seconds_total", stage.busy_seconds},
-        {"lost_replicas_total", real(stage.lost_replicas)},
-        {"replays_total", real(stage.replays)}};
+    status.metrics = {{"replicas", real(std::ssize(stage.replicas))},
+                      {"queued_requests", real(std::ssize(stage.queue))},
+                      {"running_requests", total(&ReplicaHandle::assignments)},
+                      {"input_bytes", total(&ReplicaHandle::input_bytes)},
+                      {"output_bytes", total(&ReplicaHandle::output_bytes)},
+                      {"buffers", total_stat(&ReplicaStats::results)},
+                      {"kv_pages", total_stat(&ReplicaStats::pages)},
+                      {"busy_seconds_total", stage.busy_seconds},
+                      {"lost_replicas_total", real(stage.lost_replicas)},
+                      {"replays_total", real(stage.replays)}};
   }
   return all;
 }

@@ -84,6 +84,7 @@ class Router {
     int64_t request;
     int64_t stage;
     ReplicaPointer replica;
+    int64_t dp_rank;
     std::unique_ptr<BufferLease> input;
     std::unique_ptr<BufferLease> output;
     std::shared_ptr<const BufferLease> source;  // the previous stage's output, until it is fetched

@@ -77,17 +77,21 @@ Router::ReplicaPointer Router::choose_replica(const StageState& stage,
 void Router::open_assignment(int64_t request_id, const ReplicaPointer& replica) {
   RoutedRequest& request = requests_.at(request_id);
   const int64_t assignment_id = next_assignment_++;
+  const auto lightest = std::ranges::min_element(replica->dp_assignments);
+  const int64_t dp_rank = lightest - replica->dp_assignments.begin();
   Assignment& assignment = assignments_[assignment_id] = {
       .request = request_id,
       .stage = request.stage,
       .replica = replica,
-      .input = std::make_unique<BufferLease>(replica, input_result_id(assignment_id),
+      .dp_rank = dp_rank,
+      .input = std::make_unique<BufferLease>(replica, input_result_id(assignment_id), dp_rank,
                                              &ReplicaHandle::input_bytes),
-      .output = std::make_unique<BufferLease>(replica, output_result_id(assignment_id),
+      .output = std::make_unique<BufferLease>(replica, output_result_id(assignment_id), dp_rank,
                                               &ReplicaHandle::output_bytes),
       .source = std::move(request.source)};
   request.assignment_id = assignment_id;
   ++replica->assignments;
+  ++*lightest;
   replica->newest_assignment = assignment_id;
   if (request.failed_attempts >= attempts_before_isolation)
     replica->exclusive_assignment = assignment_id;
@@ -97,14 +101,16 @@ void Router::open_assignment(int64_t request_id, const ReplicaPointer& replica) 
     start_assignment(assignment_id);
     return;
   }
-  assignment.pending_fetches = std::ssize(replica->ranks());
-  replica->fetch_input(assignment_id, assignment.source->result_refs());
+  assignment.pending_fetches = std::ssize(replica->ranks(dp_rank));
+  replica->fetch_input(assignment_id, dp_rank, assignment.source->result_refs());
 }
 
 void Router::start_assignment(int64_t assignment_id) {
   const RoutedRequest& request = requests_.at(assignments_.at(assignment_id).request);
-  ReplicaCommand command = {
-      .assignment_id = assignment_id, .metadata = request.metadata, .reports = request.reports};
+  ReplicaCommand command = {.assignment_id = assignment_id,
+                            .metadata = request.metadata,
+                            .reports = request.reports,
+                            .dp_rank = assignments_.at(assignment_id).dp_rank};
   if (request.stage > 0) {
     assignments_.at(assignment_id).replica->send(command);
     return;

@@ -10,15 +10,19 @@ constexpr Seconds heartbeat_interval{1};
 }  // namespace
 
 StageRuntime::StageRuntime(control::Worker& worker, control::Command& command,
-                           comm::ProcessGroup group)
-    : worker_(worker), command_(command), group_(std::move(group)) {}
+                           comm::ProcessGroup group, comm::ProcessGroup replicas)
+    : worker_(worker),
+      command_(command),
+      group_(std::move(group)),
+      replicas_(std::move(replicas)) {}
 
 std::vector<ReplicaCommand> StageRuntime::receive(bool is_busy) {
   stats_.busy_seconds += since_received_.seconds();
   if (!updates_.empty() || since_flush_.elapsed() >= heartbeat_interval) flush();
   Json commands = Json::array();
+  const bool waits = !is_busy && replicas_.rank() == 0;
   for (control::Message& message :
-       command_.receive_from_controller(is_busy ? Seconds(0) : heartbeat_interval)) {
+       command_.receive_from_controller(waits ? heartbeat_interval : Seconds(0))) {
     if (!message.tensors.empty()) {
       const ReplicaCommand command = message.body;
       worker_.store_result(input_result_id(command.assignment_id),
@@ -26,10 +30,14 @@ std::vector<ReplicaCommand> StageRuntime::receive(bool is_busy) {
     }
     commands.push_back(std::move(message.body));
   }
-  // Only the group's first worker hears from the router, so it shares the commands with the rest.
-  commands = std::move(group_.all_gather_json(std::move(commands)).front());
+  // Only the first worker hears from the router, so it shares the commands with the rest.
+  commands = std::move(replicas_.all_gather_json(std::move(commands)).front());
+  std::vector<ReplicaCommand> own = group_.all_gather_json(std::move(commands)).front();
+  std::erase_if(own, [&](const ReplicaCommand& command) {
+    return !command.cancels && command.dp_rank != replicas_.rank();
+  });
   since_received_ = {};
-  return commands;
+  return own;
 }
 
 control::StoredResult StageRuntime::take_input(int64_t assignment_id) {

@@ -10,8 +10,10 @@ namespace rollmesh::serve {
 // even a cancelled one. The loop stops when `receive` throws.
 class StageRuntime {
  public:
-  // Every worker of `group` must call `receive` together, and all get the same commands.
-  StageRuntime(control::Worker& worker, control::Command& command, comm::ProcessGroup group = {});
+  // Every worker of `group` must call `receive` together, and all get the same commands. So must
+  // the workers of `replicas`, the replica's dp ranks, and each gets only its own assignments.
+  StageRuntime(control::Worker& worker, control::Command& command, comm::ProcessGroup group = {},
+               comm::ProcessGroup replicas = {});
 
   // Sends the pending updates to the router, and returns its new commands. Unless `is_busy`, this
   // waits up to a second for the first command.
@@ -45,6 +47,7 @@ class StageRuntime {
   control::Worker& worker_;
   control::Command& command_;
   comm::ProcessGroup group_;
+  comm::ProcessGroup replicas_;
   std::vector<ReplicaUpdate> updates_;
   std::map<int64_t, Stopwatch> compute_timers_;
   ReplicaStats stats_;

@@ -74,9 +74,10 @@ void GradientAccumulator::add(const schema::Group& group) {
   std::vector<MicroBatch> complete = packer_.add(group.prompt, trained);
   // The newest micro-batches are held back, so that the gradient reduction has a final backward
   // pass to overlap with. With pp > 1 all are held back, so that the pipeline fills and drains only
-  // once. With sharded gradients all are held back too, since every pass then waits for the other
-  // replicas.
-  if (!complete.empty() && model_.parallel().pp() == 1 && !reducer_.reduces_every_pass()) {
+  // once. With sharded gradients or ep all are held back too, since every pass then waits for the
+  // other replicas.
+  if (!complete.empty() && model_.parallel().pp() == 1 && model_.parallel().ep.size() == 1 &&
+      !reducer_.reduces_every_pass()) {
     run_queued(false);
   }
   std::ranges::move(complete, std::back_inserter(queued_));
@@ -84,6 +85,9 @@ void GradientAccumulator::add(const schema::Group& group) {
 
 LossStats GradientAccumulator::finish() {
   std::ranges::move(packer_.flush(), std::back_inserter(queued_));
+  // A replica's experts get gradients from every pass of its ep group, so it must not reduce them
+  // before the group's last pass. Empty micro-batches keep it going until then.
+  queued_.resize(model_.parallel().max_over_ep(std::ssize(queued_)));
   run_queued(true);
   reducer_.finish();
   if (activations_)

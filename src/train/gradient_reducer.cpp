@@ -36,9 +36,9 @@ void GradientReducer::after_layer(int64_t layer) {
 }
 
 void GradientReducer::start_reduce(const model::Bucket& bucket) {
-  if (bucket.own.grad.is_set_to(bucket.grads)) return;  // with dp = 1, there is nothing to reduce
+  if (bucket.own.grad.is_set_to(bucket.grads)) return;  // no other replica holds these weights
   const model::Tensor sum = model_.kernels().empty(bucket.own.grad.sizes(), at::kFloat);
-  pending_.push_back({&bucket, sum, model_.parallel().dp.reduce_scatter(sum, bucket.grads)});
+  pending_.push_back({&bucket, sum, bucket.replicas->reduce_scatter(sum, bucket.grads)});
 }
 
 void GradientReducer::wait_for_pending(std::size_t keep) {

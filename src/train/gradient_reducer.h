@@ -7,6 +7,7 @@
 namespace rollmesh::train {
 
 // Reduce-scatters gradients over dp, so that each replica gets the sum for the slices that it owns.
+// The gradients of routed experts are reduced only among the replicas that hold those experts.
 // One layer's reduction overlaps with the backward pass of the next.
 class GradientReducer {
  public:

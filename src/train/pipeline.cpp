@@ -166,11 +166,7 @@ int64_t count_in_flight(const model::ParallelContext& parallel) {
 
 bool should_continue(const model::Model& model, bool has_more, bool in_step) {
   const model::ParallelContext& parallel = model.parallel();
-  constexpr std::uint64_t more_flag = 1;
-  constexpr std::uint64_t cancelled_flag = 2;
-  const std::uint64_t own =
-      (has_more ? more_flag : 0) | (parallel.is_cancelled() ? cancelled_flag : 0);
-  return (in_step ? parallel.dp.all_reduce_flags(own) : own) == more_flag;
+  return parallel.should_continue(has_more, in_step ? parallel.dp : parallel.ep);
 }
 
 void run_pipeline(const model::Model& model, const PipelineStage& stage) {

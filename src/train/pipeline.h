@@ -24,7 +24,8 @@ struct PipelineStage {
 int64_t count_in_flight(const model::ParallelContext& parallel);
 
 // Implements `PipelineStage::has_batch`. Returns `has_more`, or false once the command is
-// cancelled. With `in_step`, the dp replicas vote, and all continue while any has more.
+// cancelled. The replicas of an ep group vote, or with `in_step` all replicas do, and they continue
+// while any of them has more.
 bool should_continue(const model::Model& model, bool has_more, bool in_step);
 
 // Runs micro-batches through the pipeline stages until there are no more. All workers of a replica

@@ -25,7 +25,7 @@ void score_batches(const model::Model& model, const model::OutputHead& head,
   const auto forward = [&](int64_t index, Residuals residuals) {
     const MicroBatch& batch = batch_at(index);
     if (batch.forward.empty()) {
-      model.forward_for_backward({}, false);  // joins the other replicas' weight all-gathers
+      model.join_forward({});
       return residuals;
     }
     if (std::exchange(cache_slots, batch.prompt_cache_slots) != batch.prompt_cache_slots) {

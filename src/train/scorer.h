@@ -8,14 +8,15 @@ namespace rollmesh::train {
 using OnOutput = std::function<void(const TokenOrigin& origin, float output)>;
 
 // Runs micro-batches forward only. All workers of a replica must call this, and those of the last
-// stage call `on_output` for each target. If the weights are sharded over dp, every replica must
-// call it, even one that has no micro-batches.
+// stage call `on_output` for each target. All replicas of an ep group must call it, even one that
+// has no micro-batches, and so must all replicas if the weights are sharded over dp.
 void score_batches(const model::Model& model, const model::OutputHead& head,
                    const std::vector<MicroBatch>& batches, const OnOutput& on_output);
 
-// Returns the model's output for each token in the loss mask. All workers of a replica must call
-// this. Only those of the last stage get the result, which is incomplete if the command is
-// cancelled. `masks` holds the sampling masks that stayed on the device.
+// Returns the model's output for each token in the loss mask. All workers of an ep group must call
+// this, each replica with a group of its own, which may have no samples. Only those of the last
+// stage get the result, which is incomplete if the command is cancelled. `masks` holds the sampling
+// masks that stayed on the device.
 schema::Scores score(const model::Model& model, const schema::CallOptions& options,
                      const model::Distribution& distribution, const schema::Group& group,
                      const model::MaskStore* masks = nullptr);

@@ -61,6 +61,9 @@ class RandomModels {
     shape.tp = up_to(std::min(up_to(workers), schema::max_tp(model)));
     shape.pp = up_to(std::min(workers / shape.tp, model.layer_count()));
     shape.dp = up_to(workers / shape.tp / shape.pp);
+    shape.ep = std::min(shape.dp, schema::max_ep(model));
+    if (shape.ep > 1 && flip()) shape.ep = up_to(shape.ep);
+    while (shape.dp % shape.ep != 0) --shape.ep;
     placement.options.shard_weights = placement.options.shard_gradients = may_shard && flip();
     ranks.resize(workers);
     std::iota(ranks.begin(), ranks.end(), 0);

@@ -293,6 +293,29 @@ def test_a_decoding_step_with_tp_is_one_replay_and_one_wait(project, several_wor
     assert log.of("replay")[0].inside.of("collective")
 
 
+def test_split_experts_train_exactly_and_decode_from_graphs(project, several_workers, counters):
+    # The third replica has no prompt, and only runs its experts for the other two.
+    project.set_model("qwen3_moe", EXPERTS)
+    layout = "{workers: [0, 1, 2], ep: 3}"
+    core.open_devices(core.WorkerGroup(several_workers.pool), "cuda", "auto")
+    counters.reset()
+    placement = f"placement={{train: {layout}, generate: {layout}}}"
+    run = project.train(*SETTINGS, BFLOAT16, placement, on=several_workers)
+    log = counters.read()
+    assert_lean_decoding(log)
+    assert log.of("replay")[0].inside.of("collective")
+    assert run.metrics[0]["logprob_gap"] == 0
+    alone = train(
+        project,
+        several_workers,
+        BFLOAT16,
+        "placement.train={workers: [0]}",
+        "placement.generate={workers: [0]}",
+    )
+    assert run.samples == alone.samples
+    assert run.metrics[0]["grad_norm"] == pytest.approx(alone.metrics[0]["grad_norm"], rel=0.01)
+
+
 def test_decoding_reads_the_kv_cache_in_place(project, lone_worker, counters):
     # The cache is so large that nothing else has the size of one layer's keys.
     tokens, token_bytes = 1 << 14, 2 * SIZES["head_dim"] * 2

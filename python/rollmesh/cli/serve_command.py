@@ -54,6 +54,7 @@ def serve(
     ] = "",
     tp: Annotated[int, _count("Placement", "The tensor-parallel size.")] = 1,
     pp: Annotated[int, _count("Placement", "The pipeline-parallel size.")] = 1,
+    ep: Annotated[int, _count("Placement", "The expert-parallel size.")] = 1,
     device: Annotated[Device, _flag("Placement", "auto is the GPU if there is one.")] = "auto",
     dtype: Annotated[
         Dtype, _flag("Placement", "auto is whichever is faster on the device.")

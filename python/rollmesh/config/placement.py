@@ -34,6 +34,7 @@ class CallPlacement(Section):
     dp: WorkerCount | None = None
     tp: WorkerCount | None = None
     pp: WorkerCount | None = None
+    ep: WorkerCount | None = None
     micro_batch_tokens: Count | None = None
 
     @property
@@ -41,13 +42,22 @@ class CallPlacement(Section):
         return (self.tp or 1) * (self.pp or 1)
 
     @property
+    def least_workers(self) -> int:
+        return (self.dp or self.ep or 1) * self.replica_size
+
+    @property
     def ranks(self) -> list[int] | None:
         return self.workers or (list(range(self.dp * self.replica_size)) if self.dp else None)
 
     @model_validator(mode="after")
     def _has_a_worker_per_shard(self) -> Self:
-        needed = (self.dp or 1) * self.replica_size
-        sizes = f"dp {self.dp or 1}, tp {self.tp or 1} and pp {self.pp or 1} take {needed} workers"
+        if self.dp and self.ep and self.dp % self.ep:
+            raise ValueError(
+                f"a placement has dp {self.dp} and ep {self.ep}. ep splits the experts over "
+                "workers of dp, so make dp a multiple of it."
+            )
+        needed, dp = self.least_workers, self.dp or self.ep or 1
+        sizes = f"dp {dp}, tp {self.tp or 1} and pp {self.pp or 1} take {needed} workers"
         if needed > MAX_WORKERS:
             raise ValueError(f"a placement's {sizes}, but a run has at most {MAX_WORKERS}.")
         if self.workers and self.dp and len(self.workers) != needed:

@@ -112,7 +112,7 @@ def open_thread_worker() -> Iterator[Workers]:
 
 def _count_workers(settings: Settings, default: int) -> int:
     needs = [
-        1 + max(call.ranks) if call.ranks else call.replica_size
+        1 + max(call.ranks) if call.ranks else call.least_workers
         for _, call in settings.placement
         if call
     ]

@@ -277,7 +277,8 @@ class Job:
         for name, call in self.plan.calls.items() if count > 1 else ():
             shape = call.mesh.shape
             self.progress.say(
-                f"{name}: dp {shape.dp}, pp {shape.pp}, tp {shape.tp} on "
+                f"{name}: dp {shape.dp}, pp {shape.pp}, tp {shape.tp}"
+                + (f", ep {shape.ep} on " if shape.ep > 1 else " on ")
                 + (
                     "all workers"
                     if len(call.mesh.ranks) == count

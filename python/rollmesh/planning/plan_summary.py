@@ -54,14 +54,16 @@ def describe_plan(job: Job) -> dict[str, Any]:
 
 def write_table(plan: Mapping[str, Any]) -> str:
     """Returns the text that `rollmesh plan` prints: a row per call, then the predicted times."""
-    rows = [["call", "workers", "dp", "pp", "tp", "micro-batch", "also", "seconds", "peak GiB"]]
+    has_ep = any(layout.get("ep", 1) > 1 for layout in plan["placement"].values())
+    axes = ["dp", "pp", "tp", *["ep"] * has_ep]
+    rows = [["call", "workers", *axes, "micro-batch", "also", "seconds", "peak GiB"]]
     for name, call in plan["calls"].items():
         layout = plan["placement"][name.split()[0]]
         rows.append(
             [
                 name,
                 name_workers(layout["workers"]),
-                *(str(layout.get(key, "")) for key in ("dp", "pp", "tp", "micro_batch_tokens")),
+                *(str(layout.get(key, "")) for key in (*axes, "micro_batch_tokens")),
                 " ".join(key for key, value in layout.items() if value is True),
                 f"{call['seconds']:.3g}" if call["seconds"] else "-",
                 f"{call['peak_memory_gib']:.3g}",

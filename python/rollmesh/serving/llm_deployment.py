@@ -1,5 +1,6 @@
 """Serves a language model on the C++ engine, as one stage or as prefill and decode stages."""
 
+import math
 from collections.abc import Sequence
 
 import fastapi
@@ -15,7 +16,7 @@ from rollmesh.serving.engine_client import EngineClient
 from rollmesh.serving.http import BodyReader
 from rollmesh.serving.openai.request_builder import RequestBuilder
 from rollmesh.serving.openai.routes import add_text_routes
-from rollmesh.serving.options import ServerOptions
+from rollmesh.serving.options import ServerOptions, StageOptions
 
 _KV_TRANSFER_ROLES = {
     "model": core.KvTransferRole.none,
@@ -26,6 +27,10 @@ _DEFAULT_BATCH = {"cpu": 64, "cuda": 256}
 # The fraction of free memory that the KV cache may take. It is low on a CPU, whose memory other
 # programs need too.
 _KV_CACHE_FRACTION = {"cpu": 0.25, "cuda": 0.85}
+
+
+def _mesh_shape(stage: StageOptions) -> core.MeshShape:
+    return core.MeshShape(dp=stage.ep, pp=stage.pp, tp=stage.tp, ep=stage.ep)
 
 
 class LanguageModelDeployment:
@@ -90,14 +95,14 @@ class LanguageModelDeployment:
             tower = size_tower(self._pretrained, self._typical_image, 0, bfloat16=self._bfloat16)
             free_bytes = max(1, free_bytes - tower.device)
         for config in self.stage_options:
-            batch = config.batch or _DEFAULT_BATCH[devices.type]
+            batch = config.batch or _DEFAULT_BATCH[devices.type] * config.ep
             replica = core.ServingReplica(
                 model=self._pretrained.model,
                 adapters=[adapter.model for adapter in self._adapters],
-                shape=core.MeshShape(pp=config.pp, tp=config.tp),
+                shape=_mesh_shape(config),
                 bfloat16=self._bfloat16,
                 context=self._context,
-                batch=batch,
+                batch=math.ceil(batch / config.ep),
                 cache_share=_KV_CACHE_FRACTION[devices.type],
                 cache_tokens=self._options.cache_tokens,
             )
@@ -107,6 +112,7 @@ class LanguageModelDeployment:
                 devices.efficient_tokens,
                 devices.is_fused,
                 devices.head_chunk_tokens,
+                has_graphs=devices.kernels == "cuda",
             )
             self._call_options.append(call_options)
             self._transfer_bytes.append(transfer_bytes)
@@ -128,8 +134,7 @@ class LanguageModelDeployment:
         return f"{self._options.name} in {self._dtype}, with {cache:,} tokens of KV cache,"
 
     def load(self, pool: core.WorkerPool, stage: int, mesh: list[int]) -> core.StageProgram:
-        config = self.stage_options[stage]
-        shape = core.MeshShape(pp=config.pp, tp=config.tp)
+        shape = _mesh_shape(self.stage_options[stage])
         placement = core.Placement(core.DeviceMesh(mesh, shape), self._call_options[stage])
 
         def load_model(

@@ -10,7 +10,7 @@ from rollmesh.config.placement import MAX_WORKERS
 from rollmesh.config.recipe import Settings
 from rollmesh.errors import InputError, suggest
 
-_STAGE = re.compile(r"(\w+)=(\d{1,5})(?:-(\d{1,5}))?((?::(?:tp|pp|batch)=\d{1,5})*)", re.ASCII)
+_STAGE = re.compile(r"(\w+)=(\d{1,5})(?:-(\d{1,5}))?((?::(?:tp|pp|ep|batch)=\d{1,5})*)", re.ASCII)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,11 +22,12 @@ class StageOptions:
     max_replicas: int = 1
     tp: int = 1
     pp: int = 1
+    ep: int = 1
     batch: int | None = None
 
     @property
     def workers_per_replica(self) -> int:
-        return self.tp * self.pp
+        return self.ep * self.tp * self.pp
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +42,7 @@ class ServerOptions:
     stages: str
     tp: int
     pp: int
+    ep: int
     lora: Sequence[str]
     max_context: int | None
     cache_tokens: int | None
@@ -57,6 +59,10 @@ class ServerOptions:
     image_host: Sequence[str] = ()
     image_folder: Path | None = None
 
+    @property
+    def _sizes(self) -> dict[str, int]:
+        return {"tp": self.tp, "pp": self.pp, "ep": self.ep}
+
     def read_stages(self) -> dict[str, StageOptions]:
         """Parses `--stages`. A stage that the flag does not name is not in the result."""
         configs = {}
@@ -65,7 +71,7 @@ class ServerOptions:
             if not found:
                 raise InputError(
                     f"--stages has `{entry}`. Write name=replicas or name=least-most, and then any "
-                    "of :tp=N, :pp=N and :batch=N, as in prefill=1:tp=2,decode=1-4."
+                    "of :tp=N, :pp=N, :ep=N and :batch=N, as in prefill=1:tp=2,decode=1-4."
                 )
             name, min_replicas, max_replicas = found[1], int(found[2]), int(found[3] or found[2])
             sizes = {key: int(value) for key, value in re.findall(r"(\w+)=(\d+)", found[4])}
@@ -74,9 +80,7 @@ class ServerOptions:
                     f"--stages has `{entry}`. Name a stage once, with numbers from 1 up, and the "
                     "least number of replicas first."
                 )
-            configs[name] = StageOptions(
-                name, min_replicas, max_replicas, **{"tp": self.tp, "pp": self.pp} | sizes
-            )
+            configs[name] = StageOptions(name, min_replicas, max_replicas, **self._sizes | sizes)
         return configs
 
     def resolve_stages(self, names: Sequence[str]) -> list[StageOptions]:
@@ -87,7 +91,7 @@ class ServerOptions:
                 f"--stages names `{name}`, but the stages are {', '.join(names)}. "
                 f"{suggest(name, names)}"
             )
-        configs = [given.get(name, StageOptions(name, tp=self.tp, pp=self.pp)) for name in names]
+        configs = [given.get(name, StageOptions(name, **self._sizes)) for name in names]
         if (
             workers := sum(config.max_replicas * config.workers_per_replica for config in configs)
         ) > MAX_WORKERS:

@@ -39,8 +39,8 @@ class PipelineDeployment:
             or any(config.workers_per_replica > 1 for config in self.stage_options)
         ):
             raise InputError(
-                "tp, pp, --lora, --max-context and --cache-tokens are for language models. Remove "
-                "them."
+                "ep, tp, pp, --lora, --max-context and --cache-tokens are for language models. "
+                "Remove them."
             )
         self.preload = preload
         self.names = [options.name]

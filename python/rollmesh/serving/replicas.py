@@ -1,10 +1,10 @@
 """Loads a replica onto free workers whenever a stage has fewer than the router wants."""
 
 import dataclasses
-import itertools
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Literal
 
 from rollmesh._engine import core
 from rollmesh.errors import LostWorkerError, print_stderr
@@ -43,15 +43,17 @@ def list_slot_stages(deployment: Deployment) -> list[int]:
     ]
 
 
-def list_tp_groups(deployment: Deployment) -> list[range]:
-    """Returns the worker slots of each tensor-parallel group."""
-    sizes = [
-        config.tp
-        for config in deployment.stage_options
-        for _ in range(config.max_replicas * config.pp)
-    ]
-    ends = itertools.accumulate(sizes)
-    return [range(end - size, end) for size, end in zip(sizes, ends, strict=True)]
+def list_groups(deployment: Deployment, axis: Literal["tp", "ep"]) -> list[range]:
+    """Returns the worker slots of each tensor-parallel or expert-parallel group."""
+    groups: list[range] = []
+    first = 0
+    for config in deployment.stage_options:
+        size, stride = (config.tp, 1) if axis == "tp" else (config.ep, config.pp * config.tp)
+        end = first + config.max_replicas * config.workers_per_replica
+        for start in range(first, end, size * stride):
+            groups += (range(start + at, start + size * stride, stride) for at in range(stride))
+        first = end
+    return groups
 
 
 class ReplicaManager:

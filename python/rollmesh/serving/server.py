@@ -28,7 +28,7 @@ from rollmesh.serving.llm_deployment import LanguageModelDeployment
 from rollmesh.serving.metrics import ServerMetrics
 from rollmesh.serving.options import ServerOptions
 from rollmesh.serving.pipeline_deployment import PipelineDeployment, open_diffusers
-from rollmesh.serving.replicas import ReplicaManager, list_slot_stages, list_tp_groups
+from rollmesh.serving.replicas import ReplicaManager, list_groups, list_slot_stages
 from rollmesh.system.progress import Progress
 
 _DRAIN_SECONDS = 30
@@ -60,7 +60,8 @@ def serve(options: ServerOptions, launch_env: LaunchEnv | None) -> None:
         devices = core.open_devices(core.WorkerGroup(pool), settings.device, settings.kernels)
         if devices.warning:
             Progress().warn(devices.warning)
-        workers.require_own_gpus(list_tp_groups(deployment), "--tp, or tp in --stages,")
+        workers.require_own_gpus(list_groups(deployment, "tp"), "--tp, or tp in --stages,")
+        workers.require_own_gpus(list_groups(deployment, "ep"), "--ep, or ep in --stages,")
         service = stack.enter_context(
             contextlib.closing(
                 core.RouterService(

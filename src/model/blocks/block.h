@@ -73,6 +73,11 @@ class Block {
     return false;
   }
 
+  // Under ep, a replica calls these in place of `forward` and `backward` when others of its group
+  // have a pass and it has none. A block that exchanges rows with them must do its part here.
+  virtual void join_forward(const ForwardContext& /*context*/) const {}
+  virtual void join_backward() const {}
+
  protected:
   [[nodiscard]] const kernels::Kernels& kernels() const { return context_.kernels; }
 

@@ -14,12 +14,14 @@ Experts::Experts(const schema::BlockKind& spec, const ModuleContext& context)
       router_(spec_.router, spec_.top_k, context),
       norms_(spec_.input_norm, spec_.output_norm, context),
       bank_(spec_, context) {
+  if (context.ep_group != nullptr) exchange_.emplace(spec_, context, bank_);
   if (spec_.shared) shared_.emplace(*spec_.shared, context);
 }
 
 std::vector<Tensor> Experts::run_routed(const Tensor& x, const kernels::Routes& routes,
                                         const ForwardContext& context, Tensor& expanded) const {
-  const ServedAdapters served = {context.adapted, context.adapted_rows};
+  if (exchange_) return exchange_->forward(x, routes.choices, context);
+  const ServedAdapters served = {context.adapted, context.adapted_rows, spec_.top_k};
   const kernels::ExpertGroups groups = bank_.group(routes.choices);
   const Tensor rows = bank_.expand(x, groups, served);
   expanded = rows.view({x.size(0), -1});
@@ -29,6 +31,7 @@ std::vector<Tensor> Experts::run_routed(const Tensor& x, const kernels::Routes& 
 ExpertBank::Grads Experts::routed_backward(const Tensor& dy, const Tensor& x,
                                            const kernels::Routes& routes,
                                            const Tensor& expanded) const {
+  if (exchange_) return exchange_->backward(dy, x, routes);
   return bank_.backward(dy, x, expanded.view({routes.choices.numel(), -1}),
                         bank_.group(routes.choices), routes.weights);
 }

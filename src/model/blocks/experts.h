@@ -1,7 +1,7 @@
 #pragma once
 
 #include "model/blocks/block.h"
-#include "model/modules/expert_bank.h"
+#include "model/modules/expert_exchange.h"
 #include "model/modules/shared_expert.h"
 
 namespace rollmesh::model {
@@ -19,9 +19,15 @@ class Experts final : public Block {
   [[nodiscard]] Tensor backward(const Tensor& dy, const Tensor& x, const ForwardContext& context,
                                 const BlockActivations& activations,
                                 const BlockState& state_grads) const override;
+  void join_forward(const ForwardContext& context) const override {
+    if (exchange_) std::ignore = exchange_->forward({}, {}, context);
+  }
+  void join_backward() const override {
+    if (exchange_) std::ignore = exchange_->backward({}, {}, {});
+  }
 
  private:
-  // Returns the terms of `ExpertBank::contract`, and stores the activation `expanded`.
+  // Returns the terms of `ExpertBank::contract`, and without ep stores the activation `expanded`.
   [[nodiscard]] std::vector<Tensor> run_routed(const Tensor& x, const kernels::Routes& routes,
                                                const ForwardContext& context,
                                                Tensor& expanded) const;
@@ -41,6 +47,7 @@ class Experts final : public Block {
   Router router_;
   BranchNorms norms_;
   ExpertBank bank_;
+  std::optional<ExpertExchange> exchange_;  // only under ep
   std::optional<SharedExpert> shared_;
 };
 

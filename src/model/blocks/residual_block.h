@@ -36,6 +36,8 @@ class ResidualBlock {
                                 const BlockState& state_grads) const;
   // Completes activations that were read from the activation cache, and writes the tokens' state.
   void restore(const ForwardContext& context, BlockActivations& activations) const;
+  void join_forward(const ForwardContext& context) const { block_->join_forward(context); }
+  void join_backward() const { block_->join_backward(); }
   // Frees the tensors that the backward pass does not read.
   void drop_unsaved(BlockActivations& activations) const;
 

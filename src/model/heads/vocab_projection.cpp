@@ -81,7 +81,7 @@ Tensor VocabProjection::all_gather_rows(const Tensor& own, int64_t rows) const {
 }
 
 Tensor sequence_logits(const Model& model, const std::vector<int64_t>& ids) {
-  TORCH_CHECK(model.shard().tp.size == 1, "the model must be whole");
+  TORCH_CHECK(model.shard().tp.size == 1 && model.shard().ep.size == 1, "the model must be whole");
   const Range all = {0, std::ssize(ids)};
   // The batch has one segment, whose queries and KV cache slots are both all of the tokens.
   const ForwardContext context = model.make_context({ids, {{all, {all}}}});

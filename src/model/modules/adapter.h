@@ -14,7 +14,8 @@ namespace rollmesh::model {
 class Adapter {
  public:
   Adapter(const schema::ModelSpec& spec, const schema::Shard& shard, const ModuleContext& context)
-      : embedding_tokens_(spec, spec.architecture->embedding, context),
+      : adapts_experts_(spec.lora.adapts_experts),
+        embedding_tokens_(spec, spec.architecture->embedding, context),
         head_tokens_(spec, spec.head_module(), context) {
     for (const schema::BlockSpec* block : schema::list_blocks(spec, shard)) {
       for (const schema::LinearSpec& linear : block->linears())
@@ -31,10 +32,12 @@ class Adapter {
   [[nodiscard]] const kernels::ExpertWeights& expert_weights(const std::string& module) const {
     return experts_.at(module);
   }
+  [[nodiscard]] bool adapts_experts() const { return adapts_experts_; }
   [[nodiscard]] const TrainableTokens& embedding_tokens() const { return embedding_tokens_; }
   [[nodiscard]] const TrainableTokens& head_tokens() const { return head_tokens_; }
 
  private:
+  bool adapts_experts_;
   TrainableTokens embedding_tokens_;
   TrainableTokens head_tokens_;
   std::unordered_map<std::string, Lora> loras_;

@@ -59,7 +59,6 @@ ExpertBank::Projection::Projection(const schema::LinearSpec& spec, const ModuleC
 
 ExpertBank::ExpertBank(const schema::ExpertsSpec& spec, const ModuleContext& context)
     : kernels_(context.kernels),
-      slots_(spec.top_k),
       up_(spec.up_linear(), context),
       down_(spec.down_linear(), context),
       activation_(make_expert_activation(spec)),
@@ -85,7 +84,7 @@ void ExpertBank::add_served(const Projection& projection, const Tensor& x, const
     if (lora.rank() == 0) continue;
     const Tensor rows = served.device_rows.defined() ? served.device_rows[index]
                                                      : kernels_.upload_ranges({&own_rows, 1})[0];
-    const Tensor places = at::arange(groups.choices() / slots_, rows.options()) - rows[0];
+    const Tensor places = at::arange(groups.choices() / served.slots, rows.options()) - rows[0];
     const Tensor low_rank = kernels_.grouped_linear(x, groups, {lora.lora_a}).mul_(lora.lora_scale);
     low_rank.view({places.size(0), -1})
         .masked_fill_(places.lt(0).logical_or(places.ge(rows[1])).unsqueeze(1), 0);

@@ -11,6 +11,7 @@ namespace rollmesh::model {
 struct ServedAdapters {
   std::span<const AdaptedRows> adapted = {};
   Tensor device_rows = {};
+  int64_t slots = 1;  // the number of choices that each of those rows has
 };
 
 // This rank's part of a linear layer that each expert has, with any LoRA factors.
@@ -61,7 +62,6 @@ class ExpertBank {
                   const kernels::ExpertGroups& groups, const ServedAdapters& served) const;
 
   const kernels::Kernels& kernels_;
-  int64_t slots_;
   Projection up_;
   Projection down_;
   kernels::ActivationOptions activation_;

@@ -24,6 +24,8 @@ struct ModuleContext {
   std::function<kernels::Parameter(const std::string& module, schema::ParamKind kind)> find_param;
   bool bfloat16 = false;              // whether the matrices are stored in bfloat16
   ExpertLoad* expert_load = nullptr;  // if not null, backward passes count their routes in it
+  // The replicas among which the routed experts are divided, or null if this one has them all.
+  const comm::ProcessGroup* ep_group = nullptr;
 
   [[nodiscard]] kernels::WeightAndBias find_weight_and_bias(const std::string& module) const {
     return {find_param(module, schema::ParamKind::weight),

@@ -31,40 +31,39 @@ Tensor Weights::allocate(int64_t size, at::ScalarType dtype) const {
 }
 
 void Weights::allocate_buffers() {
-  std::array<Tensor, 2> shared_values;
-  std::array<Tensor, 2> shared_grads;
+  using SharedTensors = std::map<std::pair<bool, int64_t>, Tensor>;  // by `is_expert` and parity
+  SharedTensors shared_values;
+  SharedTensors shared_grads;
   for (const schema::FlatBuffer& buffer : layout_.buffers()) {
-    const auto make = [&](bool is_shared, std::array<Tensor, 2>& shared, at::ScalarType dtype) {
+    const auto make = [&](bool is_shared, SharedTensors& shared, at::ScalarType dtype) {
       if (!is_shared) return allocate(buffer.size, dtype);
-      const int64_t parity = buffer.layer % 2;
-      Tensor& tensor = shared.at(parity);
+      Tensor& tensor = shared[{buffer.is_expert, buffer.layer % 2}];
       if (!tensor.defined())
-        tensor = allocate(schema::rotating_buffer_size(layout_.buffers(), parity), dtype);
+        tensor = allocate(schema::rotating_buffer_size(layout_.buffers(), buffer), dtype);
       return rows_of(tensor, {0, buffer.size});
     };
     kernels::Parameter& whole = buffers_.emplace_back();
-    whole.value = make(is_gathered(buffer.layer), shared_values,
+    whole.value = make(is_gathered(buffer), shared_values,
                        storage_.bfloat16 && !buffer.is_float32 ? at::kBFloat16 : at::kFloat);
-    if (storage_.trainable)
-      whole.grad = make(shares_grad_buffer(buffer.layer), shared_grads, at::kFloat);
+    if (storage_.trainable) whole.grad = make(shares_grad_buffer(buffer), shared_grads, at::kFloat);
   }
 }
 
 void Weights::allocate_buckets() {
   for (const schema::BufferRange& bucket : layout_.buckets()) {
-    const int64_t layer = layout_.buffers()[bucket.buffer].layer;
+    const schema::FlatBuffer& buffer = layout_.buffers()[bucket.buffer];
     const kernels::Parameter& whole = buffers_[bucket.buffer];
     const Range range = layout_.owned_range(bucket, parallel_.dp.rank());
-    kernels::Parameter own = {.value = is_gathered(layer)
+    kernels::Parameter own = {.value = is_gathered(buffer)
                                            ? allocate(range.size, whole.value.scalar_type())
                                            : rows_of(whole.value, range)};
     if (storage_.trainable) {
       own.master = own.value.scalar_type() == at::kFloat ? own.value : allocate(range.size);
-      own.grad = shares_grad_buffer(layer) ? allocate(range.size) : rows_of(whole.grad, range);
+      own.grad = shares_grad_buffer(buffer) ? allocate(range.size) : rows_of(whole.grad, range);
     }
-    buckets_.push_back({layer, rows_of(whole.value, bucket.values),
-                        rows_of(whole.grad, bucket.values), own,
-                        layout_.buffers()[bucket.buffer].is_frozen});
+    buckets_.push_back({buffer.layer, rows_of(whole.value, bucket.values),
+                        rows_of(whole.grad, bucket.values), own, buffer.is_frozen,
+                        buffer.is_expert ? &parallel_.expert_dp : &parallel_.dp});
   }
 }
 
@@ -111,15 +110,17 @@ std::vector<Tensor> Weights::distinct_grads() const {
 void Weights::start_gathering(int64_t layer) const {
   GatherBuffer& buffer = gather_buffers_.at(layer % 2);
   if (std::exchange(buffer.layer, layer) == layer) return;
-  for (const Bucket& bucket : buckets_) {
-    if (bucket.layer != layer) continue;
-    bucket.values.view({parallel_.dp.size(), -1})[parallel_.dp.rank()].copy_(bucket.own.value);
-    buffer.pending.push_back(parallel_.dp.all_gather(bucket.values));
+  for (std::size_t index = 0; index < buckets_.size(); ++index) {
+    const Bucket& bucket = buckets_[index];
+    if (bucket.layer != layer || !is_gathered(buffer_of(index))) continue;
+    const comm::ProcessGroup& replicas = *bucket.replicas;
+    bucket.values.view({replicas.size(), -1})[replicas.rank()].copy_(bucket.own.value);
+    buffer.pending.push_back(replicas.all_gather(bucket.values));
   }
 }
 
 void Weights::gather_layer(int64_t layer, int64_t next) const {
-  if (!is_gathered(layer)) return;
+  if (!storage_.shard_weights) return;
   start_gathering(layer);
   if (next >= 0 && next < layers_) start_gathering(next);
   for (const auto& wait : std::exchange(gather_buffers_.at(layer % 2).pending, {})) wait();
@@ -128,7 +129,10 @@ void Weights::gather_layer(int64_t layer, int64_t next) const {
 void Weights::sum_replicated_grads(int64_t layer) const {
   for (std::size_t index = 0; index < buffers_.size(); ++index) {
     const schema::FlatBuffer& buffer = layout_.buffers()[index];
-    if (buffer.layer != layer || buffer.replicated.empty()) continue;
+    // A buffer that ZeRO-2 leaves alone adds up gradients over all passes, so it is summed once,
+    // last.
+    const bool waits = storage_.shard_gradients && !shares_grad_buffer(buffer);
+    if ((waits ? schema::no_layer : buffer.layer) != layer || buffer.replicated.empty()) continue;
     const Tensor& grads = buffers_[index].grad;
     Tensor sum = kernels_.empty({buffer.sum_size}, at::kFloat).zero_();
     for (const auto& [in_buffer, in_sum] : buffer.replicated)
@@ -146,8 +150,8 @@ void Weights::update(const std::function<void(std::size_t bucket)>& change) {
   comm::ProcessGroup::Wait previous = [] {};
   for (std::size_t index = 0; index < buckets_.size(); ++index) {
     change(index);
-    if (is_gathered(buckets_[index].layer)) continue;
-    std::exchange(previous, parallel_.dp.all_gather(buckets_[index].values))();
+    if (is_gathered(buffer_of(index))) continue;
+    std::exchange(previous, buckets_[index].replicas->all_gather(buckets_[index].values))();
   }
   previous();
   version_ = version + 1;

@@ -29,6 +29,7 @@ struct Bucket {
   Tensor grads;            // this replica's backward passes add to these
   kernels::Parameter own;  // the slice that this replica updates, with its master weights
   bool is_frozen = false;  // see `schema::ParamSpec::is_buffer`
+  const comm::ProcessGroup* replicas = nullptr;  // those that own a slice each
 };
 
 // The version of weights that are being loaded or updated, and so must not be used.
@@ -86,11 +87,14 @@ class Weights {
   [[nodiscard]] Tensor allocate(int64_t size, at::ScalarType dtype = at::kFloat) const;
   void allocate_buffers();
   void allocate_buckets();
-  [[nodiscard]] bool is_gathered(int64_t layer) const {
-    return storage_.shard_weights && layer != schema::no_layer;
+  [[nodiscard]] bool is_gathered(const schema::FlatBuffer& buffer) const {
+    return storage_.shard_weights && buffer.takes_turns(layout_.replicas(buffer));
   }
-  [[nodiscard]] bool shares_grad_buffer(int64_t layer) const {
-    return storage_.shard_gradients && layer != schema::no_layer;
+  [[nodiscard]] bool shares_grad_buffer(const schema::FlatBuffer& buffer) const {
+    return storage_.shard_gradients && buffer.takes_turns(layout_.replicas(buffer));
+  }
+  [[nodiscard]] const schema::FlatBuffer& buffer_of(std::size_t bucket) const {
+    return layout_.buffers()[layout_.buckets()[bucket].buffer];
   }
   void start_gathering(int64_t layer) const;
 

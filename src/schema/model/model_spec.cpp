@@ -126,6 +126,17 @@ bool has_sequence_state(const ModelSpec& model) {
   });
 }
 
+int64_t max_ep(const ModelSpec& model) {
+  std::optional<int64_t> fewest;
+  for (const LayerSpec& layer : model.layers()) {
+    for (const BlockSpec& block : layer.blocks) {
+      if (const auto* spec = std::get_if<ExpertsSpec>(&block.kind))
+        fewest = std::min(fewest.value_or(spec->experts), spec->experts);
+    }
+  }
+  return fewest.value_or(1);
+}
+
 ModelSpec with_scalar_head(ModelSpec model) {
   model.scalar_head = true;
   model.lora.head_tokens.clear();

@@ -55,6 +55,8 @@ std::vector<ParamSpec> list_params(const ModelSpec& model, Range layers);
 int64_t max_tp(const ModelSpec& model);
 // Whether any block is recurrent, and so keeps a state for each sequence.
 bool has_sequence_state(const ModelSpec& model);
+// The most replicas among which the model's routed experts can be divided, or 1 if it has none.
+int64_t max_ep(const ModelSpec& model);
 
 ModelSpec with_scalar_head(ModelSpec model);
 ModelSpec with_lora(ModelSpec model, int64_t rank, double alpha, bool adapts_experts = true);

@@ -15,6 +15,8 @@ struct AxisExtent {
 };
 
 AxisExtent find_extent(const MeshShape& shape, Axis wanted) {
+  if (wanted == Axis::ep) return {shape.ep, shape.replica_workers()};
+  if (wanted == Axis::expert_dp) return {shape.dp / shape.ep, shape.ep * shape.replica_workers()};
   AxisExtent extent = {.stride = shape.workers()};
   for (const MeshAxis& axis : mesh_axes) {
     extent = {shape.*axis.size, extent.stride / shape.*axis.size};
@@ -40,8 +42,8 @@ int64_t MeshShape::workers() const {
 }
 
 bool DeviceMesh::is_valid() const {
-  return !ranks.empty() && std::ssize(ranks) == shape.workers() &&
-         std::set(ranks.begin(), ranks.end()).size() == ranks.size();
+  return !ranks.empty() && std::ssize(ranks) == shape.workers() && shape.ep > 0 &&
+         shape.dp % shape.ep == 0 && std::set(ranks.begin(), ranks.end()).size() == ranks.size();
 }
 
 bool DeviceMesh::has(int64_t worker) const {
@@ -67,7 +69,7 @@ DeviceMesh DeviceMesh::replica(int64_t index) const {
   if (index < 0 || index >= shape.dp) throw std::out_of_range("the mesh has no such replica");
   const auto first = ranks.begin() + (index * shape.replica_workers());
   DeviceMesh part = {{first, first + shape.replica_workers()}, shape};
-  part.shape.dp = 1;
+  part.shape.dp = part.shape.ep = 1;
   return part;
 }
 

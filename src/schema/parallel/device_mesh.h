@@ -7,17 +7,20 @@
 
 namespace rollmesh::schema {
 
-// Data, pipeline and tensor parallelism.
-enum class Axis { dp, pp, tp };
+// Data, pipeline and tensor parallelism, and the two axes into which expert parallelism divides dp.
+// Consecutive replicas along `ep` hold different experts, and those along `expert_dp` the same
+// ones.
+enum class Axis { dp, pp, tp, ep, expert_dp };
 
 // The number of workers along each axis of a mesh.
 struct MeshShape {
   int64_t dp = 1;
   int64_t pp = 1;
   int64_t tp = 1;
+  int64_t ep = 1;  // divides dp, and adds no workers
 
   [[nodiscard]] int64_t workers() const;
-  // The number of workers that hold one copy of the model between them.
+  // The number of workers that hold one copy of the model between them, apart from its experts.
   [[nodiscard]] int64_t replica_workers() const { return workers() / dp; }
   bool operator==(const MeshShape&) const = default;
 };
@@ -28,9 +31,9 @@ struct MeshAxis {
   int64_t MeshShape::* size;
 };
 
-// Every axis, from the outermost to the innermost. Neighbouring ranks differ along the innermost
-// axis, tp, which communicates most. Code that is not about one particular axis iterates over this
-// table.
+// Every axis that adds workers, from the outermost to the innermost. Neighbouring ranks differ
+// along the innermost axis, tp, which communicates most. Code that is not about one particular axis
+// iterates over this table.
 inline constexpr std::array mesh_axes = {MeshAxis{Axis::dp, "dp", &MeshShape::dp},
                                          MeshAxis{Axis::pp, "pp", &MeshShape::pp},
                                          MeshAxis{Axis::tp, "tp", &MeshShape::tp}};
@@ -48,7 +51,7 @@ struct DeviceMesh {
   std::vector<int64_t> ranks = {0};  // in row-major order
   MeshShape shape;
 
-  // Whether the ranks are distinct and fill the shape exactly.
+  // Whether the ranks are distinct and fill the shape exactly, and ep divides dp.
   [[nodiscard]] bool is_valid() const;
   [[nodiscard]] bool has(int64_t worker) const;
   [[nodiscard]] Coordinate coordinate(int64_t worker, Axis axis) const;

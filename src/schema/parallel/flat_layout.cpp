@@ -1,6 +1,7 @@
 #include "schema/parallel/flat_layout.h"
 
 #include <algorithm>
+#include <ranges>
 
 namespace rollmesh::schema {
 namespace {
@@ -22,15 +23,18 @@ std::vector<Rect> cover_values(const Rect& rect, Range values) {
   return parts;
 }
 
+// Returns `list(layout, replica)` for each worker of the mesh. Each distinct shard is laid out
+// once.
+template <class List>
 std::vector<ParamSlices> list_slices(const ModelSpec& model, const DeviceMesh& mesh,
-                                     bool only_owned) {
+                                     int64_t replicas, const List& list) {
   const std::vector<ParamSpec> params = list_params(model);
-  const int64_t shards = mesh.shape.replica_workers();
+  const int64_t shards = mesh.shape.ep * mesh.shape.replica_workers();
   std::vector<ParamSlices> slices(mesh.ranks.size());
-  for (int64_t index = 0; index < shards; ++index) {
-    const FlatLayout layout(params, find_shard(model, mesh, mesh.ranks[index]), mesh.shape.dp);
-    for (int64_t replica = 0; replica < mesh.shape.dp; ++replica)
-      slices[(replica * shards) + index] = only_owned ? layout.owned(replica) : layout.whole();
+  for (int64_t first = 0; first < shards; ++first) {
+    const FlatLayout layout(params, find_shard(model, mesh, mesh.ranks[first]), replicas);
+    for (int64_t slot = first; slot < std::ssize(slices); slot += shards)
+      slices[slot] = list(layout, slot / mesh.shape.replica_workers());
   }
   return slices;
 }
@@ -38,19 +42,25 @@ std::vector<ParamSlices> list_slices(const ModelSpec& model, const DeviceMesh& m
 }  // namespace
 
 FlatLayout::FlatLayout(const std::vector<ParamSpec>& params, const Shard& shard, int64_t replicas)
-    : replicas_(replicas) {
+    : replicas_(replicas), ep_(shard.ep.size) {
   for (int64_t layer = 0; layer < shard.layers.size; ++layer) buffers_.push_back({.layer = layer});
   buffers_.insert(buffers_.end(),
                   {{}, {.is_float32 = true}, {.is_float32 = true, .is_frozen = true}});
+  if (ep_ > 1) {
+    for (int64_t layer = 0; layer < shard.layers.size; ++layer)
+      buffers_.push_back({.layer = layer, .is_expert = true});
+    buffers_.push_back({.is_float32 = true, .is_expert = true});
+  }
   for (int64_t index = 0; index < std::ssize(params); ++index) {
     if (shard.has(params[index].site)) add_param(params[index], index, shard);
   }
-  const int64_t unit = replicas * alignment;
   for (int64_t buffer = 0; buffer < std::ssize(buffers_); ++buffer) {
+    const int64_t parts = this->replicas(buffers_[buffer]);
+    const int64_t unit = parts * alignment;
     int64_t& size = buffers_[buffer].size;
     size = round_up(size, unit);
     // With one replica, a buffer is a single bucket, or none if it is empty.
-    const int64_t count = ceil_div(size, replicas == 1 ? size + 1 : bucket_values);
+    const int64_t count = ceil_div(size, parts == 1 ? size + 1 : bucket_values);
     for (int64_t index = 0; index < count; ++index) {
       buckets_.push_back({buffer, split_evenly(size, count, index, unit)});
     }
@@ -58,13 +68,15 @@ FlatLayout::FlatLayout(const std::vector<ParamSpec>& params, const Shard& shard,
 }
 
 void FlatLayout::add_param(const ParamSpec& param, int64_t index, const Shard& shard) {
-  const std::vector<HeldRect> held = split_param(param, shard.tp);
+  const std::vector<HeldRect> held = split_param(param, shard.tp, shard.ep);
   if (held.empty()) return;
   const bool is_matrix = param.shape.size() == 2;
   int64_t buffer_index =
       param.site.layer == no_layer ? shard.layers.size : param.site.layer - shard.layers.first;
   if (!is_matrix || param.keeps_float32) buffer_index = shard.layers.size + 1;
   if (param.is_buffer) buffer_index = shard.layers.size + 2;
+  if (param.experts > 0 && ep_ > 1)
+    buffer_index = shard.layers.size + 3 + std::min(buffer_index, shard.layers.size);
   FlatBuffer& buffer = buffers_[buffer_index];
   const int64_t width = held.front().rect.columns.size;
 
@@ -89,15 +101,21 @@ std::optional<LocalParam> FlatLayout::find(const std::string& module, ParamKind 
 }
 
 Range FlatLayout::owned_range(const BufferRange& bucket, int64_t replica) const {
-  const int64_t size = bucket.values.size / replicas_;
-  return {bucket.values.first + (replica * size), size};
+  const FlatBuffer& buffer = buffers_[bucket.buffer];
+  const int64_t size = bucket.values.size / replicas(buffer);
+  return {bucket.values.first + ((buffer.is_expert ? replica / ep_ : replica) * size), size};
 }
 
 ParamSlices FlatLayout::owned(int64_t replica) const {
   ParamSlices slices;
   for (const ParamSlice& slice : whole_) {
-    for (const BufferRange& bucket :
-         std::ranges::equal_range(buckets_, slice.tensor, {}, &BufferRange::buffer)) {
+    // A layer of experts has hundreds of slices and of buckets, so those that overlap are searched
+    // for.
+    const auto buckets = std::ranges::equal_range(buckets_, slice.tensor, {}, &BufferRange::buffer);
+    const auto first = std::ranges::upper_bound(
+        buckets, slice.offset, {}, [](const BufferRange& bucket) { return bucket.values.end(); });
+    for (const BufferRange& bucket : std::ranges::subrange(first, buckets.end())) {
+      if (bucket.values.first >= slice.offset + slice.rect.size()) break;
       const Range own = owned_range(bucket, replica);
       const Range values = intersect(own, {slice.offset, slice.rect.size()});
       for (const Rect& rect :
@@ -112,18 +130,34 @@ ParamSlices FlatLayout::owned(int64_t replica) const {
 }
 
 std::vector<ParamSlices> list_owned(const ModelSpec& model, const Placement& placement) {
-  return list_slices(model, placement.mesh, true);
+  return list_slices(
+      model, placement.mesh, placement.mesh.shape.dp,
+      [](const FlatLayout& layout, int64_t replica) { return layout.owned(replica); });
 }
 
 std::vector<ParamSlices> list_resident(const ModelSpec& model, const Placement& placement) {
-  return list_slices(model, placement.mesh, placement.options.shard_weights);
+  if (placement.options.shard_weights) return list_owned(model, placement);
+  return list_slices(model, placement.mesh, 1,
+                     [](const FlatLayout& layout, int64_t) { return layout.whole(); });
 }
 
-int64_t rotating_buffer_size(const std::vector<FlatBuffer>& buffers, int64_t parity) {
+std::vector<ParamSlices> list_unsharded(const ModelSpec& model, const DeviceMesh& mesh) {
+  return list_slices(model, mesh, 1, [&](const FlatLayout& layout, int64_t replica) {
+    ParamSlices slices = layout.owned(0);
+    for (ParamSlice& slice : slices) {
+      const bool is_expert = layout.buffers()[layout.buckets()[slice.tensor].buffer].is_expert;
+      slice.is_copy |= replica >= (is_expert ? mesh.shape.ep : 1);
+    }
+    return slices;
+  });
+}
+
+int64_t rotating_buffer_size(const std::vector<FlatBuffer>& buffers, const FlatBuffer& buffer) {
   int64_t largest = 0;
-  for (const FlatBuffer& buffer : buffers) {
-    if (buffer.layer != no_layer && buffer.layer % 2 == parity)
-      largest = std::max(largest, buffer.size);
+  for (const FlatBuffer& other : buffers) {
+    if (other.layer != no_layer && other.layer % 2 == buffer.layer % 2 &&
+        other.is_expert == buffer.is_expert)
+      largest = std::max(largest, other.size);
   }
   return largest;
 }

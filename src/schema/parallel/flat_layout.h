@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <vector>
@@ -17,15 +18,23 @@ struct ReplicatedRange {
 };
 
 // Weights that lie end to end in one flat tensor. A shard has one buffer for each layer's matrices,
-// then one for its other matrices, one for everything that stays in float32, and last one for the
-// vectors that never train.
+// then one for its other matrices, one for everything that stays in float32, and one for the
+// vectors that never train. With ep above 1, the routed experts follow in buffers of their own: one
+// for each layer, and one for float32.
 struct FlatBuffer {
   int64_t layer = no_layer;  // counted from the shard's first layer
   bool is_float32 = false;   // whether it stays in float32 in a bfloat16 model
   bool is_frozen = false;    // see `ParamSpec::is_buffer`
+  bool is_expert = false;    // whether it is sharded over `Axis::expert_dp`, and not over dp
   int64_t size = 0;
   std::vector<ReplicatedRange> replicated;
   int64_t sum_size = 0;  // the size of the tensor in which `replicated` is all-reduced
+
+  // Whether ZeRO's stages 2 and 3 apply to the buffer, if it is sharded over `replicas`. Experts
+  // that only one replica holds would gain nothing from them.
+  [[nodiscard]] bool takes_turns(int64_t replicas) const {
+    return layer != no_layer && (!is_expert || replicas > 1);
+  }
 };
 
 // Consecutive values of a buffer.
@@ -46,12 +55,18 @@ struct LocalParam {
 class FlatLayout {
  public:
   // `params` must include all of the shard's weights. `ParamSlice::param` is an index into it.
+  // `replicas` is dp, or 1 for weights that are not sharded.
   FlatLayout(const std::vector<ParamSpec>& params, const Shard& shard, int64_t replicas);
 
   [[nodiscard]] const std::vector<FlatBuffer>& buffers() const { return buffers_; }
   [[nodiscard]] const std::vector<BufferRange>& buckets() const { return buckets_; }
   // Returns the shard's part of a weight, or nothing if it holds no part of it.
   [[nodiscard]] std::optional<LocalParam> find(const std::string& module, ParamKind kind) const;
+
+  // The number of replicas that a buffer is sharded over.
+  [[nodiscard]] int64_t replicas(const FlatBuffer& buffer) const {
+    return buffer.is_expert ? std::max<int64_t>(1, replicas_ / ep_) : replicas_;
+  }
 
   // All of the shard's values. Each slice's `tensor` is the index of a buffer.
   [[nodiscard]] const ParamSlices& whole() const { return whole_; }
@@ -65,6 +80,7 @@ class FlatLayout {
   void add_param(const ParamSpec& param, int64_t index, const Shard& shard);
 
   int64_t replicas_;
+  int64_t ep_;
   std::vector<FlatBuffer> buffers_;
   std::vector<BufferRange> buckets_;
   std::map<std::pair<std::string, ParamKind>, LocalParam> locals_;
@@ -79,10 +95,13 @@ std::vector<ParamSlices> list_owned(const ModelSpec& model, const Placement& pla
 // Lists, for each worker of the mesh in order, the values that the worker holds between passes.
 // Those are its whole shard, or with `shard_weights` only the values that it owns.
 std::vector<ParamSlices> list_resident(const ModelSpec& model, const Placement& placement);
+// The same as `list_owned`, for a copy of the weights that is not sharded over dp. Every worker
+// then owns its whole shard, and values that an earlier replica holds too are marked `is_copy`.
+std::vector<ParamSlices> list_unsharded(const ModelSpec& model, const DeviceMesh& mesh);
 
-// The size of the largest buffer among the even layers (`parity` 0) or the odd layers (1). When
-// weights or gradients are sharded, the layers of each parity take turns in one tensor of that
-// size.
-int64_t rotating_buffer_size(const std::vector<FlatBuffer>& buffers, int64_t parity);
+// The size of the largest buffer that takes turns with a layer's `buffer`, itself included. When
+// weights or gradients are sharded, the even layers share one tensor of that size and the odd
+// layers another. The experts' buffers share two more.
+int64_t rotating_buffer_size(const std::vector<FlatBuffer>& buffers, const FlatBuffer& buffer);
 
 }  // namespace rollmesh::schema

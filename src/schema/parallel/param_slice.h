@@ -27,7 +27,7 @@ struct ParamSlice {
   int64_t tensor = 0;    // an index into the worker's flat tensors
   int64_t offset = 0;    // of the rectangle's first value in that tensor
   int64_t stride = 0;    // from one row to the next
-  bool is_copy = false;  // a lower tensor-parallel rank holds these values too
+  bool is_copy = false;  // a lower rank holds these values too
 
   // The slice of a smaller rectangle, which must lie within `rect`.
   [[nodiscard]] ParamSlice narrow(const Rect& inner) const {

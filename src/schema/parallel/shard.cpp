@@ -65,21 +65,24 @@ bool Shard::has(ParamSite site) const {
   return site.part == ParamSite::Part::head ? has_head : has_embedding;
 }
 
-std::vector<Shard> list_stage_shards(const ModelSpec& model, int64_t pp, Coordinate tp) {
-  if (pp == 1) return {{{0, model.layer_count()}, tp}};
+std::vector<Shard> list_stage_shards(const ModelSpec& model, int64_t pp, Coordinate tp,
+                                     Coordinate ep) {
+  if (pp == 1) return {{.layers = {0, model.layer_count()}, .tp = tp, .ep = ep}};
   std::vector<Shard> shards;
   for (const Range& layers : StageBalancer(model, pp).balance()) {
     const bool is_last = std::ssize(shards) == pp - 1;
     shards.push_back({.layers = layers,
                       .tp = tp,
                       .has_embedding = model.is_tied() ? is_last : shards.empty(),
-                      .has_head = is_last});
+                      .has_head = is_last,
+                      .ep = ep});
   }
   return shards;
 }
 
 Shard find_shard(const ModelSpec& model, const DeviceMesh& mesh, int64_t worker) {
-  return list_stage_shards(model, mesh.shape.pp, mesh.coordinate(worker, Axis::tp))
+  return list_stage_shards(model, mesh.shape.pp, mesh.coordinate(worker, Axis::tp),
+                           mesh.coordinate(worker, Axis::ep))
       .at(mesh.coordinate(worker, Axis::pp).index);
 }
 

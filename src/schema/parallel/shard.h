@@ -14,6 +14,7 @@ struct Shard {
   // A tied embedding lives on the last stage, with the head, so that there is only one copy.
   bool has_embedding = true;
   bool has_head = true;
+  Coordinate ep = {};  // decides which routed experts the shard holds
 
   // Whether the shard's pipeline stage has the weights of that site.
   [[nodiscard]] bool has(ParamSite site) const;
@@ -22,7 +23,8 @@ struct Shard {
 // The shard of one tensor-parallel rank on each of `pp` stages, where `pp` is at most the number of
 // layers. The layers are assigned so as to balance the stages' FLOPs. The head's FLOPs count too,
 // so the last stage may get no layer.
-std::vector<Shard> list_stage_shards(const ModelSpec& model, int64_t pp, Coordinate tp);
+std::vector<Shard> list_stage_shards(const ModelSpec& model, int64_t pp, Coordinate tp,
+                                     Coordinate ep = {});
 
 Shard find_shard(const ModelSpec& model, const DeviceMesh& mesh, int64_t worker);
 

@@ -29,7 +29,7 @@ struct Scenario {
     return static_cast<int64_t>(uniform({seed, key, index}) * real(end));
   }
   [[nodiscard]] schema::MeshShape shape() const {
-    return {.pp = 1 + (seed % 3), .tp = seed % 4 == 3 ? 2 : 1};
+    return {.dp = ep, .pp = 1 + (seed % 3), .tp = seed % 4 == 3 ? 2 : 1, .ep = ep};
   }
   [[nodiscard]] bool is_cramped() const { return below(2, 0) == 0; }
   // A cramped scenario has chunked prefill and preemption.
@@ -38,12 +38,14 @@ struct Scenario {
     return {.micro_batch_tokens = 3 + below(20, 1), .cache_tokens = 80 + (16 * below(3, 2))};
   }
   [[nodiscard]] schema::ModelSpec spec() const {
-    return testing::make_spec("llama", 3,
+    return testing::make_spec(ep > 1 ? "mixtral" : "llama", 3,
                               {{"vocab_size", testing::tiny_vocabulary},
                                {"hidden_size", 16},
                                {"intermediate_size", 16},
                                {"num_attention_heads", 2},
                                {"num_key_value_heads", 2},
+                               {"num_local_experts", 4},
+                               {"num_experts_per_tok", 2},
                                {"tie_word_embeddings", below(2, 3) == 0}});
   }
   [[nodiscard]] SamplingParams sampling(int64_t request) const {
@@ -61,14 +63,15 @@ struct Scenario {
   }
 
   int64_t seed;
+  int64_t ep = 1;
 };
 
-// One replica of a scenario's model, whose workers are threads.
+// One replica or ep group of a scenario's model, whose workers are threads.
 class Replica {
  public:
   explicit Replica(const Scenario& scenario)
       : spec_(scenario.spec()),
-        mesh_{std::vector<int64_t>(scenario.shape().replica_workers()), scenario.shape()},
+        mesh_{std::vector<int64_t>(scenario.shape().workers()), scenario.shape()},
         job_(std::ssize(mesh_.ranks), [this](control::Worker& worker) {
           worker.serve({{"run", [&](control::Command&) { work_(*make_shard(worker)); }}});
         }) {
@@ -88,7 +91,8 @@ class Replica {
                                    {.channel = &worker,
                                     .tp = worker.process_group(mesh_, Axis::tp, false),
                                     .stages = mesh_.group(worker.rank(), Axis::pp),
-                                    .stage = mesh_.coordinate(worker.rank(), Axis::pp).index});
+                                    .stage = mesh_.coordinate(worker.rank(), Axis::pp).index,
+                                    .ep = worker.process_group(mesh_, Axis::ep, false)});
     for (const Tensor& weights : shard->weights().owned())
       weights.copy_(at::arange(weights.numel(), at::kDouble).square().sin() * 0.6);
     shard->weights().finish_loading(0);
@@ -212,6 +216,36 @@ TEST(LookAheadTest, RolloutsKeepTheirBitsAndASampleWastesAtMostOneToken) {
     wasted += ahead.fed_tokens - plain.fed_tokens;
   }
   EXPECT_GT(wasted, 0);
+}
+
+// With look-ahead, decoding steps use the exchange of fixed size that a GPU captures.
+TEST(LookAheadTest, ReplicasOfAnEpGroupKeepTheirBitsAndEndTogether) {
+  // The first replica has three groups, the second has one, and the third has none.
+  const auto roll_out_together = [](const Scenario& scenario, bool looks_ahead) {
+    std::array<Rollout, 3> rollouts;
+    SamplingParams sampling = scenario.sampling(0);
+    sampling.has_turns = scenario.seed % 2 == 0;
+    Replica(scenario).run([&](const model::Model& shard) {
+      const int64_t replica = shard.shard().ep.index;
+      Generator generator(shard, scenario.options(), sampling, /*keep_masks=*/true);
+      generator.set_look_ahead(looks_ahead);
+      for (int64_t row = 0; row < 4; ++row) {
+        if (row / 3 == replica) generator.add({.prompt = scenario.prompt(row)});
+      }
+      Environment environment(scenario);
+      generator.run(
+          [&](schema::Group group) {
+            if (is_first_sampler(shard))
+              rollouts.at(replica).groups[group.prompt.row] = std::move(group);
+          },
+          environment.handler());
+    });
+    rollouts[0].groups.merge(rollouts[1].groups);
+    EXPECT_EQ(rollouts[0].groups.size(), 4);
+    return describe(rollouts[0]);
+  };
+  for (int64_t seed = 0; seed < 6 && !HasFailure(); ++seed)
+    EXPECT_EQ(roll_out_together({seed, 3}, true), roll_out_together({seed, 3}, false)) << seed;
 }
 
 // What a client sees of one request.

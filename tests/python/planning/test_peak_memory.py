@@ -49,6 +49,15 @@ MANY_LATENT_HEADS = {
     "num_hidden_layers": 32,
     "first_k_dense_replace": 32,
 }
+MANY_EXPERTS = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 10}
+WIDE_EXPERTS = WIDE_MLPS | {"intermediate_size": 256}
+EIGHT_CHOICES = {
+    "hidden_size": 512,
+    "intermediate_size": 8,
+    "num_local_experts": 16,
+    "num_experts_per_tok": 8,
+}
+TWO_WAY_EP = {"workers": [0, 1], "ep": 2}
 CASES = {
     "weights and optimiser state": ("llama", LARGE_WEIGHTS, (*SFT, "batch.rows=1"), {}),
     "sharded weights": (
@@ -76,6 +85,20 @@ CASES = {
         WIDE_MLPS,
         (*SFT, f"batch.rows={3 * ROWS}"),
         ONE_PASS | {"workers": [0, 1], "pp": 2},
+    ),
+    "experts and their optimiser state": ("mixtral", MANY_EXPERTS, (*SFT, "batch.rows=1"), {}),
+    "experts under ep": (
+        "mixtral",
+        MANY_EXPERTS | {"num_local_experts": 15},
+        (*SFT, "batch.rows=2"),
+        TWO_WAY_EP | {"shard_weights": True},
+    ),
+    "the experts' activations": ("mixtral", WIDE_EXPERTS, SFT, ONE_PASS),
+    "rows exchanged over ep": (
+        "mixtral",
+        EIGHT_CHOICES,
+        (*SFT, f"batch.rows={2 * ROWS}"),
+        ONE_PASS | TWO_WAY_EP,
     ),
     "the KV cache": ("llama", WIDE_HEADS, GRPO, SMALL_PASSES | {"reuse_tokens": 0}),
     "the activation cache": ("llama", WIDE_MLPS, GRPO, SMALL_PASSES | {"reuse_tokens": 4096}),
@@ -106,6 +129,8 @@ def test_the_forecast_is_a_little_above_the_fullest_workers_peak(
     settings = (f"batch.rows={ROWS}", *settings, f"placement.train={json.dumps(layout)}")
 
     # A run of a tiny model loads the code that the case needs, and frees the last case's tensors.
+    if "ep" in layout:
+        project.set_model(family)
     project.train(*settings, on=workers)
     for process in processes:
         (process / "clear_refs").write_text("5")  # This resets the peak to the present size.
@@ -116,8 +141,7 @@ def test_the_forecast_is_a_little_above_the_fullest_workers_peak(
     peak = max(read_peak_mib(process) - idle[process] for process in processes)
     forecast = json.loads((run.path / "plan.json").read_text())["peak_memory_gib"] * 1024
     print(f"The peak is {peak:.0f} MiB, {peak / forecast:.0%} of the forecast.")
-    assert (
-        (0.9 if sizes is MANY_LATENT_HEADS else LEAST_SHARE) * forecast
-        < peak
-        < forecast + SLACK_MIB
-    )
+    # Exchanged rows get room for a routing that is more uneven than these models'.
+    is_close = sizes is MANY_LATENT_HEADS or (family == "mixtral" and sizes is not EIGHT_CHOICES)
+    assert (0.9 if is_close else LEAST_SHARE) * forecast < peak < forecast + SLACK_MIB
+    assert not is_close or peak < 1.1 * forecast

@@ -82,6 +82,40 @@ def test_max_prompt_tokens_caps_the_assumed_prompt_length(plan):
     assert cut["step_seconds"] == plan("8xH100", "plan.prompt_tokens=64")["step_seconds"]
 
 
+MIXTRAL = LLAMA_8B | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
+
+
+def test_experts_cost_their_total_memory_and_their_active_time(plan, tmp_path):
+    layout = "placement.generate={workers: [0, 1, 2, 3], tp: 4}"
+    alone = ("lora.rank=16", "batch={rows: 1, samples: 2}", layout, "placement.train.tp=8")
+    dense = plan("8xH100", *alone)["calls"]
+    (tmp_path / "large/config.json").write_text(json.dumps(MIXTRAL))
+    sparse = plan("8xH100", *alone)["calls"]
+    # Mixtral has 5.8 times the weights, and a token uses 1.7 times as many.
+    assert 5.5 < sparse["train"]["resident_gib"] / dense["train"]["resident_gib"] < 6.2
+    assert 1 < sparse["generate"]["seconds"] / dense["generate"]["seconds"] < 2
+
+
+def test_ep_divides_the_experts_memory_and_is_chosen_where_it_helps(plan, tmp_path):
+    config = MIXTRAL | {
+        "num_local_experts": 128,
+        "num_experts_per_tok": 8,
+        "intermediate_size": 512,
+    }
+    (tmp_path / "large/config.json").write_text(json.dumps(config))
+    sizes = [
+        plan("8xH200", "algorithm=sft", "lora={rank: 1}", f"placement.train={layout}")
+        for layout in ("{ep: 1, shard_weights: false}", "{ep: 4, shard_weights: false}")
+    ]
+    saved = sizes[0]["calls"]["train"]["resident_gib"] - sizes[1]["calls"]["train"]["resident_gib"]
+    assert saved == pytest.approx(0.75 * 32 * 128 * 3 * 4096 * 512 * 2 / 2**30, rel=0.02)
+    (tmp_path / "large/config.json").write_text(json.dumps(MIXTRAL))
+    chosen = plan("4x8xH100", "batch.rows=512", "loss.kl=0.01")
+    assert any(call["ep"] > 1 for call in chosen["placement"].values())
+    assert "  ep  " in write_table(chosen)
+    assert_possible(chosen)
+
+
 def assert_possible(chosen):
     step = chosen["step_seconds"] * (1 + 1e-9)
     assert step >= chosen["lower_bound_seconds"]

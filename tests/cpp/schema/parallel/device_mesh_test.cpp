@@ -21,7 +21,17 @@ TEST(DeviceMeshTest, KnowsEachWorkersCoordinatesAndGroups) {
 }
 
 TEST(DeviceMeshTest, TheTableOfAxesCoversEverySizeOfAShape) {
-  EXPECT_EQ(sizeof(MeshShape), mesh_axes.size() * sizeof(int64_t));
+  EXPECT_EQ(sizeof(MeshShape), (mesh_axes.size() + 1) * sizeof(int64_t));
+}
+
+TEST(DeviceMeshTest, EpDividesDpIntoGroupsOfNeighbours) {
+  DeviceMesh mesh = {{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11}, {.dp = 6, .tp = 2, .ep = 3}};
+  EXPECT_TRUE(mesh.is_valid());
+  EXPECT_THAT(mesh.group(9, Axis::ep), ElementsAre(7, 9, 11));
+  EXPECT_THAT(mesh.group(9, Axis::expert_dp), ElementsAre(3, 9));
+  EXPECT_EQ(mesh.replica(4).shape, (MeshShape{.tp = 2}));
+  mesh.shape.ep = 4;
+  EXPECT_FALSE(mesh.is_valid());
 }
 
 }  // namespace
