@@ -148,8 +148,8 @@ double CostModel::attention(const schema::BlockFootprint& block, const PassShape
 }
 
 double CostModel::recurrence(const schema::BlockFootprint& block, const PassShape& pass) const {
-  // A token takes four multiply-adds for each value of the state. They are not matmuls, so a GPU,
-  // which is the device that has graphs, cannot use its tensor cores, and is about 16 times slower.
+  // A token takes four multiply-adds for each value of the state. They are not matmuls, so a GPU
+  // (the device that has graphs) does them without its tensor cores, about 16 times more slowly.
   const double flops = device_.flops * constants_.attention_share / (device_.has_graphs ? 16 : 1);
   const double values = real(block.recurrence_width);
   return smooth_max(8 * pass.tokens * values / flops,

@@ -19,6 +19,17 @@ inline schema::ModelSpec make_spec(const std::string& model_type, int64_t layers
   return schema::describe_model(config);
 }
 
+// A Qwen3.5 whose second layer has attention, and whose other two have delta nets.
+inline schema::ModelSpec make_hybrid_spec(Json keys) {
+  keys.update({{"layer_types", {"linear_attention", "full_attention", "linear_attention"}},
+               {"linear_num_key_heads", 2},
+               {"linear_num_value_heads", 4},
+               {"linear_key_head_dim", 5},
+               {"linear_value_head_dim", 3},
+               {"linear_conv_kernel_dim", 4}});
+  return make_spec("qwen3_5_text", 3, keys);
+}
+
 // The same model with an edited architecture. It cannot be sent to workers, which would describe it
 // from its config again.
 template <class Edit>

@@ -10,7 +10,7 @@ import torch
 import pretend_gpu
 import tiny
 import truth
-from gpus import EXPERT_SIZES, LATENT, SIZES, list_decoding_steps
+from gpus import EXPERT_SIZES, IS_PRETEND, LATENT, SIZES, list_decoding_steps
 from plain_lora import WithAdapter
 from projects import PLAIN_STEP, TRUNCATED, overrides
 from rollmesh._engine import core
@@ -282,6 +282,25 @@ def test_cached_memory_is_released_if_a_graphs_activations_need_it(
     monkeypatch.setattr(pretend_gpu.cuda, "empty_cache", empty_cache := mock.Mock())
     log_a_step(project, lone_worker, counters, reuse)
     assert empty_cache.call_count == releases
+
+
+def test_a_model_with_delta_nets_trains_exactly_and_decodes_from_a_graph(project, lone_worker):
+    sizes = {
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+    }
+    sizes["layer_types"] = ["linear_attention", "full_attention"]
+    project.set_model("qwen3_5", SIZES | sizes)
+    core.open_devices(core.WorkerGroup(lone_worker.pool), "cuda", "auto")
+    counters = pretend_gpu.Counters() if IS_PRETEND else None
+    # The groups span micro-batches, and the activation cache has only some of their tokens.
+    check_float32(
+        project, lone_worker, "placement.train={micro_batch_tokens: 32, reuse_tokens: 45}"
+    )
+    if counters:
+        assert_lean_decoding(counters.read(gpu=0))
 
 
 def test_a_decoding_step_with_tp_is_one_replay_and_one_wait(project, several_workers, counters):

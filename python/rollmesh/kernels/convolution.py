@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from rollmesh.kernels.overlap import wait_for_inputs
 from rollmesh.kernels.states import read_segment
 
 _MAX_TAPS = tl.constexpr(8)
@@ -64,7 +65,9 @@ def causal_conv(
     taps: tl.constexpr,
     block_tokens: tl.constexpr,
     block_columns: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
+    wait_for_inputs(overlaps)
     first, tokens, start_slot, end_slot = read_segment(segments)
     head, width = tl.program_id(1).to(tl.int64), tl.num_programs(1).to(tl.int64) * size
     column = tl.program_id(2) * block_columns + tl.arange(0, block_columns)[None, :]

@@ -7,6 +7,7 @@ The backward pass follows kernels/cpu/simd/delta_net.h, which explains it.
 import triton
 import triton.language as tl
 
+from rollmesh.kernels.overlap import wait_for_inputs
 from rollmesh.kernels.states import read_segment
 
 
@@ -23,7 +24,9 @@ def compute_gates(
     token_stride: tl.tensor,
     head_stride: tl.tensor,
     block: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
+    wait_for_inputs(overlaps)
     index = tl.program_id(0) * block + tl.arange(0, block)
     inside = index < count
     head = index % heads
@@ -78,7 +81,9 @@ def delta_rule(
     value_size: tl.constexpr,
     block_rows: tl.constexpr,
     block_columns: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
+    wait_for_inputs(overlaps)
     first, tokens, start_slot, end_slot = read_segment(segments)
     heads = tl.num_programs(1)
     row = tl.arange(0, block_rows)[:, None]

@@ -5,6 +5,7 @@
 
 #include "kernels/reference/kernels.h"
 #include "model/blocks/attention.h"
+#include "model/blocks/delta_net.h"
 #include "model/blocks/experts.h"
 #include "model/blocks/latent_attention.h"
 #include "model/blocks/mlp.h"
@@ -28,6 +29,9 @@ struct BlockFactory {
   }
   std::unique_ptr<Block> operator()(const schema::ExpertsSpec& /*spec*/) const {
     return std::make_unique<Experts>(kind, context);
+  }
+  std::unique_ptr<Block> operator()(const schema::DeltaNetSpec& /*spec*/) const {
+    return std::make_unique<DeltaNet>(kind, context);
   }
 };
 

@@ -3,6 +3,7 @@
 #include <variant>
 
 #include "schema/blocks/attention_spec.h"
+#include "schema/blocks/delta_net_spec.h"
 #include "schema/blocks/experts_spec.h"
 #include "schema/blocks/latent_attention_spec.h"
 #include "schema/blocks/mlp_spec.h"
@@ -11,7 +12,8 @@ namespace rollmesh::schema {
 
 // Every kind of block. Each has `linears()`, `params(site)` for its other weights, `state()` and
 // `footprint(tp)`, and a class in model/blocks that computes it.
-using BlockKind = std::variant<AttentionSpec, LatentAttentionSpec, MlpSpec, ExpertsSpec>;
+using BlockKind =
+    std::variant<AttentionSpec, LatentAttentionSpec, DeltaNetSpec, MlpSpec, ExpertsSpec>;
 
 // One residual step of a layer: x + output_scale * output_norm(block(input_norm(x))).
 struct BlockSpec {

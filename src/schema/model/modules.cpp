@@ -1,5 +1,6 @@
 #include "schema/model/modules.h"
 
+#include <algorithm>
 #include <numeric>
 #include <stdexcept>
 
@@ -24,8 +25,12 @@ std::vector<int64_t> LinearSpec::module_outputs(Coordinate tp) const {
   const auto* split = std::get_if<SplitOutputs>(&split_);
   if (split == nullptr) return {outputs_};
   std::vector<int64_t> sizes;
-  for (const SplitDim& section : split->sections) sizes.push_back(section.values(tp).size);
-  if (stored_.modules.size() == 1) return {std::reduce(sizes.begin(), sizes.end())};
+  const std::vector<std::string>& names = stored_.modules;
+  for (std::size_t section = 0; section < split->sections.size(); ++section) {
+    if (section == 0 || (names.size() > 1 && names[section] != names[section - 1]))
+      sizes.push_back(0);
+    sizes.back() += split->sections[section].values(tp).size;
+  }
   return sizes;
 }
 
@@ -38,11 +43,13 @@ MatmulShape LinearSpec::shape(Coordinate tp) const {
 }
 
 std::vector<ParamSpec> LinearSpec::params(ParamSite site) const {
+  std::vector<std::string> names;
+  std::ranges::unique_copy(stored_.modules, std::back_inserter(names));
   std::vector<ParamPart> parts;
   Range rows;
   for (const int64_t size : module_outputs({})) {
     rows = {rows.end(), size};
-    parts.push_back({stored_.modules[parts.size()], rows});
+    parts.push_back({names[parts.size()], rows});
   }
   std::vector<ParamSpec> params = {{.parts = parts,
                                     .shape = {outputs_, inputs_},

@@ -11,7 +11,8 @@ namespace rollmesh::schema {
 // How a family's checkpoints store a linear layer.
 struct StoredLinear {
   // The modules that the engine fuses into one matmul, such as q_proj, k_proj and v_proj. There is
-  // only one name if the checkpoint already stores them fused, as GPT-2's c_attn is.
+  // only one name if the checkpoint already stores them fused, as GPT-2's c_attn is. If a module
+  // stores several consecutive sections but not all, its name is repeated for each of them.
   std::vector<std::string> modules;
   bool has_bias = false;
   bool transposed = false;  // the weight is stored as [inputs, outputs]

@@ -87,6 +87,7 @@ Shape ParamSpec::stored_shape(const ParamPart& part) const {
   Shape stored = shape;
   stored.front() = part.rows.size / std::max<int64_t>(experts, 1);
   if (transposed) std::ranges::reverse(stored);
+  if (is_depthwise) stored.insert(stored.begin() + 1, 1);
   if (experts > 0) stored.insert(stored.begin(), experts);
   return stored;
 }

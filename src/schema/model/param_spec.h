@@ -80,6 +80,7 @@ struct ParamSpec {
   // The weight's tensors in the original format, if they are not those of `parts`. Names with a "*"
   // exist once for each expert, whose number replaces it, and share the expert's rows equally.
   std::vector<std::string> original_names = {};
+  bool is_depthwise = false;  // a convolution that checkpoints store as [channels, 1, taps]
 
   // The name of the first part's module. Together with `kind`, it identifies the weight inside the
   // engine.

@@ -34,19 +34,25 @@ struct Scenario {
   [[nodiscard]] bool is_cramped() const { return below(2, 0) == 0; }
   // A cramped scenario has chunked prefill and preemption.
   [[nodiscard]] schema::CallOptions options() const {
-    if (!is_cramped()) return {.micro_batch_tokens = 256, .cache_tokens = 1024};
-    return {.micro_batch_tokens = 3 + below(20, 1), .cache_tokens = 80 + (16 * below(3, 2))};
+    const int64_t slots = is_recurrent() ? 2 + below(20, 20) : 0;
+    if (!is_cramped())
+      return {.micro_batch_tokens = 256, .cache_tokens = 1024, .state_slots = slots};
+    return {.micro_batch_tokens = 3 + below(20, 1),
+            .cache_tokens = 80 + (16 * below(3, 2)),
+            .state_slots = slots};
   }
+  [[nodiscard]] bool is_recurrent() const { return ep == 1 && seed % 5 < 2; }
   [[nodiscard]] schema::ModelSpec spec() const {
-    return testing::make_spec(ep > 1 ? "mixtral" : "llama", 3,
-                              {{"vocab_size", testing::tiny_vocabulary},
-                               {"hidden_size", 16},
-                               {"intermediate_size", 16},
-                               {"num_attention_heads", 2},
-                               {"num_key_value_heads", 2},
-                               {"num_local_experts", 4},
-                               {"num_experts_per_tok", 2},
-                               {"tie_word_embeddings", below(2, 3) == 0}});
+    const Json keys = {{"vocab_size", testing::tiny_vocabulary},
+                       {"hidden_size", 16},
+                       {"intermediate_size", 16},
+                       {"num_attention_heads", 2},
+                       {"num_key_value_heads", 2},
+                       {"num_local_experts", 4},
+                       {"num_experts_per_tok", 2},
+                       {"tie_word_embeddings", below(2, 3) == 0}};
+    return is_recurrent() ? testing::make_hybrid_spec(keys)
+                          : testing::make_spec(ep > 1 ? "mixtral" : "llama", 3, keys);
   }
   [[nodiscard]] SamplingParams sampling(int64_t request) const {
     Tokens end_ids(below(12, 4, request));
@@ -313,21 +319,23 @@ class Server final : public ServingHooks {
   void export_kv(const SchedulerOutput::KvTransfer& transfer,
                  const model::KvCache& cache) override {
     for (const Tensor& state : cache | std::views::join)
-      exported_[transfer.request].push_back(state.index_select(1, list_slots(transfer)));
+      exported_[transfer.request].push_back(state.index_select(1, list_slots(transfer, state)));
   }
 
   void import_kv(const SchedulerOutput::KvTransfer& transfer,
                  const model::KvCache& cache) override {
     std::size_t index = 0;
     for (const Tensor& state : cache | std::views::join)
-      state.index_copy_(1, list_slots(transfer),
+      state.index_copy_(1, list_slots(transfer, state),
                         exported_.at(transfer.request % requests)[index++]);
   }
 
  private:
   static constexpr int64_t last_arrival = 12;
 
-  static Tensor list_slots(const SchedulerOutput::KvTransfer& transfer) {
+  [[nodiscard]] Tensor list_slots(const SchedulerOutput::KvTransfer& transfer,
+                                  const Tensor& state) const {
+    if (state.size(1) == scenario_.options().state_slots) return at::tensor(transfer.state_slot);
     const kernels::Segment prompt = {.keys = transfer.slots};
     return at::tensor(prompt.last_slots(prompt.length()));
   }

@@ -19,7 +19,9 @@ from hosted import our_logits
 from rollmesh.models import config_keys
 from rollmesh.models.pretrained import Pretrained
 
-MODEL_TYPES = sorted({model_type for model_type, _ in (tiny.FAMILIES | tiny.VARIANTS).values()})
+MODEL_TYPES = sorted(
+    {model_type for model_type, _ in (tiny.FAMILIES | tiny.VARIANTS | tiny.HYBRIDS).values()}
+)
 IDS = tiny.encode(tiny.ALPHABET)
 # Matches `config.key`, `getattr(config, "key")` and `hasattr(config, "key")` in source code.
 READ = re.compile(
@@ -74,6 +76,9 @@ def test_every_key_that_transformers_declares_or_reads_is_classified_exactly_onc
     outer = transformers.CONFIG_MAPPING[module]
     read -= {field.name for field in dataclasses.fields(outer)} - declared
     read -= outer.attribute_map.keys() - declared
+    if f"{module}_vision" in transformers.CONFIG_MAPPING:
+        tower = transformers.CONFIG_MAPPING[f"{module}_vision"]
+        read -= {field.name for field in dataclasses.fields(tower)} - declared
     assert {"per_layer_config", "is_causal", "vocab_size"} <= read
     tables = config_keys.list_model_keys(model_type)
     unlisted = {key for key in read | declared if sum(key in table for table in tables) != 1}

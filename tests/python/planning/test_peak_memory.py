@@ -58,6 +58,19 @@ EIGHT_CHOICES = {
     "num_experts_per_tok": 8,
 }
 TWO_WAY_EP = {"workers": [0, 1], "ep": 2}
+DELTA_NETS = {"hidden_size": 16, "num_hidden_layers": 12, "layer_types": ["linear_attention"] * 12}
+WIDE_DELTA_NETS = DELTA_NETS | {
+    "linear_num_key_heads": 32,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+LARGE_STATES = DELTA_NETS | {
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+    "linear_key_head_dim": 256,
+    "linear_value_head_dim": 256,
+}
 CASES = {
     "weights and optimiser state": ("llama", LARGE_WEIGHTS, (*SFT, "batch.rows=1"), {}),
     "sharded weights": (
@@ -101,6 +114,8 @@ CASES = {
         ONE_PASS | TWO_WAY_EP,
     ),
     "the KV cache": ("llama", WIDE_HEADS, GRPO, SMALL_PASSES | {"reuse_tokens": 0}),
+    "a delta net's activations": ("qwen3_5", WIDE_DELTA_NETS, SFT, ONE_PASS),
+    "recurrent states": ("qwen3_5", LARGE_STATES, GRPO, SMALL_PASSES | {"reuse_tokens": 0}),
     "the activation cache": ("llama", WIDE_MLPS, GRPO, SMALL_PASSES | {"reuse_tokens": 4096}),
 }
 

@@ -1,6 +1,7 @@
 """Tiny seeded models and tokenizers."""
 
 import copy
+import re
 
 import tokenizers
 import torch
@@ -124,6 +125,63 @@ MULTIMODAL = {
         "tie_word_embeddings": True,
     },
 }
+_HYBRID = {
+    **_SIZES,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    # Such small heads can have outputs near 0, whose norm magnifies rounding. With the usual
+    # epsilon, transformers' own gradient is 2e-4 away from that in float64.
+    "rms_norm_eps": 1e-3,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 7,
+}
+_QWEN3_5 = _HYBRID | {
+    "rope_parameters": {
+        "rope_theta": 100.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [1, 1, 1],
+    }
+}
+_SHARED_EXPERT = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 12,
+    "shared_expert_intermediate_size": 20,
+}
+# Families with gated delta nets, which test_hybrids.py runs.
+HYBRIDS = {
+    "qwen3_5": ("qwen3_5_text", _QWEN3_5 | {"tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN3_5 | _SHARED_EXPERT),
+    "qwen3_next": (
+        "qwen3_next",
+        _HYBRID
+        | _SHARED_EXPERT
+        | {
+            "mlp_only_layers": [1],
+            "norm_topk_prob": False,
+            "attention_bias": True,
+            "linear_conv_kernel_dim": 3,
+        },
+    ),
+}
+_QWEN3_5_VISION = {
+    "vision_config": {
+        **_TOWER,
+        "depth": 2,
+        "num_heads": 2,
+        "out_hidden_size": 40,
+        "num_position_embeddings": 16,
+    },
+    "image_token_id": KNOWN_IDS,
+}
+MULTIMODAL |= {
+    name: {"text_config": HYBRIDS[name][1], **_QWEN3_5_VISION}
+    for name in ("qwen3_5", "qwen3_5_moe")
+}
+MULTIMODAL["qwen3_5"]["tie_word_embeddings"] = True
 _YARN = {
     "rope_type": "yarn",
     "rope_theta": 100.0,
@@ -233,7 +291,7 @@ VARIANTS = {
 
 
 def make_model(family, **sizes):
-    model_type, settings = (FAMILIES | VARIANTS)[family]
+    model_type, settings = (FAMILIES | VARIANTS | HYBRIDS)[family]
     settings = copy.deepcopy(settings | sizes)
     config = transformers.AutoConfig.for_model(
         model_type, bos_token_id=BOS, eos_token_id=EOS, **settings
@@ -254,6 +312,12 @@ def randomize(model):
     for name, parameter in model.named_parameters():
         is_gain = parameter.ndim == 1 and name.endswith("weight")
         parameter.data = torch.randn(parameter.shape, generator=generator) * 0.15 + is_gain
+        if name.endswith("A_log"):  # Some heads of a delta net then remember a whole prompt.
+            parameter.data += torch.linspace(1, -4, len(parameter))
+    for module in model.modules():
+        # These norms add 1 to their weights. With gains near 2, the model would magnify rounding.
+        if re.fullmatch("Qwen3(_5.*|Next)RMSNorm", type(module).__name__):
+            module.weight.data -= 1
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.copy_(torch.randn(buffer.shape, generator=generator) * 0.15)
