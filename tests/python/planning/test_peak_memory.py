@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import tiny
 from projects import Project
 
 # The forecast counts only tensors. A worker's other allocations, and the rounding to huge pages,
@@ -58,17 +59,17 @@ EIGHT_CHOICES = {
     "num_experts_per_tok": 8,
 }
 TWO_WAY_EP = {"workers": [0, 1], "ep": 2}
-DELTA_NETS = {"hidden_size": 16, "num_hidden_layers": 12, "layer_types": ["linear_attention"] * 12}
+DELTA_NETS = {"hidden_size": 16, "num_hidden_layers": 24, "layer_types": ["linear_attention"] * 24}
 WIDE_DELTA_NETS = DELTA_NETS | {
-    "linear_num_key_heads": 32,
-    "linear_num_value_heads": 32,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
 }
 LARGE_STATES = DELTA_NETS | {
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 1,
-    "linear_key_head_dim": 256,
+    "linear_key_head_dim": 128,
     "linear_value_head_dim": 256,
 }
 CASES = {
@@ -158,5 +159,6 @@ def test_the_forecast_is_a_little_above_the_fullest_workers_peak(
     print(f"The peak is {peak:.0f} MiB, {peak / forecast:.0%} of the forecast.")
     # Exchanged rows get room for a routing that is more uneven than these models'.
     is_close = sizes is MANY_LATENT_HEADS or (family == "mixtral" and sizes is not EIGHT_CHOICES)
+    is_close |= family in tiny.HYBRIDS
     assert (0.9 if is_close else LEAST_SHARE) * forecast < peak < forecast + SLACK_MIB
     assert not is_close or peak < 1.1 * forecast
