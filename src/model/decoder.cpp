@@ -16,28 +16,59 @@ Decoder::Decoder(const schema::ModelSpec& spec, std::shared_ptr<const kernels::K
                  StorageOptions storage, ParallelContext parallel,
                  std::shared_ptr<const Model> base)
     : Model(spec, std::move(kernels), storage, std::move(parallel), std::move(base)),
-      embedding_(spec, module_context()) {
+      embedding_(spec, module_context()),
+      stream_layout_(spec, shard()) {
+  if (const auto& inputs = spec.architecture->per_layer_inputs)
+    per_layer_embedding_.emplace(*inputs, module_context());
   for (const int64_t layer : indices_of(shard().layers)) {
     const std::vector<schema::BlockSpec>& blocks = this->spec().layers()[layer].blocks;
     layers_.push_back({std::ssize(blocks_), std::ssize(blocks)});
-    for (const schema::BlockSpec& block : blocks)
+    for (const schema::BlockSpec& block : blocks) {
+      const std::optional<int64_t> source = block.state_source();
+      state_owners_.push_back(source ? layers_.at(*source - shard().layers.first).first
+                                     : std::ssize(blocks_));
       blocks_.emplace_back(block, module_context(), make_block(block.kind, module_context()));
+    }
   }
+}
+
+Tensor Decoder::embed(const ForwardContext& context) const {
+  const Tensor embedded = embedding_.forward(context);
+  return per_layer_embedding_ ? per_layer_embedding_->forward(context.ids, embedded) : embedded;
+}
+
+void Decoder::embed_backward(const ForwardContext& context, const Tensor& grad) const {
+  embedding_.backward(
+      context, per_layer_embedding_
+                   ? per_layer_embedding_->backward(grad, context.ids, embedding_.forward(context))
+                   : grad);
 }
 
 BlockState Decoder::find_state(int64_t block, const ForwardContext& context,
                                const KvCache& cache) const {
-  return cache.empty() ? make_state(block, context.slots.size(0), context.states.slots)
-                       : cache[block];
+  if (!cache.empty() && !cache[state_owners_[block]].empty()) return cache[state_owners_[block]];
+  return make_state(block, context.slots.size(0), context.states.slots);
 }
 
-Tensor Decoder::run_blocks(const ForwardContext& context, Tensor residual, const KvCache& cache,
+KvCache Decoder::make_shared_states(const ForwardContext& context) const {
+  KvCache cache;
+  for (int64_t block = 0; block < std::ssize(blocks_); ++block) {
+    const int64_t owner = state_owners_[block];
+    if (owner == block) continue;
+    cache.resize(blocks_.size());
+    cache[owner] = find_state(owner, context, cache);
+  }
+  return cache;
+}
+
+Tensor Decoder::run_blocks(const ForwardContext& context, const Tensor& input, const KvCache& cache,
                            const AfterBlock& after_block) const {
-  kernels::NormedResidual stream = {std::move(residual)};
+  kernels::NormedResidual stream = {stream_layout_.residual(input)};
   for (int64_t layer = 0; layer < std::ssize(layers_); ++layer) {
     gather_layer(layer, layer + 1);
     for (const int64_t block : indices_of(layers_[layer])) {
-      BlockActivations own = {.state = find_state(block, context, cache)};
+      BlockActivations own = {.state = find_state(block, context, cache),
+                              .layer_input = stream_layout_.layer_input(input, layer)};
       const ResidualBlock* next = block + 1 < std::ssize(blocks_) ? &blocks_[block + 1] : nullptr;
       stream = blocks_[block].forward(stream, context, own, next);
       after_block(block, own);
@@ -49,12 +80,14 @@ Tensor Decoder::run_blocks(const ForwardContext& context, Tensor residual, const
 
 Tensor Decoder::forward(const ForwardContext& context, Tensor residual, const KvCache& cache,
                         const ActivationCache* activations) const {
-  residual = run_blocks(context, std::move(residual), cache,
+  const Tensor input = std::move(residual);
+  const KvCache shared = cache.empty() ? make_shared_states(context) : KvCache();
+  residual = run_blocks(context, input, cache.empty() ? shared : cache,
                         [&](int64_t block, const BlockActivations& own) {
                           if (activations != nullptr) activations->write(block, own);
                         });
   if (activations != nullptr) activations->write_output(residual);
-  return residual;
+  return stream_layout_.pass_on(residual, input);
 }
 
 Model::CachedForward Decoder::bind_cache(const KvCache& cache, const ActivationCache* activations,
@@ -82,7 +115,7 @@ Model::CachedForward Decoder::bind_cache(const KvCache& cache, const ActivationC
       return forward(context, std::move(residual), cache, activations);
     const std::vector<Tensor> outputs = graphs->run(context, residual);
     if (activations != nullptr) activations->write_pass(outputs);
-    return outputs.back().narrow(0, 0, residual.size(0)).clone();
+    return stream_layout_.pass_on(outputs.back().narrow(0, 0, residual.size(0)).clone(), residual);
   };
 }
 
@@ -101,6 +134,7 @@ Tensor Decoder::record_layer(int64_t layer, Tensor residual, Tape& tape) const {
   for (const int64_t block : indices_of(layers_[layer])) {
     BlockActivations& own = tape.blocks[block];
     own.state = find_state(block, tape.context, tape.prompt_cache.state);
+    own.layer_input = stream_layout_.layer_input(tape.stream, layer);
     residual = blocks_[block].forward(residual, tape.context, own);
     blocks_[block].drop_unsaved(own);
   }
@@ -129,11 +163,14 @@ void Decoder::forward_from_cache(Tape& tape) const {
   ForwardContext missing = make_context(lookup.missing);
   missing.states = {};  // see `BlockActivations::whole_batch`
   Tensor residual = tape.residual.index_select(0, lookup.missing_rows);
+  const Tensor stream =
+      tape.stream.defined() ? tape.stream.index_select(0, lookup.missing_rows) : Tensor();
   for (int64_t block = 0, layer = 0; block < std::ssize(blocks_); ++block) {
     // The missing tokens get placeholders at first, and their forward pass overwrites those.
     const BlockActivations& all = tape.blocks[block] = read_cached(block, tape);
     const PartlyCachedBatch whole = {tape.context, all.tensors, lookup.missing_rows};
     BlockActivations fresh = {.state = all.state, .whole_batch = &whole};
+    fresh.layer_input = stream_layout_.layer_input(stream, layer);
     residual = blocks_[block].forward(residual, missing, fresh);
     for (std::size_t index = 0; index < all.tensors.size(); ++index) {
       if (const Tensor& tensor = all.tensors[index]; tensor.defined())
@@ -145,9 +182,26 @@ void Decoder::forward_from_cache(Tape& tape) const {
   tape.residual = lookup.cache->read_output(lookup).index_copy_(0, lookup.missing_rows, residual);
 }
 
+void Decoder::start_forward(Tape& tape) const {
+  tape.blocks.resize(blocks_.size());
+  if (tape.prompt_cache.state.empty()) tape.prompt_cache.state = make_shared_states(tape.context);
+  if (!stream_layout_.has_layer_inputs()) return;
+  tape.stream = tape.residual;
+  tape.residual = stream_layout_.residual(tape.stream);
+}
+
+void Decoder::start_backward(Tape& tape) const {
+  PromptCache& cache = tape.prompt_cache;
+  if (cache.grads.empty()) cache.grads = make_state_grads(cache.state);
+  if (!stream_layout_.has_layer_inputs()) return;
+  tape.stream_grad = stream_layout_.widen_grad(tape.residual);
+  tape.residual = stream_layout_.residual(tape.residual);
+}
+
 void Decoder::forward_for_backward(std::span<Tape> tapes, bool recompute) const {
   const int64_t missing = count_missing(tapes);
-  for (Tape& tape : tapes) tape.blocks.resize(blocks_.size());
+  const std::span<Tape> all = tapes;
+  for (Tape& tape : all) start_forward(tape);
   // The tapes with cached tokens come first: a later tape continues an earlier one, so it can have
   // cached tokens only if the earlier one has.
   for (; !tapes.empty() && tapes.front().cached; tapes = tapes.subspan(1))
@@ -163,6 +217,10 @@ void Decoder::forward_for_backward(std::span<Tape> tapes, bool recompute) const 
     }
     for (int64_t pass = 0; pass < missing; ++pass) join_layer(layer, {});
   }
+  for (Tape& tape : all) {
+    tape.residual = stream_layout_.pass_on(tape.residual, tape.stream);
+    if (tape.layer_inputs.empty()) tape.stream.reset();
+  }
 }
 
 void Decoder::backward_layer(int64_t layer, Tape& tape) const {
@@ -172,8 +230,10 @@ void Decoder::backward_layer(int64_t layer, Tape& tape) const {
   for (const int64_t block : indices_of(layers_[layer]) | std::views::reverse) {
     BlockActivations own = std::move(tape.blocks[block]);
     if (own.tensors.empty()) own = read_cached(block, tape);
+    own.layer_input = stream_layout_.layer_input(tape.stream_grad, layer);
     tape.residual = blocks_[block].backward(
-        tape.residual, tape.context, own, state_grads.empty() ? BlockState() : state_grads[block]);
+        tape.residual, tape.context, own,
+        state_grads.empty() ? BlockState() : state_grads[state_owners_[block]]);
   }
 }
 
@@ -181,6 +241,7 @@ void Decoder::backward(std::span<Tape> tapes, const AfterLayer& after_layer) con
   const int64_t missing = count_missing(tapes);
   const bool recomputes =
       parallel().max_over_ep(tapes.empty() ? 0 : std::ssize(tapes.front().layer_inputs)) > 0;
+  for (Tape& tape : tapes) start_backward(tape);
   for (int64_t layer = std::ssize(layers_) - 1; layer >= 0; --layer) {
     gather_layer(layer, layer - 1);
     for (Tape& tape : tapes) backward_layer(layer, tape);
@@ -190,6 +251,11 @@ void Decoder::backward(std::span<Tape> tapes, const AfterLayer& after_layer) con
         blocks_[block].join_backward();
     }
     if (after_layer) after_layer(layer);
+  }
+  for (Tape& tape : tapes) {
+    if (!tape.stream_grad.defined()) continue;
+    tape.stream_grad.narrow(1, 0, spec().hidden()).copy_(tape.residual);
+    tape.residual = std::move(tape.stream_grad);
   }
 }
 

@@ -61,18 +61,24 @@ KvCache Model::make_kv_cache(int64_t slots, int64_t state_slots) const {
 
 PromptCache Model::make_prompt_cache(int64_t slots) const {
   PromptCache cache = {.state = make_kv_cache(slots)};
-  for (const BlockState& state : cache.state) {
-    const std::optional<schema::StateSpec> spec = block_specs_[cache.grads.size()]->state();
+  cache.grads = make_state_grads(cache.state);
+  return cache;
+}
+
+std::vector<BlockState> Model::make_state_grads(const KvCache& cache) const {
+  std::vector<BlockState> all;
+  for (const BlockState& state : cache) {
+    const std::optional<schema::StateSpec> spec = block_specs_[all.size()]->state();
     // Attention's backward kernels return gradients slot by slot, so its are laid out that way.
     const int64_t outer = spec && spec->is_per_sequence ? 0 : 1;
-    BlockState& grads = cache.grads.emplace_back();
+    BlockState& grads = all.emplace_back();
     for (const Tensor& tensor : state) {
       grads.push_back(kernels_->empty(tensor.transpose(0, outer).sizes(), at::kFloat)
                           .zero_()
                           .transpose(0, outer));
     }
   }
-  return cache;
+  return all;
 }
 
 ForwardContext Model::make_context(const PackedBatch& batch) const {

@@ -14,7 +14,8 @@ using KvCache = std::vector<BlockState>;
 
 // Lets the training passes over a group's samples attend to the keys and values of one pass over
 // their prompt, and start from its recurrent state, which is in slot 0. The prompt's backward pass
-// must come after those of the samples. Both vectors are empty for a pass that shares no prompt.
+// must come after those of the samples. Both vectors are empty for a pass that shares no prompt,
+// until the model adds the state that its layers share with each other.
 struct PromptCache {
   KvCache state;
   std::vector<BlockState> grads;
@@ -29,6 +30,9 @@ struct Tape {
   // `forward_for_backward` fills in the remaining fields.
   std::vector<BlockActivations> blocks = {};
   std::vector<Tensor> layer_inputs = {};  // kept in place of `blocks` under recomputation
+  // With per-layer inputs, the stream that entered the shard, and in a backward pass its gradient.
+  Tensor stream = {};
+  Tensor stream_grad = {};
 };
 
 // A callback that a backward pass calls for each layer, last layer first, once it has added that
@@ -71,6 +75,9 @@ class Model {
   // Throws std::logic_error while the weights are being loaded or updated.
   [[nodiscard]] ForwardContext make_context(const PackedBatch& batch) const;
 
+  // Any per-layer inputs are further columns of what `embed` returns and pipeline stages hand on.
+  // See `StreamLayout`.
+  //
   // Only the shard that has the embedding may call `embed` and `embed_backward`.
   [[nodiscard]] virtual Tensor embed(const ForwardContext& context) const = 0;
   virtual void embed_backward(const ForwardContext& context, const Tensor& grad) const = 0;
@@ -115,6 +122,8 @@ class Model {
   void gather_layer(int64_t layer, int64_t next) const;
   // Allocates one block's part of a KV cache. `block` is an index into `schema::list_blocks`.
   [[nodiscard]] BlockState make_state(int64_t block, int64_t slots, int64_t state_slots) const;
+  // Allocates zeros for the gradient of each tensor of `cache`.
+  [[nodiscard]] std::vector<BlockState> make_state_grads(const KvCache& cache) const;
 
  private:
   [[nodiscard]] kernels::Parameter find_param(const std::string& module,

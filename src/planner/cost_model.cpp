@@ -140,8 +140,8 @@ double CostModel::attention(const schema::BlockFootprint& block, const PassShape
   const double pairs = style_.stores_scores ? 2 * pass.pairs : pass.pairs;
   const double arithmetic =
       4 * pairs * real(block.attention_width) / (device_.flops * constants_.attention_share);
-  const double reading = pass.cached * real(block.state_width) * style_.value_bytes /
-                         (device_.bandwidth * constants_.cache_share);
+  const double reading = pass.cached * real(block.state_width + block.shared_state_width) *
+                         style_.value_bytes / (device_.bandwidth * constants_.cache_share);
   const double score_bytes =
       style_.stores_scores ? pairs * real(block.attention_heads) * constants_.score_bytes : 0;
   return smooth_max(arithmetic, reading) + memory_traffic(score_bytes);

@@ -76,6 +76,7 @@ ShardInventory::ShardInventory(const schema::ModelSpec& spec, const schema::Shar
       layers(shard.layers.size),
       hidden(spec.hidden()),
       head_outputs(spec.scalar_head ? 1 : spec.vocabulary_dim().values(shard.tp).size),
+      per_layer_width(spec.stream_width(shard.has_embedding ? 0 : shard.layers.first) - hidden),
       buffers(list_buffers(spec, shard)) {
   if (!shard.has_head) head_outputs = 0;
   if (spec.has_lora()) base_buffers = list_buffers(schema::base_of(spec), shard);
@@ -142,7 +143,11 @@ MemoryModel::MemoryModel(const ShardInventory& inventory, const Workload& worklo
     return ((width - float32_width) * activation_bytes) + (float32_width * float32);
   };
   saved_ = count_bytes(inventory.saved_width, inventory.saved_float32_width);
-  layer_inputs_ = inventory.layers * inventory.hidden * float32;
+  layer_inputs_ = ((inventory.layers * inventory.hidden) + inventory.per_layer_width) * float32;
+  // `in_layer_` allows for four copies of the per-layer inputs. Three of them exist only while the
+  // embedding runs, before a tape is filled and after it is freed.
+  for (int64_t* tape : {&saved_, &layer_inputs_})
+    *tape = std::max<int64_t>(0, *tape - (3 * inventory.per_layer_width * float32));
   reused_ = count_bytes(inventory.cached_width, inventory.cached_float32_width) +
             ((inventory.hidden + inventory.head_outputs) * float32);
   // The copies of the residual stream: four within a layer, the other tp ranks' partial sums in an
@@ -150,7 +155,7 @@ MemoryModel::MemoryModel(const ShardInventory& inventory, const Workload& worklo
   const int64_t residuals = 4 + (2 * (shape.tp - 1)) + (4 * (shape.pp - 1));
   const int64_t temporaries = device.is_fused ? 2 : unfused_activation_copies;
   in_layer_ = float32 * (inventory.layer_saved_width + (temporaries * inventory.temporary_width) +
-                         (residuals * inventory.hidden));
+                         (residuals * (inventory.hidden + inventory.per_layer_width)));
   // In the backward pass, the experts' side holds rows, their outputs' gradients and two forms of
   // their own gradients. It also holds the activation functions' inputs, and temporaries of that
   // width. One even share of those temporaries is counted above.

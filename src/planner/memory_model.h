@@ -14,7 +14,8 @@ struct ShardInventory {
   int64_t stage;
   int64_t layers;
   int64_t hidden;
-  int64_t head_outputs;  // 0 unless the shard has the head
+  int64_t head_outputs;     // 0 unless the shard has the head
+  int64_t per_layer_width;  // of the per-layer inputs that the shard computes or receives
   std::vector<schema::FlatBuffer> buffers;
   std::vector<schema::FlatBuffer> base_buffers;  // the frozen base's buffers, under LoRA
   // Summed over all blocks:

@@ -42,6 +42,12 @@ void check_split(const std::string& key, const schema::ModelSpec& model,
     throw InputError(concat(key, ".pp is ", shape.pp, ", but this model has ", model.layer_count(),
                             " layers. Lower it, and use tp or dp for the rest."));
   }
+  if (shape.pp > schema::max_pp(model)) {
+    throw InputError(concat(key, ".pp is ", shape.pp, ", but this model's layers from ",
+                            schema::find_first_shared_layer(model),
+                            " on share keys and values, so it has at most ", schema::max_pp(model),
+                            " stages. Lower it, and use tp or dp for the rest."));
+  }
 }
 
 }  // namespace

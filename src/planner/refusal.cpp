@@ -66,7 +66,7 @@ std::optional<std::string> suggest_lengths(Problem problem) {
 // Doubles the cluster until a plan fits, or until the model cannot be split any further.
 std::optional<std::string> suggest_workers(Problem problem) {
   const schema::ModelSpec& model = problem.calls.front().model;
-  const int64_t max_shards = model.layer_count() * schema::max_tp(model) * schema::max_ep(model);
+  const int64_t max_shards = schema::max_pp(model) * schema::max_tp(model) * schema::max_ep(model);
   while (count_workers(problem.cluster) * 2 <= std::min(max_suggested_workers, 2 * max_shards)) {
     for (NodeGroup& nodes : problem.cluster)
       (nodes.count == 1 && nodes.size <= 4 ? nodes.size : nodes.count) *= 2;

@@ -235,7 +235,7 @@ void SearchSpace::add_call(const ModelCall& call, const schema::DeviceMesh& defa
   if (pins.has_mesh()) return;
   schema::MeshShape most;
   if (call.transformers_params == 0)
-    most = {.pp = call.model.layer_count(),
+    most = {.pp = schema::max_pp(call.model),
             .tp = schema::max_tp(call.model),
             .ep = schema::max_ep(call.model)};
   for (const WorkerSet& mesh : meshes_) {

@@ -77,10 +77,10 @@ int64_t count_extra_state_slots(const ServingReplica& replica, const DeviceSpec&
 
 schema::CallOptions fit_replica(const ServingReplica& replica, const DeviceSpec& device) {
   const schema::MeshShape& shape = replica.shape;
-  if (shape.tp > schema::max_tp(replica.model) || shape.pp > replica.model.layer_count()) {
+  if (shape.tp > schema::max_tp(replica.model) || shape.pp > schema::max_pp(replica.model)) {
     throw InputError(concat("tp is ", shape.tp, " and pp is ", shape.pp,
                             ", but this model takes at most tp ", schema::max_tp(replica.model),
-                            " and pp ", replica.model.layer_count(), ". Lower them."));
+                            " and pp ", schema::max_pp(replica.model), ". Lower them."));
   }
   check_ep("ep", replica.model, shape.ep);
   const std::string more_devices =

@@ -20,6 +20,11 @@ void count_weights(const ShardedModel& model, StageGroup& stage) {
   int64_t table_rows = stage.shard.has_head && !spec.is_tied() ? model.head_outputs : 0;
   if (stage.shard.has_embedding) table_rows += spec.vocabulary_dim().values(stage.shard.tp).size;
   stage.weights = real(table_rows * spec.hidden());
+  if (const auto& inputs = spec.architecture->per_layer_inputs;
+      inputs && stage.shard.has_embedding) {
+    stage.weights += real((inputs->rows_dim().values(stage.shard.tp).size + spec.hidden()) *
+                          (spec.stream_width(0) - spec.hidden()));
+  }
   stage.trained_weights = spec.has_lora() ? 0 : stage.weights;
   const auto count_trained = [&](const schema::MatmulShape& matmul) {
     const auto [inputs, outputs, modules] = matmul;

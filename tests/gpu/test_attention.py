@@ -23,6 +23,7 @@ from rollmesh._engine import core
         (BFLOAT16, 6, 2, 16, 0),
         (BFLOAT16, 2, 1, 128, 20),
         (BFLOAT16, 1, 1, 256, 0),
+        (BFLOAT16, 1, 1, 512, 20),
         (FLOAT32, 6, 2, 16, 0),
         (FLOAT32, 9, 1, 10, 20),
     ],

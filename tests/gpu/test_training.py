@@ -113,6 +113,18 @@ def test_other_families_train_exactly(project, lone_worker, family):
     check_float32(project, lone_worker, NO_REUSE)
 
 
+@pytest.mark.parametrize("family", ["gemma4", "olmo2"])
+def test_shared_keys_and_norms_over_all_heads_train_exactly(project, lone_worker, family):
+    shape = {
+        "layer_types": ["full_attention"] * 2,
+        "num_kv_shared_layers": 1,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 16,
+    }
+    project.set_model(family, SIZES | (shape if family == "gemma4" else {}))
+    check_bfloat16(project, lone_worker, REUSE)
+
+
 def test_experts_train_exactly_in_float32(project, lone_worker):
     project.set_model("qwen3_moe", EXPERT_SIZES)
     run = check_float32(project, lone_worker, NO_REUSE)
@@ -314,7 +326,7 @@ def test_a_decoding_step_with_tp_is_one_replay_and_one_wait(project, several_wor
 
 def test_split_experts_train_exactly_and_decode_from_graphs(project, several_workers, counters):
     # The third replica has no prompt, and only runs its experts for the other two.
-    project.set_model("qwen3_moe", EXPERTS)
+    project.set_model("qwen3_moe", EXPERT_SIZES)
     layout = "{workers: [0, 1, 2], ep: 3}"
     core.open_devices(core.WorkerGroup(several_workers.pool), "cuda", "auto")
     counters.reset()

@@ -8,7 +8,7 @@
 namespace rollmesh::kernels::gpu {
 namespace {
 
-constexpr int64_t max_head_size = 256;
+constexpr int64_t max_head_size = 512;
 constexpr int64_t no_window = 1U << 30U;
 // The programs that sum the chunks of a decoding batch. They are enough to fill any GPU.
 constexpr int64_t max_chunk_programs = 2048;

@@ -21,7 +21,7 @@ Attention::Attention(const schema::BlockKind& spec, const ModuleContext& context
     : Block(spec, context),
       spec_(std::get<AttentionSpec>(spec)),
       heads_(spec_.query_dim().units(context.tp).size),
-      kv_heads_(spec_.kv_dim().units(context.tp).size),
+      kv_heads_(spec_.kv_source ? 0 : spec_.kv_dim().units(context.tp).size),
       query_columns_{0, heads_ * spec_.head_size},
       key_columns_{query_columns_.end(), kv_heads_ * spec_.head_size},
       qkv_(spec_.qkv_linear(), context),
@@ -124,7 +124,11 @@ Tensor Attention::backward(const Tensor& dy, const Tensor& x, const ForwardConte
   kernels::AttentionGrads grads = kernels().attention_backward(
       std::exchange(grad, {}), attended, queries, as_key_values(activations.state),
       context.attention, make_options());
-  if (!state_grads.empty()) {
+  if (spec_.kv_source) {
+    // The source block's backward pass comes later, and takes the gradients from there.
+    state_grads.at(0).transpose(0, 1).add_(grads.keys);
+    state_grads.at(1).transpose(0, 1).add_(grads.values);
+  } else if (!state_grads.empty()) {
     grads.keys = take_own_grads(state_grads[0], grads.keys, context.slots);
     grads.values = take_own_grads(state_grads[1], grads.values, context.slots);
   }

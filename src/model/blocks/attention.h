@@ -31,7 +31,7 @@ class Attention final : public Block {
 
   const schema::AttentionSpec& spec_;
   int64_t heads_;
-  int64_t kv_heads_;
+  int64_t kv_heads_;  // 0 if the block reads another layer's keys and values
   // This rank's queries and keys in a projection that has no gates.
   Range query_columns_;
   Range key_columns_;

@@ -28,6 +28,9 @@ struct BlockActivations {
   // Set if the pass has only the missing tokens of that batch. Their states exist nowhere, so a
   // recurrent block must fill in their rows, and run its recurrence over the whole batch.
   const PartlyCachedBatch* whole_batch = nullptr;
+  // Defined if the model has per-layer inputs. In a forward pass it is the layer's input. In a
+  // backward pass it is zeros, to which the block writes this rank's part of that input's gradient.
+  Tensor layer_input = {};
 };
 
 // Computes one kind of `schema::BlockSpec` on this rank: a mixer such as attention, or a
@@ -60,7 +63,8 @@ class Block {
   // from.
   //
   // The default repeats `forward` in float32 on the reference kernels, under autograd. That is
-  // right for any block whose only collective is the all-reduce of its output.
+  // right for any block that reads no `layer_input`, and whose only collective is the all-reduce of
+  // its output.
   [[nodiscard]] virtual Tensor backward(const Tensor& dy, const Tensor& x,
                                         const ForwardContext& context,
                                         const BlockActivations& activations,

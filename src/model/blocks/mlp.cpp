@@ -1,6 +1,9 @@
 #include "model/blocks/mlp.h"
 
+#include <ATen/ops/cat.h>
+
 #include "model/modules/activation.h"
+#include "model/modules/slices.h"
 
 namespace rollmesh::model {
 
@@ -11,11 +14,15 @@ Mlp::Mlp(const schema::BlockKind& spec, const ModuleContext& context)
       spec_(std::get<MlpSpec>(spec)),
       up_(spec_.up_linear(), context),
       down_(spec_.down_linear(), context),
-      activation_(make_activation_options(spec_.activation, spec_.is_gated)) {}
+      activation_(make_activation_options(spec_.activation, spec_.is_gated)),
+      features_(schema::SplitDim::features(spec_.intermediate).values(context.tp)) {}
 
 Tensor Mlp::forward(const Tensor& x, const Tensor& skip, const ForwardContext& context,
                     BlockActivations& activations) const {
-  const Tensor& expanded = activations.tensors[MlpSpec::expanded] = up_.forward(x, context);
+  Tensor& expanded = activations.tensors[MlpSpec::expanded] = up_.forward(x, context);
+  if (spec_.gates_per_layer_input)
+    expanded =
+        at::cat({expanded, columns_of(activations.layer_input, features_).to(expanded.dtype())}, 1);
   return down_.forward(kernels().activate(expanded, activation_), context, skip);
 }
 
@@ -24,6 +31,10 @@ Tensor Mlp::backward(const Tensor& dy, const Tensor& x, const ForwardContext& /*
   const Tensor& expanded = activations.tensors[MlpSpec::expanded];
   Tensor grad = down_.backward(dy, kernels().activate(expanded, activation_));
   grad = kernels().activate_backward(grad, expanded, activation_);
+  if (spec_.gates_per_layer_input) {
+    columns_of(activations.layer_input, features_).copy_(grad.slice(1, features_.size));
+    grad = grad.slice(1, 0, features_.size);
+  }
   return up_.backward(grad, x);
 }
 

@@ -21,6 +21,7 @@ class Mlp final : public Block {
   Linear up_;
   Linear down_;
   kernels::ActivationOptions activation_;
+  Range features_;  // this rank's
 };
 
 }  // namespace rollmesh::model

@@ -15,12 +15,22 @@ ResidualBlock::ResidualBlock(const schema::BlockSpec& spec, const ModuleContext&
   // The output norm follows the all-reduce, so every tp rank would compute the whole gradient of
   // its weight. The ranks' gradients of a replicated weight are summed, so only rank 0 adds to it.
   if (output_norm_ && context.tp.index > 0) output_norm_->freeze();
+  if (spec.residual_scale)
+    residual_scale_ = context.find_param(*spec.residual_scale, schema::ParamKind::tensor).value;
 }
 
 kernels::NormedResidual ResidualBlock::forward(const kernels::NormedResidual& input,
                                                const ForwardContext& context,
                                                BlockActivations& activations,
                                                const ResidualBlock* next) const {
+  if (!residual_scale_.defined()) return add_branch(input, context, activations, next);
+  return {add_branch(input, context, activations, nullptr).residual.mul_(residual_scale_)};
+}
+
+kernels::NormedResidual ResidualBlock::add_branch(const kernels::NormedResidual& input,
+                                                  const ForwardContext& context,
+                                                  BlockActivations& activations,
+                                                  const ResidualBlock* next) const {
   const Tensor& residual = input.residual;
   activations.tensors.resize(footprint_.activations.size());
   activations.tensors[residual_index_] = residual;
@@ -40,10 +50,11 @@ kernels::NormedResidual ResidualBlock::forward(const kernels::NormedResidual& in
                            norms_next ? &next->input_norm_->layer() : nullptr);
 }
 
-Tensor ResidualBlock::backward(const Tensor& dy, const ForwardContext& context,
+Tensor ResidualBlock::backward(const Tensor& output_grad, const ForwardContext& context,
                                const BlockActivations& activations,
                                const BlockState& state_grads) const {
   const Tensor& residual = activations.tensors[residual_index_];
+  const Tensor dy = residual_scale_.defined() ? output_grad * residual_scale_ : output_grad;
   Tensor grad = output_scale_ == 1 ? dy : dy * output_scale_;
   if (output_norm_) grad = output_norm_->backward(grad, activations.tensors.back());
   grad = block_->backward(grad, normalize(residual), context, activations, state_grads);
@@ -65,6 +76,7 @@ void ResidualBlock::restore(const ForwardContext& context, BlockActivations& act
 }
 
 void ResidualBlock::drop_unsaved(BlockActivations& activations) const {
+  activations.layer_input.reset();
   for (std::size_t index = 0; index < activations.tensors.size(); ++index) {
     if (!footprint_.activations[index].is_saved) activations.tensors[index].reset();
   }

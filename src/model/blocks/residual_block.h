@@ -31,7 +31,7 @@ class ResidualBlock {
                                                 BlockActivations& activations,
                                                 const ResidualBlock* next) const;
   // Returns the gradient of the residual stream before the block. See `Block::backward`.
-  [[nodiscard]] Tensor backward(const Tensor& dy, const ForwardContext& context,
+  [[nodiscard]] Tensor backward(const Tensor& output_grad, const ForwardContext& context,
                                 const BlockActivations& activations,
                                 const BlockState& state_grads) const;
   // Completes activations that were read from the activation cache, and writes the tokens' state.
@@ -42,6 +42,11 @@ class ResidualBlock {
   void drop_unsaved(BlockActivations& activations) const;
 
  private:
+  // The forward pass up to `residual_scale_`.
+  [[nodiscard]] kernels::NormedResidual add_branch(const kernels::NormedResidual& input,
+                                                   const ForwardContext& context,
+                                                   BlockActivations& activations,
+                                                   const ResidualBlock* next) const;
   [[nodiscard]] Tensor normalize(const Tensor& residual) const {
     return input_norm_ ? input_norm_->forward(residual) : residual;
   }
@@ -54,6 +59,7 @@ class ResidualBlock {
   std::unique_ptr<Block> block_;
   std::optional<Norm> output_norm_;  // its input is the last activation
   float output_scale_;
+  Tensor residual_scale_;  // optional
 };
 
 }  // namespace rollmesh::model

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model/forward_context.h"
+#include "model/modules/token_table.h"
 #include "model/modules/trainable_tokens.h"
 
 namespace rollmesh::model {
@@ -16,15 +17,9 @@ class Embedding {
   void backward(const ForwardContext& context, const Tensor& residual_grad) const;
 
  private:
-  // Returns a row of this rank's table for each of `ids`, and a [tokens, 1] mask of the tokens that
-  // belong to other ranks, whose rows are arbitrary. Selecting only this rank's tokens would make
-  // the host wait for the device to count them.
-  [[nodiscard]] std::pair<Tensor, Tensor> find_rows(const Tensor& ids) const;
-
   const kernels::Kernels& kernels_;
   const comm::ProcessGroup& tp_group_;
-  Range vocabulary_;
-  kernels::Parameter tokens_;
+  TokenTable tokens_;
   kernels::Parameter positions_;
   TrainableTokens trainable_tokens_;
   float scale_;

@@ -6,9 +6,8 @@ namespace rollmesh::schema {
 
 LinearSpec AttentionSpec::qkv_linear() const {
   std::vector sections = {
-      SplitDim::query_heads(heads, kv_heads, has_output_gate ? 2 * head_size : head_size),
-      kv_dim()};
-  if (!values_are_keys) sections.push_back(kv_dim());
+      SplitDim::query_heads(heads, kv_heads, has_output_gate ? 2 * head_size : head_size)};
+  if (!kv_source) sections.insert(sections.end(), values_are_keys ? 1 : 2, kv_dim());
   return LinearSpec::column_parallel(qkv, hidden, std::move(sections));
 }
 
@@ -42,7 +41,8 @@ BlockFootprint AttentionSpec::footprint(Coordinate tp) const {
           .temporary_width = std::max(qkv_width, whole_width),
           .attention_heads = query_dim().units(tp).size,
           .attention_width = query_width,
-          .window = window};
+          .window = window,
+          .shared_state_width = kv_source ? 2 * kv_dim().values(tp).size : 0};
 }
 
 }  // namespace rollmesh::schema

@@ -44,6 +44,9 @@ struct AttentionSpec {
   // The name of the attention sinks, if there are any: a score for each head that joins the
   // denominator of its softmax.
   std::optional<std::string> sinks = {};
+  // KV sharing: an earlier layer, whose first block's keys and values this block reads. It then has
+  // none of its own, and `qkv` makes only the queries.
+  std::optional<int64_t> kv_source = {};
 
   [[nodiscard]] SplitDim query_dim() const {
     return SplitDim::query_heads(heads, kv_heads, head_size);
@@ -56,8 +59,10 @@ struct AttentionSpec {
 
   [[nodiscard]] std::vector<LinearSpec> linears() const { return {qkv_linear(), output_linear()}; }
   [[nodiscard]] std::vector<ParamSpec> params(ParamSite site) const;
-  // The block keeps two tensors in the KV cache: the keys and the values.
-  [[nodiscard]] std::optional<StateSpec> state() const { return StateSpec{kv_dim(), 2}; }
+  // Without a `kv_source`, the block keeps two tensors in the KV cache: the keys and the values.
+  [[nodiscard]] std::optional<StateSpec> state() const {
+    return kv_source ? std::nullopt : std::optional(StateSpec{kv_dim(), 2});
+  }
   [[nodiscard]] BlockFootprint footprint(Coordinate tp) const;
 };
 

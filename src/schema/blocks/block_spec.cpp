@@ -12,6 +12,11 @@ std::optional<StateSpec> BlockSpec::state() const {
   return std::visit([](const auto& spec) { return spec.state(); }, kind);
 }
 
+std::optional<int64_t> BlockSpec::state_source() const {
+  const auto* attention = std::get_if<AttentionSpec>(&kind);
+  return attention != nullptr ? attention->kv_source : std::nullopt;
+}
+
 BlockFootprint BlockSpec::footprint(Coordinate tp) const {
   BlockFootprint result = std::visit([&](const auto& spec) { return spec.footprint(tp); }, kind);
   // A norm is cheaper to repeat than its output is to keep, so only its input is saved.
@@ -38,6 +43,10 @@ std::vector<ParamSpec> LayerSpec::params(int64_t index) const {
   for (const BlockSpec& block : blocks) {
     std::visit(add, block.kind);
     if (block.output_norm) add(*block.output_norm);
+    if (block.residual_scale) {
+      all.push_back(vector_param(*block.residual_scale, 1, {ParamSite::Part::layer, index}));
+      all.back().is_buffer = true;
+    }
   }
   return all;
 }

@@ -21,9 +21,13 @@ struct BlockSpec {
   BlockKind kind;
   std::optional<NormSpec> output_norm = {};
   double output_scale = 1;
+  // The name of a buffer with one value, which multiplies the whole residual stream after the step.
+  std::optional<std::string> residual_scale = {};
 
   [[nodiscard]] std::vector<LinearSpec> linears() const;
   [[nodiscard]] std::optional<StateSpec> state() const;
+  // The earlier layer whose first block's state this block reads, if it has none of its own.
+  [[nodiscard]] std::optional<int64_t> state_source() const;
   // The footprint of `kind`, extended by the norms around it. The activations are those of `kind`,
   // then the incoming residual stream, and then the input of `output_norm` if there is one.
   [[nodiscard]] BlockFootprint footprint(Coordinate tp) const;

@@ -41,7 +41,8 @@ struct BlockFootprint {
   int64_t attention_heads = 0;
   int64_t attention_width = 0;
   int64_t window = 0;
-  int64_t recurrence_width = 0;  // the values of a per-sequence state that each token updates
+  int64_t shared_state_width = 0;  // the values per token that it reads of another block's state
+  int64_t recurrence_width = 0;    // the values of a per-sequence state that each token updates
   // `BlockSpec::footprint` adds the block's linear layers to `matmuls`, and derives `state_width`
   // from its state.
   std::vector<MatmulShape> matmuls = {};

@@ -20,10 +20,14 @@ struct MlpSpec {
   StoredLinear down;
   ActivationFunction activation = ActivationFunction::silu;
   bool is_gated = true;
+  // Whether the layer's own input (see `PerLayerInputSpec`) takes the place of up(x), so that `up`
+  // is only the gate projection.
+  bool gates_per_layer_input = false;
 
   [[nodiscard]] LinearSpec up_linear() const {
     return LinearSpec::column_parallel(
-        up, hidden, std::vector(is_gated ? 2 : 1, SplitDim::features(intermediate)));
+        up, hidden,
+        std::vector(is_gated && !gates_per_layer_input ? 2 : 1, SplitDim::features(intermediate)));
   }
   [[nodiscard]] LinearSpec down_linear() const {
     return LinearSpec::row_parallel(down, SplitDim::features(intermediate), hidden);
@@ -35,7 +39,7 @@ struct MlpSpec {
   // Only the activation function's input is saved. The backward pass recomputes its output, which
   // is cheap.
   [[nodiscard]] BlockFootprint footprint(Coordinate tp) const {
-    const int64_t width = up_linear().shape(tp).outputs;
+    const int64_t width = up_linear().shape(tp).outputs * (gates_per_layer_input ? 2 : 1);
     return {.activations = {{width}}, .pointwise_width = width, .temporary_width = width};
   }
 };

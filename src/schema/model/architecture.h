@@ -7,6 +7,7 @@
 
 #include "schema/blocks/block_spec.h"
 #include "schema/model/hf_config.h"
+#include "schema/model/per_layer_input_spec.h"
 #include "schema/model/rope.h"
 
 namespace rollmesh::schema {
@@ -35,6 +36,7 @@ struct Architecture {
   double embedding_scale = 1;
   bool rounds_embedding_scale = false;  // to the weights' type, as transformers does for Gemma
   std::optional<std::string> position_embedding = {};  // for learned positions
+  std::optional<PerLayerInputSpec> per_layer_inputs = {};
   std::vector<LayerSpec> layers = {};
   NormSpec final_norm;
   std::string lm_head = "lm_head";

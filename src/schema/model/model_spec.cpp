@@ -29,6 +29,9 @@ std::vector<ParamSpec> list_base_params(const ModelSpec& model, Range layers) {
     params.push_back(table(*architecture.position_embedding, model.max_positions(), Part::embedding,
                            FirstRankOnly(), LoraUse::frozen));
   }
+  if (const std::optional<PerLayerInputSpec>& inputs = architecture.per_layer_inputs)
+    std::ranges::move(inputs->params(model.hidden(), model.layer_count()),
+                      std::back_inserter(params));
   if (model.scalar_head) {
     params.push_back(table(architecture.score, 1, Part::head, Replicated(), LoraUse::trained));
     params.back().keeps_float32 = true;
@@ -135,6 +138,19 @@ int64_t max_ep(const ModelSpec& model) {
     }
   }
   return fewest.value_or(1);
+}
+
+int64_t find_first_shared_layer(const ModelSpec& model) {
+  int64_t first = model.layer_count();
+  for (const LayerSpec& layer : model.layers()) {
+    for (const BlockSpec& block : layer.blocks)
+      first = std::min(first, block.state_source().value_or(first));
+  }
+  return first;
+}
+
+int64_t max_pp(const ModelSpec& model) {
+  return std::min(model.layer_count(), find_first_shared_layer(model) + 1);
 }
 
 ModelSpec with_scalar_head(ModelSpec model) {

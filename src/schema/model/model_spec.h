@@ -31,6 +31,12 @@ struct ModelSpec {
   [[nodiscard]] int64_t max_positions() const { return architecture->max_positions; }
   [[nodiscard]] const std::vector<LayerSpec>& layers() const { return architecture->layers; }
   [[nodiscard]] int64_t layer_count() const { return std::ssize(layers()); }
+  // The number of values per token that enter `layer`: the residual stream, and any per-layer
+  // inputs of that layer and the later ones.
+  [[nodiscard]] int64_t stream_width(int64_t layer) const {
+    const std::optional<PerLayerInputSpec>& inputs = architecture->per_layer_inputs;
+    return hidden() + (inputs ? (layer_count() - layer) * inputs->width() : 0);
+  }
   [[nodiscard]] bool has_lora() const { return lora.rank > 0; }
   [[nodiscard]] bool has_experts() const;
   // Whether the head multiplies by the embedding's matrix.
@@ -53,6 +59,11 @@ std::vector<ParamSpec> list_params(const ModelSpec& model, Range layers);
 
 // The most tensor-parallel ranks among which the model can be divided.
 int64_t max_tp(const ModelSpec& model);
+// The first layer whose state a later layer reads, or the number of layers if there is none. The
+// last pipeline stage must have all layers from that one on.
+int64_t find_first_shared_layer(const ModelSpec& model);
+// The most pipeline stages among which the model can be divided.
+int64_t max_pp(const ModelSpec& model);
 // Whether any block is recurrent, and so keeps a state for each sequence.
 bool has_sequence_state(const ModelSpec& model);
 // The most replicas among which the model's routed experts can be divided, or 1 if it has none.

@@ -9,15 +9,16 @@ namespace {
 class StageBalancer {
  public:
   StageBalancer(const ModelSpec& model, int64_t pp)
-      : pp_(pp), head_cost_(model.head_outputs() * model.hidden()) {
+      : pp_(pp),
+        head_cost_(model.head_outputs() * model.hidden()),
+        first_shared_(find_first_shared_layer(model)) {
     for (const LayerSpec& layer : model.layers())
       cost_before_.push_back(cost_before_.back() + layer.matmul_weights());
   }
 
   [[nodiscard]] std::vector<Range> balance() const {
-    const int64_t layers = std::ssize(cost_before_) - 1;
-    std::vector<Range> best = deal(layers);
-    for (int64_t end = layers - 1; end >= pp_ - 1; --end) {
+    std::vector<Range> best = deal(first_shared_);
+    for (int64_t end = first_shared_ - 1; end >= pp_ - 1; --end) {
       std::vector<Range> next = deal(end);
       if (slowest(next) > slowest(best)) break;
       best = std::move(next);
@@ -55,6 +56,7 @@ class StageBalancer {
 
   int64_t pp_;
   int64_t head_cost_;
+  int64_t first_shared_;                    // the last stage cannot begin after this layer
   std::vector<int64_t> cost_before_ = {0};  // the total cost of the layers before each one
 };
 

@@ -20,8 +20,8 @@ struct Shard {
   [[nodiscard]] bool has(ParamSite site) const;
 };
 
-// The shard of one tensor-parallel rank on each of `pp` stages, where `pp` is at most the number of
-// layers. The layers are assigned so as to balance the stages' FLOPs. The head's FLOPs count too,
+// The shard of one tensor-parallel rank on each of `pp` stages, where `pp` is at most `max_pp`.
+// The layers are assigned so as to balance the stages' FLOPs. The head's FLOPs count too,
 // so the last stage may get no layer.
 std::vector<Shard> list_stage_shards(const ModelSpec& model, int64_t pp, Coordinate tp,
                                      Coordinate ep = {});

@@ -76,9 +76,9 @@ def test_every_key_that_transformers_declares_or_reads_is_classified_exactly_onc
     outer = transformers.CONFIG_MAPPING[module]
     read -= {field.name for field in dataclasses.fields(outer)} - declared
     read -= outer.attribute_map.keys() - declared
-    if f"{module}_vision" in transformers.CONFIG_MAPPING:
-        tower = transformers.CONFIG_MAPPING[f"{module}_vision"]
-        read -= {field.name for field in dataclasses.fields(tower)} - declared
+    for tower in {f"{module}_vision", f"{module}_audio"} & set(transformers.CONFIG_MAPPING):
+        tower_fields = dataclasses.fields(transformers.CONFIG_MAPPING[tower])
+        read -= {field.name for field in tower_fields} - declared
     assert {"per_layer_config", "is_causal", "vocab_size"} <= read
     tables = config_keys.list_model_keys(model_type)
     unlisted = {key for key in read | declared if sum(key in table for table in tables) != 1}

@@ -88,6 +88,13 @@ CASES = {
         ONE_PASS,
     ),
     "latent attention": ("deepseek_v3", MANY_LATENT_HEADS, SFT, ONE_PASS),
+    "Gemma 4's per-layer inputs and shared keys": (
+        "gemma4",
+        WIDE_MLPS
+        | {"layer_types": None, "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 256},
+        SFT,
+        ONE_PASS,
+    ),
     "recomputation": (
         "llama",
         WIDE_RESIDUAL | {"num_hidden_layers": 56},

@@ -197,6 +197,7 @@ def _qwen3(run):
 def _head_sizes(run):
     run.attention(size=64)
     run.attention(size=256)
+    run.attention(size=512)
 
 
 def _options(run):

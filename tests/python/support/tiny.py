@@ -201,6 +201,13 @@ _GROUPED_EXPERTS = {
     "topk_group": 2,
     "routed_scaling_factor": 1.5,
 }
+_GEMMA4 = {
+    **_UNPADDED,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": 6,
+    "final_logit_softcapping": 9.0,
+}
 # Families that differ from those above in small ways. Only test_variants.py runs each of them.
 VARIANTS = {
     "phi3": (
@@ -286,7 +293,49 @@ VARIANTS = {
             "rope_parameters": _YARN | {"truncate": False},
         },
     ),
+    # This is shaped like Gemma 4 E2B, and the next one like 26B-A4B.
+    "gemma4": (
+        "gemma4_text",
+        {
+            **_GEMMA4,
+            "num_hidden_layers": 6,
+            "layer_types": [
+                f"{kind}_attention"
+                for kind in ("sliding", "sliding", "full", "sliding", "full", "full")
+            ],
+            "num_kv_shared_layers": 3,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 7,
+            "vocab_size_per_layer_input": VOCABULARY + 2,
+        },
+    ),
+    "gemma4-experts": (
+        "gemma4_text",
+        {
+            **_GEMMA4,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "hidden_size_per_layer_input": 0,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "enable_moe_block": True,
+            "num_experts": 5,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 16,
+        },
+    ),
     "gemma3-capped": ("gemma3_text", FAMILIES["gemma3"][1] | {"final_logit_softcapping": 4.0}),
+}
+MULTIMODAL["gemma4"] = {
+    "text_config": VARIANTS["gemma4"][1] | {"pad_token_id": PAD},
+    "vision_config": {
+        **_TOWER,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "head_dim": 4,
+        "position_embedding_size": 8,
+    },
+    "image_token_id": KNOWN_IDS,
 }
 
 
@@ -310,8 +359,12 @@ def randomize(model):
     # The default initial values, with norms of 1 and biases of 0, would hide mistakes.
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
-        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        is_gain = parameter.ndim == 1 and name.endswith(("weight", "scale"))
         parameter.data = torch.randn(parameter.shape, generator=generator) * 0.15 + is_gain
+        # Gemma 4 does not scale its attention scores, and a layer adds up to three normed branches.
+        # With gains of 1, the model would magnify every rounding error.
+        if "gemma4" in model.config.model_type and ("q_norm" in name or ".post_" in name):
+            parameter.data *= 0.2
         if name.endswith("A_log"):  # Some heads of a delta net then remember a whole prompt.
             parameter.data += torch.linspace(1, -4, len(parameter))
     for module in model.modules():
@@ -319,6 +372,8 @@ def randomize(model):
         if re.fullmatch("Qwen3(_5.*|Next)RMSNorm", type(module).__name__):
             module.weight.data -= 1
     for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5, generator=generator)
         if name.endswith("e_score_correction_bias"):
             buffer.copy_(torch.randn(buffer.shape, generator=generator) * 0.15)
     return model
