@@ -11,6 +11,7 @@ from kernel_checks import (
     REFERENCE,
     Cache,
     assert_close,
+    check_bidirectional_attention,
     check_prefill_against_decoding,
     cut,
 )
@@ -50,6 +51,11 @@ def test_a_token_has_the_same_bits_in_prefill_and_in_any_decoding_batch(
     kernels, device, dtype, window
 ):
     check_prefill_against_decoding(kernels, device, dtype, window)
+
+
+@pytest.mark.parametrize("window", [0, 20])
+def test_an_image_attends_to_itself_in_both_directions(kernels, device, window):
+    check_bidirectional_attention(kernels, device, BFLOAT16, window)
 
 
 def test_sinks_and_their_gradient_are_right_and_keep_prefill_and_decoding_alike(kernels, device):

@@ -10,6 +10,7 @@ import torch
 import pretend_gpu
 import tiny
 import truth
+import vision
 from gpus import EXPERT_SIZES, IS_PRETEND, LATENT, SIZES, list_decoding_steps
 from plain_lora import WithAdapter
 from projects import PLAIN_STEP, TRUNCATED, overrides
@@ -377,3 +378,14 @@ def test_weights_round_to_the_same_bits_as_on_a_cpu(device):
     for result in results:
         core.copy_weights(result, source)
     assert results[0].equal(results[1].cpu())
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_vl"])
+def test_prompts_with_images_are_exactly_on_policy(project, lone_worker, model_type):
+    seeing = vision.Seeing(model_type, project.path / "model")
+    prompts = [[vision.say("user", vision.draw(seed), "hi")] for seed in range(2)]
+    project.set_rows([{"prompt": vision.with_urls(prompt)} for prompt in prompts])
+    run = train(project, lone_worker, "dtype=float32", NO_REUSE)
+    for sample in run.samples:
+        expected = seeing.log_probs(seeing.encode(prompts[sample["row"]]), sample["completion_ids"])
+        torch.testing.assert_close(torch.tensor(sample["logprobs"]), expected, rtol=0, atol=1e-4)

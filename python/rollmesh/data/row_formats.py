@@ -21,7 +21,7 @@ from rollmesh.data.chat.messages import (
 )
 from rollmesh.data.chat.template import find_hidden_tool
 from rollmesh.data.columns import RowValues, find_column, look_up, plain_name
-from rollmesh.data.images.columns import find_image_columns, list_column_images, place_images
+from rollmesh.data.image_columns import find_image_columns, list_column_images, place_images
 from rollmesh.data.images.reader import Image
 from rollmesh.errors import InputError
 

@@ -10,7 +10,7 @@ from rollmesh.config.data import DataConfig
 from rollmesh.config.objects import DataSource
 from rollmesh.config.recipe import Recipe
 from rollmesh.data.columns import RowValues
-from rollmesh.data.images.columns import RowImages
+from rollmesh.data.image_columns import RowImages
 from rollmesh.data.images.reader import Image
 from rollmesh.data.images.tokens import ImageLayout
 from rollmesh.data.row_formats import RowReader, list_text_columns

@@ -89,11 +89,16 @@ def make_mask(
     `rows` holds the queries' positions, and the least and the greatest of those. All queries see
     most blocks whole, and skip the comparisons. The mask is the start of the scores' sum, because a
     branch between two products makes Triton lay both out badly.
+
+    `rows` may have a fourth entry, the position up to which the queries also see later keys.
     """
-    positions, least, greatest = rows
+    positions, least, greatest = rows[0], rows[1], rows[2]
     mask = tl.zeros((positions.shape[0], block_keys), tl.float32)
     if greatest - first >= window or first + block_keys - 1 > least:
         ages = (positions - first)[:, None] - tl.arange(0, block_keys)[None, :]
+        if len(rows) > 3:
+            is_ahead = first + tl.arange(0, block_keys)[None, :] < rows[3]
+            ages = tl.where(is_ahead, tl.maximum(ages, 0), ages)
         mask = tl.where(is_visible(ages, window), 0.0, -float("inf"))
     return mask
 
@@ -266,6 +271,7 @@ def prefill_attention(
     partials: tl.tensor,
     key_slots: tl.tensor,
     query_tiles: tl.tensor,
+    visible_ends: tl.tensor,
     sinks: tl.tensor,
     chunk_keys: tl.constexpr,
     kv_heads: tl.tensor,
@@ -299,10 +305,15 @@ def prefill_attention(
     least = first_position + first_row // group
     start = find_window_start(least, window, block_keys)
     stop = first_position + tl.minimum(tl.cdiv(first_row + block_rows, group), tokens)
+    if visible_ends is not None:
+        visible_end = tl.load(visible_ends + first_token)
+        stop = tl.maximum(stop, visible_end)
     for chunk in tl.range(start // chunk_keys * chunk_keys, stop, chunk_keys, disable_licm=True):
         begin, end = tl.maximum(chunk, start), tl.minimum(chunk + chunk_keys, stop)
         token, member = _find_rows(tile, first_row, group, block_rows)
         rows = (first_position + token - first_token, least, stop - 1)
+        if visible_ends is not None:
+            rows = (rows[0], least, stop - 1, visible_end)
         sums = _make_sums(block_rows, block_size)
         sums = _attend(sums, query, rows, sequence, begin, end, window, scale, size, block_keys)
         token, member = _find_rows(tile, first_row, group, block_rows)

@@ -30,6 +30,7 @@ def attention_query_grads(
     statistics: tl.tensor,
     key_slots: tl.tensor,
     query_tiles: tl.tensor,
+    visible_ends: tl.tensor,
     sinks: tl.tensor,
     kv_heads: tl.tensor,
     group: tl.tensor,
@@ -67,11 +68,17 @@ def attention_query_grads(
     least = first_position + first_row // group
     start = find_window_start(least, window, block_keys)
     stop = first_position + tl.minimum(tl.cdiv(first_row + block_rows, group), tokens)
+    if visible_ends is not None:
+        visible_end = tl.load(visible_ends + first_token)
+        stop = tl.maximum(stop, visible_end)
     for first in range(start, stop, block_keys):
         slot = load_slots(slots, first, stop, block_keys)
         key = gather_heads(keys + head, slot, size, block_size)
         value = gather_heads(values + head, slot, size, block_size)
-        mask = make_mask((positions, least, stop - 1), first, window, block_keys)
+        if visible_ends is None:
+            mask = make_mask((positions, least, stop - 1), first, window, block_keys)
+        else:
+            mask = make_mask((positions, least, stop - 1, visible_end), first, window, block_keys)
         products = tl.dot(query, tl.trans(key), mask, input_precision="ieee")
         peak, weights, decay = update_softmax(products, scale, peak)
         total = total * decay + tl.sum(weights, 1)
@@ -103,6 +110,7 @@ def attention_key_grads(
     statistics: tl.tensor,
     key_tiles: tl.tensor,
     readers: tl.tensor,
+    visible_ends: tl.tensor,
     kv_heads: tl.tensor,
     group: tl.tensor,
     cache_slots: tl.tensor,
@@ -136,6 +144,9 @@ def attention_key_grads(
         # The position of the reader's first query, counted from the tile's first key.
         offset = tl.load(readers + 3 * reader + 2) - tl.load(tile + 2)
         start = tl.maximum(first_key - offset, 0)
+        if visible_ends is not None:
+            sees_ahead = tl.load(visible_ends + first_token) > 0
+            start = tl.where(sees_ahead, 0, start)
         stop = tl.minimum(first_key + block_keys - 1 + window - offset, tokens)
         # A step takes one query head of a block of tokens.
         for step in range(tl.cdiv(tl.maximum(stop - start, 0), block_rows) * group):
@@ -149,6 +160,8 @@ def attention_key_grads(
             age = offset + first - first_key
             if age < block_keys - 1 or age + block_rows > window or first + block_rows > stop:
                 ages = (age - tl.arange(0, block_keys))[:, None] + row[None, :]
+                if visible_ends is not None:
+                    ages = tl.where(sees_ahead, tl.maximum(ages, 0), ages)
                 is_read = is_visible(ages, window) & (row < stop - first)[None, :]
                 mask = tl.where(is_read, 0.0, -float("inf"))
             products = tl.dot(key, tl.trans(query), mask, input_precision="ieee")

@@ -1,6 +1,6 @@
 """Runs a job's frozen vision tower on its workers, and says how much memory that takes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,9 @@ import transformers
 from rollmesh._engine import core
 from rollmesh.data.images.reader import Image
 from rollmesh.data.images.tokens import ImageLayout, ImageTokens
+from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.distributed.image_encoder import without_language_model
+from rollmesh.errors import InputError
 from rollmesh.models.pretrained import Pretrained
 
 # The features of a run's first images stay in host memory, up to this size on all workers together.
@@ -18,7 +20,7 @@ _KEPT_BYTES = 2**28
 # At its peak, a layer of a tower holds about this many tensors of each of its two widths.
 _HIDDEN_COPIES, _INTERMEDIATE_COPIES = 8, 2
 # The size for which a job that has no data set, such as a server, sets memory aside.
-TYPICAL_SIZE = (1024, 1024)
+_TYPICAL_SIZE = (1024, 1024)
 
 
 class TowerMemory(NamedTuple):
@@ -29,6 +31,16 @@ class TowerMemory(NamedTuple):
 
     def on_device(self, device: str) -> int:
         return self.device + (self.host if device == "cpu" else 0)
+
+
+def lay_out_typical_image(tokenizer: Tokenizer, warn: Callable[[str], None]) -> ImageLayout | None:
+    """Returns None for a model that sees no images. One whose processor fails still takes text."""
+    try:
+        return None if tokenizer.image_refusal else tokenizer.images.lay_out(_TYPICAL_SIZE)
+    except InputError as error:
+        tokenizer.image_refusal = str(error)
+        warn(f"images will be refused, because {error}")
+        return None
 
 
 def size_tower(

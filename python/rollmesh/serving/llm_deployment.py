@@ -11,12 +11,13 @@ from rollmesh.errors import InputError
 from rollmesh.models.adapters import LoraAdapter
 from rollmesh.models.model_files import locate
 from rollmesh.models.pretrained import Pretrained
-from rollmesh.planning.vision_tower import TYPICAL_SIZE, size_tower
+from rollmesh.planning.vision_tower import lay_out_typical_image, size_tower
 from rollmesh.serving.engine_client import EngineClient
 from rollmesh.serving.http import BodyReader
 from rollmesh.serving.openai.request_builder import RequestBuilder
 from rollmesh.serving.openai.routes import add_text_routes
 from rollmesh.serving.options import ServerOptions, StageOptions
+from rollmesh.system.progress import Progress
 
 _KV_TRANSFER_ROLES = {
     "model": core.KvTransferRole.none,
@@ -77,11 +78,9 @@ class LanguageModelDeployment:
             self._tokenizer if each.pretrained is pretrained else Tokenizer(each.pretrained)
             for each in self._adapters
         ]
-        # The first call of `images` loads the processor, which no request should wait for.
-        seeing = [
-            each for each in self._tokenizers if options.max_images and not each.image_refusal
-        ]
-        layouts = [each.images.lay_out(TYPICAL_SIZE) for each in seeing]
+        # This also loads each tokenizer's image processor, so that no request waits for that.
+        seeing = self._tokenizers if options.max_images else []
+        layouts = [lay_out_typical_image(each, Progress().warn) for each in seeing]
         self._typical_image = layouts[0] if layouts else None
         self._call_options: list[core.CallOptions] = []
         self._transfer_bytes: list[int] = []

@@ -24,7 +24,7 @@ from rollmesh.distributed.launch_env import find_launch_env
 from rollmesh.distributed.local_launcher import join_as_worker
 from rollmesh.errors import InputError
 from rollmesh.planning.job import Job, StepShape
-from rollmesh.planning.vision_tower import TYPICAL_SIZE
+from rollmesh.planning.vision_tower import lay_out_typical_image
 from rollmesh.planning.workloads import list_calls
 from rollmesh.system import files
 from rollmesh.trainer import engine_settings
@@ -238,8 +238,8 @@ class Policy:
         # With a reference model, the user may train on preference pairs, so plan for those too.
         step = StepShape(_PLANNED_ROWS, _PLANNED_SAMPLES, algorithm, has_pairs=has_reference)
         prompt, answer = self._max_prompt_tokens, settings.sampling.max_new_tokens
-        if not job.tokenizer.image_refusal:
-            job.reserve_tower(job.tokenizer.images.lay_out(TYPICAL_SIZE), _PLANNED_ROWS * prompt)
+        if image := lay_out_typical_image(job.tokenizer, job.progress.warn):
+            job.reserve_tower(image, _PLANNED_ROWS * prompt)
         job.make_plan(calls, step, prompt, prompt / 2, answer, max(1, answer / 2))
         job.announce()
         self._frozen = None

@@ -69,14 +69,15 @@ struct AttentionLayer {
   std::string tile;  // the end of the tile's name
 };
 
+// A batch without bidirectional segments has no such table, and gets kernels without that case.
+Tensor find_visible_ends(const AttentionMetadata& metadata) {
+  return metadata.tables.size() > bidirectional_ends ? metadata.tables[bidirectional_ends]
+                                                     : Tensor();
+}
+
 }  // namespace
 
 AttentionMetadata Kernels::plan_attention(std::vector<Segment> segments) const {
-  if (std::ranges::any_of(segments, &Segment::is_bidirectional)) {
-    throw InputError(
-        "the model's image tokens all attend to each other, but the GPU kernels' attention is "
-        "causal. Set `kernels: reference`.");
-  }
   ForwardTables tables(segments);
   AttentionMetadata metadata = {std::move(segments)};
   if (tables.query_tiles.empty()) {
@@ -89,6 +90,7 @@ AttentionMetadata Kernels::plan_attention(std::vector<Segment> segments) const {
                    {{"runs", upload(tables.runs)}, {"key_slots", key_slots}});
   metadata.tables = {key_slots, upload(tables.query_tiles), upload(tables.decoded),
                      upload(tables.chunks)};
+  if (!tables.visible_ends.empty()) metadata.tables.push_back(upload(tables.visible_ends));
   return metadata;
 }
 
@@ -124,6 +126,7 @@ Tensor Kernels::attention(const Tensor& queries, const KeyValues& kv,
                                       {"partials", partials},
                                       {"key_slots", tables[key_list]},
                                       {"query_tiles", tables[prefill_tiles]},
+                                      {"visible_ends", find_visible_ends(metadata)},
                                       {"sinks", options.sinks.value},
                                       {"chunk_keys", Constant{chunk_keys}}}));
   }
@@ -173,6 +176,7 @@ AttentionGrads Kernels::attention_backward(const Tensor& dy, const Tensor& outpu
                                     {"statistics", statistics},
                                     {"key_slots", metadata.tables[key_list]},
                                     {"query_tiles", tables[all_query_tiles]},
+                                    {"visible_ends", find_visible_ends(metadata)},
                                     {"sinks", options.sinks.value}}));
   if (options.sinks.grad.defined()) {
     // The statistics are each query's log-sum-exp in base 2, and its dy . output.
@@ -191,7 +195,8 @@ AttentionGrads Kernels::attention_backward(const Tensor& dy, const Tensor& outpu
                        {"value_grads", grads.values},
                        {"statistics", statistics},
                        {"key_tiles", tables[all_key_tiles]},
-                       {"readers", tables[key_readers]}}));
+                       {"readers", tables[key_readers]},
+                       {"visible_ends", find_visible_ends(metadata)}}));
   return grads;
 }
 

@@ -96,6 +96,10 @@ ForwardTables::ForwardTables(std::span<const Segment> segments) {
     }
     if (segment.queries.size != 1) {
       append_query_tiles(query_tiles, segment, offset);
+      if (!segment.is_bidirectional) continue;
+      visible_ends.resize(segments.back().queries.end());
+      std::fill_n(visible_ends.begin() + segment.queries.first, segment.queries.size,
+                  static_cast<std::int32_t>(keys - offset));
       continue;
     }
     tokens.push_back(&segment);

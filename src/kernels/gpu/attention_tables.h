@@ -20,7 +20,13 @@ inline constexpr int64_t max_sharing_tokens = 16;
 using Table = std::vector<std::int32_t>;
 
 // The positions of the tables in `AttentionMetadata`.
-enum ForwardTable : std::uint8_t { key_list, prefill_tiles, decoded_tokens, decoded_chunks };
+enum ForwardTable : std::uint8_t {
+  key_list,
+  prefill_tiles,
+  decoded_tokens,
+  decoded_chunks,
+  bidirectional_ends
+};
 enum BackwardTable : std::uint8_t { all_query_tiles, all_key_tiles, key_readers };
 
 // The tables of a forward pass. The "key list" is the KV slots of every segment in turn, and a
@@ -43,6 +49,9 @@ struct ForwardTables {
   // A tile of a segment with several queries: its first row, its number of tokens, the position of
   // its first token, and the offset.
   Table query_tiles;
+  // For each row of the batch, its segment's length if that segment is bidirectional and has
+  // several queries, and otherwise 0. It is empty if all entries would be 0.
+  Table visible_ends;
   // A segment with one query: its row, its number of keys, the offset, and the index of the partial
   // sum of its first chunk. The last entry is the position inside a chunk up to which it shares
   // keys with other segments, or 0.

@@ -75,8 +75,8 @@ class Cache:
         return (random((tokens, self.heads, self.size), seed) * 2).to(self.dtype)
 
     def _operands(self, kernels, batch, tensors):
-        """`batch` lists each sequence's number of queries and its runs."""
-        firsts = itertools.accumulate((count for count, _ in batch), initial=0)
+        """`batch` lists each sequence's query count, its runs, and maybe `is_bidirectional`."""
+        firsts = itertools.accumulate((count for count, *_ in batch), initial=0)
         segments = [core.Segment(first, *each) for first, each in zip(firsts, batch, strict=False)]
         moved = [
             each.float() if kernels is REFERENCE else each.to(self.device)
@@ -110,6 +110,29 @@ def cut(runs, tokens):
     starts = itertools.accumulate((size for _, size in runs), initial=0)
     pairs = zip(starts, runs, strict=False)
     return [(first, min(size, tokens - start)) for start, (first, size) in pairs if start < tokens]
+
+
+def check_bidirectional_attention(kernels, device, dtype, window):
+    """An image of 80 tokens follows 470 of text, so it spans tiles and the end of a chunk."""
+    cache = Cache(device, dtype, heads=2, kv_heads=1)
+    runs = cache.add(555)
+    batch = [(5, cut(runs, 470)), (80, cut(runs, 550), True), (4, cut(runs, 554)), (1, runs)]
+    queries = cache.queries(90)
+    found, expected = (
+        [
+            cache.attend(each, queries, batch, window),
+            *cache.differentiate(each, queries, batch, window),
+        ]
+        for each in (kernels, REFERENCE)
+    )
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(ours, theirs, dtype)
+    causal = cache.attend(kernels, queries, [(90, runs)], window)
+    is_changed = (found[0] != causal).flatten(1).any(1)
+    assert is_changed.tolist() == [5 <= row < 84 for row in range(90)]
+    # A pass may begin inside the image, after a cached prefix.
+    rest = cache.attend(kernels, queries[40:85], [(45, cut(runs, 550), True)], window)
+    assert rest.equal(found[0][40:85]), OTHER_BITS
 
 
 def check_prefill_against_decoding(kernels, device, dtype, window, sinks=None):

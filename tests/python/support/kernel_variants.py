@@ -83,7 +83,7 @@ class _Operations:
         x, options = self._new(TOKENS, sum(GATE_UP), dtype=BFLOAT16), core.ActivationOptions()
         self._kernels.activate_backward(self._kernels.activate(x, options), x, options)
 
-    def attention(self, size=HEAD_SIZE, dtype=BFLOAT16, sinks=False):
+    def attention(self, size=HEAD_SIZE, dtype=BFLOAT16, sinks=False, is_bidirectional=False):
         """Runs a prompt and one decoded token from the projection on, forward and backward."""
         kernels, norm, angles = self._kernels, self._norm(size), self._new(TOKENS, size // 2)
         transform = core.HeadTransform(HEADS, KV_HEADS, size, norm, norm, angles, angles)
@@ -93,7 +93,10 @@ class _Operations:
         queries = kernels.rope_and_cache(projected, transform, slots, kv)
         prompt = TOKENS - 1
         metadata = kernels.plan_attention(
-            [core.Segment(0, prompt, [(0, prompt)]), core.Segment(prompt, 1, [(0, TOKENS)])]
+            [
+                core.Segment(0, prompt, [(0, prompt)], is_bidirectional),
+                core.Segment(prompt, 1, [(0, TOKENS)]),
+            ]
         )
         options = core.AttentionOptions(sinks=self._new(HEADS) if sinks else None)
         output = kernels.attention(queries, kv, metadata, options)
@@ -205,6 +208,7 @@ def _options(run):
     run.linear_tiles(rank=64, adds=True)
     run.norms(centered=True)
     run.attention(size=64, sinks=True)
+    run.attention(is_bidirectional=True)
     run.gated_heads()
 
 

@@ -297,6 +297,10 @@ def install():
     def _(_original, store, index, _device):
         return make_backend(store, index, 2)
 
+    @replace(worker_hooks, "open_image_encoder")
+    def _(original, description, _device):
+        return original(description, torch.device("cpu"))  # A pretend GPU has no convolution.
+
     @replace(calibration, "_find_speeds")
     def _(original, pool, devices, bfloat16):
         return original(pool, devices, bfloat16) if devices.type == "cpu" else _SPEEDS

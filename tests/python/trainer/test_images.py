@@ -12,7 +12,9 @@ import rollmesh
 import tiny
 import truth
 import vision
+from kernel_checks import FLOAT32, check_bidirectional_attention
 from projects import PLAIN_STEP
+from rollmesh._engine import core
 from rollmesh.planning import vision_tower
 from vision import draw, say
 
@@ -27,10 +29,11 @@ PROMPTS = [
 ONE_WORKER = "{workers: [0]}"
 LAYOUTS = {
     "one worker": {"generate": ONE_WORKER, "train": ONE_WORKER, "reference": ONE_WORKER},
-    # Prompts are prefilled in chunks that would end inside images, and some are preempted.
+    # Prompts are prefilled in chunks that would end inside images. A group outgrows the KV cache,
+    # so samples are preempted.
     "split": {
         "generate": "{workers: [0, 1], pp: 2, micro_batch_tokens: 14, cache_tokens: 160}",
-        "train": "{workers: [2, 3, 4, 5], tp: 2, pp: 2, micro_batch_tokens: 104, recompute: true}",
+        "train": "{workers: [2, 3, 4, 5], tp: 2, pp: 2, micro_batch_tokens: 112, recompute: true}",
         "reference": "{workers: [6, 7], dp: 2}",
     },
     # The activation cache fills up in the middle of an image.
@@ -91,7 +94,8 @@ def test_grpo_matches_transformers(project, workers, model_type, layout, has_lor
     project.set_rows([{"prompt": vision.with_urls(prompt)} for prompt in PROMPTS])
     placement = [f"placement.{call}={value}" for call, value in LAYOUTS[layout].items()]
     settings = [PLAIN_STEP, "loss.kl=0.1", "data.shuffle=false", *["lora.rank=2"] * has_lora]
-    run = project.train(*settings, *placement, on=workers)
+    sampling = "sampling={max_new_tokens: 20, ignore_eos: true}"
+    run = project.train(*settings, sampling, *placement, on=workers)
     assert run.metrics[0]["logprob_gap"] == 0
     assert run.metrics[0]["kl"] == 0
     if layout == "reusing":
@@ -153,6 +157,12 @@ def test_dpo_matches_transformers(project, workers, model_type, has_lora):
         margin = chosen - rejected
         losses.append(-torch.nn.functional.logsigmoid(0.5 * (margin - margin.detach())))
     assert_descended(model, torch.stack(losses).mean(), after)
+
+
+@pytest.mark.parametrize("window", [0, 20])
+def test_an_image_attends_to_itself_in_both_directions(window):
+    kernels = core.open_kernels(torch.device("cpu"), "auto")
+    check_bidirectional_attention(kernels, "cpu", FLOAT32, window)
 
 
 REWARD = """

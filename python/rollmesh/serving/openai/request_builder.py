@@ -104,7 +104,9 @@ class RequestBuilder:
 
     def _read_images(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         if self.tokenizer.image_refusal:
-            raise InputError("a message has an image, but this model reads only text. Remove it.")
+            raise InputError(
+                "a message has an image, but this model is served for text only. Remove it."
+            )
         if not self._options or not self._options.max_images:
             raise InputError(
                 "a message has an image, but the server's --max-images is 0. Remove it."
