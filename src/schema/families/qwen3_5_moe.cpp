@@ -4,7 +4,12 @@ namespace rollmesh::schema::families {
 namespace {
 
 Architecture describe_qwen3_5_moe(const HfConfig& config) {
-  return describe_text_model(config, "model.language_model.", {"model.visual."});
+  Architecture model = describe_text_model(config, "model.language_model.", {"model.visual."});
+  if (!model.ropes.empty()) {
+    model.images.emplace().rope_axes =
+        read_rope_axes(config, "text_config.rope_parameters", model.ropes.front(), {11, 11, 10});
+  }
+  return model;
 }
 
 }  // namespace

@@ -45,6 +45,8 @@ MODELS = {
         "config": {"mm_tokens_per_image": 16},  # An image is longer than the sliding window.
     },
     "qwen3_vl": _QWEN,
+    "qwen3_5": _QWEN,
+    "qwen3_5_moe": _QWEN,
 }
 # Like the templates of some real models, this one shows nothing of a content that is a string.
 _TEMPLATE = (

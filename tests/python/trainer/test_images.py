@@ -87,6 +87,8 @@ def assert_descended(model, loss, after):
         ("gemma3", "reusing", False),
         ("qwen3_vl", "split", False),
         ("qwen3_vl", "reusing", True),
+        ("qwen3_5", "split", True),
+        ("qwen3_5_moe", "one worker", False),
     ],
 )
 def test_grpo_matches_transformers(project, workers, model_type, layout, has_lora):
@@ -114,7 +116,7 @@ def test_grpo_matches_transformers(project, workers, model_type, layout, has_lor
     assert_descended(model, torch.cat(losses).mean(), after)
 
 
-@pytest.mark.parametrize(("model_type", "has_lora"), [("gemma3", False), ("qwen3_vl", True)])
+@pytest.mark.parametrize(("model_type", "has_lora"), [("gemma3", False), ("qwen3_5", True)])
 def test_sft_sees_an_image_that_follows_a_trained_turn(project, workers, model_type, has_lora):
     seeing = see(project, model_type)
     chats = [
@@ -136,7 +138,7 @@ def test_sft_sees_an_image_that_follows_a_trained_turn(project, workers, model_t
     assert_descended(model, loss, after)
 
 
-@pytest.mark.parametrize(("model_type", "has_lora"), [("idefics3", True), ("qwen3_vl", False)])
+@pytest.mark.parametrize(("model_type", "has_lora"), [("idefics3", True), ("qwen3_5", False)])
 def test_dpo_matches_transformers(project, workers, model_type, has_lora):
     seeing = see(project, model_type)
     answers = {"chosen": "a cat", "rejected": "a dog or two"}
