@@ -6,6 +6,7 @@ a bounded size.
 """
 
 import asyncio
+import atexit
 import gc
 import sys
 import time
@@ -30,6 +31,8 @@ def tune_interpreter() -> None:
     # Exempt the objects that exist now from garbage collection, which would stall the loop while it
     # scans those of torch and transformers.
     gc.freeze()
+    # transformers' model classes import Triton, which reports its frozen objects as leaks at exit.
+    atexit.register(gc.unfreeze)
 
 
 class TimeSlicer:
