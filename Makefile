@@ -12,7 +12,7 @@ CXX_FILES = $(shell find src tests benchmarks examples/cpp/*.cpp -name '*.h' -o 
 # --no-build-isolation builds against the torch in .venv, and keeps rebuilds incremental.
 INSTALL = pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD)
 
-.PHONY: quickstart test test-quick emulate emulate-compile emulate-jobs emulate-kernels emulate-oldest-triton sanitize lint format benchmark benchmark-generation benchmark-ray benchmark-layouts benchmark-offline benchmark-overlap benchmark-planner benchmark-scaling benchmark-serving gpu-wheels gpu-check gpu-build gpu-kernels gpu-jobs gpu-families gpu-tune gpu-time gpu-peers install develop
+.PHONY: quickstart test test-quick sweep emulate emulate-compile emulate-jobs emulate-kernels emulate-oldest-triton sanitize lint format benchmark benchmark-generation benchmark-ray benchmark-layouts benchmark-offline benchmark-overlap benchmark-planner benchmark-scaling benchmark-serving gpu-wheels gpu-check gpu-build gpu-kernels gpu-jobs gpu-families gpu-tune gpu-time gpu-peers install develop
 
 quickstart: install
 	python examples/quickstart/task.py
@@ -26,6 +26,10 @@ test: develop
 test-quick: develop
 	ctest --test-dir $(BUILD) --output-on-failure -E '^search$$'
 	pytest -q -m quick
+
+# Trains a tiny model of each family in transformers, outside CI. For some: ARGS="-k 'bloom or opt'".
+sweep: develop
+	pytest -q -rs tests/sweep $(ARGS)
 
 # Runs tests/gpu on pretend GPUs, in parts side by side. A skipped test fails the run.
 CAPABILITY ?= 90

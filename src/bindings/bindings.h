@@ -46,6 +46,7 @@ void bind_tracing(const py::module_& module);
 void bind_cluster(py::module_& module);
 void bind_kernels(py::module_& module);
 void bind_engine(py::module_& module);
+void bind_transformers(py::module_& module);
 void bind_serve(py::module_& module);
 void bind_worker_main(py::module_& module);
 

@@ -19,6 +19,7 @@ void bind_model_spec(py::module_& module) {
                              [](const ModelSpec& model) { return model.architecture->images; })
       .def_property_readonly("vocabulary", &ModelSpec::vocabulary)
       .def_property_readonly("max_positions", &ModelSpec::max_positions)
+      .def_property_readonly("has_own_cache", &ModelSpec::has_own_cache)
       .def_property_readonly("is_tied", &ModelSpec::is_tied)
       .def_property_readonly("has_experts", &ModelSpec::has_experts)
       .def_property_readonly("embedding_tokens",
@@ -170,6 +171,7 @@ PYBIND11_MODULE(_core, module) {
   rollmesh::bindings::bind_cluster(module);
   rollmesh::bindings::bind_kernels(module);
   rollmesh::bindings::bind_engine(module);
+  rollmesh::bindings::bind_transformers(module);
   rollmesh::bindings::bind_serve(module);
   rollmesh::bindings::bind_worker_main(module);
 }

@@ -18,12 +18,12 @@ using OpenPythonStage =
 
 // Wraps a Python function so that its Python InputError is rethrown as the C++ InputError. The
 // controller then reports it as the user's mistake and not as a failed worker.
-template <class Result>
-std::function<Result(const std::string&)> keeping_input_errors(
-    std::function<Result(const std::string&)> function) {
-  return [function = std::move(function)](const std::string& argument) {
+template <class Result, class... Arguments>
+std::function<Result(Arguments...)> keeping_input_errors(
+    std::function<Result(Arguments...)> function) {
+  return [function = std::move(function)](Arguments... arguments) {
     try {
-      return function(argument);
+      return function(arguments...);
     } catch (const py::error_already_set& error) {
       const py::gil_scoped_acquire gil;
       if (!error.matches(py::module_::import("rollmesh.errors").attr("InputError"))) throw;
@@ -38,7 +38,8 @@ void run_python_worker(control::Worker& worker,
                        const decltype(WorkerHooks::open_classifier)& open_classifier,
                        const decltype(WorkerHooks::checksum_file)& checksum_file,
                        const OpenPythonStage& open_stage,
-                       const decltype(WorkerHooks::open_image_encoder)& open_image_encoder) {
+                       const decltype(WorkerHooks::open_image_encoder)& open_image_encoder,
+                       const model::OpenModule& open_module) {
   const auto open = [load = keeping_input_errors(open_stage)](const std::string& description) {
     return [loop = load(description)](serve::StageRuntime& runtime) { loop(&runtime); };
   };
@@ -51,10 +52,11 @@ void run_python_worker(control::Worker& worker,
       [load = keeping_input_errors(open_image_encoder)](const std::string& description) {
         return keeping_input_errors(load(description));
       };
-  algorithms::run_worker(worker,
-                         {keeping_input_errors(open_device), open_tokenizer,
-                          keeping_input_errors(open_classifier), checksum_file, open_encoder},
-                         stage_handlers);
+  algorithms::run_worker(
+      worker,
+      {keeping_input_errors(open_device), open_tokenizer, keeping_input_errors(open_classifier),
+       checksum_file, open_encoder, keeping_input_errors(open_module)},
+      stage_handlers);
 }
 
 }  // namespace
@@ -70,7 +72,7 @@ void bind_worker_main(py::module_& module) {
            "device"_a, "free_bytes"_a, "has_bfloat16"_a, "gpu_runtime"_a, "host_bytes"_a = 0);
   module.def("run_worker", run_python_worker, "worker"_a, "open_device"_a, "open_tokenizer"_a,
              "open_classifier"_a, "checksum_file"_a, "open_stage"_a, "open_image_encoder"_a,
-             WithoutGil());
+             "open_module"_a, WithoutGil());
 }
 
 }  // namespace rollmesh::bindings

@@ -217,7 +217,7 @@ control::CommandHandlers model_handlers(WorkerState& state) {
     std::shared_ptr<model::Model> shard = model::make_model(
         arguments.at("spec"), state.kernels, arguments.at("storage"),
         state.make_parallel_context(arguments.at("placement"), /*without_dp=*/false),
-        state.base_model(arguments));
+        state.base_model(arguments), state.hooks.open_module);
     state.models.emplace(name,
                          LocalModel{std::move(shard), nullptr, model::Offloader(state.kernels),
                                     arguments.at("placement").at("options").at("reuse_tokens")});

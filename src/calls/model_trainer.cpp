@@ -252,7 +252,7 @@ control::CommandHandlers trainer_handlers(WorkerState& state, MakeLoss make_loss
       bucket.own.grad.zero_();
     }
     command.respond(
-        {{{"is_exact", shard->kernels().is_exact()},
+        {{{"is_exact", shard->is_exact()},
           {"has_starting_weights", state.local_model(command).optimizer->has_starting_weights()}}});
   };
   handlers["train"] = [&state, training_state_of](control::Command& command) {

@@ -23,7 +23,8 @@ ReshardRole make_reshard_role(WorkerState& state, const Json& arguments) {
                     base = state.base_model(arguments),
                     model = arguments.at("spec").get<schema::ModelSpec>(),
                     storage = model::StorageOptions{.bfloat16 = arguments.at("bfloat16")}] {
-    return model::make_model(model, state.kernels, storage, parallel, base);
+    return model::make_model(model, state.kernels, storage, parallel, base,
+                             state.hooks.open_module);
   };
   return role;
 }

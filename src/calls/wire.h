@@ -4,6 +4,7 @@
 #include "control/protocol.h"
 #include "generate/generator.h"
 #include "schema/model/family.h"
+#include "schema/model/transformers_model.h"
 #include "schema/parallel/reshard_plan.h"
 #include "train/gradient_accumulator.h"
 #include "train/optimizer.h"
@@ -19,9 +20,16 @@ namespace rollmesh::schema {
 
 // An architecture is sent as its Hugging Face config, and the receiver rebuilds it from that. So a
 // new kind of block needs no serialisation code.
-inline void to_json(Json& to, const Architecture& from) { to = from.config; }
+//
+// A model that transformers computes is sent as its description. That is a string, so no key of a
+// config can be mistaken for one.
+inline void to_json(Json& to, const Architecture& from) {
+  to = from.transformers ? Json(from.transformers->description) : Json(from.config);
+}
 inline void from_json(const Json& from, Architecture& to) {
-  to = *describe_model(from.get<HfConfig>()).architecture;
+  to = *(from.is_string() ? describe_transformers_model(from.get<std::string>())
+                          : describe_model(from.get<HfConfig>()))
+            .architecture;
 }
 
 ROLLMESH_JSON(LoraSpec, rank, scale, embedding_tokens, head_tokens, adapts_experts)

@@ -49,6 +49,8 @@ struct WorkerHooks {
   std::function<std::optional<std::string>(int descriptor)> checksum_file;
   // Loads the vision tower that a description names. The engine does not read the description.
   std::function<EncodeImage(const std::string& description)> open_image_encoder = {};
+  // Builds a transformers module. If the hook is null, the worker runs only native models.
+  model::OpenModule open_module = {};
 };
 
 // One worker's shard of a model, with its training state.

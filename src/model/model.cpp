@@ -1,6 +1,7 @@
 #include "model/model.h"
 
 #include "model/decoder.h"
+#include "model/transformers_model.h"
 
 namespace rollmesh::model {
 
@@ -41,7 +42,7 @@ void Model::gather_layer(int64_t layer, int64_t next) const {
 
 BlockState Model::make_state(int64_t block, int64_t slots, int64_t state_slots) const {
   const std::optional<schema::StateSpec> spec = block_specs_[block]->state();
-  if (!spec) return {};
+  if (!spec || spec_.has_own_cache()) return {};
   const schema::Shape shape = {spec->heads.units(shard_.tp).size,
                                spec->is_per_sequence ? std::max<int64_t>(1, state_slots) : slots,
                                spec->heads.unit_size()};
@@ -85,7 +86,7 @@ ForwardContext Model::make_context(const PackedBatch& batch) const {
   if (weights_.version() == no_version) throw std::logic_error("its weights are not whole");
   ForwardContext context(*kernels_, rope_cache_, batch, spec_.architecture->images);
   context.images = {batch, spec_, shard_, *kernels_, parallel_.fetch_features};
-  if (!has_sequence_state_) return context;
+  if (!has_sequence_state_ || !spec_.is_native()) return context;
   std::vector<kernels::StateSegment> segments;
   for (const kernels::Segment& segment : batch.segments)
     segments.push_back({segment.queries, segment.state});
@@ -96,7 +97,12 @@ ForwardContext Model::make_context(const PackedBatch& batch) const {
 std::unique_ptr<Model> make_model(const schema::ModelSpec& spec,
                                   std::shared_ptr<const kernels::Kernels> kernels,
                                   StorageOptions storage, ParallelContext parallel,
-                                  std::shared_ptr<const Model> base) {
+                                  std::shared_ptr<const Model> base,
+                                  const OpenModule& open_module) {
+  if (!spec.is_native()) {
+    return std::make_unique<TransformersModel>(spec, std::move(kernels), storage,
+                                               std::move(parallel), std::move(base), open_module);
+  }
   return std::make_unique<Decoder>(spec, std::move(kernels), storage, std::move(parallel),
                                    std::move(base));
 }

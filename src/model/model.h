@@ -5,6 +5,7 @@
 
 #include "model/activation_cache.h"
 #include "model/modules/adapter.h"
+#include "model/transformers_module.h"
 #include "model/weights/weights.h"
 
 namespace rollmesh::model {
@@ -33,6 +34,7 @@ struct Tape {
   // With per-layer inputs, the stream that entered the shard, and in a backward pass its gradient.
   Tensor stream = {};
   Tensor stream_grad = {};
+  TransformersModule::Backward module_backward = {};  // a `TransformersModel` keeps only this
 };
 
 // A callback that a backward pass calls for each layer, last layer first, once it has added that
@@ -56,6 +58,8 @@ class Model {
   [[nodiscard]] const schema::Shard& shard() const { return shard_; }
   [[nodiscard]] const ParallelContext& parallel() const { return parallel_; }
   [[nodiscard]] const kernels::Kernels& kernels() const { return *kernels_; }
+  // Whether a token's results have the same bits in any batch. See `Kernels::is_exact`.
+  [[nodiscard]] bool is_exact() const { return spec_.is_native() && kernels_->is_exact(); }
   // The model's own weights, which train and are resharded. With LoRA, they are the adapter's
   // weights and any scalar head, and the frozen base holds the rest.
   [[nodiscard]] const Weights& weights() const { return weights_; }
@@ -144,10 +148,12 @@ class Model {
 };
 
 // With LoRA, `base` must be the same shard of `schema::base_of(spec)`. Many models may share a
-// base. The weights have no values until they are loaded.
+// base. The weights have no values until they are loaded. A model that is not native needs
+// `open_module`.
 std::unique_ptr<Model> make_model(const schema::ModelSpec& spec,
                                   std::shared_ptr<const kernels::Kernels> kernels,
                                   StorageOptions storage, ParallelContext parallel = {},
-                                  std::shared_ptr<const Model> base = {});
+                                  std::shared_ptr<const Model> base = {},
+                                  const OpenModule& open_module = {});
 
 }  // namespace rollmesh::model

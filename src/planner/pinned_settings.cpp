@@ -72,7 +72,7 @@ schema::DeviceMesh choose_mesh(const schema::ModelSpec* model, int64_t workers,
     shape.ep = 1;  // the fallback may be the mesh of another model
   }
   const int64_t replica = shape.replica_workers();
-  if (model != nullptr) {
+  if (model != nullptr && model->is_native()) {
     check_split(key, *model, shape);
     check_ep(key + ".ep", *model, shape.ep);
   } else if (replica > 1 || shape.ep > 1) {

@@ -61,8 +61,15 @@ std::vector<bool> list_flags(std::optional<bool> pinned, bool is_searched) {
 
 std::vector<int> list_shardings(const ModelCall& call) {
   const PinnedSettings& pins = call.pins;
+  const bool is_native = call.model.is_native();
+  if (!is_native && (pins.shard_gradients.value_or(false) || pins.shard_weights.value_or(false))) {
+    throw InputError(concat("placement.", call.name,
+                            " has shard_gradients or shard_weights, but transformers runs its "
+                            "model, whole on each worker. Remove them."));
+  }
   std::vector<int> shardings;
-  for (int sharding = 1; sharding <= (call.kind == CallKind::train ? 3 : 1); ++sharding) {
+  const int most = call.kind == CallKind::train && is_native ? 3 : 1;
+  for (int sharding = 1; sharding <= most; ++sharding) {
     if (pins.shard_gradients.value_or(sharding >= 2) == (sharding >= 2) &&
         pins.shard_weights.value_or(sharding == 3) == (sharding == 3))
       shardings.push_back(sharding);
@@ -166,7 +173,7 @@ SearchSpace::SearchSpace(const Problem& problem)
     schema::DeviceMesh fallback =
         default_meshes.empty() ? schema::data_parallel_mesh(list_ranks(0, boundaries_.back()))
                                : default_meshes.at(std::max(0, weight_sources_.back()));
-    if (call.transformers_params > 0) fallback.shape = {};
+    if (call.transformers_params > 0 || !call.model.is_native()) fallback.shape = {};
     default_meshes.push_back(choose_mesh(call.transformers_params > 0 ? nullptr : &call.model,
                                          boundaries_.back(), call.name, call.pins, fallback));
     add_call(call, default_meshes.back());
@@ -234,7 +241,7 @@ void SearchSpace::add_call(const ModelCall& call, const schema::DeviceMesh& defa
   layouts.push_back(make_layout(call, add_mesh(default_mesh.ranks), default_mesh.shape));
   if (pins.has_mesh()) return;
   schema::MeshShape most;
-  if (call.transformers_params == 0)
+  if (call.transformers_params == 0 && call.model.is_native())
     most = {.pp = schema::max_pp(call.model),
             .tp = schema::max_tp(call.model),
             .ep = schema::max_ep(call.model)};

@@ -77,6 +77,11 @@ int64_t count_extra_state_slots(const ServingReplica& replica, const DeviceSpec&
 
 schema::CallOptions fit_replica(const ServingReplica& replica, const DeviceSpec& device) {
   const schema::MeshShape& shape = replica.shape;
+  if (!replica.model.is_native() && shape.replica_workers() > 1) {
+    throw InputError(
+        "a stage has tp or pp, but transformers runs its model, whole on each worker. Use more "
+        "replicas, with --stages.");
+  }
   if (shape.tp > schema::max_tp(replica.model) || shape.pp > schema::max_pp(replica.model)) {
     throw InputError(concat("tp is ", shape.tp, " and pp is ", shape.pp,
                             ", but this model takes at most tp ", schema::max_tp(replica.model),

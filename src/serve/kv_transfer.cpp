@@ -21,13 +21,16 @@ std::vector<HeldHeads> list_held_heads(const schema::ModelSpec& spec, const sche
   for (const schema::BlockSpec* block : schema::list_blocks(spec, shard)) {
     HeldHeads& held = all.emplace_back();
     const std::optional<schema::StateSpec> state = block->state();
-    if (!state) continue;
+    if (!state || spec.has_own_cache()) continue;
     held.is_copy = state->heads.is_copy(shard.tp);
     held.is_per_sequence = state->is_per_sequence;
     const Range heads = state->heads.units(shard.tp);
-    // The name of a block's first linear layer identifies the block in the whole model.
+    // The name of a block's first linear layer identifies the block in the whole model. A model
+    // that is not native is never split, so the block's index does.
+    const std::string name =
+        spec.is_native() ? block->linears().front().module() : std::to_string(all.size());
     for (int64_t head = heads.first; head < heads.end(); ++head)
-      held.names.push_back(block->linears().front().module() + "." + std::to_string(head));
+      held.names.push_back(name + "." + std::to_string(head));
   }
   return all;
 }

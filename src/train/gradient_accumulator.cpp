@@ -22,7 +22,7 @@ GradientAccumulator::GradientAccumulator(const model::Model& model,
 
 Packer GradientAccumulator::make_packer() const {
   return {options_.micro_batch_tokens, count_in_flight(model_.parallel()),
-          loss_.scope() != LossScope::group};
+          loss_.scope() != LossScope::group, !model_.spec().has_own_cache()};
 }
 
 std::vector<const schema::Sample*> GradientAccumulator::select(const schema::Group& group,
@@ -41,7 +41,7 @@ const std::vector<float>* GradientAccumulator::find_old_outputs(
     const schema::Sample& sample) const {
   const auto [inferred, trained] = old_output_fields(model_.spec());
   if ((sample.*inferred).empty()) return nullptr;
-  if (model_.kernels().is_exact()) return &(sample.*inferred);
+  if (model_.is_exact()) return &(sample.*inferred);
   // A critic computes its values just before a step. The trainer's values are stored only once an
   // update has changed the weights, so their absence means that the weights are the same.
   const bool has_same_weights = model_.spec().scalar_head
@@ -52,7 +52,7 @@ const std::vector<float>* GradientAccumulator::find_old_outputs(
 }
 
 bool GradientAccumulator::is_own_reference() const {
-  return has_starting_weights_ && !model_.kernels().is_exact() && !model_.spec().scalar_head;
+  return has_starting_weights_ && !model_.is_exact() && !model_.spec().scalar_head;
 }
 
 void GradientAccumulator::add(const schema::Group& group) {

@@ -63,6 +63,7 @@ MicroBatch make_micro_batch(PackedInput input, int64_t prompt_cache_slots = 0) {
 std::vector<MicroBatch> Packer::add(const schema::Prompt& prompt,
                                     std::span<const schema::Sample* const> samples) {
   if (samples.empty()) return {};
+  if (!shares_prompts_) return add_with_prompt_copies(prompt, samples);
   int64_t sample_tokens = 0;
   for (const schema::Sample* sample : samples) sample_tokens += std::ssize(input_tokens(*sample));
   const int64_t group_tokens = std::ssize(prompt.tokens) + sample_tokens;
@@ -76,6 +77,25 @@ std::vector<MicroBatch> Packer::add(const schema::Prompt& prompt,
   for (const schema::Sample* sample : samples) {
     add_target(current_, prefix.end() - 1, *sample, 0);
     append_sample(current_, 0, prefix, prompt, *sample);
+  }
+  return complete;
+}
+
+std::vector<MicroBatch> Packer::add_with_prompt_copies(
+    const schema::Prompt& prompt, std::span<const schema::Sample* const> samples) {
+  std::vector<MicroBatch> complete;
+  const std::size_t together = may_split_ ? 1 : samples.size();
+  for (; !samples.empty(); samples = samples.subspan(together)) {
+    int64_t tokens = 0;
+    for (const schema::Sample* sample : samples.first(together))
+      tokens += std::ssize(prompt.tokens) + std::ssize(input_tokens(*sample));
+    if (current_.size() + tokens > max_tokens_)
+      std::ranges::move(flush(), std::back_inserter(complete));
+    for (const schema::Sample* sample : samples.first(together)) {
+      const Range prefix = append_prompt(current_, prompt);
+      add_target(current_, prefix.end() - 1, *sample, 0);
+      append_sample(current_, 0, prefix, prompt, *sample);
+    }
   }
   return complete;
 }

@@ -49,9 +49,13 @@ class Packer {
  public:
   // `max_tokens` is the budget of a micro-batch, including the prompt that it attends to. It is
   // exceeded only by a single sample with its prompt, or by a group that may not be split. Any
-  // `in_flight` consecutive micro-batches get separate KV slots.
-  Packer(int64_t max_tokens, int64_t in_flight, bool may_split = true)
-      : max_tokens_(max_tokens), in_flight_(in_flight), may_split_(may_split) {}
+  // `in_flight` consecutive micro-batches get separate KV slots. Without `shares_prompts`, each
+  // sample follows a copy of its prompt, in the same input.
+  Packer(int64_t max_tokens, int64_t in_flight, bool may_split = true, bool shares_prompts = true)
+      : max_tokens_(max_tokens),
+        in_flight_(in_flight),
+        may_split_(may_split),
+        shares_prompts_(shares_prompts) {}
 
   // Adds a prompt with its samples, and returns the micro-batches that are now complete.
   std::vector<MicroBatch> add(const schema::Prompt& prompt,
@@ -60,12 +64,15 @@ class Packer {
   std::vector<MicroBatch> flush();
 
  private:
+  std::vector<MicroBatch> add_with_prompt_copies(const schema::Prompt& prompt,
+                                                 std::span<const schema::Sample* const> samples);
   void split_group(const schema::Prompt& prompt, std::span<const schema::Sample* const> samples,
                    std::vector<MicroBatch>& complete) const;
 
   int64_t max_tokens_;
   int64_t in_flight_;
   bool may_split_;
+  bool shares_prompts_;
   PackedInput current_;  // the input that is being filled
 };
 

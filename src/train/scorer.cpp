@@ -57,7 +57,8 @@ schema::Scores score(const model::Model& model, const schema::CallOptions& optio
     scores.emplace_back(sample.tokens.size());
     samples.push_back(&sample);
   }
-  Packer packer(options.micro_batch_tokens, /*in_flight=*/1);
+  Packer packer(options.micro_batch_tokens, /*in_flight=*/1, /*may_split=*/true,
+                !model.spec().has_own_cache());
   std::vector<MicroBatch> batches = packer.add(group.prompt, samples);
   std::ranges::move(packer.flush(), std::back_inserter(batches));
   score_batches(model, *model::make_output_head(model, distribution, masks), batches,

@@ -9,7 +9,7 @@ import typer
 
 from rollmesh.config.images import MAX_PIXELS, ImagesConfig
 from rollmesh.config.placement import ClusterConfig
-from rollmesh.config.recipe import Device, Dtype, Launcher, Settings
+from rollmesh.config.recipe import Device, Dtype, Launcher, ModelImpl, Settings
 from rollmesh.distributed.launch_env import find_launch_env
 from rollmesh.distributed.local_launcher import join_as_worker_quietly
 from rollmesh.errors import InputError, exit_on_errors
@@ -72,6 +72,12 @@ def serve(
     idle_seconds: Annotated[
         float, _amount("Placement", "Seconds before an idle spare replica is stopped.")
     ] = 60,
+    model_impl: Annotated[
+        ModelImpl, _flag("Language models", "What computes the model, as in a recipe.")
+    ] = "auto",
+    trust_remote_code: Annotated[
+        bool, _flag("Language models", "Run the Python code in the model's files.")
+    ] = False,
     lora: Annotated[
         list[str] | None,
         _flag("Language models", "An adapter, as NAME=FOLDER. It may be repeated."),
@@ -143,6 +149,8 @@ def serve(
         cluster = ClusterConfig(timeout=worker_timeout, interface=interface)
         settings = Settings(
             model=locate(model),
+            model_impl=model_impl,
+            trust_remote_code=trust_remote_code,
             device=device,
             dtype=dtype,
             kernels=kernels,

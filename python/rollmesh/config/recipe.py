@@ -35,6 +35,7 @@ from rollmesh.config.training import (
 
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "float32", "bfloat16"]
+ModelImpl = Literal["auto", "native", "transformers"]
 Launcher = Literal["auto", "local", "ray"]
 
 _DEFAULT_STEPS = 100
@@ -66,6 +67,12 @@ class Settings(Section):
     revision: Text = "main"
     """Names the branch, tag or commit of a hub model. A resumed run reads the commit that it began
     with."""
+    model_impl: ModelImpl = "auto"
+    """Chooses what computes the model: Rollmesh's own blocks, or the model's class in
+    [transformers](models.md#any-other-model). `auto` is `native` if that supports the model."""
+    trust_remote_code: bool = False
+    """Sets whether Python code in the model's files is run, in the controller and on every
+    worker."""
     chat_template: Annotated[Text | None, PathKind.TEMPLATE] = None
     """Names a Jinja file, or another model's name or folder, whose chat template replaces the
     model's own. The template is saved with the model."""

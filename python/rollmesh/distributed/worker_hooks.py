@@ -61,6 +61,7 @@ class WorkerHooks:
             files.checksum_open_file,
             lambda description: open_stage(description, self._device),
             lambda description: open_image_encoder(description, self._device),
+            _open_module,
         )
 
     def make_backend(self, membership: core.Membership, store: Any, index: int, size: int) -> Any:
@@ -143,6 +144,12 @@ def _make_nccl_link(store: Any, index: int, device: torch.device) -> Any:
         return _make_nccl_backend(store, index, 2, device, options)
     finally:
         os.environ[_ERROR_HANDLING] = for_groups
+
+
+def _open_module(description: str, context: core.ModuleContext) -> core.TransformersModule:
+    from rollmesh.transformers_model.runner import open_module
+
+    return open_module(description, context)
 
 
 def _open_tokenizer(text: str) -> Callable[[list[list[int]]], list[str]]:

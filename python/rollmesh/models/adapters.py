@@ -49,6 +49,10 @@ def save_adapters(
         "modules_to_save": ["score"] if model.scalar_head else None,
         "fan_in_fan_out": base.config.model_type == "gpt2",
     }
+    if base.model_impl == "transformers":
+        # Other modules may have the same last name as those that are adapted.
+        adapted = (name.removeprefix(_PREFIX).partition(".lora_A.") for name in adapters.shapes)
+        config["target_modules"] = [module for module, found, _ in adapted if found]
     if model.text_model_prefix:
         names = {model.transformers_name(name): name for name in adapters.shapes}
         adapters = core.rename_tensors(adapters, names)

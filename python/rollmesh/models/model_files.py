@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +26,7 @@ PROCESSOR_FILES = (
     "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json",
     "chat_template.json",
 )  # fmt: skip
+_RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w+)\s+import", re.MULTILINE)
 _WEIGHTS = "model.safetensors"
 _INDEX_ENDING = ".safetensors.index.json"
 _INDEX = f"model{_INDEX_ENDING}"
@@ -96,6 +98,23 @@ class ModelFiles:
             return []
         return [path for name in PROCESSOR_FILES if (path := self.find(name))]
 
+    def code_files(self) -> dict[str, Path]:
+        """Returns the Python files that the configs' `auto_map` names, and those that they import,
+        by their names in the model's folder. It downloads them as needed, and runs none."""
+        waiting = []
+        for config in ("config.json", "tokenizer_config.json"):
+            auto_map = (self.read_json(config) or {}).get("auto_map") or {}
+            references = re.findall(r'"([\w-]+(?:/[\w-]+)*)\.\w+"', json.dumps(auto_map))
+            # A name with "--" is in another repository.
+            waiting += [f"{each}.py" for each in references if "--" not in each]
+        found: dict[str, Path] = {}
+        while waiting:
+            if (name := waiting.pop()) not in found and (path := self.find(name)):
+                found[name] = path
+                imports = _RELATIVE_IMPORT.findall(path.read_text(errors="replace"))
+                waiting += [str(Path(name).with_name(f"{each}.py")) for each in imports]
+        return found
+
     def local_files(self) -> dict[str, Path]:
         """Returns a local model's config, tokenizer and weight files, by their names in its folder.
 
@@ -105,7 +124,7 @@ class ModelFiles:
             return {}
         paths = [path for name in SMALL_FILES if (path := self.find(name))]
         with contextlib.suppress(InputError):  # loading the weights will report the error
-            paths += self.processor_files() + self.weight_files()
+            paths += [*self.processor_files(), *self.code_files().values(), *self.weight_files()]
         return {str(path.relative_to(self.name)): path for path in paths}
 
     def weight_files(self) -> list[Path]:

@@ -5,7 +5,7 @@ import copy
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 import transformers
@@ -22,10 +22,16 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 
 class Pretrained:
-    """A Hugging Face model. Constructing one checks its config, but downloads no weights."""
+    """A Hugging Face model of a native family. Constructing one checks its config, but downloads
+    no weights. `open_pretrained` also opens the models that transformers computes."""
 
-    def __init__(self, name: str, revision: str = "main") -> None:
+    model_impl: Literal["native", "transformers"] = "native"
+
+    def __init__(
+        self, name: str, revision: str = "main", *, trust_remote_code: bool = False
+    ) -> None:
         self.name = name
+        self.trust_remote_code = trust_remote_code
         self.files = ModelFiles(name, revision=revision)
         self._tokenizer_files = self.files
         # What `hold_source` keeps: the contents of small files by name, and the open weights.
@@ -43,30 +49,13 @@ class Pretrained:
                 if Path(name, ADAPTER_CONFIG).is_file():
                     remedy = "It is an adapter. Use a merged model, such as a run's model/."
                 raise InputError(f"there is no config.json. {remedy}")
-            check_model_keys(stored)
-            self._dequantize = read_quantization(stored.get("quantization_config"))
             if self.files.find(ADAPTER_CONFIG):
                 raise InputError(
                     f"it holds an {ADAPTER_CONFIG} beside its model, and transformers would apply "
                     "that adapter too. Merge the adapter, or move it to a folder of its own."
                 )
-            folder = self.files.folder()
-            try:
-                self.config = transformers.AutoConfig.from_pretrained(
-                    folder, trust_remote_code=False
-                )
-            except Exception as error:  # transformers' validators raise many kinds
-                fault = " ".join(str(error).split())
-                raise InputError(f"transformers refuses config.json: {fault}") from None
-            # The engine computes with unquantised weights, and saves those.
-            vars(self.config).pop("quantization_config", None)
-            if self.text_config is not self.config:
-                text_type = {"model_type": self.text_config.model_type}
-                check_model_keys((stored.get("text_config") or {}) | text_type)
-            if hasattr(self.text_config, "rope_parameters"):
-                # Standardise the RoPE parameters, as transformers does when it builds a model. Some
-                # top-level keys then override those inside `rope_parameters`.
-                self.text_config.standardize_rope_params()
+            self._dequantize = read_quantization(stored.get("quantization_config"))
+            self._read_config(stored)
             self.model = self._describe()
         self.stored_vocabulary = self.model.vocabulary
         self._sequence_limit = sys.maxsize
@@ -75,6 +64,15 @@ class Pretrained:
     def text_config(self) -> Any:
         """The language model's config, which is a part of `config` in a multimodal model."""
         return getattr(self.config, "text_config", None) or self.config
+
+    @property
+    def notice(self) -> str | None:
+        """What the user must be told about the way in which the model is computed, if anything."""
+        return None
+
+    def reopen(self, folder: Path) -> "Pretrained":
+        """Opens a folder to which `save` has written this model."""
+        return Pretrained(str(folder))
 
     def grow_vocabulary(self, size: int) -> None:
         """Grows the embedding and the head to `size` rows. New rows start at the old rows' mean."""
@@ -108,9 +106,13 @@ class Pretrained:
         remedy = "Save the model's tokenizer beside it with `save_pretrained`."
         with self._tokenizer_files.prefixing_errors():
             folder = self._tokenizer_files.folder()
+            # An adapter's files are not covered by the trust in its base model.
+            is_trusted = self.trust_remote_code and self._tokenizer_files is self.files
+            if is_trusted:
+                self.files.code_files()
             try:
                 tokenizer = transformers.AutoTokenizer.from_pretrained(
-                    folder, trust_remote_code=False
+                    folder, trust_remote_code=is_trusted
                 )
             except Exception as error:  # the tokenizers library raises plain Exception
                 raise InputError(f"its tokenizer is missing or damaged. {remedy}") from error
@@ -140,7 +142,7 @@ class Pretrained:
     def open_weights(self, *, scalar_head: bool = False) -> Iterator[core.StateDict]:
         """Yields the weights. With `scalar_head`, a model that has none gets an all-zero one."""
         with self.files.prefixing_errors():
-            weights = self._add_rows(self._held_weights or self._open_files())
+            weights = self._add_rows(self._from_stored(self._held_weights or self._open_files()))
             yield (
                 core.add_scalar_head(self.model, weights)
                 if scalar_head and not self.model.scalar_head
@@ -166,7 +168,7 @@ class Pretrained:
         # Rounding a router's selection bias would change which experts it chooses.
         tensors.saved_dtypes |= dict.fromkeys(self.model.buffer_names, torch.float32)
         if self._held_weights:
-            tensors = core.add_carried_tensors(self.model, self._held_weights, tensors)
+            tensors = self._to_stored(tensors, self._held_weights)
         try:
             save_tensors(tensors, getattr(torch, dtype), folder, "model", writers)
         except OverflowError:
@@ -176,7 +178,8 @@ class Pretrained:
         config.dtype = dtype
         if self.text_config is not self.config:
             config.text_config.dtype = dtype
-        vars(config).pop("auto_map", None)  # the code that it names is not saved
+        if not self._saves_code():
+            vars(config).pop("auto_map", None)
         model = core.with_scalar_head(self.model) if scalar_head else self.model
         config.architectures = [model.transformers_class] if model.transformers_class else None
         if scalar_head:
@@ -186,7 +189,44 @@ class Pretrained:
         config.save_pretrained(folder)
         for name, content in (self._held_files or {}).items():
             if not (scalar_head and name == _GENERATION_CONFIG):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(content)
+
+    def _read_config(self, stored: Mapping[str, Any]) -> None:
+        """Sets `config`, given the contents of config.json."""
+        check_model_keys(stored)
+        self.config = self._load_config(trust_remote_code=False)
+        if self.text_config is not self.config:
+            text_type = {"model_type": self.text_config.model_type}
+            check_model_keys((stored.get("text_config") or {}) | text_type)
+        if hasattr(self.text_config, "rope_parameters"):
+            # Standardise the RoPE parameters, as transformers does when it builds a model. Some
+            # top-level keys then override those inside `rope_parameters`.
+            self.text_config.standardize_rope_params()
+
+    def _load_config(self, *, trust_remote_code: bool) -> Any:
+        folder = self.files.folder()
+        try:
+            config = transformers.AutoConfig.from_pretrained(
+                folder, trust_remote_code=trust_remote_code
+            )
+        except Exception as error:  # transformers' validators raise many kinds
+            fault = " ".join(str(error).split())
+            raise InputError(f"transformers refuses config.json: {fault}") from None
+        # The engine computes with unquantised weights, and saves those.
+        vars(config).pop("quantization_config", None)
+        return config
+
+    def _from_stored(self, stored: core.StateDict) -> core.StateDict:
+        """Returns the tensors of the model's files under names that the engine reads."""
+        return stored
+
+    def _to_stored(self, tensors: core.StateDict, source: core.StateDict) -> core.StateDict:
+        return core.add_carried_tensors(self.model, source, tensors)
+
+    def _saves_code(self) -> bool:
+        """Whether a saved model has the code that `auto_map` names."""
+        return False
 
     def _open_files(self, *, keep_open: bool = False) -> core.StateDict:
         return self._dequantize(open_tensors(self.files.weight_files(), keep_open=keep_open))
@@ -201,16 +241,17 @@ class Pretrained:
         model = self.model
         names = model.list_stored_names(model.embedding_name)
         names += model.list_stored_names(model.lm_head_name)
+        biases = {name.removesuffix("weight") + "bias" for name in names}
         grown = {
-            name: [shape[0] + added, shape[1]]
+            name: [shape[0] + added, *shape[1:]]
             for name, shape in stored.shapes.items()
-            if name in names and len(shape) == 2
+            if (name in names and len(shape) == 2) or (name in biases and len(shape) == 1)
         }
 
         def read(name: str) -> torch.Tensor:
             tensor = stored.read(name)
             mean = tensor.mean(0, dtype=torch.float32).to(tensor.dtype)
-            return torch.cat([tensor, mean.expand(added, -1)])
+            return torch.cat([tensor, mean.expand(added, *mean.shape)])
 
         return core.overlay(stored, core.StateDict(grown, read))
 

@@ -57,12 +57,23 @@ _CPU_CONSTANTS = {
 
 
 def describe_workers(
-    pool: core.WorkerPool, devices: core.DeviceCapabilities, cap: float, *, bfloat16: bool
+    pool: core.WorkerPool,
+    devices: core.DeviceCapabilities,
+    cap: float,
+    *,
+    bfloat16: bool,
+    is_exact: bool,
 ) -> list[core.NodeGroup]:
-    """Returns the pool's hosts as the planner's node groups. `cap` limits each worker's bytes."""
+    """Returns the pool's hosts as the planner's node groups. `cap` limits each worker's bytes.
+    `is_exact` is whether the job's model is exact on these devices."""
     sizes = [len(list(ranks)) for _, ranks in itertools.groupby(pool.hosts())]
     device = describe_device(
-        devices, _find_speeds(pool, devices, bfloat16), pool.size, 2 if bfloat16 else 4, cap
+        devices,
+        _find_speeds(pool, devices, bfloat16),
+        pool.size,
+        2 if bfloat16 else 4,
+        cap,
+        is_exact,
     )
     return [
         core.NodeGroup(device, len(list(same_size)), size)
@@ -113,7 +124,12 @@ def _read_cpu_model() -> list[str]:
 
 
 def describe_device(
-    devices: core.DeviceCapabilities, speeds: Speeds, workers: int, value_bytes: int, cap: float
+    devices: core.DeviceCapabilities,
+    speeds: Speeds,
+    workers: int,
+    value_bytes: int,
+    cap: float,
+    is_exact: bool = True,
 ) -> core.DeviceSpec:
     """Converts the measured `speeds` of a device into the cost model's description of it."""
     is_cpu = devices.type == "cpu"
@@ -162,7 +178,7 @@ def describe_device(
         host_link=bandwidth / 8 if is_cpu else speeds["host_link"],
         training=core.CostConstants(common | training),
         generation=core.CostConstants(common | generation),
-        is_exact=devices.is_exact,
+        is_exact=devices.is_exact and is_exact,
         message_link=messages,
         message_network=messages,
         host_bytes=math.inf if is_cpu else devices.host_bytes,  # a CPU offloads to a file

@@ -91,9 +91,12 @@ class ClusterSpec:
                 f"cluster {text} has {self.size:,} GPUs, but a run has at most {MAX_WORKERS:,}."
             )
 
-    def describe(self, cap: float, *, bfloat16: bool, reserved: int = 0) -> list[core.NodeGroup]:
+    def describe(
+        self, cap: float, *, bfloat16: bool, reserved: int = 0, is_exact: bool = True
+    ) -> list[core.NodeGroup]:
         """Returns the cluster as the planner's node groups. `cap` limits each GPU's free bytes, and
-        `reserved` of those are not the planner's to use."""
+        `reserved` of those are not the planner's to use. Pass False as `is_exact` for a model
+        that is not exact on any kernels."""
         described = []
         for gpu, nodes in zip(self._gpus, self._nodes, strict=True):
             host_bytes = (nodes.host_memory_gb or math.inf) * 2**30 / nodes.gpus
@@ -102,7 +105,7 @@ class ClusterSpec:
                 2 if bfloat16 else 4,
                 cap,
                 has_own_kernels=self.has_own_kernels,
-                is_exact=self.is_exact,
+                is_exact=self.is_exact and is_exact,
                 has_tensor_channel=True,
                 host_bytes=host_bytes,
                 reserved=reserved,

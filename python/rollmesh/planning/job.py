@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from rollmesh._engine import core
 from rollmesh.config.placement import PlacementConfig, list_layout_keys
-from rollmesh.config.recipe import Settings
+from rollmesh.config.recipe import ModelImpl, Settings
 from rollmesh.data.images.reader import Image
 from rollmesh.data.images.tokens import ImageLayout
 from rollmesh.data.prompts import room_for_prompts
@@ -20,6 +20,7 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 from rollmesh.models.model_files import ModelFiles
 from rollmesh.models.pretrained import Pretrained
+from rollmesh.models.transformers_pretrained import open_pretrained
 from rollmesh.planning.calibration import describe_workers
 from rollmesh.planning.clusters import ClusterSpec
 from rollmesh.planning.vision_tower import VisionTower, size_kept_features, size_tower
@@ -81,6 +82,7 @@ class ResumedChoices:
     started: datetime.datetime | None = None
     # The commit of each hub model, by the model's name.
     commits: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    model_impl: ModelImpl | None = None
 
 
 class Job:
@@ -105,9 +107,14 @@ class Job:
         # Chat templates see this as the current time, also after resuming.
         self.started = earlier.started or datetime.datetime.now()
         self.progress = Progress()
-        self.pretrained = Pretrained(
-            settings.model, earlier.commits.get(settings.model, settings.revision)
+        self.pretrained = open_pretrained(
+            settings.model,
+            earlier.commits.get(settings.model, settings.revision),
+            model_impl=earlier.model_impl or settings.model_impl,
+            trust_remote_code=settings.trust_remote_code,
         )
+        if notice := self.pretrained.notice:
+            self.progress.say(notice)
         self._model_files = {settings.model: self.pretrained.files}
         self._relayed_workers: set[int] = set()  # those that `load` has named
         self.workers = place.size
@@ -130,6 +137,7 @@ class Job:
             self.is_exact = devices.is_exact
             if devices.warning:
                 self.progress.warn(devices.warning)
+        self.is_exact &= self.pretrained.model_impl == "native"
         dtype = earlier.dtype or settings.dtype
         self.bfloat16 = is_faster if dtype == "auto" else dtype == "bfloat16"
 
@@ -225,6 +233,11 @@ class Job:
         self.longest_sequence = longest_prompt + longest_answer - 1  # no model reads the last token
         self.pretrained.limit_sequences(self.longest_sequence)
         sampling = self.settings.sampling
+        if self.pretrained.model.has_own_cache:
+            # Every sample has a copy of its prompt, and only the samples of a pair stay together.
+            copies = 2 if step.has_pairs else 1
+            step = step._replace(rows=math.ceil(step.rows * step.samples / copies), samples=copies)
+            longest_prompt, mean_prompt = copies * longest_prompt, copies * mean_prompt
         workload = core.Workload(
             prompt_tokens=longest_prompt,
             completion_tokens=longest_answer,
@@ -238,10 +251,14 @@ class Job:
         )
         cap = (self.settings.memory_gib or math.inf) * 2**30
         if isinstance(self._place, ClusterSpec):
-            nodes = self._place.describe(cap, bfloat16=self.bfloat16, reserved=self.tower_bytes)
+            nodes = self._place.describe(
+                cap, bfloat16=self.bfloat16, is_exact=self.is_exact, reserved=self.tower_bytes
+            )
         else:
             cap = max(1, min(cap, self._devices.free_bytes) - self.tower_bytes)
-            nodes = describe_workers(self._place, self._devices, cap, bfloat16=self.bfloat16)
+            nodes = describe_workers(
+                self._place, self._devices, cap, bfloat16=self.bfloat16, is_exact=self.is_exact
+            )
         if self._earlier.placement:
             with contextlib.suppress(InputError):
                 self._search(calls, workload, nodes, self._earlier.placement)
@@ -266,8 +283,9 @@ class Job:
         """Prints the dtype, the device and the predicted memory, and where each call runs."""
         count = self.workers
         self.progress.say(
-            f"{self.settings.model} in {self.dtype} on {self.device} ({self.kernels} "
-            f"kernels), with up to {self.plan.peak_bytes / 2**30:.3g} GiB of tensors"
+            f"{self.settings.model} in {self.dtype} on {self.device} ("
+            f"{self.pretrained.model_impl}, {self.kernels} kernels), with up to "
+            f"{self.plan.peak_bytes / 2**30:.3g} GiB of tensors"
             + (f" on each of {count} workers" if count > 1 else "")
         )
         if self.tower_bytes:

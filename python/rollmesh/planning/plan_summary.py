@@ -30,6 +30,7 @@ def describe_plan(job: Job) -> dict[str, Any]:
     return {
         "device": job.device,
         "kernels": job.kernels,
+        "model_impl": job.pretrained.model_impl,
         "is_exact": job.is_exact,
         "workers": job.workers,
         "dtype": job.dtype,
@@ -79,7 +80,7 @@ def write_table(plan: Mapping[str, Any]) -> str:
         lines += ["", f"Offloading pins up to {pinned:.3g} GiB of host memory for each worker."]
     if tower := plan.get("vision_tower_gib"):
         lines += ["", f"The vision tower takes up to {tower:.3g} GiB more on a worker."]
-    if plan["device"] != "cpu" and not plan["is_exact"]:
+    if plan["device"] != "cpu" and plan["model_impl"] == "native" and not plan["is_exact"]:
         lines += ["", _explain_inexactness(plan["kernels"])]
     return "\n".join(
         [

@@ -18,8 +18,10 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, first_line
 from rollmesh.models.model_files import HubDownError
 from rollmesh.models.pretrained import Pretrained
+from rollmesh.models.transformers_pretrained import open_pretrained
 from rollmesh.planning.job import Job, ModelCall
 from rollmesh.rewards.completion import Completion
+from rollmesh.transformers_model.description import OWN_CLASSIFIER
 from rollmesh.user_code.protocol import Score
 
 
@@ -65,7 +67,8 @@ class RewardModel(abc.ABC):
 
 
 class _NativeRewardModel(RewardModel):
-    """A classifier with one label, from a model family that the engine implements."""
+    """A classifier with one label that the engine loads: one of a native family, or one that a run
+    saved for a family with no such class in transformers."""
 
     def __init__(self, job: Job, source: Pretrained, call: str) -> None:
         super().__init__(job, source.name, call, source.model.max_positions)
@@ -149,6 +152,15 @@ def open_reward_models(job: Job, recipe: Recipe) -> dict[int, RewardModel]:
 def _open(job: Job, reward: RewardConfig, call: str) -> RewardModel:
     name = reward.name
     files = job.open_files(name)
+    stored = _explain_load_errors(name, lambda: files.read_json("config.json") or {})
+    if stored.get("architectures") == [OWN_CLASSIFIER] and not reward.label:
+        source = open_pretrained(
+            name,
+            files.commit or "main",
+            model_impl="transformers",
+            trust_remote_code=job.settings.trust_remote_code,
+        )
+        return _NativeRewardModel(job, source, call)
     config = _explain_load_errors(
         name,
         lambda: transformers.AutoConfig.from_pretrained(files.folder(), trust_remote_code=False),

@@ -7,10 +7,11 @@ import fastapi
 
 from rollmesh._engine import core
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.errors import InputError
+from rollmesh.errors import InputError, print_stderr
 from rollmesh.models.adapters import LoraAdapter
 from rollmesh.models.model_files import locate
 from rollmesh.models.pretrained import Pretrained
+from rollmesh.models.transformers_pretrained import open_pretrained
 from rollmesh.planning.vision_tower import lay_out_typical_image, size_tower
 from rollmesh.serving.engine_client import EngineClient
 from rollmesh.serving.http import BodyReader
@@ -41,7 +42,12 @@ class LanguageModelDeployment:
 
     def __init__(self, options: ServerOptions) -> None:
         self._options = options
-        self._pretrained = pretrained = Pretrained(options.settings.model)
+        settings = options.settings
+        self._pretrained = pretrained = open_pretrained(
+            settings.model,
+            model_impl=settings.model_impl,
+            trust_remote_code=settings.trust_remote_code,
+        )
         if pretrained.model.scalar_head:
             raise InputError(
                 f"model {pretrained.name} is a reward model, and writes no text. Give a language "
@@ -60,6 +66,14 @@ class LanguageModelDeployment:
         self.stage_options = options.resolve_stages(
             ["model"] if given <= {"model"} else ["prefill", "decode"]
         )
+        if pretrained.model.has_own_cache and len(self.stage_options) > 1:
+            raise InputError(
+                f"--stages has prefill and decode, but model {pretrained.name} uses its own cache "
+                "in transformers, which cannot be handed over. Use the stage `model`."
+            )
+        if pretrained.notice:
+            print_stderr(pretrained.notice)
+            self.preload = ["rollmesh.transformers_model.runner"]
         positions = pretrained.model.max_positions
         self._context = options.max_context or positions
         if self._context > positions:

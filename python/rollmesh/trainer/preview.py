@@ -11,7 +11,7 @@ from rollmesh.data.prompts import PromptDataset, PromptRow
 from rollmesh.data.rows import RowDataset
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import printable
-from rollmesh.models.pretrained import Pretrained
+from rollmesh.models.transformers_pretrained import open_pretrained
 from rollmesh.trainer.algorithms.inputs import load_prompts, open_pool
 
 _OPEN, _CLOSE = "\u27e6", "\u27e7"
@@ -25,7 +25,12 @@ _LEGENDS = {
 def preview_data(recipe: Recipe, count: int) -> str:
     """Returns the first `count` rows of `data.train` and of `data.eval` as text, with counts of
     dropped rows."""
-    pretrained = Pretrained(recipe.model, recipe.revision)
+    pretrained = open_pretrained(
+        recipe.model,
+        recipe.revision,
+        model_impl=recipe.model_impl,
+        trust_remote_code=recipe.trust_remote_code,
+    )
     tokenizer, positions = Tokenizer(pretrained, recipe), pretrained.model.max_positions
     splits: Mapping[str, RowDataset[Any]]
     if recipe.is_online:

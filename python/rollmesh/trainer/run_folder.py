@@ -99,7 +99,11 @@ class RunFolder:
         )
         inputs = record.inputs
         return ResumedChoices(
-            record.placement if keeps_plan else None, inputs.dtype, inputs.started, inputs.commits
+            record.placement if keeps_plan else None,
+            inputs.dtype,
+            inputs.started,
+            inputs.commits,
+            inputs.model_impl,
         )
 
     def begin(
@@ -289,6 +293,7 @@ class RunFolder:
             self._earlier = record = _RunRecord.model_validate(self.files.record)
             resolved = {
                 "dtype": record.inputs.dtype,
+                "model_impl": record.inputs.model_impl,
                 "revision": record.inputs.commits.get(self._recipe.model),
             }
             earlier = Recipe.model_validate(record.recipe)

@@ -4,7 +4,7 @@ code."""
 import datetime
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -29,6 +29,7 @@ class RunInputs(BaseModel):
 
     started: datetime.datetime  # the date that chat templates see
     dtype: str
+    model_impl: Literal["native", "transformers"] = "native"
     models: list[ModelInput] = []  # the policy, and then the reward models
     commits: dict[str, str] = {}  # each hub model's commit, which a resumed run reads again
     chat_template: str | None = None  # the template's checksum
@@ -57,6 +58,7 @@ def read_inputs(algorithm: Algorithm[Any]) -> RunInputs:
     return RunInputs(
         started=job.started,
         dtype=job.dtype,
+        model_impl=job.pretrained.model_impl,
         models=[read_model(job, name) for name in (names if recipe.is_online else names[:1])],
         commits=job.list_commits(),
         chat_template=files.Hash(str(template).encode()).hexdigest(),

@@ -8,7 +8,7 @@ import torch
 from rollmesh._engine import core
 from rollmesh.errors import InputError
 from rollmesh.models import adapters
-from rollmesh.models.pretrained import ADAPTER_CONFIG, Pretrained
+from rollmesh.models.pretrained import ADAPTER_CONFIG
 from rollmesh.models.tensor_files import open_tensors, save_tensors
 from rollmesh.planning.job import Job
 from rollmesh.trainer.untrained_tokens import find_untrained_tokens
@@ -67,7 +67,7 @@ class TrainableModel:
                 adapter = adapters.open_saved_adapter(folder, self._model)
                 self._job.load(self.engine_model, adapter, version)
             else:
-                with Pretrained(str(folder)).open_weights() as weights:
+                with self._job.pretrained.reopen(folder).open_weights() as weights:
                     self._job.load(self.engine_model, weights, version)
             moments = open_tensors(folder.glob("optimizer*.safetensors"))
             stored = moments.shapes

@@ -24,6 +24,7 @@ _OWN_INPUT = 0.01  # for embedding rows, if the model keeps its own chat format
 # A row is tested for still being its random initialisation only if ordinary rows differ from that
 # by this factor, in their norm or their gap.
 _TRAINED_FACTOR = 1.4
+_USUAL_STD = 0.02  # of the initial values, for a config that does not state it
 _ORDINARY_ROWS = 32
 _CHUNK_ROWS = 8192
 
@@ -54,7 +55,7 @@ def find_untrained_tokens(
                     weights.read(stored[name]),
                     ids,
                     _IN_NEW_FORMAT if is_new else share,
-                    pretrained.text_config.initializer_range,
+                    getattr(pretrained.text_config, "initializer_range", None) or _USUAL_STD,
                 )
     return sorted(found)
 

@@ -33,6 +33,9 @@ struct BlockFactory {
   std::unique_ptr<Block> operator()(const schema::DeltaNetSpec& /*spec*/) const {
     return std::make_unique<DeltaNet>(kind, context);
   }
+  std::unique_ptr<Block> operator()(const schema::TransformersBlockSpec& /*spec*/) const {
+    throw std::logic_error("only a TransformersModel computes this block");
+  }
 };
 
 Tensor make_autograd_leaf(const Tensor& value) {

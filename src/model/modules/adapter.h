@@ -14,7 +14,8 @@ namespace rollmesh::model {
 class Adapter {
  public:
   Adapter(const schema::ModelSpec& spec, const schema::Shard& shard, const ModuleContext& context)
-      : adapts_experts_(spec.lora.adapts_experts),
+      : context_(context),
+        adapts_experts_(spec.lora.adapts_experts),
         embedding_tokens_(spec, spec.architecture->embedding, context),
         head_tokens_(spec, spec.head_module(), context) {
     for (const schema::BlockSpec* block : schema::list_blocks(spec, shard)) {
@@ -35,8 +36,11 @@ class Adapter {
   [[nodiscard]] bool adapts_experts() const { return adapts_experts_; }
   [[nodiscard]] const TrainableTokens& embedding_tokens() const { return embedding_tokens_; }
   [[nodiscard]] const TrainableTokens& head_tokens() const { return head_tokens_; }
+  // Finds the adapter's weights by name.
+  [[nodiscard]] const ModuleContext& module_context() const { return context_; }
 
  private:
+  const ModuleContext& context_;
   bool adapts_experts_;
   TrainableTokens embedding_tokens_;
   TrainableTokens head_tokens_;

@@ -6,7 +6,8 @@
 
 namespace rollmesh::model {
 
-// RMS norm or layer norm over the last dimension.
+// RMS norm or layer norm over the last dimension. A norm of width 0 is the identity, for a model
+// whose final norm transformers has already applied.
 class Norm {
  public:
   // Pass `feeds_matmul` if only matmuls read the norm's output.
@@ -16,8 +17,9 @@ class Norm {
                {.centered = spec.is_layer_norm,
                 .epsilon = static_cast<float>(spec.epsilon),
                 .weight_offset = spec.weight_offset,
-                .may_round = feeds_matmul && context.bfloat16}} {
-    if (spec.module.empty())
+                .may_round = feeds_matmul && context.bfloat16}},
+        is_identity_(spec.width == 0) {
+    if (spec.module.empty() && !is_identity_)
       layer_.params.weight.value = kernels_.empty({spec.width}, at::kFloat).fill_(1);
   }
 
@@ -27,16 +29,18 @@ class Norm {
   void freeze() { layer_.params.weight.grad = layer_.params.bias.grad = Tensor(); }
 
   [[nodiscard]] Tensor forward(const Tensor& x) const {
-    return kernels_.norm(x, layer_.params, layer_.options);
+    return is_identity_ ? x : kernels_.norm(x, layer_.params, layer_.options);
   }
   // Returns the gradient of `x`, plus `skip` if that is defined.
   [[nodiscard]] Tensor backward(const Tensor& dy, const Tensor& x, const Tensor& skip = {}) const {
+    if (is_identity_) return skip.defined() ? skip + dy : dy.to(at::kFloat);
     return kernels_.norm_backward(dy, x, layer_.params, layer_.options, skip);
   }
 
  private:
   const kernels::Kernels& kernels_;
   kernels::NormLayer layer_;
+  bool is_identity_;
 };
 
 // A norm that only some models have: of attention's heads, or around a block.

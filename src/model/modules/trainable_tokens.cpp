@@ -8,6 +8,7 @@ TrainableTokens::TrainableTokens(const schema::ModelSpec& spec, const std::strin
                                  const ModuleContext& context)
     : kernels_(context.kernels), rows_(context.find_param(module, schema::ParamKind::token_rows)) {
   if (is_empty()) return;
+  bias_ = context.find_param(module, schema::ParamKind::bias).value;
   const std::vector<int64_t>& all = spec.trainable_tokens(module);
   const Range vocabulary = spec.vocabulary_dim().values(context.tp);
   const Range held = schema::find_ids(all, vocabulary);
@@ -33,7 +34,9 @@ void TrainableTokens::embed_backward(const Tensor& ids, const Tensor& grad) cons
 }
 
 void TrainableTokens::project(const Tensor& x, const Tensor& logits) const {
-  if (!is_empty()) logits.index_copy_(1, columns_, kernels_.linear(x, {rows_}, {}));
+  if (is_empty()) return;
+  const Tensor bias = bias_.defined() ? bias_.index_select(0, columns_) : Tensor();
+  logits.index_copy_(1, columns_, kernels_.linear(x, {rows_, {bias}}, {}));
 }
 
 Tensor TrainableTokens::project_backward(const Tensor& grad, const Tensor& x,

@@ -33,6 +33,7 @@ class TrainableTokens {
 
   const kernels::Kernels& kernels_;
   kernels::Parameter rows_;
+  Tensor bias_;  // of the base model's head, if it has one
   Tensor ids_;
   Tensor columns_;  // `ids_`, counted from this rank's first id
 };

@@ -142,6 +142,19 @@ StateDict rename_tensors(StateDict tensors, std::map<std::string, std::string> n
   return renamed;
 }
 
+StateDict reshape_tensors(StateDict tensors, const schema::TensorShapes& shapes) {
+  const auto old = std::make_shared<const StateDict>(tensors);
+  for (const auto& [name, shape] : shapes) tensors.shapes.at(name) = shape;
+  const auto now = std::make_shared<const schema::TensorShapes>(tensors.shapes);
+  tensors.read = [=](const std::string& name) { return old->read(name).reshape(now->at(name)); };
+  tensors.locate = [=](const std::string& name) {
+    // A location refers to the tensor as a matrix, so it holds only if that stays the same.
+    const bool is_same = whole_rect(now->at(name)) == whole_rect(old->shapes.at(name));
+    return is_same ? old->locate(name) : TensorLocation();
+  };
+  return tensors;
+}
+
 StateDict make_state_dict(const schema::ModelSpec& spec,
                           std::function<Tensor(const ParamRegion&)> read) {
   struct Entry {

@@ -132,6 +132,8 @@ struct StateDict {
 StateDict overlay(StateDict base, StateDict overrides);
 // Returns some of the tensors under new names. `names` maps each new name to the old one.
 StateDict rename_tensors(StateDict tensors, std::map<std::string, std::string> names);
+// Gives some of the tensors other shapes with as many values.
+StateDict reshape_tensors(StateDict tensors, const schema::TensorShapes& shapes);
 
 // The rectangle of a weight that one tensor of a checkpoint holds.
 struct ParamRegion {

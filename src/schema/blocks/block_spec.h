@@ -7,13 +7,14 @@
 #include "schema/blocks/experts_spec.h"
 #include "schema/blocks/latent_attention_spec.h"
 #include "schema/blocks/mlp_spec.h"
+#include "schema/blocks/transformers_spec.h"
 
 namespace rollmesh::schema {
 
 // Every kind of block. Each has `linears()`, `params(site)` for its other weights, `state()` and
 // `footprint(tp)`, and a class in model/blocks that computes it.
-using BlockKind =
-    std::variant<AttentionSpec, LatentAttentionSpec, DeltaNetSpec, MlpSpec, ExpertsSpec>;
+using BlockKind = std::variant<AttentionSpec, LatentAttentionSpec, DeltaNetSpec, MlpSpec,
+                               ExpertsSpec, TransformersBlockSpec>;
 
 // One residual step of a layer: x + output_scale * output_norm(block(input_norm(x))).
 struct BlockSpec {

@@ -66,6 +66,8 @@ struct Architecture {
   HfConfig config = {};
   int64_t vocabulary = 0;
   bool ties_embedding = false;
+  // Set only by `describe_transformers_model`. Such a model has no `final_norm` in the engine.
+  std::optional<TransformersSpec> transformers = {};
 
   // Adds a rotary embedding unless the model has it already, and returns its index for
   // `AttentionSpec::rope`.

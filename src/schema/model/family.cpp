@@ -87,6 +87,8 @@ ModelSpec with_sequence_limit(ModelSpec model, int64_t tokens) {
 }
 
 const std::string& transformers_class(const ModelSpec& model) {
+  if (const std::optional<TransformersSpec>& spec = model.architecture->transformers)
+    return model.scalar_head ? spec->classifier_class : spec->causal_lm_class;
   const Family& family = find_family(model.architecture->config.text("model_type"));
   return model.scalar_head ? family.classifier_class : family.causal_lm_class;
 }

@@ -23,8 +23,16 @@ std::vector<ParamSpec> list_base_params(const ModelSpec& model, Range layers) {
                  LoraUse::token_rows);
   };
 
-  std::vector<ParamSpec> params = {vocabulary_table(architecture.embedding, Part::embedding)};
-  std::ranges::move(architecture.final_norm.params({Part::head}), std::back_inserter(params));
+  std::vector<ParamSpec> params;
+  if (architecture.transformers) {
+    std::ranges::copy_if(architecture.transformers->params, std::back_inserter(params),
+                         [&](const ParamSpec& param) {
+                           return !model.scalar_head || param.site.part != Part::head;
+                         });
+  } else {
+    params.push_back(vocabulary_table(architecture.embedding, Part::embedding));
+    std::ranges::move(architecture.final_norm.params({Part::head}), std::back_inserter(params));
+  }
   if (architecture.position_embedding) {
     params.push_back(table(*architecture.position_embedding, model.max_positions(), Part::embedding,
                            FirstRankOnly(), LoraUse::frozen));
@@ -35,7 +43,7 @@ std::vector<ParamSpec> list_base_params(const ModelSpec& model, Range layers) {
   if (model.scalar_head) {
     params.push_back(table(architecture.score, 1, Part::head, Replicated(), LoraUse::trained));
     params.back().keeps_float32 = true;
-  } else if (!model.is_tied()) {
+  } else if (!model.is_tied() && model.is_native()) {
     params.push_back(vocabulary_table(architecture.lm_head, Part::head));
   }
   for (int64_t layer = layers.first; layer < layers.end(); ++layer)
@@ -115,6 +123,7 @@ std::vector<ParamSpec> list_params(const ModelSpec& model, Range layers) {
 }
 
 int64_t max_tp(const ModelSpec& model) {
+  if (!model.is_native()) return 1;
   int64_t most = std::numeric_limits<int64_t>::max();
   for (const ParamSpec& param : list_params(base_of(model))) most = std::min(most, max_tp(param));
   return most;

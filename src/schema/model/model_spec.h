@@ -39,6 +39,13 @@ struct ModelSpec {
   }
   [[nodiscard]] bool has_lora() const { return lora.rank > 0; }
   [[nodiscard]] bool has_experts() const;
+  // Whether the engine's blocks compute the model, and not transformers. Only then can it be split
+  // by more than dp.
+  [[nodiscard]] bool is_native() const { return !architecture->transformers; }
+  // See `TransformersSpec::has_own_cache`.
+  [[nodiscard]] bool has_own_cache() const {
+    return architecture->transformers && architecture->transformers->has_own_cache;
+  }
   // Whether the head multiplies by the embedding's matrix.
   [[nodiscard]] bool is_tied() const { return architecture->ties_embedding && !scalar_head; }
   // The module that holds the head's matrix.

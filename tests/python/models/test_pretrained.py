@@ -51,7 +51,7 @@ def test_save_dtype_rounds_the_saved_weights(project):
 def test_an_unsupported_or_inconsistent_model_is_refused_by_name(project, family, change, named):
     project.set_model(family)
     project.edit_json("config.json", **change)
-    assert named in project.refusal()
+    assert named in project.refusal("model_impl=native")
 
 
 def test_unusable_weights_are_refused(project):

@@ -1,0 +1,172 @@
+"""Reads and writes a model that transformers computes, and chooses which models it computes."""
+
+import copy
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import transformers
+
+from rollmesh._engine import core
+from rollmesh.config.recipe import ModelImpl
+from rollmesh.errors import InputError, print_stderr
+from rollmesh.models.model_files import HubDownError, ModelFiles
+from rollmesh.models.pretrained import Pretrained
+from rollmesh.models.quantized_files import read_quantization
+from rollmesh.transformers_model.description import OWN_CLASSIFIER, CustomCode, ModelSource
+
+_OTHER_TASKS = ("Classification", "QuestionAnswering", "MaskedLM", "MultipleChoice")
+
+
+def open_pretrained(
+    name: str, revision: str = "main", *, model_impl: ModelImpl, trust_remote_code: bool = False
+) -> Pretrained:
+    """Opens a model under `model_impl`. `auto` is native unless only transformers can run it."""
+    refusal = None
+    if model_impl != "transformers":
+        try:
+            return Pretrained(name, revision, trust_remote_code=trust_remote_code)
+        except HubDownError:
+            raise
+        except InputError as error:
+            if model_impl == "native":
+                raise
+            refusal = error
+    files = ModelFiles(name, revision=revision)
+    with files.prefixing_errors():
+        stored = files.read_json("config.json") or {}
+    is_native_family = refusal is not None and _is_native(stored.get("model_type"))
+    try:
+        if is_native_family and stored.get("auto_map") and not trust_remote_code:
+            with files.prefixing_errors():
+                raise _needs_trust()
+        model = TransformersPretrained(name, revision, trust_remote_code=trust_remote_code)
+    except InputError as error:
+        # A config that neither can run is broken, and the native error names the key.
+        if refusal and is_native_family and not stored.get("auto_map"):
+            raise refusal from error
+        raise
+    if refusal:
+        cause = str(refusal).removeprefix(f"model {name}: ").partition(", which ")[0]
+        model.cause = cause if is_native_family else f"{stored['model_type']} is no native family"
+    return model
+
+
+class TransformersPretrained(Pretrained):
+    """Constructing one runs the model on stand-in weights, to find out how it may be computed."""
+
+    model_impl = "transformers"
+    cause = "`model_impl` asks for it"
+    _has_warned = False
+
+    @property
+    def notice(self) -> str:
+        """What the user is told about this implementation: why it is used, and what that costs."""
+        cache = self.description.own_cache
+        costs = "It is slower than a native family, and is split only by dp."
+        if cache:
+            costs += " Training computes a prompt once for each sample, and generation"
+            if not cache.argument:
+                costs += " computes the whole sequence for each token."
+            elif cache.batching == "padded":
+                costs += " uses the model's own cache."
+            else:
+                others = "those of equal length" if cache.batching == "equal" else "nothing"
+                costs += f" uses the model's own cache, and batches a sequence with {others}."
+        code = ""
+        if getattr(self.config, "auto_map", None) and not self.description.source.code:
+            code = " The code that `auto_map` names is not run, since `trust_remote_code` is off."
+        return (
+            f"transformers computes {self.name}, because {self.cause.rstrip('.')}. {costs} Its "
+            f"`logprob_gap` is small, and not 0.{code}"
+        )
+
+    def reopen(self, folder: Path) -> Self:
+        # The description is kept, so that a checkpoint's copy of custom code is never run.
+        other = copy.copy(self)
+        other.files = ModelFiles(str(folder))
+        other._held_files = other._held_weights = None
+        other._dequantize = read_quantization(None)
+        other.stored_vocabulary = self.model.vocabulary
+        return other
+
+    def hold_source(self, *, for_merging: bool = False) -> None:
+        # Saving needs the names of the source's tensors.
+        super().hold_source(for_merging=True)
+        if self.description.source.code and self._held_files is not None:
+            with self.files.prefixing_errors():
+                for name, path in self.files.code_files().items():
+                    if name not in self._held_files:
+                        self._held_files[name] = path.read_bytes()
+
+    def _read_config(self, stored: Mapping[str, Any]) -> None:
+        auto_map = stored.get("auto_map") or {}
+        self._runs_code = self.trust_remote_code and "AutoModelForCausalLM" in auto_map
+        if auto_map and not self._runs_code and not _is_in_transformers(stored.get("model_type")):
+            raise _needs_trust()
+        if self._runs_code:
+            self.files.code_files()
+        self.config = self._load_config(trust_remote_code=self._runs_code)
+        if self.config.is_encoder_decoder:
+            raise InputError(
+                "config.json: `is_encoder_decoder` is true. Give a causal language model."
+            )
+
+    def _describe(self) -> core.ModelSpec:
+        # Importing transformers' models takes seconds, which a native model should not pay.
+        from rollmesh.transformers_model.describe import describe
+
+        code = CustomCode(name=self.name, commit=self.files.commit) if self._runs_code else None
+        config = json.dumps(self.config.to_dict(), default=str)
+        self.description = found = describe(ModelSource(config=config, code=code))
+        given = (self.config.architectures or [found.causal_lm_class])[0]
+        is_classifier = given in (found.classifier_class, OWN_CLASSIFIER)
+        if given.endswith(_OTHER_TASKS) and not (is_classifier and self.config.num_labels == 1):
+            raise InputError(
+                f"config.json: architectures is {given}, which Rollmesh does not train. It "
+                f"supports {found.causal_lm_class}, and {found.classifier_class} with one label."
+            )
+        # A multimodal model keeps its class, since its other tensors are carried over.
+        named = found if is_classifier else found.model_copy(update={"causal_lm_class": given})
+        model = core.describe_transformers_model(named.model_dump_json())
+        return core.with_scalar_head(model) if is_classifier else model
+
+    def _from_stored(self, stored: core.StateDict) -> core.StateDict:
+        from rollmesh.models.transformers_weights import CheckpointNames
+
+        names = CheckpointNames(self.description, stored)
+        if names.unexpected and not self._has_warned:
+            self._has_warned = True
+            print_stderr(
+                f"warning: config.json's model has no place for {len(names.unexpected)} tensors of "
+                f"{self.name}, such as {names.unexpected[0]}. They are not used."
+            )
+        return names.to_engine()
+
+    def _to_stored(self, tensors: core.StateDict, source: core.StateDict) -> core.StateDict:
+        from rollmesh.models.transformers_weights import CheckpointNames
+
+        return CheckpointNames(self.description, source).to_stored(tensors)
+
+    def _saves_code(self) -> bool:
+        return self._runs_code
+
+
+def _is_native(model_type: object) -> bool:
+    try:
+        core.list_config_keys(str(model_type))
+    except InputError:
+        return False
+    return True
+
+
+def _is_in_transformers(model_type: object) -> bool:
+    return isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
+
+
+def _needs_trust() -> InputError:
+    return InputError(
+        "config.json: `auto_map` names Python code in the model's files. If you trust that code, "
+        "set `trust_remote_code: true`, or pass --trust-remote-code to a server."
+    )

@@ -1,0 +1,1 @@
+"""Computes a model with its class in transformers, for `model_impl: transformers`."""
