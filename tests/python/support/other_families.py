@@ -32,7 +32,7 @@ _SIZES = {
     r"num_experts_per_tok(en)?|moe_k|moe_topk|moe_top_k|o_groups": 2,
     r"n_groups?|topk_group|num_expert_group": 1,
     r"mamba_d_state|(ssm_)?state_size|(mamba_)?chunk_size": 8,
-    r"sliding_window(_size)?|(attention_)?window_size|attention_chunk_size|index_topk": 6,
+    r"sliding_window(_size)?|(attention_)?window_size|attention_chunk_size": 6,
     r"rotary_dim": 4,
     r"ngram_vocab_size_base|encoder_hash_byte_group_vocab|split_ngram_parts": 64,
 }
@@ -85,6 +85,9 @@ def shrink(config_class, **settings):
         elif type(field.default) is int and field.default > 0:
             found = (size for pattern, size in _SIZES.items() if re.fullmatch(pattern, key))
             sizes[key] = next(found, field.default)
+    if re.search("roberta|camembert|data2vec|xmod", config_class.model_type):
+        # In these, a sampled padding token gets one position with a cache and another without.
+        sizes["pad_token_id"] = tiny.VOCABULARY - 1
     if sizes.get("kv_lora_rank") and "num_key_value_heads" in sizes:
         sizes["num_key_value_heads"] = sizes["num_attention_heads"]
     return sizes | _SETTINGS.get(config_class.model_type, {}) | settings

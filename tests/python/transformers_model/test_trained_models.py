@@ -6,6 +6,7 @@ import math
 
 import pytest
 import torch
+import transformers
 
 import other_families
 import rollmesh
@@ -133,7 +134,12 @@ def test_new_tokens_train_under_lora_with_a_biased_head(project):
 
 
 def test_buffers_and_an_idle_vision_tower_are_saved_unchanged(tmp_path):
-    model = other_families.make_model("gemma3", mm_tokens_per_image=4)
+    model = other_families.make_model(
+        "gemma3",
+        text_config=other_families.shrink(transformers.Gemma3TextConfig),
+        vision_config=other_families.shrink(transformers.SiglipVisionConfig),
+        mm_tokens_per_image=4,
+    )
     other_families.check_grpo_step(model, tmp_path)
     model = other_families.make_model("deepseek_v4")  # it routes by a table of integers
     other_families.save(model, tmp_path / "hashed")
