@@ -23,6 +23,16 @@ model::Tensor input_of(const comm::Message& message) {
   return message.tensors.size() > 1 ? message.tensors[1] : model::Tensor();
 }
 
+// The most values that a token's routed experts return in one layer.
+int64_t count_routed_values(const schema::ModelSpec& spec) {
+  int64_t most = 0;
+  for (const schema::BlockSpec* block : schema::list_blocks(spec, {{0, spec.layer_count()}})) {
+    if (const auto* experts = std::get_if<schema::ExpertsSpec>(&block->kind))
+      most = std::max(most, experts->top_k * experts->hidden);
+  }
+  return most;
+}
+
 // Runs a batch on a stage other than the last, and returns the message for the next stage.
 comm::Message forward_batch(const comm::Message& message, ModelRunner& runner) {
   if (message.tensors.empty()) return {};
@@ -150,7 +160,7 @@ SchedulerOutput::ExpertStep Generator::agree_on_step(
   if (ep.size() == 1) return {};
   // A replica sets the flag of the power of two that covers its tokens, so the highest such flag
   // covers every replica's. The top flag rules out an exchange of fixed size, which is only for
-  // steps that could be a CUDA graph and whose rows all use the same expert weights.
+  // decoding steps that look ahead and whose rows all use the same expert weights.
   constexpr std::uint64_t irregular_flag = std::uint64_t{1} << 63U;
   std::uint64_t tokens = 0;
   bool is_regular = looks_ahead_;
@@ -163,7 +173,9 @@ SchedulerOutput::ExpertStep Generator::agree_on_step(
   const std::uint64_t flags = ep.all_reduce_flags((tokens > 0 ? std::bit_ceil(tokens) : 0) |
                                                   (is_regular ? 0 : irregular_flag));
   const auto rows = static_cast<int64_t>(std::bit_floor(flags & ~irregular_flag));
-  const bool is_fixed = flags < irregular_flag && rows * ep.size() <= schema::max_gathered_rows;
+  const bool is_fixed =
+      flags < irregular_flag &&
+      ep.size() * rows * count_routed_values(model_.spec()) <= schema::max_gathered_values;
   return {rows > 0 ? 1 : 0, is_fixed ? rows : 0};
 }
 

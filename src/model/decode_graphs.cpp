@@ -68,7 +68,7 @@ DecodeGraphs::Graph DecodeGraphs::allocate(const ForwardContext& context,
 std::vector<Tensor> DecodeGraphs::run(const ForwardContext& context, const Tensor& residual) {
   const ForwardContext pass = with_all_adapters(context);
   const auto tables = list_table_inputs(pass);
-  std::vector<int64_t> shape = {pass.attention.graph_rows, pass.exchange_rows};
+  std::vector<int64_t> shape = {pass.attention.graph_rows};
   for (const Tensor* table : tables) shape.push_back(table->numel());
   if (!graphs_.contains(shape)) graphs_.emplace(shape, allocate(pass, residual));
   Graph& graph = graphs_.at(shape);

@@ -109,9 +109,9 @@ Model::CachedForward Decoder::bind_cache(const KvCache& cache, const ActivationC
       adapters);
   return [this, &cache, activations, graphs](const ForwardContext& context, Tensor residual) {
     // The host decides which buffer a sharded layer is gathered into, so a graph cannot replay
-    // that. Nor can it replay an exchange over ep whose sizes depend on the routing.
-    if (!DecodeGraphs::can_run(context) || weights().storage().shard_weights ||
-        (shard().ep.size > 1 && context.exchange_rows == 0))
+    // that. NCCL needs all ranks of a collective to capture it together and to replay the same
+    // capture, which the replicas of an ep group would not do, since their batches differ.
+    if (!DecodeGraphs::can_run(context) || weights().storage().shard_weights || shard().ep.size > 1)
       return forward(context, std::move(residual), cache, activations);
     const std::vector<Tensor> outputs = graphs->run(context, residual);
     if (activations != nullptr) activations->write_pass(outputs);

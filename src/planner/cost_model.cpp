@@ -58,6 +58,12 @@ double CostModel::collective(double bytes, const CollectiveGroup& group) const {
          (std::log2(nodes) * constants_.network_latency);
 }
 
+double CostModel::launch_seconds() const {
+  // Under ep, decoding uses no graphs, so it launches each kernel as training does.
+  return std::max(constants_.launch_seconds,
+                  groups_.ep.size > 1 ? device_.training.launch_seconds : 0);
+}
+
 double CostModel::all_to_all(double bytes, const CollectiveGroup& group) const {
   const double each = bytes / real(group.size);
   const double far = real(group.size - group.per_node);
@@ -103,13 +109,14 @@ double CostModel::expert_exchanges(const schema::BlockFootprint& block, const Pa
   if (ep == 1) return 0;
   const double batch_bytes = pass.tokens * real(model_.spec.hidden()) * style_.residual_bytes();
   const double routed_bytes = batch_bytes * real(block.active_experts);
-  if (device_.has_graphs && pass.cached > 0 && pass.tokens * ep <= real(schema::max_gathered_rows))
+  const double gathered_values = ep * routed_bytes / style_.residual_bytes();
+  if (device_.has_graphs && pass.cached > 0 && gathered_values <= real(schema::max_gathered_values))
     return all_to_all(ep * batch_bytes, groups_.ep) + all_to_all(ep * routed_bytes, groups_.ep);
   // The backward pass sends gradients along with the rows. In both passes the host waits for the
   // routing, so its launches overlap with nothing.
   return ((direction == Direction::forward ? 2 : 3) *
           all_to_all(routed_bytes * busiest_replica_load, groups_.ep)) +
-         std::max(constants_.launch_seconds, device_.training.launch_seconds);
+         launch_seconds();
 }
 
 double CostModel::layer_matmuls(const LayerFootprint& layer, double tokens,
@@ -185,11 +192,11 @@ CostModel::BusyTime CostModel::layer(const LayerFootprint& layer, const PassShap
       constants_.tp_exposed;
   // Fused attention computes its scores again in the backward pass.
   const double attention_backward = style_.stores_scores ? 2 : 2.5;
-  return {layer_matmuls(layer, pass.tokens, direction) +
-              (attending * (is_forward ? 1 : attention_backward)) + recurring + routing +
-              (pointwise * (is_forward ? 1 : 2)) + all_reduces,
-          (constants_.launch_seconds * (is_forward ? 1 : 2)) +
-              (constants_.launch_sum_seconds * std::log2(tp))};
+  return {
+      layer_matmuls(layer, pass.tokens, direction) +
+          (attending * (is_forward ? 1 : attention_backward)) + recurring + routing +
+          (pointwise * (is_forward ? 1 : 2)) + all_reduces,
+      (launch_seconds() * (is_forward ? 1 : 2)) + (constants_.launch_sum_seconds * std::log2(tp))};
 }
 
 std::vector<CostModel::BusyTime> CostModel::layer_kinds(const PassShape& pass,

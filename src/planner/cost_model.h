@@ -75,6 +75,8 @@ class CostModel {
   [[nodiscard]] double matmul(double rows, double inputs, double outputs) const;
   // The time of one all-gather or reduce-scatter of `bytes`.
   [[nodiscard]] double collective(double bytes, const CollectiveGroup& group) const;
+  // The host's time for one layer's forward pass.
+  [[nodiscard]] double launch_seconds() const;
   // The time of an all-to-all in which each worker sends `bytes` in all, to itself included.
   [[nodiscard]] double all_to_all(double bytes, const CollectiveGroup& group) const;
   // The time of a collective over the replicas on `weights` values of `bytes` each. `experts` of

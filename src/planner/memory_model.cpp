@@ -166,7 +166,10 @@ MemoryModel::MemoryModel(const ShardInventory& inventory, const Workload& worklo
                           (expanded_rows * (1 + temporaries) * activation_bytes));
   in_layer_ +=
       std::max<int64_t>(0, exchanged - (float32 * temporaries * inventory.temporary_width));
-  if (device.has_graphs) gathered_ = activation_bytes * ((3 * hidden_rows) + (2 * expanded_rows));
+  if (device.has_graphs && hidden_rows > 0) {
+    gathered_ = activation_bytes * ((3 * hidden_rows) + (2 * expanded_rows));
+    max_gathered_rows_ = schema::max_gathered_values / hidden_rows;
+  }
 }
 
 // This follows the allocations of model::Weights and train::Optimizer.
@@ -231,8 +234,7 @@ int64_t MemoryModel::count_prompts(const schema::CallOptions& options) const {
 }
 
 int64_t MemoryModel::generate(const schema::CallOptions& options) const {
-  const int64_t gathered_rows =
-      std::min(2 * ep_ * options.micro_batch_tokens, schema::max_gathered_rows);
+  const int64_t gathered_rows = std::min(2 * ep_ * options.micro_batch_tokens, max_gathered_rows_);
   return (options.cache_tokens * kv_cache_) + (options.state_slots * sequence_state_) +
          (gathered_rows * gathered_) + pass(options.micro_batch_tokens);
 }

@@ -117,6 +117,7 @@ class MemoryModel {
   int64_t in_layer_ = 0;      // temporaries while one layer runs
   // Bytes per row of a decoding step's exchange of fixed size, on kernels that use one.
   int64_t gathered_ = 0;
+  int64_t max_gathered_rows_ = 0;
 };
 
 }  // namespace rollmesh::planner

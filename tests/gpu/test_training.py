@@ -325,7 +325,9 @@ def test_a_decoding_step_with_tp_is_one_replay_and_one_wait(project, several_wor
     assert log.of("replay")[0].inside.of("collective")
 
 
-def test_split_experts_train_exactly_and_decode_from_graphs(project, several_workers, counters):
+def test_split_experts_train_exactly_and_decode_without_waiting_for_routers(
+    project, several_workers, counters
+):
     # The third replica has no prompt, and only runs its experts for the other two.
     project.set_model("qwen3_moe", EXPERT_SIZES)
     layout = "{workers: [0, 1, 2], ep: 3}"
@@ -334,8 +336,13 @@ def test_split_experts_train_exactly_and_decode_from_graphs(project, several_wor
     placement = f"placement={{train: {layout}, generate: {layout}}}"
     run = project.train(*SETTINGS, BFLOAT16, placement, on=several_workers)
     log = counters.read()
-    assert_lean_decoding(log)
-    assert log.of("replay")[0].inside.of("collective")
+    assert not log.of("capture")
+    # The decoding steps lie between the first and the last sampling, and each has one wait.
+    draws = [
+        at for at, entry in enumerate(log) if entry.kind == "kernel" and entry.name == "sample"
+    ]
+    assert len(draws) == NEW_TOKENS
+    assert len(type(log)(log[draws[0] : draws[-1]]).of("wait")) == NEW_TOKENS - 1
     assert run.metrics[0]["logprob_gap"] == 0
     alone = train(
         project,

@@ -22,6 +22,9 @@ std::vector<Tensor> Experts::run_routed(const Tensor& x, const kernels::Routes& 
                                         const ForwardContext& context, Tensor& expanded) const {
   if (exchange_) return exchange_->forward(x, routes.choices, context);
   const ServedAdapters served = {context.adapted, context.adapted_rows, spec_.top_k};
+  // The rows that pad a CUDA graph's batch must not make it read the weights of more experts.
+  if (context.attention.graph_rows > 0)
+    routes.choices.masked_fill_(context.slots.lt(0).unsqueeze(1), -1);
   const kernels::ExpertGroups groups = bank_.group(routes.choices);
   const Tensor rows = bank_.expand(x, groups, served);
   expanded = rows.view({x.size(0), -1});

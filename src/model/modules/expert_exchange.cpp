@@ -1,7 +1,6 @@
 #include "model/modules/expert_exchange.h"
 
 #include <ATen/ops/cat.h>
-#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 
@@ -181,10 +180,7 @@ ExpertBank::Grads ExpertExchange::backward(const Tensor& dy, const Tensor& x,
 }
 
 Tensor ExpertExchange::gather(const Tensor& values, const Tensor& padding) const {
-  if (values.defined()) {
-    const Range kept = {0, std::min(values.size(0), padding.size(0))};
-    rows_of(padding, kept).copy_(rows_of(values, kept));
-  }
+  if (values.defined()) rows_of(padding, {0, values.size(0)}).copy_(values);
   return at::cat(group_.all_to_all(std::vector(group_.size(), padding),
                                    std::vector(group_.size(), padding.sizes().vec())));
 }
@@ -202,9 +198,7 @@ std::vector<Tensor> ExpertExchange::forward_gathered(const Tensor& x, const Tens
   for (Tensor& term : terms) {
     // Only one replica's row for a choice is not zero, so the sum has that row's bits.
     term = at::stack(group_.all_to_all(term.chunk(group_.size()), shapes)).sum(0);
-    // A CUDA graph may pad the batch to more rows than were exchanged, or to fewer.
-    if (x.defined() && x.size(0) != rows)
-      term = at::constant_pad_nd(term, {0, 0, 0, (x.size(0) - rows) * slots_});
+    if (x.defined()) term = rows_of(term, {0, choices.numel()});
   }
   return terms;
 }

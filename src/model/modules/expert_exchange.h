@@ -41,7 +41,7 @@ class ExpertExchange {
   // `forward` with `ForwardContext::exchange_rows`. It never waits, and its shapes are fixed.
   [[nodiscard]] std::vector<Tensor> forward_gathered(const Tensor& x, const Tensor& choices,
                                                      int64_t rows) const;
-  // Cuts or pads `values` to the shape of `padding`, and returns all replicas' rows of that.
+  // Writes `values` over the first rows of `padding`, and returns all replicas' rows of that.
   [[nodiscard]] Tensor gather(const Tensor& values, const Tensor& padding) const;
 
   const kernels::Kernels& kernels_;

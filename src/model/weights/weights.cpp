@@ -101,9 +101,8 @@ std::vector<Tensor> Weights::distinct_grads() const {
   for (const Bucket& bucket : buckets_) grads.push_back(bucket.own.grad);
   if (std::ranges::none_of(layout_.whole(), &schema::ParamSlice::is_copy)) return grads;
   std::vector<Tensor> distinct;
-  for (const schema::ParamSlice& slice : layout_.owned(parallel_.dp.rank())) {
-    if (!slice.is_copy) distinct.push_back(view_slice(grads, slice));
-  }
+  for (const schema::ParamSlice& slice : layout_.distinct(parallel_.dp.rank()))
+    distinct.push_back(view_slice(grads, slice));
   return distinct;
 }
 

@@ -70,6 +70,7 @@ FlatLayout::FlatLayout(const std::vector<ParamSpec>& params, const Shard& shard,
 void FlatLayout::add_param(const ParamSpec& param, int64_t index, const Shard& shard) {
   const std::vector<HeldRect> held = split_param(param, shard.tp, shard.ep);
   if (held.empty()) return;
+  if (param.experts > 0) stacked_params_.insert(index);
   const bool is_matrix = param.shape.size() == 2;
   int64_t buffer_index =
       param.site.layer == no_layer ? shard.layers.size : param.site.layer - shard.layers.first;
@@ -124,6 +125,24 @@ ParamSlices FlatLayout::owned(int64_t replica) const {
         part.tensor = &bucket - buckets_.data();
         part.offset -= own.first;
       }
+    }
+  }
+  return slices;
+}
+
+ParamSlices FlatLayout::distinct(int64_t replica) const {
+  const auto continues = [&](const ParamSlice& last, const ParamSlice& next) {
+    return stacked_params_.contains(next.param) && next.param == last.param &&
+           next.tensor == last.tensor && next.rect.columns == last.rect.columns &&
+           next.offset == last.offset + (last.rect.rows.size * last.stride);
+  };
+  ParamSlices slices;
+  for (const ParamSlice& slice : owned(replica)) {
+    if (slice.is_copy) continue;
+    if (!slices.empty() && continues(slices.back(), slice)) {
+      slices.back().rect.rows.size += slice.rect.rows.size;
+    } else {
+      slices.push_back(slice);
     }
   }
   return slices;

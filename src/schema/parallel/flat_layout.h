@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "schema/parallel/placement.h"
@@ -73,6 +74,9 @@ class FlatLayout {
   // The values that a replica owns. Each slice's `tensor` is the index of a bucket, and its offset
   // counts from the start of the replica's part of that bucket.
   [[nodiscard]] ParamSlices owned(int64_t replica) const;
+  // The memory of the values of `owned` that are no copies. Neighbouring slices of stacked experts
+  // are joined, so a rectangle here has the right size, but may cover other rows than it names.
+  [[nodiscard]] ParamSlices distinct(int64_t replica) const;
   // A replica's part of a bucket, counted from the start of the bucket's buffer.
   [[nodiscard]] Range owned_range(const BufferRange& bucket, int64_t replica) const;
 
@@ -85,6 +89,7 @@ class FlatLayout {
   std::vector<BufferRange> buckets_;
   std::map<std::pair<std::string, ParamKind>, LocalParam> locals_;
   ParamSlices whole_;
+  std::set<int64_t> stacked_params_;  // those that stack experts
 };
 
 // With several replicas, a bucket holds at most this many values, apart from padding.

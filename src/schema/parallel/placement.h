@@ -23,10 +23,11 @@ constexpr int64_t state_slots_for(int64_t running) { return running + (running /
 // The state slots of a prompt and its samples. An only sample takes over its prompt's slot.
 constexpr int64_t group_state_slots(int64_t samples) { return samples == 1 ? 1 : samples + 1; }
 
-// On a GPU, a decoding step sends all its rows to every replica of its ep group, because an
-// exchange of fixed size can be captured in a CUDA graph. Above this many rows in the whole group,
-// that exchange would move too much, and each row goes only to the replicas that hold its experts.
-inline constexpr int64_t max_gathered_rows = 2048;
+// On a GPU, a decoding step sends all its rows to every replica of its ep group, so that the host
+// need not wait for the router. Each replica sends back ep * rows * top_k * hidden values. Above
+// this many, moving them takes longer than the wait, and rows go only to the replicas of their
+// experts.
+inline constexpr int64_t max_gathered_values = int64_t{8} * 1024 * 1024;
 
 // The batch sizes of a call, and the ways in which it trades time for memory.
 struct CallOptions {

@@ -224,7 +224,7 @@ TEST(LookAheadTest, RolloutsKeepTheirBitsAndASampleWastesAtMostOneToken) {
   EXPECT_GT(wasted, 0);
 }
 
-// With look-ahead, decoding steps use the exchange of fixed size that a GPU captures.
+// With look-ahead, decoding steps use the exchange of fixed size that spares a GPU its waits.
 TEST(LookAheadTest, ReplicasOfAnEpGroupKeepTheirBitsAndEndTogether) {
   // The first replica has three groups, the second has one, and the third has none.
   const auto roll_out_together = [](const Scenario& scenario, bool looks_ahead) {

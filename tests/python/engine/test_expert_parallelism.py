@@ -118,3 +118,13 @@ def test_an_impossible_ep_is_refused_before_weights_load(
     (project.path / "model/model.safetensors").unlink()
     with pytest.raises(rollmesh.InputError, match=message):
         project.train(f"placement.train={{{placement}}}", on=workers)
+
+
+# These have shared experts, a bias that steers the routing, experts with biases, and delta nets.
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "qwen3_5_moe"])
+def test_other_families_train_exactly_with_ep(project, workers, family):
+    project.set_model(family)
+    placement = place(f"dp: 4, ep: 2, tp: 2, {SMALL}, shard_weights: true", "dp: 3, ep: 3, pp: 2")
+    run = project.train(PLAIN_STEP, placement, on=workers)
+    assert run.metrics[0]["logprob_gap"] == 0
+    truth.replay(run, project.model, torch.optim.SGD(project.model.parameters()), max_norm=1e9)
