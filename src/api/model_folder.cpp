@@ -125,6 +125,7 @@ void ModelFolder::save_with(const model::StateDict& weights, const control::Work
   // config.json is written last, so that a partly written folder does not load as a model.
   Json config = read_json(path_ / "config.json");
   config["dtype"] = "float32";
+  config.erase("auto_map");  // the code that it names is not saved
   if (!spec_.architecture->text_model_prefix.empty()) config["text_config"]["dtype"] = "float32";
   create(target / "config.json") << config.dump(2) << std::flush;
 }

@@ -35,7 +35,7 @@ void bind_model_spec(py::module_& module) {
       .def_property_readonly(
           "carried_tensors",
           [](const ModelSpec& model) { return model.architecture->carried_tensors; })
-      .def_property_readonly("buffer_names", schema::list_buffer_names)
+      .def_property_readonly("float32_names", schema::list_float32_names)
       .def("transformers_name", schema::transformers_name, "name"_a)
       .def("list_stored_names", schema::list_stored_names, "name"_a)
       .def_readonly("scalar_head", &ModelSpec::scalar_head);

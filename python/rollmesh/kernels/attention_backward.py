@@ -16,7 +16,7 @@ from rollmesh.kernels.attention import (
     update_softmax,
 )
 
-_LN_2 = tl.constexpr(0.6931471805599453)  # converts the scale of scores from base 2 back to base e
+LN_2 = tl.constexpr(0.6931471805599453)  # converts the scale of scores from base 2 back to base e
 
 
 @triton.jit
@@ -86,7 +86,7 @@ def attention_query_grads(
         score_grads = (weights * (weight_grads - baseline[:, None])).to(key.dtype)
         grad = tl.dot(score_grads, key, grad * decay[:, None], input_precision="ieee")
     total = add_sinks(total, peak, sinks, tl.program_id(2) * group + row % group)
-    store_heads(query_grads, index, exists, grad * (scale * _LN_2 / total)[:, None], size)
+    store_heads(query_grads, index, exists, grad * (scale * LN_2 / total)[:, None], size)
     tl.store(statistics + 2 * index, peak + tl.log2(total), exists)
     tl.store(statistics + 2 * index + 1, baseline, exists)
 
@@ -172,5 +172,5 @@ def attention_key_grads(
             weight_grads = tl.dot(value, tl.trans(output_grad), input_precision="ieee")
             score_grads = (weights * (weight_grads - baseline[None, :])).to(key.dtype)
             key_grad = tl.dot(score_grads, query, key_grad, input_precision="ieee")
-    store_heads(key_grads, slot * kv_heads + kv_head, own < count, key_grad * (scale * _LN_2), size)
+    store_heads(key_grads, slot * kv_heads + kv_head, own < count, key_grad * (scale * LN_2), size)
     store_heads(value_grads, slot * kv_heads + kv_head, own < count, value_grad, size)

@@ -10,31 +10,15 @@ the tables that list the work.
 import triton
 import triton.language as tl
 
-from rollmesh.kernels.attention import NO_SCORE
+from rollmesh.kernels.attention import NO_SCORE, load_heads, store_heads, update_softmax
+from rollmesh.kernels.attention_backward import LN_2
 from rollmesh.kernels.reductions import fixed_sum
 
-_LN_2 = tl.constexpr(0.6931471805599453)  # converts the scale of scores from base 2 back to base e
-
 
 @triton.jit
-def _load_rows(
-    rows: tl.tensor, chosen: tl.tensor, size: tl.constexpr, block_size: tl.constexpr
-) -> tl.tensor:
-    """Loads `size` values from each chosen one of the addresses `rows`. All others are zeros."""
-    column = tl.arange(0, block_size)[None, :]
-    return tl.load(rows[:, None] + column, chosen[:, None] & (column < size), 0.0)
-
-
-@triton.jit
-def _store_rows(rows: tl.tensor, chosen: tl.tensor, values: tl.tensor, size: tl.constexpr) -> None:
-    column = tl.arange(0, values.shape[1])[None, :]
-    tl.store(rows[:, None] + column, values, chosen[:, None] & (column < size))
-
-
-@triton.jit
-def _load_parts(
-    latents: tl.tensor,
-    ropes: tl.tensor,
+def _load_queries(
+    queries: tl.tuple,
+    index: tl.tensor,
     chosen: tl.tensor,
     latent_size: tl.constexpr,
     rope_size: tl.constexpr,
@@ -42,8 +26,25 @@ def _load_parts(
     block_rope: tl.constexpr,
 ) -> tl.tuple:
     return (
-        _load_rows(latents, chosen, latent_size, block_latent),
-        _load_rows(ropes, chosen, rope_size, block_rope),
+        load_heads(queries[0], index, chosen, latent_size, block_latent),
+        load_heads(queries[1], index, chosen, rope_size, block_rope),
+    )
+
+
+@triton.jit
+def _load_keys(
+    cache: tl.tensor,
+    slot: tl.tensor,
+    chosen: tl.tensor,
+    latent_size: tl.constexpr,
+    rope_size: tl.constexpr,
+    block_latent: tl.constexpr,
+    block_rope: tl.constexpr,
+) -> tl.tuple:
+    """The latent's tile may run on into the rotated part. Those columns only ever meet zeros."""
+    return (
+        load_heads(cache, slot, chosen, latent_size + rope_size, block_latent),
+        load_heads(cache, slot, chosen, latent_size + rope_size, block_rope, latent_size),
     )
 
 
@@ -52,14 +53,6 @@ def _score(rows: tl.tuple, columns: tl.tuple) -> tl.tensor:
     """Returns the dot products of queries and keys, either way round, over both their parts."""
     scores = tl.dot(rows[0], tl.trans(columns[0]), input_precision="ieee")
     return tl.dot(rows[1], tl.trans(columns[1]), scores, input_precision="ieee")
-
-
-@triton.jit
-def _weigh(scores: tl.tensor, visible: tl.tensor, peak: tl.tensor) -> tl.tuple:
-    """Returns the new maximum score, the block's weights, and the factor for the earlier sums."""
-    scores = tl.where(visible[None, :], scores, -float("inf"))
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    return new_peak, tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
 
 
 @triton.jit
@@ -104,9 +97,9 @@ def latent_attention(
         return
     head = tl.program_id(1) * block_rows + tl.arange(0, block_rows)
     index = token.to(tl.int64) * heads + head
-    query = _load_parts(
-        latent_queries + index * latent_size,
-        rope_queries + index * rope_size,
+    query = _load_queries(
+        (latent_queries, rope_queries),
+        index,
         head < heads,
         latent_size,
         rope_size,
@@ -120,18 +113,16 @@ def latent_attention(
         position = first + tl.arange(0, block_keys)
         visible = position < length
         slot = tl.load(key_slots + offset + position, visible, 0)
-        cell = cache + slot.to(tl.int64) * (latent_size + rope_size)
-        key = _load_parts(
-            cell, cell + latent_size, visible, latent_size, rope_size, block_latent, block_rope
-        )
-        peak, weights, decay = _weigh(_score(query, key) * scale, visible, peak)
+        key = _load_keys(cache, slot, visible, latent_size, rope_size, block_latent, block_rope)
+        products = tl.where(visible[None, :], _score(query, key), -float("inf"))
+        peak, weights, decay = update_softmax(products, scale, peak)
         total = total * decay + fixed_sum(weights)
         weighted = tl.dot(
             weights.to(key[0].dtype), key[0], weighted * decay[:, None], input_precision="ieee"
         )
     # A row that pads the batch has no keys, and gives zeros.
     weighted *= (1 / tl.where(total == 0, 1.0, total))[:, None]
-    _store_rows(output + index * latent_size, head < heads, weighted, latent_size)
+    store_heads(output, index, head < heads, weighted, latent_size)
 
 
 @triton.jit
@@ -163,17 +154,17 @@ def latent_query_grads(
     head = tl.program_id(1) * block_rows + tl.arange(0, block_rows)
     exists = head < heads
     index = token.to(tl.int64) * heads + head
-    query = _load_parts(
-        latent_queries + index * latent_size,
-        rope_queries + index * rope_size,
+    query = _load_queries(
+        (latent_queries, rope_queries),
+        index,
         exists,
         latent_size,
         rope_size,
         block_latent,
         block_rope,
     )
-    output_grad = _load_rows(dy + index * latent_size, exists, latent_size, block_latent)
-    attended = _load_rows(output + index * latent_size, exists, latent_size, block_latent)
+    output_grad = load_heads(dy, index, exists, latent_size, block_latent)
+    attended = load_heads(output, index, exists, latent_size, block_latent)
     baseline = tl.sum(output_grad.to(tl.float32) * attended.to(tl.float32), 1)
 
     peak = tl.full((block_rows,), NO_SCORE, tl.float32)
@@ -184,19 +175,17 @@ def latent_query_grads(
         position = first + tl.arange(0, block_keys)
         visible = position < length
         slot = tl.load(key_slots + offset + position, visible, 0)
-        cell = cache + slot.to(tl.int64) * (latent_size + rope_size)
-        key = _load_parts(
-            cell, cell + latent_size, visible, latent_size, rope_size, block_latent, block_rope
-        )
-        peak, weights, decay = _weigh(_score(query, key) * scale, visible, peak)
+        key = _load_keys(cache, slot, visible, latent_size, rope_size, block_latent, block_rope)
+        products = tl.where(visible[None, :], _score(query, key), -float("inf"))
+        peak, weights, decay = update_softmax(products, scale, peak)
         total = total * decay + tl.sum(weights, 1)
         weight_grads = tl.dot(output_grad, tl.trans(key[0]), input_precision="ieee")
         grads = (weights * (weight_grads - baseline[:, None])).to(key[0].dtype)
         latent_grad = tl.dot(grads, key[0], latent_grad * decay[:, None], input_precision="ieee")
         rope_grad = tl.dot(grads, key[1], rope_grad * decay[:, None], input_precision="ieee")
-    factor = (scale * _LN_2 / total)[:, None]
-    _store_rows(latent_grads + index * latent_size, exists, latent_grad * factor, latent_size)
-    _store_rows(rope_grads + index * rope_size, exists, rope_grad * factor, rope_size)
+    factor = (scale * LN_2 / total)[:, None]
+    store_heads(latent_grads, index, exists, latent_grad * factor, latent_size)
+    store_heads(rope_grads, index, exists, rope_grad * factor, rope_size)
     tl.store(statistics + 2 * index, peak + tl.log2(total), exists)
     tl.store(statistics + 2 * index + 1, baseline, exists)
 
@@ -229,11 +218,8 @@ def latent_cache_grads(
     if first_key >= count:
         return
     own = first_key + tl.arange(0, block_keys)
-    place = (tl.load(tile) + own).to(tl.int64) * (latent_size + rope_size)
-    cell = cache + place
-    key = _load_parts(
-        cell, cell + latent_size, own < count, latent_size, rope_size, block_latent, block_rope
-    )
+    slot = tl.load(tile) + own
+    key = _load_keys(cache, slot, own < count, latent_size, rope_size, block_latent, block_rope)
 
     latent_grad = tl.zeros((block_keys, block_latent), tl.float32)
     rope_grad = tl.zeros((block_keys, block_rope), tl.float32)
@@ -245,30 +231,29 @@ def latent_cache_grads(
         for first_row in range(tl.maximum(first_key - offset, 0) * heads, stop, block_rows):
             row = first_row + tl.arange(0, block_rows)
             index = first_token.to(tl.int64) * heads + row
-            query = _load_parts(
-                latent_queries + index * latent_size,
-                rope_queries + index * rope_size,
+            query = _load_queries(
+                (latent_queries, rope_queries),
+                index,
                 row < stop,
                 latent_size,
                 rope_size,
                 block_latent,
                 block_rope,
             )
-            output_grad = _load_rows(
-                dy + index * latent_size, row < stop, latent_size, block_latent
-            )
+            output_grad = load_heads(dy, index, row < stop, latent_size, block_latent)
             log_total = tl.load(statistics + 2 * index, row < stop, 0.0)
             baseline = tl.load(statistics + 2 * index + 1, row < stop, 0.0)
             weights = tl.exp2(_score(key, query) * scale - log_total[None, :])
             weights = tl.where((offset + row // heads)[None, :] >= own[:, None], weights, 0.0)
             weight_grads = tl.dot(key[0], tl.trans(output_grad), input_precision="ieee")
-            grads = weights * (weight_grads - baseline[None, :]) * (scale * _LN_2)
+            grads = weights * (weight_grads - baseline[None, :]) * (scale * LN_2)
             weights, grads = weights.to(key[0].dtype), grads.to(key[0].dtype)
             latent_grad = tl.dot(weights, output_grad, latent_grad, input_precision="ieee")
             latent_grad = tl.dot(grads, query[0], latent_grad, input_precision="ieee")
             rope_grad = tl.dot(grads, query[1], rope_grad, input_precision="ieee")
-    _store_rows(cache_grads + place, own < count, latent_grad, latent_size)
-    _store_rows(cache_grads + place + latent_size, own < count, rope_grad, rope_size)
+    store_heads(cache_grads, slot, own < count, latent_grad, latent_size + rope_size)
+    tl.debug_barrier()  # the latent's tile may run on into the rotated part, which must come last
+    store_heads(cache_grads, slot, own < count, rope_grad, latent_size + rope_size, latent_size)
 
 
 @triton.jit

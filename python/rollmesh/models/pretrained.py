@@ -157,17 +157,20 @@ class Pretrained:
         *,
         scalar_head: bool,
         writers: core.WorkerGroup | None = None,
+        is_checkpoint: bool = False,
     ) -> None:
         """Writes the weights and configs to `folder`. If float16 would overflow, uses float32.
 
         The weights get the names that they have in this model's files, and the tensors that the
         model carries over are copied from there. `writers` are the workers that hold the tensors,
-        if any do.
+        if any do. The checkpoint of a native text model carries nothing over, since it loads
+        without that.
         """
         self.hold_source()
-        # Rounding a router's selection bias would change which experts it chooses.
-        tensors.saved_dtypes |= dict.fromkeys(self.model.buffer_names, torch.float32)
-        if self._held_weights:
+        # Rounding a float32 router or its selection bias would change which experts it chooses.
+        tensors.saved_dtypes |= dict.fromkeys(self.model.float32_names, torch.float32)
+        loads_alone = self.model_impl == "native" and not self.model.text_model_prefix
+        if self._held_weights and not (is_checkpoint and loads_alone):
             tensors = self._to_stored(tensors, self._held_weights)
         try:
             save_tensors(tensors, getattr(torch, dtype), folder, "model", writers)

@@ -82,11 +82,11 @@ class TrainableModel:
         if self.base:
             self._save_adapter_weights(folder)
         else:
-            self.save_model(folder, "float32")
+            self.save_model(folder, "float32", is_checkpoint=True)
         model = self.engine_model
         save_tensors(model.moments(), torch.float32, folder, "optimizer", model.group)
 
-    def save_model(self, folder: Path, dtype: str) -> None:
+    def save_model(self, folder: Path, dtype: str, *, is_checkpoint: bool = False) -> None:
         """Writes a Hugging Face model folder, with any LoRA adapters merged into the weights.
 
         The merge reads the base weights from their files, since the workers may hold rounded ones.
@@ -97,7 +97,12 @@ class TrainableModel:
                 base = stack.enter_context(pretrained.open_weights(scalar_head=self._scalar_head))
                 own = core.merge_adapters(self._model, base, own)
             pretrained.save(
-                own, dtype, folder, scalar_head=self._scalar_head, writers=self.engine_model.group
+                own,
+                dtype,
+                folder,
+                scalar_head=self._scalar_head,
+                writers=self.engine_model.group,
+                is_checkpoint=is_checkpoint,
             )
         self._job.tokenizer.save(folder, is_classifier=self._scalar_head)
 

@@ -52,6 +52,7 @@ class Kernels final : public reference::Kernels {
                                          ActivationOptions options) const override;
   [[nodiscard]] Tensor sigmoid_gate(const Tensor& x, const Tensor& gates) const override;
 
+  [[nodiscard]] Tensor apply_rope(const Tensor& x, const RopeTable& rope) const override;
   [[nodiscard]] Tensor rope_and_cache(const Tensor& projected, const HeadTransform& transform,
                                       const Tensor& slots, const KeyValues& kv) const override;
   [[nodiscard]] Tensor rope_and_cache_backward(const AttentionGrads& grads, const Tensor& projected,

@@ -125,6 +125,13 @@ Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const WeightAnd
   return dx;
 }
 
+Tensor Kernels::apply_rope(const Tensor& x, const RopeTable& rope) const {
+  // The heads are passed as queries. With no KV heads, the slots and the cache are unused.
+  const Tensor no_cache = empty({0, 0, x.size(2)}, at::kFloat);
+  return rope_and_cache(x.flatten(1), {.heads = x.size(1), .size = x.size(2), .rope = rope},
+                        empty({x.size(0)}, at::kLong), {no_cache, no_cache});
+}
+
 Tensor Kernels::rope_and_cache(const Tensor& projected, const HeadTransform& transform,
                                const Tensor& slots, const KeyValues& kv) const {
   TORCH_CHECK(kv.keys.is_contiguous() && kv.values.is_contiguous());

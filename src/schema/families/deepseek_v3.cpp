@@ -46,7 +46,7 @@ Architecture describe_deepseek_v3(const HfConfig& config) {
   if (config.size_or("moe_layer_freq", 1) != 1) config.refuse("moe_layer_freq", "1");
 
   RopeSpec rope = read_rope(config, "rope_parameters", rope_size);
-  rope.is_interleaved = config.flag_or("rope_interleave", false);
+  rope.is_interleaved = llama_style::read_required_flag(config, "rope_interleave");
   Architecture model = llama_style::without_layers(config);
   for (int64_t layer = 0; layer < read_layer_count(config, "num_hidden_layers"); ++layer) {
     LatentAttentionSpec attention = deepseek_attention(config, layer);

@@ -7,6 +7,7 @@ Architecture describe_gemma3_multimodal(const HfConfig& config) {
   Architecture model = describe_text_model(config, "model.language_model.",
                                            {"model.vision_tower.", "model.multi_modal_projector.",
                                             "vision_tower.", "multi_modal_projector."});
+  model.logit_cap = 0;  // this class of transformers ignores the text model's cap
   // The released checkpoints have the names of an earlier version of transformers' class.
   model.renamings = {{"model.", "language_model.model."}, {"lm_head.", "language_model.lm_head."}};
   model.images = ImageSpec{.is_bidirectional = true};

@@ -5,6 +5,7 @@ namespace {
 
 Architecture describe_qwen3_vl(const HfConfig& config) {
   Architecture model = describe_text_model(config, "model.language_model.", {"model.visual."});
+  if (model.ropes.size() != 1) config.refuse("text_config.model_type", "qwen3_vl_text");
   ImageSpec& images = model.images.emplace();
   images.extra_layers = std::ssize(config.numbers("vision_config.deepstack_visual_indexes"));
   images.rope_axes =

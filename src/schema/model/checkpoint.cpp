@@ -46,10 +46,11 @@ CheckpointFormat find_format(const ModelSpec& model, const TensorShapes& stored)
                                                                   : CheckpointFormat::original;
 }
 
-std::vector<std::string> list_buffer_names(const ModelSpec& model) {
+std::vector<std::string> list_float32_names(const ModelSpec& model) {
   std::vector<std::string> names;
   for (const ParamSpec& param : list_params(model)) {
-    if (param.is_buffer) names.push_back(param.stored_name(param.parts.front()));
+    if (param.site.layer != no_layer && (param.is_buffer || param.keeps_float32))
+      names.push_back(param.stored_name(param.parts.front()));
   }
   return names;
 }

@@ -20,8 +20,8 @@ TensorShapes list_stored_shapes(const ModelSpec& model,
 // The format of a checkpoint of the model, judged by the names of its `stored` tensors.
 CheckpointFormat find_format(const ModelSpec& model, const TensorShapes& stored);
 
-// The names of the tensors that never train. See `ParamSpec::is_buffer`.
-std::vector<std::string> list_buffer_names(const ModelSpec& model);
+// The names of the layers' buffers, and of their matrices that stay in float32 in any model.
+std::vector<std::string> list_float32_names(const ModelSpec& model);
 
 std::string embedding_name(const ModelSpec& model);
 // The checkpoint of a tied model may or may not hold this tensor.

@@ -50,7 +50,8 @@ const Family& find_family(const std::string& model_type) {
 ModelSpec describe_model(const HfConfig& config) {
   const Family& family = find_family(config.text("model_type"));
   const auto is_class = [&](const std::string& name) {
-    return config.has("architectures") && config.texts("architectures") == std::vector{name};
+    return !name.empty() && config.has("architectures") &&
+           config.texts("architectures") == std::vector{name};
   };
   // Labels are numbered from 0, so a classifier with a second label has the key "id2label.1".
   const bool has_one_label = !config.has("id2label.1");

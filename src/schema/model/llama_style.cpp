@@ -158,6 +158,11 @@ std::vector<std::string> multiplier_keys(std::vector<std::string> own) {
   return own;
 }
 
+bool read_required_flag(const HfConfig& config, const std::string& key) {
+  if (!config.has(key)) throw InputError(concat("config.json: ", key, " must be true or false."));
+  return config.flag_or(key, false);
+}
+
 void add_grouped_experts(const HfConfig& config, Architecture& model) {
   const ActivationFunction activation = read_activation(config, "hidden_act");
   const double dense_layers = config.number("first_k_dense_replace");
@@ -168,7 +173,7 @@ void add_grouped_experts(const HfConfig& config, Architecture& model) {
     RouterSpec& router = spec.router;
     router.is_sigmoid = router.keeps_float32 = true;
     router.selection_bias = router.module + ".e_score_correction_bias";
-    router.renormalizes = config.flag_or("norm_topk_prob", false);
+    router.renormalizes = read_required_flag(config, "norm_topk_prob");
     router.scale = config.number("routed_scaling_factor");
     router.groups = config.size("n_group");
     router.top_groups = config.size("topk_group");

@@ -55,6 +55,9 @@ void apply_multipliers(const HfConfig& config, Architecture& model);
 // Returns the keys that `apply_multipliers` reads, followed by the family's `own` keys.
 std::vector<std::string> multiplier_keys(std::vector<std::string> own);
 
+// Reads a flag that transformers takes to be true if it is missing, but false if it is null. An
+// `HfConfig` cannot tell those two apart, so this throws InputError for both.
+bool read_required_flag(const HfConfig& config, const std::string& key);
 // Replaces the MLP of every layer from `first_k_dense_replace` on by DeepSeek's kind of experts,
 // which have a grouped sigmoid router with a selection bias, and shared experts.
 void add_grouped_experts(const HfConfig& config, Architecture& model);

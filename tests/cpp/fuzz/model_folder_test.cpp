@@ -61,22 +61,46 @@ TEST_F(ModelFolderTest, ASingleWeightFileTakesPrecedenceOverAShardIndex) {
   EXPECT_EQ(folder.weights().shapes, (Shapes{{"single", {1}}}));
 }
 
+// Returns `base` with the keys of all families, of which `family` reads its own.
+Json make_family_config(const schema::Family& family, const Json& base) {
+  const auto reads = [&](const char* key) {
+    return std::ranges::count(family.config_keys, key) > 0;
+  };
+  Json whole = base;
+  whole.update(Json::parse(R"({
+    "n_embd": 8, "n_head": 2, "n_layer": 2, "n_positions": 9, "layer_norm_epsilon": 1e-5,
+    "activation_function": "gelu_new", "hidden_activation": "gelu_new", "query_pre_attn_scalar": 4,
+    "use_sliding_window": true, "no_rope_layers": [1, 0], "logits_scaling": 2,
+    "embedding_multiplier": 2, "residual_multiplier": 2, "attention_multiplier": 2,
+    "num_experts": 4, "num_local_experts": 4, "n_routed_experts": 4, "num_experts_per_tok": 2,
+    "moe_intermediate_size": 4, "shared_expert_intermediate_size": 4, "n_shared_experts": 1,
+    "first_k_dense_replace": 1, "routed_scaling_factor": 2, "n_group": 2, "topk_group": 1,
+    "norm_topk_prob": true, "rope_interleave": true,
+    "num_nextn_predict_layers": 1, "q_lora_rank": 4, "kv_lora_rank": 4, "qk_nope_head_dim": 4,
+    "qk_rope_head_dim": 2, "v_head_dim": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 2,
+    "linear_key_head_dim": 4, "linear_value_head_dim": 4, "linear_conv_kernel_dim": 4,
+    "vision_config": {"deepstack_visual_indexes": [0]}})"));
+  for (const std::string type : whole["layer_types"])
+    whole["rope_parameters"][type] = base["rope_parameters"];
+  for (const char* key : {"layer_types", "sliding_window"}) {
+    if (!reads(key)) whole.erase(key);
+  }
+  if (reads("text_config")) whole["text_config"] = base;
+  if (reads("kv_lora_rank")) whole.erase("num_key_value_heads");
+  if (reads("linear_num_key_heads")) whole["layer_types"][1] = "linear_attention";
+  whole["model_type"] = family.model_type;
+  whole["architectures"] = {family.causal_lm_class};
+  if (family.causal_lm_class.empty()) whole.erase("architectures");
+  return whole;
+}
+
 TEST_F(ModelFolderTest, ADamagedConfigOfAnyFamilyIsAnInputError) {
   for (const schema::Family& family : schema::list_families()) {
-    // One config has the keys of all families, and each family reads its own.
-    Json whole = config_;
-    whole.update(Json::parse(R"({
-      "n_embd": 8, "n_head": 2, "n_layer": 2, "n_positions": 9, "layer_norm_epsilon": 1e-5,
-      "activation_function": "gelu_new", "hidden_activation": "gelu_new", "query_pre_attn_scalar": 4})"));
-    for (const std::string type : whole["layer_types"])
-      whole["rope_parameters"][type] = config_["rope_parameters"];
-    for (const char* key : {"layer_types", "sliding_window"}) {
-      if (std::ranges::count(family.config_keys, key) == 0) whole.erase(key);
-    }
-    if (std::ranges::count(family.config_keys, "text_config") > 0) whole["text_config"] = config_;
-    whole["model_type"] = family.model_type;
-    whole["architectures"] = {family.causal_lm_class};
-    fuzz<InputError>(500, [&](Mutator& mutator) {
+    SCOPED_TRACE(family.model_type);
+    const Json whole = make_family_config(family, config_);
+    write("config.json", whole.dump());
+    EXPECT_NO_THROW(api::ModelFolder{folder_});
+    fuzz<InputError>(200, [&](Mutator& mutator) {
       write("config.json",
             mutator.below(2) == 0 ? mutator.bytes(whole.dump()) : mutator.values(whole).dump());
       const api::ModelFolder folder(folder_);

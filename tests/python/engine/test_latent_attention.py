@@ -73,6 +73,7 @@ def test_bfloat16_has_no_logprob_gap(project, workers, settings):
         ("num_key_value_heads", 2),
         ("scoring_func", "softmax"),
         ("moe_layer_freq", 2),
+        ("rope_interleave", None),
         ("n_group", 2),
         ("topk_group", 4),
     ],

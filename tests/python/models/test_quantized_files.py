@@ -55,12 +55,17 @@ def test_the_mxfp4_files_of_gpt_oss_keep_their_values(project, workers, lora):
     check_saved_values(project, workers, quantized.rewrite_as_mxfp4(project.path / "model"), lora)
 
 
-def test_saving_in_bfloat16_keeps_the_selection_bias_and_the_prediction_layer(project):
+def test_saving_in_bfloat16_keeps_the_router_and_the_prediction_layer(project):
     project.set_model("glm4_moe")
     kept = add_prediction_layer(project.path / "model")
     bias = "model.layers.1.mlp.gate.e_score_correction_bias"
     kept[bias] = project.model.get_buffer(bias)
-    saved = read_tensors(project.train("save_dtype=bfloat16").path / "model")
+    router = "model.layers.1.mlp.gate.weight"
+    run = project.train("save_dtype=bfloat16")
+    checkpoint = read_tensors(run.path / "checkpoints/step-00000001")
+    assert not any(name.startswith("model.layers.2.") for name in checkpoint)
+    kept[router] = checkpoint[router]
+    saved = read_tensors(run.path / "model")
     torch.testing.assert_close({name: saved[name] for name in kept}, kept, rtol=0, atol=0)
     assert saved["model.norm.weight"].dtype == torch.bfloat16
 

@@ -100,7 +100,8 @@ _IDEFICS = {
 # The settings of models that have a vision tower, by their `model_type`.
 MULTIMODAL = {
     "gemma3": {
-        "text_config": FAMILIES["gemma3"][1],
+        # The multimodal class of transformers ignores this cap.
+        "text_config": FAMILIES["gemma3"][1] | {"final_logit_softcapping": 4.0},
         "vision_config": {**_SIGLIP, "vision_use_head": False},
         "mm_tokens_per_image": 4,
         "image_token_index": KNOWN_IDS,
