@@ -79,6 +79,19 @@ class Pretrained:
         self.text_config.vocab_size = max(size, self.model.vocabulary)
         self.model = core.with_sequence_limit(self._describe(), self._sequence_limit)
 
+    def find_short_context(self) -> int | None:
+        """Returns the longest sequence that gets LongRoPE's short frequencies, if the engine
+        chooses between two sets for this model."""
+        if self.model_impl != "native":
+            return None
+        values = dict(_flatten(self.text_config.to_dict()))
+        contexts = (
+            int(values[key.removesuffix("rope_type") + "original_max_position_embeddings"])
+            for key, value in values.items()
+            if key.endswith("rope_type") and value == "longrope"
+        )
+        return min(contexts, default=None)
+
     def limit_sequences(self, tokens: int) -> None:
         """Tells the model its job's longest sequence, which decides LongRoPE's frequencies."""
         self._sequence_limit = tokens

@@ -83,6 +83,7 @@ class ResumedChoices:
     # The commit of each hub model, by the model's name.
     commits: Mapping[str, str] = dataclasses.field(default_factory=dict)
     model_impl: ModelImpl | None = None
+    sequence_limit: int | None = None
 
 
 class Job:
@@ -93,7 +94,7 @@ class Job:
     forecast: core.Forecast
     plan: core.Plan
     search_seconds: float
-    longest_sequence: int
+    sequence_limit: int  # decides LongRoPE's frequencies
 
     def __init__(
         self,
@@ -230,8 +231,7 @@ class Job:
         mean_answer: float,
     ) -> None:
         """Searches for the fastest plan that fits. A resumed run tries its old placement first."""
-        self.longest_sequence = longest_prompt + longest_answer - 1  # no model reads the last token
-        self.pretrained.limit_sequences(self.longest_sequence)
+        self._limit_sequences(longest_prompt + longest_answer - 1)  # no model reads the last token
         sampling = self.settings.sampling
         if self.pretrained.model.has_own_cache:
             # Every sample has a copy of its prompt, and only the samples of a pair stay together.
@@ -264,6 +264,17 @@ class Job:
                 self._search(calls, workload, nodes, self._earlier.placement)
                 return
         self._search(calls, workload, nodes, self.settings.placement)
+
+    def _limit_sequences(self, longest: int) -> None:
+        """A resumed run keeps LongRoPE's frequencies, even if its lengths have changed."""
+        self.sequence_limit = self._earlier.sequence_limit or longest
+        short = self.pretrained.find_short_context()
+        if short and self.sequence_limit <= short < longest:
+            raise InputError(
+                f"the run began with LongRoPE's frequencies for up to {short} tokens, but its "
+                f"sequences may now have {longest}. Shorten them, or choose another `output`."
+            )
+        self.pretrained.limit_sequences(self.sequence_limit)
 
     def _search(
         self,

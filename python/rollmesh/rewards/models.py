@@ -76,7 +76,6 @@ class _NativeRewardModel(RewardModel):
         self._source = source
 
     def load(self) -> None:
-        self._source.limit_sequences(self._job.longest_sequence)
         self._tokenizer = Tokenizer(self._source, now=self._job.started)
         engine_model = self._job.load_frozen(self._call, self._call, self._source)
         self._scorer = core.Scorer(
@@ -181,12 +180,16 @@ def _open(job: Job, reward: RewardConfig, call: str) -> RewardModel:
     except HubDownError:
         raise
     except InputError:
-        label = labels.index(reward.label) if reward.label else -1
-        foreign: RewardModel = _explain_load_errors(
-            name, lambda: _TransformersRewardModel(job, name, call, config, label)
-        )
-        return foreign
-    return _NativeRewardModel(job, source, call)
+        pass
+    else:
+        # The engine would have to choose LongRoPE's frequencies before it knows the texts' lengths.
+        if not source.find_short_context():
+            return _NativeRewardModel(job, source, call)
+    label = labels.index(reward.label) if reward.label else -1
+    foreign: RewardModel = _explain_load_errors(
+        name, lambda: _TransformersRewardModel(job, name, call, config, label)
+    )
+    return foreign
 
 
 def _explain_load_errors(name: str, load: Callable[[], Any]) -> Any:

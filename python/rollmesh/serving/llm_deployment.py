@@ -75,7 +75,14 @@ class LanguageModelDeployment:
             print_stderr(pretrained.notice)
             self.preload = ["rollmesh.transformers_model.runner"]
         positions = pretrained.model.max_positions
-        self._context = options.max_context or positions
+        short = min(pretrained.find_short_context() or positions, positions)
+        self._context = options.max_context or short
+        if not options.max_context and short < positions:
+            print_stderr(
+                f"the context is {short} tokens, for which the model has its short LongRoPE "
+                f"frequencies. --max-context may be up to {positions}, and every request then gets "
+                "the long ones."
+            )
         if self._context > positions:
             raise InputError(
                 f"--max-context is {self._context}, but the model has {positions} positions. Lower "

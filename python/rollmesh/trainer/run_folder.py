@@ -104,6 +104,7 @@ class RunFolder:
             inputs.started,
             inputs.commits,
             inputs.model_impl,
+            inputs.sequence_limit,
         )
 
     def begin(

@@ -34,6 +34,7 @@ class RunInputs(BaseModel):
     commits: dict[str, str] = {}  # each hub model's commit, which a resumed run reads again
     chat_template: str | None = None  # the template's checksum
     data: dict[str, str] = {}  # the digests of `train` and `eval`
+    sequence_limit: int | None = None  # decides LongRoPE's frequencies
 
 
 class CodeVersion(BaseModel):
@@ -63,6 +64,7 @@ def read_inputs(algorithm: Algorithm[Any]) -> RunInputs:
         commits=job.list_commits(),
         chat_template=files.Hash(str(template).encode()).hexdigest(),
         data={key: data.content_digest for key, data in algorithm.data.items()},
+        sequence_limit=job.sequence_limit,
     )
 
 

@@ -99,6 +99,15 @@ Architecture without_layers(const HfConfig& config) {
                         .ignored_tensors = {"rotary_emb.inv_freq"}};
   model.hidden = config.size("hidden_size");
   model.max_positions = config.size("max_position_embeddings");
+  // YaRN is often added to a config whose `max_position_embeddings` stays the original context.
+  for (const char* section : {"rope_parameters", "rope_parameters.full_attention"}) {
+    const HfConfig rope = config.section(section);
+    if (!rope.has("rope_type") || rope.text("rope_type") != "yarn" || !rope.has("factor")) continue;
+    constexpr double max_factor = 1024;
+    const double factor = std::clamp(rope.number("factor"), 1.0, max_factor);
+    const double extended = factor * real(rope.size("original_max_position_embeddings"));
+    model.max_positions = std::max(model.max_positions, static_cast<int64_t>(extended));
+  }
   model.final_norm = rms_norm(config, "model.norm", model.hidden);
   return model;
 }

@@ -124,6 +124,22 @@ def test_a_job_that_may_outgrow_longropes_context_has_the_long_frequencies_throu
     truth.Maths().prepare(run.samples, lambda _: always_long)
 
 
+def test_a_resumed_run_keeps_longropes_frequencies_or_is_refused(project):
+    project.set_model("phi3")
+    (project.path / "long.jsonl").write_text(json.dumps({"prompt": "a" * 70}))
+    settings = (f"output={project.path / 'run'}", "device=cpu", "checkpoint.every=1")
+    rollmesh.train(project.recipe, settings)
+    longer = ("steps=2", f"data.eval={project.path / 'long.jsonl'}")
+    with pytest.raises(rollmesh.InputError, match="frequencies for up to 64 tokens"):
+        rollmesh.train(project.recipe, (*settings, *longer))
+
+
+def test_yarn_extends_the_context(project):
+    yarn = tiny.VARIANTS["olmo3"][1]["rope_scaling"]
+    project.set_model("qwen2", {"rope_parameters": yarn, "max_position_embeddings": 32})
+    assert Pretrained(str(project.path / "model")).model.max_positions == 128
+
+
 @pytest.mark.parametrize(
     ("family", "change", "named"),
     [

@@ -54,6 +54,15 @@ def test_a_reward_model_of_a_supported_family_matches_transformers(project, trai
         )
 
 
+def test_a_reward_model_with_longrope_scores_short_texts_as_transformers_does(project, train):
+    judge = tiny.make_classifier(tiny.make_model("phi3", pad_token_id=tiny.PAD))
+    tokenizer = save_judge(project, judge, template=None)
+    project.set_rows([{"prompt": "hi"}])
+    for sample in train(f"reward.model={project.path / 'judge'}", "batch.rows=1").samples:
+        expected = logits_of(judge, tokenizer(f"hi{sample['completion']}").input_ids)[0]
+        assert sample["reward"] == pytest.approx(expected, abs=1e-4)
+
+
 def test_any_other_classifier_can_be_combined_with_a_reward_function(project, train, capfd):
     judge = make_bert(["bad", "good", "odd"])
     tokenizer = save_judge(project, judge, template=None)
