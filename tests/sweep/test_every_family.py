@@ -11,8 +11,9 @@ import tiny
 # These must be refused with a message that has the given words.
 REFUSED = {
     "cpmant": "depends on later tokens",
+    "dory": "more than a linear layer",
     "prophetnet": "not applied once to each token",
-    "xlnet": "depends on later tokens",
+    "xlnet": "-1 positions",
 }
 
 
@@ -22,11 +23,12 @@ def family(request):
 
 
 @pytest.fixture
-def model(family):
-    """Skips a family whose shrunken config transformers itself cannot run."""
+def model(family, tmp_path):
+    """Skips a family whose shrunken config transformers itself cannot run, save or load."""
     try:
         model = other_families.make_model(family)
-        logits = model(torch.tensor([tiny.encode("the quick fox")]), use_cache=False).logits
+        loaded = other_families.save(model, tmp_path / "tried")
+        logits = loaded(torch.tensor([tiny.encode("the quick fox")]), use_cache=False).logits
         logits.sum().backward()
     except Exception as error:
         pytest.skip(f"{family}: {' '.join(str(error).split())[:100]}")

@@ -21,7 +21,7 @@ from rollmesh.transformers_model.description import (
 from rollmesh.transformers_model.module import Body, build_config, build_module, quietly
 from rollmesh.transformers_model.probes import Probes
 from rollmesh.transformers_model.surrogate import add_random_weights
-from rollmesh.transformers_model.trace import Trace, trace_forward
+from rollmesh.transformers_model.trace import Trace, is_plain_linear, trace_forward
 
 # A damaged config.json must be refused before its model exhausts the memory.
 _LIMITS = {"num_hidden_layers": 4096, "hidden_size": 2**18, "intermediate_size": 2**22,
@@ -77,6 +77,11 @@ def _describe(source: ModelSource) -> ModelDescription:
     vocabulary, hidden = head.weight.shape
     max_positions = _read_max_positions(text_config)
     ids = _list_ordinary_ids(source, min(vocabulary, len(embedding.weight)))
+
+    with with_weights:
+        given = torch.linspace(-1, 1, 2 * hidden).view(1, 2, hidden)
+        if not is_plain_linear(head, (given,), head.forward(given)):
+            raise ValueError("its head is more than a linear layer")
 
     body = Body(module, names[head])
     with with_weights:

@@ -35,7 +35,7 @@ def trace_forward(body: Body, ids: torch.Tensor) -> Trace:
 
     def note_call(name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
         trace.called.add(module)
-        if _is_plain_linear(module, inputs, output) and output.requires_grad:
+        if is_plain_linear(module, inputs, output) and output.requires_grad:
             trace.linears.add(name)
         if name in layers:
             layer = trace.layers.setdefault(name, LayerInfo(module=name))
@@ -77,7 +77,7 @@ def _list_layers(module: torch.nn.Module, prefix: str = "") -> Iterator[str]:
             yield from _list_layers(child, f"{prefix}{name}.")
 
 
-def _is_plain_linear(module: torch.nn.Module, inputs: Any, output: Any) -> bool:
+def is_plain_linear(module: torch.nn.Module, inputs: Any, output: Any) -> bool:
     """Whether the call returned x * weight^T + bias, so that an adapter can later be merged."""
     if not isinstance(module, torch.nn.Linear | Conv1D) or len(inputs) != 1:
         return False

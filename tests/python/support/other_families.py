@@ -34,6 +34,7 @@ _SIZES = {
     r"mamba_d_state|(ssm_)?state_size|(mamba_)?chunk_size": 8,
     r"sliding_window(_size)?|(attention_)?window_size|attention_chunk_size": 6,
     r"rotary_dim": 4,
+    r"n_(input|recurrent|output)_layers": 2,
     r"ngram_vocab_size_base|encoder_hash_byte_group_vocab|split_ngram_parts": 64,
 }
 _HYBRID = ["linear_attention", "full_attention"] * 2
@@ -57,6 +58,7 @@ _SETTINGS = {
     "lfm2": {"full_attn_idxs": [1, 3], "block_auto_adjust_ff_dim": False},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
+    "minicpm3": {"dim_model_base": 32},
     "ministral": {"head_dim": 8},
     "moshi": {"audio_vocab_size": 16},
     "nemotron": {"num_key_value_heads": 2},
@@ -64,6 +66,8 @@ _SETTINGS = {
     "xlm": {"causal": True},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128},
     "xmod": {"default_language": "en_XX"},
+    # transformers zeroes the padding token's row of this family's embedding on loading.
+    "youtu": {"pad_token_id": None},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
     "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
     "zaya": {"num_experts_per_tok": 1},
@@ -109,7 +113,8 @@ def make_model(model_type, **settings):
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     parameters = set(model.parameters())
     for tensor in dict.fromkeys(model.state_dict(keep_vars=True).values()):
-        if tensor.is_floating_point():
+        # MiniMax's buffers are computed from each other, and its cache relies on that.
+        if tensor.is_floating_point() and (tensor in parameters or model_type != "minimax"):
             # Vectors stay near their initial values, which are valid gains and rates of decay.
             is_matrix = tensor.ndim > 1 and tensor in parameters
             tensor.data = torch.randn_like(tensor) * 0.15 + (0 if is_matrix else tensor.data)
@@ -189,7 +194,10 @@ def assert_step_matches_autograd(model, trained, samples, metrics):
 
 def check_grpo_step(model, path, **settings):
     """One GRPO step must match autograd, and be saved under the source's names and shapes."""
+    frozen = [name for name, each in model.named_parameters() if not each.requires_grad]
     model = save(model, path / "model")
+    for name in frozen:  # loading makes fixed tables of positions trainable
+        model.get_parameter(name).requires_grad_(False)
     samples, metrics = take_grpo_step(path / "model", path / "trained", **settings)
     assert list_stored(path / "trained") == list_stored(path / "model")
     assert_step_matches_autograd(model, load(path / "trained"), samples, metrics)
