@@ -73,9 +73,13 @@ class TokenRouter {
     const int64_t size = experts_ / options_.groups;
     group_sums_.clear();
     for (auto first = keys_.begin(); first != keys_.end(); first += size) {
-      std::array<float, 2> best = {};
-      std::partial_sort_copy(first, first + size, best.begin(), best.end(), std::greater());
-      group_sums_.push_back(best[0] + best[1]);
+      float best = -INFINITY;
+      float second = -INFINITY;
+      for (const float key : std::span(first, size)) {
+        second = std::max(second, std::min(best, key));
+        best = std::max(best, key);
+      }
+      group_sums_.push_back(best + second);
     }
     replace_nan(group_sums_);
     rank(group_sums_, options_.top_groups);
