@@ -119,4 +119,13 @@ Architecture describe(const HfConfig& config, Projections projections,
   return model;
 }
 
+Architecture describe_multimodal(const HfConfig& config) {
+  Architecture model = describe_text_model(config, "model.language_model.", {"model.visual."});
+  if (!model.ropes.empty()) {
+    model.images.emplace().rope_axes =
+        read_rope_axes(config, "text_config.rope_parameters", model.ropes.front(), {11, 11, 10});
+  }
+  return model;
+}
+
 }  // namespace rollmesh::schema::qwen_hybrid

@@ -22,5 +22,7 @@ enum class Projections {
 // Describes the whole model. `feed_forward` gives each layer's second block.
 Architecture describe(const HfConfig& config, Projections projections,
                       const std::function<BlockKind(int64_t layer)>& feed_forward);
+// Describes a Qwen3.5 that has a vision tower, with or without experts.
+Architecture describe_multimodal(const HfConfig& config);
 
 }  // namespace rollmesh::schema::qwen_hybrid
