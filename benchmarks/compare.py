@@ -100,11 +100,12 @@ def print_table(header: str, rows: list[str]) -> None:
     print("".join(f"| {row} |\n" for row in rows))
 
 
-def print_steps(ours: list[Result], peers: list[Result], peak: float) -> None:
+def print_steps(ours: list[Result], peers: list[Result], peak: float | None) -> None:
     best = min(peers, key=lambda result: result.seconds_per_token)
     # `peak` was measured in float32, so only float32 runs get a share of it.
     shares = [
-        f"{count_step_gflop(r) / r.seconds / peak:.0%}" if "float32" in r.name else "" for r in ours
+        f"{count_step_gflop(r) / r.seconds / peak:.0%}" if peak and "float32" in r.name else ""
+        for r in ours
     ] + [""] * len(peers)
     print_table(
         "Step | Seconds | New tokens | Speed | Peak memory, GiB | Share of peak",
@@ -139,14 +140,15 @@ def add_trl_argument(parser: argparse.ArgumentParser, *sizes: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = workload.make_parser(
+        f"{__doc__} Rollmesh takes one step more than its peers.", steps=2
+    )
     parser.add_argument("--build", type=Path, required=True, help="the CMake build folder")
     parser.add_argument(
-        "--steps", type=int, default=2, help="of each peer; Rollmesh takes one more"
+        "--rollmesh", nargs="+", default=ROLLMESH_SETTINGS, help="the overrides of each of its runs"
     )
     add_trl_argument(parser, 4, 8)
     parser.add_argument("--vllm", metavar="PYTHON", help="one that has TRL and vLLM's CPU build")
-    parser.add_argument("--gsm8k", type=Path, help="its JSON Lines")
     args = parser.parse_args()
     os.environ.update(
         HF_HUB_DISABLE_TELEMETRY="1",
@@ -155,7 +157,9 @@ def main() -> None:
         OMP_NUM_THREADS=str(psutil.cpu_count(logical=False)),  # by default, vLLM leaves a core idle
     )
 
-    data = ["--gsm8k", args.gsm8k] if args.gsm8k else []
+    data = [
+        f"--{name}={value}" for name in ("gsm8k", "model", "lora") if (value := vars(args)[name])
+    ]
     peaks, ours, peers = [], [], []
 
     def time_rollmesh(overrides: str) -> None:
@@ -168,7 +172,7 @@ def main() -> None:
         peers.append(time_steps(name, "step_trl.py", *flags, python=python, env=KEEP_MEMORY))
 
     # Alternate between Rollmesh and TRL, so that both see the same background load.
-    for overrides, settings in itertools.zip_longest(ROLLMESH_SETTINGS, args.trl):
+    for overrides, settings in itertools.zip_longest(args.rollmesh, args.trl):
         if overrides:
             time_rollmesh(overrides)
         if settings:
@@ -179,7 +183,8 @@ def main() -> None:
 
     peak, mean = max(best for best, _ in peaks), statistics.mean(mean for _, mean in peaks)
     print(f"Peak {peak:.0f} GFLOP/s, and {mean:.0f} on average. Ratios are to the best peer.\n")
-    print_steps(ours, peers, peak)
+    # The FLOPs are counted for the default model alone.
+    print_steps(ours, peers, peak if args.model == workload.MODEL else None)
 
 
 if __name__ == "__main__":

@@ -21,11 +21,13 @@ LLAMA_SETTINGS = ("-fa on -kvu", "-fa on -no-kvu", "-fa off -kvu", "-fa off -no-
 Times = dict[int, float]  # seconds, by the number of sequences
 
 
-def open_policy(dtype: str) -> rollmesh.Policy:
+def open_policy(model: str, dtype: str) -> rollmesh.Policy:
     return rollmesh.Policy(
-        workload.MODEL,
+        model,
         sampling={"max_new_tokens": workload.NEW_TOKENS, "ignore_eos": True},
-        placement={"train": {"reuse_tokens": 0}},  # nothing trains, so keep no activations
+        # Nothing trains, so keep neither activations nor moments.
+        placement={"train": {"reuse_tokens": 0}},
+        optimizer={"name": "sgd"},
         dtype=dtype,
         device="cpu",
     )
@@ -75,6 +77,7 @@ def report(results: list[tuple[str, str, Times]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     llama_cpp.add_arguments(parser)
+    workload.add_model_argument(parser)
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     llama = llama_cpp.LlamaCpp(args.llama)
@@ -86,10 +89,10 @@ def main() -> None:
         results.append((name, settings, times))
 
     with tempfile.TemporaryDirectory() as folder:
-        models = llama.write_models(Path(folder), args.formats)
+        models = llama.write_models(args.model, Path(folder), args.formats)
         for _ in range(args.rounds):
             for dtype in ("float32", "bfloat16"):
-                with open_policy(dtype) as policy:
+                with open_policy(args.model, dtype) as policy:
                     for _ in range(2):  # the first is a warm-up, which llama.cpp does by itself
                         record(f"Rollmesh, {dtype}", "", time_rollmesh(policy, rng))
             for name, settings in itertools.product(models, LLAMA_SETTINGS):

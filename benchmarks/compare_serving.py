@@ -124,7 +124,7 @@ def main() -> None:
     servers = {(name, ""): serve + flags.split() for name, flags in ROLLMESH_SETTINGS.items()}
     results = []
     with tempfile.TemporaryDirectory() as folder:
-        models = llama.write_models(Path(folder), args.formats)
+        models = llama.write_models(workload.MODEL, Path(folder), args.formats)
         for name, settings in itertools.product(models, LLAMA_SETTINGS):
             flags = f"-np {CLIENTS} -c {CLIENTS * 512} --cache-ram 0 {settings}"
             command = llama.command("llama-server", models[name], flags)

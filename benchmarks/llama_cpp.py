@@ -1,4 +1,4 @@
-"""Builds llama.cpp for this processor as a baseline, and converts the benchmark model for it."""
+"""Builds llama.cpp for this processor as a baseline, and converts the benchmarks' models for it."""
 
 import argparse
 import hashlib
@@ -126,10 +126,10 @@ class LlamaCpp:
         threads = str(psutil.cpu_count(logical=False))
         return [str(self._programs / program), "-m", str(model), "-t", threads, *flags.split()]
 
-    def write_models(self, folder: Path, formats: list[str]) -> dict[str, Path]:
-        """Writes the benchmark model in each given GGUF format, such as F32 and Q8_0."""
+    def write_models(self, model: str, folder: Path, formats: list[str]) -> dict[str, Path]:
+        """Writes a model in each given GGUF format, such as F32 and Q8_0."""
         exact = folder / "F32.gguf"
-        subprocess.run([sys.executable, HERE / "to_gguf.py", exact], check=True)
+        subprocess.run([sys.executable, HERE / "to_gguf.py", model, exact], check=True)
         models = {name: folder / f"{name}.gguf" for name in formats}
         for name, path in models.items():
             if path != exact:

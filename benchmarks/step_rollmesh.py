@@ -13,7 +13,7 @@ def write_recipe(folder: Path, steps: int, step: workload.Step | None = None) ->
     rows = [json.dumps({"prompt": prompt}) for prompt in step.prompts]
     (folder / "rows.jsonl").write_text("\n".join(rows))
     recipe = {
-        "model": workload.MODEL,
+        "model": step.model,
         "output": "run",
         "steps": steps,
         "data": {"train": "rows.jsonl"},
@@ -47,7 +47,12 @@ def main() -> None:
     parser = workload.make_parser(__doc__)
     parser.add_argument("overrides", nargs="*", help="key=value")
     args = parser.parse_args()
-    print(json.dumps(run_steps(workload.choose_step(args.gsm8k), args.steps, args.overrides)))
+    overrides = args.overrides
+    if args.lora:
+        lora = {"rank": workload.LORA_RANK, "alpha": workload.LORA_ALPHA}
+        overrides.append(f"lora={json.dumps(lora | {'experts': args.lora == 'experts'})}")
+    step = workload.choose_step(args.gsm8k, args.model)
+    print(json.dumps(run_steps(step, args.steps, overrides)))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from trl.generation import vllm_generation
@@ -35,6 +36,17 @@ def adapt_to_cpu_vllm(precision: str) -> None:
     vllm_generation.VLLMGeneration.sync_weights = lambda self: self.llm.reset_prefix_cache()
 
 
+def make_lora_config(targets: str) -> LoraConfig:
+    experts = ["experts.gate_up_proj", "experts.down_proj"]
+    return LoraConfig(
+        r=workload.LORA_RANK,
+        lora_alpha=workload.LORA_ALPHA,
+        target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
+        target_parameters=experts if targets == "experts" else None,
+        task_type="CAUSAL_LM",
+    )
+
+
 def main() -> None:
     parser = workload.make_parser(__doc__)
     parser.add_argument("--precision", choices=workload.TRL_PRECISIONS, required=True)
@@ -46,7 +58,7 @@ def main() -> None:
     if args.vllm:
         adapt_to_cpu_vllm(args.precision)
 
-    step = workload.choose_step(args.gsm8k)
+    step = workload.choose_step(args.gsm8k, args.model)
     samples = len(step.prompts) * workload.SAMPLES
     new_tokens = []
 
@@ -81,11 +93,12 @@ def main() -> None:
             **workload.TRL_PRECISIONS[args.precision],
         )
         GRPOTrainer(
-            model=workload.MODEL,
+            model=step.model,
             reward_funcs=reward,
             args=config,
             train_dataset=Dataset.from_dict({"prompt": step.prompts}),
             callbacks=[timer],
+            peft_config=make_lora_config(args.lora) if args.lora else None,
         ).train()
     print(json.dumps({"step_seconds": timer.seconds, "new_tokens": new_tokens}))
 

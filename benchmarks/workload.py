@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LORA_RANK, LORA_ALPHA = 16, 32
 PROMPT_TOKENS = (70, 90, 110, 130)
 SAMPLES = 8
 NEW_TOKENS = 64
@@ -26,7 +27,7 @@ TRL_PRECISIONS = {
     },
 }
 
-# Each of these is one token of the model's vocabulary when a space precedes it.
+# Each of these is one token of SmolLM2's and Granite's vocabularies when a space precedes it.
 _WORDS = ("the", "river", "runs", "past", "an", "old", "mill", "and", "under", "stone", "bridge")
 
 
@@ -49,19 +50,30 @@ class Step:
     prompts: list[Any]
     new_tokens: int
     may_end: bool = False  # whether completions stop at EOS, or always run to `new_tokens`
+    model: str = MODEL
 
 
-def make_parser(description: str | None) -> argparse.ArgumentParser:
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
+
+
+def make_parser(description: str | None, steps: int | None = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--steps", type=int, default=steps, required=steps is None)
     parser.add_argument("--gsm8k", type=Path, help="its JSON Lines, for answers that end")
+    add_model_argument(parser)
+    parser.add_argument(
+        "--lora",
+        choices=("attention", "experts"),
+        help="for a mixture of experts: adapt its attention alone, or its experts too",
+    )
     return parser
 
 
-def choose_step(gsm8k: Path | None) -> Step:
+def choose_step(gsm8k: Path | None, model: str = MODEL) -> Step:
     if gsm8k is None:
-        return Step(prompts(), NEW_TOKENS)
+        return Step(prompts(), NEW_TOKENS, model=model)
     with gsm8k.open() as lines:
         rows = map(json.loads, itertools.islice(lines, len(PROMPT_TOKENS)))
         chats = [[{"role": "user", "content": row["question"]}] for row in rows]
-    return Step(chats, NATURAL_TOKENS, may_end=True)
+    return Step(chats, NATURAL_TOKENS, may_end=True, model=model)
