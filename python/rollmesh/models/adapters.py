@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 import torch
@@ -28,6 +28,9 @@ _MERGE = "Merge the adapter into its model, and serve that."
 # These are the values of `init_lora_weights` that leave the base weights unchanged. Others, such as
 # PiSSA and OLoRA, modify them.
 _SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+
+_Rank = Annotated[int, pydantic.Field(ge=1, le=2**16)]
+T = TypeVar("T")
 
 
 def save_adapters(
@@ -115,8 +118,10 @@ class _AdapterConfig(pydantic.BaseModel, strict=True):
     """The keys of adapter_config.json that Rollmesh implements. `stored` is the whole file."""
 
     peft_type: Literal["LORA"]
-    r: Annotated[int, pydantic.Field(ge=1, le=2**16)]
+    r: _Rank
     lora_alpha: pydantic.FiniteFloat
+    rank_pattern: dict[str, _Rank] | None = None
+    alpha_pattern: dict[str, pydantic.FiniteFloat] | None = None
     target_modules: list[str] | str | None
     target_parameters: list[str] | None = None
     exclude_modules: list[str] | str | None = None
@@ -197,6 +202,14 @@ class _AdapterConfig(pydantic.BaseModel, strict=True):
             )
         return embedding, [] if model.is_tied else head
 
+    def rank_of(self, module: str) -> int:
+        return _look_up(self.rank_pattern, module, self.r)
+
+    def scale_of(self, module: str) -> float:
+        """Returns the factor by which PEFT multiplies the product of a module's A and B."""
+        alpha, rank = _look_up(self.alpha_pattern, module, self.lora_alpha), self.rank_of(module)
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
     def targets_experts(self, weight: str) -> bool:
         """Returns whether PEFT would adapt a stacked weight like `...mlp.experts.down_proj`."""
         return _matches(self.target_parameters or [], weight)
@@ -236,29 +249,58 @@ def _matches(wanted: list[str] | str, module: str) -> bool:
         ) from None
 
 
+def _look_up(patterns: Mapping[str, T] | None, module: str, default: T) -> T:
+    """Returns the value of the first pattern that matches the end of a module's name."""
+    found = (
+        value for key, value in (patterns or {}).items() if _matches(rf"(.*\.)?({key})", module)
+    )
+    return next(found, default)
+
+
+def _rank_axis(factor: str) -> int:
+    return -2 if ".lora_A." in factor else -1
+
+
 class LoraAdapter:
     """An adapter saved by PEFT or by a run. Constructing it checks the config but no weights.
 
     `pretrained` is the base model with the tokenizer and EOS ids that the adapter was trained with.
+
+    The engine gives all of an adapter's modules one rank and one scale. If the adapter's differ,
+    the engine gets the largest rank, to which the other factors are padded with zeros, and a scale
+    of 1, with each module's own scale multiplied into its B.
     """
 
     def __init__(self, name: str, base: Pretrained) -> None:
-        self._files = ModelFiles(name, "adapter", ADAPTER_CONFIG)
-        with self._files.prefixing_errors():
-            self._config = config = _AdapterConfig.read(self._files)
+        self.files = ModelFiles(name, "adapter", ADAPTER_CONFIG)
+        with self.files.prefixing_errors():
+            self._config = config = _AdapterConfig.read(self.files)
             config.check_servable()
             embedding, head = config.list_tokens(base.model)
+            has_experts = bool(config.target_parameters)
             alpha = config.lora_alpha * (math.sqrt(config.r) if config.use_rslora else 1)
-            adapted = core.with_lora(base.model, config.r, alpha, bool(config.target_parameters))
+            adapted = core.with_lora(base.model, config.r, alpha, has_experts)
+            modules = {
+                name: _module_of(adapted.transformers_name(name))
+                for name in core.list_stored_shapes(adapted)
+                if ".lora_" in name and (config.rank_pattern or config.alpha_pattern)
+            }
+            self._scales = {name: config.scale_of(module) for name, module in modules.items()}
+            if modules:
+                rank = max(map(config.rank_of, modules.values()))
+                adapted = core.with_lora(base.model, rank, rank, has_experts)
             self.model = core.with_trainable_tokens(adapted, sorted(embedding), sorted(head))
             self._shapes = core.list_stored_shapes(self.model)
+            self._own_shapes = {name: list(shape) for name, shape in self._shapes.items()}
+            for name, module in modules.items():
+                self._own_shapes[name][_rank_axis(name)] = config.rank_of(module)
             self._stacked = {
                 name: shape
-                for name, shape in self._shapes.items()
+                for name, shape in self._own_shapes.items()
                 if expert_adapters.is_stacked(shape)
                 and config.targets_experts(_module_of(self.model.transformers_name(name)))
             }
-            has_tokenizer = self._files.find("tokenizer_config.json")
+            has_tokenizer = self.files.find("tokenizer_config.json")
         # The engine wants trainable token rows sorted by id, but PEFT stores them in any order.
         self._row_orders = {
             f"{_PREFIX}{name.removesuffix('.weight')}{_TRAINABLE_TOKENS_SUFFIX}": torch.tensor(
@@ -269,19 +311,19 @@ class LoraAdapter:
                 (self.model.lm_head_name, head),
             )
         }
-        self.pretrained = base.with_tokenizer_of(self._files) if has_tokenizer else base
+        self.pretrained = base.with_tokenizer_of(self.files) if has_tokenizer else base
         if has_tokenizer:
             self._check_vocabulary(base)
 
     @contextlib.contextmanager
     def open_weights(self) -> Iterator[core.StateDict]:
         """Yields the adapter's weights. Layers that it does not target get all-zero matrices."""
-        with self._files.prefixing_errors():
-            if not (path := self._files.find(f"{STEM}.safetensors")):
+        with self.files.prefixing_errors():
+            if not (path := self.files.find(f"{STEM}.safetensors")):
                 raise InputError(f"there is no {STEM}.safetensors. Pickled weights are not read.")
             stored = open_tensors([path])
             stored = core.rename_tensors(stored, self._match_names(set(stored.shapes)))
-            stored = expert_adapters.from_peft(stored, self._stacked)
+            stored = self._unify_factors(expert_adapters.from_peft(stored, self._stacked))
             given = stored.shapes
             computed = {
                 name: given.get(name, shape)
@@ -295,6 +337,25 @@ class LoraAdapter:
                 return stored.read(name)[self._row_orders[name]]
 
             yield core.overlay(stored, core.StateDict(computed, read))
+
+    def _unify_factors(self, stored: core.StateDict) -> core.StateDict:
+        """Gives the factors the engine's rank and scale."""
+        given = {name: shape for name, shape in stored.shapes.items() if name in self._scales}
+        for name, shape in given.items():
+            if shape != self._own_shapes[name]:
+                raise InputError(
+                    f"{name} has shape {shape}, but the model, `r` and `rank_pattern` imply "
+                    f"{self._own_shapes[name]}. Use the adapter with its own base model."
+                )
+
+        def read(name: str) -> torch.Tensor:
+            factor, axis = stored.read(name), _rank_axis(name)
+            padded = torch.zeros(self._shapes[name])
+            padded.narrow(axis, 0, factor.shape[axis]).copy_(factor)
+            return padded if ".lora_A." in name else padded * self._scales[name]
+
+        shapes = {name: self._shapes[name] for name in given}
+        return core.overlay(stored, core.StateDict(shapes, read))
 
     def _match_names(self, given: set[str]) -> dict[str, str]:
         """Maps the engine's name of each of the file's tensors to its `given` name there. The
@@ -341,7 +402,7 @@ class LoraAdapter:
             if base_vocabulary.get(token) != number and number < self.model.vocabulary
         ]
         if changed:
-            with self._files.prefixing_errors():
+            with self.files.prefixing_errors():
                 raise InputError(
                     f"its tokenizer has {min(changed)}, which the model's lacks or numbers "
                     f"otherwise. {_MERGE}"

@@ -61,7 +61,8 @@ _EVERY_MODEL = ConfigKeys(
 ADAPTER_KEYS = ConfigKeys(
     honoured=_names(
         "peft_type task_type r lora_alpha use_rslora init_lora_weights trainable_token_indices "
-        "target_modules target_parameters exclude_modules layers_to_transform layers_pattern"
+        "target_modules target_parameters exclude_modules layers_to_transform layers_pattern "
+        "rank_pattern alpha_pattern"
     ),
     harmless=_names(
         "peft_version auto_mapping base_model_name_or_path revision inference_mode runtime_config "
@@ -72,7 +73,7 @@ ADAPTER_KEYS = ConfigKeys(
         "astra_config lora_ga_config"
     ),
     refused=_names(
-        "bias lora_bias modules_to_save rank_pattern alpha_pattern layer_replication use_dora "
+        "bias lora_bias modules_to_save layer_replication use_dora "
         "use_qalora use_bdlora alora_invocation_tokens megatron_config "
         "velora_config monteclora_config arrow_config kasa_config"
     ),

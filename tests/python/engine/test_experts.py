@@ -12,7 +12,7 @@ import torch
 import rollmesh
 import tiny
 import truth
-from model_logits import our_logits
+from hosted import our_logits
 from projects import PLAIN_STEP
 
 LORA = "lora={rank: 3, alpha: 5}"
@@ -46,7 +46,7 @@ def with_adapter(model, run):
 )
 def test_qwen3_moes_options_give_the_logits_of_transformers(project, settings):
     project.set_model("qwen3_moe", settings)
-    assert_logits_of(project.model, our_logits(project.path / "model", IDS))
+    assert_logits_of(project.model, our_logits(project.path / "model", ids=IDS))
 
 
 @pytest.mark.parametrize("is_original", [True, False], ids=["original names", "module names"])
@@ -74,7 +74,7 @@ def test_adapters_of_experts_merge_and_serve_as_in_peft(project, workers, family
     run = project.train(LORA, "steps=2", "optimizer.lr=0.05", MIXED, on=workers)
     assert [step["logprob_gap"] for step in run.metrics] == [0, 0]
     adapted = with_adapter(project.model, run)
-    assert_logits_of(adapted, our_logits(source, IDS, adapter=run.path / "adapter"))
+    assert_logits_of(adapted, our_logits(source, ids=IDS, adapter=run.path / "adapter"))
     assert read_shapes(run.path / "model") == read_shapes(source)
     merged, start = run.model().state_dict(), project.model.state_dict()
     torch.testing.assert_close(merged, adapted.merge_and_unload().state_dict())
@@ -96,7 +96,7 @@ def test_the_experts_can_be_left_out_of_an_adapter(project):
     merged, start = run.model().state_dict(), project.model.state_dict()
     changed = {name for name in start if not merged[name].equal(start[name])}
     assert changed == {name for name in start if name.endswith("_proj.weight")}
-    assert_logits_of(with_adapter(project.model, run), our_logits(run.path / "model", IDS))
+    assert_logits_of(with_adapter(project.model, run), our_logits(run.path / "model", ids=IDS))
 
 
 def save_peft_adapter(project, **settings):
@@ -114,8 +114,23 @@ def save_peft_adapter(project, **settings):
 def test_pefts_adapter_of_some_expert_weights_computes_what_peft_does(project, targets):
     project.set_model("mixtral")
     model = save_peft_adapter(project, target_modules=[], target_parameters=targets)
-    logits = our_logits(project.path / "model", IDS, adapter=project.path / "adapter")
+    logits = our_logits(project.path / "model", ids=IDS, adapter=project.path / "adapter")
     assert_logits_of(model, logits)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "use_rslora"),
+    [("qwen3_moe", "gate_proj up_proj down_proj", False), ("mixtral", "w1 w2 w3", True)],
+)
+def test_pefts_usual_adapter_has_twice_the_rank_on_fused_experts(
+    project, family, targets, use_rslora
+):
+    project.set_model(family)
+    model = save_peft_adapter(
+        project, target_modules=["q_proj", *targets.split()], use_rslora=use_rslora
+    )
+    assert list(model.peft_config["default"].rank_pattern.values()) == [4]
+    assert_logits_of(model, our_logits(project.path / "model", project.path / "adapter", ids=IDS))
 
 
 def test_an_adapter_of_the_router_or_of_another_rank_is_refused(project):
@@ -123,12 +138,12 @@ def test_an_adapter_of_the_router_or_of_another_rank_is_refused(project):
     model, adapter = project.path / "model", project.path / "adapter"
     save_peft_adapter(project, target_modules=["q_proj"], target_parameters=["gate.weight"])
     with pytest.raises(rollmesh.InputError, match=r"mlp\.gate\.lora_A\.weight, which is no"):
-        our_logits(model, IDS, adapter=adapter)
+        our_logits(model, ids=IDS, adapter=adapter)
     save_peft_adapter(project, target_modules=[], target_parameters=["down_proj"])
     path = adapter / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"r": 3}))
     with pytest.raises(rollmesh.InputError, match=r"experts\.lora_A\.weight has shape"):
-        our_logits(model, IDS, adapter=adapter)
+        our_logits(model, ids=IDS, adapter=adapter)
 
 
 def test_a_missing_expert_and_too_many_choices_are_refused_by_name(project):

@@ -8,9 +8,8 @@ import transformers
 
 import tiny
 import truth
+from hosted import our_logits
 from rollmesh._engine import core
-from rollmesh.distributed.launch import open_thread_worker
-from rollmesh.models import pretrained
 
 BEST_KERNELS, *OTHER_KERNELS = core.available_kernels(torch.device("cpu"))
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -19,18 +18,6 @@ BACK_ENDS = [
     *(("cpu", name) for name in OTHER_KERNELS),
     pytest.param("cuda", "auto", marks=NEEDS_GPU),
 ]
-
-
-def our_logits(model, ids, device="cpu", kernels="auto", bfloat16=False):
-    source = pretrained.Pretrained(str(model))
-    with open_thread_worker() as workers:
-        core.open_devices(core.WorkerGroup(workers.pool), device, kernels)
-        hosted = core.DistributedModel(
-            workers.pool, "policy", source.model, core.Placement(), bfloat16, trainable=False
-        )
-        with source.open_weights() as weights:
-            hosted.load(weights, 0)
-        return hosted.logits(ids).float().cpu()
 
 
 @torch.no_grad()
@@ -47,7 +34,9 @@ def test_logits_match_transformers(project, family, device, kernels):
     # Rounding to bfloat16 sends a few tokens to other experts.
     rounded = 0.1 if hasattr(project.model.config, "num_experts_per_tok") else 5e-2
     for bfloat16, tolerance in ((False, 1e-5), (True, rounded)):
-        logits = our_logits(project.path / "model", ids, device, kernels, bfloat16)
+        logits = our_logits(
+            project.path / "model", ids=ids, device=device, kernels=kernels, bfloat16=bfloat16
+        )
         assert truth.relative_error(logits, expected) < tolerance
 
 
@@ -81,7 +70,7 @@ def test_logits_of_a_real_checkpoint_match_transformers(name):
     text = "The mill by the river ground 12 sacks of wheat on Monday and 30 on Tuesday. " * 8
     ids = transformers.AutoTokenizer.from_pretrained(name)(text).input_ids
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    assert truth.relative_error(our_logits(name, ids), their_logits(model, ids)) < 1e-4
+    assert truth.relative_error(our_logits(name, ids=ids), their_logits(model, ids)) < 1e-4
 
 
 def test_an_older_config_gives_the_same_logits(project):
@@ -93,7 +82,8 @@ def test_an_older_config_gives_the_same_logits(project):
     path.write_text(json.dumps(config))
     ids = tiny.encode(tiny.ALPHABET)
     assert (
-        truth.relative_error(our_logits(path.parent, ids), their_logits(project.model, ids)) < 1e-5
+        truth.relative_error(our_logits(path.parent, ids=ids), their_logits(project.model, ids))
+        < 1e-5
     )
 
 
@@ -116,7 +106,8 @@ def test_an_older_gemma_3_config_gives_the_same_logits(project):
     path.write_text(json.dumps(config | older))
     ids = tiny.encode(tiny.ALPHABET)
     assert (
-        truth.relative_error(our_logits(path.parent, ids), their_logits(project.model, ids)) < 1e-5
+        truth.relative_error(our_logits(path.parent, ids=ids), their_logits(project.model, ids))
+        < 1e-5
     )
 
 
@@ -126,5 +117,5 @@ def test_gemma_3s_embedding_scale_is_rounded_to_bfloat16_as_in_transformers(proj
     project.set_model("gemma3", {"hidden_size": 76, "rms_norm_eps": 1e4})
     folder, ids = project.path / "model", tiny.encode(tiny.ALPHABET)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-    ours, theirs = our_logits(folder, ids, bfloat16=True), their_logits(model, ids).float()
+    ours, theirs = our_logits(folder, ids=ids, bfloat16=True), their_logits(model, ids).float()
     assert (ours.norm() / theirs.norm()).item() == pytest.approx(1, abs=1e-3)

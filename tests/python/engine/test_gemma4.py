@@ -14,7 +14,7 @@ import torch
 import rollmesh
 import tiny
 import truth
-from model_logits import our_logits
+from hosted import our_logits
 from projects import PLAIN_STEP
 from rollmesh.models.pretrained import Pretrained
 
@@ -73,11 +73,11 @@ def test_lora_training_matches_peft_and_leaves_the_layer_scalars(project):
 def test_a_checkpoint_may_hold_the_unused_projections_of_a_sharing_layer(project):
     project.set_model("gemma4")
     folder = project.path / "model"
-    expected = our_logits(folder, IDS)
+    expected = our_logits(folder, ids=IDS)
     tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
     tensors["model.layers.4.self_attn.k_proj.weight"] = torch.ones(32, 40)
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
-    assert our_logits(folder, IDS).equal(expected)
+    assert our_logits(folder, ids=IDS).equal(expected)
 
 
 @pytest.mark.parametrize(

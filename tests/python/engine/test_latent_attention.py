@@ -10,9 +10,9 @@ import torch
 import rollmesh
 import tiny
 import truth
+from hosted import our_logits
 from kernel_checks import BFLOAT16, FLOAT32
 from latent_checks import check_head_linear, check_latent_attention
-from model_logits import our_logits
 from projects import PLAIN_STEP
 from rollmesh._engine import core
 from rollmesh.models.pretrained import Pretrained
@@ -54,7 +54,7 @@ def test_lora_trains_merges_and_is_served_as_in_peft(project, workers):
     trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
     assert any("kv_b_proj.lora_A" in name for name in trained)
     truth.replay(run, model.eval(), torch.optim.SGD(trained.values()))
-    served = our_logits(project.path / "model", IDS, adapter=run.path / "adapter")
+    served = our_logits(project.path / "model", ids=IDS, adapter=run.path / "adapter")
     assert truth.relative_error(served, run.model()(torch.tensor([IDS])).logits[0]) < 1e-5
 
 

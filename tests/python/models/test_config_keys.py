@@ -176,6 +176,7 @@ def test_a_folder_with_a_model_and_an_adapter_is_refused(project):
         {"init_lora_weights": "mica", "target_modules": r".*\.1\..*_proj"},
         {"target_modules": ["q_proj"], "layers_to_transform": 1, "layers_pattern": "layers"},
         {"trainable_token_indices": {"lm_head": [9, 4], "embed_tokens": [5]}},
+        {"rank_pattern": {"q_proj": 5, r"1\.mlp\..*": 1}, "alpha_pattern": {"o_proj": 3}},
     ],
 )
 def test_an_adapter_computes_what_peft_does(project, settings):
@@ -196,7 +197,8 @@ def test_an_adapter_that_changed_its_base_is_refused(project, start):
     ("change", "named"),
     [
         ({"use_dora": True}, "use_dora"),
-        ({"alpha_pattern": {"q_proj": 3}}, "alpha_pattern"),
+        ({"rank_pattern": {"q_proj": 3}}, "`rank_pattern` imply"),
+        ({"rank_pattern": {"q_proj": 0}}, "rank_pattern"),
         ({"kasa_config": {"beta": 0.1}}, "kasa_config"),
         ({"from_a_newer_peft": 2}, "from_a_newer_peft"),
         ({"init_lora_weights": "loftq"}, "init_lora_weights"),
