@@ -99,6 +99,16 @@ def serve(
             metavar="N",
         ),
     ] = 32,
+    reserved_pixels: Annotated[
+        int,
+        _flag(
+            "Language models",
+            "The image size to leave memory for. An image that needs more is scaled down.",
+            min=1,
+            max=MAX_PIXELS,
+            metavar="N",
+        ),
+    ] = ImagesConfig().reserved_pixels,
     image_host: Annotated[
         list[str] | None,
         _flag("Language models", "A HOST or HOST:PORT to fetch images from. It may be repeated."),
@@ -160,6 +170,7 @@ def serve(
                 max_mib=min(max_body_mib, 1024),
                 max_pixels=min(max_pixels, MAX_PIXELS),
                 max_count=max(1, max_images),
+                reserved_pixels=reserved_pixels,
             ),
         )
         flags |= {"settings": settings, "name": name or model, "lora": lora or []}

@@ -1,6 +1,6 @@
 """The `data` section: where rows come from, and how they are read."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -37,9 +37,10 @@ class ColumnsConfig(Section):
     """Names the column that holds the preferred answer of a preference pair."""
     rejected: Annotated[Text, PAIRS] = "rejected"
     """Names the column that holds the other answer of a preference pair."""
-    images: Text | None = None
+    images: Text | Literal[False] | None = None
     """Names the column that holds the row's image, or a list of them. The default is `images` or
-    `image`."""
+    `image`. With `false`, no column's images are shown to the model, and `<image>` is plain
+    text."""
 
 
 class DataConfig(Section):

@@ -19,3 +19,6 @@ class ImagesConfig(Section):
     """Sets the most pixels that an image may have before the processor resizes it."""
     max_count: Annotated[Count, OnResume.FREE] = 32
     """Sets the most images that one row or prompt may have."""
+    reserved_pixels: Annotated[int, Field(ge=1, le=MAX_PIXELS), OnResume.FREE] = 2**20
+    """A `Policy` leaves memory for an image of this many pixels, and scales down one that would
+    need more. A recipe's run leaves memory for its largest image instead."""

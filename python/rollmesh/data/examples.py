@@ -26,6 +26,7 @@ from rollmesh.data.loss_masks import (
 from rollmesh.data.row_formats import (
     COMPLETION_COLUMNS,
     CONVERSATION_COLUMNS,
+    PAIR_ALIASES,
     PROMPT_COLUMNS,
     RowPrompt,
     RowReader,
@@ -38,8 +39,6 @@ from rollmesh.data.sources.reader import DataFile
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 
-# These are the names of a preference pair's columns in OpenAI's fine-tuning files.
-_PAIR_ALIASES = {"chosen": "preferred_output", "rejected": "non_preferred_output"}
 # Each of these is printed after the count of kept rows, to which "more" and "them" refer.
 _WARNINGS = {
     "long": "dropped {count:,} more, whose prompts leave no room within {limit} tokens",
@@ -191,7 +190,7 @@ class ExampleDataset(RowDataset[Example]):
     def _read_pair(self, row: RowReader) -> list[MaskedSequence]:
         columns = self._settings.columns
         answers = [
-            row.read_answer(row.find([name, _PAIR_ALIASES[key]]) or name, key)
+            row.read_answer(row.find([name, PAIR_ALIASES[key]]) or name, key)
             for key, name in (("chosen", columns.chosen), ("rejected", columns.rejected))
         ]
         chats = [

@@ -1,7 +1,7 @@
 """Reads a row's images, and puts those of its `image` or `images` column into its chat."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,53 +9,148 @@ import PIL.Image
 
 from rollmesh.config.data import DataConfig
 from rollmesh.config.images import ImagesConfig
-from rollmesh.data.chat.messages import IMAGE_MARK, Messages, list_images
-from rollmesh.data.columns import RowValues, match_name
+from rollmesh.data.chat.image_parts import read_image_parts
+from rollmesh.data.chat.messages import IMAGE_MARK, Messages, is_message, list_images
+from rollmesh.data.columns import RowValues, match_name, plain_name
 from rollmesh.data.images.reader import DatasetImageReader, Image
 from rollmesh.errors import InputError
+from rollmesh.system import image_files
 
 _COLUMNS = ("images", "image")
 _SLOT = "<image>"  # how verl, LLaVA and LLaMA-Factory mark an image's place in a text
-_IMAGE_NAME = re.compile(r"data:image/.*|.*\.(png|jpe?g|webp|gif|bmp|tiff?)\W*", re.I | re.S)
+_IMAGE_NAME = re.compile(
+    r"data:image/.*|.*\.(png|jpe?g|webp|gif|bmp|tiff?)(\W*|\?\S*)", re.I | re.S
+)
+_OPT_OUT = "set `data.columns.images: false`"
 
 
 def find_image_columns(values: RowValues, settings: DataConfig) -> list[str]:
     named = settings.columns.images
-    found = (match_name(values, name) for name in ([named] if named else _COLUMNS))
-    return [name for name in found if name]
+    wanted = _COLUMNS if named is None else [named] if named else []
+    return [name for name in (match_name(values, each) for each in wanted) if name]
 
 
 class RowImages:
     """Replaces the images in one data set's rows with `Image`s.
 
-    `refusal` says why the model sees no images, or is None if it does.
+    `refusal` says why the model sees no images, or is None if it does. `chat_columns` are the
+    dotted names of the columns that may be read as messages.
     """
 
-    def __init__(self, data: DataConfig, limits: ImagesConfig, refusal: str | None) -> None:
+    def __init__(
+        self,
+        data: DataConfig,
+        limits: ImagesConfig,
+        refusal: str | None,
+        chat_columns: Iterable[str],
+    ) -> None:
         self._data, self._refusal = data, refusal
+        self._is_opted_out = data.columns.images is False
+        self._chat_columns = set(map(plain_name, chat_columns))
         self._reader = DatasetImageReader(limits)
         self.has_image_column = False
-        self.other_columns: set[str] = set()  # those with images that the model is not shown
+        self._unshown: set[str] = set()  # the columns with images that the model is not shown
+
+    @property
+    def warnings(self) -> list[str]:
+        show = "use a vision model" if self._refusal else "name it in `data.columns.images`"
+        return [
+            f"the model is not shown the images in `{name}`. To show that column, {show}. If the "
+            f"model needs no column's images, {_OPT_OUT}."
+            for name in sorted(self._unshown)
+            if not self._is_opted_out
+        ]
 
     def read(self, values: RowValues, folder: Path | None) -> RowValues:
         """`folder` is that of the row's file, or None for a row in memory."""
         columns = find_image_columns(values, self._data)
         self.has_image_column |= bool(columns)
-        if self._refusal:
-            for name, value in values.items():
-                is_listed = name in columns and _is_media(value)
-                if is_listed or (folder is None and any(_list_pil_images(value))):
-                    raise InputError(f"it has an image in `{name}`, but {self._refusal}")
-            return values
         self._reader.begin_row(folder)
-        read = {}
-        for name, value in values.items():
-            is_stored_image = isinstance(value, dict) and value.keys() == {"bytes", "path"}
-            if name not in columns and (isinstance(value, PIL.Image.Image) or is_stored_image):
-                self.other_columns.add(name)
-            is_own = name in columns
-            read[name] = (self._reader.read_column if is_own else self._reader.read_nested)(value)
+        if self._refusal:
+            for name in columns:
+                self._check_unseen(name, values[name])
+            if folder and not self._is_opted_out:
+                return values
+            return {name: self._read_unshown(name, value) for name, value in values.items()}
+        read = {
+            name: self._read_column(name, value)
+            if name in columns
+            else self._read_unshown(name, self._read_chats(name, value))
+            for name, value in values.items()
+        }
+        # Beside an image that is shown, a file's name is most likely that image's.
+        if not self._reader.count:
+            self._unshown.update(name for name, value in values.items() if _names_image(value))
         return read
+
+    def _check_unseen(self, name: str, value: Any) -> None:
+        """Checks an image column for a model that sees no images. Only a mere name may stay."""
+        if isinstance(value, str) and not self._data.columns.images:
+            if _IMAGE_NAME.fullmatch(value):  # `image` may also name a container image
+                self._unshown.add(name)
+        elif isinstance(value, str | list | dict | bytes | PIL.Image.Image) and value:
+            raise InputError(
+                f"it has an image in `{name}`, but {self._refusal} If only rewards read the "
+                f"column, {_OPT_OUT}."
+            )
+
+    def _read_column(self, name: str, value: Any) -> Image | list[Image] | None:
+        try:
+            return self._reader.read_column(value)
+        except InputError as error:
+            if self._data.columns.images:
+                raise
+            raise InputError(f"{error} If `{name}` is not for the model, {_OPT_OUT}.") from None
+
+    def _read_chats(self, name: str, value: Any) -> Any:
+        """Reads the image parts of the messages in a column, or in a key inside it."""
+        if plain_name(name) in self._chat_columns:
+            value = read_image_parts(value, self._reader.read)
+        inner = f"{plain_name(name)}."
+        if isinstance(value, dict) and any(each.startswith(inner) for each in self._chat_columns):
+            read = {key: self._read_chats(f"{name}.{key}", each) for key, each in value.items()}
+            return type(value)(read)
+        return value
+
+    def _read_unshown(self, column: str, value: Any) -> Any:
+        """Reads the PIL images and the images of `datasets` that are left anywhere in a value.
+
+        The row then does not hold their pixels, and the user's code gets PIL images.
+        """
+        # Unless the recipe mentions images, a text model's rewards get what the row has stored.
+        reads_stored = not self._refusal or self._is_opted_out
+        if isinstance(value, PIL.Image.Image) or (reads_stored and _is_stored_image(value)):
+            self._unshown.add(column)
+            return self._reader.read_uncounted(value, f"in `{column}`")
+        if isinstance(value, list):
+            return [self._read_unshown(column, each) for each in value]
+        if isinstance(value, dict):
+            read = {key: self._read_unshown(column, each) for key, each in value.items()}
+            return type(value)(read)
+        return value
+
+
+def refuse_slots(
+    texts: Iterable[str], values: RowValues, settings: DataConfig, *, sees_images: bool
+) -> None:
+    """Raises if one of a row's texts marks the place of an image that the model would not get.
+
+    It is for the rows whose image columns are not shown to the model.
+    """
+    if settings.columns.images is False or not any(_SLOT in text for text in texts):
+        return
+    remedy = f"If `{_SLOT}` is plain text, {_OPT_OUT}."
+    if sees_images:
+        raise InputError(
+            f"its text has `{_SLOT}`, but it has no image for that place. Name the column of "
+            f"images in `data.columns.images`. {remedy}"
+        )
+    for name in find_image_columns(values, settings):
+        if isinstance(values[name], str) and _IMAGE_NAME.fullmatch(values[name]):
+            raise InputError(
+                f"its text has `{_SLOT}` for the image in `{name}`, but the model is given only "
+                f"text. Use a vision model. {remedy}"
+            )
 
 
 def list_column_images(values: RowValues, columns: Sequence[str]) -> list[Image]:
@@ -111,16 +206,22 @@ def _mark_slots(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"content": content.replace(_SLOT, IMAGE_MARK), "images": images}
 
 
-def _is_media(value: Any) -> bool:
-    """Text need not be an image's path: a row's `image` may also name a container image."""
+def _is_stored_image(value: Any) -> bool:
+    """`datasets` stores its audio, videos and PDF files in the same form as its images."""
+    if not isinstance(value, dict) or value.keys() != {"bytes", "path"}:
+        return False
+    if value["bytes"] is not None:
+        return isinstance(value["bytes"], bytes) and image_files.has_signature(value["bytes"])
+    path = value["path"]
+    return isinstance(path, str) and "://" not in path and bool(_IMAGE_NAME.fullmatch(path))
+
+
+def _names_image(value: Any) -> bool:
+    """Whether a value holds an image's path, URL or bytes, other than in a sentence or a chat."""
     if isinstance(value, str):
-        return bool(_IMAGE_NAME.fullmatch(value))
-    return isinstance(value, list | dict | bytes) and bool(value)
-
-
-def _list_pil_images(value: Any) -> Iterator[PIL.Image.Image]:
-    if isinstance(value, PIL.Image.Image):
-        yield value
-    elif isinstance(value, list | dict):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _list_pil_images(each)
+        return " " not in value and bool(_IMAGE_NAME.fullmatch(value))
+    if isinstance(value, bytes):
+        return image_files.has_signature(value)
+    if isinstance(value, dict):
+        return not is_message(value) and any(map(_names_image, value.values()))
+    return isinstance(value, list) and any(map(_names_image, value))

@@ -5,11 +5,12 @@ or rejected, and not silently ignored.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from rollmesh.config.data import DataConfig
 from rollmesh.data.chat.messages import (
+    LISTED_MESSAGES,
     Chat,
     Messages,
     is_message,
@@ -21,7 +22,12 @@ from rollmesh.data.chat.messages import (
 )
 from rollmesh.data.chat.template import find_hidden_tool
 from rollmesh.data.columns import RowValues, find_column, look_up, plain_name
-from rollmesh.data.image_columns import find_image_columns, list_column_images, place_images
+from rollmesh.data.image_columns import (
+    find_image_columns,
+    list_column_images,
+    place_images,
+    refuse_slots,
+)
 from rollmesh.data.images.reader import Image
 from rollmesh.errors import InputError
 
@@ -32,6 +38,8 @@ CONVERSATION_COLUMNS = (
     "messages", "conversations", "conversation", "input.messages", "request.messages",
     "body.messages",
 )  # fmt: skip
+# These are the names of a preference pair's columns in OpenAI's fine-tuning files.
+PAIR_ALIASES = {"chosen": "preferred_output", "rejected": "non_preferred_output"}
 _CHOICES_COLUMNS = ("choices", "response.choices", "response.body.choices")
 _MEDIA_COLUMNS = ("video", "videos", "audio", "audios")
 # `refuse_weights` rejects a number or a list in one of these columns, unless it is the value here.
@@ -39,9 +47,6 @@ _UNSUPPORTED_COLUMNS = {
     "weight": 1, "sample_weight": 1, "loss_weight": 1, "margin": 0, "loss_mask": None,
     "completion_mask": None, "assistant_masks": None,
 }  # fmt: skip
-_LISTED_MESSAGES = re.compile(
-    r"""\s*\[\s*\{\s*['"](role|content|from|value|tool_calls|name)['"]\s*:"""
-)
 
 TextOrMessages = str | Messages
 
@@ -70,6 +75,7 @@ class RowReader:
         self._settings = settings
         self._has_template = has_template
         self._fills_nulls = fills_nulls
+        self._sees_images = sees_images
         self._names = {plain_name(name): name for name in values}
         # In OpenAI's nested formats, keys such as `tools` are beside `messages` in one object.
         nested = (values[name] for name in ("input", "request", "body") if name in values)
@@ -190,6 +196,8 @@ class RowReader:
         messages = [*start, *self._read_history(), *messages[has_system:]]
         if self._image_columns:
             messages = place_images(messages, self._column_images)
+        else:
+            self._refuse_slots(each["content"] for each in messages if each["role"] != "assistant")
         return Chat(messages, list(tools) or self._read_tools(), self._read_variables())
 
     def note_images(self, chat: Chat) -> None:
@@ -206,6 +214,7 @@ class RowReader:
                 "it has images, which only a chat can show to the model, but its text is one plain "
                 "string. Give a prompt and an answer, or messages."
             )
+        self._refuse_slots([text])
         system = self._read_system()
         lacks = {
             "system": system and system.strip() not in text,
@@ -234,6 +243,9 @@ class RowReader:
             raise InputError(
                 "its `label` is false, which marks a bad answer. Remove such rows, or the column."
             )
+
+    def _refuse_slots(self, texts: Iterable[str]) -> None:
+        refuse_slots(texts, self._values, self._settings, sees_images=self._sees_images)
 
     def _extra(self, name: str) -> Any:
         """Returns an optional column, or the key of that name in a nested OpenAI request."""
@@ -303,11 +315,24 @@ def list_text_columns(settings: DataConfig) -> list[str]:
     return [*prompts, *wholes, columns.chosen, columns.rejected]
 
 
+def list_chat_columns(settings: DataConfig) -> list[str]:
+    """Lists the dotted names of the columns that may be read as messages."""
+    completion = settings.columns.completion
+    return [
+        *list_text_columns(settings),
+        *CONVERSATION_COLUMNS,
+        *PROMPT_COLUMNS,
+        *([completion] if completion else COMPLETION_COLUMNS),
+        *PAIR_ALIASES.values(),
+        "history",
+    ]
+
+
 def read_text(value: Any, column: str, *, fills_nulls: bool = False) -> TextOrMessages:
     if not value:
         raise InputError(f"`{column}` is empty. Fill it in, or remove the row.")
     if isinstance(value, str):
-        if not _LISTED_MESSAGES.match(value):
+        if not LISTED_MESSAGES.match(value):
             return value
         parsed = parse_json(value)
         if isinstance(parsed, list) and all(map(is_message, parsed)):

@@ -13,7 +13,7 @@ from rollmesh.data.columns import RowValues
 from rollmesh.data.image_columns import RowImages
 from rollmesh.data.images.reader import Image
 from rollmesh.data.images.tokens import ImageLayout
-from rollmesh.data.row_formats import RowReader, list_text_columns
+from rollmesh.data.row_formats import RowReader, list_chat_columns, list_text_columns
 from rollmesh.data.sources.reader import DataFile, check_disjoint, open_sources
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
@@ -47,6 +47,7 @@ class RowDataset(Generic[T]):
         self.name = ", ".join(map(str, names))
         self.rows: list[T] = []
         self.warnings: list[str] = []
+        self.image_warnings: list[str] = []  # `load_splits` adds them to `warnings`
         self.unread_columns: list[str] = []
         self.has_chats = False
         self.image_tokens = 0  # in all rows together
@@ -84,7 +85,12 @@ class RowDataset(Generic[T]):
         number = size = 0
         chunk: list[StoredRow] = []
         tokenizer = self._tokenizer
-        images = RowImages(self._settings, tokenizer.image_settings, tokenizer.image_refusal)
+        images = RowImages(
+            self._settings,
+            tokenizer.image_settings,
+            tokenizer.image_refusal,
+            list_chat_columns(self._settings),
+        )
         for source in open_sources(
             self._names, self._settings, split, list_text_columns(self._settings)
         ):
@@ -107,11 +113,7 @@ class RowDataset(Generic[T]):
             raise InputError(
                 f"{self.name} has no column `{named}`. Name the right one in `data.columns.images`."
             )
-        self.warnings += [
-            f"the model is not shown the images in `{name}`. To show them, name that column in "
-            "`data.columns.images`."
-            for name in sorted(images.other_columns)
-        ]
+        self.image_warnings = images.warnings
         yield chunk
 
     def _count_images(self, images: Sequence[Image]) -> None:
@@ -147,6 +149,10 @@ def load_splits(
         splits["train"] = load(data.train, data.train_split)
     if data.eval:
         splits["eval"] = load(data.eval, data.eval_split)
+    given: set[str] = set()
+    for each in splits.values():
+        each.warnings += [warning for warning in each.image_warnings if warning not in given]
+        given.update(each.image_warnings)
     first = next(iter(splits.values()))
     if not first.has_chats and (recipe.chat_template or recipe.chat_template_kwargs):
         first.warnings.append(

@@ -25,16 +25,19 @@ class TowerSource(NamedTuple):
     weight_files: list[str]
     name: str  # a worker that lacks those files downloads this model, at `commit`
     commit: str | None
-    options: dict[str, Any]  # for the image processor
     dtype: str
 
     def to_text(self) -> str:
         return json.dumps(self._asdict())
 
 
-def pack_image(content: bytes, tokens: int) -> str:
-    """Returns an image file as the engine carries it to a worker, with its expected token count."""
-    return f"{tokens},{base64.b64encode(content).decode()}"
+def pack_image(content: bytes, size: tuple[int, int], options: dict[str, Any], tokens: int) -> str:
+    """Returns an image file as the engine carries it to a worker.
+
+    The worker scales the image to `size`, gives the processor `options`, which may differ between
+    a server's adapters, and checks that the tower gives this many tokens.
+    """
+    return f"{json.dumps([size, options, tokens])}\n{base64.b64encode(content).decode()}"
 
 
 class Processor:
@@ -66,15 +69,39 @@ class Processor:
                 f"the model's image processor does not load ({first_line(error)}). Check "
                 "`images.processor`, and save the processor beside the model."
             ) from None
-        known = self._processor.image_processor.valid_kwargs.__annotations__
+        self.image_processor = self._processor.image_processor
+        known = self.image_processor.valid_kwargs.__annotations__
         for key in sorted(options.keys() - known.keys()):
             raise InputError(
                 f"the model's image processor has no setting `{key}`, which `images.processor` "
                 f"gives. {suggest(key, known)}"
             )
-        self._options = options | {"do_convert_rgb": True}
+        self._options = dict(options)
+        # A processor replaces the saved settings of pan and scan with its own defaults, unless each
+        # call gives them. A model would then be served without the crops that it was trained on.
+        defaults = getattr(self._processor, "images_kwargs", {})
+        for key in (key for key in known if "pan_and_scan" in key):
+            saved = getattr(self.image_processor, key, None)
+            if (value := defaults.get(key) if saved is None else saved) is not None:
+                setattr(self.image_processor, key, value)
+                self._options[key] = value
         self.tokenizer = self._processor.tokenizer
         self.placeholder: str = self._processor.image_token  # what a chat template writes
+
+    def find_changes(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """Returns the options that turn the image processor into the one with these settings."""
+        try:
+            other = type(self.image_processor).from_dict(stored)
+            own, theirs = (
+                json.loads(each.to_json_string()) for each in (self.image_processor, other)
+            )
+        except Exception as error:  # transformers raises many kinds
+            raise InputError(
+                f"its image processor does not load ({first_line(error)}). Save it again, or "
+                "remove its files."
+            ) from None
+        known = self.image_processor.valid_kwargs.__annotations__
+        return {key: theirs[key] for key in known if theirs.get(key) not in (None, own.get(key))}
 
     def __call__(self, image: Any, **overrides: Any) -> dict[str, torch.Tensor]:
         """Returns the model's inputs for a text that is just one image."""
@@ -83,7 +110,7 @@ class Processor:
             images=[[image]],
             add_special_tokens=False,
             return_tensors="pt",
-            **(self._options | overrides),
+            **(self._options | overrides | {"do_convert_rgb": True}),
         )
         return dict(inputs)
 
@@ -106,13 +133,14 @@ def open_image_encoder(description: str, device: torch.device) -> Callable[[str]
     is_here = all(Path(path).is_file() for path in source.weight_files)
     folder, revision = source.folder if is_here else source.name, source.commit or "main"
     model = _load_tower(folder, revision, getattr(torch, source.dtype)).to(device).eval()
-    processor = Processor(folder, source.options, revision)
+    processor = Processor(folder, {}, revision)
     taken = inspect.signature(model.get_image_features).parameters
 
     @torch.no_grad()
     def encode(packed: str) -> torch.Tensor:
-        tokens, _, file = packed.partition(",")
-        inputs = processor(image_files.decode(base64.b64decode(file)))
+        header, _, file = packed.partition("\n")
+        (width, height), options, tokens = json.loads(header)
+        inputs = processor(image_files.decode(base64.b64decode(file), (width, height)), **options)
         pixels = inputs["pixel_values"] = inputs["pixel_values"].to(model.dtype)
         if pixels.ndim == 5:  # a tile of zeros would be taken for padding, and get no features
             pixels[..., 0, 0, 0] += torch.finfo(pixels.dtype).tiny
@@ -120,7 +148,7 @@ def open_image_encoder(description: str, device: torch.device) -> Callable[[str]
         outputs = model.get_image_features(**given, return_dict=True)
         layers = [outputs.pooler_output, *(getattr(outputs, "deepstack_features", None) or ())]
         features = torch.stack([_to_rows(each) for each in layers], 1)
-        if len(features) != int(tokens):
+        if len(features) != tokens:
             raise InputError(
                 f"model {source.name}: its processor gives an image {tokens} tokens, but its "
                 f"vision tower {len(features)}. Check `images.processor` and the processor's files."

@@ -13,7 +13,7 @@ import transformers
 from rollmesh._engine import core
 from rollmesh.errors import InputError
 from rollmesh.models.config_keys import check_model_keys
-from rollmesh.models.model_files import ModelFiles
+from rollmesh.models.model_files import PROCESSOR_FILES, ModelFiles
 from rollmesh.models.quantized_files import read_quantization
 from rollmesh.models.tensor_files import open_tensors, save_tensors
 
@@ -206,6 +206,13 @@ class Pretrained:
         for name, content in (self._held_files or {}).items():
             if not (scalar_head and name == _GENERATION_CONFIG):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(content)
+
+    def save_processor(self, folder: Path) -> None:
+        """Copies the files of a multimodal model's processor, which `save` also does."""
+        self.hold_source()
+        for name, content in (self._held_files or {}).items():
+            if name in PROCESSOR_FILES:
                 (folder / name).write_bytes(content)
 
     def _read_config(self, stored: Mapping[str, Any]) -> None:

@@ -19,8 +19,6 @@ from rollmesh.models.pretrained import Pretrained
 _KEPT_BYTES = 2**28
 # At its peak, a layer of a tower holds about this many tensors of each of its two widths.
 _HIDDEN_COPIES, _INTERMEDIATE_COPIES = 8, 2
-# The size for which a job that has no data set, such as a server, sets memory aside.
-_TYPICAL_SIZE = (1024, 1024)
 
 
 class TowerMemory(NamedTuple):
@@ -33,10 +31,15 @@ class TowerMemory(NamedTuple):
         return self.device + (self.host if device == "cpu" else 0)
 
 
-def lay_out_typical_image(tokenizer: Tokenizer, warn: Callable[[str], None]) -> ImageLayout | None:
-    """Returns None for a model that sees no images. One whose processor fails still takes text."""
+def limit_images(tokenizer: Tokenizer, warn: Callable[[str], None]) -> ImageLayout | None:
+    """Has a job that has no data set, such as a server, scale its images down to the size that it
+    sets memory aside for, and returns the layout of that size.
+
+    Returns None for a model that sees no images. One whose processor fails still takes text.
+    """
+    pixels = tokenizer.image_settings.reserved_pixels
     try:
-        return None if tokenizer.image_refusal else tokenizer.images.lay_out(_TYPICAL_SIZE)
+        return None if tokenizer.image_refusal else tokenizer.images.limit(pixels)
     except InputError as error:
         tokenizer.image_refusal = str(error)
         warn(f"images will be refused, because {error}")

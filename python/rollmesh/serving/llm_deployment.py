@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import fastapi
 
 from rollmesh._engine import core
+from rollmesh.data.images.tokens import find_processor_options
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, print_stderr
 from rollmesh.models.adapters import LoraAdapter
 from rollmesh.models.model_files import locate
 from rollmesh.models.pretrained import Pretrained
 from rollmesh.models.transformers_pretrained import open_pretrained
-from rollmesh.planning.vision_tower import lay_out_typical_image, size_tower
+from rollmesh.planning.vision_tower import limit_images, size_tower
 from rollmesh.serving.engine_client import EngineClient
 from rollmesh.serving.http import BodyReader
 from rollmesh.serving.openai.request_builder import RequestBuilder
@@ -89,30 +90,41 @@ class LanguageModelDeployment:
                 "it."
             )
         pretrained.limit_sequences(self._context)
-        self._tokenizer = Tokenizer(pretrained)
+        self._tokenizer = Tokenizer(pretrained, settings)
         self._tokenizer_text = self._tokenizer.to_json()
         sources = options.read_adapters()
         self._adapters = [LoraAdapter(locate(source), pretrained) for source in sources.values()]
         self.names = [options.name, *sources]
-        # An adapter may have been trained with its own chat template and end tokens.
-        self._tokenizers = [self._tokenizer] + [
-            self._tokenizer if each.pretrained is pretrained else Tokenizer(each.pretrained)
-            for each in self._adapters
-        ]
         # This also loads each tokenizer's image processor, so that no request waits for that.
-        seeing = self._tokenizers if options.max_images else []
-        layouts = [lay_out_typical_image(each, Progress().warn) for each in seeing]
-        self._typical_image = layouts[0] if layouts else None
+        warn = Progress().warn
+        largest = limit_images(self._tokenizer, warn) if options.max_images else None
+        self._largest_image = largest
+        self._tokenizers = [self._tokenizer, *map(self._open_tokenizer, self._adapters)]
+        if largest:
+            layouts = filter(None, (limit_images(each, warn) for each in self._tokenizers))
+            self._largest_image = max(layouts, key=lambda each: each.patches)
         self._call_options: list[core.CallOptions] = []
         self._transfer_bytes: list[int] = []
         self._bfloat16 = False
+
+    def _open_tokenizer(self, adapter: LoraAdapter) -> Tokenizer:
+        """An adapter may have been trained with its own chat template, end tokens and settings of
+        the image processor."""
+        base, settings = self._pretrained, self._options.settings
+        processor = find_processor_options(base, adapter.files) if self._largest_image else {}
+        if adapter.pretrained is base and not processor:
+            return self._tokenizer
+        images = settings.images.model_copy(update={"processor": processor})
+        tokenizer = Tokenizer(adapter.pretrained, settings.model_copy(update={"images": images}))
+        tokenizer.image_refusal = self._tokenizer.image_refusal
+        return tokenizer
 
     def configure(self, devices: core.DeviceCapabilities) -> list[core.StageConfig]:
         dtype = self._options.settings.dtype
         self._bfloat16 = devices.bfloat16_is_faster if dtype == "auto" else dtype == "bfloat16"
         configs, free_bytes = [], devices.free_bytes
-        if self._typical_image:
-            tower = size_tower(self._pretrained, self._typical_image, 0, bfloat16=self._bfloat16)
+        if self._largest_image:
+            tower = size_tower(self._pretrained, self._largest_image, 0, bfloat16=self._bfloat16)
             free_bytes = max(1, free_bytes - tower.device)
         for config in self.stage_options:
             batch = config.batch or _DEFAULT_BATCH[devices.type] * config.ep
@@ -177,7 +189,7 @@ class LanguageModelDeployment:
             self._tokenizer.unknown_ids,
             self._tokenizer_text,
             self._transfer_bytes[stage],
-            self._tokenizer.images.describe_tower(self._dtype) if self._typical_image else "",
+            self._tokenizer.images.describe_tower(self._dtype) if self._largest_image else "",
         )
         return core.make_language_program(base, adapters, language)
 

@@ -14,6 +14,7 @@ import torch
 from rollmesh._engine import core
 from rollmesh.config.fields import MAX_SAMPLES
 from rollmesh.config.keywords import read_settings
+from rollmesh.data.chat.image_parts import read_image_parts
 from rollmesh.data.chat.messages import Chat, Messages, list_images
 from rollmesh.data.images.reader import Image, ImageReader
 from rollmesh.data.images.tokens import to_engine as spans_to_engine
@@ -24,7 +25,7 @@ from rollmesh.distributed.launch_env import find_launch_env
 from rollmesh.distributed.local_launcher import join_as_worker
 from rollmesh.errors import InputError
 from rollmesh.planning.job import Job, StepShape
-from rollmesh.planning.vision_tower import lay_out_typical_image
+from rollmesh.planning.vision_tower import limit_images
 from rollmesh.planning.workloads import list_calls
 from rollmesh.system import files
 from rollmesh.trainer import engine_settings
@@ -238,7 +239,7 @@ class Policy:
         # With a reference model, the user may train on preference pairs, so plan for those too.
         step = StepShape(_PLANNED_ROWS, _PLANNED_SAMPLES, algorithm, has_pairs=has_reference)
         prompt, answer = self._max_prompt_tokens, settings.sampling.max_new_tokens
-        if image := lay_out_typical_image(job.tokenizer, job.progress.warn):
+        if image := limit_images(job.tokenizer, job.progress.warn):
             job.reserve_tower(image, _PLANNED_ROWS * prompt)
         job.make_plan(calls, step, prompt, prompt / 2, answer, max(1, answer / 2))
         job.announce()
@@ -263,7 +264,7 @@ class Policy:
 
     def _read_prompt(self, prompt: str | Messages) -> str | Messages:
         if not self._job.tokenizer.image_refusal:
-            prompt = ImageReader(self._settings.images).read_nested(prompt)
+            prompt = read_image_parts(prompt, ImageReader(self._settings.images).read)
         return read_text(prompt, "prompt")
 
     def _make_groups(self, prompts: Sequence[tuple[list[int], str | Messages]]) -> list[core.Group]:

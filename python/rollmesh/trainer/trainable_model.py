@@ -109,10 +109,11 @@ class TrainableModel:
     def save_adapters(self, folder: Path) -> None:
         """Writes the LoRA adapters in PEFT's format.
 
-        The tokenizer is saved too, since its template and EOS token may differ from the base
-        model's.
+        The tokenizer and any image processor are saved too, since the template, the EOS token and
+        the processor's settings may differ from the base model's.
         """
         self._save_adapter_weights(folder)
+        self._job.pretrained.save_processor(folder)
         self._job.tokenizer.save(folder, is_classifier=self._scalar_head)
 
     def _save_adapter_weights(self, folder: Path) -> None:

@@ -2,6 +2,8 @@
 
 import gc
 import json
+import pickle
+import random
 import struct
 import tracemalloc
 import zlib
@@ -16,8 +18,10 @@ from rollmesh.config.data import DataConfig
 from rollmesh.config.objects import InMemoryRows
 from rollmesh.config.recipe import Settings
 from rollmesh.data.examples import ExampleDataset
+from rollmesh.data.images.tokens import write_processor_options
 from rollmesh.data.prompts import PromptDataset
 from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.distributed.image_encoder import Processor
 from rollmesh.errors import InputError
 from rollmesh.models.pretrained import Pretrained
 from rollmesh.system import image_files
@@ -148,14 +152,119 @@ def test_a_bad_image_is_refused_with_its_row(load, row, settings, message):
         load([{"prompt": "fine"}, {"prompt": "what"} | row], **settings)
 
 
-def test_no_image_is_dropped(load, tmp_path):
+def test_a_text_model_leaves_an_images_name_to_the_rewards(load, tmp_path):
     tiny.make_model("llama").save_pretrained(text_model := tmp_path / "text")
     tiny.make_tokenizer().save_pretrained(text_model)
-    for row in ({"image": "a.png"}, {"mask": [IMAGE]}, {"prompt": ask(SLOT | {"path": "a.png"})}):
-        with pytest.raises(InputError, match=r"has an image.*reads only text"):
-            load([{"prompt": "what"} | row], model=text_model)
-    assert load([{"prompt": "what", "image": "python:3.12"}], model=text_model).rows
+    row = {"prompt": "what", "image": "https://example.invalid/a.jpg"}
+    data = load([row, row], model=text_model)
+    assert data.rows[0].values == row
+    (warning,) = data.image_warnings
+    assert "not shown the images in `image`" in warning
+    assert not load([row | {"image": "python:3.12"}], model=text_model).image_warnings
+    assert load([{"prompt": "what", "mask": [IMAGE]}], model=text_model).image_warnings
 
+    for change in ({"prompt": "<image>what"}, {"image": ["a.png"]}, {"image": IMAGE}):
+        with pytest.raises(InputError, match=r"only\s+text.*`data.columns.images: false`"):
+            load([row | change], model=text_model)
+        assert not load([row | change], model=text_model, columns={"images": False}).image_warnings
+    with pytest.raises(InputError, match=r"has an image.*reads only text"):
+        load([{"prompt": ask(SLOT | {"path": "a.png"})}], model=text_model)
+
+
+def test_a_text_run_with_an_images_url_warns_once(project, capsys):
+    (project.path / "held.jsonl").write_text('{"prompt": "b", "image": "b.jpg"}')
+    project.set_rows([{"prompt": "a", "image": "https://example.invalid/a.jpg"}])
+    project.set_reward("def score(image, **_):\n    return [len(each) for each in image]")
+    run = project.train(f"data.eval={project.path / 'held.jsonl'}", "steps=1")
+    assert 29 in {sample["reward"] for sample in run.samples}
+    assert capsys.readouterr().err.count("not shown the images in `image`") == 1
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "what", "image": "python:3.11"},
+        {"prompt": "<image>what", "image_path": "a.png"},
+        {"prompt": ask({"text": "<image>what"}), "pictures": [IMAGE]},
+    ],
+)
+def test_a_vision_model_takes_a_doubtful_row_as_text_only_if_told_to(load, row):
+    with pytest.raises(InputError, match=r"`data\.columns\.images: false`"):
+        load([row])
+    data = load([row], columns={"images": False})
+    assert not data.rows[0].images
+    assert not data.image_warnings
+
+
+def test_images_in_other_columns_are_reported_and_reach_rewards_as_pil_images(load):
+    sound = {"bytes": b"RIFF0000WAVE", "path": "a.wav"}
+    row = {"prompt": "what", "image": IMAGE, "mask": draw(1), "pictures": [draw(2)] * 2}
+    data = load(datasets.Dataset.from_list([row | {"sound": sound}]), max_count=1)
+    assert [each.split("`")[1] for each in data.image_warnings] == ["mask", "pictures"]
+    assert "PNG" not in repr(data.rows[0].values)
+    sent = pickle.loads(pickle.dumps(data.rows[0].values))
+    assert (sent["mask"].tobytes(), sent["sound"]) == (draw(1).tobytes(), sound)
+    assert sent["pictures"][1].tobytes() == draw(2).tobytes()
+    for value in ("a.png", ["a.png"], to_bytes(IMAGE)):
+        assert "`file`" in load([{"prompt": "what", "file": value}]).image_warnings[0]
+    assert not load([{"prompt": "what", "image": "a.png", "file": "a.png"}]).image_warnings
+
+
+def test_only_the_parts_of_a_chats_content_are_images(load):
+    part = {"type": "image", "url": "https://example.invalid/a"}
+    text = json.dumps([part])
+    call = {"name": "show", "arguments": {"what": part}}
+    chat = [*ask({"text": text}), {"role": "assistant", "tool_calls": [call]}, *ask(TEXT)]
+    for row in (
+        {"prompt": text, "answer": text},
+        {"prompt": chat, "info": {"blocks": [part]}, "log": ask(part)},
+    ):
+        (read,) = load([row]).rows
+        assert read.values == row
+        assert not read.images
+    row = {"task": {"chat": json.dumps(ask(SLOT | {"path": "a.png"}), indent=1)}}
+    assert load([row], columns={"prompt": "task.chat"}).rows[0].images
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "most_runs"),
+    [
+        ("qwen3_vl", {}, 1),
+        ("idefics3", {"size": {"longest_edge": 27}}, 3),
+        ("smolvlm", {"do_image_splitting": False}, 1),
+        ("gemma3", {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 8}, 4),
+    ],
+)
+def test_many_sizes_get_the_processors_tokens_from_a_few_of_its_runs(
+    tmp_path, monkeypatch, model_type, options, most_runs
+):
+    vision.Seeing(model_type, tmp_path)
+    settings = Settings(model=str(tmp_path), images={"processor": options})
+    tokens = Tokenizer(Pretrained(str(tmp_path)), settings).images
+    runs, run = [], Processor.__call__
+    monkeypatch.setattr(Processor, "__call__", lambda *a, **k: runs.append(1) or run(*a, **k))
+    draws = random.Random(0)
+    sizes = [(draws.randint(1, 90), draws.randint(1, 90)) for _ in range(60)]
+    layouts = list(map(tokens.lay_out, sizes))
+    assert len(runs) <= most_runs
+    assert layouts == list(map(tokens._run_processor, sizes))
+
+    write_processor_options(tmp_path, options)
+    saved = Tokenizer(Pretrained(str(tmp_path))).images
+    assert layouts == list(map(saved.lay_out, sizes))
+
+
+def test_only_an_image_that_needs_more_than_is_reserved_is_scaled_down(seeing):
+    tokens = Tokenizer(Pretrained(str(seeing.folder))).images
+    sizes = [(64, 32), (900, 450), (40, 40), (25, 83), (8, 8)]
+    layouts = list(map(tokens.lay_out, sizes))
+    tokens.limit(2048)  # the most pixels that the processor keeps
+    assert list(map(tokens.lay_out, sizes)) == layouts
+    reserved = tokens.limit(1000).patches
+    assert max(tokens.lay_out(size).patches for size in sizes) <= reserved < layouts[2].patches
+
+
+def test_no_image_is_dropped(load):
     with pytest.raises(InputError, match="only a chat can show"):
         load([{"text": "a cat", "image": "a.png"}], algorithm="sft")
     with pytest.raises(InputError, match="only text is read"):
@@ -168,7 +277,7 @@ def test_no_image_is_dropped(load, tmp_path):
         load([pair], algorithm="dpo")
 
     rows = [{"prompt": "what", "photo": IMAGE}]
-    assert "not shown the images in `photo`" in load(rows).warnings[0]
+    assert "not shown the images in `photo`" in load(rows).image_warnings[0]
     assert load(rows, columns={"images": "photo"}).rows[0].images
     with pytest.raises(InputError, match="has no column `foto`"):
         load(rows, columns={"images": "foto"})

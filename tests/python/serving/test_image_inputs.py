@@ -1,6 +1,7 @@
 """Chats with images, through the official OpenAI client."""
 
 import contextlib
+import copy
 import http.server
 import threading
 import time
@@ -8,13 +9,19 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import peft
+import PIL.Image
 import pytest
 import torch
 
 import vision
 from rollmesh.config.recipe import Settings
+from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
+from rollmesh.models.pretrained import Pretrained
 from rollmesh.serving.openai import image_inputs
+from rollmesh.serving.openai.protocol import ChatCompletionRequest
+from rollmesh.serving.openai.request_builder import RequestBuilder
 from servers import serving
 from vision import draw, say
 
@@ -52,15 +59,28 @@ def seeing(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(seeing):
+def coarse(seeing, tmp_path_factory):
+    """An adapter that changes no weight, and whose processor scales images down further."""
+    other = copy.deepcopy(seeing)
+    other.folder = tmp_path_factory.mktemp("adapter")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"])
+    peft.get_peft_model(copy.deepcopy(seeing.model), config).save_pretrained(other.folder)
+    other.processor.image_processor.size.longest_edge = 256
+    other.processor.image_processor.save_pretrained(other.folder)
+    return other
+
+
+@pytest.fixture(scope="module")
+def server(seeing, coarse):
     flags = ["--stages=prefill=1:tp=2:pp=2,decode=1", "--max-images=2", "--max-pixels=10000"]
+    flags += ["--reserved-pixels=1024", f"--lora=coarse={coarse.folder}"]
     with serving(seeing.folder, *flags) as started:
         yield started
 
 
-def chat(server, messages):
+def chat(server, messages, model="m"):
     return server.client.chat.completions.create(
-        model="m",
+        model=model,
         messages=vision.with_urls(messages),
         max_tokens=8,
         seed=1,
@@ -94,6 +114,36 @@ def test_answers_match_transformers_and_the_prefix_cache_tells_images_apart(seei
     for messages, answer in zip(chats, answers, strict=True):
         assert_matches(seeing, messages, answer)
     server.await_rest()  # No worker keeps features.
+
+
+def test_an_adapter_has_its_own_processor_settings(seeing, coarse, server):
+    messages = [say("user", draw(0, (32, 32)), QUESTION)]
+    own, base = chat(server, messages, "coarse"), chat(server, messages)
+    assert own.usage.prompt_tokens == base.usage.prompt_tokens - 12
+    assert_matches(coarse, messages, own)
+    assert_matches(seeing, messages, base)
+
+
+def test_an_image_is_scaled_down_to_the_reserved_size(seeing, server):
+    photo = draw(0, (96, 96))
+    scaled = photo.resize((32, 32), PIL.Image.Resampling.BICUBIC)
+    answer = chat(server, [say("user", photo, QUESTION)])
+    assert_matches(seeing, [say("user", scaled, QUESTION)], answer)
+
+
+def test_a_request_that_is_too_long_is_refused_from_its_images_headers(seeing):
+    options = types.SimpleNamespace(settings=Settings(model="m"), max_images=32)
+    builder = RequestBuilder(Tokenizer(Pretrained(str(seeing.folder))), 40, ["m"], options)
+    damaged = {"type": "image_url", "image_url": {"url": vision.to_url(draw(0, (32, 32)))[:202]}}
+    never_read = {"type": "image_url", "image_url": {"url": "data:,"}}
+    for parts, message in (
+        ([damaged] * 3 + [never_read], "images have at least 48 tokens"),
+        ([damaged, {"type": "text", "text": QUESTION}], "prompt has at least"),
+    ):
+        body = ChatCompletionRequest(messages=[{"role": "user", "content": parts}])
+        with pytest.raises(InputError, match=message) as refusal:
+            builder.for_chat(body)
+        assert refusal.value.code == "context_length_exceeded"
 
 
 def test_a_server_refuses_what_its_options_do_not_allow(server, host, tmp_path):

@@ -15,6 +15,9 @@ import vision
 from kernel_checks import FLOAT32, check_bidirectional_attention
 from projects import PLAIN_STEP
 from rollmesh._engine import core
+from rollmesh.data.images.tokens import find_processor_options
+from rollmesh.models.model_files import ModelFiles
+from rollmesh.models.pretrained import Pretrained
 from rollmesh.planning import vision_tower
 from vision import draw, say
 
@@ -195,6 +198,7 @@ def test_a_run_on_image_files(project, workers, monkeypatch):
     monkeypatch.setattr(vision_tower, "_KEPT_BYTES", 0)
     placement = [f"placement.{call}={ONE_WORKER}" for call in ("generate", "train", "reference")]
     settings = ["loss.kl=0.1", "images.processor={do_image_splitting: false}", *placement]
+    settings += ["lora.rank=2"]
     run = project.train(*settings, "steps=2", on=workers)
     assert towers[0].runs == 2 * 4  # once for a group's sampler, reference and trainer together
 
@@ -212,6 +216,8 @@ def test_a_run_on_image_files(project, workers, monkeypatch):
     inputs = processor(text=text, images=[draw(0)], add_special_tokens=False, return_tensors="pt")
     assert inputs["input_ids"][0].tolist() == run.samples[0]["prompt_ids"]
     assert load(run.path / "model")(**inputs).logits.isfinite().all()
+    base, adapter = Pretrained(str(project.path / "model")), ModelFiles(str(run.path / "adapter"))
+    assert find_processor_options(base, adapter) == {"do_image_splitting": False}
 
     draw(7).save(project.path / "2.png")
     with pytest.raises(rollmesh.InputError, match=r"rows of `data\.train` have changed"):

@@ -6,6 +6,7 @@ A normalised message has a `role` and a string `content`. It may have `reasoning
 """
 
 import json
+import re
 from typing import Any, NamedTuple
 
 from rollmesh.data.columns import JsonObject
@@ -18,6 +19,10 @@ Messages = list[Message]
 
 ROLES = ("system", "user", "assistant", "tool")
 IMAGE_MARK = "\ufdd0"  # Unicode reserves this character for a program's own use
+# This matches the start of a list of messages that is stored as text.
+LISTED_MESSAGES = re.compile(
+    r"""\s*\[\s*\{\s*['"](role|content|from|value|tool_calls|name)['"]\s*:"""
+)
 _ROLE_ALIASES = {
     "developer": "system",
     **dict.fromkeys(("human", "prompter"), "user"),
@@ -50,6 +55,12 @@ class Chat(NamedTuple):
 
 def is_message(value: object) -> bool:
     return isinstance(value, dict) and isinstance(value.get("role") or value.get("from"), str)
+
+
+def is_parts(content: object) -> bool:
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and ("type" in part or "text" in part) for part in content
+    )
 
 
 def is_trained(message: Message) -> bool:
@@ -189,10 +200,7 @@ def _read_content(content: Any, role: str) -> tuple[str, str, list[Any]]:
     """Returns the text, the reasoning and the images of a string or a list of parts."""
     if content is None or isinstance(content, str):
         return content or "", "", []
-    is_parts = isinstance(content, list) and all(
-        isinstance(part, dict) and ("type" in part or "text" in part) for part in content
-    )
-    if not is_parts:
+    if not is_parts(content):
         if role == "tool" or isinstance(content, int | float):
             return json.dumps(content, ensure_ascii=False), "", []
         raise InputError(f"has a `content` that is not text. {_MESSAGE_FORM}")

@@ -1,4 +1,4 @@
-"""Finds the images in a row or a chat, checks them, and replaces each with a small `Image`."""
+"""Checks the images of a row or a chat, and replaces each with a small `Image`."""
 
 import base64
 import dataclasses
@@ -75,11 +75,11 @@ class ImageReader:
         self._settings = settings
         self._known: dict[str, Image] = {}  # by digest
         self._folder = Path.cwd()
-        self._count = 0
+        self.count = 0  # the images that `read` has been given since `begin_row`
 
     def begin_row(self, folder: Path | None = None) -> None:
         """Starts to count images anew. Their paths are relative to `folder`."""
-        self._folder, self._count = folder or Path.cwd(), 0
+        self._folder, self.count = folder or Path.cwd(), 0
 
     def read_column(self, value: Any) -> Image | list[Image] | None:
         """Reads a column that holds an image, a list of images, or nothing."""
@@ -89,39 +89,23 @@ class ImageReader:
             return [self.read(each) for each in value]
         return None if value in (None, "") else self.read(value)
 
-    def read_nested(self, value: Any) -> Any:
-        """Returns a value with an `Image` in place of each image that says that it is one.
-
-        Those are PIL images, the images of `datasets`, and the images in a chat's content parts.
-        """
-        if isinstance(value, list):
-            return [self.read_nested(each) for each in value]
-        if isinstance(value, str):
-            parsed = _parse_list(value) if value.startswith("[{") and '"image' in value else None
-            if not isinstance(parsed, list):
-                return value
-            read = self.read_nested(parsed)
-            return value if read == parsed else read
-        if isinstance(value, PIL.Image.Image):
-            return self.read(value)
-        if not isinstance(value, dict):
-            return value
-        if value.get("type") in PART_TYPES and find_content(value) is not None:
-            return {"type": "image", "image": self.read(value)}
-        return type(value)({key: self.read_nested(each) for key, each in value.items()})
-
     def read(self, given: Any) -> Image:
+        """Reads an image that the model is shown."""
         if isinstance(given, Image):
             return given
-        self._count += 1
-        if self._count > self._settings.max_count:
+        self.count += 1
+        if self.count > self._settings.max_count:
             raise InputError(
                 f"it has over {self._settings.max_count} images. Remove some, or raise "
                 f"{self.count_limit}."
             )
+        return self.read_uncounted(given, str(self.count))
+
+    def read_uncounted(self, given: Any, label: str) -> Image:
+        """`label` stands for the image in an error message, if it has no path or URL."""
         content = find_content(given) if isinstance(given, dict) else given
         is_named = isinstance(content, str) and not content.startswith("data:")
-        name = content[:_LONGEST_NAME] if is_named else self._count
+        name = content[:_LONGEST_NAME] if is_named else label
         try:
             for key in _RESIZING_KEYS if isinstance(given, dict) else ():
                 if given.get(key):
@@ -171,9 +155,12 @@ class ImageReader:
         self.check_size(len(content))
         digest = hashlib.sha256(content).hexdigest()
         if digest not in self._known:
-            size = image_files.measure(content, self._settings.max_pixels)
+            size = self._measure(content)
             self._known[digest] = Image(digest, size, self._remember(content, path, digest))
         return self._known[digest]
+
+    def _measure(self, content: bytes) -> tuple[int, int]:
+        return image_files.measure(content, self._settings.max_pixels)
 
     def _remember(self, content: bytes, path: Path | None, digest: str) -> Callable[[], bytes]:
         """Returns a function that gets a file again. `path` is where it was read, if anywhere."""

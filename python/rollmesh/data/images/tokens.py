@@ -3,22 +3,28 @@
 import functools
 import itertools
 import json
+import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import PIL.Image
 
 from rollmesh._engine import core
+from rollmesh.data.images.geometry import Geometry, Grid, Size
 from rollmesh.data.images.reader import Image
 from rollmesh.distributed.image_encoder import Processor, TowerSource, pack_image
 from rollmesh.errors import InputError, first_line
+from rollmesh.models.model_files import ModelFiles
 from rollmesh.models.pretrained import Pretrained
 
 _PROCESSOR_CONFIG, _IMAGE_PROCESSOR_CONFIG = "processor_config.json", "preprocessor_config.json"
 # These settings spare the processor most of its work, and do not change the tokens.
 _LAYOUT_ONLY = {"do_normalize": False, "do_rescale": False, "resample": PIL.Image.NEAREST}
+# A processor may give a wide image more crops than a square one of the same area.
+_ASPECT_RATIOS = (1, 4)
+_SHRINK_FACTOR = 0.98
 
 
 class ImageLayout(NamedTuple):
@@ -66,6 +72,17 @@ def write_processor_options(folder: Path, options: dict[str, Any]) -> None:
             path.write_text(json.dumps(stored, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
+def find_processor_options(pretrained: Pretrained, adapter: ModelFiles) -> dict[str, Any]:
+    """Returns the settings in which an adapter's image processor differs from its base model's.
+
+    An adapter that has no image processor uses the base model's.
+    """
+    with adapter.prefixing_errors():
+        nested = (adapter.read_json(_PROCESSOR_CONFIG) or {}).get("image_processor")
+        stored = nested or adapter.read_json(_IMAGE_PROCESSOR_CONFIG)
+        return Processor(pretrained.files.folder(), {}).find_changes(stored) if stored else {}
+
+
 class ImageTokens:
     """Turns images into placeholder tokens, without reading their pixels."""
 
@@ -75,17 +92,35 @@ class ImageTokens:
         self._processor = Processor(pretrained.files.folder(), options)
         self._token_id: int = pretrained.config.image_token_id
         self._token: str = self._processor.tokenizer.decode([self._token_id])
-        self.lay_out = functools.lru_cache(maxsize=4096)(self._lay_out)
+        self._geometry = Geometry(self._processor.image_processor)
+        self._layouts: dict[Hashable, ImageLayout] = {}  # by `Geometry.find_shape`
+        self._is_grid_confirmed = False
+        self._lay_out_unscaled = functools.lru_cache(maxsize=4096)(self._find_layout)
+        self._max_pixels = self._max_patches = 0  # see `limit`
+
+    def limit(self, pixels: int) -> ImageLayout:
+        """Returns a layout with the most patches that an image of this many pixels has. From then
+        on, an image that would have more is scaled down until it fits."""
+        sizes = (
+            (math.isqrt(pixels * ratio), max(1, math.isqrt(pixels // ratio)))
+            for ratio in _ASPECT_RATIOS
+        )
+        largest = max(map(self._lay_out_unscaled, sizes), key=lambda each: each.patches)
+        if largest.grid_width:  # a grid of another aspect ratio may lose less to rounding
+            whole = pixels // self._processor.image_processor.patch_size**2
+            largest = largest._replace(patches=max(largest.patches, whole))
+        self._max_pixels, self._max_patches = pixels, largest.patches
+        return largest
+
+    def lay_out(self, size: Size) -> ImageLayout:
+        return self._lay_out_unscaled(self._fit(size))
 
     def describe_tower(self, dtype: str) -> str:
         """Returns the description from which a worker loads the model's vision tower."""
         files = self._pretrained.files
         with files.prefixing_errors():
             weights = list(map(str, files.weight_files()))
-        source = TowerSource(
-            files.folder(), weights, files.name, files.commit, self._options, dtype
-        )
-        return source.to_text()
+        return TowerSource(files.folder(), weights, files.name, files.commit, dtype).to_text()
 
     def expand(self, text: str, images: Sequence[Image]) -> str:
         """Replaces each placeholder in a rendered chat with its image's tokens, as text.
@@ -134,7 +169,12 @@ class ImageTokens:
     def pack(self, images: Iterable[Image]) -> dict[int, str]:
         """Reads the images' files, and returns them by key, as a worker's encoder takes them."""
         return {
-            image.key: pack_image(image.read(), sum(self.lay_out(image.size).runs))
+            image.key: pack_image(
+                image.read(),
+                self._fit(image.size),
+                self._options,
+                sum(self.lay_out(image.size).runs),
+            )
             for image in dict.fromkeys(images)
         }
 
@@ -146,7 +186,40 @@ class ImageTokens:
             text,
         )
 
-    def _lay_out(self, size: tuple[int, int]) -> ImageLayout:
+    def _fit(self, size: Size) -> Size:
+        """Returns the size to which an image is scaled before the processor gets it."""
+        fitted, scale = size, min(_SHRINK_FACTOR, math.sqrt(self._max_pixels / math.prod(size)))
+        while self._max_patches and self._lay_out_unscaled(fitted).patches > self._max_patches:
+            if min(size) * scale < 1:
+                raise InputError(
+                    f"an image of {size[0]} x {size[1]} pixels needs more memory at any scale "
+                    f"than is reserved for {self._max_pixels:,} pixels. Crop it, or reserve more."
+                )
+            fitted = (round(size[0] * scale), round(size[1] * scale))
+            scale *= _SHRINK_FACTOR
+        return fitted
+
+    def _find_layout(self, size: Size) -> ImageLayout:
+        """Runs the processor once for each shape. Grids, of which there are thousands, need only
+        one run, which confirms that a grid is nothing but its tokens."""
+        shape = self._geometry.find_shape(size)
+        if shape is None:
+            return self._run_processor(size)
+        if isinstance(shape, Grid):
+            tokens = shape.width * shape.height
+            layout = ImageLayout(
+                self._token * tokens, (tokens,), shape.width, tokens * shape.merged
+            )
+            if self._is_grid_confirmed:
+                return layout
+            found = self._run_processor(size)
+            self._is_grid_confirmed = found == layout
+            return found
+        if shape not in self._layouts:
+            self._layouts[shape] = self._run_processor(size)
+        return self._layouts[shape]
+
+    def _run_processor(self, size: Size) -> ImageLayout:
         try:
             inputs = self._processor(PIL.Image.new("RGB", size), **_LAYOUT_ONLY)
         except Exception as error:  # transformers raises many kinds

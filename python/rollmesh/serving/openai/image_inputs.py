@@ -1,6 +1,7 @@
 """Reads the images of a chat request. Only the server's options let one name a URL or a file."""
 
 import contextlib
+import dataclasses
 import http.client
 import socket
 import threading
@@ -9,9 +10,10 @@ import urllib.parse
 from collections.abc import Callable
 from pathlib import Path
 
-from rollmesh.data.images.reader import ImageReader
+from rollmesh.data.images.reader import Image, ImageReader
 from rollmesh.errors import InputError, first_line
 from rollmesh.serving.options import ServerOptions
+from rollmesh.system import image_files
 
 _FETCH_SECONDS = 10  # for all the images of a request together
 _CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
@@ -19,7 +21,11 @@ _DATA_URL = "Send it as a data URL"
 
 
 class RequestImageReader(ImageReader):
-    """Reads the images of one request."""
+    """Reads the images of one request.
+
+    `read` looks only at a file's header, so that a request which is too long is refused before
+    anything is decoded. Each image must then go through `check`.
+    """
 
     size_limit, pixel_limit = "the server's --max-body-mib", "the server's --max-pixels"
     count_limit = "the server's --max-images"
@@ -29,6 +35,17 @@ class RequestImageReader(ImageReader):
         self._options = options
         self._deadline = time.monotonic() + _FETCH_SECONDS
         self._total_bytes = 0
+        self._checked: dict[str, Image] = {}  # by digest
+
+    def check(self, image: Image) -> Image:
+        """Decodes an image that `read` has returned, and returns it with its true size."""
+        if image.digest not in self._checked:
+            try:
+                size = super()._measure(image.read())
+            except InputError as error:
+                raise InputError(f"image {len(self._checked) + 1} {error}.") from None
+            self._checked[image.digest] = dataclasses.replace(image, size=size)
+        return self._checked[image.digest]
 
     def locate(self, name: str) -> Path:
         if not self._options.image_folder:
@@ -51,6 +68,9 @@ class RequestImageReader(ImageReader):
             is_late = time.monotonic() >= self._deadline
             reason = f"it took over {_FETCH_SECONDS} s" if is_late else first_line(error)
             raise InputError(f"could not be fetched ({reason}). {_DATA_URL}") from None
+
+    def _measure(self, content: bytes) -> tuple[int, int]:
+        return image_files.read_header_size(content, self._settings.max_pixels)
 
     def _remember(self, content: bytes, path: Path | None, digest: str) -> Callable[[], bytes]:
         # Files and URLs must not let a request hold more than its body could.

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
+from rollmesh.data.chat.image_parts import read_image_parts
 from rollmesh.data.chat.messages import Chat, list_images, read_messages, read_tools
 from rollmesh.data.chat.template import find_hidden_tool
 from rollmesh.data.images.reader import PART_TYPES, Image
@@ -75,15 +76,27 @@ class RequestBuilder:
             )
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "`top_logprobs` needs `logprobs: true`.", param="top_logprobs")
+        stored = [message.model_dump(exclude_unset=True) for message in body.messages]
+        if not has_images(body):
+            return [self._make_chat_request(body, stored)[0]]
+        with _as_error_in("messages"):
+            reader = self._open_image_reader()
+            stored = self._read_images(stored, reader)
+            request, images = self._make_chat_request(body, stored)
+            checked = read_image_parts(stored, lambda part: reader.check(part["image"]))
+            if checked != stored:  # a file may give its orientation after its pixels
+                request, images = self._make_chat_request(body, checked)
+            return [request | self._describe_images(request["prompt"], images)]
+
+    def _make_chat_request(
+        self, body: ChatCompletionRequest, stored: list[dict[str, Any]]
+    ) -> tuple[dict[str, Any], list[Image]]:
         tools = [
             tool.model_dump(exclude_unset=True) for tool in body.tools if body.tool_choice == "auto"
         ]
-        stored = [message.model_dump(exclude_unset=True) for message in body.messages]
         with _as_error_in("chat_template_kwargs"):
             variables = self.tokenizer.template.check_variables(body.chat_template_kwargs)
         with _as_error_in("messages"):
-            if has_images(body):
-                stored = self._read_images(stored)
             # OpenAI treats a message without content as an empty message.
             messages = read_messages(
                 [each | {"content": each.get("content") or ""} for each in stored]
@@ -99,10 +112,9 @@ class RequestBuilder:
             body.max_completion_tokens or body.max_tokens or max(1, self._max_context - len(ids))
         )
         top_logprobs = body.top_logprobs if body.logprobs else None
-        request = self._make_request(body, ids, limit, top_logprobs, "messages")
-        return [request | self._describe_images(ids, list_images(messages))]
+        return self._make_request(body, ids, limit, top_logprobs, "messages"), list_images(messages)
 
-    def _read_images(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _open_image_reader(self) -> RequestImageReader:
         if self.tokenizer.image_refusal:
             raise InputError(
                 "a message has an image, but this model is served for text only. Remove it."
@@ -111,13 +123,21 @@ class RequestBuilder:
             raise InputError(
                 "a message has an image, but the server's --max-images is 0. Remove it."
             )
-        reader = RequestImageReader(self._options)
-        return [
-            each | {"content": reader.read_nested(each["content"])}
-            if isinstance(each.get("content"), list)
-            else each
-            for each in messages
-        ]
+        return RequestImageReader(self._options)
+
+    def _read_images(self, messages: list[dict[str, Any]], reader: RequestImageReader) -> Any:
+        """Reads the images' headers, and stops as soon as their tokens alone exceed the context."""
+        tokens = 0
+
+        def read(part: dict[str, Any]) -> Image:
+            nonlocal tokens
+            image = reader.read(part)
+            tokens += sum(self.tokenizer.images.lay_out(image.size).runs)
+            if tokens > self._max_context:
+                raise self._too_long(f"the images have at least {tokens:,} tokens", "messages")
+            return image
+
+        return read_image_parts(messages, read)
 
     def _describe_images(self, ids: list[int], images: list[Image]) -> dict[str, Any]:
         if not images:
@@ -221,5 +241,7 @@ def _as_error_in(param: str) -> Iterator[None]:
     """Turns an `InputError` into a 400 that names the request field `param`."""
     try:
         yield
+    except ApiError:
+        raise
     except InputError as error:
         raise ApiError(400, str(error), param=param) from None
