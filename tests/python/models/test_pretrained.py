@@ -31,7 +31,7 @@ def test_save_dtype_rounds_the_saved_weights(project):
 @pytest.mark.parametrize(
     ("family", "change", "named"),
     [
-        ("llama", {"model_type": "mixtral"}, "model_type is mixtral"),
+        ("llama", {"model_type": "falcon"}, "model_type is falcon"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
         ("llama", {"hidden_act": "relu"}, "hidden_act is relu"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
