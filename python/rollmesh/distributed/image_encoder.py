@@ -52,7 +52,8 @@ class Processor:
         source: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
         try:
             config = transformers.AutoConfig.from_pretrained(folder, **source)
-            name = transformers.PROCESSOR_MAPPING[type(config)].__name__
+            processors: Any = transformers.PROCESSOR_MAPPING
+            name = processors[type(config)].__name__
             base = getattr(transformers, _PLAINER_PROCESSORS.get(name, name))
             stored, _ = base.get_processor_dict(folder, revision=revision)
             own_keys = inspect.signature(base).parameters.keys() - set(base.get_attributes())
@@ -170,8 +171,9 @@ def _load_tower(folder: str, revision: str, dtype: torch.dtype) -> Any:
     transformers.logging.disable_progress_bar()
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # it would list every weight of the language model
+    auto_class: Any = transformers.AutoModelForImageTextToText
     try:
-        model, loading_info = transformers.AutoModelForImageTextToText.from_pretrained(
+        model, loading_info = auto_class.from_pretrained(
             folder,
             config=without_language_model(
                 transformers.AutoConfig.from_pretrained(folder, **source)

@@ -311,7 +311,7 @@ def prefill_attention(
     for chunk in tl.range(start // chunk_keys * chunk_keys, stop, chunk_keys, disable_licm=True):
         begin, end = tl.maximum(chunk, start), tl.minimum(chunk + chunk_keys, stop)
         token, member = _find_rows(tile, first_row, group, block_rows)
-        rows = (first_position + token - first_token, least, stop - 1)
+        rows: tl.tuple = (first_position + token - first_token, least, stop - 1)
         if visible_ends is not None:
             rows = (rows[0], least, stop - 1, visible_end)
         sums = _make_sums(block_rows, block_size)

@@ -59,8 +59,8 @@ def from_peft(stored: core.StateDict, expected: Shapes) -> core.StateDict:
             return stored.read(name)
         factor, experts = stored.read(peft_names[name]), shapes[name][0]
         if ".lora_A." in name:
-            return factor.unflatten(0, (experts, -1))
-        return factor.unflatten(1, (-1, experts)).permute(2, 0, 1).contiguous()
+            return torch.unflatten(factor, 0, (experts, -1))
+        return torch.unflatten(factor, 1, (-1, experts)).permute(2, 0, 1).contiguous()
 
     return core.StateDict(shapes, read)
 

@@ -114,8 +114,8 @@ class CheckpointNames:
                 value = in_module.read(found)
             elif initial.is_meta:
                 raise InputError(f"the weights lack {name}. Use a complete checkpoint.")
-            value = value.to(initial.dtype).flatten()
-            return (value.view(torch.uint8) if info.role == "bytes" else value).float()
+            flat: torch.Tensor = value.to(initial.dtype).flatten()
+            return (flat.view(torch.uint8) if info.role == "bytes" else flat).float()
 
         weights = core.overlay(
             core.reshape_tensors(core.rename_tensors(in_module, names), reshaped),
@@ -147,7 +147,9 @@ class CheckpointNames:
             info = self._infos[name]
             return weights.read(info.engine_name).cpu().reshape(info.shape)
 
-        held, shapes, owners = weights.shapes, {}, {}
+        held = weights.shapes
+        shapes: dict[str, list[int]] = {}
+        owners: dict[str, _Fusion] = {}
         for fusion in self._fusions:
             if all(self._infos[name].engine_name in held for name in fusion.targets):
                 parts = self._split(fusion, lambda name: _make_meta(self._infos[name].shape))

@@ -1,7 +1,7 @@
 """Runs a job's frozen vision tower on its workers, and says how much memory that takes."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -96,6 +96,6 @@ class VisionTower:
         """Returns a batch whose images the engine encodes when the batch's turn comes."""
         return self._encoder.make_batch(step, groups, self._pack(groups, images))
 
-    def _pack(self, groups: list[core.Group], images: Iterable[Image]) -> dict[int, str]:
+    def _pack(self, groups: list[core.Group], images: Iterable[Image]) -> dict[Any, str]:
         used = {span.key for group in groups for span in group.prompt.images}
         return self._tokens.pack(image for image in images if image.key in used)

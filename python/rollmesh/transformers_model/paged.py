@@ -97,7 +97,7 @@ class PagedAttention:
             self.current.grads[index] if self.current.grads else (),
         )
         # With `data`, autograd does not object when later passes write other slots of the cache.
-        output = _Attention.apply(projected, keys.data, values.data, operands)  # type: ignore[no-untyped-call]
+        output = _Attention.apply(projected, keys.data, values.data, operands)
         return output[None, :, :, : value.shape[-1]].to(query.dtype).contiguous(), None
 
 

@@ -21,7 +21,11 @@ from rollmesh.models.pretrained import Pretrained
 
 _PROCESSOR_CONFIG, _IMAGE_PROCESSOR_CONFIG = "processor_config.json", "preprocessor_config.json"
 # These settings spare the processor most of its work, and do not change the tokens.
-_LAYOUT_ONLY = {"do_normalize": False, "do_rescale": False, "resample": PIL.Image.NEAREST}
+_LAYOUT_ONLY = {
+    "do_normalize": False,
+    "do_rescale": False,
+    "resample": PIL.Image.Resampling.NEAREST,
+}
 # A processor may give a wide image more crops than a square one of the same area.
 _ASPECT_RATIOS = (1, 4)
 _SHRINK_FACTOR = 0.98
@@ -142,7 +146,8 @@ class ImageTokens:
 
     def find_spans(self, ids: Sequence[int], images: Iterable[Image]) -> list[ImageSpan]:
         """Finds the images in the ids of an expanded text, which may have been truncated."""
-        spans, end, spec = [], 0, self._spec
+        spans: list[ImageSpan] = []
+        end, spec = 0, self._spec
         for image in images:
             layout, first_feature = self.lay_out(image.size), 0
             for size in layout.runs:

@@ -94,7 +94,7 @@ class RequestImageReader(ImageReader):
                     if response.status != 200:
                         raise OSError(f"the host answered with status {response.status}")
                     self.check_size(response.length or 0)
-                    content = response.read(self.max_bytes + 1)
+                    content: bytes = response.read(self.max_bytes + 1)
             finally:
                 timer.cancel()
         if time.monotonic() >= self._deadline:
