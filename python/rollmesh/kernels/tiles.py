@@ -114,6 +114,7 @@ _BLACKWELL = _HOPPER | {
     "decoding bf16 64": _decoding(64, 64, 64, 8, 3),
     "decoding bf16 128": _decoding(64, 64, 64, 8, 3),
     "key grads bf16 128": _attention(32, 64, 8, 2),
+    "rope": Tile({"block_heads": 4}, max_registers=_ALL_REGISTERS),
 }
 
 
