@@ -27,6 +27,7 @@ void walk(Output& output, const Number& number, const Size& size) {
   const auto image = [&](auto& span) {
     auto& [tokens, key, first_feature, grid_width, extra_layers, is_bidirectional, features] = span;
     int64_t flag = is_bidirectional ? 1 : 0;
+    // NOLINTNEXTLINE(misc-const-correctness): decoding writes it
     schema::ResultHandle handle = features ? *features : schema::ResultHandle();
     range(tokens);
     number(key);

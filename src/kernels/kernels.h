@@ -149,8 +149,9 @@ class Kernels {
   [[nodiscard]] virtual Routes route(const Tensor& logits, const RouterLayer& router) const = 0;
   // Returns the gradient of the logits, given that of the weights. It accumulates the gradient of
   // the experts' scales.
-  [[nodiscard]] Tensor route_backward(const Tensor& dy, const Tensor& logits, const Tensor& choices,
-                                      const RouterLayer& router) const;
+  [[nodiscard]] virtual Tensor route_backward(const Tensor& dy, const Tensor& logits,
+                                              const Tensor& choices,
+                                              const RouterLayer& router) const;
   // Sorts int32 `choices` [tokens, slots] by expert. A choice of -1 is skipped.
   [[nodiscard]] virtual ExpertGroups group_by_expert(const Tensor& choices,
                                                      int64_t experts) const = 0;

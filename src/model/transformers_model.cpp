@@ -42,7 +42,9 @@ TransformersModel::TransformersModel(const schema::ModelSpec& spec,
       storage.shard_weights) {
     throw std::invalid_argument("a model that transformers computes must be whole on each worker");
   }
-  module_ = open_module(spec.architecture->transformers->description, &module_context());
+  const auto& described = spec.architecture->transformers;
+  if (!described) throw std::invalid_argument("the model is a native one");
+  module_ = open_module(described->description, &module_context());
 }
 
 Tensor TransformersModel::forward(const ForwardContext& context, Tensor /*residual*/,

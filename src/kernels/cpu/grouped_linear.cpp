@@ -78,8 +78,8 @@ std::vector<ExpertRows> list_chosen(const ExpertGroups& groups, const TokenRows&
   for (const std::int32_t choice : order.subspan(starts[groups.experts()]))
     std::fill_n(results[choice], results.size(), 0.0F);
   // The largest tasks go first, so that the threads finish at about the same time.
-  std::ranges::stable_sort(chosen, std::greater(),
-                           [](const ExpertRows& rows) { return rows.choices.size(); });
+  std::ranges::sort(chosen, std::greater(),
+                    [](const ExpertRows& rows) { return rows.choices.size(); });
   return chosen;
 }
 

@@ -294,10 +294,10 @@ Tensor Kernels::log_probs_backward(const TokenScores& dy, const Tensor& logits, 
   for_each_row(logits, [&](int64_t row, std::span<float> values) {
     const std::vector<float> slopes = list_cap_slopes(values, logit_cap);
     RowSoftmax(variant_, values, temperature).log_prob_backward(chosen[row], grads[row]);
-    std::transform(slopes.begin(), slopes.end(), values.begin(), values.begin(), std::multiplies());
+    std::ranges::transform(slopes, values, values.begin(), std::multiplies());
     if (dy.entropies.defined() && !slopes.empty()) {
       float* const saved = TokenRows(y.saved)[row];
-      std::transform(slopes.begin(), slopes.end(), saved, saved, std::multiplies());
+      std::ranges::transform(slopes, std::span(saved, slopes.size()), saved, std::multiplies());
     }
   });
   return reference::add_entropy_grad(logits, dy, y);

@@ -27,8 +27,9 @@ class TokenRows {
   // The number of rows that is enough work to be worth waking a thread for.
   [[nodiscard]] int64_t rows_per_task() const { return std::max<int64_t>(1, 8192 / size_); }
 
-  [[nodiscard]] float* at(int64_t token, int64_t head) const {
-    return data_ + (token * token_stride_) + (head * head_stride_);
+  // The row at these indices of the first two dimensions.
+  [[nodiscard]] float* at(int64_t outer, int64_t inner) const {
+    return data_ + (outer * token_stride_) + (inner * head_stride_);
   }
   float* operator[](int64_t row) const { return at(row / heads_, row % heads_); }
 

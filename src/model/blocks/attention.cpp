@@ -36,11 +36,14 @@ Attention::Attention(const schema::BlockKind& spec, const ModuleContext& context
                   true) <= 1,
               "norms that span the heads, values that are keys, and gates exclude each other");
   if (spec_.norms_span_heads) {
-    TORCH_CHECK(spec_.query_norm && spec_.key_norm, "both QK norms must span the heads");
-    spanning_norms_.emplace_back(*spec_.query_norm, spec_.query_dim(), context);
-    spanning_norms_.emplace_back(*spec_.key_norm, spec_.kv_dim(), context);
+    const auto& query_norm = spec_.query_norm;
+    const auto& key_norm = spec_.key_norm;
+    if (!query_norm || !key_norm) throw std::invalid_argument("both QK norms must span the heads");
+    spanning_norms_.emplace_back(*query_norm, spec_.query_dim(), context);
+    spanning_norms_.emplace_back(*key_norm, spec_.kv_dim(), context);
   }
-  if (spec_.sinks) sinks_ = context.find_param(*spec_.sinks, schema::ParamKind::tensor);
+  if (const auto& sinks = spec_.sinks)
+    sinks_ = context.find_param(*sinks, schema::ParamKind::tensor);
 }
 
 kernels::HeadTransform Attention::make_transform(const ForwardContext& context) const {

@@ -15,7 +15,7 @@ Experts::Experts(const schema::BlockKind& spec, const ModuleContext& context)
       norms_(spec_.input_norm, spec_.output_norm, context),
       bank_(spec_, context) {
   if (context.ep_group != nullptr) exchange_.emplace(spec_, context, bank_);
-  if (spec_.shared) shared_.emplace(*spec_.shared, context);
+  if (const auto& shared = spec_.shared) shared_.emplace(*shared, context);
 }
 
 std::vector<Tensor> Experts::run_routed(const Tensor& x, const kernels::Routes& routes,

@@ -16,8 +16,9 @@ LatentAttention::LatentAttention(const schema::BlockKind& spec, const ModuleCont
       to_values_(spec_.kv_up_linear(), context, heads_, {spec_.content_size, spec_.value_size},
                  /*is_transposed=*/false),
       output_(spec_.output_linear(), context) {
-  if (const auto linear = spec_.query_up_linear(); linear && spec_.query_up)
-    query_up_.emplace(Norm(spec_.query_up->norm, context), Linear(*linear, context));
+  const auto linear = spec_.query_up_linear();
+  if (const auto& query_up = spec_.query_up; linear && query_up)
+    query_up_.emplace(Norm(query_up->norm, context), Linear(*linear, context));
 }
 
 Tensor LatentAttention::project_queries(const Tensor& input, const ForwardContext& context) const {

@@ -40,7 +40,7 @@ kernels::NormedResidual ResidualBlock::add_branch(const kernels::NormedResidual&
     return {block_->forward(x, residual, context, activations)};
   const Tensor output = block_->forward(x, {}, context, activations);
   if (output_norm_) activations.tensors.back() = output;
-  if (output_scale_ != 1) {
+  if (!output_norm_ || output_scale_ != 1) {
     // Adding with a factor would fuse the two steps for only some of a tensor's values.
     const Tensor branch = output_norm_ ? output_norm_->forward(output) : output.to(at::kFloat);
     return {branch.mul(output_scale_).add_(residual)};

@@ -112,6 +112,22 @@ void to_json(Json& to, const HfConfig& from) {
     std::visit([&](const auto& value) { to[entry.first] = value; }, entry.second);
 }
 
+namespace {
+
+// Returns nothing for null, for a section, and for a list of anything but numbers or strings.
+std::optional<HfConfig::Value> read_value(const Json& value) {
+  if (value.is_boolean()) return value.get<bool>();
+  if (value.is_number_integer()) return value.get<int64_t>();
+  if (value.is_number_float()) return value.get<double>();
+  if (value.is_string()) return value.get<std::string>();
+  if (!value.is_array()) return std::nullopt;
+  if (std::ranges::all_of(value, &Json::is_string)) return value.get<std::vector<std::string>>();
+  if (std::ranges::all_of(value, &Json::is_number)) return value.get<std::vector<double>>();
+  return std::nullopt;
+}
+
+}  // namespace
+
 void from_json(const Json& from, HfConfig& to) {
   HfConfig::Values values;
   std::vector<std::pair<std::string, const Json*>> sections = {{"", &from}};
@@ -121,14 +137,7 @@ void from_json(const Json& from, HfConfig& to) {
     for (const auto& [name, value] : section->items()) {
       const std::string key = prefix + name;
       if (value.is_object()) sections.emplace_back(key + ".", &value);
-      if (value.is_boolean()) values[key] = value.get<bool>();
-      if (value.is_number_integer()) values[key] = value.get<int64_t>();
-      if (value.is_number_float()) values[key] = value.get<double>();
-      if (value.is_string()) values[key] = value.get<std::string>();
-      if (value.is_array() && std::ranges::all_of(value, &Json::is_number))
-        values[key] = value.get<std::vector<double>>();
-      if (value.is_array() && std::ranges::all_of(value, &Json::is_string))
-        values[key] = value.get<std::vector<std::string>>();
+      if (auto read = read_value(value)) values[key] = *std::move(read);
     }
   }
   to = HfConfig(std::move(values));

@@ -165,7 +165,7 @@ RopeSpec read_partial_rope(const HfConfig& config, const std::string& section, i
   if (!narrows_head(config, section)) return RopeReader(config, section, head_size).read();
   const std::string key = section + ".partial_rotary_factor";
   const double width = std::floor(real(head_size) * config.number(key));
-  if (!(width >= 2 && width <= real(head_size)) || std::fmod(width, 2) != 0)
+  if (width < 2 || width > real(head_size) || std::fmod(width, 2) != 0)
     config.refuse(key, "fractions that leave an even number of a head's values to rotate");
   return RopeReader(config, section, static_cast<int64_t>(width)).read();
 }

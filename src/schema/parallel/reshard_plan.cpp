@@ -48,7 +48,7 @@ class Matcher {
         weight.tallest = std::max(weight.tallest, slice.rect.rows.size);
       }
     }
-    for (WeightOffers& weight : weights_) std::ranges::stable_sort(weight.offers, {}, first_row);
+    for (WeightOffers& weight : weights_) std::ranges::sort(weight.offers, {}, first_row);
   }
 
   // Matching takes quadratic time in the number of offers that a rectangle meets. If the experts

@@ -155,7 +155,7 @@ TEST_P(ExpertKernelsTest, ATokensProductsHaveTheSameBitsInAnyBatch) {
 
 TEST_P(ExpertKernelsTest, TheClampedActivationMatchesTheReference) {
   const ActivationOptions options = {.linear = 1.702, .gated = true, .limit = 1.25};
-  const Tensor x = at::randn({5, 2 * 37}) * 2;
+  const Tensor x = at::randn({5, 74}) * 2;
   const Tensor dy = at::randn({5, 37});
   EXPECT_TRUE(is_close(tuned_->activate(x, options), reference_->activate(x, options)));
   EXPECT_TRUE(is_close(tuned_->activate_backward(dy, x, options),
