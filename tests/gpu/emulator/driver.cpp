@@ -12,6 +12,19 @@
 #include "stream.h"
 
 namespace rollmesh::pretend {
+namespace {
+
+// The values of CUresult, CUfunction_attribute and CUlaunchAttributeID that are used.
+constexpr int success = 0;
+constexpr int invalid_value = 1;
+constexpr int invalid_ptx = 218;
+constexpr int not_found = 500;
+constexpr int launch_failed = 719;
+constexpr int max_dynamic_shared_size_bytes = 8;
+constexpr int preferred_shared_memory_carveout = 9;
+constexpr int programmatic_stream_serialization = 6;
+
+constexpr uint32_t kibibyte = 1024;
 
 // CUlaunchAttribute and CUlaunchConfig.
 struct LaunchAttribute {
@@ -26,20 +39,6 @@ struct LaunchConfig {
   const LaunchAttribute* attributes;
   uint32_t attribute_count;
 };
-
-namespace {
-
-// The values of CUresult, CUfunction_attribute and CUlaunchAttributeID that are used.
-constexpr int success = 0;
-constexpr int invalid_value = 1;
-constexpr int invalid_ptx = 218;
-constexpr int not_found = 500;
-constexpr int launch_failed = 719;
-constexpr int max_dynamic_shared_size_bytes = 8;
-constexpr int preferred_shared_memory_carveout = 9;
-constexpr int programmatic_stream_serialization = 6;
-
-constexpr uint32_t kibibyte = 1024;
 
 // A module has one kernel, so its address serves as the handle of both.
 struct Module {
@@ -204,8 +203,9 @@ int cuFuncSetAttribute(void* function, int attribute, int value) {
   });
 }
 
-int cuLaunchKernelEx(const LaunchConfig* config, void* function, void* const* parameters,
+int cuLaunchKernelEx(const void* launch, void* function, void* const* parameters,
                      void* const* extra) {
+  const auto* config = static_cast<const LaunchConfig*>(launch);
   Module& module = *static_cast<Module*>(function);
   const int refusal = report(invalid_value, [&] {
     TORCH_CHECK(extra == nullptr, "parameters in `extra` are not emulated");
