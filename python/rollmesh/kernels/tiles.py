@@ -81,7 +81,7 @@ _AMPERE = {
     "heads fp32": _linear(32, 32, 16, 4, 2),
     "key slots": Tile({"block": 128}, warps=1),
     "norm": Tile({"block": 1024}, max_registers=_ALL_REGISTERS),
-    "rope": Tile({"block_heads": 8}, max_registers=_ALL_REGISTERS),
+    "rope": Tile({"block_heads": 4}, max_registers=_ALL_REGISTERS),
     "convolution": Tile({"block_tokens": 16, "block_columns": 64}, max_registers=_ALL_REGISTERS),
     "gates": Tile({"block": 128}),
     # With one warp, the sums of each token need no barrier.
@@ -114,7 +114,6 @@ _BLACKWELL = _HOPPER | {
     "decoding bf16 64": _decoding(64, 64, 64, 8, 3),
     "decoding bf16 128": _decoding(64, 64, 64, 8, 3),
     "key grads bf16 128": _attention(32, 64, 8, 2),
-    "rope": Tile({"block_heads": 4}, max_registers=_ALL_REGISTERS),
 }
 
 
