@@ -147,7 +147,7 @@ def test_a_reply_can_be_sent_back_and_missing_content_is_empty(whole):
         expected = go_on({"role": role, "content": ""})
         for content in ({}, {"content": None}, {"content": []}):
             assert go_on({"role": role} | content) == expected
-    with pytest.raises(openai.BadRequestError, match="`image_url`"):
+    with pytest.raises(openai.BadRequestError, match="served for text only"):
         go_on({"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]})
 
 
