@@ -29,8 +29,13 @@ _LIMITS = {"num_hidden_layers": 4096, "hidden_size": 2**18, "intermediate_size":
 _POSITION_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "n_positions")
 _DEFAULT_POSITIONS = 32768  # for a model that states no limit
 _TRACED_TOKENS = 64
-# A scan in smaller chunks has the same result, and wastes less on the probes' short sequences.
-_PROBE_SETTINGS = {"chunk_size": 16, "mamba_chunk_size": 16}
+_PROBE_SETTINGS = {
+    # A scan in smaller chunks has the same result, and wastes less on the probes' short sequences.
+    "chunk_size": 16,
+    "mamba_chunk_size": 16,
+    # Llama 4 scales its queries once its cache, padding included, has this many tokens.
+    "floor_scale": 2,
+}
 # PEFT refuses to load an adapter for `out_proj` in these families.
 _NO_OUTPUT_ADAPTERS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 

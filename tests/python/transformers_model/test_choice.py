@@ -76,7 +76,9 @@ def describe(folder, family, **settings):
         ("starcoder2", {"sliding_window": 100}, [100] * 4),
         ("minicpm3", {}, [0] * 4),  # its keys are larger than its values
         ("gemma2", {}, "padded"),  # it caps attention's scores
-        ("llama4_text", {"attention_chunk_size": 64}, "padded"),  # no probe is as long as a chunk
+        # No probe is as long as a chunk. The temperature of attention follows the cache's length.
+        ("llama4_text", {"attention_chunk_size": 64, "attn_temperature_tuning": False}, "padded"),
+        ("llama4_text", {"attention_chunk_size": 64}, "equal"),
         ("mpt", {}, "padded"),  # it has ALiBi
         ("bamba", {}, "padded"),  # it is a hybrid
         ("roberta", {}, "equal"),  # it numbers positions in its own way
