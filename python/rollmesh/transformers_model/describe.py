@@ -105,6 +105,7 @@ def _describe(source: ModelSource) -> ModelDescription:
         attention = [] if cache.sequence_width else probes.probe_paged_attention(max_positions)
         together = bool(attention) or probes.batches_sequences()
         own_cache = None if attention else probes.probe_own_cache(cache, together=together)
+        classifier_class = _find_classifier(source, module, names[head], probes)
 
     tensors = list(_list_tensors(module, trace, names[embedding], names[head]))
     layers = list(trace.layers.values())
@@ -115,7 +116,7 @@ def _describe(source: ModelSource) -> ModelDescription:
         source=source,
         model_type=module.config.model_type,
         causal_lm_class=type(module).__name__,
-        classifier_class=_find_classifier(source, module, names[head]),
+        classifier_class=classifier_class,
         hidden=hidden,
         vocabulary=vocabulary,
         max_positions=max_positions,
@@ -226,14 +227,18 @@ def _count_active_weights(tensor: TensorInfo, config: Any) -> int:
     return math.prod(tensor.shape)
 
 
-def _find_classifier(source: ModelSource, module: Any, head: str) -> str:
-    """Returns the class that has the model's body and one more matrix, `score`, as the engine's
-    scalar head does."""
+def _find_classifier(source: ModelSource, module: Any, head: str, probes: Probes) -> str:
+    """Returns the class that applies one more matrix, `score`, to the input of the model's head, as
+    the engine's scalar head does."""
     config = build_config(source)
     if not source.code and type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-        with contextlib.suppress(Exception), torch.device("meta"):
-            classifier = transformers.AutoModelForSequenceClassification.from_config(config)
+        with contextlib.suppress(Exception):
+            with torch.device("meta"):
+                classifier = transformers.AutoModelForSequenceClassification.from_config(
+                    config, trust_remote_code=False
+                )
             own = {name for name in module.state_dict() if not name.startswith(f"{head}.")}
-            if classifier.state_dict().keys() == own | {"score.weight"}:
+            fits = classifier.state_dict().keys() == own | {"score.weight"}
+            if fits and probes.scores_head_input(classifier):
                 return type(classifier).__name__
     return OWN_CLASSIFIER

@@ -78,6 +78,16 @@ class Probes:
             "does not compute. Use another model."
         )
 
+    def scores_head_input(self, classifier: Any) -> bool:
+        """Whether a sequence classifier with the model's body gives `score` what the model gives
+        its head. It replaces the classifier's modules."""
+        for name, child in self._body.module.named_children():
+            if hasattr(classifier, name):
+                setattr(classifier, name, child)
+        classifier.score = torch.nn.Identity()
+        found = classifier.eval()(input_ids=self._ids[:1], use_cache=False).logits
+        return self._is_close(found, self._expected[:1, -1])
+
     def batches_sequences(self) -> bool:
         pieces = [(0, 0, 12, NO_STATE, NO_STATE), (2, 0, 10, NO_STATE, NO_STATE)]
         return self._passes(

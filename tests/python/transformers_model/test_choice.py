@@ -12,6 +12,7 @@ import truth
 from rollmesh.config.recipe_file import load_recipe
 from rollmesh.models.transformers_pretrained import open_pretrained
 from rollmesh.trainer.dry_run import run_plan
+from rollmesh.transformers_model.description import OWN_CLASSIFIER
 
 CUSTOM_CODE = """
 import functools, os, pathlib, torch, transformers
@@ -91,6 +92,14 @@ def test_the_probes_choose_the_fastest_way_that_is_right(tmp_path, family, setti
         found.own_cache.batching if found.own_cache else [each.window for each in found.attention]
     )
     assert found.attention or found.own_cache.argument
+
+
+@pytest.mark.parametrize(
+    ("base", "saved_as"), [(32, "MiniCPM3ForSequenceClassification"), (8, OWN_CLASSIFIER)]
+)
+def test_a_classifier_class_must_score_the_heads_input(tmp_path, base, saved_as):
+    # Only the language model divides its hidden states by hidden_size / dim_model_base.
+    assert describe(tmp_path, "minicpm3", dim_model_base=base).classifier_class == saved_as
 
 
 def test_a_large_model_is_probed_and_planned_without_its_weights(project):
