@@ -5,6 +5,7 @@ import inspect
 import itertools
 import json
 import threading
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -66,7 +67,9 @@ def build_module(source: ModelSource, dtype: torch.dtype, **settings: Any) -> An
         if custom := _find_custom_class(source, json.loads(source.config), "AutoModelForCausalLM"):
             # Custom code often computes its buffers only in its constructors.
             with _parameters_on_meta():
-                return custom._from_config(config, **options).eval()
+                module = custom._from_config(config, **options)
+            _record_gradients_of_experts(module)
+            return module.eval()
         with torch.device("meta"):
             module = transformers.AutoModelForCausalLM.from_config(
                 config, trust_remote_code=False, **options
@@ -93,6 +96,16 @@ def _find_custom_class(source: ModelSource, config: dict[str, Any], auto_class: 
     return get_class_from_dynamic_module(
         reference, source.code.name, revision=None if is_elsewhere else source.code.commit
     )
+
+
+def _record_gradients_of_experts(module: torch.nn.Module) -> None:
+    """In evaluation mode, code like DeepSeek's runs its experts in `moe_infer`, under `no_grad`.
+
+    Training mode is no way out: DeepSeek-V3's code refuses it, and V2's adds a balancing loss.
+    """
+    for each in module.modules():
+        if method := getattr(type(each), "moe_infer", None):
+            vars(each)["moe_infer"] = types.MethodType(inspect.unwrap(method), each)
 
 
 @contextlib.contextmanager

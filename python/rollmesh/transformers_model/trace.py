@@ -10,8 +10,12 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from rollmesh.errors import InputError
 from rollmesh.transformers_model.description import LayerInfo
 from rollmesh.transformers_model.module import Body
+
+# These only choose keys or experts, so a model may run them without gradients.
+_SELECTOR = re.compile(r"indexer|router")
 
 
 @dataclasses.dataclass
@@ -23,7 +27,8 @@ class Trace:
 
 
 def trace_forward(body: Body, ids: torch.Tensor) -> Trace:
-    """Runs one sequence as training would. Raises ValueError if that changes a weight."""
+    """Runs one sequence as training would. Raises an error if that changes a weight, or if a
+    module's weights would get no gradient."""
     trace = Trace()
     versions = {each: each._version for each in body.module.parameters()}
     weights = {each.untyped_storage().data_ptr() for each in versions}
@@ -35,6 +40,11 @@ def trace_forward(body: Body, ids: torch.Tensor) -> Trace:
 
     def note_call(name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
         trace.called.add(module)
+        if _loses_gradients(module) and not _SELECTOR.search(name):
+            raise InputError(
+                f"in evaluation mode its code runs {name} with gradients off, so that module would "
+                "not be trained. Remove `no_grad` from that code, or use another model."
+            )
         if is_plain_linear(module, inputs, output) and output.requires_grad:
             trace.linears.add(name)
         if name in layers:
@@ -58,6 +68,14 @@ def trace_forward(body: Body, ids: torch.Tensor) -> Trace:
         name for name, _ in body.module.named_modules() if _without_expert(name) in kinds
     }
     return trace
+
+
+def _loses_gradients(module: torch.nn.Module) -> bool:
+    """Whether the module has weights to train, and nothing records the call that is running."""
+    # An `autograd.Function`, such as Reformer's stack of layers, has a backward pass of its own.
+    is_in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    has_weights = any(each.requires_grad for each in module.parameters(recurse=False))
+    return has_weights and not torch.is_grad_enabled() and not is_in_function
 
 
 def _without_expert(name: str) -> str:

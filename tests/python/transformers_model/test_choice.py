@@ -41,6 +41,29 @@ class OwnModel(transformers.LlamaForCausalLM):
 # No cache of the model's holds this running mean, so it would leak between packed sequences.
 RUNNING_MEAN = "x.cumsum(1) / torch.arange(1, x.shape[1] + 1)[:, None]"
 
+# As in DeepSeek's and Kimi's own code, evaluation mode takes a path that records no gradients.
+EXPERTS_CODE = """
+
+class Experts(torch.nn.Module):
+    def __init__(self, expert):
+        super().__init__()
+        self.expert = expert
+
+    def forward(self, x):
+        assert not self.training
+        return self.{method}(x)
+
+    @torch.no_grad()
+    def {method}(self, x):
+        return self.expert(x)
+
+
+class OwnModel(OwnModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.model.layers[0].mlp = Experts(self.model.layers[0].mlp)
+"""
+
 
 def write_custom_model(project, mix="x", logits="output.logits"):
     folder, marks = project.path / "model", project.path / "marks"
@@ -171,3 +194,29 @@ def test_trusted_code_trains_without_leaking_state_and_is_saved(project):
 def test_logits_that_the_head_cannot_compute_are_refused(project):
     write_custom_model(project, logits="output.logits.relu()")
     assert "changes its logits" in project.refusal("trust_remote_code=true")
+
+
+def describe_custom_experts(project, method):
+    write_custom_model(project)
+    with (project.path / "model/own.py").open("a") as code:
+        code.write(EXPERTS_CODE.format(method=method))
+    name = str(project.path / "model")
+    return open_pretrained(name, model_impl="auto", trust_remote_code=True).description
+
+
+def test_experts_behind_moe_infer_get_gradients(project):
+    roles = {
+        each.engine_name: each.role
+        for each in describe_custom_experts(project, "moe_infer").tensors
+    }
+    # Only a layer whose output needs a gradient gets this role.
+    assert roles["model.layers.0.mlp.expert.up_proj.weight"] == "linear"
+
+
+def test_weights_that_would_get_no_gradient_are_refused_by_name(project):
+    with pytest.raises(rollmesh.InputError, match=r"0\.mlp\.expert\.gate_proj with gradients off"):
+        describe_custom_experts(project, "other")
+
+
+def test_an_indexer_needs_no_gradient(tmp_path):
+    assert any("indexer" in each.engine_name for each in describe(tmp_path, "deepseek_v32").tensors)
