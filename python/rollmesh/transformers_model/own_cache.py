@@ -1,5 +1,6 @@
 """Generates with the model's own cache object, which it keeps in the scheduler's state slots."""
 
+import bisect
 import dataclasses
 from typing import Any
 
@@ -25,6 +26,7 @@ class _Sequence:
     ids: list[int]
     rows: _Rows | None = None
     row: int = 0
+    keys: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # as in `Segment`
 
 
 class OwnCache:
@@ -42,6 +44,8 @@ class OwnCache:
     def run(self, batch: Batch) -> torch.Tensor:
         """Returns the head's input for each token."""
         ids, device = batch.ids.tolist(), batch.ids.device
+        if self._info.token_width:
+            self._free_overwritten(batch)
         outputs: dict[int, torch.Tensor] = {}  # by each segment's first row
         waiting: list[Segment] = []
 
@@ -64,14 +68,32 @@ class OwnCache:
         run_waiting()
         return torch.cat([outputs[each.first_row] for each in batch.segments])
 
+    def _free_overwritten(self, batch: Batch) -> None:
+        """Frees the cache of each sequence that the batch takes a token slot from.
+
+        The scheduler does not say when a sequence ends, and may leave its state slot unused for
+        long. This keeps the caches to those of sequences that fit `cache_tokens` together.
+        """
+        written = sorted(batch.slots.tolist())
+        sources = {each.source for each in batch.segments}
+        shrunk = set()
+        for slot, sequence in self._slots.items():
+            if sequence.rows and slot not in sources and _overlaps(sequence.keys, written):
+                shrunk.add(sequence.rows)
+                sequence.rows, sequence.row = None, 0
+        for rows in shrunk:
+            if staying := [each for each in self._slots.values() if each.rows is rows]:
+                self._move_to_own_rows(staying, batch.ids.device)
+
     def _group(self, segments: list[Segment]) -> list[list[Segment]]:
         """Sorts segments into those that one call can take together."""
         groups: dict[object, list[Segment]] = {}
         for segment in segments:
             key: object = segment.first_row
             if self._info.batching != "none" and segment.size == 1 and segment.source != NO_STATE:
-                is_padded = self._info.batching == "padded"
-                key = ("decode", 0 if is_padded else len(self._slots[segment.source].ids))
+                earlier = self._slots[segment.source]
+                if earlier.rows or not self._info.argument:  # a freed cache is rebuilt alone
+                    key = ("decode", 0 if self._info.batching == "padded" else len(earlier.ids))
             groups.setdefault(key, []).append(segment)
         return list(groups.values())
 
@@ -106,7 +128,8 @@ class OwnCache:
         rows = _Rows(output[argument], len(segments)) if argument else None
         for row, segment in enumerate(segments):
             if segment.target != NO_STATE:
-                self._slots[segment.target] = _Sequence(earlier[row].ids + new_ids[row], rows, row)
+                ids = earlier[row].ids + new_ids[row]
+                self._slots[segment.target] = _Sequence(ids, rows, row, segment.keys)
         hidden = hidden[:, -size:]
         return hidden if order == sorted(order) else hidden[torch.tensor(order).argsort()]
 
@@ -128,13 +151,16 @@ class OwnCache:
             parts.append(rows.cache if is_whole and not staying else self._select(taken, device))
             # Otherwise a finished sequence would keep the whole of an old batch in memory.
             if 0 < len(staying) < rows.count:
-                smaller = _Rows(self._select(staying, device), len(staying))
-                for row, sequence in enumerate(staying):
-                    sequence.rows, sequence.row = smaller, row
+                self._move_to_own_rows(staying, device)
             if not staying:
                 rows.cache = None
         length = max(len(each.ids) for each in sequences)
         return parts[0] if len(parts) == 1 else join_rows(parts, self._info.entries, length)
+
+    def _move_to_own_rows(self, sequences: list[_Sequence], device: torch.device) -> None:
+        rows = _Rows(self._select(sequences, device), len(sequences))
+        for row, sequence in enumerate(sequences):
+            sequence.rows, sequence.row = rows, row
 
     def _select(self, sequences: list[_Sequence], device: torch.device) -> Any:
         assert sequences[0].rows
@@ -152,3 +178,10 @@ class OwnCache:
             distances = torch.arange(max(lengths), -size, -1, device=device)
             arguments["attention_mask"] = (distances <= starts).long()
         return arguments
+
+
+def _overlaps(runs: list[tuple[int, int]], sorted_slots: list[int]) -> bool:
+    return any(
+        bisect.bisect_left(sorted_slots, first) < bisect.bisect_left(sorted_slots, first + size)
+        for first, size in runs
+    )
