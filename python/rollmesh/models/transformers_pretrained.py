@@ -37,14 +37,20 @@ def open_pretrained(
     with files.prefixing_errors():
         stored = files.read_json("config.json") or {}
     is_native_family = refusal is not None and _is_native(stored.get("model_type"))
+    # A native family may accept `auto_map`, as long as the model's class is the family's.
+    is_about_code = bool(is_native_family and stored.get("auto_map")) and (
+        not accepts_auto_map(stored["model_type"]) or "config.json: architectures" in str(refusal)
+    )
+    runs_code = trust_remote_code and "AutoModelForCausalLM" in (stored.get("auto_map") or {})
     try:
-        if is_native_family and stored.get("auto_map") and not trust_remote_code:
+        if is_about_code and not trust_remote_code:
             with files.prefixing_errors():
+                read_quantization(stored.get("quantization_config"))  # trust would not mend that
                 raise _needs_trust()
         model = TransformersPretrained(name, revision, trust_remote_code=trust_remote_code)
     except InputError as error:
         # A config that neither can run is broken, and the native error names the key.
-        if refusal and is_native_family and not stored.get("auto_map"):
+        if refusal and is_native_family and not (is_about_code or runs_code):
             raise refusal from error
         raise
     if refusal:
@@ -151,6 +157,11 @@ class TransformersPretrained(Pretrained):
 
     def _saves_code(self) -> bool:
         return self._runs_code
+
+
+def accepts_auto_map(model_type: object) -> bool:
+    """Whether a native family's checkpoints name code that transformers has since taken in."""
+    return _is_native(model_type) and "auto_map" in core.list_config_keys(str(model_type))
 
 
 def _is_native(model_type: object) -> bool:

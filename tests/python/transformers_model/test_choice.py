@@ -220,3 +220,20 @@ def test_weights_that_would_get_no_gradient_are_refused_by_name(project):
 
 def test_an_indexer_needs_no_gradient(tmp_path):
     assert any("indexer" in each.engine_name for each in describe(tmp_path, "deepseek_v32").tensors)
+
+
+PHI3_CODE = {"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}}
+
+
+def test_the_usual_auto_map_of_a_family_hides_no_other_cause(project):
+    project.set_model("phi3")
+    project.edit_json("config.json", hidden_act="relu", **PHI3_CODE)
+    name = str(project.path / "model")
+    assert (
+        "because config.json: hidden_act is relu" in open_pretrained(name, model_impl="auto").notice
+    )
+    project.edit_json("config.json", hidden_act="silu", quantization_config={"quant_method": "awq"})
+    for model_type in ("phi3", "llama"):
+        project.edit_json("config.json", model_type=model_type)
+        with pytest.raises(rollmesh.InputError, match="quant_method is awq"):
+            open_pretrained(name, model_impl="auto")
