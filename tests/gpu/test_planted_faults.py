@@ -72,8 +72,11 @@ def test_a_product_that_sums_few_rows_backwards_is_caught(plant, device):
         ("LoRA", "linear", "low * lora_scale", "low"),
         ("a served adapter", "linear", "low * scale", "low"),
         ("a copy", "copies", "source + index", "to + index"),
+        ("latent attention", "latent_attention", "total * decay +", "total + 1 +"),
+        ("the delta net", "delta_rule", "state *= decay", "state *= 1"),
+        ("the experts' layer", "experts", "total * scale", "total * scale * 2"),
     ],
-    ids=["lora", "adapter", "copy"],
+    ids=["lora", "adapter", "copy", "latent", "delta", "experts"],
 )
 def test_the_self_check_names_a_wrong_operation(plant, name, module, old, new):
     assert plant(module, old, new, lambda _: True).self_check().startswith(f"{name} fails its")

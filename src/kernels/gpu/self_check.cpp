@@ -135,6 +135,85 @@ std::vector<Tensor> try_attention(const kernels::Kernels& kernels) {
   return {y, grads.queries, grads.keys, grads.values};
 }
 
+std::vector<Tensor> try_sinks(const kernels::Kernels& kernels) {
+  const Tensor inputs = make_values(kernels, {3, 1, 3, 64}, 24, at::kBFloat16) / 2;
+  const Tensor queries = inputs[0].view({3, 1, 64});
+  const KeyValues kv = {inputs[1], inputs[2]};
+  const AttentionMetadata packed = kernels.plan_attention({{{0, 3}, {{0, 3}}}});
+  const AttentionOptions options = {.sinks = make_parameter(make_values(kernels, {1}, 38))};
+  const Tensor y = kernels.attention(queries, kv, packed, options);
+  return {y, kernels.attention_backward(y, y, queries, kv, packed, options).queries,
+          options.sinks.grad};
+}
+
+std::vector<Tensor> try_latent_attention(const kernels::Kernels& kernels) {
+  const Tensor x = make_values(kernels, {3, 2, 16}, 25, at::kBFloat16);
+  const Tensor absorbed = make_values(kernels, {2, 32, 16}, 26, at::kBFloat16);
+  const LatentQueries queries = {kernels.head_linear(x, absorbed), x, 0.1F};
+  const Tensor cache = make_values(kernels, {1, 40, 48}, 27, at::kBFloat16);
+  kernels.write_kv_cache(make_values(kernels, {2, 1, 48}, 28, at::kBFloat16),
+                         kernels.upload(std::vector<int64_t>{39, 38}), cache);
+  const AttentionMetadata packed = kernels.plan_attention({{{0, 3}, {{0, 40}}}});
+  const Tensor y = kernels.latent_attention(queries, cache, packed);
+  const LatentQueries last = {queries.latent.slice(0, 2), x.slice(0, 2), queries.scale};
+  require_same_bits(
+      kernels, kernels.latent_attention(last, cache, kernels.plan_attention({{{0, 1}, {{0, 40}}}})),
+      y.slice(0, 2));
+  const LatentAttentionGrads grads =
+      kernels.latent_attention_backward(queries.latent.flip(0), y, queries, cache, packed);
+  return {y, grads.latent, grads.rope, grads.cache};
+}
+
+// A sample continues the state that its prompt leaves.
+std::vector<Tensor> try_delta_net(const kernels::Kernels& kernels) {
+  constexpr int64_t size = 16;
+  const StateMetadata metadata = kernels.plan_states({{{0, 3}, {.to = 0}}, {{3, 2}, {.from = 0}}});
+  const auto make_state = [&](int64_t width) -> StateWithGrad {
+    return {kernels.empty({1, 1, width}, at::kFloat).zero_(),
+            kernels.empty({1, 1, width}, at::kFloat).zero_()};
+  };
+  const Tensor x = make_values(kernels, {5, 1, size}, 29, at::kBFloat16);
+  const Parameter taps = make_parameter(make_values(kernels, {size, 4}, 30));
+  const StateWithGrad history = make_state(3 * size);
+  const Tensor mixed = kernels.causal_conv(x, taps.value, history.value, metadata);
+  const Tensor dx = x.clone();
+  kernels.causal_conv_backward(mixed, x, taps, history, metadata, dx);
+
+  const Tensor vectors = make_values(kernels, {2, 5, 1, size}, 31) / 3;
+  const Tensor gates = make_values(kernels, {2, 5, 1, 1}, 32, at::kBFloat16);
+  const DeltaRuleInputs inputs = {vectors[0], vectors[1], mixed, gates[0], gates[1]};
+  const DecayParams decay = {make_parameter(make_values(kernels, {1}, 33)),
+                             make_parameter(make_values(kernels, {1}, 34))};
+  const StateWithGrad state = make_state(size * size);
+  const Tensor y = kernels.delta_rule(inputs, decay, state.value, metadata);
+  const DeltaRuleInputs grads =
+      kernels.delta_rule_backward(mixed, y, inputs, decay, state, metadata);
+  return {mixed,
+          dx,
+          taps.grad,
+          y,
+          grads.queries,
+          grads.keys,
+          grads.values,
+          grads.beta_logits,
+          grads.decay_logits};
+}
+
+std::vector<Tensor> try_experts(const kernels::Kernels& kernels) {
+  constexpr int64_t experts = 3;
+  const Tensor x = make_values(kernels, {4, 32}, 35, at::kBFloat16);
+  const Routes routes = kernels.route(make_values(kernels, {4, experts}, 36), {{.top_k = 2}});
+  const ExpertWeights weights = {
+      make_parameter(make_values(kernels, {experts, 48, 32}, 37, at::kBFloat16))};
+  const ExpertGroups groups = kernels.group_by_expert(routes.choices, experts);
+  const Tensor rows = kernels.grouped_linear(x, groups, weights);
+  const ExpertGroups last = kernels.group_by_expert(routes.choices.slice(0, 2), experts);
+  require_same_bits(kernels, kernels.grouped_linear(x.slice(0, 2), last, weights),
+                    rows.slice(0, 4));
+  return {routes.choices, kernels.combine(rows, routes.weights, {}),
+          kernels.grouped_linear_backward(rows, x, groups, weights), weights.weight.grad};
+}
+
 // The vocabulary ends in its second block of logits.
 std::vector<Tensor> try_head(const kernels::Kernels& kernels) {
   constexpr float temperature = 0.7F;
@@ -221,6 +300,10 @@ std::string find_failure(const std::shared_ptr<Runtime>& runtime) {
            Case{"a copy", try_copies, 0},
            Case{"RoPE", try_rope, bfloat16_tolerance},
            Case{"attention", try_attention, bfloat16_tolerance},
+           Case{"attention with sinks", try_sinks, bfloat16_tolerance},
+           Case{"latent attention", try_latent_attention, bfloat16_tolerance},
+           Case{"the delta net", try_delta_net, bfloat16_tolerance},
+           Case{"the experts' layer", try_experts, bfloat16_tolerance},
            Case{"the head", try_head, float32_tolerance},
            Case{"the optimiser", try_optimizer, float32_tolerance},
        }) {
