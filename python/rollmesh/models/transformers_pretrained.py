@@ -17,6 +17,7 @@ from rollmesh.models.quantized_files import read_quantization
 from rollmesh.transformers_model.description import OWN_CLASSIFIER, CustomCode, ModelSource
 
 _OTHER_TASKS = ("Classification", "QuestionAnswering", "MaskedLM", "MultipleChoice")
+_NO_MODEL_CODE = "`auto_map` has no AutoModelForCausalLM"
 
 
 def open_pretrained(
@@ -82,7 +83,8 @@ class TransformersPretrained(Pretrained):
                 costs += f" uses the model's own cache, and batches a sequence with {others}."
         code = ""
         if getattr(self.config, "auto_map", None) and not self.description.source.code:
-            code = " The code that `auto_map` names is not run, since `trust_remote_code` is off."
+            cause = _NO_MODEL_CODE if self.trust_remote_code else "`trust_remote_code` is off"
+            code = f" The model's own code is not run, since {cause}."
         return (
             f"transformers computes {self.name}, because {self.cause.rstrip('.')}. {costs} Its "
             f"`logprob_gap` is small, and not 0.{code}"
@@ -110,7 +112,12 @@ class TransformersPretrained(Pretrained):
         auto_map = stored.get("auto_map") or {}
         self._runs_code = self.trust_remote_code and "AutoModelForCausalLM" in auto_map
         if auto_map and not self._runs_code and not _is_in_transformers(stored.get("model_type")):
-            raise _needs_trust()
+            if "AutoModelForCausalLM" in auto_map:
+                raise _needs_trust()
+            raise InputError(
+                f"config.json: transformers has no {stored.get('model_type')}, and "
+                f"{_NO_MODEL_CODE}. Give a causal language model."
+            )
         if self._runs_code:
             self.files.code_files()
         self.config = self._load_config(trust_remote_code=self._runs_code)

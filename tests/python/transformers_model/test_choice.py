@@ -11,6 +11,8 @@ import rollmesh
 import truth
 from rollmesh.config.recipe_file import load_recipe
 from rollmesh.models.transformers_pretrained import open_pretrained
+from rollmesh.planning.clusters import ClusterSpec
+from rollmesh.planning.job import Job, ResumedChoices
 from rollmesh.trainer.dry_run import run_plan
 from rollmesh.transformers_model.description import OWN_CLASSIFIER
 
@@ -237,3 +239,21 @@ def test_the_usual_auto_map_of_a_family_hides_no_other_cause(project):
         project.edit_json("config.json", model_type=model_type)
         with pytest.raises(rollmesh.InputError, match="quant_method is awq"):
             open_pretrained(name, model_impl="auto")
+
+
+def test_trusted_code_that_has_no_language_model_is_not_said_to_lack_trust(project):
+    project.edit_json("config.json", auto_map={"AutoModel": "own.OwnBody"})
+    name, cause = str(project.path / "model"), "`auto_map` has no AutoModelForCausalLM"
+    assert cause in open_pretrained(name, model_impl="auto", trust_remote_code=True).notice
+    project.edit_json("config.json", model_type="own")
+    with pytest.raises(rollmesh.InputError, match=cause):
+        open_pretrained(name, model_impl="auto", trust_remote_code=True)
+
+
+def test_a_resumed_run_says_why_it_keeps_transformers(project, capfd):
+    Job(
+        load_recipe(project.recipe, []),
+        ClusterSpec("1x1xH100"),
+        ResumedChoices(model_impl="transformers"),
+    )
+    assert "because the run began with it" in capfd.readouterr().err
