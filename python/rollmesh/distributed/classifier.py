@@ -16,11 +16,14 @@ def open_classifier(name: str, device: torch.device) -> Classify:
     """
     import transformers
 
+    from rollmesh.transformers_model.configs import load_config
+
     name, _, commit = (name, "", "") if name.startswith("/") else name.partition("@")
     transformers.logging.disable_progress_bar()
     try:
         model, loading_info = transformers.AutoModelForSequenceClassification.from_pretrained(
             name,
+            config=load_config(name, commit or "main"),
             revision=commit or "main",
             dtype=torch.float32,
             trust_remote_code=False,

@@ -167,6 +167,8 @@ def _to_rows(features: Any) -> torch.Tensor:
 def _load_tower(folder: str, revision: str, dtype: torch.dtype) -> Any:
     import transformers
 
+    from rollmesh.transformers_model.configs import load_config
+
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
     transformers.logging.disable_progress_bar()
     verbosity = transformers.logging.get_verbosity()
@@ -175,9 +177,7 @@ def _load_tower(folder: str, revision: str, dtype: torch.dtype) -> Any:
     try:
         model, loading_info = auto_class.from_pretrained(
             folder,
-            config=without_language_model(
-                transformers.AutoConfig.from_pretrained(folder, **source)
-            ),
+            config=without_language_model(load_config(folder, revision)),
             dtype=dtype,
             use_safetensors=True,
             ignore_mismatched_sizes=True,

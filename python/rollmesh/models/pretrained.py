@@ -16,6 +16,7 @@ from rollmesh.models.config_keys import check_model_keys
 from rollmesh.models.model_files import PROCESSOR_FILES, ModelFiles
 from rollmesh.models.quantized_files import read_quantization
 from rollmesh.models.tensor_files import open_tensors, save_tensors
+from rollmesh.transformers_model.configs import load_config
 
 _GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -230,9 +231,7 @@ class Pretrained:
     def _load_config(self, *, trust_remote_code: bool) -> Any:
         folder = self.files.folder()
         try:
-            config = transformers.AutoConfig.from_pretrained(
-                folder, trust_remote_code=trust_remote_code
-            )
+            config = load_config(folder, trust_remote_code=trust_remote_code)
         except Exception as error:  # transformers' validators raise many kinds
             fault = " ".join(str(error).split())
             raise InputError(f"transformers refuses config.json: {fault}") from None

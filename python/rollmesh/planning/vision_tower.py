@@ -53,7 +53,10 @@ def size_tower(
     config, spec = without_language_model(pretrained.config), pretrained.model.images
     assert spec
     with torch.device("meta"):
-        weights = transformers.AutoModelForImageTextToText.from_config(config).num_parameters()
+        shell = transformers.AutoModelForImageTextToText.from_config(
+            config, trust_remote_code=False
+        )
+    weights = shell.num_parameters()
     tower = config.vision_config
     per_patch = _HIDDEN_COPIES * tower.hidden_size + _INTERMEDIATE_COPIES * tower.intermediate_size
     per_token = (1 + spec.extra_layers) * config.text_config.hidden_size

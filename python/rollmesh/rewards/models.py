@@ -21,6 +21,7 @@ from rollmesh.models.pretrained import Pretrained
 from rollmesh.models.transformers_pretrained import open_pretrained
 from rollmesh.planning.job import Job, ModelCall
 from rollmesh.rewards.completion import Completion
+from rollmesh.transformers_model.configs import load_config
 from rollmesh.transformers_model.description import OWN_CLASSIFIER
 from rollmesh.user_code.protocol import Score
 
@@ -110,7 +111,9 @@ class _TransformersRewardModel(RewardModel):
         positions = getattr(config, "max_position_embeddings", None) or sys.maxsize
         super().__init__(job, name, call, min(self._tokenizer.model_max_length, positions))
         with torch.device("meta"):
-            shell = transformers.AutoModelForSequenceClassification.from_config(config)
+            shell = transformers.AutoModelForSequenceClassification.from_config(
+                config, trust_remote_code=False
+            )
         self.call = ModelCall(
             call, job.pretrained.model, transformers_params=shell.num_parameters()
         )
@@ -160,10 +163,7 @@ def _open(job: Job, reward: RewardConfig, call: str) -> RewardModel:
             trust_remote_code=job.settings.trust_remote_code,
         )
         return _NativeRewardModel(job, source, call)
-    config = _explain_load_errors(
-        name,
-        lambda: transformers.AutoConfig.from_pretrained(files.folder(), trust_remote_code=False),
-    )
+    config = _explain_load_errors(name, lambda: load_config(files.folder()))
     if not any(each.endswith("ForSequenceClassification") for each in config.architectures or ()):
         raise InputError(
             f"reward model {name} is no sequence classifier. Give one, or train one with "

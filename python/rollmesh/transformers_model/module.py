@@ -13,6 +13,7 @@ import torch
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from rollmesh.transformers_model.configs import forget_kernels
 from rollmesh.transformers_model.description import ModelSource
 
 # These keys are overridden in every config that has them.
@@ -23,8 +24,6 @@ _SETTINGS = {
     # RWKV would divide its weights in place, to keep float16 from overflowing.
     "rescale_every": 0,
 }
-# A config.json can name kernels on the hub with these keys, and transformers would run their code.
-_CODE_KEYS = ("attn_implementation", "experts_implementation")
 
 
 @contextlib.contextmanager
@@ -42,13 +41,10 @@ def build_config(source: ModelSource, **settings: Any) -> Any:
     """Each of `settings` replaces the value of that key, in sections of the config too."""
 
     def edit(section: dict[str, Any]) -> dict[str, Any]:
-        return {
-            key: (_SETTINGS | settings).get(key, value)
-            for key, value in section.items()
-            if not key.removesuffix("_internal").endswith(_CODE_KEYS)
-        }
+        return {key: (_SETTINGS | settings).get(key, value) for key, value in section.items()}
 
     values = json.loads(source.config, object_hook=edit) | {"return_dict": True}
+    forget_kernels(values)
     custom = _find_custom_class(source, values, "AutoConfig")
     return (custom or transformers.CONFIG_MAPPING[values["model_type"]]).from_dict(values)
 

@@ -15,7 +15,9 @@ import tiny
 import truth
 from hosted import our_logits
 from projects import Run
+from rollmesh.distributed.image_encoder import _load_tower
 from rollmesh.models import config_keys
+from rollmesh.models.pretrained import Pretrained
 
 IDS = tiny.encode(tiny.ALPHABET)
 PROCESSOR = '{"image_processor_type": "SiglipImageProcessor"}'
@@ -174,3 +176,13 @@ def test_a_reward_model_needs_a_classifier_class_and_a_critic_does_not(project):
     run = project.train(*settings)
     rollmesh.train(project.recipe, [f"output={run.path}", "device=cpu", *settings, "steps=2"])
     assert len(Run(run.path, None).metrics) == 2
+
+
+def test_a_vision_towers_config_chooses_no_kernel(tmp_path):
+    tiny.make_multimodal("gemma3").save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    for section in (config, config["vision_config"]):
+        section["attn_implementation"] = "some_kernel"
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert Pretrained(str(tmp_path)).config.vision_config._attn_implementation is None
+    assert _load_tower(str(tmp_path), "main", torch.float32)

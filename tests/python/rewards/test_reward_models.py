@@ -5,6 +5,11 @@ import torch
 import transformers
 
 import tiny
+from rollmesh.config.recipe_file import load_recipe
+from rollmesh.distributed.classifier import open_classifier
+from rollmesh.planning.clusters import ClusterSpec
+from rollmesh.planning.job import Job
+from rollmesh.rewards.models import open_reward_models
 
 # The reward model's tokenizer gives the characters other ids than the policy's does.
 ALPHABET = tiny.ALPHABET[::-1]
@@ -85,3 +90,18 @@ def test_an_unusable_reward_model_is_refused(project):
     assert "the labels bad, good, odd" in project.refusal(judge, "reward.label=nice")
     save_judge(project, tiny.make_classifier(project.model))
     assert "writes no text" in project.refusal(f"model={project.path / 'judge'}")
+
+
+def classify_on_a_worker(folder, ids):
+    return open_classifier(str(folder), torch.device("cpu"))([ids])[0]
+
+
+def test_a_classifiers_config_chooses_no_kernel(project):
+    judge, ids = make_bert(["good"]), [5, 6, 7]
+    save_judge(project, judge)
+    project.edit_json("../judge/config.json", attn_implementation="some_kernel")
+    recipe = load_recipe(project.recipe, [f"reward.model={project.path / 'judge'}"])
+    assert open_reward_models(Job(recipe, ClusterSpec("1x1xH100")), recipe)
+    assert classify_on_a_worker(project.path / "judge", ids) == pytest.approx(
+        logits_of(judge, ids), abs=1e-4
+    )

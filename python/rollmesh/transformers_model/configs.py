@@ -1,0 +1,33 @@
+"""The rules for every config from which transformers builds a model."""
+
+from typing import Any
+
+import transformers
+
+# A config.json can name kernels on the hub with these keys, and transformers would run their code.
+_KERNEL_KEYS = ("attn_implementation", "experts_implementation")
+
+
+def load_config(name: str, revision: str = "main", *, trust_remote_code: bool = False) -> Any:
+    """Loads the config of a folder or a hub model, without its choice of kernels."""
+    config = transformers.AutoConfig.from_pretrained(
+        name, revision=revision, trust_remote_code=trust_remote_code
+    )
+    forget_kernels(config)
+    return config
+
+
+def forget_kernels(config: Any) -> None:
+    """Removes the choice of kernels from a config or its JSON object, and from its sections."""
+    if isinstance(config, transformers.PreTrainedConfig):
+        vars(config).update({f"_{key}_internal": None for key in _KERNEL_KEYS})
+        sections = vars(config)
+    elif isinstance(config, dict):
+        for key in list(config):
+            if str(key).removesuffix("_internal").endswith(_KERNEL_KEYS):
+                del config[key]
+        sections = config
+    else:
+        sections = dict(enumerate(config)) if isinstance(config, list) else {}
+    for section in sections.values():
+        forget_kernels(section)
