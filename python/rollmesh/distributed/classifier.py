@@ -16,14 +16,16 @@ def open_classifier(name: str, device: torch.device) -> Classify:
     """
     import transformers
 
-    from rollmesh.transformers_model.configs import load_config
+    from rollmesh.transformers_model.configs import load_config, needs_eager_attention
 
     name, _, commit = (name, "", "") if name.startswith("/") else name.partition("@")
     transformers.logging.disable_progress_bar()
     try:
+        config = load_config(name, commit or "main")
         model, loading_info = transformers.AutoModelForSequenceClassification.from_pretrained(
             name,
-            config=load_config(name, commit or "main"),
+            config=config,
+            attn_implementation="eager" if needs_eager_attention(config) else None,
             revision=commit or "main",
             dtype=torch.float32,
             trust_remote_code=False,

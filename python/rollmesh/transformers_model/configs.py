@@ -31,3 +31,8 @@ def forget_kernels(config: Any) -> None:
         sections = dict(enumerate(config)) if isinstance(config, list) else {}
     for section in sections.values():
         forget_kernels(section)
+
+
+def needs_eager_attention(config: Any) -> bool:
+    """Whether the model caps attention's scores, which the default attention function ignores."""
+    return bool(getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None))

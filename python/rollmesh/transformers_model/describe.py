@@ -12,6 +12,7 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 from rollmesh.errors import InputError, first_line
+from rollmesh.transformers_model.configs import needs_eager_attention
 from rollmesh.transformers_model.description import (
     OWN_CLASSIFIER,
     ModelDescription,
@@ -65,10 +66,10 @@ def _describe_cached(source: str, _: object) -> ModelDescription:
 
 
 def _describe(source: ModelSource) -> ModelDescription:
-    text_config = build_config(source).get_text_config(decoder=True)
+    config = build_config(source)
+    text_config = config.get_text_config(decoder=True)
     _check_sizes(text_config.to_dict())
-    # transformers' default attention function ignores a cap on the scores.
-    source.eager_attention = bool(getattr(text_config, "attn_logit_softcapping", None))
+    source.eager_attention = needs_eager_attention(config)
     module = build_module(source, torch.float32, **_PROBE_SETTINGS)
     with contextlib.suppress(ValueError, AttributeError):
         module.set_experts_implementation("eager")  # which uses only ordinary products

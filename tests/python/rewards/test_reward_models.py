@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+import other_families
 import tiny
 from rollmesh.config.recipe_file import load_recipe
 from rollmesh.distributed.classifier import open_classifier
@@ -102,6 +103,16 @@ def test_a_classifiers_config_chooses_no_kernel(project):
     project.edit_json("../judge/config.json", attn_implementation="some_kernel")
     recipe = load_recipe(project.recipe, [f"reward.model={project.path / 'judge'}"])
     assert open_reward_models(Job(recipe, ClusterSpec("1x1xH100")), recipe)
+    assert classify_on_a_worker(project.path / "judge", ids) == pytest.approx(
+        logits_of(judge, ids), abs=1e-4
+    )
+
+
+def test_a_classifier_caps_its_attention_as_it_does_in_training(project):
+    sizes = {"attn_logit_softcapping": 0.05, "initializer_range": 0.5, "num_labels": 1}
+    config = other_families.make_config("gemma2", attn_implementation="eager", **sizes)
+    judge, ids = transformers.Gemma2ForSequenceClassification(config).eval(), [5, 6, 7, 8]
+    save_judge(project, judge)
     assert classify_on_a_worker(project.path / "judge", ids) == pytest.approx(
         logits_of(judge, ids), abs=1e-4
     )
