@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import sys
 
 import pytest
 
@@ -66,3 +67,15 @@ def train(request, project):
 def hub(monkeypatch, tmp_path):
     with open_hub(monkeypatch, tmp_path / "cache") as opened:
         yield opened
+
+
+@pytest.fixture
+def private_modules(monkeypatch, tmp_path):
+    """Keeps transformers' copies of custom code out of the user's cache."""
+    modules = str(tmp_path / "modules")
+    monkeypatch.setenv("HF_MODULES_CACHE", modules)
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", modules)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    yield
+    for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
+        del sys.modules[name]

@@ -7,12 +7,11 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-import transformers
-
 from rollmesh.config.paths import is_jinja
 from rollmesh.data.chat.template import ChatTemplate
-from rollmesh.errors import InputError, first_line, suggest
+from rollmesh.errors import InputError, suggest
 from rollmesh.models.model_files import ModelFiles
+from rollmesh.models.tokenizer_files import load_tokenizer
 
 
 def adopt_template(tokenizer: Any, name: str, open_files: Callable[[str], ModelFiles]) -> None:
@@ -119,13 +118,7 @@ def _read_template(path: Path) -> str:
 
 
 def _copy_template(tokenizer: Any, files: ModelFiles) -> None:
-    folder = files.folder()
-    try:
-        other = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises plain Exception
-        raise InputError(
-            f"its tokenizer does not load ({first_line(error)}). Give a Jinja file, or a model."
-        ) from None
+    other = load_tokenizer(files, trust_remote_code=None)
     if not other.chat_template:
         raise InputError("that model has no chat template. Name an instruction-tuned one.")
     tokenizer.chat_template = other.chat_template

@@ -38,6 +38,13 @@ class HubDownError(InputError):
     """The hub did not answer, so it is unknown whether the file exists. Do not assume it absent."""
 
 
+def needs_trust(filename: str = "config.json") -> InputError:
+    return InputError(
+        f"{filename}: `auto_map` names Python code in the model's files. If you trust that code, "
+        "set `trust_remote_code: true`, or pass --trust-remote-code to a server."
+    )
+
+
 def locate(name: str) -> str:
     """Turns a model name from the command line into an absolute path, if it is a local one.
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
-import transformers
 
 from rollmesh._engine import core
 from rollmesh.errors import InputError
@@ -16,6 +15,7 @@ from rollmesh.models.config_keys import check_model_keys
 from rollmesh.models.model_files import PROCESSOR_FILES, ModelFiles
 from rollmesh.models.quantized_files import read_quantization
 from rollmesh.models.tensor_files import open_tensors, save_tensors
+from rollmesh.models.tokenizer_files import load_tokenizer
 from rollmesh.transformers_model.configs import load_config
 
 _GENERATION_CONFIG = "generation_config.json"
@@ -117,22 +117,10 @@ class Pretrained:
         return [ids] if isinstance(ids, int) else list(ids or [])
 
     def load_tokenizer(self) -> Any:
-        remedy = "Save the model's tokenizer beside it with `save_pretrained`."
         with self._tokenizer_files.prefixing_errors():
-            folder = self._tokenizer_files.folder()
             # An adapter's files are not covered by the trust in its base model.
-            is_trusted = self.trust_remote_code and self._tokenizer_files is self.files
-            if is_trusted:
-                self.files.code_files()
-            try:
-                tokenizer = transformers.AutoTokenizer.from_pretrained(
-                    folder, trust_remote_code=is_trusted
-                )
-            except Exception as error:  # the tokenizers library raises plain Exception
-                raise InputError(f"its tokenizer is missing or damaged. {remedy}") from error
-            # Without files, transformers may make up a tokenizer that has only special tokens.
-            if len(tokenizer) <= len(tokenizer.all_special_ids):
-                raise InputError(f"it has no tokenizer. {remedy}")
+            trust = self.trust_remote_code if self._tokenizer_files is self.files else None
+            tokenizer = load_tokenizer(self._tokenizer_files, trust_remote_code=trust)
             # A processor may have a template of its own, which is the one that shows images.
             if self.text_config is not self.config:
                 stored = self._tokenizer_files.read_json("chat_template.json") or {}

@@ -11,7 +11,7 @@ import transformers
 from rollmesh._engine import core
 from rollmesh.config.recipe import ModelImpl
 from rollmesh.errors import InputError, print_stderr
-from rollmesh.models.model_files import HubDownError, ModelFiles
+from rollmesh.models.model_files import HubDownError, ModelFiles, needs_trust
 from rollmesh.models.pretrained import Pretrained
 from rollmesh.models.quantized_files import read_quantization
 from rollmesh.transformers_model.description import OWN_CLASSIFIER, CustomCode, ModelSource
@@ -47,7 +47,7 @@ def open_pretrained(
         if is_about_code and not trust_remote_code:
             with files.prefixing_errors():
                 read_quantization(stored.get("quantization_config"))  # trust would not mend that
-                raise _needs_trust()
+                raise needs_trust()
         model = TransformersPretrained(name, revision, trust_remote_code=trust_remote_code)
     except InputError as error:
         # A config that neither can run is broken, and the native error names the key.
@@ -113,7 +113,7 @@ class TransformersPretrained(Pretrained):
         self._runs_code = self.trust_remote_code and "AutoModelForCausalLM" in auto_map
         if auto_map and not self._runs_code and not _is_in_transformers(stored.get("model_type")):
             if "AutoModelForCausalLM" in auto_map:
-                raise _needs_trust()
+                raise needs_trust()
             raise InputError(
                 f"config.json: transformers has no {stored.get('model_type')}, and "
                 f"{_NO_MODEL_CODE}. Give a causal language model."
@@ -181,10 +181,3 @@ def _is_native(model_type: object) -> bool:
 
 def _is_in_transformers(model_type: object) -> bool:
     return isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
-
-
-def _needs_trust() -> InputError:
-    return InputError(
-        "config.json: `auto_map` names Python code in the model's files. If you trust that code, "
-        "set `trust_remote_code: true`, or pass --trust-remote-code to a server."
-    )

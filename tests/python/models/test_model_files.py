@@ -1,6 +1,7 @@
 """Fetching a model's files from a hub that fails."""
 
 import itertools
+import json
 
 import pytest
 
@@ -56,3 +57,36 @@ def test_a_cached_model_needs_no_hub(project, hub):
     assert (cached.folder(), cached.commit) == (folder, commit)
     with pytest.raises(rollmesh.InputError, match="did not deliver"):
         cached.has("new.json")
+
+
+CUSTOM_TOKENIZER = """
+import transformers
+
+
+class OwnTokenizer(transformers.GPTNeoXJapaneseTokenizer):
+    vocab_files_names = {"vocab_file": "own.tiktoken", "emoji_file": "emoji.json"}
+"""
+
+
+def push_tokenizer(project, hub, vocabulary, **config):
+    folder = project.path / "model"
+    (folder / "tokenizer.json").unlink()
+    (folder / "own.py").write_text(CUSTOM_TOKENIZER)
+    (folder / vocabulary).write_text("<|endoftext|>\n<|startoftext|>\na\nb\n")
+    (folder / "emoji.json").write_text('{"emoji": {}, "emoji_inv": {}}')
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    hub.push(folder)
+
+
+def test_the_files_that_a_tokenizers_class_names_are_fetched(project, hub):
+    push_tokenizer(project, hub, "vocab.txt", tokenizer_class="GPTNeoXJapaneseTokenizer")
+    assert Pretrained(NAME).load_tokenizer().encode("ab") == [2, 3]
+
+
+@pytest.mark.usefixtures("private_modules")
+def test_a_tokenizer_with_its_own_code_asks_for_trust_and_then_gets_its_files(project, hub):
+    auto_map = {"AutoTokenizer": ["own.OwnTokenizer", None]}
+    push_tokenizer(project, hub, "own.tiktoken", tokenizer_class="OwnTokenizer", auto_map=auto_map)
+    with pytest.raises(rollmesh.InputError, match="trust_remote_code"):
+        Pretrained(NAME).load_tokenizer()
+    assert Pretrained(NAME, trust_remote_code=True).load_tokenizer().encode("ab") == [2, 3]

@@ -1,7 +1,6 @@
 """Which implementation computes a model, and which ways of running it the probes allow."""
 
 import json
-import sys
 
 import pytest
 import torch
@@ -15,6 +14,8 @@ from rollmesh.planning.clusters import ClusterSpec
 from rollmesh.planning.job import Job, ResumedChoices
 from rollmesh.trainer.dry_run import run_plan
 from rollmesh.transformers_model.description import OWN_CLASSIFIER
+
+pytestmark = pytest.mark.usefixtures("private_modules")
 
 CUSTOM_CODE = """
 import functools, os, pathlib, torch, transformers
@@ -77,18 +78,6 @@ def write_custom_model(project, mix="x", logits="output.logits"):
         "config.json", model_type="own", architectures=["OwnModel"], auto_map=auto_map
     )
     return marks
-
-
-@pytest.fixture(autouse=True)
-def private_modules(monkeypatch, tmp_path):
-    """Keeps transformers' copies of custom code out of the user's cache."""
-    modules = str(tmp_path / "modules")
-    monkeypatch.setenv("HF_MODULES_CACHE", modules)
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", modules)
-    monkeypatch.setattr(sys, "path", [*sys.path])
-    yield
-    for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
-        del sys.modules[name]
 
 
 def describe(folder, family, **settings):
