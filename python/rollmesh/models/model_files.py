@@ -26,7 +26,6 @@ PROCESSOR_FILES = (
     "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json",
     "chat_template.json",
 )  # fmt: skip
-_RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w+)\s+import", re.MULTILINE)
 _WEIGHTS = "model.safetensors"
 _INDEX_ENDING = ".safetensors.index.json"
 _INDEX = f"model{_INDEX_ENDING}"
@@ -118,8 +117,7 @@ class ModelFiles:
         while waiting:
             if (name := waiting.pop()) not in found and (path := self.find(name)):
                 found[name] = path
-                imports = _RELATIVE_IMPORT.findall(path.read_text(errors="replace"))
-                waiting += [str(Path(name).with_name(f"{each}.py")) for each in imports]
+                waiting += [str(Path(name).parent / each) for each in _list_imported_files(path)]
         return found
 
     def local_files(self) -> dict[str, Path]:
@@ -242,6 +240,18 @@ class ModelFiles:
             return dict(json.loads(path.read_bytes()))
         except (TypeError, ValueError) as error:
             raise InputError(f"{filename} is not a JSON object: {error}. Correct it.") from None
+
+
+def _list_imported_files(code: Path) -> list[str]:
+    """Returns the files that a Python file imports from its own folder or from one below."""
+    from transformers.dynamic_module_utils import get_relative_imports
+
+    try:
+        modules = get_relative_imports(code)
+    except UnicodeDecodeError:  # transformers cannot load such code
+        return []
+    below = (each for each in modules if re.fullmatch(r"\w+(\.\w+)*", each))
+    return [f"{each.replace('.', '/')}.py" for each in below]
 
 
 def _read_status(error: BaseException) -> int | None:

@@ -90,3 +90,17 @@ def test_a_tokenizer_with_its_own_code_asks_for_trust_and_then_gets_its_files(pr
     with pytest.raises(rollmesh.InputError, match="trust_remote_code"):
         Pretrained(NAME).load_tokenizer()
     assert Pretrained(NAME, trust_remote_code=True).load_tokenizer().encode("ab") == [2, 3]
+
+
+def test_code_that_is_imported_from_a_package_is_found(project):
+    folder = project.path / "model"
+    (folder / "pkg").mkdir()
+    code = {
+        "own.py": "from .pkg.mod import x",
+        "pkg/mod.py": "from .more import x",
+        "pkg/more.py": "",
+    }
+    for name, text in code.items():
+        (folder / name).write_text(text)
+    project.edit_json("config.json", auto_map={"AutoModelForCausalLM": "own.OwnModel"})
+    assert ModelFiles(str(folder)).code_files().keys() == code.keys()
