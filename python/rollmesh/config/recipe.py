@@ -71,8 +71,8 @@ class Settings(Section):
     """Chooses what computes the model: Rollmesh's own blocks, or the model's class in
     [transformers](models.md#any-other-model). `auto` is `native` if that supports the model."""
     trust_remote_code: bool = False
-    """Sets whether Python code in the model's files is run, in the controller and on every
-    worker."""
+    """Sets whether Python code in the files of the model and of reward models is run, in the
+    controller and on every worker."""
     chat_template: Annotated[Text | None, PathKind.TEMPLATE] = None
     """Names a Jinja file, or another model's name or folder, whose chat template replaces the
     model's own. The template is saved with the model."""

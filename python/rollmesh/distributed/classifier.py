@@ -1,6 +1,8 @@
 """Runs a transformers sequence classifier on a worker, as a reward model."""
 
+import json
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -9,26 +11,34 @@ from rollmesh.errors import InputError, first_line
 Classify = Callable[[list[list[int]]], list[list[float]]]
 
 
-def open_classifier(name: str, device: torch.device) -> Classify:
-    """Loads the classifier, and returns a function from token sequences to their logits.
+class ClassifierSource(NamedTuple):
+    """Where a worker finds a classifier, which it fetches itself."""
 
-    `name` is a folder's absolute path, or a hub model as owner/model@commit.
-    """
+    name: str  # a folder's absolute path, or a hub name
+    commit: str | None = None
+    runs_code: bool = False  # whether the classes that `auto_map` names are used
+
+    def to_text(self) -> str:
+        return json.dumps(self._asdict())
+
+
+def open_classifier(description: str, device: torch.device) -> Classify:
+    """Loads a `ClassifierSource`, and returns a function from token sequences to their logits."""
     import transformers
 
     from rollmesh.transformers_model.configs import load_config, needs_eager_attention
 
-    name, _, commit = (name, "", "") if name.startswith("/") else name.partition("@")
+    name, commit, runs_code = ClassifierSource(**json.loads(description))
     transformers.logging.disable_progress_bar()
     try:
-        config = load_config(name, commit or "main")
+        config = load_config(name, commit or "main", trust_remote_code=runs_code)
         model, loading_info = transformers.AutoModelForSequenceClassification.from_pretrained(
             name,
             config=config,
             attn_implementation="eager" if needs_eager_attention(config) else None,
             revision=commit or "main",
             dtype=torch.float32,
-            trust_remote_code=False,
+            trust_remote_code=runs_code,
             use_safetensors=True,
             output_loading_info=True,
         )
@@ -52,9 +62,9 @@ def open_classifier(name: str, device: torch.device) -> Classify:
         width = max(map(len, sequences))
         ids = torch.tensor([each + [pad or 0] * (width - len(each)) for each in sequences])
         mask = torch.arange(width) < torch.tensor([[len(each)] for each in sequences])
-        logits: list[list[float]] = model(
-            input_ids=ids.to(device), attention_mask=mask.long().to(device)
-        ).logits.tolist()
+        output = model(input_ids=ids.to(device), attention_mask=mask.long().to(device))
+        # Custom code with one label may leave out the labels' dimension.
+        logits: list[list[float]] = output.logits.reshape(len(sequences), -1).tolist()
         return logits
 
     return classify

@@ -15,10 +15,12 @@ from rollmesh.data.chat.messages import Chat, Messages
 from rollmesh.data.chat.template import ChatTemplate
 from rollmesh.data.loss_masks import encode_for_classifier, make_group, mask_for_scalar_head
 from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.distributed.classifier import ClassifierSource
 from rollmesh.errors import InputError, first_line
-from rollmesh.models.model_files import HubDownError
+from rollmesh.models.model_files import HubDownError, needs_trust
 from rollmesh.models.pretrained import Pretrained
-from rollmesh.models.transformers_pretrained import open_pretrained
+from rollmesh.models.tokenizer_files import load_tokenizer
+from rollmesh.models.transformers_pretrained import accepts_auto_map, open_pretrained
 from rollmesh.planning.job import Job, ModelCall
 from rollmesh.rewards.completion import Completion
 from rollmesh.transformers_model.configs import load_config
@@ -100,19 +102,18 @@ class _NativeRewardModel(RewardModel):
 class _TransformersRewardModel(RewardModel):
     """A sequence classifier that the engine does not implement. Workers run it in transformers."""
 
-    def __init__(self, job: Job, name: str, call: str, config: Any, label: int) -> None:
+    def __init__(
+        self, job: Job, source: ClassifierSource, call: str, config: Any, label: int
+    ) -> None:
+        name, self._source = source.name, source
         files = job.open_files(name)
-        self._tokenizer = transformers.AutoTokenizer.from_pretrained(
-            files.folder(), trust_remote_code=False
-        )
+        self._tokenizer = load_tokenizer(files, trust_remote_code=job.settings.trust_remote_code)
         self._template = ChatTemplate(self._tokenizer, {}, job.started)
-        # Workers fetch a hub model themselves, so they are told its commit.
-        self._pinned_name = f"{name}@{files.commit}" if files.commit else name
         positions = getattr(config, "max_position_embeddings", None) or sys.maxsize
         super().__init__(job, name, call, min(self._tokenizer.model_max_length, positions))
         with torch.device("meta"):
             shell = transformers.AutoModelForSequenceClassification.from_config(
-                config, trust_remote_code=False
+                config, trust_remote_code=source.runs_code
             )
         self.call = ModelCall(
             call, job.pretrained.model, transformers_params=shell.num_parameters()
@@ -121,7 +122,7 @@ class _TransformersRewardModel(RewardModel):
 
     def load(self) -> None:
         self._scorer = core.Scorer(
-            self._job.pool, self._pinned_name, self._job.plan.calls[self._call]
+            self._job.pool, self._source.to_text(), self._job.plan.calls[self._call]
         )
 
     def submit(self, prompt: str | Messages, completions: Sequence[Completion]) -> ModelTask:
@@ -152,44 +153,66 @@ def open_reward_models(job: Job, recipe: Recipe) -> dict[int, RewardModel]:
 
 
 def _open(job: Job, reward: RewardConfig, call: str) -> RewardModel:
-    name = reward.name
+    name, trust = reward.name, job.settings.trust_remote_code
     files = job.open_files(name)
     stored = _explain_load_errors(name, lambda: files.read_json("config.json") or {})
     if stored.get("architectures") == [OWN_CLASSIFIER] and not reward.label:
         source = open_pretrained(
-            name,
-            files.commit or "main",
-            model_impl="transformers",
-            trust_remote_code=job.settings.trust_remote_code,
+            name, files.commit or "main", model_impl="transformers", trust_remote_code=trust
         )
         return _NativeRewardModel(job, source, call)
-    config = _explain_load_errors(name, lambda: load_config(files.folder()))
-    if not any(each.endswith("ForSequenceClassification") for each in config.architectures or ()):
+    custom_class = _find_custom_class(stored)
+    runs_code = custom_class is not None
+    classes = stored.get("architectures") or ()
+    if stored and not any(
+        each == custom_class or each.endswith("ForSequenceClassification") for each in classes
+    ):
         raise InputError(
             f"reward model {name} is no sequence classifier. Give one, or train one with "
             "`algorithm: reward`."
         )
+    if runs_code:
+        if not trust:
+            raise InputError(f"reward model {name}: {needs_trust()}")
+        _explain_load_errors(name, files.code_files)
+    config = _explain_load_errors(
+        name, lambda: load_config(files.folder(), trust_remote_code=runs_code)
+    )
     labels = [str(config.id2label[index]) for index in range(config.num_labels)]
     if reward.label not in labels if reward.label else len(labels) > 2:
         raise InputError(
             f"reward model {name} has the labels {', '.join(labels)}. Name the one to reward in "
             "`reward.label`."
         )
+    if not runs_code and (native := _open_native(name, files.commit, trust_remote_code=trust)):
+        return _NativeRewardModel(job, native, call)
+    label = labels.index(reward.label) if reward.label else -1
+    classifier = ClassifierSource(name, files.commit, runs_code)
+    foreign: RewardModel = _explain_load_errors(
+        name, lambda: _TransformersRewardModel(job, classifier, call, config, label)
+    )
+    return foreign
+
+
+def _find_custom_class(stored: dict[str, Any]) -> str | None:
+    """Returns the name of the classifier's class in the model's own code, if it needs one."""
+    reference = (stored.get("auto_map") or {}).get("AutoModelForSequenceClassification")
+    if not reference:
+        return None
+    name = str(reference).rpartition(".")[2]
+    is_taken_in = accepts_auto_map(stored.get("model_type")) and hasattr(transformers, name)
+    return None if is_taken_in else name
+
+
+def _open_native(name: str, commit: str | None, *, trust_remote_code: bool) -> Pretrained | None:
     try:
-        source = Pretrained(name, files.commit or "main")
+        source = Pretrained(name, commit or "main", trust_remote_code=trust_remote_code)
     except HubDownError:
         raise
     except InputError:
-        pass
-    else:
-        # The engine would have to choose LongRoPE's frequencies before it knows the texts' lengths.
-        if not source.find_short_context():
-            return _NativeRewardModel(job, source, call)
-    label = labels.index(reward.label) if reward.label else -1
-    foreign: RewardModel = _explain_load_errors(
-        name, lambda: _TransformersRewardModel(job, name, call, config, label)
-    )
-    return foreign
+        return None
+    # The engine would have to choose LongRoPE's frequencies before it knows the texts' lengths.
+    return None if source.find_short_context() else source
 
 
 def _explain_load_errors(name: str, load: Callable[[], Any]) -> Any:

@@ -5,9 +5,10 @@ import torch
 import transformers
 
 import other_families
+import rollmesh
 import tiny
 from rollmesh.config.recipe_file import load_recipe
-from rollmesh.distributed.classifier import open_classifier
+from rollmesh.distributed.classifier import ClassifierSource, open_classifier
 from rollmesh.planning.clusters import ClusterSpec
 from rollmesh.planning.job import Job
 from rollmesh.rewards.models import open_reward_models
@@ -94,7 +95,7 @@ def test_an_unusable_reward_model_is_refused(project):
 
 
 def classify_on_a_worker(folder, ids):
-    return open_classifier(str(folder), torch.device("cpu"))([ids])[0]
+    return open_classifier(ClassifierSource(str(folder)).to_text(), torch.device("cpu"))([ids])[0]
 
 
 def test_a_classifiers_config_chooses_no_kernel(project):
@@ -116,3 +117,44 @@ def test_a_classifier_caps_its_attention_as_it_does_in_training(project):
     assert classify_on_a_worker(project.path / "judge", ids) == pytest.approx(
         logits_of(judge, ids), abs=1e-4
     )
+
+
+CUSTOM_CLASSIFIER = """
+import transformers
+
+
+class OwnConfig(transformers.BertConfig):
+    model_type = "own"
+
+
+class OwnForSequenceClassification(transformers.{family}ForSequenceClassification):
+    config_class = {config}
+
+    def forward(self, **arguments):
+        output = super().forward(**arguments)
+        output.logits = output.logits + 100
+        return output
+"""
+
+
+@pytest.mark.usefixtures("private_modules")
+@pytest.mark.parametrize(("family", "model_type"), [("Bert", "own"), ("Llama", "llama")])
+def test_a_classifiers_own_code_runs_only_with_trust(project, family, model_type):
+    judge = make_bert(["good"]) if family == "Bert" else tiny.make_classifier(project.model)
+    save_judge(project, judge, template=None)
+    config = "OwnConfig" if model_type == "own" else "transformers.LlamaConfig"
+    code = CUSTOM_CLASSIFIER.format(family=family, config=config)
+    (project.path / "judge/own.py").write_text(code)
+    auto_map = {"AutoModelForSequenceClassification": "own.OwnForSequenceClassification"}
+    if model_type == "own":
+        auto_map["AutoConfig"] = "own.OwnConfig"
+    project.edit_json("../judge/config.json", model_type=model_type, auto_map=auto_map)
+    settings = [f"reward.model={project.path / 'judge'}", "batch.rows=1"]
+    recipe = load_recipe(project.recipe, settings)
+    with pytest.raises(rollmesh.InputError, match=r"judge: .* set `trust_remote_code: true`"):
+        open_reward_models(Job(recipe, ClusterSpec("1x1xH100")), recipe)
+    if family == "Llama":
+        assert project.train(*settings, "trust_remote_code=true").metrics[0]["reward"] > 50
+    else:
+        recipe = load_recipe(project.recipe, [*settings, "trust_remote_code=true"])
+        assert open_reward_models(Job(recipe, ClusterSpec("1x1xH100")), recipe)
