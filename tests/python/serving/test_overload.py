@@ -116,10 +116,15 @@ def test_large_bodies_do_not_hold_up_health_checks(server):
     def send(request):
         return server.http.post(f"/v1/{request[0]}", content=request[1].encode()).status_code
 
-    with ThreadPoolExecutor(len(requests)) as pool:
-        statuses, delay = server.worst_health_delay(lambda: list(pool.map(send, requests)))
-    assert delay < 1
-    assert statuses == [status for _, _, status in requests]
+    def measure_delay():
+        with ThreadPoolExecutor(len(requests)) as pool:
+            statuses, delay = server.worst_health_delay(lambda: list(pool.map(send, requests)))
+        assert statuses == [status for _, _, status in requests]
+        return delay
+
+    # On a busy machine, the event loop may lose its core while the bodies' thread keeps one. That
+    # lengthens one trial, whereas a long call that holds the GIL lengthens all of them.
+    assert any(measure_delay() < 1 for _ in range(3))
 
 
 @pytest.mark.parametrize("name", ["server", "on_aten"])
