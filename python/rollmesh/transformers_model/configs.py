@@ -21,15 +21,15 @@ def forget_kernels(config: Any) -> None:
     """Removes the choice of kernels from a config or its JSON object, and from its sections."""
     if isinstance(config, transformers.PreTrainedConfig):
         vars(config).update({f"_{key}_internal": None for key in _KERNEL_KEYS})
-        sections = vars(config)
+        sections = list(vars(config).values())
     elif isinstance(config, dict):
         for key in list(config):
             if str(key).removesuffix("_internal").endswith(_KERNEL_KEYS):
                 del config[key]
-        sections = config
+        sections = list(config.values())
     else:
-        sections = dict(enumerate(config)) if isinstance(config, list) else {}
-    for section in sections.values():
+        sections = config if isinstance(config, list) else []
+    for section in sections:
         forget_kernels(section)
 
 
