@@ -57,11 +57,12 @@ class TokenCountFitter {
     if (kind == CallKind::generate) {
       fit_generation();
       placed_.peak_bytes = peak(&MemoryModel::generate);
+    } else if (kind == CallKind::train) {
+      fit_training();
+      placed_.peak_bytes = peak(&MemoryModel::train);
     } else {
-      const auto working_bytes =
-          kind == CallKind::train ? &MemoryModel::train : &MemoryModel::score;
-      fit_micro_batch(working_bytes);
-      placed_.peak_bytes = peak(working_bytes);
+      fit_micro_batch(&MemoryModel::score);
+      placed_.peak_bytes = peak(&MemoryModel::score);
     }
   }
 
@@ -141,9 +142,36 @@ class TokenCountFitter {
     return std::max(schema::min_state_slots, schema::state_slots_for(running));
   }
 
+  // Each group of a micro-batch keeps a recurrent state. The tokens are fitted to groups of the
+  // mean length. Generated samples may turn out far shorter, so spare memory goes to more groups.
+  void fit_training() {
+    const double mean_fed = std::max(0.0, workload_.mean_completion_tokens - 1);
+    fit_micro_batch([&](const MemoryModel& memory, CallOptions trial) {
+      trial.state_slots = count_groups(mean_fed);
+      return memory.train(trial);
+    });
+    const bool is_generated = workload_.algorithm.kind == schema::GraphKind::online;
+    options_.state_slots = largest_passing(
+        count_groups(mean_fed), count_groups(is_generated ? 0 : mean_fed), [&](int64_t slots) {
+          options_.state_slots = slots;
+          return peak(&MemoryModel::train) <= usable_bytes_;
+        });
+  }
+
+  // Returns how many groups with recurrent state a micro-batch holds, if each sample feeds so many
+  // tokens.
+  [[nodiscard]] int64_t count_groups(double sample_tokens) const {
+    if (placed_.max_over_stages(&MemoryModel::sequence_state) == 0) return 0;
+    const auto group_tokens = static_cast<int64_t>(
+        std::max(1.0, workload_.mean_prompt_tokens + (real(workload_.samples) * sample_tokens)));
+    return std::min(ceil_div(options_.micro_batch_tokens, group_tokens),
+                    ceil_div(workload_.rows, placed_.shape.dp));
+  }
+
   // Chooses the largest micro-batch that fits and that still makes the kernels faster. Splitting a
   // group costs no extra arithmetic, since its micro-batches share one pass over the prompt.
-  void fit_micro_batch(int64_t (MemoryModel::*working_bytes)(const CallOptions&) const) {
+  template <class WorkingBytes>
+  void fit_micro_batch(const WorkingBytes& working_bytes) {
     const ModelCall& call = *placed_.call;
     const int64_t least =
         workload_.packed_tokens(workload_.has_pairs && call.kind == CallKind::train ? 2 : 1);

@@ -133,21 +133,19 @@ MemoryModel::MemoryModel(const ShardInventory& inventory, const Workload& worklo
   sequence_state_ = inventory.sequence_state_width * float32;
   block_sequence_state_ = inventory.block_sequence_state_width * float32;
   samples_ = workload.samples;
-  group_tokens_ = std::max<int64_t>(
-      1,
-      static_cast<int64_t>(workload.mean_prompt_tokens +
-                           (real(samples_) * std::max(0.0, workload.mean_completion_tokens - 1))));
+  if (samples_ > 1 && !workload.has_pairs) longest_split_group_ = workload.packed_tokens(samples_);
   prompt_cache_ = kv_cache_ + (inventory.state_width * float32);
   const int64_t activation_bytes = device.rounds_activations ? compute_bytes(workload) : float32;
   const auto count_bytes = [&](int64_t width, int64_t float32_width) {
     return ((width - float32_width) * activation_bytes) + (float32_width * float32);
   };
   saved_ = count_bytes(inventory.saved_width, inventory.saved_float32_width);
+  layer_saved_ = inventory.layer_saved_width * activation_bytes;
   layer_inputs_ = ((inventory.layers * inventory.hidden) + inventory.per_layer_width) * float32;
-  // `in_layer_` allows for four copies of the per-layer inputs. Three of them exist only while the
+  // `in_layer_` allows for four copies of the per-layer inputs. Two of them exist only while the
   // embedding runs, before a tape is filled and after it is freed.
   for (int64_t* tape : {&saved_, &layer_inputs_})
-    *tape = std::max<int64_t>(0, *tape - (3 * inventory.per_layer_width * float32));
+    *tape = std::max<int64_t>(0, *tape - (2 * inventory.per_layer_width * float32));
   reused_ = count_bytes(inventory.cached_width, inventory.cached_float32_width) +
             ((inventory.hidden + inventory.head_outputs) * float32);
   // The copies of the residual stream: four within a layer, the other tp ranks' partial sums in an
@@ -158,11 +156,12 @@ MemoryModel::MemoryModel(const ShardInventory& inventory, const Workload& worklo
                          (residuals * (inventory.hidden + inventory.per_layer_width)));
   // In the backward pass, the experts' side holds rows, their outputs' gradients and two forms of
   // their own gradients. It also holds the activation functions' inputs, and temporaries of that
-  // width. One even share of those temporaries is counted above.
+  // width. One even share of those temporaries is counted above. One more copy of the rows is for
+  // messages in transit, whose lifetime depends on the other replicas' pace.
   const int64_t hidden_rows = inventory.routed_hidden_width;
   const int64_t expanded_rows = inventory.routed_expanded_width;
   const int64_t exchanged =
-      routing_headroom * ((hidden_rows * ((3 * activation_bytes) + float32)) +
+      routing_headroom * ((hidden_rows * ((4 * activation_bytes) + float32)) +
                           (expanded_rows * (1 + temporaries) * activation_bytes));
   in_layer_ +=
       std::max<int64_t>(0, exchanged - (float32 * temporaries * inventory.temporary_width));
@@ -229,10 +228,6 @@ int64_t MemoryModel::pass(int64_t tokens) const {
   return (tokens * in_layer_) + attention_ + (std::min(tokens, head_chunk_tokens_) * logits_);
 }
 
-int64_t MemoryModel::count_prompts(const schema::CallOptions& options) const {
-  return ceil_div(options.micro_batch_tokens, group_tokens_);
-}
-
 int64_t MemoryModel::generate(const schema::CallOptions& options) const {
   const int64_t gathered_rows = std::min(2 * ep_ * options.micro_batch_tokens, max_gathered_rows_);
   return (options.cache_tokens * kv_cache_) + (options.state_slots * sequence_state_) +
@@ -248,19 +243,22 @@ int64_t MemoryModel::train(const schema::CallOptions& options) const {
   const int64_t tape = options.recompute ? layer_inputs_ : saved_;
   // A group that is split across micro-batches has one prompt cache for all of them. The oldest and
   // the newest such group in flight also have slots for micro-batches that are not in flight.
-  const int64_t prompt_caches = ((3 * in_flight_) - 2) * prompt_cache_;
+  const int64_t prompt_caches = ((3 * in_flight_) - 2) * prompt_cache_ *
+                                std::min(options.micro_batch_tokens, longest_split_group_);
   const int64_t waiting_tokens = std::clamp<int64_t>(
       options.micro_batch_tokens - head_chunk_tokens_, 0, (head_chunks_ - 1) * head_chunk_tokens_);
   // A tape keeps its prompts' recurrent states, and a prompt cache one state with its gradient. The
   // block that is being differentiated has a gradient for each prompt and for some of the samples.
-  const int64_t prompts = count_prompts(options);
+  const int64_t prompts = options.state_slots;
   const int64_t states =
       (in_flight_ * std::max<int64_t>(2, options.recompute ? 0 : prompts) * sequence_state_) +
       (((2 * prompts) + std::min(prompts * samples_, samples_with_state_grads)) *
        block_sequence_state_);
-  return (options.micro_batch_tokens * ((in_flight_ * tape) + prompt_caches)) + states +
-         weight_grad_ + reduction_ + (waiting_tokens * waiting_logits_) +
-         pass(options.micro_batch_tokens);
+  // Without recomputation, what `pass` counts as saved by the running layer is part of a tape.
+  const int64_t tapes =
+      (in_flight_ * tape) - (options.recompute ? 0 : std::min(tape, layer_saved_));
+  return (options.micro_batch_tokens * tapes) + prompt_caches + states + weight_grad_ + reduction_ +
+         (waiting_tokens * waiting_logits_) + pass(options.micro_batch_tokens);
 }
 
 }  // namespace rollmesh::planner

@@ -82,9 +82,6 @@ class MemoryModel {
   void count_pinned(const std::vector<schema::FlatBuffer>& buffers, const Workload& workload,
                     const schema::MeshShape& shape, const schema::CallOptions& options);
 
-  // How many prompts a micro-batch of the mean lengths holds. Each leaves a recurrent state.
-  [[nodiscard]] int64_t count_prompts(const schema::CallOptions& options) const;
-
   int64_t in_flight_;  // micro-batches whose activations the stage keeps at once
   int64_t head_chunk_tokens_;
   int64_t head_chunks_;
@@ -105,13 +102,14 @@ class MemoryModel {
   int64_t sequence_state_ = 0;
   int64_t block_sequence_state_ = 0;
   int64_t samples_ = 0;
-  int64_t group_tokens_ = 1;  // the mean tokens of a prompt and its samples
+  int64_t longest_split_group_ = 0;  // in tokens, or 0 if training splits no group
   // Bytes per token:
   int64_t logits_ = 0;
   int64_t waiting_logits_ = 0;  // of a chunk that is in flight behind the one being differentiated
   int64_t kv_cache_ = 0;
   int64_t prompt_cache_ = 0;  // KV and its gradients, for a group split across micro-batches
   int64_t saved_ = 0;         // what all layers save for the backward pass
+  int64_t layer_saved_ = 0;   // the largest layer's part of that
   int64_t layer_inputs_ = 0;  // the layers' inputs, which are all that recomputation saves
   int64_t reused_ = 0;        // the activation cache
   int64_t in_layer_ = 0;      // temporaries while one layer runs

@@ -22,7 +22,7 @@ GradientAccumulator::GradientAccumulator(const model::Model& model,
 
 Packer GradientAccumulator::make_packer() const {
   return {options_.micro_batch_tokens, count_in_flight(model_.parallel()),
-          loss_.scope() != LossScope::group, !model_.spec().has_own_cache()};
+          loss_.scope() != LossScope::group, !model_.spec().has_own_cache(), options_.state_slots};
 }
 
 std::vector<const schema::Sample*> GradientAccumulator::select(const schema::Group& group,

@@ -68,7 +68,8 @@ std::vector<MicroBatch> Packer::add(const schema::Prompt& prompt,
   for (const schema::Sample* sample : samples) sample_tokens += std::ssize(input_tokens(*sample));
   const int64_t group_tokens = std::ssize(prompt.tokens) + sample_tokens;
   std::vector<MicroBatch> complete;
-  if (current_.size() + group_tokens > max_tokens_) complete = flush();
+  const bool has_all_groups = max_groups_ > 0 && current_.prompts == max_groups_;
+  if (has_all_groups || current_.size() + group_tokens > max_tokens_) complete = flush();
   if (group_tokens > max_tokens_ && sample_tokens > 0 && may_split_) {
     split_group(prompt, samples, complete);
     return complete;

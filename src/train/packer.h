@@ -50,12 +50,15 @@ class Packer {
   // `max_tokens` is the budget of a micro-batch, including the prompt that it attends to. It is
   // exceeded only by a single sample with its prompt, or by a group that may not be split. Any
   // `in_flight` consecutive micro-batches get separate KV slots. Without `shares_prompts`, each
-  // sample follows a copy of its prompt, in the same input.
-  Packer(int64_t max_tokens, int64_t in_flight, bool may_split = true, bool shares_prompts = true)
+  // sample follows a copy of its prompt, in the same input. A micro-batch holds at most
+  // `max_groups` groups, unless that is 0.
+  Packer(int64_t max_tokens, int64_t in_flight, bool may_split = true, bool shares_prompts = true,
+         int64_t max_groups = 0)
       : max_tokens_(max_tokens),
         in_flight_(in_flight),
         may_split_(may_split),
-        shares_prompts_(shares_prompts) {}
+        shares_prompts_(shares_prompts),
+        max_groups_(max_groups) {}
 
   // Adds a prompt with its samples, and returns the micro-batches that are now complete.
   std::vector<MicroBatch> add(const schema::Prompt& prompt,
@@ -73,6 +76,7 @@ class Packer {
   int64_t in_flight_;
   bool may_split_;
   bool shares_prompts_;
+  int64_t max_groups_;
   PackedInput current_;  // the input that is being filled
 };
 

@@ -38,7 +38,7 @@ BlockFootprint AttentionSpec::footprint(Coordinate tp) const {
                           {.width = query_width, .is_cached = false},
                           {.width = query_width}},
           .pointwise_width = qkv_width + whole_width,
-          .temporary_width = std::max(qkv_width, whole_width),
+          .temporary_width = std::max(qkv_width + query_width, whole_width),
           .attention_heads = query_dim().units(tp).size,
           .attention_width = query_width,
           .window = window,

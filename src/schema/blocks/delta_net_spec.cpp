@@ -57,8 +57,8 @@ BlockFootprint DeltaNetSpec::footprint(Coordinate tp) const {
   const int64_t values = by_key_head(group() * value_size).values(tp).size;
   const int64_t projected_width = 2 * (keys + values);
   // The backward pass repeats the convolution and the norms. It holds their results and several
-  // gradients at once, which the planner counts as two temporaries of this width.
-  const int64_t temporaries = (projected_width + (7 * keys) + (5 * values)) / 2;
+  // gradients at once.
+  const int64_t temporaries = ((7 * keys) + (6 * values)) / 2;
   return {.activations = {{projected_width},
                           {gates_linear().shape(tp).outputs},
                           {.width = values, .is_float32 = true}},

@@ -79,7 +79,7 @@ BlockFootprint ExpertsSpec::footprint(Coordinate tp) const {
                       {.width = top_k * up.outputs, .is_routed = true}},
       .pointwise_width = top_k * (up.outputs + hidden),
       // Each of a token's experts has an output of its own until they are combined.
-      .temporary_width = top_k * std::max(up.outputs, hidden),
+      .temporary_width = top_k * std::max(5 * up.outputs / 4, hidden),
       .matmuls = {{.inputs = hidden, .outputs = experts, .modules = 0}},
       .experts = experts,
       .active_experts = top_k,

@@ -36,7 +36,9 @@ struct ActivationSpec {
 struct BlockFootprint {
   std::vector<ActivationSpec> activations;
   int64_t pointwise_width = 0;  // values touched by norms, RoPE and activation functions
-  int64_t temporary_width = 0;  // the width of the widest temporary tensor of a pass
+  // Half of the values that the block's temporaries hold at their peak, which is in the backward
+  // pass.
+  int64_t temporary_width = 0;
   // An attention block's number of query heads, their total width, and its sliding window.
   int64_t attention_heads = 0;
   int64_t attention_width = 0;

@@ -34,12 +34,13 @@ BlockFootprint LatentAttentionSpec::footprint(Coordinate tp) const {
   const int64_t cached_width = cached_dim().size();
   const int64_t query_width = own_heads * cached_width;
   // The queries in the latent space are the widest tensor, so the backward pass computes them again
-  // instead of saving them. It holds them and the output's gradient twice each, and their gradient.
+  // instead of saving them. It holds them and the output's gradient twice each, their gradient, and
+  // the gradient of the projection.
   return {.activations = {{query_linear().shape(tp).outputs},
                           {cached_width},
                           {own_heads * latent_size()}},
           .pointwise_width = (own_heads * rope_size) + cached_width,
-          .temporary_width = 5 * query_width / 2,
+          .temporary_width = 11 * query_width / 4,
           .attention_heads = own_heads,
           .attention_width = (query_width + (own_heads * latent_size())) / 2};
 }

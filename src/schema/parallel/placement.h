@@ -45,7 +45,8 @@ struct CallOptions {
   // The capacity, in tokens, of the activation cache, through which training reuses the sampler's
   // forward pass.
   int64_t reuse_tokens = 0;
-  // How many sequences' recurrent states generation can hold. It is 0 for a model that has none.
+  // How many sequences' recurrent states generation can hold, or how many prompts' states a
+  // training micro-batch may keep. It is 0 for a model that has none.
   int64_t state_slots = 0;
 };
 

@@ -9,14 +9,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-import tiny
 from projects import Project
 
-# The forecast counts only tensors. A worker's other allocations, and the rounding to huge pages,
-# were measured to exceed it by at most 3 MiB.
+# The forecast counts only tensors. This allows for a worker's other allocations, and for the
+# rounding to huge pages.
 SLACK_MIB = 24
-# The cases were measured to use between 89% and 102% of their forecasts.
-LEAST_SHARE = 0.75
 
 ROWS, TOKENS = 32, 64
 SFT = ("algorithm=sft", "reward=null")
@@ -40,18 +37,18 @@ WIDE_RESIDUAL = {
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
 }
-# As in DeepSeek-V3, the heads' attended latents are most of what is saved, and the layers are many.
-MANY_LATENT_HEADS = {
-    "hidden_size": 16,
+# With two layers, the temporaries of one layer are as large as all that is saved.
+TWO_LAYERS = {"hidden_size": 16, "num_hidden_layers": 2}
+LARGE_HEADS = TWO_LAYERS | {"head_dim": 128, "num_attention_heads": 16, "num_key_value_heads": 16}
+MANY_LATENT_HEADS = TWO_LAYERS | {
     "num_attention_heads": 32,
     "num_key_value_heads": 32,
-    "kv_lora_rank": 32,
+    "kv_lora_rank": 128,
     "qk_rope_head_dim": 4,
-    "num_hidden_layers": 32,
-    "first_k_dense_replace": 32,
+    "first_k_dense_replace": 2,
 }
 MANY_EXPERTS = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 10}
-WIDE_EXPERTS = WIDE_MLPS | {"intermediate_size": 256}
+WIDE_EXPERTS = TWO_LAYERS | {"intermediate_size": 2048}
 EIGHT_CHOICES = {
     "hidden_size": 512,
     "intermediate_size": 8,
@@ -59,14 +56,17 @@ EIGHT_CHOICES = {
     "num_experts_per_tok": 8,
 }
 TWO_WAY_EP = {"workers": [0, 1], "ep": 2}
-DELTA_NETS = {"hidden_size": 16, "num_hidden_layers": 24, "layer_types": ["linear_attention"] * 24}
-WIDE_DELTA_NETS = DELTA_NETS | {
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 16,
+WIDE_DELTA_NETS = TWO_LAYERS | {
+    "layer_types": ["linear_attention"] * 2,
+    "linear_num_key_heads": 32,
+    "linear_num_value_heads": 96,
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
 }
-LARGE_STATES = DELTA_NETS | {
+LARGE_STATES = {
+    "hidden_size": 16,
+    "num_hidden_layers": 24,
+    "layer_types": ["linear_attention"] * 24,
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 1,
     "linear_key_head_dim": 128,
@@ -87,6 +87,7 @@ CASES = {
         SFT,
         ONE_PASS,
     ),
+    "attention's gradients": ("llama", LARGE_HEADS, SFT, ONE_PASS | {"recompute": True}),
     "latent attention": ("deepseek_v3", MANY_LATENT_HEADS, SFT, ONE_PASS),
     "Gemma 4's per-layer inputs and shared keys": (
         "gemma4",
@@ -164,8 +165,6 @@ def test_the_forecast_is_a_little_above_the_fullest_workers_peak(
     peak = max(read_peak_mib(process) - idle[process] for process in processes)
     forecast = json.loads((run.path / "plan.json").read_text())["peak_memory_gib"] * 1024
     print(f"The peak is {peak:.0f} MiB, {peak / forecast:.0%} of the forecast.")
-    # Exchanged rows get room for a routing that is more uneven than these models'.
-    is_close = sizes is MANY_LATENT_HEADS or (family == "mixtral" and sizes is not EIGHT_CHOICES)
-    is_close |= family in tiny.HYBRIDS
-    assert (0.9 if is_close else LEAST_SHARE) * forecast < peak < forecast + SLACK_MIB
-    assert not is_close or peak < 1.1 * forecast
+    # The rows in transit under ep depend on timing, so the forecast has room for more of them.
+    least_share = 0.8 if sizes is EIGHT_CHOICES else 0.9
+    assert least_share * forecast < peak < min(forecast + SLACK_MIB, 1.1 * forecast)
