@@ -123,7 +123,8 @@ MemoryModel::MemoryModel(const ShardInventory& inventory, const Workload& worklo
   if (!device.is_fused) weight_grad_ = inventory.matmul_weights * compute_bytes(workload);
   // Fused kernels need a byte for masks and the like, or two for a gradient in bfloat16. Under tp,
   // logits are also packed, received and concatenated.
-  const int64_t fused_logit_bytes = float32 + (device.rounds_activations ? bfloat16 : 1);
+  const int64_t fused_logit_bytes =
+      float32 + (workload.bfloat16 || device.rounds_activations ? bfloat16 : 1);
   const bool stores_entropy = workload.reads_entropy && !device.has_fused_entropy;
   logits_ = inventory.head_outputs *
             ((device.is_fused ? fused_logit_bytes : unfused_logit_bytes) +
@@ -154,6 +155,8 @@ MemoryModel::MemoryModel(const ShardInventory& inventory, const Workload& worklo
   const int64_t temporaries = device.is_fused ? 2 : unfused_activation_copies;
   in_layer_ = float32 * (inventory.layer_saved_width + (temporaries * inventory.temporary_width) +
                          (residuals * (inventory.hidden + inventory.per_layer_width)));
+  // Kernels with float32 activations round a copy of the gradient that a bfloat16 matmul reads.
+  if (activation_bytes > compute_bytes(workload)) in_layer_ += bfloat16 * inventory.temporary_width;
   // In the backward pass, the experts' side holds rows, their outputs' gradients and two forms of
   // their own gradients. It also holds the activation functions' inputs, and temporaries of that
   // width. One even share of those temporaries is counted above. One more copy of the rows is for

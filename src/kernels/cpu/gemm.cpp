@@ -24,13 +24,17 @@ constexpr int64_t depth_unit = 32;
 // well.
 constexpr int64_t max_partition_rows = 32 * row_unit;
 
+bool uses_pairs(const SimdVariant& variant, const GemmArgs& args) {
+  return args.bfloat16 && variant.matmul_pairs != nullptr;
+}
+
 // One thread's temporaries, reused by every GEMM that it works on.
 struct GemmWorkspace {
   ScratchBuffer<float> packed;        // the current block of `b`, in panels
   ScratchBuffer<float> encoded;       // a block of either operand, rounded to bfloat16
   ScratchBuffer<float> transposed_a;  // a block of `a`, with its depth axis made contiguous
   ScratchBuffer<float> sums;          // results that are yet to be transposed into the output
-  ScratchBuffer<Bfloat16> bfloat16_lines;
+  ScratchBuffer<Bfloat16> bfloat16_line;
 };
 
 // The memory of a rectangular block of an operand: `lines` contiguous runs of `length` elements.
@@ -80,7 +84,7 @@ class PartitionRunner {
       : variant_(variant),
         args_(args),
         workspace_(workspace),
-        uses_pairs_(args.bfloat16 && variant.matmul_pairs != nullptr) {}
+        uses_pairs_(uses_pairs(variant, args)) {}
 
   // Claims and computes work items of the partition `rows` x `columns` until none is left. Two
   // threads may run this at once with the same `progress`.
@@ -119,13 +123,11 @@ class PartitionRunner {
     return uses_pairs_ ? ceil_div(depth.size, 2) : depth.size;
   }
 
-  // Returns one line of the block in bfloat16. `slot` (0 or 1) chooses the scratch space, so that
-  // two lines can be in use at once.
-  const Bfloat16* bfloat16_line(const OperandBlock& block, int64_t line, int64_t slot) {
+  // Returns one line of the block in bfloat16, which may be in `scratch`.
+  const Bfloat16* bfloat16_line(const OperandBlock& block, int64_t line, Bfloat16* scratch) const {
     if (block.value_bytes == 2) return block.line<Bfloat16>(line);
-    Bfloat16* to = workspace_.bfloat16_lines.get(2 * block.length) + (slot * block.length);
-    variant_.to_bfloat16(block.line<float>(line), block.length, to);
-    return to;
+    variant_.to_bfloat16(block.line<float>(line), block.length, scratch);
+    return scratch;
   }
 
   // Returns a block of an operand as the 32-bit words that the matmul reads, with the same axis
@@ -139,18 +141,24 @@ class PartitionRunner {
     }
     const int64_t stride = pairs_in_line ? words(depth) : block.length;
     float* const encoded = workspace_.encoded.get(block.lines * stride);
-    for (int64_t line = 0; line < block.lines; ++line) {
-      if (!uses_pairs_) {
-        variant_.to_float32(bfloat16_line(block, line, 0), block.length, encoded + (line * stride));
-      } else if (pairs_in_line) {
+    if (!uses_pairs_) {
+      Bfloat16* const scratch = workspace_.bfloat16_line.get(block.length);
+      for (int64_t line = 0; line < block.lines; ++line)
+        variant_.to_float32(bfloat16_line(block, line, scratch), block.length,
+                            encoded + (line * stride));
+    } else if (pairs_in_line) {
+      Bfloat16* const scratch = workspace_.bfloat16_line.get(block.length);
+      for (int64_t line = 0; line < block.lines; ++line) {
         float* to = encoded + (line * stride);
         to[stride - 1] = 0;  // pads the last pair of a line of odd length with zero
-        std::memcpy(to, bfloat16_line(block, line, 0), block.length * sizeof(Bfloat16));
-      } else if (line % 2 == 0) {
-        const Bfloat16* high = line + 1 < block.lines ? bfloat16_line(block, line + 1, 1) : nullptr;
-        variant_.interleave(bfloat16_line(block, line, 0), high, block.length,
-                            encoded + (line / 2 * stride));
+        std::memcpy(to, bfloat16_line(block, line, scratch), block.length * sizeof(Bfloat16));
       }
+    } else if (operand.is_bfloat16) {
+      variant_.pair_rows({block.line<Bfloat16>(0), block.stride}, block.lines, block.length,
+                         {encoded, stride});
+    } else {
+      variant_.round_and_pair_rows({block.line<float>(0), block.stride}, block.lines, block.length,
+                                   {encoded, stride});
     }
     return {encoded, stride};
   }
@@ -266,8 +274,9 @@ class Partitions {
       : variant_(variant), args_(args), depth_blocks_(ceil_div(args.depth, args.blocking.depth)) {
     const int64_t rows = args.a.outer;
     const int64_t block_depth = split_evenly(args.depth, depth_blocks_, 0, depth_unit).size;
+    const int64_t words = uses_pairs(variant, args) ? ceil_div(block_depth, 2) : block_depth;
     const int64_t panels_per_block =
-        std::max<int64_t>(1, args.blocking.packed_floats / block_depth / variant.panel_width);
+        std::max<int64_t>(1, args.blocking.packed_floats / words / variant.panel_width);
     column_blocks_ = ceil_div(args.b.outer, panels_per_block * variant.panel_width);
     // The number of row blocks is a multiple of this where possible, so that the partitions divide
     // evenly among the threads.

@@ -92,7 +92,17 @@ Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x,
   const Tensor& weight = params.weight.value;
   const bool bfloat16 = weight.scalar_type() == at::kBFloat16;
   const Tensor dx = empty(x.sizes(), at::kFloat);
-  gemm(variant_, {.a = summed_over(dy, 1),
+  // Both products read `dy` again for each block of their columns, so it is rounded only once.
+  Tensor rounded = dy;
+  if (bfloat16 && dy.scalar_type() == at::kFloat) {
+    rounded = empty(dy.sizes(), at::kBFloat16);
+    const TokenRows grads(dy);
+    auto* const to = static_cast<Bfloat16*>(rounded.data_ptr());
+    for_each_row(grads, [&](int64_t row) {
+      variant_.to_bfloat16(grads[row], grads.size(), to + (row * grads.size()));
+    });
+  }
+  gemm(variant_, {.a = summed_over(rounded, 1),
                   .b = summed_over(weight, 0),
                   .depth = dy.size(1),
                   .blocking = input_grad_blocking(variant_),
@@ -100,7 +110,7 @@ Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x,
                   .out = {dx.data_ptr<float>(), dx.stride(0)}});
   if (!params.weight.grad.defined()) return dx;
   const MatrixView<float> grad = {params.weight.grad.data_ptr<float>(), weight.size(1)};
-  gemm(variant_, {.a = summed_over(dy, 0),
+  gemm(variant_, {.a = summed_over(rounded, 0),
                   .b = summed_over(x, 0),
                   .depth = dy.size(0),
                   .blocking = weight_grad_blocking(variant_),

@@ -144,9 +144,12 @@ struct SimdVariant {
   void (*to_bfloat16)(const float* from, int64_t size, Bfloat16* to);
   void (*to_bfloat16_stochastic)(const float* from, int64_t size, Bfloat16* to);
   void (*to_float32)(const Bfloat16* from, int64_t size, float* to);
-  // Builds bfloat16 pairs: word i has low[i] in its low half, and high[i] in its high half, or zero
-  // if `high` is null.
-  void (*interleave)(const Bfloat16* low, const Bfloat16* high, int64_t size, float* to);
+  // These pack each two rows into one row of words. The even row's bfloat16 is in the low half, and
+  // an odd number of rows is padded with zeros.
+  void (*pair_rows)(MatrixView<const Bfloat16> from, int64_t rows, int64_t columns,
+                    MatrixView<float> to);
+  void (*round_and_pair_rows)(MatrixView<const float> from, int64_t rows, int64_t columns,
+                              MatrixView<float> to);
 
   // Computes sums += factor * x.
   void (*add_scaled)(const float* x, float factor, int64_t size, float* sums);

@@ -105,13 +105,17 @@ inline void copy(MatrixView<const float> from, int64_t rows, int64_t columns,
   }
 }
 
-// Rounds to the nearest bfloat16 with ties to even, as ATen does.
+// Rounds the bits of a float, or of each lane, to the nearest bfloat16 with ties to even, as ATen
+// does. The result is in the low half.
+template <class Bits>
+[[gnu::always_inline]] inline Bits round_bits(Bits bits) {
+  return (bits & 0x7fffffffU) > 0x7f800000U ? Bits{} + 0x7fc0U
+                                            : (bits + 0x7fffU + ((bits >> 16U) & 1U)) >> 16U;
+}
+
 inline void to_bfloat16(const float* from, int64_t size, Bfloat16* to) {
-  for (int64_t at = 0; at < size; ++at) {
-    const auto bits = __builtin_bit_cast(std::uint32_t, from[at]);
-    const bool is_nan = (bits & 0x7fffffffU) > 0x7f800000U;
-    to[at] = is_nan ? 0x7fc0U : (bits + 0x7fffU + ((bits >> 16U) & 1U)) >> 16U;
-  }
+  for (int64_t at = 0; at < size; ++at)
+    to[at] = round_bits(__builtin_bit_cast(std::uint32_t, from[at]));
 }
 
 // Rounds stochastically, with the same results as `copy_weights` in kernels/rounding.h.
@@ -129,10 +133,33 @@ inline void to_float32(const Bfloat16* from, int64_t size, float* to) {
   }
 }
 
-inline void interleave(const Bfloat16* low, const Bfloat16* high, int64_t size, float* to) {
-  for (int64_t at = 0; at < size; ++at) {
-    const std::uint32_t upper = high != nullptr ? high[at] : 0U;
-    to[at] = __builtin_bit_cast(float, (upper << 16U) | low[at]);
+// Loads `count` values as bfloat16, each in the low half of a lane.
+[[gnu::always_inline]] inline Words load_halves(const float* from, int64_t count) {
+  return round_bits(__builtin_bit_cast(Words, load(from, count)));
+}
+
+[[gnu::always_inline]] inline Words load_halves(const Bfloat16* from, int64_t count) {
+  Words halves = {};
+  if (count >= lanes) {
+    using Halves [[gnu::vector_size(2 * lanes)]] = Bfloat16;
+    halves = __builtin_convertvector(load<Halves>(from), Words);
+  } else {
+    for (int64_t lane = 0; lane < count; ++lane) halves[lane] = from[lane];
+  }
+  return halves;
+}
+
+template <class T>
+void pair_rows(MatrixView<const T> from, int64_t rows, int64_t columns, MatrixView<float> to) {
+  for (int64_t row = 0; row < rows; row += 2) {
+    const T* low = from.data + (row * from.stride);
+    for_each_vector(columns, [&](int64_t at, int64_t count) __attribute__((always_inline)) {
+      prefetch<CacheLevel::l2>(low + (rows_ahead * from.stride) + at);
+      prefetch<CacheLevel::l2>(low + ((rows_ahead + 1) * from.stride) + at);
+      Words pairs = load_halves(low + at, count);
+      if (row + 1 < rows) pairs |= load_halves(low + from.stride + at, count) << 16U;
+      store(to.data + (row / 2 * to.stride) + at, __builtin_bit_cast(Vec, pairs), count);
+    });
   }
 }
 
