@@ -18,12 +18,21 @@ from rollmesh.transformers_model.description import OWN_CLASSIFIER, CustomCode, 
 
 _OTHER_TASKS = ("Classification", "QuestionAnswering", "MaskedLM", "MultipleChoice")
 _NO_MODEL_CODE = "`auto_map` has no AutoModelForCausalLM"
+ASKED_FOR = "`model_impl` asks for it"
 
 
 def open_pretrained(
-    name: str, revision: str = "main", *, model_impl: ModelImpl, trust_remote_code: bool = False
+    name: str,
+    revision: str = "main",
+    *,
+    model_impl: ModelImpl,
+    trust_remote_code: bool = False,
+    cause: str = ASKED_FOR,
 ) -> Pretrained:
-    """Opens a model under `model_impl`. `auto` is native unless only transformers can run it."""
+    """Opens a model under `model_impl`. `auto` is native unless only transformers can run it.
+
+    If `model_impl` is `transformers`, the model's notice gives `cause` as the reason.
+    """
     refusal = None
     if model_impl != "transformers":
         try:
@@ -40,32 +49,39 @@ def open_pretrained(
     is_native_family = refusal is not None and _is_native(stored.get("model_type"))
     # A native family may accept `auto_map`, as long as the model's class is the family's.
     is_about_code = bool(is_native_family and stored.get("auto_map")) and (
-        not accepts_auto_map(stored["model_type"]) or "config.json: architectures" in str(refusal)
+        not accepts_auto_map(stored["model_type"]) or not _names_family_class(stored)
     )
+    if refusal and is_native_family:
+        # The notice quotes the setting that the engine refuses, without the refusal's remedy.
+        cause = str(refusal).removeprefix(f"model {name}: ").partition(", which ")[0]
+    elif refusal:
+        cause = f"{stored.get('model_type')} is no native family"
     runs_code = trust_remote_code and "AutoModelForCausalLM" in (stored.get("auto_map") or {})
     try:
         if is_about_code and not trust_remote_code:
             with files.prefixing_errors():
                 read_quantization(stored.get("quantization_config"))  # trust would not mend that
                 raise needs_trust()
-        model = TransformersPretrained(name, revision, trust_remote_code=trust_remote_code)
+        return TransformersPretrained(
+            name, revision, trust_remote_code=trust_remote_code, cause=cause
+        )
     except InputError as error:
         # A config that neither can run is broken, and the native error names the key.
         if refusal and is_native_family and not (is_about_code or runs_code):
             raise refusal from error
         raise
-    if refusal:
-        cause = str(refusal).removeprefix(f"model {name}: ").partition(", which ")[0]
-        model.cause = cause if is_native_family else f"{stored['model_type']} is no native family"
-    return model
 
 
 class TransformersPretrained(Pretrained):
     """Constructing one runs the model on stand-in weights, to find out how it may be computed."""
 
     model_impl = "transformers"
-    cause = "`model_impl` asks for it"
-    _has_warned = False
+
+    def __init__(self, name: str, revision: str, *, trust_remote_code: bool, cause: str) -> None:
+        """`cause` says why transformers computes the model. `notice` puts it after "because"."""
+        super().__init__(name, revision, trust_remote_code=trust_remote_code)
+        self._cause = cause
+        self._has_warned = False
 
     @property
     def notice(self) -> str:
@@ -86,7 +102,7 @@ class TransformersPretrained(Pretrained):
             cause = _NO_MODEL_CODE if self.trust_remote_code else "`trust_remote_code` is off"
             code = f" The model's own code is not run, since {cause}."
         return (
-            f"transformers computes {self.name}, because {self.cause.rstrip('.')}. {costs} Its "
+            f"transformers computes {self.name}, because {self._cause.rstrip('.')}. {costs} Its "
             f"`logprob_gap` is small, and not 0.{code}"
         )
 
@@ -169,6 +185,19 @@ class TransformersPretrained(Pretrained):
 def accepts_auto_map(model_type: object) -> bool:
     """Whether a native family's checkpoints name code that transformers has since taken in."""
     return _is_native(model_type) and "auto_map" in core.list_config_keys(str(model_type))
+
+
+def _names_family_class(stored: Mapping[str, Any]) -> bool:
+    """Whether config.json's `architectures` is absent, or names the family's language model or its
+    classifier with one label."""
+    from transformers.models.auto import modeling_auto
+
+    classes = [modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
+    labels = stored.get("id2label")
+    if stored.get("num_labels", len(labels) if isinstance(labels, dict) else None) == 1:
+        classes.append(modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES)
+    given = stored.get("architectures")
+    return given is None or any(given == [each.get(stored["model_type"])] for each in classes)
 
 
 def _is_native(model_type: object) -> bool:

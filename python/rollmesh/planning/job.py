@@ -20,7 +20,7 @@ from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 from rollmesh.models.model_files import ModelFiles
 from rollmesh.models.pretrained import Pretrained
-from rollmesh.models.transformers_pretrained import TransformersPretrained, open_pretrained
+from rollmesh.models.transformers_pretrained import ASKED_FOR, open_pretrained
 from rollmesh.planning.calibration import describe_workers
 from rollmesh.planning.clusters import ClusterSpec
 from rollmesh.planning.vision_tower import VisionTower, size_kept_features, size_tower
@@ -108,15 +108,14 @@ class Job:
         # Chat templates see this as the current time, also after resuming.
         self.started = earlier.started or datetime.datetime.now()
         self.progress = Progress()
+        is_kept = earlier.model_impl and earlier.model_impl != settings.model_impl
         self.pretrained = open_pretrained(
             settings.model,
             earlier.commits.get(settings.model, settings.revision),
             model_impl=earlier.model_impl or settings.model_impl,
             trust_remote_code=settings.trust_remote_code,
+            cause="the run began with it" if is_kept else ASKED_FOR,
         )
-        is_kept = earlier.model_impl and earlier.model_impl != settings.model_impl
-        if is_kept and isinstance(self.pretrained, TransformersPretrained):
-            self.pretrained.cause = "the run began with it"
         if notice := self.pretrained.notice:
             self.progress.say(notice)
         self._model_files = {settings.model: self.pretrained.files}

@@ -230,6 +230,13 @@ def test_the_usual_auto_map_of_a_family_hides_no_other_cause(project):
             open_pretrained(name, model_impl="auto")
 
 
+def test_the_usual_auto_map_of_a_family_needs_trust_with_another_class(project):
+    project.set_model("phi3")
+    project.edit_json("config.json", architectures=["OwnModel"], **PHI3_CODE)
+    with pytest.raises(rollmesh.InputError, match="trust_remote_code"):
+        open_pretrained(str(project.path / "model"), model_impl="auto")
+
+
 def test_trusted_code_that_has_no_language_model_is_not_said_to_lack_trust(project):
     project.edit_json("config.json", auto_map={"AutoModel": "own.OwnBody"})
     name, cause = str(project.path / "model"), "`auto_map` has no AutoModelForCausalLM"
