@@ -52,8 +52,7 @@ def save_adapters(
         "modules_to_save": ["score"] if model.scalar_head else None,
         "fan_in_fan_out": base.config.model_type == "gpt2",
     }
-    if base.model_impl == "transformers":
-        # Other modules may have the same last name as those that are adapted.
+    if base.needs_full_lora_targets:
         adapted = (name.removeprefix(_PREFIX).partition(".lora_A.") for name in adapters.shapes)
         config["target_modules"] = [module for module, found, _ in adapted if found]
     if model.text_model_prefix:

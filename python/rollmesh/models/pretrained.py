@@ -27,6 +27,8 @@ class Pretrained:
     no weights. `open_pretrained` also opens the models that transformers computes."""
 
     model_impl: Literal["native", "transformers"] = "native"
+    # Whether a saved adapter's `target_modules` must give the full name of each adapted module.
+    needs_full_lora_targets = False
 
     def __init__(
         self, name: str, revision: str = "main", *, trust_remote_code: bool = False
@@ -71,6 +73,11 @@ class Pretrained:
         """What the user must be told about the way in which the model is computed, if anything."""
         return None
 
+    @property
+    def sees_images(self) -> bool:
+        """Whether the engine gives the language model the features of images."""
+        return self.model.images is not None
+
     def reopen(self, folder: Path) -> "Pretrained":
         """Opens a folder to which `save` has written this model."""
         return Pretrained(str(folder))
@@ -83,8 +90,6 @@ class Pretrained:
     def find_short_context(self) -> int | None:
         """Returns the longest sequence that gets LongRoPE's short frequencies, if the engine
         chooses between two sets for this model."""
-        if self.model_impl != "native":
-            return None
         values = dict(_flatten(self.text_config.to_dict()))
         contexts = (
             int(values[key.removesuffix("rope_type") + "original_max_position_embeddings"])
@@ -171,8 +176,7 @@ class Pretrained:
         self.hold_source()
         # Rounding a float32 router or its selection bias would change which experts it chooses.
         tensors.saved_dtypes |= dict.fromkeys(self.model.float32_names, torch.float32)
-        loads_alone = self.model_impl == "native" and not self.model.text_model_prefix
-        if self._held_weights and not (is_checkpoint and loads_alone):
+        if self._held_weights and not (is_checkpoint and self._loads_without_carried_tensors()):
             tensors = self._to_stored(tensors, self._held_weights)
         try:
             save_tensors(tensors, getattr(torch, dtype), folder, "model", writers)
@@ -233,6 +237,10 @@ class Pretrained:
 
     def _to_stored(self, tensors: core.StateDict, source: core.StateDict) -> core.StateDict:
         return core.add_carried_tensors(self.model, source, tensors)
+
+    def _loads_without_carried_tensors(self) -> bool:
+        """Whether the engine's tensors, under their own names, make a model that loads."""
+        return not self.model.text_model_prefix
 
     def _saves_code(self) -> bool:
         """Whether a saved model has the code that `auto_map` names."""

@@ -76,6 +76,8 @@ class TransformersPretrained(Pretrained):
     """Constructing one runs the model on stand-in weights, to find out how it may be computed."""
 
     model_impl = "transformers"
+    # Other modules may have the same last name as those that are adapted.
+    needs_full_lora_targets = True
 
     def __init__(self, name: str, revision: str, *, trust_remote_code: bool, cause: str) -> None:
         """`cause` says why transformers computes the model. `notice` puts it after "because"."""
@@ -105,6 +107,13 @@ class TransformersPretrained(Pretrained):
             f"transformers computes {self.name}, because {self._cause.rstrip('.')}. {costs} Its "
             f"`logprob_gap` is small, and not 0.{code}"
         )
+
+    @property
+    def sees_images(self) -> bool:
+        return False
+
+    def find_short_context(self) -> None:
+        return None
 
     def reopen(self, folder: Path) -> Self:
         # The description is kept, so that a checkpoint's copy of custom code is never run.
@@ -177,6 +186,9 @@ class TransformersPretrained(Pretrained):
         from rollmesh.models.transformers_weights import CheckpointNames
 
         return CheckpointNames(self.description, source).to_stored(tensors)
+
+    def _loads_without_carried_tensors(self) -> bool:
+        return False
 
     def _saves_code(self) -> bool:
         return self._runs_code

@@ -56,7 +56,7 @@ def find_refusal(pretrained: Pretrained) -> str | None:
     model = f"model {pretrained.name}"
     if not getattr(pretrained.config, "vision_config", None):
         return f"{model} reads only text. Remove the image, or use a vision model."
-    if pretrained.model_impl != "native" or not pretrained.model.images:
+    if not pretrained.sees_images:
         return (
             f"{model} is computed as a text model, and would not see it. Remove the image, or use "
             "a vision model that Rollmesh computes natively."
