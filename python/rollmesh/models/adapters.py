@@ -1,36 +1,27 @@
 """Reads and writes LoRA adapters in PEFT's format."""
 
 import contextlib
-import itertools
 import json
 import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any
 
-import pydantic
 import torch
 
 from rollmesh._engine import core
 from rollmesh.config.training import LoraConfig
 from rollmesh.errors import InputError
 from rollmesh.models import expert_adapters
-from rollmesh.models.config_keys import check_adapter_keys
+from rollmesh.models.adapter_config import ADAPTER_CONFIG, MERGE_REMEDY, AdapterConfig
 from rollmesh.models.model_files import ModelFiles
-from rollmesh.models.pretrained import ADAPTER_CONFIG, Pretrained
+from rollmesh.models.pretrained import Pretrained
 from rollmesh.models.tensor_files import open_tensors, save_tensors
 
 STEM = "adapter_model"
 _PREFIX = "base_model.model."
 _TRAINABLE_TOKENS_SUFFIX = ".token_adapter.trainable_tokens_delta"
-_MERGE = "Merge the adapter into its model, and serve that."
-# These are the values of `init_lora_weights` that leave the base weights unchanged. Others, such as
-# PiSSA and OLoRA, modify them.
-_SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
-
-_Rank = Annotated[int, pydantic.Field(ge=1, le=2**16)]
-T = TypeVar("T")
 
 
 def save_adapters(
@@ -108,156 +99,41 @@ def open_saved_adapter(folder: Path, model: core.ModelSpec) -> core.StateDict:
 
 def read_trainable_tokens(folder: Path, model: core.ModelSpec) -> list[int]:
     """Returns the ids of the trainable embedding rows of an adapter that `save_adapters` wrote."""
-    return _AdapterConfig.read(ModelFiles(str(folder), "adapter", ADAPTER_CONFIG)).list_tokens(
-        model
-    )[0]
-
-
-class _AdapterConfig(pydantic.BaseModel, strict=True):
-    """The keys of adapter_config.json that Rollmesh implements. `stored` is the whole file."""
-
-    peft_type: Literal["LORA"]
-    r: _Rank
-    lora_alpha: pydantic.FiniteFloat
-    rank_pattern: dict[str, _Rank] | None = None
-    alpha_pattern: dict[str, pydantic.FiniteFloat] | None = None
-    target_modules: list[str] | str | None
-    target_parameters: list[str] | None = None
-    exclude_modules: list[str] | str | None = None
-    layers_to_transform: list[int] | int | None = None
-    layers_pattern: list[str] | str | None = None
-    task_type: str | None = None
-    use_rslora: bool | None = False
-    init_lora_weights: bool | str = True
-    trainable_token_indices: list[int] | dict[str, list[int]] | None = None
-    stored: Mapping[str, Any]
-
-    @classmethod
-    def read(cls, files: ModelFiles) -> "_AdapterConfig":
-        stored = files.read_json(ADAPTER_CONFIG)
-        if stored is None:
-            raise InputError(
-                f"there is no {ADAPTER_CONFIG}. Give a run's adapter/ folder, or one of PEFT's."
-            )
-        try:
-            return cls.model_validate(stored | {"stored": stored})
-        except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            raise InputError(
-                f"it is no LoRA that Rollmesh reads (`{first['loc'][0]}`: {first['msg']}). {_MERGE}"
-            ) from None
-
-    def check_servable(self) -> None:
-        if self.init_lora_weights not in _SUPPORTED_INITS:
-            raise InputError(
-                f"`init_lora_weights` is {self.init_lora_weights}, so it was trained on changed "
-                f"base weights. {_MERGE} Or have PEFT convert it to a plain LoRA, with "
-                "`path_initial_model_for_weight_conversion`."
-            )
-        if self.task_type not in (None, "CAUSAL_LM"):
-            raise InputError(
-                f"`task_type` is {self.task_type}, so it writes no text. Give a language model's "
-                "adapter."
-            )
-        check_adapter_keys(self.stored)
-
-    def list_tokens(self, model: core.ModelSpec) -> tuple[list[int], list[int]]:
-        """Returns the trainable token ids of the embedding, and those of an untied head.
-
-        Each list is in the order in which the adapter stores its rows.
-        """
-        given = self.trainable_token_indices or {}
-        modules = [
-            name.removesuffix(".weight") for name in (model.embedding_name, model.lm_head_name)
-        ]
-        if isinstance(given, list):
-            given = {modules[0]: given}
-        found: dict[str, list[int]] = {}
-        for key, ids in given.items():
-            module = next(
-                (
-                    module
-                    for module in modules
-                    if any(name.endswith(key) for name in model.list_stored_names(module))
-                ),
-                None,
-            )
-            if module is None or module in found:
-                raise InputError(
-                    f"`trainable_token_indices` names {key}, but only the embedding and the head "
-                    f"may come, once each. {_MERGE}"
-                )
-            if len(set(ids)) < len(ids) or not all(0 <= each < model.vocabulary for each in ids):
-                raise InputError(
-                    "`trainable_token_indices` has an id twice, or one outside the model's "
-                    f"{model.vocabulary}. {_MERGE}"
-                )
-            found[module] = ids
-        embedding, head = (found.get(module, []) for module in modules)
-        if model.is_tied and head not in ([], embedding):
-            raise InputError(
-                "`trainable_token_indices` gives the head other ids than the embedding, to which "
-                "it is tied. Untie the model, merge the adapter into it, and serve that."
-            )
-        return embedding, [] if model.is_tied else head
-
-    def rank_of(self, module: str) -> int:
-        return _look_up(self.rank_pattern, module, self.r)
-
-    def scale_of(self, module: str) -> float:
-        """Returns the factor by which PEFT multiplies the product of a module's A and B."""
-        alpha, rank = _look_up(self.alpha_pattern, module, self.lora_alpha), self.rank_of(module)
-        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
-
-    def targets_experts(self, weight: str) -> bool:
-        """Returns whether PEFT would adapt a stacked weight like `...mlp.experts.down_proj`."""
-        return _matches(self.target_parameters or [], weight)
-
-    def targets(self, module: str) -> bool:
-        """Returns whether PEFT would adapt a linear layer like `model.layers.0.mlp.up_proj`."""
-        if self.exclude_modules and _matches(self.exclude_modules, module):
-            return False
-        targets, layers = self.target_modules or [], self.layers_to_transform
-        if isinstance(targets, str):
-            return targets.lower() == "all-linear" or _matches(targets, module)
-        if module in targets or layers in (None, []):
-            return _matches(targets, module)
-        stack, index = next(
-            pair for pair in itertools.pairwise(module.split(".")) if pair[1].isdigit()
-        )
-        patterns = self.layers_pattern or [stack]
-        return (
-            _matches(targets, module)
-            and int(index) in (layers if isinstance(layers, list) else [layers])
-            and any(
-                _matches(rf"(.*\.)?(?:{pattern})", module.partition(f".{index}.")[0])
-                for pattern in (patterns if isinstance(patterns, list) else [patterns])
-            )
-        )
-
-
-def _matches(wanted: list[str] | str, module: str) -> bool:
-    """Matches a module name as PEFT does: a list holds suffixes, and a string is a regex."""
-    if isinstance(wanted, list):
-        return any(f".{module}".endswith(f".{name}") for name in wanted)
-    try:
-        return re.fullmatch(wanted, module) is not None
-    except re.error as error:
-        raise InputError(
-            f"{ADAPTER_CONFIG}: {wanted} is no pattern ({error}). Correct it."
-        ) from None
-
-
-def _look_up(patterns: Mapping[str, T] | None, module: str, default: T) -> T:
-    """Returns the value of the first pattern that matches the end of a module's name."""
-    found = (
-        value for key, value in (patterns or {}).items() if _matches(rf"(.*\.)?({key})", module)
-    )
-    return next(found, default)
+    config = AdapterConfig.read(ModelFiles(str(folder), "adapter", ADAPTER_CONFIG))
+    return config.list_tokens(model)[0]
 
 
 def _rank_axis(factor: str) -> int:
     return -2 if ".lora_A." in factor else -1
+
+
+def _add_lora(base: core.ModelSpec, config: AdapterConfig) -> tuple[core.ModelSpec, dict[str, str]]:
+    """Returns the model with the engine's one rank and scale. If the config has patterns for ranks
+    or scales, also returns the module of each factor, by the factor's name."""
+    has_experts = bool(config.target_parameters)
+    alpha = config.lora_alpha * (math.sqrt(config.r) if config.use_rslora else 1)
+    adapted = core.with_lora(base, config.r, alpha, has_experts)
+    modules = {
+        name: _module_of(adapted.transformers_name(name))
+        for name in core.list_stored_shapes(adapted)
+        if ".lora_" in name and (config.rank_pattern or config.alpha_pattern)
+    }
+    if modules:
+        rank = max(map(config.rank_of, modules.values()))
+        adapted = core.with_lora(base, rank, rank, has_experts)
+    return adapted, modules
+
+
+def _find_row_orders(
+    model: core.ModelSpec, embedding: list[int], head: list[int]
+) -> dict[str, torch.Tensor]:
+    """Returns the permutation that sorts each tensor of trainable token rows by id, as the engine
+    needs. PEFT stores the rows in any order."""
+    orders = {}
+    for weight, ids in ((model.embedding_name, embedding), (model.lm_head_name, head)):
+        name = f"{_PREFIX}{weight.removesuffix('.weight')}{_TRAINABLE_TOKENS_SUFFIX}"
+        orders[name] = torch.tensor(ids).argsort()
+    return orders
 
 
 class LoraAdapter:
@@ -273,43 +149,17 @@ class LoraAdapter:
     def __init__(self, name: str, base: Pretrained) -> None:
         self.files = ModelFiles(name, "adapter", ADAPTER_CONFIG)
         with self.files.prefixing_errors():
-            self._config = config = _AdapterConfig.read(self.files)
+            self._config = config = AdapterConfig.read(self.files)
             config.check_servable()
             embedding, head = config.list_tokens(base.model)
-            has_experts = bool(config.target_parameters)
-            alpha = config.lora_alpha * (math.sqrt(config.r) if config.use_rslora else 1)
-            adapted = core.with_lora(base.model, config.r, alpha, has_experts)
-            modules = {
-                name: _module_of(adapted.transformers_name(name))
-                for name in core.list_stored_shapes(adapted)
-                if ".lora_" in name and (config.rank_pattern or config.alpha_pattern)
-            }
-            self._scales = {name: config.scale_of(module) for name, module in modules.items()}
-            if modules:
-                rank = max(map(config.rank_of, modules.values()))
-                adapted = core.with_lora(base.model, rank, rank, has_experts)
+            adapted, modules = _add_lora(base.model, config)
             self.model = core.with_trainable_tokens(adapted, sorted(embedding), sorted(head))
+            self._scales = {name: config.scale_of(module) for name, module in modules.items()}
             self._shapes = core.list_stored_shapes(self.model)
-            self._own_shapes = {name: list(shape) for name, shape in self._shapes.items()}
-            for name, module in modules.items():
-                self._own_shapes[name][_rank_axis(name)] = config.rank_of(module)
-            self._stacked = {
-                name: shape
-                for name, shape in self._own_shapes.items()
-                if expert_adapters.is_stacked(shape)
-                and config.targets_experts(_module_of(self.model.transformers_name(name)))
-            }
+            self._own_shapes = self._list_own_shapes(modules)
+            self._stacked = self._list_expert_factors()
             has_tokenizer = self.files.find("tokenizer_config.json")
-        # The engine wants trainable token rows sorted by id, but PEFT stores them in any order.
-        self._row_orders = {
-            f"{_PREFIX}{name.removesuffix('.weight')}{_TRAINABLE_TOKENS_SUFFIX}": torch.tensor(
-                ids
-            ).argsort()
-            for name, ids in (
-                (self.model.embedding_name, embedding),
-                (self.model.lm_head_name, head),
-            )
-        }
+        self._row_orders = _find_row_orders(self.model, embedding, head)
         self.pretrained = base.with_tokenizer_of(self.files) if has_tokenizer else base
         if has_tokenizer:
             self._check_vocabulary(base)
@@ -336,6 +186,22 @@ class LoraAdapter:
                 return stored.read(name)[self._row_orders[name]]
 
             yield core.overlay(stored, core.StateDict(computed, read))
+
+    def _list_own_shapes(self, modules: Mapping[str, str]) -> dict[str, list[int]]:
+        """Returns the engine's shapes, with each factor in `modules` at its module's own rank."""
+        shapes = {name: list(shape) for name, shape in self._shapes.items()}
+        for name, module in modules.items():
+            shapes[name][_rank_axis(name)] = self._config.rank_of(module)
+        return shapes
+
+    def _list_expert_factors(self) -> dict[str, list[int]]:
+        """Returns the own shapes of the experts' stacked factors that the adapter targets."""
+        return {
+            name: shape
+            for name, shape in self._own_shapes.items()
+            if expert_adapters.is_stacked(shape)
+            and self._config.targets_experts(_module_of(self.model.transformers_name(name)))
+        }
 
     def _unify_factors(self, stored: core.StateDict) -> core.StateDict:
         """Gives the factors the engine's rank and scale."""
@@ -404,5 +270,5 @@ class LoraAdapter:
             with self.files.prefixing_errors():
                 raise InputError(
                     f"its tokenizer has {min(changed)}, which the model's lacks or numbers "
-                    f"otherwise. {_MERGE}"
+                    f"otherwise. {MERGE_REMEDY}"
                 )

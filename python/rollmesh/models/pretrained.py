@@ -11,6 +11,7 @@ import torch
 
 from rollmesh._engine import core
 from rollmesh.errors import InputError
+from rollmesh.models.adapter_config import ADAPTER_CONFIG
 from rollmesh.models.config_keys import check_model_keys
 from rollmesh.models.model_files import PROCESSOR_FILES, ModelFiles
 from rollmesh.models.quantized_files import read_quantization
@@ -19,7 +20,6 @@ from rollmesh.models.tokenizer_files import load_tokenizer
 from rollmesh.transformers_model.configs import load_config
 
 _GENERATION_CONFIG = "generation_config.json"
-ADAPTER_CONFIG = "adapter_config.json"
 
 
 class Pretrained:

@@ -8,7 +8,7 @@ import torch
 from rollmesh._engine import core
 from rollmesh.errors import InputError
 from rollmesh.models import adapters
-from rollmesh.models.pretrained import ADAPTER_CONFIG
+from rollmesh.models.adapter_config import ADAPTER_CONFIG
 from rollmesh.models.tensor_files import open_tensors, save_tensors
 from rollmesh.planning.job import Job
 from rollmesh.trainer.untrained_tokens import find_untrained_tokens
