@@ -21,7 +21,7 @@ from rollmesh.data.examples import ExampleDataset
 from rollmesh.data.images.tokens import write_processor_options
 from rollmesh.data.prompts import PromptDataset
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.distributed.image_encoder import Processor
+from rollmesh.distributed.image_processor import Processor
 from rollmesh.errors import InputError
 from rollmesh.models.pretrained import Pretrained
 from rollmesh.system import image_files

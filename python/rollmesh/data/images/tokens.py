@@ -14,7 +14,8 @@ import PIL.Image
 from rollmesh._engine import core
 from rollmesh.data.images.geometry import Geometry, Grid, Size
 from rollmesh.data.images.reader import Image
-from rollmesh.distributed.image_encoder import Processor, TowerSource, pack_image
+from rollmesh.distributed.image_encoder import TowerSource, pack_image
+from rollmesh.distributed.image_processor import Processor
 from rollmesh.errors import InputError, first_line
 from rollmesh.models.model_files import ModelFiles
 from rollmesh.models.pretrained import Pretrained
