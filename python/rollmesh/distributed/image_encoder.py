@@ -90,30 +90,27 @@ def _to_rows(features: Any) -> torch.Tensor:
 def _load_tower(folder: str, revision: str, dtype: torch.dtype) -> Any:
     import transformers
 
-    from rollmesh.transformers_model.configs import load_config
+    from rollmesh.transformers_model.configs import load_config, quietly
 
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
     transformers.logging.disable_progress_bar()
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # it would list every weight of the language model
     auto_class: Any = transformers.AutoModelForImageTextToText
     try:
-        model, loading_info = auto_class.from_pretrained(
-            folder,
-            config=without_language_model(load_config(folder, revision)),
-            dtype=dtype,
-            use_safetensors=True,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            **source,
-        )
+        with quietly():  # transformers would list every weight of the language model
+            model, loading_info = auto_class.from_pretrained(
+                folder,
+                config=without_language_model(load_config(folder, revision)),
+                dtype=dtype,
+                use_safetensors=True,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **source,
+            )
     except Exception as error:  # transformers raises many kinds
         raise InputError(
             f"the vision tower of model {folder} does not load ({first_line(error)}). Each worker "
             "needs the model's files, from the hub or under that path."
         ) from None
-    finally:
-        transformers.logging.set_verbosity(verbosity)
     own = model.state_dict()
     faulty = {
         *loading_info["missing_keys"],

@@ -21,9 +21,11 @@ class Processor:
     def __init__(self, folder: str, options: dict[str, Any], revision: str = "main") -> None:
         import transformers
 
+        from rollmesh.transformers_model.configs import load_config
+
         source: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
         try:
-            config = transformers.AutoConfig.from_pretrained(folder, **source)
+            config = load_config(folder, revision)
             processors: Any = transformers.PROCESSOR_MAPPING
             name = processors[type(config)].__name__
             base = getattr(transformers, _PLAINER_PROCESSORS.get(name, name))

@@ -17,8 +17,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from rollmesh._engine import core
 from rollmesh.errors import InputError, first_line
+from rollmesh.transformers_model.configs import quietly
 from rollmesh.transformers_model.description import ModelDescription
-from rollmesh.transformers_model.module import build_module, quietly
+from rollmesh.transformers_model.module import build_module
 
 _SCORE = "score.weight"
 _OLD_BUFFERS = (r"rotary_emb\.inv_freq$", r"position_ids$")

@@ -1,11 +1,24 @@
-"""The rules for every config from which transformers builds a model."""
+"""The rules for the config and the logging whenever transformers builds a model."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import transformers
 
 # A config.json can name kernels on the hub with these keys, and transformers would run their code.
 _KERNEL_KEYS = ("attn_implementation", "experts_implementation")
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Hides transformers' advice to those who call a model, which our users cannot follow."""
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)
 
 
 def load_config(name: str, revision: str = "main", *, trust_remote_code: bool = False) -> Any:

@@ -12,14 +12,14 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 from rollmesh.errors import InputError, first_line
-from rollmesh.transformers_model.configs import needs_eager_attention
+from rollmesh.transformers_model.configs import needs_eager_attention, quietly
 from rollmesh.transformers_model.description import (
     OWN_CLASSIFIER,
     ModelDescription,
     ModelSource,
     TensorInfo,
 )
-from rollmesh.transformers_model.module import Body, build_config, build_module, quietly
+from rollmesh.transformers_model.module import Body, build_config, build_module
 from rollmesh.transformers_model.probes import Probes
 from rollmesh.transformers_model.surrogate import add_random_weights
 from rollmesh.transformers_model.trace import Trace, is_plain_linear, trace_forward

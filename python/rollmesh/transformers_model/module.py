@@ -13,7 +13,7 @@ import torch
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from rollmesh.transformers_model.configs import forget_kernels
+from rollmesh.transformers_model.configs import forget_kernels, quietly
 from rollmesh.transformers_model.description import ModelSource
 
 # These keys are overridden in every config that has them.
@@ -24,17 +24,6 @@ _SETTINGS = {
     # RWKV would divide its weights in place, to keep float16 from overflowing.
     "rescale_every": 0,
 }
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Hides transformers' advice to those who call a model, which our users cannot follow."""
-    level = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(level)
 
 
 def build_config(source: ModelSource, **settings: Any) -> Any:
