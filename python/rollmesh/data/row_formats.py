@@ -15,7 +15,6 @@ from rollmesh.data.chat.messages import (
     Messages,
     is_message,
     list_images,
-    parse_json,
     read_messages,
     read_tools,
     without_nulls,
@@ -29,6 +28,7 @@ from rollmesh.data.image_columns import (
     refuse_slots,
 )
 from rollmesh.data.images.reader import Image
+from rollmesh.data.sources.json_rows import parse_if_json
 from rollmesh.errors import InputError
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "instruction")
@@ -260,7 +260,7 @@ class RowReader:
 
     def _read_history(self) -> Messages:
         """Reads Alpaca's `history` column, whose earlier turns are [question, answer] pairs."""
-        history = parse_json(self._extra("history"))
+        history = parse_if_json(self._extra("history"))
         if not isinstance(history, list):
             return []
         if all(isinstance(pair, list) and len(pair) == 2 for pair in history):
@@ -276,7 +276,7 @@ class RowReader:
         )
 
     def _has_schemas(self) -> bool:
-        tools = parse_json(self._extra("tools"))
+        tools = parse_if_json(self._extra("tools"))
         return isinstance(tools, list) and any(isinstance(tool, dict) for tool in tools)
 
     def _read_tools(self) -> list[Any] | None:
@@ -301,7 +301,7 @@ class RowReader:
     def _read_json(self, name: str) -> Any:
         """Reads a column that may be JSON text. Nulls inside such text are real, and are kept."""
         value = self._extra(name)
-        return parse_json(without_nulls(value) if self._fills_nulls else value)
+        return parse_if_json(without_nulls(value) if self._fills_nulls else value)
 
 
 def list_text_columns(settings: DataConfig) -> list[str]:
@@ -334,7 +334,7 @@ def read_text(value: Any, column: str, *, fills_nulls: bool = False) -> TextOrMe
     if isinstance(value, str):
         if not LISTED_MESSAGES.match(value):
             return value
-        parsed = parse_json(value)
+        parsed = parse_if_json(value)
         if isinstance(parsed, list) and all(map(is_message, parsed)):
             value, fills_nulls = parsed, False
         elif re.match(r"""\s*\[\s*\{\s*'(role|content|from)'""", value):

@@ -21,9 +21,11 @@ SMALL_FILES = (
     "tokenizer.model", "tiktoken.model", "spiece.model", "spm.model", "sentencepiece.model",
     "sentencepiece.bpe.model", "bpe.codes", "dict.txt",
 )  # fmt: skip
+PROCESSOR_CONFIG = "processor_config.json"
+IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"
 # The further files of a multimodal model, from which transformers builds its processor.
 PROCESSOR_FILES = (
-    "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json",
+    PROCESSOR_CONFIG, IMAGE_PROCESSOR_CONFIG, "video_preprocessor_config.json",
     "chat_template.json",
 )  # fmt: skip
 _WEIGHTS = "model.safetensors"

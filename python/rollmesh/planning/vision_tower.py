@@ -50,8 +50,7 @@ def size_tower(
     pretrained: Pretrained, largest: ImageLayout, held_tokens: float, *, bfloat16: bool
 ) -> TowerMemory:
     """`held_tokens` is the number of image tokens whose features one worker holds at a time."""
-    config, spec = without_language_model(pretrained.config), pretrained.model.images
-    assert spec
+    config = without_language_model(pretrained.config)
     with torch.device("meta"):
         shell = transformers.AutoModelForImageTextToText.from_config(
             config, trust_remote_code=False
@@ -59,20 +58,27 @@ def size_tower(
     weights = shell.num_parameters()
     tower = config.vision_config
     per_patch = _HIDDEN_COPIES * tower.hidden_size + _INTERMEDIATE_COPIES * tower.intermediate_size
-    per_token = (1 + spec.extra_layers) * config.text_config.hidden_size
-    value_bytes = 2 if bfloat16 else 4
     return TowerMemory(
-        (weights + largest.patches * per_patch) * value_bytes,
-        int(held_tokens * per_token * value_bytes),
+        (weights + largest.patches * per_patch) * _value_bytes(bfloat16),
+        int(held_tokens * _feature_bytes(pretrained, bfloat16)),
     )
 
 
 def size_kept_features(pretrained: Pretrained, tokens: int, *, bfloat16: bool) -> int:
     """Returns how many of a data set's `tokens` image tokens have their features kept."""
+    return min(tokens, _KEPT_BYTES // _feature_bytes(pretrained, bfloat16))
+
+
+def _feature_bytes(pretrained: Pretrained, bfloat16: bool) -> int:
+    """Returns the size of one image token's features."""
     spec = pretrained.model.images
     assert spec
-    per_token = (1 + spec.extra_layers) * pretrained.text_config.hidden_size
-    return int(min(tokens, _KEPT_BYTES // (per_token * (2 if bfloat16 else 4))))
+    hidden: int = pretrained.text_config.hidden_size
+    return (1 + spec.extra_layers) * hidden * _value_bytes(bfloat16)
+
+
+def _value_bytes(bfloat16: bool) -> int:
+    return 2 if bfloat16 else 4
 
 
 class VisionTower:

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from rollmesh.data.chat.messages import LISTED_MESSAGES, is_message, is_parts, parse_json
+from rollmesh.data.chat.messages import LISTED_MESSAGES, is_message, is_parts
 from rollmesh.data.images.reader import PART_TYPES, Image, find_content
+from rollmesh.data.sources.json_rows import parse_if_json
 
 
 def read_image_parts(stored: Any, read: Callable[[dict[str, Any]], Image]) -> Any:
@@ -15,7 +16,7 @@ def read_image_parts(stored: Any, read: Callable[[dict[str, Any]], Image]) -> An
     """
     if isinstance(stored, str):
         has_parts = LISTED_MESSAGES.match(stored) and "image" in stored
-        parsed = parse_json(stored) if has_parts else None
+        parsed = parse_if_json(stored) if has_parts else None
         if not isinstance(parsed, list) or not all(map(is_message, parsed)):
             return stored
         messages = read_image_parts(parsed, read)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from rollmesh.data.columns import JsonObject
 from rollmesh.data.images.reader import PART_TYPES, find_content
-from rollmesh.data.sources import json_rows
+from rollmesh.data.sources.json_rows import parse_if_json
 from rollmesh.errors import InputError
 
 Message = dict[str, Any]
@@ -116,8 +116,8 @@ def read_messages(stored: list[Any], *, fills_nulls: bool = False) -> Messages:
 
 def read_tools(stored: Any) -> list[Any] | None:
     """Normalises a list of tool schemas. The list, or each schema, may be given as JSON text."""
-    tools = parse_json(stored) or []
-    tools = [parse_json(tool) for tool in (tools if isinstance(tools, list) else [tools])]
+    tools = parse_if_json(stored) or []
+    tools = [parse_if_json(tool) for tool in (tools if isinstance(tools, list) else [tools])]
     if not all(isinstance(tool, dict) and name_tool(tool) for tool in tools):
         raise InputError(
             "`tools` is no list of JSON schemas that each have a name. Write "
@@ -129,18 +129,6 @@ def read_tools(stored: Any) -> list[Any] | None:
 def name_tool(tool: dict[str, Any]) -> str:
     function = tool.get("function") or tool
     return str(function.get("name") or "") if isinstance(function, dict) else ""
-
-
-def parse_json(value: Any) -> Any:
-    """Parses `value` if it is a string of valid JSON, and otherwise returns it unchanged."""
-    if isinstance(value, str):
-        try:
-            return json_rows.parse_json(value)
-        except json.JSONDecodeError:
-            return value
-        except InputError as error:
-            raise InputError(f"has JSON text that {error}") from None
-    return value
 
 
 def without_nulls(value: Any, keep: tuple[str, ...] = ()) -> Any:
@@ -167,9 +155,9 @@ def _read_message(stored: Any) -> Message:
     role = speaker.casefold() if speaker.casefold() in ROLES else speaker
     role = _ROLE_ALIASES.get(speaker.casefold(), role)
     content = _pop_field(rest, "content", "value")
-    calls = parse_json(_pop_field(rest, "tool_calls", "function_call"))
+    calls = parse_if_json(_pop_field(rest, "tool_calls", "function_call"))
     if speaker in _CALLING_ROLES:
-        role, content, calls = "assistant", "", parse_json(content) or [None]
+        role, content, calls = "assistant", "", parse_if_json(content) or [None]
     content = _pop_field(rest, "refusal") or content
     reasoning = _pop_field(rest, *_REASONING_KEYS)
     if content is None and not calls and not reasoning:
@@ -225,7 +213,7 @@ def _read_content(content: Any, role: str) -> tuple[str, str, list[Any]]:
 
 
 def _read_call(stored: Any) -> dict[str, Any]:
-    call = parse_json(stored)
+    call = parse_if_json(stored)
     if not isinstance(call, dict) or not name_tool(call):
         raise InputError(
             "has a tool call with no name. Write "
@@ -234,7 +222,7 @@ def _read_call(stored: Any) -> dict[str, Any]:
     function = call.get("function") or call
     given = function.get("arguments") or function.get("parameters") or function.get("args") or {}
     # Arguments that are invalid JSON stay a string. Such a call can be context, but not a target.
-    arguments = parsed if isinstance(parsed := parse_json(given), dict) else given
+    arguments = parsed if isinstance(parsed := parse_if_json(given), dict) else given
     return {
         **({"id": call["id"]} if call.get("id") else {}),
         "type": "function",

@@ -1,6 +1,7 @@
 """Checks the images of a row or a chat, and replaces each with a small `Image`."""
 
 import base64
+import contextlib
 import dataclasses
 import hashlib
 import os
@@ -15,7 +16,7 @@ from typing import Any, Self
 import PIL.Image
 
 from rollmesh.config.images import ImagesConfig
-from rollmesh.data.sources.json_rows import parse_json
+from rollmesh.data.sources.json_rows import parse_if_json
 from rollmesh.errors import InputError
 from rollmesh.system import image_files
 
@@ -84,7 +85,9 @@ class ImageReader:
     def read_column(self, value: Any) -> Image | list[Image] | None:
         """Reads a column that holds an image, a list of images, or nothing."""
         if isinstance(value, str) and value.lstrip().startswith("["):
-            value = _parse_list(value)
+            # A CSV file, for one, holds a list as JSON text. Any other text is a path.
+            with contextlib.suppress(InputError):
+                value = parse_if_json(value)
         if isinstance(value, list):
             return [self.read(each) for each in value]
         return None if value in (None, "") else self.read(value)
@@ -215,11 +218,3 @@ class DatasetImageReader(ImageReader):
         if hashlib.sha256(content).hexdigest() != digest:
             raise InputError(f"image {path} has changed since the run read it. Restore it.")
         return content
-
-
-def _parse_list(text: str) -> Any:
-    """Parses a list that a CSV file, for one, holds as JSON text. Other text stays as it is."""
-    try:
-        return parse_json(text)
-    except (ValueError, InputError):
-        return text

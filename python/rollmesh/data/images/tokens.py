@@ -17,10 +17,9 @@ from rollmesh.data.images.reader import Image
 from rollmesh.distributed.image_encoder import TowerSource, pack_image
 from rollmesh.distributed.image_processor import Processor
 from rollmesh.errors import InputError, first_line
-from rollmesh.models.model_files import ModelFiles
+from rollmesh.models.model_files import IMAGE_PROCESSOR_CONFIG, PROCESSOR_CONFIG, ModelFiles
 from rollmesh.models.pretrained import Pretrained
 
-_PROCESSOR_CONFIG, _IMAGE_PROCESSOR_CONFIG = "processor_config.json", "preprocessor_config.json"
 # These settings spare the processor most of its work, and do not change the tokens.
 _LAYOUT_ONLY = {
     "do_normalize": False,
@@ -62,17 +61,17 @@ def find_refusal(pretrained: Pretrained) -> str | None:
             f"{model} is computed as a text model, and would not see it. Remove the image, or use "
             "a vision model that Rollmesh computes natively."
         )
-    if not any(map(pretrained.files.has, (_PROCESSOR_CONFIG, _IMAGE_PROCESSOR_CONFIG))):
+    if not any(map(pretrained.files.has, (PROCESSOR_CONFIG, IMAGE_PROCESSOR_CONFIG))):
         return f"{model} has no image processor. Save one beside it with `save_pretrained`."
     return None
 
 
 def write_processor_options(folder: Path, options: dict[str, Any]) -> None:
     """Adds the recipe's `images.processor` to the processor's files in a saved model."""
-    for name in (_PROCESSOR_CONFIG, _IMAGE_PROCESSOR_CONFIG) if options else ():
+    for name in (PROCESSOR_CONFIG, IMAGE_PROCESSOR_CONFIG) if options else ():
         if (path := folder / name).is_file():
             stored = json.loads(path.read_bytes())
-            own = stored.get("image_processor", {}) if name == _PROCESSOR_CONFIG else stored
+            own = stored.get("image_processor", {}) if name == PROCESSOR_CONFIG else stored
             own.update(options)
             path.write_text(json.dumps(stored, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
@@ -83,8 +82,8 @@ def find_processor_options(pretrained: Pretrained, adapter: ModelFiles) -> dict[
     An adapter that has no image processor uses the base model's.
     """
     with adapter.prefixing_errors():
-        nested = (adapter.read_json(_PROCESSOR_CONFIG) or {}).get("image_processor")
-        stored = nested or adapter.read_json(_IMAGE_PROCESSOR_CONFIG)
+        nested = (adapter.read_json(PROCESSOR_CONFIG) or {}).get("image_processor")
+        stored = nested or adapter.read_json(IMAGE_PROCESSOR_CONFIG)
         return Processor(pretrained.files.folder(), {}).find_changes(stored) if stored else {}
 
 

@@ -46,6 +46,18 @@ def parse_json(content: str) -> Any:
     return value
 
 
+def parse_if_json(value: Any) -> Any:
+    """Parses `value` if it is a string of valid JSON, and otherwise returns it unchanged."""
+    if isinstance(value, str):
+        try:
+            return parse_json(value)
+        except json.JSONDecodeError:
+            return value
+        except InputError as error:
+            raise InputError(f"has JSON text that {error}") from None
+    return value
+
+
 def _past_limit(error: Exception) -> Exception:
     if isinstance(error, json.JSONDecodeError):
         return error
