@@ -6,16 +6,13 @@ import datetime
 import functools
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from rollmesh._engine import core
 from rollmesh.config.placement import PlacementConfig, list_layout_keys
 from rollmesh.config.recipe import ModelImpl, Settings
-from rollmesh.data.images.reader import Image
-from rollmesh.data.images.tokens import ImageLayout
 from rollmesh.data.prompts import room_for_prompts
-from rollmesh.data.rows import RowDataset
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 from rollmesh.models.model_files import ModelFiles
@@ -23,7 +20,7 @@ from rollmesh.models.pretrained import Pretrained
 from rollmesh.models.transformers_pretrained import ASKED_FOR, open_pretrained
 from rollmesh.planning.calibration import describe_workers
 from rollmesh.planning.clusters import ClusterSpec
-from rollmesh.planning.vision_tower import VisionTower, size_kept_features, size_tower
+from rollmesh.planning.vision_tower import VisionTower
 from rollmesh.system.progress import Progress
 
 
@@ -121,8 +118,6 @@ class Job:
         self._model_files = {settings.model: self.pretrained.files}
         self._relayed_workers: set[int] = set()  # those that `load` has named
         self.workers = place.size
-        self.tower_bytes = 0  # what the plan leaves free on each worker for a vision tower
-        self.tower: VisionTower | None = None
         self._place = place
         if isinstance(place, ClusterSpec):
             self.device, is_faster = "cuda", place.has_own_kernels
@@ -143,6 +138,7 @@ class Job:
         self.is_exact &= self.pretrained.model_impl == "native"
         dtype = earlier.dtype or settings.dtype
         self.bfloat16 = is_faster if dtype == "auto" else dtype == "bfloat16"
+        self.tower = VisionTower(self.pretrained, self.device, self.dtype)
 
     @property
     def pool(self) -> core.WorkerPool:
@@ -185,43 +181,9 @@ class Job:
     def room_for_prompts(self, limit: int | None) -> int:
         return room_for_prompts(self.settings, self.pretrained.model.max_positions, limit)
 
-    def reserve_tower(self, largest: ImageLayout, held_tokens: float) -> None:
-        """Has `make_plan` leave room for the vision tower. See `size_tower`."""
-        memory = size_tower(self.pretrained, largest, held_tokens, bfloat16=self.bfloat16)
-        self.tower_bytes = memory.on_device(self.device)
-
-    def reserve_tower_for(self, splits: Iterable[RowDataset[Any]], batch_rows: int) -> None:
-        """Calls `reserve_tower` if the data has images, for batches of `batch_rows`."""
-        sets = [data for data in splits if data.largest_image]
-        if not sets:
-            return
-        layouts = [data.largest_image for data in sets if data.largest_image]
-        in_batch = batch_rows * max(data.image_tokens / len(data.rows) for data in sets)
-        total = sum(data.image_tokens for data in sets)
-        kept = size_kept_features(self.pretrained, total, bfloat16=self.bfloat16)
-        # One batch's features are computed while the previous batch's are still in use.
-        self.reserve_tower(
-            max(layouts, key=lambda each: each.patches), min(total, kept + 2 * in_batch)
-        )
-
     def load_tower(self) -> None:
-        """Loads the vision tower, if room was reserved for it, on the workers of the first call
-        that reads a batch."""
-        if self.tower_bytes and not self.tower:
-            calls = self.plan.calls
-            first = next(calls[name] for name in ("generate", "train", "score") if name in calls)
-            self.tower = VisionTower(self.pool, first.mesh.ranks, self.tokenizer.images, self.dtype)
-
-    def encode_images(self, groups: list[core.Group], images: Iterable[Image]) -> list[core.Group]:
-        """Returns the groups with the features of their `images`."""
-        return self.tower.encode(groups, images) if self.tower else groups
-
-    def make_batch(
-        self, step: int, groups: list[core.Group], images: Iterable[Image]
-    ) -> core.Batch:
-        return (
-            self.tower.make_batch(step, groups, images) if self.tower else core.Batch(step, groups)
-        )
+        """Loads the vision tower where the plan puts it, if memory was reserved for it."""
+        self.tower.load(self.pool, self.plan, self.tokenizer)
 
     def make_plan(
         self,
@@ -252,12 +214,13 @@ class Job:
             **step._asdict(),
         )
         cap = (self.settings.memory_gib or math.inf) * 2**30
+        reserved = self.tower.reserved_bytes
         if isinstance(self._place, ClusterSpec):
             nodes = self._place.describe(
-                cap, bfloat16=self.bfloat16, is_exact=self.is_exact, reserved=self.tower_bytes
+                cap, bfloat16=self.bfloat16, is_exact=self.is_exact, reserved=reserved
             )
         else:
-            cap = max(1, min(cap, self._devices.free_bytes) - self.tower_bytes)
+            cap = max(1, min(cap, self._devices.free_bytes) - reserved)
             nodes = describe_workers(
                 self._place, self._devices, cap, bfloat16=self.bfloat16, is_exact=self.is_exact
             )
@@ -301,10 +264,8 @@ class Job:
             f"{self.plan.peak_bytes / 2**30:.3g} GiB of tensors"
             + (f" on each of {count} workers" if count > 1 else "")
         )
-        if self.tower_bytes:
-            self.progress.say(
-                f"the frozen vision tower takes up to {self.tower_bytes / 2**30:.2g} GiB more"
-            )
+        if gib := self.tower.reserved_bytes / 2**30:
+            self.progress.say(f"the frozen vision tower takes up to {gib:.2g} GiB more")
         for name, call in self.plan.calls.items() if count > 1 else ():
             shape = call.mesh.shape
             self.progress.say(

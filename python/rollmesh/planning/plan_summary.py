@@ -38,7 +38,7 @@ def describe_plan(job: Job) -> dict[str, Any]:
         "lower_bound_seconds": forecast.lower_bound_seconds,
         "peak_memory_gib": job.plan.peak_bytes / _GIB,
         "pinned_memory_gib": 0 if job.device == "cpu" else forecast.pinned_bytes / _GIB,
-        **({"vision_tower_gib": job.tower_bytes / _GIB} if job.tower_bytes else {}),
+        **({"vision_tower_gib": tower / _GIB} if (tower := job.tower.reserved_bytes) else {}),
         "search_seconds": job.search_seconds,
         "calls": {
             call.name: {

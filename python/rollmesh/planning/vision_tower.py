@@ -1,6 +1,6 @@
 """Runs a job's frozen vision tower on its workers, and says how much memory that takes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +8,8 @@ import transformers
 
 from rollmesh._engine import core
 from rollmesh.data.images.reader import Image
-from rollmesh.data.images.tokens import ImageLayout, ImageTokens
+from rollmesh.data.images.tokens import ImageLayout
+from rollmesh.data.rows import RowDataset
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.distributed.image_encoder import without_language_model
 from rollmesh.errors import InputError
@@ -64,11 +65,6 @@ def size_tower(
     )
 
 
-def size_kept_features(pretrained: Pretrained, tokens: int, *, bfloat16: bool) -> int:
-    """Returns how many of a data set's `tokens` image tokens have their features kept."""
-    return min(tokens, _KEPT_BYTES // _feature_bytes(pretrained, bfloat16))
-
-
 def _feature_bytes(pretrained: Pretrained, bfloat16: bool) -> int:
     """Returns the size of one image token's features."""
     spec = pretrained.model.images
@@ -82,27 +78,63 @@ def _value_bytes(bfloat16: bool) -> int:
 
 
 class VisionTower:
-    """Gives the images of groups their features. The workers `ranks` share the work."""
+    """A job's vision tower, which gives the images of groups their features.
 
-    def __init__(
-        self, pool: core.WorkerPool, ranks: Sequence[int], tokens: ImageTokens, dtype: str
-    ) -> None:
-        self._tokens = tokens
-        self._encoder = core.ImageEncoder(pool, ranks, tokens.describe_tower(dtype), _KEPT_BYTES)
+    Reserve its memory before the job is planned, and load it afterwards. A tower without reserved
+    memory is never loaded, and passes groups through unchanged.
+    """
+
+    def __init__(self, pretrained: Pretrained, device: str, dtype: str) -> None:
+        self._pretrained, self._device, self._dtype = pretrained, device, dtype
+        self._bfloat16 = dtype == "bfloat16"
+        self.reserved_bytes = 0  # what the plan leaves free on each worker
+        self._encoder: core.ImageEncoder | None = None
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._encoder is not None
 
     @property
     def runs(self) -> int:
         """The number of images that have gone through the tower."""
-        return self._encoder.runs
+        return self._encoder.runs if self._encoder else 0
+
+    def reserve(self, largest: ImageLayout, held_tokens: float) -> None:
+        """Sets `reserved_bytes`. See `size_tower`."""
+        memory = size_tower(self._pretrained, largest, held_tokens, bfloat16=self._bfloat16)
+        self.reserved_bytes = memory.on_device(self._device)
+
+    def reserve_for(self, splits: Iterable[RowDataset[Any]], batch_rows: int) -> None:
+        """Calls `reserve` if the data has images, for batches of `batch_rows`."""
+        sets = [data for data in splits if data.largest_image]
+        if not sets:
+            return
+        layouts = [data.largest_image for data in sets if data.largest_image]
+        in_batch = batch_rows * max(data.image_tokens / len(data.rows) for data in sets)
+        total = sum(data.image_tokens for data in sets)
+        kept = _KEPT_BYTES // _feature_bytes(self._pretrained, self._bfloat16)
+        # One batch's features are computed while the previous batch's are still in use.
+        self.reserve(max(layouts, key=lambda each: each.patches), min(total, kept + 2 * in_batch))
+
+    def load(self, pool: core.WorkerPool, plan: core.Plan, tokenizer: Tokenizer) -> None:
+        """Loads the tower on the workers of the first call that reads a batch."""
+        if self.reserved_bytes and not self._encoder:
+            calls = plan.calls
+            first = next(calls[name] for name in ("generate", "train", "score") if name in calls)
+            self._tokens = tokenizer.images
+            description = self._tokens.describe_tower(self._dtype)
+            self._encoder = core.ImageEncoder(pool, first.mesh.ranks, description, _KEPT_BYTES)
 
     def encode(self, groups: list[core.Group], images: Iterable[Image]) -> list[core.Group]:
-        """Returns copies of the groups that have their features. `images` must hold the groups'."""
-        return self._encoder.encode(groups, self._pack(groups, images))
+        """Returns the groups with their features. `images` must hold the groups' images."""
+        return self._encoder.encode(groups, self._pack(groups, images)) if self._encoder else groups
 
     def make_batch(
         self, step: int, groups: list[core.Group], images: Iterable[Image]
     ) -> core.Batch:
         """Returns a batch whose images the engine encodes when the batch's turn comes."""
+        if not self._encoder:
+            return core.Batch(step, groups)
         return self._encoder.make_batch(step, groups, self._pack(groups, images))
 
     def _pack(self, groups: list[core.Group], images: Iterable[Image]) -> dict[Any, str]:

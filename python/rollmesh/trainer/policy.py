@@ -240,7 +240,7 @@ class Policy:
         step = StepShape(_PLANNED_ROWS, _PLANNED_SAMPLES, algorithm, has_pairs=has_reference)
         prompt, answer = self._max_prompt_tokens, settings.sampling.max_new_tokens
         if image := limit_images(job.tokenizer, job.progress.warn):
-            job.reserve_tower(image, _PLANNED_ROWS * prompt)
+            job.tower.reserve(image, _PLANNED_ROWS * prompt)
         job.make_plan(calls, step, prompt, prompt / 2, answer, max(1, answer / 2))
         job.announce()
         self._frozen = None
@@ -278,7 +278,7 @@ class Policy:
         if not all_images:
             return groups
         self._job.load_tower()
-        return self._job.encode_images(groups, all_images)
+        return self._job.tower.encode(groups, all_images)
 
     def _encode_prompt(self, given: str | Messages) -> list[int]:
         tokenizer = self._job.tokenizer

@@ -188,13 +188,13 @@ def test_a_run_on_image_files(project, workers, monkeypatch):
     question = [{"role": "user", "content": "what is it"}]
     project.set_rows([{"prompt": question, "image": f"{index}.png"} for index in range(4)])
     project.set_reward(REWARD)
-    towers, load_tower = [], vision_tower.VisionTower.__init__
+    towers, load_tower = [], vision_tower.VisionTower.load
 
     def load_and_keep(tower, *arguments):
         load_tower(tower, *arguments)
         towers.append(tower)
 
-    monkeypatch.setattr(vision_tower.VisionTower, "__init__", load_and_keep)
+    monkeypatch.setattr(vision_tower.VisionTower, "load", load_and_keep)
     monkeypatch.setattr(vision_tower, "_KEPT_BYTES", 0)
     placement = [f"placement.{call}={ONE_WORKER}" for call in ("generate", "train", "reference")]
     settings = ["loss.kl=0.1", "images.processor={do_image_splitting: false}", *placement]

@@ -68,7 +68,7 @@ class OfflineAlgorithm(Algorithm[Example]):
         first = next(iter(self._data.values()))
         # The 1 is added because the planner leaves out an answer's last token.
         sizes = SequenceLengths(longest - answer, first.mean_prompt, answer + 1, first.mean_answer)
-        job.reserve_tower_for(self._data.values(), recipe.batch.rows)
+        job.tower.reserve_for(self._data.values(), recipe.batch.rows)
         plan_offline(job, recipe, sizes, trains=trains)
 
     @property
@@ -136,7 +136,7 @@ class OfflineAlgorithm(Algorithm[Example]):
         def next_batch() -> core.Batch | None:
             number, rows = next(batches, (0, []))
             groups = self._list_groups("train", rows)
-            return self.job.make_batch(number, groups, _list_images(rows)) if rows else None
+            return self.job.tower.make_batch(number, groups, _list_images(rows)) if rows else None
 
         callbacks = core.RunCallbacks(next_batch, hooks)
         core.run_offline(
@@ -152,7 +152,7 @@ class OfflineAlgorithm(Algorithm[Example]):
         sums: list[core.LossStats] = []
         with self.job.progress.bar("evaluating", len(data.rows)) as advance:
             for rows in data.batches(self._count_scored_rows("score")):
-                groups = self.job.encode_images(self._list_groups("eval", rows), _list_images(rows))
+                groups = self.job.tower.encode(self._list_groups("eval", rows), _list_images(rows))
                 sums += core.measure_losses(self._replica, self._loss_config, groups, hooks.poll)
                 advance(len(rows))
         self._replica.release()
@@ -168,7 +168,7 @@ class OfflineAlgorithm(Algorithm[Example]):
         """Returns how many rows a call scores at a time."""
         rows = _ROWS_PER_REPLICA * self.job.plan.calls[call].mesh.shape.dp
         # The plan has room for the image features of a step's rows.
-        return min(rows, self.recipe.batch.rows) if self.job.tower else rows
+        return min(rows, self.recipe.batch.rows) if self.job.tower.is_loaded else rows
 
     def _list_used(self, key: str, batches: Batches[Example]) -> list[Example]:
         rows = self._data[key].rows
@@ -191,7 +191,7 @@ class OfflineAlgorithm(Algorithm[Example]):
         with job.progress.bar("scoring", len(keys)) as advance:
             for chunk in (keys[first : first + size] for first in range(0, len(keys), size)):
                 pairs = [rows[key] for key in chunk]
-                groups = job.encode_images([row.groups[0] for row in pairs], _list_images(pairs))
+                groups = job.tower.encode([row.groups[0] for row in pairs], _list_images(pairs))
                 scores = core.score(replica, core.Distribution(), groups, check)
                 yield {
                     key: [math.fsum(answer) for answer in pair]

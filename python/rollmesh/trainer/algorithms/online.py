@@ -82,7 +82,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
             )
         sizes = size_samples(recipe, longest, next(iter(self._data.values())).mean_prompt)
         calls = [model.call for model in self._rewards.models.values()]
-        self.job.reserve_tower_for(self._data.values(), recipe.batch.rows)
+        self.job.tower.reserve_for(self._data.values(), recipe.batch.rows)
         plan_online(self.job, recipe, sizes, calls, trains=trains)
         self._warn(trains)
 
@@ -321,7 +321,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
                     )
                 groups.append(core.Group(data.make_prompt(row, ids), []))
             images = (image for row in rows for image in row.images)
-            return self.job.make_batch(number, groups, images) if groups else None
+            return self.job.tower.make_batch(number, groups, images) if groups else None
 
         def request_rewards(group: core.Group) -> None:
             batch = group.step
