@@ -10,6 +10,7 @@ from rollmesh.system.version import __version__
 if TYPE_CHECKING:
     from rollmesh.config.data import ColumnsConfig, DataConfig
     from rollmesh.config.functions import EnvironmentConfig, RewardConfig, ToolConfig
+    from rollmesh.config.images import ImagesConfig
     from rollmesh.config.placement import ClusterConfig, PlacementConfig
     from rollmesh.config.recipe import CheckpointConfig, PlanConfig
     from rollmesh.config.training import (
@@ -30,18 +31,19 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AdvantageConfig", "BatchConfig", "Callback", "CheckpointConfig", "ClusterConfig",
-    "ColumnsConfig", "CriticConfig", "DataConfig", "EnvironmentConfig", "EvalConfig", "InputError",
-    "LoraConfig", "LossConfig", "OptimizerConfig", "Pipeline", "PlacementConfig", "PlanConfig",
-    "Policy", "Request", "RewardConfig", "RunState", "Sample", "SamplingConfig", "Stage",
-    "ToolConfig", "Trainer", "WorkerError", "__version__", "evaluate", "train",
+    "ColumnsConfig", "CriticConfig", "DataConfig", "EnvironmentConfig", "EvalConfig",
+    "ImagesConfig", "InputError", "LoraConfig", "LossConfig", "OptimizerConfig", "Pipeline",
+    "PlacementConfig", "PlanConfig", "Policy", "Request", "RewardConfig", "RunState", "Sample",
+    "SamplingConfig", "Stage", "ToolConfig", "Trainer", "WorkerError", "__version__", "evaluate",
+    "train",
 ]  # fmt: skip
 
 # These modules are imported on first use, since every process that runs a reward imports this
 # package. The last two load torch, which takes seconds.
 _LAZY_MODULES = (
-    "config.data", "config.functions", "config.placement", "config.training", "config.recipe",
-    "trainer.callbacks", "trainer.trainer", "trainer.entry_points", "trainer.sample",
-    "trainer.policy",
+    "config.data", "config.functions", "config.images", "config.placement", "config.training",
+    "config.recipe", "trainer.callbacks", "trainer.trainer", "trainer.entry_points",
+    "trainer.sample", "trainer.policy",
 )  # fmt: skip
 
 
