@@ -43,16 +43,12 @@ _NO_OUTPUT_ADAPTERS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron
 
 def describe(source: ModelSource) -> ModelDescription:
     """Raises InputError if transformers cannot run the model, or the engine cannot train it."""
-    return _describe_cached(source.model_dump_json(), _stamp_code(source))
+    # Custom code in a folder may be edited, so its description is not cached.
+    may_change = source.code and not source.code.commit
+    return (_describe_json if may_change else _describe_cached)(source.model_dump_json())
 
 
-def _stamp_code(source: ModelSource) -> object:
-    """Custom code in a folder may be edited, so its description is never used again."""
-    return object() if source.code and not source.code.commit else None
-
-
-@functools.lru_cache(maxsize=8)
-def _describe_cached(source: str, _: object) -> ModelDescription:
+def _describe_json(source: str) -> ModelDescription:
     try:
         with quietly(), torch.no_grad(), torch.random.fork_rng(devices=[]):
             return _describe(ModelSource.model_validate_json(source))
@@ -63,6 +59,9 @@ def _describe_cached(source: str, _: object) -> ModelDescription:
             f"transformers cannot run it as a causal language model ({first_line(error)}). Check "
             "config.json, or use another model."
         ) from error
+
+
+_describe_cached = functools.lru_cache(maxsize=8)(_describe_json)
 
 
 def _describe(source: ModelSource) -> ModelDescription:

@@ -84,8 +84,8 @@ class OwnCacheInfo(BaseModel):
     needs_positions: bool = False  # whether `forward` is given `position_ids`
     continues_prompts: bool = False  # whether a call with a cache may take several tokens
     entries: dict[str, CacheEntry] = {}  # by their paths in the object
-    token_width: int = 0  # the values that it keeps for each token
-    sequence_width: int = 0  # and for each sequence
+    token_width: int = 0  # the values that the cache keeps for each token
+    sequence_width: int = 0  # the values that the cache keeps for a sequence of any length
 
 
 class ModelDescription(BaseModel):

@@ -36,8 +36,8 @@ class UnsupportedAttentionError(Exception):
 
 
 @dataclasses.dataclass
-class Pass:
-    """One forward pass. Recomputation returns to it during the backward pass."""
+class ForwardContext:
+    """The state of one forward pass. Recomputation returns to it during the backward pass."""
 
     slots: torch.Tensor
     metadata: core.AttentionMetadata
@@ -50,16 +50,18 @@ class PagedAttention:
     def __init__(
         self, body: Body, kernels: core.Kernels, calls: list[AttentionCall], dtype: torch.dtype
     ) -> None:
-        self.current: Pass | None = None
+        self.current: ForwardContext | None = None
         self._body = body
         self._kernels = kernels
         self._calls = calls
         self._dtype = dtype
 
     def run(self, batch: Batch, cache: KvCache = (), grads: KvCache = ()) -> torch.Tensor:
-        """Returns the head's input for each token. `current` then holds the pass."""
+        """Returns the head's input for each token. `current` then holds the pass's context."""
         segments = [core.Segment(each.first_row, each.size, each.keys) for each in batch.segments]
-        self.current = Pass(batch.slots, self._kernels.plan_attention(segments), cache, grads)
+        self.current = ForwardContext(
+            batch.slots, self._kernels.plan_attention(segments), cache, grads
+        )
         return _run_packed(self._body, batch.ids, batch.positions)
 
     def attend(
@@ -186,7 +188,7 @@ class _Operands(NamedTuple):
     kernels: core.Kernels
     transform: core.HeadTransform
     options: core.AttentionOptions
-    of_pass: Pass
+    context: ForwardContext
     shared_grads: Sequence[torch.Tensor]
 
 
@@ -201,24 +203,24 @@ class _Attention(torch.autograd.Function):
         values: torch.Tensor,
         operands: _Operands,
     ) -> torch.Tensor:
-        kernels, transform, options, of_pass, _ = operands
+        kernels, transform, options, context, _ = operands
         cache = core.KeyValues(keys, values)
-        queries = kernels.rope_and_cache(projected.detach(), transform, of_pass.slots, cache)
-        output = kernels.attention(queries, cache, of_pass.metadata, options)
+        queries = kernels.rope_and_cache(projected.detach(), transform, context.slots, cache)
+        output = kernels.attention(queries, cache, context.metadata, options)
         ctx.operands = operands
         ctx.save_for_backward(queries.clone(), keys, values, output)
         return output
 
     @staticmethod
     def backward(ctx: Any, *output_grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        kernels, transform, options, of_pass, shared_grads = ctx.operands
+        kernels, transform, options, context, shared_grads = ctx.operands
         queries, keys, values, output = (each.detach() for each in ctx.saved_tensors)
         grads = kernels.attention_backward(
             output_grads[0].contiguous(),
             output,
             queries,
             core.KeyValues(keys, values),
-            of_pass.metadata,
+            context.metadata,
             options,
         )
         own = [grads.keys, grads.values]
@@ -226,8 +228,8 @@ class _Attention(torch.autograd.Function):
         # slots here. The gradients of a pass's own slots are complete once it has added its own.
         for index, shared in enumerate(shared_grads):
             by_slot = shared.transpose(0, 1).add_(own[index])
-            own[index] = by_slot.index_select(0, of_pass.slots)
-            by_slot.index_fill_(0, of_pass.slots, 0)
+            own[index] = by_slot.index_select(0, context.slots)
+            by_slot.index_fill_(0, context.slots, 0)
         # The kernel reads the values of its second argument only if the heads have norms.
         width = (queries.shape[1] + 2 * keys.shape[0]) * keys.shape[2]
         projected = queries.new_empty((len(queries), width), dtype=torch.float32)

@@ -27,6 +27,10 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
 # Padding moves a sequence's tokens within the cache. Other layers, such as those that pool runs of
 # tokens, could go wrong at lengths that no probe reaches.
 _PADDABLE_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "LinearAttention", "DummyLayer")
+# The sizes of a small and a large run, whose caches are compared. They differ, so that they tell a
+# cache's two dimensions apart. A sliding window must not cut either run.
+_BATCH_SIZES = _SMALL_BATCH, _LARGE_BATCH = 3, 5
+_LENGTHS = _SMALL_LENGTH, _LARGE_LENGTH = 1, 2
 
 # A segment of a probe: its sequence, its first and end positions, and its two state slots.
 _Piece = tuple[int, int, int, int, int]
@@ -119,14 +123,14 @@ class Probes:
 
         info = OwnCacheInfo()
         with contextlib.suppress(Exception):
-            # The sizes tell the two dimensions apart. A sliding window must not cut either run.
-            large = run(5, 2)
+            large = run(_LARGE_BATCH, _LARGE_LENGTH)
             names = filter(self._body.takes, _CACHE_ARGUMENTS)
             info.argument = argument = next(each for each in names if large.get(each) is not None)
             try:
-                small = run(3, 1)[argument]
+                small = run(_SMALL_BATCH, _SMALL_LENGTH)[argument]
             except Exception:  # the model cannot decode a batch, so only the sizes are of use
-                info = _compare_caches(argument, run(3, 2)[argument], large[argument])
+                small = run(_SMALL_BATCH, _LARGE_LENGTH)[argument]
+                info = _compare_caches(argument, small, large[argument])
                 return info.model_copy(update={"batching": "none", "entries": {}})
             return _compare_caches(argument, small, large[argument])
         return info
@@ -179,7 +183,7 @@ class Probes:
 
 
 def _compare_caches(argument: str, small: Any, large: Any) -> OwnCacheInfo:
-    """Takes the caches of 3 sequences of 1 token, and of 5 sequences of 2 tokens."""
+    """Takes the caches of the two runs that `_BATCH_SIZES` and `_LENGTHS` describe."""
     layers = getattr(getattr(large, "self_attention_cache", large), "layers", [])
     can_pad = all(type(each).__name__.startswith(_PADDABLE_LAYERS) for each in layers)
     info = OwnCacheInfo(argument=argument, batching="padded" if can_pad else "equal")
@@ -190,18 +194,18 @@ def _compare_caches(argument: str, small: Any, large: Any) -> OwnCacheInfo:
             is_alike = isinstance(old, torch.Tensor) and old.ndim == value.ndim
             sizes = list(zip(old.shape, value.shape, strict=True)) if is_alike else []  # type: ignore[union-attr]
             changed = [pair for pair in sizes if pair[0] != pair[1]]
-            if sorted(changed) in ([(3, 5)], [(1, 2), (3, 5)]):
-                length_dim = sizes.index((1, 2)) if len(changed) == 2 else None
+            if sorted(changed) in ([_BATCH_SIZES], sorted([_LENGTHS, _BATCH_SIZES])):
+                length_dim = sizes.index(_LENGTHS) if len(changed) == 2 else None
                 info.entries[path] = CacheEntry(
-                    batch_dim=sizes.index((3, 5)), length_dim=length_dim
+                    batch_dim=sizes.index(_BATCH_SIZES), length_dim=length_dim
                 )
             elif changed or not is_alike:
                 info.batching = "none"
-            if (1, 2) in changed:
-                info.token_width += value.numel() // 10
+            if _LENGTHS in changed:
+                info.token_width += value.numel() // (_LARGE_BATCH * _LARGE_LENGTH)
             elif changed:
-                info.sequence_width += value.numel() // 5
-        elif isinstance(value, int | torch.Tensor) and (old, value) == (1, 2):
+                info.sequence_width += value.numel() // _LARGE_BATCH
+        elif isinstance(value, int | torch.Tensor) and (old, value) == _LENGTHS:
             info.entries[path] = CacheEntry(is_counter=True)
     if info.batching == "none":
         info.entries = {}

@@ -208,13 +208,14 @@ class _Recomputation:
         if not self.is_on:
             return forward(*arguments, **keywords)
         attention = self._attention
-        of_pass = attention.current if attention else None
-        calls = of_pass.calls if of_pass else 0
+        forward_context = attention.current if attention else None
+        calls = forward_context.calls if forward_context else 0
 
         def run(*inputs: Any) -> Any:
-            if not attention or not of_pass:
+            if not attention or not forward_context:
                 return forward(*inputs, **keywords)
-            earlier, attention.current, of_pass.calls = attention.current, of_pass, calls
+            earlier, attention.current = attention.current, forward_context
+            forward_context.calls = calls
             try:
                 return forward(*inputs, **keywords)
             finally:
