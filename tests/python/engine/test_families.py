@@ -10,6 +10,7 @@ import tiny
 import truth
 from hosted import our_logits
 from rollmesh._engine import core
+from step_checks import LARGE_STEP, assert_gradient_of_autograd
 
 BEST_KERNELS, *OTHER_KERNELS = core.available_kernels(torch.device("cpu"))
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -44,25 +45,10 @@ def test_logits_match_transformers(project, family, device, kernels):
 @pytest.mark.parametrize(("device", "kernels"), BACK_ENDS)
 def test_the_grpo_gradient_matches_autograd(project, family, device, kernels):
     project.set_model(family)
-    # The SGD step is so large that rounding the weights barely affects the recovered gradient.
-    rate = 1024
-    run = project.train(
-        f"optimizer={{name: sgd, lr: {rate}, max_grad_norm: 0}}",
-        f"device={device}",
-        f"kernels={kernels}",
-    )
-    maths = truth.Maths()
-    loss = maths.policy_loss(project.model, maths.prepare(run.samples, lambda _: project.model))
-    loss.backward()
-
-    trained = dict(run.model().named_parameters())
-    norm = torch.cat([p.grad.flatten() for p in project.model.parameters()]).norm().item()
-    for name, start in project.model.named_parameters():
-        error = ((start - trained[name]) / rate - start.grad).norm()
-        # The second term allows for the key projection's bias, whose true gradient is zero.
-        assert error < 1e-4 * start.grad.norm() + 1e-7 * norm, name
+    run = project.train(LARGE_STEP, f"device={device}", f"kernels={kernels}")
+    loss, norm = assert_gradient_of_autograd(project, run)
     assert run.metrics[0]["grad_norm"] == pytest.approx(norm, rel=1e-5)
-    assert run.metrics[0]["loss"] == pytest.approx(loss.item(), abs=1e-5)
+    assert run.metrics[0]["loss"] == pytest.approx(loss, abs=1e-5)
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])

@@ -1,7 +1,6 @@
 """Models with gated delta nets, against transformers and PEFT."""
 
 import copy
-import json
 
 import peft
 import pytest
@@ -13,21 +12,9 @@ import tiny
 import truth
 from hosted import our_logits
 from rollmesh.models.pretrained import Pretrained
+from step_checks import LARGE_STEP, assert_gradient_of_autograd, assert_same_in_mixed_layout
 
-# The SGD step is so large that rounding the weights barely affects the recovered gradient.
-RATE = 1024
-STEP = f"optimizer={{name: sgd, lr: {RATE}, max_grad_norm: 0}}"
 NO_ATTENTION = {"layer_types": ["linear_attention"] * 3}
-
-
-def assert_gradient_of_autograd(project, run):
-    maths = truth.Maths()
-    maths.policy_loss(project.model, maths.prepare(run.samples, lambda _: project.model)).backward()
-    trained = dict(run.model().named_parameters())
-    norm = torch.cat([p.grad.flatten() for p in project.model.parameters()]).norm()
-    for name, start in project.model.named_parameters():
-        error = ((start - trained[name]) / RATE - start.grad).norm()
-        assert error < 1e-4 * start.grad.norm() + 1e-7 * norm, name
 
 
 @pytest.mark.parametrize("family", tiny.HYBRIDS)
@@ -40,30 +27,17 @@ def test_logits_match_transformers(project, family):
 @pytest.mark.parametrize("family", tiny.HYBRIDS)
 def test_a_grpo_step_matches_autograd_alone_and_in_a_mixed_layout(project, workers, family):
     project.set_model(family)
-    run = project.train(STEP, "placement.train.reuse_tokens=0")
+    run = project.train(LARGE_STEP, "placement.train.reuse_tokens=0")
     assert run.metrics[0]["logprob_gap"] == 0
     assert_gradient_of_autograd(project, run)
-
-    # The groups span micro-batches, and the sampler's ranks hold unequal numbers of heads.
-    placement = {
-        "train": {
-            "workers": list(range(6)),
-            "tp": 3,
-            "pp": 2,
-            "micro_batch_tokens": 48,
-            "recompute": True,
-        },
-        "generate": {"workers": [4, 5, 6, 7], "tp": 2, "pp": 2},
-    }
-    mixed = project.train(STEP, f"placement={json.dumps(placement)}", on=workers)
-    assert mixed.metrics[0]["logprob_gap"] == 0
-    assert mixed.column("completion_ids") == run.column("completion_ids")
-    assert truth.relative_error(mixed.change(project.model), run.change(project.model)) < 1e-5
+    # The sampler's ranks hold unequal numbers of heads.
+    sampler = {"workers": [4, 5, 6, 7], "tp": 2, "pp": 2}
+    assert_same_in_mixed_layout(project, workers, run, LARGE_STEP, generate=sampler)
 
 
 def test_the_reference_kernels_give_the_gradient_of_autograd(project):
     project.set_model("qwen3_5")
-    assert_gradient_of_autograd(project, project.train(STEP, "kernels=reference"))
+    assert_gradient_of_autograd(project, project.train(LARGE_STEP, "kernels=reference"))
 
 
 @pytest.mark.quick

@@ -10,28 +10,24 @@ import torch
 import rollmesh
 import tiny
 import truth
-from rollmesh._engine import core
-from rollmesh.distributed.launch import open_thread_worker
+from hosted import our_logits
 from rollmesh.models.pretrained import Pretrained
+from step_checks import LARGE_STEP, assert_gradient_of_autograd, assert_same_in_mixed_layout
 
 IDS = tiny.encode(tiny.ALPHABET * 3)
 
 
 def logits_error(project, ids=IDS, kernels="auto", bfloat16=False, limit=None):
-    source = Pretrained(str(project.path / "model"))
-    source.limit_sequences(limit or len(ids))
-    with open_thread_worker() as workers:
-        core.open_devices(core.WorkerGroup(workers.pool), "cpu", kernels)
-        hosted = core.DistributedModel(
-            workers.pool, "policy", source.model, core.Placement(), bfloat16, trainable=False
-        )
-        with source.open_weights() as weights:
-            hosted.load(weights, 0)
-        with torch.no_grad():
-            expected = project.model(torch.tensor([ids])).logits[0]
-        errors = (hosted.logits(ids).float() - expected).abs().amax(1) / expected.abs().max()
+    folder = project.path / "model"
+    logits = our_logits(
+        folder, ids=ids, kernels=kernels, bfloat16=bfloat16, sequence_limit=limit or len(ids)
+    )
+    with torch.no_grad():
+        expected = project.model(torch.tensor([ids])).logits[0]
+    errors = (logits - expected).abs().amax(1) / expected.abs().max()
     # Rounding to bfloat16 may send a few tokens to other experts.
-    return errors.quantile(0.95 if bfloat16 and source.model.has_experts else 1).item()
+    may_reroute = bfloat16 and Pretrained(str(folder)).model.has_experts
+    return errors.quantile(0.95 if may_reroute else 1).item()
 
 
 @pytest.mark.parametrize("family", tiny.VARIANTS)
@@ -45,35 +41,13 @@ def test_logits_match_transformers(project, family):
 @pytest.mark.parametrize("family", tiny.VARIANTS)
 def test_a_grpo_step_matches_autograd_alone_and_in_a_mixed_layout(project, workers, family):
     project.set_model(family)
-    # The SGD step is so large that rounding the weights barely affects the recovered gradient.
-    rate = 1024
-    settings = (f"optimizer={{name: sgd, lr: {rate}, max_grad_norm: 0}}", "sampling.top_k=20")
+    settings = (LARGE_STEP, "sampling.top_k=20")
     run = project.train(*settings, "placement.train.reuse_tokens=90")
     assert run.metrics[0]["logprob_gap"] == 0
     assert run.metrics[0]["reused_tokens"] > 0
-    maths = truth.Maths(sampling={"top_k": 20})
-    maths.policy_loss(project.model, maths.prepare(run.samples, lambda _: project.model)).backward()
-    trained = dict(run.model().named_parameters())
-    norm = torch.cat([p.grad.flatten() for p in project.model.parameters()]).norm()
-    for name, start in project.model.named_parameters():
-        error = ((start - trained[name]) / rate - start.grad).norm()
-        assert error < 1e-4 * start.grad.norm() + 1e-7 * norm, name
-
-    # The trainer has more tp ranks than there are KV heads, and the sampler has another tp.
-    placement = {
-        "train": {
-            "workers": list(range(6)),
-            "tp": 3,
-            "pp": 2,
-            "micro_batch_tokens": 48,
-            "recompute": True,
-        },
-        "generate": {"workers": [6, 7], "tp": 2},
-    }
-    mixed = project.train(*settings, f"placement={json.dumps(placement)}", on=workers)
-    assert mixed.metrics[0]["logprob_gap"] == 0
-    assert mixed.column("completion_ids") == run.column("completion_ids")
-    assert truth.relative_error(mixed.change(project.model), run.change(project.model)) < 1e-5
+    assert_gradient_of_autograd(project, run, sampling={"top_k": 20})
+    sampler = {"workers": [6, 7], "tp": 2}
+    assert_same_in_mixed_layout(project, workers, run, *settings, generate=sampler)
 
 
 @pytest.mark.parametrize("family", ["phi3", "olmo2"])

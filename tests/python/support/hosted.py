@@ -7,9 +7,20 @@ from rollmesh.models.adapters import LoraAdapter
 from rollmesh.models.pretrained import Pretrained
 
 
-def our_logits(folder, adapter=None, *, ids=None, device="cpu", kernels="auto", bfloat16=False):
+def our_logits(
+    folder,
+    adapter=None,
+    *,
+    ids=None,
+    device="cpu",
+    kernels="auto",
+    bfloat16=False,
+    sequence_limit=None,
+):
     """Returns the logits of `ids`, or else of the alphabet, as the native model computes them."""
     base = Pretrained(str(folder))
+    if sequence_limit:
+        base.limit_sequences(sequence_limit)
     sources = [base, LoraAdapter(str(adapter), base)] if adapter else [base]
     with open_thread_worker() as workers:
         core.open_devices(core.WorkerGroup(workers.pool), device, kernels)
