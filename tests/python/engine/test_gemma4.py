@@ -3,10 +3,8 @@
 test_variants.py compares its logits and gradients with those of transformers.
 """
 
-import copy
 import json
 
-import peft
 import pytest
 import safetensors.torch
 import torch
@@ -17,6 +15,7 @@ import truth
 from hosted import our_logits
 from projects import PLAIN_STEP
 from rollmesh.models.pretrained import Pretrained
+from step_checks import assert_lora_steps_of_peft
 
 IDS = tiny.encode(tiny.ALPHABET)
 
@@ -60,11 +59,7 @@ def test_lora_training_matches_peft_and_leaves_the_layer_scalars(project):
     project.set_model("gemma4")
     lora = "lora={rank: 3, alpha: 5}"
     run = project.train(lora, "steps=2", "optimizer={name: sgd, lr: 0.1}")
-    assert [step["logprob_gap"] for step in run.metrics] == [0, 0]
-    start = project.train(lora, "optimizer.lr=0").path / "adapter"
-    model = peft.PeftModel.from_pretrained(copy.deepcopy(project.model), start, is_trainable=True)
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    truth.replay(run, model.eval(), torch.optim.SGD(trained))
+    assert_lora_steps_of_peft(project, run, project.train(lora, "optimizer.lr=0"))
     torch.testing.assert_close(
         dict(run.model().named_buffers()), dict(project.model.named_buffers())
     )

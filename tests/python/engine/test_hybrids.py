@@ -1,8 +1,5 @@
 """Models with gated delta nets, against transformers and PEFT."""
 
-import copy
-
-import peft
 import pytest
 import safetensors.torch
 import torch
@@ -12,7 +9,12 @@ import tiny
 import truth
 from hosted import our_logits
 from rollmesh.models.pretrained import Pretrained
-from step_checks import LARGE_STEP, assert_gradient_of_autograd, assert_same_in_mixed_layout
+from step_checks import (
+    LARGE_STEP,
+    assert_gradient_of_autograd,
+    assert_lora_steps_of_peft,
+    assert_same_in_mixed_layout,
+)
 
 NO_ATTENTION = {"layer_types": ["linear_attention"] * 3}
 
@@ -78,11 +80,7 @@ def test_lora_training_matches_peft(project, workers, family):
     lora = "lora={rank: 3, alpha: 5}"
     layout = "placement={train: {workers: [0, 1], tp: 2}, generate: {workers: [2]}}"
     run = project.train(lora, "steps=2", "optimizer={name: sgd, lr: 1}", layout, on=workers)
-    assert [step["logprob_gap"] for step in run.metrics] == [0, 0]
-    start = project.train(lora, "optimizer.lr=0").path / "adapter"
-    model = peft.PeftModel.from_pretrained(copy.deepcopy(project.model), start, is_trainable=True)
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    truth.replay(run, model.eval(), torch.optim.SGD(trained))
+    assert_lora_steps_of_peft(project, run, project.train(lora, "optimizer.lr=0"))
 
 
 def test_the_layers_for_multi_token_prediction_are_carried_over(project):

@@ -1,9 +1,7 @@
 """Latent attention, against transformers and PEFT. test_variants.py has DeepSeek's usual form."""
 
-import copy
 import json
 
-import peft
 import pytest
 import torch
 
@@ -16,6 +14,7 @@ from latent_checks import check_head_linear, check_latent_attention
 from projects import PLAIN_STEP
 from rollmesh._engine import core
 from rollmesh.models.pretrained import Pretrained
+from step_checks import assert_lora_steps_of_peft
 
 IDS = tiny.encode(tiny.ALPHABET)
 LORA = "lora={rank: 3, alpha: 5, experts: false}"
@@ -48,12 +47,9 @@ def test_a_full_rank_query_trains_as_in_transformers(project, workers):
 def test_lora_trains_merges_and_is_served_as_in_peft(project, workers):
     project.set_model("deepseek_v3")
     run = project.train(LORA, "steps=2", "optimizer={name: sgd, lr: 1}", MIXED, on=workers)
-    assert [step["logprob_gap"] for step in run.metrics] == [0, 0]
-    start = project.train(LORA, "optimizer.lr=0", on=workers).path / "adapter"
-    model = peft.PeftModel.from_pretrained(copy.deepcopy(project.model), start, is_trainable=True)
-    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    untrained = project.train(LORA, "optimizer.lr=0", on=workers)
+    trained = assert_lora_steps_of_peft(project, run, untrained)
     assert any("kv_b_proj.lora_A" in name for name in trained)
-    truth.replay(run, model.eval(), torch.optim.SGD(trained.values()))
     served = our_logits(project.path / "model", ids=IDS, adapter=run.path / "adapter")
     assert truth.relative_error(served, run.model()(torch.tensor([IDS])).logits[0]) < 1e-5
 

@@ -1,9 +1,7 @@
 """The families that vary Llama's layer, and the kinds of RoPE, against transformers."""
 
-import copy
 import json
 
-import peft
 import pytest
 import torch
 
@@ -12,7 +10,12 @@ import tiny
 import truth
 from hosted import our_logits
 from rollmesh.models.pretrained import Pretrained
-from step_checks import LARGE_STEP, assert_gradient_of_autograd, assert_same_in_mixed_layout
+from step_checks import (
+    LARGE_STEP,
+    assert_gradient_of_autograd,
+    assert_lora_steps_of_peft,
+    assert_same_in_mixed_layout,
+)
 
 IDS = tiny.encode(tiny.ALPHABET * 3)
 
@@ -55,11 +58,7 @@ def test_lora_training_matches_peft(project, family):
     project.set_model(family)
     lora = "lora={rank: 3, alpha: 5}"
     run = project.train(lora, "steps=2", "optimizer={name: sgd, lr: 1}")
-    assert [step["logprob_gap"] for step in run.metrics] == [0, 0]
-    start = project.train(lora, "optimizer.lr=0").path / "adapter"
-    model = peft.PeftModel.from_pretrained(copy.deepcopy(project.model), start, is_trainable=True)
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    truth.replay(run, model.eval(), torch.optim.SGD(trained))
+    assert_lora_steps_of_peft(project, run, project.train(lora, "optimizer.lr=0"))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import rollmesh
 import tiny
 import truth
 from hosted import our_logits
-from projects import Run
+from projects import Run, read_tensors
 from rollmesh.distributed.image_encoder import _load_tower
 from rollmesh.models import config_keys
 from rollmesh.models.pretrained import Pretrained
@@ -22,10 +22,6 @@ from rollmesh.models.pretrained import Pretrained
 IDS = tiny.encode(tiny.ALPHABET)
 PROCESSOR = '{"image_processor_type": "SiglipImageProcessor"}'
 LORA = ("lora.rank=2", "optimizer.lr=0.05")
-
-
-def read_tensors(folder):
-    return safetensors.torch.load((folder / "model.safetensors").read_bytes())
 
 
 def set_model(project, model_type, *, save_original_format=True):

@@ -10,10 +10,7 @@ import quantized
 import rollmesh
 import truth
 from hosted import our_logits
-
-
-def read_tensors(folder):
-    return safetensors.torch.load((folder / "model.safetensors").read_bytes())
+from projects import read_tensors
 
 
 def check_saved_values(project, workers, values, lora):

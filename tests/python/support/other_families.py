@@ -4,12 +4,12 @@ import dataclasses
 import re
 
 import pytest
-import safetensors.torch
 import torch
 import transformers
 
 import rollmesh
 import tiny
+from projects import read_tensors
 
 # The step is so large that rounding the weights barely affects the gradient recovered from it.
 RATE = 1024
@@ -137,12 +137,8 @@ def load(folder):
     return model
 
 
-def read_stored(folder):
-    return safetensors.torch.load_file(folder / "model.safetensors")
-
-
 def list_stored(folder):
-    return {name: (each.shape, each.dtype) for name, each in read_stored(folder).items()}
+    return {name: (each.shape, each.dtype) for name, each in read_tensors(folder).items()}
 
 
 def take_grpo_step(folder, output, **settings):

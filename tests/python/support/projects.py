@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import safetensors.torch
 import transformers
 import yaml
 
@@ -53,6 +54,10 @@ class Run:
 
     def spans(self):
         return [span for span in json.loads((self.path / "trace.json").read_text()) if "ts" in span]
+
+
+def read_tensors(folder):
+    return safetensors.torch.load((folder / "model.safetensors").read_bytes())
 
 
 def assert_same_step(run, expected, start):

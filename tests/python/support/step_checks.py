@@ -1,5 +1,6 @@
-"""Checks of a native family's training steps, against autograd and across layouts."""
+"""Checks of a native family's training steps, against autograd and PEFT and across layouts."""
 
+import copy
 import json
 
 import torch
@@ -40,3 +41,19 @@ def assert_same_in_mixed_layout(project, workers, run, *settings, generate):
     assert mixed.metrics[0]["logprob_gap"] == 0
     assert mixed.column("completion_ids") == run.column("completion_ids")
     assert truth.relative_error(mixed.change(project.model), run.change(project.model)) < 1e-5
+
+
+def assert_lora_steps_of_peft(project, run, untrained):
+    """Replays a LoRA run of two SGD steps with PEFT, from the adapter of the run `untrained`.
+
+    Returns the names of the weights that PEFT trains.
+    """
+    import peft
+
+    assert [step["logprob_gap"] for step in run.metrics] == [0, 0]
+    model = peft.PeftModel.from_pretrained(
+        copy.deepcopy(project.model), untrained.path / "adapter", is_trainable=True
+    )
+    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    truth.replay(run, model.eval(), torch.optim.SGD(trained.values()))
+    return list(trained)

@@ -12,7 +12,7 @@ import other_families
 import rollmesh
 import tiny
 import truth
-from projects import Run
+from projects import Run, read_tensors
 from rollmesh.models.transformers_pretrained import open_pretrained
 
 # Paged attention with a biased head, a recurrent model, a hybrid, fused experts, and capped logits.
@@ -108,7 +108,7 @@ def test_a_reward_model_of_a_family_without_a_classifier_trains_and_scores(proje
 
     project.set_rows([{"prompt": "a"}])
     run = project.train(f"reward={{model: {judge.path / 'model'}}}", "batch.rows=1")
-    score = other_families.read_stored(judge.path / "model")["score.weight"]
+    score = read_tensors(judge.path / "model")["score.weight"]
     body = other_families.load(judge.path / "model").base_model
     for sample in run.samples:
         text = [each for each in sample["completion_ids"] if each >= len(tiny.SPECIAL)]
