@@ -23,6 +23,13 @@ auto list_table_inputs(Context& context) {
   return inputs;
 }
 
+// Gives each row of padding a segment without state. Outside a graph, those rows do not exist.
+ForwardContext with_padded_states(const kernels::Kernels& kernels, ForwardContext context) {
+  if (!context.states.segments.empty())
+    context.states = kernels.plan_states(context.states.segments, context.attention.graph_rows);
+  return context;
+}
+
 Tensor without_ownership(const Tensor& tensor) {
   return at::for_blob(tensor.data_ptr(), tensor.sizes())
       .strides(tensor.strides())
@@ -66,7 +73,7 @@ DecodeGraphs::Graph DecodeGraphs::allocate(const ForwardContext& context,
 }
 
 std::vector<Tensor> DecodeGraphs::run(const ForwardContext& context, const Tensor& residual) {
-  const ForwardContext pass = with_all_adapters(context);
+  const ForwardContext pass = with_padded_states(kernels_, with_all_adapters(context));
   const auto tables = list_table_inputs(pass);
   std::vector<int64_t> shape = {pass.attention.graph_rows};
   for (const Tensor* table : tables) shape.push_back(table->numel());

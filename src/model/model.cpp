@@ -90,7 +90,7 @@ ForwardContext Model::make_context(const PackedBatch& batch) const {
   std::vector<kernels::StateSegment> segments;
   for (const kernels::Segment& segment : batch.segments)
     segments.push_back({segment.queries, segment.state});
-  context.states = kernels_->plan_states(std::move(segments), context.attention.graph_rows);
+  context.states = kernels_->plan_states(std::move(segments));
   return context;
 }
 

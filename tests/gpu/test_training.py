@@ -19,6 +19,13 @@ from rollmesh.config.recipe import Settings
 from rollmesh.distributed.launch import Workers, open_workers
 
 NEW_TOKENS = 6
+HYBRID = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+}
 SETTINGS = (
     "device=cuda",
     "batch={rows: 2, samples: 3}",
@@ -298,14 +305,7 @@ def test_cached_memory_is_released_if_a_graphs_activations_need_it(
 
 
 def test_a_model_with_delta_nets_trains_exactly_and_decodes_from_a_graph(project, lone_worker):
-    sizes = {
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 2,
-        "linear_key_head_dim": 16,
-        "linear_value_head_dim": 16,
-    }
-    sizes["layer_types"] = ["linear_attention", "full_attention"]
-    project.set_model("qwen3_5", SIZES | sizes)
+    project.set_model("qwen3_5", SIZES | HYBRID)
     core.open_devices(core.WorkerGroup(lone_worker.pool), "cuda", "auto")
     counters = pretend_gpu.Counters() if IS_PRETEND else None
     # The groups span micro-batches, and the activation cache has only some of their tokens.
@@ -328,8 +328,9 @@ def test_a_decoding_step_with_tp_is_one_replay_and_one_wait(project, several_wor
 def test_split_experts_train_exactly_and_decode_without_waiting_for_routers(
     project, several_workers, counters
 ):
-    # The third replica has no prompt, and only runs its experts for the other two.
-    project.set_model("qwen3_moe", EXPERT_SIZES)
+    # The third replica has no prompt, and only runs its experts for the other two. Without a graph,
+    # the delta net's batch has no rows of padding.
+    project.set_model("qwen3_5_moe", EXPERT_SIZES | HYBRID)
     layout = "{workers: [0, 1, 2], ep: 3}"
     core.open_devices(core.WorkerGroup(several_workers.pool), "cuda", "auto")
     counters.reset()
