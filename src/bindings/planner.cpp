@@ -27,7 +27,6 @@ void bind_placements(const py::module_& module) {
       .def_readonly("micro_batch_tokens", &schema::CallOptions::micro_batch_tokens)
       .def_readonly("recompute", &schema::CallOptions::recompute)
       .def_readonly("cache_tokens", &schema::CallOptions::cache_tokens)
-      .def_readonly("state_slots", &schema::CallOptions::state_slots)
       .def_readonly("reuse_tokens", &schema::CallOptions::reuse_tokens);
   py::class_<schema::Placement>(module, "Placement")
       .def(py::init())

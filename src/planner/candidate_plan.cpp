@@ -16,6 +16,23 @@ using schema::page_tokens;
 // may need as much memory again.
 constexpr int64_t transformers_bytes_per_param = 8;
 
+// If memory allows, groups that are this many times shorter than the mean still fill a micro-batch.
+constexpr int64_t shortest_group_ratio = 3;
+
+// With fewer rows than this, an expert's matmuls wait for its weights to be read.
+constexpr int64_t efficient_expert_rows = 512;
+
+// Returns the size of a micro-batch beyond which the time per token stops falling.
+int64_t count_efficient_tokens(const PlacedCall& placed) {
+  const int64_t dense = placed.device().efficient_tokens;
+  for (const schema::BlockSpec& block : placed.call->model.layers().back().blocks) {
+    if (const auto* spec = std::get_if<schema::ExpertsSpec>(&block.kind))
+      return std::max(dense,
+                      efficient_expert_rows * spec->experts / (spec->top_k * placed.shape.ep));
+  }
+  return dense;
+}
+
 // Binary search for the largest value in [least, most] that passes. Returns `least` if none does.
 template <class Test>
 int64_t largest_passing(int64_t least, int64_t most, const Test& passes) {
@@ -143,29 +160,29 @@ class TokenCountFitter {
   }
 
   // Each group of a micro-batch keeps a recurrent state. The tokens are fitted to groups of the
-  // mean length. Generated samples may turn out far shorter, so spare memory goes to more groups.
+  // mean length. Groups may turn out far shorter, so some spare memory goes to more states.
   void fit_training() {
-    const double mean_fed = std::max(0.0, workload_.mean_completion_tokens - 1);
     fit_micro_batch([&](const MemoryModel& memory, CallOptions trial) {
-      trial.state_slots = count_groups(mean_fed);
+      trial.state_slots = count_groups(trial.micro_batch_tokens);
       return memory.train(trial);
     });
-    const bool is_generated = workload_.algorithm.kind == schema::GraphKind::online;
+    const int64_t tokens = options_.micro_batch_tokens;
     options_.state_slots = largest_passing(
-        count_groups(mean_fed), count_groups(is_generated ? 0 : mean_fed), [&](int64_t slots) {
+        count_groups(tokens), count_groups(shortest_group_ratio * tokens), [&](int64_t slots) {
           options_.state_slots = slots;
           return peak(&MemoryModel::train) <= usable_bytes_;
         });
   }
 
-  // Returns how many groups with recurrent state a micro-batch holds, if each sample feeds so many
-  // tokens.
-  [[nodiscard]] int64_t count_groups(double sample_tokens) const {
+  // Returns how many groups of the mean length make up `tokens`, or 0 if they keep no recurrent
+  // state.
+  [[nodiscard]] int64_t count_groups(int64_t tokens) const {
     if (placed_.max_over_stages(&MemoryModel::sequence_state) == 0) return 0;
-    const auto group_tokens = static_cast<int64_t>(
-        std::max(1.0, workload_.mean_prompt_tokens + (real(workload_.samples) * sample_tokens)));
-    return std::min(ceil_div(options_.micro_batch_tokens, group_tokens),
-                    ceil_div(workload_.rows, placed_.shape.dp));
+    const double fed =
+        real(workload_.samples) * std::max(0.0, workload_.mean_completion_tokens - 1);
+    const auto group_tokens =
+        static_cast<int64_t>(std::max(1.0, workload_.mean_prompt_tokens + fed));
+    return std::min(ceil_div(tokens, group_tokens), ceil_div(workload_.rows, placed_.shape.dp));
   }
 
   // Chooses the largest micro-batch that fits and that still makes the kernels faster. Splitting a
@@ -179,7 +196,7 @@ class TokenCountFitter {
         ceil_div(workload_.rows, placed_.shape.dp) * workload_.packed_tokens(workload_.samples);
     // With 4 * (pp - 1) micro-batches, the pipeline bubble is a fifth of the time.
     if (placed_.shape.pp > 1) most /= 4 * (placed_.shape.pp - 1);
-    most = std::min(most, workload_.prompt_tokens + placed_.device().efficient_tokens) /
+    most = std::min(most, workload_.prompt_tokens + count_efficient_tokens(placed_)) /
            placed_.micro_batch_divisor;
     const std::optional<int64_t> pinned = call.pins.micro_batch_tokens;
     options_.micro_batch_tokens =

@@ -96,6 +96,15 @@ def test_experts_cost_their_total_memory_and_their_active_time(plan, tmp_path):
     assert 1 < sparse["generate"]["seconds"] / dense["generate"]["seconds"] < 2
 
 
+def test_a_micro_batch_grows_with_the_experts_that_share_its_tokens(plan, tmp_path):
+    def plan_tokens(experts):
+        config = MIXTRAL | {"num_local_experts": experts, "num_hidden_layers": 1}
+        (tmp_path / "large/config.json").write_text(json.dumps(config | {"intermediate_size": 64}))
+        return plan("1xH200", "algorithm=sft")["placement"]["train"]["micro_batch_tokens"]
+
+    assert plan_tokens(8) < 512 * 256 / 2 <= plan_tokens(256)
+
+
 def test_ep_divides_the_experts_memory_and_is_chosen_where_it_helps(plan, tmp_path):
     config = MIXTRAL | {
         "num_local_experts": 128,
