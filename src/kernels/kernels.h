@@ -109,8 +109,8 @@ class Kernels {
   // Replaces each logit x by cap * tanh(x / cap).
   virtual void cap_logits(const Tensor& logits, float cap) const = 0;
 
-  // Prepares what recurrent operations need to know about a batch, once for all layers. If a graph
-  // can run the batch, each of its rows of padding becomes a segment without state.
+  // Prepares what recurrent operations need to know about a batch, once for all layers. If the
+  // batch is padded to `graph_rows`, each row of padding becomes a segment without state.
   [[nodiscard]] StateMetadata plan_states(std::vector<StateSegment> segments,
                                           int64_t graph_rows = 0) const;
   // The next four functions are recurrent. Each segment continues the state in its slot `from`, or
