@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 from pydantic import JsonValue
@@ -23,6 +23,10 @@ MAX_DEPTH = 100
 
 # These keys never hold a list, so an override's leading bracket or brace is part of its text.
 _TEXT_KEYS = {key for key, field in list_keys(Recipe) if field.annotation == Text | None}
+# The schema would take an unquoted `false` under these keys for text.
+_TEXT_OR_FALSE_KEYS = {
+    key for key, field in list_keys(Recipe) if field.annotation == Text | Literal[False] | None
+}
 # The values under these keys have no schema, so their types come from how they are written.
 _UNTYPED = {
     key.rpartition(".")[2]
@@ -151,6 +155,8 @@ def _read_unquoted(text: str, keys: tuple[str, ...]) -> Any:
     if keys[:1] == ("chat_template_kwargs",) and text.lower() in _SWITCH_WORDS:
         # The text `no` would be true in a template, as any non-empty text is.
         raise InputError(f"`{'.'.join(keys)}` is {text}. Write true or false, or put it in quotes.")
+    if ".".join(keys) in _TEXT_OR_FALSE_KEYS and _guess_type(text) is False:
+        return False
     return _guess_type(text) if any(key in _UNTYPED for key in keys) else text
 
 

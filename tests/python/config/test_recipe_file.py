@@ -76,6 +76,12 @@ def test_a_chat_template_is_a_path_a_hub_name_or_jinja_text(load, tmp_path):
         assert load(LEAST, f"chat_template={value}").chat_template == value
 
 
+def test_an_image_column_is_false_unless_it_is_quoted(load):
+    assert load(LEAST, "data.columns.images=false").data.columns.images is False
+    assert load(LEAST, "data.columns={images: False}").data.columns.images is False
+    assert load(LEAST, "data.columns.images='false'").data.columns.images == "false"
+
+
 def test_steps_and_epochs_replace_each_other_on_the_command_line(load):
     assert load().steps == 100
     recipe = load(LEAST + "steps: 5", "epochs=2")
