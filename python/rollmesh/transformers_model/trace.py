@@ -33,6 +33,8 @@ def trace_forward(body: Body, ids: torch.Tensor) -> Trace:
     versions = {each: each._version for each in body.module.parameters()}
     weights = {each.untyped_storage().data_ptr() for each in versions}
     saved: dict[int, torch.UntypedStorage] = {}  # since the previous layer ended
+    without_gradients: list[str] = []
+    with_gradients: set[str] = set()
 
     def save(tensor: torch.Tensor) -> None:
         if (storage := tensor.untyped_storage()).data_ptr() not in weights:
@@ -41,10 +43,9 @@ def trace_forward(body: Body, ids: torch.Tensor) -> Trace:
     def note_call(name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
         trace.called.add(module)
         if _loses_gradients(module) and not _SELECTOR.search(name):
-            raise InputError(
-                f"in evaluation mode its code runs {name} with gradients off, so that module would "
-                "not be trained. Remove `no_grad` from that code, or use another model."
-            )
+            without_gradients.append(name)
+        else:
+            with_gradients.add(name)
         if is_plain_linear(module, inputs, output) and output.requires_grad:
             trace.linears.add(name)
         if name in layers:
@@ -60,6 +61,13 @@ def trace_forward(body: Body, ids: torch.Tensor) -> Trace:
             stack.enter_context(module.register_forward_hook(functools.partial(note_call, name)))
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(save, _never_unpack):
             body.run(ids[None])
+    # A model that repeats its layers, such as HRM, may differentiate only the last repetitions.
+    for name in without_gradients:
+        if name not in with_gradients:
+            raise InputError(
+                f"in evaluation mode its code runs {name} with gradients off, so that module would "
+                "not be trained. Remove `no_grad` from that code, or use another model."
+            )
     if any(each._version != version for each, version in versions.items()):
         raise ValueError("its forward pass changes its weights")
     # Experts that are modules of their own run only if a token chooses them.

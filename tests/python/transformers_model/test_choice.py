@@ -209,6 +209,10 @@ def test_weights_that_would_get_no_gradient_are_refused_by_name(project):
         describe_custom_experts(project, "other")
 
 
+def test_layers_that_are_differentiated_only_in_their_last_repetition_train(tmp_path):
+    assert any(each.role == "linear" for each in describe(tmp_path, "hrm_text").tensors)
+
+
 def test_an_indexer_needs_no_gradient(tmp_path):
     assert any("indexer" in each.engine_name for each in describe(tmp_path, "deepseek_v32").tensors)
 
