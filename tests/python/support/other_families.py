@@ -217,6 +217,10 @@ def check_lora_step(model, path, **settings):
     for name, parameter in start.named_parameters():
         if "lora_B" in name:
             parameter.data.zero_()
+    for module in start.modules():
+        if isinstance(module, peft.tuners.trainable_tokens.TrainableTokensLayer):
+            rows = module.get_base_layer().weight[module.token_indices["default"]]
+            module.trainable_tokens_delta["default"].data.copy_(rows)
     assert_step_matches_autograd(start, trained, samples, metrics)
     merged = load(path / "trained").state_dict()
     for name, expected in trained.merge_and_unload().state_dict().items():
