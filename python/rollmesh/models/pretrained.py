@@ -44,11 +44,11 @@ class Pretrained:
             stored = self.files.read_json("config.json")
             if stored is None and Path(name).is_absolute() and not Path(name).exists():
                 raise InputError("there is no such folder. Correct the path.")
+            if stored is None and Path(name).is_file():
+                raise InputError("it is a file. Give the model's folder.")
             if stored is None:
                 inner = Path(name, "model")
                 remedy = f"Use {inner}." if inner.is_dir() else "Give a model's folder or hub name."
-                if Path(name).is_file():
-                    remedy = "It is a file. Give its folder."
                 if Path(name, ADAPTER_CONFIG).is_file():
                     remedy = "It is an adapter. Use a merged model, such as a run's model/."
                 raise InputError(f"there is no config.json. {remedy}")
