@@ -123,6 +123,8 @@ def take_device(name: str, resources: WorkerResources) -> torch.device:
         )
     device = torch.device("cuda", resources.gpu)
     torch.cuda.set_device(device)
+    # cuDNN would round the inputs of float32 convolutions, such as a vision tower's first, to TF32.
+    torch.backends.cudnn.allow_tf32 = False
     return device
 
 
