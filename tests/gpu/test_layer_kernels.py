@@ -21,7 +21,7 @@ DTYPES = pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
 
 @DTYPES
 @pytest.mark.parametrize(
-    ("widths", "inputs", "rank"), [([48, 16, 32], 272, 16), ([45, 26], 37, 70)], ids=str
+    ("widths", "inputs", "rank"), [([48, 16, 32], 256, 16), ([45, 26], 37, 70)], ids=str
 )
 def test_a_product_is_right_and_has_the_same_bits_in_any_batch(
     kernels, device, dtype, widths, inputs, rank

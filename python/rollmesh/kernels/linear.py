@@ -26,6 +26,15 @@ def _load_tile(
 
 
 @triton.jit
+def _load_clamped_tile(
+    matrix: tl.tensor, stride: tl.tensor, rows: tl.tensor, row_end: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
+    """Loads without a mask. The matrix's last row stands in for those beyond it."""
+    clamped = tl.minimum(rows, row_end - 1)
+    return tl.load(matrix + clamped[:, None].to(tl.int64) * stride + columns[None, :])
+
+
+@triton.jit
 def _store_tile(
     matrix: tl.tensor,
     stride: tl.tensor,
@@ -104,6 +113,7 @@ def linear(
     x_stride: tl.tensor,
     weight_stride: tl.tensor,
     a_stride: tl.tensor,
+    is_unmasked: tl.constexpr,
     block_rank: tl.constexpr,
     block_rows: tl.constexpr,
     block_outputs: tl.constexpr,
@@ -114,7 +124,9 @@ def linear(
 
     With LoRA, the caller gives either `lora_a`, or `low_rank`, which is x * lora_a^T in float32.
     The first saves a launch and the second saves arithmetic. Both give the same bits.
+    `is_unmasked` requires `inputs` to be a multiple of 128.
     """
+    tl.static_assert(not is_unmasked or block_inputs <= 128)
     wait_for_inputs(overlaps)
     row_tile, column_tile = _find_tile(rows, block_rows)
     if lora_b is None:
@@ -131,8 +143,12 @@ def linear(
     low = tl.zeros((block_rows, block_rank), tl.float32)
     for first in range(0, inputs, block_inputs):
         depth = first + tl.arange(0, block_inputs)
-        x_tile = _load_tile(x, x_stride, row, rows, depth, inputs)
-        weights = _load_tile(weight, weight_stride, column, end, depth, inputs)
+        if is_unmasked:
+            x_tile = _load_clamped_tile(x, x_stride, row, rows, depth)
+            weights = _load_clamped_tile(weight, weight_stride, column, end, depth)
+        else:
+            x_tile = _load_tile(x, x_stride, row, rows, depth, inputs)
+            weights = _load_tile(weight, weight_stride, column, end, depth, inputs)
         total = _add_product(total, x_tile, weights)
         if lora_a is not None:
             a = _load_tile(lora_a + module * rank * a_stride, a_stride, ranks, rank, depth, inputs)

@@ -37,7 +37,7 @@ def _decoding(rows: int, heads: int, keys: int, warps: int, stages: int) -> Tile
 # `attention` and `decoding` of one head size must all have 64 rows and heads or more on Hopper, or
 # all fewer. They must also have the same `block_keys`. The bits of a norm depend on its `block`.
 _AMPERE = {
-    "linear bf16 few narrow": _linear(64, 16, 64, 4, 6),
+    "linear bf16 few narrow": _linear(64, 32, 64, 4, 4),
     "linear bf16 few wide": _linear(64, 64, 64, 4, 4),
     "linear bf16 some": _linear(64, 64, 64, 4, 4),
     "linear bf16 many": _linear(128, 128, 64, 8, 3),
@@ -92,12 +92,13 @@ _AMPERE = {
     "elementwise": Tile({"block": 1024}),
     "copy": Tile({"block": 8192}),
 }
-# Data-centre GPUs since Hopper have 227 KB.
+# Data-centre GPUs since Hopper have 227 KB. The tiles for matmuls and for heads of 128 values were
+# timed on an H100, at Qwen3-4B's shapes.
 _HOPPER = _AMPERE | {
     # Two of these fit one multiprocessor, so a layer's tiles seldom need a second wave.
-    "linear bf16 few narrow": _linear(64, 16, 128, 4, 5),
+    "linear bf16 few narrow": _linear(64, 32, 128, 4, 4),
     "linear bf16 few wide": _linear(64, 64, 64, 4, 6),
-    "linear bf16 some": _linear(64, 128, 64, 4, 4),
+    "linear bf16 some": _linear(128, 64, 64, 8, 4),
     "linear bf16 many": _linear(128, 256, 64, 8, 3),
     "attention bf16 64": _attention(64, 64, 4, 3),
     "attention bf16 128": _attention(128, 64, 8, 5),

@@ -8,8 +8,11 @@ namespace {
 
 // Up to `few_rows`, a product only streams its weights. From `many_rows`, the largest tile gives
 // every multiprocessor work.
-constexpr int64_t few_rows = 64;
+constexpr int64_t few_rows = 128;
+constexpr int64_t few_tile_rows = 64;
 constexpr int64_t many_rows = 513;
+// Large products run about 15% faster on an H100 if their loads need no masks.
+constexpr int64_t unmasked_inputs_unit = 128;
 // The largest LoRA rank for which a tile has registers to multiply by A as well.
 constexpr int64_t max_fused_rank = 64;
 constexpr int64_t min_dot_size = 16;
@@ -20,7 +23,8 @@ std::string_view choose_linear_tile(const Tensor& weight, int64_t rows) {
   if (weight.size(0) <= max_fused_rank) return "linear bf16 few narrow";
   if (rows >= many_rows) return "linear bf16 many";
   if (rows > few_rows) return "linear bf16 some";
-  return weight.size(0) < wide_outputs ? "linear bf16 few narrow" : "linear bf16 few wide";
+  const bool is_narrow = ceil_div(rows, few_tile_rows) * weight.size(0) < wide_outputs;
+  return is_narrow ? "linear bf16 few narrow" : "linear bf16 few wide";
 }
 
 // The columns of a fused layer's modules, in the form that the kernels take.
@@ -63,6 +67,7 @@ Tensor Kernels::fused_linear(const Tensor& x, const WeightAndBias& params,
   const LowRank& lora = extras.lora;
   const int64_t rank = lora.rank();
   const bool fuses_a = rank > 0 && rank <= max_fused_rank && rows < many_rows;
+  const bool is_unmasked = rows >= many_rows && x.size(1) % unmasked_inputs_unit == 0;
   const Tensor low_rank = rank > 0 && !fuses_a ? fused_linear(input, {{lora.a}}, {}) : Tensor();
   const ModuleColumns modules(rank > 0 ? lora.widths : std::vector{outputs});
   const Tensor y = empty({rows, outputs}, extras.may_round ? weight.scalar_type() : at::kFloat);
@@ -89,6 +94,7 @@ Tensor Kernels::fused_linear(const Tensor& x, const WeightAndBias& params,
                     {"x_stride", Size{input.stride(0)}},
                     {"weight_stride", Size{weight.stride(0)}},
                     {"a_stride", Size{fuses_a ? lora.a.stride(0) : 0}},
+                    {"is_unmasked", Constant{is_unmasked ? 1 : 0}},
                     {"block_rank", block_for(fuses_a ? rank : 0, min_dot_size)}});
   return y;
 }

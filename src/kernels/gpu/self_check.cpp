@@ -41,15 +41,15 @@ void require_same_bits(const kernels::Kernels& kernels, const Tensor& one, const
 }
 
 std::vector<Tensor> try_linear(const kernels::Kernels& kernels) {
-  const Tensor x = make_values(kernels, {520, 96}, 1, at::kBFloat16);
+  const Tensor x = make_values(kernels, {520, 128}, 1, at::kBFloat16);
   const Tensor skip = make_values(kernels, {520, 80}, 2);
-  const WeightAndBias params = {make_parameter(make_values(kernels, {80, 96}, 3, at::kBFloat16))};
+  const WeightAndBias params = {make_parameter(make_values(kernels, {80, 128}, 3, at::kBFloat16))};
   const auto multiply = [&](int64_t rows) {
     return kernels.linear(x.narrow(0, 0, rows), params, skip.narrow(0, 0, rows));
   };
   const Tensor y = multiply(x.size(0));
   // Each number of rows gets another tile.
-  for (const int64_t rows : {3, 70})
+  for (const int64_t rows : {3, 130})
     require_same_bits(kernels, multiply(rows), y.narrow(0, 0, rows));
   return {y, kernels.linear_backward(skip, x, params), params.weight.grad};
 }

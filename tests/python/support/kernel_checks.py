@@ -48,7 +48,7 @@ def check_product_in_batches(kernels, device, dtype, widths, inputs, rank):
     assert whole.dtype == FLOAT32
     assert_close(whole, multiply(REFERENCE, "cpu", dtype, slice(None), *shape), dtype)
     # These batches get other tiles, and multiply by LoRA's A in the same launch.
-    for rows in (slice(529, 530), slice(3, 40), slice(200, 270)):
+    for rows in (slice(529, 530), slice(3, 40), slice(200, 330)):
         assert multiply(kernels, device, dtype, rows, *shape).equal(whole[rows]), OTHER_BITS
 
 

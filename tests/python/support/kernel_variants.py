@@ -66,7 +66,7 @@ class _Operations:
         )
 
     def linear_tiles(self, **options):
-        for rows, widths in ((8, QKV), (8, GATE_UP), (128, QKV), (TOKENS, QKV)):
+        for rows, widths in ((8, QKV), (8, GATE_UP), (256, QKV), (TOKENS, QKV)):
             self.linear(rows, widths, **options)
 
     def adapters(self, dtype=BFLOAT16):
