@@ -44,7 +44,17 @@ class BodyReader:
 
     async def read(self, request: fastapi.Request, convert: Callable[[dict[str, Any]], T]) -> T:
         body = await request.body()
-        return await self._executor.run(lambda: convert(self._parse(body)), len(body))
+
+        def parse_and_convert() -> T:
+            try:
+                return convert(self._parse(body))
+            except InputError as error:
+                # The error ends up in a reference cycle. If its traceback kept the parsed body, the
+                # garbage collector would stall the event loop to scan and free that.
+                error.__context__ = None
+                raise error.with_traceback(None) from None
+
+        return await self._executor.run(parse_and_convert, len(body))
 
     def _parse(self, body: bytes) -> dict[str, Any]:
         for characters, name, count in _PUNCTUATION_LIMITS:

@@ -6,6 +6,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import psutil
 import pytest
 
 import tiny
@@ -116,15 +117,18 @@ def test_large_bodies_do_not_hold_up_health_checks(server):
     def send(request):
         return server.http.post(f"/v1/{request[0]}", content=request[1].encode()).status_code
 
-    def measure_delay():
+    def measure_share():
+        """Returns the longest delay, as a share of the CPU time that all the bodies take."""
+        process = psutil.Process(server.process.pid)
+        before = sum(process.cpu_times()[:2])
         with ThreadPoolExecutor(len(requests)) as pool:
             statuses, delay = server.worst_health_delay(lambda: list(pool.map(send, requests)))
         assert statuses == [status for _, _, status in requests]
-        return delay
+        return delay / (sum(process.cpu_times()[:2]) - before)
 
     # On a busy machine, the event loop may lose its core while the bodies' thread keeps one. That
     # lengthens one trial, whereas a long call that holds the GIL lengthens all of them.
-    assert any(measure_delay() < 1 for _ in range(3))
+    assert any(measure_share() < 0.5 for _ in range(3))
 
 
 @pytest.mark.parametrize("name", ["server", "on_aten"])
