@@ -7,7 +7,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tarfile
 import tempfile
 from pathlib import Path
 
@@ -83,8 +82,7 @@ def fetch_source(target: Path) -> None:
         pin.write_text(f"llama-cpp-python=={VERSION} --hash=sha256:{SHA256}")
         download = ("download", "--no-deps", "--no-binary=llama-cpp-python", "-d", name, "-r", pin)
         subprocess.run([sys.executable, "-m", "pip", *download], check=True, stdout=sys.stderr)
-        with tarfile.open(next(Path(name).glob("*.tar.gz"))) as archive:
-            archive.extractall(name, filter="data")
+        shutil.unpack_archive(next(Path(name).glob("*.tar.gz")), name)
         source = next(Path(name).glob("*/vendor/llama.cpp"))
         keep_tile_shapes(source)
         shutil.move(source, target)

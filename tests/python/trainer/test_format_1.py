@@ -5,7 +5,7 @@ support/format_1.tar.gz holds a project with two such runs, `lora` and `dpo`, wi
 
 import json
 import os
-import tarfile
+import shutil
 
 import pytest
 import safetensors.torch
@@ -20,8 +20,7 @@ OLD_KEY = b"made-up-key-1"
 
 @pytest.fixture
 def old(tmp_path):
-    with tarfile.open(SUPPORT / "format_1.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(SUPPORT / "format_1.tar.gz", tmp_path)
     return tmp_path
 
 
