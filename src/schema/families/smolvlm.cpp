@@ -1,24 +1,15 @@
 #include "schema/model/family.h"
 
 namespace rollmesh::schema::families {
-namespace {
 
-Architecture describe_smolvlm(const HfConfig& config) {
-  Architecture model =
-      describe_text_model(config, "model.text_model.", {"model.vision_model.", "model.connector."});
-  model.images.emplace();
-  return model;
-}
+Family idefics3();
 
-}  // namespace
-
-// SmolVLM2.
+// SmolVLM2, whose language model and configuration are those of Idefics3.
 Family smolvlm() {
-  return {"smolvlm",
-          "SmolVLMForConditionalGeneration",
-          "",
-          describe_smolvlm,
-          {"text_config", "vision_config", "image_token_id", "scale_factor"}};
+  Family family = idefics3();
+  family.model_type = "smolvlm";
+  family.causal_lm_class = "SmolVLMForConditionalGeneration";
+  return family;
 }
 
 }  // namespace rollmesh::schema::families
