@@ -30,20 +30,20 @@ def load_config(name: str, revision: str = "main", *, trust_remote_code: bool = 
     return config
 
 
-def forget_kernels(config: Any) -> None:
-    """Removes the choice of kernels from a config or its JSON object, and from its sections."""
+def forget_kernels(config: Any) -> list[object]:
+    """Removes the choice of kernels from a config or its JSON object, and from its sections.
+    Returns the values that it removed from JSON objects."""
+    removed: list[object] = []
     if isinstance(config, transformers.PreTrainedConfig):
         vars(config).update({f"_{key}_internal": None for key in _KERNEL_KEYS})
         sections = list(vars(config).values())
     elif isinstance(config, dict):
-        for key in list(config):
-            if str(key).removesuffix("_internal").endswith(_KERNEL_KEYS):
-                del config[key]
+        keys = [key for key in config if str(key).removesuffix("_internal").endswith(_KERNEL_KEYS)]
+        removed = [config.pop(key) for key in keys]
         sections = list(config.values())
     else:
         sections = config if isinstance(config, list) else []
-    for section in sections:
-        forget_kernels(section)
+    return removed + [value for section in sections for value in forget_kernels(section)]
 
 
 def needs_eager_attention(config: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import av
@@ -13,8 +14,10 @@ import torch
 import transformers
 from PIL import Image
 
+import rollmesh
 import tiny
 from rollmesh.serving.diffusion.media import write_mp4, write_png
+from rollmesh.serving.diffusion.repository import DiffusersRepository
 from servers import serving, until
 
 SIZES = {
@@ -204,3 +207,17 @@ def test_wan_matches_diffusers(tmp_path, has_image):
     assert response.headers["content-type"] == "video/mp4"
     assert read_mp4(response.content).shape == (9, 32, 48, 3)
     assert response.content == write_mp4(frames, 16)
+
+
+def test_a_component_that_names_kernels_on_the_hub_is_refused(tmp_path):
+    make_stable().save_pretrained(tmp_path)
+    path = tmp_path / "text_encoder/config.json"
+
+    def load(kernel):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"attn_implementation": kernel}))
+        repository = DiffusersRepository(str(tmp_path))
+        return repository.load({"text_encoder"}, torch.device("cpu"), torch.float32)
+
+    assert load("sdpa").text_encoder is not None
+    with pytest.raises(rollmesh.InputError, match=r"text_encoder/config\.json names the kernel"):
+        load("someone/kernel")

@@ -8,6 +8,7 @@ import transformers
 
 from rollmesh.errors import InputError, first_line
 from rollmesh.models.model_files import ModelFiles
+from rollmesh.transformers_model.configs import forget_kernels
 
 
 class DiffusersRepository:
@@ -39,6 +40,8 @@ class DiffusersRepository:
         dtype: torch.dtype | dict[str, torch.dtype],
     ) -> Any:
         """Returns the diffusers pipeline with only these components. The rest are not fetched."""
+        for component in sorted(components & self.index.keys()):
+            self._refuse_hub_kernels(f"{component}/config.json")
         library: Any = diffusers
         for each in (library.utils.logging, transformers.logging):
             each.disable_progress_bar()
@@ -59,3 +62,14 @@ class DiffusersRepository:
                 "Each worker needs their safetensors weights, from the hub or under that path."
             ) from None
         return pipeline.to(device)
+
+    def _refuse_hub_kernels(self, filename: str) -> None:
+        """diffusers hands a component's config to transformers as it is, which would download and
+        run the kernels that it names."""
+        with self._files.prefixing_errors():
+            for kernel in forget_kernels(self._files.read_json(filename)):
+                if kernel not in (None, "eager", "sdpa"):
+                    raise InputError(
+                        f"{filename} names the kernel {kernel}, whose code may come from the hub. "
+                        "Remove that key from a copy of the model."
+                    )
