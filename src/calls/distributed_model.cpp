@@ -1,5 +1,7 @@
 #include "calls/distributed_model.h"
 
+#include <malloc.h>
+
 #include "calls/file_checksums.h"
 #include "calls/load_tensors.h"
 #include "calls/save_tensors.h"
@@ -214,6 +216,7 @@ control::CommandHandlers model_handlers(WorkerState& state) {
     const Json& arguments = command.arguments();
     const std::string name = arguments.at("model");
     state.models.erase(name);
+    malloc_trim(0);  // glibc would keep an earlier run's freed heap, which no plan allows for
     std::shared_ptr<model::Model> shard = model::make_model(
         arguments.at("spec"), state.kernels, arguments.at("storage"),
         state.make_parallel_context(arguments.at("placement"), /*without_dp=*/false),

@@ -143,10 +143,9 @@ MemoryModel::MemoryModel(const ShardInventory& inventory, const Workload& worklo
   saved_ = count_bytes(inventory.saved_width, inventory.saved_float32_width);
   layer_saved_ = inventory.layer_saved_width * activation_bytes;
   layer_inputs_ = ((inventory.layers * inventory.hidden) + inventory.per_layer_width) * float32;
-  // `in_layer_` allows for four copies of the per-layer inputs. Two of them exist only while the
+  // `in_layer_` allows for four copies of the per-layer inputs. Three of them exist only while the
   // embedding runs, before a tape is filled and after it is freed.
-  for (int64_t* tape : {&saved_, &layer_inputs_})
-    *tape = std::max<int64_t>(0, *tape - (2 * inventory.per_layer_width * float32));
+  saved_ = std::max<int64_t>(0, saved_ - (3 * inventory.per_layer_width * float32));
   reused_ = count_bytes(inventory.cached_width, inventory.cached_float32_width) +
             ((inventory.hidden + inventory.head_outputs) * float32);
   // The copies of the residual stream: four within a layer, the other tp ranks' partial sums in an
@@ -157,14 +156,16 @@ MemoryModel::MemoryModel(const ShardInventory& inventory, const Workload& worklo
                          (residuals * (inventory.hidden + inventory.per_layer_width)));
   // Kernels with float32 activations round a copy of the gradient that a bfloat16 matmul reads.
   if (activation_bytes > compute_bytes(workload)) in_layer_ += bfloat16 * inventory.temporary_width;
-  // In the backward pass, the experts' side holds rows, their outputs' gradients and two forms of
-  // their own gradients. It also holds the activation functions' inputs, and temporaries of that
-  // width. One even share of those temporaries is counted above. One more copy of the rows is for
-  // messages in transit, whose lifetime depends on the other replicas' pace.
+  // In the backward pass, the experts' side holds rows, their outputs' gradients and their own
+  // gradients, which it widens to float32. One and a half more copies are for the rows that it
+  // sends and the messages in transit, whose lifetime depends on the other replicas' pace. It also
+  // holds the activation functions' inputs, and temporaries of that width. One even share of those
+  // temporaries is counted above.
+  const int64_t widened = activation_bytes < float32 ? float32 : 0;
   const int64_t hidden_rows = inventory.routed_hidden_width;
   const int64_t expanded_rows = inventory.routed_expanded_width;
   const int64_t exchanged =
-      routing_headroom * ((hidden_rows * ((4 * activation_bytes) + float32)) +
+      routing_headroom * ((hidden_rows * ((9 * activation_bytes / 2) + widened)) +
                           (expanded_rows * (1 + temporaries) * activation_bytes));
   in_layer_ +=
       std::max<int64_t>(0, exchanged - (float32 * temporaries * inventory.temporary_width));

@@ -20,9 +20,11 @@ Mlp::Mlp(const schema::BlockKind& spec, const ModuleContext& context)
 Tensor Mlp::forward(const Tensor& x, const Tensor& skip, const ForwardContext& context,
                     BlockActivations& activations) const {
   Tensor& expanded = activations.tensors[MlpSpec::expanded] = up_.forward(x, context);
-  if (spec_.gates_per_layer_input)
-    expanded =
-        at::cat({expanded, columns_of(activations.layer_input, features_).to(expanded.dtype())}, 1);
+  if (spec_.gates_per_layer_input) {
+    const Tensor input = columns_of(activations.layer_input, features_).to(expanded.dtype());
+    Tensor joined = kernels().empty({input.size(0), 2 * features_.size}, expanded.scalar_type());
+    expanded = at::cat_out(joined, {expanded, input}, 1);
+  }
   return down_.forward(kernels().activate(expanded, activation_), context, skip);
 }
 

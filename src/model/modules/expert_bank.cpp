@@ -133,7 +133,10 @@ ExpertBank::Grads ExpertBank::backward(const Tensor& dy, const Tensor& x, const 
   if (up_.bias.weight.grad.defined())
     std::ignore = kernels_.grouped_linear_backward(grad, ones, groups, up_.bias);
   grad = kernels_.grouped_linear_backward(grad, x, groups, up_.weights);
-  return {kernels_.combine(grad, ones.view_as(weights), {}), factor_grads.view_as(weights)};
+  // With one slot, as for the rows that ep exchanges, there is nothing to add up.
+  grad = weights.size(1) == 1 ? grad.to(at::kFloat)
+                              : kernels_.combine(grad, ones.view_as(weights), {});
+  return {grad, factor_grads.view_as(weights)};
 }
 
 }  // namespace rollmesh::model

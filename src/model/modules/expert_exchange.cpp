@@ -1,6 +1,7 @@
 #include "model/modules/expert_exchange.h"
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/index_select.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 
@@ -40,12 +41,22 @@ std::vector<int64_t> number_adapters(const ForwardContext& context, int64_t toke
   return numbers;
 }
 
+// The exchanged rows are a pass's largest tensors, so these two functions take their memory from
+// the kernels. On a CPU, malloc's memory would come on top of what the kernels' allocator keeps.
+Tensor select_rows(const kernels::Kernels& kernels, const Tensor& rows, const Tensor& indices) {
+  Tensor selected = kernels.empty({indices.size(0), rows.size(1)}, rows.scalar_type());
+  return at::index_select_out(selected, rows, 0, indices);
+}
+
 // Sends `sent[i]` rows to replica i, and returns the `received[i]` rows of each, one after another.
-Tensor exchange_rows(const comm::ProcessGroup& group, const Tensor& rows,
-                     const std::vector<int64_t>& sent, const std::vector<int64_t>& received) {
+Tensor exchange_rows(const kernels::Kernels& kernels, const comm::ProcessGroup& group,
+                     const Tensor& rows, const std::vector<int64_t>& sent,
+                     const std::vector<int64_t>& received) {
   std::vector<std::vector<int64_t>> shapes;
   for (const int64_t count : received) shapes.push_back({count, rows.size(1)});
-  return at::cat(group.all_to_all(rows.split_with_sizes(sent), shapes));
+  Tensor joined = kernels.empty({std::reduce(received.begin(), received.end()), rows.size(1)},
+                                rows.scalar_type());
+  return at::cat_out(joined, group.all_to_all(rows.split_with_sizes(sent), shapes));
 }
 
 }  // namespace
@@ -129,13 +140,12 @@ ExpertExchange::Dispatch ExpertExchange::plan(const Tensor& choices,
 
 Tensor ExpertExchange::send(const Dispatch& dispatch, const Tensor& values, int64_t choices_per_row,
                             int64_t width, at::ScalarType dtype) const {
-  const Tensor rows = exchange_rows(
-      group_,
-      values.defined() ? values.to(dtype)
-                             .reshape({-1, width})
-                             .index_select(0, dispatch.sources.div(choices_per_row, "floor"))
-                       : kernels_.empty({0, width}, dtype),
-      dispatch.sent, dispatch.received);
+  const Tensor rows =
+      exchange_rows(kernels_, group_,
+                    values.defined() ? select_rows(kernels_, values.to(dtype).reshape({-1, width}),
+                                                   dispatch.sources.div(choices_per_row, "floor"))
+                                     : kernels_.empty({0, width}, dtype),
+                    dispatch.sent, dispatch.received);
   if (rows.size(0) == 0) return kernels_.empty({1, width}, dtype).zero_();
   return dispatch.adapted.empty() ? rows : rows.index_select(0, dispatch.adapter_sources);
 }
@@ -143,8 +153,9 @@ Tensor ExpertExchange::send(const Dispatch& dispatch, const Tensor& values, int6
 Tensor ExpertExchange::send_back(const Dispatch& dispatch, const Tensor& rows) const {
   const Tensor in_order = dispatch.adapted.empty() ? rows_of(rows, {0, dispatch.received_rows()})
                                                    : rows.index_select(0, dispatch.adapter_places);
-  return exchange_rows(group_, in_order, dispatch.received, dispatch.sent)
-      .index_select(0, dispatch.places);
+  return select_rows(kernels_,
+                     exchange_rows(kernels_, group_, in_order, dispatch.received, dispatch.sent),
+                     dispatch.places);
 }
 
 std::vector<Tensor> ExpertExchange::forward(const Tensor& x, const Tensor& choices,

@@ -39,16 +39,20 @@ Tensor PerLayerEmbedding::project(const Tensor& embedded) const {
 }
 
 Tensor PerLayerEmbedding::forward(const Tensor& ids, const Tensor& embedded) const {
-  const Tensor rows = tp_group_.all_reduce(table_.look_up(ids).mul_(table_scale_));
-  const Tensor inputs = norm_.forward(project(embedded)).view(rows.sizes());
-  return at::cat({embedded, inputs.add_(rows).mul_(per_layer_sum_scale)}, 1);
+  const Tensor inputs = norm_.forward(project(embedded)).view({ids.size(0), -1});
+  inputs.add_(tp_group_.all_reduce(table_.look_up(ids).mul_(table_scale_)));
+  return at::cat({embedded, inputs.mul_(per_layer_sum_scale)}, 1);
 }
 
 Tensor PerLayerEmbedding::backward(const Tensor& dy, const Tensor& ids,
                                    const Tensor& embedded) const {
   const int64_t hidden = embedded.size(1);
-  const Tensor grad = tp_group_.all_reduce(dy.slice(1, hidden).mul(per_layer_sum_scale));
-  table_.add_grads(ids, grad * table_scale_);
+  // On a CPU, the kernels' allocator reuses the memory of the layers' activations for these copies.
+  const auto scale = [&](const Tensor& rows, double factor) {
+    return kernels_.empty(rows.sizes(), at::kFloat).copy_(rows).mul_(factor);
+  };
+  const Tensor grad = tp_group_.all_reduce(scale(dy.slice(1, hidden), per_layer_sum_scale));
+  table_.add_grads(ids, scale(grad, table_scale_));
   const Tensor projected_grad = norm_.backward(grad.view({-1, width_}), project(embedded))
                                     .view(grad.sizes())
                                     .mul_(inverse_root_of_width(embedded));

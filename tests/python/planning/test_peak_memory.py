@@ -14,6 +14,9 @@ from projects import Project
 # The forecast counts only tensors. This allows for a worker's other allocations, and for the
 # rounding to huge pages.
 SLACK_MIB = 24
+# Under ep, the forecast has room for two messages of 32 MiB in transit. Timing decides whether both
+# exist at once, and they may fit in buffers that earlier cases left.
+IN_TRANSIT_MIB = 64
 
 ROWS, TOKENS = 32, 64
 SFT = ("algorithm=sft", "reward=null")
@@ -141,6 +144,14 @@ def read_peak_mib(process):
     return int(re.findall(r"VmHWM:\s+(\d+) kB", (process / "status").read_text())[0]) / 1024
 
 
+def route_all_to_first_replica(project):
+    """Gives one replica twice an even share of the rows, which is what the forecast has room for.
+    Among experts with equal scores, those with the lowest numbers win."""
+    for layer in project.model.model.layers:
+        layer.mlp.gate.weight.data.zero_()
+    project.model.save_pretrained(project.path / "model")
+
+
 @pytest.mark.parametrize(("family", "sizes", "settings", "layout"), CASES.values(), ids=CASES)
 def test_the_forecast_is_a_little_above_the_fullest_workers_peak(
     project, workers, processes, family, sizes, settings, layout
@@ -161,10 +172,11 @@ def test_the_forecast_is_a_little_above_the_fullest_workers_peak(
     idle = {process: read_peak_mib(process) for process in processes}
 
     project.set_model(family, sizes)
+    if sizes is EIGHT_CHOICES:
+        route_all_to_first_replica(project)
     run = project.train(*settings, on=workers)
     peak = max(read_peak_mib(process) - idle[process] for process in processes)
     forecast = json.loads((run.path / "plan.json").read_text())["peak_memory_gib"] * 1024
     print(f"The peak is {peak:.0f} MiB, {peak / forecast:.0%} of the forecast.")
-    # The rows in transit under ep depend on timing, so the forecast has room for more of them.
-    least_share = 0.8 if sizes is EIGHT_CHOICES else 0.9
-    assert least_share * forecast < peak < min(forecast + SLACK_MIB, 1.1 * forecast)
+    least = 0.9 * forecast - (IN_TRANSIT_MIB if sizes is EIGHT_CHOICES else 0)
+    assert least < peak < min(forecast + SLACK_MIB, 1.1 * forecast)
