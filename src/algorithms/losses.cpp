@@ -5,7 +5,7 @@
 namespace rollmesh::algorithms {
 
 ROLLMESH_JSON(LossConfig, kind, aggregation, scale, clip_low, clip_high, clip_dual, max_weight, kl,
-              kl_estimator, entropy, beta)
+              kl_estimator, entropy, beta, balancing)
 
 namespace {
 
@@ -183,12 +183,7 @@ class PairLoss final : public train::Loss {
   double beta_;
 };
 
-}  // namespace
-
-Json describe(const LossConfig& config) { return config; }
-
-std::unique_ptr<train::Loss> make_loss(const Json& description) {
-  const LossConfig config = description;
+std::unique_ptr<train::Loss> make_loss_of_kind(const LossConfig& config) {
   switch (config.kind) {
     case LossKind::clipped:
     case LossKind::gspo:
@@ -205,7 +200,18 @@ std::unique_ptr<train::Loss> make_loss(const Json& description) {
     case LossKind::ranking:
       return std::make_unique<PairLoss>(config);
   }
-  throw std::invalid_argument("a loss has an unknown kind: " + description.at("kind").dump());
+  throw std::invalid_argument("a loss has an unknown kind: " + Json(config.kind).dump());
+}
+
+}  // namespace
+
+Json describe(const LossConfig& config) { return config; }
+
+std::unique_ptr<train::Loss> make_loss(const Json& description) {
+  const LossConfig config = description;
+  std::unique_ptr<train::Loss> loss = make_loss_of_kind(config);
+  loss->set_balancing_coefficient(config.balancing);
+  return loss;
 }
 
 }  // namespace rollmesh::algorithms

@@ -39,8 +39,9 @@ struct LossConfig {
   double max_weight = 0;
   double kl = 0;  // the coefficient of the KL penalty in the loss
   KlEstimator kl_estimator = KlEstimator::k3;
-  double entropy = 0;  // the coefficient of the entropy bonus
-  double beta = 0.1;   // for DPO and IPO
+  double entropy = 0;    // the coefficient of the entropy bonus
+  double beta = 0.1;     // for DPO and IPO
+  double balancing = 0;  // the coefficient of the experts' balancing loss, with any kind
 };
 
 // A loss travels to the workers as JSON, from which `make_loss` rebuilds it.

@@ -31,8 +31,11 @@ std::unique_ptr<calls::TrainTask> make_train_task(const OnlineModels& models,
                         make_loss);
   if (models.critic != nullptr) {
     // `value_clip` goes into `clip_low`, which the value loss reads as its clip range.
-    const LossConfig value_loss = {LossKind::value, config.loss.aggregation, config.loss.scale,
-                                   config.value_clip};
+    const LossConfig value_loss = {.kind = LossKind::value,
+                                   .aggregation = config.loss.aggregation,
+                                   .scale = config.loss.scale,
+                                   .clip_low = config.value_clip,
+                                   .balancing = config.loss.balancing};
     trainers.emplace_back(*models.critic, model::Distribution(), describe(value_loss), make_loss);
   }
   return std::make_unique<calls::TrainTask>(std::move(trainers), config.updates);

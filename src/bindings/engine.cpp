@@ -243,9 +243,9 @@ void bind_objectives(const py::module_& module) {
       .value("ranking", LossKind::ranking);
   py::class_<LossConfig>(module, "LossConfig")
       .def(py::init<LossKind, train::Aggregation, double, double, double, double, double, double,
-                    KlEstimator, double, double>(),
+                    KlEstimator, double, double, double>(),
            "kind"_a, "aggregation"_a, "scale"_a, "clip_low"_a, "clip_high"_a, "clip_dual"_a,
-           "max_weight"_a, "kl"_a, "kl_estimator"_a, "entropy"_a, "beta"_a);
+           "max_weight"_a, "kl"_a, "kl_estimator"_a, "entropy"_a, "beta"_a, "balancing"_a);
   py::enum_<Baseline>(module, "Baseline")
       .value("group", Baseline::group)
       .value("leave_one_out", Baseline::leave_one_out)

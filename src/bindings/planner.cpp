@@ -117,10 +117,11 @@ void bind_graph(py::module_& module) {
 void bind_problem(const py::module_& module) {
   py::class_<Workload>(module, "Workload")
       .def(py::init<int64_t, int64_t, int64_t, int64_t, double, double, bool, int64_t, bool, bool,
-                    int64_t, schema::GraphSettings, bool>(),
+                    int64_t, schema::GraphSettings, bool, bool>(),
            "rows"_a, "samples"_a, "prompt_tokens"_a, "completion_tokens"_a, "mean_prompt_tokens"_a,
            "mean_completion_tokens"_a, "bfloat16"_a, "optimizer_moments"_a, "has_pairs"_a,
-           "reads_entropy"_a, "updates"_a, "algorithm"_a, "has_sampling_masks"_a = false);
+           "reads_entropy"_a, "updates"_a, "algorithm"_a, "has_sampling_masks"_a = false,
+           "has_balancing_loss"_a = false);
   py::class_<PinnedSettings>(module, "PinnedSettings")
       .def(py::init<optional<std::vector<int64_t>>, optional<int64_t>, optional<int64_t>,
                     optional<int64_t>, optional<bool>, optional<bool>, optional<bool>,
@@ -134,7 +135,7 @@ void bind_problem(const py::module_& module) {
       .def(py::init<std::string, CallKind, schema::ModelSpec, PinnedSettings, std::string, double,
                     int64_t>(),
            "name"_a, "kind"_a, "model"_a, "pins"_a, "weight_source"_a, "off_step_share"_a,
-           "transformers_params"_a);
+           "classifier_params"_a);
   py::class_<Problem>(module, "Problem")
       .def(py::init<std::vector<ModelCall>, Workload, Cluster, bool>(), "calls"_a, "workload"_a,
            "cluster"_a, "prefers_default_tp"_a);

@@ -178,11 +178,32 @@ void ModelTrainer::await_sends(const CancelCheck& check) {
   for (const control::Future& sent : std::exchange(pending_sends_, {})) await(sent, check);
 }
 
+// A summed loss is divided by 1. A denominator of 0 stays, since it makes the optimiser skip the
+// update.
+double ModelTrainer::final_denominator(double sum) const {
+  return loss_->aggregation() == train::Aggregation::sum ? std::min(sum, 1.0) : sum;
+}
+
+Json ModelTrainer::prepare_balancing_loss(const CancelCheck& check) {
+  const Json arguments = {{"model", model_->name()}};
+  model::ExpertCounts counts;
+  double denominator = 0;
+  for (const control::Response& response :
+       await(model_->group().run_on_all("count_routes", {arguments}), check)) {
+    add_expert_counts(response.value.body.at("counts"), counts);
+    denominator += response.value.body.at("denominator").get<double>();
+  }
+  // The balancing loss is a mean already, so its weight undoes the division of the whole gradient.
+  return {{"counts", counts},
+          {"weight", loss_->balancing_coefficient() * final_denominator(denominator)}};
+}
+
 control::Future ModelTrainer::reduce(const CancelCheck& check) {
   await_sends(check);
   groups_added_ = 0;
   balancer_ = schema::TokenBalancer(model_->group().replicas());
-  const Json arguments = {{"model", model_->name()}, {"with_scores", !scored_in_update_.empty()}};
+  Json arguments = {{"model", model_->name()}, {"with_scores", !scored_in_update_.empty()}};
+  if (loss_->balancing_coefficient() > 0) arguments["balancing"] = prepare_balancing_loss(check);
   return model_->group().run_on_all("reduce", {arguments});
 }
 
@@ -197,10 +218,7 @@ Json ModelTrainer::gather_stats(control::Future reduction, int64_t step, const C
     store_scores(response.value.body.at("scores"), scored_in_update_);
   }
   scored_in_update_.clear();
-  // A summed loss is divided by 1. A denominator of 0 stays, since it makes the optimiser skip the
-  // update.
-  if (loss_->aggregation() == train::Aggregation::sum)
-    stats_.denominator = std::min(stats_.denominator, 1.0);
+  stats_.denominator = final_denominator(stats_.denominator);
   return {{"model", model_->name()},
           {"step", step},
           {"denominator", stats_.denominator},
@@ -222,6 +240,10 @@ schema::Metrics ModelTrainer::finish_update(control::Future optimizer_step, int6
     metrics["reused_tokens"] = real(stats_.reused_tokens);
   if (!model_->spec().scalar_head) metrics["logprob_gap"] = stats_.log_prob_gap;
   add_expert_metrics(expert_counts_, metrics);
+  if (const double coefficient = loss_->balancing_coefficient(); coefficient > 0) {
+    metrics["aux_loss"] =
+        stats_.denominator > 0 ? stats_.balancing_loss / (coefficient * stats_.denominator) : 0;
+  }
   if (const char* name = loss_->flag_metric()) {
     metrics[name] = static_cast<double>(stats_.true_flags) /
                     static_cast<double>(std::max<int64_t>(1, stats_.flags));
@@ -245,7 +267,6 @@ control::CommandHandlers trainer_handlers(WorkerState& state, MakeLoss make_loss
     const auto& shard = state.local_model(command).shard;
     (*training_states)[command.arguments().at("model")] =
         std::make_unique<TrainingState>(*shard, command.arguments(), make_loss, state.mask_store);
-    std::ignore = shard->take_expert_counts();  // a cancelled run may have left some
     for (const model::Bucket& bucket : shard->weights().buckets()) {
       if (model::Offloader::is_offloaded(bucket.grads)) continue;
       bucket.grads.zero_();  // a cancelled run may have left gradients
@@ -277,14 +298,23 @@ control::CommandHandlers trainer_handlers(WorkerState& state, MakeLoss make_loss
     command.respond({Json(list_scores(outputs, training.to_score))});
     training.to_score.clear();
   };
+  handlers["count_routes"] = [training_state_of](control::Command& command) {
+    train::GradientAccumulator& accumulator = training_state_of(command).accumulator;
+    command.respond(
+        {{{"counts", accumulator.count_routes()}, {"denominator", accumulator.denominator()}}});
+  };
   handlers["reduce"] = [&state, training_state_of](control::Command& command) {
     TrainingState& training = training_state_of(command);
+    if (command.arguments().contains("balancing")) {
+      const Json& balancing = command.arguments().at("balancing");
+      training.accumulator.set_balancing_loss(balancing.at("counts"), balancing.at("weight"));
+    }
     const train::LossStats stats = training.accumulator.finish();
     const train::TokenOutputs outputs = training.accumulator.take_old_outputs();
     const bool with_scores = command.arguments().at("with_scores");
     command.respond(
         {{{"sums", stats},
-          {"expert_counts", state.shard(command).take_expert_counts()},
+          {"expert_counts", training.accumulator.take_expert_counts()},
           {"squares", state.local_model(command).optimizer->sum_squares()},
           {"scores", with_scores ? list_scores(outputs, training.trained) : NumberedScores()}}});
     training.trained.clear();

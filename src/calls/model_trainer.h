@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "calls/distributed_model.h"
+#include "model/modules/expert_load.h"
 #include "schema/parallel/token_balancer.h"
 #include "train/loss.h"
 
@@ -63,6 +64,11 @@ class ModelTrainer {
             int64_t number);
   [[nodiscard]] bool needs_scores(const schema::Group& group) const;
   void store_scores(const Json& scores, std::span<schema::Group* const> groups) const;
+  // The number that an update's loss and gradient are divided by, given the workers' sum.
+  [[nodiscard]] double final_denominator(double sum) const;
+  // Counts the routes of the added groups, and returns what the workers build the balancing loss
+  // from.
+  [[nodiscard]] Json prepare_balancing_loss(const CancelCheck& check);
   // `reduce`, `gather_stats` and `finish_update` are the phases of `update`. `gather_stats` returns
   // the arguments of the optimiser step.
   [[nodiscard]] control::Future reduce(const CancelCheck& check);

@@ -72,5 +72,5 @@ namespace rollmesh::train {
 ROLLMESH_JSON(LrSchedule, peak, decay, warmup_steps, steps)
 ROLLMESH_JSON(OptimizerConfig, method, schedule, weight_decay, max_grad_norm)
 ROLLMESH_JSON(LossStats, loss, denominator, log_prob_gap, fed_tokens, reused_tokens, flags,
-              true_flags)
+              true_flags, balancing_loss)
 }  // namespace rollmesh::train

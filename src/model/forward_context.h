@@ -12,6 +12,8 @@ namespace rollmesh::model {
 using kernels::Tensor;
 
 class Adapter;
+class BalancingLoss;
+class ExpertLoad;
 
 // The rows of a base model's batch to which one served LoRA adapter applies.
 struct AdaptedRows {
@@ -42,6 +44,10 @@ struct ForwardContext {
   // replica's number of tokens. With 0, tokens go only to their experts, and the host waits for the
   // router to learn where those are.
   int64_t exchange_rows = 0;
+  // If not null, the forward or the backward pass counts its routes here, on tp rank 0.
+  ExpertLoad* forward_load = nullptr;
+  ExpertLoad* backward_load = nullptr;
+  BalancingLoss* balancing_loss = nullptr;  // if not null, the backward pass adds to it
 };
 
 }  // namespace rollmesh::model

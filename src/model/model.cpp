@@ -24,7 +24,6 @@ Model::Model(schema::ModelSpec spec, std::shared_ptr<const kernels::Kernels> ker
                       .lora = spec_.lora,
                       .find_param = std::bind_front(&Model::find_param, this),
                       .bfloat16 = storage.bfloat16,
-                      .expert_load = &expert_load_,
                       .ep_group = parallel_.ep.size() > 1 ? &parallel_.ep : nullptr},
       adapter_(spec_, shard_, module_context_),
       rope_cache_(spec_.architecture->ropes, *kernels_) {}

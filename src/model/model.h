@@ -67,9 +67,6 @@ class Model {
   [[nodiscard]] const ModuleContext& module_context() const { return module_context_; }
   [[nodiscard]] const Adapter& adapter() const { return adapter_; }
 
-  // The routes of the tokens whose backward passes have run since the last call.
-  [[nodiscard]] ExpertCounts take_expert_counts() const { return expert_load_.take(); }
-
   // The cache has room for `slots` tokens, and for the recurrent states of `state_slots` sequences.
   [[nodiscard]] KvCache make_kv_cache(int64_t slots, int64_t state_slots = 1) const;
   [[nodiscard]] PromptCache make_prompt_cache(int64_t slots) const;
@@ -140,7 +137,6 @@ class Model {
   std::shared_ptr<const kernels::Kernels> kernels_;
   std::shared_ptr<const Model> base_;
   Weights weights_;
-  mutable ExpertLoad expert_load_;
   ModuleContext module_context_;
   Adapter adapter_;
   mutable RopeCache rope_cache_;

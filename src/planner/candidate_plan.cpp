@@ -277,7 +277,7 @@ CandidatePlan::CandidatePlan(const SearchSpace& space, const Choices& choices)
   }
   for (PlacedCall& running : calls_) {
     const int64_t transformers_bytes =
-        running.call->transformers_params * transformers_bytes_per_param;
+        running.call->classifier_params * transformers_bytes_per_param;
     const auto held_by = [&](const PlacedCall& placed) { return held_bytes(placed, running); };
     TokenCountFitter(running, workload_,
                      max_sum_per_worker(running.worker_set(), held_by) + transformers_bytes +
@@ -389,8 +389,8 @@ int64_t CandidatePlan::held_bytes(const PlacedCall& placed, const PlacedCall& ru
   if (&placed == &running || placed.shares_weights || placed.call->runs_before_training() ||
       running.call->runs_before_training())
     return 0;
-  if (placed.call->transformers_params > 0)
-    return placed.call->transformers_params * transformers_bytes_per_param;
+  if (placed.call->classifier_params > 0)
+    return placed.call->classifier_params * transformers_bytes_per_param;
   if (is_resident(placed, running))
     return placed.max_over_stages(placed.call->kind == CallKind::train ? &MemoryModel::trained
                                                                        : &MemoryModel::weights);
@@ -411,7 +411,7 @@ schema::Plan CandidatePlan::plan() const {
   // `is_compared` selects the calls whose log-probabilities are compared with each other, and whose
   // kernels can make them bit-identical across tp sizes.
   const auto is_compared = [](const PlacedCall& placed) {
-    return placed.device().is_exact && placed.call->transformers_params == 0 &&
+    return placed.device().is_exact && placed.call->classifier_params == 0 &&
            !placed.call->model.scalar_head;
   };
   std::set<int64_t> tps;

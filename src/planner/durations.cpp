@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <ranges>
+#include <utility>
 
 #include "schema/parallel/reshard_plan.h"
 
@@ -60,10 +61,10 @@ void measure_work(const Problem& problem, const PlacedCall& placed,
   const schema::CallOptions& options = placed.options;
   const DeviceSpec& device = placed.device();
   const double rows = real(ceil_div(workload.rows, placed.shape.dp));
-  if (placed.call->transformers_params > 0) {
+  if (placed.call->classifier_params > 0) {
     const double tokens = rows * real(workload.samples) *
                           (workload.mean_prompt_tokens + workload.mean_completion_tokens);
-    durations.passes = 2 * real(placed.call->transformers_params) * tokens /
+    durations.passes = 2 * real(placed.call->classifier_params) * tokens /
                        (device.flops * device.training.matmul_share * transformers_efficiency);
     return;
   }
@@ -107,6 +108,12 @@ void measure_work(const Problem& problem, const PlacedCall& placed,
   if (problem.generates() && !device.is_exact) {
     durations.old_log_probs = cost.forward(pass).seconds(passes);
     durations.passes += real(updates - 1) * durations.old_log_probs;
+  }
+  // A balancing loss takes one more forward pass, and no pass can start before the whole batch is
+  // there.
+  if (workload.has_balancing_loss) {
+    durations.finish +=
+        std::exchange(durations.passes, 0) + (real(updates) * cost.forward(pass).seconds(passes));
   }
 }
 
@@ -251,7 +258,7 @@ double lower_bound(const SearchSpace& space, const LengthDistribution& lengths) 
   const bool may_reuse = problem.cluster.front().device.is_exact && problem.generates();
   for (int index = 0; index < space.calls(); ++index) {
     const ModelCall& call = problem.calls[index];
-    if (call.off_step_share > 0 || call.transformers_params > 0) continue;
+    if (call.off_step_share > 0 || call.classifier_params > 0) continue;
     flops += count_flops(call, workload, may_reuse);
     if (call.kind != CallKind::generate) continue;
     const double weights =

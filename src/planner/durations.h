@@ -9,7 +9,7 @@ namespace rollmesh::planner {
 struct CallDurations {
   DecodeTime generation;
   double passes = 0;   // forward passes, and backward passes if it trains
-  double finish = 0;   // gradient reduction and the optimiser, over all updates
+  double finish = 0;   // the work that needs the whole batch, such as the optimiser's
   double fetch = 0;    // fetching the groups from the workers that generated them
   double reshard = 0;  // syncing its copy of the weights
   double offload = 0;  // one offload; restoring takes as long

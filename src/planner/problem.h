@@ -28,6 +28,7 @@ struct Workload {
   int64_t updates = 1;            // optimiser updates in a step
   schema::GraphSettings algorithm;
   bool has_sampling_masks = false;  // the samples are drawn with top-k or top-p
+  bool has_balancing_loss = false;  // the loss has the experts' balancing term
 
   // The tokens fed for the longest prompt, packed with `sample_count` of the longest completions.
   // A completion's last token is scored but never fed to the model.
@@ -48,9 +49,9 @@ struct ModelCall {
   // Above 0 for a call that runs before or between steps, such as evaluation. The value is its work
   // per step, as a fraction of a batch.
   double off_step_share = 0;
-  // Above 0 for a model that transformers computes and that cannot be split. The value is its
-  // number of parameters.
-  int64_t transformers_params = 0;
+  // Above 0 for a sequence classifier that runs outside the engine, of which `model` says nothing.
+  // It cannot be split. The value is its number of parameters.
+  int64_t classifier_params = 0;
 
   // Whether the call finishes and is unloaded before the other calls load, as DPO's reference is.
   [[nodiscard]] bool runs_before_training() const {

@@ -93,7 +93,7 @@ bool may_offload(const Problem& problem, const ModelCall& call) {
 std::vector<MemoryStrategy> list_strategies(const Problem& problem, const ModelCall& call) {
   const PinnedSettings& pins = call.pins;
   const bool may_shrink_passes =
-      !pins.micro_batch_tokens && call.transformers_params == 0 && call.kind != CallKind::score;
+      !pins.micro_batch_tokens && call.classifier_params == 0 && call.kind != CallKind::score;
   std::vector<MemoryStrategy> strategies;
   for (const int sharding : list_shardings(call)) {
     for (const bool offload : list_flags(pins.offload, may_offload(problem, call))) {
@@ -173,8 +173,8 @@ SearchSpace::SearchSpace(const Problem& problem)
     schema::DeviceMesh fallback =
         default_meshes.empty() ? schema::data_parallel_mesh(list_ranks(0, boundaries_.back()))
                                : default_meshes.at(std::max(0, weight_sources_.back()));
-    if (call.transformers_params > 0 || !call.model.is_native()) fallback.shape = {};
-    default_meshes.push_back(choose_mesh(call.transformers_params > 0 ? nullptr : &call.model,
+    if (call.classifier_params > 0 || !call.model.is_native()) fallback.shape = {};
+    default_meshes.push_back(choose_mesh(call.classifier_params > 0 ? nullptr : &call.model,
                                          boundaries_.back(), call.name, call.pins, fallback));
     add_call(call, default_meshes.back());
   }
@@ -209,7 +209,7 @@ const WorkerSet& SearchSpace::add_mesh(std::vector<int64_t> workers) {
 
 CallLayout SearchSpace::make_layout(const ModelCall& call, const WorkerSet& mesh,
                                     const schema::MeshShape& shape) {
-  if (call.transformers_params > 0) return {&mesh};
+  if (call.classifier_params > 0) return {&mesh};
   // A call reuses the `DividedModel` of the trainer whose weights it reads. The exception is LoRA's
   // reference, which has no adapters.
   const schema::ModelSpec& model = call.model;
@@ -241,7 +241,7 @@ void SearchSpace::add_call(const ModelCall& call, const schema::DeviceMesh& defa
   layouts.push_back(make_layout(call, add_mesh(default_mesh.ranks), default_mesh.shape));
   if (pins.has_mesh()) return;
   schema::MeshShape most;
-  if (call.transformers_params == 0 && call.model.is_native())
+  if (call.classifier_params == 0 && call.model.is_native())
     most = {.pp = schema::max_pp(call.model),
             .tp = schema::max_tp(call.model),
             .ep = schema::max_ep(call.model)};

@@ -75,12 +75,17 @@ void GradientAccumulator::add(const schema::Group& group) {
   // The newest micro-batches are held back, so that the gradient reduction has a final backward
   // pass to overlap with. With pp > 1 all are held back, so that the pipeline fills and drains only
   // once. With sharded gradients or ep all are held back too, since every pass then waits for the
-  // other replicas.
+  // other replicas, and with a balancing loss, whose gradient depends on every group.
   if (!complete.empty() && model_.parallel().pp() == 1 && model_.parallel().ep.size() == 1 &&
-      !reducer_.reduces_every_pass()) {
+      !reducer_.reduces_every_pass() && loss_.balancing_coefficient() == 0) {
     run_queued(false);
   }
   std::ranges::move(complete, std::back_inserter(queued_));
+}
+
+model::ExpertCounts GradientAccumulator::count_routes() {
+  std::ranges::move(packer_.flush(), std::back_inserter(queued_));
+  return train::count_routes(model_, queued_);
 }
 
 LossStats GradientAccumulator::finish() {
@@ -90,6 +95,11 @@ LossStats GradientAccumulator::finish() {
   queued_.resize(model_.parallel().max_over_ep(std::ssize(queued_)));
   run_queued(true);
   reducer_.finish();
+  if (balancing_loss_) {
+    const double value = balancing_loss_->value();
+    stats_.add({.loss = value, .balancing_loss = value});
+    balancing_loss_.reset();
+  }
   if (activations_)
     stats_.add({.log_prob_gap = spot_check(model_, *head_, *activations_, groups_)});
   activations_.reset();
@@ -97,9 +107,7 @@ LossStats GradientAccumulator::finish() {
   samples_.clear();
   sample_sums_.clear();
   LossStats stats = std::exchange(stats_, {});
-  // All workers of a replica have the same counts, so only one of them reports the counts.
-  if (!model_.shard().has_head || model_.shard().tp.index > 0)
-    stats.denominator = stats.fed_tokens = stats.reused_tokens = 0;
+  if (!reports_counts()) stats.denominator = stats.fed_tokens = stats.reused_tokens = 0;
   return stats;
 }
 
@@ -150,6 +158,8 @@ void GradientAccumulator::forward(const MicroBatch& batch, Residuals& residuals)
   for (std::size_t at = 0; at < residuals.size(); ++at) {
     const model::PackedBatch& packed = batch.forward.at(at)->packed;
     tapes.push_back({model_.make_context(packed), prompt_cache_, residuals[at]});
+    tapes.back().context.backward_load = &expert_load_;
+    tapes.back().context.balancing_loss = balancing_loss_ ? &*balancing_loss_ : nullptr;
     if (!activations_) continue;
     const auto& cached = tapes.back().cached = activations_->look_up(packed);
     if (cached) stats_.reused_tokens += std::ssize(packed.ids) - std::ssize(cached->missing.ids);

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "model/modules/balancing_loss.h"
 #include "schema/parallel/placement.h"
 #include "train/gradient_reducer.h"
 #include "train/loss.h"
@@ -39,9 +40,20 @@ class GradientAccumulator {
   // kernels that are not batch-invariant, the loss then takes the trainer's own log-probabilities
   // as the old and the reference ones, and a critic's own values as the old values.
   void set_has_starting_weights(bool value) { has_starting_weights_ = value; }
+  // With a balancing loss, these two come between the last `add` and `finish`, and no micro-batch
+  // runs backward before. All replicas must call `count_routes`, which makes a forward pass over
+  // their groups. `set_balancing_loss` takes the sum of all workers' counts.
+  [[nodiscard]] model::ExpertCounts count_routes();
+  void set_balancing_loss(const model::ExpertCounts& counts, double weight) {
+    balancing_loss_.emplace(model_.kernels(), counts, weight);
+  }
+  // This worker's part of `LossStats::denominator`, for the groups added so far.
+  [[nodiscard]] double denominator() const { return reports_counts() ? stats_.denominator : 0; }
   // Runs the remaining micro-batches and reduce-scatters the gradients. All replicas must call
   // this. Each then holds the summed gradient of the parameters that it owns.
   LossStats finish();
+  // The routes of the tokens whose backward passes have run since the last call.
+  model::ExpertCounts take_expert_counts() { return expert_load_.take(); }
   // Returns and clears the trainer's outputs that stood in for old outputs, so that the step's
   // later updates can use them as their old outputs.
   TokenOutputs take_old_outputs() { return std::exchange(old_outputs_, {}); }
@@ -59,6 +71,10 @@ class GradientAccumulator {
     const std::vector<float>* old;  // null if the current outputs stand in for the old ones
   };
 
+  // All workers of a replica have the same counts, so only one of them reports the counts.
+  [[nodiscard]] bool reports_counts() const {
+    return model_.shard().has_head && model_.shard().tp.index == 0;
+  }
   [[nodiscard]] Packer make_packer() const;
   [[nodiscard]] std::vector<const schema::Sample*> select(const schema::Group& group,
                                                           Participation least) const;
@@ -91,6 +107,8 @@ class GradientAccumulator {
   std::deque<std::vector<SampleSums>> sample_sums_;  // indexed by group, then by sample
   std::map<const schema::Sample*, SampleState> samples_;
   LossStats stats_;
+  model::ExpertLoad expert_load_;
+  std::optional<model::BalancingLoss> balancing_loss_;
   TokenOutputs old_outputs_;
   std::shared_ptr<model::ActivationCache> activations_;
 };

@@ -33,6 +33,7 @@ void LossStats::add(const LossStats& other) {
   reused_tokens += other.reused_tokens;
   flags += other.flags;
   true_flags += other.true_flags;
+  balancing_loss += other.balancing_loss;
 }
 
 void LossStats::add(const TokenLoss& token, double weight) {

@@ -71,6 +71,13 @@ class Loss {
     return Participation::trained;
   }
   [[nodiscard]] virtual TokenLoss evaluate(const LossInput& token) const = 0;
+
+  // The coefficient with which a `model::BalancingLoss` is added to the update's loss.
+  [[nodiscard]] double balancing_coefficient() const { return balancing_coefficient_; }
+  void set_balancing_coefficient(double value) { balancing_coefficient_ = value; }
+
+ private:
+  double balancing_coefficient_ = 0;
 };
 
 // Returns a sample's sums, with `output` and `old` left at 0.
@@ -93,6 +100,7 @@ struct LossStats {
   int64_t reused_tokens = 0;  // the fed tokens whose activations came from the sampler
   int64_t flags = 0;          // the tokens whose `TokenLoss::flag` had a value
   int64_t true_flags = 0;     // the tokens whose `TokenLoss::flag` was true
+  double balancing_loss = 0;  // the part of `loss` that is the experts' balancing loss
 
   void add(const LossStats& other);
   void add(const TokenLoss& token, double weight);

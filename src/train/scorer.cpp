@@ -5,9 +5,13 @@
 #include "train/pipeline.h"
 
 namespace rollmesh::train {
+namespace {
 
-void score_batches(const model::Model& model, const model::OutputHead& head,
-                   const std::vector<MicroBatch>& batches, const OnOutput& on_output) {
+// Takes an input and its final residual stream, on the workers that have the head.
+using OnResidual = std::function<void(const PackedInput& input, const model::Tensor& residual)>;
+
+void run_forward(const model::Model& model, const std::vector<MicroBatch>& batches,
+                 model::ExpertLoad* load, const OnResidual& on_residual) {
   // Each micro-batch gets exactly one input, so that it all-gathers sharded weights exactly once
   // and the replicas stay in step.
   std::vector<MicroBatch> singles;
@@ -34,11 +38,10 @@ void score_batches(const model::Model& model, const model::OutputHead& head,
     }
     const PackedInput& input = *batch.forward.front();
     model::Tensor& residual = residuals.front();
-    residual = model.forward(model.make_context(input.packed), residual, cache, nullptr);
-    if (!model.shard().has_head) return residuals;
-    const std::vector<float> outputs = head.score(residual, input.targets, nullptr);
-    for (std::size_t target = 0; target < outputs.size(); ++target)
-      on_output(input.origins[target], outputs[target]);
+    model::ForwardContext context = model.make_context(input.packed);
+    context.forward_load = load;
+    residual = model.forward(context, residual, cache, nullptr);
+    if (model.shard().has_head && on_residual) on_residual(input, residual);
     return residuals;
   };
   const auto has_batch = [&](int64_t index) {
@@ -46,6 +49,25 @@ void score_batches(const model::Model& model, const model::OutputHead& head,
                            model.weights().storage().shard_weights);
   };
   run_pipeline(model, {.has_batch = has_batch, .batch = batch_at, .forward = forward});
+}
+
+}  // namespace
+
+void score_batches(const model::Model& model, const model::OutputHead& head,
+                   const std::vector<MicroBatch>& batches, const OnOutput& on_output) {
+  run_forward(model, batches, nullptr,
+              [&](const PackedInput& input, const model::Tensor& residual) {
+                const std::vector<float> outputs = head.score(residual, input.targets, nullptr);
+                for (std::size_t target = 0; target < outputs.size(); ++target)
+                  on_output(input.origins[target], outputs[target]);
+              });
+}
+
+model::ExpertCounts count_routes(const model::Model& model,
+                                 const std::vector<MicroBatch>& batches) {
+  model::ExpertLoad load;
+  run_forward(model, batches, &load, nullptr);
+  return load.take();
 }
 
 schema::Scores score(const model::Model& model, const schema::CallOptions& options,

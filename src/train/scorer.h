@@ -1,5 +1,6 @@
 #pragma once
 
+#include "model/modules/expert_load.h"
 #include "schema/parallel/placement.h"
 #include "train/packer.h"
 
@@ -12,6 +13,10 @@ using OnOutput = std::function<void(const TokenOrigin& origin, float output)>;
 // has no micro-batches, and so must all replicas if the weights are sharded over dp.
 void score_batches(const model::Model& model, const model::OutputHead& head,
                    const std::vector<MicroBatch>& batches, const OnOutput& on_output);
+
+// Runs micro-batches forward like `score_batches`, but without the head. Returns the routes of
+// their tokens in this worker's layers, or nothing on a tp rank other than 0.
+model::ExpertCounts count_routes(const model::Model& model, const std::vector<MicroBatch>& batches);
 
 // Returns the model's output for each token in the loss mask. All workers of an ep group must call
 // this, each replica with a group of its own, which may have no samples. Only those of the last

@@ -141,9 +141,11 @@ def test_experts_train_exactly_in_float32(project, lone_worker):
 
 def test_adapters_of_experts_train_exactly_in_bfloat16(project, lone_worker):
     project.set_model("qwen3_moe", EXPERT_SIZES)
-    settings = (LORA, BFLOAT16, "steps=2", "optimizer.lr=0.01")
+    settings = (LORA, BFLOAT16, "steps=2", "optimizer.lr=0.01", "loss.router_aux_loss_coef=0.1")
     first, second = (train(project, lone_worker, *settings, reuse) for reuse in (NO_REUSE, REUSE))
     assert torch.equal(first.change(project.model), second.change(project.model))
+    top_k = project.model.config.num_experts_per_tok
+    assert top_k < first.metrics[0]["aux_loss"] < top_k * first.metrics[0]["expert_imbalance"]
 
 
 def test_latent_attention_trains_exactly(project, lone_worker):

@@ -138,6 +138,8 @@ class LossConfig(Section):
     """With `max_staleness`, importance weights are truncated at this value."""
     beta: Annotated[Positive, DPO] = 0.1
     """Sets the beta of DPO. A higher value keeps the model closer to the starting model."""
+    router_aux_loss_coef: NonNegative = 0.0
+    """Sets the coefficient of the experts' [balancing loss](experts.md#the-balancing-loss)."""
 
 
 class CriticConfig(Section):

@@ -41,8 +41,7 @@ _EVERY_MODEL = ConfigKeys(
         # Dropout is never applied, and initial values are overwritten.
         "attention_dropout attn_pdrop embd_pdrop resid_pdrop gradient_checkpointing "
         "initializer_range initializer_factor init_std "
-        # These configure the experts' balancing loss and their noise in training, which like
-        # dropout are never applied.
+        # Only a recipe asks for a balancing loss, and the router's noise is never applied.
         "output_router_logits router_aux_loss_coef router_jitter_noise "
         # These configure heads that Rollmesh does not have.
         "classifier_dropout hidden_dropout summary_type summary_use_proj summary_activation "

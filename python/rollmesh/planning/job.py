@@ -49,7 +49,7 @@ class ModelCall(NamedTuple):
     # averaged over the steps, is then this fraction of one step's rows.
     off_step_share: float = 0
     # If above 0, transformers runs the model, which has this many parameters and cannot be sharded.
-    transformers_params: int = 0
+    classifier_params: int = 0
 
     def to_core(self, placement: PlacementConfig) -> core.ModelCall:
         """Returns the planner's form of the call, with the settings that `placement` pins."""
@@ -66,7 +66,7 @@ class ModelCall(NamedTuple):
             pins,
             self.weight_source,
             self.off_step_share,
-            self.transformers_params,
+            self.classifier_params,
         )
 
 
@@ -115,6 +115,13 @@ class Job:
         )
         if notice := self.pretrained.notice:
             self.progress.say(notice)
+        if settings.loss.router_aux_loss_coef and not self.pretrained.model.has_experts:
+            raise InputError(
+                "`loss.router_aux_loss_coef` needs a native model with experts, but "
+                f"{settings.model} is a {self.pretrained.model_impl} model"
+                + (" without any" if self.pretrained.model_impl == "native" else "")
+                + ". Remove the key."
+            )
         self._model_files = {settings.model: self.pretrained.files}
         self._relayed_workers: set[int] = set()  # those that `load` has named
         self.workers = place.size
@@ -211,6 +218,7 @@ class Job:
             optimizer_moments=2 if self.settings.optimizer.name == "adamw" else 0,
             reads_entropy=self.settings.loss.entropy != 0,
             has_sampling_masks=sampling.top_k > 0 or sampling.top_p < 1,
+            has_balancing_loss=self.settings.loss.router_aux_loss_coef > 0,
             **step._asdict(),
         )
         cap = (self.settings.memory_gib or math.inf) * 2**30

@@ -115,9 +115,7 @@ class _TransformersRewardModel(RewardModel):
             shell = transformers.AutoModelForSequenceClassification.from_config(
                 config, trust_remote_code=source.runs_code
             )
-        self.call = ModelCall(
-            call, job.pretrained.model, transformers_params=shell.num_parameters()
-        )
+        self.call = ModelCall(call, job.pretrained.model, classifier_params=shell.num_parameters())
         self._label = label
 
     def load(self) -> None:

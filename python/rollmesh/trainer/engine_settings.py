@@ -47,6 +47,7 @@ def loss_config(settings: Settings, kind: str, *, is_stale: bool = False) -> cor
         kl_estimator=_member(core.KlEstimator, loss.kl_estimator),
         entropy=loss.entropy,
         beta=loss.beta,
+        balancing=loss.router_aux_loss_coef,
     )
 
 

@@ -1,5 +1,7 @@
 #include "model/blocks/experts.h"
 
+#include "model/modules/balancing_loss.h"
+
 namespace rollmesh::model {
 
 using schema::ExpertsSpec;
@@ -9,7 +11,6 @@ Experts::Experts(const schema::BlockKind& spec, const ModuleContext& context)
       spec_(std::get<ExpertsSpec>(spec)),
       tp_group_(context.tp_group),
       is_first_rank_(context.tp.index == 0),
-      load_(context.expert_load),
       activation_count_(spec_.footprint(context.tp).activations.size()),
       router_(spec_.router, spec_.top_k, context),
       norms_(spec_.input_norm, spec_.output_norm, context),
@@ -39,11 +40,17 @@ ExpertBank::Grads Experts::routed_backward(const Tensor& dy, const Tensor& x,
                         bank_.group(routes.choices), routes.weights);
 }
 
+void Experts::count(const kernels::Routes& routes, ExpertLoad* load) const {
+  if (load != nullptr && is_first_rank_)
+    load->add(spec_.module, kernels().group_by_expert(routes.choices, spec_.experts));
+}
+
 Tensor Experts::forward(const Tensor& x, const Tensor& skip, const ForwardContext& context,
                         BlockActivations& activations) const {
   const std::span<Tensor> saved = std::span(activations.tensors).first(activation_count_);
   saved[ExpertsSpec::logits] = router_.logits(x);
   const kernels::Routes routes = router_.route(saved[ExpertsSpec::logits]);
+  count(routes, context.forward_load);
   std::vector<Tensor> terms =
       run_routed(norms_.before(x), routes, context, saved[ExpertsSpec::expanded]);
   // Unless a norm comes between, the first term of the sum over tp adds the residual.
@@ -60,20 +67,24 @@ Tensor Experts::forward(const Tensor& x, const Tensor& skip, const ForwardContex
   return y;
 }
 
-Tensor Experts::backward(const Tensor& dy, const Tensor& x, const ForwardContext& /*context*/,
+Tensor Experts::backward(const Tensor& dy, const Tensor& x, const ForwardContext& context,
                          const BlockActivations& activations,
                          const BlockState& /*state_grads*/) const {
   const std::span<const Tensor> saved = std::span(activations.tensors).first(activation_count_);
   const Tensor& logits = saved[ExpertsSpec::logits];
   const kernels::Routes routes = router_.route(logits);
-  if (load_ != nullptr && is_first_rank_)
-    load_->add(spec_.module, kernels().group_by_expert(routes.choices, spec_.experts));
+  count(routes, context.backward_load);
   const Tensor routed_dy =
       norms_.has_output() ? norms_.after_backward(dy, saved[ExpertsSpec::routed_output]) : dy;
   const ExpertBank::Grads grads =
       routed_backward(routed_dy, norms_.before(x), routes, saved[ExpertsSpec::expanded]);
   Tensor dx = norms_.before_backward(grads.x, x);
-  dx.add_(router_.backward(grads.weights, x, logits, routes));
+  // The tp ranks' gradients are summed, so only one of them adds the balancing loss.
+  const Tensor balancing_grad =
+      context.balancing_loss != nullptr && is_first_rank_
+          ? context.balancing_loss->add(spec_.module, logits, router_.options())
+          : Tensor();
+  dx.add_(router_.backward(grads.weights, x, logits, routes, balancing_grad));
   if (shared_) dx.add_(shared_->backward(dy, x, saved.subspan(shared_first())));
   return dx;
 }

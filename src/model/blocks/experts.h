@@ -34,6 +34,7 @@ class Experts final : public Block {
   [[nodiscard]] ExpertBank::Grads routed_backward(const Tensor& dy, const Tensor& x,
                                                   const kernels::Routes& routes,
                                                   const Tensor& expanded) const;
+  void count(const kernels::Routes& routes, ExpertLoad* load) const;
   // Where the shared expert's activations start.
   [[nodiscard]] std::size_t shared_first() const {
     return schema::ExpertsSpec::routed_output + (norms_.has_output() ? 1 : 0);
@@ -42,7 +43,6 @@ class Experts final : public Block {
   const schema::ExpertsSpec& spec_;
   const comm::ProcessGroup& tp_group_;
   bool is_first_rank_;
-  ExpertLoad* load_;
   std::size_t activation_count_;
   Router router_;
   BranchNorms norms_;

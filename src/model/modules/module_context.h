@@ -5,7 +5,6 @@
 
 #include "comm/process_group.h"
 #include "kernels/kernels.h"
-#include "model/modules/expert_load.h"
 #include "schema/model/model_spec.h"
 
 namespace rollmesh::model {
@@ -22,8 +21,7 @@ struct ModuleContext {
   // This rank's part of a weight, whether it is the model's own or its LoRA base's. The tensors are
   // undefined if the rank holds none of it.
   std::function<kernels::Parameter(const std::string& module, schema::ParamKind kind)> find_param;
-  bool bfloat16 = false;              // whether the matrices are stored in bfloat16
-  ExpertLoad* expert_load = nullptr;  // if not null, backward passes count their routes in it
+  bool bfloat16 = false;  // whether the matrices are stored in bfloat16
   // The replicas among which the routed experts are divided, or null if this one has them all.
   const comm::ProcessGroup* ep_group = nullptr;
 

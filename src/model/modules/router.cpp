@@ -38,9 +38,10 @@ Tensor Router::logits(const Tensor& x) const {
 }
 
 Tensor Router::backward(const Tensor& dy, const Tensor& x, const Tensor& logits,
-                        const kernels::Routes& routes) const {
-  Tensor grad = kernels_.linear_backward(
-      kernels_.route_backward(dy, logits, routes.choices, layer_), normalize(x), linear_);
+                        const kernels::Routes& routes, const Tensor& logit_grad) const {
+  Tensor grad = kernels_.route_backward(dy, logits, routes.choices, layer_);
+  if (logit_grad.defined()) grad.add_(logit_grad);
+  grad = kernels_.linear_backward(grad, normalize(x), linear_);
   if (!has_norm()) return grad;
   return kernels_.norm_backward(grad.mul_(inverse_root_width(x)), x, norm_.params, norm_.options,
                                 {});

@@ -9,15 +9,16 @@ class Router {
  public:
   Router(const schema::RouterSpec& spec, int64_t top_k, const ModuleContext& context);
 
+  [[nodiscard]] const kernels::RouterOptions& options() const { return layer_.options; }
   // Returns float32 logits, [tokens, experts].
   [[nodiscard]] Tensor logits(const Tensor& x) const;
   [[nodiscard]] kernels::Routes route(const Tensor& logits) const {
     return kernels_.route(logits, layer_);
   }
   // Takes the gradient of the routes' weights, adds to the router's gradients, and returns the
-  // gradient of `x`.
+  // gradient of `x`. If `logit_grad` is defined, it is a further gradient of the logits.
   [[nodiscard]] Tensor backward(const Tensor& dy, const Tensor& x, const Tensor& logits,
-                                const kernels::Routes& routes) const;
+                                const kernels::Routes& routes, const Tensor& logit_grad = {}) const;
 
  private:
   [[nodiscard]] bool has_norm() const { return norm_.params.weight.value.defined(); }

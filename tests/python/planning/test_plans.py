@@ -96,6 +96,15 @@ def test_experts_cost_their_total_memory_and_their_active_time(plan, tmp_path):
     assert 1 < sparse["generate"]["seconds"] / dense["generate"]["seconds"] < 2
 
 
+def test_a_balancing_loss_costs_a_forward_pass(plan, tmp_path):
+    (tmp_path / "large/config.json").write_text(json.dumps(MIXTRAL))
+    settings = ("algorithm=sft", "placement.train={tp: 8, recompute: false}")
+    plain, balanced = (
+        plan("8xH200", *settings, f"loss.router_aux_loss_coef={each}") for each in (0, 0.01)
+    )
+    assert 1.25 < balanced["step_seconds"] / plain["step_seconds"] < 1.45
+
+
 def test_a_micro_batch_grows_with_the_experts_that_share_its_tokens(plan, tmp_path):
     def plan_tokens(experts):
         config = MIXTRAL | {"num_local_experts": experts, "num_hidden_layers": 1}
