@@ -2,6 +2,7 @@
 
 namespace rollmesh::schema::families {
 
+// NOLINTNEXTLINE(readability-redundant-declaration): it is redundant only in a unity build
 Family idefics3();
 
 // SmolVLM2, whose language model and configuration are those of Idefics3.
