@@ -240,10 +240,9 @@ schema::Metrics ModelTrainer::finish_update(control::Future optimizer_step, int6
     metrics["reused_tokens"] = real(stats_.reused_tokens);
   if (!model_->spec().scalar_head) metrics["logprob_gap"] = stats_.log_prob_gap;
   add_expert_metrics(expert_counts_, metrics);
-  if (const double coefficient = loss_->balancing_coefficient(); coefficient > 0) {
-    metrics["aux_loss"] =
-        stats_.denominator > 0 ? stats_.balancing_loss / (coefficient * stats_.denominator) : 0;
-  }
+  if (const double coefficient = loss_->balancing_coefficient();
+      coefficient > 0 && stats_.fed_tokens > 0 && stats_.denominator > 0)
+    metrics["aux_loss"] = stats_.balancing_loss / (coefficient * stats_.denominator);
   if (const char* name = loss_->flag_metric()) {
     metrics[name] = static_cast<double>(stats_.true_flags) /
                     static_cast<double>(std::max<int64_t>(1, stats_.flags));

@@ -81,13 +81,15 @@ void TrainTask::update(int64_t index, int64_t count, const CancelCheck& check) {
     const std::string prefix = at == 0 ? "" : trainers_[at].model().name() + "/";
     for (const auto& [name, value] : results[at]) {
       double& metric = step_.record.metrics[prefix + name];
-      // `lr` and `logprob_gap` come from the step's first update. Counts are summed over the
-      // updates, and the other metrics are averaged.
       if (name == "lr" || name == "logprob_gap") {
         if (index == 0) metric = value;
-      } else {
-        const bool is_count = name == "skipped_updates" || name.ends_with("_tokens");
-        metric += value / static_cast<double>(is_count ? 1 : count);
+      } else if (name == "skipped_updates" || name.ends_with("_tokens")) {
+        metric += value;
+      } else if (name == "loss" || name == "grad_norm") {
+        metric += value / real(count);
+      } else if (results[at].at("trained_tokens") > 0) {
+        // The other metrics describe the trained tokens, so their mean leaves out empty updates.
+        metric += (value - metric) / real(++step_.reports[prefix + name]);
       }
     }
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 
 #include "calls/model_trainer.h"
 #include "dataflow/task.h"
@@ -35,6 +36,8 @@ class TrainTask final : public dataflow::Task {
     schema::StepRecord record;
     std::vector<bool> arrived;  // by the group's index in the batch
     int64_t added = 0;          // how many of the leading groups the trainers have been sent
+    // By metric, how many updates with tokens have reported it.
+    std::map<std::string, int64_t> reports;
   };
 
   // Sends the trainers each group before index `end` that they do not have yet.

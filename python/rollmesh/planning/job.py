@@ -48,7 +48,8 @@ class ModelCall(NamedTuple):
     # If above 0, the call runs before or between training steps, as evaluation does. Its work,
     # averaged over the steps, is then this fraction of one step's rows.
     off_step_share: float = 0
-    # If above 0, transformers runs the model, which has this many parameters and cannot be sharded.
+    # If above 0, the model is a sequence classifier with this many parameters. It runs outside the
+    # engine, and cannot be sharded.
     classifier_params: int = 0
 
     def to_core(self, placement: PlacementConfig) -> core.ModelCall:
@@ -116,11 +117,12 @@ class Job:
         if notice := self.pretrained.notice:
             self.progress.say(notice)
         if settings.loss.router_aux_loss_coef and not self.pretrained.model.has_experts:
+            is_native = self.pretrained.model_impl == "native"
             raise InputError(
                 "`loss.router_aux_loss_coef` needs a native model with experts, but "
-                f"{settings.model} is a {self.pretrained.model_impl} model"
-                + (" without any" if self.pretrained.model_impl == "native" else "")
-                + ". Remove the key."
+                f"{settings.model} "
+                + ("has none. " if is_native else "runs with `model_impl: transformers`. ")
+                + "Remove the key."
             )
         self._model_files = {settings.model: self.pretrained.files}
         self._relayed_workers: set[int] = set()  # those that `load` has named

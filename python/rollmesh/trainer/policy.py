@@ -172,9 +172,9 @@ class Policy:
         # If `as_sampled`, tokens are scored with the sampler's temperature, top-k and top-p.
         as_sampled = loss not in ("sft", *_PAIR_LOSSES) and self._are_sampled(listed)
         own = [to_engine(sample, as_sampled=as_sampled) for sample in listed]
-        value = {}
+        value = None
         if callable(loss):
-            kind, value = "weighted", {"loss": self._differentiate(loss, listed, own, as_sampled)}
+            kind, value = "weighted", self._differentiate(loss, listed, own, as_sampled)
         else:
             kind = self._prepare(loss, listed, own, as_sampled)
         groups = to_groups(listed, own, 2 if loss in _PAIR_LOSSES else None)
@@ -194,7 +194,10 @@ class Policy:
         self._steps += 1
         if not as_sampled:
             del metrics["logprob_gap"]
-        return metrics | value
+        if value is not None:
+            coefficient = self._settings.loss.router_aux_loss_coef
+            metrics["loss"] = value + coefficient * metrics.get("aux_loss", 0)
+        return metrics
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes a model folder for `from_pretrained`. With LoRA, the model is merged, and its

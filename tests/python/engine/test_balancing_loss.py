@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
+import rollmesh
 import tiny
 import truth
 from projects import PLAIN_STEP, assert_same_step
@@ -85,6 +86,36 @@ def test_the_placement_does_not_change_the_update(project, workers, extra):
             assert metrics[name] == pytest.approx(alone.metrics[0][name], rel=1e-4)
         if "tp" not in layout:  # another tp rounds the samples' log-probabilities differently
             assert_same_step(run, alone, project.model)
+
+
+def test_updates_without_tokens_leave_the_metrics_of_the_load_alone(project):
+    project.set_model("mixtral")
+    project.set_reward("def score(prompts, **_): return [0, prompts[0] == 'a', 0, 0]")
+    # Only one group of the five is not flat.
+    whole, split = (
+        project.train(BALANCED, "batch.rows=5", f"batch.updates={updates}").metrics[0]
+        for updates in (1, 5)
+    )
+    for name in ("aux_loss", "expert_imbalance", "unused_experts"):
+        assert split[name] == pytest.approx(whole[name], rel=1e-6)
+
+    project.set_reward("def score(**_): return [0, 0, 0, 0]")
+    assert "aux_loss" not in project.train(BALANCED).metrics[0]
+
+
+def test_a_policy_adds_it_to_a_loss_function(project):
+    project.set_model("mixtral")
+    settings = {
+        "loss": {"router_aux_loss_coef": COEFFICIENT},
+        "optimizer": {"lr": 0},
+        "sampling": {"max_new_tokens": 16},
+    }
+    with rollmesh.Policy(project.path / "model", dtype="float32", **settings) as policy:
+        samples = [policy.encode(row["prompt"], row["completion"]) for row in ROWS]
+        named = policy.train(samples, "sft")
+        own = policy.train(samples, lambda scores: -torch.cat(scores).mean())
+    for name in ("loss", "aux_loss", "grad_norm"):
+        assert own[name] == pytest.approx(named[name], rel=1e-5)
 
 
 def test_a_model_without_experts_is_refused(project):
