@@ -23,7 +23,11 @@ void apply_top_k_top_p(const Tensor& logits, float temperature, Truncation trunc
   if (truncation.top_k > 0) sorted.slice(-1, truncation.top_k).fill_(masked_logit);
   if (truncation.top_p < 1) {
     const Tensor probs = scale_by_temperature(sorted, temperature).softmax(-1);
-    sorted.masked_fill_(probs.cumsum(-1, at::kDouble) - probs >= truncation.top_p, masked_logit);
+    const Tensor cumulative = probs.cumsum(-1, at::kDouble);
+    // Over a large vocabulary, the float32 probabilities add up to more than 1, by enough to cost a
+    // token.
+    sorted.masked_fill_(cumulative - probs >= truncation.top_p * cumulative.slice(-1, -1),
+                        masked_logit);
   }
   logits.scatter_(-1, ids, sorted);
 }
