@@ -1,9 +1,8 @@
 #include "model/activation_cache.h"
 
-#include <ATen/ops/index_select.h>
-
 #include <ranges>
 
+#include "model/modules/copies.h"
 #include "model/modules/slices.h"
 
 namespace rollmesh::model {
@@ -154,20 +153,15 @@ std::unique_ptr<const ActivationCache::Lookup> ActivationCache::look_up(
                                          std::move(missing), kernels_.upload(missing_rows)});
 }
 
-Tensor ActivationCache::gather(const Tensor& table, const Tensor& rows) const {
-  Tensor values = kernels_.empty({rows.size(0), table.size(1)}, table.scalar_type());
-  return at::index_select_out(values, table, 0, rows);
-}
-
 std::vector<Tensor> ActivationCache::read(int64_t block, const Lookup& lookup) const {
   std::vector<Tensor> tensors;
   for (const Tensor& table : tables_[block])
-    tensors.push_back(table.defined() ? gather(table, lookup.rows) : table);
+    tensors.push_back(table.defined() ? select_rows(kernels_, table, lookup.rows) : table);
   return tensors;
 }
 
 Tensor ActivationCache::read_output(const Lookup& lookup) const {
-  return gather(outputs_, lookup.rows);
+  return select_rows(kernels_, outputs_, lookup.rows);
 }
 
 Tensor ActivationCache::read_logits(std::span<const int64_t> tokens, const Lookup& lookup) const {
@@ -176,7 +170,7 @@ Tensor ActivationCache::read_logits(std::span<const int64_t> tokens, const Looku
     const int64_t row = rows.emplace_back(lookup.found[token]);
     if (row == missing_row || !has_logits_[row]) return {};
   }
-  return gather(logits_, kernels_.upload(rows));
+  return select_rows(kernels_, logits_, kernels_.upload(rows));
 }
 
 }  // namespace rollmesh::model

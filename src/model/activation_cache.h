@@ -60,7 +60,6 @@ class ActivationCache {
   // Walks along each sequence of the batch, and gives each token the row that `find(key)` returns.
   template <class Find>
   void walk(const PackedBatch& batch, const Find& find);
-  [[nodiscard]] Tensor gather(const Tensor& table, const Tensor& rows) const;
   // Copies each of `values` to the newest rows of its table, if that table is defined.
   void fill(std::span<const Tensor> tables, std::span<const Tensor> values) const;
 

@@ -1,8 +1,7 @@
 #include "model/blocks/mlp.h"
 
-#include <ATen/ops/cat.h>
-
 #include "model/modules/activation.h"
+#include "model/modules/copies.h"
 #include "model/modules/slices.h"
 
 namespace rollmesh::model {
@@ -22,8 +21,7 @@ Tensor Mlp::forward(const Tensor& x, const Tensor& skip, const ForwardContext& c
   Tensor& expanded = activations.tensors[MlpSpec::expanded] = up_.forward(x, context);
   if (spec_.gates_per_layer_input) {
     const Tensor input = columns_of(activations.layer_input, features_).to(expanded.dtype());
-    Tensor joined = kernels().empty({input.size(0), 2 * features_.size}, expanded.scalar_type());
-    expanded = at::cat_out(joined, {expanded, input}, 1);
+    expanded = concatenate(kernels(), {expanded, input}, 1);
   }
   return down_.forward(kernels().activate(expanded, activation_), context, skip);
 }

@@ -1,21 +1,9 @@
 #include "model/heads/vocab_projection.h"
 
-#include <ATen/ops/cat.h>
-
+#include "model/modules/copies.h"
 #include "model/modules/slices.h"
 
 namespace rollmesh::model {
-namespace {
-
-Tensor concatenate(const kernels::Kernels& kernels, const std::vector<Tensor>& parts, int64_t dim) {
-  std::vector<int64_t> shape = parts.front().sizes().vec();
-  shape[dim] = 0;
-  for (const Tensor& part : parts) shape[dim] += part.size(dim);
-  Tensor whole = kernels.empty(shape, parts.front().scalar_type());
-  return at::cat_out(whole, parts, dim);
-}
-
-}  // namespace
 
 VocabProjection::VocabProjection(const Model& model, const std::vector<int64_t>& banned)
     : kernels_(model.kernels()),

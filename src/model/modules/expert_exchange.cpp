@@ -1,13 +1,13 @@
 #include "model/modules/expert_exchange.h"
 
 #include <ATen/ops/cat.h>
-#include <ATen/ops/index_select.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 
 #include <algorithm>
 #include <numeric>
 
+#include "model/modules/copies.h"
 #include "model/modules/slices.h"
 
 namespace rollmesh::model {
@@ -41,22 +41,13 @@ std::vector<int64_t> number_adapters(const ForwardContext& context, int64_t toke
   return numbers;
 }
 
-// The exchanged rows are a pass's largest tensors, so these two functions take their memory from
-// the kernels. On a CPU, malloc's memory would come on top of what the kernels' allocator keeps.
-Tensor select_rows(const kernels::Kernels& kernels, const Tensor& rows, const Tensor& indices) {
-  Tensor selected = kernels.empty({indices.size(0), rows.size(1)}, rows.scalar_type());
-  return at::index_select_out(selected, rows, 0, indices);
-}
-
 // Sends `sent[i]` rows to replica i, and returns the `received[i]` rows of each, one after another.
 Tensor exchange_rows(const kernels::Kernels& kernels, const comm::ProcessGroup& group,
                      const Tensor& rows, const std::vector<int64_t>& sent,
                      const std::vector<int64_t>& received) {
   std::vector<std::vector<int64_t>> shapes;
   for (const int64_t count : received) shapes.push_back({count, rows.size(1)});
-  Tensor joined = kernels.empty({std::reduce(received.begin(), received.end()), rows.size(1)},
-                                rows.scalar_type());
-  return at::cat_out(joined, group.all_to_all(rows.split_with_sizes(sent), shapes));
+  return concatenate(kernels, group.all_to_all(rows.split_with_sizes(sent), shapes), 0);
 }
 
 }  // namespace
