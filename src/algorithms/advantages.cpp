@@ -32,7 +32,8 @@ double final_reward(const AdvantageConfig& config, const schema::Sample& sample)
   const auto [first, size] = config.overlong;
   const int64_t excess = std::clamp<int64_t>(std::ssize(sample.tokens) - first, 0, size);
   const double fraction = excess > 0 ? static_cast<double>(excess) / static_cast<double>(size) : 0;
-  return sample.reward.value_or(0) - (config.overlong_penalty * fraction);
+  return std::clamp(sample.reward.value_or(0), config.min_reward, config.max_reward) -
+         (config.overlong_penalty * fraction);
 }
 
 // Returns one token's KL penalty, as a negative reward.
@@ -43,14 +44,18 @@ double kl_reward(const AdvantageConfig& config, const schema::Sample& sample, st
                           .value;
 }
 
+// Returns the sample's reward with all its penalties.
+double total_reward(const AdvantageConfig& config, const schema::Sample& sample) {
+  double reward = final_reward(config, sample);
+  for (std::size_t index = 0; index < sample.mask.size(); ++index)
+    reward += kl_reward(config, sample, index);
+  return reward;
+}
+
 void assign_group_relative(const AdvantageConfig& config,
                            const std::vector<schema::Sample*>& samples) {
   std::vector<double> rewards;
-  for (const schema::Sample* sample : samples) {
-    double& reward = rewards.emplace_back(final_reward(config, *sample));
-    for (std::size_t index = 0; index < sample->mask.size(); ++index)
-      reward += kl_reward(config, *sample, index);
-  }
+  for (const schema::Sample* sample : samples) rewards.push_back(total_reward(config, *sample));
   if (are_equal(rewards)) return;
   const auto [mean, deviation] = mean_and_std(rewards);
   const auto count = static_cast<double>(rewards.size());
@@ -97,6 +102,29 @@ void append_trained_samples(schema::Group& group, std::vector<schema::Sample*>& 
   }
 }
 
+// Normalises the advantages of the samples' tokens to a mean of 0 and a variance of 1.
+void whiten(const std::vector<schema::Sample*>& samples) {
+  constexpr double epsilon = 1e-8;  // added to the variance
+  std::vector<double> all;
+  for (const schema::Sample* sample : samples) {
+    for (std::size_t index = 0; index < sample->mask.size(); ++index) {
+      if (sample->mask[index]) all.push_back(sample->advantage_at(index));
+    }
+  }
+  const bool are_all_equal = are_equal(all);
+  const auto [mean, deviation] = are_all_equal ? MeanAndStd{} : mean_and_std(all);
+  const double divisor = std::sqrt((deviation * deviation) + epsilon);
+  for (schema::Sample* sample : samples) {
+    std::vector<float> whitened(sample->mask.size());
+    for (std::size_t index = 0; index < whitened.size() && !are_all_equal; ++index) {
+      if (sample->mask[index])
+        whitened[index] = static_cast<float>((sample->advantage_at(index) - mean) / divisor);
+    }
+    sample->advantages = std::move(whitened);
+    average_advantages(*sample);
+  }
+}
+
 }  // namespace
 
 bool has_equal_rewards(const schema::Group& group) {
@@ -117,28 +145,21 @@ void assign_advantages(const AdvantageConfig& config, schema::Group& group) {
   }
 }
 
-void whiten(std::deque<schema::Group>& batch) {
-  constexpr double epsilon = 1e-8;  // added to the variance
+void scale_over_batch(const AdvantageConfig& config, std::deque<schema::Group>& batch) {
   std::vector<schema::Sample*> samples;
   for (schema::Group& group : batch) append_trained_samples(group, samples);
-  std::vector<double> all;
-  for (const schema::Sample* sample : samples) {
-    for (std::size_t index = 0; index < sample->mask.size(); ++index) {
-      if (sample->mask[index]) all.push_back(sample->advantage_at(index));
-    }
+  if (config.scale == AdvantageScale::batch) {
+    whiten(samples);
+    return;
   }
-  const bool are_all_equal = are_equal(all);
-  const auto [mean, deviation] = are_all_equal ? MeanAndStd{} : mean_and_std(all);
-  const double divisor = std::sqrt((deviation * deviation) + epsilon);
-  for (schema::Sample* sample : samples) {
-    std::vector<float> whitened(sample->mask.size());
-    for (std::size_t index = 0; index < whitened.size() && !are_all_equal; ++index) {
-      if (sample->mask[index])
-        whitened[index] = static_cast<float>((sample->advantage_at(index) - mean) / divisor);
-    }
-    sample->advantages = std::move(whitened);
-    average_advantages(*sample);
-  }
+  const bool of_rewards = config.scale == AdvantageScale::batch_rewards;
+  std::vector<double> values;
+  for (const schema::Sample* sample : samples)
+    values.push_back(of_rewards ? total_reward(config, *sample) : sample->advantage);
+  if (are_equal(values)) return;
+  // Advantages under a group baseline have a mean of 0 already.
+  const double divisor = mean_and_std(values).deviation + config.epsilon;
+  for (schema::Sample* sample : samples) sample->advantage /= divisor;
 }
 
 }  // namespace rollmesh::algorithms

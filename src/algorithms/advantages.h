@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <limits>
 
 #include "algorithms/kl_estimator.h"
 #include "schema/rollout.h"
@@ -10,8 +11,15 @@ namespace rollmesh::algorithms {
 // What is subtracted from a reward. `group` (GRPO) and `leave_one_out` (RLOO) give each sample one
 // advantage. `none` and `critic` (PPO) give each token an advantage of its own, by GAE.
 enum class Baseline { group, leave_one_out, none, critic };
-// Over which samples the standard deviation that divides the advantages is taken.
-enum class AdvantageScale { group, batch, none };
+// The standard deviation that divides the advantages.
+enum class AdvantageScale {
+  group,  // of the group's rewards
+  batch,  // of the advantages of the batch's tokens, which are centred too
+  // These two need a baseline that compares samples:
+  batch_rewards,  // of the batch's rewards
+  batch_samples,  // of the advantages of the batch's samples
+  none,
+};
 
 // How rewards become advantages. docs/reference/maths.md has the formulas.
 struct AdvantageConfig {
@@ -26,7 +34,13 @@ struct AdvantageConfig {
   // of `overlong.first` tokens, and rises linearly to `overlong_penalty` at `overlong.end()`.
   Range overlong;
   double overlong_penalty = 0;
+  // Rewards are clipped to this range before any penalty.
+  double min_reward = -std::numeric_limits<double>::infinity();
+  double max_reward = std::numeric_limits<double>::infinity();
 
+  [[nodiscard]] bool scales_over_batch() const {
+    return scale != AdvantageScale::group && scale != AdvantageScale::none;
+  }
   [[nodiscard]] bool compares_samples() const {
     return baseline == Baseline::group || baseline == Baseline::leave_one_out;
   }
@@ -35,12 +49,13 @@ struct AdvantageConfig {
 // Whether all of a group's rewards are equal. Samples without a reward are ignored.
 bool has_equal_rewards(const schema::Group& group);
 
-// Sets the advantages of a group's samples, apart from the scaling over a batch, which `whiten`
-// does. A sample with no reward keeps an advantage of exactly 0. With a group baseline, so does
-// every sample of a group whose rewards are all equal after the overlong and KL penalties.
+// Sets the advantages of a group's samples, apart from the scaling over a batch, which
+// `scale_over_batch` does. A sample with no reward keeps an advantage of exactly 0. With a group
+// baseline, so does every sample of a group whose rewards are all equal after the overlong and KL
+// penalties.
 void assign_advantages(const AdvantageConfig& config, schema::Group& group);
 
-// Normalises the advantages of a batch's trained tokens to a mean of 0 and a variance of 1.
-void whiten(std::deque<schema::Group>& batch);
+// Applies an `AdvantageScale` that needs the whole batch to its trained samples.
+void scale_over_batch(const AdvantageConfig& config, std::deque<schema::Group>& batch);
 
 }  // namespace rollmesh::algorithms

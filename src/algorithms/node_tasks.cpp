@@ -78,8 +78,13 @@ TaskPtr collect_scores(std::vector<schema::CallSpec> scorers) {
     auto group = ports.take<schema::Group>(items::group);
     for (const schema::CallSpec& call : scorers) {
       auto pending = ports.take<std::optional<calls::PendingScores>>(call.name);
-      schema::Scores scores =
-          pending ? pending->get([&] { ports.check_cancelled(); }) : schema::Scores();
+      if (!pending) continue;
+      const CancelCheck check = [&] { ports.check_cancelled(); };
+      if (call.role == schema::ModelRole::teacher) {
+        group.teacher_states = pending->get_teacher_states(check);
+        continue;
+      }
+      schema::Scores scores = pending->get(check);
       for (std::size_t index = 0; index < scores.size() && call.output != nullptr; ++index)
         group.samples[index].*call.output = std::move(scores[index]);
     }
@@ -158,8 +163,7 @@ class TaskFactory {
       case NodeKind::select_groups:
         return select_groups(settings_.rows, settings_.resample, settings_.steps);
       case NodeKind::score:
-        return submit_scores({replica(node.calls.front()), resources_.sampling.distribution},
-                             node.calls.front());
+        return submit_scores(make_scorer(find_calls(node).front()), node.calls.front());
       case NodeKind::collect_scores:
         return collect_scores(find_calls(node));
       case NodeKind::score_with_trainer:
@@ -170,7 +174,7 @@ class TaskFactory {
           for (schema::Group& group : groups) assign_advantages(config, group);
         });
       case NodeKind::whiten_advantages:
-        return on_trigger(node, whiten);
+        return on_trigger(node, std::bind_front(scale_over_batch, resources_.advantage));
       case NodeKind::train:
         return std::move(resources_.train_task);
       case NodeKind::record_step:
@@ -204,6 +208,12 @@ class TaskFactory {
                               list_items(node, &schema::Edge::from), std::move(action));
     }
     throw std::logic_error(concat("there is no task for the trigger of `", node.name, "`"));
+  }
+
+  [[nodiscard]] calls::Scorer make_scorer(const schema::CallSpec& call) const {
+    if (call.role == schema::ModelRole::teacher)
+      return calls::Scorer::for_teacher(replica(call.name));
+    return {replica(call.name), resources_.sampling.distribution};
   }
 
   [[nodiscard]] TaskPtr move_weights(const GraphNode& node) const {
@@ -283,7 +293,7 @@ void run_graph(const schema::GraphSettings& settings, const schema::PlanFacts& f
 
 bool differs_only_by_rounding(const calls::TrainTask& train_task) {
   const calls::ModelTrainer& trainer = train_task.first_trainer();
-  return trainer.has_starting_weights() && !trainer.is_exact();
+  return trainer.has_reference_weights() && !trainer.is_exact();
 }
 
 }  // namespace rollmesh::algorithms

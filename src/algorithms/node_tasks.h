@@ -36,7 +36,7 @@ void run_graph(const schema::GraphSettings& settings, const schema::PlanFacts& f
                RunResources resources, const RunCallbacks& callbacks,
                const control::WorkerPool& pool);
 
-// Whether the policy still has its starting weights, and runs on kernels that are not exact
+// Whether the policy still has the reference's weights, and runs on kernels that are not exact
 // (batch-invariant). Any difference between its log-probabilities and the reference's is then only
 // rounding.
 bool differs_only_by_rounding(const calls::TrainTask& train_task);

@@ -4,8 +4,9 @@
 
 namespace rollmesh::algorithms {
 
-void run_offline(calls::DistributedModel& model, const LossConfig& loss, int64_t updates,
-                 const RunCallbacks& callbacks, const OnStep& on_step) {
+void run_offline(calls::DistributedModel& model, const LossConfig& loss,
+                 calls::UpdateSchedule updates, const RunCallbacks& callbacks,
+                 const OnStep& on_step) {
   std::vector<calls::ModelTrainer> trainers;
   trainers.emplace_back(model, model::Distribution(), describe(loss), make_loss);
   RunResources resources = {.train_task =

@@ -12,13 +12,15 @@ schema::GraphSettings make_graph_settings(const OnlineModels& models, const Onli
   return {.kind = schema::GraphKind::online,
           .has_reference = config.loss.kl > 0 || config.advantage.kl > 0,
           .has_critic = config.advantage.baseline == Baseline::critic,
-          .has_lora = models.policy->base() != nullptr,
+          .has_lora =
+              models.reference != nullptr && &models.reference->model() == models.policy->base(),
           .has_turns = config.sampling.has_turns,
           .kl_in_reward = config.advantage.kl > 0,
-          .whitens = config.advantage.scale == AdvantageScale::batch,
+          .whitens = config.advantage.scales_over_batch(),
           .streams = config.streams,
           .max_staleness = config.max_staleness,
           .resample = config.resample,
+          .has_teacher = config.loss.distillation > 0,
           .steps = config.steps,
           .rows = config.rows,
           .samples = config.sampling.samples};
@@ -28,14 +30,15 @@ std::unique_ptr<calls::TrainTask> make_train_task(const OnlineModels& models,
                                                   const OnlineConfig& config) {
   std::vector<calls::ModelTrainer> trainers;
   trainers.emplace_back(*models.policy, config.sampling.distribution, describe(config.loss),
-                        make_loss);
+                        make_loss, models.teacher ? models.teacher->head : nullptr);
   if (models.critic != nullptr) {
     // `value_clip` goes into `clip_low`, which the value loss reads as its clip range.
     const LossConfig value_loss = {.kind = LossKind::value,
                                    .aggregation = config.loss.aggregation,
                                    .scale = config.loss.scale,
                                    .clip_low = config.value_clip,
-                                   .balancing = config.loss.balancing};
+                                   .balancing = config.loss.balancing,
+                                   .masks_cut_off = config.loss.masks_cut_off};
     trainers.emplace_back(*models.critic, model::Distribution(), describe(value_loss), make_loss);
   }
   return std::make_unique<calls::TrainTask>(std::move(trainers), config.updates);
@@ -67,6 +70,10 @@ RunResources make_resources(const OnlineModels& models, const OnlineConfig& conf
     resources.models[call_names::reference] = &models.reference->model();
     resources.replicas[call_names::reference] = models.reference;
   }
+  if (models.teacher) {
+    resources.models[call_names::teacher] = &models.teacher->body->model();
+    resources.replicas[call_names::teacher] = models.teacher->body;
+  }
   if (models.critic != nullptr) {
     resources.models[call_names::train_critic] = models.critic;
     resources.replicas[call_names::values] = models.values;
@@ -92,6 +99,7 @@ void run_online(const OnlineModels& models, const OnlineConfig& config,
                 const RunCallbacks& callbacks, const OnStep& on_step) {
   const schema::GraphSettings settings = make_graph_settings(models, config);
   if (settings.has_reference != (models.reference != nullptr) ||
+      settings.has_teacher != models.teacher.has_value() ||
       settings.has_critic != (models.critic != nullptr)) {
     throw std::invalid_argument("the models are not those that the settings need");
   }

@@ -3,15 +3,17 @@
 #include "algorithms/advantages.h"
 #include "algorithms/losses.h"
 #include "algorithms/run_callbacks.h"
+#include "algorithms/teacher.h"
+#include "calls/train_task.h"
 #include "calls/weight_replica.h"
 
 namespace rollmesh::algorithms {
 
-// The settings of a run of GRPO, one of its variants, or PPO.
+// The settings of a run of GRPO, one of its variants, PPO or distillation.
 struct OnlineConfig {
-  Range steps;          // the numbers of the steps to run, which count from 1
-  int64_t rows = 1;     // the most prompts in a batch
-  int64_t updates = 1;  // optimiser updates in a step
+  Range steps;       // the numbers of the steps to run, which count from 1
+  int64_t rows = 1;  // the most prompts in a batch
+  calls::UpdateSchedule updates;
   generate::SamplingParams sampling;
   AdvantageConfig advantage;
   LossConfig loss;
@@ -32,6 +34,7 @@ struct OnlineModels {
   calls::WeightReplica* reference = nullptr;
   calls::DistributedModel* critic = nullptr;
   calls::WeightReplica* values = nullptr;  // the critic's weights, as the `values` call reads them
+  std::optional<Teacher> teacher = {};
 };
 
 // `callbacks.next_batch` must supply a batch for each step, with that step's number. With

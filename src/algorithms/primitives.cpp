@@ -55,11 +55,9 @@ std::vector<schema::Scores> score(calls::WeightReplica& replica,
                                   const std::vector<schema::Group>& groups,
                                   const CancelCheck& check) {
   replica.sync();
-  calls::Scorer scorer(replica, distribution);
-  std::vector<calls::PendingScores> pending;
-  for (const schema::Group& group : groups) pending.push_back(scorer.submit(group));
   std::vector<schema::Scores> scores;
-  for (calls::PendingScores& each : pending) scores.push_back(each.get(check));
+  for (calls::PendingScores& each : calls::Scorer(replica, distribution).submit_all(groups))
+    scores.push_back(each.get(check));
   return scores;
 }
 

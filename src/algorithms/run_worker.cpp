@@ -22,7 +22,7 @@ void run_worker(
   handlers.merge(calls::weight_replica_handlers(state));
   handlers.merge(calls::generate_handlers(state));
   handlers.merge(calls::image_encoder_handlers(state));
-  handlers.merge(calls::scorer_handlers(state));
+  handlers.merge(calls::scorer_handlers(state, make_loss));
   handlers.merge(calls::trainer_handlers(state, make_loss));
   if (extra_handlers) handlers.merge(extra_handlers(state));
   worker.serve(handlers);

@@ -79,6 +79,7 @@ void bind_control(py::module_& module) {
       .def("close", &WorkerPool::close, "reason"_a, WithoutGil());
   py::class_<control::WorkerGroup>(module, "WorkerGroup")
       .def(py::init<WorkerPool&>(), "pool"_a, py::keep_alive<1, 2>())
+      .def_property_readonly("mesh", &control::WorkerGroup::mesh)
       .def(py::init<WorkerPool&, schema::Placement>(), "pool"_a, "placement"_a,
            py::keep_alive<1, 2>(), WithoutGil());
   py::class_<Worker>(module, "Worker")

@@ -217,11 +217,18 @@ void bind_settings(const py::module_& module) {
       .value("seq_mean_token_mean", train::Aggregation::seq_mean_token_mean)
       .value("seq_mean_token_sum", train::Aggregation::seq_mean_token_sum);
   py::class_<train::LrSchedule>(module, "LrSchedule")
-      .def(py::init<double, train::LrDecay, int64_t, int64_t>(), "peak"_a, "decay"_a,
-           "warmup_steps"_a, "steps"_a);
+      .def(py::init<double, train::LrDecay, int64_t, int64_t, double, bool, bool>(), "peak"_a,
+           "decay"_a, "warmup_steps"_a, "steps"_a, "least_share"_a = 0, "starts_at_zero"_a = false,
+           "counts_updates"_a = false)
+      .def("rate", &train::LrSchedule::rate, "step"_a);
   py::class_<train::OptimizerConfig>(module, "OptimizerConfig")
-      .def(py::init<train::OptimizerKind, train::LrSchedule, double, double>(), "method"_a,
-           "schedule"_a, "weight_decay"_a, "max_grad_norm"_a);
+      .def(py::init<train::OptimizerKind, train::LrSchedule, double, double, double, double, double,
+                    bool>(),
+           "method"_a, "schedule"_a, "weight_decay"_a, "max_grad_norm"_a, "beta1"_a, "beta2"_a,
+           "epsilon"_a, "decays_norms_and_biases"_a)
+      .def_readonly("schedule", &train::OptimizerConfig::schedule);
+  py::class_<calls::UpdateSchedule>(module, "UpdateSchedule")
+      .def(py::init<int64_t, int64_t, bool>(), "mini_batches"_a, "iterations"_a, "splits_groups"_a);
 }
 
 void bind_objectives(const py::module_& module) {
@@ -236,16 +243,43 @@ void bind_objectives(const py::module_& module) {
       .value("clipped", LossKind::clipped)
       .value("gspo", LossKind::gspo)
       .value("cispo", LossKind::cispo)
+      .value("sequence", LossKind::sequence)
+      .value("sapo", LossKind::sapo)
       .value("likelihood", LossKind::likelihood)
+      .value("dft", LossKind::dft)
       .value("weighted", LossKind::weighted)
-      .value("sigmoid", LossKind::sigmoid)
-      .value("ipo", LossKind::ipo)
+      .value("preference", LossKind::preference)
       .value("ranking", LossKind::ranking);
+  py::enum_<PairTerm>(module, "PairTerm")
+      .value("sigmoid", PairTerm::sigmoid)
+      .value("sigmoid_norm", PairTerm::sigmoid_norm)
+      .value("hinge", PairTerm::hinge)
+      .value("ipo", PairTerm::ipo)
+      .value("robust", PairTerm::robust)
+      .value("exo_pair", PairTerm::exo_pair)
+      .value("nca_pair", PairTerm::nca_pair)
+      .value("bco_pair", PairTerm::bco_pair)
+      .value("sppo_hard", PairTerm::sppo_hard)
+      .value("apo_zero", PairTerm::apo_zero)
+      .value("apo_down", PairTerm::apo_down)
+      .value("discopop", PairTerm::discopop)
+      .value("sft", PairTerm::sft)
+      .value("center", PairTerm::center);
+  py::enum_<model::DivergenceKind>(module, "DivergenceKind")
+      .value("reverse_kl", model::DivergenceKind::reverse_kl)
+      .value("forward_kl", model::DivergenceKind::forward_kl)
+      .value("jensen_shannon", model::DivergenceKind::jensen_shannon);
+  py::class_<model::Divergence>(module, "Divergence")
+      .def(py::init<model::DivergenceKind, double>(), "kind"_a, "teacher_share"_a);
   py::class_<LossConfig>(module, "LossConfig")
       .def(py::init<LossKind, train::Aggregation, double, double, double, double, double, double,
-                    KlEstimator, double, double, double>(),
+                    KlEstimator, double, double, double, bool, double, double, double,
+                    model::Divergence, decltype(LossConfig::terms), double, double, bool>(),
            "kind"_a, "aggregation"_a, "scale"_a, "clip_low"_a, "clip_high"_a, "clip_dual"_a,
-           "max_weight"_a, "kl"_a, "kl_estimator"_a, "entropy"_a, "beta"_a, "balancing"_a);
+           "max_weight"_a, "kl"_a, "kl_estimator"_a, "entropy"_a, "beta"_a, "balancing"_a,
+           "masks_cut_off"_a, "sapo_positive"_a, "sapo_negative"_a, "distillation"_a,
+           "divergence"_a, "terms"_a, "label_smoothing"_a, "discopop_tau"_a,
+           "has_other_reference"_a);
   py::enum_<Baseline>(module, "Baseline")
       .value("group", Baseline::group)
       .value("leave_one_out", Baseline::leave_one_out)
@@ -254,18 +288,20 @@ void bind_objectives(const py::module_& module) {
   py::enum_<AdvantageScale>(module, "AdvantageScale")
       .value("group", AdvantageScale::group)
       .value("batch", AdvantageScale::batch)
+      .value("batch_rewards", AdvantageScale::batch_rewards)
+      .value("batch_samples", AdvantageScale::batch_samples)
       .value("none", AdvantageScale::none);
   py::class_<Range>(module, "Range").def(py::init<int64_t, int64_t>(), "first"_a, "size"_a);
   py::class_<AdvantageConfig>(module, "AdvantageConfig")
       .def(py::init<Baseline, AdvantageScale, double, double, double, double, KlEstimator, Range,
-                    double>(),
+                    double, double, double>(),
            "baseline"_a, "scale"_a, "epsilon"_a, "gamma"_a, "gae_lambda"_a, "kl"_a,
-           "kl_estimator"_a, "overlong"_a, "overlong_penalty"_a);
-  py::class_<train::LossStats>(module, "LossStats")
-      .def_readonly("loss", &train::LossStats::loss)
-      .def_readonly("denominator", &train::LossStats::denominator)
-      .def_readonly("flags", &train::LossStats::flags)
-      .def_readonly("true_flags", &train::LossStats::true_flags);
+           "kl_estimator"_a, "overlong"_a, "overlong_penalty"_a, "min_reward"_a, "max_reward"_a);
+  py::class_<GroupLoss>(module, "GroupLoss")
+      .def_readonly("loss", &GroupLoss::loss)
+      .def_readonly("denominator", &GroupLoss::denominator)
+      .def_readonly("metrics", &GroupLoss::metrics)
+      .def_readonly("metric_count", &GroupLoss::metric_count);
 }
 
 // Wraps `primitives::train_and_score`, whose changes to its arguments Python would not see. Returns
@@ -299,26 +335,33 @@ void bind_algorithms(py::module_& module) {
       .def_readwrite("request_reply", &RunCallbacks::request_reply)
       .def_readwrite("receive_reply", &RunCallbacks::receive_reply);
   py::class_<OnlineConfig>(module, "OnlineConfig")
-      .def(py::init<Range, int64_t, int64_t, generate::SamplingParams, AdvantageConfig, LossConfig,
-                    double, bool, int64_t, int64_t>(),
+      .def(py::init<Range, int64_t, calls::UpdateSchedule, generate::SamplingParams,
+                    AdvantageConfig, LossConfig, double, bool, int64_t, int64_t>(),
            "steps"_a, "rows"_a, "updates"_a, "sampling"_a, "advantage"_a, "loss"_a, "value_clip"_a,
            "streams"_a, "max_staleness"_a, "resample"_a);
+  py::class_<Teacher>(module, "Teacher")
+      .def(py::init<WeightReplica*, const DistributedModel*>(), "body"_a, "head"_a,
+           py::keep_alive<1, 2>(), py::keep_alive<1, 3>());
   py::class_<OnlineModels>(module, "OnlineModels")
       .def(py::init([](DistributedModel* policy, WeightReplica* sampler,
                        Nullable<WeightReplica> reference, Nullable<DistributedModel> critic,
-                       Nullable<WeightReplica> values) {
-             return OnlineModels{policy, sampler, reference.value_or(nullptr),
-                                 critic.value_or(nullptr), values.value_or(nullptr)};
+                       Nullable<WeightReplica> values, std::optional<Teacher> teacher) {
+             return OnlineModels{policy,
+                                 sampler,
+                                 reference.value_or(nullptr),
+                                 critic.value_or(nullptr),
+                                 values.value_or(nullptr),
+                                 teacher};
            }),
-           "policy"_a, "sampler"_a, "reference"_a, "critic"_a, "values"_a);
+           "policy"_a, "sampler"_a, "reference"_a, "critic"_a, "values"_a, "teacher"_a);
   module.def("run_online", run_online, "models"_a, "settings"_a, "callbacks"_a, "observe"_a,
              WithoutGil());
   module.def("run_offline", run_offline, "model"_a, "loss"_a, "updates"_a, "callbacks"_a,
              "observe"_a, WithoutGil());
   module.def("evaluate", evaluate, "sampler"_a, "sampling"_a, "callbacks"_a, "observe"_a,
              WithoutGil());
-  module.def("measure_losses", measure_losses, "replica"_a, "loss"_a, "groups"_a, "check"_a,
-             WithoutGil());
+  module.def("measure_losses", measure_losses, "replica"_a, "distribution"_a, "loss"_a, "groups"_a,
+             "teacher"_a, "check"_a, WithoutGil());
   module.def("sample", primitives::sample, "sampler"_a, "sampling"_a, "batch"_a, "check"_a,
              WithoutGil());
   module.def("score", primitives::score, "replica"_a, "distribution"_a, "groups"_a, "check"_a,

@@ -9,6 +9,20 @@ namespace rollmesh::bindings {
 
 using namespace py::literals;
 
+namespace {
+
+// Returns each module of the model's base, with whether LoRA can adapt it.
+std::map<std::string, bool> list_modules(const schema::ModelSpec& model) {
+  std::map<std::string, bool> modules;
+  for (const schema::ParamSpec& param : schema::list_params(schema::base_of(model))) {
+    for (const schema::ParamPart& part : param.parts)
+      modules[part.module] = modules[part.module] || param.lora == schema::LoraUse::low_rank;
+  }
+  return modules;
+}
+
+}  // namespace
+
 void bind_model_spec(py::module_& module) {
   using schema::ModelSpec;
   py::class_<schema::ImageSpec>(module, "ImageSpec")
@@ -17,6 +31,7 @@ void bind_model_spec(py::module_& module) {
   py::class_<ModelSpec>(module, "ModelSpec")
       .def_property_readonly("images",
                              [](const ModelSpec& model) { return model.architecture->images; })
+      .def_property_readonly("hidden", &ModelSpec::hidden)
       .def_property_readonly("vocabulary", &ModelSpec::vocabulary)
       .def_property_readonly("max_positions", &ModelSpec::max_positions)
       .def_property_readonly("has_own_cache", &ModelSpec::has_own_cache)
@@ -45,6 +60,24 @@ void bind_model_spec(py::module_& module) {
   module.def("with_scalar_head", schema::with_scalar_head, "model"_a);
   module.def("with_lora", schema::with_lora, "model"_a, "rank"_a, "alpha"_a,
              "adapts_experts"_a = true);
+  module.def("list_modules", list_modules, "model"_a);
+  module.def("with_lora_modules", schema::with_lora_modules, "model"_a, "frozen"_a, "trained"_a);
+  module.def(
+      "with_lora_dropout",
+      [](ModelSpec model, double rate, int64_t seed) {
+        model.lora.dropout = rate;
+        model.lora.dropout_seed = seed;
+        return model;
+      },
+      "model"_a, "rate"_a, "seed"_a);
+  module.def(
+      "with_padding_token",
+      [](ModelSpec model, int64_t token) {
+        model.padding_token = token;
+        return model;
+      },
+      "model"_a, "token"_a);
+  module.def("head_of", schema::head_of, "model"_a);
   module.def("with_trainable_tokens", schema::with_trainable_tokens, "model"_a, "embedding"_a,
              "head"_a);
   module.def("with_sequence_limit",
@@ -106,6 +139,8 @@ void bind_rollout(const py::module_& module) {
       .def_readwrite("old_log_probs", &Sample::old_log_probs)
       .def_readwrite("reference_log_probs", &Sample::reference_log_probs)
       .def_readwrite("reference_sum", &Sample::reference_sum)
+      .def_readwrite("weight", &Sample::weight)
+      .def_readwrite("mean_chosen_tokens", &Sample::mean_chosen_tokens)
       .def_readonly("values", &Sample::values)
       .def_readwrite("advantages", &Sample::advantages)
       .def_readwrite("advantage", &Sample::advantage);
@@ -118,6 +153,13 @@ void bind_rollout(const py::module_& module) {
       .def_readonly("prompt", &Group::prompt)
       .def_readonly("samples", &Group::samples)
       .def("count_tokens", &Group::count_tokens)
+      // A copy that keeps no image features or other results alive on the workers.
+      .def("without_results",
+           [](Group group) {
+             group.on_worker = group.teacher_states = {};
+             for (ImageSpan& span : group.prompt.images) span.features = {};
+             return group;
+           })
       .def_property_readonly("is_spare", &Group::is_spare);
   py::class_<schema::Batch>(module, "Batch")
       .def(py::init<int64_t, std::vector<Group>>(), "step"_a, "groups"_a);

@@ -18,6 +18,7 @@ void bind_placements(const py::module_& module) {
   for (const schema::MeshAxis& axis : schema::mesh_axes) shape.def_readonly(axis.name, axis.size);
   py::class_<schema::DeviceMesh>(module, "DeviceMesh")
       .def(py::init<std::vector<int64_t>, schema::MeshShape>(), "ranks"_a, "shape"_a)
+      .def("last_stage", &schema::DeviceMesh::last_stage)
       .def_readonly("ranks", &schema::DeviceMesh::ranks)
       .def_readonly("shape", &schema::DeviceMesh::shape);
   py::class_<schema::CallOptions>(module, "CallOptions")
@@ -87,7 +88,8 @@ void bind_graph(py::module_& module) {
       .value("policy", schema::ModelRole::policy)
       .value("reference", schema::ModelRole::reference)
       .value("critic", schema::ModelRole::critic)
-      .value("reward", schema::ModelRole::reward);
+      .value("reward", schema::ModelRole::reward)
+      .value("teacher", schema::ModelRole::teacher);
   py::class_<schema::CallSpec>(module, "CallSpec")
       .def_readonly("name", &schema::CallSpec::name)
       .def_readonly("kind", &schema::CallSpec::kind)
@@ -101,11 +103,12 @@ void bind_graph(py::module_& module) {
       .value("scoring", schema::GraphKind::scoring);
   py::class_<schema::GraphSettings>(module, "GraphSettings")
       .def(py::init<schema::GraphKind, bool, bool, bool, bool, bool, bool, bool, bool, int64_t,
-                    int64_t, std::vector<std::string>>(),
+                    int64_t, std::vector<std::string>, bool>(),
            "kind"_a, py::kw_only(), "has_reference"_a = false, "has_critic"_a = false,
            "has_lora"_a = false, "has_eval_set"_a = false, "has_turns"_a = false,
            "kl_in_reward"_a = false, "whitens"_a = false, "streams"_a = true, "max_staleness"_a = 0,
-           "resample"_a = 0, "reward_models"_a = std::vector<std::string>());
+           "resample"_a = 0, "reward_models"_a = std::vector<std::string>(),
+           "has_teacher"_a = false);
   module.def(
       "list_model_calls",
       [](const schema::GraphSettings& algorithm) {
@@ -117,11 +120,11 @@ void bind_graph(py::module_& module) {
 void bind_problem(const py::module_& module) {
   py::class_<Workload>(module, "Workload")
       .def(py::init<int64_t, int64_t, int64_t, int64_t, double, double, bool, int64_t, bool, bool,
-                    int64_t, schema::GraphSettings, bool, bool>(),
+                    int64_t, schema::GraphSettings, bool, bool, int64_t, int64_t>(),
            "rows"_a, "samples"_a, "prompt_tokens"_a, "completion_tokens"_a, "mean_prompt_tokens"_a,
            "mean_completion_tokens"_a, "bfloat16"_a, "optimizer_moments"_a, "has_pairs"_a,
            "reads_entropy"_a, "updates"_a, "algorithm"_a, "has_sampling_masks"_a = false,
-           "has_balancing_loss"_a = false);
+           "has_balancing_loss"_a = false, "iterations"_a = 1, "teacher_hidden"_a = 0);
   py::class_<PinnedSettings>(module, "PinnedSettings")
       .def(py::init<optional<std::vector<int64_t>>, optional<int64_t>, optional<int64_t>,
                     optional<int64_t>, optional<bool>, optional<bool>, optional<bool>,

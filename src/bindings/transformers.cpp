@@ -1,6 +1,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "bindings/bindings.h"
+#include "model/modules/dropout.h"
 #include "model/transformers_module.h"
 #include "model/weights/state_dict.h"
 #include "schema/model/transformers_model.h"
@@ -66,13 +67,27 @@ void bind_transformers(py::module_& module) {
       .def_property_readonly("lora_rank", [](const ModuleContext& self) { return self.lora.rank; })
       .def_property_readonly("lora_scale",
                              [](const ModuleContext& self) { return self.lora.scale; })
+      .def_property_readonly("lora_dropout",
+                             [](const ModuleContext& self) { return self.lora.dropout; })
       .def_property_readonly("embedding_tokens",
                              [](const ModuleContext& self) { return self.lora.embedding_tokens; })
       .def_readonly("bfloat16", &ModuleContext::bfloat16);
+  py::class_<model::Dropout>(module, "Dropout")
+      .def(py::init([](const ModuleContext& context, const std::string& name, int64_t inputs) {
+             return model::Dropout(context.kernels, name, {0, inputs}, context.lora.dropout);
+           }),
+           "context"_a, "module"_a, "inputs"_a)
+      .def("apply", &model::Dropout::apply, "x"_a, "token_keys"_a)
+      .def_property_readonly("gain", &model::Dropout::gain);
   py::class_<ModuleInput>(module, "ModuleInput")
       .def_readonly("ids", &ModuleInput::ids)
       .def_readonly("positions", &ModuleInput::positions)
       .def_readonly("slots", &ModuleInput::slots)
+      .def_property_readonly("dropout_keys",
+                             [](const ModuleInput& self) {
+                               return self.dropout_keys.defined() ? std::optional(self.dropout_keys)
+                                                                  : std::nullopt;
+                             })
       .def_readonly("cache", &ModuleInput::cache)
       .def_readonly("cache_grads", &ModuleInput::cache_grads)
       .def_property_readonly("segments", list_module_segments)

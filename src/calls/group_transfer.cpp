@@ -33,4 +33,9 @@ schema::Group decode_group(WorkerState& state, const Json& encoded) {
   return group;
 }
 
+void fetch_teacher_states(WorkerState& state, const schema::Group& group, train::LossHead& head) {
+  if (head.needs_teacher_states() && !group.samples.empty())
+    head.add_teacher_states(group, state.worker.fetch(*group.teacher_states).tensors.at(0));
+}
+
 }  // namespace rollmesh::calls

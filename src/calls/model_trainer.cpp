@@ -12,10 +12,11 @@ namespace {
 
 // A worker's state for training one model.
 struct TrainingState {
-  TrainingState(const model::Model& shard, const Json& settings, MakeLoss make_loss,
-                const model::MaskStore& masks)
+  TrainingState(const model::Model& shard, const Json& settings, train::MakeLoss make_loss,
+                const WorkerState& state)
       : loss(make_loss(settings.at("loss"))),
-        accumulator(shard, settings.at("options"), settings.at("distribution"), *loss, &masks) {}
+        accumulator(shard, settings.at("options"), settings.at("distribution"), *loss,
+                    &state.mask_store, state.teacher_head(settings)) {}
 
   std::unique_ptr<const train::Loss> loss;
   train::GradientAccumulator accumulator;
@@ -70,12 +71,14 @@ void add_expert_metrics(const model::ExpertCounts& layers, schema::Metrics& metr
 }  // namespace
 
 ModelTrainer::ModelTrainer(DistributedModel& model, const model::Distribution& distribution,
-                           const Json& loss, MakeLoss make_loss)
+                           const Json& loss, train::MakeLoss make_loss,
+                           const DistributedModel* teacher_head)
     : model_(&model), loss_(make_loss(loss)), balancer_(model.group().replicas()) {
-  const Json settings = {{"model", model.name()},
-                         {"options", model.group().placement().options},
-                         {"distribution", distribution},
-                         {"loss", loss}};
+  Json settings = {{"model", model.name()},
+                   {"options", model.group().placement().options},
+                   {"distribution", distribution},
+                   {"loss", loss}};
+  if (teacher_head != nullptr) settings["teacher_head"] = teacher_head->name();
   const Json status =
       model.group().run_on_all("start_training", {settings}).get().front().value.body;
   is_exact_ = status.at("is_exact");
@@ -243,14 +246,11 @@ schema::Metrics ModelTrainer::finish_update(control::Future optimizer_step, int6
   if (const double coefficient = loss_->balancing_coefficient();
       coefficient > 0 && stats_.fed_tokens > 0 && stats_.denominator > 0)
     metrics["aux_loss"] = stats_.balancing_loss / (coefficient * stats_.denominator);
-  if (const char* name = loss_->flag_metric()) {
-    metrics[name] = static_cast<double>(stats_.true_flags) /
-                    static_cast<double>(std::max<int64_t>(1, stats_.flags));
-  }
+  metrics.merge(stats_.mean_metrics(*loss_));
   return metrics;
 }
 
-control::CommandHandlers trainer_handlers(WorkerState& state, MakeLoss make_loss) {
+control::CommandHandlers trainer_handlers(WorkerState& state, train::MakeLoss make_loss) {
   const auto training_states =
       std::make_shared<std::map<std::string, std::unique_ptr<TrainingState>>>();
   const auto training_state_of =
@@ -265,7 +265,7 @@ control::CommandHandlers trainer_handlers(WorkerState& state, MakeLoss make_loss
     state.mask_store = {};  // an earlier run may have filled it
     const auto& shard = state.local_model(command).shard;
     (*training_states)[command.arguments().at("model")] =
-        std::make_unique<TrainingState>(*shard, command.arguments(), make_loss, state.mask_store);
+        std::make_unique<TrainingState>(*shard, command.arguments(), make_loss, state);
     for (const model::Bucket& bucket : shard->weights().buckets()) {
       if (model::Offloader::is_offloaded(bucket.grads)) continue;
       bucket.grads.zero_();  // a cancelled run may have left gradients
@@ -283,6 +283,7 @@ control::CommandHandlers trainer_handlers(WorkerState& state, MakeLoss make_loss
     const Json& arguments = command.arguments();
     schema::Group& group = training.trained[arguments.at("number").get<int64_t>()];
     group = decode_group(state, arguments.at("group"));
+    fetch_teacher_states(state, group, training.accumulator.loss_head());
     training.accumulator.add(group);
   };
   handlers["add_to_score"] = [&state, training_state_of](control::Command& command) {

@@ -11,15 +11,14 @@
 
 namespace rollmesh::calls {
 
-// Builds a loss from its JSON description. The controller and every worker build their own.
-using MakeLoss = std::unique_ptr<train::Loss> (*)(const Json& description);
-
 // The controller's side of training one model: it sends groups to the data-parallel replicas, which
 // accumulate gradients, and then runs the optimiser step.
 class ModelTrainer {
  public:
+  // A loss with a divergence needs `teacher_head`: `schema::head_of` the teacher, placed on the
+  // model's last stage.
   ModelTrainer(DistributedModel& model, const model::Distribution& distribution, const Json& loss,
-               MakeLoss make_loss);
+               train::MakeLoss make_loss, const DistributedModel* teacher_head = nullptr);
 
   // Sends a group to the replica with the fewest tokens so far, for its forward and backward
   // passes, and returns without waiting. The order of the calls fixes the order in which gradients
@@ -48,8 +47,10 @@ class ModelTrainer {
   [[nodiscard]] const DistributedModel& model() const { return *model_; }
   // Whether the workers' kernels are batch-invariant. See `kernels::Kernels::is_exact`.
   [[nodiscard]] bool is_exact() const { return is_exact_; }
-  // Whether the weights are still the initial ones, because no update has changed them.
-  [[nodiscard]] bool has_starting_weights() const { return has_starting_weights_; }
+  // Whether the weights are the reference's: they started as those, and no update has changed them.
+  [[nodiscard]] bool has_reference_weights() const {
+    return has_starting_weights_ && !loss_->has_other_reference();
+  }
   // Returns the seconds that each worker has spent on this trainer's commands, by rank, and resets
   // them.
   std::map<int64_t, double> take_seconds() { return std::exchange(seconds_, {}); }
@@ -90,6 +91,6 @@ class ModelTrainer {
   model::ExpertCounts expert_counts_;
 };
 
-control::CommandHandlers trainer_handlers(WorkerState& state, MakeLoss make_loss);
+control::CommandHandlers trainer_handlers(WorkerState& state, train::MakeLoss make_loss);
 
 }  // namespace rollmesh::calls

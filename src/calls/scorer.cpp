@@ -34,10 +34,10 @@ class ScoreCommand {
 
   bool is_done(Seconds timeout) { return future().is_done(timeout); }
 
-  schema::Scores take(int64_t slot, const CancelCheck& check) {
+  control::Response take(int64_t slot, const CancelCheck& check) {
     const std::scoped_lock lock(receiving_);
     if (responses_.empty()) responses_ = future().get(check);
-    return responses_.at(slot).value.body;
+    return std::move(responses_.at(slot));
   }
 
  private:
@@ -63,7 +63,17 @@ class ScoreCommand {
   std::vector<control::Response> responses_;
 };
 
-schema::Scores PendingScores::get(const CancelCheck& check) { return command_->take(slot_, check); }
+schema::Scores PendingScores::get(const CancelCheck& check) {
+  return command_->take(slot_, check).value.body;
+}
+
+train::LossStats PendingScores::get_loss(const CancelCheck& check) {
+  return command_->take(slot_, check).value.body;
+}
+
+schema::ResultRef PendingScores::get_teacher_states(const CancelCheck& check) {
+  return command_->take(slot_, check).result;
+}
 
 std::optional<schema::Scores> PendingScores::poll(Seconds timeout) {
   return command_->is_done(timeout) ? std::optional(get({})) : std::nullopt;
@@ -82,6 +92,21 @@ Scorer::Scorer(control::WorkerPool& pool, const std::string& classifier,
   workers_.run_on_all("open_classifier", {arguments_}).get();
 }
 
+Scorer Scorer::for_loss(const WeightReplica& replica, const model::Distribution& distribution,
+                        const Json& loss, const DistributedModel* teacher_head) {
+  Scorer scorer(replica, distribution);
+  scorer.command_name_ = "measure";
+  scorer.arguments_["loss"] = loss;
+  if (teacher_head != nullptr) scorer.arguments_["teacher_head"] = teacher_head->name();
+  return scorer;
+}
+
+Scorer Scorer::for_teacher(const WeightReplica& replica) {
+  Scorer scorer(replica, {});
+  scorer.command_name_ = "teach";
+  return scorer;
+}
+
 PendingScores Scorer::submit(const schema::Group& group) {
   for (std::shared_ptr<ScoreCommand> command = newest_.lock();;) {
     if (const std::optional<int64_t> slot = command ? command->add(group) : std::nullopt)
@@ -91,7 +116,13 @@ PendingScores Scorer::submit(const schema::Group& group) {
   }
 }
 
-control::CommandHandlers scorer_handlers(WorkerState& state) {
+std::vector<PendingScores> Scorer::submit_all(const std::vector<schema::Group>& groups) {
+  std::vector<PendingScores> pending;
+  for (const schema::Group& group : groups) pending.push_back(submit(group));
+  return pending;
+}
+
+control::CommandHandlers scorer_handlers(WorkerState& state, train::MakeLoss make_loss) {
   const auto classifiers = std::make_shared<std::map<std::string, Classify>>();
   control::CommandHandlers handlers;
   handlers["score"] = [&state](control::Command& command) {
@@ -99,6 +130,22 @@ control::CommandHandlers scorer_handlers(WorkerState& state) {
     command.respond(
         {train::score(state.shard(command), arguments.at("options"), arguments.at("distribution"),
                       decode_group(state, arguments.at("group")), &state.mask_store)});
+  };
+  handlers["measure"] = [&state, make_loss](control::Command& command) {
+    const Json& arguments = command.arguments();
+    const model::Model& model = state.shard(command);
+    const std::unique_ptr<train::Loss> loss = make_loss(arguments.at("loss"));
+    const schema::Group group = decode_group(state, arguments.at("group"));
+    train::LossHead head(model, arguments.at("distribution"), *loss, nullptr,
+                         state.teacher_head(arguments));
+    fetch_teacher_states(state, group, head);
+    command.respond({train::measure(model, arguments.at("options"), *loss, head, group)});
+  };
+  handlers["teach"] = [&state](control::Command& command) {
+    const Json& arguments = command.arguments();
+    const model::Tensor states = train::compute_head_inputs(
+        state.shard(command), arguments.at("options"), decode_group(state, arguments.at("group")));
+    command.respond({}, 0, control::Message{.tensors = {states}});
   };
   handlers["open_classifier"] = [&state, classifiers](control::Command& command) {
     const std::string name = command.arguments().at("model");

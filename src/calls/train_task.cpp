@@ -24,10 +24,13 @@ std::vector<schema::Group*> groups_in(Batch& batch, Range mini_batch) {
   return groups;
 }
 
+// Lets the workers free what they have stored for the group.
+void release_results(schema::Group& group) { group.on_worker = group.teacher_states = {}; }
+
 }  // namespace
 
 void TrainTask::score_batch(std::deque<schema::Group>& batch) {
-  for (const Range mini_batch : split_batch(batch.front(), updates_))
+  for (const Range mini_batch : split_batch(batch.front(), updates_.mini_batches))
     trainers_.front().score(groups_in(batch, mini_batch), train::Participation::counted, {});
 }
 
@@ -35,7 +38,8 @@ void TrainTask::fire(dataflow::Ports& ports) {
   schema::StepRecord& record = step_.record;
   auto group = ports.take<schema::Group>(schema::items::group);
   const int64_t size = group.batch_size;
-  const std::vector<Range> mini_batches = split_batch(group, updates_);
+  const int64_t first_end =
+      updates_.splits_groups ? 0 : split_batch(group, updates_.mini_batches).front().end();
   record.step = group.step;
   record.groups.resize(size);
   step_.arrived.resize(size);
@@ -43,40 +47,74 @@ void TrainTask::fire(dataflow::Ports& ports) {
   record.groups[group.index] = std::move(group);
 
   const int64_t in_order =
-      std::find(step_.arrived.begin() + step_.added, step_.arrived.end(), false) -
+      std::find(step_.arrived.begin() + step_.added_early, step_.arrived.end(), false) -
       step_.arrived.begin();
-  add_groups(std::min(in_order, mini_batches.front().end()));
+  for (; step_.added_early < std::min(in_order, first_end); ++step_.added_early)
+    add(record.groups[step_.added_early], updates_.iterations == 1);
   if (in_order < size) return;
 
-  const CancelCheck check = [&] { ports.check_cancelled(); };
-  const int64_t updates = std::ssize(mini_batches);
-  // The first update gets its old log-probabilities and values from its own forward pass. The later
-  // mini-batches must be scored now, before the weights change.
-  for (int64_t index = 1; index < updates; ++index) {
-    for (ModelTrainer& trainer : trainers_)
-      trainer.score(groups_in(record.groups, mini_batches[index]), train::Participation::trained,
-                    check);
-  }
-  update(0, updates, check);
-  for (int64_t index = 1; index < updates; ++index) {
-    add_groups(mini_batches[index].end());
-    update(index, updates, {});
-  }
+  run_updates(make_mini_batches(), [&] { ports.check_cancelled(); });
+  std::ranges::for_each(record.groups, release_results);
   record.metrics["train_seconds"] = take_seconds();
   ports.emit(schema::items::record, std::exchange(step_, {}).record);
 }
 
-void TrainTask::add_groups(int64_t end) {
-  for (; step_.added < end; ++step_.added) {
-    schema::Group& group = step_.record.groups[step_.added];
-    for (ModelTrainer& trainer : trainers_) trainer.add(group);
-    group.on_worker = {};
+void TrainTask::add(schema::Group& group, bool is_last_use) {
+  for (ModelTrainer& trainer : trainers_) trainer.add(group);
+  if (is_last_use) release_results(group);
+}
+
+std::vector<TrainTask::MiniBatch> TrainTask::make_mini_batches() {
+  std::vector<schema::Group>& groups = step_.record.groups;
+  std::vector<MiniBatch> mini_batches;
+  if (!updates_.splits_groups) {
+    for (const Range range : split_batch(groups.front(), updates_.mini_batches))
+      mini_batches.push_back(groups_in(groups, range));
+    return mini_batches;
+  }
+  const int64_t group_size = std::ssize(groups.front().samples);
+  const int64_t samples = (std::ssize(groups) - groups.front().spare) * group_size;
+  mini_batches.resize(std::clamp<int64_t>(samples, 1, updates_.mini_batches));
+  for (int64_t index = 0; index < std::ssize(mini_batches); ++index) {
+    const Range own = split_evenly(samples, std::ssize(mini_batches), index);
+    for (int64_t at = own.first / group_size; at * group_size < own.end(); ++at) {
+      schema::Group& part = step_.parts.emplace_back(groups[at]);
+      for (int64_t sample = 0; sample < group_size; ++sample)
+        part.samples[sample].is_left_out =
+            intersect(own, {(at * group_size) + sample, 1}).size == 0;
+      mini_batches[index].push_back(&part);
+    }
+  }
+  return mini_batches;
+}
+
+void TrainTask::run_updates(const std::vector<MiniBatch>& mini_batches, const CancelCheck& check) {
+  // The first update gets its old log-probabilities and values from its own forward pass. The later
+  // mini-batches must be scored now, before the weights change.
+  for (ModelTrainer& trainer : trainers_) {
+    for (const MiniBatch& later : std::span(mini_batches).subspan(1))
+      trainer.score(later, train::Participation::trained, check);
+    if (updates_.iterations > 1) trainer.score_in_update(mini_batches.front());
+  }
+  const train::LrSchedule& schedule = first_trainer().model().optimizer_config().schedule;
+  const int64_t step = step_.record.step;
+  const int64_t per_pass = std::ssize(mini_batches);
+  const int64_t earlier = (step - 1) * updates_.mini_batches * updates_.iterations;
+  int64_t count = per_pass * updates_.iterations;
+  if (schedule.counts_updates) count = std::clamp<int64_t>(schedule.steps - earlier, 1, count);
+  for (int64_t index = 0; index < count; ++index) {
+    const std::span<schema::Group* const> groups = mini_batches[index % per_pass];
+    for (schema::Group* group : groups.subspan(index == 0 ? step_.added_early : 0))
+      add(*group, index + per_pass >= count);
+    record_update(
+        ModelTrainer::update(trainers_, schedule.counts_updates ? earlier + index + 1 : step,
+                             index == 0 ? check : CancelCheck()),
+        index, count);
   }
 }
 
-void TrainTask::update(int64_t index, int64_t count, const CancelCheck& check) {
-  const std::vector<schema::Metrics> results =
-      ModelTrainer::update(trainers_, step_.record.step, check);
+void TrainTask::record_update(const std::vector<schema::Metrics>& results, int64_t index,
+                              int64_t count) {
   for (std::size_t at = 0; at < results.size(); ++at) {
     const std::string prefix = at == 0 ? "" : trainers_[at].model().name() + "/";
     for (const auto& [name, value] : results[at]) {

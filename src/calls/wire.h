@@ -32,8 +32,9 @@ inline void from_json(const Json& from, Architecture& to) {
             .architecture;
 }
 
-ROLLMESH_JSON(LoraSpec, rank, scale, embedding_tokens, head_tokens, adapts_experts)
-ROLLMESH_JSON(ModelSpec, architecture, scalar_head, lora)
+ROLLMESH_JSON(LoraSpec, rank, scale, embedding_tokens, head_tokens, adapts_experts, frozen_modules,
+              trained_modules, dropout, dropout_seed)
+ROLLMESH_JSON(ModelSpec, architecture, scalar_head, lora, padding_token, is_head_only)
 ROLLMESH_JSON(MeshShape, dp, pp, tp, ep)
 ROLLMESH_JSON(DeviceMesh, ranks, shape)
 ROLLMESH_JSON(CallOptions, micro_batch_tokens, recompute, shard_gradients, shard_weights, offload,
@@ -48,8 +49,9 @@ ROLLMESH_JSON(ImageSpan, tokens, key, first_feature, grid_width, extra_layers, i
 ROLLMESH_JSON(Prompt, row, tokens, images)
 ROLLMESH_JSON(Sample, tokens, mask, log_probs, versions, sampling_masks, finish, reward,
               reference_log_probs, reference_sum, values, returns, advantages, advantage,
-              old_log_probs, old_values)
-ROLLMESH_JSON(Group, step, index, batch_size, spare, prompt, samples, generate_seconds, on_worker)
+              old_log_probs, old_values, weight, mean_chosen_tokens, is_left_out)
+ROLLMESH_JSON(Group, step, index, batch_size, spare, prompt, samples, generate_seconds, on_worker,
+              teacher_states)
 ROLLMESH_JSON(Turn, step, row, sample, tokens)
 
 }  // namespace rollmesh::schema
@@ -69,8 +71,10 @@ ROLLMESH_JSON(SamplingParams, seed, samples, max_new_tokens, distribution, end_i
 }
 
 namespace rollmesh::train {
-ROLLMESH_JSON(LrSchedule, peak, decay, warmup_steps, steps)
-ROLLMESH_JSON(OptimizerConfig, method, schedule, weight_decay, max_grad_norm)
-ROLLMESH_JSON(LossStats, loss, denominator, log_prob_gap, fed_tokens, reused_tokens, flags,
-              true_flags, balancing_loss)
+ROLLMESH_JSON(LrSchedule, peak, decay, warmup_steps, steps, least_share, starts_at_zero,
+              counts_updates)
+ROLLMESH_JSON(OptimizerConfig, method, schedule, weight_decay, max_grad_norm, beta1, beta2, epsilon,
+              decays_norms_and_biases)
+ROLLMESH_JSON(LossStats, loss, denominator, log_prob_gap, fed_tokens, reused_tokens, metric_sums,
+              metric_count, balancing_loss)
 }  // namespace rollmesh::train

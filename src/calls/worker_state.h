@@ -105,6 +105,13 @@ struct WorkerState {
     return arguments.contains("base") ? models.at(arguments.at("base")).shard : nullptr;
   }
 
+  // Returns the model that the `teacher_head` argument names, or null if this worker has none of
+  // it.
+  [[nodiscard]] const model::Model* teacher_head(const Json& arguments) const {
+    const auto found = models.find(arguments.value("teacher_head", ""));
+    return found == models.end() ? nullptr : found->second.shard.get();
+  }
+
   // Builds this worker's process groups for a placement. All workers of the placement must call it
   // together. With `without_dp`, the weights are not sharded over the replicas.
   model::ParallelContext make_parallel_context(const schema::Placement& placement,

@@ -48,6 +48,8 @@ struct ForwardContext {
   ExpertLoad* forward_load = nullptr;
   ExpertLoad* backward_load = nullptr;
   BalancingLoss* balancing_loss = nullptr;  // if not null, the backward pass adds to it
+  // In a training pass with LoRA dropout, a random odd int32 for each token. Otherwise undefined.
+  Tensor dropout_keys;
 };
 
 }  // namespace rollmesh::model

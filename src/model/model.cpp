@@ -98,7 +98,7 @@ std::unique_ptr<Model> make_model(const schema::ModelSpec& spec,
                                   StorageOptions storage, ParallelContext parallel,
                                   std::shared_ptr<const Model> base,
                                   const OpenModule& open_module) {
-  if (!spec.is_native()) {
+  if (!spec.is_native() && !spec.is_head_only) {
     return std::make_unique<TransformersModel>(spec, std::move(kernels), storage,
                                                std::move(parallel), std::move(base), open_module);
   }

@@ -23,7 +23,8 @@ ModuleInput make_module_input(const ForwardContext& context, const KvCache& cach
                        .segments = context.attention.segments,
                        .cache = list_held_states(cache),
                        .cache_grads = list_held_states(grads),
-                       .adapted = {}};
+                       .adapted = {},
+                       .dropout_keys = context.dropout_keys};
   for (const AdaptedRows& each : context.adapted)
     input.adapted.emplace_back(each.rows, &each.adapter->module_context());
   return input;

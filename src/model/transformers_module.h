@@ -23,6 +23,7 @@ struct ModuleInput {
   std::vector<std::vector<Tensor>> cache_grads;  // as in `PromptCache::grads`
   // The rows of each served LoRA adapter, and the context that finds that adapter's weights.
   std::vector<std::pair<Range, const ModuleContext*>> adapted;
+  Tensor dropout_keys = {};  // see `ForwardContext`
 };
 
 // Its functions return the head's input, [tokens, hidden], in float32.

@@ -271,8 +271,9 @@ CandidatePlan::CandidatePlan(const SearchSpace& space, const Choices& choices)
                       .offload = offload};
     placed.shares_weights = can_share(placed);
     if (layout.divided == nullptr) continue;
+    const Workload workload = space.problem().workload_of(*placed.call);
     for (const ShardInventory& inventory : layout.divided->inventories)
-      placed.memories.emplace_back(inventory, workload_, placed.device(), placed.shape,
+      placed.memories.emplace_back(inventory, workload, placed.device(), placed.shape,
                                    placed.options);
   }
   for (PlacedCall& running : calls_) {
@@ -327,7 +328,7 @@ void CandidatePlan::fit_activation_cache(const PlacedCall& sampler) {
   const int64_t tokens = std::min({room - extra, full_batch, pinned.value_or(full_batch)});
   // Filling the cache costs about a tenth of a forward pass, and only a step's first update can
   // read it. The cache therefore saves no time in a step with many updates.
-  if (tokens <= 0 || (!pinned && workload_.updates > 4)) return;
+  if (tokens <= 0 || (!pinned && workload_.updates * workload_.iterations > 4)) return;
   options.reuse_tokens = tokens;
   for (PlacedCall* placed : colocated) placed->peak_bytes += (tokens + extra) * per_token;
 }

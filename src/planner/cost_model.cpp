@@ -219,7 +219,9 @@ double CostModel::head(double scored, Direction direction) const {
   if (scored == 0) return 0;
   const double outputs = real(model_.head_outputs);
   const double times = direction == Direction::backward && !model_.spec.has_lora() ? 2 : 1;
-  return (times * matmul(scored, real(model_.spec.hidden()), outputs)) +
+  const bool has_teacher = direction == Direction::forward && style_.teacher_hidden > 0;
+  const double teacher = has_teacher ? matmul(scored, style_.teacher_hidden, outputs) : 0;
+  return (times * matmul(scored, real(model_.spec.hidden()), outputs)) + teacher +
          memory_traffic(scored * outputs * constants_.logit_bytes);
 }
 

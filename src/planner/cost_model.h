@@ -25,6 +25,7 @@ struct ExecutionStyle {
   int sharding = 1;                   // the ZeRO stage, or 0 for plain data parallelism
   int64_t interleave = 1;             // virtual pipeline stages on each worker
   bool has_float32_residual = false;  // whatever `value_bytes` is
+  double teacher_hidden = 0;  // if above 0, the head also makes the logits of a teacher this wide
 
   // The size of a value that stages exchange, or that tp ranks add up.
   [[nodiscard]] double residual_bytes() const { return has_float32_residual ? 4 : value_bytes; }

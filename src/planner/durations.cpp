@@ -26,13 +26,15 @@ PassShape describe_group(const Workload& workload) {
 CostModel make_cost_model(const PlacedCall& placed, const Workload& workload) {
   const schema::CallOptions& options = placed.options;
   const double tokens = real(workload.rows) * describe_group(workload).tokens;
-  const double reused = std::min(1.0, real(options.reuse_tokens) / tokens) / real(workload.updates);
+  const double reused = std::min(1.0, real(options.reuse_tokens) / tokens) /
+                        real(workload.updates * workload.iterations);
   const DeviceSpec& device = placed.device();
   const ExecutionStyle style = {
       .value_bytes = workload.value_bytes(),
       .recomputed = options.recompute ? 1.0 : -reused,
       .sharding = 1 + (options.shard_gradients ? 1 : 0) + (options.shard_weights ? 1 : 0),
-      .has_float32_residual = true};
+      .has_float32_residual = true,
+      .teacher_hidden = placed.call->kind == CallKind::train ? real(workload.teacher_hidden) : 0};
   return {placed.layout.divided->sharded,
           device,
           placed.call->kind == CallKind::generate ? device.generation : device.training,
@@ -93,7 +95,9 @@ void measure_work(const Problem& problem, const PlacedCall& placed,
                           device.training);
   if (placed.call->kind == CallKind::score) {
     // A scorer's replica runs one group at a time, so its pipeline drains after each group.
-    const auto [pass, passes] = pack(workload, 1, max_tokens);
+    auto [pass, passes] = pack(workload, 1, max_tokens);
+    if (placed.call->name == schema::call_names::teacher)
+      pass.scored = 0;  // the trainer has its head
     durations.passes = rows * cost.forward(pass).seconds(passes);
     return;
   }
@@ -101,8 +105,9 @@ void measure_work(const Problem& problem, const PlacedCall& placed,
   const auto [pass, passes] =
       pack(workload, real(ceil_div(ceil_div(workload.rows, updates), placed.shape.dp)), max_tokens);
   const UpdateTime update = cost.train(pass, passes);
-  durations.passes = real(updates) * update.passes;
-  durations.finish = real(updates) * update.finish;
+  const double all_updates = real(updates * workload.iterations);
+  durations.passes = all_updates * update.passes;
+  durations.finish = all_updates * update.finish;
   // On kernels that are not batch-invariant, the trainer computes the old log-probabilities of the
   // later updates' samples before the first update.
   if (problem.generates() && !device.is_exact) {
@@ -113,7 +118,7 @@ void measure_work(const Problem& problem, const PlacedCall& placed,
   // there.
   if (workload.has_balancing_loss) {
     durations.finish +=
-        std::exchange(durations.passes, 0) + (real(updates) * cost.forward(pass).seconds(passes));
+        std::exchange(durations.passes, 0) + (all_updates * cost.forward(pass).seconds(passes));
   }
 }
 

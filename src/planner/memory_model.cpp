@@ -130,6 +130,7 @@ MemoryModel::MemoryModel(const ShardInventory& inventory, const Workload& worklo
             ((device.is_fused ? fused_logit_bytes : unfused_logit_bytes) +
              (shape.tp > 1 ? 3 * float32 : 0) + (stores_entropy ? 4 * float32 : 0));
   waiting_logits_ = inventory.head_outputs * float32;
+  if (workload.teacher_hidden > 0) count_teacher_head(inventory.head_outputs, workload, shape);
   kv_cache_ = inventory.state_width * compute_bytes(workload);
   sequence_state_ = inventory.sequence_state_width * float32;
   block_sequence_state_ = inventory.block_sequence_state_width * float32;
@@ -203,6 +204,16 @@ void MemoryModel::count_weights(const std::vector<schema::FlatBuffer>& buffers,
                                 : buffer.size;
     reduction_ = std::max(reduction_, 2 * reduced / dp * float32);
   }
+}
+
+// Like LoRA's base, a teacher's head is never offloaded or resharded. Its logits become the
+// divergence's gradient, and model::TeacherHead's temporaries take less than that again.
+void MemoryModel::count_teacher_head(int64_t outputs, const Workload& workload,
+                                     const schema::MeshShape& shape) {
+  const int64_t bytes = outputs * workload.teacher_hidden * compute_bytes(workload);
+  for (int64_t* total : {&weights_, &trained_, &base_, &whole_base_}) *total += bytes;
+  logits_ += outputs * float32 * (shape.tp > 1 ? 3 : 2);
+  waiting_logits_ *= 2;
 }
 
 // model::Offloader pins one buffer for each tensor of model::Weights and train::Optimizer, except

@@ -79,6 +79,8 @@ class MemoryModel {
   void count_weights(const std::vector<schema::FlatBuffer>& buffers, const Workload& workload,
                      const schema::MeshShape& shape, const schema::CallOptions& options,
                      bool is_base);
+  void count_teacher_head(int64_t outputs, const Workload& workload,
+                          const schema::MeshShape& shape);
   void count_pinned(const std::vector<schema::FlatBuffer>& buffers, const Workload& workload,
                     const schema::MeshShape& shape, const schema::CallOptions& options);
 

@@ -25,10 +25,14 @@ struct Workload {
   int64_t optimizer_moments = 0;  // how many float32 values the optimiser keeps for each weight
   bool has_pairs = false;         // both samples of a pair must be in one micro-batch
   bool reads_entropy = false;     // the loss needs each token's entropy
-  int64_t updates = 1;            // optimiser updates in a step
+  int64_t updates = 1;            // optimiser updates in each pass over a step's batch
   schema::GraphSettings algorithm;
   bool has_sampling_masks = false;  // the samples are drawn with top-k or top-p
   bool has_balancing_loss = false;  // the loss has the experts' balancing term
+  int64_t iterations = 1;           // passes over a step's batch
+  // In distillation, the teacher's hidden size. The first call then holds and runs the teacher's
+  // head.
+  int64_t teacher_hidden = 0;
 
   // The tokens fed for the longest prompt, packed with `sample_count` of the longest completions.
   // A completion's last token is scored but never fed to the model.
@@ -69,6 +73,12 @@ struct Problem {
   // Gives the graph that the planner simulates for a candidate plan.
   decltype(&schema::describe_graph) describe_graph = schema::describe_graph;
 
+  // The workload as it applies to one of `calls`.
+  [[nodiscard]] Workload workload_of(const ModelCall& call) const {
+    Workload own = workload;
+    if (&call != &calls.front()) own.teacher_hidden = 0;
+    return own;
+  }
   [[nodiscard]] bool generates() const {
     return std::ranges::count(calls, CallKind::generate, &ModelCall::kind) > 0;
   }

@@ -16,7 +16,7 @@ CallTraits find_traits(const PlacedCall& placed, const Workload& workload) {
   return {{.offloads = placed.options.offload,
            .reads_copy = placed.weight_source >= 0 && !placed.shares_weights,
            .is_exact = placed.device().is_exact},
-          starts_early ? static_cast<int>(parts / workload.updates) : 0};
+          starts_early ? static_cast<int>(parts / (workload.updates * workload.iterations)) : 0};
 }
 
 // Tracks when each call's workers next become free. Calls that share a worker take turns.

@@ -61,9 +61,7 @@ class GraphBuilder {
       graph_.calls.push_back(
           {call_names::score, CallKind::score, ModelRole::policy, call_names::train});
     }
-    // DPO scores every pair with the starting model once, before the first step.
-    if (settings_.has_reference)
-      graph_.calls.push_back({call_names::reference, CallKind::score, ModelRole::reference});
+    add_early_reference_call();
     groups_in_flight_ = 64;
     append({"deal", split_batch});
     append_training();
@@ -74,6 +72,7 @@ class GraphBuilder {
 
   void build_evaluation() {
     graph_.calls = {{call_names::generate, CallKind::generate}};
+    add_teacher_call();  // it runs after the graph, on the groups that the graph has yielded
     groups_in_flight_ = 1024;
     append_generate();
     append({"reward", request_rewards, each_item, settings_.reward_models});
@@ -92,6 +91,7 @@ class GraphBuilder {
   // directly, without a graph.
   void build_scoring() {
     graph_.calls = {{call_names::score, CallKind::score}};
+    add_early_reference_call();
     groups_in_flight_ = settings_.rows;
     append({"deal", split_batch});
     append_score(call_names::score);
@@ -109,11 +109,23 @@ class GraphBuilder {
       calls.push_back({call_names::reference, CallKind::score, ModelRole::reference,
                        settings_.has_lora ? call_names::train : "", &Sample::reference_log_probs});
     }
+    add_teacher_call();
     if (settings_.has_critic) {
       calls.push_back({call_names::train_critic, CallKind::train, ModelRole::critic});
       calls.push_back({call_names::values, CallKind::score, ModelRole::critic,
                        call_names::train_critic, &Sample::values});
     }
+  }
+
+  // DPO scores every pair with the reference model once, before the graph runs.
+  void add_early_reference_call() {
+    if (settings_.has_reference)
+      graph_.calls.push_back({call_names::reference, CallKind::score, ModelRole::reference});
+  }
+
+  void add_teacher_call() {
+    if (settings_.has_teacher)
+      graph_.calls.push_back({call_names::teacher, CallKind::score, ModelRole::teacher});
   }
 
   void append_generate() {

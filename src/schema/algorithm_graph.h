@@ -16,6 +16,7 @@ inline constexpr const char* reference = "reference";
 inline constexpr const char* train_critic = "train_critic";
 inline constexpr const char* values = "values";
 inline constexpr const char* score = "score";
+inline constexpr const char* teacher = "teacher";
 }  // namespace call_names
 
 enum class GraphKind {
@@ -31,7 +32,7 @@ struct GraphSettings {
   GraphKind kind = GraphKind::online;
   bool has_reference = false;
   bool has_critic = false;
-  bool has_lora = false;      // the reference is then the policy's own base model
+  bool has_lora = false;      // the reference is the policy's own base model
   bool has_eval_set = false;  // an offline run scores an evaluation set between steps
   bool has_turns = false;     // samples pause for tools or an environment
   bool kl_in_reward = false;
@@ -40,6 +41,7 @@ struct GraphSettings {
   int64_t max_staleness = 0;  // how many steps the sampler's weights may lag behind the trainer's
   int64_t resample = 0;       // the most extra batches that dynamic sampling may ask for in a step
   std::vector<std::string> reward_models;  // the names of the reward models' calls
+  bool has_teacher = false;
 
   // The size of the run. These fields set the edges' capacities and initial items, and add no node.
   Range steps;          // empty if the run lasts as long as it has batches

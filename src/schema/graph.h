@@ -17,6 +17,7 @@ enum class ModelRole {
   reference,  // the starting model: frozen, and without adapters
   critic,
   reward,
+  teacher,  // the frozen model that the policy is distilled from
 };
 
 // A model call: one use of a model, which a plan places on a mesh of workers.

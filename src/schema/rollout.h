@@ -71,6 +71,10 @@ struct Sample {
   // are needed before training or after the weights have changed.
   std::vector<float> old_log_probs;
   std::vector<float> old_values;
+  double weight = 1;  // a factor on the sample's loss, which leaves the denominator as it is
+  // For a pair's SFT term, the mean length of the chosen answers that the term is averaged over.
+  double mean_chosen_tokens = 1;
+  bool is_left_out = false;  // another of the step's updates trains on the sample
 
   // Whether that version of the weights sampled the first token.
   [[nodiscard]] bool was_sampled_by(int64_t version) const {
@@ -99,11 +103,14 @@ struct Group {
   // the sampler's fields from there. The controller's copy of the group then has no
   // `sampling_masks`.
   ResultRef on_worker;
+  // In distillation, one tensor with a row for each token of each sample in turn: the input of the
+  // teacher's head that predicts the token.
+  ResultRef teacher_states = {};
 
   [[nodiscard]] bool is_spare() const { return spare > 0 && index >= batch_size - spare; }
   // The stored results that a command on this group fetches.
   [[nodiscard]] std::vector<ResultRef> list_results() const {
-    std::vector<ResultRef> results = {on_worker};
+    std::vector<ResultRef> results = {on_worker, teacher_states};
     for (const ImageSpan& span : prompt.images) results.push_back(span.features);
     return results;
   }

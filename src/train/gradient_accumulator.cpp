@@ -8,13 +8,32 @@
 #include "train/spot_check.h"
 
 namespace rollmesh::train {
+namespace {
+
+// Returns `ForwardContext::dropout_keys`. A token's key is the same in any batch and on any worker.
+model::Tensor make_dropout_keys(const model::Model& model, const PackedInput& input) {
+  const schema::LoraSpec& lora = model.spec().lora;
+  if (lora.dropout == 0) return {};
+  std::vector<std::int32_t> keys;
+  for (std::size_t at = 0; at < input.data_rows.size(); ++at) {
+    const kernels::Segment& segment = input.packed.segments[at];
+    for (int64_t offset = 0; offset < segment.queries.size; ++offset) {
+      keys.push_back(model::make_dropout_key(
+          {lora.dropout_seed, model.weights().version(), input.data_rows[at],
+           segment.first_position() + offset, input.packed.ids[segment.queries.first + offset]}));
+    }
+  }
+  return model.kernels().upload(keys);
+}
+
+}  // namespace
 
 GradientAccumulator::GradientAccumulator(const model::Model& model,
                                          const schema::CallOptions& options,
                                          const model::Distribution& distribution, const Loss& loss,
-                                         const model::MaskStore* masks)
+                                         const model::MaskStore* masks, const model::Model* teacher)
     : model_(model),
-      head_(model::make_output_head(model, distribution, masks)),
+      head_(model, distribution, loss, masks, teacher),
       loss_(loss),
       options_(options),
       packer_(make_packer()),
@@ -52,7 +71,8 @@ const std::vector<float>* GradientAccumulator::find_old_outputs(
 }
 
 bool GradientAccumulator::is_own_reference() const {
-  return has_starting_weights_ && !model_.is_exact() && !model_.spec().scalar_head;
+  return has_starting_weights_ && !loss_.has_other_reference() && !model_.is_exact() &&
+         !model_.spec().scalar_head;
 }
 
 void GradientAccumulator::add(const schema::Group& group) {
@@ -101,8 +121,9 @@ LossStats GradientAccumulator::finish() {
     balancing_loss_.reset();
   }
   if (activations_)
-    stats_.add({.log_prob_gap = spot_check(model_, *head_, *activations_, groups_)});
+    stats_.add({.log_prob_gap = spot_check(model_, head_.head(), *activations_, groups_)});
   activations_.reset();
+  head_.clear();
   groups_.clear();
   samples_.clear();
   sample_sums_.clear();
@@ -120,7 +141,7 @@ TokenOutputs GradientAccumulator::score(std::span<const schema::Group* const> gr
                       std::back_inserter(batches));
   std::ranges::move(packer.flush(), std::back_inserter(batches));
   TokenOutputs outputs;
-  score_batches(model_, *head_, batches, [&](const TokenOrigin& origin, float output) {
+  score_batches(model_, head_.head(), batches, [&](const TokenOrigin& origin, float output) {
     if (model_.shard().tp.index == 0) outputs.set(origin, output);
   });
   return outputs;
@@ -160,6 +181,7 @@ void GradientAccumulator::forward(const MicroBatch& batch, Residuals& residuals)
     tapes.push_back({model_.make_context(packed), prompt_cache_, residuals[at]});
     tapes.back().context.backward_load = &expert_load_;
     tapes.back().context.balancing_loss = balancing_loss_ ? &*balancing_loss_ : nullptr;
+    tapes.back().context.dropout_keys = make_dropout_keys(model_, *batch.forward[at]);
     if (!activations_) continue;
     const auto& cached = tapes.back().cached = activations_->look_up(packed);
     if (cached) stats_.reused_tokens += std::ssize(packed.ids) - std::ssize(cached->missing.ids);
@@ -178,11 +200,12 @@ void GradientAccumulator::forward(const MicroBatch& batch, Residuals& residuals)
 
 // Adds the head's outputs to their samples' sums, for a loss whose scope is wider than one token.
 void GradientAccumulator::add_outputs(const PackedInput& input, const model::Tape& tape) {
-  const std::vector<float> outputs = head_->score(tape.residual, input.targets, tape.cached.get());
+  const std::vector<model::HeadOutput> outputs =
+      head_.head().score(tape.residual, input.targets, {tape.cached.get()});
   for (std::size_t target = 0; target < outputs.size(); ++target) {
     const auto [group, position, old] = samples_.at(input.origins[target].sample);
     SampleSums& sums = group[position];
-    sums.output += outputs[target];
+    sums.output += outputs[target].output;
     if (old == nullptr) sums.old = sums.output;
     if (is_own_reference()) sums.reference = sums.output;
   }
@@ -211,8 +234,7 @@ LossInput GradientAccumulator::make_loss_input(const TokenOrigin& origin,
   return {
       .sample = *sample,
       .index = index,
-      .output = head_output.output,
-      .entropy = head_output.entropy,
+      .head = head_output,
       .group = group,
       .position = position,
       .old = old == nullptr ? head_output.output : (*old)[index],
@@ -229,13 +251,15 @@ model::Tensor GradientAccumulator::loss_backward(const PackedInput& input,
     const double weight = token_weight(loss_.aggregation(), token.sums());
     stats_.add(loss, weight);
     if (!model_.spec().scalar_head && token.sample.was_sampled_by(model_.weights().version()))
-      stats_.add({.log_prob_gap = std::abs(token.output - token.sample.log_probs[token.index])});
+      stats_.add({.log_prob_gap =
+                      std::abs(double{head_output.output} - token.sample.log_probs[token.index])});
     if (samples_.at(origin.sample).old == nullptr && !token.sample.log_probs.empty())
       old_outputs_.set(origin, head_output.output);
-    return {static_cast<float>(weight * loss.grad), static_cast<float>(weight * loss.entropy_grad)};
+    return {static_cast<float>(weight * loss.grad), static_cast<float>(weight * loss.entropy_grad),
+            static_cast<float>(weight * loss.divergence_grad)};
   };
-  return head_->backward(tape.residual, input.targets, loss_grad, loss_.reads_entropy(),
-                         tape.cached.get());
+  return head_.head().backward(tape.residual, input.targets, loss_grad,
+                               head_.make_request(input, tape.cached.get()));
 }
 
 }  // namespace rollmesh::train

@@ -5,7 +5,7 @@
 #include "model/modules/balancing_loss.h"
 #include "schema/parallel/placement.h"
 #include "train/gradient_reducer.h"
-#include "train/loss.h"
+#include "train/loss_head.h"
 #include "train/pipeline.h"
 #include "train/token_outputs.h"
 
@@ -23,10 +23,14 @@ namespace rollmesh::train {
 // remaining micro-batches, and the results are meaningless.
 class GradientAccumulator {
  public:
-  // `masks` holds the sampling masks that stayed on the device.
+  // `masks` and `teacher` are for the `LossHead`.
   GradientAccumulator(const model::Model& model, const schema::CallOptions& options,
                       const model::Distribution& distribution, const Loss& loss,
-                      const model::MaskStore* masks = nullptr);
+                      const model::MaskStore* masks = nullptr,
+                      const model::Model* teacher = nullptr);
+
+  // A group's teacher states must be added to it before the group is added.
+  LossHead& loss_head() { return head_; }
 
   // Adds a group to the update, and may run micro-batches that are complete. The group must stay at
   // its address until `finish`. This never waits for another replica.
@@ -92,7 +96,7 @@ class GradientAccumulator {
   [[nodiscard]] model::Tensor loss_backward(const PackedInput& input, const model::Tape& tape);
 
   const model::Model& model_;
-  std::unique_ptr<model::OutputHead> head_;
+  LossHead head_;
   const Loss& loss_;
   schema::CallOptions options_;
   bool has_starting_weights_ = false;

@@ -3,6 +3,8 @@
 #include <optional>
 #include <span>
 
+#include "base/json.h"
+#include "model/heads/teacher_head.h"
 #include "schema/rollout.h"
 
 namespace rollmesh::train {
@@ -30,14 +32,14 @@ struct SampleSums {
   double output = 0;     // the current outputs; in training, 0 if the scope is `token`
   double old = 0;        // the outputs from before the step's first update
   double reference = 0;  // the reference model's log-probabilities
+  double weight = 1;     // `schema::Sample::weight`
 };
 
 // What a loss is given for one token in the loss mask.
 struct LossInput {
   const schema::Sample& sample;
-  int64_t index;  // the token's index in the sample
-  double output;  // the token's current log-probability, or a scalar head's value
-  double entropy = 0;
+  int64_t index;           // the token's index in the sample
+  model::HeadOutput head;  // the model's current outputs for the token
   std::span<const SampleSums> group = {};
   std::size_t position = 0;  // the sample's index in `group`
   double old = 0;            // the output under the weights that sampled or valued the token
@@ -50,10 +52,11 @@ struct LossInput {
 struct TokenLoss {
   double value = 0;
   // The derivatives of the sum of all `value`s in the loss's scope, with respect to this token's
-  // output and to its entropy.
+  // output, entropy and divergence.
   double grad = 0;
   double entropy_grad = 0;
-  std::optional<bool> flag;  // such as "clipped"; see `Loss::flag_metric`
+  double divergence_grad = 0;
+  std::vector<double> metrics = {};  // one for each of `Loss::metric_names`, or none
 };
 
 // The objective that an algorithm minimizes, defined token by token with its derivatives.
@@ -64,9 +67,11 @@ class Loss {
   [[nodiscard]] virtual Aggregation aggregation() const = 0;
   [[nodiscard]] virtual LossScope scope() const { return LossScope::token; }
   [[nodiscard]] virtual bool reads_entropy() const { return false; }
-  // The name of the metric that reports the fraction of `TokenLoss::flag`s that are true. It is
-  // null if the loss sets no flags.
-  [[nodiscard]] virtual const char* flag_metric() const { return nullptr; }
+  [[nodiscard]] virtual bool reads_is_top() const { return false; }
+  // The divergence from a teacher that the loss reads, if any.
+  [[nodiscard]] virtual std::optional<model::Divergence> divergence() const { return {}; }
+  // The loss's own metrics. Each is a mean over the tokens that report `TokenLoss::metrics`.
+  [[nodiscard]] virtual std::vector<std::string> metric_names() const { return {}; }
   [[nodiscard]] virtual Participation participation(const schema::Sample& /*sample*/) const {
     return Participation::trained;
   }
@@ -75,10 +80,18 @@ class Loss {
   // The coefficient with which a `model::BalancingLoss` is added to the update's loss.
   [[nodiscard]] double balancing_coefficient() const { return balancing_coefficient_; }
   void set_balancing_coefficient(double value) { balancing_coefficient_ = value; }
+  // Whether the reference log-probabilities are another model's than the one that training starts
+  // from.
+  [[nodiscard]] bool has_other_reference() const { return has_other_reference_; }
+  void set_has_other_reference(bool value) { has_other_reference_ = value; }
 
  private:
   double balancing_coefficient_ = 0;
+  bool has_other_reference_ = false;
 };
+
+// Builds a loss from its JSON description. The controller and every worker build their own.
+using MakeLoss = std::unique_ptr<Loss> (*)(const Json& description);
 
 // Returns a sample's sums, with `output` and `old` left at 0.
 SampleSums sum_sample(const schema::Sample& sample);
@@ -96,18 +109,22 @@ struct LossStats {
   // The largest absolute difference between the trainer's and the sampler's log-probability of a
   // token, over the samples that the current weights sampled.
   double log_prob_gap = 0;
-  int64_t fed_tokens = 0;     // the tokens that went through the model, prompts included
-  int64_t reused_tokens = 0;  // the fed tokens whose activations came from the sampler
-  int64_t flags = 0;          // the tokens whose `TokenLoss::flag` had a value
-  int64_t true_flags = 0;     // the tokens whose `TokenLoss::flag` was true
-  double balancing_loss = 0;  // the part of `loss` that is the experts' balancing loss
+  int64_t fed_tokens = 0;                // the tokens that went through the model, prompts included
+  int64_t reused_tokens = 0;             // the fed tokens whose activations came from the sampler
+  std::vector<double> metric_sums = {};  // of `TokenLoss::metrics`
+  int64_t metric_count = 0;              // the tokens that reported those
+  double balancing_loss = 0;             // the part of `loss` that is the experts' balancing loss
 
   void add(const LossStats& other);
   void add(const TokenLoss& token, double weight);
+  // The means of the metrics of `source`, the loss that was evaluated. They are 0 if no token
+  // reported any.
+  [[nodiscard]] schema::Metrics mean_metrics(const Loss& source) const;
 };
 
 // Evaluates a loss on a group whose outputs are already known, without gradients. Every sample
 // counts, whatever `Loss::participation` says.
-LossStats measure_loss(const Loss& loss, const schema::Group& group, const schema::Scores& outputs);
+LossStats measure_loss(const Loss& loss, const schema::Group& group,
+                       const std::vector<std::vector<model::HeadOutput>>& outputs);
 
 }  // namespace rollmesh::train

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "model/model.h"
@@ -14,6 +15,10 @@ struct OptimizerConfig {
   LrSchedule schedule;
   double weight_decay = 0;
   double max_grad_norm = 0;  // 0 turns gradient clipping off
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
+  bool decays_norms_and_biases = true;
 };
 
 // AdamW or SGD on the float32 master weights that this replica owns. It holds moments for those
@@ -44,7 +49,10 @@ class Optimizer {
   model::Model& model_;
   OptimizerConfig config_;
   std::vector<kernels::AdamMoments> moments_;  // one per bucket
-  int64_t no_op_updates_ = 0;                  // how many of the first updates had no effect
+  // For each bucket that has weights which are exempt from weight decay, the slices that are not.
+  std::map<int64_t, schema::ParamSlices> partly_decayed_;
+  int64_t no_op_updates_ = 0;  // how many of the first updates had no effect
+  bool has_had_gradient_ = false;
 };
 
 }  // namespace rollmesh::train

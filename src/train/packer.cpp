@@ -23,6 +23,7 @@ Range append_sequence(PackedInput& input, int64_t offset, std::span<const schema
   input.packed.ids.insert(input.packed.ids.end(), tokens.begin(), tokens.end());
   input.packed.segments.push_back({rows, std::move(keys), state});
   input.packed.add_images(prompt.images);
+  input.data_rows.push_back(prompt.row);
   return rows;
 }
 

@@ -20,6 +20,7 @@ struct PackedInput {
   model::PackedBatch packed;
   std::vector<model::ScoredToken> targets;
   std::vector<TokenOrigin> origins;  // one per target
+  std::vector<int64_t> data_rows;    // for each segment, its prompt's row in the data file
   int64_t prompts = 0;               // each prompt leaves its recurrent state in a slot of its own
 
   [[nodiscard]] int64_t size() const { return std::ssize(packed.ids); }

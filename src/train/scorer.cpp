@@ -1,5 +1,8 @@
 #include "train/scorer.h"
 
+#include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros.h>
+
 #include <algorithm>
 
 #include "train/pipeline.h"
@@ -51,16 +54,27 @@ void run_forward(const model::Model& model, const std::vector<MicroBatch>& batch
   run_pipeline(model, {.has_batch = has_batch, .batch = batch_at, .forward = forward});
 }
 
+std::vector<MicroBatch> pack_group(const model::Model& model, const schema::CallOptions& options,
+                                   const schema::Group& group) {
+  std::vector<const schema::Sample*> samples;
+  for (const schema::Sample& sample : group.samples) samples.push_back(&sample);
+  Packer packer(options.micro_batch_tokens, /*in_flight=*/1, /*may_split=*/true,
+                !model.spec().has_own_cache());
+  std::vector<MicroBatch> batches = packer.add(group.prompt, samples);
+  std::ranges::move(packer.flush(), std::back_inserter(batches));
+  return batches;
+}
+
 }  // namespace
 
 void score_batches(const model::Model& model, const model::OutputHead& head,
                    const std::vector<MicroBatch>& batches, const OnOutput& on_output) {
-  run_forward(model, batches, nullptr,
-              [&](const PackedInput& input, const model::Tensor& residual) {
-                const std::vector<float> outputs = head.score(residual, input.targets, nullptr);
-                for (std::size_t target = 0; target < outputs.size(); ++target)
-                  on_output(input.origins[target], outputs[target]);
-              });
+  run_forward(
+      model, batches, nullptr, [&](const PackedInput& input, const model::Tensor& residual) {
+        const std::vector<model::HeadOutput> outputs = head.score(residual, input.targets, {});
+        for (std::size_t target = 0; target < outputs.size(); ++target)
+          on_output(input.origins[target], outputs[target].output);
+      });
 }
 
 model::ExpertCounts count_routes(const model::Model& model,
@@ -74,20 +88,52 @@ schema::Scores score(const model::Model& model, const schema::CallOptions& optio
                      const model::Distribution& distribution, const schema::Group& group,
                      const model::MaskStore* masks) {
   schema::Scores scores;
-  std::vector<const schema::Sample*> samples;
-  for (const schema::Sample& sample : group.samples) {
-    scores.emplace_back(sample.tokens.size());
-    samples.push_back(&sample);
-  }
-  Packer packer(options.micro_batch_tokens, /*in_flight=*/1, /*may_split=*/true,
-                !model.spec().has_own_cache());
-  std::vector<MicroBatch> batches = packer.add(group.prompt, samples);
-  std::ranges::move(packer.flush(), std::back_inserter(batches));
-  score_batches(model, *model::make_output_head(model, distribution, masks), batches,
-                [&](const TokenOrigin& origin, float output) {
+  for (const schema::Sample& sample : group.samples) scores.emplace_back(sample.tokens.size());
+  score_batches(model, *model::make_output_head(model, distribution, masks),
+                pack_group(model, options, group), [&](const TokenOrigin& origin, float output) {
                   scores[origin.sample - group.samples.data()][origin.index] = output;
                 });
   return scores;
+}
+
+LossStats measure(const model::Model& model, const schema::CallOptions& options, const Loss& loss,
+                  const LossHead& head, const schema::Group& group) {
+  std::vector<std::vector<model::HeadOutput>> by_sample;
+  for (const schema::Sample& sample : group.samples) by_sample.emplace_back(sample.tokens.size());
+  run_forward(model, pack_group(model, options, group), nullptr,
+              [&](const PackedInput& input, const model::Tensor& residual) {
+                const std::vector<model::HeadOutput> outputs =
+                    head.head().score(residual, input.targets, head.make_request(input, nullptr));
+                for (std::size_t target = 0; target < outputs.size(); ++target) {
+                  const auto [sample, index] = input.origins[target];
+                  by_sample[sample - group.samples.data()][index] = outputs[target];
+                }
+              });
+  return measure_loss(loss, group, by_sample);
+}
+
+model::Tensor compute_head_inputs(const model::Model& model, const schema::CallOptions& options,
+                                  const schema::Group& group) {
+  const model::VocabProjection projection(model, {});
+  std::vector<int64_t> first_rows = {0};
+  for (const schema::Sample& sample : group.samples)
+    first_rows.push_back(first_rows.back() + std::ssize(sample.tokens));
+  const bool has_head = model.shard().has_head;
+  const model::Tensor states =
+      has_head ? at::zeros({first_rows.back(), model.spec().hidden()}, projection.weight_dtype())
+               : model::Tensor();
+  run_forward(model, pack_group(model, options, group), nullptr,
+              [&](const PackedInput& input, const model::Tensor& residual) {
+                if (input.targets.empty()) return;
+                std::vector<int64_t> rows;
+                for (const auto& [sample, index] : input.origins)
+                  rows.push_back(first_rows[sample - group.samples.data()] + index);
+                const model::Tensor scored = model.kernels().upload(
+                    model::list_field(std::span(input.targets), &model::ScoredToken::row));
+                const model::Tensor normed = projection.normalize(residual.index_select(0, scored));
+                states.index_copy_(0, at::tensor(rows), normed.to(states.scalar_type()).cpu());
+              });
+  return states;
 }
 
 }  // namespace rollmesh::train

@@ -2,7 +2,7 @@
 
 #include "model/modules/expert_load.h"
 #include "schema/parallel/placement.h"
-#include "train/packer.h"
+#include "train/loss_head.h"
 
 namespace rollmesh::train {
 
@@ -25,5 +25,15 @@ model::ExpertCounts count_routes(const model::Model& model, const std::vector<Mi
 schema::Scores score(const model::Model& model, const schema::CallOptions& options,
                      const model::Distribution& distribution, const schema::Group& group,
                      const model::MaskStore* masks = nullptr);
+
+// The next two functions are called as `score` is.
+//
+// Returns the loss of a group, without gradients.
+LossStats measure(const model::Model& model, const schema::CallOptions& options, const Loss& loss,
+                  const LossHead& head, const schema::Group& group);
+// Returns the tensor of `schema::Group::teacher_states` in host memory, in the dtype of the head's
+// matrix. The rows of tokens outside the loss mask are zeros.
+model::Tensor compute_head_inputs(const model::Model& model, const schema::CallOptions& options,
+                                  const schema::Group& group);
 
 }  // namespace rollmesh::train

@@ -76,10 +76,10 @@ double spot_check(const model::Model& model, const model::OutputHead& head,
                         .cached = activations.look_up(input.packed, std::array{early, late})};
     model.forward_for_backward({&tape, 1}, /*recompute=*/true);
     if (!model.shard().has_head) return Residuals{tape.residual};
-    const std::vector<float> outputs = head.score(tape.residual, input.targets, nullptr);
+    const std::vector<model::HeadOutput> outputs = head.score(tape.residual, input.targets, {});
     for (std::size_t target = 0; target < outputs.size(); ++target) {
       const double sampled = sample.log_probs[input.origins[target].index];
-      stats.add({.log_prob_gap = std::abs(outputs[target] - sampled)});
+      stats.add({.log_prob_gap = std::abs(outputs[target].output - sampled)});
     }
     return Residuals();
   };

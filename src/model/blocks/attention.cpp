@@ -116,7 +116,7 @@ Tensor Attention::backward(const Tensor& dy, const Tensor& x, const ForwardConte
   const Tensor attended = activations.tensors[AttentionSpec::attended].view(queries.sizes());
   const Tensor gates = spec_.has_output_gate ? transform.split(projected).gates : Tensor();
   const Tensor gated = gates.defined() ? kernels().sigmoid_gate(attended, gates) : attended;
-  Tensor grad = output_.backward(dy, gated.flatten(1)).view(queries.sizes());
+  Tensor grad = output_.backward(dy, gated.flatten(1), context).view(queries.sizes());
   Tensor gate_grads;
   if (gates.defined()) {
     // The derivative of sigmoid(g) is sigmoid(g) * sigmoid(-g).
@@ -140,7 +140,7 @@ Tensor Attention::backward(const Tensor& dy, const Tensor& x, const ForwardConte
   grad = kernels().rope_and_cache_backward(
       std::exchange(grads, {}), query_norm_ ? prepare_heads(projected) : projected, transform);
   if (gates.defined()) transform.split(grad).gates.copy_(gate_grads);
-  return qkv_.backward(prepare_heads_backward(grad, projected), x);
+  return qkv_.backward(prepare_heads_backward(grad, projected), x, context);
 }
 
 }  // namespace rollmesh::model

@@ -151,7 +151,7 @@ Tensor DeltaNet::backward(const Tensor& dy, const Tensor& x, const ForwardContex
   const Tensor mixed = by_value_head(saved[DeltaNetSpec::mixed]);
 
   Tensor joined = join_with_gate(saved);
-  Tensor grad = output_.backward(dy, kernels().activate(joined, silu_gate));
+  Tensor grad = output_.backward(dy, kernels().activate(joined, silu_gate), context);
   grad = kernels()
              .activate_backward(grad, std::exchange(joined, {}), silu_gate)
              .unflatten(1, {2, key_heads_, -1});
@@ -185,7 +185,8 @@ Tensor DeltaNet::backward(const Tensor& dy, const Tensor& x, const ForwardContex
   const std::vector<Tensor> gate_grads = split_outputs(logits_grad, spec_.gate_widths());
   gate_grads[0].copy_(grads.beta_logits);
   gate_grads[1].copy_(grads.decay_logits);
-  return projection_.backward(projected_grad, x).add_(gates_.backward(logits_grad, x));
+  return projection_.backward(projected_grad, x, context)
+      .add_(gates_.backward(logits_grad, x, context));
 }
 
 }  // namespace rollmesh::model

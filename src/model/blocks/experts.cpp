@@ -85,7 +85,7 @@ Tensor Experts::backward(const Tensor& dy, const Tensor& x, const ForwardContext
           ? context.balancing_loss->add(spec_.module, logits, router_.options())
           : Tensor();
   dx.add_(router_.backward(grads.weights, x, logits, routes, balancing_grad));
-  if (shared_) dx.add_(shared_->backward(dy, x, saved.subspan(shared_first())));
+  if (shared_) dx.add_(shared_->backward(dy, x, context, saved.subspan(shared_first())));
   return dx;
 }
 

@@ -69,7 +69,7 @@ Tensor LatentAttention::backward(const Tensor& dy, const Tensor& x, const Forwar
       activations.tensors[LatentAttentionSpec::attended].unflatten(1, {heads_, -1});
   const kernels::RopeTable unrotate = context.ropes[spec_.rope].inverse();
 
-  Tensor grad = output_.backward(dy, to_values_.forward(attended, context).flatten(1));
+  Tensor grad = output_.backward(dy, to_values_.forward(attended, context).flatten(1), context);
   grad = to_values_.backward(grad.unflatten(1, {heads_, -1}), attended);
   const Tensor queries = project_queries(query_input, context);
   kernels::LatentAttentionGrads grads = kernels().latent_attention_backward(
@@ -81,10 +81,10 @@ Tensor LatentAttention::backward(const Tensor& dy, const Tensor& x, const Forwar
                        kernels().apply_rope(grads.rope, unrotate))
           .flatten(1);
   if (query_up_) {
-    grad = query_up_->linear.backward(grad, query_up_->norm.forward(query_input));
+    grad = query_up_->linear.backward(grad, query_up_->norm.forward(query_input), context);
     grad = query_up_->norm.backward(grad, query_input);
   }
-  const Tensor dx = query_.backward(grad, x).to(at::kFloat);
+  const Tensor dx = query_.backward(grad, x, context).to(at::kFloat);
 
   if (!state_grads.empty())
     grads.cache = take_own_grads(state_grads[0], grads.cache, context.slots);
@@ -93,7 +93,7 @@ Tensor LatentAttention::backward(const Tensor& dy, const Tensor& x, const Forwar
       kernels().concatenate(latent_norm_.backward(grads.cache.slice(2, 0, latent_size),
                                                   kv_input.unsqueeze(1).slice(2, 0, latent_size)),
                             kernels().apply_rope(grads.cache.slice(2, latent_size), unrotate));
-  return dx.add_(kv_down_.backward(grad.flatten(1), x));
+  return dx.add_(kv_down_.backward(grad.flatten(1), x, context));
 }
 
 }  // namespace rollmesh::model

@@ -26,16 +26,16 @@ Tensor Mlp::forward(const Tensor& x, const Tensor& skip, const ForwardContext& c
   return down_.forward(kernels().activate(expanded, activation_), context, skip);
 }
 
-Tensor Mlp::backward(const Tensor& dy, const Tensor& x, const ForwardContext& /*context*/,
+Tensor Mlp::backward(const Tensor& dy, const Tensor& x, const ForwardContext& context,
                      const BlockActivations& activations, const BlockState& /*state_grads*/) const {
   const Tensor& expanded = activations.tensors[MlpSpec::expanded];
-  Tensor grad = down_.backward(dy, kernels().activate(expanded, activation_));
+  Tensor grad = down_.backward(dy, kernels().activate(expanded, activation_), context);
   grad = kernels().activate_backward(grad, expanded, activation_);
   if (spec_.gates_per_layer_input) {
     columns_of(activations.layer_input, features_).copy_(grad.slice(1, features_.size));
     grad = grad.slice(1, 0, features_.size);
   }
-  return up_.backward(grad, x);
+  return up_.backward(grad, x, context);
 }
 
 }  // namespace rollmesh::model

@@ -10,26 +10,25 @@ class LmHead final : public OutputHead {
  public:
   LmHead(const Model& model, const Distribution& distribution, const MaskStore* masks);
 
-  [[nodiscard]] std::vector<float> score(const Tensor& hidden, std::span<const ScoredToken> tokens,
-                                         const ActivationCache::Lookup* cached) const override;
+  [[nodiscard]] std::vector<HeadOutput> score(const Tensor& hidden,
+                                              std::span<const ScoredToken> tokens,
+                                              const HeadRequest& request) const override;
   // Scores and differentiates the tokens chunk by chunk, so that only the logits of the chunks in
   // flight exist.
   [[nodiscard]] Tensor backward(const Tensor& hidden, std::span<const ScoredToken> tokens,
-                                const LossGrad& loss_grad, bool with_entropy,
-                                const ActivationCache::Lookup* cached) const override;
+                                const LossGrad& loss_grad,
+                                const HeadRequest& request) const override;
 
  private:
   struct ScoredChunk;
 
-  // Queues a chunk's forward pass on the device, and does not wait for it.
+  // Queues a chunk's forward pass on the device, and does not wait for it. `first` is the index of
+  // the chunk's first token in the request.
   [[nodiscard]] ScoredChunk score_chunk(const Tensor& hidden, std::span<const ScoredToken> tokens,
-                                        bool with_entropy,
-                                        const ActivationCache::Lookup* cached) const;
-  // Returns the loss's gradients with respect to `scores`, a host matrix whose rows are the
-  // log-probabilities and, optionally, the entropies. `first` is the index that `loss_grad` is
-  // given for its first column.
-  [[nodiscard]] kernels::TokenScores evaluate_loss(const Tensor& scores, int64_t first,
-                                                   const LossGrad& loss_grad) const;
+                                        int64_t first, const HeadRequest& request) const;
+  // Returns the gradient of a chunk's logits, given the loss's for each of this rank's tokens.
+  [[nodiscard]] Tensor differentiate(const ScoredChunk& chunk,
+                                     std::span<const HeadOutput> grads) const;
 
   const kernels::Kernels& kernels_;
   const comm::ProcessGroup& tp_;

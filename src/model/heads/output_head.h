@@ -29,15 +29,29 @@ struct ScoredToken {
   const schema::SamplingMask* sampling_mask;  // null if it was sampled without top-k and top-p
 };
 
-// A head's outputs for one token, or a loss's gradients with respect to those.
+// A head's outputs for one token, or a loss's gradients with respect to those. All but `output` are
+// 0 unless the `HeadRequest` asks for them.
 struct HeadOutput {
   float output = 0;  // the token's log-probability, or a scalar head's number for its row
   float entropy = 0;
+  float divergence = 0;  // between the model's distribution and a teacher's
+  float is_top = 0;      // 1 if no token is likelier; it has no gradient
+};
+
+class TeacherHead;
+
+// What a head is given for one pass besides its tokens, and which outputs it computes.
+struct HeadRequest {
+  // `Tape::cached`, from which the head may take the sampler's logits, or null.
+  const ActivationCache::Lookup* cached = nullptr;
+  bool with_entropy = false;
+  bool with_is_top = false;
+  const TeacherHead* teacher = nullptr;
+  Tensor teacher_states = {};  // the input of `teacher` for each token, in host memory
 };
 
 // A language-model head or a scalar head, as scoring and training use it. All ranks of the tp group
-// must call `score` and `backward` together. Their `cached` argument is `Tape::cached`, from which
-// the head may take the sampler's logits, or null.
+// must call `score` and `backward` together.
 class OutputHead {
  public:
   // Returns the loss's gradients with respect to the outputs of the token with that index.
@@ -45,15 +59,15 @@ class OutputHead {
 
   virtual ~OutputHead() = default;
 
-  // Returns every token's output, on every rank.
-  [[nodiscard]] virtual std::vector<float> score(const Tensor& hidden,
-                                                 std::span<const ScoredToken> tokens,
-                                                 const ActivationCache::Lookup* cached) const = 0;
+  // Returns every token's outputs, on every rank.
+  [[nodiscard]] virtual std::vector<HeadOutput> score(const Tensor& hidden,
+                                                      std::span<const ScoredToken> tokens,
+                                                      const HeadRequest& request) const = 0;
   // Adds to the weights' gradients, and returns the gradient of `hidden`. Each rank calls
   // `loss_grad` for its own share of the tokens.
   [[nodiscard]] virtual Tensor backward(const Tensor& hidden, std::span<const ScoredToken> tokens,
-                                        const LossGrad& loss_grad, bool with_entropy,
-                                        const ActivationCache::Lookup* cached) const = 0;
+                                        const LossGrad& loss_grad,
+                                        const HeadRequest& request) const = 0;
 };
 
 // `masks` holds the sampling masks that stayed on the device. It must outlive the head, or be null.

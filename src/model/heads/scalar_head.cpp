@@ -12,16 +12,18 @@ std::vector<float> ScalarHead::project(const Tensor& normed) const {
   return kernels::download<float>(kernels_.linear(normed, projection_, {}));
 }
 
-std::vector<float> ScalarHead::score(const Tensor& hidden, std::span<const ScoredToken> tokens,
-                                     const ActivationCache::Lookup* /*cached*/) const {
+std::vector<HeadOutput> ScalarHead::score(const Tensor& hidden, std::span<const ScoredToken> tokens,
+                                          const HeadRequest& /*request*/) const {
   if (tokens.empty()) return {};
   const Tensor rows = kernels_.upload(list_field(tokens, &ScoredToken::row));
-  return project(final_norm_.forward(hidden.index_select(0, rows)));
+  std::vector<HeadOutput> outputs;
+  for (const float output : project(final_norm_.forward(hidden.index_select(0, rows))))
+    outputs.push_back({output});
+  return outputs;
 }
 
 Tensor ScalarHead::backward(const Tensor& hidden, std::span<const ScoredToken> tokens,
-                            const LossGrad& loss_grad, bool /*with_entropy*/,
-                            const ActivationCache::Lookup* /*cached*/) const {
+                            const LossGrad& loss_grad, const HeadRequest& /*request*/) const {
   const Tensor hidden_grad = kernels_.empty(hidden.sizes(), at::kFloat).zero_();
   const Range own = split_evenly(std::ssize(tokens), tp_.size(), tp_.rank());
   if (own.size == 0) return tp_.all_reduce(hidden_grad);

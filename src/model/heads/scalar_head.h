@@ -11,11 +11,12 @@ class ScalarHead final : public OutputHead {
  public:
   explicit ScalarHead(const Model& model);
 
-  [[nodiscard]] std::vector<float> score(const Tensor& hidden, std::span<const ScoredToken> tokens,
-                                         const ActivationCache::Lookup* cached) const override;
+  [[nodiscard]] std::vector<HeadOutput> score(const Tensor& hidden,
+                                              std::span<const ScoredToken> tokens,
+                                              const HeadRequest& request) const override;
   [[nodiscard]] Tensor backward(const Tensor& hidden, std::span<const ScoredToken> tokens,
-                                const LossGrad& loss_grad, bool with_entropy,
-                                const ActivationCache::Lookup* cached) const override;
+                                const LossGrad& loss_grad,
+                                const HeadRequest& request) const override;
 
  private:
   [[nodiscard]] std::vector<float> project(const Tensor& normed) const;

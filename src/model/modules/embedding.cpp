@@ -10,7 +10,8 @@ Embedding::Embedding(const schema::ModelSpec& spec, const ModuleContext& context
       tp_group_(context.tp_group),
       tokens_(spec.architecture->embedding, spec.vocabulary_dim(), context),
       trainable_tokens_(spec, spec.architecture->embedding, context),
-      scale_(static_cast<float>(spec.architecture->embedding_scale)) {
+      scale_(static_cast<float>(spec.architecture->embedding_scale)),
+      padding_token_(spec.padding_token) {
   if (const std::optional<std::string>& module = spec.architecture->position_embedding)
     positions_ = context.find_param(*module, schema::ParamKind::weight);
   if (spec.architecture->rounds_embedding_scale) scale_ = tokens_.round(scale_);
@@ -34,7 +35,10 @@ void Embedding::backward(const ForwardContext& context, const Tensor& residual_g
   if (positions_.grad.defined()) kernels_.add_rows(positions_.grad, context.positions, grad);
   const Tensor scaled = scale_ == 1 ? grad : grad * scale_;
   trainable_tokens_.embed_backward(context.ids, scaled);
-  tokens_.add_grads(context.ids, scaled);
+  tokens_.add_grads(context.ids,
+                    padding_token_ < 0
+                        ? scaled
+                        : scaled.masked_fill(context.ids.eq(padding_token_).unsqueeze(1), 0));
 }
 
 }  // namespace rollmesh::model

@@ -23,6 +23,7 @@ class Embedding {
   kernels::Parameter positions_;
   TrainableTokens trainable_tokens_;
   float scale_;
+  int64_t padding_token_;
 };
 
 }  // namespace rollmesh::model

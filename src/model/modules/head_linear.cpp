@@ -30,7 +30,7 @@ HeadLinear::HeadLinear(const schema::LinearSpec& spec, const ModuleContext& cont
       rows_(rows),
       is_transposed_(is_transposed),
       weight_(view_by_head(context.find_param(module_, schema::ParamKind::weight))) {
-  if (context.lora.rank == 0) return;
+  if (!context.find_param(module_, schema::ParamKind::lora_a).value.defined()) return;
   lora_ = view_factors(context.find_param(module_, schema::ParamKind::lora_a),
                        context.find_param(module_, schema::ParamKind::lora_b),
                        static_cast<float>(context.lora.scale));

@@ -24,6 +24,8 @@ Linear::Linear(const schema::LinearSpec& spec, const ModuleContext& context)
 Tensor Linear::multiply(const Tensor& x, const ForwardContext& context, const Tensor& skip) const {
   // A row-parallel layer's result goes into the residual stream, which is float32.
   const bool may_round = reduction_chunks_.empty();
+  if (lora_.has_dropout(context))
+    return kernels_.fused_linear(x, params_, {skip, {}, may_round}).add_(lora_.forward(x, context));
   Tensor y = kernels_.fused_linear(x, params_, {skip, lora_.factors(), may_round});
   kernels::AdapterBatch served = {.device_rows = context.adapted_rows};
   for (const auto& [rows, adapter] : context.adapted) {
@@ -35,13 +37,17 @@ Tensor Linear::multiply(const Tensor& x, const ForwardContext& context, const Te
 }
 
 // Returns the partial product of one chunk of a row-parallel layer's input columns. Only the rank's
-// first chunk adds the bias and `skip`.
-Tensor Linear::multiply_chunk(const Tensor& x, Range chunk, const Tensor& skip) const {
+// first chunk adds the bias, `skip` and the product of any adapters with dropout.
+Tensor Linear::multiply_chunk(const Tensor& x, Range chunk, const ForwardContext& context,
+                              const Tensor& skip) const {
   const bool is_first = chunk.first == 0;
   const kernels::WeightAndBias params = {{columns_of(params_.weight.value, chunk)},
                                          is_first ? params_.bias : kernels::Parameter()};
-  return kernels_.fused_linear(columns_of(x, chunk), params,
-                               {is_first ? skip : Tensor(), lora_.factors(chunk)});
+  const bool has_dropout = lora_.has_dropout(context);
+  const Tensor y = kernels_.fused_linear(
+      columns_of(x, chunk), params,
+      {is_first ? skip : Tensor(), has_dropout ? kernels::LowRank() : lora_.factors(chunk)});
+  return has_dropout && is_first ? y.add_(lora_.forward(x, context)) : y;
 }
 
 Tensor Linear::forward(const Tensor& x, const ForwardContext& context, const Tensor& skip) const {
@@ -59,13 +65,13 @@ Tensor Linear::forward(const Tensor& x, const ForwardContext& context, const Ten
               "per-request adapters cannot be combined with matched_tp_sizes");
   std::vector<Tensor> terms;
   for (const Range chunk : reduction_chunks_)
-    terms.push_back(multiply_chunk(x, chunk, own_skip).to(at::kFloat));
+    terms.push_back(multiply_chunk(x, chunk, context, own_skip).to(at::kFloat));
   return tp_group_.all_reduce(std::move(terms), chunk_counts_);
 }
 
-Tensor Linear::backward(const Tensor& dy, const Tensor& x) const {
+Tensor Linear::backward(const Tensor& dy, const Tensor& x, const ForwardContext& context) const {
   Tensor dx = kernels_.linear_backward(dy, x, params_);
-  lora_.add_backward(dy, x, dx);
+  lora_.add_backward(dy, x, context, dx);
   return dx;
 }
 

@@ -17,12 +17,14 @@ class Linear {
                                const Tensor& skip = {}) const;
   // Adds to the weights' gradients, and returns the gradient of `x`. For a column-parallel layer
   // that is only this rank's partial gradient, which the caller all-reduces over tp.
-  [[nodiscard]] Tensor backward(const Tensor& dy, const Tensor& x) const;
+  [[nodiscard]] Tensor backward(const Tensor& dy, const Tensor& x,
+                                const ForwardContext& context) const;
 
  private:
   [[nodiscard]] Tensor multiply(const Tensor& x, const ForwardContext& context,
                                 const Tensor& skip) const;
-  [[nodiscard]] Tensor multiply_chunk(const Tensor& x, Range chunk, const Tensor& skip) const;
+  [[nodiscard]] Tensor multiply_chunk(const Tensor& x, Range chunk, const ForwardContext& context,
+                                      const Tensor& skip) const;
 
   const kernels::Kernels& kernels_;
   const comm::ProcessGroup& tp_group_;

@@ -9,8 +9,8 @@ namespace rollmesh::model {
 Lora::Lora(const schema::LinearSpec& spec, const ModuleContext& context)
     : kernels_(context.kernels) {
   const int64_t rank = context.lora.rank;
-  if (rank == 0) return;
   a_ = {context.find_param(spec.module(), schema::ParamKind::lora_a)};
+  if (!a_.weight.value.defined()) return;
   const kernels::Parameter b = context.find_param(spec.module(), schema::ParamKind::lora_b);
   factors_ = {a_.weight.value, b.value, spec.module_outputs(context.tp),
               static_cast<float>(context.lora.scale)};
@@ -21,6 +21,12 @@ Lora::Lora(const schema::LinearSpec& spec, const ModuleContext& context)
                    outputs,
                    {{.value = rows_of(b.value, outputs), .grad = rows_of(b.grad, outputs)}}});
   }
+  if (context.lora.dropout == 0) return;
+  const auto* split = std::get_if<schema::SplitInputs>(&spec.split());
+  dropout_.emplace(
+      kernels_, spec.module(),
+      split != nullptr ? split->dim.values(context.tp) : Range{0, spec.shape({}).inputs},
+      context.lora.dropout);
 }
 
 kernels::LowRank Lora::factors(Range inputs) const {
@@ -29,15 +35,26 @@ kernels::LowRank Lora::factors(Range inputs) const {
   return part;
 }
 
-void Lora::add_backward(const Tensor& dy, const Tensor& x, const Tensor& dx) const {
+Tensor Lora::forward(const Tensor& x, const ForwardContext& context) const {
+  const Tensor low_rank = kernels_.linear(drop(x, context), a_, {}) * scale(context);
+  std::vector<Tensor> outputs;
+  for (const FactorB& b : bs_)
+    outputs.push_back(kernels_.linear(columns_of(low_rank, b.inputs), b.params, {}));
+  return at::cat(outputs, 1);
+}
+
+void Lora::add_backward(const Tensor& dy, const Tensor& x, const ForwardContext& context,
+                        const Tensor& dx) const {
   if (bs_.empty()) return;
-  const Tensor low_rank = kernels_.linear(x, a_, {}).mul_(factors_.scale);
+  const Tensor input = drop(x, context);
+  const Tensor low_rank = kernels_.linear(input, a_, {}).mul_(scale(context));
   std::vector<Tensor> grads;
   for (const auto& [inputs, outputs, params] : bs_) {
     grads.push_back(
         kernels_.linear_backward(columns_of(dy, outputs), columns_of(low_rank, inputs), params));
   }
-  dx.add_(kernels_.linear_backward(at::cat(grads, 1).mul_(factors_.scale), x, a_));
+  dx.add_(
+      drop(kernels_.linear_backward(at::cat(grads, 1).mul_(scale(context)), input, a_), context));
 }
 
 }  // namespace rollmesh::model

@@ -28,22 +28,22 @@ Tensor SharedExpert::forward(const Tensor& x, const ForwardContext& context,
   return norms_.after(y);
 }
 
-Tensor SharedExpert::backward(const Tensor& dy, const Tensor& x,
+Tensor SharedExpert::backward(const Tensor& dy, const Tensor& x, const ForwardContext& context,
                               std::span<const Tensor> saved) const {
   const Tensor activated = kernels_.activate(saved[expanded], activation_);
   Tensor grad = norms_.after_backward(dy, saved.back());
   Tensor through_gate;
   if (gate_) {
     const kernels::Routes gate = gate_->route(saved[gate_logit]);
-    grad = down_.backward(grad, activated * gate.weights);
+    grad = down_.backward(grad, activated * gate.weights, context);
     through_gate =
         gate_->backward((grad * activated).sum(1, true, at::kFloat), x, saved[gate_logit], gate);
     grad.mul_(gate.weights);
   } else {
-    grad = down_.backward(grad, activated);
+    grad = down_.backward(grad, activated, context);
   }
   grad = kernels_.activate_backward(grad, saved[expanded], activation_);
-  grad = norms_.before_backward(up_.backward(grad, norms_.before(x)), x);
+  grad = norms_.before_backward(up_.backward(grad, norms_.before(x), context), x);
   return gate_ ? grad.add_(through_gate) : grad;
 }
 

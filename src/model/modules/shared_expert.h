@@ -18,7 +18,7 @@ class SharedExpert {
   [[nodiscard]] Tensor forward(const Tensor& x, const ForwardContext& context,
                                std::span<Tensor> saved) const;
   // Adds to the weights' gradients, and returns this rank's partial gradient of `x`.
-  [[nodiscard]] Tensor backward(const Tensor& dy, const Tensor& x,
+  [[nodiscard]] Tensor backward(const Tensor& dy, const Tensor& x, const ForwardContext& context,
                                 std::span<const Tensor> saved) const;
 
  private:

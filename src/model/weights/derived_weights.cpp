@@ -4,6 +4,7 @@
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/random.h"
@@ -97,17 +98,28 @@ StateDict add_scalar_head(const schema::ModelSpec& spec, StateDict state_dict) {
 }
 
 StateDict init_adapters(const schema::ModelSpec& spec, const StateDict& base, int64_t seed) {
-  return make_state_dict(spec, [spec, base, seed,
-                                params = schema::list_params(spec)](const ParamRegion& region) {
-    const schema::ParamSpec& param = params.at(region.param);
-    if (param.kind == ParamKind::lora_a) return init_lora_a(region, seed);
-    if (param.kind == ParamKind::lora_b)
-      return at::zeros({region.rect.rows.size, region.rect.columns.size});
-    const auto names = schema::match_checkpoint(schema::base_of(spec), base.shapes);
-    const Tensor whole = base.read(names.at(base_weight_name(param)));
-    return param.kind == ParamKind::token_rows ? whole.index_select(0, trainable_ids(spec, param))
-                                               : whole;
-  });
+  return make_state_dict(
+      spec, [spec, base, seed, params = schema::list_params(spec),
+             names = schema::match_checkpoint(schema::base_of(spec), base.shapes)](
+                const ParamRegion& region) {
+        const schema::ParamSpec& param = params.at(region.param);
+        const auto [rows, columns] = region.rect;
+        const schema::ParamPart& part =
+            *std::ranges::find_if(param.parts, [&](const schema::ParamPart& each) {
+              return each.rows.end() > region.rect.rows.first;
+            });
+        if (param.kind == ParamKind::lora_a && !spec.lora.frozen_modules.contains(part.module))
+          return init_lora_a(region, seed);
+        if (param.kind == ParamKind::lora_a || param.kind == ParamKind::lora_b)
+          return at::zeros({rows.size, columns.size});
+        if (param.kind == ParamKind::token_rows) {
+          return base.read(names.at(base_weight_name(param)))
+              .index_select(0, trainable_ids(spec, param));
+        }
+        const std::size_t prefix = std::string_view(schema::adapter_prefix).size();
+        const Tensor whole = base.read(names.at(param.stored_name(part).substr(prefix)));
+        return param.transposed ? whole.mT() : whole;
+      });
 }
 
 StateDict merge_adapters(const schema::ModelSpec& spec, const StateDict& base,

@@ -54,6 +54,9 @@ class Weights {
   [[nodiscard]] std::vector<Tensor> resident() const;
   // The tensors that the slices of `schema::list_owned` refer to: the master weights, if any.
   [[nodiscard]] std::vector<Tensor> owned() const;
+  [[nodiscard]] schema::ParamSlices owned_slices() const {
+    return layout_.owned(parallel_.dp.rank());
+  }
   // The gradients that this worker owns, without those of values that a lower tp rank also holds. A
   // sum over all workers, such as the gradient norm, then counts each value of the model once.
   [[nodiscard]] std::vector<Tensor> distinct_grads() const;

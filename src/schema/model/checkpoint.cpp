@@ -111,6 +111,7 @@ std::map<std::string, std::string> match_checkpoint(const ModelSpec& model,
       used.insert(*found);
     }
   }
+  if (model.is_head_only) return matches;
   for (const auto& entry : stored) {
     const auto is_ignored = [&](const std::string& end) { return entry.first.ends_with(end); };
     if (!used.contains(entry.first) && !is_carried(model, entry.first) &&

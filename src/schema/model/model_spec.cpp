@@ -4,6 +4,8 @@
 #include <limits>
 #include <stdexcept>
 
+#include "base/error.h"
+
 namespace rollmesh::schema {
 namespace {
 
@@ -71,14 +73,21 @@ std::vector<ParamSpec> list_low_rank_factors(ParamSpec base, int64_t rank) {
   return {std::move(a), std::move(b)};
 }
 
+int64_t count_parts_in(const ParamSpec& param, const std::set<std::string>& modules) {
+  return std::ranges::count_if(
+      param.parts, [&](const ParamPart& part) { return modules.contains(part.module); });
+}
+
 // The weights of the adapter that train in the place of one weight of its base.
 std::vector<ParamSpec> adapt(const ModelSpec& model, ParamSpec param) {
   param.in_adapter = true;
+  if (count_parts_in(param, model.lora.trained_modules) > 0) return {std::move(param)};
   switch (param.lora) {
     case LoraUse::frozen:
       break;
     case LoraUse::low_rank:
       if (param.experts > 0 && !model.lora.adapts_experts) break;
+      if (count_parts_in(param, model.lora.frozen_modules) == std::ssize(param.parts)) break;
       return list_low_rank_factors(std::move(param), model.lora.rank);
     case LoraUse::token_rows: {
       const std::vector<int64_t>& ids = model.trainable_tokens(param.module());
@@ -115,6 +124,11 @@ std::vector<ParamSpec> list_params(const ModelSpec& model) {
 
 std::vector<ParamSpec> list_params(const ModelSpec& model, Range layers) {
   std::vector<ParamSpec> base = list_base_params(model, layers);
+  if (model.is_head_only) {
+    std::erase_if(base,
+                  [&](const ParamSpec& param) { return param.module() != model.head_module(); });
+    for (ParamSpec& param : base) param.tp_split = SplitOutputs{{model.vocabulary_dim()}};
+  }
   if (!model.has_lora()) return base;
   std::vector<ParamSpec> adapter;
   for (ParamSpec& param : base)
@@ -191,9 +205,36 @@ ModelSpec with_trainable_tokens(ModelSpec model, std::vector<int64_t> embedding,
   return model;
 }
 
+ModelSpec with_lora_modules(ModelSpec model, std::set<std::string> frozen,
+                            std::set<std::string> trained) {
+  for (const ParamSpec& param : list_params(base_of(model))) {
+    const int64_t count = count_parts_in(param, trained);
+    if (count == 0) continue;
+    if (param.experts > 0 || param.is_buffer || !param.original_names.empty()) {
+      throw InputError(concat(param.module(),
+                              " cannot train whole beside LoRA adapters. Remove it "
+                              "from `lora.also_train`."));
+    }
+    if (count == std::ssize(param.parts)) continue;
+    std::vector<std::string> fused;
+    for (const ParamPart& part : param.parts) fused.push_back(part.module);
+    throw InputError(concat(join(fused),
+                            " are computed as one layer, so `lora.also_train` must "
+                            "name all of them or none."));
+  }
+  model.lora.frozen_modules = std::move(frozen);
+  model.lora.trained_modules = std::move(trained);
+  return model;
+}
+
 ModelSpec base_of(ModelSpec model) {
   model.lora = {};
   return model;
+}
+
+ModelSpec head_of(ModelSpec model) {
+  model.is_head_only = true;
+  return base_of(std::move(model));
 }
 
 }  // namespace rollmesh::schema

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "schema/model/architecture.h"
@@ -15,6 +16,12 @@ struct LoraSpec {
   std::vector<int64_t> embedding_tokens = {};
   std::vector<int64_t> head_tokens = {};
   bool adapts_experts = true;  // whether each routed expert has adapters of its own
+  // The linear layers that get no adapter. If only some modules of a fused layer are among them,
+  // those have factors of zeros, which get no gradient.
+  std::set<std::string> frozen_modules = {};
+  std::set<std::string> trained_modules = {};  // PEFT's `modules_to_save`, which train whole
+  double dropout = 0;                          // on the adapters' inputs, in training passes
+  int64_t dropout_seed = 0;
 };
 
 // A model as a job uses it: an architecture, its kind of head, and any adapter. Copies are cheap.
@@ -25,11 +32,17 @@ struct ModelSpec {
   std::shared_ptr<const Architecture> architecture;
   bool scalar_head = false;  // one number per token in place of logits, for a critic or a reward
   LoraSpec lora = {};
+  // The token whose row gets no gradient through the embedding, as torch's `padding_idx`, or -1.
+  int64_t padding_token = -1;
+  bool is_head_only = false;  // see `head_of`
 
   [[nodiscard]] int64_t hidden() const { return architecture->hidden; }
   [[nodiscard]] int64_t vocabulary() const { return architecture->vocabulary; }
   [[nodiscard]] int64_t max_positions() const { return architecture->max_positions; }
-  [[nodiscard]] const std::vector<LayerSpec>& layers() const { return architecture->layers; }
+  [[nodiscard]] const std::vector<LayerSpec>& layers() const {
+    static const std::vector<LayerSpec> none;
+    return is_head_only ? none : architecture->layers;
+  }
   [[nodiscard]] int64_t layer_count() const { return std::ssize(layers()); }
   // The number of values per token that enter `layer`: the residual stream, and any per-layer
   // inputs of that layer and the later ones.
@@ -83,6 +96,13 @@ ModelSpec with_lora(ModelSpec model, int64_t rank, double alpha, bool adapts_exp
 // of the vocabulary, or if `head` has ids for a tied or scalar head.
 ModelSpec with_trainable_tokens(ModelSpec model, std::vector<int64_t> embedding,
                                 std::vector<int64_t> head);
+// Sets `LoraSpec::frozen_modules` and `trained_modules`. Throws InputError if one of `trained`
+// cannot train whole, or not without the modules that it is fused with.
+ModelSpec with_lora_modules(ModelSpec model, std::set<std::string> frozen,
+                            std::set<std::string> trained);
 ModelSpec base_of(ModelSpec model);
+// A model with no layers, whose only weights are those that project `model`'s final, normalised
+// hidden states to logits. Any tp can divide it, even if transformers computes `model`.
+ModelSpec head_of(ModelSpec model);
 
 }  // namespace rollmesh::schema

@@ -70,6 +70,11 @@ std::vector<HeldRect> repeat_for_experts(const std::vector<HeldRect>& held, int6
 
 }  // namespace
 
+bool ParamSpec::is_norm_or_bias() const {
+  const std::string name = stored_name(parts.front());
+  return name.ends_with("bias") || (shape.size() == 1 && name.ends_with(".weight"));
+}
+
 std::string ParamSpec::stored_name(const ParamPart& part) const {
   // The suffixes are in the order of `ParamKind`.
   constexpr std::array suffixes = {".weight",

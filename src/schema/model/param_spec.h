@@ -85,6 +85,8 @@ struct ParamSpec {
   // The name of the first part's module. Together with `kind`, it identifies the weight inside the
   // engine.
   [[nodiscard]] const std::string& module() const { return parts.front().module; }
+  // Whether it is a bias or a norm's gain, which transformers exempts from weight decay.
+  [[nodiscard]] bool is_norm_or_bias() const;
   // The rectangle that covers the whole weight. A vector has one column.
   [[nodiscard]] Rect rect() const { return {{0, shape[0]}, {0, shape.size() == 2 ? shape[1] : 1}}; }
   // The name and the shape of a part's tensor in the format of transformers' modules.

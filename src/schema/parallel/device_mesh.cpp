@@ -73,6 +73,14 @@ DeviceMesh DeviceMesh::replica(int64_t index) const {
   return part;
 }
 
+DeviceMesh DeviceMesh::last_stage() const {
+  DeviceMesh stage = {.ranks = {}, .shape = {.dp = shape.dp, .tp = shape.tp}};
+  for (const int64_t rank : ranks) {
+    if (coordinate(rank, Axis::pp).index == shape.pp - 1) stage.ranks.push_back(rank);
+  }
+  return stage;
+}
+
 DeviceMesh data_parallel_mesh(std::vector<int64_t> ranks) {
   const MeshShape shape = {.dp = std::ssize(ranks)};
   return {std::move(ranks), shape};

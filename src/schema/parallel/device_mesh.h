@@ -59,6 +59,8 @@ struct DeviceMesh {
   [[nodiscard]] std::vector<int64_t> group(int64_t worker, Axis axis) const;
   // The sub-mesh of one data-parallel replica.
   [[nodiscard]] DeviceMesh replica(int64_t index) const;
+  // The workers of every replica's last pipeline stage, as a mesh with only dp and tp.
+  [[nodiscard]] DeviceMesh last_stage() const;
 };
 
 // A mesh in which each of the workers is a replica of its own.

@@ -60,7 +60,7 @@ TEST(AdvantageTest, GaeDiscountsLaterErrorsByLambda) {
 
 TEST(AdvantageTest, OneTokenWhitensToZero) {
   std::deque<schema::Group> batch = {{.samples = {{.mask = {true}, .reward = 1, .advantage = 3}}}};
-  whiten(batch);
+  scale_over_batch({.scale = AdvantageScale::batch}, batch);
   EXPECT_THAT(batch[0].samples[0].advantages, ElementsAre(0));
 }
 
@@ -69,7 +69,7 @@ TEST(LossTest, ClipsOnlyWhereTheRatioHasAlreadyGained) {
   const auto at = [&](double advantage, double ratio) {
     const std::vector<train::SampleSums> sums(1);
     const train::TokenLoss token =
-        loss->evaluate({{.advantage = advantage}, 0, std::log(ratio), 0, sums});
+        loss->evaluate({{.advantage = advantage}, 0, {}, sums, 0, /*old=*/-std::log(ratio)});
     return std::vector{token.value, token.grad};
   };
   const auto is = [](double value, double grad) {
@@ -96,8 +96,8 @@ TEST(LossTest, DpoIsTheNegativeLogSigmoidOfTheMarginAndDoesNotOverflow) {
   const auto at = [](float margin) {
     const schema::Group pair = {.samples = {{.mask = {true, true}, .reference_sum = -4},
                                             {.mask = {true}, .reference_sum = -7}}};
-    const train::LossStats sums = train::measure_loss(*make_loss(describe({LossKind::sigmoid})),
-                                                      pair, {{margin - 3, -1}, {-7}});
+    const train::LossStats sums = train::measure_loss(*make_loss(describe({LossKind::preference})),
+                                                      pair, {{{margin - 3}, {-1}}, {{-7}}});
     return sums.loss / sums.denominator;
   };
   EXPECT_NEAR(at(2), 0.598139, 1e-6);
@@ -117,7 +117,7 @@ TEST(LossTest, TheValueLossFollowsEachAggregation) {
                                               {Aggregation::seq_mean_token_mean, 2},
                                               {Aggregation::seq_mean_token_sum, 5}}) {
     const train::LossStats sums = train::measure_loss(
-        *make_loss(describe({LossKind::value, aggregation})), group, {{0}, {0, 0, 0}});
+        *make_loss(describe({LossKind::value, aggregation})), group, {{{0}}, {{0}, {0}, {0}}});
     EXPECT_NEAR(sums.loss / sums.denominator, expected, 1e-6);
   }
 }

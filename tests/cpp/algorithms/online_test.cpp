@@ -45,10 +45,13 @@ class OnlineTest : public ::testing::TestWithParam<Placements> {
     };
     const RunCallbacks callbacks = {
         next_batch, {poll}, [](const schema::Group&) {}, [&] { return rewards; }};
-    run_online(
-        {&policy_, &sampler_},
-        {.steps = {1, 3}, .rows = 2, .updates = 2, .sampling = {.samples = 2, .max_new_tokens = 4}},
-        callbacks, [&](schema::StepRecord record) { records_.push_back(std::move(record)); });
+    run_online({&policy_, &sampler_},
+               {.steps = {1, 3},
+                .rows = 2,
+                .updates = {2},
+                .sampling = {.samples = 2, .max_new_tokens = 4}},
+               callbacks,
+               [&](schema::StepRecord record) { records_.push_back(std::move(record)); });
   }
 
   std::vector<schema::StepRecord> records_;
@@ -105,8 +108,8 @@ TEST_P(OnlineTest, EveryNodeOfEveryGraphHasATask) {
   for (const schema::GraphSettings& settings : testing::list_graph_settings()) {
     const schema::Graph graph =
         schema::describe_graph(settings, testing::facts_with_most_nodes(settings));
-    RunResources resources = {
-        .train_task = std::make_unique<calls::TrainTask>(std::vector<calls::ModelTrainer>(), 1)};
+    RunResources resources = {.train_task = std::make_unique<calls::TrainTask>(
+                                  std::vector<calls::ModelTrainer>(), calls::UpdateSchedule())};
     for (const schema::CallSpec& call : graph.calls) {
       resources.models[call.name] = &policy_;
       resources.replicas[call.name] = &sampler_;

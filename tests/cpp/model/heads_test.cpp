@@ -21,7 +21,9 @@ class HeadsTest : public ::testing::Test {
     std::vector<ScoredToken> tokens;
     for (int64_t row = 0; row < rows; ++row)
       tokens.push_back({row, sampled.ids[row], &sampled.sampling_masks.at(row)});
-    return make_output_head(*model_, truncated_, store)->score(hidden_, tokens, nullptr);
+    const std::vector<HeadOutput> outputs =
+        make_output_head(*model_, truncated_, store)->score(hidden_, tokens, {});
+    return list_field(std::span(outputs), &HeadOutput::output);
   }
 
   std::unique_ptr<Model> model_ = testing::make_tiny_model(testing::kernels_named("auto"));

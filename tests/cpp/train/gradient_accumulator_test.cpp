@@ -22,7 +22,7 @@ class ListedLoss final : public Loss {
   [[nodiscard]] TokenLoss evaluate(const LossInput& token) const override {
     const schema::Sample& sample = token.sample;
     const int64_t index = token.index;
-    seen.emplace_back(sample.tokens[index], token.output);
+    seen.emplace_back(sample.tokens[index], token.head.output);
     return {.value = sample.reference_log_probs.empty() ? 0 : sample.reference_log_probs[index],
             .grad = 1};
   }

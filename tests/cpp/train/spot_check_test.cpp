@@ -13,7 +13,7 @@ class AgreeingLoss final : public Loss {
  public:
   [[nodiscard]] Aggregation aggregation() const override { return Aggregation::token_mean; }
   [[nodiscard]] TokenLoss evaluate(const LossInput& token) const override {
-    agrees = agrees && token.output == token.old;
+    agrees = agrees && token.head.output == token.old;
     return {.grad = 1};
   }
 
