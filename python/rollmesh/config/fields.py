@@ -42,22 +42,25 @@ class UsedBy:
     algorithms: tuple[str, ...]
 
 
-ONLINE = UsedBy(("grpo", "ppo"))
+ONLINE = UsedBy(("grpo", "ppo", "distill"))
 OFFLINE = UsedBy(("sft", "dpo", "reward"))
 PAIRS = UsedBy(("dpo", "reward"))
 PPO = UsedBy(("ppo",))
 DPO = UsedBy(("dpo",))
 SFT = UsedBy(("sft",))
+DISTILL = UsedBy(("distill",))
 
 # A list setting also accepts a single value.
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 
 # The upper limits keep the engine's products of sizes within 64 bits.
 MAX_SAMPLES = 2**12
-Count = Annotated[int, Field(ge=1, le=2**24)]
-CountOrZero = Annotated[int, Field(ge=0, le=2**24)]
+MAX_COUNT = 2**24
+Count = Annotated[int, Field(ge=1, le=MAX_COUNT)]
+CountOrZero = Annotated[int, Field(ge=0, le=MAX_COUNT)]
 SampleCount = Annotated[int, Field(ge=1, le=MAX_SAMPLES)]
 NonNegative = Annotated[float, Field(ge=0)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Positive = Annotated[float, Field(gt=0)]
 Proportion = Annotated[float, Field(ge=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]

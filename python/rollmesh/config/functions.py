@@ -1,6 +1,6 @@
 """The sections that name the user's code: `reward`, `tools` and `environment`."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import JsonValue, model_validator
 
@@ -32,6 +32,9 @@ class RewardConfig(FunctionSection):
     labels, the default is the last."""
     weight: float = 1.0
     """Sets the factor of this reward in the sum of all rewards."""
+    per: Literal["group", "batch"] = "group"
+    """Chooses what one call of the function scores: a row's samples, or those of [all rows of a
+    batch](rewards.md#a-whole-batch-per-call)."""
     timeout: Timeout = _TIMEOUT_SECONDS
     """Sets the time limit for one call of the function, in seconds."""
     args: dict[str, JsonValue] = {}
@@ -46,6 +49,8 @@ class RewardConfig(FunctionSection):
             raise ValueError(
                 f"reward {self.name}: `label` is for a model, and `args` for a function. Remove it."
             )
+        if self.model and self.per == "batch":
+            raise ValueError(f"reward {self.name}: `per` is for a function. Remove it.")
         return self
 
     @property
@@ -63,9 +68,11 @@ class ToolConfig(FunctionSection):
 
 class EnvironmentConfig(FunctionSection):
     function: Annotated[FunctionSource, PathKind.FUNCTION]
-    """Names the environment: `file.py:Class` or `module:Class`. It needs `reset` and `step`
-    methods."""
+    """Names the environment: `file.py:Class` or `module:Class`. It needs a `reset` method."""
+    style: Literal["auto", "steps", "tools"] = "auto"
+    """Chooses whether the environment's `step` answers each turn, or its methods are [the model's
+    tools](turns.md#an-environment-of-tools). `auto` is `steps` if it has a `step` method."""
     timeout: Timeout = _TIMEOUT_SECONDS
-    """Sets the time limit for one call of `reset` or `step`, in seconds."""
+    """Sets the time limit for one call of any of its methods, in seconds."""
     args: dict[str, JsonValue] = {}
     """Gives keyword arguments for the environment's constructor."""

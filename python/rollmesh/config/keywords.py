@@ -1,9 +1,10 @@
 """Reads settings from a program's keyword arguments. Paths are relative to the working folder."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from rollmesh.config.fields import Section, Tree
 from rollmesh.config.objects import DataSource, InMemoryRows
@@ -47,7 +48,12 @@ def read_recipe(keywords: Mapping[str, Any], caller: str) -> Recipe:
 
 
 def read_data_sources(given: object, keyword: str, caller: str) -> list[DataSource]:
-    """Lists the sources in `given`: a collection of rows, a path, a hub name or a list of these."""
+    """Lists the sources in `given`: a collection of rows, a path, a hub name or a list of these.
+
+    Held-out rows may also be a dict of named collections of rows.
+    """
+    if keyword == _DATA_KEYWORDS["eval"] and _is_dict_of_sources(given):
+        return [_read_named_source(each, name, keyword, caller) for name, each in given.items()]
     if isinstance(given, list | tuple) and given and all(map(_is_source, given)):
         named = {f"{keyword}[{index}]": each for index, each in enumerate(given)}
     else:
@@ -61,6 +67,38 @@ def read_data_sources(given: object, keyword: str, caller: str) -> list[DataSour
 def _is_source(value: object) -> bool:
     """Returns whether a list's entry is a whole data source, as opposed to a single row."""
     return isinstance(value, str | os.PathLike | InMemoryRows) or hasattr(value, "features")
+
+
+def _is_dict_of_sources(given: object) -> TypeGuard[Mapping[Any, Any]]:
+    """Returns whether `given` is a dict of data sets, as opposed to a dict of columns.
+
+    A `DatasetDict` is not one, since its splits usually include the training rows.
+    """
+
+    def is_data_set(value: object) -> bool:
+        if isinstance(value, list | tuple):
+            return all(isinstance(row, Mapping) for row in value)
+        return _is_source(value) or hasattr(value, "columns")
+
+    is_splits = hasattr(given, "with_format")
+    return (
+        isinstance(given, Mapping)
+        and bool(given)
+        and not is_splits
+        and all(map(is_data_set, given.values()))
+    )
+
+
+def _read_named_source(value: object, name: object, keyword: str, caller: str) -> InMemoryRows:
+    if not isinstance(name, str) or not name:
+        raise InputError(f"{caller}: `{keyword}` has the key {name!r}. Name each data set by text.")
+    source = _read_source(value, name, caller)
+    if isinstance(source, str):
+        raise InputError(
+            f"{caller}: `{keyword}` is a dict, so its values must be rows, but `{name}` is text. "
+            "Give paths and hub names as a list, and each is evaluated under its own name."
+        )
+    return dataclasses.replace(source, name=name, is_named=True)
 
 
 def _read_source(value: Any, name: str, caller: str) -> DataSource:

@@ -30,6 +30,7 @@ class InMemoryRows(PythonObject):
     """A `datasets.Dataset`, or any collection of dicts that can be iterated more than once."""
 
     rows: Iterable[Any] = dataclasses.field(repr=False)
+    is_named: bool = False  # whether the user has chosen `name`
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, InMemoryRows) and other.rows is self.rows
@@ -40,7 +41,7 @@ class InMemoryRows(PythonObject):
 
 @dataclasses.dataclass(frozen=True)
 class PythonFunction(PythonObject):
-    """A reward, a tool or an environment's class, given as a callable."""
+    """A reward, a tool, an environment's class or `data.map`, given as a callable."""
 
     function: Callable[..., Any] = dataclasses.field(repr=False)
 

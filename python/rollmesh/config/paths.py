@@ -17,7 +17,7 @@ _FILE_ENDINGS = (*ENDINGS, *COMPRESSIONS, ".xlsx", ".zip", ".jinja", ".jinja2", 
 PATH_KEYS = find_markers(Recipe, PathKind)
 # Each of these sections may be written as its `function` alone.
 FUNCTION_SECTIONS = [
-    key.removesuffix(".function") for key, kind in PATH_KEYS.items() if kind is PathKind.FUNCTION
+    key.removesuffix(".function") for key in PATH_KEYS if key.endswith(".function")
 ]
 
 

@@ -89,6 +89,7 @@ class PolicyPlacement(TrainPlacement):
 class PlacementConfig(Section):
     generate: GeneratePlacement | None = None
     reference: ScorePlacement | None = None
+    teacher: ScorePlacement | None = None
     reward: CallPlacement | None = None
     values: ScorePlacement | None = None
     score: ScorePlacement | None = None

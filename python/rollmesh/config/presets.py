@@ -33,6 +33,7 @@ PRESETS: dict[str, Tree] = {
             "clip_high": 4e-4,
         }
     },
+    "sapo": {"loss": {"kind": "sapo", "aggregation": "seq-mean-token-mean"}},
     "cispo": {"loss": {"kind": "cispo", "clip_low": 1, "clip_high": 4}},
     "verl": {
         "loss": {"clip_dual": 3, "kl_estimator": "k3-clamped"},

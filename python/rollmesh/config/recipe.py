@@ -1,12 +1,13 @@
 """The top-level settings of a run, and the rules that span several sections."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
 from rollmesh.config.data import DataConfig
 from rollmesh.config.fields import (
+    DISTILL,
     ONLINE,
     PPO,
     Count,
@@ -15,7 +16,9 @@ from rollmesh.config.fields import (
     OnResume,
     PathKind,
     Section,
+    Seed,
     Text,
+    UsedBy,
 )
 from rollmesh.config.functions import EnvironmentConfig, RewardConfig, ToolConfig
 from rollmesh.config.images import ImagesConfig
@@ -30,6 +33,8 @@ from rollmesh.config.training import (
     LoraConfig,
     LossConfig,
     OptimizerConfig,
+    PolicyLoss,
+    PreferenceLoss,
     SamplingConfig,
 )
 
@@ -39,6 +44,14 @@ ModelImpl = Literal["auto", "native", "transformers"]
 Launcher = Literal["auto", "local", "ray"]
 
 _DEFAULT_STEPS = 100
+_WITH_REFERENCE = UsedBy((*ONLINE.algorithms, "dpo"))
+# SFT and reward models have their usual loss while `loss.kind` is at its default.
+_LOSS_KINDS = {
+    **dict.fromkeys(ONLINE.algorithms, get_args(PolicyLoss)),
+    "dpo": get_args(PreferenceLoss),
+    "sft": (*get_args(PolicyLoss), "dft"),
+    "reward": get_args(PolicyLoss),
+}
 _AUTO_AS_NONE = BeforeValidator(lambda value: None if value == "auto" else value)
 _AUTO_AS_EMPTY = BeforeValidator(lambda value: {} if value == "auto" else value)
 
@@ -54,7 +67,8 @@ class PlanConfig(Section):
 
 class CheckpointConfig(Section):
     every: CountOrZero = 20
-    """Sets the number of steps between checkpoints. With 0, only the last step is saved."""
+    """Sets the number of steps between checkpoints. With 0, only the last step and those that
+    improve `eval.best` are saved."""
     keep: Count = 2
     """Sets the number of checkpoints to keep. Older ones are deleted."""
 
@@ -63,7 +77,8 @@ class Settings(Section):
     """The settings that a recipe and a `Policy` have in common."""
 
     model: Annotated[Text, PathKind.LOCAL_OR_HUB]
-    """Names the model to start from, as a hub name or a folder."""
+    """Names the model to start from, as a hub name or a folder. It may be a LoRA adapter or a
+    checkpoint."""
     revision: Text = "main"
     """Names the branch, tag or commit of a hub model. A resumed run reads the commit that it began
     with."""
@@ -73,6 +88,9 @@ class Settings(Section):
     trust_remote_code: bool = False
     """Sets whether Python code in the files of the model and of reward models is run, in the
     controller and on every worker."""
+    tokenizer: Annotated[Text | None, PathKind.LOCAL_OR_HUB] = None
+    """Names a model or a folder whose tokenizer replaces the model's own. It is saved with the
+    model."""
     chat_template: Annotated[Text | None, PathKind.TEMPLATE] = None
     """Names a Jinja file, or another model's name or folder, whose chat template replaces the
     model's own. The template is saved with the model."""
@@ -82,7 +100,7 @@ class Settings(Section):
     eos_token: Text | None = None
     """Names the token that ends a turn. The default is the one with which the chat template ends
     turns. It is saved with the model."""
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    seed: Seed = 0
     """Sets the random seed for the order of rows, for sampling and for new adapters."""
     sampling: Annotated[SamplingConfig, ONLINE] = SamplingConfig()
     loss: LossConfig = LossConfig()
@@ -116,10 +134,11 @@ class Settings(Section):
 class Recipe(Settings):
     """All settings of a run, whether they come from a YAML file or from `Trainer`'s keywords."""
 
-    algorithm: Literal["grpo", "ppo", "dpo", "sft", "reward"] = "grpo"
+    algorithm: Literal["grpo", "ppo", "dpo", "sft", "reward", "distill"] = "grpo"
     """Chooses the training algorithm. PPO and DPO have [defaults of their own](algorithms.md)."""
     preset: (
-        Literal["rloo", "reinforce++", "dr-grpo", "dapo", "gspo", "cispo", "verl", "trl"] | None
+        Literal["rloo", "reinforce++", "dr-grpo", "dapo", "gspo", "sapo", "cispo", "verl", "trl"]
+        | None
     ) = None
     """Chooses a variant of GRPO, whose [defaults](algorithms.md#presets) replace the usual ones."""
     output: Annotated[Path, PathKind.LOCAL, OnResume.FREE]
@@ -127,13 +146,23 @@ class Recipe(Settings):
     the file."""
     steps: Annotated[Count | None, OnResume.FREE] = None
     """Sets the number of training steps. It is 100 if neither this nor `epochs` is set."""
-    epochs: Annotated[Count | None, OnResume.FREE] = None
-    """Sets the number of passes over the training rows, in place of `steps`."""
+    epochs: Annotated[Annotated[float, Field(gt=0, le=2**24)] | None, OnResume.FREE] = None
+    """Sets the passes over the training rows, in place of `steps`. It may be a fraction."""
+    teacher: Annotated[Text | None, PathKind.LOCAL_OR_HUB, DISTILL] = None
+    """Names the model that distillation learns from. It must have the same vocabulary."""
+    teacher_revision: Annotated[Text, DISTILL] = "main"
+    """Names the branch, tag or commit of a `teacher` on the hub."""
+    reference: Annotated[Text | None, PathKind.LOCAL_OR_HUB, _WITH_REFERENCE] = None
+    """Names the model that DPO and the KL penalty keep the policy close to. The default is the
+    starting model."""
+    reference_revision: Annotated[Text, _WITH_REFERENCE] = "main"
+    """Names the branch, tag or commit of a `reference` on the hub."""
     data: DataConfig
     reward: Annotated[list[RewardConfig], OneOrMore, ONLINE] = []
-    reward_processes: Annotated[int, Field(ge=1, le=1024), ONLINE, OnResume.FREE] = 8
+    reward_processes: Annotated[int, Field(ge=0, le=1024), ONLINE, OnResume.FREE] = 8
     """Limits the processes that run the reward functions of one folder. Tools and the
-    environment each have the same limit. Processes after the first start only under load."""
+    environment each have the same limit. Processes after the first start only under load.
+    With 0, they all run [in the calling process](rewards.md#in-the-calling-process)."""
     tools: Annotated[list[ToolConfig], OneOrMore, ONLINE] = []
     environment: Annotated[EnvironmentConfig | None, ONLINE] = None
     batch: BatchConfig = BatchConfig()
@@ -149,12 +178,33 @@ class Recipe(Settings):
     checkpoint: Annotated[CheckpointConfig, OnResume.FREE] = CheckpointConfig()
     loggers: Annotated[list[Literal["tensorboard", "wandb"]], OneOrMore, OnResume.FREE] = []
     """Sets where metrics are sent besides `metrics.jsonl`. It may be a list."""
+    upload_samples: Annotated[bool, OnResume.FREE] = False
+    """Sets whether `wandb` also gets tables of prompts and completions, as `tensorboard` does."""
     trace: Annotated[bool, OnResume.FREE] = False
     """Sets whether the run writes `trace.json`, a timeline for Perfetto."""
 
     @property
     def is_online(self) -> bool:
         return self.algorithm in ONLINE.algorithms
+
+    @property
+    def has_rewards(self) -> bool:
+        return self.is_online and bool(self.reward or self.environment)
+
+    @property
+    def other_models(self) -> dict[str, str]:
+        """The name of each language model that the run reads besides `model`, by its key."""
+        has_reference = self.algorithm == "dpo" or (self.is_online and self.loss.kl > 0)
+        names = {
+            "teacher": self.teacher if self.algorithm == "distill" else None,
+            "reference": self.reference if has_reference else None,
+        }
+        return {key: name for key, name in names.items() if name}
+
+    @property
+    def revisions(self) -> dict[str, str]:
+        """The revision of each of the `other_models`, by its key."""
+        return {"teacher": self.teacher_revision, "reference": self.reference_revision}
 
     @property
     def functions(self) -> dict[Literal["reward", "tool", "environment"], list[FunctionSource]]:
@@ -174,7 +224,9 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _fits_its_algorithm(self) -> Self:
-        if self.is_online and not self.reward and not self.environment:
+        if self.algorithm == "distill" and not self.teacher:
+            raise ValueError("`teacher` is required. Give it the model to learn from.")
+        if self.is_online and not self.has_rewards and self.algorithm != "distill":
             raise ValueError(
                 "`reward` is required. Add it, or set `algorithm` to sft, dpo or reward."
             )
@@ -184,10 +236,20 @@ class Recipe(Settings):
             )
         if (self.advantage.baseline == "critic") != (self.algorithm == "ppo"):
             raise ValueError("`advantage.baseline` is critic in PPO, and only there. Remove it.")
-        if (self.loss.kind in ("sigmoid", "ipo")) != (self.algorithm == "dpo"):
+        if self.loss.kind not in _LOSS_KINDS[self.algorithm]:
             raise ValueError(
                 f"`loss.kind` is {self.loss.kind}, which {self.algorithm} does not have. Remove it."
             )
+        parts = self.batch.rows * (self.batch.samples if self.is_online else 1)
+        if self.batch.updates > parts:
+            raise ValueError(
+                f"batch.updates is {self.batch.updates}, but each update needs one of the step's "
+                f"{parts} {'samples' if self.is_online else 'rows'}. Lower it, or raise batch.rows."
+            )
+        if self.batch.resample and self.is_online and not self.has_rewards:
+            raise ValueError("`batch.resample` chooses groups by their rewards. Remove it.")
+        if self.loss.kl_in == "reward" and not self.has_rewards:
+            raise ValueError("`loss.kl_in` is reward, but the run has no `reward`. Remove it.")
         if self.batch.resample and (self.max_staleness or self.batch.samples < 2):
             raise ValueError(
                 "`batch.resample` needs `max_staleness: 0`, and 2 or more `batch.samples`. Set it "
@@ -198,6 +260,18 @@ class Recipe(Settings):
                 raise ValueError(
                     f"with `max_staleness`, {name} is never idle. Remove "
                     f"`placement.{name}.offload`."
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _has_one_revision_of_each_model(self) -> Self:
+        """A run records one commit for each name."""
+        seen = {self.model: self.revision}
+        for key, name in self.other_models.items():
+            if (first := seen.setdefault(name, self.revisions[key])) != self.revisions[key]:
+                raise ValueError(
+                    f"`{key}` is {name}, which the run already reads at the revision {first}. Set "
+                    f"`{key}_revision` to that, or download the other one and give its folder."
                 )
         return self
 

@@ -207,10 +207,12 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
-def dump_recipe(recipe: Recipe) -> str:
+def dump_recipe(recipe: Recipe, *, continues_adapter: bool = False) -> str:
     """Returns YAML with every default filled in. `load_recipe` reads it back to an equal recipe,
     unless that has secrets or Python objects."""
     tree = secrets.redact(recipe.model_dump(mode="json"))
+    if continues_adapter and recipe.lora:  # the adapter supplies the keys that are unset
+        tree["lora"] = recipe.lora.model_dump(mode="json", exclude_unset=True)
     tree["workers"] = tree["workers"] or "auto"
     tree["placement"] = without_nulls(tree["placement"], "placement.") or "auto"
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

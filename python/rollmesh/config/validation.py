@@ -16,6 +16,9 @@ _Kind = TypeVar("_Kind", bound=Settings)
 _KEYS = tuple(key for key, _ in list_keys(Recipe))
 # The names that TRL and verl have for our keys, where a search by spelling would not find ours.
 _FOREIGN_KEYS = {
+    "adam_beta1": "optimizer.betas",
+    "adam_beta2": "optimizer.betas",
+    "adam_epsilon": "optimizer.epsilon",
     "beta": "loss.kl",
     "bf16": "dtype",
     "epsilon": "loss.clip_low",
@@ -35,17 +38,21 @@ _FOREIGN_KEYS = {
     "max_prompt_length": "data.max_prompt_tokens",
     "max_response_length": "sampling.max_new_tokens",
     "max_steps": "steps",
+    "modules_to_save": "lora.also_train",
     "n": "batch.samples",
     "num_generations": "batch.samples",
+    "num_iterations": "batch.iterations",
     "num_train_epochs": "epochs",
     "output_dir": "output",
     "per_device_train_batch_size": "batch.rows",
     "reward_funcs": "reward",
     "sampling.max_tokens": "sampling.max_new_tokens",
+    "target_modules": "lora.targets",
     "train_batch_size": "batch.rows",
     "train_dataset": "data.train",
     "train_files": "data.train",
     "val_files": "data.eval",
+    "warmup_ratio": "optimizer.warmup_share",
 }
 
 

@@ -38,6 +38,13 @@ def is_launched_alone() -> bool:
     return launch is not None and launch[1] == 1
 
 
+def find_rank() -> tuple[int, int]:
+    """Returns this process's first rank, and the number of ranks that the launcher has started."""
+    if not (launch_env := find_launch_env(Settings(model="unread"))):
+        return 0, 1
+    return launch_env.credentials.ranks[0], launch_env.credentials.workers
+
+
 def find_launch_env(settings: Settings) -> LaunchEnv | None:
     if not (launch := _find_launch()):
         return None

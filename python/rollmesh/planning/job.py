@@ -7,16 +7,22 @@ import functools
 import math
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from rollmesh._engine import core
 from rollmesh.config.placement import PlacementConfig, list_layout_keys
-from rollmesh.config.recipe import ModelImpl, Settings
+from rollmesh.config.recipe import ModelImpl, Recipe, Settings
+from rollmesh.data.model_tokenizer import open_tokenizer
 from rollmesh.data.prompts import room_for_prompts
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
+from rollmesh.models.adapters import is_adapter
+from rollmesh.models.lora_choice import choose_layout, continue_layout
+from rollmesh.models.lora_layout import LoraLayout
 from rollmesh.models.model_files import ModelFiles
 from rollmesh.models.pretrained import Pretrained
+from rollmesh.models.run_models import find_model
 from rollmesh.models.transformers_pretrained import ASKED_FOR, open_pretrained
 from rollmesh.planning.calibration import describe_workers
 from rollmesh.planning.clusters import ClusterSpec
@@ -31,7 +37,8 @@ class StepShape(NamedTuple):
     samples: int  # sequences per row
     algorithm: core.GraphSettings  # decides the graph that the planner simulates
     has_pairs: bool = False  # a row is a chosen and rejected pair, which stays together
-    updates: int = 1  # optimizer updates per step
+    updates: int = 1  # optimizer updates in each pass over the step's batch
+    iterations: int = 1  # passes over the batch
 
 
 class ModelCall(NamedTuple):
@@ -107,15 +114,13 @@ class Job:
         self.started = earlier.started or datetime.datetime.now()
         self.progress = Progress()
         is_kept = earlier.model_impl and earlier.model_impl != settings.model_impl
-        self.pretrained = open_pretrained(
+        self._model_files: dict[str, ModelFiles] = {}
+        self.pretrained = self.open_model(
             settings.model,
-            earlier.commits.get(settings.model, settings.revision),
-            model_impl=earlier.model_impl or settings.model_impl,
-            trust_remote_code=settings.trust_remote_code,
-            cause="the run began with it" if is_kept else ASKED_FOR,
+            settings.revision,
+            earlier.model_impl or settings.model_impl,
+            "the run began with it" if is_kept else ASKED_FOR,
         )
-        if notice := self.pretrained.notice:
-            self.progress.say(notice)
         if settings.loss.router_aux_loss_coef and not self.pretrained.model.has_experts:
             is_native = self.pretrained.model_impl == "native"
             raise InputError(
@@ -124,7 +129,9 @@ class Job:
                 + ("has none. " if is_native else "runs with `model_impl: transformers`. ")
                 + "Remove the key."
             )
-        self._model_files = {settings.model: self.pretrained.files}
+        if settings.tokenizer:
+            self.pretrained = self.pretrained.with_tokenizer_of(self.open_files(settings.tokenizer))
+        self.others: dict[str, Pretrained] = {}  # the models of `open_others`, by their keys
         self._relayed_workers: set[int] = set()  # those that `load` has named
         self.workers = place.size
         self._place = place
@@ -156,7 +163,7 @@ class Job:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.pretrained, self.settings, self.started, self.open_files)
+        return open_tokenizer(self.pretrained, self.settings, self.started, self.open_files)
 
     @property
     def dtype(self) -> str:
@@ -166,8 +173,88 @@ class Job:
         """Returns the files of a model. A hub model stays at the commit that the run began with."""
         if name not in self._model_files:
             revision = self._earlier.commits.get(name, "main")
-            self._model_files[name] = ModelFiles(name, revision=revision)
+            self._model_files[name] = ModelFiles(find_model(name), revision=revision)
         return self._model_files[name]
+
+    def open_model(
+        self,
+        name: str,
+        revision: str = "main",
+        model_impl: ModelImpl = "auto",
+        cause: str = ASKED_FOR,
+    ) -> Pretrained:
+        """Opens a model or an adapter, at the commits that the run began with."""
+        commits = self._earlier.commits
+        model = open_pretrained(
+            name,
+            commits.get(name, revision),
+            model_impl=model_impl,
+            trust_remote_code=self.settings.trust_remote_code,
+            cause=cause,
+            base_revision=commits.get(_name_base(name)),
+        )
+        self._model_files.setdefault(name, (model.adapter or model).files)
+        if model.adapter:
+            self._model_files.setdefault(_name_base(name), model.files)
+        if model.notice:
+            self.progress.say(model.notice)
+        return model
+
+    def is_adapter(self, name: str) -> bool:
+        return is_adapter(find_model(name), self._earlier.commits.get(name, "main"))
+
+    def list_local_files(self, name: str) -> dict[str, Path]:
+        """Returns a model's `local_files`. Those of an adapter's base have the prefix "base/"."""
+        found: dict[str, Path] = {}
+        sources = {"": self.open_files(name), "base/": self._model_files.get(_name_base(name))}
+        for prefix, source in sources.items():
+            if source:
+                with source.prefixing_errors():
+                    found |= {prefix + key: path for key, path in source.local_files().items()}
+        return found
+
+    def open_others(self, recipe: Recipe) -> None:
+        """Opens the recipe's teacher and its reference."""
+        for key, name in recipe.other_models.items():
+            self.others[key] = self.open_model(name, recipe.revisions[key])
+
+    @property
+    def reference(self) -> Pretrained:
+        return self.others.get("reference", self.pretrained)
+
+    @functools.cached_property
+    def is_base_the_reference(self) -> bool:
+        """Whether the frozen base of the policy's LoRA serves as the reference model."""
+        adapter = self.pretrained.adapter
+        has_base = self.settings.lora is not None and "reference" not in self.others
+        return has_base and (adapter is None or adapter.is_identity)
+
+    @functools.cached_property
+    def lora(self) -> LoraLayout | None:
+        """The adapter that the job trains. If the model is an adapter, the job continues that."""
+        settings, model = self.settings, self.pretrained.model
+        if not settings.lora:
+            return None
+        recipe = settings if isinstance(settings, Recipe) else None
+        if recipe and recipe.algorithm == "reward":
+            model = core.with_scalar_head(model)
+        if adapter := self.pretrained.adapter:
+            layout = continue_layout(settings.lora, adapter.layout, model)
+        else:
+            layout = choose_layout(settings.lora, model)
+        # A sampled completion is trained by the very policy that sampled it.
+        is_offline = recipe and not recipe.is_online
+        return layout if is_offline else dataclasses.replace(layout, dropout=0)
+
+    def open_base(self) -> Pretrained:
+        """Returns the weights that training starts from, which stay frozen under LoRA."""
+        lora = self.lora
+        return self.pretrained.as_base(untied=lora.is_untied) if lora else self.pretrained
+
+    @property
+    def max_positions(self) -> int:
+        """The longest sequence that every language model of the job can read."""
+        return min(each.model.max_positions for each in (self.pretrained, *self.others.values()))
 
     def list_commits(self) -> dict[str, str]:
         """Returns the commit of each hub model that the job has opened, by name."""
@@ -175,7 +262,7 @@ class Job:
 
     def describe(self, *, scalar_head: bool = False, adapted: bool = True) -> core.ModelSpec:
         """Returns the model's spec. With `adapted`, it includes the recipe's LoRA adapters."""
-        model, lora = self.pretrained.model, self.settings.lora
+        model = (self.open_base() if adapted else self.pretrained).model
         if model.scalar_head and not scalar_head:
             raise InputError(
                 f"model {self.settings.model} is a reward model, and writes no text. Give a "
@@ -183,12 +270,12 @@ class Job:
             )
         if scalar_head:
             model = core.with_scalar_head(model)
-        if lora and adapted:
-            model = core.with_lora(model, lora.rank, lora.alpha, lora.experts)
-        return model
+        if self.settings.optimizer.freeze_padding:
+            model = core.with_padding_token(model, self.pretrained.padding_token)
+        return self.lora.apply(model, self.settings.seed) if adapted and self.lora else model
 
     def room_for_prompts(self, limit: int | None) -> int:
-        return room_for_prompts(self.settings, self.pretrained.model.max_positions, limit)
+        return room_for_prompts(self.settings, self.max_positions, limit)
 
     def load_tower(self) -> None:
         """Loads the vision tower where the plan puts it, if memory was reserved for it."""
@@ -221,6 +308,7 @@ class Job:
             reads_entropy=self.settings.loss.entropy != 0,
             has_sampling_masks=sampling.top_k > 0 or sampling.top_p < 1,
             has_balancing_loss=self.settings.loss.router_aux_loss_coef > 0,
+            teacher_hidden=self.others["teacher"].model.hidden if "teacher" in self.others else 0,
             **step._asdict(),
         )
         cap = (self.settings.memory_gib or math.inf) * 2**30
@@ -249,7 +337,8 @@ class Job:
                 f"the run began with LongRoPE's frequencies for up to {short} tokens, but its "
                 f"sequences may now have {longest}. Shorten them, or choose another `output`."
             )
-        self.pretrained.limit_sequences(self.sequence_limit)
+        for each in (self.pretrained, *self.others.values()):
+            each.limit_sequences(self.sequence_limit)
 
     def _search(
         self,
@@ -323,6 +412,11 @@ class Job:
         if call == "generate" and self.settings.sampling.stop:
             replica.add_tokenizer(self.tokenizer.to_json())
         return replica
+
+
+def _name_base(adapter: str) -> str:
+    """Names an adapter's base apart from the same model as an input, whose revision may differ."""
+    return f"base of {adapter}"
 
 
 def name_workers(ranks: Sequence[int]) -> str:

@@ -59,7 +59,9 @@ def list_calls(
             case core.ModelRole.policy:
                 model = job.describe(scalar_head=scalar_head, adapted=trains)
             case core.ModelRole.reference:
-                model = job.describe(adapted=False)
+                model = job.reference.model
+            case core.ModelRole.teacher:
+                model = job.others["teacher"].model
             case core.ModelRole.critic:
                 model = job.describe(scalar_head=True)
             case core.ModelRole.reward:
@@ -79,16 +81,19 @@ def plan_online(
         core.GraphKind.online if trains else core.GraphKind.evaluation,
         has_reference=loss.kl > 0,
         has_critic=recipe.algorithm == "ppo",
-        has_lora=recipe.lora is not None,
+        has_lora=job.is_base_the_reference,
         has_turns=bool(recipe.tools or recipe.environment),
         kl_in_reward=loss.kl > 0 and loss.kl_in == "reward",
-        whitens=recipe.advantage.scale == "batch",
+        whitens=recipe.advantage.scale.startswith("batch"),
         streams=recipe.stream,
         max_staleness=recipe.max_staleness if trains else 0,
         resample=batch.resample,
         reward_models=[call.name for call in rewards],
+        has_teacher="teacher" in job.others,
     )
-    step = StepShape(batch.rows, batch.samples, algorithm, updates=batch.updates)
+    step = StepShape(
+        batch.rows, batch.samples, algorithm, updates=batch.updates, iterations=batch.iterations
+    )
     job.make_plan(list_calls(job, algorithm, rewards), step, *sizes)
 
 
@@ -99,13 +104,14 @@ def plan_offline(job: Job, recipe: Recipe, sizes: SequenceLengths, *, trains: bo
         has_reference=recipe.algorithm == "dpo",
         has_eval_set=bool(recipe.data.eval),
     )
-    shares = (
-        {"score": _EVALUATION_FRACTION, "reference": 1 / (recipe.epochs or 1)} if trains else {}
-    )
+    shares = {"score": _EVALUATION_FRACTION if trains else 0, "reference": 1 / (recipe.epochs or 1)}
     calls = list_calls(
         job, algorithm, scalar_head=recipe.algorithm == "reward", off_step_shares=shares
     )
     has_pairs = recipe.algorithm != "sft"
     # A row has two sequences if it is a preference pair, and one otherwise.
-    step = StepShape(recipe.batch.rows, 1 + has_pairs, algorithm, has_pairs, recipe.batch.updates)
+    batch = recipe.batch
+    step = StepShape(
+        batch.rows, 1 + has_pairs, algorithm, has_pairs, batch.updates, batch.iterations
+    )
     job.make_plan(calls, step, *sizes)

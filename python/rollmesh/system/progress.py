@@ -1,49 +1,74 @@
 """Shows a run's progress, metrics and warnings on stderr."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import dataclasses
+import importlib
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from rich import progress
-from rich.console import Console
+from rich.columns import Columns
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
 
 from rollmesh.errors import printable
+from rollmesh.system import metric_text
+from rollmesh.system.time_left import Pace, format_duration
 
-_METRIC_FORMATS = {
-    "reward": "reward {:.3f}",
-    "loss": "loss {:+.4f}",
-    "accuracy": "accuracy {:.2f}",
-    "critic/loss": "value loss {:.3g}",
-    "grad_norm": "grad norm {:.3g}",
-    "completion_tokens": "length {:.1f}",
-    "step_seconds": "{:.1f} s",
-}
+_BAR_WIDTH = 24
+
+
+@dataclasses.dataclass
+class _Bar:
+    title: str
+    pace: Pace
+    fields: Sequence[str] = ()  # shown below the bar
+
+    def __rich__(self) -> RenderableType:
+        pace, left = self.pace, self.pace.seconds_left
+        times = f"{format_duration(pace.seconds_spent)} so far"
+        row = Table.grid(padding=(0, 2))
+        row.add_column(no_wrap=True)
+        row.add_column(max_width=_BAR_WIDTH)  # the only column that a narrow terminal shrinks
+        row.add_column(no_wrap=True)
+        row.add_row(
+            Text(self.title, "bold"),
+            ProgressBar(pace.total, pace.done),
+            Text(
+                f"{pace.done}/{pace.total}  {times}"
+                + (f", {format_duration(left)} left" if left else "")
+            ),
+        )
+        return Group(row, Columns(map(Text, self.fields), padding=(0, 2)))
 
 
 class Progress:
-    """Prints a line for each event. On a terminal, it also shows progress bars below the lines."""
+    """Prints a line for each event.
+
+    On a terminal, bars stay below the lines, and a step only updates its bar. The step's line is
+    printed only if another line or the end of the bar follows it. In a notebook, a step's line
+    replaces that of the step before, unless another line has come between them.
+    """
 
     def __init__(self) -> None:
-        self._console = Console(
+        self._console = console = Console(
             stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True
         )
-        self._display = progress.Progress(
-            progress.TextColumn("{task.description}", markup=False),
-            progress.BarColumn(),
-            progress.MofNCompleteColumn(),
-            progress.TimeElapsedColumn(),
-            progress.TimeRemainingColumn(),
-            console=self._console,
-            transient=True,
-            refresh_per_second=1,
-            speed_estimate_period=3600,
-            disable=not self._console.is_terminal,
-        )
+        # With FORCE_COLOR, rich takes a log file for a terminal.
+        self._is_live = console.is_interactive and console.file.isatty()
+        self._bars: list[_Bar] = []
+        self._held_line: str | None = None
+        self._cell_line: Any = None  # IPython's handle on the last line, if that is a step's
 
     def say(self, text: str) -> None:
+        self._print_held_line()
         self._console.print(printable(text))
 
     def warn(self, text: str) -> None:
+        self._print_held_line()
         self._console.print(f"warning: {printable(text)}", style="yellow")
 
     @contextlib.contextmanager
@@ -52,29 +77,59 @@ class Progress:
 
         Bars may nest.
         """
-        task = self._display.add_task(printable(title), total=total, completed=done)
-        self._display.start()
+        bar = _Bar(printable(title), Pace(total, done))
+        is_outermost = not self._bars
+        self._bars.append(bar)
         try:
-            yield lambda count: self._display.advance(task, count)
+            with self._draw_bars() if self._is_live and is_outermost else contextlib.nullcontext():
+                yield bar.pace.advance
         finally:
-            self._display.remove_task(task)
-            if not self._display.tasks and not self._display.disable:
-                self._display.stop()
+            self._bars.pop()
+            self._print_held_line()
 
-    def show_step(self, metrics: Mapping[str, float], steps: int) -> None:
-        parts = [
-            template.format(metrics[key])
-            for key, template in _METRIC_FORMATS.items()
-            if key in metrics
-        ]
-        self.say("  ".join([f"step {metrics['step']:>{len(str(steps))}}/{steps}", *parts]))
+    def show_step(self, metrics: Mapping[str, float]) -> None:
+        """Shows a step that has just ended. The innermost bar must be one that counts steps."""
+        bar, step = self._bars[-1], int(metrics["step"])
+        steps, left = bar.pace.total, bar.pace.estimate(step)
+        bar.fields = metric_text.describe_step(metrics)
+        self._held_line = "  ".join(
+            [
+                f"step {step:>{len(str(steps))}}/{steps}",
+                *bar.fields,
+                *([f"{format_duration(left)} left"] if left else []),
+            ]
+        )
+        if self._console.is_jupyter:
+            self._show_in_cell()
+        elif not self._is_live:
+            self._print_held_line()
 
     def show_evaluation(self, result: Mapping[str, Any]) -> None:
-        parts = [
-            f"{key} {result[key]:.3f}" for key in ("reward", "loss", "accuracy") if key in result
-        ]
-        interval = result.get("reward_interval")
-        spread = f" ({interval[0]:.3f} to {interval[1]:.3f})" if interval else ""
-        self.say(f"held-out {', '.join(parts)}{spread}, over {result['rows']:,} rows")
+        self.say(f"held-out {metric_text.describe_evaluation(result)}")
+        for part, metrics in metric_text.split_parts(result).items():
+            self.say(f"  {part}: {metric_text.describe_evaluation(metrics)}")
         if result.get("unscored_samples"):
             self.warn(f"{result['unscored_samples']:,} held-out samples got no reward.")
+
+    def _draw_bars(self) -> Live:
+        return Live(
+            get_renderable=lambda: Group(*self._bars),
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,
+            # What the user's code prints is moved above the bars, unless it goes to a file.
+            redirect_stdout=bool(sys.stdout and sys.stdout.isatty()),
+        )
+
+    def _show_in_cell(self) -> None:
+        output, self._held_line = {"text/plain": self._held_line}, None
+        if self._cell_line:
+            self._cell_line.update(output, raw=True)
+        else:
+            display = importlib.import_module("IPython.display").display
+            self._cell_line = display(output, raw=True, display_id=True)
+
+    def _print_held_line(self) -> None:
+        line, self._held_line, self._cell_line = self._held_line, None, None
+        if line:
+            self._console.print(line)

@@ -119,7 +119,7 @@ def test_a_dumped_recipe_reads_back(load):
         ("optimizer: {lr: nan}", "should be a finite number"),
         ("steps: 0", "`steps` is 0, but it should be greater than or equal to 1."),
         ("steps: 1\nepochs: 1", "steps and epochs are both set"),
-        ("batch: {rows: 2, updates: 3}", "batch.updates is 3"),
+        ("batch: {rows: 2, samples: 1, updates: 3}", "batch.updates is 3"),
         ("algorithm: orpo", "`algorithm` is orpo, but it should be 'grpo', 'ppo'"),
         ("seed: 1\nseed: 2", "line 5: `seed` is set twice"),
         ("loss:\n\tkl: 1", "line 5"),

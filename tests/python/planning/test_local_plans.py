@@ -27,7 +27,7 @@ def test_the_command_plans_what_then_runs_and_the_report_shows_it(project):
     planned, run = json.loads(out), project.train()
     ran = json.loads((run.path / "plan.json").read_text())
     assert ran["placement"] == planned["placement"]
-    assert f'"predicted_seconds": {ran["step_seconds"]}' in (run.path / "report.html").read_text()
+    assert f"{ran['step_seconds']:.3g} s predicted" in (run.path / "report.html").read_text()
     status, out, err = finish(project.command("plan", "recipe.yaml", "--cluster", "2xH100"))
     assert [line.split()[0] for line in out.splitlines()[:3]] == ["call", "train", "generate"]
 

@@ -25,6 +25,12 @@ GRPO = (
     "sampling={max_new_tokens: 2, ignore_eos: true}",
     "placement.generate={workers: [0], micro_batch_tokens: 256}",
 )
+DISTILL = (
+    "algorithm=distill",
+    "reward=null",
+    "batch={rows: 2, samples: 96}",
+    "sampling={max_new_tokens: 2, ignore_eos: true}",
+)
 ONE_PASS = {"micro_batch_tokens": ROWS * TOKENS}
 SMALL_PASSES = {"micro_batch_tokens": 80}
 
@@ -75,6 +81,7 @@ LARGE_STATES = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 256,
 }
+LARGE_VOCABULARY = TWO_LAYERS | {"vocab_size": 100_000}
 CASES = {
     "weights and optimiser state": ("llama", LARGE_WEIGHTS, (*SFT, "batch.rows=1"), {}),
     "sharded weights": (
@@ -129,6 +136,7 @@ CASES = {
     "a delta net's activations": ("qwen3_5", WIDE_DELTA_NETS, SFT, ONE_PASS),
     "recurrent states": ("qwen3_5", LARGE_STATES, GRPO, SMALL_PASSES | {"reuse_tokens": 0}),
     "the activation cache": ("llama", WIDE_MLPS, GRPO, SMALL_PASSES | {"reuse_tokens": 4096}),
+    "a teacher's logits": ("llama", LARGE_VOCABULARY, DISTILL, ONE_PASS | {"reuse_tokens": 0}),
 }
 
 
@@ -157,9 +165,11 @@ def test_the_forecast_is_a_little_above_the_fullest_workers_peak(
     project, workers, processes, family, sizes, settings, layout
 ):
     # The rows differ, so that none shares its pages of the KV cache with another.
-    rng, column = random.Random(0), "prompt" if settings == GRPO else "text"
+    rng, column = random.Random(0), "prompt" if settings in (GRPO, DISTILL) else "text"
     texts = ("".join(rng.choices(string.ascii_lowercase, k=TOKENS - 2)) for _ in range(3 * ROWS))
     project.set_rows([{column: text} for text in texts])
+    if settings == DISTILL:
+        settings = (*settings, f"teacher={project.path / 'model'}")
     layout = {"workers": [0], "recompute": False, "offload": False} | layout
     settings = (f"batch.rows={ROWS}", *settings, f"placement.train={json.dumps(layout)}")
 

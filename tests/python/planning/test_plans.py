@@ -48,6 +48,19 @@ def plan(tmp_path):
     )
 
 
+def test_a_teacher_is_planned_from_its_config_and_its_head_counts_on_the_trainer(plan, tmp_path):
+    (tmp_path / "teacher").mkdir()
+    (tmp_path / "teacher/config.json").write_text(json.dumps(LLAMA_8B | {"hidden_size": 8192}))
+    fixed = "placement={train: {workers: [0, 1, 2, 3], tp: 4}, generate: {workers: [4]}}"
+    teacher = (f"teacher={tmp_path / 'teacher'}", "placement.teacher.workers=[5]")
+    grpo = plan("1x8xH100", fixed)["calls"]
+    distill = plan("1x8xH100", fixed, "algorithm=distill", *teacher)["calls"]
+    head_gib = LLAMA_8B["vocab_size"] * 8192 * 2 / 4 / 2**30
+    added = distill["train"]["resident_gib"] - grpo["train"]["resident_gib"]
+    assert added == pytest.approx(head_gib, rel=0.01)
+    assert distill["teacher"]["seconds"] > 0
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize("algorithm", ["grpo", "ppo", "dpo", "sft", "reward"])
 def test_a_config_is_enough_and_the_plan_can_be_pasted(plan, algorithm):
