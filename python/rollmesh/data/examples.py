@@ -2,6 +2,8 @@
 
 import array
 import collections
+import itertools
+import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,49 +11,44 @@ from rollmesh._engine import core
 from rollmesh.config.data import DataConfig
 from rollmesh.config.objects import DataSource
 from rollmesh.config.recipe import Recipe
-from rollmesh.data.chat.messages import Chat, Messages
-from rollmesh.data.chat.template import common_prefix_length
+from rollmesh.data import packing
+from rollmesh.data.encoders import token_ids
+from rollmesh.data.encoders.native import NativeEncoder
+from rollmesh.data.encoders.trl import TrlEncoder
 from rollmesh.data.images.reader import Image
 from rollmesh.data.images.tokens import ImageSpan
 from rollmesh.data.loss_masks import (
     MaskedSequence,
-    encode_completion,
-    encode_for_classifier,
-    encode_text,
-    encode_turns,
     make_group,
+    mask_every_token,
     mask_for_scalar_head,
-    mask_from,
 )
-from rollmesh.data.row_formats import (
-    COMPLETION_COLUMNS,
-    CONVERSATION_COLUMNS,
-    PAIR_ALIASES,
-    PROMPT_COLUMNS,
-    RowPrompt,
-    RowReader,
-    TextOrMessages,
-    as_messages,
-    is_answered,
-)
+from rollmesh.data.row_formats import RowReader
 from rollmesh.data.rows import RowDataset, StoredRow, load_splits
 from rollmesh.data.sources.reader import DataFile
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 
+_ENCODERS: dict[str, type[NativeEncoder | TrlEncoder]] = {
+    "rollmesh": NativeEncoder,
+    "trl": TrlEncoder,
+}
 # Each of these is printed after the count of kept rows, to which "more" and "them" refer.
 _WARNINGS = {
     "long": "dropped {count:,} more, whose prompts leave no room within {limit} tokens",
+    "over": "dropped {count:,} more, which have over {limit} tokens",
     "empty": "dropped {count:,} more, whose completions are empty or have the weight 0",
     "cut": "{count:,} of them are cut to {limit} tokens, and lose their ends",
 }
 
 
 class Example(NamedTuple):
+    """A row of a batch. A pack has the number and the place of its first example."""
+
     number: int  # the row's index, counted from 0 across all files
     source: DataFile
     position: int  # its line or record number in `source`, for error messages
-    groups: list[core.Group]  # more than one only if the chat template rewrites earlier turns
+    groups: list[core.Group]  # several in a pack, or if the chat template rewrites earlier turns
     images: Sequence[Image] = ()
 
 
@@ -73,42 +70,38 @@ class ExampleDataset(RowDataset[Example]):
         super().__init__(names, settings, tokenizer)
         self.longest = 0  # the most tokens in a prompt plus one completion
         self.largest = 0  # the most tokens in a prompt plus all its completions
+        self.unpacked: list[Example] = []  # the examples in the packs, if `rows` are packs
         self._prompt_tokens = self._tokens = 0
         self._limit = limit
         self._algorithm = algorithm
+        self._encoder = _ENCODERS[settings.conventions](settings, tokenizer, limit, algorithm)
         self._counts: collections.Counter[str] = collections.Counter()
         stored_columns: dict[str, None] = {}
         read_columns: set[str] = set()
-        for chunk in self._read_chunks(split):
-            for stored in chunk:
-                try:
-                    row = self._open_row(stored.values, stored.source)
-                    self._add(stored, row)
-                except InputError as error:
-                    raise InputError(f"{stored.place}: {error}") from None
-                stored_columns |= dict.fromkeys(stored.values)
-                read_columns |= row.read_columns
-        self.unread_columns = [name for name in stored_columns if name not in read_columns]
-        if not self.rows and self._counts["long"]:
-            raise InputError(
-                f"{self.name}: no prompt leaves room for an answer within the limit of {limit} "
-                "tokens. Shorten them, or raise `data.max_tokens` or `data.max_prompt_tokens`."
-            )
-        if not self.rows:
-            raise InputError(f"{self.name} has no rows with an answer. Add some.")
+        with self._open_chunks(split) as chunks:
+            for chunk in chunks:
+                for stored in chunk:
+                    try:
+                        row = self._open_row(stored.values, stored.source)
+                        self._add(stored, row)
+                    except InputError as error:
+                        raise InputError(f"{stored.place}: {error}") from None
+                    stored_columns |= dict.fromkeys(stored.values)
+                    read_columns |= row.read_columns
+        if not settings.map:  # which may have read any column
+            self.unread_columns = [name for name in stored_columns if name not in read_columns]
+        self._require_rows()
+        self.has_chats = self._encoder.has_chats
         self.warnings += [
             _WARNINGS[kind].format(count=count, limit=limit)
             for kind, count in self._counts.items()
             if count
         ]
-        if self.has_chats and algorithm != "reward" and (closing := tokenizer.plain_closing):
-            self.warnings.append(
-                f"the chat template closes a turn with {closing!r}, which is not one token, so "
-                "the model's end token is trained in its place. To make it one, set `eos_token`."
-            )
+        self.warnings += self._encoder.warnings
 
     @property
     def mean_prompt(self) -> float:
+        """The tokens per row that precede trained ones. A pack's are those of all its examples."""
         return self._prompt_tokens / len(self.rows)
 
     @property
@@ -119,16 +112,52 @@ class ExampleDataset(RowDataset[Example]):
             / len(self.rows[0].groups[0].samples)
         )
 
-    def _add(self, stored: StoredRow, row: RowReader) -> None:
-        row.refuse_weights()
-        is_pair = self._algorithm != "sft"
-        sequences = self._read_pair(row) if is_pair else self._read_demonstration(row)
-        max_prompt = min(self._limit - 1, self._settings.max_prompt_tokens or self._limit)
-        kept = [each.cut(self._limit) for each in sequences if each.prompt_tokens <= max_prompt]
-        if len(kept) < (2 if is_pair else 1):
-            self._counts["long" if sequences else "empty"] += 1
+    def use_for_training(self, batch_size: int) -> None:
+        if self._settings.pack and self._algorithm == "sft":
+            self._pack()
+        super().use_for_training(batch_size)
+
+    def _describe_size(self) -> str:
+        if not self.unpacked:
+            return super()._describe_size()
+        return f"{len(self.unpacked):,} rows in {len(self.rows):,} packs"
+
+    def _require_rows(self) -> None:
+        if self._tokens > self._prompt_tokens:
             return
-        self._counts["cut"] += kept != sequences
+        if self._counts["long"]:
+            raise InputError(
+                f"{self.name}: no prompt leaves room for an answer within the limit of "
+                f"{self._limit} tokens. Shorten them, or raise `data.max_tokens` or "
+                "`data.max_prompt_tokens`."
+            )
+        if self._counts["over"]:
+            raise InputError(
+                f"{self.name}: every pair has over {self._limit} tokens. Shorten them, or raise "
+                "`data.max_tokens`."
+            )
+        raise InputError(f"{self.name} has no rows with an answer. Add some.")
+
+    def _pack(self) -> None:
+        """Replaces the rows with packs. Sources that are mixed by weight are packed apart."""
+        self.unpacked, self.rows = self.rows, []
+        is_mixed = bool(self._settings.weights)
+        for _, run in itertools.groupby(
+            self.unpacked, lambda row: is_mixed and row.source.origin.entry
+        ):
+            rows = list(run)
+            lengths = [sum(group.count_tokens() for group in row.groups) for row in rows]
+            for indices in packing.pack(lengths, self._limit):
+                members = [rows[index] for index in indices]
+                groups = [group for row in members for group in row.groups]
+                images = tuple(image for row in members for image in row.images)
+                self.rows.append(members[0]._replace(groups=groups, images=images))
+
+    def _add(self, stored: StoredRow, row: RowReader) -> None:
+        is_pair = self._algorithm != "sft"
+        sequences, margin = self._encode(row)
+        if not (kept := self._fit(sequences)):
+            return
         for ids, _ in kept:
             self._tokenizer.check_ids(ids)
         if self._algorithm == "reward":
@@ -142,12 +171,56 @@ class ExampleDataset(RowDataset[Example]):
             make_group(stored.number, each, self._find_spans(each, images))
             for each in ([kept] if is_pair else zip(kept))
         ]
+        if margin:  # the ranking loss subtracts a sample's reference from its score
+            groups[0].samples[0].reference_sum = margin
+            self._digest.update(struct.pack("<d", margin))
         self._count_images(images)
         self.largest = max(self.largest, *(group.count_tokens() for group in groups))
         for group in groups:
             self._prompt_tokens += len(group.prompt.tokens)
             self._tokens += group.count_tokens()
         self.rows.append(Example(stored.number, stored.source, stored.position, groups, images))
+
+    def _encode(self, row: RowReader) -> tuple[list[MaskedSequence], float]:
+        """Returns the row's sequences with their final masks, and its margin."""
+        encoder, is_pair = self._encoder, self._algorithm != "sft"
+        trains_on_all = self._settings.train_on == "all" and not is_pair
+        if token_ids.has_token_ids(row, is_pair=is_pair) and not encoder.prefers_text(row):
+            sequences = (
+                token_ids.read_pair(row)
+                if is_pair
+                else token_ids.read_demonstration(row, trains_on_prompt=trains_on_all)
+            )
+            return sequences, encoder.read_margin(row)
+        margin = encoder.read_margin(row)
+        sequences = encoder.encode_pair(row) if is_pair else encoder.encode_demonstration(row)
+        if trains_on_all:
+            image_token = self._tokenizer.images.token_id if row.images else None
+            # The others keep their prompts, by which `_fit` drops them.
+            count = sum(map(self._allows_prompt, sequences))
+            sequences[:count] = mask_every_token(sequences[:count], image_token)
+        return sequences, margin
+
+    def _allows_prompt(self, sequence: MaskedSequence) -> bool:
+        most = self._settings.max_prompt_tokens
+        return most is None or sequence.prompt_tokens <= most
+
+    def _fit(self, sequences: list[MaskedSequence]) -> list[MaskedSequence]:
+        """Truncates a row's sequences, or returns none if the row is dropped. It counts both."""
+        limit = self._limit
+        if self._encoder.drops_long_rows and any(len(each.ids) > limit for each in sequences):
+            self._counts["over"] += 1
+            return []
+        kept = [
+            each.cut(limit)
+            for each in sequences
+            if self._allows_prompt(each) and each.prompt_tokens < limit
+        ]
+        if len(kept) < (1 if self._algorithm == "sft" else 2):
+            self._counts["long" if sequences else "empty"] += 1
+            return []
+        self._counts["cut"] += kept != sequences
+        return kept
 
     def _find_spans(
         self, sequences: Sequence[MaskedSequence], images: Sequence[Image]
@@ -162,110 +235,6 @@ class ExampleDataset(RowDataset[Example]):
         if any(spans != first for spans in others):
             raise InputError("an image comes after its answers differ. Move it into the prompt.")
         return first
-
-    def _read_demonstration(self, row: RowReader) -> list[MaskedSequence]:
-        columns = self._settings.columns
-        completion = row.find([columns.completion] if columns.completion else COMPLETION_COLUMNS)
-        whole = columns.messages
-        if not (whole or columns.prompt or columns.completion):
-            has_parts = completion and row.find([*PROMPT_COLUMNS, "input"])
-            whole = row.find([*CONVERSATION_COLUMNS, *([] if has_parts else ["text"])])
-            # The file mixes both formats, and this row uses the prompt and completion columns.
-            if has_parts and whole and not row.has_value(whole):
-                whole = None
-        if not whole:
-            prompt = row.read_prompt()
-            column = completion or columns.completion or COMPLETION_COLUMNS[0]
-            answer = row.read_answer(column, "completion")
-            return self._encode_answer(row, prompt, answer) if answer else []
-        text = row.read_text(whole, "messages")
-        if isinstance(text, str):
-            row.require_plain(text)
-            return [encode_text(self._tokenizer, text, self._limit)]
-        reply = row.read_logged_reply()
-        if not reply and completion and not is_answered(text) and row.has_value(completion):
-            reply = as_messages(row.read_answer(completion, "completion"), "assistant")
-        return self._encode_chat(row, row.make_chat([*text, *reply]), 0)
-
-    def _read_pair(self, row: RowReader) -> list[MaskedSequence]:
-        columns = self._settings.columns
-        answers = [
-            row.read_answer(row.find([name, PAIR_ALIASES[key]]) or name, key)
-            for key, name in (("chosen", columns.chosen), ("rejected", columns.rejected))
-        ]
-        chats = [
-            each for each in answers if isinstance(each, list) and each[0]["role"] != "assistant"
-        ]
-        if len(chats) == 2:  # `chosen` and `rejected` are whole conversations
-            conversations = [row.make_chat(self._prepend_prompt(row, each)) for each in chats]
-            shared = common_prefix_length([each.messages[:-1] for each in conversations])
-            turns = [self._encode_chat(row, each, shared) for each in conversations]
-        elif row.find_prompt() or not all(isinstance(answer, str) for answer in answers):
-            prompt = row.read_prompt()
-            if not prompt.chat and row.is_chat(*answers):
-                prompt = RowPrompt(prompt.text, row.make_chat(prompt.text))
-            turns = [self._encode_answer(row, prompt, answer) for answer in answers]
-        else:  # there is no prompt, so `chosen` and `rejected` are whole texts
-            for answer in answers:
-                row.require_plain(str(answer))
-            texts = [
-                encode_text(self._tokenizer, str(answer), self._limit).ids for answer in answers
-            ]
-            return [
-                mask_from(ids, common_prefix_length([each[:-1] for each in texts])) for ids in texts
-            ]
-        if any(len(each) > 1 for each in turns):
-            raise InputError(
-                "an answer has several turns, and the chat template rewrites the earlier ones. "
-                "Move those into the prompt."
-            )
-        return [each[0] for each in turns] if all(turns) else []
-
-    @staticmethod
-    def _prepend_prompt(row: RowReader, conversation: Messages) -> Messages:
-        """Prepends the row's prompt column to a conversation, unless that already contains it."""
-        column = row.find_prompt()
-        prompt = row.read_text(column, "prompt") if column and row.has_value(column) else []
-        if isinstance(prompt, str) or all(message in conversation for message in prompt):
-            return conversation
-        if prompt[-1]["role"] == "user" or conversation[0]["role"] == "system":
-            raise InputError(
-                f"its answers are whole conversations that do not begin as `{column}` does. "
-                "Remove that column, or keep only the assistant's turns in the answers."
-            )
-        return [*prompt, *conversation]
-
-    def _encode_answer(
-        self, row: RowReader, prompt: RowPrompt, answer: TextOrMessages
-    ) -> list[MaskedSequence]:
-        if prompt.chat or not isinstance(answer, str):
-            prompt_chat = prompt.chat or row.make_chat(prompt.text)
-            chat = prompt_chat.with_messages(
-                [*prompt_chat.messages, *as_messages(answer, "assistant")]
-            )
-            return self._encode_chat(row, chat, len(prompt_chat.messages), continues=True)
-        text = str(prompt.text)
-        row.require_plain(text)
-        masked = encode_completion(self._tokenizer, text, answer, self._limit)
-        return [
-            self._for_classifier(text + answer, masked) if self._algorithm == "reward" else masked
-        ]
-
-    def _encode_chat(
-        self, row: RowReader, chat: Chat, first: int, *, continues: bool = False
-    ) -> list[MaskedSequence]:
-        self.has_chats = True
-        row.note_images(chat)
-        turns = encode_turns(self._tokenizer, chat, first, self._limit, continues=continues)
-        return (
-            [self._for_classifier(chat, turns[0])]
-            if turns and self._algorithm == "reward"
-            else turns
-        )
-
-    def _for_classifier(self, exchange: str | Chat, first_turn: MaskedSequence) -> MaskedSequence:
-        ids = encode_for_classifier(self._tokenizer, exchange, self._limit)
-        return mask_from(ids, first_turn.prompt_tokens)
 
 
 def load_examples(

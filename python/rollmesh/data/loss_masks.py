@@ -41,6 +41,28 @@ def mask_from(ids: list[int], start: int) -> MaskedSequence:
     return MaskedSequence(ids, [index >= max(1, start) for index in range(len(ids))])
 
 
+def mask_after_shared_prefix(sequences: Sequence[list[int]]) -> list[MaskedSequence]:
+    """Treats the ids that all sequences begin with as the prompt. Each keeps an id after it."""
+    start = common_prefix_length([ids[:-1] for ids in sequences])
+    return [mask_from(ids, start) for ids in sequences]
+
+
+def mask_every_token(
+    sequences: Sequence[MaskedSequence], image_token: int | None
+) -> list[MaskedSequence]:
+    """Adds the prompts of one row's sequences to the loss, except for the tokens of images.
+
+    A prefix that a sequence shares with the one before it counts only there.
+    """
+    masked, previous = [], list[int]()
+    for each in sequences:
+        start = min(common_prefix_length([previous, each.ids]), each.prompt_tokens)
+        mask = [at >= max(1, start) and token != image_token for at, token in enumerate(each.ids)]
+        masked.append(MaskedSequence(each.ids, mask))
+        previous = each.ids
+    return masked
+
+
 def encode_text(tokenizer: Tokenizer, text: str, limit: int) -> MaskedSequence:
     (ids,) = tokenizer.encode([text], limit=limit)
     _require_round_trip(tokenizer, text, ids, limit, may_add_bos=True)

@@ -57,9 +57,10 @@ class PromptDataset(RowDataset[PromptRow]):
         self._measured = array.array("i")  # the lengths of prompts that were encoded
         self._prompt_columns: dict[DataFile, str | None] = {}  # found from each file's first row
         columns: dict[str, None] = {}
-        for chunk in self._read_chunks(split):
-            self._add_rows_that_fit([self._read_row(stored) for stored in chunk])
-            columns |= dict.fromkeys(name for stored in chunk for name in stored.values)
+        with self._open_chunks(split) as chunks:
+            for chunk in chunks:
+                self._add_rows_that_fit([self._read_row(stored) for stored in chunk])
+                columns |= dict.fromkeys(name for stored in chunk for name in stored.values)
         if self._dropped and not self.rows:
             raise InputError(
                 f"{self.name}: every prompt is over the limit of {max_tokens} tokens. Shorten "

@@ -83,7 +83,7 @@ class RowReader:
             (each for each in nested if isinstance(each, dict) and "messages" in each), {}
         )
         for name in _MEDIA_COLUMNS:
-            if isinstance(media := self._extra(name), list | dict | bytes) and media:
+            if isinstance(media := self.read_value(name), list | dict | bytes) and media:
                 raise InputError(
                     f"it has `{name}`, but only text and images are read. Remove the column."
                 )
@@ -101,8 +101,23 @@ class RowReader:
         ]
         return find_column(self._values, present) if present else None
 
+    @property
+    def has_column_images(self) -> bool:
+        return bool(self._column_images)
+
+    def peek(self, column: str) -> Any:
+        """Returns a column's value as it is stored, or None. It does not count as read."""
+        return look_up(self._values, column)
+
+    def read_value(self, column: str) -> Any:
+        """Returns an optional column as it is stored, or that key of a nested OpenAI request."""
+        if column not in self._names:
+            return self._nested_request.get(column)
+        self.read_columns.add(self._names[column])
+        return self.peek(column)
+
     def has_value(self, column: str) -> bool:
-        return look_up(self._values, column) not in (None, "", [])
+        return self.peek(column) not in (None, "", [])
 
     def find_prompt(self) -> str | None:
         named = self._settings.columns.prompt
@@ -116,7 +131,7 @@ class RowReader:
         text = self.read_text(column, "prompt")
         is_named = bool(self._settings.columns.prompt)
         if isinstance(text, str) and plain_name(column) == "instruction":  # the Alpaca format
-            parts = (self._extra(name) for name in ("input", "context"))
+            parts = (self.read_value(name) for name in ("input", "context"))
             text = "\n\n".join([text, *(str(part) for part in parts if part not in (None, ""))])
             if not is_named and self._has_template:
                 return RowPrompt(text, self.make_chat(text, tools))
@@ -194,11 +209,27 @@ class RowReader:
         system = system or self._settings.system
         start = messages[:1] if has_system else as_messages(system, "system") if system else []
         messages = [*start, *self._read_history(), *messages[has_system:]]
+        return Chat(
+            self.place_images(messages),
+            list(tools) or self._read_tools(),
+            self._read_variables_and_documents(),
+        )
+
+    def place_images(self, messages: Messages) -> Messages:
+        """Puts the images of the row's column into normalised messages."""
         if self._image_columns:
-            messages = place_images(messages, self._column_images)
-        else:
-            self._refuse_slots(each["content"] for each in messages if each["role"] != "assistant")
-        return Chat(messages, list(tools) or self._read_tools(), self._read_variables())
+            return place_images(messages, self._column_images)
+        self._refuse_slots(each["content"] for each in messages if each["role"] != "assistant")
+        return messages
+
+    def read_variables(self) -> dict[str, Any]:
+        """Reads the row's `chat_template_kwargs`."""
+        variables = self._read_json("chat_template_kwargs") or {}
+        if not isinstance(variables, dict):
+            raise InputError(
+                '`chat_template_kwargs` is no object. Write it as {"enable_thinking": false}.'
+            )
+        return variables
 
     def note_images(self, chat: Chat) -> None:
         """Records the images of a whole conversation. Both of a pair's must have the same."""
@@ -207,13 +238,17 @@ class RowReader:
             raise InputError("its two answers come with different images. Put them in the prompt.")
         self.images = images
 
-    def require_plain(self, text: str) -> None:
-        """Raises if the row has a system prompt, history, tools or images that `text` lacks."""
+    def refuse_images(self, reason: str) -> None:
+        """Raises if the row's column has images. `reason` says why the row is no chat."""
         if self._column_images:
             raise InputError(
-                "it has images, which only a chat can show to the model, but its text is one plain "
-                "string. Give a prompt and an answer, or messages."
+                f"it has images, which only a chat can show to the model, but {reason}. Give a "
+                "prompt and an answer, or messages."
             )
+
+    def require_plain(self, text: str) -> None:
+        """Raises if the row has a system prompt, history, tools or images that `text` lacks."""
+        self.refuse_images("its text is one plain string")
         self._refuse_slots([text])
         system = self._read_system()
         lacks = {
@@ -233,7 +268,9 @@ class RowReader:
         RL does not call this, because reward functions may read such columns.
         """
         for name, neutral in _UNSUPPORTED_COLUMNS.items():
-            value = self._extra(name)
+            if self._names.get(name) in self.read_columns:  # a mask beside `input_ids`
+                continue
+            value = self.read_value(name)
             if isinstance(value, int | float | list) and value not in (neutral, []):
                 raise InputError(
                     f"it has `{name}`, but rows and tokens cannot be weighted. Remove the column, "
@@ -247,20 +284,13 @@ class RowReader:
     def _refuse_slots(self, texts: Iterable[str]) -> None:
         refuse_slots(texts, self._values, self._settings, sees_images=self._sees_images)
 
-    def _extra(self, name: str) -> Any:
-        """Returns an optional column, or the key of that name in a nested OpenAI request."""
-        if name not in self._names:
-            return self._nested_request.get(name)
-        self.read_columns.add(self._names[name])
-        return look_up(self._values, name)
-
     def _read_system(self) -> str | None:
-        system = self._extra("system") or self._extra("system_prompt")
+        system = self.read_value("system") or self.read_value("system_prompt")
         return system if isinstance(system, str) and system.strip() else None
 
     def _read_history(self) -> Messages:
         """Reads Alpaca's `history` column, whose earlier turns are [question, answer] pairs."""
-        history = parse_if_json(self._extra("history"))
+        history = parse_if_json(self.read_value("history"))
         if not isinstance(history, list):
             return []
         if all(isinstance(pair, list) and len(pair) == 2 for pair in history):
@@ -276,7 +306,7 @@ class RowReader:
         )
 
     def _has_schemas(self) -> bool:
-        tools = parse_if_json(self._extra("tools"))
+        tools = parse_if_json(self.read_value("tools"))
         return isinstance(tools, list) and any(isinstance(tool, dict) for tool in tools)
 
     def _read_tools(self) -> list[Any] | None:
@@ -287,12 +317,8 @@ class RowReader:
             return read_tools([{"type": "function", "function": each} for each in functions])
         return None
 
-    def _read_variables(self) -> dict[str, Any] | None:
-        variables = self._read_json("chat_template_kwargs") or {}
-        if not isinstance(variables, dict):
-            raise InputError(
-                '`chat_template_kwargs` is no object. Write it as {"enable_thinking": false}.'
-            )
+    def _read_variables_and_documents(self) -> dict[str, Any] | None:
+        variables = self.read_variables()
         documents = self._read_json("documents")
         if isinstance(documents, list) and documents and isinstance(documents[0], dict):
             variables = variables | {"documents": documents}
@@ -300,7 +326,7 @@ class RowReader:
 
     def _read_json(self, name: str) -> Any:
         """Reads a column that may be JSON text. Nulls inside such text are real, and are kept."""
-        value = self._extra(name)
+        value = self.read_value(name)
         return parse_if_json(without_nulls(value) if self._fills_nulls else value)
 
 

@@ -51,7 +51,7 @@ class Tokenizer:
         if settings and settings.eos_token:
             special_tokens.set_end_token(tokenizer, settings.eos_token)
         if own_size < len(tokenizer) > pretrained.model.vocabulary:
-            pretrained.grow_vocabulary(len(tokenizer))
+            pretrained.resize_vocabulary(len(tokenizer))
         self.vocabulary = pretrained.model.vocabulary
         self._pretrained = pretrained
         self.image_settings = settings.images if settings else ImagesConfig()
@@ -86,6 +86,13 @@ class Tokenizer:
     @property
     def has_template(self) -> bool:
         return bool(self.template.source)
+
+    @property
+    def eos_text(self) -> str:
+        """The text of the token that ends plain text."""
+        if self.text_end is None:
+            raise InputError("the model has no end token, so it would never stop. Set `eos_token`.")
+        return self.decode([self.text_end], with_special=True)
 
     @functools.cached_property
     def images(self) -> ImageTokens:
@@ -124,6 +131,11 @@ class Tokenizer:
         if is_chat or self._bos is None:
             return encoded
         return [[self._bos, *itertools.dropwhile(self._bos.__eq__, ids)] for ids in encoded]
+
+    def encode_with_special_tokens(self, text: str) -> list[int]:
+        """Tokenizes a whole text with all that the tokenizer adds, unless it begins with a BOS."""
+        bos = self._tokenizer.bos_token
+        return self._encode_whole([text], adds_special=not (bos and text.startswith(bos)))[0]
 
     def encode_continuation(self, text: str, limit: int | None = None) -> list[int]:
         """Tokenizes text that follows other tokens, without SentencePiece's leading space."""
@@ -195,6 +207,9 @@ class Tokenizer:
             return bytes(_BYTE_OF_CHARACTER[character] for character in name)
         return (name.replace("\u2581", " ") if name.startswith("\u2581") else text).encode()
 
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab())
+
     def to_json(self) -> str:
         """Returns tokenizer.json's text, so workers can match stop strings without transformers."""
         if not hasattr(self._tokenizer, "backend_tokenizer"):
@@ -250,12 +265,15 @@ class Tokenizer:
                 (encoded[index],) = self._encode_whole([text[:taken]])
         return encoded
 
-    def _encode_whole(self, texts: Sequence[str]) -> list[list[int]]:
+    def _encode_whole(self, texts: Sequence[str], *, adds_special: bool = False) -> list[list[int]]:
         if not texts:
             return []
         try:
             encoded: list[list[int]] = self._tokenizer(
-                list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
+                list(texts),
+                add_special_tokens=adds_special,
+                return_attention_mask=False,
+                verbose=False,
             ).input_ids
         except TypeError:
             raise InputError("its text holds half of a \\u escape pair. Remove it.") from None

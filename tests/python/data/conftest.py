@@ -1,8 +1,10 @@
-"""The fixtures of the tests that read data files."""
+"""The fixtures of the tests that read data."""
 
 import json
 
 import pytest
+
+import chats
 
 
 @pytest.fixture
@@ -17,3 +19,12 @@ def write(tmp_path):
         return path
 
     return write_file
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """The folder of a model without weights, whose tokenizer adds a BOS and has Qwen's template."""
+    folder = tmp_path_factory.mktemp("model")
+    tokenizer = chats.make_tokenizer("byte-level", chats.FAMILIES["qwen2.5"].template)
+    chats.save_model(folder, tokenizer, with_weights=False)
+    return folder

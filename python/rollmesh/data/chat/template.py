@@ -4,6 +4,7 @@ import datetime
 import functools
 import inspect
 import json
+import re
 import string
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -21,6 +22,7 @@ Ending = Literal["reply", "continue", "closed"]
 MARKER = "0123marker3210"
 PLACEHOLDER_REPLY: Message = {"role": "assistant", "content": MARKER}
 PLACEHOLDER_QUESTION: Message = {"role": "user", "content": "?"}
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 
 # transformers gives templates a `strftime_now` that reads the clock, and does not let a caller
 # replace it. This Jinja macro shadows it with one that formats a fixed time.
@@ -74,10 +76,28 @@ class ChatTemplate:
             )
         return tokens.expand(self._apply(self._with_parts(chat), ending), images)
 
+    @functools.cached_property
+    def marks_generation(self) -> bool:
+        """Whether the template has `{% generation %}` markers."""
+        return bool(_GENERATION_TAG.search(self.source))
+
+    def encode_with_marks(self, chat: Chat) -> tuple[list[int], list[bool]]:
+        """Returns the ids of a closed chat without images, and which ones the markers enclose."""
+        encoded = self._run(
+            self._with_parts(chat),
+            tokenize=True,
+            return_dict=True,
+            return_assistant_tokens_mask=True,
+        )
+        return encoded["input_ids"], list(map(bool, encoded["assistant_masks"]))
+
     def _with_parts(self, chat: Chat) -> Chat:
         return chat.with_messages(
             [
-                with_parts(each) if self._needs_parts or each.get("images") else each
+                with_parts(each)
+                if isinstance(each.get("content"), str)
+                and (self._needs_parts or each.get("images"))
+                else each
                 for each in chat.messages
             ]
         )
@@ -96,6 +116,15 @@ class ChatTemplate:
         return not is_shown(question) and is_shown(with_parts(question))
 
     def _apply(self, chat: Chat, ending: Ending) -> str:
+        text: str = self._run(
+            chat,
+            tokenize=False,
+            add_generation_prompt=ending == "reply",
+            continue_final_message=ending == "continue",
+        )
+        return text
+
+    def _run(self, chat: Chat, **options: bool) -> Any:
         if not self.source:
             raise InputError(
                 "the prompt is a chat, but the model has no chat template. Name a Jinja file or "
@@ -111,20 +140,14 @@ class ChatTemplate:
                     "chat_template": _FIXED_CLOCK + source,
                     "time_codes": self._time_codes,
                 }
-            text: str = self._tokenizer.apply_chat_template(
-                chat.messages,
-                tools=chat.tools,
-                **variables,
-                tokenize=False,
-                add_generation_prompt=ending == "reply",
-                continue_final_message=ending == "continue",
+            return self._tokenizer.apply_chat_template(
+                chat.messages, tools=chat.tools, **variables, **options
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(
                 f"the model's chat template refuses the messages: {first_line(error)}. Change "
                 "them, or name another template in `chat_template`."
             ) from None
-        return text
 
     def render_prompt(self, chat: Chat, *, continues: bool = False, shown: int = 0) -> str:
         """Renders the prompt for the next assistant turn, and checks that no message is dropped.

@@ -94,8 +94,8 @@ class ImageTokens:
         assert pretrained.model.images
         self._pretrained, self._options, self._spec = pretrained, options, pretrained.model.images
         self._processor = Processor(pretrained.files.folder(), options)
-        self._token_id: int = pretrained.config.image_token_id
-        self._token: str = self._processor.tokenizer.decode([self._token_id])
+        self.token_id: int = pretrained.config.image_token_id
+        self._token: str = self._processor.tokenizer.decode([self.token_id])
         self._geometry = Geometry(self._processor.image_processor)
         self._layouts: dict[Hashable, ImageLayout] = {}  # by `Geometry.find_shape`
         self._is_grid_confirmed = False
@@ -152,11 +152,11 @@ class ImageTokens:
             layout, first_feature = self.lay_out(image.size), 0
             for size in layout.runs:
                 try:
-                    start = ids.index(self._token_id, end)
+                    start = ids.index(self.token_id, end)
                 except ValueError:
                     return spans
                 end = start + size
-                if ids[start:end].count(self._token_id) != size:
+                if ids[start:end].count(self.token_id) != size:
                     raise InputError("it is cut inside an image. Raise `data.max_tokens`.")
                 spans.append(
                     ImageSpan(
@@ -233,10 +233,10 @@ class ImageTokens:
                 f"({first_line(error)}). Resize it, or check `images.processor`."
             ) from None
         ids, pixels = inputs["input_ids"][0].tolist(), inputs["pixel_values"]
-        runs = tuple(len(list(run)) for id_, run in itertools.groupby(ids) if id_ == self._token_id)
+        runs = tuple(len(list(run)) for id_, run in itertools.groupby(ids) if id_ == self.token_id)
         if not runs:
             raise InputError(
-                f"the model's processor never writes its `image_token_id`, {self._token_id}. Use "
+                f"the model's processor never writes its `image_token_id`, {self.token_id}. Use "
                 "the model's own tokenizer."
             )
         tower = self._pretrained.config.vision_config

@@ -38,6 +38,11 @@ class HeaderCandidate(NamedTuple):
         return max((index + 1 for index, cell in enumerate(self.cells) if cell), default=0)
 
     @property
+    def text_column(self) -> int | None:
+        """The index of the column that is never read as numbers."""
+        return self.texts[0] if self.texts else None
+
+    @property
     def holds_names(self) -> bool:
         return not any(map(_NOT_A_NAME.search, self.cells))
 
@@ -48,11 +53,12 @@ class HeaderCandidate(NamedTuple):
 
 
 def find_header(
-    path: Path, encoding: str, text_columns: Sequence[str], notes: list[str]
+    path: Path, encoding: str, text_columns: Sequence[str], notes: list[str], *, any_header: bool
 ) -> HeaderCandidate | None:
     """Returns the header, or None for a blank file.
 
-    Lines above the header, such as a document's title, are skipped and reported in `notes`.
+    Lines above the header, such as a document's title, are skipped and reported in `notes`. With
+    `any_header`, the first line is the header if no line names one of `text_columns`.
     """
     with contextlib.closing(text.read_pieces(path, encoding)) as pieces:
         numbered = enumerate(text.join_lines(pieces, path), 1)
@@ -76,6 +82,8 @@ def find_header(
             return header
     if not lines:
         return None
+    if any_header:
+        return lines[0]
     raise InputError(
         f"{path} has no header with a `{text_columns[0]}` column; it starts "
         f"{lines[0].content[:80]!r}. Name the prompt's column in `data.columns.prompt`."

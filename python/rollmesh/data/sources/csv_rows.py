@@ -15,11 +15,11 @@ _TOTALS = ("total", "totals", "grand_total")
 
 
 def read_table(
-    path: Path, encoding: str, text_columns: Sequence[str], notes: list[str]
+    path: Path, encoding: str, text_columns: Sequence[str], notes: list[str], *, any_header: bool
 ) -> NumberedRows:
     """Yields the rows. It reads the file twice, since a column is numeric only if all cells are."""
     csv.field_size_limit(text.MAX_LINE_CHARACTERS)
-    if not (header := find_header(path, encoding, text_columns, notes)):
+    if not (header := find_header(path, encoding, text_columns, notes, any_header=any_header)):
         return
     names = _name_columns(header, text_columns, path)
     numeric = _find_numeric_columns(_read_cells(path, encoding, header), header, path, notes)
@@ -39,7 +39,7 @@ def _find_numeric_columns(
 
     A mostly numeric column that stays text gets a note, since a reward function may expect numbers.
     """
-    columns = [at for at, name in enumerate(header.cells) if name and at != header.texts[0]]
+    columns = [at for at, name in enumerate(header.cells) if name and at != header.text_column]
     number_surplus = dict.fromkeys(columns, 0)  # numeric cells minus other cells
     first_texts: dict[int, str] = {}
     number = 0
@@ -52,7 +52,7 @@ def _find_numeric_columns(
             number_surplus[at] += 1 if is_number else -1
             if not is_number and at not in first_texts:
                 first_texts[at] = f"line {number} has {cell[:40]!r}"
-    is_total = cells and plain_name(cells[header.texts[0]][:20]).rstrip(":") in _TOTALS
+    is_total = cells and plain_name(cells[header.text_column or 0][:20]).rstrip(":") in _TOTALS
     if is_total and any(count > 0 for count in number_surplus.values()):
         raise InputError(f"{path}, line {number} is a row of totals. Remove it.")
     notes += [
@@ -66,7 +66,8 @@ def _find_numeric_columns(
 def _name_columns(header: HeaderCandidate, text_columns: Sequence[str], path: Path) -> list[str]:
     names = header.cells
     lowered = [name.lower() for name in names]
-    if names[header.texts[0]] not in text_columns and len(set(lowered)) == len(set(names)):
+    is_spelt_otherwise = header.texts and names[header.texts[0]] not in text_columns
+    if is_spelt_otherwise and len(set(lowered)) == len(set(names)):
         names = lowered
     seen = set()
     for name in filter(None, names):

@@ -9,11 +9,12 @@ from typing import Any
 import PIL.Image
 
 from rollmesh.config.objects import InMemoryRows
-from rollmesh.data.columns import MAX_DEPTH, NumberedRows, RowValues
+from rollmesh.data.columns import MAX_DEPTH, JsonObject, NumberedRows, RowValues
 from rollmesh.errors import InputError
 
 # These are the scalar types that a Parquet file can hold and JSON cannot.
 _OTHER_SCALARS = (decimal.Decimal, datetime.date, datetime.time, datetime.timedelta, uuid.UUID)
+_PLAIN_TYPES = frozenset((type(None), str, bool, int, float, bytes))
 _BATCH_ROWS = 1024
 
 
@@ -44,12 +45,13 @@ def _is_arrow_backed(rows: Any) -> bool:
 def _copy_rows(source: InMemoryRows) -> NumberedRows:
     for index, row in enumerate(source.rows):
         try:
-            yield index, _copy_row(row)
+            yield index, copy_row(row)
         except InputError as error:
             raise InputError(f"{source.name}, index {index} {error}") from None
 
 
-def _copy_row(row: object) -> RowValues:
+def copy_row(row: object) -> RowValues:
+    """Copies a row into the types that a file gives. An error's message lacks its subject."""
     if not isinstance(row, Mapping) or not all(isinstance(column, str) for column in row):
         raise InputError('is not a dict of named columns. Write each row like {"prompt": "..."}.')
     return {str.__str__(column): _copy_value(value, column, 1) for column, value in row.items()}
@@ -60,7 +62,7 @@ def _copy_value(value: Any, column: str, depth: int) -> Any:
 
     `depth` counts the containers around the value.
     """
-    if value is None or type(value) in (str, bool, int, float, bytes):
+    if type(value) in _PLAIN_TYPES:
         return value
     if isinstance(value, PIL.Image.Image):
         return value  # the data set replaces it
@@ -80,13 +82,16 @@ def _copy_value(value: Any, column: str, depth: int) -> Any:
     if depth >= MAX_DEPTH:
         raise InputError(f"is nested too deeply: the limit is {MAX_DEPTH} levels. Flatten it.")
     if not isinstance(value, Mapping):
+        if _PLAIN_TYPES.issuperset(map(type, value)):  # token ids, which are too many to visit
+            return list(value)
         return [_copy_value(inner, column, depth + 1) for inner in value]
     if not any(all(isinstance(key, kind) for key in value) for kind in (str, int)):
         raise InputError(
             f"has a dict in `{column}` whose keys are neither all strings nor all integers. "
             "Convert them to strings."
         )
-    return {
+    copied = {
         _copy_value(key, column, depth): _copy_value(inner, column, depth + 1)
         for key, inner in value.items()
     }
+    return JsonObject(copied) if isinstance(value, JsonObject) else copied

@@ -24,6 +24,19 @@ from rollmesh.data.sources.memory_rows import open_in_memory
 from rollmesh.errors import InputError, first_line
 
 
+class Origin(NamedTuple):
+    """What the user has named to get a file: the file itself, a folder, or a whole data set."""
+
+    name: str  # a file's stem, or the name of a folder, a hub data set or rows in memory
+    path: Path | None = None
+    entry: int = 0  # the index of the source in `data.train` or `data.eval`
+    is_named: bool = False  # whether the user has chosen `name` as a label
+
+    @property
+    def folder(self) -> str:
+        return self.path.parent.name if self.path else ""
+
+
 @dataclasses.dataclass(eq=False)
 class DataFile:
     """The rows of one file or in-memory collection.
@@ -41,6 +54,7 @@ class DataFile:
     # Warnings for the user, such as skipped files. They are complete once `rows` is exhausted.
     notes: list[str] = dataclasses.field(default_factory=list)
     folder: Path | None = None  # the folder to which the rows' paths are relative, for a file
+    origin: Origin = dataclasses.field(init=False)  # `open_sources` sets it
 
     def place(self, position: int) -> str:
         return f"{self.name}, {self.unit} {position}"
@@ -53,10 +67,19 @@ class _FileSlice(NamedTuple):
     name: str
     start: int = 0
     stop: int | None = None
+    data_set: str | None = None  # the folder or hub data set whose split the file is in
 
     def overlaps(self, other: "_FileSlice") -> bool:
         stops = [stop for stop in (self.stop, other.stop) if stop is not None]
         return not stops or max(self.start, other.start) < min(stops)
+
+    def find_origin(self, entry: int) -> Origin:
+        if self.data_set is None:
+            return Origin(text.split_ending(self.path)[0], self.path, entry)
+        folder = Path(self.data_set)
+        if folder.is_absolute():
+            return Origin(folder.name, folder, entry)
+        return Origin(self.data_set, None, entry)
 
 
 def open_sources(
@@ -68,26 +91,31 @@ def open_sources(
     that the file has is never parsed as numbers.
     """
     text.check_encoding(settings.encoding)
-    for name in names:
+    for entry, name in enumerate(names):
         if isinstance(name, InMemoryRows):
-            yield _open_rows(name, settings)
+            yield _open_rows(name, entry, settings)
             continue
         notes: list[str] = []
         parts = _find_parts(name, settings, split, text_columns, notes)
         if split == settings.eval_split and _is_in_both_on_purpose(name, settings):
             notes.append(f"{name} is in `data.train` too, so its scores are not held-out ones.")
         for part in parts:
-            source = open_file(part.path, text_columns, settings.encoding)
-            source.name = part.name
+            source = _open_part(part, settings, text_columns)
+            source.name, source.origin = part.name, part.find_origin(entry)
             source.rows = itertools.islice(source.rows, part.start, part.stop)
             source.notes += notes
             notes = []
             yield source
 
 
-def _open_rows(given: InMemoryRows, settings: DataConfig) -> DataFile:
+def _open_part(part: _FileSlice, settings: DataConfig, text_columns: Sequence[str]) -> DataFile:
+    return open_file(part.path, text_columns, settings.encoding, any_header=bool(settings.map))
+
+
+def _open_rows(given: InMemoryRows, entry: int, settings: DataConfig) -> DataFile:
     fills_nulls, rows = open_in_memory(given)
     source = DataFile(given.name, "index", rows, fills_nulls)
+    source.origin = Origin(given.name, None, entry, given.is_named)
     source.rows = _finish_rows(rows, source)
     if given in settings.train and any(given is each for each in settings.eval):
         source.notes.append(f"{given} is in `data.train` too, so its scores are not held-out ones.")
@@ -134,7 +162,10 @@ def _is_in_both_on_purpose(name: str, settings: DataConfig) -> bool:
     return is_in_both and (os.path.isfile(name) or is_one_split)
 
 
-def open_file(path: Path, text_columns: Sequence[str], encoding: str = "utf-8") -> DataFile:
+def open_file(
+    path: Path, text_columns: Sequence[str], encoding: str = "utf-8", *, any_header: bool = False
+) -> DataFile:
+    """With `any_header`, a table that names none of `text_columns` has its first line as header."""
     status = _stat(path)
     if not stat.S_ISREG(status.st_mode):
         raise InputError(f"{path} is not a regular file. Save the rows in one.")
@@ -145,7 +176,7 @@ def open_file(path: Path, text_columns: Sequence[str], encoding: str = "utf-8") 
         case ".jsonl" | ".ndjson" | ".json":
             source.unit, rows = open_json(path, encoding)
         case ".csv" | ".tsv":
-            rows = read_table(path, encoding, text_columns, source.notes)
+            rows = read_table(path, encoding, text_columns, source.notes, any_header=any_header)
         case ".txt":
             lines = enumerate(text.read_lines(path, encoding), 1)
             rows = ((at, {"text": line.rstrip("\n")}) for at, line in lines if line.strip())
@@ -231,7 +262,7 @@ def _find_split(
     for term in map(str.strip, split.split("+")):
         whole = list_parts(term.partition("[")[0])
         read |= {part.path for part in whole}
-        parts += _slice(whole, term, settings.encoding, text_columns) if "[" in term else whole
+        parts += _slice(whole, term, settings, text_columns) if "[" in term else whole
     if splits is not None:
         # Do not warn about skipping files that the recipe reads as its other split.
         read |= set(map(Path, _list_names([*settings.train, *settings.eval])))
@@ -241,22 +272,22 @@ def _find_split(
                     read.update(folders.choose_split(splits, other, folder))
         others = {path for files in splits.values() for path in files} - read
         paths.note_passed_over(folder, others, f"not in split `{split}`", notes)
-    return parts
+    return [part._replace(data_set=name) for part in parts]
 
 
 def _slice(
-    parts: Sequence[_FileSlice], term: str, encoding: str, text_columns: Sequence[str]
+    parts: Sequence[_FileSlice], term: str, settings: DataConfig, text_columns: Sequence[str]
 ) -> list[_FileSlice]:
     import datasets
 
     from rollmesh.data.sources.arrow_rows import count_rows
 
-    def count(path: Path) -> int:
-        if (ending := text.split_ending(path)[1]) in BINARY_ENDINGS:
-            return count_rows(path, ending == ".parquet")
-        return sum(1 for _ in open_file(path, text_columns, encoding).rows)
+    def count(part: _FileSlice) -> int:
+        if (ending := text.split_ending(part.path)[1]) in BINARY_ENDINGS:
+            return count_rows(part.path, ending == ".parquet")
+        return sum(1 for _ in _open_part(part, settings, text_columns).rows)
 
-    sizes = [count(part.path) for part in parts]
+    sizes = list(map(count, parts))
     try:
         instruction = datasets.ReadInstruction.from_spec(term)
         (wanted,) = instruction.to_absolute({term.partition("[")[0]: sum(sizes)})
