@@ -11,10 +11,10 @@ import pydantic
 from rollmesh._engine import core
 from rollmesh.errors import InputError
 from rollmesh.models.config_keys import check_adapter_keys
-from rollmesh.models.model_files import ModelFiles
+from rollmesh.models.lora_layout import ends_with, name_tables
+from rollmesh.models.model_files import ADAPTER_CONFIG, ModelFiles
 
-ADAPTER_CONFIG = "adapter_config.json"
-MERGE_REMEDY = "Merge the adapter into its model, and serve that."
+_MERGE_REMEDY = "Merge the adapter into its model with PEFT, and use that."
 # These are the values of `init_lora_weights` that leave the base weights unchanged. Others, such as
 # PiSSA and OLoRA, modify them.
 _SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -27,6 +27,8 @@ class AdapterConfig(pydantic.BaseModel, strict=True):
     """The keys of adapter_config.json that Rollmesh implements. `stored` is the whole file."""
 
     peft_type: Literal["LORA"]
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
     r: _Rank
     lora_alpha: pydantic.FiniteFloat
     rank_pattern: dict[str, _Rank] | None = None
@@ -36,6 +38,9 @@ class AdapterConfig(pydantic.BaseModel, strict=True):
     exclude_modules: list[str] | str | None = None
     layers_to_transform: list[int] | int | None = None
     layers_pattern: list[str] | str | None = None
+    modules_to_save: list[str] | None = None
+    ensure_weight_tying: bool | None = False
+    lora_dropout: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0
     task_type: str | None = None
     use_rslora: bool | None = False
     init_lora_weights: bool | str = True
@@ -55,32 +60,40 @@ class AdapterConfig(pydantic.BaseModel, strict=True):
             first = error.errors()[0]
             raise InputError(
                 f"it is no LoRA that Rollmesh reads (`{first['loc'][0]}`: {first['msg']}). "
-                f"{MERGE_REMEDY}"
+                f"{_MERGE_REMEDY}"
             ) from None
 
-    def check_servable(self) -> None:
+    @property
+    def is_classifier(self) -> bool:
+        return self.task_type == "SEQ_CLS"
+
+    @property
+    def has_patterns(self) -> bool:
+        return bool(self.rank_pattern or self.alpha_pattern)
+
+    def check_supported(self) -> None:
         if self.init_lora_weights not in _SUPPORTED_INITS:
             raise InputError(
                 f"`init_lora_weights` is {self.init_lora_weights}, so it was trained on changed "
-                f"base weights. {MERGE_REMEDY} Or have PEFT convert it to a plain LoRA, with "
+                f"base weights. {_MERGE_REMEDY} Or have PEFT convert it to a plain LoRA, with "
                 "`path_initial_model_for_weight_conversion`."
             )
-        if self.task_type not in (None, "CAUSAL_LM"):
+        if self.task_type not in (None, "CAUSAL_LM", "SEQ_CLS"):
             raise InputError(
-                f"`task_type` is {self.task_type}, so it writes no text. Give a language model's "
-                "adapter."
+                f"`task_type` is {self.task_type}. Give the adapter of a causal language model or "
+                "of a reward model."
             )
         check_adapter_keys(self.stored)
 
-    def list_tokens(self, model: core.ModelSpec) -> tuple[list[int], list[int]]:
+    def list_tokens(
+        self, model: core.ModelSpec, vocabulary: int, *, is_tied: bool
+    ) -> tuple[list[int], list[int]]:
         """Returns the trainable token ids of the embedding, and those of an untied head.
 
         Each list is in the order in which the adapter stores its rows.
         """
         given = self.trainable_token_indices or {}
-        modules = [
-            name.removesuffix(".weight") for name in (model.embedding_name, model.lm_head_name)
-        ]
+        modules = name_tables(model)
         if isinstance(given, list):
             given = {modules[0]: given}
         found: dict[str, list[int]] = {}
@@ -96,21 +109,21 @@ class AdapterConfig(pydantic.BaseModel, strict=True):
             if module is None or module in found:
                 raise InputError(
                     f"`trainable_token_indices` names {key}, but only the embedding and the head "
-                    f"may come, once each. {MERGE_REMEDY}"
+                    f"may come, once each. {_MERGE_REMEDY}"
                 )
-            if len(set(ids)) < len(ids) or not all(0 <= each < model.vocabulary for each in ids):
+            if len(set(ids)) < len(ids) or not all(0 <= each < vocabulary for each in ids):
                 raise InputError(
                     "`trainable_token_indices` has an id twice, or one outside the model's "
-                    f"{model.vocabulary}. {MERGE_REMEDY}"
+                    f"{vocabulary}. {_MERGE_REMEDY}"
                 )
             found[module] = ids
         embedding, head = (found.get(module, []) for module in modules)
-        if model.is_tied and head not in ([], embedding):
+        if is_tied and head not in ([], embedding):
             raise InputError(
                 "`trainable_token_indices` gives the head other ids than the embedding, to which "
-                "it is tied. Untie the model, merge the adapter into it, and serve that."
+                "it is tied. Untie the model, merge the adapter into it, and use that."
             )
-        return embedding, [] if model.is_tied else head
+        return embedding, [] if is_tied else head
 
     def rank_of(self, module: str) -> int:
         return _look_up(self.rank_pattern, module, self.r)
@@ -119,6 +132,9 @@ class AdapterConfig(pydantic.BaseModel, strict=True):
         """Returns the factor by which PEFT multiplies the product of a module's A and B."""
         alpha, rank = _look_up(self.alpha_pattern, module, self.lora_alpha), self.rank_of(module)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def saves_whole(self, module: str) -> bool:
+        return _matches(self.modules_to_save or [], module)
 
     def targets_experts(self, weight: str) -> bool:
         """Returns whether PEFT would adapt a stacked weight like `...mlp.experts.down_proj`."""
@@ -133,9 +149,10 @@ class AdapterConfig(pydantic.BaseModel, strict=True):
             return targets.lower() == "all-linear" or _matches(targets, module)
         if module in targets or layers in (None, []):
             return _matches(targets, module)
-        stack, index = next(
-            pair for pair in itertools.pairwise(module.split(".")) if pair[1].isdigit()
-        )
+        numbered = [pair for pair in itertools.pairwise(module.split(".")) if pair[1].isdigit()]
+        if not numbered:
+            return False
+        stack, index = numbered[0]
         patterns = self.layers_pattern or [stack]
         return (
             _matches(targets, module)
@@ -150,7 +167,7 @@ class AdapterConfig(pydantic.BaseModel, strict=True):
 def _matches(wanted: list[str] | str, module: str) -> bool:
     """Matches a module name as PEFT does: a list holds suffixes, and a string is a regex."""
     if isinstance(wanted, list):
-        return any(f".{module}".endswith(f".{name}") for name in wanted)
+        return any(ends_with(module, name) for name in wanted)
     try:
         return re.fullmatch(wanted, module) is not None
     except re.error as error:

@@ -61,18 +61,19 @@ ADAPTER_KEYS = ConfigKeys(
     honoured=_names(
         "peft_type task_type r lora_alpha use_rslora init_lora_weights trainable_token_indices "
         "target_modules target_parameters exclude_modules layers_to_transform layers_pattern "
-        "rank_pattern alpha_pattern"
+        "rank_pattern alpha_pattern modules_to_save ensure_weight_tying lora_dropout "
+        "base_model_name_or_path revision"
     ),
     harmless=_names(
-        "peft_version auto_mapping base_model_name_or_path revision inference_mode runtime_config "
+        "peft_version auto_mapping inference_mode runtime_config "
         # PEFT corrects `fan_in_fan_out` to suit the layer.
-        "lora_dropout fan_in_fan_out "
+        "fan_in_fan_out "
         # Each matters only with a refused key, or a refused value of `init_lora_weights`.
-        "megatron_core qalora_group_size ensure_weight_tying loftq_config eva_config corda_config "
+        "megatron_core qalora_group_size loftq_config eva_config corda_config "
         "astra_config lora_ga_config"
     ),
     refused=_names(
-        "bias lora_bias modules_to_save layer_replication use_dora "
+        "bias lora_bias layer_replication use_dora "
         "use_qalora use_bdlora alora_invocation_tokens megatron_config "
         "velora_config monteclora_config arrow_config kasa_config"
     ),
@@ -113,7 +114,7 @@ def check_adapter_keys(stored: Mapping[str, Any]) -> None:
             stray = "" if key in ADAPTER_KEYS.refused else " If PEFT ignores the key, remove it."
             raise InputError(
                 f"{_show(key, stored[key])}, which is not supported. Merge the adapter into its "
-                f"model, and serve that.{stray}"
+                f"model with PEFT, and use that.{stray}"
             )
 
 

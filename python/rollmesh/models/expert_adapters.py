@@ -17,8 +17,9 @@ Shapes = Mapping[str, list[int]]
 TARGET_PARAMETERS = ["experts.gate_up_proj", "experts.down_proj"]
 
 
-def is_stacked(shape: list[int]) -> bool:
-    return len(shape) == 3
+def is_stacked(name: str, shape: list[int]) -> bool:
+    """Whether a tensor of an adapter is a factor of routed experts."""
+    return ".lora_" in name and len(shape) == 3
 
 
 def to_peft(adapter: core.StateDict) -> core.StateDict:
@@ -33,7 +34,7 @@ def to_peft(adapter: core.StateDict) -> core.StateDict:
         factor = adapter.read(names[name])
         return factor.flatten(0, 1) if ".lora_A." in name else factor.permute(1, 2, 0).flatten(1)
 
-    plain = {name: shape for name, shape in shapes.items() if not is_stacked(shape)}
+    plain = {name: shape for name, shape in shapes.items() if not is_stacked(name, shape)}
     stacked = {name: _peft_shape(name, shapes[own]) for name, own in names.items()}
     return core.StateDict(plain | stacked, read)
 
@@ -72,7 +73,7 @@ def find_engine_names(shapes: Shapes) -> dict[str, str]:
     then the `base_layer` of the other.
     """
     names = {}
-    for name in (name for name, shape in shapes.items() if is_stacked(shape)):
+    for name in (name for name, shape in shapes.items() if is_stacked(name, shape)):
         module, weight, factor, _ = name.rsplit(".", 3)
         is_inner = weight == "gate_up_proj" and f"{module}.down_proj.{factor}.weight" in shapes
         names[f"{module}{'.base_layer' if is_inner else ''}.{factor}.weight"] = name

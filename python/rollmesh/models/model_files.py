@@ -28,6 +28,8 @@ PROCESSOR_FILES = (
     PROCESSOR_CONFIG, IMAGE_PROCESSOR_CONFIG, "video_preprocessor_config.json",
     "chat_template.json",
 )  # fmt: skip
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_STEM = "adapter_model"
 _WEIGHTS = "model.safetensors"
 _INDEX_ENDING = ".safetensors.index.json"
 _INDEX = f"model{_INDEX_ENDING}"
@@ -129,13 +131,19 @@ class ModelFiles:
         """
         if not self._is_local:
             return {}
-        paths = [path for name in SMALL_FILES if (path := self.find(name))]
+        paths = [path for name in (self._first, *SMALL_FILES) if (path := self.find(name))]
         with contextlib.suppress(InputError):  # loading the weights will report the error
             paths += [*self.processor_files(), *self.code_files().values(), *self.weight_files()]
         return {str(path.relative_to(self.name)): path for path in paths}
 
     def weight_files(self) -> list[Path]:
         """Returns the safetensors files that transformers would load, downloading as needed."""
+        if self._first == ADAPTER_CONFIG:
+            if path := self.find(f"{ADAPTER_STEM}.safetensors"):
+                return [path]
+            raise InputError(
+                f"there is no {ADAPTER_STEM}.safetensors. Pickled weights are not read."
+            )
         named = (self.read_json("config.json") or {}).get("transformers_weights")
         if named is not None and not str(named).endswith((".safetensors", _INDEX_ENDING)):
             raise InputError(

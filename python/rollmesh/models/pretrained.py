@@ -11,12 +11,13 @@ import torch
 
 from rollmesh._engine import core
 from rollmesh.errors import InputError
-from rollmesh.models.adapter_config import ADAPTER_CONFIG
 from rollmesh.models.config_keys import check_model_keys
-from rollmesh.models.model_files import PROCESSOR_FILES, ModelFiles
+from rollmesh.models.model_files import ADAPTER_CONFIG, PROCESSOR_FILES, ModelFiles
 from rollmesh.models.quantized_files import read_quantization
+from rollmesh.models.stored_adapter import StoredAdapter
 from rollmesh.models.tensor_files import open_tensors, save_tensors
 from rollmesh.models.tokenizer_files import load_tokenizer
+from rollmesh.models.vocabulary_rows import resize_tables
 from rollmesh.transformers_model.configs import load_config
 
 _GENERATION_CONFIG = "generation_config.json"
@@ -36,7 +37,11 @@ class Pretrained:
         self.name = name
         self.trust_remote_code = trust_remote_code
         self.files = ModelFiles(name, revision=revision)
+        self.adapter: StoredAdapter | None = None  # merged into the weights as they are read
         self._tokenizer_files = self.files
+        self._trusts_tokenizer: bool | None = trust_remote_code
+        # How the model differs from the one in its files, besides the size of its vocabulary.
+        self._is_untied = self._has_new_head = False
         # What `hold_source` keeps: the contents of small files by name, and the open weights.
         self._held_files: dict[str, bytes] | None = None
         self._held_weights: core.StateDict | None = None
@@ -78,14 +83,45 @@ class Pretrained:
         """Whether the engine gives the language model the features of images."""
         return self.model.images is not None
 
+    @property
+    def padding_token(self) -> int:
+        """The `padding_idx` that transformers gives the model's embedding, or -1 if it has none."""
+        token = getattr(self.text_config, "pad_token_id", None)
+        return -1 if token is None or self.config.model_type == "gpt2" else int(token)
+
     def reopen(self, folder: Path) -> "Pretrained":
         """Opens a folder to which `save` has written this model."""
         return Pretrained(str(folder))
 
-    def grow_vocabulary(self, size: int) -> None:
-        """Grows the embedding and the head to `size` rows. New rows start at the old rows' mean."""
-        self.text_config.vocab_size = max(size, self.model.vocabulary)
-        self.model = core.with_sequence_limit(self._describe(), self._sequence_limit)
+    def resize_vocabulary(self, size: int) -> None:
+        """Gives the embedding and the head `size` rows. New rows start at the old rows' mean."""
+        self.text_config.vocab_size = size
+        self._describe_again()
+
+    def with_adapter(self, adapter: StoredAdapter) -> Self:
+        """Returns a copy that has the adapter's name, and is this model merged with it."""
+        other = self.as_base(untied=adapter.layout.is_untied)
+        other.name, other.adapter = adapter.files.name, adapter
+        other._has_new_head = adapter.config.is_classifier
+        other.text_config.vocab_size = adapter.vocabulary
+        other._describe_again()
+        return other
+
+    def as_base(self, *, untied: bool) -> Self:
+        """Returns a copy into which no adapter is merged. With `untied`, a tied head becomes a copy
+        of the embedding."""
+        other = copy.copy(self)
+        other.name, other.adapter, other.config = self.files.name, None, copy.deepcopy(self.config)
+        if untied and self.model.is_tied:
+            other._is_untied = True
+            other.config.tie_word_embeddings = other.text_config.tie_word_embeddings = False
+            other._describe_again()
+            if other.model.is_tied:
+                raise InputError(
+                    f"model {self.name} cannot untie its head from its embedding. Train both of "
+                    "them tied, or neither."
+                )
+        return other
 
     def find_short_context(self) -> int | None:
         """Returns the longest sequence that gets LongRoPE's short frequencies, if the engine
@@ -103,10 +139,11 @@ class Pretrained:
         self._sequence_limit = tokens
         self.model = core.with_sequence_limit(self.model, tokens)
 
-    def with_tokenizer_of(self, files: ModelFiles) -> Self:
-        """Returns a copy that reads its tokenizer and EOS ids from an adapter's `files`."""
+    def with_tokenizer_of(self, files: ModelFiles, *, is_trusted: bool | None = None) -> Self:
+        """Returns a copy that reads its tokenizer and EOS ids from other `files`. `is_trusted` is
+        None if `trust_remote_code` does not cover them."""
         other = copy.copy(self)
-        other._tokenizer_files = files
+        other._tokenizer_files, other._trusts_tokenizer = files, is_trusted
         return other
 
     def end_ids(self) -> list[int]:
@@ -123,8 +160,7 @@ class Pretrained:
 
     def load_tokenizer(self) -> Any:
         with self._tokenizer_files.prefixing_errors():
-            # An adapter's files are not covered by the trust in its base model.
-            trust = self.trust_remote_code if self._tokenizer_files is self.files else None
+            trust = self._trusts_tokenizer
             tokenizer = load_tokenizer(self._tokenizer_files, trust_remote_code=trust)
             # A processor may have a template of its own, which is the one that shows images.
             if self.text_config is not self.config:
@@ -148,13 +184,33 @@ class Pretrained:
     @contextlib.contextmanager
     def open_weights(self, *, scalar_head: bool = False) -> Iterator[core.StateDict]:
         """Yields the weights. With `scalar_head`, a model that has none gets an all-zero one."""
+        model = self.model
         with self.files.prefixing_errors():
-            weights = self._add_rows(self._from_stored(self._held_weights or self._open_files()))
+            weights = self._resize(self._from_stored(self._held_weights or self._open_files()))
+            if self._has_new_head:
+                weights = core.add_scalar_head(model, weights)
+        if self.adapter:
+            weights = self.adapter.merge_into(model, weights)
+        with self.files.prefixing_errors():
             yield (
-                core.add_scalar_head(self.model, weights)
-                if scalar_head and not self.model.scalar_head
+                core.add_scalar_head(model, weights)
+                if scalar_head and not model.scalar_head
                 else weights
             )
+
+    def select_own(self, weights: core.StateDict) -> core.StateDict:
+        """Returns those of `open_weights`' tensors that the engine holds, under its names."""
+        return core.rename_tensors(weights, core.match_checkpoint(self.model, weights.shapes))
+
+    def read_dtype(self) -> str:
+        """Returns the dtype in which the model's files store its embedding."""
+        with self.as_base(untied=False).open_weights() as weights:
+            dtype = self.select_own(weights).read(self.model.embedding_name).dtype
+        return str(dtype).removeprefix("torch.")
+
+    def list_module_shapes(self) -> dict[str, list[int]]:
+        """Returns transformers' shape of each tensor that has another shape in the engine."""
+        return {}
 
     def save(
         self,
@@ -165,8 +221,9 @@ class Pretrained:
         scalar_head: bool,
         writers: core.WorkerGroup | None = None,
         is_checkpoint: bool = False,
-    ) -> None:
-        """Writes the weights and configs to `folder`. If float16 would overflow, uses float32.
+    ) -> str:
+        """Writes the weights and configs to `folder`. Returns `dtype`, or float32 if float16 would
+        have overflowed.
 
         The weights get the names that they have in this model's files, and the tensors that the
         model carries over are copied from there. `writers` are the workers that hold the tensors,
@@ -200,6 +257,7 @@ class Pretrained:
             if not (scalar_head and name == _GENERATION_CONFIG):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(content)
+        return dtype
 
     def save_processor(self, folder: Path) -> None:
         """Copies the files of a multimodal model's processor, which `save` also does."""
@@ -247,31 +305,39 @@ class Pretrained:
         return False
 
     def _open_files(self, *, keep_open: bool = False) -> core.StateDict:
-        return self._dequantize(open_tensors(self.files.weight_files(), keep_open=keep_open))
+        stored = self._dequantize(open_tensors(self.files.weight_files(), keep_open=keep_open))
+        return self._copy_tied_table(stored) if self._is_untied else stored
+
+    def _copy_tied_table(self, stored: core.StateDict) -> core.StateDict:
+        """Adds whichever of the embedding and the head the files of a tied model leave out."""
+        model, known = self.model, self._from_stored(stored)
+        shapes = known.shapes
+        found = {
+            table: next(filter(shapes.__contains__, model.list_stored_names(table)), None)
+            for table in (model.embedding_name, model.lm_head_name)
+        }
+        source = next(filter(None, found.values()), None)
+        names = {
+            model.transformers_name(table): source
+            for table, name in found.items()
+            if source and not name
+        }
+        return core.overlay(stored, core.rename_tensors(known, names))
+
+    def _describe_again(self) -> None:
+        model = core.with_sequence_limit(self._describe(), self._sequence_limit)
+        self.model = core.with_scalar_head(model) if self._has_new_head else model
 
     def _describe(self) -> core.ModelSpec:
         return core.describe_model(dict(_flatten(self.config.to_dict())))
 
-    def _add_rows(self, stored: core.StateDict) -> core.StateDict:
-        added = self.model.vocabulary - self.stored_vocabulary
-        if not added:
-            return stored
+    def _resize(self, stored: core.StateDict) -> core.StateDict:
         model = self.model
+        if model.vocabulary == self.stored_vocabulary:
+            return stored
         names = model.list_stored_names(model.embedding_name)
         names += model.list_stored_names(model.lm_head_name)
-        biases = {name.removesuffix("weight") + "bias" for name in names}
-        grown = {
-            name: [shape[0] + added, *shape[1:]]
-            for name, shape in stored.shapes.items()
-            if (name in names and len(shape) == 2) or (name in biases and len(shape) == 1)
-        }
-
-        def read(name: str) -> torch.Tensor:
-            tensor = stored.read(name)
-            mean = tensor.mean(0, dtype=torch.float32).to(tensor.dtype)
-            return torch.cat([tensor, mean.expand(added, *mean.shape)])
-
-        return core.overlay(stored, core.StateDict(grown, read))
+        return resize_tables(stored, names, model.vocabulary)
 
 
 def _flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

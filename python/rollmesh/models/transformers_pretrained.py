@@ -1,6 +1,7 @@
 """Reads and writes a model that transformers computes, and chooses which models it computes."""
 
 import copy
+import functools
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,9 +12,11 @@ import transformers
 from rollmesh._engine import core
 from rollmesh.config.recipe import ModelImpl
 from rollmesh.errors import InputError, print_stderr
-from rollmesh.models.model_files import HubDownError, ModelFiles, needs_trust
+from rollmesh.models.adapters import find_base, is_adapter, merge_adapter
+from rollmesh.models.model_files import ADAPTER_CONFIG, HubDownError, ModelFiles, needs_trust
 from rollmesh.models.pretrained import Pretrained
 from rollmesh.models.quantized_files import read_quantization
+from rollmesh.models.run_models import find_model
 from rollmesh.transformers_model.description import OWN_CLASSIFIER, CustomCode, ModelSource
 
 _OTHER_TASKS = ("Classification", "QuestionAnswering", "MaskedLM", "MultipleChoice")
@@ -28,11 +31,33 @@ def open_pretrained(
     model_impl: ModelImpl,
     trust_remote_code: bool = False,
     cause: str = ASKED_FOR,
+    base_revision: str | None = None,
 ) -> Pretrained:
-    """Opens a model under `model_impl`. `auto` is native unless only transformers can run it.
+    """Opens a model, a LoRA adapter merged into its base, or the model in a run's folder.
 
-    If `model_impl` is `transformers`, the model's notice gives `cause` as the reason.
+    `model_impl: auto` is native unless only transformers can run the model. If it is
+    `transformers`, the model's notice gives `cause` as the reason. `base_revision` replaces the
+    revision that an adapter names for its base.
     """
+    name = find_model(name)
+    open_model = functools.partial(
+        _open_model, model_impl=model_impl, trust_remote_code=trust_remote_code, cause=cause
+    )
+    try:
+        return open_model(name, revision)
+    except InputError as error:
+        if isinstance(error, HubDownError) or not is_adapter(name, revision):
+            raise
+    files = ModelFiles(name, "adapter", ADAPTER_CONFIG, revision)
+    base_name, own_revision = find_base(files)
+    with files.prefixing_errors():
+        base = open_model(base_name, base_revision or own_revision)
+    return merge_adapter(base, files)
+
+
+def _open_model(
+    name: str, revision: str, *, model_impl: ModelImpl, trust_remote_code: bool, cause: str
+) -> Pretrained:
     refusal = None
     if model_impl != "transformers":
         try:
@@ -119,10 +144,14 @@ class TransformersPretrained(Pretrained):
         # The description is kept, so that a checkpoint's copy of custom code is never run.
         other = copy.copy(self)
         other.files = ModelFiles(str(folder))
-        other._held_files = other._held_weights = None
+        other.adapter = other._held_files = other._held_weights = None
         other._dequantize = read_quantization(None)
         other.stored_vocabulary = self.model.vocabulary
         return other
+
+    def list_module_shapes(self) -> dict[str, list[int]]:
+        tensors = self.description.tensors
+        return {each.engine_name: each.shape for each in tensors if each.shape != each.engine_shape}
 
     def hold_source(self, *, for_merging: bool = False) -> None:
         # Saving needs the names of the source's tensors.
@@ -155,7 +184,9 @@ class TransformersPretrained(Pretrained):
         # Importing transformers' models takes seconds, which a native model should not pay.
         from rollmesh.transformers_model.describe import describe
 
-        code = CustomCode(name=self.name, commit=self.files.commit) if self._runs_code else None
+        code = (
+            CustomCode(name=self.files.name, commit=self.files.commit) if self._runs_code else None
+        )
         config = json.dumps(self.config.to_dict(), default=str)
         self.description = found = describe(ModelSource(config=config, code=code))
         given = (self.config.architectures or [found.causal_lm_class])[0]

@@ -7,6 +7,7 @@ import fastapi
 
 from rollmesh._engine import core
 from rollmesh.data.images.tokens import find_processor_options
+from rollmesh.data.model_tokenizer import open_tokenizer
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError, print_stderr
 from rollmesh.models.adapters import LoraAdapter
@@ -90,7 +91,7 @@ class LanguageModelDeployment:
                 "it."
             )
         pretrained.limit_sequences(self._context)
-        self._tokenizer = Tokenizer(pretrained, settings)
+        self._tokenizer = open_tokenizer(pretrained, settings)
         self._tokenizer_text = self._tokenizer.to_json()
         sources = options.read_adapters()
         self._adapters = [LoraAdapter(locate(source), pretrained) for source in sources.values()]

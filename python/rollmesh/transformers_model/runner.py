@@ -1,5 +1,6 @@
 """A worker's transformers module, whose weights and gradients are views of the engine's buffers."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -60,7 +61,7 @@ class ModuleRunner:
 
         self._own_adapter = self._read_adapter(context)
         self._served_adapters: dict[core.ModuleContext, Adapter | None] = {}
-        self._hooks: LoraHooks | None = None
+        self._hooks = LoraHooks(module, self._linears, description.embedding)
         self._attention = None
         if description.attention:
             self._attention = paged.PagedAttention(
@@ -68,7 +69,9 @@ class ModuleRunner:
             )
             paged.install(self._body, self._attention.attend)
         self._recomputation = _Recomputation(
-            [module.get_submodule(each.module) for each in description.layers], self._attention
+            [module.get_submodule(each.module) for each in description.layers],
+            self._attention,
+            self._hooks,
         )
 
     def open_forward(self, has_cache: bool) -> Forward:
@@ -81,7 +84,7 @@ class ModuleRunner:
             batch = self._begin(given)
             outputs = []
             for first, end, adapter in self._split_by_adapter(given, len(batch.ids)):
-                self._use(adapter)
+                self._hooks.use(adapter)
                 part = batch.narrow(first, end)
                 outputs.append(own_cache.run(part) if own_cache else self._run(part, given))
             if self._attention:
@@ -94,13 +97,14 @@ class ModuleRunner:
         """Runs a training pass. Returns the head's input, and a function that takes its gradient
         and adds to the weights' gradients."""
         batch = self._begin(given)
-        self._use(self._own_adapter)
+        self._hooks.use(self._own_adapter)
         self._recomputation.is_on = recompute
         try:
             with torch.enable_grad():
                 hidden = self._run(batch, given)
         finally:
             self._recomputation.is_on = False
+            self._hooks.dropout_keys = None
             if self._attention:
                 self._attention.current = None
 
@@ -118,9 +122,16 @@ class ModuleRunner:
         return Batch(given.ids, given.positions, given.slots, segments)
 
     def _run(self, batch: Batch, given: core.ModuleInput) -> torch.Tensor:
+        keys = given.dropout_keys
+
+        def select_keys(rows: torch.Tensor | slice) -> None:
+            self._hooks.dropout_keys = None if keys is None else keys[rows]
+
         if self._attention:
+            select_keys(slice(None))
             return self._attention.run(batch, given.cache, given.cache_grads)
-        return run_whole_sequences(self._body, batch, together=self._description.batches_sequences)
+        together = self._description.batches_sequences
+        return run_whole_sequences(self._body, batch, together=together, announce=select_keys)
 
     def _bind(self, info: TensorInfo, context: core.ModuleContext) -> None:
         if info.role in ("embedding", "head", "head_bias", *_LINEAR_ROLES):
@@ -166,18 +177,21 @@ class ModuleRunner:
 
         if context.lora_rank == 0:
             return None
-        factors = {name: (find(name, "lora_a"), find(name, "lora_b")) for name in self._linears}
+        factors = {
+            name: (find(name, "lora_a"), find(name, "lora_b"))
+            for name in self._linears
+            if context.find(name, "lora_a")
+        }
+        dropouts = {
+            name: core.Dropout(context, name, a.shape[1])
+            for name, (a, _) in factors.items()
+            if context.lora_dropout
+        }
         tokens = None
         if ids := context.embedding_tokens:
             rows = find(self._description.embedding, "token_rows")
             tokens = torch.tensor(ids, device=context.device), rows
-        return Adapter(context.lora_scale, factors, tokens)
-
-    def _use(self, adapter: Adapter | None) -> None:
-        if adapter and not self._hooks:
-            self._hooks = LoraHooks(self._body.module, self._linears, self._description.embedding)
-        if self._hooks:
-            self._hooks.adapter = adapter
+        return Adapter(context.lora_scale, factors, tokens, dropouts)
 
     def _split_by_adapter(
         self, given: core.ModuleInput, rows: int
@@ -198,8 +212,11 @@ class ModuleRunner:
 class _Recomputation:
     """While it `is_on`, a pass keeps only each layer's inputs for its backward pass."""
 
-    def __init__(self, layers: list[Any], attention: paged.PagedAttention | None) -> None:
+    def __init__(
+        self, layers: list[Any], attention: paged.PagedAttention | None, hooks: LoraHooks
+    ) -> None:
         self.is_on = False
+        self._hooks = hooks
         self._attention = attention
         for layer in layers:
             layer.forward = functools.partial(self._run_layer, layer.forward)
@@ -210,16 +227,16 @@ class _Recomputation:
         attention = self._attention
         forward_context = attention.current if attention else None
         calls = forward_context.calls if forward_context else 0
+        hooks, keys = self._hooks, self._hooks.dropout_keys
 
         def run(*inputs: Any) -> Any:
-            if not attention or not forward_context:
+            with contextlib.ExitStack() as undo:
+                undo.callback(setattr, hooks, "dropout_keys", hooks.dropout_keys)
+                hooks.dropout_keys = keys
+                if attention and forward_context:
+                    undo.callback(setattr, attention, "current", attention.current)
+                    attention.current, forward_context.calls = forward_context, calls
                 return forward(*inputs, **keywords)
-            earlier, attention.current = attention.current, forward_context
-            forward_context.calls = calls
-            try:
-                return forward(*inputs, **keywords)
-            finally:
-                attention.current = earlier
 
         return torch.utils.checkpoint.checkpoint(
             run, *arguments, use_reentrant=False, preserve_rng_state=False

@@ -1,5 +1,7 @@
 """Runs a module on whole sequences, each in a row of its own, so that no state passes between."""
 
+from collections.abc import Callable
+
 import torch
 
 from rollmesh.transformers_model.batch import Batch
@@ -9,11 +11,17 @@ from rollmesh.transformers_model.module import Body
 _MAX_PADDING = 0.2
 
 
-def run_whole_sequences(body: Body, batch: Batch, *, together: bool) -> torch.Tensor:
+def run_whole_sequences(
+    body: Body,
+    batch: Batch,
+    *,
+    together: bool,
+    announce: Callable[[torch.Tensor], None] = lambda rows: None,
+) -> torch.Tensor:
     """Returns the head's input for each token. Each token's slot must be its row.
 
     With `together`, sequences of similar length are padded at their ends and run in one call. The
-    model is causal, so that needs no mask.
+    model is causal, so that needs no mask. `announce` gets the batch's rows of each call before it.
     """
     prefixes = {tuple(each.keys[:-1]) for each in batch.segments}
     sequences = [
@@ -34,8 +42,9 @@ def run_whole_sequences(body: Body, batch: Batch, *, together: bool) -> torch.Te
     done = 0
     for call in calls:
         # The padding repeats the batch's first token.
-        padded = torch.nn.utils.rnn.pad_sequence(call, batch_first=True)
-        outputs.append(body.run(batch.ids[padded.to(batch.ids.device)])[0].flatten(0, 1))
+        padded = torch.nn.utils.rnn.pad_sequence(call, batch_first=True).to(batch.ids.device)
+        announce(padded.flatten())
+        outputs.append(body.run(batch.ids[padded])[0].flatten(0, 1))
         for rows in call:
             places[rows] = torch.arange(done, done + len(rows))
             done += padded.shape[1]
