@@ -17,6 +17,7 @@ from rollmesh.rewards.metrics import RolloutMetrics
 from rollmesh.user_code.protocol import Failure
 
 _WAIT_SECONDS = 0.005
+_SEEDED = " It may also use the global generators of `random` and `numpy.random`."
 
 
 @dataclass
@@ -42,12 +43,14 @@ class Conversations:
         tools: Tools,
         environments: Environments | None,
         max_turns: int,
+        seed: int,
     ) -> None:
         self._data = data
         self._tokenizer = tokenizer
         self._tools = tools
         self._environments = environments
         self._max_turns = max_turns
+        self._seed = seed
         # Each row's conversations, keyed by the batch's number and the row's number.
         self._groups: dict[tuple[int, int], tuple[PromptRow, list[_Conversation]]] = {}
         self._waiting: list[core.Turn] = []
@@ -59,8 +62,9 @@ class Conversations:
     def begin(self, batch: int, row: PromptRow, samples: int) -> PromptRow:
         """Starts the row's conversations. Returns the row with the environment's first observation
         added to its prompt."""
+        name = f"{self._seed}/{batch}/{row.number}"
         episodes = [
-            self._environments.begin(row.values) if self._environments else None
+            self._environments.begin(row.values, name) if self._environments else None
             for _ in range(samples)
         ]
         if text := self._await_reset(row, [episode for episode in episodes if episode]):
@@ -73,10 +77,12 @@ class Conversations:
         text = self._tokenizer.decode(turn.tokens)
         self._add_turn(conversation, text)
         conversation.turns += 1
-        conversation.calls = self._tools.start(text) if conversation.turns < self._max_turns else []
-        conversation.is_stepping = bool(conversation.episode) and not conversation.calls
-        if conversation.episode and conversation.is_stepping:
-            conversation.episode.step(text)
+        episode, has_room = conversation.episode, conversation.turns < self._max_turns
+        conversation.calls = self._tools.start(text, episode) if has_room else []
+        has_steps = self._environments is not None and self._environments.has_steps
+        conversation.is_stepping = has_steps and not conversation.calls
+        if episode and conversation.is_stepping:
+            episode.step(text)
         self._waiting.append(turn)
 
     def receive(self) -> core.Turn | None:
@@ -123,11 +129,11 @@ class Conversations:
                     messages,
                     conversation.parsed_messages,
                     turns=2 * len(starts) + (not mask[-1]),
-                    outcome=episode.outcome if episode else None,
+                    episode=episode,
                 )
             )
             if episode:
-                episode.close()
+                episode.finish()
             if self.has_turns:
                 rollout_metrics.add("turns", len(starts))
             if self._tools.schemas:
@@ -156,12 +162,13 @@ class Conversations:
             conversation.parsed_messages += replies
             return replies
         calls = conversation.calls
-        if any(call.task.result is None for call in calls):
+        results = [call.poll() for call in calls]
+        if any(result is None for result in results):
             return None
         conversation.tool_calls += len(calls)
-        conversation.failed_tool_calls += sum(
-            isinstance(call.task.result, Failure) for call in calls
-        )
+        conversation.failed_tool_calls += sum(isinstance(result, Failure) for result in results)
+        if conversation.episode and conversation.episode.has_failed:
+            return []
         replies = []
         for index, call in enumerate(calls):
             result, message = self._tools.read(call), {"role": "tool", "name": call.name}
@@ -180,6 +187,7 @@ class Conversations:
                 f"{self._data.place(row)}: the environment's `reset` shows the row's samples "
                 "different things, but they share one prompt. Make it depend on the row alone, as "
                 "on a `seed` column."
+                + ("" if self._environments and self._environments.has_steps else _SEEDED)
             )
         return texts.pop() if texts else ""
 

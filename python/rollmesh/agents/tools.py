@@ -1,15 +1,16 @@
-"""Runs the tools that a model calls, in processes of their own."""
+"""Runs the tools that a model calls: the recipe's functions, and an environment's methods."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rollmesh.agents.environments import Episode
 from rollmesh.config.recipe import Recipe
 from rollmesh.data.chat.tool_parser import find_tool_calls
 from rollmesh.errors import InputError
-from rollmesh.user_code.pool import ProcessPool
-from rollmesh.user_code.process import PoolTask
-from rollmesh.user_code.protocol import CallRequest, Failure, ToolResult
+from rollmesh.user_code.pool import Pool, PoolTask
+from rollmesh.user_code.protocol import CallRequest, Failure, Result, ToolResult
 
 _CALLS_PER_TURN = 16
 _SCHEMA_SECONDS = 600
@@ -18,45 +19,40 @@ _SCHEMA_SECONDS = 600
 @dataclass
 class ToolCall:
     name: str
-    task: PoolTask
+    poll: Callable[[], Result | None]  # returns None while the call is running
 
 
 class Tools:
-    def __init__(self, recipe: Recipe, pool: ProcessPool, warn: Callable[[str], None]) -> None:
-        """`pool` must have been opened with the recipe's tools, in the recipe's order."""
+    def __init__(
+        self,
+        recipe: Recipe,
+        pool: Pool,
+        warn: Callable[[str], None],
+        method_schemas: Sequence[dict[str, Any]] = (),
+    ) -> None:
+        """`pool` must have been opened with the recipe's tools, in the recipe's order.
+        `method_schemas` describe the environment's tools."""
         self.pool = pool
         self._tools = recipe.tools
         self._warn = warn
         self._has_warned = False
         pool.signatures()  # waits until the tools have loaded
         self.schemas = [self._describe(index) for index in range(len(recipe.tools))]
+        self.schemas += method_schemas
         self._names = [schema["function"]["name"] for schema in self.schemas]
         if repeated := [name for name in self._names if self._names.count(name) > 1]:
             raise InputError(f"two `tools` are called {repeated[0]}. Rename one.")
 
-    def start(self, text: str) -> list[ToolCall]:
+    def start(self, text: str, episode: Episode | None) -> list[ToolCall]:
         """Starts the tool calls in a turn's text. A call of an unknown tool is returned as
         failed."""
-        calls: list[ToolCall] = []
-        for name, arguments in find_tool_calls(text) if self._tools else ():
-            if len(calls) == _CALLS_PER_TURN:
-                break
-            if name in self._names:
-                index = self._names.index(name)
-                task = self.pool.submit(
-                    PoolTask(CallRequest(index, arguments), self._tools[index].timeout)
-                )
-            else:
-                unknown = Failure("there is no such tool.", f"Tool {name} not found.")
-                # This task is never submitted, so its function index and time limit are dummies.
-                task = PoolTask(CallRequest(-1, arguments), 0, result=unknown)
-            calls.append(ToolCall(name, task))
-        return calls
+        found = itertools.islice(find_tool_calls(text), _CALLS_PER_TURN) if self.schemas else ()
+        return [ToolCall(name, self._start(name, arguments, episode)) for name, arguments in found]
 
     def read(self, call: ToolCall) -> ToolResult:
         """Returns a finished call's result. A failure becomes an error message for the model, which
         may have caused it."""
-        result = call.task.result
+        result = call.poll()
         if isinstance(result, ToolResult):
             return result
         assert isinstance(result, Failure)
@@ -69,15 +65,21 @@ class Tools:
         message = result.text if result.message is None else result.message
         return ToolResult(f"error: {last_line}", str({"error": message}))
 
+    def _start(
+        self, name: str, arguments: dict[str, object], episode: Episode | None
+    ) -> Callable[[], Result | None]:
+        if name not in self._names:
+            return lambda: Failure("there is no such tool.", f"Tool {name} not found.")
+        index = self._names.index(name)
+        if index >= len(self._tools):
+            assert episode
+            return episode.call_tool(name, arguments)
+        task = self.pool.submit(PoolTask(CallRequest(index, arguments), self._tools[index].timeout))
+        return lambda: task.result
+
     def _describe(self, index: int) -> dict[str, Any]:
-        task = self.pool.submit(PoolTask(CallRequest(index, None), _SCHEMA_SECONDS))
-        while task.result is None:
-            self.pool.poll(1)
-        if isinstance(task.result, Failure):
-            raise InputError(
-                f"tool {self._tools[index].function} cannot be described to the model "
-                f"({task.result.text}). "
-                "Give it type hints, and a docstring with an `Args:` section."
-            )
-        assert isinstance(task.result, dict)
-        return task.result
+        result = self.pool.run(PoolTask(CallRequest(index, None), _SCHEMA_SECONDS))
+        if isinstance(result, Failure):
+            raise InputError(f"tool {self._tools[index].function} {result.text}")
+        assert isinstance(result, dict)
+        return result

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rollmesh.config.functions import RewardConfig
+from rollmesh.config.recipe import Recipe
 from rollmesh.data.chat.messages import with_parts
 from rollmesh.data.columns import look_up, match_name
 from rollmesh.data.prompts import PromptDataset, PromptRow
@@ -20,6 +21,9 @@ from rollmesh.user_code.protocol import (
 )
 
 Arguments = dict[str, Any]
+ENVIRONMENTS_ADVICE = (
+    "A reward in TRL's form gets the environment's instances only if `reward_processes` is 0."
+)
 
 
 class RolloutGroup(NamedTuple):
@@ -30,12 +34,18 @@ class RolloutGroup(NamedTuple):
     completions: Sequence[Completion]
     steps_done: int = 0
     trainer_state: TrainerState = TrainerState()
+    environments: Sequence[object] = ()  # each sample's instance, if those are in this process
 
 
-def check_arguments(reward: RewardConfig, signature: Signature, data: PromptDataset) -> None:
+def check_arguments(
+    reward: RewardConfig, signature: Signature, data: PromptDataset, recipe: Recipe
+) -> None:
     """Refuses a function that needs an argument which these rows cannot give."""
-    group = RolloutGroup(data, data.rows[0], [Completion([], "", [])])
-    available = next(_list_available(signature, group, RewardLog())) | reward.args
+    instances = [None] if recipe.environment and not recipe.reward_processes else []
+    group = RolloutGroup(data, data.rows[0], [Completion([], "", [])], environments=instances)
+    available = next(_list_available(signature, [group], RewardLog())) | reward.args
+    if recipe.environment and "environments" in {*signature.names} - available.keys():
+        raise InputError(f"reward {reward.name} takes `environments`. {ENVIRONMENTS_ADVICE}")
     for name in signature.required:
         if name not in available:
             raise InputError(
@@ -53,18 +63,22 @@ def check_arguments(reward: RewardConfig, signature: Signature, data: PromptData
 
 
 def make_requests(
-    function: int, reward: RewardConfig, signature: Signature, group: RolloutGroup
+    function: int, reward: RewardConfig, signature: Signature, groups: Sequence[RolloutGroup]
 ) -> Iterator[CallRequest]:
+    """Yields the calls that score all samples of the groups, in order."""
     # verl's single form scores one sample per call, and returns a number instead of a list.
-    samples = None if "solution_str" in signature.names else len(group.completions)
+    is_single = "solution_str" in signature.names
+    samples = None if is_single else sum(len(group.completions) for group in groups)
     log = RewardLog()
-    for available in _list_available(signature, group, log):
+    for available in _list_available(signature, groups, log):
         taken = {
             name: value
             for name, value in available.items()
             if signature.takes_any or name in signature.names
-        }
-        yield CallRequest(function, taken | reward.args, samples, log)
+        } | reward.args
+        is_shared = groups[0].environments and "environments" in taken
+        shared = {"environments": taken.pop("environments")} if is_shared else {}
+        yield CallRequest(function, taken, samples, log, shared)
 
 
 def _has_verl_signature(signature: Signature) -> bool:
@@ -72,20 +86,30 @@ def _has_verl_signature(signature: Signature) -> bool:
 
 
 def _list_available(
-    signature: Signature, group: RolloutGroup, log: RewardLog
+    signature: Signature, groups: Sequence[RolloutGroup], log: RewardLog
 ) -> Iterator[Arguments]:
-    """Yields, for each call that scores the group, all arguments that the function could take."""
+    """Yields, for each call that scores the groups, all arguments that the function could take."""
     if not _has_verl_signature(signature):
-        yield _as_trl(signature, group, log)
+        yield _as_trl(signature, groups, log)
         return
-    samples = [_as_verl(group, completion) for completion in group.completions]
+    samples = [_as_verl(group, each) for group in groups for each in group.completions]
     if "solution_str" in signature.names:
         yield from samples
     else:
         yield {f"{name}s": [copy.deepcopy(each[name]) for each in samples] for name in samples[0]}
 
 
-def _as_trl(signature: Signature, group: RolloutGroup, log: RewardLog) -> Arguments:
+def _as_trl(signature: Signature, groups: Sequence[RolloutGroup], log: RewardLog) -> Arguments:
+    parts = [_list_per_sample(signature, group) for group in groups]
+    return {name: [entry for part in parts for entry in part[name]] for name in parts[0]} | {
+        "trainer_state": groups[0].trainer_state,
+        "log_extra": log.log_extra,
+        "log_metric": log.log_metric,
+    }
+
+
+def _list_per_sample(signature: Signature, group: RolloutGroup) -> dict[str, list[Any]]:
+    """Returns those of TRL's arguments that have an entry for each sample."""
     row, completions = group.row, group.completions
     is_chat = not isinstance(row.prompt, str)
     prompt = row.prompt
@@ -97,17 +121,16 @@ def _as_trl(signature: Signature, group: RolloutGroup, log: RewardLog) -> Argume
         is_taken = signature.takes_any or name in signature.names
         return [copy.deepcopy(value) if is_taken else value for _ in completions]
 
-    own = {
+    own: dict[str, list[Any]] = {
         "prompts": repeat("prompts", prompt),
         "completions": [
             CompletionMessages(each.parsed_messages) if is_chat else each.text
             for each in completions
         ],
         "completion_ids": [each.ids for each in completions],
-        "trainer_state": group.trainer_state,
-        "log_extra": log.log_extra,
-        "log_metric": log.log_metric,
     }
+    if group.environments:
+        own["environments"] = list(group.environments)
     columns = {name: row.values.get(name) for name in group.data.columns}
     for name in signature.names:
         if name not in own and name not in columns and match_name(group.data.columns, name):

@@ -1,9 +1,27 @@
 """A sample as rewards see it."""
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from rollmesh.data.chat.messages import Messages
 from rollmesh.user_code.protocol import Failure, Score
+
+
+class FinishedEpisode(Protocol):
+    """A sample's episode in the environment, after its last turn."""
+
+    @property
+    def instance(self) -> object:
+        """The user's object, or None if that is not in this process."""
+
+    @property
+    def outcome(self) -> Score | Failure:
+        """The environment's reward, which is final once `wait` has returned True."""
+
+    def wait(self, seconds: float) -> bool: ...
+
+    def release(self) -> None:
+        """Frees the instance, once no reward needs it."""
 
 
 @dataclass(frozen=True)
@@ -14,4 +32,4 @@ class Completion:
     # The messages with their tool calls parsed, as TRL passes them to a reward function.
     parsed_messages: Messages = field(default_factory=list)
     turns: int = 2  # verl's `num_turns`: the prompt, the model's turns and each round of replies
-    outcome: Score | Failure | None = None  # the environment's reward, if there is one
+    episode: FinishedEpisode | None = None

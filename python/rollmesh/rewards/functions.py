@@ -2,14 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from rollmesh.config.functions import RewardConfig
+from rollmesh.config.recipe import Recipe
 from rollmesh.data.prompts import PromptDataset
 from rollmesh.errors import RewardError
 from rollmesh.rewards.arguments import RolloutGroup, check_arguments, make_requests
-from rollmesh.user_code.pool import ProcessPool
-from rollmesh.user_code.process import PoolTask
+from rollmesh.user_code.pool import Pool, PoolTask
 from rollmesh.user_code.protocol import Failure, Signature
 
 _FIRST_PAUSE_SECONDS = 0.1
@@ -22,17 +22,21 @@ class RewardFunction:
     The probe repeats the latest call that worked. If the probe works, the samples caused the
     failure. Otherwise the function is down, and is probed until it is back. The failed calls are
     then repeated, so that the outage changes no result.
+
+    A function in the calling process is never probed, since its state would see a call twice.
     """
 
     def __init__(
         self,
         reward: RewardConfig,
-        pool: ProcessPool,
+        recipe: Recipe,
+        pool: Pool,
         index: int,
         signature: Signature,
         warn: Callable[[str], None],
     ) -> None:
         self._reward = reward
+        self._recipe = recipe
         self._pool = pool
         self._index = index
         self._signature = signature
@@ -44,17 +48,19 @@ class RewardFunction:
         self._back_since = -math.inf
 
     def check(self, data: PromptDataset) -> None:
-        check_arguments(self._reward, self._signature, data)
+        check_arguments(self._reward, self._signature, data, self._recipe)
 
-    def submit(self, group: RolloutGroup) -> list[PoolTask]:
-        requests = make_requests(self._index, self._reward, self._signature, group)
+    def submit(self, groups: Sequence[RolloutGroup]) -> list[PoolTask]:
+        requests = make_requests(self._index, self._reward, self._signature, groups)
         return [self._pool.submit(PoolTask(request, self._reward.timeout)) for request in requests]
 
     def settle(self, tasks: list[PoolTask]) -> bool:
-        """Returns whether a group's tasks have their final results. A task that failed in an outage
-        is replaced in the list by a new one."""
+        """Returns whether the tasks of one `submit` have their final results. A task that failed in
+        an outage is replaced in the list by a new one."""
         if any(task.result is None for task in tasks):
             return False
+        if not self._recipe.reward_processes:
+            return True
         failed = {at for at, task in enumerate(tasks) if isinstance(task.result, Failure)}
         worked = (task for at, task in enumerate(tasks) if at not in failed)
         self._latest_success = next(worked, self._latest_success)

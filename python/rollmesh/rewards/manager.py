@@ -4,7 +4,7 @@ import collections
 import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rollmesh.config.objects import PythonFunction
@@ -12,39 +12,48 @@ from rollmesh.config.recipe import Recipe
 from rollmesh.data.prompts import PromptDataset
 from rollmesh.data.row_formats import as_messages
 from rollmesh.planning.job import Job
-from rollmesh.rewards.arguments import RolloutGroup
+from rollmesh.rewards.arguments import ENVIRONMENTS_ADVICE, RolloutGroup
+from rollmesh.rewards.completion import FinishedEpisode
 from rollmesh.rewards.failure_monitor import RewardFailureMonitor
 from rollmesh.rewards.functions import RewardFunction
-from rollmesh.rewards.metrics import RolloutMetrics, is_finite
+from rollmesh.rewards.metrics import RolloutMetrics, SampleKey, is_finite
 from rollmesh.rewards.models import ModelTask, open_reward_models
-from rollmesh.user_code.pool import ProcessPool
-from rollmesh.user_code.process import PoolTask
+from rollmesh.rewards.row_batch import RowBatch
+from rollmesh.user_code.pool import Pool
 from rollmesh.user_code.protocol import Failure, Score, Scores
 
 _WAIT_SECONDS = 0.02
+# The wait for a batch's other rows is shorter, since their turns are answered on this thread.
+_SAMPLING_WAIT_SECONDS = 0.005
 
 
 @dataclass
 class _Pending:
     batch: int
     group: RolloutGroup
-    # These three are keyed by the reward's index in the recipe.
-    calls: dict[int, list[PoolTask]]
+    # These two are keyed by the reward's index in the recipe.
+    row_batches: dict[int, RowBatch]  # the rows that a function scores together with this one
     model_tasks: dict[int, ModelTask]
-    settled: set[int] = field(default_factory=set)
+
+    @property
+    def episodes(self) -> list[FinishedEpisode]:
+        return [each.episode for each in self.group.completions if each.episode]
 
 
 class RewardManager:
     """Scores groups concurrently, and returns their rewards in the order of the requests."""
 
-    def __init__(self, job: Job, recipe: Recipe, pool: ProcessPool) -> None:
+    def __init__(
+        self, job: Job, recipe: Recipe, pool: Pool, *, environment_has_reward: bool
+    ) -> None:
         """`pool` must have been opened with the recipe's reward functions, in their order."""
         self._recipe = recipe
         self._warn = job.progress.warn
         self._pool = pool
+        self._environment_has_reward = environment_has_reward
         indices = [index for index, reward in enumerate(recipe.reward) if reward.function]
         self._functions = {
-            index: RewardFunction(recipe.reward[index], pool, number, signature, self._warn)
+            index: RewardFunction(recipe.reward[index], recipe, pool, number, signature, self._warn)
             for number, (index, signature) in enumerate(
                 zip(indices, pool.signatures(), strict=True)
             )
@@ -53,8 +62,9 @@ class RewardManager:
         names = [reward.name for reward in recipe.reward]
         self._sources = [f"reward {name}" for name in names]
         self._weights = [reward.weight for reward in recipe.reward]
-        if recipe.environment:
-            self._sources.append(f"environment {recipe.environment.function}")
+        self._environment_name = f"environment {recipe.environment and recipe.environment.function}"
+        if environment_has_reward:
+            self._sources.append(self._environment_name)
             self._weights.append(1.0)
             names.append("environment")
         self._labels = _name_metrics(names)
@@ -71,14 +81,24 @@ class RewardManager:
         for function in self._functions.values():
             function.check(data)
 
-    def request(self, batch: int, group: RolloutGroup) -> None:
-        calls = {index: function.submit(group) for index, function in self._functions.items()}
+    def request(self, batch: int, group: RolloutGroup, row_batch: RowBatch) -> None:
+        """`row_batch` has the rows that a reward with `per: batch` scores together with this one.
+        They must all be requested without any of their rewards being received."""
+        alone = RowBatch([group.row.number])
+        alone.add(group)
+        row_batch.add(group)
+        row_batches = {}
+        for index, function in self._functions.items():
+            is_batched = self._recipe.reward[index].per == "batch"
+            rows = row_batches[index] = row_batch if is_batched else alone
+            if rows.is_complete:
+                rows.tasks[index] = function.submit(rows.groups)
         model_tasks = {}
         for index, model in self.models.items():
             row = group.row
             prompt = as_messages(row.prompt, "user") if row.is_chat else row.prompt
             model_tasks[index] = model.submit(prompt, group.completions)
-        self._pending.append(_Pending(batch, group, calls, model_tasks))
+        self._pending.append(_Pending(batch, group, row_batches, model_tasks))
 
     def receive(self) -> list[float | None] | None:
         """Returns the oldest group's rewards, or None if they are not ready after a short wait."""
@@ -87,18 +107,35 @@ class RewardManager:
         pending = self._pending.popleft()
         group, rollout_metrics = pending.group, self.rollout_metrics[pending.batch]
         by_source = list(self._list_outcomes(pending))
-        totals = [
+        outcomes_of_episodes = [episode.outcome for episode in pending.episodes]
+        for episode in pending.episodes:
+            episode.release()
+        if not by_source:  # distillation needs no reward
+            return [None] * len(group.completions)
+        if len(by_source) > 1:
+            for key, *outcomes in zip(_list_keys(group), *by_source, strict=True):
+                values = (each.value if isinstance(each, Score) else None for each in outcomes)
+                rollout_metrics.rewards[key] = {
+                    label: value if value is not None and is_finite(value) else None
+                    for label, value in zip(self._labels, values, strict=True)
+                }
+        # An episode's failure is reported first, since it may be why a reward function has failed.
+        failures = {
+            at: self._report(self._environment_name, group, outcome)
+            for at, outcome in enumerate(outcomes_of_episodes)
+            if isinstance(outcome, Failure)
+        }
+        sums = [
             self._combine(group, rollout_metrics, each) for each in zip(*by_source, strict=True)
         ]
+        totals = [failures.get(at, total) for at, total in enumerate(sums)]
         failed = sum(isinstance(total, Failure) for total in totals)
         rollout_metrics.add("failed_rewards", failed)
         self.failure_monitor.review(
             group.data,
             [any(_is_number(outcome) for outcome in outcomes) for outcomes in by_source],
             has_failed=failed == len(totals),
-            environment_has_failed=all(
-                isinstance(completion.outcome, Failure) for completion in group.completions
-            ),
+            environment_has_failed=len(failures) == len(totals),
         )
         return [None if isinstance(total, Failure) else total for total in totals]
 
@@ -112,39 +149,47 @@ class RewardManager:
 
     def _wait(self, pending: _Pending) -> bool:
         deadline = time.monotonic() + _WAIT_SECONDS
-        for index, tasks in pending.calls.items():
-            while index not in pending.settled and not self._functions[index].settle(tasks):
-                if time.monotonic() > deadline:
+        for index, rows in pending.row_batches.items():
+            if not rows.is_complete:
+                self._pool.poll(_SAMPLING_WAIT_SECONDS)
+                return False
+            while not rows.has_outcomes(index):
+                if self._functions[index].settle(rows.tasks[index]):
+                    self._read_results(index, rows, self.rollout_metrics[pending.batch])
+                elif time.monotonic() > deadline:
                     return False
-                self._pool.poll(_WAIT_SECONDS)
-            pending.settled.add(index)
+                else:
+                    self._pool.poll(_WAIT_SECONDS)
         for task in pending.model_tasks.values():
             task.wait(_WAIT_SECONDS)
             self._pool.poll(0)
             if task.result is None:
                 return False
-        return True
+        return all(episode.wait(_WAIT_SECONDS) for episode in pending.episodes)
+
+    def _read_results(self, index: int, rows: RowBatch, rollout_metrics: RolloutMetrics) -> None:
+        keys = [key for group in rows.groups for key in _list_keys(group)]
+        samples_per_call = len(keys) // len(rows.tasks[index])
+        spans_rows = samples_per_call > len(rows.groups[0].completions)
+        scope = "with the other rows of its batch, " if spans_rows else ""
+        outcomes: list[Score | Failure] = []
+        for task in rows.tasks[index]:
+            if isinstance(task.result, Failure):
+                outcomes += [replace(task.result, text=scope + task.result.text)] * samples_per_call
+            elif isinstance(task.result, Scores):
+                outcomes += task.result.scores
+                rollout_metrics.add_log(task.result.log, keys)
+        rows.set_outcomes(index, outcomes)
 
     def _list_outcomes(self, pending: _Pending) -> Iterator[Sequence[Score | Failure]]:
         """Yields, for each source of rewards, its outcome for each sample."""
-        completions, row = pending.group.completions, pending.group.row
         for index in range(len(self._recipe.reward)):
             if model_task := pending.model_tasks.get(index):
                 yield model_task.result or []
-                continue
-            outcomes: list[Score | Failure] = []
-            for task in pending.calls[index]:
-                if isinstance(task.result, Failure):
-                    outcomes += [task.result] * (len(completions) // len(pending.calls[index]))
-                elif isinstance(task.result, Scores):
-                    outcomes += task.result.scores
-                    keys = [
-                        (row.number, at, tuple(each.ids)) for at, each in enumerate(completions)
-                    ]
-                    self.rollout_metrics[pending.batch].add_log(task.result.log, keys)
-            yield outcomes
-        if self._recipe.environment:
-            yield [completion.outcome or Score(None, {}) for completion in completions]
+            else:
+                yield pending.row_batches[index].outcomes(index, pending.group)
+        if self._environment_has_reward:
+            yield [episode.outcome for episode in pending.episodes]
 
     def _combine(
         self,
@@ -183,8 +228,14 @@ class RewardManager:
         text = f"{source}, on {group.data.place(group.row)}, {failure.text}"
         if "string indices" in text and isinstance(group.row.prompt, str):
             text += "\nCompletions are strings where the row's prompt is one."
+        if "KeyError: 'environments'" in text:
+            text += f"\n{ENVIRONMENTS_ADVICE}"
         self.failure_monitor.note_failure(text)
         return failure
+
+
+def _list_keys(group: RolloutGroup) -> list[SampleKey]:
+    return [(group.row.number, at, tuple(each.ids)) for at, each in enumerate(group.completions)]
 
 
 def _is_number(outcome: Score | Failure) -> bool:

@@ -28,6 +28,8 @@ class RolloutMetrics:
     logged_values: list[tuple[str, float]] = field(default_factory=list)  # from `log_metric`
     # The columns that reward functions have added to each sample through `log_extra`.
     logged_columns: dict[SampleKey, dict[str, Any]] = field(default_factory=dict)
+    # What each source gave each sample, by the source's label, if the run has several sources.
+    rewards: dict[SampleKey, dict[str, float | None]] = field(default_factory=dict)
 
     def add(self, name: str, value: float) -> None:
         self.values.append((name, value))
@@ -36,12 +38,13 @@ class RolloutMetrics:
         self.logged_values += log.metrics
         for column, entries in log.columns.items():
             for sample, entry in zip(samples, entries, strict=False):
-                self.logged_columns.setdefault(sample, {})[column] = _as_json(entry)
+                self.logged_columns.setdefault(sample, {})[column] = as_json(entry)
 
     def extend(self, other: "RolloutMetrics") -> None:
         self.values += other.values
         self.logged_values += other.logged_values
         self.logged_columns |= other.logged_columns
+        self.rewards |= other.rewards
 
     def metrics(self, taken: Container[str]) -> dict[str, float]:
         """Returns each metric's mean, or the sum for a count of failures. A logged metric whose
@@ -70,9 +73,11 @@ def _gather(entries: Sequence[tuple[str, float]]) -> dict[str, list[float]]:
     return dict(sorted(columns.items()))
 
 
-def _as_json(entry: object) -> object:
+def as_json(entry: object) -> object:
     if isinstance(entry, dict):
-        return {key: _as_json(value) for key, value in entry.items()}
+        return {key: as_json(value) for key, value in entry.items()}
     if isinstance(entry, list | tuple):
-        return [_as_json(value) for value in entry]
-    return None if isinstance(entry, float) and not math.isfinite(entry) else entry
+        return [as_json(value) for value in entry]
+    if isinstance(entry, float):
+        return entry if math.isfinite(entry) else None
+    return entry if entry is None or isinstance(entry, str | int) else str(entry)

@@ -152,7 +152,10 @@ def open_reward_models(job: Job, recipe: Recipe) -> dict[int, RewardModel]:
 
 def _open(job: Job, reward: RewardConfig, call: str) -> RewardModel:
     name, trust = reward.name, job.settings.trust_remote_code
+    if _explain_load_errors(name, lambda: job.is_adapter(name)):
+        return _NativeRewardModel(job, _open_adapter(job, reward), call)
     files = job.open_files(name)
+    name = files.name  # a run's folder stands for its model
     stored = _explain_load_errors(name, lambda: files.read_json("config.json") or {})
     if stored.get("architectures") == [OWN_CLASSIFIER] and not reward.label:
         source = open_pretrained(
@@ -190,6 +193,18 @@ def _open(job: Job, reward: RewardConfig, call: str) -> RewardModel:
         name, lambda: _TransformersRewardModel(job, classifier, call, config, label)
     )
     return foreign
+
+
+def _open_adapter(job: Job, reward: RewardConfig) -> Pretrained:
+    source = job.open_model(reward.name)
+    if not source.model.scalar_head:
+        raise InputError(
+            f"reward model {reward.name} is the adapter of a language model. Give one of a "
+            "sequence classifier, or train one with `algorithm: reward`."
+        )
+    if reward.label:
+        raise InputError(f"reward model {reward.name} has a single score. Remove `reward.label`.")
+    return source
 
 
 def _find_custom_class(stored: dict[str, Any]) -> str | None:

@@ -1,1 +1,1 @@
-"""Imports the user's functions, and runs them in processes that can be killed at a deadline."""
+"""Imports the user's functions, and runs them in processes of their own or in the calling one."""

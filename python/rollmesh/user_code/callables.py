@@ -6,7 +6,9 @@ The pickle goes only to this process's own children, over a socket pair. It is n
 import contextlib
 import functools
 import inspect
+import io
 import json
+import marshal
 import re
 import sys
 from collections.abc import Iterator
@@ -35,7 +37,8 @@ def pickle_function(kind: FunctionKind, given: PythonFunction) -> PickledFunctio
         raise InputError(
             f"{kind} {given} cannot be sent to the process that runs it, because it uses {culprit}"
             f", which cannot be pickled ({first_line(error)}). Create {culprit} inside the "
-            "function, or move the function to a file and give it as file.py:function."
+            "function, move the function to a file and give it as file.py:function, or set "
+            "`reward_processes` to 0 to run it in this process."
         ) from None
 
 
@@ -59,7 +62,8 @@ def list_callables(recipe: Recipe) -> list[PythonFunction]:
 
 def find_secrets(recipe: Recipe) -> secrets.KnownSecrets:
     """Returns the secrets in the recipe's settings, and in the variables of its callables."""
-    values = map(_list_plain_values, list_callables(recipe))
+    row_map = [recipe.data.map] if isinstance(recipe.data.map, PythonFunction) else []
+    values = map(_list_plain_values, list_callables(recipe) + row_map)
     return secrets.KnownSecrets([recipe.model_dump(mode="json"), *values])
 
 
@@ -71,6 +75,12 @@ def _dump(value: object) -> bytes:
     """
     import cloudpickle
 
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: object) -> Any:
+            if isinstance(value, CodeType):  # cloudpickle drops the file name that tracebacks show
+                return marshal.loads, (marshal.dumps(value),)
+            return super().reducer_override(value)
+
     name = getattr(_unwrap_partial(value), "__module__", None) or ""
     module = sys.modules.get(name)
     finders = (each for each in sys.meta_path if hasattr(each, "find_spec"))
@@ -79,7 +89,9 @@ def _dump(value: object) -> bytes:
         if module and not is_findable and name not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        return bytes(cloudpickle.dumps(value))
+        file = io.BytesIO()
+        Pickler(file).dump(value)
+        return file.getvalue()
 
 
 def _list_plain_values(given: PythonFunction) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Loads a user's function in the process that runs it: by its name, or from its pickle."""
+"""Loads a user's function in the process that runs it: by its name, from its pickle or as given."""
 
 import functools
 import importlib
@@ -14,11 +14,14 @@ from collections.abc import Callable
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rollmesh.errors import InputError, suggest
 from rollmesh.user_code import builtin_rewards, user_files
 from rollmesh.user_code.protocol import PickledFunction
+
+if TYPE_CHECKING:  # a pool's processes start faster without pydantic
+    from rollmesh.config.objects import PythonFunction
 
 _PACKAGE = f"{Path(__file__).parents[1]}/"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -75,7 +78,7 @@ def _import_file(path: Path) -> ModuleType:
     if name in sys.modules and sys.modules[name].__file__ == str(path):
         return sys.modules[name]
     _add_folder_to_path(path)
-    user_files.__path__[:] = [str(path.parent)]
+    user_files.__path__[:] = dict.fromkeys([str(path.parent), *user_files.__path__])
     os.environ[user_files.FOLDER_VARIABLE] = str(path.parent)
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec
@@ -93,10 +96,15 @@ def _expand_reward_name(name: str) -> str:
     return f"{name}:compute_score" if name.endswith(".py") else name
 
 
-def load_function(kind: str, source: str | PickledFunction) -> Callable[..., Any]:
-    function = (
-        _import_function(kind, source) if isinstance(source, str) else _unpickle(kind, source)
-    )
+def load_function(
+    kind: str, source: "str | PickledFunction | PythonFunction"
+) -> Callable[..., Any]:
+    if isinstance(source, str):
+        function = _import_function(kind, source)
+    elif isinstance(source, PickledFunction):
+        function = _unpickle(kind, source)
+    else:
+        function = source.function
     if kind == "environment":
         return function
     try:

@@ -3,19 +3,17 @@
 import collections
 import contextlib
 import itertools
-import math
 import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from multiprocessing.connection import Pipe
 from typing import Any
 
 from rollmesh.user_code.connection import NonBlockingConnection
+from rollmesh.user_code.pool import PoolTask
 from rollmesh.user_code.protocol import (
-    CallRequest,
     Envelope,
     EpisodeRequest,
     Failure,
@@ -29,17 +27,6 @@ IMPORT_SECONDS = 600
 # longer, a call has frozen its interpreter.
 _FROZEN_SECONDS = 3
 _KILL_SECONDS = 10
-
-
-@dataclass(eq=False)
-class PoolTask:
-    request: CallRequest | EpisodeRequest
-    timeout: float
-    # Whether no other task may run beside this one, so that a crash can be attributed to it.
-    runs_alone: bool = False
-    submitted: float = field(default_factory=time.monotonic)
-    deadline: float = math.inf
-    result: Result | None = None
 
 
 class PoolProcess:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 FunctionKind = Literal["reward", "tool", "environment"]
+EnvironmentStyle = Literal["auto", "steps", "tools"]
 
 
 @dataclass(frozen=True)
@@ -67,17 +68,22 @@ class CallRequest:
     arguments: dict[str, object] | None  # None asks for a tool's schema
     samples: int | None = None  # how many scores a reward's list must hold, if it returns one
     log: RewardLog = field(default_factory=RewardLog)  # its methods may be among `arguments`
+    # Further arguments that are never copied, so only the calling process can pass them.
+    shared: dict[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class EpisodeRequest:
-    """A call of an environment's method. `reset` first makes the episode's instance."""
+    """A call of an environment's method. `reset` first makes the instance, if there is none."""
 
-    episode: int
-    method: Literal["reset", "step", "close"]
-    text: str = ""  # for `step`
-    columns: dict[str, object] = field(default_factory=dict)  # for `reset`
+    episode: int  # identifies the instance
+    method: Literal["describe", "reset", "step", "tool", "get_reward", "close"]
+    text: str = ""  # the turn for `step`, or the method's name for `tool`
+    # The row's columns for `reset`, or the model's arguments for `tool`.
+    arguments: dict[str, object] = field(default_factory=dict)
     args: dict[str, Any] = field(default_factory=dict)  # for making the instance
+    style: EnvironmentStyle = "steps"  # for `describe` and `reset`
+    seed: int | None = None  # seeds the global random generators during `reset`
     function: int = 0  # the environment's index in its pool, which holds no other function
 
 
@@ -145,7 +151,16 @@ class ToolResult:
 class Observation:
     text: str = ""
     is_done: bool = False
-    score: Score | None = None  # only `step` gives one
+    score: Score | None = None  # only `step` and `get_reward` give one
+
+
+@dataclass(frozen=True)
+class EnvironmentTraits:
+    """The answer to `describe`."""
+
+    style: Literal["steps", "tools"]
+    tool_schemas: list[dict[str, Any]]
+    has_reward: bool
 
 
 @dataclass(frozen=True)
@@ -163,4 +178,6 @@ class Interrupted:
 
 
 # A dict is a tool's schema.
-Result = Scores | ToolResult | Observation | dict[str, Any] | Failure | Interrupted
+Result = (
+    Scores | ToolResult | Observation | EnvironmentTraits | dict[str, Any] | Failure | Interrupted
+)

@@ -58,6 +58,10 @@ def read_reset(result: object) -> Observation:
     return Observation(_read_observation(result[0] if isinstance(result, tuple) else result))
 
 
+def read_reward(result: object) -> Observation:
+    return Observation(score=_read_score(result))
+
+
 def read_step(result: object) -> Observation:
     if not isinstance(result, tuple) or len(result) not in (3, 4, 5):
         raise InputError(

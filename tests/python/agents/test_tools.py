@@ -174,5 +174,41 @@ def test_a_slow_tool_holds_up_only_its_own_sample(project, with_tool):
     assert run.metrics[0]["failed_tool_calls"] == 0
 
 
+ADDER = '''
+class Adder:
+    def reset(self, number, **_):
+        self.sum = 0
+        return number
+
+    def add(self, a: int) -> int:
+        """Adds one.
+
+        Args:
+            a: A number.
+        """
+        self.sum += a + 1
+        return self.sum
+
+    def get_reward(self):
+        return self.sum
+
+def score(environments):
+    return [10 * each.sum for each in environments]
+'''
+
+
+def test_an_environments_methods_are_tools_and_rewards_read_its_instances(project, with_tool):
+    _, sampling, _ = with_tool()
+    project.set_reward(ADDER)
+    project.set_rows([{"prompt": [{"role": "user", "content": ""}], "number": a} for a in "12"])
+    environment = f"environment={project.path / 'reward.py'}:Adder"
+    run = project.train(sampling, environment, "reward_processes=0", "reward.per=batch", "steps=4")
+    for (a, turns), sample in zip(tool_turns(run), run.samples, strict=True):
+        assert sample["prompt"] == f"<s>tools\nadd</s>\n<s>user\n{a}</s>\n<s>assistant\n"
+        assert turns == [f"{CALL % a}</s>", f"\n<s>tool\n{a + 1}</s>\n<s>assistant\n", "ok</s>"]
+        assert sample["rewards"] == {"score": 10 * (a + 1), "environment": a + 1}
+        assert sample["reward"] == 11 * (a + 1)
+
+
 def test_a_tool_without_a_description_is_refused(project):
     assert "a docstring" in project.refusal(f"tools={project.path / 'reward.py'}:score")

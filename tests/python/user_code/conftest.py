@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from rollmesh.user_code.pool import ProcessPool
+from rollmesh.user_code.process_pool import ProcessPool
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ class Table:
         settings = EnvironmentConfig(function=f"{folder / 'game.py'}:Counter", timeout=timeout)
         self.pool = open_pool("environment", settings.function, size=size)
         self.environments = Environments(settings, self.pool)
-        self.episodes = {name: self.environments.begin({"name": name}) for name in names}
+        self.episodes = {name: self.environments.begin({"name": name}, name) for name in names}
         self.play()
 
     def play(self, **turns):
@@ -62,7 +62,7 @@ def test_a_hung_step_is_ended_and_harms_no_other_episode(tmp_path, open_pool):
     wait_for((tmp_path / "ended").exists, 20)
     assert table.play(random="")[2] == "random 2"
     for episode in table.episodes.values():
-        episode.close()
+        episode.release()
     pids = read_pids(tmp_path)
     wait_for(lambda: table.pool.poll(0.01) or not any(map(is_alive, pids)), 20)
     assert len(list(tmp_path.glob("*.closed"))) == 3

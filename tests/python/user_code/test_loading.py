@@ -51,8 +51,7 @@ def test_a_reward_can_start_a_pool_of_processes(tmp_path, open_pool, method):
     assert call(open_pool("reward", tmp_path / "my-reward.py:score"), timeout=20) == 6
 
 
-@pytest.mark.parametrize(("has", "lacks"), [("reset", "step"), ("step", "reset")])
-def test_a_class_that_is_no_environment_is_refused_at_load(tmp_path, open_pool, has, lacks):
-    write(tmp_path, {"game.py": f"class Game:\n    def {has}(self): pass"})
-    with pytest.raises(InputError, match=f"has no `{lacks}` method"):
+def test_a_class_without_reset_is_refused_at_load(tmp_path, open_pool):
+    write(tmp_path, {"game.py": "class Game:\n    def step(self): pass"})
+    with pytest.raises(InputError, match="has no `reset` method"):
         open_pool("environment", tmp_path / "game.py:Game").signatures()

@@ -36,7 +36,8 @@ def test_what_a_reward_starts_ends_with_its_process(tmp_path, open_pool, ending)
 def test_nothing_outlives_a_command_that_is_killed(tmp_path):
     write(tmp_path, {"reward.py": LITTERING % "time.sleep(600)"})
     script = (
-        "from rollmesh.user_code.pool import ProcessPool, PoolTask\n"
+        "from rollmesh.user_code.pool import PoolTask\n"
+        "from rollmesh.user_code.process_pool import ProcessPool\n"
         "from rollmesh.user_code.protocol import CallRequest\n"
         "pool = ProcessPool('reward', ['reward.py:score'], 1)\n"
         "pool.submit(PoolTask(CallRequest(0, {}), 600))\n"
