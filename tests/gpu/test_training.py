@@ -58,12 +58,12 @@ def train(project, workers, *settings):
     return run
 
 
-def check_float32(project, workers, *settings, model=None, sampling=None):
+def check_float32(project, workers, *settings, model=None, sampling=None, **maths):
     """Trains with SGD, whose steps are the gradients, and repeats that in transformers."""
     model, sampling = model or project.model, sampling or {}
     run = train(project, workers, PLAIN_STEP, *settings, *overrides("sampling", sampling))
     optimizer = torch.optim.SGD(each for each in model.parameters() if each.requires_grad)
-    truth.replay(run, model, optimizer, max_norm=math.inf, sampling=sampling)
+    truth.replay(run, model, optimizer, max_norm=math.inf, sampling=sampling, **maths)
     return run
 
 
@@ -111,6 +111,16 @@ def test_a_step_has_no_logprob_gap_and_the_gradient_of_transformers(
 @pytest.mark.parametrize("reuse", [NO_REUSE, REUSE])
 def test_top_k_and_top_p_train_on_the_kept_tokens(project, lone_worker, reuse):
     check_float32(project, lone_worker, reuse, sampling=TRUNCATED)
+
+
+def test_distillation_has_the_gradient_of_transformers_in_each_pass(project, lone_worker):
+    teacher = tiny.make_model("llama", **SIZES | {"num_hidden_layers": 1})
+    teacher.save_pretrained(project.path / "teacher")
+    tiny.make_tokenizer().save_pretrained(project.path / "teacher")
+    settings = ("algorithm=distill", f"teacher={project.path / 'teacher'}", "batch.iterations=2")
+    check_float32(
+        project, lone_worker, REUSE, *settings, sampling=TRUNCATED, teacher=teacher, iterations=2
+    )
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gpt2"])

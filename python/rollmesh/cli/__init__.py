@@ -1,17 +1,19 @@
 """Translates the arguments of the `rollmesh` command into calls, and prints their results."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from rollmesh.cli.export_command import export
 from rollmesh.cli.serve_command import serve
+from rollmesh.config.recipe import Recipe
 from rollmesh.config.recipe_file import load_recipe
-from rollmesh.errors import exit_on_errors, printable
-from rollmesh.system import streams
-from rollmesh.system.json_lines import to_json
+from rollmesh.errors import InputError, exit_on_errors, printable
+from rollmesh.system import files, run_files, streams
+from rollmesh.system.json_lines import to_json, to_json_lines
 from rollmesh.system.version import __version__
-from rollmesh.trainer import run_files
 from rollmesh.trainer.report.page import write_report
 from rollmesh.trainer.trainer import Trainer
 
@@ -57,13 +59,33 @@ def train(recipe: RecipePath, overrides: Overrides = None) -> None:
 
 
 @app.command("eval", context_settings=_FLAGS_AS_OVERRIDES)
-def evaluate(recipe: RecipePath, overrides: Overrides = None) -> None:
-    """Evaluate on `data.eval`. Nothing is trained or written."""
+def evaluate(
+    recipe: RecipePath,
+    overrides: Overrides = None,
+    samples: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write the completions to a new file, as JSON lines."),
+    ] = None,
+) -> None:
+    """Evaluate on `data.eval`. Nothing is trained, and the run's folder stays as it is."""
     with exit_on_errors() as secrets:
         trainer = Trainer.from_recipe(recipe, overrides or [])
         secrets.add(trainer.recipe.model_dump(mode="json"))
+        if samples:
+            _check_samples_file(samples, trainer.recipe)
         result = trainer.evaluate()
+        if samples and result:
+            files.write_whole(samples, to_json_lines(trainer.eval_samples))
     _print_result(result)
+
+
+def _check_samples_file(path: Path, recipe: Recipe) -> None:
+    if not recipe.is_online:
+        raise InputError(f"{recipe.algorithm} samples no completions. Remove --samples.")
+    if os.path.lexists(path):
+        raise InputError(f"--samples is {path}, which exists. Choose another file.")
+    if not path.parent.is_dir():
+        raise InputError(f"--samples is {path}, but there is no folder {path.parent}. Create it.")
 
 
 @app.command(context_settings=_FLAGS_AS_OVERRIDES)
@@ -140,6 +162,7 @@ def report(
     print(printable(str(path)))
 
 
+app.command()(export)
 app.command()(serve)
 
 

@@ -33,7 +33,10 @@ def _amount(panel: str, text: str, least: float = 0.001) -> Any:
 
 def serve(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A hub name, a folder, or file.py:function.")
+        str,
+        typer.Argument(
+            metavar="MODEL", help="A model, an adapter, a run's folder or file.py:function."
+        ),
     ],
     host: Annotated[str, _flag("HTTP", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[

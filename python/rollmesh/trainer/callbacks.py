@@ -21,7 +21,25 @@ class RunState:
     """The number of steps that are done."""
     steps: int
     """The number of steps in the whole run."""
+    best_step: int | None = None
+    """The step of the best checkpoint so far, if the run has `eval.best`."""
+    steps_per_epoch: int = 0
+    """The number of batches in one pass over the training rows."""
+    eval_samples: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    """The completions of the latest evaluation, as in eval_samples.jsonl."""
+    kept_step: int | None = None
+    """A callback may set it to a step whose checkpoint is kept besides `checkpoint.keep`."""
     should_stop: bool = False
+    should_evaluate: bool = False
+    should_save: bool = False
+
+    def request_evaluation(self) -> None:
+        """Evaluates at the step that has just ended."""
+        self.should_evaluate = True
+
+    def request_checkpoint(self) -> None:
+        """Saves a checkpoint of the step that has just ended."""
+        self.should_save = True
 
     def request_stop(self) -> None:
         """Ends the run before its next step, with a checkpoint and a saved model."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -12,14 +11,12 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from rollmesh._engine import core
 from rollmesh.errors import InputError
 from rollmesh.models.tensor_files import checksum_on_workers
-from rollmesh.system import files
-from rollmesh.trainer import run_files
+from rollmesh.system import files, run_files
+from rollmesh.system.run_files import CHECKPOINT_STATE, list_checkpoints
 from rollmesh.trainer.ownership import OwnedFiles
 
 FORMAT_VERSION = 2
 
-_STATE = "state.json"
-_NAME = re.compile(r"step-\d{8}")
 _Count = Annotated[int, Field(ge=0, lt=2**62)]
 
 
@@ -53,10 +50,9 @@ class _DamageError(Exception):
     """A checkpoint is damaged. The message names the file and what is wrong with it."""
 
 
-def list_checkpoints(run: Path) -> list[Path]:
-    """Returns the run's checkpoint folders, oldest first."""
-    found = (path.parent for path in (run / run_files.CHECKPOINTS).glob(f"step-*/{_STATE}"))
-    return sorted(path for path in found if _NAME.fullmatch(path.name))
+def find_checkpoint(run: Path, step: int) -> Path:
+    """Returns the folder that the checkpoint of `step` has, if the run has one."""
+    return run / _name(step)
 
 
 class CheckpointManager:
@@ -65,7 +61,7 @@ class CheckpointManager:
         self._damaged: list[str] = []
 
     def path(self, step: int) -> Path:
-        return self._owned.folder / _name(step)
+        return find_checkpoint(self._owned.folder, step)
 
     def exist(self) -> bool:
         return bool(self._list_own() or list_checkpoints(self._owned.folder))
@@ -108,11 +104,26 @@ class CheckpointManager:
                 format_version=FORMAT_VERSION, run=self._owned.id, files=checksums
             )
             content = {**dataclasses.asdict(state), **header.model_dump()}
-            (folder / _STATE).write_text(files.seal(content))
+            (folder / CHECKPOINT_STATE).write_text(files.seal(content))
 
-    def prune(self, keep: int) -> None:
-        for name in self._list_own()[:-keep]:
-            self._owned.remove_folder(name)
+    def list_steps(self) -> list[int]:
+        return [int(name.rpartition("-")[2]) for name in self._list_own()]
+
+    def read(self, step: int, pool: core.WorkerPool) -> Checkpoint:
+        """Verifies one of the run's own checkpoints."""
+        path = self.path(step)
+        try:
+            return Checkpoint(path, _read_state(path, self._owned.id, pool, is_own=True))
+        except _DamageError as error:
+            raise InputError(
+                f"{path} is damaged ({error}). Put it back from a backup, or remove it."
+            ) from None
+
+    def prune(self, keep: int, *kept_steps: int | None) -> None:
+        """Deletes all but the newest `keep` checkpoints and those of `kept_steps`."""
+        for step in self.list_steps()[:-keep]:
+            if step not in kept_steps:
+                self.discard(step)
 
     def discard(self, step: int) -> None:
         self._owned.remove_folder(_name(step))
@@ -135,7 +146,7 @@ def _read_state(
     checkpoint: Path, run: str, pool: core.WorkerPool, *, is_own: bool
 ) -> CheckpointState:
     try:
-        text = (checkpoint / _STATE).read_bytes()
+        text = (checkpoint / CHECKPOINT_STATE).read_bytes()
         header = _CheckpointHeader.model_validate_json(text)
         if header.format_version > FORMAT_VERSION:
             raise InputError(
@@ -144,19 +155,21 @@ def _read_state(
             )
         state = TypeAdapter(CheckpointState).validate_json(text, strict=True)
     except OSError as error:
-        raise _DamageError(f"{_STATE}: {error.strerror}") from None
+        raise _DamageError(f"{CHECKPOINT_STATE}: {error.strerror}") from None
     except ValidationError as error:
         first = error.errors()[0]
-        raise _DamageError(": ".join(map(str, [_STATE, *first["loc"], first["msg"]]))) from None
+        raise _DamageError(
+            ": ".join(map(str, [CHECKPOINT_STATE, *first["loc"], first["msg"]]))
+        ) from None
     if (header.format_version != 1 or header.run) and not files.is_sealed(json.loads(text)):
-        raise _DamageError(f"{_STATE} does not match its checksum")
+        raise _DamageError(f"{CHECKPOINT_STATE} does not match its checksum")
     if header.run != run and (header.run or not is_own):
         raise InputError(
             f"{checkpoint} is a checkpoint of another run. Move it away, or choose another "
             "`output`."
         )
     if checkpoint.name != Path(_name(state.step)).name:
-        raise _DamageError(f"{_STATE} is that of step {state.step}")
+        raise _DamageError(f"{CHECKPOINT_STATE} is that of step {state.step}")
     checksum_on_workers(pool, (checkpoint / name for name in header.files))
     for name, checksum in header.files.items():
         try:

@@ -13,9 +13,9 @@ class ConsoleLogger(Callback):
         self._health = health
 
     def on_step_end(self, state: RunState, metrics: Metrics, samples: list[dict[str, Any]]) -> None:
-        self._progress.show_step(metrics, state.steps)
+        self._progress.show_step(metrics)
         for warning in self._health.review(metrics):
-            self._progress.warn(warning)
+            self._progress.warn(warning.text)
 
     def on_evaluate(self, state: RunState, metrics: Metrics) -> None:
         self._progress.show_evaluation(metrics)

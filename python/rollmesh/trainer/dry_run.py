@@ -43,6 +43,7 @@ def plan_from_sizes(recipe: Recipe, place: core.WorkerPool | ClusterSpec) -> Job
     allows, or for the same lengths if it sets no limit.
     """
     job = Job(recipe, place)
+    job.open_others(recipe)
     if not recipe.is_online:
         plan_offline(job, recipe, _size_rows(recipe, job.pretrained.model), trains=True)
         return job

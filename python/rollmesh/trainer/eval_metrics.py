@@ -1,11 +1,39 @@
-"""Summarises the rewards of held-out samples: their mean, pass@k and confidence intervals."""
+"""Summarises held-out rows: their loss, or their mean reward and pass@k with intervals."""
 
 import math
 import statistics
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
+from rollmesh._engine import core
+
+T = TypeVar("T")
 _Z_95 = statistics.NormalDist().inv_cdf(0.975)
+
+
+def summarise_parts(
+    by_row: Mapping[int, T],
+    parts: Mapping[str, Sequence[int]],
+    summary: Callable[[list[T]], dict[str, Any]],
+) -> dict[str, Any]:
+    """Returns the `summary` of all rows, and of each part under keys such as `gsm8k/reward`."""
+    result = summary(list(by_row.values()))
+    for part, numbers in parts.items():
+        if rows := [by_row[number] for number in numbers if number in by_row]:
+            result |= {f"{part}/{key}": value for key, value in summary(rows).items()}
+    return result
+
+
+def summarise_losses(groups: Iterable[core.GroupLoss]) -> dict[str, float]:
+    """Returns the loss of the groups together, and the means of the loss's own metrics."""
+    listed = list(groups)
+    count = max(1, sum(each.metric_count for each in listed))
+    return {
+        "loss": math.fsum(each.loss for each in listed) / sum(each.denominator for each in listed)
+    } | {
+        name: math.fsum(each.metrics[name] * each.metric_count for each in listed) / count
+        for name in listed[0].metrics
+    }
 
 
 def summarise(rewards: Sequence[Sequence[float | None]], pass_reward: float) -> dict[str, Any]:

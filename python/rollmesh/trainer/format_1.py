@@ -19,8 +19,7 @@ from rollmesh.errors import InputError
 from rollmesh.models.model_files import SMALL_FILES
 from rollmesh.models.tensor_files import open_tensors
 from rollmesh.planning.job import Job
-from rollmesh.system import files
-from rollmesh.trainer import checkpoints, run_files
+from rollmesh.system import files, run_files
 from rollmesh.trainer.ownership import OwnedFiles
 from rollmesh.trainer.run_inputs import RunInputs
 
@@ -68,12 +67,13 @@ def adopt_files(owned: OwnedFiles, recipe: Recipe) -> None:
     """Adds the files that a format 1 run wrote to the manifest. They are recognised by their
     names."""
     folder = owned.folder
-    saved = checkpoints.list_checkpoints(folder)
+    saved = run_files.list_checkpoints(folder)
     stored = (folder / run_files.RECIPE).read_bytes()
     dumped = yaml.safe_dump(yaml.safe_load(stored), sort_keys=False, allow_unicode=True)
     is_users = {
         run_files.RECIPE: stored != dumped.encode(),
         run_files.EVALUATIONS: not recipe.data.eval,
+        run_files.EVAL_SAMPLES: True,
         run_files.REFERENCE: recipe.algorithm != "dpo",
         run_files.TRACE: not recipe.trace,
     }

@@ -3,11 +3,17 @@
 import collections
 import statistics
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 _WINDOW_STEPS = 5
 _QUIET_STEPS = 50  # the steps before a warning is repeated
 # Rounding alone keeps `logprob_gap` well below these values.
 _MAX_GAP = {"float32": 0.01, "bfloat16": 1.0}
+
+
+class Trouble(NamedTuple):
+    kind: str
+    text: str
 
 
 class HealthMonitor:
@@ -24,20 +30,22 @@ class HealthMonitor:
         self._highest_entropy = 0.0
         self._warned_at: dict[str, float] = {}
 
-    def review(self, metrics: Mapping[str, float]) -> Iterator[str]:
+    def review(self, metrics: Mapping[str, float]) -> Iterator[Trouble]:
         """Records a step's metrics, and yields the warnings that are due."""
         self._recent.append(metrics)
         step = metrics["step"]
-        has_trend = "entropy" in metrics and (
+        # The trends matter only with a reward. A student learns from every token of a sample that
+        # was cut off, and takes its teacher's entropy.
+        has_trend = "unscored_samples" in metrics and (
             len(self._recent) == _WINDOW_STEPS or step == self._last_step
         )
         for kind, text in (*self._faults(metrics), *(self._trends() if has_trend else ())):
             if step - self._warned_at.get(kind, -_QUIET_STEPS) >= _QUIET_STEPS:
                 self._warned_at[kind] = step
-                yield text
+                yield Trouble(kind, text)
 
     def _faults(self, metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:
-        if metrics["skipped_updates"]:
+        if metrics.get("skipped_updates"):
             yield "gradient", "a gradient was not finite, and was not applied. Lower optimizer.lr."
         if metrics.get("critic/skipped_updates"):
             yield "critic", "a gradient of the critic's was not finite. Lower critic.lr."

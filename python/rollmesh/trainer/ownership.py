@@ -17,8 +17,7 @@ from typing import Any
 from pydantic import BaseModel, Field, field_validator
 
 from rollmesh.errors import InputError
-from rollmesh.system import files
-from rollmesh.trainer import run_files
+from rollmesh.system import files, run_files
 
 # The format of the run's folder. Checkpoints have a version of their own.
 FORMAT_VERSION = 2

@@ -235,7 +235,7 @@ class Policy:
         algorithm = core.GraphSettings(
             core.GraphKind.online,
             has_reference=has_reference,
-            has_lora=settings.lora is not None,
+            has_lora=job.is_base_the_reference,
             streams=False,
         )
         calls = list_calls(job, algorithm)
@@ -247,7 +247,7 @@ class Policy:
         job.make_plan(calls, step, prompt, prompt / 2, answer, max(1, answer / 2))
         job.announce()
         self._frozen = None
-        if has_reference and not settings.lora:
+        if has_reference and not job.is_base_the_reference:
             self._frozen = job.load_frozen("reference", "reference", job.pretrained)
             self._frozen.offload([])
         optimizer = settings.optimizer

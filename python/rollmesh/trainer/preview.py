@@ -4,15 +4,15 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rollmesh.agents.tools import Tools
 from rollmesh.config.recipe import Recipe
-from rollmesh.data.examples import Example, load_examples
+from rollmesh.data.examples import Example, ExampleDataset, load_examples
+from rollmesh.data.model_tokenizer import open_tokenizer
 from rollmesh.data.prompts import PromptDataset, PromptRow
 from rollmesh.data.rows import RowDataset
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import printable
 from rollmesh.models.transformers_pretrained import open_pretrained
-from rollmesh.trainer.algorithms.inputs import load_prompts, open_pool
+from rollmesh.trainer.algorithms.inputs import list_tool_schemas, load_prompts
 
 _OPEN, _CLOSE = "\u27e6", "\u27e7"
 _LEGENDS = {
@@ -31,17 +31,17 @@ def preview_data(recipe: Recipe, count: int) -> str:
         model_impl=recipe.model_impl,
         trust_remote_code=recipe.trust_remote_code,
     )
-    tokenizer, positions = Tokenizer(pretrained, recipe), pretrained.model.max_positions
+    tokenizer, positions = open_tokenizer(pretrained, recipe), pretrained.model.max_positions
     splits: Mapping[str, RowDataset[Any]]
     if recipe.is_online:
-        with open_pool(recipe, "tool") as pool:
-            schemas = Tools(recipe, pool, print).schemas
+        schemas = list_tool_schemas(recipe)
         splits = load_prompts(recipe, tokenizer, positions, schemas, trains=True)
     else:
         splits = load_examples(recipe, tokenizer, positions, trains=True)
     lines = [_LEGENDS.get(recipe.algorithm, f"The model writes its sample at {_OPEN}{_CLOSE}.")]
     for data in splits.values():
-        rows: list[Any] = data.rows[:count]
+        unpacked = data.unpacked if isinstance(data, ExampleDataset) else []
+        rows: list[Any] = (unpacked or data.rows)[:count]
         for row in rows:
             if isinstance(data, PromptDataset):
                 lines += _show_prompt(data, row, tokenizer)

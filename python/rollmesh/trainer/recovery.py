@@ -9,6 +9,7 @@ from rollmesh.distributed.launch_env import LaunchEnv
 from rollmesh.errors import LostWorkerError, WorkerError
 from rollmesh.system import streams
 from rollmesh.system.progress import Progress
+from rollmesh.system.run_files import list_checkpoints
 from rollmesh.trainer.callbacks import Callback
 
 
@@ -36,8 +37,6 @@ def _run_until_done(
         except LostWorkerError as error:
             if not allowed:
                 raise
-            from rollmesh.trainer.checkpoints import list_checkpoints
-
             newest = max(list_checkpoints(recipe.output), default=None)
             restarts = 1 + (restarts if newest == restarted_from else 0)
             restarted_from = newest

@@ -17,12 +17,14 @@ from rollmesh.config.recipe_file import dump_recipe
 from rollmesh.distributed.logs import LogFolder
 from rollmesh.errors import InputError
 from rollmesh.models.model_files import PROCESSOR_FILES, SMALL_FILES
+from rollmesh.models.run_models import find_model
 from rollmesh.planning.job import Job, ResumedChoices
 from rollmesh.planning.plan_summary import describe_plan
+from rollmesh.system import run_files
 from rollmesh.system.json_lines import read_log, to_json_lines
 from rollmesh.system.progress import Progress
-from rollmesh.trainer import checkpoints, format_1, run_files, run_inputs, run_settings
-from rollmesh.trainer.algorithms.base import Algorithm
+from rollmesh.trainer import checkpoints, format_1, run_inputs, run_settings
+from rollmesh.trainer.algorithms.base import Algorithm, Evaluation
 from rollmesh.trainer.ownership import FORMAT_VERSION, ForeignFileError, OwnedFiles
 from rollmesh.trainer.report.page import check_page_path, write_report
 
@@ -135,9 +137,10 @@ class RunFolder:
             workers=job.workers,
             placement=plan["placement"],
             code=run_inputs.add_version(earlier.code if earlier else [], code),
-            model=earlier.model if earlier and step == steps else None,
+            # A step beyond the checkpoint is trained again, and may get other weights.
+            model=earlier.model if earlier and earlier.model and earlier.model[0] <= step else None,
         )
-        if not self.has_results(steps):
+        if step < steps or not self.has_results(self.model_step or steps):
             self._require_results()
 
         if changes:
@@ -153,7 +156,8 @@ class RunFolder:
         if earlier and not earlier.inputs.models:
             format_1.remove_leftovers(self.path)
         self.write_unless_edited(run_files.PLAN, json.dumps(plan, indent=2) + "\n")
-        self.write_unless_edited(run_files.RECIPE, dump_recipe(self._recipe))
+        recipe = dump_recipe(self._recipe, continues_adapter=bool(job.pretrained.adapter))
+        self.write_unless_edited(run_files.RECIPE, recipe)
 
     def _check_changed_tokens(self, state: checkpoints.CheckpointState) -> None:
         """Handles training data whose tokens have changed although no recorded input has. It warns
@@ -183,7 +187,7 @@ class RunFolder:
         for name in run_files.STEP_LOGS:
             if (self.path / name).exists():
                 self.files.cut(name, _measure_log(self.path / name, step) if step else 0)
-            elif name != run_files.EVALUATIONS:
+            elif name in (run_files.SAMPLES, run_files.METRICS):
                 if step:
                     self._progress.warn(
                         f"{self.path / name} is gone. It begins at step {step + 1}."
@@ -196,18 +200,24 @@ class RunFolder:
         self.files.append(run_files.SAMPLES, to_json_lines(samples))
         self.files.append(run_files.METRICS, to_json_lines([metrics]))
 
-    def add_evaluation(self, step: int, result: Mapping[str, object]) -> None:
-        self.files.append(run_files.EVALUATIONS, to_json_lines([{"step": step, **result}]))
+    def add_evaluation(self, step: int, result: Evaluation) -> None:
+        if result.samples:
+            lines = to_json_lines({"step": step, **each} for each in result.samples)
+            self.files.append(run_files.EVAL_SAMPLES, lines)
+        self.files.append(run_files.EVALUATIONS, to_json_lines([{"step": step, **result.metrics}]))
 
     def evaluations(self) -> dict[int, dict[str, Any]]:
         return {entry["step"]: entry for entry in read_log(self.path / run_files.EVALUATIONS)}
 
+    @property
+    def model_step(self) -> int | None:
+        """The step that model/ and adapter/ have been written for, if they are still there."""
+        names = (name for folder in self.results for name in self.files.listed(folder))
+        is_whole = all((self.path / name).exists() for name in names)
+        return self._record.model[0] if self._record.model and is_whole else None
+
     def has_results(self, step: int) -> bool:
-        """Whether model/ and adapter/ have been written for this step, and are still there."""
-        names = [name for folder in self.results for name in self.files.listed(folder)]
-        return self._record.model == (step, self._recipe.save_dtype) and all(
-            (self.path / name).exists() for name in names
-        )
+        return self.model_step == step and self._record.model == (step, self._recipe.save_dtype)
 
     def write_results(
         self, job: Job, step: int, fill: Mapping[str, Callable[[Path], None]]
@@ -331,15 +341,13 @@ class RunFolder:
         recipe, folder = self._recipe, self.path.resolve()
         models = [
             ("model", recipe.model),
+            *recipe.other_models.items(),
             *(("reward.model", each.model) for each in recipe.reward),
         ]
         for key, name in models:
             written = (folder / each for each in (*self.results, run_files.CHECKPOINTS))
-            if (
-                name
-                and os.path.isabs(name)
-                and any(Path(name).resolve().is_relative_to(each.resolve()) for each in written)
-            ):
+            path = Path(find_model(name)).resolve() if name and os.path.isabs(name) else None
+            if path and any(path.is_relative_to(each.resolve()) for each in written):
                 raise InputError(
                     f"`{key}` is {name}, which is where a run in {self.path} saves its own. Choose "
                     "another `output`."

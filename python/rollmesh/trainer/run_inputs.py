@@ -30,7 +30,7 @@ class RunInputs(BaseModel):
     started: datetime.datetime  # the date that chat templates see
     dtype: str
     model_impl: Literal["native", "transformers"] = "native"
-    models: list[ModelInput] = []  # the policy, and then the reward models
+    models: list[ModelInput] = []  # the policy, the reward models, and any teacher and reference
     commits: dict[str, str] = {}  # each hub model's commit, which a resumed run reads again
     chat_template: str | None = None  # the template's checksum
     data: dict[str, str] = {}  # the digests of `train` and `eval`
@@ -43,24 +43,21 @@ class CodeVersion(BaseModel):
 
 
 def read_model(job: Job, name: str) -> ModelInput:
-    source = job.open_files(name)
-    with source.prefixing_errors():
-        paths = source.local_files()
-        checksum_on_workers(job.pool, paths.values())
-        return ModelInput(
-            name=name, files={key: files.checksum(path) for key, path in paths.items()}
-        )
+    paths = job.list_local_files(name)
+    checksum_on_workers(job.pool, paths.values())
+    return ModelInput(name=name, files={key: files.checksum(path) for key, path in paths.items()})
 
 
 def read_inputs(algorithm: Algorithm[Any]) -> RunInputs:
     job, recipe = algorithm.job, algorithm.recipe
-    names = [recipe.model, *(reward.model for reward in recipe.reward if reward.model)]
+    rewards = [each.model for each in recipe.reward if each.model and recipe.is_online]
+    names = [recipe.model, *rewards, *recipe.other_models.values()]
     template = job.tokenizer.template.source
     return RunInputs(
         started=job.started,
         dtype=job.dtype,
         model_impl=job.pretrained.model_impl,
-        models=[read_model(job, name) for name in (names if recipe.is_online else names[:1])],
+        models=[read_model(job, name) for name in names],
         commits=job.list_commits(),
         chat_template=files.Hash(str(template).encode()).hexdigest(),
         data={key: data.content_digest for key, data in algorithm.data.items()},

@@ -44,6 +44,10 @@ def list_changes(earlier: Recipe, recipe: Recipe, resolved: Mapping[str, object]
         )
         if not is_same:
             changes.append(f"`{label}` was {_show(old)} and is now {_show(new)}")
+    # A forgotten override would delete the best checkpoint, and replace its weights in model/.
+    for name in ("best", "best_is"):
+        if (old := getattr(earlier.eval, name)) and not getattr(recipe.eval, name):
+            changes.append(f"`eval.{name}` was {_show(old)} and is now unset")
     return changes
 
 

@@ -1,22 +1,25 @@
 """A model that trains: loading it, with or without LoRA, and saving it."""
 
 import contextlib
+import dataclasses
 from pathlib import Path
 
 import torch
 
 from rollmesh._engine import core
 from rollmesh.errors import InputError
-from rollmesh.models import adapters
-from rollmesh.models.adapter_config import ADAPTER_CONFIG
+from rollmesh.models.adapter_writer import save_adapter
+from rollmesh.models.lora_layout import LoraLayout
+from rollmesh.models.model_files import ADAPTER_CONFIG, ModelFiles
+from rollmesh.models.stored_adapter import StoredAdapter
 from rollmesh.models.tensor_files import open_tensors, save_tensors
 from rollmesh.planning.job import Job
-from rollmesh.trainer.untrained_tokens import find_untrained_tokens
+from rollmesh.trainer.untrained_tokens import add_untrained_tokens
 
 
 class TrainableModel:
     """A model with its optimiser, on the workers of a training call. Call `start` or `resume`
-    before using it."""
+    before using it. `resume` may also be called later, to return to a checkpoint."""
 
     engine_model: core.DistributedModel
 
@@ -34,41 +37,42 @@ class TrainableModel:
         self._scalar_head = scalar_head
         self._model = job.describe(scalar_head=scalar_head)
         self._name = name = "critic" if call == "train_critic" else "policy"
-        job.pretrained.hold_source(for_merging=job.settings.lora is not None)
+        self._is_built = False
+        self._lora = job.lora
+        self._source = job.open_base()
+        self._source.hold_source(for_merging=self._lora is not None)
         self.base = (
-            job.load_frozen(call, f"{name}'s base", job.pretrained, scalar_head=scalar_head)
-            if job.settings.lora
+            job.load_frozen(call, f"{name}'s base", self._source, scalar_head=scalar_head)
+            if self._lora
             else None
         )
 
     def start(self) -> None:
         job = self._job
-        self._build(
-            find_untrained_tokens(job.pretrained, job.tokenizer, job.settings) if self.base else []
-        )
-        with job.pretrained.open_weights(scalar_head=self._scalar_head) as weights:
-            job.load(
-                self.engine_model,
-                core.init_adapters(self._model, weights, job.settings.seed)
-                if self.base
-                else weights,
-                0,
-            )
+        self._build(self._lora and add_untrained_tokens(self._lora, self._model, job))
+        with contextlib.ExitStack() as stack:
+            weights = stack.enter_context(self._source.open_weights(scalar_head=self._scalar_head))
+            if self._lora:
+                weights = core.init_adapters(self._model, weights, job.settings.seed)
+            if self._lora and (adapter := job.pretrained.adapter):
+                weights = stack.enter_context(adapter.open_weights(self._model, weights))
+            job.load(self.engine_model, weights, 0)
 
     def resume(self, folder: Path, version: int) -> None:
         """Loads the weights and the optimiser state that `save_state` wrote."""
         try:
-            tokens = adapters.read_trainable_tokens(folder, self._model) if self.base else []
-        except InputError:
-            raise damaged(folder, ADAPTER_CONFIG) from None
-        self._build(tokens)
-        try:
-            if self.base:
-                adapter = adapters.open_saved_adapter(folder, self._model)
-                self._job.load(self.engine_model, adapter, version)
+            if self._lora:
+                adapter = self._open_adapter(folder)
+                # The run chose these when it first started.
+                chosen = ("dropout", "embedding_tokens", "head_tokens")
+                kept = {name: getattr(adapter.layout, name) for name in chosen}
+                self._build(dataclasses.replace(self._lora, **kept))
+                opened = adapter.open_weights(self._model)
             else:
-                with self._job.pretrained.reopen(folder).open_weights() as weights:
-                    self._job.load(self.engine_model, weights, version)
+                self._build(None)
+                opened = self._source.reopen(folder).open_weights()
+            with opened as weights:
+                self._job.load(self.engine_model, weights, version)
             moments = open_tensors(folder.glob("optimizer*.safetensors"))
             stored = moments.shapes
             for name, shape in self.engine_model.moments().shapes.items():
@@ -79,8 +83,8 @@ class TrainableModel:
             raise damaged(folder, str(error).split()[0]) from None
 
     def save_state(self, folder: Path) -> None:
-        if self.base:
-            self._save_adapter_weights(folder)
+        if self._lora:
+            self.save_adapters(folder)
         else:
             self.save_model(folder, "float32", is_checkpoint=True)
         model = self.engine_model
@@ -91,12 +95,12 @@ class TrainableModel:
 
         The merge reads the base weights from their files, since the workers may hold rounded ones.
         """
-        pretrained, own = self._job.pretrained, self.engine_model.weights()
+        source, own = self._source, self.engine_model.weights()
         with contextlib.ExitStack() as stack:
-            if self.base:
-                base = stack.enter_context(pretrained.open_weights(scalar_head=self._scalar_head))
+            if self._lora:
+                base = stack.enter_context(source.open_weights(scalar_head=self._scalar_head))
                 own = core.merge_adapters(self._model, base, own)
-            pretrained.save(
+            source.save(
                 own,
                 dtype,
                 folder,
@@ -112,24 +116,30 @@ class TrainableModel:
         The tokenizer and any image processor are saved too, since the template, the EOS token and
         the processor's settings may differ from the base model's.
         """
-        self._save_adapter_weights(folder)
-        self._job.pretrained.save_processor(folder)
+        assert self._lora
+        save_adapter(self.engine_model, self._model, self._lora, self._source, folder)
+        self._source.save_processor(folder)
         self._job.tokenizer.save(folder, is_classifier=self._scalar_head)
 
-    def _save_adapter_weights(self, folder: Path) -> None:
-        job = self._job
-        assert job.settings.lora
-        adapters.save_adapters(
-            self.engine_model, self._model, job.settings.lora, job.pretrained, folder
-        )
+    def _open_adapter(self, checkpoint: Path) -> StoredAdapter:
+        model = self._source.model
+        try:
+            return StoredAdapter(
+                ModelFiles(str(checkpoint), "adapter", ADAPTER_CONFIG),
+                core.with_scalar_head(model) if self._scalar_head else model,
+            )
+        except InputError as error:
+            fault = str(error).removeprefix(f"adapter {checkpoint}: ").partition(". ")[0]
+            raise damaged(checkpoint, fault) from None
 
-    def _build(self, tokens: list[int]) -> None:
-        """Creates the model on its workers. The embedding and head rows of `tokens` train beside
-        the adapters."""
-        job, model = self._job, self._model
-        if tokens:
-            has_own_head = not (model.is_tied or model.scalar_head)
-            self._model = core.with_trainable_tokens(model, tokens, tokens if has_own_head else [])
+    def _build(self, lora: LoraLayout | None) -> None:
+        """Creates the model on its workers, unless it is there."""
+        if self._is_built:
+            return
+        job, self._lora, self._is_built = self._job, lora, True
+        if lora:
+            self._model = lora.apply(self._model, job.settings.seed)
+        if tokens := sorted({*self._model.embedding_tokens, *self._model.head_tokens}):
             names = ", ".join(job.tokenizer.decode([each], with_special=True) for each in tokens)
             job.progress.say(f"beside its adapters, the {self._name} trains the rows of {names}")
         self.engine_model = core.DistributedModel(

@@ -13,8 +13,8 @@ from rollmesh.config.recipe_file import load_recipe
 from rollmesh.distributed.launch_env import find_launch_env
 from rollmesh.distributed.local_launcher import join_as_worker_quietly
 from rollmesh.errors import InputError
+from rollmesh.system import run_files
 from rollmesh.system.json_lines import read_log
-from rollmesh.trainer import run_files
 from rollmesh.trainer.callbacks import Callback, CallbackList, RunState, check_hooks
 
 
@@ -32,6 +32,8 @@ class Trainer:
     recipe: Recipe
     """All settings of the run, with the defaults filled in."""
     callbacks: list[Callback]
+    eval_samples: list[dict[str, Any]]
+    """The completions that the latest call of `evaluate` sampled."""
     _result: dict[str, Any]  # what the latest call of `train` returned
 
     def __init__(
@@ -70,7 +72,6 @@ class Trainer:
         where the run has them. Under torchrun or srun, ranks other than 0 return an empty dict.
         """
         self._result = self._run(self.recipe, trains=True)
-        self._has_trained = True
         return dict(self._result)
 
     def evaluate(self, eval_data: object = None) -> dict[str, Any]:
@@ -85,13 +86,16 @@ class Trainer:
             data = recipe.data.model_copy(update={"eval": sources})
             recipe = recipe.model_copy(update={"data": data})
         if self.model_path:
-            recipe = recipe.model_copy(update={"model": str(self.model_path)})
-        if recipe.algorithm == "dpo" and eval_data is None and self._has_trained:
-            metrics = self._read_evaluation(step)
-        else:
-            metrics = self._run(recipe, trains=False)
+            trained = {"model": str(self.model_path)}
+            if recipe.algorithm == "dpo" and not recipe.reference:
+                trained |= {"reference": recipe.model, "reference_revision": recipe.revision}
+            recipe = recipe.model_copy(update=trained)
+        result = self._run(recipe, trains=False)
+        metrics: dict[str, Any] = result.get("metrics", {})
+        self.eval_samples = result.get("samples", [])
         if metrics:
-            callbacks = CallbackList(self.callbacks, RunState(self.output, step, step))
+            state = RunState(self.output, step, step, eval_samples=self.eval_samples)
+            callbacks = CallbackList(self.callbacks, state)
             callbacks.notify(lambda each, state: each.on_evaluate(state, dict(metrics)))
             callbacks.raise_error()
         return metrics
@@ -120,22 +124,7 @@ class Trainer:
         self.recipe = recipe
         self.callbacks = _list_callbacks(callbacks)
         self._result = {}
-        self._has_trained = False
-
-    def _read_evaluation(self, step: int) -> dict[str, Any]:
-        """Returns the evaluation that a DPO run has logged at `step`.
-
-        DPO's loss needs the starting model too, so only the run itself can measure it.
-        """
-        if not self._result:  # under torchrun or srun, only rank 0 has results
-            return {}
-        stored = {entry.pop("step"): entry for entry in self.eval_history}
-        if step not in stored:
-            raise InputError(
-                f"DPO evaluates only during training, and step {step} has no evaluation. Give "
-                "the Trainer `eval_data`, and train to the last step."
-            )
-        return stored[step]
+        self.eval_samples = []
 
     def _run(self, recipe: Recipe, *, trains: bool) -> dict[str, Any]:
         launch_env = find_launch_env(recipe)

@@ -11,9 +11,11 @@ from rollmesh._engine import core
 from rollmesh.config.recipe import Recipe
 from rollmesh.distributed.launch import Workers
 from rollmesh.errors import InputError, RewardError
-from rollmesh.trainer import run_files, stale_weights
+from rollmesh.system import run_files
+from rollmesh.trainer import stale_weights
 from rollmesh.trainer.algorithms.base import CRITIC, Algorithm, Batches
 from rollmesh.trainer.algorithms.factory import open_algorithm
+from rollmesh.trainer.best_step import EvaluationRanking, UnknownMetricError
 from rollmesh.trainer.callbacks import Callback, CallbackList, RunState
 from rollmesh.trainer.checkpoints import CheckpointState
 from rollmesh.trainer.console import ConsoleLogger
@@ -27,8 +29,9 @@ _COUNTS = ("skipped_updates", "trained_tokens", "unscored_samples", "spare_group
 _SAMPLER = "sampler"
 
 
-class _StoppedByCallbackError(Exception):
-    """Leaves the engine's loop after a callback has asked to stop, or has raised."""
+class _StoppedEarlyError(Exception):
+    """Leaves the engine's loop once a callback has asked to stop or has raised, or `eval.patience`
+    has run out."""
 
 
 def run_training(
@@ -47,8 +50,11 @@ def run_training(
             "`sampling.temperature` is 0, so a group's samples would all be the same and nothing "
             "would be learnt. Raise it; `eval.temperature: 0` makes evaluation alone greedy."
         )
-    if recipe.eval.every and not recipe.data.eval:
-        raise InputError("`eval.every` is set, but `data.eval` is not. Give it the held-out rows.")
+    for key in ("every", "best"):
+        if getattr(recipe.eval, key) and not recipe.data.eval:
+            raise InputError(
+                f"`eval.{key}` is set, but `data.eval` is not. Give it the held-out rows."
+            )
     check_loggers(recipe)
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(RunFolder(recipe))
@@ -75,8 +81,10 @@ class _TrainingLoop:
         self._recipe = recipe = algorithm.recipe
         self._data = algorithm.data["train"]
         self._folder = folder
-        self._batches_per_epoch = math.ceil(len(self._data.rows) / recipe.batch.rows)
-        self._steps = recipe.steps or (recipe.epochs or 0) * self._batches_per_epoch
+        self._batches_per_epoch = self._data.count_batches(recipe.batch.rows)
+        self._steps = recipe.steps or math.ceil((recipe.epochs or 0) * self._batches_per_epoch)
+        if total := recipe.optimizer.max_updates:
+            self._steps = min(self._steps, math.ceil(total / recipe.batch.updates_per_step))
         rows_per_step = min(recipe.batch.rows, len(self._data.rows))
         health = HealthMonitor(
             job.dtype, rows_per_step * recipe.batch.samples, self._steps, is_exact=job.is_exact
@@ -94,6 +102,7 @@ class _TrainingLoop:
                 "`steps`, or choose another `output`."
             )
         self._step = self._saved_step = state.step
+        self._pause_step = state.step  # the step after which the engine next returns
         self._extra_batches = state.extra_batches
         folder.begin(algorithm, state, self._steps, is_restart=is_restart)
         algorithm.prepare(folder.files, self._batches(self._steps), lambda: check_workers(job.pool))
@@ -104,8 +113,8 @@ class _TrainingLoop:
             job.progress.say(f"the damaged checkpoint is now {path}, and yours to delete.")
         folder.rewind(state.step)
         self._versions = self._read_versions()  # the weights' versions at the end of `_step`
+        self._ranking = EvaluationRanking(recipe.eval, folder.evaluations())
         if checkpoint:
-            folder.checkpoints.prune(recipe.checkpoint.keep)
             job.progress.say(f"resuming from step {state.step} of {self._steps}")
         if checkpoint and state.step == self._steps:
             job.progress.say(
@@ -116,7 +125,9 @@ class _TrainingLoop:
         loggers = stack.enter_context(open_loggers(recipe, state.step))
         self._callbacks = CallbackList(
             [*loggers, ConsoleLogger(job.progress, health), *callbacks],
-            RunState(folder.path, state.step, self._steps),
+            RunState(
+                folder.path, state.step, self._steps, self._find_best(), self._batches_per_epoch
+            ),
         )
         self._timeline = None
         if recipe.trace and folder.write_unless_edited(run_files.TRACE, ""):
@@ -125,30 +136,24 @@ class _TrainingLoop:
         self._check_signals = stack.enter_context(deferred_signals(job.pool))
 
     def run(self) -> dict[str, Any]:
-        folder, policy, callbacks = self._folder, self._algorithm.policy, self._callbacks
+        folder, callbacks = self._folder, self._callbacks
         self._train_until_stopped()
         callbacks.raise_error()
         result: dict[str, Any] = {"steps": self._step}
         if self._step < self._steps:
             result["stopped_early"] = True
+        final_step = self._find_best() or self._step
+        if self._recipe.eval.best:
+            result["best_step"] = final_step
         # A model is saved only beside a checkpoint of the same step, so that the run can resume.
         if 0 < self._step == self._saved_step:
-            folder.checkpoints.prune(self._recipe.checkpoint.keep)
-            savers = {
-                run_files.MODEL: lambda path: policy.save_model(path, self._recipe.save_dtype),
-                run_files.ADAPTER: policy.save_adapters,
-            }
-            try:
-                folder.write_results(self._job, self._step, savers)
-            except OSError:
-                self._say_saved()
-                raise
+            self._write_results(final_step)
             result |= {name: str(folder.path / name) for name in folder.results}
         folder.write_report()
 
         evaluations = folder.evaluations()
         main_metric = self._algorithm.main_metric
-        for when, step in (("before", 0), ("after", self._step)):
+        for when, step in (("before", 0), ("after", final_step)):
             if step in evaluations:
                 result[f"eval_{main_metric}_{when}"] = evaluations[step][main_metric]
         callbacks.notify(lambda each, state: each.on_train_end(state))
@@ -159,13 +164,17 @@ class _TrainingLoop:
         """Returns after the last step, or after a callback has stopped the run."""
         try:
             self._callbacks.notify(lambda each, state: each.on_train_begin(state))
+            if not self._callbacks.error:  # which may have kept it from setting `kept_step`
+                self._prune()
             self._evaluate_if_due()
-            self._check_callbacks()
+            self._stop_if_due()
             if self._step < self._steps:
                 self._train()
-        except _StoppedByCallbackError:
+        except _StoppedEarlyError:
             self._save_on_stop(has_reward_failed=False)
-        except (StopRequested, RewardError) as error:
+            if self._step == self._saved_step:
+                self._evaluate_if_due(is_end=True)
+        except (StopRequested, RewardError, UnknownMetricError) as error:
             # These errors leave the weights intact, unlike a failure in the engine, so save them.
             self._save_on_stop(has_reward_failed=isinstance(error, RewardError))
             raise
@@ -173,10 +182,48 @@ class _TrainingLoop:
             self._say_saved()
             raise
 
-    def _check_callbacks(self) -> None:
-        wants_stop = self._callbacks.state.should_stop and self._step < self._steps
-        if wants_stop or self._callbacks.error:
-            raise _StoppedByCallbackError
+    def _stop_if_due(self) -> None:
+        is_unfinished, settings = self._step < self._steps, self._recipe.eval
+        if is_unfinished and self._ranking.is_out_of_patience:
+            self._job.progress.say(
+                f"stopping, since the held-out {settings.best} has not improved for "
+                f"{settings.patience} evaluations."
+            )
+            raise _StoppedEarlyError
+        if (is_unfinished and self._callbacks.state.should_stop) or self._callbacks.error:
+            raise _StoppedEarlyError
+
+    def _write_results(self, step: int) -> None:
+        """Writes the model of `step`, which is the last step or the best."""
+        folder, policy = self._folder, self._algorithm.policy
+        self._prune()
+        if step != self._step and not folder.has_results(step):
+            if step not in folder.checkpoints.list_steps():
+                raise InputError(
+                    f"`save_dtype` has changed, but the checkpoint of the best step, {step}, is "
+                    "gone. Undo that, and convert the model with `rollmesh export --dtype`."
+                )
+            path, state = folder.checkpoints.read(step, self._job.pool)
+            self._job.progress.say(f"the model is that of step {step}, which was best.")
+            policy.resume(path, state.updates)
+        savers = {
+            run_files.MODEL: lambda path: policy.save_model(path, self._recipe.save_dtype),
+            run_files.ADAPTER: policy.save_adapters,
+        }
+        try:
+            folder.write_results(self._job, step, savers)
+        except OSError:
+            self._say_saved()
+            raise
+
+    def _find_best(self, *unsaved: int) -> int | None:
+        """Returns the best step whose weights still exist, in a checkpoint or in model/."""
+        steps = {*self._folder.checkpoints.list_steps(), self._folder.model_step, *unsaved}
+        return self._ranking.find_best(steps)
+
+    def _prune(self) -> None:
+        kept = self._find_best(), self._callbacks.state.kept_step
+        self._folder.checkpoints.prune(self._recipe.checkpoint.keep, *kept)
 
     def _save_on_stop(self, *, has_reward_failed: bool) -> None:
         """Saves the last finished step, unless it was trained during a reward outage or the weights
@@ -218,9 +265,7 @@ class _TrainingLoop:
         done = self._step + self._extra_batches
         first_epoch, skipped = divmod(done, self._batches_per_epoch)
         batches = itertools.chain.from_iterable(
-            self._data.batches(
-                recipe.batch.rows, f"{recipe.seed}/{epoch}" if recipe.data.shuffle else None
-            )
+            self._data.epoch(epoch, recipe.batch.rows, recipe.seed)
             for epoch in itertools.count(first_epoch)
         )
         end = None if self._resamples else skipped + last_step - self._step
@@ -257,7 +302,7 @@ class _TrainingLoop:
         ]
         with self._job.progress.bar("training", self._steps, done=self._step) as advance:
             while self._step < self._steps:
-                last = min(
+                last = self._pause_step = min(
                     [self._steps, *(self._step + every - self._step % every for every in periods)]
                 )
                 self._algorithm.train(
@@ -273,7 +318,8 @@ class _TrainingLoop:
         own = algorithm.finish_step(
             record, record.step + extra_batches, is_last=record.step == self._steps
         )
-        metrics = {"step": record.step, **record.metrics, **own}
+        epoch = (record.step + extra_batches) / self._batches_per_epoch
+        metrics = {"step": record.step, **own, "epoch": epoch}
         metrics |= {name: int(value) for name, value in metrics.items() if name.endswith(_COUNTS)}
         samples = list(algorithm.describe_samples(record))
         self._folder.add_step(samples, metrics)
@@ -285,20 +331,22 @@ class _TrainingLoop:
         self._callbacks.state.step = self._step
         self._callbacks.notify(lambda each, state: each.on_step_end(state, dict(metrics), samples))
         advance(1)
-        if self._recipe.is_online:
+        if self._recipe.has_rewards:
             self._outage.review(record, metrics)
         if self._outage.is_on:
             self._handle_outage()
-        elif self._is_due(self._recipe.checkpoint.every):
+        elif self._is_due(self._recipe.checkpoint.every) or self._step == self._steps:
             self._save()
         elif not self._outage.failed_rows:
             self._prune_if_deferred()
         self._evaluate_if_due()
+        if self._take_request("should_save") and self._saved_step < self._step:
+            self._save()
         if self._timeline:
             self._timeline.flush()
         if self._recipe.max_staleness and self._step < self._steps:
             self._check_signals()
-        self._check_callbacks()
+        self._stop_if_due()
 
     def _handle_outage(self) -> None:
         self._discard_outage_checkpoint()
@@ -310,7 +358,17 @@ class _TrainingLoop:
             )
 
     def _is_due(self, every: int) -> bool:
-        return self._step == self._steps or (every > 0 and self._step % every == 0)
+        return every > 0 and self._step > 0 and self._step % every == 0
+
+    def _take_request(self, name: str) -> bool:
+        """Returns and clears a callback's request. With `max_staleness`, a request waits for a step
+        at which no samples are in flight."""
+        recipe, state = self._recipe, self._callbacks.state
+        is_at_rest = not recipe.max_staleness or self._step == self._pause_step
+        is_requested = bool(getattr(state, name)) and is_at_rest and not self._outage.is_on
+        if is_requested:
+            setattr(state, name, False)
+        return is_requested
 
     def _save(self) -> None:
         start = self._timeline.trace.now() if self._timeline else 0
@@ -342,15 +400,18 @@ class _TrainingLoop:
     def _prune_if_deferred(self) -> None:
         if self._fallback_step is not None:
             self._fallback_step = None
-            self._folder.checkpoints.prune(self._recipe.checkpoint.keep)
+            self._prune()
 
     def _discard_outage_checkpoint(self) -> None:
         if self._fallback_step is not None and self._saved_step >= self._outage.first_step:
             self._folder.checkpoints.discard(self._saved_step)
             self._saved_step, self._fallback_step = self._fallback_step, None
 
-    def _evaluate_if_due(self) -> None:
-        is_due = self._step == 0 or self._is_due(self._recipe.eval.every)
+    def _evaluate_if_due(self, *, is_end: bool = False) -> None:
+        settings = self._recipe.eval
+        is_end = is_end or self._step in (0, self._steps)
+        is_requested = self._take_request("should_evaluate")
+        is_due = is_requested or self._is_due(settings.every) or (is_end and settings.at_ends)
         if not self._recipe.data.eval or not is_due or self._step in self._folder.evaluations():
             return
         if self._callbacks.error:  # the run is about to end, and evaluates when it resumes
@@ -358,10 +419,15 @@ class _TrainingLoop:
         sampler = self._algorithm.stale_sampler if self._step else None
         with stale_weights.preserved(sampler, self._folder.files):
             result = self._algorithm.evaluate(self._make_hooks(self._check_signals))
-        if result.get("failed_rewards") and result["unscored_samples"] == result["samples"]:
+        metrics, state = result.metrics, self._callbacks.state
+        if metrics.get("failed_rewards") and metrics["unscored_samples"] == metrics["samples"]:
             raise RewardError(
                 f"the reward has failed for every held-out row at step {self._step}. Mend it, and "
                 "repeat the command."
             )
+        self._ranking.add(self._step, metrics)
         self._folder.add_evaluation(self._step, result)
-        self._callbacks.notify(lambda each, state: each.on_evaluate(state, dict(result)))
+        if self._find_best(self._step) == self._step > self._saved_step and not self._outage.is_on:
+            self._save()
+        state.best_step, state.eval_samples = self._find_best(), result.samples
+        self._callbacks.notify(lambda each, state: each.on_evaluate(state, dict(metrics)))

@@ -4,6 +4,7 @@ A base model has never seen the tokens of a chat template. Their rows are nearly
 adapter can make the model tell them apart, or write the token that ends a turn.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -12,7 +13,10 @@ import torch
 from rollmesh._engine import core
 from rollmesh.config.recipe import Settings
 from rollmesh.data.tokenizer import Tokenizer
+from rollmesh.models import lora_layout
+from rollmesh.models.lora_layout import LoraLayout
 from rollmesh.models.pretrained import Pretrained
+from rollmesh.planning.job import Job
 
 # A row's gap is its distance to the nearest other row. A row counts as untrained if its gap is at
 # most one of these shares of an ordinary row's gap. Instruction tuning moves rows only a little, so
@@ -27,6 +31,29 @@ _TRAINED_FACTOR = 1.4
 _USUAL_STD = 0.02  # of the initial values, for a config that does not state it
 _ORDINARY_ROWS = 32
 _CHUNK_ROWS = 8192
+
+
+def add_untrained_tokens(layout: LoraLayout, model: core.ModelSpec, job: Job) -> LoraLayout:
+    """Adds the untrained tokens to the layout, for each matrix that does not train whole."""
+    embedding, head = lora_layout.name_tables(model)
+    whole = lora_layout.list_contents(model, layout.trained)
+    in_embedding = embedding not in whole
+    in_head = head not in whole and not (model.is_tied or model.scalar_head)
+    if not (job.settings.lora and job.settings.lora.untrained_tokens and (in_embedding or in_head)):
+        return layout
+    found = find_untrained_tokens(job.pretrained, job.tokenizer, job.settings)
+    if found and in_embedding and layout.is_untied and not model.scalar_head:
+        # PEFT would tie these rows to the head, and then fail.
+        job.progress.warn(
+            "the model has never learnt some tokens that the run needs, and their rows of the "
+            "embedding stay as they are. Add the embedding to `lora.also_train`."
+        )
+        return layout
+    return dataclasses.replace(
+        layout,
+        embedding_tokens=tuple(sorted({*layout.embedding_tokens, *found * in_embedding})),
+        head_tokens=tuple(sorted({*layout.head_tokens, *found * in_head})),
+    )
 
 
 def find_untrained_tokens(

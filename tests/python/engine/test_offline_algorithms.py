@@ -6,12 +6,13 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from torch.nn.functional import logsigmoid
 
 import rollmesh
 import tiny
 import truth
-from projects import Run
+from projects import Run, overrides
 from tiny import BOS, EOS, encode
 
 # This template ends a turn with EOS, followed by a newline that is not trained on.
@@ -25,6 +26,23 @@ ROWS = [
 ]
 PAIRS = [{"prompt": p, "chosen": c, "rejected": r} for p, c, r in ROWS]
 SETTINGS = ("reward=null", "data.shuffle=false", "batch.rows=5", "optimizer={name: sgd, lr: 0.1}")
+
+# What it takes to follow transformers' `Trainer`. The warm-up is two updates long.
+TRAINER_OPTIMIZER = {
+    "name": "adamw",
+    "lr": 0.02,
+    "betas": [0.7, 0.8],
+    "epsilon": 1e-3,
+    "weight_decay": 2.0,
+    "decay_norms_and_biases": False,
+    "freeze_padding": True,
+    "schedule": "cosine",
+    "schedule_by": "update",
+    "max_updates": 7,
+    "warmup_share": 0.2,
+    "warmup_from_zero": True,
+    "min_lr": 0.005,
+}
 
 
 def chat(*texts):
@@ -87,6 +105,58 @@ def test_sft_on_prompts_and_completions_matches_torch(project, train):
     )
 
 
+def test_dft_weighs_each_token_by_its_probability(project):
+    project.set_rows([{"prompt": p, "completion": c} for p, c, _ in ROWS])
+
+    def loss(model):
+        scores = torch.cat([answer_scores(model, p, c) for p, c, _ in ROWS])
+        return -(scores.exp().detach() * scores).mean()
+
+    follow(project.train(*SETTINGS, "algorithm=sft", "loss.kind=dft"), project.model, loss)
+
+
+def test_adamw_and_its_schedule_can_match_those_of_transformers(project, workers):
+    # The padding token occurs in the texts, so that its true gradient is not 0.
+    project.set_model("llama-biased", {"pad_token_id": encode("o")[0]})
+    texts = ["".join(row) for row in ROWS[:4]]
+    project.set_rows([{"text": text} for text in texts])
+    run = project.train(
+        *SETTINGS,
+        "algorithm=sft",
+        "steps=5",
+        "batch={rows: 4, updates: 2, iterations: 2}",
+        "placement.train={dp: 3, tp: 2}",
+        *overrides("optimizer", TRAINER_OPTIMIZER),
+        on=workers,
+    )
+
+    model = copy.deepcopy(project.model)
+    groups = [
+        {
+            "params": [each for each in model.parameters() if each.ndim == ndim],
+            "weight_decay": decay,
+        }
+        for ndim, decay in ((1, 0), (2, 2.0))
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=0.02, betas=(0.7, 0.8), eps=1e-3)
+    schedule = transformers.get_scheduler("cosine_with_min_lr", optimizer, 2, 7, {"min_lr": 0.005})
+    accuracies = []
+    for part in ([texts[:2], texts[2:]] * 4)[:7]:
+        rows = [torch.tensor([BOS, *encode(text), EOS]) for text in part]
+        logits = torch.cat([model(ids[None]).logits[0, :-1] for ids in rows])
+        targets = torch.cat([ids[1:] for ids in rows])
+        accuracies.append((logits.argmax(1) == targets).float().mean())
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(logits, targets).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+    truth.assert_same_change(run.model(), model, project.model)
+    expected = [step.mean().item() for step in torch.stack(accuracies).split(4)]
+    assert [step["token_accuracy"] for step in run.metrics] == pytest.approx(expected)
+    assert expected[-1] > 0
+
+
 def test_sft_trains_on_the_assistants_tokens_up_to_each_end_token(project, train):
     project.set_model("llama", template=TEMPLATE)
     project.set_rows([{"messages": chat("hi", "yo", "and", "ok", "bye")}])
@@ -139,6 +209,40 @@ def test_dpo_matches_torch(project, train, kind):
     )
     assert run.metrics[0]["trained_tokens"] == sum(1 + len("".join(row)) for row in ROWS)
     follow(run, project.model, dpo_loss(copy.deepcopy(project.model), kind=kind))
+
+
+def test_dpo_trains_and_evaluates_against_another_reference(project):
+    project.set_rows(PAIRS)
+    reference = tiny.make_model("qwen3")
+    reference.save_pretrained(project.path / "reference")
+    tiny.make_tokenizer().save_pretrained(project.path / "reference")
+    settings = [
+        *SETTINGS,
+        "algorithm=dpo",
+        "loss.beta=0.3",
+        f"reference={project.path / 'reference'}",
+        f"data.eval={project.path / 'rows.jsonl'}",
+        "kernels=reference",  # On these, an unchanged policy otherwise is its own reference.
+    ]
+    run = project.train(*settings)
+    own, theirs = (
+        torch.tensor([[answer_scores(model, p, a).sum().item() for a in pair] for p, *pair in ROWS])
+        for model in (project.model, reference)
+    )
+    chosen, rejected = (0.3 * (own - theirs)).unbind(1)
+    expected = {
+        "loss": -logsigmoid(chosen - rejected),
+        "accuracy": (chosen > rejected).float(),
+        "margin": chosen - rejected,
+        "chosen_reward": chosen,
+        "rejected_reward": rejected,
+        "chosen_logprob": own[:, 0],
+        "rejected_logprob": own[:, 1],
+    }
+    for metrics in (run.metrics[0], rollmesh.evaluate(project.recipe, [*settings, "device=cpu"])):
+        for name, values in expected.items():
+            assert metrics[name] == pytest.approx(values.mean().item(), abs=1e-4), name
+    follow(run, project.model, dpo_loss(reference))
 
 
 def test_each_answer_of_a_pair_is_truncated_separately(project):

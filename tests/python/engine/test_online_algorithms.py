@@ -10,7 +10,7 @@ import torch
 import rollmesh
 import tiny
 import truth
-from projects import Run, overrides
+from projects import DP2_PP2, Run, overrides
 from rollmesh.config.recipe_file import load_recipe
 from rollmesh.trainer.training_loop import run_training
 
@@ -76,6 +76,72 @@ def test_each_grpo_variant_matches_torch(project, train, settings, maths):
     replay(project, run, **maths)
 
 
+@pytest.mark.parametrize(
+    ("settings", "maths"),
+    [
+        (
+            ["batch={updates: 7, iterations: 2}", "kernels=reference", "optimizer.lr=0.1"],
+            {"updates": 7, "iterations": 2, "splits_groups": True},
+        ),
+        (
+            ["preset=sapo", "loss={sapo_temperatures: [0.7, 2], mask_cut_off: true}"],
+            {
+                "kind": "sapo",
+                "aggregation": "seq-mean-token-mean",
+                "sapo_temperatures": (0.7, 2.0),
+                "mask_cut_off": True,
+            },
+        ),
+        (
+            ["loss.mask_cut_off=true", "advantage={scale: batch-rewards, reward_clip: [1, 4]}"],
+            {"mask_cut_off": True, "scale": "batch-rewards", "reward_clip": (1, 4)},
+        ),
+        (
+            ["preset=rloo", "loss.kind=sequence", "advantage.scale=batch-samples"],
+            {
+                "kind": "sequence",
+                "aggregation": "seq-mean-token-sum",
+                "baseline": "leave-one-out",
+                "scale": "batch-samples",
+            },
+        ),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+)
+def test_each_of_trls_variants_matches_torch(project, workers, settings, maths):
+    run = project.train(*STEPS, f"placement.train={DP2_PP2}", *settings, on=workers)
+    assert set(run.column("finish")) == {"stop", "length"}
+    replay(project, run, **maths)
+
+
+@pytest.mark.parametrize("kl_in", ["loss", "reward"])
+def test_the_kl_to_another_reference_counts_from_the_first_step(project, workers, kl_in):
+    reference = tiny.make_model("qwen3")
+    reference.save_pretrained(project.path / "reference")
+    tiny.make_tokenizer().save_pretrained(project.path / "reference")
+    run = project.train(
+        *STEPS,
+        APART,
+        f"reference={project.path / 'reference'}",
+        f"loss={{kl: 0.2, kl_in: {kl_in}}}",
+        "kernels=reference",  # On these, an unchanged policy otherwise is its own reference.
+        on=workers,
+    )
+    assert run.metrics[0]["kl"] > 0
+    replay(project, run, reference=reference, kl=0.2, kl_in=kl_in)
+
+
+@pytest.mark.parametrize("rows", [tiny.KNOWN_IDS, tiny.VOCABULARY + 70])
+def test_a_reference_may_have_another_padding(project, rows):
+    reference = tiny.make_model("qwen3", vocab_size=rows)
+    reference.save_pretrained(project.path / "reference")
+    tiny.make_tokenizer().save_pretrained(project.path / "reference")
+    settings = (f"reference={project.path / 'reference'}", "loss.kl=0.2", "sampling.top_k=40")
+    run = project.train(*STEPS, *settings)
+    reference.resize_token_embeddings(tiny.VOCABULARY, mean_resizing=False)
+    replay(project, run, reference=reference, kl=0.2, sampling={"top_k": 40})
+
+
 def check_ppo(project, run, **maths):
     critic = tiny.make_classifier(project.model, zero=True)
     start = truth.merged(critic)
@@ -118,6 +184,11 @@ def test_ppo_matches_torch_with_every_call_on_its_own_workers(project, workers, 
         on=workers,
     )
     check_ppo(project, run)
+
+
+def test_ppo_keeps_its_old_outputs_over_several_passes(project, workers):
+    settings = ("algorithm=ppo", "critic.lr=0.1", "batch.iterations=2", "kernels=reference")
+    check_ppo(project, project.train(*STEPS, APART, *settings, on=workers), iterations=2)
 
 
 def test_dynamic_sampling_fills_a_step_with_groups_that_differ(project, train):

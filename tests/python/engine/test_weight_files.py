@@ -30,7 +30,14 @@ LARGE = {"intermediate_size": 105_001, "num_hidden_layers": 1}
 # This path leads each process to its own working folder, as a path leads each host to its own disk.
 OWN_DISK = Path("/proc/self/cwd")
 ADAMW = core.OptimizerConfig(
-    core.OptimizerKind.adamw, core.LrSchedule(0, core.LrDecay.constant, 0, 1), 0, 0
+    core.OptimizerKind.adamw,
+    core.LrSchedule(0, core.LrDecay.constant, 0, 1),
+    0,
+    0,
+    0.9,
+    0.999,
+    1e-8,
+    True,
 )
 
 

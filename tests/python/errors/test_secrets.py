@@ -97,6 +97,7 @@ def test_no_secret_is_stored_or_shown_and_a_new_one_resumes(project, capfd, monk
     assert "`reward.args.judge.url` was" in shown[1]
     assert "refused" in shown[3]
     assert SECRET not in "".join(shown)
+    assert not list(path.glob("wandb/*/files/media")), "samples are uploaded only on request"
     stored = [each for each in path.rglob("*") if each.is_file()]
     assert [each for each in stored if SECRET.encode() in each.read_bytes()] == []
 

@@ -1,10 +1,13 @@
-"""Writing users' files and calling them in a process pool."""
+"""Writing users' files and calling them in a pool."""
 
 import contextlib
 
 import psutil
 
-from rollmesh.user_code.process import PoolTask
+from rollmesh.config.objects import PythonFunction, name_callable
+from rollmesh.user_code.inline_pool import InlinePool
+from rollmesh.user_code.pool import PoolTask
+from rollmesh.user_code.process_pool import ProcessPool
 from rollmesh.user_code.protocol import CallRequest, Failure
 from waiting import wait_for
 
@@ -13,6 +16,12 @@ def write(folder, files):
     for name, source in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(source)
+
+
+def open_callables(kind, *functions, processes=0):
+    sources = [PythonFunction(name_callable(each), each) for each in functions]
+    pool = ProcessPool(kind, sources, processes) if processes else InlinePool(kind, sources)
+    return contextlib.closing(pool)
 
 
 def call(pool, function=0, timeout=60):

@@ -65,6 +65,16 @@ def divergence(kind, excess, ratio=1):
     }[kind]
 
 
+def teacher_divergences(kind, student, teacher, teacher_share=0.5):
+    """Returns the divergence at each position, from the two models' logits."""
+    p, q = (torch.distributions.Categorical(logits=each) for each in (student, teacher))
+    kl = torch.distributions.kl_divergence
+    if kind == "jensen-shannon":
+        mixture = torch.distributions.Categorical(torch.lerp(p.probs, q.probs, teacher_share))
+        return (1 - teacher_share) * kl(p, mixture) + teacher_share * kl(q, mixture)
+    return kl(p, q) if kind == "reverse-kl" else kl(q, p)
+
+
 @dataclasses.dataclass
 class Maths:
     """An algorithm's settings and losses. The losses take the groups that `prepare` returns."""
@@ -89,10 +99,25 @@ class Maths:
     kl_in: str = "loss"
     entropy: float = 0.0
     value_clip: float = 0.2
+    reward_clip: tuple = (-math.inf, math.inf)
+    mask_cut_off: bool = False
+    sapo_temperatures: tuple = (1.0, 1.05)
+    teacher: torch.nn.Module | None = None
+    divergence: str = "reverse-kl"
+    teacher_share: float = 0.5
+    distill: float = 1.0
 
     def log_probs(self, model, sample):
         temperature = self.sampling.get("temperature", 1.0)
         return log_probs(model, sample, sample["kept"], temperature)[mask_of(sample)]
+
+    def divergences(self, model, sample):
+        student, teacher = (
+            logits_of(each, sample, self.known_ids) / self.sampling.get("temperature", 1.0)
+            for each in (model, self.teacher)
+        )
+        every = teacher_divergences(self.divergence, student, teacher.detach(), self.teacher_share)
+        return every[mask_of(sample)]
 
     @torch.no_grad()
     def prepare(self, samples, sampler_of, reference=None, critic=None):
@@ -109,6 +134,8 @@ class Maths:
             )
             sample["reference"] = self.log_probs(reference, sample) if self.kl else sample["old"]
             sample["value"] = values_of(critic, sample)[mask] if critic else 0 * sample["old"]
+            if self.teacher and sample["reward"] is None:
+                sample["reward"] = 0
         groups = split_groups([sample for sample in samples if not sample.get("spare")])
         groups = [[sample for sample in group if sample["reward"] is not None] for group in groups]
         for group in groups:
@@ -117,14 +144,23 @@ class Maths:
             every = torch.cat([sample["gain"] for group in groups for sample in group])
             for sample in itertools.chain(*groups):
                 sample["gain"] = (sample["gain"] - every.mean()) / (every.var() + 1e-8).sqrt()
+        elif self.scale.startswith("batch-"):
+            of_rewards = self.scale == "batch-rewards"
+            every = [
+                self._token_rewards(sample).sum() if of_rewards else sample["gain"][0]
+                for sample in itertools.chain(*groups)
+            ]
+            for sample in itertools.chain(*groups):
+                sample["gain"] = sample["gain"] / (torch.stack(every).std() + self.epsilon)
         return groups
 
     def policy_loss(self, model, groups):
-        return self._aggregate([self._token_losses(model, s) for s in itertools.chain(*groups)])
+        samples = list(itertools.chain(*groups))
+        return self._aggregate([self._token_losses(model, s) for s in samples], samples)
 
     def value_loss(self, critic, groups):
-        losses = []
-        for sample in itertools.chain(*groups):
+        losses, samples = [], list(itertools.chain(*groups))
+        for sample in samples:
             new = values_of(critic, sample)[mask_of(sample)]
             bounded = new.clamp(
                 sample["value"] - self.value_clip, sample["value"] + self.value_clip
@@ -132,7 +168,7 @@ class Maths:
             losses.append(
                 torch.maximum((new - sample["return"]) ** 2, (bounded - sample["return"]) ** 2) / 2
             )
-        return self._aggregate(losses)
+        return self._aggregate(losses, samples)
 
     def _token_rewards(self, sample):
         weight = self.kl if self.kl_in == "reward" else 0
@@ -140,7 +176,8 @@ class Maths:
             self.kl_estimator, (sample["old"] - sample["reference"]).double()
         )
         excess = len(sample["completion_ids"]) - (self.max_new_tokens - self.overlong_tokens)
-        rewards[-1] += sample["reward"] - (
+        lowest, highest = self.reward_clip
+        rewards[-1] += min(max(sample["reward"], lowest), highest) - (
             excess / self.overlong_tokens if excess > 0 and self.overlong_tokens else 0
         )
         return rewards
@@ -167,15 +204,23 @@ class Maths:
 
     def _token_losses(self, model, sample):
         new, gain = self.log_probs(model, sample), sample["gain"]
-        ratio = ((new - sample["old"]).mean() if self.kind == "gspo" else new - sample["old"]).exp()
+        pool = {"gspo": torch.mean, "sequence": torch.sum}.get(self.kind, torch.clone)
+        ratio = pool(new - sample["old"]).exp()
         bounded = ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
         if self.kind == "cispo":
             loss = -bounded.detach() * gain * new
+        elif self.kind == "sapo":
+            softness = torch.where(gain > 0, *self.sapo_temperatures)
+            loss = -gain * (softness * (ratio - 1)).sigmoid() * 4 / softness
         elif self.max_weight:
             loss = -ratio.detach().clamp(max=self.max_weight) * gain * (new - new.detach()).exp()
         else:
             loss = -torch.minimum(ratio * gain, bounded * gain)
             loss = torch.where(gain < 0, torch.minimum(loss, gain.abs() * self.clip_dual), loss)
+        if self.kind == "sequence":  # The sample has one term, which its tokens share.
+            loss = loss / len(new)
+        if self.teacher:
+            loss = loss + self.distill * self.divergences(model, sample)
         if self.kl_in == "loss":
             own_ratio = (new - (new.detach() if self.max_weight else sample["old"])).exp()
             excess = new - sample["reference"]
@@ -190,9 +235,11 @@ class Maths:
             loss = loss - self.entropy * policy.entropy()[mask_of(sample)]
         return loss
 
-    def _aggregate(self, losses):
+    def _aggregate(self, losses, samples):
+        kept = [not self.mask_cut_off or sample["finish"] != "length" for sample in samples]
         if self.aggregation == "token-mean":
-            return torch.cat(losses).mean()
+            return torch.cat(list(itertools.compress(losses, kept))).mean()
+        losses = [loss * is_kept for loss, is_kept in zip(losses, kept, strict=True)]
         reduce = torch.mean if self.aggregation == "seq-mean-token-mean" else torch.sum
         divisor = self.max_new_tokens if self.aggregation.endswith("norm") else 1
         return torch.stack([reduce(loss) for loss in losses]).mean() / divisor
@@ -227,7 +274,27 @@ def merged(model):
     )
 
 
-def replay(run, model, optimizer, *, updates=1, max_norm=1.0, critic=None, **settings):
+def split_updates(groups, updates, splits_groups):
+    """Returns each update's groups."""
+    if splits_groups:
+        groups = [[sample] for sample in itertools.chain(*groups)]
+    ends = sorted({math.ceil(len(groups) * part / updates) for part in range(updates + 1)})
+    return [groups[first:end] for first, end in itertools.pairwise(ends)]
+
+
+def replay(
+    run,
+    model,
+    optimizer,
+    *,
+    updates=1,
+    iterations=1,
+    splits_groups=False,
+    max_norm=1.0,
+    critic=None,
+    reference=None,
+    **settings,
+):
     """Trains `model` on the run's samples, and checks the run's logs and weights on the way."""
     maths = Maths(**settings)
     versions = [merged(model)]
@@ -235,11 +302,13 @@ def replay(run, model, optimizer, *, updates=1, max_norm=1.0, critic=None, **set
     for metrics in run.metrics:
         samples = [sample for sample in run.samples if sample["step"] == metrics["step"]]
         groups = maths.prepare(
-            samples, lambda s: versions[s.get("versions", [-1])[0]], versions[0], critic
+            samples,
+            lambda s: versions[s.get("versions", [-1])[0]],
+            reference or versions[0],
+            critic,
         )
-        size = math.ceil(len(groups) / updates)
         results, critic_results = [], []
-        for part in (groups[first : first + size] for first in range(0, len(groups), size)):
+        for part in split_updates(groups, updates, splits_groups) * iterations:
             results.append(
                 descend(optimizer, maths.policy_loss(model, part), metrics["lr"], max_norm)
             )

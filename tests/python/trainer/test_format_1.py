@@ -41,6 +41,14 @@ def test_an_old_run_resumes_and_owns_its_files_and_no_others(old, name):
     assert [path.read_text() for path in notes] == ["mine", "mine"]
 
 
+def test_a_file_under_a_name_that_is_newer_than_the_run_stays_the_users(old):
+    mine = old / "lora/eval_samples.jsonl"
+    mine.write_text("mine\n")
+    with pytest.raises(rollmesh.InputError, match=mine.name):
+        rollmesh.train(old / "lora.yaml", ["steps=4"])
+    assert mine.read_text() == "mine\n"
+
+
 def test_the_secret_that_an_old_run_stored_is_not_shown_and_then_taken_out(old):
     assert OLD_KEY in (old / "lora/recipe.yaml").read_bytes()
     write_report([old / "lora"], old / "page.html")

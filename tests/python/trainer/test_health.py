@@ -32,11 +32,20 @@ def test_each_problem_gets_one_warning(trouble, words):
     (warning,) = [
         text for step in range(11, 41) for text in health.review(HEALTHY | trouble | {"step": step})
     ]
-    assert words in warning
+    assert words in warning.text
 
 
 def test_any_logprob_gap_gets_a_warning_on_exact_kernels():
     for is_exact in (False, True):
         health = HealthMonitor("float32", samples_per_step=32, last_step=100, is_exact=is_exact)
         warnings = list(health.review(HEALTHY | {"step": 1, "logprob_gap": 1e-7}))
-        assert ["should agree exactly" in text for text in warnings] == [True] * is_exact
+        assert ["should agree exactly" in each.text for each in warnings] == [True] * is_exact
+
+
+def test_a_run_without_a_reward_gets_no_warning_about_lengths_or_exploring():
+    health = HealthMonitor("float32", samples_per_step=32, last_step=100)
+    steps = [
+        {"step": step, "skipped_updates": 0, "entropy": 2 / step**2, "cut_off": 1}
+        for step in range(1, 30)
+    ]
+    assert [each for metrics in steps for each in health.review(metrics)] == []

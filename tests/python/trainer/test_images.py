@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 
 import peft
 import pytest
@@ -162,6 +163,19 @@ def test_dpo_matches_transformers(project, workers, model_type, has_lora):
         margin = chosen - rejected
         losses.append(-torch.nn.functional.logsigmoid(0.5 * (margin - margin.detach())))
     assert_descended(model, torch.stack(losses).mean(), after)
+
+
+def test_dpos_reference_must_have_the_models_tower(project):
+    seeing = see(project, "idefics3")
+    project.set_rows([{"prompt": vision.with_urls(PROMPTS[0]), "chosen": "a", "rejected": "b"}])
+    settings = ["algorithm=dpo", PLAIN_STEP, f"reference={project.path / 'reference'}"]
+    shutil.copytree(project.path / "model", project.path / "reference")
+    seeing.model.get_output_embeddings().weight.data *= 2
+    seeing.model.save_pretrained(project.path / "reference")
+    assert project.train(*settings).metrics[0]["margin"] != 0
+    next(seeing.model.model.connector.parameters()).data *= 2
+    seeing.model.save_pretrained(project.path / "reference")
+    assert "does not have the model's vision tower" in project.refusal(*settings)
 
 
 @pytest.mark.parametrize("window", [0, 20])

@@ -76,6 +76,8 @@ def test_a_run_does_not_mix_its_output_with_its_input(project):
     before = snapshot(project.path)
     assert "`model` is" in project.refusal(f"output={project.path}")
     assert snapshot(project.path) == before
+    run = project.train().path
+    assert "saves its own" in project.refusal(f"model={run}", f"output={run}")
     data = project.path / "data"
     data.mkdir()
     shutil.copy(project.path / "rows.jsonl", data)

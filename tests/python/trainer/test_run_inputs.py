@@ -144,3 +144,15 @@ def test_a_hub_model_is_read_at_the_commit_that_the_run_began_with(project, hub,
     if role == "model":
         assert project.train(*settings, f"revision={first}").samples == broken.samples
         assert "at revision v9" in project.refusal(*settings, "revision=v9")
+
+
+def test_a_trained_model_is_evaluated_against_the_revision_that_it_started_from(project, hub):
+    first = hub.push(project.path / "model")
+    change_weights(project.path / "model")
+    hub.push(project.path / "model")
+    pairs = [{"prompt": "a", "chosen": "b", "rejected": "c"}]
+    settings = {"algorithm": "dpo", "train_data": pairs, "eval_data": pairs, "revision": first}
+    trainer = rollmesh.Trainer(NAME, steps=1, device="cpu", output=project.path / "a", **settings)
+    assert trainer.train()["eval_loss_after"] == pytest.approx(trainer.evaluate()["loss"])
+    with pytest.raises(rollmesh.InputError, match="Set `reference_revision` to that"):
+        rollmesh.Trainer(NAME, reference=NAME, **settings)

@@ -125,7 +125,7 @@ def test_a_checkpoint_names_its_rows_and_resumes_to_the_same_bits(project, monke
         half.path / "checkpoints/step-00000002/optimizer.safetensors"
     )
     assert not any(tiny.VOCABULARY in moment.shape for moment in moments.values())
-    monkeypatch.setattr("rollmesh.trainer.trainable_model.find_untrained_tokens", lambda *_: [])
+    monkeypatch.setattr("rollmesh.trainer.untrained_tokens.find_untrained_tokens", lambda *_: [])
     rollmesh.train(project.recipe, [f"output={half.path}", "device=cpu", *settings, "steps=4"])
     for name in ("adapter/adapter_model.safetensors", "model/model.safetensors"):
         assert (half.path / name).read_bytes() == (whole.path / name).read_bytes()
@@ -144,6 +144,27 @@ def test_tokens_past_the_vocabulary_get_rows_that_peft_loads(project, family):
     torch.testing.assert_close(adapted(ids).logits, run.model()(ids).logits)
     with pytest.raises(rollmesh.InputError, match="outside the model's"):
         LoraAdapter(str(run.path / "adapter"), Pretrained(str(project.path / "model")))
+
+
+def test_dpos_reference_gets_the_new_tokens_that_the_starting_model_got(project):
+    project.set_model("llama", {"vocab_size": tiny.KNOWN_IDS})
+    other = tiny.make_tokenizer(template=CHATML)
+    other.add_special_tokens({"extra_special_tokens": ["<|im_start|>", "<|im_end|>"]})
+    other.save_pretrained(project.path / "other")
+    pairs = [{"prompt": user("a"), "chosen": "bc", "rejected": "d"}]
+    trainer = rollmesh.Trainer(
+        project.path / "model",
+        algorithm="dpo",
+        train_data=pairs,
+        eval_data=pairs,
+        chat_template=str(project.path / "other"),
+        output=project.path / "dpo",
+        steps=1,
+        optimizer={"lr": 0.01},
+    )
+    trainer.train()
+    assert trainer.evaluate()["margin"] == pytest.approx(trainer.eval_history[-1]["margin"])
+    assert trainer.eval_history[-1]["margin"] > 0
 
 
 def test_a_reward_model_and_a_critic_train_the_embeddings_rows(project):

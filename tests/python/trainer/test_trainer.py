@@ -224,18 +224,24 @@ def test_a_finished_run_says_that_an_edited_reward_trains_nothing(project, capfd
 
 
 def test_a_run_folder_describes_objects_and_holds_no_secret(project, capfd):
-    def judge(prompts, api_key, log_extra):
-        log_extra("used", [api_key] * 4)
+    def judge(prompts, api_key, key, log_extra):
+        log_extra("used", [api_key, *key[1:]])
         if prompts[0] == "a":
             raise ValueError(f"refused {api_key}")
         return [0, 1, 2, 3]
 
-    reward = functools.partial(judge, api_key=SECRET)
-    trainer = make_trainer(project, reward=reward, batch={"rows": 5, "samples": 4})
+    row_map = functools.partial(lambda row, token: {"key": token}, token=SECRET[::-1])
+    trainer = make_trainer(
+        project,
+        reward=functools.partial(judge, api_key=SECRET),
+        data={"map": row_map},
+        batch={"rows": 5, "samples": 4},
+    )
     trainer.train()
     assert "refused <hidden>" in capfd.readouterr().err
     stored = [path for path in trainer.output.rglob("*") if path.is_file()]
-    assert [path for path in stored if SECRET.encode() in path.read_bytes()] == []
+    for secret in (SECRET, SECRET[::-1]):
+        assert [path for path in stored if secret.encode() in path.read_bytes()] == []
     recipe = json.loads((trainer.output / "rollmesh.json").read_text())["run"]["recipe"]
     assert recipe["data"]["train"] == ["<python: train_data>"]
     assert recipe["reward"][0]["function"] == "<python: judge>"

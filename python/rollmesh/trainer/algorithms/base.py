@@ -3,21 +3,27 @@
 import abc
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from rollmesh._engine import core
 from rollmesh.config.recipe import Recipe
-from rollmesh.data.rows import RowDataset
+from rollmesh.data.rows import Row, RowDataset
+from rollmesh.models.companions import check_companion
 from rollmesh.planning.job import Job
 from rollmesh.trainer import engine_settings
 from rollmesh.trainer.checkpoints import CheckpointState
 from rollmesh.trainer.ownership import OwnedFiles
 from rollmesh.trainer.trainable_model import TrainableModel
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Row)
 Batches = Iterator[tuple[int, list[T]]]  # each batch with its number, from 1
 Observe = Callable[[core.StepRecord], None]
 CRITIC = "critic"
+
+
+class Evaluation(NamedTuple):
+    metrics: dict[str, Any]
+    samples: list[dict[str, Any]]  # the held-out completions, if the algorithm samples any
 
 
 class Algorithm(abc.ABC, Generic[T]):
@@ -31,11 +37,25 @@ class Algorithm(abc.ABC, Generic[T]):
     def __init__(self, job: Job, recipe: Recipe) -> None:
         self.job = job
         self.recipe = recipe
+        job.open_others(recipe)
+        self._fit_companions()
         # The trained models by their subfolder in a checkpoint: "" for the policy, or CRITIC.
         self.trainables: dict[str, TrainableModel] = {}
         # With `max_staleness`, `load` sets this to the sampler, whose older weights are saved in
         # checkpoints too.
         self.stale_sampler: core.WeightReplica | None = None
+
+    def _fit_companions(self) -> None:
+        job, recipe = self.job, self.recipe
+        adds_tokens = bool(recipe.chat_template or recipe.eos_token)
+        for key, other in job.others.items():
+            vocab, may_lack = job.tokenizer.get_vocab(), adds_tokens and key == "reference"
+            check_companion(key, other, job.pretrained, vocab, may_lack=may_lack)
+        if reference := job.others.get("reference"):
+            # A sample's banned ids and sampling masks are laid out for the policy's logits.
+            size, own = job.tokenizer.vocabulary, reference.model.vocabulary
+            if own < size or (own > size and recipe.is_online):
+                reference.resize_vocabulary(size)
 
     @property
     def policy(self) -> TrainableModel:
@@ -49,13 +69,13 @@ class Algorithm(abc.ABC, Generic[T]):
     @abc.abstractmethod
     def prepare(self, files: OwnedFiles, batches: Batches[T], check: Callable[[], None]) -> None:
         """Does the work that must come before the trained models take their memory, such as scoring
-        `batches` with the starting model."""
+        `batches` with the reference model."""
 
     @abc.abstractmethod
     def load(self, steps: int, checkpoint: Path | None, state: CheckpointState) -> None: ...
 
     @abc.abstractmethod
-    def load_for_evaluation(self) -> None: ...
+    def load_for_evaluation(self, check: Callable[[], None]) -> None: ...
 
     @abc.abstractmethod
     def train(
@@ -63,13 +83,13 @@ class Algorithm(abc.ABC, Generic[T]):
     ) -> None: ...
 
     @abc.abstractmethod
-    def evaluate(self, hooks: core.ExecutionHooks) -> dict[str, Any]: ...
+    def evaluate(self, hooks: core.ExecutionHooks) -> Evaluation: ...
 
     def finish_step(
         self, record: core.StepRecord, last_batch: int, *, is_last: bool
     ) -> dict[str, float]:
-        """Returns the step's metrics that the engine does not compute."""
-        return {}
+        """Returns the step's metrics: the engine's, and any of the algorithm's own."""
+        return dict(record.metrics)
 
     def describe_samples(self, record: core.StepRecord) -> Iterable[dict[str, object]]:
         """Returns the step's lines for samples.jsonl."""
@@ -88,7 +108,9 @@ class Algorithm(abc.ABC, Generic[T]):
         trainable = self.trainables[name] = TrainableModel(
             self.job,
             "train_critic" if is_critic else "train",
-            engine_settings.optimizer_config(recipe.optimizer, lr, steps),
+            engine_settings.optimizer_config(
+                recipe.optimizer, lr, steps, recipe.batch.updates_per_step
+            ),
             scalar_head=is_critic or recipe.algorithm == "reward",
         )
         if checkpoint:

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from rollmesh._engine import core
 from rollmesh.config.recipe import Recipe
@@ -12,13 +11,16 @@ from rollmesh.data.examples import Example, load_examples
 from rollmesh.data.images.reader import Image
 from rollmesh.data.rows import RowDataset
 from rollmesh.errors import InputError
+from rollmesh.models.companions import has_same_tower
 from rollmesh.planning.clusters import ClusterSpec
 from rollmesh.planning.job import Job, ResumedChoices
 from rollmesh.planning.workloads import SequenceLengths, plan_offline
+from rollmesh.system import run_files
 from rollmesh.system.json_lines import read_log, to_json_lines
-from rollmesh.trainer import engine_settings, run_files
-from rollmesh.trainer.algorithms.base import Algorithm, Batches, Observe
+from rollmesh.trainer import engine_settings
+from rollmesh.trainer.algorithms.base import Algorithm, Batches, Evaluation, Observe
 from rollmesh.trainer.checkpoints import CheckpointState
+from rollmesh.trainer.eval_metrics import summarise_losses, summarise_parts
 from rollmesh.trainer.ownership import OwnedFiles
 
 # Scoring sends this many rows at a time for each data-parallel replica. That keeps the replicas
@@ -38,11 +40,6 @@ class OfflineAlgorithm(Algorithm[Example]):
         *,
         trains: bool,
     ) -> None:
-        if recipe.algorithm == "dpo" and not trains:
-            raise InputError(
-                "DPO's loss compares a model with the one that it started from, so only `rollmesh "
-                "train` has it. See the run's eval.jsonl."
-            )
         super().__init__(Job(recipe, place, earlier), recipe)
         job = self.job
         self._scalar_head = recipe.algorithm == "reward"
@@ -51,11 +48,12 @@ class OfflineAlgorithm(Algorithm[Example]):
                 f"transformers has no sequence classifier for {job.pretrained.config.model_type}, "
                 "so it could not load the reward model. Start from a model of another family."
             )
-        kind = {"sft": "likelihood", "dpo": recipe.loss.kind, "reward": "ranking"}[recipe.algorithm]
+        likelihood = "dft" if recipe.loss.kind == "dft" else "likelihood"
+        kind = {"sft": likelihood, "dpo": "preference", "reward": "ranking"}[recipe.algorithm]
         self._loss_config = engine_settings.loss_config(recipe, kind)
         self._reference: dict[tuple[str, int], list[float]] = {}  # keyed by split and row number
-        positions = job.pretrained.model.max_positions
-        self._data = load_examples(recipe, job.tokenizer, positions, trains=trains)
+        self._data = load_examples(recipe, job.tokenizer, job.max_positions, trains=trains)
+        self._check_reference_tower()
         longest = max(each.longest for each in self._data.values())
         has_pairs = recipe.algorithm != "sft"
         # The planner takes one prompt length and one answer length. Choose them so that a sequence
@@ -78,7 +76,7 @@ class OfflineAlgorithm(Algorithm[Example]):
     def prepare(
         self, files: OwnedFiles, batches: Batches[Example], check: Callable[[], None]
     ) -> None:
-        """Scores each pair that DPO will use with the starting model, once for the whole run."""
+        """Scores each pair that DPO will use with the reference model, once for the whole run."""
         self.job.load_tower()
         if self.recipe.algorithm != "dpo":
             return
@@ -115,13 +113,17 @@ class OfflineAlgorithm(Algorithm[Example]):
         if "eval" in self._data:
             self._replica = self.job.open_replica("score", trainable.engine_model)
 
-    def load_for_evaluation(self) -> None:
+    def load_for_evaluation(self, check: Callable[[], None]) -> None:
         job = self.job
         if self._scalar_head and not job.pretrained.model.scalar_head:
             raise InputError(
                 f"model {job.settings.model} has no scalar head. Give a trained reward model."
             )
         job.load_tower()
+        if self.recipe.algorithm == "dpo":
+            rows = {("eval", row.number): row for row in self._data["eval"].rows}
+            for chunk in self._score_reference(rows, check):
+                self._reference |= chunk
         self._replica = job.open_replica(
             "score", job.load_frozen("score", "policy", job.pretrained)
         )
@@ -136,33 +138,56 @@ class OfflineAlgorithm(Algorithm[Example]):
         def next_batch() -> core.Batch | None:
             number, rows = next(batches, (0, []))
             groups = self._list_groups("train", rows)
+            if self.recipe.algorithm != "sft":
+                _weigh_pairs(groups, self.recipe.loss.micro_batch_rows)
             return self.job.tower.make_batch(number, groups, _list_images(rows)) if rows else None
 
         callbacks = core.RunCallbacks(next_batch, hooks)
         core.run_offline(
             self.policy.engine_model,
             self._loss_config,
-            self.recipe.batch.updates,
+            engine_settings.update_schedule(self.recipe.batch),
             callbacks,
             observe,
         )
 
-    def evaluate(self, hooks: core.ExecutionHooks) -> dict[str, Any]:
+    def evaluate(self, hooks: core.ExecutionHooks) -> Evaluation:
         data = self._data["eval"]
-        sums: list[core.LossStats] = []
+        if self.recipe.algorithm != "sft":
+            _weigh_pairs(self._list_groups("eval", data.rows), None)
+        losses: dict[int, list[core.GroupLoss]] = {}
         with self.job.progress.bar("evaluating", len(data.rows)) as advance:
             for rows in data.batches(self._count_scored_rows("score")):
                 groups = self.job.tower.encode(self._list_groups("eval", rows), _list_images(rows))
-                sums += core.measure_losses(self._replica, self._loss_config, groups, hooks.poll)
+                measured = iter(
+                    core.measure_losses(
+                        self._replica,
+                        core.Distribution(),
+                        self._loss_config,
+                        groups,
+                        None,
+                        hooks.poll,
+                    )
+                )
+                losses |= {row.number: [next(measured) for _ in row.groups] for row in rows}
                 advance(len(rows))
         self._replica.release()
-        result = {
-            "loss": math.fsum(each.loss for each in sums) / sum(each.denominator for each in sums),
-            "rows": len(data.rows),
-        }
-        if flags := sum(each.flags for each in sums):
-            result["accuracy"] = sum(each.true_flags for each in sums) / flags
-        return result
+        metrics = summarise_parts(
+            losses,
+            data.list_parts(),
+            lambda rows: summarise_losses(itertools.chain(*rows)) | {"rows": len(rows)},
+        )
+        return Evaluation(metrics, [])
+
+    def _check_reference_tower(self) -> None:
+        """The reference gets the features that the policy's tower makes of an image."""
+        data = next((each for each in self._data.values() if each.largest_image), None)
+        reference = self.job.others.get("reference")
+        if data and reference and not has_same_tower(reference, self.job.pretrained):
+            raise InputError(
+                f"{data.name} has images, but reference {reference.name} does not have the model's "
+                "vision tower. Choose a reference that does, or train on text."
+            )
 
     def _count_scored_rows(self, call: str) -> int:
         """Returns how many rows a call scores at a time."""
@@ -171,12 +196,13 @@ class OfflineAlgorithm(Algorithm[Example]):
         return min(rows, self.recipe.batch.rows) if self.job.tower.is_loaded else rows
 
     def _list_used(self, key: str, batches: Batches[Example]) -> list[Example]:
-        rows = self._data[key].rows
+        data = self._data[key]
         if key == "eval":
-            return rows
-        # Any two epochs' worth of consecutive batches include one whole epoch.
-        enough = itertools.islice(batches, 2 * math.ceil(len(rows) / self.recipe.batch.rows))
-        return [row for _, batch in enough for row in batch]
+            return data.rows
+        # A run that goes on beyond two epochs is taken to use every row.
+        enough = itertools.islice(batches, 2 * data.count_batches(self.recipe.batch.rows))
+        first = [row for _, batch in enough for row in batch]
+        return first if next(batches, None) is None else data.rows
 
     def _score_reference(
         self, rows: dict[tuple[str, int], Example], check: Callable[[], None]
@@ -184,8 +210,8 @@ class OfflineAlgorithm(Algorithm[Example]):
         if not rows:
             return
         job = self.job
-        job.progress.say(f"scoring {len(rows):,} pairs with the starting model")
-        model = job.load_frozen("reference", "reference", job.pretrained)
+        job.progress.say(f"scoring {len(rows):,} pairs with the reference model")
+        model = job.load_frozen("reference", "reference", job.reference)
         replica = job.open_replica("reference", model)
         keys, size = list(rows), self._count_scored_rows("reference")
         with job.progress.bar("scoring", len(keys)) as advance:
@@ -208,6 +234,17 @@ class OfflineAlgorithm(Algorithm[Example]):
                     sample.reference_sum = total
             groups += row.groups
         return groups
+
+
+def _weigh_pairs(pairs: list[core.Group], micro_batch_rows: int | None) -> None:
+    """Gives each micro-batch of the pairs the same weight in their loss, whatever its size."""
+    size = micro_batch_rows or max(1, len(pairs))
+    parts = [pairs[first : first + size] for first in range(0, len(pairs), size)]
+    for part in parts:
+        chosen_tokens = sum(sum(pair.samples[0].mask) for pair in part)
+        for sample in (sample for pair in part for sample in pair.samples):
+            sample.weight = len(pairs) / (len(parts) * len(part))
+            sample.mean_chosen_tokens = chosen_tokens / len(part)
 
 
 def _list_images(rows: Iterable[Example]) -> list[Image]:

@@ -1,19 +1,16 @@
-"""GRPO, its variants and PPO, in which the model samples completions and learns from their
-rewards."""
+"""GRPO, its variants, PPO and distillation, in which the model learns from completions that it
+samples."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from rollmesh._engine import core
 from rollmesh.agents.conversations import Conversations
-from rollmesh.agents.environments import Environments
 from rollmesh.agents.replies import encode_replies
-from rollmesh.agents.tools import Tools
 from rollmesh.config.recipe import Recipe
-from rollmesh.data.images.reader import name_key
 from rollmesh.data.prompts import PromptDataset, PromptRow
 from rollmesh.data.rows import RowDataset
 from rollmesh.errors import InputError
@@ -23,24 +20,30 @@ from rollmesh.planning.workloads import plan_online, size_samples
 from rollmesh.rewards.arguments import RolloutGroup
 from rollmesh.rewards.manager import RewardManager
 from rollmesh.rewards.metrics import RolloutMetrics
+from rollmesh.rewards.row_batch import RowBatch, divide_rows
 from rollmesh.trainer import engine_settings
-from rollmesh.trainer.algorithms.base import CRITIC, Algorithm, Batches, Observe
-from rollmesh.trainer.algorithms.inputs import load_prompts, open_pool
+from rollmesh.trainer.algorithms.base import CRITIC, Algorithm, Batches, Evaluation, Observe
+from rollmesh.trainer.algorithms.inputs import load_prompts, open_agents, open_pool
+from rollmesh.trainer.algorithms.sample_log import SampleDescriber
+from rollmesh.trainer.algorithms.teacher import Teacher
 from rollmesh.trainer.checkpoints import CheckpointState
-from rollmesh.trainer.eval_metrics import summarise
+from rollmesh.trainer.eval_metrics import summarise, summarise_losses, summarise_parts
 from rollmesh.trainer.ownership import OwnedFiles
 from rollmesh.user_code.protocol import TrainerState
 
 # The rows in one evaluation batch. The engine runs as many as its KV cache holds, and starts the
-# next as each one ends.
+# next as each one ends. The evaluation graph's edges must hold this many groups, since a reward
+# with `per: batch` keeps groups waiting there for any other row of the batch.
 _EVALUATION_ROWS = 1024
 # Evaluation batches are smaller with an environment, since every sample's instance is created at
 # the start.
 _EVALUATION_EPISODES = 512
+_WAIT_SECONDS = 0.05
+# The engine's metrics that mean nothing in a run without rewards.
+_REWARD_METRICS = ("reward", "unscored_samples", "flat_groups", "clipped")
 
 
 class OnlineAlgorithm(Algorithm[PromptRow]):
-    main_metric = "reward"
     _sampler: core.WeightReplica
     _models: core.OnlineModels
 
@@ -58,18 +61,26 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
             kind: stack.enter_context(open_pool(recipe, kind)) for kind in recipe.functions
         }
         super().__init__(Job(recipe, place, earlier), recipe)
-        self._rewards = RewardManager(self.job, recipe, pools["reward"])
-        self._tools = Tools(recipe, pools["tool"], self.job.progress.warn)
-        self._environments = None
-        if recipe.environment:
-            self._environments = Environments(recipe.environment, pools["environment"])
+        self.main_metric = "reward" if recipe.has_rewards else "divergence"
+        self._teacher: Teacher | None = None
+        self._tools, self._environments = open_agents(
+            recipe, pools["tool"], pools["environment"], self.job.progress.warn
+        )
+        self._rewards = RewardManager(
+            self.job,
+            recipe,
+            pools["reward"],
+            environment_has_reward=bool(
+                self._environments and self._environments.traits.has_reward
+            ),
+        )
         self._steps = self._steps_done = self._batches_done = 0
         self._step_metrics = RolloutMetrics()
         data = recipe.data
         self._data = load_prompts(
             recipe,
             self.job.tokenizer,
-            self.job.pretrained.model.max_positions,
+            self.job.max_positions,
             self._tools.schemas,
             trains=trains,
             check=self._check_data,
@@ -84,6 +95,10 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         calls = [model.call for model in self._rewards.models.values()]
         self.job.tower.reserve_for(self._data.values(), recipe.batch.rows)
         plan_online(self.job, recipe, sizes, calls, trains=trains)
+        self._describers = {
+            key: SampleDescriber(recipe, self.job.tokenizer, each)
+            for key, each in self._data.items()
+        }
         self._warn(trains)
 
     @property
@@ -104,8 +119,10 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         self._steps, self._steps_done = steps, state.step
         self._batches_done = state.step + state.extra_batches
         frozen = None
-        if "reference" in calls and not self.recipe.lora:
-            frozen = job.load_frozen("reference", "reference", job.pretrained)
+        if "teacher" in calls:
+            self._teacher = Teacher(job, self.recipe, "train")
+        if "reference" in calls and not job.is_base_the_reference:
+            frozen = job.load_frozen("reference", "reference", job.reference)
             frozen.offload([])  # if the plan offloads it, this makes room for the policy to load
         policy = self._load_trainable("", steps, checkpoint, state)
         frozen = frozen or policy.base
@@ -124,12 +141,19 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         )
         self._values = job.open_replica("values", critic) if critic else None
         self._models = core.OnlineModels(
-            policy.engine_model, self._sampler, self._reference, critic, self._values
+            policy.engine_model,
+            self._sampler,
+            self._reference,
+            critic,
+            self._values,
+            self._teacher.engine_teacher if self._teacher else None,
         )
 
-    def load_for_evaluation(self) -> None:
+    def load_for_evaluation(self, check: Callable[[], None]) -> None:
         self._load_reward_models()
         self.job.load_tower()
+        if "teacher" in self.job.plan.calls:
+            self._teacher = Teacher(self.job, self.recipe, "generate")
         policy = self.job.load_frozen("generate", "policy", self.job.pretrained)
         self._sampler = self.job.open_replica("generate", policy)
 
@@ -147,11 +171,14 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         settings = core.OnlineConfig(
             steps=core.Range(steps.start, len(steps)),
             rows=min(recipe.batch.rows, len(self._data["train"].rows)),
-            updates=recipe.batch.updates,
+            updates=engine_settings.update_schedule(recipe.batch),
             sampling=sampling,
             advantage=engine_settings.advantage_config(recipe),
             loss=engine_settings.loss_config(
-                recipe, recipe.loss.kind, is_stale=recipe.max_staleness > 0
+                recipe,
+                recipe.loss.kind,
+                is_stale=recipe.max_staleness > 0,
+                distils=bool(self._teacher),
             ),
             value_clip=recipe.critic.clip,
             streams=recipe.stream,
@@ -160,7 +187,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         )
         core.run_online(self._models, settings, callbacks, observe)
 
-    def evaluate(self, hooks: core.ExecutionHooks) -> dict[str, Any]:
+    def evaluate(self, hooks: core.ExecutionHooks) -> Evaluation:
         recipe, data, settings = self.recipe, self._data["eval"], self.recipe.eval
         temperature = (
             recipe.sampling.temperature if settings.temperature is None else settings.temperature
@@ -175,63 +202,71 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         callbacks, sampling = self._make_engine_callbacks(
             data, batches, hooks, samples, temperature
         )
-        rewards: list[list[float | None]] = []
+        groups: list[core.Group] = []
         with self.job.progress.bar("evaluating", len(data.rows)) as advance:
 
             def observe(group: core.Group) -> None:
-                rewards.append([sample.reward for sample in group.samples])
+                groups.append(group.without_results())
                 advance(1)
 
             core.evaluate(self._sampler, sampling, callbacks, observe)
-        if not self.trainables:
-            self._rewards.failure_monitor.finish(data)
-        summary = summarise(rewards, settings.pass_reward)
-        return summary | self._rewards.take_metrics(0).metrics({"step", *summary})
+        groups.sort(key=lambda group: group.prompt.row)
+        metrics, parts, logged = {}, data.list_parts(), self._rewards.take_metrics(0)
+        if recipe.has_rewards:
+            if not self.trainables:
+                self._rewards.failure_monitor.finish(data)
+            rewards = {
+                each.prompt.row: [sample.reward for sample in each.samples] for each in groups
+            }
+            metrics = summarise_parts(
+                rewards, parts, lambda rows: summarise(rows, settings.pass_reward)
+            )
+        if self._teacher:
+            metrics |= summarise_parts(
+                self._measure_divergences(self._teacher, groups, hooks),
+                parts,
+                lambda rows: {
+                    "divergence": summarise_losses(rows)["divergence"],
+                    "rows": len(rows),
+                },
+            )
+        return Evaluation(
+            metrics | logged.metrics({"step", *metrics}),
+            list(self._describers["eval"].describe_held_out(groups, parts, logged)),
+        )
 
     def finish_step(
         self, record: core.StepRecord, last_batch: int, *, is_last: bool
     ) -> dict[str, float]:
-        if is_last:
+        if is_last and self.recipe.has_rewards:
             self._rewards.failure_monitor.finish(self._data["train"])
         self._steps_done, self._batches_done = record.step, last_batch
         self._step_metrics = self._rewards.take_metrics(last_batch)
-        return self._step_metrics.metrics({"step", *record.metrics})
+        unused = () if self.recipe.has_rewards else _REWARD_METRICS
+        metrics = {key: value for key, value in record.metrics.items() if key not in unused}
+        return metrics | self._step_metrics.metrics({"step", "epoch", *record.metrics})
 
     def describe_samples(self, record: core.StepRecord) -> Iterator[dict[str, object]]:
-        recipe, tokenizer = self.recipe, self.job.tokenizer
-        optional = {
-            "mask": bool(recipe.tools or recipe.environment),
-            "versions": recipe.max_staleness > 0,
-            "values": recipe.algorithm == "ppo",
-            "advantages": not recipe.advantage.compares_samples,
-        }
-        for group in record.groups:
-            prompt = tokenizer.decode(group.prompt.tokens, with_special=True)
-            images = [name_key(each.key) for each in group.prompt.images if not each.first_feature]
-            prompt = tokenizer.images.abbreviate(prompt) if images else prompt
-            spare = {"spare": group.is_spare} if recipe.batch.resample else {}
-            for index, sample in enumerate(group.samples):
-                own = {
-                    "step": record.step,
-                    "row": group.prompt.row,
-                    "sample": index,
-                    "prompt_ids": group.prompt.tokens,
-                    "completion_ids": sample.tokens,
-                    "logprobs": sample.log_probs,
-                    "prompt": prompt,
-                    "completion": tokenizer.decode(sample.tokens),
-                    "finish": sample.finish.name,
-                    "reward": sample.reward,
-                    "advantage": sample.advantage,
-                    **{key: getattr(sample, key) for key, is_on in optional.items() if is_on},
-                    **spare,
-                    **({"images": images} if images else {}),
-                }
-                key = group.prompt.row, index, tuple(sample.tokens)
-                yield own | self._step_metrics.columns(key, {*own, *optional, "spare"})
+        return self._describers["train"].describe_step(record, self._step_metrics)
+
+    def _measure_divergences(
+        self, teacher: Teacher, groups: list[core.Group], hooks: core.ExecutionHooks
+    ) -> dict[int, core.GroupLoss]:
+        """Measures a step's worth of groups at a time, which bounds the teacher's stored states."""
+        size = self.recipe.batch.rows
+        with teacher.measuring(self._sampler) as measure:
+            chunks = (groups[first : first + size] for first in range(0, len(groups), size))
+            losses = itertools.chain.from_iterable(measure(chunk, hooks.poll) for chunk in chunks)
+            return {group.prompt.row: loss for group, loss in zip(groups, losses, strict=True)}
 
     def _check_data(self, data: PromptDataset) -> None:
         self._rewards.check(data)
+        if data.largest_image and self.job.others:
+            key, other = next(iter(self.job.others.items()))
+            raise InputError(
+                f"{data.name} has images, but {key} {other.name} would not get its own tower's "
+                f"features of them. Remove `{key}`, or train on text."
+            )
         if data.largest_image and (
             model := next(filter(None, (each.model for each in self.recipe.reward)), None)
         ):
@@ -251,7 +286,8 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         recipe, warn, calls = self.recipe, self.job.progress.warn, self.job.plan.calls
         if any("\\n" in stop for stop in recipe.sampling.stop):
             warn('`sampling.stop` holds a backslash and an n. A newline is written "\\n".')
-        if trains and recipe.batch.samples == 1 and recipe.advantage.compares_samples:
+        compares = recipe.has_rewards and recipe.advantage.compares_samples
+        if trains and compares and recipe.batch.samples == 1:
             warn("`batch.samples` is 1, so every advantage is 0. GRPO needs 2 or more.")
         if (
             trains
@@ -279,14 +315,15 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         steps_done = self._steps_done
         if not recipe.batch.resample:  # without resampling, each step has one batch
             steps_done += batches_done - self._batches_done
-        rows = len(self._data["train"].rows) if "train" in self._data else 1
-        batches_per_epoch, updates = math.ceil(rows / recipe.batch.rows), recipe.batch.updates
+        train, updates = self._data.get("train"), recipe.batch.updates_per_step
+        batches_per_epoch = train.count_batches(recipe.batch.rows) if train else 1
+        # `max_steps` is never 0, since rewards may divide by it.
         return steps_done, TrainerState(
             global_step=steps_done * updates,
-            max_steps=max(1, self._steps * updates),  # never 0, since rewards may divide by it
+            max_steps=max(1, engine_settings.count_updates(recipe.optimizer, self._steps, updates)),
             epoch=batches_done / batches_per_epoch,
             num_train_epochs=math.ceil(self._steps / batches_per_epoch),
-            train_batch_size=recipe.batch.rows * recipe.batch.samples // updates,
+            train_batch_size=recipe.batch.rows * recipe.batch.samples // recipe.batch.updates,
             eval_steps=recipe.eval.every * updates,
             save_steps=recipe.checkpoint.every * updates,
         )
@@ -307,11 +344,15 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
             self._tools,
             self._environments,
             self.recipe.sampling.max_turns,
+            self.recipe.seed,
         )
+        row_batches: dict[tuple[int, int], RowBatch] = {}  # by the batch's and the row's number
 
         def next_batch() -> core.Batch | None:
             number, rows = next(batches, (0, []))
             rows = [conversations.begin(number, row, samples) for row in rows]
+            divided = divide_rows([row.number for row in rows], self.recipe.batch.rows)
+            row_batches.update({(number, row): each for row, each in divided.items()})
             groups = []
             for row, ids in zip(rows, data.encode(rows), strict=True):
                 if len(ids) > data.max_tokens:
@@ -326,9 +367,14 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         def request_rewards(group: core.Group) -> None:
             batch = group.step
             row, completions = conversations.finish(group, self._rewards.rollout_metrics[batch])
-            self._rewards.request(
-                batch, RolloutGroup(data, row, completions, *self._find_progress(batch))
-            )
+            is_inline = self.recipe.reward and not self.recipe.reward_processes
+            episodes = [each.episode for each in completions if each.episode and is_inline]
+            # A reward function may read what an `async` `get_reward` leaves in its instance.
+            while not all(episode.wait(_WAIT_SECONDS) for episode in episodes):
+                hooks.poll()
+            instances = [episode.instance for episode in episodes]
+            rollouts = RolloutGroup(data, row, completions, *self._find_progress(batch), instances)
+            self._rewards.request(batch, rollouts, row_batches.pop((batch, row.number)))
 
         callbacks = core.RunCallbacks(next_batch, hooks)
         callbacks.request_rewards, callbacks.receive_rewards = (

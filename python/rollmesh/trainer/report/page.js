@@ -1,89 +1,161 @@
 "use strict";
 // Text from a run reaches the page only through textContent, or through `plain` for Plotly's labels.
 const byId = (id) => document.getElementById(id);
-const runs = JSON.parse(byId("data").textContent);
-const colours = ["#2563c9", "#d9730d", "#1f9254", "#b83280", "#6b5bd2", "#5c6675"];
+const { runs, groups, constants } = JSON.parse(byId("data").textContent);
+const colours = ["#2563c9", "#d9730d", "#1f9254", "#b83280", "#6b5bd2", "#5c6675", "#0e8f9e", "#8a6d1a"];
 const colourOf = (index) => colours[index % colours.length];
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-const number = (value) => (value == null ? "none" : String(Number(value.toPrecision(3))));
+const number = (value) => (value == null ? "none" : String(Number.isInteger(value) ? value : Number(value.toPrecision(3))));
 const options = { displayModeBar: false, responsive: true };
+const font = { family: "system-ui, sans-serif", size: 11, color: "#5c6675" };
+const lastStep = Math.max(...runs.map((run) => run.steps));
+const OPEN_GROUPS = ["Learning", "Completions"];
+const LISTED_STEPS = 6;
 
-function add(parent, tag, text = "") {
+function add(parent, tag, text = "", className = "") {
   const element = parent.appendChild(document.createElement(tag));
   element.textContent = text;
+  element.className = className;
   return element;
 }
 
-function addRow(table, tag, cells) {
-  const row = add(table, "tr");
-  for (const cell of cells) add(row, tag, cell);
-  return row;
+function addFolded(parent, title, note = "") {
+  const details = add(parent, "details");
+  add(add(details, "summary", `${title} `), "span", note, "note");
+  return details;
 }
 
-function showSummary() {
-  addRow(byId("summary"), "th", ["Run", "Steps", "First and last", "Held-out, first and last", "Seconds a step", "Predicted"]);
-  const ends = (entries) => {
-    const key = entries.some((entry) => "reward" in entry) ? "reward" : "loss";
-    return entries.length ? `${key} ${number(entries[0][key])} → ${number(entries.at(-1)[key])}` : "";
-  };
-  runs.forEach((run, index) => {
-    const row = addRow(byId("summary"), "td", [run.name, run.steps, ends(run.metrics), ends(run.evaluations), number(run.step_seconds), number(run.predicted_seconds)]);
-    row.firstChild.style.cssText = `color: ${colourOf(index)}; font-weight: 600`;
-  });
-}
-
-function curve(run, index, entries, key) {
-  const trace = {
-    name: plain(run.name),
-    x: entries.map((entry) => entry.step),
-    y: entries.map((entry) => entry[key]),
-    mode: entries.length < 15 ? "lines+markers" : "lines",
-    line: { color: colourOf(index), width: 1.5 },
-  };
-  const reach = (end) => entries.map((entry) => Math.abs(entry[`${key}_interval`]?.[end] - entry[key]));
-  if (entries.some((entry) => entry[`${key}_interval`])) {
-    trace.error_y = { array: reach(1), arrayminus: reach(0), color: colourOf(index), thickness: 1 };
+function showOverview(run, index) {
+  const section = add(byId("overview"), "section");
+  const title = add(section, "h3", `${run.name} `);
+  title.style.color = colourOf(index);
+  add(title, "span", run.subject, "note");
+  add(section, "p", run.outcome);
+  const figures = add(section, "div", "", "figures");
+  for (const { name, value, note } of run.figures) {
+    const figure = add(figures, "div");
+    add(figure, "div", name, "note");
+    add(figure, "div", value, "value");
+    add(figure, "div", note, "note");
   }
-  return trace;
+  for (const { text, steps: [first, ...later] } of run.warnings) {
+    const warning = add(section, "p", `At step ${first}, ${text} `, "warning");
+    const listed = later.length > LISTED_STEPS ? [...later.slice(0, LISTED_STEPS - 1), "…", later.at(-1)] : later;
+    if (later.length) add(warning, "span", `Again at step${later.length > 1 ? "s" : ""} ${listed.join(", ")}.`, "note");
+  }
+  if (!run.warnings.length) add(section, "p", "The metrics give no cause for a warning.", "note");
 }
 
-function showCurves() {
-  const keysOf = (log) => [...new Set(runs.flatMap((run) => run[log].flatMap(Object.keys)))];
-  const leading = ["reward", "entropy", "completion_tokens", "cut_off", "flat_groups", "loss", "grad_norm"];
-  const [first, ...rest] = [...new Set([...leading, ...keysOf("metrics")])].filter((key) => key !== "step" && keysOf("metrics").includes(key));
-  const isHeldOut = (key) => /^(reward|pass@|loss|accuracy)/.test(key) && !key.endsWith("_interval");
-  const charts = [
-    ["metrics", first],
-    ...keysOf("evaluations").filter(isHeldOut).map((key) => ["evaluations", key]),
-    ...rest.map((key) => ["metrics", key]),
-  ];
-  // Create all grid cells first, so that each chart is drawn at its final width.
-  const cells = charts.map(() => add(byId("curves"), "div"));
-  charts.forEach(([log, key], position) => {
-    const title = { text: plain(log === "evaluations" ? `held-out ${key}` : key), font: { size: 14 } };
-    const layout = { title, height: 230, margin: { l: 55, r: 15, t: 40, b: 30 }, showlegend: false, hovermode: "x", yaxis: { exponentformat: "e" } };
-    Plotly.newPlot(cells[position], runs.map((run, index) => curve(run, index, run[log], key)), layout, options);
+// A mean over a window around each point, which does not lag behind the curve as an exponential mean does.
+// Spikes are clamped first, since the mean would turn each into a plateau.
+function smooth(line) {
+  const [low, high] = boundsOf(line);
+  const values = line.y.map((value) => Math.min(high, Math.max(low, value)));
+  const reach = Math.floor((values.length * byId("smoothing").value) / 100);
+  if (!reach) return line.y;
+  return values.map((_, at) => {
+    const near = values.slice(Math.max(0, at - reach), at + reach + 1);
+    return near.reduce((sum, value) => sum + value) / near.length;
   });
+}
+
+function tracesOf(line, chart) {
+  const color = colourOf(line.colour);
+  const trace = { name: plain(line.name), x: line.x, y: line.y, line: { color, width: 1.8 }, marker: { color, size: 5 } };
+  if (line.is_held_out) {
+    const reach = (end) => line.intervals.map((interval, at) => Math.abs(interval[end] - line.y[at]));
+    const error_y = line.intervals ? { array: reach(1), arrayminus: reach(0), color, thickness: 1, width: 2 } : {};
+    return [{ ...trace, mode: "lines+markers", line: { color, width: 1.2, dash: "dot" }, marker: { color, size: 7, symbol: "diamond" }, error_y }];
+  }
+  trace.mode = line.x.length < 15 ? "lines+markers" : "lines";
+  if (!chart.is_noisy) return [trace];
+  return [{ ...trace, mode: "lines", line: { color, width: 1 }, opacity: 0.22, hoverinfo: "skip" }, { ...trace, y: smooth(line) }];
+}
+
+// The least and the greatest value, without spikes so far out that they would flatten the rest of the line.
+function boundsOf(line) {
+  const sorted = [...line.y, ...(line.intervals?.flat() ?? [])].sort((a, b) => a - b);
+  const skipped = line.is_held_out ? 0 : Math.floor(sorted.length / 50);
+  const [low, high] = [sorted[skipped], sorted.at(-1 - skipped)];
+  const kept = high > low ? sorted.filter((value) => value >= 2 * low - high && value <= 2 * high - low) : sorted;
+  return [kept[0], kept.at(-1)];
+}
+
+function yAxisOf(chart) {
+  const axis = { exponentformat: "e", minexponent: 5, gridcolor: "#eceef2", zerolinecolor: "#c9ced8", hoverformat: ".4~g", automargin: true };
+  const values = chart.lines.flatMap((line) => line.y);
+  const [least, greatest] = [Math.min(...values), Math.max(...values)];
+  if (chart.axis === "magnitude" && least > 0 && greatest > 100 * least) return { ...axis, type: "log", dtick: 1 };
+  if (chart.axis === "share") Object.assign(axis, { tickformat: ".3~%", hoverformat: ".3~%" });
+  const bounds = chart.is_noisy ? chart.lines.flatMap(boundsOf) : [least, greatest];
+  if (chart.axis !== "free") bounds.push(0);
+  const [low, high] = [Math.min(...bounds), Math.max(...bounds)];
+  const margin = (high - low) / 20;
+  return margin ? { ...axis, range: [low - margin, high + margin] } : axis;
+}
+
+function draw(cell, chart) {
+  const xaxis = { range: [-0.03 * lastStep, 1.03 * lastStep], showgrid: false, zeroline: false, tickformat: "d", ticks: "outside", ...(lastStep < 10 && { dtick: 1 }) };
+  const layout = { font, height: 190, margin: { l: 45, r: 16, t: 6, b: 28 }, showlegend: false, hovermode: "x unified", xaxis, yaxis: yAxisOf(chart) };
+  Plotly.react(cell, chart.lines.flatMap((line) => tracesOf(line, chart)), layout, options);
+}
+
+function addLegend(parent, lines) {
+  for (const line of lines) add(parent, "span", `${line.is_held_out ? "◆" : "━"} ${line.name}`).style.color = colourOf(line.colour);
+}
+
+function showGroup({ title, charts }) {
+  const details = addFolded(byId("curves"), title, charts.map((chart) => chart.title).join(" · "));
+  const grid = add(details, "div", "", "charts");
+  const cells = charts.map((chart) => {
+    const figure = add(grid, "figure");
+    add(figure, "figcaption", chart.title);
+    const cell = add(figure, "div");
+    if (runs.length === 1) addLegend(add(figure, "div", "", "legend note"), chart.lines);
+    return cell;
+  });
+  // A chart in a folded group has no width yet, so it is drawn when the group opens.
+  const drawAll = () => {
+    details.querySelector(".note").hidden = details.open;
+    if (details.open) charts.forEach((chart, at) => draw(cells[at], chart));
+  };
+  details.addEventListener("toggle", drawAll);
+  byId("smoothing").addEventListener("change", drawAll);
+  details.open = OPEN_GROUPS.includes(title);
+}
+
+function showConstants() {
+  const table = add(addFolded(byId("curves"), "Constant", `${constants.length} of the metrics never changed`), "table");
+  const header = add(table, "tr");
+  for (const name of ["Metric", ...runs.map((run) => run.name)]) add(header, "th", name);
+  for (const [name, values] of constants) {
+    const row = add(table, "tr");
+    for (const text of [name, ...values.map(number)]) add(row, "td", text);
+  }
 }
 
 function showTime() {
+  const longest = Math.max(...runs.flatMap((run) => Object.values(run.seconds)));
+  const [unit, size] = longest > 7200 ? ["hours", 3600] : longest > 300 ? ["minutes", 60] : ["seconds", 1];
   const traces = Object.keys(runs[0].seconds).map((part, index) => ({
     type: "bar",
     orientation: "h",
     name: part,
-    x: runs.map((run) => run.seconds[part]),
+    x: runs.map((run) => run.seconds[part] / size),
     y: runs.map((run) => plain(run.name)),
-    marker: { color: ["#35507a", "#7fa3d6", "#c9ced8"][index] },
+    marker: { color: ["#35507a", "#5c8fd6", "#8a93a3"][index] },
   }));
   const layout = {
+    font,
     barmode: "stack",
-    height: 120 + 35 * runs.length,
-    margin: { t: 10, b: 45 },
-    legend: { traceorder: "normal" },
-    xaxis: { title: { text: "seconds" } },
+    height: 60 + 30 * runs.length,
+    margin: { l: 10, r: 10, t: 10, b: 40 },
+    showlegend: false,
+    xaxis: { title: { text: unit }, hoverformat: ".3~g" },
     yaxis: { type: "category", automargin: true, autorange: "reversed" },
   };
   Plotly.newPlot("time", traces, layout, options);
+  for (const { name, marker } of traces) add(byId("activities"), "span", `■ ${name}`).style.color = marker.color;
 }
 
 function offer(id, labels, chosen) {
@@ -92,35 +164,47 @@ function offer(id, labels, chosen) {
   byId(id).dispatchEvent(new Event("change"));
 }
 
-function showSamples() {
-  const steps = () => runs[byId("run").selectedIndex].groups;
-  const groups = () => steps()[byId("step").value] ?? [];
-  byId("run").onchange = () => offer("step", Object.keys(steps()), Object.keys(steps()).length - 1);
-  byId("step").onchange = () => offer("row", groups().map((group) => group.row), 0);
-  byId("row").onchange = () => {
-    const group = groups()[byId("row").selectedIndex] ?? { prompt: "", samples: [] };
-    byId("prompt").textContent = group.prompt;
-    byId("samples").replaceChildren();
-    addRow(byId("samples"), "th", ["Reward", "Advantage", "Finish", "Completion"]);
-    for (const sample of group.samples) {
-      const row = addRow(byId("samples"), "td", [number(sample.reward), number(sample.advantage), sample.finish, sample.text]);
-      row.lastChild.className = "text";
-      if (sample.advantage) row.className = sample.advantage > 0 ? "better" : "worse";
-    }
-  };
-  offer("run", runs.map((run) => run.name), 0);
+function addBox(title, text, className = "") {
+  const box = add(byId("group"), "div", "", `box ${className}`);
+  const heading = add(box, "div", title, "note");
+  add(box, "pre", text);
+  return heading;
 }
 
-function showRecipes() {
-  for (const run of runs) {
-    const details = add(byId("recipes"), "details");
-    add(details, "summary", run.name);
-    add(details, "pre", run.recipe);
+function showSampleGroup(group) {
+  addBox("Prompt", group.prompt);
+  if (group.ground_truth != null) addBox("Right answer", group.ground_truth);
+  for (const { completion, finish, ...numbers } of group.samples) {
+    const heading = addBox("", completion, numbers.advantage ? (numbers.advantage > 0 ? "better" : "worse") : "");
+    for (const [name, value] of Object.entries(numbers)) {
+      if (group.samples.every((sample) => sample[name] == null)) continue;
+      heading.append(`${name.replace(/^reward\//, "")}\u00a0`);
+      add(heading, "b", `${number(value)} `);
+    }
+    if (finish === "length") add(heading, "b", "cut\u00a0off");
   }
 }
 
-showSummary();
-showCurves();
+function showSamples() {
+  const sampled = runs.filter((run) => run.samples.length);
+  byId("samples").hidden = !sampled.length;
+  if (!sampled.length) return;
+  const steps = () => sampled[byId("run").selectedIndex].samples;
+  const rows = () => steps()[byId("step").selectedIndex].groups;
+  byId("run").onchange = () => offer("step", steps().map((each) => each.step), steps().length - 1);
+  byId("step").onchange = () => offer("row", rows().map(({ row, part }) => (part ? `${row} (${part})` : row)), 0);
+  byId("row").onchange = () => {
+    byId("group").replaceChildren();
+    showSampleGroup(rows()[byId("row").selectedIndex]);
+  };
+  byId("run").parentElement.style.display = runs.length > 1 ? "" : "none";
+  offer("run", sampled.map((run) => run.name), 0);
+}
+
+runs.forEach(showOverview);
+if (runs.length > 1) addLegend(byId("runs"), runs.map(({ name }, colour) => ({ name, colour })));
+groups.forEach(showGroup);
+if (constants.length) showConstants();
 showTime();
 showSamples();
-showRecipes();
+for (const run of runs) add(addFolded(byId("recipes"), run.name), "pre", run.recipe);

@@ -1,29 +1,27 @@
 """Gathers runs' logs into one page, which needs no other file and no network."""
 
-import contextlib
+import itertools
 import json
-import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from rollmesh.errors import InputError, secrets
-from rollmesh.system import files
+from rollmesh.errors import InputError
+from rollmesh.system import files, run_files
 from rollmesh.system.json_lines import read_log
-from rollmesh.trainer import run_files
 from rollmesh.trainer.ownership import ForeignFileError
+from rollmesh.trainer.report.charts import arrange_metrics
+from rollmesh.trainer.report.overview import describe_run
+from rollmesh.trainer.report.stored_run import StoredRun
+from rollmesh.trainer.sample_tables import LoggedSample, pick_groups, to_cells
 
 # These limits bound what the page shows of a long run. The logs keep everything.
-_POINTS = 400
 _SAMPLED_STEPS = 20
 _GROUPS_PER_STEP = 8
 _SAMPLES_PER_GROUP = 32
-_CHARACTERS = 4000
 
 # A page may be written anywhere, so no manifest lists it. Its first line holds the checksum of the
 # rest.
@@ -40,9 +38,8 @@ _MAX_PAGE_BYTES = 2**28
 def write_report(runs: Sequence[Path], path: Path) -> None:
     names = [run.resolve().name for run in runs]
     labels = names if len(set(names)) == len(names) else map(str, runs)
-    write_page(
-        "page", [_read_run(run, label) for run, label in zip(runs, labels, strict=True)], path
-    )
+    stored = [StoredRun(run, label) for run, label in zip(runs, labels, strict=True)]
+    write_page("page", {"runs": list(map(_describe, stored)), **arrange_metrics(stored)}, path)
 
 
 def write_page(name: str, data: object, path: Path) -> None:
@@ -83,78 +80,43 @@ def _seal(page: bytes) -> bytes:
     return _SEAL.format(files.Hash(page).hexdigest()).encode() + page
 
 
-def _read_recipe(path: Path) -> str:
-    """Returns the recipe without secrets. A run of format 1 stored them, and a user may have added
-    one to the file."""
-    with contextlib.suppress(OSError, ValueError, RecursionError, yaml.YAMLError):
-        tree = secrets.redact(yaml.safe_load(path.read_bytes()))
-        return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
-    return ""
-
-
-def _read_forecast(path: Path) -> float | None:
-    with contextlib.suppress(OSError, ValueError, RecursionError, TypeError, KeyError):
-        return float(json.loads(path.read_bytes())["step_seconds"])
-    return None
-
-
-def _read_run(run: Path, name: str) -> dict[str, Any]:
-    steps = list(read_log(run / run_files.METRICS))
-    if not steps:
-        raise InputError(f"{run} has no step in metrics.jsonl. Give the `output` folder of a run.")
-    seconds = {
-        key: math.fsum(step.get(f"{key}_seconds", 0) for step in steps)
-        for key in ("generate", "train", "step")
+def _describe(run: StoredRun) -> dict[str, Any]:
+    seconds = {activity: run.sum_seconds(activity) for activity in ("generate", "train")}
+    rest = max(0, run.sum_seconds("step") - sum(seconds.values()))
+    return {
+        "name": run.name,
+        "steps": run.steps_done,
+        **describe_run(run),
+        "seconds": seconds | {"rewards, reference and waiting": rest},
+        "samples": [
+            *_read_samples(run.path / run_files.SAMPLES, run.metrics, "{}"),
+            *_read_samples(run.path / run_files.EVAL_SAMPLES, run.evaluations, "{}, held-out"),
+        ],
+        "recipe": run.recipe_text,
     }
-    total = seconds.pop("step")
-    rest = total - sum(seconds.values())
-    size = math.ceil(len(steps) / _POINTS)
+
+
+def _read_samples(
+    path: Path, entries: Sequence[Mapping[str, Any]], label: str
+) -> Iterator[dict[str, Any]]:
+    """Yields a few groups for each of a few steps, which are spaced evenly among `entries`."""
+    if not entries:
+        return
     shown = {
-        steps[round(index * (len(steps) - 1) / (_SAMPLED_STEPS - 1))]["step"]
+        entries[round(index * (len(entries) - 1) / (_SAMPLED_STEPS - 1))]["step"]
         for index in range(_SAMPLED_STEPS)
     }
+    for step, samples in itertools.groupby(read_log(path), lambda sample: sample["step"]):
+        if step in shown:
+            groups = pick_groups(samples, _GROUPS_PER_STEP, _SAMPLES_PER_GROUP)
+            yield {"step": label.format(step), "groups": list(map(_describe_group, groups))}
+
+
+def _describe_group(group: Sequence[LoggedSample]) -> dict[str, Any]:
+    samples = list(map(to_cells, group))
+    shared = {key: samples[0].get(key) for key in ("part", "prompt", "ground_truth")}
     return {
-        "name": name,
-        "steps": steps[-1]["step"],
-        "recipe": _read_recipe(run / run_files.RECIPE),
-        "metrics": [_average(steps[first : first + size]) for first in range(0, len(steps), size)],
-        "evaluations": list(read_log(run / run_files.EVALUATIONS)),
-        "step_seconds": total / len(steps),
-        "predicted_seconds": _read_forecast(run / run_files.PLAN),
-        "seconds": seconds | {"rewards, reference and waiting": max(0, rest)},
-        "groups": _read_groups(run, shown),
+        "row": group[0]["row"],
+        **shared,
+        "samples": [{key: each[key] for key in each if key not in shared} for each in samples],
     }
-
-
-def _average(steps: Sequence[dict[str, Any]]) -> dict[str, float]:
-    columns: dict[str, list[float]] = {}
-    for step in steps:
-        for key, value in step.items():
-            if value is not None:
-                columns.setdefault(key, []).append(value)
-    return {key: sum(values) / len(values) for key, values in columns.items()}
-
-
-def _read_groups(run: Path, steps: set[int]) -> dict[int, list[dict[str, Any]]]:
-    by_step: dict[int, dict[int, dict[str, Any]]] = {}
-    for sample in read_log(run / run_files.SAMPLES):
-        if sample["step"] not in steps:
-            continue
-        groups = by_step.setdefault(sample["step"], {})
-        if sample["row"] not in groups and len(groups) < _GROUPS_PER_STEP:
-            groups[sample["row"]] = {
-                "row": sample["row"],
-                "prompt": _shorten(sample["prompt"]),
-                "samples": [],
-            }
-        if sample["row"] in groups and sample["sample"] < _SAMPLES_PER_GROUP:
-            entry = {key: sample[key] for key in ("finish", "reward", "advantage")}
-            groups[sample["row"]]["samples"].append(
-                entry | {"text": _shorten(sample["completion"])}
-            )
-    return {step: list(groups.values()) for step, groups in by_step.items()}
-
-
-def _shorten(text: str) -> str:
-    half = _CHARACTERS // 2
-    return text if len(text) <= _CHARACTERS else f"{text[:half]}\n[...]\n{text[-half:]}"
