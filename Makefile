@@ -12,7 +12,7 @@ CXX_FILES = $(shell find src tests benchmarks examples/cpp/*.cpp -name '*.h' -o 
 # --no-build-isolation builds against the torch in .venv, and keeps rebuilds incremental.
 INSTALL = pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD)
 
-.PHONY: quickstart test test-quick sweep emulate emulate-compile emulate-jobs emulate-kernels emulate-oldest-triton sanitize lint format benchmark benchmark-generation benchmark-ray benchmark-layouts benchmark-offline benchmark-overlap benchmark-planner benchmark-scaling benchmark-serving gpu-wheels gpu-check gpu-build gpu-kernels gpu-jobs gpu-families gpu-tune gpu-time gpu-peers install develop
+.PHONY: quickstart test test-quick sweep emulate emulate-compile emulate-jobs emulate-kernels emulate-oldest-triton sanitize lint format benchmark benchmark-generation benchmark-ray benchmark-layouts benchmark-distillation benchmark-offline benchmark-overlap benchmark-planner benchmark-scaling benchmark-serving gpu-wheels gpu-check gpu-build gpu-kernels gpu-jobs gpu-families gpu-tune gpu-time gpu-peers install develop
 
 quickstart: install
 	python examples/quickstart/task.py
@@ -97,6 +97,10 @@ benchmark-ray: develop
 benchmark-layouts: develop
 	python benchmarks/compare_layouts.py --build $(BUILD) $(ARGS)
 	$(BUILD)/benchmarks/rollmesh_reduction_chunks
+
+benchmark-distillation: develop
+	pip install --quiet trl
+	python benchmarks/compare_distillation.py $(ARGS)
 
 benchmark-offline: develop
 	pip install --quiet trl

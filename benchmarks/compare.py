@@ -177,6 +177,8 @@ def main() -> None:
             time_rollmesh(overrides)
         if settings:
             time_trl(settings)
+    flags = ["--steps", args.steps + 1, *data, *read_trl_setting("float32:8"), "--switched"]
+    ours.append(time_steps("TRL's script with `rollmesh.trl`", "step_trl.py", *flags))
     if args.vllm:
         _, fastest = min(zip((peer.seconds_per_token for peer in peers), args.trl, strict=True))
         time_trl([*fastest, "--vllm"], args.vllm)

@@ -11,7 +11,7 @@ import trl
 from datasets import Dataset
 
 from compare_offline import LEARNING_RATE, MAX_TOKENS, ROWS
-from workload import MODEL, TRL_PRECISIONS
+from workload import MODEL, TRL_PRECISIONS, TRL_SETTINGS
 
 # TRL's `assistant_only_loss` needs {% generation %} tags in the chat template, so add them.
 _TURN = "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}"
@@ -54,13 +54,8 @@ def main() -> None:
             train_sampling_strategy="sequential",
             learning_rate=LEARNING_RATE,
             lr_scheduler_type="constant",
-            gradient_checkpointing=False,
-            use_cpu=True,
-            optim="adamw_torch_fused",
             logging_steps=1,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
+            **TRL_SETTINGS,
             **TRL_PRECISIONS[args.precision],
             **own,
         )

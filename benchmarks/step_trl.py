@@ -1,6 +1,7 @@
 """Runs a benchmark's step with TRL's GRPOTrainer, and prints each step's figures as JSON."""
 
 import functools
+import importlib
 import json
 import tempfile
 import time
@@ -9,7 +10,6 @@ from typing import Any
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
 from trl.generation import vllm_generation
 
 import workload
@@ -53,7 +53,9 @@ def main() -> None:
     parser.add_argument("--micro-batch", type=int, required=True, help="samples per backward pass")
     parser.add_argument("--cache", help="transformers' cache_implementation")
     parser.add_argument("--vllm", action="store_true", help="generate with it, in this process")
+    parser.add_argument("--switched", action="store_true", help="import from rollmesh.trl")
     args = parser.parse_args()
+    library = importlib.import_module("rollmesh.trl" if args.switched else "trl")
 
     if args.vllm:
         adapt_to_cpu_vllm(args.precision)
@@ -71,7 +73,7 @@ def main() -> None:
     )
     timer = StepTimer()
     with tempfile.TemporaryDirectory() as output:
-        config = GRPOConfig(
+        config = library.GRPOConfig(
             output_dir=output,
             max_steps=args.steps,
             per_device_train_batch_size=args.micro_batch,
@@ -83,16 +85,11 @@ def main() -> None:
             vllm_mode="colocate",
             cache_implementation=args.cache,
             pad_to_multiple_of=None,
-            gradient_checkpointing=False,
-            use_cpu=True,
             beta=0.0,
-            optim="adamw_torch_fused",
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
+            **workload.TRL_SETTINGS,
             **workload.TRL_PRECISIONS[args.precision],
         )
-        GRPOTrainer(
+        library.GRPOTrainer(
             model=step.model,
             reward_funcs=reward,
             args=config,

@@ -15,6 +15,15 @@ SAMPLES = 8
 NEW_TOKENS = 64
 NATURAL_TOKENS = 256  # the limit for completions that may end at EOS
 
+# Every benchmark runs TRL at its fastest on a CPU, and with no output that takes time.
+TRL_SETTINGS = {
+    "use_cpu": True,
+    "gradient_checkpointing": False,
+    "optim": "adamw_torch_fused",
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
 # TRL's settings for each precision. `mixed` is its default: float32 weights under autocast. torch
 # multiplies float32 with MKL, which is slow on AMD's processors, and bfloat16 with oneDNN.
 TRL_PRECISIONS = {
