@@ -65,12 +65,14 @@ TaskPtr collect_rewards(const RunCallbacks& callbacks) {
 // Submits each group to `scorer`, and emits the pending scores as an item named after the call. The
 // spare groups of dynamic sampling are not scored.
 TaskPtr submit_scores(calls::Scorer scorer, std::string call) {
-  return dataflow::make_task(
-      [scorer = std::move(scorer), call = std::move(call)](Ports& ports) mutable {
-        auto group = ports.take<schema::Group>(items::group);
-        ports.emit(call, group.is_spare() ? std::nullopt : std::optional(scorer.submit(group)));
-        ports.emit(items::group, std::move(group));
-      });
+  return dataflow::make_task([scorer = std::move(scorer), call = std::move(call),
+                              seen = int64_t{0}](Ports& ports) mutable {
+    auto group = ports.take<schema::Group>(items::group);
+    ports.emit(call, group.is_spare() ? std::nullopt : std::optional(scorer.submit(group)));
+    seen = (seen + 1) % group.batch_size;
+    if (seen == 0) scorer.flush();
+    ports.emit(items::group, std::move(group));
+  });
 }
 
 TaskPtr collect_scores(std::vector<schema::CallSpec> scorers) {

@@ -34,7 +34,7 @@ schema::Group decode_group(WorkerState& state, const Json& encoded) {
 }
 
 void fetch_teacher_states(WorkerState& state, const schema::Group& group, train::LossHead& head) {
-  if (head.needs_teacher_states() && !group.samples.empty())
+  if (head.needs_teacher_states())
     head.add_teacher_states(group, state.worker.fetch(*group.teacher_states).tensors.at(0));
 }
 

@@ -1,124 +1,74 @@
 #include "calls/scorer.h"
 
-#include <mutex>
-
 #include "calls/group_transfer.h"
 #include "calls/wire.h"
 #include "train/scorer.h"
 
 namespace rollmesh::calls {
+namespace {
 
-// One command for the replicas of an ep group, each of which scores a group. It is thread-safe,
-// because one task of a graph submits groups while another waits for their scores.
-class ScoreCommand {
- public:
-  ScoreCommand(control::WorkerGroup workers, std::string name, const Json& arguments,
-               int64_t ep_group)
-      : workers_(std::move(workers)),
-        name_(std::move(name)),
-        first_replica_(ep_group * workers_.mesh().shape.ep),
-        arguments_(workers_.mesh().shape.ep, control::Message{arguments}) {
-    for (control::Message& each : arguments_) each.body["group"] = encode_group({});
-  }
+std::vector<schema::Group> decode_groups(WorkerState& state, const control::Command& command) {
+  std::vector<schema::Group> groups;
+  for (const Json& item : command.items()) groups.push_back(decode_group(state, item));
+  return groups;
+}
 
-  // Gives the group to the next replica and returns its slot, unless the command has been sent.
-  std::optional<int64_t> add(const schema::Group& group) {
-    const std::scoped_lock lock(sending_);
-    if (future_) return std::nullopt;
-    const int64_t slot = groups_++;
-    arguments_[slot].body["group"] = encode_group(group);
-    std::ranges::move(group.list_results(), std::back_inserter(inputs_));
-    if (groups_ == std::ssize(arguments_)) send();
-    return slot;
-  }
+template <class Result>
+void respond_with_each(control::Command& command, const std::vector<Result>& results) {
+  for (int64_t item = 0; item < std::ssize(results); ++item) command.respond({results[item]}, item);
+}
 
-  bool is_done(Seconds timeout) { return future().is_done(timeout); }
-
-  control::Response take(int64_t slot, const CancelCheck& check) {
-    const std::scoped_lock lock(receiving_);
-    if (responses_.empty()) responses_ = future().get(check);
-    return std::move(responses_.at(slot));
-  }
-
- private:
-  control::Future& send() {
-    return future_.emplace(
-        workers_.run_on_replicas(first_replica_, name_, std::move(arguments_), std::move(inputs_)));
-  }
-
-  control::Future& future() {
-    const std::scoped_lock lock(sending_);
-    return future_ ? *future_ : send();
-  }
-
-  control::WorkerGroup workers_;
-  std::string name_;
-  int64_t first_replica_;
-  std::mutex sending_;  // guards the next four members
-  std::vector<control::Message> arguments_;
-  std::vector<schema::ResultRef> inputs_;
-  int64_t groups_ = 0;
-  std::optional<control::Future> future_;
-  std::mutex receiving_;
-  std::vector<control::Response> responses_;
-};
+}  // namespace
 
 schema::Scores PendingScores::get(const CancelCheck& check) {
-  return command_->take(slot_, check).value.body;
+  return queue_->take(handle_, check).value.body;
 }
 
 train::LossStats PendingScores::get_loss(const CancelCheck& check) {
-  return command_->take(slot_, check).value.body;
+  return queue_->take(handle_, check).value.body;
 }
 
 schema::ResultRef PendingScores::get_teacher_states(const CancelCheck& check) {
-  return command_->take(slot_, check).result;
+  return queue_->take(handle_, check).result;
 }
 
 std::optional<schema::Scores> PendingScores::poll(Seconds timeout) {
-  return command_->is_done(timeout) ? std::optional(get({})) : std::nullopt;
+  return queue_->is_done(handle_, timeout) ? std::optional(get({})) : std::nullopt;
+}
+
+Scorer::Scorer(const WeightReplica& replica, std::string command, Json arguments) {
+  arguments["model"] = replica.name();
+  arguments["options"] = replica.options();
+  queue_ = std::make_shared<ScoreQueue>(replica.group(), std::move(command), std::move(arguments));
 }
 
 Scorer::Scorer(const WeightReplica& replica, const model::Distribution& distribution)
-    : workers_(replica.group()),
-      command_name_("score"),
-      arguments_({{"model", replica.name()},
-                  {"options", replica.options()},
-                  {"distribution", distribution}}) {}
+    : Scorer(replica, "score", {{"distribution", distribution}}) {}
 
 Scorer::Scorer(control::WorkerPool& pool, const std::string& classifier,
-               const schema::Placement& placement)
-    : workers_(pool, placement), command_name_("classify"), arguments_({{"model", classifier}}) {
-  workers_.run_on_all("open_classifier", {arguments_}).get();
+               const schema::Placement& placement) {
+  // A classifier takes one group at a time, which a placement without a micro-batch size gives it.
+  const control::WorkerGroup workers(pool, {placement.mesh});
+  const Json arguments = {{"model", classifier}};
+  workers.run_on_all("open_classifier", {arguments}).get();
+  queue_ = std::make_shared<ScoreQueue>(workers, "classify", arguments);
 }
 
 Scorer Scorer::for_loss(const WeightReplica& replica, const model::Distribution& distribution,
                         const Json& loss, const DistributedModel* teacher_head) {
-  Scorer scorer(replica, distribution);
-  scorer.command_name_ = "measure";
-  scorer.arguments_["loss"] = loss;
-  if (teacher_head != nullptr) scorer.arguments_["teacher_head"] = teacher_head->name();
-  return scorer;
+  Json arguments = {{"distribution", distribution}, {"loss", loss}};
+  if (teacher_head != nullptr) arguments["teacher_head"] = teacher_head->name();
+  return {replica, "measure", std::move(arguments)};
 }
 
 Scorer Scorer::for_teacher(const WeightReplica& replica) {
-  Scorer scorer(replica, {});
-  scorer.command_name_ = "teach";
-  return scorer;
-}
-
-PendingScores Scorer::submit(const schema::Group& group) {
-  for (std::shared_ptr<ScoreCommand> command = newest_.lock();;) {
-    if (const std::optional<int64_t> slot = command ? command->add(group) : std::nullopt)
-      return {command, *slot};
-    newest_ = command = std::make_shared<ScoreCommand>(workers_, command_name_, arguments_,
-                                                       balancer_.assign(group.count_tokens()));
-  }
+  return {replica, "teach", Json::object()};
 }
 
 std::vector<PendingScores> Scorer::submit_all(const std::vector<schema::Group>& groups) {
   std::vector<PendingScores> pending;
   for (const schema::Group& group : groups) pending.push_back(submit(group));
+  flush();
   return pending;
 }
 
@@ -127,25 +77,25 @@ control::CommandHandlers scorer_handlers(WorkerState& state, train::MakeLoss mak
   control::CommandHandlers handlers;
   handlers["score"] = [&state](control::Command& command) {
     const Json& arguments = command.arguments();
-    command.respond(
-        {train::score(state.shard(command), arguments.at("options"), arguments.at("distribution"),
-                      decode_group(state, arguments.at("group")), &state.mask_store)});
+    respond_with_each(command, train::score(state.shard(command), arguments.at("options"),
+                                            arguments.at("distribution"),
+                                            decode_groups(state, command), &state.mask_store));
   };
   handlers["measure"] = [&state, make_loss](control::Command& command) {
     const Json& arguments = command.arguments();
     const model::Model& model = state.shard(command);
     const std::unique_ptr<train::Loss> loss = make_loss(arguments.at("loss"));
-    const schema::Group group = decode_group(state, arguments.at("group"));
+    const std::vector<schema::Group> groups = decode_groups(state, command);
     train::LossHead head(model, arguments.at("distribution"), *loss, nullptr,
                          state.teacher_head(arguments));
-    fetch_teacher_states(state, group, head);
-    command.respond({train::measure(model, arguments.at("options"), *loss, head, group)});
+    for (const schema::Group& group : groups) fetch_teacher_states(state, group, head);
+    respond_with_each(command, train::measure(model, arguments.at("options"), *loss, head, groups));
   };
   handlers["teach"] = [&state](control::Command& command) {
-    const Json& arguments = command.arguments();
-    const model::Tensor states = train::compute_head_inputs(
-        state.shard(command), arguments.at("options"), decode_group(state, arguments.at("group")));
-    command.respond({}, 0, control::Message{.tensors = {states}});
+    const std::vector<model::Tensor> states = train::compute_head_inputs(
+        state.shard(command), command.arguments().at("options"), decode_groups(state, command));
+    for (int64_t item = 0; item < std::ssize(states); ++item)
+      command.respond({}, item, control::Message{.tensors = {states[item]}});
   };
   handlers["open_classifier"] = [&state, classifiers](control::Command& command) {
     const std::string name = command.arguments().at("model");
@@ -153,9 +103,8 @@ control::CommandHandlers scorer_handlers(WorkerState& state, train::MakeLoss mak
   };
   handlers["classify"] = [&state, classifiers](control::Command& command) {
     std::vector<std::vector<schema::TokenId>> sequences;
-    for (schema::Sample& sample : decode_group(state, command.arguments().at("group")).samples) {
+    for (schema::Sample& sample : decode_group(state, command.items().at(0)).samples)
       sequences.push_back(std::move(sample.tokens));
-    }
     command.respond({classifiers->at(command.arguments().at("model"))(sequences)});
   };
   return handlers;

@@ -1,18 +1,16 @@
 #pragma once
 
+#include "calls/score_queue.h"
 #include "calls/weight_replica.h"
-#include "schema/parallel/token_balancer.h"
 #include "train/loss.h"
 
 namespace rollmesh::calls {
 
-class ScoreCommand;
-
 // A future for what a `Scorer` computes for one group. The result can be taken only once.
 class PendingScores {
  public:
-  PendingScores(std::shared_ptr<ScoreCommand> command, int64_t slot)
-      : command_(std::move(command)), slot_(slot) {}
+  PendingScores(std::shared_ptr<ScoreQueue> queue, const schema::Group& group)
+      : queue_(std::move(queue)), handle_(queue_->add(group)) {}
 
   // Each of these three goes with one way of making the `Scorer`.
   schema::Scores get(const CancelCheck& check);
@@ -22,16 +20,13 @@ class PendingScores {
   std::optional<schema::Scores> poll(Seconds timeout);
 
  private:
-  std::shared_ptr<ScoreCommand> command_;
-  int64_t slot_;
+  std::shared_ptr<ScoreQueue> queue_;
+  ScoreQueue::Handle handle_;
 };
 
 // Runs forward-only passes over groups, for a reference, a critic, a teacher or a reward model.
-// `submit` picks the replica with the fewest tokens so far and does not wait, so all replicas work
-// at once.
-//
-// The replicas of an ep group must run their passes together. They start when each has a group, or
-// as soon as anyone waits for the scores of one.
+// `submit` does not wait, so all replicas work at once. `ScoreQueue` says when a group's pass
+// starts.
 class Scorer {
  public:
   // Scores each completion token with its log-probability or, for a model with a scalar head, with
@@ -49,15 +44,15 @@ class Scorer {
   // Computes each group's `teacher_states`, which stay on the worker that computed them.
   static Scorer for_teacher(const WeightReplica& replica);
 
-  PendingScores submit(const schema::Group& group);
+  PendingScores submit(const schema::Group& group) { return {queue_, group}; }
+  // Starts the passes that are waiting for more groups.
+  void flush() { queue_->flush(); }
   std::vector<PendingScores> submit_all(const std::vector<schema::Group>& groups);
 
  private:
-  control::WorkerGroup workers_;
-  std::string command_name_;
-  Json arguments_;
-  schema::TokenBalancer balancer_{workers_.replicas() / workers_.mesh().shape.ep};
-  std::weak_ptr<ScoreCommand> newest_;
+  Scorer(const WeightReplica& replica, std::string command, Json arguments);
+
+  std::shared_ptr<ScoreQueue> queue_;
 };
 
 control::CommandHandlers scorer_handlers(WorkerState& state, train::MakeLoss make_loss);

@@ -18,7 +18,7 @@ class Worker;
 class Command {
  public:
   [[nodiscard]] const Json& arguments() const { return message_.body[3]; }
-  // Returns this worker's share of the items of a command from `WorkerGroup::run_split`.
+  // Returns this worker's share of the items of a command from `WorkerGroup::run_shares`.
   [[nodiscard]] const Json& items() const { return message_.body[4]; }
   [[nodiscard]] const std::vector<comm::Tensor>& tensors() const { return message_.tensors; }
 

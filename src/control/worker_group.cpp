@@ -53,16 +53,28 @@ Future WorkerGroup::run_on_each(const std::string& name,
 Future WorkerGroup::run_on_replica(int64_t replica, const std::string& name,
                                    const Message& arguments,
                                    std::vector<schema::ResultRef> inputs) const {
-  return run_on_replicas(replica, name, {arguments}, std::move(inputs));
+  std::vector<WorkerCommand> commands;
+  add_commands(commands, replica, {.arguments = arguments, .slots = {0}});
+  return pool_->submit(name, std::move(commands), std::move(inputs));
 }
 
-Future WorkerGroup::run_on_replicas(int64_t first, const std::string& name,
-                                    std::vector<Message> arguments,
-                                    std::vector<schema::ResultRef> inputs) const {
+Future WorkerGroup::run_on_replicas(const std::string& name, const Message& arguments) const {
   std::vector<WorkerCommand> commands;
-  for (int64_t index = 0; index < std::ssize(arguments); ++index)
-    add_commands(commands, first + index,
-                 {.arguments = std::move(arguments[index]), .slots = {index}});
+  for (int64_t replica = 0; replica < replicas(); ++replica)
+    add_commands(commands, replica, {.arguments = arguments, .slots = {replica}});
+  return pool_->submit(name, std::move(commands));
+}
+
+Future WorkerGroup::run_shares(const std::string& name, const Message& arguments,
+                               std::map<int64_t, Share> shares,
+                               std::vector<schema::ResultRef> inputs) const {
+  std::vector<WorkerCommand> commands;
+  for (auto& [replica, share] : shares) {
+    if (share.slots.empty()) share.slots = {no_slot};
+    add_commands(
+        commands, replica,
+        {.arguments = arguments, .items = std::move(share.items), .slots = std::move(share.slots)});
+  }
   return pool_->submit(name, std::move(commands), std::move(inputs));
 }
 
@@ -72,23 +84,17 @@ Future WorkerGroup::run_split(const std::string& name, const Message& arguments,
   std::vector<int64_t> by_size = count_to(std::ssize(items));
   std::ranges::sort(by_size, {}, [&](int64_t at) { return std::pair(-items[at].tokens, at); });
   schema::TokenBalancer balancer(replicas());
-  std::map<int64_t, std::vector<int64_t>> shares;
-  for (const int64_t index : by_size) shares[balancer.assign(items[index].tokens)].push_back(index);
+  std::map<int64_t, Share> shares;
+  for (const int64_t index : by_size)
+    shares[balancer.assign(items[index].tokens)].slots.push_back(index);
   // The replicas are filled in order, so only the last ep group can have some without items.
   const int64_t last = shares.empty() ? 0 : shares.rbegin()->first + 1;
-  for (int64_t replica = 0; replica < round_up(last, mesh().shape.ep); ++replica)
-    shares.try_emplace(replica);
-
-  std::vector<WorkerCommand> commands;
-  for (auto& [replica, indices] : shares) {
-    std::ranges::sort(indices);
-    Json values = Json::array();
-    for (const int64_t index : indices) values.push_back(std::move(items[index].value));
-    if (indices.empty()) indices = {no_slot};
-    add_commands(commands, replica,
-                 {.arguments = arguments, .items = std::move(values), .slots = indices});
+  for (int64_t replica = 0; replica < round_up(last, mesh().shape.ep); ++replica) {
+    Share& share = shares[replica];
+    std::ranges::sort(share.slots);
+    for (const int64_t index : share.slots) share.items.push_back(std::move(items[index].value));
   }
-  return pool_->submit(name, std::move(commands));
+  return run_shares(name, arguments, std::move(shares));
 }
 
 void WorkerGroup::add_commands(std::vector<WorkerCommand>& commands, int64_t replica,

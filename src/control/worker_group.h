@@ -36,11 +36,18 @@ class WorkerGroup {
                                       const Message& arguments,
                                       std::vector<schema::ResultRef> inputs = {}) const;
 
-  // Runs a command on all replicas of an ep group, which are the `arguments.size()` replicas from
-  // `first` on. A response's slot is the index of its replica's arguments.
-  [[nodiscard]] Future run_on_replicas(int64_t first, const std::string& name,
-                                       std::vector<Message> arguments,
-                                       std::vector<schema::ResultRef> inputs = {}) const;
+  // Runs a command on every replica, which responds in the slot of its index.
+  [[nodiscard]] Future run_on_replicas(const std::string& name, const Message& arguments) const;
+
+  // A replica's items of a command, and the slot of each one's response.
+  struct Share {
+    Json items = Json::array();
+    std::vector<int64_t> slots;
+  };
+  // Runs a command on the replicas that are the keys of `shares`, even those that have no items.
+  [[nodiscard]] Future run_shares(const std::string& name, const Message& arguments,
+                                  std::map<int64_t, Share> shares,
+                                  std::vector<schema::ResultRef> inputs = {}) const;
 
   struct Item {
     Json value;

@@ -1,12 +1,10 @@
 #include "kernels/options.h"
 
+#include "base/ranges.h"
+
 namespace rollmesh::kernels {
 
-int64_t Segment::length() const {
-  int64_t total = 0;
-  for (const Range& run : keys) total += run.size;
-  return total;
-}
+int64_t Segment::length() const { return count_values(keys); }
 
 std::vector<int64_t> Segment::last_slots(int64_t count) const {
   std::vector<int64_t> slots(count);

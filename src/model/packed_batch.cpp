@@ -5,6 +5,8 @@
 #include <ranges>
 #include <stdexcept>
 
+#include "base/ranges.h"
+
 namespace rollmesh::model {
 namespace {
 
@@ -17,13 +19,10 @@ Range query_positions(const Segment& segment) {
 
 // Returns the part of a segment whose queries are at `positions`.
 Segment cut_segment(const Segment& whole, Range positions, bool is_bidirectional) {
-  Segment piece = {
+  return {
       .queries = {whole.queries.first + positions.first - whole.first_position(), positions.size},
+      .keys = first_values(whole.keys, positions.end()),
       .is_bidirectional = is_bidirectional};
-  int64_t wanted = positions.end();
-  for (auto run = whole.keys.begin(); wanted > 0; ++run)
-    wanted -= piece.keys.emplace_back(Range{run->first, std::min(run->size, wanted)}).size;
-  return piece;
 }
 
 // An image's tokens lie on a grid that starts at the image's position. The text after the image

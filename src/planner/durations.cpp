@@ -94,7 +94,8 @@ void measure_work(const Problem& problem, const PlacedCall& placed,
       device.send_seconds(rows * describe_group(workload).tokens * bytes_per_token, !is_local,
                           device.training);
   if (placed.call->kind == CallKind::score) {
-    // A scorer's replica runs one group at a time, so its pipeline drains after each group.
+    // Groups share a pass only if they arrive together. At worst each is a command of its own,
+    // after which the pipeline drains.
     auto [pass, passes] = pack(workload, 1, max_tokens);
     if (placed.call->name == schema::call_names::teacher)
       pass.scored = 0;  // the trainer has its head

@@ -5,8 +5,7 @@ namespace {
 
 control::Future start_program(StageProgram& program, bool is_last) {
   program.arguments["is_last"] = is_last;
-  return program.group.run_on_replicas(
-      0, program.call, std::vector(program.group.replicas(), control::Message{program.arguments}));
+  return program.group.run_on_replicas(program.call, {program.arguments});
 }
 
 }  // namespace

@@ -40,8 +40,15 @@ GradientAccumulator::GradientAccumulator(const model::Model& model,
       reducer_(model) {}
 
 Packer GradientAccumulator::make_packer() const {
-  return {options_.micro_batch_tokens, count_in_flight(model_.parallel()),
-          loss_.scope() != LossScope::group, !model_.spec().has_own_cache(), options_.state_slots};
+  // Dropout masks differ between rows of the data, and a balancing loss counts every token that it
+  // receives. A shared prefix would make either depend on the packing.
+  const bool needs_own_rows = model_.spec().lora.dropout > 0 || loss_.balancing_coefficient() > 0;
+  return Packer({.max_tokens = options_.micro_batch_tokens,
+                 .in_flight = count_in_flight(model_.parallel()),
+                 .may_split = loss_.scope() != LossScope::group,
+                 .sharing = std::min(find_sharing(model_.spec()),
+                                     needs_own_rows ? Sharing::prompts : Sharing::prefixes),
+                 .max_groups = options_.state_slots});
 }
 
 std::vector<const schema::Sample*> GradientAccumulator::select(const schema::Group& group,
@@ -184,7 +191,8 @@ void GradientAccumulator::forward(const MicroBatch& batch, Residuals& residuals)
     tapes.back().context.dropout_keys = make_dropout_keys(model_, *batch.forward[at]);
     if (!activations_) continue;
     const auto& cached = tapes.back().cached = activations_->look_up(packed);
-    if (cached) stats_.reused_tokens += std::ssize(packed.ids) - std::ssize(cached->missing.ids);
+    if (cached)
+      stats_.reused_tokens += batch.forward[at]->received_tokens - std::ssize(cached->missing.ids);
   }
   // This is a split group's last micro-batch, so only the tapes still need the prompt cache.
   if (batch.backward.size() > 1) prompt_cache_ = {};
@@ -218,7 +226,7 @@ Residuals GradientAccumulator::backward(const MicroBatch& batch, const Residuals
     model::Tape tape = std::move(tapes_.extract(input.get()).mapped());
     tape.residual = model_.shard().has_head ? loss_backward(*input, tape) : grads.at(tapes.size());
     tapes.push_back(std::move(tape));
-    stats_.fed_tokens += input->size();
+    stats_.fed_tokens += input->received_tokens;
   }
   model_.backward(tapes, reduces ? reducer_.begin_pass() : nullptr);
   Residuals results;

@@ -109,8 +109,8 @@ struct LossStats {
   // The largest absolute difference between the trainer's and the sampler's log-probability of a
   // token, over the samples that the current weights sampled.
   double log_prob_gap = 0;
-  int64_t fed_tokens = 0;                // the tokens that went through the model, prompts included
-  int64_t reused_tokens = 0;             // the fed tokens whose activations came from the sampler
+  int64_t fed_tokens = 0;                // the tokens that the model read, prompts included
+  int64_t reused_tokens = 0;             // the fed tokens that needed no forward pass
   std::vector<double> metric_sums = {};  // of `TokenLoss::metrics`
   int64_t metric_count = 0;              // the tokens that reported those
   double balancing_loss = 0;             // the part of `loss` that is the experts' balancing loss

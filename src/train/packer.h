@@ -3,28 +3,10 @@
 #include <span>
 #include <vector>
 
-#include "model/heads/output_head.h"
-#include "schema/rollout.h"
+#include "schema/model/model_spec.h"
+#include "train/packed_input.h"
 
 namespace rollmesh::train {
-
-// The sample that a scored token belongs to, and the token's index in that sample.
-struct TokenOrigin {
-  const schema::Sample* sample;
-  int64_t index;
-};
-
-// The packed tokens of one forward pass, and the tokens that the pass scores. It points into the
-// samples, which must outlive it.
-struct PackedInput {
-  model::PackedBatch packed;
-  std::vector<model::ScoredToken> targets;
-  std::vector<TokenOrigin> origins;  // one per target
-  std::vector<int64_t> data_rows;    // for each segment, its prompt's row in the data file
-  int64_t prompts = 0;               // each prompt leaves its recurrent state in a slot of its own
-
-  [[nodiscard]] int64_t size() const { return std::ssize(packed.ids); }
-};
 
 using PackedInputs = std::vector<std::shared_ptr<const PackedInput>>;
 
@@ -43,42 +25,61 @@ struct MicroBatch {
   [[nodiscard]] bool has_prompt() const { return forward.size() > 1; }
 };
 
-// Packs groups into micro-batches without padding. Each prompt appears once, followed by its
-// samples. A sample's last scored token and all later ones are left out, since no target needs
-// their outputs.
+// What the sequences of a micro-batch compute only once, from least to most.
+enum class Sharing {
+  nothing,   // each sample follows a copy of its prompt
+  prompts,   // a group's prompt
+  prefixes,  // also any common beginning that `InputBuilder` finds
+};
+
+// The most that the model's sequences can share. A recurrent state is kept only where a prompt
+// ends.
+Sharing find_sharing(const schema::ModelSpec& spec);
+
+struct PackingOptions {
+  // The budget of a micro-batch, including the prompt that it attends to. It is exceeded only by a
+  // single sample with its prompt, or by a group that may not be split.
+  int64_t max_tokens = 0;
+  int64_t in_flight = 1;  // any so many consecutive micro-batches get separate KV slots
+  bool may_split = true;
+  Sharing sharing = Sharing::prompts;
+  int64_t max_groups = 0;  // in a micro-batch, or 0 for any number
+};
+
+// Packs groups into micro-batches without padding. Each prompt is followed by its samples. A
+// sample's last scored token and all later ones are left out, since no target needs their outputs.
 class Packer {
  public:
-  // `max_tokens` is the budget of a micro-batch, including the prompt that it attends to. It is
-  // exceeded only by a single sample with its prompt, or by a group that may not be split. Any
-  // `in_flight` consecutive micro-batches get separate KV slots. Without `shares_prompts`, each
-  // sample follows a copy of its prompt, in the same input. A micro-batch holds at most
-  // `max_groups` groups, unless that is 0.
-  Packer(int64_t max_tokens, int64_t in_flight, bool may_split = true, bool shares_prompts = true,
-         int64_t max_groups = 0)
-      : max_tokens_(max_tokens),
-        in_flight_(in_flight),
-        may_split_(may_split),
-        shares_prompts_(shares_prompts),
-        max_groups_(max_groups) {}
+  using Samples = std::span<const schema::Sample* const>;
+
+  explicit Packer(const PackingOptions& options) : options_(options), current_(make_builder()) {}
 
   // Adds a prompt with its samples, and returns the micro-batches that are now complete.
-  std::vector<MicroBatch> add(const schema::Prompt& prompt,
-                              std::span<const schema::Sample* const> samples);
+  std::vector<MicroBatch> add(const schema::Prompt& prompt, Samples samples);
   // Returns the partly filled micro-batch, if there is one.
   std::vector<MicroBatch> flush();
 
  private:
-  std::vector<MicroBatch> add_with_prompt_copies(const schema::Prompt& prompt,
-                                                 std::span<const schema::Sample* const> samples);
-  void split_group(const schema::Prompt& prompt, std::span<const schema::Sample* const> samples,
-                   std::vector<MicroBatch>& complete) const;
+  // The samples that share one micro-batch of a split group, and their number of rows.
+  struct Chunk {
+    std::vector<const schema::Sample*> samples;
+    int64_t rows = 0;
+  };
 
-  int64_t max_tokens_;
-  int64_t in_flight_;
-  bool may_split_;
-  bool shares_prompts_;
-  int64_t max_groups_;
-  PackedInput current_;  // the input that is being filled
+  [[nodiscard]] InputBuilder make_builder() const {
+    return InputBuilder(options_.sharing == Sharing::prefixes);
+  }
+  // Divides the samples into chunks of at most `max_rows` rows, or of one sample. A sample without
+  // rows is left out.
+  [[nodiscard]] std::vector<Chunk> make_chunks(const schema::Prompt& prompt, Samples samples,
+                                               int64_t max_rows) const;
+  void append(const schema::Prompt& prompt, Samples samples);
+  std::vector<MicroBatch> add_with_prompt_copies(const schema::Prompt& prompt, Samples samples);
+  [[nodiscard]] std::vector<MicroBatch> split_group(const schema::Prompt& prompt,
+                                                    Samples samples) const;
+
+  PackingOptions options_;
+  InputBuilder current_;  // the input that is being filled
 };
 
 }  // namespace rollmesh::train

@@ -4,6 +4,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <map>
 
 #include "train/pipeline.h"
 
@@ -54,16 +55,46 @@ void run_forward(const model::Model& model, const std::vector<MicroBatch>& batch
   run_pipeline(model, {.has_batch = has_batch, .batch = batch_at, .forward = forward});
 }
 
-std::vector<MicroBatch> pack_group(const model::Model& model, const schema::CallOptions& options,
-                                   const schema::Group& group) {
-  std::vector<const schema::Sample*> samples;
-  for (const schema::Sample& sample : group.samples) samples.push_back(&sample);
-  Packer packer(options.micro_batch_tokens, /*in_flight=*/1, /*may_split=*/true,
-                !model.spec().has_own_cache());
-  std::vector<MicroBatch> batches = packer.add(group.prompt, samples);
-  std::ranges::move(packer.flush(), std::back_inserter(batches));
+std::vector<MicroBatch> pack_groups(const model::Model& model, const schema::CallOptions& options,
+                                    std::span<const schema::Group> groups) {
+  // On kernels that are not exact, a group's neighbours would change its rounding. A scorer's
+  // memory has room for one prompt's recurrent state.
+  const bool packs_together = model.is_exact() && !schema::has_sequence_state(model.spec());
+  Packer packer({.max_tokens = options.micro_batch_tokens, .sharing = find_sharing(model.spec())});
+  std::vector<MicroBatch> batches;
+  for (const schema::Group& group : groups) {
+    std::vector<const schema::Sample*> samples;
+    for (const schema::Sample& sample : group.samples) samples.push_back(&sample);
+    std::ranges::move(packer.add(group.prompt, samples), std::back_inserter(batches));
+    if (!packs_together || &group == &groups.back())
+      std::ranges::move(packer.flush(), std::back_inserter(batches));
+  }
   return batches;
 }
+
+// A value for each token of each sample of some groups.
+template <class Value>
+class TokenValues {
+ public:
+  explicit TokenValues(std::span<const schema::Group> groups) {
+    for (const schema::Group& group : groups) {
+      for (const schema::Sample& sample : group.samples)
+        values_[&sample].resize(sample.tokens.size());
+    }
+  }
+
+  Value& operator[](const TokenOrigin& origin) { return values_.at(origin.sample)[origin.index]; }
+
+  std::vector<std::vector<Value>> take(const schema::Group& group) {
+    std::vector<std::vector<Value>> by_sample;
+    for (const schema::Sample& sample : group.samples)
+      by_sample.push_back(std::move(values_.at(&sample)));
+    return by_sample;
+  }
+
+ private:
+  std::map<const schema::Sample*, std::vector<Value>> values_;
+};
 
 }  // namespace
 
@@ -84,56 +115,64 @@ model::ExpertCounts count_routes(const model::Model& model,
   return load.take();
 }
 
-schema::Scores score(const model::Model& model, const schema::CallOptions& options,
-                     const model::Distribution& distribution, const schema::Group& group,
-                     const model::MaskStore* masks) {
-  schema::Scores scores;
-  for (const schema::Sample& sample : group.samples) scores.emplace_back(sample.tokens.size());
+std::vector<schema::Scores> score(const model::Model& model, const schema::CallOptions& options,
+                                  const model::Distribution& distribution,
+                                  std::span<const schema::Group> groups,
+                                  const model::MaskStore* masks) {
+  TokenValues<float> outputs(groups);
   score_batches(model, *model::make_output_head(model, distribution, masks),
-                pack_group(model, options, group), [&](const TokenOrigin& origin, float output) {
-                  scores[origin.sample - group.samples.data()][origin.index] = output;
-                });
+                pack_groups(model, options, groups),
+                [&](const TokenOrigin& origin, float output) { outputs[origin] = output; });
+  std::vector<schema::Scores> scores;
+  for (const schema::Group& group : groups) scores.push_back(outputs.take(group));
   return scores;
 }
 
-LossStats measure(const model::Model& model, const schema::CallOptions& options, const Loss& loss,
-                  const LossHead& head, const schema::Group& group) {
-  std::vector<std::vector<model::HeadOutput>> by_sample;
-  for (const schema::Sample& sample : group.samples) by_sample.emplace_back(sample.tokens.size());
-  run_forward(model, pack_group(model, options, group), nullptr,
+std::vector<LossStats> measure(const model::Model& model, const schema::CallOptions& options,
+                               const Loss& loss, const LossHead& head,
+                               std::span<const schema::Group> groups) {
+  TokenValues<model::HeadOutput> outputs(groups);
+  run_forward(model, pack_groups(model, options, groups), nullptr,
               [&](const PackedInput& input, const model::Tensor& residual) {
-                const std::vector<model::HeadOutput> outputs =
+                const std::vector<model::HeadOutput> scored =
                     head.head().score(residual, input.targets, head.make_request(input, nullptr));
-                for (std::size_t target = 0; target < outputs.size(); ++target) {
-                  const auto [sample, index] = input.origins[target];
-                  by_sample[sample - group.samples.data()][index] = outputs[target];
-                }
+                for (std::size_t target = 0; target < scored.size(); ++target)
+                  outputs[input.origins[target]] = scored[target];
               });
-  return measure_loss(loss, group, by_sample);
+  std::vector<LossStats> losses;
+  for (const schema::Group& group : groups)
+    losses.push_back(measure_loss(loss, group, outputs.take(group)));
+  return losses;
 }
 
-model::Tensor compute_head_inputs(const model::Model& model, const schema::CallOptions& options,
-                                  const schema::Group& group) {
+std::vector<model::Tensor> compute_head_inputs(const model::Model& model,
+                                               const schema::CallOptions& options,
+                                               std::span<const schema::Group> groups) {
   const model::VocabProjection projection(model, {});
-  std::vector<int64_t> first_rows = {0};
-  for (const schema::Sample& sample : group.samples)
-    first_rows.push_back(first_rows.back() + std::ssize(sample.tokens));
-  const bool has_head = model.shard().has_head;
-  const model::Tensor states =
-      has_head ? at::zeros({first_rows.back(), model.spec().hidden()}, projection.weight_dtype())
-               : model::Tensor();
-  run_forward(model, pack_group(model, options, group), nullptr,
+  std::map<const schema::Sample*, int64_t> first_rows;
+  std::vector<int64_t> group_rows;
+  int64_t all_rows = 0;
+  for (const schema::Group& group : groups) {
+    const int64_t first = all_rows;
+    for (const schema::Sample& sample : group.samples)
+      first_rows[&sample] = std::exchange(all_rows, all_rows + std::ssize(sample.tokens));
+    group_rows.push_back(all_rows - first);
+  }
+  const model::Tensor states = model.shard().has_head ? at::zeros({all_rows, model.spec().hidden()},
+                                                                  projection.weight_dtype())
+                                                      : model::Tensor();
+  run_forward(model, pack_groups(model, options, groups), nullptr,
               [&](const PackedInput& input, const model::Tensor& residual) {
                 if (input.targets.empty()) return;
                 std::vector<int64_t> rows;
                 for (const auto& [sample, index] : input.origins)
-                  rows.push_back(first_rows[sample - group.samples.data()] + index);
+                  rows.push_back(first_rows.at(sample) + index);
                 const model::Tensor scored = model.kernels().upload(
                     model::list_field(std::span(input.targets), &model::ScoredToken::row));
                 const model::Tensor normed = projection.normalize(residual.index_select(0, scored));
                 states.index_copy_(0, at::tensor(rows), normed.to(states.scalar_type()).cpu());
               });
-  return states;
+  return states.defined() ? states.split_with_sizes(group_rows) : std::vector<model::Tensor>();
 }
 
 }  // namespace rollmesh::train

@@ -18,22 +18,25 @@ void score_batches(const model::Model& model, const model::OutputHead& head,
 // their tokens in this worker's layers, or nothing on a tp rank other than 0.
 model::ExpertCounts count_routes(const model::Model& model, const std::vector<MicroBatch>& batches);
 
-// Returns the model's output for each token in the loss mask. All workers of an ep group must call
-// this, each replica with a group of its own, which may have no samples. Only those of the last
+// Returns the model's output for each token in the loss mask, for each group. All workers of an ep
+// group must call this, each replica with groups of its own, or with none. Only those of the last
 // stage get the result, which is incomplete if the command is cancelled. `masks` holds the sampling
-// masks that stayed on the device.
-schema::Scores score(const model::Model& model, const schema::CallOptions& options,
-                     const model::Distribution& distribution, const schema::Group& group,
-                     const model::MaskStore* masks = nullptr);
+// masks that stayed on the device. A group's result does not depend on the other groups.
+std::vector<schema::Scores> score(const model::Model& model, const schema::CallOptions& options,
+                                  const model::Distribution& distribution,
+                                  std::span<const schema::Group> groups,
+                                  const model::MaskStore* masks = nullptr);
 
 // The next two functions are called as `score` is.
 //
-// Returns the loss of a group, without gradients.
-LossStats measure(const model::Model& model, const schema::CallOptions& options, const Loss& loss,
-                  const LossHead& head, const schema::Group& group);
-// Returns the tensor of `schema::Group::teacher_states` in host memory, in the dtype of the head's
-// matrix. The rows of tokens outside the loss mask are zeros.
-model::Tensor compute_head_inputs(const model::Model& model, const schema::CallOptions& options,
-                                  const schema::Group& group);
+// Returns the loss of each group, without gradients.
+std::vector<LossStats> measure(const model::Model& model, const schema::CallOptions& options,
+                               const Loss& loss, const LossHead& head,
+                               std::span<const schema::Group> groups);
+// Returns each group's tensor of `schema::Group::teacher_states` in host memory, in the dtype of
+// the head's matrix. The rows of tokens outside the loss mask are zeros.
+std::vector<model::Tensor> compute_head_inputs(const model::Model& model,
+                                               const schema::CallOptions& options,
+                                               std::span<const schema::Group> groups);
 
 }  // namespace rollmesh::train

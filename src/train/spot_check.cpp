@@ -58,7 +58,7 @@ double spot_check(const model::Model& model, const model::OutputHead& head,
   const auto [prompt, chosen] = candidates[choose(std::ssize(candidates), version, Choice::sample)];
   const int64_t window = std::max(min_window, tokens / tokens_per_checked);
   const schema::Sample sample = keep_window(*chosen, window, version);
-  Packer packer(/*max_tokens=*/0, /*in_flight=*/1, /*may_split=*/false);
+  Packer packer({.may_split = false});
   packer.add(*prompt, std::array{&sample});
   const MicroBatch batch = packer.flush().front();
   const PackedInput& input = *batch.forward.front();

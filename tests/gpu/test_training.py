@@ -31,8 +31,8 @@ SETTINGS = (
     "batch={rows: 2, samples: 3}",
     f"sampling={{max_new_tokens: {NEW_TOKENS}, ignore_eos: true}}",
 )
-# The longer prompt fills more than a page of the KV cache.
-ROWS = [{"prompt": "1 2 3"}, {"prompt": "the quick brown fox"}]
+# The longer prompt fills more than a page of the KV cache. In training, the two share 8 tokens.
+ROWS = [{"prompt": "the quiche"}, {"prompt": "the quick brown fox"}]
 BFLOAT16 = "dtype=bfloat16"
 LORA = "lora={rank: 16, alpha: 24}"
 NO_REUSE, REUSE = "placement.train.reuse_tokens=0", "placement.train.reuse_tokens=1000"

@@ -4,6 +4,7 @@
 
 #include "fixtures.h"
 #include "model/heads/vocab_projection.h"
+#include "train/scorer.h"
 
 namespace rollmesh::train {
 namespace {
@@ -150,6 +151,66 @@ TEST_P(PackingTest, AnyCallOptionsGiveTheSamplersLogProbsAndTheSameGradient) {
     EXPECT_TRUE(is_close(split, whole, bfloat16 ? 1e-2 : 1e-5));
     EXPECT_TRUE(gradient({.micro_batch_tokens = 40, .recompute = true}, 1).equal(split));
     EXPECT_TRUE(is_close(gradient({.micro_batch_tokens = 40, .shard_gradients = true}, 2), split));
+  }
+}
+
+// The prompts have a common beginning, and so do the samples of each. Some of them are equal.
+std::vector<schema::Group> make_similar_groups() {
+  const std::vector<schema::TokenId> common = testing::make_prompt(0, 30).tokens;
+  const auto branch = [&](int64_t after, std::vector<schema::TokenId> own) {
+    own.insert(own.begin(), common.begin(), common.begin() + after);
+    return own;
+  };
+  std::vector<schema::Group> groups;
+  for (const int64_t after : {20, 11, 30, 20}) {
+    groups.push_back({.prompt = {.row = std::ssize(groups), .tokens = branch(after, {5, 6})},
+                      .samples = {sample_of(branch(14, {7, 8, 9})), sample_of(branch(9, {1, 2, 3})),
+                                  sample_of(branch(12, {})), sample_of(branch(14, {7, 4}))}});
+  }
+  return groups;
+}
+
+// Each sample is then a group of its own, so a budget of one token leaves it nothing to share.
+std::vector<schema::Group> separate_samples(const std::vector<schema::Group>& groups) {
+  std::vector<schema::Group> separate;
+  for (const schema::Group& group : groups) {
+    for (const schema::Sample& sample : group.samples)
+      separate.push_back({.prompt = group.prompt, .samples = {sample}});
+  }
+  return separate;
+}
+
+TEST_P(PackingTest, SharedPrefixesChangeNeitherLogProbsNorTheGradient) {
+  const std::vector<schema::Group> groups = make_similar_groups();
+  for (const schema::ModelSpec& spec : {testing::tiny_spec(), testing::uneven_spec()}) {
+    const auto run = [&](int64_t tokens, const std::vector<schema::Group>& batch) {
+      const auto model = testing::make_tiny_model(tuned_, {}, spec);
+      const ListedLoss loss;
+      accumulate(*model, {.micro_batch_tokens = tokens}, loss, batch);
+      std::ranges::sort(loss.seen);
+      return std::pair(loss.seen, flatten(*model, &kernels::Parameter::grad));
+    };
+    const auto [expected_outputs, expected_gradient] = run(1, separate_samples(groups));
+    for (const int64_t tokens : {39, 1000}) {
+      const auto [outputs, gradient] = run(tokens, groups);
+      EXPECT_EQ(outputs, expected_outputs);
+      EXPECT_TRUE(is_close(gradient, expected_gradient, 1e-5));
+    }
+  }
+}
+
+TEST_P(PackingTest, GroupsThatAreScoredTogetherGetTheBitsThatTheyGetAlone) {
+  const std::vector<schema::Group> groups = make_similar_groups();
+  for (const testing::KernelsPointer& kernels : {tuned_, reference_}) {
+    const auto model = testing::make_tiny_model(kernels);
+    const schema::CallOptions options = {.micro_batch_tokens = 1000};
+    const std::vector<schema::Scores> scores = score(*model, options, {}, groups);
+    const std::vector<model::Tensor> states = compute_head_inputs(*model, options, groups);
+    for (std::size_t index = 0; index < groups.size(); ++index) {
+      const auto alone = std::span(groups).subspan(index, 1);
+      EXPECT_EQ(scores.at(index), score(*model, options, {}, alone).at(0));
+      EXPECT_TRUE(states.at(index).equal(compute_head_inputs(*model, options, alone).at(0)));
+    }
   }
 }
 

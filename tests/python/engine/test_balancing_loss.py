@@ -12,10 +12,11 @@ from projects import PLAIN_STEP, assert_same_step
 COEFFICIENT = 3.0
 BALANCED = f"loss.router_aux_loss_coef={COEFFICIENT}"
 SFT = ("algorithm=sft", "reward=null", "batch.rows=3", PLAIN_STEP)
+# The loss counts a beginning that two prompts have in common for each of them.
 ROWS = [
-    {"prompt": "ab", "completion": "cde"},
+    {"prompt": "the cat ate", "completion": " it"},
     {"prompt": "f", "completion": "g h"},
-    {"prompt": "the cat", "completion": " sat on a mat"},
+    {"prompt": "the cat ", "completion": "sat"},
 ]
 
 

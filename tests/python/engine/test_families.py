@@ -9,6 +9,7 @@ import transformers
 import tiny
 import truth
 from hosted import our_logits
+from projects import SIMILAR_ROWS
 from rollmesh._engine import core
 from step_checks import LARGE_STEP, assert_gradient_of_autograd
 
@@ -45,6 +46,7 @@ def test_logits_match_transformers(project, family, device, kernels):
 @pytest.mark.parametrize(("device", "kernels"), BACK_ENDS)
 def test_the_grpo_gradient_matches_autograd(project, family, device, kernels):
     project.set_model(family)
+    project.set_rows(SIMILAR_ROWS)
     run = project.train(LARGE_STEP, f"device={device}", f"kernels={kernels}")
     loss, norm = assert_gradient_of_autograd(project, run)
     assert run.metrics[0]["grad_norm"] == pytest.approx(norm, rel=1e-5)

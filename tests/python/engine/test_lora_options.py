@@ -88,7 +88,8 @@ def test_a_run_continues_pefts_adapter_and_resumes(project, workers):
 
 
 def test_dropout_is_the_same_in_any_placement_and_in_autograd(project, workers):
-    project.set_rows(ROWS)
+    # Each row has masks of its own, even where its prompt begins like another.
+    project.set_rows([row | {"prompt": "repeat " + row["prompt"]} for row in ROWS])
     # A fused layer drops its input as its first module would alone.
     save_adapter(project, target_modules=["q_proj", "o_proj", "down_proj"], lora_dropout=0.3)
 
@@ -97,7 +98,7 @@ def test_dropout_is_the_same_in_any_placement_and_in_autograd(project, workers):
         return read_weights(run.path / "adapter")
 
     expected = train()
-    split = train(TP2_PP2, "placement.train.micro_batch_tokens=24", on=workers)
+    split = train(TP2_PP2, "placement.train.micro_batch_tokens=30", on=workers)
     for weights in (split, train(TRANSFORMERS, "placement.train.recompute=true")):
         torch.testing.assert_close(weights, expected, atol=1e-4, rtol=1e-4)
     with pytest.raises(AssertionError):

@@ -152,7 +152,7 @@ def take_grpo_step(folder, output, **settings):
         | {"device": "cpu"}
         | settings,
     ) as policy:
-        groups = policy.sample(["a", "the quick brown fox jumps", "1 2 3"], 3)
+        groups = policy.sample(["a", "the quick brown fox jumps", "the quick cat"], 3)
         samples = [sample for group in groups for sample in group]
         for index, sample in enumerate(samples):
             sample.advantage = (index * 5 % 7 - 3) / 3

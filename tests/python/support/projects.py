@@ -20,6 +20,11 @@ WORKERS = 8
 # The micro-batches are so small that a prompt's samples are split between them.
 DP2_PP2 = "{dp: 2, pp: 2, micro_batch_tokens: 48}"
 PROMPTS = ["a", "count to 20:", "the quick brown fox jumps over it", "1 2 3", "zebra"]
+# In a micro-batch, these share the rows of their common beginnings.
+SIMILAR_ROWS = [
+    {"prompt": prompt}
+    for prompt in ("the quick brown fox jumps over it", "a", "the quick cat", "the quick brown")
+]
 # With this optimiser, a weight's change is minus its gradient.
 PLAIN_STEP = "optimizer={name: sgd, lr: 1, max_grad_norm: 0}"
 TRUNCATED = {"temperature": 0.8, "top_k": 20, "top_p": 0.9}
