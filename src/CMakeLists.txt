@@ -66,7 +66,7 @@ if(ROLLMESH_BINDINGS)
   Python_add_library(_core MODULE WITH_SOABI ${sources})
   # pybind11 is the copy in torch's headers, which torch's own casters were built with.
   target_link_libraries(_core PRIVATE rollmesh_algorithms rollmesh_serve rollmesh_planner "${TORCH_ROOT}/lib/libtorch_python.so")
-  target_compile_options(_core PRIVATE -Os)
+  target_compile_options(_core PRIVATE $<$<CONFIG:Release>:-Os>)
   set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib;${UCX_INSTALL_RPATH}")
   file(CONFIGURE OUTPUT _torch_version.txt CONTENT "${TORCH_VERSION}")
   install(TARGETS _core DESTINATION rollmesh)

@@ -77,9 +77,14 @@ TaskPtr submit_scores(calls::Scorer scorer, std::string call) {
 
 TaskPtr collect_scores(std::vector<schema::CallSpec> scorers) {
   return dataflow::make_task([scorers = std::move(scorers)](Ports& ports) {
+    using Pending = std::optional<calls::PendingScores>;
     auto group = ports.take<schema::Group>(items::group);
+    // Scorers on different workers must not wait for each other.
     for (const schema::CallSpec& call : scorers) {
-      auto pending = ports.take<std::optional<calls::PendingScores>>(call.name);
+      if (auto& pending = ports.peek<Pending>(call.name)) pending->start();
+    }
+    for (const schema::CallSpec& call : scorers) {
+      auto pending = ports.take<Pending>(call.name);
       if (!pending) continue;
       const CancelCheck check = [&] { ports.check_cancelled(); };
       if (call.role == schema::ModelRole::teacher) {

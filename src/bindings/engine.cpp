@@ -155,8 +155,8 @@ void bind_model(py::module_& module) {
   py::class_<calls::PendingScores>(module, "PendingScores")
       .def("poll", &calls::PendingScores::poll, "timeout"_a, WithoutGil());
   py::class_<calls::Scorer>(module, "Scorer")
-      .def(py::init<const calls::WeightReplica&, const model::Distribution&>(), "replica"_a,
-           "distribution"_a, py::keep_alive<1, 2>())
+      .def(py::init<const calls::WeightReplica&, const model::Distribution&, bool>(), "replica"_a,
+           "distribution"_a, "gathers"_a, py::keep_alive<1, 2>())
       .def(py::init<control::WorkerPool&, const std::string&, const schema::Placement&>(), "pool"_a,
            "classifier"_a, "placement"_a, py::keep_alive<1, 2>(), WithoutGil())
       .def("submit", &calls::Scorer::submit, "group"_a, WithoutGil());

@@ -11,15 +11,17 @@ struct ScoreQueue::Command {
   std::vector<int64_t> tokens;  // of each replica of the ep group
   std::vector<schema::ResultRef> inputs;
   int64_t groups = 0;
-  std::optional<control::Future> future;
-  std::mutex receiving;  // guards `responses`
+  std::unique_ptr<control::Future> future;  // null until the command is sent
+  std::mutex receiving;                     // guards `responses`
   std::vector<control::Response> responses;
 };
 
-ScoreQueue::ScoreQueue(control::WorkerGroup workers, std::string name, Json arguments)
+ScoreQueue::ScoreQueue(control::WorkerGroup workers, std::string name, Json arguments,
+                       int64_t max_tokens)
     : workers_(std::move(workers)),
       name_(std::move(name)),
       arguments_{std::move(arguments)},
+      max_tokens_(max_tokens),
       balancer_(workers_.replicas() / workers_.mesh().shape.ep),
       unsent_(workers_.replicas() / workers_.mesh().shape.ep) {}
 
@@ -44,7 +46,7 @@ ScoreQueue::Handle ScoreQueue::add(const schema::Group& group) {
   std::ranges::move(group.list_results(), std::back_inserter(command->inputs));
   // The next group is taken to be as long as this one.
   const int64_t least = std::ranges::min(command->tokens);
-  if (least > 0 && least + tokens > workers_.placement().options.micro_batch_tokens) send(ep_group);
+  if (least > 0 && least + tokens > max_tokens_) send(ep_group);
   return {command, slot};
 }
 
@@ -54,21 +56,22 @@ void ScoreQueue::flush() {
 }
 
 bool ScoreQueue::is_done(const Handle& handle, Seconds timeout) {
-  return start(*handle.command).is_done(timeout);
+  return start(handle).is_done(timeout);
 }
 
 control::Response ScoreQueue::take(const Handle& handle, const CancelCheck& check) {
   Command& command = *handle.command;
   const std::scoped_lock lock(command.receiving);
-  if (command.responses.empty()) command.responses = start(command).get(check);
+  if (command.responses.empty()) command.responses = start(handle).get(check);
   return std::move(command.responses.at(handle.slot));
 }
 
 void ScoreQueue::send(int64_t ep_group) {
   const std::shared_ptr<Command> command = unsent_[ep_group].lock();
   if (!command) return;
-  command->future = workers_.run_shares(name_, arguments_, std::move(command->shares),
-                                        std::move(command->inputs));
+  command->future = std::make_unique<control::Future>(
+      workers_.run_shares(name_, arguments_, command->shares, std::move(command->inputs)));
+  command->shares.clear();
   unsent_[ep_group].reset();
 }
 
@@ -76,10 +79,10 @@ void ScoreQueue::send_all() {
   for (int64_t ep_group = 0; ep_group < std::ssize(unsent_); ++ep_group) send(ep_group);
 }
 
-control::Future& ScoreQueue::start(Command& command) {
+control::Future& ScoreQueue::start(const Handle& handle) {
   const std::scoped_lock lock(mutex_);
-  if (!command.future) send_all();
-  return command.future.value();
+  if (!handle.command->future) send_all();
+  return *handle.command->future;
 }
 
 }  // namespace rollmesh::calls

@@ -36,22 +36,23 @@ std::optional<schema::Scores> PendingScores::poll(Seconds timeout) {
   return queue_->is_done(handle_, timeout) ? std::optional(get({})) : std::nullopt;
 }
 
-Scorer::Scorer(const WeightReplica& replica, std::string command, Json arguments) {
+Scorer::Scorer(const WeightReplica& replica, std::string command, Json arguments, bool gathers) {
   arguments["model"] = replica.name();
   arguments["options"] = replica.options();
-  queue_ = std::make_shared<ScoreQueue>(replica.group(), std::move(command), std::move(arguments));
+  const bool may_gain = gathers && train::may_pack_groups(replica.model().spec());
+  queue_ = std::make_shared<ScoreQueue>(replica.group(), std::move(command), std::move(arguments),
+                                        may_gain ? replica.options().micro_batch_tokens : 0);
 }
 
-Scorer::Scorer(const WeightReplica& replica, const model::Distribution& distribution)
-    : Scorer(replica, "score", {{"distribution", distribution}}) {}
+Scorer::Scorer(const WeightReplica& replica, const model::Distribution& distribution, bool gathers)
+    : Scorer(replica, "score", {{"distribution", distribution}}, gathers) {}
 
 Scorer::Scorer(control::WorkerPool& pool, const std::string& classifier,
                const schema::Placement& placement) {
-  // A classifier takes one group at a time, which a placement without a micro-batch size gives it.
-  const control::WorkerGroup workers(pool, {placement.mesh});
+  const control::WorkerGroup workers(pool, placement);
   const Json arguments = {{"model", classifier}};
   workers.run_on_all("open_classifier", {arguments}).get();
-  queue_ = std::make_shared<ScoreQueue>(workers, "classify", arguments);
+  queue_ = std::make_shared<ScoreQueue>(workers, "classify", arguments, /*max_tokens=*/0);
 }
 
 Scorer Scorer::for_loss(const WeightReplica& replica, const model::Distribution& distribution,

@@ -12,6 +12,8 @@ class PendingScores {
   PendingScores(std::shared_ptr<ScoreQueue> queue, const schema::Group& group)
       : queue_(std::move(queue)), handle_(queue_->add(group)) {}
 
+  // Makes sure that the group's pass does not wait for more groups.
+  void start() { queue_->start(handle_); }
   // Each of these three goes with one way of making the `Scorer`.
   schema::Scores get(const CancelCheck& check);
   train::LossStats get_loss(const CancelCheck& check);
@@ -30,8 +32,10 @@ class PendingScores {
 class Scorer {
  public:
   // Scores each completion token with its log-probability or, for a model with a scalar head, with
-  // the value at the position before it.
-  Scorer(const WeightReplica& replica, const model::Distribution& distribution);
+  // the value at the position before it. Without `gathers`, no group waits for others to share its
+  // pass.
+  Scorer(const WeightReplica& replica, const model::Distribution& distribution,
+         bool gathers = true);
   // Scores each sample with the logits of a classifier that every worker loads through
   // `WorkerHooks::open_classifier`. The classifier sees only the sample's tokens, not the prompt's.
   Scorer(control::WorkerPool& pool, const std::string& classifier,
@@ -50,7 +54,7 @@ class Scorer {
   std::vector<PendingScores> submit_all(const std::vector<schema::Group>& groups);
 
  private:
-  Scorer(const WeightReplica& replica, std::string command, Json arguments);
+  Scorer(const WeightReplica& replica, std::string command, Json arguments, bool gathers = true);
 
   std::shared_ptr<ScoreQueue> queue_;
 };

@@ -191,8 +191,8 @@ void GradientAccumulator::forward(const MicroBatch& batch, Residuals& residuals)
     tapes.back().context.dropout_keys = make_dropout_keys(model_, *batch.forward[at]);
     if (!activations_) continue;
     const auto& cached = tapes.back().cached = activations_->look_up(packed);
-    if (cached)
-      stats_.reused_tokens += batch.forward[at]->received_tokens - std::ssize(cached->missing.ids);
+    stats_.reused_tokens +=
+        batch.forward[at]->received_tokens - std::ssize(cached ? cached->missing.ids : packed.ids);
   }
   // This is a split group's last micro-batch, so only the tapes still need the prompt cache.
   if (batch.backward.size() > 1) prompt_cache_ = {};

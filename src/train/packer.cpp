@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <ranges>
 #include <utility>
 
 namespace rollmesh::train {
@@ -10,6 +11,11 @@ namespace {
 MicroBatch make_micro_batch(PackedInput input, int64_t prompt_cache_slots = 0) {
   const PackedInputs inputs = {std::make_shared<const PackedInput>(std::move(input))};
   return {inputs, inputs, prompt_cache_slots};
+}
+
+// A sample's first token is left out, since a row of the prompt predicts it.
+int64_t count_targets(const schema::Sample& sample) {
+  return std::ranges::count(sample.mask | std::views::drop(1), true);
 }
 
 }  // namespace
@@ -22,18 +28,18 @@ Sharing find_sharing(const schema::ModelSpec& spec) {
 std::vector<MicroBatch> Packer::add(const schema::Prompt& prompt, Samples samples) {
   if (samples.empty()) return {};
   if (options_.sharing == Sharing::nothing) return add_with_prompt_copies(prompt, samples);
-  const std::vector<Chunk> whole =
+  const std::vector<Chunk> uncut =
       make_chunks(prompt, samples, std::numeric_limits<int64_t>::max());
-  const int64_t sample_rows = whole.empty() ? 0 : whole.front().rows;
+  const Chunk whole = uncut.empty() ? Chunk() : uncut.front();
   const auto fits = [&] {
-    return current_.input().size() + current_.count_new_rows(prompt) + sample_rows <=
-           options_.max_tokens;
+    const int64_t rows = current_.input().size() + current_.count_new_rows(prompt) + whole.rows;
+    return std::max(rows, current_targets_ + whole.targets) <= options_.max_tokens;
   };
   std::vector<MicroBatch> complete;
   const bool has_all_groups =
       options_.max_groups > 0 && current_.input().prompts == options_.max_groups;
   if (has_all_groups || !fits()) complete = flush();
-  if (!fits() && sample_rows > 0 && options_.may_split) {
+  if (!fits() && whole.rows > 0 && options_.may_split) {
     std::ranges::move(split_group(prompt, samples), std::back_inserter(complete));
   } else {
     append(prompt, samples);
@@ -44,16 +50,18 @@ std::vector<MicroBatch> Packer::add(const schema::Prompt& prompt, Samples sample
 std::vector<MicroBatch> Packer::flush() {
   std::vector<MicroBatch> rest;
   if (current_.input().size() > 0) rest.push_back(make_micro_batch(current_.take()));
+  current_targets_ = 0;
   return rest;
 }
 
 std::vector<Packer::Chunk> Packer::make_chunks(const schema::Prompt& prompt, Samples samples,
-                                               int64_t max_rows) const {
+                                               int64_t limit) const {
   std::vector<Chunk> chunks;
   InputBuilder trial = make_builder();
   for (const schema::Sample* sample : samples) {
     if (input_tokens(*sample).empty()) continue;
-    if (chunks.empty() || trial.input().size() + trial.count_new_rows(*sample) > max_rows) {
+    if (chunks.empty() || trial.input().size() + trial.count_new_rows(*sample) > limit ||
+        chunks.back().targets + count_targets(*sample) > limit) {
       chunks.emplace_back();
       trial = make_builder();
       trial.continue_prompt(prompt, std::ssize(prompt.tokens));
@@ -61,6 +69,7 @@ std::vector<Packer::Chunk> Packer::make_chunks(const schema::Prompt& prompt, Sam
     trial.add_sample(*sample);
     chunks.back().samples.push_back(sample);
     chunks.back().rows = trial.input().size();
+    chunks.back().targets += count_targets(*sample);
   }
   return chunks;
 }
@@ -70,6 +79,7 @@ void Packer::append(const schema::Prompt& prompt, Samples samples) {
   for (const schema::Sample* sample : samples) {
     current_.add_first_target(*sample);
     current_.add_sample(*sample);
+    current_targets_ += count_targets(*sample);
   }
 }
 

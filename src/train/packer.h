@@ -38,7 +38,8 @@ Sharing find_sharing(const schema::ModelSpec& spec);
 
 struct PackingOptions {
   // The budget of a micro-batch, including the prompt that it attends to. It is exceeded only by a
-  // single sample with its prompt, or by a group that may not be split.
+  // single sample with its prompt, or by a group that may not be split. Samples that share rows
+  // still have targets of their own, which take memory too, so the budget also bounds those.
   int64_t max_tokens = 0;
   int64_t in_flight = 1;  // any so many consecutive micro-batches get separate KV slots
   bool may_split = true;
@@ -60,26 +61,28 @@ class Packer {
   std::vector<MicroBatch> flush();
 
  private:
-  // The samples that share one micro-batch of a split group, and their number of rows.
+  // The samples that share one micro-batch of a split group.
   struct Chunk {
     std::vector<const schema::Sample*> samples;
     int64_t rows = 0;
+    int64_t targets = 0;  // those that its rows predict
   };
 
   [[nodiscard]] InputBuilder make_builder() const {
     return InputBuilder(options_.sharing == Sharing::prefixes);
   }
-  // Divides the samples into chunks of at most `max_rows` rows, or of one sample. A sample without
-  // rows is left out.
+  // Divides the samples into chunks of at most `limit` rows and targets, or of one sample. A sample
+  // without rows is left out.
   [[nodiscard]] std::vector<Chunk> make_chunks(const schema::Prompt& prompt, Samples samples,
-                                               int64_t max_rows) const;
+                                               int64_t limit) const;
   void append(const schema::Prompt& prompt, Samples samples);
   std::vector<MicroBatch> add_with_prompt_copies(const schema::Prompt& prompt, Samples samples);
   [[nodiscard]] std::vector<MicroBatch> split_group(const schema::Prompt& prompt,
                                                     Samples samples) const;
 
   PackingOptions options_;
-  InputBuilder current_;  // the input that is being filled
+  InputBuilder current_;         // the input that is being filled
+  int64_t current_targets_ = 0;  // those that the rows of its samples predict
 };
 
 }  // namespace rollmesh::train

@@ -6,9 +6,8 @@
 
 namespace rollmesh::train {
 
-void PrefixIndex::add(std::span<const schema::TokenId> tokens, std::vector<Range> slots) {
-  if (std::ssize(tokens) >= min_tokens)
-    slots_.try_emplace({tokens.begin(), tokens.end()}, std::move(slots));
+void PrefixIndex::add(std::span<const schema::TokenId> tokens, const std::vector<Range>& slots) {
+  if (std::ssize(tokens) >= min_tokens) slots_.try_emplace({tokens.begin(), tokens.end()}, slots);
 }
 
 std::vector<Range> PrefixIndex::find(std::span<const schema::TokenId> tokens) const {

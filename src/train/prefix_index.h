@@ -15,7 +15,7 @@ class PrefixIndex {
   static constexpr int64_t min_tokens = 8;
 
   // `slots` are runs that hold `tokens`, in order of position.
-  void add(std::span<const schema::TokenId> tokens, std::vector<Range> slots);
+  void add(std::span<const schema::TokenId> tokens, const std::vector<Range>& slots);
   // Returns the runs of slots for the longest beginning that `tokens` has in common with an added
   // sequence, or nothing if that has fewer than `min_tokens`.
   [[nodiscard]] std::vector<Range> find(std::span<const schema::TokenId> tokens) const;

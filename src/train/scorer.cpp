@@ -57,9 +57,7 @@ void run_forward(const model::Model& model, const std::vector<MicroBatch>& batch
 
 std::vector<MicroBatch> pack_groups(const model::Model& model, const schema::CallOptions& options,
                                     std::span<const schema::Group> groups) {
-  // On kernels that are not exact, a group's neighbours would change its rounding. A scorer's
-  // memory has room for one prompt's recurrent state.
-  const bool packs_together = model.is_exact() && !schema::has_sequence_state(model.spec());
+  const bool packs_together = model.is_exact() && may_pack_groups(model.spec());
   Packer packer({.max_tokens = options.micro_batch_tokens, .sharing = find_sharing(model.spec())});
   std::vector<MicroBatch> batches;
   for (const schema::Group& group : groups) {

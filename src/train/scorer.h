@@ -18,6 +18,12 @@ void score_batches(const model::Model& model, const model::OutputHead& head,
 // their tokens in this worker's layers, or nothing on a tp rank other than 0.
 model::ExpertCounts count_routes(const model::Model& model, const std::vector<MicroBatch>& batches);
 
+// Whether the functions below let groups share a pass, if the kernels are exact. On other kernels,
+// a group's neighbours would change its rounding. A scorer has memory for one recurrent state only.
+inline bool may_pack_groups(const schema::ModelSpec& spec) {
+  return spec.is_native() && !schema::has_sequence_state(spec);
+}
+
 // Returns the model's output for each token in the loss mask, for each group. All workers of an ep
 // group must call this, each replica with groups of its own, or with none. Only those of the last
 // stage get the result, which is incomplete if the command is cancelled. `masks` holds the sampling

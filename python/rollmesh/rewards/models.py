@@ -81,9 +81,9 @@ class _NativeRewardModel(RewardModel):
     def load(self) -> None:
         self._tokenizer = Tokenizer(self._source, now=self._job.started)
         engine_model = self._job.load_frozen(self._call, self._call, self._source)
-        self._scorer = core.Scorer(
-            self._job.open_replica(self._call, engine_model), core.Distribution()
-        )
+        replica = self._job.open_replica(self._call, engine_model)
+        # A group that waited for others would start only once its reward functions are done.
+        self._scorer = core.Scorer(replica, core.Distribution(), gathers=False)
 
     def submit(self, prompt: str | Messages, completions: Sequence[Completion]) -> ModelTask:
         tokenizer = self._tokenizer

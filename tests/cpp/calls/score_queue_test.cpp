@@ -28,11 +28,10 @@ class ScoreQueueTest : public ::testing::Test {
     return handlers;
   }
 
-  // The queue's micro-batches have 100 tokens.
+  // A replica has room for 100 tokens in each command.
   void open(schema::DeviceMesh mesh) {
-    queue_ = std::make_unique<ScoreQueue>(
-        control::WorkerGroup(job_.pool(), {std::move(mesh), {.micro_batch_tokens = 100}}), "list",
-        Json());
+    queue_ = std::make_unique<ScoreQueue>(control::WorkerGroup(job_.pool(), {std::move(mesh)}),
+                                          "list", Json(), 100);
   }
 
   void add(int64_t groups, int64_t tokens) {

@@ -191,7 +191,7 @@ TEST_P(PackingTest, SharedPrefixesChangeNeitherLogProbsNorTheGradient) {
       return std::pair(loss.seen, flatten(*model, &kernels::Parameter::grad));
     };
     const auto [expected_outputs, expected_gradient] = run(1, separate_samples(groups));
-    for (const int64_t tokens : {39, 1000}) {
+    for (const int64_t tokens : {62, 1000}) {
       const auto [outputs, gradient] = run(tokens, groups);
       EXPECT_EQ(outputs, expected_outputs);
       EXPECT_TRUE(is_close(gradient, expected_gradient, 1e-5));

@@ -72,13 +72,18 @@ TEST(PackerTest, PromptsWithACommonBeginningShareItsRowsInEachMicroBatch) {
             (Counts{50, 50, 25}));
 }
 
-TEST(PackerTest, SamplesWithACommonBeginningShareItsRowsEvenInASplitGroup) {
+TEST(PackerTest, SamplesWithACommonBeginningShareItsRowsButNotItsTargets) {
   std::vector<Tokens> samples;
   for (int name = 0; name < 3; ++name) samples.push_back(make_tokens(10, 5, name));
-  const std::vector groups = {make_group({1, 2}, samples)};
-  EXPECT_EQ(count_rows({.max_tokens = 24, .sharing = Sharing::prefixes}, groups), (Counts{24}));
-  EXPECT_EQ(count_rows({.max_tokens = 23, .sharing = Sharing::prefixes}, groups),
-            (Counts{2, 18, 14}));
+  std::vector groups = {make_group({1, 2}, samples)};
+  const auto count = [&](int64_t max_tokens) {
+    return count_rows({.max_tokens = max_tokens, .sharing = Sharing::prefixes}, groups);
+  };
+  EXPECT_EQ(count(42), (Counts{24}));
+  EXPECT_EQ(count(41), (Counts{2, 18, 14}));
+  for (schema::Sample& sample : groups[0].samples) std::fill_n(sample.mask.begin(), 10, false);
+  EXPECT_EQ(count(24), (Counts{24}));
+  EXPECT_EQ(count(23), (Counts{2, 18, 14}));
 }
 
 // Sequences that are mostly copies of each other's beginnings, with random loss masks.
@@ -97,7 +102,7 @@ std::vector<schema::Group> make_similar_groups(std::mt19937& random) {
         groups.emplace_back(make_group(draw(), {draw(), draw(), draw(), draw()}));
     if (group.prompt.tokens.empty()) group.prompt.tokens = {1};
     for (schema::Sample& sample : group.samples)
-      std::generate(sample.mask.begin(), sample.mask.end(), [&] { return random() % 4 > 0; });
+      for (auto&& is_trained : sample.mask) is_trained = random() % 4 > 0;
   }
   return groups;
 }
