@@ -18,6 +18,8 @@ quickstart: install
 	python examples/quickstart/task.py
 	rollmesh train examples/quickstart/recipe.yaml output=runs/quickstart-$$(date +%Y%m%d-%H%M%S) $(ARGS)
 
+# Tests run more processes than there are cores, so an idle OpenMP thread should soon stop spinning.
+test test-quick: export GOMP_SPINCOUNT ?= 3000
 test: develop
 	ctest --test-dir $(BUILD) --output-on-failure
 	pytest -q
@@ -168,9 +170,11 @@ gpu-peers:
 install: .venv/ready
 	$(INSTALL) --editable .
 
+# Where Python may not write bytecode, each of the tests' processes would compile the package anew.
 develop: .venv/ready
 	$(INSTALL) --editable '.[develop]' -Ccmake.define.ROLLMESH_DEVELOP=ON -Ccmake.define.ROLLMESH_UNITY=$(UNITY)
 	python cmake/write_stubs.py
+	python -m compileall -q python
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
