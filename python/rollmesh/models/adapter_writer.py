@@ -54,7 +54,7 @@ def _trains_tied_tables(model: core.ModelSpec, layout: LoraLayout) -> bool:
 
 
 def _describe(model: core.ModelSpec, layout: LoraLayout, base: Pretrained) -> dict[str, Any]:
-    owners = {each for own in lora_layout.list_owners(model).values() for each in own}
+    owners = lora_layout.list_owners(model)
     whole = sorted(layout.trained & owners) + [lora_layout.SCORE] * model.scalar_head
     config = {
         "peft_type": "LORA",

@@ -73,7 +73,7 @@ def _choose_targets(lora: LoraConfig, model: core.ModelSpec) -> frozenset[str]:
 
 
 def _choose_trained(lora: LoraConfig, model: core.ModelSpec) -> frozenset[str]:
-    owners = {each for own in lora_layout.list_owners(model).values() for each in own}
+    owners = lora_layout.list_owners(model)
     found = _match("also_train", lora.also_train, {each: each for each in owners}, "module")
     return lora_layout.keep_outermost(found - {lora_layout.SCORE})
 

@@ -59,7 +59,12 @@ def name_tables(model: core.ModelSpec) -> tuple[str, str]:
     return model.embedding_name.removesuffix(".weight"), model.lm_head_name.removesuffix(".weight")
 
 
-def list_owners(model: core.ModelSpec) -> dict[str, list[str]]:
+def list_owners(model: core.ModelSpec) -> set[str]:
+    """Returns the modules of transformers that hold any of the engine's."""
+    return {each for own in _map_owners(model).values() for each in own}
+
+
+def _map_owners(model: core.ModelSpec) -> dict[str, list[str]]:
     """Maps each of the engine's modules to those of transformers that hold it, outermost first. A
     tied head is listed too."""
     modules = {*core.list_modules(model), *name_tables(model)[1:] * model.is_tied}
@@ -77,7 +82,7 @@ def list_contents(model: core.ModelSpec, owners: Set[str]) -> set[str]:
     """Returns the engine's modules within these modules of transformers."""
     if not owners:
         return set()
-    return {name for name, own in list_owners(model).items() if not owners.isdisjoint(own)}
+    return {name for name, own in _map_owners(model).items() if not owners.isdisjoint(own)}
 
 
 def ends_with(module: str, suffix: str) -> bool:

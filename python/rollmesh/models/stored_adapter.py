@@ -106,7 +106,7 @@ class StoredAdapter:
 
     def _read_layout(self, tables: Mapping[str, str]) -> None:
         config, model = self.config, self._model
-        owners = {each for own in lora_layout.list_owners(model).values() for each in own}
+        owners = lora_layout.list_owners(model)
         named = set(filter(config.saves_whole, owners - {lora_layout.SCORE}))
         both = lora_layout.name_tables(model)
         has_table = not lora_layout.list_contents(model, named).isdisjoint(both)

@@ -33,6 +33,7 @@ from rollmesh.trl.settings import as_dict, merge, translate_common
 from rollmesh.trl.trained_model import TrainedModel
 
 Config = TypeVar("Config", bound=BaseConfig)
+NO_OPTIMIZERS = (None, None)  # the default of `optimizers` in TRL
 
 # A subclass that overrides one of these changes what TRL computes, and would change nothing here.
 _UNCALLED_METHODS = (
@@ -334,7 +335,7 @@ class BaseTrainer(abc.ABC, Generic[Config]):
                     f"`{self._name}.{method}` would never be called. Remove it, or write the loop "
                     "with `rollmesh.Policy`."
                 )
-        names = [name for name in REFUSED if given.get(name) not in (None, (None, None))]
+        names = [name for name in REFUSED if given.get(name) not in (None, NO_OPTIMIZERS)]
         defaults = self._config_class(use_cpu=self.args.use_cpu)
         idle = check_arguments([*names, *list_changed(self.args, defaults)], self._name)
         if idle and self.args.process_index == 0:

@@ -7,8 +7,7 @@ from typing import Any
 
 from rollmesh.errors import InputError
 from rollmesh.system.metric_text import split_parts
-
-Sample = Mapping[str, Any]
+from rollmesh.trainer.sample_tables import LoggedSample
 
 _NAMES = {
     "lr": "learning_rate",
@@ -41,12 +40,14 @@ class MetricNames:
         self._eval_names = eval_names
         self._names = _NAMES | (_DPO_NAMES if algorithm == "dpo" else {})
 
-    def of_step(self, metrics: Mapping[str, Any], samples: Sequence[Sample]) -> dict[str, float]:
+    def of_step(
+        self, metrics: Mapping[str, Any], samples: Sequence[LoggedSample]
+    ) -> dict[str, float]:
         own = {key: value for key, value in metrics.items() if key not in ("step", "epoch")}
         return self._rename(own) | self._summarise(samples)
 
     def of_evaluation(
-        self, metrics: Mapping[str, Any], samples: Sequence[Sample], prefix: str = "eval"
+        self, metrics: Mapping[str, Any], samples: Sequence[LoggedSample], prefix: str = "eval"
     ) -> dict[str, float]:
         """A named data set's metrics get its name after the prefix, as in TRL."""
         tables = {prefix: self._rename(metrics) | self._summarise(samples)}
@@ -82,7 +83,7 @@ class MetricNames:
             numbers["mean_reward"] = (numbers["chosen_reward"] + numbers["rejected_reward"]) / 2
         return {self._names.get(key, key): value for key, value in numbers.items()}
 
-    def _summarise(self, samples: Sequence[Sample]) -> dict[str, float]:
+    def _summarise(self, samples: Sequence[LoggedSample]) -> dict[str, float]:
         if not samples:
             return {}
         summary = {"reward_std": _describe([each["reward"] for each in samples])[1]}
@@ -105,7 +106,7 @@ class MetricNames:
             summary |= {f"rewards/{name}/mean": mean, f"rewards/{name}/std": deviation}
         return summary
 
-    def _split_reward(self, sample: Sample) -> Mapping[str, float | None]:
+    def _split_reward(self, sample: LoggedSample) -> Mapping[str, float | None]:
         """A sample lists its rewards only if it has several."""
         if "rewards" in sample or not self._rewards:
             return dict(sample.get("rewards", {}))

@@ -13,14 +13,13 @@ from rollmesh.config.training import PreferenceLoss
 from rollmesh.errors import InputError
 from rollmesh.system.run_files import ADAPTER, MODEL
 from rollmesh.trl.arguments import choose, require_keys
-from rollmesh.trl.base_trainer import BaseTrainer
+from rollmesh.trl.base_trainer import NO_OPTIMIZERS, BaseTrainer
 from rollmesh.trl.configs import DPOConfig, OfflineConfig, RewardConfig, SFTConfig
 from rollmesh.trl.loaded_models import is_peft, write_model
 from rollmesh.trl.settings import as_dict, merge
 
 Config = TypeVar("Config", bound=OfflineConfig)
 
-_NO_OPTIMIZERS = (None, None)
 _REFERENCE = "reference"
 
 
@@ -49,7 +48,7 @@ class SFTTrainer(_OfflineTrainer[SFTConfig]):
         compute_loss_func: object = None,
         compute_metrics: object = None,
         callbacks: Iterable[Any] | None = None,
-        optimizers: object = _NO_OPTIMIZERS,
+        optimizers: object = NO_OPTIMIZERS,
         optimizer_cls_and_kwargs: object = None,
         preprocess_logits_for_metrics: object = None,
         quantization_config: object = None,
@@ -139,7 +138,7 @@ class DPOTrainer(_OfflineTrainer[DPOConfig]):
         processing_class: Any = None,
         compute_metrics: object = None,
         callbacks: Iterable[Any] | None = None,
-        optimizers: object = _NO_OPTIMIZERS,
+        optimizers: object = NO_OPTIMIZERS,
         quantization_config: object = None,
         peft_config: Any = None,
     ) -> None:
@@ -195,7 +194,7 @@ class RewardTrainer(_OfflineTrainer[RewardConfig]):
         processing_class: Any = None,
         compute_metrics: object = None,
         callbacks: Iterable[Any] | None = None,
-        optimizers: object = _NO_OPTIMIZERS,
+        optimizers: object = NO_OPTIMIZERS,
         optimizer_cls_and_kwargs: object = None,
         preprocess_logits_for_metrics: object = None,
         quantization_config: object = None,

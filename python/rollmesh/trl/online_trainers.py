@@ -10,14 +10,13 @@ import transformers
 from rollmesh.config.fields import Tree
 from rollmesh.config.objects import name_callable
 from rollmesh.errors import InputError
-from rollmesh.trl.base_trainer import BaseTrainer
+from rollmesh.trl.base_trainer import NO_OPTIMIZERS, BaseTrainer
 from rollmesh.trl.configs import GRPOConfig, OnlineConfig, RLOOConfig
 from rollmesh.trl.online_settings import translate_grpo, translate_online, translate_rloo
 from rollmesh.trl.settings import merge
 
 Config = TypeVar("Config", bound=OnlineConfig)
 
-_NO_OPTIMIZERS = (None, None)
 # TRL sets no limit, and one call may score a whole batch with a slow judge.
 _TIMEOUT_SECONDS = 3600
 
@@ -105,7 +104,7 @@ class GRPOTrainer(_OnlineTrainer[GRPOConfig]):
         processing_class: Any = None,
         reward_processing_classes: Any = None,
         callbacks: Iterable[Any] | None = None,
-        optimizers: object = _NO_OPTIMIZERS,
+        optimizers: object = NO_OPTIMIZERS,
         quantization_config: object = None,
         peft_config: Any = None,
         tools: Sequence[Callable[..., object]] | None = None,
@@ -148,7 +147,7 @@ class RLOOTrainer(_OnlineTrainer[RLOOConfig]):
         processing_class: Any = None,
         reward_processing_classes: Any = None,
         callbacks: Iterable[Any] | None = None,
-        optimizers: object = _NO_OPTIMIZERS,
+        optimizers: object = NO_OPTIMIZERS,
         quantization_config: object = None,
         peft_config: Any = None,
     ) -> None:

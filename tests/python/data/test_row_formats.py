@@ -18,16 +18,8 @@ HI, OAK = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "O
 ASKED = "<open>user\nHi<end>\n<open>assistant\n"
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    tokenizer = chats.make_tokenizer("byte-level", chats.FAMILIES["qwen2.5"].template)
-    chats.save_model(folder, tokenizer, with_weights=False)
-    return folder
-
-
 @pytest.fixture
-def preview(model, tmp_path):
+def preview(chat_model, tmp_path):
     def preview(rows, *overrides, form="jsonl"):
         path = tmp_path / f"rows.{form}"
         if form == "jsonl":
@@ -36,7 +28,7 @@ def preview(model, tmp_path):
             datasets.Dataset.from_list(rows).save_to_disk(path)
         else:
             getattr(datasets.Dataset.from_list(rows), f"to_{form}")(path)
-        recipe = {"model": str(model), "algorithm": "sft", "data": {"train": str(path)}}
+        recipe = {"model": str(chat_model), "algorithm": "sft", "data": {"train": str(path)}}
         (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
         return preview_data(load_recipe(tmp_path / "recipe.yaml", overrides), 9)
 
