@@ -7,9 +7,9 @@
 namespace rollmesh::model {
 namespace {
 
-// A chunk is compared in this many parts, so that all temporaries together are smaller than its
-// logits.
-constexpr int64_t parts_per_chunk = 8;
+// A chunk is compared in this many parts. A part has four to seven float32 temporaries at a time,
+// for which planner::MemoryModel allows two bytes per logit of the chunk.
+constexpr int64_t parts_per_chunk = 16;
 // Stands for the logarithm of 0. Infinity would make a difference of two such values NaN.
 constexpr float least_log_prob = -1e4F;
 
