@@ -16,15 +16,16 @@ std::vector<model::Tensor> view_slices(WorkerState& state, const model::HeldSlic
   return views;
 }
 
-model::Tensor join_pieces(const schema::Rect& rect, const std::vector<TensorPiece>& pieces) {
+model::Tensor join_pieces(const schema::Rect& rect, const std::vector<TensorPiece>& pieces,
+                          const model::Tensor& buffer) {
   int64_t covered = 0;
   for (const TensorPiece& piece : pieces) covered += piece.rect.size();
   if (covered != rect.size()) throw std::logic_error("the slices do not cover their tensor");
   if (pieces.size() == 1) return pieces.front().values;
-  model::Tensor matrix = at::empty({rect.rows.size, rect.columns.size}, at::kFloat);
+  buffer.resize_({rect.rows.size, rect.columns.size});
   for (const TensorPiece& piece : pieces)
-    model::view_rect(matrix, rect, piece.rect).copy_(piece.values.cpu());
-  return matrix;
+    model::view_rect(buffer, rect, piece.rect).copy_(piece.values.cpu());
+  return buffer;
 }
 
 model::Tensor gather_rect(control::WorkerPool& pool, const model::HeldTensor& tensor,
@@ -38,7 +39,7 @@ model::Tensor gather_rect(control::WorkerPool& pool, const model::HeldTensor& te
     for (std::size_t index = 0; index < slices.size(); ++index)
       pieces.push_back({slices[index].rect, response.value.tensors.at(index)});
   }
-  return join_pieces(rect, pieces);
+  return join_pieces(rect, pieces, at::empty({0}, at::kFloat));
 }
 
 control::Future run_on_ranks(control::WorkerPool& pool, const std::string& name,

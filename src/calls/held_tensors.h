@@ -33,8 +33,9 @@ struct TensorPiece {
 };
 
 // Joins pieces that cover `rect` into one matrix. A single piece is returned as it is, on its own
-// device. Several are copied to the host.
-model::Tensor join_pieces(const schema::Rect& rect, const std::vector<TensorPiece>& pieces);
+// device. Several are copied to `buffer`, a float32 tensor on the host, which is resized.
+model::Tensor join_pieces(const schema::Rect& rect, const std::vector<TensorPiece>& pieces,
+                          const model::Tensor& buffer);
 
 // On the controller, fetches a rectangle of a tensor from the workers that hold it. The result may
 // be a view that the next update changes.

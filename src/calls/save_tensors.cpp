@@ -360,6 +360,7 @@ class LocalWriter {
   void drop_file() {
     output_.reset();
     inputs_ = {};
+    joined_.set_();
   }
 
  private:
@@ -401,7 +402,7 @@ class LocalWriter {
   model::Tensor make_rows(const Json& chunk, const std::vector<TensorPiece>& pieces,
                           std::deque<model::Tensor>& attached) {
     const schema::Rect rect = chunk.at("rect");
-    if (!pieces.empty()) return join_pieces(rect, pieces);
+    if (!pieces.empty()) return join_pieces(rect, pieces, joined_);
     if (chunk.at("stored").is_null()) return take_first(attached);
     const model::StoredTensor stored = chunk.at("stored");
     model::Tensor values = at::empty({rect.rows.size, rect.columns.size}, stored.dtype);
@@ -423,6 +424,8 @@ class LocalWriter {
   WorkerState* state_;
   std::optional<model::TensorFileWriter> output_;
   model::InputFiles inputs_;
+  // A file's chunks share this buffer. With one each, malloc would keep several of them resident.
+  model::Tensor joined_ = at::empty({0}, at::kFloat);
 };
 
 }  // namespace

@@ -208,12 +208,12 @@ void MemoryModel::count_weights(const std::vector<schema::FlatBuffer>& buffers,
 
 // Like LoRA's base, a teacher's head is never offloaded or resharded. Its logits become the
 // divergence's gradient, and under tp they are also received and concatenated. The temporaries of
-// model::TeacherHead take one byte more per logit than the masks that come after them.
+// model::TeacherHead fit in the room for the masks, which are applied after them.
 void MemoryModel::count_teacher_head(int64_t outputs, const Workload& workload,
                                      const schema::MeshShape& shape) {
   const int64_t bytes = outputs * workload.teacher_hidden * compute_bytes(workload);
   for (int64_t* total : {&weights_, &trained_, &base_, &whole_base_}) *total += bytes;
-  logits_ += outputs * (shape.tp > 1 ? 3 * float32 : float32 + 1);
+  logits_ += outputs * float32 * (shape.tp > 1 ? 3 : 1);
   waiting_logits_ *= 2;
 }
 

@@ -1,14 +1,17 @@
 #include "model/heads/teacher_head.h"
 
+#include <ATen/ops/_log_softmax.h>
 #include <ATen/ops/logaddexp.h>
 
 #include <cmath>
 
+#include "model/modules/copies.h"
+
 namespace rollmesh::model {
 namespace {
 
-// A chunk is compared in this many parts. A part has four to seven float32 temporaries at a time,
-// for which planner::MemoryModel allows two bytes per logit of the chunk.
+// A chunk is compared in this many parts. A part has at most four float32 temporaries at a time,
+// which is one byte per logit of the chunk. planner::MemoryModel relies on that.
 constexpr int64_t parts_per_chunk = 16;
 // Stands for the logarithm of 0. Infinity would make a difference of two such values NaN.
 constexpr float least_log_prob = -1e4F;
@@ -18,28 +21,37 @@ std::vector<int64_t> keep_below(std::vector<int64_t> ids, int64_t end) {
   return ids;
 }
 
-// Returns KL(p || q) for each row, and its gradient with respect to the logits of p alone.
-TeacherHead::Comparison kl_from(const Tensor& log_p, const Tensor& log_q) {
-  const Tensor p = log_p.exp();
-  const Tensor terms = (log_p - log_q).mul_(p);
-  const Tensor kl = terms.sum(1);
-  return {kl, terms.addcmul_(p, kl.unsqueeze(1), -1)};
+// Overwrites log p with the terms of KL(p || q), and returns p.
+Tensor write_kl_terms(const kernels::Kernels& kernels, const Tensor& log_p, const Tensor& log_q) {
+  Tensor p = clone(kernels, log_p).exp_();
+  log_p.sub_(log_q).mul_(p);
+  return p;
 }
 
-TeacherHead::Comparison compare_log_probs(Divergence divergence, const Tensor& student,
-                                          const Tensor& teacher) {
-  if (divergence.kind == DivergenceKind::reverse_kl) return kl_from(student, teacher);
-  const Tensor teacher_probs = teacher.exp();
-  const auto teacher_kl_to = [&](const Tensor& other) {
-    return (teacher - other).mul_(teacher_probs).sum(1);
-  };
-  if (divergence.kind == DivergenceKind::forward_kl)
-    return {teacher_kl_to(student), student.exp().sub_(teacher_probs)};
+// Returns KL(p || q) for each row, and its gradient with respect to the logits of p alone, which
+// overwrites log p.
+TeacherHead::Comparison kl_from(const kernels::Kernels& kernels, const Tensor& log_p,
+                                const Tensor& log_q) {
+  const Tensor p = write_kl_terms(kernels, log_p, log_q);
+  const Tensor kl = log_p.sum(1);
+  return {kl, log_p.addcmul_(p, kl.unsqueeze(1), -1)};
+}
+
+// This overwrites both models' log-probabilities.
+TeacherHead::Comparison compare_log_probs(const kernels::Kernels& kernels, Divergence divergence,
+                                          const Tensor& student, const Tensor& teacher) {
+  if (divergence.kind == DivergenceKind::reverse_kl) return kl_from(kernels, student, teacher);
+  if (divergence.kind == DivergenceKind::forward_kl) {
+    const Tensor teacher_probs = write_kl_terms(kernels, teacher, student);
+    return {teacher.sum(1), student.exp_().sub_(teacher_probs)};
+  }
   // The mixture minimises the weighted sum of both KLs, so it is a constant to the gradient.
   const double share = divergence.teacher_share;
-  const Tensor mixture = at::logaddexp(student + std::log1p(-share), teacher + std::log(share));
-  const auto [kl, grads] = kl_from(student, mixture);
-  return {(teacher_kl_to(mixture) * share) + (kl * (1 - share)), grads.mul_(1 - share)};
+  Tensor mixture = clone(kernels, student).add_(std::log1p(-share));
+  at::logaddexp_out(mixture, mixture, clone(kernels, teacher).add_(std::log(share)));
+  write_kl_terms(kernels, teacher, mixture);
+  const auto [kl, grads] = kl_from(kernels, student, mixture);
+  return {(teacher.sum(1) * share) + (kl * (1 - share)), grads.mul_(1 - share)};
 }
 
 }  // namespace
@@ -51,8 +63,10 @@ TeacherHead::TeacherHead(const Model& head, const Distribution& distribution, Di
       divergence_(divergence) {}
 
 Tensor TeacherHead::log_softmax(const Tensor& logits) const {
-  const Tensor scaled = temperature_ == 1 ? logits : logits / temperature_;
-  return scaled.log_softmax(1).clamp_min_(least_log_prob);
+  const Tensor scaled = temperature_ == 1 ? logits : clone(kernels_, logits).div_(temperature_);
+  Tensor log_probs = kernels_.empty(logits.sizes(), at::kFloat);
+  return at::_log_softmax_out(log_probs, scaled, 1, /*half_to_float=*/false)
+      .clamp_min_(least_log_prob);
 }
 
 TeacherHead::Comparison TeacherHead::compare(const Tensor& states, const Tensor& logits,
@@ -69,9 +83,10 @@ TeacherHead::Comparison TeacherHead::compare(const Tensor& states, const Tensor&
     const Tensor student = logits.narrow(0, first, size).narrow(1, 0, width);
     const Tensor teacher = all.grads.narrow(0, first, size);
     const auto [divergences, grads] =
-        compare_log_probs(divergence_, log_softmax(student), log_softmax(teacher));
+        compare_log_probs(kernels_, divergence_, log_softmax(student), log_softmax(teacher));
     if (temperature_ != 1) grads.div_(temperature_);
-    if (logit_cap != 0) grads.mul_(1 - (student / logit_cap).square_().clamp_max_(1));
+    if (logit_cap != 0)
+      grads.mul_(clone(kernels_, student).div_(logit_cap).square_().neg_().add_(1).clamp_min_(0));
     all.divergences.narrow(0, first, size).copy_(divergences);
     teacher.copy_(grads);
   }

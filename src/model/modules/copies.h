@@ -11,6 +11,10 @@
 // malloc, on top of what the kernels' allocator keeps.
 namespace rollmesh::model {
 
+inline at::Tensor clone(const kernels::Kernels& kernels, const at::Tensor& tensor) {
+  return kernels.empty(tensor.sizes(), tensor.scalar_type()).copy_(tensor);
+}
+
 inline at::Tensor concatenate(const kernels::Kernels& kernels, const std::vector<at::Tensor>& parts,
                               int64_t dim) {
   std::vector<int64_t> shape = parts.front().sizes().vec();
