@@ -4,13 +4,13 @@ import bisect
 from collections.abc import Iterator, Sequence
 
 # Examples are packed in windows of this many. TRL uses the same number, so the packs are the same.
-_WINDOW = 1000
+WINDOW = 1000
 
 
 def pack(lengths: Sequence[int], limit: int) -> Iterator[list[int]]:
     """Yields the indices of each pack's examples. One longer than `limit` is a pack by itself."""
-    for first in range(0, len(lengths), _WINDOW):
-        window = range(first, min(first + _WINDOW, len(lengths)))
+    for first in range(0, len(lengths), WINDOW):
+        window = range(first, min(first + WINDOW, len(lengths)))
         packs: list[list[int]] = []
         # Each pack's free tokens, when it was last added to, and its examples, in sorted order.
         # Of the tightest packs that fit, the one that has waited longest comes first.

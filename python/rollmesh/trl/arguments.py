@@ -18,7 +18,7 @@ HONOURED = _names("""
     model ref_model args train_dataset eval_dataset processing_class peft_config formatting_func
     reward_funcs reward_processing_classes tools environment_factory callbacks rollmesh
 
-    output_dir resume_from_checkpoint seed data_seed use_cpu bf16 model_init_kwargs
+    output_dir resume_from_checkpoint seed data_seed use_cpu bf16 fp16 model_init_kwargs
     trust_remote_code chat_template_path eos_token disable_dropout do_train do_eval do_predict
 
     per_device_train_batch_size gradient_accumulation_steps num_train_epochs max_steps
@@ -51,7 +51,7 @@ WITHOUT_EFFECT = _names("""
     activation_checkpointing activation_checkpointing_kwargs gradient_checkpointing
     gradient_checkpointing_kwargs activation_offloading auto_find_batch_size torch_empty_cache_steps
     use_cache torch_compile torch_compile_backend torch_compile_mode use_liger_kernel
-    liger_kernel_config fp16 bf16_full_eval fp16_full_eval tf32 cast_lm_head_to_fp32
+    liger_kernel_config bf16_full_eval fp16_full_eval tf32 cast_lm_head_to_fp32
     full_determinism precompute_ref_log_probs precompute_ref_batch_size
 
     accelerator_config parallelism_config deepspeed fsdp fsdp_config local_rank ddp_backend

@@ -2,13 +2,12 @@
 
 import abc
 import dataclasses
-import itertools
 import json
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -28,8 +27,9 @@ from rollmesh.trl.arguments import REFUSED, check_arguments, list_changed
 from rollmesh.trl.callbacks import Events, RunFollower, find_best_step
 from rollmesh.trl.configs import BaseConfig
 from rollmesh.trl.logs import MetricNames
-from rollmesh.trl.output_dir import open_run
+from rollmesh.trl.output_dir import name_new_run, open_run
 from rollmesh.trl.settings import as_dict, merge, translate_common
+from rollmesh.trl.streams import take_rows
 from rollmesh.trl.trained_model import TrainedModel
 
 Config = TypeVar("Config", bound=BaseConfig)
@@ -123,19 +123,25 @@ class BaseTrainer(abc.ABC, Generic[Config]):
             raise InputError(f"{self._name}: `eval_strategy` needs an `eval_dataset`. Give one.")
         if not resume:
             self._take_latest_weights("train")
+        new_run = name_new_run(self._output_dir)
         run = open_run(self._output_dir, resume, has_best=bool(self.args.metric_for_best_model))
         if not resume:
             self._write_inputs(run / _INPUTS, trains=True)
         elif not isinstance(resume, bool):  # a resumed run has the inputs that it began with
             self._trained.note_copy(Path(resume).resolve().parent.parent, run)
-        trainer = self._make_trainer(run, self.eval_dataset, trains=True)
-        follower = RunFollower(self._events, trainer.recipe, self._name_metrics(self.eval_dataset))
-        self._events.control, start = transformers.TrainerControl(), time.perf_counter()
+        follower = None
         try:
+            trainer = self._make_trainer(run, self.eval_dataset, trains=True)
+            names = self._name_metrics(self.eval_dataset)
+            follower = RunFollower(self._events, trainer.recipe, names)
+            self._events.control, start = transformers.TrainerControl(), time.perf_counter()
             self._finish(trainer, follower)
         except BaseException:
-            if follower.has_begun and self.state.global_step:
-                self._interrupted = trainer
+            if follower and follower.has_begun:
+                if self.state.global_step:
+                    self._interrupted = trainer
+            elif resume and run == new_run:  # the unused copy would pass for the latest run
+                self._trained.discard_copy(run)
             raise
         seconds = time.perf_counter() - start
         update = self.args.update_size
@@ -364,10 +370,8 @@ class BaseTrainer(abc.ABC, Generic[Config]):
             }
         rows = self._prepare_rows(self.train_dataset)
         if not hasattr(rows, "__len__"):  # TRL takes a stream's rows as they come, maybe endlessly
-            is_counted = args.max_steps > 0 and not settings["data"].get("pack")
-            rows = _FirstRows(
-                rows, settings["batch"]["rows"] * args.max_steps if is_counted else None
-            )
+            if args.max_steps > 0:
+                rows = take_rows(rows, settings["batch"]["rows"] * args.max_steps, settings["data"])
             settings["data"]["shuffle"] = False
         elif trains and settings["data"]["drop_last"] and len(rows) < settings["batch"]["rows"]:
             raise InputError(
@@ -417,12 +421,3 @@ class _StopAtOnce(Callback):
     def on_train_begin(self, state: RunState) -> None:
         state.kept_step = self.kept_step
         state.request_stop()
-
-
-@dataclasses.dataclass(frozen=True)
-class _FirstRows:
-    stream: Iterable[Any]
-    count: int | None
-
-    def __iter__(self) -> Any:
-        return itertools.islice(self.stream, self.count)

@@ -1,6 +1,7 @@
 """A trainer's model: what it was given, what its runs have made of that, and its recipe's keys."""
 
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -155,6 +156,10 @@ class TrainedModel:
         for run, recipe in self._runs.items():
             if run.resolve() == source:
                 self._originals[copy] = recipe
+
+    def discard_copy(self, copy: Path) -> None:
+        self._originals.pop(copy, None)
+        shutil.rmtree(copy)
 
     def note_results(self, recipe: Recipe) -> None:
         self._runs.pop(recipe.output, None)

@@ -70,7 +70,11 @@ def test_callbacks_get_the_events_that_transformers_gives_them(model):
 
 def test_a_run_resumes_from_any_checkpoint_and_overwrites_no_other(model):
     whole = train_sft(model, max_steps=4, save_steps=2)
-    again = train_sft(model, "elsewhere", resume="out/checkpoint-2", max_steps=4, save_steps=2)
+    recorder = Recorder()
+    again = train_sft(
+        model, "elsewhere", "out/checkpoint-2", {"callbacks": [recorder]}, max_steps=4, save_steps=2
+    )
+    assert [step for hook, step in recorder.events if hook == "step_end"] == [3, 4]
     assert list_losses(again) == list_losses(whole)
     assert torch.equal(truth.flatten(again.model), truth.flatten(load("out/checkpoint-4")))
     longer = train_sft(model, resume=True, max_steps=5, save_total_limit=1)
@@ -91,6 +95,25 @@ def test_a_trainer_goes_back_to_a_checkpoint_of_its_own_run(model):
     losses = list_losses(trainer)
     trainer.train(resume_from_checkpoint="out/checkpoint-2")
     assert list_losses(trainer) == losses
+    assert Path("out/run-2/checkpoints/step-00000004").is_dir()
+
+
+def test_a_refused_resume_leaves_no_copy_to_pass_for_the_latest_run(model):
+    train_sft(model, max_steps=2, save_steps=1)
+    for resume in ("out/checkpoint-1", "out/checkpoint-2"):
+        with pytest.raises(InputError, match="data"):
+            train_sft(model, "out", resume, {"train_dataset": ROWS.take(4)}, max_steps=3)
+        assert [path.name for path in Path("out").glob("run-*")] == ["run-1"]
+
+
+def test_an_endless_stream_is_packed_as_its_first_rows_are(model):
+    # The 40 packs need more than one window of rows.
+    settings = {"packing": True, "max_length": 512, "max_steps": 20}
+    settings["train_sampling_strategy"] = "sequential"
+    stream = ROWS.to_iterable_dataset().repeat(None)
+    streamed = train_sft(model, keywords={"train_dataset": stream}, **settings)
+    listed = train_sft(model, keywords={"train_dataset": list(stream.take(4000))}, **settings)
+    assert list_losses(streamed) == list_losses(listed)
 
 
 @pytest.mark.parametrize("is_loaded", [False, True])
