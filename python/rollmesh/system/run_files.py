@@ -16,6 +16,7 @@ REPORT = "report.html"
 MODEL = "model"
 ADAPTER = "adapter"
 CHECKPOINTS = "checkpoints"
+ANY_CHECKPOINT = f"{CHECKPOINTS}/step-{'[0-9]' * 8}"  # a glob pattern
 CHECKPOINT_STATE = "state.json"
 WORKER_LOGS = "logs"
 
@@ -25,7 +26,16 @@ STEP_LOGS = (SAMPLES, METRICS, EVALUATIONS, EVAL_SAMPLES)
 LISTED = (*STEP_LOGS, REFERENCE, RECIPE, PLAN, TRACE)
 
 
+def name_checkpoint(step: int) -> str:
+    """Returns the path of a step's checkpoint within its run."""
+    return f"{CHECKPOINTS}/step-{step:08}"
+
+
+def read_step(checkpoint: Path) -> int | None:
+    """Returns the step in a checkpoint's path, or None for any other path."""
+    return int(checkpoint.name[-8:]) if checkpoint.match(ANY_CHECKPOINT) else None
+
+
 def list_checkpoints(run: Path) -> list[Path]:
     """Returns the run's checkpoint folders, oldest first."""
-    states = (run / CHECKPOINTS).glob(f"step-{'[0-9]' * 8}/{CHECKPOINT_STATE}")
-    return sorted(path.parent for path in states)
+    return sorted(path.parent for path in run.glob(f"{ANY_CHECKPOINT}/{CHECKPOINT_STATE}"))

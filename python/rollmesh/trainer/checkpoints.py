@@ -12,7 +12,7 @@ from rollmesh._engine import core
 from rollmesh.errors import InputError
 from rollmesh.models.tensor_files import checksum_on_workers
 from rollmesh.system import files, run_files
-from rollmesh.system.run_files import CHECKPOINT_STATE, list_checkpoints
+from rollmesh.system.run_files import CHECKPOINT_STATE, list_checkpoints, name_checkpoint
 from rollmesh.trainer.ownership import OwnedFiles
 
 FORMAT_VERSION = 2
@@ -52,7 +52,7 @@ class _DamageError(Exception):
 
 def find_checkpoint(run: Path, step: int) -> Path:
     """Returns the folder that the checkpoint of `step` has, if the run has one."""
-    return run / _name(step)
+    return run / name_checkpoint(step)
 
 
 class CheckpointManager:
@@ -97,7 +97,7 @@ class CheckpointManager:
 
     def save(self, state: CheckpointState, fill: Callable[[Path], None]) -> None:
         """Writes a checkpoint atomically: `fill` writes its files in a staging folder."""
-        with self._owned.write_folder(_name(state.step)) as folder:
+        with self._owned.write_folder(name_checkpoint(state.step)) as folder:
             fill(folder)
             checksums = {name: files.checksum(folder / name) for name in files.list_files(folder)}
             header = _CheckpointHeader(
@@ -107,7 +107,8 @@ class CheckpointManager:
             (folder / CHECKPOINT_STATE).write_text(files.seal(content))
 
     def list_steps(self) -> list[int]:
-        return [int(name.rpartition("-")[2]) for name in self._list_own()]
+        steps = (run_files.read_step(Path(name)) for name in self._list_own())
+        return [step for step in steps if step is not None]
 
     def read(self, step: int, pool: core.WorkerPool) -> Checkpoint:
         """Verifies one of the run's own checkpoints."""
@@ -126,7 +127,7 @@ class CheckpointManager:
                 self.discard(step)
 
     def discard(self, step: int) -> None:
-        self._owned.remove_folder(_name(step))
+        self._owned.remove_folder(name_checkpoint(step))
 
     def _list_own(self) -> list[str]:
         """Returns the run's own checkpoints that still have at least one file."""
@@ -136,10 +137,6 @@ class CheckpointManager:
             if (self._owned.folder / name).exists()
         )
         return sorted({"/".join(name.split("/")[:2]) for name in names})
-
-
-def _name(step: int) -> str:
-    return f"{run_files.CHECKPOINTS}/step-{step:08}"
 
 
 def _read_state(
@@ -168,7 +165,7 @@ def _read_state(
             f"{checkpoint} is a checkpoint of another run. Move it away, or choose another "
             "`output`."
         )
-    if checkpoint.name != Path(_name(state.step)).name:
+    if checkpoint.name != Path(name_checkpoint(state.step)).name:
         raise _DamageError(f"{CHECKPOINT_STATE} is that of step {state.step}")
     checksum_on_workers(pool, (checkpoint / name for name in header.files))
     for name, checksum in header.files.items():

@@ -69,7 +69,7 @@ def export_model(
                 find_run(name),
                 name=(hub or target.name).rpartition("/")[2],
                 base_model=exported.base_model,
-                step=_find_step(Path(name)),
+                step=run_files.read_step(Path(name)),
             )
         if hub:
             result["url"] = push_folder(target, hub, private=not public)
@@ -148,9 +148,3 @@ def _find_adapter(source: Settings) -> str:
             f"{source.model} has no LoRA adapter. Check the name, or remove --adapter."
         )
     return name
-
-
-def _find_step(model: Path) -> int | None:
-    is_checkpoint = model.parent.name == run_files.CHECKPOINTS
-    step = model.name.removeprefix("step-")
-    return int(step) if is_checkpoint and step.isdecimal() else None

@@ -324,7 +324,7 @@ class RunFolder:
     def _require_free_names(self) -> None:
         """Refuses a new run if the folder already has a file under a name that the run will
         write."""
-        taken = (self.path / run_files.CHECKPOINTS).glob(f"step-{'[0-9]' * 8}")
+        taken = self.path.glob(run_files.ANY_CHECKPOINT)
         self.files.require(
             [*run_files.LISTED, *(f"{run_files.CHECKPOINTS}/{path.name}" for path in taken)]
         )
