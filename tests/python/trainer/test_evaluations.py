@@ -7,9 +7,11 @@ import pytest
 import rollmesh
 from projects import Run, read_tensors
 from rollmesh.config.training import EvalConfig
+from rollmesh.models.run_models import find_model
 from rollmesh.system.metric_text import split_parts
 from rollmesh.system.run_files import list_checkpoints
 from rollmesh.trainer.best_step import EvaluationRanking
+from rollmesh.trainer.report.overview import describe_run
 from rollmesh.trainer.report.stored_run import StoredRun
 from trainers import ROWS, make_trainer
 
@@ -55,6 +57,7 @@ def test_the_best_step_outlives_pruning_and_becomes_the_model(project):
         assert list_saved(trainer) == [best, steps]
         assert is_model_of_step(trainer, best)
         assert not is_model_of_step(trainer, steps)
+        assert find_model(str(trainer.output)) == str(trainer.output / "model")
 
 
 def test_repeating_a_run_never_replaces_its_best_model_with_a_worse_one(project):
@@ -84,6 +87,7 @@ def test_a_run_that_is_extended_and_interrupted_still_knows_its_models_step(proj
         trainer.train()
     stored = StoredRun(trainer.output, "")
     assert (stored.model_step, stored.steps_done) == (1, 2)
+    assert "is unfinished" in describe_run(stored)["outcome"]
 
 
 def test_an_evaluation_that_lacks_the_metric_ranks_last():

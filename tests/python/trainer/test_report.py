@@ -1,7 +1,9 @@
 """The HTML report of one or more runs."""
 
 import html.parser
+import importlib.resources
 import json
+import re
 import tarfile
 
 import pytest
@@ -75,6 +77,11 @@ def test_the_report_is_self_contained_and_escapes_sampled_text(project):
         write_report([project.path], project.path / "none.html")
 
 
+def test_the_reports_script_parses_no_text_as_markup():
+    script = (importlib.resources.files("rollmesh.trainer.report") / "page.js").read_text()
+    assert not re.search(r"innerHTML|outerHTML|insertAdjacentHTML|document\.write", script)
+
+
 def test_the_report_has_the_warnings_that_the_run_printed(project, capsys):
     project.set_reward(
         "def score(completions):\n    return [1, 1, 1, None] * (len(completions) // 4)"
@@ -104,7 +111,7 @@ def test_the_report_opens_with_an_early_stop_and_the_best_step(tmp_path, key, na
     values = {0: 0.5, 2: 0.9, 4: 0.1, 6: 0.6}
     run = store_run(
         tmp_path / "a",
-        "epochs: 3",
+        f"epochs: 3\neval: {{best: {key}}}",
         model_step=2,
         metrics=[{"step": n, "epoch": n / 7, key: n, "step_seconds": 50} for n in range(1, 7)],
         eval=[

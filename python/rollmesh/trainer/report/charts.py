@@ -44,7 +44,7 @@ _GROUPS = {
         _Chart("Turns and tool calls", "turns tool_calls", "from zero"),
     ],
     "Optimisation": [
-        _Chart("KL to the starting model", "kl", "from zero"),
+        _Chart("KL to the reference model", "kl", "from zero"),
         _Chart("Gradient norm", "grad_norm critic/grad_norm", "magnitude"),
         _Chart("Learning rate", "lr critic/lr", "from zero", is_noisy=False),
         _Chart("Value loss", "critic/loss", "magnitude"),

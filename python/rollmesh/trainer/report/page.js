@@ -8,6 +8,7 @@ const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").re
 const number = (value) => (value == null ? "none" : String(Number.isInteger(value) ? value : Number(value.toPrecision(3))));
 const options = { displayModeBar: false, responsive: true };
 const font = { family: "system-ui, sans-serif", size: 11, color: "#5c6675" };
+const hoverlabel = { namelength: -1 }; // Plotly would cut a name after 15 characters.
 const lastStep = Math.max(...runs.map((run) => run.steps));
 const OPEN_GROUPS = ["Learning", "Completions"];
 const LISTED_STEPS = 6;
@@ -96,7 +97,7 @@ function yAxisOf(chart) {
 
 function draw(cell, chart) {
   const xaxis = { range: [-0.03 * lastStep, 1.03 * lastStep], showgrid: false, zeroline: false, tickformat: "d", ticks: "outside", ...(lastStep < 10 && { dtick: 1 }) };
-  const layout = { font, height: 190, margin: { l: 45, r: 16, t: 6, b: 28 }, showlegend: false, hovermode: "x unified", xaxis, yaxis: yAxisOf(chart) };
+  const layout = { font, height: 190, margin: { l: 45, r: 16, t: 6, b: 28 }, showlegend: false, hoverlabel, hovermode: "x unified", xaxis, yaxis: yAxisOf(chart) };
   Plotly.react(cell, chart.lines.flatMap((line) => tracesOf(line, chart)), layout, options);
 }
 
@@ -147,6 +148,7 @@ function showTime() {
   }));
   const layout = {
     font,
+    hoverlabel,
     barmode: "stack",
     height: 60 + 30 * runs.length,
     margin: { l: 10, r: 10, t: 10, b: 40 },
