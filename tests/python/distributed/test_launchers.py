@@ -86,16 +86,30 @@ def test_torchrun_nodes_may_have_different_numbers_of_workers(project, hosts):
     check_run(project, out + finish(other), [ALPHA, BETA, BETA])
 
 
+# This keeps the job open for the second process that claims a rank.
+WAIT_FOR_REFUSAL = """
+import pathlib, time
+score_at_once = score
+def score(completion_ids, **_):
+    while not pathlib.Path(__file__).with_name("refused").exists():
+        time.sleep(0.05)
+    return score_at_once(completion_ids)
+"""
+
+
 def test_ranks_join_despite_bad_host_names_and_a_wrong_token_or_taken_rank_is_refused(
     project, hosts
 ):
     alpha, beta = hosts
+    project.set_reward(REWARD + WAIT_FOR_REFUSAL)
     job = {"MASTER_ADDR": "alpha", "WORLD_SIZE": 2, "ROLLMESH_TOKEN": "ours"}
     stranger = beta.start(*TRAIN, RANK=1, **job | {"ROLLMESH_TOKEN": "theirs"})
     leader = alpha.start(*TRAIN, RANK=0, **job)
     assert "it has another token" in finish(stranger, 2)
     assert "port 29500" in finish(alpha.start(*TRAIN, RANK=0, **job), 2)
     twins = [beta.start(*TRAIN, RANK=1, **job) for _ in range(2)]
+    wait_for(lambda: any(twin.poll() is not None for twin in twins), seconds=120)
+    (project.path / "refused").touch()
     out = finish(leader)
     refused, admitted = sorted(twins, key=lambda twin: -twin.wait(60))
     assert re.search(r"rank 1 is held by process \d+ on beta", finish(refused, 2))

@@ -101,8 +101,9 @@ def test_dropout_is_the_same_in_any_placement_and_in_autograd(project, workers):
     split = train(TP2_PP2, "placement.train.micro_batch_tokens=30", on=workers)
     for weights in (split, train(TRANSFORMERS, "placement.train.recompute=true")):
         torch.testing.assert_close(weights, expected, atol=1e-4, rtol=1e-4)
+    plain = train("lora.dropout=0")
     with pytest.raises(AssertionError):
-        torch.testing.assert_close(train("lora.dropout=0"), expected, atol=1e-2, rtol=1e-2)
+        torch.testing.assert_close(plain, expected, atol=1e-2, rtol=1e-2)
 
 
 def test_dropout_drops_its_share_and_spares_sampled_completions(project):

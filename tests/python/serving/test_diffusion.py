@@ -162,10 +162,10 @@ def test_stable_diffusion_matches_diffusers_among_concurrent_requests(stable):
 
 def test_a_task_shows_progress_and_can_be_cancelled_or_replayed(stable):
     server, _ = stable
-    ask = {"prompt": "a fox " * 9, "seed": 1, "steps": 40}
+    ask = {"prompt": "a fox " * 9, "seed": 1, "steps": 200}
     expected = server.result(task := server.submit(**ask))
     assert expected.headers["content-type"] == "image/png"
-    assert server.task(task)["progress"] == {"step": 40, "steps": 40}
+    assert server.task(task)["progress"] == {"step": 200, "steps": 200}
     assert server.task(task)["result"]["revised_prompt"] == ask["prompt"][:22]
 
     task = server.submit(**ask | {"steps": 500, "size": "64x64"})
@@ -175,8 +175,7 @@ def test_a_task_shows_progress_and_can_be_cancelled_or_replayed(stable):
 
     task = server.submit(**ask)
     until(lambda: server.task(task)["progress"])
-    for worker in server.workers():
-        worker.kill()
+    server.kill_workers()
     assert server.result(task).content == expected.content
     assert server.metric("replays_total") > 0
 

@@ -78,8 +78,7 @@ def test_the_kv_cache_passes_between_different_tp_and_pp(folder, model):
         stream = server.complete(PROMPT, ENDLESS, stream=True, max_tokens=4000)
         for _ in range(3):
             next(stream)
-        for worker in server.workers():
-            worker.kill()
+        server.kill_workers()
         with pytest.raises(openai.APIError, match="`decode` was lost"):
             list(stream)
 

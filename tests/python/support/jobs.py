@@ -17,7 +17,9 @@ def is_gone(process):
 
 
 def shared_memory():
-    return set(Path("/dev/shm").iterdir()), Path("/proc/sysvipc/shm").read_text()
+    """The machine's files in shared memory, and the ids of its System V segments."""
+    segments = Path("/proc/sysvipc/shm").read_text().splitlines()[1:]
+    return {*Path("/dev/shm").iterdir(), *(line.split()[1] for line in segments)}
 
 
 class Job:
@@ -57,4 +59,4 @@ class Job:
         assert self.family
         wait_for(lambda: all(map(is_gone, self.family)), seconds=5)
         # A process is a zombie before its last thread has let go of its memory.
-        wait_for(lambda: shared_memory() == self._memory, seconds=5)
+        wait_for(lambda: shared_memory() <= self._memory, seconds=5)

@@ -125,6 +125,11 @@ class Server:
                     found.append(child)
         return found
 
+    def kill_workers(self):
+        for worker in self.workers():
+            with contextlib.suppress(psutil.NoSuchProcess):  # the loss of another has ended it
+                worker.kill()
+
     def submit(self, **fields):
         response = self.http.post("/v1/tasks", json=fields)
         assert response.status_code == 202, response.text

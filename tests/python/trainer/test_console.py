@@ -2,13 +2,16 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import io
+import itertools
 import os
 import re
 import sys
 import types
 
 import pytest
+from rich.live import Live
 
 from rollmesh.system.progress import Progress
 from rollmesh.system.time_left import Pace, format_duration
@@ -18,6 +21,13 @@ def capture_terminal(monkeypatch, columns, run):
     """Returns all that `run` writes to stderr, which is a pseudo-terminal."""
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", str(columns))
+    # Frames and the time left must not depend on how fast the run is.
+    monkeypatch.setattr(
+        "rollmesh.system.progress.Live", functools.partial(Live, auto_refresh=False)
+    )
+    monkeypatch.setattr(
+        "rollmesh.system.progress.Pace", functools.partial(Pace, clock=itertools.count().__next__)
+    )
     master, slave = os.openpty()
 
     def read():
