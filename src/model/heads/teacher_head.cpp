@@ -23,7 +23,7 @@ std::vector<int64_t> keep_below(std::vector<int64_t> ids, int64_t end) {
 
 // Overwrites log p with the terms of KL(p || q), and returns p.
 Tensor write_kl_terms(const kernels::Kernels& kernels, const Tensor& log_p, const Tensor& log_q) {
-  Tensor p = clone(kernels, log_p).exp_();
+  Tensor p = copy_as_float32(kernels, log_p).exp_();
   log_p.sub_(log_q).mul_(p);
   return p;
 }
@@ -47,8 +47,8 @@ TeacherHead::Comparison compare_log_probs(const kernels::Kernels& kernels, Diver
   }
   // The mixture minimises the weighted sum of both KLs, so it is a constant to the gradient.
   const double share = divergence.teacher_share;
-  Tensor mixture = clone(kernels, student).add_(std::log1p(-share));
-  at::logaddexp_out(mixture, mixture, clone(kernels, teacher).add_(std::log(share)));
+  Tensor mixture = copy_as_float32(kernels, student).add_(std::log1p(-share));
+  at::logaddexp_out(mixture, mixture, copy_as_float32(kernels, teacher).add_(std::log(share)));
   write_kl_terms(kernels, teacher, mixture);
   const auto [kl, grads] = kl_from(kernels, student, mixture);
   return {(teacher.sum(1) * share) + (kl * (1 - share)), grads.mul_(1 - share)};
@@ -63,7 +63,9 @@ TeacherHead::TeacherHead(const Model& head, const Distribution& distribution, Di
       divergence_(divergence) {}
 
 Tensor TeacherHead::log_softmax(const Tensor& logits) const {
-  const Tensor scaled = temperature_ == 1 ? logits : clone(kernels_, logits).div_(temperature_);
+  const bool is_scaled_float32 = temperature_ == 1 && logits.scalar_type() == at::kFloat;
+  const Tensor scaled =
+      is_scaled_float32 ? logits : copy_as_float32(kernels_, logits).div_(temperature_);
   Tensor log_probs = kernels_.empty(logits.sizes(), at::kFloat);
   return at::_log_softmax_out(log_probs, scaled, 1, /*half_to_float=*/false)
       .clamp_min_(least_log_prob);
@@ -85,8 +87,10 @@ TeacherHead::Comparison TeacherHead::compare(const Tensor& states, const Tensor&
     const auto [divergences, grads] =
         compare_log_probs(kernels_, divergence_, log_softmax(student), log_softmax(teacher));
     if (temperature_ != 1) grads.div_(temperature_);
-    if (logit_cap != 0)
-      grads.mul_(clone(kernels_, student).div_(logit_cap).square_().neg_().add_(1).clamp_min_(0));
+    if (logit_cap != 0) {
+      const Tensor tanh = copy_as_float32(kernels_, student).div_(logit_cap);
+      grads.mul_(tanh.square_().clamp_max_(1).neg_().add_(1));
+    }
     all.divergences.narrow(0, first, size).copy_(divergences);
     teacher.copy_(grads);
   }

@@ -11,8 +11,8 @@
 // malloc, on top of what the kernels' allocator keeps.
 namespace rollmesh::model {
 
-inline at::Tensor clone(const kernels::Kernels& kernels, const at::Tensor& tensor) {
-  return kernels.empty(tensor.sizes(), tensor.scalar_type()).copy_(tensor);
+inline at::Tensor copy_as_float32(const kernels::Kernels& kernels, const at::Tensor& tensor) {
+  return kernels.empty(tensor.sizes(), at::kFloat).copy_(tensor);
 }
 
 inline at::Tensor concatenate(const kernels::Kernels& kernels, const std::vector<at::Tensor>& parts,

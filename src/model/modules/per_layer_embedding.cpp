@@ -5,6 +5,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "model/modules/copies.h"
+
 namespace rollmesh::model {
 namespace {
 
@@ -47,9 +49,8 @@ Tensor PerLayerEmbedding::forward(const Tensor& ids, const Tensor& embedded) con
 Tensor PerLayerEmbedding::backward(const Tensor& dy, const Tensor& ids,
                                    const Tensor& embedded) const {
   const int64_t hidden = embedded.size(1);
-  // On a CPU, the kernels' allocator reuses the memory of the layers' activations for these copies.
   const auto scale = [&](const Tensor& rows, double factor) {
-    return kernels_.empty(rows.sizes(), at::kFloat).copy_(rows).mul_(factor);
+    return copy_as_float32(kernels_, rows).mul_(factor);
   };
   const Tensor grad = tp_group_.all_reduce(scale(dy.slice(1, hidden), per_layer_sum_scale));
   table_.add_grads(ids, scale(grad, table_scale_));

@@ -79,6 +79,15 @@ def test_the_models_may_differ_in_logit_cap_scale_and_padding(
     replay(run, project.model, teacher, sampling=sampling, **loss)
 
 
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+def test_the_divergence_in_bfloat16_is_close_to_that_in_float32(project, kernels):
+    settings = (*save_teacher(project, make_teacher()), "steps=1", "sampling.top_k=1")
+    exact = project.train(*settings).metrics[0]
+    rounded = project.train(*settings, "dtype=bfloat16", f"kernels={kernels}").metrics[0]
+    for key in ("divergence", "grad_norm"):
+        assert rounded[key] == pytest.approx(exact[key], rel=0.05)
+
+
 def test_a_teacher_on_other_workers_mixes_with_a_reward_over_several_passes(project, workers):
     teacher = make_teacher("gpt2")
     run = project.train(
