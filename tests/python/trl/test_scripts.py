@@ -107,12 +107,13 @@ def test_a_refused_resume_leaves_no_copy_to_pass_for_the_latest_run(model):
 
 
 def test_an_endless_stream_is_packed_as_its_first_rows_are(model):
-    # The 40 packs need more than one window of rows.
-    settings = {"packing": True, "max_length": 512, "max_steps": 20}
-    settings["train_sampling_strategy"] = "sequential"
-    stream = ROWS.to_iterable_dataset().repeat(None)
+    # The 256 packs need more than one window of rows.
+    settings = {"packing": True, "max_length": 64, "max_steps": 4}
+    settings |= {"per_device_train_batch_size": 64, "train_sampling_strategy": "sequential"}
+    rows = make_rows(4000, "text")
+    stream = rows.to_iterable_dataset().repeat(None)
     streamed = train_sft(model, keywords={"train_dataset": stream}, **settings)
-    listed = train_sft(model, keywords={"train_dataset": list(stream.take(4000))}, **settings)
+    listed = train_sft(model, keywords={"train_dataset": rows}, **settings)
     assert list_losses(streamed) == list_losses(listed)
 
 
