@@ -63,9 +63,8 @@ TeacherHead::TeacherHead(const Model& head, const Distribution& distribution, Di
       divergence_(divergence) {}
 
 Tensor TeacherHead::log_softmax(const Tensor& logits) const {
-  const bool is_scaled_float32 = temperature_ == 1 && logits.scalar_type() == at::kFloat;
-  const Tensor scaled =
-      is_scaled_float32 ? logits : copy_as_float32(kernels_, logits).div_(temperature_);
+  const bool needs_copy = temperature_ != 1 || logits.scalar_type() != at::kFloat;
+  const Tensor scaled = needs_copy ? copy_as_float32(kernels_, logits).div_(temperature_) : logits;
   Tensor log_probs = kernels_.empty(logits.sizes(), at::kFloat);
   return at::_log_softmax_out(log_probs, scaled, 1, /*half_to_float=*/false)
       .clamp_min_(least_log_prob);

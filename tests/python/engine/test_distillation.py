@@ -81,7 +81,8 @@ def test_the_models_may_differ_in_logit_cap_scale_and_padding(
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 def test_the_divergence_in_bfloat16_is_close_to_that_in_float32(project, kernels):
-    settings = (*save_teacher(project, make_teacher()), "steps=1", "sampling.top_k=1")
+    # The first token's divergence does not depend on what is sampled.
+    settings = (*save_teacher(project, make_teacher()), "steps=1", "sampling.max_new_tokens=1")
     exact = project.train(*settings).metrics[0]
     rounded = project.train(*settings, "dtype=bfloat16", f"kernels={kernels}").metrics[0]
     for key in ("divergence", "grad_norm"):
