@@ -61,6 +61,8 @@ class SFTTrainer(_OfflineTrainer[SFTConfig]):
     def _translate(self, inputs: Path) -> Tree:
         args = self.args
         require_keys("dataset_kwargs", as_dict(args.dataset_kwargs), ["skip_prepare_dataset"])
+        if args.packing and args.max_length is None and not self._skips_preparation:
+            raise InputError("`packing` needs `max_length`, which is the size of a pack. Set it.")
         column = "text" if self._formatting_func else args.dataset_text_field
         own = {
             "chat_template": args.chat_template_path,

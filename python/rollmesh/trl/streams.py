@@ -15,7 +15,7 @@ _MOST_CHARACTERS_PER_TOKEN = 16
 
 def take_rows(stream: Iterable[Any], count: int, data: Mapping[str, Any]) -> Iterable[Any]:
     """Returns the first `count` rows, or enough for that many packs. `data` is the recipe's."""
-    if not (data.get("pack") and data["max_tokens"]):
+    if not data.get("pack"):
         return _FirstRows(stream, count)
     columns = {*_TOKEN_COLUMNS, data["columns"]["messages"]}
     return _FirstPacks(stream, count, data["max_tokens"], columns)

@@ -115,6 +115,14 @@ def test_an_endless_stream_is_packed_as_its_first_rows_are(model):
     streamed = train_sft(model, keywords={"train_dataset": stream}, **settings)
     listed = train_sft(model, keywords={"train_dataset": rows}, **settings)
     assert list_losses(streamed) == list_losses(listed)
+    with pytest.raises(InputError, match="`packing` needs `max_length`"):
+        train_sft(model, keywords={"train_dataset": stream}, **settings | {"max_length": None})
+
+
+def test_a_stream_without_max_steps_is_read_to_its_end(model):
+    settings = {"num_train_epochs": 1, "train_sampling_strategy": "sequential"}
+    streamed = train_sft(model, keywords={"train_dataset": ROWS.to_iterable_dataset()}, **settings)
+    assert list_losses(streamed) == list_losses(train_sft(model, **settings))
 
 
 @pytest.mark.parametrize("is_loaded", [False, True])
