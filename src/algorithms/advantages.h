@@ -46,7 +46,8 @@ struct AdvantageConfig {
   }
 };
 
-// Whether all of a group's rewards are equal. Samples without a reward are ignored.
+// Whether all of a group's rewards are equal, and so are those of its agents' calls. Samples
+// without a reward are ignored.
 bool has_equal_rewards(const schema::Group& group);
 
 // Sets the advantages of a group's samples, apart from the scaling over a batch, which

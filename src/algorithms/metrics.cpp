@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "schema/episode.h"
+
 namespace rollmesh::algorithms {
 namespace {
 
@@ -23,11 +25,29 @@ struct SampleMeans {
   Mean negative_log_prob;
   Mean kl;
   Mean version;
+  double unscored = 0;
 
-  void add(const schema::Sample& sample) {
-    if (sample.reward) reward.add(*sample.reward);
-    length.add(static_cast<double>(sample.tokens.size()));
-    truncated.add(sample.finish == schema::FinishReason::length ? 1 : 0);
+  void add(std::span<const schema::Sample> episode) {
+    if (const std::optional<double>& score = episode.front().reward) {
+      reward.add(*score);
+    } else {
+      ++unscored;
+    }
+    if (episode.front().tokens.empty()) return;
+    int64_t tokens = 0;
+    for (const schema::Sample& sample : episode) {
+      // The rest of an agent's sequence is context, which its other sequences may repeat.
+      tokens +=
+          sample.calls.empty() ? std::ssize(sample.tokens) : std::ranges::count(sample.mask, true);
+      add_tokens(sample);
+    }
+    length.add(real(tokens));
+    truncated.add(
+        std::ranges::count(episode, schema::FinishReason::length, &schema::Sample::finish) > 0 ? 1
+                                                                                               : 0);
+  }
+
+  void add_tokens(const schema::Sample& sample) {
     for (std::size_t index = 0; index < sample.mask.size(); ++index) {
       if (!sample.mask[index]) continue;
       negative_log_prob.add(-sample.log_probs[index]);
@@ -49,10 +69,10 @@ void add_sample_metrics(const OnlineConfig& config, int64_t version, schema::Ste
   for (const schema::Group& group : record.groups) {
     metrics["generate_seconds"] += group.generate_seconds;
     equal_rewards.add(has_equal_rewards(group) ? 1 : 0);
-    for (const schema::Sample& sample : group.samples) means.add(sample);
+    for (const auto episode : schema::list_episodes(group.samples)) means.add(episode);
   }
   metrics["reward"] = means.reward.value();
-  metrics["unscored_samples"] = means.length.count - means.reward.count;
+  metrics["unscored_samples"] = means.unscored;
   metrics["completion_tokens"] = means.length.value();
   metrics["cut_off"] = means.truncated.value();
   // The sampled tokens' mean negative log-probability is a Monte Carlo estimate of the entropy.

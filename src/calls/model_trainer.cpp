@@ -102,6 +102,7 @@ void ModelTrainer::add(const schema::Group& group) {
 bool ModelTrainer::needs_scores(const schema::Group& group) const {
   const train::OldOutputFields fields = train::old_output_fields(model_->spec());
   const auto is_current = [&](const schema::Sample& sample) {
+    if (sample.tokens.empty()) return true;  // it stands for an agent's failed episode
     return !(sample.*fields.from_inference).empty() &&
            (model_->spec().scalar_head || has_starting_weights_ ||
             sample.was_sampled_by(model_->version()));

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "schema/episode.h"
+
 namespace rollmesh::calls {
 namespace {
 
@@ -72,16 +74,18 @@ std::vector<TrainTask::MiniBatch> TrainTask::make_mini_batches() {
       mini_batches.push_back(groups_in(groups, range));
     return mini_batches;
   }
-  const int64_t group_size = std::ssize(groups.front().samples);
-  const int64_t samples = (std::ssize(groups) - groups.front().spare) * group_size;
-  mini_batches.resize(std::clamp<int64_t>(samples, 1, updates_.mini_batches));
+  const int64_t group_size = std::ssize(schema::list_episodes(groups.front().samples));
+  const int64_t episodes = (std::ssize(groups) - groups.front().spare) * group_size;
+  mini_batches.resize(std::clamp<int64_t>(episodes, 1, updates_.mini_batches));
   for (int64_t index = 0; index < std::ssize(mini_batches); ++index) {
-    const Range own = split_evenly(samples, std::ssize(mini_batches), index);
+    const Range own = split_evenly(episodes, std::ssize(mini_batches), index);
     for (int64_t at = own.first / group_size; at * group_size < own.end(); ++at) {
       schema::Group& part = step_.parts.emplace_back(groups[at]);
-      for (int64_t sample = 0; sample < group_size; ++sample)
-        part.samples[sample].is_left_out =
-            intersect(own, {(at * group_size) + sample, 1}).size == 0;
+      int64_t number = at * group_size;
+      for (const std::span<schema::Sample> episode : schema::list_episodes(part.samples)) {
+        const bool is_left_out = intersect(own, {number++, 1}).size == 0;
+        for (schema::Sample& sample : episode) sample.is_left_out = is_left_out;
+      }
       mini_batches[index].push_back(&part);
     }
   }

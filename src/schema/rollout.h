@@ -49,13 +49,21 @@ struct Prompt {
 
 enum class FinishReason { stop, length };
 
+// The tokens of a sample that an agent got from one call of the model.
+struct AgentCall {
+  int64_t index = 0;  // among the calls of its episode
+  Range tokens;
+  float temperature = 1;
+  double reward = 0;  // of this call alone, beside the episode's
+};
+
 // One completion of a prompt. Each vector is either empty or has an entry per token.
 struct Sample {
   std::vector<TokenId> tokens;
   std::vector<bool> mask;                    // whether the token counts in the loss
   std::vector<float> log_probs;              // as the sampler computed them
   std::vector<int64_t> versions;             // the version of the weights that sampled the token
-  std::vector<SamplingMask> sampling_masks;  // empty without top-k and top-p
+  std::vector<SamplingMask> sampling_masks;  // empty if every id could be sampled
   FinishReason finish = FinishReason::length;
 
   // The remaining fields are filled in after generation.
@@ -75,6 +83,11 @@ struct Sample {
   // For a pair's SFT term, the mean length of the chosen answers that the term is averaged over.
   double mean_chosen_tokens = 1;
   bool is_left_out = false;  // another of the step's updates trains on the sample
+
+  // These are set only for an agent's sequences. See schema/episode.h.
+  std::vector<AgentCall> calls;    // in order of position, and together they are the loss mask
+  bool continues_episode = false;  // it is of the same episode as the group's previous sample
+  double episode_share = 1;        // its share of the episode's tokens in a loss mask
 
   // Whether that version of the weights sampled the first token.
   [[nodiscard]] bool was_sampled_by(int64_t version) const {

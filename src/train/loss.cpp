@@ -13,7 +13,9 @@ void add_to(std::vector<double>& sums, const std::vector<double>& terms) {
 }  // namespace
 
 SampleSums sum_sample(const schema::Sample& sample) {
-  SampleSums sums = {.reference = sample.reference_sum, .weight = sample.weight};
+  SampleSums sums = {.reference = sample.reference_sum,
+                     .weight = sample.weight,
+                     .episode_share = sample.episode_share};
   for (int64_t index = 0; index < std::ssize(sample.mask); ++index) {
     if (!sample.mask[index]) continue;
     ++sums.tokens;
@@ -24,11 +26,13 @@ SampleSums sum_sample(const schema::Sample& sample) {
 
 double sample_denominator(Aggregation aggregation, const SampleSums& sums) {
   if (sums.tokens == 0) return 0;
-  return aggregation == Aggregation::token_mean ? sums.tokens : 1;
+  return aggregation == Aggregation::token_mean ? sums.tokens : sums.episode_share;
 }
 
 double token_weight(Aggregation aggregation, const SampleSums& sums) {
-  return aggregation == Aggregation::seq_mean_token_mean ? sums.weight / sums.tokens : sums.weight;
+  return aggregation == Aggregation::seq_mean_token_mean
+             ? sums.weight * sums.episode_share / sums.tokens
+             : sums.weight;
 }
 
 void LossStats::add(const LossStats& other) {

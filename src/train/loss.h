@@ -17,7 +17,7 @@ enum class Participation {
 };
 
 // How an update's token losses are reduced to one number: the mean over all tokens, the mean over
-// samples of each sample's token mean or token sum, or the plain sum.
+// episodes of each episode's token mean or token sum, or the plain sum.
 enum class Aggregation { token_mean, seq_mean_token_mean, seq_mean_token_sum, sum };
 
 // The outputs that one token's loss depends on: its own, its sample's or its group's. A scope wider
@@ -28,11 +28,12 @@ enum class LossScope { token, sample, group };
 // Sums over those tokens of a sample that are in the loss mask.
 struct SampleSums {
   double tokens = 0;
-  int64_t last = 0;      // the index of the last token in the mask
-  double output = 0;     // the current outputs; in training, 0 if the scope is `token`
-  double old = 0;        // the outputs from before the step's first update
-  double reference = 0;  // the reference model's log-probabilities
-  double weight = 1;     // `schema::Sample::weight`
+  int64_t last = 0;          // the index of the last token in the mask
+  double output = 0;         // the current outputs; in training, 0 if the scope is `token`
+  double old = 0;            // the outputs from before the step's first update
+  double reference = 0;      // the reference model's log-probabilities
+  double weight = 1;         // `schema::Sample::weight`
+  double episode_share = 1;  // `schema::Sample::episode_share`
 };
 
 // What a loss is given for one token in the loss mask.

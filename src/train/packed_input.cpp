@@ -6,6 +6,16 @@
 #include "base/ranges.h"
 
 namespace rollmesh::train {
+namespace {
+
+// Returns `model::ScoredToken::temperature` for a token in the sample's loss mask.
+float find_temperature(const schema::Sample& sample, int64_t index) {
+  const auto call = std::ranges::upper_bound(
+      sample.calls, index, {}, [](const schema::AgentCall& each) { return each.tokens.end(); });
+  return call == sample.calls.end() ? 0 : call->temperature;
+}
+
+}  // namespace
 
 std::span<const schema::TokenId> input_tokens(const schema::Sample& sample) {
   int64_t last = std::ssize(sample.mask) - 1;
@@ -16,6 +26,8 @@ std::span<const schema::TokenId> input_tokens(const schema::Sample& sample) {
 void InputBuilder::add_prompt(const schema::Prompt& prompt) {
   prompt_ = &prompt;
   samples_ = {};
+  prompt_slots_.clear();
+  if (prompt.tokens.empty()) return;
   prompt_slots_ = append(prompt.tokens, {}, {.to = input_.prompts++}, prompts_);
 }
 
@@ -26,12 +38,14 @@ void InputBuilder::continue_prompt(const schema::Prompt& prompt, int64_t first_s
 }
 
 void InputBuilder::add_first_target(const schema::Sample& sample) {
-  add_target(prompt_slots_.back().end() - 1, sample, 0);
+  if (!prompt_slots_.empty()) add_target(prompt_slots_.back().end() - 1, sample, 0);
 }
 
 void InputBuilder::add_sample(const schema::Sample& sample) {
   // A prompt in another input has left its recurrent state in slot 0.
-  const kernels::StateSlots state = {.from = std::max<int64_t>(0, input_.prompts - 1)};
+  const kernels::StateSlots state = {.from = prompt_->tokens.empty()
+                                                 ? kernels::no_state
+                                                 : std::max<int64_t>(0, input_.prompts - 1)};
   int64_t index = 0;
   for (const Range run : append(input_tokens(sample), prompt_slots_, state, samples_)) {
     for (int64_t slot = run.first; slot < run.end(); ++slot) add_target(slot, sample, ++index);
@@ -75,7 +89,8 @@ void InputBuilder::add_target(int64_t slot, const schema::Sample& sample, int64_
   input_.targets.push_back(
       {.row = slot - first_slot_,
        .id = sample.tokens[index],
-       .sampling_mask = sample.sampling_masks.empty() ? nullptr : &sample.sampling_masks[index]});
+       .sampling_mask = sample.sampling_masks.empty() ? nullptr : &sample.sampling_masks[index],
+       .temperature = find_temperature(sample, index)});
   input_.origins.push_back({&sample, index});
 }
 

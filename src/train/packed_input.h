@@ -38,7 +38,8 @@ class InputBuilder {
  public:
   explicit InputBuilder(bool shares_prefixes) : shares_prefixes_(shares_prefixes) {}
 
-  // The samples that are added next continue this prompt, which must outlive those calls.
+  // The samples that are added next continue this prompt, which must outlive those calls. If it is
+  // empty, their first tokens must be outside the loss mask.
   void add_prompt(const schema::Prompt& prompt);
   // Stands in for `add_prompt` if another input has left the prompt in the first KV slots. Row 0 of
   // this input then writes to slot `first_slot`.

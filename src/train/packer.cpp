@@ -27,7 +27,8 @@ Sharing find_sharing(const schema::ModelSpec& spec) {
 
 std::vector<MicroBatch> Packer::add(const schema::Prompt& prompt, Samples samples) {
   if (samples.empty()) return {};
-  if (options_.sharing == Sharing::nothing) return add_with_prompt_copies(prompt, samples);
+  if (options_.sharing == Sharing::nothing || prompt.tokens.empty())
+    return add_with_prompt_copies(prompt, samples);
   const std::vector<Chunk> uncut =
       make_chunks(prompt, samples, std::numeric_limits<int64_t>::max());
   const Chunk whole = uncut.empty() ? Chunk() : uncut.front();

@@ -24,10 +24,23 @@ std::vector<HeadOutput> read_outputs(const Tensor& matrix, const HeadRequest& re
   return outputs;
 }
 
+// Like `for_each_head_chunk`, but all tokens of a chunk have the same temperature.
+template <class Body>
+void for_each_chunk(const kernels::Kernels& kernels, std::span<const ScoredToken> tokens,
+                    const Body& body) {
+  for (int64_t first = 0, end = 0; first < std::ssize(tokens); first = end) {
+    while (end < std::ssize(tokens) && tokens[end].temperature == tokens[first].temperature) ++end;
+    for_each_head_chunk(
+        kernels, tokens.subspan(first, end - first),
+        [&](std::span<const ScoredToken> part, int64_t offset) { body(part, first + offset); });
+  }
+}
+
 }  // namespace
 
 struct LmHead::ScoredChunk {
   // For all of the chunk's tokens:
+  float temperature = 1;
   Tensor rows;
   Tensor hidden;
   Tensor normed;
@@ -49,6 +62,7 @@ LmHead::LmHead(const Model& model, const Distribution& distribution, const MaskS
 LmHead::ScoredChunk LmHead::score_chunk(const Tensor& hidden, std::span<const ScoredToken> tokens,
                                         int64_t first, const HeadRequest& request) const {
   ScoredChunk chunk;
+  chunk.temperature = tokens.front().temperature > 0 ? tokens.front().temperature : temperature_;
   const std::vector<int64_t> rows = list_field(tokens, &ScoredToken::row);
   chunk.rows = kernels_.upload(rows);
   chunk.hidden = hidden.index_select(0, chunk.rows);
@@ -67,7 +81,8 @@ LmHead::ScoredChunk LmHead::score_chunk(const Tensor& hidden, std::span<const Sc
   }
   apply_sampling_masks(kernels_, chunk.logits, list_field(own, &ScoredToken::sampling_mask),
                        masks_);
-  chunk.scores = kernels_.log_probs(chunk.logits, temperature_, chunk.ids, request.with_entropy);
+  chunk.scores =
+      kernels_.log_probs(chunk.logits, chunk.temperature, chunk.ids, request.with_entropy);
   std::vector<Tensor> columns = {chunk.scores.log_probs};
   if (request.with_entropy) columns.push_back(chunk.scores.entropies);
   if (request.teacher != nullptr) columns.push_back(chunk.comparison.divergences);
@@ -83,7 +98,7 @@ std::vector<HeadOutput> LmHead::score(const Tensor& hidden, std::span<const Scor
                                       const HeadRequest& request) const {
   if (tokens.empty()) return {};
   std::vector<Tensor> outputs;
-  for_each_head_chunk(kernels_, tokens, [&](std::span<const ScoredToken> part, int64_t first) {
+  for_each_chunk(kernels_, tokens, [&](std::span<const ScoredToken> part, int64_t first) {
     outputs.push_back(projection_.all_gather_rows(score_chunk(hidden, part, first, request).outputs,
                                                   std::ssize(part)));
   });
@@ -97,7 +112,7 @@ Tensor LmHead::differentiate(const ScoredChunk& chunk, std::span<const HeadOutpu
   const Tensor logits_grad = kernels_.log_probs_backward(
       {upload(&HeadOutput::output),
        chunk.scores.entropies.defined() ? upload(&HeadOutput::entropy) : Tensor()},
-      chunk.logits, temperature_, chunk.ids, chunk.scores, projection_.weight_dtype(),
+      chunk.logits, chunk.temperature, chunk.ids, chunk.scores, projection_.weight_dtype(),
       projection_.logit_cap());
   if (const Tensor& own = chunk.comparison.grads; own.defined()) {
     logits_grad.narrow(1, 0, own.size(1))
@@ -124,7 +139,7 @@ Tensor LmHead::backward(const Tensor& hidden, std::span<const ScoredToken> token
     kernels_.add_rows(hidden_grad, chunk.rows, projection_.normalize_backward(grad, chunk.hidden));
     in_flight.pop_front();
   };
-  for_each_head_chunk(kernels_, tokens, [&](std::span<const ScoredToken> part, int64_t first) {
+  for_each_chunk(kernels_, tokens, [&](std::span<const ScoredToken> part, int64_t first) {
     ScoredChunk chunk = score_chunk(hidden, part, first, request);
     kernels::Download outputs(chunk.outputs);
     in_flight.push_back({std::move(chunk), first + projection_.own_rows(std::ssize(part)).first,

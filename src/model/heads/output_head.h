@@ -14,19 +14,24 @@ struct Distribution {
   float temperature = 1;  // 0 means greedy decoding
   kernels::Truncation truncation;
   std::vector<int64_t> banned;  // ids that are never sampled
+  // Before top-k and top-p, ids below this share of the likeliest id's probability are excluded.
+  float min_p = 0;
 
   // Greedy decoding is top-k with a k of 1, at a temperature of 1.
   [[nodiscard]] float softmax_temperature() const { return temperature > 0 ? temperature : 1; }
   [[nodiscard]] kernels::Truncation effective_truncation() const {
     return temperature > 0 ? truncation : kernels::Truncation{.top_k = 1};
   }
+  // Whether the ids that can be sampled depend on the logits.
+  [[nodiscard]] bool is_truncated() const { return min_p > 0 || effective_truncation().is_on(); }
 };
 
 // A token to be scored. `row` is the row of the residual stream that predicts it.
 struct ScoredToken {
   int64_t row;
   int64_t id;
-  const schema::SamplingMask* sampling_mask;  // null if it was sampled without top-k and top-p
+  const schema::SamplingMask* sampling_mask;  // null if every id could be sampled
+  float temperature = 0;  // the one that it was sampled at, or 0 for the head's own
 };
 
 // A head's outputs for one token, or a loss's gradients with respect to those. All but `output` are
