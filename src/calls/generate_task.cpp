@@ -40,9 +40,7 @@ void open_mask_store(WorkerState& state, const control::Command& command,
                      generate::Generator& generator) {
   const model::Model& shard = state.shard(command);
   const generate::SamplingParams sampling = command.arguments().at("sampling");
-  if (state.kernels->is_on_host() || !shard.shard().has_head ||
-      !sampling.distribution.effective_truncation().is_on())
-    return;
+  if (state.kernels->is_on_host() || !shard.shard().has_head || !sampling.needs_masks()) return;
   const int64_t tokens = std::ssize(command.items()) * sampling.samples * sampling.max_new_tokens;
   if (const int64_t version = shard.weights().version(); state.mask_store.version() != version) {
     state.mask_store = {};  // frees the old store before the new one is allocated
@@ -54,20 +52,11 @@ void open_mask_store(WorkerState& state, const control::Command& command,
 
 void sample_groups(WorkerState& state, control::Command& command) {
   const Json& arguments = command.arguments();
-  const model::Model& shard = state.shard(command);
-  if (const int64_t version = arguments.at("version"); shard.weights().version() != version) {
-    throw std::logic_error(concat("its weights are not those of update ", version));
-  }
   const MaskStorage mask_storage = arguments.at("keep");
-  generate::Generator generator(shard, arguments.at("options"), arguments.at("sampling"),
-                                mask_storage != MaskStorage::discard, state.detokenizer);
-  if (LocalModel& local = state.local_model(command);
-      local.reuse_tokens > 0 && mask_storage != MaskStorage::discard) {
-    if (!local.activation_cache)
-      local.activation_cache =
-          std::make_shared<model::ActivationCache>(shard.make_activation_cache(local.reuse_tokens));
-    generator.set_activation_cache(*local.activation_cache);
-  }
+  const bool trains = mask_storage != MaskStorage::discard;
+  generate::Generator generator(state.shard(command), arguments.at("options"),
+                                arguments.at("sampling"), trains, state.tokenizer);
+  prepare_generator(state, command, trains, generator);
   if (mask_storage == MaskStorage::on_devices) open_mask_store(state, command, generator);
   for (int64_t item = 0; item < std::ssize(command.items()); ++item) {
     generator.add({.step = arguments.at("step"), .index = item, .prompt = command.items()[item]});
@@ -84,6 +73,20 @@ void sample_groups(WorkerState& state, control::Command& command) {
 }
 
 }  // namespace
+
+void prepare_generator(WorkerState& state, const control::Command& command, bool trains,
+                       generate::Generator& generator) {
+  const model::Model& shard = state.shard(command);
+  if (const int64_t version = command.arguments().at("version");
+      shard.weights().version() != version)
+    throw std::logic_error(concat("its weights are not those of update ", version));
+  LocalModel& local = state.local_model(command);
+  if (local.reuse_tokens == 0 || !trains) return;
+  if (!local.activation_cache)
+    local.activation_cache =
+        std::make_shared<model::ActivationCache>(shard.make_activation_cache(local.reuse_tokens));
+  generator.set_activation_cache(*local.activation_cache);
+}
 
 GenerateTask::GenerateTask(const WeightReplica& sampler, generate::SamplingParams sampling,
                            MaskStorage mask_storage)

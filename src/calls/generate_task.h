@@ -12,7 +12,7 @@ struct PendingTurn {
   std::function<void(std::vector<schema::TokenId>)> reply;
 };
 
-// Where to store the sampling masks, the token ids that top-k and top-p allowed. Training needs
+// Where to store the sampling masks, the token ids that could be sampled. Training needs
 // them to compute the same distribution.
 enum class MaskStorage {
   discard,
@@ -43,6 +43,11 @@ class GenerateTask final : public dataflow::Task {
   int64_t emitted_ = 0;                    // groups of the current batch
   Stopwatch since_emitted_;
 };
+
+// Checks on a worker that the command's model has the weights of its `version` argument. With
+// `trains`, it also gives the generator the model's activation cache, if the plan has one.
+void prepare_generator(WorkerState& state, const control::Command& command, bool trains,
+                       generate::Generator& generator);
 
 control::CommandHandlers generate_handlers(WorkerState& state);
 

@@ -13,6 +13,8 @@ namespace {
 
 using Outcome = ServingHooks::Outcome;
 
+constexpr float least_log_prob = -9999;  // stands for -infinity in JSON, as in OpenAI's API
+
 comm::Message make_batch_message(model::Tensor encoded, model::Tensor input) {
   comm::Message message = {.tensors = {std::move(encoded)}};
   if (input.defined()) message.tensors.push_back(std::move(input));
@@ -42,13 +44,20 @@ comm::Message forward_batch(const comm::Message& message, ModelRunner& runner) {
 
 }  // namespace
 
+void throw_not_finite(const model::Model& model) {
+  const int64_t version = model.weights().version();
+  throw InputError(concat("the model's logits are not finite after ", version, " updates. ",
+                          version > 0 ? "Lower optimizer.lr." : "Check its weights."));
+}
+
 Generator::Generator(const model::Model& model, const schema::CallOptions& options,
-                     SamplingParams sampling, bool keep_masks, Detokenizer detokenize)
+                     SamplingParams sampling, bool keep_masks, const Tokenizer& tokenizer)
     : model_(model),
       sampler_(model, sampling.distribution),
       sampling_(std::make_shared<SamplingParams>(std::move(sampling))),
       keep_masks_(keep_masks),
-      detokenize_(std::move(detokenize)),
+      detokenize_(tokenizer.detokenize),
+      matchers_(tokenizer, model.spec().vocabulary()),
       options_(options),
       scheduler_(options, model.parallel().pp()),
       looks_ahead_(model.kernels().is_asynchronous()) {
@@ -68,9 +77,15 @@ void Generator::add(int64_t id, GenerationRequest request) {
   for (const schema::Sample& sample : request.group.samples) {
     lengths.push_back(request.has_ended[lengths.size()] ? ended_length : std::ssize(sample.tokens));
   }
+  // A resumed request may lack only the news that it has ended.
+  if (std::ranges::count(request.has_ended, false) == 0) {
+    hooks_->on_finish(id, Outcome::done);
+    return;
+  }
   scheduler_.add({id, request.group.prompt.tokens, std::move(lengths),
                   request.sampling->max_new_tokens, request.adapter, request.kv_role,
-                  request.cache_scope, request.group.prompt.images});
+                  request.cache_scope, request.group.prompt.images,
+                  !request.sampling->scores_prompt});
   std::vector<SampleState> samples(request.group.samples.size());
   requests_.emplace(id, RequestState{std::move(request), std::move(samples)});
 }
@@ -96,6 +111,7 @@ bool Generator::is_wanted(const Prediction& prediction) const {
   const auto [request, sample] = prediction.id;
   if (!is_running(request)) return false;
   const RequestState& state = requests_.at(request);
+  if (sample == prompt_index) return prediction.position > state.request.scored_prompt_tokens;
   return !state.request.has_ended[sample] && !state.samples[sample].awaits_reply &&
          std::ssize(state.request.group.samples[sample].tokens) == prediction.position;
 }
@@ -116,8 +132,7 @@ void Generator::serve(ServingHooks& hooks, std::vector<const model::Adapter*> ad
   adapters_ = std::move(adapters);
   run_loop([&] {
     const bool has_work = !requests_.empty() || has_batches();
-    hooks.poll_requests(model_.parallel().ep.all_reduce_flags(has_work ? 1 : 0) != 0);
-    return true;
+    return hooks.poll_requests(model_.parallel().ep.all_reduce_flags(has_work ? 1 : 0) != 0);
   });
 }
 
@@ -235,6 +250,10 @@ void Generator::add_to_batch(InFlightBatch& batch, ScheduledTokens chunk) {
     pending.push_back({rows.end() - 1, state.samples[chunk.sample].pending_index});
     packed.ids.push_back(0);
   }
+  for (int64_t row = 0; is_prompt && request.sampling->scores_prompt && row < rows.size; ++row) {
+    if (const int64_t next = chunk.tokens.first + row + 1; next < std::ssize(tokens))
+      batch.predictions.push_back({{chunk.request, prompt_index}, next, rows.first + row});
+  }
   for (int64_t sample = chunk.sampled.first; sample < chunk.sampled.end(); ++sample) {
     batch.predictions.push_back(
         {{chunk.request, sample}, is_prompt ? 0 : chunk.tokens.end(), rows.end() - 1});
@@ -265,17 +284,32 @@ void Generator::complete_batch(const comm::Message& message, ModelRunner& runner
   launch_sampling(std::move(batch), residual);
 }
 
+std::vector<model::SampleRequest> Generator::make_sample_requests(
+    const std::vector<Prediction>& predictions) {
+  std::vector<model::SampleRequest> made;
+  std::vector<GrammarMatchers::Query> queries;
+  std::vector<std::size_t> queried;  // the index in `made` of each query
+  for (const auto& [id, position, row] : predictions) {
+    const GenerationRequest& request = requests_.at(id.request).request;
+    const SamplingParams& sampling = *request.sampling;
+    if (id.sample != prompt_index && !sampling.grammar.empty()) {
+      queries.push_back({{id.request, id.sample}, &sample_of(id), &sampling});
+      queried.push_back(made.size());
+    }
+    made.push_back(id.sample == prompt_index
+                       ? make_score_request(sampling, request.group.prompt.tokens[position], row)
+                       : make_sample_request(sampling, request.group, id.sample, row));
+    if (request.adapter > 0) made.back().adapter = adapters_.at(request.adapter - 1);
+  }
+  const std::vector<std::span<const int32_t>> allowed = matchers_.find_allowed(queries);
+  for (std::size_t at = 0; at < allowed.size(); ++at) made[queried[at]].allowed = allowed[at];
+  return made;
+}
+
 void Generator::launch_sampling(InFlightBatch batch, const model::Tensor& residual) {
   std::erase_if(batch.predictions, [&](const Prediction& each) { return !is_wanted(each); });
-  std::vector<model::SampleRequest> sample_requests;
-  for (const auto& [id, position, row] : batch.predictions) {
-    const GenerationRequest& request = requests_.at(id.request).request;
-    sample_requests.push_back(
-        make_sample_request(*request.sampling, request.group, id.sample, row));
-    if (request.adapter > 0) sample_requests.back().adapter = adapters_.at(request.adapter - 1);
-  }
   model::PendingSamples samples =
-      sampler_.launch(residual, sample_requests, keep_masks_, activations_);
+      sampler_.launch(residual, make_sample_requests(batch.predictions), keep_masks_, activations_);
   const bool is_ahead = looks_ahead_ && extend_ahead(batch.predictions);
   sampling_batch_.emplace(SamplingBatch{std::move(batch), std::move(samples)});
   // If no sample continues here, a later wait would only delay last tokens and KV hand-offs.
@@ -287,7 +321,7 @@ bool Generator::extend_ahead(const std::vector<Prediction>& predictions) {
   for (int64_t index = 0; index < std::ssize(predictions); ++index) {
     const auto& [id, position, row] = predictions[index];
     RequestState& state = requests_.at(id.request);
-    if (position + 1 == state.request.sampling->max_new_tokens ||
+    if (id.sample == prompt_index || position + 1 == state.request.sampling->max_new_tokens ||
         state.request.kv_role == KvTransferRole::producer)
       continue;
     state.samples[id.sample].pending_index = index;
@@ -320,26 +354,36 @@ void Generator::finish_sampling() {
 
 std::vector<std::size_t> Generator::append_tokens(const std::vector<Prediction>& predictions,
                                                   model::SamplerOutput& output) {
-  const int64_t version = model_.weights().version();
   for (std::size_t index = 0; index < predictions.size(); ++index) {
-    if (std::isfinite(output.log_probs[index])) continue;
-    if (hooks_ == nullptr) {
-      throw InputError(concat("the model's logits are not finite after ", version, " updates. ",
-                              version > 0 ? "Lower optimizer.lr." : "Check its weights."));
-    }
+    // A prompt may hold a banned id, whose log-probability is rightly -infinity.
+    const float log_prob = output.log_probs[index];
+    if (predictions[index].id.sample == prompt_index ? !std::isnan(log_prob)
+                                                     : std::isfinite(log_prob))
+      continue;
+    if (hooks_ == nullptr) throw_not_finite(model_);
     cancel(predictions[index].id.request, Outcome::not_finite);
   }
   std::vector<std::size_t> appended;
   for (std::size_t index = 0; index < predictions.size(); ++index) {
-    if (!is_running(predictions[index].id.request)) continue;
+    const SampleId& id = predictions[index].id;
+    if (!is_running(id.request)) continue;
+    GenerationRequest& request = requests_.at(id.request).request;
+    const auto token = static_cast<schema::TokenId>(output.ids[index]);
+    if (id.sample == prompt_index) {
+      ++request.scored_prompt_tokens;
+      hooks_->on_token(id.request,
+                       {prompt_index, token, std::max(output.log_probs[index], least_log_prob),
+                        std::move(output.top_logprobs[index])});
+      continue;
+    }
     appended.push_back(index);
-    schema::Sample& sample = sample_of(predictions[index].id);
-    sample.tokens.push_back(static_cast<schema::TokenId>(output.ids[index]));
+    schema::Sample& sample = sample_of(id);
+    sample.tokens.push_back(token);
     sample.mask.push_back(true);
     sample.log_probs.push_back(output.log_probs[index]);
-    sample.versions.push_back(version);
-    if (!output.sampling_masks.empty())
-      sample.sampling_masks.push_back(std::move(output.sampling_masks[index]));
+    sample.versions.push_back(model_.weights().version());
+    if (keep_masks_ && request.sampling->needs_masks())
+      sample.sampling_masks.push_back(std::move(output.sampling_masks.at(index)));
   }
   return appended;
 }
@@ -360,28 +404,33 @@ void Generator::process_outputs(const std::vector<Prediction>& predictions,
     RequestState& state = requests_.at(id.request);
     const int64_t limit = state.request.sampling->max_new_tokens;
     schema::Sample& sample = sample_of(id);
-    sample.finish = stops[at] ? schema::FinishReason::stop : schema::FinishReason::length;
-    if (stops[at] && state.request.sampling->has_turns) {
+    const bool is_complete = stops[at] && !matchers_.has_failed({id.request, id.sample});
+    sample.finish = is_complete ? schema::FinishReason::stop : schema::FinishReason::length;
+    if (is_complete && state.request.sampling->has_turns) {
       const schema::Group& group = state.request.group;
       turn_handler_.send_turn(
           id.request, {group.step, group.prompt.row, id.sample, newest_turn(sample, limit)});
       ++pending_turns_;
       state.samples[id.sample].awaits_reply = true;
       scheduler_.pause_sample(id.request, id.sample);
+      matchers_.release({id.request, id.sample});
       continue;
     }
     const bool ends = stops[at] || std::ssize(sample.tokens) == limit;
-    if (hooks_ != nullptr)
-      hooks_->on_token(id.request, id.sample, sample, ends, output.top_logprobs[appended[at]]);
+    if (hooks_ != nullptr) {
+      hooks_->on_token(id.request,
+                       {id.sample, sample.tokens.back(), sample.log_probs.back(),
+                        std::move(output.top_logprobs[appended[at]]),
+                        ends ? std::optional(sample.finish) : std::nullopt,
+                        sample.sampling_masks.empty() ? nullptr : &sample.sampling_masks.back()});
+      sample.sampling_masks.clear();
+    }
     update_scheduler(id, ends);
   }
 }
 
 void Generator::receive_replies() {
-  // Waiting for a reply is worthwhile only when there is nothing else to run. Under ep the wait is
-  // short, because it also holds up a replica whose reply has come.
-  const double longest_wait = model_.parallel().ep.size() > 1 ? 0.002 : 0.05;
-  const Seconds timeout(is_idle_ && !has_batches() ? longest_wait : 0);
+  const Seconds timeout = is_idle_ && !has_batches() ? idle_wait() : Seconds(0);
   const std::vector<TurnReply> replies =
       model_.parallel().tp.all_gather_json(turn_handler_.receive_replies(timeout)).front();
   for (const auto& [request, index, tokens] : replies) {
@@ -410,7 +459,10 @@ void Generator::update_scheduler(const SampleId& id, bool ends) {
   if (state.request.kv_role == KvTransferRole::producer) return;
   if (!ends) {
     scheduler_.extend_sample(id.request, id.sample, std::ssize(sample_of(id).tokens));
-  } else if (scheduler_.end_sample(id.request, id.sample)) {
+    return;
+  }
+  if (hooks_ != nullptr) scheduler_.cache_sample(id.request, sample_of(id).tokens);
+  if (scheduler_.end_sample(id.request, id.sample)) {
     state.outcome = Outcome::done;
     finish_if_ended(id.request);
   }
@@ -420,6 +472,8 @@ void Generator::finish_if_ended(int64_t request) {
   const std::optional<Outcome> outcome = requests_.at(request).outcome;
   if (!outcome || requests_.at(request).transfers_in_flight > 0) return;
   RequestState state = std::move(requests_.extract(request).mapped());
+  for (int64_t sample = 0; sample < std::ssize(state.samples); ++sample)
+    matchers_.release({request, sample});
   if (hooks_ != nullptr) {
     hooks_->on_finish(request, *outcome);
   } else {

@@ -4,6 +4,7 @@
 #include <map>
 #include <vector>
 
+#include "generate/grammar_matchers.h"
 #include "generate/model_runner.h"
 #include "generate/sampling_params.h"
 #include "generate/scheduler.h"
@@ -20,6 +21,8 @@ struct GenerationRequest {
   int64_t adapter = 0;               // the LoRA adapter's number, from 1, or 0 for the base model
   KvTransferRole kv_role = KvTransferRole::none;
   int64_t cache_scope = 0;  // only requests of the same scope share cached prefixes
+  // With `scores_prompt`, how many tokens of the prompt are scored already. The first is never.
+  int64_t scored_prompt_tokens = 0;
 };
 
 // The environment's reply to a turn. Its tokens are appended to the sample, outside the loss mask.
@@ -40,6 +43,9 @@ struct TurnHandler {
 
 ROLLMESH_JSON(TurnReply, request, sample, tokens)
 
+// Throws the InputError that ends a run whose model gives logits that are NaN or infinite.
+[[noreturn]] void throw_not_finite(const model::Model& model);
+
 // The generation engine of one replica, with continuous batching over a paged KV cache. `run`
 // samples a fixed set of groups, and `serve` takes requests for as long as a server runs.
 //
@@ -55,10 +61,10 @@ ROLLMESH_JSON(TurnReply, request, sample, tokens)
 // cache. One that has no tokens in a step still runs its experts for the others.
 class Generator {
  public:
-  // With `keep_masks`, each token records the ids that top-k and top-p kept, which training needs.
-  // `detokenize` is needed only for stop strings.
+  // With `keep_masks`, each token records the ids that it could be sampled from, which training
+  // needs. `tokenizer` is needed only for stop strings and grammars.
   Generator(const model::Model& model, const schema::CallOptions& options, SamplingParams sampling,
-            bool keep_masks, Detokenizer detokenize = {});
+            bool keep_masks, const Tokenizer& tokenizer = {});
 
   using Deliver = std::function<void(schema::Group)>;
 
@@ -78,7 +84,7 @@ class Generator {
   // which leaves its memory to other calls in between.
   void run(Deliver deliver, TurnHandler turn_handler = {});
 
-  // Serves the requests that `hooks` adds, and never returns normally. Adapter number n is
+  // Serves the requests that `hooks` adds, until `hooks` says to stop. Adapter number n is
   // `adapters[n - 1]`, and the generator's model must be the base of them all.
   void serve(ServingHooks& hooks, std::vector<const model::Adapter*> adapters);
   // Queues a request under an id that the caller has not used before. Throws InputError if its
@@ -87,6 +93,11 @@ class Generator {
   // Ends a request early. An unknown id is ignored.
   void cancel(int64_t request, ServingHooks::Outcome outcome = ServingHooks::Outcome::cancelled);
   [[nodiscard]] int64_t pages_in_use() const { return scheduler_.pages_in_use(); }
+  // How long to wait for a reply or a request when there is nothing else to run. Under ep the wait
+  // is short, because it also holds up a replica that has been given work.
+  [[nodiscard]] Seconds idle_wait() const {
+    return Seconds(model_.parallel().ep.size() > 1 ? 0.002 : 0.05);
+  }
 
  private:
   struct SampleState {
@@ -107,7 +118,7 @@ class Generator {
     int64_t sample;
   };
 
-  // A row of a batch that predicts the token at `position` of a sample.
+  // A row of a batch that predicts the token at `position` of a sample, or of the prompt.
   struct Prediction {
     SampleId id;
     int64_t position;
@@ -148,6 +159,8 @@ class Generator {
   // Launches the last stage's pass and the sampling of a batch that has come around the ring. In
   // between, it finishes the batch before.
   void complete_batch(const comm::Message& message, ModelRunner& runner);
+  [[nodiscard]] std::vector<model::SampleRequest> make_sample_requests(
+      const std::vector<Prediction>& predictions);
   void launch_sampling(InFlightBatch batch, const model::Tensor& residual);
   // Lets the scheduler run the samples of `predictions` before their tokens are known. Returns
   // whether any of them can continue.
@@ -155,7 +168,8 @@ class Generator {
   // Waits for the tokens of `sampling_batch_`, if there is one, and updates its requests.
   void finish_sampling();
 
-  // Appends the sampled tokens to the requests that have not ended. Returns those tokens' indices.
+  // Appends the sampled tokens to the requests that have not ended, and reports the scores of
+  // prompts. Returns the indices of the appended tokens.
   std::vector<std::size_t> append_tokens(const std::vector<Prediction>& predictions,
                                          model::SamplerOutput& output);
   // Appends the sampled tokens. Each sample then continues, ends, or waits for a reply to its turn.
@@ -175,6 +189,7 @@ class Generator {
   std::shared_ptr<const SamplingParams> sampling_;
   bool keep_masks_;
   Detokenizer detokenize_;
+  GrammarMatchers matchers_;
   schema::CallOptions options_;
   Scheduler scheduler_;
   bool looks_ahead_;

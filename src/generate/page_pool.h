@@ -53,6 +53,7 @@ class PagePool {
   // Adds the prefix's full pages to the prefix cache, from the table's entry `first` on.
   void cache_prefix(const PageTable& table, Prefix prefix, int64_t first);
   // A number that identifies all tokens up to the end of a page that one of those two has handled.
+  // It is 0 for any other page.
   [[nodiscard]] int64_t prefix_id(int64_t page) const { return pages_[page].prefix_id; }
 
  private:

@@ -158,9 +158,15 @@ ScheduledTokens Scheduler::schedule_tokens(Sequence& sequence, int64_t tokens) {
   ScheduledTokens chunk = {sequence.request, sequence.sample, {sequence.computed, tokens}, {}, {}};
   chunk.state = advance_state(sequence);
   sequence.computed += tokens;
-  pool_.grow(sequence.pages, sequence.computed);
-  if (!is_prompt) append_slots(group.prompt.pages, group.prompt.length, chunk.keys);
-  append_slots(sequence.pages, sequence.computed, chunk.keys);
+  int64_t own_tokens = sequence.computed;  // those in the sequence's own pages
+  if (!is_prompt) {
+    const int64_t prompt = group.prompt.length;
+    const int64_t room = is_contiguous(group) ? round_up(prompt, schema::page_tokens) - prompt : 0;
+    own_tokens -= std::min(own_tokens, room);
+    append_slots(group.prompt.pages, prompt + sequence.computed - own_tokens, chunk.keys);
+  }
+  pool_.grow(sequence.pages, own_tokens);
+  append_slots(sequence.pages, own_tokens, chunk.keys);
   if (is_prompt) {
     pool_.cache_prefix(sequence.pages, group.request.prefix(sequence.computed),
                        chunk.tokens.first / schema::page_tokens);
@@ -207,7 +213,7 @@ std::vector<ScheduledTokens> Scheduler::schedule() {
         batch.push_back(schedule_import(*sequence));
         continue;
       }
-      reuse_prefix(*sequence);
+      if (requests_.at(sequence->request).request.reuses_prefix) reuse_prefix(*sequence);
     }
     while (const int64_t tokens = std::min(budget, uncomputed(sequence)))
       budget -=
@@ -231,6 +237,23 @@ void Scheduler::extend_sample(int64_t request, int64_t sample, int64_t length) {
 
 void Scheduler::pause_sample(int64_t request, int64_t sample) {
   requests_.at(request).samples[sample].awaits_output = true;
+}
+
+void Scheduler::cache_sample(int64_t request, std::span<const schema::TokenId> tokens) {
+  SequenceGroup& group = requests_.at(request);
+  const Sequence& sample = group.samples.front();
+  if (!is_contiguous(group) || sample.computed == 0) return;
+  const int64_t full_pages = group.prompt.length / schema::page_tokens;
+  // An imported prompt is not in the prefix cache, so nothing could find what follows it.
+  if (full_pages > 0 && pool_.prefix_id(group.prompt.pages[full_pages - 1]) == 0) return;
+  std::vector<schema::TokenId> whole = group.request.prompt;
+  whole.insert(whole.end(), tokens.begin(),
+               tokens.begin() + std::min(sample.computed, std::ssize(tokens)));
+  PageTable pages = group.prompt.pages;
+  pages.insert(pages.end(), sample.pages.begin(), sample.pages.end());
+  PagePool::Prefix prefix = group.request.prefix(0);
+  prefix.tokens = whole;
+  pool_.cache_prefix(pages, prefix, full_pages);
 }
 
 bool Scheduler::end_sample(int64_t request, int64_t sample) {

@@ -32,6 +32,7 @@ struct SchedulerRequest {
   KvTransferRole kv_role = KvTransferRole::none;
   int64_t cache_scope = 0;  // only requests of the same scope share cached prefixes
   std::vector<schema::ImageSpan> images = {};
+  bool reuses_prefix = true;  // if false, every token of the prompt is computed
 
   [[nodiscard]] PagePool::Prefix prefix(int64_t tokens) const {
     return {std::span(prompt).first(tokens), adapter, cache_scope, images};
@@ -91,6 +92,9 @@ class Scheduler {
   void pause_sample(int64_t request, int64_t sample);
   // Frees a sample's pages. Returns whether it was the request's last unfinished sample.
   bool end_sample(int64_t request, int64_t sample);
+  // Adds the pages of a request's only sample, whose ids are `tokens`, to the prefix cache. A
+  // prompt that continues the sample then reuses them. It does nothing for any other sample.
+  void cache_sample(int64_t request, std::span<const schema::TokenId> tokens);
 
  private:
   // A prompt, or one sample's own tokens. A sample also attends to its prompt's pages.
@@ -121,6 +125,11 @@ class Scheduler {
   [[nodiscard]] bool is_recurrent() const { return states_.capacity() > 0; }
   // Whether the sequence is an only sample that overwrites its prompt's state.
   [[nodiscard]] bool shares_state_slot(const Sequence& sequence) const;
+  // Whether the group has an only sample whose first tokens fill up the prompt's last page. Its own
+  // pages then begin at page boundaries of the whole sequence, as the prefix cache needs.
+  [[nodiscard]] bool is_contiguous(const SequenceGroup& group) const {
+    return group.samples.size() == 1 && !is_recurrent();
+  }
   // Frees a sequence's pages and its state slot.
   void release(Sequence& sequence);
   void remove(Sequence& sequence);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "generate/sampling_params.h"
+#include "generate/tokenizer.h"
 
 namespace rollmesh::generate {
 

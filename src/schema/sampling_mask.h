@@ -9,9 +9,9 @@
 
 namespace rollmesh::schema {
 
-// The token ids that top-k and top-p kept when a token was sampled. They are stored as a list or as
-// a bitmap, whichever is smaller, since top-p may keep two ids or nearly all.
-// `kernels::PackedMasks` defines both forms.
+// The token ids that a grammar, min-p, top-k and top-p kept when a token was sampled. They are
+// stored as a list or as a bitmap, whichever is smaller, since top-p may keep two ids or nearly
+// all. `kernels::PackedMasks` defines both forms.
 struct SamplingMask {
   // The place of a mask's words in the `model::MaskStore` of the workers that sampled the token.
   struct Stored {

@@ -1,6 +1,7 @@
 #include "serve/language_stage.h"
 
 #include "calls/image_encoder.h"
+#include "calls/token_reports.h"
 #include "calls/wire.h"
 #include "serve/kv_transfer.h"
 #include "serve/stage_runtime.h"
@@ -10,31 +11,6 @@ namespace {
 
 using generate::KvTransferRole;
 using generate::SchedulerOutput;
-
-// Builds a generation request from the router's command. A request that is replayed on a new
-// replica resumes from the tokens that were already reported.
-generate::GenerationRequest read_request(const ReplicaCommand& command, KvTransferRole kv_role) {
-  const Json& request = command.metadata;
-  const auto sampling = std::make_shared<generate::SamplingParams>(
-      request.at("sampling").get<generate::SamplingParams>());
-  generate::GenerationRequest result = {
-      .group = {.prompt = {.tokens = request.at("prompt")},
-                .samples = std::vector<schema::Sample>(sampling->samples)},
-      .sampling = sampling,
-      .has_ended = std::vector<bool>(sampling->samples),
-      .adapter = request.at("adapter"),
-      .kv_role = kv_role,
-      .cache_scope = request.at("cache_scope")};
-  if (request.contains("images")) request.at("images").get_to(result.group.prompt.images);
-  for (const Json& report : command.reports) {
-    const std::size_t index = report.at(0);
-    schema::Sample& sample = result.group.samples.at(index);
-    sample.tokens.push_back(report.at(1));
-    sample.mask.push_back(true);
-    result.has_ended[index] = !report.at(3).is_null();
-  }
-  return result;
-}
 
 // One worker's part of a language-model replica. It connects the generator to the router.
 class LanguageStage final : public generate::ServingHooks {
@@ -47,7 +23,7 @@ class LanguageStage final : public generate::ServingHooks {
         runtime_(state.worker, command, model_.parallel().tp, model_.parallel().ep),
         generator_(model_, command.arguments().at("options"),
                    {.distribution = {.banned = command.arguments().at("banned")}},
-                   /*keep_masks=*/false, state.detokenizer) {
+                   /*keep_masks=*/false, state.tokenizer) {
     channel_.limit_memory(command.arguments().at("transfer_bytes"));
     for (const std::string name : command.arguments().at("adapters"))
       adapters_.push_back(&state.models.at(name).shard->adapter());
@@ -55,7 +31,7 @@ class LanguageStage final : public generate::ServingHooks {
 
   void run() { generator_.serve(*this, adapters_); }
 
-  void poll_requests(bool is_running) override {
+  bool poll_requests(bool is_running) override {
     runtime_.set_kv_pages(generator_.pages_in_use());
     for (const ReplicaCommand& command : runtime_.receive(is_running)) {
       if (command.cancels) {
@@ -64,6 +40,7 @@ class LanguageStage final : public generate::ServingHooks {
         add(command);
       }
     }
+    return true;
   }
 
   void on_start(int64_t request, int64_t cached_tokens) override {
@@ -83,11 +60,8 @@ class LanguageStage final : public generate::ServingHooks {
     return features ? features : shared.get<schema::ResultRef>();
   }
 
-  void on_token(int64_t request, int64_t index, const schema::Sample& sample, bool ends,
-                const model::TokenValues& top_logprobs) override {
-    const char* finish = sample.finish == schema::FinishReason::stop ? "stop" : "length";
-    runtime_.report(request, Json::array({index, sample.tokens.back(), sample.log_probs.back(),
-                                          ends ? Json(finish) : Json(), top_logprobs}));
+  void on_token(int64_t request, const generate::TokenOutput& output) override {
+    runtime_.report(request, calls::make_report(output));
   }
 
   void on_kv_imported(int64_t request) override { runtime_.release_input(request); }
@@ -129,21 +103,15 @@ class LanguageStage final : public generate::ServingHooks {
   };
 
   void add(const ReplicaCommand& command) {
-    generate::GenerationRequest request = read_request(command, kv_role_);
-    Prompt prompt = {std::ssize(request.group.prompt.tokens),
-                     command.metadata.value("cached_tokens", 0),
-                     command.metadata.value("image_files", calls::ImageFiles())};
-    // Every sample has already ended if the previous replica was lost after reporting the last
-    // token.
-    if (std::ranges::count(request.has_ended, false) == 0) {
-      runtime_.end(command.assignment_id, ReplicaUpdate::Kind::done,
-                   {{"cached_tokens", prompt.cached_tokens}});
-      return;
-    }
+    generate::GenerationRequest request = calls::read_request(command.metadata, command.reports);
+    request.kv_role = kv_role_;
+    prompts_[command.assignment_id] = {std::ssize(request.group.prompt.tokens),
+                                       command.metadata.value("cached_tokens", 0),
+                                       command.metadata.value("image_files", calls::ImageFiles())};
     try {
       generator_.add(command.assignment_id, std::move(request));
-      prompts_[command.assignment_id] = std::move(prompt);
     } catch (const InputError& error) {
+      prompts_.erase(command.assignment_id);
       runtime_.end(command.assignment_id, ReplicaUpdate::Kind::refused, error.what());
     }
   }

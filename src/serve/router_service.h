@@ -1,10 +1,9 @@
 #pragma once
 
-#include <deque>
 #include <mutex>
 #include <thread>
 
-#include "base/file_descriptor.h"
+#include "base/event_queue.h"
 #include "serve/router.h"
 
 namespace rollmesh::serve {
@@ -23,11 +22,7 @@ class RouterService {
 
   // These two read what the router last published, so they never wait for a busy router.
   [[nodiscard]] std::vector<StageStatus> status();
-  // Removes and returns the oldest events, at most `limit` of them.
-  std::vector<RouterEvent> take_events(int64_t limit);
-  // A file descriptor for an event loop to poll. It is readable while `take_events` has events to
-  // return.
-  [[nodiscard]] int descriptor() const { return event_fd_.get(); }
+  [[nodiscard]] EventQueue<RouterEvent>& events() { return events_; }
   // Stops and joins the router's thread.
   void close() { thread_ = {}; }
 
@@ -37,10 +32,9 @@ class RouterService {
 
   std::mutex mutex_;
   Router router_;
-  std::mutex published_mutex_;  // guards the next three
+  std::mutex status_mutex_;
   std::vector<StageStatus> status_;
-  std::deque<RouterEvent> events_;
-  FileDescriptor event_fd_;
+  EventQueue<RouterEvent> events_;
   std::jthread thread_;
 };
 

@@ -1,10 +1,8 @@
 """Supplies the Python callbacks that a worker's C++ engine needs, such as opening a device."""
 
 import datetime
-import functools
 import os
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +12,7 @@ from rollmesh.distributed import hardware
 from rollmesh.distributed.classifier import open_classifier
 from rollmesh.distributed.gpu_runtime import open_gpu_runtime
 from rollmesh.distributed.image_encoder import open_image_encoder
+from rollmesh.distributed.worker_tokenizer import open_worker_tokenizer
 from rollmesh.stages.runtime import open_stage
 from rollmesh.system import files
 
@@ -56,7 +55,7 @@ class WorkerHooks:
         core.run_worker(
             worker,
             self._open_device,
-            _open_tokenizer,
+            open_worker_tokenizer,
             lambda name: open_classifier(name, self._device),
             files.checksum_open_file,
             lambda description: open_stage(description, self._device),
@@ -150,12 +149,3 @@ def _open_module(description: str, context: core.ModuleContext) -> core.Transfor
     from rollmesh.transformers_model.runner import open_module
 
     return open_module(description, context)
-
-
-def _open_tokenizer(text: str) -> Callable[[list[list[int]]], list[str]]:
-    import tokenizers
-
-    decode = functools.partial(
-        tokenizers.Tokenizer.from_str(text).decode, skip_special_tokens=False
-    )
-    return lambda tails: [decode(tail) for tail in tails]

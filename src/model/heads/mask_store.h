@@ -35,8 +35,8 @@ class MaskStore {
   int64_t version_ = -1;
 };
 
-// Masks the ids that top-k and top-p excluded when each row's token was sampled, so that the
-// softmax covers the same ids as the sampler's did. A row's mask may be null, and so may `store`.
+// Masks the ids that were excluded when each row's token was sampled, so that the softmax covers
+// the same ids as the sampler's did. A row's mask may be null, and so may `store`.
 void apply_sampling_masks(const kernels::Kernels& kernels, const at::Tensor& logits,
                           std::span<const schema::SamplingMask* const> masks,
                           const MaskStore* store);

@@ -8,6 +8,8 @@
 #include <map>
 #include <utility>
 
+#include "model/heads/logit_processors.h"
+
 namespace rollmesh::model {
 namespace {
 
@@ -18,18 +20,17 @@ struct TopRequests {
   Tensor logits;  // a copy of the rows whose distribution is reported
 };
 
-void add_biases(const kernels::Kernels& kernels, const Tensor& logits,
-                std::span<const SampleRequest> requests) {
-  std::vector<int64_t> cells;
-  std::vector<float> values;
+void write_given_ids(const kernels::Kernels& kernels, const Tensor& ids,
+                     std::span<const SampleRequest> requests) {
+  std::vector<int64_t> rows;
+  std::vector<int64_t> given;
   for (int64_t row = 0; row < std::ssize(requests); ++row) {
-    for (const auto& [id, value] : requests[row].bias) {
-      cells.push_back((row * logits.size(1)) + id);
-      values.push_back(value);
+    if (const std::optional<int64_t>& id = requests[row].given_id) {
+      rows.push_back(row);
+      given.push_back(*id);
     }
   }
-  // No cell comes twice, so `index_add_` is deterministic on a GPU too.
-  if (!cells.empty()) logits.view(-1).index_add_(0, kernels.upload(cells), kernels.upload(values));
+  if (!rows.empty()) ids.index_copy_(0, kernels.upload(rows), kernels.upload(given));
 }
 
 // Interleaves ids and log-probabilities of shape [rows, count], as int32 words [rows, 2 * count].
@@ -107,12 +108,14 @@ Sampler::SampledRows Sampler::sample_rows(const Tensor& logits,
                                           int64_t top_count, bool with_bitmaps) const {
   // ATen's kernels give logits in the weights' type, and bfloat16 would round a small bias away.
   const Tensor scores = logits.to(at::kFloat);
+  apply_repetition_penalties(kernels_, scores, requests);
   add_biases(kernels_, scores, requests);
+  keep_allowed_ids(kernels_, scores, requests);
   std::vector<kernels::SamplingOptions> options;
+  std::vector<const Distribution*> distributions;
   std::map<std::pair<float, int64_t>, TopRequests> tops;  // by temperature and count
   for (const SampleRequest& request : requests) {
-    const Distribution& distribution =
-        request.distribution != nullptr ? *request.distribution : distribution_;
+    const Distribution& distribution = *distributions.emplace_back(&distribution_of(request));
     if (request.top_logprobs && (*request.top_logprobs > 0 || distribution.temperature == 0)) {
       tops[{distribution.temperature, std::min(*request.top_logprobs, top_count)}].rows.push_back(
           std::ssize(options));
@@ -126,7 +129,9 @@ Sampler::SampledRows Sampler::sample_rows(const Tensor& logits,
     top.device_rows = kernels_.upload(top.rows);
     if (settings.first == 0) top.logits = scores.index_select(0, top.device_rows);
   }
+  apply_min_p(kernels_, scores, distributions);
   const kernels::SampledTokens sampled = kernels_.sample(scores, options, with_bitmaps);
+  write_given_ids(kernels_, sampled.ids, requests);
 
   Tensor top_pairs;
   if (top_count > 0) {
@@ -161,7 +166,10 @@ PendingSamples Sampler::launch(const Tensor& hidden, std::span<const SampleReque
     pending.ids_ = kernels_.empty({0}, at::kLong);
     return pending;
   }
-  const bool with_masks = keep_masks && distribution_.effective_truncation().is_on();
+  const bool with_masks =
+      keep_masks && std::ranges::any_of(requests, [&](const SampleRequest& each) {
+        return !each.allowed.empty() || distribution_of(each).is_truncated();
+      });
   std::vector<Tensor> ids;
   std::vector<Tensor> results;
   for_each_head_chunk(kernels_, requests, [&](std::span<const SampleRequest> part, int64_t) {

@@ -22,15 +22,23 @@ struct SampleRequest {
   // log-probabilities. A greedy request then reports the log-probabilities of the full softmax at
   // temperature 1, because the greedy distribution gives its one token a log-probability of 0.
   std::optional<int64_t> top_logprobs = {};
-  const Adapter* adapter = nullptr;  // the served adapter that the pass applied to this row
+  const Adapter* adapter = nullptr;       // the served adapter that the pass applied to this row
+  std::span<const int32_t> allowed = {};  // the bitmap of the ids that may be sampled, or empty
+  // Before `bias`, the logits of these distinct ids are divided by the penalty if they are
+  // positive, and otherwise multiplied by it.
+  std::vector<int64_t> repeated = {};
+  float repetition_penalty = 1;
+  // If set, this id is returned in place of a sampled one. The request must be a greedy one for
+  // `top_logprobs`.
+  std::optional<int64_t> given_id = {};
 };
 
 // The results of sampling. Each vector that is not empty has an entry per request.
 struct SamplerOutput {
   std::vector<int64_t> ids;
   std::vector<float> log_probs;
-  // Empty unless `keep_masks` is set and the sampler's own distribution excludes ids by top-k,
-  // top-p or greedy decoding.
+  // Empty unless `keep_masks` is set and some request has `allowed` ids or a truncated
+  // distribution.
   std::vector<schema::SamplingMask> sampling_masks;
   std::vector<TokenValues> top_logprobs;  // the likeliest first
 };
@@ -64,7 +72,8 @@ class PendingSamples {
   MaskCollector* masks_ = nullptr;
 };
 
-// Samples next tokens from the residual stream, with temperature, top-k, top-p and logit biases.
+// Samples next tokens from the residual stream, with temperature, truncation, grammars and
+// penalties.
 class Sampler {
  public:
   Sampler(const Model& model, Distribution distribution);
@@ -85,6 +94,9 @@ class Sampler {
     Tensor bitmaps;
   };
 
+  [[nodiscard]] const Distribution& distribution_of(const SampleRequest& request) const {
+    return request.distribution != nullptr ? *request.distribution : distribution_;
+  }
   // Returns the requests' logits for this tp rank's part of the vocabulary.
   [[nodiscard]] Tensor local_logits(const Tensor& hidden,
                                     std::span<const SampleRequest> requests) const;

@@ -264,7 +264,6 @@ struct Response {
 // log-probabilities. Some are cancelled, and some are handed over from prefill to decoding.
 class Server final : public ServingHooks {
  public:
-  struct Stopped : std::exception {};
   static constexpr int64_t requests = 6;
 
   Server(const Scenario& scenario, Generator& generator)
@@ -272,7 +271,7 @@ class Server final : public ServingHooks {
 
   [[nodiscard]] const std::map<int64_t, Response>& responses() const { return responses_; }
 
-  void poll_requests(bool is_running) override {
+  bool poll_requests(bool is_running) override {
     is_running |= !handed_over_.empty();
     for (const int64_t id : std::exchange(handed_over_, {})) {
       requests_.at(id).kv_role = KvTransferRole::consumer;
@@ -286,21 +285,21 @@ class Server final : public ServingHooks {
         generator_.cancel(id + requests);
       }
     }
-    if (++polls_ > last_arrival && !is_running) throw Stopped();
+    return ++polls_ <= last_arrival || is_running;
   }
 
   void on_start(int64_t, int64_t) override {}
 
-  schema::ResultRef encode_image(int64_t, int64_t) override { return {}; }
-  void on_token(int64_t id, int64_t index, const schema::Sample& sample, bool ends,
-                const model::TokenValues& top_logprobs) override {
+  void on_token(int64_t id, const TokenOutput& output) override {
     Response& response = responses_[id % requests];
     EXPECT_FALSE(response.outcome);
-    response.streams[index].push_back(
-        {sample.tokens.back(), sample.log_probs.back(), ends, top_logprobs});
+    const bool ends = output.finish.has_value();
+    response.streams[output.sample].push_back(
+        {output.id, output.log_prob, ends, output.top_logprobs});
     GenerationRequest& request = requests_.at(id % requests);
-    request.group.samples[index] = sample;
-    request.has_ended[index] = ends;
+    request.group.samples[output.sample].tokens.push_back(output.id);
+    request.group.samples[output.sample].mask.push_back(true);
+    request.has_ended[output.sample] = ends;
     last_token_polls_[id] = polls_;
   }
 
@@ -371,15 +370,9 @@ std::map<int64_t, Response> serve_requests(const Scenario& scenario, bool looks_
     Generator generator(shard, scenario.options(), {}, /*keep_masks=*/false);
     generator.set_look_ahead(looks_ahead);
     Server server(scenario, generator);
-    try {
-      generator.serve(server, {});
-    } catch (const Server::Stopped&) {
-      EXPECT_EQ(generator.pages_in_use(), 0);
-      if (is_first_sampler(shard)) responses = server.responses();
-    } catch (const WorkerError&) {
-      // The other stages see the end of serving as a failure of the last one.
-      if (shard.parallel().is_last_stage()) throw;
-    }
+    generator.serve(server, {});
+    EXPECT_EQ(generator.pages_in_use(), 0);
+    if (is_first_sampler(shard)) responses = server.responses();
   });
   return responses;
 }
