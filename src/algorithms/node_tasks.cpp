@@ -6,6 +6,7 @@
 #include "algorithms/step_tasks.h"
 #include "base/error.h"
 #include "calls/scorer.h"
+#include "schema/episode.h"
 
 namespace rollmesh::algorithms {
 namespace {
@@ -26,6 +27,26 @@ TaskPtr read_batches(const RunCallbacks& callbacks) {
     } else {
       ports.finish();
     }
+  });
+}
+
+// Takes the place of `calls::GenerateTask` if agents sample the groups.
+TaskPtr collect_agent_groups(const RunCallbacks& callbacks, bool takes_credits) {
+  return dataflow::make_task([&callbacks, takes_credits, emitted = int64_t{0},
+                              watch = std::optional<Stopwatch>()](Ports& ports) mutable {
+    const auto& batch = ports.peek<schema::Batch>(items::batch);
+    if (!watch) watch.emplace();
+    std::optional<schema::Group> group = callbacks.receive_group(batch.step);
+    if (!group) return;
+    group->step = batch.step;
+    group->batch_size = std::ssize(batch.groups);
+    group->generate_seconds = std::exchange(*watch, {}).seconds();
+    ports.emit(items::group, std::move(*group));
+    if (++emitted < std::ssize(batch.groups)) return;
+    emitted = 0;
+    watch.reset();
+    ports.drop(items::batch);
+    if (takes_credits) ports.drop(items::weights);
   });
 }
 
@@ -54,9 +75,11 @@ TaskPtr collect_rewards(const RunCallbacks& callbacks) {
     const std::optional<Rewards> rewards = callbacks.receive_rewards();
     if (!rewards) return;
     auto group = ports.take<schema::Group>(items::group);
-    for (std::size_t index = 0; index < group.samples.size(); ++index) {
-      const std::optional<double>& reward = rewards->at(index);
-      group.samples[index].reward = reward && std::isfinite(*reward) ? reward : std::nullopt;
+    std::size_t index = 0;
+    for (const std::span<schema::Sample> episode : schema::list_episodes(group.samples)) {
+      const std::optional<double>& reward = rewards->at(index++);
+      for (schema::Sample& sample : episode)
+        sample.reward = reward && std::isfinite(*reward) ? reward : std::nullopt;
     }
     ports.emit(items::group, std::move(group));
   });
@@ -155,6 +178,8 @@ class TaskFactory {
       case NodeKind::split_batch:
         return split_batch();
       case NodeKind::generate:
+        if (callbacks_.receive_group)
+          return collect_agent_groups(callbacks_, settings_.kind == schema::GraphKind::online);
         return std::make_unique<calls::GenerateTask>(replica(node.calls.front()),
                                                      resources_.sampling, resources_.mask_storage);
       case NodeKind::request_reply:

@@ -97,7 +97,9 @@ schema::PlanFacts read_plan_facts(const RunResources& resources) {
 
 void run_online(const OnlineModels& models, const OnlineConfig& config,
                 const RunCallbacks& callbacks, const OnStep& on_step) {
-  const schema::GraphSettings settings = make_graph_settings(models, config);
+  schema::GraphSettings settings = make_graph_settings(models, config);
+  // Agents run ahead of training by starting early, and their sampler gets every update.
+  if (callbacks.receive_group) settings.max_staleness = 0;
   if (settings.has_reference != (models.reference != nullptr) ||
       settings.has_teacher != models.teacher.has_value() ||
       settings.has_critic != (models.critic != nullptr)) {
@@ -117,7 +119,7 @@ void run_online(const OnlineModels& models, const OnlineConfig& config,
     on_step(std::move(record));
   };
   // With stale sampling, the first batch is sampled before the graph's first weight sync.
-  if (config.max_staleness > 0 && models.sampler->version() == model::no_version)
+  if (settings.max_staleness > 0 && models.sampler->version() == model::no_version)
     models.sampler->sync();
   const schema::PlanFacts facts = read_plan_facts(resources);
   run_graph(settings, facts, std::move(resources), callbacks, models.policy->group().pool());

@@ -19,8 +19,9 @@ struct OnlineConfig {
   LossConfig loss;
   double value_clip = 0.2;
   bool streams = true;  // if false, scoring and training wait until the whole batch is sampled
-  // How many steps the sampler's weights may lag behind the trainer's. Above 0, the sampler must
-  // have its own copy of the weights, and neither the sampler nor a trained model may offload.
+  // How many steps the sampler's weights may lag behind the trainer's. Above 0, neither the
+  // sampler nor a trained model may offload. The sampler then needs its own copy of the weights,
+  // unless agents sample.
   int64_t max_staleness = 0;
   // The most extra batches that DAPO's dynamic sampling may ask for in a step. A value above 0
   // needs a `max_staleness` of 0.

@@ -5,6 +5,7 @@
 #include "calls/devices.h"
 #include "calls/distributed_model.h"
 #include "calls/generate_task.h"
+#include "calls/generation_service.h"
 #include "calls/image_encoder.h"
 #include "calls/model_trainer.h"
 #include "calls/scorer.h"
@@ -21,6 +22,7 @@ void run_worker(
   handlers.merge(calls::model_handlers(state));
   handlers.merge(calls::weight_replica_handlers(state));
   handlers.merge(calls::generate_handlers(state));
+  handlers.merge(calls::generation_service_handlers(state));
   handlers.merge(calls::image_encoder_handlers(state));
   handlers.merge(calls::scorer_handlers(state, make_loss));
   handlers.merge(calls::trainer_handlers(state, make_loss));

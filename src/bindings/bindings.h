@@ -39,7 +39,7 @@ using Nullable = std::optional<T*>;
 
 // The next four functions bind types that hold no tensors, so their files need no torch header.
 void bind_model_spec(py::module_& module);
-void bind_rollout(const py::module_& module);
+void bind_rollout(py::module_& module);
 void bind_planner(py::module_& module);
 void bind_tracing(const py::module_& module);
 

@@ -197,13 +197,13 @@ void bind_settings(const py::module_& module) {
       .def(py::init<int64_t, double>(), "top_k"_a, "top_p"_a);
   py::class_<model::Distribution>(module, "Distribution")
       .def(py::init())
-      .def(py::init<float, kernels::Truncation, std::vector<int64_t>>(), "temperature"_a,
-           "truncation"_a, "banned"_a);
+      .def(py::init<float, kernels::Truncation, std::vector<int64_t>, float>(), "temperature"_a,
+           "truncation"_a, "banned"_a, "min_p"_a = 0);
   py::class_<generate::SamplingParams>(module, "SamplingParams")
       .def(py::init<int64_t, int64_t, int64_t, model::Distribution, std::vector<schema::TokenId>,
-                    std::vector<std::string>, bool>(),
+                    std::vector<std::string>, bool, std::string>(),
            "seed"_a, "samples"_a, "max_new_tokens"_a, "distribution"_a, "end_ids"_a, "stops"_a,
-           "has_turns"_a);
+           "has_turns"_a, "grammar"_a);
 
   py::enum_<train::LrDecay>(module, "LrDecay")
       .value("constant", train::LrDecay::constant)
@@ -333,7 +333,8 @@ void bind_algorithms(py::module_& module) {
       .def_readwrite("request_rewards", &RunCallbacks::request_rewards)
       .def_readwrite("receive_rewards", &RunCallbacks::receive_rewards)
       .def_readwrite("request_reply", &RunCallbacks::request_reply)
-      .def_readwrite("receive_reply", &RunCallbacks::receive_reply);
+      .def_readwrite("receive_reply", &RunCallbacks::receive_reply)
+      .def_readwrite("receive_group", &RunCallbacks::receive_group);
   py::class_<OnlineConfig>(module, "OnlineConfig")
       .def(py::init<Range, int64_t, calls::UpdateSchedule, generate::SamplingParams,
                     AdvantageConfig, LossConfig, double, bool, int64_t, int64_t>(),

@@ -1,6 +1,7 @@
 #include "base/error.h"
 #include "bindings/bindings.h"
 #include "dataflow/executor.h"
+#include "schema/episode.h"
 #include "schema/model/checkpoint.h"
 #include "schema/model/family.h"
 #include "schema/rollout.h"
@@ -96,7 +97,7 @@ void bind_model_spec(py::module_& module) {
       "config"_a);
 }
 
-void bind_rollout(const py::module_& module) {
+void bind_rollout(py::module_& module) {
   using schema::Group;
   using schema::Sample;
   using Tokens = std::vector<schema::TokenId>;
@@ -124,6 +125,11 @@ void bind_rollout(const py::module_& module) {
   py::enum_<schema::FinishReason>(module, "FinishReason")
       .value("stop", schema::FinishReason::stop)
       .value("length", schema::FinishReason::length);
+  using schema::AgentCall;
+  py::class_<AgentCall>(module, "AgentCall")
+      .def_readonly("index", &AgentCall::index)
+      .def_property_readonly("start", [](const AgentCall& call) { return call.tokens.first; })
+      .def_property_readonly("end", [](const AgentCall& call) { return call.tokens.end(); });
   py::class_<Sample>(module, "Sample")
       .def(py::init([](Tokens tokens, std::vector<bool> mask) {
              return Sample{std::move(tokens), std::move(mask)};
@@ -134,7 +140,9 @@ void bind_rollout(const py::module_& module) {
       .def_readwrite("mask", &Sample::mask)
       .def_readonly("log_probs", &Sample::log_probs)
       .def_readonly("versions", &Sample::versions)
-      .def_readonly("finish", &Sample::finish)
+      .def_readwrite("finish", &Sample::finish)
+      .def_readonly("calls", &Sample::calls)
+      .def_readonly("continues_episode", &Sample::continues_episode)
       .def_readwrite("reward", &Sample::reward)
       .def_readwrite("old_log_probs", &Sample::old_log_probs)
       .def_readwrite("reference_log_probs", &Sample::reference_log_probs)
@@ -150,6 +158,7 @@ void bind_rollout(const py::module_& module) {
            }),
            "prompt"_a, "samples"_a)
       .def_readonly("step", &Group::step)
+      .def_readwrite("index", &Group::index)
       .def_readonly("prompt", &Group::prompt)
       .def_readonly("samples", &Group::samples)
       .def("count_tokens", &Group::count_tokens)
@@ -161,6 +170,10 @@ void bind_rollout(const py::module_& module) {
              return group;
            })
       .def_property_readonly("is_spare", &Group::is_spare);
+  py::class_<schema::RecordedCall>(module, "RecordedCall")
+      .def(py::init<Tokens, Sample, float, double>(), "prompt"_a, "answer"_a, "temperature"_a,
+           "reward"_a);
+  module.def("assemble_group", schema::assemble_group, "row"_a, "episodes"_a, WithoutGil());
   py::class_<schema::Batch>(module, "Batch")
       .def(py::init<int64_t, std::vector<Group>>(), "step"_a, "groups"_a);
   py::class_<schema::Turn>(module, "Turn")

@@ -1,6 +1,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "bindings/bindings.h"
+#include "calls/generation_service.h"
 #include "serve/external_stage.h"
 #include "serve/language_stage.h"
 #include "serve/router_service.h"
@@ -113,7 +114,7 @@ void bind_service(const py::module_& module) {
     constexpr std::array kinds = {"start",   "report", "timing",      "notice",   "done",
                                   "refused", "failed", "unavailable", "timed_out"};
     std::vector<std::tuple<int64_t, std::string, std::string, Tensors>> events;
-    for (const RouterEvent& event : self.take_events(limit)) {
+    for (const RouterEvent& event : self.events().take(limit)) {
       events.emplace_back(event.request, kinds.at(static_cast<std::size_t>(event.kind)),
                           to_text(event.value.metadata),
                           by_name(event.value.names, event.value.tensors));
@@ -134,9 +135,35 @@ void bind_service(const py::module_& module) {
       .def("mark_unavailable", &RouterService::mark_unavailable, "stage"_a, "reason"_a,
            WithoutGil())
       .def("status", &RouterService::status, WithoutGil())
-      .def("fileno", &RouterService::descriptor)
+      .def("fileno", [](RouterService& self) { return self.events().descriptor(); })
       .def("take_events", take_events, "limit"_a, WithoutGil())
       .def("close", &RouterService::close, WithoutGil());
+}
+
+// It has the same methods for requests and events as `RouterService`, but carries no tensors.
+void bind_generation_service(const py::module_& module) {
+  using calls::GenerationService;
+  const auto take_events = [](GenerationService& self, int64_t limit) {
+    std::vector<std::tuple<int64_t, std::string, std::string, Tensors>> events;
+    for (const auto& [request, kind, value] : self.events().take(limit))
+      events.emplace_back(request, kind, to_text(value), Tensors());
+    return events;
+  };
+  py::class_<GenerationService>(module, "GenerationService")
+      .def(py::init<const calls::WeightReplica&, std::vector<int64_t>, bool>(), "sampler"_a,
+           "banned"_a, "trains"_a, py::keep_alive<1, 2>())
+      .def("open", &GenerationService::open, WithoutGil())
+      .def("close", &GenerationService::close, WithoutGil())
+      .def(
+          "submit",
+          [](GenerationService& self, const std::string& metadata, const Tensors& /*tensors*/) {
+            return self.submit(Json::parse(metadata));
+          },
+          "metadata"_a, "tensors"_a, WithoutGil())
+      .def("cancel", &GenerationService::cancel, "request"_a, WithoutGil())
+      .def("take_samples", &GenerationService::take_samples, "request"_a, "lengths"_a, WithoutGil())
+      .def("fileno", [](GenerationService& self) { return self.events().descriptor(); })
+      .def("take_events", take_events, "limit"_a, WithoutGil());
 }
 
 }  // namespace
@@ -145,6 +172,7 @@ void bind_serve(py::module_& module) {
   bind_stage_runtime(module);
   bind_programs(module);
   bind_service(module);
+  bind_generation_service(module);
 }
 
 }  // namespace rollmesh::bindings

@@ -62,6 +62,15 @@ void run_python_worker(control::Worker& worker,
 }  // namespace
 
 void bind_worker_main(py::module_& module) {
+  using generate::MatcherStep;
+  py::class_<MatcherStep>(module, "MatcherStep")
+      .def_readonly("matcher", &MatcherStep::matcher)
+      .def_readonly("tokens", &MatcherStep::tokens)
+      .def_readonly("grammar", &MatcherStep::grammar)
+      .def_readonly("end_ids", &MatcherStep::end_ids);
+  py::class_<generate::Tokenizer>(module, "WorkerTokenizer")
+      .def(py::init<generate::Detokenizer, decltype(generate::Tokenizer::open_matchers)>(),
+           "detokenize"_a, "open_matchers"_a);
   py::class_<calls::LocalDevice>(module, "LocalDevice")
       .def(py::init([](at::Device device, int64_t free_bytes, bool has_bfloat16,
                        const std::optional<std::shared_ptr<kernels::gpu::Runtime>>& gpu_runtime,

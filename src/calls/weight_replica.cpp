@@ -135,7 +135,7 @@ control::CommandHandlers weight_replica_handlers(WorkerState& state) {
     state.local_model(command).shard.reset();
   };
   handlers["add_tokenizer"] = [&state](control::Command& command) {
-    state.detokenizer = state.hooks.open_tokenizer(command.arguments());
+    state.tokenizer = state.hooks.open_tokenizer(command.arguments());
   };
   return handlers;
 }

@@ -16,7 +16,7 @@ class WeightReplica {
   WeightReplica(const DistributedModel& model, const std::string& call,
                 const schema::Placement& placement, bool may_be_stale = false);
 
-  // Gives the workers the contents of a tokenizer.json, which they need to detect stop strings.
+  // Gives the workers the contents of a tokenizer.json, which stop strings and grammars need.
   void add_tokenizer(const std::string& tokenizer) const;
 
   // Offloads everything of the source model that this call does not read, if the model's placement

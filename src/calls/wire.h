@@ -47,9 +47,11 @@ ROLLMESH_JSON(ReshardRoute, sender, receiver, messages)
 ROLLMESH_JSON(ImageSpan, tokens, key, first_feature, grid_width, extra_layers, is_bidirectional,
               features)
 ROLLMESH_JSON(Prompt, row, tokens, images)
+ROLLMESH_JSON(AgentCall, index, tokens, temperature, reward)
 ROLLMESH_JSON(Sample, tokens, mask, log_probs, versions, sampling_masks, finish, reward,
               reference_log_probs, reference_sum, values, returns, advantages, advantage,
-              old_log_probs, old_values, weight, mean_chosen_tokens, is_left_out)
+              old_log_probs, old_values, weight, mean_chosen_tokens, is_left_out, calls,
+              continues_episode, episode_share)
 ROLLMESH_JSON(Group, step, index, batch_size, spare, prompt, samples, generate_seconds, on_worker,
               teacher_states)
 ROLLMESH_JSON(Turn, step, row, sample, tokens)
@@ -62,12 +64,13 @@ ROLLMESH_JSON(Truncation, top_k, top_p)
 
 namespace rollmesh::model {
 ROLLMESH_JSON(StorageOptions, bfloat16, trainable, shard_gradients, shard_weights)
-ROLLMESH_JSON(Distribution, temperature, truncation, banned)
+ROLLMESH_JSON(Distribution, temperature, truncation, banned, min_p)
 }  // namespace rollmesh::model
 
 namespace rollmesh::generate {
 ROLLMESH_JSON(SamplingParams, seed, samples, max_new_tokens, distribution, end_ids, stops,
-              has_turns, bias, presence_penalty, frequency_penalty, top_logprobs)
+              has_turns, grammar, bias, presence_penalty, frequency_penalty, repetition_penalty,
+              top_logprobs, scores_prompt)
 }
 
 namespace rollmesh::train {

@@ -40,8 +40,8 @@ using EncodeImage = std::function<model::Tensor(const std::string& file)>;
 struct WorkerHooks {
   // Opens the worker's device. `device` is "auto", "cpu" or "cuda".
   std::function<LocalDevice(const std::string& device)> open_device;
-  // Builds a detokenizer from the contents of a tokenizer.json.
-  std::function<generate::Detokenizer(const std::string& tokenizer)> open_tokenizer;
+  // Builds a tokenizer from the contents of a tokenizer.json.
+  std::function<generate::Tokenizer(const std::string& tokenizer)> open_tokenizer;
   // Loads a classifier from a Hugging Face Hub name or a folder.
   std::function<Classify(const std::string& name)> open_classifier;
   // Returns the checksum of an open file, as a run's folder records it, or nothing if the file
@@ -77,7 +77,7 @@ struct WorkerState {
   LocalDevice local_device;
   std::shared_ptr<const kernels::Kernels> kernels;  // all models share these and their buffers
   std::map<std::string, LocalModel> models;
-  generate::Detokenizer detokenizer;
+  generate::Tokenizer tokenizer;
   model::MaskStore mask_store;  // the latest step's, under `MaskStorage::on_devices`
   EncodeImage encode_image;
 
