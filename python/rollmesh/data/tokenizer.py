@@ -14,6 +14,7 @@ from rollmesh.config.images import ImagesConfig
 from rollmesh.config.recipe import Settings
 from rollmesh.data import special_tokens
 from rollmesh.data.chat.template import ChatTemplate
+from rollmesh.data.chat.turn_parser import TurnSyntax
 from rollmesh.data.images.tokens import ImageTokens, find_refusal, write_processor_options
 from rollmesh.errors import InputError
 from rollmesh.models.model_files import ModelFiles
@@ -68,9 +69,11 @@ class Tokenizer:
             written = special_tokens.adopt_turn_end(tokenizer, self.template, own_ends)
             self.turn_end = self.text_end if written is None else written
         added = tokenizer.added_tokens_decoder
-        self._added: dict[int, str] = {number: token.content for number, token in added.items()}
+        self.added_tokens: dict[int, str] = {
+            number: token.content for number, token in added.items()
+        }
         self.special_tokens = {
-            number: self._added[number] for number in added if added[number].special
+            number: self.added_tokens[number] for number in added if added[number].special
         }
         self.end_ids: list[int] = sorted(
             {each for each in (*own_ends, self.text_end, self.turn_end) if each is not None}
@@ -102,10 +105,15 @@ class Tokenizer:
         return ImageTokens(self._pretrained, self.image_settings.processor)
 
     @functools.cached_property
+    def turn_syntax(self) -> TurnSyntax:
+        own = getattr(self._tokenizer, "response_template", None)
+        return TurnSyntax(self.template.source, own, self.special_tokens)
+
+    @functools.cached_property
     def turn_ends(self) -> dict[str, int]:
         """The ids of the tokens that may close an assistant turn, keyed by their text."""
         ends = [self.turn_end] if self._is_end_chosen else self.end_ids
-        return {text: number for number, text in self._added.items() if number in ends}
+        return {text: number for number, text in self.added_tokens.items() if number in ends}
 
     @property
     def plain_closing(self) -> str:
@@ -160,7 +168,7 @@ class Tokenizer:
                 f"the tokenizer gives id {max(ids)}, but the model has {self.vocabulary} ids. Use "
                 "the model's own tokenizer."
             )
-        self._seen_added_ids = (self._seen_added_ids or set()) | (self._added.keys() & ids)
+        self._seen_added_ids = (self._seen_added_ids or set()) | (self.added_tokens.keys() & ids)
 
     def trainable_candidates(self) -> list[int]:
         """Returns the added tokens whose embedding rows may need training beside LoRA's adapters.
@@ -172,8 +180,10 @@ class Tokenizer:
             # An image token's row is never read, since the image's features take its place.
             unread = getattr(self._pretrained.config, "image_token_id", None)
             return sorted(self._seen_added_ids - {unread})
-        written = {number for number, text in self._added.items() if text in self.template.source}
-        ends = {number for number in self._added if number in (self.turn_end, self.text_end)}
+        written = {
+            number for number, text in self.added_tokens.items() if text in self.template.source
+        }
+        ends = {number for number in self.added_tokens if number in (self.turn_end, self.text_end)}
         return sorted(written | ends)
 
     @property
@@ -197,6 +207,12 @@ class Tokenizer:
         )
         return text
 
+    def decode_turn(self, ids: Sequence[int]) -> str:
+        """Decodes an assistant's turn, with the special tokens that a `TurnParser` reads."""
+        markers = self.turn_syntax.markers
+        kept = [each for each in ids if each in markers or each not in self.special_tokens]
+        return self.decode(kept, with_special=True)
+
     def token_bytes(self, token: int) -> bytes:
         """Returns a token's raw bytes, which may be only a part of a UTF-8 character."""
         name: str = self._tokenizer.convert_ids_to_tokens(token) or ""
@@ -211,11 +227,12 @@ class Tokenizer:
         return dict(self._tokenizer.get_vocab())
 
     def to_json(self) -> str:
-        """Returns tokenizer.json's text, so workers can match stop strings without transformers."""
+        """Returns tokenizer.json's text, so that workers can read tokens without transformers."""
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             raise InputError(
-                "serving and `sampling.stop` need a tokenizer.json, and this model's tokenizer "
-                f"({type(self._tokenizer).__name__}) has none. Convert it, or do without them."
+                "serving, agents, `sampling.stop` and structured output need a tokenizer.json, and "
+                f"this model's tokenizer ({type(self._tokenizer).__name__}) has none. Convert it, "
+                "or do without them."
             )
         return str(self._tokenizer.backend_tokenizer.to_str())
 
