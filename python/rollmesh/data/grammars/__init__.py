@@ -1,0 +1,1 @@
+"""Compiles JSON schemas, regular expressions, grammars and tools into llguidance's grammars."""
