@@ -92,6 +92,14 @@ def serve(
     cache_tokens: Annotated[
         int | None, _count("Language models", "The tokens in a replica's KV cache.")
     ] = None,
+    return_tokens_as_token_ids: Annotated[
+        bool,
+        typer.Option(
+            "--return-tokens-as-token-ids",
+            help="Write each token in `logprobs` as token_id:N, unless a request says otherwise.",
+            rich_help_panel="Language models",
+        ),
+    ] = False,
     max_images: Annotated[
         int,
         _flag(

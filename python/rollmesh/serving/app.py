@@ -2,39 +2,37 @@
 
 import re
 import time
+from collections.abc import Callable, Sequence
 
 import fastapi
 import prometheus_client
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from rollmesh._engine import core
 from rollmesh.serving.deployment import Deployment
 from rollmesh.serving.engine_client import EngineClient
 from rollmesh.serving.errors import ApiError, check_model
-from rollmesh.serving.http import BodyReader, RequestMiddleware
+from rollmesh.serving.event_loop import TimeSlicer
+from rollmesh.serving.http import BodyReader, RequestMiddleware, has_key
+from rollmesh.serving.metrics import ServerMetrics
 from rollmesh.serving.options import ServerOptions
 from rollmesh.serving.responses import respond, respond_to_error
 
 
-def make_app(
-    options: ServerOptions,
-    deployment: Deployment,
-    service: core.RouterService,
-    engine_client: EngineClient,
+def make_base_app(
+    names: Sequence[str],
+    authorize: Callable[[Scope], None],
+    max_body_bytes: int,
+    metrics: ServerMetrics,
+    slicer: TimeSlicer,
 ) -> fastapi.FastAPI:
-    """Returns the application, including the routes that `deployment` adds for its own API."""
+    """Returns an application that lists the models `names`, and has no other route yet."""
     app = fastapi.FastAPI(openapi_url=None, redirect_slashes=False)
-    max_body_bytes = int(options.max_body_mib * 2**20)
-    app.add_middleware(
-        RequestMiddleware,
-        options.api_key,
-        max_body_bytes,
-        engine_client.metrics,
-        engine_client.slicer,
-    )
+    app.add_middleware(RequestMiddleware, authorize, max_body_bytes, metrics, slicer)
     models = {
         name: {"id": name, "object": "model", "created": int(time.time()), "owned_by": "rollmesh"}
-        for name in deployment.names
+        for name in names
     }
 
     @app.exception_handler(HTTPException)
@@ -53,6 +51,37 @@ def make_app(
             )
         )
 
+    @app.get("/v1/models")
+    async def list_models() -> fastapi.Response:
+        return respond({"object": "list", "data": list(models.values())})
+
+    @app.get("/v1/models/{name:path}")
+    async def describe_model(name: str) -> fastapi.Response:
+        check_model(name, list(models))
+        return respond(models[name])
+
+    return app
+
+
+def make_app(
+    options: ServerOptions,
+    deployment: Deployment,
+    service: core.RouterService,
+    engine_client: EngineClient,
+) -> fastapi.FastAPI:
+    """Returns a server's application, with the routes that `deployment` adds for its own API."""
+
+    def authorize(scope: Scope) -> None:
+        if options.api_key is not None and not has_key(scope, options.api_key):
+            raise ApiError(
+                401, "send the server's key as `Authorization: Bearer KEY`.", code="invalid_api_key"
+            )
+
+    max_body_bytes = int(options.max_body_mib * 2**20)
+    app = make_base_app(
+        deployment.names, authorize, max_body_bytes, engine_client.metrics, engine_client.slicer
+    )
+
     @app.get("/health")
     async def health() -> fastapi.Response:
         replicas = {
@@ -70,15 +99,6 @@ def make_app(
         return fastapi.Response(
             engine_client.metrics.render(), media_type=prometheus_client.CONTENT_TYPE_LATEST
         )
-
-    @app.get("/v1/models")
-    async def list_models() -> fastapi.Response:
-        return respond({"object": "list", "data": list(models.values())})
-
-    @app.get("/v1/models/{name:path}")
-    async def describe_model(name: str) -> fastapi.Response:
-        check_model(name, list(models))
-        return respond(models[name])
 
     deployment.add_routes(app, engine_client, BodyReader(max_body_bytes))
     return app

@@ -1,4 +1,4 @@
-"""Submits requests to the C++ router, and delivers the router's events to asyncio tasks."""
+"""Submits requests to the C++ engine, and delivers its events to asyncio tasks."""
 
 import asyncio
 import json
@@ -39,6 +39,7 @@ class RequestStream:
     def __init__(self, engine_client: "EngineClient") -> None:
         self._engine_client = engine_client
         self.open: dict[int, int] = {}  # the index of each unfinished request, by the router's id
+        self.ids: list[int] = []  # of all requests, in order
         self.bytes = 0
         # Values stay JSON text until `next` reads them. Text is compact, and the garbage collector
         # does not have to scan it.
@@ -54,6 +55,11 @@ class RequestStream:
     def is_done(self) -> bool:
         return not self.open and self.events.empty()
 
+    def fail(self, reason: str) -> None:
+        """Cancels the unfinished requests. `next` raises a 400 after the waiting events."""
+        self._engine_client.close(self)
+        self.events.put_nowait((0, "refused", json.dumps(reason), {}))
+
     async def next(self) -> Event:
         """Waits for the next event. Raises `ApiError` if that event is a request's failure."""
         request, kind, text, tensors = await self.events.get()
@@ -65,9 +71,11 @@ class RequestStream:
 
 
 class EngineClient:
-    """The HTTP routes' handle on the router. Use it only from the event loop's thread."""
+    """The HTTP routes' handle on the engine. Use it only from the event loop's thread."""
 
-    def __init__(self, service: core.RouterService, metrics: ServerMetrics) -> None:
+    def __init__(
+        self, service: core.RouterService | core.GenerationService, metrics: ServerMetrics
+    ) -> None:
         self.metrics = metrics
         self.slicer = TimeSlicer()
         self._service = service
@@ -78,9 +86,15 @@ class EngineClient:
         """Makes the running event loop read the router's events as they arrive."""
         asyncio.get_running_loop().add_reader(self._service.fileno(), self._read)
 
-    async def open(self, requests: Sequence[Packed]) -> RequestStream:
-        """Submits the requests. If the queue refuses one, cancels the others and raises a 429."""
-        stream = RequestStream(self)
+    def stop_listening(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._service.fileno())
+
+    async def open(
+        self, requests: Sequence[Packed], stream: RequestStream | None = None
+    ) -> RequestStream:
+        """Submits the requests, as part of `stream` if that is given. If the queue refuses one,
+        cancels the others and raises a 429."""
+        stream = stream or RequestStream(self)
         try:
             for index, request in enumerate(requests):
                 await self.slicer.pause()
@@ -105,6 +119,7 @@ class EngineClient:
         size = len(text) + sum(tensor.nbytes for tensor in tensors.values())
         stream.bytes += size
         self._bytes += size
+        stream.ids.append(request_id)
         stream.open[request_id] = index
         self._streams[request_id] = stream
 

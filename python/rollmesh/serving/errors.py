@@ -1,7 +1,8 @@
 """Defines the API's errors in OpenAI's format, and validates request bodies."""
 
+import contextlib
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import pydantic
@@ -28,6 +29,17 @@ class ApiError(InputError):
             self.status, "invalid_request_error" if self.status < 500 else "server_error"
         )
         return {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+
+
+@contextlib.contextmanager
+def as_error_in(param: str) -> Iterator[None]:
+    """Turns an `InputError` into a 400 that names the request field `param`."""
+    try:
+        yield
+    except ApiError:
+        raise
+    except InputError as error:
+        raise ApiError(400, str(error), param=param) from None
 
 
 def check_size(value: object) -> object:
@@ -62,7 +74,7 @@ def parse_body(body: type[BodyT], fields: Mapping[str, Any]) -> BodyT:
     name = ".".join(
         str(part)[:80]
         for part in deepest["loc"]
-        if "[" not in str(part) and part not in ("str", "int", "constrained-str")
+        if "[" not in str(part) and part not in ("str", "int", "constrained-str", "NamedTool")
     )
     if deepest["type"] == "extra_forbidden":
         near = difflib.get_close_matches(name, body.model_fields, n=1, cutoff=0.8)

@@ -32,14 +32,14 @@ _SEND_CHUNK_BYTES = 4 * BLOCK_BYTES
 # and keys, arrays and objects cost the most. Counting punctuation bounds that number before
 # parsing. The limits grow in proportion when --max-body-mib is above its default.
 _PUNCTUATION_LIMITS = ((b",", "commas", 2**21), (b":[{", "colons and opening brackets", 2**19))
-_DEFAULT_BODY_BYTES = 2**24
+DEFAULT_BODY_BYTES = 2**24
 
 
 class BodyReader:
     """Parses a request's JSON body, and converts it, on a thread outside the event loop."""
 
     def __init__(self, max_body_bytes: int) -> None:
-        self._scale = max(1, max_body_bytes / _DEFAULT_BODY_BYTES)
+        self._scale = max(1, max_body_bytes / DEFAULT_BODY_BYTES)
         self._executor = BodyExecutor()
 
     async def read(self, request: fastapi.Request, convert: Callable[[dict[str, Any]], T]) -> T:
@@ -76,6 +76,14 @@ class BodyReader:
         return fields
 
 
+def has_key(scope: Scope, key: str) -> bool:
+    """Whether a request has the key, as either OpenAI's or Anthropic's clients send it."""
+    headers = Headers(scope=scope)
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    given = [token] * (scheme.lower() == "bearer") + headers.getlist("x-api-key")
+    return any(hmac.compare_digest(each.encode("latin-1"), key.encode()) for each in given)
+
+
 class RequestMiddleware:
     """Checks the API key, reads the whole body, and then runs the route.
 
@@ -85,12 +93,13 @@ class RequestMiddleware:
     def __init__(
         self,
         app: ASGIApp,
-        key: str | None,
+        authorize: Callable[[Scope], None],
         max_body_bytes: int,
         metrics: ServerMetrics,
         slicer: TimeSlicer,
     ) -> None:
-        self._app, self._key, self._max_body_bytes = app, key, max_body_bytes
+        """`authorize` raises an ApiError to refuse a request, and may change its scope."""
+        self._app, self._authorize, self._max_body_bytes = app, authorize, max_body_bytes
         self._metrics, self._slicer = metrics, slicer
         self._free_bytes = max(_MAX_TOTAL_BODY_BYTES, max_body_bytes)
 
@@ -124,14 +133,7 @@ class RequestMiddleware:
                 self._metrics.responses.labels(status).inc()
 
     def _admit(self, scope: Scope, connection: Connection) -> None:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        if self._key is not None and (
-            scheme.lower() != "bearer"
-            or not hmac.compare_digest(key.encode("latin-1"), self._key.encode())
-        ):
-            raise ApiError(
-                401, "send the server's key as `Authorization: Bearer KEY`.", code="invalid_api_key"
-            )
+        self._authorize(scope)
         if connection.is_crowded and scope["path"] != "/metrics":
             raise ApiError(
                 429,

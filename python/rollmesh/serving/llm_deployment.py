@@ -17,9 +17,11 @@ from rollmesh.models.transformers_pretrained import open_pretrained
 from rollmesh.planning.vision_tower import limit_images, size_tower
 from rollmesh.serving.engine_client import EngineClient
 from rollmesh.serving.http import BodyReader
-from rollmesh.serving.openai.request_builder import RequestBuilder
-from rollmesh.serving.openai.routes import add_text_routes
 from rollmesh.serving.options import ServerOptions, StageOptions
+from rollmesh.serving.text.request_builder import RequestBuilder
+from rollmesh.serving.text.response_store import ResponseStore
+from rollmesh.serving.text.routes import add_text_routes
+from rollmesh.serving.text.session import Session
 from rollmesh.system.progress import Progress
 
 _KV_TRANSFER_ROLES = {
@@ -201,4 +203,11 @@ class LanguageModelDeployment:
             name: RequestBuilder(tokenizer, self._context, self.names, self._options)
             for name, tokenizer in zip(self.names, self._tokenizers, strict=True)
         }
-        add_text_routes(app, engine_client, body_reader, builders)
+        responses = ResponseStore()
+
+        def find_session(request: fastapi.Request) -> Session:
+            keys = [request.headers.get(name) for name in ("authorization", "x-api-key")]
+            identity = [request.client and request.client.host, *keys]
+            return Session(engine_client, builders, responses, identity)
+
+        add_text_routes(app, body_reader, find_session)

@@ -41,9 +41,12 @@ class _StageCollector(Collector):
 
 
 class ServerMetrics:
-    def __init__(self, service: core.RouterService, stages: Sequence[str]) -> None:
+    def __init__(
+        self, service: core.RouterService | None = None, stages: Sequence[str] = ()
+    ) -> None:
         self._registry = registry = prometheus_client.CollectorRegistry()
-        registry.register(_StageCollector(service, stages))
+        if service:
+            registry.register(_StageCollector(service, stages))
         prometheus_client.ProcessCollector(registry=registry)
         self.responses = prometheus_client.Counter(
             "rollmesh_responses",

@@ -58,6 +58,7 @@ class ServerOptions:
     max_images: int = 0  # in one request
     image_host: Sequence[str] = ()
     image_folder: Path | None = None
+    return_tokens_as_token_ids: bool = False
 
     @property
     def _sizes(self) -> dict[str, int]:

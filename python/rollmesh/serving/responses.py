@@ -121,7 +121,12 @@ def respond(value: object, status: int = 200) -> fastapi.Response:
 
 
 def respond_to_error(error: ApiError) -> fastapi.Response:
-    return respond({"error": error.describe()}, error.status)
+    return respond(_describe_error(error), error.status)
+
+
+def _describe_error(error: ApiError) -> dict[str, Any]:
+    """OpenAI's clients read `error`, and Anthropic's read `type` too."""
+    return {"type": "error", "error": error.describe()}
 
 
 class EventStream(fastapi.Response):
@@ -131,13 +136,16 @@ class EventStream(fastapi.Response):
     batch is serialised without yielding to the event loop, so it must be small.
     """
 
-    def __init__(self, batches: AsyncGenerator[list[dict[str, Any]], None]) -> None:
+    def __init__(
+        self, batches: AsyncGenerator[list[dict[str, Any]], None], *, names_events: bool = False
+    ) -> None:
+        """With `names_events`, each event is named after its `type`, and no [DONE] follows."""
         super().__init__()
-        self._batches = batches
+        self._batches, self._names_events = batches, names_events
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def write(values: list[str], *, is_last: bool = False) -> None:
-            body = "".join(f"data: {value}\n\n" for value in values).encode()
+        async def write(text: str, *, is_last: bool = False) -> None:
+            body = text.encode()
             await send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
         async with contextlib.aclosing(self._batches) as batches:
@@ -147,11 +155,18 @@ class EventStream(fastapi.Response):
                 (b"cache-control", b"no-cache"),
             ]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
-            await write([_to_json(value) for value in first])
+            await write(self._format(first))
             try:
                 async for batch in batches:
-                    await write([_to_json(value) for value in batch])
+                    await write(self._format(batch))
             except ApiError as error:
-                await write([_to_json({"error": error.describe()})], is_last=True)
+                await write(self._format([_describe_error(error)]), is_last=True)
             else:
-                await write(["[DONE]"], is_last=True)
+                await write("" if self._names_events else "data: [DONE]\n\n", is_last=True)
+
+    def _format(self, events: list[dict[str, Any]]) -> str:
+        return "".join(
+            (f"event: {event['type']}\n" if self._names_events else "")
+            + f"data: {_to_json(event)}\n\n"
+            for event in events
+        )

@@ -7,7 +7,7 @@ import socket
 import sys
 from pathlib import Path
 
-import uvicorn
+import fastapi
 
 from rollmesh._engine import core
 from rollmesh.distributed.launch import Workers, open_workers
@@ -15,15 +15,11 @@ from rollmesh.distributed.launch_env import LaunchEnv
 from rollmesh.errors import InputError, WorkerError, print_stderr
 from rollmesh.models.model_files import ModelFiles
 from rollmesh.serving.app import make_app
-from rollmesh.serving.connections import (
-    KEEP_ALIVE_SECONDS,
-    Connections,
-    hide_repeated_warnings,
-    raise_file_limit,
-)
+from rollmesh.serving.connections import hide_repeated_warnings
 from rollmesh.serving.deployment import Deployment
 from rollmesh.serving.engine_client import EngineClient
 from rollmesh.serving.event_loop import tune_interpreter
+from rollmesh.serving.http_server import HttpServer, bind
 from rollmesh.serving.llm_deployment import LanguageModelDeployment
 from rollmesh.serving.metrics import ServerMetrics
 from rollmesh.serving.options import ServerOptions
@@ -42,7 +38,7 @@ def serve(options: ServerOptions, launch_env: LaunchEnv | None) -> None:
         stack.callback(
             signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler)
         )
-        listener = stack.enter_context(_bind(options.host, options.port))
+        listener = stack.enter_context(bind(options.host, options.port))
         deployment = _open_deployment(options)
         slot_stages = list_slot_stages(deployment)
         if launch_env and launch_env.credentials.workers != len(slot_stages):
@@ -76,19 +72,11 @@ def serve(options: ServerOptions, launch_env: LaunchEnv | None) -> None:
         engine_client = EngineClient(
             service, ServerMetrics(service, [stage.name for stage in deployment.stage_options])
         )
-        config = uvicorn.Config(
-            make_app(options, deployment, service, engine_client),
-            lifespan="off",
-            ws="none",
-            log_level="warning",
-            access_log=False,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_DRAIN_SECONDS,
-        )
+        app = make_app(options, deployment, service, engine_client)
         hide_repeated_warnings()
         tune_interpreter()
         with contextlib.suppress(KeyboardInterrupt):
-            _Server(config, engine_client, workers, listener).run([])
+            _Server(app, engine_client, workers, listener).run([])
         workers.check_host()
 
 
@@ -108,19 +96,6 @@ def _open_deployment(options: ServerOptions) -> Deployment:
     )
 
 
-def _bind(host: str, port: int) -> socket.socket:
-    """Opens the listening socket. Call it before loading weights, so a busy port fails at once."""
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
-    except OSError as error:
-        raise InputError(
-            f"cannot listen on {host}, port {port}: {error.strerror}. Change --host or --port."
-        ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
 def _make_router_config(
     options: ServerOptions, stages: list[core.StageConfig]
 ) -> core.RouterConfig:
@@ -137,39 +112,23 @@ def _make_router_config(
     )
 
 
-class _Server(uvicorn.Server):
-    """A uvicorn server with no socket of its own: `Connections` accepts connections for it."""
-
+class _Server(HttpServer):
     def __init__(
         self,
-        config: uvicorn.Config,
+        app: fastapi.FastAPI,
         engine_client: EngineClient,
         workers: Workers,
         listener: socket.socket,
     ) -> None:
-        super().__init__(config)
-        self._engine_client, self._workers, self._listener = engine_client, workers, listener
-        self._connections = Connections(config, self.server_state, raise_file_limit())
+        super().__init__(app, listener, _DRAIN_SECONDS)
+        self._engine_client, self._workers = engine_client, workers
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._engine_client.listen()
         await super().startup(sockets)
-        self._acceptor = asyncio.create_task(self._connections.accept(self._listener))
-        host, port = self._listener.getsockname()[:2]
-        print(
-            f"http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.__stdout__, flush=True
-        )
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._acceptor.cancel()
-        with contextlib.suppress(asyncio.CancelledError):
-            await self._acceptor
-        await super().shutdown([self._listener])
+        print(self.address, file=sys.__stdout__, flush=True)
 
     async def on_tick(self, counter: int) -> bool:
-        self._connections.close_overdue()
-        if self._acceptor.done():  # accepting has failed, and `shutdown` raises the error
-            return True
         try:
             self._workers.check_host()
         except (InputError, WorkerError):

@@ -19,9 +19,9 @@ from rollmesh.config.recipe import Settings
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import InputError
 from rollmesh.models.pretrained import Pretrained
-from rollmesh.serving.openai import image_inputs
-from rollmesh.serving.openai.protocol import ChatCompletionRequest
-from rollmesh.serving.openai.request_builder import RequestBuilder
+from rollmesh.serving.text import image_inputs
+from rollmesh.serving.text.protocol import ChatCompletionRequest
+from rollmesh.serving.text.request_builder import RequestBuilder
 from servers import serving
 from vision import draw, say
 

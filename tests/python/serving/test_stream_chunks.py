@@ -2,9 +2,9 @@
 
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.models.pretrained import Pretrained
-from rollmesh.serving.openai.detokenizer import ChoiceDelta, IncrementalDetokenizer
-from rollmesh.serving.openai.formatters import ChatFormatter
-from rollmesh.serving.openai.protocol import ChatCompletionRequest
+from rollmesh.serving.text.detokenizer import ChoiceDelta, IncrementalDetokenizer
+from rollmesh.serving.text.formatters import ChatFormatter
+from rollmesh.serving.text.protocol import ChatCompletionRequest
 from served_llm import REAL
 
 

@@ -6,7 +6,7 @@ accepted only with values that have no effect. An unknown field gets an error th
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, Json, ValidationInfo, field_validator
 
 from rollmesh.serving.errors import RequestBody, check_size
 
@@ -19,6 +19,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 Stop = Annotated[str, Field(max_length=256)]
 Ids = Items[Annotated[int, Field(strict=True)]]
+TemplateVariables = Annotated[dict[str, bool | int | str], BeforeValidator(check_size)]
 
 
 def _list_stops(value: object) -> object:
@@ -33,6 +34,33 @@ class StreamOptions(RequestBody):
     include_obfuscation: bool = False  # ignored: it would only add a field of padding
 
 
+class PlainFormat(RequestBody):
+    type: Literal["text", "json_object"]
+
+
+class JsonSchema(RequestBody):
+    json_schema: Annotated[dict[str, Any], Field(alias="schema")] = {}
+    # These fields are ignored. The schema is always enforced, and is not shown to the model.
+    name: Any = None
+    description: Any = None
+    strict: Any = None
+
+
+class SchemaFormat(RequestBody):
+    type: Literal["json_schema"]
+    json_schema: JsonSchema
+
+
+class StructuredOutputs(RequestBody):
+    """vLLM's ways to give an answer's format."""
+
+    json_schema: Annotated[dict[str, Any] | Json[dict[str, Any]] | None, Field(alias="json")] = None
+    json_object: bool = False
+    regex: str | None = None
+    choice: Annotated[Items[str], Field(min_length=1)] | None = None
+    grammar: str | None = None
+
+
 class SamplingRequest(RequestBody):
     """The fields that completion and chat requests have in common."""
 
@@ -42,19 +70,25 @@ class SamplingRequest(RequestBody):
     temperature: Annotated[float, Field(ge=0, le=100)] = 1
     top_p: Annotated[float, Field(ge=0, le=1)] = 1
     top_k: Annotated[int, Field(ge=-1, le=2**24)] = 0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     stop: Annotated[Items[Stop], BeforeValidator(_list_stops), Field(max_length=16)] = []
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1
     logit_bias: Annotated[
         dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(check_size)
     ] = {}
     ignore_eos: bool = False
+    response_format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] | None = (
+        None
+    )
+    structured_outputs: StructuredOutputs = StructuredOutputs()
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    # Requests share prefix cache entries only if these fields are equal. See `_cache_scope` in
-    # routes.py.
+    # Requests share prefix cache entries only if these fields are equal. See `Session.route`.
     cache_salt: Any = None
     prompt_cache_key: Any = None
     safety_identifier: Any = None
@@ -69,8 +103,9 @@ class SamplingRequest(RequestBody):
 
 class CompletionRequest(SamplingRequest):
     prompt: str | Items[str] | Ids | Items[Ids]
-    logprobs: TopLogprobs | None = None
     echo: bool = False
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    logprobs: TopLogprobs | None = None
     best_of: int = 1
     suffix: Literal[""] = ""
 
@@ -92,18 +127,25 @@ class ChatMessage(RequestBody, extra="allow"):
     content: str | Items[dict[str, Any]] = ""
 
 
-class PlainText(RequestBody):
-    type: Literal["text"]
-
-
 class FunctionDefinition(RequestBody, extra="allow"):
     name: str
-    strict: Literal[False] = False
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
 
 
 class ToolDefinition(RequestBody):
     type: Literal["function"]
     function: FunctionDefinition
+
+
+class FunctionName(RequestBody):
+    name: str
+
+
+class NamedTool(RequestBody):
+    type: Literal["function"]
+    function: FunctionName
 
 
 class ChatCompletionRequest(SamplingRequest):
@@ -112,13 +154,14 @@ class ChatCompletionRequest(SamplingRequest):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     tools: Items[ToolDefinition] = []
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
-    response_format: PlainText | None = None
+    reasoning_effort: str | None = None
+    continue_final_message: bool = False
     modalities: Items[Literal["text"]] = []
     verbosity: Literal["medium"] = "medium"
     prediction: Any = None  # ignored: it is only a hint for speed
     # These are OpenAI's deprecated names for `tools` and `tool_choice`. No functions may be given.
     functions: Annotated[list[Any], Field(max_length=0)] = []
     function_call: Literal["auto", "none"] = "none"
-    chat_template_kwargs: Annotated[dict[str, bool | int | str], BeforeValidator(check_size)] = {}
+    chat_template_kwargs: TemplateVariables = {}
