@@ -6,6 +6,7 @@ type say whether it is a path, which algorithms read it, and whether it may chan
 
 import dataclasses
 import enum
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, TypeVar, get_args
 
@@ -32,7 +33,13 @@ class PathKind(enum.Enum):
     LOCAL = enum.auto()
     LOCAL_OR_HUB = enum.auto()
     TEMPLATE = enum.auto()  # a path, a hub name or Jinja source
+    GRAMMAR = enum.auto()  # a path, or a grammar's text
     FUNCTION = enum.auto()  # `file.py:function` or `module:function`
+
+
+def is_grammar_text(text: str) -> bool:
+    """Every Lark grammar has the rule `start:`, and every GBNF grammar a `::=`."""
+    return "::=" in text or bool(re.search(r"\bstart\s*:", text))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 from rollmesh.config.fields import Section, Tree
 from rollmesh.config.objects import DataSource, InMemoryRows
 from rollmesh.config.paths import anchor_paths
-from rollmesh.config.recipe import Recipe, Settings
+from rollmesh.config.recipe import Recipe, Settings, brings_rows
 from rollmesh.config.validation import validate
 from rollmesh.errors import InputError
 
@@ -42,7 +42,7 @@ def read_recipe(keywords: Mapping[str, Any], caller: str) -> Recipe:
             raise InputError(f"{caller}: `{keyword}` and `data.{key}` are both set. Remove one.")
         if given:
             data[key] = read_data_sources(given[0], keyword, caller)
-    if not data.get("train"):
+    if not data.get("train") and not brings_rows(keywords.get("agent")):
         raise InputError(f"{caller}: `train_data` is required. Give it the rows to train on.")
     return validate(Recipe, _read_tree(keywords, caller), caller)
 

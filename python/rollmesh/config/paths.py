@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rollmesh.config.fields import PathKind, Tree, find_markers
+from rollmesh.config.fields import PathKind, Tree, find_markers, is_grammar_text
 from rollmesh.config.recipe import Recipe
 
 TEXT_ENDINGS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
@@ -56,6 +56,7 @@ def anchor_paths(tree: Tree, base: Path) -> None:
         PathKind.LOCAL: anchor,
         PathKind.LOCAL_OR_HUB: anchor_unless_on_hub,
         PathKind.TEMPLATE: anchor_template,
+        PathKind.GRAMMAR: lambda text: text if is_grammar_text(text) else anchor(text),
         PathKind.FUNCTION: anchor_function,
     }
     for key, kind in PATH_KEYS.items():

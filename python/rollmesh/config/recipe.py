@@ -20,7 +20,7 @@ from rollmesh.config.fields import (
     Text,
     UsedBy,
 )
-from rollmesh.config.functions import EnvironmentConfig, RewardConfig, ToolConfig
+from rollmesh.config.functions import AgentConfig, EnvironmentConfig, RewardConfig, ToolConfig
 from rollmesh.config.images import ImagesConfig
 from rollmesh.config.objects import FunctionSource
 from rollmesh.config.placement import ClusterConfig, PlacementConfig, WorkerCount
@@ -54,6 +54,11 @@ _LOSS_KINDS = {
 }
 _AUTO_AS_NONE = BeforeValidator(lambda value: None if value == "auto" else value)
 _AUTO_AS_EMPTY = BeforeValidator(lambda value: {} if value == "auto" else value)
+
+
+def brings_rows(agent: object) -> bool:
+    """Whether the `agent` section, before validation, names an environment with rows of its own."""
+    return isinstance(agent, dict) and bool(agent.get("verifiers"))
 
 
 class PlanConfig(Section):
@@ -165,6 +170,7 @@ class Recipe(Settings):
     With 0, they all run [in the calling process](rewards.md#in-the-calling-process)."""
     tools: Annotated[list[ToolConfig], OneOrMore, ONLINE] = []
     environment: Annotated[EnvironmentConfig | None, ONLINE] = None
+    agent: Annotated[AgentConfig | None, ONLINE] = None
     batch: BatchConfig = BatchConfig()
     advantage: Annotated[AdvantageConfig, ONLINE] = AdvantageConfig()
     critic: Annotated[CriticConfig, PPO] = CriticConfig()
@@ -189,7 +195,8 @@ class Recipe(Settings):
 
     @property
     def has_rewards(self) -> bool:
-        return self.is_online and bool(self.reward or self.environment)
+        has_scoring_agent = self.agent and self.algorithm != "distill"
+        return self.is_online and bool(self.reward or self.environment or has_scoring_agent)
 
     @property
     def other_models(self) -> dict[str, str]:
@@ -208,10 +215,10 @@ class Recipe(Settings):
 
     @property
     def functions(self) -> dict[Literal["reward", "tool", "environment"], list[FunctionSource]]:
-        """The user's code that the run calls, in the recipe's order."""
+        """The user's code that the run's pools call, in the recipe's order."""
         return {
             "reward": [reward.function for reward in self.reward if reward.function],
-            "tool": [tool.function for tool in self.tools],
+            "tool": [tool.source for tool in self.tools],
             "environment": [self.environment.function] if self.environment else [],
         }
 
@@ -229,6 +236,11 @@ class Recipe(Settings):
         if self.is_online and not self.has_rewards and self.algorithm != "distill":
             raise ValueError(
                 "`reward` is required. Add it, or set `algorithm` to sft, dpo or reward."
+            )
+        if self.agent and (self.tools or self.environment):
+            raise ValueError(
+                "`agent` takes the place of `tools` and `environment`. Remove those, and have the "
+                "agent call its tools itself."
             )
         if self.preset and self.algorithm != "grpo":
             raise ValueError(
@@ -279,6 +291,9 @@ class Recipe(Settings):
     @classmethod
     def _apply_defaults(cls, values: dict[str, object]) -> dict[str, object]:
         values = with_defaults(values)
+        data = values.get("data") or {}
+        if brings_rows(values.get("agent")) and isinstance(data, dict) and not data.get("train"):
+            values = {**values, "data": {**data, "train": "verifiers:train"}}
         if values.get("epochs") is None:
             return (
                 values if values.get("steps") is not None else {**values, "steps": _DEFAULT_STEPS}

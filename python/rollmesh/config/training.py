@@ -1,8 +1,9 @@
 """The sections that define what is learnt: batches, sampling, advantages, loss and optimiser."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, JsonValue, model_validator
 
 from rollmesh.config.fields import (
     DISTILL,
@@ -16,12 +17,14 @@ from rollmesh.config.fields import (
     NonNegative,
     OneOrMore,
     OnResume,
+    PathKind,
     Positive,
     Proportion,
     SampleCount,
     Section,
     Text,
     UsedBy,
+    is_grammar_text,
 )
 
 Aggregation = Literal[
@@ -58,7 +61,8 @@ class BatchConfig(Section):
 
 class SamplingConfig(Section):
     max_new_tokens: Count = 256
-    """Limits the tokens in a completion, counting all its turns and the replies to them."""
+    """Limits the tokens in a completion, counting all its turns and the replies to them. With an
+    `agent`, it limits each answer."""
     temperature: NonNegative = 1.0
     """Sets the sampling temperature. 0 is greedy decoding, which only evaluation accepts."""
     top_k: CountOrZero = 0
@@ -66,6 +70,17 @@ class SamplingConfig(Section):
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Sampling keeps only the most likely tokens that together have this probability. 1 keeps
     all."""
+    min_p: Proportion = 0.0
+    """Sampling keeps only tokens that have at least this share of the likeliest token's
+    probability. 0 keeps all."""
+    json_schema: Annotated[Text | dict[str, JsonValue] | None, PathKind.LOCAL] = None
+    """Makes each completion [JSON that follows a schema](structured-output.md). It is the schema's
+    file, or the schema itself."""
+    regex: Text | None = None
+    """Makes each completion match a regular expression as a whole."""
+    grammar: Annotated[Text | None, PathKind.GRAMMAR] = None
+    """Makes each completion follow a grammar in Lark or GBNF. It is the grammar's file, or its
+    text."""
     ignore_eos: bool = False
     """Sets whether a completion continues past an end-of-sequence token."""
     stop: Annotated[list[Text], OneOrMore] = []
@@ -73,6 +88,27 @@ class SamplingConfig(Section):
     and keeps that token."""
     max_turns: Count = 8
     """With tools or an environment, the model takes at most this many turns in a completion."""
+
+    @property
+    def has_format(self) -> bool:
+        return self.json_schema is not None or bool(self.regex or self.grammar)
+
+    @property
+    def format_file(self) -> Path | None:
+        """The file that `json_schema` or `grammar` names, if either does."""
+        if self.grammar and not is_grammar_text(self.grammar):
+            return Path(self.grammar)
+        return Path(self.json_schema) if isinstance(self.json_schema, str) else None
+
+    @model_validator(mode="after")
+    def _has_one_format_that_can_end(self) -> Self:
+        if sum(each is not None for each in (self.json_schema, self.regex, self.grammar)) > 1:
+            raise ValueError(
+                "`sampling` may have one of `json_schema`, `regex` and `grammar`. Keep one."
+            )
+        if self.has_format and self.ignore_eos:
+            raise ValueError("a completion with a format must end. Remove `sampling.ignore_eos`.")
+        return self
 
 
 class EvalConfig(Section):

@@ -34,11 +34,15 @@ def pickle_function(kind: FunctionKind, given: PythonFunction) -> PickledFunctio
             name for name, value in _list_variables(given.function) if _is_unpicklable(value)
         ]
         culprit = f"`{culprits[0]}`" if culprits else "that object"
+        remedies = "move the function to a file and give it as file.py:function"
+        if kind == "agent":
+            remedies = f"or {remedies}"
+        else:
+            remedies += ", or set `reward_processes` to 0 to run it in this process"
         raise InputError(
             f"{kind} {given} cannot be sent to the process that runs it, because it uses {culprit}"
             f", which cannot be pickled ({first_line(error)}). Create {culprit} inside the "
-            "function, move the function to a file and give it as file.py:function, or set "
-            "`reward_processes` to 0 to run it in this process."
+            f"function, {remedies}."
         ) from None
 
 
@@ -56,7 +60,9 @@ def fingerprint(given: PythonFunction) -> str:
 
 
 def list_callables(recipe: Recipe) -> list[PythonFunction]:
-    functions = (each for kind in recipe.functions.values() for each in kind)
+    functions = [each for kind in recipe.functions.values() for each in kind]
+    if agent := recipe.agent:
+        functions += filter(None, (agent.function, agent.openenv))
     return [each for each in functions if isinstance(each, PythonFunction)]
 
 

@@ -1,5 +1,6 @@
 """Calls the user's code for one request, and leaves it to the pool where each part runs."""
 
+import asyncio
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Generator
@@ -7,7 +8,7 @@ from typing import Any, TypeVar
 
 from rollmesh.errors import InputError, first_line
 from rollmesh.user_code.protocol import CallRequest, FunctionKind, Result
-from rollmesh.user_code.results import read_error, read_scores, read_tool_result
+from rollmesh.user_code.results import read_agent_result, read_error, read_scores, read_tool_result
 
 T = TypeVar("T")
 # A generator that yields calls of the user's code. It is sent what each call returns, after that
@@ -59,15 +60,25 @@ class Invocation:
         self._calls.close()
 
 
+def run_to_end(calls: Calls[Result], runner: asyncio.Runner) -> Result:
+    """Runs the calls on this thread, and awaits what they return on the runner's loop."""
+    invocation = Invocation(calls)
+    while (result := invocation.advance()) is None:
+        runner.run(invocation.wait())
+    return result
+
+
 def call_function(
     kind: FunctionKind, function: Callable[..., Any], request: CallRequest
 ) -> Calls[Result]:
-    """Answers a request to a reward or a tool."""
+    """Answers a request to a reward, a tool or an agent."""
     if request.arguments is None:
         return describe_tool(function)
     result = yield functools.partial(function, **request.arguments, **request.shared)
     if kind == "tool":
         return read_tool_result(result)
+    if kind == "agent":
+        return read_agent_result(result)
     return read_scores(result, request.samples, request.log)
 
 

@@ -18,7 +18,8 @@ from typing import TYPE_CHECKING, Any
 
 from rollmesh.errors import InputError, suggest
 from rollmesh.user_code import builtin_rewards, user_files
-from rollmesh.user_code.protocol import PickledFunction
+from rollmesh.user_code.libraries import require_library
+from rollmesh.user_code.protocol import LibraryAgent, PickledFunction
 
 if TYPE_CHECKING:  # a pool's processes start faster without pydantic
     from rollmesh.config.objects import PythonFunction
@@ -97,8 +98,10 @@ def _expand_reward_name(name: str) -> str:
 
 
 def load_function(
-    kind: str, source: "str | PickledFunction | PythonFunction"
+    kind: str, source: "str | PickledFunction | PythonFunction | LibraryAgent"
 ) -> Callable[..., Any]:
+    if isinstance(source, LibraryAgent):
+        return _open_library_agent(source)
     if isinstance(source, str):
         function = _import_function(kind, source)
     elif isinstance(source, PickledFunction):
@@ -116,6 +119,26 @@ def load_function(
     if isinstance(source, str) or inspect.isroutine(function):
         return function
     return _as_plain_function(function, source.name, signature)
+
+
+def _open_library_agent(source: LibraryAgent) -> Callable[..., Any]:
+    from rollmesh.user_code.libraries.openenv_agent import OpenEnvAgent
+    from rollmesh.user_code.libraries.verifiers_agent import open_verifiers_agent
+
+    require_library(source.library)
+    name, args = source.environment, source.args
+    try:
+        if source.library == "verifiers":
+            return open_verifiers_agent(str(name), args)
+        if isinstance(name, str) and name.startswith(("http://", "https://")):
+            return OpenEnvAgent(name, args)
+        return OpenEnvAgent(load_function("environment", name), args)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"environment {name} cannot be loaded:\n{users_traceback(error)}"
+        ) from None
 
 
 def _unpickle(kind: str, source: PickledFunction) -> Callable[..., Any]:
@@ -142,10 +165,14 @@ def _as_plain_function(
     inner: Any = function.func if isinstance(function, functools.partial) else function
     method = inner if inspect.isroutine(inner) else inner.__call__
 
-    @functools.wraps(method, updated=())
-    def call(**arguments: object) -> Any:
+    def call_plain(**arguments: object) -> Any:
         return function(**(arguments | bound))
 
+    async def call_async(**arguments: object) -> Any:
+        return await function(**(arguments | bound))
+
+    chosen: Callable[..., Any] = call_async if inspect.iscoroutinefunction(method) else call_plain
+    call = functools.wraps(method, updated=())(chosen)
     free = [each for each in signature.parameters.values() if each.name not in bound]
     call.__dict__["__signature__"] = signature.replace(parameters=free)
     kept = {"return", *(each.name for each in free)}

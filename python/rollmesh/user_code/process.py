@@ -1,16 +1,18 @@
 """The pool's handle on one of its processes, and the tasks that the process has been given."""
 
 import collections
-import contextlib
 import itertools
-import os
-import subprocess
-import sys
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Pipe
 from typing import Any
 
+from rollmesh.user_code.child_process import (
+    FROZEN_SECONDS,
+    IMPORT_SECONDS,
+    end_process,
+    start_process,
+    terminate,
+)
 from rollmesh.user_code.connection import NonBlockingConnection
 from rollmesh.user_code.pool import PoolTask
 from rollmesh.user_code.protocol import (
@@ -21,12 +23,6 @@ from rollmesh.user_code.protocol import (
     ProcessSetup,
     Result,
 )
-
-IMPORT_SECONDS = 600
-# A process that hosts episodes reports their time-outs itself. If it is silent for this much
-# longer, a call has frozen its interpreter.
-_FROZEN_SECONDS = 3
-_KILL_SECONDS = 10
 
 
 class PoolProcess:
@@ -45,17 +41,7 @@ class PoolProcess:
         self._running: dict[int, PoolTask] = {}
         self._numbers = itertools.count()
         self._last_heard = time.monotonic()
-        ours, theirs = Pipe()
-        with theirs:
-            arguments = [str(os.getpid()), str(theirs.fileno())]
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "rollmesh.user_code.worker", *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=2,
-                pass_fds=[theirs.fileno()],
-                # Ctrl-C must not reach this process, since the run decides when to end it.
-                start_new_session=True,
-            )
+        self._process, ours = start_process()
         self._connection = NonBlockingConnection(ours, lambda message: deliver(self, message))
         self._connection.send(setup)
 
@@ -86,7 +72,7 @@ class PoolProcess:
         if not self.is_ready:
             return IMPORT_SECONDS if now > self._last_heard + IMPORT_SECONDS else None
         if self._hosts_episodes:
-            now -= _FROZEN_SECONDS
+            now -= FROZEN_SECONDS
             if now < self._last_heard:
                 return None
         return next((task.timeout for task in self._running.values() if now > task.deadline), None)
@@ -105,16 +91,10 @@ class PoolProcess:
         if self.has_room:
             self._connection.send(None)
         else:
-            self._process.terminate()
+            terminate(self._process)
 
     def kill(self, grace: float = 0) -> None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(grace)
-        self._process.terminate()  # on SIGTERM, the reaper kills all its descendants
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_KILL_SECONDS)
-        self._process.kill()
-        self._process.wait()
+        end_process(self._process, grace)
         self._connection.close()
 
     def _start_waiting(self) -> None:

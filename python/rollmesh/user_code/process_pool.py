@@ -15,6 +15,7 @@ from rollmesh.config.objects import FunctionSource
 from rollmesh.errors import InputError
 from rollmesh.errors.secrets import KnownSecrets
 from rollmesh.user_code.callables import pickle_function
+from rollmesh.user_code.child_process import EXIT_SECONDS
 from rollmesh.user_code.loading import find_folder
 from rollmesh.user_code.pool import Pool, PoolTask
 from rollmesh.user_code.process import PoolProcess
@@ -32,7 +33,6 @@ from rollmesh.user_code.protocol import (
 # imports.
 _SECONDS_BEFORE_GROWING = 0.5
 _EPISODES_BEFORE_GROWING = 32
-_EXIT_SECONDS = 5
 
 
 @dataclasses.dataclass
@@ -80,7 +80,7 @@ class ProcessPool(Pool):
     def close(self) -> None:
         for process in self._processes:
             process.ask_to_exit()
-        deadline = time.monotonic() + _EXIT_SECONDS
+        deadline = time.monotonic() + EXIT_SECONDS
         while self._processes:
             self._processes.pop().kill(grace=deadline - time.monotonic())
 

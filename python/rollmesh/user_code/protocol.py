@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-FunctionKind = Literal["reward", "tool", "environment"]
+FunctionKind = Literal["reward", "tool", "environment", "agent"]
 EnvironmentStyle = Literal["auto", "steps", "tools"]
 
 
@@ -29,12 +29,26 @@ class PickledFunction:
 
 
 @dataclass(frozen=True)
+class LibraryAgent:
+    """The built-in agent that plays an environment of another library."""
+
+    library: Literal["openenv", "verifiers"]
+    environment: str | PickledFunction
+    args: dict[str, Any]
+
+    def __str__(self) -> str:
+        return str(self.environment)
+
+
+@dataclass(frozen=True)
 class ProcessSetup:
     """The first message to a process."""
 
     kind: FunctionKind
-    functions: dict[int, str | PickledFunction]  # the functions to load, by their index in the pool
+    # The functions to load, by their index in the pool.
+    functions: dict[int, str | PickledFunction | LibraryAgent]
     path: list[str]  # the process's sys.path
+    marks: int = -1  # for an agent, the inherited descriptor of the `RunningMarks`
 
 
 @dataclass(frozen=True)
@@ -62,7 +76,7 @@ class RewardLog:
 
 @dataclass(frozen=True)
 class CallRequest:
-    """A call of a reward or a tool."""
+    """A call of a reward, a tool or an agent."""
 
     function: int
     arguments: dict[str, object] | None  # None asks for a tool's schema
@@ -155,6 +169,13 @@ class Observation:
 
 
 @dataclass(frozen=True)
+class AgentResult:
+    score: Score
+    transcript: str | list[dict[str, Any]] | None = None
+    call_rewards: dict[str, float] = field(default_factory=dict)  # by the response's id
+
+
+@dataclass(frozen=True)
 class EnvironmentTraits:
     """The answer to `describe`."""
 
@@ -179,5 +200,12 @@ class Interrupted:
 
 # A dict is a tool's schema.
 Result = (
-    Scores | ToolResult | Observation | EnvironmentTraits | dict[str, Any] | Failure | Interrupted
+    Scores
+    | ToolResult
+    | Observation
+    | AgentResult
+    | EnvironmentTraits
+    | dict[str, Any]
+    | Failure
+    | Interrupted
 )

@@ -13,6 +13,7 @@ from typing import Any
 from rollmesh.errors import InputError
 from rollmesh.user_code.loading import users_traceback
 from rollmesh.user_code.protocol import (
+    AgentResult,
     Failure,
     Observation,
     RewardLog,
@@ -31,7 +32,7 @@ def read_error(error: BaseException) -> Failure:
 
 
 def read_tool_result(result: object) -> ToolResult:
-    content = _plain(result) if isinstance(result, list) else _exact_str(str(result))
+    content = to_plain(result) if isinstance(result, list) else _exact_str(str(result))
     return ToolResult(_read_text(result), content)
 
 
@@ -50,8 +51,35 @@ def read_scores(result: object, samples: int | None, log: RewardLog) -> Scores:
             f"the {samples} completions."
         )
     return Scores(
-        [_read_score(each) for each in values], RewardLog(log.metrics, _plain(log.columns))
+        [_read_score(each) for each in values], RewardLog(log.metrics, to_plain(log.columns))
     )
+
+
+def read_agent_result(result: object) -> AgentResult:
+    """Converts what an agent returns: a reward, a transcript, None or a dict of its results."""
+    key = "transcript" if isinstance(result, str | list) else "reward"
+    entries = dict(result) if isinstance(result, Mapping) else {key: result}
+    has_results = entries.keys() & {"reward", "score", "transcript", "call_rewards"}
+    transcript = to_plain(entries.pop("transcript", None))
+    calls = entries.pop("call_rewards", None) or {}
+    reward = entries.pop("score", entries.pop("reward", None))
+    numbers = [*calls.values()] if isinstance(calls, Mapping) else [None]
+    numbers += [] if reward is None else [reward]
+    if not has_results or not _is_transcript(transcript) or None in map(_read_number, numbers):
+        raise InputError(
+            f"returned {_quote(result)}. Return a number, a text, a list of messages, or a dict "
+            "with any of `reward`, `transcript` and `call_rewards`."
+        )
+    score = _read_score(entries | {"score": 0 if reward is None and calls else reward})
+    return AgentResult(
+        score, transcript, {str(id_): _read_number(calls[id_]) or 0 for id_ in calls}
+    )
+
+
+def _is_transcript(value: object) -> bool:
+    if isinstance(value, list):
+        return all(isinstance(message, dict) and "role" in message for message in value)
+    return isinstance(value, str | None)
 
 
 def read_reset(result: object) -> Observation:
@@ -111,13 +139,15 @@ def _exact_str(text: str) -> str:
     return str.__str__(text)
 
 
-def _plain(value: Any) -> Any:
+def to_plain(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {_exact_str(str(key)): _plain(entry) for key, entry in value.items()}
+        return {_exact_str(str(key)): to_plain(entry) for key, entry in value.items()}
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+        return (list if isinstance(value, list) else tuple)(map(to_plain, value))
+    if hasattr(value, "model_dump"):  # the messages of OpenAI's and Anthropic's clients
+        return to_plain(value.model_dump(exclude_none=True))
     if hasattr(value, "tolist"):
-        return _plain(value.tolist())
+        return to_plain(value.tolist())
     is_plain = value is None or type(value) in (bool, int, float, bytes)
     return value if is_plain else _exact_str(value if isinstance(value, str) else str(value))
 

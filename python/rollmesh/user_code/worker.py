@@ -8,8 +8,10 @@ from multiprocessing.connection import Connection
 
 from rollmesh.errors import InputError
 from rollmesh.system.streams import protect_output
+from rollmesh.user_code.agent_host import bypass_proxies, serve_agent
+from rollmesh.user_code.agent_protocol import RunningMarks
 from rollmesh.user_code.episodes import host_episodes
-from rollmesh.user_code.invocations import Invocation, call_function
+from rollmesh.user_code.invocations import call_function, run_to_end
 from rollmesh.user_code.loading import list_users_files, load_function
 from rollmesh.user_code.protocol import Failure, ProcessReady, ProcessSetup
 from rollmesh.user_code.reaper import fork_under_reaper
@@ -20,6 +22,8 @@ def serve(connection: Connection) -> None:
     """Answers the setup with ProcessReady or a Failure, and then each Envelope until None comes."""
     setup: ProcessSetup = connection.recv()
     sys.path[:] = setup.path
+    if setup.kind == "agent":
+        bypass_proxies()
     try:
         functions = {
             index: load_function(setup.kind, each) for index, each in setup.functions.items()
@@ -32,6 +36,9 @@ def serve(connection: Connection) -> None:
         connection.send(Failure(str(error)))
         return
     connection.send(ProcessReady(signatures, list_users_files()))
+    if setup.kind == "agent":
+        serve_agent(connection, functions[0], RunningMarks(setup.marks))
+        return
     # All calls share one event loop, since async clients and semaphores are bound to a loop.
     with asyncio.Runner() as runner:
         if setup.kind == "environment":
@@ -39,10 +46,8 @@ def serve(connection: Connection) -> None:
             return
         while envelope := connection.recv():
             request = envelope.request
-            invocation = Invocation(call_function(setup.kind, functions[request.function], request))
-            while (result := invocation.advance()) is None:
-                runner.run(invocation.wait())
-            connection.send((envelope.number, result))
+            calls = call_function(setup.kind, functions[request.function], request)
+            connection.send((envelope.number, run_to_end(calls, runner)))
 
 
 if __name__ == "__main__":
