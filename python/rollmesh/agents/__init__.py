@@ -1,1 +1,1 @@
-"""Runs multi-turn rollouts, in which the user's tools or environment answer the model."""
+"""Runs multi-turn rollouts: tools or an environment answer the model, or an agent calls it."""

@@ -1,14 +1,15 @@
-"""Runs the tools that a model calls: the recipe's functions, and an environment's methods."""
+"""Runs the tools that a model calls: the recipe's functions, those of MCP servers, and an
+environment's methods."""
 
-import itertools
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rollmesh.agents.environments import Episode
 from rollmesh.config.recipe import Recipe
-from rollmesh.data.chat.tool_parser import find_tool_calls
-from rollmesh.errors import InputError
+from rollmesh.data.chat.messages import name_tool
+from rollmesh.errors import InputError, suggest
 from rollmesh.user_code.pool import Pool, PoolTask
 from rollmesh.user_code.protocol import CallRequest, Failure, Result, ToolResult
 
@@ -17,9 +18,10 @@ _SCHEMA_SECONDS = 600
 
 
 @dataclass
-class ToolCall:
+class RunningCall:
     name: str
     poll: Callable[[], Result | None]  # returns None while the call is running
+    is_refused: bool = False  # it was not run, through the model's own fault
 
 
 class Tools:
@@ -37,26 +39,30 @@ class Tools:
         self._warn = warn
         self._has_warned = False
         pool.signatures()  # waits until the tools have loaded
-        self.schemas = [self._describe(index) for index in range(len(recipe.tools))]
-        self.schemas += method_schemas
-        self._names = [schema["function"]["name"] for schema in self.schemas]
+        own = [(at, each) for at in range(len(recipe.tools)) for each in self._describe(at)]
+        self.schemas = [schema for _, schema in own] + list(method_schemas)
+        self._names = list(map(name_tool, self.schemas))
+        self._entries = {name_tool(schema): at for at, schema in own}  # each tool's in `tools`
         if repeated := [name for name in self._names if self._names.count(name) > 1]:
             raise InputError(f"two `tools` are called {repeated[0]}. Rename one.")
 
-    def start(self, text: str, episode: Episode | None) -> list[ToolCall]:
-        """Starts the tool calls in a turn's text. A call of an unknown tool is returned as
-        failed."""
-        found = itertools.islice(find_tool_calls(text), _CALLS_PER_TURN) if self.schemas else ()
-        return [ToolCall(name, self._start(name, arguments, episode)) for name, arguments in found]
+    def start(self, calls: Sequence[dict[str, Any]], episode: Episode | None) -> list[RunningCall]:
+        """Starts the `tool_calls` of a message."""
+        return [
+            self._start(call["function"]["name"], call["function"]["arguments"], episode)
+            if at < _CALLS_PER_TURN
+            else _refuse(call["function"]["name"], f"a turn may make {_CALLS_PER_TURN} calls.")
+            for at, call in enumerate(calls)
+        ]
 
-    def read(self, call: ToolCall) -> ToolResult:
+    def read(self, call: RunningCall) -> ToolResult:
         """Returns a finished call's result. A failure becomes an error message for the model, which
         may have caused it."""
         result = call.poll()
         if isinstance(result, ToolResult):
             return result
         assert isinstance(result, Failure)
-        if not self._has_warned and call.name in self._names:
+        if not self._has_warned and not call.is_refused:
             self._has_warned = True
             self._warn(
                 f"tool {call.name} {result.text}\nFailures are counted, and told to the model."
@@ -67,19 +73,41 @@ class Tools:
 
     def _start(
         self, name: str, arguments: dict[str, object], episode: Episode | None
-    ) -> Callable[[], Result | None]:
+    ) -> RunningCall:
         if name not in self._names:
-            return lambda: Failure("there is no such tool.", f"Tool {name} not found.")
-        index = self._names.index(name)
-        if index >= len(self._tools):
+            return _refuse(name, "there is no such tool.", f"Tool {name} not found.")
+        if name not in self._entries:
             assert episode
-            return episode.call_tool(name, arguments)
-        task = self.pool.submit(PoolTask(CallRequest(index, arguments), self._tools[index].timeout))
-        return lambda: task.result
+            return RunningCall(name, episode.call_tool(name, arguments))
+        index = self._entries[name]
+        task = self.pool.submit(
+            PoolTask(self._request(index, name, arguments), self._tools[index].timeout)
+        )
+        return RunningCall(name, lambda: task.result)
 
-    def _describe(self, index: int) -> dict[str, Any]:
-        result = self.pool.run(PoolTask(CallRequest(index, None), _SCHEMA_SECONDS))
+    def _request(self, index: int, name: str | None, arguments: dict[str, object]) -> CallRequest:
+        """Without a `name`, the request asks for the entry's schemas."""
+        if server := self._tools[index].mcp:
+            return CallRequest(index, {"server": server, "name": name, "arguments": arguments})
+        return CallRequest(index, arguments if name else None)
+
+    def _describe(self, index: int) -> Iterator[dict[str, Any]]:
+        tool = self._tools[index]
+        result = self.pool.run(PoolTask(self._request(index, None, {}), _SCHEMA_SECONDS))
         if isinstance(result, Failure):
-            raise InputError(f"tool {self._tools[index].function} {result.text}")
-        assert isinstance(result, dict)
-        return result
+            raise InputError(f"{'MCP server' if tool.mcp else 'tool'} {tool.name} {result.text}")
+        if isinstance(result, dict):
+            yield result
+            return
+        assert isinstance(result, ToolResult)
+        schemas = {name_tool(schema): schema for schema in json.loads(result.text)}
+        for name in tool.only or schemas:
+            if name not in schemas:
+                raise InputError(
+                    f"MCP server {tool.name} has no tool `{name}`. {suggest(name, schemas)}"
+                )
+            yield schemas[name]
+
+
+def _refuse(name: str, text: str, message: str | None = None) -> RunningCall:
+    return RunningCall(name, lambda: Failure(text, message), is_refused=True)

@@ -13,6 +13,8 @@ from typing import NamedTuple
 from rollmesh._engine import core
 from rollmesh.config.placement import PlacementConfig, list_layout_keys
 from rollmesh.config.recipe import ModelImpl, Recipe, Settings
+from rollmesh.data.grammars.compiler import GrammarCompiler, OutputFormat
+from rollmesh.data.grammars.sampling_format import read_sampling_format
 from rollmesh.data.model_tokenizer import open_tokenizer
 from rollmesh.data.prompts import room_for_prompts
 from rollmesh.data.tokenizer import Tokenizer
@@ -274,6 +276,24 @@ class Job:
             model = core.with_padding_token(model, self.pretrained.padding_token)
         return self.lora.apply(model, self.settings.seed) if adapted and self.lora else model
 
+    @functools.cached_property
+    def grammar_compiler(self) -> GrammarCompiler:
+        return GrammarCompiler(self.tokenizer)
+
+    @functools.cached_property
+    def output_format(self) -> OutputFormat | None:
+        return read_sampling_format(self.settings.sampling)
+
+    @functools.cached_property
+    def grammar(self) -> str:
+        """The grammar of `output_format`, or "" without one."""
+        if not (answer := self.output_format):
+            return ""
+        try:
+            return self.grammar_compiler.for_text(answer)
+        except InputError as error:
+            raise InputError(f"`sampling.{answer.kind}`: {error}") from None
+
     def room_for_prompts(self, limit: int | None) -> int:
         return room_for_prompts(self.settings, self.max_positions, limit)
 
@@ -306,7 +326,9 @@ class Job:
             bfloat16=self.bfloat16,
             optimizer_moments=2 if self.settings.optimizer.name == "adamw" else 0,
             reads_entropy=self.settings.loss.entropy != 0,
-            has_sampling_masks=sampling.top_k > 0 or sampling.top_p < 1,
+            has_sampling_masks=bool(
+                sampling.top_k or sampling.top_p < 1 or sampling.min_p or sampling.has_format
+            ),
             has_balancing_loss=self.settings.loss.router_aux_loss_coef > 0,
             teacher_hidden=self.others["teacher"].model.hidden if "teacher" in self.others else 0,
             **step._asdict(),
@@ -409,7 +431,9 @@ class Job:
         layouts match, so that they can be read while `model` is trained.
         """
         replica = core.WeightReplica(model, call, self.plan.calls[call], may_be_stale)
-        if call == "generate" and self.settings.sampling.stop:
+        settings = self.settings
+        has_agent = isinstance(settings, Recipe) and settings.agent
+        if call == "generate" and (settings.sampling.stop or self.grammar or has_agent):
             replica.add_tokenizer(self.tokenizer.to_json())
         return replica
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from rollmesh._engine import core
 from rollmesh.config.recipe import Recipe
+from rollmesh.errors import InputError
 from rollmesh.planning.job import Job, ModelCall, StepShape
 
 # Without `plan.completion_tokens`, the mean completion is assumed to be this fraction of the limit.
@@ -12,6 +13,9 @@ _DEFAULT_LENGTH_FRACTION = 0.5
 # Evaluation runs outside the steps. The planner counts it as this fraction of a step's rows, only
 # so that it gets a sensible placement.
 _EVALUATION_FRACTION = 0.05
+_DEFAULT_AGENT_CONTEXT = 4096
+# Without `plan.prompt_tokens`, an agent's first prompt is assumed to have this many tokens.
+_DEFAULT_AGENT_PROMPT = 256
 
 
 class SequenceLengths(NamedTuple):
@@ -35,6 +39,25 @@ def size_samples(recipe: Recipe, longest_prompt: int, mean_prompt: float) -> Seq
         longest,
         min(longest, mean or max(1, _DEFAULT_LENGTH_FRACTION * longest)),
     )
+
+
+def find_agent_context(recipe: Recipe, positions: int) -> int:
+    """Returns the most tokens in a call of the recipe's agent. `positions` is the model's limit."""
+    assert recipe.agent
+    context = recipe.agent.max_context or min(positions, _DEFAULT_AGENT_CONTEXT)
+    if context > positions:
+        raise InputError(
+            f"`agent.max_context` is {context}, but the model has {positions} positions. Lower it."
+        )
+    return context
+
+
+def size_episodes(recipe: Recipe, positions: int) -> SequenceLengths:
+    """Returns the lengths of an agent's sequences, each of which may fill the context."""
+    context = find_agent_context(recipe, positions)
+    prompt = min(recipe.plan.prompt_tokens or _DEFAULT_AGENT_PROMPT, context // 2)
+    mean = recipe.plan.completion_tokens or recipe.sampling.max_new_tokens
+    return SequenceLengths(prompt, prompt, context - prompt, min(mean, context - prompt))
 
 
 def list_calls(

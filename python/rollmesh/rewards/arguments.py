@@ -124,7 +124,7 @@ def _list_per_sample(signature: Signature, group: RolloutGroup) -> dict[str, lis
     own: dict[str, list[Any]] = {
         "prompts": repeat("prompts", prompt),
         "completions": [
-            CompletionMessages(each.parsed_messages) if is_chat else each.text
+            CompletionMessages(each.parsed_messages) if is_chat or each.is_chat else each.text
             for each in completions
         ],
         "completion_ids": [each.ids for each in completions],

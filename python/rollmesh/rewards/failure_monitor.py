@@ -14,9 +14,15 @@ _MANY_ROWS = 64
 
 class RewardFailureMonitor:
     def __init__(
-        self, sources: Sequence[tuple[str, float]], batch_rows: int, warn: Callable[[str], None]
+        self,
+        sources: Sequence[tuple[str, float]],
+        batch_rows: int,
+        warn: Callable[[str], None],
+        optional: str = "",
     ) -> None:
-        """`sources` has the name and the weight of each source of rewards."""
+        """`sources` has the name and the weight of each source of rewards. The one that is called
+        `optional` need not give a number."""
+        self._optional = optional
         self._names = [name for name, _ in sources]
         # A source of weight 0 teaches nothing, so it counts only if every source has weight 0.
         self._weighted_sources = {at for at, (_, weight) in enumerate(sources) if weight} or {
@@ -73,11 +79,11 @@ class RewardFailureMonitor:
         """Makes the checks at the end of a run, which may have been too short to reach a limit."""
         self._require_number(data)
         for at, name in enumerate(self._names):
-            if at not in self._with_numbers[data]:
+            if at not in self._with_numbers[data] and name != self._optional:
                 self._warn(f"{name} gave no number for any sample of {data.name}.")
 
     def _require_number(self, data: PromptDataset) -> None:
-        if self._with_numbers[data] & self._weighted_sources:
+        if self._with_numbers[data] & self._weighted_sources or not self._names:
             return
         names = " and ".join(self._names[at] for at in sorted(self._weighted_sources))
         cause = self._last_failure or (

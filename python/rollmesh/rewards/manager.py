@@ -13,10 +13,10 @@ from rollmesh.data.prompts import PromptDataset
 from rollmesh.data.row_formats import as_messages
 from rollmesh.planning.job import Job
 from rollmesh.rewards.arguments import ENVIRONMENTS_ADVICE, RolloutGroup
-from rollmesh.rewards.completion import FinishedEpisode
+from rollmesh.rewards.completion import FinishedEpisode, SampleKey
 from rollmesh.rewards.failure_monitor import RewardFailureMonitor
 from rollmesh.rewards.functions import RewardFunction
-from rollmesh.rewards.metrics import RolloutMetrics, SampleKey, is_finite
+from rollmesh.rewards.metrics import RolloutMetrics, is_finite
 from rollmesh.rewards.models import ModelTask, open_reward_models
 from rollmesh.rewards.row_batch import RowBatch
 from rollmesh.user_code.pool import Pool
@@ -31,6 +31,7 @@ _SAMPLING_WAIT_SECONDS = 0.005
 class _Pending:
     batch: int
     group: RolloutGroup
+    scored: RolloutGroup  # the same without the completions that are left out
     # These two are keyed by the reward's index in the recipe.
     row_batches: dict[int, RowBatch]  # the rows that a function scores together with this one
     model_tasks: dict[int, ModelTask]
@@ -44,13 +45,14 @@ class RewardManager:
     """Scores groups concurrently, and returns their rewards in the order of the requests."""
 
     def __init__(
-        self, job: Job, recipe: Recipe, pool: Pool, *, environment_has_reward: bool
+        self, job: Job, recipe: Recipe, pool: Pool, *, episodes_have_rewards: bool
     ) -> None:
-        """`pool` must have been opened with the recipe's reward functions, in their order."""
+        """`pool` must have been opened with the recipe's reward functions, in their order.
+        `episodes_have_rewards` says that the environment or the agent is a source of rewards."""
         self._recipe = recipe
         self._warn = job.progress.warn
         self._pool = pool
-        self._environment_has_reward = environment_has_reward
+        self._episodes_have_rewards = episodes_have_rewards
         indices = [index for index, reward in enumerate(recipe.reward) if reward.function]
         self._functions = {
             index: RewardFunction(recipe.reward[index], recipe, pool, number, signature, self._warn)
@@ -62,11 +64,17 @@ class RewardManager:
         names = [reward.name for reward in recipe.reward]
         self._sources = [f"reward {name}" for name in names]
         self._weights = [reward.weight for reward in recipe.reward]
-        self._environment_name = f"environment {recipe.environment and recipe.environment.function}"
-        if environment_has_reward:
-            self._sources.append(self._environment_name)
+        kind = "agent" if recipe.agent else "environment"
+        owner = (
+            recipe.agent.name
+            if recipe.agent
+            else recipe.environment and recipe.environment.function
+        )
+        self._episode_source = f"{kind} {owner}"
+        if episodes_have_rewards:
+            self._sources.append(self._episode_source)
             self._weights.append(1.0)
-            names.append("environment")
+            names.append(kind)
         self._labels = _name_metrics(names)
         for index, reward in enumerate(recipe.reward):
             if isinstance(reward.function, PythonFunction):  # lambdas all have the same name
@@ -75,7 +83,12 @@ class RewardManager:
         # The metrics that no step has logged yet, keyed by the batch's number.
         self.rollout_metrics: dict[int, RolloutMetrics] = collections.defaultdict(RolloutMetrics)
         weights = zip(self._sources, self._weights, strict=True)
-        self.failure_monitor = RewardFailureMonitor(list(weights), recipe.batch.rows, self._warn)
+        self.failure_monitor = RewardFailureMonitor(
+            list(weights),
+            recipe.batch.rows,
+            self._warn,
+            self._episode_source if recipe.agent else "",
+        )
 
     def check(self, data: PromptDataset) -> None:
         for function in self._functions.values():
@@ -84,21 +97,25 @@ class RewardManager:
     def request(self, batch: int, group: RolloutGroup, row_batch: RowBatch) -> None:
         """`row_batch` has the rows that a reward with `per: batch` scores together with this one.
         They must all be requested without any of their rewards being received."""
+        scored = group._replace(
+            completions=[each for each in group.completions if not each.is_left_out]
+        )
         alone = RowBatch([group.row.number])
-        alone.add(group)
-        row_batch.add(group)
+        alone.add(scored)
+        row_batch.add(scored)
         row_batches = {}
         for index, function in self._functions.items():
             is_batched = self._recipe.reward[index].per == "batch"
             rows = row_batches[index] = row_batch if is_batched else alone
             if rows.is_complete:
-                rows.tasks[index] = function.submit(rows.groups)
+                groups = [each for each in rows.groups if each.completions]
+                rows.tasks[index] = function.submit(groups) if groups else []
         model_tasks = {}
-        for index, model in self.models.items():
+        for index, model in self.models.items() if scored.completions else ():
             row = group.row
             prompt = as_messages(row.prompt, "user") if row.is_chat else row.prompt
-            model_tasks[index] = model.submit(prompt, group.completions)
-        self._pending.append(_Pending(batch, group, row_batches, model_tasks))
+            model_tasks[index] = model.submit(prompt, scored.completions)
+        self._pending.append(_Pending(batch, group, scored, row_batches, model_tasks))
 
     def receive(self) -> list[float | None] | None:
         """Returns the oldest group's rewards, or None if they are not ready after a short wait."""
@@ -110,7 +127,7 @@ class RewardManager:
         outcomes_of_episodes = [episode.outcome for episode in pending.episodes]
         for episode in pending.episodes:
             episode.release()
-        if not by_source:  # distillation needs no reward
+        if not by_source and not outcomes_of_episodes:  # distillation needs no reward
             return [None] * len(group.completions)
         if len(by_source) > 1:
             for key, *outcomes in zip(_list_keys(group), *by_source, strict=True):
@@ -121,12 +138,13 @@ class RewardManager:
                 }
         # An episode's failure is reported first, since it may be why a reward function has failed.
         failures = {
-            at: self._report(self._environment_name, group, outcome)
+            at: self._report(self._episode_source, group, outcome)
             for at, outcome in enumerate(outcomes_of_episodes)
             if isinstance(outcome, Failure)
         }
         sums = [
-            self._combine(group, rollout_metrics, each) for each in zip(*by_source, strict=True)
+            self._combine(group, rollout_metrics, [outcomes[at] for outcomes in by_source])
+            for at in range(len(group.completions))
         ]
         totals = [failures.get(at, total) for at, total in enumerate(sums)]
         failed = sum(isinstance(total, Failure) for total in totals)
@@ -169,8 +187,8 @@ class RewardManager:
 
     def _read_results(self, index: int, rows: RowBatch, rollout_metrics: RolloutMetrics) -> None:
         keys = [key for group in rows.groups for key in _list_keys(group)]
-        samples_per_call = len(keys) // len(rows.tasks[index])
-        spans_rows = samples_per_call > len(rows.groups[0].completions)
+        samples_per_call = len(keys) // max(1, len(rows.tasks[index]))
+        spans_rows = samples_per_call > max(len(group.completions) for group in rows.groups)
         scope = "with the other rows of its batch, " if spans_rows else ""
         outcomes: list[Score | Failure] = []
         for task in rows.tasks[index]:
@@ -184,11 +202,17 @@ class RewardManager:
     def _list_outcomes(self, pending: _Pending) -> Iterator[Sequence[Score | Failure]]:
         """Yields, for each source of rewards, its outcome for each sample."""
         for index in range(len(self._recipe.reward)):
-            if model_task := pending.model_tasks.get(index):
-                yield model_task.result or []
+            outcomes: Iterator[Score | Failure]
+            if index in self.models:
+                task = pending.model_tasks.get(index)
+                outcomes = iter((task and task.result) or ())
             else:
-                yield pending.row_batches[index].outcomes(index, pending.group)
-        if self._environment_has_reward:
+                outcomes = iter(pending.row_batches[index].outcomes(index, pending.scored))
+            yield [
+                Score(None, {}) if each.is_left_out else next(outcomes)
+                for each in pending.group.completions
+            ]
+        if self._episodes_have_rewards:
             yield [episode.outcome for episode in pending.episodes]
 
     def _combine(
@@ -235,7 +259,7 @@ class RewardManager:
 
 
 def _list_keys(group: RolloutGroup) -> list[SampleKey]:
-    return [(group.row.number, at, tuple(each.ids)) for at, each in enumerate(group.completions)]
+    return [each.name(group.row.number) for each in group.completions]
 
 
 def _is_number(outcome: Score | Failure) -> bool:

@@ -7,13 +7,12 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollmesh.rewards.completion import SampleKey
 from rollmesh.user_code.protocol import RewardLog
 
 # Rewards become float32 on their way to the loss. Sums of such numbers cannot overflow a double.
 _LARGEST_FLOAT32 = 3.4028234e38
-_COUNTS = ("failed_rewards", "failed_tool_calls")
-
-SampleKey = tuple[int, int, tuple[int, ...]]  # a sample's row, its index in the group, and its ids
+_COUNTS = ("failed_rewards", "failed_tool_calls", "failed_episodes", "restarted_episodes")
 
 
 def is_finite(value: float) -> bool:
@@ -30,6 +29,9 @@ class RolloutMetrics:
     logged_columns: dict[SampleKey, dict[str, Any]] = field(default_factory=dict)
     # What each source gave each sample, by the source's label, if the run has several sources.
     rewards: dict[SampleKey, dict[str, float | None]] = field(default_factory=dict)
+    # What samples.jsonl shows of each of an agent's calls, and of the turns of any other sample.
+    calls: dict[SampleKey, list[dict[str, Any]]] = field(default_factory=dict)
+    messages: dict[SampleKey, list[dict[str, Any]]] = field(default_factory=dict)
 
     def add(self, name: str, value: float) -> None:
         self.values.append((name, value))
@@ -45,6 +47,8 @@ class RolloutMetrics:
         self.logged_values += other.logged_values
         self.logged_columns |= other.logged_columns
         self.rewards |= other.rewards
+        self.calls |= other.calls
+        self.messages |= other.messages
 
     def metrics(self, taken: Container[str]) -> dict[str, float]:
         """Returns each metric's mean, or the sum for a count of failures. A logged metric whose

@@ -38,6 +38,8 @@ class CheckpointState:
     extra_batches: _Count = 0
     # With `max_staleness`, the version of the older weights that sample the next batch.
     sampler_updates: _Count | None = None
+    # The row numbers of each later batch that an agent's slow episodes have changed.
+    swapped_rows: dict[int, list[_Count]] = dataclasses.field(default_factory=dict)
     format_version: int = FORMAT_VERSION
 
 

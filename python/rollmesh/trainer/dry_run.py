@@ -10,7 +10,13 @@ from rollmesh.distributed.launch import open_workers
 from rollmesh.planning.clusters import ClusterSpec
 from rollmesh.planning.job import Job
 from rollmesh.planning.plan_summary import describe_plan
-from rollmesh.planning.workloads import SequenceLengths, plan_offline, plan_online, size_samples
+from rollmesh.planning.workloads import (
+    SequenceLengths,
+    plan_offline,
+    plan_online,
+    size_episodes,
+    size_samples,
+)
 from rollmesh.rewards.models import open_reward_models
 from rollmesh.trainer.algorithms.factory import open_algorithm
 from rollmesh.trainer.report.timeline import write_timeline
@@ -47,10 +53,13 @@ def plan_from_sizes(recipe: Recipe, place: core.WorkerPool | ClusterSpec) -> Job
     if not recipe.is_online:
         plan_offline(job, recipe, _size_rows(recipe, job.pretrained.model), trains=True)
         return job
-    limit = recipe.data.max_prompt_tokens
-    room = job.room_for_prompts(limit)
-    prompt = min(room, recipe.plan.prompt_tokens or 1)
-    sizes = size_samples(recipe, room if limit else prompt, prompt)
+    if recipe.agent:
+        sizes = size_episodes(recipe, job.max_positions)
+    else:
+        limit = recipe.data.max_prompt_tokens
+        room = job.room_for_prompts(limit)
+        prompt = min(room, recipe.plan.prompt_tokens or 1)
+        sizes = size_samples(recipe, room if limit else prompt, prompt)
     rewards = [model.call for model in open_reward_models(job, recipe).values()]
     plan_online(job, recipe, sizes, rewards, trains=True)
     return job

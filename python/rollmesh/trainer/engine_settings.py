@@ -14,7 +14,10 @@ def distribution(job: Job, temperature: float) -> core.Distribution:
     settings = job.settings.sampling
     truncation = core.Truncation(top_k=settings.top_k, top_p=settings.top_p)
     return core.Distribution(
-        temperature=temperature, truncation=truncation, banned=job.tokenizer.unknown_ids
+        temperature=temperature,
+        truncation=truncation,
+        banned=job.tokenizer.unknown_ids,
+        min_p=settings.min_p,
     )
 
 
@@ -30,6 +33,7 @@ def sampling(
         end_ids=[] if settings.ignore_eos else job.tokenizer.end_ids,
         stops=settings.stop,
         has_turns=has_turns,
+        grammar=job.grammar,
     )
 
 

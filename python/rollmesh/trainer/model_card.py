@@ -98,7 +98,7 @@ def _describe_training(
         + ("" if is_adapter else merged)
     )
     yield from ("", "| Setting | Value |", "|---|---|")
-    reward_keys = _REWARD_KEYS if recipe.get("reward") or recipe.get("environment") else ()
+    reward_keys = _REWARD_KEYS if any(map(recipe.get, ("reward", "environment", "agent"))) else ()
     for key in (*_COMMON_KEYS, *_OWN_KEYS.get(algorithm, _ONLINE_KEYS), *reward_keys):
         if (value := _look_up(recipe, key)) is not None:
             yield f"| `{key}` | {_as_text(str(value))} |"

@@ -1,9 +1,12 @@
 """Implements `rollmesh data`, which shows rows as the model sees them, without loading weights."""
 
+import contextlib
 import itertools
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from rollmesh.agents.agent import Agent
 from rollmesh.config.recipe import Recipe
 from rollmesh.data.examples import Example, ExampleDataset, load_examples
 from rollmesh.data.model_tokenizer import open_tokenizer
@@ -12,7 +15,7 @@ from rollmesh.data.rows import RowDataset
 from rollmesh.data.tokenizer import Tokenizer
 from rollmesh.errors import printable
 from rollmesh.models.transformers_pretrained import open_pretrained
-from rollmesh.trainer.algorithms.inputs import list_tool_schemas, load_prompts
+from rollmesh.trainer.algorithms.inputs import list_tool_schemas, load_agent_rows, load_prompts
 
 _OPEN, _CLOSE = "\u27e6", "\u27e7"
 _LEGENDS = {
@@ -33,17 +36,28 @@ def preview_data(recipe: Recipe, count: int) -> str:
     )
     tokenizer, positions = open_tokenizer(pretrained, recipe), pretrained.model.max_positions
     splits: Mapping[str, RowDataset[Any]]
-    if recipe.is_online:
+    agent = None
+    if recipe.is_online and recipe.agent:
+        with contextlib.ExitStack() as stack:
+            (agent := Agent(recipe, stack)).load()
+            splits = load_agent_rows(recipe, tokenizer, agent, trains=True)
+    elif recipe.is_online:
         schemas = list_tool_schemas(recipe)
         splits = load_prompts(recipe, tokenizer, positions, schemas, trains=True)
     else:
         splits = load_examples(recipe, tokenizer, positions, trains=True)
-    lines = [_LEGENDS.get(recipe.algorithm, f"The model writes its sample at {_OPEN}{_CLOSE}.")]
+    legend = _LEGENDS.get(recipe.algorithm, f"The model writes its sample at {_OPEN}{_CLOSE}.")
+    lines = ["The agent gets these arguments, and writes its own prompts." if agent else legend]
     for data in splits.values():
         unpacked = data.unpacked if isinstance(data, ExampleDataset) else []
         rows: list[Any] = (unpacked or data.rows)[:count]
         for row in rows:
-            if isinstance(data, PromptDataset):
+            if agent:
+                arguments = json.dumps(
+                    agent.make_arguments(row, {}), ensure_ascii=False, default=str
+                )
+                lines += [f"\n--- {row.source.place(row.position)}", arguments]
+            elif isinstance(data, PromptDataset):
                 lines += _show_prompt(data, row, tokenizer)
             else:
                 lines += _show_example(row, tokenizer, recipe.algorithm)

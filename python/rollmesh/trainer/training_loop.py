@@ -25,7 +25,7 @@ from rollmesh.trainer.reward_outage import RewardOutage
 from rollmesh.trainer.run_folder import RunFolder
 from rollmesh.trainer.signals import StopRequested, check_workers, deferred_signals
 
-_COUNTS = ("skipped_updates", "trained_tokens", "unscored_samples", "spare_groups")
+_COUNTS = ("skipped_updates", "trained_tokens", "unscored_samples", "spare_groups", "_episodes")
 _SAMPLER = "sampler"
 
 
@@ -287,18 +287,16 @@ class _TrainingLoop:
     def _train(self) -> None:
         """Runs the remaining steps.
 
-        With `max_staleness`, generation does not run ahead past a checkpoint or an evaluation, so
+        With a stale sampler, generation does not run ahead past a checkpoint or an evaluation, so
         no samples are in flight at either. The sampler keeps its older weights meanwhile, so
         results do not depend on `checkpoint.every` or `eval.every`.
         """
-        recipe = self._recipe
-        # With `max_staleness`, a checkpoint needs the sampler's weights as they were at the end of
+        recipe, is_stale = self._recipe, bool(self._algorithm.stale_sampler)
+        # With a stale sampler, a checkpoint needs the sampler's weights as they were at the end of
         # a step, and the next step overwrites them. So signals are checked only between steps.
-        hooks = self._make_hooks((lambda: None) if recipe.max_staleness else self._check_signals)
+        hooks = self._make_hooks((lambda: None) if is_stale else self._check_signals)
         periods = [
-            every
-            for every in (recipe.checkpoint.every, recipe.eval.every)
-            if every and recipe.max_staleness
+            every for every in (recipe.checkpoint.every, recipe.eval.every) if every and is_stale
         ]
         with self._job.progress.bar("training", self._steps, done=self._step) as advance:
             while self._step < self._steps:
@@ -344,7 +342,7 @@ class _TrainingLoop:
             self._save()
         if self._timeline:
             self._timeline.flush()
-        if self._recipe.max_staleness and self._step < self._steps:
+        if algorithm.stale_sampler and self._step < self._steps:
             self._check_signals()
         self._stop_if_due()
 
@@ -361,10 +359,10 @@ class _TrainingLoop:
         return every > 0 and self._step > 0 and self._step % every == 0
 
     def _take_request(self, name: str) -> bool:
-        """Returns and clears a callback's request. With `max_staleness`, a request waits for a step
+        """Returns and clears a callback's request. With a stale sampler, a request waits for a step
         at which no samples are in flight."""
-        recipe, state = self._recipe, self._callbacks.state
-        is_at_rest = not recipe.max_staleness or self._step == self._pause_step
+        state = self._callbacks.state
+        is_at_rest = not self._algorithm.stale_sampler or self._step == self._pause_step
         is_requested = bool(getattr(state, name)) and is_at_rest and not self._outage.is_on
         if is_requested:
             setattr(state, name, False)
@@ -379,6 +377,7 @@ class _TrainingLoop:
             critic_updates=self._versions.get(CRITIC, 0),
             extra_batches=self._extra_batches,
             sampler_updates=self._versions.get(_SAMPLER),
+            swapped_rows=dict(self._algorithm.swapped_rows),
         )
         self._prune_if_deferred()
         self._folder.checkpoints.save(saved, self._fill_checkpoint)

@@ -41,9 +41,10 @@ class Algorithm(abc.ABC, Generic[T]):
         self._fit_companions()
         # The trained models by their subfolder in a checkpoint: "" for the policy, or CRITIC.
         self.trainables: dict[str, TrainableModel] = {}
-        # With `max_staleness`, `load` sets this to the sampler, whose older weights are saved in
-        # checkpoints too.
+        # With `max_staleness` and no agent, `load` sets this to the sampler, whose older weights
+        # are saved in checkpoints too.
         self.stale_sampler: core.WeightReplica | None = None
+        self.swapped_rows: dict[int, list[int]] = {}  # as in `CheckpointState`
 
     def _fit_companions(self) -> None:
         job, recipe = self.job, self.recipe

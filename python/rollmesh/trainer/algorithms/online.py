@@ -6,9 +6,11 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from rollmesh._engine import core
-from rollmesh.agents.conversations import Conversations
+from rollmesh.agents.agent import Agent
+from rollmesh.agents.conversations import Conversations, name_call
 from rollmesh.agents.replies import encode_replies
 from rollmesh.config.recipe import Recipe
 from rollmesh.data.prompts import PromptDataset, PromptRow
@@ -16,15 +18,21 @@ from rollmesh.data.rows import RowDataset
 from rollmesh.errors import InputError
 from rollmesh.planning.clusters import ClusterSpec
 from rollmesh.planning.job import Job, ResumedChoices
-from rollmesh.planning.workloads import plan_online, size_samples
+from rollmesh.planning.workloads import SequenceLengths, plan_online, size_episodes, size_samples
 from rollmesh.rewards.arguments import RolloutGroup
+from rollmesh.rewards.completion import Completion
 from rollmesh.rewards.manager import RewardManager
 from rollmesh.rewards.metrics import RolloutMetrics
-from rollmesh.rewards.row_batch import RowBatch, divide_rows
+from rollmesh.rewards.row_batch import RowBatch
 from rollmesh.trainer import engine_settings
 from rollmesh.trainer.algorithms.base import CRITIC, Algorithm, Batches, Evaluation, Observe
-from rollmesh.trainer.algorithms.inputs import load_prompts, open_agents, open_pool
-from rollmesh.trainer.algorithms.sample_log import SampleDescriber
+from rollmesh.trainer.algorithms.inputs import (
+    load_agent_rows,
+    load_prompts,
+    open_pool,
+    open_responders,
+)
+from rollmesh.trainer.algorithms.sample_log import SampleDescriber, split_episodes
 from rollmesh.trainer.algorithms.teacher import Teacher
 from rollmesh.trainer.checkpoints import CheckpointState
 from rollmesh.trainer.eval_metrics import summarise, summarise_losses, summarise_parts
@@ -35,12 +43,19 @@ from rollmesh.user_code.protocol import TrainerState
 # next as each one ends. The evaluation graph's edges must hold this many groups, since a reward
 # with `per: batch` keeps groups waiting there for any other row of the batch.
 _EVALUATION_ROWS = 1024
-# Evaluation batches are smaller with an environment, since every sample's instance is created at
-# the start.
+# Evaluation batches are smaller with an environment or an agent, since all episodes start at once.
 _EVALUATION_EPISODES = 512
 _WAIT_SECONDS = 0.05
 # The engine's metrics that mean nothing in a run without rewards.
 _REWARD_METRICS = ("reward", "unscored_samples", "flat_groups", "clipped")
+
+
+class _Rollouts(NamedTuple):
+    """How the engine gets the samples and the rewards of one pass."""
+
+    callbacks: core.RunCallbacks
+    sampling: core.SamplingParams
+    pause: Callable[[], None] = lambda: None  # frees the sampler's workers between two steps
 
 
 class OnlineAlgorithm(Algorithm[PromptRow]):
@@ -60,38 +75,27 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         self._pools = pools = {
             kind: stack.enter_context(open_pool(recipe, kind)) for kind in recipe.functions
         }
+        self._agent = Agent(recipe, stack) if recipe.agent else None
         super().__init__(Job(recipe, place, earlier), recipe)
         self.main_metric = "reward" if recipe.has_rewards else "divergence"
         self._teacher: Teacher | None = None
-        self._tools, self._environments = open_agents(
+        self._tools, self._environments = open_responders(
             recipe, pools["tool"], pools["environment"], self.job.progress.warn
         )
         self._rewards = RewardManager(
             self.job,
             recipe,
             pools["reward"],
-            environment_has_reward=bool(
-                self._environments and self._environments.traits.has_reward
+            episodes_have_rewards=bool(
+                self._environments.traits.has_reward
+                if self._environments
+                else self._agent and recipe.has_rewards
             ),
         )
         self._steps = self._steps_done = self._batches_done = 0
         self._step_metrics = RolloutMetrics()
-        data = recipe.data
-        self._data = load_prompts(
-            recipe,
-            self.job.tokenizer,
-            self.job.max_positions,
-            self._tools.schemas,
-            trains=trains,
-            check=self._check_data,
-        )
-        longest = max(data.longest_prompt for data in self._data.values())
-        if recipe.environment:  # its `reset` may lengthen a prompt
-            longest = min(
-                self.job.room_for_prompts(data.max_prompt_tokens),
-                data.max_prompt_tokens or longest + recipe.sampling.max_new_tokens,
-            )
-        sizes = size_samples(recipe, longest, next(iter(self._data.values())).mean_prompt)
+        _ = self.job.grammar  # a format that cannot be enforced fails before the data loads
+        self._data, sizes = self._load_data(trains)
         calls = [model.call for model in self._rewards.models.values()]
         self.job.tower.reserve_for(self._data.values(), recipe.batch.rows)
         plan_online(self.job, recipe, sizes, calls, trains=trains)
@@ -106,7 +110,9 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         return dict(self._data)
 
     def source_files(self) -> list[Path]:
-        return sorted({path for pool in self._pools.values() for path in pool.source_files})
+        paths = {path for pool in self._pools.values() for path in pool.source_files}
+        paths.update(self._agent.template.source_files if self._agent else ())
+        return sorted(paths.union(filter(None, [self.recipe.sampling.format_file])))
 
     def prepare(
         self, files: OwnedFiles, batches: Batches[PromptRow], check: Callable[[], None]
@@ -131,10 +137,11 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
             if "values" in calls
             else None
         )
-        self._sampler = job.open_replica(
-            "generate", policy.engine_model, may_be_stale=self.recipe.max_staleness > 0
-        )
-        self.stale_sampler = self._sampler if self.recipe.max_staleness else None
+        # An agent runs ahead by starting its episodes early, and its sampler gets every update.
+        is_stale = self.recipe.max_staleness > 0 and not self._agent
+        self._sampler = job.open_replica("generate", policy.engine_model, may_be_stale=is_stale)
+        self.stale_sampler = self._sampler if is_stale else None
+        self.swapped_rows = dict(state.swapped_rows)
         # The engine does not own these replicas, so they are kept alive here.
         self._reference = (
             job.open_replica("reference", frozen) if frozen and "reference" in calls else None
@@ -165,10 +172,25 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         observe: Observe,
     ) -> None:
         recipe = self.recipe
-        callbacks, sampling = self._make_engine_callbacks(
-            self._data["train"], batches, hooks, recipe.batch.samples, recipe.sampling.temperature
-        )
-        settings = core.OnlineConfig(
+        data, samples = self._data["train"], recipe.batch.samples
+        with self._open_rollouts(
+            data,
+            self._apply_swaps(batches),
+            hooks,
+            samples,
+            recipe.sampling.temperature,
+            trains=True,
+        ) as (callbacks, sampling, pause):
+
+            def end_step(record: core.StepRecord) -> None:
+                pause()
+                observe(record)
+
+            core.run_online(self._models, self._describe_run(steps, sampling), callbacks, end_step)
+
+    def _describe_run(self, steps: range, sampling: core.SamplingParams) -> core.OnlineConfig:
+        recipe = self.recipe
+        return core.OnlineConfig(
             steps=core.Range(steps.start, len(steps)),
             rows=min(recipe.batch.rows, len(self._data["train"].rows)),
             updates=engine_settings.update_schedule(recipe.batch),
@@ -185,7 +207,6 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
             max_staleness=recipe.max_staleness,
             resample=recipe.batch.resample,
         )
-        core.run_online(self._models, settings, callbacks, observe)
 
     def evaluate(self, hooks: core.ExecutionHooks) -> Evaluation:
         recipe, data, settings = self.recipe, self._data["eval"], self.recipe.eval
@@ -193,30 +214,34 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
             recipe.sampling.temperature if settings.temperature is None else settings.temperature
         )
         samples = settings.samples or (recipe.batch.samples if temperature > 0 else 1)
-        size = max(1, _EVALUATION_EPISODES // samples) if recipe.environment else _EVALUATION_ROWS
+        has_episodes = recipe.environment or recipe.agent
+        size = max(1, _EVALUATION_EPISODES // samples) if has_episodes else _EVALUATION_ROWS
         if data.largest_image:  # the plan has room for the features of a step's rows
             size = min(size, recipe.batch.rows)
         # Every evaluation uses the sampling noise of batch 0, so that two evaluations differ only
         # through the weights.
         batches = ((0, rows) for rows in data.batches(size))
-        callbacks, sampling = self._make_engine_callbacks(
-            data, batches, hooks, samples, temperature
-        )
         groups: list[core.Group] = []
-        with self.job.progress.bar("evaluating", len(data.rows)) as advance:
+        with (
+            self._open_rollouts(
+                data, batches, hooks, samples, temperature, trains=False
+            ) as rollouts,
+            self.job.progress.bar("evaluating", len(data.rows)) as advance,
+        ):
 
             def observe(group: core.Group) -> None:
                 groups.append(group.without_results())
                 advance(1)
 
-            core.evaluate(self._sampler, sampling, callbacks, observe)
+            core.evaluate(self._sampler, rollouts.sampling, rollouts.callbacks, observe)
         groups.sort(key=lambda group: group.prompt.row)
         metrics, parts, logged = {}, data.list_parts(), self._rewards.take_metrics(0)
         if recipe.has_rewards:
             if not self.trainables:
                 self._rewards.failure_monitor.finish(data)
             rewards = {
-                each.prompt.row: [sample.reward for sample in each.samples] for each in groups
+                each.prompt.row: [episode[0].reward for episode in split_episodes(each)]
+                for each in groups
             }
             metrics = summarise_parts(
                 rewards, parts, lambda rows: summarise(rows, settings.pass_reward)
@@ -241,6 +266,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         if is_last and self.recipe.has_rewards:
             self._rewards.failure_monitor.finish(self._data["train"])
         self._steps_done, self._batches_done = record.step, last_batch
+        self.swapped_rows.pop(last_batch, None)
         self._step_metrics = self._rewards.take_metrics(last_batch)
         unused = () if self.recipe.has_rewards else _REWARD_METRICS
         metrics = {key: value for key, value in record.metrics.items() if key not in unused}
@@ -248,6 +274,37 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
 
     def describe_samples(self, record: core.StepRecord) -> Iterator[dict[str, object]]:
         return self._describers["train"].describe_step(record, self._step_metrics)
+
+    def _load_data(self, trains: bool) -> tuple[dict[str, PromptDataset], SequenceLengths]:
+        job, recipe, check = self.job, self.recipe, self._check_data
+        if agent := self._agent:
+            agent.load()
+            splits = load_agent_rows(recipe, job.tokenizer, agent, trains=trains, check=check)
+            return splits, size_episodes(recipe, job.max_positions)
+        splits = load_prompts(
+            recipe,
+            job.tokenizer,
+            job.max_positions,
+            self._tools.schemas,
+            trains=trains,
+            check=check,
+        )
+        longest, limit = (
+            max(data.longest_prompt for data in splits.values()),
+            recipe.data.max_prompt_tokens,
+        )
+        if recipe.environment:  # its `reset` may lengthen a prompt
+            longest = min(
+                job.room_for_prompts(limit), limit or longest + recipe.sampling.max_new_tokens
+            )
+        return splits, size_samples(recipe, longest, next(iter(splits.values())).mean_prompt)
+
+    def _apply_swaps(self, batches: Batches[PromptRow]) -> Batches[PromptRow]:
+        """Gives a resumed run the rows that slow episodes had left for later batches."""
+        swapped = dict(self.swapped_rows)
+        rows = {row.number: row for row in self._data["train"].rows} if swapped else {}
+        for number, batch in batches:
+            yield number, [rows[each] for each in swapped[number]] if number in swapped else batch
 
     def _measure_divergences(
         self, teacher: Teacher, groups: list[core.Group], hooks: core.ExecutionHooks
@@ -280,7 +337,8 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         # training. The -1 stands for the last token of a turn, and matches no real id.
         if self._tools.schemas:
             reply = {"role": "tool", "name": "tool", "tool_call_id": "call00000", "content": "1"}
-            encode_replies(self.job.tokenizer, data.chat(data.rows[0]), [reply], -1)
+            chat = data.chat(data.rows[0])
+            encode_replies(self.job.tokenizer, chat, [reply], -1, [name_call(0, "tool")])
 
     def _warn(self, trains: bool) -> None:
         recipe, warn, calls = self.recipe, self.job.progress.warn, self.job.plan.calls
@@ -292,6 +350,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         if (
             trains
             and recipe.max_staleness
+            and not recipe.agent
             and set(calls["generate"].mesh.ranks) & set(calls["train"].mesh.ranks)
         ):
             warn(
@@ -328,63 +387,71 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
             save_steps=recipe.checkpoint.every * updates,
         )
 
-    def _make_engine_callbacks(
+    @contextlib.contextmanager
+    def _open_rollouts(
         self,
         data: PromptDataset,
         batches: Batches[PromptRow],
         hooks: core.ExecutionHooks,
         samples: int,
         temperature: float,
-    ) -> tuple[core.RunCallbacks, core.SamplingParams]:
-        """Returns the callbacks that give the engine `batches`, replies to turns and rewards, and
-        the sampling settings that go with them."""
-        conversations = Conversations(
-            data,
-            self.job.tokenizer,
-            self._tools,
-            self._environments,
-            self.recipe.sampling.max_turns,
-            self.recipe.seed,
-        )
-        row_batches: dict[tuple[int, int], RowBatch] = {}  # by the batch's and the row's number
+        *,
+        trains: bool,
+    ) -> Iterator[_Rollouts]:
+        job, recipe = self.job, self.recipe
+        if not self._agent:
+            conversations = Conversations(
+                data, job, recipe, self._tools, self._environments, batches, samples
+            )
+            callbacks = self._make_callbacks(
+                data, conversations.next_batch, conversations.finish, hooks
+            )
+            callbacks.request_reply = conversations.request
+            callbacks.receive_reply = conversations.receive
+            has_turns = conversations.has_turns
+            yield _Rollouts(
+                callbacks, engine_settings.sampling(job, samples, temperature, has_turns=has_turns)
+            )
+            return
+        from rollmesh.agents.rollouts import AgentRollouts  # the HTTP server is slow to import
 
-        def next_batch() -> core.Batch | None:
-            number, rows = next(batches, (0, []))
-            rows = [conversations.begin(number, row, samples) for row in rows]
-            divided = divide_rows([row.number for row in rows], self.recipe.batch.rows)
-            row_batches.update({(number, row): each for row, each in divided.items()})
-            groups = []
-            for row, ids in zip(rows, data.encode(rows), strict=True):
-                if len(ids) > data.max_tokens:
-                    raise InputError(
-                        f"{data.place(row)}: with what the environment's `reset` adds, the prompt "
-                        f"has {len(ids)} tokens. Keep it within {data.max_tokens}."
-                    )
-                groups.append(core.Group(data.make_prompt(row, ids), []))
-            images = (image for row in rows for image in row.images)
-            return self.job.tower.make_batch(number, groups, images) if groups else None
+        swapped_rows = self.swapped_rows if trains else None
+        episodes = AgentRollouts(
+            self._agent, job, recipe, self._sampler, batches, samples, temperature, swapped_rows
+        )
+        with contextlib.closing(episodes):
+            callbacks = self._make_callbacks(data, episodes.next_batch, episodes.finish, hooks)
+            callbacks.receive_group = episodes.receive_group
+            yield _Rollouts(
+                callbacks, engine_settings.sampling(job, samples, temperature), episodes.pause
+            )
+
+    def _make_callbacks(
+        self,
+        data: PromptDataset,
+        next_batch: Callable[[], core.Batch | None],
+        finish: Callable[
+            [core.Group, RolloutMetrics], tuple[PromptRow, list[Completion], RowBatch]
+        ],
+        hooks: core.ExecutionHooks,
+    ) -> core.RunCallbacks:
+        """Returns callbacks for batches and rewards. `finish` makes completions of a group."""
 
         def request_rewards(group: core.Group) -> None:
             batch = group.step
-            row, completions = conversations.finish(group, self._rewards.rollout_metrics[batch])
-            is_inline = self.recipe.reward and not self.recipe.reward_processes
+            row, completions, row_batch = finish(group, self._rewards.rollout_metrics[batch])
+            is_inline = (
+                self._environments and self.recipe.reward and not self.recipe.reward_processes
+            )
             episodes = [each.episode for each in completions if each.episode and is_inline]
             # A reward function may read what an `async` `get_reward` leaves in its instance.
             while not all(episode.wait(_WAIT_SECONDS) for episode in episodes):
                 hooks.poll()
             instances = [episode.instance for episode in episodes]
             rollouts = RolloutGroup(data, row, completions, *self._find_progress(batch), instances)
-            self._rewards.request(batch, rollouts, row_batches.pop((batch, row.number)))
+            self._rewards.request(batch, rollouts, row_batch)
 
         callbacks = core.RunCallbacks(next_batch, hooks)
-        callbacks.request_rewards, callbacks.receive_rewards = (
-            request_rewards,
-            self._rewards.receive,
-        )
-        callbacks.request_reply, callbacks.receive_reply = (
-            conversations.request,
-            conversations.receive,
-        )
-        return callbacks, engine_settings.sampling(
-            self.job, samples, temperature, has_turns=conversations.has_turns
-        )
+        callbacks.request_rewards = request_rewards
+        callbacks.receive_rewards = self._rewards.receive
+        return callbacks
