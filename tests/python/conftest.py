@@ -10,6 +10,7 @@ from hub import open_hub
 from projects import DP2_PP2, WORKERS, Project
 from rollmesh.config.recipe_file import load_recipe
 from rollmesh.distributed.launch import Workers, open_workers
+from thinkers import train_thinker
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -61,6 +62,11 @@ def train(request, project):
         return project.train
     on = request.getfixturevalue("workers")
     return lambda *settings: project.train(f"placement.train={DP2_PP2}", *settings, on=on)
+
+
+@pytest.fixture(scope="session")
+def thinker(tmp_path_factory):
+    return train_thinker(tmp_path_factory.mktemp("thinker"))
 
 
 @pytest.fixture

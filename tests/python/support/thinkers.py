@@ -6,6 +6,7 @@ import shutil
 import transformers
 
 import chats
+from client_agents import TOOLS
 from projects import Project
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<open>"]
@@ -22,11 +23,6 @@ TEMPLATE = (
     "\n</tool_call>{% endfor %}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}<open>assistant\n{% endif %}"
 )
-ADD = {
-    "name": "add",
-    "description": "Adds one.",
-    "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]},
-}
 THOUGHTS = ("Oak tree", "the café", "is 42")
 
 
@@ -51,7 +47,7 @@ def train_thinker(folder):
             {"role": "assistant", "content": word, "reasoning_content": thought},
         ]
         rows.append(
-            {"tools": [{"type": "function", "function": ADD}]}
+            {"tools": TOOLS}
             | (
                 {"prompt": prompt, "completion": [first | {"reasoning_content": thought}, *later]}
                 if keeps
