@@ -45,11 +45,8 @@ def make_base_app(
             if isinstance(route, fastapi.routing.APIRoute)
             for method in route.methods or ()
         ]
-        return respond_to_error(
-            ApiError(
-                error.status_code, f"{error.detail}. This model's routes are {', '.join(routes)}."
-            )
-        )
+        message = f"{error.detail}. This model's routes are {', '.join(routes)}."
+        return respond_to_error(ApiError(error.status_code, message), request.scope)
 
     @app.get("/v1/models")
     async def list_models() -> fastapi.Response:
@@ -74,7 +71,9 @@ def make_app(
     def authorize(scope: Scope) -> None:
         if options.api_key is not None and not has_key(scope, options.api_key):
             raise ApiError(
-                401, "send the server's key as `Authorization: Bearer KEY`.", code="invalid_api_key"
+                401,
+                "send the server's key as `Authorization: Bearer KEY` or `x-api-key: KEY`.",
+                code="invalid_api_key",
             )
 
     max_body_bytes = int(options.max_body_mib * 2**20)

@@ -1,7 +1,8 @@
-"""Defines the API's errors in OpenAI's format, and validates request bodies."""
+"""Defines the API's errors in OpenAI's and Anthropic's formats, and validates request bodies."""
 
 import contextlib
 import difflib
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -13,6 +14,13 @@ BodyT = TypeVar("BodyT", bound="RequestBody")
 
 _MAX_KEYS = 1024
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_ERROR_TYPES = {
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 
 
 class ApiError(InputError):
@@ -24,8 +32,9 @@ class ApiError(InputError):
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
 
-    def describe(self) -> dict[str, Any]:
-        kind = _ERROR_TYPES.get(
+    def describe(self, *, for_anthropic: bool = False) -> dict[str, Any]:
+        kinds = _ERROR_TYPES | (_ANTHROPIC_ERROR_TYPES if for_anthropic else {})
+        kind = kinds.get(
             self.status, "invalid_request_error" if self.status < 500 else "server_error"
         )
         return {"message": str(self), "type": kind, "param": self.param, "code": self.code}
@@ -40,6 +49,21 @@ def as_error_in(param: str) -> Iterator[None]:
         raise
     except InputError as error:
         raise ApiError(400, str(error), param=param) from None
+
+
+@contextlib.contextmanager
+def renaming_fields(names: Mapping[str, str]) -> Iterator[None]:
+    """Makes an error in a translated request name the fields that the client has sent."""
+
+    def rename(field: str) -> str:
+        return names.get(field.partition(".")[0], field)
+
+    try:
+        yield
+    except ApiError as error:
+        message = re.sub(r"`([\w.]+)`", lambda found: f"`{rename(found[1])}`", str(error))
+        param = error.param and rename(error.param)
+        raise ApiError(error.status, message, param=param, code=error.code) from None
 
 
 def check_size(value: object) -> object:

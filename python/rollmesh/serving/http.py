@@ -121,13 +121,13 @@ class RequestMiddleware:
                 if body is not None:
                     await self._run(scope, body, receive, reply)
             except ApiError as error:
-                await respond_to_error(error)(scope, receive, reply)
+                await respond_to_error(error, scope)(scope, receive, reply)
             except InputError as error:
-                await respond_to_error(ApiError(400, str(error)))(scope, receive, reply)
+                await respond_to_error(ApiError(400, str(error)), scope)(scope, receive, reply)
             except Exception:
                 if status == _CLIENT_LEFT:
                     fault = ApiError(500, "the server has failed. Its log says how.")
-                    await respond_to_error(fault)(scope, receive, reply)
+                    await respond_to_error(fault, scope)(scope, receive, reply)
                 raise
             finally:
                 self._metrics.responses.labels(status).inc()

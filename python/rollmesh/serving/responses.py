@@ -120,13 +120,13 @@ def respond(value: object, status: int = 200) -> fastapi.Response:
     return _JsonResponse(value, status)
 
 
-def respond_to_error(error: ApiError) -> fastapi.Response:
-    return respond(_describe_error(error), error.status)
+def respond_to_error(error: ApiError, scope: Scope) -> fastapi.Response:
+    return respond(_describe_error(error, scope), error.status)
 
 
-def _describe_error(error: ApiError) -> dict[str, Any]:
+def _describe_error(error: ApiError, scope: Scope) -> dict[str, Any]:
     """OpenAI's clients read `error`, and Anthropic's read `type` too."""
-    return {"type": "error", "error": error.describe()}
+    return {"type": "error", "error": error.describe(for_anthropic="/v1/messages" in scope["path"])}
 
 
 class EventStream(fastapi.Response):
@@ -160,7 +160,7 @@ class EventStream(fastapi.Response):
                 async for batch in batches:
                     await write(self._format(batch))
             except ApiError as error:
-                await write(self._format([_describe_error(error)]), is_last=True)
+                await write(self._format([_describe_error(error, scope)]), is_last=True)
             else:
                 await write("" if self._names_events else "data: [DONE]\n\n", is_last=True)
 

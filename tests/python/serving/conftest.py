@@ -1,4 +1,4 @@
-"""A tiny language model with two LoRA adapters, and a server for it."""
+"""A tiny language model with two LoRA adapters, and servers for it and for the thinker."""
 
 import copy
 
@@ -40,4 +40,11 @@ def model(folder):
 def whole(folder):
     """A server whose one replica does both prefill and decode."""
     with serving(folder / "model", *adapters(folder), "--max-body-mib=1") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def thinking(thinker):
+    """A server of the model that reasons, calls `add` and then answers."""
+    with serving(thinker) as server:
         yield server

@@ -28,7 +28,7 @@ class Front:
         self._ahead = 0
         clock = types.SimpleNamespace(monotonic=lambda: time.monotonic() + self._ahead)
         monkeypatch.setattr(connections, "time", clock)
-        middleware = RequestMiddleware(self._answer, None, 1000, mock.Mock(), TimeSlicer())
+        middleware = RequestMiddleware(self._answer, mock.Mock(), 1000, mock.Mock(), TimeSlicer())
         config = uvicorn.Config(middleware, lifespan="off", ws="none", log_config=None)
         self._connections = connections.Connections(config, ServerState(), most)
         self._listener = socket.create_server(("127.0.0.1", 0))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import random
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +15,7 @@ import pytest
 import torch
 import transformers
 
-from served_llm import ENDLESS, IDS, PROMPT, REAL, adapters, assert_greedy
+from served_llm import ENDLESS, IDS, PROMPT, REAL, adapters, assert_greedy, assert_scores_prompt
 from servers import KEY, serving, until
 
 
@@ -22,16 +23,30 @@ from servers import KEY, serving, until
 def split(folder):
     """A server with one prefill replica and two decode replicas."""
     stages = "--stages=prefill=1,decode=2:pp=2:batch=4"
-    with serving(folder / "model", *adapters(folder), stages, "--dispatch=pull") as server:
+    flags = (stages, "--dispatch=pull", "--return-tokens-as-token-ids")
+    with serving(folder / "model", *adapters(folder), *flags) as server:
         yield server
 
 
 def draw(server, seed, tokens=60):
     settings = {"n": 1 + seed % 3, "seed": seed, "max_tokens": tokens, "logprobs": 0, "top_p": 0.9}
+    # A replay must also resume a grammar, and the scoring of a prompt.
+    extra = {"structured_outputs": {"regex": "([a-f][0-9] ){30}"}} if seed % 4 == 2 else ENDLESS
+    settings["echo"] = seed % 4 == 1
     choices = server.complete(
-        PROMPT[seed % 40 :], ENDLESS, model=("m", "some", "all")[seed % 3], **settings
+        PROMPT[seed % 40 :], extra, model=("m", "some", "all")[seed % 3], **settings
     ).choices
     return [(choice.token_ids, choice.logprobs.token_logprobs) for choice in choices]
+
+
+def assert_scores_and_follows_a_format(server, model):
+    pattern = "[a-c]{3}:[0-9]{2,6}"
+    extra = {"structured_outputs": {"regex": pattern}}
+    for prompt in IDS, IDS + IDS[1:] * 50:  # the long one takes several forward passes
+        for choice in server.complete(prompt, extra, echo=True, logprobs=1, n=2, seed=0).choices:
+            assert_scores_prompt(model, prompt, choice.logprobs)
+            assert re.fullmatch(f"({PROMPT})+{pattern}", choice.text)
+            assert len(choice.logprobs.tokens) == len(prompt) + len(choice.token_ids)
 
 
 def test_a_real_model_answers_alike_when_disaggregated_and_matches_transformers():
@@ -72,6 +87,7 @@ def test_the_kv_cache_passes_between_different_tp_and_pp(folder, model):
         ).choices:
             assert_greedy(model, IDS, choice)
         assert server.metric("stage_seconds_sum", stage="decode", phase="transfer") > 0
+        assert_scores_and_follows_a_format(server, model)
         server.await_rest()
 
         # With no replays allowed, losing a replica in mid-stream raises an error in the client.
@@ -81,6 +97,11 @@ def test_the_kv_cache_passes_between_different_tp_and_pp(folder, model):
         server.kill_workers()
         with pytest.raises(openai.APIError, match="`decode` was lost"):
             list(stream)
+
+
+def test_one_replica_with_tp_and_pp_scores_prompts_and_follows_formats(folder, model):
+    with serving(folder / "model", "--tp=2", "--pp=2") as server:
+        assert_scores_and_follows_a_format(server, model)
 
 
 # Gemma 3 has two kinds of layer, and every tp rank of DeepSeek holds the same latents.
@@ -125,6 +146,12 @@ def test_a_stream_equals_the_unstreamed_answer_and_ends_with_usage(request, name
         assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + [
             choice.finish_reason
         ]
+
+
+def test_a_flag_makes_ids_the_default_names_of_tokens(split):
+    for extra, name in (({}, "token_id:1"), ({"return_tokens_as_token_ids": False}, "<s>")):
+        choice = split.complete("a", extra, echo=True, logprobs=0, max_tokens=0).choices[0]
+        assert choice.logprobs.tokens[0] == name
 
 
 def test_a_kv_cache_that_is_lost_before_decode_is_prefilled_again(split, whole):

@@ -116,6 +116,25 @@ def test_answers_match_transformers_and_the_prefix_cache_tells_images_apart(seei
     server.await_rest()  # No worker keeps features.
 
 
+def test_responses_and_messages_take_images_as_a_chat_does(server):
+    url, settings = vision.to_url(draw(0)), {"temperature": 0}
+    header, data = url.split(";base64,")
+    source = {"type": "base64", "media_type": header.removeprefix("data:"), "data": data}
+
+    def ask(route, key, part, **limit):
+        body = settings | limit | {key: [{"role": "user", "content": [part]}]}
+        return server.http.post(f"/v1/{route}", json=body).raise_for_status().json()
+
+    part = {"type": "image_url", "image_url": {"url": url}}
+    expected = ask("chat/completions", "messages", part, max_tokens=8)
+    part = {"type": "input_image", "image_url": url, "detail": "auto"}
+    response = ask("responses", "input", part, max_output_tokens=8)
+    message = ask("messages", "messages", {"type": "image", "source": source}, max_tokens=8)
+    text = expected["choices"][0]["message"]["content"]
+    assert response["output"][0]["content"][0]["text"] == message["content"][0]["text"] == text
+    assert response["usage"]["input_tokens"] == expected["usage"]["prompt_tokens"]
+
+
 def test_an_adapter_has_its_own_processor_settings(seeing, coarse, server):
     messages = [say("user", draw(0, (32, 32)), QUESTION)]
     own, base = chat(server, messages, "coarse"), chat(server, messages)
@@ -132,7 +151,9 @@ def test_an_image_is_scaled_down_to_the_reserved_size(seeing, server):
 
 
 def test_a_request_that_is_too_long_is_refused_from_its_images_headers(seeing):
-    options = types.SimpleNamespace(settings=Settings(model="m"), max_images=32)
+    options = types.SimpleNamespace(
+        settings=Settings(model="m"), max_images=32, return_tokens_as_token_ids=False
+    )
     builder = RequestBuilder(Tokenizer(Pretrained(str(seeing.folder))), 40, ["m"], options)
     damaged = {"type": "image_url", "image_url": {"url": vision.to_url(draw(0, (32, 32)))[:202]}}
     never_read = {"type": "image_url", "image_url": {"url": "data:,"}}

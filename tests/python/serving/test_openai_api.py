@@ -92,7 +92,6 @@ UNSUPPORTED = {
     "modalities": ["text", "audio"],
     "moderation": {"model": "any"},
     "reasoning_effort": "high",
-    "response_format": {"type": "json_object"},
     "suffix": "the end",
     "verbosity": "low",
     "web_search_options": {},

@@ -23,6 +23,16 @@ def log_probs(model, prompt, tokens, temperature=1, bias=0):
     return (logits / temperature).log_softmax(-1)
 
 
+def assert_scores_prompt(model, prompt, logprobs):
+    """Checks the entries that `echo` adds to a completion's `logprobs`."""
+    assert (logprobs.token_logprobs[0], logprobs.top_logprobs[0]) == (None, None)
+    rows, end = log_probs(model, prompt[:1], prompt[1:]), len(prompt)
+    expected = rows[torch.arange(end - 1), torch.tensor(prompt[1:], dtype=int)].tolist()
+    assert logprobs.token_logprobs[1:end] == pytest.approx(expected, abs=1e-4)
+    likeliest = [max(top.values()) for top in logprobs.top_logprobs[1:end]]
+    assert likeliest == pytest.approx(rows.amax(-1).tolist(), abs=1e-4)
+
+
 def assert_greedy(model, prompt, choice):
     expected = log_probs(model, prompt, choice.token_ids)
     assert choice.token_ids == expected.argmax(-1).tolist()

@@ -1,7 +1,7 @@
 """Answers `/v1/messages`."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
 from rollmesh.data.chat.call_reader import load_arguments
 from rollmesh.serving.text.anthropic_protocol import MessagesRequest
@@ -18,9 +18,14 @@ _DELTAS = {
 
 class MessageExchange(BlockExchange):
     _id_prefix = "msg_"
+    _field_names: ClassVar[Mapping[str, str]] = {
+        "stop": "stop_sequences",
+        "response_format": "output_config.format",
+        "reasoning_effort": "output_config.effort",
+    }
 
     def __init__(self, session: Session, body: MessagesRequest) -> None:
-        super().__init__(session, body.as_chat())
+        super().__init__(session, body.as_chat)
 
     def _open_stream(self) -> Iterator[Event]:
         yield {"type": "message_start", "message": self._describe()}

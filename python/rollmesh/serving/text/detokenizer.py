@@ -50,7 +50,7 @@ class IncrementalDetokenizer:
         prompt: Sequence[int],
         markers: Container[int] = (),
     ) -> None:
-        """`prompt` is empty for a chat reply, whose text does not continue the prompt's text. Of
+        """`prompt` is empty for a new turn, whose text does not continue the prompt's text. Of
         the special tokens, only `markers` become text."""
         self._tokenizer, self._stops, self._markers = tokenizer, stops, markers
         self._window = list(filter(self._is_text, prompt[-_CONTEXT_TOKENS:]))

@@ -35,10 +35,11 @@ class Choice:
         self._parser = prompt.open_parser() if prompt.open_parser else None
         self.turn = self._parser.turn if self._parser else Turn()  # all that `take` has returned
         self.tokens = 0
+        begins_turn = prompt.chat and not prompt.continues_turn
         self.detokenizer = IncrementalDetokenizer(
             builder.tokenizer,
             prompt.body.stop,
-            () if prompt.chat else prompt.ids,
+            () if begins_turn else prompt.ids,
             builder.tokenizer.turn_syntax.markers if self._parser else frozenset(),
         )
 
@@ -176,7 +177,8 @@ class Generation:
         top_logprobs: Sequence[tuple[int, float]],
     ) -> Choice | None:
         """Takes a report as calls/token_reports.h defines it, and returns its choice."""
-        self._top_logprobs += len(top_logprobs)
+        # Each of a prompt's choices repeats the prompt's entries.
+        self._top_logprobs += len(top_logprobs) * (self.body.n if sample == _PROMPT_INDEX else 1)
         if sample == _PROMPT_INDEX:
             self.scored_prompts[request].append(Token.make(token, log_prob, top_logprobs, 0))
             return None

@@ -1,9 +1,11 @@
 """Answers `/v1/responses`."""
 
+import bisect
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
+from rollmesh.serving.text.detokenizer import ChoiceDelta
 from rollmesh.serving.text.output_blocks import Block, BlockExchange, Event
 from rollmesh.serving.text.responses_protocol import ResponsesRequest
 from rollmesh.serving.text.session import Session
@@ -22,14 +24,27 @@ _ECHOED = {
 
 class ResponseExchange(BlockExchange):
     _id_prefix = "resp_"
+    _field_names: ClassVar[Mapping[str, str]] = {
+        "messages": "input",
+        "max_tokens": "max_output_tokens",
+        "response_format": "text.format",
+        "reasoning_effort": "reasoning.effort",
+    }
 
     def __init__(self, session: Session, body: ResponsesRequest) -> None:
         previous = body.previous_response_id
         earlier = session.responses.find(session.identity, previous) if previous else []
         self._conversation = earlier + body.read_input()
-        super().__init__(session, body.as_chat(self._conversation))
+        super().__init__(session, lambda: body.as_chat(self._conversation))
         self._body = body
         self._numbers = itertools.count()
+        self._written = ""  # the answer before it is parsed
+        self._offsets: list[int] = []  # where each token begins in that
+
+    def _add(self, delta: ChoiceDelta) -> Iterator[Event]:
+        self._written += delta.text
+        self._offsets += (token.offset for token in delta.tokens)
+        return super()._add(delta)
 
     def _open_stream(self) -> Iterator[Event]:
         response = self._describe("in_progress")
@@ -74,10 +89,15 @@ class ResponseExchange(BlockExchange):
                     "cache_write_tokens": 0,
                 },
                 "output_tokens": generation.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": 0},
+                "output_tokens_details": {"reasoning_tokens": self._count_reasoning_tokens()},
                 "total_tokens": generation.prompt_tokens + generation.completion_tokens,
             },
         }
+
+    def _count_reasoning_tokens(self) -> int:
+        """Counts the tokens up to the last character of the reasoning, which begins a turn."""
+        reasoning = self.generation.choices[0].turn.reasoning
+        return bisect.bisect_left(self._offsets, self._written.find(reasoning) + len(reasoning))
 
     def _close_stream(self, answer: dict[str, Any]) -> Iterator[Event]:
         yield self._make_event(answer["status"], response=answer)
@@ -108,7 +128,10 @@ class ResponseExchange(BlockExchange):
         return place if block.kind == "call" else place | {"content_index": 0}
 
     def _format_item(self, block: Block, *, is_done: bool) -> dict[str, Any]:
-        item = {"id": self._name_item(block), "status": "completed" if is_done else "in_progress"}
+        (choice,) = self.generation.choices
+        is_cut_off = choice.finish_reason == "length" and block.is_last
+        status = ("incomplete" if is_cut_off else "completed") if is_done else "in_progress"
+        item = {"id": self._name_item(block), "status": status}
         if block.kind == "call":
             call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
             return {"type": "function_call", **item, **call}

@@ -7,14 +7,16 @@ pieces and its end.
 import abc
 import contextlib
 import dataclasses
-from collections.abc import AsyncGenerator, Iterable, Iterator
-from typing import Any
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar
 
 import fastapi
 
 from rollmesh.data.chat.turn_parser import TurnDelta
+from rollmesh.serving.errors import renaming_fields
 from rollmesh.serving.responses import EventStream, respond
 from rollmesh.serving.text.chat import ChatExchange
+from rollmesh.serving.text.detokenizer import ChoiceDelta
 from rollmesh.serving.text.protocol import ChatCompletionRequest
 from rollmesh.serving.text.session import Session
 
@@ -28,18 +30,26 @@ class Block:
     text: str = ""  # so far, and for a call the JSON of its arguments
     name: str = ""
     call_id: str = ""
+    is_last: bool = False  # set when the answer ends
 
 
 class BlockExchange(ChatExchange):
-    def __init__(self, session: Session, chat: ChatCompletionRequest) -> None:
-        super().__init__(session, chat)
+    _field_names: ClassVar[Mapping[str, str]]  # this route's own names for the fields of a chat
+
+    def __init__(self, session: Session, translate: Callable[[], ChatCompletionRequest]) -> None:
+        with renaming_fields(self._field_names):
+            super().__init__(session, translate())
         self._blocks: list[Block] = []
+
+    def prepare(self) -> None:
+        with renaming_fields(self._field_names):
+            super().prepare()
 
     async def respond(self) -> fastapi.Response:
         if self.chat.stream:
             return EventStream(self._stream(), names_events=True)
         (whole,) = await self.generation.collect()
-        list(self._add(whole.parts, is_last=True))
+        list(self._add(whole))
         return respond(self._finish())
 
     @abc.abstractmethod
@@ -65,16 +75,16 @@ class BlockExchange(ChatExchange):
         events = list(self._open_stream())
         async with contextlib.aclosing(self.generation.deltas()) as batches:
             async for ((_, delta),) in batches:
-                events += self._add(delta.parts, is_last=bool(delta.finish))
+                events += self._add(delta)
                 if delta.finish:
                     events += self._close_stream(self._finish())
                 yield events
                 events = []
 
-    def _add(self, parts: list[TurnDelta], *, is_last: bool) -> Iterator[Event]:
-        blocks = self._blocks
+    def _add(self, delta: ChoiceDelta) -> Iterator[Event]:
+        blocks, is_last = self._blocks, bool(delta.finish)
         # An empty answer gets an empty block, so that a client can send it back as a turn.
-        for kind, text in parts or [TurnDelta("text", "")] * (is_last and not blocks):
+        for kind, text in delta.parts or [TurnDelta("text", "")] * (is_last and not blocks):
             if kind == "call" or (kind != "arguments" and (not blocks or blocks[-1].kind != kind)):
                 yield from self._end_block(blocks[-1]) if blocks else ()
                 block = Block(len(blocks), kind)
@@ -87,4 +97,5 @@ class BlockExchange(ChatExchange):
                 blocks[-1].text += text
                 yield self._extend_block(blocks[-1], text)
         if is_last:
+            blocks[-1].is_last = True
             yield from self._end_block(blocks[-1])

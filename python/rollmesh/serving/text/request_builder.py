@@ -42,6 +42,10 @@ class Prompt(NamedTuple):
         ids: list[int] = self.request["prompt"]
         return ids
 
+    @property
+    def continues_turn(self) -> bool:
+        return isinstance(self.body, ChatCompletionRequest) and self.body.continue_final_message
+
 
 class RequestBuilder:
     """Tokenizes and validates the requests for one served model name.

@@ -130,7 +130,7 @@ def _read_item(kind: object, item: dict[str, Any]) -> Message:
             content = item["content"]
             if item["role"] == "assistant" and not isinstance(content, str):
                 content = "".join(
-                    part.get("refusal") or part["text"] for part in map(dict, content)
+                    part["refusal" if "refusal" in part else "text"] for part in content
                 )
             return {"role": item["role"], "content": content}
         case "reasoning":
