@@ -69,12 +69,7 @@ class HealthMonitor:
             return statistics.fmean(metrics.get(key, 0) for metrics in self._recent)
 
         if (unscored := mean("unscored_samples") / self._samples_per_step) >= 0.1:
-            cause = (
-                "The reward raised or timed out, or was not finite: see `failed_rewards` in "
-                "metrics.jsonl."
-                if mean("failed_rewards")
-                else "The reward gave None, or no turn ended in time for the environment to see it."
-            )
+            cause = _explain_unscored(mean("failed_episodes"), mean("failed_rewards"))
             yield (
                 "rewards",
                 f"{unscored:.0%} of recent samples got no reward, and were left out. {cause}",
@@ -109,3 +104,18 @@ class HealthMonitor:
                     "set loss.kl."
                 ),
             )
+
+
+def _explain_unscored(failed_episodes: float, failed_rewards: float) -> str:
+    """Names the likeliest cause. `failed_rewards` includes the failed episodes."""
+    if 2 * failed_episodes > failed_rewards:
+        return (
+            "The agent raised, timed out, died or got no answer from the model: see "
+            "`failed_episodes` in metrics.jsonl."
+        )
+    if failed_rewards:
+        return (
+            "The reward raised or timed out, or was not finite: see `failed_rewards` in "
+            "metrics.jsonl."
+        )
+    return "The reward gave None, or no turn ended in time for the environment to see it."

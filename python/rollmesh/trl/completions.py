@@ -4,13 +4,16 @@ import textwrap
 from collections.abc import Sequence
 
 from rollmesh.system.progress import Progress
-from rollmesh.trainer.sample_tables import LoggedSample, to_cells
+from rollmesh.trainer.sample_tables import LoggedSample, list_episodes, to_cells
 from rollmesh.trl.configs import OnlineConfig
 
 
 def log_completions(args: OnlineConfig, step: int, samples: Sequence[LoggedSample]) -> None:
     """Prints a step's samples, and sends them to Weights & Biases if the run reports there."""
-    rows = [to_cells(each) for each in samples if not (args.log_unique_prompts and each["sample"])]
+    episodes = list_episodes(samples)
+    rows = [
+        to_cells(each) for each in episodes if not (args.log_unique_prompts and each[0]["sample"])
+    ]
     for row in rows[: args.num_completions_to_print]:
         cells = "\n".join(f"{name}: {value}" for name, value in row.items())
         Progress().say(f"a sample of step {step}\n{textwrap.indent(cells, '    ')}")

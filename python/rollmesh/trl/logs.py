@@ -7,7 +7,7 @@ from typing import Any
 
 from rollmesh.errors import InputError
 from rollmesh.system.metric_text import split_parts
-from rollmesh.trainer.sample_tables import LoggedSample
+from rollmesh.trainer.sample_tables import LoggedSample, count_tokens, is_cut_off, list_episodes
 
 _NAMES = {
     "lr": "learning_rate",
@@ -84,15 +84,11 @@ class MetricNames:
         return {self._names.get(key, key): value for key, value in numbers.items()}
 
     def _summarise(self, samples: Sequence[LoggedSample]) -> dict[str, float]:
-        if not samples:
+        if not (episodes := list(list_episodes(samples))):
             return {}
-        summary = {"reward_std": _describe([each["reward"] for each in samples])[1]}
-        if lengths := [len(each["completion_ids"]) for each in samples if "completion_ids" in each]:
-            ended = [
-                length
-                for length, each in zip(lengths, samples, strict=True)
-                if each["finish"] != "length"
-            ] or [0]
+        summary = {"reward_std": _describe([each[0]["reward"] for each in episodes])[1]}
+        if lengths := [count_tokens(each) for each in episodes if "completion_ids" in each[0]]:
+            ended = [count_tokens(each) for each in episodes if not is_cut_off(each)] or [0]
             summary |= {
                 "completions/min_length": min(lengths),
                 "completions/max_length": max(lengths),
@@ -100,7 +96,7 @@ class MetricNames:
                 "completions/mean_terminated_length": statistics.fmean(ended),
                 "completions/max_terminated_length": max(ended),
             }
-        by_source = [self._split_reward(each) for each in samples]
+        by_source = [self._split_reward(each[0]) for each in episodes]
         for name in by_source[0]:
             mean, deviation = _describe([each[name] for each in by_source])
             summary |= {f"rewards/{name}/mean": mean, f"rewards/{name}/std": deviation}

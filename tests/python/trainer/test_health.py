@@ -20,6 +20,8 @@ HEALTHY = {
         ({"flat_groups": 1}, "same reward"),
         ({"cut_off": 0.9}, "cut off"),
         ({"unscored_samples": 8, "failed_rewards": 8}, "raised or timed out"),
+        ({"unscored_samples": 8, "failed_rewards": 8, "failed_episodes": 8}, "The agent raised"),
+        ({"unscored_samples": 8, "failed_rewards": 8, "failed_episodes": 1}, "The reward raised"),
         ({"unscored_samples": 32, "flat_groups": 1}, "gave None"),
         ({"entropy": 0.1}, "entropy has fallen"),
         ({"logprob_gap": 0.5}, "off-policy"),

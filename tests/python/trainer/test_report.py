@@ -11,6 +11,7 @@ import pytest
 from locations import SUPPORT
 from rollmesh import InputError
 from rollmesh.trainer.report.page import write_report
+from stored_runs import read_data, report, store_run
 
 
 class Scripts(html.parser.HTMLParser):
@@ -25,27 +26,6 @@ class Scripts(html.parser.HTMLParser):
     def handle_data(self, data):
         if self.tags and self.tags[-1][1].get("id") == "data":
             self.data += data
-
-
-def read_data(path):
-    """The page's data, parsed as strictly as a browser does."""
-    text = path.read_text().partition('id="data">')[2].partition("</script>")[0]
-    return json.loads(text, parse_constant=pytest.fail)
-
-
-def report(*runs):
-    write_report(runs, path := runs[0].parent / "page.html")
-    return read_data(path)
-
-
-def store_run(folder, recipe="steps: 100", model_step=None, **logs):
-    folder.mkdir()
-    (folder / "recipe.yaml").write_text(recipe)
-    if model_step:
-        (folder / "rollmesh.json").write_text(json.dumps({"run": {"model": [model_step, "a"]}}))
-    for name, entries in logs.items():
-        (folder / f"{name}.jsonl").write_text("".join(f"{json.dumps(e)}\n" for e in entries))
-    return folder
 
 
 def list_charts(data):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from rollmesh._engine import core
 from rollmesh.config.recipe import Recipe
+from rollmesh.data.chat.messages import Message, Messages
 from rollmesh.data.images.reader import name_key
 from rollmesh.data.prompts import PromptDataset, PromptRow
 from rollmesh.data.tokenizer import Tokenizer
@@ -115,10 +116,40 @@ class SampleDescriber:
                     **list_details(_Sequence(sample, shared + ids[:start], start)),
                     **({"rewards": logged.rewards[key]} if key in logged.rewards else {}),
                     **({"images": images} if images else {}),
-                    **_describe_conversation(sample, start, key, logged),
+                    **self._describe_conversation(sample, key, logged),
                 }
                 columns = logged.columns(key, {"step", *line, *_OPTIONAL_KEYS})
                 yield line | truth | columns
+
+    def _describe_conversation(
+        self, sample: core.Sample, key: SampleKey, logged: RolloutMetrics
+    ) -> Line:
+        """Returns `messages`, whose trained turns are `sampled`, and an agent's `calls`."""
+        if turns := logged.messages.get(key):
+            marked = [
+                each | {"sampled": True} if each["role"] == "assistant" else each for each in turns
+            ]
+            return {"messages": as_json(marked)}
+        if not sample.calls:
+            return {}
+        calls: list[Line] = []
+        messages: Messages = []
+        previous: Messages = []  # the previous call's conversation, with its answer
+        ids = sample.tokens
+        start = end = sample.calls[0].start
+        for call in sample.calls:
+            details = dict(logged.calls[key][call.index])
+            *earlier, answer = conversation = details.pop("messages")
+            if _list_roles(earlier[: len(previous)]) == _list_roles(previous):
+                messages += map(_without_mark, earlier[len(previous) :])
+            # A text prompt has the earlier turns in one message, so only the ids tell what is new.
+            elif added := ids[end : call.start]:
+                text = self._tokenizer.decode(added, with_special=True)
+                messages.append({"role": "user", "content": text})
+            messages.append(answer | {"sampled": True})
+            calls.append({"start": call.start - start, "end": call.end - start} | details)
+            previous, end = conversation, call.end
+        return {"calls": calls, "messages": as_json(messages)}
 
 
 def _list_completion_ids(episode: list[core.Sample]) -> tuple[int, ...]:
@@ -132,26 +163,10 @@ def _list_completion_ids(episode: list[core.Sample]) -> tuple[int, ...]:
     return tuple(token for index in sorted(answers) for token in answers[index])
 
 
-def _describe_conversation(
-    sample: core.Sample, start: int, key: SampleKey, logged: RolloutMetrics
-) -> Line:
-    """Returns `messages`, whose trained turns are `sampled`, and an agent's `calls`."""
-    if turns := logged.messages.get(key):
-        marked = [
-            each | {"sampled": True} if each["role"] == "assistant" else each for each in turns
-        ]
-        return {"messages": as_json(marked)}
-    if not sample.calls:
-        return {}
-    calls: list[Line] = []
-    messages: list[Line] = []
-    for call in sample.calls:
-        details = dict(logged.calls[key][call.index])
-        *earlier, answer = details.pop("messages")
-        is_chat = len(earlier) >= len(messages)
-        messages += [
-            *(earlier[len(messages) :] if is_chat else earlier),
-            answer | {"sampled": True},
-        ]
-        calls.append({"start": call.start - start, "end": call.end - start} | details)
-    return {"calls": calls, "messages": as_json(messages)}
+def _without_mark(message: Message) -> Message:
+    """An agent may send messages that it has taken from a log, with their `sampled`."""
+    return {key: value for key, value in message.items() if key != "sampled"}
+
+
+def _list_roles(messages: Messages) -> list[str]:
+    return [message["role"] for message in messages]

@@ -42,6 +42,7 @@ _GROUPS = {
         _Chart("Entropy", "entropy", "from zero"),
         _Chart("Cut-off samples and flat groups", "cut_off flat_groups", "share"),
         _Chart("Turns and tool calls", "turns tool_calls", "from zero"),
+        _Chart("The agent's calls of the model", "calls", "from zero"),
     ],
     "Optimisation": [
         _Chart("KL to the reference model", "kl", "from zero"),
@@ -54,6 +55,7 @@ _GROUPS = {
     ],
     "Failures": [
         _Chart("Samples", "failed_rewards unscored_samples", "from zero", is_noisy=False),
+        _Chart("Episodes", "failed_episodes restarted_episodes", "from zero", is_noisy=False),
         _Chart("Tool calls", "failed_tool_calls", "from zero", is_noisy=False),
         _Chart("Skipped updates", "*skipped_updates", "from zero", is_noisy=False),
     ],

@@ -13,6 +13,7 @@ from rollmesh.system.time_left import format_duration
 from rollmesh.trainer.best_step import EvaluationRanking
 from rollmesh.trainer.health import HealthMonitor
 from rollmesh.trainer.report.stored_run import StoredRun
+from rollmesh.trainer.sample_tables import list_episodes
 
 
 class Figure(NamedTuple):
@@ -124,7 +125,14 @@ def _replay_warnings(run: StoredRun) -> list[dict[str, Any]]:
 
 
 def _count_samples_per_step(run: StoredRun) -> int:
-    """The recipe's figure is too high for a data set that is smaller than a batch."""
+    """The recipe's figure is too high for a data set that is smaller than a batch.
+
+    Samples without a reward are counted from the metrics, since an agent's have no line.
+    """
+    unscored = {each["step"]: each.get("unscored_samples", 0) for each in run.metrics}
     by_step = itertools.groupby(read_log(run.path / run_files.SAMPLES), lambda each: each["step"])
     asked = run.recipe.batch.rows * run.recipe.batch.samples
-    return next((min(asked, len(list(samples))) for _, samples in by_step), asked)
+    for step, samples in by_step:
+        scored = sum(each[0].get("reward") is not None for each in list_episodes(samples))
+        return min(asked, scored + int(unscored.get(step, 0))) or asked
+    return asked

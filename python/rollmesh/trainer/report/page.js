@@ -166,24 +166,55 @@ function offer(id, labels, chosen) {
   byId(id).dispatchEvent(new Event("change"));
 }
 
-function addBox(title, text, className = "") {
-  const box = add(byId("group"), "div", "", `box ${className}`);
-  const heading = add(box, "div", title, "note");
+function addText(title, text) {
+  const box = add(byId("group"), "div", "", "box");
+  add(box, "div", title, "note");
   add(box, "pre", text);
-  return heading;
+}
+
+function addFigure(heading, name, value) {
+  heading.append(`${name}\u00a0`);
+  add(heading, "b", `${number(value)} `);
+}
+
+// Only a message that the model sampled in this sequence has a `turn`.
+function addMessage(box, { role, turn, reasoning, content, tool_calls }) {
+  const { is_trained, ...figures } = turn ?? {};
+  const mark = turn ? (is_trained ? "trained" : "sampled") : "";
+  const message = add(box, "div", "", `message ${mark}`);
+  const heading = add(message, "div", "", "note");
+  add(heading, "b", `${role} `);
+  if (mark) add(heading, "span", `${mark} `, "mark");
+  for (const [name, value] of Object.entries(figures)) addFigure(heading, name, value);
+  for (const [label, text] of [["reasoning", reasoning], ["", content], ["calls", tool_calls]]) {
+    if (!text) continue;
+    const part = add(message, "div", "", `part ${label}`);
+    if (label) add(part, "span", label, "note");
+    add(part, "pre", text);
+  }
+}
+
+function addConversation(box, messages) {
+  messages.forEach((message, at) => {
+    const { heading, omitted_before } = message;
+    if (omitted_before) add(box, "p", `[Messages not shown: ${omitted_before}]`, "note");
+    if (heading && heading !== messages[at - 1]?.heading) add(box, "h4", heading);
+    addMessage(box, message);
+  });
 }
 
 function showSampleGroup(group) {
-  addBox("Prompt", group.prompt);
-  if (group.ground_truth != null) addBox("Right answer", group.ground_truth);
-  for (const { completion, finish, ...numbers } of group.samples) {
-    const heading = addBox("", completion, numbers.advantage ? (numbers.advantage > 0 ? "better" : "worse") : "");
+  if (group.prompt != null) addText("Prompt", group.prompt);
+  if (group.ground_truth != null) addText("Right answer", group.ground_truth);
+  for (const { completion, messages, finish, ...numbers } of group.samples) {
+    const box = add(byId("group"), "div", "", `box ${numbers.advantage ? (numbers.advantage > 0 ? "better" : "worse") : ""}`);
+    const heading = add(box, "div", "", "note");
     for (const [name, value] of Object.entries(numbers)) {
-      if (group.samples.every((sample) => sample[name] == null)) continue;
-      heading.append(`${name.replace(/^reward\//, "")}\u00a0`);
-      add(heading, "b", `${number(value)} `);
+      if (group.samples.some((sample) => sample[name] != null)) addFigure(heading, name.replace(/^reward\//, ""), value);
     }
     if (finish === "length") add(heading, "b", "cut\u00a0off");
+    if (messages) addConversation(box, messages);
+    else add(box, "pre", completion);
   }
 }
 

@@ -14,9 +14,10 @@ from rollmesh.system import files, run_files
 from rollmesh.system.json_lines import read_log
 from rollmesh.trainer.ownership import ForeignFileError
 from rollmesh.trainer.report.charts import arrange_metrics
+from rollmesh.trainer.report.conversation import describe_conversation, has_conversation
 from rollmesh.trainer.report.overview import describe_run
 from rollmesh.trainer.report.stored_run import StoredRun
-from rollmesh.trainer.sample_tables import LoggedSample, pick_groups, to_cells
+from rollmesh.trainer.sample_tables import Episode, pick_groups, to_cells
 
 # These limits bound what the page shows of a long run. The logs keep everything.
 _SAMPLED_STEPS = 20
@@ -112,11 +113,21 @@ def _read_samples(
             yield {"step": label.format(step), "groups": list(map(_describe_group, groups))}
 
 
-def _describe_group(group: Sequence[LoggedSample]) -> dict[str, Any]:
-    samples = list(map(to_cells, group))
+def _describe_group(group: Sequence[Episode]) -> dict[str, Any]:
+    samples = list(map(_describe_sample, group))
     shared = {key: samples[0].get(key) for key in ("part", "prompt", "ground_truth")}
     return {
-        "row": group[0]["row"],
+        "row": group[0][0]["row"],
         **shared,
         "samples": [{key: each[key] for key in each if key not in shared} for each in samples],
     }
+
+
+def _describe_sample(episode: Episode) -> dict[str, Any]:
+    cells: dict[str, Any] = to_cells(episode)
+    if not all(map(has_conversation, episode)):
+        return cells
+    del cells["completion"]
+    if "sequence" in episode[0]:  # an agent writes its own prompts, which are among the messages
+        del cells["prompt"]
+    return cells | {"messages": describe_conversation(episode)}
