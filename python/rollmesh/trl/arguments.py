@@ -40,7 +40,8 @@ HONOURED = _names("""
     loss_type loss_weights beta label_smoothing discopop_tau center_rewards_coefficient
 
     num_generations num_generations_eval generation_batch_size steps_per_generation num_iterations
-    max_completion_length temperature top_p top_k generation_kwargs chat_template_kwargs
+    max_completion_length temperature top_p top_k min_p vllm_structured_outputs_regex
+    generation_kwargs chat_template_kwargs
     max_tool_calling_iterations reward_weights scale_rewards normalize_advantages reward_clip_range
     epsilon epsilon_high delta importance_sampling_level use_bias_correction_kl entropy_coef
     sapo_temperature_pos sapo_temperature_neg mask_truncated_completions
@@ -90,8 +91,8 @@ _REMEDIES = {
         sync_ref_model ref_model_mixup_alpha ref_model_sync_steps""",
     "Remove it, and choose AdamW or SGD with `optim`.": """
         optimizers optimizer_cls_and_kwargs optim_args optim_target_modules""",
-    "Remove it, and use `temperature`, `top_k` or `top_p`.": """
-        min_p repetition_penalty vllm_structured_outputs_regex""",
+    "Training cannot apply it. Remove it, and use `top_k`, `top_p` or `min_p`.": """
+        repetition_penalty""",
     "Remove it, and give the rows `input_ids` and `labels` of your own.": """
         data_collator truncation_mode packing_strategy""",
     "Whole logits never exist. Remove it, and evaluate the saved model.": """

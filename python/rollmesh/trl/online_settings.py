@@ -25,6 +25,7 @@ _SAMPLING_KEYS = {
     "temperature": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
+    "min_p": "min_p",
     "stop_strings": "stop",
     "stop": "stop",
     "ignore_eos": "ignore_eos",
@@ -117,7 +118,10 @@ def _translate_sampling(args: OnlineConfig) -> Tree:
         "temperature": args.temperature,
         "top_k": max(0, args.top_k or 0),
         "top_p": args.top_p,
+        "min_p": args.min_p,
+        "regex": args.vllm_structured_outputs_regex,
     } | {own: extras[key] for key, own in _SAMPLING_KEYS.items() if key in extras}
+    sampling["min_p"] = sampling["min_p"] or 0.0  # transformers turns it off with None
     if sampling["max_new_tokens"] is None:
         raise InputError("`max_completion_length` is None, but memory is planned for it. Set it.")
     for key in extras.keys() & _LEAST_TOKENS_KEYS:

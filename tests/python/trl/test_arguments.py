@@ -85,6 +85,7 @@ class ReadsGradients(transformers.TrainerCallback):
         ("on_pre_optimizer_step", SFTTrainer, {}, {"callbacks": [ReadsGradients]}),
         ("compute_loss", OwnLoss, {}, {}),
         ("vespo", GRPOTrainer, {"loss_type": "vespo"}, {}),
+        ("repetition_penalty", GRPOTrainer, {"repetition_penalty": 1.2}, {}),
         ("num_beams", GRPOTrainer, {"generation_kwargs": {"num_beams": 2}}, {}),
     ],
 )

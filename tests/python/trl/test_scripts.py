@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -21,6 +22,7 @@ import tiny
 import truth
 from projects import read_tensors
 from rollmesh import InputError
+from rollmesh.system.json_lines import read_log
 from rollmesh.trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from trl_scripts import ON_CPU, make_rows, sum_of_ids
 from upload_hub import open_upload_hub
@@ -284,6 +286,28 @@ def test_a_notebook_trains_inside_its_event_loop_and_sees_completions(model, cap
     asyncio.run(cell())
     assert capsys.readouterr().err.count("a sample of step 1") == 2
     assert '"prompt": "weather' in Path("out/run-1/samples.jsonl").read_text()
+
+
+def sample_with(model, kind, **settings):
+    config, trainer = (getattr(rollmesh.trl, kind + each) for each in ("Config", "Trainer"))
+    args = config("out", max_steps=1, **GRPO, **settings)
+    trainer(model, sum_of_ids, args, make_rows(2, "prompt")).train()
+    return list(read_log(Path("out/run-1/samples.jsonl")))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("GRPO", {"min_p": 1.0}), ("RLOO", {"generation_kwargs": {"min_p": 1.0}})],
+)
+def test_a_min_p_of_1_leaves_only_the_likeliest_token(model, kind, settings):
+    samples = sample_with(model, kind, **settings)
+    assert {value for each in samples for value in each["logprobs"]} == {0}
+
+
+@pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
+def test_completions_match_the_structured_outputs_regex(model, kind):
+    samples = sample_with(model, kind, vllm_structured_outputs_regex="[ab]{3}c")
+    assert [bool(re.fullmatch("[ab]{3}c", each["completion"])) for each in samples] == [True] * 8
 
 
 def test_rewards_of_any_kind_run_in_this_process_on_the_whole_batch(project, model):
