@@ -75,7 +75,7 @@ def test_a_hung_step_is_ended_and_harms_no_other_episode(tmp_path, open_pool):
 def test_the_other_episodes_of_a_lost_process_are_replayed_in_a_new_one(
     tmp_path, monkeypatch, open_pool, fault, cause
 ):
-    monkeypatch.setattr("rollmesh.user_code.process._FROZEN_SECONDS", 0.5)
+    monkeypatch.setattr("rollmesh.user_code.process.FROZEN_SECONDS", 0.5)
     table = Table(tmp_path, open_pool, ["stepping", "culprit", "resting", "random"])
     table.play(stepping="", resting="")
     assert table.play(stepping="time.sleep(0.2)", culprit=fault)[:2] == ["stepping 2", ""]
