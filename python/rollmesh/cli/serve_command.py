@@ -156,7 +156,7 @@ def serve(
         int, _count("Limits", "How often a request is replayed when its replica is lost.", 0)
     ] = 5,
 ) -> None:
-    """Serve a model over OpenAI's API. Its address is printed once it is ready."""
+    """Serve a model over OpenAI's and Anthropic's APIs. Its address is printed once it is ready."""
     flags = dict(locals())
     with exit_on_errors():
         for key, value in flags.items():
