@@ -58,7 +58,7 @@ class History:
     def add_text(self, call: ModelCall) -> None:
         ids = call.answer_ids
         # The agent has not seen the end token, so a longer prompt does not have it.
-        shown = ids[:-1] if ids[-1] in self._tokenizer.end_ids else ids
+        shown = ids[:-1] if call.sample.finish == core.FinishReason.stop else ids
         self._texts.append((call.prompt.text + call.answer["content"], call.prompt.ids + shown))
 
     def continue_chat(self, chat: Chat) -> tuple[list[int], list[int]] | None:

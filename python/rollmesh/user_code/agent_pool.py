@@ -27,6 +27,7 @@ from rollmesh.user_code.protocol import AgentResult, CallRequest, Envelope, Fail
 
 _EPISODES_BEFORE_GROWING = 32
 _START_SECONDS = 60  # how much longer than its time limit an episode may wait for a busy host
+_STALL_SECONDS = 0.25
 _ENDING_THREADS = 8
 
 Outcome = AgentResult | Failure | Interrupted
@@ -73,13 +74,14 @@ class AgentPool:
         schedule: Callable[[Callable[[], None]], object],
     ) -> None:
         """`template` must have loaded. Other threads call `schedule` to have a function run on the
-        pool's thread. The owner must call `end_overdue` several times a second."""
+        pool's thread. The owner must call `end_overdue` ten times a second."""
         self._template, self._size, self._timeout = template, size, timeout
         self._schedule = schedule
         self._is_async = template.traits.is_async
         self._hosts: list[_Host] = []
         self._queue: collections.deque[AgentTask] = collections.deque()
         self._host_numbers, self._task_numbers = itertools.count(), itertools.count(1)
+        self._checked_at = time.monotonic()
         self._ending = ThreadPoolExecutor(_ENDING_THREADS, "ending agents")
 
     def close(self) -> None:
@@ -98,6 +100,8 @@ class AgentPool:
 
     def end_overdue(self) -> None:
         now = time.monotonic()
+        self._excuse(now - self._checked_at - _STALL_SECONDS)
+        self._checked_at = now
         for host in list(self._hosts):
             if not host.is_ready:
                 if now > host.started_at + IMPORT_SECONDS:
@@ -112,6 +116,13 @@ class AgentPool:
             if culprits := self._find_freezers(host, now):
                 self._lose(host, culprits, self._describe_timeout())
         self._dispatch()
+
+    def _excuse(self, seconds: float) -> None:
+        """While this thread stalls, no episode's calls arrive, so that time is not the agent's."""
+        for host in self._hosts if seconds > 0 else ():
+            for task in host.tasks.values():
+                task.active_at += seconds
+                task.cancelled_at = task.cancelled_at and task.cancelled_at + seconds
 
     def _find_freezers(self, host: _Host, now: float) -> list[AgentTask]:
         """Returns the overdue tasks that can be ended only together with their host."""

@@ -61,7 +61,7 @@ def read_agent_result(result: object) -> AgentResult:
     entries = dict(result) if isinstance(result, Mapping) else {key: result}
     has_results = entries.keys() & {"reward", "score", "transcript", "call_rewards"}
     transcript = to_plain(entries.pop("transcript", None))
-    calls = entries.pop("call_rewards", None) or {}
+    calls: Any = entries.pop("call_rewards", None) or {}
     reward = entries.pop("score", entries.pop("reward", None))
     numbers = [*calls.values()] if isinstance(calls, Mapping) else [None]
     numbers += [] if reward is None else [reward]
