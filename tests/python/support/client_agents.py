@@ -1,4 +1,4 @@
-"""Agents that use the tool `add`, written with the official clients as their users write them."""
+"""Agents that use the tool `add`, written with OpenAI's client."""
 
 import asyncio
 import json
@@ -14,7 +14,7 @@ TOOLS = [{"type": "function", "function": ADD}]
 
 
 def score(*texts):
-    return sum(map(ord, "".join(text or "" for text in texts))) % 7
+    return sum(map(ord, "".join(text or "" for text in texts))) % 11
 
 
 def reply_to(call):
@@ -60,38 +60,3 @@ async def branching(prompt, base_url, api_key, model):
         *(create(model=model, messages=messages, tools=TOOLS) for _ in range(3))
     )
     return score(*(each.choices[0].message.content for each in responses))
-
-
-async def with_agents_sdk(a, base_url, api_key, model, api="responses"):
-    import agents
-
-    @agents.function_tool(strict_mode=False)
-    def add(a: int) -> int:
-        """Adds one."""
-        return a + 1
-
-    agents.set_tracing_disabled(True)
-    kind = agents.OpenAIResponsesModel if api == "responses" else agents.OpenAIChatCompletionsModel
-    client = openai.AsyncOpenAI(base_url=base_url, api_key=api_key)
-    agent = agents.Agent(name="adder", model=kind(model, client), tools=[add])
-    result = await agents.Runner.run(agent, str(a))
-    return score(result.final_output, str(result.context_wrapper.usage.output_tokens))
-
-
-def with_anthropic(prompt, base_url, api_key, model):
-    import anthropic
-
-    client, messages = anthropic.Anthropic(base_url=base_url, api_key=api_key), list(prompt)
-    tools = [{"name": "add", "description": "Adds one.", "input_schema": ADD["parameters"]}]
-    options = {"model": model, "max_tokens": 1024, "messages": messages, "tools": tools}
-    blocks = client.messages.create(**options).content
-    replies = [
-        {"type": "tool_result", "tool_use_id": each.id, "content": str(each.input["a"] + 1)}
-        for each in blocks
-        if each.type == "tool_use"
-    ]
-    if replies:
-        messages += [{"role": "assistant", "content": blocks}, {"role": "user", "content": replies}]
-        with client.messages.stream(**options) as stream:
-            blocks = stream.get_final_message().content
-    return score(*(getattr(each, "text", None) or getattr(each, "thinking", "") for each in blocks))

@@ -119,6 +119,13 @@ class Project:
     def set_reward(self, source):
         (self.path / "reward.py").write_text(source)
 
+    def set_agent(self, source):
+        """Makes the function `run` of `source` the recipe's agent, in place of its reward."""
+        (self.path / "agent.py").write_text(source)
+        settings = yaml.safe_load(self.recipe.read_text()) | {"agent": {"function": "agent.py:run"}}
+        settings.pop("reward", None)
+        self.recipe.write_text(yaml.safe_dump(settings))
+
     def train(self, *settings, on=None):
         """Trains in a new output folder, on the running workers `on` or else on new ones."""
         output = self.path / f"run{next(self._numbers)}"

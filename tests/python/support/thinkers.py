@@ -60,6 +60,7 @@ def train_thinker(folder):
 
 
 def use_thinker(project, thinker):
+    """Gives the project the model in the folder `thinker`, and the rows that it knows."""
     shutil.copytree(thinker, project.path / "model", dirs_exist_ok=True)
     project.model = transformers.AutoModelForCausalLM.from_pretrained(thinker)
     project.set_rows([{"prompt": [{"role": "user", "content": a}], "a": int(a)} for a in "12"])

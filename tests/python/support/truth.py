@@ -7,7 +7,7 @@ import math
 
 import pytest
 import torch
-from transformers.generation import TopKLogitsWarper, TopPLogitsWarper
+from transformers.generation import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import tiny
 
@@ -21,8 +21,23 @@ def logits_of(model, sample, known_ids):
     return model(ids).logits[0, len(sample["prompt_ids"]) - 1 : -1, :known_ids]
 
 
-def kept_ids(model, sample, known_ids, temperature=1.0, top_k=0, top_p=1.0):
-    scores = logits_of(model, sample, known_ids).detach() / temperature
+def temperatures_of(sample, default):
+    """Returns a column with each token's temperature, which an agent's call may set."""
+    temperatures = torch.full((len(sample["completion_ids"]), 1), float(default))
+    for call in sample.get("calls", ()):
+        temperatures[call["start"] : call["end"]] = call["temperature"]
+    return temperatures
+
+
+def kept_ids(
+    model, sample, known_ids, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, allowed=None
+):
+    """`allowed` takes the sample, and returns which tokens a grammar allows at each position."""
+    scores = logits_of(model, sample, known_ids).detach() / temperatures_of(sample, temperature)
+    if allowed:
+        scores = scores.masked_fill(~allowed(sample), -torch.inf)
+    if min_p:
+        scores = MinPLogitsWarper(min_p)(None, scores)
     if top_k:
         scores = TopKLogitsWarper(top_k)(None, scores)
     if top_p < 1:
@@ -33,7 +48,8 @@ def kept_ids(model, sample, known_ids, temperature=1.0, top_k=0, top_p=1.0):
 def log_probs(model, sample, kept, temperature=1.0):
     logits = logits_of(model, sample, kept.shape[1]).masked_fill(~kept, -torch.inf)
     ids = torch.tensor(sample["completion_ids"])
-    return (logits / temperature).log_softmax(-1).gather(-1, ids[:, None])[:, 0]
+    scaled = logits / temperatures_of(sample, temperature)
+    return scaled.log_softmax(-1).gather(-1, ids[:, None])[:, 0]
 
 
 def split_groups(samples):
@@ -182,7 +198,27 @@ class Maths:
         )
         return rewards
 
+    def _assign_to_episodes(self, group):
+        """Compares an agent's episodes with each other, and likewise their calls."""
+
+        def compare(reward, others):
+            others = torch.tensor(others, dtype=torch.float64)
+            return (reward - others.mean()) / (others.std() + self.epsilon)
+
+        of_episodes = list({sample["sample"]: sample["reward"] for sample in group}.values())
+        of_calls = [call.get("reward", 0) for sample in group for call in sample["calls"]]
+        for sample in group:
+            sample["gain"] = compare(sample["reward"], of_episodes) + torch.cat(
+                [
+                    compare(call.get("reward", 0), of_calls).expand(call["end"] - call["start"])
+                    for call in sample["calls"]
+                ]
+            )
+
     def _assign_advantages(self, group):
+        if group and "calls" in group[0] and self.baseline == "group":
+            self._assign_to_episodes(group)
+            return
         rewards = [self._token_rewards(sample) for sample in group]
         totals = torch.tensor([each.sum() for each in rewards])
         for sample, own in zip(group, rewards, strict=True):

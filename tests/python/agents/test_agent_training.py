@@ -1,0 +1,178 @@
+"""What an agent's settings, prompts and results do to a step."""
+
+import json
+
+import pytest
+import torch
+
+import tiny
+import truth
+from step_checks import LARGE_STEP, assert_gradient_of_autograd
+
+# The agent is plain HTTP, which is quick to import.
+AGENT = """
+import json, urllib.error, urllib.request
+
+def run(prompt, base_url, api_key, model):
+    def complete(text, **options):
+        body = json.dumps({{"model": model, "prompt": text, **options}}).encode()
+        headers = {{"Authorization": f"Bearer {{api_key}}", "Content-Type": "application/json"}}
+        request = urllib.request.Request(f"{{base_url}}/completions", body, headers)
+        try:
+            response = json.load(urllib.request.urlopen(request))
+        except urllib.error.HTTPError as error:
+            return json.load(error)["error"] | {{"status": error.code}}
+        return response["choices"][0] | {{"id": response["id"]}}
+
+    def score(answer):
+        return sum(map(ord, answer["text"])) % 7
+
+{body}
+"""
+TWO_CALLS = """
+    first = complete(prompt)
+    second = complete(prompt + first["text"] + " and")
+    return score(first) + score(second)
+"""
+
+
+@pytest.fixture
+def train_agent(project, workers):
+    def train(body, *settings):
+        project.set_agent(AGENT.format(body=body))
+        return project.train("agent.processes=4", *settings, on=workers)
+
+    return train
+
+
+def assert_exact(project, run, **settings):
+    assert (run.metrics[0]["logprob_gap"], run.metrics[0]["failed_episodes"]) == (0, 0)
+    assert assert_gradient_of_autograd(project, run, **settings)[1] > 0
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_next"])
+def test_a_longer_prompt_continues_a_completion(project, train_agent, family):
+    project.set_model(family)
+    run = train_agent(TWO_CALLS, LARGE_STEP, "sampling.ignore_eos=true")
+    assert [len(calls) for calls in run.column("calls")] == [2] * 16
+    assert_exact(project, run)
+
+
+def test_each_call_is_trained_at_its_own_temperature(project, train_agent):
+    body = """
+    first = complete(prompt, temperature=0.5, top_k=9, max_tokens=3)
+    second = complete(prompt + first["text"] + " and", temperature=1.5, top_k=9, max_tokens=99)
+    complete("a judge", temperature=0)
+    return score(first) + score(second)
+    """
+    run = train_agent(body, LARGE_STEP, "sampling.ignore_eos=true")
+    assert [
+        [(call["temperature"], call["end"] - call["start"]) for call in calls]
+        for calls in run.column("calls")
+    ] == [[(0.5, 3), (1.5, 12)]] * 16
+    assert_exact(project, run, sampling={"top_k": 9})
+
+
+def test_sub_agents_may_have_no_token_in_common(project, train_agent):
+    body = """
+    return sum(score(complete(ids)) for ids in ([5, 6], [7], [5, 6, 8]))
+    """
+    run = train_agent(body, LARGE_STEP)
+    assert {tuple(ids) for ids in run.column("prompt_ids")} >= {(7,), (5, 6)}
+    assert_exact(project, run)
+
+
+def test_a_call_has_its_own_reward_besides_its_episode(project, train_agent):
+    body = """
+    first = complete(prompt)
+    second = complete(prompt + first["text"] + " and")
+    return {"reward": score(second), "call_rewards": {first["id"]: score(first)}, "hops": 2}
+    """
+    run = train_agent(body, LARGE_STEP)
+    assert any(len(set(each)) > 2 for each in run.column("advantages"))
+    assert [value for name, value in run.metrics[0].items() if name.endswith("hops")] == [2]
+    assert_exact(project, run)
+
+
+def test_a_reward_function_scores_the_transcript(project, train_agent):
+    project.set_reward(
+        "def score(completions, prompts): return [len(c) - len(prompts[0]) for c in completions]"
+    )
+    body = """
+    return prompt + complete(prompt, ignore_eos=True, max_tokens=5)["text"].replace(" ", "")
+    """
+    run = train_agent(body, f"reward={project.path / 'reward.py'}:score")
+    expected = [len(text.replace(" ", "")) for text in run.column("completion")]
+    assert run.column("reward") == expected
+
+
+def test_refused_requests_leave_the_episode_running(train_agent):
+    body = """
+    errors = [complete("a" * 70), complete(prompt, presence_penalty=1)]
+    answers = [complete(prompt), complete(prompt)]
+    errors.append(complete(prompt))
+    api_key += "x"
+    errors.append(complete(prompt))
+    assert [(each["status"], each["code"] or each["param"]) for each in errors] == [
+        (400, "context_length_exceeded"),
+        (400, "presence_penalty"),
+        (400, "max_calls_exceeded"),
+        (401, "invalid_api_key"),
+    ], errors
+    return sum(map(score, answers))
+    """
+    (metrics,) = train_agent(body, "agent={max_context: 64, max_calls: 2}").metrics
+    assert (metrics["failed_episodes"], metrics["calls"]) == (0, 2)
+
+
+def test_the_key_of_an_ended_episode_is_dead(project, train_agent):
+    body = """
+    answer, earlier = complete(prompt), globals().get("earlier")
+    globals()["earlier"] = complete
+    return {"reward": score(answer), "status": earlier(prompt)["status"] if earlier else 401}
+    """
+    (metrics,) = train_agent(body).metrics
+    assert [value for name, value in metrics.items() if name.endswith("status")] == [401]
+    assert metrics["failed_episodes"] == 0
+
+
+def test_ppo_with_a_reference_follows_autograd(project, train_agent):
+    settings = ("algorithm=ppo", "loss.kl=0.1", "optimizer={name: sgd, lr: 0.1}", "critic.lr=0.1")
+    run = train_agent(TWO_CALLS, *settings, "steps=2")
+    critic = tiny.make_classifier(project.model, zero=True)
+    optimizer = torch.optim.SGD(project.model.parameters())
+    maths = {"baseline": "critic", "scale": "batch", "gae_lambda": 0.95, "kl": 0.1}
+    truth.replay(
+        run, project.model, optimizer, critic=critic, kl_in="reward", kl_estimator="k1", **maths
+    )
+
+
+def test_an_agent_is_distilled_without_a_reward(project, train_agent):
+    teacher = tiny.make_model("llama", hidden_size=24)
+    teacher.save_pretrained(project.path / "teacher")
+    tiny.make_tokenizer().save_pretrained(project.path / "teacher")
+    body = "    complete(prompt + complete(prompt)['text'] + ' and')"
+    run = train_agent(body, LARGE_STEP, "algorithm=distill", f"teacher={project.path / 'teacher'}")
+    assert_exact(project, run, teacher=teacher)
+
+
+def test_held_out_rows_are_played_greedily(project, train_agent):
+    rows = json.dumps(str(project.path / "rows.jsonl"))
+    run = train_agent(TWO_CALLS, f"data.eval={rows}", "eval.temperature=0")
+    lines = run.read("eval_samples.jsonl")
+    assert {call["temperature"] for line in lines for call in line["calls"]} == {0}
+    assert [len(line["calls"]) for line in lines[-5:]] == [2] * 5
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def run(prompt): pass", "must take `base_url` and `api_key`"),
+        ("def run(question, base_url, api_key): pass", "takes `question`, but"),
+        ("import no_such_module", "no_such_module"),
+        ("def run(base_url, api_key): return 1", "without an answer from the model"),
+    ],
+)
+def test_a_mistake_in_the_agent_is_named(project, source, message):
+    project.set_agent(source)
+    assert message in project.refusal("agent.processes=2")
