@@ -12,7 +12,7 @@ CXX_FILES = $(shell find src tests benchmarks examples/cpp/*.cpp -name '*.h' -o 
 # --no-build-isolation builds against the torch in .venv, and keeps rebuilds incremental.
 INSTALL = pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD)
 
-.PHONY: quickstart test test-quick sweep emulate emulate-compile emulate-jobs emulate-kernels emulate-oldest-triton sanitize lint format benchmark benchmark-generation benchmark-ray benchmark-layouts benchmark-distillation benchmark-offline benchmark-overlap benchmark-planner benchmark-scaling benchmark-serving gpu-wheels gpu-check gpu-build gpu-kernels gpu-jobs gpu-families gpu-tune gpu-time gpu-peers install develop
+.PHONY: quickstart test test-quick sweep emulate emulate-compile emulate-jobs emulate-kernels emulate-oldest-triton sanitize lint format benchmark benchmark-generation benchmark-ray benchmark-layouts benchmark-distillation benchmark-offline benchmark-overlap benchmark-planner benchmark-scaling benchmark-serving benchmark-agents benchmark-structured gpu-wheels gpu-check gpu-build gpu-kernels gpu-jobs gpu-families gpu-tune gpu-time gpu-peers install develop
 
 quickstart: install
 	python examples/quickstart/task.py
@@ -110,6 +110,13 @@ benchmark-offline: develop
 
 benchmark-overlap: develop
 	python benchmarks/compare_overlap.py $(ARGS)
+
+benchmark-agents: develop
+	python benchmarks/compare_agents.py $(ARGS)
+	python benchmarks/check_failing_agents.py
+
+benchmark-structured: develop
+	python benchmarks/compare_structured.py $(ARGS)
 
 benchmark-planner: develop
 	python benchmarks/check_planner.py $(ARGS)

@@ -18,7 +18,7 @@ import torch
 import transformers
 
 import workload
-from compare_serving import started
+from server_process import started
 
 SIZE, STEPS, CLIENTS = 128, 20, 4
 
