@@ -44,7 +44,14 @@ class Tools:
         self._names = list(map(name_tool, self.schemas))
         self._entries = {name_tool(schema): at for at, schema in own}  # each tool's in `tools`
         if repeated := [name for name in self._names if self._names.count(name) > 1]:
-            raise InputError(f"two `tools` are called {repeated[0]}. Rename one.")
+            has_server = any(tool.mcp for tool in recipe.tools)
+            other = ", or leave an MCP server's out with `only`" if has_server else ""
+            raise InputError(f"two `tools` are called {repeated[0]}. Rename one{other}.")
+        if self.schemas and recipe.sampling.has_format:
+            warn(
+                "each turn must follow the format in `sampling`, so the model can call a tool only "
+                "if that format allows the text of a call."
+            )
 
     def start(self, calls: Sequence[dict[str, Any]], episode: Episode | None) -> list[RunningCall]:
         """Starts the `tool_calls` of a message."""
@@ -101,7 +108,9 @@ class Tools:
             return
         assert isinstance(result, ToolResult)
         schemas = {name_tool(schema): schema for schema in json.loads(result.text)}
-        for name in tool.only or schemas:
+        if not schemas:
+            raise InputError(f"MCP server {tool.name} has no tools. Remove it from `tools`.")
+        for name in dict.fromkeys(tool.only or schemas):
             if name not in schemas:
                 raise InputError(
                     f"MCP server {tool.name} has no tool `{name}`. {suggest(name, schemas)}"

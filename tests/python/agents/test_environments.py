@@ -1,5 +1,7 @@
 """Rollouts in which an environment answers each turn of the model."""
 
+import re
+
 import pytest
 import torch
 
@@ -114,3 +116,11 @@ def test_a_missing_column_that_reset_takes_is_refused(project, with_game):
     settings = with_game()
     project.set_rows([{"prompt": "go"}])
     assert "`reset` takes `level`, but" in project.refusal(*settings)
+
+
+def test_each_turn_follows_the_format_in_sampling(project, with_game):
+    run = project.train(*with_game(), "sampling.stop=[]", "sampling.regex='x[0-9]{1,3}'")
+    for sample in run.samples:
+        turns = split_turns(sample, tiny.make_tokenizer())[::2]
+        assert [bool(re.fullmatch("x[0-9]{1,3}</s>", turn)) for turn in turns] == [True] * 3
+    assert run.metrics[0]["logprob_gap"] == 0

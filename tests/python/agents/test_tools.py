@@ -1,14 +1,21 @@
 """Rollouts in which the model calls tools."""
 
+import importlib.resources
 import json
+import re
 import shutil
 import string
 
 import pytest
 import transformers
 
+import chats
 import tiny
+from client_agents import TOOLS
 from projects import Project
+from rollmesh.agents.conversations import name_call
+from rollmesh.agents.replies import encode_replies
+from rollmesh.data.chat.messages import Chat
 from turns import split_turns
 
 CHATML = (
@@ -133,7 +140,7 @@ def test_rewards_get_calls_and_replies_as_trl_gives_them(project, with_tool, roo
     settings = with_tool("return {'b': None} if a == 1 else {}['no']")
     (project.path / "keep.py").write_text(
         "def trl(completions, log_extra):\n"
-        "    log_extra('messages', completions)\n"
+        "    log_extra('given', completions)\n"
         "    return [0] * len(completions)\n"
         "def verl(solution_str, extra_info):\n"
         "    return extra_info['num_turns'] + len(extra_info['tool_rewards']) / 2"
@@ -152,7 +159,7 @@ def test_rewards_get_calls_and_replies_as_trl_gives_them(project, with_tool, roo
         if fits := room == 120:
             content = str([{"b": None}, {"error": "'no'"}][sample["row"]])
             expected.append({"role": "tool", "name": "add", "content": content})
-        assert sample["messages"][:2] == expected
+        assert sample["given"][:2] == expected
         assert sample["reward"] == (4.5 if fits else 2)
 
 
@@ -212,3 +219,63 @@ def test_an_environments_methods_are_tools_and_rewards_read_its_instances(projec
 
 def test_a_tool_without_a_description_is_refused(project):
     assert "a docstring" in project.refusal(f"tools={project.path / 'reward.py'}:score")
+
+
+def test_a_call_past_the_sixteenth_of_a_turn_gets_an_error(project, with_tool, capfd):
+    """A format forces the calls, which the run warns of."""
+    settings = with_tool()
+    project.edit_json("config.json", max_position_embeddings=1024)
+    run = project.train(
+        *settings,
+        f"sampling.regex='({re.escape(CALL % 1)}){{17}}'",
+        "sampling.max_new_tokens=900",
+        "sampling.max_turns=2",
+        "placement.train.micro_batch_tokens=1024",
+        "batch={rows: 1, samples: 2}",
+    )
+    for sample in run.samples:
+        replies = [each["content"] for each in sample["messages"] if each["role"] == "tool"]
+        assert replies == ["2"] * 16 + [str({"error": "a turn may make 16 calls."})]
+    assert run.metrics[0]["failed_tool_calls"] == len(run.samples)
+    assert "can call a tool only" in " ".join(capfd.readouterr().err.split())
+
+
+# Each family's model ends a turn of calls with the first of its end tokens.
+END_TOKENS = {
+    "qwen3": ["<|im_end|>"],
+    "qwen3_5_think": ["<|im_end|>"],
+    "llama3_1": ["<|eot_id|>"],
+    "mistral_7b_v0_3": ["</s>"],
+    "gemma4_v10": ["<|tool_response>", "<turn|>"],
+    "glm4moe": ["<|observation|>", "<|user|>"],
+    "gptoss": ["<|call|>", "<|return|>"],
+}
+ONE_CALL_AT_A_TIME = ("llama3_1", "gptoss")
+
+
+@pytest.mark.parametrize("family", END_TOKENS)
+def test_replies_are_what_a_real_template_writes_after_the_calls(tmp_path, family):
+    source = (importlib.resources.files("trl") / f"chat_templates/{family}.jinja").read_text()
+    ends = END_TOKENS[family]
+    theirs = chats.make_tokenizer("byte-level", source, ["<s>", "</s>", *ends])
+    ours = chats.open_tokenizer(tmp_path, theirs)
+    ours.end_ids = theirs.convert_tokens_to_ids(ends)
+    names = ["add"] if family in ONE_CALL_AT_A_TIME else ["add", "halve"]
+    calls = [name_call(at, name) for at, name in enumerate(names)]
+    replies = [
+        {"role": "tool", "name": name, "tool_call_id": call["id"], "content": f"from {name}"}
+        for name, call in zip(names, calls, strict=True)
+    ]
+    question = [{"role": "user", "content": "Add."}]
+    ids = encode_replies(ours, Chat(question, TOOLS), replies, ours.end_ids[0], calls)
+
+    made = [call | {"function": call["function"] | {"arguments": {"a": 777}}} for call in calls]
+    whole = theirs.apply_chat_template(
+        [*question, {"role": "assistant", "content": "", "tool_calls": made}, *replies],
+        tools=TOOLS,
+        tokenize=False,
+        add_generation_prompt=True,
+    )
+    expected = whole.rpartition("777")[2].partition(ends[0])[2]
+    assert "from add" in expected
+    assert ids == theirs(expected, add_special_tokens=False).input_ids

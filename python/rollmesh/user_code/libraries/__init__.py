@@ -7,4 +7,7 @@ from rollmesh.errors import InputError
 
 def require_library(name: str) -> None:
     if not importlib.util.find_spec(name):
-        raise InputError(f"`{name}` in the recipe needs a package. Run `pip install {name}`.")
+        raise InputError(
+            f"`{name}` in the recipe needs Rollmesh's `{name}` extra. Run `pip install "
+            f"'.[{name}]'` in the checkout, or `pip install {name}`."
+        )
