@@ -1,210 +1,153 @@
 """The agent that plays an OpenEnv environment, given as its class or as its server's URL."""
 
-import asyncio
-import contextlib
-import inspect
 import json
-import typing
-import urllib.request
-from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from rollmesh.errors import InputError
-from rollmesh.user_code.libraries.mcp_tools import describe_tool
+from rollmesh.user_code.libraries.mcp_tools import describe_tool, read_content
+
+if TYPE_CHECKING:
+    from rollmesh.user_code.libraries.openenv_sessions import Session, Step
 
 Fields = dict[str, Any]
-_TOOL_ACTIONS = ("Action", "CallToolAction", "ListToolsAction")
-_LIMITS = ("context_length_exceeded", "max_calls_exceeded")
-_SCHEMA_SECONDS = 60
+_TOOL_ACTIONS = ("CallToolAction", "ListToolsAction")
 _INSTRUCTION = "Answer each observation with one action, as JSON that follows this schema: "
-
-
-class _Step(NamedTuple):
-    observation: Fields
-    reward: float | None
-    is_done: bool
-
-
-class _Episode(NamedTuple):
-    reset: Callable[[Fields], Awaitable[_Step]]
-    step: Callable[[Fields], Awaitable[_Step]]
+_INVALID = {"error": "The action is not valid."}
 
 
 class OpenEnvAgent:
     """The model's answers are the environment's actions, or calls of its tools if it has any."""
 
     def __init__(self, environment: str | Callable[..., Any], args: Fields) -> None:
-        import openai  # noqa: F401 - the hosts that are forked from this process need it
+        # Importing the libraries here spares each host that is forked from this process.
+        from rollmesh.user_code.libraries import model_client  # noqa: F401
+        from rollmesh.user_code.libraries.openenv_sessions import (
+            LocalEnvironment,
+            ServedEnvironment,
+        )
 
-        self._environment, self._args = environment, args
-        if not isinstance(environment, str):
-            self._action = _find_action_class(environment)
-            self._schema: Fields = self._action.model_json_schema()
-            return
-        if args:
+        if isinstance(environment, str) and args:
             raise InputError("`agent.args` are for an environment's class, not a URL. Remove them.")
-        try:
-            address = f"{environment.rstrip('/')}/schema"
-            with urllib.request.urlopen(address, timeout=_SCHEMA_SECONDS) as response:
-                self._schema = json.load(response)["action"]
-        except (KeyError, OSError, ValueError) as error:
-            raise InputError(f"there is no OpenEnv server at {environment} ({error}).") from None
+        self._environment = (
+            ServedEnvironment(environment)
+            if isinstance(environment, str)
+            else LocalEnvironment(environment, args)
+        )
+        schema = self._environment.action_schema
+        own = {key: each for key, each in schema["properties"].items() if key != "metadata"}
+        self._schema = schema | {"properties": own}
+        # A server of tools may declare the base class of all actions, which has no fields.
+        self._has_tools = schema["title"] in _TOOL_ACTIONS or (
+            schema["title"] == "Action" and not own
+        )
 
-    async def __call__(self, base_url: str, api_key: str, model: str, **row: Any) -> float | None:
+    async def __call__(self, base_url: str, api_key: str, model: str, **row: Any) -> float:
         """The row's `prompt` comes before the first observation, and its other columns go to
         `reset`. The reward is the sum of those of all steps."""
         import openai
 
+        from rollmesh.user_code.libraries.model_client import LIMIT_CODES, open_client
+
         prompt = row.pop("prompt", None) or []
         messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        client = openai.AsyncOpenAI(base_url=base_url, api_key=api_key, timeout=None)
-        async with client, self._open() as episode:
-            options, first = await self._begin(episode, row, messages)
-            rewards = [first.reward]
+        act = _call_tools if self._has_tools else _take_action
+        async with open_client(base_url, api_key) as client, self._environment.open(row) as session:
+            options = await self._begin(session, messages)
+            steps = [session.first]
             while True:
                 try:
                     response = await client.chat.completions.create(
                         model=model, messages=messages, **options
                     )
                 except openai.BadRequestError as error:
-                    if error.code not in _LIMITS or len(rewards) == 1:
+                    if error.code not in LIMIT_CODES or len(steps) == 1:
                         raise
                     break
                 choice = response.choices[0]
                 messages.append(choice.message.model_dump(exclude_none=True))
-                steps = await self._act(episode, choice, messages, has_tools="tools" in options)
-                rewards += [step.reward for step in steps]
-                if not steps or steps[-1].is_done:
+                is_cut_off = choice.finish_reason == "length"
+                taken = [] if is_cut_off else await act(session, choice.message, messages)
+                steps += taken
+                if not taken or taken[-1].is_done:
                     break
-        return sum(float(reward or 0) for reward in rewards)
+        return sum(float(step.reward or 0) for step in steps)
 
-    async def _begin(
-        self, episode: _Episode, row: Fields, messages: list[Any]
-    ) -> tuple[Fields, _Step]:
-        """Resets the environment and adds the first message. Returns the options of each call."""
-        first = await episode.reset(row)
-        texts = [_show(first.observation)] if first.observation else []
-        if self._schema.get("title") in _TOOL_ACTIONS:
-            listed = (await episode.step({"type": "list_tools"})).observation["tools"]
+    async def _begin(self, session: "Session", messages: list[Any]) -> Fields:
+        """Adds the first observation to the messages. Returns the options of each call."""
+        first = session.first.observation
+        texts = [_show(first)] if _select_shown(first) else []
+        if self._has_tools:
+            listed = (await session.step({"type": "list_tools"})).observation["tools"]
             tools = [describe_tool(t["name"], t["description"], t["input_schema"]) for t in listed]
             options: Fields = {"tools": tools}
         else:
-            properties = dict(self._schema.get("properties", {}))
-            properties.pop("metadata", None)
-            schema = self._schema | {"properties": properties}
-            texts.insert(0, _INSTRUCTION + json.dumps(schema, ensure_ascii=False))
-            answer = {"name": "action", "schema": schema}
+            texts.insert(0, _INSTRUCTION + json.dumps(self._schema, ensure_ascii=False))
+            answer = {"name": "action", "schema": self._schema}
             options = {"response_format": {"type": "json_schema", "json_schema": answer}}
-        if messages and messages[-1]["role"] == "user":
-            texts.insert(0, messages.pop()["content"])
-        messages.append({"role": "user", "content": "\n\n".join(texts)})
-        return options, first
-
-    async def _act(
-        self, episode: _Episode, choice: Any, messages: list[Any], *, has_tools: bool
-    ) -> list[_Step]:
-        """Carries out an answer, and adds the observations. An answer that is cut off, or that
-        calls no tool, gives no step and so ends the episode."""
-        if choice.finish_reason == "length":
-            return []
-        if not has_tools:
-            step = await episode.step(json.loads(choice.message.content))
-            messages.append({"role": "user", "content": _show(step.observation)})
-            return [step]
-        steps: list[_Step] = []
-        for call in choice.message.tool_calls or ():
-            arguments = json.loads(call.function.arguments)
-            action = {"type": "call_tool", "tool_name": call.function.name, "arguments": arguments}
-            steps.append(await episode.step(action))
-            text = _show_tool_result(steps[-1].observation)
-            messages.append({"role": "tool", "tool_call_id": call.id, "content": text})
-            if steps[-1].is_done:
-                break
-        return steps
-
-    def _open(self) -> contextlib.AbstractAsyncContextManager[_Episode]:
-        if isinstance(self._environment, str):
-            return _connect(self._environment)
-        return _instantiate(self._environment, self._args, self._action)
+        if not messages or messages[-1]["role"] != "user":
+            messages.append({"role": "user", "content": "\n\n".join(texts)})
+        elif isinstance(content := messages[-1]["content"], str):
+            messages[-1]["content"] = "\n\n".join([content, *texts])
+        else:
+            content += [{"type": "text", "text": f"\n\n{text}"} for text in texts]
+        return options
 
 
-def _find_action_class(environment: Any) -> Any:
-    from openenv.core.env_server import Action, CallToolAction, MCPEnvironment
+async def _take_action(session: "Session", answer: Any, messages: list[Any]) -> list["Step"]:
+    """Adds the observation to the messages. A validator of the action's class may refuse what the
+    schema allows, which the model is told."""
+    from rollmesh.user_code.libraries.openenv_sessions import InvalidActionError, Step
 
-    if inspect.isclass(environment) and issubclass(environment, MCPEnvironment):
-        return CallToolAction
-    hints = typing.get_type_hints(environment.step) if hasattr(environment, "step") else {}
-    action = hints.get("action")
-    if not (inspect.isclass(action) and issubclass(action, Action)):
-        raise InputError(
-            "`agent.openenv` must be a class whose `step` annotates `action` with a subclass of "
-            "OpenEnv's `Action`. Give that class, or the URL of its server."
-        )
-    return action
+    try:
+        step = await session.step(_load_action(answer.content))
+    except InvalidActionError:
+        step = Step(_INVALID, None, False)
+    messages.append({"role": "user", "content": _show(step.observation)})
+    return [step]
 
 
-@contextlib.asynccontextmanager
-async def _connect(url: str) -> AsyncIterator[_Episode]:
-    from openenv.core import GenericEnvClient
+def _load_action(text: str | None) -> Fields:
+    from rollmesh.user_code.libraries.openenv_sessions import InvalidActionError
 
-    def read(result: Any) -> _Step:
-        return _Step(result.observation, result.reward, result.done)
-
-    async def reset(row: Fields) -> _Step:
-        return read(await client.reset(**row))
-
-    async def step(action: Fields) -> _Step:
-        return read(await client.step(action))
-
-    async with GenericEnvClient(base_url=url) as client:
-        yield _Episode(reset, step)
+    try:
+        return dict(json.loads(text or ""))
+    except ValueError as error:  # a stop string may have ended the answer
+        raise InvalidActionError from error
 
 
-@contextlib.asynccontextmanager
-async def _instantiate(make: Any, args: Fields, action_class: Any) -> AsyncIterator[_Episode]:
-    """As OpenEnv's server does, this gives an instance a thread of its own, and prefers the `async`
-    methods that its class overrides."""
-    from openenv.core.env_server import Environment
-    from openenv.core.env_server.serialization import deserialize_action, serialize_observation
+async def _call_tools(session: "Session", answer: Any, messages: list[Any]) -> list["Step"]:
+    """Adds the tools' results to the messages."""
+    steps = []
+    for call in answer.tool_calls or ():
+        name, arguments = call.function.name, json.loads(call.function.arguments)
+        step = await session.step({"type": "call_tool", "tool_name": name, "arguments": arguments})
+        steps.append(step)
+        text = _show_tool_result(step.observation)
+        messages.append({"role": "tool", "tool_call_id": call.id, "content": text})
+        if step.is_done:
+            break
+    return steps
 
-    loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1)
 
-    async def run(name: str, /, *given: Any, **options: Any) -> _Step:
-        is_async = getattr(make, f"{name}_async", None) not in (
-            None,
-            getattr(Environment, f"{name}_async"),
-        )
-        method = getattr(instance, f"{name}_async" if is_async else name)
-        parameters = inspect.signature(method).parameters
-        if all(each.kind != each.VAR_KEYWORD for each in parameters.values()):
-            options = {key: value for key, value in options.items() if key in parameters}
-        result = serialize_observation(
-            await method(*given, **options)
-            if is_async
-            else await loop.run_in_executor(thread, lambda: method(*given, **options))
-        )
-        return _Step(result["observation"], result["reward"], result["done"])
-
-    with contextlib.ExitStack() as stack:
-        stack.callback(thread.shutdown, wait=False)
-        instance = await loop.run_in_executor(thread, lambda: make(**args))
-        stack.callback(thread.submit, instance.close)
-        yield _Episode(
-            lambda row: run("reset", **row),
-            lambda action: run("step", deserialize_action(action, action_class)),
-        )
+def _select_shown(observation: Fields) -> Fields:
+    """`metadata` often holds what a player must not know, so it is shown only if it is all."""
+    own = {key: value for key, value in observation.items() if key != "metadata"}
+    return own or observation.get("metadata") or {}
 
 
 def _show(observation: Fields) -> str:
-    shown = {key: value for key, value in observation.items() if key != "metadata" or value}
-    return json.dumps(shown, ensure_ascii=False, default=str)
+    return json.dumps(_select_shown(observation), ensure_ascii=False, default=str)
 
 
 def _show_tool_result(observation: Fields) -> str:
     if error := observation.get("error"):
-        return f"error: {error['message']}"
-    result = observation.get("result")
+        return f"error: {error['message'] if isinstance(error, dict) else error}"
+    if "result" not in observation:
+        return _show(observation)
+    result = observation["result"]
     if isinstance(result, dict) and isinstance(result.get("content"), list):
-        return "\n".join(part.get("text", "") for part in result["content"])
-    return result if isinstance(result, str) else json.dumps(result, default=str)
+        return read_content(result["content"], result.get("structured_content"))
+    return (
+        result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+    )
