@@ -94,6 +94,10 @@ class SamplingConfig(Section):
         return self.json_schema is not None or bool(self.regex or self.grammar)
 
     @property
+    def restricts_tokens(self) -> bool:
+        return bool(self.top_k or self.top_p < 1 or self.min_p or self.has_format)
+
+    @property
     def format_file(self) -> Path | None:
         """The file that `json_schema` or `grammar` names, if either does."""
         if self.grammar and not is_grammar_text(self.grammar):

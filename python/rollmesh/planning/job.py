@@ -326,9 +326,7 @@ class Job:
             bfloat16=self.bfloat16,
             optimizer_moments=2 if self.settings.optimizer.name == "adamw" else 0,
             reads_entropy=self.settings.loss.entropy != 0,
-            has_sampling_masks=bool(
-                sampling.top_k or sampling.top_p < 1 or sampling.min_p or sampling.has_format
-            ),
+            has_sampling_masks=sampling.restricts_tokens,
             has_balancing_loss=self.settings.loss.router_aux_loss_coef > 0,
             teacher_hidden=self.others["teacher"].model.hidden if "teacher" in self.others else 0,
             **step._asdict(),

@@ -22,13 +22,14 @@ def run(prompt, base_url, api_key, model):
             response = json.load(urllib.request.urlopen(request))
         except urllib.error.HTTPError as error:
             return json.load(error)["error"] | {{"status": error.code}}
-        return response["choices"][0] | {{"id": response["id"]}}
+        return response["choices"][0] | {{"id": response["id"], "usage": response["usage"]}}
 
     def score(answer):
         return sum(map(ord, answer["text"])) % 7
 
 {body}
 """
+PAGE_TOKENS = 16
 TWO_CALLS = """
     first = complete(prompt)
     second = complete(prompt + first["text"] + " and")
@@ -56,6 +57,18 @@ def test_a_longer_prompt_continues_a_completion(project, train_agent, family):
     run = train_agent(TWO_CALLS, LARGE_STEP, "sampling.ignore_eos=true")
     assert [len(calls) for calls in run.column("calls")] == [2] * 16
     assert_exact(project, run)
+
+
+def test_a_continued_call_finds_the_earlier_answer_in_the_cache(train_agent):
+    body = """
+    first = complete(prompt, ignore_eos=True)
+    usage = complete(prompt + first["text"] + " and", max_tokens=1)["usage"]
+    return usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
+    """
+    run = train_agent(body, "sampling.max_new_tokens=70", "batch={rows: 1, samples: 2}")
+    assert [0 < reward <= PAGE_TOKENS + len(" and") for reward in run.column("reward")] == [
+        True
+    ] * 2
 
 
 def test_each_call_is_trained_at_its_own_temperature(project, train_agent):

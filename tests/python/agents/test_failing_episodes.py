@@ -2,7 +2,11 @@
 
 import psutil
 import pytest
+import torch
 
+import rollmesh
+import tiny
+import truth
 from step_checks import LARGE_STEP, assert_gradient_of_autograd
 
 AGENT = """
@@ -62,24 +66,48 @@ def test_failed_episodes_are_counted_and_the_others_train(project, workers, agen
     assert not any(map(psutil.pid_exists, children))
 
 
-@pytest.mark.parametrize("placement", ["auto", "{train: {workers: [0]}, generate: {workers: [1]}}"])
-def test_a_slow_episode_goes_on_across_an_update(project, workers, placement):
-    """The slow row's episodes wait for the first step's metrics, so that step cannot wait for
+def prepare_slow_row(project):
+    """The first row's episodes wait for the first step's metrics, so that step cannot wait for
     them."""
     project.set_agent(f"{AGENT}\nrun = patient")
     project.set_rows([{"prompt": prompt} for prompt in ["slow", *GOOD]])
-    output = project.path / "run0"
-    settings = (
+    return (
         "batch={rows: 2, samples: 4}",
         "data.shuffle=false",
         "max_staleness=2",
         "optimizer.lr=1e-2",
-        f"placement={placement}",
-        f"agent.args.metrics={output / 'metrics.jsonl'}",
+        "checkpoint={every: 1, keep: 3}",
+        f"agent.args.metrics={project.path / 'run0/metrics.jsonl'}",
     )
-    run = project.train(*settings, "steps=3", on=workers)
-    slow = [line for line in run.samples if line["row"] == 0]
-    assert len(slow) == 4
-    assert all(line["step"] > 1 for line in slow)
+
+
+@pytest.mark.parametrize("placement", ["auto", "{train: {workers: [0]}, generate: {workers: [1]}}"])
+def test_a_slow_episode_goes_on_across_an_update(project, workers, placement):
+    run = project.train(*prepare_slow_row(project), f"placement={placement}", "steps=3", on=workers)
     assert sorted(run.column("row")) == sorted([*range(6)] * 4)
-    assert all(line["step"] - 1 - min(line["versions"]) <= 2 for line in run.samples)
+    assert all(line["versions"][-1] > 0 for line in run.samples if line["row"] == 0)
+    models = [project.model, run.model(1), run.model(2)]
+    for line in run.samples:
+        kept = torch.ones(len(line["mask"]), tiny.KNOWN_IDS, dtype=torch.bool)
+        by_version = torch.stack([truth.log_probs(each, line, kept) for each in models])
+        expected = by_version.gather(0, torch.tensor([line["versions"]]))[0] * truth.mask_of(line)
+        torch.testing.assert_close(torch.tensor(line["logprobs"]), expected, rtol=0, atol=2e-4)
+
+
+def test_a_resumed_run_trains_on_the_row_that_was_put_off(project):
+    class StopAtOnce(rollmesh.Callback):
+        def on_step_end(self, state, metrics, samples):
+            state.request_stop()
+
+    settings = (
+        *prepare_slow_row(project),
+        f"output={project.path / 'run0'}",
+        "device=cpu",
+        "steps=3",
+    )
+    trainer = rollmesh.Trainer.from_recipe(project.recipe, settings, callbacks=StopAtOnce())
+    trainer.train()
+    assert (project.path / "run0/metrics.jsonl").read_text().count("\n") == 1
+    run = project.train(*settings)
+    assert sorted(run.column("row")) == sorted([*range(6)] * 4)
+    assert 0 not in run.column("row", step=1)
