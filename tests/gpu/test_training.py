@@ -2,16 +2,19 @@
 
 import json
 import math
+import re
 from unittest import mock
 
 import pytest
 import torch
 
+import chats
 import pretend_gpu
 import tiny
 import truth
 import vision
 from gpus import EXPERT_SIZES, IS_PRETEND, LATENT, SIZES, list_decoding_steps
+from http_agents import write_agent
 from plain_lora import WithAdapter
 from projects import PLAIN_STEP, TRUNCATED, overrides
 from rollmesh._engine import core
@@ -409,3 +412,19 @@ def test_prompts_with_images_are_exactly_on_policy(project, lone_worker, model_t
     for sample in run.samples:
         expected = seeing.log_probs(seeing.encode(prompts[sample["row"]]), sample["completion_ids"])
         torch.testing.assert_close(torch.tensor(sample["logprobs"]), expected, rtol=0, atol=1e-4)
+
+
+def test_an_agents_calls_are_trained_at_their_own_settings(project, lone_worker):
+    body = """
+    first = complete(prompt, temperature=0.5, max_tokens=2)
+    return score(first) + score(complete(prompt + first["text"] + " a", max_tokens=2))
+    """
+    project.set_agent(write_agent(body))
+    run = check_float32(project, lone_worker, "agent.max_context=32", sampling={"min_p": 0.2})
+    assert [len(calls) for calls in run.column("calls")] == [2] * 6
+
+
+def test_a_grammar_is_applied_to_every_step_of_decoding(project, lone_worker):
+    chats.save_model(project.path / "model", chats.make_tokenizer("byte-level", None), **SIZES)
+    run = train(project, lone_worker, "sampling={regex: '([0-9][a-c]){2}', ignore_eos: false}")
+    assert all(re.fullmatch("([0-9][a-c]){2}", text) for text in run.column("completion"))

@@ -161,7 +161,7 @@ class EpisodeSession(Session):
             return
         if prompt.text:
             self._history.add_text(call)
-        elif prompt.chat and not getattr(prompt.body, "continue_final_message", False):
+        elif prompt.chat and not prompt.continues_turn:
             self._history.add_chat(call)
 
 

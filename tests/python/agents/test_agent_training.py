@@ -7,28 +7,9 @@ import torch
 
 import tiny
 import truth
+from http_agents import write_agent
 from step_checks import LARGE_STEP, assert_gradient_of_autograd
 
-# The agent is plain HTTP, which is quick to import.
-AGENT = """
-import json, urllib.error, urllib.request
-
-def run(prompt, base_url, api_key, model):
-    def complete(text, **options):
-        body = json.dumps({{"model": model, "prompt": text, **options}}).encode()
-        headers = {{"Authorization": f"Bearer {{api_key}}", "Content-Type": "application/json"}}
-        request = urllib.request.Request(f"{{base_url}}/completions", body, headers)
-        try:
-            response = json.load(urllib.request.urlopen(request))
-        except urllib.error.HTTPError as error:
-            return json.load(error)["error"] | {{"status": error.code}}
-        return response["choices"][0] | {{"id": response["id"], "usage": response["usage"]}}
-
-    def score(answer):
-        return sum(map(ord, answer["text"])) % 7
-
-{body}
-"""
 PAGE_TOKENS = 16
 TWO_CALLS = """
     first = complete(prompt)
@@ -40,7 +21,7 @@ TWO_CALLS = """
 @pytest.fixture
 def train_agent(project, workers):
     def train(body, *settings):
-        project.set_agent(AGENT.format(body=body))
+        project.set_agent(write_agent(body))
         return project.train("agent.processes=4", *settings, on=workers)
 
     return train

@@ -149,9 +149,11 @@ def make_tokenizer(kind, template, special=SPECIAL):
     )
 
 
-def save_model(folder, tokenizer, family="llama", *, with_weights=True):
+def save_model(folder, tokenizer, family="llama", *, with_weights=True, **sizes):
     """Saves and returns a tiny model whose vocabulary is exactly that of the tokenizer."""
-    model = tiny.make_model(family, vocab_size=len(tokenizer), max_position_embeddings=1024)
+    model = tiny.make_model(
+        family, vocab_size=len(tokenizer), max_position_embeddings=1024, **sizes
+    )
     for config in (model.config, model.generation_config):
         config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
     (model if with_weights else model.config).save_pretrained(folder)
