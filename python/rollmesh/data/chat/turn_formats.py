@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 GEMMA_QUOTE = '<|"|>'
+# Some chat templates write these in place of JSON's constants.
+PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,7 @@ class ArgumentTags:
     after_value: str
     start_pattern: str  # matches the first two with the group `key`, with any spacing that occurs
     end_pattern: str
+    after_all: str = ""  # a tag that follows the last argument, and begins the call's `closing`
 
 
 @dataclass(frozen=True)
@@ -26,17 +29,17 @@ class CallLayout:
     after_name: str
     closing: str
     separator: str | None  # between one call's closing and the next opening; None if it has one
-    # If set, one `opening` precedes all calls, and this follows them.
-    list_closing: str | None = None
+    is_list: bool = False  # if so, one `opening` precedes a JSON list of all calls
+    before_closing_pattern: str = ""  # matches what a model may add after the arguments
 
 
 @dataclass(frozen=True)
 class TurnFormat:
     signs: tuple[str, ...]  # a chat template that holds all of these has the format
     layout: CallLayout
-    # These patterns enclose a call's body. A body without a closing lasts until the turn's end.
+    # These enclose a call's body. Without the marker, it lasts until the next call or the end.
     open_pattern: str | None
-    close_pattern: str | None = None
+    close_marker: str = ""
     # This matches a body up to its arguments, with the group `name`. Without it, a body is a JSON
     # object that has the name and the arguments, or a list of such objects.
     name_pattern: str | None = None
@@ -49,11 +52,12 @@ class TurnFormat:
     after_reasoning: str = ""
     before_answer: str = ""
     markers: tuple[str, ...] = ()  # the tokens that the patterns need and the layout lacks
+    other_layouts: tuple[CallLayout, ...] = ()  # these may only follow a header
 
 
-# Qwen 2.5 and 3, and the fallback for a chat template that has no other format.
+# Qwen 2.5 and 3, and the fallback for a chat template that has no known format.
 JSON_IN_TAGS = TurnFormat(
-    (),
+    ("<tool_call>", '"arguments"'),
     CallLayout("<tool_call>", '\n{"name": "', '", "arguments": ', "}\n</tool_call>", "\n"),
     "<tool_call>",
     "</tool_call>",
@@ -71,6 +75,7 @@ _QWEN_3_5 = TurnFormat(
         "\n</parameter>\n",
         r"<parameter=(?P<key>[^>\n]+)>\n?",
         r"\n?</parameter>",
+        "</function>",
     ),
 )
 
@@ -100,7 +105,15 @@ _LLAMA_3 = TurnFormat(
 )
 _MISTRAL_LIST = TurnFormat(
     ("[TOOL_CALLS]",),
-    CallLayout("[TOOL_CALLS][", '{"name": "', '", "arguments": ', "}", ", ", list_closing="]"),
+    CallLayout(
+        "[TOOL_CALLS]",
+        '{"name": "',
+        '", "arguments": ',
+        "}",
+        ", ",
+        is_list=True,
+        before_closing_pattern=', ?"id": "[0-9A-Za-z]{9}"',
+    ),
     r"\[TOOL_CALLS\]",
     has_bare_calls=True,
 )
@@ -108,7 +121,7 @@ _MISTRAL = TurnFormat(
     ("[TOOL_CALLS]", "[ARGS]"),
     CallLayout("[TOOL_CALLS]", "", "[ARGS]", "", ""),
     r"\[TOOL_CALLS\]",
-    r"(?=\[TOOL_CALLS\])",
+    "",
     r"\s*(?P<name>[^\[\s]+)(?:\[CALL_ID\]\w*)?\[ARGS\]",
     reasoning=("[THINK]", "[/THINK]"),
     markers=("[CALL_ID]",),
@@ -117,7 +130,7 @@ _GEMMA_4 = TurnFormat(
     ("<|tool_call>",),
     CallLayout("<|tool_call>", "call:", "", "<tool_call|>", ""),
     r"<\|tool_call>",
-    r"<tool_call\|>",
+    "<tool_call|>",
     r"call:(?P<name>[^{\s]+)(?=\{)",
     "gemma",
     reasoning=("<|channel>thought\n", "<channel|>"),
@@ -128,33 +141,36 @@ _GPT_OSS = TurnFormat(
     CallLayout(
         "<|channel|>commentary to=functions.", "", " <|constrain|>json<|message|>", "", None
     ),
-    r"(?:<\|channel\|>\w+)? to=functions\.",
-    r"<\|end\|>",
-    r"(?P<name>[^<\s]+).*?<\|message\|>",
+    r"(?:<\|channel\|>\w{1,16}|<\|start\|>assistant|\A) to=functions\.",
+    "<|end|>",
+    r"(?P<name>[^<\s]+)(?=[<\s]).*?<\|message\|>",
     reasoning=("<|channel|>analysis<|message|>", "<|end|>"),
     reasoning_key="thinking",
     header_pattern=(
         r"<\|end\|>|<\|start\|>assistant"
-        r"|<\|channel\|>(?:final|commentary)(?: ?<\|constrain\|>\w+)?<\|message\|>"
+        r"|<\|channel\|>(?:final|commentary)(?: ?<\|constrain\|>\w{1,16})?<\|message\|>"
     ),
     after_reasoning="<|start|>assistant",
     before_answer="<|channel|>final<|message|>",
+    # The chat template names the tool before the channel, and the model may name it after.
+    other_layouts=(
+        CallLayout(" to=functions.", "", "<|channel|>commentary json<|message|>", "", None),
+    ),
 )
 # A format comes before any whose signs it also has.
 _FORMATS = (
     _QWEN_3_5,
-    _describe_glm(("<arg_key>", "</arg_key>\n<arg_value>"), "\n"),
-    _describe_glm(("<arg_key>",), ""),
+    _describe_glm(("</arg_key><arg_value>",), ""),
+    _describe_glm(("<arg_key>",), "\n"),
     _MISTRAL,
     _MISTRAL_LIST,
     _GEMMA_4,
     _GPT_OSS,
     _LLAMA_3,
+    JSON_IN_TAGS,
 )
 
 
-def find_turn_format(chat_template: str) -> TurnFormat:
-    return next(
-        (each for each in _FORMATS if all(sign in chat_template for sign in each.signs)),
-        JSON_IN_TAGS,
-    )
+def find_turn_format(chat_template: str) -> TurnFormat | None:
+    source = chat_template.replace('\\"', '"')  # a Jinja string may escape its quotes
+    return next((each for each in _FORMATS if all(sign in source for sign in each.signs)), None)

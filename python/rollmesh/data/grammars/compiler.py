@@ -1,15 +1,13 @@
 """Builds and checks the grammar of a completion, or of a chat's turn with reasoning and calls."""
 
-import dataclasses
 import functools
-import json
-from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from rollmesh.data.grammars.arguments import ArgumentGrammar
+from rollmesh.data.grammars.calls import CallGrammar
+from rollmesh.data.grammars.calls import CallRules as CallRules
 from rollmesh.data.grammars.lark import LarkWriter, any_of, write_regex
+from rollmesh.data.grammars.trial import GrammarError, TrialCompiler
 from rollmesh.data.tokenizer import Tokenizer
-from rollmesh.distributed.worker_tokenizer import open_grammar_tokenizer
 from rollmesh.errors import InputError
 
 MAX_CHARACTERS = 2**17
@@ -24,113 +22,90 @@ class OutputFormat(NamedTuple):
     source: Any
 
 
-@dataclasses.dataclass(frozen=True)
-class CallRules:
-    """The calls that a turn may make."""
-
-    functions: Sequence[dict[str, Any]]
-    is_required: bool
-    is_parallel: bool
-
-
 class GrammarCompiler:
     """Returns grammars as `core.SamplingParams` takes them, or raises an InputError."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._check = functools.lru_cache(_CHECKED_GRAMMARS)(self._validate)
+        self._compile = functools.lru_cache(_CHECKED_GRAMMARS)(self._try_grammar)
 
     def for_text(self, answer: OutputFormat) -> str:
-        _check_size(answer.source)
+        _check_size([answer.source])
         writer = LarkWriter({})
         return self._finish(writer, _write_answer(writer, answer), answer)
 
     def for_turn(self, prompt: str, answer: OutputFormat | None, calls: CallRules | None) -> str:
         """The turn that follows `prompt` may begin with reasoning, if the model has that."""
-        _check_size([answer and answer.source, calls and calls.functions])
-        syntax, writer = self._tokenizer.turn_syntax, LarkWriter(self._special_ids)
-        turn_format = syntax.format
-        if calls and not syntax.knows_layout:
+        functions = calls.functions if calls else ()
+        sources = [each.get(key) for each in functions for key in ("name", "parameters")]
+        _check_size([answer.source, *sources] if answer else sources)
+        syntax = self._tokenizer.turn_syntax
+        if calls and syntax.own_template:
             raise InputError(
                 "calls cannot be enforced in this model's format. Set `tool_choice` to auto, and "
                 "remove `strict`."
             )
-        heading = writer.literal(turn_format.before_answer)
-        try:
-            choices = [f"{heading} {_write_answer(writer, answer)}"] if answer else []
-            if calls:
-                choices = self._add_calls(writer, calls, choices)
-        except (AttributeError, RecursionError, TypeError):
-            raise InputError("a tool's `parameters` is no valid JSON schema. Correct it.") from None
-        opening, closing = turn_format.reasoning
-        after = writer.literal(turn_format.after_reasoning) or r"/\n{0,2}/"
-        reasoning = f"{writer.text_until(closing)} {after}"
-        if not syntax.is_in_reasoning(prompt):
-            may_reason = syntax.has_reasoning and not prompt.rstrip().endswith(closing)
-            reasoning = rf"(/\n?/ {writer.literal(opening)} {reasoning})?" if may_reason else ""
-            if turn_format.header_pattern:
-                reasoning = reasoning.replace(r"/\n?/ ", "")
-        return self._finish(writer, f"{reasoning} {any_of(choices)}", answer)
+        added = self._tokenizer.added_tokens
+        writer = LarkWriter({added[id_]: id_ for id_ in self._trial.special_ids})
+        heading = writer.literal(syntax.format.before_answer)
+        choices = [f"{heading} {_write_answer(writer, answer)}"] if answer else []
+        if calls:
+            try:
+                grammar = CallGrammar(writer, syntax.format, calls)
+            except (AttributeError, RecursionError, TypeError):
+                raise InputError(
+                    "a tool's `parameters` is no valid JSON schema, or has too long a chain of "
+                    "references. Correct it."
+                ) from None
+            if calls.is_required:
+                choices = grammar.write_only_calls()
+            else:
+                choices += grammar.write_only_calls() if answer else grammar.write_free_turn()
+        start = f"{self._write_reasoning(writer, prompt)} {any_of(choices)}"
+        return self._finish(writer, start, answer)
 
-    def _add_calls(self, writer: LarkWriter, calls: CallRules, answers: list[str]) -> list[str]:
-        """Returns the turn's alternatives, given that of its answer if that has a format."""
-        turn_format = self._tokenizer.turn_syntax.format
-        layout = turn_format.layout
-        call = writer.rule(
-            " | ".join(
-                f"{writer.literal(layout.before_name + function['name'] + layout.after_name)} "
-                f"{ArgumentGrammar(writer, function).write(turn_format)} "
-                f"{writer.literal(layout.closing)}"
-                for function in calls.functions
-            )
-        )
-        rest = call  # all that follows the first opening
-        if calls.is_parallel and layout.separator is not None:
-            between = layout.separator + ("" if layout.list_closing else layout.opening)
-            rest += f" ({writer.literal(between)} {call})*"
-        rest = writer.rule(f"{rest} {writer.literal(layout.list_closing or '')}")
-        only_calls = f"{writer.literal(layout.opening)} {rest}"
-        if calls.is_required:
-            return [only_calls]
-        if answers:
-            return [only_calls, *answers]
-        prose = writer.text_without(layout.opening)
-        if turn_format.before_answer:
-            return [only_calls, f"{writer.literal(turn_format.before_answer)} {prose}"]
-        return [f"{writer.text_until(layout.opening)} {rest}", prose]
+    def _write_reasoning(self, writer: LarkWriter, prompt: str) -> str:
+        syntax = self._tokenizer.turn_syntax
+        opening, closing = syntax.format.reasoning
+        after = writer.literal(syntax.format.after_reasoning) or r"/\n{0,2}/"
+        if syntax.is_in_reasoning(prompt):
+            return f"{writer.text_until(closing)} {after}"
+        if not syntax.has_reasoning or prompt.rstrip().endswith(closing):
+            return after if prompt.endswith(closing) else ""
+        before = "" if syntax.format.header_pattern else r"/\n?/"
+        return f"({before} {writer.literal(opening)} {writer.text_until(closing)} {after})?"
 
     def _finish(self, writer: LarkWriter, start: str, answer: OutputFormat | None) -> str:
-        from llguidance.gbnf_to_lark import any_to_lark
-
-        grammars = [{"lark_grammar": writer.write(start)}]
-        if answer and answer.kind == "grammar":
-            try:
-                grammars.append({"name": "answer", "lark_grammar": any_to_lark(answer.source)})
-            except Exception as error:  # the converter raises plain exceptions
-                raise _refuse(str(error)) from None
-        grammar = json.dumps({"grammars": grammars})
-        if fault := self._check(grammar):
-            raise _refuse(fault)
+        own = answer.source if answer and answer.kind == "grammar" else None
+        grammar, fault = self._compile(writer.write(start), own)
+        if fault:
+            raise InputError(f"the output's format cannot be enforced ({fault}). Simplify it.")
         return grammar
 
-    def _validate(self, grammar: str) -> str:
-        import llguidance
-
-        matcher = llguidance.LLMatcher(self._grammar_tokenizer, grammar, log_level=0)
-        matcher.compute_bitmask()
-        return matcher.get_error()
+    def _try_grammar(self, lark: str, answer: str | None) -> tuple[str, str]:
+        """Returns the grammar or its fault, so that the cache also keeps a refusal."""
+        try:
+            return self._trial.compile(lark, answer), ""
+        except GrammarError as error:
+            return "", _shorten(str(error))
 
     @functools.cached_property
-    def _grammar_tokenizer(self) -> Any:
+    def _trial(self) -> TrialCompiler:
         tokenizer = self._tokenizer
         if not tokenizer.end_ids:
             raise InputError("structured output needs an end token. Set `eos_token`.")
-        return open_grammar_tokenizer(tokenizer.to_json(), tokenizer.vocabulary, tokenizer.end_ids)
-
-    @functools.cached_property
-    def _special_ids(self) -> dict[str, int]:
-        added = self._tokenizer.added_tokens.items()
-        return {text: id_ for id_, text in added if self._grammar_tokenizer.is_special_token(id_)}
+        try:
+            return TrialCompiler(
+                tokenizer.to_json(),
+                tokenizer.vocabulary,
+                tokenizer.end_ids,
+                [*tokenizer.added_tokens],
+            )
+        except GrammarError as error:
+            raise InputError(
+                f"llguidance cannot read this model's tokenizer ({_shorten(str(error))}). Do "
+                "without structured output."
+            ) from None
 
 
 def _write_answer(writer: LarkWriter, answer: OutputFormat) -> str:
@@ -139,14 +114,16 @@ def _write_answer(writer: LarkWriter, answer: OutputFormat) -> str:
     return writer.terminal(write_regex(answer.source)) if answer.kind == "regex" else "@answer"
 
 
-def _refuse(fault: str) -> InputError:
-    lines = " ".join(line.strip() for line in fault.strip().splitlines()[:1])
-    return InputError(f"the output's format cannot be enforced ({lines[:300]}). Simplify it.")
+def _shorten(fault: str) -> str:
+    """Returns a fault's first line. That of a regular expression ends in a line with the reason."""
+    first, *others = fault.strip().splitlines()
+    reasons = [line for line in others if line.startswith("error: ")]
+    return " ".join([first[:240], *reasons[:1]])[:320]
 
 
-def _check_size(source: object) -> None:
-    """Counts the characters of all strings and keys, and one for any other value."""
-    size, level = 0, [source]
+def _check_size(sources: list[Any]) -> None:
+    """Counts the characters of all strings and keys, and one for any other value or item."""
+    size, level = 0, sources
     for _ in range(MAX_DEPTH + 1):
         inner: list[object] = []
         for value in level:

@@ -5,9 +5,14 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from rollmesh.errors import InputError
+
 ANY_TEXT = "/(?s:.*)/"
 # JSON is written on one line. A weak model that may add white space fills its answer with it.
 JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# References and unions let a short schema stand for a much longer grammar.
+_MAX_WRITTEN_CHARACTERS = 2**21
+_JSON_LEXEME = re.compile(r'"[^"]*"|[:,] ?|.')
 
 
 class LarkWriter:
@@ -17,6 +22,7 @@ class LarkWriter:
         longest_first = sorted(special_ids, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._lines: list[str] = []
+        self._characters = 0
 
     def write(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
@@ -27,6 +33,12 @@ class LarkWriter:
         return f"rule_{len(self._lines) - 1}"
 
     def define(self, name: str, body: str, options: str = "") -> str:
+        self._characters += len(name) + len(body)
+        if self._characters > _MAX_WRITTEN_CHARACTERS:
+            raise InputError(
+                f"the output's format expands to over {_MAX_WRITTEN_CHARACTERS:,} characters. "
+                "Simplify it."
+            )
         self._lines[int(name.rpartition("_")[2])] = f"{name}{options}: {body}"
         return name
 
@@ -42,6 +54,11 @@ class LarkWriter:
             for at, piece in enumerate(self._special.split(text))
             if piece
         )
+
+    def json_literal(self, text: str) -> str:
+        """Matches JSON's text in the lexemes that a schema's grammar has. A longer lexeme would,
+        once begun, rule out any schema that is its alternative."""
+        return " ".join(map(quote, _JSON_LEXEME.findall(text)))
 
     def json(self, schema: dict[str, Any], *, is_lenient: bool = False) -> str:
         """With `is_lenient`, a keyword that llguidance cannot enforce is ignored."""
@@ -78,4 +95,7 @@ def any_of(choices: Iterable[str]) -> str:
 def write_regex(pattern: str) -> str:
     import llguidance
 
-    return f"/{llguidance.regex_to_lark(pattern, 'dw')}/"
+    try:
+        return f"/{llguidance.regex_to_lark(pattern, 'dw')}/"
+    except UnicodeEncodeError:
+        raise InputError("a pattern holds half of a \\u escape pair. Remove it.") from None

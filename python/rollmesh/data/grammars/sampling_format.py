@@ -20,9 +20,10 @@ def read_sampling_format(settings: SamplingConfig) -> OutputFormat | None:
         return None
     if not (path := settings.format_file):
         return OutputFormat("json_schema", settings.json_schema)
+    text = _read_text(path, "json_schema")
     try:
-        schema = json.loads(_read_text(path, "json_schema"))
-    except (RecursionError, json.JSONDecodeError) as error:
+        schema = json.loads(text)
+    except (RecursionError, ValueError) as error:
         raise InputError(
             f"`sampling.json_schema`: {path} is not JSON ({error}). Mend it."
         ) from None
