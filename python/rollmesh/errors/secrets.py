@@ -1,6 +1,7 @@
 """Finds the secrets in a recipe, and hides them in stored recipes, logs and error messages.
 
-A secret is a value in `args` whose key or shape marks it as one, or the credentials in any URL.
+A secret is a value in `args` or in an MCP server's command whose key or shape marks it as one, or
+the credentials in any URL.
 """
 
 import json
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 PLACEHOLDER = "<hidden>"
+_FREE_SECTIONS = {"args", "mcp"}  # users may put anything into these
 
 # The key patterns below match a key after `_split_words` has turned it into snake_case.
 _SECRET_KEY = re.compile(
@@ -98,7 +100,7 @@ def hide(text: str) -> str:
 def hide_setting(override: str) -> str:
     """Makes a command-line `key=value` override safe to quote, even if it cannot be parsed."""
     key, equals, value = override.partition("=")
-    if equals and ("args" in key.split(".") or "args" in value):
+    if equals and any(each in key.split(".") or each in value for each in _FREE_SECTIONS):
         return f"{key}={PLACEHOLDER}"
     return hide(_mask(override, _find_in_text(override), lambda _: None))
 
@@ -108,7 +110,7 @@ def find_placeholders(tree: Any) -> Iterator[str]:
     for key, text in list_strings(tree):
         if PLACEHOLDER in text:
             is_in_url = any(match["secret"] == PLACEHOLDER for match in _find_in_urls(text))
-            if is_in_url or "args" in key.split("."):
+            if is_in_url or not _FREE_SECTIONS.isdisjoint(key.split(".")):
                 yield key
 
 
@@ -127,19 +129,22 @@ def list_strings(tree: object, key: str = "") -> Iterator[tuple[str, str]]:
 def _walk(value: Any, on_secret: Callable[[str], None], keys: tuple[str, ...] | None = None) -> Any:
     """Returns `value` with its secrets replaced, and calls `on_secret` with each one.
 
-    `keys` is the path from the enclosing `args` section to `value`, or None outside `args`.
+    `keys` is the path from the enclosing free section to `value`, or None outside those.
     """
     if isinstance(value, dict):
         return {
             key: _walk(
                 inner,
                 on_secret,
-                (*keys, str(key)) if keys is not None else () if key == "args" else None,
+                (*keys, str(key)) if keys is not None else () if key in _FREE_SECTIONS else None,
             )
             for key, inner in value.items()
         }
     if isinstance(value, list):
-        return [_walk(inner, on_secret, keys) for inner in value]
+        return [
+            _walk(inner, on_secret, (before,) if keys == () and _is_flag(before) else keys)
+            for before, inner in zip([None, *value], value, strict=False)
+        ]
     if keys and _is_secret(keys, value):
         on_secret(str(value))
         # A message may quote only a part of the value, so secrets inside it are recorded too.
@@ -148,6 +153,11 @@ def _walk(value: Any, on_secret: Callable[[str], None], keys: tuple[str, ...] | 
     if not isinstance(value, str):
         return value
     return _mask(value, _find_in_urls(value) if keys is None else _find_in_text(value), on_secret)
+
+
+def _is_flag(word: object) -> bool:
+    """Whether a command's word, such as `--api-key`, is the key of the next one."""
+    return isinstance(word, str) and bool(re.fullmatch(r"--[\w-]+", word))
 
 
 def _split_words(key: str) -> str:

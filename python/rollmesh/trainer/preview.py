@@ -56,7 +56,8 @@ def preview_data(recipe: Recipe, count: int) -> str:
                 arguments = json.dumps(
                     agent.make_arguments(row, {}), ensure_ascii=False, default=str
                 )
-                lines += [f"\n--- {row.source.place(row.position)}", arguments]
+                shown = agent.template.secrets.hide(arguments)
+                lines += [f"\n--- {row.source.place(row.position)}", shown]
             elif isinstance(data, PromptDataset):
                 lines += _show_prompt(data, row, tokenizer)
             else:

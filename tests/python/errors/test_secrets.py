@@ -46,6 +46,17 @@ def test_a_secret_is_found_by_its_key_or_its_shape(args):
     assert list(secrets.find_placeholders(stored))
 
 
+@pytest.mark.parametrize(
+    "words", [["--api-key", SECRET], [f"--token={SECRET}"], ["-e", f"GITHUB_TOKEN={SECRET}"]]
+)
+def test_a_secret_in_the_command_of_an_mcp_server_is_found(words):
+    tree = {"tools": [{"mcp": ["npx", "--port", "80", *words]}]}
+    stored = secrets.redact(tree)
+    assert SECRET not in json.dumps(stored) + secrets.KnownSecrets(tree).hide(" ".join(words))
+    assert stored["tools"][0]["mcp"][:3] == ["npx", "--port", "80"]
+    assert list(secrets.find_placeholders(stored)) == ["tools.mcp"]
+
+
 def test_harmless_arguments_stay():
     args = {
         "max_tokens": 100,
