@@ -38,7 +38,6 @@ void append_call(Sample& sequence, Tokens context, const RecordedCall& call, int
   append(sequence.versions, answer.versions);
   append(sequence.sampling_masks, answer.sampling_masks);
   if (!sequence.sampling_masks.empty()) sequence.sampling_masks.resize(sequence.tokens.size());
-  if (answer.finish == FinishReason::length) sequence.finish = FinishReason::length;
   sequence.calls.push_back(
       {index, {std::ssize(context), std::ssize(answer.tokens)}, call.temperature, call.reward});
 }
@@ -58,11 +57,14 @@ std::vector<Sample> assemble_episode(const std::vector<RecordedCall>& calls,
           (longest == nullptr || sequence.tokens.size() > longest->tokens.size()))
         longest = &sequence;
     }
-    if (longest == nullptr) longest = &sequences.emplace_back(Sample{.finish = FinishReason::stop});
+    if (longest == nullptr) longest = &sequences.emplace_back();
     append_call(*longest, context, calls[index], index);
     sampled_tokens += real(std::ssize(calls[index].answer.tokens));
   }
+  const bool is_cut_off = std::ranges::any_of(
+      calls, [](const RecordedCall& call) { return call.answer.finish == FinishReason::length; });
   for (Sample& sequence : sequences) {
+    sequence.finish = is_cut_off ? FinishReason::length : FinishReason::stop;
     sequence.continues_episode = &sequence != &sequences.front();
     sequence.episode_share = real(std::ranges::count(sequence.mask, true)) / sampled_tokens;
   }

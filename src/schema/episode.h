@@ -35,7 +35,7 @@ struct RecordedCall {
 // sampled from. The result depends on the order of the calls only among prompts of equal length.
 //
 // The group's prompt is what all calls' prompts begin with, and may be empty. An episode without
-// calls gets one sample without tokens.
+// calls gets one sample without tokens. If an answer was cut off, so is its whole episode.
 Group assemble_group(int64_t row, const std::vector<std::vector<RecordedCall>>& episodes);
 
 }  // namespace rollmesh::schema

@@ -37,6 +37,14 @@ TEST(EpisodeTest, ExtendsASequenceOnceAndMasksTheContextOfABranch) {
   EXPECT_EQ(list_episodes(group.samples).size(), 3);
 }
 
+TEST(EpisodeTest, IsCutOffAsAWhole) {
+  RecordedCall ended = make_call({1}, {2});
+  ended.answer.finish = FinishReason::stop;
+  const Group group = assemble_group(0, {{ended}, {ended, make_call({3}, {4})}});
+  EXPECT_EQ(group.samples.at(0).finish, FinishReason::stop);
+  EXPECT_EQ(group.samples.at(1).finish, FinishReason::length);
+}
+
 TEST(EpisodeTest, TrainsEachAnswerOnceAfterItsOwnPrompt) {
   std::mt19937 random(1);
   const auto draw = [&] {
