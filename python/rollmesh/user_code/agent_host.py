@@ -32,17 +32,8 @@ from rollmesh.user_code.protocol import CallRequest, Envelope
 from rollmesh.user_code.reaper import fork_under_reaper
 from rollmesh.user_code.results import read_error, to_plain
 
-_LOOPBACK = "127.0.0.1"
 _CLEAN_UP_SECONDS = 3
 _episode = contextvars.ContextVar("episode", default=0)
-
-
-def bypass_proxies() -> None:
-    """Keeps HTTP clients from sending an episode's calls to a proxy that the environment names."""
-    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    if listed != "*":
-        hosts = f"{listed},{_LOOPBACK}" if listed else _LOOPBACK
-        os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), hosts))
 
 
 def serve_agent(connection: Connection, agent: Callable[..., Any], marks: RunningMarks) -> None:

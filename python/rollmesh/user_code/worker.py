@@ -8,9 +8,10 @@ from multiprocessing.connection import Connection
 
 from rollmesh.errors import InputError
 from rollmesh.system.streams import protect_output
-from rollmesh.user_code.agent_host import bypass_proxies, serve_agent
+from rollmesh.user_code.agent_host import serve_agent
 from rollmesh.user_code.agent_protocol import RunningMarks
 from rollmesh.user_code.episodes import host_episodes
+from rollmesh.user_code.http_clients import bypass_proxies, defer_certificates
 from rollmesh.user_code.invocations import call_function, run_to_end
 from rollmesh.user_code.loading import list_users_files, load_function
 from rollmesh.user_code.protocol import Failure, ProcessReady, ProcessSetup
@@ -24,6 +25,7 @@ def serve(connection: Connection) -> None:
     sys.path[:] = setup.path
     if setup.kind == "agent":
         bypass_proxies()
+        defer_certificates()
     try:
         functions = {
             index: load_function(setup.kind, each) for index, each in setup.functions.items()
