@@ -37,6 +37,10 @@ class Agent:
                 f"{name} must take `base_url` and `api_key`, with which it reaches the model. Add "
                 "them."
             )
+        if taken := self._args.keys() & {*_CLIENT_ARGUMENTS}:
+            raise InputError(
+                f"Rollmesh gives the agent its `{min(taken)}`. Rename that key of `agent.args`."
+            )
         if not signature.takes_any and (unknown := self._args.keys() - signature.names):
             raise InputError(f"{name} takes no `{min(unknown)}`. Remove it from `agent.args`.")
 
@@ -55,7 +59,13 @@ class Agent:
         return InMemoryRows(source, self.template.list_rows(LIBRARY_SPLITS[source]))
 
     def check(self, data: PromptDataset) -> None:
-        """Refuses an agent that needs a column which these rows lack."""
+        """Refuses rows that lack a column which the agent or a reward model needs."""
+        has_reward_model = any(reward.model for reward in self._recipe.reward)
+        if has_reward_model and (bare := next((row for row in data.rows if not row.prompt), None)):
+            raise InputError(
+                f"a reward model scores an answer after its prompt, but {data.place(bare)} has "
+                "none. Add a `prompt`, or name its column in `data.columns.prompt`."
+            )
         given = {*_CLIENT_ARGUMENTS, *self._args}
         for name in self.template.signature.required:
             lacking = (row for row in data.rows if not match_name(row.values, name))

@@ -29,7 +29,7 @@ _TICK_SECONDS = 0.1
 
 
 class AgentEndpoint:
-    """Its sessions and its pool belong to its event loop, which other threads reach by `run`."""
+    """Its sessions and its pools belong to its event loop, which other threads reach by `run`."""
 
     def __init__(self, template: AgentTemplate, settings: AgentConfig, model: str) -> None:
         self.metrics = ServerMetrics()
@@ -42,7 +42,8 @@ class AgentEndpoint:
         add_text_routes(app, BodyReader(DEFAULT_BODY_BYTES), lambda each: each.scope["session"])
         self._server = HttpServer(app, bind("127.0.0.1", 0), drain_seconds=1, sets_up_logging=False)
         self._loop = asyncio.new_event_loop()
-        self.pool = AgentPool(template, settings.processes, settings.timeout, self._schedule)
+        self._template, self._settings = template, settings
+        self._pools: list[AgentPool] = []
         self._thread = threading.Thread(target=self._serve, name="agents", daemon=True)
         self._thread.start()
 
@@ -51,7 +52,7 @@ class AgentEndpoint:
         self._thread.join()
 
     def run(self, work: Awaitable[T]) -> T:
-        """Awaits `work` on the event loop. Raises if the endpoint or its pool has failed."""
+        """Awaits `work` on the event loop. Raises if the endpoint or a pool has failed."""
 
         async def wait() -> T:
             return await work
@@ -74,6 +75,16 @@ class AgentEndpoint:
         address = f"{self._server.address}/episodes/{number}/v1"
         return address, lambda: self._sessions.pop(number).end()
 
+    def open_pool(self) -> AgentPool:
+        """An evaluation needs a pool of its own, since paused episodes may fill the training's."""
+        size, timeout = self._settings.processes, self._settings.timeout
+        self._pools.append(AgentPool(self._template, size, timeout, self._schedule))
+        return self._pools[-1]
+
+    def close_pool(self, pool: AgentPool) -> None:
+        self._pools.remove(pool)
+        pool.close()
+
     def _authorize(self, scope: Scope) -> None:
         path = _PATH.fullmatch(scope["path"])
         session = self._sessions.get(int(path[1])) if path else None
@@ -92,10 +103,12 @@ class AgentEndpoint:
 
     def _serve(self) -> None:
         def tick() -> None:
-            self._guard(self.pool.end_overdue)
+            for pool in self._pools:
+                self._guard(pool.end_overdue)
             self._loop.call_later(_TICK_SECONDS, tick)
 
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             self._loop.call_soon(tick)
             self._guard(lambda: runner.run(self._server.serve([])))
-            self.pool.close()
+            for pool in self._pools:
+                pool.close()

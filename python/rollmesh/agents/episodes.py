@@ -11,7 +11,7 @@ from rollmesh.agents.episode_session import EpisodeRules, EpisodeSession
 from rollmesh.agents.history import ModelCall
 from rollmesh.data.chat.messages import Messages
 from rollmesh.rewards.completion import Completion
-from rollmesh.user_code.agent_pool import AgentTask, Outcome
+from rollmesh.user_code.agent_pool import AgentPool, AgentTask, Outcome
 from rollmesh.user_code.protocol import AgentResult, Failure, Interrupted, Score
 
 # An episode is started at most this many times, since other episodes may keep ending its process.
@@ -43,6 +43,7 @@ class AgentEpisode:
     def __init__(
         self,
         endpoint: AgentEndpoint,
+        pool: AgentPool,
         rules: EpisodeRules,
         open_session: Callable[[], EpisodeSession],
         make_arguments: Callable[[dict[str, str]], dict[str, object]],
@@ -50,7 +51,8 @@ class AgentEpisode:
         *,
         trains: bool,
     ) -> None:
-        self._endpoint, self._rules, self._open_session = endpoint, rules, open_session
+        self._endpoint, self._pool = endpoint, pool
+        self._rules, self._open_session = rules, open_session
         self._make_arguments, self._on_end, self._trains = make_arguments, on_end, trains
         self.result: AgentResult | Failure | None = None
         self.calls: list[ModelCall] = []  # those that are trained on, once it has succeeded
@@ -109,8 +111,8 @@ class AgentEpisode:
         address, self._end_session = self._endpoint.admit(session)
         client = {"base_url": address, "api_key": session.key, "model": self._rules.model}
         runs_alone = self._suspicions >= _SUSPICIONS_BEFORE_ISOLATION
-        self.task = session.task = AgentTask(self._make_arguments(client), self._end, runs_alone)
-        self._endpoint.pool.submit(self.task, is_urgent=self.restarts > 0)
+        session.task = AgentTask(self._make_arguments(client), self._end, runs_alone)
+        self._pool.submit(session.task, is_urgent=self.restarts > 0)
 
     def _end(self, outcome: Outcome) -> None:
         if self.result is not None:
@@ -130,9 +132,9 @@ class AgentEpisode:
         calls = self._session.calls
         if not calls:
             return Failure("returned without an answer from the model. Call it at `base_url`.")
-        # A greedy answer is certain, so it has no gradient.
-        sampled = [call for call in calls if call.temperature > 0 or not self._trains]
-        if not sampled:
+        # A greedy answer is certain, so it has no gradient. An evaluation scores the same calls.
+        sampled = [call for call in calls if not call.asked_for_greedy]
+        if not sampled and self._trains:
             return Failure(
                 "called the model only at temperature 0, from which nothing can be learnt. Raise "
                 "the temperature, or leave it out."
@@ -144,7 +146,7 @@ class AgentEpisode:
                     f"gave {reward:g} for `{response[:80]}` in `call_rewards`. Give finite "
                     "numbers, each under the `id` of a response of this episode."
                 )
-        self.calls = sampled
+        self.calls = sampled or calls
         return result
 
 

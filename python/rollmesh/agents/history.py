@@ -28,6 +28,10 @@ class ModelCall:
         return float(self.prompt.request["sampling"]["distribution"]["temperature"])
 
     @property
+    def asked_for_greedy(self) -> bool:
+        return self.temperature == 0 and "temperature" in self.prompt.body.model_fields_set
+
+    @property
     def order(self) -> tuple[int, int, int]:
         """Sorts an episode's calls in a way that does not depend on timing."""
         return len(self.prompt.ids), self.prompt.request["sampling"]["seed"], self.choice

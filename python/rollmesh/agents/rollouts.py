@@ -18,6 +18,7 @@ from rollmesh.rewards.completion import Completion
 from rollmesh.rewards.metrics import RolloutMetrics
 from rollmesh.rewards.row_batch import RowBatch, divide_rows
 from rollmesh.serving.engine_client import EngineClient
+from rollmesh.user_code.agent_pool import AgentPool
 
 _WAIT_SECONDS = 0.1
 
@@ -66,9 +67,7 @@ class AgentRollouts:
         self._source, self._samples, self._swapped_rows = batches, samples, swapped_rows
         self._trains = swapped_rows is not None
         self._ahead = recipe.max_staleness if self._trains else 0
-        calls = {name: set(call.mesh.ranks) for name, call in job.plan.calls.items()}
-        ranks = calls.pop("generate")
-        self._overlaps = self._ahead > 0 and not any(ranks & each for each in calls.values())
+        self._overlaps = self._ahead > 0 and _can_always_sample(job.plan)
         self._replicas = job.plan.calls["generate"].mesh.shape.dp
         self._service = core.GenerationService(sampler, job.tokenizer.unknown_ids, self._trains)
         self._rules = EpisodeRules(
@@ -87,7 +86,7 @@ class AgentRollouts:
         self._has_begun = False  # whether the first of them is being sampled
         self._taken: dict[tuple[int, int], _Group] = {}  # by the batch's and the row's number
         self._changed = asyncio.Event()
-        self._endpoint.run(self._listen())
+        self._pool = self._endpoint.run(self._open())
 
     def close(self) -> None:
         self.pause()
@@ -130,17 +129,16 @@ class AgentRollouts:
 
     # The remaining methods run on the endpoint's event loop.
 
-    async def _listen(self) -> None:
+    async def _open(self) -> AgentPool:
         self._rules.engine_client.listen()
+        return self._endpoint.open_pool()
 
     async def _abandon(self) -> None:
-        episodes = [
-            each for batch in self._batches for group in batch.groups for each in group.episodes
-        ]
-        self._endpoint.pool.withdraw({episode.task for episode in episodes})
-        for episode in episodes:
-            episode.abandon()
+        for batch in self._batches:
+            for episode in (each for group in batch.groups for each in group.episodes):
+                episode.abandon()
         self._rules.engine_client.stop_listening()
+        self._endpoint.close_pool(self._pool)
 
     def _read_batches(self, count: int) -> None:
         while len(self._batches) < count and (read := next(self._source, None)):
@@ -200,6 +198,7 @@ class AgentRollouts:
             group.episodes.append(
                 AgentEpisode(
                     self._endpoint,
+                    self._pool,
                     self._rules,
                     functools.partial(EpisodeSession, self._rules, name, replica),
                     functools.partial(self._agent.make_arguments, group.row),
@@ -240,3 +239,11 @@ class AgentRollouts:
                 each.groups = groups
                 self._swapped_rows[each.number] = [group.row.number for group in groups]
         return True
+
+
+def _can_always_sample(plan: core.Plan) -> bool:
+    """Whether the sampler keeps its workers and its weights while the other calls run."""
+    others = dict(plan.calls)
+    sampler = others.pop("generate")
+    taken = {rank for call in others.values() for rank in call.mesh.ranks}
+    return not sampler.options.offload and taken.isdisjoint(sampler.mesh.ranks)

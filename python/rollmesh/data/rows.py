@@ -62,7 +62,7 @@ class RowDataset(Generic[T]):
         self.warnings: list[str] = []
         self.image_warnings: list[str] = []  # `load_splits` adds them to `warnings`
         self.unread_columns: list[str] = []
-        self.has_chats = False
+        self.has_chats = self.is_for_training = False
         self.image_tokens = 0  # in all rows together
         self.largest_image: ImageLayout | None = None  # the one with the most patches
         self._names = names
@@ -91,6 +91,7 @@ class RowDataset(Generic[T]):
 
     def use_for_training(self, batch_size: int) -> None:
         """Applies the settings that only training rows have, and checks that batches can form."""
+        self.is_for_training = True
         if weights := self._settings.weights:
             indices: list[list[int]] = [[] for _ in weights]
             for index, row in enumerate(self.rows):

@@ -109,7 +109,8 @@ def plan_online(
         kl_in_reward=loss.kl > 0 and loss.kl_in == "reward",
         whitens=recipe.advantage.scale.startswith("batch"),
         streams=recipe.stream,
-        max_staleness=recipe.max_staleness if trains else 0,
+        # An agent runs ahead without a stale copy of the weights.
+        max_staleness=recipe.max_staleness if trains and not recipe.agent else 0,
         resample=batch.resample,
         reward_models=[call.name for call in rewards],
         has_teacher="teacher" in job.others,

@@ -147,15 +147,21 @@ class RewardManager:
             for at in range(len(group.completions))
         ]
         totals = [failures.get(at, total) for at, total in enumerate(sums)]
+        rewards = [None if isinstance(total, Failure) else total for total in totals]
         failed = sum(isinstance(total, Failure) for total in totals)
         rollout_metrics.add("failed_rewards", failed)
+        # An agent's rows arrive as they end, so their failures come together. That makes a short
+        # series no sign of an outage, nor any series within an evaluation's large batches.
+        has_agent = bool(self._recipe.agent)
+        if has_agent and not group.data.is_for_training:
+            return rewards
         self.failure_monitor.review(
             group.data,
             [any(_is_number(outcome) for outcome in outcomes) for outcomes in by_source],
             has_failed=failed == len(totals),
-            environment_has_failed=len(failures) == len(totals),
+            environment_has_failed=len(failures) == len(totals) and not has_agent,
         )
-        return [None if isinstance(total, Failure) else total for total in totals]
+        return rewards
 
     def take_metrics(self, last_batch: int) -> RolloutMetrics:
         """Removes and returns the metrics of the batches up to `last_batch`, whose groups must all

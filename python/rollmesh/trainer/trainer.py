@@ -23,8 +23,8 @@ class Trainer:
 
     `model` is a hub name or a folder. `train_data` and `eval_data` are each a `datasets.Dataset`,
     a list of dicts, a path or a hub name. `settings` are the keys of a recipe, with a dict or a
-    typed object such as `OptimizerConfig` for a section. In `reward`, `tools` and `environment`, a
-    callable may stand wherever a recipe has `file.py:function`.
+    typed object such as `OptimizerConfig` for a section. In `reward`, `tools`, `environment` and
+    `agent`, a callable may stand wherever a recipe has `file.py:function`.
 
     A Trainer has worker processes only during `train` and `evaluate`, so it needs no closing.
     """

@@ -47,11 +47,9 @@ class AgentTask:
 
 
 class _Host:
-    def __init__(
-        self, template: AgentTemplate, number: int, deliver: Callable[["_Host", Any], object]
-    ) -> None:
-        self.number = number
-        self.process, connection = template.start_host(number)
+    def __init__(self, template: AgentTemplate, deliver: Callable[["_Host", Any], object]) -> None:
+        self.number = next(template.host_numbers)
+        self.process, connection = template.start_host(self.number)
         self.connection = NonBlockingConnection(connection, lambda each: deliver(self, each))
         self.tasks: dict[int, AgentTask] = {}
         self.started_at = time.monotonic()
@@ -80,7 +78,7 @@ class AgentPool:
         self._is_async = template.traits.is_async
         self._hosts: list[_Host] = []
         self._queue: collections.deque[AgentTask] = collections.deque()
-        self._host_numbers, self._task_numbers = itertools.count(), itertools.count(1)
+        self._task_numbers = itertools.count(1)
         self._checked_at = time.monotonic()
         self._ending = ThreadPoolExecutor(_ENDING_THREADS, "ending agents")
 
@@ -93,10 +91,6 @@ class AgentPool:
     def submit(self, task: AgentTask, *, is_urgent: bool = False) -> None:
         self._queue.insert(0 if is_urgent else len(self._queue), task)
         self._dispatch()
-
-    def withdraw(self, tasks: set[AgentTask]) -> None:
-        """Forgets the tasks that have not been given to a host."""
-        self._queue = collections.deque(task for task in self._queue if task not in tasks)
 
     def end_overdue(self) -> None:
         now = time.monotonic()
@@ -162,7 +156,7 @@ class AgentPool:
         best = min(usable, key=lambda host: len(host.tasks), default=None)
         if (best and len(best.tasks) < _EPISODES_BEFORE_GROWING) or len(hosts) >= self._size:
             return best
-        self._hosts.append(_Host(self._template, next(self._host_numbers), self._deliver))
+        self._hosts.append(_Host(self._template, self._deliver))
         return self._hosts[-1]
 
     def _deliver(self, host: _Host, message: Any) -> None:

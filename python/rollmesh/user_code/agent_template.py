@@ -1,6 +1,7 @@
 """The process that loads an agent once, and from which the hosts of its episodes are forked."""
 
 import contextlib
+import itertools
 import os
 import socket
 import sys
@@ -48,7 +49,7 @@ class AgentTemplate:
         """Starts to load the agent, and does not wait for that."""
         self.name, self.secrets = f"agent {agent}", secrets
         self._descriptor = os.memfd_create("running-episodes")
-        self.marks = RunningMarks(self._descriptor)
+        self.marks, self.host_numbers = RunningMarks(self._descriptor), itertools.count()
         self._setup = ProcessSetup("agent", {0: agent}, [*sys.path, os.getcwd()], self._descriptor)
         self._process, self._connection = self._start()
         self._can_fork = False

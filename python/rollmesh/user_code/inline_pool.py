@@ -18,6 +18,7 @@ from rollmesh.errors import InputError
 from rollmesh.errors.secrets import KnownSecrets
 from rollmesh.user_code.instances import CLOSE_SECONDS, EnvironmentInstance
 from rollmesh.user_code.invocations import Calls, Invocation, call_function
+from rollmesh.user_code.libraries.mcp_tools import close_servers
 from rollmesh.user_code.local_imports import LocalImports
 from rollmesh.user_code.pool import Pool, PoolTask
 from rollmesh.user_code.protocol import (
@@ -75,6 +76,8 @@ class InlinePool(Pool):
             for episode in list(self._instances):
                 self.submit(PoolTask(EpisodeRequest(episode, "close"), CLOSE_SECONDS))
             self._finish_awaited()
+            if self._kind == "tool":
+                close_servers()
 
     def signatures(self) -> list[Signature]:
         return self._signatures

@@ -1,13 +1,12 @@
 """What an agent's settings, prompts and results do to a step."""
 
-import json
-
 import pytest
 import torch
 
 import tiny
 import truth
 from http_agents import write_agent
+from projects import finish
 from step_checks import LARGE_STEP, assert_gradient_of_autograd
 
 PAGE_TOKENS = 16
@@ -150,12 +149,21 @@ def test_an_agent_is_distilled_without_a_reward(project, train_agent):
     assert_exact(project, run, teacher=teacher)
 
 
-def test_held_out_rows_are_played_greedily(project, train_agent):
-    rows = json.dumps(str(project.path / "rows.jsonl"))
-    run = train_agent(TWO_CALLS, f"data.eval={rows}", "eval.temperature=0")
+def test_a_greedy_evaluation_scores_the_answer_and_not_its_judge(project, train_agent):
+    body = """
+    complete("a judge reads " + prompt + complete(prompt)["text"], temperature=0)
+    """
+    held_out = (f"data.eval={project.path / 'rows.jsonl'}", "eval.temperature=0")
+    run = train_agent(body, f"reward={project.path / 'reward.py'}:score", *held_out)
     lines = run.read("eval_samples.jsonl")
-    assert {call["temperature"] for line in lines for call in line["calls"]} == {0}
-    assert [len(line["calls"]) for line in lines[-5:]] == [2] * 5
+    assert [[call["temperature"] for call in line["calls"]] for line in lines] == [[0]] * 10
+    assert not any("judge" in line["prompt"] for line in lines)
+
+
+def test_the_preview_shows_the_arguments_without_secrets(project):
+    project.set_agent("def run(prompt, base_url, api_key, search_key): pass")
+    _, out, _ = finish(project.command("data", "recipe.yaml", "agent.args.search_key=Zq81x7Pw"))
+    assert '{"prompt": "a", "search_key": "<hidden>"}' in out
 
 
 @pytest.mark.parametrize(

@@ -111,3 +111,18 @@ def test_a_resumed_run_trains_on_the_row_that_was_put_off(project):
     run = project.train(*settings)
     assert sorted(run.column("row")) == sorted([*range(6)] * 4)
     assert 0 not in run.column("row", step=1)
+
+
+def test_an_evaluation_does_not_wait_for_the_processes_of_paused_episodes(project, workers):
+    project.set_agent(f"{AGENT}\nrun = plain")
+    settings = ("agent.processes=1", "max_staleness=2", "eval={every: 1, samples: 1}", "steps=2")
+    run = project.train(f"data.eval={project.path / 'rows.jsonl'}", *settings, on=workers)
+    assert [each["step"] for each in run.read("eval.jsonl")] == [0, 1, 2]
+
+
+def test_a_few_failing_held_out_rows_do_not_end_the_run(project, workers):
+    project.set_agent(f"{AGENT}\nrun = plain")
+    held_out = project.path / "held_out.txt"
+    held_out.write_text("silent\n" * 5 + "a\n")
+    run = project.train(f"data.eval={held_out}", "agent.processes=1", "eval.samples=1", on=workers)
+    assert [each["failed_episodes"] for each in run.read("eval.jsonl")] == [5, 5]

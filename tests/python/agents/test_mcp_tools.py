@@ -14,7 +14,6 @@ from rollmesh import InputError
 from rollmesh.agents.tools import Tools
 from rollmesh.config.recipe_file import load_recipe
 from rollmesh.trainer.algorithms.inputs import open_pool
-from rollmesh.user_code.libraries.mcp_tools import close_servers
 from thinkers import use_thinker
 
 SERVER = mcp_server.__file__
@@ -28,11 +27,8 @@ def recorded_pids(monkeypatch, tmp_path):
 @contextlib.contextmanager
 def open_tools(project, *entries):
     recipe = load_recipe(project.recipe, [f"tools={json.dumps(entries)}", "reward_processes=0"])
-    try:
-        with open_pool(recipe, "tool") as pool:
-            yield Tools(recipe, pool, print)
-    finally:
-        close_servers()
+    with open_pool(recipe, "tool") as pool:
+        yield Tools(recipe, pool, print)
 
 
 def call(tools, name, **arguments):

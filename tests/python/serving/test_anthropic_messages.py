@@ -124,7 +124,7 @@ def said(block):
     ("fields", "kind", "words"),
     [
         ({"model": "other"}, "not_found_error", "This server has m"),
-        ({"max_tokens": 10_000, "stream": True}, "invalid_request_error", "context is"),
+        ({"max_tokens": 10_000, "stream": True}, "invalid_request_error", "context length is"),
         ({"stop_sequences": ["a" * 999]}, "invalid_request_error", "`stop_sequences`"),
         ({"container": "a"}, "invalid_request_error", "`container` is not supported"),
         (said({"type": "document"}), "invalid_request_error", "`document`"),

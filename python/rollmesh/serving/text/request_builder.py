@@ -251,9 +251,10 @@ class RequestBuilder:
         return ids
 
     def _too_long(self, found: str, param: str) -> ApiError:
+        """Agent libraries recognise this error by the words "maximum context length"."""
         return ApiError(
             400,
-            f"{found}, but this model's context is {self._max_context:,} tokens. "
+            f"{found}, but this model's maximum context length is {self._max_context:,} tokens. "
             f"{self._context_remedy}",
             param=param,
             code="context_length_exceeded",
@@ -335,6 +336,8 @@ def has_images(body: ChatCompletionRequest) -> bool:
 
 
 def fill_in(body: Body, defaults: dict[str, Any]) -> Body:
-    """Returns the body with `defaults` for the fields that its sender has left out."""
+    """Returns the body with `defaults` for the fields that its sender has left out. Its
+    `model_fields_set` stays that of the sender.
+    """
     missing = {key: value for key, value in defaults.items() if key not in body.model_fields_set}
-    return body.model_copy(update=missing)
+    return body.model_construct(body.model_fields_set, **dict(body) | missing)

@@ -112,6 +112,8 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
     def source_files(self) -> list[Path]:
         paths = {path for pool in self._pools.values() for path in pool.source_files}
         paths.update(self._agent.template.source_files if self._agent else ())
+        words = (word for tool in self.recipe.tools for word in tool.mcp if word.endswith(".py"))
+        paths.update(filter(Path.is_file, map(Path, words)))
         return sorted(paths.union(filter(None, [self.recipe.sampling.format_file])))
 
     def prepare(
