@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from rollmesh.config.functions import LIBRARY_SPLITS
@@ -68,7 +69,7 @@ class Agent:
             )
         given = {*_CLIENT_ARGUMENTS, *self._args}
         for name in self.template.signature.required:
-            lacking = (row for row in data.rows if not match_name(row.values, name))
+            lacking = (row for row in data.rows if not match_name(_list_columns(row), name))
             if name not in given and (row := next(lacking, None)):
                 raise InputError(
                     f"{self.template.name} takes `{name}`, but {data.place(row)} has "
@@ -76,9 +77,9 @@ class Agent:
                 )
 
     def make_arguments(self, row: PromptRow, client: dict[str, str]) -> dict[str, object]:
-        signature = self.template.signature
-        spellings = {name: match_name(row.values, name) for name in signature.names}
-        named = {name: row.values[column] for name, column in spellings.items() if column}
+        signature, columns = self.template.signature, _list_columns(row)
+        spellings = {name: match_name(columns, name) for name in signature.names}
+        named = {name: columns[column] for name, column in spellings.items() if column}
         available = {**row.values, **named, **self._args, **client}
         return {
             name: value
@@ -98,3 +99,9 @@ class Agent:
         if settings.function:
             return given
         return LibraryAgent("openenv" if settings.openenv else "verifiers", given, settings.args)
+
+
+def _list_columns(row: PromptRow) -> Mapping[str, object]:
+    """The row's prompt is also its `prompt`, whichever column holds it."""
+    has_other_name = row.prompt and not match_name(row.values, "prompt")
+    return {**row.values, "prompt": row.prompt} if has_other_name else row.values

@@ -143,7 +143,7 @@ def _walk(value: Any, on_secret: Callable[[str], None], keys: tuple[str, ...] | 
     if isinstance(value, list):
         return [
             _walk(inner, on_secret, (before,) if keys == () and _is_flag(before) else keys)
-            for before, inner in zip([None, *value], value, strict=False)
+            for before, inner in zip(["", *value], value, strict=False)
         ]
     if keys and _is_secret(keys, value):
         on_secret(str(value))

@@ -340,4 +340,6 @@ def fill_in(body: Body, defaults: dict[str, Any]) -> Body:
     `model_fields_set` stays that of the sender.
     """
     missing = {key: value for key, value in defaults.items() if key not in body.model_fields_set}
-    return body.model_construct(body.model_fields_set, **dict(body) | missing)
+    filled = body.model_copy(update=missing)
+    filled.model_fields_set.difference_update(missing)
+    return filled
