@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import yaml
 from pydantic import JsonValue
@@ -31,7 +31,7 @@ _TEXT_OR_FALSE_KEYS = {
 _UNTYPED = {
     key.rpartition(".")[2]
     for key, field in list_keys(Recipe)
-    if field.annotation == dict[str, JsonValue]
+    if dict[str, JsonValue] in (field.annotation, *get_args(field.annotation))
 }
 _SWITCH_WORDS = ("yes", "no", "on", "off")
 

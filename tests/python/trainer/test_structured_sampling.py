@@ -63,8 +63,7 @@ def test_the_trainer_renormalises_over_what_the_sampler_allowed(
 
 
 def test_a_completion_follows_the_schema_or_is_cut_off(project, workers, tokenizer):
-    (project.path / "schema.json").write_text(json.dumps(SCHEMA))
-    sampling = {"json_schema": str(project.path / "schema.json"), "max_new_tokens": 19}
+    sampling = {"json_schema": SCHEMA, "max_new_tokens": 19}
     run = project.train(f"sampling={json.dumps(sampling)}", "steps=2", on=workers)
     assert [step["logprob_gap"] for step in run.metrics] == [0, 0]
     assert set(run.column("finish")) == {"stop", "length"}
