@@ -41,7 +41,7 @@ class RewardFailureMonitor:
 
     def note_failure(self, text: str) -> None:
         if not self._last_failure:
-            self._warn(f"{text}\nSamples whose reward fails are left out, and counted.")
+            self._warn(f"{text}\nSamples that fail in this way are left out, and counted.")
         self._last_failure = text
 
     def review(
@@ -51,8 +51,9 @@ class RewardFailureMonitor:
         *,
         has_failed: bool,
         environment_has_failed: bool,
+        may_end_run: bool,
     ) -> None:
-        """Records one row, and raises RewardError at a limit.
+        """Records one row, and raises RewardError at a limit if the row `may_end_run`.
 
         `gave_number` says for each source whether it scored any sample, and `has_failed` whether
         all samples failed.
@@ -61,6 +62,8 @@ class RewardFailureMonitor:
         if not has_failed:
             self._has_worked = True
             self._with_numbers[data] |= {at for at, gave in enumerate(gave_number) if gave}
+        if not may_end_run:
+            return
         self._failed_rows = self._failed_rows + 1 if has_failed else 0
         self._failed_environment_rows = (
             self._failed_environment_rows + 1 if environment_has_failed else 0
@@ -86,8 +89,13 @@ class RewardFailureMonitor:
         if self._with_numbers[data] & self._weighted_sources or not self._names:
             return
         names = " and ".join(self._names[at] for at in sorted(self._weighted_sources))
+        remedy = (
+            ", or add a `reward`"
+            if names == self._optional
+            else ", and leave turns the room to end in `sampling.max_new_tokens`"
+        )
         cause = self._last_failure or (
             f"There was only None from {names}. Return a number for each sample that can be "
-            "judged, and leave turns the room to end in `sampling.max_new_tokens`."
+            f"judged{remedy}."
         )
         raise RewardError(f"no reward for any of {self._rows[data]} rows of {data.name}. {cause}")

@@ -153,13 +153,12 @@ class RewardManager:
         # An agent's rows arrive as they end, so their failures come together. That makes a short
         # series no sign of an outage, nor any series within an evaluation's large batches.
         has_agent = bool(self._recipe.agent)
-        if has_agent and not group.data.is_for_training:
-            return rewards
         self.failure_monitor.review(
             group.data,
             [any(_is_number(outcome) for outcome in outcomes) for outcomes in by_source],
             has_failed=failed == len(totals),
             environment_has_failed=len(failures) == len(totals) and not has_agent,
+            may_end_run=group.data.is_for_training or not has_agent,
         )
         return rewards
 

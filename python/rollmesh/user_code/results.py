@@ -59,10 +59,10 @@ def read_agent_result(result: object) -> AgentResult:
     """Converts what an agent returns: a reward, a transcript, None or a dict of its results."""
     key = "transcript" if isinstance(result, str | list) else "reward"
     entries = dict(result) if isinstance(result, Mapping) else {key: result}
-    has_results = entries.keys() & {"reward", "score", "transcript", "call_rewards"}
+    has_results = entries.keys() & {"reward", "transcript", "call_rewards"}
     transcript = to_plain(entries.pop("transcript", None))
     calls: Any = entries.pop("call_rewards", None) or {}
-    reward = entries.pop("score", entries.pop("reward", None))
+    reward = entries.pop("reward", None)
     numbers = [*calls.values()] if isinstance(calls, Mapping) else [None]
     numbers += [] if reward is None else [reward]
     if not has_results or not _is_transcript(transcript) or None in map(_read_number, numbers):
@@ -70,10 +70,8 @@ def read_agent_result(result: object) -> AgentResult:
             f"returned {_quote(result)}. Return a number, a text, a list of messages, or a dict "
             "with any of `reward`, `transcript` and `call_rewards`."
         )
-    score = _read_score(entries | {"score": 0 if reward is None and calls else reward})
-    return AgentResult(
-        score, transcript, {str(id_): _read_number(calls[id_]) or 0 for id_ in calls}
-    )
+    score = Score(_read_number(0 if reward is None and calls else reward), _read_numbers(entries))
+    return AgentResult(score, transcript, _read_numbers(calls))
 
 
 def _is_transcript(value: object) -> bool:
@@ -110,8 +108,12 @@ def _read_score(result: object) -> Score:
         raise InputError(
             f"gave {_quote(result)} for a sample. Give a number, None, or a dict with `score`."
         )
-    extras = {str(key): _read_number(entry) for key, entry in entries.items()}
-    return Score(number, {key: extra for key, extra in extras.items() if extra is not None})
+    return Score(number, _read_numbers(entries))
+
+
+def _read_numbers(entries: Mapping[Any, Any]) -> dict[str, float]:
+    read = {str(key): _read_number(entry) for key, entry in entries.items()}
+    return {key: number for key, number in read.items() if number is not None}
 
 
 def _read_number(value: Any) -> float | None:
@@ -156,4 +158,4 @@ def _quote(result: object) -> str:
     """Quotes the whole result or none of it, since a truncated secret could not be found and
     hidden."""
     text = repr(result)
-    return text if len(text) <= _LONGEST_QUOTE else f"a long {type(result).__name__}"
+    return text if len(text) <= _LONGEST_QUOTE else f"a value of type {type(result).__name__}"

@@ -1,12 +1,15 @@
 """What an agent's settings, prompts and results do to a step."""
 
+import statistics
+
 import pytest
 import torch
 
+import rollmesh
 import tiny
 import truth
 from http_agents import write_agent
-from projects import finish
+from projects import PROMPTS, finish
 from step_checks import LARGE_STEP, assert_gradient_of_autograd
 
 PAGE_TOKENS = 16
@@ -79,11 +82,12 @@ def test_a_call_has_its_own_reward_besides_its_episode(project, train_agent):
     body = """
     first = complete(prompt)
     second = complete(prompt + first["text"] + " and")
-    return {"reward": score(second), "call_rewards": {first["id"]: score(first)}, "hops": 2}
+    return {"reward": score(second), "call_rewards": {first["id"]: score(first)}, "score": 99}
     """
     run = train_agent(body, LARGE_STEP)
     assert any(len(set(each)) > 2 for each in run.column("advantages"))
-    assert [value for name, value in run.metrics[0].items() if name.endswith("hops")] == [2]
+    assert [value for name, value in run.metrics[0].items() if name.endswith("/score")] == [99]
+    assert max(run.column("reward")) < 7
     assert_exact(project, run)
 
 
@@ -158,6 +162,13 @@ def test_a_greedy_evaluation_scores_the_answer_and_not_its_judge(project, train_
     lines = run.read("eval_samples.jsonl")
     assert [[call["temperature"] for call in line["calls"]] for line in lines] == [[0]] * 10
     assert not any("judge" in line["prompt"] for line in lines)
+
+
+def test_an_agent_is_evaluated_without_training(project):
+    project.set_agent(write_agent("    return complete(prompt) and len(prompt)"))
+    settings = [f"data.eval={project.path / 'rows.jsonl'}", "agent.processes=2", "device=cpu"]
+    result = rollmesh.evaluate(project.recipe, settings)
+    assert result["reward"] == pytest.approx(statistics.mean(map(len, PROMPTS)))
 
 
 def test_the_preview_shows_the_arguments_without_secrets(project):

@@ -122,7 +122,9 @@ def test_an_evaluation_does_not_wait_for_the_processes_of_paused_episodes(projec
 
 def test_a_few_failing_held_out_rows_do_not_end_the_run(project, workers):
     project.set_agent(f"{AGENT}\nrun = plain")
-    held_out = project.path / "held_out.txt"
-    held_out.write_text("silent\n" * 5 + "a\n")
-    run = project.train(f"data.eval={held_out}", "agent.processes=1", "eval.samples=1", on=workers)
+    project.set_rows([{"question": prompt} for prompt in GOOD])
+    held_out = project.path / "held_out.csv"
+    held_out.write_text("question\n" + "silent\n" * 5 + "a\n")
+    data = f"data={{eval: {held_out}, columns: {{prompt: question}}}}"
+    run = project.train(data, "agent.processes=1", "eval.samples=1", on=workers)
     assert [each["failed_episodes"] for each in run.read("eval.jsonl")] == [5, 5]
