@@ -147,8 +147,8 @@ void GenerationService::close() {
 int64_t GenerationService::submit(Json request) {
   const std::size_t samples = request.at("sampling").at("samples");
   const std::scoped_lock lock(mutex_);
-  Request& added = requests_[next_id_] = {.body = std::move(request),
-                                          .samples = std::vector<schema::Sample>(samples)};
+  const Request& added = requests_[next_id_] = {.body = std::move(request),
+                                                .samples = std::vector<schema::Sample>(samples)};
   start(next_id_, added);
   return next_id_++;
 }

@@ -46,7 +46,8 @@ std::vector<Sample> assemble_episode(const std::vector<RecordedCall>& calls,
                                      std::size_t common_tokens) {
   std::vector<int64_t> by_length(calls.size());
   std::iota(by_length.begin(), by_length.end(), 0);
-  std::ranges::stable_sort(by_length, {}, [&](int64_t at) { return calls[at].prompt.size(); });
+  std::ranges::sort(by_length, {},
+                    [&](int64_t at) { return std::pair(calls[at].prompt.size(), at); });
   std::vector<Sample> sequences;
   double sampled_tokens = 0;
   for (const int64_t index : by_length) {
