@@ -44,7 +44,7 @@ class TrialCompiler:
 
     def _start(self) -> list[int]:
         self._process = subprocess.Popen(
-            [sys.executable, __file__],
+            [sys.executable, "-P", __file__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
