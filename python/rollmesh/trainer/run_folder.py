@@ -50,6 +50,8 @@ class _RunRecord(BaseModel):
     code: list[run_inputs.CodeVersion] = []
     # The step and the dtype of model/, once it is completely written.
     model: tuple[int, str] | None = None
+    # The step at which the latest start ended by itself. A run that is being extended has none.
+    final_step: int | None = None
 
 
 class RunFolder:
@@ -243,6 +245,10 @@ class RunFolder:
             with self.files.write_folder(name) as folder:
                 fill[name](folder)
         self._record.model = (step, self._recipe.save_dtype)
+        self._store_record()
+
+    def record_end(self, step: int) -> None:
+        self._record.final_step = step
         self._store_record()
 
     def write_report(self) -> None:

@@ -142,18 +142,19 @@ class _TrainingLoop:
         result: dict[str, Any] = {"steps": self._step}
         if self._step < self._steps:
             result["stopped_early"] = True
-        final_step = self._find_best() or self._step
+        model_step = self._find_best() or self._step
         if self._recipe.eval.best:
-            result["best_step"] = final_step
+            result["best_step"] = model_step
         # A model is saved only beside a checkpoint of the same step, so that the run can resume.
         if 0 < self._step == self._saved_step:
-            self._write_results(final_step)
+            self._write_results(model_step)
+            folder.record_end(self._step)
             result |= {name: str(folder.path / name) for name in folder.results}
         folder.write_report()
 
         evaluations = folder.evaluations()
         main_metric = self._algorithm.main_metric
-        for when, step in (("before", 0), ("after", final_step)):
+        for when, step in (("before", 0), ("after", model_step)):
             if step in evaluations:
                 result[f"eval_{main_metric}_{when}"] = evaluations[step][main_metric]
         callbacks.notify(lambda each, state: each.on_train_end(state))

@@ -22,7 +22,8 @@ def store_run(folder, recipe="steps: 100", model_step=None, **logs):
     folder.mkdir()
     (folder / "recipe.yaml").write_text(recipe)
     if model_step:
-        (folder / "rollmesh.json").write_text(json.dumps({"run": {"model": [model_step, "a"]}}))
+        record = {"model": [model_step, "a"], "final_step": logs["metrics"][-1]["step"]}
+        (folder / "rollmesh.json").write_text(json.dumps({"run": record}))
     for name, entries in logs.items():
         (folder / f"{name}.jsonl").write_text("".join(f"{json.dumps(e)}\n" for e in entries))
     return folder

@@ -76,13 +76,15 @@ def test_repeating_a_run_never_replaces_its_best_model_with_a_worse_one(project)
     assert weights.read_bytes() == best
 
 
-def test_a_run_that_is_extended_and_interrupted_still_knows_its_models_step(project):
+@pytest.mark.parametrize("best", [None, "reward"])
+def test_a_run_that_is_extended_and_interrupted_still_knows_its_models_step(project, best):
     class Interrupter(rollmesh.Callback):
         def on_step_end(self, state, metrics, samples):
             raise ZeroDivisionError
 
-    follow_curve(project, steps=1).train()
-    trainer = follow_curve(project, callbacks=Interrupter())
+    settings = {"eval": {"every": 1, "best": best}}
+    follow_curve(project, steps=1, **settings).train()
+    trainer = follow_curve(project, callbacks=Interrupter(), **settings)
     with pytest.raises(ZeroDivisionError):
         trainer.train()
     stored = StoredRun(trainer.output, "")
@@ -104,6 +106,7 @@ def test_patience_stops_a_run_and_saves_the_adapter_of_its_best_step(project):
         trainer = follow_curve(project, **settings)
         result = trainer.train()
         assert (result["steps"], result["best_step"], result["stopped_early"]) == (4, 2, True)
+        assert "stopped early, after 4" in describe_run(StoredRun(trainer.output, ""))["outcome"]
         for name in ("adapter/adapter_model.safetensors", "model/model.safetensors"):
             assert (trainer.output / name).read_bytes() == (shorter.output / name).read_bytes()
 

@@ -38,8 +38,7 @@ def _describe_steps(run: StoredRun) -> str:
         return f"The run has taken {_count_steps(done)}."
     if done >= planned:
         return f"The run finished its {_count_steps(done)}."
-    # A finished run that is being extended has a model too, from an earlier step.
-    if run.model_step == done or (run.model_step is not None and run.recipe.eval.best):
+    if run.final_step == done:
         return f"The run stopped early, after {done:,} of {_count_steps(planned)}."
     return f"The run has taken {done:,} of {_count_steps(planned)}, and is unfinished."
 

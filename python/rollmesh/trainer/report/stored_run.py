@@ -41,6 +41,7 @@ class _Plan(BaseModel):
 
 class _Record(BaseModel):
     model: tuple[int, str] | None = None
+    final_step: int | None = None
 
 
 class _Manifest(BaseModel):
@@ -62,8 +63,9 @@ class StoredRun:
         self.recipe_text = _read_recipe(path / run_files.RECIPE)
         self.recipe = _validate(_Recipe, yaml.safe_load(self.recipe_text))
         self.plan = _validate(_Plan, _read_json(path / run_files.PLAN))
-        saved = _validate(_Manifest, _read_json(path / run_files.MANIFEST)).run.model
-        self.model_step = saved[0] if saved else None
+        record = _validate(_Manifest, _read_json(path / run_files.MANIFEST)).run
+        self.model_step = record.model[0] if record.model else None
+        self.final_step = record.final_step
 
     @property
     def steps_done(self) -> int:
