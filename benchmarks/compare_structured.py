@@ -14,7 +14,7 @@ from server_process import started
 from workload import MODEL
 
 CONCURRENT = 100
-MAX_TOKENS = 32
+MAX_TOKENS = 64
 TIMED_EVERY = 3  # every third batch is sampled again, freely and to the same lengths
 
 
@@ -42,7 +42,8 @@ SCHEMAS = {
         date={"type": "string", "format": "date"},
     ),
     "a chain of nested nodes": describe_object(
-        id={"type": "integer"}, next={"anyOf": [{"type": "null"}, {"$ref": "#"}]}
+        id={"type": "integer", "minimum": 0, "maximum": 99},
+        next={"anyOf": [{"type": "null"}, {"$ref": "#"}]},
     ),
 }
 
