@@ -2,6 +2,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "bindings/bindings.h"
+#include "cluster/vacancies.h"
 #include "control/worker.h"
 #include "control/worker_group.h"
 
@@ -40,7 +41,19 @@ void bind_membership(const py::module_& module) {
       .def_property_readonly("members", &Membership::members)
       .def_property_readonly(
           "interface", [](const Membership& self) { return self.address(self.rank()).interface(); })
-      .def("name", &Membership::name, "rank"_a)
+      .def_property_readonly(
+          "address", [](const Membership& self) { return self.address(self.rank()).host(); })
+      .def("name", &Membership::name, "rank"_a, WithoutGil())
+      .def_static("join_as_absent", cluster::join_as_absent, "rendezvous"_a, "request"_a,
+                  WithoutGil())
+      .def("allow_replacements", cluster::allow_replacements, WithoutGil())
+      .def("offer_slot", cluster::offer_slot, "slot"_a, WithoutGil())
+      .def(
+          "add",
+          [](const Membership& self, const string& key, int64_t amount) {
+            return self.store().add(key, amount);
+          },
+          "key"_a, "amount"_a, WithoutGil())
       .def(
           "sign",
           [](const Membership& self, const string& text) { return self.store().sign(text); },
@@ -72,6 +85,7 @@ void bind_control(py::module_& module) {
       .def_property_readonly("size", &WorkerPool::size)
       .def("hosts", &WorkerPool::hosts, WithoutGil())
       .def("live_workers", &WorkerPool::live_workers, WithoutGil())
+      .def("isolate_failures", &WorkerPool::isolate_failures, WithoutGil())
       .def("evict", &WorkerPool::evict, "worker"_a, WithoutGil())
       .def("abort", &WorkerPool::abort, "reason"_a, WithoutGil())
       .def("stop_request", &WorkerPool::stop_request, WithoutGil())

@@ -7,6 +7,8 @@
 #include <numeric>
 #include <random>
 
+#include "cluster/vacancies.h"
+
 namespace rollmesh::cluster {
 
 ROLLMESH_JSON(Member, host, address, process, ipc_namespace, network_namespace, metadata)
@@ -98,14 +100,15 @@ StoreConnection connect(const Rendezvous& rendezvous, const WaitOptions& wait_op
            .nonce = random_hex()}};
 }
 
+bool is_loopback(const std::string& address) {
+  const std::optional<Address> found = Address::resolve(address);
+  return found && found->is_loopback();
+}
+
 // Builds the table of members by rank. A member with a loopback address runs on the store's host,
 // so it is given the address at which remote workers reached the store.
 std::map<int64_t, Member> make_member_table(const RankClaim& controller,
                                             const std::vector<Json>& claims) {
-  const auto is_loopback = [](const std::string& address) {
-    const std::optional<Address> found = Address::resolve(address);
-    return found && found->is_loopback();
-  };
   std::map<int64_t, Member> table = {{controller_rank, controller.member}};
   std::string store_address = "127.0.0.1";
   for (const RankClaim claim : claims) {
@@ -144,7 +147,8 @@ Store open_generation(const Rendezvous& rendezvous, const StorePointer& c10d_sto
   return {c10d_store, generation, rendezvous.token + header.salt};
 }
 
-// Claims the first free rank of `request.ranks`. Throws InputError if all are taken.
+// Claims the first free rank of `request.ranks`, or else a replacement's rank for one of them.
+// Throws InputError if there is neither.
 int64_t claim_rank(const Rendezvous& rendezvous, const JoinRequest& request, const Store& store,
                    const RankClaim& claim, const WaitOptions& wait_options) {
   std::vector<std::string> holders;
@@ -158,6 +162,16 @@ int64_t claim_rank(const Rendezvous& rendezvous, const JoinRequest& request, con
     holders.push_back(concat("rank ", rank, " is held by process ", holder.member.process, " on ",
                              holder.member.host));
   }
+  // A new process for the newest generation replaces nobody: its launcher restarts the whole job.
+  if (request.predecessors > 0 || (request.generation > 0 && allows_replacements(store))) {
+    // The controller notices a lost host only after the timeout.
+    const WaitOptions patience = {rendezvous.timeout + Seconds(5), wait_options.check};
+    if (const auto rank = take_offer(store, request.ranks, rendezvous.workers, patience))
+      return *rank;
+    throw InputError(concat(describe_job(rendezvous), " refuses process ", getpid(), " on ",
+                            host_name(), ": it has not lost ", format_workers(request.ranks),
+                            ". Start one process for each rank."));
+  }
   // The ranks may be held by an earlier run of the job. This wait throws SupersededError when a new
   // controller starts, and `join` then tries the new generation.
   if (request.generation == 0) store.wait([] { return false; }, wait_options);
@@ -165,7 +179,33 @@ int64_t claim_rank(const Rendezvous& rendezvous, const JoinRequest& request, con
                           host_name(), ": ", join(holders), ". Start one process for each rank."));
 }
 
+// Publishes where the replacement `rank` runs, and returns the table of members as it sees them. In
+// a slot that the job formed without, it takes the place of the absent member.
+Json join_as_replacement(const Store& store, int64_t rank, RankClaim claim,
+                         const WaitOptions& wait_options) {
+  auto table = store.get("table", wait_options).get<std::map<int64_t, Member>>();
+  if (is_loopback(claim.member.address)) claim.member.address = table.at(controller_rank).address;
+  store.arrive("join", rank, claim);
+  Member& original = table.at(rank % (std::ssize(table) - 1));
+  if (is_absent(original)) original = claim.member;
+  return table;
+}
+
+// Returns the member that has `rank`. For a replacement, this reads the store.
+Member find_member(const Membership& membership, int64_t rank) {
+  if (rank == membership.original_rank(rank)) return membership.members().at(rank);
+  return membership.store().values("join", {rank}).front().get<RankClaim>().member;
+}
+
 }  // namespace
+
+void join_as_absent(const Rendezvous& rendezvous, const JoinRequest& request) {
+  const WaitOptions wait_options = {rendezvous.join_timeout};
+  auto [c10d_store, claim] = connect(rendezvous, wait_options);
+  claim.member = {.metadata = request.metadata};
+  const Store store = open_generation(rendezvous, c10d_store, request.generation, wait_options);
+  for (const int64_t rank : request.ranks) store.arrive("join", rank, claim);
+}
 
 Membership::Membership(Store store, int64_t rank, const Json& table, Seconds timeout)
     : store_(std::move(store)), rank_(rank), members_(table), timeout_(timeout) {}
@@ -195,7 +235,9 @@ Membership Membership::start_as_controller(const Rendezvous& rendezvous, const C
 Membership Membership::join(const Rendezvous& rendezvous, const JoinRequest& request,
                             const CancelCheck& check) {
   const WaitOptions wait_options = {rendezvous.join_timeout, check};
-  auto [c10d_store, claim] = connect(rendezvous, wait_options);
+  // A replacement's job is either running or over, so it does not wait long for the store.
+  auto [c10d_store, claim] = connect(
+      rendezvous, {request.predecessors > 0 ? rendezvous.timeout : rendezvous.join_timeout, check});
   claim.member.metadata = request.metadata;
   while (true) {
     const int64_t generation = request.generation > 0
@@ -203,11 +245,11 @@ Membership Membership::join(const Rendezvous& rendezvous, const JoinRequest& req
                                    : std::max<int64_t>(1, Store::newest_generation(*c10d_store));
     try {
       const Store store = open_generation(rendezvous, c10d_store, generation, wait_options);
-      if (request.predecessors > 0) {
-        return {store, request.ranks.at(0) + (request.predecessors * rendezvous.workers),
-                store.get("table", wait_options), rendezvous.timeout};
-      }
       const int64_t rank = claim_rank(rendezvous, request, store, claim, wait_options);
+      if (rank >= rendezvous.workers) {
+        return {store, rank, join_as_replacement(store, rank, claim, wait_options),
+                rendezvous.timeout};
+      }
       store.await_arrivals("join", list_ranks(rendezvous.workers), wait_options);
       return {store, rank, store.get("table", wait_options), rendezvous.timeout};
     } catch (const SupersededError&) {
@@ -226,18 +268,19 @@ int64_t Membership::original_rank(int64_t rank) const {
 }
 
 std::string Membership::name(int64_t rank) const {
-  const Member& member = members_.at(original_rank(rank));
-  if (rank != original_rank(rank)) {
-    return concat(format_workers({original_rank(rank)}), " (replacement ",
-                  rank / (std::ssize(members_) - 1), " on ", member.host, ")");
+  const int64_t original = original_rank(rank);
+  // A worker names a peer when their connection breaks, and may be cut off from the store by then.
+  if (rank != original && rank_ != controller_rank) {
+    return concat(format_workers({original}), " (replacement ", rank / (std::ssize(members_) - 1),
+                  ")");
   }
-  return concat(rank == controller_rank ? "the controller" : format_workers({rank}), " (process ",
-                member.process, " on ", member.host, ")");
+  const Member member = find_member(*this, rank);
+  return concat(rank == controller_rank ? "the controller" : format_workers({original}),
+                " (process ", member.process, " on ", member.host, ")");
 }
 
 Address Membership::address(int64_t rank, int port) const {
-  const std::optional<Address> address =
-      Address::resolve(members_.at(original_rank(rank)).address, port);
+  const std::optional<Address> address = Address::resolve(find_member(*this, rank).address, port);
   if (!address) throw WorkerError(name(rank) + " has no address that this host can use.");
   return *address;
 }
@@ -250,17 +293,20 @@ void Membership::barrier(const std::string& name, const std::vector<int64_t>& ra
 std::map<int64_t, Json> Membership::all_gather(const std::string& name, const Json& value,
                                                const CancelCheck& check) const {
   std::vector<int64_t> ranks = workers();
+  std::erase_if(ranks, [&](int64_t rank) { return is_absent(members_.at(rank)); });
   ranks.push_back(controller_rank);
   store_.arrive(name, rank_, value);
   store_.await_arrivals(name, ranks, {timeout_, check});
   // One member reads all the keys and republishes them under one key, so the number of reads from
   // the store is linear in the number of members.
-  const Json values = store_.compute_once(name, [&] { return Json(store_.values(name, ranks)); },
-                                          {timeout_, check});
-  std::map<int64_t, Json> by_rank;
-  for (std::size_t index = 0; index < ranks.size(); ++index)
-    by_rank[ranks[index]] = values.at(index);
-  return by_rank;
+  const auto read_all = [&] {
+    const std::vector<Json> values = store_.values(name, ranks);
+    std::map<int64_t, Json> by_rank;
+    for (std::size_t index = 0; index < ranks.size(); ++index)
+      by_rank[ranks[index]] = values.at(index);
+    return Json(by_rank);
+  };
+  return store_.compute_once(name, read_all, {timeout_, check}).get<std::map<int64_t, Json>>();
 }
 
 }  // namespace rollmesh::cluster

@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "cluster/signature.h"
+#include "cluster/vacancies.h"
 #include "comm/codec.h"
 
 namespace rollmesh::comm {
@@ -63,6 +64,8 @@ bool PeerConnections::send(int64_t receiver, UcxTransport::Packet packet,
                            std::optional<std::uint32_t> first_target) {
   if (lost_.contains(receiver)) return true;
   if (!links_.contains(receiver)) {
+    const auto member = membership_.members().find(receiver);
+    if (member != membership_.members().end() && cluster::is_absent(member->second)) return true;
     // A replacement worker publishes its port after the initial all-gather.
     if (!ports_.contains(receiver))
       ports_[receiver] = membership_.store().values("ports", {receiver}).front();

@@ -1,7 +1,9 @@
 """The flags of `rollmesh serve`."""
 
+import contextlib
 import dataclasses
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,9 +15,9 @@ from rollmesh.config.quantization import QuantizationChoice
 from rollmesh.config.recipe import Device, Dtype, Launcher, ModelImpl, Settings
 from rollmesh.distributed.launch_env import find_launch_env
 from rollmesh.distributed.local_launcher import join_as_worker_quietly
-from rollmesh.errors import InputError, exit_on_errors
+from rollmesh.errors import InputError, WorkerError, exit_on_errors
 from rollmesh.models.model_files import locate
-from rollmesh.serving.options import ServerOptions
+from rollmesh.serving.options import ServerOptions, name_flags
 
 _CLUSTER = ClusterConfig()
 
@@ -30,6 +32,14 @@ def _count(panel: str, text: str, least: int = 1) -> Any:
 
 def _amount(panel: str, text: str, least: float = 0.001) -> Any:
     return _flag(panel, text, min=least, max=2**24, metavar="X")
+
+
+@contextlib.contextmanager
+def _naming_flags() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, WorkerError) as error:
+        raise type(error)(name_flags(str(error))) from None
 
 
 def serve(
@@ -67,6 +77,9 @@ def serve(
     launcher: Annotated[
         Launcher, _flag("Placement", "What starts the workers, as in a recipe.")
     ] = "auto",
+    ray_address: Annotated[
+        str | None, _flag("Placement", "The Ray cluster's head. The default is RAY_ADDRESS.")
+    ] = None,
     interface: Annotated[
         str | None, _flag("Placement", "The network interface between workers.")
     ] = None,
@@ -134,12 +147,7 @@ def serve(
     ] = None,
     image_folder: Annotated[
         Path | None,
-        _flag(
-            "Language models",
-            "A folder whose images a chat may name.",
-            exists=True,
-            file_okay=False,
-        ),
+        _flag("Language models", "A folder whose images a chat may name.", file_okay=False),
     ] = None,
     queue: Annotated[
         int, _count("Limits", "The most requests that wait. Further ones get 429.", 0)
@@ -160,13 +168,16 @@ def serve(
     worker_timeout: Annotated[
         float, _amount("Limits", "Seconds of silence after which a worker counts as frozen.", 1)
     ] = _CLUSTER.timeout,
+    join_timeout: Annotated[
+        float, _amount("Limits", "The time limit for the workers to start and join, in seconds.", 1)
+    ] = _CLUSTER.join_timeout,
     replays: Annotated[
         int, _count("Limits", "How often a request is replayed when its replica is lost.", 0)
     ] = 5,
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's APIs. Its address is printed once it is ready."""
     flags = dict(locals())
-    with exit_on_errors():
+    with exit_on_errors(), _naming_flags():
         for key, value in flags.items():
             if (value == "" and key != "stages") or (
                 isinstance(value, float) and math.isnan(value)
@@ -175,9 +186,16 @@ def serve(
                     f"{'MODEL' if key == 'model' else '--' + key.replace('_', '-')} is empty. Give "
                     "it a value."
                 )
-        cluster = ClusterConfig(timeout=worker_timeout, interface=interface)
+        if ray_address and launcher != "ray":
+            raise InputError("--ray-address is for Ray. Add --launcher ray, or remove it.")
+        cluster = ClusterConfig(
+            timeout=worker_timeout,
+            join_timeout=join_timeout,
+            interface=interface,
+            ray_address=ray_address,
+        )
         settings = Settings(
-            model=locate(model),
+            model=model,
             model_impl=model_impl,
             trust_remote_code=trust_remote_code,
             device=device,
@@ -201,7 +219,11 @@ def serve(
         if (launch_env := find_launch_env(settings)) and not launch_env.is_rank_zero:
             join_as_worker_quietly(dataclasses.replace(launch_env.credentials, is_elastic=True))
             return
+        # Only rank 0 needs these paths, and other hosts may lack them.
+        settings = settings.model_copy(update={"model": locate(model)})
+        if image_folder and not image_folder.exists():
+            raise InputError(f"--image-folder is {image_folder}, but there is no such folder.")
         # The server is imported only after the flags are validated, since torch loads slowly.
         from rollmesh.serving import server
 
-        server.serve(options, launch_env)
+        server.serve(dataclasses.replace(options, settings=settings), launch_env)

@@ -25,7 +25,9 @@ class JobCredentials:
     generation: int = 1
     # An elastic job keeps running when a worker dies, and a replacement takes the worker's slot.
     is_elastic: bool = False
-    restart_count: int = 0  # how many earlier workers have held this slot
+    # On SIGTERM, the worker leaves an elastic job. Otherwise it asks the whole job to stop.
+    may_leave: bool = False
+    restart_count: int = 0  # how many earlier workers of this parent have held the slot
     preload: tuple[str, ...] = ()  # modules that are imported once, before the workers are forked
 
 

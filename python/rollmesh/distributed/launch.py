@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -11,6 +12,7 @@ from rollmesh._engine import core
 from rollmesh.config.recipe import Settings
 from rollmesh.distributed import hardware, logs
 from rollmesh.distributed.credentials import JobCredentials, new_token
+from rollmesh.distributed.elastic_slots import ElasticSlots, ReplicaSlots
 from rollmesh.distributed.launch_env import LaunchEnv, is_launched_alone
 from rollmesh.distributed.local_launcher import LocalLauncher
 from rollmesh.distributed.ray_launcher import RayLauncher
@@ -29,6 +31,8 @@ class Workers:
     """Raises if a local worker has failed and will not be replaced, or its parent has died."""
     gpus: Sequence[str | None] = ()
     """The UUID of each slot's GPU. It is empty if the only worker is a thread of this process."""
+    slots: ElasticSlots | None = None
+    """It is set if the job is a server."""
 
     def collect_logs(self, folder: logs.LogFolder | None) -> None:
         if self._logs:
@@ -52,23 +56,21 @@ class Workers:
 def open_workers(
     settings: Settings,
     launch_env: LaunchEnv | None,
-    slot_stages: Sequence[int] = (),
+    replicas: Sequence[ReplicaSlots] = (),
     preload: Sequence[str] = (),
 ) -> Iterator[Workers]:
     """Starts the workers, yields them once all have joined, and stops them afterwards.
 
-    A server passes `slot_stages`, the stage of each slot. That makes the job elastic: a worker that
-    dies is replaced, and the job goes on. A slot is a worker's original rank, which its replacement
-    inherits.
+    A server passes all its possible `replicas`. That makes the job elastic: a worker that is lost
+    is replaced, and the job goes on. Ray starts the workers of spare replicas only on demand.
     """
 
     def complete(credentials: JobCredentials) -> JobCredentials:
-        return dataclasses.replace(
-            credentials, is_elastic=bool(slot_stages), preload=tuple(preload)
-        )
+        return dataclasses.replace(credentials, is_elastic=bool(replicas), preload=tuple(preload))
 
     with contextlib.ExitStack() as stack:
         launcher: LocalLauncher | RayLauncher
+        absent: list[int] = []
         if launch_env:
             credentials = complete(launch_env.credentials)
             if launch_env.store_address:
@@ -78,18 +80,20 @@ def open_workers(
             launcher = stack.enter_context(contextlib.closing(RayLauncher(settings)))
             count = _count_workers(settings, launcher.default_worker_count)
             credentials = complete(_open_job(stack, settings, launcher.address, count))
-            launcher.start(_for_each_rank(credentials))
+            absent = [slot for each in replicas if each.is_spare for slot in each.slots]
+            groups = [each.slots for each in replicas if not each.is_spare]
+            launcher.start(_for_each_rank(credentials), groups or [range(count)])
         else:
             takes_all_gpus = settings.device != "cpu" and not is_launched_alone()
             count = _count_workers(settings, torch.cuda.device_count() if takes_all_gpus else 1)
-            if count == 1 and not slot_stages:
+            if count == 1 and not replicas:
                 yield stack.enter_context(open_thread_worker())
                 return
             credentials = complete(_open_job(stack, settings, "127.0.0.1", count))
             launcher = stack.enter_context(
                 contextlib.closing(LocalLauncher(_for_each_rank(credentials)))
             )
-        yield stack.enter_context(_run_controller(credentials, launcher, slot_stages))
+        yield stack.enter_context(_run_controller(credentials, launcher, replicas, absent))
 
 
 @contextlib.contextmanager
@@ -143,13 +147,30 @@ def _for_each_rank(credentials: JobCredentials) -> list[JobCredentials]:
     return [dataclasses.replace(credentials, ranks=(rank,)) for rank in range(credentials.workers)]
 
 
+def _form_job(
+    credentials: JobCredentials, check: Callable[[], None], absent: Sequence[int]
+) -> core.Membership:
+    """Waits until the workers of all slots except `absent` have joined."""
+    job = rendezvous(credentials)
+    with ThreadPoolExecutor(1) as thread:
+        if absent:
+            metadata = hardware.describe_resources(uses_gpus=False)
+            request = core.JoinRequest(absent, credentials.generation, metadata)
+            thread.submit(core.Membership.join_as_absent, job, request)
+        return core.Membership.start_as_controller(job, check)
+
+
 @contextlib.contextmanager
 def _run_controller(
-    credentials: JobCredentials, launcher: LocalLauncher | RayLauncher, slot_stages: Sequence[int]
+    credentials: JobCredentials,
+    launcher: LocalLauncher | RayLauncher,
+    replicas: Sequence[ReplicaSlots],
+    absent: Sequence[int],
 ) -> Iterator[Workers]:
-    membership = core.Membership.start_as_controller(rendezvous(credentials), launcher.check)
-    for slot, stage in enumerate(slot_stages):
-        membership.set(stage_key(slot), stage)
+    membership = _form_job(credentials, launcher.check, absent)
+    for replica in replicas:
+        for slot in replica.slots:
+            membership.set(stage_key(slot), replica.stage)
     with contextlib.closing(logs.LogCollector(membership)) as collector:
         pool = core.WorkerPool(
             core.open_network_mailbox(
@@ -158,7 +179,9 @@ def _run_controller(
         )
         try:
             check_host = launcher.check if isinstance(launcher, LocalLauncher) else lambda: None
-            yield Workers(pool, collector, check_host, hardware.find_gpus(membership))
+            ray = launcher if isinstance(launcher, RayLauncher) else None
+            slots = ElasticSlots(membership, pool, absent, ray) if replicas else None
+            yield Workers(pool, collector, check_host, hardware.find_gpus(membership), slots)
         except BaseException as error:
             pool.close(str(error) or type(error).__name__)
             if not isinstance(error, WorkerError):

@@ -1,6 +1,7 @@
 """Starts workers on this host, as descendants that are killed when this process dies."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import signal
@@ -101,12 +102,16 @@ class LocalLauncher:
 
 
 def join_as_worker(credentials: JobCredentials) -> None:
-    """Runs one worker until its job ends. Raises if the job did not finish successfully."""
+    """Runs one worker until its job ends. Raises if the job did not finish successfully.
+
+    A server outlives such a worker, so a signal to this process takes only the worker out of it.
+    """
+    credentials = dataclasses.replace(credentials, may_leave=credentials.is_elastic)
     with contextlib.ExitStack() as stack:
         launcher = stack.enter_context(contextlib.closing(LocalLauncher([credentials])))
         if threading.current_thread() is threading.main_thread():
-            # On a signal, ask the job to stop instead of exiting: the controller needs every worker
-            # in order to save a checkpoint.
+            # On a signal, tell the worker instead of exiting: the controller needs every worker in
+            # order to save a checkpoint, or to finish a server's open requests.
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
                     continue  # nohup has chosen to ignore SIGHUP

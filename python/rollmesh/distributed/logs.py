@@ -85,6 +85,8 @@ class LogCollector:
                 for key, _ in events:
                     if key.data is None:
                         connection = self._listener.accept()[0]
+                        # A host that vanishes would otherwise leave its connections open for good.
+                        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
                         selector.register(connection, selectors.EVENT_READ, connection)
                         greetings[connection] = b""
                     elif not self._read(key.data, greetings):

@@ -73,10 +73,9 @@ class WorkerHooks:
             self._choose_network(membership)
             if self._device.type == "cuda":
                 return _make_nccl_backend(store, index, size, self._device)
-        address = membership.members[membership.original_rank].address
         options = c10d.ProcessGroupGloo._Options()
         options._timeout = _COLLECTIVE_TIMEOUT
-        options._devices = [c10d.ProcessGroupGloo.create_device(hostname=address)]
+        options._devices = [c10d.ProcessGroupGloo.create_device(hostname=membership.address)]
         return c10d.ProcessGroupGloo(store, index, size, options)
 
     def make_link(self, membership: core.Membership, store: Any, peer: int) -> Any:

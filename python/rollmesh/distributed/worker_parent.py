@@ -85,10 +85,10 @@ def _fork(run: Run, slot: _WorkerSlot, report: Report) -> int:
         return child
     status = 0
     try:
-        time.sleep(slot.backoff)
         for number in (signal.SIGTERM, signal.SIGALRM):
             signal.signal(number, signal.SIG_DFL)
         linux.die_with_parent(parent)
+        time.sleep(slot.backoff)
         linux.name_process("rollmesh-worker")
         run(slot.credentials, lambda rank: setattr(slot.rank, "value", rank))
     except (InputError, WorkerError) as error:
@@ -106,11 +106,12 @@ def _fork(run: Run, slot: _WorkerSlot, report: Report) -> int:
 
 def _watch(run: Run, slots: list[_WorkerSlot], report: Report) -> None:
     children = {_fork(run, slot, report): slot for slot in slots}
-    is_closing = False
+    is_closing = is_leaving = False
 
     def forward_signal(number: int, _: object) -> None:
-        nonlocal is_closing
+        nonlocal is_closing, is_leaving
         is_closing |= number == KILL_WORKERS
+        is_leaving = slots[0].credentials.may_leave
         for child in children:
             os.kill(child, signal.SIGKILL if is_closing else number)
 
@@ -126,7 +127,7 @@ def _watch(run: Run, slots: list[_WorkerSlot], report: Report) -> None:
         assert ended
         slot = children.pop(ended.si_pid)
         status = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
-        if not status or is_closing:
+        if not status or is_closing or is_leaving:
             continue
         if not slot.is_restartable:
             report("death", _describe_death(ended.si_pid, status))
@@ -134,7 +135,7 @@ def _watch(run: Run, slots: list[_WorkerSlot], report: Report) -> None:
         if status != _WANTS_RESTART:
             print(_describe_death(ended.si_pid, status), file=sys.stderr)
         children[_fork(run, slot.prepare_restart(), report)] = slot
-        if is_closing:
+        if is_closing or is_leaving:
             forward_signal(KILL_WORKERS, None)
     os._exit(0)  # a normal exit spends half a second unloading torch
 

@@ -50,7 +50,7 @@ def printable(text: str) -> str:
 
 def print_stderr(text: str) -> None:
     """Prints a line safely on stderr. Code that has a `Progress` uses that instead."""
-    print(printable(text), file=sys.stderr)
+    print(f"{printable(text)}\n", end="", file=sys.stderr)  # one write keeps threads' lines apart
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -12,6 +12,7 @@ from rollmesh.errors import print_stderr
 from rollmesh.serving.errors import ApiError
 from rollmesh.serving.event_loop import TimeSlicer
 from rollmesh.serving.metrics import ServerMetrics
+from rollmesh.serving.options import name_flags
 from rollmesh.stages import payloads
 
 # The router keeps the inputs of every unfinished request, to replay it if a replica is lost. New
@@ -126,7 +127,7 @@ class EngineClient:
     def _read(self) -> None:
         for request_id, kind, text, tensors in self._service.take_events(_MAX_EVENTS_PER_READ):
             if kind == "notice":
-                print_stderr(json.loads(text))
+                print_stderr(name_flags(json.loads(text)))
             elif kind == "timing":
                 self.metrics.add_timing(json.loads(text))
             if not (stream := self._streams.get(request_id)):

@@ -12,6 +12,19 @@ from rollmesh.config.recipe import Settings
 from rollmesh.errors import InputError, suggest
 
 _STAGE = re.compile(r"(\w+)=(\d{1,5})(?:-(\d{1,5}))?((?::(?:tp|pp|ep|batch)=\d{1,5})*)", re.ASCII)
+_CLUSTER_FLAGS = {
+    "cluster.interface": "--interface",
+    "cluster.join_timeout": "--join-timeout",
+    "cluster.ray_address": "--ray-address",
+    "cluster.timeout": "--worker-timeout",
+}
+
+
+def name_flags(message: str) -> str:
+    """Turns the recipe's keys in a message of the launchers into the server's flags."""
+    for key, flag in _CLUSTER_FLAGS.items():
+        message = message.replace(f"`{key}`", flag).replace(key, flag)
+    return message
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,10 +3,11 @@
 import dataclasses
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Literal
 
 from rollmesh._engine import core
+from rollmesh.distributed.elastic_slots import ElasticSlots, ReplicaSlots
 from rollmesh.errors import LostWorkerError, print_stderr
 from rollmesh.serving.deployment import Deployment
 
@@ -19,14 +20,11 @@ _MAX_LOAD_FAILURES = 5
 
 @dataclasses.dataclass(eq=False)
 class _ReplicaState:
-    """One possible replica of a stage, whether or not it is loaded.
-
-    A slot is a worker's original rank, which the worker's replacement inherits. A replica's slots
-    are fixed, so the user decides which host runs which stage.
-    """
+    """One possible replica of a stage, whether or not it is loaded."""
 
     stage: int
     slots: range
+    is_wanted: bool  # whether it is loaded, or is to be as soon as it can
     loading: Future[None] | None = None
     mesh: list[int] = dataclasses.field(default_factory=list)  # the workers' ranks
     available_at: float = 0  # when it was last loaded, loading, or had all its workers
@@ -34,13 +32,22 @@ class _ReplicaState:
     next_try: float = 0
 
 
-def list_slot_stages(deployment: Deployment) -> list[int]:
-    """Returns the index of the stage that each worker slot belongs to."""
-    return [
-        stage
-        for stage, config in enumerate(deployment.stage_options)
-        for _ in range(config.max_replicas * config.workers_per_replica)
-    ]
+def list_replicas(deployment: Deployment) -> list[ReplicaSlots]:
+    """Gives out the worker slots to each stage's most replicas, in the order of the stages."""
+    replicas: list[ReplicaSlots] = []
+    for stage, config in enumerate(deployment.stage_options):
+        for index in range(config.max_replicas):
+            first = replicas[-1].slots.stop if replicas else 0
+            slots = range(first, first + config.workers_per_replica)
+            replicas.append(ReplicaSlots(stage, slots, is_spare=index >= config.min_replicas))
+    return replicas
+
+
+def open_devices(
+    pool: core.WorkerPool, ranks: list[int], device: str, kernels: str
+) -> core.DeviceCapabilities:
+    mesh = core.DeviceMesh(ranks, core.MeshShape(dp=len(ranks)))
+    return core.open_devices(core.WorkerGroup(pool, core.Placement(mesh)), device, kernels)
 
 
 def list_groups(deployment: Deployment, axis: Literal["tp", "ep"]) -> list[range]:
@@ -63,6 +70,7 @@ class ReplicaManager:
         self,
         deployment: Deployment,
         pool: core.WorkerPool,
+        slots: ElasticSlots,
         service: core.RouterService,
         devices: core.DeviceCapabilities,
         outage_timeout: float,
@@ -76,14 +84,11 @@ class ReplicaManager:
             service,
             devices,
         )
-        self._outage_timeout = outage_timeout
-        self._replicas: list[_ReplicaState] = []
-        for stage, config in enumerate(deployment.stage_options):
-            for _ in range(config.max_replicas):
-                first = self._replicas[-1].slots.stop if self._replicas else 0
-                self._replicas.append(
-                    _ReplicaState(stage, range(first, first + config.workers_per_replica))
-                )
+        self._slots, self._outage_timeout = slots, outage_timeout
+        self._replicas = [
+            _ReplicaState(each.stage, each.slots, not each.is_spare, available_at=time.monotonic())
+            for each in list_replicas(deployment)
+        ]
         self._loaders = ThreadPoolExecutor(len(self._replicas))
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._monitor, daemon=True)
@@ -91,9 +96,12 @@ class ReplicaManager:
     def start(self) -> None:
         """Waits until each stage has its minimum of replicas. Raises the first load error."""
         self._load_missing()
-        for replica in self._replicas:
-            if replica.loading:
-                replica.loading.result()
+        loads = {replica.loading for replica in self._replicas if replica.loading}
+        while loads:
+            done, loads = wait(loads, _TICK_SECONDS)
+            for load in done:
+                load.result()
+            self._slots.refresh()
         self._thread.start()
 
     def close(self) -> None:
@@ -127,36 +135,44 @@ class ReplicaManager:
             replica.next_try = time.monotonic() + min(2**replica.failures, _MAX_BACKOFF_SECONDS)
 
     def _load_missing(self) -> None:
-        now = time.monotonic()
         # Read the router's status before the live workers. In the other order, the dead workers of
         # a replica that was lost in between would look free.
         statuses = self._service.status()
-        # A replacement worker's rank is its slot plus a multiple of the pool's size.
-        by_slot = {rank % self._pool.size: rank for rank in sorted(self._pool.live_workers())}
+        ranks = self._slots.refresh()
         for stage, status in enumerate(statuses):
-            stage_replicas = [replica for replica in self._replicas if replica.stage == stage]
-            free = [
-                replica
-                for replica in stage_replicas
-                if not replica.loading and replica.mesh not in status.meshes
-            ]
-            missing = status.target_replicas - (len(stage_replicas) - len(free))
-            for replica in stage_replicas:
-                mesh = [by_slot[slot] for slot in replica.slots if slot in by_slot]
-                has_all_workers = len(mesh) == len(replica.slots)
-                if replica not in free or has_all_workers:
-                    replica.available_at = now
-                if replica in free and has_all_workers and missing > 0 and now >= replica.next_try:
-                    replica.mesh, missing = mesh, missing - 1
-                    replica.loading = self._loaders.submit(self._load, stage, mesh)
-            if now - max(replica.available_at for replica in stage_replicas) > self._outage_timeout:
-                name = self._deployment.stage_options[stage].name
-                self._service.mark_unavailable(
-                    stage, f"`{name}` has lost its workers, and no others have joined."
-                )
+            self._fill_stage(stage, status, ranks)
+        self._slots.keep([replica.slots for replica in self._replicas if replica.is_wanted])
+
+    def _fill_stage(self, stage: int, status: core.StageStatus, ranks: dict[int, int]) -> None:
+        """Chooses the replicas that the stage should have, and loads those that have workers."""
+        now = time.monotonic()
+
+        def has_workers(replica: _ReplicaState) -> bool:
+            return all(slot in ranks for slot in replica.slots)
+
+        replicas = [replica for replica in self._replicas if replica.stage == stage]
+        free = [each for each in replicas if not each.loading and each.mesh not in status.meshes]
+        for replica in replicas:
+            if replica not in free or has_workers(replica):
+                replica.available_at = now
+        missing = status.target_replicas - (len(replicas) - len(free))
+        free.sort(key=lambda each: (now < each.next_try, not has_workers(each), not each.is_wanted))
+        for index, replica in enumerate(free):
+            replica.is_wanted = index < missing
+            if replica.is_wanted and has_workers(replica) and now >= replica.next_try:
+                replica.mesh = [ranks[slot] for slot in replica.slots]
+                replica.loading = self._loaders.submit(self._load, stage, replica.mesh)
+        if now - max(replica.available_at for replica in replicas) > self._outage_timeout:
+            name = self._deployment.stage_options[stage].name
+            self._service.mark_unavailable(
+                stage,
+                f"`{name}` has lost its workers, and no others have joined. {self._slots.remedy}",
+            )
 
     def _load(self, stage: int, mesh: list[int]) -> None:
-        workers = core.DeviceMesh(mesh, core.MeshShape(dp=len(mesh)))
-        group = core.WorkerGroup(self._pool, core.Placement(workers))
-        core.open_devices(group, self._devices.type, self._devices.kernels)
-        self._service.add_replica(stage, self._deployment.load(self._pool, stage, mesh))
+        open_devices(self._pool, mesh, self._devices.type, self._devices.kernels)
+        program = self._deployment.load(self._pool, stage, mesh)
+        name = self._deployment.stage_options[stage].name
+        workers = ", ".join(map(self._slots.name, mesh))
+        print_stderr(f"a replica of `{name}` is ready on {workers}")
+        self._service.add_replica(stage, program)

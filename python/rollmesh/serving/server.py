@@ -24,14 +24,14 @@ from rollmesh.serving.llm_deployment import LanguageModelDeployment
 from rollmesh.serving.metrics import ServerMetrics
 from rollmesh.serving.options import ServerOptions
 from rollmesh.serving.pipeline_deployment import PipelineDeployment, open_diffusers
-from rollmesh.serving.replicas import ReplicaManager, list_groups, list_slot_stages
+from rollmesh.serving.replicas import ReplicaManager, list_groups, list_replicas, open_devices
 from rollmesh.system.progress import Progress
 
 _DRAIN_SECONDS = 30
 
 
 def serve(options: ServerOptions, launch_env: LaunchEnv | None) -> None:
-    """Serves until a signal stops the server. `launch_env` is set under torchrun or Slurm."""
+    """Serves until a signal stops the server. `launch_env` is set if this is rank 0 of many."""
     with contextlib.ExitStack() as stack:
         # Treat SIGTERM like Ctrl-C. This handler applies until uvicorn installs its own, and again
         # when uvicorn re-raises the signal after shutting down.
@@ -40,20 +40,21 @@ def serve(options: ServerOptions, launch_env: LaunchEnv | None) -> None:
         )
         listener = stack.enter_context(bind(options.host, options.port))
         deployment = _open_deployment(options)
-        slot_stages = list_slot_stages(deployment)
-        if launch_env and launch_env.credentials.workers != len(slot_stages):
+        replicas = list_replicas(deployment)
+        count = replicas[-1].slots.stop
+        if launch_env and launch_env.credentials.workers != count:
             raise InputError(
                 f"{launch_env.credentials.workers} processes were started, but the stages take "
-                f"{len(slot_stages)} workers at their most replicas. Start that many, or change "
-                "--stages."
+                f"{count} workers at their most replicas. Start that many, or change --stages."
             )
-        settings = options.settings.model_copy(update={"workers": len(slot_stages)})
+        settings = options.settings.model_copy(update={"workers": count})
         workers = stack.enter_context(
-            open_workers(settings, launch_env, slot_stages, deployment.preload)
+            open_workers(settings, launch_env, replicas, deployment.preload)
         )
+        assert workers.slots
         workers.collect_logs(None)
         pool = workers.pool
-        devices = core.open_devices(core.WorkerGroup(pool), settings.device, settings.kernels)
+        devices = open_devices(pool, sorted(pool.live_workers()), settings.device, settings.kernels)
         if devices.warning:
             Progress().warn(devices.warning)
         workers.require_own_gpus(list_groups(deployment, "tp"), "--tp, or tp in --stages,")
@@ -66,8 +67,9 @@ def serve(options: ServerOptions, launch_env: LaunchEnv | None) -> None:
             )
         )
         print_stderr(f"loading {deployment.describe()} on {devices.type}")
-        replicas = ReplicaManager(deployment, pool, service, devices, settings.cluster.timeout + 10)
-        stack.enter_context(contextlib.closing(replicas)).start()
+        outage_timeout = settings.cluster.timeout + 10
+        manager = ReplicaManager(deployment, pool, workers.slots, service, devices, outage_timeout)
+        stack.enter_context(contextlib.closing(manager)).start()
 
         engine_client = EngineClient(
             service, ServerMetrics(service, [stage.name for stage in deployment.stage_options])
@@ -128,13 +130,18 @@ class _Server(HttpServer):
         await super().startup(sockets)
         print(self.address, file=sys.__stdout__, flush=True)
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        assert self._workers.slots
+        self._workers.slots.announce_stop()
+        await super().shutdown(sockets)
+
     async def on_tick(self, counter: int) -> bool:
         try:
             self._workers.check_host()
         except (InputError, WorkerError):
             self.config.timeout_graceful_shutdown = 1
             return True
-        # A cluster scheduler may send its SIGTERM to a worker instead of this process. The pool
+        # A cluster scheduler may send its SIGTERM to this process's worker instead. The pool
         # answers only once it has read all waiting messages, so the event loop must not wait.
         stop_request = await asyncio.to_thread(self._workers.pool.stop_request)
         return await super().on_tick(counter) or stop_request is not None

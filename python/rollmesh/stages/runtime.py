@@ -55,7 +55,13 @@ def make_pipeline(function: str, arguments: list[str]) -> Pipeline:
 def open_stage(text: str, device: torch.device) -> Callable[[core.StageRuntime], None]:
     """Loads the stage that `text`, a `StageSpec` as JSON, describes. Returns the stage's loop."""
     spec = StageSpec(**json.loads(text))
-    stage = make_pipeline(spec.function, spec.arguments).stages[spec.stage]
+    try:
+        stage = make_pipeline(spec.function, spec.arguments).stages[spec.stage]
+    except InputError as error:  # the server has made this pipeline, so the hosts differ
+        raise InputError(
+            f"{error}\nEach worker of `{spec.stage}` makes the pipeline itself, so its host needs "
+            "the same files and packages as the server's."
+        ) from None
     try:
         stage.load(device, getattr(torch, spec.dtype))
     except InputError:

@@ -1,4 +1,7 @@
-"""Real training under torchrun, Ray and Slurm, and started by hand on two hosts."""
+"""Real training under torchrun, Ray and Slurm, and started by hand on two hosts.
+
+Ray's cluster, which is slow to start, also serves a model.
+"""
 
 import contextlib
 import importlib.util
@@ -8,11 +11,12 @@ import secrets
 import shutil
 import sys
 
-import psutil
 import pytest
 
-from hosts import Host, finish, require
+from hosts import Host, finish, require, terminate
 from projects import PLAIN_STEP, REWARD, Run, assert_same_step
+from served_llm import ENDLESS, IDS, PROMPT, assert_greedy
+from servers import command, serving_on, until
 from waiting import wait_for
 
 SETTINGS = ("device=cpu", "batch.rows=5", PLAIN_STEP)
@@ -147,33 +151,86 @@ def test_a_network_partition_ends_the_processes_on_both_hosts(project, hosts):
     assert re.search(r"the controller \(process \d+ on alpha\)", finish(other, 1))
 
 
-def test_ray_trains_recovers_and_serves_on_two_nodes(project, hosts, monkeypatch):
+RAY_NODE = ("ray", "start", "--num-cpus=1", "--object-store-memory=100000000")
+RAY_HEAD = f"{ALPHA[1]}:6379"
+
+
+@pytest.fixture
+def ray_hosts(project, monkeypatch):
+    """Three hosts for a Ray cluster."""
     require(importlib.util.find_spec("ray"), "Ray")
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
-    alpha, beta = hosts
-    node = ("ray", "start", "--num-cpus=1", "--object-store-memory=100000000")
+    # By default, Ray takes about 20 s to notice a dead node.
+    monkeypatch.setenv("RAY_health_check_period_ms", "300")
+    monkeypatch.setenv("RAY_health_check_timeout_ms", "1000")
+    with contextlib.ExitStack() as stack:
+        alpha, *others = (
+            stack.enter_context(contextlib.closing(Host(*each, project.path, "")))
+            for each in (ALPHA, BETA, ("gamma", "10.77.0.3"))
+        )
+        for other in others:
+            alpha.connect(other, bridged=True)
+        yield alpha, *others
+
+
+def start_ray_node(host):
+    return host.start(*RAY_NODE, f"--address={RAY_HEAD}", f"--node-ip-address={host.address}")
+
+
+def check_serving_on_ray(project, alpha, beta, gamma):
+    """Serves on two nodes, scales onto a third, gives that back, and then moves to it."""
+    flags = ("--stages=prefill=1,decode=1-2:batch=1", "--idle-seconds=0.5", "--launcher=ray")
+    serve = (sys.executable, *command("model", *flags, f"--ray-address={RAY_HEAD}"))
+    with serving_on(alpha, *serve) as server:
+        third = start_ray_node(gamma)
+
+        def answer():
+            return server.complete(PROMPT, ENDLESS, temperature=0, logprobs=0).choices[0]
+
+        def places():
+            return re.findall(r"is ready on worker \d \(process \d+ on (\w+)", server.log())
+
+        first = answer()
+        assert_greedy(project.model, IDS, first)
+        assert sorted(places()) == ["alpha", "beta"]
+        assert server.metric("stage_seconds_sum", stage="decode", phase="transfer") > 0
+        finish(third)
+
+        # Requests pile up before a suspended decoder, and take no core from the one that starts.
+        is_on_alpha = re.search(r"`decode` is ready on .* on alpha", server.log())
+        (decoder,) = (alpha if is_on_alpha else beta).workers()
+        decoder.suspend()
+        with server.complete([PROMPT] * 2, ENDLESS, stream=True):
+            assert until(lambda: places()[2:]) == ["gamma"]
+            decoder.resume()
+        until(lambda: "no longer needed" in server.log())
+
+        # The lost replica fits only if the spare one has given its node back.
+        beta.close()
+        assert until(lambda: places()[3:]) == ["gamma"]
+        assert answer() == first
+        terminate(server.process)
+        finish(server.process)
+
+
+def test_ray_trains_recovers_serves_and_scales_on_several_nodes(project, ray_hosts):
+    alpha, beta, _ = ray_hosts
     head = (
         "--head",
         "--include-dashboard=false",
         "--disable-usage-stats",
         "--temp-dir=/dev/shm/ray",
     )
-    on_ray = (*TRAIN, "launcher=ray", f"cluster.ray_address={alpha.address}:6379")
+    on_ray = (*TRAIN, "launcher=ray", f"cluster.ray_address={RAY_HEAD}")
     assert "no Ray cluster answers" in finish(alpha.start(*on_ray), 2)
-    alpha.run(*node, *head, f"--node-ip-address={alpha.address}")
-    beta.run(*node, f"--address={alpha.address}:6379", f"--node-ip-address={beta.address}")
+    alpha.run(*RAY_NODE, *head, f"--node-ip-address={alpha.address}")
+    finish(start_ray_node(beta))
     check_run(project, alpha.run(*on_ray), [ALPHA, BETA])
     check_recovery(project, alpha, *on_ray)
-    serve = ("serve", "model", "--launcher=ray", "--device=cpu")
-    server = alpha.start(
-        sys.executable, "-m", "rollmesh", *serve, RAY_ADDRESS=f"{alpha.address}:6379"
-    )
-    assert server.stdout.readline().startswith("http://")
-    psutil.Process(server.pid).children()[0].terminate()  # nsenter does not forward signals.
-    finish(server)
     crowd = alpha.start(*on_ray, "workers=3", "cluster.join_timeout=2")
     assert "Ray found no room for 3 workers" in finish(crowd, 1)
+    check_serving_on_ray(project, *ray_hosts)
 
 
 SLURM_CONF = """

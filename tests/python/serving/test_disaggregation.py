@@ -15,7 +15,16 @@ import pytest
 import torch
 import transformers
 
-from served_llm import ENDLESS, IDS, PROMPT, REAL, adapters, assert_greedy, assert_scores_prompt
+from served_llm import (
+    ENDLESS,
+    IDS,
+    PROMPT,
+    REAL,
+    adapters,
+    assert_greedy,
+    assert_scores_prompt,
+    draw,
+)
 from servers import KEY, serving, until
 
 
@@ -26,17 +35,6 @@ def split(folder):
     flags = (stages, "--dispatch=pull", "--return-tokens-as-token-ids")
     with serving(folder / "model", *adapters(folder), *flags) as server:
         yield server
-
-
-def draw(server, seed, tokens=60):
-    settings = {"n": 1 + seed % 3, "seed": seed, "max_tokens": tokens, "logprobs": 0, "top_p": 0.9}
-    # A replay must also resume a grammar, and the scoring of a prompt.
-    extra = {"structured_outputs": {"regex": "([a-f][0-9] ){30}"}} if seed % 4 == 2 else ENDLESS
-    settings["echo"] = seed % 4 == 1
-    choices = server.complete(
-        PROMPT[seed % 40 :], extra, model=("m", "some", "all")[seed % 3], **settings
-    ).choices
-    return [(choice.token_ids, choice.logprobs.token_logprobs) for choice in choices]
 
 
 def assert_scores_and_follows_a_format(server, model):

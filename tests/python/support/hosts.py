@@ -1,11 +1,14 @@
 """Test hosts made of Linux namespaces and veth pairs, cut off from the machine's network."""
 
+import contextlib
+import ctypes
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 # Each host mounts its own /sys, because UCX finds network devices there.
@@ -42,21 +45,42 @@ class Host:
             stdout=subprocess.PIPE,
         )  # fmt: skip
         require(self._init.stdout.readline() == b"ready\n", "the right to make namespaces")
-        self._started = []
+        self._started, self._has_address = [], False
 
     def connect(self, other, *, bridged=False):
-        ends = ("wire0", "netns", self._init.pid, "type", "veth", "peer", "wire1", "netns")
+        """Joins `other`'s wire1 to this host. With `bridged`, it may be connected to several."""
+        wire = f"to-{other.name}"
+        ends = (wire, "netns", self._init.pid, "type", "veth", "peer", "wire1", "netns")
         subprocess.run(["ip", "link", "add", *map(str, (*ends, other._init.pid))], check=True)
-        for host, device in ((self, "wire0"), (other, "wire1")):
+        for host, device in ((self, wire), (other, "wire1")):
             host.run("ip", "link", "set", device, "up")
+            if not host._has_address:
+                if bridged:
+                    # A bridge would otherwise change its hardware address with its ports.
+                    mac = f"02:00:00:00:00:{int(host.address.split('.')[-1]):02x}"
+                    host.run("ip", "link", "add", "br0", "address", mac, "up", "type", "bridge")
+                address = f"{host.address}/24"
+                host.run("ip", "address", "add", address, "dev", "br0" if bridged else device)
+                host._has_address = True
             if bridged:
-                host.run("ip", "link", "add", "br0", "up", "type", "bridge")
                 host.run("ip", "link", "set", device, "master", "br0")
-            host.run(
-                "ip", "address", "add", f"{host.address}/24", "dev", "br0" if bridged else device
-            )
 
-    def start(self, *command, **variables):
+    @contextlib.contextmanager
+    def entered(self):
+        """Makes the sockets that this thread opens belong to the host."""
+        set_namespace = ctypes.CDLL(None).setns
+        with open("/proc/thread-self/ns/net") as own, open(f"/proc/{self._init.pid}/ns/net") as its:
+            assert set_namespace(its.fileno(), 0) == 0
+            try:
+                yield
+            finally:
+                assert set_namespace(own.fileno(), 0) == 0
+
+    def hide(self, folder):
+        """Makes a folder empty on this host alone."""
+        self.run("mount", "-t", "tmpfs", "tmpfs", folder)
+
+    def start(self, *command, log=subprocess.PIPE, **variables):
         pid = self._init.pid
         enter = ("nsenter", f"--target={pid}", "--net", "--ipc", "--uts", "--mount")
         environment = os.environ | {
@@ -71,7 +95,7 @@ class Host:
             text=True,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
+            stderr=log,
         )
         self._started.append(process)
         return process
@@ -79,11 +103,26 @@ class Host:
     def run(self, *command, **variables):
         return finish(self.start(*command, **variables))
 
+    def workers(self):
+        """Returns the worker processes that run on this host."""
+        namespace, found = os.readlink(f"/proc/{self._init.pid}/ns/net"), []
+        for process in psutil.process_iter(["name"]):
+            with contextlib.suppress(OSError):  # the process has ended
+                is_worker = process.info["name"] == "rollmesh-worker"
+                if is_worker and os.readlink(f"/proc/{process.pid}/ns/net") == namespace:
+                    found.append(process)
+        return found
+
     def close(self):
         self._init.kill()
         for process in (self._init, *self._started):
             with process:
                 process.kill()
+
+
+def terminate(process):
+    """Sends SIGTERM to what `Host.start` has started, since nsenter does not forward signals."""
+    psutil.Process(process.pid).children()[0].terminate()
 
 
 def finish(process, status=0):

@@ -16,6 +16,17 @@ def adapters(folder):
     return [f"--lora={name}={folder / name}" for name in ("some", "all")]
 
 
+def draw(server, seed, tokens=60):
+    settings = {"n": 1 + seed % 3, "seed": seed, "max_tokens": tokens, "logprobs": 0, "top_p": 0.9}
+    # A replay must also resume a grammar, and the scoring of a prompt.
+    extra = {"structured_outputs": {"regex": "([a-f][0-9] ){30}"}} if seed % 4 == 2 else ENDLESS
+    settings["echo"] = seed % 4 == 1
+    choices = server.complete(
+        PROMPT[seed % 40 :], extra, model=("m", "some", "all")[seed % 3], **settings
+    ).choices
+    return [(choice.token_ids, choice.logprobs.token_logprobs) for choice in choices]
+
+
 def log_probs(model, prompt, tokens, temperature=1, bias=0):
     with torch.no_grad():
         logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1] + bias

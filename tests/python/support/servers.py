@@ -167,3 +167,16 @@ def serving(model, *flags, launcher=(), **more):
                     output = log.read()
                     print(output[-5000:])
             server.output = output
+
+
+@contextlib.contextmanager
+def serving_on(host, *arguments, **variables):
+    """Runs the server's command on a test host, and moves this thread into that host's network."""
+    with tempfile.TemporaryFile("a+") as log, host.entered():
+        try:
+            server = Server(host.start(*arguments, log=log, **variables), log)
+            with server.client, server.http:
+                yield server
+        finally:
+            log.seek(0)
+            print(log.read()[-5000:])
