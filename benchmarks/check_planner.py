@@ -12,7 +12,7 @@ from compare_layouts import train_on_two
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
 # These are the `placement` settings to measure, each on two workers.
 PLANS = {
-    "auto": "auto",
+    "dp 2": "{train: {dp: 2}, generate: {dp: 2}}",
     "one worker": "{train: {dp: 1}, generate: {dp: 1}}",
     "pp 2": "{train: {pp: 2}, generate: {pp: 2}}",
     "tp 2": "{train: {tp: 2}, generate: {tp: 2}}",

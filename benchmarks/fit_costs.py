@@ -127,7 +127,7 @@ def group_by(rows, key):
 
 def predict(rows: list[Row], values: dict[str, float]) -> list[core.RunPrediction]:
     tuning = core.CostConstants(values)
-    return [core.predict_run(row.described.run, row.described.device, tuning) for row in rows]
+    return [row.described.predictor.predict(tuning) for row in rows]
 
 
 def solve(names, prior, errors, regularization):
@@ -249,12 +249,13 @@ def label(row: Row) -> str:
     return f"{row.source}, {row.described.chip}"
 
 
-def summarise(name, rows, outcomes, everything) -> str:
+def summarise(name, rows, outcomes, others: constants.Table) -> str:
+    """`others` is the fallback, fitted without the source of `rows`."""
+
     def error(pairs):
         errors = [abs(ours / theirs - 1) for ours, theirs in pairs if theirs]
         return f"{statistics.fmean(errors):.1%}" if errors else ""
 
-    others = fit_any([row for row in everything if row.source != rows[0].source])
     regrets = [
         min(group, key=lambda row: outcomes[id(row)].seconds).seconds
         / min(row.seconds for row in group)
@@ -303,8 +304,13 @@ def main() -> None:
     for kind in FITTED:
         rows = read_rows(args.folder / f"{kind}.csv")
         tables[kind], outcomes = fit_table(rows) | fit_any(rows), cross_validate(rows)
+        without = {
+            source: fit_any([row for row in rows if row.source != source])
+            for source in group_by(rows, lambda row: row.source)
+        }
         lines += [
-            summarise(name, part, outcomes, rows) for name, part in group_by(rows, label).items()
+            summarise(name, part, outcomes, without[part[0].source])
+            for name, part in group_by(rows, label).items()
         ]
     print_table(
         "Runs | Rows | Time | Memory | Median group's pick | Time, as an unknown framework", lines

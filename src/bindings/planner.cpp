@@ -29,6 +29,7 @@ void bind_placements(const py::module_& module) {
       .def_readonly("shard_gradients", &schema::CallOptions::shard_gradients)
       .def_readonly("micro_batch_tokens", &schema::CallOptions::micro_batch_tokens)
       .def_readonly("recompute", &schema::CallOptions::recompute)
+      .def_readonly("state_slots", &schema::CallOptions::state_slots)
       .def_readonly("cache_tokens", &schema::CallOptions::cache_tokens)
       .def_readonly("reuse_tokens", &schema::CallOptions::reuse_tokens);
   py::class_<schema::Placement>(module, "Placement")
@@ -49,7 +50,7 @@ void bind_hardware(py::module_& module) {
   py::class_<DeviceSpec>(module, "DeviceSpec")
       .def(py::init<int64_t, int64_t, bool, double, double, double, double, double, CostConstants,
                     CostConstants, bool, double, double, double, bool, double, bool, bool, int64_t,
-                    int64_t, bool, bool, int64_t, int64_t>(),
+                    int64_t, bool, bool, int64_t, int64_t, double, double>(),
            "free_bytes"_a, "efficient_tokens"_a, "is_fused"_a, "flops"_a, "bandwidth"_a, "link"_a,
            "network"_a, "host_link"_a, "training"_a, "generation"_a, "is_exact"_a = false,
            "message_link"_a = 0.0, "message_network"_a = 0.0,
@@ -58,14 +59,15 @@ void bind_hardware(py::module_& module) {
            "has_graphs"_a = false, "is_dedicated"_a = false,
            "head_chunk_tokens"_a = DeviceSpec().head_chunk_tokens, "head_chunks"_a = 1,
            "has_fused_entropy"_a = false, "stores_masks"_a = false, "threads"_a = 0,
-           "attention_panel"_a = 0);
+           "attention_panel"_a = 0, "int8_speedup"_a = 1.0, "int4_speedup"_a = 1.0);
   py::class_<NodeGroup>(module, "NodeGroup")
       .def(py::init<DeviceSpec, int64_t, int64_t>(), "device"_a, "count"_a, "size"_a)
       .def_readonly("count", &NodeGroup::count)
       .def_readonly("size", &NodeGroup::size);
   py::class_<ExecutionStyle>(module, "ExecutionStyle")
-      .def(py::init<double, bool, bool, double, int, int64_t>(), "value_bytes"_a,
-           "splits_sequences"_a, "stores_scores"_a, "recomputed"_a, "sharding"_a, "interleave"_a);
+      .def(py::init<double, bool, bool, double, int, int64_t, bool>(), "value_bytes"_a,
+           "splits_sequences"_a, "stores_scores"_a, "recomputed"_a, "sharding"_a, "interleave"_a,
+           "recomputes_attention"_a);
   py::class_<DenseSizes>(module, "DenseSizes")
       .def(py::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, bool, bool>(),
            "layers"_a, "hidden"_a, "heads"_a, "kv_heads"_a, "head_size"_a, "intermediate"_a,
@@ -79,7 +81,9 @@ void bind_hardware(py::module_& module) {
       .def_readonly("seconds", &RunPrediction::seconds)
       .def_readonly("peak_bytes", &RunPrediction::peak_bytes)
       .def_readonly("fits", &RunPrediction::fits);
-  module.def("predict_run", predict_run, "run"_a, "device"_a, "constants"_a);
+  py::class_<RunPredictor>(module, "RunPredictor")
+      .def(py::init<PublishedRun, DeviceSpec>(), "run"_a, "device"_a)
+      .def("predict", &RunPredictor::predict, "constants"_a);
 }
 
 void bind_graph(py::module_& module) {
@@ -123,11 +127,13 @@ void bind_graph(py::module_& module) {
 void bind_problem(const py::module_& module) {
   py::class_<Workload>(module, "Workload")
       .def(py::init<int64_t, int64_t, int64_t, int64_t, double, double, bool, int64_t, bool, bool,
-                    int64_t, schema::GraphSettings, bool, bool, int64_t, int64_t>(),
+                    int64_t, schema::GraphSettings, bool, bool, int64_t, int64_t,
+                    optional<double>>(),
            "rows"_a, "samples"_a, "prompt_tokens"_a, "completion_tokens"_a, "mean_prompt_tokens"_a,
            "mean_completion_tokens"_a, "bfloat16"_a, "optimizer_moments"_a, "has_pairs"_a,
            "reads_entropy"_a, "updates"_a, "algorithm"_a, "has_sampling_masks"_a = false,
-           "has_balancing_loss"_a = false, "iterations"_a = 1, "teacher_hidden"_a = 0);
+           "has_balancing_loss"_a = false, "iterations"_a = 1, "teacher_hidden"_a = 0,
+           "completion_stddev"_a = py::none());
   py::class_<PinnedSettings>(module, "PinnedSettings")
       .def(py::init<optional<std::vector<int64_t>>, optional<int64_t>, optional<int64_t>,
                     optional<int64_t>, optional<bool>, optional<bool>, optional<bool>,
@@ -145,8 +151,8 @@ void bind_problem(const py::module_& module) {
            "name"_a, "kind"_a, "model"_a, "pins"_a, "weight_source"_a, "off_step_share"_a,
            "classifier_params"_a);
   py::class_<Problem>(module, "Problem")
-      .def(py::init<std::vector<ModelCall>, Workload, Cluster, bool>(), "calls"_a, "workload"_a,
-           "cluster"_a, "prefers_default_tp"_a);
+      .def(py::init<std::vector<ModelCall>, Workload, Cluster, bool, bool>(), "calls"_a,
+           "workload"_a, "cluster"_a, "prefers_default_tp"_a, "has_memory_cap"_a = false);
 }
 
 void bind_forecast(py::module_& module) {

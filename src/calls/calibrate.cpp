@@ -7,7 +7,8 @@
 
 namespace rollmesh::kernels {
 ROLLMESH_JSON(DeviceSpeeds, flops, narrow_flops, bandwidth, attention_flops, decoding_flops, logits,
-              weights, host_link, wide_tokens, narrow_tokens, inputs, outputs)
+              weights, host_link, int8_speedup, int4_speedup, wide_tokens, narrow_tokens, inputs,
+              outputs)
 }  // namespace rollmesh::kernels
 
 namespace rollmesh::calls {

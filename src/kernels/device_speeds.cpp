@@ -2,6 +2,7 @@
 
 #include "base/stopwatch.h"
 #include "kernels/offload_buffer.h"
+#include "kernels/quantization.h"
 
 namespace rollmesh::kernels {
 namespace {
@@ -74,6 +75,21 @@ class SpeedBenchmark {
     speeds.narrow_tokens = narrow_tokens;
     speeds.inputs = real(inputs);
     speeds.outputs = real(outputs);
+  }
+
+  // Needs the shapes that `measure_linear` has filled in.
+  void measure_quantized(DeviceSpeeds& speeds) const {
+    const auto inputs = static_cast<int64_t>(speeds.inputs);
+    const Tensor x = activations({static_cast<int64_t>(speeds.wide_tokens), inputs});
+    const Tensor values = filled({static_cast<int64_t>(speeds.outputs), inputs}, dtype_);
+    const auto forward = [&](Parameter weight) {
+      weight.dequantized_dtype = dtype_;
+      return calls_per_second(
+          0.1, [&] { return kernels_.fused_linear(x, {weight}, {.may_round = true}); });
+    };
+    const double unquantized = forward({.value = values});
+    speeds.int8_speedup = forward(quantize(values, Quantization::int8)) / unquantized;
+    speeds.int4_speedup = forward(quantize(values, Quantization::int4)) / unquantized;
   }
 
   void measure_attention(DeviceSpeeds& speeds) const {
@@ -156,7 +172,11 @@ DeviceSpeeds measure_speeds(const Kernels& kernels, bool bfloat16) {
   benchmark.measure_linear(speeds);
   benchmark.measure_attention(speeds);
   benchmark.measure_logits_and_optimizer(speeds);
-  if (!kernels.is_on_host()) benchmark.measure_host_link(speeds);
+  if (kernels.is_on_host()) {
+    benchmark.measure_quantized(speeds);
+  } else {
+    benchmark.measure_host_link(speeds);
+  }
   return speeds;
 }
 

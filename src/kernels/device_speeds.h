@@ -15,6 +15,10 @@ struct DeviceSpeeds {
   double logits = 0;           // logits through `log_probs`, forward and backward
   double weights = 0;          // parameters through the gradient norm and an AdamW step
   double host_link = 0;        // bytes between a GPU and pinned host memory; 0 on a CPU
+  // How many times faster a forward linear layer is on `wide_tokens` if its weights are quantised.
+  // A GPU multiplies them in floating point, and is not measured.
+  double int8_speedup = 1;
+  double int4_speedup = 1;
   // The shapes on which the linear layers were measured, which depend on the device.
   double wide_tokens = 0;
   double narrow_tokens = 0;
@@ -22,7 +26,7 @@ struct DeviceSpeeds {
   double outputs = 0;
 };
 
-// Benchmarks `kernels` for about two seconds. The memory used is freed afterwards: a few hundred
+// Benchmarks `kernels` for two or three seconds. The memory used is freed afterwards: a few hundred
 // megabytes on a CPU, and about two gigabytes on a GPU.
 DeviceSpeeds measure_speeds(const Kernels& kernels, bool bfloat16);
 

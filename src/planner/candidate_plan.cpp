@@ -36,6 +36,12 @@ int64_t count_efficient_tokens(const PlacedCall& placed) {
   return dense;
 }
 
+// Returns the size of a pass whose arithmetic takes as long as reading its weights. A smaller pass
+// saves no time, so it only slows the prefill, whose prompts are cut into such passes.
+int64_t count_ridge_tokens(const DeviceSpec& device, const Workload& workload) {
+  return static_cast<int64_t>(device.flops * workload.value_bytes() / (2 * device.bandwidth));
+}
+
 // Binary search for the largest value in [least, most] that passes. Returns `least` if none does.
 template <class Test>
 int64_t largest_passing(int64_t least, int64_t most, const Test& passes) {
@@ -86,6 +92,24 @@ class TokenCountFitter {
     }
   }
 
+  // Gives each size the largest value that `fit` could choose with this much memory or less.
+  void fit_upper_limits() {
+    fit();
+    const int64_t tokens = options_.micro_batch_tokens;
+    const bool is_pinned = placed_.call->pins.micro_batch_tokens.has_value();
+    if (placed_.call->kind == CallKind::generate) {
+      // A smaller pass leaves more memory for the KV cache.
+      if (!is_pinned) options_.micro_batch_tokens = 1;
+      fit_kv_cache();
+      options_.micro_batch_tokens = tokens;
+      options_.state_slots = choose_state_slots(options_.cache_tokens);
+    } else if (placed_.cuts_sequences && !is_pinned) {
+      options_.micro_batch_tokens =
+          ceil_div(workload_.longest_input(placed_.call->kind), placed_.shape.cp);
+      placed_.cuts_sequences = false;
+    }
+  }
+
  private:
   // Returns the peak memory of the fullest stage. `working_bytes(memory, options)` gives what a
   // stage needs beyond its weights and training state.
@@ -109,19 +133,25 @@ class TokenCountFitter {
     });
   }
 
+  // The slots of the KV cache that a prompt and `samples` completions take, at their longest.
+  [[nodiscard]] int64_t count_cache_tokens(int64_t samples) const {
+    return round_up(workload_.prompt_tokens, page_tokens) +
+           (samples * round_up(workload_.completion_tokens - 1, page_tokens));
+  }
+
   void fit_generation() {
     const PinnedSettings& pins = placed_.call->pins;
     const int64_t rows = ceil_div(workload_.rows, placed_.shape.dp);
-    const int64_t prompt = round_up(workload_.prompt_tokens, page_tokens);
-    const int64_t sample = round_up(workload_.completion_tokens - 1, page_tokens);
-    const int64_t least = prompt + sample;
-    const int64_t full_batch = rows * (prompt + (workload_.samples * sample));
-    // A smaller token budget per pass finishes the first groups sooner, so that later calls can
-    // start on them.
-    const int64_t useful_tokens =
-        placed_.micro_batch_divisor == 1
-            ? rows * std::max(workload_.prompt_tokens, workload_.samples)
-            : ceil_div(rows * workload_.samples, placed_.shape.pp * placed_.micro_batch_divisor);
+    const int64_t least = count_cache_tokens(1);
+    int64_t useful_tokens = rows * std::max(workload_.prompt_tokens, workload_.samples);
+    if (placed_.micro_batch_divisor > 1) {
+      // A smaller token budget per pass finishes the first groups sooner, so that later calls can
+      // start on them.
+      const int64_t wave =
+          ceil_div(rows * workload_.samples, placed_.shape.pp * placed_.micro_batch_divisor);
+      useful_tokens =
+          std::min(useful_tokens, std::max(wave, count_ridge_tokens(placed_.device(), workload_)));
+    }
     options_.cache_tokens = check_pinned_tokens(pins.cache_tokens.value_or(least), least,
                                                 *placed_.call, "cache_tokens");
     options_.state_slots = choose_state_slots(0);
@@ -132,6 +162,15 @@ class TokenCountFitter {
     };
     options_.micro_batch_tokens = pins.micro_batch_tokens.value_or(largest_micro_batch(
         1, std::min(useful_tokens, placed_.device().efficient_tokens), with_two_passes));
+    fit_kv_cache();
+  }
+
+  // Chooses the largest KV cache that is useful and that fits beside the pass, and its state slots.
+  void fit_kv_cache() {
+    const PinnedSettings& pins = placed_.call->pins;
+    const int64_t least = count_cache_tokens(1);
+    const int64_t full_batch =
+        ceil_div(workload_.rows, placed_.shape.dp) * count_cache_tokens(workload_.samples);
     const auto fits = [&](int64_t cache_tokens, int64_t state_slots) {
       options_.cache_tokens = cache_tokens;
       options_.state_slots = state_slots;
@@ -239,7 +278,53 @@ int64_t count_host_bytes(const PlacedCall& placed) {
   return most;
 }
 
+// Returns a call whose sizes and memory figures have yet to be chosen.
+PlacedCall place_call(const SearchSpace& space, int index, const CallLayout& layout,
+                      const MemoryStrategy& strategy) {
+  PlacedCall placed = {&space.problem().calls[index], layout, strategy.micro_batch_divisor,
+                       space.weight_source(index)};
+  placed.shape = layout.shape();
+  placed.options = {.recompute = strategy.recompute,
+                    .shard_gradients = strategy.sharding >= 2,
+                    .shard_weights = strategy.sharding == 3,
+                    .offload = strategy.offload,
+                    .offload_optimizer = strategy.offload_optimizer,
+                    .offload_activations = strategy.offload_activations};
+  if (layout.divided == nullptr) return placed;
+  const Workload workload = space.problem().workload_of(*placed.call);
+  for (const ShardInventory& inventory : layout.divided->inventories)
+    placed.memories.emplace_back(inventory, workload, placed.device(), placed.shape,
+                                 placed.options);
+  return placed;
+}
+
+// Whether training could reuse the forward pass of a sampler that shares its weights. That needs a
+// single data-parallel replica, because a group may be trained on any replica, and exact kernels,
+// because others round the two passes differently.
+bool can_reuse_activations(const PlacedCall& trainer) {
+  return trainer.call->kind == CallKind::train && trainer.shape.dp == 1 && trainer.shape.cp == 1 &&
+         !trainer.cuts_sequences && !trainer.options.recompute && !trainer.options.offload &&
+         trainer.device().is_exact;
+}
+
 }  // namespace
+
+PlacedCall place_alone(const SearchSpace& space, int index, const CallLayout& layout,
+                       const MemoryStrategy& strategy) {
+  const Problem& problem = space.problem();
+  PlacedCall placed = place_call(space, index, layout, strategy);
+  TokenCountFitter(placed, problem.workload, 0).fit_upper_limits();
+  const bool has_sampler = std::ranges::any_of(problem.calls, [&](const ModelCall& call) {
+    return call.kind == CallKind::generate && call.weight_source == placed.call->name;
+  });
+  if (has_sampler && problem.workload.algorithm.max_staleness == 0 &&
+      can_reuse_activations(placed)) {
+    const int64_t room = std::max<int64_t>(0, placed.device().free_bytes - placed.resident_bytes) /
+                         placed.max_over_stages(&MemoryModel::reused);
+    placed.options.reuse_tokens = std::min(room, placed.call->pins.reuse_tokens.value_or(room));
+  }
+  return placed;
+}
 
 int64_t PlacedCall::max_over_stages(int64_t (MemoryModel::*bytes)() const) const {
   int64_t most = 0;
@@ -278,24 +363,10 @@ CandidatePlan::CandidatePlan(const SearchSpace& space, const Choices& choices)
     : workload_(space.problem().workload) {
   calls_.reserve(space.calls());
   for (int index = 0; index < space.calls(); ++index) {
-    const CallLayout& layout = space.layouts(index)[choices[index].layout];
-    const auto [sharding, recompute, offload, micro_batch_divisor, offload_optimizer,
-                offload_activations] = space.strategies(index)[choices[index].strategy];
-    PlacedCall& placed = calls_.emplace_back(PlacedCall{
-        &space.problem().calls[index], layout, micro_batch_divisor, space.weight_source(index)});
-    placed.shape = layout.shape();
-    placed.options = {.recompute = recompute,
-                      .shard_gradients = sharding >= 2,
-                      .shard_weights = sharding == 3,
-                      .offload = offload,
-                      .offload_optimizer = offload_optimizer,
-                      .offload_activations = offload_activations};
+    PlacedCall& placed =
+        calls_.emplace_back(place_call(space, index, space.layouts(index)[choices[index].layout],
+                                       space.strategies(index)[choices[index].strategy]));
     placed.shares_weights = can_share(placed);
-    if (layout.divided == nullptr) continue;
-    const Workload workload = space.problem().workload_of(*placed.call);
-    for (const ShardInventory& inventory : layout.divided->inventories)
-      placed.memories.emplace_back(inventory, workload, placed.device(), placed.shape,
-                                   placed.options);
   }
   for (PlacedCall& running : calls_) {
     const int64_t transformers_bytes =
@@ -319,14 +390,11 @@ CandidatePlan::CandidatePlan(const SearchSpace& space, const Choices& choices)
 }
 
 // Gives left-over memory to the activation cache, through which training reuses generation's
-// forward pass. That needs a single data-parallel replica, because a group may be trained on any
-// replica, and exact kernels, because others round the two passes differently.
+// forward pass.
 void CandidatePlan::fit_activation_cache(const PlacedCall& sampler) {
   PlacedCall& trainer = calls_[sampler.weight_source];
   CallOptions& options = trainer.options;
-  if (trainer.shape.dp > 1 || trainer.shape.cp > 1 || trainer.cuts_sequences || options.recompute ||
-      options.offload || trainer.call->kind != CallKind::train || !trainer.device().is_exact)
-    return;
+  if (!can_reuse_activations(trainer)) return;
   const std::optional<int64_t> pinned = trainer.call->pins.reuse_tokens;
   std::vector<PlacedCall*> colocated;
   int64_t peak = 0;

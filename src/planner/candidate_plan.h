@@ -34,6 +34,12 @@ struct PlacedCall {
   [[nodiscard]] double host_load() const;
 };
 
+// Places call `index` as if no other call took any memory. Its micro-batch, its KV cache and its
+// activation cache are each at least as large as in any plan with this layout and strategy, or with
+// a larger `micro_batch_divisor`. They need not fit together.
+PlacedCall place_alone(const SearchSpace& space, int index, const CallLayout& layout,
+                       const MemoryStrategy& strategy);
+
 // One point of the search space, with its memory worked out. Each call gets the largest KV cache
 // and micro-batch that are useful and that fit beside what the other calls keep in memory.
 class CandidatePlan {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "planner/problem.h"
+
 namespace rollmesh::planner {
 namespace {
 
@@ -43,21 +45,26 @@ double CostModel::memory_traffic(double bytes) const {
   return bytes / (device_.bandwidth * constants_.memory_share);
 }
 
-double CostModel::matmul(double rows, double inputs, double outputs, Quantization format) const {
+double CostModel::matmul(double rows, double inputs, double outputs, Quantization format,
+                         Direction direction) const {
   const double waste = 1 + (constants_.matmul_edge * ((1 / rows) + (1 / inputs) + (1 / outputs)));
   const double bytes = (inputs * outputs * weight_bytes(format, style_.value_bytes)) +
                        (rows * (inputs + outputs) * style_.value_bytes);
-  return smooth_max(2 * rows * inputs * outputs * waste / (device_.flops * constants_.matmul_share),
-                    memory_traffic(bytes));
+  // The backward pass multiplies by dequantised weights.
+  const double flops = device_.flops * constants_.matmul_share *
+                       (direction == Direction::forward ? device_.speedup(format) : 1);
+  return smooth_max(2 * rows * inputs * outputs * waste / flops, memory_traffic(bytes));
 }
 
 double CostModel::collective(double bytes, const CollectiveGroup& group) const {
   if (group.size == 1) return 0;
   const double per_node = real(group.per_node);
   const double nodes = real(ceil_div(group.size, group.per_node));
-  // Each of a node's workers carries a part over the network, on a link of its own.
-  return (bytes * (1 - (1 / per_node)) / (device_.link * constants_.link_share)) +
-         (bytes * (1 - (1 / nodes)) / (per_node * device_.network * constants_.network_share)) +
+  // Each of a node's workers carries a part over the network, on a link of its own. A ring moves
+  // small chunks along all its hops at once, so only the slower kind of hop counts.
+  return std::max(
+             bytes * (1 - (1 / per_node)) / (device_.link * constants_.link_share),
+             bytes * (1 - (1 / nodes)) / (per_node * device_.network * constants_.network_share)) +
          (std::log2(per_node) * constants_.link_latency) +
          (std::log2(nodes) * constants_.network_latency);
 }
@@ -99,7 +106,7 @@ double CostModel::expert_matmuls(const schema::BlockFootprint& block, double tok
     double products = is_forward || lora.rank > 0 ? 1 : 2;
     // Under ep, the backward pass repeats the first product.
     if (!is_forward && ep > 1 && &shape == block.expert_matmuls.data()) ++products;
-    seconds += products * matmul(rows, inputs, outputs, model_.spec.quantization);
+    seconds += products * matmul(rows, inputs, outputs, model_.spec.quantization, direction);
     if (lora.rank == 0 || !lora.adapts_experts) continue;
     seconds += (is_forward ? 1 : 3) *
                (matmul(rows, inputs, real(lora.rank)) + matmul(rows, real(lora.rank), outputs));
@@ -114,13 +121,17 @@ double CostModel::expert_exchanges(const schema::BlockFootprint& block, const Pa
   const double batch_bytes = pass.tokens * real(model_.spec.hidden()) * style_.residual_bytes();
   const double routed_bytes = batch_bytes * real(block.active_experts);
   const double gathered_values = ep * routed_bytes / style_.residual_bytes();
-  if (device_.has_graphs && pass.cached > 0 && gathered_values <= real(schema::max_gathered_values))
-    return all_to_all(ep * batch_bytes, groups_.ep) + all_to_all(ep * routed_bytes, groups_.ep);
   // The backward pass sends gradients along with the rows. In both passes the host waits for the
   // routing, so its launches overlap with nothing.
-  return ((direction == Direction::forward ? 2 : 3) *
-          all_to_all(routed_bytes * busiest_replica_load, groups_.ep)) +
-         launch_seconds();
+  const double routed = ((direction == Direction::forward ? 2 : 3) *
+                         all_to_all(routed_bytes * busiest_replica_load, groups_.ep)) +
+                        launch_seconds();
+  if (!device_.has_graphs || pass.cached == 0) return routed;
+  // A small decoding step sends every row to every replica instead, so that it fits in a graph.
+  const double gathered =
+      all_to_all(ep * batch_bytes, groups_.ep) + all_to_all(ep * routed_bytes, groups_.ep);
+  if (style_.is_optimistic) return std::min(routed, gathered);
+  return gathered_values <= real(schema::max_gathered_values) ? gathered : routed;
 }
 
 double CostModel::layer_matmuls(const LayerFootprint& layer, double tokens,
@@ -130,7 +141,7 @@ double CostModel::layer_matmuls(const LayerFootprint& layer, double tokens,
   double adapter_outputs = 0;
   for (const schema::BlockFootprint& block : layer) {
     for (const auto& [inputs, outputs, modules] : block.matmuls) {
-      base += matmul(tokens, real(inputs), real(outputs), model_.spec.quantization);
+      base += matmul(tokens, real(inputs), real(outputs), model_.spec.quantization, direction);
       if (modules == 0) continue;  // LoRA does not adapt a router
       adapter_inputs += real(modules * inputs);
       adapter_outputs += real(outputs);
@@ -210,7 +221,8 @@ CostModel::BusyTime CostModel::layer(const LayerFootprint& layer, const PassShap
       2 * blocks * collective(pass.tokens * hidden * style_.residual_bytes(), groups_.tp) *
       constants_.tp_exposed;
   // Fused attention computes its scores again in the backward pass.
-  const double attention_backward = style_.stores_scores ? 2 : 2.5;
+  const double attention_backward =
+      (style_.stores_scores ? 2 : 2.5) + (style_.recomputes_attention ? 1 : 0);
   return {
       layer_matmuls(layer, pass.tokens, direction) +
           (attending * (is_forward ? 1 : attention_backward)) + recurring + exchanging +
@@ -239,20 +251,30 @@ double CostModel::head(double scored, Direction direction) const {
   const double outputs = real(model_.head_outputs);
   const double times = direction == Direction::backward && !model_.spec.has_lora() ? 2 : 1;
   const bool has_teacher = direction == Direction::forward && style_.teacher_hidden > 0;
-  const double teacher = has_teacher ? matmul(scored, style_.teacher_hidden, outputs) : 0;
-  return (times * matmul(scored, real(model_.spec.hidden()), outputs,
-                         std::min(model_.spec.quantization, Quantization::int8))) +
+  const double teacher =
+      has_teacher ? matmul(scored, style_.teacher_hidden, outputs, style_.teacher_head_format) : 0;
+  return (times * matmul(scored, real(model_.spec.hidden()), outputs, head_format(model_.spec),
+                         direction)) +
          teacher + memory_traffic(scored * outputs * constants_.logit_bytes);
 }
 
 CostModel::BusyTime CostModel::send_to_next_stage(double tokens) const {
   if (pp() == 1) return {};
-  const double bytes = tokens * real(model_.spec.hidden()) * style_.residual_bytes() /
-                       (style_.splits_sequences ? real(groups_.tp.size) : 1);
+  const double whole = tokens * real(model_.spec.hidden()) * style_.residual_bytes();
+  const bool is_scattered = style_.scatters_sends && !style_.splits_sequences;
+  const double bytes =
+      whole / (is_scattered || style_.splits_sequences ? real(groups_.tp.size) : 1);
   const bool is_far = groups_.stages_are_apart;
   const double seconds = (is_far ? constants_.network_latency : constants_.link_latency) +
-                         device_.send_seconds(bytes, is_far, constants_);
+                         device_.send_seconds(bytes, is_far, constants_) +
+                         (is_scattered ? collective(whole, groups_.tp) : 0);
   return BusyTime{seconds, constants_.hand_off_seconds} * real(style_.interleave);
+}
+
+void CostModel::add_stages(PipelineTime& time, const StageGroup& stage, double seconds) const {
+  time.slowest = std::max(time.slowest, seconds);
+  time.total += real(stage.count) * seconds;
+  time.bubble = style_.is_optimistic ? 0 : (time.total - time.slowest) / real(style_.interleave);
 }
 
 double CostModel::overlapped(double arithmetic, double communication) const {
@@ -267,8 +289,7 @@ PipelineTime CostModel::forward(const PassShape& pass) const {
   for (const StageGroup& stage : model_.stages) {
     const BusyTime ends =
         sending + BusyTime{stage.shard.has_head ? head(pass.scored, Direction::forward) : 0};
-    const double seconds = (stage_layers(stage, kinds) + ends).seconds();
-    time = {std::max(time.slowest, seconds), time.total + (real(stage.count) * seconds)};
+    add_stages(time, stage, (stage_layers(stage, kinds) + ends).seconds());
   }
   return time;
 }
@@ -281,14 +302,18 @@ UpdateTime CostModel::train(const PassShape& pass, double passes) const {
   PipelineTime time;
   double finish = 0;
   for (const StageGroup& stage : model_.stages) {
-    const auto with_ends = [&](const BusyTime& layers, Direction direction) {
-      const BusyTime heading = {stage.shard.has_head ? head(pass.scored, direction) : 0};
-      return (layers + sending + heading).seconds();
+    const auto heading = [&](Direction direction) {
+      return BusyTime{stage.shard.has_head ? head(pass.scored, direction) : 0};
     };
+    // Logits are reused along with the activations, and are never recomputed.
     const BusyTime forward_layers = stage_layers(stage, forward_kinds);
+    const double forward =
+        (((forward_layers + heading(Direction::forward)) * (1 - style_.reused)) + sending)
+            .seconds();
     const double backward =
-        with_ends(stage_layers(stage, backward_kinds) + (forward_layers * style_.recomputed),
-                  Direction::backward);
+        (stage_layers(stage, backward_kinds) + (forward_layers * style_.recomputed) +
+         heading(Direction::backward) + sending)
+            .seconds();
     const double trained = stage.trained_weights;
     const double experts = stage.trained_expert_weights;
     const double reducing = over_replicas(trained, experts, grad_bytes);
@@ -296,10 +321,6 @@ UpdateTime CostModel::train(const PassShape& pass, double passes) const {
         style_.sharding == 3
             ? over_replicas(stage.weights, stage.expert_weights, style_.value_bytes)
             : 0;
-    // Logits are reused along with the activations, and are never recomputed.
-    const double reused_head = stage.shard.has_head ? head(pass.scored, Direction::forward) *
-                                                          std::max(0.0, -style_.recomputed)
-                                                    : 0;
     const double moving_inputs = style_.offloads_activations
                                      ? pass.tokens *
                                            real(stage.shard.layers.size * model_.spec.hidden()) *
@@ -311,25 +332,28 @@ UpdateTime CostModel::train(const PassShape& pass, double passes) const {
                                         std::max(1 / device_.host_link, 3 / device_.host_bandwidth)
                                   : 0;
     const double seconds =
-        overlapped(with_ends(forward_layers, Direction::forward) - reused_head,
-                   gathering + moving_inputs) +
+        overlapped(forward, gathering + moving_inputs) +
         overlapped(backward, gathering + moving_inputs +
                                  (style_.sharding >= 2 ? reducing + moving_grads : 0));
-    time = {std::max(time.slowest, seconds), time.total + (real(stage.count) * seconds)};
+    add_stages(time, stage, seconds);
 
     const double layers = real(stage.shard.layers.size);
     const double owned = style_.sharding == 0 ? trained
                                               : (trained + (experts * real(groups_.ep.size - 1))) /
                                                     real(groups_.dp.size);
     double ending = optimizer_step(owned) + (layers * constants_.update_seconds);
-    if (style_.sharding < 2)
-      ending += overlapped(backward, reducing * (style_.sharding == 0 ? 2 : 1)) - backward;
+    if (style_.sharding < 2) {
+      // The gradients are reduced during the last backward pass.
+      const double summing = reducing * (style_.sharding == 0 ? 2 : 1);
+      ending += style_.is_optimistic ? summing * std::min(1.0, constants_.dp_exposed)
+                                     : overlapped(backward, summing) - backward;
+    }
     if (style_.sharding == 1 || style_.sharding == 2)
       ending += over_replicas(trained, experts, style_.value_bytes) +
                 (layers * real(groups_.dp.size - 1) * constants_.gather_latency);
     finish = std::max(finish, ending);
   }
-  return {time.seconds(passes, real(style_.interleave)), finish};
+  return {time.seconds(passes), finish};
 }
 
 }  // namespace rollmesh::planner

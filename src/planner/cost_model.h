@@ -19,15 +19,22 @@ struct ExecutionStyle {
   double value_bytes = 2;         // the size of a weight or an activation
   bool splits_sequences = false;  // sequence parallelism along tp, between the matmuls
   bool stores_scores = false;     // attention is not fused
-  // The fraction of the forward pass that activation checkpointing repeats. A negative value is the
-  // fraction that training skips because it reuses the sampler's activations.
-  double recomputed = 0;
-  int sharding = 1;                   // the ZeRO stage, or 0 for plain data parallelism
-  int64_t interleave = 1;             // virtual pipeline stages on each worker
+  double recomputed = 0;   // the fraction of the forward pass that activation checkpointing repeats
+  int sharding = 1;        // the ZeRO stage, or 0 for plain data parallelism
+  int64_t interleave = 1;  // virtual pipeline stages on each worker
+  bool recomputes_attention = false;  // the backward pass repeats attention, and nothing else
+  // Whether each tp rank sends only its part of the residual stream to the next stage, which then
+  // all-gathers the parts.
+  bool scatters_sends = false;
   bool has_float32_residual = false;  // whatever `value_bytes` is
+  double reused = 0;  // the fraction of the forward pass that the sampler's activations replace
   double teacher_hidden = 0;  // if above 0, the head also makes the logits of a teacher this wide
+  Quantization teacher_head_format = Quantization::none;
   bool offloads_optimizer = false;  // see `schema::CallOptions`
   bool offloads_activations = false;
+  // Most costs only grow if the same work is cut into more passes. With this flag, the others take
+  // their least values, so that the time is a lower bound for all smaller passes too.
+  bool is_optimistic = false;
 
   // The size of a value that stages exchange, or that tp ranks add up.
   [[nodiscard]] double residual_bytes() const { return has_float32_residual ? 4 : value_bytes; }
@@ -37,11 +44,9 @@ struct ExecutionStyle {
 struct PipelineTime {
   double slowest = 0;  // in the slowest stage
   double total = 0;    // in all stages
+  double bubble = 0;   // what filling and draining the pipeline adds to consecutive passes
 
-  // The time for `passes` consecutive passes, including the pipeline bubble.
-  [[nodiscard]] double seconds(double passes, double interleave = 1) const {
-    return (passes * slowest) + ((total - slowest) / interleave);
-  }
+  [[nodiscard]] double seconds(double passes) const { return (passes * slowest) + bubble; }
 };
 
 // The seconds of one optimiser update.
@@ -81,7 +86,8 @@ class CostModel {
   // The functions below that return a `double` return seconds.
   [[nodiscard]] double memory_traffic(double bytes) const;
   [[nodiscard]] double matmul(double rows, double inputs, double outputs,
-                              Quantization format = Quantization::none) const;
+                              Quantization format = Quantization::none,
+                              Direction direction = Direction::forward) const;
   // The time of one all-gather or reduce-scatter of `bytes`.
   [[nodiscard]] double collective(double bytes, const CollectiveGroup& group) const;
   // The host's time for one layer's forward pass.
@@ -117,6 +123,8 @@ class CostModel {
   [[nodiscard]] static BusyTime stage_layers(const StageGroup& stage,
                                              const std::vector<BusyTime>& kinds);
   [[nodiscard]] BusyTime send_to_next_stage(double tokens) const;
+  // Adds a group of stages, each of which takes `seconds` for a pass.
+  void add_stages(PipelineTime& time, const StageGroup& stage, double seconds) const;
 
   const ShardedModel& model_;
   const DeviceSpec& device_;

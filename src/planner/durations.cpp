@@ -29,7 +29,7 @@ double count_mean_input(const Workload& workload) {
          ((workload.has_pairs ? 2 : 1) * (workload.mean_completion_tokens - 1));
 }
 
-CostModel make_cost_model(const PlacedCall& placed, const Workload& workload) {
+CostModel make_cost_model(const PlacedCall& placed, const Workload& workload, bool is_optimistic) {
   const schema::CallOptions& options = placed.options;
   const double tokens = real(workload.rows) * describe_group(workload).tokens;
   const double reused = std::min(1.0, real(options.reuse_tokens) / tokens) /
@@ -41,12 +41,15 @@ CostModel make_cost_model(const PlacedCall& placed, const Workload& workload) {
       placed.cuts_sequences ? std::max(0.0, 1 - (budget / count_mean_input(workload))) : 0;
   const ExecutionStyle style = {
       .value_bytes = workload.value_bytes(),
-      .recomputed = repeated + (options.recompute ? 1.0 : -reused),
+      .recomputed = repeated + (options.recompute ? 1 : 0),
       .sharding = 1 + (options.shard_gradients ? 1 : 0) + (options.shard_weights ? 1 : 0),
       .has_float32_residual = true,
+      .reused = reused,
       .teacher_hidden = placed.call->kind == CallKind::train ? real(workload.teacher_hidden) : 0,
+      .teacher_head_format = workload.teacher_head_format,
       .offloads_optimizer = options.offload_optimizer,
-      .offloads_activations = options.offload_activations};
+      .offloads_activations = options.offload_activations,
+      .is_optimistic = is_optimistic};
   return {placed.layout.divided->sharded,
           device,
           placed.call->kind == CallKind::generate ? device.generation : device.training,
@@ -55,16 +58,18 @@ CostModel make_cost_model(const PlacedCall& placed, const Workload& workload) {
 }
 
 // Packs `groups` into a call's micro-batches, as `train::Packer` does. Returns one worker's part of
-// the mean micro-batch, and the number of micro-batches.
-std::pair<PassShape, double> pack(const Workload& workload, double groups,
-                                  const PlacedCall& placed) {
+// the mean micro-batch, and the number of micro-batches. With `is_optimistic`, no smaller
+// micro-batch gives a lower number.
+std::pair<PassShape, double> pack(const Workload& workload, double groups, const PlacedCall& placed,
+                                  bool is_optimistic) {
   const double max_tokens = real(placed.shape.cp * placed.options.micro_batch_tokens);
   const PassShape group = describe_group(workload);
   const double fed = std::max(1.0, workload.mean_completion_tokens - 1);
   double passes = std::ceil(groups / std::max(1.0, std::floor(max_tokens / group.tokens)));
-  if (count_mean_input(workload) > max_tokens) {
+  const bool splits_groups = group.tokens > max_tokens && !workload.has_pairs;
+  if (count_mean_input(workload) > max_tokens || (splits_groups && is_optimistic)) {
     passes = groups * std::ceil(group.tokens / max_tokens);
-  } else if (group.tokens > max_tokens && !workload.has_pairs) {
+  } else if (splits_groups) {
     passes = groups *
              std::ceil(real(workload.samples) /
                        std::max(1.0, std::floor((max_tokens - workload.mean_prompt_tokens) / fed)));
@@ -74,8 +79,8 @@ std::pair<PassShape, double> pack(const Workload& workload, double groups,
 }
 
 void measure_work(const Problem& problem, const PlacedCall& placed,
-                  const LengthDistribution& lengths, CallDurations& durations) {
-  const Workload& workload = problem.workload;
+                  const LengthDistribution& lengths, bool is_optimistic, CallDurations& durations) {
+  const Workload workload = problem.workload_of(*placed.call);
   const schema::CallOptions& options = placed.options;
   const DeviceSpec& device = placed.device();
   const double rows = real(ceil_div(workload.rows, placed.shape.dp));
@@ -86,7 +91,7 @@ void measure_work(const Problem& problem, const PlacedCall& placed,
                        (device.flops * device.training.matmul_share * transformers_efficiency);
     return;
   }
-  const CostModel cost = make_cost_model(placed, workload);
+  const CostModel cost = make_cost_model(placed, workload, is_optimistic);
   if (placed.call->kind == CallKind::generate) {
     DecodeBatch batch = {rows,
                          real(workload.samples),
@@ -111,7 +116,7 @@ void measure_work(const Problem& problem, const PlacedCall& placed,
   if (placed.call->kind == CallKind::score) {
     // Groups share a pass only if they arrive together. At worst each is a command of its own,
     // after which the pipeline drains.
-    auto [pass, passes] = pack(workload, 1, placed);
+    auto [pass, passes] = pack(workload, 1, placed, is_optimistic);
     if (placed.call->name == schema::call_names::teacher)
       pass.scored = 0;  // the trainer has its head
     durations.passes = rows * cost.forward(pass).seconds(passes);
@@ -119,7 +124,8 @@ void measure_work(const Problem& problem, const PlacedCall& placed,
   }
   const int64_t updates = std::min(workload.updates, workload.rows);
   const auto [pass, passes] =
-      pack(workload, real(ceil_div(ceil_div(workload.rows, updates), placed.shape.dp)), placed);
+      pack(workload, real(ceil_div(ceil_div(workload.rows, updates), placed.shape.dp)), placed,
+           is_optimistic);
   const UpdateTime update = cost.train(pass, passes);
   const double all_updates = real(updates * workload.iterations);
   durations.passes = all_updates * update.passes;
@@ -239,7 +245,7 @@ std::vector<CallDurations> predict_durations(const Problem& problem, const Candi
   std::vector<CallDurations> all;
   for (const PlacedCall& placed : candidate.calls()) {
     CallDurations& durations = all.emplace_back();
-    measure_work(problem, placed, lengths, durations);
+    measure_work(problem, placed, lengths, /*is_optimistic=*/false, durations);
     const int64_t moved_bytes = placed.max_over_stages(&MemoryModel::weights) -
                                 placed.max_over_stages(&MemoryModel::whole_base);
     if (placed.weight_source < 0) {
@@ -261,7 +267,14 @@ std::vector<CallDurations> predict_durations(const Problem& problem, const Candi
   return all;
 }
 
-double lower_bound(const SearchSpace& space, const LengthDistribution& lengths) {
+CallDurations predict_least_durations(const Problem& problem, const PlacedCall& alone,
+                                      const LengthDistribution& lengths) {
+  CallDurations durations;
+  measure_work(problem, alone, lengths, /*is_optimistic=*/true, durations);
+  return durations;
+}
+
+double time_bare_matmuls(const SearchSpace& space, const LengthDistribution& lengths) {
   const Problem& problem = space.problem();
   const Workload& workload = problem.workload;
   double rate = 0;
@@ -271,7 +284,7 @@ double lower_bound(const SearchSpace& space, const LengthDistribution& lengths) 
             std::max(device.training.matmul_share, device.generation.matmul_share);
     bandwidth = std::max(bandwidth, device.bandwidth * device.generation.memory_share);
   }
-  // The bound is the larger of two times. One is the matmuls alone, with all workers at their best
+  // The result is the larger of two times. One is the arithmetic, with all workers at their best
   // rate. The other is sequential decoding, in which every step reads one token's weights in all
   // layers, under the layout that divides them furthest.
   double flops = 0;

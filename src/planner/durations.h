@@ -31,7 +31,13 @@ std::vector<CallDurations> predict_durations(const Problem& problem, const Candi
                                              const LengthDistribution& lengths,
                                              ReshardTiming transfers);
 
-// Returns a lower bound on the predicted step time of the space's candidate plans, in seconds.
-double lower_bound(const SearchSpace& space, const LengthDistribution& lengths);
+// Returns times that a call of `place_alone` cannot beat in any plan that gives it the same layout
+// and memory strategy. Resharding and offloading are left at 0.
+CallDurations predict_least_durations(const Problem& problem, const PlacedCall& alone,
+                                      const LengthDistribution& lengths);
+
+// Returns the seconds that a step would take if it consisted only of its large matmuls, with no
+// overhead of any kind.
+double time_bare_matmuls(const SearchSpace& space, const LengthDistribution& lengths);
 
 }  // namespace rollmesh::planner

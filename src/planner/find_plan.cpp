@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "planner/lower_bound.h"
 #include "planner/refusal.h"
 #include "planner/search.h"
 
@@ -10,7 +11,7 @@ namespace {
 
 // A plan must beat the default by this factor. Smaller gains are within the cost model's error.
 constexpr double min_speedup = 1.02;
-// A step whose lower bound is shorter than this is mostly overhead, which the cost model knows only
+// A step whose bare matmuls take less than this is mostly overhead, which the cost model knows only
 // roughly. The default plan is then used without a search, if it fits.
 constexpr double shortest_searched_seconds = 0.05;
 // Up to this many workers, the forecast times resharding from the copies that
@@ -32,10 +33,7 @@ Forecast make_forecast(const SearchSpace& space, const Search& search, const Cho
           : ReshardTiming::estimated;
   const std::vector<CallDurations> durations =
       predict_durations(problem, candidate, search.lengths(), transfers);
-  Forecast forecast = {candidate.plan(),
-                       {},
-                       search.simulator().run(candidate, durations),
-                       lower_bound(space, search.lengths())};
+  Forecast forecast = {candidate.plan(), {}, search.simulator().run(candidate, durations)};
   for (const PlacedCall& placed : candidate.calls()) {
     forecast.calls.push_back({placed.call->name, durations[forecast.calls.size()].compute_seconds(),
                               placed.call->off_step_share == 0, placed.resident_bytes,
@@ -47,7 +45,7 @@ Forecast make_forecast(const SearchSpace& space, const Search& search, const Cho
 
 ScoredCandidate choose(const SearchSpace& space, const Search& search) {
   ScoredCandidate plain = search.score(space.default_choices());
-  if (plain.fits() && lower_bound(space, search.lengths()) < shortest_searched_seconds)
+  if (plain.fits() && time_bare_matmuls(space, search.lengths()) < shortest_searched_seconds)
     return plain;
   ScoredCandidate best = search.best(seed);
   if (plain.fits() && plain.seconds < min_speedup * best.seconds) return plain;
@@ -91,7 +89,9 @@ Forecast find_plan(const Problem& problem) {
   const Outcome outcome = search_plans(problem, choose);
   if (!outcome.chosen.fits())
     refuse(problem, CandidatePlan(*outcome.space, outcome.chosen.choices));
-  return outcome.forecast();
+  Forecast forecast = outcome.forecast();
+  forecast.lower_bound_seconds = lower_bound(*outcome.space, outcome.search->lengths());
+  return forecast;
 }
 
 std::optional<double> time_one_layout(const Problem& problem, int64_t tp) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/quantization.h"
 #include "schema/parallel/device_mesh.h"
 
 namespace rollmesh::planner {
@@ -49,9 +50,10 @@ struct CostConstants {
   double head_spare_gib = 0.5;       // further overhead on the stage with the head
   double cache_memory_share = 0.85;  // the fraction of memory for weights and the KV cache
   // Above `crowded_share` of the memory, the allocator starts to free and retry. The slowdown grows
-  // linearly, and reaches `crowded_slowdown` when another tenth of the memory is used.
+  // linearly, and reaches `crowded_slowdown` when another tenth of the memory is used. It is 0
+  // unless a framework's memory has been measured, since the prediction is otherwise too rough.
   double crowded_share = 0.9;
-  double crowded_slowdown = 0.1;
+  double crowded_slowdown = 0;
   // Flags, each 0 or 1:
   double balances_stages = 0;      // the head's cost counts when layers are assigned to stages
   double reports_first_stage = 0;  // the published peak memory is that of rank 0
@@ -96,9 +98,16 @@ struct DeviceSpec {
   // For the tuned CPU kernels, their threads and `Kernels::attention_panel`. Otherwise 0.
   int64_t threads = 0;
   int64_t attention_panel = 0;
+  // How many times faster the arithmetic of a forward matmul is if its weights are quantised.
+  double int8_speedup = 1;
+  double int4_speedup = 1;
   // The memory traffic of a GPU's share of the host's cores, when they run the optimiser.
   double host_bandwidth = 50e9;
 
+  [[nodiscard]] double speedup(Quantization format) const {
+    if (format == Quantization::none) return 1;
+    return format == Quantization::int8 ? int8_speedup : int4_speedup;
+  }
   // Returns the seconds to send `bytes` to one other device.
   [[nodiscard]] double send_seconds(double bytes, bool crosses_nodes,
                                     const CostConstants& constants) const;

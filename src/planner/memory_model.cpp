@@ -28,11 +28,16 @@ constexpr int64_t routing_headroom = 2;
 
 int64_t compute_bytes(const Workload& workload) { return workload.bfloat16 ? bfloat16 : float32; }
 
+// The bytes that so many of a matrix's weights take.
+int64_t count_bytes(int64_t values, Quantization format, const Workload& workload) {
+  return format == Quantization::none ? values * compute_bytes(workload)
+                                      : ceil_div(values, block_values) * block_bytes(format);
+}
+
 // The bytes that so many of a buffer's weights take.
 int64_t count_bytes(int64_t values, const schema::FlatBuffer& buffer, const Workload& workload) {
-  if (buffer.quantization != Quantization::none)
-    return ceil_div(values, block_values) * block_bytes(buffer.quantization);
-  return values * (buffer.is_float32 ? float32 : compute_bytes(workload));
+  if (buffer.is_float32 && buffer.quantization == Quantization::none) return values * float32;
+  return count_bytes(values, buffer.quantization, workload);
 }
 
 // Returns the number of float32 values of optimiser state per weight: the moments, and a master
@@ -146,8 +151,12 @@ MemoryModel::MemoryModel(const ShardInventory& inventory, const Workload& worklo
   count_weights(inventory.base_buffers, workload, shape, options, true);
   if (options.offload) count_pinned(inventory.buffers, workload, shape, options);
   count_attention(inventory, workload, device);
+  const int64_t quantized_teacher = workload.teacher_head_format == Quantization::none
+                                        ? 0
+                                        : inventory.head_outputs * workload.teacher_hidden;
   const int64_t dequantized =
-      inventory.is_quantized ? std::min(inventory.matmul_weights, max_dequantized_values) : 0;
+      std::min(std::max(inventory.is_quantized ? inventory.matmul_weights : 0, quantized_teacher),
+               max_dequantized_values);
   if (!device.is_fused) {
     dequantized_ = dequantized * (2 + float32 + (workload.bfloat16 ? bfloat16 : 0));
     for (const schema::FlatBuffer& buffer : inventory.buffers) {
@@ -272,7 +281,8 @@ void MemoryModel::count_weights(const std::vector<schema::FlatBuffer>& buffers,
 // model::TeacherHead fit in the room for the masks, which are applied after them.
 void MemoryModel::count_teacher_head(int64_t outputs, const Workload& workload,
                                      const schema::MeshShape& shape) {
-  const int64_t bytes = outputs * workload.teacher_hidden * compute_bytes(workload);
+  const int64_t bytes =
+      count_bytes(outputs * workload.teacher_hidden, workload.teacher_head_format, workload);
   for (int64_t* total : {&weights_, &trained_, &base_, &whole_base_}) *total += bytes;
   logits_ += outputs * float32 * (shape.tp > 1 ? 3 : 1);
   waiting_logits_ *= 2;

@@ -11,6 +11,11 @@ namespace rollmesh::planner {
 
 using schema::CallKind;
 
+// The head of a quantised model is int8, even if its layers are narrower.
+inline Quantization head_format(const schema::ModelSpec& model) {
+  return std::min(model.quantization, Quantization::int8);
+}
+
 // The work of one step.
 struct Workload {
   int64_t rows = 0;     // prompts in a batch
@@ -33,6 +38,9 @@ struct Workload {
   // In distillation, the teacher's hidden size. The first call then holds and runs the teacher's
   // head.
   int64_t teacher_hidden = 0;
+  // The standard deviation of the completions' lengths, if it has been measured.
+  std::optional<double> completion_stddev = std::nullopt;
+  Quantization teacher_head_format = Quantization::none;  // `Problem::workload_of` fills this in
 
   // The tokens fed for the longest prompt, packed with `sample_count` of the longest completions.
   // A completion's last token is scored but never fed to the model.
@@ -74,6 +82,7 @@ struct Problem {
   // Whether the search keeps the default plan's tp unless no plan with that tp fits. Another tp
   // rounds differently, so it can change the sampled tokens.
   bool prefers_default_tp = false;
+  bool has_memory_cap = false;  // whether the user's `memory_gib` limits the devices' free bytes
   // Gives the graph that the planner simulates for a candidate plan.
   decltype(&schema::describe_graph) describe_graph = schema::describe_graph;
 
@@ -81,6 +90,10 @@ struct Problem {
   [[nodiscard]] Workload workload_of(const ModelCall& call) const {
     Workload own = workload;
     if (&call != &calls.front()) own.teacher_hidden = 0;
+    for (const ModelCall& other : calls) {
+      if (own.teacher_hidden > 0 && other.name == schema::call_names::teacher)
+        own.teacher_head_format = head_format(other.model);
+    }
     return own;
   }
   [[nodiscard]] bool generates() const {

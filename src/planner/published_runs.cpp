@@ -49,9 +49,32 @@ std::vector<schema::Shard> list_shards(const PublishedRun& run, bool is_balanced
   return shards;
 }
 
-// The bytes per token that a layer saves for its backward pass, without and with recomputation.
-std::pair<double, double> count_saved_bytes(const PublishedRun& run, const LayerFootprint& layer,
-                                            const CostConstants& constants) {
+// Unlike the engine, other frameworks make pp the outermost axis of their ranks. A stage's replicas
+// are then neighbours, and the stages are on different nodes as soon as a run has several.
+CollectiveGroups find_groups(const PublishedRun& run) {
+  CollectiveGroups groups({.dp = run.shape.dp, .tp = run.shape.tp}, run.node_size);
+  groups.stages_are_apart = run.shape.workers() > run.node_size;
+  return groups;
+}
+
+// How many micro-batches' activations a stage keeps at most, if there are enough micro-batches.
+double count_in_flight(const PublishedRun& run, int64_t stage) {
+  const int64_t pp = run.shape.pp;
+  const int64_t chunks = run.style.interleave;
+  if (chunks == 1) return real(pp - stage);
+  // This is the warm-up of Megatron-LM's interleaved schedule, and the chunk that follows it.
+  return real((2 * (pp - stage - 1)) + ((chunks - 1) * pp) + 1) / real(chunks);
+}
+
+// The bytes per token that a layer may save for its backward pass.
+struct SavedBytes {
+  double activations;
+  double scores;  // of attention that is not fused
+  double input;   // all that full recomputation keeps
+};
+
+SavedBytes count_saved_bytes(const PublishedRun& run, const LayerFootprint& layer,
+                             const CostConstants& constants) {
   const int64_t hidden = run.model.hidden;
   const double residual = real(hidden) / (run.style.splits_sequences ? real(run.shape.tp) : 1);
   double values = 0;
@@ -62,8 +85,8 @@ std::pair<double, double> count_saved_bytes(const PublishedRun& run, const Layer
       values += residual + real(matmul.inputs + matmul.outputs - hidden);
     if (run.style.stores_scores) scores += 2.5 * real(block.attention_heads * run.tokens);
   }
-  return {((values * constants.activation_copies) + scores) * run.style.value_bytes,
-          residual * run.style.value_bytes};
+  const double bytes = run.style.value_bytes;
+  return {values * constants.activation_copies * bytes, scores * bytes, residual * bytes};
 }
 
 RunPrediction predict_training(const PublishedRun& run, const ShardedModel& model,
@@ -77,7 +100,9 @@ RunPrediction predict_training(const PublishedRun& run, const ShardedModel& mode
   const double passes = std::ceil(real(run.batch) / (dp * real(run.micro_batch)));
   const auto [passing, finish] =
       cost.train({tokens, tokens * real(run.tokens) / 2, 0, tokens}, passes);
-  const auto [saved, input] = count_saved_bytes(run, model.layer_kinds.front(), constants);
+  const auto [activations, scores, input] =
+      count_saved_bytes(run, model.layer_kinds.front(), constants);
+  const double saved = activations + (style.recomputes_attention ? 0 : scores);
 
   std::vector<double> peaks;
   for (const StageGroup& stage : model.stages) {
@@ -92,13 +117,14 @@ RunPrediction predict_training(const PublishedRun& run, const ShardedModel& mode
         (constants.state_bytes / (style.sharding == 0 ? 1 : dp));
     // Recomputing a small share of a layer frees most of what it saves.
     const double freed = std::sqrt(style.recomputed);
-    const double in_flight = std::min(passes, real(run.shape.pp - stage.first));
+    const double in_flight = std::min(passes, count_in_flight(run, stage.first));
     const double kept = (real(shard.layers.size) * std::lerp(saved, input, freed)) +
                         (hidden * style.value_bytes * constants.stream_copies);
+    const double recomputing = (freed * saved) + (style.recomputes_attention ? scores : 0);
     const double logits = shard.has_head ? vocabulary * constants.kept_logit_bytes : 0;
     const double spare = constants.spare_gib + (shard.has_head ? constants.head_spare_gib : 0);
     peaks.push_back((weights * bytes_per_weight) + (spare * gib) +
-                    (tokens * ((in_flight * kept) + (freed * saved) + logits)));
+                    (tokens * ((in_flight * kept) + recomputing + logits)));
   }
   const double peak = std::ranges::max(peaks);
   const double load = peak / real(device.free_bytes);
@@ -135,12 +161,18 @@ RunPrediction predict_generation(const PublishedRun& run, const ShardedModel& mo
 
 }  // namespace
 
-RunPrediction predict_run(const PublishedRun& run, const DeviceSpec& device,
-                          const CostConstants& constants) {
-  const ShardedModel model(make_dense_model(run.model),
-                           list_shards(run, constants.balances_stages > 0));
-  const CostModel cost(model, device, constants, {run.shape, run.node_size}, run.style);
-  return (run.new_tokens > 0 ? predict_generation : predict_training)(run, model, cost, device);
+RunPredictor::RunPredictor(const PublishedRun& run, const DeviceSpec& device)
+    : run_(run),
+      device_(device),
+      even_(make_dense_model(run.model), list_shards(run, false)),
+      balanced_(even_.spec, list_shards(run, true)) {
+  run_.style.scatters_sends = true;  // as Megatron-LM and DeepSpeed do
+}
+
+RunPrediction RunPredictor::predict(const CostConstants& constants) const {
+  const ShardedModel& model = constants.balances_stages > 0 ? balanced_ : even_;
+  const CostModel cost(model, device_, constants, find_groups(run_), run_.style);
+  return (run_.new_tokens > 0 ? predict_generation : predict_training)(run_, model, cost, device_);
 }
 
 }  // namespace rollmesh::planner

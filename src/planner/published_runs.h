@@ -37,7 +37,19 @@ struct RunPrediction {
   bool fits = true;
 };
 
-RunPrediction predict_run(const PublishedRun& run, const DeviceSpec& device,
-                          const CostConstants& constants);
+// Divides a run's model once, since a fit predicts the run under thousands of sets of constants.
+class RunPredictor {
+ public:
+  RunPredictor(const PublishedRun& run, const DeviceSpec& device);
+
+  [[nodiscard]] RunPrediction predict(const CostConstants& constants) const;
+
+ private:
+  PublishedRun run_;
+  DeviceSpec device_;
+  // The model without and with `CostConstants::balances_stages`.
+  ShardedModel even_;
+  ShardedModel balanced_;
+};
 
 }  // namespace rollmesh::planner

@@ -133,12 +133,13 @@ std::string describe_shortage(const Problem& problem, const CandidatePlan& small
                   format_gib(offloading.device().host_bytes), ".");
   }
   const bool has_one_worker = count_workers(problem.cluster) == 1;
-  return concat(
-      "this run needs ", format_gib(real(fullest.peak_bytes) / usable_share), " of free memory",
-      has_one_worker ? " (" : " per worker (", format_gib(real(fullest.resident_bytes)),
-      " of it for weights and their training state), but ",
-      has_one_worker ? "the device has " : "one has ",
-      format_gib(real(fullest.device().free_bytes)), " (or `memory_gib` allows no more).");
+  return concat("this run needs ", format_gib(real(fullest.peak_bytes) / usable_share),
+                " of free memory", has_one_worker ? " (" : " per worker (",
+                format_gib(real(fullest.resident_bytes)),
+                " of it for weights and their training state), but ",
+                has_one_worker ? "the device has " : "one has ",
+                format_gib(real(fullest.device().free_bytes)),
+                problem.has_memory_cap ? " (or `memory_gib` allows no more)." : ".");
 }
 
 }  // namespace

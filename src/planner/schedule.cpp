@@ -345,6 +345,17 @@ class Unroller {
 
 }  // namespace
 
+CallTraits find_traits(const PlacedCall& placed, const Workload& workload) {
+  // Only a step's first update can begin on part of the batch. Pipelines, sharded gradients and ep
+  // wait for the whole batch, because their workers must run in lockstep.
+  const bool starts_early = placed.call->kind == CallKind::train && placed.shape.pp == 1 &&
+                            placed.shape.ep == 1 && !placed.options.shard_gradients;
+  return {{.offloads = placed.options.offload,
+           .reads_copy = placed.weight_source >= 0 && !placed.shares_weights,
+           .is_exact = placed.device().is_exact},
+          starts_early ? static_cast<int>(parts / (workload.updates * workload.iterations)) : 0};
+}
+
 Schedule unroll_graph(const Problem& problem, const std::vector<CallTraits>& traits) {
   return Unroller(problem, traits).unroll();
 }

@@ -44,6 +44,8 @@ struct CallTraits {
   int early_parts = 0;
 };
 
+CallTraits find_traits(const PlacedCall& placed, const Workload& workload);
+
 // Walks the problem's graph as the executor would. `traits` has an entry for each of the problem's
 // calls. Throws std::invalid_argument if those calls are not the graph's.
 Schedule unroll_graph(const Problem& problem, const std::vector<CallTraits>& traits);

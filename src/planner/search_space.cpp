@@ -49,9 +49,10 @@ void take_minimum(DeviceSpec& least, const DeviceSpec& other) {
   if (other.flops < least.flops)
     std::tie(least.training, least.generation) = std::tie(other.training, other.generation);
   least.free_bytes = std::min(least.free_bytes, other.free_bytes);
-  for (const auto figure : {&DeviceSpec::flops, &DeviceSpec::bandwidth, &DeviceSpec::link,
-                            &DeviceSpec::network, &DeviceSpec::host_link, &DeviceSpec::message_link,
-                            &DeviceSpec::message_network, &DeviceSpec::host_bytes}) {
+  for (const auto figure :
+       {&DeviceSpec::flops, &DeviceSpec::bandwidth, &DeviceSpec::link, &DeviceSpec::network,
+        &DeviceSpec::host_link, &DeviceSpec::message_link, &DeviceSpec::message_network,
+        &DeviceSpec::host_bytes, &DeviceSpec::int8_speedup, &DeviceSpec::int4_speedup}) {
     least.*figure = std::min(least.*figure, other.*figure);
   }
 }
@@ -112,32 +113,6 @@ std::vector<std::pair<bool, bool>> list_recomputations(const ModelCall& call, bo
   return listed;
 }
 
-// The strategies are listed from the one that needs the most device memory to the one that needs
-// the least.
-std::vector<MemoryStrategy> list_strategies(const Problem& problem, const ModelCall& call,
-                                            bool uses_host) {
-  const PinnedSettings& pins = call.pins;
-  const bool may_shrink_passes =
-      !pins.micro_batch_tokens && call.classifier_params == 0 && call.kind != CallKind::score;
-  uses_host =
-      uses_host && call.kind == CallKind::train && problem.cluster.front().device.is_dedicated;
-  std::vector<MemoryStrategy> strategies;
-  for (const bool offload_optimizer : list_flags(pins.offload_optimizer, uses_host)) {
-    for (const int sharding : list_shardings(call)) {
-      for (const bool offload : list_flags(pins.offload, may_offload(problem, call))) {
-        for (const auto& [recompute, offload_activations] : list_recomputations(call, uses_host)) {
-          for (int divisor = 1; divisor <= (may_shrink_passes ? max_micro_batch_divisor : 1);
-               divisor *= 2) {
-            strategies.push_back(
-                {sharding, recompute, offload, divisor, offload_optimizer, offload_activations});
-          }
-        }
-      }
-    }
-  }
-  return strategies;
-}
-
 // Returns the sizes of ep that the search tries, which are few so that the search stays quick: 1,
 // the largest that stays within a node, the largest of all, and up to two in between.
 std::set<int64_t> list_eps(int64_t dp, int64_t replicas_per_node, int64_t max_ep) {
@@ -170,6 +145,30 @@ std::vector<schema::MeshShape> list_shapes(const schema::MeshShape& most, const 
 }
 
 }  // namespace
+
+std::vector<MemoryStrategy> list_strategies(const Problem& problem, const ModelCall& call,
+                                            bool uses_host) {
+  const PinnedSettings& pins = call.pins;
+  const bool may_shrink_passes =
+      !pins.micro_batch_tokens && call.classifier_params == 0 && call.kind != CallKind::score;
+  uses_host =
+      uses_host && call.kind == CallKind::train && problem.cluster.front().device.is_dedicated;
+  std::vector<MemoryStrategy> strategies;
+  for (const bool offload_optimizer : list_flags(pins.offload_optimizer, uses_host)) {
+    for (const int sharding : list_shardings(call)) {
+      for (const bool offload : list_flags(pins.offload, may_offload(problem, call))) {
+        for (const auto& [recompute, offload_activations] : list_recomputations(call, uses_host)) {
+          for (int divisor = 1; divisor <= (may_shrink_passes ? max_micro_batch_divisor : 1);
+               divisor *= 2) {
+            strategies.push_back(
+                {sharding, recompute, offload, divisor, offload_optimizer, offload_activations});
+          }
+        }
+      }
+    }
+  }
+  return strategies;
+}
 
 DividedModel::DividedModel(const schema::ModelSpec& spec, const schema::MeshShape& shape)
     : sharded(spec, shape.pp, shape.tp, shape.ep) {

@@ -57,6 +57,11 @@ struct MemoryStrategy {
   bool offload_activations = false;
 };
 
+// Lists a call's strategies, from the one that needs the most device memory to the one that needs
+// the least. `SearchSpace` explains `uses_host`.
+std::vector<MemoryStrategy> list_strategies(const Problem& problem, const ModelCall& call,
+                                            bool uses_host);
+
 // Indices into a call's `SearchSpace::layouts` and `SearchSpace::strategies`. Index 0 is the
 // default of each.
 struct Choice {

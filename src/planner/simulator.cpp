@@ -7,18 +7,6 @@
 namespace rollmesh::planner {
 namespace {
 
-CallTraits find_traits(const PlacedCall& placed, const Workload& workload) {
-  constexpr int64_t parts = DecodeTime::parts;
-  // Only a step's first update can begin on part of the batch. Pipelines, sharded gradients and ep
-  // wait for the whole batch, because their workers must run in lockstep.
-  const bool starts_early = placed.call->kind == CallKind::train && placed.shape.pp == 1 &&
-                            placed.shape.ep == 1 && !placed.options.shard_gradients;
-  return {{.offloads = placed.options.offload,
-           .reads_copy = placed.weight_source >= 0 && !placed.shares_weights,
-           .is_exact = placed.device().is_exact},
-          starts_early ? static_cast<int>(parts / (workload.updates * workload.iterations)) : 0};
-}
-
 // Tracks when each call's workers next become free. Calls that share a worker take turns.
 class WorkerQueues {
  public:

@@ -35,7 +35,10 @@ _VALUE_BYTES = {
     "float32": 4,
 }
 # The fraction of the forward pass that each kind of activation recomputation repeats.
-_RECOMPUTED = {"": 0.0, "none": 0.0, "selective": 0.05, "selective_op": 0.2, "full": 1.0}
+# `selective` repeats only attention, whose share the cost model works out.
+_RECOMPUTED = {"": 0.0, "none": 0.0, "selective": 0.0, "selective_op": 0.2, "full": 1.0}
+# These frameworks' tp always comes with sequence parallelism.
+_SPLITTING_SEQUENCES = ("torchtitan", "torchtitan+compile")
 _FLAGS = {"0": False, "1": True, "false": False, "true": True}
 
 
@@ -43,8 +46,7 @@ class SimulatedRun(NamedTuple):
     kind: WorkloadKind
     framework: str
     chip: str
-    run: core.PublishedRun
-    device: core.DeviceSpec
+    predictor: core.RunPredictor
 
 
 def simulate(path: Path) -> str:
@@ -54,12 +56,12 @@ def simulate(path: Path) -> str:
     source = open_file(path.absolute(), ("layers",))
     for position, values in source.rows:
         try:
-            kind, framework, chip, run, device = describe(values)
+            kind, framework, chip, predictor = describe(values)
         except InputError as error:
             raise InputError(f"{source.place(position)}: {error}") from None
         if family_of(framework) not in read_table(kind):
             unknown[kind, framework] = None
-        outcome = core.predict_run(run, device, find_cost_constants(kind, framework, chip))
+        outcome = predictor.predict(find_cost_constants(kind, framework, chip))
         rows.append(
             values
             | {
@@ -103,13 +105,15 @@ def describe(values: RowValues) -> SimulatedRun:
     if row.text("inter_node_gbit_per_node"):
         gpu = gpu._replace(network_gbit=row.size("inter_node_gbit_per_node") * 8 / node_size)
     value_bytes = row.choice("dtype", _VALUE_BYTES)
+    splits_by_default = family_of(row.text("framework")) in _SPLITTING_SEQUENCES
     style = core.ExecutionStyle(
         value_bytes=value_bytes if generates else max(2, value_bytes),
-        splits_sequences=row.choice("sequence_parallel", _FLAGS | {"": False}),
+        splits_sequences=row.choice("sequence_parallel", _FLAGS | {"": splits_by_default}),
         stores_scores=row.text("attention") == "unfused",
         recomputed=row.choice("recompute", _RECOMPUTED),
         sharding=row.choice("zero_stage", {"": 0, "0": 0, "1": 1, "2": 2, "3": 3}),
         interleave=row.size("interleave", 1),
+        recomputes_attention=row.text("recompute") == "selective",
     )
     run = core.PublishedRun(
         model,
@@ -122,7 +126,8 @@ def describe(values: RowValues) -> SimulatedRun:
         new_tokens=row.size("gen_len") if generates else 0,
     )
     kind: WorkloadKind = "generation" if generates else "training"
-    return SimulatedRun(kind, row.text("framework"), gpu.chip, run, make_device(gpu, value_bytes))
+    predictor = core.RunPredictor(run, make_device(gpu, value_bytes))
+    return SimulatedRun(kind, row.text("framework"), gpu.chip, predictor)
 
 
 class _RunRow:

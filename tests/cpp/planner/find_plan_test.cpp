@@ -55,6 +55,27 @@ TEST(FindPlanTest, ARefusalSuggestsSettingsThatWouldFit) {
       ThrowsMessage<InputError>(HasSubstr("would fit: placement: auto.")));
 }
 
+TEST(FindPlanTest, ARefusalNamesMemoryGibOnlyIfItIsSet) {
+  Problem problem = testing::grpo_problem(testing::small_model(2), gib / 16, 1);
+  const auto plan = [&] { find_plan(problem); };
+  EXPECT_THAT(plan, ThrowsMessage<InputError>(HasSubstr("the device has 0.06 GiB. ")));
+  problem.has_memory_cap = true;
+  EXPECT_THAT(plan, ThrowsMessage<InputError>(HasSubstr("0.06 GiB (or `memory_gib` allows")));
+}
+
+TEST(FindPlanTest, NoStrategyShrinksAGenerationPassSoFarThatItOnlyWaitsForTheWeights) {
+  Problem problem = testing::grpo_problem(testing::small_model(), 64 * gib, 1);
+  const auto smallest_pass = [&](double flops) {
+    problem.cluster.front().device.flops = flops;
+    const SearchSpace space(problem);
+    const int last = static_cast<int>(space.strategies(1).size()) - 1;
+    return CandidatePlan(space, {{}, {0, last}}).calls().back().options.micro_batch_tokens;
+  };
+  EXPECT_EQ(smallest_pass(1e11), 64 / 8);
+  // A float32 weight is read in the time of 600 FLOPs, and a token takes 2.
+  EXPECT_EQ(smallest_pass(1.5e13), 300);
+}
+
 TEST(FindPlanTest, LoraFitsWhereFullFineTuningDoesNot) {
   EXPECT_LE(plan_with_memory(2 * gib, {}, 1, 16).peak_bytes, 2 * gib);
 }

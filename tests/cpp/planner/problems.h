@@ -50,6 +50,7 @@ inline void set_calls_from_graph(planner::Problem& problem, const schema::ModelS
   const std::map<schema::ModelRole, schema::ModelSpec> models = {
       {schema::ModelRole::policy, policy},
       {schema::ModelRole::reference, schema::base_of(policy)},
+      {schema::ModelRole::teacher, schema::base_of(policy)},
       {schema::ModelRole::critic, schema::with_scalar_head(policy)},
       {schema::ModelRole::reward, schema::with_scalar_head(schema::base_of(policy))}};
   problem.calls.clear();

@@ -43,7 +43,7 @@ Problem random_problem(int64_t seed) {
   return problem;
 }
 
-TEST(SearchTest, AnnealingFindsWhatExhaustiveSearchDoesAndNeitherBeatsTheLowerBound) {
+TEST(SearchTest, AnnealingFindsWhatExhaustiveSearchDoes) {
   int fitting = 0;
   int not_plain = 0;
   for (int64_t seed = 0; fitting < 200; ++seed) {
@@ -57,7 +57,6 @@ TEST(SearchTest, AnnealingFindsWhatExhaustiveSearchDoesAndNeitherBeatsTheLowerBo
     const ScoredCandidate annealed = search.anneal(seed);
     ASSERT_TRUE(annealed.fits()) << seed;
     EXPECT_NEAR(annealed.seconds / exact.seconds, 1, 1e-6) << seed;
-    EXPECT_LE(lower_bound(space, search.lengths()), exact.seconds) << seed;
   }
   EXPECT_GT(not_plain, 50);
 }
@@ -72,7 +71,7 @@ double count_busiest(const CandidatePlan& candidate, const std::vector<CallDurat
   return std::ranges::max(seconds | std::views::values);
 }
 
-TEST(SearchTest, NoStepIsForecastShorterThanTheLowerBoundOrThanAWorkersWork) {
+TEST(SearchTest, NoStepIsForecastShorterThanAWorkersWork) {
   for (int64_t seed = 0; seed < 300; ++seed) {
     int64_t counter = 0;
     const auto random_index = [&](int64_t end) {
@@ -92,7 +91,6 @@ TEST(SearchTest, NoStepIsForecastShorterThanTheLowerBoundOrThanAWorkersWork) {
     }
     const SearchSpace space(problem);
     const Search search(space);
-    const double bound = lower_bound(space, search.lengths());
     for (int trial = 0; trial < 20; ++trial) {
       Choices choices;
       for (int call = 0; call < space.calls(); ++call)
@@ -102,7 +100,6 @@ TEST(SearchTest, NoStepIsForecastShorterThanTheLowerBoundOrThanAWorkersWork) {
       const auto durations =
           predict_durations(problem, candidate, search.lengths(), ReshardTiming::estimated);
       const double step = search.simulator().run(candidate, durations).step_seconds * (1 + 1e-9);
-      ASSERT_GE(step, bound) << seed;
       ASSERT_GE(step, count_busiest(candidate, durations)) << seed;
     }
   }

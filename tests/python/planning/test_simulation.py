@@ -49,6 +49,38 @@ def test_simulated_training_is_plausible_and_ignores_measured_columns(tmp_path):
     assert (plain["predicted_fits"], whole["predicted_fits"]) == ("1", "0")
 
 
+def test_selective_recomputation_frees_exactly_the_attention_scores(tmp_path):
+    unfused = TRAINING | {"attention": "unfused"}
+    rows = predict(tmp_path, TRAINING, unfused, unfused | {"recompute": "selective"})
+    fused, kept, selective = (float(row["predicted_mem_gib"]) for row in rows)
+    # One of the 32 layers has its scores while it is differentiated.
+    assert selective - fused == pytest.approx((kept - fused) / 32, rel=0.02)
+
+
+def test_interleaving_trades_memory_for_a_shorter_bubble(tmp_path):
+    run = TRAINING | {"pp": 8, "global_batch": 16}
+    plain, interleaved = predict(tmp_path, run, run | {"interleave": 2})
+    assert float(interleaved["predicted_time_s"]) < float(plain["predicted_time_s"])
+    assert float(interleaved["predicted_mem_gib"]) > float(plain["predicted_mem_gib"])
+
+
+def test_a_pipeline_crosses_the_nodes_and_its_replicas_do_not(tmp_path):
+    def find_cost_of_slow_network(batch):
+        run = TRAINING | {"pp": 2, "global_batch": batch}
+        slow, fast = predict(tmp_path, *(run | {"inter_node_gbit_per_node": n} for n in (8, 3200)))
+        return float(slow["predicted_time_s"]) - float(fast["predicted_time_s"])
+
+    # Activations are sent for each micro-batch, but gradients would be sent once in a step.
+    assert find_cost_of_slow_network(256) > 1.8 * find_cost_of_slow_network(128)
+
+
+def test_torchtitan_splits_sequences_unless_the_row_says_otherwise(tmp_path):
+    run = TRAINING | {"framework": "torchtitan"}
+    rows = predict(tmp_path, run, run | {"sequence_parallel": 1}, run | {"sequence_parallel": 0})
+    default, split, whole = (float(row["predicted_mem_gib"]) for row in rows)
+    assert default == split < whole
+
+
 def test_simulated_decoding_is_bound_by_reading_the_weights(tmp_path):
     (row,) = predict(tmp_path, RUN | {"n_gpus": 1, "batch": 1, "prompt_len": 8, "gen_len": 100})
     assert 1 < float(row["predicted_time_s"]) / (100 * 15e9 / 3350e9) < 2
