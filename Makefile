@@ -132,6 +132,8 @@ benchmark-memory: develop
 
 benchmark-planner: develop
 	python benchmarks/check_planner.py $(ARGS)
+	python benchmarks/check_forecast.py --sample
+	python benchmarks/check_forecast.py --placements
 	python benchmarks/simulate_gains.py
 
 benchmark-scaling: develop

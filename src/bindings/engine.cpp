@@ -151,6 +151,7 @@ void bind_model(py::module_& module) {
            WithoutGil())
       .def("add_tokenizer", &calls::WeightReplica::add_tokenizer, "tokenizer"_a, WithoutGil())
       .def("release", &calls::WeightReplica::release, WithoutGil())
+      .def("unload", &calls::WeightReplica::unload, WithoutGil())
       .def("weights", &calls::WeightReplica::weights, py::keep_alive<0, 1>())
       .def(
           "load",

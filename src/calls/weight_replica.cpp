@@ -68,9 +68,9 @@ WeightReplica::WeightReplica(const DistributedModel& model, const std::string& c
                  {"bfloat16", model.is_bfloat16()},
                  {"placement", placement}};
   if (model.base() != nullptr) {
-    WeightReplica base(*model.base(), call, placement);
-    base.sync();
-    common["base"] = base.name();
+    base_ = std::make_unique<WeightReplica>(*model.base(), call, placement);
+    base_->sync();
+    common["base"] = base_->name();
   }
   // Every worker of the copy takes part, even one without routes: with LoRA, a pipeline stage may
   // have no adapter to receive.
@@ -128,6 +128,12 @@ void WeightReplica::release() {
   std::ignore = group_.run_on_all("release", {{{"model", name_}}});
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): a base has no base
+void WeightReplica::unload() const {
+  if (reshard_group_) reshard_group_->run_on_all("forget_copy", {{{"model", name_}}}).get();
+  if (base_) base_->unload();
+}
+
 control::CommandHandlers weight_replica_handlers(WorkerState& state) {
   const auto roles = std::make_shared<std::map<std::string, ReshardRole>>();
   control::CommandHandlers handlers;
@@ -139,6 +145,11 @@ control::CommandHandlers weight_replica_handlers(WorkerState& state) {
   };
   handlers["release"] = [&state](control::Command& command) {
     state.local_model(command).shard.reset();
+  };
+  handlers["forget_copy"] = [&state, roles](control::Command& command) {
+    const std::string name = command.arguments().at("model");
+    roles->erase(name);
+    state.models.erase(name);
   };
   handlers["add_tokenizer"] = [&state](control::Command& command) {
     state.tokenizer = state.hooks.open_tokenizer(command.arguments());

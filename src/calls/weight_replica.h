@@ -29,6 +29,9 @@ class WeightReplica {
   // Frees the copy without waiting, if the call's placement has the `offload` option. The next
   // `sync` allocates it again.
   void release();
+  // Frees the copy for good, with its copy of any LoRA base, so that the call can get a replica in
+  // another placement. This replica cannot be used afterwards.
+  void unload() const;
   // `weights` and `load` save and restore a stale copy for a checkpoint. `weights` needs an earlier
   // `sync` or `load`.
   [[nodiscard]] model::StateDict weights() const;
@@ -52,6 +55,7 @@ class WeightReplica {
   // The workers that send or receive in `sync`. It is empty if there is no copy.
   std::optional<control::WorkerGroup> reshard_group_;
   std::unique_ptr<DistributedModel> copy_;  // null if there is no copy
+  std::unique_ptr<WeightReplica> base_;     // null unless there is a copy of a model with a base
   std::atomic<int64_t> version_ = model::no_version;
 };
 

@@ -8,7 +8,10 @@ namespace {
 
 // The standard deviation of the logarithm of a completion's length. With this value, the longest of
 // a hundred completions is about four times the mean.
-constexpr double length_deviation = 0.7;
+constexpr double usual_log_deviation = 0.7;
+// A measured spread is matched within these limits.
+constexpr double min_log_deviation = 0.01;
+constexpr double max_log_deviation = 3;
 
 // The probability that at least one of `completions` completions is unfinished, if each is
 // unfinished with probability `alive`.
@@ -16,8 +19,21 @@ double any_alive(double alive, double completions) { return 1 - std::pow(1 - ali
 
 }  // namespace
 
-LengthDistribution::LengthDistribution(double mean, double longest)
+LengthDistribution::LengthDistribution(double mean, double longest, std::optional<double> stddev)
     : mean_(std::min(mean, longest)) {
+  if (!stddev) {
+    fit_mean(usual_log_deviation, longest);
+    return;
+  }
+  double low = min_log_deviation;
+  double high = max_log_deviation;
+  for (int round = 0; round < 10; ++round) {
+    const double middle = (low + high) / 2;
+    (fit_mean(middle, longest) < *stddev * *stddev ? low : high) = middle;
+  }
+}
+
+double LengthDistribution::fit_mean(double log_deviation, double longest) {
   // The slices start after the first token, which the prefill samples. Later slices are wider,
   // because most completions end early.
   const auto edge = [&](int index) { return (longest - 1) * std::pow(real(index) / slices, 2); };
@@ -26,7 +42,7 @@ LengthDistribution::LengthDistribution(double mean, double longest)
     for (int index = 0; index < slices; ++index) {
       const double position = 1 + ((edge(index) + edge(index + 1)) / 2);
       const double alive =
-          std::erfc((std::log(position) - log_median) / (length_deviation * std::sqrt(2))) / 2;
+          std::erfc((std::log(position) - log_median) / (log_deviation * std::sqrt(2))) / 2;
       slices_.at(index) = {position, edge(index + 1) - edge(index), alive};
       sum += alive * slices_.at(index).width;
     }
@@ -39,6 +55,9 @@ LengthDistribution::LengthDistribution(double mean, double longest)
     const double middle = (low + high) / 2;
     (fill(middle) < mean_ || mean_ == longest ? low : high) = middle;
   }
+  double mean_square = 1;
+  for (const auto& [position, width, alive] : slices_) mean_square += 2 * position * width * alive;
+  return mean_square - (mean_ * mean_);
 }
 
 double count_decode_steps(const LengthDistribution& lengths, double completions) {

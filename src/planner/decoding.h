@@ -1,13 +1,14 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
 #include "planner/cost_model.h"
 
 namespace rollmesh::planner {
 
-// The distribution of completion lengths: log-normal with the given mean, and truncated at
-// `longest`.
+// The distribution of completion lengths: a log-normal one that is truncated at `longest`, and then
+// has the given mean and standard deviation, in tokens. Without `stddev`, it has a usual spread.
 class LengthDistribution {
  public:
   static constexpr int slices = 24;
@@ -19,12 +20,16 @@ class LengthDistribution {
     double alive;     // the fraction of completions that are long enough to reach `position`
   };
 
-  LengthDistribution(double mean, double longest);
+  LengthDistribution(double mean, double longest, std::optional<double> stddev = std::nullopt);
 
   [[nodiscard]] double mean() const { return mean_; }
   [[nodiscard]] const std::array<Slice, slices>& list_slices() const { return slices_; }
 
  private:
+  // Fills the slices for this deviation of the length's logarithm, and returns the lengths'
+  // variance.
+  double fit_mean(double log_deviation, double longest);
+
   double mean_;
   std::array<Slice, slices> slices_ = {};
 };

@@ -158,7 +158,8 @@ bool ScoredCandidate::beats(const ScoredCandidate& other) const {
 Search::Search(const SearchSpace& space)
     : space_(space),
       lengths_(space.problem().workload.mean_completion_tokens,
-               real(space.problem().workload.completion_tokens)),
+               real(space.problem().workload.completion_tokens),
+               space.problem().workload.completion_stddev),
       simulator_(space.problem()) {}
 
 ScoredCandidate Search::score(Choices choices) const {

@@ -1,6 +1,7 @@
 include(googletest.cmake)
 
 add_executable(rollmesh_plain_tests algorithms/maths_test.cpp generate/scheduler_test.cpp planner/find_plan_test.cpp
+                                    planner/cost_model_test.cpp planner/decoding_test.cpp planner/lower_bound_test.cpp
                                     planner/search_test.cpp planner/simulator_test.cpp
                                     schema/algorithm_graph_test.cpp schema/episode_test.cpp schema/sampling_mask_test.cpp
                                     schema/parallel/device_mesh_test.cpp schema/parallel/flat_layout_test.cpp

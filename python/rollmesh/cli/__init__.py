@@ -116,15 +116,24 @@ def plan(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
     html: Annotated[Path | None, typer.Option(help="Write a timeline to this file.")] = None,
+    sample: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            metavar="STEPS",
+            help="First measure this many real steps on this machine, and keep nothing of them. "
+            "Otherwise no weight is loaded.",
+        ),
+    ] = 0,
 ) -> None:
-    """Show where each call would run, and its predicted time and memory. No weight is loaded."""
+    """Show where each call would run, its predicted time and memory, and the run's total time."""
     with exit_on_errors() as secrets:
-        settings = load_recipe(recipe, overrides or [], to_plan=True)
+        settings = load_recipe(recipe, overrides or [], to_plan=not sample)
         secrets.add(settings.model_dump(mode="json"))
         from rollmesh.planning.plan_summary import write_table
         from rollmesh.trainer.dry_run import run_plan
 
-        result = run_plan(settings, cluster, html)
+        result = run_plan(settings, cluster, html, sample)
     print(to_json(result) if as_json else printable(write_table(result)))
 
 

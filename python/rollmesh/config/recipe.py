@@ -69,6 +69,9 @@ class PlanConfig(Section):
     completion_tokens: Count | None = None
     """Sets the mean completion length that the planner assumes. The default is half of
     `sampling.max_new_tokens`."""
+    from_run: Annotated[Path | None, PathKind.LOCAL] = None
+    """Names the folder of an earlier run, whose measured lengths and times the plan and the
+    forecast start from."""
 
 
 class CheckpointConfig(Section):

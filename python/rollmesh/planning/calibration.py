@@ -9,6 +9,7 @@ import os
 import time
 from pathlib import Path
 
+import psutil
 import torch
 
 from rollmesh._engine import core
@@ -18,8 +19,11 @@ from rollmesh.system.version import __version__
 
 Speeds = dict[str, float]
 
-# Cached speeds expire after a day, because they may have been measured on a busy machine.
 _CACHE_SECONDS = 24 * 3600
+# Speeds are too low if other programs took this share of the cores meanwhile. They then serve only
+# the runs that start soon after, which probably meet the same load.
+_BUSY_SHARE = 0.2
+_BUSY_CACHE_SECONDS = 600
 _REQUIRED_SPEEDS = (
     "flops",
     "narrow_flops",
@@ -28,6 +32,8 @@ _REQUIRED_SPEEDS = (
     "decoding_flops",
     "logits",
     "weights",
+    "int8_speedup",
+    "int4_speedup",
     "wide_tokens",
     "narrow_tokens",
     "inputs",
@@ -72,7 +78,7 @@ def describe_workers(
         _find_speeds(pool, devices, bfloat16),
         pool.size,
         2 if bfloat16 else 4,
-        cap,
+        min(cap, devices.free_bytes),
         is_exact,
     )
     return [
@@ -104,14 +110,30 @@ def _find_speeds(pool: core.WorkerPool, devices: core.DeviceCapabilities, bfloat
     path = folder / f"speeds-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
     with contextlib.suppress(KeyError, OSError, TypeError, ValueError):
         speeds: Speeds = json.loads(path.read_text())
-        is_fresh = time.time() - path.stat().st_mtime < _CACHE_SECONDS
+        lifetime = _BUSY_CACHE_SECONDS if speeds["busy_share"] > _BUSY_SHARE else _CACHE_SECONDS
+        is_fresh = time.time() - path.stat().st_mtime < lifetime
         if is_fresh and all(speeds[name] > 0 for name in _REQUIRED_SPEEDS):
             return speeds
+    started, others = time.monotonic(), _count_others_cpu_seconds()
     speeds = core.calibrate(pool, bfloat16)
+    available = (time.monotonic() - started) * len(os.sched_getaffinity(0))
+    speeds["busy_share"] = (_count_others_cpu_seconds() - others) / available
     with contextlib.suppress(OSError):  # without a writable cache, every run measures again
         folder.mkdir(parents=True, exist_ok=True)
         write_whole(path, json.dumps(speeds))
     return speeds
+
+
+def _count_others_cpu_seconds() -> float:
+    """Returns the time that this process's cores have worked, less that of this process and its
+    workers. Only the difference between two calls means anything."""
+    cores, process = psutil.cpu_times(percpu=True), psutil.Process()
+    allowed = (cores[index] for index in os.sched_getaffinity(0) if index < len(cores))
+    seconds: float = sum(each.user + each.nice + each.system + each.steal for each in allowed)
+    for each in (process, *process.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            seconds -= sum(each.cpu_times()[:4])  # with the children that have ended
+    return seconds
 
 
 def _read_cpu_model() -> list[str]:
@@ -128,7 +150,7 @@ def describe_device(
     speeds: Speeds,
     workers: int,
     value_bytes: int,
-    cap: float,
+    free_bytes: float,
     is_exact: bool = True,
 ) -> core.DeviceSpec:
     """Converts the measured `speeds` of a device into the cost model's description of it."""
@@ -168,7 +190,7 @@ def describe_device(
     } | (GPU_DECODING_CONSTANTS if has_gpu_kernels else {})
     messages = speeds.get("messages", link)
     return core.DeviceSpec(
-        int(min(cap, devices.free_bytes)),
+        int(free_bytes),
         devices.efficient_tokens,
         devices.is_fused,
         flops,
@@ -186,5 +208,7 @@ def describe_device(
         stores_masks=not is_cpu,
         threads=devices.threads,
         attention_panel=devices.attention_panel,
+        int8_speedup=speeds["int8_speedup"] if is_cpu else 1,
+        int4_speedup=speeds["int4_speedup"] if is_cpu else 1,
         **(GPU_KERNEL_TRAITS if has_gpu_kernels else KernelTraits()),
     )

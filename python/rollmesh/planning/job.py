@@ -27,8 +27,10 @@ from rollmesh.models.model_files import ModelFiles
 from rollmesh.models.pretrained import Pretrained
 from rollmesh.models.run_models import find_model
 from rollmesh.models.transformers_pretrained import ASKED_FOR, open_pretrained
+from rollmesh.planning import cpu_tp
 from rollmesh.planning.calibration import describe_workers
 from rollmesh.planning.clusters import ClusterSpec
+from rollmesh.planning.measurements import Measurements, StepWork, read_other_run
 from rollmesh.planning.quantization import JobQuantization, describe_quantized
 from rollmesh.planning.vision_tower import VisionTower
 from rollmesh.system.progress import Progress
@@ -43,6 +45,16 @@ class StepShape(NamedTuple):
     has_pairs: bool = False  # a row is a chosen and rejected pair, which stays together
     updates: int = 1  # optimizer updates in each pass over the step's batch
     iterations: int = 1  # passes over the batch
+
+
+class SequenceLengths(NamedTuple):
+    """Lengths in tokens. The longest determine the memory, and the means determine the time."""
+
+    longest_prompt: int
+    mean_prompt: float
+    longest_answer: int
+    mean_answer: float
+    answer_stddev: float | None = None  # without it, the planner assumes a usual spread
 
 
 class ModelCall(NamedTuple):
@@ -93,6 +105,9 @@ class ResumedChoices:
     commits: Mapping[str, str] = dataclasses.field(default_factory=dict)
     model_impl: ModelImpl | None = None
     sequence_limit: int | None = None
+    planned_work: StepWork | None = None  # the measured lengths that `placement` was chosen for
+    measurements: Measurements | None = None  # of the steps so far
+    tp: int | None = None  # that of `train`, which a CPU keeps even if it plans again
 
 
 class Job:
@@ -103,7 +118,10 @@ class Job:
     forecast: core.Forecast
     plan: core.Plan
     calls: Sequence[ModelCall]
+    step: StepShape
+    lengths: SequenceLengths
     search_seconds: float
+    _nodes: list[core.NodeGroup]
     sequence_limit: int  # decides LongRoPE's frequencies
 
     def __init__(
@@ -121,6 +139,12 @@ class Job:
         # Chat templates see this as the current time, also after resuming.
         self.started = earlier.started or datetime.datetime.now()
         self.progress = Progress()
+        self.measurements = measured = earlier.measurements
+        if not measured and trains and isinstance(settings, Recipe) and settings.plan.from_run:
+            self.measurements = measured = read_other_run(settings.plan.from_run)
+        # A kept placement keeps its lengths too, since they size a recurrent model's micro-batches.
+        newest = measured.work if measured else None
+        self.planned_work = earlier.planned_work if earlier.placement else newest
         self.quantization = JobQuantization(settings, self.progress.warn, trains=trains)
         is_kept = earlier.model_impl and earlier.model_impl != settings.model_impl
         self._model_files: dict[str, ModelFiles] = {}
@@ -165,6 +189,14 @@ class Job:
         dtype = earlier.dtype or settings.dtype
         self.bfloat16 = is_faster if dtype == "auto" else dtype == "bfloat16"
         self.tower = VisionTower(self.pretrained, self.device, self.dtype)
+
+    @property
+    def has_workers(self) -> bool:
+        return isinstance(self._place, core.WorkerPool)
+
+    @property
+    def optimizer_moments(self) -> int:
+        return 2 if self.settings.optimizer.name == "adamw" else 0
 
     @property
     def pool(self) -> core.WorkerPool:
@@ -324,52 +356,44 @@ class Job:
         self.tower.load(self.pool, self.plan, self.tokenizer)
 
     def make_plan(
-        self,
-        calls: Sequence[ModelCall],
-        step: StepShape,
-        longest_prompt: int,
-        mean_prompt: float,
-        longest_answer: int,
-        mean_answer: float,
+        self, calls: Sequence[ModelCall], step: StepShape, lengths: SequenceLengths
     ) -> None:
         """Searches for the fastest plan that fits. A resumed run tries its old placement first."""
-        self.calls = calls
-        self._limit_sequences(longest_prompt + longest_answer - 1)  # no model reads the last token
-        sampling = self.settings.sampling
-        if self.pretrained.model.has_own_cache:
-            # Every sample has a copy of its prompt, and only the samples of a pair stay together.
-            copies = 2 if step.has_pairs else 1
-            step = step._replace(rows=math.ceil(step.rows * step.samples / copies), samples=copies)
-            longest_prompt, mean_prompt = copies * longest_prompt, copies * mean_prompt
-        workload = core.Workload(
-            prompt_tokens=longest_prompt,
-            completion_tokens=longest_answer,
-            mean_prompt_tokens=mean_prompt,
-            mean_completion_tokens=mean_answer,
-            bfloat16=self.bfloat16,
-            optimizer_moments=2 if self.settings.optimizer.name == "adamw" else 0,
-            reads_entropy=self.settings.loss.entropy != 0,
-            has_sampling_masks=sampling.restricts_tokens,
-            has_balancing_loss=self.settings.loss.router_aux_loss_coef > 0,
-            teacher_hidden=self.others["teacher"].model.hidden if "teacher" in self.others else 0,
-            **step._asdict(),
-        )
+        self.calls, self.step, self.lengths = calls, step, lengths
+        # No model reads the last token.
+        self._limit_sequences(lengths.longest_prompt + lengths.longest_answer - 1)
         cap = (self.settings.memory_gib or math.inf) * 2**30
         reserved = self.tower.reserved_bytes
         if isinstance(self._place, ClusterSpec):
-            nodes = self._place.describe(
+            self._nodes = self._place.describe(
                 cap, bfloat16=self.bfloat16, is_exact=self.is_exact, reserved=reserved
             )
         else:
             cap = max(1, min(cap, self._devices.free_bytes) - reserved)
-            nodes = describe_workers(
+            self._nodes = describe_workers(
                 self._place, self._devices, cap, bfloat16=self.bfloat16, is_exact=self.is_exact
             )
         if self._earlier.placement:
             with contextlib.suppress(InputError):
-                self._search(calls, workload, nodes, self._earlier.placement)
+                self._search(self._earlier.placement)
                 return
-        self._search(calls, workload, nodes, self.settings.placement)
+        if (tp := self._choose_cpu_tp()) > 1:
+            with contextlib.suppress(InputError):
+                self._search(cpu_tp.with_train(self.settings.placement, tp=tp))
+                return
+        self._search(self.settings.placement)
+
+    def _choose_cpu_tp(self) -> int:
+        """Returns 1 to leave tp to the search, which on CPUs uses it only if nothing else fits."""
+        placement = self.settings.placement
+        # The sizes of a `Policy`'s steps are only guesses.
+        is_run = isinstance(self.settings, Recipe) and self.calls[0].name == "train"
+        if self.device != "cpu" or not is_run or not cpu_tp.leaves_tp_open(placement):
+            return 1
+        make_problem = functools.partial(self.make_problem, self.step, self.lengths)
+        return self._earlier.tp or cpu_tp.choose_tp(
+            make_problem, placement, self._devices, self._nodes, bfloat16=self.bfloat16
+        )
 
     def _limit_sequences(self, longest: int) -> None:
         """A resumed run keeps LongRoPE's frequencies, even if its lengths have changed."""
@@ -383,19 +407,53 @@ class Job:
         for each in (self.pretrained, *self.others.values()):
             each.limit_sequences(self.sequence_limit)
 
-    def _search(
-        self,
-        calls: Sequence[ModelCall],
-        workload: core.Workload,
-        nodes: list[core.NodeGroup],
-        placement: PlacementConfig,
-    ) -> None:
+    def _search(self, placement: PlacementConfig) -> None:
         start = time.perf_counter()
-        pinned = [call.to_core(placement) for call in calls]
-        problem = core.Problem(pinned, workload, nodes, prefers_default_tp=self.device == "cpu")
-        self.problem, self.forecast = problem, core.find_plan(problem)
-        self.plan = self.forecast.plan
+        problem = self.make_problem(self.step, self.lengths, placement)
+        self.adopt(problem, core.find_plan(problem))
         self.search_seconds = time.perf_counter() - start
+
+    def adopt(self, problem: core.Problem, forecast: core.Forecast) -> None:
+        """Makes this the plan by which models are loaded from now on."""
+        self.problem, self.forecast, self.plan = problem, forecast, forecast.plan
+
+    def make_problem(
+        self,
+        step: StepShape,
+        lengths: SequenceLengths,
+        placement: PlacementConfig,
+        nodes: list[core.NodeGroup] | None = None,
+        *,
+        prefers_default_tp: bool = False,
+    ) -> core.Problem:
+        """Describes the job to the planner, by default on the nodes that `make_plan` found."""
+        settings, copies = self.settings, 1
+        if self.pretrained.model.has_own_cache:
+            # Every sample has a copy of its prompt, and only the samples of a pair stay together.
+            copies = 2 if step.has_pairs else 1
+            step = step._replace(rows=math.ceil(step.rows * step.samples / copies), samples=copies)
+        workload = core.Workload(
+            prompt_tokens=copies * lengths.longest_prompt,
+            completion_tokens=lengths.longest_answer,
+            mean_prompt_tokens=copies * lengths.mean_prompt,
+            mean_completion_tokens=lengths.mean_answer,
+            completion_stddev=lengths.answer_stddev,
+            bfloat16=self.bfloat16,
+            optimizer_moments=self.optimizer_moments,
+            reads_entropy=settings.loss.entropy != 0,
+            has_sampling_masks=settings.sampling.restricts_tokens,
+            has_balancing_loss=settings.loss.router_aux_loss_coef > 0,
+            teacher_hidden=self.others["teacher"].model.hidden if "teacher" in self.others else 0,
+            **step._asdict(),
+        )
+        calls = [call.to_core(placement) for call in self.calls]
+        return core.Problem(
+            calls,
+            workload,
+            nodes or self._nodes,
+            prefers_default_tp or self.device == "cpu",
+            has_memory_cap=settings.memory_gib is not None,
+        )
 
     def announce(self) -> None:
         """Prints the dtype, the device and the predicted memory, and where each call runs."""
@@ -421,18 +479,18 @@ class Job:
                 )
         if gib := self.tower.reserved_bytes / 2**30:
             self.progress.say(f"the frozen vision tower takes up to {gib:.2g} GiB more")
-        for name, call in self.plan.calls.items() if count > 1 else ():
-            shape = call.mesh.shape
-            self.progress.say(
-                f"{name}: dp {shape.dp}, pp {shape.pp}, tp {shape.tp}"
-                + (f", cp {shape.cp}" if shape.cp > 1 else "")
-                + (f", ep {shape.ep} on " if shape.ep > 1 else " on ")
-                + (
-                    "all workers"
-                    if len(call.mesh.ranks) == count
-                    else f"workers {name_workers(call.mesh.ranks)}"
-                )
-            )
+        for name in self.plan.calls if count > 1 else ():
+            self.progress.say(f"{name}: {self.describe_mesh(name)}")
+
+    def describe_mesh(self, call: str) -> str:
+        mesh = self.plan.calls[call].mesh
+        shape, is_everywhere = mesh.shape, len(mesh.ranks) == self.workers
+        return (
+            f"dp {shape.dp}, pp {shape.pp}, tp {shape.tp}"
+            + (f", cp {shape.cp}" if shape.cp > 1 else "")
+            + (f", ep {shape.ep} on " if shape.ep > 1 else " on ")
+            + ("all workers" if is_everywhere else f"workers {name_workers(mesh.ranks)}")
+        )
 
     def load_frozen(
         self, call: str, name: str, source: Pretrained, *, scalar_head: bool = False

@@ -6,8 +6,17 @@ from typing import Any
 from rollmesh._engine import core
 from rollmesh.config.placement import PlacementConfig, list_layout_keys
 from rollmesh.planning.job import Job, name_workers
+from rollmesh.system.time_left import format_amount, format_duration, format_seconds
 
 _GIB = 2**30
+_PART_NAMES = {
+    "start": "starting",
+    "compute": "the calls of a step",
+    "waiting": "rewards, tools, agents and logs",
+    "evaluation": "evaluation",
+    "checkpoint": "checkpoint",
+    "finish": "saving the model",
+}
 
 
 def _describe_placement(name: str, placement: core.Placement) -> dict[str, Any]:
@@ -20,14 +29,22 @@ def _describe_placement(name: str, placement: core.Placement) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value or key != "micro_batch_tokens"}
 
 
+def _describe_placements(plan: core.Plan) -> dict[str, Any]:
+    return {
+        name: _describe_placement(name, call)
+        for name, call in plan.calls.items()
+        if name in PlacementConfig.model_fields
+    }
+
+
+def read_placement(plan: core.Plan) -> PlacementConfig:
+    """Returns the `placement` that pins every call as the plan has it."""
+    return PlacementConfig.model_validate(_describe_placements(plan))
+
+
 def describe_plan(job: Job) -> dict[str, Any]:
     forecast = job.forecast
     formats = {call.name: call.model.quantization.name for call in job.calls}
-    placement = {
-        name: _describe_placement(name, call)
-        for name, call in job.plan.calls.items()
-        if name in PlacementConfig.model_fields
-    }
     return {
         "device": job.device,
         "kernels": job.kernels,
@@ -52,7 +69,7 @@ def describe_plan(job: Job) -> dict[str, Any]:
             | ({} if call.is_in_step else {"seconds_outside_steps": call.seconds})
             for call in forecast.calls
         },
-        "placement": placement,
+        "placement": _describe_placements(job.plan),
     }
 
 
@@ -61,7 +78,7 @@ def write_table(plan: Mapping[str, Any]) -> str:
     layouts = plan["placement"].values()
     used = (axis for axis in ("ep", "cp") if any(each.get(axis, 1) > 1 for each in layouts))
     axes = ["dp", "pp", "tp", *used]
-    rows = [["call", "workers", *axes, "micro-batch", "also", "seconds", "peak GiB"]]
+    rows = [["call", "workers", *axes, "micro-batch", "also", "time", "peak GiB"]]
     for name, call in plan["calls"].items():
         layout = plan["placement"][name.split()[0]]
         rows.append(
@@ -70,13 +87,11 @@ def write_table(plan: Mapping[str, Any]) -> str:
                 name_workers(layout["workers"]),
                 *(str(layout.get(key, "")) for key in (*axes, "micro_batch_tokens")),
                 " ".join(_list_savings(call, layout)),
-                f"{call['seconds']:.3g}" if call["seconds"] else "-",
+                format_seconds(call["seconds"]) if call["seconds"] else "-",
                 f"{call['peak_memory_gib']:.3g}",
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    step, single = plan["step_seconds"], plan["one_layout_seconds"]
+    lines = _align(rows)
     busy = {worker for call in plan["placement"].values() for worker in call["workers"]}
     if idle := plan["workers"] - len(busy):
         lines += ["", f"{idle} of the {plan['workers']} workers are left idle."]
@@ -102,12 +117,46 @@ def write_table(plan: Mapping[str, Any]) -> str:
         [
             *lines,
             "",
-            f"A step is predicted to take {step:.3g} s, and no plan could take under "
-            f"{plan['lower_bound_seconds']:.3g} s.",
-            _compare(step, single),
-            "All times and sizes here are forecasts, and none is a measurement of this run.",
+            f"The cost model gives a step {format_seconds(plan['step_seconds'])}, and no plan "
+            f"could take under {format_seconds(plan['lower_bound_seconds'])}.",
+            *_compare(plan),
+            "",
+            *_describe_run(plan["run"], has_samples="generate" in plan["calls"]),
         ]
     )
+
+
+def describe_total(run: Mapping[str, Any]) -> str:
+    """Words the section `run` of a plan, as in "35 min in all, at 1,240 tokens a second"."""
+    rate = format_amount(run["tokens_per_second"])
+    return f"{format_duration(run['seconds'])} in all, at {rate} tokens a second"
+
+
+def _describe_run(run: Mapping[str, Any], *, has_samples: bool) -> list[str]:
+    if not run["steps"]:
+        return [
+            f"The steps are forecast to run at {format_amount(run['tokens_per_second'])} tokens a "
+            "second. Without the data, the run's total time needs `steps` in place of `epochs`."
+        ]
+    parts, rows = run["parts"], [["part", "count", "each", "in all", "from"]]
+    for name, part in parts.items():
+        if seconds := part["seconds"]:
+            times = (format_seconds(each) for each in (seconds, seconds * part["count"]))
+            source = "measurements" if part["is_measured"] else "a prediction"
+            rows.append([_PART_NAMES[name], f"{part['count']:,}", *times, source])
+    lines = [*_align(rows), "", f"The run is forecast to take {describe_total(run)}."]
+    if not parts["waiting"]["is_measured"]:
+        lines.append(
+            "Nothing is measured, so that leaves out loading"
+            + (", rewards, tools, agents and resampling" if has_samples else "")
+            + ". Add `--sample 3`, or set `plan.from_run`."
+        )
+    return lines
+
+
+def _align(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _list_savings(call: Mapping[str, Any], layout: Mapping[str, Any]) -> list[str]:
@@ -127,12 +176,16 @@ def _explain_inexactness(kernels: str) -> str:
     )
 
 
-def _compare(step: float, single: float | None) -> str:
-    if not single:
-        return "No one layout for every call would fit."
-    if round(single / step, 2) < 1:
-        return (
-            f"Another layout is predicted to take {single:.3g} s. It is not chosen, since the "
-            "forecast is too rough for so small a gain or so small a step."
-        )
-    return f"That is {single / step:.2f}x as fast as one layout for every call, at {single:.3g} s."
+def _compare(plan: Mapping[str, Any]) -> list[str]:
+    """Compares the plan with the best single layout, unless the two are as good as each other."""
+    if not (single := plan["one_layout_seconds"]):
+        return ["No one layout for every call would fit."]
+    speedup, time = round(single / plan["step_seconds"], 2), format_seconds(single)
+    if speedup < 1:
+        return [
+            f"Another layout is predicted to take {time}. It is not chosen, since the forecast is "
+            "too rough for so small a gain or so small a step."
+        ]
+    if speedup == 1 or len(plan["calls"]) == 1:
+        return []
+    return [f"That is {speedup:.2f}x as fast as one layout for every call, at {time}."]

@@ -1,13 +1,13 @@
 """Describes each algorithm's graph settings and sequence lengths to the planner."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from rollmesh._engine import core
 from rollmesh.config.recipe import Recipe
 from rollmesh.errors import InputError
 from rollmesh.models.frozen_model import describe_frozen
-from rollmesh.planning.job import Job, ModelCall, StepShape
+from rollmesh.planning.job import Job, ModelCall, SequenceLengths, StepShape
+from rollmesh.planning.measurements import StepWork
 
 # Without `plan.completion_tokens`, the mean completion is assumed to be this fraction of the limit.
 _DEFAULT_LENGTH_FRACTION = 0.5
@@ -19,27 +19,42 @@ _DEFAULT_AGENT_CONTEXT = 4096
 _DEFAULT_AGENT_PROMPT = 256
 
 
-class SequenceLengths(NamedTuple):
-    """Lengths in tokens. The longest determine the memory, and the means determine the time."""
-
-    longest_prompt: int
-    mean_prompt: float
-    longest_answer: int
-    mean_answer: float
+def has_fixed_lengths(recipe: Recipe) -> bool:
+    """Whether every completion runs to `sampling.max_new_tokens`."""
+    return recipe.sampling.ignore_eos and not recipe.sampling.stop and not recipe.agent
 
 
-def size_samples(recipe: Recipe, longest_prompt: int, mean_prompt: float) -> SequenceLengths:
+def find_eval_temperature(recipe: Recipe) -> float:
+    own = recipe.eval.temperature
+    return recipe.sampling.temperature if own is None else own
+
+
+def count_eval_samples(recipe: Recipe) -> int:
+    """Returns the number of completions that an evaluation samples for each row."""
+    return recipe.eval.samples or (recipe.batch.samples if find_eval_temperature(recipe) > 0 else 1)
+
+
+def size_samples(
+    recipe: Recipe, longest_prompt: int, mean_prompt: float, measured: StepWork | None = None
+) -> SequenceLengths:
     """Adds the longest and the expected completion length to the given prompt lengths."""
-    sampling, mean = recipe.sampling, recipe.plan.completion_tokens
-    longest = sampling.max_new_tokens
-    if sampling.ignore_eos and not sampling.stop:
+    longest = recipe.sampling.max_new_tokens
+    if has_fixed_lengths(recipe):
         return SequenceLengths(longest_prompt, mean_prompt, longest, longest)
-    return SequenceLengths(
-        longest_prompt,
-        mean_prompt,
-        longest,
-        min(longest, mean or max(1, _DEFAULT_LENGTH_FRACTION * longest)),
-    )
+    mean, stddev = _expect_answers(recipe, measured, max(1, _DEFAULT_LENGTH_FRACTION * longest))
+    return SequenceLengths(longest_prompt, mean_prompt, longest, min(longest, mean), stddev)
+
+
+def _expect_answers(
+    recipe: Recipe, measured: StepWork | None, default: float
+) -> tuple[float, float | None]:
+    """Returns the mean and any known deviation. `plan.completion_tokens` overrides the mean."""
+    mean = recipe.plan.completion_tokens
+    if not measured:
+        return mean or default, None
+    scale = mean / measured.completion_tokens if mean else 1
+    stddev = measured.completion_stddev
+    return scale * measured.completion_tokens, stddev and scale * stddev
 
 
 def find_agent_context(recipe: Recipe, positions: int) -> int:
@@ -53,12 +68,17 @@ def find_agent_context(recipe: Recipe, positions: int) -> int:
     return context
 
 
-def size_episodes(recipe: Recipe, positions: int) -> SequenceLengths:
+def size_episodes(
+    recipe: Recipe, positions: int, measured: StepWork | None = None
+) -> SequenceLengths:
     """Returns the lengths of an agent's sequences, each of which may fill the context."""
     context = find_agent_context(recipe, positions)
     prompt = min(recipe.plan.prompt_tokens or _DEFAULT_AGENT_PROMPT, context // 2)
-    mean = recipe.plan.completion_tokens or recipe.sampling.max_new_tokens
-    return SequenceLengths(prompt, prompt, context - prompt, min(mean, context - prompt))
+    mean_prompt = min(measured.prompt_tokens, context) if measured else prompt
+    mean, stddev = _expect_answers(recipe, measured, recipe.sampling.max_new_tokens)
+    return SequenceLengths(
+        prompt, mean_prompt, context - prompt, min(mean, context - prompt), stddev
+    )
 
 
 def list_calls(
@@ -119,7 +139,7 @@ def plan_online(
     step = StepShape(
         batch.rows, batch.samples, algorithm, updates=batch.updates, iterations=batch.iterations
     )
-    job.make_plan(list_calls(job, algorithm, rewards), step, *sizes)
+    job.make_plan(list_calls(job, algorithm, rewards), step, sizes)
 
 
 def plan_offline(job: Job, recipe: Recipe, sizes: SequenceLengths, *, trains: bool) -> None:
@@ -139,4 +159,4 @@ def plan_offline(job: Job, recipe: Recipe, sizes: SequenceLengths, *, trains: bo
     step = StepShape(
         batch.rows, 1 + has_pairs, algorithm, has_pairs, batch.updates, batch.iterations
     )
-    job.make_plan(calls, step, *sizes)
+    job.make_plan(calls, step, sizes)

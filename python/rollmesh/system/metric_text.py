@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rollmesh.system.time_left import format_duration
+
 # The names of the metrics that sum up an evaluation. The first that a run has is its main metric.
 HELD_OUT_NAMES = {
     "reward": "reward",
@@ -24,7 +26,6 @@ _STEP_FORMATS = {
     "grad_norm": "grad norm {:.3g}",
     "lr": "lr {:.3g}",
     "completion_tokens": "length {:.1f}",
-    "step_seconds": "{:.1f} s",
 }
 
 
@@ -34,11 +35,14 @@ def find_main_metric(metrics: Mapping[str, Any]) -> str:
 
 def describe_step(metrics: Mapping[str, float]) -> list[str]:
     hidden = "kl" if "divergence" in metrics else None  # with a teacher, "KL" means the KL to it
-    return [
+    fields = [
         template.format(metrics[key])
         for key, template in _STEP_FORMATS.items()
         if key in metrics and key != hidden
     ]
+    if (seconds := metrics.get("step_seconds")) is not None:
+        fields.append(f"{seconds:.1f} s" if seconds < 60 else format_duration(seconds))
+    return fields
 
 
 def describe_evaluation(result: Mapping[str, Any]) -> str:

@@ -72,12 +72,14 @@ class Progress:
         self._console.print(f"warning: {printable(text)}", style="yellow")
 
     @contextlib.contextmanager
-    def bar(self, title: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+    def bar(
+        self, title: str, total: int, done: int = 0, forecast: Callable[[], float] | None = None
+    ) -> Iterator[Callable[[int], None]]:
         """Shows a progress bar, and yields a function that advances it by a count.
 
-        Bars may nest.
+        Bars may nest. `forecast` is that of `Pace`.
         """
-        bar = _Bar(printable(title), Pace(total, done))
+        bar = _Bar(printable(title), Pace(total, done, forecast))
         is_outermost = not self._bars
         self._bars.append(bar)
         try:
@@ -88,9 +90,10 @@ class Progress:
             self._print_held_line()
 
     def show_step(self, metrics: Mapping[str, float]) -> None:
-        """Shows a step that has just ended. The innermost bar must be one that counts steps."""
+        """Shows a step that has just ended. The innermost bar must already have counted it."""
         bar, step = self._bars[-1], int(metrics["step"])
-        steps, left = bar.pace.total, bar.pace.estimate(step)
+        steps = bar.pace.total
+        left = bar.pace.seconds_left if step < steps else None
         bar.fields = metric_text.describe_step(metrics)
         self._held_line = "  ".join(
             [

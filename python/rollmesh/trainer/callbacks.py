@@ -32,6 +32,8 @@ class RunState:
     should_stop: bool = False
     should_evaluate: bool = False
     should_save: bool = False
+    seconds_left: float | None = None
+    """The forecast time from the end of `step` to the end of the run."""
 
     def request_evaluation(self) -> None:
         """Evaluates at the step that has just ended."""

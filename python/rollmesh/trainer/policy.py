@@ -24,7 +24,7 @@ from rollmesh.distributed.launch import open_workers
 from rollmesh.distributed.launch_env import find_launch_env
 from rollmesh.distributed.local_launcher import join_as_worker
 from rollmesh.errors import InputError
-from rollmesh.planning.job import Job, StepShape
+from rollmesh.planning.job import Job, SequenceLengths, StepShape
 from rollmesh.planning.vision_tower import limit_images
 from rollmesh.planning.workloads import list_calls
 from rollmesh.system import files
@@ -244,7 +244,7 @@ class Policy:
         prompt, answer = self._max_prompt_tokens, settings.sampling.max_new_tokens
         if image := limit_images(job.tokenizer, job.progress.warn):
             job.tower.reserve(image, _PLANNED_ROWS * prompt)
-        job.make_plan(calls, step, prompt, prompt / 2, answer, max(1, answer / 2))
+        job.make_plan(calls, step, SequenceLengths(prompt, prompt / 2, answer, max(1, answer / 2)))
         job.announce()
         self._frozen = None
         if has_reference and not job.is_base_the_reference:

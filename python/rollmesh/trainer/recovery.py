@@ -1,5 +1,6 @@
 """Runs a job, and restarts it on new workers from the last checkpoint if a worker is lost."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,6 +58,7 @@ def _run_once(
     trains: bool,
     is_restart: bool,
 ) -> dict[str, Any]:
+    started = time.monotonic()
     with open_workers(recipe, launch_env) as workers:
         # These imports come after the workers have started, so that those need not wait for
         # transformers to load.
@@ -64,5 +66,5 @@ def _run_once(
         from rollmesh.trainer.training_loop import run_training
 
         if trains:
-            return run_training(recipe, workers, callbacks, is_restart=is_restart)
+            return run_training(recipe, workers, callbacks, is_restart=is_restart, started=started)
         return run_evaluation(recipe, workers)

@@ -19,7 +19,8 @@ from rollmesh.errors import InputError
 from rollmesh.models.model_files import PROCESSOR_FILES, SMALL_FILES
 from rollmesh.models.run_models import find_model
 from rollmesh.planning.job import Job, ResumedChoices
-from rollmesh.planning.plan_summary import describe_plan
+from rollmesh.planning.measurements import StepWork, find_measurements
+from rollmesh.planning.plan_summary import describe_plan, read_placement
 from rollmesh.system import run_files
 from rollmesh.system.json_lines import read_log, to_json_lines
 from rollmesh.system.progress import Progress
@@ -47,6 +48,7 @@ class _RunRecord(BaseModel):
     inputs: run_inputs.RunInputs
     workers: int
     placement: PlacementConfig | None
+    planned_work: StepWork | None = None  # as in `ResumedChoices`
     code: list[run_inputs.CodeVersion] = []
     # The step and the dtype of the results, once they are completely written.
     model: tuple[int, str] | None = None
@@ -103,7 +105,7 @@ class RunFolder:
         keeps_plan = record.workers == workers and run_settings.asks_for_same_plan(
             Recipe.model_validate(record.recipe), self._recipe
         )
-        inputs = record.inputs
+        inputs, train = record.inputs, record.placement and record.placement.train
         return ResumedChoices(
             record.placement if keeps_plan else None,
             inputs.dtype,
@@ -111,6 +113,9 @@ class RunFolder:
             inputs.commits,
             inputs.model_impl,
             inputs.sequence_limit,
+            record.planned_work,
+            find_measurements(self.path),
+            tp=(train and train.tp) or 1,
         )
 
     def begin(
@@ -118,11 +123,12 @@ class RunFolder:
         algorithm: Algorithm[Any],
         state: checkpoints.CheckpointState,
         steps: int,
+        forecast: Mapping[str, Any],
         *,
         is_restart: bool,
     ) -> None:
         """Refuses changed inputs, and records the inputs, the plan and the recipe. The run is about
-        to go from `state` to step `steps`."""
+        to go from `state` to step `steps`. `forecast` has further sections for plan.json."""
         job, earlier, step = algorithm.job, self._earlier, state.step
         if job.pretrained.quantization:  # a merged float model would be several times its size
             self.results, self._dtype = [run_files.ADAPTER], "float32"
@@ -135,13 +141,13 @@ class RunFolder:
         # An earlier start that recorded no models was of format 1.
         if earlier and not earlier.inputs.models and self._recipe.lora:
             format_1.check_base(job, self.path, scalar_head=self._recipe.algorithm == "reward")
-        plan = {"format_version": FORMAT_VERSION, **describe_plan(job)}
         code = run_inputs.read_code(algorithm, step + 1)
         self._record = _RunRecord(
             recipe=run_settings.to_store(self._recipe),
             inputs=inputs,
             workers=job.workers,
-            placement=plan["placement"],
+            placement=read_placement(job.plan),
+            planned_work=job.planned_work,
             code=run_inputs.add_version(earlier.code if earlier else [], code),
             # A step beyond the checkpoint is trained again, and may get other weights.
             model=earlier.model if earlier and earlier.model and earlier.model[0] <= step else None,
@@ -161,9 +167,20 @@ class RunFolder:
         self.files.remove_leftovers()
         if earlier and not earlier.inputs.models:
             format_1.remove_leftovers(self.path)
-        self.write_unless_edited(run_files.PLAN, json.dumps(plan, indent=2) + "\n")
+        self.write_unless_edited(run_files.PLAN, _format_plan(job, forecast))
         recipe = dump_recipe(self._recipe, continues_adapter=bool(job.pretrained.adapter))
         self.write_unless_edited(run_files.RECIPE, recipe)
+
+    def update_plan(self, job: Job, forecast: Mapping[str, Any]) -> None:
+        """Renews plan.json, unless the user has edited it. The run does not depend on that file, so
+        a full disk is left for the next log or checkpoint to report."""
+        with contextlib.suppress(OSError, ForeignFileError):
+            self.files.write(run_files.PLAN, _format_plan(job, forecast))
+
+    def record_placement(self, job: Job) -> None:
+        """Makes the job's present placement the one that the run resumes with."""
+        self._record.placement = read_placement(job.plan)
+        self._store_record()
 
     def _check_changed_tokens(self, state: checkpoints.CheckpointState) -> None:
         """Handles training data whose tokens have changed although no recorded input has. It warns
@@ -364,6 +381,11 @@ class RunFolder:
                     f"`{key}` is {name}, which is where a run in {self.path} saves its own. Choose "
                     "another `output`."
                 )
+
+
+def _format_plan(job: Job, forecast: Mapping[str, Any]) -> str:
+    plan = {"format_version": FORMAT_VERSION, **describe_plan(job), **forecast}
+    return json.dumps(plan, indent=2) + "\n"
 
 
 def _measure_log(path: Path, step: int) -> int:

@@ -1,7 +1,7 @@
 """Saves and restores the older weights that the sampler holds under `max_staleness`."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -21,6 +21,16 @@ def save(sampler: core.WeightReplica, folder: Path) -> None:
 
 def load(sampler: core.WeightReplica, folder: Path, version: int) -> None:
     sampler.load(open_tensors(folder.glob(f"{_STEM}*.safetensors")), version)
+
+
+def carry_over(
+    sampler: core.WeightReplica, owned: OwnedFiles, move: Callable[[], core.WeightReplica]
+) -> None:
+    """Gives the sampler's stale weights to the one that `move` replaces it with."""
+    version = sampler.version
+    with owned.scratch() as folder:
+        save(sampler, folder)
+        load(move(), folder, version)
 
 
 @contextlib.contextmanager

@@ -2,8 +2,8 @@
 
 import contextlib
 import itertools
-import math
 import shlex
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,8 @@ from rollmesh.trainer.health import HealthMonitor
 from rollmesh.trainer.loggers import TraceWriter, check_loggers, open_loggers
 from rollmesh.trainer.reward_outage import RewardOutage
 from rollmesh.trainer.run_folder import RunFolder
+from rollmesh.trainer.run_timer import RunTimer
+from rollmesh.trainer.sampler_moves import SamplerMover
 from rollmesh.trainer.signals import StopRequested, check_workers, deferred_signals
 
 _COUNTS = ("skipped_updates", "trained_tokens", "unscored_samples", "spare_groups", "_episodes")
@@ -41,11 +43,16 @@ def run_training(
     callbacks: Sequence[Callback] = (),
     *,
     is_restart: bool = False,
+    started: float | None = None,
+    saves: bool = True,
 ) -> dict[str, Any]:
     """Starts or resumes a run on `workers`, and returns the result of `Trainer.train`.
 
     `is_restart` is true if this process has already started the run once, and lost its workers.
+    `started` is the `time.monotonic()` before the workers were started. Without `saves`, the run
+    writes no checkpoint and no model, as suits one that only measures.
     """
+    started = started or time.monotonic()
     if recipe.is_online and recipe.sampling.temperature == 0:
         raise InputError(
             "`sampling.temperature` is 0, so a group's samples would all be the same and nothing "
@@ -64,7 +71,10 @@ def run_training(
         algorithm = stack.enter_context(
             open_algorithm(recipe, workers.pool, trains=True, earlier=earlier)
         )
-        return _TrainingLoop(algorithm, folder, callbacks, stack, is_restart=is_restart).run()
+        timer = RunTimer(algorithm, started)
+        return _TrainingLoop(
+            algorithm, folder, timer, callbacks, stack, is_restart=is_restart, saves=saves
+        ).run()
 
 
 class _TrainingLoop:
@@ -72,21 +82,22 @@ class _TrainingLoop:
         self,
         algorithm: Algorithm[Any],
         folder: RunFolder,
+        timer: RunTimer,
         callbacks: Sequence[Callback],
         stack: contextlib.ExitStack,
         *,
         is_restart: bool,
+        saves: bool,
     ) -> None:
         self._algorithm = algorithm
         self._job = job = algorithm.job
         self._recipe = recipe = algorithm.recipe
         self._data = algorithm.data["train"]
         self._folder = folder
+        self._timer = timer
+        self._saves = saves
         self._batches_per_epoch = self._data.count_batches(recipe.batch.rows)
-        self._steps = recipe.steps or math.ceil((recipe.epochs or 0) * self._batches_per_epoch)
-        if total := recipe.optimizer.max_updates:
-            self._steps = min(self._steps, math.ceil(total / recipe.batch.updates_per_step))
-        rows_per_step = min(recipe.batch.rows, len(self._data.rows))
+        self._steps, rows_per_step = timer.shape.steps, timer.shape.rows
         health = HealthMonitor(
             job.dtype, rows_per_step * recipe.batch.samples, self._steps, is_exact=job.is_exact
         )
@@ -103,10 +114,12 @@ class _TrainingLoop:
                 "`steps`, or choose another `output`."
             )
         self._step = self._saved_step = state.step
-        self._pause_step = state.step  # the step after which the engine next returns
+        self._pause_step = state.step  # the next step at which a stale sampler is at rest
         self._extra_batches = state.extra_batches
-        folder.begin(algorithm, state, self._steps, is_restart=is_restart)
+        folder.begin(algorithm, state, self._steps, timer.describe(), is_restart=is_restart)
+        preparing = time.monotonic()
         algorithm.prepare(folder.files, self._batches(self._steps), lambda: check_workers(job.pool))
+        scoring_seconds = time.monotonic() - preparing if recipe.algorithm == "dpo" else 0
         algorithm.load(self._steps, checkpoint, state)
         if checkpoint and algorithm.stale_sampler and state.sampler_updates is not None:
             stale_weights.load(algorithm.stale_sampler, checkpoint, state.sampler_updates)
@@ -124,12 +137,17 @@ class _TrainingLoop:
             )
 
         loggers = stack.enter_context(open_loggers(recipe, state.step))
+        self._mover = SamplerMover(algorithm, folder, timer)
+        timer.begin(state.step, folder.files, scoring_seconds)
+        if saves and state.step < self._steps:
+            timer.announce()
         self._callbacks = CallbackList(
             [*loggers, ConsoleLogger(job.progress, health), *callbacks],
             RunState(
                 folder.path, state.step, self._steps, self._find_best(), self._batches_per_epoch
             ),
         )
+        self._callbacks.state.seconds_left = timer.seconds_left
         self._timeline = None
         if recipe.trace and folder.write_unless_edited(run_files.TRACE, ""):
             self._timeline = TraceWriter(folder.files, job.pool)
@@ -148,10 +166,14 @@ class _TrainingLoop:
             result["best_step"] = model_step
         # A model is saved only beside a checkpoint of the same step, so that the run can resume.
         if 0 < self._step == self._saved_step:
-            self._write_results(model_step)
-            folder.record_end(self._step)
+            with self._timer.timing("finish"):
+                self._write_results(model_step)
+                folder.record_end(self._step)
+                folder.write_report()
             result |= {name: str(folder.path / name) for name in folder.results}
-        folder.write_report()
+        else:
+            folder.write_report()
+        self._update_plan()
 
         evaluations = folder.evaluations()
         main_metric = self._algorithm.main_metric
@@ -306,17 +328,25 @@ class _TrainingLoop:
         periods = [
             every for every in (recipe.checkpoint.every, recipe.eval.every) if every and is_stale
         ]
-        with self._job.progress.bar("training", self._steps, done=self._step) as advance:
+        timer, mover = self._timer, self._mover
+        timer.wrap_up()
+        with self._job.progress.bar(
+            "training", self._steps, self._step, lambda: timer.seconds_left
+        ) as advance:
             while self._step < self._steps:
-                last = self._pause_step = min(
+                self._pause_step = min(
                     [self._steps, *(self._step + every - self._step % every for every in periods)]
                 )
+                review = mover.find_next_review(self._step)
+                last = min(self._pause_step, review or self._steps)
                 self._algorithm.train(
                     range(self._step + 1, last + 1),
                     self._batches(last),
                     hooks,
                     lambda record: self._end_step(record, advance),
                 )
+                if self._step == review and self._step < self._steps:
+                    mover.review(self._step)
 
     def _end_step(self, record: core.StepRecord, advance: Callable[[int], None]) -> None:
         algorithm = self._algorithm
@@ -334,9 +364,15 @@ class _TrainingLoop:
             extra_batches,
             self._read_versions(),
         )
-        self._callbacks.state.step = self._step
-        self._callbacks.notify(lambda each, state: each.on_step_end(state, dict(metrics), samples))
+        timer, state = self._timer, self._callbacks.state
+        timer.end_step(record, metrics)
         advance(1)
+        state.step, state.seconds_left = self._step, timer.seconds_left
+        self._callbacks.notify(lambda each, state: each.on_step_end(state, dict(metrics), samples))
+        if timer.has_just_settled and self._step < self._steps and self._saves:
+            timer.announce()
+            self._mover.advise(self._step)
+            self._update_plan()
         if self._recipe.has_rewards:
             self._outage.review(record, metrics)
         if self._outage.is_on:
@@ -348,6 +384,7 @@ class _TrainingLoop:
         self._evaluate_if_due()
         if self._take_request("should_save") and self._saved_step < self._step:
             self._save()
+        timer.wrap_up()
         if self._timeline:
             self._timeline.flush()
         if algorithm.stale_sampler and self._step < self._steps:
@@ -376,7 +413,12 @@ class _TrainingLoop:
             setattr(state, name, False)
         return is_requested
 
+    def _update_plan(self) -> None:
+        self._folder.update_plan(self._job, self._timer.describe())
+
     def _save(self) -> None:
+        if not self._saves:
+            return
         start = self._timeline.trace.now() if self._timeline else 0
         saved = CheckpointState(
             step=self._step,
@@ -387,11 +429,13 @@ class _TrainingLoop:
             sampler_updates=self._versions.get(_SAMPLER),
             swapped_rows=dict(self._algorithm.swapped_rows),
         )
-        self._prune_if_deferred()
-        self._folder.checkpoints.save(saved, self._fill_checkpoint)
-        self._fallback_step, self._saved_step = self._saved_step, self._step
-        if not self._outage.failed_rows:
+        with self._timer.timing("checkpoint"):
             self._prune_if_deferred()
+            self._folder.checkpoints.save(saved, self._fill_checkpoint)
+            self._fallback_step, self._saved_step = self._saved_step, self._step
+            if not self._outage.failed_rows:
+                self._prune_if_deferred()
+        self._update_plan()
         if self._timeline:
             self._timeline.trace.add("checkpoint", 0, start)  # lane 0 is the controller's
         path = self._folder.checkpoints.path(self._step)
@@ -424,7 +468,7 @@ class _TrainingLoop:
         if self._callbacks.error:  # the run is about to end, and evaluates when it resumes
             return
         sampler = self._algorithm.stale_sampler if self._step else None
-        with stale_weights.preserved(sampler, self._folder.files):
+        with self._timer.timing("evaluation"), stale_weights.preserved(sampler, self._folder.files):
             result = self._algorithm.evaluate(self._make_hooks(self._check_signals))
         metrics, state = result.metrics, self._callbacks.state
         if metrics.get("failed_rewards") and metrics["unscored_samples"] == metrics["samples"]:

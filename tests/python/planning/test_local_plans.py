@@ -7,6 +7,7 @@ import pytest
 import rollmesh
 from projects import PLAIN_STEP, finish
 from rollmesh._engine import core
+from rollmesh.system.time_left import format_seconds
 
 
 def test_real_rows_decide_on_chunks_whatever_the_assumed_lengths(project):
@@ -28,7 +29,9 @@ def test_the_command_plans_what_then_runs_and_the_report_shows_it(project):
     planned, run = json.loads(out), project.train()
     ran = json.loads((run.path / "plan.json").read_text())
     assert ran["placement"] == planned["placement"]
-    assert f"{ran['step_seconds']:.3g} s predicted" in (run.path / "report.html").read_text()
+    assert (
+        f"{format_seconds(ran['step_seconds'])} predicted" in (run.path / "report.html").read_text()
+    )
     status, out, err = finish(project.command("plan", "recipe.yaml", "--cluster", "2xH100"))
     assert [line.split()[0] for line in out.splitlines()[:3]] == ["call", "train", "generate"]
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import types
 
 import pytest
@@ -59,6 +60,9 @@ def test_a_teacher_is_planned_from_its_config_and_its_head_counts_on_the_trainer
     added = distill["train"]["resident_gib"] - grpo["train"]["resident_gib"]
     assert added == pytest.approx(head_gib, rel=0.01)
     assert distill["teacher"]["seconds"] > 0
+    quantized = plan("1x8xH100", fixed, "algorithm=distill", *teacher, "quantization=int4")["calls"]
+    added = quantized["train"]["resident_gib"] - grpo["train"]["resident_gib"]
+    assert added == pytest.approx(head_gib * 8.5 / 16, rel=0.01)  # a head is int8
 
 
 @pytest.mark.quick
@@ -315,7 +319,17 @@ def test_an_invalid_cluster_is_refused(name, reason):
 
 
 def test_a_faster_layout_that_is_passed_over_is_explained(plan):
-    chosen = plan("2x8xH100", "algorithm=sft")
+    chosen = plan("2x8xH100")
     step = chosen["step_seconds"]
+    assert "as fast" not in write_table(chosen | {"one_layout_seconds": step})
     assert "2.00x as fast" in write_table(chosen | {"one_layout_seconds": 2 * step})
     assert "It is not chosen" in write_table(chosen | {"one_layout_seconds": 0.9 * step})
+
+
+def test_a_long_run_is_forecast_in_the_words_that_people_use(plan):
+    chosen = plan("1xH100", "algorithm=sft", "lora.rank=8", "batch.rows=40000", "steps=500")
+    table = write_table(chosen)
+    assert re.search(r"take \d+ days.* in all, at [\d,]+ tokens a second", table)
+    assert "e+" not in table
+    assert "as fast" not in write_table(chosen | {"one_layout_seconds": 2 * chosen["step_seconds"]})
+    assert "needs `steps`" in write_table(plan("8xH100", "algorithm=sft", "epochs=2"))

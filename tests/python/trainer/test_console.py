@@ -14,7 +14,8 @@ import pytest
 from rich.live import Live
 
 from rollmesh.system.progress import Progress
-from rollmesh.system.time_left import Pace, format_duration
+from rollmesh.system.time_left import Pace, format_amount, format_duration, format_seconds
+from rollmesh.trainer.run_timer import RunTimer
 
 
 def capture_terminal(monkeypatch, columns, run):
@@ -60,23 +61,25 @@ def test_a_terminal_keeps_evaluations_and_the_last_step_but_no_line_for_each_ste
     project, monkeypatch
 ):
     settings = ["steps=12", "loss.kl=0.1", "eval.every=8", f"data.eval={project.path}/rows.jsonl"]
+    monkeypatch.setattr(RunTimer, "seconds_left", 500)
     output = capture_terminal(monkeypatch, 120, lambda: project.train(*settings))
-    assert re.search(r"training .* 8/12 .* s left.*\n.*reward .*KL .*lr ", output)
+    assert re.search(r"training .* 8/12 .* left.*\n.*reward .*KL .*lr ", output)
     screen = read_screen(output)
     kept = [line for line in screen if line.startswith(("step", "held-out", "warning: "))]
-    # The tiny model never ends a sample, so step 5 has a warning.
+    # The tiny model never ends a sample, so step 5 has a warning. The forecast follows step 3.
     assert [line[:10] for line in kept if not line.startswith("warning")] == [
-        "held-out r", "step  5/12", "step  8/12", "held-out r", "step 12/12", "held-out r",
+        "held-out r", "step  3/12", "step  5/12", "step  8/12", "held-out r", "step 12/12",
+        "held-out r",
     ]  # fmt: skip
     assert "cut off" in screen[screen.index(next(x for x in kept if "step  5" in x)) + 1]
     assert not [line for line in screen if "so far" in line]
 
 
 def take_steps(progress, metrics):
-    with progress.bar("training", 30, done=27) as advance:
+    with progress.bar("training", 30, 27, forecast=lambda: 7200) as advance:
         for step in (28, 29, 30):
-            progress.show_step({"step": step, **metrics})
             advance(1)
+            progress.show_step({"step": step, **metrics})
 
 
 def test_a_narrow_terminal_shows_every_field_and_ends_with_the_last_step(monkeypatch):
@@ -94,8 +97,8 @@ def test_a_log_file_gets_a_plain_line_for_each_step(monkeypatch, force_color):
     with contextlib.redirect_stderr(io.StringIO()) as log:
         take_steps(Progress(), {"epoch": 2, "divergence": 0.25, "kl": 9, "lr": 0.001})
     assert log.getvalue().splitlines() == [
-        "step 28/30  epoch 2.00  KL 0.25  lr 0.001  1 s left",
-        "step 29/30  epoch 2.00  KL 0.25  lr 0.001  1 s left",
+        "step 28/30  epoch 2.00  KL 0.25  lr 0.001  2 h left",
+        "step 29/30  epoch 2.00  KL 0.25  lr 0.001  2 h left",
         "step 30/30  epoch 2.00  KL 0.25  lr 0.001",
     ]
 
@@ -119,6 +122,22 @@ def test_the_time_left_forgets_a_slow_start_and_counts_down():
     assert pace.seconds_left == 96 * 2
     now += 1
     assert pace.seconds_left == 96 * 2 - 1
+
+
+def test_a_forecast_replaces_the_extrapolation():
+    now, forecast = 0, 50
+    pace = Pace(10, 0, lambda: forecast, clock=lambda: now)
+    now, forecast = 20, 70
+    assert pace.seconds_left == 30
+    pace.advance(1)
+    assert pace.seconds_left == 70
+
+
+def test_short_times_and_rates_have_no_exponent():
+    seconds = [4.2e-5, 0.0042, 0.42, 27.24, 2100]
+    assert " ".join(map(format_seconds, seconds)) == "0.042 ms 4.2 ms 0.42 s 27.2 s 35 min"
+    amounts = [0, 20, 999.9, 65321, 1.254e6]
+    assert " ".join(map(format_amount, amounts)) == "0 20 1,000 65,300 1.25 million"
 
 
 def test_durations_are_written_as_people_do():

@@ -86,6 +86,11 @@ class Algorithm(abc.ABC, Generic[T]):
     @abc.abstractmethod
     def evaluate(self, hooks: core.ExecutionHooks) -> Evaluation: ...
 
+    def move_sampler(self) -> None:
+        """Gives generation the placement that the job's plan now has. A stale sampler's weights are
+        lost. Only an algorithm that samples can be asked to."""
+        raise NotImplementedError
+
     def finish_step(
         self, record: core.StepRecord, last_batch: int, *, is_last: bool
     ) -> dict[str, float]:

@@ -17,8 +17,14 @@ from rollmesh.data.prompts import PromptDataset, PromptRow
 from rollmesh.data.rows import RowDataset
 from rollmesh.errors import InputError
 from rollmesh.planning.clusters import ClusterSpec
-from rollmesh.planning.job import Job, ResumedChoices
-from rollmesh.planning.workloads import SequenceLengths, plan_online, size_episodes, size_samples
+from rollmesh.planning.job import Job, ResumedChoices, SequenceLengths
+from rollmesh.planning.workloads import (
+    count_eval_samples,
+    find_eval_temperature,
+    plan_online,
+    size_episodes,
+    size_samples,
+)
 from rollmesh.rewards.arguments import RolloutGroup
 from rollmesh.rewards.completion import Completion
 from rollmesh.rewards.manager import RewardManager
@@ -60,7 +66,6 @@ class _Rollouts(NamedTuple):
 
 class OnlineAlgorithm(Algorithm[PromptRow]):
     _sampler: core.WeightReplica
-    _models: core.OnlineModels
 
     def __init__(
         self,
@@ -139,21 +144,32 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
             if "values" in calls
             else None
         )
-        # An agent runs ahead by starting its episodes early, and its sampler gets every update.
-        is_stale = self.recipe.max_staleness > 0 and not self._agent
-        self._sampler = job.open_replica("generate", policy.engine_model, may_be_stale=is_stale)
-        self.stale_sampler = self._sampler if is_stale else None
+        self._open_sampler()
         self.swapped_rows = dict(state.swapped_rows)
         # The engine does not own these replicas, so they are kept alive here.
         self._reference = (
             job.open_replica("reference", frozen) if frozen and "reference" in calls else None
         )
         self._values = job.open_replica("values", critic) if critic else None
-        self._models = core.OnlineModels(
-            policy.engine_model,
+
+    def move_sampler(self) -> None:
+        self._sampler.unload()
+        self._open_sampler()
+
+    def _open_sampler(self) -> None:
+        # An agent runs ahead by starting its episodes early, and its sampler gets every update.
+        is_stale = self.recipe.max_staleness > 0 and not self._agent
+        policy = self.policy.engine_model
+        self._sampler = self.job.open_replica("generate", policy, may_be_stale=is_stale)
+        self.stale_sampler = self._sampler if is_stale else None
+
+    def _list_models(self) -> core.OnlineModels:
+        critic = self.trainables.get(CRITIC)
+        return core.OnlineModels(
+            self.policy.engine_model,
             self._sampler,
             self._reference,
-            critic,
+            critic.engine_model if critic else None,
             self._values,
             self._teacher.engine_teacher if self._teacher else None,
         )
@@ -188,7 +204,8 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
                 pause()
                 observe(record)
 
-            core.run_online(self._models, self._describe_run(steps, sampling), callbacks, end_step)
+            run = self._describe_run(steps, sampling)
+            core.run_online(self._list_models(), run, callbacks, end_step)
 
     def _describe_run(self, steps: range, sampling: core.SamplingParams) -> core.OnlineConfig:
         recipe = self.recipe
@@ -212,10 +229,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
 
     def evaluate(self, hooks: core.ExecutionHooks) -> Evaluation:
         recipe, data, settings = self.recipe, self._data["eval"], self.recipe.eval
-        temperature = (
-            recipe.sampling.temperature if settings.temperature is None else settings.temperature
-        )
-        samples = settings.samples or (recipe.batch.samples if temperature > 0 else 1)
+        temperature, samples = find_eval_temperature(recipe), count_eval_samples(recipe)
         has_episodes = recipe.environment or recipe.agent
         size = max(1, _EVALUATION_EPISODES // samples) if has_episodes else _EVALUATION_ROWS
         if data.largest_image:  # the plan has room for the features of a step's rows
@@ -282,7 +296,7 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
         if agent := self._agent:
             agent.load()
             splits = load_agent_rows(recipe, job.tokenizer, agent, trains=trains, check=check)
-            return splits, size_episodes(recipe, job.max_positions)
+            return splits, size_episodes(recipe, job.max_positions, job.planned_work)
         splits = load_prompts(
             recipe,
             job.tokenizer,
@@ -299,7 +313,8 @@ class OnlineAlgorithm(Algorithm[PromptRow]):
             longest = min(
                 job.room_for_prompts(limit), limit or longest + recipe.sampling.max_new_tokens
             )
-        return splits, size_samples(recipe, longest, next(iter(splits.values())).mean_prompt)
+        mean = next(iter(splits.values())).mean_prompt
+        return splits, size_samples(recipe, longest, mean, job.planned_work)
 
     def _apply_swaps(self, batches: Batches[PromptRow]) -> Batches[PromptRow]:
         """Gives a resumed run the rows that slow episodes had left for later batches."""

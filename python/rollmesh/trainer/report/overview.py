@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rollmesh.system import run_files
 from rollmesh.system.json_lines import read_log
 from rollmesh.system.metric_text import HELD_OUT_NAMES, describe_estimate, split_parts
-from rollmesh.system.time_left import format_duration
+from rollmesh.system.time_left import format_duration, format_seconds
 from rollmesh.trainer.best_step import EvaluationRanking
 from rollmesh.trainer.health import HealthMonitor
 from rollmesh.trainer.report.stored_run import StoredRun
@@ -103,11 +103,11 @@ def _describe_change(*values: float) -> str:
 
 def _make_time_figure(run: StoredRun) -> Figure:
     seconds, predicted = run.sum_seconds("step"), run.plan.step_seconds
-    note = f"{seconds / len(run.metrics):.3g} s a step"
+    note = f"{format_seconds(seconds / len(run.metrics))} a step"
     return Figure(
         "Time in steps",
         format_duration(seconds),
-        note + (f", {predicted:.3g} s predicted" if predicted else ""),
+        note + (f", {format_seconds(predicted)} predicted" if predicted else ""),
     )
 
 

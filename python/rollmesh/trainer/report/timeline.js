@@ -15,7 +15,7 @@ const bars = calls.map((call, index) => {
     base: spans.map((span) => span.start),
     x: spans.map((span) => span.end - span.start),
     y: spans.map((span) => label(span.row)),
-    hovertext: spans.map((span) => `step ${span.step}: ${span.activity}, ${(span.end - span.start).toPrecision(3)} s`),
+    hovertext: spans.map((span) => `step ${span.step}: ${span.activity}, ${Number((span.end - span.start).toPrecision(3))} s`),
     hoverinfo: "name+text",
     marker: { color: colours[index % colours.length], opacity: spans.map((span) => (span.activity === "work" ? 1 : 0.5)) },
   };
