@@ -31,8 +31,8 @@ struct JoinRequest {
   // for the next one if all of `ranks` are taken.
   int64_t generation = 0;
   std::map<std::string, std::string> metadata;  // published to all members as `Member::metadata`
-  // How many earlier workers have held `ranks[0]`. If this is above 0, the worker joins a running
-  // job as their replacement.
+  // How many earlier workers of this parent have held `ranks[0]`. If this is above 0, the worker
+  // waits for the offer of a vacancy (see vacancies.h).
   int64_t predecessors = 0;
 };
 
@@ -63,7 +63,7 @@ class Membership {
   [[nodiscard]] const std::map<int64_t, Member>& members() const { return members_; }
   // Maps a replacement worker's rank to the rank of the original worker, and any other rank to
   // itself. Replacement n of rank r has rank r + n * workers, so that it never receives messages
-  // meant for a predecessor. It has the original worker's host and address.
+  // meant for a predecessor. It may run on another host.
   [[nodiscard]] int64_t original_rank(int64_t rank) const;
   // Returns the ranks of the original workers.
   [[nodiscard]] std::vector<int64_t> workers() const;

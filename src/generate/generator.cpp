@@ -166,7 +166,13 @@ void Generator::run_loop(const std::function<bool()>& should_continue) {
                      .credits = parallel.pp() + 1,
                      .initial_items = (stage + 2) % parallel.pp() == 0 ? parallel.pp() : 0});
   }
-  parallel.run(nodes, edges);
+  const auto run = [&] { parallel.run(nodes, edges); };
+  // transformers' models and a server's vision tower need all threads for ATen's operations.
+  if (!model_.spec().is_native() || (hooks_ != nullptr && model_.spec().architecture->images)) {
+    run();
+  } else {
+    model_.kernels().with_thread_team(run);
+  }
 }
 
 SchedulerOutput::ExpertStep Generator::agree_on_step(

@@ -8,4 +8,8 @@ namespace rollmesh::kernels {
 // cache, so the destination is not loaded before it is overwritten. Shapes and dtypes must match.
 void copy_non_temporal(const Tensor& to, const Tensor& from);
 
+// Copies row `indices[i]` of `from` to row i of `to`. Unlike `index_select`, it uses all threads
+// within `Kernels::with_thread_team` too.
+void gather_rows(Tensor to, const Tensor& from, const Tensor& indices);
+
 }  // namespace rollmesh::kernels

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/TensorOperators.h>
+#include <c10/util/FunctionRef.h>
 
 #include <functional>
 #include <span>
@@ -52,6 +53,9 @@ class Kernels {
   [[nodiscard]] virtual bool rounds_activations() const { return false; }
   // Empty if the device has no graphs.
   [[nodiscard]] virtual GraphCapture graph_capture() const { return {}; }
+  // Runs `body`, which calls many kernels, and keeps the kernels' threads ready meanwhile. ATen's
+  // own operations may then use only one thread.
+  virtual void with_thread_team(c10::function_ref<void()> body) const { body(); }
   // An uninitialised tensor on this device.
   [[nodiscard]] virtual Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) const = 0;
 

@@ -83,11 +83,13 @@ Tensor Decoder::forward(const ForwardContext& context, Tensor residual, const Kv
                         const ActivationCache* activations) const {
   const Tensor input = std::move(residual);
   const KvCache shared = cache.empty() ? make_shared_states(context) : KvCache();
-  residual = run_blocks(context, input, cache.empty() ? shared : cache,
-                        [&](int64_t block, const BlockActivations& own) {
-                          if (activations != nullptr) activations->write(block, own);
-                        });
-  if (activations != nullptr) activations->write_output(residual);
+  kernels().with_thread_team([&] {
+    residual = run_blocks(context, input, cache.empty() ? shared : cache,
+                          [&](int64_t block, const BlockActivations& own) {
+                            if (activations != nullptr) activations->write(block, own);
+                          });
+    if (activations != nullptr) activations->write_output(residual);
+  });
   return stream_layout_.pass_on(residual, input);
 }
 
@@ -200,6 +202,10 @@ void Decoder::start_backward(Tape& tape) const {
 }
 
 void Decoder::forward_for_backward(std::span<Tape> tapes, bool recompute) const {
+  kernels().with_thread_team([&] { record_layers(tapes, recompute); });
+}
+
+void Decoder::record_layers(std::span<Tape> tapes, bool recompute) const {
   const int64_t missing = count_missing(tapes);
   const std::span<Tape> all = tapes;
   for (Tape& tape : all) start_forward(tape);
@@ -247,16 +253,18 @@ void Decoder::backward(std::span<Tape> tapes, const AfterLayer& after_layer) con
   const bool recomputes =
       parallel().max_over_ep(tapes.empty() ? 0 : std::ssize(tapes.front().layer_inputs)) > 0;
   for (Tape& tape : tapes) start_backward(tape);
-  for (int64_t layer = std::ssize(layers_) - 1; layer >= 0; --layer) {
-    gather_layer(layer, layer - 1);
-    for (Tape& tape : tapes) backward_layer(layer, tape);
-    for (int64_t pass = 0; pass < missing; ++pass) {
-      if (recomputes) join_layer(layer, {});
-      for (const int64_t block : indices_of(layers_[layer]) | std::views::reverse)
-        blocks_[block].join_backward();
+  kernels().with_thread_team([&] {
+    for (int64_t layer = std::ssize(layers_) - 1; layer >= 0; --layer) {
+      gather_layer(layer, layer - 1);
+      for (Tape& tape : tapes) backward_layer(layer, tape);
+      for (int64_t pass = 0; pass < missing; ++pass) {
+        if (recomputes) join_layer(layer, {});
+        for (const int64_t block : indices_of(layers_[layer]) | std::views::reverse)
+          blocks_[block].join_backward();
+      }
+      if (after_layer) after_layer(layer);
     }
-    if (after_layer) after_layer(layer);
-  }
+  });
   for (Tape& tape : tapes) {
     if (!tape.stream_grad.defined()) continue;
     tape.stream_grad.narrow(1, 0, spec().hidden()).copy_(tape.residual);

@@ -39,6 +39,7 @@ class Decoder final : public Model {
   [[nodiscard]] KvCache make_shared_states(const ForwardContext& context) const;
   // Runs a layer, and keeps its blocks' activations in the tape.
   [[nodiscard]] Tensor record_layer(int64_t layer, Tensor residual, Tape& tape) const;
+  void record_layers(std::span<Tape> tapes, bool recompute) const;
   // Reads a block's activations from the activation cache, and writes the tokens' state from them.
   [[nodiscard]] BlockActivations read_cached(int64_t block, const Tape& tape) const;
   void join_layer(int64_t layer, const ForwardContext& context) const;

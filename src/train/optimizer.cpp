@@ -64,13 +64,15 @@ std::vector<model::Tensor> Optimizer::moment_tensors(
 double Optimizer::sum_squares() const {
   std::vector<model::Tensor> sums;
   double on_host = 0;
-  for (const model::Tensor& grad : model_.weights().distinct_grads()) {
-    if (grad.device().type() != model_.kernels().device().type()) {
-      on_host += model_.weights().host()->kernels().sum_squares(grad).item<double>();
-    } else {
-      sums.push_back(model_.kernels().sum_squares(grad));
+  model_.kernels().with_thread_team([&] {
+    for (const model::Tensor& grad : model_.weights().distinct_grads()) {
+      if (grad.device().type() != model_.kernels().device().type()) {
+        on_host += model_.weights().host()->kernels().sum_squares(grad).item<double>();
+      } else {
+        sums.push_back(model_.kernels().sum_squares(grad));
+      }
     }
-  }
+  });
   return on_host + (sums.empty() ? 0 : at::stack(sums).sum().item<double>());
 }
 
@@ -111,7 +113,7 @@ double Optimizer::update(int64_t step, double denominator, double squares) {
   if (!moves && has_starting_weights()) ++no_op_updates_;
   const kernels::OptimizerStep base_step = make_step(step, scale);
   const std::vector<model::Tensor> masters = model_.weights().owned();
-  model_.weights().update([&](std::size_t index) {
+  const auto update_bucket = [&](std::size_t index) {
     if (buckets[index].is_frozen) return;
     kernels::OptimizerStep own = base_step;
     own.step_size *= rate_factor(model_.spec(), buckets[index], config_.method);
@@ -126,7 +128,8 @@ double Optimizer::update(int64_t step, double denominator, double squares) {
     } else {
       model_.kernels().optimizer_step(buckets[index].own, moments_[index], own);
     }
-  });
+  };
+  model_.kernels().with_thread_team([&] { model_.weights().update(update_bucket); });
   return norm;
 }
 

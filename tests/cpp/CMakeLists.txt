@@ -13,7 +13,7 @@ target_link_libraries(rollmesh_plain_tests PRIVATE rollmesh_algorithms rollmesh_
 add_variant(emulated 16 1 -O1 -Wno-psabi)
 add_engine_program(rollmesh_engine_tests
   fixtures.cpp algorithms/online_test.cpp calls/score_queue_test.cpp calls/weight_replica_test.cpp generate/generator_test.cpp kernels/attention_test.cpp
-  kernels/experts_test.cpp kernels/kernels_test.cpp kernels/quantized_test.cpp kernels/softmax_test.cpp train/gradient_accumulator_test.cpp train/optimizer_test.cpp
+  kernels/experts_test.cpp kernels/kernels_test.cpp kernels/quantized_test.cpp kernels/softmax_test.cpp kernels/thread_team_test.cpp train/gradient_accumulator_test.cpp train/optimizer_test.cpp
   generate/look_ahead_test.cpp train/packer_test.cpp train/spot_check_test.cpp model/block_test.cpp model/decoder_test.cpp model/heads_test.cpp)
 target_include_directories(rollmesh_engine_tests PRIVATE .)
 target_link_libraries(rollmesh_engine_tests PRIVATE rollmesh_algorithms rollmesh_simd_emulated googletest)

@@ -1,6 +1,7 @@
 """Divides a host's cores, GPUs and memory among the workers that run on it."""
 
 import dataclasses
+import math
 import os
 import resource
 from collections.abc import Iterator, Sequence
@@ -13,9 +14,8 @@ from rollmesh._engine import core
 from rollmesh.distributed.gpus import assign_gpus, list_visible_gpus
 from rollmesh.errors import InputError
 
-# The file that holds the memory limit, by the cgroup controller's name in /proc/self/cgroup. That
-# name is empty for cgroup v2.
-_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,11 +100,20 @@ def pin_to_cores(resources: WorkerResources) -> list[int]:
     mine = cores[first : max(first + 1, (index + 1) * len(cores) // count)]
     cpus = [cpu for each in mine for cpu in each]
     os.sched_setaffinity(0, cpus)
-    # torchrun sets OMP_NUM_THREADS to 1 by default, so under it a 1 is not the user's choice.
-    threads = os.environ.get("OMP_NUM_THREADS", "")
-    if not threads or (threads == "1" and "TORCHELASTIC_RUN_ID" in os.environ):
-        torch.set_num_threads(len(mine))
+    choose_threads(len(mine), count)
     return cpus
+
+
+def choose_threads(cores: int, workers: int = 1) -> None:
+    """Runs a thread on each of `cores`, or fewer if the `workers` share a smaller CPU quota.
+
+    Threads beyond the quota would use it up early in each period, and then all be stopped.
+    """
+    # torchrun sets OMP_NUM_THREADS to 1 by default, so under it a 1 is not the user's choice.
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
+    if chosen and not (chosen == "1" and "TORCHELASTIC_RUN_ID" in os.environ):
+        return
+    torch.set_num_threads(min([cores, *(math.ceil(cpus / workers) for cpus in _read_cpu_quotas())]))
 
 
 def take_device(name: str, resources: WorkerResources) -> torch.device:
@@ -143,19 +152,40 @@ def free_bytes(device: torch.device, resources: WorkerResources) -> int:
 def free_host_bytes(resources: WorkerResources) -> int:
     """Returns this worker's share of free host memory, within the cgroup and ulimit limits."""
     count, used = resources.memory.count, psutil.Process().memory_info()
-    headrooms = [limit // count - used.rss for limit in _read_cgroup_limits()]
+    headrooms = [limit // count - used.rss for limit in _read_memory_limits()]
     for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             headrooms.append(limit - taken)
     return max(0, min([psutil.virtual_memory().available // count, *headrooms]))
 
 
-def _read_cgroup_limits() -> Iterator[int]:
+def _read_memory_limits() -> Iterator[int]:
     """Yields the memory limits of a container or Slurm job, which /proc/meminfo does not show."""
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controller, name = line.split(":", 2)
+    for (limit,) in _read_cgroup_limits("memory", ["memory.max"], ["memory.limit_in_bytes"]):
+        yield limit
+
+
+def _read_cpu_quotas() -> Iterator[float]:
+    """Yields the limits of a container on its CPU time, each as a number of CPUs."""
+    names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+    for quota, period in _read_cgroup_limits("cpu", ["cpu.max"], names):
+        yield quota / period
+
+
+def _read_cgroup_limits(
+    controller: str, v2_files: list[str], v1_files: list[str]
+) -> Iterator[list[int]]:
+    """Yields the numbers in some files, for each enclosing cgroup in which they set a limit."""
+    for line in _OWN_CGROUPS.read_text().splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
         own = Path(name.lstrip("/"))
-        for group in (own, *own.parents) if controller in _LIMIT_FILES else ():
-            path = Path("/sys/fs/cgroup", controller, group, _LIMIT_FILES[controller])
-            if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
-                yield int(limit)
+        for group in (own, *own.parents):
+            # Only cgroup v1 names its controllers.
+            names = v1_files if controllers else v2_files
+            paths = [_CGROUPS / controllers / group / name for name in names]
+            if all(os.access(path, os.R_OK) for path in paths):
+                words = [word for path in paths for word in path.read_text().split()]
+                if all(word.isdigit() for word in words):  # `max` and -1 mean no limit
+                    yield [int(word) for word in words]

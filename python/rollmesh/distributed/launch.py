@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -101,6 +102,7 @@ def open_thread_worker() -> Iterator[Workers]:
     """Runs a single worker as a thread, which needs no port and no second import of torch."""
     theirs, ours = core.make_local_mailboxes(1)
     pool = core.WorkerPool(ours)
+    hardware.choose_threads(min(torch.get_num_threads(), len(os.sched_getaffinity(0))))
     thread = threading.Thread(
         target=WorkerHooks(hardware.WorkerResources()).serve,
         args=(core.Worker(theirs),),

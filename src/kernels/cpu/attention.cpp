@@ -73,8 +73,8 @@ struct AttentionWorkspace {
   std::vector<KeyRun> runs;
 };
 
-// Computes attention for one panel of a task. A panel is up to `panel_width` (query, head) pairs,
-// the width of a matmul tile. Each pair is a column of the score matrix, whose rows are the keys
+// Computes attention for one panel of a task. A panel is up to `panel_columns` (query, head)
+// pairs. Each pair is a column of the score matrix, whose rows are the keys
 // that any column attends to.
 class QueryPanel {
  public:
@@ -193,29 +193,33 @@ class QueryPanel {
     return copy;
   }
 
-  // While decoding, prefetches the run after `run`. A sequence's pages are scattered over the KV
-  // cache and read only once, so the hardware prefetcher cannot predict the next one.
-  void prefetch_next_run(const KeyRun& run, const KvTensorView& kv_tensor) const {
-    if (task_.segments.front().queries.size > 1 || &run == &workspace_.runs.back()) return;
+  // While decoding, returns what to prefetch during a run: the next run, or after the last run of
+  // keys, the first of values. A sequence's pages are scattered over the KV cache and read only
+  // once, so the hardware prefetcher cannot predict the next one.
+  [[nodiscard]] Prefetcher upcoming(const KeyRun& run, const KvTensorView& kv_tensor) const {
+    const bool is_last = &run == &workspace_.runs.back();
+    if (task_.segments.front().queries.size > 1 || (is_last && &kv_tensor == &args_.values))
+      return {};
     const std::span<const std::byte> next =
-        kv_tensor.bytes_of(task_.kv_head, std::next(&run)->slots);
-    for (std::size_t at = 0; at < next.size(); at += cache_line_floats * sizeof(float))
-      prefetch<CacheLevel::l2>(&next[at]);
+        is_last ? args_.values.bytes_of(task_.kv_head, workspace_.runs.front().slots)
+                : kv_tensor.bytes_of(task_.kv_head, std::next(&run)->slots);
+    return {next.data(), 0, std::ssize(next), 1};
   }
 
   // Computes scores(key, column) = the dot product of the key's row of `kv_tensor` with the column
   // of `vectors`. This is K * Q^T for the scores, and V * dY^T for the probabilities' gradient.
   void dot_with_slots(const KvTensorView& kv_tensor, const float* vectors, float* scores) const {
     for (const KeyRun& run : workspace_.runs) {
-      prefetch_next_run(run, kv_tensor);
       variant_.matmul({.a = load_slots(kv_tensor, run.slots),
                        .a_row_stride = head_size_,
                        .b = vectors + run.columns.first,
                        .b_k_stride = width_,
+                       .b_panel_stride = variant_.panel_width,
                        .c = {scores + score_offset(run), width_},
                        .rows = run.slots.size,
                        .columns = run.columns.size == columns_.size ? width_ : run.columns.size,
-                       .depth = head_size_});
+                       .depth = head_size_,
+                       .upcoming = upcoming(run, kv_tensor)});
     }
   }
 
@@ -245,7 +249,6 @@ class QueryPanel {
                       const TokenRows& outputs) const {
     float* const weighted_sums = workspace_.weighted_sums.get(columns_.size * head_size_);
     for (const KeyRun& run : workspace_.runs) {
-      prefetch_next_run(run, kv_tensor);
       variant_.matmul(
           {.a = weights + score_offset(run),
            .a_row_stride = 1,
@@ -257,7 +260,8 @@ class QueryPanel {
            .rows = run.columns.size,
            .columns = head_size_,
            .depth = run.slots.size,
-           .mode = run.position == key_positions_.first ? OutputMode::assign : OutputMode::resume});
+           .mode = run.position == key_positions_.first ? OutputMode::assign : OutputMode::resume,
+           .upcoming = upcoming(run, kv_tensor)});
     }
     for (int64_t column = 0; column < columns_.size; ++column) {
       std::copy_n(weighted_sums + (column * head_size_), head_size_, row_of(outputs, column));
@@ -294,9 +298,8 @@ template <class Body>
 void for_each_panel(const AttentionArgs& args, const AttentionTask& task, const Body& body) {
   thread_local AttentionWorkspace workspace;
   const int64_t columns = task.rows.size * args.group_size;
-  for (int64_t first = 0; first < columns; first += args.variant.panel_width) {
-    body(QueryPanel(args, task, {first, std::min(args.variant.panel_width, columns - first)},
-                    workspace));
+  for (int64_t first = 0; first < columns; first += panel_columns) {
+    body(QueryPanel(args, task, {first, std::min(panel_columns, columns - first)}, workspace));
   }
 }
 
@@ -336,6 +339,8 @@ void add_to_slots(std::span<const AttentionTask> tasks, int64_t window, int64_t 
 
 }  // namespace
 
+int64_t Kernels::attention_panel() const { return panel_columns; }
+
 void Kernels::write_kv_cache(const Tensor& x, const Tensor& slots, const Tensor& cache) const {
   const TokenRows inputs(x);
   const auto targets = slots.accessor<int64_t, 1>();
@@ -366,9 +371,8 @@ Tensor Kernels::attention(const Tensor& queries, const KeyValues& kv,
   const int64_t kv_heads = kv.keys.size(0);
   const int64_t siblings_per_task =
       ceil_div(std::ssize(metadata.segments) * kv_heads, 2 * thread_count());
-  const std::vector<AttentionTask> tasks =
-      make_tasks(metadata.segments, kv_heads,
-                 std::min(variant_.panel_width / args.group_size, siblings_per_task));
+  const std::vector<AttentionTask> tasks = make_tasks(
+      metadata.segments, kv_heads, std::min(panel_columns / args.group_size, siblings_per_task));
   parallel_for(std::ssize(tasks), [&](int64_t index) {
     for_each_panel(args, tasks[index], [&](QueryPanel panel) { panel.forward(outputs); });
   });

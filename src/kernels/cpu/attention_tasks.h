@@ -8,6 +8,10 @@
 // Splits attention into tasks for the threads, and finds the KV cache slots that each task reads.
 namespace rollmesh::kernels::cpu::attention {
 
+// A thread computes the scores of this many (query, head) pairs at a time, which is a whole number
+// of matmul tiles for every SIMD variant.
+inline constexpr int64_t panel_columns = 48;
+
 // One thread's unit of work, for the query heads that share one KV head. A task is either some
 // consecutive queries of one segment, or one query from each of several sibling segments. Siblings
 // are decoding sequences with a common prompt, whose keys the task reads once for all of them.

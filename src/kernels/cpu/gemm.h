@@ -38,6 +38,8 @@ inline GemmBlocking input_grad_blocking(const SimdVariant& variant) {
   return {64 * variant.lanes, 3 * variant.lanes * 1024};
 }
 inline GemmBlocking weight_grad_blocking(const SimdVariant& variant) {
+  // AVX2's tiles read `b` slowly enough that the L3 cache keeps up.
+  if (variant.lanes == 8) return {640, int64_t{384} * 1024};
   return {40 * variant.lanes, 12 * variant.lanes * 1024};
 }
 

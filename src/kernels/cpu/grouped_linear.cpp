@@ -3,6 +3,7 @@
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/parallel.h"
+#include "kernels/cpu/quantized_gemm.h"
 #include "kernels/cpu/quantized_linear.h"
 #include "kernels/cpu/token_rows.h"
 
@@ -215,7 +216,7 @@ class ExpertProducts {
     QuantizedBlock* const rounded = workspace().rounded_inputs.get(rows_ * blocks);
     for (int64_t row = 0; row < rows_; ++row)
       round_inputs(variant_, weight, x[choices_[row] / slots], blocks, rounded + (row * blocks));
-    multiply_quantized_on_this_thread(
+    quantized_gemm_on_this_thread(
         variant_, {weight, outputs, {rounded, blocks}, rows_, addend, {results, outputs.size}});
   }
 

@@ -35,13 +35,13 @@ Tensor Kernels::head_linear(const Tensor& x, const Tensor& weight) const {
     const GemmOperand rows = head_operand(x, head, 1, 2);
     // The weights are read in place if their depth axis is contiguous, and are packed otherwise.
     const bool in_place = matrix.depth_is_contiguous;
-    gemm(variant_, {.a = in_place ? matrix : rows,
-                    .b = in_place ? rows : matrix,
-                    .depth = x.size(2),
-                    .blocking = head_blocking,
-                    .bfloat16 = matrix.is_bfloat16,
-                    .out = {outputs + (head * y.stride(1)), y.stride(0)},
-                    .transposed = in_place});
+    gemm_on_this_thread(variant_, {.a = in_place ? matrix : rows,
+                                   .b = in_place ? rows : matrix,
+                                   .depth = x.size(2),
+                                   .blocking = head_blocking,
+                                   .bfloat16 = matrix.is_bfloat16,
+                                   .out = {outputs + (head * y.stride(1)), y.stride(0)},
+                                   .transposed = in_place});
   });
   return y;
 }
@@ -54,13 +54,13 @@ void Kernels::add_head_linear_grad(const Tensor& dy, const Tensor& x,
   parallel_for(x.size(1), [&](int64_t head) {
     const MatrixView<float> grad = {grads + (head * weight.grad.stride(0)),
                                     weight.grad.stride(is_transposed ? 2 : 1)};
-    gemm(variant_, {.a = head_operand(is_transposed ? x : dy, head, 1, 0),
-                    .b = head_operand(is_transposed ? dy : x, head, 1, 0),
-                    .depth = x.size(0),
-                    .blocking = head_blocking,
-                    .bfloat16 = weight.value.scalar_type() == at::kBFloat16,
-                    .out = grad,
-                    .addend = {grad.data, grad.stride}});
+    gemm_on_this_thread(variant_, {.a = head_operand(is_transposed ? x : dy, head, 1, 0),
+                                   .b = head_operand(is_transposed ? dy : x, head, 1, 0),
+                                   .depth = x.size(0),
+                                   .blocking = head_blocking,
+                                   .bfloat16 = weight.value.scalar_type() == at::kBFloat16,
+                                   .out = grad,
+                                   .addend = {grad.data, grad.stride}});
   });
 }
 

@@ -1,14 +1,11 @@
 #include "kernels/cpu/kernels.h"
 
-#include <ATen/ops/add.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/scalar_tensor.h>
 
 #include <numeric>
 
-#include "kernels/cpu/gemm.h"
 #include "kernels/cpu/parallel.h"
-#include "kernels/cpu/quantized_linear.h"
 #include "kernels/cpu/token_rows.h"
 
 namespace rollmesh::kernels::cpu {
@@ -16,35 +13,6 @@ namespace {
 
 // The number of elements in one task of the optimiser, and in one float32 partial sum of squares.
 constexpr int64_t optimizer_block = 16384;
-
-// Describes a row-major matrix as a GEMM operand whose `axis` is the depth axis.
-GemmOperand summed_over(const Tensor& matrix, int64_t axis) {
-  TORCH_CHECK(matrix.size(1) == 1 || matrix.stride(1) == 1, "rows must be contiguous");
-  return {.data = matrix.const_data_ptr(),
-          .is_bfloat16 = matrix.scalar_type() == at::kBFloat16,
-          .depth_is_contiguous = axis == 1,
-          .stride = matrix.stride(0),
-          .outer = matrix.size(1 - axis)};
-}
-
-template <class Body>
-void for_each_row(const TokenRows& rows, const Body& body) {
-  parallel_for_blocks(rows.count(), rows.rows_per_task(), [&](Range block) {
-    for (int64_t row = block.first; row < block.end(); ++row) body(row);
-  });
-}
-
-// Adds every row to the vector `sums`, unless `sums` is undefined. The threads split the columns,
-// so each column is summed in row order.
-void sum_rows_into(const TokenRows& rows, const Tensor& sums) {
-  float* const first = optional_floats(sums);
-  if (first == nullptr) return;
-  parallel_for_blocks(rows.size(), 256, [&](Range columns) {
-    for (int64_t row = 0; row < rows.count(); ++row) {
-      add_to(first + columns.first, rows[row] + columns.first, columns.size);
-    }
-  });
-}
 
 }  // namespace
 
@@ -62,75 +30,16 @@ bool Kernels::is_fused() const { return true; }
 
 bool Kernels::is_exact() const { return true; }
 
+void Kernels::with_thread_team(c10::function_ref<void()> body) const {
+  cpu::with_thread_team(body);
+}
+
 Tensor Kernels::empty(at::IntArrayRef shape, at::ScalarType dtype) const {
   const std::span<std::byte> block =
       arena_->allocate(c10::multiply_integers(shape) * at::elementSize(dtype));
   return at::from_blob(
       block.data(), shape, [arena = arena_, block](void*) { arena->deallocate(block); },
       at::dtype(dtype));
-}
-
-Tensor Kernels::linear(const Tensor& x, const WeightAndBias& params, const Tensor& residual) const {
-  const Tensor& weight = params.weight.value;
-  Tensor y = empty({x.size(0), weight.size(0)}, at::kFloat);
-  const Tensor& bias = params.bias.value;
-  Tensor addend = residual;
-  if (bias.defined())
-    addend = residual.defined() ? at::add_out(y, residual, bias) : bias.expand_as(y);
-  const MatrixView<const float> added = {optional_floats(addend),
-                                         addend.defined() ? addend.stride(0) : 0};
-  const MatrixView<float> out = {y.data_ptr<float>(), y.stride(0)};
-  if (params.weight.is_quantized()) {
-    const Tensor rounded = empty({x.numel() / block_values, sizeof(QuantizedBlock)}, at::kByte);
-    multiply_quantized(variant_, params.weight, TokenRows(x),
-                       static_cast<QuantizedBlock*>(rounded.data_ptr()), added, out);
-    return y;
-  }
-  gemm(variant_, {.a = summed_over(weight, 1),
-                  .b = summed_over(x, 1),
-                  .depth = x.size(1),
-                  .blocking = forward_blocking(variant_),
-                  .bfloat16 = weight.scalar_type() == at::kBFloat16,
-                  .out = out,
-                  .transposed = true,
-                  .addend = added});
-  return y;
-}
-
-Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x,
-                                const WeightAndBias& params) const {
-  const Tensor& weight = params.weight.value;
-  const bool bfloat16 = params.weight.dtype() == at::kBFloat16;
-  const Tensor dx = empty(x.sizes(), at::kFloat);
-  // Both products read `dy` again for each block of their columns, so it is rounded only once.
-  Tensor rounded = dy;
-  if (bfloat16 && dy.scalar_type() == at::kFloat) {
-    rounded = empty(dy.sizes(), at::kBFloat16);
-    const TokenRows grads(dy);
-    auto* const to = static_cast<Bfloat16*>(rounded.data_ptr());
-    for_each_row(grads, [&](int64_t row) {
-      variant_.to_bfloat16(grads[row], grads.size(), to + (row * grads.size()));
-    });
-  }
-  gemm(variant_, {.a = summed_over(rounded, 1),
-                  .b = params.weight.is_quantized()
-                           ? summed_over_outputs(view_quantized(params.weight), x.size(1))
-                           : summed_over(weight, 0),
-                  .depth = dy.size(1),
-                  .blocking = input_grad_blocking(variant_),
-                  .bfloat16 = bfloat16,
-                  .out = {dx.data_ptr<float>(), dx.stride(0)}});
-  if (!params.weight.grad.defined()) return dx;
-  const MatrixView<float> grad = {params.weight.grad.data_ptr<float>(), weight.size(1)};
-  gemm(variant_, {.a = summed_over(rounded, 0),
-                  .b = summed_over(x, 0),
-                  .depth = dy.size(0),
-                  .blocking = weight_grad_blocking(variant_),
-                  .bfloat16 = bfloat16,
-                  .out = grad,
-                  .addend = {grad.data, grad.stride}});
-  sum_rows_into(TokenRows(dy), params.bias.grad);
-  return dx;
 }
 
 Tensor Kernels::norm(const Tensor& x, const WeightAndBias& params, NormOptions options) const {
@@ -218,7 +127,8 @@ Tensor Kernels::apply_rope(const Tensor& x, const RopeTable& rope) const {
         const float* const from = inputs.at(token, head);
         float* const to = outputs.at(token, head);
         rotate(from, cosines.at(token, 0), sines.at(token, 0), pairs, to);
-        std::copy(from + (2 * pairs), from + inputs.size(), to + (2 * pairs));
+        if (2 * pairs < inputs.size())
+          std::copy(from + (2 * pairs), from + inputs.size(), to + (2 * pairs));
       }
     }
   });

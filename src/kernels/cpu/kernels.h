@@ -23,8 +23,9 @@ class Kernels final : public kernels::Kernels {
   [[nodiscard]] bool bfloat16_is_faster() const override;
   [[nodiscard]] int64_t efficient_tokens() const override;
   [[nodiscard]] bool is_fused() const override;
-  [[nodiscard]] int64_t attention_panel() const override { return variant_.panel_width; }
+  [[nodiscard]] int64_t attention_panel() const override;
   [[nodiscard]] bool is_exact() const override;
+  void with_thread_team(c10::function_ref<void()> body) const override;
   [[nodiscard]] Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) const override;
 
   [[nodiscard]] Tensor linear(const Tensor& x, const WeightAndBias& params,
@@ -89,6 +90,10 @@ class Kernels final : public kernels::Kernels {
   [[nodiscard]] Tensor sum_squares(const Tensor& x) const override;
   void optimizer_step(const Parameter& parameter, const AdamMoments& moments,
                       const OptimizerStep& step) const override;
+
+  [[nodiscard]] Tensor fused_linear(const Tensor& x, const WeightAndBias& params,
+                                    const LinearExtras& extras) const override;
+  void add_adapters(const Tensor& x, const Tensor& y, const AdapterBatch& batch) const override;
 
  private:
   const SimdVariant& variant_;

@@ -6,15 +6,22 @@
 #include <vector>
 
 #include "base/integers.h"
+#include "kernels/cpu/prefetch.h"
 
 namespace rollmesh::kernels::cpu {
 
 int64_t thread_count();
+// Inside a task of a `parallel_for` with several tasks, the number of the thread that runs it.
+int64_t thread_index();
 
-// Runs body(0) to body(tasks - 1) on torch's threads, each of which takes the next task when it is
-// free. Denormal numbers are flushed to zero meanwhile, because softmax produces many and x86 is
-// slow on them.
-void parallel_for(int64_t tasks, c10::function_ref<void(int64_t)> body);
+// Runs `body` on this thread, while torch's other threads stand by for its calls of `parallel_for`.
+// Those calls then start sooner, and do not wait for a thread that has lost its core. ATen's own
+// operations use one thread meanwhile.
+void with_thread_team(c10::function_ref<void()> body);
+
+// Runs body(0) to body(tasks - 1) on torch's threads, as `ThreadTeam::run` does. Denormal numbers
+// are flushed to zero meanwhile, because softmax produces many and x86 is slow on them.
+void parallel_for(int64_t tasks, c10::function_ref<void(int64_t)> body, int64_t unit = 1);
 
 // Splits `total` items into ranges of `block` items, and runs `body` on each through
 // `parallel_for`. The ranges do not depend on the number of threads.
@@ -27,7 +34,6 @@ class ScratchBuffer {
   // Returns room for `size` elements. Pointers from earlier calls become invalid if the buffer
   // grows.
   T* get(int64_t size) {
-    constexpr std::size_t cache_line_bytes = 64;
     const std::size_t needed = size + ((cache_line_bytes + sizeof(T) - 1) / sizeof(T));
     if (storage_.size() < needed) storage_.resize(needed);
     void* start = storage_.data();

@@ -13,9 +13,6 @@ QuantizedMatrix view_quantized(const Parameter& weight, int64_t expert = 0);
 void round_inputs(const SimdVariant& variant, const QuantizedMatrix& weight, const float* x,
                   int64_t blocks, QuantizedBlock* to);
 
-// Like `SimdVariant::quantized_matmul`, for any number of tokens. It uses VNNI if it can.
-void multiply_quantized_on_this_thread(const SimdVariant& variant, QuantizedMatmulArgs args);
-
 // Computes y = addend + x * weight^T on torch's threads. `rounded` has room for all blocks of `x`.
 void multiply_quantized(const SimdVariant& variant, const Parameter& weight, const TokenRows& x,
                         QuantizedBlock* rounded, MatrixView<const float> addend,

@@ -215,7 +215,7 @@ void apply_list(std::span<float> logits, std::span<const std::uint32_t> ids) {
 }
 
 template <class Body>
-void for_each_row(const Tensor& logits, const Body& body) {
+void for_each_token(const Tensor& logits, const Body& body) {
   const TokenRows rows(logits);
   parallel_for(rows.count(), [&](int64_t row) { body(row, std::span(rows[row], rows.size())); });
 }
@@ -223,7 +223,7 @@ void for_each_row(const Tensor& logits, const Body& body) {
 }  // namespace
 
 void Kernels::cap_logits(const Tensor& logits, float cap) const {
-  for_each_row(logits, [&](int64_t, std::span<float> values) {
+  for_each_token(logits, [&](int64_t, std::span<float> values) {
     variant_.soft_cap(values.data(), std::ssize(values), cap);
   });
 }
@@ -236,7 +236,7 @@ SampledTokens Kernels::sample(const Tensor& logits, std::span<const SamplingOpti
                            with_bitmaps ? empty({rows, width}, at::kInt) : Tensor()};
   auto ids = sampled.ids.accessor<int64_t, 1>();
   auto log_probs = sampled.log_probs.accessor<float, 1>();
-  for_each_row(logits, [&](int64_t row, std::span<float> values) {
+  for_each_token(logits, [&](int64_t row, std::span<float> values) {
     const auto& [temperature, truncation, uniform] = options[row];
     if (truncation.top_k > 0 && truncation.top_k < std::ssize(values))
       keep_top_k(values, truncation.top_k);
@@ -265,7 +265,7 @@ PackedMasks Kernels::pack_masks(const Tensor& bitmaps) const {
 void Kernels::apply_masks(const Tensor& logits, const Tensor& words,
                           std::span<const Range> masks) const {
   const std::span<const std::uint32_t> all = words_of(words);
-  for_each_row(logits, [&](int64_t row, std::span<float> values) {
+  for_each_token(logits, [&](int64_t row, std::span<float> values) {
     const auto mask = all.subspan(masks[row].first, masks[row].size);
     if (std::ssize(mask) == bitmap_words(std::ssize(values))) {
       apply_bitmap(values, mask);
@@ -280,7 +280,7 @@ TokenScores Kernels::log_probs(const Tensor& logits, float temperature, const Te
   const Tensor y = at::empty({logits.size(0)}, at::kFloat);
   auto results = y.accessor<float, 1>();
   const auto chosen = ids.accessor<int64_t, 1>();
-  for_each_row(logits, [&](int64_t row, std::span<float> values) {
+  for_each_token(logits, [&](int64_t row, std::span<float> values) {
     results[row] = RowSoftmax(variant_, values, temperature).log_prob(chosen[row]);
   });
   return with_entropy ? reference::add_entropies(y, logits, temperature) : TokenScores{y};
@@ -291,7 +291,7 @@ Tensor Kernels::log_probs_backward(const TokenScores& dy, const Tensor& logits, 
                                    at::ScalarType /*weight_dtype*/, float logit_cap) const {
   const auto grads = dy.log_probs.accessor<float, 1>();
   const auto chosen = ids.accessor<int64_t, 1>();
-  for_each_row(logits, [&](int64_t row, std::span<float> values) {
+  for_each_token(logits, [&](int64_t row, std::span<float> values) {
     const std::vector<float> slopes = list_cap_slopes(values, logit_cap);
     RowSoftmax(variant_, values, temperature).log_prob_backward(chosen[row], grads[row]);
     std::ranges::transform(slopes, values, values.begin(), std::multiplies());

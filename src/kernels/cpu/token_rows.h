@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/cpu/parallel.h"
 #include "kernels/kernels.h"
 
 namespace rollmesh::kernels::cpu {
@@ -48,6 +49,25 @@ inline float* optional_floats(const Tensor& tensor) {
 
 inline void add_to(float* sums, const float* values, int64_t size) {
   for (int64_t at = 0; at < size; ++at) sums[at] += values[at];
+}
+
+template <class Body>
+void for_each_row(const TokenRows& rows, const Body& body) {
+  parallel_for_blocks(rows.count(), rows.rows_per_task(), [&](Range block) {
+    for (int64_t row = block.first; row < block.end(); ++row) body(row);
+  });
+}
+
+// Adds every row to the vector `sums`, unless `sums` is undefined. The threads split the columns,
+// so each column is summed in row order.
+inline void sum_rows_into(const TokenRows& rows, const Tensor& sums) {
+  float* const first = optional_floats(sums);
+  if (first == nullptr) return;
+  parallel_for_blocks(rows.size(), 256, [&](Range columns) {
+    for (int64_t row = 0; row < rows.count(); ++row) {
+      add_to(first + columns.first, rows[row] + columns.first, columns.size);
+    }
+  });
 }
 
 }  // namespace rollmesh::kernels::cpu

@@ -24,7 +24,8 @@ std::vector<const SimdVariant*> supported_variants() {
     if (__builtin_cpu_supports("avx512bf16")) variants.push_back(&avx512_bf16::variant);
     variants.push_back(&avx512::variant);
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+      __builtin_cpu_supports("f16c")) {
     variants.push_back(&avx2::variant);
   }
 #endif

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/quantization.h"
+#include "kernels/cpu/prefetch.h"
 #include "kernels/options.h"
 
 namespace rollmesh::kernels::cpu {
@@ -44,6 +45,7 @@ struct MatmulArgs {
   int64_t columns = 0;
   int64_t depth = 0;
   OutputMode mode = OutputMode::assign;
+  Prefetcher upcoming = {};  // memory that the caller reads next, to prefetch meanwhile
 };
 
 // Describes a matmul for very few tokens, with an optional addend:
@@ -166,6 +168,9 @@ struct SimdVariant {
   void (*matmul_pairs)(const MatmulArgs&);
   void (*skinny_matmul)(const SkinnyMatmulArgs&);
   void (*skinny_matmul_pairs)(const SkinnyMatmulArgs&);
+  // Only without that product: each word of `a` holds two bfloat16 values, and `b` has a float for
+  // each of them. `depth` counts the words.
+  void (*skinny_matmul_bfloat16)(const SkinnyMatmulArgs&);
 
   void (*quantized_matmul)(const QuantizedMatmulArgs&);
   // Gives the same bits faster, on a processor for which `has_vnni` holds.

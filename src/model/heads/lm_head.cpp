@@ -27,13 +27,18 @@ std::vector<HeadOutput> read_outputs(const Tensor& matrix, const HeadRequest& re
 // Like `for_each_head_chunk`, but all tokens of a chunk have the same temperature.
 template <class Body>
 void for_each_chunk(const kernels::Kernels& kernels, std::span<const ScoredToken> tokens,
-                    const Body& body) {
-  for (int64_t first = 0, end = 0; first < std::ssize(tokens); first = end) {
-    while (end < std::ssize(tokens) && tokens[end].temperature == tokens[first].temperature) ++end;
-    for_each_head_chunk(
-        kernels, tokens.subspan(first, end - first),
-        [&](std::span<const ScoredToken> part, int64_t offset) { body(part, first + offset); });
-  }
+                    const HeadRequest& request, const Body& body) {
+  const auto run = [&] {
+    for (int64_t first = 0, end = 0; first < std::ssize(tokens); first = end) {
+      while (end < std::ssize(tokens) && tokens[end].temperature == tokens[first].temperature)
+        ++end;
+      for_each_head_chunk(
+          kernels, tokens.subspan(first, end - first),
+          [&](std::span<const ScoredToken> part, int64_t offset) { body(part, first + offset); });
+    }
+  };
+  // Entropies and divergences need all threads for ATen's operations.
+  request.with_entropy || request.teacher != nullptr ? run() : kernels.with_thread_team(run);
 }
 
 }  // namespace
@@ -98,7 +103,7 @@ std::vector<HeadOutput> LmHead::score(const Tensor& hidden, std::span<const Scor
                                       const HeadRequest& request) const {
   if (tokens.empty()) return {};
   std::vector<Tensor> outputs;
-  for_each_chunk(kernels_, tokens, [&](std::span<const ScoredToken> part, int64_t first) {
+  for_each_chunk(kernels_, tokens, request, [&](std::span<const ScoredToken> part, int64_t first) {
     outputs.push_back(projection_.all_gather_rows(score_chunk(hidden, part, first, request).outputs,
                                                   std::ssize(part)));
   });
@@ -139,7 +144,7 @@ Tensor LmHead::backward(const Tensor& hidden, std::span<const ScoredToken> token
     kernels_.add_rows(hidden_grad, chunk.rows, projection_.normalize_backward(grad, chunk.hidden));
     in_flight.pop_front();
   };
-  for_each_chunk(kernels_, tokens, [&](std::span<const ScoredToken> part, int64_t first) {
+  for_each_chunk(kernels_, tokens, request, [&](std::span<const ScoredToken> part, int64_t first) {
     ScoredChunk chunk = score_chunk(hidden, part, first, request);
     kernels::Download outputs(chunk.outputs);
     in_flight.push_back({std::move(chunk), first + projection_.own_rows(std::ssize(part)).first,

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <ATen/ops/cat.h>
-#include <ATen/ops/index_select.h>
 
 #include <vector>
 
+#include "kernels/copy.h"
 #include "kernels/kernels.h"
 
 // These copies take their memory from the kernels. On a CPU, ATen's own results would come from
@@ -27,7 +27,8 @@ inline at::Tensor concatenate(const kernels::Kernels& kernels, const std::vector
 inline at::Tensor select_rows(const kernels::Kernels& kernels, const at::Tensor& matrix,
                               const at::Tensor& indices) {
   at::Tensor selected = kernels.empty({indices.size(0), matrix.size(1)}, matrix.scalar_type());
-  return at::index_select_out(selected, matrix, 0, indices);
+  kernels::gather_rows(selected, matrix, indices);
+  return selected;
 }
 
 }  // namespace rollmesh::model

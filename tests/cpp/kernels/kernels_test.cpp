@@ -100,6 +100,37 @@ TEST_P(KernelsTest, LinearIsBitwiseEqualForAnyBatchAndThreadCount) {
   }
 }
 
+TEST_P(KernelsTest, DecodingAFewTokensGivesTheBitsOfALargeBatch) {
+  // The outputs are whole vectors, as the skinny matmul needs. The inputs are shorter than a cache
+  // line, odd, not whole vectors, and several blocks deep.
+  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
+    for (const int64_t inputs : {6, 33, 38, 64, 3210}) {
+      const Tensor x = at::randn({150, inputs});
+      const Tensor residual = at::randn({150, 112});
+      const WeightAndBias params = {{at::randn({112, inputs}).to(dtype)}};
+      const Tensor y = tuned_->linear(x, params, residual);
+      for (const int64_t tokens : {1, 2, 3, 4, 8, 21}) {
+        EXPECT_TRUE(tuned_->linear(x.slice(0, -tokens), params, residual.slice(0, -tokens))
+                        .equal(y.slice(0, -tokens)))
+            << tokens << " x " << inputs << " in " << dtype;
+      }
+    }
+  }
+}
+
+TEST_P(KernelsTest, AServedAdapterAddsToItsOwnRowsWhatTrainingAddsToThem) {
+  const Tensor x = at::randn({21, 40});
+  const WeightAndBias params = {{at::randn({56, 40})}};
+  const LowRank lora = {at::randn({6, 40}), at::randn({56, 3}), {32, 24}, 0.7F};
+  const Tensor adapted = tuned_->fused_linear(x, params, {.lora = lora});
+  EXPECT_TRUE(is_close(adapted, reference_->fused_linear(x, params, {.lora = lora})));
+  const Tensor expected = tuned_->linear(x, params, {});
+  const Tensor y = expected.clone();
+  expected.narrow(0, 5, 2).copy_(adapted.narrow(0, 5, 2));
+  tuned_->add_adapters(x, y, {{lora}, {{5, 2}}});
+  EXPECT_TRUE(y.equal(expected));
+}
+
 TEST_P(KernelsTest, ThreadsThatShareAGemmPartitionAddItsDepthBlocksInOrder) {
   // The GEMMs have several depth blocks and few chunks of rows, so a thread that joins another's
   // partition has to wait for the previous depth block.
@@ -112,7 +143,7 @@ TEST_P(KernelsTest, ThreadsThatShareAGemmPartitionAddItsDepthBlocksInOrder) {
     const WeightAndBias params = make_params(weight, {});
     std::ignore = tuned_->linear_backward(dy, x, params);
     return std::pair(params.weight.grad,
-                     tuned_->linear(wide.narrow(0, 0, 9), make_params(wide, {}), {}));
+                     tuned_->linear(wide.narrow(0, 0, 60), make_params(wide, {}), {}));
   };
   const auto [grad, y] = run(1);
   for (int round = 0; round < 5; ++round) {

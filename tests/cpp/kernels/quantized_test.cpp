@@ -35,16 +35,18 @@ Tensor make_inputs(int64_t tokens, int64_t size) {
 
 TEST_P(QuantizedKernelsTest, AProductMatchesTheReferenceAndHasTheSameBitsInAnyBatch) {
   for (const Quantization format : formats) {
-    for (const auto& [outputs, inputs] : {std::pair{5, 32}, {83, 96}, {70, 2144}}) {
+    for (const auto& [outputs, inputs] : {std::pair{5, 32}, {83, 96}, {70, 2144}, {170, 352}}) {
       const Parameter weight = make_weight({outputs, inputs}, format);
       const Tensor x = make_inputs(139, inputs);
       const Tensor y = tuned_->linear(x, {weight}, {});
       EXPECT_TRUE(are_columns_close(y, reference_->linear(x, {weight}, {})));
       const testing::Threads threads(3);
-      for (const int64_t tokens : {1, 2, 7})
+      for (const int64_t tokens : {1, 2, 3, 7})
         EXPECT_TRUE(tuned_->linear(x.slice(0, -tokens), {weight}, {}).equal(y.slice(0, -tokens)));
       const WeightAndBias biased = {weight, {at::randn({outputs})}};
-      EXPECT_TRUE(is_close(tuned_->linear(x, biased, y), reference_->linear(x, biased, y)));
+      const Tensor sum = tuned_->linear(x, biased, y);
+      EXPECT_TRUE(is_close(sum, reference_->linear(x, biased, y)));
+      EXPECT_TRUE(tuned_->linear(x.slice(0, -2), biased, y.slice(0, -2)).equal(sum.slice(0, -2)));
     }
   }
 }

@@ -56,6 +56,63 @@ template <std::size_t Bit = 1>
     store(to.data + (column * to.stride), square[column], rows);
   }
 }
+
+// Within each group of four lanes, interleaves the lower or the upper halves of `a` and `b`, `Unit`
+// lanes at a time. That is one instruction.
+template <std::size_t Unit, bool Upper, std::size_t... Lane>
+[[gnu::always_inline]] inline Words interleave(Words a, Words b,
+                                               std::index_sequence<Lane...> /*all*/) {
+  constexpr auto source = [](std::size_t lane) {
+    const std::size_t within = Unit == 1 ? lane % 4 / 2 : lane % 2;
+    return (lane / 4 * 4) + (Upper ? 2 : 0) + within + ((lane & Unit) != 0 ? lanes : 0);
+  };
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, source(Lane)...);
+#else
+  return __builtin_shuffle(a, b, Words{source(Lane)...});
+#endif
+}
+
+// Loads four words from every fourth row, starting at row `first`. Rows from `rows` on are zeros.
+[[gnu::always_inline]] inline Words load_every_fourth_row(const char* from, int64_t stride,
+                                                          int64_t first, int64_t rows) {
+  using Quad [[gnu::vector_size(16)]] = long long;  // NOLINT(google-runtime-int): as in __m128i
+  const auto quad = [&](int64_t index) __attribute__((always_inline)) {
+    const int64_t row = first + (4 * index);
+    return row < rows ? load<Quad>(from + (row * stride)) : Quad{};
+  };
+#if defined(__AVX512F__) && ROLLMESH_LANES == 16
+  __m512i words = _mm512_inserti32x4(_mm512_zextsi128_si512(quad(0)), quad(1), 1);
+  words = _mm512_inserti32x4(_mm512_inserti32x4(words, quad(2), 2), quad(3), 3);
+  return __builtin_bit_cast(Words, words);
+#elif defined(__AVX2__) && ROLLMESH_LANES == 8
+  return __builtin_bit_cast(Words, _mm256_set_m128i(quad(1), quad(0)));
+#else
+  Quad quads[lanes / 4];
+  for (int64_t index = 0; index < lanes / 4; ++index) quads[index] = quad(index);
+  return load<Words>(&quads[0]);
+#endif
+}
+
+// Reads the first four words of up to `lanes` rows that are `stride` bytes apart. Column i gets
+// word i of each row, with a lane for each row. This takes a third of the shuffles of a whole
+// square, because the loads move the words between the groups of four lanes.
+[[gnu::always_inline]] inline void load_columns(const void* from, int64_t stride, int64_t rows,
+                                                Words (&columns)[4]) {
+  constexpr auto all = std::make_index_sequence<lanes>();
+  Words loaded[4];
+#pragma GCC unroll 4
+  for (int64_t row = 0; row < 4; ++row)
+    loaded[row] = load_every_fourth_row(static_cast<const char*>(from), stride, row, rows);
+  const Words lower[] = {interleave<1, false>(loaded[0], loaded[1], all),
+                         interleave<1, false>(loaded[2], loaded[3], all)};
+  const Words upper[] = {interleave<1, true>(loaded[0], loaded[1], all),
+                         interleave<1, true>(loaded[2], loaded[3], all)};
+  columns[0] = interleave<2, false>(lower[0], lower[1], all);
+  columns[1] = interleave<2, true>(lower[0], lower[1], all);
+  columns[2] = interleave<2, false>(upper[0], upper[1], all);
+  columns[3] = interleave<2, true>(upper[0], upper[1], all);
+}
 // NOLINTEND(*-avoid-c-arrays)
 
 // The hardware prefetcher does not predict short rows that lie far apart, so such rows are

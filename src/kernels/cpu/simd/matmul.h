@@ -23,6 +23,7 @@ struct Tile {
   MatrixView<float> c;
   int64_t rows;
   int64_t columns;
+  int64_t next_offset;  // from each row of `a` to the one that the next tile reads
 };
 
 // NOLINTBEGIN(*-avoid-c-arrays): std::array drops a vector type's attributes.
@@ -51,11 +52,11 @@ template <bool Pairs, int Height, int Width>
 // arithmetic displaces a multiply-add.
 template <bool Pairs, int Height, int Width>
 [[gnu::always_inline]] inline void accumulate_cache_line(const float* (&a)[Height], const float*& b,
-                                                         int64_t b_k_stride,
+                                                         int64_t b_k_stride, int64_t ahead,
                                                          Vec (&sums)[Height * Width]) {
 #pragma GCC unroll 16
   for (int64_t at = 0; at < cache_line_floats; ++at) {
-    if (at < Height) prefetch(a[at] + prefetch_distance);
+    if (at < Height) prefetch(a[at] + ahead);
     accumulate_step<Pairs, Height, Width>(a, at, b, sums);
     b += b_k_stride;
     asm("" : "+r"(b));  // stops the compiler from keeping a separate pointer for each k
@@ -90,7 +91,7 @@ template <bool Pairs, int Height, int Width>
     for_each_accumulator(
         [&](int64_t cell, const float* c, int64_t count) { sums[cell] = load(c, count); });
   } else {
-    for_each_accumulator([](int64_t, const float* c, int64_t) { prefetch(c); });
+    for_each_accumulator([](int64_t, const float* c, int64_t) { prefetch_for_write(c); });
   }
 
   const float* a[Height];
@@ -101,8 +102,12 @@ template <bool Pairs, int Height, int Width>
   // Only tiles of nearly full height get the unrolled loop. Shorter ones are too rare to justify
   // its code size.
   if constexpr (Height + 1 >= tile_rows) {
-    for (; args.a_k_stride == 1 && remaining >= cache_line_floats; remaining -= cache_line_floats)
-      accumulate_cache_line<Pairs, Height, Width>(a, b, args.b_k_stride, sums);
+    // Near the end of the rows, the prefetches continue at the start of the next tile's.
+    const int64_t wrapped = prefetch_distance + source.next_offset - args.depth;
+    for (; args.a_k_stride == 1 && remaining >= cache_line_floats; remaining -= cache_line_floats) {
+      accumulate_cache_line<Pairs, Height, Width>(
+          a, b, args.b_k_stride, remaining > prefetch_distance ? prefetch_distance : wrapped, sums);
+    }
   }
   for (int64_t at = 0; remaining > 0; --remaining, at += args.a_k_stride, b += args.b_k_stride)
     accumulate_step<Pairs, Height, Width>(a, at, b, sums);
@@ -126,7 +131,7 @@ template <bool Pairs, int Height, int Width>
 }
 
 template <bool Pairs>
-void matmul(const MatmulArgs& args) {
+void multiply_panels(const MatmulArgs& args) {
   const int64_t height = args.columns <= lanes ? narrow_tile_rows : tile_rows;
   const int64_t tiles = (args.rows + height - 1) / height;
   // If the rows of `a` are contiguous, the tiles are interleaved: tile i takes rows i, i + tiles,
@@ -136,6 +141,11 @@ void matmul(const MatmulArgs& args) {
   const int64_t row_step = is_interleaved ? tiles : 1;
   const int64_t shortest = args.rows / tiles;
   const int64_t taller = args.rows % tiles;
+  Prefetcher upcoming = args.upcoming;
+  const int64_t lines_per_tile =
+      upcoming.rows > 0
+          ? upcoming.lines_per_call(tiles * ((args.columns + panel_width - 1) / panel_width))
+          : 0;
   for (int64_t index = 0; index < tiles; ++index) {
     const int64_t row = is_interleaved ? index : index * height;
     const int64_t rows =
@@ -148,7 +158,9 @@ void matmul(const MatmulArgs& args) {
           .b = b,
           .c = {args.c.data + (row * args.c.stride) + column, row_step * args.c.stride},
           .rows = rows,
-          .columns = scalar_min(panel_width, args.columns - column)};
+          .columns = scalar_min(panel_width, args.columns - column),
+          .next_offset = column + panel_width < args.columns ? 0 : args.a_row_stride};
+      upcoming.fetch(lines_per_tile);
       if (tile.columns > panel_width - lanes) {
         multiply_any_tile<Pairs, tile_rows, tile_vectors>(args, tile);
       } else if (tile.columns > lanes) {
@@ -158,6 +170,25 @@ void matmul(const MatmulArgs& args) {
       }
     }
   }
+}
+
+template <bool Pairs>
+void matmul(const MatmulArgs& args) {
+  const int64_t panels = args.columns / panel_width;
+  const int64_t rest = args.columns - (panels * panel_width);
+  if (tile_rows >= narrow_tile_rows || panels == 0 || rest == 0 || rest > lanes) {
+    multiply_panels<Pairs>(args);
+    return;
+  }
+  // A last panel of one vector gets a pass of its own, in which its tiles can be taller.
+  MatmulArgs part = args;
+  part.columns -= rest;
+  multiply_panels<Pairs>(part);
+  part.b += panels * args.b_panel_stride;
+  part.c.data += part.columns;
+  part.columns = rest;
+  part.upcoming.rows = 0;
+  multiply_panels<Pairs>(part);
 }
 
 }  // namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT

@@ -70,6 +70,30 @@ inline void quantize_int4(const float* __restrict x, int64_t blocks,
   return __builtin_bit_cast(float, bits | ((half & 0x8000U) << 16U));
 }
 
+// Widens the two scales in each lane. The instruction does not flush subnormal inputs.
+[[gnu::always_inline]] inline void widen_scale_pairs(Words pairs, Vec& low, Vec& high) {
+#if defined(__AVX512F__) && ROLLMESH_LANES == 16
+  const auto widen = [](Words words) __attribute__((always_inline)) {
+    using Halves [[gnu::vector_size(2 * lanes)]] = Float16;
+    return _mm512_maskz_cvtph_ps(
+        0xffff, __builtin_bit_cast(__m256i, __builtin_convertvector(words, Halves)));
+  };
+  low = widen(pairs);
+  high = widen(pairs >> 16U);
+#elif defined(__F16C__) && ROLLMESH_LANES == 8
+  const __m256i packed = _mm256_packus_epi32(__builtin_bit_cast(__m256i, pairs & 0xffffU),
+                                             __builtin_bit_cast(__m256i, pairs >> 16U));
+  const __m256i sorted = _mm256_permute4x64_epi64(packed, 0xd8);
+  low = _mm256_cvtph_ps(_mm256_castsi256_si128(sorted));
+  high = _mm256_cvtph_ps(_mm256_extracti128_si256(sorted, 1));
+#else
+  for (int64_t lane = 0; lane < lanes; ++lane) {
+    low[lane] = widen_scale(static_cast<Float16>(pairs[lane]));
+    high[lane] = widen_scale(static_cast<Float16>(pairs[lane] >> 16U));
+  }
+#endif
+}
+
 inline void dequantize(const QuantizedMatrix& matrix, int64_t row, Range blocks,
                        float* __restrict to) {
   constexpr int64_t half = block_values / 2;

@@ -1,254 +1,250 @@
 #pragma once
 
-#include "kernels/cpu/simd/convert.h"
+#include "kernels/cpu/simd/byte_dot.h"
 #include "kernels/cpu/simd/quantize.h"
 
 // The product of quantised weights with inputs that are rounded to int8 blocks.
 //
-// Each lane is a row of the weights, and holds a word of four codes. A band is two vectors of rows,
-// and a piece is some blocks of a band. Each piece is transposed into the L1 cache once, and then
-// serves all tokens. A block's dot product is an exact integer, and an output adds its blocks'
-// scaled products in order, so it has the same bits in any batch, with or without VNNI.
+// A block's dot product is an exact integer, and an output adds its blocks' scaled products in
+// order. So it has the same bits in any batch, on either of the two paths, with or without VNNI.
+//
+// One or two tokens are bound by memory, so `stream_rows` multiplies the weights as it reads them.
+// For more tokens, a piece of the weights is unpacked into the L1 cache once, and then serves them
+// all. A piece is some blocks of a band, and a band is two vectors of rows.
 namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT {
 
-inline constexpr int64_t band_vectors = 2;
+// How far ahead of their use the streamed codes are prefetched, in bytes.
+inline constexpr int64_t stream_distance = 512;
+inline constexpr int band_vectors = 2;
 inline constexpr int64_t band_rows = band_vectors * lanes;
-inline constexpr int64_t piece_blocks = 512 / band_rows;
-inline constexpr int64_t block_words = block_values / 4;
-
-// The instructions that multiply bytes. In each lane, they take four unsigned bytes of `a` and four
-// signed ones of `b`.
-#if defined(__AVX512BW__) && ROLLMESH_LANES == 16
-#define ROLLMESH_MULTIPLIES_BYTES 1
-[[gnu::always_inline]] inline __m512i as_register(Words x) {
-  return __builtin_bit_cast(__m512i, x);
-}
-// Adds each two neighbouring products to a 16-bit half of `sums`.
-[[gnu::always_inline]] inline Words add_pair_products(Words sums, Words a, Words b) {
-  return __builtin_bit_cast(
-      Words,
-      _mm512_add_epi16(as_register(sums), _mm512_maddubs_epi16(as_register(a), as_register(b))));
-}
-[[gnu::always_inline]] inline Words add_halves(Words sums) {
-  return __builtin_bit_cast(Words, _mm512_madd_epi16(as_register(sums), _mm512_set1_epi16(1)));
-}
-// Negates the bytes of `x` whose bytes in `signs` are negative.
-[[gnu::always_inline]] inline Words apply_signs(Words x, Words signs) {
-  return __builtin_bit_cast(
-      Words, _mm512_mask_sub_epi8(as_register(x), _mm512_movepi8_mask(as_register(signs)),
-                                  _mm512_setzero_si512(), as_register(x)));
-}
-// This is assembly so that the variant need not be compiled a second time with VNNI switched on.
-[[gnu::always_inline]] inline Words add_vnni_products(Words sums, Words a, Words b) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-  return sums;
-}
-#elif defined(__AVX2__) && ROLLMESH_LANES == 8
-#define ROLLMESH_MULTIPLIES_BYTES 1
-[[gnu::always_inline]] inline __m256i as_register(Words x) {
-  return __builtin_bit_cast(__m256i, x);
-}
-[[gnu::always_inline]] inline Words add_pair_products(Words sums, Words a, Words b) {
-  return __builtin_bit_cast(
-      Words,
-      _mm256_add_epi16(as_register(sums), _mm256_maddubs_epi16(as_register(a), as_register(b))));
-}
-[[gnu::always_inline]] inline Words add_halves(Words sums) {
-  return __builtin_bit_cast(Words, _mm256_madd_epi16(as_register(sums), _mm256_set1_epi16(1)));
-}
-[[gnu::always_inline]] inline Words apply_signs(Words x, Words signs) {
-  return __builtin_bit_cast(Words, _mm256_sign_epi8(as_register(x), as_register(signs)));
-}
-[[gnu::always_inline]] inline Words add_vnni_products(Words sums, Words a, Words b) {
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
-  return sums;
-}
-#else
-#define ROLLMESH_MULTIPLIES_BYTES 0
-#endif
-
-// A block's dot product for each lane: `add` for each word of codes, and then `finish`.
-template <bool Int4, bool Vnni>
-struct BlockDot {
-  // Whether the weights' codes are multiplied as unsigned numbers, which exceed their values.
-  static constexpr bool needs_correction = Int4 || Vnni || ROLLMESH_MULTIPLIES_BYTES == 0;
-
-  [[gnu::always_inline]] static Words add(Words sums, Words weights, Words x) {
-    if constexpr (!Int4 && needs_correction) weights ^= 0x80808080U;
-#if ROLLMESH_MULTIPLIES_BYTES
-    if constexpr (Vnni) {
-      sums = add_vnni_products(sums, weights, x);
-    } else if constexpr (Int4) {
-      sums = add_pair_products(sums, weights, x);  // 16 products of 15 and 127 fit 16 bits
-    } else {
-      // Two products of 255 and 127 would not fit 16 bits, so the inputs take the weights' signs.
-      sums += add_halves(
-          add_pair_products(Words{}, apply_signs(weights, weights), apply_signs(x, weights)));
-    }
-    asm("" : "+v"(sums));  // reordering this chain of sums would spill its terms
-#else
-    for (unsigned shift = 0; shift < 32; shift += 8) {
-      const auto input = static_cast<std::int8_t>(x[0] >> shift);
-      sums += ((weights >> shift) & 0xffU) * static_cast<std::uint32_t>(std::int32_t{input});
-    }
-#endif
-    return sums;
-  }
-
-  [[gnu::always_inline]] static Vec finish(Words sums, std::int32_t correction) {
-#if ROLLMESH_MULTIPLIES_BYTES
-    if constexpr (Int4 && !Vnni) sums = add_halves(sums);
-#endif
-    if constexpr (needs_correction) sums += static_cast<std::uint32_t>(correction);
-    return __builtin_convertvector(__builtin_bit_cast(Ints, sums), Vec);
-  }
-};
-
-// Walks over the rows of the next piece, to fetch them while this piece is multiplied.
-struct PiecePrefetcher {
-  const std::uint8_t* row;
-  int64_t stride;
-  int64_t row_bytes;
-  int64_t rows_left;
-  int64_t offset = 0;
-
-  [[gnu::always_inline]] void fetch_lines(int64_t count) {
-    for (; count > 0 && rows_left > 0; --count) {
-      prefetch<CacheLevel::l2>(row + offset);
-      offset += 4 * cache_line_floats;
-      if (offset < row_bytes) continue;
-      offset = 0;
-      row += stride;
-      --rows_left;
-    }
-  }
-};
+inline constexpr int64_t max_piece_bytes = 20 * 1024;
+// The scales of this many blocks are read from a row at once.
+inline constexpr int64_t scale_group = 8;
 
 // NOLINTBEGIN(*-avoid-c-arrays, *-constant-array-index): std::array drops a vector's attributes.
-struct alignas(64) Piece {
-  float words[piece_blocks * block_words][band_rows];  // the bits of the codes
-  float scales[piece_blocks][band_rows];
-  int64_t blocks;
-};
-
-template <bool Int4>
-void transpose_piece(const QuantizedMatrix& weight, Range rows, Range blocks, Piece& piece) {
-  constexpr int64_t words = Int4 ? block_words / 2 : block_words;
-  const std::uint8_t* codes =
-      weight.codes.data + (rows.first * weight.codes.stride) + (4 * words * blocks.first);
-  transpose({reinterpret_cast<const float*>(codes), weight.codes.stride / 4}, rows.size,
-            words * blocks.size, {}, {&piece.words[0][0], band_rows});
-  float scales[band_rows][piece_blocks];
-  for (int64_t row = 0; row < rows.size; ++row) {
-    const Float16* from =
-        weight.scales.data + ((rows.first + row) * weight.scales.stride) + blocks.first;
-    prefetch<CacheLevel::l2>(from + (band_rows * weight.scales.stride));
-    for (int64_t block = 0; block < blocks.size; ++block)
-      scales[row][block] = widen_scale(from[block]);
+// Writes a vector of the scales of up to `lanes` rows for each block, `stride` vectors apart.
+[[gnu::always_inline]] inline void widen_scales(MatrixView<const Float16> from, int64_t rows,
+                                                int64_t blocks, Vec* to, int64_t stride) {
+  if (blocks < scale_group) {
+    for (int64_t block = 0; block < blocks; ++block) {
+      Vec scales = {};
+      for (int64_t row = 0; row < rows; ++row)
+        scales[row] = widen_scale(from.data[(row * from.stride) + block]);
+      to[block * stride] = scales;
+    }
+    return;
   }
-  // Whole squares transpose faster, and nothing reads the further scales.
-  transpose({&scales[0][0], piece_blocks}, rows.size, (blocks.size + lanes - 1) / lanes * lanes, {},
-            {&piece.scales[0][0], band_rows});
-  piece.blocks = blocks.size;
+  for (int64_t done = 0; done < blocks; done += scale_group) {
+    // The last group overlaps the one before, so that nothing past the row is read.
+    const int64_t first = scalar_min(done, blocks - scale_group);
+    Words pairs[4];
+    load_columns(from.data + first, 2 * from.stride, rows, pairs);
+#pragma GCC unroll 4
+    for (int64_t at = 0; at < 4; ++at) {
+      Vec* const even = to + ((first + (2 * at)) * stride);
+      widen_scale_pairs(pairs[at], even[0], even[stride]);
+    }
+  }
 }
 
-// Adds a piece's products with `Tokens` tokens to their `sums`, which are [tokens, band_rows].
-template <bool Int4, bool Vnni, int Tokens>
-[[gnu::noinline]] void multiply_piece(const Piece& piece, MatrixView<const QuantizedBlock> x,
-                                      float* __restrict sums, PiecePrefetcher& next) {
-  using Dot = BlockDot<Int4, Vnni>;
-  constexpr int64_t words = Int4 ? block_words / 2 : block_words;
-  for (int64_t block = 0; block < piece.blocks; ++block) {
-    next.fetch_lines((words * band_rows / cache_line_floats) + 1);
+// Adds the products of some blocks with `Tokens` tokens' inputs to their totals.
+template <class Dot, int Tokens>
+[[gnu::always_inline]] inline void stream_blocks(MatrixView<const std::uint8_t> from,
+                                                 const Vec* scales,
+                                                 const QuantizedBlock* const (&x)[Tokens],
+                                                 Range blocks, Vec (&totals)[Tokens]) {
+  constexpr int64_t blocks_per_line = cache_line_bytes / Dot::code_bytes;
+  for (int64_t block = 0; block < blocks.size; ++block, from.data += Dot::code_bytes) {
+    // The lanes take turns, so that each gets one prefetch for each of its cache lines.
+    const std::uint8_t* ahead =
+        from.data + stream_distance + (block % blocks_per_line * from.stride);
+#pragma GCC unroll 8
+    for (int64_t lane = 0; lane < lanes; lane += blocks_per_line)
+      prefetch<CacheLevel::l2>(ahead + (lane * from.stride));
+    const typename Dot::Codes codes = Dot::load_codes(from, lanes);
+    Words dots[Tokens][1] = {};
+#pragma GCC unroll 8
+    for (int64_t word = 0; word < block_words; ++word) {
+      const typename Dot::Weights weights[] = {Dot::unpack(codes, word)};
+#pragma GCC unroll 2
+      for (int64_t token = 0; token < Tokens; ++token)
+        Dot::add(weights, broadcast_word(x[token][blocks.first + block], word), dots[token]);
+    }
+#pragma GCC unroll 2
+    for (int64_t token = 0; token < Tokens; ++token) {
+      totals[token] =
+          Dot::finish(dots[token][0], scales[block], x[token][blocks.first + block], totals[token]);
+    }
+  }
+}
+
+// Computes `run * lanes` rows from row `start`, for `Tokens` tokens. Each lane takes a run of
+// consecutive rows, because several long streams use all of the memory's bandwidth.
+template <class Dot, int Tokens>
+[[gnu::noinline]] void stream_rows(const QuantizedMatmulArgs& args, int64_t start, int64_t run) {
+  constexpr int64_t max_blocks = 64;
+  const auto [codes, scales, is_int4] = args.weight;
+  const QuantizedBlock* x[Tokens];
+  for (int64_t token = 0; token < Tokens; ++token) x[token] = args.x.data + (token * args.x.stride);
+  for (int64_t row = start; row < start + run; ++row) {
+    Vec totals[Tokens] = {};
+    const std::uint8_t* from = codes.data + ((args.rows.first + row) * codes.stride);
+    for (int64_t first = 0; first < args.x.stride; first += max_blocks) {
+      const int64_t blocks = scalar_min(max_blocks, args.x.stride - first);
+      const Float16* halves = scales.data + ((args.rows.first + row) * scales.stride) + first;
+      Vec widened[max_blocks];
+      widen_scales({halves, run * scales.stride}, lanes, blocks, widened, 1);
+      for (int64_t lane = 0; lane < lanes; ++lane) {
+        for (int64_t at = 0; at < blocks; at += cache_line_bytes / 2)
+          prefetch(halves + (lane * run * scales.stride) + max_blocks + at);
+      }
+      stream_blocks<Dot>({from + (first * Dot::code_bytes), run * codes.stride}, widened, x,
+                         {first, blocks}, totals);
+    }
+    for (int64_t token = 0; token < Tokens; ++token) {
+      const float* addend = args.addend.data;
+      for (int64_t lane = 0, at = row; lane < lanes; ++lane, at += run) {
+        args.out.data[(token * args.out.stride) + at] =
+            addend != nullptr ? totals[token][lane] + addend[(token * args.addend.stride) + at]
+                              : totals[token][lane];
+      }
+    }
+  }
+}
+
+template <class Dot>
+struct Piece {
+  static constexpr int64_t max_blocks =
+      max_piece_bytes /
+      (band_vectors * ((block_words * sizeof(typename Dot::Weights)) + sizeof(Vec)));
+
+  typename Dot::Weights words[max_blocks][block_words][band_vectors];
+  Vec scales[max_blocks][band_vectors];
+  Range rows;  // counted from the product's first row
+  Range blocks;
+  Prefetcher next;
+  int64_t lines_per_block;  // of `next`
+};
+
+template <class Dot>
+[[gnu::noinline]] void unpack_piece(const QuantizedMatmulArgs& args, Piece<Dot>& piece) {
+  const auto [codes, scales, is_int4] = args.weight;
+  const Range blocks = piece.blocks;
+  for_each_vector(piece.rows.size, [&](int64_t at, int64_t rows) __attribute__((always_inline)) {
+    const int64_t row = args.rows.first + piece.rows.first + at;
+    const int64_t v = at / lanes;
+    const Float16* halves = scales.data + (row * scales.stride) + blocks.first;
+    widen_scales({halves, scales.stride}, rows, blocks.size, &piece.scales[0][v], band_vectors);
+    for (int64_t lane = 0; lane < lanes; ++lane)
+      prefetch<CacheLevel::l2>(halves + ((band_rows + lane) * scales.stride) + blocks.size - 1);
+    const std::uint8_t* from = codes.data + (row * codes.stride) + (blocks.first * Dot::code_bytes);
+    for (int64_t block = 0; block < blocks.size; ++block, from += Dot::code_bytes) {
+      const typename Dot::Codes loaded = Dot::load_codes({from, codes.stride}, rows);
+#pragma GCC unroll 8
+      for (int64_t word = 0; word < block_words; ++word)
+        piece.words[block][word][v] = Dot::unpack(loaded, word);
+    }
+  });
+}
+
+// Adds a piece's products with `Tokens` tokens, from token `first`, to their `totals`. After a
+// band's last piece, it writes the totals to the output.
+template <class Dot, int Tokens>
+[[gnu::noinline]] void multiply_piece(const QuantizedMatmulArgs& args, Piece<Dot>& piece,
+                                      int64_t first, Vec (*__restrict totals)[band_vectors]) {
+  const bool is_last = piece.blocks.first + piece.blocks.size == args.x.stride;
+  float* const out = args.out.data + (first * args.out.stride) + piece.rows.first;
+  const float* addend = args.addend.data;
+  if (addend != nullptr) addend += (first * args.addend.stride) + piece.rows.first;
+#pragma GCC unroll 8
+  for (int64_t token = 0; token < Tokens; ++token) {
+    if (piece.blocks.first == 0) totals[token][0] = totals[token][1] = Vec{};
+    if (is_last) prefetch_for_write(out + (token * args.out.stride));
+    if (is_last && addend != nullptr) prefetch(addend + (token * args.addend.stride));
+  }
+  const int64_t stride = args.x.stride;
+  const QuantizedBlock* x = args.x.data + (first * stride) + piece.blocks.first;
+  for (int64_t block = 0; block < piece.blocks.size; ++block, ++x) {
+    piece.next.fetch(piece.lines_per_block);
     Words dots[Tokens][band_vectors] = {};
-    const auto add_word = [&](const Words(&weights)[band_vectors],
-                              int64_t word) __attribute__((always_inline)) {
 #pragma GCC unroll 8
-      for (int64_t token = 0; token < Tokens; ++token) {
-        const Words inputs =
-            Words{} + load<std::uint32_t>(&x.data[(token * x.stride) + block].codes[4 * word]);
-        for (int64_t v = 0; v < band_vectors; ++v)
-          dots[token][v] = Dot::add(dots[token][v], weights[v], inputs);
-      }
-    };
+    for (int64_t word = 0; word < block_words; ++word) {
+      const typename Dot::Weights weights[] = {piece.words[block][word][0],
+                                               piece.words[block][word][1]};
 #pragma GCC unroll 8
-    for (int64_t word = 0; word < words; ++word) {
-      const float* from = &piece.words[(block * words) + word][0];
-      const Words codes[] = {load<Words>(from), load<Words>(from + lanes)};
-      if constexpr (Int4) {
-        constexpr std::uint32_t low = 0x0f0f0f0fU;
-        add_word({codes[0] & low, codes[1] & low}, word);
-        add_word({(codes[0] >> 4U) & low, (codes[1] >> 4U) & low}, word + words);
-      } else {
-        add_word(codes, word);
-      }
+      for (int64_t token = 0; token < Tokens; ++token)
+        Dot::add(weights, broadcast_word(x[token * stride], word), dots[token]);
     }
 #pragma GCC unroll 8
     for (int64_t token = 0; token < Tokens; ++token) {
-      const QuantizedBlock& input = x.data[(token * x.stride) + block];
       for (int64_t v = 0; v < band_vectors; ++v) {
-        float* const sum = sums + (token * band_rows) + (v * lanes);
-        store(sum,
-              multiply_add(Dot::finish(dots[token][v], input.correction),
-                           load(&piece.scales[block][v * lanes]) * splat(input.scale), load(sum)));
+        totals[token][v] = Dot::finish(dots[token][v], piece.scales[block][v], x[token * stride],
+                                       totals[token][v]);
       }
     }
   }
-}
-
-// Takes the tokens in tiles of `Tokens`, and the rest in ever smaller tiles.
-template <bool Int4, bool Vnni, int Tokens = lanes / 2>
-void multiply_tokens(const Piece& piece, MatrixView<const QuantizedBlock> x, int64_t tokens,
-                     float* sums, PiecePrefetcher& next) {
-  for (; tokens >= Tokens; tokens -= Tokens) {
-    multiply_piece<Int4, Vnni, Tokens>(piece, x, sums, next);
-    x.data += Tokens * x.stride;
-    sums += Tokens * band_rows;
+  for (int64_t token = 0; is_last && token < Tokens; ++token) {
+    for_each_vector(piece.rows.size, [&](int64_t at, int64_t count) __attribute__((always_inline)) {
+      Vec total = totals[token][at / lanes];
+      if (addend != nullptr) total += load(addend + (token * args.addend.stride) + at, count);
+      store(out + (token * args.out.stride) + at, total, count);
+    });
   }
-  if constexpr (Tokens > 1) multiply_tokens<Int4, Vnni, Tokens / 2>(piece, x, tokens, sums, next);
 }
 
-template <bool Int4, bool Vnni>
-void multiply_bands(const QuantizedMatmulArgs& args) {
-  constexpr int64_t code_bytes = Int4 ? block_values / 2 : block_values;
+// Takes the tokens from `first` in tiles of `Tokens`, and the rest in ever smaller tiles.
+template <class Dot, int Tokens = lanes / 2>
+void multiply_tokens(const QuantizedMatmulArgs& args, Piece<Dot>& piece, int64_t first,
+                     Vec (*totals)[band_vectors]) {
+  for (; first + Tokens <= args.tokens; first += Tokens)
+    multiply_piece<Dot, Tokens>(args, piece, first, totals + first);
+  if constexpr (Tokens > 1) multiply_tokens<Dot, Tokens / 2>(args, piece, first, totals);
+}
+
+// Computes the product's rows from row `first`.
+template <class Dot>
+[[gnu::noinline]] void multiply_bands(const QuantizedMatmulArgs& args, int64_t first) {
   const auto [codes, stride] = args.weight.codes;
   const int64_t blocks = args.x.stride;
-  const int64_t end = args.rows.first + args.rows.size;
-  Piece piece;  // NOLINT(*-member-init): lanes that are never written are never stored
-  alignas(64) float sums[max_quantized_tokens][band_rows];
-  for (int64_t first = args.rows.first; first < end; first += band_rows) {
-    const Range rows = {first, scalar_min(band_rows, end - first)};
-    std::memset(static_cast<void*>(sums), 0, args.tokens * sizeof sums[0]);
+  const int64_t pieces = (blocks + Piece<Dot>::max_blocks - 1) / Piece<Dot>::max_blocks;
+  const int64_t piece_blocks = (blocks + pieces - 1) / pieces;
+  const int64_t tiles = (args.tokens + (lanes / 2) - 1) / (lanes / 2);
+  Piece<Dot> piece;  // NOLINT(*-member-init): lanes that are never written are never stored
+  Vec totals[max_quantized_tokens][band_vectors];
+  for (; first < args.rows.size; first += band_rows) {
+    piece.rows = {first, scalar_min(band_rows, args.rows.size - first)};
+    // The next band is prefetched in the order of its addresses, while this one is multiplied.
+    piece.next = {codes + ((args.rows.first + first + band_rows) * stride), stride,
+                  blocks * Dot::code_bytes, band_rows};
+    piece.lines_per_block = piece.next.lines_per_call(tiles * blocks);
     for (int64_t block = 0; block < blocks; block += piece_blocks) {
-      transpose_piece<Int4>(args.weight, rows, {block, scalar_min(piece_blocks, blocks - block)},
-                            piece);
-      const int64_t next_block = block + piece_blocks < blocks ? block + piece_blocks : 0;
-      const int64_t next_row = next_block > 0 ? first : first + band_rows;
-      PiecePrefetcher next = {codes + (next_row * stride) + (next_block * code_bytes), stride,
-                              scalar_min(piece_blocks, blocks - next_block) * code_bytes,
-                              scalar_min(band_rows, end - next_row)};
-      multiply_tokens<Int4, Vnni>(piece, {args.x.data + block, blocks}, args.tokens, &sums[0][0],
-                                  next);
-    }
-    const int64_t column = first - args.rows.first;
-    for (int64_t token = 0; token < args.tokens; ++token) {
-      for_each_vector(rows.size, [&](int64_t at, int64_t count) __attribute__((always_inline)) {
-        Vec total = load(&sums[token][at]);
-        if (args.addend.data != nullptr)
-          total += load(args.addend.data + (token * args.addend.stride) + column + at, count);
-        store(args.out.data + (token * args.out.stride) + column + at, total, count);
-      });
+      piece.blocks = {block, scalar_min(piece_blocks, blocks - block)};
+      unpack_piece(args, piece);
+      multiply_tokens<Dot>(args, piece, 0, totals);
     }
   }
 }
 // NOLINTEND(*-avoid-c-arrays, *-constant-array-index)
 
+template <class Dot>
+void multiply_rows(const QuantizedMatmulArgs& args) {
+  const auto stream = args.tokens == 1 ? stream_rows<Dot, 1> : stream_rows<Dot, 2>;
+  int64_t done = 0;
+  while (args.tokens <= 2 && done + lanes <= args.rows.size) {
+    // With runs of odd length, fewer of the lanes' rows fall into the same set of L1.
+    const int64_t run = (((args.rows.size - done) / lanes) - 1) | 1;
+    stream(args, done, run);
+    done += run * lanes;
+  }
+  multiply_bands<Dot>(args, done);
+}
+
 template <bool Vnni>
 void quantized_matmul(const QuantizedMatmulArgs& args) {
   if (args.weight.is_int4) {
-    multiply_bands<true, Vnni>(args);
+    multiply_rows<BlockDot<true, Vnni>>(args);
   } else {
-    multiply_bands<false, Vnni>(args);
+    multiply_rows<BlockDot<false, Vnni>>(args);
   }
 }
 

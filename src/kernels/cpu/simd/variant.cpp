@@ -18,10 +18,11 @@ extern constinit const SimdVariant variant = {
     .matmul = matmul<false>,
 #if ROLLMESH_PAIRS
     .matmul_pairs = matmul<true>,
-    .skinny_matmul = skinny_matmul<false>,
-    .skinny_matmul_pairs = skinny_matmul<true>,
+    .skinny_matmul = skinny_matmul<Word::single>,
+    .skinny_matmul_pairs = skinny_matmul<Word::pair>,
 #else
-    .skinny_matmul = skinny_matmul<false>,
+    .skinny_matmul = skinny_matmul<Word::single>,
+    .skinny_matmul_bfloat16 = skinny_matmul<Word::bfloat16>,
 #endif
     .quantized_matmul = quantized_matmul<false>,
 #if ROLLMESH_MULTIPLIES_BYTES

@@ -101,19 +101,21 @@ inline Vec multiply_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// These two widen one of the bfloat16 values in each lane.
+inline Vec low_half(Vec pairs) {
+  return __builtin_bit_cast(Vec, __builtin_bit_cast(Words, pairs) << 16U);
+}
+inline Vec high_half(Vec pairs) {
+  return __builtin_bit_cast(Vec, __builtin_bit_cast(Words, pairs) & 0xffff0000U);
+}
+
 // Treats each lane of a and b as a bfloat16 pair, and adds to c the product of the high halves and
 // then that of the low halves. The fallback emulates the instruction for tests.
 inline Vec dot_add(Vec a, Vec b, Vec c) {
 #if defined(__AVX512BF16__) && ROLLMESH_LANES == 16
   return _mm512_dpbf16_ps(c, __builtin_bit_cast(__m512bh, a), __builtin_bit_cast(__m512bh, b));
 #else
-  const auto high = [](Vec x) {
-    return __builtin_bit_cast(Vec, __builtin_bit_cast(Words, x) & 0xffff0000U);
-  };
-  const auto low = [](Vec x) {
-    return __builtin_bit_cast(Vec, __builtin_bit_cast(Words, x) << 16U);
-  };
-  return multiply_add(low(a), low(b), multiply_add(high(a), high(b), c));
+  return multiply_add(low_half(a), low_half(b), multiply_add(high_half(a), high_half(b), c));
 #endif
 }
 
