@@ -14,16 +14,11 @@ import rollmesh
 import workload
 from compare import print_table, run
 
-PROMPT_TOKENS = 100
-SEQUENCES = (1, 32)
 LLAMA_SETTINGS = ("-fa on -kvu", "-fa on -no-kvu", "-fa off -kvu", "-fa off -no-kvu")
-
-Times = dict[int, float]  # seconds, by the number of sequences
-
 
 # A `Policy` quantises only under LoRA, so those get the smallest adapter.
 _ADAPTER = {"dtype": "float32", "lora": {"rank": 1, "targets": ["o_proj"]}}
-FORMATS = {
+POLICY_SETTINGS = {
     "float32": {"dtype": "float32"},
     "bfloat16": {"dtype": "bfloat16"},
     "int8": _ADAPTER | {"quantization": "int8"},
@@ -31,84 +26,69 @@ FORMATS = {
 }
 
 
-def open_policy(model: str, name: str) -> rollmesh.Policy:
+def open_policy(model: str, name: str, prompt_tokens: int = 512) -> rollmesh.Policy:
     return rollmesh.Policy(
         model,
+        max_prompt_tokens=prompt_tokens,
         sampling={"max_new_tokens": workload.NEW_TOKENS, "ignore_eos": True},
         # Nothing trains, so keep neither activations nor moments.
         placement={"train": {"reuse_tokens": 0}},
         optimizer={"name": "sgd"},
         device="cpu",
-        **FORMATS[name],
+        **POLICY_SETTINGS[name],
     )
 
 
-def time_rollmesh(policy: rollmesh.Policy, rng: random.Random) -> Times:
-    times = {}
-    for count in SEQUENCES:
-        prompt = workload.make_prompt(PROMPT_TOKENS, rng)
-        start = time.perf_counter()
-        (group,) = policy.sample([prompt], count)
-        times[count] = time.perf_counter() - start
-        sizes = {(len(sample.prompt_ids), len(sample.completion_ids)) for sample in group}
-        assert sizes == {(PROMPT_TOKENS, workload.NEW_TOKENS)}, sizes
-    return times
+def time_rollmesh(policy: rollmesh.Policy, tokens: int, count: int, rng: random.Random) -> float:
+    prompt = workload.make_prompt(tokens, rng)
+    start = time.perf_counter()
+    (group,) = policy.sample([prompt], count)
+    seconds = time.perf_counter() - start
+    sizes = {(len(sample.prompt_ids), len(sample.completion_ids)) for sample in group}
+    assert sizes == {(tokens, workload.NEW_TOKENS)}, sizes
+    return seconds
 
 
-def time_llama(llama: llama_cpp.LlamaCpp, model: Path, settings: str) -> Times:
+def time_llama(
+    llama: llama_cpp.LlamaCpp, model: Path, tokens: int, count: int, settings: str
+) -> float:
     """Times llama-batched-bench, which runs forward passes but samples no tokens.
 
     The prefill would yield the first token, so it runs one decode step fewer than NEW_TOKENS.
     """
-    times = {}
-    for count in SEQUENCES:
-        flags = (
-            f"-c {256 * count} -pps -npp {PROMPT_TOKENS} -ntg {workload.NEW_TOKENS - 1} "
-            f"-npl {count} {settings} --output-format jsonl"
-        )
-        times[count] = json.loads(run(*llama.command("llama-batched-bench", model, flags))[0])["t"]
-    return times
-
-
-def report(results: list[tuple[str, str, Times]]) -> None:
-    """Prints each engine's fastest round and settings, since background load only adds time."""
-    rows = []
-    for name in dict.fromkeys(name for name, _, _ in results):
-        best = [
-            min((times[count], settings) for each, settings, times in results if each == name)
-            for count in SEQUENCES
-        ]
-        rows.append(
-            " | ".join([name, *(f"{seconds:.2f} {settings}" for seconds, settings in best)])
-        )
-    print_table(" | ".join(["Generation", *(f"{count} at once, s" for count in SEQUENCES)]), rows)
+    flags = (
+        f"-c {(tokens + 156) * count} -pps -npp {tokens} -ntg {workload.NEW_TOKENS - 1} "
+        f"-npl {count} {settings} --output-format jsonl"
+    )
+    return json.loads(run(*llama.command("llama-batched-bench", model, flags))[0])["t"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    llama_cpp.add_arguments(parser)
+    llama_cpp.add_arguments(parser, LLAMA_SETTINGS)
     workload.add_model_argument(parser)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--prompt-tokens", type=int, default=100)
+    parser.add_argument("--sequences", type=int, nargs="+", default=[1, 32])
     args = parser.parse_args()
     llama = llama_cpp.LlamaCpp(args.llama)
     rng = random.Random(0)
-    results = []
+    tokens = args.prompt_tokens
+    timings = []
 
-    def record(name: str, settings: str, times: Times) -> None:
-        print(name, settings, times, file=sys.stderr)
-        results.append((name, settings, times))
+    def record(name: str, count: int, seconds: float, settings: str | None = None) -> None:
+        timings.append(llama_cpp.Timing(name, f"{count} at once", seconds, settings))
+        print(timings[-1], file=sys.stderr)
 
     with tempfile.TemporaryDirectory() as folder:
         models = llama.write_models(args.model, Path(folder), args.formats)
-        for _ in range(args.rounds):
-            for name in FORMATS:
-                with open_policy(args.model, name) as policy:
-                    for _ in range(2):  # the first is a warm-up, which llama.cpp does by itself
-                        record(f"Rollmesh, {name}", "", time_rollmesh(policy, rng))
-            for name, settings in itertools.product(models, LLAMA_SETTINGS):
-                times = time_llama(llama, models[name], settings)
-                record(f"llama.cpp, {name}", f"`{settings}`", times)
-    report(results)
+        for _, name in itertools.product(range(args.rounds), models):
+            with open_policy(args.model, llama_cpp.FORMATS[name], tokens) as policy:
+                time_rollmesh(policy, 8, 1, rng)  # a warm-up, which llama.cpp does by itself
+                for count in args.sequences:
+                    record(name, count, time_rollmesh(policy, tokens, count, rng))
+            for count, flags in itertools.product(args.sequences, args.settings or LLAMA_SETTINGS):
+                record(name, count, time_llama(llama, models[name], tokens, count, flags), flags)
+    print_table(*llama_cpp.tabulate(timings))
 
 
 if __name__ == "__main__":

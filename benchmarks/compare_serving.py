@@ -1,6 +1,7 @@
 """Sends the same load alternately to Rollmesh and llama.cpp, and prints a Markdown table."""
 
 import argparse
+import functools
 import itertools
 import json
 import random
@@ -20,22 +21,23 @@ from server_process import started
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 128
 CLIENTS = 32
-ROLLMESH_SETTINGS = {
-    "Rollmesh, float32": "--dtype float32",
-    "Rollmesh, float32, split": "--dtype float32 --stages prefill=1,decode=1",
-    "Rollmesh, bfloat16": "--dtype bfloat16",
+ROLLMESH_FLAGS = {
+    "float32": "--dtype float32",
+    "bfloat16": "--dtype bfloat16",
+    "int8": "--quantization int8",
+    "int4": "--quantization int4",
 }
 LLAMA_SETTINGS = ("-fa on -no-kvu", "-fa off -no-kvu", "-fa on -kvu")
 
 
-def complete(url: str, prompt: str) -> float:
+def complete(url: str, model: str, prompt: str) -> float:
     """Returns the seconds of one streamed completion.
 
     The client shares the server's cores, and a busy one would stall the server's threads. So it
     parses nothing until the stream has ended.
     """
     body = {
-        "model": workload.MODEL,
+        "model": model,
         "prompt": prompt,
         "max_tokens": NEW_TOKENS,
         "temperature": 0,
@@ -57,51 +59,43 @@ def complete(url: str, prompt: str) -> float:
     return seconds
 
 
-def load(url: str, requests: int) -> tuple[float, float]:
-    """Returns one request's median latency, and the tokens per second with CLIENTS at once."""
+def load(url: str, model: str, requests: int) -> dict[str, float]:
+    """Returns the median seconds of one request, and those of `requests` with CLIENTS at once."""
     rng = random.Random(0)
     # All prompts differ, so that neither server's prefix cache helps.
     prompts = [workload.make_prompt(PROMPT_TOKENS, rng) for _ in range(3 + requests)]
-    alone = statistics.median(complete(url, prompt) for prompt in prompts[:3])
+    send = functools.partial(complete, url, model)
+    alone = statistics.median(map(send, prompts[:3]))
     start = time.perf_counter()
     with ThreadPoolExecutor(CLIENTS) as clients:
-        list(clients.map(complete, itertools.repeat(url), prompts[3:]))
-    return alone, NEW_TOKENS * requests / (time.perf_counter() - start)
-
-
-def report(results: list[tuple[str, str, float, float]]) -> None:
-    """Prints each server's best round and settings, since background load only adds time."""
-    rows = []
-    for name in dict.fromkeys(name for name, *_ in results):
-        own = [result[1:] for result in results if result[0] == name]
-        seconds, alone = min((seconds, settings) for settings, seconds, _ in own)
-        rate, loaded = max((rate, settings) for settings, _, rate in own)
-        rows.append(f"{name} | {seconds:.2f} {alone} | {rate:.0f} {loaded}")
-    print_table(f"Server | One request, s | {CLIENTS} at once, tokens/s", rows)
+        list(clients.map(send, prompts[3:]))
+    return {"one request": alone, f"{requests} requests": time.perf_counter() - start}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    llama_cpp.add_arguments(parser)
-    parser.add_argument("--rounds", type=int, default=2)
+    llama_cpp.add_arguments(parser, LLAMA_SETTINGS)
+    workload.add_model_argument(parser)
     parser.add_argument("--requests", type=int, default=2 * CLIENTS, help="under load")
+    parser.add_argument("--stages", help="for Rollmesh, such as prefill=1,decode=1")
     args = parser.parse_args()
     llama = llama_cpp.LlamaCpp(args.llama)
-    serve = [sys.executable, "-m", "rollmesh", "serve", workload.MODEL, "--device=cpu"]
-    servers = {(name, ""): serve + flags.split() for name, flags in ROLLMESH_SETTINGS.items()}
-    results = []
+    serve = [sys.executable, "-m", "rollmesh", "serve", args.model, "--device=cpu"]
+    serve += [f"--stages={args.stages}"] if args.stages else []
+    timings = []
     with tempfile.TemporaryDirectory() as folder:
-        models = llama.write_models(workload.MODEL, Path(folder), args.formats)
-        for name, settings in itertools.product(models, LLAMA_SETTINGS):
-            flags = f"-np {CLIENTS} -c {CLIENTS * 512} --cache-ram 0 {settings}"
-            command = llama.command("llama-server", models[name], flags)
-            servers[f"llama.cpp, {name}", f"`{settings}`"] = command
-        for _ in range(args.rounds):
-            for label, command in servers.items():
+        models = llama.write_models(args.model, Path(folder), args.formats)
+        for _, name in itertools.product(range(args.rounds), models):
+            servers = {None: serve + ROLLMESH_FLAGS[llama_cpp.FORMATS[name]].split()}
+            for settings in args.settings or LLAMA_SETTINGS:
+                flags = f"-np {CLIENTS} -c {CLIENTS * 512} --cache-ram 0 {settings}"
+                servers[settings] = llama.command("llama-server", models[name], flags)
+            for settings, command in servers.items():
                 with started(*command) as url:
-                    results.append((*label, *load(url, args.requests)))
-                print(*results[-1], file=sys.stderr)
-    report(results)
+                    for job, seconds in load(url, args.model, args.requests).items():
+                        timings.append(llama_cpp.Timing(name, job, seconds, settings))
+                        print(timings[-1], file=sys.stderr)
+    print_table(*llama_cpp.tabulate(timings))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,8 @@ HERE = Path(__file__).parent
 VERSION = "0.3.38"
 SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
 PROGRAMS = ("llama-batched-bench", "llama-quantize", "llama-server")
+# Rollmesh's name for each of llama.cpp's formats.
+FORMATS = {"F32": "float32", "BF16": "bfloat16", "Q8_0": "int8", "Q4_0": "int4"}
 CMAKE_OPTIONS = (
     "-DCMAKE_BUILD_TYPE=Release",
     "-DGGML_NATIVE=ON",
@@ -137,6 +140,36 @@ class LlamaCpp:
         return models
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, settings: tuple[str, ...]) -> None:
     parser.add_argument("--llama", type=Path, help="the folder of another build's programs")
-    parser.add_argument("--formats", nargs="+", default=["F32", "Q8_0"], help="llama.cpp's")
+    parser.add_argument(
+        "--formats", nargs="+", choices=FORMATS, default=list(FORMATS), help="llama.cpp's names"
+    )
+    parser.add_argument(
+        "--settings", action="append", help=f"flags to try, in place of {' and '.join(settings)}"
+    )
+    parser.add_argument("--rounds", type=int, default=2)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One measurement of one job, by llama.cpp with some settings, or by Rollmesh."""
+
+    format: str
+    job: str
+    seconds: float
+    settings: str | None = None
+
+
+def tabulate(timings: list[Timing]) -> tuple[str, list[str]]:
+    """Lists each side's fastest round and settings, since background load only adds time."""
+    rows = []
+    for name, job in dict.fromkeys((each.format, each.job) for each in timings):
+        both = [each for each in timings if (each.format, each.job) == (name, job)]
+        ours = min(each.seconds for each in both if each.settings is None)
+        theirs, settings = min((each.seconds, each.settings) for each in both if each.settings)
+        rows.append(
+            f"{FORMATS[name]}, {name} | {job} | {ours:.2f} | {theirs:.2f} | `{settings}` | "
+            f"{theirs / ours:.2f}x"
+        )
+    return "Weights | Job | Rollmesh, s | llama.cpp, s | Its settings | Speed", rows

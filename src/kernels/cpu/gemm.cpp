@@ -360,6 +360,7 @@ class WorkItems {
 
   [[nodiscard]] int64_t per_partition() const { return passes_ * chunks_; }
   [[nodiscard]] int64_t count() const { return column_blocks_ * row_blocks_ * per_partition(); }
+  [[nodiscard]] bool has_several_passes() const { return passes_ > 1; }
   // The item of the previous pass over the same part of the output, if there is one.
   [[nodiscard]] std::optional<int64_t> predecessor(int64_t index) const {
     return index % per_partition() >= chunks_ ? std::optional(index - chunks_) : std::nullopt;
@@ -405,7 +406,7 @@ class WorkItems {
 void gemm(const SimdVariant& variant, const GemmArgs& args) {
   const WorkItems items(variant, args, thread_count());
   std::vector<ItemRunner> runners(thread_count(), ItemRunner(variant, args));
-  std::vector<std::atomic<int>> is_added(items.count());
+  std::vector<std::atomic<int>> is_added(items.has_several_passes() ? items.count() : 0);
   const auto run_item = [&](int64_t index) {
     const WorkItem item = items[index];
     ItemRunner& runner = runners[thread_index()];
@@ -413,6 +414,7 @@ void gemm(const SimdVariant& variant, const GemmArgs& args) {
     // A thread that has joined another's partition must add the depth blocks in order too.
     if (const std::optional<int64_t> before = items.predecessor(index)) is_added[*before].wait(0);
     runner.multiply(item, items.upcoming(index));
+    if (is_added.empty()) return;
     is_added[index] = 1;
     is_added[index].notify_one();
   };

@@ -21,7 +21,7 @@ inline GemmOperand summed_over_outputs(const QuantizedMatrix& weight, int64_t in
   return {nullptr, false, false, 0, inputs, weight};
 }
 
-// Upper bounds on one packed block of `b`, chosen so that the block stays in the L2 cache.
+// Upper bounds on one packed block of `b`, chosen so that the block stays in the cache.
 struct GemmBlocking {
   int64_t depth;
   int64_t packed_floats;

@@ -113,16 +113,15 @@ bool ranks_before(const Candidate& a, const Candidate& b) {
 
 // Masks every token that `ranks_before` orders after `last`. NaN logits are kept, so that they show
 // in the log-probability.
-void mask_ranked_after(std::span<float> logits, const Candidate& last) {
-  const auto after = logits.begin() + last.id + 1;
-  std::transform(logits.begin(), after, logits.begin(),
-                 [cut = last.logit](float x) { return x < cut ? masked_logit : x; });
-  std::transform(after, logits.end(), after,
-                 [cut = last.logit](float x) { return x <= cut ? masked_logit : x; });
+void mask_ranked_after(const SimdVariant& variant, std::span<float> logits, const Candidate& last) {
+  const int64_t after = last.id + 1;
+  variant.mask_below(logits.data(), after, last.logit, /*masks_equal=*/false);
+  variant.mask_below(logits.data() + after, std::ssize(logits) - after, last.logit,
+                     /*masks_equal=*/true);
 }
 
 // Masks all but the k best tokens in one pass, pruning the candidates whenever there are 2k.
-void keep_top_k(std::span<float> logits, int64_t k) {
+void keep_top_k(const SimdVariant& variant, std::span<float> logits, int64_t k) {
   std::vector<Candidate> best;
   float threshold = masked_logit;
   const auto prune = [&] {
@@ -130,18 +129,24 @@ void keep_top_k(std::span<float> logits, int64_t k) {
     best.resize(k);
     threshold = best.back().logit;
   };
-  for (int64_t id = 0; id < std::ssize(logits); ++id) {
-    if (logits[id] > threshold) best.push_back({logits[id], id});
-    if (std::ssize(best) == 2 * k) prune();
+  constexpr int64_t block = 128;  // most blocks of this many ids have no candidate
+  for (int64_t first = 0; first < std::ssize(logits); first += block) {
+    const int64_t end = std::min(first + block, std::ssize(logits));
+    if (variant.row_max(&logits[first], end - first) <= threshold) continue;
+    for (int64_t id = first; id < end; ++id) {
+      if (logits[id] > threshold) best.push_back({logits[id], id});
+      if (std::ssize(best) == 2 * k) prune();
+    }
   }
   if (std::ssize(best) < k) return;
   prune();
-  mask_ranked_after(logits, best.back());
+  mask_ranked_after(variant, logits, best.back());
 }
 
 // Masks all tokens after the one at which the cumulative probability reaches p. That token is found
 // by bisection in linear time. Sorting would be slow, since a flat distribution keeps most tokens.
-void keep_top_p(std::span<float> logits, const RowSoftmax& softmax, double p) {
+void keep_top_p(const SimdVariant& variant, std::span<float> logits, const RowSoftmax& softmax,
+                double p) {
   // The tokens below this logit have a total probability under 1 - p, so none of them can be kept.
   const double threshold =
       softmax.logit((1 - p) * softmax.total() / static_cast<double>(2 * logits.size()));
@@ -165,7 +170,7 @@ void keep_top_p(std::span<float> logits, const RowSoftmax& softmax, double p) {
       undecided = {middle, undecided.end()};
     }
   }
-  mask_ranked_after(logits, undecided.front());
+  mask_ranked_after(variant, logits, undecided.front());
 }
 
 // The words of a contiguous int32 tensor, as unsigned numbers.
@@ -239,9 +244,9 @@ SampledTokens Kernels::sample(const Tensor& logits, std::span<const SamplingOpti
   for_each_token(logits, [&](int64_t row, std::span<float> values) {
     const auto& [temperature, truncation, uniform] = options[row];
     if (truncation.top_k > 0 && truncation.top_k < std::ssize(values))
-      keep_top_k(values, truncation.top_k);
+      keep_top_k(variant_, values, truncation.top_k);
     if (truncation.top_p < 1)
-      keep_top_p(values, RowSoftmax(variant_, values, temperature), truncation.top_p);
+      keep_top_p(variant_, values, RowSoftmax(variant_, values, temperature), truncation.top_p);
     const RowSoftmax softmax(variant_, values, temperature);
     ids[row] = softmax.sample(uniform);
     log_probs[row] = softmax.log_prob(ids[row]);

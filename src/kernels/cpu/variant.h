@@ -234,6 +234,8 @@ struct SimdVariant {
   void (*softmax_columns_backward)(const AttentionScores& probs, float* grads);
 
   float (*row_max)(const float* x, int64_t size);
+  // Sets the values below `cut`, and those equal to it if `masks_equal`, to -infinity.
+  void (*mask_below)(float* x, int64_t size, float cut, bool masks_equal);
   // Computes y = exp((x - shift) * scale) * factor and returns its sum. Pass a null `y` to get only
   // the sum.
   float (*exp_and_sum)(const float* x, int64_t size, float shift, float scale, float factor,

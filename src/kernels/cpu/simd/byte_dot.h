@@ -72,11 +72,15 @@ inline constexpr int64_t block_words = block_values / 4;
 
 // NOLINTBEGIN(*-avoid-c-arrays, *-constant-array-index): std::array drops a vector's attributes.
 // A block's dot products: `unpack` the weights once, `add` each word of inputs, and then `finish`.
-template <bool Int4, bool Vnni>
+// `Shared` tells that the unpacked weights serve many tokens.
+template <bool Int4, bool Vnni, bool Shared>
 struct BlockDot {
   // Two products of 255 and 127 would not fit 16 bits. Without VNNI, int8 weights are therefore
   // multiplied by their magnitudes, and the inputs take their signs.
   static constexpr bool moves_signs = !Int4 && !Vnni && ROLLMESH_MULTIPLIES_BYTES != 0;
+  // Flipping an input's bits is faster than negating it, but gives one less. Each sum must then
+  // start from the magnitudes of the negative weights, which pays only for many tokens.
+  static constexpr bool flips_bits = moves_signs && Shared;
   static constexpr int64_t code_bytes = Int4 ? block_values / 2 : block_values;
 
   // One word of weights in each lane: unsigned bytes, and then the signs if they move.
@@ -105,11 +109,29 @@ struct BlockDot {
     } else if constexpr (moves_signs) {
 #if ROLLMESH_MULTIPLIES_BYTES
       const Words bytes = codes.quads[word / 4][word % 4];
-      return {{apply_signs(bytes, bytes), bytes}};
+      using Bytes [[gnu::vector_size(4 * lanes)]] = std::int8_t;
+      const auto masks = __builtin_bit_cast(Words, __builtin_bit_cast(Bytes, bytes) < 0);
+      return {{apply_signs(bytes, bytes), flips_bits ? masks : bytes}};
 #endif
     } else {
       return {codes.quads[word / 4][word % 4] ^ 0x80808080U};
     }
+  }
+
+  // Returns what the sums of a block with these codes start from.
+  [[gnu::always_inline]] static Words start([[maybe_unused]] const Codes& codes) {
+    Words sums = {};
+#if ROLLMESH_MULTIPLIES_BYTES
+    if constexpr (flips_bits) {
+#pragma GCC unroll 8
+      for (int64_t word = 0; word < block_words; ++word) {
+        const Weights weights = unpack(codes, word);
+        sums = add_pairs(sums, pair_products(weights.parts[0], weights.parts[1]));
+      }
+      sums = -add_halves(sums);
+    }
+#endif
+    return sums;
   }
 
   // Adds the products of one word of inputs with `Count` vectors of weights. It multiplies for all
@@ -132,7 +154,9 @@ struct BlockDot {
       for_each(products, [&](int64_t v) { return pair_products(weights[v].parts[0], x); });
       for_each(sums, [&](int64_t v) { return add_pairs(sums[v], products[v]); });
     } else {
-      for_each(products, [&](int64_t v) { return apply_signs(x, weights[v].parts[1]); });
+      for_each(products, [&](int64_t v) {
+        return flips_bits ? x ^ weights[v].parts[1] : apply_signs(x, weights[v].parts[1]);
+      });
       for_each(products,
                [&](int64_t v) { return pair_products(weights[v].parts[0], products[v]); });
       for_each(products, [&](int64_t v) { return add_halves(products[v]); });

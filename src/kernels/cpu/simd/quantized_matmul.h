@@ -120,6 +120,7 @@ struct Piece {
 
   typename Dot::Weights words[max_blocks][block_words][band_vectors];
   Vec scales[max_blocks][band_vectors];
+  Words starts[Dot::flips_bits ? max_blocks : 1][band_vectors];
   Range rows;  // counted from the product's first row
   Range blocks;
   Prefetcher next;
@@ -143,6 +144,7 @@ template <class Dot>
 #pragma GCC unroll 8
       for (int64_t word = 0; word < block_words; ++word)
         piece.words[block][word][v] = Dot::unpack(loaded, word);
+      if constexpr (Dot::flips_bits) piece.starts[block][v] = Dot::start(loaded);
     }
   });
 }
@@ -166,7 +168,14 @@ template <class Dot, int Tokens>
   const QuantizedBlock* x = args.x.data + (first * stride) + piece.blocks.first;
   for (int64_t block = 0; block < piece.blocks.size; ++block, ++x) {
     piece.next.fetch(piece.lines_per_block);
+    asm volatile("" : : "r"(totals) : "memory");  // keeps the totals out of the registers
     Words dots[Tokens][band_vectors] = {};
+    if constexpr (Dot::flips_bits) {
+#pragma GCC unroll 8
+      for (Words(&sums)[band_vectors] : dots) {
+        for (int64_t v = 0; v < band_vectors; ++v) sums[v] = piece.starts[block][v];
+      }
+    }
 #pragma GCC unroll 8
     for (int64_t word = 0; word < block_words; ++word) {
       const typename Dot::Weights weights[] = {piece.words[block][word][0],
@@ -226,8 +235,9 @@ template <class Dot>
 }
 // NOLINTEND(*-avoid-c-arrays, *-constant-array-index)
 
-template <class Dot>
+template <bool Int4, bool Vnni>
 void multiply_rows(const QuantizedMatmulArgs& args) {
+  using Dot = BlockDot<Int4, Vnni, false>;
   const auto stream = args.tokens == 1 ? stream_rows<Dot, 1> : stream_rows<Dot, 2>;
   int64_t done = 0;
   while (args.tokens <= 2 && done + lanes <= args.rows.size) {
@@ -236,15 +246,15 @@ void multiply_rows(const QuantizedMatmulArgs& args) {
     stream(args, done, run);
     done += run * lanes;
   }
-  multiply_bands<Dot>(args, done);
+  multiply_bands<BlockDot<Int4, Vnni, true>>(args, done);
 }
 
 template <bool Vnni>
 void quantized_matmul(const QuantizedMatmulArgs& args) {
   if (args.weight.is_int4) {
-    multiply_rows<BlockDot<true, Vnni>>(args);
+    multiply_rows<true, Vnni>(args);
   } else {
-    multiply_rows<BlockDot<false, Vnni>>(args);
+    multiply_rows<false, Vnni>(args);
   }
 }
 

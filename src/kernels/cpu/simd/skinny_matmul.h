@@ -102,6 +102,8 @@ template <Word Kind, int Tokens, int Bands>
       }
     }
   };
+  for (int64_t token = 0; token < args.tokens; ++token)
+    prefetch_for_write(args.out.data + (token * args.out.stride) + first);
   Vec sums[Bands][Tokens] = {};
   const auto accumulate = [&](int64_t band, int64_t at,
                               int64_t end) __attribute__((always_inline)) {

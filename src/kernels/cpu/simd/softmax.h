@@ -57,14 +57,30 @@ inline void softmax_columns_backward(const AttentionScores& probs, float* grads)
   }
 }
 
+// NaN is ignored. Vectors are compared in groups, since each comparison waits for the one before.
 inline float row_max(const float* x, int64_t size) {
   Vec best = splat(minus_infinity);
-  for_each_vector(size, [&](int64_t at, int64_t count) {
-    best = vector_max(best, load(x + at, count, minus_infinity));
+  int64_t first = 0;
+  for (; first + (4 * lanes) <= size; first += 4 * lanes) {
+    Vec group = splat(minus_infinity);
+#pragma GCC unroll 4
+    for (int64_t at = 0; at < 4; ++at) group = vector_max(load(x + first + (at * lanes)), group);
+    best = vector_max(group, best);
+  }
+  for_each_vector(size - first, [&](int64_t at, int64_t count) {
+    best = vector_max(load(x + first + at, count, minus_infinity), best);
   });
   float result = minus_infinity;
   for (int64_t lane = 0; lane < lanes; ++lane) result = best[lane] > result ? best[lane] : result;
   return result;
+}
+
+inline void mask_below(float* x, int64_t size, float cut, bool masks_equal) {
+  for_each_vector(size, [&](int64_t at, int64_t count) {
+    const Vec values = load(x + at, count);
+    store(x + at, (masks_equal ? values <= cut : values < cut) ? splat(minus_infinity) : values,
+          count);
+  });
 }
 
 inline float exp_and_sum(const float* x, int64_t size, float shift, float scale, float factor,

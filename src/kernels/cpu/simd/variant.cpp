@@ -54,6 +54,7 @@ extern constinit const SimdVariant variant = {
     .softmax_columns = softmax_columns,
     .softmax_columns_backward = softmax_columns_backward,
     .row_max = row_max,
+    .mask_below = mask_below,
     .exp_and_sum = exp_and_sum,
     .sum_squares = sum_squares,
     .optimizer_step = optimizer_step,
