@@ -157,9 +157,7 @@ def main() -> None:
         OMP_NUM_THREADS=str(psutil.cpu_count(logical=False)),  # by default, vLLM leaves a core idle
     )
 
-    data = [
-        f"--{name}={value}" for name in ("gsm8k", "model", "lora") if (value := vars(args)[name])
-    ]
+    data = workload.list_flags(args)
     peaks, ours, peers = [], [], []
 
     def time_rollmesh(overrides: str) -> None:

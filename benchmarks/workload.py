@@ -79,6 +79,12 @@ def make_parser(description: str | None, steps: int | None = None) -> argparse.A
     return parser
 
 
+def list_flags(args: argparse.Namespace) -> list[str]:
+    """Returns the flags that give another script's `make_parser` the same step."""
+    names = ("gsm8k", "model", "lora")
+    return [f"--{name}={value}" for name in names if (value := vars(args)[name])]
+
+
 def choose_step(gsm8k: Path | None, model: str = MODEL) -> Step:
     if gsm8k is None:
         return Step(prompts(), NEW_TOKENS, model=model)

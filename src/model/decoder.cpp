@@ -81,7 +81,7 @@ Tensor Decoder::run_blocks(const ForwardContext& context, const Tensor& input, c
 
 Tensor Decoder::forward(const ForwardContext& context, Tensor residual, const KvCache& cache,
                         const ActivationCache* activations) const {
-  const Tensor input = std::move(residual);
+  const Tensor input = std::exchange(residual, {});
   const KvCache shared = cache.empty() ? make_shared_states(context) : KvCache();
   kernels().with_thread_team([&] {
     residual = run_blocks(context, input, cache.empty() ? shared : cache,

@@ -48,7 +48,7 @@ class Replanner:
             and job.workers > 1
             and not any(getattr(pins, key, None) for key in _MESH_KEYS)
             and not job.tower.reserved_bytes  # the tower was loaded beside the sampler
-            and not (recipe.agent and recipe.max_staleness)  # episodes are always in flight
+            and not recipe.agent  # a review would end its processes, and the state that they hold
         )
 
     def find_next_review(self, step: int) -> int | None:

@@ -50,17 +50,20 @@ class SamplerMover:
     def _make(self, move: Move) -> None:
         algorithm, job, folder = self._algorithm, self._algorithm.job, self._folder
 
-        def replace() -> core.WeightReplica:
+        def apply() -> None:
+            job.adopt(move.problem, move.forecast)
             algorithm.move_sampler()
+
+        def replace() -> core.WeightReplica:
+            apply()
             assert algorithm.stale_sampler
             return algorithm.stale_sampler
 
         with self._timer.timing("move"):
-            job.adopt(move.problem, move.forecast)
-            if stale := algorithm.stale_sampler:
-                stale_weights.carry_over(stale, folder.files, replace)
-            else:
-                algorithm.move_sampler()
+            if not (stale := algorithm.stale_sampler):
+                apply()
+            elif not stale_weights.carry_over(stale, folder.files, replace):
+                return
             folder.record_placement(job)
         folder.update_plan(job, self._timer.describe())
         job.progress.say(

@@ -25,12 +25,20 @@ def load(sampler: core.WeightReplica, folder: Path, version: int) -> None:
 
 def carry_over(
     sampler: core.WeightReplica, owned: OwnedFiles, move: Callable[[], core.WeightReplica]
-) -> None:
-    """Gives the sampler's stale weights to the one that `move` replaces it with."""
+) -> bool:
+    """Gives the sampler's stale weights to the one that `move` replaces it with.
+
+    Returns False, without moving, if the weights cannot be written.
+    """
     version = sampler.version
-    with owned.scratch() as folder:
-        save(sampler, folder)
+    with contextlib.ExitStack() as stack:
+        try:
+            folder = stack.enter_context(owned.scratch())
+            save(sampler, folder)
+        except OSError:
+            return False
         load(move(), folder, version)
+    return True
 
 
 @contextlib.contextmanager

@@ -74,8 +74,8 @@ struct AttentionWorkspace {
 };
 
 // Computes attention for one panel of a task. A panel is up to `panel_columns` (query, head)
-// pairs. Each pair is a column of the score matrix, whose rows are the keys
-// that any column attends to.
+// pairs. Each pair is a column of the score matrix, whose rows are the keys that any column attends
+// to.
 class QueryPanel {
  public:
   QueryPanel(const AttentionArgs& args, const AttentionTask& task, Range columns,

@@ -1,5 +1,7 @@
 #include "kernels/cpu/gemm.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cstring>
@@ -115,7 +117,7 @@ class alignas(cache_line_bytes) ItemRunner {
   // Packs the item's blocks of `b`, unless those were the last to be packed.
   void prepare(const WorkItem& item) {
     if (item.columns == packed_item_.columns && item.blocks == packed_item_.blocks) return;
-    packed_item_ = item;
+    packed_item_ = {};  // in case there is no memory to pack into
     width_ = std::min(variant_.panel_width, round_up(item.columns.size, variant_.lanes));
     block_floats_ = round_up(item.columns.size, width_) * words(depth_of(args_, 0));
     packed_ = workspace().packed.get(item.blocks.size * block_floats_);
@@ -130,6 +132,7 @@ class alignas(cache_line_bytes) ItemRunner {
         pack(item.columns, depth, packed);
       }
     }
+    packed_item_ = item;
   }
 
   // Adds a prepared item to the output, and prefetches `upcoming` meanwhile.
@@ -170,7 +173,8 @@ class alignas(cache_line_bytes) ItemRunner {
 
   // Returns a block of an operand as the 32-bit words that the matmul reads, with the same axis
   // contiguous as before. The block is copied only if it needs converting.
-  MatrixView<const float> encode(const GemmOperand& operand, Range outer, Range depth) const {
+  [[nodiscard]] MatrixView<const float> encode(const GemmOperand& operand, Range outer,
+                                               Range depth) const {
     const OperandBlock block(operand, outer, depth);
     if (!args_.bfloat16) return {block.line<float>(0), block.stride};
     const bool pairs_in_line = uses_pairs_ && operand.depth_is_contiguous;
@@ -202,7 +206,7 @@ class alignas(cache_line_bytes) ItemRunner {
   }
 
   // Like `encode`, for `b`, which may be quantised.
-  MatrixView<const float> encode_b(Range columns, Range depth) const {
+  [[nodiscard]] MatrixView<const float> encode_b(Range columns, Range depth) const {
     const QuantizedMatrix& quantized = args_.b.quantized;
     if (quantized.codes.data == nullptr) return encode(args_.b, columns, depth);
     const Range covered = cover_with_blocks(columns);
@@ -404,24 +408,29 @@ class WorkItems {
 }  // namespace
 
 void gemm(const SimdVariant& variant, const GemmArgs& args) {
+  if (args.a.outer == 0 || args.b.outer == 0) return;
   const WorkItems items(variant, args, thread_count());
   std::vector<ItemRunner> runners(thread_count(), ItemRunner(variant, args));
   std::vector<std::atomic<int>> is_added(items.has_several_passes() ? items.count() : 0);
   const auto run_item = [&](int64_t index) {
+    // Even an item that throws must release the one that waits for it.
+    const auto release = c10::make_scope_exit([&] {
+      if (is_added.empty()) return;
+      is_added[index] = 1;
+      is_added[index].notify_one();
+    });
     const WorkItem item = items[index];
     ItemRunner& runner = runners[thread_index()];
     runner.prepare(item);
     // A thread that has joined another's partition must add the depth blocks in order too.
     if (const std::optional<int64_t> before = items.predecessor(index)) is_added[*before].wait(0);
     runner.multiply(item, items.upcoming(index));
-    if (is_added.empty()) return;
-    is_added[index] = 1;
-    is_added[index].notify_one();
   };
   parallel_for(items.count(), run_item, items.per_partition());
 }
 
 void gemm_on_this_thread(const SimdVariant& variant, const GemmArgs& args) {
+  if (args.a.outer == 0 || args.b.outer == 0) return;
   const WorkItems items(variant, args, 1);
   ItemRunner runner(variant, args);
   for (int64_t index = 0; index < items.count(); ++index) {

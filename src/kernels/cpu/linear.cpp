@@ -4,6 +4,7 @@
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/quantized_linear.h"
 #include "kernels/cpu/token_rows.h"
+#include "kernels/row_blocks.h"
 
 // Linear layers on the CPU, with their LoRA factors.
 namespace rollmesh::kernels::cpu {
@@ -67,8 +68,10 @@ Tensor Kernels::linear(const Tensor& x, const WeightAndBias& params, const Tenso
   Tensor y = empty({x.size(0), weight.size(0)}, at::kFloat);
   const Tensor& bias = params.bias.value;
   Tensor addend = residual;
-  if (bias.defined())
-    addend = residual.defined() ? at::add_out(y, residual, bias) : bias.expand_as(y);
+  if (bias.defined()) addend = residual.defined() ? y : bias.expand_as(y);
+  if (bias.defined() && residual.defined())
+    for_each_row_block([&](Tensor sum, const Tensor& rows) { at::add_out(sum, rows, bias); }, y,
+                       residual);
   const MatrixView<const float> added = {optional_floats(addend),
                                          addend.defined() ? addend.stride(0) : 0};
   const MatrixView<float> out = {y.data_ptr<float>(), y.stride(0)};

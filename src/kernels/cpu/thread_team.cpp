@@ -144,7 +144,7 @@ void ThreadTeam::work(int64_t thread) {
 }
 
 void ThreadTeam::report(int finished) {
-  if (finished > 0 && (unfinished_ -= finished) == 0) unfinished_.notify_one();
+  if (finished > 0 && unfinished_.fetch_sub(finished) == finished) unfinished_.notify_one();
 }
 
 void ThreadTeam::wait_until_finished() {

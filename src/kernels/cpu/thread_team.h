@@ -12,8 +12,8 @@ namespace rollmesh::kernels::cpu {
 
 // Hands out tasks to a leader thread and its assistants.
 //
-// The leader waits only for tasks that have been started, and never for a thread. An assistant that
-// has lost its core to another program therefore holds nobody up, as it would at an OpenMP barrier.
+// `run` waits only for tasks that have been started. An assistant that loses its core between two
+// tasks therefore holds nobody up, as it would at an OpenMP barrier.
 // Each thread starts on its own consecutive share of the tasks, so that it reads memory in long
 // runs, and then takes tasks from the others' shares.
 class ThreadTeam {

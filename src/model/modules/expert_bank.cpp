@@ -5,6 +5,7 @@
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/zeros_like.h>
 
+#include "kernels/row_blocks.h"
 #include "model/modules/activation.h"
 #include "model/modules/adapter.h"
 #include "model/modules/block_padding.h"
@@ -140,13 +141,19 @@ ExpertBank::Grads ExpertBank::backward(const Tensor& dy, const Tensor& x, const 
                                        const Tensor& weights) const {
   const Tensor factors = weights.reshape({-1, 1});
   const Tensor activated = kernels_.activate(expanded, activation_);
-  Tensor product = kernels_.empty(activated.sizes(), activated.scalar_type());
-  Tensor grad = down_backward(dy, at::mul_out(product, activated, factors), groups);
-  Tensor factor_grads = at::mul_out(product, activated, grad).sum(1, true, at::kFloat);
+  const Tensor product = kernels_.empty(activated.sizes(), activated.scalar_type());
+  const auto multiply = [](const Tensor& to, const Tensor& left, const Tensor& right) {
+    kernels::for_each_row_block(
+        [](Tensor out, const Tensor& a, const Tensor& b) { at::mul_out(out, a, b); }, to, left,
+        right);
+    return to;
+  };
+  Tensor grad = down_backward(dy, multiply(product, activated, factors), groups);
+  Tensor factor_grads = multiply(product, activated, grad).sum(1, true, at::kFloat);
   if (down_.bias.weight.value.defined())
     factor_grads += kernels_.grouped_linear_backward(dy, factors, groups, down_.bias);
 
-  grad = kernels_.activate_backward(grad.mul_(factors), expanded, activation_);
+  grad = kernels_.activate_backward(multiply(grad, grad, factors), expanded, activation_);
   const Tensor ones = at::ones_like(factors);
   if (up_.bias.weight.grad.defined())
     std::ignore = kernels_.grouped_linear_backward(grad, ones, groups, up_.bias);

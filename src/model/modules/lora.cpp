@@ -2,6 +2,7 @@
 
 #include <ATen/ops/cat.h>
 
+#include "kernels/row_blocks.h"
 #include "model/modules/slices.h"
 
 namespace rollmesh::model {
@@ -47,7 +48,8 @@ void Lora::add_backward(const Tensor& dy, const Tensor& x, const ForwardContext&
     grads.push_back(
         kernels_.linear_backward(columns_of(dy, outputs), columns_of(low_rank, inputs), params));
   }
-  dx.add_(
+  kernels::for_each_row_block(
+      [](const Tensor& sum, const Tensor& rows) { sum.add_(rows); }, dx,
       drop(kernels_.linear_backward(at::cat(grads, 1).mul_(scale(context)), input, a_), context));
 }
 

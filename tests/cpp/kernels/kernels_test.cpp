@@ -118,6 +118,15 @@ TEST_P(KernelsTest, DecodingAFewTokensGivesTheBitsOfALargeBatch) {
   }
 }
 
+TEST_P(KernelsTest, LinearAddsABiasAndAResidualToAnyNumberOfTokens) {
+  const WeightAndBias params = {{at::randn({300, 8})}, {at::randn({300})}};
+  EXPECT_EQ(tuned_->linear(at::randn({0, 8}), params, {}).numel(), 0);
+  const Tensor x = at::randn({333, 8});
+  const Tensor residual = at::randn({333, 300});
+  EXPECT_TRUE(
+      is_close(tuned_->linear(x, params, residual), reference_->linear(x, params, residual)));
+}
+
 TEST_P(KernelsTest, AServedAdapterAddsToItsOwnRowsWhatTrainingAddsToThem) {
   const Tensor x = at::randn({21, 40});
   const WeightAndBias params = {{at::randn({56, 40})}};

@@ -1,5 +1,6 @@
 """When generation moves to another placement between steps, and that the results stay the same."""
 
+import errno
 import json
 
 import pytest
@@ -13,6 +14,7 @@ from rollmesh.planning.job import Job
 from rollmesh.planning.measurements import Measurements
 from rollmesh.planning.plan_summary import read_placement
 from rollmesh.planning.step_model import StepModel
+from rollmesh.trainer import stale_weights
 from rollmesh.trainer.dry_run import plan_from_sizes
 from rollmesh.trainer.training_loop import run_training
 
@@ -112,6 +114,7 @@ def test_a_plan_that_would_round_differently_is_only_advised(plan, monkeypatch):
         ("placement.generate.workers=[3]", "4xH100", False),
         ("placement.generate.tp=1", "4xH100", False),
         ("algorithm=sft", "4xH100", False),
+        ("agent=task.py:agent", "4xH100", False),
         ("batch.rows=4", "4xT4", False),
     ],
 )
@@ -157,3 +160,23 @@ def test_a_run_that_moves_and_resumes_has_the_same_bits(
     assert moved.samples == stays.samples
     assert moved.change(stays.model()).count_nonzero() == 0
     assert {step["logprob_gap"] for step in moved.metrics} == {0}
+
+
+def test_a_move_that_finds_the_disk_full_is_left_out(project, workers, monkeypatch, capsys):
+    start_with(monkeypatch, workers=[3], micro_batch_tokens=1)
+    monkeypatch.setattr(replanning, "_MIN_GAIN", 0)
+    monkeypatch.setattr(replanning, "_MIN_PAYBACK", 0)
+    save, attempts = stale_weights.save, []
+
+    def fail_once(sampler, folder):
+        attempts.append(folder)
+        if len(attempts) == 1:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(sampler, folder)
+
+    monkeypatch.setattr(stale_weights, "save", fail_once)
+    settings = ["placement.train.workers=[0,1]", "lora.rank=4", "max_staleness=2"]
+    run = project.train("steps=4", "sampling.stop=[a]", *settings, on=workers)
+    assert len(run.metrics) == 4
+    assert len(attempts) == 2  # for the move, and for the last checkpoint
+    assert "generate moves" not in capsys.readouterr().err

@@ -120,18 +120,18 @@ struct BlockDot {
 
   // Returns what the sums of a block with these codes start from.
   [[gnu::always_inline]] static Words start([[maybe_unused]] const Codes& codes) {
-    Words sums = {};
 #if ROLLMESH_MULTIPLIES_BYTES
     if constexpr (flips_bits) {
+      Words sums = {};
 #pragma GCC unroll 8
       for (int64_t word = 0; word < block_words; ++word) {
         const Weights weights = unpack(codes, word);
         sums = add_pairs(sums, pair_products(weights.parts[0], weights.parts[1]));
       }
-      sums = -add_halves(sums);
+      return -add_halves(sums);
     }
 #endif
-    return sums;
+    return Words{};
   }
 
   // Adds the products of one word of inputs with `Count` vectors of weights. It multiplies for all

@@ -17,7 +17,7 @@ namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT {
 inline constexpr int64_t stream_distance = 512;
 inline constexpr int band_vectors = 2;
 inline constexpr int64_t band_rows = band_vectors * lanes;
-inline constexpr int64_t max_piece_bytes = 20 * 1024;
+inline constexpr int64_t max_piece_bytes = int64_t{20} * 1024;
 // The scales of this many blocks are read from a row at once.
 inline constexpr int64_t scale_group = 8;
 
@@ -118,7 +118,7 @@ struct Piece {
       max_piece_bytes /
       (band_vectors * ((block_words * sizeof(typename Dot::Weights)) + sizeof(Vec)));
 
-  typename Dot::Weights words[max_blocks][block_words][band_vectors];
+  Dot::Weights words[max_blocks][block_words][band_vectors];
   Vec scales[max_blocks][band_vectors];
   Words starts[Dot::flips_bits ? max_blocks : 1][band_vectors];
   Range rows;  // counted from the product's first row
@@ -149,6 +149,35 @@ template <class Dot>
   });
 }
 
+// Adds the products of one of a piece's blocks with `Tokens` tokens' inputs to their `totals`.
+template <class Dot, int Tokens>
+[[gnu::always_inline]] inline void multiply_block(const Piece<Dot>& piece, int64_t block,
+                                                  MatrixView<const QuantizedBlock> x,
+                                                  Vec (*totals)[band_vectors]) {
+  Words dots[Tokens][band_vectors] = {};
+  if constexpr (Dot::flips_bits) {
+#pragma GCC unroll 8
+    for (Words(&sums)[band_vectors] : dots) {
+      for (int64_t v = 0; v < band_vectors; ++v) sums[v] = piece.starts[block][v];
+    }
+  }
+#pragma GCC unroll 8
+  for (int64_t word = 0; word < block_words; ++word) {
+    const typename Dot::Weights weights[] = {piece.words[block][word][0],
+                                             piece.words[block][word][1]};
+#pragma GCC unroll 8
+    for (int64_t token = 0; token < Tokens; ++token)
+      Dot::add(weights, broadcast_word(x.data[token * x.stride], word), dots[token]);
+  }
+#pragma GCC unroll 8
+  for (int64_t token = 0; token < Tokens; ++token) {
+    for (int64_t v = 0; v < band_vectors; ++v) {
+      totals[token][v] = Dot::finish(dots[token][v], piece.scales[block][v],
+                                     x.data[token * x.stride], totals[token][v]);
+    }
+  }
+}
+
 // Adds a piece's products with `Tokens` tokens, from token `first`, to their `totals`. After a
 // band's last piece, it writes the totals to the output.
 template <class Dot, int Tokens>
@@ -169,28 +198,7 @@ template <class Dot, int Tokens>
   for (int64_t block = 0; block < piece.blocks.size; ++block, ++x) {
     piece.next.fetch(piece.lines_per_block);
     asm volatile("" : : "r"(totals) : "memory");  // keeps the totals out of the registers
-    Words dots[Tokens][band_vectors] = {};
-    if constexpr (Dot::flips_bits) {
-#pragma GCC unroll 8
-      for (Words(&sums)[band_vectors] : dots) {
-        for (int64_t v = 0; v < band_vectors; ++v) sums[v] = piece.starts[block][v];
-      }
-    }
-#pragma GCC unroll 8
-    for (int64_t word = 0; word < block_words; ++word) {
-      const typename Dot::Weights weights[] = {piece.words[block][word][0],
-                                               piece.words[block][word][1]};
-#pragma GCC unroll 8
-      for (int64_t token = 0; token < Tokens; ++token)
-        Dot::add(weights, broadcast_word(x[token * stride], word), dots[token]);
-    }
-#pragma GCC unroll 8
-    for (int64_t token = 0; token < Tokens; ++token) {
-      for (int64_t v = 0; v < band_vectors; ++v) {
-        totals[token][v] = Dot::finish(dots[token][v], piece.scales[block][v], x[token * stride],
-                                       totals[token][v]);
-      }
-    }
+    multiply_block<Dot, Tokens>(piece, block, {x, stride}, totals);
   }
   for (int64_t token = 0; is_last && token < Tokens; ++token) {
     for_each_vector(piece.rows.size, [&](int64_t at, int64_t count) __attribute__((always_inline)) {
@@ -242,7 +250,8 @@ void multiply_rows(const QuantizedMatmulArgs& args) {
   int64_t done = 0;
   while (args.tokens <= 2 && done + lanes <= args.rows.size) {
     // With runs of odd length, fewer of the lanes' rows fall into the same set of L1.
-    const int64_t run = (((args.rows.size - done) / lanes) - 1) | 1;
+    const int64_t longest = (args.rows.size - done) / lanes;
+    const int64_t run = longest % 2 == 1 ? longest : longest - 1;
     stream(args, done, run);
     done += run * lanes;
   }

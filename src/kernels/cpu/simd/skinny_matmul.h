@@ -59,7 +59,7 @@ template <Word Kind, int Tokens>
   }
 }
 
-// The same for a whole square of each of two bands, of which the second lags a cache line behind.
+// Accumulates a whole square of each of two bands, of which the second lags a cache line behind.
 // Their rows would otherwise compete for one set of L1, if they are a multiple of 4 KiB apart.
 template <Word Kind, int Tokens>
 [[gnu::always_inline]] inline void accumulate_two_squares(MatrixView<const float> a,
@@ -77,6 +77,20 @@ template <Word Kind, int Tokens>
       accumulate_word<Kind>(__builtin_bit_cast(Vec, columns[band][step / 2]), b,
                             first + (step / 2) - (band * cache_line_floats), sums[band]);
     }
+  }
+}
+
+// Writes the outputs of the band that starts at row `first`.
+template <int Tokens>
+[[gnu::always_inline]] inline void store_band(const SkinnyMatmulArgs& args, int64_t first,
+                                              const Vec (&sums)[Tokens]) {
+#pragma GCC unroll 8
+  for (int64_t token = 0; token < Tokens; ++token) {
+    if (token >= args.tokens) break;
+    Vec sum = sums[token];
+    if (args.addend.data != nullptr)
+      sum += load(args.addend.data + (token * args.addend.stride) + first);
+    store(args.out.data + (token * args.out.stride) + first, sum);
   }
 }
 
@@ -127,16 +141,7 @@ template <Word Kind, int Tokens, int Bands>
     accumulate(1, at - cache_line_floats, args.depth);
   }
 #pragma GCC unroll 2
-  for (int64_t band = 0; band < Bands; ++band, first += lanes) {
-#pragma GCC unroll 8
-    for (int64_t token = 0; token < Tokens; ++token) {
-      if (token >= args.tokens) break;
-      Vec sum = sums[band][token];
-      if (args.addend.data != nullptr)
-        sum += load(args.addend.data + (token * args.addend.stride) + first);
-      store(args.out.data + (token * args.out.stride) + first, sum);
-    }
-  }
+  for (int64_t band = 0; band < Bands; ++band) store_band(args, first + (band * lanes), sums[band]);
 }
 // NOLINTEND(*-avoid-c-arrays)
 

@@ -78,8 +78,8 @@ inline float row_max(const float* x, int64_t size) {
 inline void mask_below(float* x, int64_t size, float cut, bool masks_equal) {
   for_each_vector(size, [&](int64_t at, int64_t count) {
     const Vec values = load(x + at, count);
-    store(x + at, (masks_equal ? values <= cut : values < cut) ? splat(minus_infinity) : values,
-          count);
+    const Ints is_masked = masks_equal ? values <= cut : values < cut;
+    store(x + at, is_masked != 0 ? splat(minus_infinity) : values, count);
   });
 }
 
