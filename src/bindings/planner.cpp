@@ -43,7 +43,7 @@ void bind_placements(const py::module_& module) {
       .def_readonly("peak_bytes", &schema::Plan::peak_bytes);
 }
 
-void bind_hardware(py::module_& module) {
+void bind_hardware(const py::module_& module) {
   py::class_<CostConstants>(module, "CostConstants")
       .def(py::init(&constants_from_map), "constants"_a)
       .def_property_readonly("constants", constants_to_map);

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include "kernels/copy.h"
+#include "kernels/row_blocks.h"
 
 namespace rollmesh::kernels {
 namespace {
@@ -92,7 +93,8 @@ Tensor Kernels::rope_and_cache_backward(const AttentionGrads& grads, const Tenso
       grad =
           norm_backward(grad, transform.split(projected).*part, layer->params, layer->options, {});
     }
-    (transform.split(all).*part).copy_(grad);
+    for_each_row_block([](const Tensor& to, const Tensor& from) { to.copy_(from); },
+                       transform.split(all).*part, grad);
   };
   undo_norm(&ProjectedHeads::queries, undo_rope(scale_queries(grads.queries, transform)),
             transform.query_norm);

@@ -5,7 +5,7 @@
 
 namespace rollmesh::kernels {
 
-// Calls `body` on matching blocks of rows of some matrices. ATen's operations in `body` thus use
+// Calls `body` on matching blocks of rows of some tensors. ATen's operations in `body` thus use
 // all of a host's threads, even within `Kernels::with_thread_team`. A GPU gets one block.
 template <class Body, class... Others>
 void for_each_row_block(const Body& body, const Tensor& first, const Others&... others) {
@@ -14,9 +14,10 @@ void for_each_row_block(const Body& body, const Tensor& first, const Others&... 
     body(first, others...);
     return;
   }
-  cpu::parallel_for_blocks(first.size(0), ceil_div(task_values, first.size(1)), [&](Range rows) {
-    body(first.narrow(0, rows.first, rows.size), others.narrow(0, rows.first, rows.size)...);
-  });
+  cpu::parallel_for_blocks(
+      first.size(0), ceil_div(task_values * first.size(0), first.numel()), [&](Range rows) {
+        body(first.narrow(0, rows.first, rows.size), others.narrow(0, rows.first, rows.size)...);
+      });
 }
 
 }  // namespace rollmesh::kernels

@@ -178,7 +178,7 @@ TEST_F(MailboxTest, APeerWithoutAValidHandshakeIsDisconnected) {
   open(1);
   Inbox worker(mailboxes_[0]);
   const Inbox controller(mailboxes_[1]);
-  const int port = members_[0].store().get("ports", {default_timeout}).at(0);
+  const int port = members_[0].store().values("ports", {0}).front();
   const auto bytes = [](const std::string& text) {
     return at::tensor(std::vector<std::uint8_t>(text.begin(), text.end()), at::kByte);
   };

@@ -22,6 +22,7 @@ from rollmesh.models import tensor_files
 from rollmesh.models.pretrained import Pretrained
 from rollmesh.models.tensor_files import checksum_on_workers, open_tensors, save_tensors
 from rollmesh.system import files
+from rollmesh.trainer import run_timer
 from rollmesh.trainer.run_folder import RunFolder
 from rollmesh.trainer.training_loop import run_training
 
@@ -149,6 +150,7 @@ def test_a_run_starts_saves_and_resumes_without_its_controller_touching_the_weig
     project.set_model("llama", {"intermediate_size": 20_000})
     monkeypatch.setattr(tensor_files, "_SHARD_BYTES", 7 * 10**6)
     monkeypatch.setattr(RunFolder, "write_report", lambda _: None)  # It embeds a large library.
+    monkeypatch.setattr(run_timer, "_probe_disk", lambda *_: None)  # It writes a test file.
     settings = [*lora, "batch={rows: 1, samples: 2}", "sampling.max_new_tokens=2", "device=cpu"]
     settings += ["optimizer.lr=1e-2", f"output={project.path / 'run'}"]
 

@@ -89,7 +89,13 @@ def test_the_table_shows_how_memory_is_saved_and_its_placement_can_be_pasted(pla
     pins = "{cp: 2, micro_batch_tokens: 4096, offload_optimizer: true, offload_activations: true}"
     job = (QWEN3_8B, "2x3090", 32768, "algorithm=sft", *QLORA)
     table = plan(*job, f"placement.train={pins}").stdout
-    for text in ("  cp  ", "int4 chunks", "offload_optimizer", "of host memory", "are forecasts"):
+    for text in (
+        "  cp  ",
+        "int4 chunks",
+        "offload_optimizer",
+        "of host memory",
+        "Nothing is measured",
+    ):
         assert text in table
     chosen = json.loads(plan(*job, f"placement.train={pins}", "--json").stdout)
     pasted = json.loads(plan(*job, f"placement={json.dumps(chosen['placement'])}", "--json").stdout)
