@@ -8,20 +8,6 @@
 namespace rollmesh::kernels {
 namespace {
 
-void add_low_rank(const Kernels& kernels, const Tensor& x, const Tensor& y, const LowRank& lora) {
-  const int64_t rank = lora.rank();
-  if (rank == 0) return;
-  const Tensor low_rank = kernels.linear(x, {{lora.a}}, {}).mul_(lora.scale);
-  int64_t first = 0;
-  for (int64_t module = 0; module < std::ssize(lora.widths); ++module) {
-    const int64_t width = lora.widths[module];
-    y.narrow(1, first, width)
-        .add_(kernels.linear(low_rank.narrow(1, module * rank, rank),
-                             {{lora.b.narrow(0, first, width)}}, {}));
-    first += width;
-  }
-}
-
 Tensor scale_queries(const Tensor& queries, const HeadTransform& transform) {
   return transform.query_scale == 1 ? queries : queries * transform.query_scale;
 }
@@ -47,15 +33,30 @@ ProjectedHeads HeadTransform::split(const Tensor& projected) const {
 Tensor Kernels::fused_linear(const Tensor& x, const WeightAndBias& params,
                              const LinearExtras& extras) const {
   Tensor y = linear(x, params, extras.residual);
-  add_low_rank(*this, x, y, extras.lora);
+  if (extras.lora.rank() > 0) add_low_rank(x, y, {0, x.size(0)}, extras.lora);
   return y;
 }
 
 void Kernels::add_adapters(const Tensor& x, const Tensor& y, const AdapterBatch& batch) const {
   for (std::size_t index = 0; index < batch.adapters.size(); ++index) {
-    const auto [first, count] = batch.rows[index];
-    add_low_rank(*this, x.narrow(0, first, count), y.narrow(0, first, count),
-                 batch.adapters[index]);
+    if (const LowRank& lora = batch.adapters[index]; lora.rank() > 0)
+      add_low_rank(x, y, batch.rows[index], lora);
+  }
+}
+
+void Kernels::add_low_rank(const Tensor& x, const Tensor& y, Range rows,
+                           const LowRank& lora) const {
+  const int64_t rank = lora.rank();
+  const Tensor low_rank =
+      linear(x.narrow(0, rows.first, rows.size), {{lora.a}}, {}).mul_(lora.scale);
+  int64_t first = 0;
+  for (int64_t module = 0; module < std::ssize(lora.widths); ++module) {
+    const int64_t width = lora.widths[module];
+    y.narrow(0, rows.first, rows.size)
+        .narrow(1, first, width)
+        .add_(linear(low_rank.narrow(1, module * rank, rank), {{lora.b.narrow(0, first, width)}},
+                     {}));
+    first += width;
   }
 }
 

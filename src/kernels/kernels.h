@@ -263,6 +263,9 @@ class Kernels {
   }
 
  private:
+  // Adds the LoRA product of some rows of `x` to the same rows of `y`. The rank is above 0.
+  virtual void add_low_rank(const Tensor& x, const Tensor& y, Range rows,
+                            const LowRank& lora) const;
   [[nodiscard]] Tensor upload_bytes(std::span<const std::byte> bytes, at::ScalarType dtype) const;
 };
 

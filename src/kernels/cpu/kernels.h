@@ -91,11 +91,10 @@ class Kernels final : public kernels::Kernels {
   void optimizer_step(const Parameter& parameter, const AdamMoments& moments,
                       const OptimizerStep& step) const override;
 
-  [[nodiscard]] Tensor fused_linear(const Tensor& x, const WeightAndBias& params,
-                                    const LinearExtras& extras) const override;
-  void add_adapters(const Tensor& x, const Tensor& y, const AdapterBatch& batch) const override;
-
  private:
+  void add_low_rank(const Tensor& x, const Tensor& y, Range rows,
+                    const LowRank& lora) const override;
+
   const SimdVariant& variant_;
   std::shared_ptr<Arena> arena_ = std::make_shared<Arena>();
 };

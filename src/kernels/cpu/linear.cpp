@@ -41,26 +41,6 @@ void multiply(const SimdVariant& variant, const GemmOperand& x, const GemmOperan
                  .addend = addend});
 }
 
-// Adds the LoRA product of some rows of `x` to the same rows of `y`, in place.
-void add_low_rank(const SimdVariant& variant, const Tensor& x, const Tensor& y, Range rows,
-                  const LowRank& lora) {
-  const int64_t rank = lora.rank();
-  if (rank == 0 || rows.size == 0) return;
-  const int64_t ranks = lora.a.size(0);
-  thread_local ScratchBuffer<float> scratch;
-  float* const low_rank = scratch.get(rows.size * ranks);
-  multiply(variant, narrow(summed_over(x, 1), rows), summed_over(lora.a, 1), x.size(1), {},
-           {low_rank, ranks});
-  for (float& value : std::span(low_rank, rows.size * ranks)) value *= lora.scale;
-  Range outputs;
-  for (int64_t module = 0; module < std::ssize(lora.widths); ++module) {
-    outputs = {outputs.end(), lora.widths[module]};
-    float* const out = y.data_ptr<float>() + (rows.first * y.stride(0)) + outputs.first;
-    multiply(variant, {low_rank + (module * rank), false, true, ranks, rows.size},
-             narrow(summed_over(lora.b, 1), outputs), rank, {out, y.stride(0)}, {out, y.stride(0)});
-  }
-}
-
 }  // namespace
 
 Tensor Kernels::linear(const Tensor& x, const WeightAndBias& params, const Tensor& residual) const {
@@ -121,16 +101,23 @@ Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x,
   return dx;
 }
 
-Tensor Kernels::fused_linear(const Tensor& x, const WeightAndBias& params,
-                             const LinearExtras& extras) const {
-  Tensor y = linear(x, params, extras.residual);
-  add_low_rank(variant_, x, y, {0, x.size(0)}, extras.lora);
-  return y;
-}
-
-void Kernels::add_adapters(const Tensor& x, const Tensor& y, const AdapterBatch& batch) const {
-  for (std::size_t index = 0; index < batch.adapters.size(); ++index)
-    add_low_rank(variant_, x, y, batch.rows[index], batch.adapters[index]);
+void Kernels::add_low_rank(const Tensor& x, const Tensor& y, Range rows,
+                           const LowRank& lora) const {
+  const int64_t rank = lora.rank();
+  if (rows.size == 0) return;
+  const int64_t ranks = lora.a.size(0);
+  thread_local ScratchBuffer<float> scratch;
+  float* const low_rank = scratch.get(rows.size * ranks);
+  multiply(variant_, narrow(summed_over(x, 1), rows), summed_over(lora.a, 1), x.size(1), {},
+           {low_rank, ranks});
+  for (float& value : std::span(low_rank, rows.size * ranks)) value *= lora.scale;
+  Range outputs;
+  for (int64_t module = 0; module < std::ssize(lora.widths); ++module) {
+    outputs = {outputs.end(), lora.widths[module]};
+    float* const out = y.data_ptr<float>() + (rows.first * y.stride(0)) + outputs.first;
+    multiply(variant_, {low_rank + (module * rank), false, true, ranks, rows.size},
+             narrow(summed_over(lora.b, 1), outputs), rank, {out, y.stride(0)}, {out, y.stride(0)});
+  }
 }
 
 }  // namespace rollmesh::kernels::cpu
