@@ -148,21 +148,9 @@ class EpisodeSession(Session):
                     self._add_call(generation, choice, sample)
 
     def _add_call(self, generation: Generation, choice: Choice, sample: core.Sample) -> None:
-        prompt, ending = choice.prompt, choice.detokenizer
-        is_cut_off = ending.finish == "length"
+        is_cut_off = choice.detokenizer.finish == "length"
         sample.finish = core.FinishReason.length if is_cut_off else core.FinishReason.stop
-        prompt.request["sampling"]["grammar"] = ""  # it may be large, and is no longer needed
-        call = ModelCall(
-            generation.id, prompt, choice.index, sample, sample.tokens, choice.as_message()
-        )
-        self.calls.append(call)
-        # The ids hold a stop string, which the agent has not seen and so cannot mean to continue.
-        if not ending.finish or ending.matched_stop:
-            return
-        if prompt.text:
-            self._history.add_text(call)
-        elif prompt.chat and not prompt.continues_turn:
-            self._history.add_chat(call)
+        self.calls.append(self._history.add(generation.id, choice, sample))
 
 
 def describe_dead_key() -> ApiError:

@@ -69,15 +69,19 @@ class AgentEpisode:
         rewards = self.result.call_rewards if isinstance(self.result, AgentResult) else {}
         return [
             core.RecordedCall(
-                call.prompt.ids, call.sample, call.temperature, rewards.get(call.response_id, 0)
+                call.list_prompt_ids(),
+                call.sample,
+                call.temperature,
+                rewards.get(call.response_id, 0),
             )
             for call in self.calls
         ]
 
     def describe_calls(self) -> list[dict[str, Any]]:
+        """A call's messages are listed only on demand, since they repeat the earlier calls'."""
         rewards = self.result.call_rewards if isinstance(self.result, AgentResult) else {}
         return [
-            {"temperature": call.temperature, "messages": call.conversation}
+            {"temperature": call.temperature, "list_messages": call.list_conversation}
             | ({"reward": rewards[call.response_id]} if call.response_id in rewards else {})
             for call in self.calls
         ]
@@ -92,7 +96,7 @@ class AgentEpisode:
         if isinstance(transcript, list):
             answers, shown = _from_first_answer(transcript), transcript
         elif transcript is None:
-            answers = shown = _from_first_answer(self.calls[-1].conversation)
+            answers = shown = _from_first_answer(self.calls[-1].list_conversation())
         else:
             answers = shown = [{"role": "assistant", "content": transcript}]
         return Completion(

@@ -1,6 +1,9 @@
 """What an agent's settings, prompts and results do to a step."""
 
+import gc
 import statistics
+import sys
+from types import FunctionType
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ import tiny
 import truth
 from http_agents import write_agent
 from projects import PROMPTS, finish
+from rollmesh.agents.episodes import AgentEpisode
 from step_checks import LARGE_STEP, assert_gradient_of_autograd
 
 PAGE_TOKENS = 16
@@ -52,6 +56,49 @@ def test_a_continued_call_finds_the_earlier_answer_in_the_cache(train_agent):
     assert [0 < reward <= PAGE_TOKENS + len(" and") for reward in run.column("reward")] == [
         True
     ] * 2
+
+
+def count_bytes(root):
+    """Returns the size of all objects that `root` reaches, other than through code."""
+    sizes, waiting = {}, [root]
+    while waiting:
+        if id(each := waiting.pop()) not in sizes and not isinstance(each, type | FunctionType):
+            sizes[id(each)] = sys.getsizeof(each)
+            waiting += gc.get_referents(each)
+    return sum(sizes.values())
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        """
+    text = "abc " * 900
+    for _ in range(8):
+        text += complete(text)["text"] + " and"
+    return 1
+    """,
+        """
+    chat = [{"role": "user", "content": f"{number} " + "abc " * 15} for number in range(50)]
+    for _ in range(8):
+        chat += [post("chat/completions", messages=chat)["message"], chat[0]]
+    return 1
+    """,
+    ],
+    ids=["text", "chat"],
+)
+def test_the_calls_of_an_episode_store_their_conversation_once(
+    project, train_agent, monkeypatch, body
+):
+    describe, kept = AgentEpisode.describe_calls, []
+    monkeypatch.setattr(
+        AgentEpisode, "describe_calls", lambda each: kept.append(describe(each)) or kept[-1]
+    )
+    project.set_model("llama", {"max_position_embeddings": 8192})
+    run = train_agent(
+        body, "batch={rows: 1, samples: 2}", "sampling.max_new_tokens=2", "agent.max_context=4608"
+    )
+    assert [len(calls) for calls in run.column("calls")] == [8] * 2
+    assert count_bytes(kept[0]) < 2 * count_bytes(kept[0][0])
 
 
 def test_each_call_is_trained_at_its_own_temperature(project, train_agent):

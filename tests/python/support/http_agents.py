@@ -5,9 +5,12 @@ import json, urllib.error, urllib.request
 
 def run(prompt, base_url, api_key, model):
     def complete(text, **options):
-        body = json.dumps({{"model": model, "prompt": text, **options}}).encode()
+        return post("completions", prompt=text, **options)
+
+    def post(route, **fields):
+        body = json.dumps({{"model": model, **fields}}).encode()
         headers = {{"Authorization": f"Bearer {{api_key}}", "Content-Type": "application/json"}}
-        request = urllib.request.Request(f"{{base_url}}/completions", body, headers)
+        request = urllib.request.Request(f"{{base_url}}/{{route}}", body, headers)
         try:
             response = json.load(urllib.request.urlopen(request))
         except urllib.error.HTTPError as error:
@@ -22,5 +25,5 @@ def run(prompt, base_url, api_key, model):
 
 
 def write_agent(body):
-    """Returns the source of `run`, whose indented `body` may call `complete` and `score`."""
+    """Returns the source of `run`, whose indented `body` may call `complete`, `post` and `score`."""
     return SOURCE.format(body=body)

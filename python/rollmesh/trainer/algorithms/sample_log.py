@@ -139,7 +139,7 @@ class SampleDescriber:
         start = end = sample.calls[0].start
         for call in sample.calls:
             details = dict(logged.calls[key][call.index])
-            *earlier, answer = conversation = details.pop("messages")
+            *earlier, answer = conversation = details.pop("list_messages")()
             if _list_roles(earlier[: len(previous)]) == _list_roles(previous):
                 messages += map(_without_mark, earlier[len(previous) :])
             # A text prompt has the earlier turns in one message, so only the ids tell what is new.
