@@ -1,97 +1,148 @@
-"""Checks that a step's time grows no faster than its arithmetic.
+"""Checks that a step's time and memory grow no faster than the job needs.
 
-It multiplies the rows, the prompt's length and the answer's length by ten, one at a time. The model
-has a few of SmolLM2-135M's layers and a small vocabulary, so that the costs of attention and of the
-engine's own bookkeeping stand out. Its weights are random.
+Each case runs a job at its usual size, and then with one of its sizes multiplied by ten. The models
+are small, so that the costs of attention and of the engine's own bookkeeping stand out.
 """
 
 import argparse
+import contextlib
 import json
+import multiprocessing
+import re
 import statistics
 import sys
 import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-import transformers
+import psutil
 
-import random_text
-import workload
-from compare import print_table, run
-from step_rollmesh import write_recipe
+import rollmesh
+from compare import print_table
+from scaling_jobs import Job
 
-LAYERS, VOCABULARY = 4, 4096
-HIDDEN, INTERMEDIATE, HEADS, KV_HEADS, HEAD_SIZE = 576, 1536, 9, 3, 64
+T = TypeVar("T")
 
-
-class Size(NamedTuple):
-    rows: int = 4
-    prompt: int = 100
-    answer: int = 64
-
-    @property
-    def tokens(self) -> int:
-        return self.rows * (self.prompt + workload.SAMPLES * self.answer)
-
-    @property
-    def arithmetic(self) -> float:
-        """The multiply-adds of one forward pass over the step's tokens."""
-        pairs = self.prompt**2 / 2 + workload.SAMPLES * self.answer * (
-            self.prompt + self.answer / 2
-        )
-        matrices = HIDDEN * (2 * (HEADS + KV_HEADS) * HEAD_SIZE + 3 * INTERMEDIATE)
-        head = self.rows * workload.SAMPLES * self.answer * HIDDEN * VOCABULARY
-        return LAYERS * (self.tokens * matrices + self.rows * pairs * 2 * HEADS * HEAD_SIZE) + head
+# The dense model has four of SmolLM2-135M's layers.
+DENSE = Job(layers=4, hidden=576, intermediate=1536, heads=9, kv_heads=3, vocabulary=4096)
+EXPERTS = Job(experts=16)
+AGENTS = Job(rows=2, answer=16, turns=4)
+IMAGES = Job(prompt=16, answer=16, images=1)
+CASES = {
+    "dense-rows": (DENSE, {"rows": 40}),
+    "dense-prompt": (DENSE, {"prompt": 1000}),
+    "dense-answer": (DENSE, {"answer": 640}),
+    "experts-rows": (EXPERTS, {"rows": 40}),
+    "experts-count": (EXPERTS, {"experts": 160}),
+    "agents-episodes": (AGENTS, {"rows": 20}),
+    "agents-turns": (AGENTS, {"turns": 40}),
+    "images-rows": (IMAGES, {"rows": 40}),
+    "images-count": (IMAGES, {"images": 10}),
+    "images-pixels": (IMAGES, {"image_size": (1280, 512)}),
+}
+USUAL_STEPS_FACTOR = 3  # short steps vary more, so more of them are timed
 
 
-def save_model(folder: Path) -> None:
-    config = transformers.LlamaConfig(
-        vocab_size=VOCABULARY, hidden_size=HIDDEN, intermediate_size=INTERMEDIATE,
-        num_hidden_layers=LAYERS, num_attention_heads=HEADS, num_key_value_heads=KV_HEADS,
-    )  # fmt: skip
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    random_text.save_tokenizer(folder, VOCABULARY)
+class Cost(NamedTuple):
+    seconds: float
+    peak_gib: float
 
 
-def measure(folder: Path, size: Size, count: int, overrides: list[str]) -> tuple[float, float]:
-    """Returns the mean seconds of `count` steps after a warm-up, and the peak memory in GiB.
+def read_peak_gib() -> float:
+    """Returns the sum of the peaks of this process and its descendants.
 
-    The minimum would favour short steps, which can fall entirely into a moment when the machine is
-    otherwise idle.
+    A descendant's shared pages count in proportion, since an agent's processes are forks.
     """
-    prompts = random_text.sample_prompts([size.prompt] * size.rows)
-    step = workload.Step([random_text.to_text(prompt) for prompt in prompts], size.answer)
+    own, total = psutil.Process(), 0
+    for process in (own, *own.children(recursive=True)):
+        with contextlib.suppress(psutil.Error, OSError, IndexError):  # it may have ended
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            memory = process.memory_full_info()
+            total += 1024 * int(re.findall(r"VmHWM:\s+(\d+)", status)[0])
+            total -= 0 if process == own else memory.rss - memory.pss
+    return total / 2**30
+
+
+class Meter(rollmesh.Callback):
+    """Times each step after the first. Unlike `step_seconds`, that includes writing its logs."""
+
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+        self.peak_gib = self._began = 0.0
+
+    def on_step_end(self, state: rollmesh.RunState, metrics: Any, samples: Any) -> None:
+        if state.step > 1:
+            self.seconds.append(time.perf_counter() - self._began)
+        if metrics.get("failed_rewards"):
+            sys.exit("an episode or a reward has failed, so the step has done less than its job")
+        if state.step == state.steps:
+            self.peak_gib = read_peak_gib()
+            print(json.dumps(metrics), file=sys.stderr)
+        self._began = time.perf_counter()
+
+
+def train(recipe: Path, overrides: list[str]) -> Cost:
+    """The time is a mean. A minimum would favour short steps, which can fall entirely into a moment
+    when the machine is otherwise idle."""
+    meter = Meter()
+    rollmesh.Trainer.from_recipe(recipe, overrides, callbacks=meter).train()
+    return Cost(statistics.mean(meter.seconds), meter.peak_gib)
+
+
+def call_in_new_process(function: Callable[..., T], *args: object) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
+        return process.submit(function, *args).result()
+
+
+def measure(job: Job, steps: int, overrides: list[str]) -> Cost:
     with tempfile.TemporaryDirectory() as name:
-        recipe = write_recipe(Path(name), 1 + count, step)
-        _, peak = run(
-            sys.executable, "-m", "rollmesh", "train", recipe, f"model={folder}", *overrides
-        )
-        steps = Path(name, "run/metrics.jsonl").read_text().splitlines()
-    return statistics.mean(json.loads(line)["step_seconds"] for line in steps[1:]), peak
+        recipe, own = job.write(Path(name), 1 + steps)
+        return call_in_new_process(train, recipe, own + overrides)
+
+
+def compare_sizes(case: str, steps: int, overrides: list[str]) -> str:
+    """Each case runs the usual job anew, so that both sizes see the same background load."""
+    job, changes = CASES[case]
+    larger = job._replace(**changes)
+    usual = measure(job, USUAL_STEPS_FACTOR * steps, overrides)
+    large = measure(larger, steps, overrides)
+    return (
+        f"`{case}` | {usual.seconds:.2f} | {large.seconds:.2f} | "
+        f"{large.seconds / usual.seconds:.1f}x | {larger.multiply_adds / job.multiply_adds:.1f}x | "
+        f"{usual.peak_gib:.2f} | {large.peak_gib - usual.peak_gib:.2f} | {larger.gib - job.gib:.2f}"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="key=value")
-    overrides = parser.parse_args().overrides
-    first = Size()
-    sizes = [first, Size(rows=40), Size(prompt=1000), Size(answer=640)]
-    with tempfile.TemporaryDirectory() as name:
-        save_model(Path(name))
-        small, large = [], []
-        for size in sizes[1:]:  # alternate, so that both sizes see the same background load
-            small.append(measure(Path(name), first, 8, overrides))
-            large.append(measure(Path(name), size, 2, overrides))
-    first_seconds, first_peak = map(statistics.mean, zip(*small, strict=True))
-    results = [(first_seconds, first_peak), *large]
+    parser.add_argument(
+        "--cases",
+        nargs="+",
+        choices=[*dict.fromkeys(case.partition("-")[0] for case in CASES), *CASES],
+        default=CASES,
+        metavar="CASE",
+        help="any of %(choices)s",
+    )
+    parser.add_argument("--steps", type=int, default=2, help="the timed steps of a large job")
+    args = parser.parse_args()
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+    # The imports take longer than most of the runs, so the runs share them.
+    multiprocessing.set_forkserver_preload(
+        ["rollmesh.trainer.training_loop", "transformers.modeling_utils"]
+    )
     print_table(
-        "Rows, prompt, answer | Seconds | Growth | Arithmetic | Peak GiB | Growth | KV cache",
-        [
-            f"{size.rows}, {size.prompt}, {size.answer} | {seconds:.2f} | "
-            f"{seconds / first_seconds:.1f}x | {size.arithmetic / first.arithmetic:.1f}x | "
-            f"{peak:.2f} | {peak / first_peak:.1f}x | {size.tokens / first.tokens:.1f}x"
-            for size, (seconds, peak) in zip(sizes, results, strict=True)
-        ],
+        "Case | Usual seconds | Large seconds | Growth in time | Growth in FLOPs | "
+        "Usual peak GiB | Added GiB | Added GiB that the job needs",
+        (
+            compare_sizes(case, args.steps, args.overrides)
+            for case in CASES
+            if case.startswith(tuple(args.cases))
+        ),
     )
 
 

@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -95,9 +96,12 @@ def count_step_gflop(result: Result) -> float:
     return count_forward_gflop(result) * (4 - reused)
 
 
-def print_table(header: str, rows: list[str]) -> None:
+def print_table(header: str, rows: Iterable[str]) -> None:
+    """Prints each row as soon as `rows` yields it."""
     print(f"| {header} |\n|{'---|' * (header.count('|') + 1)}")
-    print("".join(f"| {row} |\n" for row in rows))
+    for row in rows:
+        print(f"| {row} |", flush=True)
+    print()
 
 
 def print_steps(ours: list[Result], peers: list[Result], peak: float | None) -> None:

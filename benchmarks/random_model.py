@@ -15,8 +15,12 @@ _POOL_VALUES = 2**24 + 1
 
 
 def write_random_model(config: transformers.PretrainedConfig, folder: Path) -> None:
+    has_tower = hasattr(config, "vision_config")
+    auto_class = (
+        transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+    )
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = auto_class.from_config(config)
     torch.manual_seed(0)
     pool = (0.02 * torch.randn(_POOL_VALUES)).bfloat16()
 
@@ -27,11 +31,12 @@ def write_random_model(config: transformers.PretrainedConfig, folder: Path) -> N
         return values.repeat(-(-shape.numel() // _POOL_VALUES))[: shape.numel()].view(shape)
 
     config.save_pretrained(folder)
-    random_text.save_tokenizer(folder, config.vocab_size)
+    random_text.save_tokenizer(folder, config.get_text_config().vocab_size)
     files = {}
     layers = itertools.groupby(model.named_parameters(), lambda each: each[0].split(".")[:3])
     for number, (_, weights) in enumerate(layers):
         tensors = {name: draw(weight.shape) for name, weight in weights}
         safetensors.torch.save_file(tensors, folder / f"model-{number:05}.safetensors")
         files |= dict.fromkeys(tensors, f"model-{number:05}.safetensors")
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    index = {"metadata": {}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))

@@ -21,10 +21,14 @@ def sample_prompts(lengths: Iterable[int]) -> list[list[int]]:
     return [rng.choices(range(1, _PROMPT_IDS), k=length) for length in lengths]
 
 
-def save_tokenizer(folder: Path, vocabulary: int) -> None:
+def save_tokenizer(folder: Path, vocabulary: int, **special_tokens: str) -> None:
     words = {to_text([token]): token for token in range(vocabulary)}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(words, []))
     backend.add_tokens(list(words)[:_PROMPT_IDS])
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<0>", pad_token="<0>", unk_token="<0>"
+        tokenizer_object=backend,
+        eos_token="<0>",
+        pad_token="<0>",
+        unk_token="<0>",
+        **special_tokens,
     ).save_pretrained(folder)
