@@ -64,15 +64,16 @@ def main() -> None:
             cluster = ClusterSpec(f"{nodes}x8xH100")
             with tempfile.TemporaryDirectory() as folder:
                 recipe = load_recipe(write_recipe(Path(folder), sizes, cluster.size), to_plan=True)
-                job = plan_from_sizes(recipe, cluster)
-            step = job.forecast.timeline.step_seconds
-            others = (core.time_one_layout(job.problem, tp) for tp in (cluster.node_size, 0))
+                planner = plan_from_sizes(recipe, cluster).planner
+            step = planner.forecast.timeline.step_seconds
+            bound = planner.forecast.lower_bound_seconds
+            others = (core.time_one_layout(planner.problem, tp) for tp in (cluster.node_size, 0))
             gains = " | ".join(
                 f"{other / step - 1:+.0%}" if other else "does not fit" for other in others
             )
             lines.append(
-                f"{name} | {cluster.size:,} | {step:.1f} | {job.forecast.lower_bound_seconds:.1f} "
-                f"| {gains} | {job.search_seconds:.1f}"
+                f"{name} | {cluster.size:,} | {step:.1f} | {bound:.1f} | {gains} "
+                f"| {planner.search_seconds:.1f}"
             )
     print_table(
         "Model | GPUs | Step, s | Lower bound | Over the usual layout | Over the best single "

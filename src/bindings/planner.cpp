@@ -202,6 +202,7 @@ void bind_forecast(py::module_& module) {
       "replica"_a, "free_bytes"_a, "efficient_tokens"_a, "is_fused"_a, "head_chunk_tokens"_a,
       "has_graphs"_a = false);
   module.def("find_plan", find_plan, "problem"_a, WithoutGil());
+  module.def("simulate_plan", simulate_plan, "problem"_a, WithoutGil());
   module.def("time_one_layout", time_one_layout, "problem"_a, "tp"_a, WithoutGil());
 }
 

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "base/error.h"
 #include "planner/lower_bound.h"
 #include "planner/refusal.h"
 #include "planner/search.h"
@@ -92,6 +93,13 @@ Forecast find_plan(const Problem& problem) {
   Forecast forecast = outcome.forecast();
   forecast.lower_bound_seconds = lower_bound(*outcome.space, outcome.search->lengths());
   return forecast;
+}
+
+Forecast simulate_plan(const Problem& problem) {
+  const SearchSpace space(problem);
+  if (CandidatePlan(space, space.default_choices()).memory_load() > 1)
+    throw InputError("the placement does not fit in memory. Remove it to have one chosen.");
+  return make_forecast(space, Search(space), space.default_choices());
 }
 
 std::optional<double> time_one_layout(const Problem& problem, int64_t tp) {

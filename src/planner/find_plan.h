@@ -29,6 +29,11 @@ struct Forecast {
 // would help.
 Forecast find_plan(const Problem& problem);
 
+// Forecasts the plan that the problem's pinned settings describe, with the default for whatever
+// they leave open. There is no search and no lower bound. If the plan does not fit, throws an
+// InputError without looking for remedies.
+Forecast simulate_plan(const Problem& problem);
+
 // Returns the predicted step time of the best plan in which every call that is not pinned runs on
 // all workers with the same pp, cp, tp and ep, or nothing if no such plan fits. If `tp` is above 0,
 // only that tp is tried.

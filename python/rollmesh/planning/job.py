@@ -1,17 +1,14 @@
-"""Defines `Job`, which plans where each model call runs and then loads models accordingly."""
+"""Defines `Job`, which opens a run's models, and loads them where its plan puts them."""
 
-import contextlib
 import dataclasses
 import datetime
 import functools
 import math
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from rollmesh._engine import core
-from rollmesh.config.placement import PlacementConfig, list_layout_keys
+from rollmesh.config.placement import PlacementConfig
 from rollmesh.config.recipe import ModelImpl, Recipe, Settings
 from rollmesh.data.grammars.compiler import GrammarCompiler, OutputFormat
 from rollmesh.data.grammars.sampling_format import read_sampling_format
@@ -27,71 +24,14 @@ from rollmesh.models.model_files import ModelFiles
 from rollmesh.models.pretrained import Pretrained
 from rollmesh.models.run_models import find_model
 from rollmesh.models.transformers_pretrained import ASKED_FOR, open_pretrained
-from rollmesh.planning import cpu_tp
 from rollmesh.planning.calibration import describe_workers
 from rollmesh.planning.clusters import ClusterSpec
+from rollmesh.planning.job_planner import JobPlanner
 from rollmesh.planning.measurements import Measurements, StepWork, read_other_run
-from rollmesh.planning.quantization import JobQuantization, describe_quantized
+from rollmesh.planning.quantization import JobQuantization
+from rollmesh.planning.step_description import ModelCall, SequenceLengths, StepShape
 from rollmesh.planning.vision_tower import VisionTower
 from rollmesh.system.progress import Progress
-
-
-class StepShape(NamedTuple):
-    """The batch structure of one training step, as far as it affects the plan."""
-
-    rows: int  # prompts or examples per step
-    samples: int  # sequences per row
-    algorithm: core.GraphSettings  # decides the graph that the planner simulates
-    has_pairs: bool = False  # a row is a chosen and rejected pair, which stays together
-    updates: int = 1  # optimizer updates in each pass over the step's batch
-    iterations: int = 1  # passes over the batch
-
-
-class SequenceLengths(NamedTuple):
-    """Lengths in tokens. The longest determine the memory, and the means determine the time."""
-
-    longest_prompt: int
-    mean_prompt: float
-    longest_answer: int
-    mean_answer: float
-    answer_stddev: float | None = None  # without it, the planner assumes a usual spread
-
-
-class ModelCall(NamedTuple):
-    """One use of a model that the planner must place, such as generation or training.
-
-    The first word of `name` is the call's key in the recipe's `placement` section. Further calls
-    with the same key are numbered, as in "reward 2".
-    """
-
-    name: str
-    model: core.ModelSpec
-    kind: core.CallKind = core.CallKind.score
-    weight_source: str = ""  # the earlier call that trains the weights which this one reads
-    # If above 0, the call runs before or between training steps, as evaluation does. Its work,
-    # averaged over the steps, is then this fraction of one step's rows.
-    off_step_share: float = 0
-    # If above 0, the model is a sequence classifier with this many parameters. It runs outside the
-    # engine, and cannot be sharded.
-    classifier_params: int = 0
-
-    def to_core(self, placement: PlacementConfig) -> core.ModelCall:
-        """Returns the planner's form of the call, with the settings that `placement` pins."""
-        key = self.name.split()[0]
-        pins = core.PinnedSettings()
-        if own := getattr(placement, key):
-            pins = core.PinnedSettings(
-                own.ranks, **own.model_dump(include=set(list_layout_keys(key)))
-            )
-        return core.ModelCall(
-            self.name,
-            self.kind,
-            self.model,
-            pins,
-            self.weight_source,
-            self.off_step_share,
-            self.classifier_params,
-        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,14 +54,7 @@ class Job:
     """A run's model, devices and plan. The plan is made before any weights are loaded."""
 
     # `make_plan` sets these attributes.
-    problem: core.Problem
-    forecast: core.Forecast
-    plan: core.Plan
-    calls: Sequence[ModelCall]
-    step: StepShape
-    lengths: SequenceLengths
-    search_seconds: float
-    _nodes: list[core.NodeGroup]
+    planner: JobPlanner
     sequence_limit: int  # decides LongRoPE's frequencies
 
     def __init__(
@@ -193,10 +126,6 @@ class Job:
     @property
     def has_workers(self) -> bool:
         return isinstance(self._place, core.WorkerPool)
-
-    @property
-    def optimizer_moments(self) -> int:
-        return 2 if self.settings.optimizer.name == "adamw" else 0
 
     @property
     def pool(self) -> core.WorkerPool:
@@ -358,41 +287,36 @@ class Job:
     def make_plan(
         self, calls: Sequence[ModelCall], step: StepShape, lengths: SequenceLengths
     ) -> None:
-        """Searches for the fastest plan that fits. A resumed run tries its old placement first."""
-        self.calls, self.step, self.lengths = calls, step, lengths
+        """Chooses the plan by which the models are loaded."""
         # No model reads the last token.
         self._limit_sequences(lengths.longest_prompt + lengths.longest_answer - 1)
+        self.planner = JobPlanner(
+            self.settings,
+            calls,
+            step,
+            lengths,
+            self._describe_nodes(),
+            cpus=self._devices if self.device == "cpu" else None,
+            bfloat16=self.bfloat16,
+            has_own_cache=self.pretrained.model.has_own_cache,
+            teacher_hidden=self.others["teacher"].model.hidden if "teacher" in self.others else 0,
+        )
+        self.planner.choose(self._earlier.placement, self._earlier.tp)
+
+    @property
+    def plan(self) -> core.Plan:
+        return self.planner.plan
+
+    def _describe_nodes(self) -> list[core.NodeGroup]:
         cap = (self.settings.memory_gib or math.inf) * 2**30
         reserved = self.tower.reserved_bytes
         if isinstance(self._place, ClusterSpec):
-            self._nodes = self._place.describe(
+            return self._place.describe(
                 cap, bfloat16=self.bfloat16, is_exact=self.is_exact, reserved=reserved
             )
-        else:
-            cap = max(1, min(cap, self._devices.free_bytes) - reserved)
-            self._nodes = describe_workers(
-                self._place, self._devices, cap, bfloat16=self.bfloat16, is_exact=self.is_exact
-            )
-        if self._earlier.placement:
-            with contextlib.suppress(InputError):
-                self._search(self._earlier.placement)
-                return
-        if (tp := self._choose_cpu_tp()) > 1:
-            with contextlib.suppress(InputError):
-                self._search(cpu_tp.with_train(self.settings.placement, tp=tp))
-                return
-        self._search(self.settings.placement)
-
-    def _choose_cpu_tp(self) -> int:
-        """Returns 1 to leave tp to the search, which on CPUs uses it only if nothing else fits."""
-        placement = self.settings.placement
-        # The sizes of a `Policy`'s steps are only guesses.
-        is_run = isinstance(self.settings, Recipe) and self.calls[0].name == "train"
-        if self.device != "cpu" or not is_run or not cpu_tp.leaves_tp_open(placement):
-            return 1
-        make_problem = functools.partial(self.make_problem, self.step, self.lengths)
-        return self._earlier.tp or cpu_tp.choose_tp(
-            make_problem, placement, self._devices, self._nodes, bfloat16=self.bfloat16
+        cap = max(1, min(cap, self._devices.free_bytes) - reserved)
+        return describe_workers(
+            self._place, self._devices, cap, bfloat16=self.bfloat16, is_exact=self.is_exact
         )
 
     def _limit_sequences(self, longest: int) -> None:
@@ -406,91 +330,6 @@ class Job:
             )
         for each in (self.pretrained, *self.others.values()):
             each.limit_sequences(self.sequence_limit)
-
-    def _search(self, placement: PlacementConfig) -> None:
-        start = time.perf_counter()
-        problem = self.make_problem(self.step, self.lengths, placement)
-        self.adopt(problem, core.find_plan(problem))
-        self.search_seconds = time.perf_counter() - start
-
-    def adopt(self, problem: core.Problem, forecast: core.Forecast) -> None:
-        """Makes this the plan by which models are loaded from now on."""
-        self.problem, self.forecast, self.plan = problem, forecast, forecast.plan
-
-    def make_problem(
-        self,
-        step: StepShape,
-        lengths: SequenceLengths,
-        placement: PlacementConfig,
-        nodes: list[core.NodeGroup] | None = None,
-        *,
-        prefers_default_tp: bool = False,
-    ) -> core.Problem:
-        """Describes the job to the planner, by default on the nodes that `make_plan` found."""
-        settings, copies = self.settings, 1
-        if self.pretrained.model.has_own_cache:
-            # Every sample has a copy of its prompt, and only the samples of a pair stay together.
-            copies = 2 if step.has_pairs else 1
-            step = step._replace(rows=math.ceil(step.rows * step.samples / copies), samples=copies)
-        workload = core.Workload(
-            prompt_tokens=copies * lengths.longest_prompt,
-            completion_tokens=lengths.longest_answer,
-            mean_prompt_tokens=copies * lengths.mean_prompt,
-            mean_completion_tokens=lengths.mean_answer,
-            completion_stddev=lengths.answer_stddev,
-            bfloat16=self.bfloat16,
-            optimizer_moments=self.optimizer_moments,
-            reads_entropy=settings.loss.entropy != 0,
-            has_sampling_masks=settings.sampling.restricts_tokens,
-            has_balancing_loss=settings.loss.router_aux_loss_coef > 0,
-            teacher_hidden=self.others["teacher"].model.hidden if "teacher" in self.others else 0,
-            **step._asdict(),
-        )
-        calls = [call.to_core(placement) for call in self.calls]
-        return core.Problem(
-            calls,
-            workload,
-            nodes or self._nodes,
-            prefers_default_tp or self.device == "cpu",
-            has_memory_cap=settings.memory_gib is not None,
-        )
-
-    def announce(self) -> None:
-        """Prints the dtype, the device and the predicted memory, and where each call runs."""
-        count = self.workers
-        self.progress.say(
-            f"{self.settings.model} in {self.dtype} on {self.device} ("
-            f"{self.pretrained.model_impl}, {self.kernels} kernels), with up to "
-            f"{self.plan.peak_bytes / 2**30:.3g} GiB of tensors"
-            + (f" on each of {count} workers" if count > 1 else "")
-        )
-        owners = {call.name: call.model for call in self.calls if not call.weight_source}
-        if quantized := describe_quantized(owners):
-            self.progress.say(f"quantised: {quantized}")
-        if gib := self.forecast.host_bytes / 2**30:
-            place = "a file in TMPDIR" if self.device == "cpu" else "host memory"
-            self.progress.say(f"a worker offloads up to {gib:.3g} GiB to {place}")
-        for each in self.forecast.calls:
-            if each.cuts_sequences:
-                tokens = self.plan.calls[each.name].options.micro_batch_tokens
-                self.progress.say(
-                    f"{each.name}: the longest sequences are computed in chunks, of up to "
-                    f"{tokens:,} tokens on a worker"
-                )
-        if gib := self.tower.reserved_bytes / 2**30:
-            self.progress.say(f"the frozen vision tower takes up to {gib:.2g} GiB more")
-        for name in self.plan.calls if count > 1 else ():
-            self.progress.say(f"{name}: {self.describe_mesh(name)}")
-
-    def describe_mesh(self, call: str) -> str:
-        mesh = self.plan.calls[call].mesh
-        shape, is_everywhere = mesh.shape, len(mesh.ranks) == self.workers
-        return (
-            f"dp {shape.dp}, pp {shape.pp}, tp {shape.tp}"
-            + (f", cp {shape.cp}" if shape.cp > 1 else "")
-            + (f", ep {shape.ep} on " if shape.ep > 1 else " on ")
-            + ("all workers" if is_everywhere else f"workers {name_workers(mesh.ranks)}")
-        )
 
     def load_frozen(
         self, call: str, name: str, source: Pretrained, *, scalar_head: bool = False

@@ -1,4 +1,4 @@
-"""Formats a plan for `plan.json` and for the table that `rollmesh plan` prints."""
+"""Formats a plan for `plan.json`, for the start of a run, and for `rollmesh plan`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from rollmesh._engine import core
 from rollmesh.config.placement import PlacementConfig, list_layout_keys
 from rollmesh.planning.job import Job, name_workers
+from rollmesh.planning.quantization import describe_quantized
 from rollmesh.system.time_left import format_amount, format_duration, format_seconds
 
 _GIB = 2**30
@@ -42,9 +43,48 @@ def read_placement(plan: core.Plan) -> PlacementConfig:
     return PlacementConfig.model_validate(_describe_placements(plan))
 
 
+def announce_plan(job: Job) -> None:
+    """Prints the dtype, the device and the predicted memory, and where each call runs."""
+    count = job.workers
+    job.progress.say(
+        f"{job.settings.model} in {job.dtype} on {job.device} ("
+        f"{job.pretrained.model_impl}, {job.kernels} kernels), with up to "
+        f"{job.plan.peak_bytes / 2**30:.3g} GiB of tensors"
+        + (f" on each of {count} workers" if count > 1 else "")
+    )
+    owners = {call.name: call.model for call in job.planner.calls if not call.weight_source}
+    if quantized := describe_quantized(owners):
+        job.progress.say(f"quantised: {quantized}")
+    if gib := job.planner.forecast.host_bytes / 2**30:
+        place = "a file in TMPDIR" if job.device == "cpu" else "host memory"
+        job.progress.say(f"a worker offloads up to {gib:.3g} GiB to {place}")
+    for each in job.planner.forecast.calls:
+        if each.cuts_sequences:
+            tokens = job.plan.calls[each.name].options.micro_batch_tokens
+            job.progress.say(
+                f"{each.name}: the longest sequences are computed in chunks, of up to "
+                f"{tokens:,} tokens on a worker"
+            )
+    if gib := job.tower.reserved_bytes / 2**30:
+        job.progress.say(f"the frozen vision tower takes up to {gib:.2g} GiB more")
+    for name in job.plan.calls if count > 1 else ():
+        job.progress.say(f"{name}: {describe_mesh(job, name)}")
+
+
+def describe_mesh(job: Job, call: str) -> str:
+    mesh = job.plan.calls[call].mesh
+    shape, is_everywhere = mesh.shape, len(mesh.ranks) == job.workers
+    return (
+        f"dp {shape.dp}, pp {shape.pp}, tp {shape.tp}"
+        + (f", cp {shape.cp}" if shape.cp > 1 else "")
+        + (f", ep {shape.ep} on " if shape.ep > 1 else " on ")
+        + ("all workers" if is_everywhere else f"workers {name_workers(mesh.ranks)}")
+    )
+
+
 def describe_plan(job: Job) -> dict[str, Any]:
-    forecast = job.forecast
-    formats = {call.name: call.model.quantization.name for call in job.calls}
+    forecast = job.planner.forecast
+    formats = {call.name: call.model.quantization.name for call in job.planner.calls}
     return {
         "device": job.device,
         "kernels": job.kernels,
@@ -57,7 +97,7 @@ def describe_plan(job: Job) -> dict[str, Any]:
         "peak_memory_gib": job.plan.peak_bytes / _GIB,
         "host_memory_gib": forecast.host_bytes / _GIB,
         **({"vision_tower_gib": tower / _GIB} if (tower := job.tower.reserved_bytes) else {}),
-        "search_seconds": job.search_seconds,
+        "search_seconds": job.planner.search_seconds,
         "calls": {
             call.name: {
                 "seconds": call.seconds if call.is_in_step else 0,

@@ -88,7 +88,7 @@ class Profiler:
         # Generation that has run ahead makes a few steps short, but it cannot keep doing so.
         seconds = max(statistics.fmean(each.seconds for each in timed), generating, training)
 
-        calls = [call for call in model.job.calls if not call.off_step_share]
+        calls = [call for call in model.job.planner.calls if not call.off_step_share]
         trainers = (call.name for call in calls if call.kind == core.CallKind.train)
         slowdown = training / sum(predicted.calls[name] for name in trainers)
         predicted_generating = predicted.calls.get("generate", 0)

@@ -79,7 +79,9 @@ class Replanner:
             return None
         # This is the plan that the run gets if it resumes with the new placement.
         job = model.job
-        problem = job.make_problem(job.step, job.lengths, self._with_generate(best.generate))
+        problem = job.planner.make_problem(
+            job.planner.step, job.planner.lengths, self._with_generate(best.generate)
+        )
         with contextlib.suppress(InputError):
             forecast = core.find_plan(problem)
             if self._keeps_results(forecast.plan):
@@ -94,7 +96,9 @@ class Replanner:
         is_planned_for = model.recipe.plan.completion_tokens == round(work.completion_tokens)
         if not is_long or is_planned_for or not model.recipe.is_online or job.workers == 1:
             return None
-        problem = job.make_problem(job.step, model.to_lengths(work), model.recipe.placement)
+        problem = job.planner.make_problem(
+            job.planner.step, model.to_lengths(work), model.recipe.placement
+        )
         with contextlib.suppress(InputError):
             best = read_placement(core.find_plan(problem).plan)
             share = 1 - model.predict(work, best).seconds / model.predict(work).seconds
@@ -108,8 +112,8 @@ class Replanner:
 
     def _search(self, measured: Measurements) -> PlacementConfig:
         model, job, calls = self._model, self._model.job, self._loaded.calls
-        problem = job.make_problem(
-            job.step,
+        problem = job.planner.make_problem(
+            job.planner.step,
             model.to_lengths(measured.work),
             self._with_generate(model.recipe.placement.generate),
             prefers_default_tp=calls["generate"].mesh.shape.tp == calls["train"].mesh.shape.tp,

@@ -39,7 +39,9 @@ class RunShape:
             self.batch_fill = min(1, len(train.rows) / (batches * self.rows))
         self.steps = count_steps(recipe, batches)
         self.eval_rows = len(self._held_out.rows) if self._held_out else 0
-        self.eval_samples = count_eval_samples(recipe) if recipe.is_online else job.step.samples
+        self.eval_samples = (
+            count_eval_samples(recipe) if recipe.is_online else job.planner.step.samples
+        )
         # What DPO's reference scores before the first step.
         self.reference_batches = min(self.steps, batches or self.steps) + self.eval_rows / self.rows
 
@@ -78,8 +80,8 @@ class RunShape:
     @functools.cached_property
     def checkpoint_bytes(self) -> int:
         job, recipe = self._job, self._recipe
-        trained = (call.model for call in job.calls if call.kind == core.CallKind.train)
-        copies = 1 + job.optimizer_moments
+        trained = (call.model for call in job.planner.calls if call.kind == core.CallKind.train)
+        copies = 1 + job.planner.optimizer_moments
         return 4 * copies * sum(map(_count_weights, trained)) + (
             self.policy_bytes
             if recipe.is_online and recipe.max_staleness and not recipe.agent
@@ -89,7 +91,7 @@ class RunShape:
     @functools.cached_property
     def policy_bytes(self) -> int:
         """The policy's trained weights in float32, which under LoRA are its adapters."""
-        return 4 * _count_weights(self._job.calls[0].model)
+        return 4 * _count_weights(self._job.planner.calls[0].model)
 
     @functools.cached_property
     def result_bytes(self) -> int:

@@ -9,9 +9,10 @@ from rollmesh._engine import core
 from rollmesh.config.placement import PlacementConfig
 from rollmesh.config.recipe import Recipe
 from rollmesh.errors import InputError
-from rollmesh.planning.job import Job, SequenceLengths
+from rollmesh.planning.job import Job
 from rollmesh.planning.measurements import Measurements, StepWork
 from rollmesh.planning.plan_summary import read_placement
+from rollmesh.planning.step_description import SequenceLengths
 from rollmesh.planning.workloads import has_fixed_lengths
 
 _CACHED_PREDICTIONS = 16
@@ -45,14 +46,14 @@ class StepModel:
         if not job.has_workers:
             return ""
         models = (recipe.model, recipe.other_models, recipe.lora, recipe.quantization)
-        calls = [call.name for call in job.calls if not call.off_step_share]
+        calls = [call.name for call in job.planner.calls if not call.off_step_share]
         workers = (job.pool.hosts(), job.device, job.kernels, job.dtype)
         key = repr((models, job.pretrained.model_impl, recipe.algorithm, calls, workers))
         return hashlib.sha256(key.encode()).hexdigest()[:16]
 
     def expect(self, measured: StepWork | None) -> StepWork:
         """Returns the work of a usual step. `measured` replaces what the plan had to assume."""
-        recipe, lengths = self.recipe, self.job.lengths
+        recipe, lengths = self.recipe, self.job.planner.lengths
         prompt, answer, stddev = lengths.mean_prompt, lengths.mean_answer, lengths.answer_stddev
         batches = self._batch_fill
         if measured and recipe.is_online:
@@ -65,7 +66,7 @@ class StepModel:
                 batches = min(measured.batches, 1 + recipe.batch.resample)
         return StepWork(
             rows=self._rows,
-            samples=self.job.step.samples,
+            samples=self.job.planner.step.samples,
             prompt_tokens=max(1, prompt),
             completion_tokens=max(1, answer),
             completion_stddev=stddev,
@@ -73,7 +74,7 @@ class StepModel:
         )
 
     def to_lengths(self, work: StepWork) -> SequenceLengths:
-        return self.job.lengths._replace(
+        return self.job.planner.lengths._replace(
             mean_prompt=work.prompt_tokens,
             mean_answer=work.completion_tokens,
             answer_stddev=work.completion_stddev,
@@ -98,14 +99,14 @@ class StepModel:
         return bool(self.setup) and measured.setup == self.setup
 
     def _simulate(self, work: StepWork, placement: str) -> StepPrediction:
-        job, share = self.job, min(1, work.batches)
-        step = job.step._replace(rows=work.rows, samples=work.samples)
+        planner, share = self.job.planner, min(1, work.batches)
+        step = planner.step._replace(rows=work.rows, samples=work.samples)
         pins = PlacementConfig.model_validate_json(placement)
         try:
-            forecast = core.find_plan(job.make_problem(step, self.to_lengths(work), pins))
+            forecast = core.simulate_plan(planner.make_problem(step, self.to_lengths(work), pins))
         except InputError:  # the placement's sizes were fitted to other work, so scale the plan's
-            forecast = job.forecast
-            share *= work.rows * work.samples / (job.step.rows * job.step.samples)
+            forecast = planner.forecast
+            share *= work.rows * work.samples / (planner.step.rows * planner.step.samples)
         calls = {call.name: call.seconds * share for call in forecast.calls}
         seconds = forecast.timeline.step_seconds * share
         # Resampling generates and rewards further batches, one after the other, and trains on none.

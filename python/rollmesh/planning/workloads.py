@@ -6,8 +6,9 @@ from rollmesh._engine import core
 from rollmesh.config.recipe import Recipe
 from rollmesh.errors import InputError
 from rollmesh.models.frozen_model import describe_frozen
-from rollmesh.planning.job import Job, ModelCall, SequenceLengths, StepShape
+from rollmesh.planning.job import Job
 from rollmesh.planning.measurements import StepWork
+from rollmesh.planning.step_description import ModelCall, SequenceLengths, StepShape
 
 # Without `plan.completion_tokens`, the mean completion is assumed to be this fraction of the limit.
 _DEFAULT_LENGTH_FRACTION = 0.5

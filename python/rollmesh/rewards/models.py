@@ -22,7 +22,8 @@ from rollmesh.models.model_files import HubDownError, needs_trust
 from rollmesh.models.pretrained import Pretrained
 from rollmesh.models.tokenizer_files import load_tokenizer
 from rollmesh.models.transformers_pretrained import accepts_auto_map, open_pretrained
-from rollmesh.planning.job import Job, ModelCall
+from rollmesh.planning.job import Job
+from rollmesh.planning.step_description import ModelCall
 from rollmesh.rewards.completion import Completion
 from rollmesh.transformers_model.configs import load_config
 from rollmesh.transformers_model.description import OWN_CLASSIFIER

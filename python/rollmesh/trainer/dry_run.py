@@ -14,11 +14,12 @@ from rollmesh.config.training import EvalConfig
 from rollmesh.distributed.launch import open_workers
 from rollmesh.errors import InputError
 from rollmesh.planning.clusters import ClusterSpec
-from rollmesh.planning.job import Job, ResumedChoices, SequenceLengths
+from rollmesh.planning.job import Job, ResumedChoices
 from rollmesh.planning.measurements import Measurements, read_other_run
 from rollmesh.planning.plan_summary import describe_plan
 from rollmesh.planning.run_forecast import RunForecast
 from rollmesh.planning.run_shape import RunShape
+from rollmesh.planning.step_description import SequenceLengths
 from rollmesh.planning.step_model import StepModel
 from rollmesh.planning.workloads import (
     plan_offline,
@@ -55,7 +56,9 @@ def run_plan(
             algorithm = stack.enter_context(opened)
             job, data = algorithm.job, algorithm.data
         # The 0 lets the single layout, which the plan is compared with, have any tp.
-        plan = describe_plan(job) | {"one_layout_seconds": core.time_one_layout(job.problem, 0)}
+        plan = describe_plan(job) | {
+            "one_layout_seconds": core.time_one_layout(job.planner.problem, 0)
+        }
         shape = RunShape(job, recipe, data)
         model = StepModel(job, recipe, shape.rows, shape.batch_fill)
         plan["run"] = RunForecast(model, shape, job.measurements).describe()

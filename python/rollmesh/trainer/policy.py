@@ -24,7 +24,9 @@ from rollmesh.distributed.launch import open_workers
 from rollmesh.distributed.launch_env import find_launch_env
 from rollmesh.distributed.local_launcher import join_as_worker
 from rollmesh.errors import InputError
-from rollmesh.planning.job import Job, SequenceLengths, StepShape
+from rollmesh.planning.job import Job
+from rollmesh.planning.plan_summary import announce_plan
+from rollmesh.planning.step_description import SequenceLengths, StepShape
 from rollmesh.planning.vision_tower import limit_images
 from rollmesh.planning.workloads import list_calls
 from rollmesh.system import files
@@ -245,7 +247,7 @@ class Policy:
         if image := limit_images(job.tokenizer, job.progress.warn):
             job.tower.reserve(image, _PLANNED_ROWS * prompt)
         job.make_plan(calls, step, SequenceLengths(prompt, prompt / 2, answer, max(1, answer / 2)))
-        job.announce()
+        announce_plan(job)
         self._frozen = None
         if has_reference and not job.is_base_the_reference:
             self._frozen = job.load_frozen("reference", "reference", job.reference)

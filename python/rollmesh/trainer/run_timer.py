@@ -147,7 +147,7 @@ class RunTimer:
 
     def _measure_work(self, record: core.StepRecord) -> StepWork:
         """An agent's episode counts as one sample, and a pack of examples as one row."""
-        groups, rows, samples = record.groups, self.shape.rows, self.model.job.step.samples
+        groups, rows, samples = record.groups, self.shape.rows, self.model.job.planner.step.samples
         lengths = [len(sample.tokens) for group in groups for sample in group.samples]
         prompts = sum(group.count_tokens() for group in groups) - sum(lengths)
         count = len(groups) if self.model.recipe.is_online else rows

@@ -3,6 +3,7 @@
 from typing import Any
 
 from rollmesh._engine import core
+from rollmesh.planning.plan_summary import describe_mesh
 from rollmesh.planning.replanning import Move, Replanner
 from rollmesh.system.time_left import format_duration
 from rollmesh.trainer import stale_weights
@@ -51,7 +52,7 @@ class SamplerMover:
         algorithm, job, folder = self._algorithm, self._algorithm.job, self._folder
 
         def apply() -> None:
-            job.adopt(move.problem, move.forecast)
+            job.planner.adopt(move.problem, move.forecast)
             algorithm.move_sampler()
 
         def replace() -> core.WeightReplica:
@@ -67,6 +68,6 @@ class SamplerMover:
             folder.record_placement(job)
         folder.update_plan(job, self._timer.describe())
         job.progress.say(
-            f"generate moves to {job.describe_mesh('generate')}. That is forecast to save "
+            f"generate moves to {describe_mesh(job, 'generate')}. That is forecast to save "
             f"{format_duration(move.saved_seconds)}, and changes no result."
         )

@@ -86,7 +86,7 @@ def test_the_measured_speed_of_quantised_products_reaches_the_forecast(plan, spe
 
     def time_step(**measured):
         job = plan("lora.rank=8", "quantization=int4", "placement.train.dp=2", **measured)
-        return job.forecast.timeline.step_seconds
+        return job.planner.forecast.timeline.step_seconds
 
     assert time_step(int8_speedup=2, int4_speedup=3) < time_step(int8_speedup=2, int4_speedup=1)
     assert time_step(int8_speedup=2, int4_speedup=3) < time_step(int8_speedup=1, int4_speedup=3)

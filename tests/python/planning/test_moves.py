@@ -10,7 +10,7 @@ from rollmesh.config.placement import GeneratePlacement
 from rollmesh.config.recipe_file import load_recipe
 from rollmesh.planning import replanning
 from rollmesh.planning.clusters import ClusterSpec
-from rollmesh.planning.job import Job
+from rollmesh.planning.job_planner import JobPlanner
 from rollmesh.planning.measurements import Measurements
 from rollmesh.planning.plan_summary import read_placement
 from rollmesh.planning.step_model import StepModel
@@ -38,13 +38,13 @@ plan: {prompt_tokens: 256, completion_tokens: 500}
 
 def start_with(monkeypatch, **generate):
     """Makes a new run's first plan a poor one, as wrong lengths or speeds would."""
-    search = Job._search
+    search = JobPlanner._search
 
-    def search_poorly(job, placement):
+    def search_poorly(planner, placement):
         poor = placement.generate or GeneratePlacement(**generate)
-        search(job, placement.model_copy(update={"generate": poor}))
+        search(planner, placement.model_copy(update={"generate": poor}))
 
-    monkeypatch.setattr(Job, "_search", search_poorly)
+    monkeypatch.setattr(JobPlanner, "_search", search_poorly)
 
 
 @pytest.fixture
@@ -88,7 +88,7 @@ def test_a_move_must_clearly_pay_and_is_undone_if_it_did_not(plan, monkeypatch):
     assert not replanner.find_move(poor, steps_left=2, cost=step)
     assert not replanner.find_move(measure(model, waiting=100 * step), 10**6, step)
     move = replanner.find_move(poor, 100, step)
-    job.adopt(move.problem, move.forecast)
+    job.planner.adopt(move.problem, move.forecast)
     moved = read_placement(job.plan)
     assert (moved.generate.dp, moved.train) == (4, poor.placement.train)
     assert not replanner.find_move(measure(model), 100, step)

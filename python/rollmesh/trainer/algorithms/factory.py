@@ -11,6 +11,7 @@ from rollmesh.config.recipe import Recipe
 from rollmesh.config.unused_keys import find_unused_keys
 from rollmesh.planning.clusters import ClusterSpec
 from rollmesh.planning.job import ResumedChoices
+from rollmesh.planning.plan_summary import announce_plan
 from rollmesh.trainer.algorithms.base import Algorithm
 from rollmesh.trainer.algorithms.offline import OfflineAlgorithm
 from rollmesh.trainer.algorithms.online import OnlineAlgorithm
@@ -38,7 +39,7 @@ def open_algorithm(
 def _print_summary(algorithm: Algorithm[Any], trains: bool) -> None:
     job, recipe = algorithm.job, algorithm.recipe
     progress, calls = job.progress, job.plan.calls
-    job.announce()
+    announce_plan(job)
     for data in algorithm.data.values():
         progress.say(data.summary)
         for warning in data.warnings:

@@ -13,7 +13,8 @@ from rollmesh.data.rows import RowDataset
 from rollmesh.errors import InputError
 from rollmesh.models.companions import has_same_tower
 from rollmesh.planning.clusters import ClusterSpec
-from rollmesh.planning.job import Job, ResumedChoices, SequenceLengths
+from rollmesh.planning.job import Job, ResumedChoices
+from rollmesh.planning.step_description import SequenceLengths
 from rollmesh.planning.workloads import plan_offline
 from rollmesh.system import run_files
 from rollmesh.system.json_lines import read_log, to_json_lines

@@ -17,7 +17,8 @@ from rollmesh.data.prompts import PromptDataset, PromptRow
 from rollmesh.data.rows import RowDataset
 from rollmesh.errors import InputError
 from rollmesh.planning.clusters import ClusterSpec
-from rollmesh.planning.job import Job, ResumedChoices, SequenceLengths
+from rollmesh.planning.job import Job, ResumedChoices
+from rollmesh.planning.step_description import SequenceLengths
 from rollmesh.planning.workloads import (
     count_eval_samples,
     find_eval_temperature,

@@ -11,13 +11,13 @@ from rollmesh.trainer.report.page import write_page
 
 
 def write_timeline(job: Job, plan: Mapping[str, Any], path: Path) -> None:
-    names = [call.name for call in job.forecast.calls]
+    names = [call.name for call in job.planner.forecast.calls]
     meshes = [set(job.plan.calls[name].mesh.ranks) for name in names]
     # Workers that run the same calls share one row of the timeline.
     by_calls = collections.defaultdict(list)
     for worker in range(job.workers):
         by_calls[tuple(index for index, mesh in enumerate(meshes) if worker in mesh)].append(worker)
-    events = sorted(job.forecast.timeline.events, key=lambda event: event.start)
+    events = sorted(job.planner.forecast.timeline.events, key=lambda event: event.start)
     rows = []
     for calls, workers in by_calls.items():
         spans = [
