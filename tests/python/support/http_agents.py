@@ -25,5 +25,5 @@ def run(prompt, base_url, api_key, model):
 
 
 def write_agent(body):
-    """Returns the source of `run`, whose indented `body` may call `complete`, `post` and `score`."""
+    """Returns `run`'s source. Its indented `body` may call `complete`, `post` and `score`."""
     return SOURCE.format(body=body)
