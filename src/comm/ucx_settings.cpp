@@ -51,6 +51,10 @@ std::map<std::string, std::string> choose_ucx_settings(const std::string& interf
     settings["TCP_AF_PRIO"] = "inet,inet6";
     settings["TCP_PORT_RANGE"] = "0";
     settings["WARN_INVALID_CONFIG"] = "n";
+  } else {
+    // By default, connecting to a host that is out of reach blocks all of a member's messages and
+    // heartbeats, for the two minutes until TCP gives up.
+    settings["TCP_CONN_NB"] = "y";
   }
   if (!options.shares_memory) settings["SHM_DEVICES"] = "";
   return settings;

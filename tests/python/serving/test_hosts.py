@@ -97,8 +97,15 @@ def test_a_pipeline_needs_its_file_on_each_host_and_outlives_a_host_that_leaves(
         assert server.result(server.submit(bytes=8 * MIB, value=9)).json()["seen"] == [9]
 
         terminate(on_beta)
-        gamma.start(*serve, RANK=1, **job)
+        # Gamma reaches the server, but at first a firewall drops the connections in return.
+        firewall = ("ipproto", "tcp", "sport", "20000-20099", "blackhole")
+        gamma.run("ip", "rule", "add", *firewall)
+        gamma.start(*serve, RANK=1, UCX_TCP_PORT_RANGE="20000-20099", **job)
         finish(on_beta)
+        until(lambda: gamma.address in alpha.run("ss", "--tcp", "--numeric", "state", "syn-sent"))
+        alpha.workers()[0].kill()
+        until(lambda: server.log().count("`maker` is ready") == 2)
+        gamma.run("ip", "rule", "delete", *firewall)
         until(lambda: server.http.get("/health").status_code == 503)
         response = server.result(server.submit())
         assert response.status_code == 503

@@ -30,7 +30,7 @@ class Host:
     def __init__(self, name, address, folder, hosts_file, beside=None):
         """The host shares memory with the host `beside`, as containers with `--ipc=host` do."""
         require(os.geteuid() == 0, "root")
-        for program in ("hostname", "ip", "mount", "nsenter", "setpriv", "unshare"):
+        for program in ("hostname", "ip", "mount", "nsenter", "setpriv", "ss", "unshare"):
             require(shutil.which(program), f"the program `{program}`")
         self.name, self.address, self._folder = name, address, folder
         (folder / f"{name}.hosts").write_text(f"127.0.0.1 localhost\n{hosts_file}")
