@@ -50,7 +50,7 @@ void bind_hardware(const py::module_& module) {
   py::class_<DeviceSpec>(module, "DeviceSpec")
       .def(py::init<int64_t, int64_t, bool, double, double, double, double, double, CostConstants,
                     CostConstants, bool, double, double, double, bool, double, bool, bool, int64_t,
-                    int64_t, bool, bool, int64_t, int64_t, double, double>(),
+                    int64_t, bool, bool, int64_t, int64_t, double, double, double, double>(),
            "free_bytes"_a, "efficient_tokens"_a, "is_fused"_a, "flops"_a, "bandwidth"_a, "link"_a,
            "network"_a, "host_link"_a, "training"_a, "generation"_a, "is_exact"_a = false,
            "message_link"_a = 0.0, "message_network"_a = 0.0,
@@ -59,7 +59,8 @@ void bind_hardware(const py::module_& module) {
            "has_graphs"_a = false, "is_dedicated"_a = false,
            "head_chunk_tokens"_a = DeviceSpec().head_chunk_tokens, "head_chunks"_a = 1,
            "has_fused_entropy"_a = false, "stores_masks"_a = false, "threads"_a = 0,
-           "attention_panel"_a = 0, "int8_speedup"_a = 1.0, "int4_speedup"_a = 1.0);
+           "attention_panel"_a = 0, "int8_speedup"_a = 1.0, "int4_speedup"_a = 1.0,
+           "host_bandwidth"_a = DeviceSpec().host_bandwidth, "sum_link"_a = 0.0);
   py::class_<NodeGroup>(module, "NodeGroup")
       .def(py::init<DeviceSpec, int64_t, int64_t>(), "device"_a, "count"_a, "size"_a)
       .def_readonly("count", &NodeGroup::count)

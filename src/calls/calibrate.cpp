@@ -29,10 +29,19 @@ void measure_links(WorkerState& state, const kernels::Kernels& kernels,
   const int64_t count = all_workers.shape.dp;
   const comm::ProcessGroup small_group =
       state.worker.process_group(all_workers, schema::Axis::dp, !kernels.is_on_host());
-  speeds["sums"] = runs_per_second(100, [&] {
-    std::ignore =
-        small_group.all_reduce(kernels.empty({1024}, at::kFloat).zero_())[0].item<float>();
-  });
+  const auto sums_per_second = [&](int runs, int64_t values) {
+    return runs_per_second(runs, [&] {
+      std::ignore =
+          small_group.all_reduce(kernels.empty({values}, at::kFloat).zero_())[0].item<float>();
+    });
+  };
+  speeds["sums"] = sums_per_second(100, 1024);
+  if (kernels.is_on_host()) {
+    // Each worker sends all its values to every other. In all they are about the residual stream
+    // of a micro-batch.
+    const int64_t values = ceil_div(int64_t{256} * 1024, count - 1);
+    speeds["sum_link"] = real(values * (count - 1)) * sizeof(float) * sums_per_second(50, values);
+  }
   const comm::ProcessGroup backend_group =
       state.worker.process_group(all_workers, schema::Axis::dp, true);
   const model::Tensor slice = kernels.empty({schema::bucket_values / 2 / count}, at::kFloat);

@@ -19,6 +19,9 @@ double smooth_max(double a, double b) {
 // replica's share of the rows, relative to an even one.
 constexpr double busiest_replica_load = 1.2;
 
+// `CostConstants::layer_seconds` is the fixed cost of about this many kernels.
+constexpr double kernels_per_layer = 10;
+
 // AdamW reads and writes a gradient, a master weight and two moments, and writes a bfloat16 weight.
 constexpr double host_optimizer_bytes = 34;
 
@@ -67,6 +70,23 @@ double CostModel::collective(double bytes, const CollectiveGroup& group) const {
              bytes * (1 - (1 / nodes)) / (per_node * device_.network * constants_.network_share)) +
          (std::log2(per_node) * constants_.link_latency) +
          (std::log2(nodes) * constants_.network_latency);
+}
+
+double CostModel::tp_sum(double bytes) const {
+  // An all-reduce is a reduce-scatter and an all-gather.
+  if (device_.sum_link == 0) return 2 * collective(bytes, groups_.tp);
+  return (2 * collective(0, groups_.tp)) + (real(groups_.tp.size - 1) * bytes / device_.sum_link);
+}
+
+double CostModel::fixed_seconds(const LayerFootprint& layer) const {
+  if (!model_.spec.has_lora()) return constants_.layer_seconds;
+  // LoRA adds a product by all of a fused layer's A factors, and one by each module's B.
+  int64_t products = 0;
+  for (const schema::BlockFootprint& block : layer) {
+    for (const schema::MatmulShape& matmul : block.matmuls)
+      products += matmul.modules > 0 ? 1 + matmul.modules : 0;
+  }
+  return constants_.layer_seconds * (1 + (real(products) / kernels_per_layer));
 }
 
 double CostModel::launch_seconds() const {
@@ -166,7 +186,10 @@ double CostModel::attention(const schema::BlockFootprint& block, const PassShape
                          style_.value_bytes / (device_.bandwidth * constants_.cache_share);
   const double score_bytes =
       style_.stores_scores ? pairs * real(block.attention_heads) * constants_.score_bytes : 0;
-  return smooth_max(arithmetic, reading) + memory_traffic(score_bytes);
+  // A CPU's thread takes a shared prompt's keys, which are bound by arithmetic, and a sample's own,
+  // which are bound by memory, one after the other.
+  return (device_.threads > 0 ? arithmetic + reading : smooth_max(arithmetic, reading)) +
+         memory_traffic(score_bytes);
 }
 
 double CostModel::key_exchange(const schema::BlockFootprint& block, const PassShape& pass,
@@ -215,11 +238,10 @@ CostModel::BusyTime CostModel::layer(const LayerFootprint& layer, const PassShap
   }
   const double pointwise =
       memory_traffic(pass.tokens * widths * style_.value_bytes * constants_.pointwise_passes) +
-      constants_.layer_seconds;
-  // Each block ends in an all-reduce, which is a reduce-scatter and an all-gather.
+      fixed_seconds(layer);
+  // Each block ends in an all-reduce.
   const double all_reduces =
-      2 * blocks * collective(pass.tokens * hidden * style_.residual_bytes(), groups_.tp) *
-      constants_.tp_exposed;
+      blocks * tp_sum(pass.tokens * hidden * style_.residual_bytes()) * constants_.tp_exposed;
   // Fused attention computes its scores again in the backward pass.
   const double attention_backward =
       (style_.stores_scores ? 2 : 2.5) + (style_.recomputes_attention ? 1 : 0);

@@ -90,6 +90,10 @@ class CostModel {
                               Direction direction = Direction::forward) const;
   // The time of one all-gather or reduce-scatter of `bytes`.
   [[nodiscard]] double collective(double bytes, const CollectiveGroup& group) const;
+  // The time to add up the tp ranks' partial sums, of `bytes` each.
+  [[nodiscard]] double tp_sum(double bytes) const;
+  // The device's time for one layer's forward pass on no tokens.
+  [[nodiscard]] double fixed_seconds(const LayerFootprint& layer) const;
   // The host's time for one layer's forward pass.
   [[nodiscard]] double launch_seconds() const;
   // The time of an all-to-all in which each worker sends `bytes` in all, to itself included.

@@ -29,11 +29,12 @@ LengthDistribution::LengthDistribution(double mean, double longest, std::optiona
   double high = max_log_deviation;
   for (int round = 0; round < 10; ++round) {
     const double middle = (low + high) / 2;
-    (fit_mean(middle, longest) < *stddev * *stddev ? low : high) = middle;
+    fit_mean(middle, longest);
+    (stddev_ < *stddev ? low : high) = middle;
   }
 }
 
-double LengthDistribution::fit_mean(double log_deviation, double longest) {
+void LengthDistribution::fit_mean(double log_deviation, double longest) {
   // The slices start after the first token, which the prefill samples. Later slices are wider,
   // because most completions end early.
   const auto edge = [&](int index) { return (longest - 1) * std::pow(real(index) / slices, 2); };
@@ -57,7 +58,7 @@ double LengthDistribution::fit_mean(double log_deviation, double longest) {
   }
   double mean_square = 1;
   for (const auto& [position, width, alive] : slices_) mean_square += 2 * position * width * alive;
-  return mean_square - (mean_ * mean_);
+  stddev_ = std::sqrt(std::max(0.0, mean_square - (mean_ * mean_)));
 }
 
 double count_decode_steps(const LengthDistribution& lengths, double completions) {
@@ -82,6 +83,10 @@ DecodeTime time_generation(const CostModel& cost, const DecodeBatch& batch,
       (rows * samples * per_token);
 
   const double completions = rows * samples;
+  // Rows are dealt out before their lengths are known, so one replica has the most tokens to
+  // decode. An even spread with a deviation of 1 has a width of sqrt(12).
+  const double busiest =
+      1 + expect_excess(std::sqrt(12 / completions) * lengths.stddev() / lengths.mean(), replicas);
   DecodeTime result = {.seconds = prefill};
   result.ready.fill(prefill);
   double waves = 0;
@@ -89,7 +94,8 @@ DecodeTime time_generation(const CostModel& cost, const DecodeBatch& batch,
     // Generation lasts until the longest completion on any replica has ended.
     const double any_running = any_alive(alive, completions * replicas);
     if (any_running < 1e-6) break;
-    const double unfinished = std::max(1.0, completions * alive / any_running);
+    const double unfinished =
+        std::max(1.0, completions * std::min(1.0, busiest * alive / any_running));
     const double cached_per_sequence = position + (prompt / samples);
     const double concurrent = std::clamp(
         std::min({cache / cached_per_sequence, pp * pass_tokens, max_sequences}), 1.0, unfinished);

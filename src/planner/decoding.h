@@ -23,16 +23,23 @@ class LengthDistribution {
   LengthDistribution(double mean, double longest, std::optional<double> stddev = std::nullopt);
 
   [[nodiscard]] double mean() const { return mean_; }
+  [[nodiscard]] double stddev() const { return stddev_; }
   [[nodiscard]] const std::array<Slice, slices>& list_slices() const { return slices_; }
 
  private:
-  // Fills the slices for this deviation of the length's logarithm, and returns the lengths'
-  // variance.
-  double fit_mean(double log_deviation, double longest);
+  // Fills the slices and `stddev_` for this deviation of the length's logarithm.
+  void fit_mean(double log_deviation, double longest);
 
   double mean_;
+  double stddev_ = 0;
   std::array<Slice, slices> slices_ = {};
 };
+
+// How far the largest of `count` numbers is expected to exceed their mean, if they are spread
+// evenly over a range of `width`.
+inline double expect_excess(double width, double count) {
+  return width * (count - 1) / (2 * (count + 1));
+}
 
 // The expected number of decode steps until the longest of `completions` has ended. A completion's
 // first token comes from the prefill, and is not counted.
@@ -56,6 +63,12 @@ struct DecodeTime {
   double seconds = 0;  // until the slowest replica has finished
   // The times at which a quarter, a half, three quarters and all of the rows are complete.
   std::array<double, parts> ready = {};
+
+  // Adds work that is spread over the whole generation.
+  void lengthen(double more) {
+    for (double& time : ready) time *= 1 + (more / seconds);
+    seconds += more;
+  }
 };
 
 // Predicts the time to prefill and decode a batch. It sums over token positions, because the batch

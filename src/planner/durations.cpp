@@ -29,11 +29,57 @@ double count_mean_input(const Workload& workload) {
          ((workload.has_pairs ? 2 : 1) * (workload.mean_completion_tokens - 1));
 }
 
+// The width of the range over which the groups' tokens are taken to be spread. It is 0 if all have
+// the longest lengths.
+double find_group_spread(const Workload& workload) {
+  const double mean = describe_group(workload).tokens;
+  return std::clamp(2 * (real(workload.packed_tokens(workload.samples)) - mean), 0.0, mean);
+}
+
+// Returns the work of the busiest replica, relative to that of `rows / dp` groups rounded up. Each
+// group goes to the replica that has the fewest tokens so far. The last one therefore starts at the
+// lowest load, and the other replicas end anywhere within it.
+double find_imbalance(const Workload& workload, int64_t rows, int64_t dp) {
+  const double replicas = real(std::min(dp, rows));
+  const double spread = find_group_spread(workload) / describe_group(workload).tokens;
+  const double most = (real(rows) / replicas) + (spread * (replicas - 1) / (2 * replicas));
+  return std::max(1.0, most / real(ceil_div(rows, dp)));
+}
+
+// Returns how many times longer a pipeline takes than if its micro-batches all had the size of
+// `pass`. The stages work on neighbouring micro-batches, and all wait for the largest of those.
+double find_stalls(const Workload& workload, const PlacedCall& placed, const PassShape& pass) {
+  const double tokens = pass.tokens * real(placed.shape.cp);
+  const double parts = describe_group(workload).tokens / tokens;
+  // A micro-batch of whole groups falls short of its limit by up to one of them.
+  double width = find_group_spread(workload);
+  if (parts > 1) {
+    // A part of a group falls short by up to one sample, but the last part can have any size.
+    const double budget = real(placed.shape.cp * placed.options.micro_batch_tokens);
+    const double sample = width / real(workload.samples);
+    width = std::sqrt((((parts - 1) * sample * sample) + (budget * budget)) / parts);
+  }
+  return 1 + (expect_excess(std::min(width, 2 * tokens), real(placed.shape.pp)) / tokens);
+}
+
+// The tokens of a step whose activations a trainer takes from the sampler.
+double count_cached_tokens(const PlacedCall& trainer, const Workload& workload) {
+  return std::min(real(trainer.options.reuse_tokens),
+                  real(workload.rows) * describe_group(workload).tokens);
+}
+
+// Returns the seconds to copy that many tokens' activations into the cache, or out of it.
+double time_cache_copies(const PlacedCall& trainer, double tokens) {
+  const DeviceSpec& device = trainer.device();
+  return 2 * tokens * real(trainer.max_over_stages(&MemoryModel::reused)) /
+         (device.bandwidth * device.training.memory_share);
+}
+
 CostModel make_cost_model(const PlacedCall& placed, const Workload& workload, bool is_optimistic) {
   const schema::CallOptions& options = placed.options;
   const double tokens = real(workload.rows) * describe_group(workload).tokens;
-  const double reused = std::min(1.0, real(options.reuse_tokens) / tokens) /
-                        real(workload.updates * workload.iterations);
+  const double reused = count_cached_tokens(placed, workload) /
+                        (tokens * real(workload.updates * workload.iterations));
   const DeviceSpec& device = placed.device();
   // All chunks of a sequence but the last run forward twice.
   const double budget = real(placed.shape.cp * options.micro_batch_tokens);
@@ -119,17 +165,26 @@ void measure_work(const Problem& problem, const PlacedCall& placed,
     auto [pass, passes] = pack(workload, 1, placed, is_optimistic);
     if (placed.call->name == schema::call_names::teacher)
       pass.scored = 0;  // the trainer has its head
-    durations.passes = rows * cost.forward(pass).seconds(passes);
+    durations.passes = rows * cost.forward(pass).seconds(passes) *
+                       find_imbalance(workload, workload.rows, placed.shape.dp);
     return;
   }
   const int64_t updates = std::min(workload.updates, workload.rows);
+  const int64_t update_rows = ceil_div(workload.rows, updates);
   const auto [pass, passes] =
-      pack(workload, real(ceil_div(ceil_div(workload.rows, updates), placed.shape.dp)), placed,
-           is_optimistic);
+      pack(workload, real(ceil_div(update_rows, placed.shape.dp)), placed, is_optimistic);
   const UpdateTime update = cost.train(pass, passes);
   const double all_updates = real(updates * workload.iterations);
-  durations.passes = all_updates * update.passes;
+  durations.passes = all_updates * update.passes *
+                     find_imbalance(workload, update_rows, placed.shape.dp) *
+                     (is_optimistic || passes == 1 ? 1 : find_stalls(workload, placed, pass));
   durations.finish = all_updates * update.finish;
+  if (const double cached = count_cached_tokens(placed, workload); cached > 0 && !is_optimistic) {
+    durations.passes += time_cache_copies(placed, cached);
+    // `train::spot_check` computes two windows of one sample again, in one stage after the other.
+    const double window = std::max(16.0, real(update_rows) * describe_group(workload).tokens / 128);
+    durations.finish += cost.forward({.tokens = 2 * window, .scored = window}).total;
+  }
   // On kernels that are not batch-invariant, the trainer computes the old log-probabilities of the
   // later updates' samples before the first update.
   if (problem.generates() && !device.is_exact) {
@@ -259,10 +314,15 @@ std::vector<CallDurations> predict_durations(const Problem& problem, const Candi
     // only if offloading frees its copy.
     const PlacedCall& weight_source = candidate.calls()[placed.weight_source];
     const bool is_frozen = placed.call->model.lora.rank != weight_source.call->model.lora.rank;
+    if (placed.call->kind == CallKind::generate && placed.shares_weights) {
+      durations.generation.lengthen(
+          time_cache_copies(weight_source, count_cached_tokens(weight_source, problem.workload)));
+    }
     if (placed.shares_weights || (is_frozen && !placed.options.offload)) continue;
-    durations.reshard = transfers == ReshardTiming::listed && !is_frozen
-                            ? time_reshard_plan(problem, placed, weight_source)
-                            : estimate_resharding(placed, weight_source, real(moved_bytes));
+    durations.reshard =
+        transfers == ReshardTiming::listed && !is_frozen && !weight_source.options.shard_weights
+            ? time_reshard_plan(problem, placed, weight_source)
+            : estimate_resharding(placed, weight_source, real(moved_bytes));
   }
   return all;
 }

@@ -23,7 +23,9 @@ struct CallDurations {
 };
 
 // How to predict the time of resharding. `estimated` uses a formula. `listed` adds up the copies
-// that `schema::plan_reshard` lists, which is too slow to do for every candidate.
+// that `schema::plan_reshard` lists, which is too slow to do for every candidate. It keeps to the
+// formula under `shard_weights`, where each receiver copies a slice of every bucket from every
+// replica. Those are millions of copies, and they are spread as evenly as the formula assumes.
 enum class ReshardTiming { estimated, listed };
 
 // Predicts the durations of each of the candidate's calls, in order.

@@ -61,7 +61,8 @@ struct Outcome {
   [[nodiscard]] Forecast forecast() const { return make_forecast(*space, *search, chosen.choices); }
 };
 
-// Searches again with the options that use a GPU's host, if the first plan is short of memory.
+// Searches again with the options that use a GPU's host, if the first plan does not fit, or
+// repeats forward passes in order to fit.
 template <class Choose>
 Outcome search_plans(const Problem& problem, const Choose& choose_in) {
   const auto run = [&](bool uses_host) {
@@ -74,7 +75,10 @@ Outcome search_plans(const Problem& problem, const Choose& choose_in) {
   const bool is_short =
       !plain.chosen.fits() ||
       std::ranges::any_of(CandidatePlan(*plain.space, plain.chosen.choices).calls(),
-                          &PlacedCall::cuts_sequences);
+                          [](const PlacedCall& placed) {
+                            return placed.cuts_sequences ||
+                                   (placed.options.recompute && !placed.call->pins.recompute);
+                          });
   if (!is_short || !problem.cluster.front().device.is_dedicated) return plain;
   Outcome with_host = run(true);
   const bool is_better =

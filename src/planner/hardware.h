@@ -103,6 +103,9 @@ struct DeviceSpec {
   double int4_speedup = 1;
   // The memory traffic of a GPU's share of the host's cores, when they run the optimiser.
   double host_bandwidth = 50e9;
+  // On CPUs, a tp rank sends its whole partial sum to each of the others, at this rate. A rate of 0
+  // means that tp uses collectives over `link`.
+  double sum_link = 0;
 
   [[nodiscard]] double speedup(Quantization format) const {
     if (format == Quantization::none) return 1;

@@ -52,7 +52,8 @@ void take_minimum(DeviceSpec& least, const DeviceSpec& other) {
   for (const auto figure :
        {&DeviceSpec::flops, &DeviceSpec::bandwidth, &DeviceSpec::link, &DeviceSpec::network,
         &DeviceSpec::host_link, &DeviceSpec::message_link, &DeviceSpec::message_network,
-        &DeviceSpec::host_bytes, &DeviceSpec::int8_speedup, &DeviceSpec::int4_speedup}) {
+        &DeviceSpec::host_bytes, &DeviceSpec::int8_speedup, &DeviceSpec::int4_speedup,
+        &DeviceSpec::sum_link}) {
     least.*figure = std::min(least.*figure, other.*figure);
   }
 }

@@ -50,16 +50,20 @@ _EFFICIENCY_CONSTANTS = (
 # computation, and launching a kernel costs almost nothing.
 _CPU_CONSTANTS = {
     "pointwise_passes": 1.5,
-    "layer_seconds": 5e-5,
     "launch_seconds": 0,
     "launch_sum_seconds": 0,
     "hand_off_seconds": 0,
-    "token_seconds": 0,
     "update_seconds": 0,
     "gather_latency": 0,
     "tp_exposed": 1,
     "dp_exposed": 1,
 }
+# The fixed costs of a layer on a CPU, which runs about 10 kernels. With several threads, each
+# kernel also waits while its work and its results pass between the cores' caches.
+_CPU_LAYER_SECONDS = 10 * 5e-6
+_CPU_SHARING_SECONDS = 10 * 3e-6
+# In the probe's decoding, each key and value serves two queries, and so takes this many FLOPs.
+_DECODING_FLOPS_PER_VALUE = 4
 
 
 def describe_workers(
@@ -112,7 +116,8 @@ def _find_speeds(pool: core.WorkerPool, devices: core.DeviceCapabilities, bfloat
         speeds: Speeds = json.loads(path.read_text())
         lifetime = _BUSY_CACHE_SECONDS if speeds["busy_share"] > _BUSY_SHARE else _CACHE_SECONDS
         is_fresh = time.time() - path.stat().st_mtime < lifetime
-        if is_fresh and all(speeds[name] > 0 for name in _REQUIRED_SPEEDS):
+        own = ("sum_link",) if devices.type == "cpu" and pool.size > 1 else ()
+        if is_fresh and all(speeds[name] > 0 for name in (*_REQUIRED_SPEEDS, *own)):
             return speeds
     started, others = time.monotonic(), _count_others_cpu_seconds()
     speeds = core.calibrate(pool, bfloat16)
@@ -172,20 +177,28 @@ def describe_device(
     arithmetic = max(0, narrow**4 - reading**4) ** 0.25 * flops / (2 * narrow_tokens)
     # `sums` is small all-reduces per second, each taken to cost 2 * log2(workers) link latencies.
     latency = 0.5 / speeds.get("sums", math.inf) / max(1, math.log2(workers))
+    layer = _CPU_LAYER_SECONDS + (_CPU_SHARING_SECONDS if devices.threads > 1 else 0)
     common = (
-        (_CPU_CONSTANTS if is_cpu else {})
+        (_CPU_CONSTANTS | {"layer_seconds": layer} if is_cpu else {})
         | dict.fromkeys(_EFFICIENCY_CONSTANTS, 1.0)
         | {
+            "attention_share": speeds["attention_flops"] / flops,
             "logit_bytes": bandwidth / speeds["logits"] / 2,
             "optimizer_bytes": bandwidth / speeds["weights"],
             "link_latency": latency,
             "network_latency": latency,
         }
     )
-    training = {"matmul_edge": edge, "attention_share": speeds["attention_flops"] / flops}
+    training = {"matmul_edge": edge}
+    # A prefill, and samples that share a prompt, have many queries for a key, as training has. A
+    # lone query mostly waits for its keys, so the decoding probe gives the rate of reading those.
+    waiting = 1 / speeds["decoding_flops"]
+    if devices.threads:  # on the tuned CPU kernels, the cost model adds the arithmetic to that
+        waiting = max(waiting / 2, waiting - 1 / speeds["attention_flops"])
+    cache_rate = value_bytes / (_DECODING_FLOPS_PER_VALUE * waiting)
     generation = {
         "matmul_edge": max(0, arithmetic - 1) / (1 / narrow_tokens + sides),
-        "attention_share": speeds["decoding_flops"] / flops,
+        "cache_share": cache_rate / bandwidth,
         "logit_bytes": bandwidth / speeds["logits"],
     } | (GPU_DECODING_CONSTANTS if has_gpu_kernels else {})
     messages = speeds.get("messages", link)
@@ -210,5 +223,6 @@ def describe_device(
         attention_panel=devices.attention_panel,
         int8_speedup=speeds["int8_speedup"] if is_cpu else 1,
         int4_speedup=speeds["int4_speedup"] if is_cpu else 1,
+        sum_link=speeds.get("sum_link", 0),
         **(GPU_KERNEL_TRAITS if has_gpu_kernels else KernelTraits()),
     )

@@ -14,11 +14,17 @@ from rollmesh.config.placement import PlacementConfig, PolicyPlacement
 from rollmesh.errors import InputError
 from rollmesh.planning.calibration import Speeds, describe_device
 
-# The search asks for only 2%, but this forecast is not for the machine at hand.
-_MIN_SPEEDUP = 1.05
-# A shorter step gains too little to be worth other samples than those of one worker.
-_MIN_STEP_SECONDS = 1
+# A run that samples must gain enough to be worth other samples than those of one worker. Any other
+# run needs only the gain that the search asks for.
+_MIN_SAMPLING_SPEEDUP = 1.05
+_MIN_SPEEDUP = 1.02
+# A shorter step consists mostly of overheads, which the cost model knows only roughly.
+_MIN_STEP_SECONDS = 0.1
 _AMPLE_BYTES = 2**50
+# The typical machine has room for plain data parallelism, and some to spare. That limits how many
+# activations a single replica can reuse, which is much of what tp gains.
+_HEADROOM = 1.125
+_SPARE_BYTES_PER_THREAD = 2 * 2**30
 
 MakeProblem = Callable[[PlacementConfig, list[core.NodeGroup]], core.Problem]
 
@@ -31,14 +37,15 @@ def _describe_typical_speeds(kernels: str, threads: int) -> Speeds:
     return {
         "flops": 7e10 * arithmetic,
         "narrow_flops": 7e10 * arithmetic,
-        "attention_flops": 4e10 * arithmetic,
-        "decoding_flops": 1e10 * arithmetic,
+        "attention_flops": 5e10 * arithmetic,
+        "decoding_flops": 1.5e10 * arithmetic,
         "logits": 5e8 * arithmetic,
-        "bandwidth": 1.2e10 * memory,
+        "bandwidth": 2e10 * memory,
         "weights": 1e9 * memory,
-        "int8_speedup": 1.8,
-        "int4_speedup": 2.7,
-        "sums": 5e3,
+        "int8_speedup": 1.4,
+        "int4_speedup": 2.2,
+        "sums": 1e4,
+        "sum_link": 1.5e9,
         "link": 7e8,
         "messages": 1e9,
         "wide_tokens": 192,
@@ -68,6 +75,7 @@ def choose_tp(
     nodes: Sequence[core.NodeGroup],
     *,
     bfloat16: bool,
+    generates: bool,
 ) -> int:
     """Returns the `tp` that is clearly the fastest, or else 1. Only the sizes of `nodes` count."""
     most = math.gcd(*(each.size for each in nodes))  # a tp group stays on one host
@@ -75,11 +83,16 @@ def choose_tp(
         return 1
     workers = sum(each.count * each.size for each in nodes)
     speeds = _describe_typical_speeds(devices.kernels, devices.threads)
-    device = describe_device(devices, speeds, workers, 2 if bfloat16 else 4, _AMPLE_BYTES)
-    typical = [core.NodeGroup(device, each.count, each.size) for each in nodes]
-    # What reused activations save depends on the free memory.
-    placement = with_train(placement, reuse_tokens=0)
+
+    def describe_nodes(free_bytes: float) -> list[core.NodeGroup]:
+        device = describe_device(devices, speeds, workers, 2 if bfloat16 else 4, free_bytes)
+        return [core.NodeGroup(device, each.count, each.size) for each in nodes]
+
+    replicas = make_problem(with_train(placement, reuse_tokens=0), describe_nodes(_AMPLE_BYTES))
+    needed = core.simulate_plan(replicas).plan.peak_bytes
+    typical = describe_nodes(_HEADROOM * needed + _SPARE_BYTES_PER_THREAD * devices.threads)
     plain = make_problem(placement, typical)
+    min_speedup = _MIN_SAMPLING_SPEEDUP if generates else _MIN_SPEEDUP
 
     def time_one_layout(tp: int) -> float:
         return core.time_one_layout(plain, tp) or math.inf
@@ -88,13 +101,13 @@ def choose_tp(
     if (baseline := time_one_layout(1)) < _MIN_STEP_SECONDS:
         return 1
     seconds, tp = min((time_one_layout(tp), tp) for tp in range(2, most + 1) if most % tp == 0)
-    if baseline < _MIN_SPEEDUP * seconds:
+    if baseline < min_speedup * seconds:
         return 1
     with contextlib.suppress(InputError):  # another of the job's models may not split so far
         without, split = (
             core.find_plan(problem).timeline.step_seconds
             for problem in (plain, make_problem(with_train(placement, tp=tp), typical))
         )
-        if without >= _MIN_SPEEDUP * split:
+        if without >= min_speedup * split:
             return tp
     return 1

@@ -113,7 +113,12 @@ class JobPlanner:
             return 1
         make_problem = functools.partial(self.make_problem, self.step, self.lengths)
         return earlier or cpu_tp.choose_tp(
-            make_problem, placement, self._cpus, self._nodes, bfloat16=self._bfloat16
+            make_problem,
+            placement,
+            self._cpus,
+            self._nodes,
+            bfloat16=self._bfloat16,
+            generates=any(call.kind == core.CallKind.generate for call in self.calls),
         )
 
     def _search(self, placement: PlacementConfig) -> None:

@@ -63,6 +63,22 @@ TEST_F(CostModelTest, ACollectiveAcrossNodesTakesAsLongAsItsSlowerKindOfHop) {
   EXPECT_GT(time({.tp = 4}, 2).first, seconds);
 }
 
+TEST_F(CostModelTest, ACpuSendsItsWholeSumToEachOtherTpRank) {
+  device_.flops = 1e30;
+  device_.sum_link = 1e9;
+  constants_.tp_exposed = 1;
+  const double bytes = 30 * 2 * 512 * 576 * style_.value_bytes;  // two sums in each layer
+  EXPECT_NEAR(time({.tp = 3}).first, 2 * bytes / 1e9, 1e-9);
+}
+
+TEST_F(CostModelTest, LorasProductsAddToALayersFixedCost) {
+  device_.flops = 1e30;
+  constants_.layer_seconds = 1;
+  EXPECT_NEAR(time().first, 30, 1e-9);
+  spec_.lora.rank = 8;
+  EXPECT_NEAR(time().first, 30 * 2.1, 1e-9);  // 4 products by A and 7 by B, besides 10 kernels
+}
+
 TEST_F(CostModelTest, ScatteringDividesWhatEachTpRankSendsToTheNextStage) {
   device_.flops = device_.link = 1e30;
   const double whole = time({.pp = 2, .tp = 3}, 3).first;

@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "base/error.h"
 #include "planner/find_plan.h"
 #include "planner/problems.h"
 #include "planner/search.h"
@@ -138,6 +139,45 @@ TEST_F(SimulatorTest, UnevenCompletionsTakeLongerThanEvenOnesOfTheSameMean) {
   problem_.workload.completion_tokens = 200;
   run();
   EXPECT_GT(uneven, 1.1 * durations_[1].compute_seconds());
+}
+
+TEST_F(SimulatorTest, UnevenGroupsDelayReplicasAndPipelinesButNotOneWorker) {
+  problem_.workload.mean_prompt_tokens = problem_.workload.mean_completion_tokens = 100;
+  const auto find_delay = [&](const PinnedSettings& pins) {
+    problem_.calls[0].pins = pins;
+    const auto time_passes = [&](int64_t longest) {
+      problem_.workload.prompt_tokens = problem_.workload.completion_tokens = longest;
+      run();
+      return durations_[0].passes;
+    };
+    return time_passes(1000) / time_passes(100);
+  };
+  EXPECT_DOUBLE_EQ(find_delay({.workers = {{1}}, .micro_batch_tokens = 1000}), 1);
+  // Each replica has four groups, and the busier one a quarter of a group more.
+  EXPECT_NEAR(find_delay({.workers = {{0, 1}}, .micro_batch_tokens = 1000}), 4.25 / 4, 1e-9);
+  EXPECT_NEAR(find_delay({.pp = 2, .micro_batch_tokens = 1000}), 7.0 / 6, 1e-9);
+}
+
+TEST_F(SimulatorTest, ReusedActivationsCostTheirCopiesAndASpotCheck) {
+  const auto time_calls = [&](int64_t reuse_tokens) {
+    problem_.calls[0].pins = {.workers = {{0}}, .reuse_tokens = reuse_tokens};
+    run();
+    return durations_;
+  };
+  const std::vector<CallDurations> without = time_calls(0);
+  const std::vector<CallDurations> with = time_calls(10000);
+  EXPECT_LT(with[0].passes, without[0].passes);
+  EXPECT_GT(with[0].finish, without[0].finish);
+  EXPECT_GT(with[1].generation.seconds, without[1].generation.seconds);
+}
+
+TEST_F(SimulatorTest, APinnedPlanIsSimulatedAsItIsFoundUnlessItDoesNotFit) {
+  problem_.calls[0].pins.micro_batch_tokens = 4000;
+  problem_.calls[0].pins.recompute = false;
+  EXPECT_DOUBLE_EQ(simulate_plan(problem_).timeline.step_seconds,
+                   find_plan(problem_).timeline.step_seconds);
+  problem_.cluster.front().device.free_bytes = gib;
+  EXPECT_THROW(simulate_plan(problem_), InputError);
 }
 
 TEST_F(SimulatorTest, TheEstimateOfReshardingIsNearThatOfItsTransferLists) {

@@ -63,9 +63,24 @@ def test_only_a_small_batch_gets_tp_whatever_the_probe_measured(plan, link):
     assert list_tps(plan("batch={rows: 32, samples: 8}", link=link, sums=link / 1e3)) == {1}
 
 
-def test_a_short_step_and_a_given_layout_get_no_tp(plan):
-    assert list_tps(plan("sampling.max_new_tokens=2", "plan={prompt_tokens: 2}")) == {1}
+def test_a_prefill_attends_at_the_rate_of_training_and_only_decoding_waits_for_keys(plan):
+    def time_generation(new_tokens, decoding_flops):
+        sizes = (f"sampling.max_new_tokens={new_tokens}", "plan={prompt_tokens: 900}")
+        job = plan(*sizes, "placement.train.dp=2", decoding_flops=decoding_flops)
+        return job.planner.forecast.calls[1].seconds
+
+    assert time_generation(1, 1e7) == time_generation(1, 1e10)
+    assert time_generation(64, 1e7) > 2 * time_generation(64, 1e10)
+
+
+def test_a_short_step_and_a_given_layout_get_no_tp(plan, tmp_path, monkeypatch):
     assert list_tps(plan("placement.generate.dp=2")) == {1}
+    small = DISTILGPT2 | {"n_layer": 1, "vocab_size": 256}
+    (tmp_path / "model/config.json").write_text(json.dumps(small))
+    short = ("sampling.max_new_tokens=2", "plan={prompt_tokens: 2}")
+    assert list_tps(plan(*short)) == {1}
+    monkeypatch.setattr(cpu_tp, "_MIN_STEP_SECONDS", 0)
+    assert list_tps(plan(*short)) == {2}
 
 
 @pytest.mark.parametrize(("first", "later"), [(2, 1), (1, 2)])

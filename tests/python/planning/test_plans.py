@@ -205,7 +205,7 @@ def test_the_longest_row_decides_on_chunks_whatever_the_mean_lengths(
 def test_weights_between_gpus_are_priced_as_transfers_over_their_link(plan, tmp_path):
     apart = ["placement={train: {workers: [0]}, generate: {workers: [1]}}", "optimizer.name=sgd"]
     recipe = load_recipe(tmp_path / "sizes.yaml", apart, to_plan=True)
-    events = plan_from_sizes(recipe, ClusterSpec("2xH200")).forecast.timeline.events
+    events = plan_from_sizes(recipe, ClusterSpec("2xH200")).planner.forecast.timeline.events
     (reshard,) = [event for event in events if event.activity == core.Activity.reshard]
     # The 16 GB of weights get 80 GB/s of NVLink's 450, and still beat crossing PCIe even once.
     assert 16e9 / 80e9 < reshard.end - reshard.start < 16e9 / 25e9
