@@ -62,6 +62,14 @@ class Kernels {
   // Returns x * weight^T + bias + residual. The bias and the residual are optional.
   [[nodiscard]] virtual Tensor linear(const Tensor& x, const WeightAndBias& params,
                                       const Tensor& residual) const = 0;
+  // Returns the sum, in order, of `linear` over each of the `chunks` into which the inputs are cut,
+  // where only the first has the bias and the residual. It is undefined if no single kernel gives
+  // those bits, and the caller then multiplies each chunk itself.
+  [[nodiscard]] virtual Tensor chunked_linear(const Tensor& /*x*/, const WeightAndBias& /*params*/,
+                                              const Tensor& /*residual*/,
+                                              std::span<const Range> /*chunks*/) const {
+    return {};
+  }
   // Returns the gradient of `x`, and accumulates the gradients of the weight and the bias.
   [[nodiscard]] virtual Tensor linear_backward(const Tensor& dy, const Tensor& x,
                                                const WeightAndBias& params) const = 0;

@@ -96,11 +96,18 @@ struct WorkItem {
 };
 
 int64_t count_depth_blocks(const GemmArgs& args) {
+  if (!args.depth_blocks.empty()) return std::ssize(args.depth_blocks);
   return ceil_div(args.depth, args.blocking.depth);
 }
 
 Range depth_of(const GemmArgs& args, int64_t block) {
+  if (!args.depth_blocks.empty()) return args.depth_blocks[block];
   return split_evenly(args.depth, count_depth_blocks(args), block, depth_unit);
+}
+
+Range longest_depth(const GemmArgs& args) {
+  if (args.depth_blocks.empty()) return depth_of(args, 0);
+  return std::ranges::max(args.depth_blocks, {}, &Range::size);
 }
 
 // Computes work items on the calling thread. The operands are handled as 32-bit words. A word is a
@@ -119,7 +126,7 @@ class alignas(cache_line_bytes) ItemRunner {
     if (item.columns == packed_item_.columns && item.blocks == packed_item_.blocks) return;
     packed_item_ = {};  // in case there is no memory to pack into
     width_ = std::min(variant_.panel_width, round_up(item.columns.size, variant_.lanes));
-    block_floats_ = round_up(item.columns.size, width_) * words(depth_of(args_, 0));
+    block_floats_ = round_up(item.columns.size, width_) * words(longest_depth(args_));
     packed_ = workspace().packed.get(item.blocks.size * block_floats_);
     for (int64_t at = 0; at < item.blocks.size; ++at) {
       const Range depth = depth_of(args_, item.blocks.first + at);
@@ -137,8 +144,7 @@ class alignas(cache_line_bytes) ItemRunner {
 
   // Adds a prepared item to the output, and prefetches `upcoming` meanwhile.
   void multiply(const WorkItem& item, const Prefetcher& upcoming) const {
-    // The skinny matmul is bound by memory, so it completes a few rows before it starts the next.
-    const int64_t step = is_skinny_ && item.blocks.size > 1 ? 16 : item.rows.size;
+    const int64_t step = is_skinny_ && item.blocks.size > 1 ? skinny_step_rows : item.rows.size;
     for (int64_t first = item.rows.first; first < item.rows.end(); first += step) {
       const Range rows = intersect({first, step}, item.rows);
       for (int64_t at = 0; at < item.blocks.size; ++at) {
@@ -266,6 +272,9 @@ class alignas(cache_line_bytes) ItemRunner {
     SkinnyMatmulArgs skinny_args = {{},        {packed, words(depth)}, addend,      out,
                                     rows.size, columns.size,           words(depth)};
     const OperandBlock block(args_.a, rows, depth);
+    const int64_t values_per_word = args_.a.is_bfloat16 ? 2 : 1;
+    skinny_args.words_before = depth.first / values_per_word;
+    skinny_args.words_after = (args_.depth - depth.end()) / values_per_word;
     if (args_.a.is_bfloat16 && !uses_pairs_ && block.is_whole_words()) {
       skinny_args.a = {reinterpret_cast<const float*>(block.data), block.stride / 2};
       skinny_args.depth /= 2;
@@ -339,7 +348,7 @@ class WorkItems {
         panel_width_(variant.panel_width),
         depth_blocks_(count_depth_blocks(args)) {
     const int64_t rows = args.a.outer;
-    const int64_t words = ceil_div(depth_of(args, 0).size, uses_pairs(variant, args) ? 2 : 1);
+    const int64_t words = ceil_div(longest_depth(args).size, uses_pairs(variant, args) ? 2 : 1);
     const int64_t packed_columns = args.blocking.packed_floats / words;
     column_blocks_ =
         ceil_div(args.b.outer, std::max<int64_t>(1, packed_columns / panel_width_) * panel_width_);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "kernels/cpu/variant.h"
 
 namespace rollmesh::kernels::cpu {
@@ -50,9 +52,9 @@ inline GemmBlocking weight_grad_blocking(const SimdVariant& variant) {
 // `a` and the activations as `b`, so the weights need no packed copy that each update would make
 // stale.
 //
-// The split of the depth axis into blocks depends only on `depth` and `blocking`. Each block is
-// summed in order of k, and the blocks' sums are added to the output in order. An output element
-// thus has the same bits for any number of rows, columns or threads.
+// The split of the depth axis into blocks depends only on `depth` and `blocking`, unless it is
+// given. Each block is summed in order of k, and the blocks' sums are added to the output in order.
+// An output element thus has the same bits for any number of rows, columns or threads.
 struct GemmArgs {
   GemmOperand a;
   GemmOperand b;
@@ -63,6 +65,8 @@ struct GemmArgs {
   bool transposed = false;  // whether `out` is stored as [j, i]
   // Optional, and laid out like `out`. Unless `transposed`, it must be `out` itself.
   MatrixView<const float> addend = {};
+  // Optional: the blocks of the depth axis, in order. None is longer than `blocking.depth`.
+  std::span<const Range> depth_blocks = {};
 };
 
 // Runs the GEMM on torch's threads.

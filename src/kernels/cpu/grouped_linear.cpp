@@ -1,6 +1,6 @@
 #include <cstring>
 
-#include "kernels/cpu/gemm.h"
+#include "kernels/cpu/dense_matrix.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/quantized_gemm.h"
@@ -21,33 +21,6 @@ constexpr int64_t output_unit = 48;
 constexpr int64_t backward_block_rows = 512;
 
 using Choices = std::span<const std::int32_t>;
-
-// A row-major matrix of floats or of bfloat16 values.
-struct DenseMatrix {
-  const void* data = nullptr;
-  bool is_bfloat16 = false;
-  int64_t rows = 0;
-  int64_t columns = 0;
-  int64_t stride = 0;
-
-  [[nodiscard]] DenseMatrix narrow(Range kept) const {
-    const int64_t bytes = kept.first * stride * (is_bfloat16 ? 2 : 4);
-    return {static_cast<const std::byte*>(data) + bytes, is_bfloat16, kept.size, columns, stride};
-  }
-  // The matrix as a GEMM operand whose depth axis is along each row, or down each column.
-  [[nodiscard]] GemmOperand by_rows() const { return {data, is_bfloat16, true, stride, rows}; }
-  [[nodiscard]] GemmOperand by_columns() const {
-    return {data, is_bfloat16, false, stride, columns};
-  }
-};
-
-// One expert's matrix of a stacked tensor.
-DenseMatrix matrix_of(const Tensor& stacked, int64_t expert) {
-  return {static_cast<const std::byte*>(stacked.const_data_ptr()) +
-              (expert * stacked.stride(0) * stacked.element_size()),
-          stacked.scalar_type() == at::kBFloat16, stacked.size(1), stacked.size(2),
-          stacked.stride(1)};
-}
 
 MatrixView<float> grad_of(const Parameter& stacked, int64_t expert) {
   return {stacked.grad.data_ptr<float>() + (expert * stacked.grad.stride(0)),
@@ -122,10 +95,11 @@ class ExpertProducts {
     if (is_quantized) {
       apply_quantized(x, outputs, results, {bias, 0});
     } else {
-      apply(matrix_of(weights_.weight.value, expert_).narrow(outputs), inputs, results, {bias, 0});
+      apply(DenseMatrix::of(weights_.weight.value, expert_).narrow(outputs), inputs, results,
+            {bias, 0});
     }
     if (weights_.rank() > 0) {
-      apply(matrix_of(weights_.lora_b.value, expert_).narrow(outputs), apply_lora_a(inputs),
+      apply(DenseMatrix::of(weights_.lora_b.value, expert_).narrow(outputs), apply_lora_a(inputs),
             results, {results, outputs.size});
     }
     scatter(results, outputs, y);
@@ -197,14 +171,7 @@ class ExpertProducts {
   // Computes results = addend + inputs * weight^T.
   void apply(const DenseMatrix& weight, const DenseMatrix& inputs, float* results,
              MatrixView<const float> addend) const {
-    run({.a = weight.by_rows(),
-         .b = inputs.by_rows(),
-         .depth = weight.columns,
-         .blocking = forward_blocking(variant_),
-         .bfloat16 = bfloat16_,
-         .out = {results, weight.rows},
-         .transposed = true,
-         .addend = addend});
+    run(forward_product(variant_, inputs, weight, addend, {results, weight.rows}));
   }
 
   // The same for some outputs of a quantised weight, and the choices' rows of `x`.
@@ -226,7 +193,7 @@ class ExpertProducts {
     const int64_t inputs = stacked.inputs();
     run({.a = grads.by_rows(),
          .b = stacked.is_quantized() ? summed_over_outputs(view_quantized(stacked, expert_), inputs)
-                                     : matrix_of(stacked.value, expert_).by_columns(),
+                                     : DenseMatrix::of(stacked.value, expert_).by_columns(),
          .depth = stacked.value.size(1),
          .blocking = input_grad_blocking(variant_),
          .bfloat16 = bfloat16_,
@@ -253,7 +220,7 @@ class ExpertProducts {
 
   [[nodiscard]] DenseMatrix apply_lora_a(const DenseMatrix& inputs) const {
     float* const low_rank = workspace().low_rank.get(rows_ * weights_.rank());
-    apply(matrix_of(weights_.lora_a.value, expert_), inputs, low_rank, {});
+    apply(DenseMatrix::of(weights_.lora_a.value, expert_), inputs, low_rank, {});
     return scale_low_rank(low_rank);
   }
 

@@ -30,6 +30,9 @@ class Kernels final : public kernels::Kernels {
 
   [[nodiscard]] Tensor linear(const Tensor& x, const WeightAndBias& params,
                               const Tensor& residual) const override;
+  [[nodiscard]] Tensor chunked_linear(const Tensor& x, const WeightAndBias& params,
+                                      const Tensor& residual,
+                                      std::span<const Range> chunks) const override;
   [[nodiscard]] Tensor linear_backward(const Tensor& dy, const Tensor& x,
                                        const WeightAndBias& params) const override;
   [[nodiscard]] Tensor head_linear(const Tensor& x, const Tensor& weight) const override;

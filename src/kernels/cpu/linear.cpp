@@ -1,6 +1,6 @@
 #include <ATen/ops/add.h>
 
-#include "kernels/cpu/gemm.h"
+#include "kernels/cpu/dense_matrix.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/quantized_linear.h"
 #include "kernels/cpu/token_rows.h"
@@ -10,58 +10,40 @@
 namespace rollmesh::kernels::cpu {
 namespace {
 
-// Describes a row-major matrix as a GEMM operand whose `axis` is the depth axis.
-GemmOperand summed_over(const Tensor& matrix, int64_t axis) {
-  TORCH_CHECK(matrix.size(1) == 1 || matrix.stride(1) == 1, "rows must be contiguous");
-  return {.data = matrix.const_data_ptr(),
-          .is_bfloat16 = matrix.scalar_type() == at::kBFloat16,
-          .depth_is_contiguous = axis == 1,
-          .stride = matrix.stride(0),
-          .outer = matrix.size(1 - axis)};
-}
-
-// Some rows of an operand whose depth axis is contiguous.
-GemmOperand narrow(GemmOperand operand, Range rows) {
-  const int64_t bytes = rows.first * operand.stride * (operand.is_bfloat16 ? 2 : 4);
-  operand.data = static_cast<const std::byte*>(operand.data) + bytes;
-  operand.outer = rows.size;
-  return operand;
-}
-
-// Computes out = addend + x * weight^T, for a weight that is not quantised.
-void multiply(const SimdVariant& variant, const GemmOperand& x, const GemmOperand& weight,
-              int64_t inputs, MatrixView<const float> addend, MatrixView<float> out) {
-  gemm(variant, {.a = weight,
-                 .b = x,
-                 .depth = inputs,
-                 .blocking = forward_blocking(variant),
-                 .bfloat16 = weight.is_bfloat16,
-                 .out = out,
-                 .transposed = true,
-                 .addend = addend});
+// Returns what a product that goes into `y` is added to. The sum of a bias and a residual, which
+// are both optional, is written to `y`.
+MatrixView<const float> prepare_addend(const Tensor& bias, const Tensor& residual,
+                                       const Tensor& y) {
+  if (!residual.defined()) return {optional_floats(bias), 0};
+  if (!bias.defined()) return {residual.data_ptr<float>(), residual.stride(0)};
+  for_each_row_block([&](Tensor sum, const Tensor& rows) { at::add_out(sum, rows, bias); }, y,
+                     residual);
+  return {y.data_ptr<float>(), y.stride(0)};
 }
 
 }  // namespace
 
 Tensor Kernels::linear(const Tensor& x, const WeightAndBias& params, const Tensor& residual) const {
-  const Tensor& weight = params.weight.value;
-  Tensor y = empty({x.size(0), weight.size(0)}, at::kFloat);
-  const Tensor& bias = params.bias.value;
-  Tensor addend = residual;
-  if (bias.defined()) addend = residual.defined() ? y : bias.expand_as(y);
-  if (bias.defined() && residual.defined())
-    for_each_row_block([&](Tensor sum, const Tensor& rows) { at::add_out(sum, rows, bias); }, y,
-                       residual);
-  const MatrixView<const float> added = {optional_floats(addend),
-                                         addend.defined() ? addend.stride(0) : 0};
-  const MatrixView<float> out = {y.data_ptr<float>(), y.stride(0)};
-  if (params.weight.is_quantized()) {
-    const Tensor rounded = empty({x.numel() / block_values, sizeof(QuantizedBlock)}, at::kByte);
-    multiply_quantized(variant_, params.weight, TokenRows(x),
-                       static_cast<QuantizedBlock*>(rounded.data_ptr()), added, out);
-    return y;
-  }
-  multiply(variant_, summed_over(x, 1), summed_over(weight, 1), x.size(1), added, out);
+  if (!params.weight.is_quantized()) return chunked_linear(x, params, residual, {});
+  Tensor y = empty({x.size(0), params.weight.value.size(0)}, at::kFloat);
+  const Tensor rounded = empty({x.numel() / block_values, sizeof(QuantizedBlock)}, at::kByte);
+  multiply_quantized(
+      variant_, params.weight, TokenRows(x), static_cast<QuantizedBlock*>(rounded.data_ptr()),
+      prepare_addend(params.bias.value, residual, y), {y.data_ptr<float>(), y.stride(0)});
+  return y;
+}
+
+Tensor Kernels::chunked_linear(const Tensor& x, const WeightAndBias& params, const Tensor& residual,
+                               std::span<const Range> chunks) const {
+  // A chunk's product has the bits of a depth block only if `linear` would not split the chunk.
+  const auto is_split = [&](Range chunk) { return chunk.size > forward_blocking(variant_).depth; };
+  if (params.weight.is_quantized() || std::ranges::any_of(chunks, is_split)) return {};
+  Tensor y = empty({x.size(0), params.weight.value.size(0)}, at::kFloat);
+  GemmArgs args = forward_product(
+      variant_, DenseMatrix::of(x), DenseMatrix::of(params.weight.value),
+      prepare_addend(params.bias.value, residual, y), {y.data_ptr<float>(), y.stride(0)});
+  args.depth_blocks = chunks;
+  gemm(variant_, args);
   return y;
 }
 
@@ -80,18 +62,18 @@ Tensor Kernels::linear_backward(const Tensor& dy, const Tensor& x,
       variant_.to_bfloat16(grads[row], grads.size(), to + (row * grads.size()));
     });
   }
-  gemm(variant_, {.a = summed_over(rounded, 1),
+  gemm(variant_, {.a = DenseMatrix::of(rounded).by_rows(),
                   .b = params.weight.is_quantized()
                            ? summed_over_outputs(view_quantized(params.weight), x.size(1))
-                           : summed_over(weight, 0),
+                           : DenseMatrix::of(weight).by_columns(),
                   .depth = dy.size(1),
                   .blocking = input_grad_blocking(variant_),
                   .bfloat16 = bfloat16,
                   .out = {dx.data_ptr<float>(), dx.stride(0)}});
   if (!params.weight.grad.defined()) return dx;
   const MatrixView<float> grad = {params.weight.grad.data_ptr<float>(), weight.size(1)};
-  gemm(variant_, {.a = summed_over(rounded, 0),
-                  .b = summed_over(x, 0),
+  gemm(variant_, {.a = DenseMatrix::of(rounded).by_columns(),
+                  .b = DenseMatrix::of(x).by_columns(),
                   .depth = dy.size(0),
                   .blocking = weight_grad_blocking(variant_),
                   .bfloat16 = bfloat16,
@@ -108,15 +90,16 @@ void Kernels::add_low_rank(const Tensor& x, const Tensor& y, Range rows,
   const int64_t ranks = lora.a.size(0);
   thread_local ScratchBuffer<float> scratch;
   float* const low_rank = scratch.get(rows.size * ranks);
-  multiply(variant_, narrow(summed_over(x, 1), rows), summed_over(lora.a, 1), x.size(1), {},
-           {low_rank, ranks});
+  gemm(variant_, forward_product(variant_, DenseMatrix::of(x).narrow(rows), DenseMatrix::of(lora.a),
+                                 {}, {low_rank, ranks}));
   for (float& value : std::span(low_rank, rows.size * ranks)) value *= lora.scale;
   Range outputs;
   for (int64_t module = 0; module < std::ssize(lora.widths); ++module) {
     outputs = {outputs.end(), lora.widths[module]};
     float* const out = y.data_ptr<float>() + (rows.first * y.stride(0)) + outputs.first;
-    multiply(variant_, {low_rank + (module * rank), false, true, ranks, rows.size},
-             narrow(summed_over(lora.b, 1), outputs), rank, {out, y.stride(0)}, {out, y.stride(0)});
+    const DenseMatrix own = {low_rank + (module * rank), false, rows.size, rank, ranks};
+    gemm(variant_, forward_product(variant_, own, DenseMatrix::of(lora.b).narrow(outputs),
+                                   {out, y.stride(0)}, {out, y.stride(0)}));
   }
 }
 

@@ -48,6 +48,9 @@ struct MatmulArgs {
   Prefetcher upcoming = {};  // memory that the caller reads next, to prefetch meanwhile
 };
 
+// The skinny matmul is bound by memory, so it completes this many rows before it starts the next.
+inline constexpr int64_t skinny_step_rows = 16;
+
 // Describes a matmul for very few tokens, with an optional addend:
 // out(token, row) = addend(token, row) + the sum over k of a(row, k) * b(token, k).
 // Each sum has the same order, and so the same bits, as with `MatmulArgs`.
@@ -59,6 +62,10 @@ struct SkinnyMatmulArgs {
   int64_t rows = 0;    // a multiple of `lanes`
   int64_t tokens = 0;  // at most lanes / 2
   int64_t depth = 0;
+  // If `a` is a block of longer rows, how many words they have before and after it. The caller must
+  // then go through all blocks of `skinny_step_rows` rows before it starts the next rows.
+  int64_t words_before = 0;
+  int64_t words_after = 0;
 };
 
 // A quantised weight, with a row for each output. The stride of `codes` is a multiple of 4.

@@ -69,6 +69,14 @@ Tensor Linear::forward(const Tensor& x, const ForwardContext& context, const Ten
   // sampler and the trainer then get the same bits.
   TORCH_CHECK(context.adapted.empty(),
               "per-request adapters cannot be combined with matched_tp_sizes");
+  // The first rank's terms come first in that order, so it may add them up as it multiplies.
+  if (is_first_rank_ && lora_.factors().rank() == 0) {
+    if (Tensor sum = kernels_.chunked_linear(x, params_, skip, reduction_chunks_); sum.defined()) {
+      std::vector<int64_t> counts = chunk_counts_;
+      counts.front() = 1;
+      return tp_group_.all_reduce({std::move(sum)}, std::move(counts));
+    }
+  }
   std::vector<Tensor> terms;
   for (const Range chunk : reduction_chunks_)
     terms.push_back(multiply_chunk(x, chunk, context, own_skip).to(at::kFloat));

@@ -102,9 +102,9 @@ TEST_P(KernelsTest, LinearIsBitwiseEqualForAnyBatchAndThreadCount) {
 
 TEST_P(KernelsTest, DecodingAFewTokensGivesTheBitsOfALargeBatch) {
   // The outputs are whole vectors, as the skinny matmul needs. The inputs are shorter than a cache
-  // line, odd, not whole vectors, and several blocks deep.
+  // line, odd, not whole vectors, whole pages of memory, and several blocks deep.
   for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
-    for (const int64_t inputs : {6, 33, 38, 64, 3210}) {
+    for (const int64_t inputs : {6, 33, 38, 64, 2048, 3210}) {
       const Tensor x = at::randn({150, inputs});
       const Tensor residual = at::randn({150, 112});
       const WeightAndBias params = {{at::randn({112, inputs}).to(dtype)}};
@@ -125,6 +125,27 @@ TEST_P(KernelsTest, LinearAddsABiasAndAResidualToAnyNumberOfTokens) {
   const Tensor residual = at::randn({333, 300});
   EXPECT_TRUE(
       is_close(tuned_->linear(x, params, residual), reference_->linear(x, params, residual)));
+}
+
+TEST_P(KernelsTest, AChunkedLinearHasTheBitsOfItsChunksAddedInOrder) {
+  constexpr std::array<Range, 4> chunks = {{{0, 33}, {33, 96}, {129, 7}, {136, 64}}};
+  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
+    for (const int64_t tokens : {1, 2, 19, 531}) {
+      const Tensor x = at::randn({tokens, 200});
+      const Tensor residual = at::randn({tokens, 112});
+      const WeightAndBias params = {{at::randn({112, 200}).to(dtype)}, {at::randn({112})}};
+      const auto multiply = [&](Range chunk, const Parameter& bias, const Tensor& addend) {
+        return tuned_->linear(x.narrow(1, chunk.first, chunk.size),
+                              {params.weight.narrow_inputs(chunk), bias}, addend);
+      };
+      const Tensor sum = multiply(chunks.front(), params.bias, residual);
+      for (const Range chunk : std::span(chunks).subspan(1)) sum.add_(multiply(chunk, {}, {}));
+      EXPECT_TRUE(tuned_->chunked_linear(x, params, residual, chunks).equal(sum)) << tokens;
+    }
+  }
+  constexpr std::array<Range, 2> long_chunks = {{{0, 32}, {32, 1600}}};
+  EXPECT_FALSE(tuned_->chunked_linear(at::ones({1, 1632}), {{at::ones({1, 1632})}}, {}, long_chunks)
+                   .defined());
 }
 
 TEST_P(KernelsTest, AServedAdapterAddsToItsOwnRowsWhatTrainingAddsToThem) {

@@ -59,23 +59,22 @@ template <Word Kind, int Tokens>
   }
 }
 
-// Accumulates a whole square of each of two bands, of which the second lags a cache line behind.
-// Their rows would otherwise compete for one set of L1, if they are a multiple of 4 KiB apart.
+// Accumulates a whole square of each of two bands, of which the second is `lag` words behind.
 template <Word Kind, int Tokens>
 [[gnu::always_inline]] inline void accumulate_two_squares(MatrixView<const float> a,
                                                           const float* const (&b)[Tokens],
-                                                          int64_t at, Vec (&sums)[2][Tokens]) {
+                                                          int64_t at, int64_t lag,
+                                                          Vec (&sums)[2][Tokens]) {
 #pragma GCC unroll 2
   for (int64_t first = at; first < at + lanes; first += 4) {
     Words columns[2][4];
     load_columns(a.data + first, 4 * a.stride, lanes, columns[0]);
-    load_columns(a.data + (lanes * a.stride) + first - cache_line_floats, 4 * a.stride, lanes,
-                 columns[1]);
+    load_columns(a.data + (lanes * a.stride) + first - lag, 4 * a.stride, lanes, columns[1]);
 #pragma GCC unroll 8
     for (int64_t step = 0; step < 8; ++step) {
       const int64_t band = step % 2;
       accumulate_word<Kind>(__builtin_bit_cast(Vec, columns[band][step / 2]), b,
-                            first + (step / 2) - (band * cache_line_floats), sums[band]);
+                            first + (step / 2) - (band * lag), sums[band]);
     }
   }
 }
@@ -102,15 +101,22 @@ template <Word Kind, int Tokens, int Bands>
   const float* b[Tokens];
   for (int64_t token = 0; token < Tokens; ++token)
     b[token] = args.b.data + (scalar_min(token, args.tokens - 1) * args.b.stride);
-  const float* prefetch_row = a.data + (Bands * lanes * a.stride);
-  const int64_t stream_gap = Bands * lanes / prefetch_streams * a.stride;
-  int64_t prefetch_offset = 0;
+  // A stream runs through whole rows, and continues where the previous block left it. Memory
+  // delivers long streams faster than parts of rows.
+  constexpr int64_t stream_rows = Bands * lanes / prefetch_streams;
+  const int64_t row_words = args.words_before + args.depth + args.words_after;
+  const int64_t distance = row_words > args.depth ? skinny_step_rows : Bands * lanes;
+  const int64_t done = stream_rows * args.words_before;
+  const float* prefetch_row =
+      a.data - args.words_before + ((distance + (done / row_words)) * a.stride);
+  const int64_t stream_gap = stream_rows * a.stride;
+  int64_t prefetch_offset = done % row_words;
   const auto prefetch_squares = [&](int64_t squares) __attribute__((always_inline)) {
     for (int64_t line = 0; line < squares * square_lines; line += prefetch_streams) {
       for (int64_t stream = 0; stream < prefetch_streams; ++stream)
         prefetch<CacheLevel::l2>(prefetch_row + (stream * stream_gap) + prefetch_offset);
       prefetch_offset += cache_line_floats;
-      if (prefetch_offset >= args.depth) {
+      if (prefetch_offset >= row_words) {
         prefetch_offset = 0;
         prefetch_row += a.stride;
       }
@@ -131,14 +137,18 @@ template <Word Kind, int Tokens, int Bands>
   if constexpr (Bands == 1) {
     accumulate(0, 0, args.depth);
   } else {
-    int64_t at = cache_line_floats;
+    // Rows that are a multiple of 4 KiB apart share a set of L1, which one band fills. The other
+    // band must then keep clear of that set, and of the next ones, which the hardware prefetches.
+    const bool shares_sets = a.stride % 1024 == 0 && args.depth >= 16 * cache_line_floats;
+    const int64_t lag = shares_sets ? 4 * cache_line_floats : 0;
+    int64_t at = lag;
     accumulate(0, 0, at);
     for (; at + lanes <= args.depth; at += lanes) {
       prefetch_squares(2);
-      accumulate_two_squares<Kind>(a, b, at, sums);
+      accumulate_two_squares<Kind>(a, b, at, lag, sums);
     }
     accumulate(0, at, args.depth);
-    accumulate(1, at - cache_line_floats, args.depth);
+    accumulate(1, at - lag, args.depth);
   }
 #pragma GCC unroll 2
   for (int64_t band = 0; band < Bands; ++band) store_band(args, first + (band * lanes), sums[band]);
@@ -156,7 +166,7 @@ void skinny_matmul(const SkinnyMatmulArgs& args) {
   // Each multiply-add of a sum waits for the one before, which a widened word does twice. One
   // band's sums alone would then not keep up with the memory.
   if constexpr (Kind == Word::bfloat16 && Tokens <= 2 && lanes <= 8) {
-    for (; row + (2 * lanes) <= args.rows && args.depth >= cache_line_floats; row += 2 * lanes)
+    for (; row + (2 * lanes) <= args.rows; row += 2 * lanes)
       multiply_band<Kind, Tokens, 2>(args, row);
   }
   for (; row < args.rows; row += lanes) multiply_band<Kind, Tokens, 1>(args, row);
