@@ -12,7 +12,7 @@ CXX_FILES = $(shell find src tests benchmarks examples/cpp/*.cpp -name '*.h' -o 
 # --no-build-isolation builds against the torch in .venv, and keeps rebuilds incremental.
 INSTALL = pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD)
 
-.PHONY: quickstart test test-quick sweep emulate emulate-compile emulate-jobs emulate-kernels emulate-oldest-triton sanitize lint format benchmark benchmark-contention benchmark-generation benchmark-ray benchmark-layouts benchmark-distillation benchmark-offline benchmark-overlap benchmark-planner benchmark-scaling benchmark-serving benchmark-agents benchmark-structured benchmark-gguf benchmark-memory llama.cpp gpu-wheels gpu-check gpu-build gpu-kernels gpu-jobs gpu-families gpu-tune gpu-time gpu-peers gpu-memory install develop
+.PHONY: quickstart test test-quick sweep emulate emulate-compile emulate-jobs emulate-kernels emulate-oldest-triton sanitize lint format benchmark benchmark-attention benchmark-contention benchmark-generation benchmark-ray benchmark-layouts benchmark-distillation benchmark-offline benchmark-overlap benchmark-planner benchmark-scaling benchmark-serving benchmark-agents benchmark-structured benchmark-gguf benchmark-memory llama.cpp gpu-wheels gpu-check gpu-build gpu-kernels gpu-jobs gpu-families gpu-tune gpu-time gpu-peers gpu-memory install develop
 
 quickstart: install
 	python examples/quickstart/task.py
@@ -94,6 +94,9 @@ format: develop
 benchmark: develop
 	pip install --quiet trl
 	python benchmarks/compare.py --build $(BUILD) $(ARGS)
+
+benchmark-attention: develop
+	python benchmarks/compare_attention.py $(ARGS)
 
 benchmark-contention: develop
 	python benchmarks/check_contention.py $(ARGS)

@@ -193,13 +193,12 @@ class QueryPanel {
     return copy;
   }
 
-  // While decoding, returns what to prefetch during a run: the next run, or after the last run of
-  // keys, the first of values. A sequence's pages are scattered over the KV cache and read only
-  // once, so the hardware prefetcher cannot predict the next one.
+  // Returns what to prefetch during a run: the next run, or after the last run of keys, the first
+  // of values. The hardware prefetcher predicts neither a sequence's scattered pages, nor the order
+  // in which a matmul's tiles read a run.
   [[nodiscard]] Prefetcher upcoming(const KeyRun& run, const KvTensorView& kv_tensor) const {
     const bool is_last = &run == &workspace_.runs.back();
-    if (task_.segments.front().queries.size > 1 || (is_last && &kv_tensor == &args_.values))
-      return {};
+    if (is_last && &kv_tensor == &args_.values) return {};
     const std::span<const std::byte> next =
         is_last ? args_.values.bytes_of(task_.kv_head, workspace_.runs.front().slots)
                 : kv_tensor.bytes_of(task_.kv_head, std::next(&run)->slots);
@@ -271,16 +270,21 @@ class QueryPanel {
   // Adds to each key's row of `sums` the sum over columns of weights(key, column) times the
   // column's row of `vectors`. This gives the gradient of the keys or of the values.
   void accumulate_kv_grads(const float* weights, PanelCopy& vectors, float* sums) const {
-    variant_.matmul({.a = weights,
-                     .a_row_stride = width_,
-                     .b = vectors.by_column.get(width_ * padded_head_size_),
-                     .b_k_stride = padded_head_size_,
-                     .b_panel_stride = variant_.panel_width,
-                     .c = {sums, head_size_},
-                     .rows = key_positions_.size,
-                     .columns = head_size_,
-                     .depth = columns_.size,
-                     .mode = OutputMode::resume});
+    for (const KeyRun& run : workspace_.runs) {
+      float* const rows = sums + ((run.position - key_positions_.first) * head_size_);
+      const int64_t floats = run.slots.size * head_size_;
+      variant_.matmul({.a = weights + score_offset(run),
+                       .a_row_stride = width_,
+                       .b = vectors.by_column.get(width_ * padded_head_size_),
+                       .b_k_stride = padded_head_size_,
+                       .b_panel_stride = variant_.panel_width,
+                       .c = {rows, head_size_},
+                       .rows = run.slots.size,
+                       .columns = head_size_,
+                       .depth = columns_.size,
+                       .mode = OutputMode::resume,
+                       .upcoming = {rows + floats, 0, 4 * floats, 1}});
+    }
   }
 
   const AttentionArgs& args_;

@@ -4,57 +4,95 @@
 
 namespace rollmesh::kernels::cpu::ROLLMESH_VARIANT {
 
+// Calls body(at, vector) for `Vectors` vectors of each row of scores, where `at` counts from the
+// first of them in the first row. The scores of a long sequence do not fit the cache, so it matters
+// that they are visited in the order of memory.
+template <int Vectors, class Body>
+[[gnu::always_inline]] inline void for_each_key(int64_t keys, int64_t stride, const Body& body) {
+  for (int64_t key = 0; key < keys; ++key) {
+#pragma GCC unroll 6
+    for (int64_t v = 0; v < Vectors; ++v) body((key * stride) + (v * lanes), v, key);
+  }
+}
+
+// NOLINTBEGIN(*-avoid-c-arrays): std::array drops a vector type's attributes.
+template <int Vectors>
+void softmax_vectors(const AttentionScores& scores, int64_t column, const std::int32_t* first,
+                     const std::int32_t* last) {
+  float* const data = scores.data + column;
+  float* const sinks = scores.sinks != nullptr ? scores.sinks + column : nullptr;
+  const float scale = scores.scale;
+  const auto sink = [&](int64_t v) { return load(sinks + (v * lanes)) / scale; };
+  Vec max_scores[Vectors];
+  for (int64_t v = 0; v < Vectors; ++v)
+    max_scores[v] = sinks != nullptr ? sink(v) : splat(minus_infinity);
+  for_each_key<Vectors>(scores.keys, scores.columns, [&](int64_t at, int64_t v, int64_t key) {
+    const Ints position = Ints{} + static_cast<std::int32_t>(key);
+    const Ints is_hidden = (position < load<Ints>(first + column + (v * lanes))) |
+                           (position > load<Ints>(last + column + (v * lanes)));
+    const Vec score = is_hidden != 0 ? splat(minus_infinity) : load(data + at);
+    store(data + at, score);
+    max_scores[v] = vector_max(max_scores[v], score);
+  });
+  Vec sums[Vectors] = {};
+  for (int64_t v = 0; sinks != nullptr && v < Vectors; ++v) {
+    sums[v] = exp((sink(v) - max_scores[v]) * scale);
+    store(sinks + (v * lanes), sums[v]);
+  }
+  for_each_key<Vectors>(scores.keys, scores.columns, [&](int64_t at, int64_t v, int64_t) {
+    const Vec weight = exp((load(data + at) - max_scores[v]) * scale);
+    store(data + at, weight);
+    sums[v] += weight;
+  });
+  Vec inverses[Vectors];
+  for (int64_t v = 0; v < Vectors; ++v) {
+    inverses[v] = 1 / sums[v];
+    if (sinks != nullptr) store(sinks + (v * lanes), load(sinks + (v * lanes)) * inverses[v]);
+  }
+  for_each_key<Vectors>(scores.keys, scores.columns, [&](int64_t at, int64_t v, int64_t) {
+    store(data + at, load(data + at) * inverses[v]);
+  });
+}
+
+template <int Vectors>
+void softmax_vectors_backward(const AttentionScores& probs, int64_t column, float* all_grads) {
+  const float* const data = probs.data + column;
+  float* const grads = all_grads + column;
+  const float scale = probs.scale;
+  Vec means[Vectors] = {};
+  for_each_key<Vectors>(probs.keys, probs.columns, [&](int64_t at, int64_t v, int64_t) {
+    means[v] = multiply_add(load(data + at), load(grads + at), means[v]);
+  });
+  for (int64_t v = 0; probs.sinks != nullptr && v < Vectors; ++v) {
+    float* const sinks = probs.sinks + column + (v * lanes);
+    store(sinks, -load(sinks) * means[v]);
+  }
+  for_each_key<Vectors>(probs.keys, probs.columns, [&](int64_t at, int64_t v, int64_t) {
+    store(grads + at, load(data + at) * (load(grads + at) - means[v]) * scale);
+  });
+}
+// NOLINTEND(*-avoid-c-arrays)
+
 // Computes attention's masked softmax. Each lane holds one query, whose sum runs over its keys in
 // order of position. Masked keys add exact zeros, so the sum does not depend on the other queries
 // of the panel.
 inline void softmax_columns(const AttentionScores& scores, const std::int32_t* first,
                             const std::int32_t* last) {
-  const int64_t stride = scores.columns;
-  const int64_t keys = scores.keys;
-  const float scale = scores.scale;
-  for (int64_t column = 0; column < stride; column += lanes) {
-    float* const column_start = scores.data + column;
-    const auto from = load<Ints>(first + column);
-    const auto to = load<Ints>(last + column);
-    const Vec sink =
-        scores.sinks != nullptr ? load(scores.sinks + column) / scale : splat(minus_infinity);
-    Vec max_score = sink;
-    Ints position = {};
-    for (int64_t key = 0; key < keys; ++key, position += 1) {
-      const Vec score = ((position >= from) & (position <= to))
-                            ? load(column_start + (key * stride))
-                            : splat(minus_infinity);
-      store(column_start + (key * stride), score);
-      max_score = vector_max(max_score, score);
-    }
-    const Vec sink_weight = scores.sinks != nullptr ? exp((sink - max_score) * scale) : Vec{};
-    Vec sum = sink_weight;
-    for (int64_t key = 0; key < keys; ++key) {
-      const Vec weight = exp((load(column_start + (key * stride)) - max_score) * scale);
-      store(column_start + (key * stride), weight);
-      sum += weight;
-    }
-    const Vec inverse_sum = 1 / sum;
-    if (scores.sinks != nullptr) store(scores.sinks + column, sink_weight * inverse_sum);
-    for (int64_t key = 0; key < keys; ++key) {
-      store(column_start + (key * stride), load(column_start + (key * stride)) * inverse_sum);
-    }
-  }
+  int64_t column = 0;
+  for (; column + (6 * lanes) <= scores.columns; column += 6 * lanes)
+    softmax_vectors<6>(scores, column, first, last);
+  for (; column + (3 * lanes) <= scores.columns; column += 3 * lanes)
+    softmax_vectors<3>(scores, column, first, last);
+  for (; column < scores.columns; column += lanes) softmax_vectors<1>(scores, column, first, last);
 }
 
 inline void softmax_columns_backward(const AttentionScores& probs, float* grads) {
-  const int64_t stride = probs.columns;
-  const int64_t end = probs.keys * stride;
-  for (int64_t column = 0; column < stride; column += lanes) {
-    Vec mean = {};
-    for (int64_t at = column; at < end; at += stride) {
-      mean = multiply_add(load(probs.data + at), load(grads + at), mean);
-    }
-    if (probs.sinks != nullptr) store(probs.sinks + column, -load(probs.sinks + column) * mean);
-    for (int64_t at = column; at < end; at += stride) {
-      store(grads + at, load(probs.data + at) * (load(grads + at) - mean) * probs.scale);
-    }
-  }
+  int64_t column = 0;
+  for (; column + (6 * lanes) <= probs.columns; column += 6 * lanes)
+    softmax_vectors_backward<6>(probs, column, grads);
+  for (; column + (3 * lanes) <= probs.columns; column += 3 * lanes)
+    softmax_vectors_backward<3>(probs, column, grads);
+  for (; column < probs.columns; column += lanes) softmax_vectors_backward<1>(probs, column, grads);
 }
 
 // NaN is ignored. Vectors are compared in groups, since each comparison waits for the one before.
