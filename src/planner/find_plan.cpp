@@ -61,8 +61,14 @@ struct Outcome {
   [[nodiscard]] Forecast forecast() const { return make_forecast(*space, *search, chosen.choices); }
 };
 
-// Searches again with the options that use a GPU's host, if the first plan does not fit, or
-// repeats forward passes in order to fit.
+// Whether the search has given a call a setting that costs much time, and mainly saves memory.
+bool pays_for_memory(const PlacedCall& placed) {
+  const PinnedSettings& pins = placed.call->pins;
+  return placed.cuts_sequences || (placed.options.recompute && !pins.recompute) ||
+         (placed.call->kind == CallKind::train && placed.shape.pp > 1 && !pins.has_mesh());
+}
+
+// Searches again with the options that use a GPU's host, if the first plan is short of memory.
 template <class Choose>
 Outcome search_plans(const Problem& problem, const Choose& choose_in) {
   const auto run = [&](bool uses_host) {
@@ -75,10 +81,7 @@ Outcome search_plans(const Problem& problem, const Choose& choose_in) {
   const bool is_short =
       !plain.chosen.fits() ||
       std::ranges::any_of(CandidatePlan(*plain.space, plain.chosen.choices).calls(),
-                          [](const PlacedCall& placed) {
-                            return placed.cuts_sequences ||
-                                   (placed.options.recompute && !placed.call->pins.recompute);
-                          });
+                          pays_for_memory);
   if (!is_short || !problem.cluster.front().device.is_dedicated) return plain;
   Outcome with_host = run(true);
   const bool is_better =
