@@ -14,6 +14,7 @@ from rollmesh.config.recipe import Settings
 from rollmesh.distributed import hardware, logs
 from rollmesh.distributed.credentials import JobCredentials, new_token
 from rollmesh.distributed.elastic_slots import ElasticSlots, ReplicaSlots
+from rollmesh.distributed.join_notice import JoinNotice
 from rollmesh.distributed.launch_env import LaunchEnv, is_launched_alone
 from rollmesh.distributed.local_launcher import LocalLauncher
 from rollmesh.distributed.ray_launcher import RayLauncher
@@ -153,13 +154,21 @@ def _form_job(
     credentials: JobCredentials, check: Callable[[], None], absent: Sequence[int]
 ) -> core.Membership:
     """Waits until the workers of all slots except `absent` have joined."""
-    job = rendezvous(credentials)
+    job, notice = rendezvous(credentials), JoinNotice(credentials, "the other ranks of")
+
+    def poll() -> None:
+        check()
+        if credentials.ranks:  # an outside launcher has started this process, and the others
+            notice.poll()
+
     with ThreadPoolExecutor(1) as thread:
         if absent:
             metadata = hardware.describe_resources(uses_gpus=False)
             request = core.JoinRequest(absent, credentials.generation, metadata)
             thread.submit(core.Membership.join_as_absent, job, request)
-        return core.Membership.start_as_controller(job, check)
+        membership = core.Membership.start_as_controller(job, poll)
+    notice.finish()
+    return membership
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ import torch
 from rollmesh._engine import core
 from rollmesh.distributed import hardware, logs
 from rollmesh.distributed.credentials import JobCredentials
+from rollmesh.distributed.join_notice import JoinNotice
 from rollmesh.distributed.worker_hooks import WorkerHooks, set_nccl_defaults
 from rollmesh.errors import LostWorkerError, WorkerError, print_stderr
 from rollmesh.system.version import __version__
@@ -54,7 +55,9 @@ def run_worker(credentials: JobCredentials, report_slot: Callable[[int], None]) 
     request = core.JoinRequest(
         credentials.ranks, credentials.generation, metadata, credentials.restart_count
     )
-    membership = core.Membership.join(rendezvous(credentials), request, lambda: None)
+    notice = JoinNotice(credentials, "the controller and the workers of")
+    membership = core.Membership.join(rendezvous(credentials), request, notice.poll)
+    notice.finish()
     report_slot(membership.original_rank)
     logs.send_output(membership)
     faulthandler.enable()

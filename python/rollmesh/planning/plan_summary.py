@@ -140,8 +140,8 @@ def write_table(plan: Mapping[str, Any]) -> str:
         lines += ["", f"Offloading takes up to {host:.3g} GiB {place} for each worker."]
         if limit := plan.get("cluster_host_memory_gib"):
             lines += [
-                f"The cluster is taken to have {limit:.4g} GiB for each. `host_memory_gb` in a "
-                "cluster file sets that."
+                f"The cluster is taken to have {limit:.4g} GiB for each. In a cluster file, "
+                "`host_memory_gb` sets the memory of a whole node."
             ]
     if cut := [name for name, call in plan["calls"].items() if call["cuts_sequences"]]:
         lines += [
@@ -185,7 +185,12 @@ def _describe_run(run: Mapping[str, Any], *, has_samples: bool) -> list[str]:
             source = "measurements" if part["is_measured"] else "a prediction"
             rows.append([_PART_NAMES[name], f"{part['count']:,}", *times, source])
     lines = [*_align(rows), "", f"The run is forecast to take {describe_total(run)}."]
-    if not parts["waiting"]["is_measured"]:
+    if not (waiting := parts["waiting"])["is_measured"] and waiting["seconds"]:
+        lines.append(
+            "The time of rewards, tools and agents is scaled from a batch of another size. It "
+            "grows less if they run side by side."
+        )
+    elif not waiting["is_measured"]:
         lines.append(
             "Nothing is measured, so that leaves out loading"
             + (", rewards, tools, agents and resampling" if has_samples else "")

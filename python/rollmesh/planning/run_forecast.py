@@ -43,6 +43,8 @@ class RunForecast:
         self.warmup_seconds = own.warmup_seconds if own else 0
         slowdown, step = model.find_slowdown(measured), model.predict(work)
         waiting = measured.waiting_seconds / measured.work.all_samples if measured else 0
+        batch = (work.rows, work.samples)
+        is_same_batch = bool(measured and (measured.work.rows, measured.work.samples) == batch)
 
         def choose(known: float | None, predicted: float) -> Cost:
             return Cost(predicted, False) if known is None else Cost(known, True)
@@ -70,7 +72,7 @@ class RunForecast:
                 bool(own),
             ),
             "compute": Cost(step.seconds * slowdown.step, bool(own)),
-            "waiting": Cost(waiting * work.all_samples, bool(measured)),
+            "waiting": Cost(waiting * work.all_samples, is_same_batch),
             "evaluation": evaluation,
             "checkpoint": choose(
                 own.checkpoint_seconds if own else None,

@@ -44,8 +44,8 @@ def serve(options: ServerOptions, launch_env: LaunchEnv | None) -> None:
         count = replicas[-1].slots.stop
         if launch_env and launch_env.credentials.workers != count:
             raise InputError(
-                f"{launch_env.credentials.workers} processes were started, but the stages take "
-                f"{count} workers at their most replicas. Start that many, or change --stages."
+                f"{launch_env.credentials.workers} processes were started, but the stages need "
+                f"{count} for their most replicas. Start that many, or change --stages."
             )
         settings = options.settings.model_copy(update={"workers": count})
         workers = stack.enter_context(

@@ -330,9 +330,13 @@ class _TrainingLoop:
         ]
         timer, mover = self._timer, self._mover
         timer.wrap_up()
-        with self._job.progress.bar(
-            "training", self._steps, self._step, lambda: timer.seconds_left
-        ) as advance:
+
+        def seconds_left() -> float:
+            if self._saves:
+                return timer.seconds_left
+            return (self._steps - self._step) * timer.forecast.step_seconds
+
+        with self._job.progress.bar("training", self._steps, self._step, seconds_left) as advance:
             while self._step < self._steps:
                 self._pause_step = min(
                     [self._steps, *(self._step + every - self._step % every for every in periods)]

@@ -120,6 +120,18 @@ def test_ranks_join_despite_bad_host_names_and_a_wrong_token_or_taken_rank_is_re
     check_run(project, out + finish(admitted), [ALPHA, BETA])
 
 
+def test_ranks_that_do_not_find_each_other_say_where_they_wait(project, hosts):
+    job = {"MASTER_ADDR": ALPHA[1], "WORLD_SIZE": 2}
+    command = (*TRAIN, "cluster.join_timeout=2")
+    processes = [
+        host.start(*command, RANK=rank, MASTER_PORT=29500 + rank, **job)
+        for rank, host in enumerate(hosts)
+    ]
+    leader, other = (finish(process, 1) for process in processes)
+    assert f"waiting for the other ranks of the job at {ALPHA[1]}:29500, for up to 2 s" in leader
+    assert f"the workers of the job at {ALPHA[1]}:29501, for up to 2 s" in other
+
+
 def test_processes_join_by_a_host_list_in_any_order(project, hosts):
     alpha, beta = hosts
     processes = [

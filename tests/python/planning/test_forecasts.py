@@ -180,6 +180,9 @@ def test_a_resumed_run_and_a_later_one_start_from_the_measurements(project, caps
     assert plan["step_seconds"] < assumed["step_seconds"]
     assert plan["run"]["parts"]["compute"]["seconds"] == pytest.approx(plan["step_seconds"])
     assert plan["run"]["parts"]["waiting"]["seconds"] == pytest.approx(measured["waiting_seconds"])
+    assert plan["run"]["parts"]["waiting"]["is_measured"]
+    larger = load(project, *settings, f"plan.from_run={run.path}", "batch.samples=64")
+    assert "scaled from a batch of another size" in write_table(run_plan(larger, "1xH100", None))
 
 
 def test_a_run_without_measurements_is_refused_as_a_start(project):
