@@ -6,10 +6,10 @@ import contextlib
 import io
 import tempfile
 import time
-from collections.abc import Iterable
 from pathlib import Path
 
 import rollmesh
+from compare import print_table
 from forecast_placements import PLACEMENTS_HEADER, compare_placements
 from forecast_recipes import RECIPES, write_inputs, write_recipe
 from rollmesh.config.recipe_file import load_recipe
@@ -53,13 +53,6 @@ def check_total(recipe: Path, *, samples: bool) -> str:
     return " | ".join([recipe.stem, str(len(totals) - 1), *cells, f"{seconds:.1f}"])
 
 
-def print_as_measured(header: str, rows: Iterable[str]) -> None:
-    """Prints a table in which each row appears as soon as it is known."""
-    print(f"| {header} |\n|{'---|' * (header.count('|') + 1)}", flush=True)
-    for row in rows:
-        print(f"| {row} |", flush=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipes", nargs="*", help=f"any of {', '.join(RECIPES)}")
@@ -81,13 +74,11 @@ def main() -> None:
         write_inputs(folder)
         recipes = [write_recipe(folder, each, args.scale) for each in names]
         if args.placements:
-            print_as_measured(
-                PLACEMENTS_HEADER, compare_placements(recipes, args.steps, args.rounds)
-            )
+            print_table(PLACEMENTS_HEADER, compare_placements(recipes, args.steps, args.rounds))
             return
         train(write_recipe(folder, "grpo", args.scale), "steps=1")  # so no recipe pays for imports
         sampled = "From a sample, s | " * args.sample
-        print_as_measured(
+        print_table(
             f"Recipe | Steps | Before the first step, s | {sampled}After three steps, s | Real, s",
             (check_total(each, samples=args.sample) for each in recipes),
         )

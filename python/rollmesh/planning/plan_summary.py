@@ -49,13 +49,13 @@ def announce_plan(job: Job) -> None:
     job.progress.say(
         f"{job.settings.model} in {job.dtype} on {job.device} ("
         f"{job.pretrained.model_impl}, {job.kernels} kernels), with up to "
-        f"{job.plan.peak_bytes / 2**30:.3g} GiB of tensors"
+        f"{job.plan.peak_bytes / _GIB:.3g} GiB of tensors"
         + (f" on each of {count} workers" if count > 1 else "")
     )
     owners = {call.name: call.model for call in job.planner.calls if not call.weight_source}
     if quantized := describe_quantized(owners):
         job.progress.say(f"quantised: {quantized}")
-    if gib := job.planner.forecast.host_bytes / 2**30:
+    if gib := job.planner.forecast.host_bytes / _GIB:
         place = "a file in TMPDIR" if job.device == "cpu" else "host memory"
         job.progress.say(f"a worker offloads up to {gib:.3g} GiB to {place}")
     for each in job.planner.forecast.calls:
@@ -65,7 +65,7 @@ def announce_plan(job: Job) -> None:
                 f"{each.name}: the longest sequences are computed in chunks, of up to "
                 f"{tokens:,} tokens on a worker"
             )
-    if gib := job.tower.reserved_bytes / 2**30:
+    if gib := job.tower.reserved_bytes / _GIB:
         job.progress.say(f"the frozen vision tower takes up to {gib:.2g} GiB more")
     for name in job.plan.calls if count > 1 else ():
         job.progress.say(f"{name}: {describe_mesh(job, name)}")
